@@ -1,0 +1,48 @@
+"""The interface that a backend implements."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from os import PathLike
+from typing import Any
+
+from opcheck.call import Call, Outcome, Trouble
+from opcheck.precision import Precision
+from opcheck.spec import OpSpec
+
+
+class Backend(ABC):
+    """name: what results call it: letters, digits, "-", "_" and ".".
+
+    ops: the kernels by op name. An op that is not listed is `unsupported`.
+    extensions: whether the kernels take calls beyond PyTorch's signatures.
+    known_issues: the path of a known-issues file, relative to the file that defines the class.
+    """
+
+    name: str
+    ops: Mapping[str, Callable[..., Any]] = {}
+    extensions: bool = False
+    known_issues: str | PathLike[str] | None = None
+
+    def missing(self) -> str | None:
+        """Why the backend cannot run on this machine and what would help, or None if it can."""
+        return None
+
+    def setup(self) -> None:  # noqa: B027
+        """Set process-wide flags. Called once, in a process that the backend has to itself."""
+
+    def environment(self) -> dict[str, str]:
+        """Library versions and the device. Known issues are matched against these."""
+        return {}
+
+    def precision(self, op: OpSpec, dtype: str) -> Precision:
+        """The arithmetic that the op uses under the flags now in force."""
+        return Precision()
+
+    @abstractmethod
+    def execute(self, call: Call) -> Outcome:
+        """Run forward, and backward if the call has upstream gradients."""
+
+
+def trouble_from(error: Exception) -> Trouble:
+    kind = "unsupported" if isinstance(error, NotImplementedError) else "exception"
+    return Trouble(kind, f"{type(error).__name__}: {error}"[:2000])  # type: ignore[arg-type]

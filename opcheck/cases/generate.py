@@ -1,0 +1,199 @@
+"""The techniques that turn any space into cases. Each level includes the ones below it."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cache
+from itertools import chain
+from typing import Any
+
+from opcheck.case import LEVELS, ORDINARY, UPSTREAM, Case, Operand, leaves
+from opcheck.cases.cover import cover
+from opcheck.cases.space import Point, Size, Space
+from opcheck.cases.values import PATTERNS
+from opcheck.cases.views import CONTIGUOUS, FILLED, VIEWS
+from opcheck.dtypes import FLOATS
+
+Factors = Mapping[str, Sequence[Any]]
+
+_QUICK_RUNGS = (0, 1, 33)
+_PRIMES = (2, 3, 5, 13, 97, 769, 3001)
+_LONG = 4097
+# Beside a dimension longer than this, the others shrink to keep the case cheap.
+_SHRINK_BEYOND = 64
+_FULL_GROWTH = 4
+
+
+def cases_of(space: Space, op: str, dtype: str, level: str) -> list[Case]:
+    cases = (space.case(op, dtype, point) for point in _points(space, dtype, level))
+    return list({case.id: case for case in cases if case is not None}.values())
+
+
+@cache
+def _points(space: Space, dtype: str, level: str) -> list[Point]:
+    techniques = _Techniques(space, dtype)
+    stages = (techniques.quick, techniques.standard, techniques.full)
+    return list(chain.from_iterable(stage() for stage in stages[: LEVELS.index(level) + 1]))
+
+
+def ladder(size: Size, most: int) -> list[int]:
+    around_powers = (2**k + d for k in range(1, most.bit_length()) for d in (-1, 0, 1))
+    rungs = {0, most, *_PRIMES, *around_powers}
+    # Past a few thousand a rung is costly, and only the ends have a chance to show more.
+    return sorted(n for n in rungs if size.least <= n <= most and (n <= _LONG or n >= most - 2))
+
+
+@dataclass(frozen=True)
+class _Techniques:
+    space: Space
+    dtype: str
+
+    def quick(self) -> Iterator[Point]:
+        yield {}
+        yield self.smallest()
+        for name, size in self.space.sizes.items():
+            yield from ({name: n} for n in _QUICK_RUNGS if size.least <= n <= size.most)
+            yield self.rung(name, min(size.most, _LONG)) | self.same_sign()
+        yield from self.covering(self.options() | self.layouts(), "quick", pairwise=False)
+        yield from (self.hard({"values": values}) for values in self.patterns())
+        yield from self.apart()
+        yield self.grown({}, self.space.bulk // 8)
+
+    def standard(self) -> Iterator[Point]:
+        options, layouts = self.options(), self.layouts()
+        # One change at a time: easy to read, and within reach of kernels that refuse the rest.
+        for name, values in (options | layouts).items():
+            yield from ({name: value} for value in values[1:])
+        if self.dtype in FLOATS:
+            yield {f"@{UPSTREAM}": FILLED}
+            yield {"gradients": False}
+        for name, size in self.space.sizes.items():
+            yield from (self.rung(name, n) for n in ladder(size, size.most))
+            yield from self.long(name, min(size.most, _LONG // 4 + 1))
+            if size.least == 0:
+                yield from self.covering(options, f"empty {name}", False, {name: 0})
+        yield from self.covering(options | layouts | self.size_classes(), "standard", True)
+        yield from self.covering(options, "smallest", False, self.smallest())
+        yield from self.hard_crossed()
+        for point in self.apart():
+            yield from self.covering(options, "apart", False, point)
+            if "nan" in self.patterns():
+                yield point | {"values": "nan"}
+        yield from self.big(self.space.bulk)
+
+    def full(self) -> Iterator[Point]:
+        options, layouts = self.options(), self.layouts()
+        for name, size in self.space.sizes.items():
+            most = (size.most - 1) * _FULL_GROWTH + 1
+            yield from (self.rung(name, n) for n in ladder(size, most))
+            yield from self.long(name, min(size.most, _LONG))
+        for depth in range(2):
+            yield from self.covering(options | layouts | self.size_classes(), f"full {depth}", True)
+        for point in self.covering(options | layouts, "full bulk", pairwise=False):
+            yield self.grown(point, self.space.bulk // 4, multiple=8)
+        if "every" in self.space.values and self.dtype in PATTERNS["every"].dtypes:
+            yield self.hard({"values": "every"})
+        yield from self.big(self.space.bulk * _FULL_GROWTH)
+
+    def options(self) -> dict[str, Sequence[Any]]:
+        return {name: option.crossed for name, option in self.space.options.items()}
+
+    def layouts(self) -> dict[str, Sequence[Any]]:
+        """A layout factor for each tensor argument that some option value brings in."""
+        points = [{name: value} for name, values in self.options().items() for value in values]
+        cases = filter(None, map(self.case, [{}, *points]))
+        names = [name.partition(".")[0] for case in cases for name in case.operands]
+        names += [UPSTREAM] if self.dtype in FLOATS else []
+        return {f"@{name}": (CONTIGUOUS, *VIEWS) for name in names}
+
+    def size_classes(self) -> dict[str, Sequence[Any]]:
+        """Degenerate, odd and aligned sizes, to be crossed with options and layouts."""
+        return {
+            name: sorted({max(size.least, 1), size.usual, min(size.most, 8 if size.usual < 8 else 16)})
+            for name, size in self.space.sizes.items()
+        }
+
+    def patterns(self) -> list[str]:
+        suited = (name for name in self.space.values if self.dtype in PATTERNS[name].dtypes)
+        return [name for name in suited if name != "every"]
+
+    def same_sign(self) -> Point:
+        return {"values": "positive"} if "positive" in self.patterns() else {}
+
+    def smallest(self) -> Point:
+        """An off-by-one in a count, lost in rounding on a big case, is plain on this one."""
+        return {
+            name: min(size.usual, max(size.least, 2 + index % 2))
+            for index, (name, size) in enumerate(self.space.sizes.items())
+        }
+
+    def rung(self, name: str, n: int) -> Point:
+        return (self.smallest() if n > _SHRINK_BEYOND else {}) | {name: n}
+
+    def long(self, name: str, n: int) -> Iterator[Point]:
+        """A long dimension under every option value, with mixed and same-sign values."""
+        signs = {"values": (ORDINARY, *self.same_sign().values())}
+        yield from self.covering(self.options() | signs, f"long {name}", False, self.rung(name, n))
+        if "masked" in self.patterns():
+            yield self.rung(name, n) | {"values": "masked"}
+
+    def apart(self) -> Iterator[Point]:
+        for name, option in self.space.options.items():
+            yield from ({name: value} for value in option.apart)
+
+    def hard(self, point: Point) -> Point:
+        return self.grown(point, PATTERNS[point["values"]].elements)
+
+    def hard_crossed(self) -> Iterator[Point]:
+        """Each pattern under every option value, on vectorised and on strided paths."""
+        first_layout = next(iter(self.layouts()))
+        factors = self.options() | {first_layout: (CONTIGUOUS, "stepped", "channels_last")}
+        for values in self.patterns():
+            yield from map(self.hard, self.covering(factors, values, False, {"values": values}))
+
+    def big(self, elements: int) -> Iterator[Point]:
+        """All dimensions large at once: ragged against every tile, and aligned to it."""
+        yield self.grown({}, elements)
+        yield self.grown({}, elements // 4, multiple=8)
+        for layout in ("channels_last", "transposed"):
+            point = dict.fromkeys(self.layouts(), layout)
+            yield self.grown(point, elements // 8, multiple=8)
+
+    def grown(self, point: Point, elements: int, multiple: int = 1) -> Point:
+        """The point with all sizes scaled up until its largest operand has that many elements."""
+        sizes, factor = self.space.sizes, 1.0
+        while True:
+            scaled = {name: int(size.usual * factor) for name, size in sizes.items()}
+            if multiple > 1:
+                scaled = {name: -(-n // multiple) * multiple for name, n in scaled.items()}
+            elif factor > 1:
+                scaled = {name: n | 1 for name, n in scaled.items()}
+            scaled = {name: min(n, sizes[name].most) for name, n in scaled.items()}
+            case = self.case(point | scaled)
+            operands = leaves(case.arguments, Operand) if case else ()
+            if max((operand.size for _, operand in operands), default=0) >= elements:
+                return point | scaled
+            if all(n == sizes[name].most for name, n in scaled.items()):
+                return point  # no size reaches the operands here, as at rank 0
+            factor *= 1.1
+
+    def covering(
+        self, factors: Factors, key: str, pairwise: bool, fixed: Point | None = None
+    ) -> list[Point]:
+        held = fixed or {}
+        free = {name: values for name, values in factors.items() if name not in held}
+
+        def effective(row: Point) -> Point | None:
+            case = self.case(row | held)
+            if case is None:
+                return None
+            return {
+                name: value
+                for name, value in row.items()
+                if name[0] != "@" or value == CONTIGUOUS or name[1:] in case.layouts
+            }
+
+        # Each dtype gets other rows, so that together they reach more triples.
+        return [row | held for row in cover(free, effective, f"{key} {self.dtype}", pairwise)]
+
+    def case(self, point: Point) -> Case | None:
+        return self.space.case("", self.dtype, point)

@@ -1,0 +1,29 @@
+"""Batches of sequences with different lengths."""
+
+from collections.abc import Callable
+
+import numpy as np
+from numpy.random import Generator
+
+from opcheck.dtypes import Array
+
+
+def ragged(batch: int, longest: int, shortest: int) -> tuple[int, ...]:
+    """Unsorted lengths that start with one in between, the longest and the shortest."""
+    span = max(longest - shortest, 0)
+    first = (span - span // 2, span, 0) if batch > 1 else (span // 2,)
+    extra = (*first, *(7 * i % (span + 1) for i in range(len(first), batch)))
+    return tuple(min(shortest + n, longest) for n in extra[:batch])
+
+
+def poisoned(
+    lengths: tuple[int, ...], time_axis: int, poison: float = np.nan
+) -> Callable[[Array, Generator], Array]:
+    """Fills the padding of a tensor whose first two axes are time and batch, in either order."""
+
+    def prepare(values: Array, rng: Generator) -> Array:
+        padding = np.arange(values.shape[time_axis])[:, None] >= np.array(lengths)
+        values[padding.T if time_axis else padding] = poison
+        return values
+
+    return prepare

@@ -1,0 +1,178 @@
+"""How an op declares its sizes, options and values, and how a point of them becomes a case."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field, replace
+from types import SimpleNamespace
+from typing import Any
+
+from opcheck.case import ORDINARY, UPSTREAM, Arguments, Case, Operand, label, leaves
+from opcheck.cases.values import PATTERNS
+from opcheck.cases.views import CONTIGUOUS, FILLED, REPEATING, VIEWS, applies
+from opcheck.dtypes import FLOATS
+from opcheck.errors import UsageError, require
+
+MAX_ELEMENTS = 2**22
+TWO_DEVICES = "two_devices"
+
+# A point maps sizes and options, "values", "gradients" and "@argument" to what they are set to.
+Point = dict[str, Any]
+# What a builder reads: the sizes and options as attributes, and `dtype`.
+Params = SimpleNamespace
+Builder = Callable[[Params], Arguments | None]
+
+
+@dataclass(frozen=True)
+class Size:
+    """A dimension: its usual size, and the ends of its ladder at the standard level."""
+
+    usual: int
+    least: int = 0
+    most: int = 4097
+
+
+class Option:
+    """Values that are crossed pairwise with everything else. The first is the usual one.
+
+    apart: values that get a few cases of their own. Kernels may refuse them or leave their main
+        path for them, which in the pairwise cover would hide the other pairs of the same case.
+    extensions: like `apart`, but beyond PyTorch's signature.
+    """
+
+    def __init__(
+        self, *crossed: Any, apart: tuple[Any, ...] = (), extensions: tuple[Any, ...] = ()
+    ) -> None:
+        self.usual = crossed[0]
+        self.crossed = crossed
+        self.apart = apart + extensions
+        self.extensions = extensions
+
+
+@dataclass(frozen=True, eq=False)
+class Space:
+    """build: the op's arguments at a point, or None where the point makes no valid call.
+
+    values: names of hard-value patterns.
+    invalid: by name, the arguments to change in the usual call so that it must raise.
+    bulk: how many elements the data of the biggest standard cases should pass.
+    """
+
+    build: Builder
+    sizes: Mapping[str, Size]
+    options: Mapping[str, Option]
+    values: tuple[str, ...] = ()
+    invalid: Mapping[str, Callable[[Params], Arguments]] = field(default_factory=dict)
+    bulk: int = 2**16
+
+    @property
+    def usual(self) -> Point:
+        return {name: axis.usual for name, axis in (*self.sizes.items(), *self.options.items())}
+
+    def case(self, op: str, dtype: str, point: Point) -> Case | None:
+        """The case at a point. What the point leaves out is usual; idle layouts are dropped."""
+        params = {name: point.get(name, usual) for name, usual in self.usual.items()}
+        arguments = self.build(Params(dtype=dtype, **params))
+        if arguments is None:
+            return None
+        changed = [name for name, option in self.options.items() if params[name] != option.usual]
+        floats = {o.dtype or dtype for _, o in leaves(arguments, Operand)} & set(FLOATS)
+        return Case(
+            op=op,
+            dtype=dtype,
+            params=params,
+            changed=(*self.sizes, *changed),
+            arguments=arguments,
+            values=point.get("values", ORDINARY),
+            layouts=_effective_layouts(arguments, point),
+            gradients=point.get("gradients", True),
+            extension=any(params[name] in self.options[name].extensions for name in changed),
+            may_refuse=len(floats) > 1,
+        )
+
+    def invalid_cases(self, op: str, dtype: str) -> list[Case]:
+        usual = self.case(op, dtype, {})
+        assert usual is not None, f"the usual point of {op} must be valid"
+        params = Params(dtype=dtype, **usual.params)
+        changes = {name: change(params) for name, change in self.invalid.items()}
+        # A 0-d tensor may live on the host beside any device.
+        movable = [
+            (name, value)
+            for name, value in usual.arguments.items()
+            if isinstance(value, Operand) and value.shape and value.role != "constant"
+        ]
+        if len(movable) > 1:
+            name, operand = movable[1]
+            changes[TWO_DEVICES] = {name: replace(operand, on_host=True)}
+        return [
+            replace(usual, arguments=usual.arguments | change, invalid=name)
+            for name, change in changes.items()
+        ]
+
+    def parse(self, op: str, dtype: str, words: str) -> Case:
+        """The case that an id's last part describes, whether or not any level includes it."""
+        point: Point = {}
+        for word in filter(None, words.split(",")):
+            name, is_layout, layout = word.partition("@")
+            if is_layout:
+                point[f"@{name}"] = require("layout", layout, (*VIEWS, FILLED))
+            else:
+                name, _, text = word.partition("=")
+                point[name] = self._parse_value(name, text, dtype)
+        if "invalid" in point:
+            invalid = {str(case.invalid): case for case in self.invalid_cases(op, dtype)}
+            return invalid[require("invalid call", point["invalid"], invalid)]
+        case = self.case(op, dtype, point)
+        if case is None:
+            raise UsageError(f"{words!r} makes no valid call of {op}. Copy an id from a run.")
+        for name in (key[1:] for key in point if key.startswith("@")):
+            if name not in case.layouts:
+                raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
+        if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
+            raise UsageError(f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes.")
+        return case
+
+    def _parse_value(self, name: str, text: str, dtype: str) -> Any:
+        require("size or option", name, [*self.usual, "values", "gradients", "invalid"])
+        if name in self.sizes:
+            least, most = self.sizes[name].least, self.sizes[name].most * 64
+            if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
+                raise UsageError(f"{name} must be a whole number from {least} to {most}: {text!r}")
+            return int(text)
+        if name == "invalid":
+            return text
+        if name == "values":
+            return require("values", text, [k for k, v in PATTERNS.items() if dtype in v.dtypes])
+        if name == "gradients":
+            return require("gradients", text, ("on", "off")) == "on"
+        option = self.options[name]
+        by_label = {label(value): value for value in option.crossed + option.apart}
+        return by_label[require(f"value of {name}", text, by_label)]
+
+
+def space(
+    *,
+    values: tuple[str, ...] = (),
+    invalid: Mapping[str, Callable[[Params], Arguments]] | None = None,
+    bulk: int = Space.bulk,
+    **axes: Size | Option,
+) -> Callable[[Builder], Space]:
+    """Turn a builder of arguments into a space over the given sizes and options."""
+    sizes = {name: axis for name, axis in axes.items() if isinstance(axis, Size)}
+    options = {name: axis for name, axis in axes.items() if isinstance(axis, Option)}
+    return lambda build: Space(build, sizes, options, values, invalid or {}, bulk)
+
+
+def _effective_layouts(arguments: Arguments, point: Point) -> dict[str, str]:
+    layouts = {}
+    for key, layout in point.items():
+        if not key.startswith("@") or layout == CONTIGUOUS:
+            continue
+        name = key[1:]
+        operands = [operand for _, operand in leaves({name: arguments.get(name)}, Operand)]
+        # Repeating values would undo an operand's structure, and state must be writable.
+        if layout in REPEATING and any(o.prepare or o.role == "state" for o in operands):
+            continue
+        if any(applies(layout, operand.shape) for operand in operands) or (
+            name == UPSTREAM and point.get("gradients", True)
+        ):
+            layouts[name] = layout
+    return layouts

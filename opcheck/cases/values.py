@@ -1,0 +1,154 @@
+"""Ordinary and hard values. Each pattern is aimed at one kind of fault."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.random import Generator
+
+from opcheck.case import ORDINARY, Operand
+from opcheck.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array, numpy_dtype, widened
+
+# Squares of these leave float16's range but stay within that of each type's accumulator.
+_LARGE = {"float16": 2.0**10, "bfloat16": 2.0**40, "float32": 2.0**40, "float64": 2.0**200}
+# A mean this far above a spread of 1 leaves a few bits for the spread.
+_OFFSET = {"float16": 2.0**5, "bfloat16": 2.0**3, "float32": 2.0**11, "float64": 2.0**20}
+# Past float32's exact integers, yet sums and products with a small number do not wrap.
+_LARGE_INTEGER = {"int32": 2**25, "int64": 2**40}
+
+
+@dataclass(frozen=True)
+class Draw:
+    """One operand being filled. `position` counts the data operands before it."""
+
+    operand: Operand
+    dtype: str
+    rng: Generator
+    position: int = 0
+
+    def ordinary(self) -> Array:
+        shape, (low, high) = self.operand.shape, self.operand.domain
+        if self.dtype == "bool":
+            return widened(self.rng.integers(0, 2, shape))
+        if self.dtype in INTEGERS:
+            return widened(self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape))
+        if math.isfinite(high):
+            return self.rng.uniform(low, high, shape)
+        if math.isfinite(low):
+            return low + self.rng.lognormal(0, 1, shape) * self.operand.scale
+        return self.rng.standard_normal(shape) * self.operand.scale
+
+
+@dataclass(frozen=True)
+class Pattern:
+    """elements: how many the data needs for the pattern to show. everywhere: not only on data."""
+
+    fill: Callable[[Draw], Array]
+    dtypes: tuple[str, ...] = FLOATS
+    elements: int = 0
+    everywhere: bool = False
+
+
+def _positive(draw: Draw) -> Array:
+    return draw.rng.uniform(0.5, 1.5, draw.operand.shape) * draw.operand.scale
+
+
+def _large(draw: Draw) -> Array:
+    """Only the first operand grows, so that products still fit."""
+    if draw.position:
+        return draw.ordinary()
+    if draw.dtype in INTEGERS:
+        limit = _LARGE_INTEGER[draw.dtype]
+        return widened(draw.rng.integers(-limit, limit, draw.operand.shape))
+    return (draw.ordinary() + draw.operand.scale) * _LARGE[draw.dtype]
+
+
+def _tiny(draw: Draw) -> Array:
+    return draw.ordinary() / (1 if draw.position else _LARGE[draw.dtype])
+
+
+def _ties(draw: Draw) -> Array:
+    halves = 2 if draw.dtype in FLOATS else 1
+    return np.clip(draw.rng.integers(-6, 7, draw.operand.shape) / halves, *draw.operand.domain)
+
+
+def _near(draw: Draw) -> Array:
+    """Neighbouring numbers, which only a kernel with the type's full precision tells apart."""
+    steps = draw.rng.integers(-2, 3, draw.operand.shape)
+    if draw.dtype in INTEGERS:
+        return widened(_LARGE_INTEGER[draw.dtype] + steps)
+    return 1.5 + steps * 2 * FORMATS[draw.dtype].unit
+
+
+def _planted(*specials: float) -> Callable[[Draw], Array]:
+    def fill(draw: Draw) -> Array:
+        values = np.array(draw.ordinary())
+        if values.size:
+            values.flat[draw.rng.integers(values.size, size=len(specials))] = specials
+        return values
+
+    return fill
+
+
+def _masked(draw: Draw) -> Array:
+    """-inf in a leading block of every row along each axis, the last element always excepted."""
+    values = draw.ordinary()
+    leading = np.ones(values.shape, bool)
+    for axis_index, n in zip(np.indices(values.shape, sparse=True), values.shape, strict=True):
+        leading &= axis_index < n * 3 // 4
+    return np.where(leading, -np.inf, values)
+
+
+def _wide(draw: Draw) -> Array:
+    """Both signs, with exponents over the type's whole range or, for half of them, near 0."""
+    form, shape = FORMATS[draw.dtype], draw.operand.shape
+    anywhere = draw.rng.uniform(math.log2(2 * form.unit * form.tiny), math.log2(form.largest), shape)
+    exponent = np.where(draw.rng.random(shape) < 0.5, anywhere, draw.rng.uniform(-14, 10, shape))
+    return np.exp2(exponent) * draw.rng.choice([-1, 1], shape)
+
+
+def _edges(draw: Draw) -> Array:
+    """Every special value, and for two operands every pair of them."""
+    form = FORMATS[draw.dtype]
+    unit, overflow = form.unit, math.log(form.largest)
+    magnitudes = [0, 2 * unit * form.tiny, form.tiny, unit, 0.5 - unit / 2, 0.5, 1 - unit, 1]
+    magnitudes += [1 + 2 * unit, 1.5, math.pi / 2, 2, 2.5, 3, math.pi, overflow - 0.5]
+    magnitudes += [overflow + 0.5, 0.5 / unit + 1, 2 * math.sqrt(form.largest), form.largest]
+    edges = np.array([math.nan, math.inf, -math.inf, *magnitudes, *(-float(m) for m in magnitudes)])
+    index = np.arange(draw.operand.size) // len(edges) ** (draw.position % 2)
+    return edges[index % len(edges)].reshape(draw.operand.shape)
+
+
+def _every(draw: Draw) -> Array:
+    every = widened(np.arange(2**16, dtype=np.uint16).view(numpy_dtype(draw.dtype)))
+    return np.resize(draw.rng.permutation(every[np.isfinite(every)]), draw.operand.shape)
+
+
+PATTERNS = {
+    ORDINARY: Pattern(Draw.ordinary, DTYPES),
+    "positive": Pattern(_positive, everywhere=True),
+    "broad": Pattern(lambda draw: draw.ordinary() * 8, elements=256),
+    "saturated": Pattern(lambda draw: draw.ordinary() * 1000, elements=64),
+    "large": Pattern(_large, NUMBERS),
+    "tiny": Pattern(_tiny),
+    "offset": Pattern(lambda draw: draw.ordinary() + _OFFSET[draw.dtype], elements=256),
+    "flat": Pattern(lambda draw: draw.ordinary() * 0.003),
+    "constant": Pattern(lambda draw: np.full(draw.operand.shape, draw.rng.uniform(0.5, 1.5))),
+    "ties": Pattern(_ties, NUMBERS, elements=128),
+    "near": Pattern(_near, NUMBERS, elements=64),
+    "nan": Pattern(_planted(math.nan)),
+    "inf": Pattern(_planted(math.inf, -math.inf)),
+    "masked": Pattern(_masked),
+    "wide": Pattern(_wide, elements=2048),
+    "edges": Pattern(_edges, elements=2048),
+    "every": Pattern(_every, ("float16", "bfloat16"), elements=2**16),
+}
+
+
+def drawn(draw: Draw, pattern_name: str) -> Array:
+    """The operand's float64 values under a pattern."""
+    pattern, operand = PATTERNS[pattern_name], draw.operand
+    hard = (operand.role == "data" or pattern.everywhere) and draw.dtype in pattern.dtypes
+    values = widened(pattern.fill(draw) if hard else draw.ordinary())
+    return widened(operand.prepare(values, draw.rng)) if operand.prepare else values

@@ -1,0 +1,64 @@
+"""Memory layouts: the same values behind other strides."""
+
+import math
+from collections.abc import Sequence
+
+import numpy as np
+
+from opcheck.call import Buffer
+from opcheck.dtypes import Array, Shape
+
+CONTIGUOUS = "contiguous"
+VIEWS = ("transposed", "stepped", "padded", "offset", "expanded", "channels_last")
+# One number seen at every index, which is what `y.sum().backward()` hands to a kernel.
+FILLED = "filled"
+REPEATING = ("expanded", FILLED)
+
+_ROW_PADDING = 3
+
+
+def applies(layout: str, shape: Shape) -> bool:
+    """Whether the layout differs from the contiguous one at this shape."""
+    if math.prod(shape) == 0:
+        return False
+    strides, offset = _geometry(layout, shape)
+    dense = _dense_strides(shape, range(len(shape)))
+    return offset > 0 or any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True))
+
+
+def laid_out(values: Array, layout: str) -> Buffer:
+    """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values."""
+    strides, offset = _geometry(layout, values.shape)
+    extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
+    poison = {"b": True, "i": 2**30 + 1}.get(values.dtype.kind, np.nan)
+    base = np.full(offset + extent if values.size else 0, poison, values.dtype)
+    buffer = Buffer(base, values.shape, strides, offset)
+    first = (..., *(slice(None) if stride else slice(1) for stride in strides))
+    buffer.view()[first] = values[first]
+    return buffer
+
+
+def _geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
+    axes = list(range(len(shape)))
+    long_axes = [axis for axis in axes if shape[axis] > 1]
+    if layout == "transposed" and len(long_axes) >= 2:
+        a, b = long_axes[-2:]
+        axes[a], axes[b] = b, a
+    elif layout == "channels_last" and len(shape) >= 3:
+        axes = [0, *axes[2:], 1]
+    elif layout == "padded" and shape:
+        shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
+    elif layout == "expanded" and long_axes:
+        shape = tuple(1 if axis == long_axes[0] else n for axis, n in enumerate(shape))
+        strides = _dense_strides(shape, axes)
+        return tuple(0 if axis == long_axes[0] else s for axis, s in enumerate(strides)), 0
+    step = {"stepped": 2, FILLED: 0}.get(layout, 1)
+    return tuple(step * stride for stride in _dense_strides(shape, axes)), int(layout == "offset")
+
+
+def _dense_strides(shape: Shape, slowest_first: Sequence[int]) -> Shape:
+    strides, stride = [0] * len(shape), 1
+    for axis in reversed(slowest_first):
+        strides[axis] = stride
+        stride *= max(shape[axis], 1)
+    return tuple(strides)

@@ -1,0 +1,19 @@
+"""Does a call that makes no sense raise, rather than return?"""
+
+from opcheck.call import Executor
+from opcheck.case import Case
+from opcheck.checks.trial import Trial, verdict_on
+from opcheck.reference.definition import Op
+from opcheck.result import Finding, Status, Verdict
+
+
+def cases(op: Op, dtype: str, level: str) -> list[Case]:
+    return op.space.invalid_cases(op.spec.name, dtype)
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    trouble = backend.execute(trial.evaluation.call).trouble
+    if trouble is None or trouble.kind == "malformed":
+        text = f"returned, but an invalid call ({trial.case.invalid}) must raise"
+        return Verdict(status=Status.FAIL, findings=(Finding("forward", "accepted", text),))
+    return Verdict(status=Status.PASS) if trouble.kind == "exception" else verdict_on(trouble)

@@ -1,0 +1,68 @@
+"""Element types by name, and the grids on which floating-point numbers lie."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import ml_dtypes
+import numpy as np
+from numpy.typing import NDArray
+
+Array = NDArray[Any]
+Shape = tuple[int, ...]
+
+FLOATS = ("float64", "float32", "float16", "bfloat16")
+INTEGERS = ("int64", "int32")
+NUMBERS = FLOATS + INTEGERS
+DTYPES = (*NUMBERS, "bool")
+
+_EXPONENT_BITS = np.int64(0x7FF << 52)
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+def binade(values: Array) -> Array:
+    """The power of two at or below each float64 magnitude; infinity where it is not finite."""
+    return (np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+
+
+@dataclass(frozen=True)
+class Format:
+    """A floating-point type: its unit roundoff, smallest normal and largest finite value."""
+
+    unit: float
+    tiny: float
+    largest: float
+
+    def ulp(self, values: Array) -> Array:
+        return np.maximum(binade(values), self.tiny) * (2 * self.unit)
+
+    def round(self, values: Array) -> Array:
+        """Round float64 values once, to nearest even. NumPy's bfloat16 cast rounds twice."""
+        with np.errstate(all="ignore"):
+            step = self.ulp(values)
+            rounded = np.where(np.isfinite(values), np.rint(values / step) * step, values)
+            return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
+
+
+def _format_of(name: str) -> Format:
+    info = ml_dtypes.finfo(numpy_dtype(name))
+    return Format(float(info.eps) / 2, float(info.tiny), float(info.max))
+
+
+FORMATS = {name: _format_of(name) for name in FLOATS}
+FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].largest)
+
+
+def widened(array: Array) -> Array:
+    """Any array as float64. Signalling NaNs in a kernel's output must not raise a warning."""
+    with np.errstate(all="ignore"):
+        return np.asarray(array, dtype=np.float64)
+
+
+def narrowed(values: Array, dtype: str) -> Array:
+    """Float64 values, rounded once to `dtype`."""
+    if dtype in FORMATS:
+        values = FORMATS[dtype].round(values)
+    return np.asarray(values).astype(numpy_dtype(dtype))

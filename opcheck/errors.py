@@ -1,0 +1,39 @@
+"""The exceptions that users meet."""
+
+from collections.abc import Iterable, Sequence
+from difflib import get_close_matches
+from typing import Any
+
+_FEW_NAMES = 10
+
+
+class UsageError(ValueError):
+    """Bad input. The message names the cause and the fix."""
+
+
+class CheckFailed(AssertionError):
+    """A kernel failed, or nothing was checked. `results` holds every result obtained."""
+
+    def __init__(self, message: str, results: Sequence[Any] = ()) -> None:
+        super().__init__(message)
+        self.results = results
+
+
+def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+    """The error for a mistyped name, with the nearest valid ones."""
+    names = list(valid)
+    few = len(names) <= _FEW_NAMES
+    nearest = get_close_matches(str(name)[:100].lower(), names, n=3, cutoff=0.6 if few else 0.0)
+    message = f"unknown {kind} {name!r}."
+    if nearest:
+        message += f" Nearest: {', '.join(nearest)}."
+    if few:
+        message += f" Valid: {', '.join(names) or 'none'}."
+    return UsageError(message)
+
+
+def require(kind: str, name: str, valid: Iterable[str]) -> str:
+    names = list(valid)
+    if name not in names:
+        raise unknown(kind, name, names)
+    return name

@@ -1,0 +1,129 @@
+"""From a kernel's tensors to a status."""
+
+from collections.abc import Iterator, Mapping
+from dataclasses import replace
+from typing import Protocol
+
+import numpy as np
+
+from opcheck.dtypes import FORMATS, Array
+from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, rounding_share
+from opcheck.judge.wording import described
+from opcheck.precision import Precision
+from opcheck.result import GRADIENT, Status, Verdict
+
+_BATCH = 8
+# A few replays underestimate some element's spread, so nothing fails before it has had all.
+_ALL_BATCHES = 4
+_IMPRECISE_SLACK = 2**5
+# More replays do not rescue an explanation that misses by more than this.
+_HOPELESS = 4
+# Correct rounding is at most sqrt(3) standard deviations of itself.
+_ROUNDING_USES = 3**0.5 / WORST_LIMIT
+
+Tensors = Mapping[str, Array]
+
+
+class Oracle(Protocol):
+    @property
+    def exact(self) -> Tensors: ...
+
+    @property
+    def dtypes(self) -> Mapping[str, str]: ...
+
+    def replay(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
+        """Each tensor's exact value, then `size` replays. The same arguments give the same."""
+
+
+class Judge:
+    """Judges answers to one case. Replays are drawn on demand, and shared by all backends."""
+
+    def __init__(self, oracle: Oracle, dtype: str) -> None:
+        self._oracle, self._dtype = oracle, dtype
+        self._batches: dict[tuple[Precision, float], list[Tensors]] = {}
+        self._budgets: dict[tuple[str, Precision, float, int], Budget] = {}
+
+    def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
+        """`answer` holds float64 copies of the kernel's tensors, with the right shapes."""
+        exact, dtypes = self._oracle.exact, self._oracle.dtypes
+        rounding = {
+            name: rounding_share(got, exact[name], dtypes[name], name.startswith(GRADIENT))
+            for name, got in answer.items()
+        }
+        doubtful = {name: got for name, got in answer.items() if rounding[name] > 1}
+        judged = {name: self._settle(name, got, precision) for name, got in doubtful.items()}
+        used = max(
+            (judged[n][1].used if n in judged else rounding[n] * _ROUNDING_USES for n in answer),
+            default=0,
+        )
+        over = {name: got for name, got in doubtful.items() if judged[name][1].used > 1}
+        if not over:
+            if blind := [name for name, (budget, _) in judged.items() if budget.is_blind]:
+                note = f"zeros would pass too, for {', '.join(blind)}"
+                return Verdict(status=Status.INCONCLUSIVE, note=note)
+            return Verdict(status=Status.PASS, budget_used=used)
+
+        wrong = {
+            name: got
+            for name, got in over.items()
+            if not self._explains(name, got, judged[name][0], precision, _IMPRECISE_SLACK)
+        }
+        findings = tuple(described(name, got, *judged[name]) for name, got in (wrong or over).items())
+        if not wrong:
+            return Verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
+        hints = (
+            f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
+            for words, other in _alternatives(precision, self._dtype)
+            if all(self._explains(n, got, judged[n][0], other) for n, got in wrong.items())
+        )
+        note = next(hints, "no lower precision explains this")
+        return Verdict(status=Status.FAIL, budget_used=used, findings=findings, note=note)
+
+    def _explains(
+        self, name: str, got: Array, declared: Budget, precision: Precision, slack: float = 1
+    ) -> bool:
+        budget, measure = self._settle(name, got, precision, slack, give_up_over=_HOPELESS)
+        # A budget so wide that it hardly tells this answer from zeros explains nothing.
+        telling = declared.zeros_use <= 1 or measure.used <= budget.zeros_use / _HOPELESS
+        return measure.used <= 1 and telling
+
+    def _settle(
+        self,
+        name: str,
+        got: Array,
+        precision: Precision,
+        slack: float = 1,
+        give_up_over: float = np.inf,
+    ) -> tuple[Budget, Measure]:
+        for batches in (1, _ALL_BATCHES):
+            budget = self._budget(name, precision, slack, batches)
+            measure = budget.measure(got)
+            if not 1 < measure.used <= give_up_over:
+                break
+        return budget, measure
+
+    def _budget(self, name: str, precision: Precision, slack: float, batches: int) -> Budget:
+        key = (name, precision, slack, batches)
+        if key not in self._budgets:
+            drawn = self._batches.setdefault((precision, slack), [])
+            while len(drawn) < batches:
+                drawn.append(self._oracle.replay(precision, slack, len(drawn), _BATCH))
+            lanes = np.concatenate([drawn[0][name], *(more[name][1:] for more in drawn[1:batches])])
+            unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
+            dtype = self._oracle.dtypes[name]
+            self._budgets[key] = Budget(lanes, dtype, name.startswith(GRADIENT), unit)
+        return self._budgets[key]
+
+
+def _alternatives(declared: Precision, dtype: str) -> Iterator[tuple[str, Precision]]:
+    """Precisions that a kernel may have used instead, the least drastic first."""
+    if dtype not in FORMATS:
+        return
+    narrower = {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(dtype, [])
+    others = [("flush-to-zero", replace(declared, flush_to_zero=True))]
+    if dtype == "float32":
+        others.append(("TF32", replace(declared, matmul_input="tf32")))
+    for name in narrower or [dtype]:
+        others.append((f"a {name} accumulator", replace(declared, accumulator=name)))
+    others += [(f"{name} arithmetic", replace(declared, storage=name)) for name in narrower]
+    yield from ((words, other) for words, other in others if other != declared)

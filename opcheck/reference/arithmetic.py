@@ -1,0 +1,221 @@
+"""How results are rounded: not at all, or as a kernel of some precision might round them.
+
+Arrays here carry a leading axis of lanes. Lane 0 is exact and each further lane is one replay.
+A value that no rounding has touched has lane 0 alone.
+
+A replay rounds to the type's real grid, shifted by a random phase. Unlike independent noise, this
+gives equal values equal errors, as a kernel does, so constant and saturated data need no excuse.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+from numpy.random import Generator
+
+from opcheck.dtypes import FORMATS, Array, Format, binade
+from opcheck.precision import Precision
+
+_LIBRARY_ULPS = 2
+_BRANCH_MARGIN = 8
+# Equivalent formulas for a derivative differ by small factors in where they overflow.
+_OVERFLOW_MARGIN = 8
+_SPLIT_PARTS = 16
+# Grid steps are powers of two, so a noise level is on average rounded down by about this much.
+_BINADE_LOSS = 1.5
+
+
+class Arithmetic:
+    """Exact arithmetic: float64 as NumPy does it."""
+
+    def load(self, x: Array) -> Array:
+        return x
+
+    def store(self, x: Array, library: bool = False) -> Array:
+        """Round a result. A library function may be a few ulp worse than a basic operation."""
+        return x
+
+    def constant(self, x: Array) -> Array:
+        return x
+
+    def blur(self, x: Array, scale: Callable[[], Array]) -> Array:
+        """Add the error of one float32 (or float64) rounding of a number as large as `scale`."""
+        return x
+
+    def total(
+        self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
+    ) -> Array:
+        """Round a sum of `count` terms, whose squares add up to `squares`."""
+        return x
+
+    def matmul_operand(self, x: Array) -> Array:
+        return x
+
+    def either(self, x: Array, other: Callable[[], Array]) -> Array:
+        """Where the maths leaves a choice, half of the replays take the other valid answer."""
+        return x
+
+    def underflowing(self, x: Array) -> Array:
+        """Let subnormal results be zero, as they are when a formula's denominator overflows."""
+        return x
+
+    def overflows(self, x: Array) -> Array:
+        """Where an exact value is too large to be stored, or is NaN."""
+        return ~np.isfinite(x)
+
+    @property
+    def backward(self) -> "Arithmetic":
+        return self
+
+    @property
+    def with_wide_range(self) -> "Arithmetic":
+        return self
+
+    @property
+    def in_accumulator(self) -> "Arithmetic":
+        return self
+
+
+EXACT = Arithmetic()
+
+
+@dataclass(frozen=True)
+class Rounded(Arithmetic):
+    rng: Generator
+    replays: int
+    storage: Format
+    compute: Format
+    accumulator: Format
+    matmul_input: Format | None
+    partial_sums: Format | None
+    flush_below: float
+    is_backward: bool = False
+
+    @classmethod
+    def of(
+        cls, precision: Precision, dtype: str, rng: Generator, replays: int, slack: float = 1
+    ) -> "Rounded":
+        """`slack` coarsens float32 and float64 arithmetic, and never TF32 or 16-bit rounding."""
+
+        def form(name: str) -> Format:
+            # The float64 reference is as inexact as the kernel, so that type gets one more bit.
+            factor = {"float32": slack, "float64": 2 * slack}.get(name, 1)
+            return replace(FORMATS[name], unit=FORMATS[name].unit * factor)
+
+        storage, compute = precision.storage_type(dtype), precision.compute_type(dtype)
+        cut = precision.matmul_input if storage == "float32" else None
+        return cls(
+            rng,
+            replays,
+            storage=form(storage),
+            compute=form(compute),
+            accumulator=form(precision.accumulator or compute),
+            matmul_input=form(cut) if cut else None,
+            partial_sums=form(precision.partial_sums) if precision.partial_sums else None,
+            flush_below=FORMATS[compute].tiny if precision.flush_to_zero else 0,
+        )
+
+    def load(self, x: Array) -> Array:
+        return self._flushed(x, self.flush_below) if self.flush_below else x
+
+    def store(self, x: Array, library: bool = False) -> Array:
+        unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * self.compute.unit
+        exact = x[:1]
+        # The sign makes rounding symmetric about zero, and leaves exact zeros alone.
+        step = np.maximum(binade(exact), self.storage.tiny) * (2 * unit) * np.sign(exact)
+        x = self.load(self._snapped(x, step))
+        if self.is_backward:
+            # The textbook formula for this derivative overflows here, so no answer is wrong.
+            beyond = np.abs(exact) > self.storage.largest / _OVERFLOW_MARGIN
+            if beyond.any():
+                return self.either(x, lambda: np.where(beyond, np.nan, x))
+        return x
+
+    def constant(self, x: Array) -> Array:
+        return x if self.storage.round(x) == x and self._is_short(x) else self.store(x)
+
+    def blur(self, x: Array, scale: Callable[[], Array]) -> Array:
+        return self._snapped(x, binade(scale()) * (2 * _BINADE_LOSS * self.compute.unit))
+
+    def total(
+        self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
+    ) -> Array:
+        exact, sum_of_squares = x[:1], squares()
+        # The mean square of a running sum, in any order of the terms.
+        partial = np.sqrt(exact**2 / 3 + sum_of_squares / 2)
+        unit = self.accumulator.unit
+        # Terms that agree to within the running sum's ulp all round the same way.
+        scatter = count * sum_of_squares - exact**2
+        alike = scatter <= ((2 * unit * count) ** 2 + 1e-14) * exact**2
+        roundings = np.where(alike, np.maximum(np.sqrt(count), count / 4), np.sqrt(count))
+        noise = unit * roundings * partial
+        if product and self.partial_sums:
+            parts = np.sqrt(np.minimum(count, _SPLIT_PARTS))
+            noise = np.hypot(noise, self.partial_sums.unit * parts * partial)
+        x = self._snapped(x, np.copysign(binade(noise), exact) * (2 * _BINADE_LOSS))
+        infinite = np.isinf(exact)
+        if infinite.any():  # compensated and transformed sums turn an infinity into NaN
+            x = self.either(x, lambda: np.where(infinite, np.nan, x))
+        return self.store(x)
+
+    def matmul_operand(self, x: Array) -> Array:
+        if self.matmul_input is None:
+            return x
+        # Tensor cores may truncate, which biases every element the same way.
+        bias = 1 + self._phases(x.ndim) * (4 * self.matmul_input.unit)
+        bias[0] = 1
+        return self._snapped(x, self.matmul_input.ulp(x[:1]) * np.sign(x[:1])) * bias
+
+    def either(self, x: Array, other: Callable[[], Array]) -> Array:
+        odd = np.arange(1 + self.replays).reshape(-1, *[1] * (x.ndim - 1)) % 2 == 1
+        return np.where(odd, other(), x)
+
+    def underflowing(self, x: Array) -> Array:
+        return self._flushed(x, self.storage.tiny)
+
+    def overflows(self, x: Array) -> Array:
+        return ~(np.abs(x) <= self.storage.largest)
+
+    @cached_property
+    def backward(self) -> "Rounded":
+        return replace(self, is_backward=True)
+
+    @cached_property
+    def with_wide_range(self) -> "Rounded":
+        return replace(self, storage=replace(self.compute, unit=self.storage.unit))
+
+    @cached_property
+    def in_accumulator(self) -> "Rounded":
+        return replace(self, storage=self.accumulator)
+
+    @staticmethod
+    def _is_short(x: Array) -> bool:
+        """Pi fits a float64 only because it was rounded already."""
+        return bool(FORMATS["float32"].round(x) == x)
+
+    def _flushed(self, x: Array, below: float) -> Array:
+        small = (np.abs(x) < below) & (x != 0)
+        return self.either(x, lambda: np.where(small, x * 0, x)) if small.any() else x
+
+    def _phases(self, ndim: int) -> Array:
+        return self.rng.random((1 + self.replays, *[1] * (ndim - 1))) - 0.5
+
+    def _snapped(self, x: Array, step: Array) -> Array:
+        """Round each replay to a shifted grid. A zero or non-finite step changes nothing."""
+        position = x / step + self._phases(x.ndim)
+        error = np.rint(position)
+        error -= position
+        error *= step
+        error[np.isnan(error)] = 0
+        error[0] = 0
+        error += x
+        return error
+
+
+def exaggerated(x: Array) -> Array:
+    """The value to branch on: replays stray further, so that doubtful branches flip in some."""
+    if len(x) == 1:
+        return x
+    stray = x - x[:1]
+    return np.where(np.isfinite(stray), x[:1] + _BRANCH_MARGIN * stray, x)

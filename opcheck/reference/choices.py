@@ -1,0 +1,84 @@
+"""Primitives that choose among values, and those that say where the maths leaves a choice."""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opcheck.dtypes import Array
+from opcheck.reference.arithmetic import exaggerated
+from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
+
+
+def where(condition: Var | Array, a: Value, b: Value) -> Var:
+    mask, first, second = lift(condition), lift(a), lift(b)
+    return Var(
+        np.where(*aligned(mask, first, second)),
+        (first, lambda g: where(mask, g, np.zeros(()))),
+        (second, lambda g: where(mask, np.zeros(()), g)),
+    )
+
+
+def decided(function: Callable[..., Array], *operands: Value) -> Var:
+    """A step function of the operands, such as a comparison or floor. It has no gradient."""
+    lanes = aligned(*map(lift, operands))
+    return Var(function(*map(exaggerated, lanes)).astype(np.float64))
+
+
+def positive(x: Var) -> Var:
+    """Which side of a kink at zero `x` is on. At zero itself, either side is right."""
+    return either(decided(np.greater, x, 0.0), lambda: decided(np.greater_equal, x, 0.0))
+
+
+def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
+    """`g` times a slope that jumps from `below` to 1 where `margin` passes zero."""
+    side = exaggerated(margin)
+    slope = np.where(side == 0, at, np.where(side < 0, below, np.sign(side)))
+    tied = margin[:1] == 0
+    if tied.any():
+        ends = arithmetic().either(np.where(side == 0, below, slope), lambda: slope + tied * (1 - at))
+        ends[0] = slope[0]
+        slope = ends
+    return Var(np.multiply(*aligned(g, Var(slope))))
+
+
+def maximum(a: Value, b: Value, share: float = 0.5) -> Var:
+    """NaN wins. At a tie `a` gets `share` of the gradient, though any share is valid."""
+    first, second = lift(a), lift(b)
+    x, y = aligned(first, second)
+    return Var(
+        np.maximum(x, y),
+        (first, lambda g: kinked(g, x - y, below=0, at=share)),
+        (second, lambda g: kinked(g, y - x, below=0, at=1 - share)),
+    )
+
+
+def minimum(a: Value, b: Value, share: float = 0.5) -> Var:
+    return -maximum(-lift(a), -lift(b), share)
+
+
+def clamp(x: Var, low: Value | None, high: Value | None) -> Var:
+    x = x if low is None else maximum(x, low, share=1)
+    return x if high is None else minimum(x, high, share=1)
+
+
+def relu(x: Var) -> Var:
+    return maximum(x, 0.0, share=0)
+
+
+def either(x: Var, other: Callable[[], Var]) -> Var:
+    """`x`, though `other` is as valid. The gradient is that of `x`."""
+    return Var(arithmetic().either(x.lanes, lambda: aligned(other(), x)[0]), (x, lambda g: g))
+
+
+def or_nan(x: Var, mask: Array) -> Var:
+    return either(x, lambda: where(mask, np.array(np.nan), x)) if mask.any() else x
+
+
+def no_gradient_at(x: Var, mask: Array) -> Var:
+    """`x`, with its gradient undefined, and so not judged, under the mask."""
+    return Var(x.lanes, (x, lambda g: where(mask, np.array(np.nan), g))) if mask.any() else x
+
+
+def stored(x: Var) -> Var:
+    """One more rounding, forward and backward, for a value that kernels may write out."""
+    return Var(arithmetic().store(x.lanes), (x, stored))

@@ -1,0 +1,237 @@
+"""Reverse-mode differentiation over arrays of lanes, and the primitives behind its operators."""
+
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opcheck.dtypes import Array, Shape
+from opcheck.reference.arithmetic import EXACT, Arithmetic
+
+_arithmetic = ContextVar("arithmetic", default=EXACT)
+_recording = ContextVar("recording", default=True)
+_births = count()
+arithmetic = _arithmetic.get
+
+
+class Patch(NamedTuple):
+    """A gradient for part of a tensor. Patches are joined once, not padded with zeros each."""
+
+    where: tuple[Any, ...]
+    gradient: "Var"
+
+
+Pull = Callable[["Var"], "Var | Patch"]
+
+
+class Var:
+    """A tensor. `lanes[0]` is its exact value; see `arithmetic` for the other lanes."""
+
+    __slots__ = ("arithmetic", "birth", "lanes", "pulls", "tracked")
+    __array_ufunc__ = None
+
+    def __init__(self, lanes: Array, *pulls: tuple["Var", Pull], tracked: bool = False) -> None:
+        """Each pull maps this tensor's gradient to that of one operand."""
+        self.lanes = lanes
+        self.pulls = [pull for pull in pulls if pull[0].tracked] if _recording.get() else []
+        self.tracked = tracked or bool(self.pulls)
+        self.arithmetic = arithmetic()
+        self.birth = next(_births)
+
+    @property
+    def exact(self) -> Array:
+        return self.lanes[0, ...]
+
+    @property
+    def shape(self) -> Shape:
+        return self.lanes.shape[1:]
+
+    @property
+    def ndim(self) -> int:
+        return self.lanes.ndim - 1
+
+    def __neg__(self) -> "Var":
+        return Var(-self.lanes, (self, lambda g: -g))
+
+    def __add__(self, other: "Value") -> "Var":
+        return combine(np.add, self, lift(other), lambda g: g, lambda g: g)
+
+    def __sub__(self, other: "Value") -> "Var":
+        return combine(np.subtract, self, lift(other), lambda g: g, lambda g: -g)
+
+    def __mul__(self, other: "Value") -> "Var":
+        if isinstance(other, int | float) and other == 1:
+            return self
+        factor = lift(other)
+        return combine(np.multiply, self, factor, lambda g: g * factor, lambda g: g * self)
+
+    def __truediv__(self, other: "Value") -> "Var":
+        divisor = lift(other)
+
+        def to_divisor(g: Var) -> Var:
+            return -g * (self / divisor / divisor)
+
+        return combine(np.divide, self, divisor, lambda g: g / divisor, to_divisor, library=True)
+
+    __radd__ = __add__
+    __rmul__ = __mul__
+
+    def __rsub__(self, other: "Value") -> "Var":
+        return lift(other) - self
+
+    def __rtruediv__(self, other: "Value") -> "Var":
+        return lift(other) / self
+
+    def __matmul__(self, other: "Var") -> "Var":
+        """A batched product of operands that have at least two axes."""
+        rules = arithmetic()
+        a, b = (rules.matmul_operand(lanes) for lanes in aligned(self, other))
+        lanes = rules.total(a @ b, lambda: a[:1] ** 2 @ b[:1] ** 2, self.shape[-1], product=True)
+        return Var(lanes, (self, lambda g: g @ other.mT), (other, lambda g: self.mT @ g))
+
+    def __getitem__(self, index: Any) -> "Var":
+        where = (slice(None), *(index if isinstance(index, tuple) else (index,)))
+        return Var(self.lanes[where], (self, lambda g: Patch(where, g)))
+
+    def reshape(self, *shape: int) -> "Var":
+        lanes = self.lanes.reshape(len(self.lanes), *shape)
+        return Var(lanes, (self, lambda g: g.reshape(*self.shape)))
+
+    def moveaxis(self, source: int, target: int) -> "Var":
+        lanes = np.moveaxis(self.lanes, source % self.ndim + 1, target % self.ndim + 1)
+        return Var(lanes, (self, lambda g: g.moveaxis(target, source)))
+
+    @property
+    def mT(self) -> "Var":
+        return Var(self.lanes.swapaxes(-1, -2), (self, lambda g: g.mT))
+
+    def broadcast_to(self, shape: Shape) -> "Var":
+        lanes = np.broadcast_to(_ranked(self.lanes, len(shape)), (len(self.lanes), *shape))
+        return Var(lanes, (self, lambda g: g))
+
+    def axes(self, dim: int | Sequence[int] | None) -> tuple[int, ...]:
+        """Axes counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
+        if dim is None or self.ndim == 0:
+            return tuple(range(self.ndim))
+        return tuple(axis % self.ndim for axis in ([dim] if isinstance(dim, int) else dim))
+
+    def count(self, dim: int | Sequence[int] | None) -> int:
+        return math.prod(self.shape[axis] for axis in self.axes(dim))
+
+    def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> "Var":
+        axes, lanes = tuple(axis + 1 for axis in self.axes(dim)), self.lanes
+        if self.count(dim) != 1:
+            lanes = arithmetic().total(
+                lanes.sum(axes, keepdims=True),
+                lambda: (self.lanes[:1] ** 2).sum(axes, keepdims=True),
+                self.count(dim),
+            )
+        total = Var(lanes, (self, lambda g: g.broadcast_to(self.shape)))
+        return total if keepdim else total.reshape(*lanes.squeeze(axes).shape[1:])
+
+
+Value = Var | float | Array
+
+
+def lift(value: Value) -> Var:
+    """A Python number is a constant that kernels may round; an array is exact."""
+    if isinstance(value, Var):
+        return value
+    lanes = np.array(value, dtype=np.float64)[None]
+    return Var(lanes if isinstance(value, np.ndarray) else arithmetic().constant(lanes))
+
+
+def aligned(*operands: Var) -> list[Array]:
+    """The operands' lanes at one rank, so that broadcasting leaves the lane axis in front."""
+    ndim = max(operand.lanes.ndim for operand in operands) - 1
+    return [_ranked(operand.lanes, ndim) for operand in operands]
+
+
+def combine(
+    function: Callable[[Array, Array], Array],
+    a: Var,
+    b: Var,
+    to_a: Pull,
+    to_b: Pull,
+    library: bool = False,
+) -> Var:
+    return Var(arithmetic().store(function(*aligned(a, b)), library), (a, to_a), (b, to_b))
+
+
+@contextmanager
+def using(rules: Arithmetic) -> Iterator[None]:
+    """Compute under other arithmetic. The backward pass of what is computed follows it."""
+    token = _arithmetic.set(rules)
+    try:
+        yield
+    finally:
+        _arithmetic.reset(token)
+
+
+def gradients(seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var]) -> list[Var]:
+    """The gradient of each input, given pairs of an output and its upstream gradient."""
+    arriving: dict[Var, list[Var | Patch]] = {}
+    queue: list[tuple[int, Var]] = []
+
+    def send(node: Var, gradient: Var | Patch) -> None:
+        if node not in arriving:
+            heappush(queue, (-node.birth, node))
+        arriving.setdefault(node, []).append(gradient)
+
+    for output, upstream in seeds:
+        send(output, upstream)
+    found = {}
+    token = _recording.set(False)
+    try:
+        while queue:
+            _, node = heappop(queue)
+            with using(node.arithmetic.backward):
+                gradient = _joined(arriving.pop(node), node.shape)
+                for operand, pull in node.pulls:
+                    send(operand, _unbroadcast(pull(gradient), operand.shape))
+            if not node.pulls:
+                found[node] = gradient
+    finally:
+        _recording.reset(token)
+    return [found.get(node) or lift(np.zeros(node.shape)) for node in inputs]
+
+
+def _ranked(lanes: Array, ndim: int) -> Array:
+    missing = ndim + 1 - lanes.ndim
+    return lanes[(slice(None), *[None] * missing)] if missing else lanes
+
+
+def _unbroadcast(gradient: Var | Patch, shape: Shape) -> Var | Patch:
+    if isinstance(gradient, Patch) or gradient.shape == shape:
+        return gradient
+    padded = (1,) * (gradient.ndim - len(shape)) + shape
+    return gradient.sum([i for i, n in enumerate(padded) if n == 1], keepdim=True).reshape(*shape)
+
+
+def _joined(parts: list[Var | Patch], shape: Shape) -> Var:
+    """Whole gradients add up one by one in the storage type, as autograd engines add them."""
+    wholes = [part for part in parts if isinstance(part, Var)]
+    if len(wholes) < len(parts):
+        wholes.append(_scattered([part for part in parts if isinstance(part, Patch)], shape))
+    return sum(wholes[1:], wholes[0])
+
+
+def _scattered(patches: list[Patch], shape: Shape) -> Var:
+    lanes = np.zeros((max(len(patch.gradient.lanes) for patch in patches), *shape))
+    hits = np.zeros((1, *shape))
+    for where, gradient in patches:
+        lanes[where] += gradient.lanes
+        hits[where] += 1
+
+    def squares() -> Array:
+        total = np.zeros_like(hits)
+        for where, gradient in patches:
+            total[where] += gradient.lanes[:1] ** 2
+        return total
+
+    return Var(arithmetic().total(lanes, squares, hits) if (hits > 1).any() else lanes)

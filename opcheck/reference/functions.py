@@ -1,0 +1,140 @@
+"""Library functions, each with its textbook derivative in terms of input `x` and output `y`."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+from scipy import special
+
+from opcheck.dtypes import Array
+from opcheck.reference.choices import either, kinked, where
+from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, lift
+
+Function = Callable[[Var], Var]
+
+
+def library(
+    function: Callable[[Array], Array],
+    slope: Callable[[Var, Var], Value],
+    inner: Callable[[Array, Array], Array] | None = None,
+) -> Function:
+    """`inner` sizes the rounding inside a sound implementation, such as exp2(x * log2(e))."""
+
+    def apply(x: Var) -> Var:
+        exact = function(x.lanes)
+        lanes = arithmetic().blur(exact, lambda: inner(x.lanes[:1], exact[:1])) if inner else exact
+        lanes = arithmetic().store(lanes, library=True)
+        return Var(lanes, (x, lambda g: g * slope(x, Var(lanes))))
+
+    return apply
+
+
+def _exponent_rounding(x: Array, y: Array) -> Array:
+    return np.where(np.isfinite(x), x, 0) * y
+
+
+def _log_gamma_terms(x: Array) -> Array:
+    """The size of the terms that cancel in the reflection formula and near the zeros at 1 and 2."""
+    reflected = np.abs(special.gammaln(np.abs(x))) + np.abs(x * special.digamma(x))
+    return np.where(x < 0, 4 * reflected, np.abs(special.gammaln(x)) + 1)
+
+
+def _digamma_terms(x: Array, y: Array) -> Array:
+    reflected = np.abs(x) * (math.pi / np.sin(math.pi * x)) ** 2
+    return 8 + np.where(x < 0, reflected, 0)
+
+
+def _gamma(x: Array) -> Array:
+    """SciPy's gives zero where the result is subnormal."""
+    direct = np.where(x == -np.inf, np.nan, special.gamma(x))
+    return np.where(direct == 0, special.gammasgn(x) * np.exp(special.gammaln(x)), direct)
+
+
+def _log_gamma(x: Array) -> Array:
+    """SciPy's overflows at subnormal inputs and is negative at -inf."""
+    return np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), special.gammaln(np.where(np.isinf(x), np.inf, x)))
+
+
+sqrt: Function = library(np.sqrt, lambda x, y: 0.5 / y)
+rsqrt: Function = library(lambda x: 1 / np.sqrt(x), lambda x, y: -0.5 * (y * y * y))
+reciprocal = library(np.reciprocal, lambda x, y: -(y * y))
+cbrt = library(np.cbrt, lambda x, y: 1 / (3 * (y * y)), lambda x, y: y * np.log(np.abs(y)))
+exp: Function = library(np.exp, lambda x, y: y, _exponent_rounding)
+expm1 = library(np.expm1, lambda x, y: y + 1, lambda x, y: np.maximum(x, 0) * y)
+log = library(np.log, lambda x, y: 1 / x)
+log2 = library(np.log2, lambda x, y: 1 / (x * math.log(2)))
+log10 = library(np.log10, lambda x, y: 1 / (x * math.log(10)))
+log1p = library(np.log1p, lambda x, y: 1 / (x + 1))
+sin: Function = library(np.sin, lambda x, y: cos(x))
+cos: Function = library(np.cos, lambda x, y: -sin(x))
+tan = library(np.tan, lambda x, y: 1 + y * y)
+asin = library(np.arcsin, lambda x, y: rsqrt(1 - x * x))
+acos = library(np.arccos, lambda x, y: -rsqrt(1 - x * x))
+atan = library(np.arctan, lambda x, y: 1 / (1 + x * x))
+sinh: Function = library(np.sinh, lambda x, y: cosh(x), _exponent_rounding)
+cosh: Function = library(np.cosh, lambda x, y: sinh(x), _exponent_rounding)
+tanh = library(np.tanh, lambda x, y: 1 - y * y)
+asinh = library(np.arcsinh, lambda x, y: rsqrt(x * x + 1))
+acosh = library(np.arccosh, lambda x, y: rsqrt(x * x - 1))
+atanh = library(np.arctanh, lambda x, y: 1 / (1 - x * x))
+erf = library(special.erf, lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
+erfinv = library(special.erfinv, lambda x, y: math.sqrt(math.pi) / 2 * exp(y * y))
+digamma = library(special.digamma, lambda x, y: Var(special.polygamma(1, x.lanes)), _digamma_terms)
+gamma = library(_gamma, lambda x, y: y * digamma(x), lambda x, y: y * _log_gamma_terms(x))
+lgamma = library(_log_gamma, lambda x, y: digamma(x), lambda x, y: _log_gamma_terms(x))
+sigmoid = library(
+    lambda x: arithmetic().underflowing(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
+    lambda x, y: (1 - y) * y,
+    lambda x, y: _exponent_rounding(x, y * (1 - y)),
+)
+
+
+def absolute(x: Var) -> Var:
+    return Var(np.abs(x.lanes), (x, lambda g: kinked(g, x.lanes, below=-1, at=0)))
+
+
+def hypot(a: Var, b: Var) -> Var:
+    def toward(leg: Var) -> Callable[[Var], Var]:
+        return lambda g: either(g * (leg / Var(lanes)), lambda: g * leg / Var(lanes))
+
+    lanes = arithmetic().store(np.hypot(*aligned(a, b)), library=True)
+    return Var(lanes, (a, toward(a)), (b, toward(b)))
+
+
+def power(base: Var, exponent: Var) -> Var:
+    a, b = aligned(base, exponent)
+    exact = np.power(a, b)
+    lanes = arithmetic().blur(exact, lambda: exact[:1] * np.log(np.abs(exact[:1])))
+    lanes = arithmetic().store(lanes, library=True)
+
+    def to_base(g: Var) -> Var:
+        return where(Var(b == 0), 0.0, g * (exponent * power(base, exponent - 1)))
+
+    return Var(lanes, (base, to_base), (exponent, lambda g: g * (Var(lanes) * log(base))))
+
+
+def remainder(a: Var, b: Var) -> Var:
+    """Exact, as C's fmod is, and with the sign of the divisor."""
+
+    def to_divisor(g: Var) -> Var:
+        return -g * Var(arithmetic().store(np.floor_divide(*aligned(a, b)), library=True))
+
+    return combine(np.remainder, a, b, lambda g: g, to_divisor)
+
+
+def logaddexp(a: Var, b: Value) -> Var:
+    """log(e^a + e^b). An operand of -inf has no share in the gradient."""
+    other = lift(b)
+
+    def toward(term: Var) -> Callable[[Var], Var]:
+        def pull(g: Var) -> Var:
+            absent = Var(term.lanes == -np.inf)
+            gap = where(absent, 0.0, term) - where(absent, 0.0, Var(lanes))
+            return where(absent, 0.0, g * exp(gap))
+
+        return pull
+
+    exact = np.logaddexp(*aligned(a, other))
+    # The logarithm of a sum between 1 and 2 carries that sum's rounding.
+    lanes = arithmetic().store(arithmetic().blur(exact, lambda: np.full_like(exact[:1], 4)))
+    return Var(lanes, (a, toward(a)), (other, toward(other)))

@@ -1,0 +1,109 @@
+"""Activation functions. Where a textbook formula is less accurate, the budget covers it too."""
+
+import math
+from collections.abc import Callable
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.dtypes import FLOATS, NUMBERS
+from opcheck.reference import choices, functions
+from opcheck.reference.choices import decided, either, positive, stored, where
+from opcheck.reference.definition import Maths, op
+from opcheck.reference.engine import Value, Var, arithmetic, using
+from opcheck.reference.functions import absolute, erf, exp, expm1, log, log1p, tanh
+from opcheck.reference.ops.elementwise import elementwise, unary_space, with_conventions
+
+VALUES = ("broad", "saturated", "tiny", "ties", "nan", "inf")
+SELU_ALPHA = 1.6732632423543772848170429916717
+SELU_SCALE = 1.0507009873554804934193349852946
+
+
+def activation(dtypes: tuple[str, ...] = FLOATS, **options: Option) -> Callable[[Maths], Maths]:
+    return elementwise("activations", unary_space(values=VALUES, **options), dtypes=dtypes)
+
+
+def _limit(y: Var, x: Var, at: float, limit: Value) -> Var:
+    return where(x.exact == at, limit, y)
+
+
+@activation(NUMBERS)
+def relu(input: Var) -> Var:
+    return choices.relu(input)
+
+
+@activation(negative_slope=Option(0.01, 0.25, 3.0, -0.5))
+def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
+    return where(positive(input), input, input * negative_slope)
+
+
+@space(
+    batch=Size(3),
+    channels=Size(5, least=1, most=1025),
+    width=Size(7),
+    rank=Option(3, 2, 4, apart=(1,)),
+    shared=Option(False, True),
+    values=(*VALUES, "positive"),
+    invalid={"weight_size": lambda p: {"weight": Operand((p.channels + 1,))}},
+)
+def prelu_cases(p: Params) -> Arguments:
+    slopes = 1 if p.shared or p.rank == 1 else p.channels
+    shape = (p.batch, p.channels, p.width, 2)[: p.rank]
+    # Only negative inputs reach the weight, so same-sign data has to be negative.
+    input = Operand(shape, prepare=lambda values, rng: -values)
+    return {"input": input, "weight": Operand((slopes,), "parameter")}
+
+
+@op("activations", prelu_cases)
+def prelu(input: Var, weight: Var) -> Var:
+    slopes = weight.reshape(*weight.shape, *[1] * (input.ndim - 2))
+    return with_conventions(leaky_relu(input, slopes), [input])
+
+
+@activation(alpha=Option(1.0, 0.25, 3.0))
+def elu(input: Var, alpha: float = 1.0) -> Var:
+    side = positive(input)
+    low = where(side, 0.0, input)
+    return where(side, input, alpha * either(expm1(low), lambda: exp(low) - 1))
+
+
+@activation()
+def selu(input: Var) -> Var:
+    return SELU_SCALE * elu(input, SELU_ALPHA)
+
+
+@activation()
+def sigmoid(input: Var) -> Var:
+    return functions.sigmoid(input)
+
+
+@activation()
+def silu(input: Var) -> Var:
+    return _limit(input * functions.sigmoid(input), input, -math.inf, 0.0)
+
+
+@activation(approximate=Option("none", "tanh"))
+def gelu(input: Var, *, approximate: str = "none") -> Var:
+    x = input
+    with using(arithmetic().with_wide_range):
+        if approximate == "tanh":
+            gate = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
+        else:
+            gate = erf(x * math.sqrt(0.5))
+    return _limit(0.5 * x * (1 + gate), x, -math.inf, 0.0)
+
+
+@activation()
+def softsign(input: Var) -> Var:
+    y = input / (1 + absolute(input))
+    return _limit(_limit(y, input, math.inf, 1.0), input, -math.inf, -1.0)
+
+
+@activation(beta=Option(1.0, 0.25, 4.0), threshold=Option(20.0, 1.5))
+def softplus(input: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
+    linear = decided(lambda x: x * beta > threshold, input)
+    with using(arithmetic().with_wide_range):
+        power = exp(where(linear, 0.0, input) * beta)
+        curve = either(log1p(power), lambda: log(1 + power)) / beta
+    return where(linear, input, stored(curve))

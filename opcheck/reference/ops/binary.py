@@ -1,0 +1,185 @@
+"""Functions of several tensors, element by element, with broadcasting."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce
+from operator import add as plus
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.space import Option, Params, Space, space
+from opcheck.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Shape
+from opcheck.reference import choices, functions
+from opcheck.reference.choices import decided, stored
+from opcheck.reference.definition import always_bool, op
+from opcheck.reference.engine import Value, Var, lift
+from opcheck.reference.ops.elementwise import ANYWHERE, SIZES, elementwise, shape_at
+
+VALUES = ("positive", "large", "ties", "near", "wide", "edges")
+BROADCASTS = ("none", "row", "column", "left", "both", "0d")
+# In a case of mixed dtypes, the second operand's. The result keeps the tested dtype.
+NARROWER = {"float64": "float32", "float32": "bfloat16", "int64": "int32", "int32": "bool"}
+RANK = Option(2, 1, 4, apart=(0,))
+
+
+def broadcast_shapes(p: Params) -> tuple[Shape, Shape]:
+    whole = shape_at(p)
+    row, column = whole[-1:], (*whole[:-1], 1)[: len(whole)]
+    return {
+        "none": (whole, whole),
+        "row": (whole, row),
+        "column": (whole, column),
+        "left": (row, whole),
+        "both": (column, row),
+        "0d": (whole, ()),
+    }[p.broadcast]
+
+
+def binary_space(
+    scalar_sides: tuple[str, ...],
+    *,
+    second: str = "other",
+    first_domain: tuple[float, float] = ANYWHERE,
+    divides: bool = False,
+    scalars: tuple[float, ...] = (3, -0.5),
+    values: tuple[str, ...] = VALUES,
+    **options: Option,
+) -> Space:
+    """`scalar_sides` names where PyTorch takes a Python number. Elsewhere it is an extension."""
+    sides = {"left": "input", "right": second}
+    numbers = {f"{side}_{value}": (side, value) for side in sides for value in scalars}
+    native = tuple(name for name, (side, _) in numbers.items() if side in scalar_sides)
+    beyond = tuple(name for name in numbers if name not in native)
+
+    def build(p: Params) -> Arguments | None:
+        left, right = broadcast_shapes(p)
+        other = Operand(right)
+        if divides and p.dtype in INTEGERS:
+            other = replace(other, prepare=lambda values, rng: np.where(values == 0, 7, values))
+        arguments: Arguments = {"input": Operand(left, domain=first_domain), second: other}
+        if p.operand == "narrower":
+            if p.dtype in ("bool", "int32") or not left:
+                return None
+            arguments[second] = replace(other, dtype=NARROWER.get(p.dtype, "int32"))
+        elif p.operand != "tensor":
+            side, value = numbers[p.operand]
+            if p.dtype == "bool" or (p.dtype in INTEGERS and isinstance(value, float)):
+                return None
+            arguments[sides[side]] = value
+        given = {name: getattr(p, name) for name in options}
+        return arguments | {name: v for name, v in given.items() if v != options[name].usual}
+
+    axes = {
+        "rank": RANK,
+        "broadcast": Option(*BROADCASTS),
+        "operand": Option("tensor", apart=("narrower", *native), extensions=beyond),
+    }
+    mismatch = {"shapes": lambda p: {second: Operand((p.rows, p.cols + 1))}}
+    return Space(build, SIZES, axes | options, values, mismatch)
+
+
+def binary(name: str, maths: Callable[[Var, Var], Var], cases: Space, **details: Any) -> None:
+    register = elementwise("binary", cases, name=name, **details)
+    register(lambda input, other: maths(lift(input), lift(other)))
+
+
+def predicate(name: str, test: Callable[[Array, Array], Array], cases: Space) -> None:
+    register = op("binary", cases, name=name, dtypes=DTYPES, result_dtype=always_bool)
+    register(lambda input, other: decided(test, input, other))
+
+
+BOTH_SIDES = ("left", "right")
+SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -3))
+# Products of "near" integers would wrap around.
+PRODUCTS = binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
+TENSORS = binary_space(())
+COMPARED = binary_space(("right",))
+DIVIDED = binary_space(BOTH_SIDES, rounding_mode=Option(None, apart=("floor", "trunc")))
+POWERS = binary_space(
+    BOTH_SIDES, second="exponent", first_domain=(0, math.inf), scalars=(2, 3, 0.5, -0.5, -1, -2, 0)
+)
+
+
+@elementwise("binary", SCALED, exact_at_infinity=True, dtypes=NUMBERS)
+def add(input: Value, other: Value, *, alpha: float = 1) -> Var:
+    return lift(input) + lift(other) * alpha
+
+
+@elementwise("binary", SCALED, exact_at_infinity=True, dtypes=NUMBERS)
+def sub(input: Value, other: Value, *, alpha: float = 1) -> Var:
+    return lift(input) - lift(other) * alpha
+
+
+@elementwise("binary", DIVIDED)
+def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Var:
+    quotient = lift(input) / other
+    if rounding_mode is None:
+        return quotient
+    return stored(decided({"floor": np.floor, "trunc": np.trunc}[rounding_mode], quotient))
+
+
+@elementwise("binary", POWERS)
+def pow(input: Value, exponent: Value) -> Var:
+    return functions.power(lift(input), lift(exponent))
+
+
+binary("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=NUMBERS)
+binary("remainder", functions.remainder, binary_space(("right",), divides=True), dtypes=NUMBERS)
+binary("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
+binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
+binary("hypot", functions.hypot, TENSORS)
+predicate("eq", np.equal, COMPARED)
+predicate("ne", np.not_equal, COMPARED)
+predicate("lt", np.less, COMPARED)
+predicate("le", np.less_equal, COMPARED)
+predicate("gt", np.greater, COMPARED)
+predicate("ge", np.greater_equal, COMPARED)
+predicate("logical_and", np.logical_and, TENSORS)
+predicate("logical_or", np.logical_or, TENSORS)
+predicate("logical_xor", np.logical_xor, TENSORS)
+
+
+@space(
+    **SIZES,
+    rank=RANK,
+    count=Option(3, 1, 2, 9),
+    values=("positive", "large", "nan", "inf"),
+    invalid={"shapes": lambda p: {"inputs": [Operand((2, 3)), Operand((2, 4))]}},
+    bulk=2**15,
+)
+def add_n_cases(p: Params) -> Arguments:
+    return {"inputs": [Operand(shape_at(p))] * p.count}
+
+
+@elementwise("binary", add_n_cases, dtypes=NUMBERS)
+def add_n(inputs: list[Var]) -> Var:
+    return reduce(plus, inputs)[...]
+
+
+@space(
+    **SIZES,
+    rank=RANK,
+    broadcast=Option(*BROADCASTS),
+    mask=Option("whole", "row"),
+    scalar=Option(None, apart=("input", "other")),
+    values=VALUES,
+    invalid={"shapes": lambda p: {"other": Operand((p.rows, p.cols + 1))}},
+)
+def where_cases(p: Params) -> Arguments:
+    left, right = broadcast_shapes(p)
+    mask = shape_at(p)[-1:] if p.mask == "row" else shape_at(p)
+    arguments: Arguments = {
+        "condition": Operand(mask, "constant", "bool"),
+        "input": Operand(left),
+        "other": Operand(right),
+    }
+    number = -0.5 if p.dtype in FLOATS else True if p.dtype == "bool" else 3
+    return arguments | ({p.scalar: number} if p.scalar else {})
+
+
+@op("binary", where_cases, dtypes=DTYPES)
+def where(condition: Var, input: Value, other: Value) -> Var:
+    return choices.where(condition, input, other)

@@ -1,0 +1,158 @@
+"""Functions of one tensor, element by element."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.space import Option, Params, space
+from opcheck.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array
+from opcheck.reference import choices, functions
+from opcheck.reference.choices import decided, either, where
+from opcheck.reference.definition import always_bool
+from opcheck.reference.engine import Value, Var, arithmetic, lift, using
+from opcheck.reference.ops.elementwise import (
+    ANYWHERE,
+    SIZES,
+    WHOLE_DOMAIN,
+    elementwise,
+    shape_at,
+    unary_space,
+)
+
+POSITIVE = (0.0, math.inf)
+UNIT = (-1.0, 1.0)
+
+
+def unary(
+    name: str, maths: Callable[[Var], Var], domain: tuple[float, float] = ANYWHERE, **details: Any
+) -> None:
+    """`domain` bounds the ordinary values. Hard values also go beyond it, where NaN is due."""
+    elementwise("pointwise", unary_space(domain), name=name, **details)(lambda input: maths(input))
+
+
+def exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
+    unary(name, maths, exact_at_infinity=True, **details)
+
+
+def _sign(x: Var) -> Var:
+    """PyTorch documents 0 for NaN, and NumPy NaN."""
+    return either(decided(np.sign, x), lambda: decided(lambda v: np.sign(np.nan_to_num(v)), x))
+
+
+def _round_half_away(x: Array) -> Array:
+    whole = np.trunc(x)
+    return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
+
+
+exact("abs", functions.absolute, dtypes=NUMBERS)
+exact("neg", lambda x: -x, dtypes=NUMBERS)
+exact("sign", _sign, dtypes=NUMBERS)
+exact("floor", lambda x: decided(np.floor, x))
+exact("ceil", lambda x: decided(np.ceil, x))
+exact("trunc", lambda x: decided(np.trunc, x))
+exact("round", lambda x: decided(np.rint, x))
+exact("round_half_away", lambda x: decided(_round_half_away, x))
+exact("logical_not", lambda x: decided(np.logical_not, x), dtypes=DTYPES, result_dtype=always_bool)
+exact("clone", lambda x: x[...], dtypes=DTYPES)
+exact("zeros_like", lambda x: lift(np.zeros(x.shape)), dtypes=DTYPES)
+exact("ones_like", lambda x: lift(np.ones(x.shape)), dtypes=DTYPES)
+exact("exp", functions.exp)
+unary("square", lambda x: x * x, dtypes=NUMBERS)
+unary("reciprocal", functions.reciprocal)
+unary("sqrt", functions.sqrt, POSITIVE)
+unary("rsqrt", functions.rsqrt, POSITIVE)
+unary("cbrt", functions.cbrt)
+unary("rcbrt", lambda x: functions.reciprocal(functions.cbrt(x)))
+unary("expm1", functions.expm1)
+unary("log", functions.log, POSITIVE)
+unary("log2", functions.log2, POSITIVE)
+unary("log10", functions.log10, POSITIVE)
+unary("log1p", functions.log1p, (-1.0, math.inf))
+unary("sin", functions.sin)
+unary("cos", functions.cos)
+unary("tan", functions.tan)
+unary("asin", functions.asin, UNIT)
+unary("acos", functions.acos, UNIT)
+unary("atan", functions.atan)
+unary("sinh", functions.sinh)
+unary("cosh", functions.cosh)
+unary("tanh", functions.tanh)
+unary("asinh", functions.asinh)
+unary("acosh", functions.acosh, (1.0, math.inf))
+unary("atanh", functions.atanh, UNIT)
+unary("deg2rad", lambda x: x * (math.pi / 180))
+unary("rad2deg", lambda x: x * (180 / math.pi))
+unary("erf", functions.erf)
+unary("erfinv", functions.erfinv, UNIT)
+unary("gamma", functions.gamma)
+unary("lgamma", functions.lgamma)
+
+BOUNDS = {
+    "both": (-1, 2),
+    "min": (-1, None),
+    "max": (None, 1),
+    "crossed": (2, -1),
+    "infinite": (-math.inf, math.inf),
+    "nan_min": (math.nan, 1),
+    "nan_max": (-1, math.nan),
+}
+
+
+@space(
+    **SIZES,
+    rank=Option(2, 1, 4, apart=(0,)),
+    bounds=Option("both", "min", "max", "tensors", apart=("crossed", "infinite", "nan_min", "nan_max")),
+    values=WHOLE_DOMAIN,
+    invalid={"no_bounds": lambda p: {"min": None, "max": None}},
+)
+def clamp_cases(p: Params) -> Arguments | None:
+    shape = shape_at(p)
+    if p.bounds == "tensors":
+        low, high = Operand(shape[-1:], domain=(-2, 0)), Operand(shape, "parameter", domain=(0, 2))
+        return {"input": Operand(shape), "min": low, "max": high}
+    bounds = dict(zip(("min", "max"), BOUNDS[p.bounds], strict=True))
+    if p.dtype in INTEGERS and any(isinstance(bound, float) for bound in bounds.values()):
+        return None
+    return {"input": Operand(shape), **bounds}
+
+
+@elementwise("pointwise", clamp_cases, exact_at_infinity=True, dtypes=NUMBERS)
+def clamp(input: Var, min: Value | None = None, max: Value | None = None) -> Var:
+    return choices.clamp(input, min, max)
+
+
+@elementwise("pointwise", unary_space(beta=Option(1.0, 0.25, 3.0)))
+def smooth_l1(input: Var, beta: float = 1.0) -> Var:
+    size = functions.absolute(input)
+    inside = decided(np.less, size, beta)
+    near = where(inside, input, 0.0)
+    with using(arithmetic().with_wide_range):
+        quadratic = 0.5 * near * near / beta
+    return where(inside, choices.stored(quadratic), size - 0.5 * beta)
+
+
+@space(**SIZES, rank=Option(2, 1, 4, apart=(0,)), to=Option(*DTYPES), values=(*WHOLE_DOMAIN, "large"))
+def cast_cases(p: Params) -> Arguments:
+    return {"input": Operand(shape_at(p)), "dtype": p.to}
+
+
+@elementwise(
+    "pointwise",
+    cast_cases,
+    exact_at_infinity=True,
+    dtypes=DTYPES,
+    result_dtype=lambda case: case.arguments["dtype"],
+)
+def cast(input: Var, dtype: str) -> Var:
+    """Rounds to nearest even, directly or by way of float32. Integer targets truncate."""
+    if dtype not in FLOATS:
+        return decided(np.trunc if dtype in INTEGERS else lambda x: x != 0, input)
+    form = FORMATS[dtype]
+    direct = form.round(input.lanes)
+    twice = form.round(FORMATS["float32"].round(input.lanes))
+    y = Var(direct, (input, lambda g: g))
+    same = dtype == "float64" or np.array_equal(direct, twice, equal_nan=True)
+    return y if same else either(y, lambda: Var(twice))
