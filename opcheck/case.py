@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
 
@@ -75,6 +75,10 @@ class Case:
     @property
     def operands(self) -> dict[str, Operand]:
         return dict(leaves(self.arguments, Operand))
+
+    def forward_only(self) -> "Case":
+        layouts = {name: layout for name, layout in self.layouts.items() if name != UPSTREAM}
+        return replace(self, gradients=False, layouts=layouts)
 
 
 def label(value: object) -> str:

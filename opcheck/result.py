@@ -1,7 +1,9 @@
 """The verdict on one case, for one backend and one check."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from enum import StrEnum
+from typing import Any
 
 GRADIENT = "grad."
 SYMPTOMS = (
@@ -30,7 +32,11 @@ class Status(StrEnum):
 
 @dataclass(frozen=True)
 class Finding:
-    """One thing wrong with one tensor. `error` is a multiple of the budget."""
+    """One thing wrong with one tensor.
+
+    error: the largest, relative to the exact element, the tensor's median size or 1 (the size of
+    ordinary inputs), whichever is greatest. A known issue's ceiling bounds it.
+    """
 
     tensor: str
     symptom: str
@@ -56,9 +62,14 @@ class Result(Verdict):
     known: str | None = None
     rerun: str | None = None
 
-    @property
-    def conclusive(self) -> bool:
-        return self.status not in (Status.INCONCLUSIVE, Status.UNSUPPORTED)
+    def to_json(self) -> dict[str, Any]:
+        fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
+        return fields | ({"findings": list(map(asdict, self.findings))} if self.findings else {})
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Result":
+        findings = tuple(Finding(**finding) for finding in fields.get("findings", ()))
+        return cls(**fields | {"status": Status(fields["status"]), "findings": findings})
 
     def fails(self, strict: bool = False) -> bool:
         """Whether this result makes a run fail."""
@@ -74,3 +85,11 @@ class Result(Verdict):
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())
         return f"{self.status.upper()} {self.id}{body}"
+
+
+def checked_something(results: Sequence[Result]) -> bool:
+    """Refusals and empty tensors show nothing. Where parity ran, it must have compared a value."""
+    parity = [result for result in results if result.check == "parity"]
+    if parity:
+        return any(result.budget_used is not None or result.findings for result in parity)
+    return any(result.status is Status.PASS or result.findings for result in results)

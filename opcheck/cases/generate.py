@@ -1,5 +1,6 @@
 """The techniques that turn any space into cases. Each level includes the ones below it."""
 
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cache
@@ -21,6 +22,7 @@ _LONG = 4097
 # Beside a dimension longer than this, the others shrink to keep the case cheap.
 _SHRINK_BEYOND = 64
 _FULL_GROWTH = 4
+_BROADCAST_ALLOWANCE = 4
 
 
 def cases_of(space: Space, op: str, dtype: str, level: str) -> list[Case]:
@@ -141,7 +143,9 @@ class _Techniques:
             yield from ({name: value} for value in option.apart)
 
     def hard(self, point: Point) -> Point:
-        return self.grown(point, PATTERNS[point["values"]].elements)
+        elements = PATTERNS[point["values"]].elements
+        # Operands that broadcast are far smaller than their result.
+        return self.grown(point, elements, most_volume=_BROADCAST_ALLOWANCE * elements)
 
     def hard_crossed(self) -> Iterator[Point]:
         """Each pattern under every option value, on vectorised and on strided paths."""
@@ -158,7 +162,7 @@ class _Techniques:
             point = dict.fromkeys(self.layouts(), layout)
             yield self.grown(point, elements // 8, multiple=8)
 
-    def grown(self, point: Point, elements: int, multiple: int = 1) -> Point:
+    def grown(self, point: Point, elements: int, multiple: int = 1, most_volume: float = math.inf) -> Point:
         """The point with all sizes scaled up until its largest operand has that many elements."""
         sizes, factor = self.space.sizes, 1.0
         while True:
@@ -170,7 +174,8 @@ class _Techniques:
             scaled = {name: min(n, sizes[name].most) for name, n in scaled.items()}
             case = self.case(point | scaled)
             operands = leaves(case.arguments, Operand) if case else ()
-            if max((operand.size for _, operand in operands), default=0) >= elements:
+            largest = max((operand.size for _, operand in operands), default=0)
+            if largest >= elements or math.prod(scaled.values()) >= most_volume:
                 return point | scaled
             if all(n == sizes[name].most for name, n in scaled.items()):
                 return point  # no size reaches the operands here, as at rank 0

@@ -30,7 +30,8 @@ def laid_out(values: Array, layout: str) -> Buffer:
     """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values."""
     strides, offset = _geometry(layout, values.shape)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
-    poison = {"b": True, "i": 2**30 + 1}.get(values.dtype.kind, np.nan)
+    # Integers may be indices: a kernel that reads a gap should be wrong, and not crash its caller.
+    poison = 1 if values.dtype.kind in "bi" else np.nan
     base = np.full(offset + extent if values.size else 0, poison, values.dtype)
     buffer = Buffer(base, values.shape, strides, offset)
     first = (..., *(slice(None) if stride else slice(1) for stride in strides))

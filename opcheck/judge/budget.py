@@ -32,6 +32,7 @@ class Measure:
     used: float
     test: Test
     shares: Array
+    error: Array
     got: float = 0
     limit: float = 0
 
@@ -85,25 +86,28 @@ class Budget:
             settled = self._free | _same(got, self.exact)
             if self.dtype not in FORMATS:
                 wrong = ~(settled | (got == np.rint(self._replays)).any(0))
-                return Measure(MOST * wrong.any(), "worst", wrong * MOST)
+                return Measure(MOST * wrong.any(), "worst", wrong * MOST, got - self.exact)
             error = _error(got, self.exact, self.dtype)
             special = ~np.isfinite(error)
             if special.any():
                 wrong = special & ~(settled | _same(got, self._replays).any(0))
                 if wrong.any():
-                    return Measure(MOST, "nonfinite", wrong * MOST)
+                    return Measure(MOST, "nonfinite", wrong * MOST, error)
             return self._measure_finite(np.where(special | self._free, 0, error))
 
     def _measure_finite(self, error: Array) -> Measure:
         shares = np.minimum(np.nan_to_num(np.abs(error) / self.allowed), MOST)
-        measures = [Measure(float(shares.max(initial=0)), "worst", shares)]
-        if len(self._replays) and self._counted.any():
-            z = np.clip(error / self._sigma, -MOST, MOST)[self._counted]
-            rms, scale = float(np.sqrt(np.mean(z**2))), float(z @ self._scale_weights)
-            measures.append(Measure(rms / self._rms_limit, "rms", shares, rms, self._rms_limit))
-            limit = self._scale_limit
-            measures.append(Measure(min(abs(scale) / limit, MOST), "scale", shares, scale, limit))
-        return max(measures, key=lambda measure: measure.used)
+        worst = Measure(float(shares.max(initial=0)), "worst", shares, error)
+        if not (len(self._replays) and self._counted.any()):
+            return worst
+
+        def whole(test: Test, got: float, limit: float) -> Measure:
+            return Measure(min(abs(got) / limit, MOST), test, shares, error, got, limit)
+
+        z = np.clip(error / self._sigma, -MOST, MOST)[self._counted]
+        rms = whole("rms", float(np.sqrt(np.mean(z**2))), self._rms_limit)
+        scale = whole("scale", float(z @ self._scale_weights), self._scale_limit)
+        return max(worst, rms, scale, key=lambda measure: measure.used)
 
     @cached_property
     def _ulp(self) -> Array:

@@ -13,10 +13,10 @@ from opcheck.precision import Precision
 from opcheck.result import GRADIENT, Status, Verdict
 
 _BATCH = 8
-# A few replays underestimate some element's spread, so nothing fails before it has had all.
+# A few replays underestimate some element's spread, so a near miss gets all of these.
 _ALL_BATCHES = 4
 _IMPRECISE_SLACK = 2**5
-# More replays do not rescue an explanation that misses by more than this.
+# More replays do not rescue a miss by more than this, unless they flip a branch.
 _HOPELESS = 4
 # Correct rounding is at most sqrt(3) standard deviations of itself.
 _ROUNDING_USES = 3**0.5 / WORST_LIMIT
@@ -25,6 +25,9 @@ Tensors = Mapping[str, Array]
 
 
 class Oracle(Protocol):
+    # Whether a replay so far took a branch on a rounded value.
+    has_branches: bool
+
     @property
     def exact(self) -> Tensors: ...
 
@@ -52,10 +55,9 @@ class Judge:
         }
         doubtful = {name: got for name, got in answer.items() if rounding[name] > 1}
         judged = {name: self._settle(name, got, precision) for name, got in doubtful.items()}
-        used = max(
-            (judged[n][1].used if n in judged else rounding[n] * _ROUNDING_USES for n in answer),
-            default=0,
-        )
+        shares = {name: rounding[name] * _ROUNDING_USES for name, got in answer.items() if got.size}
+        shares |= {name: measure.used for name, (_, measure) in judged.items()}
+        used = float(f"{max(shares.values()):.2g}") if shares else None
         over = {name: got for name, got in doubtful.items() if judged[name][1].used > 1}
         if not over:
             if blind := [name for name, (budget, _) in judged.items() if budget.is_blind]:
@@ -82,7 +84,7 @@ class Judge:
     def _explains(
         self, name: str, got: Array, declared: Budget, precision: Precision, slack: float = 1
     ) -> bool:
-        budget, measure = self._settle(name, got, precision, slack, give_up_over=_HOPELESS)
+        budget, measure = self._settle(name, got, precision, slack)
         # A budget so wide that it hardly tells this answer from zeros explains nothing.
         telling = declared.zeros_use <= 1 or measure.used <= budget.zeros_use / _HOPELESS
         return measure.used <= 1 and telling
@@ -93,12 +95,11 @@ class Judge:
         got: Array,
         precision: Precision,
         slack: float = 1,
-        give_up_over: float = np.inf,
     ) -> tuple[Budget, Measure]:
         for batches in (1, _ALL_BATCHES):
             budget = self._budget(name, precision, slack, batches)
             measure = budget.measure(got)
-            if not 1 < measure.used <= give_up_over:
+            if measure.used <= 1 or (measure.used > _HOPELESS and not self._oracle.has_branches):
                 break
         return budget, measure
 

@@ -3,59 +3,60 @@
 import numpy as np
 
 from opcheck.dtypes import Array
-from opcheck.judge.budget import RMS_LIMIT, WORST_LIMIT, Budget, Measure
+from opcheck.judge.budget import MOST, RMS_LIMIT, WORST_LIMIT, Budget, Measure
 from opcheck.result import Finding
 
-# A pattern is named only if chance would produce it less often than this.
+# Scattered errors are tied to a range only if chance would do that less often than this.
 _COINCIDENCE = 0.01
 
 
 def described(name: str, got: Array, budget: Budget, measure: Measure) -> Finding:
     index = np.unravel_index(np.argmax(measure.shares), got.shape)
     digits = ".17g" if budget.dtype == "float64" else ".10g"
-    text = f"at {[int(i) for i in index]} got {got[index]:{digits}}"
-    text += f", wanted {budget.exact[index]:{digits}}"
+    first = f"got {got[index]:{digits}}, wanted {budget.exact[index]:{digits}}"
     if np.isfinite(budget.exact[index]):
-        text += f", allowed ±{budget.allowed[index]:.2g}"
+        first += f", allowed ±{budget.allowed[index]:.2g}"
+    lines = [first + (f", at {[int(i) for i in index]}" if index else "")]
+    outside, high = measure.shares > 1, measure.shares > RMS_LIMIT / WORST_LIMIT
     if measure.test == "nonfinite":
-        return Finding(name, "nonfinite", f"{text}\n  {located(measure.shares > 1)}")
-    outside = measure.shares > 1
+        return Finding(name, "nonfinite", f"{lines[0]}\n  {located(outside)}")
+
     if measure.test == "rms":
-        text += f"\n  the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}"
+        lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
     elif measure.test == "scale":
-        text += f"\n  the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
-    if outside.any():
-        text += f"\n  {located(outside)}"
-    else:
-        text += f"\n  {located(measure.shares > RMS_LIMIT / WORST_LIMIT, 'high')}"
-    return Finding(name, "value", text, measure.used)
+        lines.append(f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}")
+    error = _relative_error(measure.error, budget.exact, high if high.any() else ~high)
+    spread = located(outside) if outside.any() else located(high, "high")
+    lines.append(f"{spread} (relative error {error:.2g})")
+    return Finding(name, "value", "\n  ".join(lines), error)
 
 
 def located(wrong: Array, adjective: str = "wrong") -> str:
     count = int(wrong.sum())
-    places = [_along(wrong, axis, count) for axis in range(wrong.ndim)]
-    where = "; ".join(filter(None, places))
-    where = where and f": only {where}"
-    return f"{count} of {wrong.size} elements are {adjective}{where}"
+    places = [_along(wrong, axis, count) for axis in range(wrong.ndim)] if count else []
+    where = " and ".join(filter(None, places))
+    return f"{count} of {wrong.size} elements are {adjective}{where and f', all in {where}'}"
+
+
+def _relative_error(error: Array, exact: Array, among: Array) -> float:
+    size = np.abs(np.where(np.isfinite(exact), exact, 0))
+    with np.errstate(all="ignore"):
+        relative = np.abs(error) / np.maximum(size, max(float(np.median(size)), 1))
+    return float(f"{min(np.nan_to_num(relative[among]).max(), MOST):.3g}")
 
 
 def _along(wrong: Array, axis: int, count: int) -> str | None:
     length = wrong.shape[axis]
     hit = np.flatnonzero(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
-    if not count or len(hit) == length:
+    first, last = int(hit[0]), int(hit[-1])
+    span = last - first + 1
+    fills_block = count == wrong.size // length * span
+    if span == length or not (fills_block or (span / length) ** count < _COINCIDENCE):
         return None
-    first, last, noun = int(hit[0]), int(hit[-1]), _noun(axis, wrong.ndim)
-    is_block = last - first + 1 == len(hit)
-    if not is_block and ((last - first + 1) / length) ** count > _COINCIDENCE:
-        return None
-    if first == last:
-        return f"the last of {length} {noun}" if last == length - 1 else f"index {first} of the {noun}"
+    noun = {(1, 0): "element", (2, 0): "row", (2, 1): "column"}.get((wrong.ndim, axis), "position")
+    suffix = f" of axis {axis}" if wrong.ndim > 2 else ""
+    if span == 1:
+        return f"the last {noun}{suffix}" if last == length - 1 else f"{noun} {first}{suffix}"
     if last == length - 1:
-        return f"the last {length - first} {noun}, from {first} on"
-    return f"the first {last + 1} {noun}" if first == 0 else f"{noun} {first} to {last}"
-
-
-def _noun(axis: int, ndim: int) -> str:
-    if ndim <= 2:
-        return "elements" if ndim == 1 else ("rows", "columns")[axis]
-    return f"positions on axis {axis}"
+        return f"the last {span} {noun}s{suffix} (from {first} on)"
+    return f"{noun}s {first} to {last}{suffix}"

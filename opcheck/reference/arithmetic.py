@@ -3,19 +3,22 @@
 Arrays here carry a leading axis of lanes. Lane 0 is exact and each further lane is one replay.
 A value that no rounding has touched has lane 0 alone.
 
-A replay rounds to the type's real grid, shifted by a random phase. Unlike independent noise, this
-gives equal values equal errors, as a kernel does, so constant and saturated data need no excuse.
+A replay rounds to the type's real grid, shifted by a random phase. In half of the replays all
+elements share the phase, so equal values get equal errors, as they do in a kernel on constant or
+saturated data. In the other half each has its own, so that no two errors cancel by luck.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from functools import cached_property
+from dataclasses import dataclass, field, replace
+from functools import cache, cached_property
 
 import numpy as np
 from numpy.random import Generator
 
 from opcheck.dtypes import FORMATS, Array, Format, binade
 from opcheck.precision import Precision
+
+BRANCHED = "branched"
 
 _LIBRARY_ULPS = 2
 _BRANCH_MARGIN = 8
@@ -39,8 +42,12 @@ class Arithmetic:
     def constant(self, x: Array) -> Array:
         return x
 
-    def blur(self, x: Array, scale: Callable[[], Array]) -> Array:
+    def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         """Add the error of one float32 (or float64) rounding of a number as large as `scale`."""
+        return x
+
+    def branch(self, x: Array) -> Array:
+        """The value to branch on: replays stray further, so that doubtful branches flip in some."""
         return x
 
     def total(
@@ -91,6 +98,7 @@ class Rounded(Arithmetic):
     partial_sums: Format | None
     flush_below: float
     is_backward: bool = False
+    events: set[str] = field(default_factory=set)
 
     @classmethod
     def of(
@@ -135,8 +143,16 @@ class Rounded(Arithmetic):
     def constant(self, x: Array) -> Array:
         return x if self.storage.round(x) == x and self._is_short(x) else self.store(x)
 
-    def blur(self, x: Array, scale: Callable[[], Array]) -> Array:
-        return self._snapped(x, binade(scale()) * (2 * _BINADE_LOSS * self.compute.unit))
+    def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
+        noise = scale() * self.compute.unit * (x[:1] if relative else 1)
+        return self._snapped(x, binade(noise) * (2 * _BINADE_LOSS))
+
+    def branch(self, x: Array) -> Array:
+        if len(x) == 1:
+            return x
+        self.events.add(BRANCHED)
+        stray = x - x[:1]
+        return np.where(np.isfinite(stray), x[:1] + _BRANCH_MARGIN * stray, x)
 
     def total(
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
@@ -204,18 +220,24 @@ class Rounded(Arithmetic):
     def _snapped(self, x: Array, step: Array) -> Array:
         """Round each replay to a shifted grid. A zero or non-finite step changes nothing."""
         position = x / step + self._phases(x.ndim)
+        independent = position[1 + self.replays // 2 :]
+        independent += _scatter(independent.size, self.rng).reshape(independent.shape)
         error = np.rint(position)
         error -= position
         error *= step
-        error[np.isnan(error)] = 0
+        error[~np.isfinite(error)] = 0
         error[0] = 0
         error += x
         return error
 
 
-def exaggerated(x: Array) -> Array:
-    """The value to branch on: replays stray further, so that doubtful branches flip in some."""
-    if len(x) == 1:
-        return x
-    stray = x - x[:1]
-    return np.where(np.isfinite(stray), x[:1] + _BRANCH_MARGIN * stray, x)
+def _scatter(count: int, rng: Generator) -> Array:
+    """Uniform numbers, cut from a pool since drawing them would double the cost of a replay."""
+    pool = _pool(max(count.bit_length() + 1, 16))
+    start = int(rng.random() * (len(pool) - count))
+    return pool[start : start + count]
+
+
+@cache
+def _pool(bits: int) -> Array:
+    return np.random.default_rng(bits).random(2**bits)

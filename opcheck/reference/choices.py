@@ -5,7 +5,6 @@ from collections.abc import Callable
 import numpy as np
 
 from opcheck.dtypes import Array
-from opcheck.reference.arithmetic import exaggerated
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
 
 
@@ -21,7 +20,7 @@ def where(condition: Var | Array, a: Value, b: Value) -> Var:
 def decided(function: Callable[..., Array], *operands: Value) -> Var:
     """A step function of the operands, such as a comparison or floor. It has no gradient."""
     lanes = aligned(*map(lift, operands))
-    return Var(function(*map(exaggerated, lanes)).astype(np.float64))
+    return Var(function(*map(arithmetic().branch, lanes)).astype(np.float64))
 
 
 def positive(x: Var) -> Var:
@@ -31,7 +30,7 @@ def positive(x: Var) -> Var:
 
 def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
     """`g` times a slope that jumps from `below` to 1 where `margin` passes zero."""
-    side = exaggerated(margin)
+    side = arithmetic().branch(margin)
     slope = np.where(side == 0, at, np.where(side < 0, below, np.sign(side)))
     tied = margin[:1] == 0
     if tied.any():

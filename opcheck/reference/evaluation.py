@@ -10,7 +10,7 @@ from opcheck.cases.data import input_buffers, seeded, upstream_buffer
 from opcheck.cases.space import TWO_DEVICES
 from opcheck.dtypes import FLOATS, FORMATS, Array, widened
 from opcheck.precision import Precision
-from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
+from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
 from opcheck.reference.definition import Op
 from opcheck.reference.engine import Var, gradients, lift, using
 from opcheck.result import GRADIENT
@@ -24,6 +24,7 @@ class Evaluation:
         self.inputs = input_buffers(case, seed)
         self._values = {name: widened(buffer.view()) for name, buffer in self.inputs.items()}
         self._learning = [name for name, buffer in self.inputs.items() if buffer.needs_gradient]
+        self.has_branches = False
         self._upstream: dict[str, Buffer] = {}
 
     @cached_property
@@ -49,6 +50,7 @@ class Evaluation:
         rng = seeded(self.case.id, self.seed, "replay", batch)
         rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
         tensors = self._run(rules)
+        self.has_branches |= BRANCHED in rules.events
         with np.errstate(all="ignore"):
             for name, lanes in tensors.items():
                 form = FORMATS.get(self.dtypes[name])

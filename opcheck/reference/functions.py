@@ -16,30 +16,34 @@ Function = Callable[[Var], Var]
 def library(
     function: Callable[[Array], Array],
     slope: Callable[[Var, Var], Value],
-    inner: Callable[[Array, Array], Array] | None = None,
+    exponent: Callable[[Array], Array] | None = None,
+    terms: Callable[[Array], Array] | None = None,
 ) -> Function:
-    """`inner` sizes the rounding inside a sound implementation, such as exp2(x * log2(e))."""
+    """A sound implementation may round on the way. These say how large a number it rounds.
+
+    exponent: one that it then exponentiates, as in exp2(x * log2(e)).
+    terms: ones that it then adds up, though they cancel.
+    """
 
     def apply(x: Var) -> Var:
-        exact = function(x.lanes)
-        lanes = arithmetic().blur(exact, lambda: inner(x.lanes[:1], exact[:1])) if inner else exact
+        lanes = function(x.lanes)
+        if exponent:
+            lanes = arithmetic().blur(lanes, lambda: exponent(x.lanes[:1]), relative=True)
+        if terms:
+            lanes = arithmetic().blur(lanes, lambda: terms(x.lanes[:1]))
         lanes = arithmetic().store(lanes, library=True)
         return Var(lanes, (x, lambda g: g * slope(x, Var(lanes))))
 
     return apply
 
 
-def _exponent_rounding(x: Array, y: Array) -> Array:
-    return np.where(np.isfinite(x), x, 0) * y
-
-
 def _log_gamma_terms(x: Array) -> Array:
     """The size of the terms that cancel in the reflection formula and near the zeros at 1 and 2."""
-    reflected = np.abs(special.gammaln(np.abs(x))) + np.abs(x * special.digamma(x))
-    return np.where(x < 0, 4 * reflected, np.abs(special.gammaln(x)) + 1)
+    size = np.abs(_log_gamma(np.abs(x))) + 1
+    return np.where(x < -1e-300, 4 * (size + np.abs(x * special.digamma(x))), size)
 
 
-def _digamma_terms(x: Array, y: Array) -> Array:
+def _digamma_terms(x: Array) -> Array:
     reflected = np.abs(x) * (math.pi / np.sin(math.pi * x)) ** 2
     return 8 + np.where(x < 0, reflected, 0)
 
@@ -58,9 +62,9 @@ def _log_gamma(x: Array) -> Array:
 sqrt: Function = library(np.sqrt, lambda x, y: 0.5 / y)
 rsqrt: Function = library(lambda x: 1 / np.sqrt(x), lambda x, y: -0.5 * (y * y * y))
 reciprocal = library(np.reciprocal, lambda x, y: -(y * y))
-cbrt = library(np.cbrt, lambda x, y: 1 / (3 * (y * y)), lambda x, y: y * np.log(np.abs(y)))
-exp: Function = library(np.exp, lambda x, y: y, _exponent_rounding)
-expm1 = library(np.expm1, lambda x, y: y + 1, lambda x, y: np.maximum(x, 0) * y)
+cbrt = library(np.cbrt, lambda x, y: 1 / (3 * (y * y)), lambda x: np.log(np.abs(x)) / 3)
+exp: Function = library(np.exp, lambda x, y: y, np.abs)
+expm1 = library(np.expm1, lambda x, y: y + 1, lambda x: np.maximum(x, 0))
 log = library(np.log, lambda x, y: 1 / x)
 log2 = library(np.log2, lambda x, y: 1 / (x * math.log(2)))
 log10 = library(np.log10, lambda x, y: 1 / (x * math.log(10)))
@@ -71,21 +75,21 @@ tan = library(np.tan, lambda x, y: 1 + y * y)
 asin = library(np.arcsin, lambda x, y: rsqrt(1 - x * x))
 acos = library(np.arccos, lambda x, y: -rsqrt(1 - x * x))
 atan = library(np.arctan, lambda x, y: 1 / (1 + x * x))
-sinh: Function = library(np.sinh, lambda x, y: cosh(x), _exponent_rounding)
-cosh: Function = library(np.cosh, lambda x, y: sinh(x), _exponent_rounding)
+sinh: Function = library(np.sinh, lambda x, y: cosh(x), np.abs)
+cosh: Function = library(np.cosh, lambda x, y: sinh(x), np.abs)
 tanh = library(np.tanh, lambda x, y: 1 - y * y)
 asinh = library(np.arcsinh, lambda x, y: rsqrt(x * x + 1))
 acosh = library(np.arccosh, lambda x, y: rsqrt(x * x - 1))
 atanh = library(np.arctanh, lambda x, y: 1 / (1 - x * x))
 erf = library(special.erf, lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
 erfinv = library(special.erfinv, lambda x, y: math.sqrt(math.pi) / 2 * exp(y * y))
-digamma = library(special.digamma, lambda x, y: Var(special.polygamma(1, x.lanes)), _digamma_terms)
-gamma = library(_gamma, lambda x, y: y * digamma(x), lambda x, y: y * _log_gamma_terms(x))
-lgamma = library(_log_gamma, lambda x, y: digamma(x), lambda x, y: _log_gamma_terms(x))
+digamma = library(special.digamma, lambda x, y: Var(special.polygamma(1, x.lanes)), terms=_digamma_terms)
+gamma = library(_gamma, lambda x, y: y * digamma(x), _log_gamma_terms)
+lgamma = library(_log_gamma, lambda x, y: digamma(x), terms=_log_gamma_terms)
 sigmoid = library(
     lambda x: arithmetic().underflowing(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     lambda x, y: (1 - y) * y,
-    lambda x, y: _exponent_rounding(x, y * (1 - y)),
+    lambda x: np.minimum(x, 0),
 )
 
 
@@ -104,7 +108,7 @@ def hypot(a: Var, b: Var) -> Var:
 def power(base: Var, exponent: Var) -> Var:
     a, b = aligned(base, exponent)
     exact = np.power(a, b)
-    lanes = arithmetic().blur(exact, lambda: exact[:1] * np.log(np.abs(exact[:1])))
+    lanes = arithmetic().blur(exact, lambda: np.log(np.abs(exact[:1])), relative=True)
     lanes = arithmetic().store(lanes, library=True)
 
     def to_base(g: Var) -> Var:

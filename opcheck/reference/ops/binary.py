@@ -70,6 +70,9 @@ def binary_space(
                 return None
             arguments[sides[side]] = value
         given = {name: getattr(p, name) for name in options}
+        # Integers need a whole alpha. Among floats, one above 1 would overflow on its own.
+        if given.get("alpha") == (-0.25 if p.dtype in INTEGERS else -3):
+            return None
         return arguments | {name: v for name, v in given.items() if v != options[name].usual}
 
     axes = {
@@ -92,7 +95,7 @@ def predicate(name: str, test: Callable[[Array, Array], Array], cases: Space) ->
 
 
 BOTH_SIDES = ("left", "right")
-SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -3))
+SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
 # Products of "near" integers would wrap around.
 PRODUCTS = binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
 TENSORS = binary_space(())
@@ -105,12 +108,14 @@ POWERS = binary_space(
 
 @elementwise("binary", SCALED, exact_at_infinity=True, dtypes=NUMBERS)
 def add(input: Value, other: Value, *, alpha: float = 1) -> Var:
-    return lift(input) + lift(other) * alpha
+    a, b = lift(input), lift(other)
+    # Kernels may scale the gradient before they sum it over the broadcast axes.
+    return a + b.broadcast_to(np.broadcast_shapes(a.shape, b.shape)) * alpha
 
 
 @elementwise("binary", SCALED, exact_at_infinity=True, dtypes=NUMBERS)
 def sub(input: Value, other: Value, *, alpha: float = 1) -> Var:
-    return lift(input) - lift(other) * alpha
+    return add(input, -lift(other), alpha=alpha)
 
 
 @elementwise("binary", DIVIDED)

@@ -1,0 +1,166 @@
+"""`opcheck.check`: one function against the catalogue, in the caller's process."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from opcheck.case import Case
+from opcheck.checks import CHECKS
+from opcheck.dtypes import FLOATS
+from opcheck.errors import CheckFailed, UsageError, require
+from opcheck.precision import Precision
+from opcheck.reference.ops import OPS
+from opcheck.report.known import stale
+from opcheck.report.summary import counts_text, examples, stale_text
+from opcheck.result import Result, checked_something
+from opcheck.runner.child import describe
+from opcheck.runner.execution import run_cases
+from opcheck.runner.plan import Item, Plan, catalogue
+from opcheck.runner.subjects import Subject
+
+# A failing case costs several times a passing one, and by now the verdict is in.
+_ENOUGH_FAILURES = 12
+_ADVICE = (
+    "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
+    "where=. To accept a fault for now, list it in a file given as known=."
+)
+
+
+class Results(list[Result]):
+    """The results of `check`. `not_run` says what was left out, and how to get it."""
+
+    def __init__(self, not_run: dict[str, str]) -> None:
+        super().__init__()
+        self.not_run = not_run
+
+    def __repr__(self) -> str:
+        left_out = f"; not run: {', '.join(self.not_run)}" if self.not_run else ""
+        return f"<{counts_text(self)}{left_out}>"
+
+
+def check(
+    op: str,
+    kernel: Callable[..., Any],
+    *,
+    device: Any = "cpu",
+    dtypes: Iterable[Any] | str | None = None,
+    level: str = "standard",
+    seed: int = 0,
+    precision: Precision | None = None,
+    known: str | PathLike[str] | None = None,
+    where: Callable[[Case], object] | str | None = None,
+    gradients: bool = True,
+    checks: Iterable[str] | str | None = None,
+    extensions: bool = False,
+    strict: bool = False,
+) -> Results:
+    """Check a function on PyTorch tensors, called as `op` is, against the reference.
+
+    Raises CheckFailed if a case fails or nothing was checked, and UsageError on bad arguments.
+
+    dtypes: names or torch dtypes. By default the four floating-point types.
+    precision: the kernel's arithmetic. By default it is read from PyTorch's flags.
+    known: a known-issues file.
+    where: keeps the cases for which it is true, or whose id matches it as a glob.
+    gradients: False for a kernel that has no backward pass.
+    checks: by default those that are safe in the caller's process, which leaves out "invalid".
+    extensions: also make the calls that go beyond PyTorch's signature.
+    strict: `imprecise` results fail too.
+    """
+    __tracebackhide__ = True
+    from opcheck.backends.torch.function import FunctionBackend
+
+    if not isinstance(op, str) or not callable(kernel):
+        raise UsageError("give the op's name and then the function, as in check('relu', my_relu)")
+    if not (where is None or isinstance(where, str) or callable(where)):
+        raise UsageError(f"where= takes a function of a case, or a glob on its id, not {where!r}")
+    if not isinstance(precision, Precision | None):
+        raise UsageError("precision= takes one such as opcheck.Precision(matmul_input='tf32')")
+    safe_checks = [name for name, entry in CHECKS.items() if entry.in_process]
+    plan = Plan.of(
+        ops=[require("op", op, OPS)],
+        dtypes=_names("dtypes", FLOATS if dtypes is None else dtypes),
+        checks=_names("checks", safe_checks if checks is None else checks),
+        level=level,
+        seed=seed,
+        strict=strict,
+        known_files=[] if known is None else [Path(known)],
+    )
+    backend = FunctionBackend(op, kernel, str(device), precision)
+    if reason := backend.missing():
+        raise UsageError(f"cannot check on {device}: {reason}")
+
+    usual = check.__kwdefaults__ or {}
+    settings = {"device": str(device), "level": level, "seed": seed, "precision": precision}
+    settings |= {"gradients": gradients, "checks": checks and plan.checks, "extensions": extensions}
+    repeated = "".join(f", {k}={v!r}" for k, v in settings.items() if v != usual[k])
+    repeated = repeated.replace("=Precision", "=opcheck.Precision")
+    name = getattr(kernel, "__name__", "")
+    call = f"opcheck.check({op!r}, {name if name.isidentifier() else 'kernel'}{repeated}"
+    description = replace(describe(backend), extensions=extensions)
+    subject = Subject(
+        backend.name,
+        description,
+        backend,
+        [issue for issue in plan.known_issues if issue.applies_in(description.environment)],
+        lambda _, case: f"{call}, dtypes=[{case.dtype!r}], where={case.id!r})",
+    )
+
+    results = Results({c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks})
+    for item in plan.items:
+        cases = _selected(plan, item, where, gradients)
+        if not extensions and any(case.extension for _, case in cases):
+            results.not_run["extensions"] = "pass extensions=True"
+            cases = [(name, case) for name, case in cases if not case.extension]
+        _run_until_decided(cases, subject, plan, results)
+    _raise_unless_clean(op, plan, subject, results, saw_all=where is None and gradients)
+    return results
+
+
+def _names(argument: str, given: Any) -> list[str]:
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    names = [str(item).removeprefix("torch.") for item in items]
+    if not names:
+        raise UsageError(f"{argument}= is empty, so nothing would be checked. Name at least one")
+    return names
+
+
+def _selected(
+    plan: Plan, item: Item, where: Callable[[Case], object] | str | None, gradients: bool
+) -> list[tuple[str, Case]]:
+    cases = plan.cases(item)
+    if not gradients:
+        forward = ((name, case.forward_only()) for name, case in cases)
+        cases = list({(name, case.id): (name, case) for name, case in forward}.values())
+    if isinstance(where, str):
+        return [(name, case) for name, case in cases if fnmatchcase(case.id, where)]
+    return [(name, case) for name, case in cases if where is None or where(case)]
+
+
+def _run_until_decided(
+    cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
+) -> None:
+    failures = 0
+    for done, result in enumerate(run_cases(cases, [subject], plan.seed), start=1):
+        results.append(result)
+        failures += result.fails(plan.strict)
+        if (failures == _ENOUGH_FAILURES or result.status == "crash") and done < len(cases):
+            results.not_run[f"{len(cases) - done} {result.dtype} cases"] = "mend the failures first"
+            return
+
+
+def _raise_unless_clean(
+    op: str, plan: Plan, subject: Subject, results: Results, saw_all: bool
+) -> None:
+    __tracebackhide__ = True
+    if failures := [result for result in results if result.fails(plan.strict)]:
+        raise CheckFailed(f"{op}: {results!r}\n\n{examples(failures, 4)}\n\n{_ADVICE}", results)
+    if not checked_something(results):
+        cause = next((r.note for r in results if r.note), "no case with data passes the where= filter")
+        raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
+    left_out = [item for item in catalogue() if item not in plan.items]
+    if saw_all and (unmatched := stale(subject.known_issues, results, plan.level, left_out)):
+        raise CheckFailed(f"{op}: " + "\n".join(map(stale_text, unmatched)), results)

@@ -1,0 +1,106 @@
+"""The `opcheck` command."""
+
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from opcheck.cli.front import run_suites
+from opcheck.cli.listing import LISTS, call_text
+from opcheck.errors import UsageError, require
+from opcheck.report.summary import BAD_USAGE, CLEAN, WRONG
+from opcheck.runner.execution import run_cases
+from opcheck.runner.plan import Plan, parse_id
+from opcheck.runner.subjects import start_subjects
+
+app = typer.Typer(
+    help="Check operators against a float64 reference, with derived error budgets.",
+    epilog="Exit status: 0 clean, 1 something is wrong, 2 bad usage, 3 the run is incomplete.",
+    add_completion=False,
+    no_args_is_help=True,
+    pretty_exceptions_enable=False,
+)
+
+Names = list[str] | None
+Seed = Annotated[int, Option(metavar="N", help="Seeds the data. The cases stay the same.")]
+Strict = Annotated[bool, Option("--strict", help="`imprecise` results fail too.")]
+Known = Annotated[Names, Option(metavar="FILE", help="A known-issues file. Repeatable.")]
+_BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: the GPU's, or else torch-cpu."
+
+
+@app.command()
+def run(
+    backend: Annotated[Names, Option("--backend", "-b", metavar="NAME", help=_BACKEND_HELP)] = None,
+    op: Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")] = None,
+    dtype: Annotated[Names, Option(metavar="NAME", help="Only these dtypes. Repeatable.")] = None,
+    check: Annotated[Names, Option(metavar="NAME", help="Only these checks. Repeatable.")] = None,
+    workers: Annotated[
+        str, Option("--workers", "-n", metavar="N", help="Parallel workers, or auto.")
+    ] = "auto",
+    level: Annotated[str, Option(metavar="NAME", help="quick, standard or full.")] = "quick",
+    seed: Seed = 0,
+    strict: Strict = False,
+    known: Known = None,
+    out: Annotated[Path, Option(metavar="DIR", help="For results and the report.")] = Path("reports"),
+) -> None:
+    """Check backends, and write results.jsonl and index.html."""
+    plan = Plan.of(
+        backends=backend or (),
+        ops=op or (),
+        dtypes=dtype or (),
+        checks=check or (),
+        level=level,
+        seed=seed,
+        strict=strict,
+        known_files=known or (),
+    )
+    selection = {"op": op, "dtype": dtype, "check": check, "known": known}
+    raise typer.Exit(run_suites(plan, selection, workers, out))
+
+
+@app.command("list")
+def list_names(what: Annotated[str, Argument(metavar="ops|backends|checks")]) -> None:
+    """Print what there is, one per line, name first."""
+    rows = LISTS[require("list", what, LISTS)]()
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
+@app.command()
+def repro(
+    result_id: Annotated[str, Argument(metavar="ID", help="An id from a run. Sizes may be edited.")],
+    backend: Annotated[
+        str | None, Option("--backend", "-b", metavar="NAME", help="Instead of the id's backend.")
+    ] = None,
+    seed: Seed = 0,
+    strict: Strict = False,
+    known: Known = None,
+) -> None:
+    """Run one case again, showing its call, what the kernel prints and the verdict."""
+    name, check, case = parse_id(result_id)
+    try:
+        plan = Plan.of(backends=[backend or name], seed=seed, known_files=known or ())
+    except UsageError as error:
+        raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
+    with ExitStack() as cleanup:
+        subjects = start_subjects(plan, cleanup, echo=True)
+        print(call_text(case, seed), flush=True)
+        [result] = run_cases([(check, case)], subjects, seed)
+    print(result.message)
+    if result.budget_used is not None:
+        print(f"  budget used: {result.budget_used:.3g}")
+    told_nothing = result.status in ("inconclusive", "unsupported")
+    raise typer.Exit(WRONG if result.fails(strict) or told_nothing else CLEAN)
+
+
+def main() -> None:
+    sys.stdout.reconfigure(errors="backslashreplace")  # type: ignore[union-attr]
+    try:
+        app(prog_name="opcheck")
+    except UsageError as error:
+        print(f"opcheck: {error}", file=sys.stderr)
+        sys.exit(BAD_USAGE)

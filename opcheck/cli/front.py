@@ -1,0 +1,115 @@
+"""`opcheck run`: pytest on the shipped suites, behind a progress bar and a closing summary."""
+
+import os
+import sys
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager, redirect_stdout
+from importlib.resources import files
+from io import StringIO
+from pathlib import Path
+from time import monotonic
+
+import pytest
+from rich import progress
+from rich.console import Console
+
+from opcheck.errors import UsageError
+from opcheck.plugin import SESSION
+from opcheck.report.summary import examples
+from opcheck.runner.plan import Plan
+from opcheck.runner.record import Record
+from opcheck.runner.session import Session
+
+MAX_WORKERS = 256
+# Each worker brings a copy of the backend's libraries and, on a GPU, a context.
+_MOST_AUTO_WORKERS = 16
+_ITEMS_WORTH_A_WORKER = 4
+_LOG_EVERY_SECONDS = 30
+
+
+def run_suites(
+    plan: Plan, selection: Mapping[str, Sequence[str] | None], workers: str, folder: Path
+) -> int:
+    """`selection` holds the options that gave the plan, for the workers to give the same."""
+    count, session = _worker_count(workers, len(plan.items)), Session(plan, folder)
+    try:
+        record = session.begin(plan.items)
+        for subject in session.subjects:
+            facts = ", ".join(f"{k} {v}" for k, v in subject.description.environment.items())
+            print(f"{subject.description.name}: {facts}", flush=True)
+        options = {**selection, "backend": [subject.source for subject in session.subjects]}
+        options |= {"level": [plan.level], "seed": [str(plan.seed)]}
+        arguments = [f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()]
+        if count > 1:
+            arguments += ["-p", "xdist.plugin", "-n", str(count), "--dist", "worksteal"]
+        with _progress(session, record):
+            status, output = _pytest(session, arguments)
+        if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED):
+            print(output, file=sys.stderr)
+    finally:
+        summary = session.finish()
+    assert summary is not None
+    for text in filter(None, [*summary.errors[:3], examples(summary.failures)]):
+        print(f"\n{text}\n")
+    print(*summary.closing_lines(), f"report: {session.page}", sep="\n")
+    style = "bold red" if summary.problems else "bold green"
+    Console().print(summary.verdict, style=style, markup=False, highlight=False, soft_wrap=True)
+    return summary.exit_status
+
+
+def _worker_count(text: str, items: int) -> int:
+    if text == "auto":
+        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+        return min(cores, _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
+    if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):
+        raise UsageError(f"-n takes auto or a number from 0 to {MAX_WORKERS}, not {text!r}")
+    return min(int(text), items)
+
+
+def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
+    """Run the suites untouched by the folder's or the shell's pytest settings and plugins."""
+
+    class Handover:
+        def pytest_configure(self, config: pytest.Config) -> None:
+            config.stash[SESSION] = session
+
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    suites = Path(str(files("opcheck.suites") / "test_ops.py"))
+    isolation = ["-c", os.devnull, f"--rootdir={suites.parent}", "--noconftest", "--assert=plain"]
+    isolation += ["-p", "no:cacheprovider", "-p", "opcheck.plugin", "--import-mode=importlib"]
+    with redirect_stdout(StringIO()) as output:
+        status = pytest.main([str(suites), *isolation, "--tb=native", *arguments], [Handover()])
+    return status, output.getvalue()
+
+
+@contextmanager
+def _progress(session: Session, record: Record) -> Iterator[None]:
+    # pytest redirects the process's own stderr while tests run.
+    with open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream:
+        console, last_logged = Console(file=stream), monotonic()
+        bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        task = bar.add_task("", total=record.planned)
+
+        def advance(record: Record) -> None:
+            nonlocal last_logged
+            done, failed = len(record.results), sum(r.fails(session.plan.strict) for r in record.results if r.findings)
+            bar.update(task, completed=done, description=f"{failed} failed" if failed else "")
+            if not console.is_terminal and monotonic() - last_logged > _LOG_EVERY_SECONDS:
+                last_logged = monotonic()
+                console.print(f"{done:,} of {record.planned:,} cases, {failed:,} failed")
+
+        session.on_progress = advance
+        with bar:
+            yield

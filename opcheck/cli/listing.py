@@ -1,0 +1,56 @@
+"""Ops, backends, checks and calls as lines of text."""
+
+from collections.abc import Callable
+from contextlib import closing
+from dataclasses import dataclass
+
+from opcheck.backends.discovery import installed
+from opcheck.call import Buffer
+from opcheck.case import Case, substituted
+from opcheck.cases.data import input_buffers
+from opcheck.checks import CHECKS
+from opcheck.errors import UsageError
+from opcheck.reference.ops import OPS
+from opcheck.runner.process import BackendProcess
+
+Rows = list[tuple[str, ...]]
+
+
+def _ops() -> Rows:
+    specs = [op.spec for op in OPS.values()]
+    return [(spec.name, spec.family, ",".join(spec.dtypes), str(spec.signature)) for spec in specs]
+
+
+def _backends() -> Rows:
+    rows: Rows = []
+    for process in [BackendProcess(name) for name in installed()]:
+        with closing(process):
+            try:
+                facts = process.description.environment.items()
+                rows.append((process.source, "ready", ", ".join(f"{k} {v}" for k, v in facts)))
+            except UsageError as error:
+                rows.append((process.source, "missing", str(error).strip().splitlines()[-1]))
+    return rows
+
+
+def _checks() -> Rows:
+    return [(name, check.summary) for name, check in CHECKS.items()]
+
+
+LISTS: dict[str, Callable[[], Rows]] = {"ops": _ops, "backends": _backends, "checks": _checks}
+
+
+@dataclass
+class _Shown:
+    buffer: Buffer
+
+    def __repr__(self) -> str:
+        b = self.buffer
+        offset = f" offset {b.offset}" if b.offset else ""
+        return f"<{b.base.dtype.name} {list(b.shape)} strides {list(b.strides)}{offset}>"
+
+
+def call_text(case: Case, seed: int) -> str:
+    tensors = {name: _Shown(buffer) for name, buffer in input_buffers(case, seed).items()}
+    arguments = substituted(case.arguments, tensors)
+    return "\n".join([f"{case.op}(", *(f"    {k}={v!r}," for k, v in arguments.items()), ")"])

@@ -1,0 +1,1 @@
+"""Known issues, the results file, the closing summary and the HTML page."""

@@ -1,0 +1,186 @@
+"""Known issues: failures that are expected, up to a stated symptom and size."""
+
+import math
+import re
+import tomllib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any
+
+from packaging.specifiers import InvalidSpecifier, SpecifierSet
+from packaging.version import InvalidVersion
+
+from opcheck.case import LEVELS
+from opcheck.dtypes import DTYPES
+from opcheck.errors import UsageError, require, unknown
+from opcheck.result import SYMPTOMS, Finding, Result
+
+FORMAT = 1
+MAX_BYTES = 2**20
+_LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors")
+_TEXTS = ("name", "reason", "level", "script")
+_REQUIRED = ("name", "ops", "symptoms", "reason")
+
+
+@dataclass(frozen=True)
+class KnownIssue:
+    """docs/known-issues.md describes the fields."""
+
+    name: str
+    ops: tuple[str, ...]
+    symptoms: tuple[str, ...]
+    reason: str
+    dtypes: tuple[str, ...] = DTYPES
+    cases: tuple[str, ...] = ("*",)
+    tensors: tuple[str, ...] = ("*",)
+    ceiling: float | None = None
+    versions: Mapping[str, str] = field(default_factory=dict)
+    level: str = LEVELS[0]
+    script: str | None = None
+    shipped: bool = False
+
+    def concerns(self, op: str, dtype: str) -> bool:
+        return dtype in self.dtypes and _any_match(op, self.ops)
+
+    def covers(self, result: Result, finding: Finding) -> bool:
+        return (
+            self.concerns(result.op, result.dtype)
+            and finding.symptom in self.symptoms
+            and _any_match(result.id.rpartition(":")[2], self.cases)
+            and _any_match(finding.tensor, self.tensors)
+            and (finding.error is None or finding.error <= (self.ceiling or 0))
+        )
+
+    def applies_in(self, environment: Mapping[str, str]) -> bool:
+        for library, wanted in self.versions.items():
+            version = environment[require(f"library in {self.name!r}", library, environment)]
+            try:
+                if not SpecifierSet(wanted).contains(version, prereleases=True):
+                    return False
+            except InvalidVersion:
+                return False
+        return True
+
+
+def excused(result: Result, issues: Sequence[KnownIssue]) -> Result:
+    """The result, marked as known if some entry covers each of its findings."""
+    covering = [[i.name for i in issues if i.covers(result, f)] for f in result.findings]
+    if not covering or not all(covering):
+        return result
+    return replace(result, known=" ".join(dict.fromkeys(n for names in covering for n in names)))
+
+
+def stale(
+    issues: Iterable[KnownIssue],
+    results: Sequence[Result],
+    level: str,
+    left_out: Iterable[tuple[str, str]],
+) -> list[KnownIssue]:
+    """Entries that matched nothing although the run held all their ops and dtypes."""
+    failures, absent = [result for result in results if result.findings], list(left_out)
+    ran = {(result.op, result.dtype) for result in results}
+    return [
+        issue
+        for issue in issues
+        if LEVELS.index(level) >= LEVELS.index(issue.level)
+        and any(issue.concerns(*item) for item in ran)
+        and not any(issue.concerns(*item) for item in absent)
+        and not any(
+            replace(issue, ceiling=math.inf).covers(result, finding)
+            for result in failures
+            for finding in result.findings
+        )
+    ]
+
+
+def load(path: Path, op_names: Iterable[str], shipped: bool = False) -> list[KnownIssue]:
+    document, names = _document(path), list(op_names)
+    issues: list[KnownIssue] = []
+    for number, entry in enumerate(document.get("issue", []), start=1):
+        try:
+            issue = _issue(entry, names, shipped)
+            if any(other.name == issue.name for other in issues):
+                raise UsageError(f"the name {issue.name!r} is taken. Give each entry its own")
+        except UsageError as error:
+            raise UsageError(f"{path}, issue {number}: {error}") from None
+        issues.append(issue)
+    return issues
+
+
+def _document(path: Path) -> dict[str, Any]:
+    try:
+        with path.open("rb") as file:
+            data = file.read(MAX_BYTES + 1)
+        if len(data) > MAX_BYTES:
+            raise UsageError(f"it is over the limit of {MAX_BYTES:,} bytes. Split it, or use globs")
+        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
+        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
+        document = tomllib.loads(re.sub("\r\n?", "\n", text))
+        version = document.get("format")
+        if type(version) is not int or version < 1:
+            raise UsageError(f"its first line must be: format = {FORMAT}")
+        if version > FORMAT:
+            raise UsageError(f"it has format {version}, newer than {FORMAT}. Upgrade opcheck")
+        for key in document:
+            require("key", key, ("format", "issue"))
+        entries = document.get("issue", [])
+        if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
+            raise UsageError("start each entry with [[issue]], in double brackets")
+    except OSError as error:
+        raise UsageError(f"cannot read known issues from {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        raise UsageError(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8") from None
+    except RecursionError:
+        raise UsageError(f"{path}: nested too deeply. A value is at most a list of texts") from None
+    except ValueError as error:
+        raise UsageError(f"{path}: {error}") from None
+    return document
+
+
+def _issue(entry: dict[str, Any], op_names: list[str], shipped: bool) -> KnownIssue:
+    values = {key: _value(key, value) for key, value in entry.items()}
+    if absent := [key for key in _REQUIRED if key not in values]:
+        raise UsageError(f"add {' and '.join(absent)}")
+    issue = KnownIssue(**values, shipped=shipped)
+    if not re.fullmatch(r"[\w.-]+", issue.name):
+        raise UsageError(f"write the name {issue.name!r} with letters, digits, '-', '_' and '.'")
+    for pattern in issue.ops:
+        if not any(fnmatchcase(name, pattern) for name in op_names):
+            raise unknown("op", pattern, op_names)
+    for kind, given, valid in (
+        ("dtype", issue.dtypes, DTYPES),
+        ("symptom", issue.symptoms, SYMPTOMS),
+        ("level", [issue.level], LEVELS),
+    ):
+        for name in given:
+            require(kind, name, valid)
+    if "value" in issue.symptoms and issue.ceiling is None:
+        raise UsageError("add a ceiling: a little over the relative error that the failure shows")
+    return issue
+
+
+def _value(key: str, value: Any) -> Any:
+    require("key", key, (*_TEXTS, *_LISTS, "ceiling", "versions"))
+    if key in _LISTS:
+        items = value if isinstance(value, list) else [value]
+        if items and all(isinstance(item, str) for item in items):
+            return tuple(items)
+        raise UsageError(f"{key} must be a quoted text, or a list of at least one")
+    if key == "ceiling":
+        if type(value) in (int, float) and 0 < value < math.inf:
+            return value
+        raise UsageError(f"ceiling must be a finite number above 0, without quotes: {value!r}")
+    if key == "versions":
+        try:
+            return {library: str(SpecifierSet(wanted + "")) for library, wanted in value.items()}
+        except (AttributeError, TypeError, InvalidSpecifier):
+            raise UsageError('write versions as in: versions = { torch = ">=2.11,<2.14" }') from None
+    if isinstance(value, str) and value.strip():
+        return " ".join(value.split())
+    raise UsageError(f"{key} must be a quoted text that is not empty")
+
+
+def _any_match(text: str, patterns: Iterable[str]) -> bool:
+    return any(fnmatchcase(text, pattern) for pattern in patterns)

@@ -1,0 +1,101 @@
+"""What a run amounts to."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+from opcheck.report.known import KnownIssue
+from opcheck.result import Result, Status, checked_something
+
+CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
+KNOWN = "known"
+# The worst first. A covered failure is counted as known, not under its status.
+LABELS = ("crash", "fail", KNOWN, "imprecise", "pass", "inconclusive", "unsupported")
+_SHOWN = 8
+
+
+def label_of(result: Result) -> str:
+    return KNOWN if result.known and result.status is not Status.PASS else result.status.value
+
+
+def counted(results: Iterable[Result]) -> dict[str, int]:
+    counts = Counter(map(label_of, results))
+    return {label: counts[label] for label in LABELS if counts[label]}
+
+
+def counts_text(results: Iterable[Result]) -> str:
+    return ", ".join(f"{count:,} {label}" for label, count in counted(results).items()) or "no results"
+
+
+def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
+    """One message for each kind of failure, and for each op before any op's second kind."""
+    kinds: dict[object, Result] = {}
+    for result in failures:
+        symptoms = tuple((finding.tensor, finding.symptom) for finding in result.findings)
+        kinds.setdefault((result.backend, result.op, result.dtype, symptoms, result.note), result)
+    seen: Counter[str] = Counter()
+    ranks = {}
+    for result in kinds.values():
+        ranks[result.id] = seen[result.op]
+        seen[result.op] += 1
+    shown = sorted(kinds.values(), key=lambda result: ranks[result.id])[:most]
+    rest = [f"... and {len(failures) - len(shown):,} more"] if len(failures) > len(shown) else []
+    return "\n\n".join([result.message for result in shown] + rest)
+
+
+def stale_text(issue: KnownIssue) -> str:
+    if issue.shipped:
+        return f"the shipped known issue {issue.name} did not occur here"
+    return f"the known issue {issue.name} no longer occurs. Remove its entry, or raise its `level`"
+
+
+@dataclass(frozen=True)
+class Summary:
+    header: Mapping[str, Any]
+    results: Sequence[Result]
+    stale: Sequence[KnownIssue]
+    errors: Sequence[str]
+
+    @cached_property
+    def by_backend(self) -> dict[str, list[Result]]:
+        names = self.header["plan"]["backends"]
+        return {name: [r for r in self.results if r.backend == name] for name in names}
+
+    @cached_property
+    def planned(self) -> int:
+        return sum(self.header["plan"]["cases"].values()) * len(self.by_backend)
+
+    @cached_property
+    def failures(self) -> list[Result]:
+        return [result for result in self.results if result.fails(self.header["plan"]["strict"])]
+
+    @cached_property
+    def is_complete(self) -> bool:
+        return len({result.id for result in self.results}) == self.planned and not self.errors
+
+    @cached_property
+    def problems(self) -> list[str]:
+        problems = [f"{len(self.failures):,} of {self.planned:,} cases failed"] if self.failures else []
+        if not self.is_complete:
+            return [f"incomplete: {len(self.results):,} of {self.planned:,} cases ran", *problems]
+        unchecked = [name for name, own in self.by_backend.items() if not checked_something(own)]
+        problems += [f"nothing was checked on {name}: no case was conclusive" for name in unchecked]
+        return problems + [stale_text(issue) for issue in self.stale if not issue.shipped]
+
+    @property
+    def exit_status(self) -> int:
+        return INCOMPLETE if not self.is_complete else WRONG if self.problems else CLEAN
+
+    @property
+    def verdict(self) -> str:
+        if self.problems:
+            return "FAILED: " + "; ".join(self.problems)
+        return f"OK: {self.planned:,} cases, and no new failure"
+
+    def closing_lines(self) -> list[str]:
+        lines = [f"{name}: {counts_text(own)}" for name, own in self.by_backend.items()]
+        known = Counter(name for result in self.results for name in (result.known or "").split())
+        lines += [f"  known: {name} ({count:,})" for name, count in sorted(known.items())]
+        return lines + [f"  note: {stale_text(issue)}" for issue in self.stale if issue.shipped]

@@ -1,0 +1,1 @@
+"""The pytest modules that users run: `pytest --pyargs opcheck.suites`."""

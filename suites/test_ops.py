@@ -1,0 +1,13 @@
+"""Every selected op and dtype, on every selected backend."""
+
+import pytest
+
+from opcheck.runner.session import ItemRun
+
+
+def test_opcheck_op(opcheck_item: ItemRun) -> None:
+    opcheck_item.run()
+    if failure := opcheck_item.failure:
+        pytest.fail(failure, pytrace=False)
+    if reason := opcheck_item.reason_to_skip:
+        pytest.skip(reason)
