@@ -13,13 +13,13 @@ from opcheck.cases.views import CONTIGUOUS, applies, laid_out
 from opcheck.dtypes import FLOATS, Shape, narrowed
 
 
-def seeded(*key: object) -> Generator:
+def _seeded(*key: object) -> Generator:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
     return np.random.default_rng(int.from_bytes(digest))
 
 
 def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
-    rng, position, buffers = seeded(case.id, seed), 0, {}
+    rng, position, buffers = _seeded(case.id, seed), 0, {}
     for name, operand in case.operands.items():
         dtype = operand.dtype or case.dtype
         values = narrowed(drawn(Draw(operand, dtype, rng, position), case.values), dtype)
@@ -35,7 +35,7 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
 
 
 def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
-    draw = Draw(Operand(shape, "parameter"), dtype, seeded(case.id, seed, output))
+    draw = Draw(Operand(shape, "parameter"), dtype, _seeded(case.id, seed, output))
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
     if layout != CONTIGUOUS and not applies(layout, shape):
         layout = "offset"  # the one view that even a single number has

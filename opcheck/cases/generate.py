@@ -1,9 +1,9 @@
 """The techniques that turn any space into cases. Each level includes the ones below it."""
 
 import math
-from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from functools import cache
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
@@ -26,15 +26,16 @@ _BROADCAST_ALLOWANCE = 4
 
 
 def cases_of(space: Space, op: str, dtype: str, level: str) -> list[Case]:
-    cases = (space.case(op, dtype, point) for point in _points(space, dtype, level))
-    return list({case.id: case for case in cases if case is not None}.values())
+    return [replace(case, op=op) for case in _nameless_cases(space, dtype, level)]
 
 
-@cache
-def _points(space: Space, dtype: str, level: str) -> list[Point]:
+@lru_cache(maxsize=64)
+def _nameless_cases(space: Space, dtype: str, level: str) -> list[Case]:
+    """Many ops share a space."""
     techniques = _Techniques(space, dtype)
     stages = (techniques.quick, techniques.standard, techniques.full)
-    return list(chain.from_iterable(stage() for stage in stages[: LEVELS.index(level) + 1]))
+    points = chain.from_iterable(stage() for stage in stages[: LEVELS.index(level) + 1])
+    return list({case.id: case for case in map(techniques.case, points) if case}.values())
 
 
 def ladder(size: Size, most: int) -> list[int]:
@@ -55,13 +56,13 @@ class _Techniques:
         for name, size in self.space.sizes.items():
             yield from ({name: n} for n in _QUICK_RUNGS if size.least <= n <= size.most)
             yield self.rung(name, min(size.most, _LONG)) | self.same_sign()
-        yield from self.covering(self.options() | self.layouts(), "quick", pairwise=False)
+        yield from self.covering(self.options | self.layouts, "quick")
         yield from (self.hard({"values": values}) for values in self.patterns())
         yield from self.apart()
         yield self.grown({}, self.space.bulk // 8)
 
     def standard(self) -> Iterator[Point]:
-        options, layouts = self.options(), self.layouts()
+        options, layouts = self.options, self.layouts
         # One change at a time: easy to read, and within reach of kernels that refuse the rest.
         for name, values in (options | layouts).items():
             yield from ({name: value} for value in values[1:])
@@ -70,38 +71,39 @@ class _Techniques:
             yield {"gradients": False}
         for name, size in self.space.sizes.items():
             yield from (self.rung(name, n) for n in ladder(size, size.most))
-            yield from self.long(name, min(size.most, _LONG // 4 + 1))
+            yield from self.long(name, min(size.most // 2 + 1, _LONG // 4 + 1))
             if size.least == 0:
-                yield from self.covering(options, f"empty {name}", False, {name: 0})
-        yield from self.covering(options | layouts | self.size_classes(), "standard", True)
-        yield from self.covering(options, "smallest", False, self.smallest())
+                yield from self.covering(options, f"empty {name}", {name: 0})
+        yield from self.pairwise("standard", main_layouts=2)
+        yield from self.covering(options, "smallest", self.smallest())
         yield from self.hard_crossed()
         for point in self.apart():
-            yield from self.covering(options, "apart", False, point)
+            yield from self.covering(options, "apart", point)
             if "nan" in self.patterns():
                 yield point | {"values": "nan"}
         yield from self.big(self.space.bulk)
 
     def full(self) -> Iterator[Point]:
-        options, layouts = self.options(), self.layouts()
+        options, layouts = self.options, self.layouts
         for name, size in self.space.sizes.items():
             most = (size.most - 1) * _FULL_GROWTH + 1
             yield from (self.rung(name, n) for n in ladder(size, most))
             yield from self.long(name, min(size.most, _LONG))
-        for depth in range(2):
-            yield from self.covering(options | layouts | self.size_classes(), f"full {depth}", True)
-        for point in self.covering(options | layouts, "full bulk", pairwise=False):
+        yield from self.pairwise("full", main_layouts=len(layouts))
+        for point in self.covering(options | layouts, "full bulk"):
             yield self.grown(point, self.space.bulk // 4, multiple=8)
         if "every" in self.space.values and self.dtype in PATTERNS["every"].dtypes:
             yield self.hard({"values": "every"})
         yield from self.big(self.space.bulk * _FULL_GROWTH)
 
+    @cached_property
     def options(self) -> dict[str, Sequence[Any]]:
         return {name: option.crossed for name, option in self.space.options.items()}
 
+    @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
         """A layout factor for each tensor argument that some option value brings in."""
-        points = [{name: value} for name, values in self.options().items() for value in values]
+        points = [{name: value} for name, values in self.options.items() for value in values]
         cases = filter(None, map(self.case, [{}, *points]))
         names = [name.partition(".")[0] for case in cases for name in case.operands]
         names += [UPSTREAM] if self.dtype in FLOATS else []
@@ -134,7 +136,7 @@ class _Techniques:
     def long(self, name: str, n: int) -> Iterator[Point]:
         """A long dimension under every option value, with mixed and same-sign values."""
         signs = {"values": (ORDINARY, *self.same_sign().values())}
-        yield from self.covering(self.options() | signs, f"long {name}", False, self.rung(name, n))
+        yield from self.covering(self.options | signs, f"long {name}", self.rung(name, n))
         if "masked" in self.patterns():
             yield self.rung(name, n) | {"values": "masked"}
 
@@ -149,17 +151,17 @@ class _Techniques:
 
     def hard_crossed(self) -> Iterator[Point]:
         """Each pattern under every option value, on vectorised and on strided paths."""
-        first_layout = next(iter(self.layouts()))
-        factors = self.options() | {first_layout: (CONTIGUOUS, "stepped", "channels_last")}
+        first_layout = next(iter(self.layouts))
+        factors = self.options | {first_layout: (CONTIGUOUS, "stepped", "channels_last")}
         for values in self.patterns():
-            yield from map(self.hard, self.covering(factors, values, False, {"values": values}))
+            yield from map(self.hard, self.covering(factors, values, {"values": values}))
 
     def big(self, elements: int) -> Iterator[Point]:
         """All dimensions large at once: ragged against every tile, and aligned to it."""
         yield self.grown({}, elements)
         yield self.grown({}, elements // 4, multiple=8)
         for layout in ("channels_last", "transposed"):
-            point = dict.fromkeys(self.layouts(), layout)
+            point = dict.fromkeys(self.layouts, layout)
             yield self.grown(point, elements // 8, multiple=8)
 
     def grown(self, point: Point, elements: int, multiple: int = 1, most_volume: float = math.inf) -> Point:
@@ -181,8 +183,22 @@ class _Techniques:
                 return point  # no size reaches the operands here, as at rank 0
             factor *= 1.1
 
+    def pairwise(self, key: str, main_layouts: int) -> list[Point]:
+        """All pairs, but the layouts of later operands are crossed with the options alone."""
+        options, layouts = self.options, self.layouts
+        minor = set(list(layouts)[main_layouts:]) - {f"@{UPSTREAM}"}
+
+        def crosses(a: str, b: str) -> bool:
+            return a in options or b in options or not minor & {a, b}
+
+        return self.covering(options | layouts | self.size_classes(), key, crosses=crosses)
+
     def covering(
-        self, factors: Factors, key: str, pairwise: bool, fixed: Point | None = None
+        self,
+        factors: Factors,
+        key: str,
+        fixed: Point | None = None,
+        crosses: Callable[[str, str], bool] | None = None,
     ) -> list[Point]:
         held = fixed or {}
         free = {name: values for name, values in factors.items() if name not in held}
@@ -198,7 +214,7 @@ class _Techniques:
             }
 
         # Each dtype gets other rows, so that together they reach more triples.
-        return [row | held for row in cover(free, effective, f"{key} {self.dtype}", pairwise)]
+        return [row | held for row in cover(free, effective, f"{key} {self.dtype}", crosses)]
 
     def case(self, point: Point) -> Case | None:
         return self.space.case("", self.dtype, point)

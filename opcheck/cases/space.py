@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
@@ -63,7 +64,7 @@ class Space:
     invalid: Mapping[str, Callable[[Params], Arguments]] = field(default_factory=dict)
     bulk: int = 2**16
 
-    @property
+    @cached_property
     def usual(self) -> Point:
         return {name: axis.usual for name, axis in (*self.sizes.items(), *self.options.items())}
 

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from functools import lru_cache
 
 import numpy as np
 
@@ -17,6 +18,7 @@ REPEATING = ("expanded", FILLED)
 _ROW_PADDING = 3
 
 
+@lru_cache(maxsize=4096)
 def applies(layout: str, shape: Shape) -> bool:
     """Whether the layout differs from the contiguous one at this shape."""
     if math.prod(shape) == 0:

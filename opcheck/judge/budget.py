@@ -18,6 +18,7 @@ _LIBRARY_BIAS = 4
 # The reference is not exact to the last bit, and a 16-bit result is rounded from a float32 one.
 _HALF_ULP = 0.5 + 2.0**-10
 MOST = 1e30
+_LEAST = 5e-324
 
 Test = Literal["nonfinite", "worst", "rms", "scale"]
 
@@ -46,7 +47,7 @@ def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> f
     ulp = form.ulp(np.minimum(np.abs(got), np.abs(exact)))
     with np.errstate(all="ignore"):
         shares = _error(got, exact, dtype) / ulp / _HALF_ULP
-    return float(np.nan_to_num(np.abs(shares), nan=MOST, posinf=MOST).max())
+    return float(np.fmin(np.abs(shares).max(), MOST))
 
 
 class Budget:
@@ -62,7 +63,7 @@ class Budget:
         """The largest error that each element may have."""
         if self.dtype not in FORMATS:
             return np.zeros_like(self.exact)
-        return self._sigma * WORST_LIMIT if len(self._replays) else self._ulp / 2
+        return self._sigma * WORST_LIMIT if len(self._replays) else np.maximum(self._ulp / 2, _LEAST)
 
     @cached_property
     def zeros_use(self) -> float:
@@ -72,9 +73,9 @@ class Budget:
     @cached_property
     def is_blind(self) -> bool:
         """Whether zeros would pass although zero is not the answer."""
-        if self.zeros_use > 1:
-            return False
         answer = np.where(np.isfinite(self.exact), self.exact, 0)
+        if (np.abs(answer) > self.allowed)[~self._free].any() or self.zeros_use > 1:
+            return False
         if self.dtype not in FORMATS:
             return bool(answer.any()) and bool(self._free.all())
         # Where the maths cancels to zero, float64 leaves a residue far below the type's noise.
@@ -96,7 +97,7 @@ class Budget:
             return self._measure_finite(np.where(special | self._free, 0, error))
 
     def _measure_finite(self, error: Array) -> Measure:
-        shares = np.minimum(np.nan_to_num(np.abs(error) / self.allowed), MOST)
+        shares = np.minimum(np.abs(error) / self.allowed, MOST)
         worst = Measure(float(shares.max(initial=0)), "worst", shares, error)
         if not (len(self._replays) and self._counted.any()):
             return worst
@@ -129,7 +130,7 @@ class Budget:
         largest = np.maximum(np.abs(strays).max(0, initial=0), self._ulp)
         with np.errstate(under="ignore"):
             spread = largest * np.sqrt(((strays / largest) ** 2).sum(0) / count)
-            return np.maximum(spread, np.maximum(self._ulp / np.sqrt(12), 5e-324))
+            return np.maximum(spread, np.maximum(self._ulp / np.sqrt(12), _LEAST))
 
     @cached_property
     def _counted(self) -> Array:
@@ -174,6 +175,8 @@ def _undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:
 
 def _error(got: Array, exact: Array, dtype: str) -> Array:
     """got - exact. An overflow is only as wrong as the exact value is short of overflowing."""
+    if not np.isinf(got).any():
+        return got - exact
     largest = FORMATS[dtype].largest
     overflowed = np.isinf(got) & np.isfinite(exact) & (got * exact > 0)
     overflowed &= np.abs(exact) > largest / 2

@@ -8,12 +8,13 @@ elements share the phase, so equal values get equal errors, as they do in a kern
 saturated data. In the other half each has its own, so that no two errors cancel by luck.
 """
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
+from random import Random
 
 import numpy as np
-from numpy.random import Generator
 
 from opcheck.dtypes import FORMATS, Array, Format, binade
 from opcheck.precision import Precision
@@ -21,10 +22,13 @@ from opcheck.precision import Precision
 BRANCHED = "branched"
 
 _LIBRARY_ULPS = 2
+# Rounding an exponent up to this size costs no more than those ulps.
+_COVERED_EXPONENT = 4
 _BRANCH_MARGIN = 8
 # Equivalent formulas for a derivative differ by small factors in where they overflow.
 _OVERFLOW_MARGIN = 8
 _SPLIT_PARTS = 16
+_POOL_BITS = 18
 # Grid steps are powers of two, so a noise level is on average rounded down by about this much.
 _BINADE_LOSS = 1.5
 
@@ -83,13 +87,17 @@ class Arithmetic:
     def in_accumulator(self) -> "Arithmetic":
         return self
 
+    @property
+    def summing_in_storage(self) -> "Arithmetic":
+        return self
+
 
 EXACT = Arithmetic()
 
 
 @dataclass(frozen=True)
 class Rounded(Arithmetic):
-    rng: Generator
+    rng: Random
     replays: int
     storage: Format
     compute: Format
@@ -102,7 +110,7 @@ class Rounded(Arithmetic):
 
     @classmethod
     def of(
-        cls, precision: Precision, dtype: str, rng: Generator, replays: int, slack: float = 1
+        cls, precision: Precision, dtype: str, rng: Random, replays: int, slack: float = 1
     ) -> "Rounded":
         """`slack` coarsens float32 and float64 arithmetic, and never TF32 or 16-bit rounding."""
 
@@ -141,10 +149,13 @@ class Rounded(Arithmetic):
         return x
 
     def constant(self, x: Array) -> Array:
-        return x if self.storage.round(x) == x and self._is_short(x) else self.store(x)
+        return x if _is_exact(x.item(), self.storage.unit) else self.store(x)
 
     def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
-        noise = scale() * self.compute.unit * (x[:1] if relative else 1)
+        size = scale()
+        if relative and not (np.abs(size) > _COVERED_EXPONENT).any():
+            return x
+        noise = size * self.compute.unit * (x[:1] if relative else 1)
         return self._snapped(x, binade(noise) * (2 * _BINADE_LOSS))
 
     def branch(self, x: Array) -> Array:
@@ -179,7 +190,7 @@ class Rounded(Arithmetic):
         if self.matmul_input is None:
             return x
         # Tensor cores may truncate, which biases every element the same way.
-        bias = 1 + self._phases(x.ndim) * (4 * self.matmul_input.unit)
+        bias = 1 + self._shared_phases(x.ndim) * (4 * self.matmul_input.unit)
         bias[0] = 1
         return self._snapped(x, self.matmul_input.ulp(x[:1]) * np.sign(x[:1])) * bias
 
@@ -205,23 +216,28 @@ class Rounded(Arithmetic):
     def in_accumulator(self) -> "Rounded":
         return replace(self, storage=self.accumulator)
 
-    @staticmethod
-    def _is_short(x: Array) -> bool:
-        """Pi fits a float64 only because it was rounded already."""
-        return bool(FORMATS["float32"].round(x) == x)
+    @cached_property
+    def summing_in_storage(self) -> "Rounded":
+        return replace(self, accumulator=self.storage)
 
     def _flushed(self, x: Array, below: float) -> Array:
         small = (np.abs(x) < below) & (x != 0)
         return self.either(x, lambda: np.where(small, x * 0, x)) if small.any() else x
 
-    def _phases(self, ndim: int) -> Array:
-        return self.rng.random((1 + self.replays, *[1] * (ndim - 1))) - 0.5
+    def _phases(self, *shape: int) -> Array:
+        count = math.prod(shape)
+        pool = _pool(max(count.bit_length() + 1, _POOL_BITS))
+        start = int(self.rng.random() * (len(pool) - count))
+        return pool[start : start + count].reshape(shape)
+
+    def _shared_phases(self, ndim: int) -> Array:
+        return self._phases(1 + self.replays, *(1,) * (ndim - 1))
 
     def _snapped(self, x: Array, step: Array) -> Array:
         """Round each replay to a shifted grid. A zero or non-finite step changes nothing."""
-        position = x / step + self._phases(x.ndim)
+        position = x / step + self._shared_phases(x.ndim)
         independent = position[1 + self.replays // 2 :]
-        independent += _scatter(independent.size, self.rng).reshape(independent.shape)
+        independent += self._phases(*independent.shape)
         error = np.rint(position)
         error -= position
         error *= step
@@ -231,13 +247,12 @@ class Rounded(Arithmetic):
         return error
 
 
-def _scatter(count: int, rng: Generator) -> Array:
-    """Uniform numbers, cut from a pool since drawing them would double the cost of a replay."""
-    pool = _pool(max(count.bit_length() + 1, 16))
-    start = int(rng.random() * (len(pool) - count))
-    return pool[start : start + count]
+def _is_exact(number: float, unit: float) -> bool:
+    """Pi fits a float64 only because it was rounded already, so long mantissas never count."""
+    return not math.isfinite(number) or (math.frexp(number)[0] / max(unit, 2.0**-24)).is_integer()
 
 
 @cache
 def _pool(bits: int) -> Array:
-    return np.random.default_rng(bits).random(2**bits)
+    """Phases are cut from this, since drawing them would double the cost of a replay."""
+    return np.random.default_rng(bits).uniform(-0.5, 0.5, 2**bits)

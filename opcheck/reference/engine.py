@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
+from contextvars import ContextVar, copy_context
 from heapq import heappop, heappush
 from itertools import count
 from typing import Any, NamedTuple
@@ -32,24 +32,20 @@ Pull = Callable[["Var"], "Var | Patch"]
 class Var:
     """A tensor. `lanes[0]` is its exact value; see `arithmetic` for the other lanes."""
 
-    __slots__ = ("arithmetic", "birth", "lanes", "pulls", "tracked")
+    __slots__ = ("arithmetic", "birth", "lanes", "pulls", "shape", "tracked")
     __array_ufunc__ = None
 
     def __init__(self, lanes: Array, *pulls: tuple["Var", Pull], tracked: bool = False) -> None:
         """Each pull maps this tensor's gradient to that of one operand."""
-        self.lanes = lanes
+        self.lanes, self.shape = lanes, lanes.shape[1:]
         self.pulls = [pull for pull in pulls if pull[0].tracked] if _recording.get() else []
         self.tracked = tracked or bool(self.pulls)
-        self.arithmetic = arithmetic()
-        self.birth = next(_births)
+        if self.tracked:
+            self.arithmetic, self.birth = arithmetic(), next(_births)
 
     @property
     def exact(self) -> Array:
         return self.lanes[0, ...]
-
-    @property
-    def shape(self) -> Shape:
-        return self.lanes.shape[1:]
 
     @property
     def ndim(self) -> int:
@@ -148,8 +144,8 @@ def lift(value: Value) -> Var:
 
 def aligned(*operands: Var) -> list[Array]:
     """The operands' lanes at one rank, so that broadcasting leaves the lane axis in front."""
-    ndim = max(operand.lanes.ndim for operand in operands) - 1
-    return [_ranked(operand.lanes, ndim) for operand in operands]
+    ndim = max([len(operand.shape) for operand in operands])
+    return [x.lanes if len(x.shape) == ndim else _ranked(x.lanes, ndim) for x in operands]
 
 
 def combine(
@@ -184,20 +180,22 @@ def gradients(seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var]) -> list[V
         arriving.setdefault(node, []).append(gradient)
 
     for output, upstream in seeds:
-        send(output, upstream)
-    found = {}
-    token = _recording.set(False)
-    try:
+        if output.tracked:
+            send(output, upstream)
+
+    def walk_back() -> None:
+        _recording.set(False)
         while queue:
             _, node = heappop(queue)
-            with using(node.arithmetic.backward):
-                gradient = _joined(arriving.pop(node), node.shape)
-                for operand, pull in node.pulls:
-                    send(operand, _unbroadcast(pull(gradient), operand.shape))
+            _arithmetic.set(node.arithmetic.backward)
+            gradient = _joined(arriving.pop(node), node.shape)
+            for operand, pull in node.pulls:
+                send(operand, _unbroadcast(pull(gradient), operand.shape))
             if not node.pulls:
                 found[node] = gradient
-    finally:
-        _recording.reset(token)
+
+    found: dict[Var, Var] = {}
+    copy_context().run(walk_back)
     return [found.get(node) or lift(np.zeros(node.shape)) for node in inputs]
 
 
@@ -215,6 +213,8 @@ def _unbroadcast(gradient: Var | Patch, shape: Shape) -> Var | Patch:
 
 def _joined(parts: list[Var | Patch], shape: Shape) -> Var:
     """Whole gradients add up one by one in the storage type, as autograd engines add them."""
+    if len(parts) == 1 and isinstance(parts[0], Var):
+        return parts[0]
     wholes = [part for part in parts if isinstance(part, Var)]
     if len(wholes) < len(parts):
         wholes.append(_scattered([part for part in parts if isinstance(part, Patch)], shape))

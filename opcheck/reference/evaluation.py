@@ -1,12 +1,13 @@
 """One case made concrete: the call that backends get, and the reference's answer to it."""
 
 from functools import cached_property
+from random import Random
 
 import numpy as np
 
 from opcheck.call import Buffer, Call
 from opcheck.case import Case, substituted
-from opcheck.cases.data import input_buffers, seeded, upstream_buffer
+from opcheck.cases.data import input_buffers, upstream_buffer
 from opcheck.cases.space import TWO_DEVICES
 from opcheck.dtypes import FLOATS, FORMATS, Array, widened
 from opcheck.precision import Precision
@@ -47,7 +48,7 @@ class Evaluation:
 
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
         """Each tensor's lanes: the exact value, then `size` replays if rounding touches it."""
-        rng = seeded(self.case.id, self.seed, "replay", batch)
+        rng = Random(f"{self.case.id} {self.seed} {batch}")
         rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
         tensors = self._run(rules)
         self.has_branches |= BRANCHED in rules.events

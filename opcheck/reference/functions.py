@@ -8,7 +8,7 @@ from scipy import special
 
 from opcheck.dtypes import Array
 from opcheck.reference.choices import either, kinked, where
-from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, lift
+from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine
 
 Function = Callable[[Var], Var]
 
@@ -124,21 +124,3 @@ def remainder(a: Var, b: Var) -> Var:
         return -g * Var(arithmetic().store(np.floor_divide(*aligned(a, b)), library=True))
 
     return combine(np.remainder, a, b, lambda g: g, to_divisor)
-
-
-def logaddexp(a: Var, b: Value) -> Var:
-    """log(e^a + e^b). An operand of -inf has no share in the gradient."""
-    other = lift(b)
-
-    def toward(term: Var) -> Callable[[Var], Var]:
-        def pull(g: Var) -> Var:
-            absent = Var(term.lanes == -np.inf)
-            gap = where(absent, 0.0, term) - where(absent, 0.0, Var(lanes))
-            return where(absent, 0.0, g * exp(gap))
-
-        return pull
-
-    exact = np.logaddexp(*aligned(a, other))
-    # The logarithm of a sum between 1 and 2 carries that sum's rounding.
-    lanes = arithmetic().store(arithmetic().blur(exact, lambda: np.full_like(exact[:1], 4)))
-    return Var(lanes, (a, toward(a)), (other, toward(other)))

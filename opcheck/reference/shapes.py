@@ -3,11 +3,12 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from operator import itemgetter
 
 import numpy as np
 
 from opcheck.dtypes import Array
-from opcheck.reference.engine import Var, arithmetic
+from opcheck.reference.engine import Var, arithmetic, using
 
 
 def concat(parts: Sequence[Var], dim: int) -> Var:
@@ -24,7 +25,18 @@ def concat(parts: Sequence[Var], dim: int) -> Var:
 
 
 def stack(parts: Sequence[Var], dim: int = 0) -> Var:
-    return concat([part[(*[slice(None)] * dim, None)] for part in parts], dim)
+    shape = parts[0].shape
+    lanes = np.empty((max(len(part.lanes) for part in parts), *shape[:dim], len(parts), *shape[dim:]))
+    places = [(*[slice(None)] * dim, index) for index in range(len(parts))]
+    for place, part in zip(places, parts, strict=True):
+        lanes[(slice(None), *place)] = part.lanes
+    return Var(lanes, *zip(parts, map(itemgetter, places), strict=True))
+
+
+def reused(x: Var, times: int) -> Var:
+    """`x` for each of several steps, whose gradients a kernel may add up in the storage type."""
+    with using(arithmetic().summing_in_storage):
+        return x.broadcast_to((times, *x.shape))
 
 
 def pad(x: Var, widths: Sequence[tuple[int, int]], value: float = 0.0) -> Var:

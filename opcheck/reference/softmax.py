@@ -22,6 +22,20 @@ def log_softmax(input: Var, dim: int) -> Var:
     return Var(y.lanes, (input, lambda g: through_log_softmax(g, y, dim)))
 
 
+def logsumexp(x: Var) -> Var:
+    """Over the first axis. Terms of -inf have no share in the gradient, even if all are."""
+    lanes = np.logaddexp.reduce(x.lanes, axis=1)
+    # The logarithm of a sum that is at least 1 carries that sum's rounding.
+    lanes = arithmetic().store(arithmetic().blur(lanes, lambda: np.array(4.0)))
+
+    def pull(g: Var) -> Var:
+        absent = x.lanes == -np.inf
+        gaps = arithmetic().store(np.where(absent, 0, x.lanes - lanes[:, None]))
+        return g * exp(Var(np.where(absent, -np.inf, gaps)))
+
+    return Var(lanes, (x, pull))
+
+
 def through_log_softmax(g: Var, y: Var, dim: int) -> Var:
     with using(arithmetic().with_wide_range):
         spread = exp(y) * g.sum(dim, keepdim=True)

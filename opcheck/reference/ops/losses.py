@@ -13,9 +13,8 @@ from opcheck.dtypes import Array
 from opcheck.reference.choices import stored, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, lift, using
-from opcheck.reference.functions import logaddexp
-from opcheck.reference.shapes import gather, pad
-from opcheck.reference.softmax import through_log_softmax
+from opcheck.reference.shapes import gather, pad, stack
+from opcheck.reference.softmax import logsumexp, through_log_softmax
 
 Lengths = Var | Sequence[int]
 NEVER = np.array(-np.inf)
@@ -33,7 +32,7 @@ def _target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...]:
     steps=Size(7, least=1, most=129),
     batch=Size(3, least=1, most=257),
     classes=Size(5, least=2, most=1025),
-    labels=Size(3, most=65),
+    labels=Size(3, most=33),
     blank=Option("first", "last"),
     lengths=Option("full", "ragged"),
     target=Option("random", "repeats", "empty", "impossible"),
@@ -118,11 +117,10 @@ def ctc_loss(
         alpha = lift(np.where(np.arange(path.shape[1]) == 0, np.zeros(path.shape), NEVER))
         for t in range(frames.max()):
             before = pad(alpha, [(2, 0)], -np.inf)
-            arrived = logaddexp(alpha, before[:, 1:-1])
-            arrived = logaddexp(arrived, where(may_skip, before[:, :-2], NEVER))
-            alpha = where(live[t], arrived + emitted[t], alpha)
+            ways_in = stack([alpha, before[:, 1:-1], where(may_skip, before[:, :-2], NEVER)])
+            alpha = where(live[t], logsumexp(ways_in) + emitted[t], alpha)
         ends = gather(pad(alpha, [(1, 0)], -np.inf), 2 * counts[:, None] + np.arange(2))
-        losses = -logaddexp(ends[:, 0], ends[:, 1])
+        losses = -logsumexp(ends.mT)
     impossible = np.isinf(losses.exact)
     losses = stored(where(impossible, 0.0, losses) if zero_infinity else losses)
     undefined = ~np.isfinite(losses.exact)

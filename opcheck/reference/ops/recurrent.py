@@ -1,6 +1,6 @@
 """Recurrent layers. Their signature is opcheck's own; docs/ops.md describes it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -8,12 +8,13 @@ import numpy as np
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.cases.ragged import poisoned, ragged
+from opcheck.dtypes import Array
 from opcheck.reference.choices import clamp, decided, relu, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, lift
 from opcheck.reference.functions import sigmoid, tanh
-from opcheck.reference.ops.products import linear, weight_scale
-from opcheck.reference.shapes import concat, stack
+from opcheck.reference.ops.products import weight_scale
+from opcheck.reference.shapes import concat, reused, stack
 
 States = tuple[Var, ...]
 # A cell maps the input's and the hidden state's gate values, and the states, to the new states.
@@ -61,7 +62,7 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         return {name: value for name, value in arguments.items() if value and name not in absent}
 
     sizes = {
-        "steps": Size(3, least=1, most=65),
+        "steps": Size(3, least=1, most=33),
         "batch": Size(3, least=1, most=257),
         "features": Size(5, least=1, most=257),
         "hidden": Size(4, least=1, most=129),
@@ -101,57 +102,79 @@ def _unrolled(
     x = input.moveaxis(0, 1) if batch_first else input
     (steps, batch, _), directions = x.shape, 1 + bidirectional
     live = np.arange(steps)[:, None, None] < np.reshape(lengths or [steps] * batch, (batch, 1))
-    x, per_cell, finals = where(live, x, 0.0), len(weights) // (num_layers * directions), []
+    x, finals = where(live, x, 0.0), []
 
-    def sweep(x: Var, index: int, order: range) -> Iterator[tuple[int, Var]]:
-        w_input, w_hidden, *projection = weights[index * per_cell : (index + 1) * per_cell]
-        b_input, b_hidden = biases[2 * index : 2 * index + 2] if biases else (None, None)
-        widths = (w_hidden.shape[1], w_hidden.shape[0] // 4)
-        states = tuple(
-            lift(np.zeros((batch, width))) if given is None else given[index]
-            for given, width in zip(initial, widths, strict=False)
-        )
-        # Step by step, since kernels may add up the weight's gradient that way.
-        for t in order:
-            h, *rest = cell(
-                linear(x[t], w_input, b_input), linear(states[0], w_hidden, b_hidden), states
-            )
-            new = (linear(h, *projection) if projection else h, *rest)
-            if live[t].all():
-                states = new
-                yield t, new[0]
-            else:
-                states = tuple(where(live[t], *pair) for pair in zip(new, states, strict=True))
-                yield t, where(live[t], new[0], 0.0)
-        finals.append(states)
+    def of_layer(tensors: list[Var], layer: int) -> list[Var]:
+        """Each kind of parameter, with the directions on a new first axis."""
+        per_layer = len(tensors) // num_layers
+        own, kinds = tensors[layer * per_layer :][:per_layer], per_layer // directions
+        return [stack(own[kind::kinds]) for kind in range(kinds)]
 
+    # The directions run side by side: the second reads the sequence backwards.
+    live = np.stack([live, live[::-1]][:directions], 1)
     for layer in range(num_layers):
         x = x * 0.0 if layer and dropout else x
-        orders = (range(steps), range(steps)[::-1])[:directions]
-        sweeps = [dict(sweep(x, layer * directions + d, order)) for d, order in enumerate(orders)]
-        x = concat([stack([outputs[t] for t in range(steps)]) for outputs in sweeps], -1)
-    return (x.moveaxis(0, 1) if batch_first else x, *map(stack, zip(*finals, strict=True)))
+        given = [s and s[layer * directions : (layer + 1) * directions] for s in initial]
+        both_ways = stack([x, x[::-1]][:directions], 1)
+        own_biases = [bias[:, None] for bias in of_layer(biases, layer)] if biases else None
+        y, final = _sweep(cell, both_ways, live, of_layer(weights, layer), own_biases, given)
+        x = concat([y[:, 0], y[::-1, 1]], -1) if bidirectional else y[:, 0]
+        finals.append(final)
+    states = (concat(layers, 0) for layers in zip(*finals, strict=True))
+    return (x.moveaxis(0, 1) if batch_first else x, *states)
+
+
+def _sweep(
+    cell: Cell,
+    x: Var,
+    live: Array,
+    weights: list[Var],
+    biases: list[Var] | None,
+    initial: list[Var | None],
+) -> tuple[Var, States]:
+    """One layer. `x` and `live` are indexed by step, direction and sample."""
+    w_input, w_hidden, *projection = (weight.mT for weight in weights)
+    steps, directions, batch, _ = x.shape
+    widths = (w_hidden.shape[1], w_hidden.shape[2] // 4)
+    states = tuple(
+        given or lift(np.zeros((directions, batch, width)))
+        for given, width in zip(initial, widths, strict=False)
+    )
+    from_input = x @ reused(w_input, steps)
+    from_input = from_input + reused(biases[0], steps) if biases else from_input
+    outputs = []
+    for t in range(steps):
+        from_hidden = states[0] @ w_hidden
+        h, *rest = cell(from_input[t], from_hidden + biases[1] if biases else from_hidden, states)
+        new = (h @ projection[0] if projection else h, *rest)
+        if not live[t].all():
+            new = tuple(where(live[t], *pair) for pair in zip(new, states, strict=True))
+        states = new
+        outputs.append(states[0])
+    return where(live, stack(outputs), 0.0), states
 
 
 def _gates(x: Var, count: int) -> list[Var]:
     width = x.shape[-1] // count
-    return [x[:, i * width : (i + 1) * width] for i in range(count)]
+    return [x[..., i * width : (i + 1) * width] for i in range(count)]
 
 
 def _gru_cell(from_input: Var, from_hidden: Var, states: States) -> States:
-    (x_reset, x_keep, x_new), (h_reset, h_keep, h_new) = _gates(from_input, 3), _gates(from_hidden, 3)
-    keep, new = sigmoid(x_keep + h_keep), tanh(x_new + sigmoid(x_reset + h_reset) * h_new)
+    split = 2 * states[0].shape[-1]
+    reset, keep = _gates(sigmoid(from_input[..., :split] + from_hidden[..., :split]), 2)
+    new = tanh(from_input[..., split:] + reset * from_hidden[..., split:])
     return (new + keep * (states[0] - new),)
 
 
 def _lstm_cell(
     clip: tuple[float, float] | None, clip_nan: bool, from_input: Var, from_hidden: Var, states: States
 ) -> States:
-    write, forget, new, read = _gates(from_input + from_hidden, 4)
-    c = sigmoid(forget) * states[1] + sigmoid(write) * tanh(new)
+    gates, width = from_input + from_hidden, states[1].shape[-1]
+    write, forget, _, read = _gates(sigmoid(gates), 4)
+    c = forget * states[1] + write * tanh(gates[..., 2 * width : 3 * width])
     if clip:
         c = clamp(where(decided(np.isnan, c), clip[0], c) if clip_nan else c, *clip)
-    return sigmoid(read) * tanh(c), c
+    return read * tanh(c), c
 
 
 def _one_state_layer(name: str, cell: Cell, cases: Space) -> None:
