@@ -105,11 +105,17 @@ def check(
         backend.name,
         description,
         backend,
-        [issue for issue in plan.known_issues if issue.applies_in(description.environment)],
+        [
+            issue
+            for issue in plan.known_issues
+            if issue.applies_to(backend.name, description.environment)
+        ],
         lambda _, case: f"{call}, dtypes=[{case.dtype!r}], where={case.id!r})",
     )
 
-    results = Results({c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks})
+    results = Results(
+        {c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks}
+    )
     for item in plan.items:
         cases = _selected(plan, item, where, gradients)
         if not extensions and any(case.extension for _, case in cases):
@@ -159,7 +165,9 @@ def _raise_unless_clean(
     if failures := [result for result in results if result.fails(plan.strict)]:
         raise CheckFailed(f"{op}: {results!r}\n\n{examples(failures, 4)}\n\n{_ADVICE}", results)
     if not checked_something(results):
-        cause = next((r.note for r in results if r.note), "no case with data passes the where= filter")
+        cause = next(
+            (r.note for r in results if r.note), "no case with data passes the where= filter"
+        )
         raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
     left_out = [item for item in catalogue() if item not in plan.items]
     if saw_all and (unmatched := stale(subject.known_issues, results, plan.level, left_out)):

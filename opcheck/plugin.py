@@ -28,7 +28,9 @@ _REPEATABLE = {
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opcheck")
     for name, text in _REPEATABLE.items():
-        group.addoption(f"--opcheck-{name}", action="append", default=[], help=f"{text}; repeatable")
+        group.addoption(
+            f"--opcheck-{name}", action="append", default=[], help=f"{text}; repeatable"
+        )
     group.addoption("--opcheck-level", default="quick", help="quick (default), standard or full")
     group.addoption("--opcheck-seed", type=int, default=0, help="seeds the data (default: 0)")
     group.addoption("--opcheck-strict", action="store_true", help="`imprecise` results fail too")

@@ -39,13 +39,17 @@ def load(source: str) -> Backend:
     validate(source)
     found = _from_file(source) if ":" in source else resolve_name(installed()[source])
     if not (isinstance(found, type) and issubclass(found, Backend)):
-        raise UsageError(f"{source} is no backend. Derive it from opcheck.backends.torch.TorchBackend")
+        raise UsageError(
+            f"{source} is no backend. Derive it from opcheck.backends.torch.TorchBackend"
+        )
     backend = found()
     name = getattr(backend, "name", None)
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise UsageError(f"{source} needs a `name` of up to 64 letters, digits, '-', '_' and '.'")
     if name in SHIPPED and source != name:
-        raise UsageError(f"{source} is named {name!r}, as a shipped backend is. Give it its own name")
+        raise UsageError(
+            f"{source} is named {name!r}, as a shipped backend is. Give it its own name"
+        )
     return backend
 
 

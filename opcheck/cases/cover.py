@@ -37,7 +37,11 @@ def cover(
                 if tries < _GREEDY_TRIES:
                     row[name] = max(shuffled(factors[name]), key=lambda v: gain((name, v), row))
                 else:
-                    row[name] = factors[name][0] if tries % 2 and rng.random() < 0.8 else rng.choice(factors[name])
+                    row[name] = (
+                        factors[name][0]
+                        if tries % 2 and rng.random() < 0.8
+                        else rng.choice(factors[name])
+                    )
             taken = effective(row)
             if taken is not None and all(setting in taken.items() for setting in fixed):
                 return taken

@@ -111,10 +111,12 @@ class _Techniques:
 
     def size_classes(self) -> dict[str, Sequence[Any]]:
         """Degenerate, odd and aligned sizes, to be crossed with options and layouts."""
-        return {
-            name: sorted({max(size.least, 1), size.usual, min(size.most, 8 if size.usual < 8 else 16)})
-            for name, size in self.space.sizes.items()
-        }
+        classes = {}
+        for name, size in self.space.sizes.items():
+            # A dimension with a short ladder is a costly one, such as the steps of a sequence.
+            aligned = min(size.most // 8, 8 if size.usual < 8 else 16)
+            classes[name] = sorted({max(size.least, 1), size.usual, aligned})
+        return classes
 
     def patterns(self) -> list[str]:
         suited = (name for name in self.space.values if self.dtype in PATTERNS[name].dtypes)
@@ -164,7 +166,9 @@ class _Techniques:
             point = dict.fromkeys(self.layouts, layout)
             yield self.grown(point, elements // 8, multiple=8)
 
-    def grown(self, point: Point, elements: int, multiple: int = 1, most_volume: float = math.inf) -> Point:
+    def grown(
+        self, point: Point, elements: int, multiple: int = 1, most_volume: float = math.inf
+    ) -> Point:
         """The point with all sizes scaled up until its largest operand has that many elements."""
         sizes, factor = self.space.sizes, 1.0
         while True:

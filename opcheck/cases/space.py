@@ -128,7 +128,9 @@ class Space:
             if name not in case.layouts:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
         if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
-            raise UsageError(f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes.")
+            raise UsageError(
+                f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes."
+            )
         return case
 
     def _parse_value(self, name: str, text: str, dtype: str) -> Any:

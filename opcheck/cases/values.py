@@ -103,7 +103,9 @@ def _masked(draw: Draw) -> Array:
 def _wide(draw: Draw) -> Array:
     """Both signs, with exponents over the type's whole range or, for half of them, near 0."""
     form, shape = FORMATS[draw.dtype], draw.operand.shape
-    anywhere = draw.rng.uniform(math.log2(2 * form.unit * form.tiny), math.log2(form.largest), shape)
+    anywhere = draw.rng.uniform(
+        math.log2(2 * form.unit * form.tiny), math.log2(form.largest), shape
+    )
     exponent = np.where(draw.rng.random(shape) < 0.5, anywhere, draw.rng.uniform(-14, 10, shape))
     return np.exp2(exponent) * draw.rng.choice([-1, 1], shape)
 

@@ -25,7 +25,9 @@ def applies(layout: str, shape: Shape) -> bool:
         return False
     strides, offset = _geometry(layout, shape)
     dense = _dense_strides(shape, range(len(shape)))
-    return offset > 0 or any(n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True))
+    return offset > 0 or any(
+        n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True)
+    )
 
 
 def laid_out(values: Array, layout: str) -> Buffer:

@@ -33,7 +33,9 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         findings += verdict_on(trouble).findings
     if findings:
         findings += verdict.findings if failed else ()
-        return Verdict(status=Status.FAIL, findings=tuple(findings), note=verdict.note if failed else None)
+        return Verdict(
+            status=Status.FAIL, findings=tuple(findings), note=verdict.note if failed else None
+        )
     return verdict_on(trouble) if trouble and not failed else verdict
 
 
@@ -52,14 +54,15 @@ def _comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Arra
     tensors |= {GRADIENT + name: gradient for name, gradient in outcome.gradients.items()}
 
     for name, got in tensors.items():
-        exact, dtype = reference.exact[name], reference.dtypes[name]
+        shape, dtype = reference.shape(name), reference.dtypes[name]
         if got is None:
             # Autograd engines give no gradient where it is zero by construction.
+            exact = reference.exact(name)
             if exact[np.isfinite(exact)].any():
                 text = "the kernel gives no gradient (a forward-only one needs gradients=False)"
                 findings.append(Finding(name, "missing", text))
-        elif got.shape != exact.shape:
-            findings.append(Finding(name, "shape", f"got shape {got.shape}, wanted {exact.shape}"))
+        elif got.shape != shape:
+            findings.append(Finding(name, "shape", f"got shape {got.shape}, wanted {shape}"))
         else:
             if got.dtype.name != dtype:
                 findings.append(Finding(name, "dtype", f"got {got.dtype.name}, wanted {dtype}"))

@@ -44,7 +44,9 @@ def run(
     seed: Seed = 0,
     strict: Strict = False,
     known: Known = None,
-    out: Annotated[Path, Option(metavar="DIR", help="For results and the report.")] = Path("reports"),
+    out: Annotated[Path, Option(metavar="DIR", help="For results and the report.")] = Path(
+        "reports"
+    ),
 ) -> None:
     """Check backends, and write results.jsonl and index.html."""
     plan = Plan.of(
@@ -72,7 +74,9 @@ def list_names(what: Annotated[str, Argument(metavar="ops|backends|checks")]) ->
 
 @app.command()
 def repro(
-    result_id: Annotated[str, Argument(metavar="ID", help="An id from a run. Sizes may be edited.")],
+    result_id: Annotated[
+        str, Argument(metavar="ID", help="An id from a run. Sizes may be edited.")
+    ],
     backend: Annotated[
         str | None, Option("--backend", "-b", metavar="NAME", help="Instead of the id's backend.")
     ] = None,

@@ -39,12 +39,18 @@ def run_suites(
             print(f"{subject.description.name}: {facts}", flush=True)
         options = {**selection, "backend": [subject.source for subject in session.subjects]}
         options |= {"level": [plan.level], "seed": [str(plan.seed)]}
-        arguments = [f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()]
+        arguments = [
+            f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()
+        ]
         if count > 1:
             arguments += ["-p", "xdist.plugin", "-n", str(count), "--dist", "worksteal"]
         with _progress(session, record):
             status, output = _pytest(session, arguments)
-        if status not in (pytest.ExitCode.OK, pytest.ExitCode.TESTS_FAILED, pytest.ExitCode.INTERRUPTED):
+        if status not in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.TESTS_FAILED,
+            pytest.ExitCode.INTERRUPTED,
+        ):
             print(output, file=sys.stderr)
     finally:
         summary = session.finish()
@@ -104,7 +110,10 @@ def _progress(session: Session, record: Record) -> Iterator[None]:
 
         def advance(record: Record) -> None:
             nonlocal last_logged
-            done, failed = len(record.results), sum(r.fails(session.plan.strict) for r in record.results if r.findings)
+            done, failed = (
+                len(record.results),
+                sum(r.fails(session.plan.strict) for r in record.results if r.findings),
+            )
             bar.update(task, completed=done, description=f"{failed} failed" if failed else "")
             if not console.is_terminal and monotonic() - last_logged > _LOG_EVERY_SECONDS:
                 last_logged = monotonic()

@@ -63,7 +63,9 @@ class Budget:
         """The largest error that each element may have."""
         if self.dtype not in FORMATS:
             return np.zeros_like(self.exact)
-        return self._sigma * WORST_LIMIT if len(self._replays) else np.maximum(self._ulp / 2, _LEAST)
+        return (
+            self._sigma * WORST_LIMIT if len(self._replays) else np.maximum(self._ulp / 2, _LEAST)
+        )
 
     @cached_property
     def zeros_use(self) -> float:

@@ -28,8 +28,7 @@ class Oracle(Protocol):
     # Whether a replay so far took a branch on a rounded value.
     has_branches: bool
 
-    @property
-    def exact(self) -> Tensors: ...
+    def exact(self, tensor: str) -> Array: ...
 
     @property
     def dtypes(self) -> Mapping[str, str]: ...
@@ -48,17 +47,21 @@ class Judge:
 
     def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
         """`answer` holds float64 copies of the kernel's tensors, with the right shapes."""
-        exact, dtypes = self._oracle.exact, self._oracle.dtypes
-        rounding = {
-            name: rounding_share(got, exact[name], dtypes[name], name.startswith(GRADIENT))
-            for name, got in answer.items()
-        }
-        doubtful = {name: got for name, got in answer.items() if rounding[name] > 1}
-        judged = {name: self._settle(name, got, precision) for name, got in doubtful.items()}
-        shares = {name: rounding[name] * _ROUNDING_USES for name, got in answer.items() if got.size}
-        shares |= {name: measure.used for name, (_, measure) in judged.items()}
+        shares: dict[str, float] = {}
+        judged: dict[str, tuple[Budget, Measure]] = {}
+        for name, got in answer.items():
+            if not got.size:
+                continue
+            # Once there are replays, their first lane saves computing the exact value again.
+            exact = self._batches[precision, 1][0][name][0, ...] if judged else self._oracle.exact(name)
+            share = rounding_share(got, exact, self._oracle.dtypes[name], name.startswith(GRADIENT))
+            if share <= 1:
+                shares[name] = share * _ROUNDING_USES
+            else:
+                judged[name] = self._settle(name, got, precision)
+                shares[name] = judged[name][1].used
         used = float(f"{max(shares.values()):.2g}") if shares else None
-        over = {name: got for name, got in doubtful.items() if judged[name][1].used > 1}
+        over = {name: answer[name] for name, share in shares.items() if share > 1}
         if not over:
             if blind := [name for name, (budget, _) in judged.items() if budget.is_blind]:
                 note = f"zeros would pass too, for {', '.join(blind)}"
@@ -70,7 +73,9 @@ class Judge:
             for name, got in over.items()
             if not self._explains(name, got, judged[name][0], precision, _IMPRECISE_SLACK)
         }
-        findings = tuple(described(name, got, *judged[name]) for name, got in (wrong or over).items())
+        findings = tuple(
+            described(name, got, *judged[name]) for name, got in (wrong or over).items()
+        )
         if not wrong:
             return Verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
         hints = (

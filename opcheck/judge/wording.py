@@ -24,7 +24,9 @@ def described(name: str, got: Array, budget: Budget, measure: Measure) -> Findin
     if measure.test == "rms":
         lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
     elif measure.test == "scale":
-        lines.append(f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}")
+        lines.append(
+            f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
+        )
     error = _relative_error(measure.error, budget.exact, high if high.any() else ~high)
     spread = located(outside) if outside.any() else located(high, "high")
     lines.append(f"{spread} (relative error {error:.2g})")

@@ -138,14 +138,14 @@ class Rounded(Arithmetic):
     def store(self, x: Array, library: bool = False) -> Array:
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * self.compute.unit
         exact = x[:1]
+        size = binade(exact)
         # The sign makes rounding symmetric about zero, and leaves exact zeros alone.
-        step = np.maximum(binade(exact), self.storage.tiny) * (2 * unit) * np.sign(exact)
+        step = np.maximum(size, self.storage.tiny) * (2 * unit) * np.sign(exact)
         x = self.load(self._snapped(x, step))
-        if self.is_backward:
+        limit = self.storage.largest / _OVERFLOW_MARGIN
+        if self.is_backward and size.max(initial=0) > limit:
             # The textbook formula for this derivative overflows here, so no answer is wrong.
-            beyond = np.abs(exact) > self.storage.largest / _OVERFLOW_MARGIN
-            if beyond.any():
-                return self.either(x, lambda: np.where(beyond, np.nan, x))
+            return self.either(x, lambda: np.where(size > limit, np.nan, x))
         return x
 
     def constant(self, x: Array) -> Array:
@@ -238,13 +238,11 @@ class Rounded(Arithmetic):
         position = x / step + self._shared_phases(x.ndim)
         independent = position[1 + self.replays // 2 :]
         independent += self._phases(*independent.shape)
-        error = np.rint(position)
-        error -= position
-        error *= step
-        error[~np.isfinite(error)] = 0
-        error[0] = 0
-        error += x
-        return error
+        position -= np.rint(position)
+        position *= step
+        position[~np.isfinite(position)] = 0
+        position[0] = 0
+        return np.subtract(x, position, out=position)  # subtracting keeps the sign of a zero
 
 
 def _is_exact(number: float, unit: float) -> bool:

@@ -34,7 +34,9 @@ def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
     slope = np.where(side == 0, at, np.where(side < 0, below, np.sign(side)))
     tied = margin[:1] == 0
     if tied.any():
-        ends = arithmetic().either(np.where(side == 0, below, slope), lambda: slope + tied * (1 - at))
+        ends = arithmetic().either(
+            np.where(side == 0, below, slope), lambda: slope + tied * (1 - at)
+        )
         ends[0] = slope[0]
         slope = ends
     return Var(np.multiply(*aligned(g, Var(slope))))
@@ -76,6 +78,11 @@ def or_nan(x: Var, mask: Array) -> Var:
 def no_gradient_at(x: Var, mask: Array) -> Var:
     """`x`, with its gradient undefined, and so not judged, under the mask."""
     return Var(x.lanes, (x, lambda g: where(mask, np.array(np.nan), g))) if mask.any() else x
+
+
+def blurred(x: Var, scale: Callable[[], Array]) -> Var:
+    """`x`, with the error of one float32 (or float64) rounding of a number as large as `scale`."""
+    return Var(arithmetic().blur(x.lanes, scale), (x, lambda g: g))
 
 
 def stored(x: Var) -> Var:

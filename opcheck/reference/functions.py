@@ -56,7 +56,9 @@ def _gamma(x: Array) -> Array:
 
 def _log_gamma(x: Array) -> Array:
     """SciPy's overflows at subnormal inputs and is negative at -inf."""
-    return np.where(np.abs(x) < 1e-300, -np.log(np.abs(x)), special.gammaln(np.where(np.isinf(x), np.inf, x)))
+    return np.where(
+        np.abs(x) < 1e-300, -np.log(np.abs(x)), special.gammaln(np.where(np.isinf(x), np.inf, x))
+    )
 
 
 sqrt: Function = library(np.sqrt, lambda x, y: 0.5 / y)
@@ -83,7 +85,9 @@ acosh = library(np.arccosh, lambda x, y: rsqrt(x * x - 1))
 atanh = library(np.arctanh, lambda x, y: 1 / (1 - x * x))
 erf = library(special.erf, lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
 erfinv = library(special.erfinv, lambda x, y: math.sqrt(math.pi) / 2 * exp(y * y))
-digamma = library(special.digamma, lambda x, y: Var(special.polygamma(1, x.lanes)), terms=_digamma_terms)
+digamma = library(
+    special.digamma, lambda x, y: Var(special.polygamma(1, x.lanes)), terms=_digamma_terms
+)
 gamma = library(_gamma, lambda x, y: y * digamma(x), _log_gamma_terms)
 lgamma = library(_log_gamma, lambda x, y: digamma(x), terms=_log_gamma_terms)
 sigmoid = library(

@@ -26,7 +26,9 @@ def concat(parts: Sequence[Var], dim: int) -> Var:
 
 def stack(parts: Sequence[Var], dim: int = 0) -> Var:
     shape = parts[0].shape
-    lanes = np.empty((max(len(part.lanes) for part in parts), *shape[:dim], len(parts), *shape[dim:]))
+    lanes = np.empty(
+        (max(len(part.lanes) for part in parts), *shape[:dim], len(parts), *shape[dim:])
+    )
     places = [(*[slice(None)] * dim, index) for index in range(len(parts))]
     for place, part in zip(places, parts, strict=True):
         lanes[(slice(None), *place)] = part.lanes

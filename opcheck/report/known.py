@@ -19,8 +19,8 @@ from opcheck.result import SYMPTOMS, Finding, Result
 
 FORMAT = 1
 MAX_BYTES = 2**20
-_LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors")
-_TEXTS = ("name", "reason", "level", "script")
+_LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends")
+_TEXTS = ("name", "reason", "level", "script", "device")
 _REQUIRED = ("name", "ops", "symptoms", "reason")
 
 
@@ -35,6 +35,8 @@ class KnownIssue:
     dtypes: tuple[str, ...] = DTYPES
     cases: tuple[str, ...] = ("*",)
     tensors: tuple[str, ...] = ("*",)
+    backends: tuple[str, ...] = ("*",)
+    device: str = "*"
     ceiling: float | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
     level: str = LEVELS[0]
@@ -53,7 +55,10 @@ class KnownIssue:
             and (finding.error is None or finding.error <= (self.ceiling or 0))
         )
 
-    def applies_in(self, environment: Mapping[str, str]) -> bool:
+    def applies_to(self, backend: str, environment: Mapping[str, str]) -> bool:
+        device = environment.get("device", "")
+        if not (_any_match(backend, self.backends) and fnmatchcase(device, self.device)):
+            return False
         for library, wanted in self.versions.items():
             version = environment[require(f"library in {self.name!r}", library, environment)]
             try:
@@ -66,10 +71,12 @@ class KnownIssue:
 
 def excused(result: Result, issues: Sequence[KnownIssue]) -> Result:
     """The result, marked as known if some entry covers each of its findings."""
-    covering = [[i.name for i in issues if i.covers(result, f)] for f in result.findings]
-    if not covering or not all(covering):
-        return result
-    return replace(result, known=" ".join(dict.fromkeys(n for names in covering for n in names)))
+    tightest_first = sorted(issues, key=lambda issue: issue.ceiling or 0)
+    names = [
+        next((issue.name for issue in tightest_first if issue.covers(result, finding)), "")
+        for finding in result.findings
+    ]
+    return replace(result, known=" ".join(dict.fromkeys(names))) if names and all(names) else result
 
 
 def stale(
@@ -176,7 +183,9 @@ def _value(key: str, value: Any) -> Any:
         try:
             return {library: str(SpecifierSet(wanted + "")) for library, wanted in value.items()}
         except (AttributeError, TypeError, InvalidSpecifier):
-            raise UsageError('write versions as in: versions = { torch = ">=2.11,<2.14" }') from None
+            raise UsageError(
+                'write versions as in: versions = { torch = ">=2.11,<2.14" }'
+            ) from None
     if isinstance(value, str) and value.strip():
         return " ".join(value.split())
     raise UsageError(f"{key} must be a quoted text that is not empty")

@@ -26,7 +26,9 @@ def counted(results: Iterable[Result]) -> dict[str, int]:
 
 
 def counts_text(results: Iterable[Result]) -> str:
-    return ", ".join(f"{count:,} {label}" for label, count in counted(results).items()) or "no results"
+    return (
+        ", ".join(f"{count:,} {label}" for label, count in counted(results).items()) or "no results"
+    )
 
 
 def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
@@ -77,7 +79,9 @@ class Summary:
 
     @cached_property
     def problems(self) -> list[str]:
-        problems = [f"{len(self.failures):,} of {self.planned:,} cases failed"] if self.failures else []
+        problems = (
+            [f"{len(self.failures):,} of {self.planned:,} cases failed"] if self.failures else []
+        )
         if not self.is_complete:
             return [f"incomplete: {len(self.results):,} of {self.planned:,} cases ran", *problems]
         unchecked = [name for name, own in self.by_backend.items() if not checked_something(own)]

@@ -25,7 +25,9 @@ class Description:
 def describe(backend: Backend) -> Description:
     environment = {str(key): str(value) for key, value in backend.environment().items()}
     ops = frozenset(backend.ops)
-    return Description(backend.name, ops, backend.extensions, environment, known_issues_file(backend))
+    return Description(
+        backend.name, ops, backend.extensions, environment, known_issues_file(backend)
+    )
 
 
 def serve(connection: Connection, source: str, timeout: float) -> None:

@@ -77,7 +77,9 @@ class Plan:
         ]
 
 
-def _items(patterns: Sequence[str], dtypes: Sequence[str], checks: Sequence[str]) -> tuple[Item, ...]:
+def _items(
+    patterns: Sequence[str], dtypes: Sequence[str], checks: Sequence[str]
+) -> tuple[Item, ...]:
     """Each pattern and each dtype must select something: a typo must not shrink the run."""
     chosen: set[Item] = set()
     for pattern in patterns:
@@ -87,18 +89,25 @@ def _items(patterns: Sequence[str], dtypes: Sequence[str], checks: Sequence[str]
         typed = [item for item in named if not dtypes or item.dtype in dtypes]
         if not typed:
             offered = ", ".join(dict.fromkeys(item.dtype for item in named))
-            raise UsageError(f"{pattern} has no cases in {', '.join(dtypes)}. Choose from: {offered}")
+            raise UsageError(
+                f"{pattern} has no cases in {', '.join(dtypes)}. Choose from: {offered}"
+            )
         checked = [
             item
             for item in typed
-            if "parity" in checks or any(CHECKS[c].cases(OPS[item.op], item.dtype, "quick") for c in checks)
+            if "parity" in checks
+            or any(CHECKS[c].cases(OPS[item.op], item.dtype, "quick") for c in checks)
         ]
         if not checked:
-            raise UsageError(f"{pattern} has no cases for {', '.join(checks)}. Add the check parity")
+            raise UsageError(
+                f"{pattern} has no cases for {', '.join(checks)}. Add the check parity"
+            )
         chosen.update(checked)
     for dtype in dtypes:
         if not any(item.dtype == dtype for item in chosen):
-            raise UsageError(f"no selected op has cases in {dtype}. `opcheck list ops` shows dtypes")
+            raise UsageError(
+                f"no selected op has cases in {dtype}. `opcheck list ops` shows dtypes"
+            )
     return tuple(item for item in catalogue() if item in chosen)
 
 

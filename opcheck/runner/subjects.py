@@ -60,7 +60,7 @@ def _subject(process: BackendProcess, plan: Plan) -> Subject:
         source,
         description,
         process,
-        [issue for issue in issues if issue.applies_in(description.environment)],
+        [issue for issue in issues if issue.applies_to(description.name, description.environment)],
         lambda result_id, case: f"opcheck repro {quote(result_id)}{options}",
     )
 

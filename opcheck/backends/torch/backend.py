@@ -48,7 +48,9 @@ class TorchBackend(Backend):
                 "device": torch.cuda.get_device_name(self._device),
             }
         processor = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
-        return facts | {"device": f"{self._device} ({processor}, {torch.get_num_threads()} threads)"}
+        return facts | {
+            "device": f"{self._device} ({processor}, {torch.get_num_threads()} threads)"
+        }
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         return flags.read(self._device.type, op.family, dtype)
@@ -81,7 +83,9 @@ class TorchBackend(Backend):
             if not isinstance(output, torch.Tensor):
                 return Trouble("malformed", f"returned {type(output).__name__}, wanted a tensor")
             if output.device.type != self._device.type:
-                return Trouble("malformed", f"returned a tensor on {output.device}, not {self.device}")
+                return Trouble(
+                    "malformed", f"returned a tensor on {output.device}, not {self.device}"
+                )
         outcome.state = {n: download(uploaded[n][0]) for n, b in buffers.items() if b.is_state}
         outcome.outputs = [download(output) for output in outputs]
 

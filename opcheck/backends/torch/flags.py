@@ -46,7 +46,9 @@ def read(device_type: str, family: str, dtype: str) -> Precision:
     }
     return Precision(
         matmul_input=cut if dtype == "float32" else None,
-        accumulator=dtype if on_gpu and dtype == "float16" and matmul.allow_fp16_accumulation else None,
+        accumulator=dtype
+        if on_gpu and dtype == "float16" and matmul.allow_fp16_accumulation
+        else None,
         partial_sums=dtype if on_gpu and split.get(dtype) else None,
         flush_to_zero=flushes,
     )

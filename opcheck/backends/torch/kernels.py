@@ -38,7 +38,9 @@ def _with_scalars(kernel: Kernel, takes_right: bool, input: Any, other: Any) -> 
 
 def _widely(kernel: Kernel, input: Tensor, *options: Any) -> Tensor:
     """A composition in float32 at least, so that it rounds once as a fused kernel would."""
-    return kernel(input.to(torch.promote_types(input.dtype, torch.float32)), *options).to(input.dtype)
+    return kernel(input.to(torch.promote_types(input.dtype, torch.float32)), *options).to(
+        input.dtype
+    )
 
 
 def _cbrt(x: Tensor) -> Tensor:

@@ -31,7 +31,12 @@ def recurrent(
         raise ValueError(f"a length of {max(lengths)} exceeds the input's {steps} steps")
     if lengths and min(lengths) == 0:
         raise NotImplementedError("PyTorch cannot pack a sequence of length 0")
-    layer = _layer(kind, weights, biases, num_layers, bidirectional, batch_first, dropout, proj_size)
+    if input.is_cuda:  # cuDNN's wrapper refuses weights and states with other strides
+        weights = [weight.contiguous() for weight in weights]
+        h0, c0 = (state if state is None else state.contiguous() for state in (h0, c0))
+    layer = _layer(
+        kind, weights, biases, num_layers, bidirectional, batch_first, dropout, proj_size
+    )
     parameters = _named(layer, weights, biases)
     states: Any = h0 if c0 is None else (h0, c0)
     if clip:
@@ -77,7 +82,9 @@ def _layer(
     )
 
 
-def _named(layer: nn.RNNBase, weights: list[Tensor], biases: list[Tensor] | None) -> dict[str, Tensor]:
+def _named(
+    layer: nn.RNNBase, weights: list[Tensor], biases: list[Tensor] | None
+) -> dict[str, Tensor]:
     sources = {"weight": iter(weights), "bias": iter(biases or ())}
     return {name: next(sources[name.partition("_")[0]]) for name, _ in layer.named_parameters()}
 

@@ -9,7 +9,7 @@ class TorchCpu(TorchBackend):
     device = "cpu"
     ops = KERNELS
     extensions = True
-    known_issues = "known_cpu.toml"
+    known_issues = "known.toml"
 
 
 class TorchCuda(TorchBackend):
@@ -17,4 +17,4 @@ class TorchCuda(TorchBackend):
     device = "cuda"
     ops = KERNELS
     extensions = True
-    known_issues = "known_cuda.toml"
+    known_issues = "known.toml"

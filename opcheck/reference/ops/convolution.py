@@ -8,7 +8,7 @@ import numpy as np
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Shape
-from opcheck.reference.choices import or_nan
+from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
@@ -97,7 +97,9 @@ def convolve(
         widths = [(r // 2, r - r // 2) if padding == "same" else (0, 0) for r in reach]
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
-    x = pad(input, widths).moveaxis(0, 1)
+    # Winograd, FFT and zero-padded tiles spread a non-finite input beyond its own windows.
+    spoilt = ~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True)
+    x, weight = pad(input, widths).moveaxis(0, 1), no_gradient_at(weight, np.array(spoilt.any()))
     windows = [
         [slice(tap * gap, n - r + tap * gap, step) for tap in range(k)]
         for k, gap, step, r, n in zip(kernel, gaps, strides, reach, x.shape[2:], strict=True)
@@ -109,8 +111,7 @@ def convolve(
     )
     y = y.reshape(outputs, batch, *extents).moveaxis(0, 1)
     y = y if bias is None else y + bias.reshape(outputs, *[1] * rank)
-    # Winograd and FFT kernels spread a non-finite input over its sample.
-    return or_nan(y, ~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True))
+    return or_nan(y, spoilt)
 
 
 for _rank in (1, 2, 3):

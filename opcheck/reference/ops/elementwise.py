@@ -26,7 +26,9 @@ def shape_at(p: Params) -> Shape:
 
 @cache
 def unary_space(
-    domain: tuple[float, float] = ANYWHERE, values: tuple[str, ...] = WHOLE_DOMAIN, **options: Option
+    domain: tuple[float, float] = ANYWHERE,
+    values: tuple[str, ...] = WHOLE_DOMAIN,
+    **options: Option,
 ) -> Space:
     """One tensor. The options are the op's arguments, passed unless they are the usual ones."""
 

@@ -10,7 +10,7 @@ from opcheck.case import Arguments, Operand
 from opcheck.cases.ragged import poisoned, ragged
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import Array
-from opcheck.reference.choices import stored, where
+from opcheck.reference.choices import or_nan, stored, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.shapes import gather, pad, stack
@@ -121,9 +121,12 @@ def ctc_loss(
             alpha = where(live[t], logsumexp(ways_in) + emitted[t], alpha)
         ends = gather(pad(alpha, [(1, 0)], -np.inf), 2 * counts[:, None] + np.arange(2))
         losses = -logsumexp(ends.mT)
-    impossible = np.isinf(losses.exact)
-    losses = stored(where(impossible, 0.0, losses) if zero_infinity else losses)
-    undefined = ~np.isfinite(losses.exact)
+    in_path = np.arange(path.shape[1]) <= 2 * counts[:, None]
+    repeats = (~may_skip & in_path)[:, 3::2].sum(1)
+    impossible, is_nan = counts + repeats > frames, np.isnan(losses.exact)
+    losses = stored(where(impossible, 0.0 if zero_infinity else np.inf, losses))
+    losses = or_nan(losses, is_nan)  # with no path at all, a NaN in the input may or may not show
+    undefined = is_nan | ~np.isfinite(losses.exact)
     losses = Var(losses.lanes, *losses.pulls, (log_probs, lambda g: _nan_in(undefined, log_probs)))
     if reduction == "mean":
         return (losses / np.maximum(counts, 1)).sum() / len(counts)

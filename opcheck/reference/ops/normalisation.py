@@ -3,10 +3,12 @@
 import math
 from collections.abc import Sequence
 
+import numpy as np
+
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import Shape
-from opcheck.reference.choices import stored
+from opcheck.reference.choices import blurred, stored
 from opcheck.reference.definition import op, update
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.functions import rsqrt
@@ -36,7 +38,9 @@ def _moments(x: Var, axes: Sequence[int]) -> tuple[Var, Var, Var]:
     # The variance's slope in the mean is zero. Textbook gradients leave that path out, and so
     # lose the cancellation of the mean's rounding error that it brings.
     spread = Var(centred.lanes, (x, lambda g: g))
-    return mean, centred, (spread * spread).sum(axes, keepdim=True) / x.count(axes)
+    variance = (spread * spread).sum(axes, keepdim=True) / x.count(axes)
+    # Welford's method centres each term on a running mean, which has its own rounding.
+    return mean, centred, blurred(variance, lambda: mean.lanes[:1] * np.sqrt(variance.lanes[:1]))
 
 
 def _affine(x: Var, weight: Var | None, bias: Var | None, shape: Shape) -> Var:

@@ -104,7 +104,9 @@ BOUNDS = {
 @space(
     **SIZES,
     rank=Option(2, 1, 4, apart=(0,)),
-    bounds=Option("both", "min", "max", "tensors", apart=("crossed", "infinite", "nan_min", "nan_max")),
+    bounds=Option(
+        "both", "min", "max", "tensors", apart=("crossed", "infinite", "nan_min", "nan_max")
+    ),
     values=WHOLE_DOMAIN,
     invalid={"no_bounds": lambda p: {"min": None, "max": None}},
 )
@@ -134,7 +136,9 @@ def smooth_l1(input: Var, beta: float = 1.0) -> Var:
     return where(inside, choices.stored(quadratic), size - 0.5 * beta)
 
 
-@space(**SIZES, rank=Option(2, 1, 4, apart=(0,)), to=Option(*DTYPES), values=(*WHOLE_DOMAIN, "large"))
+@space(
+    **SIZES, rank=Option(2, 1, 4, apart=(0,)), to=Option(*DTYPES), values=(*WHOLE_DOMAIN, "large")
+)
 def cast_cases(p: Params) -> Arguments:
     return {"input": Operand(shape_at(p)), "dtype": p.to}
 

@@ -77,7 +77,10 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         "dropout": Option("off", apart=("all",)),
     }
     if is_lstm:
-        options |= {"projection": Option(False, True), "clip": Option("off", apart=("on", "nan_too"))}
+        options |= {
+            "projection": Option(False, True),
+            "clip": Option("off", apart=("on", "nan_too")),
+        }
     invalid = {
         "input_size": lambda p: {"input": Operand((p.steps, p.batch, p.features + 1))},
         "state_size": lambda p: {"h0": Operand((1, p.batch + 1, p.hidden))},
@@ -167,7 +170,11 @@ def _gru_cell(from_input: Var, from_hidden: Var, states: States) -> States:
 
 
 def _lstm_cell(
-    clip: tuple[float, float] | None, clip_nan: bool, from_input: Var, from_hidden: Var, states: States
+    clip: tuple[float, float] | None,
+    clip_nan: bool,
+    from_input: Var,
+    from_hidden: Var,
+    states: States,
 ) -> States:
     gates, width = from_input + from_hidden, states[1].shape[-1]
     write, forget, _, read = _gates(sigmoid(gates), 4)

@@ -1,0 +1,1 @@
+"""Sound and faulty kernels, for the benchmarks and the tests."""
