@@ -37,7 +37,9 @@ def differs(call: Call, kernel: Kernel, device: str) -> bool:
         return got.trouble.kind != "unsupported"
     exact_call = replace(
         call,
-        arguments=substituted(call.arguments, {name: _exact(b) for name, b in call.buffers.items()}),
+        arguments=substituted(
+            call.arguments, {name: _exact(b) for name, b in call.buffers.items()}
+        ),
         upstream=tuple(map(_exact, call.upstream)),
     )
     wanted = FunctionBackend(op, KERNELS[op], "cpu", None).execute(exact_call)

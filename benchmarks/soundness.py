@@ -39,13 +39,23 @@ def results_of(job: Job) -> tuple[list[Result], bool]:
     op, kernel = kernel_of(group, name)
     warnings.simplefilter("ignore")
     try:
-        results = list(opcheck.check(op, kernel, dtypes=dtype, seed=seed, device=device,))
+        results = list(
+            opcheck.check(
+                op,
+                kernel,
+                dtypes=dtype,
+                seed=seed,
+                device=device,
+            )
+        )
     except opcheck.CheckFailed as failure:
         results = list(failure.results)
     if group == ROUNDED:
         results = [excused(result, FLOAT64_FAULTS) for result in results]
     excused_ids = {result.id.partition(":parity:")[2] for result in results if result.known}
-    return results, assert_close_rejects(op, kernel, dtype, seed, device, lambda case: case.id not in excused_ids)
+    return results, assert_close_rejects(
+        op, kernel, dtype, seed, device, lambda case: case.id not in excused_ids
+    )
 
 
 def main() -> None:
@@ -55,7 +65,9 @@ def main() -> None:
     parser.add_argument("--group", default="", help="only the groups whose name holds this")
     options = parser.parse_args()
     differentiable = [
-        name for name in TORCH_FUNCTIONS if name not in NO_SLOPE and OPS[name].result_dtype is OPS["neg"].result_dtype
+        name
+        for name in TORCH_FUNCTIONS
+        if name not in NO_SLOPE and OPS[name].result_dtype is OPS["neg"].result_dtype
     ]
     groups = {
         ROUNDED: [(name, dtype) for name in TORCH_FUNCTIONS for dtype in OPS[name].spec.dtypes],
@@ -66,16 +78,29 @@ def main() -> None:
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
         for group in filter(lambda name: options.group in name, groups):
-            jobs = [(group, *pair, seed, options.device) for pair in groups[group] for seed in range(options.seeds)]
+            jobs = [
+                (group, *pair, seed, options.device)
+                for pair in groups[group]
+                for seed in range(options.seeds)
+            ]
             statuses: Counter[str] = Counter()
             rejected = peer_rejected = 0
             for job, (results, peer_rejects) in zip(jobs, pool.map(results_of, jobs), strict=True):
                 failures = [result for result in results if result.fails()]
-                statuses.update("known" if result.known else result.status.value for result in results)
+                statuses.update(
+                    "known" if result.known else result.status.value for result in results
+                )
                 rejected, peer_rejected = rejected + bool(failures), peer_rejected + peer_rejects
                 if bool(failures) == group.startswith("sound"):
-                    print(f"  WRONG VERDICT {job[1:4]}", *(f.message for f in failures[:2]), sep="\n", flush=True)
-            print(f"{group}: of {len(jobs)} runs, opcheck rejects {rejected} and assert_close {peer_rejected}")
+                    print(
+                        f"  WRONG VERDICT {job[1:4]}",
+                        *(f.message for f in failures[:2]),
+                        sep="\n",
+                        flush=True,
+                    )
+            print(
+                f"{group}: of {len(jobs)}, opcheck rejects {rejected}, assert_close {peer_rejected}"
+            )
             print(f"  cases: {dict(statuses)}", flush=True)
 
 

@@ -69,7 +69,8 @@ class Result(Verdict):
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Result":
         findings = tuple(Finding(**finding) for finding in fields.get("findings", ()))
-        return cls(**fields | {"status": Status(fields["status"]), "findings": findings})
+        typed: dict[str, Any] = {"status": Status(fields["status"]), "findings": findings}
+        return cls(**fields | typed)
 
     def fails(self, strict: bool = False) -> bool:
         """Whether this result makes a run fail."""

@@ -38,7 +38,9 @@ def one_percent_off(kernel: Kernel) -> Kernel:
 
 
 def layer_norm_by(variance_of: Callable[[Tensor, tuple[int, ...]], Tensor]) -> Kernel:
-    def kernel(x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+    def kernel(
+        x: Tensor, shape: Any, weight: Any = None, bias: Any = None, eps: float = 1e-5
+    ) -> Tensor:
         z, axes = wide(x), tuple(range(-len(shape), 0))
         y = (z - z.mean(axes, keepdim=True)) * (variance_of(z, axes) + eps).rsqrt()
         y = y if weight is None else y * weight
@@ -95,7 +97,9 @@ def dropped_tail_relu(x: Tensor) -> Tensor:
     return torch.where(torch.arange(x.numel()).reshape(x.shape) < kept, x.relu(), 0)
 
 
-def ctc_ignoring_lengths(log_probs: Tensor, targets: Tensor, lengths: Any, *args: Any, **kwargs: Any) -> Tensor:
+def ctc_ignoring_lengths(
+    log_probs: Tensor, targets: Tensor, lengths: Any, *args: Any, **kwargs: Any
+) -> Tensor:
     frames = torch.full((log_probs.shape[1],), len(log_probs))
     labels = torch.as_tensor(args[0])
     return F.ctc_loss(log_probs.nan_to_num(-1), targets.contiguous(), frames, labels, **kwargs)
@@ -136,23 +140,37 @@ exact_matmul = rounded_once(torch.matmul)
 WIDE = ("float64", "float32")
 
 FAULTS = {
-    "biased running variance": Fault("batch_norm", partial(folded_batch_norm, correction=0), "running_var"),
+    "biased running variance": Fault(
+        "batch_norm", partial(folded_batch_norm, correction=0), "running_var"
+    ),
     "state not written": Fault("batch_norm", stateless_batch_norm, "running_mean"),
     "one-pass variance": Fault("layer_norm", layer_norm_by(one_pass_variance), dtypes=WIDE),
     "n - 1 in the variance": Fault("layer_norm", layer_norm_by(sample_variance)),
     "eps ignored": Fault("layer_norm", rounded_once(lambda *a, eps=0, **k: F.layer_norm(*a, **k))),
-    "float16 accumulator": Fault("matmul", forward_by(blockwise_half_matmul, exact_matmul), dtypes=("float32", "float16")),
-    "silent TF32": Fault("matmul", forward_by(lambda a, b: tf32(a) @ tf32(b), exact_matmul), dtypes=("float32",)),
-    "float64 through float32": Fault("tanh", lambda x: x.float().tanh().double(), dtypes=("float64",)),
+    "float16 accumulator": Fault(
+        "matmul", forward_by(blockwise_half_matmul, exact_matmul), dtypes=("float32", "float16")
+    ),
+    "silent TF32": Fault(
+        "matmul", forward_by(lambda a, b: tf32(a) @ tf32(b), exact_matmul), dtypes=("float32",)
+    ),
+    "float64 through float32": Fault(
+        "tanh", lambda x: x.float().tanh().double(), dtypes=("float64",)
+    ),
     "dropped tail of a sum": Fault("sum", dropped_tail_sum),
     "dropped tail of a map": Fault("relu", dropped_tail_relu),
     "swapped LSTM gates": Fault("lstm", partial(unrolled_lstm, gate_order="figo")),
     "CTC ignoring lengths": Fault("ctc_loss", rounded_once(ctc_ignoring_lengths)),
-    "1% gradient error": Fault("layer_norm", one_percent_off(rounded_once(F.layer_norm)), "grad.input"),
+    "1% gradient error": Fault(
+        "layer_norm", one_percent_off(rounded_once(F.layer_norm)), "grad.input"
+    ),
     "strides ignored": Fault("neg", lambda x: -as_if_contiguous(x)),
-    "upstream strides ignored": Fault("clone", with_gradient(torch.clone, lambda g: as_if_contiguous(g).clone()), "grad.input"),
+    "upstream strides ignored": Fault(
+        "clone", with_gradient(torch.clone, lambda g: as_if_contiguous(g).clone()), "grad.input"
+    ),
     "two options together": Fault("conv2d", rounded_once(grouped_dilated_conv2d)),
-    "softmax without the maximum": Fault("softmax", lambda x, dim: x.exp() / x.exp().sum(dim, keepdim=True)),
+    "softmax without the maximum": Fault(
+        "softmax", lambda x, dim: x.exp() / x.exp().sum(dim, keepdim=True)
+    ),
     "masked leading block": Fault("softmax", online_softmax_without_guard),
     "NaN lost": Fault("relu", lambda x: torch.where(x > 0, x, 0)),
     "NaN leaks through where": Fault("where", rounded_once(lambda c, a, b: c * a + ~c * b)),

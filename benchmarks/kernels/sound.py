@@ -43,7 +43,9 @@ def rounded_once(function: Kernel) -> Kernel:
 
         result = function(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
         for narrow, wide in pairs:
-            if not narrow.requires_grad and not torch.equal(narrow.double().nan_to_num(), wide.nan_to_num()):
+            if not narrow.requires_grad and not torch.equal(
+                narrow.double().nan_to_num(), wide.nan_to_num()
+            ):
                 narrow.copy_(wide)
 
         def rounded(y: Tensor) -> Tensor:
@@ -69,7 +71,8 @@ def _peak(x: Tensor, dim: int) -> Tensor:
 
 def unfused_softmax(x: Tensor, dim: int) -> Tensor:
     powers = (x - _peak(x, dim)).exp()
-    return powers / powers.sum(dim, keepdim=True)
+    # In float16 this quotient's gradient would underflow on long rows, which is a real fault.
+    return (wide(powers) / wide(powers).sum(dim, keepdim=True)).to(x.dtype)
 
 
 def base_2_softmax(x: Tensor, dim: int) -> Tensor:
@@ -100,7 +103,9 @@ def _with_value(graph: Tensor, value: Tensor) -> Tensor:
 def split_k_matmul(a: Tensor, b: Tensor) -> Tensor:
     if a.dtype != b.dtype:
         raise TypeError("the dtypes differ")
-    parts = zip(wide(a).tensor_split(4, -1), wide(b).tensor_split(4, max(b.ndim - 2, 0)), strict=True)
+    parts = zip(
+        wide(a).tensor_split(4, -1), wide(b).tensor_split(4, max(b.ndim - 2, 0)), strict=True
+    )
     products = [left @ right for left, right in parts]
     return sum(products[1:], products[0]).to(a.dtype)
 

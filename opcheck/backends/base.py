@@ -9,6 +9,8 @@ from opcheck.call import Call, Outcome, Trouble
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 
+_LONGEST_MESSAGE = 2000
+
 
 class Backend(ABC):
     """name: what results call it: letters, digits, "-", "_" and ".".
@@ -43,6 +45,9 @@ class Backend(ABC):
         """Run forward, and backward if the call has upstream gradients."""
 
 
-def trouble_from(error: Exception) -> Trouble:
-    kind = "unsupported" if isinstance(error, NotImplementedError) else "exception"
-    return Trouble(kind, f"{type(error).__name__}: {error}"[:2000])  # type: ignore[arg-type]
+def trouble_from(error: Exception, in_backward: bool) -> Trouble:
+    return Trouble(
+        "unsupported" if isinstance(error, NotImplementedError) else "exception",
+        f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE],
+        "backward" if in_backward else "forward",
+    )

@@ -8,47 +8,59 @@ from typing import Any
 from opcheck.case import Arguments
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
+_ANYTHING = [
+    Parameter("args", Parameter.VAR_POSITIONAL),
+    Parameter("kwargs", Parameter.VAR_KEYWORD),
+]
 
 
 def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Arguments) -> Any:
-    """Required arguments go by position, and optional ones by name if the kernel has that name.
+    """Required arguments go by position, and optional ones by name if the kernel takes that name.
 
     An argument that the case leaves out stays out, so that the kernel's own default is checked,
     unless the kernel has no default for it.
     """
-    theirs = _parameters(kernel)
-    slots = [parameter for parameter in theirs if parameter.kind in _POSITIONAL]
-    by_name = {p.name: p for p in theirs if p.kind is not Parameter.POSITIONAL_ONLY}
-    takes_any = not theirs or any(parameter.kind is Parameter.VAR_KEYWORD for parameter in theirs)
-    ours = list(signature.parameters.values())
-    values = {p.name: arguments.get(p.name, p.default) for p in ours}
-
-    positional, keywords = 0, []
+    ours, theirs = list(signature.parameters.values()), _parameters(kernel)
+    values = {
+        parameter.name: arguments.get(parameter.name, parameter.default) for parameter in ours
+    }
+    kinds = {parameter.kind for parameter in theirs}
+    positional, passed = 0, []
     for index, parameter in enumerate(ours):
-        match = by_name.get(parameter.name)
-        renamed = match is None and index < len(slots) and slots[index].name not in values
-        match = slots[index] if renamed else match
-        # A kernel with no `bias` parameter at all need not be told that there is no bias.
-        idle = match is None and not takes_any and values[parameter.name] is parameter.default
-        given = parameter.name in arguments and not idle
-        if given or (match is not None and match.default is Parameter.empty):
-            if renamed or parameter.default is Parameter.empty:
+        name, match = parameter.name, _counterpart(index, ours, theirs)
+        if match is not None:
+            needed = name in arguments or match.default is Parameter.empty
+            by_name = match.name == name and match.kind is not Parameter.POSITIONAL_ONLY
+        else:
+            # A kernel with no `bias` parameter at all need not be told that there is no bias.
+            by_name = Parameter.VAR_KEYWORD in kinds or Parameter.VAR_POSITIONAL not in kinds
+            is_default = values[name] is parameter.default
+            needed = name in arguments and (Parameter.VAR_KEYWORD in kinds or not is_default)
+        if needed:
+            passed.append(name)
+            keyword_only = Parameter.KEYWORD_ONLY in (parameter.kind, match and match.kind)
+            if not keyword_only and (not by_name or parameter.default is Parameter.empty):
                 positional = index + 1
-            else:
-                keywords.append((index, parameter.name))
-    for index, parameter in enumerate(ours[:positional]):
-        if parameter.name in by_name and by_name[parameter.name].kind is Parameter.KEYWORD_ONLY:
-            keywords += [(i, ours[i].name) for i in range(index, positional)]
-            positional = index
-            break
+    by_position = list(values)[:positional]
     return kernel(
-        *(values[parameter.name] for parameter in ours[:positional]),
-        **{name: values[name] for index, name in keywords if index >= positional},
+        *(values[name] for name in by_position),
+        **{name: values[name] for name in passed if name not in by_position},
     )
+
+
+def _counterpart(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Parameter | None:
+    """The kernel's parameter of the same name, or else one of its own naming in the same place."""
+    named = {p.name: p for p in theirs if p.kind in (*_POSITIONAL, Parameter.KEYWORD_ONLY)}
+    if ours[index].name in named:
+        return named[ours[index].name]
+    if index < len(theirs) and {ours[index].kind, theirs[index].kind} <= set(_POSITIONAL):
+        return None if theirs[index].name in (p.name for p in ours) else theirs[index]
+    return None
 
 
 def _parameters(kernel: Callable[..., Any]) -> list[Parameter]:
     try:
-        return list(inspect.signature(kernel).parameters.values())
+        # A module's own signature is only (*args, **kwargs).
+        return list(inspect.signature(getattr(kernel, "forward", kernel)).parameters.values())
     except (TypeError, ValueError):  # built-in functions have no signature
-        return []
+        return _ANYTHING

@@ -51,7 +51,7 @@ def cover(
     for setting in settings:
         if setting in unseen and (row := attempt([setting], lambda s, _: s in unseen)) is not None:
             rows.append(row)
-            unseen -= set(row.items())
+            unseen.difference_update(row.items())
     if crosses is None:
         return rows
 

@@ -111,7 +111,7 @@ class _Techniques:
 
     def size_classes(self) -> dict[str, Sequence[Any]]:
         """Degenerate, odd and aligned sizes, to be crossed with options and layouts."""
-        classes = {}
+        classes: dict[str, Sequence[Any]] = {}
         for name, size in self.space.sizes.items():
             # A dimension with a short ladder is a costly one, such as the steps of a sequence.
             aligned = min(size.most // 8, 8 if size.usual < 8 else 16)

@@ -1,5 +1,6 @@
 """How an op declares its sizes, options and values, and how a point of them becomes a case."""
 
+import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -20,6 +21,7 @@ Point = dict[str, Any]
 # What a builder reads: the sizes and options as attributes, and `dtype`.
 Params = SimpleNamespace
 Builder = Callable[[Params], Arguments | None]
+InvalidCalls = Mapping[str, Callable[[Params], Arguments]]
 
 
 @dataclass(frozen=True)
@@ -61,12 +63,13 @@ class Space:
     sizes: Mapping[str, Size]
     options: Mapping[str, Option]
     values: tuple[str, ...] = ()
-    invalid: Mapping[str, Callable[[Params], Arguments]] = field(default_factory=dict)
+    invalid: InvalidCalls = field(default_factory=dict)
     bulk: int = 2**16
 
     @cached_property
     def usual(self) -> Point:
-        return {name: axis.usual for name, axis in (*self.sizes.items(), *self.options.items())}
+        axes: dict[str, Size | Option] = {**self.sizes, **self.options}
+        return {name: axis.usual for name, axis in axes.items()}
 
     def case(self, op: str, dtype: str, point: Point) -> Case | None:
         """The case at a point. What the point leaves out is usual; idle layouts are dropped."""
@@ -121,6 +124,10 @@ class Space:
         if "invalid" in point:
             invalid = {str(case.invalid): case for case in self.invalid_cases(op, dtype)}
             return invalid[require("invalid call", point["invalid"], invalid)]
+        too_large = f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes."
+        # Broadcasts and products make results that are larger than any operand.
+        if math.prod(sorted(point.get(name, 1) for name in self.sizes)[-2:]) > MAX_ELEMENTS:
+            raise UsageError(too_large)
         case = self.case(op, dtype, point)
         if case is None:
             raise UsageError(f"{words!r} makes no valid call of {op}. Copy an id from a run.")
@@ -128,9 +135,7 @@ class Space:
             if name not in case.layouts:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
         if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
-            raise UsageError(
-                f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes."
-            )
+            raise UsageError(too_large)
         return case
 
     def _parse_value(self, name: str, text: str, dtype: str) -> Any:
@@ -154,7 +159,7 @@ class Space:
 def space(
     *,
     values: tuple[str, ...] = (),
-    invalid: Mapping[str, Callable[[Params], Arguments]] | None = None,
+    invalid: InvalidCalls | None = None,
     bulk: int = Space.bulk,
     **axes: Size | Option,
 ) -> Callable[[Builder], Space]:

@@ -16,6 +16,8 @@ _LARGE = {"float16": 2.0**10, "bfloat16": 2.0**40, "float32": 2.0**40, "float64"
 _OFFSET = {"float16": 2.0**5, "bfloat16": 2.0**3, "float32": 2.0**11, "float64": 2.0**20}
 # Past float32's exact integers, yet sums and products with a small number do not wrap.
 _LARGE_INTEGER = {"int32": 2**25, "int64": 2**40}
+# The reference holds integers in float64, so those of int64 stay well under 2**53.
+_INTEGER_BITS = {"int32": 30, "int64": 50}
 
 
 @dataclass(frozen=True)
@@ -92,22 +94,24 @@ def _planted(*specials: float) -> Callable[[Draw], Array]:
 
 
 def _masked(draw: Draw) -> Array:
-    """-inf in a leading block of every row along each axis, the last element always excepted."""
-    values = draw.ordinary()
-    leading = np.ones(values.shape, bool)
-    for axis_index, n in zip(np.indices(values.shape, sparse=True), values.shape, strict=True):
-        leading &= axis_index < n * 3 // 4
-    return np.where(leading, -np.inf, values)
+    """-inf in a block that leads along every axis, and leaves no row without a finite number."""
+    values = np.array(draw.ordinary())
+    values[tuple(slice(n * 3 // 4) for n in values.shape)] = -np.inf
+    return values
 
 
 def _wide(draw: Draw) -> Array:
     """Both signs, with exponents over the type's whole range or, for half of them, near 0."""
-    form, shape = FORMATS[draw.dtype], draw.operand.shape
+    shape = draw.operand.shape
+    signs = draw.rng.choice([-1, 1], shape)
+    if draw.dtype in INTEGERS:
+        return np.floor(np.exp2(draw.rng.uniform(0, _INTEGER_BITS[draw.dtype], shape))) * signs
+    form = FORMATS[draw.dtype]
     anywhere = draw.rng.uniform(
         math.log2(2 * form.unit * form.tiny), math.log2(form.largest), shape
     )
     exponent = np.where(draw.rng.random(shape) < 0.5, anywhere, draw.rng.uniform(-14, 10, shape))
-    return np.exp2(exponent) * draw.rng.choice([-1, 1], shape)
+    return np.exp2(exponent) * signs
 
 
 def _edges(draw: Draw) -> Array:
@@ -142,7 +146,7 @@ PATTERNS = {
     "nan": Pattern(_planted(math.nan)),
     "inf": Pattern(_planted(math.inf, -math.inf)),
     "masked": Pattern(_masked),
-    "wide": Pattern(_wide, elements=2048),
+    "wide": Pattern(_wide, NUMBERS, elements=2048),
     "edges": Pattern(_edges, elements=2048),
     "every": Pattern(_every, ("float16", "bfloat16"), elements=2**16),
 }

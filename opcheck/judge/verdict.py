@@ -53,7 +53,9 @@ class Judge:
             if not got.size:
                 continue
             # Once there are replays, their first lane saves computing the exact value again.
-            exact = self._batches[precision, 1][0][name][0, ...] if judged else self._oracle.exact(name)
+            exact = (
+                self._batches[precision, 1][0][name][0, ...] if judged else self._oracle.exact(name)
+            )
             share = rounding_share(got, exact, self._oracle.dtypes[name], name.startswith(GRADIENT))
             if share <= 1:
                 shares[name] = share * _ROUNDING_USES

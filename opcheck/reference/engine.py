@@ -34,6 +34,7 @@ class Var:
 
     __slots__ = ("arithmetic", "birth", "lanes", "pulls", "shape", "tracked")
     __array_ufunc__ = None
+    tracked: bool
 
     def __init__(self, lanes: Array, *pulls: tuple["Var", Pull], tracked: bool = False) -> None:
         """Each pull maps this tensor's gradient to that of one operand."""
@@ -139,7 +140,7 @@ def lift(value: Value) -> Var:
     if isinstance(value, Var):
         return value
     lanes = np.array(value, dtype=np.float64)[None]
-    return Var(lanes if isinstance(value, np.ndarray) else arithmetic().constant(lanes))
+    return Var(lanes if isinstance(value, np.ndarray | np.bool_) else arithmetic().constant(lanes))
 
 
 def aligned(*operands: Var) -> list[Array]:

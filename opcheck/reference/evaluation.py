@@ -118,5 +118,7 @@ class Evaluation:
         inputs = {name: forward.inputs[name] for name in self._learning}
         with np.errstate(all="ignore"), using(forward.rules):
             found = dict(zip(inputs, gradients(seeds, list(inputs.values())), strict=True))
-            found |= {name: lens(found[name], inputs[name]) for name, lens in self.op.lenses.items()}
+            found |= {
+                name: lens(found[name], inputs[name]) for name, lens in self.op.lenses.items()
+            }
         return {GRADIENT + name: gradient for name, gradient in found.items()}

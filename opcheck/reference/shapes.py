@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import partial
 from operator import itemgetter
+from typing import Any
 
 import numpy as np
 
@@ -29,7 +30,7 @@ def stack(parts: Sequence[Var], dim: int = 0) -> Var:
     lanes = np.empty(
         (max(len(part.lanes) for part in parts), *shape[:dim], len(parts), *shape[dim:])
     )
-    places = [(*[slice(None)] * dim, index) for index in range(len(parts))]
+    places: list[Any] = [(*[slice(None)] * dim, index) for index in range(len(parts))]
     for place, part in zip(places, parts, strict=True):
         lanes[(slice(None), *place)] = part.lanes
     return Var(lanes, *zip(parts, map(itemgetter, places), strict=True))
@@ -44,7 +45,7 @@ def reused(x: Var, times: int) -> Var:
 def pad(x: Var, widths: Sequence[tuple[int, int]], value: float = 0.0) -> Var:
     """Pad the last axes; `widths` gives what goes before and after on each."""
     sizes = x.shape[x.ndim - len(widths) :]
-    inside = (..., *(slice(lo, lo + n) for (lo, _), n in zip(widths, sizes, strict=True)))
+    inside: Any = (..., *(slice(lo, lo + n) for (lo, _), n in zip(widths, sizes, strict=True)))
     padded = (lo + n + hi for (lo, hi), n in zip(widths, sizes, strict=True))
     lanes = np.full((*x.lanes.shape[: x.lanes.ndim - len(widths)], *padded), value)
     lanes[inside] = x.lanes

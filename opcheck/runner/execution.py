@@ -22,7 +22,7 @@ def run_cases(
 ) -> Iterator[Result]:
     for check, case in cases:
         trial = Trial(OPS[case.op], case, seed)
-        # The reference's products are small, and idle BLAS threads would spin on other workers' cores.
+        # The reference's products are small, and idle BLAS threads would spin on others' cores.
         with _thread_pools().limit(limits=1, user_api="blas"):
             results = [_result(check, trial, subject) for subject in subjects]
         yield from results

@@ -1,7 +1,6 @@
 """Runs kernels on PyTorch tensors, with autograd for the backward pass."""
 
 import platform
-from dataclasses import replace
 from typing import Any
 
 import torch
@@ -64,8 +63,7 @@ class TorchBackend(Backend):
             try:
                 outcome.trouble = self._fill(outcome, call)
             except Exception as error:
-                stage = "backward" if outcome.outputs else "forward"
-                outcome.trouble = self._lost_device() or replace(trouble_from(error), stage=stage)
+                outcome.trouble = self._lost_device() or trouble_from(error, bool(outcome.outputs))
         return outcome
 
     @property

@@ -42,7 +42,7 @@ def recurrent(
     if clip:
         return _clipped_lstm(layer, parameters, input, states, lengths, clip, clip_nan)
 
-    sequence = pack_padded_sequence(input, lengths, batch_first, False) if lengths else input
+    sequence = pack_padded_sequence(input, list(lengths), batch_first, False) if lengths else input
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "RNN module weights are not part of single contiguous")
         output, final = torch.func.functional_call(layer, parameters, (sequence, states))
@@ -62,12 +62,13 @@ def _layer(
     proj_size: int,
 ) -> nn.RNNBase:
     """A module without storage, so that calls pass through PyTorch's own argument checks."""
-    module, gates, extra = {
+    kinds: dict[str, tuple[Any, int, dict[str, Any]]] = {
         "rnn_tanh": (nn.RNN, 1, {"nonlinearity": "tanh"}),
         "rnn_relu": (nn.RNN, 1, {"nonlinearity": "relu"}),
         "gru": (nn.GRU, 3, {}),
         "lstm": (nn.LSTM, 4, {"proj_size": proj_size}),
-    }[kind]
+    }
+    module, gates, extra = kinds[kind]
     return module(
         weights[0].shape[1],
         weights[0].shape[0] // gates,
@@ -103,7 +104,8 @@ def _clipped_lstm(
     steps, batch, _ = x.shape
     limits = torch.tensor(lengths or [steps] * batch, device=x.device)
     live = (torch.arange(steps, device=x.device)[:, None] < limits)[..., None]
-    x, finals = torch.where(live, x, 0), []
+    x = torch.where(live, x, 0)
+    finals: list[tuple[Tensor, Tensor]] = []
     for level in range(layer.num_layers):
         x, sweeps = F.dropout(x, layer.dropout) if level else x, []
         for suffix in ("", "_reverse")[: 1 + layer.bidirectional]:

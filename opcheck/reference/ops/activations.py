@@ -3,8 +3,6 @@
 import math
 from collections.abc import Callable
 
-import numpy as np
-
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import FLOATS, NUMBERS

@@ -6,7 +6,7 @@ from itertools import product
 import numpy as np
 
 from opcheck.case import Arguments, Operand
-from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.cases.space import InvalidCalls, Option, Params, Size, Space
 from opcheck.dtypes import Shape
 from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import op
@@ -69,7 +69,7 @@ def convolution_space(rank: int) -> Space:
         "batched": Option(True, apart=(False,)),
         "mixed": Option(False, apart=(True,)),
     }
-    invalid = {
+    invalid: InvalidCalls = {
         "channels": lambda p: {"weight": Operand((p.outputs, p.inputs + 1, *[3] * rank))},
         "bias_size": lambda p: {"bias": Operand((p.outputs + 1,))},
         "kernel_too_large": lambda p: {"weight": Operand((p.outputs, p.inputs, *[9] * rank))},
@@ -98,7 +98,7 @@ def convolve(
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
     # Winograd, FFT and zero-padded tiles spread a non-finite input beyond its own windows.
-    spoilt = ~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True)
+    spoilt = np.array(~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True))
     x, weight = pad(input, widths).moveaxis(0, 1), no_gradient_at(weight, np.array(spoilt.any()))
     windows = [
         [slice(tap * gap, n - r + tap * gap, step) for tap in range(k)]

@@ -16,7 +16,7 @@ from opcheck.reference.engine import Var, arithmetic
 
 ANYWHERE = (-math.inf, math.inf)
 WHOLE_DOMAIN = ("broad", "ties", "wide", "edges", "every")
-SIZES = {"rows": Size(5, most=257), "cols": Size(19)}
+SIZES: dict[str, Any] = {"rows": Size(5, most=257), "cols": Size(19)}
 
 
 def shape_at(p: Params) -> Shape:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -14,7 +15,7 @@ from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.functions import rsqrt
 
 VALUES = ("positive", "offset", "flat", "large", "tiny", "constant", "nan", "inf")
-SHARED = {
+SHARED: dict[str, Any] = {
     "affine": Option("both", "none", "weight", "bias"),
     "eps": Option(1e-5, 0.25),
     "float32_parameters": Option(False, apart=(True,)),

@@ -6,8 +6,8 @@ from functools import partial
 import numpy as np
 
 from opcheck.case import Arguments, Operand
-from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.cases.ragged import poisoned, ragged
+from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Array
 from opcheck.reference.choices import clamp, decided, relu, where
 from opcheck.reference.definition import op
@@ -49,7 +49,7 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
             "weights": [Operand(s, "parameter", scale=weight_scale(2 * s[1])) for s in shapes],
             "biases": [Operand((gates * p.hidden,), "parameter", scale=0.25)] * (2 * stacked[0]),
             "h0": Operand((*stacked, width), "parameter"),
-            "num_layers": p.layers,
+            "num_layers": p.layers > 1 and p.layers,
             "bidirectional": p.bidirectional,
             "batch_first": p.batch_first,
             "lengths": padding and lengths,

@@ -1,5 +1,7 @@
 """Sums along axes, and the softmaxes."""
 
+from typing import Any
+
 from opcheck.case import Arguments, Case, Operand
 from opcheck.cases.space import Option, Params, Size, Space, space
 from opcheck.dtypes import DTYPES, FLOATS
@@ -10,7 +12,7 @@ from opcheck.reference.softmax import log_softmax, softmax
 Axes = int | tuple[int, ...] | None
 
 # `length` is the reduced axis wherever that lies, so that its ladder meets every kernel.
-SIZES = {"length": Size(19, most=2**16 + 1), "rows": Size(5)}
+SIZES: dict[str, Any] = {"length": Size(19, most=2**16 + 1), "rows": Size(5)}
 OUT_OF_RANGE = {"axis": lambda p: {"dim": 2}, "negative_axis": lambda p: {"dim": -3}}
 
 

@@ -1,0 +1,71 @@
+import json
+import os
+import subprocess
+import sys
+import textwrap
+from dataclasses import dataclass
+from pathlib import Path
+
+import pytest
+import torch
+
+torch.set_num_threads(1)  # xdist workers share few cores
+
+
+@dataclass
+class Finished:
+    status: int
+    output: str
+    folder: Path
+
+    @property
+    def lines(self):
+        text = (self.folder / "reports" / "results.jsonl").read_text()
+        return [json.loads(line) for line in text.splitlines()]
+
+    @property
+    def results(self):
+        return self.lines[1:]
+
+    @property
+    def statuses(self):
+        return {result["status"] for result in self.results}
+
+    @property
+    def page(self):
+        return (self.folder / "reports" / "index.html").read_text(encoding="utf-8")
+
+
+@pytest.fixture
+def command(tmp_path):
+    """Runs `python -m MODULE ...` in an empty folder, as a user would."""
+
+    def run(module, *arguments, **environment):
+        inherited = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
+        done = subprocess.run(
+            [sys.executable, "-m", module, *map(str, arguments)],
+            cwd=tmp_path,
+            env=inherited | {"CUDA_VISIBLE_DEVICES": ""} | environment,
+            capture_output=True,
+            text=True,
+            timeout=600,
+        )
+        return Finished(done.returncode, done.stdout + done.stderr, tmp_path)
+
+    return run
+
+
+@pytest.fixture
+def backend_file(tmp_path):
+    """Writes a backend with the given `ops` and further class lines, and gives its -b value."""
+
+    def write(ops, body="", name="acme"):
+        source = (
+            "import ctypes, os, signal, time, torch\n"
+            "from opcheck.backends.torch import TorchBackend\n"
+            f"class Acme(TorchBackend):\n    name = {name!r}\n    ops = {ops}\n"
+        )
+        (tmp_path / "acme.py").write_text(source + textwrap.indent(body, "    "))
+        return f"{tmp_path / 'acme.py'}:Acme"
+
+    return write

@@ -1,0 +1,19 @@
+import pytest
+
+import opcheck
+from opcheck.cases.generate import cases_of
+from opcheck.reference.ops import OPS
+
+
+def cases(op, dtype="float64", level="quick"):
+    return cases_of(OPS[op].space, op, dtype, level)
+
+
+def failure_of(op, kernel, **options):
+    with pytest.raises(opcheck.CheckFailed) as raised:
+        opcheck.check(op, kernel, **options)
+    return raised.value
+
+
+def findings_of(failure):
+    return {(f.tensor, f.symptom) for r in failure.results if r.fails() for f in r.findings}

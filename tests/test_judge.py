@@ -1,0 +1,169 @@
+"""The statuses, the budget's rules at non-finite values, and the words of a failure."""
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from benchmarks.kernels.faulty import FAULTS, forward_by
+from benchmarks.kernels.sound import rounded_once
+from opcheck.checks.trial import Trial
+from opcheck.judge.budget import Budget
+from opcheck.judge.wording import located
+from opcheck.precision import Precision
+from opcheck.reference.ops import OPS
+from tests.helpers import failure_of
+
+INF, NAN = np.inf, np.nan
+
+
+def trial_of(op, dtype, words):
+    return Trial(OPS[op], OPS[op].space.parse(op, dtype, words), seed=0)
+
+
+def budget_of(exact, *replays, dtype="float16", is_gradient=False):
+    return Budget(
+        np.array([[exact], *([replay] for replay in replays)]), dtype, is_gradient, 2**-24
+    )
+
+
+@pytest.mark.parametrize(
+    ("budget", "got", "passes"),
+    [
+        (budget_of(NAN), NAN, True),
+        (budget_of(NAN), 0.0, False),
+        (budget_of(NAN), INF, False),
+        (budget_of(1.0, 1.0), NAN, False),
+        (budget_of(INF), -INF, False),
+        (budget_of(INF), NAN, False),
+        (budget_of(INF, NAN), NAN, True),
+        (budget_of(7e4, 7e4), INF, True),
+        (budget_of(7e4, 7e4), -INF, False),
+        (budget_of(6e4, 6e4), INF, False),
+        (budget_of(NAN, is_gradient=True), 3.0, True),
+        (budget_of(1.0, NAN, is_gradient=True), 3.0, True),
+        (budget_of(1.0, 1.0, is_gradient=True), NAN, False),
+        (budget_of(1.0), 1 + 2**-10, False),
+        (budget_of(1.0, 1.0), 1 + 2**-10, True),
+        (budget_of(2.0**25 + 1, dtype="int32"), 2.0**25, False),
+        (budget_of(2.0**40, dtype="int32"), 0.0, True),
+    ],
+)
+def test_single_elements(budget, got, passes):
+    assert (budget.measure(np.array([got])).used <= 1) == passes
+
+
+@pytest.mark.parametrize(
+    ("ulps", "status"), [(0, "pass"), (1, "pass"), (30, "imprecise"), (3000, "fail")]
+)
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_statuses_follow_the_size_of_the_error(dtype, ulps, status):
+    trial = trial_of("tanh", dtype, "rows=16,cols=64")
+    exact = trial.evaluation.exact("output")
+    signs = np.random.default_rng(0).choice([-1, 1], exact.shape)
+    got = exact + ulps * signs * np.spacing(exact.astype(dtype))
+    assert trial.judge.verdict({"output": got}, Precision()).status == status
+
+
+def test_sixteen_bit_rounding_is_never_widened():
+    trial = trial_of("tanh", "float16", "rows=16,cols=64")
+    exact = trial.evaluation.exact("output")
+    got = exact + 4 * np.spacing(exact.astype("float16")) * (-1) ** np.arange(64)
+    assert trial.judge.verdict({"output": got}, Precision()).status == "fail"
+
+
+def test_a_bias_below_one_ulp_fails():
+    trial = trial_of("tanh", "bfloat16", "rows=64,cols=64")
+    got = trial.evaluation.exact("output") * (1 + 0.6 * 2**-8)
+    verdict = trial.judge.verdict({"output": got}, Precision())
+    assert verdict.status == "fail"
+    assert "scaled by 1+0.00234" in verdict.findings[0].text
+
+
+def test_a_budget_that_zeros_would_pass_is_inconclusive():
+    trial = trial_of("layer_norm", "bfloat16", "rows=1,cols=2,affine=none")
+    exact = trial.evaluation.exact("grad.input")
+    assert exact.any()
+    verdict = trial.judge.verdict({"grad.input": np.zeros_like(exact)}, Precision())
+    assert (verdict.status, verdict.note) == (
+        "inconclusive",
+        "zeros would pass too, for grad.input",
+    )
+
+
+def test_a_verdict_does_not_depend_on_what_was_judged_before():
+    fresh, used = (trial_of("softmax", "float32", "length=33,rows=5") for _ in range(2))
+    exact = fresh.evaluation.exact("output")
+    used.judge.verdict({"output": exact * 1.5}, Precision())
+    answer = {"output": exact * (1 + 2e-7)}
+    assert fresh.judge.verdict(answer, Precision()) == used.judge.verdict(answer, Precision())
+
+
+def flushing_exp(x):
+    y = rounded_once(torch.exp)(x)
+    return torch.where(y < torch.finfo(x.dtype).tiny, 0, y)
+
+
+@pytest.mark.parametrize(
+    ("op", "kernel", "dtype", "words", "precision"),
+    [
+        ("matmul", FAULTS["silent TF32"].kernel, "float32", "TF32", Precision(matmul_input="tf32")),
+        (
+            "matmul",
+            FAULTS["float16 accumulator"].kernel,
+            "float16",
+            "a float16 accumulator",
+            Precision(accumulator="float16"),
+        ),
+        ("exp", flushing_exp, "float32", "flush-to-zero", Precision(flush_to_zero=True)),
+        (
+            "tanh",
+            lambda x: x.float().tanh().double(),
+            "float64",
+            "float32 arithmetic",
+            Precision(storage="float32"),
+        ),
+    ],
+)
+def test_a_failure_names_the_precision_that_then_passes(op, kernel, dtype, words, precision):
+    options = {"dtypes": dtype, "level": "quick"}
+    message = str(failure_of(op, kernel, **options))
+    assert f"behaves like {words};" in message
+    assert f"precision=opcheck.{precision!r}" in message
+    assert opcheck.check(op, kernel, precision=precision, **options)
+
+
+def test_declaring_tf32_excuses_no_other_fault():
+    kernel = forward_by(lambda a, b: a @ b * 1.01, torch.matmul)
+    options = {"dtypes": "float32", "level": "quick", "precision": Precision(matmul_input="tf32")}
+    assert failure_of("matmul", kernel, **options).results[0].status == "fail"
+
+
+def test_a_message_says_got_wanted_allowed_where_and_how_to_rerun():
+    def kernel(x):
+        return F.relu(x) + (torch.arange(x.shape[-1]) >= 16)
+
+    message = str(failure_of("relu", kernel, dtypes="float32", where="*:rows=5,cols=19"))
+    for words in ("output: got ", ", wanted ", ", allowed ±", "15 of 95 elements are wrong"):
+        assert words in message
+    assert "all in the last 3 columns (from 16 on)" in message
+    assert "no lower precision explains this" in message
+    assert (
+        "check('relu', kernel, dtypes=['float32'], where='relu:float32:rows=5,cols=19')" in message
+    )
+
+
+@pytest.mark.parametrize(
+    ("index", "words"),
+    [
+        (np.s_[256:], "all in the last 44 rows (from 256 on)"),
+        (np.s_[:, -1], "all in the last column"),
+        (np.s_[8:16, :4], "all in rows 8 to 15 and columns 0 to 3"),
+        (np.s_[::7, ::3], "elements are wrong"),
+    ],
+)
+def test_errors_are_located(index, words):
+    wrong = np.zeros((300, 10), bool)
+    wrong[index] = True
+    assert located(wrong).replace(", all in rows 0 to 294", "").endswith(words)

@@ -1,0 +1,62 @@
+"""Sound kernels pass and planted faults fail. benchmarks/soundness.py runs these at full depth."""
+
+import pytest
+import torch
+
+import opcheck
+from benchmarks.kernels.faulty import FAULTS, one_percent_off
+from benchmarks.kernels.sound import FLOAT64_FAULTS, SOUND, TORCH_FUNCTIONS, rounded_once
+from opcheck.dtypes import FLOATS
+from opcheck.reference.ops import OPS
+from opcheck.report.known import excused
+from tests.helpers import failure_of, findings_of
+
+
+@pytest.mark.parametrize("op", TORCH_FUNCTIONS)
+def test_float64_rounded_once_passes(op):
+    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), OPS[op].spec.dtypes
+    try:
+        results = opcheck.check(op, kernel, dtypes=dtypes, level="quick")
+    except opcheck.CheckFailed as failure:
+        results = [excused(result, FLOAT64_FAULTS) for result in failure.results]
+    assert [result.message for result in results if result.fails()] == []
+    assert {result.dtype for result in results if result.status == "pass"} == set(dtypes)
+    assert sum(result.status == "inconclusive" for result in results) <= len(results) / 20
+
+
+@pytest.mark.parametrize("name", SOUND)
+def test_other_algorithms_pass(name):
+    results = opcheck.check(*SOUND[name], level="quick")
+    assert {result.dtype for result in results if result.status == "pass"} == set(FLOATS)
+
+
+@pytest.mark.parametrize("name", FAULTS)
+def test_planted_faults_fail_in_every_dtype(name):
+    fault = FAULTS[name]
+    for dtype in fault.dtypes:
+        findings = findings_of(failure_of(fault.op, fault.kernel, dtypes=dtype))
+        assert findings & {(fault.tensor, "value"), (fault.tensor, "nonfinite")}, dtype
+
+
+@pytest.mark.parametrize("op", ["tanh", "gelu", "mul", "softmax", "matmul", "conv2d", "ctc_loss"])
+def test_one_percent_on_a_gradient_fails_even_in_bfloat16(op):
+    kernel = one_percent_off(rounded_once(TORCH_FUNCTIONS[op]))
+    findings = findings_of(failure_of(op, kernel, dtypes="bfloat16", level="quick"))
+    assert any(tensor.startswith("grad.") and symptom == "value" for tensor, symptom in findings)
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_zeros_never_pass_unless_they_are_the_answer(op):
+    from opcheck.backends.torch.kernels import KERNELS
+
+    def zeros(*args, **kwargs):
+        outputs = KERNELS[op](*args, **kwargs)
+        return [torch.zeros_like(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
+
+    if op == "zeros_like":
+        assert opcheck.check(op, zeros, level="quick")
+    else:
+        failure = failure_of(
+            op, zeros, dtypes="bfloat16" if op != "ctc_loss" else "float32", level="quick"
+        )
+        assert ("output", "value") in findings_of(failure)

@@ -1,0 +1,35 @@
+"""A backend's child process."""
+
+import os
+from contextlib import closing
+
+from opcheck.precision import Precision
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from opcheck.runner.process import BackendProcess
+from tests.helpers import cases
+
+
+def call_of(op):
+    return Evaluation(OPS[op], cases(op, "float32")[0], seed=0).call
+
+
+def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
+    source = backend_file('{"neg": lambda x: ctypes.PyDLL(None).sleep(600), "abs": torch.abs}')
+    with closing(BackendProcess(source, timeout=3)) as process:
+        trouble = process.execute(call_of("neg")).trouble
+        assert trouble.kind == "crash"
+        assert "hung for 3 s" in trouble.message
+        assert process.execute(call_of("abs")).trouble is None
+
+
+def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    body = (
+        "torch.backends.mkldnn.matmul.fp32_precision = 'bf16'\n"
+        "def environment(self): return {'pid': os.getpid(), 'threads': torch.get_num_threads()}"
+    )
+    with closing(BackendProcess(backend_file('{"matmul": torch.matmul}', body))) as process:
+        assert process.description.environment["pid"] != str(os.getpid())
+        assert process.description.environment["threads"] == "2"
+        assert process.execute(call_of("matmul")).precision == Precision()

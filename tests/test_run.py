@@ -1,0 +1,235 @@
+"""The command line and the pytest plugin, in real processes."""
+
+import shlex
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from opcheck.reference.ops import OPS
+from tests.test_known import ENTRY, SHIPPED, SHIPPED_FILE
+
+NEG = ("--op", "neg", "--dtype", "float32")
+SUITES = ("--pyargs", "opcheck.suites", "-q")
+EXAMPLES = Path(__file__).parents[1] / "examples"
+
+
+def test_the_default_run_is_clean_and_finds_the_layer_norm_bug(command):
+    run = command("opcheck", "run", "-n", 2)
+    assert run.status == 0, run.output
+    header, *results = run.lines
+    assert header["format"] == 1
+    assert header["plan"]["backends"] == ["torch-cpu"]
+    assert len({result["id"] for result in results}) == sum(header["plan"]["cases"].values())
+    assert {result["op"] for result in results if result["status"] == "pass"} == set(OPS)
+    assert all(
+        result.keys() >= {"id", "op", "backend", "dtype", "check", "status"} for result in results
+    )
+    assert sum(result["status"] == "inconclusive" for result in results) < len(results) / 100
+    assert any(
+        (result["op"], result["dtype"], finding["tensor"])
+        == ("layer_norm", "bfloat16", "grad.bias")
+        and finding["error"] > 0.4
+        for result in results
+        for finding in result.get("findings", ())
+    )
+    assert all(f"<th>{op}</th>" in run.page for op in OPS)
+
+    # Whatever was excused on this processor must be PyTorch's fault on this processor.
+    matched = {name for result in results for name in result.get("known", "").split()}
+    for script in {issue.script for issue in SHIPPED if issue.name in matched}:
+        proof = subprocess.run(
+            [sys.executable, SHIPPED_FILE.parent / script], capture_output=True, text=True
+        )
+        assert "AssertionError" in proof.stderr or proof.returncode < 0, script
+
+
+def test_a_failure_exits_1_and_its_rerun_command_shows_it_again(command, backend_file):
+    source = backend_file('{"neg": lambda x: print("hello") or -x - 1}')
+    run = command("opcheck", "run", "-b", source, "-b", "torch-cpu", "--seed", 7, *NEG)
+    assert run.status == 1
+    assert "FAILED" in run.output
+    assert "hello" not in run.output
+    assert {r["status"] for r in run.results if r["backend"] == "torch-cpu"} == {"pass"}
+    failed = run.results[0]
+    again = command(*shlex.split(failed["rerun"]))
+    assert again.status == 1
+    assert failed["findings"][0]["text"].splitlines()[0] in again.output
+    assert "hello" in again.output
+    assert "<float32 [5, 19] strides [19, 1]>" in again.output
+    assert command("opcheck", "repro", failed["id"], "-b", "torch-cpu").status == 0
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        ("run --op sofmax", "Nearest: softmax"),
+        ("run --op relu --op 'zzz*'", "unknown op 'zzz*'"),
+        ("run -b torch-gpu", "Nearest: torch-cpu"),
+        ("run --dtype flot32", "Nearest: float32"),
+        ("run --check parrity", "Nearest: parity"),
+        ("run --level ful", "Nearest: full"),
+        ("run --op exp --dtype int32", "exp has no cases in int32"),
+        ("run --op exp --check invalid", "exp has no cases for invalid"),
+        ("run -b torch-cuda", "torch-cuda cannot run here"),
+        ("run -b absent.py:Acme", "not a Python file"),
+        ("run -n lots", "-n takes auto"),
+        ("run --op neg --out reports/results.jsonl", "cannot write results"),
+        ("list op", "Nearest: ops"),
+        ("repro nonsense", "is no id"),
+        ("repro acme:parity:neg:float32:", "-b file.py:Class"),
+    ],
+)
+def test_bad_usage_exits_2_and_keeps_earlier_results(command, tmp_path, arguments, words):
+    earlier = tmp_path / "reports" / "results.jsonl"
+    earlier.parent.mkdir()
+    earlier.write_text("earlier")
+    run = command("opcheck", *shlex.split(arguments))
+    assert (run.status, earlier.read_text()) == (2, "earlier")
+    assert words in run.output
+    assert "Traceback" not in run.output
+
+
+@pytest.mark.parametrize(
+    ("options", "words"),
+    [
+        ({"ops": '{"sofmax": abs}'}, "Nearest: softmax"),
+        ({"ops": "{}", "name": "a b"}, "needs a `name`"),
+        ({"ops": "{}", "name": "torch-cpu"}, "its own name"),
+        ({"ops": "1 / 0"}, "ZeroDivisionError"),
+        ({"ops": "os._exit(9)"}, "exited with status 9"),
+    ],
+)
+def test_a_broken_backend_exits_2(command, backend_file, options, words):
+    run = command("opcheck", "run", "-b", backend_file(**options), *NEG)
+    assert run.status == 2
+    assert words in run.output
+
+
+def test_a_run_that_checked_nothing_is_not_green(command):
+    source = f"{EXAMPLES / 'acme.py'}:Acme"
+    run = command("opcheck", "run", "-b", source, "-b", "torch-cpu", *NEG)
+    assert run.status == 1
+    assert "nothing was checked on acme" in run.output
+    assert command("pytest", *SUITES, "--opcheck-backend", source, "-k", "neg").status == 1
+    run = command(
+        "opcheck", "run", "-b", source, "--op", "neg", "--op", "silu", "--dtype", "float16"
+    )
+    assert (run.status, run.statuses) == (0, {"pass", "unsupported"})
+
+
+def test_a_crash_costs_one_case(command, backend_file):
+    source = backend_file('{"neg": lambda x: ctypes.string_at(0) if x.shape == (5, 33) else -x}')
+    run = command("opcheck", "run", "-b", source, *NEG)
+    assert run.status == 1
+    [crashed] = [result for result in run.results if result["status"] != "pass"]
+    assert (crashed["status"], crashed["id"]) == ("crash", "acme:parity:neg:float32:rows=5,cols=33")
+    assert "Segmentation fault" in run.output
+    assert len(run.results) == run.lines[0]["plan"]["cases"]["neg:float32"]
+
+
+@pytest.mark.parametrize(("signal_name", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])
+def test_an_interrupted_run_keeps_its_results_and_exits_3(
+    command, backend_file, signal_name, workers
+):
+    # The kernel signals its own parent: the only process, or one xdist worker.
+    kernel = f"lambda x: os.kill(os.getppid(), signal.{signal_name}) or time.sleep(1)"
+    source = backend_file(f'{{"abs": torch.abs, "neg": {kernel}}}')
+    run = command("opcheck", "run", "-b", source, "--op", "abs", *NEG, "-n", workers)
+    assert run.status == 3
+    assert {result["op"] for result in run.results} == {"abs"}
+    assert "incomplete" in run.output
+    assert "not run" in run.page.partition("<tbody>")[2]
+
+
+def test_strict_and_known_issues_decide_the_exit_status(command, backend_file, tmp_path):
+    (tmp_path / "known.toml").write_text(ENTRY, encoding="utf-8")
+    source = backend_file('{"neg": lambda x: x * -0.99}', 'known_issues = "known.toml"')
+    run = command("opcheck", "run", "-b", source, *NEG)
+    assert run.status == 0
+    assert {(r["status"], r.get("known")) for r in run.results} == {
+        ("fail", "scaled"),
+        ("pass", None),
+    }
+    run = command("opcheck", "run", "--known", "known.toml", *NEG)
+    assert run.status == 1
+    assert "scaled no longer occurs" in run.output
+
+    source = backend_file('{"tanh": lambda x: x.tanh() * (1 + 2**-19)}')
+    selection = ("run", "-b", source, "--op", "tanh", "--dtype", "float32")
+    assert [command("opcheck", *selection, *extra).status for extra in ([], ["--strict"])] == [0, 1]
+
+
+def test_a_subclass_does_not_inherit_shipped_entries(command, tmp_path):
+    (tmp_path / "mine.py").write_text(
+        "from opcheck.backends.torch.shipped import TorchCpu\n"
+        "class Mine(TorchCpu):\n    name = 'mine'\n"
+    )
+    run = command("opcheck", "run", "-b", "mine.py:Mine", "--op", "pow", "--dtype", "float32")
+    assert (run.status, run.lines[0]["known"]) == (1, {})
+
+
+def test_a_backends_text_stays_text(command, backend_file):
+    body = 'def environment(self): return {"<b>": "[/bold]<i>\\udcff"}'
+    source = backend_file('{"neg": lambda x: int("<script>alert(1)</script>[/red]")}', body)
+    run = command("opcheck", "run", "-b", source, *NEG, PYTHONIOENCODING="ascii")
+    assert run.status == 1
+    assert "<script>alert(1)</script>[/red]" in run.output
+    assert "&lt;script&gt;" in run.page
+    assert not any(
+        text in run.page for text in ("<script", "<b>", "<i>", "http://", "https://", "src=")
+    )
+
+
+def test_the_folders_pytest_settings_are_ignored(command, tmp_path):
+    (tmp_path / "conftest.py").write_text("raise SystemExit('conftest was read')")
+    (tmp_path / "pytest.ini").write_text("[pytest]\naddopts = -k nothing --no-such-flag")
+    run = command("opcheck", "run", "--op", "abs", *NEG, "-n", 2, PYTEST_ADDOPTS="--no-such-flag")
+    assert (run.status, run.statuses) == (0, {"pass"})
+
+
+def test_pytest_gives_the_same_results_with_and_without_xdist(command):
+    def outcomes(run):
+        assert run.status == 0, run.output
+        return sorted((r["id"], r["status"], r.get("budget_used", 0)) for r in run.results)
+
+    front = outcomes(command("opcheck", "run", "--op", "*softmax", "--dtype", "float32"))
+    assert outcomes(command("pytest", *SUITES, "-k", "softmax and float32", "-n", 2)) == front
+    options = ("--opcheck-op", "*softmax", "--opcheck-dtype", "float32")
+    assert outcomes(command("pytest", *SUITES, *options)) == front
+
+
+def test_pytest_shows_failures_and_refuses_bad_usage(command, backend_file):
+    source = backend_file('{"neg": torch.abs}')
+    run = command("pytest", *SUITES, f"--opcheck-backend={source}", "-k", "neg", "-n", 2)
+    assert run.status == 1
+    assert "rerun: opcheck repro acme:parity:neg:" in run.output
+    for arguments, words in (
+        ((*SUITES, "--opcheck-op", "nag", "-n", 2), "Nearest: neg"),
+        ((*SUITES, "--opcheck-backend", "torch-cuda", "-n", 2), "cannot run here"),
+        (("--opcheck-op", "neg"), "no opcheck suite was collected"),
+    ):
+        run = command("pytest", *arguments)
+        assert run.status == pytest.ExitCode.USAGE_ERROR
+        assert words in run.output
+
+
+def test_an_unrelated_pytest_run_imports_nothing_heavy(command, tmp_path):
+    (tmp_path / "test_other.py").write_text(
+        "import sys, opcheck\n"
+        "def test_it(pytestconfig):\n"
+        "    assert pytestconfig.pluginmanager.has_plugin('opcheck.plugin')\n"
+        "    assert not {'torch', 'cupy', 'scipy', 'opcheck.runner'} & set(sys.modules)\n"
+    )
+    assert command("pytest", "-q").status == 0
+    assert not (tmp_path / "reports").exists()
+
+
+def test_lists_put_the_name_first(command):
+    def names(what):
+        return [line.split()[:2] for line in command("opcheck", "list", what).output.splitlines()]
+
+    assert [name for name, _ in names("ops")] == list(OPS)
+    assert [name for name, _ in names("checks")] == ["parity", "invalid"]
+    assert names("backends") == [["torch-cpu", "ready"], ["torch-cuda", "missing"]]
