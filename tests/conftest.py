@@ -69,3 +69,17 @@ def backend_file(tmp_path):
         return f"{tmp_path / 'acme.py'}:Acme"
 
     return write
+
+
+@pytest.fixture
+def matmul_flag():
+    """Sets a cuBLAS flag for one test. monkeypatch cannot undo these, as they are no attributes."""
+    before = {}
+
+    def set_flag(name, value):
+        before.setdefault(name, getattr(torch.backends.cuda.matmul, name))
+        setattr(torch.backends.cuda.matmul, name, value)
+
+    yield set_flag
+    for name, value in before.items():
+        setattr(torch.backends.cuda.matmul, name, value)

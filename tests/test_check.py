@@ -112,7 +112,7 @@ def test_each_symptom_fails(kernel, findings):
 def test_a_write_between_the_elements_of_state_fails():
     def kernel(x, mean, *args, **kwargs):
         y = F.batch_norm(x, mean, *args, **kwargs)
-        mean.as_strided((2,), (1,))[1] = 0
+        mean.data.as_strided((2,), (1,))[1] = 0
         return y
 
     failure = failure_of(
@@ -204,8 +204,8 @@ def test_a_hopeless_kernel_is_not_run_to_the_end():
     assert any("float32 cases" in key for key in failure.results.not_run)
 
 
-def test_precision_is_read_from_the_flags_and_they_are_left_alone(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_precision_is_read_from_the_flags_and_they_are_left_alone(matmul_flag):
+    matmul_flag("fp32_precision", "tf32")
     assert flags.read("cuda", "products", "float32") == opcheck.Precision(matmul_input="tf32")
     assert flags.read("cuda", "pointwise", "float32") == opcheck.Precision()
     assert flags.read("cuda", "products", "float16").partial_sums == "float16"

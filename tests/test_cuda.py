@@ -13,15 +13,15 @@ STRICT = opcheck.Precision()
 
 
 @pytest.mark.parametrize(("op", "kernel"), [("matmul", torch.matmul), ("conv2d", F.conv2d)])
-def test_real_tf32_passes_as_read_from_the_flags_and_fails_undeclared(monkeypatch, op, kernel):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_real_tf32_passes_as_read_from_the_flags_and_fails_undeclared(matmul_flag, op, kernel):
+    matmul_flag("fp32_precision", "tf32")
     assert opcheck.check(op, kernel, device="cuda", dtypes="float32")
     failure = failure_of(op, kernel, device="cuda", dtypes="float32", precision=STRICT)
     assert "behaves like TF32" in str(failure)
 
 
-def test_real_float16_accumulation_passes_as_read_and_fails_undeclared(monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "allow_fp16_accumulation", True)
+def test_real_float16_accumulation_passes_as_read_and_fails_undeclared(matmul_flag):
+    matmul_flag("allow_fp16_accumulation", True)
     assert opcheck.check("matmul", torch.matmul, device="cuda", dtypes="float16")
     failure = failure_of("matmul", torch.matmul, dtypes="float16", precision=STRICT, **ON_GPU)
     assert "behaves like a float16 accumulator" in str(failure)

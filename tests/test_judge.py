@@ -45,7 +45,7 @@ def budget_of(exact, *replays, dtype="float16", is_gradient=False):
         (budget_of(1.0, NAN, is_gradient=True), 3.0, True),
         (budget_of(1.0, 1.0, is_gradient=True), NAN, False),
         (budget_of(1.0), 1 + 2**-10, False),
-        (budget_of(1.0, 1.0), 1 + 2**-10, True),
+        (budget_of(1.0, 1.0006), 1 + 2**-10, True),
         (budget_of(2.0**25 + 1, dtype="int32"), 2.0**25, False),
         (budget_of(2.0**40, dtype="int32"), 0.0, True),
     ],

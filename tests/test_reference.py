@@ -56,9 +56,13 @@ def test_agrees_with_torch_in_float64(op):
     "op", [n for n, op in OPS.items() if op.result_dtype(cases(n)[0]) != "bool"]
 )
 def test_gradients_agree_with_finite_differences(op):
+    near_poles = OPS[op].spec.family in ("pointwise", "binary")
     rng, step, compared = np.random.default_rng(0), 1e-7, 0
     for case in tame_cases(op):
-        small = sum(operand.size for operand in case.operands.values()) < 1500
+        # Among many elements, one is bound to lie within a step of a pole or a jump.
+        small = max(operand.size for operand in case.operands.values()) < (
+            200 if near_poles else 1500
+        )
         if not small or case.values != "normal" or OPS[op].result_dtype(case) != "float64":
             continue
         buffers = Evaluation(OPS[op], case, seed=2).inputs

@@ -6,6 +6,7 @@ from importlib.resources import files
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -41,7 +42,8 @@ def rounded_once(function: Kernel) -> Kernel:
                 return pairs[-1][1]
             return value
 
-        result = function(*map(widen, args), **{k: widen(v) for k, v in kwargs.items()})
+        wide_args = [widen(value) for value in args]
+        result = function(*wide_args, **{name: widen(value) for name, value in kwargs.items()})
         for narrow, wide in pairs:
             if not narrow.requires_grad and not torch.equal(
                 narrow.double().nan_to_num(), wide.nan_to_num()
@@ -89,7 +91,8 @@ def sequential_sum(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
     """NumPy's cumsum adds one by one in the given type, the least accurate sound order."""
     total = x.sum(dim, keepdim)
     if isinstance(dim, int) and x.numel() and x.ndim:
-        last = x.detach().cpu().numpy().cumsum(dim).take([-1], dim)
+        with np.errstate(all="ignore"):
+            last = x.detach().cpu().numpy().cumsum(dim).take([-1], dim)
         return _with_value(total, torch.from_numpy(last).reshape(total.shape).to(x.device))
     return total
 

@@ -7,12 +7,12 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
-from opcheck.case import LEVELS, ORDINARY, UPSTREAM, Case, Operand, leaves
+from opcheck.case import LEVELS, ORDINARY, UPSTREAM, Case
 from opcheck.cases.cover import cover
 from opcheck.cases.space import Point, Size, Space
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, FILLED, VIEWS
-from opcheck.dtypes import FLOATS
+from opcheck.dtypes import FLOATS, Shape
 
 Factors = Mapping[str, Sequence[Any]]
 
@@ -178,11 +178,15 @@ class _Techniques:
             elif factor > 1:
                 scaled = {name: n | 1 for name, n in scaled.items()}
             scaled = {name: min(n, sizes[name].most) for name, n in scaled.items()}
-            case = self.case(point | scaled)
-            operands = leaves(case.arguments, Operand) if case else ()
-            largest = max((operand.size for _, operand in operands), default=0)
+            shapes = self.shapes(point | scaled)
+            largest = max(map(math.prod, shapes), default=0)
             if largest >= elements or math.prod(scaled.values()) >= most_volume:
-                return point | scaled
+                # A size that these options leave unused stays usual.
+                return point | {
+                    name: n
+                    for name, n in scaled.items()
+                    if self.shapes(point | scaled | {name: sizes[name].usual}) != shapes
+                }
             if all(n == sizes[name].most for name, n in scaled.items()):
                 return point  # no size reaches the operands here, as at rank 0
             factor *= 1.1
@@ -219,6 +223,10 @@ class _Techniques:
 
         # Each dtype gets other rows, so that together they reach more triples.
         return [row | held for row in cover(free, effective, f"{key} {self.dtype}", crosses)]
+
+    def shapes(self, point: Point) -> list[Shape]:
+        case = self.case(point)
+        return [operand.shape for operand in case.operands.values()] if case else []
 
     def case(self, point: Point) -> Case | None:
         return self.space.case("", self.dtype, point)

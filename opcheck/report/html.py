@@ -28,7 +28,9 @@ class Cell:
     @property
     def label(self) -> str:
         labels = list(counted(self.results))
-        if len(self.results) < self.planned and not {"crash", "fail"} & set(labels):
+        if labels and labels[0] in ("crash", "fail"):
+            return labels[0]
+        if len(self.results) < self.planned:
             return NOT_RUN
         if not checked_something(self.results):
             return "inconclusive" if "inconclusive" in labels else "unsupported"

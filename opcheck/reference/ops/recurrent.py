@@ -225,5 +225,6 @@ def lstm(
     clip: tuple[float, float] | None = None,
     clip_nan: bool = False,
 ) -> States:
+    assert weights[1].shape[1] == (proj_size or weights[1].shape[0] // 4), "proj_size must fit"
     shared = (num_layers, bidirectional, batch_first, lengths, dropout)
     return _unrolled(partial(_lstm_cell, clip, clip_nan), input, weights, biases, (h0, c0), *shared)
