@@ -41,7 +41,8 @@ def time_check(op: str, dtype: str) -> tuple[float, float]:
     try:
         opcheck.check(op, kernel, dtypes=dtype)
     except opcheck.CheckFailed as failure:
-        assert not any("cases" in key for key in failure.results.not_run), (op, dtype)
+        if any("cases" in key for key in failure.results.not_run):
+            raise  # it stopped early, so its time says nothing
     ours = perf_counter() - start
     calls = list(calls_of(op, dtype, 0, lambda case: True))
     start = perf_counter()

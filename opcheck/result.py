@@ -34,8 +34,7 @@ class Status(StrEnum):
 class Finding:
     """One thing wrong with one tensor.
 
-    error: the largest, relative to the exact element, the tensor's median size or 1 (the size of
-    ordinary inputs), whichever is greatest. A known issue's ceiling bounds it.
+    error: the largest relative error, which a known issue's ceiling bounds.
     """
 
     tensor: str

@@ -8,6 +8,7 @@ from opcheck.result import Finding
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
 _COINCIDENCE = 0.01
+_FEW = 16
 
 
 def described(name: str, got: Array, budget: Budget, measure: Measure) -> Finding:
@@ -42,8 +43,11 @@ def located(wrong: Array, adjective: str = "wrong") -> str:
 
 def _relative_error(error: Array, exact: Array, among: Array) -> float:
     size = np.abs(np.where(np.isfinite(exact), exact, 0))
+    nonzero = size[size > 0]
     with np.errstate(all="ignore"):
-        relative = np.abs(error) / np.maximum(size, max(float(np.median(size)), 1))
+        typical = float(np.median(nonzero)) if nonzero.size else 0
+        # A few sums can all cancel by chance, so there the size of ordinary inputs stands in.
+        relative = np.abs(error) / np.maximum(size, max(typical, nonzero.size < _FEW))
     return float(f"{min(np.nan_to_num(relative[among]).max(), MOST):.3g}")
 
 

@@ -152,7 +152,9 @@ def _issue(entry: dict[str, Any], op_names: list[str], shipped: bool) -> KnownIs
         raise UsageError(f"add {' and '.join(absent)}")
     issue = KnownIssue(**values, shipped=shipped)
     if not re.fullmatch(r"[\w.-]+", issue.name):
-        raise UsageError(f"write the name {issue.name!r} with letters, digits, '-', '_' and '.'")
+        raise UsageError(
+            f"write the name {issue.name!r} as one word: letters, digits, '-', '_', '.'"
+        )
     for pattern in issue.ops:
         if not any(fnmatchcase(name, pattern) for name in op_names):
             raise unknown("op", pattern, op_names)

@@ -1,4 +1,4 @@
-"""cuDNN batch_norm on channels-last data loses the device if a parameter starts at an odd offset."""
+"""cuDNN batch_norm on channels-last data loses the device if a parameter has an odd offset."""
 
 import torch
 import torch.nn.functional as F

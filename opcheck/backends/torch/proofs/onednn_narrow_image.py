@@ -8,7 +8,7 @@ import torch.nn.functional as F
 
 
 def wrong_elements(conv, input_shape, weight_shape, **options):
-    """In the output and the weight gradient. Whole numbers this small leave no room for rounding."""
+    """In the output and the weight gradient. Whole numbers this small are not rounded."""
     results = []
     for dtype in (torch.bfloat16, torch.float64):
         torch.manual_seed(0)
