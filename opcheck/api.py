@@ -93,13 +93,9 @@ def check(
     if reason := backend.missing():
         raise UsageError(f"cannot check on {device}: {reason}")
 
-    usual = check.__kwdefaults__ or {}
     settings = {"device": str(device), "level": level, "seed": seed, "precision": precision}
     settings |= {"gradients": gradients, "checks": checks and plan.checks, "extensions": extensions}
-    repeated = "".join(f", {k}={v!r}" for k, v in settings.items() if v != usual[k])
-    repeated = repeated.replace("=Precision", "=opcheck.Precision")
-    name = getattr(kernel, "__name__", "")
-    call = f"opcheck.check({op!r}, {name if name.isidentifier() else 'kernel'}{repeated}"
+    call = _opening_of_call(op, kernel, settings)
     description = replace(describe(backend), extensions=extensions)
     subject = Subject(
         backend.name,
@@ -124,6 +120,16 @@ def check(
         _run_until_decided(cases, subject, plan, results)
     _raise_unless_clean(op, plan, subject, results, saw_all=where is None and gradients)
     return results
+
+
+def _opening_of_call(op: str, kernel: Callable[..., Any], settings: dict[str, Any]) -> str:
+    """This call as source text, with its unusual settings and no closing bracket."""
+    defaults, name = check.__kwdefaults__ or {}, getattr(kernel, "__name__", "")
+    words = [repr(op), name if name.isidentifier() else "kernel"]
+    for key, value in settings.items():
+        if value != defaults[key]:
+            words.append(f"{key}={'opcheck.' if key == 'precision' else ''}{value!r}")
+    return f"opcheck.check({', '.join(words)}"
 
 
 def _names(argument: str, given: Any) -> list[str]:

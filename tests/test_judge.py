@@ -1,5 +1,7 @@
 """The statuses, the budget's rules at non-finite values, and the words of a failure."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -8,6 +10,8 @@ import torch.nn.functional as F
 import opcheck
 from benchmarks.kernels.faulty import FAULTS, forward_by
 from benchmarks.kernels.sound import rounded_once
+from opcheck.backends.torch.shipped import TorchCpu
+from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.judge.budget import Budget
 from opcheck.judge.wording import located
@@ -167,3 +171,17 @@ def test_errors_are_located(index, words):
     wrong = np.zeros((300, 10), bool)
     wrong[index] = True
     assert located(wrong).replace(", all in rows 0 to 294", "").endswith(words)
+
+
+@pytest.mark.parametrize(
+    ("left_out", "finding"),
+    [("gradients", ("grad.input", "missing")), ("state", ("running_var", "value"))],
+)
+def test_a_backend_cannot_pass_by_leaving_tensors_out(left_out, finding):
+    class Forgetful(TorchCpu):
+        def execute(self, call):
+            return replace(super().execute(call), **{left_out: {}})
+
+    trial = trial_of("batch_norm", "float32", "")
+    assert parity.run(trial, TorchCpu()).status == "pass"
+    assert finding in {(f.tensor, f.symptom) for f in parity.run(trial, Forgetful()).findings}

@@ -47,11 +47,17 @@ def _comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Arra
         return {}, [Finding("forward", "missing", text)]
     tensors: dict[str, Array | None] = dict(zip(names, outcome.outputs, strict=True))
     answer, findings = {}, []
-    for name, base in outcome.state.items():
-        tensors[name] = reference.inputs[name].view(base)
-        if _written_between(reference.inputs[name], base):
-            findings.append(Finding(name, "side-effect", "memory between its elements was written"))
-    tensors |= {GRADIENT + name: gradient for name, gradient in outcome.gradients.items()}
+    # The call says what must come back, so that a backend cannot pass by leaving something out.
+    shapes_fit = [y.shape for y in outcome.outputs] == [g.shape for g in reference.call.upstream]
+    for name, buffer in reference.inputs.items():
+        if buffer.is_state:
+            base = outcome.state.get(name, buffer.base)
+            tensors[name] = buffer.view(base)
+            if _written_between(buffer, base):
+                text = "memory between its elements was written"
+                findings.append(Finding(name, "side-effect", text))
+        elif buffer.needs_gradient and shapes_fit and not outcome.trouble:
+            tensors[GRADIENT + name] = outcome.gradients.get(name)
 
     for name, got in tensors.items():
         shape, dtype = reference.shape(name), reference.dtypes[name]

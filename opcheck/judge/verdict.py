@@ -97,11 +97,7 @@ class Judge:
         return measure.used <= 1 and telling
 
     def _settle(
-        self,
-        name: str,
-        got: Array,
-        precision: Precision,
-        slack: float = 1,
+        self, name: str, got: Array, precision: Precision, slack: float = 1
     ) -> tuple[Budget, Measure]:
         for batches in (1, _ALL_BATCHES):
             budget = self._budget(name, precision, slack, batches)
