@@ -11,7 +11,8 @@ from tests.helpers import cases
 
 
 def call_of(op):
-    return Evaluation(OPS[op], cases(op, "float32")[0], seed=0).call
+    # Forward only: a process's first backward pass spends seconds on imports.
+    return Evaluation(OPS[op], cases(op, "float32")[0].forward_only(), seed=0).call
 
 
 def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
@@ -20,6 +21,7 @@ def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
         trouble = process.execute(call_of("neg")).trouble
         assert trouble.kind == "crash"
         assert "hung for 3 s" in trouble.message
+        assert "acme.py" in trouble.message
         assert process.execute(call_of("abs")).trouble is None
 
 

@@ -17,7 +17,7 @@ THREADS = 2
 TIMEOUT = 120.0
 _START_TIMEOUT = 600.0
 _GRACE = 10.0
-_LOG_TAIL = 1500
+_EXCERPT = 1000
 _PROGRAM = "import sys; from opcheck.runner.child import main; main(*sys.argv[1:])"
 
 
@@ -120,4 +120,7 @@ class BackendProcess:
             cause = f"the process died: {signal.strsignal(-code)}"
         else:
             cause = f"the process exited with status {code}"
-        return f"{cause}\n{output[-_LOG_TAIL:]}".strip()
+        # faulthandler puts the innermost frame first, where a traceback puts it last.
+        printed, marker, stack = output.rpartition("(most recent call first):")
+        excerpt = printed[-_EXCERPT:] + marker + stack[:_EXCERPT] if marker else output[-_EXCERPT:]
+        return f"{cause}\n{excerpt}".strip()
