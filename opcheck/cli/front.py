@@ -35,8 +35,7 @@ def run_suites(
     try:
         record = session.begin(plan.items)
         for subject in session.subjects:
-            facts = ", ".join(f"{k} {v}" for k, v in subject.description.environment.items())
-            print(f"{subject.description.name}: {facts}", flush=True)
+            print(f"{subject.description.name}: {subject.description.facts}", flush=True)
         options = {**selection, "backend": [subject.source for subject in session.subjects]}
         options |= {"level": [plan.level], "seed": [str(plan.seed)]}
         arguments = [
@@ -106,14 +105,12 @@ def _progress(session: Session, record: Record) -> Iterator[None]:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        task = bar.add_task("", total=record.planned)
+        task, done, failed = bar.add_task("", total=record.planned), 0, 0
 
         def advance(record: Record) -> None:
-            nonlocal last_logged
-            done, failed = (
-                len(record.results),
-                sum(r.fails(session.plan.strict) for r in record.results if r.findings),
-            )
+            nonlocal done, failed, last_logged
+            failed += sum(result.fails(session.plan.strict) for result in record.results[done:])
+            done = len(record.results)
             bar.update(task, completed=done, description=f"{failed} failed" if failed else "")
             if not console.is_terminal and monotonic() - last_logged > _LOG_EVERY_SECONDS:
                 last_logged = monotonic()

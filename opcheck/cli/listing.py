@@ -26,8 +26,7 @@ def _backends() -> Rows:
     for process in [BackendProcess(name) for name in installed()]:
         with closing(process):
             try:
-                facts = process.description.environment.items()
-                rows.append((process.source, "ready", ", ".join(f"{k} {v}" for k, v in facts)))
+                rows.append((process.source, "ready", process.description.facts))
             except UsageError as error:
                 rows.append((process.source, "missing", str(error).strip().splitlines()[-1]))
     return rows

@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from opcheck.report.known import KnownIssue
-from opcheck.result import Result, Status, checked_something
+from opcheck.result import Result, checked_something
 
 CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
 KNOWN = "known"
@@ -17,7 +17,7 @@ _SHOWN = 8
 
 
 def label_of(result: Result) -> str:
-    return KNOWN if result.known and result.status is not Status.PASS else result.status.value
+    return KNOWN if result.known else result.status.value
 
 
 def counted(results: Iterable[Result]) -> dict[str, int]:

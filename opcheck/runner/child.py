@@ -21,6 +21,10 @@ class Description:
     environment: dict[str, str]
     known_issues: Path | None
 
+    @property
+    def facts(self) -> str:
+        return ", ".join(f"{key} {value}" for key, value in self.environment.items())
+
 
 def describe(backend: Backend) -> Description:
     environment = {str(key): str(value) for key, value in backend.environment().items()}
