@@ -1,6 +1,7 @@
 """`opcheck.check`: one function against the catalogue, in the caller's process."""
 
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import closing
 from dataclasses import replace
 from fnmatch import fnmatchcase
 from os import PathLike
@@ -23,6 +24,7 @@ from opcheck.runner.subjects import Subject
 
 # A failing case costs several times a passing one, and by now the verdict is in.
 _ENOUGH_FAILURES = 12
+_OF_GRADIENTS = ("modes", "second")
 _ADVICE = (
     "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
     "where=. To accept a fault for now, list it in a file given as known=."
@@ -66,7 +68,8 @@ def check(
     known: a known-issues file.
     where: keeps the cases for which it is true, or whose id matches it as a glob.
     gradients: False for a kernel that has no backward pass.
-    checks: by default those that are safe in the caller's process, which leaves out "invalid".
+    checks: by default those that are safe in the caller's process, which leaves out "invalid"
+        and "large".
     extensions: also make the calls that go beyond PyTorch's signature.
     strict: `imprecise` results fail too.
     """
@@ -145,7 +148,7 @@ def _selected(
 ) -> list[tuple[str, Case]]:
     cases = plan.cases(item)
     if not gradients:
-        forward = ((name, case.forward_only()) for name, case in cases)
+        forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
         cases = list({(name, case.id): (name, case) for name, case in forward}.values())
     if isinstance(where, str):
         return [(name, case) for name, case in cases if fnmatchcase(case.id, where)]
@@ -156,12 +159,14 @@ def _run_until_decided(
     cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
 ) -> None:
     failures = 0
-    for done, result in enumerate(run_cases(cases, [subject], plan.seed), start=1):
-        results.append(result)
-        failures += result.fails(plan.strict)
-        if (failures == _ENOUGH_FAILURES or result.status == "crash") and done < len(cases):
-            results.not_run[f"{len(cases) - done} {result.dtype} cases"] = "mend the failures first"
-            return
+    with closing(run_cases(cases, [subject], plan.seed)) as running:
+        for done, result in enumerate(running, start=1):
+            results.append(result)
+            failures += result.fails(plan.strict)
+            if (failures == _ENOUGH_FAILURES or result.status == "crash") and done < len(cases):
+                left = f"{len(cases) - done} {result.dtype} cases"
+                results.not_run[left] = "mend the failures first"
+                return
 
 
 def _raise_unless_clean(
@@ -176,5 +181,7 @@ def _raise_unless_clean(
         )
         raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
     left_out = [item for item in catalogue() if item not in plan.items]
-    if saw_all and (unmatched := stale(subject.known_issues, results, plan.level, left_out)):
+    if saw_all and (
+        unmatched := stale(subject.known_issues, results, plan.level, plan.checks, left_out)
+    ):
         raise CheckFailed(f"{op}: " + "\n".join(map(stale_text, unmatched)), results)

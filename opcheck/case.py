@@ -8,14 +8,34 @@ from typing import Any, Literal, TypeVar
 
 from numpy.random import Generator
 
-from opcheck.dtypes import Array, Shape
+from opcheck.dtypes import FLOATS, Array, Shape
+from opcheck.tiling import Large
 
 LEVELS = ("quick", "standard", "full")
 ORDINARY = "normal"
 UPSTREAM = "upstream"
+TWO_DEVICES = "two_devices"
+
+# How a case takes gradients. docs/ops.md describes the modes.
+ON, OFF, SECOND = "on", "off", "second"
+WRITE, ACCUMULATE, REPEAT = "write", "accumulate", "repeat"
+MODES = (ON, OFF, SECOND, WRITE, ACCUMULATE, REPEAT)
+WITHOUT, ONLY = "without_", "only_"
+REPEATED_CALLS = 3
+
+CSR, ROWS, DENSE = "csr", "rows", "dense"
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """storage: CSR, or ROWS for whole rows. power_law: a few rows hold most of the entries."""
+
+    storage: str
+    density: float
+    power_law: bool = False
 
 
 @dataclass(frozen=True)
@@ -25,6 +45,10 @@ class Operand:
     role: "data" takes the case's hard values, "parameter" keeps ordinary ones, "state" is
         updated by the op, and "constant" gets no gradient.
     prepare: turns the drawn values into the final ones, for operands with structure.
+    coarse: its ordinary values are -1, 0 and 1, so that many are zero or equal.
+    learns: False for data or a parameter that gets no gradient.
+    updated: the op writes it, though it is data.
+    shard: which device holds it, counting round those that the backend has.
     """
 
     shape: Shape
@@ -34,10 +58,19 @@ class Operand:
     domain: tuple[float, float] = (-math.inf, math.inf)
     prepare: Callable[[Array, Generator], Array] | None = None
     on_host: bool = False
+    coarse: bool = False
+    learns: bool = True
+    updated: bool = False
+    shard: int = 0
+    sparse: Sparsity | None = None
 
     @property
     def size(self) -> int:
         return math.prod(self.shape)
+
+    @property
+    def is_state(self) -> bool:
+        return self.updated or self.role == "state"
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +82,8 @@ class Case:
     extension: the call goes beyond PyTorch's signature.
     may_refuse: an error is as good as a right answer, as with mixed dtypes.
     invalid: names what is wrong with a call that must raise.
+    gradients: one of MODES, or WITHOUT or ONLY and an argument's name.
+    identity: names another way to the same answer.
     """
 
     op: str
@@ -58,33 +93,52 @@ class Case:
     arguments: Arguments
     values: str = ORDINARY
     layouts: Mapping[str, str] = field(default_factory=dict)
-    gradients: bool = True
+    gradients: str = ON
     extension: bool = False
     may_refuse: bool = False
     invalid: str | None = None
+    identity: str | None = None
+    large: Large | None = None
 
     @cached_property
     def id(self) -> str:
         words = [f"{name}={label(self.params[name])}" for name in self.changed]
         words += [f"values={self.values}"] if self.values != ORDINARY else []
         words += [f"{name}@{layout}" for name, layout in sorted(self.layouts.items())]
-        words += [] if self.gradients else ["gradients=off"]
+        words += [] if self.gradients == ON else [f"gradients={self.gradients}"]
         words += [f"invalid={self.invalid}"] if self.invalid else []
+        words += [f"identity={self.identity}"] if self.identity else []
+        words += [f"large={self.large.name}"] if self.large else []
         return f"{self.op}:{self.dtype}:{','.join(words)}"
 
-    @property
+    @cached_property
     def operands(self) -> dict[str, Operand]:
         return dict(leaves(self.arguments, Operand))
 
+    @cached_property
+    def learning(self) -> list[str]:
+        """The operands that get a gradient."""
+        return [name for name, operand in self.operands.items() if self._learns(name, operand)]
+
+    def _learns(self, name: str, operand: Operand) -> bool:
+        argument, mode = name.partition(".")[0], self.gradients
+        if mode in (OFF, WITHOUT + argument) or (mode.startswith(ONLY) and mode != ONLY + argument):
+            return False
+        if (operand.dtype or self.dtype) not in FLOATS:
+            return False
+        if self.large and not self.large.tiling.of(name):
+            return False
+        return operand.learns and operand.role in ("data", "parameter")
+
     def forward_only(self) -> "Case":
         layouts = {name: layout for name, layout in self.layouts.items() if name != UPSTREAM}
-        return replace(self, gradients=False, layouts=layouts)
+        return replace(self, gradients=OFF, layouts=layouts)
 
 
 def label(value: object) -> str:
     """An option's value as it appears in an id, which a shell must leave alone."""
     if isinstance(value, tuple):
-        return "x".join(label(part) for part in value)
+        return "x".join(label(part) for part in value) or "empty"
     return str(value).lower()
 
 

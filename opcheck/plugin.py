@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 SESSION = pytest.StashKey["Session"]()
 _ITEM_RUN = pytest.StashKey["ItemRun"]()
 # Under xdist the controller sees only node ids.
-_NODE_ID = re.compile(r"::test_opcheck_op\[(\w+)-(\w+)\]$")
+_NODE_ID = re.compile(r"::test_opcheck_op\[(\w+)-(\w+)(?:-\d+of\d+)?\]$")
 _REPEATABLE = {
     "backend": "a backend's name, or file.py:Class (default: the GPU's, or else torch-cpu)",
     "op": "an op's name or a glob (default: all)",
@@ -48,8 +48,9 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "opcheck_item" in metafunc.fixturenames:
-        items = _session(metafunc.config).plan.items
-        metafunc.parametrize("opcheck_item", items, ids="-".join, indirect=True)
+        workers = getattr(metafunc.config, "workerinput", {}).get("workercount", 1)
+        shares = _session(metafunc.config).plan.dealt(workers)
+        metafunc.parametrize("opcheck_item", shares, ids=str, indirect=True)
 
 
 @pytest.fixture

@@ -1,16 +1,19 @@
 """The verdict on one case, for one backend and one check."""
 
-from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
-from typing import Any
+from typing import Any, Self
 
 GRADIENT = "grad."
+SECOND_GRADIENT = GRADIENT * 2
 SYMPTOMS = (
     "value",
     "nonfinite",
     "shape",
     "dtype",
+    "storage",
+    "randomness",
     "missing",
     "side-effect",
     "exception",
@@ -45,10 +48,17 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
+    """diagnose: gives the opening of the note. It is costly, so a known failure goes without."""
+
     status: Status
     budget_used: float | None = None
     findings: tuple[Finding, ...] = ()
     note: str | None = None
+    diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
+
+    def diagnosed(self, wanted: bool = True) -> Self:
+        lines = [self.diagnose() if self.diagnose and wanted else None, self.note]
+        return replace(self, note="\n".join(filter(None, lines)) or None, diagnose=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -58,6 +68,7 @@ class Result(Verdict):
     backend: str
     dtype: str
     check: str
+    kernel: str | None = None
     known: str | None = None
     rerun: str | None = None
 

@@ -1,3 +1,6 @@
+from dataclasses import replace
+from types import SimpleNamespace
+
 import pytest
 
 import opcheck
@@ -7,6 +10,10 @@ from opcheck.reference.ops import OPS
 
 def cases(op, dtype="float64", level="quick"):
     return cases_of(OPS[op].space, op, dtype, level)
+
+
+def on_kernel(backend, kernel):
+    return SimpleNamespace(execute=lambda call: backend.execute(replace(call, kernel=kernel)))
 
 
 def failure_of(op, kernel, **options):

@@ -10,13 +10,17 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from opcheck.case import substituted
 from opcheck.cases.cover import cover
 from opcheck.cases.data import input_buffers
 from opcheck.cases.generate import cases_of, ladder
 from opcheck.cases.space import Option, Size
 from opcheck.cases.views import FILLED, REPEATING, VIEWS, applies, laid_out
+from opcheck.checks import CHECKS
+from opcheck.checks.trial import Trial
 from opcheck.dtypes import FORMATS, narrowed, widened
 from opcheck.errors import UsageError
+from opcheck.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.plan import parse_id
@@ -80,10 +84,13 @@ def test_a_ladder_has_its_rungs():
 
 @pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
 def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
-    for case in cases(op, "float16", "full") + OPS[op].space.invalid_cases(op, "float16"):
-        result_id = f"torch-cpu:{'invalid' if case.invalid else 'parity'}:{case.id}"
+    every = [
+        (n, case) for n, check in CHECKS.items() for case in check.cases(OPS[op], "float16", "full")
+    ]
+    for check, case in every:
+        result_id = f"torch-cpu/native:{check}:{case.id}"
         assert shlex.quote(result_id) == result_id
-        parsed = parse_id(result_id)[2]
+        parsed = parse_id(result_id).case
         assert (parsed.id, parsed.params, parsed.layouts) == (case.id, case.params, case.layouts)
 
 
@@ -117,27 +124,80 @@ def test_a_layout_in_an_id_is_really_there(op):
     assert seen == {*VIEWS, FILLED}
 
 
+# These change no value: they show in the checks of storage, of masks and of invalid calls.
+BESIDE_VALUES = {"sparse", "axes", "dropout_p", "error_if_nonfinite"}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_each_optional_argument_changes_the_reference_somewhere(op):
+    parameters = OPS[op].spec.signature.parameters.values()
+    defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
+    idle = defaults.keys() - BESIDE_VALUES
+    for case in cases(op, "float16", "standard") if idle else ():
+        for name in idle & case.arguments.keys():
+            without = replace(case, arguments=case.arguments | {name: defaults[name]})
+            if case.arguments[name] != defaults[name] and answers(op, case) != answers(op, without):
+                idle.remove(name)
+    assert not idle
+
+
 @pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
-def test_each_scalar_argument_changes_the_reference_somewhere(op):
-    """Leaving out an argument that a case passes must give another answer in some case."""
-    defaults = {name: p.default for name, p in OPS[op].spec.signature.parameters.items()}
-    idle = {}
-    for case in cases(op, "float64", "standard"):
-        for name, value in case.arguments.items():
-            optional = isinstance(defaults[name], bool | int | float | str)
-            if optional and value != defaults[name] and idle.get(name, True):
-                without = replace(case, arguments=case.arguments | {name: defaults[name]})
-                idle[name] = answers(op, case) == answers(op, without)
-    assert not any(idle.values()), idle
+def test_each_option_value_makes_another_call(op):
+    for name, option in OPS[op].space.options.items():
+        for value in option.crossed[1:] + option.apart:
+            pairs = (
+                (case, OPS[op].space.case(op, dtype, {**case.params, name: option.usual}))
+                for dtype in ("float16", *OPS[op].spec.dtypes)
+                for case in cases(op, dtype, "standard")
+                if case.params[name] == value
+            )
+            assert any(usual is None or made(case) != made(usual) for case, usual in pairs), (
+                name,
+                value,
+            )
+
+
+def made(case):
+    """The arguments and their data, with the same random numbers for every case."""
+    buffers = input_buffers(replace(case, changed=(), layouts={}, values="normal"), 0)
+    data = {n: (b.shape, b.base.tobytes(), b.on_host, b.shard) for n, b in buffers.items()}
+    return repr(substituted(case.arguments, data))
 
 
 def answers(op, case):
     evaluation = Evaluation(OPS[op], case, 0)
-    names = [*OPS[op].spec.outputs, *(n for n, b in evaluation.inputs.items() if b.is_state)]
     try:
+        names = [*evaluation.outputs, *(n for n, b in evaluation.inputs.items() if b.is_state)]
+        # Only these leave the outputs alone, and they bring no operand that would shift the data.
+        names += ["grad.weight"] if OPS[op].spec.family == "lookup" else []
         return [(evaluation.shape(name), evaluation.exact(name).tobytes()) for name in names]
-    except (ValueError, IndexError, AssertionError):
+    except (ValueError, IndexError, AssertionError, TypeError):
         return "the tensors no longer fit"
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op):
+    refused = 0
+    for case in cases(op, "bfloat16") + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
+        trial = Trial(OPS[op], case, 0)
+        reference = trial.evaluation
+        names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]
+        names += [f"grad.{name}" for name in case.learning if reference.call.upstream]
+        for name in names[:3] + names[-1:]:
+            exact, dtype = reference.exact(name), reference.dtype(name)
+            # A float64 residue of terms that cancel is as good as zero.
+            sure = np.isfinite(exact) & (np.abs(exact) < 1e15)
+            for idle in (np.zeros(exact.shape), reference.untouched(name)):
+                if (
+                    idle is None
+                    or np.abs(widened(narrowed(exact[sure], dtype)) - idle[sure]).max(initial=0)
+                    < 1e-9
+                ):
+                    continue
+                verdict = trial.judge.verdict({name: idle}, Precision())
+                assert verdict.status in ("fail", "inconclusive"), (case.id, name)
+                refused += verdict.status == "fail"
+    assert refused >= 10 or op == "zeros_like"
 
 
 def test_a_new_option_renames_no_case_and_changes_no_data():
@@ -188,6 +248,12 @@ def test_full_holds_every_finite_16_bit_value(dtype, count):
         ("b:parity:relu:float32:other@stepped", "cannot take that layout"),
         ("b:parity:conv1d:float32:stride=2,padding=same", "makes no valid call"),
         ("b:invalid:add:float32:", "invalid=NAME"),
+        ("b:parity:add:float32:gradients=second", "do not go with the check parity"),
+        ("b:modes:add:float32:gradients=without_othr", "Nearest: without_other"),
+        ("b:random:add:float32:", "add is not random"),
+        ("b:identities:gru:float32:identity=alone", "needs lengths=ragged"),
+        ("b:identities:add:float32:identity=alone", "unknown identity"),
+        ("b:large:add:float16:large=33_bits", "unknown large case"),
     ],
 )
 def test_bad_ids_are_refused(result_id, words):

@@ -19,10 +19,11 @@ def test_it_returns_the_results_and_what_was_not_run():
     results = opcheck.check(
         "maximum", torch.maximum, dtypes=[torch.float32, "int32"], level="quick"
     )
-    assert {(r.op, r.check, r.status) for r in results} == {("maximum", "parity", "pass")}
+    assert {(r.op, r.status) for r in results} == {("maximum", "pass")}
+    assert {result.check for result in results} == {"parity", "modes", "second"}
     assert {result.dtype for result in results} == {"float32", "int32"}
-    assert set(results.not_run) == {"invalid", "extensions"}
-    assert re.fullmatch(r"<\d+ pass; not run: invalid, extensions>", repr(results))
+    assert set(results.not_run) == {"invalid", "large", "extensions"}
+    assert re.fullmatch(r"<\d+ pass; not run: invalid, large, extensions>", repr(results))
 
 
 def test_extensions_run_on_request():

@@ -185,3 +185,12 @@ def test_a_backend_cannot_pass_by_leaving_tensors_out(left_out, finding):
     trial = trial_of("batch_norm", "float32", "")
     assert parity.run(trial, TorchCpu()).status == "pass"
     assert finding in {(f.tensor, f.symptom) for f in parity.run(trial, Forgetful()).findings}
+
+
+def test_a_budget_that_no_update_would_pass_is_inconclusive():
+    trial = trial_of("sgd", "bfloat16", "tensors=1,steps=1,momentum=0")
+    trial = Trial(
+        OPS["sgd"], replace(trial.case, arguments=trial.case.arguments | {"lr": 2**-12}), 0
+    )
+    verdict = trial.judge.verdict({"params.0": trial.evaluation.untouched("params.0")}, Precision())
+    assert (verdict.status, verdict.note[:9]) == ("inconclusive", "no update")

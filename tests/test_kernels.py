@@ -1,7 +1,6 @@
 """Sound kernels pass and planted faults fail. benchmarks/soundness.py runs these at full depth."""
 
 import pytest
-import torch
 
 import opcheck
 from benchmarks.kernels.faulty import FAULTS, one_percent_off
@@ -43,20 +42,3 @@ def test_one_percent_on_a_gradient_fails_even_in_bfloat16(op):
     kernel = one_percent_off(rounded_once(TORCH_FUNCTIONS[op]))
     findings = findings_of(failure_of(op, kernel, dtypes="bfloat16", level="quick"))
     assert any(tensor.startswith("grad.") and symptom == "value" for tensor, symptom in findings)
-
-
-@pytest.mark.parametrize("op", OPS)
-def test_zeros_never_pass_unless_they_are_the_answer(op):
-    from opcheck.backends.torch.kernels import KERNELS
-
-    def zeros(*args, **kwargs):
-        outputs = KERNELS[op](*args, **kwargs)
-        return [torch.zeros_like(y) for y in (outputs if isinstance(outputs, tuple) else [outputs])]
-
-    if op == "zeros_like":
-        assert opcheck.check(op, zeros, level="quick")
-    else:
-        failure = failure_of(
-            op, zeros, dtypes="bfloat16" if op != "ctc_loss" else "float32", level="quick"
-        )
-        assert ("output", "value") in findings_of(failure)

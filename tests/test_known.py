@@ -10,6 +10,7 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
+from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
 from opcheck.report import known
 from tests.helpers import failure_of
@@ -26,7 +27,7 @@ ceiling = 0.02
 reason = "It is 1% off — for now."
 """
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
-SHIPPED = known.load(SHIPPED_FILE, OPS)
+SHIPPED = known.load(SHIPPED_FILE, OPS, CHECKS)
 
 
 @pytest.fixture
@@ -62,6 +63,8 @@ def test_a_larger_error_or_another_symptom_fails(options, kernel):
         ("ceiling", 'cases = "*cols=19*"\nceiling'),
         ("ceiling", 'versions = { torch = "<2" }\nceiling'),
         ("ceiling", 'backends = "acme"\nceiling'),
+        ("ceiling", 'kernels = "fused"\nceiling'),
+        ("ceiling", 'checks = "second"\nceiling'),
         ("ceiling", 'device = "*H100*"\nceiling'),
     ],
 )
@@ -76,6 +79,7 @@ def test_an_entry_that_no_longer_matches_fails(options):
 
 def test_an_entry_is_not_stale_in_a_run_too_narrow_to_tell(options):
     assert opcheck.check("abs", torch.abs, **options())
+    assert opcheck.check("neg", torch.neg, checks="parity", **options(ENTRY + 'checks = "second"'))
     assert opcheck.check("neg", torch.neg, where="*cols=19", **options())
     assert opcheck.check("neg", torch.neg, **options(ENTRY + 'level = "standard"\n'))
     assert opcheck.check(
@@ -94,8 +98,8 @@ def test_an_entry_is_not_stale_in_a_run_too_narrow_to_tell(options):
     ],
 )
 def test_the_file_reads_the_same_however_it_was_saved(options, data):
-    plain = known.load(options()["known"], OPS)
-    assert known.load(options(data)["known"], OPS) == plain != []
+    plain = known.load(options()["known"], OPS, CHECKS)
+    assert known.load(options(data)["known"], OPS, CHECKS) == plain != []
 
 
 @pytest.mark.parametrize(
@@ -109,6 +113,7 @@ def test_the_file_reads_the_same_however_it_was_saved(options, data):
         (ENTRY.replace("float32", "float23"), "Nearest: float32"),
         (ENTRY.replace('["value"]', "[]"), "at least one"),
         (ENTRY.replace('"value"', '"values"'), "Nearest: value"),
+        (ENTRY + 'checks = "secnd"', "Nearest: second"),
         (ENTRY.replace("reason", "#"), "add reason"),
         (ENTRY.replace("scaled", "two words"), "write the name"),
         (ENTRY + "versions = { torch = 2.11 }", "write versions as in"),
@@ -126,7 +131,7 @@ def test_the_file_reads_the_same_however_it_was_saved(options, data):
 )
 def test_a_bad_file_is_refused_with_its_cause(options, text, words):
     with pytest.raises(opcheck.UsageError, match=re.escape(words)):
-        known.load(options(text)["known"], OPS)
+        known.load(options(text)["known"], OPS, CHECKS)
 
 
 def test_shipped_entries_never_apply_to_a_users_function():

@@ -11,8 +11,7 @@ from tests.helpers import cases
 
 
 def call_of(op):
-    # Forward only: a process's first backward pass spends seconds on imports.
-    return Evaluation(OPS[op], cases(op, "float32")[0].forward_only(), seed=0).call
+    return Evaluation(OPS[op], cases(op, "float32")[0], seed=0).call
 
 
 def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
@@ -35,3 +34,18 @@ def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file
         assert process.description.environment["pid"] != str(os.getpid())
         assert process.description.environment["threads"] == "2"
         assert process.execute(call_of("matmul")).precision == Precision()
+
+
+def test_a_call_begun_early_keeps_its_own_outcome_when_another_crashes(backend_file):
+    source = backend_file('{"neg": lambda x: os.abort(), "abs": torch.abs}')
+    with closing(BackendProcess(source)) as process:
+        answers = [process.begin(call_of(op)) for op in ("abs", "neg", "neg", "abs")]
+        troubles = [answer().trouble for answer in answers]
+    assert [trouble and trouble.kind for trouble in troubles] == [None, "crash", "crash", None]
+
+
+def test_it_recovers_when_the_forking_process_dies_too(backend_file):
+    kernel = "lambda x: [os.kill(pid, 9) for pid in (os.getppid(), os.getpid())]"
+    with closing(BackendProcess(backend_file(f'{{"neg": {kernel}, "abs": torch.abs}}'))) as process:
+        assert process.execute(call_of("neg")).trouble.kind == "crash"
+        assert process.execute(call_of("abs")).trouble is None

@@ -1,50 +1,52 @@
 """The reference against outside sources: PyTorch, finite differences and mpmath."""
 
 from dataclasses import replace
+from fnmatch import fnmatchcase
 
 import mpmath
 import numpy as np
 import pytest
 from scipy import special
 
+from benchmarks.kernels.sound import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
-from opcheck.case import substituted
+from opcheck.checks import CHECKS
+from opcheck.checks.parity import comparable
 from opcheck.dtypes import widened
 from opcheck.reference import functions
-from opcheck.reference.engine import Var, gradients, lift
+from opcheck.reference.engine import lift
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
-from tests.helpers import cases
+from tests.helpers import on_kernel
 
 # Elsewhere PyTorch has conventions and faults of its own, which the judge's tests cover.
 TAME = ("normal", "positive", "broad", "masked")
 
 
-def tame_cases(op, level="quick"):
-    chosen = [c for c in cases(op, level=level) if c.values in TAME and not c.may_refuse]
-    return [replace(case, layouts={}) for case in chosen]
+def tame_cases(op, level="quick", check="parity"):
+    every = CHECKS[check].cases(OPS[op], "float64", level)
+    return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 
 @pytest.mark.parametrize("op", OPS)
 def test_agrees_with_torch_in_float64(op):
-    compared = 0
-    layered = OPS[op].spec.family not in ("pointwise", "activations", "binary")
-    for case in tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]:
+    compared, backend = 0, TorchCpu()
+    # The last of several kernels takes every call.
+    kernel = list(backend.kernels(op))[-1 if op.startswith(("conv", "lstm", "scaled")) else 0]
+    layered = OPS[op].spec.family not in ("pointwise", "activations", "binary", "shape")
+    chosen = tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]
+    for case in chosen + tame_cases(op, "standard", "second") + tame_cases(op, "standard", "modes"):
         reference = Evaluation(OPS[op], case, seed=1)
-        outcome = TorchCpu().execute(reference.call)
-        if outcome.trouble and outcome.trouble.kind == "unsupported":
+        if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
             continue
-        assert outcome.trouble is None, case.id
-        tensors = dict(zip(OPS[op].spec.outputs, outcome.outputs, strict=True))
-        tensors |= {name: reference.inputs[name].view(base) for name, base in outcome.state.items()}
-        tensors |= {f"grad.{name}": gradient for name, gradient in outcome.gradients.items()}
+        outcome = on_kernel(backend, kernel).execute(reference.call)
+        if (outcome.trouble and outcome.trouble.kind == "unsupported") or is_known_fault(case):
+            continue
+        tensors, findings = comparable(reference, outcome)
+        assert (outcome.trouble, findings) == (None, []), case.id
         for name, got in tensors.items():
             exact = reference.exact(name)
-            got = (
-                np.zeros(exact.shape) if got is None else reference.through_lens(name, widened(got))
-            )
-            defined = np.isfinite(exact) | (not name.startswith("grad."))
-            assert got.shape == exact.shape, (case.id, name)
+            defined = np.isfinite(exact) | (not name.startswith(("grad.", "indices")))
             np.testing.assert_allclose(
                 got[defined], exact[defined], rtol=1e-9, atol=1e-10, err_msg=f"{case.id} {name}"
             )
@@ -52,47 +54,62 @@ def test_agrees_with_torch_in_float64(op):
     assert compared > 500
 
 
-@pytest.mark.parametrize(
-    "op", [n for n, op in OPS.items() if op.result_dtype(cases(n)[0]) != "bool"]
-)
-def test_gradients_agree_with_finite_differences(op):
+def is_known_fault(case):
+    return any(
+        issue.concerns(case.op, case.dtype)
+        and issue.kernels == ("*",)
+        and case.gradients in (["second"] if issue.checks == ("second",) else [case.gradients])
+        and any(fnmatchcase(case.id.rpartition(":")[2], pattern) for pattern in issue.cases)
+        for issue in FLOAT64_FAULTS
+    )
+
+
+# With these, the documented gradient is not the derivative.
+NO_DERIVATIVE = {"padding_idx", "max_norm", "scale_grad_by_freq"}
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("op", [n for n in OPS if tame_cases(n, "standard", "modes")])
+def test_derivatives_agree_with_finite_differences(op, order):
     near_poles = OPS[op].spec.family in ("pointwise", "binary")
     rng, step, compared = np.random.default_rng(0), 1e-7, 0
-    for case in tame_cases(op):
+    for case in tame_cases(op) if order == 1 else tame_cases(op, "standard", "second"):
         # Among many elements, one is bound to lie within a step of a pole or a jump.
         small = max(operand.size for operand in case.operands.values()) < (
             200 if near_poles else 1500
         )
-        if not small or case.values != "normal" or OPS[op].result_dtype(case) != "float64":
+        reference = Evaluation(OPS[op], case, seed=2)
+        if not (small and case.values == "normal" and reference.call.upstream):
             continue
-        buffers = Evaluation(OPS[op], case, seed=2).inputs
-        values = {name: widened(buffer.view()) for name, buffer in buffers.items()}
-
-        def forward(values, case=case):
-            inputs = {name: Var(value[None], tracked=True) for name, value in values.items()}
-            with np.errstate(all="ignore"):
-                outputs = OPS[op].maths(**substituted(case.arguments, inputs))
-            return inputs, outputs if isinstance(outputs, tuple) else (outputs,)
-
-        inputs, outputs = forward(values)
-        if not all(np.isfinite(output.exact).all() for output in outputs):
+        if reference.dtype(reference.outputs[0]) != "float64" or NO_DERIVATIVE & {*case.arguments}:
             continue
-        upstream = [rng.standard_normal(output.shape) for output in outputs]
-        for name in (name for name, buffer in buffers.items() if buffer.needs_gradient):
-            with np.errstate(all="ignore"):
-                seeds = list(zip(outputs, map(lift, upstream), strict=True))
-                [gradient] = gradients(seeds, [inputs[name]])
-            direction = rng.standard_normal(values[name].shape)
-            ends = [
-                forward(values | {name: np.asarray(values[name] + sign * step * direction)})[1]
-                for sign in (1, -1)
-            ]
-            changes = [g * (a.exact - b.exact) for g, a, b in zip(upstream, *ends, strict=True)]
-            slope = sum(change.sum() for change in changes) / (2 * step)
-            terms = gradient.exact * direction
-            assert abs(terms.sum() - slope) <= 1e-5 * (1 + np.abs(terms).sum()), (case.id, name)
+        # The weights of the sum whose slope is taken.
+        weights = dict(zip(reference.outputs, reference.call.upstream, strict=True))
+        if order == 2:
+            weights = {f"grad.{name}": b for name, b in reference.call.companions.items()}
+        weights = {name: widened(buffer.view()) for name, buffer in weights.items() if buffer}
+        slopes = ["grad." * order + name for name in case.learning]
+        if not all(np.isfinite(reference.exact(name)).all() for name in (*weights, *slopes)):
+            continue
+        for name in case.learning:
+            direction = rng.standard_normal(reference.shape(name))
+            # Steps shrink near a pole at zero, and sparse operands keep their zeros.
+            direction *= np.fmin(np.abs(widened(reference.inputs[name].view())), 1)
+            ahead, behind = (moved(reference, name, s * direction) for s in (step, -step))
+            change = sum((w * (ahead.exact(n) - behind.exact(n))).sum() for n, w in weights.items())
+            terms = reference.exact("grad." * order + name) * direction
+            error = abs(terms.sum() - change / (2 * step))
+            assert error <= 1e-5 * (1 + np.abs(terms).sum()), (case.id, name)
             compared += 1
-    assert compared >= 3
+    assert compared >= (3 if order == 1 else not OPS[op].lenses and OPS[op].spec.family != "sparse")
+
+
+def moved(reference, name, change):
+    other = Evaluation(reference.op, reference.case, reference.seed)
+    other._values[name] = np.asarray(other._values[name] + change)
+    if name in reference.op.lenses:  # CTC's gradient is that of the logits
+        other._values[name] = special.log_softmax(other._values[name], -1)
+    return other
 
 
 def signed(low, high):

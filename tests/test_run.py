@@ -7,7 +7,9 @@ from pathlib import Path
 
 import pytest
 
+from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
+from opcheck.report.summary import planned
 from tests.test_known import ENTRY, SHIPPED, SHIPPED_FILE
 
 NEG = ("--op", "neg", "--dtype", "float32")
@@ -21,7 +23,7 @@ def test_the_default_run_is_clean_and_finds_the_layer_norm_bug(command):
     header, *results = run.lines
     assert header["format"] == 1
     assert header["plan"]["backends"] == ["torch-cpu"]
-    assert len({result["id"] for result in results}) == sum(header["plan"]["cases"].values())
+    assert len({result["id"] for result in results}) == sum(planned(header["plan"]).values())
     assert {result["op"] for result in results if result["status"] == "pass"} == set(OPS)
     assert all(
         result.keys() >= {"id", "op", "backend", "dtype", "check", "status"} for result in results
@@ -34,7 +36,11 @@ def test_the_default_run_is_clean_and_finds_the_layer_norm_bug(command):
         for result in results
         for finding in result.get("findings", ())
     )
-    assert all(f"<th>{op}</th>" in run.page for op in OPS)
+    assert {(r["op"], r.get("kernel")) for r in results if r["status"] == "pass"} == {
+        (op, kernel) for op, _, kernel, _ in planned(header["plan"])
+    }
+    assert any(r.get("known") == "fused-sgd-16-bit" for r in results)
+    assert all(f"<th>{op}</th>" in run.page or f"<th>{op}/" in run.page for op in OPS)
 
     # Whatever was excused on this processor must be PyTorch's fault on this processor.
     matched = {name for result in results for name in result.get("known", "").split()}
@@ -133,8 +139,9 @@ def test_a_crash_costs_one_case(command, backend_file):
 def test_an_interrupted_run_keeps_its_results_and_exits_3(
     command, backend_file, signal_name, workers
 ):
-    # The kernel signals its own parent: the only process, or one xdist worker.
-    kernel = f"lambda x: os.kill(os.getppid(), signal.{signal_name}) or time.sleep(1)"
+    # The kernel signals the process that started its backend: the only one, or an xdist worker.
+    owner = "int(open(f'/proc/{os.getppid()}/stat').read().split()[3])"
+    kernel = f"lambda x: os.kill({owner}, signal.{signal_name}) or time.sleep(1)"
     source = backend_file(f'{{"abs": torch.abs, "neg": {kernel}}}')
     run = command("opcheck", "run", "-b", source, "--op", "abs", *NEG, "-n", workers)
     assert run.status == 3
@@ -231,5 +238,40 @@ def test_lists_put_the_name_first(command):
         return [line.split()[:2] for line in command("opcheck", "list", what).output.splitlines()]
 
     assert [name for name, _ in names("ops")] == list(OPS)
-    assert [name for name, _ in names("checks")] == ["parity", "invalid"]
+    assert [name for name, _ in names("checks")] == list(CHECKS)
     assert names("backends") == [["torch-cpu", "ready"], ["torch-cuda", "missing"]]
+
+
+def test_each_kernel_is_checked_named_and_can_be_rerun_alone(command, backend_file):
+    source = backend_file('{"neg": {"sound": torch.neg, "off": lambda x: x * -1.01}}')
+    run = command("opcheck", "run", "-b", source, *NEG, "--check", "parity")
+    assert run.status == 1
+    assert {r["kernel"] for r in run.results if r["status"] == "fail"} == {"off"}
+    assert len(run.results) == 2 * run.lines[0]["plan"]["cases"]["neg:float32"]
+    assert "<th>neg/off</th>" in run.page
+    failed = next(r["id"] for r in run.results if r["status"] == "fail")
+    assert failed.startswith("acme/off:parity:")
+    for kernel, status, words in (
+        ("off", 1, "FAIL"),
+        ("sound", 0, "PASS"),
+        ("of", 2, "Nearest: off"),
+    ):
+        again = command("opcheck", "repro", failed.replace("/off", f"/{kernel}"), "-b", source)
+        assert (again.status, again.output.count(words)) == (status, 1)
+
+
+def test_kernels_with_bad_names_are_refused(command, backend_file):
+    run = command("opcheck", "run", "-b", backend_file('{"neg": {"a:b": torch.neg}}'))
+    assert run.status == 2
+    assert "a dict of functions by name" in run.output
+
+
+def test_workers_that_share_an_op_lose_no_case(command):
+    selection = ("--op", "conv1d", "--dtype", "float64", "--level", "standard", "--check", "modes")
+    options = [
+        f"--opcheck-{name[2:]}={v}" for name, v in zip(selection[::2], selection[1::2], strict=True)
+    ]
+    shared = command("pytest", "--pyargs", "opcheck.suites", "-n", 4, "-v", *options)
+    assert (shared.status, "conv1d-float64-2of2" in shared.output) == (0, True)
+    ids = sorted(result["id"] for result in shared.results)
+    assert ids == sorted(result["id"] for result in command("opcheck", "run", *selection).results)

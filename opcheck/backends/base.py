@@ -9,19 +9,22 @@ from opcheck.call import Call, Outcome, Trouble
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 
+Kernel = Callable[..., Any]
+
 _LONGEST_MESSAGE = 2000
 
 
 class Backend(ABC):
     """name: what results call it: letters, digits, "-", "_" and ".".
 
-    ops: the kernels by op name. An op that is not listed is `unsupported`.
+    ops: the kernels by op name. An op that is not listed is `unsupported`. For an op
+        with several kernels, a mapping of them by name.
     extensions: whether the kernels take calls beyond PyTorch's signatures.
     known_issues: the path of a known-issues file, relative to the file that defines the class.
     """
 
     name: str
-    ops: Mapping[str, Callable[..., Any]] = {}
+    ops: Mapping[str, Kernel | Mapping[str, Kernel]] = {}
     extensions: bool = False
     known_issues: str | PathLike[str] | None = None
 
@@ -39,6 +42,15 @@ class Backend(ABC):
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         """The arithmetic that the op uses under the flags now in force."""
         return Precision()
+
+    def card(self) -> str:
+        """Names the device's memory on this machine. Large cases take turns on each."""
+        return "host"
+
+    def kernels(self, op: str) -> dict[str | None, Kernel]:
+        """An op's kernels by name. A lone one has none."""
+        entry = self.ops.get(op, {})
+        return {None: entry} if callable(entry) else dict(entry.items())
 
     @abstractmethod
     def execute(self, call: Call) -> Outcome:

@@ -4,6 +4,7 @@ import importlib.util
 import inspect
 import re
 import sys
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from pathlib import Path
 from pkgutil import resolve_name
@@ -50,7 +51,19 @@ def load(source: str) -> Backend:
         raise UsageError(
             f"{source} is named {name!r}, as a shipped backend is. Give it its own name"
         )
+    for op, entry in backend.ops.items():
+        several = isinstance(entry, Mapping) and entry and all(map(_is_named_kernel, entry.items()))
+        if not (callable(entry) or several):
+            raise UsageError(
+                f"{source}: ops[{op!r}] must be a function, or a dict of functions by name. "
+                "A name has up to 64 letters, digits, '-', '_' and '.'"
+            )
     return backend
+
+
+def _is_named_kernel(item: tuple[object, object]) -> bool:
+    name, kernel = item
+    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and callable(kernel)
 
 
 def known_issues_file(backend: Backend) -> Path | None:

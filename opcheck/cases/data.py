@@ -8,9 +8,10 @@ from numpy.random import Generator
 
 from opcheck.call import Buffer
 from opcheck.case import UPSTREAM, Case, Operand
+from opcheck.cases.sparsity import drawn_entries, stored_mask
 from opcheck.cases.values import Draw, drawn
 from opcheck.cases.views import CONTIGUOUS, applies, laid_out
-from opcheck.dtypes import FLOATS, Shape, narrowed
+from opcheck.dtypes import Shape, narrowed
 
 
 def _seeded(*key: object) -> Generator:
@@ -22,14 +23,19 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
     rng, position, buffers = _seeded(case.id, seed), 0, {}
     for name, operand in case.operands.items():
         dtype = operand.dtype or case.dtype
-        values = narrowed(drawn(Draw(operand, dtype, rng, position), case.values), dtype)
+        values, entries = drawn(Draw(operand, dtype, rng, position), case.values), None
         position += operand.role == "data"
-        learns = operand.role in ("data", "parameter") and dtype in FLOATS
+        layout = case.layouts.get(name.partition(".")[0], CONTIGUOUS)
+        if operand.sparse:
+            entries, layout = drawn_entries(operand.sparse, operand.shape, rng), CONTIGUOUS
+            values = np.where(stored_mask(entries, operand.shape), values, 0)
         buffers[name] = replace(
-            laid_out(values, case.layouts.get(name.partition(".")[0], CONTIGUOUS)),
-            needs_gradient=case.gradients and learns,
-            is_state=operand.role == "state",
+            laid_out(narrowed(values, dtype), layout),
+            needs_gradient=name in case.learning,
+            is_state=operand.is_state,
             on_host=operand.on_host,
+            shard=operand.shard,
+            entries=entries,
         )
     return buffers
 
@@ -40,3 +46,11 @@ def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str
     if layout != CONTIGUOUS and not applies(layout, shape):
         layout = "offset"  # the one view that even a single number has
     return laid_out(narrowed(drawn(draw, case.values), dtype), layout)
+
+
+def companion_buffer(case: Case, seed: int, name: str) -> Buffer:
+    """Ordinary values in the shape and dtype of an operand."""
+    operand = case.operands[name]
+    values = _seeded(case.id, seed, "companion", name).standard_normal(operand.shape)
+    dense = laid_out(narrowed(np.asarray(values), operand.dtype or case.dtype), CONTIGUOUS)
+    return replace(dense, on_host=operand.on_host, shard=operand.shard)

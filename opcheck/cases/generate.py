@@ -7,20 +7,21 @@ from functools import cached_property, lru_cache
 from itertools import chain
 from typing import Any
 
-from opcheck.case import LEVELS, ORDINARY, UPSTREAM, Case
+from opcheck.case import LEVELS, OFF, ORDINARY, UPSTREAM, Case
 from opcheck.cases.cover import cover
 from opcheck.cases.space import Point, Size, Space
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, FILLED, VIEWS
-from opcheck.dtypes import FLOATS, Shape
+from opcheck.dtypes import Shape
 
 Factors = Mapping[str, Sequence[Any]]
 
 _QUICK_RUNGS = (0, 1, 33)
 _PRIMES = (2, 3, 5, 13, 97, 769, 3001)
 _LONG = 4097
-# Beside a dimension longer than this, the others shrink to keep the case cheap.
+# Beside a dimension longer than this, or one that makes an operand as large, the others shrink.
 _SHRINK_BEYOND = 64
+_SHRINK_ELEMENTS = 1024
 _FULL_GROWTH = 4
 _BROADCAST_ALLOWANCE = 4
 
@@ -32,7 +33,7 @@ def cases_of(space: Space, op: str, dtype: str, level: str) -> list[Case]:
 @lru_cache(maxsize=64)
 def _nameless_cases(space: Space, dtype: str, level: str) -> list[Case]:
     """Many ops share a space."""
-    techniques = _Techniques(space, dtype)
+    techniques = Techniques(space, dtype)
     stages = (techniques.quick, techniques.standard, techniques.full)
     points = chain.from_iterable(stage() for stage in stages[: LEVELS.index(level) + 1])
     return list({case.id: case for case in map(techniques.case, points) if case}.values())
@@ -46,7 +47,7 @@ def ladder(size: Size, most: int) -> list[int]:
 
 
 @dataclass(frozen=True)
-class _Techniques:
+class Techniques:
     space: Space
     dtype: str
 
@@ -66,9 +67,9 @@ class _Techniques:
         # One change at a time: easy to read, and within reach of kernels that refuse the rest.
         for name, values in (options | layouts).items():
             yield from ({name: value} for value in values[1:])
-        if self.dtype in FLOATS:
+        if self.learning:
             yield {f"@{UPSTREAM}": FILLED}
-            yield {"gradients": False}
+            yield {"gradients": OFF}
         for name, size in self.space.sizes.items():
             yield from (self.rung(name, n) for n in ladder(size, size.most))
             yield from self.long(name, min(size.most // 2 + 1, _LONG // 4 + 1))
@@ -101,12 +102,21 @@ class _Techniques:
         return {name: option.crossed for name, option in self.space.options.items()}
 
     @cached_property
+    def one_option_at_a_time(self) -> list[Case]:
+        points = [{name: value} for name, values in self.options.items() for value in values[1:]]
+        return list(filter(None, map(self.case, [{}, *points])))
+
+    @cached_property
+    def learning(self) -> list[str]:
+        """The arguments that get a gradient under some option value."""
+        cases = self.one_option_at_a_time
+        return list(dict.fromkeys(n.partition(".")[0] for case in cases for n in case.learning))
+
+    @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
         """A layout factor for each tensor argument that some option value brings in."""
-        points = [{name: value} for name, values in self.options.items() for value in values]
-        cases = filter(None, map(self.case, [{}, *points]))
-        names = [name.partition(".")[0] for case in cases for name in case.operands]
-        names += [UPSTREAM] if self.dtype in FLOATS else []
+        names = [name.partition(".")[0] for c in self.one_option_at_a_time for name in c.operands]
+        names += [UPSTREAM] if self.learning else []
         return {f"@{name}": (CONTIGUOUS, *VIEWS) for name in names}
 
     def size_classes(self) -> dict[str, Sequence[Any]]:
@@ -128,12 +138,16 @@ class _Techniques:
     def smallest(self) -> Point:
         """An off-by-one in a count, lost in rounding on a big case, is plain on this one."""
         return {
-            name: min(size.usual, max(size.least, 2 + index % 2))
+            name: min(size.usual, max(size.least, size.step, 2 + index % 2))
             for index, (name, size) in enumerate(self.space.sizes.items())
         }
 
     def rung(self, name: str, n: int) -> Point:
-        return (self.smallest() if n > _SHRINK_BEYOND else {}) | {name: n}
+        costly = (
+            n > _SHRINK_BEYOND
+            or max(map(math.prod, self.shapes({name: n})), default=0) > _SHRINK_ELEMENTS
+        )
+        return (self.smallest() if costly else {}) | {name: n}
 
     def long(self, name: str, n: int) -> Iterator[Point]:
         """A long dimension under every option value, with mixed and same-sign values."""
@@ -178,17 +192,17 @@ class _Techniques:
             elif factor > 1:
                 scaled = {name: n | 1 for name, n in scaled.items()}
             scaled = {name: min(n, sizes[name].most) for name, n in scaled.items()}
+            stuck = all(n == sizes[name].most for name, n in scaled.items())
+            scaled = {name: n - n % sizes[name].step for name, n in scaled.items()}
             shapes = self.shapes(point | scaled)
             largest = max(map(math.prod, shapes), default=0)
-            if largest >= elements or math.prod(scaled.values()) >= most_volume:
+            if stuck or largest >= elements or math.prod(scaled.values()) >= most_volume:
                 # A size that these options leave unused stays usual.
                 return point | {
                     name: n
                     for name, n in scaled.items()
                     if self.shapes(point | scaled | {name: sizes[name].usual}) != shapes
                 }
-            if all(n == sizes[name].most for name, n in scaled.items()):
-                return point  # no size reaches the operands here, as at rank 0
             factor *= 1.1
 
     def pairwise(self, key: str, main_layouts: int) -> list[Point]:

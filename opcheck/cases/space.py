@@ -7,16 +7,31 @@ from functools import cached_property
 from types import SimpleNamespace
 from typing import Any
 
-from opcheck.case import ORDINARY, UPSTREAM, Arguments, Case, Operand, label, leaves
+from opcheck.case import (
+    MODES,
+    OFF,
+    ON,
+    ONLY,
+    ORDINARY,
+    TWO_DEVICES,
+    UPSTREAM,
+    WITHOUT,
+    Arguments,
+    Case,
+    Operand,
+    label,
+    leaves,
+)
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, FILLED, REPEATING, VIEWS, applies
 from opcheck.dtypes import FLOATS
 from opcheck.errors import UsageError, require
+from opcheck.tiling import Large
 
 MAX_ELEMENTS = 2**22
-TWO_DEVICES = "two_devices"
+_KEYWORDS = ("values", "gradients", "invalid", "identity", "large")
 
-# A point maps sizes and options, "values", "gradients" and "@argument" to what they are set to.
+# A point maps sizes and options, those keywords and "@argument" to what they are set to.
 Point = dict[str, Any]
 # What a builder reads: the sizes and options as attributes, and `dtype`.
 Params = SimpleNamespace
@@ -26,11 +41,15 @@ InvalidCalls = Mapping[str, Callable[[Params], Arguments]]
 
 @dataclass(frozen=True)
 class Size:
-    """A dimension: its usual size, and the ends of its ladder at the standard level."""
+    """A dimension: its usual size, and the ends of its ladder at the standard level.
+
+    step: off its own ladder, it stays a multiple of this, which some kernels insist on.
+    """
 
     usual: int
     least: int = 0
     most: int = 4097
+    step: int = 1
 
 
 class Option:
@@ -57,6 +76,7 @@ class Space:
     values: names of hard-value patterns.
     invalid: by name, the arguments to change in the usual call so that it must raise.
     bulk: how many elements the data of the biggest standard cases should pass.
+    large: the large cases.
     """
 
     build: Builder
@@ -65,6 +85,7 @@ class Space:
     values: tuple[str, ...] = ()
     invalid: InvalidCalls = field(default_factory=dict)
     bulk: int = 2**16
+    large: tuple[Large, ...] = ()
 
     @cached_property
     def usual(self) -> Point:
@@ -87,9 +108,11 @@ class Space:
             arguments=arguments,
             values=point.get("values", ORDINARY),
             layouts=_effective_layouts(arguments, point),
-            gradients=point.get("gradients", True),
+            gradients=point.get("gradients", ON),
             extension=any(params[name] in self.options[name].extensions for name in changed),
             may_refuse=len(floats) > 1,
+            identity=point.get("identity"),
+            large=point.get("large"),
         )
 
     def invalid_cases(self, op: str, dtype: str) -> list[Case]:
@@ -134,23 +157,27 @@ class Space:
         for name in (key[1:] for key in point if key.startswith("@")):
             if name not in case.layouts:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
+        arguments = dict.fromkeys(name.partition(".")[0] for name in case.operands)
+        frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in arguments]
+        require("gradients", case.gradients, [*MODES, *frozen])
         if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
             raise UsageError(too_large)
         return case
 
     def _parse_value(self, name: str, text: str, dtype: str) -> Any:
-        require("size or option", name, [*self.usual, "values", "gradients", "invalid"])
+        require("size or option", name, [*self.usual, *_KEYWORDS])
         if name in self.sizes:
             least, most = self.sizes[name].least, self.sizes[name].most * 64
             if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
                 raise UsageError(f"{name} must be a whole number from {least} to {most}: {text!r}")
             return int(text)
-        if name == "invalid":
+        if name in ("invalid", "identity", "gradients"):
             return text
+        if name == "large":
+            by_name = {large.name: large for large in self.large}
+            return by_name[require("large case", text, by_name)]
         if name == "values":
             return require("values", text, [k for k, v in PATTERNS.items() if dtype in v.dtypes])
-        if name == "gradients":
-            return require("gradients", text, ("on", "off")) == "on"
         option = self.options[name]
         by_label = {label(value): value for value in option.crossed + option.apart}
         return by_label[require(f"value of {name}", text, by_label)]
@@ -161,12 +188,13 @@ def space(
     values: tuple[str, ...] = (),
     invalid: InvalidCalls | None = None,
     bulk: int = Space.bulk,
+    large: tuple[Large, ...] = (),
     **axes: Size | Option,
 ) -> Callable[[Builder], Space]:
     """Turn a builder of arguments into a space over the given sizes and options."""
     sizes = {name: axis for name, axis in axes.items() if isinstance(axis, Size)}
     options = {name: axis for name, axis in axes.items() if isinstance(axis, Option)}
-    return lambda build: Space(build, sizes, options, values, invalid or {}, bulk)
+    return lambda build: Space(build, sizes, options, values, invalid or {}, bulk, large)
 
 
 def _effective_layouts(arguments: Arguments, point: Point) -> dict[str, str]:
@@ -176,11 +204,12 @@ def _effective_layouts(arguments: Arguments, point: Point) -> dict[str, str]:
             continue
         name = key[1:]
         operands = [operand for _, operand in leaves({name: arguments.get(name)}, Operand)]
+        operands = [operand for operand in operands if not operand.sparse]
         # Repeating values would undo an operand's structure, and state must be writable.
-        if layout in REPEATING and any(o.prepare or o.role == "state" for o in operands):
+        if layout in REPEATING and any(o.prepare or o.is_state for o in operands):
             continue
         if any(applies(layout, operand.shape) for operand in operands) or (
-            name == UPSTREAM and point.get("gradients", True)
+            name == UPSTREAM and point.get("gradients") != OFF
         ):
             layouts[name] = layout
     return layouts

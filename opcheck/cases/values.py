@@ -33,6 +33,8 @@ class Draw:
         shape, (low, high) = self.operand.shape, self.operand.domain
         if self.dtype == "bool":
             return widened(self.rng.integers(0, 2, shape))
+        if self.operand.coarse:
+            return widened(self.rng.integers(-1, 2, shape))
         if self.dtype in INTEGERS:
             return widened(self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape))
         if math.isfinite(high):

@@ -35,7 +35,7 @@ def laid_out(values: Array, layout: str) -> Buffer:
     strides, offset = _geometry(layout, values.shape)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
     # Integers may be indices: a kernel that reads a gap should be wrong, and not crash its caller.
-    poison = 1 if values.dtype.kind in "bi" else np.nan
+    poison = 1 if values.dtype.kind in "biu" else np.nan
     base = np.full(offset + extent if values.size else 0, poison, values.dtype)
     buffer = Buffer(base, values.shape, strides, offset)
     first = (..., *(slice(None) if stride else slice(1) for stride in strides))

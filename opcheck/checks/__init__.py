@@ -4,8 +4,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opcheck.call import Executor
-from opcheck.case import Case
-from opcheck.checks import invalid, parity
+from opcheck.case import OFF, ON, SECOND, Case
+from opcheck.checks import gradients, identities, invalid, large, parity, randomness
 from opcheck.checks.trial import Trial
 from opcheck.reference.definition import Op
 from opcheck.result import Verdict
@@ -13,19 +13,53 @@ from opcheck.result import Verdict
 
 @dataclass(frozen=True)
 class Check:
+    """in_process: whether it is safe in the caller's process, where nothing contains a crash.
+
+    plain: it makes just the case's own call, which may therefore be started early.
+    """
+
     summary: str
     cases: Callable[[Op, str, str], list[Case]]
     run: Callable[[Trial, Executor], Verdict]
-    # Whether it is safe in the caller's process, where a crash cannot be contained.
-    in_process: bool
+    in_process: bool = True
+    plain: bool = True
 
 
 CHECKS = {
     "parity": Check(
-        "outputs, gradients and state are within budget of the reference",
-        parity.cases,
-        parity.run,
-        in_process=True,
+        "outputs, gradients and state are within budget of the reference", parity.cases, parity.run
+    ),
+    "modes": Check(
+        "gradients are right when written, accumulated or frozen", gradients.mode_cases, parity.run
+    ),
+    "second": Check("second derivatives are right", gradients.second_cases, gradients.run_second),
+    "identities": Check(
+        "other ways to the same answer agree", identities.cases, identities.run, plain=False
+    ),
+    "random": Check(
+        "dropout masks are fair, fresh and repeatable",
+        randomness.cases,
+        randomness.run,
+        plain=False,
     ),
     "invalid": Check("invalid calls raise", invalid.cases, invalid.run, in_process=False),
+    "large": Check(
+        "tensors past 2^31 and 2^32 elements are right (level full)",
+        large.cases,
+        large.run,
+        in_process=False,
+        plain=False,
+    ),
 }
+
+
+def checks_for(case: Case) -> list[str]:
+    """The checks that the keywords in a case's id belong to."""
+    marks = {
+        "invalid": case.invalid,
+        "large": case.large,
+        "identities": case.identity,
+        "second": case.gradients == SECOND,
+        "modes": case.gradients not in (ON, OFF, SECOND),
+    }
+    return [name for name, mark in marks.items() if mark]

@@ -4,14 +4,15 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Buffer, Executor, Outcome
-from opcheck.case import Case
+from opcheck.call import Buffer, Executor, Outcome, Returned, Sparse
+from opcheck.case import DENSE, SECOND, UPSTREAM, Case
 from opcheck.cases.generate import cases_of
+from opcheck.cases.sparsity import densified
 from opcheck.checks.trial import Trial, verdict_on
 from opcheck.dtypes import Array, widened
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import GRADIENT, Finding, Status, Verdict
+from opcheck.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -19,61 +20,94 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
-    outcome = backend.execute(trial.evaluation.call)
+    return judged(trial, backend.execute(trial.evaluation.call))
+
+
+def judged(trial: Trial, outcome: Outcome) -> Verdict:
     trouble = outcome.trouble
     if trouble and trouble.kind == "exception" and trial.case.may_refuse:
         trouble = replace(trouble, kind="unsupported", message=f"mixed dtypes: {trouble.message}")
     if trouble and (trouble.stage == "forward" or trouble.kind == "crash"):
         return verdict_on(trouble)
 
-    answer, findings = _comparable(trial.evaluation, outcome)
+    answer, findings = comparable(trial.evaluation, outcome)
     verdict = trial.judge.verdict(answer, outcome.precision)
     failed = verdict.status is Status.FAIL
     if trouble and trouble.kind != "unsupported":
         findings += verdict_on(trouble).findings
     if findings:
         findings += verdict.findings if failed else ()
-        return Verdict(
-            status=Status.FAIL, findings=tuple(findings), note=verdict.note if failed else None
-        )
+        return Verdict(status=Status.FAIL, findings=tuple(findings), diagnose=verdict.diagnose)
     return verdict_on(trouble) if trouble and not failed else verdict
 
 
-def _comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array], list[Finding]]:
+def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array], list[Finding]]:
     """The tensors whose values can be judged, and what is wrong in form."""
-    names = reference.op.spec.outputs
+    names = reference.outputs
     if len(outcome.outputs) != len(names):
         text = f"returned {len(outcome.outputs)} tensors, wanted {len(names)}: {', '.join(names)}"
         return {}, [Finding("forward", "missing", text)]
-    tensors: dict[str, Array | None] = dict(zip(names, outcome.outputs, strict=True))
-    answer, findings = {}, []
-    # The call says what must come back, so that a backend cannot pass by leaving something out.
-    shapes_fit = [y.shape for y in outcome.outputs] == [g.shape for g in reference.call.upstream]
-    for name, buffer in reference.inputs.items():
-        if buffer.is_state:
-            base = outcome.state.get(name, buffer.base)
-            tensors[name] = buffer.view(base)
-            if _written_between(buffer, base):
-                text = "memory between its elements was written"
-                findings.append(Finding(name, "side-effect", text))
-        elif buffer.needs_gradient and shapes_fit and not outcome.trouble:
-            tensors[GRADIENT + name] = outcome.gradients.get(name)
-
-    for name, got in tensors.items():
-        shape, dtype = reference.shape(name), reference.dtypes[name]
+    answer, findings = {}, _side_effects(reference, outcome)
+    sparse = reference.op.sparse_results(reference.case)
+    for name, got in _due(reference, outcome).items():
+        shape, dtype = reference.shape(name), reference.dtype(name)
         if got is None:
             # Autograd engines give no gradient where it is zero by construction.
             exact = reference.exact(name)
             if exact[np.isfinite(exact)].any():
                 text = "the kernel gives no gradient (a forward-only one needs gradients=False)"
                 findings.append(Finding(name, "missing", text))
-        elif got.shape != shape:
+            continue
+        if got.shape != shape:
             findings.append(Finding(name, "shape", f"got shape {got.shape}, wanted {shape}"))
+            continue
+        storage, values = (
+            (got.entries.storage, got.values) if isinstance(got, Sparse) else (DENSE, got)
+        )
+        # A gradient may come in any storage, unless the call asks for one.
+        if storage != (wanted := sparse.get(name, DENSE if name in names else storage)):
+            findings.append(Finding(name, "storage", f"got {storage} storage, wanted {wanted}"))
+        if values.dtype.name != dtype:
+            findings.append(Finding(name, "dtype", f"got {values.dtype.name}, wanted {dtype}"))
+        try:
+            dense = densified(got) if isinstance(got, Sparse) else widened(got)
+        except ValueError:
+            findings.append(Finding(name, "storage", "its indices lie outside its shape"))
         else:
-            if got.dtype.name != dtype:
-                findings.append(Finding(name, "dtype", f"got {got.dtype.name}, wanted {dtype}"))
-            answer[name] = reference.through_lens(name, widened(got))
+            answer[name] = reference.through_lens(name, dense)
     return answer, findings
+
+
+def _due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned | None]:
+    """The call says what must come back, so that a backend cannot pass by leaving something out."""
+    names, upstream = reference.outputs, reference.call.upstream
+    tensors: dict[str, Returned | None] = dict(zip(names, outcome.outputs, strict=True))
+    for name, buffer in reference.inputs.items():
+        if buffer.is_state:
+            tensors[name] = buffer.view(outcome.state.get(name, buffer.base))
+    shapes_fit = [y.shape for y in outcome.outputs] == list(map(reference.shape, names))
+    if upstream and shapes_fit and not outcome.trouble:
+        learning = reference.case.learning
+        tensors |= {GRADIENT + name: outcome.gradients.get(name) for name in learning}
+        if reference.case.gradients == SECOND:
+            keys: dict[str | int, str] = {name: name for name in learning}
+            keys |= {i: f"{UPSTREAM}.{name}" for i, name in enumerate(names) if upstream[i]}
+            tensors |= {
+                SECOND_GRADIENT + name: outcome.second.get(key) for key, name in keys.items()
+            }
+    return tensors
+
+
+def _side_effects(reference: Evaluation, outcome: Outcome) -> list[Finding]:
+    findings = []
+    for name, buffer in reference.inputs.items():
+        if buffer.is_state and _written_between(buffer, outcome.state.get(name, buffer.base)):
+            findings.append(Finding(name, "side-effect", "memory between its elements was written"))
+        if not buffer.needs_gradient and outcome.gradients.get(name) is not None:
+            findings.append(
+                Finding(GRADIENT + name, "side-effect", "a frozen input got a gradient")
+            )
+    return findings
 
 
 def _written_between(buffer: Buffer, after: Array) -> bool:

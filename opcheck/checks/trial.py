@@ -1,7 +1,10 @@
 """What all checks and backends share for one case."""
 
+from collections.abc import Iterable
+
 from opcheck.call import Trouble
 from opcheck.case import Case
+from opcheck.dtypes import Array
 from opcheck.judge.verdict import Judge
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
@@ -9,9 +12,9 @@ from opcheck.result import Finding, Status, Verdict
 
 
 class Trial:
-    def __init__(self, op: Op, case: Case, seed: int) -> None:
+    def __init__(self, op: Op, case: Case, seed: int, kept: Array | None = None) -> None:
         self.case = case
-        self.evaluation = Evaluation(op, case, seed)
+        self.evaluation = Evaluation(op, case, seed, kept)
         self.judge = Judge(self.evaluation, case.dtype)
 
 
@@ -22,3 +25,9 @@ def verdict_on(trouble: Trouble) -> Verdict:
     symptom = "missing" if trouble.kind == "malformed" else trouble.kind
     finding = Finding(trouble.stage, symptom, trouble.message)
     return Verdict(status=Status.CRASH if crashed else Status.FAIL, findings=(finding,))
+
+
+def worst(verdicts: Iterable[Verdict]) -> Verdict:
+    """A pass needs every part to pass."""
+    order = [*(status for status in Status if status is not Status.PASS), Status.PASS]
+    return min(verdicts, key=lambda v: (order.index(v.status), -(v.budget_used or 0)))

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from opcheck.backends.discovery import validate
 from opcheck.cli.front import run_suites
 from opcheck.cli.listing import LISTS, call_text
 from opcheck.errors import UsageError, require
@@ -85,20 +86,25 @@ def repro(
     known: Known = None,
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
-    name, check, case = parse_id(result_id)
+    name, kernel, check, case = parse_id(result_id)
     try:
-        plan = Plan.of(backends=[backend or name], seed=seed, known_files=known or ())
+        validate(backend or name)
     except UsageError as error:
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
+    plan = Plan.of(backends=[backend or name], seed=seed, known_files=known or ())
     with ExitStack() as cleanup:
-        subjects = start_subjects(plan, cleanup, echo=True)
+        [subject] = start_subjects(plan, cleanup, echo=True)
+        # With another backend than the id's, the id's kernel means nothing.
+        if kernel and subject.description.name == name:
+            subject = subject.with_only(case.op, kernel)
         print(call_text(case, seed), flush=True)
-        [result] = run_cases([(check, case)], subjects, seed)
-    print(result.message)
-    if result.budget_used is not None:
-        print(f"  budget used: {result.budget_used:.3g}")
-    told_nothing = result.status in ("inconclusive", "unsupported")
-    raise typer.Exit(WRONG if result.fails(strict) or told_nothing else CLEAN)
+        results = list(run_cases([(check, case)], [subject], seed, diagnose_known=True))
+    for result in results:
+        print(result.message)
+        if result.budget_used is not None:
+            print(f"  budget used: {result.budget_used:.3g}")
+    told_nothing = all(result.status in ("inconclusive", "unsupported") for result in results)
+    raise typer.Exit(WRONG if told_nothing or any(r.fails(strict) for r in results) else CLEAN)
 
 
 def main() -> None:

@@ -33,7 +33,7 @@ def run_suites(
     """`selection` holds the options that gave the plan, for the workers to give the same."""
     count, session = _worker_count(workers, len(plan.items)), Session(plan, folder)
     try:
-        record = session.begin(plan.items)
+        session.begin(plan.items)
         for subject in session.subjects:
             print(f"{subject.description.name}: {subject.description.facts}", flush=True)
         options = {**selection, "backend": [subject.source for subject in session.subjects]}
@@ -43,7 +43,7 @@ def run_suites(
         ]
         if count > 1:
             arguments += ["-p", "xdist.plugin", "-n", str(count), "--dist", "worksteal"]
-        with _progress(session, record):
+        with _progress(session):
             status, output = _pytest(session, arguments)
         if status not in (
             pytest.ExitCode.OK,
@@ -81,6 +81,9 @@ def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    # Or else glibc returns each freed array to the system, and the next one faults its pages in.
+    for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_"):
+        os.environ.setdefault(name, str(2**25))
     suites = Path(str(files("opcheck.suites") / "test_ops.py"))
     isolation = ["-c", os.devnull, f"--rootdir={suites.parent}", "--noconftest", "--assert=plain"]
     isolation += ["-p", "no:cacheprovider", "-p", "opcheck.plugin", "--import-mode=importlib"]
@@ -90,7 +93,7 @@ def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
 
 
 @contextmanager
-def _progress(session: Session, record: Record) -> Iterator[None]:
+def _progress(session: Session) -> Iterator[None]:
     # pytest redirects the process's own stderr while tests run.
     with open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream:
         console, last_logged = Console(file=stream), monotonic()
@@ -105,13 +108,14 @@ def _progress(session: Session, record: Record) -> Iterator[None]:
             redirect_stdout=False,
             redirect_stderr=False,
         )
-        task, done, failed = bar.add_task("", total=record.planned), 0, 0
+        task, done, failed = bar.add_task("", total=None), 0, 0
 
         def advance(record: Record) -> None:
             nonlocal done, failed, last_logged
             failed += sum(result.fails(session.plan.strict) for result in record.results[done:])
             done = len(record.results)
-            bar.update(task, completed=done, description=f"{failed} failed" if failed else "")
+            text = f"{failed} failed" if failed else ""
+            bar.update(task, total=record.planned, completed=done, description=text)
             if not console.is_terminal and monotonic() - last_logged > _LOG_EVERY_SECONDS:
                 last_logged = monotonic()
                 console.print(f"{done:,} of {record.planned:,} cases, {failed:,} failed")

@@ -46,6 +46,9 @@ class _Shown:
     def __repr__(self) -> str:
         b = self.buffer
         offset = f" offset {b.offset}" if b.offset else ""
+        if b.entries:
+            stored = f"{b.entries.storage}, {len(b.entries.indices[0])} stored"
+            return f"<{b.base.dtype.name} {list(b.shape)} {stored}>"
         return f"<{b.base.dtype.name} {list(b.shape)} strides {list(b.strides)}{offset}>"
 
 

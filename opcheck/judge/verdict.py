@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from typing import Protocol
 
 import numpy as np
@@ -30,8 +31,9 @@ class Oracle(Protocol):
 
     def exact(self, tensor: str) -> Array: ...
 
-    @property
-    def dtypes(self) -> Mapping[str, str]: ...
+    def dtype(self, tensor: str) -> str: ...
+
+    def untouched(self, tensor: str) -> Array | None: ...
 
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
         """Each tensor's exact value, then `size` replays. The same arguments give the same."""
@@ -56,7 +58,7 @@ class Judge:
             exact = (
                 self._batches[precision, 1][0][name][0, ...] if judged else self._oracle.exact(name)
             )
-            share = rounding_share(got, exact, self._oracle.dtypes[name], name.startswith(GRADIENT))
+            share = rounding_share(got, exact, self._oracle.dtype(name), name.startswith(GRADIENT))
             if share <= 1:
                 shares[name] = share * _ROUNDING_USES
             else:
@@ -67,6 +69,9 @@ class Judge:
         if not over:
             if blind := [name for name, (budget, _) in judged.items() if budget.is_blind]:
                 note = f"zeros would pass too, for {', '.join(blind)}"
+                return Verdict(status=Status.INCONCLUSIVE, note=note)
+            if blind := [name for name, (b, _) in judged.items() if self._may_idle(name, b)]:
+                note = f"no update at all would pass too, for {', '.join(blind)}"
                 return Verdict(status=Status.INCONCLUSIVE, note=note)
             return Verdict(status=Status.PASS, budget_used=used)
 
@@ -85,8 +90,15 @@ class Judge:
             for words, other in _alternatives(precision, self._dtype)
             if all(self._explains(n, got, judged[n][0], other) for n, got in wrong.items())
         )
-        note = next(hints, "no lower precision explains this")
-        return Verdict(status=Status.FAIL, budget_used=used, findings=findings, note=note)
+        diagnose = partial(next, hints, "no lower precision explains this")
+        return Verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
+
+    def _may_idle(self, name: str, budget: Budget) -> bool:
+        """Whether a tensor that the op must change would pass unchanged."""
+        before = self._oracle.untouched(name)
+        if before is None or budget.measure(before).used > 1:
+            return False
+        return rounding_share(before, budget.exact, budget.dtype, name.startswith(GRADIENT)) > 1
 
     def _explains(
         self, name: str, got: Array, declared: Budget, precision: Precision, slack: float = 1
@@ -114,7 +126,7 @@ class Judge:
                 drawn.append(self._oracle.replay(precision, slack, len(drawn), _BATCH))
             lanes = np.concatenate([drawn[0][name], *(more[name][1:] for more in drawn[1:batches])])
             unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
-            dtype = self._oracle.dtypes[name]
+            dtype = self._oracle.dtype(name)
             self._budgets[key] = Budget(lanes, dtype, name.startswith(GRADIENT), unit)
         return self._budgets[key]
 

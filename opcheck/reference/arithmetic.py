@@ -67,6 +67,10 @@ class Arithmetic:
         """Where the maths leaves a choice, half of the replays take the other valid answer."""
         return x
 
+    def any_of(self, chosen: Array, tied: Array) -> Array:
+        """Where a choice is tied, each replay tosses a coin for each candidate."""
+        return chosen
+
     def underflowing(self, x: Array) -> Array:
         """Let subnormal results be zero, as they are when a formula's denominator overflows."""
         return x
@@ -197,6 +201,14 @@ class Rounded(Arithmetic):
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
         odd = np.arange(1 + self.replays).reshape(-1, *[1] * (x.ndim - 1)) % 2 == 1
         return np.where(odd, other(), x)
+
+    def any_of(self, chosen: Array, tied: Array) -> Array:
+        if not tied.any():
+            return chosen
+        self.events.add(BRANCHED)
+        lanes = np.where(tied, self._phases(1 + self.replays, *chosen.shape[1:]) > 0, chosen)
+        lanes[0] = chosen[0]
+        return lanes
 
     def underflowing(self, x: Array) -> Array:
         return self._flushed(x, self.storage.tiny)

@@ -39,7 +39,11 @@ def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
         )
         ends[0] = slope[0]
         slope = ends
-    return Var(np.multiply(*aligned(g, Var(slope))))
+    return scaled_exactly(g, Var(slope))
+
+
+def scaled_exactly(x: Var, factor: Var) -> Var:
+    return Var(np.multiply(*aligned(x, factor)), (x, lambda g: scaled_exactly(g, factor)))
 
 
 def maximum(a: Value, b: Value, share: float = 0.5) -> Var:
@@ -62,6 +66,26 @@ def clamp(x: Var, low: Value | None, high: Value | None) -> Var:
     return x if high is None else minimum(x, high, share=1)
 
 
+def greatest(x: Var, real: Array) -> tuple[Var, Array]:
+    """Among the real elements of the last axis: the greatest, and its place unless that is tied.
+
+    At a tie any of them may get the gradient.
+    """
+    lanes = np.where(real, x.lanes, -np.inf)
+    peak = lanes.max(-1, keepdims=True, initial=-np.inf)
+    strayed = arithmetic().branch(lanes)
+    hits = real & (strayed == strayed.max(-1, keepdims=True, initial=-np.inf))
+    first = hits & (hits.cumsum(-1) == 1)
+    count = hits.sum(-1, keepdims=True)
+
+    def pull(g: Var) -> Var:
+        shares = arithmetic().any_of(first.astype(np.float64), hits & (count > 1))
+        return scaled_exactly(g[..., None], Var(np.where(np.isnan(peak) & real, np.nan, shares)))
+
+    place = np.where(count[0, ..., 0] == 1, (first[0] * np.arange(x.shape[-1])).sum(-1), -1)
+    return Var(peak[..., 0], (x, pull)), place
+
+
 def relu(x: Var) -> Var:
     return maximum(x, 0.0, share=0)
 
@@ -77,7 +101,9 @@ def or_nan(x: Var, mask: Array) -> Var:
 
 def no_gradient_at(x: Var, mask: Array) -> Var:
     """`x`, with its gradient undefined, and so not judged, under the mask."""
-    return Var(x.lanes, (x, lambda g: where(mask, np.array(np.nan), g))) if mask.any() else x
+    if not mask.any():
+        return x
+    return Var(x.lanes, (x, lambda g: scaled_exactly(g, lift(np.where(mask, np.nan, 1)))))
 
 
 def blurred(x: Var, scale: Callable[[], Array]) -> Var:
@@ -88,3 +114,13 @@ def blurred(x: Var, scale: Callable[[], Array]) -> Var:
 def stored(x: Var) -> Var:
     """One more rounding, forward and backward, for a value that kernels may write out."""
     return Var(arithmetic().store(x.lanes), (x, stored))
+
+
+def held(x: Var) -> Var:
+    """`x` as a constant."""
+    return Var(x.lanes)
+
+
+def gradient_through(x: Var, change: Callable[[Var], Var]) -> Var:
+    """`x`, for ops whose documented gradient is not the derivative."""
+    return Var(x.lanes, (x, change))

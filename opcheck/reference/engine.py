@@ -6,7 +6,9 @@ from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
 from heapq import heappop, heappush
 from itertools import count
+from operator import itemgetter
 from typing import Any, NamedTuple
+from weakref import ref
 
 import numpy as np
 
@@ -32,7 +34,7 @@ Pull = Callable[["Var"], "Var | Patch"]
 class Var:
     """A tensor. `lanes[0]` is its exact value; see `arithmetic` for the other lanes."""
 
-    __slots__ = ("arithmetic", "birth", "lanes", "pulls", "shape", "tracked")
+    __slots__ = ("__weakref__", "arithmetic", "birth", "lanes", "pulls", "shape", "tracked")
     __array_ufunc__ = None
     tracked: bool
 
@@ -51,6 +53,10 @@ class Var:
     @property
     def ndim(self) -> int:
         return self.lanes.ndim - 1
+
+    @property
+    def whole_numbers(self) -> Array:
+        return self.exact.astype(np.int64)
 
     def __neg__(self) -> "Var":
         return Var(-self.lanes, (self, lambda g: -g))
@@ -103,6 +109,11 @@ class Var:
         lanes = np.moveaxis(self.lanes, source % self.ndim + 1, target % self.ndim + 1)
         return Var(lanes, (self, lambda g: g.moveaxis(target, source)))
 
+    def permute(self, *axes: int) -> "Var":
+        order = [axis % self.ndim for axis in axes]
+        lanes = self.lanes.transpose(0, *(axis + 1 for axis in order))
+        return Var(lanes, (self, lambda g: g.permute(*np.argsort(order))))
+
     @property
     def mT(self) -> "Var":
         return Var(self.lanes.swapaxes(-1, -2), (self, lambda g: g.mT))
@@ -143,6 +154,17 @@ def lift(value: Value) -> Var:
     return Var(lanes if isinstance(value, np.ndarray | np.bool_) else arithmetic().constant(lanes))
 
 
+def with_output(lanes: Array, *pulls: tuple[Var, Callable[[Var, Var], Var]]) -> Var:
+    """A tensor whose pulls also take the tensor itself, as textbook derivatives do."""
+
+    def bound(pull: Callable[[Var, Var], Var]) -> Pull:
+        return lambda g: pull(g, itself())
+
+    y = Var(lanes, *[(x, bound(pull)) for x, pull in pulls])
+    itself: Any = ref(y)  # a cycle would keep large arrays alive until a collection
+    return y
+
+
 def aligned(*operands: Var) -> list[Array]:
     """The operands' lanes at one rank, so that broadcasting leaves the lane axis in front."""
     ndim = max([len(operand.shape) for operand in operands])
@@ -170,7 +192,9 @@ def using(rules: Arithmetic) -> Iterator[None]:
         _arithmetic.reset(token)
 
 
-def gradients(seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var]) -> list[Var]:
+def gradients(
+    seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var], differentiable: bool = False
+) -> list[Var]:
     """The gradient of each input, given pairs of an output and its upstream gradient."""
     arriving: dict[Var, list[Var | Patch]] = {}
     queue: list[tuple[int, Var]] = []
@@ -185,7 +209,7 @@ def gradients(seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var]) -> list[V
             send(output, upstream)
 
     def walk_back() -> None:
-        _recording.set(False)
+        _recording.set(differentiable)
         while queue:
             _, node = heappop(queue)
             _arithmetic.set(node.arithmetic.backward)
@@ -218,11 +242,12 @@ def _joined(parts: list[Var | Patch], shape: Shape) -> Var:
         return parts[0]
     wholes = [part for part in parts if isinstance(part, Var)]
     if len(wholes) < len(parts):
-        wholes.append(_scattered([part for part in parts if isinstance(part, Patch)], shape))
+        wholes.append(scattered([part for part in parts if isinstance(part, Patch)], shape))
     return sum(wholes[1:], wholes[0])
 
 
-def _scattered(patches: list[Patch], shape: Shape) -> Var:
+def scattered(patches: list[Patch], shape: Shape) -> Var:
+    """The sum of the patches, each in its place among zeros."""
     lanes = np.zeros((max(len(patch.gradient.lanes) for patch in patches), *shape))
     hits = np.zeros((1, *shape))
     for where, gradient in patches:
@@ -235,4 +260,5 @@ def _scattered(patches: list[Patch], shape: Shape) -> Var:
             total[where] += gradient.lanes[:1] ** 2
         return total
 
-    return Var(arithmetic().total(lanes, squares, hits) if (hits > 1).any() else lanes)
+    lanes = arithmetic().total(lanes, squares, hits) if (hits > 1).any() else lanes
+    return Var(lanes, *[(part, itemgetter(where[1:])) for where, part in patches if part.tracked])

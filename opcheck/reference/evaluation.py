@@ -1,82 +1,131 @@
 """One case made concrete: the call that backends get, and the reference's answer to it."""
 
-from functools import cached_property
+from contextvars import copy_context
+from functools import cached_property, reduce
+from operator import add
 from random import Random
 from typing import NamedTuple
 
 import numpy as np
 
 from opcheck.call import Buffer, Call
-from opcheck.case import Case, substituted
-from opcheck.cases.data import input_buffers, upstream_buffer
-from opcheck.cases.space import TWO_DEVICES
+from opcheck.case import (
+    ACCUMULATE,
+    REPEAT,
+    REPEATED_CALLS,
+    SECOND,
+    TWO_DEVICES,
+    UPSTREAM,
+    Case,
+    leaves,
+    substituted,
+)
+from opcheck.cases.data import companion_buffer, input_buffers, upstream_buffer
+from opcheck.cases.sparsity import stored_mask
 from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, widened
 from opcheck.precision import Precision
 from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
-from opcheck.reference.definition import Op
+from opcheck.reference.choices import stored
+from opcheck.reference.definition import Circumstances, Op, circumstances
 from opcheck.reference.engine import Var, gradients, lift, using
-from opcheck.result import GRADIENT
+from opcheck.reference.sparse import SparseVar
+from opcheck.result import GRADIENT, SECOND_GRADIENT
 
 
 class _Pass(NamedTuple):
     rules: Arithmetic
     inputs: dict[str, Var]
-    tensors: dict[str, Var]
+    outputs: dict[str, Var]
+    state: dict[str, Var]
 
 
 class Evaluation:
-    """Tensors are named as the op's outputs, as its state arguments, or `grad.` and an input."""
+    """Tensors are named as the op's outputs, as its state arguments, or `grad.` and an input.
 
-    def __init__(self, op: Op, case: Case, seed: int) -> None:
+    Second derivatives are `grad.grad.` and an input, or `upstream.` and an output.
+    """
+
+    def __init__(self, op: Op, case: Case, seed: int, kept: Array | None = None) -> None:
         self.op, self.case, self.seed = op, case, seed
         self.inputs = input_buffers(case, seed)
         self._values = {name: widened(buffer.view()) for name, buffer in self.inputs.items()}
-        self._learning = [name for name, buffer in self.inputs.items() if buffer.needs_gradient]
+        self._stored = {
+            n: stored_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
+        }
+        dtypes = {name: o.dtype or case.dtype for name, o in case.operands.items()}
+        self._circumstances = Circumstances(dtypes, kept)
         self.has_branches = False
+
+    @property
+    def outputs(self) -> list[str]:
+        return list(self._exact_pass.outputs)
 
     def exact(self, tensor: str) -> Array:
         """The backward pass waits until it is asked for, since a replay includes it anyway."""
-        is_gradient = tensor.startswith(GRADIENT)
-        return (self._exact_gradients if is_gradient else self._exact_pass.tensors)[tensor].exact
+        if tensor.startswith(GRADIENT):
+            return self._exact_gradients[tensor].exact
+        return (self._exact_pass.outputs.get(tensor) or self._exact_pass.state[tensor]).exact
+
+    def untouched(self, tensor: str) -> Array | None:
+        """What a tensor held before the call, unless the call makes it."""
+        filled = self._companions.get(tensor.removeprefix(GRADIENT))
+        if filled and tensor.startswith(GRADIENT) and self.case.gradients == ACCUMULATE:
+            return widened(filled.view())
+        return self._values.get(tensor)
 
     def shape(self, tensor: str) -> Shape:
-        name = tensor.removeprefix(GRADIENT)
-        return self.inputs[name].shape if name in self.inputs else self.exact(tensor).shape
+        name = _subject(tensor)
+        return self.inputs[name].shape if name in self.inputs else self.exact(name).shape
 
-    @cached_property
-    def dtypes(self) -> dict[str, str]:
-        outputs = dict.fromkeys(self.op.spec.outputs, self.op.result_dtype(self.case))
-        inputs = {name: buffer.base.dtype.name for name, buffer in self.inputs.items()}
-        return inputs | outputs | {GRADIENT + name: dtype for name, dtype in inputs.items()}
+    def dtype(self, tensor: str) -> str:
+        return self._dtypes[_subject(tensor)]
 
     @cached_property
     def call(self) -> Call:
-        arguments = substituted(self.case.arguments, self.inputs)
-        two_devices = self.case.invalid == TWO_DEVICES
-        return Call(self.op.spec, self.case.dtype, arguments, self._upstream, two_devices)
+        case = self.case
+        return Call(
+            self.op.spec,
+            case.dtype,
+            substituted(case.arguments, self.inputs),
+            self._upstream,
+            two_devices=case.invalid == TWO_DEVICES,
+            mode=case.gradients,
+            companions=self._companions,
+            identity=case.identity,
+        )
 
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
         """Each tensor's lanes: the exact value, then `size` replays if rounding touches it."""
         rng = Random(f"{self.case.id} {self.seed} {batch}")
         rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
         forward = self._forward(rules)
-        tensors = {name: x.lanes for name, x in (forward.tensors | self._backward(forward)).items()}
+        found = forward.outputs | forward.state | self._backward(forward)
+        tensors = {name: x.lanes for name, x in found.items()}
         self.has_branches |= BRANCHED in rules.events
         with np.errstate(all="ignore"):
             for name, lanes in tensors.items():
-                form = FORMATS.get(self.dtypes[name])
+                form = FORMATS.get(self.dtype(name))
                 if form and form.unit > rules.storage.unit and (len(lanes) > 1 or GRADIENT in name):
-                    last = Rounded.of(Precision(), self.dtypes[name], rng, size)
+                    last = Rounded.of(Precision(), self.dtype(name), rng, size)
                     tensors[name] = last.store(lanes)
         return tensors
 
     def through_lens(self, tensor: str, got: Array) -> Array:
         """A backend's tensor as it is to be compared. Most ops have no lens."""
         name = tensor.removeprefix(GRADIENT)
+        if name != tensor and name in self._stored:
+            return np.where(self._stored[name], got, 0)
         if name == tensor or name not in self.op.lenses:
             return got
         with np.errstate(all="ignore"):
             return self.op.lenses[name](lift(got), lift(self._values[name])).exact
+
+    @cached_property
+    def _dtypes(self) -> dict[str, str]:
+        declared, names = self.op.result_dtype(self.case), self.op.spec.outputs
+        each = [declared] * len(names) if isinstance(declared, str) else declared
+        outputs = {name: each[names.index(name.partition(".")[0])] for name in self.outputs}
+        return {**self._circumstances.dtypes, **outputs}
 
     @cached_property
     def _exact_pass(self) -> _Pass:
@@ -87,38 +136,74 @@ class Evaluation:
         return self._backward(self._exact_pass)
 
     @cached_property
-    def _upstream(self) -> tuple[Buffer, ...]:
-        dtype = self.op.result_dtype(self.case)
-        if self.case.invalid or not self._learning or dtype not in FLOATS:
+    def _upstream(self) -> tuple[Buffer | None, ...]:
+        if self.case.invalid or not self.case.learning:
             return ()
-        return tuple(
-            upstream_buffer(self.case, self.seed, name, self.shape(name), dtype)
-            for name in self.op.spec.outputs
+        buffers = tuple(
+            upstream_buffer(self.case, self.seed, name, self.shape(name), self.dtype(name))
+            if self.dtype(name) in FLOATS
+            else None
+            for name in self.outputs
         )
+        return buffers if any(buffers) else ()
+
+    @cached_property
+    def _companions(self) -> dict[str, Buffer]:
+        names = self.case.learning if self.case.gradients in (ACCUMULATE, SECOND) else []
+        return {name: companion_buffer(self.case, self.seed, name) for name in names}
 
     def _forward(self, rules: Arithmetic) -> _Pass:
         with np.errstate(all="ignore"), using(rules):
             inputs = {
-                name: Var(rules.load(values[None]), tracked=name in self._learning)
+                name: Var(rules.load(values[None]), tracked=name in self.case.learning)
                 for name, values in self._values.items()
             }
-            returned = self.op.maths(**substituted(self.case.arguments, inputs))
-        outputs = returned if isinstance(returned, tuple) else (returned,)
-        tensors = dict(zip(self.op.spec.outputs, outputs, strict=True))
-        tensors |= {name: inputs[name] for name, buffer in self.inputs.items() if buffer.is_state}
-        return _Pass(rules, inputs, tensors)
+            passed = inputs | {n: SparseVar(inputs[n], mask) for n, mask in self._stored.items()}
+            context = copy_context()
+            context.run(circumstances.set, self._circumstances)
+            returned = context.run(self.op.maths, **substituted(self.case.arguments, passed))
+        several = returned if isinstance(returned, tuple) else (returned,)
+        outputs = dict(leaves(dict(zip(self.op.spec.outputs, several, strict=False)), Var))
+        state = {name: passed[name] for name, buffer in self.inputs.items() if buffer.is_state}
+        return _Pass(rules, inputs, outputs, state)
 
     def _backward(self, forward: _Pass) -> dict[str, Var]:
         if not self._upstream:
             return {}
-        seeds = [
-            (forward.tensors[name], lift(widened(upstream.view())))
-            for name, upstream in zip(self.op.spec.outputs, self._upstream, strict=True)
-        ]
-        inputs = {name: forward.inputs[name] for name in self._learning}
+        mode = self.case.gradients
+        upstream = {
+            name: Var(widened(buffer.view())[None], tracked=mode == SECOND)
+            for name, buffer in zip(forward.outputs, self._upstream, strict=True)
+            if buffer
+        }
+        seeds = [(forward.outputs[name], gradient) for name, gradient in upstream.items()]
+        inputs = {name: forward.inputs[name] for name in self.case.learning}
+        companions = {name: lift(widened(b.view())) for name, b in self._companions.items()}
         with np.errstate(all="ignore"), using(forward.rules):
-            found = dict(zip(inputs, gradients(seeds, list(inputs.values())), strict=True))
-            found |= {
-                name: lens(found[name], inputs[name]) for name, lens in self.op.lenses.items()
+            first = _by_name(seeds, inputs, differentiable=mode == SECOND)
+            second = {}
+            if mode == SECOND:
+                sources = inputs | {f"{UPSTREAM}.{name}": g for name, g in upstream.items()}
+                # Each is rounded, since some formulas scale them before they combine them.
+                second = _by_name([(g, stored(companions[n])) for n, g in first.items()], sources)
+            elif mode == ACCUMULATE:
+                first = {name: companions[name] + g + g for name, g in first.items()}
+            elif mode == REPEAT:
+                first = {name: reduce(add, [g] * REPEATED_CALLS) for name, g in first.items()}
+            first |= {
+                name: lens(first[name], inputs[name]) for name, lens in self.op.lenses.items()
             }
-        return {GRADIENT + name: gradient for name, gradient in found.items()}
+        return {GRADIENT + name: g for name, g in first.items()} | {
+            SECOND_GRADIENT + name: g for name, g in second.items()
+        }
+
+
+def _by_name(
+    seeds: list[tuple[Var, Var]], inputs: dict[str, Var], differentiable: bool = False
+) -> dict[str, Var]:
+    return dict(zip(inputs, gradients(seeds, list(inputs.values()), differentiable), strict=True))
+
+
+def _subject(tensor: str) -> str:
+    """The input or output whose shape and dtype a tensor has."""
+    return tensor.removeprefix(GRADIENT).removeprefix(GRADIENT).removeprefix(f"{UPSTREAM}.")

@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 from scipy import special
 
 from opcheck.dtypes import Array
 from opcheck.reference.choices import either, kinked, where
-from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine
+from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, with_output
 
 Function = Callable[[Var], Var]
 
@@ -32,7 +33,7 @@ def library(
         if terms:
             lanes = arithmetic().blur(lanes, lambda: terms(x.lanes[:1]))
         lanes = arithmetic().store(lanes, library=True)
-        return Var(lanes, (x, lambda g: g * slope(x, Var(lanes))))
+        return with_output(lanes, (x, lambda g, y: g * slope(x, y)))
 
     return apply
 
@@ -85,9 +86,12 @@ acosh = library(np.arccosh, lambda x, y: rsqrt(x * x - 1))
 atanh = library(np.arctanh, lambda x, y: 1 / (1 - x * x))
 erf = library(special.erf, lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
 erfinv = library(special.erfinv, lambda x, y: math.sqrt(math.pi) / 2 * exp(y * y))
-digamma = library(
-    special.digamma, lambda x, y: Var(special.polygamma(1, x.lanes)), terms=_digamma_terms
+trigamma = library(
+    partial(special.polygamma, 1),
+    lambda x, y: Var(special.polygamma(2, x.lanes)),
+    terms=lambda x: np.where(x < 0, 8 + np.abs(x * special.polygamma(2, x)), 0),
 )
+digamma = library(special.digamma, lambda x, y: trigamma(x), terms=_digamma_terms)
 gamma = library(_gamma, lambda x, y: y * digamma(x), _log_gamma_terms)
 lgamma = library(_log_gamma, lambda x, y: digamma(x), terms=_log_gamma_terms)
 sigmoid = library(
@@ -95,6 +99,7 @@ sigmoid = library(
     lambda x, y: (1 - y) * y,
     lambda x: np.minimum(x, 0),
 )
+log_sigmoid = library(special.log_expit, lambda x, y: 1 - sigmoid(x), lambda x: np.maximum(x, 0))
 
 
 def absolute(x: Var) -> Var:
@@ -102,11 +107,11 @@ def absolute(x: Var) -> Var:
 
 
 def hypot(a: Var, b: Var) -> Var:
-    def toward(leg: Var) -> Callable[[Var], Var]:
-        return lambda g: either(g * (leg / Var(lanes)), lambda: g * leg / Var(lanes))
+    def toward(leg: Var) -> Callable[[Var, Var], Var]:
+        return lambda g, y: either(g * (leg / y), lambda: g * leg / y)
 
     lanes = arithmetic().store(np.hypot(*aligned(a, b)), library=True)
-    return Var(lanes, (a, toward(a)), (b, toward(b)))
+    return with_output(lanes, (a, toward(a)), (b, toward(b)))
 
 
 def power(base: Var, exponent: Var) -> Var:
@@ -115,10 +120,10 @@ def power(base: Var, exponent: Var) -> Var:
     lanes = arithmetic().blur(exact, lambda: np.log(np.abs(exact[:1])), relative=True)
     lanes = arithmetic().store(lanes, library=True)
 
-    def to_base(g: Var) -> Var:
+    def to_base(g: Var, y: Var) -> Var:
         return where(Var(b == 0), 0.0, g * (exponent * power(base, exponent - 1)))
 
-    return Var(lanes, (base, to_base), (exponent, lambda g: g * (Var(lanes) * log(base))))
+    return with_output(lanes, (base, to_base), (exponent, lambda g, y: g * (y * log(base))))
 
 
 def remainder(a: Var, b: Var) -> Var:

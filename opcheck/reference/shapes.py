@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from opcheck.cases.sparsity import adder
 from opcheck.dtypes import Array
 from opcheck.reference.engine import Var, arithmetic, using
 
@@ -23,6 +24,11 @@ def concat(parts: Sequence[Var], dim: int) -> Var:
         np.concatenate([np.broadcast_to(p.lanes, (lanes, *p.shape)) for p in parts], axis + 1),
         *((p, partial(piece, end, p.shape[axis])) for p, end in zip(parts, ends, strict=True)),
     )
+
+
+def pieces(x: Var, sizes: Sequence[int], dim: int) -> list[Var]:
+    ends = np.cumsum(sizes)
+    return [x[along(dim, x.ndim, slice(end - n, end))] for end, n in zip(ends, sizes, strict=True)]
 
 
 def stack(parts: Sequence[Var], dim: int = 0) -> Var:
@@ -47,22 +53,46 @@ def pad(x: Var, widths: Sequence[tuple[int, int]], value: float = 0.0) -> Var:
     sizes = x.shape[x.ndim - len(widths) :]
     inside: Any = (..., *(slice(lo, lo + n) for (lo, _), n in zip(widths, sizes, strict=True)))
     padded = (lo + n + hi for (lo, hi), n in zip(widths, sizes, strict=True))
-    lanes = np.full((*x.lanes.shape[: x.lanes.ndim - len(widths)], *padded), value)
+    lanes = np.full((*x.lanes.shape[: x.lanes.ndim - len(widths)], *padded), float(value))
     lanes[inside] = x.lanes
     return Var(lanes, (x, lambda g: g[inside]))
+
+
+def take(x: Var, index: Array, dim: int = 0, repeats: int = 1) -> Var:
+    """Pick along an axis, whose place the axes of `index` take. `repeats` is as below."""
+    axis = dim % x.ndim
+
+    def pull(g: Var) -> Var:
+        flat = g.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
+        return added_at(flat, index.ravel(), x.shape[axis], axis, repeats)
+
+    return Var(np.take(x.lanes, index, axis + 1), (x, pull))
+
+
+def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) -> Var:
+    """Along an axis, add slice i into place index[i] among `size` places.
+
+    repeats: how often one term may recur in a sum. Equal terms round alike, so their errors add up.
+    """
+    axis, matrix = dim % x.ndim, adder(index, size)
+
+    def add_up(lanes: Array) -> Array:
+        terms = np.moveaxis(lanes, axis + 1, 0)
+        sums = matrix @ terms.reshape(len(index), math.prod(terms.shape[1:]))
+        return np.moveaxis(sums.reshape(size, *terms.shape[1:]), 0, axis + 1)
+
+    lanes, hits = add_up(x.lanes), np.bincount(index, minlength=size)
+    if (hits > 1).any():
+        count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 16)
+        lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2), count)
+    return Var(lanes, (x, lambda g: take(g, index, axis, repeats)))
 
 
 def gather(x: Var, index: Array) -> Var:
     """Pick along the last axis. `index` broadcasts against the other axes."""
     rows = np.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1)
-    flat = rows * x.shape[-1] + index
+    return take(x.reshape(x.exact.size), rows * x.shape[-1] + index)
 
-    def add_up(terms: Array) -> Array:
-        sums = [np.bincount(flat.ravel(), lane.ravel(), x.exact.size) for lane in terms]
-        return np.reshape(sums, (len(terms), *x.shape)).astype(np.float64)
 
-    def pull(g: Var) -> Var:
-        hits = add_up(np.ones_like(g.lanes[:1]))
-        return Var(arithmetic().total(add_up(g.lanes), lambda: add_up(g.lanes[:1] ** 2), hits))
-
-    return Var(x.lanes.reshape(len(x.lanes), x.exact.size)[:, flat], (x, pull))
+def along(dim: int, ndim: int, part: slice) -> tuple[slice, ...]:
+    return (*[slice(None)] * (dim % ndim), part)

@@ -3,29 +3,50 @@
 import numpy as np
 
 from opcheck.dtypes import Array
-from opcheck.reference.choices import either, where
-from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.choices import blurred, either, held, where
+from opcheck.reference.engine import Var, arithmetic, using, with_output
 from opcheck.reference.functions import exp, log
+
+Axes = int | tuple[int, ...] | None
 
 
 def softmax(input: Var, dim: int) -> Var:
+    """A row that holds +inf, or only -inf, may be NaN, or give all its weight to the +inf."""
     with using(arithmetic().with_wide_range):
-        powers = exp(_shifted(input, dim))
+        powers = exp(shifted(held(input), dim))
         total = powers.sum(dim, keepdim=True)
     y = _or_limit(powers / total, input, dim, at_infinity=1.0, elsewhere=0.0)
-    return Var(y.lanes, (input, lambda g: y * (g - (g * y).sum(dim, keepdim=True))))
+    return with_output(y.lanes, (input, lambda g, y: y * (g - (g * y).sum(dim, keepdim=True))))
 
 
 def log_softmax(input: Var, dim: int) -> Var:
+    """Rows that are not finite are as in `softmax`."""
     with using(arithmetic().with_wide_range):
-        shifted = _shifted(input, dim)
-        log_total = log(exp(shifted).sum(dim, keepdim=True))
-    y = _or_limit(shifted - log_total, input, dim, at_infinity=0.0, elsewhere=-np.inf)
-    return Var(y.lanes, (input, lambda g: through_log_softmax(g, y, dim)))
+        gaps = shifted(held(input), dim)
+        powers = exp(gaps)
+        log_total = log(powers.sum(dim, keepdim=True))
+    # The exact value keeps what the sum loses beside the peak's 1. Kernels need not.
+    axes, at_peak = input.axes(dim), gaps.exact == 0
+    rest = np.where(at_peak, 0, powers.exact).sum(axes, keepdims=True)
+    lost = np.log1p(rest + (at_peak.sum(axes, keepdims=True) - 1)) - log_total.exact
+    log_total = Var(log_total.lanes + np.nan_to_num(lost))
+    y = _or_limit(gaps - log_total, input, dim, at_infinity=0.0, elsewhere=-np.inf)
+    return with_output(y.lanes, (input, lambda g, y: through_log_softmax(g, y, dim)))
 
 
-def logsumexp(x: Var) -> Var:
-    """Over the first axis. Terms of -inf have no share in the gradient, even if all are."""
+def logsumexp(input: Var, dim: Axes, keepdim: bool = False) -> Var:
+    peak = _peak(input, dim)
+    finite = np.isfinite(peak)
+    with using(arithmetic().with_wide_range):
+        base = Var(np.where(finite, peak, 0))
+        total = log(exp(held(input) - base).sum(dim, keepdim=True))
+    lanes = (total + base).lanes
+    y = with_output(lanes, (input, lambda g, y: g * exp(input - y)))
+    return y if keepdim else y.reshape(*input.exact.sum(input.axes(dim)).shape)
+
+
+def log_add(x: Var) -> Var:
+    """logsumexp over a short first axis. Terms of -inf get no gradient, even if all are."""
     lanes = np.logaddexp.reduce(x.lanes, axis=1)
     # The logarithm of a sum that is at least 1 carries that sum's rounding.
     lanes = arithmetic().store(arithmetic().blur(lanes, lambda: np.array(4.0)))
@@ -44,19 +65,18 @@ def through_log_softmax(g: Var, y: Var, dim: int) -> Var:
     return g - spread
 
 
-def _peak(x: Var, dim: int) -> Array:
+def _peak(x: Var, dim: Axes) -> Array:
     return x.lanes[:1].max(tuple(axis + 1 for axis in x.axes(dim)), keepdims=True, initial=-np.inf)
 
 
 def _or_limit(y: Var, x: Var, dim: int, at_infinity: float, elsewhere: float) -> Var:
-    """A row that holds +inf, or only -inf, is NaN. Giving all weight to the +inf is right too."""
     unbounded = np.isinf(_peak(x, dim))[0, ...]
     if not unbounded.any():
         return y
     return either(y, lambda: where(unbounded, where(x.exact == np.inf, at_infinity, elsewhere), y))
 
 
-def _shifted(x: Var, dim: int) -> Var:
+def shifted(x: Var, dim: int) -> Var:
     """x - max(x). Kernels may scale first, as in exp2(x * log2(e) - max * log2(e))."""
     peak = _peak(x, dim)
-    return Var(arithmetic().blur((x - Var(peak)).lanes, lambda: peak))
+    return blurred(x - Var(peak), lambda: peak)

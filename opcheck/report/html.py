@@ -8,7 +8,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from opcheck.dtypes import DTYPES
 from opcheck.report.results import PAGE_FILE
-from opcheck.report.summary import KNOWN, LABELS, Summary, counted, counts_text, label_of
+from opcheck.report.summary import KNOWN, LABELS, Summary, counted, counts_text, label_of, planned
 from opcheck.result import Result, Status, checked_something
 
 _EXAMPLES = 3
@@ -18,7 +18,7 @@ SIGNS = dict(zip((*LABELS, NOT_RUN), "!✗◆≈✓?∅…", strict=True))
 
 @dataclass(frozen=True)
 class Cell:
-    """One op, backend and dtype."""
+    """One op (or one of its kernels), backend and dtype."""
 
     anchor: str
     title: str
@@ -65,13 +65,12 @@ class Cell:
 def write_page(summary: Summary, folder: Path) -> Path:
     grouped = defaultdict(list)
     for result in summary.results:
-        grouped[result.op, result.backend, result.dtype].append(result)
+        grouped[result.op, result.backend, result.kernel, result.dtype].append(result)
     cells = {}
-    for item, planned in summary.header["plan"]["cases"].items():
-        op, dtype = item.split(":")
-        for backend in summary.by_backend:
-            key = (op, backend, dtype)
-            cells[key] = Cell("-".join(key), " · ".join(key), grouped[key], planned)
+    for (op, backend, kernel, dtype), count in planned(summary.header["plan"]).items():
+        key = (f"{op}/{kernel}" if kernel else op, backend, dtype)
+        results = grouped[op, backend, kernel, dtype]
+        cells[key] = Cell("-".join(key), " · ".join(key), results, count)
     environment = Environment(
         loader=PackageLoader("opcheck.report", "."), autoescape=True, undefined=StrictUndefined
     )

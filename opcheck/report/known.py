@@ -19,7 +19,7 @@ from opcheck.result import SYMPTOMS, Finding, Result
 
 FORMAT = 1
 MAX_BYTES = 2**20
-_LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends")
+_LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends", "kernels", "checks")
 _TEXTS = ("name", "reason", "level", "script", "device")
 _REQUIRED = ("name", "ops", "symptoms", "reason")
 
@@ -36,6 +36,8 @@ class KnownIssue:
     cases: tuple[str, ...] = ("*",)
     tensors: tuple[str, ...] = ("*",)
     backends: tuple[str, ...] = ("*",)
+    kernels: tuple[str, ...] = ("*",)
+    checks: tuple[str, ...] = ()
     device: str = "*"
     ceiling: float | None = None
     versions: Mapping[str, str] = field(default_factory=dict)
@@ -49,6 +51,8 @@ class KnownIssue:
     def covers(self, result: Result, finding: Finding) -> bool:
         return (
             self.concerns(result.op, result.dtype)
+            and result.check in (self.checks or [result.check])
+            and _any_match(result.kernel or "", self.kernels)
             and finding.symptom in self.symptoms
             and _any_match(result.id.rpartition(":")[2], self.cases)
             and _any_match(finding.tensor, self.tensors)
@@ -83,15 +87,17 @@ def stale(
     issues: Iterable[KnownIssue],
     results: Sequence[Result],
     level: str,
+    checks: Sequence[str],
     left_out: Iterable[tuple[str, str]],
 ) -> list[KnownIssue]:
-    """Entries that matched nothing although the run held all their ops and dtypes."""
+    """Entries that matched nothing although the run held all their ops, dtypes and checks."""
     failures, absent = [result for result in results if result.findings], list(left_out)
     ran = {(result.op, result.dtype) for result in results}
     return [
         issue
         for issue in issues
         if LEVELS.index(level) >= LEVELS.index(issue.level)
+        and set(issue.checks or ["parity"]) <= set(checks)
         and any(issue.concerns(*item) for item in ran)
         and not any(issue.concerns(*item) for item in absent)
         and not any(
@@ -102,12 +108,14 @@ def stale(
     ]
 
 
-def load(path: Path, op_names: Iterable[str], shipped: bool = False) -> list[KnownIssue]:
+def load(
+    path: Path, op_names: Iterable[str], check_names: Iterable[str], shipped: bool = False
+) -> list[KnownIssue]:
     document, names = _document(path), list(op_names)
     issues: list[KnownIssue] = []
     for number, entry in enumerate(document.get("issue", []), start=1):
         try:
-            issue = _issue(entry, names, shipped)
+            issue = _issue(entry, names, check_names, shipped)
             if any(other.name == issue.name for other in issues):
                 raise UsageError(f"the name {issue.name!r} is taken. Give each entry its own")
         except UsageError as error:
@@ -146,7 +154,9 @@ def _document(path: Path) -> dict[str, Any]:
     return document
 
 
-def _issue(entry: dict[str, Any], op_names: list[str], shipped: bool) -> KnownIssue:
+def _issue(
+    entry: dict[str, Any], op_names: list[str], check_names: Iterable[str], shipped: bool
+) -> KnownIssue:
     values = {key: _value(key, value) for key, value in entry.items()}
     if absent := [key for key in _REQUIRED if key not in values]:
         raise UsageError(f"add {' and '.join(absent)}")
@@ -161,6 +171,7 @@ def _issue(entry: dict[str, Any], op_names: list[str], shipped: bool) -> KnownIs
     for kind, given, valid in (
         ("dtype", issue.dtypes, DTYPES),
         ("symptom", issue.symptoms, SYMPTOMS),
+        ("check", issue.checks, check_names),
         ("level", [issue.level], LEVELS),
     ):
         for name in given:

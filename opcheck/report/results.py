@@ -1,7 +1,7 @@
 """The results file: a header line, then one line per result, written as results arrive."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,19 +14,24 @@ PAGE_FILE = "index.html"
 
 
 class ResultsFile:
-    def __init__(self, folder: Path, header: Mapping[str, Any]) -> None:
-        self.path = folder / RESULTS_FILE
+    def __init__(self, folder: Path, header: Callable[[], Mapping[str, Any]]) -> None:
+        """The header is asked for when the first results are appended."""
+        self.path, self._header = folder / RESULTS_FILE, header
+        self._has_header = False
         try:
             folder.mkdir(parents=True, exist_ok=True)
             # An earlier page must not pass for this run's, should this run be killed.
             (folder / PAGE_FILE).unlink(missing_ok=True)
-            self.path.write_text(_line({"format": FORMAT, **header}), encoding="ascii")
+            self.path.write_text("")
         except OSError as error:
             message = f"cannot write results to {folder}: {error.strerror}. Choose another folder"
             raise UsageError(message) from None
 
     def append(self, results: Iterable[Result]) -> None:
         with self.path.open("a", encoding="ascii") as file:
+            if not self._has_header:
+                file.write(_line({"format": FORMAT, **self._header()}))
+                self._has_header = True
             file.writelines(_line(result.to_json()) for result in results)
 
 

@@ -36,7 +36,9 @@ def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
     kinds: dict[object, Result] = {}
     for result in failures:
         symptoms = tuple((finding.tensor, finding.symptom) for finding in result.findings)
-        kinds.setdefault((result.backend, result.op, result.dtype, symptoms, result.note), result)
+        kinds.setdefault(
+            (result.backend, result.kernel, result.op, result.dtype, symptoms, result.note), result
+        )
     seen: Counter[str] = Counter()
     ranks = {}
     for result in kinds.values():
@@ -47,10 +49,23 @@ def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
     return "\n\n".join([result.message for result in shown] + rest)
 
 
+def planned(plan: Mapping[str, Any]) -> dict[tuple[str, str, str | None, str], int]:
+    """From a header's plan, the number of results for each op, backend, kernel and dtype."""
+    return {
+        (op, backend, kernel, dtype): count
+        for item, count in plan["cases"].items()
+        for op, dtype in [item.split(":")]
+        for backend in plan["backends"]
+        for kernel in plan.get("kernels", {}).get(backend, {}).get(op, [None])
+    }
+
+
 def stale_text(issue: KnownIssue) -> str:
     if issue.shipped:
         return f"the shipped known issue {issue.name} did not occur here"
-    return f"the known issue {issue.name} no longer occurs. Remove its entry, or raise its `level`"
+    return (
+        f"the known issue {issue.name} no longer occurs. Remove it, or set its `level` or `checks`"
+    )
 
 
 @dataclass(frozen=True)
@@ -67,7 +82,7 @@ class Summary:
 
     @cached_property
     def planned(self) -> int:
-        return sum(self.header["plan"]["cases"].values()) * len(self.by_backend)
+        return sum(planned(self.header["plan"]).values())
 
     @cached_property
     def failures(self) -> list[Result]:

@@ -1,25 +1,37 @@
-"""The program that a backend runs in. It answers calls until its parent hangs up."""
+"""The program that a backend runs in. It answers calls until its parent hangs up.
+
+The calls are answered by a fork, so that replacing a dead one costs no imports.
+"""
 
 import faulthandler
 import os
 import signal
 import traceback
+from contextlib import suppress
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
+from multiprocessing.reduction import recv_handle
 from pathlib import Path
+from pkgutil import resolve_name
 
 from opcheck.backends.base import Backend
-from opcheck.backends.discovery import known_issues_file, load
+from opcheck.backends.discovery import SHIPPED, known_issues_file, load
 from opcheck.errors import UsageError
 
 
 @dataclass(frozen=True)
 class Description:
     name: str
-    ops: frozenset[str]
+    # Each op's kernels by name. A lone one has none.
+    ops: dict[str, tuple[str | None, ...]]
     extensions: bool
     environment: dict[str, str]
     known_issues: Path | None
+    card: str
+
+    def kernels(self, op: str) -> tuple[str | None, ...]:
+        """What a case of the op is run on. An op that is not listed still gets its result."""
+        return self.ops.get(op) or (None,)
 
     @property
     def facts(self) -> str:
@@ -28,9 +40,14 @@ class Description:
 
 def describe(backend: Backend) -> Description:
     environment = {str(key): str(value) for key, value in backend.environment().items()}
-    ops = frozenset(backend.ops)
+    ops = {op: tuple(backend.kernels(op)) for op in backend.ops}
     return Description(
-        backend.name, ops, backend.extensions, environment, known_issues_file(backend)
+        backend.name,
+        ops,
+        backend.extensions,
+        environment,
+        known_issues_file(backend),
+        backend.card(),
     )
 
 
@@ -55,9 +72,20 @@ def serve(connection: Connection, source: str, timeout: float) -> None:
 
 
 def main(descriptor: str, source: str, timeout: str) -> None:
+    """For each connection that it is sent, forks, and reports the fork's id and then its status."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     faulthandler.enable()
-    try:
-        serve(Connection(int(descriptor)), source, float(timeout))
-    except (EOFError, ConnectionError):
-        os._exit(0)
+    # Only these are known to touch no GPU on import, which a fork could then not use.
+    if source in SHIPPED:
+        with suppress(Exception):  # the fork will say why
+            resolve_name(SHIPPED[source])
+    control = Connection(int(descriptor))
+    with suppress(EOFError, ConnectionError):
+        while True:
+            with Connection(recv_handle(control)) as connection:
+                if not (fork := os.fork()):
+                    control.close()
+                    return serve(connection, source, float(timeout))
+            control.send(fork)
+            control.send(os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
+    os._exit(0)

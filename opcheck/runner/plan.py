@@ -7,12 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
-from opcheck.case import LEVELS, Case
-from opcheck.checks import CHECKS
+from opcheck.case import LEVELS, Case, label
+from opcheck.checks import CHECKS, checks_for
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
+from opcheck.identities import IDENTITIES
 from opcheck.reference.ops import OPS
 from opcheck.report import known
+
+_MANY_WORKERS = 4
 
 
 class Item(NamedTuple):
@@ -20,6 +23,17 @@ class Item(NamedTuple):
 
     op: str
     dtype: str
+
+
+class Share(NamedTuple):
+    """One pytest item: an item's cases, or every `parts`-th of them."""
+
+    item: Item
+    part: int = 0
+    parts: int = 1
+
+    def __str__(self) -> str:
+        return "-".join([*self.item, *[f"{self.part + 1}of{self.parts}"] * (self.parts > 1)])
 
 
 def catalogue() -> list[Item]:
@@ -60,13 +74,35 @@ class Plan:
         chosen = tuple(name for name in CHECKS if not checks or name in checks)
         return cls(
             backends=tuple(dict.fromkeys(backends)),
-            items=_items(ops or ["*"], dtypes, chosen),
+            items=_items(ops or ["*"], dtypes, chosen, require("level", level, LEVELS)),
             checks=chosen,
-            level=require("level", level, LEVELS),
+            level=level,
             seed=seed,
             strict=strict,
-            known_issues=tuple(i for path in known_files for i in known.load(Path(path), OPS)),
+            known_issues=tuple(
+                i for path in known_files for i in known.load(Path(path), OPS, CHECKS)
+            ),
         )
+
+    def dealt(self, workers: int) -> list[Share]:
+        """The work in runs of equal length and cost, each with its costliest first.
+
+        xdist gives each worker one such run, and lets idle workers take from the ends of others.
+        """
+
+        def cost(share: Share) -> tuple[int, int]:
+            op = OPS[share.item.op]
+            return op.parts, 2 * len(op.space.sizes) + len(op.space.options)
+
+        splits = workers >= _MANY_WORKERS and self.level != "quick"
+        shares = [
+            Share(item, part, parts)
+            for item in self.items
+            for parts in [OPS[item.op].parts if splits else 1]
+            for part in range(parts)
+        ]
+        ordered = sorted(shares, key=cost, reverse=True) if workers > 1 else shares
+        return [share for hand in range(workers) for share in ordered[hand::workers]]
 
     def cases(self, item: Item) -> list[tuple[str, Case]]:
         """Each case, with the name of its check."""
@@ -78,7 +114,7 @@ class Plan:
 
 
 def _items(
-    patterns: Sequence[str], dtypes: Sequence[str], checks: Sequence[str]
+    patterns: Sequence[str], dtypes: Sequence[str], checks: Sequence[str], level: str
 ) -> tuple[Item, ...]:
     """Each pattern and each dtype must select something: a typo must not shrink the run."""
     chosen: set[Item] = set()
@@ -96,11 +132,12 @@ def _items(
             item
             for item in typed
             if "parity" in checks
-            or any(CHECKS[c].cases(OPS[item.op], item.dtype, "quick") for c in checks)
+            or any(CHECKS[c].cases(OPS[item.op], item.dtype, level) for c in checks)
         ]
         if not checked:
             raise UsageError(
-                f"{pattern} has no cases for {', '.join(checks)}. Add the check parity"
+                f"{pattern} has no cases for {', '.join(checks)} at the level {level}. "
+                "Add the check parity, or raise the level"
             )
         chosen.update(checked)
     for dtype in dtypes:
@@ -111,15 +148,37 @@ def _items(
     return tuple(item for item in catalogue() if item in chosen)
 
 
-def parse_id(result_id: str) -> tuple[str, str, Case]:
-    """The backend's name, the check and the case."""
+class Named(NamedTuple):
+    """What a result's id names."""
+
+    backend: str
+    kernel: str | None
+    check: str
+    case: Case
+
+
+def parse_id(result_id: str) -> Named:
     parts = result_id.strip().split(":")
     if len(parts) != 5:
         raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
-    backend, check, name, dtype, words = parts
+    subject, check, name, dtype, words = parts
     require("check", check, CHECKS)
     op = OPS[require("op", name, OPS)]
-    case = op.space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
-    if bool(case.invalid) != (check == "invalid"):
-        raise UsageError("invalid=NAME goes with the check `invalid`, and only with it")
-    return backend, check, case
+    space = op.probes if check == "random" else op.space
+    if space is None:
+        raise UsageError(f"{name} is not random. Use the check parity")
+    case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
+    if checks_for(case) != ([] if check in ("parity", "random") else [check]):
+        raise UsageError(
+            f"these settings do not go with the check {check}. The checks modes and second need "
+            "gradients=MODE, identities needs identity=NAME, invalid needs invalid=NAME, and large "
+            "needs large=NAME, and no other check takes those"
+        )
+    if case.identity:
+        own = {key: identity for key, identity in IDENTITIES.items() if name in identity.ops}
+        held = own[require("identity", case.identity, own)].held
+        if any(case.params[option] != value for option, value in held.items()):
+            needed = ",".join(f"{option}={label(value)}" for option, value in held.items())
+            raise UsageError(f"identity={case.identity} needs {needed}")
+    backend, _, kernel = subject.partition("/")
+    return Named(backend, kernel or None, check, case)

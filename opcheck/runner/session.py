@@ -11,7 +11,7 @@ from opcheck.report.results import PAGE_FILE
 from opcheck.report.summary import Summary, counts_text, examples
 from opcheck.result import Result, checked_something
 from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Item, Plan
+from opcheck.runner.plan import Plan, Share
 from opcheck.runner.record import Record
 from opcheck.runner.subjects import Subject, start_subjects
 
@@ -36,7 +36,7 @@ class Session:
 
     def begin(self, items: Sequence[tuple[str, str]]) -> Record:
         if self.record is None:
-            plan = replace(self.plan, items=tuple(Item(*item) for item in items))
+            plan = replace(self.plan, items=tuple(filter(set(items).__contains__, self.plan.items)))
             self.record = Record(plan, self.subjects, self.folder)
         return self.record
 
@@ -62,13 +62,14 @@ class Session:
 class ItemRun:
     """What a suite's test gets: one op and dtype, to be run on every backend."""
 
-    def __init__(self, session: Session, item: Item) -> None:
-        self._session, self._item = session, item
+    def __init__(self, session: Session, share: Share) -> None:
+        self._session, self._share = session, share
         self._results: list[Result] | None = None
 
     def run(self) -> None:
-        plan = self._session.plan
-        self._results = list(run_cases(plan.cases(self._item), self._session.subjects, plan.seed))
+        plan, (item, part, parts) = self._session.plan, self._share
+        cases = plan.cases(item)[part::parts]
+        self._results = list(run_cases(cases, self._session.subjects, plan.seed))
 
     @property
     def payload(self) -> str | None:

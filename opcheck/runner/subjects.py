@@ -3,13 +3,14 @@
 import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from shlex import quote
 
 from opcheck.backends.discovery import SHIPPED
 from opcheck.call import Executor
 from opcheck.case import Case
-from opcheck.errors import UsageError, unknown
+from opcheck.checks import CHECKS
+from opcheck.errors import UsageError, require, unknown
 from opcheck.reference.ops import OPS
 from opcheck.report import known
 from opcheck.runner.child import Description
@@ -26,6 +27,10 @@ class Subject:
     executor: Executor
     known_issues: list[known.KnownIssue]
     rerun: Callable[[str, Case], str]
+
+    def with_only(self, op: str, kernel: str) -> "Subject":
+        require(f"kernel of {op}", kernel, filter(None, self.description.kernels(op)))
+        return replace(self, description=replace(self.description, ops={op: (kernel,)}))
 
 
 def start_subjects(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[Subject]:
@@ -50,10 +55,13 @@ def start_subjects(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[S
 
 def _subject(process: BackendProcess, plan: Plan) -> Subject:
     source, description = process.source, process.description
-    for name in description.ops - OPS.keys():
+    for name in description.ops.keys() - OPS.keys():
         raise unknown(f"op in {description.name}'s `ops`:", name, OPS)
     path = description.known_issues
-    issues = [*plan.known_issues, *(known.load(path, OPS, source in SHIPPED) if path else ())]
+    issues = [
+        *plan.known_issues,
+        *(known.load(path, OPS, CHECKS, source in SHIPPED) if path else ()),
+    ]
     options = f" -b {quote(source)}" if source != description.name else ""
     options += f" --seed {plan.seed}" if plan.seed else ""
     return Subject(

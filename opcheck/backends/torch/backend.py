@@ -1,16 +1,25 @@
 """Runs kernels on PyTorch tensors, with autograd for the backward pass."""
 
+import gc
 import platform
+from contextlib import AbstractContextManager, nullcontext
+from copy import deepcopy
+from dataclasses import replace
 from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, trouble_from
+from opcheck.backends.base import Backend, Kernel, trouble_from
 from opcheck.backends.binding import invoke
 from opcheck.backends.torch import flags
-from opcheck.backends.torch.tensors import download, upload
+from opcheck.backends.torch.invocation import Malformed, run, run_tiled
+from opcheck.backends.torch.kernels.shapes import MOVES
+from opcheck.backends.torch.staging import staging
+from opcheck.backends.torch.tiles import room_for
+from opcheck.backends.torch.variants import Variant
 from opcheck.call import Call, Outcome, Trouble
-from opcheck.case import substituted
+from opcheck.case import Arguments
+from opcheck.identities import IDENTITIES
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 
@@ -54,74 +63,115 @@ class TorchBackend(Backend):
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         return flags.read(self._device.type, op.family, dtype)
 
+    def card(self) -> str:
+        if self._device.type != "cuda":
+            return super().card()
+        return str(torch.cuda.get_device_properties(self._device).uuid)
+
     def execute(self, call: Call) -> Outcome:
-        if call.two_devices and self._device.type == "cpu":
+        device = self._device
+        if call.two_devices and device.type == "cpu":
             return Outcome(trouble=Trouble("unsupported", "a CPU backend has no second device"))
-        outcome = Outcome(self.precision(call.op, call.dtype))
+        spread = any(buffer.shard for buffer in call.buffers.values())
+        if spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
+            return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
+        runs = []
         # The caller of `opcheck.check` may be inside no_grad or inference_mode.
-        with torch.inference_mode(False), torch.set_grad_enabled(bool(call.upstream)):
-            try:
-                outcome.trouble = self._fill(outcome, call)
-            except Exception as error:
-                outcome.trouble = self._lost_device() or trouble_from(error, bool(outcome.outputs))
-        return outcome
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(bool(call.upstream)),
+            nullcontext() if call.seeds == (None,) else _own_generator(device),
+        ):
+            for seed in call.seeds:
+                if seed is not None:
+                    _seed(device, seed)
+                runs.append(self._run(call))
+        if lost := self._lost_device(spread):
+            return Outcome(trouble=lost)
+        if device.type == "cuda":
+            runs = deepcopy(runs)
+            staging.release()
+        troubled = next((run for run in runs if run.trouble), None)
+        return troubled or replace(runs[0], further=runs[0].further + runs[1:])
 
     @property
     def _device(self) -> torch.device:
         return torch.device(self.device)
 
-    def _fill(self, outcome: Outcome, call: Call) -> Trouble | None:
-        buffers = call.buffers
-        uploaded = {name: upload(buffer, self._device) for name, buffer in buffers.items()}
-        tensors = {name: view for name, (_, view) in uploaded.items()}
-        arguments = substituted(call.arguments, tensors)
-        returned = invoke(self.ops[call.op.name], call.op.signature, arguments)
-        outputs = _flattened(returned)
-        for output in outputs:
-            if not isinstance(output, torch.Tensor):
-                return Trouble("malformed", f"returned {type(output).__name__}, wanted a tensor")
-            if output.device.type != self._device.type:
-                return Trouble(
-                    "malformed", f"returned a tensor on {output.device}, not {self.device}"
-                )
-        outcome.state = {n: download(uploaded[n][0]) for n, b in buffers.items() if b.is_state}
-        outcome.outputs = [download(output) for output in outputs]
+    def _run(self, call: Call) -> Outcome:
+        outcome, device = Outcome(self.precision(call.op, call.dtype)), self._device
+        kernels = self.kernels(call.op.name)
+        kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
+        variant = kernel if isinstance(kernel, Variant) else Variant(kernel)
 
-        # With a wrong shape, which parity reports, the upstream gradients would not fit.
-        if call.upstream and [tuple(y.shape) for y in outputs] == [g.shape for g in call.upstream]:
-            learning = {name: tensors[name] for name, b in buffers.items() if b.needs_gradient}
-            seeds = [
-                (output, upload(upstream, self._device)[1].to(output.dtype))
-                for output, upstream in zip(outputs, call.upstream, strict=True)
-                if output.requires_grad
-            ]
-            found = _gradients(seeds, list(learning.values()))
-            outcome.gradients = {
-                name: None if gradient is None else download(gradient)
-                for name, gradient in zip(learning, found, strict=True)
-            }
-        return None
+        def function(arguments: Arguments) -> Any:
+            if call.identity is None:
+                return invoke(kernel, call.op.signature, arguments)
+            return IDENTITIES[call.identity].route(
+                _Ops(self, call, kernel), call.op.name, **arguments
+            )
 
-    def _lost_device(self) -> Trouble | None:
-        """After an illegal access or a device-side assert, every later CUDA call fails."""
+        try:
+            with variant.settings():
+                if call.tiling is None:
+                    run(function, call, device, outcome)
+                elif variant.no_large:
+                    raise NotImplementedError(variant.no_large)
+                else:
+                    with room_for(call, call.tiling, device):
+                        run_tiled(function, call, call.tiling, device, outcome)
+        except Malformed as error:
+            outcome.trouble = Trouble("malformed", str(error))
+        except Exception as error:
+            outcome.trouble = trouble_from(error, bool(outcome.outputs))
+        if call.tiling and device.type == "cuda" and not self._lost_device(False):
+            gc.collect()  # an exception's frames hold the tensors
+            torch.cuda.empty_cache()
+        return outcome
+
+    def _lost_device(self, spread: bool) -> Trouble | None:
+        """Waits for the results. After an illegal access or an assert, every CUDA call fails."""
         if self._device.type == "cuda":
             try:
-                torch.cuda.synchronize(self._device)
+                # Unlike synchronize, this leaves the core to other workers.
+                done = torch.cuda.Event(blocking=True)
+                done.record(torch.cuda.current_stream(self._device))
+                done.synchronize()
+                for device in range(torch.cuda.device_count()) if spread else [self._device]:
+                    torch.cuda.synchronize(device)
             except RuntimeError as error:
                 return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
         return None
 
 
-def _flattened(returned: Any) -> list[Any]:
-    if isinstance(returned, tuple | list):
-        return [leaf for item in returned for leaf in _flattened(item)]
-    return [returned]
+class _Ops:
+    """The backend's ops for an identity. PyTorch's own moves stand in for those that it lacks."""
+
+    def __init__(self, backend: Backend, call: Call, kernel: Kernel) -> None:
+        self._backend, self._spec, self._kernel = backend, call.op, kernel
+
+    def __getattr__(self, name: str) -> Kernel:
+        if name == self._spec.name:
+            return self._under_test
+        # A list of kernels ends with the most general one.
+        kernel = next(reversed(self._backend.kernels(name).values()), MOVES.get(name))
+        if kernel is None:
+            raise NotImplementedError(f"this identity needs the op {name} too")
+        return kernel
+
+    def _under_test(self, input: Any, **arguments: Any) -> Any:
+        return invoke(self._kernel, self._spec.signature, {"input": input, **arguments})
 
 
-def _gradients(
-    seeds: list[tuple[torch.Tensor, torch.Tensor]], inputs: list[torch.Tensor]
-) -> list[torch.Tensor | None]:
-    if not seeds:
-        return [None] * len(inputs)
-    outputs, upstream = zip(*seeds, strict=True)
-    return list(torch.autograd.grad(outputs, inputs, upstream, allow_unused=True))
+def _own_generator(device: torch.device) -> AbstractContextManager[Any]:
+    """Leaves the caller's random state as it was."""
+    if device.type == "cpu":
+        return torch.random.fork_rng(devices=[])
+    return torch.random.fork_rng(devices=[device], device_type=device.type)
+
+
+def _seed(device: torch.device, seed: int) -> None:
+    torch.default_generator.manual_seed(seed)
+    if device.type != "cpu":
+        with torch.accelerator.device_index(device.index):
+            torch.get_device_module(device).manual_seed(seed)

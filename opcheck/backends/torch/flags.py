@@ -18,7 +18,8 @@ def _switches(device_type: str) -> dict[str, Any]:
     backends: Any = torch.backends
     library = backends.cudnn if device_type == "cuda" else backends.mkldnn
     matmul = backends.cuda.matmul if device_type == "cuda" else backends.mkldnn.matmul
-    return {"products": matmul, "convolution": library.conv, "recurrent": library.rnn}
+    switches = {"convolution": library.conv, "recurrent": library.rnn}
+    return switches | dict.fromkeys(("products", "attention", "sparse"), matmul)
 
 
 def set_strict() -> None:

@@ -1,13 +1,13 @@
 """PyTorch's own kernels, on a CPU and on a GPU."""
 
 from opcheck.backends.torch.backend import TorchBackend
-from opcheck.backends.torch.kernels import KERNELS
+from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
 
 
 class TorchCpu(TorchBackend):
     name = "torch-cpu"
     device = "cpu"
-    ops = KERNELS
+    ops = ON_CPU
     extensions = True
     known_issues = "known.toml"
 
@@ -15,6 +15,6 @@ class TorchCpu(TorchBackend):
 class TorchCuda(TorchBackend):
     name = "torch-cuda"
     device = "cuda"
-    ops = KERNELS
+    ops = ON_CUDA
     extensions = True
     known_issues = "known.toml"

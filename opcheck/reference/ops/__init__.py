@@ -1,16 +1,14 @@
 """The catalogue. Importing a family's module registers its ops."""
 
+from importlib import import_module
+
 from opcheck.reference.definition import OPS
-from opcheck.reference.ops import (  # noqa: F401
-    activations,
-    binary,
-    convolution,
-    losses,
-    normalisation,
-    pointwise,
-    products,
-    recurrent,
-    reductions,
-)
 
 __all__ = ["OPS"]
+
+# In the order of lists and reports.
+for _module in """
+    pointwise activations binary reductions lookup shape products convolution pooling normalisation
+    recurrent ctc losses attention dropout sparse optimizers quantisation devices
+""".split():  # noqa: SIM905
+    import_module(f"{__name__}.{_module}")

@@ -11,7 +11,8 @@ from opcheck.reference.choices import decided, either, positive, stored, where
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using
 from opcheck.reference.functions import absolute, erf, exp, expm1, log, log1p, tanh
-from opcheck.reference.ops.elementwise import elementwise, unary_space, with_conventions
+from opcheck.reference.ops.elementwise import ANYWHERE, elementwise, unary_space, with_conventions
+from opcheck.tiling import batched
 
 VALUES = ("broad", "saturated", "tiny", "ties", "nan", "inf")
 SELU_ALPHA = 1.6732632423543772848170429916717
@@ -19,7 +20,9 @@ SELU_SCALE = 1.0507009873554804934193349852946
 
 
 def activation(dtypes: tuple[str, ...] = FLOATS, **options: Option) -> Callable[[Maths], Maths]:
-    return elementwise("activations", unary_space(values=VALUES, **options), dtypes=dtypes)
+    return elementwise(
+        "activations", unary_space(ANYWHERE, VALUES, False, **options), dtypes=dtypes
+    )
 
 
 def _limit(y: Var, x: Var, at: float, limit: Value) -> Var:
@@ -44,6 +47,7 @@ def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
     shared=Option(False, True),
     values=(*VALUES, "positive"),
     invalid={"weight_size": lambda p: {"weight": Operand((p.channels + 1,))}},
+    large=batched("input"),
 )
 def prelu_cases(p: Params) -> Arguments:
     slopes = 1 if p.shared or p.rank == 1 else p.channels

@@ -17,6 +17,7 @@ from opcheck.reference.choices import decided, stored
 from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, lift
 from opcheck.reference.ops.elementwise import ANYWHERE, SIZES, elementwise, shape_at
+from opcheck.tiling import batched
 
 VALUES = ("positive", "large", "ties", "near", "wide", "edges")
 BROADCASTS = ("none", "row", "column", "left", "both", "0d")
@@ -44,6 +45,7 @@ def binary_space(
     second: str = "other",
     first_domain: tuple[float, float] = ANYWHERE,
     divides: bool = False,
+    coarse: bool = False,
     scalars: tuple[float, ...] = (3, -0.5),
     values: tuple[str, ...] = VALUES,
     **options: Option,
@@ -56,10 +58,13 @@ def binary_space(
 
     def build(p: Params) -> Arguments | None:
         left, right = broadcast_shapes(p)
-        other = Operand(right)
+        other = Operand(right, coarse=coarse)
         if divides and p.dtype in INTEGERS:
             other = replace(other, prepare=lambda values, rng: np.where(values == 0, 7, values))
-        arguments: Arguments = {"input": Operand(left, domain=first_domain), second: other}
+        arguments: Arguments = {
+            "input": Operand(left, domain=first_domain, coarse=coarse),
+            second: other,
+        }
         if p.operand == "narrower":
             if p.dtype in ("bool", "int32") or not left:
                 return None
@@ -81,7 +86,7 @@ def binary_space(
         "operand": Option("tensor", apart=("narrower", *native), extensions=beyond),
     }
     mismatch = {"shapes": lambda p: {second: Operand((p.rows, p.cols + 1))}}
-    return Space(build, SIZES, axes | options, values, mismatch)
+    return Space(build, SIZES, axes | options, values, mismatch, large=batched("input", second))
 
 
 def binary(name: str, maths: Callable[[Var, Var], Var], cases: Space, **details: Any) -> None:
@@ -99,7 +104,8 @@ SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
 # Products of "near" integers would wrap around.
 PRODUCTS = binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
 TENSORS = binary_space(())
-COMPARED = binary_space(("right",))
+COMPARED = binary_space(("right",), coarse=True, scalars=(1, -0.5))
+LOGICAL = binary_space((), coarse=True, scalars=(0, -0.5))
 DIVIDED = binary_space(BOTH_SIDES, rounding_mode=Option(None, apart=("floor", "trunc")))
 POWERS = binary_space(
     BOTH_SIDES, second="exponent", first_domain=(0, math.inf), scalars=(2, 3, 0.5, -0.5, -1, -2, 0)
@@ -142,9 +148,9 @@ predicate("lt", np.less, COMPARED)
 predicate("le", np.less_equal, COMPARED)
 predicate("gt", np.greater, COMPARED)
 predicate("ge", np.greater_equal, COMPARED)
-predicate("logical_and", np.logical_and, TENSORS)
-predicate("logical_or", np.logical_or, TENSORS)
-predicate("logical_xor", np.logical_xor, TENSORS)
+predicate("logical_and", np.logical_and, LOGICAL)
+predicate("logical_or", np.logical_or, LOGICAL)
+predicate("logical_xor", np.logical_xor, LOGICAL)
 
 
 @space(
@@ -154,6 +160,7 @@ predicate("logical_xor", np.logical_xor, TENSORS)
     values=("positive", "large", "nan", "inf"),
     invalid={"shapes": lambda p: {"inputs": [Operand((2, 3)), Operand((2, 4))]}},
     bulk=2**15,
+    large=batched("inputs", count=2),
 )
 def add_n_cases(p: Params) -> Arguments:
     return {"inputs": [Operand(shape_at(p))] * p.count}
@@ -161,6 +168,7 @@ def add_n_cases(p: Params) -> Arguments:
 
 @elementwise("binary", add_n_cases, dtypes=NUMBERS)
 def add_n(inputs: list[Var]) -> Var:
+    """The sum of a list of tensors of one shape."""
     return reduce(plus, inputs)[...]
 
 
@@ -172,6 +180,7 @@ def add_n(inputs: list[Var]) -> Var:
     scalar=Option(None, apart=("input", "other")),
     values=VALUES,
     invalid={"shapes": lambda p: {"other": Operand((p.rows, p.cols + 1))}},
+    large=batched("condition", "input", "other"),
 )
 def where_cases(p: Params) -> Arguments:
     left, right = broadcast_shapes(p)

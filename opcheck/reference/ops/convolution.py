@@ -1,29 +1,56 @@
-"""Convolutions in one to three dimensions."""
+"""Convolutions and transposed convolutions in one to three dimensions."""
 
 import math
+from collections.abc import Callable
 from itertools import product
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
-from opcheck.cases.space import InvalidCalls, Option, Params, Size, Space
-from opcheck.dtypes import Shape
+from opcheck.case import OFF, Arguments, Operand
+from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.dtypes import Array, Shape
 from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Var
+from opcheck.reference.engine import Patch, Var, scattered
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
 from opcheck.reference.shapes import pad, stack
+from opcheck.tiling import Large, Tile, Tiling, batched
 
 PerAxis = int | tuple[int, ...]
+
+# An output of 16 GB, then nine smaller ones: each size's search for a kernel takes memory anew.
+AUTOTUNED = Large(
+    "autotuned",
+    Tiling({"input": Tile()}, tuple(2**32 * (20 - i) // 20 for i in range(10)), autotune=True),
+    {"batch": 1, "inputs": 2, "outputs": 32, "height": 62, "width": 66, "gradients": OFF},
+    "float32",
+)
 
 
 def per_axis(value: PerAxis, rank: int) -> Shape:
     return (value,) * rank if isinstance(value, int) else value
 
 
-def convolution_space(rank: int) -> Space:
-    spatial = dict(list({"depth": 3, "height": 5, "width": 7}.items())[-rank:])
+def spatial_sizes(rank: int) -> dict[str, Size]:
+    longest = {1: 4097, 2: 1025, 3: 257}[rank]
+    usual = list({"depth": 3, "height": 5, "width": 7}.items())[-rank:]
+    return {name: Size(n, least=1, most=longest) for name, n in usual}
 
+
+def _extents(p: Params, rank: int, transposed: bool) -> list[int]:
+    """An axis that would leave no output grows to the shortest valid length."""
+    extents = [getattr(p, name) for name in spatial_sizes(rank)]
+    if p.padding == "same":
+        return extents
+    options = (p.kernel, p.dilation, 0 if p.padding == "valid" else p.padding, p.stride)
+    axes = zip(*(per_axis(option, rank) for option in options), extents, strict=True)
+    return [
+        max(n, 1 - (d * (k - 1) - 2 * margin) // s if transposed else d * (k - 1) + 1 - 2 * margin)
+        for k, d, margin, s, n in axes
+    ]
+
+
+def convolution_space(rank: int, transposed: bool) -> Space:
     def uneven(*values: int) -> tuple[int, ...]:
         return values[-rank:]
 
@@ -31,52 +58,70 @@ def convolution_space(rank: int) -> Space:
         groups, inputs, outputs = p.groups, p.inputs, p.outputs
         if groups in ("depthwise", "multiplier"):
             groups, inputs, outputs = inputs, 1, 1 if p.groups == "depthwise" else 2
-        kernel, extents = per_axis(p.kernel, rank), [getattr(p, name) for name in spatial]
         if (p.padding == "same" and p.stride != 1) or (p.mixed and not other_float(p)):
             return None
-        if p.padding != "same":
-            # An axis shorter than the kernel's reach grows to the shortest valid length.
-            margins = per_axis(0 if p.padding == "valid" else p.padding, rank)
-            reaches = zip(kernel, per_axis(p.dilation, rank), margins, extents, strict=True)
-            extents = [max(n, d * (k - 1) + 1 - 2 * margin) for k, d, margin, n in reaches]
+        kernel = per_axis(p.kernel, rank)
         weight = Operand(
-            (groups * outputs, inputs, *kernel),
+            (*((groups * inputs, outputs) if transposed else (groups * outputs, inputs)), *kernel),
             "parameter",
             other_float(p) if p.mixed else None,
             weight_scale(inputs * math.prod(kernel)),
         )
         given = {"stride": p.stride, "padding": p.padding, "dilation": p.dilation, "groups": groups}
+        if transposed and p.output_padding:
+            limits = zip(per_axis(p.stride, rank), per_axis(p.dilation, rank), strict=True)
+            given["output_padding"] = tuple(max(limit) - 1 for limit in limits)
+            if not any(given["output_padding"]):
+                return None
         defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
+        shape = (p.batch, groups * inputs, *_extents(p, rank, transposed))
         return {
-            "input": Operand((p.batch, groups * inputs, *extents)[not p.batched :]),
+            "input": Operand(shape[not p.batched :]),
             "weight": weight,
             "bias": Operand((groups * outputs,), "parameter") if p.bias else None,
-        } | {name: value for name, value in given.items() if value != defaults[name]}
+        } | {name: value for name, value in given.items() if value != defaults.get(name)}
 
-    longest = {1: 4097, 2: 1025, 3: 257}[rank]
+    spatial = spatial_sizes(rank)
+    most = spatial["width"].most // 4 + 1
     sizes = {
-        "batch": Size(2, most=longest // 4 + 1),
-        "inputs": Size(3, least=1, most=longest // 4 + 1),
-        "outputs": Size(4, least=1, most=longest // 4 + 1),
-    } | {name: Size(usual, least=1, most=longest) for name, usual in spatial.items()}
+        "batch": Size(2, most=most),
+        "inputs": Size(3, least=1, most=most),
+        "outputs": Size(4, least=1, most=most),
+    } | spatial
+    margins = (0, 1, uneven(1, 0, 2))
     options = {
-        "kernel": Option(3, 1, uneven(1, 3, 2), uneven(2, 1, 5)),
+        # Transposed windows make far more outputs, so their ladders climb with fewer taps.
+        "kernel": Option(*(2,) * (transposed and rank > 1), 3, 1, uneven(1, 3, 2), uneven(2, 1, 5)),
         "stride": Option(1, 2, uneven(2, 1, 3)),
-        "padding": Option(0, 1, uneven(1, 0, 2), "same", apart=("valid",)),
+        "padding": Option(*margins) if transposed else Option(*margins, "same", apart=("valid",)),
         "dilation": Option(1, uneven(1, 3, 2)),
         "groups": Option(1, 2, "depthwise", "multiplier"),
         "bias": Option(True, False),
         "batched": Option(True, apart=(False,)),
         "mixed": Option(False, apart=(True,)),
     }
-    invalid: InvalidCalls = {
-        "channels": lambda p: {"weight": Operand((p.outputs, p.inputs + 1, *[3] * rank))},
+    invalid: dict[str, Callable[[Params], Arguments]] = {
+        "channels": lambda p: {"input": Operand((p.batch, p.inputs + 1, *[5] * rank))},
         "bias_size": lambda p: {"bias": Operand((p.outputs + 1,))},
-        "kernel_too_large": lambda p: {"weight": Operand((p.outputs, p.inputs, *[9] * rank))},
         "groups": lambda p: {"groups": 5},
         "zero_stride": lambda p: {"stride": 0},
     }
-    return Space(build, sizes, options, VALUES, invalid, bulk=2**16 // 2 ** (rank - 1))
+    if transposed:
+        options["output_padding"] = Option(False, True)
+        invalid["output_padding"] = lambda p: {"output_padding": 2}
+    else:
+        invalid["kernel_too_large"] = lambda p: {
+            "weight": Operand((p.outputs, p.inputs, *[9] * rank))
+        }
+    large = batched("input", padding=1) + ((AUTOTUNED,) if rank == 2 and not transposed else ())
+    return Space(
+        build, sizes, options, VALUES, invalid, 2**16 // 2 ** (rank - 1 + transposed), large
+    )
+
+
+def _spoilt(input: Var) -> Array:
+    """Winograd, FFT and zero-padded tiles spread a non-finite input beyond its own windows."""
+    return np.array(~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True))
 
 
 def convolve(
@@ -88,6 +133,7 @@ def convolve(
     dilation: PerAxis = 1,
     groups: int = 1,
 ) -> Var:
+    """A sample with a non-finite input may be NaN anywhere, as in Winograd and FFT kernels."""
     if input.ndim < weight.ndim:
         return convolve(input[None], weight, bias, stride, padding, dilation, groups)[0]
     (outputs, inputs, *kernel), rank, batch = weight.shape, weight.ndim - 2, input.shape[0]
@@ -97,8 +143,7 @@ def convolve(
         widths = [(r // 2, r - r // 2) if padding == "same" else (0, 0) for r in reach]
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
-    # Winograd, FFT and zero-padded tiles spread a non-finite input beyond its own windows.
-    spoilt = np.array(~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True))
+    spoilt = _spoilt(input)
     x, weight = pad(input, widths).moveaxis(0, 1), no_gradient_at(weight, np.array(spoilt.any()))
     windows = [
         [slice(tap * gap, n - r + tap * gap, step) for tap in range(k)]
@@ -114,5 +159,47 @@ def convolve(
     return or_nan(y, spoilt)
 
 
-for _rank in (1, 2, 3):
-    op("convolution", convolution_space(_rank), name=f"conv{_rank}d")(convolve)
+def convolve_transposed(
+    input: Var,
+    weight: Var,
+    bias: Var | None = None,
+    stride: PerAxis = 1,
+    padding: PerAxis = 0,
+    output_padding: PerAxis = 0,
+    groups: int = 1,
+    dilation: PerAxis = 1,
+) -> Var:
+    """Inputs that are not finite are as in the convolutions."""
+    options = (stride, padding, output_padding, groups, dilation)
+    if input.ndim < weight.ndim:
+        return convolve_transposed(input[None], weight, bias, *options)[0]
+    (inputs, outputs, *kernel), (batch, _, *extents) = weight.shape, input.shape
+    rank, spoilt = len(kernel), _spoilt(input)
+    strides, margins, extra, gaps = (per_axis(o, rank) for o in (*options[:3], dilation))
+    weight = no_gradient_at(weight, np.array(spoilt.any()))
+    taps = weight.reshape(groups, inputs // groups, outputs * math.prod(kernel)).mT
+    x = input.moveaxis(0, 1).reshape(groups, inputs // groups, batch * math.prod(extents))
+    columns = (taps @ x).reshape(groups * outputs, math.prod(kernel), batch, *extents)
+    spans = [(n - 1) * step + 1 for n, step in zip(extents, strides, strict=True)]
+    windows = [
+        [slice(tap * gap, tap * gap + span, step) for tap in range(k)]
+        for k, gap, step, span in zip(kernel, gaps, strides, spans, strict=True)
+    ]
+    whole = [own[-1].stop + more for own, more in zip(windows, extra, strict=True)]
+    patches = [
+        Patch((slice(None), ..., *window), columns[:, tap])
+        for tap, window in enumerate(product(*windows))
+    ]
+    y = scattered(patches, (groups * outputs, batch, *whole)).moveaxis(0, 1)
+    y = y[(..., *(slice(margin, n - margin) for margin, n in zip(margins, whole, strict=True)))]
+    return or_nan(y if bias is None else y + bias.reshape(groups * outputs, *[1] * rank), spoilt)
+
+
+for _kind, _maths in (("", convolve), ("_transpose", convolve_transposed)):
+    for _rank in (1, 2, 3):
+        op(
+            "convolution",
+            convolution_space(_rank, bool(_kind)),
+            name=f"conv{_kind}{_rank}d",
+            parts=2,
+        )(_maths)

@@ -13,6 +13,7 @@ from opcheck.dtypes import Shape
 from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic
+from opcheck.tiling import batched
 
 ANYWHERE = (-math.inf, math.inf)
 WHOLE_DOMAIN = ("broad", "ties", "wide", "edges", "every")
@@ -28,6 +29,7 @@ def shape_at(p: Params) -> Shape:
 def unary_space(
     domain: tuple[float, float] = ANYWHERE,
     values: tuple[str, ...] = WHOLE_DOMAIN,
+    coarse: bool = False,
     **options: Option,
 ) -> Space:
     """One tensor. The options are the op's arguments, passed unless they are the usual ones."""
@@ -35,9 +37,15 @@ def unary_space(
     def build(p: Params) -> dict[str, Any]:
         given = {name: getattr(p, name) for name in options}
         unusual = {name: value for name, value in given.items() if value != options[name].usual}
-        return {"input": Operand(shape_at(p), domain=domain), **unusual}
+        return {"input": Operand(shape_at(p), domain=domain, coarse=coarse), **unusual}
 
-    return Space(build, SIZES, {"rank": Option(2, 1, 4, apart=(0, 5)), **options}, values)
+    return Space(
+        build,
+        SIZES,
+        {"rank": Option(2, 1, 4, apart=(0, 5)), **options},
+        values,
+        large=batched("input"),
+    )
 
 
 def with_conventions(y: Var, inputs: list[Var], exact_at_infinity: bool = False) -> Var:

@@ -1,138 +1,172 @@
-"""Loss functions."""
+"""Loss functions, but for CTC."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
-from scipy import special
 
 from opcheck.case import Arguments, Operand
-from opcheck.cases.ragged import poisoned, ragged
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import Array
-from opcheck.reference.choices import or_nan, stored, where
+from opcheck.reference.choices import stored, where
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Var, arithmetic, lift, using
-from opcheck.reference.shapes import gather, pad, stack
-from opcheck.reference.softmax import logsumexp, through_log_softmax
+from opcheck.reference.engine import Value, Var, arithmetic, lift, using
+from opcheck.reference.functions import absolute, log_sigmoid
+from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.reference.shapes import gather, take
+from opcheck.reference.softmax import log_softmax
+from opcheck.tiling import batched
 
-Lengths = Var | Sequence[int]
-NEVER = np.array(-np.inf)
+DEPRECATED = ("size_average", "reduce")
+IGNORED = -100
+WEIGHTS = (0.25, 2.0)
+SHARED: dict[str, Any] = {
+    "reduction": Option("mean", "sum", "none"),
+    "weight": Option(False, True),
+    "large": batched("input", "target", reduction="none"),
+}
+PAIRED: dict[str, Any] = {
+    **SIZES,
+    "rank": Option(2, 1, 4, apart=(0,)),
+    "invalid": {
+        "shapes": lambda p: {"target": Operand((p.rows, p.cols + 1))},
+        "reduction": lambda p: {"reduction": "median"},
+    },
+    **SHARED,
+}
 
 
-def _target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...]:
-    """Half the frames is the most that always has a path, even if every label repeats."""
-    wanted = ragged(p.batch, p.labels, 1)[::-1] if p.lengths == "ragged" else (p.labels,) * p.batch
-    counts = [min(n, (t + 1) // 2) for n, t in zip(wanted, frames, strict=True)]
-    counts[0] = {"empty": 0, "impossible": frames[0] + 1}.get(p.target, counts[0])
-    return tuple(counts)
+def _options(p: Params, weight: Operand) -> Arguments:
+    reduction = {} if p.reduction == "mean" else {"reduction": p.reduction}
+    return reduction | ({"weight": weight} if p.weight else {})
+
+
+def _reduced(losses: Var, reduction: str, count: Value) -> Var:
+    if reduction == "none":
+        return stored(losses)
+    with using(arithmetic().with_wide_range):
+        total = losses.sum() / count if reduction == "mean" else losses.sum()
+    return stored(total)
+
+
+@space(**PAIRED, values=("positive", "offset", "tiny", "ties", "nan", "inf"))
+def distance_cases(p: Params) -> Arguments:
+    shape = shape_at(p)
+    weight = Operand(shape, "constant", domain=WEIGHTS)
+    return {"input": Operand(shape), "target": Operand(shape)} | _options(p, weight)
+
+
+def _distance(name: str, penalty: Callable[[Var], Var]) -> None:
+    @op("losses", distance_cases, name=name, not_covered=DEPRECATED)
+    def loss(input: Var, target: Var, *, reduction: str = "mean", weight: Var | None = None) -> Var:
+        """With a weight, the mean divides by the sum of the weights."""
+        losses = penalty(input - target)
+        if weight is None:
+            return _reduced(losses, reduction, input.exact.size)
+        return _reduced(losses * weight, reduction, weight.sum())
+
+
+_distance("mse_loss", lambda gap: gap * gap)
+_distance("l1_loss", absolute)
 
 
 @space(
-    steps=Size(7, least=1, most=129),
-    batch=Size(3, least=1, most=257),
-    classes=Size(5, least=2, most=1025),
-    labels=Size(3, most=33),
-    blank=Option("first", "last"),
-    lengths=Option("full", "ragged"),
-    target=Option("random", "repeats", "empty", "impossible"),
-    reduction=Option("mean", "sum", "none"),
-    zero_infinity=Option(False, True),
-    # The last form is the one that PyTorch hands to cuDNN.
-    form=Option("padded", "concatenated", "tuples", "host_int32"),
-    values=("broad", "constant", "nan"),
-    invalid={
-        "blank": lambda p: {"blank": p.classes},
-        "input_too_short": lambda p: {"log_probs": Operand((p.steps - 1, p.batch, p.classes))},
-        "batch_size": lambda p: {"log_probs": Operand((p.steps, p.batch + 1, p.classes))},
-    },
-    bulk=2**14,
+    **PAIRED,
+    pos_weight=Option(False, True),
+    target=Option("soft", "hard"),
+    values=("broad", "saturated", "tiny", "ties", "nan"),
 )
-def ctc_cases(p: Params) -> Arguments:
-    steps = max(p.steps, 2 * p.labels - 1)  # so that the ladder of labels is climbed in full
-    frames = ragged(p.batch, steps, 1) if p.lengths == "ragged" else (steps,) * p.batch
-    counts, blank = _target_lengths(p, frames), 0 if p.blank == "first" else p.classes - 1
-    host = p.form == "host_int32"
+def binary_cases(p: Params) -> Arguments:
+    shape, hard = shape_at(p), p.target == "hard"
+    weight = Operand(shape[-1:], "constant", domain=WEIGHTS)
+    target = Operand(
+        shape, "parameter", domain=(0, 1), prepare=lambda x, _: np.rint(x) if hard else x
+    )
+    arguments = {"input": Operand(shape), "target": target} | _options(p, weight)
+    return arguments | ({"pos_weight": weight} if p.pos_weight else {})
 
-    def normalised(values: Array, rng: Generator) -> Array:
-        return poisoned(frames, 0)(special.log_softmax(values, axis=-1), rng)
+
+@op("losses", binary_cases, not_covered=DEPRECATED)
+def binary_cross_entropy_with_logits(
+    input: Var,
+    target: Var,
+    weight: Var | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Var | None = None,
+) -> Var:
+    log_yes = log_sigmoid(input)
+    # As a difference it cancels, and so do the common formulas.
+    log_no = stored(log_yes) - input
+    losses = -(target * (log_yes if pos_weight is None else log_yes * pos_weight))
+    losses = losses - (1 - target) * log_no
+    return _reduced(losses if weight is None else losses * weight, reduction, input.exact.size)
+
+
+@space(
+    rows=Size(5),
+    classes=Size(7, least=2, most=2**14 + 1),
+    form=Option("matrix", "image", apart=("unbatched",)),
+    target=Option("classes", "ignored", "ignored_class", "probabilities"),
+    label_smoothing=Option(0.0, 0.25),
+    **SHARED,
+    values=("positive", "broad", "saturated", "offset", "constant", "nan"),
+    invalid={
+        "batch_size": lambda p: {"input": Operand((p.rows + 1, p.classes))},
+        "weight_size": lambda p: {"weight": Operand((p.classes + 1,), "constant")},
+        "label_smoothing": lambda p: {"label_smoothing": 1.5},
+    },
+)
+def cross_entropy_cases(p: Params) -> Arguments:
+    outer, inner = {"matrix": ((p.rows,), ()), "image": ((p.rows,), (2, 3)), "unbatched": ((), ())}[
+        p.form
+    ]
+    shape = (*outer, p.classes, *inner)
 
     def labelled(values: Array, rng: Generator) -> Array:
-        labels = rng.integers(0, p.classes - 1, values.shape) + (blank == 0)
-        if p.target == "repeats":
-            labels = labels[..., np.arange(values.shape[-1]) // 3]
-        return poisoned(counts, 1, blank)(labels, rng) if values.ndim == 2 else labels
+        labels = rng.integers(0, p.classes, values.shape)
+        other = {"ignored": IGNORED, "ignored_class": 1}.get(p.target, labels)
+        return np.where(np.arange(labels.size).reshape(labels.shape) % 3 == 1, other, labels)
 
-    def lengths(values: tuple[int, ...]) -> Operand | tuple[int, ...]:
-        tensor = Operand((p.batch,), "constant", "int64", prepare=lambda *_: np.array(values))
-        return values if host or p.form == "tuples" else tensor
+    def normalised(values: Array, rng: Generator) -> Array:
+        return values / values.sum(len(outer), keepdims=True)
 
-    shape = (sum(counts),) if host or p.form == "concatenated" else (p.batch, max(counts) + 1)
-    dtype = "int32" if host else "int64"
-    options = {"blank": blank, "reduction": p.reduction, "zero_infinity": p.zero_infinity}
-    return {
-        "log_probs": Operand((steps, p.batch, p.classes), prepare=normalised),
-        "targets": Operand(shape, "constant", dtype, prepare=labelled, on_host=host),
-        "input_lengths": lengths(frames),
-        "target_lengths": lengths(counts),
-    } | {name: value for name, value in options.items() if value not in (0, "mean")}
+    target = Operand((*outer, *inner), "constant", "int64", prepare=labelled)
+    if p.target == "probabilities":
+        target = Operand(shape, "parameter", domain=(0, 1), prepare=normalised)
+    given = {"label_smoothing": p.label_smoothing, "ignore_index": int(p.target == "ignored_class")}
+    arguments = {"input": Operand(shape), "target": target} | {k: v for k, v in given.items() if v}
+    return arguments | _options(p, Operand((p.classes,), "constant", domain=WEIGHTS))
 
 
-def _logit_gradient(g: Var, log_probs: Var) -> Var:
-    """PyTorch returns the gradient for the logits. This maps it and the true one to the same."""
-    y = np.where(np.isnan(log_probs.exact), 0, log_probs.exact)
-    return through_log_softmax(g, lift(special.log_softmax(y, axis=-1)), -1)
-
-
-def _integers(values: Lengths) -> Array:
-    return np.array(values.exact if isinstance(values, Var) else values, dtype=int)
-
-
-def _with_blanks(targets: Array, counts: Array, blank: int) -> Array:
-    """Each sample's path: its labels, with a blank before, between and after them."""
-    rows = targets if targets.ndim == 2 else np.split(targets, np.cumsum(counts)[:-1])
-    path = np.full((len(counts), 2 * counts.max() + 1), blank)
-    for sample, (row, n) in enumerate(zip(rows, counts, strict=True)):
-        path[sample, 1 : 2 * n : 2] = row[:n]
-    return path
-
-
-@op("losses", ctc_cases, lenses={"log_probs": _logit_gradient})
-def ctc_loss(
-    log_probs: Var,
-    targets: Var,
-    input_lengths: Lengths,
-    target_lengths: Lengths,
-    blank: int = 0,
+@op("losses", cross_entropy_cases, not_covered=DEPRECATED)
+def cross_entropy(
+    input: Var,
+    target: Var,
+    weight: Var | None = None,
+    *,
+    ignore_index: int = IGNORED,
     reduction: str = "mean",
-    zero_infinity: bool = False,
+    label_smoothing: float = 0.0,
 ) -> Var:
-    frames, counts = _integers(input_lengths), _integers(target_lengths)
-    path = _with_blanks(_integers(targets), counts, blank)
-    may_skip = path != np.roll(path, 2, axis=1)
-    live = np.arange(log_probs.shape[0])[:, None, None] < frames[:, None]
-    # Log-probabilities of whole paths are running sums, which 16 bits could not hold.
-    with using(arithmetic().in_accumulator):
-        emitted = gather(where(live, log_probs, 0.0), path)
-        alpha = lift(np.where(np.arange(path.shape[1]) == 0, np.zeros(path.shape), NEVER))
-        for t in range(frames.max()):
-            before = pad(alpha, [(2, 0)], -np.inf)
-            ways_in = stack([alpha, before[:, 1:-1], where(may_skip, before[:, :-2], NEVER)])
-            alpha = where(live[t], logsumexp(ways_in) + emitted[t], alpha)
-        ends = gather(pad(alpha, [(1, 0)], -np.inf), 2 * counts[:, None] + np.arange(2))
-        losses = -logsumexp(ends.mT)
-    in_path = np.arange(path.shape[1]) <= 2 * counts[:, None]
-    repeats = (~may_skip & in_path)[:, 3::2].sum(1)
-    impossible, is_nan = counts + repeats > frames, np.isnan(losses.exact)
-    losses = stored(where(impossible, 0.0 if zero_infinity else np.inf, losses))
-    losses = or_nan(losses, is_nan)  # with no path at all, a NaN in the input may or may not show
-    undefined = is_nan | ~np.isfinite(losses.exact)
-    losses = Var(losses.lanes, *losses.pulls, (log_probs, lambda g: _nan_in(undefined, log_probs)))
-    if reduction == "mean":
-        return (losses / np.maximum(counts, 1)).sum() / len(counts)
-    return losses.sum() if reduction == "sum" else losses
-
-
-def _nan_in(samples: Array, log_probs: Var) -> Var:
-    """A sample whose loss is not finite has no gradient, in any frame."""
-    return lift(np.where(samples[:, None], np.nan, np.zeros(log_probs.shape)))
+    axis = min(input.ndim - 1, 1)
+    costs, classes = -log_softmax(input, axis).moveaxis(axis, -1), input.shape[axis]
+    costs = costs if weight is None else costs * weight
+    with using(arithmetic().with_wide_range):
+        if target.shape == input.shape:
+            wanted = target.moveaxis(axis, -1)
+            if label_smoothing:
+                wanted = wanted * (1 - label_smoothing) + label_smoothing / classes
+            losses, count = (costs * wanted).sum(-1), lift(input.exact.size / classes)
+        else:
+            counted = np.array(target.exact != ignore_index)
+            labels = np.where(counted, target.whole_numbers, 0)
+            losses = gather(costs, labels[..., None])[..., 0]
+            if label_smoothing:
+                losses = losses * (1 - label_smoothing) + costs.sum(-1) * (
+                    label_smoothing / classes
+                )
+            shares = lift(counted) if weight is None else where(counted, take(weight, labels), 0.0)
+            losses, count = where(counted, losses, 0.0), shares.sum()
+    return _reduced(losses, reduction, count)

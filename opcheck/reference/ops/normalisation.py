@@ -1,18 +1,18 @@
 """Normalisation layers."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
-
-import numpy as np
 
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import Shape
-from opcheck.reference.choices import blurred, stored
-from opcheck.reference.definition import op, update
+from opcheck.dtypes import FORMATS, Shape
+from opcheck.reference.choices import stored
+from opcheck.reference.definition import circumstances, op, update
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.functions import rsqrt
+from opcheck.reference.shapes import concat, pieces
+from opcheck.reference.statistics import moments
+from opcheck.tiling import batched
 
 VALUES = ("positive", "offset", "flat", "large", "tiny", "constant", "nan", "inf")
 SHARED: dict[str, Any] = {
@@ -20,6 +20,10 @@ SHARED: dict[str, Any] = {
     "eps": Option(1e-5, 0.25),
     "float32_parameters": Option(False, apart=(True,)),
 }
+
+
+def _but(axes: dict[str, Any], **changes: Any) -> dict[str, Any]:
+    return axes | changes
 
 
 def _affine_arguments(p: Params, shape: Shape) -> Arguments | None:
@@ -32,35 +36,25 @@ def _affine_arguments(p: Params, shape: Shape) -> Arguments | None:
     return arguments | ({} if p.eps == 1e-5 else {"eps": p.eps})
 
 
-def _moments(x: Var, axes: Sequence[int]) -> tuple[Var, Var, Var]:
-    """The mean, the centred input and the biased variance."""
-    mean = x.sum(axes, keepdim=True) / x.count(axes)
-    centred = x - mean
-    # The variance's slope in the mean is zero. Textbook gradients leave that path out, and so
-    # lose the cancellation of the mean's rounding error that it brings.
-    spread = Var(centred.lanes, (x, lambda g: g))
-    variance = (spread * spread).sum(axes, keepdim=True) / x.count(axes)
-    # Welford's method centres each term on a running mean, which has its own rounding.
-    return mean, centred, blurred(variance, lambda: mean.lanes[:1] * np.sqrt(variance.lanes[:1]))
-
-
 def _affine(x: Var, weight: Var | None, bias: Var | None, shape: Shape) -> Var:
     x = x if weight is None else x * weight.reshape(*shape)
     return x if bias is None else x + bias.reshape(*shape)
 
 
-@space(
-    rows=Size(5),
-    cols=Size(19, least=1, most=2**14 + 1),
-    axes=Option("last", "batched", "two", "all"),
-    **SHARED,
-    values=VALUES,
-    invalid={
+BY_ROWS: dict[str, Any] = {
+    "rows": Size(5),
+    "cols": Size(19, least=1, most=2**14 + 1),
+    "axes": Option("last", "batched", "two", "all"),
+    "values": VALUES,
+    "invalid": {
         "normalized_shape": lambda p: {"normalized_shape": (p.cols + 1,)},
         "weight_size": lambda p: {"weight": Operand((p.cols + 1,))},
     },
-)
-def layer_norm_cases(p: Params) -> Arguments | None:
+    "large": batched("input"),
+}
+
+
+def _rows(p: Params) -> Arguments | None:
     outer, inner = {
         "last": ((p.rows,), (p.cols,)),
         "batched": ((2, p.rows), (p.cols,)),
@@ -71,7 +65,7 @@ def layer_norm_cases(p: Params) -> Arguments | None:
     return affine and {"input": Operand((*outer, *inner)), "normalized_shape": inner} | affine
 
 
-@op("normalisation", layer_norm_cases)
+@op("normalisation", space(**BY_ROWS, **SHARED)(_rows))
 def layer_norm(
     input: Var,
     normalized_shape: Shape,
@@ -80,41 +74,80 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Var:
     with using(arithmetic().with_wide_range):
-        _, centred, variance = _moments(input, range(-len(normalized_shape), 0))
+        _, centred, variance = moments(input, range(-len(normalized_shape), 0))
         normal = centred * rsqrt(variance + eps)
     return _affine(stored(normal), weight, bias, normalized_shape)
 
 
-@space(
-    batch=Size(4),
-    channels=Size(5, least=1, most=1025),
-    width=Size(7),
-    rank=Option(4, 2, 3, 5),
-    mode=Option("training", "inference", "untracked"),
-    momentum=Option(0.1, 0.75),
-    **SHARED,
-    values=VALUES,
-    invalid={
-        "weight_size": lambda p: {"weight": Operand((p.channels + 1,))},
-        "state_size": lambda p: {"running_mean": Operand((p.channels + 1,), "state")},
-        "no_statistics": lambda p: {"running_mean": None, "running_var": None, "training": False},
-    },
-)
-def batch_norm_cases(p: Params) -> Arguments | None:
-    spatial = {2: (), 3: (p.width,), 4: (2, p.width), 5: (2, 2, p.width)}[p.rank]
-    affine, training = _affine_arguments(p, (p.channels,)), p.mode != "inference"
-    if affine is None or (training and p.batch * math.prod(spatial) == 1):
-        return None
+@space(**_but(BY_ROWS | SHARED, affine=Option("weight", "none")))
+def rms_norm_cases(p: Params) -> Arguments | None:
+    arguments = _rows(p)
+    return arguments and {name: value for name, value in arguments.items() if name != "bias"}
+
+
+@op("normalisation", rms_norm_cases)
+def rms_norm(
+    input: Var, normalized_shape: Shape, weight: Var | None = None, eps: float | None = None
+) -> Var:
+    """By default `eps` is the machine epsilon of float32, or for float64 that of float64."""
+    if eps is None:
+        dtype = circumstances.get().dtypes["input"]
+        eps = 2 * FORMATS["float64" if dtype == "float64" else "float32"].unit
+    axes = range(-len(normalized_shape), 0)
+    with using(arithmetic().with_wide_range):
+        normal = input * rsqrt((input * input).sum(axes, keepdim=True) / input.count(axes) + eps)
+    return _affine(stored(normal), weight, None, normalized_shape)
+
+
+def _spatial(p: Params) -> Shape:
+    return {2: (), 3: (p.width,), 4: (2, p.width), 5: (2, 2, p.width)}[p.rank]
+
+
+def _per_channel(x: Var) -> Shape:
+    return (x.shape[1], *[1] * (x.ndim - 2))
+
+
+def _tracking(p: Params) -> Arguments | None:
+    """The arguments beside the input, for a layer with running statistics."""
     dtype, tracked = "float32" if p.float32_parameters else None, p.mode != "untracked"
     mean = Operand((p.channels,), "state", dtype)
     variance = Operand((p.channels,), "state", dtype, domain=(0, math.inf))
-    return {
-        "input": Operand((p.batch, p.channels, *spatial)),
+    affine = _affine_arguments(p, (p.channels,))
+    return affine and {
         "running_mean": mean if tracked else None,
         "running_var": variance if tracked else None,
-        "training": training,
         **affine,
     } | ({} if p.momentum == 0.1 else {"momentum": p.momentum})
+
+
+BY_CHANNELS: dict[str, Any] = {
+    "batch": Size(4),
+    "channels": Size(5, least=1, most=1025),
+    "width": Size(7),
+    "rank": Option(4, 2, 3, 5),
+    "mode": Option("training", "inference", "untracked"),
+    "momentum": Option(0.1, 0.75),
+    **SHARED,
+    "values": VALUES,
+}
+WRONG_SIZES = {
+    "weight_size": lambda p: {"weight": Operand((p.channels + 1,))},
+    "state_size": lambda p: {"running_mean": Operand((p.channels + 1,), "state")},
+}
+NO_STATISTICS = {"running_mean": None, "running_var": None}
+
+
+@space(
+    **BY_CHANNELS,
+    invalid=WRONG_SIZES | {"no_statistics": lambda p: NO_STATISTICS | {"training": False}},
+    # In training the repeats would share their statistics, in far longer sums.
+    large=batched("input", mode="inference"),
+)
+def batch_norm_cases(p: Params) -> Arguments | None:
+    tracking, training = _tracking(p), p.mode != "inference"
+    if tracking is None or (training and p.batch * math.prod(_spatial(p)) == 1):
+        return None
+    return {"input": Operand((p.batch, p.channels, *_spatial(p))), "training": training, **tracking}
 
 
 @op("normalisation", batch_norm_cases)
@@ -130,12 +163,12 @@ def batch_norm(
 ) -> Var:
     """An empty batch leaves the running statistics alone."""
     channels, axes = input.shape[1], (0, *range(2, input.ndim))
-    shape, count = (channels, *[1] * (input.ndim - 2)), input.count(axes)
+    shape, count = _per_channel(input), input.count(axes)
     if count == 0:
         return _affine(input, weight, bias, shape)
     with using(arithmetic().with_wide_range):
         if training:
-            mean, centred, variance = _moments(input, axes)
+            mean, centred, variance = moments(input, axes)
             unbiased = variance * (count / (count - 1))
         else:
             assert running_mean is not None
@@ -148,3 +181,114 @@ def batch_norm(
         for state, seen in ((running_mean, mean), (running_var, unbiased)):
             update(state, (1 - momentum) * state + momentum * seen.reshape(channels))
     return _affine(stored(normal), weight, bias, shape)
+
+
+@space(
+    **_but(
+        BY_CHANNELS, batch=Size(2, 1, 1025), width=Size(7, 1), mode=Option("training", "untracked")
+    ),
+    shards=Option((1, 1), (1,), (1, 2, 1, 3), (2, 0, 1)),
+    spread=Option(False, apart=(True,)),
+    invalid=WRONG_SIZES,
+    bulk=2**15,
+)
+def sync_batch_norm_cases(p: Params) -> Arguments | None:
+    tracking, rest = _tracking(p), (p.channels, *_spatial(p))
+    if tracking is None or sum(p.shards) * p.batch * math.prod(rest[1:]) == 1:
+        return None
+    shards = [Operand((n * p.batch, *rest), shard=i * p.spread) for i, n in enumerate(p.shards)]
+    return {"inputs": shards, **tracking}
+
+
+@op("normalisation", sync_batch_norm_cases)
+def sync_batch_norm(
+    inputs: list[Var],
+    running_mean: Var | None,
+    running_var: Var | None,
+    weight: Var | None = None,
+    bias: Var | None = None,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> list[Var]:
+    """`batch_norm` in training, over a list of shards of the batch. It returns one for each."""
+    y = batch_norm(concat(inputs, 0), running_mean, running_var, weight, bias, True, momentum, eps)
+    return pieces(y, [shard.shape[0] for shard in inputs], 0)
+
+
+@space(
+    **_but(
+        BY_CHANNELS,
+        batch=Size(3, 1, 1025),
+        width=Size(7, 1),
+        rank=Option(4, 3, 5),
+        mode=Option("untracked", "training", "inference"),
+    ),
+    invalid=WRONG_SIZES | {"no_statistics": lambda p: NO_STATISTICS | {"use_input_stats": False}},
+    large=batched("input"),
+)
+def instance_norm_cases(p: Params) -> Arguments | None:
+    tracking, inference = _tracking(p), p.mode == "inference"
+    if tracking is None or (not inference and math.prod(_spatial(p)) == 1):
+        return None
+    mode = {"use_input_stats": False} if inference else {}
+    return {"input": Operand((p.batch, p.channels, *_spatial(p))), **tracking, **mode}
+
+
+@op("normalisation", instance_norm_cases)
+def instance_norm(
+    input: Var,
+    running_mean: Var | None = None,
+    running_var: Var | None = None,
+    weight: Var | None = None,
+    bias: Var | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Var:
+    # It is batch norm on one sample that has every instance as a channel.
+    batch, channels, *spatial = input.shape
+    mean, variance, gain, shift = (
+        None if x is None else x.broadcast_to((batch, channels)).reshape(batch * channels)
+        for x in (running_mean, running_var, weight, bias)
+    )
+    x = input.reshape(1, batch * channels, *spatial)
+    y = batch_norm(x, mean, variance, gain, shift, use_input_stats, momentum, eps)
+    for state, each in ((running_mean, mean), (running_var, variance)):
+        if use_input_stats and state is not None and each is not None:
+            update(state, each.reshape(batch, channels).sum(0) / batch)
+    return y.reshape(*input.shape)
+
+
+@space(
+    batch=Size(2, most=1025),
+    groups=Size(2, least=1, most=257),
+    members=Size(3, least=1, most=1025),
+    width=Size(7, least=1),
+    rank=Option(4, 2, 3, 5),
+    **SHARED,
+    values=VALUES,
+    invalid={
+        "weight_size": lambda p: {"weight": Operand((p.groups * p.members + 1,))},
+        "groups": lambda p: {"num_groups": 4},
+    },
+    large=batched("input"),
+)
+def group_norm_cases(p: Params) -> Arguments | None:
+    shape = (p.batch, p.groups * p.members, *_spatial(p))
+    affine = _affine_arguments(p, shape[1:2])
+    if affine is None or math.prod(shape) == p.groups:  # PyTorch refuses one lone value per group
+        return None
+    return {"input": Operand(shape), "num_groups": p.groups, **affine}
+
+
+@op("normalisation", group_norm_cases)
+def group_norm(
+    input: Var,
+    num_groups: int,
+    weight: Var | None = None,
+    bias: Var | None = None,
+    eps: float = 1e-5,
+) -> Var:
+    size = math.prod(input.shape[1:]) // num_groups
+    normal = layer_norm(input.reshape(input.shape[0], num_groups, size), (size,), eps=eps)
+    return _affine(normal.reshape(*input.shape), weight, bias, _per_channel(input))

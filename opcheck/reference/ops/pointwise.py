@@ -11,7 +11,7 @@ from opcheck.cases.space import Option, Params, space
 from opcheck.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, either, where
-from opcheck.reference.definition import always_bool
+from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, arithmetic, lift, using
 from opcheck.reference.ops.elementwise import (
     ANYWHERE,
@@ -21,16 +21,27 @@ from opcheck.reference.ops.elementwise import (
     shape_at,
     unary_space,
 )
+from opcheck.tiling import batched
 
 POSITIVE = (0.0, math.inf)
 UNIT = (-1.0, 1.0)
+PLACEMENT = ("dtype", "layout", "device", "requires_grad", "memory_format")
 
 
 def unary(
-    name: str, maths: Callable[[Var], Var], domain: tuple[float, float] = ANYWHERE, **details: Any
+    name: str,
+    maths: Callable[[Var], Var],
+    domain: tuple[float, float] = ANYWHERE,
+    doc: str | None = None,
+    **details: Any,
 ) -> None:
     """`domain` bounds the ordinary values. Hard values also go beyond it, where NaN is due."""
-    elementwise("pointwise", unary_space(domain), name=name, **details)(lambda input: maths(input))
+
+    def named(input: Var) -> Var:
+        return maths(input)
+
+    named.__doc__ = doc
+    elementwise("pointwise", unary_space(domain), name=name, **details)(named)
 
 
 def exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
@@ -38,34 +49,32 @@ def exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
 
 
 def _sign(x: Var) -> Var:
-    """PyTorch documents 0 for NaN, and NumPy NaN."""
     return either(decided(np.sign, x), lambda: decided(lambda v: np.sign(np.nan_to_num(v)), x))
 
 
-def _round_half_away(x: Array) -> Array:
+def round_half_away(x: Array) -> Array:
     whole = np.trunc(x)
     return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
 exact("abs", functions.absolute, dtypes=NUMBERS)
 exact("neg", lambda x: -x, dtypes=NUMBERS)
-exact("sign", _sign, dtypes=NUMBERS)
+exact("sign", _sign, dtypes=NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy.")
 exact("floor", lambda x: decided(np.floor, x))
 exact("ceil", lambda x: decided(np.ceil, x))
 exact("trunc", lambda x: decided(np.trunc, x))
-exact("round", lambda x: decided(np.rint, x))
-exact("round_half_away", lambda x: decided(_round_half_away, x))
-exact("logical_not", lambda x: decided(np.logical_not, x), dtypes=DTYPES, result_dtype=always_bool)
-exact("clone", lambda x: x[...], dtypes=DTYPES)
-exact("zeros_like", lambda x: lift(np.zeros(x.shape)), dtypes=DTYPES)
-exact("ones_like", lambda x: lift(np.ones(x.shape)), dtypes=DTYPES)
+exact("round", lambda x: decided(np.rint, x), not_covered=("decimals",))
+exact("round_half_away", lambda x: decided(round_half_away, x), doc="Ties go away from zero.")
+exact("clone", lambda x: x[...], dtypes=DTYPES, not_covered=("memory_format",))
+exact("zeros_like", lambda x: lift(np.zeros(x.shape)), dtypes=DTYPES, not_covered=PLACEMENT)
+exact("ones_like", lambda x: lift(np.ones(x.shape)), dtypes=DTYPES, not_covered=PLACEMENT)
 exact("exp", functions.exp)
 unary("square", lambda x: x * x, dtypes=NUMBERS)
 unary("reciprocal", functions.reciprocal)
 unary("sqrt", functions.sqrt, POSITIVE)
 unary("rsqrt", functions.rsqrt, POSITIVE)
-unary("cbrt", functions.cbrt)
-unary("rcbrt", lambda x: functions.reciprocal(functions.cbrt(x)))
+unary("cbrt", functions.cbrt, doc="The real cube root.")
+unary("rcbrt", lambda x: functions.reciprocal(functions.cbrt(x)), doc="1 / `cbrt`.")
 unary("expm1", functions.expm1)
 unary("log", functions.log, POSITIVE)
 unary("log2", functions.log2, POSITIVE)
@@ -87,8 +96,14 @@ unary("deg2rad", lambda x: x * (math.pi / 180))
 unary("rad2deg", lambda x: x * (180 / math.pi))
 unary("erf", functions.erf)
 unary("erfinv", functions.erfinv, UNIT)
-unary("gamma", functions.gamma)
+unary("gamma", functions.gamma, doc="The gamma function, with NaN at negative integers.")
 unary("lgamma", functions.lgamma)
+
+
+@op("pointwise", unary_space(coarse=True), dtypes=DTYPES, result_dtype=always_bool)
+def logical_not(input: Var) -> Var:
+    return decided(np.logical_not, input)
+
 
 BOUNDS = {
     "both": (-1, 2),
@@ -109,6 +124,7 @@ BOUNDS = {
     ),
     values=WHOLE_DOMAIN,
     invalid={"no_bounds": lambda p: {"min": None, "max": None}},
+    large=batched("input"),
 )
 def clamp_cases(p: Params) -> Arguments | None:
     shape = shape_at(p)
@@ -128,6 +144,7 @@ def clamp(input: Var, min: Value | None = None, max: Value | None = None) -> Var
 
 @elementwise("pointwise", unary_space(beta=Option(1.0, 0.25, 3.0)))
 def smooth_l1(input: Var, beta: float = 1.0) -> Var:
+    """x² / (2 beta) where abs(x) < beta, and else abs(x) - beta / 2."""
     size = functions.absolute(input)
     inside = decided(np.less, size, beta)
     near = where(inside, input, 0.0)
@@ -137,7 +154,11 @@ def smooth_l1(input: Var, beta: float = 1.0) -> Var:
 
 
 @space(
-    **SIZES, rank=Option(2, 1, 4, apart=(0,)), to=Option(*DTYPES), values=(*WHOLE_DOMAIN, "large")
+    **SIZES,
+    rank=Option(2, 1, 4, apart=(0,)),
+    to=Option(*DTYPES),
+    values=(*WHOLE_DOMAIN, "large"),
+    large=batched("input", to="bfloat16"),
 )
 def cast_cases(p: Params) -> Arguments:
     return {"input": Operand(shape_at(p)), "dtype": p.to}
@@ -151,7 +172,9 @@ def cast_cases(p: Params) -> Arguments:
     result_dtype=lambda case: case.arguments["dtype"],
 )
 def cast(input: Var, dtype: str) -> Var:
-    """Rounds to nearest even, directly or by way of float32. Integer targets truncate."""
+    """`dtype` is a name such as `"float16"`. Floats round to nearest even, directly or by way of
+    float32. Integers truncate.
+    """
     if dtype not in FLOATS:
         return decided(np.trunc if dtype in INTEGERS else lambda x: x != 0, input)
     form = FORMATS[dtype]

@@ -1,11 +1,13 @@
 """Matrix products."""
 
 import math
+from typing import Any
 
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
+from opcheck.tiling import batched
 
 VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
 
@@ -31,6 +33,7 @@ def weight_scale(fan_in: int) -> float:
         "batch_size": lambda p: {"input": Operand((2, 4, 5)), "other": Operand((3, 5, 4))},
         "0d": lambda p: {"other": Operand(())},
     },
+    large=batched("input"),
 )
 def matmul_cases(p: Params) -> Arguments | None:
     m, k, n = p.m, p.k, p.n
@@ -72,6 +75,7 @@ def matmul(input: Var, other: Var) -> Var:
         "weight_size": lambda p: {"weight": Operand((p.outputs, p.inputs + 1))},
         "bias_size": lambda p: {"bias": Operand((p.outputs + 1,))},
     },
+    large=batched("input"),
 )
 def linear_cases(p: Params) -> Arguments | None:
     if p.mixed and not other_float(p):
@@ -88,3 +92,72 @@ def linear_cases(p: Params) -> Arguments | None:
 def linear(input: Var, weight: Var, bias: Var | None = None) -> Var:
     product = matmul(input, weight.mT)
     return product if bias is None else product + bias
+
+
+Contraction = int | tuple[tuple[int, ...], tuple[int, ...]]
+SIZES: dict[str, Any] = {"m": Size(5, most=1025), "k": Size(19), "n": Size(7, most=1025)}
+
+
+@space(
+    **SIZES,
+    ranks=Option(
+        (2, 2), (1, 1), (2, 1), (1, 2), (3, 1), (3, 2), (2, 3), (4, 3), (0, 2), (2, 0), (0, 0)
+    ),
+    values=VALUES,
+    invalid={"inner_size": lambda p: {"other": Operand((p.k + 1, p.n))}},
+    bulk=2**14,
+    large=batched("input"),
+)
+def dot_cases(p: Params) -> Arguments:
+    left, right = p.ranks
+    other = (p.k,) if right == 1 else (2, p.k, p.n)[3 - right :]
+    return {
+        "input": Operand((2, 3, p.m, p.k)[4 - left :]),
+        "other": Operand(other, scale=weight_scale(p.k)),
+    }
+
+
+@op("products", dot_cases)
+def dot(input: Var, other: Var) -> Var:
+    """NumPy's `dot`: the last axis meets the other's last but one. A 0-d operand multiplies."""
+    if 0 in (input.ndim, other.ndim):
+        return input * other
+    return tensordot(input, other, ((-1,), (max(other.ndim - 2, 0),)))
+
+
+@space(
+    **SIZES,
+    axes=Option("two", "one", "none", "all", "listed", "negative", "empty"),
+    values=VALUES,
+    invalid={
+        "inner_size": lambda p: {"b": Operand((3, p.k + 1, p.n))},
+        "axis": lambda p: {"dims": ((3,), (0,))},
+    },
+    bulk=2**14,
+    large=batched("a"),
+)
+def tensordot_cases(p: Params) -> Arguments:
+    m, k, n = p.m, p.k, p.n
+    a, b, dims = {
+        "two": ((m, 3, k), (3, k, n), 2),
+        "one": ((2, m, k), (k, n), 1),
+        "none": ((m, 2), (n,), 0),
+        "all": ((2, 3, k), (2, 3, k), 3),
+        "listed": ((k, m, 3), (3, n, k), ((2, 0), (0, 2))),
+        "negative": ((m, k, 2), (n, k), ((-2,), (-1,))),
+        "empty": ((m,), (2, n), ((), ())),
+    }[p.axes]
+    arguments = {"a": Operand(a), "b": Operand(b, scale=weight_scale(k))}
+    return arguments | ({} if dims == 2 else {"dims": dims})
+
+
+@op("products", tensordot_cases)
+def tensordot(a: Var, b: Var, dims: Contraction = 2) -> Var:
+    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    free_a, free_b = (
+        [axis for axis in range(x.ndim) if axis not in x.axes(summed)]
+        for x, summed in ((a, left), (b, right))
+    )
+    rows = a.permute(*free_a, *left).reshape(a.count(free_a), a.count(left))
+    columns = b.permute(*right, *free_b).reshape(b.count(right), b.count(free_b))
+    return (rows @ columns).reshape(*(a.shape[i] for i in free_a), *(b.shape[i] for i in free_b))

@@ -5,88 +5,18 @@ from functools import partial
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
-from opcheck.cases.ragged import poisoned, ragged
-from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Array
 from opcheck.reference.choices import clamp, decided, relu, where
-from opcheck.reference.definition import op
+from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, lift
 from opcheck.reference.functions import sigmoid, tanh
-from opcheck.reference.ops.products import weight_scale
+from opcheck.reference.masks import dropped
+from opcheck.reference.ops.recurrent_cases import probe_space, recurrent_space
 from opcheck.reference.shapes import concat, reused, stack
 
 States = tuple[Var, ...]
 # A cell maps the input's and the hidden state's gate values, and the states, to the new states.
 Cell = Callable[[Var, Var, States], States]
-CLIP = (-0.25, 0.5)
-
-
-def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
-    is_lstm = gates == 4
-
-    def build(p: Params) -> Arguments | None:
-        projected = is_lstm and p.projection
-        if (projected and p.hidden == 1) or (p.dropout != "off" and p.layers == 1):
-            return None
-        width, directions = (p.hidden + 1) // 2 if projected else p.hidden, 1 + p.bidirectional
-        shapes = [
-            shape
-            for layer in range(p.layers)
-            for _ in range(directions)
-            for shape in (
-                (gates * p.hidden, directions * width if layer else p.features),
-                (gates * p.hidden, width),
-                *[(width, p.hidden)] * projected,
-            )
-        ]
-        lengths = ragged(p.batch, p.steps, 0 if p.lengths == "with_empty" else 1)
-        padding = None if p.lengths == "full" else poisoned(lengths, int(p.batch_first))
-        sequence = (p.batch, p.steps) if p.batch_first else (p.steps, p.batch)
-        stacked = (p.layers * directions, p.batch)
-        arguments: Arguments = {
-            "input": Operand((*sequence, p.features), prepare=padding),
-            "weights": [Operand(s, "parameter", scale=weight_scale(2 * s[1])) for s in shapes],
-            "biases": [Operand((gates * p.hidden,), "parameter", scale=0.25)] * (2 * stacked[0]),
-            "h0": Operand((*stacked, width), "parameter"),
-            "num_layers": p.layers > 1 and p.layers,
-            "bidirectional": p.bidirectional,
-            "batch_first": p.batch_first,
-            "lengths": padding and lengths,
-            "dropout": 0.0 if p.dropout == "off" else 1.0,
-        }
-        if is_lstm:
-            arguments |= {"c0": Operand((*stacked, p.hidden)), "proj_size": projected and width}
-            arguments |= {"clip": p.clip != "off" and CLIP, "clip_nan": p.clip == "nan_too"}
-        absent = ["biases"] * (not p.bias) + ["h0", "c0"] * (not p.states)
-        return {name: value for name, value in arguments.items() if value and name not in absent}
-
-    sizes = {
-        "steps": Size(3, least=1, most=33),
-        "batch": Size(3, least=1, most=257),
-        "features": Size(5, least=1, most=257),
-        "hidden": Size(4, least=1, most=129),
-    }
-    options = {
-        "layers": Option(1, 2, 3),
-        "bidirectional": Option(False, True),
-        "bias": Option(True, False),
-        "states": Option(True, False),
-        "batch_first": Option(False, True),
-        "lengths": Option("full", "ragged", apart=("with_empty",)),
-        "dropout": Option("off", apart=("all",)),
-    }
-    if is_lstm:
-        options |= {
-            "projection": Option(False, True),
-            "clip": Option("off", apart=("on", "nan_too")),
-        }
-    invalid = {
-        "input_size": lambda p: {"input": Operand((p.steps, p.batch, p.features + 1))},
-        "state_size": lambda p: {"h0": Operand((1, p.batch + 1, p.hidden))},
-        "length_too_long": lambda p: {"lengths": (p.steps + 1,) * p.batch},
-    }
-    return Space(build, sizes, options, values, invalid, bulk=2**13)
 
 
 def _unrolled(
@@ -101,7 +31,6 @@ def _unrolled(
     lengths: tuple[int, ...] | None,
     dropout: float,
 ) -> States:
-    assert dropout in (0, 1), "any other rate is random, and has no single right answer"
     x = input.moveaxis(0, 1) if batch_first else input
     (steps, batch, _), directions = x.shape, 1 + bidirectional
     live = np.arange(steps)[:, None, None] < np.reshape(lengths or [steps] * batch, (batch, 1))
@@ -116,7 +45,8 @@ def _unrolled(
     # The directions run side by side: the second reads the sequence backwards.
     live = np.stack([live, live[::-1]][:directions], 1)
     for layer in range(num_layers):
-        x = x * 0.0 if layer and dropout else x
+        if layer and dropout:
+            x = dropped(x.moveaxis(0, int(batch_first)), dropout).moveaxis(0, int(batch_first))
         given = [s and s[layer * directions : (layer + 1) * directions] for s in initial]
         both_ways = stack([x, x[::-1]][:directions], 1)
         own_biases = [bias[:, None] for bias in of_layer(biases, layer)] if biases else None
@@ -184,8 +114,23 @@ def _lstm_cell(
     return read * tanh(c), c
 
 
-def _one_state_layer(name: str, cell: Cell, cases: Space) -> None:
-    @op("recurrent", cases, name=name, outputs=("output", "h_n"))
+def _layer(
+    name: str, gates: int, values: tuple[str, ...], *states: str
+) -> Callable[[Maths], Maths]:
+    cases = recurrent_space(gates, values)
+    return op(
+        "recurrent",
+        cases,
+        name=name,
+        outputs=("output", *states),
+        probes=probe_space(cases, gates),
+        parts=2,
+        not_covered=("unbatched input",),
+    )
+
+
+def _one_state_layer(name: str, cell: Cell, gates: int, values: tuple[str, ...]) -> None:
+    @_layer(name, gates, values, "h_n")
     def layer(
         input: Var,
         weights: list[Var],
@@ -203,12 +148,12 @@ def _one_state_layer(name: str, cell: Cell, cases: Space) -> None:
 
 
 BOUNDED_VALUES = ("broad", "saturated", "nan")
-_one_state_layer("rnn_tanh", lambda x, h, _: (tanh(x + h),), recurrent_space(1, BOUNDED_VALUES))
-_one_state_layer("rnn_relu", lambda x, h, _: (relu(x + h),), recurrent_space(1, ("broad", "nan")))
-_one_state_layer("gru", _gru_cell, recurrent_space(3, BOUNDED_VALUES))
+_one_state_layer("rnn_tanh", lambda x, h, _: (tanh(x + h),), 1, BOUNDED_VALUES)
+_one_state_layer("rnn_relu", lambda x, h, _: (relu(x + h),), 1, ("broad", "nan"))
+_one_state_layer("gru", _gru_cell, 3, BOUNDED_VALUES)
 
 
-@op("recurrent", recurrent_space(4, BOUNDED_VALUES), outputs=("output", "h_n", "c_n"))
+@_layer("lstm", 4, BOUNDED_VALUES, "h_n", "c_n")
 def lstm(
     input: Var,
     weights: list[Var],

@@ -1,15 +1,19 @@
-"""Sums along axes, and the softmaxes."""
+"""Reductions along axes, running sums and the softmaxes."""
 
 from typing import Any
 
-from opcheck.case import Arguments, Case, Operand
-from opcheck.cases.space import Option, Params, Size, Space, space
-from opcheck.dtypes import DTYPES, FLOATS
-from opcheck.reference.definition import op
-from opcheck.reference.engine import Var
-from opcheck.reference.softmax import log_softmax, softmax
+import numpy as np
 
-Axes = int | tuple[int, ...] | None
+from opcheck.case import Arguments, Case, Operand
+from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.dtypes import DTYPES, FLOATS
+from opcheck.reference.choices import scaled_exactly, stored
+from opcheck.reference.definition import op
+from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.shapes import along
+from opcheck.reference.softmax import Axes, log_softmax, logsumexp, softmax
+from opcheck.reference.statistics import moments
+from opcheck.tiling import batched
 
 # `length` is the reduced axis wherever that lies, so that its ladder meets every kernel.
 SIZES: dict[str, Any] = {"length": Size(19, most=2**16 + 1), "rows": Size(5)}
@@ -31,37 +35,94 @@ def _along(p: Params) -> Arguments:
     return {"input": Operand(shape), "dim": dim}
 
 
+CASTING = ("dtype",)
 ONE_AXIS = ("last", "first", "middle", "channels", "only")
 SOFTMAX_VALUES = ("positive", "broad", "saturated", "offset", "constant", "masked", "nan", "inf")
-softmax_cases = Space(
-    _along, SIZES, {"axis": Option(*ONE_AXIS, apart=("0d",))}, SOFTMAX_VALUES, OUT_OF_RANGE
-)
+SUM_VALUES = ("positive", "large", "tiny", "offset", "constant", "nan", "inf")
 
 
-@space(
-    **SIZES,
-    axis=Option(*ONE_AXIS, "outer", "inner", "all", apart=("0d",)),
-    keepdim=Option(False, True),
-    values=("positive", "large", "tiny", "offset", "constant", "nan", "inf"),
-    invalid=OUT_OF_RANGE | {"repeated_axis": lambda p: {"dim": (1, 1)}},
-)
-def sum_cases(p: Params) -> Arguments:
-    return _along(p) | ({"keepdim": True} if p.keepdim else {})
+def one_axis_space(values: tuple[str, ...], large: str = "float16") -> Space:
+    options = {"axis": Option(*ONE_AXIS, apart=("0d",))}
+    return Space(_along, SIZES, options, values, OUT_OF_RANGE, large=batched("input", dtype=large))
+
+
+def axes_space(
+    values: tuple[str, ...], least: int = 0, named: bool = False, **own: Option
+) -> Space:
+    """least: the fewest elements that can be reduced. named: the op takes no `dim=None`."""
+    options = {"keepdim": Option(False, True), **own}
+
+    def build(p: Params) -> Arguments | None:
+        if least and p.axis == "all" and not p.rows:
+            return None
+        given = {name: getattr(p, name) for name in options}
+        arguments = _along(p) | {name: v for name, v in given.items() if v != options[name].usual}
+        return arguments | ({"dim": (0, 1)} if named and p.axis == "all" else {})
+
+    sizes = SIZES | {"length": Size(19, least, SIZES["length"].most)}
+    axis = Option(*ONE_AXIS, "outer", "inner", "all", apart=("0d",))
+    invalid = OUT_OF_RANGE | {"repeated_axis": lambda p: {"dim": (1, 1)}}
+    return Space(build, sizes, {"axis": axis, **options}, values, invalid, large=batched("input"))
+
+
+softmax_cases, sum_cases = one_axis_space(SOFTMAX_VALUES), axes_space(SUM_VALUES)
 
 
 def _sum_dtype(case: Case) -> str:
     return case.dtype if case.dtype in FLOATS else "int64"
 
 
-@op("reductions", sum_cases, dtypes=DTYPES, result_dtype=_sum_dtype)
+def _reduced(y: Var, input: Var, dim: Axes, keepdim: bool) -> Var:
+    return y if keepdim else y.reshape(*y.exact.squeeze(input.axes(dim)).shape)
+
+
+@op("reductions", sum_cases, dtypes=DTYPES, result_dtype=_sum_dtype, not_covered=CASTING)
 def sum(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     return input.sum(dim, keepdim)
 
 
-@op("reductions", sum_cases)
+@op("reductions", sum_cases, not_covered=CASTING)
 def mean(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     return input.sum(dim, keepdim) / input.count(dim)
 
 
-op("reductions", softmax_cases)(softmax)
-op("reductions", softmax_cases)(log_softmax)
+op("reductions", softmax_cases, not_covered=CASTING)(softmax)
+op("reductions", softmax_cases, not_covered=CASTING)(log_softmax)
+op("reductions", axes_space(SOFTMAX_VALUES, named=True))(logsumexp)
+
+
+@op("reductions", axes_space(("ties", "near", "large", "masked", "nan", "inf"), 1), dtypes=DTYPES)
+def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
+    """Equal maxima share the gradient evenly, as PyTorch documents."""
+    axes = tuple(axis + 1 for axis in input.axes(dim))
+    peak = input.lanes.max(axes, keepdims=True)
+    hits = (input.lanes == peak).astype(np.float64)
+    count = Var(hits.sum(axes, keepdims=True))
+    y = Var(peak, (input, lambda g: scaled_exactly(g / stored(count), Var(hits))))
+    return _reduced(y, input, dim, keepdim)
+
+
+@op("reductions", axes_space((*SUM_VALUES, "flat"), correction=Option(1, 0, 1.5)))
+def var(input: Var, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Var:
+    with using(arithmetic().with_wide_range):
+        _, _, variance = moments(input, input.axes(dim), correction)
+    return _reduced(stored(variance), input, dim, keepdim)
+
+
+@op(
+    "reductions",
+    one_axis_space(SUM_VALUES, "float32"),
+    dtypes=DTYPES,
+    result_dtype=_sum_dtype,
+    not_covered=CASTING,
+)
+def cumsum(input: Var, dim: int) -> Var:
+    if input.ndim == 0:
+        return input[...]
+    axis, back = dim % input.ndim + 1, along(dim, input.ndim, slice(None, None, -1))
+    sums, rules = input.lanes.cumsum(axis), arithmetic()
+    # A running sum hands each of its rounding errors on to all that follow.
+    drift = np.nan_to_num(rules.in_accumulator.store(sums) - sums, posinf=0, neginf=0).cumsum(axis)
+    count = np.arange(1, input.shape[dim] + 1).reshape(-1, *[1] * (input.ndim - axis))
+    lanes = rules.total(sums + drift, lambda: (input.lanes[:1] ** 2).cumsum(axis), count)
+    return Var(lanes, (input, lambda g: cumsum(g[back], dim)[back]))

@@ -8,6 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 
+LAYERS = ("rnn_tanh", "rnn_relu", "lstm", "gru")
+
 
 def recurrent(
     kind: str,

@@ -1,0 +1,53 @@
+"""Each op as PyTorch computes it. What PyTorch lacks is composed from its own operations."""
+
+from collections.abc import Mapping
+from functools import partial
+
+import torch
+import torch.nn.functional as F
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.torch.kernels import libraries, optimizers, sharded
+from opcheck.backends.torch.kernels.composed import COMPOSED
+from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
+from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
+from opcheck.backends.torch.kernels.shapes import MOVES
+from opcheck.backends.torch.kernels.sparse import SPARSE
+
+AS_THEY_ARE = """
+    abs neg sign reciprocal square sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan asin acos
+    atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg erf erfinv lgamma floor ceil trunc round
+    logical_not clamp clone zeros_like ones_like
+    relu leaky_relu prelu elu selu silu gelu sigmoid softsign softplus
+    add sub mul div pow where sum mean softmax log_softmax amax var logsumexp cumsum
+    reshape flatten squeeze unsqueeze permute cat split flip index_select index_add pad
+    matmul linear tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
+    max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
+    adaptive_avg_pool1d adaptive_avg_pool2d adaptive_avg_pool3d
+    adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
+    batch_norm layer_norm instance_norm group_norm rms_norm
+    ctc_loss cross_entropy mse_loss l1_loss binary_cross_entropy_with_logits
+    embedding embedding_bag scaled_dot_product_attention
+""".split()  # noqa: SIM905
+
+
+def native(name: str) -> Kernel:
+    return getattr(F, name, None) or getattr(torch, name)
+
+
+# One function for each op, which leaves the choice of a kernel to PyTorch.
+KERNELS: dict[str, Kernel] = {
+    **{name: native(name) for name in AS_THEY_ARE},
+    **ELEMENTWISE,
+    **MOVES,
+    **COMPOSED,
+    **SPARSE,
+    **{name: partial(recurrent, name) for name in LAYERS},
+    **{name: kernels["single"] for name, kernels in optimizers.VARIANTS.items()},
+    "sync_batch_norm": sharded.sync_batch_norm,
+    "aggregate": sharded.aggregate,
+}
+
+Table = dict[str, Kernel | Mapping[str, Kernel]]
+ON_CPU: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CPU}
+ON_CUDA: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CUDA}

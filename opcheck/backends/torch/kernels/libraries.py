@@ -1,0 +1,139 @@
+"""Ops for which PyTorch chooses between a vendor's library and its own kernels.
+
+A library's kernel declines what PyTorch would not hand to it, so a result's name is never a guess.
+"""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
+from opcheck.backends.torch.variants import Variant, switched
+
+_CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
+_ATTENTION = {
+    "flash": SDPBackend.FLASH_ATTENTION,
+    "efficient": SDPBackend.EFFICIENT_ATTENTION,
+    "cudnn": SDPBackend.CUDNN_ATTENTION,
+    "math": SDPBackend.MATH,
+}
+_SAMPLE_BY_SAMPLE = "it takes one sample at a time, and there are millions"
+_internals: Any = torch._C
+
+
+def _require(taken: bool) -> None:
+    if not taken:
+        raise NotImplementedError("PyTorch leaves this call to its native kernel")
+
+
+def _convolution(
+    name: str, input: Tensor, weight: Tensor, bias: Any = None, **options: Any
+) -> Tensor:
+    def per_axis(option: str, usual: int) -> list[int]:
+        value = options.get(option, usual)
+        if value == "same":
+            reaches = zip(per_axis("dilation", 1), weight.shape[2:], strict=True)
+            return [(gap * (size - 1) + 1) // 2 for gap, size in reaches]
+        value = 0 if value == "valid" else value
+        return [value] * (weight.ndim - 2) if isinstance(value, int) else list(value)
+
+    chosen = _internals._select_conv_backend(
+        input if input.ndim == weight.ndim else input[None],
+        weight,
+        bias,
+        per_axis("stride", 1),
+        per_axis("padding", 0),
+        per_axis("dilation", 1),
+        "transpose" in name,
+        per_axis("output_padding", 0),
+        options.get("groups", 1),
+    )
+    # oneDNN's transposed convolution has no name in Python.
+    _require(chosen.name in ("Cudnn", "CudnnTranspose", "Mkldnn", "???"))
+    return getattr(F, name)(input, weight, bias, **options)
+
+
+def _batch_norm(input: Tensor, mean: Any, variance: Any, **options: Any) -> Tensor:
+    weight, bias = options.get("weight"), options.get("bias")
+    _require(weight is not None and bias is not None and input.numel() > 0)
+    statistics = (weight, weight) if mean is None else (mean, variance)
+    mode = (options.get("training", False), options.get("eps", 1e-5))
+    chosen = _internals._select_batch_norm_backend(input, weight, bias, *statistics, *mode)
+    _require(chosen.name == "Cudnn")
+    return F.batch_norm(input, mean, variance, **options)
+
+
+def _recurrent(kind: str, input: Tensor, weights: list[Tensor], **options: Any) -> Any:
+    _require("clip" not in options)
+    if input.is_cuda:
+        _require(torch.cudnn_is_acceptable(input))
+    else:
+        has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
+        _require(input.dtype is torch.float32 or (input.dtype is torch.bfloat16 and has_bfloat16))
+        _require(
+            torch.backends.mkldnn.is_available() and not options.keys() & {"lengths", "proj_size"}
+        )
+    return recurrent(kind, input, weights, **options)
+
+
+def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Tensor:
+    """cuDNN takes only concatenated int32 targets on the host, so other forms are converted."""
+    frames, counts = (n.tolist() if isinstance(n, Tensor) else list(n) for n in lengths)
+    targets = targets.cpu()
+    if targets.ndim == 2:
+        targets = torch.cat([row[:n] for row, n in zip(targets, counts, strict=True)])
+    targets = targets.int()
+    _require(torch._use_cudnn_ctc_loss(log_probs, targets, frames, counts, options.get("blank", 0)))
+    return F.ctc_loss(log_probs, targets, frames, counts, **options)  # type: ignore[arg-type]
+
+
+def _attention(*args: Any, **kwargs: Any) -> Tensor:
+    with warnings.catch_warnings(action="ignore"):  # one for each kernel that is switched off
+        try:
+            return F.scaled_dot_product_attention(*args, **kwargs)
+        except RuntimeError as error:
+            if str(error).startswith(("No available kernel", "No viable backend")):
+                raise NotImplementedError("this kernel does not take the call") from None
+            raise
+
+
+def _attentions(*names: str) -> dict[str, Kernel]:
+    return {name: Variant(_attention, partial(sdpa_kernel, _ATTENTION[name])) for name in names}
+
+
+@contextmanager
+def _without_libraries() -> Iterator[None]:
+    with (
+        switched(torch.backends.cudnn, "enabled", False),
+        switched(torch.backends.mkldnn, "enabled", False),
+        torch.backends.nnpack.flags(enabled=False),
+    ):
+        yield
+
+
+def _pairs(library: str, kernels: dict[str, Kernel]) -> dict[str, dict[str, Kernel]]:
+    def native(name: str) -> Variant:
+        function = partial(recurrent, name) if name in LAYERS else getattr(F, name)
+        return Variant(function, _without_libraries, _SAMPLE_BY_SAMPLE if "conv" in name else None)
+
+    return {name: {library: Variant(k), "native": native(name)} for name, k in kernels.items()}
+
+
+_SHARED: dict[str, Kernel] = {name: partial(_convolution, name) for name in _CONVOLUTIONS}
+ON_CPU = _pairs("onednn", _SHARED | {"lstm": partial(_recurrent, "lstm")}) | {
+    "scaled_dot_product_attention": _attentions("flash", "math")
+}
+ON_CUDA = _pairs(
+    "cudnn",
+    _SHARED
+    | {name: partial(_recurrent, name) for name in LAYERS}
+    | {"batch_norm": _batch_norm, "ctc_loss": _ctc_loss},
+) | {"scaled_dot_product_attention": _attentions(*_ATTENTION)}

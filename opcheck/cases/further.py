@@ -1,0 +1,95 @@
+"""The cases of the checks beside parity. Each level includes the ones below it."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import chain
+from random import Random
+
+from opcheck.case import ACCUMULATE, LEVELS, ON, ONLY, REPEAT, SECOND, WITHOUT, WRITE, Case
+from opcheck.cases.generate import Techniques
+from opcheck.cases.space import Point, Space
+
+# What each level adds.
+Stages = Callable[[Techniques], Iterator[list[Point]]]
+
+# Big enough that a large case is not made of billions of tiny rows.
+_TILE_ELEMENTS = 2**12
+
+
+def cases_at(stages: Stages, space: Space, op: str, dtype: str, level: str) -> list[Case]:
+    return [replace(case, op=op) for case in _nameless_cases(stages, space, dtype, level)]
+
+
+@lru_cache(maxsize=256)
+def _nameless_cases(stages: Stages, space: Space, dtype: str, level: str) -> list[Case]:
+    techniques = Techniques(space, dtype)
+    reached = zip(LEVELS[: LEVELS.index(level) + 1], stages(techniques), strict=False)
+    cases = map(techniques.case, chain.from_iterable(points for _, points in reached))
+    return list({case.id: case for case in cases if case and _mode_applies(case)}.values())
+
+
+def _mode_applies(case: Case) -> bool:
+    mode, operands = case.gradients, case.operands.values()
+    if mode.startswith((WITHOUT, ONLY)):
+        return 0 < len(case.learning) < len(replace(case, gradients=ON).learning)
+    if mode == REPEAT:  # the reference runs once
+        return not any(operand.is_state for operand in operands)
+    return mode not in (SECOND, ACCUMULATE) or not any(operand.sparse for operand in operands)
+
+
+def gradient_modes(techniques: Techniques) -> Iterator[list[Point]]:
+    learning = techniques.learning
+    if not learning:
+        return
+    frozen = [WITHOUT + name for name in learning] if len(learning) > 1 else []
+    frozen += [ONLY + name for name in learning] if len(learning) > 2 else []
+    modes = [ACCUMULATE, WRITE, REPEAT, *frozen]
+    alone = [{"gradients": mode} for mode in modes]
+    factors = techniques.options | {"gradients": modes}
+    yield [Random(techniques.dtype).choice(alone)]
+    yield alone + techniques.covering(factors, "modes")
+    factors[next(iter(techniques.layouts))] = ("contiguous", "channels_last")
+    yield techniques.covering(factors, "modes", crosses=lambda *pair: "gradients" in pair)
+
+
+def second_derivatives(techniques: Techniques) -> Iterator[list[Point]]:
+    return around(techniques, {"gradients": SECOND}) if techniques.learning else iter(())
+
+
+def around(techniques: Techniques, held: Point) -> Iterator[list[Point]]:
+    """The usual case, then every option value, then every pair of them."""
+    options = techniques.options
+    yield [held]
+    yield [techniques.smallest() | held, *techniques.covering(options, "around", held)]
+    yield techniques.covering(options, "around", held, lambda a, b: True)
+
+
+def random_masks(techniques: Techniques) -> Iterator[list[Point]]:
+    options, bulk = techniques.options, techniques.space.bulk
+    main_layouts = dict(list(techniques.layouts.items())[:1])
+    yield [techniques.grown({}, bulk // 4, multiple=8)]
+    yield [
+        techniques.grown({}, bulk),
+        *(
+            techniques.grown(point, bulk // 4, multiple=8)
+            for point in (
+                *techniques.covering(options | main_layouts, "random"),
+                *techniques.apart(),
+            )
+        ),
+    ]
+    yield [techniques.grown({}, 4 * bulk, multiple) for multiple in (1, 8)]
+
+
+def large(techniques: Techniques) -> Iterator[list[Point]]:
+    points = []
+    for declared in techniques.space.large:
+        point = dict(declared.point)
+        if declared.multiple:
+            point = techniques.grown(point, _TILE_ELEMENTS, declared.multiple) | point
+            # With a tile of 2**k elements, an offset that wraps round would find the same data.
+            first = next(iter(techniques.space.sizes))
+            point[first] = point.get(first, 3) | 1
+        points += [point | {"large": declared}] if declared.dtype == techniques.dtype else []
+    yield from ([], [], points)

@@ -1,0 +1,42 @@
+"""Sparse operands, and sparse results, as SciPy holds them."""
+
+import math
+
+import numpy as np
+from numpy.random import Generator
+from scipy import sparse
+
+from opcheck.call import Entries, Sparse
+from opcheck.case import ROWS, Sparsity
+from opcheck.dtypes import Array, Shape, widened
+
+
+def drawn_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
+    chances = np.full(shape[0], sparsity.density)
+    if sparsity.power_law and 0 < sparsity.density < 1:
+        chances = rng.permutation(1 / np.arange(1, shape[0] + 1))
+    if sparsity.storage == ROWS:
+        return Entries(ROWS, (np.flatnonzero(rng.random(shape[0]) < chances),))
+    matrix = sparse.csr_array(rng.random(shape) < chances[:, None]).tocoo()
+    return Entries(sparsity.storage, (matrix.row.astype(np.int64), matrix.col.astype(np.int64)))
+
+
+def stored_mask(entries: Entries, shape: Shape) -> Array:
+    mask = np.zeros(shape, bool)
+    mask[entries.indices] = True
+    return mask
+
+
+def densified(tensor: Sparse) -> Array:
+    """In float64, so that adding up repeated entries brings no error of its own."""
+    indices, values = tensor.entries.indices, widened(tensor.values)
+    leading, count = tensor.shape[: len(indices)], len(indices[0])
+    places = np.ravel_multi_index(indices, leading) if count else indices[0]
+    rows = values.reshape(count, math.prod(tensor.shape[len(indices) :]))
+    return (adder(places, math.prod(leading)) @ rows).reshape(tensor.shape)
+
+
+def adder(places: Array, size: int) -> sparse.csc_array:
+    """The matrix that adds row i of its operand into row places[i]."""
+    count = len(places)
+    return sparse.csc_array((np.ones(count), places, np.arange(count + 1)), shape=(size, count))

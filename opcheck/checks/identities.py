@@ -1,0 +1,40 @@
+"""Does another way to an op's answer, through the backend's other calls, give the same?"""
+
+from dataclasses import replace
+from functools import cache, partial
+
+from opcheck.call import Executor
+from opcheck.case import Case
+from opcheck.cases import further
+from opcheck.checks import parity
+from opcheck.checks.trial import Trial, worst
+from opcheck.identities import IDENTITIES
+from opcheck.reference.definition import Op
+from opcheck.result import Status, Verdict
+
+
+def cases(op: Op, dtype: str, level: str) -> list[Case]:
+    return [
+        case
+        for name, identity in IDENTITIES.items()
+        if op.spec.name in identity.ops
+        for case in further.cases_at(_stages(name), op.space, op.spec.name, dtype, level)
+    ]
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    """Both sides are held to the reference's budget, which also tells which of them is wrong."""
+    call = trial.evaluation.call
+    direct = parity.judged(trial, backend.execute(replace(call, identity=None)))
+    if direct.status in (Status.CRASH, Status.FAIL, Status.UNSUPPORTED):
+        return direct
+    other = parity.judged(trial, backend.execute(call))
+    if other.status is Status.FAIL:
+        side = f"the op itself is right, but not {IDENTITIES[str(call.identity)].summary}"
+        other = replace(other, note=side)
+    return worst([direct, other])
+
+
+@cache
+def _stages(name: str) -> further.Stages:
+    return partial(further.around, held={**IDENTITIES[name].held, "identity": name})

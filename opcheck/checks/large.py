@@ -1,0 +1,38 @@
+"""Is every repeat of a small case right, in tensors that 32-bit offsets cannot span?"""
+
+import math
+from dataclasses import replace
+
+from opcheck.call import Executor
+from opcheck.case import Case
+from opcheck.cases import further
+from opcheck.checks import parity
+from opcheck.checks.trial import Trial, worst
+from opcheck.reference.definition import Op
+from opcheck.result import Status, Verdict
+
+# So that a launch has whole blocks, and not only its tail, beyond the limit.
+_SPARE_REPEATS = 37
+
+
+def cases(op: Op, dtype: str, level: str) -> list[Case]:
+    return further.cases_at(further.large, op.space, op.spec.name, dtype, level)
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    reference = trial.evaluation
+    assert trial.case.large is not None
+    tiling = trial.case.large.tiling
+    tiled = [*filter(tiling.of, reference.inputs), *reference.outputs]
+    largest = max(1, *(math.prod(reference.shape(name)) for name in tiled))
+    counts = tiling.counts or tuple(n // largest + _SPARE_REPEATS for n in tiling.elements)
+
+    small = parity.run(trial, backend)
+    if small.status in (Status.CRASH, Status.FAIL, Status.UNSUPPORTED):
+        return small
+    outcome = backend.execute(replace(reference.call, tiling=replace(tiling, counts=counts)))
+    verdict = worst(parity.judged(trial, extreme) for extreme in (outcome, *outcome.further))
+    if verdict.status is Status.FAIL:
+        note = f"the case is right by itself, and wrong among {counts[0]:,} repeats"
+        return replace(verdict, note=note)
+    return verdict

@@ -1,0 +1,62 @@
+"""Whether random masks look like independent draws.
+
+Each limit comes from Hoeffding's or Azuma's inequality, so the false-alarm bound is no estimate.
+"""
+
+import math
+from collections.abc import Iterator
+
+import numpy as np
+
+from opcheck.dtypes import Array
+
+# The most that the chance can be that sound masks fail one case.
+FALSE_ALARM = 1e-10
+
+
+def faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
+    """`kept` holds one mask for each call. Only the elements under `seen` are known."""
+    seen = np.broadcast_to(seen, kept.shape)
+    excess = np.where(seen, kept - (1 - rate), 0)
+    margin = _margin(kept)
+
+    def dropped(place: tuple[slice | int, ...]) -> str:
+        return f"{1 - kept[place][seen[place]].mean():.4g}"
+
+    if abs(excess.sum()) > margin * math.sqrt(seen.sum()):
+        yield f"a share of {dropped(())} is dropped, wanted {rate:g}"
+        return
+    for axis in range(1, kept.ndim):
+        others = tuple(other for other in range(kept.ndim) if other != axis)
+        beyond = np.flatnonzero(np.abs(excess.sum(others)) > margin * np.sqrt(seen.sum(others)))
+        if beyond.size:
+            share = dropped((*[slice(None)] * axis, int(beyond[0])))
+            yield f"at position {beyond[0]} of axis {axis - 1}, a share of {share} is dropped"
+
+    # The masks end to end, against themselves at every distance.
+    pairs = np.rint(_lagged(seen.astype(float)))
+    strays = np.abs(_lagged(excess)) / (max(rate, 1 - rate) * np.sqrt(np.maximum(pairs, 1)))
+    if strays.max(initial=0) > margin:
+        distance = int(strays.argmax()) + 1
+        if distance % kept[0].size == 0:
+            yield "one call's mask is like another's, in the next call or under another seed"
+        else:
+            yield f"elements that lie {distance:,} apart are not dropped independently"
+
+
+def is_telling(kept: Array, seen: Array, rate: float) -> bool:
+    """Whether these masks are large enough to fail if all calls had drawn the same one."""
+    pairs = np.broadcast_to(seen, kept.shape)[1:].sum()
+    return bool(rate * (1 - rate) * math.sqrt(pairs) > max(rate, 1 - rate) * _margin(kept))
+
+
+def _margin(kept: Array) -> float:
+    """A sum of n terms of range 1 may stray by this times sqrt(n)."""
+    tests = kept.size + sum(kept.shape)
+    return math.sqrt(math.log(2 * tests / FALSE_ALARM) / 2)
+
+
+def _lagged(values: Array) -> Array:
+    """The sum of products of elements that lie 1, 2, 3, ... apart."""
+    length = 1 << (2 * values.size).bit_length()
+    return np.fft.irfft(np.abs(np.fft.rfft(values.ravel(), length)) ** 2)[1 : values.size]

@@ -1,0 +1,175 @@
+"""Scaled dot-product attention."""
+
+import math
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.random import Generator
+
+from opcheck.case import OFF, Arguments, Operand
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.dtypes import Array
+from opcheck.reference.choices import (
+    blurred,
+    gradient_through,
+    no_gradient_at,
+    or_nan,
+    stored,
+    where,
+)
+from opcheck.reference.definition import circumstances, op
+from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.functions import exp
+from opcheck.reference.masks import dropped
+from opcheck.reference.shapes import take
+from opcheck.reference.softmax import shifted
+from opcheck.tiling import Large, Tile, Tiling
+
+NEVER = np.array(-np.inf)
+SIZES: dict[str, Any] = {
+    "batch": Size(2, most=33),
+    "queries": Size(5, most=257),
+    "keys": Size(7, least=1, most=1025),
+    "dim": Size(8, least=1, most=257, step=8),
+}
+# Of the query, and of the key and value.
+HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1))
+
+_TILES = dict.fromkeys(("query", "key", "value"), Tile())
+_LONG = {"batch": 1, "dim": 64}
+# The first two stay under 2**16 samples, which is all that some kernels can launch.
+LARGE = (
+    Large("31_bits", Tiling(_TILES, (2**31,)), _LONG | {"queries": 264, "keys": 264}),
+    Large(
+        "32_bits",
+        Tiling(_TILES, (2**32,)),
+        {**_LONG, "queries": 520, "keys": 520, "gradients": OFF},
+    ),
+    Large("many_samples", Tiling(_TILES, counts=(2**15 + 37,)), {}),
+)
+
+
+def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
+    batch, _, queries, keys = shape
+
+    def allowed(values: Array, rng: Generator) -> Array:
+        mask = rng.random(values.shape) < 0.6
+        np.put_along_axis(mask, rng.integers(0, keys, (*values.shape[:-1], 1)), True, -1)
+        mask[..., :1, :] &= kind != "empty_row"
+        return mask
+
+    def leading(values: Array, rng: Generator) -> Array:
+        return np.where(np.arange(keys) < keys * 3 // 4, -np.inf, values)
+
+    if kind in ("additive", "leading"):
+        return (
+            Operand(shape, "parameter")
+            if kind == "additive"
+            else Operand(shape[2:], "constant", prepare=leading)
+        )
+    own = (batch, 1, 1, keys) if kind == "padding" else (queries, keys)
+    return Operand(own, "constant", "bool", prepare=allowed)
+
+
+@space(
+    **SIZES,
+    heads=HEADS,
+    mask=Option(
+        "none",
+        "causal",
+        "causal_square",
+        "bool",
+        "padding",
+        "additive",
+        "leading",
+        apart=("empty_row",),
+    ),
+    scale=Option(None, 0.75),
+    value_dim=Option("same", apart=("other",)),
+    batched=Option(True, apart=(False,)),
+    values=("positive", "broad", "saturated", "tiny", "constant", "nan"),
+    invalid={
+        "dim": lambda p: {"key": Operand((p.batch, 2, p.keys, 2 * p.dim))},
+        "heads": lambda p: {"query": Operand((p.batch, 4, p.queries, p.dim))},
+        "mask_size": lambda p: {"attn_mask": Operand((p.queries, p.keys + 1))},
+    },
+    bulk=2**14,
+    large=LARGE,
+)
+def attention_cases(p: Params) -> Arguments | None:
+    (heads, shared), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
+    outer = (p.batch,) * p.batched
+    if not keys or (not p.batched and p.mask in ("padding", "additive")):
+        return None
+    value_dim = p.dim if p.value_dim == "same" else p.dim + 8
+    given = {"scale": p.scale, "enable_gqa": heads != shared, "is_causal": "causal" in p.mask}
+    if p.mask != "none" and "causal" not in p.mask:
+        given["attn_mask"] = _mask(p.mask, (p.batch, heads, p.queries, keys))
+    return {
+        "query": Operand((*outer, heads, p.queries, p.dim)),
+        "key": Operand((*outer, shared, keys, p.dim), "parameter"),
+        "value": Operand((*outer, shared, keys, value_dim), "parameter"),
+    } | {name: value for name, value in given.items() if value}
+
+
+@space(
+    batch=SIZES["batch"],
+    queries=Size(8, 1, 257),
+    keys=Size(8, 1, 128),
+    dim=Size(8, 1, 128, step=8),
+    rate=Option(0.25, 0.5),
+    heads=HEADS,
+    mask=Option("none", "causal"),
+    bulk=2**16,
+)
+def attention_probes(p: Params) -> Arguments | None:
+    """With unit vectors for values, the output is the weights themselves."""
+    arguments = attention_cases.build(
+        Params(**attention_cases.usual | vars(p) | {"keys": min(p.keys, p.dim)})
+    )
+    assert arguments is not None
+    value = replace(
+        arguments["value"], prepare=lambda x, _: np.zeros(x.shape) + np.eye(*x.shape[-2:])
+    )
+    return arguments | {
+        "query": replace(arguments["query"], scale=0.25),
+        "value": value,
+        "dropout_p": p.rate,
+    }
+
+
+@op("attention", attention_cases, probes=attention_probes, parts=8, not_covered=("nested tensors",))
+def scaled_dot_product_attention(
+    query: Var,
+    key: Var,
+    value: Var,
+    attn_mask: Var | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Var:
+    """A query that may see no key gives zeros or NaN."""
+    if enable_gqa:
+        heads = np.arange(query.shape[-3]) // (query.shape[-3] // key.shape[-3])
+        key, value = take(key, heads, -3), take(value, heads, -3)
+    # Kernels differ in whether a NaN query reaches the keys that it may not see.
+    spoilt = np.array(np.isnan(query.exact).any((-2, -1), keepdims=True))
+    key, value = no_gradient_at(key, spoilt), no_gradient_at(value, spoilt)
+    with using(arithmetic().with_wide_range):
+        scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+        if is_causal:
+            scores = where(np.tri(*scores.shape[-2:]), scores, NEVER)
+        if attn_mask is not None:
+            is_bool = circumstances.get().dtypes.get("attn_mask") == "bool"
+            scores = where(attn_mask, scores, NEVER) if is_bool else scores + attn_mask
+        blind = (scores.exact == -np.inf).all(-1, keepdims=True)
+        weights = exp(shifted(where(blind, 0.0, scores), -1))
+    # Dividing last gives the backward pass of the fused kernels, which starts from the output.
+    y = stored(dropped(weights, dropout_p)) @ value / weights.sum(-1, keepdim=True)
+    # They also compute the weights again, from a rounded logsumexp of the scores.
+    peak = np.abs(np.where(blind, 0, scores.exact.max(-1, keepdims=True)))
+    y = gradient_through(y, lambda g: blurred(g, lambda: 2 * peak * g.lanes[:1]))
+    return or_nan(where(blind, 0.0, no_gradient_at(y, blind)), blind)

@@ -1,0 +1,141 @@
+"""Connectionist temporal classification."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.random import Generator
+from scipy import special
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.ragged import poisoned, ragged
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.dtypes import Array
+from opcheck.reference.choices import or_nan, stored, where
+from opcheck.reference.definition import op
+from opcheck.reference.engine import Var, arithmetic, lift, using
+from opcheck.reference.shapes import gather, pad, stack
+from opcheck.reference.softmax import log_add, through_log_softmax
+
+Lengths = Var | Sequence[int]
+NEVER = np.array(-np.inf)
+
+
+def _target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...]:
+    """Half the frames is the most that always has a path, even if every label repeats."""
+    wanted = ragged(p.batch, p.labels, 1)[::-1] if p.lengths == "ragged" else (p.labels,) * p.batch
+    counts = [min(n, (t + 1) // 2) for n, t in zip(wanted, frames, strict=True)]
+    counts[0] = {"empty": 0, "impossible": frames[0] + 1}.get(p.target, counts[0])
+    return tuple(counts)
+
+
+@space(
+    steps=Size(7, least=1, most=129),
+    batch=Size(3, least=1, most=257),
+    classes=Size(5, least=2, most=1025),
+    labels=Size(3, most=33),
+    blank=Option("first", "last"),
+    lengths=Option("full", "ragged"),
+    target=Option("random", "repeats", "empty", "impossible"),
+    reduction=Option("mean", "sum", "none"),
+    zero_infinity=Option(False, True),
+    # The last form is the one that PyTorch hands to cuDNN.
+    form=Option("padded", "concatenated", "tuples", "host_int32"),
+    values=("broad", "constant", "nan"),
+    invalid={
+        "blank": lambda p: {"blank": p.classes},
+        "input_too_short": lambda p: {"log_probs": Operand((p.steps - 1, p.batch, p.classes))},
+        "batch_size": lambda p: {"log_probs": Operand((p.steps, p.batch + 1, p.classes))},
+    },
+    bulk=2**14,
+)
+def ctc_cases(p: Params) -> Arguments:
+    steps = max(p.steps, 2 * p.labels - 1)  # so that the ladder of labels is climbed in full
+    frames = ragged(p.batch, steps, 1) if p.lengths == "ragged" else (steps,) * p.batch
+    counts, blank = _target_lengths(p, frames), 0 if p.blank == "first" else p.classes - 1
+    host = p.form == "host_int32"
+
+    def normalised(values: Array, rng: Generator) -> Array:
+        return poisoned(frames, 0)(special.log_softmax(values, axis=-1), rng)
+
+    def labelled(values: Array, rng: Generator) -> Array:
+        labels = rng.integers(0, p.classes - 1, values.shape) + (blank == 0)
+        if p.target == "repeats":
+            labels = labels[..., np.arange(values.shape[-1]) // 3]
+        return poisoned(counts, 1, blank)(labels, rng) if values.ndim == 2 else labels
+
+    def lengths(values: tuple[int, ...]) -> Operand | tuple[int, ...]:
+        tensor = Operand((p.batch,), "constant", "int64", prepare=lambda *_: np.array(values))
+        return values if host or p.form == "tuples" else tensor
+
+    shape = (sum(counts),) if host or p.form == "concatenated" else (p.batch, max(counts) + 1)
+    dtype = "int32" if host else "int64"
+    options = {"blank": blank, "reduction": p.reduction, "zero_infinity": p.zero_infinity}
+    return {
+        "log_probs": Operand((steps, p.batch, p.classes), prepare=normalised),
+        "targets": Operand(shape, "constant", dtype, prepare=labelled, on_host=host),
+        "input_lengths": lengths(frames),
+        "target_lengths": lengths(counts),
+    } | {name: value for name, value in options.items() if value not in (0, "mean")}
+
+
+def _logit_gradient(g: Var, log_probs: Var) -> Var:
+    """PyTorch returns the gradient for the logits. This maps it and the true one to the same."""
+    y = np.where(np.isnan(log_probs.exact), 0, log_probs.exact)
+    return through_log_softmax(g, lift(special.log_softmax(y, axis=-1)), -1)
+
+
+def _integers(values: Lengths) -> Array:
+    return np.array(values.exact if isinstance(values, Var) else values, dtype=int)
+
+
+def _with_blanks(targets: Array, counts: Array, blank: int) -> Array:
+    """Each sample's path: its labels, with a blank before, between and after them."""
+    rows = targets if targets.ndim == 2 else np.split(targets, np.cumsum(counts)[:-1])
+    path = np.full((len(counts), 2 * counts.max() + 1), blank)
+    for sample, (row, n) in enumerate(zip(rows, counts, strict=True)):
+        path[sample, 1 : 2 * n : 2] = row[:n]
+    return path
+
+
+@op("losses", ctc_cases, lenses={"log_probs": _logit_gradient}, not_covered=("unbatched input",))
+def ctc_loss(
+    log_probs: Var,
+    targets: Var,
+    input_lengths: Lengths,
+    target_lengths: Lengths,
+    blank: int = 0,
+    reduction: str = "mean",
+    zero_infinity: bool = False,
+) -> Var:
+    """The gradient may be that of the input or, as in PyTorch, that of the logits: both are
+    compared through `log_softmax`. None is judged for a sample whose loss is not finite.
+    """
+    frames, counts = _integers(input_lengths), _integers(target_lengths)
+    path = _with_blanks(_integers(targets), counts, blank)
+    may_skip = path != np.roll(path, 2, axis=1)
+    live = np.arange(log_probs.shape[0])[:, None, None] < frames[:, None]
+    # Log-probabilities of whole paths are running sums, which 16 bits could not hold.
+    with using(arithmetic().in_accumulator):
+        emitted = gather(where(live, log_probs, 0.0), path)
+        alpha = lift(np.where(np.arange(path.shape[1]) == 0, np.zeros(path.shape), NEVER))
+        for t in range(frames.max()):
+            before = pad(alpha, [(2, 0)], -np.inf)
+            ways_in = stack([alpha, before[:, 1:-1], where(may_skip, before[:, :-2], NEVER)])
+            alpha = where(live[t], log_add(ways_in) + emitted[t], alpha)
+        ends = gather(pad(alpha, [(1, 0)], -np.inf), 2 * counts[:, None] + np.arange(2))
+        losses = -log_add(ends.mT)
+    in_path = np.arange(path.shape[1]) <= 2 * counts[:, None]
+    repeats = (~may_skip & in_path)[:, 3::2].sum(1)
+    impossible, is_nan = counts + repeats > frames, np.isnan(losses.exact)
+    losses = stored(where(impossible, 0.0 if zero_infinity else np.inf, losses))
+    losses = or_nan(losses, is_nan)  # with no path at all, a NaN in the input may or may not show
+    undefined = is_nan | ~np.isfinite(losses.exact)
+    losses = Var(losses.lanes, *losses.pulls, (log_probs, lambda g: _nan_in(undefined, log_probs)))
+    if reduction == "mean":
+        return (losses / np.maximum(counts, 1)).sum() / len(counts)
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _nan_in(samples: Array, log_probs: Var) -> Var:
+    """A sample whose loss is not finite has no gradient, in any frame."""
+    return lift(np.where(samples[:, None], np.nan, np.zeros(log_probs.shape)))

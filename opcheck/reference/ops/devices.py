@@ -1,0 +1,103 @@
+"""Ops whose tensors lie on several devices."""
+
+import math
+from dataclasses import replace
+from functools import reduce
+from operator import add
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import DENSE, ROWS, Arguments, Case, Operand
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.reference.choices import minimum, where
+from opcheck.reference.definition import op, update
+from opcheck.reference.engine import Var
+from opcheck.reference.ops.sparse import FILLING, chosen_rows, retained, stored_as
+from opcheck.reference.shapes import stack
+from opcheck.reference.sparse import SparseVar
+from opcheck.reference.statistics import norm
+
+SHARED: dict[str, Any] = {
+    "rows": Size(5, most=1025),
+    "cols": Size(7),
+    "storage": Option(DENSE, ROWS),
+    "placement": Option("together", "with_host", apart=("spread",)),
+    "bulk": 2**15,
+}
+
+
+def _placed(p: Params, operands: list[Operand]) -> list[Operand]:
+    hosted, spread = p.placement == "with_host", p.placement == "spread"
+    return [
+        replace(operand, learns=False, on_host=hosted and i % 2 == 1, shard=i * spread)
+        for i, operand in enumerate(operands)
+    ]
+
+
+@space(
+    **SHARED,
+    max_norm=Option(0.125, 4096.0),
+    norm_type=Option(2.0, 1.0, 3.0, math.inf),
+    values=("positive", "large", "tiny", "nan", "inf"),
+    invalid={
+        "nonfinite": lambda p: {
+            "grads": [Operand((3,), prepare=lambda x, _: x * np.inf, updated=True)],
+            "error_if_nonfinite": True,
+        }
+    },
+)
+def clip_cases(p: Params) -> Arguments | None:
+    if p.norm_type == math.inf and not p.rows * p.cols:  # nothing has no greatest element
+        return None
+    half = Params(density=0.5, power_law=False)
+    kinds = ((DENSE, (p.cols,)), (p.storage, (p.rows, p.cols)), (p.storage, (6, 2, 1, 3)))
+    grads = [
+        stored_as(storage, shape, half, scale=1 / 16, updated=True) for storage, shape in kinds
+    ]
+    order = {} if p.norm_type == 2 else {"norm_type": p.norm_type}
+    return {"grads": _placed(p, grads), "max_norm": p.max_norm, **order}
+
+
+@op("devices", clip_cases)
+def clip_grad_norm(
+    grads: list[Var], max_norm: float, norm_type: float = 2.0, error_if_nonfinite: bool = False
+) -> Var:
+    """`clip_grad_norm_` on the gradients themselves, which may be row-sparse. It scales them in
+    place, and returns their total norm on the first one's device.
+    """
+    total = norm(stack([norm(g.reshape(g.exact.size), norm_type) for g in grads]), norm_type)
+    scale = minimum(max_norm / (total + 1e-6), 1.0)
+    for gradient in grads:
+        scaled = gradient * scale
+        update(
+            gradient,
+            where(gradient.stored, scaled, 0.0) if isinstance(gradient, SparseVar) else scaled,
+        )
+    return total
+
+
+@space(
+    **SHARED,
+    **FILLING,
+    shards=Option(4, 1),
+    pulled=Option(False, True),
+    values=("positive", "large", "nan", "inf"),
+    invalid={"shapes": lambda p: {"shards": [Operand((2, 3)), Operand((2, 4))]}},
+)
+def aggregate_cases(p: Params) -> Arguments:
+    shards = _placed(p, [stored_as(p.storage, (p.rows, p.cols), p)] * p.shards)
+    return {"shards": shards} | ({"rows": chosen_rows(p.rows)} if p.pulled else {})
+
+
+def _storage_of_total(case: Case) -> dict[str, str]:
+    return {"output": ROWS} if case.params["pulled"] or case.params["storage"] == ROWS else {}
+
+
+@op("devices", aggregate_cases, sparse_results=_storage_of_total)
+def aggregate(shards: list[Var], rows: Var | None = None) -> Var:
+    """The sum of dense or row-sparse shards, in their storage, on the first one's device. With
+    `rows`, only those rows of it, row-sparse.
+    """
+    total = reduce(add, shards)[...]
+    return total if rows is None else retained(total, rows)

@@ -1,0 +1,50 @@
+"""Dropout. Parity covers the calls that are not random, and the probes the rest."""
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.space import Option, Params, space
+from opcheck.dtypes import Shape
+from opcheck.reference.definition import op
+from opcheck.reference.engine import Var
+from opcheck.reference.masks import dropped
+from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.tiling import batched
+
+
+@space(
+    **SIZES,
+    rank=Option(2, 1, 4, apart=(0,)),
+    mode=Option("inference", "inference_at_1", "keep_all", "drop_all"),
+    values=("large", "tiny"),
+    invalid={"rate": lambda p: {"p": 1.5}, "negative_rate": lambda p: {"p": -0.25}},
+    large=batched("input"),
+)
+def dropout_cases(p: Params) -> Arguments:
+    modes: dict[str, Arguments] = {
+        "inference": {"training": False},
+        "inference_at_1": {"p": 1.0, "training": False},
+        "keep_all": {"p": 0.0},
+        "drop_all": {"p": 1.0},
+    }
+    return {"input": Operand(shape_at(p)), **modes[p.mode]}
+
+
+@space(
+    **SIZES,
+    rate=Option(0.5, 0.125, 0.75),
+    rank=Option(2, 1, 4),
+    axes=Option((), extensions=((0,), (-1,), (0, 2))),
+    bulk=2**17,
+)
+def dropout_probes(p: Params) -> Arguments:
+    shape = (3, p.rows, 2, p.cols, 2) if p.axes else shape_at(p)
+    input = Operand(shape, prepare=lambda x, _: x + np.copysign(0.5, x))
+    given = {"p": p.rate != 0.5 and p.rate, "axes": p.axes}
+    return {"input": input} | {name: value for name, value in given.items() if value}
+
+
+@op("random", dropout_cases, probes=dropout_probes)
+def dropout(input: Var, p: float = 0.5, training: bool = True, *, axes: Shape = ()) -> Var:
+    """The extension `axes` names those along which the mask is shared."""
+    return dropped(input, p) if training and p else input[...]

@@ -1,0 +1,171 @@
+"""Embedding tables."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import ACCUMULATE, ROWS, Arguments, Case, Operand
+from opcheck.cases.ragged import ragged
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.dtypes import Array, Shape
+from opcheck.reference.choices import gradient_through, greatest, held, minimum, or_nan, where
+from opcheck.reference.definition import op, update
+from opcheck.reference.engine import Var
+from opcheck.reference.shapes import added_at, take
+from opcheck.reference.statistics import norm
+from opcheck.result import GRADIENT
+from opcheck.tiling import batched
+
+HITS = 20_000
+TABLE: dict[str, Any] = {
+    "rows": Size(5, least=2, most=1025),
+    "width": Size(6, least=1, most=1025),
+    "index": Option("int64", "int32"),
+    "one_row": Option(False, apart=(True,)),
+    "padding_idx": Option(None, 1, -1),
+    "norm_type": Option(None, 2.0, 1.0),
+    "scale_grad_by_freq": Option(False, True),
+    "sparse": Option(False, True),
+    "values": ("positive", "large", "nan"),
+    "bulk": 2**15,
+}
+INVALID = {
+    "padding_idx": lambda p: {"padding_idx": p.rows},
+    "float_indices": lambda p: {"input": Operand((4, 3), "constant", domain=(0, 1))},
+}
+
+
+def indices(shape: Shape, rows: int, dtype: str = "int64") -> Operand:
+    return Operand(shape, "constant", dtype, prepare=lambda x, rng: rng.integers(0, rows, x.shape))
+
+
+def _table(p: Params, shape: Shape) -> Arguments | None:
+    if p.sparse and p.scale_grad_by_freq:  # PyTorch refuses the pair
+        return None
+    given = {name: getattr(p, name) for name in ("padding_idx", "scale_grad_by_freq", "sparse")}
+    given |= {"max_norm": p.norm_type and 1.5, "norm_type": p.norm_type != 2 and p.norm_type}
+    return {
+        "input": indices(shape, 1 if p.one_row else p.rows, p.index),
+        "weight": Operand((p.rows, p.width), updated=bool(p.norm_type)),
+    } | {name: value for name, value in given.items() if value}
+
+
+def _sparse_gradient(case: Case) -> dict[str, str]:
+    # Added into a dense buffer, it is dense.
+    is_sparse = case.arguments.get("sparse") and case.gradients != ACCUMULATE
+    return {GRADIENT + "weight": ROWS} if is_sparse else {}
+
+
+def _looked_up(
+    index: Array,
+    weight: Var,
+    padding_idx: int | None,
+    max_norm: float | None,
+    norm_type: float,
+    scale_grad_by_freq: bool,
+) -> Var:
+    """The table as a lookup sees it: with the rows in use cut to `max_norm`."""
+    hits = np.bincount(index.ravel(), minlength=weight.shape[0])[:, None]
+    if max_norm is not None:
+        scale = minimum(max_norm / (norm(weight, norm_type)[:, None] + 1e-7), 1.0)
+        # A row whose norm is NaN may be left alone.
+        spoilt = (hits > 0) & np.isnan(scale.exact)
+        update(weight, or_nan(where((hits > 0) & ~spoilt, held(weight) * scale, weight), spoilt))
+    if scale_grad_by_freq:
+        weight = gradient_through(weight, lambda g: g / np.maximum(hits, 1))
+    if padding_idx is None:
+        return weight
+    return where(np.arange(len(hits))[:, None] == padding_idx % len(hits), held(weight), weight)
+
+
+@space(
+    lookups=Size(7),
+    rank=Option(1, 2, 3, apart=(0,)),
+    **TABLE,
+    invalid=INVALID,
+    large=batched("input", width=200),
+)
+def embedding_cases(p: Params) -> Arguments | None:
+    return _table(p, (HITS,) if p.one_row else (2, 3, p.lookups)[3 - p.rank :])
+
+
+@op("lookup", embedding_cases, sparse_results=_sparse_gradient)
+def embedding(
+    input: Var,
+    weight: Var,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Var:
+    """With `sparse`, the weight's gradient must be row-sparse."""
+    index = input.whole_numbers
+    return take(
+        _looked_up(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq), index
+    )
+
+
+@space(
+    bags=Size(4, least=1, most=1025),
+    length=Size(3, least=1, most=1025),
+    form=Option("offsets", "last_offset", "matrix"),
+    mode=Option("mean", "sum", "max", "weighted"),
+    **TABLE,
+    invalid=INVALID | {"mode": lambda p: {"mode": "median"}},
+    large=batched("input", form="matrix", length=2, width=200),
+)
+def embedding_bag_cases(p: Params) -> Arguments | None:
+    longest = HITS // p.bags if p.one_row else p.length
+    lengths = (longest,) * p.bags if p.one_row else ragged(p.bags, longest, 0)
+    shape = (p.bags, longest) if p.form == "matrix" else (sum(lengths),)
+    arguments = _table(p, shape)
+    if arguments is None or (p.mode == "max" and (p.sparse or p.scale_grad_by_freq)):
+        return None
+    if p.form != "matrix":
+        starts = np.cumsum((0, *lengths))[: p.bags + (p.form == "last_offset")]
+        arguments["offsets"] = replace(indices(starts.shape, 1, p.index), prepare=lambda *_: starts)
+    if p.mode == "weighted":
+        arguments["per_sample_weights"] = Operand(shape, "parameter")
+    arguments |= {"include_last_offset": True} if p.form == "last_offset" else {}
+    return arguments | ({} if p.mode == "mean" else {"mode": p.mode.replace("weighted", "sum")})
+
+
+@op("lookup", embedding_bag_cases, sparse_results=_sparse_gradient)
+def embedding_bag(
+    input: Var,
+    weight: Var,
+    offsets: Var | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2,
+    scale_grad_by_freq: bool = False,
+    mode: str = "mean",
+    sparse: bool = False,
+    per_sample_weights: Var | None = None,
+    include_last_offset: bool = False,
+    padding_idx: int | None = None,
+) -> Var:
+    """With `sparse`, the weight's gradient must be row-sparse."""
+    index, rows = input.whole_numbers.ravel(), weight.shape[0]
+    starts = (
+        np.arange(input.shape[0]) * input.shape[-1] if offsets is None else offsets.whole_numbers
+    )
+    bags = len(starts) - include_last_offset
+    table = _looked_up(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    used = np.flatnonzero(index != (-1 if padding_idx is None else padding_idx % rows))
+    index, bag = index[used], np.searchsorted(starts[:bags], used, "right") - 1
+    counts = np.bincount(bag, minlength=bags)[:, None]
+    if mode == "max":
+        # Each row once, since its repeats are no tie.
+        members = np.zeros((bags, rows), bool)
+        members[bag, index] = True
+        order = np.argsort(~members, axis=1, kind="stable")[:, : members.sum(1).max(initial=0)]
+        peak, _ = greatest(take(table, order).mT, np.take_along_axis(members, order, 1)[:, None])
+        return where(counts > 0, peak, 0.0)
+    repeats = int(np.bincount(bag * rows + index).max(initial=1))
+    terms = take(table, index, repeats=repeats)
+    if per_sample_weights is not None:
+        terms = terms * take(per_sample_weights.reshape(input.exact.size, 1), used)
+    total = added_at(terms, bag, bags, repeats=repeats)
+    return total / np.maximum(counts, 1) if mode == "mean" else total

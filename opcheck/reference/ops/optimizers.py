@@ -1,0 +1,208 @@
+"""Optimizers, as functions that take several steps. docs/ops.md describes their signature."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import DENSE, ROWS, Arguments, Operand
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.reference.choices import blurred, maximum, stored, where
+from opcheck.reference.definition import op, update
+from opcheck.reference.engine import Var, arithmetic, lift, using
+from opcheck.reference.functions import sqrt
+from opcheck.reference.ops.sparse import stored_as
+from opcheck.reference.shapes import concat, pieces
+from opcheck.reference.sparse import SparseVar
+
+Tensors = list[Var]
+# From the number of this step, a weight, its gradient and its state: the new weight and state.
+Rule = Callable[..., tuple[Var, ...]]
+
+NOT_COVERED = ("differentiable", "a tensor as `lr`", "gradients that repeat a row")
+SHARED: dict[str, Any] = {
+    "length": Size(19),
+    "rows": Size(3, least=1, most=257),
+    # One launch of PyTorch's multi-tensor kernels takes at most 64 pairs.
+    "tensors": Option(2, 1, apart=(66,)),
+    "steps": Option(2, 1, 4),
+    "step": Option(0, 7),
+    "lr": Option(0.25, None),
+    "weight_decay": Option(None, 0.125),
+    "maximize": Option(False, True),
+    "gradient": Option(DENSE, apart=(ROWS, "lazy")),
+    "masters": Option(False, apart=(True,)),
+    "invalid": {"shapes": lambda p: {"grads": [Operand((p.length + 1,))] * 2}},
+    "bulk": 2**15,
+}
+
+
+def _arguments(p: Params, state: dict[str, Operand], *options: str) -> Arguments | None:
+    """`state` holds a model of each kind of state tensor."""
+    narrow = p.dtype in ("float16", "bfloat16")
+    # In 16 bits the default rate would leave the weights as they are.
+    if (p.masters and not narrow) or (p.lr is None and narrow and not p.masters):
+        return None
+    shapes = [(p.rows, p.length), (2, 3, 2, p.rows), *[(i % 5 + 1,) for i in range(p.tensors)]][
+        : p.tensors
+    ]
+    filling, storage = Params(density=0.5, power_law=False), DENSE if p.gradient == DENSE else ROWS
+    # Away from zero, so that their squares do not vanish in float16.
+    grads = [
+        stored_as(storage, shape, filling, learns=False, prepare=lambda x, _: x + np.copysign(1, x))
+        for shape in shapes
+    ]
+    state = state | ({"masters": Operand((), "state")} if p.masters else {})
+    dtype = "float32" if p.masters else None
+    given = {
+        name: getattr(p, name) for name in ("step", "lr", "weight_decay", "maximize", *options)
+    }
+    given["lazy"] = p.gradient == "lazy"
+    return {
+        "params": [Operand(shape, "state") for shape in shapes],
+        "grads": grads * p.steps,
+        **{
+            name: [replace(s, shape=shape, dtype=dtype) for shape in shapes]
+            for name, s in state.items()
+        },
+        **{name: value for name, value in given.items() if value},
+    }
+
+
+def _stepped(
+    rule: Rule,
+    params: Tensors,
+    grads: Tensors,
+    states: list[Tensors | None],
+    done: int,
+    masters: Tensors | None,
+    lazy: bool,
+) -> None:
+    def joined(tensors: Tensors) -> Var:
+        return concat([tensor.reshape(tensor.exact.size) for tensor in tensors], 0)
+
+    lists = [tensors for tensors in (masters or params, *states) if tensors]
+    values = [joined(tensors) for tensors in lists]
+    with using(arithmetic().in_accumulator if masters else arithmetic()):
+        for step, start in enumerate(range(0, len(grads), len(params)), start=done + 1):
+            own = grads[start : start + len(params)]
+            new = list(rule(step, values[0], joined(own), *values[1:]))
+            if lazy and (masks := [g.stored.ravel() for g in own if isinstance(g, SparseVar)]):
+                new = [
+                    where(np.concatenate(masks), *pair) for pair in zip(new, values, strict=True)
+                ]
+            values = new
+    for tensors, value in zip(lists, values, strict=True):
+        parts = pieces(value, [tensor.exact.size for tensor in tensors], 0)
+        for tensor, part in zip(tensors, parts, strict=True):
+            update(tensor, part.reshape(*tensor.shape))
+    for param, master in zip(params, masters or (), strict=False):
+        update(param, stored(master))
+
+
+def _complement(beta: float) -> Var:
+    """1 - beta, where a kernel may have taken beta as a float32."""
+    return blurred(lift(1 - beta), lambda: np.array(beta))
+
+
+@space(
+    **SHARED,
+    momentum=Option(0.875, 0),
+    dampening=Option(0, 0.25),
+    nesterov=Option(False, True),
+    values=("large", "nan", "inf"),
+)
+def sgd_cases(p: Params) -> Arguments | None:
+    if p.nesterov and (p.dampening or not p.momentum):
+        return None
+    state = {"momentum_buffers": Operand((), "state")} if p.momentum else {}
+    return _arguments(p, state, "momentum", "dampening", "nesterov")
+
+
+@op("optimizers", sgd_cases, outputs=(), not_covered=NOT_COVERED)
+def sgd(
+    params: Tensors,
+    grads: Tensors,
+    momentum_buffers: Tensors | None = None,
+    *,
+    lr: float = 1e-3,
+    momentum: float = 0,
+    dampening: float = 0,
+    weight_decay: float = 0,
+    nesterov: bool = False,
+    maximize: bool = False,
+    step: int = 0,
+    masters: Tensors | None = None,
+    lazy: bool = False,
+) -> None:
+    """The very first step sets the buffers to the gradient, whatever they held."""
+
+    def rule(number: int, weight: Var, g: Var, buffer: Var | None = None) -> tuple[Var, ...]:
+        g = -g if maximize else g
+        g = g + weight_decay * weight if weight_decay else g
+        if buffer is None:
+            return (weight - lr * g,)
+        buffer = g if number == 1 else momentum * buffer + (1 - dampening) * g
+        return weight - lr * (g + momentum * buffer if nesterov else buffer), buffer
+
+    _stepped(rule, params, grads, [momentum_buffers], step, masters, lazy)
+
+
+@space(
+    **SHARED,
+    betas=Option(None, (0.5, 0.75)),
+    eps=Option(None, 0.25),
+    amsgrad=Option(False, True),
+    values=("broad", "nan"),
+)
+def adam_cases(p: Params) -> Arguments | None:
+    # A row that never had a gradient would divide by an `eps` that float16 cannot hold.
+    zero = None if p.step or p.gradient == ROWS else lambda x, _: np.zeros(x.shape)
+    mean = Operand((), "state", prepare=zero)
+    square = replace(mean, domain=(0, math.inf), scale=1 if p.step else 2**-8)
+    state = {"exp_avgs": mean if p.step else replace(mean, scale=2**-4), "exp_avg_sqs": square}
+    return _arguments(p, state | ({"max_exp_avg_sqs": square} if p.amsgrad else {}), "betas", "eps")
+
+
+def _adam(name: str, usual_decay: float) -> None:
+    @op("optimizers", adam_cases, name=name, outputs=(), not_covered=(*NOT_COVERED, "capturable"))
+    def adam(
+        params: Tensors,
+        grads: Tensors,
+        exp_avgs: Tensors,
+        exp_avg_sqs: Tensors,
+        max_exp_avg_sqs: Tensors | None = None,
+        *,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = usual_decay,
+        maximize: bool = False,
+        step: int = 0,
+        masters: Tensors | None = None,
+        lazy: bool = False,
+    ) -> None:
+        """With `max_exp_avg_sqs` it is AMSGrad."""
+
+        def rule(
+            number: int, weight: Var, g: Var, mean: Var, square: Var, peak: Var | None = None
+        ) -> tuple[Var, ...]:
+            g = -g if maximize else g
+            if weight_decay and name == "adamw":
+                weight = weight * (1 - lr * weight_decay)
+            elif weight_decay:
+                g = g + weight_decay * weight
+            mean = betas[0] * mean + _complement(betas[0]) * g
+            square = betas[1] * square + _complement(betas[1]) * g * g
+            peaks = () if peak is None else (maximum(peak, square),)
+            first, second = (_complement(beta**number) for beta in betas)
+            spread = sqrt((*peaks, square)[0]) / sqrt(second) + eps
+            return weight - lr / first * (mean / spread), mean, square, *peaks
+
+        _stepped(rule, params, grads, [exp_avgs, exp_avg_sqs, max_exp_avg_sqs], step, masters, lazy)
+
+
+_adam("adam", 0)
+_adam("adamw", 0.01)

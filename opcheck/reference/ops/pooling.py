@@ -1,0 +1,204 @@
+"""Pooling in one to three dimensions. Fixed and adaptive windows are both tables of positions."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from opcheck.case import Arguments, Case, Operand
+from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.dtypes import Array
+from opcheck.reference.choices import greatest
+from opcheck.reference.definition import op
+from opcheck.reference.engine import Var, arithmetic, lift, using
+from opcheck.reference.ops.convolution import PerAxis, per_axis, spatial_sizes
+from opcheck.reference.shapes import pad, take
+from opcheck.tiling import batched
+
+VALUES = {
+    "max": ("ties", "masked", "nan", "inf"),
+    "avg": ("positive", "large", "tiny", "constant", "nan", "inf"),
+}
+OutputSize = int | tuple[int | None, ...]
+
+
+class Windows(NamedTuple):
+    """Along one axis, by output and tap. counted: inside the input or its padding."""
+
+    places: Array
+    real: Array
+    counted: Array
+
+
+def _fixed(n: int, size: int, step: int, margin: int, gap: int, ceil_mode: bool) -> Windows:
+    room = n + 2 * margin - gap * (size - 1) - 1
+    starts = np.arange(0, room + (step if ceil_mode else 1), step) - margin
+    places = starts[starts < n, None] + gap * np.arange(size)
+    return Windows(places, (places >= 0) & (places < n), places < n + margin)
+
+
+def _sliding(extents: Sequence[int], ceil_mode: bool, *options: Any) -> list[Windows]:
+    size, stride, padding, dilation = options
+    each = (per_axis(option, len(extents)) for option in (size, stride or size, padding, dilation))
+    return [_fixed(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(extents, *each, strict=True)]
+
+
+def _adaptive(extents: Sequence[int], output_size: OutputSize) -> list[Windows]:
+    sizes = (output_size,) * len(extents) if isinstance(output_size, int) else output_size
+    windows = []
+    for n, size in zip(extents, sizes, strict=True):
+        edges = np.arange((size or n) + 1)[:, None] * n / (size or n)
+        starts, ends = np.floor(edges[:-1]).astype(int), np.ceil(edges[1:]).astype(int)
+        places = starts + np.arange((ends - starts).max())
+        windows.append(Windows(places, places < ends, places < ends))
+    return windows
+
+
+def _crossed(tables: Sequence[Array], join: Callable[[Array, Array], Array]) -> Array:
+    """One table for all axes, indexed by each axis's output, then by tap."""
+
+    def both(a: Array, b: Array) -> Array:
+        return join(a[..., None, :, None], b[:, None, :]).reshape(*a.shape[:-1], len(b), -1)
+
+    return reduce(both, tables)
+
+
+def _taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
+    """Each window's values with zeros for padding, their flat places, and which are real."""
+    outer, extents = input.shape[: -len(windows)], input.shape[-len(windows) :]
+    scaled = [w.places * math.prod(extents[axis + 1 :]) for axis, w in enumerate(windows)]
+    real = _crossed([w.real for w in windows], np.logical_and)
+    places = np.where(real, _crossed(scaled, np.add), math.prod(extents))
+    flat = pad(input.reshape(*outer, math.prod(extents)), [(0, 1)])
+    # Kernels add each window's gradient into place, and few windows overlap.
+    with using(arithmetic().summing_in_storage):
+        return take(flat, places, -1), places, real
+
+
+def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | tuple[Var, Var]:
+    values, places, real = _taps(input, windows)
+    y, tap = greatest(values, real)
+    if not return_indices:
+        return y
+    chosen = np.take_along_axis(np.broadcast_to(places, values.shape), tap[..., None], -1)
+    return y, lift(np.where(tap < 0, np.nan, chosen[..., 0]))
+
+
+def _average(input: Var, windows: list[Windows], with_padding: bool, divisor: int | None) -> Var:
+    values, _, real = _taps(input, windows)
+    counted = _crossed([w.counted for w in windows], np.logical_and) if with_padding else real
+    return values.sum(-1) / np.array(divisor or counted.sum(-1))
+
+
+def pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
+    def uneven(*values: int | None) -> tuple[int | None, ...]:
+        return values[-rank:]
+
+    own = {
+        "kernel_size": Option(3, 2, uneven(1, 3, 4), "global"),
+        "stride": Option(None, 1, 2, uneven(2, 1, 3)),
+        "padding": Option(0, 1, uneven(0, 1, 2)),
+        "ceil_mode": Option(False, True),
+    }
+    if adaptive:
+        own = {"output_size": Option(2, 1, uneven(1, 3, 4), 9, *[uneven(2, None, 3)] * (rank > 1))}
+    elif kind == "max":
+        own["dilation"] = Option(1, uneven(1, 3, 2))
+    else:
+        own["count_include_pad"] = Option(True, False)
+        own |= {"divisor_override": Option(None, 5)} if rank > 1 else {}
+    own |= {"return_indices": Option(False, True)} if kind == "max" else {}
+    required, spatial = next(iter(own)), spatial_sizes(rank)
+
+    def build(p: Params) -> Arguments | None:
+        extents = [getattr(p, name) for name in spatial]
+        given = {name: getattr(p, name) for name in own}
+        if not adaptive:
+            given[required] = tuple(extents) if p.kernel_size == "global" else p.kernel_size
+            options = (given[required], p.stride, p.padding, given.get("dilation", 1))
+            sizes, margins, gaps = (per_axis(options[i], rank) for i in (0, 2, 3))
+            if any(2 * margin > size for margin, size in zip(margins, sizes, strict=True)):
+                return None
+            # An axis grows to the kernel's reach, so that no window holds padding alone.
+            extents = [
+                max(n, d * (k - 1) + 1) for n, k, d in zip(extents, sizes, gaps, strict=True)
+            ]
+        unusual = {name: v for name, v in given.items() if v != own[name].usual or name == required}
+        return {"input": Operand((p.batch, p.channels, *extents)[not p.batched :]), **unusual}
+
+    most = spatial["width"].most // 4 + 1
+    sizes = {"batch": Size(2, most=most), "channels": Size(3, least=1, most=most)} | spatial
+    invalid: dict[str, Callable[[Params], Arguments]] = {
+        "rank": lambda p: {"input": Operand((4,) * (rank + 3))},
+        "negative_size": lambda p: {required: -1},
+    }
+    invalid |= {} if adaptive else {"kernel_too_large": lambda p: {required: 9}}
+    options = own | {"batched": Option(True, apart=(False,))}
+    return Space(build, sizes, options, VALUES[kind], invalid, 2**15, batched("input"))
+
+
+def _register(rank: int) -> None:
+    def pooling(kind: str, adaptive: bool = False) -> Callable[..., Any]:
+        name = f"{'adaptive_' * adaptive}{kind}_pool{rank}d"
+        outputs = ("output", "indices")[: 1 + (kind == "max")]
+        cases = pooling_space(kind, rank, adaptive)
+        return op("pooling", cases, name=name, outputs=outputs, result_dtype=_with_indices)
+
+    @pooling("max")
+    def max_pool(
+        input: Var,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        dilation: PerAxis = 1,
+        ceil_mode: bool = False,
+        return_indices: bool = False,
+    ) -> Var | tuple[Var, Var]:
+        """At a tie, any of the equal elements may get the gradient and give the index."""
+        windows = _sliding(input.shape[-rank:], ceil_mode, kernel_size, stride, padding, dilation)
+        return _maximum(input, windows, return_indices)
+
+    def avg_pool(
+        input: Var,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+        divisor_override: int | None = None,
+    ) -> Var:
+        windows = _sliding(input.shape[-rank:], ceil_mode, kernel_size, stride, padding, 1)
+        return _average(input, windows, count_include_pad, divisor_override)
+
+    def avg_pool1d(
+        input: Var,
+        kernel_size: PerAxis,
+        stride: PerAxis | None = None,
+        padding: PerAxis = 0,
+        ceil_mode: bool = False,
+        count_include_pad: bool = True,
+    ) -> Var:
+        return avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad)
+
+    pooling("avg")(avg_pool if rank > 1 else avg_pool1d)
+
+    @pooling("avg", adaptive=True)
+    def adaptive_avg_pool(input: Var, output_size: OutputSize) -> Var:
+        return _average(input, _adaptive(input.shape[-rank:], output_size), False, None)
+
+    @pooling("max", adaptive=True)
+    def adaptive_max_pool(
+        input: Var, output_size: OutputSize, return_indices: bool = False
+    ) -> Var | tuple[Var, Var]:
+        """Ties are as in `max_pool1d`."""
+        return _maximum(input, _adaptive(input.shape[-rank:], output_size), return_indices)
+
+
+def _with_indices(case: Case) -> tuple[str, str]:
+    return case.dtype, "int64"
+
+
+for _rank in (1, 2, 3):
+    _register(_rank)

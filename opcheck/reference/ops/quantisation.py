@@ -1,0 +1,96 @@
+"""Quantisation to 8 bits, and back."""
+
+import math
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.space import Option, Params, space
+from opcheck.reference.choices import clamp, decided, maximum, stored, where
+from opcheck.reference.definition import circumstances, op
+from opcheck.reference.engine import Var, arithmetic, lift, using
+from opcheck.reference.functions import absolute
+from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.reference.ops.pointwise import round_half_away
+from opcheck.tiling import batched
+
+LEVELS = {"int8": (-127, 127), "uint8": (0, 255)}
+RANGES = {"skewed": (-1.5, 2.0), "negative": (-3.0, 0.5), "empty": (0.0, 0.0)}
+# With one unit to a level, halves are exact ties.
+WHOLE = {"int8": (-127.0, 3.0), "uint8": (-3.0, 252.0)}
+RANK = Option(2, 1, 4, apart=(0,))
+
+
+def _range(p: Params) -> Arguments:
+    ends = RANGES.get(p.range) or WHOLE[p.to]
+    return {
+        name: Operand((), "constant", domain=(end, end))
+        for name, end in zip(("low", "high"), ends, strict=True)
+    }
+
+
+@space(
+    **SIZES,
+    rank=RANK,
+    to=Option(*LEVELS),
+    range=Option("skewed", "negative", "whole", "data", apart=("empty",)),
+    values=("broad", "saturated", "tiny", "ties"),
+    invalid={"dtype": lambda p: {"dtype": "int16"}},
+)
+def quantize_cases(p: Params) -> Arguments | None:
+    shape = shape_at(p)
+    if p.range == "data" and not math.prod(shape):
+        return None
+    given = ({} if p.range == "data" else _range(p)) | ({} if p.to == "int8" else {"dtype": p.to})
+    return {"input": Operand(shape, learns=False), **given}
+
+
+@op(
+    "quantisation",
+    quantize_cases,
+    outputs=("output", "output_low", "output_high"),
+    result_dtype=lambda case: (case.params["to"], case.dtype, case.dtype),
+)
+def quantize(
+    input: Var, low: Var | None = None, high: Var | None = None, dtype: str = "int8"
+) -> tuple[Var, Var, Var]:
+    """Maps the range of two 0-d tensors, or else of the data, to levels, with ties away from zero.
+    `"uint8"` maps it to 0 to 255. `"int8"` widens it to be symmetric, and maps it to ±127. An empty
+    range gives 0. Returns the levels, and the range that they stand for.
+    """
+    if low is None or high is None:
+        low, high = lift(np.array(input.exact.min())), lift(np.array(input.exact.max()))
+    if dtype == "int8":
+        high = maximum(absolute(low), absolute(high))
+        low = -high
+    least, most = LEVELS[dtype]
+    span = float(high.exact - low.exact)
+    scale = (most - least) / span if span else 0.0
+    with using(arithmetic().in_accumulator):
+        steps = (input if dtype == "int8" else input - low) * stored(stored(lift(np.array(scale))))
+    is_exact_tie = (steps.exact % 1 == 0.5) & (math.frexp(scale)[0] == 0.5)
+    steps = clamp(where(is_exact_tie, steps.exact, steps), np.array(least), np.array(most))
+    return decided(round_half_away, steps), low, high
+
+
+@space(
+    **SIZES,
+    rank=RANK,
+    to=Option(*LEVELS),
+    range=Option("skewed", "negative", "whole", apart=("empty",)),
+    large=batched("input"),
+)
+def dequantize_cases(p: Params) -> Arguments:
+    least, most = LEVELS[p.to]
+    levels = Operand(
+        shape_at(p), dtype=p.to, prepare=lambda x, rng: rng.integers(least, most + 1, x.shape)
+    )
+    return {"input": levels, **_range(p)}
+
+
+@op("quantisation", dequantize_cases)
+def dequantize(input: Var, low: Var, high: Var) -> Var:
+    """The inverse of `quantize`, for int8 or uint8 levels. The result has the range's dtype."""
+    if circumstances.get().dtypes["input"] == "int8":
+        return input * (maximum(absolute(low), absolute(high)) / 127)
+    return input * ((high - low) / 255) + low

@@ -1,0 +1,138 @@
+"""The cases of the recurrent layers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.ragged import poisoned, ragged
+from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.dtypes import Array
+from opcheck.reference.ops.products import weight_scale
+from opcheck.tiling import Large, Tile, Tiling
+
+CLIP = (-0.25, 0.5)
+# By number of gates, the biases that make a cell pass its input on and remember nothing.
+_TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
+
+_LAST, _GATES = Tile((-1,)), Tile((0, 1), blocks=4)
+# 512 small layers side by side make 4,096 hidden units with a projection to 2,048.
+WIDE = Large(
+    "wide",
+    Tiling(
+        dict.fromkeys(("input", "h0", "c0"), _LAST)
+        | {"weights": _GATES, "weights.2": Tile((0, 1)), "biases": Tile(blocks=4)},
+        counts=(512,),
+        output=_LAST,
+        scaled=("proj_size",),
+    ),
+    {"steps": 80, "features": 4, "hidden": 8, "projection": True, "clip": "on"},
+    "float32",
+)
+
+
+def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
+    is_lstm = gates == 4
+
+    def build(p: Params) -> Arguments | None:
+        projected = is_lstm and p.projection
+        if (projected and p.hidden == 1) or (p.dropout != "off" and p.layers == 1):
+            return None
+        width, directions = (p.hidden + 1) // 2 if projected else p.hidden, 1 + p.bidirectional
+        shapes = [
+            shape
+            for layer in range(p.layers)
+            for _ in range(directions)
+            for shape in (
+                (gates * p.hidden, directions * width if layer else p.features),
+                (gates * p.hidden, width),
+                *[(width, p.hidden)] * projected,
+            )
+        ]
+        lengths = ragged(p.batch, p.steps, 0 if p.lengths == "with_empty" else 1)
+        padding = None if p.lengths == "full" else poisoned(lengths, int(p.batch_first))
+        sequence = (p.batch, p.steps) if p.batch_first else (p.steps, p.batch)
+        stacked = (p.layers * directions, p.batch)
+        arguments: Arguments = {
+            "input": Operand((*sequence, p.features), prepare=padding),
+            "weights": [Operand(s, "parameter", scale=weight_scale(2 * s[1])) for s in shapes],
+            "biases": [Operand((gates * p.hidden,), "parameter", scale=0.25)] * (2 * stacked[0]),
+            "h0": Operand((*stacked, width), "parameter"),
+            "num_layers": p.layers > 1 and p.layers,
+            "bidirectional": p.bidirectional,
+            "batch_first": p.batch_first,
+            "lengths": padding and lengths,
+            "dropout": 0.0 if p.dropout == "off" else 1.0,
+        }
+        if is_lstm:
+            arguments |= {"c0": Operand((*stacked, p.hidden)), "proj_size": projected and width}
+            arguments |= {"clip": p.clip != "off" and CLIP, "clip_nan": p.clip == "nan_too"}
+        absent = ["biases"] * (not p.bias) + ["h0", "c0"] * (not p.states)
+        return {name: value for name, value in arguments.items() if value and name not in absent}
+
+    sizes = {
+        "steps": Size(3, least=1, most=33),
+        "batch": Size(3, least=1, most=257),
+        "features": Size(5, least=1, most=257),
+        "hidden": Size(4, least=1, most=129),
+    }
+    options = {
+        "layers": Option(1, 2, 3),
+        "bidirectional": Option(False, True),
+        "bias": Option(True, False),
+        "states": Option(True, False),
+        "batch_first": Option(False, True),
+        "lengths": Option("full", "ragged", apart=("with_empty",)),
+        "dropout": Option("off", apart=("all",)),
+    }
+    if is_lstm:
+        options |= {
+            "projection": Option(False, True),
+            "clip": Option("off", apart=("on", "nan_too")),
+        }
+    invalid = {
+        "input_size": lambda p: {"input": Operand((p.steps, p.batch, p.features + 1))},
+        "state_size": lambda p: {"h0": Operand((1, p.batch + 1, p.hidden))},
+        "length_too_long": lambda p: {"lengths": (p.steps + 1,) * p.batch},
+    }
+    return Space(build, sizes, options, values, invalid, bulk=2**13, large=(WIDE,) * is_lstm)
+
+
+def probe_space(layers: Space, gates: int) -> Space:
+    """Two layers, of which the second is zero just where its input was dropped."""
+
+    def fixed(operand: Operand, values: Array) -> Operand:
+        return replace(operand, prepare=lambda *_: values)
+
+    def small_and_positive(operand: Operand) -> Operand:
+        fan_in = operand.shape[-1] if len(operand.shape) == 2 else 1
+        return replace(operand, prepare=lambda x, rng: rng.uniform(0.25, 0.75, x.shape) / fan_in)
+
+    def build(p: Params) -> Arguments | None:
+        arguments = layers.build(Params(**layers.usual | vars(p) | {"layers": 2, "states": False}))
+        assert arguments is not None
+        weights, biases = (
+            list(map(small_and_positive, arguments[n])) for n in ("weights", "biases")
+        )
+        for side, at in enumerate(range(len(weights) // 2, len(weights), 2)):
+            identity = np.zeros(weights[at].shape)
+            identity[(gates > 1) * 2 * p.hidden :][: p.hidden] = np.eye(
+                p.hidden, identity.shape[1], side * p.hidden
+            )
+            opened = np.repeat(_TRANSPARENT[gates], p.hidden)
+            weights[at], biases[at] = fixed(weights[at], identity), fixed(biases[at], opened)
+            # cuDNN draws a mask for each direction, and the output shows only half of each.
+            weights[at] = replace(weights[at], learns=not p.bidirectional)
+            for tensors in (weights, biases):
+                tensors[at + 1] = fixed(tensors[at + 1], np.zeros(tensors[at + 1].shape))
+        input = replace(arguments["input"], domain=(0.5, 1.5))
+        return arguments | {"input": input, "weights": weights, "biases": biases, "dropout": p.rate}
+
+    options = {name: layers.options[name] for name in ("bidirectional", "batch_first")}
+    sizes = {
+        **layers.sizes,
+        "steps": Size(2, 1, 8),
+        "batch": Size(8, 1, 257),
+        "hidden": Size(4, 1, 129),
+    }
+    return Space(build, sizes, {"rate": Option(0.25, 0.5), **options}, bulk=2**13)

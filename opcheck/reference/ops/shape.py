@@ -1,0 +1,367 @@
+"""Ops that move elements about."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from itertools import starmap, zip_longest
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import TWO_DEVICES, Arguments, Operand
+from opcheck.cases.space import Option, Params, Size, Space, space
+from opcheck.dtypes import DTYPES, FLOATS, NUMBERS, Shape
+from opcheck.reference import shapes
+from opcheck.reference.definition import Maths, op
+from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.ops.elementwise import SIZES
+from opcheck.reference.ops.lookup import indices
+from opcheck.tiling import batched
+
+VALUES = ("wide", "nan")
+Bounds = Sequence[int | None]
+# From the input's shape, the other arguments, or something false where the form does not fit it.
+Form = Callable[[Shape], Any]
+
+
+def moving(
+    invalid: dict[str, Arguments],
+    large: str | None = None,
+    argument: str = "input",
+    name: str | None = None,
+    **forms: Form,
+) -> Callable[[Maths], Maths]:
+    """An op on a tensor of 0 to 6 dimensions. `large` names a form that keeps the batch axis."""
+
+    def build(p: Params) -> Arguments | None:
+        shape = (2, 3, 1, 2, p.rows, p.cols)[6 - p.rank :]
+        arguments = forms[p.form](shape)
+        return {argument: Operand(shape)} | arguments if isinstance(arguments, dict) else None
+
+    has_0d = any(isinstance(form(()), dict) for form in forms.values())
+    options = {"rank": Option(2, 1, 4, apart=(*[0] * has_0d, 3, 5, 6)), "form": Option(*forms)}
+    changes = {key: partial(_whatever, change) for key, change in invalid.items()}
+    tiled = batched(argument, form=large) if large else ()
+    return op(
+        "shape",
+        Space(build, SIZES, options, VALUES, changes, large=tiled),
+        name=name,
+        dtypes=DTYPES,
+    )
+
+
+def _whatever(change: Arguments, p: Params) -> Arguments:
+    return change
+
+
+def _like(shape: Sequence[int]) -> Operand:
+    return Operand(tuple(shape), "constant")
+
+
+@moving(
+    {"size": {"shape": (7, 2)}, "two_unknowns": {"shape": (-1, -1)}},
+    reversed=lambda s: {"shape": s[::-1]},
+    flat=lambda s: {"shape": (-1,)},
+    inferred=lambda s: s and s[-1] and {"shape": (s[-1], 1, -1)},
+)
+def reshape(input: Var, shape: Shape) -> Var:
+    return input.reshape(*input.exact.reshape(shape).shape)
+
+
+@moving(
+    {"axis": {"start_dim": 2}, "crossed": {"start_dim": 1, "end_dim": 0}},
+    all=lambda s: {},
+    inner=lambda s: len(s) > 1 and {"start_dim": 1},
+    outer=lambda s: len(s) > 1 and {"end_dim": -2},
+    middle=lambda s: len(s) > 2 and {"start_dim": -3, "end_dim": len(s) - 2},
+)
+def flatten(input: Var, start_dim: int = 0, end_dim: int = -1) -> Var:
+    shape = input.shape or (1,)
+    start, stop = start_dim % len(shape), end_dim % len(shape) + 1
+    return input.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
+
+
+@moving(
+    {"axis": {"dim": 4}},
+    all=lambda s: {"input": Operand((1, *s, 1)[: 6 if s else 0])},
+    first=lambda s: {"input": Operand((1, *s, 1)[:6]), "dim": 0},
+    several=lambda s: len(s) > 1 and {"input": Operand((1, *s, 1)[-6:]), "dim": (-1, 1)},
+    kept=lambda s: {"dim": -1},
+)
+def squeeze(input: Var, dim: int | Shape | None = None) -> Var:
+    axes = input.axes(dim)
+    return input.reshape(*(n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes))
+
+
+@moving(
+    {"axis": {"dim": 3}, "negative_axis": {"dim": -4}},
+    first=lambda s: {"dim": 0},
+    last=lambda s: {"dim": -1},
+    inner=lambda s: s and {"dim": len(s) - 1},
+)
+def unsqueeze(input: Var, dim: int) -> Var:
+    return input.reshape(*np.expand_dims(input.exact, dim).shape)
+
+
+@moving(
+    {"repeated_axis": {"dims": (0, 0)}, "too_few": {"dims": (0,)}},
+    reversed=lambda s: {"dims": tuple(range(len(s)))[::-1]},
+    rotated=lambda s: {"dims": tuple(range(-1, len(s) - 1))},
+    same=lambda s: {"dims": tuple(range(len(s)))},
+)
+def permute(input: Var, dims: Shape) -> Var:
+    return input.permute(*dims)
+
+
+def _each(s: Shape, begin: int | None, end: int | None, step: int | None = None) -> Arguments:
+    """The bounds on the last two axes."""
+    bounds = {"begin": begin, "end": end} | ({"step": step} if step else {})
+    return {
+        name: (None, None, None, None, value, value)[6 - len(s) :] for name, value in bounds.items()
+    }
+
+
+@moving(
+    {"zero_step": {"step": (1, 0)}, "too_many": {"begin": (0, 0, 0), "end": (1, 1, 1)}},
+    large="columns",
+    name="slice",
+    inside=lambda s: _each(s, 1, -1),
+    beyond=lambda s: _each(s, -3, 10_000),
+    stepped=lambda s: _each(s, 1, None, 2),
+    backwards=lambda s: _each(s, -2, None, -3),
+    leading=lambda s: s and {"begin": (None,), "end": (2,)},
+    columns=lambda s: len(s) > 1 and {"begin": (None, 1), "end": (None, None), "step": (1, 2)},
+)
+def sliced(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
+    """Python's `begin:end:step` on each leading axis. Each is a tuple of numbers or None."""
+    return input[(*starmap(slice, zip_longest(begin, end, step)), ...)]
+
+
+@moving(
+    {"larger": {"like": _like((5, 20))}, "axis": {"dims": (2,)}},
+    all=lambda s: {"like": _like([n - n // 3 for n in s])},
+    last=lambda s: s and {"like": _like([n // 2 for n in s]), "dims": (-1,)},
+    first=lambda s: s and {"like": _like([(s[0] + 1) // 2]), "dims": (0,)},
+)
+def slice_like(input: Var, like: Var, dims: Shape | None = None) -> Var:
+    """The leading part of each axis in `dims`, or of all, as long as that axis of `like`."""
+    for dim in range(input.ndim) if dims is None else dims:
+        input = input[shapes.along(dim, input.ndim, slice(like.shape[dim]))]
+    return input[...]
+
+
+@moving(
+    {"shapes": {"input": Operand((2, 19))}},
+    rows=lambda s: {"input": Operand(s[-1:]), "like": _like(s)},
+    columns=lambda s: s and {"input": Operand((*s[:-1], 1)), "like": _like(s)},
+    number=lambda s: {"input": Operand(()), "like": _like(s)},
+    same=lambda s: {"like": _like(s)},
+)
+def broadcast_like(input: Var, like: Var) -> Var:
+    """`input` broadcast to the shape of `like`."""
+    return input.broadcast_to(like.shape)
+
+
+def _parts(s: Shape, dim: int, *sizes: int) -> Arguments:
+    axis = dim % len(s)
+    parts = [Operand((*s[:axis], n, *s[axis + 1 :])) for n in (s[dim], *sizes)]
+    return {"tensors": parts} | ({"dim": dim} if dim else {})
+
+
+@moving(
+    {
+        "shapes": {"tensors": [Operand((2, 3)), Operand((2, 4))]},
+        "axis": {"dim": 2},
+        TWO_DEVICES: {"tensors": [Operand((2, 3)), Operand((2, 3), on_host=True)]},
+    },
+    large="last",
+    argument="tensors",
+    leading=lambda s: s and _parts(s, 0, 2),
+    last=lambda s: s and _parts(s, -1, 1, 0, 8),
+    inner=lambda s: len(s) > 2 and _parts(s, 1, 3, 1),
+    one=lambda s: s and _parts(s, 0),
+    many=lambda s: s and 0 < math.prod(s) < 200 and _parts(s, -1, *[1, 2] * 70),
+)
+def cat(tensors: list[Var], dim: int = 0) -> Var:
+    return shapes.concat(tensors, dim)
+
+
+@moving(
+    {"sections": {"split_size_or_sections": (1, 2)}, "axis": {"dim": 2}},
+    argument="tensor",
+    uneven=lambda s: s and {"split_size_or_sections": s[0] // 3 + 1},
+    last=lambda s: s and {"split_size_or_sections": s[-1] // 2 + 1, "dim": -1},
+    sections=lambda s: (
+        s and {"split_size_or_sections": (s[-1] // 3, 0, s[-1] - s[-1] // 3), "dim": len(s) - 1}
+    ),
+)
+def split(tensor: Var, split_size_or_sections: int | Shape, dim: int = 0) -> list[Var]:
+    size, n = split_size_or_sections, tensor.shape[dim]
+    if isinstance(size, int):
+        return shapes.pieces(tensor, [min(size, n - at) for at in range(0, n or 1, size)], dim)
+    return shapes.pieces(tensor, size, dim)
+
+
+@moving(
+    {"axis": {"dims": (2,)}, "repeated_axis": {"dims": (0, 0)}},
+    large="last",
+    last=lambda s: {"dims": (-1,)},
+    leading=lambda s: {"dims": (0,)},
+    all=lambda s: {"dims": tuple(range(len(s)))},
+    none=lambda s: {"dims": ()},
+)
+def flip(input: Var, dims: Shape) -> Var:
+    steps = (-1 if axis in input.axes(dims) else 1 for axis in range(input.ndim))
+    return input[(*(slice(None, None, step) for step in steps), ...)]
+
+
+INDEXED: dict[str, Any] = {
+    "rows": Size(5, least=1, most=1025),
+    "picks": Size(7),
+    "width": Size(6, most=1025),
+    "axis": Option("first", "last", "middle", "only"),
+    "index": Option("int64", "int32"),
+    "bulk": 2**15,
+}
+
+
+def _indexed(p: Params, n: int) -> tuple[Shape, int]:
+    return {
+        "first": ((n, p.width), 0),
+        "last": ((p.width, n), -1),
+        "middle": ((2, n, 2, p.width), 1),
+        "only": ((n,), 0),
+    }[p.axis]
+
+
+def _picking(p: Params) -> Arguments:
+    shape, dim = _indexed(p, p.rows)
+    return {"input": Operand(shape), "dim": dim, "index": indices((p.picks,), p.rows, p.index)}
+
+
+select_cases = space(
+    **INDEXED,
+    values=(*VALUES, "positive"),
+    invalid={"axis": lambda p: {"dim": 2}, "index_rank": lambda p: {"index": indices((2, 2), 2)}},
+    large=batched("input", dtype="float32", axis="last"),
+)(_picking)
+
+
+@op("shape", select_cases, dtypes=DTYPES)
+def index_select(input: Var, dim: int, index: Var) -> Var:
+    return shapes.take(input, index.whole_numbers, dim)
+
+
+@space(
+    **INDEXED,
+    alpha=Option(1, -3),
+    values=("positive", "large", "nan", "inf"),
+    invalid={"source_size": lambda p: {"source": Operand((p.picks + 1, p.width))}},
+    large=batched("input", "source", dtype="float32", axis="last"),
+)
+def index_add_cases(p: Params) -> Arguments:
+    scaled = {} if p.alpha == 1 else {"alpha": p.alpha}
+    return _picking(p) | {"source": Operand(_indexed(p, p.picks)[0]), **scaled}
+
+
+@op("shape", index_add_cases, dtypes=NUMBERS)
+def index_add(input: Var, dim: int, index: Var, source: Var, *, alpha: float = 1) -> Var:
+    size = input.shape[dim]
+    places = np.concatenate([np.arange(size), index.whole_numbers])
+    return shapes.added_at(shapes.concat([input, source * alpha], dim), places, size, dim)
+
+
+@space(
+    batch=Size(2, most=257),
+    height=Size(5, least=1, most=257),
+    width=Size(7, least=1),
+    mode=Option("constant", "reflect", "replicate", "circular"),
+    axes=Option(2, 1, 3),
+    widths=Option("uneven", "one_sided", "longest", "negative"),
+    batched=Option(True, False),
+    value=Option(False, True),
+    values=VALUES,
+    invalid={
+        "odd_count": lambda p: {"pad": (1, 2, 3)},
+        "reflects_too_far": lambda p: {"pad": (p.width, 0, 0, 0), "mode": "reflect"},
+    },
+    large=batched("input", mode="reflect"),
+)
+def pad_cases(p: Params) -> Arguments | None:
+    extents, constant = (3, p.height, p.width)[-p.axes :], p.mode == "constant"
+    if not constant and (p.value or p.dtype == "bool" or p.widths == "negative"):
+        return None
+    wanted = {
+        "uneven": (2, 1, 0, 3, 1, 2),
+        "one_sided": (0, 1) * 3,
+        "negative": (-1, 2, 1, -1, 0, 1),
+    }
+    most = [min(n - (p.mode == "reflect"), 9) for n in extents[::-1] for _ in range(2)]
+    widths = map(min, wanted.get(p.widths, most), most if not constant else [9] * len(most))
+    shape = (p.batch, 2, *extents)[not p.batched :]
+    value = {"value": -1.5 if p.dtype in FLOATS else 1} if p.value else {}
+    return {"input": Operand(shape), "pad": tuple(widths)} | (
+        value if constant else {"mode": p.mode}
+    )
+
+
+@op(
+    "shape",
+    pad_cases,
+    dtypes=DTYPES,
+    not_covered=("negative widths beside other modes than constant",),
+)
+def pad(input: Var, pad: Shape, mode: str = "constant", value: float | None = None) -> Var:
+    widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
+    if mode == "constant":
+        y = shapes.pad(input, [(max(lo, 0), max(hi, 0)) for lo, hi in widths], value or 0)
+        return y[(..., *(slice(max(-lo, 0), min(hi, 0) or None) for lo, hi in widths))]
+    outer, extents = input.shape[: -len(widths)], input.shape[-len(widths) :]
+    style: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
+    places = np.pad(np.arange(math.prod(extents)).reshape(extents), widths, style)
+    # Kernels add the gradient of each copy into place.
+    with using(arithmetic().summing_in_storage):
+        return shapes.take(input.reshape(*outer, math.prod(extents)), places, -1)
+
+
+def blocks_space(to_space: bool) -> Space:
+    @space(
+        batch=Size(2, most=257),
+        channels=Size(3, least=1, most=257),
+        width=Size(5, least=1, most=1025),
+        block=Option(2, 3, 1),
+        order=Option("dcr", "crd"),
+        values=VALUES,
+        invalid={"block": lambda p: {"block": 7}},
+        large=batched("input"),
+    )
+    def cases(p: Params) -> Arguments:
+        depth, side = (p.block**2, 1) if to_space else (1, p.block)
+        shape = (p.batch, p.channels * depth, 2 * side, p.width * side)
+        order = {} if p.order == "dcr" else {"order": p.order}
+        return {"input": Operand(shape), "block": p.block, **order}
+
+    return cases
+
+
+@op("shape", blocks_space(to_space=True), dtypes=DTYPES)
+def depth_to_space(input: Var, block: int, order: str = "dcr") -> Var:
+    """On (N, C, H, W). The channel index is (row, column, channel) in the order `"dcr"`, and
+    (channel, row, column) in `"crd"`, which is `pixel_shuffle`.
+    """
+    n, depth, h, w = input.shape
+    c = depth // block**2
+    if order == "dcr":
+        y = input.reshape(n, block, block, c, h, w).permute(0, 3, 4, 1, 5, 2)
+    else:
+        y = input.reshape(n, c, block, block, h, w).permute(0, 1, 4, 2, 5, 3)
+    return y.reshape(n, c, h * block, w * block)
+
+
+@op("shape", blocks_space(to_space=False), dtypes=DTYPES)
+def space_to_depth(input: Var, block: int, order: str = "dcr") -> Var:
+    """The inverse of `depth_to_space`."""
+    n, c, h, w = input.shape
+    y = input.reshape(n, c, h // block, block, w // block, block)
+    y = y.permute(0, 3, 5, 1, 2, 4) if order == "dcr" else y.permute(0, 1, 3, 5, 2, 4)
+    return y.reshape(n, c * block**2, h // block, w // block)

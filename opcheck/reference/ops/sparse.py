@@ -1,0 +1,128 @@
+"""Ops on CSR and row-sparse tensors."""
+
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import CSR, DENSE, ROWS, Arguments, Case, Operand, Sparsity
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.dtypes import Shape
+from opcheck.reference.choices import or_nan, where
+from opcheck.reference.definition import op
+from opcheck.reference.engine import Var
+from opcheck.reference.ops.products import VALUES, weight_scale
+from opcheck.reference.sparse import SparseVar, product
+
+FILLING: dict[str, Any] = {"density": Option(0.5, 1.0, 0.0), "power_law": Option(False, True)}
+MATRIX: dict[str, Any] = {
+    "rows": Size(9, most=1025),
+    "cols": Size(7, most=1025),
+    **FILLING,
+    "bulk": 2**15,
+}
+PRODUCT: dict[str, Any] = {
+    "m": Size(9, most=1025),
+    "k": Size(11),
+    "n": Size(4, most=257),
+    **FILLING,
+    "values": VALUES,
+    "bulk": 2**14,
+}
+
+
+def stored_as(storage: str, shape: Shape, p: Params, **details: Any) -> Operand:
+    sparsity = None if storage == DENSE else Sparsity(storage, p.density, p.power_law)
+    return Operand(shape, sparse=sparsity, **details)
+
+
+def chosen_rows(rows: int) -> Operand:
+    """Half of the row numbers, in no order."""
+    shape = ((rows + 1) // 2,)
+    return Operand(
+        shape, "constant", "int64", prepare=lambda x, rng: rng.permutation(rows)[: x.size]
+    )
+
+
+def retained(x: Var, rows: Var) -> Var:
+    return where(
+        np.isin(np.arange(x.shape[0]), rows.exact).reshape(-1, *[1] * (x.ndim - 1)), x, 0.0
+    )
+
+
+@space(
+    **MATRIX,
+    storage=Option(
+        (CSR, CSR), (ROWS, ROWS), (CSR, DENSE), (DENSE, CSR), (ROWS, DENSE), (DENSE, ROWS)
+    ),
+    values=("large", "ties", "nan", "inf"),
+    invalid={"shapes": lambda p: {"other": stored_as(CSR, (p.rows, p.cols + 1), p)}},
+)
+def sparse_add_cases(p: Params) -> Arguments:
+    input, other = (stored_as(storage, (p.rows, p.cols), p) for storage in p.storage)
+    return {"input": input, "other": other}
+
+
+def _storage_of_sum(case: Case) -> dict[str, str]:
+    return {} if DENSE in case.params["storage"] else {"output": case.params["storage"][0]}
+
+
+@op("sparse", sparse_add_cases, sparse_results=_storage_of_sum)
+def sparse_add(input: Var, other: Var) -> Var:
+    """Two operands of one sparse storage give that storage. With a dense one, the sum is dense."""
+    return input + other
+
+
+@space(
+    **PRODUCT,
+    storage=Option((CSR, DENSE), (CSR, ROWS), (ROWS, DENSE)),
+    transpose=Option(False, True),
+    invalid={"inner_size": lambda p: {"other": Operand((p.k + 1, p.n))}},
+)
+def sparse_dot_cases(p: Params) -> Arguments:
+    return {
+        "input": stored_as(p.storage[0], (p.k, p.m) if p.transpose else (p.m, p.k), p),
+        "other": stored_as(p.storage[1], (p.k, p.n), p, scale=weight_scale(p.k)),
+    } | ({"transpose": True} if p.transpose else {})
+
+
+@op("sparse", sparse_dot_cases)
+def sparse_dot(input: SparseVar, other: Var, transpose: bool = False) -> Var:
+    """The dense product of a sparse matrix, or its transpose, and a dense or row-sparse one. An
+    entry that is not stored gives 0 or NaN beside one that is not finite.
+    """
+    left = input.mT if transpose else input
+    y = product(left, other)
+    if not (np.isfinite(input.exact).all() and np.isfinite(other.exact).all()):
+        y = or_nan(y, np.isnan(left.exact @ other.exact))
+    return y
+
+
+@space(
+    **PRODUCT,
+    weight=Option(DENSE, ROWS),
+    bias=Option(True, False),
+    invalid={"weight_size": lambda p: {"weight": Operand((p.n, p.k + 1))}},
+)
+def sparse_linear_cases(p: Params) -> Arguments:
+    weight = stored_as(p.weight, (p.n, p.k), p, role="parameter", scale=weight_scale(p.k))
+    bias = Operand((p.n,), "parameter") if p.bias else None
+    return {"input": stored_as(CSR, (p.m, p.k), p), "weight": weight, "bias": bias}
+
+
+@op("sparse", sparse_linear_cases)
+def sparse_linear(input: SparseVar, weight: Var, bias: Var | None = None) -> Var:
+    """`linear` on a CSR input, with a dense or row-sparse weight."""
+    y = sparse_dot(input, weight.mT)
+    return y if bias is None else y + bias
+
+
+@space(**MATRIX, rank=Option(2, 1, 3), values=("wide", "nan"))
+def sparse_retain_cases(p: Params) -> Arguments:
+    shape = (p.rows, p.cols, 2)[: p.rank]
+    return {"input": stored_as(ROWS, shape, p), "rows": chosen_rows(p.rows)}
+
+
+@op("sparse", sparse_retain_cases, sparse_results=lambda case: {"output": ROWS})
+def sparse_retain(input: Var, rows: Var) -> Var:
+    """A row-sparse tensor with only the rows whose numbers are in `rows`."""
+    return retained(input, rows)

@@ -1,0 +1,41 @@
+"""Sparse tensors: zero wherever they store nothing, and multiplied by SciPy."""
+
+import numpy as np
+from scipy import sparse
+
+from opcheck.dtypes import Array
+from opcheck.reference.choices import where
+from opcheck.reference.engine import Var, arithmetic
+
+
+class SparseVar(Var):
+    """Only its stored entries get a gradient."""
+
+    __slots__ = ("stored",)
+
+    def __init__(self, dense: Var, stored: Array) -> None:
+        super().__init__(dense.lanes, (dense, lambda g: where(stored, g, 0.0)))
+        self.stored = stored
+
+    @property
+    def mT(self) -> "SparseVar":
+        return SparseVar(super().mT, self.stored.T)
+
+
+def product(a: SparseVar, b: Var) -> Var:
+    """Of two matrices. What `a` does not store takes no part, even beside a NaN."""
+    pattern = sparse.csr_array(a.stored)
+
+    def times(left: Array, right: Array) -> Array:
+        matrix = sparse.csr_array((left[a.stored], pattern.indices, pattern.indptr), shape=a.shape)
+        return matrix @ right
+
+    count = max(len(a.lanes), len(b.lanes))
+    lefts, rights = (np.broadcast_to(x.lanes, (count, *x.shape)) for x in (a, b))
+    lanes = arithmetic().total(
+        np.stack(list(map(times, lefts, rights))),
+        lambda: times(a.exact**2, b.exact**2)[None],
+        a.stored.sum(1, keepdims=True),
+        product=True,
+    )
+    return Var(lanes, (a, lambda g: g @ b.mT), (b, lambda g: product(a.mT, g)))

@@ -1,0 +1,90 @@
+"""The process that runs `child.main`, and the one fork of it that is alive."""
+
+import os
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from multiprocessing import Pipe
+from multiprocessing.connection import Connection
+from multiprocessing.reduction import send_handle
+from typing import IO
+
+# CPU rounding errors depend on the number of threads, so it is the same on every machine.
+THREADS = 2
+START_TIMEOUT = 600.0
+_KILL_TIMEOUT = 10.0
+_PROGRAM = "import sys; from opcheck.runner.child import main; main(*sys.argv[1:])"
+
+
+class Forks:
+    def __init__(self, source: str, timeout: float, log: IO[bytes] | None) -> None:
+        self._control, theirs = Pipe()
+        self._fork: int | None = None
+        environment = os.environ | {
+            "OMP_NUM_THREADS": str(THREADS),
+            "MKL_NUM_THREADS": str(THREADS),
+            "MKL_DYNAMIC": "FALSE",
+            "OMP_WAIT_POLICY": "PASSIVE",  # a spinning child would starve the reference
+            "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
+            "PYTHONUNBUFFERED": "1",
+        }
+        with theirs:
+            self._process = subprocess.Popen(
+                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), source, str(timeout)],
+                pass_fds=[theirs.fileno()],
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def is_closed(self) -> bool:
+        return self._control.closed
+
+    def ask_for_one(self) -> Connection:
+        ours, theirs = Pipe()
+        with theirs, suppress(ConnectionError):
+            send_handle(self._control, theirs.fileno(), self._process.pid)
+        return ours
+
+    def await_it(self) -> bool:
+        self._fork = self._report(START_TIMEOUT)
+        return self._fork is not None
+
+    def end_it(self, grace: float) -> int | None:
+        """Its exit status, if it ends by itself in time."""
+        if self._fork is None:
+            with suppress(subprocess.TimeoutExpired):
+                self._process.wait(grace)
+            code = self._process.poll()
+            self.close()
+        elif (code := self._report(grace)) is None:
+            self._kill()
+            if self._report(_KILL_TIMEOUT) is None:
+                self._control.close()  # so that a late status is never taken for an id
+                self.close()
+        self._fork = None
+        return code
+
+    def close(self) -> None:
+        if self._fork is None and not self.is_closed:
+            self._fork = self._report(0)
+        self._kill()
+        self._control.close()
+        self._process.kill()
+        self._process.wait()
+
+    def _kill(self) -> None:
+        if self._fork is not None:
+            with suppress(ProcessLookupError):
+                os.kill(self._fork, signal.SIGKILL)
+        self._fork = None
+
+    def _report(self, timeout: float) -> int | None:
+        """The next number from the process: a fork's id, and later its exit status."""
+        with suppress(EOFError, ConnectionError):
+            if self._control.poll(timeout):
+                return self._control.recv()
+        return None

@@ -1,0 +1,104 @@
+"""The catalogue, its page in the manual, and the shipped backends agree with each other."""
+
+import inspect
+import re
+
+import pytest
+import torch
+from torch.profiler import profile
+
+from docs import catalogue
+from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA, native
+from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from tests.helpers import cases, on_kernel
+
+OWN_SIGNATURE = ("dot", "slice", "dequantize", "lstm", "gru", "rnn_tanh", "rnn_relu")
+COUNTERPARTS = {
+    **{
+        name: native(name)
+        for name in OPS
+        if hasattr(torch, name) or hasattr(torch.nn.functional, name)
+    },
+    "sgd": torch.optim.SGD,
+    "adam": torch.optim.Adam,
+    "adamw": torch.optim.AdamW,
+    "clip_grad_norm": torch.nn.utils.clip_grad_norm_,
+}
+# Kernels, and arguments that an op has in another form.
+OTHERWISE = {
+    "out",
+    "inplace",
+    "foreach",
+    "fused",
+    "amsgrad",
+    "decoupled_weight_decay",
+    "parameters",
+}
+
+
+def test_the_page_is_up_to_date():
+    assert catalogue.PAGE.read_text(encoding="utf-8") == catalogue.page()
+
+
+def test_both_backends_have_every_op():
+    assert ON_CPU.keys() == ON_CUDA.keys() == OPS.keys()
+
+
+def documented_arguments(function):
+    try:
+        names = set(inspect.signature(function).parameters)
+    except ValueError:
+        names = {"args"}
+    if "args" in names:
+        opening = re.search(r"\w\((.*?)\)( ->|\s*\n)", function.__doc__, re.DOTALL)[1]
+        names = set(re.findall(r"(?:^|,)\s*(\w+)(?=[=:,]|$)", re.sub(r"\[.*\]", "", opening)))
+    return {name for name in names if not name.startswith("_")}
+
+
+@pytest.mark.parametrize("op", sorted(COUNTERPARTS.keys() - {*OWN_SIGNATURE}))
+def test_each_of_pytorchs_arguments_is_covered_or_named(op):
+    theirs = documented_arguments(COUNTERPARTS[op])
+    assert theirs
+    assert theirs - OTHERWISE <= {*OPS[op].spec.signature.parameters, *OPS[op].not_covered}
+
+
+# What shows in a profile when a kernel has run.
+MARKS = {
+    "onednn": "mkldnn",
+    "cudnn": "cudnn",
+    "flash": "flash",
+    "efficient": "efficient",
+    "foreach": "_foreach_",
+    "fused": "_fused_(sgd|adam)",
+}
+BACKEND = TorchCuda() if torch.cuda.is_available() else TorchCpu()
+
+
+@pytest.mark.parametrize("op", [op for op in OPS if None not in BACKEND.kernels(op)])
+def test_a_kernel_is_what_its_name_says(op):
+    marks = {kernel: MARKS[kernel] for kernel in BACKEND.kernels(op) if kernel in MARKS}
+    ran = set()
+    for dtype in ("float32", "float16"):
+        for case in cases(op, dtype)[:14:2]:
+            call = Evaluation(OPS[op], case, 0).call
+            for kernel in BACKEND.kernels(op):
+                with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiled:
+                    trouble = on_kernel(BACKEND, kernel).execute(call).trouble
+                names = " ".join(
+                    e.name for e in profiled.events() if not re.search("_use_|_is_", e.name)
+                )
+                seen = {
+                    name for name, mark in marks.items() if re.search(f"aten::\\w*{mark}", names)
+                }
+                # oneDNN's transposed convolution leaves no mark, but the native one does.
+                if "transpose" in op and "onednn" in marks and "slow_conv" not in names:
+                    seen.add("onednn")
+                if not trouble and all(operand.size for operand in case.operands.values()):
+                    # Fused optimizers count their steps with a foreach kernel.
+                    assert seen - ({"foreach"} if kernel == "fused" else set()) == {kernel} & {
+                        *marks
+                    }, case.id
+                    ran.add(kernel)
+    assert ran == {*BACKEND.kernels(op)}
