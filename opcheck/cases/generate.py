@@ -88,7 +88,7 @@ class Techniques:
         options, layouts = self.options, self.layouts
         for name, size in self.space.sizes.items():
             most = (size.most - 1) * _FULL_GROWTH + 1
-            yield from (self.rung(name, n) for n in ladder(size, most))
+            yield from (self.rung(name, n) for n in (*ladder(size, min(most, _LONG)), most))
             yield from self.long(name, min(size.most, _LONG))
         yield from self.pairwise("full", main_layouts=len(layouts))
         for point in self.covering(options | layouts, "full bulk"):
@@ -198,11 +198,13 @@ class Techniques:
             largest = max(map(math.prod, shapes), default=0)
             if stuck or largest >= elements or math.prod(scaled.values()) >= most_volume:
                 # A size that these options leave unused stays usual.
-                return point | {
+                used = {
                     name: n
                     for name, n in scaled.items()
                     if self.shapes(point | scaled | {name: sizes[name].usual}) != shapes
                 }
+                # Operands that stay small may still broadcast to a huge result.
+                return point if stuck and math.prod(used.values()) > elements else point | used
             factor *= 1.1
 
     def pairwise(self, key: str, main_layouts: int) -> list[Point]:
