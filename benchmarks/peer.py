@@ -9,11 +9,12 @@ import torch
 from benchmarks.kernels.sound import Kernel
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.call import Buffer, Call, Outcome
+from opcheck.call import Buffer, Call, Outcome, Returned, Sparse
 from opcheck.case import Case, substituted
 from opcheck.cases.generate import cases_of
+from opcheck.cases.sparsity import densified
 from opcheck.cases.views import CONTIGUOUS, laid_out
-from opcheck.dtypes import FLOATS, Array, widened
+from opcheck.dtypes import FLOATS, widened
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 
@@ -40,15 +41,15 @@ def differs(call: Call, kernel: Kernel, device: str) -> bool:
         arguments=substituted(
             call.arguments, {name: _exact(b) for name, b in call.buffers.items()}
         ),
-        upstream=tuple(map(_exact, call.upstream)),
+        upstream=tuple(g and _exact(g) for g in call.upstream),
     )
     wanted = FunctionBackend(op, KERNELS[op], "cpu", None).execute(exact_call)
     try:
         for ours, theirs in zip(_tensors(got, call), _tensors(wanted, exact_call), strict=True):
-            if ours is not None and theirs is not None:
-                dtype = getattr(torch, ours.dtype.name)
-                pair = (torch.from_numpy(np.array(widened(x))).to(dtype) for x in (ours, theirs))
-                torch.testing.assert_close(*pair, equal_nan=True)
+            dtype = getattr(torch, getattr(ours, "values", ours).dtype.name)
+            dense = (densified(x) if isinstance(x, Sparse) else widened(x) for x in (ours, theirs))
+            pair = (torch.from_numpy(np.array(x)).to(dtype) for x in dense)
+            torch.testing.assert_close(*pair, equal_nan=True)
     except (AssertionError, ValueError):
         return True
     return False
@@ -60,6 +61,6 @@ def _exact(buffer: Buffer) -> Buffer:
     return replace(buffer, base=dense.base, strides=dense.strides, offset=0)
 
 
-def _tensors(outcome: Outcome, call: Call) -> list[Array | None]:
+def _tensors(outcome: Outcome, call: Call) -> list[Returned | None]:
     state = [call.buffers[name].view(base) for name, base in outcome.state.items()]
     return [*outcome.outputs, *state, *outcome.gradients.values()]

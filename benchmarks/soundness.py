@@ -11,9 +11,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import opcheck
-from benchmarks.kernels.faulty import FAULTS, one_percent_off
-from benchmarks.kernels.sound import FLOAT64_FAULTS, SOUND, TORCH_FUNCTIONS, Kernel, rounded_once
+from benchmarks.kernels import FAULTS, SOUND
+from benchmarks.kernels.faulty import one_percent_off
+from benchmarks.kernels.sound import FLOAT64_FAULTS, TORCH_FUNCTIONS, Kernel, rounded_once
 from benchmarks.peer import assert_close_rejects
+from opcheck.checks import CHECKS
 from opcheck.dtypes import FLOATS
 from opcheck.reference.ops import OPS
 from opcheck.report.known import excused
@@ -67,13 +69,13 @@ def main() -> None:
     differentiable = [
         name
         for name in TORCH_FUNCTIONS
-        if name not in NO_SLOPE and OPS[name].result_dtype is OPS["neg"].result_dtype
+        if name not in NO_SLOPE and CHECKS["modes"].cases(OPS[name], "float32", "quick")
     ]
     groups = {
         ROUNDED: [(name, dtype) for name in TORCH_FUNCTIONS for dtype in OPS[name].spec.dtypes],
         OTHER_ALGORITHMS: [(name, dtype) for name in SOUND for dtype in FLOATS],
         PLANTED: [(name, dtype) for name, fault in FAULTS.items() for dtype in fault.dtypes],
-        GRADIENTS: [(name, dtype) for name in [*differentiable, "sum"] for dtype in FLOATS],
+        GRADIENTS: [(name, dtype) for name in differentiable for dtype in FLOATS],
     }
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:

@@ -13,10 +13,8 @@ from fnmatch import fnmatchcase
 from time import perf_counter
 
 import opcheck
-from benchmarks.kernels.sound import rounded_once
 from benchmarks.peer import calls_of, differs
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.dtypes import FLOATS
 
 
 def time_run() -> None:
@@ -29,20 +27,14 @@ def time_run() -> None:
     print(f"opcheck run: {seconds:.0f} s, largest process {megabytes:.0f} MB", flush=True)
 
 
-def time_check(op: str, dtype: str) -> tuple[float, float]:
+def time_check(op: str, dtype: str = "float32") -> tuple[float, float] | None:
     """Seconds for opcheck and for the peer, whose data is made outside its time."""
-    # A failing kernel would end the check early, and PyTorch's 16-bit ones do fail.
-    kernel = (
-        KERNELS[op]
-        if dtype in ("float64", "float32") or op == "cast"
-        else rounded_once(KERNELS[op])
-    )
-    start = perf_counter()
+    kernel, start = KERNELS[op], perf_counter()
     try:
         opcheck.check(op, kernel, dtypes=dtype)
     except opcheck.CheckFailed as failure:
         if any("cases" in key for key in failure.results.not_run):
-            raise  # it stopped early, so its time says nothing
+            return None  # PyTorch's faults stopped it early, so its time says nothing
     ours = perf_counter() - start
     calls = list(calls_of(op, dtype, 0, lambda case: True))
     start = perf_counter()
@@ -55,11 +47,12 @@ def main(pattern: str = "*") -> None:
     warnings.simplefilter("ignore")
     time_run()
     ops = [op for op in KERNELS if fnmatchcase(op, pattern)]
-    times = {(op, dtype): time_check(op, dtype) for op in ops for dtype in FLOATS}
+    times = {op: pair for op in ops if (pair := time_check(op))}
+    print(f"{len(times)} ops in float32; stopped early: {sorted({*ops} - {*times})}")
     print(f"opcheck.check, median: {statistics.median(ours for ours, _ in times.values()):.2f} s")
     print(f"over the peer, median: {statistics.median(a / b for a, b in times.values()):.1f} times")
     for item in sorted(times, key=times.__getitem__, reverse=True)[:8]:
-        print(*item, "{:.1f} s, peer {:.1f} s".format(*times[item]))
+        print(item, "{:.1f} s, peer {:.1f} s".format(*times[item]))
 
 
 if __name__ == "__main__":

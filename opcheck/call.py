@@ -68,6 +68,7 @@ class Call:
     companions: by input, what its gradient holds at first (ACCUMULATE), or the upstream gradient
         of its gradient (SECOND).
     kernel: which of the backend's kernels for this op, if it has several.
+    identity: the other way by which to compute it, and `helpers`: the ops that it may call.
     seeds: one run for each, after seeding the random generator unless it is None.
     """
 
@@ -80,6 +81,7 @@ class Call:
     companions: Mapping[str, Buffer] = field(default_factory=dict)
     kernel: str | None = None
     identity: str | None = None
+    helpers: Mapping[str, OpSpec] = field(default_factory=dict)
     seeds: tuple[int | None, ...] = (None,)
     tiling: Tiling | None = None
 

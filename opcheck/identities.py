@@ -10,6 +10,10 @@ Ops = Any
 Tensor = Any
 
 _RECURRENT = ("rnn_tanh", "rnn_relu", "lstm", "gru")
+HELPERS = """
+    add batch_norm cat flatten flip linear mul pad relu reshape sigmoid slice split squeeze sub tanh
+    unsqueeze zeros_like
+""".split()  # noqa: SIM905
 
 
 @dataclass(frozen=True)

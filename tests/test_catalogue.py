@@ -1,4 +1,4 @@
-"""The catalogue, its page in the manual, and the shipped backends agree with each other."""
+"""The catalogue, its pages in the manual, and the shipped backends agree with each other."""
 
 import inspect
 import re
@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch.profiler import profile
 
-from docs import catalogue
+from docs import generate
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA, native
 from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
 from opcheck.reference.evaluation import Evaluation
@@ -38,8 +38,9 @@ OTHERWISE = {
 }
 
 
-def test_the_page_is_up_to_date():
-    assert catalogue.PAGE.read_text(encoding="utf-8") == catalogue.page()
+@pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
+def test_generated_pages_are_up_to_date(page):
+    assert page.read_text(encoding="utf-8") == generate.PAGES[page](), "run docs/generate.py"
 
 
 def test_both_backends_have_every_op():

@@ -24,6 +24,14 @@ def test_it_holds(name, op):
     assert {verdict.status for verdict in verdicts(op, name)} == {"pass"}
 
 
+def test_the_other_kernels_may_name_their_parameters_as_they_like():
+    def batch_norm(x, mean, variance, gain, shift, learning, rate, epsilon):
+        return F.batch_norm(x, mean, variance, gain, shift, learning, rate, epsilon)
+
+    found = verdicts("sync_batch_norm", "whole_batch", batch_norm=batch_norm)
+    assert {verdict.status for verdict in found} == {"pass"}
+
+
 def gru_wrong_if(condition):
     def kernel(input, weights, **options):
         return KERNELS["gru"](input * (1.001 if condition(options) else 1), weights, **options)
@@ -38,7 +46,7 @@ def gru_wrong_if(condition):
         ("unrolled", "rnn_tanh", {"flatten": lambda x: x.t().flatten()}),
         ("two_ways", "gru", {"gru": gru_wrong_if(lambda options: "bidirectional" not in options)}),
         ("alone", "gru", {"gru": gru_wrong_if(lambda options: "lengths" not in options)}),
-        ("whole_batch", "sync_batch_norm", {"batch_norm": lambda x, **options: torch.tanh(x)}),
+        ("whole_batch", "sync_batch_norm", {"batch_norm": lambda x, *_, **__: torch.tanh(x)}),
     ],
 )
 def test_a_fault_on_the_other_side_fails_and_is_placed_there(name, op, changed):

@@ -3,8 +3,9 @@
 import pytest
 
 import opcheck
-from benchmarks.kernels.faulty import FAULTS, one_percent_off
-from benchmarks.kernels.sound import FLOAT64_FAULTS, SOUND, TORCH_FUNCTIONS, rounded_once
+from benchmarks.kernels import FAULTS, SOUND
+from benchmarks.kernels.faulty import one_percent_off
+from benchmarks.kernels.sound import FLOAT64_FAULTS, TORCH_FUNCTIONS, rounded_once
 from opcheck.dtypes import FLOATS
 from opcheck.reference.ops import OPS
 from opcheck.report.known import excused

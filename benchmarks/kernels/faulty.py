@@ -25,7 +25,8 @@ def with_gradient(kernel: Kernel, change: Callable[[Tensor], Tensor]) -> Kernel:
     """The kernel, with the gradient of its first floating-point tensor changed."""
 
     def changed(*args: Any, **kwargs: Any) -> Any:
-        learning = (a for a in args if isinstance(a, Tensor) and a.requires_grad)
+        given = (a for value in args for a in (value if isinstance(value, list) else [value]))
+        learning = (a for a in given if isinstance(a, Tensor) and a.requires_grad)
         if (first := next(learning, None)) is not None:
             first.register_hook(change)
         return kernel(*args, **kwargs)

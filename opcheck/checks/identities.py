@@ -8,8 +8,8 @@ from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, worst
-from opcheck.identities import IDENTITIES
-from opcheck.reference.definition import Op
+from opcheck.identities import HELPERS, IDENTITIES
+from opcheck.reference.definition import OPS, Op
 from opcheck.result import Status, Verdict
 
 
@@ -28,7 +28,8 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     direct = parity.judged(trial, backend.execute(replace(call, identity=None)))
     if direct.status in (Status.CRASH, Status.FAIL, Status.UNSUPPORTED):
         return direct
-    other = parity.judged(trial, backend.execute(call))
+    helpers = {name: OPS[name].spec for name in HELPERS}
+    other = parity.judged(trial, backend.execute(replace(call, helpers=helpers)))
     if other.status is Status.FAIL:
         side = f"the op itself is right, but not {IDENTITIES[str(call.identity)].summary}"
         other = replace(other, note=side)

@@ -50,8 +50,14 @@ def maximum(a: Value, b: Value, share: float = 0.5) -> Var:
     """NaN wins. At a tie `a` gets `share` of the gradient, though any share is valid."""
     first, second = lift(a), lift(b)
     x, y = aligned(first, second)
+    lanes = np.maximum(x, y)
+    if len(lanes) > 1:
+        # The loser's noise shows wherever the choice is doubtful, though no replay may flip it.
+        gap = x - y
+        doubtful = (arithmetic().branch(gap) * gap[:1] < 0) & (gap * gap[:1] > 0)
+        lanes = np.where(doubtful, lanes + np.abs(gap - gap[:1]), lanes)
     return Var(
-        np.maximum(x, y),
+        lanes,
         (first, lambda g: kinked(g, x - y, below=0, at=share)),
         (second, lambda g: kinked(g, y - x, below=0, at=1 - share)),
     )

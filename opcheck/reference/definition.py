@@ -3,11 +3,11 @@
 import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opcheck.case import Case
-from opcheck.cases.space import Space
+from opcheck.cases.space import Option, Space
 from opcheck.dtypes import FLOATS, Array
 from opcheck.reference.engine import Var
 from opcheck.spec import OpSpec
@@ -59,15 +59,19 @@ def op(
     name: str | None = None,
     dtypes: tuple[str, ...] = FLOATS,
     outputs: tuple[str, ...] = ("output",),
+    probes: Space | None = None,
     **details: Any,
 ) -> Callable[[Maths], Maths]:
     """Add the decorated function to the catalogue. Its signature becomes the op's."""
+    if probes:  # so that a user's filter finds the same `params` in every case
+        pinned = {key: Option(option.usual) for key, option in space.options.items()}
+        probes = replace(probes, options=pinned | dict(probes.options))
 
     def register(maths: Maths) -> Maths:
         parameters = inspect.signature(maths).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         spec = OpSpec(name or maths.__name__, family, signature, dtypes, outputs)
-        OPS[spec.name] = Op(spec, maths, space, **details)
+        OPS[spec.name] = Op(spec, maths, space, probes=probes, **details)
         return maths
 
     return register

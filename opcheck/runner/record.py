@@ -41,10 +41,13 @@ class Record:
         left_out = [item for item in catalogue() if item not in ran]
         # An entry given for the whole run is stale only if it occurs on none of its backends.
         issues = {id(i): i for subject in self._subjects for i in subject.known_issues}.values()
+        # Beside the failures, one result of each item shows that the item ran.
+        telling = [result for result in self.results if result.findings]
+        telling += {(r.backend, r.op, r.dtype): r for r in self.results}.values()
         unmatched = []
         for issue in issues:
             owners = [s.description.name for s in self._subjects if issue in s.known_issues]
-            own = [result for result in self.results if result.backend in owners]
+            own = [result for result in telling if result.backend in owners]
             unmatched += stale([issue], own, plan.level, plan.checks, left_out)
         summary = Summary(self._header, self.results, unmatched, self.errors)
         write_page(summary, self.folder)

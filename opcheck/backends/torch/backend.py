@@ -5,6 +5,7 @@ import platform
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -148,19 +149,20 @@ class _Ops:
     """The backend's ops for an identity. PyTorch's own moves stand in for those that it lacks."""
 
     def __init__(self, backend: Backend, call: Call, kernel: Kernel) -> None:
-        self._backend, self._spec, self._kernel = backend, call.op, kernel
+        self._backend, self._call, self._kernel = backend, call, kernel
 
     def __getattr__(self, name: str) -> Kernel:
-        if name == self._spec.name:
-            return self._under_test
         # A list of kernels ends with the most general one.
         kernel = next(reversed(self._backend.kernels(name).values()), MOVES.get(name))
         if kernel is None:
             raise NotImplementedError(f"this identity needs the op {name} too")
-        return kernel
+        if name == self._call.op.name:
+            return partial(_called, self._kernel, self._call.op)
+        return partial(_called, kernel, self._call.helpers[name])
 
-    def _under_test(self, input: Any, **arguments: Any) -> Any:
-        return invoke(self._kernel, self._spec.signature, {"input": input, **arguments})
+
+def _called(kernel: Kernel, op: OpSpec, *args: Any, **kwargs: Any) -> Any:
+    return invoke(kernel, op.signature, op.signature.bind(*args, **kwargs).arguments)
 
 
 def _own_generator(device: torch.device) -> AbstractContextManager[Any]:

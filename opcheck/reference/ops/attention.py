@@ -125,9 +125,7 @@ def attention_cases(p: Params) -> Arguments | None:
 )
 def attention_probes(p: Params) -> Arguments | None:
     """With unit vectors for values, the output is the weights themselves."""
-    arguments = attention_cases.build(
-        Params(**attention_cases.usual | vars(p) | {"keys": min(p.keys, p.dim)})
-    )
+    arguments = attention_cases.build(Params(**vars(p) | {"keys": min(p.keys, p.dim)}))
     assert arguments is not None
     value = replace(
         arguments["value"], prepare=lambda x, _: np.zeros(x.shape) + np.eye(*x.shape[-2:])

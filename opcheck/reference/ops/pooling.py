@@ -10,7 +10,7 @@ import numpy as np
 from opcheck.case import Arguments, Case, Operand
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Array
-from opcheck.reference.choices import greatest
+from opcheck.reference.choices import greatest, stored
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.ops.convolution import PerAxis, per_axis, spatial_sizes
@@ -89,7 +89,8 @@ def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | 
 def _average(input: Var, windows: list[Windows], with_padding: bool, divisor: int | None) -> Var:
     values, _, real = _taps(input, windows)
     counted = _crossed([w.counted for w in windows], np.logical_and) if with_padding else real
-    return values.sum(-1) / np.array(divisor or counted.sum(-1))
+    # Kernels may round the divisor, or its reciprocal, which scales all windows alike.
+    return values.sum(-1) / stored(lift(np.array(divisor or counted.sum(-1))))
 
 
 def pooling_space(kind: str, rank: int, adaptive: bool) -> Space:

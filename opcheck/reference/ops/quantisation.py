@@ -42,7 +42,8 @@ def quantize_cases(p: Params) -> Arguments | None:
     if p.range == "data" and not math.prod(shape):
         return None
     given = ({} if p.range == "data" else _range(p)) | ({} if p.to == "int8" else {"dtype": p.to})
-    return {"input": Operand(shape, learns=False), **given}
+    halves = (lambda x, _: np.rint(x * 8) / 2) if p.range == "whole" else None
+    return {"input": Operand(shape, prepare=halves, learns=False), **given}
 
 
 @op(

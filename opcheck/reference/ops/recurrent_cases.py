@@ -109,7 +109,7 @@ def probe_space(layers: Space, gates: int) -> Space:
         return replace(operand, prepare=lambda x, rng: rng.uniform(0.25, 0.75, x.shape) / fan_in)
 
     def build(p: Params) -> Arguments | None:
-        arguments = layers.build(Params(**layers.usual | vars(p) | {"layers": 2, "states": False}))
+        arguments = layers.build(p)
         assert arguments is not None
         weights, biases = (
             list(map(small_and_positive, arguments[n])) for n in ("weights", "biases")
@@ -129,6 +129,7 @@ def probe_space(layers: Space, gates: int) -> Space:
         return arguments | {"input": input, "weights": weights, "biases": biases, "dropout": p.rate}
 
     options = {name: layers.options[name] for name in ("bidirectional", "batch_first")}
+    options |= {"layers": Option(2), "states": Option(False)}
     sizes = {
         **layers.sizes,
         "steps": Size(2, 1, 8),

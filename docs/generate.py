@@ -1,24 +1,40 @@
-"""Writes catalogue.md from the code: python docs/catalogue.py"""
+"""Writes the manual's tables from the code: python docs/generate.py"""
 
+import ast
 import inspect
 from itertools import groupby
 from pathlib import Path
 
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
+from opcheck.checks import CHECKS
 from opcheck.dtypes import DTYPES, FLOATS, NUMBERS
 from opcheck.identities import IDENTITIES
 from opcheck.reference.definition import Op
 from opcheck.reference.ops import OPS
+from opcheck.report import known
 
-PAGE = Path(__file__).with_suffix(".md")
+DOCS = Path(__file__).parent
+KNOWN = "../opcheck/backends/torch/known.toml"
 FURTHER_TYPES = {FLOATS: "", NUMBERS: "integers", DTYPES: "integers, bool"}
 OPENING = f"""# The catalogue
 
-<!-- Written by docs/catalogue.py. Edit the ops, and run that. -->
+<!-- Written by docs/generate.py. Edit the ops, and run that. -->
 
 These {len(OPS)} ops run in float64, float32, float16 and bfloat16, and in the further types shown.
 [Ops and cases](ops.md) has the rules that they share. No case has `out` or `inplace`.
 """
+FAULTS_OPENING = """# Faults in PyTorch
+
+<!-- Written by docs/generate.py. Edit the scripts or their entries, and run that. -->
+
+Each of these {count} scripts shows an error against an exact value without opcheck, and ends in an
+`AssertionError` or a crash while the fault is there. [The entries]({known})
+say which cases each excuses. CPU faults were seen with torch 2.13 on an AMD EPYC, but for
+`onednn_narrow_image` and `onednn_padding_only_crash`, which need an Intel Xeon with AMX and were
+seen with torch 2.11. CUDA faults were seen with torch 2.11 and cuDNN 9.19 on an H100.
+
+| script | device | fault |
+|---|---|---|"""
 
 
 def notes(op: Op) -> str:
@@ -47,7 +63,7 @@ def rows(ops: list[Op]) -> list[str]:
     ]
 
 
-def page() -> str:
+def catalogue() -> str:
     lines = [OPENING]
     for family, ops in groupby(OPS.values(), lambda op: op.spec.family):
         head = ["| ops | signature | further types | conventions |", "|---|---|---|---|"]
@@ -59,5 +75,23 @@ def page() -> str:
     return "\n".join(lines) + "\n"
 
 
+def faults() -> str:
+    """One row for each script, with the first line of its docstring."""
+    devices: dict[str, set[str]] = {}
+    for issue in known.load(DOCS / KNOWN, OPS, CHECKS):
+        names = {"torch-cpu": ["CPU"], "torch-cuda": ["CUDA"], "*": ["CPU", "CUDA"]}
+        devices.setdefault(str(issue.script), set()).update(names[issue.backends[0]])
+    lines = [FAULTS_OPENING.format(count=len(devices), known=KNOWN)]
+    for script, own in sorted(devices.items()):
+        path = Path(KNOWN).parent / script
+        summary = str(ast.get_docstring(ast.parse((DOCS / path).read_text()))).splitlines()[0]
+        text = summary.replace("**", "^").replace("_", r"\_")
+        lines.append(f"| [{path.stem}]({path.as_posix()}) | {', '.join(sorted(own))} | {text} |")
+    return "\n".join(lines) + "\n"
+
+
+PAGES = {DOCS / "catalogue.md": catalogue, DOCS / "pytorch-faults.md": faults}
+
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for page, text in PAGES.items():
+        page.write_text(text(), encoding="utf-8")
