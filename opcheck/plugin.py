@@ -49,7 +49,10 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "opcheck_item" in metafunc.fixturenames:
         workers = getattr(metafunc.config, "workerinput", {}).get("workercount", 1)
-        shares = _session(metafunc.config).plan.dealt(workers)
+        session = _session(metafunc.config)
+        if workers > 1:
+            _ = session.processes
+        shares = session.plan.dealt(workers)
         metafunc.parametrize("opcheck_item", shares, ids=str, indirect=True)
 
 
@@ -117,6 +120,7 @@ class _Reporting:
             elif _is_asked_for(self._config):
                 raise UsageError("no opcheck suite was collected. Add: --pyargs opcheck.suites")
         except UsageError as error:
+            _session(self._config).refusal = error
             pytest.exit(f"opcheck: {error}", pytest.ExitCode.USAGE_ERROR)
 
 

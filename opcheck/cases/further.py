@@ -67,7 +67,7 @@ def around(techniques: Techniques, held: Point) -> Iterator[list[Point]]:
 
 def random_masks(techniques: Techniques) -> Iterator[list[Point]]:
     options, bulk = techniques.options, techniques.space.bulk
-    main_layouts = dict(list(techniques.layouts.items())[:1])
+    main_layouts = dict(list(techniques.crossed_layouts.items())[:1])
     yield [techniques.grown({}, bulk // 4, multiple=8)]
     yield [
         techniques.grown({}, bulk),

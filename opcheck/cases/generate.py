@@ -57,7 +57,7 @@ class Techniques:
         for name, size in self.space.sizes.items():
             yield from ({name: n} for n in _QUICK_RUNGS if size.least <= n <= size.most)
             yield self.rung(name, min(size.most, _LONG)) | self.same_sign()
-        yield from self.covering(self.options | self.layouts, "quick")
+        yield from self.covering(self.options | self.crossed_layouts, "quick")
         yield from (self.hard({"values": values}) for values in self.patterns())
         yield from self.apart()
         yield self.grown({}, self.space.bulk // 8)
@@ -75,7 +75,7 @@ class Techniques:
             yield from self.long(name, min(size.most // 2 + 1, _LONG // 4 + 1))
             if size.least == 0:
                 yield from self.covering(options, f"empty {name}", {name: 0})
-        yield from self.pairwise("standard", main_layouts=2)
+        yield from self.pairwise("standard", self.crossed_layouts, main_layouts=2)
         yield from self.covering(options, "smallest", self.smallest())
         yield from self.hard_crossed()
         for point in self.apart():
@@ -90,7 +90,7 @@ class Techniques:
             most = (size.most - 1) * _FULL_GROWTH + 1
             yield from (self.rung(name, n) for n in (*ladder(size, min(most, _LONG)), most))
             yield from self.long(name, min(size.most, _LONG))
-        yield from self.pairwise("full", main_layouts=len(layouts))
+        yield from self.pairwise("full", layouts, main_layouts=len(layouts))
         for point in self.covering(options | layouts, "full bulk"):
             yield self.grown(point, self.space.bulk // 4, multiple=8)
         if "every" in self.space.values and self.dtype in PATTERNS["every"].dtypes:
@@ -118,6 +118,11 @@ class Techniques:
         names = [name.partition(".")[0] for c in self.one_option_at_a_time for name in c.operands]
         names += [UPSTREAM] if self.learning else []
         return {f"@{name}": (CONTIGUOUS, *VIEWS) for name in names}
+
+    @cached_property
+    def crossed_layouts(self) -> dict[str, Sequence[Any]]:
+        crossed = [name for name in (CONTIGUOUS, *VIEWS) if name not in self.space.layouts_apart]
+        return dict.fromkeys(self.layouts, crossed)
 
     def size_classes(self) -> dict[str, Sequence[Any]]:
         """Degenerate, odd and aligned sizes, to be crossed with options and layouts."""
@@ -207,15 +212,15 @@ class Techniques:
                 return point if stuck and math.prod(used.values()) > elements else point | used
             factor *= 1.1
 
-    def pairwise(self, key: str, main_layouts: int) -> list[Point]:
+    def pairwise(self, key: str, layouts: Factors, main_layouts: int) -> list[Point]:
         """All pairs, but the layouts of later operands are crossed with the options alone."""
-        options, layouts = self.options, self.layouts
+        options = self.options
         minor = set(list(layouts)[main_layouts:]) - {f"@{UPSTREAM}"}
 
         def crosses(a: str, b: str) -> bool:
             return a in options or b in options or not minor & {a, b}
 
-        return self.covering(options | layouts | self.size_classes(), key, crosses=crosses)
+        return self.covering({**options, **layouts, **self.size_classes()}, key, crosses=crosses)
 
     def covering(
         self,

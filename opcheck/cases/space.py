@@ -77,6 +77,8 @@ class Space:
     invalid: by name, the arguments to change in the usual call so that it must raise.
     bulk: how many elements the data of the biggest standard cases should pass.
     large: the large cases.
+    layouts_apart: layouts that kernels commonly die on. Like an option's `apart`, they would hide
+        the other pairs of a case, so below `full` each comes alone.
     """
 
     build: Builder
@@ -86,6 +88,7 @@ class Space:
     invalid: InvalidCalls = field(default_factory=dict)
     bulk: int = 2**16
     large: tuple[Large, ...] = ()
+    layouts_apart: tuple[str, ...] = ()
 
     @cached_property
     def usual(self) -> Point:
@@ -189,12 +192,15 @@ def space(
     invalid: InvalidCalls | None = None,
     bulk: int = Space.bulk,
     large: tuple[Large, ...] = (),
+    layouts_apart: tuple[str, ...] = (),
     **axes: Size | Option,
 ) -> Callable[[Builder], Space]:
     """Turn a builder of arguments into a space over the given sizes and options."""
     sizes = {name: axis for name, axis in axes.items() if isinstance(axis, Size)}
     options = {name: axis for name, axis in axes.items() if isinstance(axis, Option)}
-    return lambda build: Space(build, sizes, options, values, invalid or {}, bulk, large)
+    return lambda build: Space(
+        build, sizes, options, values, invalid or {}, bulk, large, layouts_apart
+    )
 
 
 def _effective_layouts(arguments: Arguments, point: Point) -> dict[str, str]:

@@ -15,7 +15,7 @@ from opcheck.errors import UsageError, require
 from opcheck.report.summary import BAD_USAGE, CLEAN, WRONG
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan, parse_id
-from opcheck.runner.subjects import start_subjects
+from opcheck.runner.subjects import launch, subjects_of
 
 app = typer.Typer(
     help="Check operators against a float64 reference, with derived error budgets.",
@@ -93,7 +93,7 @@ def repro(
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
     plan = Plan.of(backends=[backend or name], seed=seed, known_files=known or ())
     with ExitStack() as cleanup:
-        [subject] = start_subjects(plan, cleanup, echo=True)
+        [subject] = subjects_of(launch(plan, cleanup, echo=True), plan)
         # With another backend than the id's, the id's kernel means nothing.
         if kernel and subject.description.name == name:
             subject = subject.with_only(case.op, kernel)

@@ -33,10 +33,8 @@ def run_suites(
     """`selection` holds the options that gave the plan, for the workers to give the same."""
     count, session = _worker_count(workers, len(plan.items)), Session(plan, folder)
     try:
-        session.begin(plan.items)
-        for subject in session.subjects:
-            print(f"{subject.description.name}: {subject.description.facts}", flush=True)
-        options = {**selection, "backend": [subject.source for subject in session.subjects]}
+        # The backends load while the workers start.
+        options = {**selection, "backend": [process.source for process in session.processes]}
         options |= {"level": [plan.level], "seed": [str(plan.seed)]}
         arguments = [
             f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()
@@ -45,6 +43,9 @@ def run_suites(
             arguments += ["-p", "xdist.plugin", "-n", str(count), "--dist", "worksteal"]
         with _progress(session):
             status, output = _pytest(session, arguments)
+        if session.refusal:
+            raise session.refusal
+        session.begin(plan.items)  # in case pytest ended before it did
         if status not in (
             pytest.ExitCode.OK,
             pytest.ExitCode.TESTS_FAILED,
@@ -54,6 +55,8 @@ def run_suites(
     finally:
         summary = session.finish()
     assert summary is not None
+    for subject in session.subjects:
+        print(f"{subject.description.name}: {subject.description.facts}")
     for text in filter(None, [*summary.errors[:3], examples(summary.failures)]):
         print(f"\n{text}\n")
     print(*summary.closing_lines(), f"report: {session.page}", sep="\n")

@@ -16,6 +16,7 @@ from opcheck.result import GRADIENT, Status, Verdict
 _BATCH = 8
 # A few replays underestimate some element's spread, so a near miss gets all of these.
 _ALL_BATCHES = 4
+_SMALL = 4096
 _IMPRECISE_SLACK = 2**5
 # More replays do not rescue a miss by more than this, unless they flip a branch.
 _HOPELESS = 4
@@ -122,8 +123,15 @@ class Judge:
         key = (name, precision, slack, batches)
         if key not in self._budgets:
             drawn = self._batches.setdefault((precision, slack), [])
-            while len(drawn) < batches:
-                drawn.append(self._oracle.replay(precision, slack, len(drawn), _BATCH))
+            if not drawn:
+                drawn.append(self._oracle.replay(precision, slack, 0, _BATCH))
+            if batches > 1 and len(drawn) == 1:
+                # On small tensors a pass costs the same whatever its number of replays.
+                small = sum(lanes[0].size for lanes in drawn[0].values()) < _SMALL
+                sizes = [_BATCH * (batches - 1)] if small else [_BATCH] * (batches - 1)
+                drawn += [
+                    self._oracle.replay(precision, slack, *pair) for pair in enumerate(sizes, 1)
+                ]
             lanes = np.concatenate([drawn[0][name], *(more[name][1:] for more in drawn[1:batches])])
             unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
             dtype = self._oracle.dtype(name)

@@ -7,13 +7,15 @@ from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 
+from opcheck.errors import UsageError
 from opcheck.report.results import PAGE_FILE
 from opcheck.report.summary import Summary, counts_text, examples
 from opcheck.result import Result, checked_something
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan, Share
+from opcheck.runner.process import BackendProcess
 from opcheck.runner.record import Record
-from opcheck.runner.subjects import Subject, start_subjects
+from opcheck.runner.subjects import Subject, launch, subjects_of
 
 
 class Session:
@@ -23,12 +25,18 @@ class Session:
         self.plan, self.folder = plan, folder
         self.record: Record | None = None
         self.summary: Summary | None = None
+        self.refusal: UsageError | None = None
         self.on_progress: Callable[[Record], object] = lambda record: None
         self._cleanup = ExitStack()
 
     @cached_property
+    def processes(self) -> list[BackendProcess]:
+        """Asking for them starts them loading."""
+        return launch(self.plan, self._cleanup)
+
+    @cached_property
     def subjects(self) -> list[Subject]:
-        return start_subjects(self.plan, self._cleanup)
+        return subjects_of(self.processes, self.plan)
 
     @property
     def page(self) -> Path:

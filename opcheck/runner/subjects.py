@@ -33,7 +33,7 @@ class Subject:
         return replace(self, description=replace(self.description, ops={op: (kernel,)}))
 
 
-def start_subjects(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[Subject]:
+def launch(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[BackendProcess]:
     """By default the GPU backend, or the CPU one where there is no GPU that it can use."""
 
     def start(source: str) -> BackendProcess:
@@ -41,11 +41,13 @@ def start_subjects(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[S
         cleanup.callback(process.close)
         return process
 
-    if not plan.backends and _has_gpu_driver():
-        gpu = start("torch-cuda")
-        if gpu.is_usable():
-            return [_subject(gpu, plan)]
-    processes = [start(source) for source in plan.backends or ["torch-cpu"]]
+    if not plan.backends and _has_gpu_driver() and (gpu := start("torch-cuda")).is_usable():
+        return [gpu]
+    return [start(source) for source in plan.backends or ["torch-cpu"]]
+
+
+def subjects_of(processes: list[BackendProcess], plan: Plan) -> list[Subject]:
+    """Waits until each backend has loaded."""
     subjects = [_subject(process, plan) for process in processes]
     names = [subject.description.name for subject in subjects]
     if twice := next((name for name in names if names.count(name) > 1), None):

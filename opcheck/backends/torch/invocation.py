@@ -21,34 +21,37 @@ class Malformed(Exception):
 
 
 def run(function: Function, call: Call, device: torch.device, outcome: Outcome) -> None:
-    """Fills the outcome as it goes, so that an error in the backward pass leaves the outputs."""
+    """An error in the backward pass still leaves the outputs in the outcome.
+
+    All uploads come first and all downloads last: a copy between two kernels would end the
+    process's time slice on a shared card.
+    """
     buffers = call.buffers
     uploaded = {name: upload(buffer, device) for name, buffer in buffers.items()}
     tensors = {name: view for name, (_, view) in uploaded.items()}
+    learning = {name: tensor for name, tensor in tensors.items() if buffers[name].needs_gradient}
+    companions = {name: upload(buffer, device)[1] for name, buffer in call.companions.items()}
+    upstream = _upstream(call, device)
 
     def forward() -> list[Tensor]:
         return _outputs(function(substituted(call.arguments, tensors)), call, device)
 
     outputs = forward()
-    for name, (base, view) in uploaded.items():
-        if buffers[name].is_state:
-            memory = view.to_dense().flatten() if buffers[name].entries else base
-            outcome.state[name] = download_dense(memory)
-    outcome.outputs = [download(output) for output in outputs]
-
-    upstream = _upstream(call, outputs)
-    # With a wrong shape, which parity reports, the upstream gradients would not fit.
-    if not upstream or any(g.shape != outputs[i].shape for i, g in upstream.items()):
-        return
-    learning = {name: tensor for name, tensor in tensors.items() if buffers[name].needs_gradient}
-    companions = {name: upload(buffer, device)[1] for name, buffer in call.companions.items()}
+    upstream = _fitted(upstream, outputs, call)
     backward = Backward(forward, outputs, learning, upstream, companions)
-    found = backward.run(call.mode)
+    try:
+        # With a wrong shape, which parity reports, the upstream gradients would not fit.
+        fits = all(g.shape == outputs[i].shape for i, g in upstream.items())
+        found = backward.run(call.mode) if upstream and fits else {}
+    finally:
+        for name, (base, view) in uploaded.items():
+            if buffers[name].is_state:
+                memory = view.to_dense().flatten() if buffers[name].entries else base
+                outcome.state[name] = download_dense(memory)
+        outcome.outputs = [download(output) for output in backward.outputs]
     found |= {name: tensor.grad for name, tensor in tensors.items() if name not in learning}
     outcome.gradients = {name: download(g) for name, g in found.items() if g is not None}
     outcome.second = {key: download(g) for key, g in backward.second.items() if g is not None}
-    if backward.outputs is not outputs:
-        outcome.outputs = [download(output) for output in backward.outputs]
 
 
 def run_tiled(
@@ -82,7 +85,7 @@ def _run_once_tiled(
     for output in outputs:
         for end, extreme in both_ends(output, tiling.output):
             end.outputs.append(download(extreme))
-    small = _upstream(call, outputs)
+    small = _fitted(_upstream(call, device), outputs, call)
     upstream = {index: tiled(g, tiling.output, count) for index, g in small.items()}
     learning = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
     for name, gradient in Backward(list, outputs, learning, upstream, {}).run(call.mode).items():
@@ -100,14 +103,16 @@ def _outputs(returned: Any, call: Call, device: torch.device) -> list[Tensor]:
     return outputs
 
 
-def _upstream(call: Call, outputs: list[Tensor]) -> dict[int, Tensor]:
+def _upstream(call: Call, device: torch.device) -> dict[int, Tensor]:
+    return {
+        index: upload(buffer, device)[1] for index, buffer in enumerate(call.upstream) if buffer
+    }
+
+
+def _fitted(upstream: dict[int, Tensor], outputs: list[Tensor], call: Call) -> dict[int, Tensor]:
     if len(outputs) != len(call.upstream):
         return {}
-    return {
-        index: upload(buffer, output.device)[1].to(output.dtype)
-        for index, (output, buffer) in enumerate(zip(outputs, call.upstream, strict=True))
-        if buffer
-    }
+    return {i: g.to(outputs[i].device, outputs[i].dtype) for i, g in upstream.items()}
 
 
 def _flattened(returned: Any) -> list[Any]:

@@ -33,6 +33,7 @@ SIZES: dict[str, Any] = {
     "keys": Size(7, least=1, most=1025),
     "dim": Size(8, least=1, most=257, step=8),
 }
+MISALIGNED = ("offset", "padded")
 # Of the query, and of the key and value.
 HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1))
 
@@ -96,6 +97,7 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     },
     bulk=2**14,
     large=LARGE,
+    layouts_apart=MISALIGNED,
 )
 def attention_cases(p: Params) -> Arguments | None:
     (heads, shared), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
@@ -122,6 +124,7 @@ def attention_cases(p: Params) -> Arguments | None:
     heads=HEADS,
     mask=Option("none", "causal"),
     bulk=2**16,
+    layouts_apart=MISALIGNED,
 )
 def attention_probes(p: Params) -> Arguments | None:
     """With unit vectors for values, the output is the weights themselves."""

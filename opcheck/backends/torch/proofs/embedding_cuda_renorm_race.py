@@ -1,11 +1,13 @@
-"""With max_norm, CUDA embeddings may scale a row once for each time that it is looked up."""
+"""With max_norm, repeats of an index race to scale their row of a CUDA embedding."""
 
 import torch
 import torch.nn.functional as F
 
-shortest = 1.0
-for _ in range(50):
-    weight = torch.ones(88, 100, device="cuda")
-    F.embedding(torch.randint(88, (4096,), device="cuda"), weight, max_norm=1.0)
-    shortest = min(shortest, weight.norm(dim=1).min().item())
-assert shortest > 0.999, f"a row's norm is {shortest:.3g}, exactly 1"
+worst = 0.0
+for width in (104, 1000, 10_000, 100_000) * 25:
+    for lookups in (768, 1500):
+        weight = torch.ones(88, width, device="cuda")
+        index = torch.randint(88, (lookups,), device="cuda")
+        F.embedding(index, weight, max_norm=1.0)
+        worst = max(worst, (weight[index.unique()].norm(dim=1) - 1).abs().max().item())
+assert worst < 0.01, f"a row's norm is off by {worst:.2g}, exactly 1"
