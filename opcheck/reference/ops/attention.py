@@ -167,9 +167,10 @@ def scaled_dot_product_attention(
             is_bool = circumstances.get().dtypes.get("attn_mask") == "bool"
             scores = where(attn_mask, scores, NEVER) if is_bool else scores + attn_mask
         blind = (scores.exact == -np.inf).all(-1, keepdims=True)
-        weights = exp(shifted(where(blind, 0.0, scores), -1))
+        gaps = shifted(where(blind, 0.0, scores), -1)
+    weights = exp(gaps)
     # Dividing last gives the backward pass of the fused kernels, which starts from the output.
-    y = stored(dropped(weights, dropout_p)) @ value / weights.sum(-1, keepdim=True)
+    y = dropped(stored(weights), dropout_p) @ value / weights.sum(-1, keepdim=True)
     # They also compute the weights again, from a rounded logsumexp of the scores.
     peak = np.abs(np.where(blind, 0, scores.exact.max(-1, keepdims=True)))
     y = gradient_through(y, lambda g: blurred(g, lambda: 2 * peak * g.lanes[:1]))
