@@ -30,8 +30,8 @@ FAULTS_OPENING = """# Faults in PyTorch
 Each of these {count} scripts shows an error against an exact value without opcheck, and ends in an
 `AssertionError` or a crash while the fault is there. [The entries]({known})
 say which cases each excuses. CPU faults were seen with torch 2.13 on an AMD EPYC, but for
-`onednn_narrow_image` and `onednn_padding_only_crash`, which need an Intel Xeon with AMX and were
-seen with torch 2.11. CUDA faults were seen with torch 2.11 and cuDNN 9.19 on an H100.
+`onednn_padding_only_crash`, which was seen with torch 2.11 on an Intel Xeon. CUDA faults were seen
+with torch 2.11 and cuDNN 9.19 on an H100.
 
 | script | device | fault |
 |---|---|---|"""

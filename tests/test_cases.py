@@ -250,6 +250,7 @@ def test_full_holds_every_finite_16_bit_value(dtype, count):
         ("b:invalid:add:float32:", "invalid=NAME"),
         ("b:parity:add:float32:gradients=second", "do not go with the check parity"),
         ("b:modes:add:float32:gradients=without_othr", "Nearest: without_other"),
+        ("b:modes:batch_norm:float32:gradients=repeat", "does not apply here"),
         ("b:random:add:float32:", "add is not random"),
         ("b:identities:gru:float32:identity=alone", "needs lengths=ragged"),
         ("b:identities:add:float32:identity=alone", "unknown identity"),

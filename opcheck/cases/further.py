@@ -26,10 +26,10 @@ def _nameless_cases(stages: Stages, space: Space, dtype: str, level: str) -> lis
     techniques = Techniques(space, dtype)
     reached = zip(LEVELS[: LEVELS.index(level) + 1], stages(techniques), strict=False)
     cases = map(techniques.case, chain.from_iterable(points for _, points in reached))
-    return list({case.id: case for case in cases if case and _mode_applies(case)}.values())
+    return list({case.id: case for case in cases if case and mode_applies(case)}.values())
 
 
-def _mode_applies(case: Case) -> bool:
+def mode_applies(case: Case) -> bool:
     mode, operands = case.gradients, case.operands.values()
     if mode.startswith((WITHOUT, ONLY)):
         return 0 < len(case.learning) < len(replace(case, gradients=ON).learning)

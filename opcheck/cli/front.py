@@ -15,7 +15,7 @@ from rich.console import Console
 
 from opcheck.errors import UsageError
 from opcheck.plugin import SESSION
-from opcheck.report.summary import examples
+from opcheck.report.summary import INCOMPLETE, examples
 from opcheck.runner.plan import Plan
 from opcheck.runner.record import Record
 from opcheck.runner.session import Session
@@ -45,7 +45,6 @@ def run_suites(
             status, output = _pytest(session, arguments)
         if session.refusal:
             raise session.refusal
-        session.begin(plan.items)  # in case pytest ended before it did
         if status not in (
             pytest.ExitCode.OK,
             pytest.ExitCode.TESTS_FAILED,
@@ -54,7 +53,9 @@ def run_suites(
             print(output, file=sys.stderr)
     finally:
         summary = session.finish()
-    assert summary is not None
+    if summary is None:
+        print("opcheck: the run ended before its first case", file=sys.stderr)
+        return INCOMPLETE
     for subject in session.subjects:
         print(f"{subject.description.name}: {subject.description.facts}")
     for text in filter(None, [*summary.errors[:3], examples(summary.failures)]):

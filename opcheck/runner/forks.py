@@ -71,7 +71,9 @@ class Forks:
     def close(self) -> None:
         if self._fork is None and not self.is_closed:
             self._fork = self._report(0)
-        self._kill()
+        if self._fork is not None:
+            self._kill()
+            self._report(_KILL_TIMEOUT)  # so that it is reaped, and its memory free
         self._control.close()
         self._process.kill()
         self._process.wait()

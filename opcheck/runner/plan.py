@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
 from opcheck.case import LEVELS, Case, label
+from opcheck.cases.further import mode_applies
 from opcheck.checks import CHECKS, checks_for
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
@@ -174,6 +175,8 @@ def parse_id(result_id: str) -> Named:
             "gradients=MODE, identities needs identity=NAME, invalid needs invalid=NAME, and large "
             "needs large=NAME, and no other check takes those"
         )
+    if not mode_applies(case) or (check == "second" and op.lenses):
+        raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
     if case.identity:
         own = {key: identity for key, identity in IDENTITIES.items() if name in identity.ops}
         held = own[require("identity", case.identity, own)].held

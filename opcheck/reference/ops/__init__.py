@@ -8,7 +8,8 @@ __all__ = ["OPS"]
 
 # In the order of lists and reports.
 for _module in """
-    pointwise activations binary reductions lookup shape products convolution pooling normalisation
-    recurrent ctc losses attention dropout sparse optimizers quantisation devices
+    pointwise activations binary reductions lookup shape indexing images products convolution
+    pooling normalisation recurrent ctc losses attention dropout sparse optimizers quantisation
+    devices
 """.split():  # noqa: SIM905
     import_module(f"{__name__}.{_module}")

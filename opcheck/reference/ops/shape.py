@@ -1,4 +1,4 @@
-"""Ops that move elements about."""
+"""Ops that reshape, cut and join tensors."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,13 +9,12 @@ from typing import Any
 import numpy as np
 
 from opcheck.case import TWO_DEVICES, Arguments, Operand
-from opcheck.cases.space import Option, Params, Size, Space, space
-from opcheck.dtypes import DTYPES, FLOATS, NUMBERS, Shape
+from opcheck.cases.space import Option, Params, Space
+from opcheck.dtypes import DTYPES, Shape
 from opcheck.reference import shapes
 from opcheck.reference.definition import Maths, op
-from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.engine import Var
 from opcheck.reference.ops.elementwise import SIZES
-from opcheck.reference.ops.lookup import indices
 from opcheck.tiling import batched
 
 VALUES = ("wide", "nan")
@@ -213,155 +212,3 @@ def split(tensor: Var, split_size_or_sections: int | Shape, dim: int = 0) -> lis
 def flip(input: Var, dims: Shape) -> Var:
     steps = (-1 if axis in input.axes(dims) else 1 for axis in range(input.ndim))
     return input[(*(slice(None, None, step) for step in steps), ...)]
-
-
-INDEXED: dict[str, Any] = {
-    "rows": Size(5, least=1, most=1025),
-    "picks": Size(7),
-    "width": Size(6, most=1025),
-    "axis": Option("first", "last", "middle", "only"),
-    "index": Option("int64", "int32"),
-    "bulk": 2**15,
-}
-
-
-def _indexed(p: Params, n: int) -> tuple[Shape, int]:
-    return {
-        "first": ((n, p.width), 0),
-        "last": ((p.width, n), -1),
-        "middle": ((2, n, 2, p.width), 1),
-        "only": ((n,), 0),
-    }[p.axis]
-
-
-def _picking(p: Params) -> Arguments:
-    shape, dim = _indexed(p, p.rows)
-    return {"input": Operand(shape), "dim": dim, "index": indices((p.picks,), p.rows, p.index)}
-
-
-select_cases = space(
-    **INDEXED,
-    values=(*VALUES, "positive"),
-    invalid={"axis": lambda p: {"dim": 2}, "index_rank": lambda p: {"index": indices((2, 2), 2)}},
-    large=batched("input", dtype="float32", axis="last"),
-)(_picking)
-
-
-@op("shape", select_cases, dtypes=DTYPES)
-def index_select(input: Var, dim: int, index: Var) -> Var:
-    return shapes.take(input, index.whole_numbers, dim)
-
-
-@space(
-    **INDEXED,
-    alpha=Option(1, -3),
-    values=("positive", "large", "nan", "inf"),
-    invalid={"source_size": lambda p: {"source": Operand((p.picks + 1, p.width))}},
-    large=batched("input", "source", dtype="float32", axis="last"),
-)
-def index_add_cases(p: Params) -> Arguments:
-    scaled = {} if p.alpha == 1 else {"alpha": p.alpha}
-    return _picking(p) | {"source": Operand(_indexed(p, p.picks)[0]), **scaled}
-
-
-@op("shape", index_add_cases, dtypes=NUMBERS)
-def index_add(input: Var, dim: int, index: Var, source: Var, *, alpha: float = 1) -> Var:
-    size = input.shape[dim]
-    places = np.concatenate([np.arange(size), index.whole_numbers])
-    return shapes.added_at(shapes.concat([input, source * alpha], dim), places, size, dim)
-
-
-@space(
-    batch=Size(2, most=257),
-    height=Size(5, least=1, most=257),
-    width=Size(7, least=1),
-    mode=Option("constant", "reflect", "replicate", "circular"),
-    axes=Option(2, 1, 3),
-    widths=Option("uneven", "one_sided", "longest", "negative"),
-    batched=Option(True, False),
-    value=Option(False, True),
-    values=VALUES,
-    invalid={
-        "odd_count": lambda p: {"pad": (1, 2, 3)},
-        "reflects_too_far": lambda p: {"pad": (p.width, 0, 0, 0), "mode": "reflect"},
-    },
-    large=batched("input", mode="reflect"),
-)
-def pad_cases(p: Params) -> Arguments | None:
-    extents, constant = (3, p.height, p.width)[-p.axes :], p.mode == "constant"
-    if not constant and (p.value or p.dtype == "bool" or p.widths == "negative"):
-        return None
-    wanted = {
-        "uneven": (2, 1, 0, 3, 1, 2),
-        "one_sided": (0, 1) * 3,
-        "negative": (-1, 2, 1, -1, 0, 1),
-    }
-    most = [min(n - (p.mode == "reflect"), 9) for n in extents[::-1] for _ in range(2)]
-    widths = map(min, wanted.get(p.widths, most), most if not constant else [9] * len(most))
-    shape = (p.batch, 2, *extents)[not p.batched :]
-    value = {"value": -1.5 if p.dtype in FLOATS else 1} if p.value else {}
-    return {"input": Operand(shape), "pad": tuple(widths)} | (
-        value if constant else {"mode": p.mode}
-    )
-
-
-@op(
-    "shape",
-    pad_cases,
-    dtypes=DTYPES,
-    not_covered=("negative widths beside other modes than constant",),
-)
-def pad(input: Var, pad: Shape, mode: str = "constant", value: float | None = None) -> Var:
-    widths = list(zip(pad[::2], pad[1::2], strict=True))[::-1]
-    if mode == "constant":
-        y = shapes.pad(input, [(max(lo, 0), max(hi, 0)) for lo, hi in widths], value or 0)
-        return y[(..., *(slice(max(-lo, 0), min(hi, 0) or None) for lo, hi in widths))]
-    outer, extents = input.shape[: -len(widths)], input.shape[-len(widths) :]
-    style: Any = {"replicate": "edge", "circular": "wrap"}.get(mode, mode)
-    places = np.pad(np.arange(math.prod(extents)).reshape(extents), widths, style)
-    # Kernels add the gradient of each copy into place.
-    with using(arithmetic().summing_in_storage):
-        return shapes.take(input.reshape(*outer, math.prod(extents)), places, -1)
-
-
-def blocks_space(to_space: bool) -> Space:
-    @space(
-        batch=Size(2, most=257),
-        channels=Size(3, least=1, most=257),
-        width=Size(5, least=1, most=1025),
-        block=Option(2, 3, 1),
-        order=Option("dcr", "crd"),
-        values=VALUES,
-        invalid={"block": lambda p: {"block": 7}},
-        large=batched("input"),
-    )
-    def cases(p: Params) -> Arguments:
-        depth, side = (p.block**2, 1) if to_space else (1, p.block)
-        shape = (p.batch, p.channels * depth, 2 * side, p.width * side)
-        order = {} if p.order == "dcr" else {"order": p.order}
-        return {"input": Operand(shape), "block": p.block, **order}
-
-    return cases
-
-
-@op("shape", blocks_space(to_space=True), dtypes=DTYPES)
-def depth_to_space(input: Var, block: int, order: str = "dcr") -> Var:
-    """On (N, C, H, W). The channel index is (row, column, channel) in the order `"dcr"`, and
-    (channel, row, column) in `"crd"`, which is `pixel_shuffle`.
-    """
-    n, depth, h, w = input.shape
-    c = depth // block**2
-    if order == "dcr":
-        y = input.reshape(n, block, block, c, h, w).permute(0, 3, 4, 1, 5, 2)
-    else:
-        y = input.reshape(n, c, block, block, h, w).permute(0, 1, 4, 2, 5, 3)
-    return y.reshape(n, c, h * block, w * block)
-
-
-@op("shape", blocks_space(to_space=False), dtypes=DTYPES)
-def space_to_depth(input: Var, block: int, order: str = "dcr") -> Var:
-    """The inverse of `depth_to_space`."""
-    n, c, h, w = input.shape
-    y = input.reshape(n, c, h // block, block, w // block, block)
-    y = y.permute(0, 3, 5, 1, 2, 4) if order == "dcr" else y.permute(0, 1, 3, 5, 2, 4)
-    return y.reshape(n, c * block**2, h // block, w // block)

@@ -1,4 +1,4 @@
-"""CUDA's cuDNN attention gives wrong gradients past 2**31 elements. Needs 55 GB."""
+"""cuDNN's attention gives wrong gradients past 2**31 elements. Seen on an 80 GB card."""
 
 import torch
 import torch.nn.functional as F

@@ -1,4 +1,4 @@
-"""CUDA's flash attention loses the device past 2**31 elements. Needs 55 GB."""
+"""CUDA's flash attention loses the device past 2**31 elements. Seen on an 80 GB card."""
 
 import torch
 import torch.nn.functional as F

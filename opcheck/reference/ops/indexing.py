@@ -1,0 +1,70 @@
+"""Picking slices by index, and adding them into place."""
+
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import Arguments, Operand
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.dtypes import DTYPES, NUMBERS, Shape
+from opcheck.reference import shapes
+from opcheck.reference.definition import op
+from opcheck.reference.engine import Var
+from opcheck.reference.ops.lookup import indices
+from opcheck.reference.ops.shape import VALUES
+from opcheck.tiling import batched
+
+INDEXED: dict[str, Any] = {
+    "rows": Size(5, least=1, most=1025),
+    "picks": Size(7),
+    "width": Size(6, most=1025),
+    "axis": Option("first", "last", "middle", "only"),
+    "index": Option("int64", "int32"),
+    "bulk": 2**15,
+}
+
+
+def _indexed(p: Params, n: int) -> tuple[Shape, int]:
+    return {
+        "first": ((n, p.width), 0),
+        "last": ((p.width, n), -1),
+        "middle": ((2, n, 2, p.width), 1),
+        "only": ((n,), 0),
+    }[p.axis]
+
+
+def _picking(p: Params) -> Arguments:
+    shape, dim = _indexed(p, p.rows)
+    return {"input": Operand(shape), "dim": dim, "index": indices((p.picks,), p.rows, p.index)}
+
+
+select_cases = space(
+    **INDEXED,
+    values=(*VALUES, "positive"),
+    invalid={"axis": lambda p: {"dim": 2}, "index_rank": lambda p: {"index": indices((2, 2), 2)}},
+    large=batched("input", dtype="float32", axis="last"),
+)(_picking)
+
+
+@op("shape", select_cases, dtypes=DTYPES)
+def index_select(input: Var, dim: int, index: Var) -> Var:
+    return shapes.take(input, index.whole_numbers, dim)
+
+
+@space(
+    **INDEXED,
+    alpha=Option(1, -3),
+    values=("positive", "large", "nan", "inf"),
+    invalid={"source_size": lambda p: {"source": Operand((p.picks + 1, p.width))}},
+    large=batched("input", "source", dtype="float32", axis="last"),
+)
+def index_add_cases(p: Params) -> Arguments:
+    scaled = {} if p.alpha == 1 else {"alpha": p.alpha}
+    return _picking(p) | {"source": Operand(_indexed(p, p.picks)[0]), **scaled}
+
+
+@op("shape", index_add_cases, dtypes=NUMBERS)
+def index_add(input: Var, dim: int, index: Var, source: Var, *, alpha: float = 1) -> Var:
+    size = input.shape[dim]
+    places = np.concatenate([np.arange(size), index.whole_numbers])
+    return shapes.added_at(shapes.concat([input, source * alpha], dim), places, size, dim)
