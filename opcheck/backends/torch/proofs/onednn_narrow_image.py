@@ -26,6 +26,10 @@ got = [
     wrong_elements(F.conv2d, (2, 3, 5, 7), (4, 3, 1, 5), stride=(1, 3)),
     wrong_elements(F.conv1d, (2, 8, 1), (8, 8, 3), stride=2, padding=1),
     wrong_elements(F.conv3d, (1, 1, 1, 1, 8), (1, 1, 3, 3, 3), padding=1),
-    wrong_elements(F.conv1d, (2, 8, 1), (8, 8, 3), channels_last=True, stride=2, padding=1),
+    # This one leaves memory unwritten, which the wider calls between fill with other numbers.
+    max(
+        wrong_elements(F.conv1d, (2, 8, n), (8, 8, 3), channels_last=True, stride=2, padding=1)
+        for n in (9, 1) * 10
+    ),
 ]
 assert got == [[0, 0]] * 4, f"{got} elements differ from the exact outputs and weight gradients"
