@@ -1,32 +1,15 @@
 """The cases of the checks beside parity. Each level includes the ones below it."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
-from functools import lru_cache
-from itertools import chain
 from random import Random
 
-from opcheck.case import ACCUMULATE, LEVELS, ON, ONLY, REPEAT, SECOND, WITHOUT, WRITE, Case
+from opcheck.case import ACCUMULATE, ON, ONLY, REPEAT, SECOND, WITHOUT, WRITE, Case
 from opcheck.cases.generate import Techniques
-from opcheck.cases.space import Point, Space
-
-# What each level adds.
-Stages = Callable[[Techniques], Iterator[list[Point]]]
+from opcheck.cases.space import Point
 
 # Big enough that a large case is not made of billions of tiny rows.
 _TILE_ELEMENTS = 2**12
-
-
-def cases_at(stages: Stages, space: Space, op: str, dtype: str, level: str) -> list[Case]:
-    return [replace(case, op=op) for case in _nameless_cases(stages, space, dtype, level)]
-
-
-@lru_cache(maxsize=256)
-def _nameless_cases(stages: Stages, space: Space, dtype: str, level: str) -> list[Case]:
-    techniques = Techniques(space, dtype)
-    reached = zip(LEVELS[: LEVELS.index(level) + 1], stages(techniques), strict=False)
-    cases = map(techniques.case, chain.from_iterable(points for _, points in reached))
-    return list({case.id: case for case in cases if case and mode_applies(case)}.values())
 
 
 def mode_applies(case: Case) -> bool:

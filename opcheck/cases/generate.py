@@ -1,10 +1,10 @@
 """The techniques that turn any space into cases. Each level includes the ones below it."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
-from itertools import chain
+from itertools import chain, islice
 from typing import Any
 
 from opcheck.case import LEVELS, OFF, ORDINARY, UPSTREAM, Case
@@ -15,6 +15,8 @@ from opcheck.cases.views import CONTIGUOUS, FILLED, VIEWS
 from opcheck.dtypes import Shape
 
 Factors = Mapping[str, Sequence[Any]]
+# The points that each level adds.
+Stages = Callable[["Techniques"], Iterator[Iterable[Point]]]
 
 _QUICK_RUNGS = (0, 1, 33)
 _PRIMES = (2, 3, 5, 13, 97, 769, 3001)
@@ -27,16 +29,24 @@ _BROADCAST_ALLOWANCE = 4
 
 
 def cases_of(space: Space, op: str, dtype: str, level: str) -> list[Case]:
-    return [replace(case, op=op) for case in _nameless_cases(space, dtype, level)]
+    """Those of parity."""
+    return cases_at(_parity, space, op, dtype, level)
 
 
-@lru_cache(maxsize=64)
-def _nameless_cases(space: Space, dtype: str, level: str) -> list[Case]:
+def cases_at(stages: Stages, space: Space, op: str, dtype: str, level: str) -> list[Case]:
+    return [replace(case, op=op) for case in _nameless_cases(stages, space, dtype, level)]
+
+
+@lru_cache(maxsize=256)
+def _nameless_cases(stages: Stages, space: Space, dtype: str, level: str) -> list[Case]:
     """Many ops share a space."""
     techniques = Techniques(space, dtype)
-    stages = (techniques.quick, techniques.standard, techniques.full)
-    points = chain.from_iterable(stage() for stage in stages[: LEVELS.index(level) + 1])
+    points = chain.from_iterable(islice(stages(techniques), LEVELS.index(level) + 1))
     return list({case.id: case for case in map(techniques.case, points) if case}.values())
+
+
+def _parity(techniques: "Techniques") -> Iterator[Iterator[Point]]:
+    return iter((techniques.quick(), techniques.standard(), techniques.full()))
 
 
 def ladder(size: Size, most: int) -> list[int]:

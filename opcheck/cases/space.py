@@ -203,6 +203,11 @@ def space(
     )
 
 
+def unusual(p: Params, options: Mapping[str, Option]) -> Arguments:
+    """Options as arguments. Usual values stay out, so that a kernel's own defaults are checked."""
+    return {name: getattr(p, name) for name, o in options.items() if getattr(p, name) != o.usual}
+
+
 def _effective_layouts(arguments: Arguments, point: Point) -> dict[str, str]:
     layouts = {}
     for key, layout in point.items():

@@ -5,6 +5,7 @@ from dataclasses import replace
 from opcheck.call import Executor
 from opcheck.case import Case
 from opcheck.cases import further
+from opcheck.cases.generate import Stages, cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.dtypes import FLOATS
@@ -31,11 +32,10 @@ def run_second(trial: Trial, backend: Executor) -> Verdict:
     return verdict
 
 
-def _cases(stages: further.Stages, op: Op, dtype: str, level: str) -> list[Case]:
+def _cases(stages: Stages, op: Op, dtype: str, level: str) -> list[Case]:
     def gives_floats(case: Case) -> bool:
         dtypes = op.result_dtype(case)
         return (dtypes if isinstance(dtypes, str) else dtypes[0]) in FLOATS
 
-    return list(
-        filter(gives_floats, further.cases_at(stages, op.space, op.spec.name, dtype, level))
-    )
+    cases = cases_at(stages, op.space, op.spec.name, dtype, level)
+    return [case for case in cases if further.mode_applies(case) and gives_floats(case)]

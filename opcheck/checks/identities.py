@@ -6,6 +6,7 @@ from functools import cache, partial
 from opcheck.call import Executor
 from opcheck.case import Case
 from opcheck.cases import further
+from opcheck.cases.generate import Stages, cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, worst
 from opcheck.identities import HELPERS, IDENTITIES
@@ -18,7 +19,7 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
         case
         for name, identity in IDENTITIES.items()
         if op.spec.name in identity.ops
-        for case in further.cases_at(_stages(name), op.space, op.spec.name, dtype, level)
+        for case in cases_at(_stages(name), op.space, op.spec.name, dtype, level)
     ]
 
 
@@ -37,5 +38,5 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 
 
 @cache
-def _stages(name: str) -> further.Stages:
+def _stages(name: str) -> Stages:
     return partial(further.around, held={**IDENTITIES[name].held, "identity": name})

@@ -6,6 +6,7 @@ from dataclasses import replace
 from opcheck.call import Executor
 from opcheck.case import Case
 from opcheck.cases import further
+from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, worst
 from opcheck.reference.definition import Op
@@ -16,7 +17,7 @@ _SPARE_REPEATS = 37
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    return further.cases_at(further.large, op.space, op.spec.name, dtype, level)
+    return cases_at(further.large, op.space, op.spec.name, dtype, level)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:

@@ -7,6 +7,7 @@ import numpy as np
 from opcheck.call import Executor, Outcome, Sparse
 from opcheck.case import Case
 from opcheck.cases import further
+from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.dtypes import Array, widened
@@ -18,7 +19,7 @@ from opcheck.result import Finding, Status, Verdict
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
     if op.probes is None:
         return []
-    return further.cases_at(further.random_masks, op.probes, op.spec.name, dtype, level)
+    return cases_at(further.random_masks, op.probes, op.spec.name, dtype, level)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:

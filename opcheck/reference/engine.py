@@ -139,8 +139,11 @@ class Var:
                 lambda: (self.lanes[:1] ** 2).sum(axes, keepdims=True),
                 self.count(dim),
             )
-        total = Var(lanes, (self, lambda g: g.broadcast_to(self.shape)))
-        return total if keepdim else total.reshape(*lanes.squeeze(axes).shape[1:])
+        return Var(lanes, (self, lambda g: g.broadcast_to(self.shape))).as_reduced(dim, keepdim)
+
+    def as_reduced(self, dim: int | Sequence[int] | None, keepdim: bool) -> "Var":
+        """A reduction's result, whose reduced axes still have size 1, in its final shape."""
+        return self if keepdim else self.reshape(*self.exact.squeeze(self.axes(dim)).shape)
 
 
 Value = Var | float | Array

@@ -42,7 +42,7 @@ def logsumexp(input: Var, dim: Axes, keepdim: bool = False) -> Var:
         total = log(exp(held(input) - base).sum(dim, keepdim=True))
     lanes = (total + base).lanes
     y = with_output(lanes, (input, lambda g, y: g * exp(input - y)))
-    return y if keepdim else y.reshape(*input.exact.sum(input.axes(dim)).shape)
+    return y.as_reduced(dim, keepdim)
 
 
 def log_add(x: Var) -> Var:

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.case import Arguments, Operand
-from opcheck.cases.space import Option, Params, Space, space
+from opcheck.cases.space import Option, Params, Space, space, unusual
 from opcheck.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Shape
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, stored
@@ -74,11 +74,11 @@ def binary_space(
             if p.dtype == "bool" or (p.dtype in INTEGERS and isinstance(value, float)):
                 return None
             arguments[sides[side]] = value
-        given = {name: getattr(p, name) for name in options}
+        given = unusual(p, options)
         # Integers need a whole alpha. Among floats, one above 1 would overflow on its own.
         if given.get("alpha") == (-0.25 if p.dtype in INTEGERS else -3):
             return None
-        return arguments | {name: v for name, v in given.items() if v != options[name].usual}
+        return arguments | given
 
     axes = {
         "rank": RANK,

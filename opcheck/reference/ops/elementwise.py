@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.case import Operand, leaves
-from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.cases.space import Option, Params, Size, Space, unusual
 from opcheck.dtypes import Shape
 from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import Maths, op
@@ -35,9 +35,7 @@ def unary_space(
     """One tensor. The options are the op's arguments, passed unless they are the usual ones."""
 
     def build(p: Params) -> dict[str, Any]:
-        given = {name: getattr(p, name) for name in options}
-        unusual = {name: value for name, value in given.items() if value != options[name].usual}
-        return {"input": Operand(shape_at(p), domain=domain, coarse=coarse), **unusual}
+        return {"input": Operand(shape_at(p), domain=domain, coarse=coarse), **unusual(p, options)}
 
     return Space(
         build,

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.case import Arguments, Case, Operand
-from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.cases.space import Option, Params, Size, Space, unusual
 from opcheck.dtypes import DTYPES, FLOATS
 from opcheck.reference.choices import scaled_exactly, stored
 from opcheck.reference.definition import op
@@ -55,8 +55,7 @@ def axes_space(
     def build(p: Params) -> Arguments | None:
         if least and p.axis == "all" and not p.rows:
             return None
-        given = {name: getattr(p, name) for name in options}
-        arguments = _along(p) | {name: v for name, v in given.items() if v != options[name].usual}
+        arguments = _along(p) | unusual(p, options)
         return arguments | ({"dim": (0, 1)} if named and p.axis == "all" else {})
 
     sizes = SIZES | {"length": Size(19, least, SIZES["length"].most)}
@@ -70,10 +69,6 @@ softmax_cases, sum_cases = one_axis_space(SOFTMAX_VALUES), axes_space(SUM_VALUES
 
 def _sum_dtype(case: Case) -> str:
     return case.dtype if case.dtype in FLOATS else "int64"
-
-
-def _reduced(y: Var, input: Var, dim: Axes, keepdim: bool) -> Var:
-    return y if keepdim else y.reshape(*y.exact.squeeze(input.axes(dim)).shape)
 
 
 @op("reductions", sum_cases, dtypes=DTYPES, result_dtype=_sum_dtype, not_covered=CASTING)
@@ -99,14 +94,14 @@ def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     hits = (input.lanes == peak).astype(np.float64)
     count = Var(hits.sum(axes, keepdims=True))
     y = Var(peak, (input, lambda g: scaled_exactly(g / stored(count), Var(hits))))
-    return _reduced(y, input, dim, keepdim)
+    return y.as_reduced(dim, keepdim)
 
 
 @op("reductions", axes_space((*SUM_VALUES, "flat"), correction=Option(1, 0, 1.5)))
 def var(input: Var, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Var:
     with using(arithmetic().with_wide_range):
         _, _, variance = moments(input, input.axes(dim), correction)
-    return _reduced(stored(variance), input, dim, keepdim)
+    return stored(variance).as_reduced(dim, keepdim)
 
 
 @op(
