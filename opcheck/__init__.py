@@ -8,11 +8,12 @@ from opcheck.errors import CheckFailed, UsageError
 if TYPE_CHECKING:
     from opcheck.api import check
     from opcheck.precision import Precision
+    from opcheck.toggles import Toggle
 
-__all__ = ["CheckFailed", "Precision", "UsageError", "check"]
+__all__ = ["CheckFailed", "Precision", "Toggle", "UsageError", "check"]
 
 # Every pytest run on the machine imports this package, so even NumPy waits until it is needed.
-_LAZY = {"check": "opcheck.api", "Precision": "opcheck.precision"}
+_LAZY = {"check": "opcheck.api", "Precision": "opcheck.precision", "Toggle": "opcheck.toggles"}
 
 
 def __getattr__(name: str) -> Any:

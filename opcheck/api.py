@@ -1,5 +1,6 @@
 """`opcheck.check`: one function against the catalogue, in the caller's process."""
 
+import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import closing
 from dataclasses import replace
@@ -20,7 +21,9 @@ from opcheck.result import Result, checked_something
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Item, Plan, catalogue
+from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject
+from opcheck.toggles import Toggle
 
 # A failing case costs several times a passing one, and by now the verdict is in.
 _ENOUGH_FAILURES = 12
@@ -52,6 +55,8 @@ def check(
     level: str = "standard",
     seed: int = 0,
     precision: Precision | None = None,
+    deterministic: bool = True,
+    toggles: Iterable[Toggle] = (),
     known: str | PathLike[str] | None = None,
     where: Callable[[Case], object] | str | None = None,
     gradients: bool = True,
@@ -65,6 +70,8 @@ def check(
 
     dtypes: names or torch dtypes. By default the four floating-point types.
     precision: the kernel's arithmetic. By default it is read from PyTorch's flags.
+    deterministic: False for a kernel whose bits may vary outside PyTorch's deterministic mode.
+    toggles: environment variables that the kernel reads on each call, so with fresh=False.
     known: a known-issues file.
     where: keeps the cases for which it is true, or whose id matches it as a glob.
     gradients: False for a kernel that has no backward pass.
@@ -82,6 +89,8 @@ def check(
         raise UsageError(f"where= takes a function of a case, or a glob on its id, not {where!r}")
     if not isinstance(precision, Precision | None):
         raise UsageError("precision= takes one such as opcheck.Precision(matmul_input='tf32')")
+    if not isinstance(deterministic, bool):
+        raise UsageError(f"deterministic= takes True or False, not {deterministic!r}")
     safe_checks = [name for name, entry in CHECKS.items() if entry.in_process]
     plan = Plan.of(
         ops=[require("op", op, OPS)],
@@ -92,16 +101,17 @@ def check(
         strict=strict,
         known_files=[] if known is None else [Path(known)],
     )
-    backend = FunctionBackend(op, kernel, str(device), precision)
+    backend = FunctionBackend(op, kernel, str(device), precision, deterministic)
+    backend.toggles = _own_toggles(toggles)
     if reason := backend.missing():
         raise UsageError(f"cannot check on {device}: {reason}")
 
     settings = {"device": str(device), "level": level, "seed": seed, "precision": precision}
     settings |= {"gradients": gradients, "checks": checks and plan.checks, "extensions": extensions}
+    settings |= {"deterministic": deterministic, "toggles": backend.toggles}
     call = _opening_of_call(op, kernel, settings)
     description = replace(describe(backend), extensions=extensions)
     subject = Subject(
-        backend.name,
         description,
         backend,
         [
@@ -109,14 +119,16 @@ def check(
             for issue in plan.known_issues
             if issue.applies_to(backend.name, description.environment)
         ],
-        lambda _, case: f"{call}, dtypes=[{case.dtype!r}], where={case.id!r})",
+        lambda _, case: f"{call}, dtypes={_dtypes_of(case)}, where={case.id!r})",
     )
 
     results = Results(
         {c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks}
     )
+    if {"determinism", "toggles"} & set(plan.checks):
+        results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
     for item in plan.items:
-        cases = _selected(plan, item, where, gradients)
+        cases = _selected(plan, item, subject, where, gradients)
         if not extensions and any(case.extension for _, case in cases):
             results.not_run["extensions"] = "pass extensions=True"
             cases = [(name, case) for name, case in cases if not case.extension]
@@ -131,8 +143,25 @@ def _opening_of_call(op: str, kernel: Callable[..., Any], settings: dict[str, An
     words = [repr(op), name if name.isidentifier() else "kernel"]
     for key, value in settings.items():
         if value != defaults[key]:
-            words.append(f"{key}={'opcheck.' if key == 'precision' else ''}{value!r}")
+            words.append(re.sub(r"\b(?=(Precision|Toggle)\()", "opcheck.", f"{key}={value!r}"))
     return f"opcheck.check({', '.join(words)}"
+
+
+def _dtypes_of(case: Case) -> list[str]:
+    return [case.dtype, *filter(None, [case.other_dtype])]
+
+
+def _own_toggles(given: object) -> tuple[Toggle, ...]:
+    toggles = tuple(given) if isinstance(given, Iterable) else (given,)
+    for toggle in toggles:
+        if not isinstance(toggle, Toggle):
+            raise UsageError("toggles= takes such as [opcheck.Toggle('FAST', ['1'], fresh=False)]")
+        if toggle.fresh:
+            raise UsageError(
+                f"{toggle.name} needs a fresh process, which `check` does not start. If the kernel "
+                "reads it on each call, give it fresh=False. If not, use `opcheck run --toggle`"
+            )
+    return toggles
 
 
 def _names(argument: str, given: Any) -> list[str]:
@@ -144,9 +173,13 @@ def _names(argument: str, given: Any) -> list[str]:
 
 
 def _selected(
-    plan: Plan, item: Item, where: Callable[[Case], object] | str | None, gradients: bool
+    plan: Plan,
+    item: Item,
+    subject: Subject,
+    where: Callable[[Case], object] | str | None,
+    gradients: bool,
 ) -> list[tuple[str, Case]]:
-    cases = plan.cases(item)
+    cases = shared_cases(plan, item, USUAL) + toggled_cases(plan, item, USUAL, subject)
     if not gradients:
         forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
         cases = list({(name, case.id): (name, case) for name, case in forward}.values())
@@ -159,7 +192,7 @@ def _run_until_decided(
     cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
 ) -> None:
     failures = 0
-    with closing(run_cases(cases, [subject], plan.seed)) as running:
+    with closing(run_cases(cases, [subject], plan)) as running:
         for done, result in enumerate(running, start=1):
             results.append(result)
             failures += result.fails(plan.strict)

@@ -1,16 +1,17 @@
 """What goes to a backend and what comes back. Both cross process boundaries."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal, Protocol
 
 import numpy as np
 
-from opcheck.case import ON, Arguments, leaves
+from opcheck.case import ON, UPSTREAM, Arguments, leaves, substituted
 from opcheck.dtypes import Array, Shape
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
+from opcheck.toggles import Toggle
 
 
 @dataclass(frozen=True)
@@ -53,10 +54,10 @@ class Buffer:
     def view(self, base: Array | None = None) -> Array:
         """The tensor's elements, in its own memory or in a copy of that memory."""
         base = self.base if base is None else base
-        # Unsigned integers stand in, since as_strided does not know bfloat16.
-        bits = base.view(f"u{base.itemsize}")[self.offset :]
+        if 0 in self.shape:
+            return np.empty(self.shape, base.dtype)
         strides = [stride * base.itemsize for stride in self.strides]
-        return np.lib.stride_tricks.as_strided(bits, self.shape, strides).view(base.dtype)
+        return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
 
 
 @dataclass(frozen=True)
@@ -70,6 +71,10 @@ class Call:
     kernel: which of the backend's kernels for this op, if it has several.
     identity: the other way by which to compute it, and `helpers`: the ops that it may call.
     seeds: one run for each, after seeding the random generator unless it is None.
+    ordeal: a sequence of runs that the backend makes, in which `other` takes part.
+    poison: the byte that fills whatever memory the kernel gets. All buffers are then read back.
+    setting: the toggles to set. Their state is read back, and with None they are only read.
+    fresh: it is for a process other than the backend's usual one.
     """
 
     op: OpSpec
@@ -84,10 +89,29 @@ class Call:
     helpers: Mapping[str, OpSpec] = field(default_factory=dict)
     seeds: tuple[int | None, ...] = (None,)
     tiling: Tiling | None = None
+    ordeal: Literal["busy", "held", "alternating", "side_stream"] | None = None
+    other: "Call | None" = None
+    poison: int | None = None
+    setting: Mapping[str, str | None] = field(default_factory=dict)
+    fresh: bool = False
 
     @property
     def buffers(self) -> dict[str, Buffer]:
         return dict(leaves(self.arguments, Buffer))
+
+    @property
+    def is_plain(self) -> bool:
+        return self.mode == ON and not (self.ordeal or self.setting or self.poison)
+
+    @property
+    def all_buffers(self) -> dict[str, Buffer]:
+        """With the upstream gradients, named by their position as in `upstream.0`."""
+        return self.buffers | dict(leaves({UPSTREAM: list(self.upstream)}, Buffer))
+
+    def with_buffers(self, by_name: Mapping[str, Buffer]) -> "Call":
+        upstream = substituted({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]
+        arguments = substituted(self.arguments, by_name)
+        return replace(self, arguments=arguments, upstream=tuple(upstream))
 
 
 @dataclass(frozen=True)
@@ -99,13 +123,24 @@ class Trouble:
     stage: Literal["forward", "backward"] = "forward"
 
 
+@dataclass(frozen=True)
+class Bands:
+    """What a kernel allocated, in words, and how many bytes it wrote before and after each."""
+
+    allocations: list[str]
+    written: Array
+
+
 @dataclass
 class Outcome:
     """What a backend obtained. `state` holds whole base buffers; a missing gradient is None.
 
     second: second derivatives, by input and by the position of an upstream gradient.
-    further: the later runs of a call with several seeds. For a tiled call, this outcome holds
-        each element's least value among the repeats, and one further outcome the greatest.
+    further: the later runs of a call with several seeds, or of an ordeal. For a tiled call, this
+        outcome holds each element's least value among the repeats, and the next the greatest.
+    memory, bands: after a call with poison, the buffers that are no state, and the guard bands.
+    switches: the state of the call's toggles, where the backend can tell.
+    seconds: how long it took. alarms: what a sanitizer reported meanwhile.
     """
 
     precision: Precision = field(default_factory=Precision)
@@ -115,9 +150,25 @@ class Outcome:
     state: dict[str, Array] = field(default_factory=dict)
     trouble: Trouble | None = None
     further: list["Outcome"] = field(default_factory=list)
+    memory: dict[str, Array] = field(default_factory=dict)
+    bands: Bands | None = None
+    switches: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0
+    alarms: str = ""
+
+    @property
+    def runs(self) -> list["Outcome"]:
+        return [self, *self.further]
 
 
 class Executor(Protocol):
-    """A backend as a check sees it, whichever process it runs in."""
+    """A kernel as a check sees it, whichever process it runs in."""
+
+    @property
+    def toggles(self) -> Mapping[str, Toggle]: ...
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether it is declared non-deterministic."""
 
     def execute(self, call: Call) -> Outcome: ...

@@ -2,9 +2,11 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
+from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
+from urllib.parse import quote
 
 from numpy.random import Generator
 
@@ -23,10 +25,20 @@ MODES = (ON, OFF, SECOND, WRITE, ACCUMULATE, REPEAT)
 WITHOUT, ONLY = "without_", "only_"
 REPEATED_CALLS = 3
 
+# What a case is put through, beyond one plain call. docs/checks.md describes the ordeals.
+REPEATS, STRICT, BUSY, FRESH, BATCH = "repeats", "deterministic", "busy", "fresh", "batch"
+SEEDED, SEEDED_FRESH = "seeded", "seeded_fresh"
+GUARDS, HELD, SIDE_STREAM = "guards", "held", "side_stream"
+# These may go on with a dot and what changes: an argument, a dtype or an option.
+AFTER_DATA, AFTER_STRIDES = "after_data", "after_strides"
+AFTER_DTYPE, AFTER_OPTION = "after_dtype", "after_option"
+
 CSR, ROWS, DENSE = "csr", "rows", "dense"
 
 T = TypeVar("T")
 Arguments = dict[str, Any]
+# Toggles by name, each with its value.
+Setting = tuple[tuple[str, str], ...]
 
 
 @dataclass(frozen=True)
@@ -84,6 +96,7 @@ class Case:
     invalid: names what is wrong with a call that must raise.
     gradients: one of MODES, or WITHOUT or ONLY and an argument's name.
     identity: names another way to the same answer.
+    ordeal, setting: the conditions of the call. They do not change its data.
     """
 
     op: str
@@ -99,6 +112,8 @@ class Case:
     invalid: str | None = None
     identity: str | None = None
     large: Large | None = None
+    ordeal: str | None = None
+    setting: Setting = ()
 
     @cached_property
     def id(self) -> str:
@@ -109,7 +124,23 @@ class Case:
         words += [f"invalid={self.invalid}"] if self.invalid else []
         words += [f"identity={self.identity}"] if self.identity else []
         words += [f"large={self.large.name}"] if self.large else []
+        words += [f"ordeal={self.ordeal}"] if self.ordeal else []
+        words += [f"+{name}={quote(value, safe='')}" for name, value in self.setting]
         return f"{self.op}:{self.dtype}:{','.join(words)}"
+
+    @property
+    def bare_id(self) -> str:
+        return self.id.partition(",ordeal=")[0].partition(",+")[0]
+
+    @property
+    def bare(self) -> "Case":
+        return replace(self, ordeal=None, setting=()) if self.ordeal or self.setting else self
+
+    @property
+    def other_dtype(self) -> str | None:
+        """The dtype in which the op is called too."""
+        kind, _, dtype = (self.ordeal or "").partition(".")
+        return dtype if kind == AFTER_DTYPE else None
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
@@ -129,6 +160,12 @@ class Case:
         if self.large and not self.large.tiling.of(name):
             return False
         return operand.learns and operand.role in ("data", "parameter")
+
+    def of(self, op: str) -> "Case":
+        """The same case of an op with the same space. What was worked out about it is kept."""
+        case = copy(self)
+        vars(case).update(op=op, id=op + self.id.removeprefix(self.op))
+        return case
 
     def forward_only(self) -> "Case":
         layouts = {name: layout for name, layout in self.layouts.items() if name != UPSTREAM}
@@ -159,3 +196,7 @@ def substituted(arguments: Mapping[str, Any], by_name: Mapping[str, Any]) -> Arg
         else by_name.get(name, value)
         for name, value in arguments.items()
     }
+
+
+def setting_text(setting: Setting) -> str:
+    return " ".join(f"{name}={value}" for name, value in setting)

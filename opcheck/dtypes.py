@@ -1,6 +1,7 @@
 """Element types by name, and the grids on which floating-point numbers lie."""
 
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import ml_dtypes
@@ -18,8 +19,15 @@ DTYPES = (*NUMBERS, "bool")
 _EXPONENT_BITS = np.int64(0x7FF << 52)
 
 
+@cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
     return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+
+
+@cache
+def name_of(dtype: np.dtype[Any]) -> str:
+    """NumPy works it out anew each time, in Python."""
+    return dtype.name
 
 
 def binade(values: Array) -> Array:
@@ -57,12 +65,15 @@ FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].l
 
 def widened(array: Array) -> Array:
     """Any array as float64. Signalling NaNs in a kernel's output must not raise a warning."""
+    if type(array) is np.ndarray and array.dtype == np.float64:
+        return array
     with np.errstate(all="ignore"):
         return np.asarray(array, dtype=np.float64)
 
 
 def narrowed(values: Array, dtype: str) -> Array:
     """Float64 values, rounded once to `dtype`."""
-    if dtype in FORMATS:
+    if dtype == "bfloat16":
         values = FORMATS[dtype].round(values)
-    return np.asarray(values).astype(numpy_dtype(dtype))
+    with np.errstate(over="ignore", under="ignore"):
+        return np.asarray(values).astype(numpy_dtype(dtype))

@@ -15,13 +15,16 @@ if TYPE_CHECKING:
 SESSION = pytest.StashKey["Session"]()
 _ITEM_RUN = pytest.StashKey["ItemRun"]()
 # Under xdist the controller sees only node ids.
-_NODE_ID = re.compile(r"::test_opcheck_op\[(\w+)-(\w+)(?:-\d+of\d+)?\]$")
+_NODE_ID = re.compile(r"::test_opcheck_op\[(?:process(\d+)|(\w+)-(\w+))(?:-\d+of\d+)?\]$")
+# The phase of a report that only carries results, from the middle of a test.
+_INTERIM: Any = "opcheck"
 _REPEATABLE = {
     "backend": "a backend's name, or file.py:Class (default: the GPU's, or else torch-cpu)",
     "op": "an op's name or a glob (default: all)",
     "dtype": "a dtype (default: all)",
     "check": "a check (default: all)",
     "known": "a known-issues file",
+    "toggle": "a further toggle, as NAME=A,B",
 }
 
 
@@ -34,6 +37,9 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--opcheck-level", default="quick", help="quick (default), standard or full")
     group.addoption("--opcheck-seed", type=int, default=0, help="seeds the data (default: 0)")
     group.addoption("--opcheck-strict", action="store_true", help="`imprecise` results fail too")
+    group.addoption("--opcheck-timeout", type=float, help="seconds for a case (default: 120)")
+    group.addoption("--opcheck-sanitize", action="store_true", help="run under compute-sanitizer")
+    group.addoption("--opcheck-sanitizer", help="the same with this tool (default: memcheck)")
     group.addoption("--opcheck-out", default="reports", help="folder for results and the report")
 
 
@@ -49,19 +55,42 @@ def pytest_sessionstart(session: pytest.Session) -> None:
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "opcheck_item" in metafunc.fixturenames:
         workers = getattr(metafunc.config, "workerinput", {}).get("workercount", 1)
-        session = _session(metafunc.config)
-        if workers > 1:
-            _ = session.processes
-        shares = session.plan.dealt(workers)
+        shares = _session(metafunc.config).shares(workers)
         metafunc.parametrize("opcheck_item", shares, ids=str, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection_modifyitems(
+    config: pytest.Config, items: list[pytest.Item]
+) -> Generator[None, Any, Any]:
+    """The tests of further processes serve whichever ops `-k` selects, so it must not see them."""
+    found = ((index, item, _NODE_ID.search(item.nodeid)) for index, item in enumerate(items))
+    further = {item: index for index, item, match in found if match and match[1]}
+    had_ops = bool(_items_in(item.nodeid for item in items))
+    items[:] = [item for item in items if item not in further]
+    result = yield
+    selected = _items_in(item.nodeid for item in items)
+    if selected or (further and not had_ops):
+        _session(config).select(selected)
+        for item, index in further.items():
+            items.insert(index, item)
+    return result
 
 
 @pytest.fixture
 def opcheck_item(request: pytest.FixtureRequest) -> "ItemRun":
-    """One op and dtype of the selection. For opcheck's own suites."""
+    """One share of the selection. For opcheck's own suites."""
     from opcheck.runner.session import ItemRun
 
-    run = request.node.stash[_ITEM_RUN] = ItemRun(_session(request.config), request.param)
+    node = request.node
+
+    def send(payload: str) -> None:
+        report = pytest.TestReport(
+            node.nodeid, node.location, {}, "passed", None, _INTERIM, opcheck_payload=payload
+        )
+        node.ihook.pytest_runtest_logreport(report=report)
+
+    run = node.stash[_ITEM_RUN] = ItemRun(_session(request.config), request.param, send)
     return run
 
 
@@ -69,9 +98,15 @@ def opcheck_item(request: pytest.FixtureRequest) -> "ItemRun":
 def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     report = yield
     if report.when == "call" and _ITEM_RUN in item.stash:
-        report.opcheck_payload = item.stash[_ITEM_RUN].payload
+        run = item.stash[_ITEM_RUN]
+        report.opcheck_payload = run.unsent() if run.is_finished else None
         del item.stash[_ITEM_RUN]
     return report
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] | None:
+    return ("", "", "") if report.when == _INTERIM else None
 
 
 class _Reporting:
@@ -93,8 +128,10 @@ class _Reporting:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._began and _NODE_ID.search(report.nodeid):
-            error = f"{report.nodeid}: {report.longreprtext}" if report.failed else None
-            _session(self._config).receive(vars(report).pop("opcheck_payload", None), error)
+            if (payload := vars(report).pop("opcheck_payload", None)) is not None:
+                _session(self._config).receive(payload)
+            elif report.failed:
+                _session(self._config).receive_error(f"{report.nodeid}: {report.longreprtext}")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
         summary = self._config.stash[SESSION].finish() if SESSION in self._config.stash else None
@@ -112,10 +149,12 @@ class _Reporting:
     def _begin(self, node_ids: Iterable[str]) -> None:
         if self._began or self._is_worker or self._config.option.collectonly:
             return
-        items = [(found[1], found[2]) for found in map(_NODE_ID.search, node_ids) if found]
+        ids = list(node_ids)
+        processes = {int(match[1] or 0) for match in map(_NODE_ID.search, ids) if match}
         try:
-            if items:
-                _session(self._config).begin(list(dict.fromkeys(items)))
+            if processes:
+                _session(self._config).select(_items_in(ids))
+                _session(self._config).begin(processes)
                 self._began = True
             elif _is_asked_for(self._config):
                 raise UsageError("no opcheck suite was collected. Add: --pyargs opcheck.suites")
@@ -124,12 +163,18 @@ class _Reporting:
             pytest.exit(f"opcheck: {error}", pytest.ExitCode.USAGE_ERROR)
 
 
+def _items_in(node_ids: Iterable[str]) -> list[tuple[str, str]]:
+    return [(match[2], match[3]) for match in map(_NODE_ID.search, node_ids) if match and match[2]]
+
+
 def _is_asked_for(config: pytest.Config) -> bool:
-    return any(config.getoption(f"opcheck_{name}") for name in _REPEATABLE)
+    names = (*_REPEATABLE, "sanitize", "sanitizer")
+    return any(config.getoption(f"opcheck_{name}") for name in names)
 
 
 def _session(config: pytest.Config) -> "Session":
     if SESSION not in config.stash:
+        from opcheck.runner.config import users_toggles
         from opcheck.runner.plan import Plan
         from opcheck.runner.session import Session
 
@@ -144,6 +189,9 @@ def _session(config: pytest.Config) -> "Session":
                 seed=option.opcheck_seed,
                 strict=option.opcheck_strict,
                 known_files=option.opcheck_known,
+                toggles=users_toggles(option.opcheck_toggle),
+                timeout=option.opcheck_timeout,
+                sanitizer=option.opcheck_sanitizer or option.opcheck_sanitize,
             )
         except UsageError as error:
             raise pytest.UsageError(f"opcheck: {error}") from None

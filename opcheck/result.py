@@ -1,6 +1,6 @@
 """The verdict on one case, for one backend and one check."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
@@ -16,6 +16,11 @@ SYMPTOMS = (
     "randomness",
     "missing",
     "side-effect",
+    "out-of-bounds",
+    "overwritten",
+    "varies",
+    "toggle",
+    "sanitizer",
     "exception",
     "accepted",
     "crash",
@@ -48,12 +53,16 @@ class Finding:
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """diagnose: gives the opening of the note. It is costly, so a known failure goes without."""
+    """observed: properties that are neither right nor wrong.
+
+    diagnose: gives the opening of the note. It is costly, so a known failure goes without.
+    """
 
     status: Status
     budget_used: float | None = None
     findings: tuple[Finding, ...] = ()
     note: str | None = None
+    observed: Mapping[str, str | float] | None = None
     diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 
     def diagnosed(self, wanted: bool = True) -> Self:
@@ -92,6 +101,7 @@ class Result(Verdict):
     def message(self) -> str:
         lines = [f"{finding.tensor}: {finding.text}" for finding in self.findings]
         lines += [self.note] if self.note else []
+        lines += [f"{key}: {value}" for key, value in (self.observed or {}).items()]
         lines += [f"known issue: {self.known}"] if self.known else []
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())

@@ -6,6 +6,9 @@ from typing import Any
 
 from opcheck.dtypes import Shape
 
+# The large case whose repeats lie along a batch axis.
+BATCHED = "31_bits"
+
 
 @dataclass(frozen=True)
 class Tile:
@@ -43,6 +46,7 @@ class Tiling:
     elements: the largest tensor passes each of these sizes in turn, in one process.
     counts: the numbers of repeats, which follow from `elements` where that is given.
     scaled: whole-number arguments that grow with the count.
+    is_large: it may need most of the device's memory.
     """
 
     tiles: Mapping[str, Tile]
@@ -51,6 +55,7 @@ class Tiling:
     output: Tile = field(default_factory=Tile)
     scaled: tuple[str, ...] = ()
     autotune: bool = False
+    is_large: bool = True
 
     def of(self, operand: str) -> Tile | None:
         return self.tiles.get(operand) or self.tiles.get(operand.partition(".")[0])
@@ -78,6 +83,6 @@ def batched(*operands: str, dtype: str = "float16", **point: Any) -> tuple[Large
     tiles = dict.fromkeys(operands, Tile())
     longer = point | ({"gradients": "off"} if dtype == "float32" else {})  # to fit 80 GB
     return (
-        Large("31_bits", Tiling(tiles, (2**31,)), point, dtype, multiple=1),
+        Large(BATCHED, Tiling(tiles, (2**31,)), point, dtype, multiple=1),
         Large("32_bits", Tiling(tiles, (2**32,)), longer, dtype, multiple=8),
     )

@@ -1,5 +1,9 @@
 """What only a GPU can show."""
 
+import os
+import shutil
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -43,9 +47,45 @@ def test_operands_on_two_devices_must_raise():
     assert "two_devices" in str(failure)
 
 
-def test_a_lost_device_costs_one_case(command, backend_file):
-    kernel = "lambda x: x[torch.tensor([99], device='cuda')] if x.shape == (5, 33) else -x"
-    source = backend_file(f'{{"neg": {kernel}}}', 'device = "cuda"')
-    selection = ("--op", "neg", "--dtype", "float32")
-    run = command("opcheck", "run", "-b", source, *selection, CUDA_VISIBLE_DEVICES="0")
-    assert [r["status"] for r in run.results if r["status"] != "pass"] == ["crash"]
+def on_gpu(command, *arguments):
+    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
+    root = str(Path(__file__).parents[1])
+    return command("opcheck", "run", *arguments, CUDA_VISIBLE_DEVICES=visible, PYTHONPATH=root)
+
+
+def neg_after(backend_file, mischief):
+    body = 'device = "cuda"\nfrom benchmarks.kernels import twins_cuda as cuda'
+    kernel = f"lambda x: (x.shape == (5, 33) and {mischief}, -x)[1]"
+    return "-b", backend_file(f'{{"neg": {kernel}}}', body), "--op", "neg", "--dtype", "float32"
+
+
+@pytest.mark.parametrize(
+    ("mischief", "words"),
+    [
+        ("Acme.cuda.launch('scale', 1, x, 8, 1, 1)", "illegal memory access"),
+        ("x[torch.tensor([99], device='cuda')]", "device-side assert"),
+        ("x.new_empty(2**40)", "ran out of memory"),
+    ],
+)
+def test_a_lost_device_fails_no_other_case(command, backend_file, mischief, words):
+    checks = ("--check", "parity", "--check", "memory", "--check", "modes")
+    run = on_gpu(command, *neg_after(backend_file, mischief), *checks)
+    [crashed] = [result for result in run.results if result["status"] != "pass"]
+    assert (crashed["status"], crashed["id"][-14:]) == ("crash", "rows=5,cols=33")
+    assert words in crashed["findings"][0]["text"]
+
+
+@pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
+@pytest.mark.parametrize(
+    ("option", "mischief", "words"),
+    [
+        ("--sanitize", "Acme.cuda.launch('scale', 170, x, x.new_empty(170), 170, 1)", "Invalid"),
+        ("--sanitizer=racecheck", "Acme.cuda.summed(fault=Acme.cuda.NO_BARRIER)(x)", "Race"),
+    ],
+)
+def test_the_sanitizer_finds_what_no_value_shows(command, backend_file, option, mischief, words):
+    checks = ("--check", "parity", "--check", "memory")
+    run = on_gpu(command, *neg_after(backend_file, mischief), *checks, option)
+    [failed] = [result for result in run.results if result["status"] != "pass"]
+    assert (failed["status"], failed["id"][-14:]) == ("fail", "rows=5,cols=33")
+    assert words in failed["findings"][0]["text"]

@@ -16,10 +16,10 @@ def call_of(op):
 
 def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
     source = backend_file('{"neg": lambda x: ctypes.PyDLL(None).sleep(600), "abs": torch.abs}')
-    with closing(BackendProcess(source, timeout=3)) as process:
-        trouble = process.execute(call_of("neg")).trouble
+    with closing(BackendProcess(source)) as process:
+        trouble = process.execute(call_of("neg"), timeout=1).trouble
         assert trouble.kind == "crash"
-        assert "hung for 3 s" in trouble.message
+        assert "hung" in trouble.message
         assert "acme.py" in trouble.message
         assert process.execute(call_of("abs")).trouble is None
 

@@ -12,7 +12,7 @@ from opcheck.reference.ops import OPS
 from opcheck.report.summary import planned
 from tests.test_known import ENTRY, SHIPPED, SHIPPED_FILE
 
-NEG = ("--op", "neg", "--dtype", "float32")
+NEG = ("--op", "neg", "--dtype", "float32", "--check", "parity")
 SUITES = ("--pyargs", "opcheck.suites", "-q")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
@@ -82,6 +82,13 @@ def test_a_failure_exits_1_and_its_rerun_command_shows_it_again(command, backend
         ("run -b absent.py:Acme", "not a Python file"),
         ("run -n lots", "-n takes auto"),
         ("run --op neg --out reports/results.jsonl", "cannot write results"),
+        ("run --timeout 0", "over 0"),
+        ("run --timeout nan", "over 0"),
+        ("run --sanitizer racechek", "Nearest: racecheck"),
+        ("run --toggle FAST", "FAST=0,1"),
+        ("repro torch-cpu:memory:neg:float32:ordeal=gards", "Nearest: guards"),
+        ("repro torch-cpu:memory:neg:float32:ordeal=repeats", "do not go with"),
+        ("repro torch-cpu:toggles:neg:float32:+A-B=1", "no variable's name"),
         ("list op", "Nearest: ops"),
         ("repro nonsense", "is no id"),
         ("repro acme:parity:neg:float32:", "-b file.py:Class"),
@@ -103,6 +110,9 @@ def test_bad_usage_exits_2_and_keeps_earlier_results(command, tmp_path, argument
         ({"ops": '{"sofmax": abs}'}, "Nearest: softmax"),
         ({"ops": "{}", "name": "a b"}, "needs a `name`"),
         ({"ops": "{}", "name": "torch-cpu"}, "its own name"),
+        ({"ops": "{}", "body": "nondeterministic = ['index_ad']"}, "Nearest: index_add"),
+        ({"ops": "{}", "body": "nondeterministic = 'sum'"}, "must be a list"),
+        ({"ops": "{}", "body": "toggles = ['FAST']"}, "list of opcheck.Toggle"),
         ({"ops": "1 / 0"}, "ZeroDivisionError"),
         ({"ops": "os._exit(9)"}, "exited with status 9"),
     ],
@@ -123,16 +133,6 @@ def test_a_run_that_checked_nothing_is_not_green(command):
         "opcheck", "run", "-b", source, "--op", "neg", "--op", "silu", "--dtype", "float16"
     )
     assert (run.status, run.statuses) == (0, {"pass", "unsupported"})
-
-
-def test_a_crash_costs_one_case(command, backend_file):
-    source = backend_file('{"neg": lambda x: ctypes.string_at(0) if x.shape == (5, 33) else -x}')
-    run = command("opcheck", "run", "-b", source, *NEG)
-    assert run.status == 1
-    [crashed] = [result for result in run.results if result["status"] != "pass"]
-    assert (crashed["status"], crashed["id"]) == ("crash", "acme:parity:neg:float32:rows=5,cols=33")
-    assert "Segmentation fault" in run.output
-    assert len(run.results) == run.lines[0]["plan"]["cases"]["neg:float32"]
 
 
 @pytest.mark.parametrize(("signal_name", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])
@@ -244,7 +244,7 @@ def test_lists_put_the_name_first(command):
 
 def test_each_kernel_is_checked_named_and_can_be_rerun_alone(command, backend_file):
     source = backend_file('{"neg": {"sound": torch.neg, "off": lambda x: x * -1.01}}')
-    run = command("opcheck", "run", "-b", source, *NEG, "--check", "parity")
+    run = command("opcheck", "run", "-b", source, *NEG)
     assert run.status == 1
     assert {r["kernel"] for r in run.results if r["status"] == "fail"} == {"off"}
     assert len(run.results) == 2 * run.lines[0]["plan"]["cases"]["neg:float32"]

@@ -1,17 +1,25 @@
 """The interface that a backend implements."""
 
+import os
+import re
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from os import PathLike
 from typing import Any
 
 from opcheck.call import Call, Outcome, Trouble
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
+from opcheck.toggles import Toggle
 
 Kernel = Callable[..., Any]
 
+HOST = "host"
 _LONGEST_MESSAGE = 2000
+_OUT_OF_MEMORY = re.compile(
+    r"^OutOfMemory|^\w*Error: .*(out of memory|can't allocate memory|bad_alloc)"
+)
 
 
 class Backend(ABC):
@@ -21,12 +29,17 @@ class Backend(ABC):
         with several kernels, a mapping of them by name.
     extensions: whether the kernels take calls beyond PyTorch's signatures.
     known_issues: the path of a known-issues file, relative to the file that defines the class.
+    nondeterministic: the ops whose bits may vary outside deterministic mode, as globs on `op`
+        or on `op/kernel`.
+    toggles: its own environment variables.
     """
 
     name: str
     ops: Mapping[str, Kernel | Mapping[str, Kernel]] = {}
     extensions: bool = False
     known_issues: str | PathLike[str] | None = None
+    nondeterministic: Sequence[str] = ()
+    toggles: Sequence[Toggle] = ()
 
     def missing(self) -> str | None:
         """Why the backend cannot run on this machine and what would help, or None if it can."""
@@ -43,9 +56,21 @@ class Backend(ABC):
         """The arithmetic that the op uses under the flags now in force."""
         return Precision()
 
+    def common_toggles(self) -> Sequence[Toggle]:
+        """The shipped toggles that apply to its device."""
+        return ()
+
+    def switched(self, name: str, value: str) -> AbstractContextManager[object]:
+        """Holds the flags that a toggle stands for. The variable itself is already set."""
+        return nullcontext()
+
+    def toggle_state(self, name: str) -> str | None:
+        """What is now in force of the thing that a toggle controls, or None if that is unknown."""
+        return None
+
     def card(self) -> str:
         """Names the device's memory on this machine. Large cases take turns on each."""
-        return "host"
+        return HOST
 
     def kernels(self, op: str) -> dict[str | None, Kernel]:
         """An op's kernels by name. A lone one has none."""
@@ -57,9 +82,43 @@ class Backend(ABC):
         """Run forward, and backward if the call has upstream gradients."""
 
 
+def answered(backend: Backend, call: Call) -> Outcome:
+    """Executes a call under its setting, and then restores the environment and the flags."""
+    if not call.setting:
+        return backend.execute(call)
+    with ExitStack() as restore:
+        try:
+            for name, value in call.setting.items():
+                if value is not None:
+                    restore.enter_context(_variable(name, value))
+                    restore.enter_context(backend.switched(name, value))
+            states = {name: backend.toggle_state(name) for name in call.setting}
+        except Exception as error:
+            return Outcome(trouble=trouble_from(error, in_backward=False))
+        outcome = backend.execute(call)
+    outcome.switches = {name: str(state) for name, state in states.items() if state is not None}
+    return outcome
+
+
 def trouble_from(error: Exception, in_backward: bool) -> Trouble:
-    return Trouble(
-        "unsupported" if isinstance(error, NotImplementedError) else "exception",
-        f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE],
-        "backward" if in_backward else "forward",
-    )
+    text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
+    stage: Any = "backward" if in_backward else "forward"
+    if isinstance(error, NotImplementedError):
+        return Trouble("unsupported", text, stage)
+    # As a crash, since the process may well be holding on to what it took.
+    if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
+        return Trouble("crash", f"it ran out of memory: {text}", stage)
+    return Trouble("exception", text, stage)
+
+
+@contextmanager
+def _variable(name: str, value: str) -> Iterator[None]:
+    before = os.environ.get(name)
+    os.environ[name] = value
+    try:
+        yield
+    finally:
+        if before is None:
+            os.environ.pop(name, None)
+        else:
+            os.environ[name] = before

@@ -12,6 +12,7 @@ _ANYTHING = [
     Parameter("args", Parameter.VAR_POSITIONAL),
     Parameter("kwargs", Parameter.VAR_KEYWORD),
 ]
+_last: tuple[object, list[Parameter]] = (None, [])
 
 
 def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Arguments) -> Any:
@@ -59,6 +60,15 @@ def _counterpart(index: int, ours: list[Parameter], theirs: list[Parameter]) -> 
 
 
 def _parameters(kernel: Callable[..., Any]) -> list[Parameter]:
+    """Remembered for the last kernel alone, which need not be hashable."""
+    global _last
+    last = _last
+    if last[0] is not kernel:
+        last = _last = kernel, _inspected(kernel)
+    return last[1]
+
+
+def _inspected(kernel: Callable[..., Any]) -> list[Parameter]:
     try:
         # A module's own signature is only (*args, **kwargs).
         return list(inspect.signature(getattr(kernel, "forward", kernel)).parameters.values())

@@ -11,6 +11,7 @@ from pkgutil import resolve_name
 
 from opcheck.backends.base import Backend
 from opcheck.errors import UsageError, require, unknown
+from opcheck.toggles import Toggle
 
 SHIPPED = {
     "torch-cpu": "opcheck.backends.torch.shipped:TorchCpu",
@@ -58,6 +59,12 @@ def load(source: str) -> Backend:
                 f"{source}: ops[{op!r}] must be a function, or a dict of functions by name. "
                 "A name has up to 64 letters, digits, '-', '_' and '.'"
             )
+    for member, kind in (("toggles", Toggle), ("nondeterministic", str)):
+        items = getattr(backend, member)
+        is_list = isinstance(items, list | tuple | set | frozenset)
+        if not (is_list and all(isinstance(item, kind) for item in items)):
+            wanted = "opcheck.Toggle" if kind is Toggle else "ops' names"
+            raise UsageError(f"{source}: `{member}` must be a list of {wanted}")
     return backend
 
 

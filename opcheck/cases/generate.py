@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice
 from typing import Any
@@ -34,7 +34,7 @@ def cases_of(space: Space, op: str, dtype: str, level: str) -> list[Case]:
 
 
 def cases_at(stages: Stages, space: Space, op: str, dtype: str, level: str) -> list[Case]:
-    return [replace(case, op=op) for case in _nameless_cases(stages, space, dtype, level)]
+    return [case.of(op) for case in _nameless_cases(stages, space, dtype, level)]
 
 
 @lru_cache(maxsize=256)

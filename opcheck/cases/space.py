@@ -26,10 +26,10 @@ from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, FILLED, REPEATING, VIEWS, applies
 from opcheck.dtypes import FLOATS
 from opcheck.errors import UsageError, require
-from opcheck.tiling import Large
+from opcheck.tiling import BATCHED, Large, Tiling
 
 MAX_ELEMENTS = 2**22
-_KEYWORDS = ("values", "gradients", "invalid", "identity", "large")
+_KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "ordeal")
 
 # A point maps sizes and options, those keywords and "@argument" to what they are set to.
 Point = dict[str, Any]
@@ -79,6 +79,7 @@ class Space:
     large: the large cases.
     layouts_apart: layouts that kernels commonly die on. Like an option's `apart`, they would hide
         the other pairs of a case, so below `full` each comes alone.
+    samples: how the tensors grow with the batch, if no large case says so.
     """
 
     build: Builder
@@ -89,6 +90,17 @@ class Space:
     bulk: int = 2**16
     large: tuple[Large, ...] = ()
     layouts_apart: tuple[str, ...] = ()
+    samples: Tiling | None = None
+
+    @cached_property
+    def batching(self) -> tuple[Tiling, Point] | None:
+        """The tensors' batch axes, and the options under which samples are independent."""
+        if self.samples:
+            return self.samples, {}
+        large = next((large for large in self.large if large.name == BATCHED), None)
+        if large is None:
+            return None
+        return large.tiling, {k: v for k, v in large.point.items() if k in self.options}
 
     @cached_property
     def usual(self) -> Point:
@@ -116,6 +128,7 @@ class Space:
             may_refuse=len(floats) > 1,
             identity=point.get("identity"),
             large=point.get("large"),
+            ordeal=point.get("ordeal"),
         )
 
     def invalid_cases(self, op: str, dtype: str) -> list[Case]:
@@ -174,7 +187,7 @@ class Space:
             if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
                 raise UsageError(f"{name} must be a whole number from {least} to {most}: {text!r}")
             return int(text)
-        if name in ("invalid", "identity", "gradients"):
+        if name in ("invalid", "identity", "gradients", "ordeal"):
             return text
         if name == "large":
             by_name = {large.name: large for large in self.large}

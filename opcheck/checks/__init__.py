@@ -5,7 +5,17 @@ from dataclasses import dataclass
 
 from opcheck.call import Executor
 from opcheck.case import OFF, ON, SECOND, Case
-from opcheck.checks import gradients, identities, invalid, large, parity, randomness
+from opcheck.checks import (
+    determinism,
+    gradients,
+    identities,
+    invalid,
+    large,
+    memory,
+    parity,
+    randomness,
+    toggles,
+)
 from opcheck.checks.trial import Trial
 from opcheck.reference.definition import Op
 from opcheck.result import Verdict
@@ -42,6 +52,18 @@ CHECKS = {
         randomness.run,
         plain=False,
     ),
+    "determinism": Check(
+        "the same call gives the same bits", determinism.cases, determinism.run, plain=False
+    ),
+    "memory": Check(
+        "a call keeps to its own memory, data and stream", memory.cases, memory.run, plain=False
+    ),
+    "toggles": Check(
+        "environment variables change only what they declare",
+        toggles.cases,
+        toggles.run,
+        plain=False,
+    ),
     "invalid": Check("invalid calls raise", invalid.cases, invalid.run, in_process=False),
     "large": Check(
         "tensors past 2^31 and 2^32 elements are right (level full)",
@@ -59,6 +81,9 @@ def checks_for(case: Case) -> list[str]:
         "invalid": case.invalid,
         "large": case.large,
         "identities": case.identity,
+        "determinism": case.ordeal in determinism.ORDEALS,
+        "memory": case.ordeal and case.ordeal not in determinism.ORDEALS,
+        "toggles": case.setting,
         "second": case.gradients == SECOND,
         "modes": case.gradients not in (ON, OFF, SECOND),
     }

@@ -32,7 +32,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     if small.status in (Status.CRASH, Status.FAIL, Status.UNSUPPORTED):
         return small
     outcome = backend.execute(replace(reference.call, tiling=replace(tiling, counts=counts)))
-    verdict = worst(parity.judged(trial, extreme) for extreme in (outcome, *outcome.further))
+    verdict = worst(parity.judged(trial, extreme) for extreme in outcome.runs)
     if verdict.status is Status.FAIL:
         note = f"the case is right by itself, and wrong among {counts[0]:,} repeats"
         return replace(verdict, note=note)

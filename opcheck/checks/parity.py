@@ -9,7 +9,7 @@ from opcheck.case import DENSE, SECOND, UPSTREAM, Case
 from opcheck.cases.generate import cases_of
 from opcheck.cases.sparsity import densified
 from opcheck.checks.trial import Trial, verdict_on
-from opcheck.dtypes import Array, widened
+from opcheck.dtypes import Array, name_of, widened
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 from opcheck.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
@@ -67,7 +67,7 @@ def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array
         # A gradient may come in any storage, unless the call asks for one.
         if storage != (wanted := sparse.get(name, DENSE if name in names else storage)):
             findings.append(Finding(name, "storage", f"got {storage} storage, wanted {wanted}"))
-        if values.dtype.name != dtype:
+        if name_of(values.dtype) != dtype:
             findings.append(Finding(name, "dtype", f"got {values.dtype.name}, wanted {dtype}"))
         try:
             dense = densified(got) if isinstance(got, Sparse) else widened(got)

@@ -28,7 +28,8 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     undropped = reference.exact(name)
     seed = reference.seed % 2**31
     outcome = backend.execute(replace(reference.call, seeds=(seed, None, seed + 1, seed, None)))
-    drawn = [_kept(run, undropped) for run in (outcome, *outcome.further)]
+    outcome = next((run for run in outcome.runs if run.trouble), outcome)
+    drawn = [_kept(run, undropped) for run in outcome.runs]
     kept = np.array([mask for mask in drawn if mask is not None])
     if drawn[0] is None:
         return parity.judged(trial, outcome)

@@ -1,6 +1,7 @@
 """What all checks and backends share for one case."""
 
 from collections.abc import Iterable
+from copy import copy
 
 from opcheck.call import Trouble
 from opcheck.case import Case
@@ -14,8 +15,14 @@ from opcheck.result import Finding, Status, Verdict
 class Trial:
     def __init__(self, op: Op, case: Case, seed: int, kept: Array | None = None) -> None:
         self.case = case
-        self.evaluation = Evaluation(op, case, seed, kept)
+        self.evaluation = Evaluation(op, case.bare, seed, kept)
         self.judge = Judge(self.evaluation, case.dtype)
+
+    def of(self, case: Case) -> "Trial":
+        """For the same call under other conditions."""
+        trial = copy(self)
+        trial.case = case
+        return trial
 
 
 def verdict_on(trouble: Trouble) -> Verdict:

@@ -10,11 +10,13 @@ from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
 from opcheck.cli.front import run_suites
-from opcheck.cli.listing import LISTS, call_text
+from opcheck.cli.listing import LISTS, call_text, toggles_of
 from opcheck.errors import UsageError, require
 from opcheck.report.summary import BAD_USAGE, CLEAN, WRONG
+from opcheck.runner.config import users_toggles
 from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Plan, parse_id
+from opcheck.runner.ids import parse_id
+from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import launch, subjects_of
 
 app = typer.Typer(
@@ -29,6 +31,18 @@ Names = list[str] | None
 Seed = Annotated[int, Option(metavar="N", help="Seeds the data. The cases stay the same.")]
 Strict = Annotated[bool, Option("--strict", help="`imprecise` results fail too.")]
 Known = Annotated[Names, Option(metavar="FILE", help="A known-issues file. Repeatable.")]
+Toggles = Annotated[
+    Names,
+    Option("--toggle", metavar="NAME=A,B", help="A further toggle and its values. Repeatable."),
+]
+Timeout = Annotated[
+    float | None, Option(metavar="SECONDS", help="The most that one case may take. Default: 120.")
+]
+Sanitize = Annotated[bool, Option("--sanitize", help="Run the backends under compute-sanitizer.")]
+Sanitizer = Annotated[
+    str | None,
+    Option(metavar="TOOL", help="The same with memcheck, racecheck, initcheck or synccheck."),
+]
 _BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: the GPU's, or else torch-cpu."
 
 
@@ -45,6 +59,10 @@ def run(
     seed: Seed = 0,
     strict: Strict = False,
     known: Known = None,
+    toggle: Toggles = None,
+    timeout: Timeout = None,
+    sanitize: Sanitize = False,
+    sanitizer: Sanitizer = None,
     out: Annotated[Path, Option(metavar="DIR", help="For results and the report.")] = Path(
         "reports"
     ),
@@ -59,15 +77,25 @@ def run(
         seed=seed,
         strict=strict,
         known_files=known or (),
+        toggles=users_toggles(toggle or ()),
+        timeout=timeout,
+        sanitizer=sanitizer or sanitize,
     )
-    selection = {"op": op, "dtype": dtype, "check": check, "known": known}
+    selection = {"op": op, "dtype": dtype, "check": check, "known": known, "toggle": toggle}
     raise typer.Exit(run_suites(plan, selection, workers, out))
 
 
 @app.command("list")
-def list_names(what: Annotated[str, Argument(metavar="ops|backends|checks")]) -> None:
+def list_names(
+    what: Annotated[str, Argument(metavar="ops|backends|checks|toggles")],
+    backend: Annotated[
+        Names, Option("--backend", "-b", metavar="NAME", help="For toggles: only this backend's.")
+    ] = None,
+) -> None:
     """Print what there is, one per line, name first."""
-    rows = LISTS[require("list", what, LISTS)]()
+    if backend and what != "toggles":
+        raise UsageError("-b goes with `list toggles` only")
+    rows = toggles_of(backend) if backend else LISTS[require("list", what, LISTS)]()
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
     for row in rows:
         print("  ".join(map(str.ljust, row, widths)).rstrip())
@@ -84,6 +112,10 @@ def repro(
     seed: Seed = 0,
     strict: Strict = False,
     known: Known = None,
+    toggle: Toggles = None,
+    timeout: Timeout = None,
+    sanitize: Sanitize = False,
+    sanitizer: Sanitizer = None,
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
     name, kernel, check, case = parse_id(result_id)
@@ -91,14 +123,22 @@ def repro(
         validate(backend or name)
     except UsageError as error:
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
-    plan = Plan.of(backends=[backend or name], seed=seed, known_files=known or ())
+    plan = Plan.of(
+        backends=[backend or name],
+        seed=seed,
+        known_files=known or (),
+        toggles=users_toggles(toggle or ()),
+        timeout=timeout,
+        sanitizer=sanitizer or sanitize,
+    )
     with ExitStack() as cleanup:
         [subject] = subjects_of(launch(plan, cleanup, echo=True), plan)
         # With another backend than the id's, the id's kernel means nothing.
         if kernel and subject.description.name == name:
             subject = subject.with_only(case.op, kernel)
-        print(call_text(case, seed), flush=True)
-        results = list(run_cases([(check, case)], [subject], seed, diagnose_known=True))
+        subject = subject.knowing(case.setting)
+        print(call_text(case.bare, seed), flush=True)
+        results = list(run_cases([(check, case)], [subject], plan, diagnose_known=True))
     for result in results:
         print(result.message)
         if result.budget_used is not None:

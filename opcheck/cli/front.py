@@ -1,6 +1,7 @@
 """`opcheck run`: pytest on the shipped suites, behind a progress bar and a closing summary."""
 
 import os
+import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, redirect_stdout
@@ -32,10 +33,14 @@ def run_suites(
 ) -> int:
     """`selection` holds the options that gave the plan, for the workers to give the same."""
     count, session = _worker_count(workers, len(plan.items)), Session(plan, folder)
+    # A cancelled CI job, like Ctrl-C, ends the run in good order.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         # The backends load while the workers start.
-        options = {**selection, "backend": [process.source for process in session.processes]}
+        options = {**selection, "backend": [pool.usual.source for pool in session.pools]}
         options |= {"level": [plan.level], "seed": [str(plan.seed)]}
+        options |= {"timeout": [repr(plan.timeout)]} if plan.timeout else {}
+        options |= {"sanitizer": [plan.sanitizer]} if plan.sanitizer else {}
         arguments = [
             f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()
         ]

@@ -1,17 +1,19 @@
-"""Ops, backends, checks and calls as lines of text."""
+"""Ops, backends, checks, toggles and calls as lines of text."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 
-from opcheck.backends.discovery import installed
+from opcheck.backends.discovery import installed, validate
 from opcheck.call import Buffer
 from opcheck.case import Case, substituted
 from opcheck.cases.data import input_buffers
 from opcheck.checks import CHECKS
 from opcheck.errors import UsageError
 from opcheck.reference.ops import OPS
+from opcheck.runner.config import users_toggles
 from opcheck.runner.process import BackendProcess
+from opcheck.toggles import SHIPPED_TOGGLES, by_name
 
 Rows = list[tuple[str, ...]]
 
@@ -36,7 +38,30 @@ def _checks() -> Rows:
     return [(name, check.summary) for name, check in CHECKS.items()]
 
 
-LISTS: dict[str, Callable[[], Rows]] = {"ops": _ops, "backends": _backends, "checks": _checks}
+def toggles_of(backends: Sequence[str] = ()) -> Rows:
+    """The backends', or by default all that are shipped, and then the user's own."""
+    toggles = [] if backends else list(SHIPPED_TOGGLES.values())
+    for source in backends:
+        validate(source)
+        with closing(BackendProcess(source)) as process:
+            toggles += process.description.toggles.values()
+    return [
+        (
+            toggle.name,
+            ",".join(map(str, toggle.values)),
+            f"may change {toggle.may_change}",
+            "in a fresh process" if toggle.fresh else "",
+        )
+        for toggle in by_name([*toggles, *users_toggles(())]).values()
+    ]
+
+
+LISTS: dict[str, Callable[[], Rows]] = {
+    "ops": _ops,
+    "backends": _backends,
+    "checks": _checks,
+    "toggles": toggles_of,
+}
 
 
 @dataclass

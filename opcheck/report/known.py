@@ -2,7 +2,6 @@
 
 import math
 import re
-import tomllib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
@@ -16,9 +15,9 @@ from opcheck.case import LEVELS
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
 from opcheck.result import SYMPTOMS, Finding, Result
+from opcheck.userfiles import read_toml
 
 FORMAT = 1
-MAX_BYTES = 2**20
 _LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends", "kernels", "checks")
 _TEXTS = ("name", "reason", "level", "script", "device")
 _REQUIRED = ("name", "ops", "symptoms", "reason")
@@ -125,14 +124,8 @@ def load(
 
 
 def _document(path: Path) -> dict[str, Any]:
+    document = read_toml(path, "known issues")
     try:
-        with path.open("rb") as file:
-            data = file.read(MAX_BYTES + 1)
-        if len(data) > MAX_BYTES:
-            raise UsageError(f"it is over the limit of {MAX_BYTES:,} bytes. Split it, or use globs")
-        is_utf16 = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-        text = data.decode("utf-16" if is_utf16 else "utf-8-sig")
-        document = tomllib.loads(re.sub("\r\n?", "\n", text))
         version = document.get("format")
         if type(version) is not int or version < 1:
             raise UsageError(f"its first line must be: format = {FORMAT}")
@@ -143,13 +136,7 @@ def _document(path: Path) -> dict[str, Any]:
         entries = document.get("issue", [])
         if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
             raise UsageError("start each entry with [[issue]], in double brackets")
-    except OSError as error:
-        raise UsageError(f"cannot read known issues from {path}: {error.strerror}") from None
-    except UnicodeDecodeError as error:
-        raise UsageError(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8") from None
-    except RecursionError:
-        raise UsageError(f"{path}: nested too deeply. A value is at most a list of texts") from None
-    except ValueError as error:
+    except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
     return document
 

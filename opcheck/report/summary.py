@@ -7,6 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from opcheck.report.known import KnownIssue
+from opcheck.report.observations import observations
 from opcheck.result import Result, checked_something
 
 CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
@@ -52,7 +53,7 @@ def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
 def planned(plan: Mapping[str, Any]) -> dict[tuple[str, str, str | None, str], int]:
     """From a header's plan, the number of results for each op, backend, kernel and dtype."""
     return {
-        (op, backend, kernel, dtype): count
+        (op, backend, kernel, dtype): count + plan.get("toggled", {}).get(backend, {}).get(item, 0)
         for item, count in plan["cases"].items()
         for op, dtype in [item.split(":")]
         for backend in plan["backends"]
@@ -79,6 +80,10 @@ class Summary:
     def by_backend(self) -> dict[str, list[Result]]:
         names = self.header["plan"]["backends"]
         return {name: [r for r in self.results if r.backend == name] for name in names}
+
+    @cached_property
+    def observations(self) -> dict[str, list[str]]:
+        return {name: observations(own) for name, own in self.by_backend.items()}
 
     @cached_property
     def planned(self) -> int:
@@ -114,7 +119,9 @@ class Summary:
         return f"OK: {self.planned:,} cases, and no new failure"
 
     def closing_lines(self) -> list[str]:
-        lines = [f"{name}: {counts_text(own)}" for name, own in self.by_backend.items()]
+        lines = []
+        for name, own in self.by_backend.items():
+            lines += [f"{name}: {counts_text(own)}", *(f"  {t}" for t in self.observations[name])]
         known = Counter(name for result in self.results for name in (result.known or "").split())
         lines += [f"  known: {name} ({count:,})" for name, count in sorted(known.items())]
         return lines + [f"  note: {stale_text(issue)}" for issue in self.stale if issue.shipped]

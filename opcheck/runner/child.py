@@ -4,19 +4,30 @@ The calls are answered by a fork, so that replacing a dead one costs no imports.
 """
 
 import faulthandler
+import gc
 import os
 import signal
+import sys
 import traceback
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import recv_handle
 from pathlib import Path
 from pkgutil import resolve_name
+from time import monotonic
 
-from opcheck.backends.base import Backend
+from opcheck.backends.base import Backend, answered
 from opcheck.backends.discovery import SHIPPED, known_issues_file, load
 from opcheck.errors import UsageError
+from opcheck.toggles import Toggle, by_name
+
+_PROGRAM = "import sys; from opcheck.runner import child; child.{}(*sys.argv[1:])"
+
+
+def command(function: str, *arguments: object) -> list[str]:
+    return [sys.executable, "-P", "-c", _PROGRAM.format(function), *map(str, arguments)]
 
 
 @dataclass(frozen=True)
@@ -28,10 +39,16 @@ class Description:
     environment: dict[str, str]
     known_issues: Path | None
     card: str
+    toggles: dict[str, Toggle]
+    nondeterministic: tuple[str, ...]
 
     def kernels(self, op: str) -> tuple[str | None, ...]:
         """What a case of the op is run on. An op that is not listed still gets its result."""
         return self.ops.get(op) or (None,)
+
+    def may_vary(self, op: str, kernel: str | None) -> bool:
+        names = [op, f"{op}/{kernel}"] if kernel else [op]
+        return any(fnmatchcase(name, glob) for name in names for glob in self.nondeterministic)
 
     @property
     def facts(self) -> str:
@@ -48,44 +65,77 @@ def describe(backend: Backend) -> Description:
         environment,
         known_issues_file(backend),
         backend.card(),
+        by_name([*backend.common_toggles(), *backend.toggles]),
+        tuple(backend.nondeterministic),
     )
 
 
-def serve(connection: Connection, source: str, timeout: float) -> None:
-    try:
-        backend = load(source)
-        if reason := backend.missing():
-            raise UsageError(f"the backend {source} cannot run here: {reason}")
-        backend.setup()
-        connection.send(describe(backend))
-    except UsageError as error:
-        return connection.send(str(error))
-    except Exception:
-        return connection.send(f"the backend {source} failed to load:\n{traceback.format_exc(-2)}")
-    while True:
-        call = connection.recv()
-        # Unlike a signal handler, this ends a hang inside C, even if the parent is gone.
-        faulthandler.dump_traceback_later(timeout, exit=True)
-        outcome = backend.execute(call)
-        faulthandler.cancel_dump_traceback_later()
-        connection.send(outcome)
+def serve(descriptor: int | str, source: str) -> None:
+    faulthandler.enable()
+    # If the machine runs out of memory, the system should end this process and not the run.
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+    with (
+        Connection(int(descriptor)) as connection,
+        ExitStack() as inherited,
+        suppress(EOFError, ConnectionError),
+    ):
+        try:
+            backend = _set_up(source, inherited)
+            connection.send(describe(backend))
+        except UsageError as error:
+            return connection.send(str(error))
+        except Exception:
+            return connection.send(
+                f"the backend {source} failed to load:\n{traceback.format_exc(-2)}"
+            )
+        gc.freeze()  # or each collection walks all of the backend's libraries
+        # It prints the stack and dies of the signal, even inside C and if the parent is gone.
+        signal.signal(signal.SIGALRM, signal.SIG_DFL)
+        faulthandler.register(signal.SIGALRM, chain=True)
+        while True:
+            call, timeout = connection.recv()
+            signal.setitimer(signal.ITIMER_REAL, timeout)
+            began = monotonic()
+            outcome = answered(backend, call)
+            outcome.seconds = monotonic() - began
+            signal.setitimer(signal.ITIMER_REAL, 0)
+            connection.send(outcome)
 
 
-def main(descriptor: str, source: str, timeout: str) -> None:
-    """For each connection that it is sent, forks, and reports the fork's id and then its status."""
+def _set_up(source: str, inherited: ExitStack) -> Backend:
+    backend = load(source)
+    if reason := backend.missing():
+        raise UsageError(f"the backend {source} cannot run here: {reason}")
+    backend.setup()
+    for toggle in (*backend.common_toggles(), *backend.toggles):
+        if value := os.environ.get(toggle.name):
+            inherited.enter_context(backend.switched(toggle.name, value))
+    return backend
+
+
+def main(descriptor: str, source: str, *wrapper: str) -> None:
+    """For each connection that it is sent, forks, and reports the fork's id and then its status.
+
+    wrapper: the command of a tool that each fork is to run under.
+    """
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     faulthandler.enable()
     # Only these are known to touch no GPU on import, which a fork could then not use.
-    if source in SHIPPED:
+    if source in SHIPPED and not wrapper:
         with suppress(Exception):  # the fork will say why
             resolve_name(SHIPPED[source])
     control = Connection(int(descriptor))
     with suppress(EOFError, ConnectionError):
         while True:
-            with Connection(recv_handle(control)) as connection:
-                if not (fork := os.fork()):
-                    control.close()
-                    return serve(connection, source, float(timeout))
+            connection = recv_handle(control)
+            if not (fork := os.fork()):
+                control.close()
+                if wrapper:
+                    os.set_inheritable(connection, True)
+                    os.execv(wrapper[0], [*wrapper, *command("serve", connection, source)])
+                return serve(connection, source)
+            os.close(connection)
             control.send(fork)
             control.send(os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
     os._exit(0)

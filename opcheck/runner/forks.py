@@ -4,34 +4,46 @@ import os
 import signal
 import subprocess
 import sys
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from multiprocessing import Pipe
 from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import IO
 
+from opcheck.runner.child import command
+
 # CPU rounding errors depend on the number of threads, so it is the same on every machine.
 THREADS = 2
 START_TIMEOUT = 600.0
 _KILL_TIMEOUT = 10.0
-_PROGRAM = "import sys; from opcheck.runner.child import main; main(*sys.argv[1:])"
 
 
 class Forks:
-    def __init__(self, source: str, timeout: float, log: IO[bytes] | None) -> None:
+    """variables: set for it alone. wrapper: the command of a tool to run it under."""
+
+    def __init__(
+        self,
+        source: str,
+        variables: Mapping[str, str],
+        wrapper: Sequence[str],
+        log: IO[bytes] | None,
+    ) -> None:
         self._control, theirs = Pipe()
         self._fork: int | None = None
+        threads = variables.get("OMP_NUM_THREADS", str(THREADS))
         environment = os.environ | {
-            "OMP_NUM_THREADS": str(THREADS),
-            "MKL_NUM_THREADS": str(THREADS),
+            "OMP_NUM_THREADS": threads,
+            "MKL_NUM_THREADS": threads,
             "MKL_DYNAMIC": "FALSE",
             "OMP_WAIT_POLICY": "PASSIVE",  # a spinning child would starve the reference
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),
             "PYTHONUNBUFFERED": "1",
+            **variables,
         }
         with theirs:
             self._process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno()), source, str(timeout)],
+                command("main", theirs.fileno(), source, *wrapper),
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,

@@ -7,16 +7,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
-from opcheck.case import LEVELS, Case, label
-from opcheck.cases.further import mode_applies
-from opcheck.checks import CHECKS, checks_for
+from opcheck.case import LEVELS, Case
+from opcheck.checks import CHECKS
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
-from opcheck.identities import IDENTITIES
 from opcheck.reference.ops import OPS
 from opcheck.report import known
+from opcheck.runner.process import TIMEOUT
+from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
+from opcheck.toggles import Toggle, by_name
 
-_MANY_WORKERS = 4
+MAX_TIMEOUT = 24 * 60 * 60
 
 
 class Item(NamedTuple):
@@ -26,23 +27,14 @@ class Item(NamedTuple):
     dtype: str
 
 
-class Share(NamedTuple):
-    """One pytest item: an item's cases, or every `parts`-th of them."""
-
-    item: Item
-    part: int = 0
-    parts: int = 1
-
-    def __str__(self) -> str:
-        return "-".join([*self.item, *[f"{self.part + 1}of{self.parts}"] * (self.parts > 1)])
-
-
 def catalogue() -> list[Item]:
     return [Item(name, dtype) for name, op in OPS.items() for dtype in op.spec.dtypes]
 
 
 @dataclass(frozen=True)
 class Plan:
+    """toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under."""
+
     backends: tuple[str, ...]
     items: tuple[Item, ...]
     checks: tuple[str, ...]
@@ -50,6 +42,9 @@ class Plan:
     seed: int
     strict: bool
     known_issues: tuple[known.KnownIssue, ...]
+    toggles: tuple[Toggle, ...]
+    timeout: float | None
+    sanitizer: str | None
 
     @classmethod
     def of(
@@ -63,6 +58,9 @@ class Plan:
         seed: int = 0,
         strict: bool = False,
         known_files: Iterable[str | Path] = (),
+        toggles: Iterable[Toggle] = (),
+        timeout: float | None = None,
+        sanitizer: str | bool = False,
     ) -> "Plan":
         """An empty list selects everything, and for backends the default ones."""
         for source in backends:
@@ -72,6 +70,9 @@ class Plan:
                 require(kind, name, valid)
         if type(seed) is not int or seed < 0:
             raise UsageError(f"the seed must be a whole number from 0 up, not {seed!r}")
+        if timeout is not None and not 0 < timeout <= MAX_TIMEOUT:
+            raise UsageError(f"the timeout must be over 0 and at most {MAX_TIMEOUT:,} seconds")
+        tool = TOOLS[0] if sanitizer is True else sanitizer
         chosen = tuple(name for name in CHECKS if not checks or name in checks)
         return cls(
             backends=tuple(dict.fromkeys(backends)),
@@ -83,35 +84,28 @@ class Plan:
             known_issues=tuple(
                 i for path in known_files for i in known.load(Path(path), OPS, CHECKS)
             ),
+            toggles=tuple(by_name(toggles).values()),
+            timeout=timeout,
+            sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
         )
 
-    def dealt(self, workers: int) -> list[Share]:
-        """The work in runs of equal length and cost, each with its costliest first.
+    @property
+    def seconds_a_case(self) -> float:
+        return self.timeout or TIMEOUT * (SLOWDOWN if self.sanitizer else 1)
 
-        xdist gives each worker one such run, and lets idle workers take from the ends of others.
-        """
-
-        def cost(share: Share) -> tuple[int, int]:
-            op = OPS[share.item.op]
-            return op.parts, 2 * len(op.space.sizes) + len(op.space.options)
-
-        splits = workers >= _MANY_WORKERS and self.level != "quick"
-        shares = [
-            Share(item, part, parts)
-            for item in self.items
-            for parts in [OPS[item.op].parts if splits else 1]
-            for part in range(parts)
-        ]
-        ordered = sorted(shares, key=cost, reverse=True) if workers > 1 else shares
-        return [share for hand in range(workers) for share in ordered[hand::workers]]
-
-    def cases(self, item: Item) -> list[tuple[str, Case]]:
-        """Each case, with the name of its check."""
-        return [
+    def cases(self, item: Item, checks: Sequence[str]) -> list[tuple[str, Case]]:
+        """Those that all backends share, each with the name of its check."""
+        cases = [
             (check, case)
-            for check in self.checks
+            for check in checks
+            if check in self.checks and check != "toggles"
             for case in CHECKS[check].cases(OPS[item.op], item.dtype, self.level)
         ]
+        # A kernel is never called in a dtype that the user left out, and below full in one other.
+        others = (case.other_dtype for _, case in cases if case.other_dtype)
+        chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
+        wanted = (None, *chosen[: None if self.level == "full" else 1])
+        return [(check, case) for check, case in cases if case.other_dtype in wanted]
 
 
 def _items(
@@ -147,41 +141,3 @@ def _items(
                 f"no selected op has cases in {dtype}. `opcheck list ops` shows dtypes"
             )
     return tuple(item for item in catalogue() if item in chosen)
-
-
-class Named(NamedTuple):
-    """What a result's id names."""
-
-    backend: str
-    kernel: str | None
-    check: str
-    case: Case
-
-
-def parse_id(result_id: str) -> Named:
-    parts = result_id.strip().split(":")
-    if len(parts) != 5:
-        raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
-    subject, check, name, dtype, words = parts
-    require("check", check, CHECKS)
-    op = OPS[require("op", name, OPS)]
-    space = op.probes if check == "random" else op.space
-    if space is None:
-        raise UsageError(f"{name} is not random. Use the check parity")
-    case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
-    if checks_for(case) != ([] if check in ("parity", "random") else [check]):
-        raise UsageError(
-            f"these settings do not go with the check {check}. The checks modes and second need "
-            "gradients=MODE, identities needs identity=NAME, invalid needs invalid=NAME, and large "
-            "needs large=NAME, and no other check takes those"
-        )
-    if not mode_applies(case) or (check == "second" and op.lenses):
-        raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
-    if case.identity:
-        own = {key: identity for key, identity in IDENTITIES.items() if name in identity.ops}
-        held = own[require("identity", case.identity, own)].held
-        if any(case.params[option] != value for option, value in held.items()):
-            needed = ",".join(f"{option}={label(value)}" for option, value in held.items())
-            raise UsageError(f"identity={case.identity} needs {needed}")
-    backend, _, kernel = subject.partition("/")
-    return Named(backend, kernel or None, check, case)

@@ -9,13 +9,16 @@ from functools import cache, partial
 from typing import Any
 
 from opcheck.call import Call, Outcome, Trouble
+from opcheck.case import Setting
 from opcheck.errors import UsageError
+from opcheck.runner import sanitizer
 from opcheck.runner.child import Description
 from opcheck.runner.forks import START_TIMEOUT, Forks
 
 TIMEOUT = 120.0
 _GRACE = 10.0
 _EXCERPT = 1000
+_MOST_READ = 2**20
 
 
 class _Died(Exception):
@@ -23,27 +26,39 @@ class _Died(Exception):
 
 
 class BackendProcess:
-    """Starts at once and loads in the background. With `echo`, what kernels print is shown."""
+    """Starts at once and loads in the background.
 
-    def __init__(self, source: str, timeout: float = TIMEOUT, echo: bool = False) -> None:
-        self.source, self._timeout = source, timeout
-        self._description: Description | None = None
+    echo: what kernels print is shown. tool: that of the sanitizer to run under.
+    """
+
+    def __init__(
+        self, source: str, setting: Setting = (), echo: bool = False, tool: str | None = None
+    ) -> None:
+        self.source, self._tool = source, tool
+        self._first_greeting: Description | str | None = None
         self._last: Callable[[], object] = lambda: None
+        wrapper = sanitizer.command(tool) if tool else []
+        variables = (sanitizer.ENVIRONMENT if tool else {}) | dict(setting)
         # Appending, since the child shares the file's position.
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
-        self._start = partial(Forks, source, timeout, None if echo else self._log)
+        log = None if echo and not tool else self._log
+        self._start = partial(Forks, source, variables, wrapper, log)
         self._forks = self._start()
         self._connection = self._forks.ask_for_one()
 
     @property
     def description(self) -> Description:
         """Raises UsageError if the backend cannot run here."""
-        if self._description is None:
+        if self._first_greeting is None:
             try:
-                self._description = self._greeting(logged=0)
+                self._first_greeting = self._greeting(logged=0)
             except _Died as death:
-                raise UsageError(f"the backend {self.source} failed to load: {death}") from None
-        return self._description
+                self._first_greeting = f"the backend {self.source} failed to load: {death}"
+            except UsageError as error:
+                self._first_greeting = str(error)
+        if isinstance(self._first_greeting, str):
+            raise UsageError(self._first_greeting)
+        return self._first_greeting
 
     def is_usable(self) -> bool:
         try:
@@ -51,24 +66,23 @@ class BackendProcess:
         except UsageError:
             return False
 
-    def execute(self, call: Call) -> Outcome:
-        return self.begin(call)()
+    def execute(self, call: Call, timeout: float = TIMEOUT) -> Outcome:
+        return self.begin(call, timeout)()
 
-    def begin(self, call: Call) -> Callable[[], Outcome]:
+    def begin(self, call: Call, timeout: float = TIMEOUT) -> Callable[[], Outcome]:
         """Hands over a call once the last is answered. What it returns waits for the outcome."""
-        _ = self.description
         self._last()
-        logged = os.fstat(self._log.fileno()).st_size
-        if self._connection.closed:
-            self._forks = self._start() if self._forks.is_closed else self._forks
-            self._connection = self._forks.ask_for_one()
-            try:
+        try:
+            _ = self.description
+            if self._connection.closed:
+                self._forks = self._start() if self._forks.is_closed else self._forks
+                logged, self._connection = self._logged(), self._forks.ask_for_one()
                 self._greeting(logged)
-            except (_Died, UsageError) as death:
-                return partial(Outcome, trouble=Trouble("crash", str(death)))
+        except (_Died, UsageError) as death:
+            return partial(Outcome, trouble=Trouble("crash", str(death)))
+        self._last = answer = cache(partial(self._outcome, timeout, self._logged()))
         with suppress(ConnectionError):  # receiving will tell why
-            self._connection.send(call)
-        self._last = answer = cache(partial(self._outcome, logged))
+            self._connection.send((call, timeout))
         return answer
 
     def close(self) -> None:
@@ -76,18 +90,28 @@ class BackendProcess:
         self._connection.close()
         self._log.close()
 
-    def _outcome(self, logged: int) -> Outcome:
+    def _outcome(self, timeout: float, logged: int) -> Outcome:
         try:
-            outcome: Outcome = self._receive(self._timeout + _GRACE, logged)
+            outcome: Outcome = self._receive(timeout + _GRACE, logged)
         except _Died as death:
-            return Outcome(trouble=Trouble("crash", str(death)))
-        if outcome.trouble and outcome.trouble.kind == "crash":
+            outcome = Outcome(trouble=Trouble("crash", str(death)))
+        if self._tool:
+            outcome.alarms = sanitizer.alarms_in(self._output(logged))
+        if outcome.trouble and outcome.trouble.kind == "crash" and not self._connection.closed:
             self._end(grace=0)
         return outcome
+
+    def _logged(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def _output(self, start: int) -> str:
+        return os.pread(self._log.fileno(), _MOST_READ, start).decode(errors="replace")
 
     def _greeting(self, logged: int) -> Description:
         timeout = START_TIMEOUT if self._forks.await_it() else 0
         greeting: Description | str = self._receive(timeout, logged)
+        if self._tool and (alarms := sanitizer.alarms_in(self._output(logged))):
+            greeting = f"the sanitizer cannot watch the backend {self.source}:\n{alarms}"
         if isinstance(greeting, str):
             self._end(grace=0)
             raise UsageError(greeting)
@@ -108,10 +132,12 @@ class BackendProcess:
         code = self._end(_GRACE)
         if code is None:
             return "the process stopped answering"
-        self._log.seek(logged)
-        output = self._log.read(2**20).decode(errors="replace").partition("\nExtension modules:")[0]
-        if "Timeout (" in output:
-            cause = f"the call hung for {self._timeout:g} s"
+        start = max(logged, self._logged() - _MOST_READ)
+        output = self._output(start).partition("\nExtension modules:")[0]
+        if code == -signal.SIGALRM:
+            cause = "it hung, or needs a longer --timeout"
+        elif code == -signal.SIGKILL:
+            cause = "the process was killed, as happens when the machine runs out of memory"
         elif code < 0:
             cause = f"the process died: {signal.strsignal(-code)}"
         else:

@@ -1,7 +1,8 @@
 """Keeps the account of one run: what was planned, what was reported, and the files for both."""
 
+import os
 import platform
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from importlib.metadata import PackageNotFoundError, version
@@ -13,17 +14,36 @@ from opcheck.report.known import stale
 from opcheck.report.results import ResultsFile
 from opcheck.report.summary import Summary, planned
 from opcheck.result import Result
-from opcheck.runner.plan import Plan, catalogue
+from opcheck.runner.plan import Item, Plan, catalogue
+from opcheck.runner.shares import shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject
+from opcheck.toggles import SHIPPED_TOGGLES
+
+# No toggles, but they too change which kernels run, or where.
+_OTHER_VARIABLES = """
+    CUDA_VISIBLE_DEVICES CUDA_MODULE_LOADING CUBLAS_EMULATION_STRATEGY CUBLASLT_WORKSPACE_SIZE
+    PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_NO_CUDA_MEMORY_CACHING PYTHONHASHSEED
+    TORCH_ALLOW_TF32_CUBLAS_OVERRIDE TORCH_BLAS_PREFER_CUBLASLT TORCH_CUDNN_V8_API_DISABLED
+    DNNL_MAX_CPU_ISA ONEDNN_DEFAULT_FPMATH_MODE MKL_CBWR MKL_ENABLE_INSTRUCTIONS TRITON_F32_DEFAULT
+""".split()  # noqa: SIM905
 
 
 class Record:
-    def __init__(self, plan: Plan, subjects: Sequence[Subject], folder: Path) -> None:
+    def __init__(
+        self,
+        plan: Plan,
+        subjects: Sequence[Subject],
+        items: Sequence[Item],
+        processes: set[int],
+        folder: Path,
+    ) -> None:
+        """items, processes: those of the plan that pytest selected."""
+        self._items, self._processes = items, processes
         self._plan, self._subjects, self.folder = plan, subjects, folder
         self.results: list[Result] = []
         self.errors: list[str] = []
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
-        self._counts: dict[str, int] = {}
+        self._counts: dict[str, list[int]] = {}
         self._file = ResultsFile(folder, lambda: self._header)
 
     @cached_property
@@ -57,9 +77,10 @@ class Record:
     def _header(self) -> dict[str, Any]:
         """Counting the cases takes seconds, so it waits until the workers are busy."""
         plan, backends = self._plan, [subject.description for subject in self._subjects]
-        for item in plan.items[len(self._counts) :]:  # it may have been interrupted
-            self._counts[f"{item.op}:{item.dtype}"] = len(plan.cases(item))
-        ops = dict.fromkeys(item.op for item in plan.items)
+        items = self._items
+        for item in items[len(self._counts) :]:  # it may have been interrupted
+            self._counts[":".join(item)] = self._counted(item)
+        ops = dict.fromkeys(item.op for item in items)
         return {
             "started": self._started,
             "plan": {
@@ -68,7 +89,14 @@ class Record:
                 "level": plan.level,
                 "seed": plan.seed,
                 "strict": plan.strict,
-                "cases": self._counts,
+                "sanitizer": plan.sanitizer,
+                "cases": {item: counts[0] for item, counts in self._counts.items()},
+                "toggled": {
+                    backend.name: {item: counts[index] for item, counts in self._counts.items()}
+                    for index, backend in enumerate(backends, start=1)
+                },
+                "toggles": {b.name: [vars(t) for t in b.toggles.values()] for b in backends},
+                "nondeterministic": {b.name: b.nondeterministic for b in backends},
                 "kernels": {
                     b.name: {op: b.kernels(op) for op in ops if any(b.kernels(op))}
                     for b in backends
@@ -79,14 +107,30 @@ class Record:
                 "python": platform.python_version(),
                 "platform": f"{platform.system()} {platform.machine()}",
                 "backends": {backend.name: backend.environment for backend in backends},
+                "inherited": _inherited(name for backend in backends for name in backend.toggles),
             },
             "known": {
                 issue.name: issue.reason
                 for subject in self._subjects
                 for issue in subject.known_issues
-                if any(issue.concerns(*item) for item in plan.items)
+                if any(issue.concerns(*item) for item in items)
             },
         }
+
+    def _counted(self, item: Item) -> list[int]:
+        """The cases that all backends share, and then each one's own."""
+        plan, processes = self._plan, self._processes
+        counts = [sum(len(shared_cases(plan, item, process)) for process in processes)]
+        return counts + [
+            sum(len(toggled_cases(plan, item, process, subject)) for process in processes)
+            for subject in self._subjects
+        ]
+
+
+def _inherited(toggles: Iterable[str]) -> dict[str, str]:
+    """Only by name, since results are passed around and an environment holds secrets."""
+    names = {*toggles, *SHIPPED_TOGGLES, *_OTHER_VARIABLES}
+    return {name: os.environ[name] for name in sorted(names) if name in os.environ}
 
 
 def _version(package: str) -> str:

@@ -1,21 +1,24 @@
 """opcheck's state in one pytest process. The plugin imports this only once a suite is in play."""
 
 import json
-from collections.abc import Callable, Sequence
-from contextlib import ExitStack
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
+from time import monotonic
 
 from opcheck.errors import UsageError
 from opcheck.report.results import PAGE_FILE
 from opcheck.report.summary import Summary, counts_text, examples
-from opcheck.result import Result, checked_something
+from opcheck.result import Result, Status, checked_something
 from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Plan, Share
-from opcheck.runner.process import BackendProcess
+from opcheck.runner.plan import Plan
+from opcheck.runner.pool import Pool
 from opcheck.runner.record import Record
+from opcheck.runner.shares import Share, dealt, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject, launch, subjects_of
+
+_SEND_EVERY_SECONDS = 0.5
 
 
 class Session:
@@ -23,6 +26,7 @@ class Session:
 
     def __init__(self, plan: Plan, folder: Path) -> None:
         self.plan, self.folder = plan, folder
+        self.selected = list(plan.items)
         self.record: Record | None = None
         self.summary: Summary | None = None
         self.refusal: UsageError | None = None
@@ -30,32 +34,55 @@ class Session:
         self._cleanup = ExitStack()
 
     @cached_property
-    def processes(self) -> list[BackendProcess]:
-        """Asking for them starts them loading."""
+    def pools(self) -> list[Pool]:
+        """Asking for them starts the backends loading."""
         return launch(self.plan, self._cleanup)
 
     @cached_property
     def subjects(self) -> list[Subject]:
-        return subjects_of(self.processes, self.plan)
+        return subjects_of(self.pools, self.plan)
+
+    def shares(self, workers: int) -> list[Share]:
+        subjects = []
+        with suppress(UsageError):  # `begin` refuses the run, where that can be said just once
+            _ = self.pools
+            subjects = self.subjects if "toggles" in self.plan.checks else []
+        return dealt(self.plan, subjects, workers)
+
+    def results_of(self, share: Share) -> Iterator[Result]:
+        try:
+            for item in [share.item] if share.item else self.selected:
+                cases = shared_cases(self.plan, item, share.process)
+                yield from run_cases(share.own(cases), self.subjects, self.plan)
+                for subject in self.subjects:
+                    cases = toggled_cases(self.plan, item, share.process, subject)
+                    yield from run_cases(share.own(cases), [subject], self.plan)
+        finally:
+            for pool in self.pools:
+                pool.close_others()
+
+    def select(self, items: Iterable[tuple[str, str]]) -> None:
+        """Narrows the plan's items to those that pytest selected, if it selected any."""
+        self.selected = list(filter(set(items).__contains__, self.plan.items)) or self.selected
 
     @property
     def page(self) -> Path:
         return self.folder / PAGE_FILE
 
-    def begin(self, items: Sequence[tuple[str, str]]) -> Record:
+    def begin(self, processes: set[int]) -> Record:
         if self.record is None:
-            plan = replace(self.plan, items=tuple(filter(set(items).__contains__, self.plan.items)))
-            self.record = Record(plan, self.subjects, self.folder)
+            self.record = Record(self.plan, self.subjects, self.selected, processes, self.folder)
         return self.record
 
-    def receive(self, payload: str | None, error: str | None) -> None:
-        """Take an item's results, or the error that kept it from giving any."""
+    def receive(self, payload: str) -> None:
         assert self.record is not None
-        if payload is not None:
-            self.record.add([Result.from_json(fields) for fields in json.loads(payload)])
-        elif error is not None:
-            self.record.errors.append(error)
+        self.record.add([Result.from_json(fields) for fields in json.loads(payload)])
         self.on_progress(self.record)
+
+    def receive_error(self, error: str) -> None:
+        """What kept an item from giving all of its results."""
+        assert self.record is not None
+        self.record.errors.append(error)
 
     def stop_backends(self) -> None:
         self._cleanup.close()
@@ -68,29 +95,38 @@ class Session:
 
 
 class ItemRun:
-    """What a suite's test gets: one op and dtype, to be run on every backend."""
+    """What a suite's test gets: one share, to be run on every backend."""
 
-    def __init__(self, session: Session, share: Share) -> None:
-        self._session, self._share = session, share
-        self._results: list[Result] | None = None
+    def __init__(self, session: Session, share: Share, send: Callable[[str], object]) -> None:
+        """send: takes results as JSON text, since a NumPy value would kill an xdist worker."""
+        self._session, self._share, self._send = session, share, send
+        self._results: list[Result] = []
+        self._sent = 0
+        self.is_finished = False
 
     def run(self) -> None:
-        plan, (item, part, parts) = self._session.plan, self._share
-        cases = plan.cases(item)[part::parts]
-        self._results = list(run_cases(cases, self._session.subjects, plan.seed))
+        last_sent = monotonic()
+        try:
+            for result in self._session.results_of(self._share):
+                self._results.append(result)
+                if monotonic() - last_sent > _SEND_EVERY_SECONDS or result.status is Status.CRASH:
+                    self._send(self.unsent())
+                    last_sent = monotonic()
+        except BaseException:
+            self._send(self.unsent())
+            raise
+        self.is_finished = True
 
-    @property
-    def payload(self) -> str | None:
-        """JSON text, since a NumPy value in a report would kill an xdist worker."""
-        return None if self._results is None else json.dumps([r.to_json() for r in self._results])
+    def unsent(self) -> str:
+        results, self._sent = self._results[self._sent :], len(self._results)
+        return json.dumps([result.to_json() for result in results])
 
     @property
     def failure(self) -> str | None:
-        results = self._results or []
-        failures = [result for result in results if result.fails(self._session.plan.strict)]
-        return f"{counts_text(results)}\n\n{examples(failures, 3)}" if failures else None
+        failures = [result for result in self._results if result.fails(self._session.plan.strict)]
+        return f"{counts_text(self._results)}\n\n{examples(failures, 3)}" if failures else None
 
     @property
     def reason_to_skip(self) -> str | None:
-        results = self._results or []
+        results = self._results
         return None if checked_something(results) else f"nothing checked: {counts_text(results)}"

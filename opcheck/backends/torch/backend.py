@@ -2,20 +2,23 @@
 
 import gc
 import platform
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from dataclasses import replace
-from functools import partial
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, Kernel, trouble_from
+from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import invoke
-from opcheck.backends.torch import flags
-from opcheck.backends.torch.invocation import Malformed, run, run_tiled
+from opcheck.backends.torch import flags, ordeals, switches
+from opcheck.backends.torch.invocation import Function, Run, run_tiled, trouble_of
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.staging import staging
+from opcheck.backends.torch.streams import wait_for
+from opcheck.backends.torch.tensors import Slots
 from opcheck.backends.torch.tiles import room_for
 from opcheck.backends.torch.variants import Variant
 from opcheck.call import Call, Outcome, Trouble
@@ -23,6 +26,8 @@ from opcheck.case import Arguments
 from opcheck.identities import IDENTITIES
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
+from opcheck.tiling import Tiling
+from opcheck.toggles import Toggle
 
 
 class TorchBackend(Backend):
@@ -64,6 +69,15 @@ class TorchBackend(Backend):
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         return flags.read(self._device.type, op.family, dtype)
 
+    def common_toggles(self) -> Sequence[Toggle]:
+        return switches.toggles_for(self._device)
+
+    def switched(self, name: str, value: str) -> AbstractContextManager[object]:
+        return switches.held(name, value)
+
+    def toggle_state(self, name: str) -> str | None:
+        return switches.state(name, self._device)
+
     def card(self) -> str:
         if self._device.type != "cuda":
             return super().card()
@@ -76,31 +90,37 @@ class TorchBackend(Backend):
         spread = any(buffer.shard for buffer in call.buffers.values())
         if spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
             return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
-        runs = []
-        # The caller of `opcheck.check` may be inside no_grad or inference_mode.
+        precision = self.precision(call.op, call.dtype)
+        # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
+        # backward pass to autograd's own thread is slow, so the many plain calls go without.
         with (
             torch.inference_mode(False),
             torch.set_grad_enabled(bool(call.upstream)),
-            nullcontext() if call.seeds == (None,) else _own_generator(device),
+            torch.autograd.set_multithreading_enabled(not call.is_plain),
+            _own_generator(device) if set(call.seeds) != {None} else nullcontext(),
         ):
-            for seed in call.seeds:
-                if seed is not None:
-                    _seed(device, seed)
-                runs.append(self._run(call))
+            runs = self._runs(call, device)
         if lost := self._lost_device(spread):
             return Outcome(trouble=lost)
         if device.type == "cuda":
             runs = deepcopy(runs)
             staging.release()
-        troubled = next((run for run in runs if run.trouble), None)
-        return troubled or replace(runs[0], further=runs[0].further + runs[1:])
+            if call.tiling and call.tiling.is_large:
+                gc.collect()  # an exception's frames hold the tensors
+                torch.cuda.empty_cache()
+        for run in runs:
+            run.precision = precision
+        fatal = next((run for run in runs if run.trouble and run.trouble.kind == "crash"), None)
+        return fatal or replace(runs[0], further=runs[1:])
 
-    @property
+    @cached_property
     def _device(self) -> torch.device:
-        return torch.device(self.device)
+        device = torch.device(self.device)
+        if device.type == "cuda" and device.index is None:
+            return torch.device("cuda", torch.cuda.current_device())
+        return torch.device("cpu") if device.type == "cpu" else device
 
-    def _run(self, call: Call) -> Outcome:
-        outcome, device = Outcome(self.precision(call.op, call.dtype)), self._device
+    def _runs(self, call: Call, device: torch.device) -> list[Outcome]:
         kernels = self.kernels(call.op.name)
         kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
         variant = kernel if isinstance(kernel, Variant) else Variant(kernel)
@@ -112,32 +132,29 @@ class TorchBackend(Backend):
                 _Ops(self, call, kernel), call.op.name, **arguments
             )
 
+        def start(call: Call, slots: Slots | None = None) -> Run:
+            return Run(function, call, device, slots)
+
         try:
             with variant.settings():
-                if call.tiling is None:
-                    run(function, call, device, outcome)
-                elif variant.no_large:
-                    raise NotImplementedError(variant.no_large)
-                else:
-                    with room_for(call, call.tiling, device):
-                        run_tiled(function, call, call.tiling, device, outcome)
-        except Malformed as error:
-            outcome.trouble = Trouble("malformed", str(error))
+                if call.tiling:
+                    return _tiled(function, variant, call, call.tiling, device)
+                if call.ordeal:
+                    return ordeals.ORDEALS[call.ordeal](start, call, device)
+                runs = []
+                for seed in call.seeds:
+                    if seed is not None:
+                        _seed(device, seed)
+                    runs.append(ordeals.once(start, call, device))
+                return runs
         except Exception as error:
-            outcome.trouble = trouble_from(error, bool(outcome.outputs))
-        if call.tiling and device.type == "cuda" and not self._lost_device(False):
-            gc.collect()  # an exception's frames hold the tensors
-            torch.cuda.empty_cache()
-        return outcome
+            return [Outcome(trouble=trouble_of(error, in_backward=False))]
 
     def _lost_device(self, spread: bool) -> Trouble | None:
         """Waits for the results. After an illegal access or an assert, every CUDA call fails."""
         if self._device.type == "cuda":
             try:
-                # Unlike synchronize, this leaves the core to other workers.
-                done = torch.cuda.Event(blocking=True)
-                done.record(torch.cuda.current_stream(self._device))
-                done.synchronize()
+                wait_for(torch.cuda.current_stream(self._device))
                 for device in range(torch.cuda.device_count()) if spread else [self._device]:
                     torch.cuda.synchronize(device)
             except RuntimeError as error:
@@ -159,6 +176,15 @@ class _Ops:
         if name == self._call.op.name:
             return partial(_called, self._kernel, self._call.op)
         return partial(_called, kernel, self._call.helpers[name])
+
+
+def _tiled(
+    function: Function, variant: Variant, call: Call, tiling: Tiling, device: torch.device
+) -> list[Outcome]:
+    if tiling.is_large and variant.no_large:
+        raise NotImplementedError(variant.no_large)
+    with room_for(call, tiling, device) if tiling.is_large else nullcontext():
+        return [end for count in tiling.counts for end in run_tiled(function, call, count, device)]
 
 
 def _called(kernel: Kernel, op: OpSpec, *args: Any, **kwargs: Any) -> Any:

@@ -22,6 +22,11 @@ def _switches(device_type: str) -> dict[str, Any]:
     return switches | dict.fromkeys(("products", "attention", "sparse"), matmul)
 
 
+def tf32_switches() -> tuple[Any, ...]:
+    """Those of a GPU's products, convolutions and recurrent layers."""
+    return tuple(_switches("cuda")[family] for family in ("products", "convolution", "recurrent"))
+
+
 def set_strict() -> None:
     """No TF32, and no 16-bit accumulation."""
     for switch in (*_switches("cpu").values(), *_switches("cuda").values()):

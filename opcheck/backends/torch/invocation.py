@@ -1,17 +1,20 @@
 """One run of a call on PyTorch tensors: forward, backward, and the results on their way back."""
 
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from opcheck.backends.torch.passes import Backward
-from opcheck.backends.torch.tensors import download, download_dense, upload
+from opcheck.backends.base import trouble_from
+from opcheck.backends.torch.passes import Backward, Found
+from opcheck.backends.torch.tensors import Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
-from opcheck.call import Call, Outcome
-from opcheck.case import Arguments, substituted
-from opcheck.tiling import Tile, Tiling
+from opcheck.call import Call, Outcome, Trouble
+from opcheck.case import UPSTREAM, Arguments, substituted
+from opcheck.tiling import Tile
 
 Function = Callable[[Arguments], Any]
 
@@ -20,59 +23,98 @@ class Malformed(Exception):
     """The kernel returned something other than tensors on its device."""
 
 
-def run(function: Function, call: Call, device: torch.device, outcome: Outcome) -> None:
-    """An error in the backward pass still leaves the outputs in the outcome.
+class Run:
+    """It is made in steps, between which an ordeal may do other things. An error ends it early.
 
     All uploads come first and all downloads last: a copy between two kernels would end the
     process's time slice on a shared card.
     """
-    buffers = call.buffers
-    uploaded = {name: upload(buffer, device) for name, buffer in buffers.items()}
-    tensors = {name: view for name, (_, view) in uploaded.items()}
-    learning = {name: tensor for name, tensor in tensors.items() if buffers[name].needs_gradient}
-    companions = {name: upload(buffer, device)[1] for name, buffer in call.companions.items()}
-    upstream = _upstream(call, device)
 
-    def forward() -> list[Tensor]:
-        return _outputs(function(substituted(call.arguments, tensors)), call, device)
+    def __init__(
+        self, function: Function, call: Call, device: torch.device, slots: Slots | None = None
+    ) -> None:
+        self._function, self._call, self._device = function, call, device
+        self._buffers = call.buffers
+        self._uploaded = {
+            name: slots.upload(name, buffer) if slots else upload(buffer, device)
+            for name, buffer in call.all_buffers.items()
+        }
+        self._tensors = {name: self._uploaded[name][1] for name in self._buffers}
+        self._companions = {name: upload(b, device)[1] for name, b in call.companions.items()}
+        self._outputs: list[Tensor] | None = None
+        self._gradients: dict[str, Tensor | None] = {}
+        self._second: Found = {}
+        self._trouble: Trouble | None = None
 
-    outputs = forward()
-    upstream = _fitted(upstream, outputs, call)
-    backward = Backward(forward, outputs, learning, upstream, companions)
-    try:
-        # With a wrong shape, which parity reports, the upstream gradients would not fit.
-        fits = all(g.shape == outputs[i].shape for i, g in upstream.items())
-        found = backward.run(call.mode) if upstream and fits else {}
-    finally:
-        for name, (base, view) in uploaded.items():
-            if buffers[name].is_state:
-                memory = view.to_dense().flatten() if buffers[name].entries else base
+    def memory(self, of_upstream: bool) -> list[Tensor]:
+        uploads = self._uploaded.items()
+        return [base for name, (base, _) in uploads if (name not in self._buffers) == of_upstream]
+
+    def forward(self) -> "Run":
+        with self._ending_on_error():
+            self._outputs = self._called()
+        return self
+
+    def backward(self) -> "Run":
+        if self._outputs is None:
+            return self
+        outputs, tensors, call = self._outputs, self._tensors, self._call
+        given = {i: self._uploaded[f"{UPSTREAM}.{i}"][1] for i, b in enumerate(call.upstream) if b}
+        upstream = _fitted(given, outputs, call)
+        learning = {name: tensors[name] for name, b in self._buffers.items() if b.needs_gradient}
+        backward = Backward(self._called, outputs, learning, upstream, self._companions)
+        with self._ending_on_error():
+            # With a wrong shape, which parity reports, the upstream gradients would not fit.
+            fits = all(g.shape == outputs[i].shape for i, g in upstream.items())
+            found = backward.run(call.mode) if upstream and fits else {}
+            frozen = {name: x.grad for name, x in tensors.items() if name not in learning}
+            self._gradients, self._second = found | frozen, backward.second
+        self._outputs = backward.outputs
+        return self
+
+    def read(self) -> Outcome:
+        """An error in the backward pass still leaves the outputs in the outcome."""
+        outcome = Outcome(trouble=self._trouble)
+        if self._outputs is None:
+            return outcome
+        for name, (base, view) in self._uploaded.items():
+            buffer = self._buffers.get(name)
+            if buffer and buffer.is_state:
+                memory = view.to_dense().flatten() if buffer.entries else base
                 outcome.state[name] = download_dense(memory)
-        outcome.outputs = [download(output) for output in backward.outputs]
-    found |= {name: tensor.grad for name, tensor in tensors.items() if name not in learning}
-    outcome.gradients = {name: download(g) for name, g in found.items() if g is not None}
-    outcome.second = {key: download(g) for key, g in backward.second.items() if g is not None}
+            elif self._call.poison is not None:
+                outcome.memory[name] = download_dense(base)
+        outcome.outputs = [download(output) for output in self._outputs]
+        outcome.gradients = {k: download(g) for k, g in self._gradients.items() if g is not None}
+        outcome.second = {k: download(g) for k, g in self._second.items() if g is not None}
+        return outcome
+
+    def whole(self) -> Outcome:
+        return self.forward().backward().read()
+
+    def _called(self) -> list[Tensor]:
+        returned = self._function(substituted(self._call.arguments, self._tensors))
+        return _outputs(returned, self._call, self._device)
+
+    @contextmanager
+    def _ending_on_error(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._trouble = trouble_of(error, in_backward=self._outputs is not None)
 
 
-def run_tiled(
-    function: Function, call: Call, tiling: Tiling, device: torch.device, outcome: Outcome
-) -> None:
-    for count in tiling.counts:
-        ends = Outcome(outcome.precision), Outcome(outcome.precision)
-        _run_once_tiled(function, call, tiling, count, device, ends)
-        outcome.further += ends
-    least = outcome.further.pop(0)
-    outcome.outputs, outcome.gradients = least.outputs, least.gradients
+def trouble_of(error: Exception, in_backward: bool) -> Trouble:
+    if isinstance(error, Malformed):
+        return Trouble("malformed", str(error))
+    return trouble_from(error, in_backward)
 
 
-def _run_once_tiled(
-    function: Function,
-    call: Call,
-    tiling: Tiling,
-    count: int,
-    device: torch.device,
-    ends: tuple[Outcome, Outcome],
-) -> None:
+def run_tiled(function: Function, call: Call, count: int, device: torch.device) -> list[Outcome]:
+    """Each element's least value among the repeats, and its greatest."""
+    assert call.tiling is not None
+    tiling, ends = call.tiling, [Outcome(), Outcome()]
+
     def both_ends(large: Tensor, tile: Tile) -> Iterator[tuple[Outcome, Tensor]]:
         return zip(ends, extremes(large, tile, count), strict=True)
 
@@ -85,12 +127,20 @@ def _run_once_tiled(
     for output in outputs:
         for end, extreme in both_ends(output, tiling.output):
             end.outputs.append(download(extreme))
-    small = _fitted(_upstream(call, device), outputs, call)
+    given = {index: upload(b, device)[1] for index, b in enumerate(call.upstream) if b}
+    small = _fitted(given, outputs, call)
     upstream = {index: tiled(g, tiling.output, count) for index, g in small.items()}
     learning = {name: tensor for name, tensor in tensors.items() if tensor.requires_grad}
-    for name, gradient in Backward(list, outputs, learning, upstream, {}).run(call.mode).items():
+    try:
+        gradients = Backward(list, outputs, learning, upstream, {}).run(call.mode)
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        return [replace(end, trouble=trouble_of(error, in_backward=True)) for end in ends]
+    for name, gradient in gradients.items():
         for end, extreme in () if gradient is None else both_ends(gradient, tiles[name]):
             end.gradients[name] = download(extreme)
+    return ends
 
 
 def _outputs(returned: Any, call: Call, device: torch.device) -> list[Tensor]:
@@ -101,12 +151,6 @@ def _outputs(returned: Any, call: Call, device: torch.device) -> list[Tensor]:
         if output.device.type != device.type:
             raise Malformed(f"returned a tensor on {output.device}, not {device}")
     return outputs
-
-
-def _upstream(call: Call, device: torch.device) -> dict[int, Tensor]:
-    return {
-        index: upload(buffer, device)[1] for index, buffer in enumerate(call.upstream) if buffer
-    }
 
 
 def _fitted(upstream: dict[int, Tensor], outputs: list[Tensor], call: Call) -> dict[int, Tensor]:

@@ -1,7 +1,13 @@
 """PyTorch's own kernels, on a CPU and on a GPU."""
 
+import os
+from dataclasses import replace
+
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
+from opcheck.precision import Precision
+from opcheck.spec import OpSpec
+from opcheck.toggles import TF32_OVERRIDE
 
 
 class TorchCpu(TorchBackend):
@@ -18,3 +24,17 @@ class TorchCuda(TorchBackend):
     ops = ON_CUDA
     extensions = True
     known_issues = "known.toml"
+    # Each adds with atomics somewhere, as PyTorch documents or as it was seen to.
+    nondeterministic = """
+        conv*/cudnn index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
+        ctc_loss/native cross_entropy embedding embedding_bag sparse_dot sparse_linear
+        scaled_dot_product_attention/flash scaled_dot_product_attention/efficient
+        scaled_dot_product_attention/cudnn
+    """.split()  # noqa: SIM905
+
+    def precision(self, op: OpSpec, dtype: str) -> Precision:
+        """NVIDIA's libraries, unlike kernels that only read PyTorch's flags, obey this variable."""
+        declared = super().precision(op, dtype)
+        if os.environ.get(TF32_OVERRIDE.name) == "0":
+            return replace(declared, matmul_input=None)
+        return declared

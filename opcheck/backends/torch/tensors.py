@@ -1,31 +1,58 @@
 """Moves buffers into PyTorch and tensors out of it, bit for bit."""
 
 import warnings
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from opcheck.backends.torch.staging import staging
-from opcheck.call import Buffer, Entries, Returned, Sparse
+from opcheck.call import Buffer, Call, Entries, Returned, Sparse
 from opcheck.case import CSR, ROWS
-from opcheck.dtypes import Array, numpy_dtype
+from opcheck.dtypes import Array, name_of, numpy_dtype
 
 
 def upload(buffer: Buffer, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A private copy of the buffer's memory, and the tensor that views it."""
-    if buffer.on_host:
-        device = torch.device("cpu")
-    elif buffer.shard:
-        device = torch.device(
-            "cuda", ((device.index or 0) + buffer.shard) % torch.cuda.device_count()
-        )
+    """A private copy of the buffer's memory, or of a sparse one's values, and the tensor on it."""
+    device = _home(buffer, device)
     if buffer.entries:
-        base = view = _sparse(buffer, buffer.entries, device)
-    else:
-        base = _copied(buffer.base, device)
-        view = base.as_strided(buffer.shape, buffer.strides, buffer.offset)
-    return base, view.detach().requires_grad_(buffer.needs_gradient)
+        sparse = _sparse(buffer, buffer.entries, device)
+        values = sparse._values() if buffer.entries.storage == ROWS else sparse.values()
+        return values, sparse.detach().requires_grad_(buffer.needs_gradient)
+    base = _copied(buffer.base, device)
+    return base, _viewed(base, buffer)
+
+
+class Slots:
+    """Uploads into the same memory for each name, and keeps the very same tensor where it can."""
+
+    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
+        self._calls, self._device = calls, device
+        self._last: dict[str, tuple[Buffer, Tensor, Tensor]] = {}
+        self._memory: dict[str, Tensor] = {}
+
+    def upload(self, name: str, buffer: Buffer) -> tuple[Tensor, Tensor]:
+        if buffer.entries:
+            return upload(buffer, self._device)
+        device = _home(buffer, self._device)
+        if name not in self._memory or self._memory[name].device != device:
+            size = max(call.all_buffers.get(name, buffer).base.nbytes for call in self._calls)
+            self._memory[name] = torch.empty(size, dtype=torch.uint8, device=device)
+            self._last.pop(name, None)
+        last = self._last.get(name)
+        # A kernel may move a tensor elsewhere, as cuDNN's layers do with their weights.
+        if last and _form(last[0]) == _form(buffer) and _shares_memory(*last[1:]):
+            _, base, view = last
+            view.grad = None
+            is_there = not last[0].is_state and last[0].base.tobytes() == buffer.base.tobytes()
+        else:
+            base = self._memory[name][: buffer.base.nbytes].view(_dtype(buffer.base))
+            view, is_there = _viewed(base, buffer), False
+        # If the data stays, so does its version. It is restored anyway, in case a kernel wrote it.
+        (base.data if is_there else base).copy_(_copied(buffer.base, device))
+        self._last[name] = buffer, base, view
+        return base, view
 
 
 def download(tensor: Tensor) -> Returned:
@@ -49,9 +76,36 @@ def download_dense(tensor: Tensor) -> Array:
     return np.asarray(host.numpy())
 
 
+def _home(buffer: Buffer, device: torch.device) -> torch.device:
+    if buffer.on_host:
+        return torch.device("cpu")
+    if buffer.shard:
+        return torch.device(
+            "cuda", ((device.index or 0) + buffer.shard) % torch.cuda.device_count()
+        )
+    return device
+
+
+def _viewed(base: Tensor, buffer: Buffer) -> Tensor:
+    view = base.as_strided(buffer.shape, buffer.strides, buffer.offset)
+    return view.detach().requires_grad_(buffer.needs_gradient)
+
+
+def _form(b: Buffer) -> tuple[object, ...]:
+    return b.base.dtype, b.base.size, b.shape, b.strides, b.offset, b.needs_gradient
+
+
+def _shares_memory(a: Tensor, b: Tensor) -> bool:
+    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
+
+
+def _dtype(array: Array) -> torch.dtype:
+    return getattr(torch, name_of(array.dtype))
+
+
 def _copied(array: Array, device: torch.device) -> Tensor:
     bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return staging.copy(bits, device).view(getattr(torch, array.dtype.name))
+    return staging.copy(bits, device).view(_dtype(array))
 
 
 def _sparse(buffer: Buffer, entries: Entries, device: torch.device) -> Tensor:

@@ -24,7 +24,7 @@ from opcheck.reference.functions import exp
 from opcheck.reference.masks import dropped
 from opcheck.reference.shapes import take
 from opcheck.reference.softmax import shifted
-from opcheck.tiling import Large, Tile, Tiling
+from opcheck.tiling import BATCHED, Large, Tile, Tiling
 
 NEVER = np.array(-np.inf)
 SIZES: dict[str, Any] = {
@@ -41,7 +41,7 @@ _TILES = dict.fromkeys(("query", "key", "value"), Tile())
 _LONG = {"batch": 1, "dim": 64}
 # The first two stay under 2**16 samples, which is all that some kernels can launch.
 LARGE = (
-    Large("31_bits", Tiling(_TILES, (2**31,)), _LONG | {"queries": 264, "keys": 264}),
+    Large(BATCHED, Tiling(_TILES, (2**31,)), _LONG | {"queries": 264, "keys": 264}),
     Large(
         "32_bits",
         Tiling(_TILES, (2**32,)),

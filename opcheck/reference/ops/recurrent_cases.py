@@ -16,6 +16,7 @@ CLIP = (-0.25, 0.5)
 _TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
 
 _LAST, _GATES = Tile((-1,)), Tile((0, 1), blocks=4)
+_SAMPLES = Tiling(dict.fromkeys(("input", "h0", "c0"), Tile((1,))), output=Tile((1,)))
 # 512 small layers side by side make 4,096 hidden units with a projection to 2,048.
 WIDE = Large(
     "wide",
@@ -95,7 +96,8 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         "state_size": lambda p: {"h0": Operand((1, p.batch + 1, p.hidden))},
         "length_too_long": lambda p: {"lengths": (p.steps + 1,) * p.batch},
     }
-    return Space(build, sizes, options, values, invalid, bulk=2**13, large=(WIDE,) * is_lstm)
+    large = (WIDE,) * is_lstm
+    return Space(build, sizes, options, values, invalid, 2**13, large, samples=_SAMPLES)
 
 
 def probe_space(layers: Space, gates: int) -> Space:

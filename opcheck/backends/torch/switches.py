@@ -1,0 +1,143 @@
+"""The shipped toggles on PyTorch: which apply, the flags behind them, and their state read back."""
+
+import os
+import re
+import sys
+import tempfile
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from functools import cache
+from typing import Any
+
+import torch
+
+from opcheck import toggles
+from opcheck.backends.torch import flags
+from opcheck.backends.torch.variants import switched
+from opcheck.errors import require
+from opcheck.toggles import Toggle
+
+_backends: Any = torch.backends
+_FLAGS = {
+    toggles.TRUE_FP16.name: (_backends.cuda.matmul, "allow_fp16_accumulation"),
+    toggles.AUTOTUNE.name: (_backends.cudnn, "benchmark"),
+    toggles.CUDNN.name: (_backends.cudnn, "enabled"),
+}
+_SLEEP_CYCLES = 2**20
+
+
+def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
+    """Instruction sets are only ever lowered, since a processor dies of one that it lacks."""
+    if device.type != "cpu":
+        return toggles.FOR_GPUS if device.type == "cuda" else (toggles.DETERMINISTIC,)
+    lower = {
+        "AVX512": (toggles.CPU_CAPABILITY, replace(toggles.ONEDNN_ISA, values=["AVX2"])),
+        "AVX2": (
+            replace(toggles.CPU_CAPABILITY, values=["default"]),
+            replace(toggles.ONEDNN_ISA, values=["AVX"]),
+        ),
+    }
+    capability = torch.backends.cpu.get_cpu_capability()
+    return (toggles.DETERMINISTIC, *lower.get(capability, ()), toggles.THREADS)
+
+
+@contextmanager
+def held(name: str, value: str) -> Iterator[None]:
+    with ExitStack() as restore:
+        if name in (*_FLAGS, toggles.TF32.name, toggles.DETERMINISTIC.name):
+            on = require(f"value of {name}", value, ("0", "1")) == "1"
+            if name == toggles.TF32.name:
+                for switch in flags.tf32_switches():
+                    restore.enter_context(
+                        switched(switch, "fp32_precision", "tf32" if on else "ieee")
+                    )
+            elif name == toggles.DETERMINISTIC.name:
+                restore.enter_context(_deterministic(on))
+            else:
+                restore.enter_context(switched(*_FLAGS[name], on))
+        yield
+
+
+def state(name: str, device: torch.device) -> str | None:
+    if name in _FLAGS:
+        return _word(getattr(*_FLAGS[name]))
+    readers: dict[str, Callable[[], object]] = {
+        toggles.DETERMINISTIC.name: lambda: _word(torch.get_deterministic_debug_mode() == 2),
+        toggles.TF32.name: lambda: "/".join(s.fp32_precision for s in flags.tf32_switches()),
+        toggles.CPU_CAPABILITY.name: torch.backends.cpu.get_cpu_capability,
+        toggles.ONEDNN_ISA.name: _onednn_isa,
+        toggles.THREADS.name: torch.get_num_threads,
+    }
+    if device.type == "cuda":
+        readers |= {
+            toggles.TF32_OVERRIDE.name: lambda: _tf32_offer(device),
+            toggles.CUBLAS_WORKSPACE.name: lambda: _cublas_workspace(device),
+            toggles.LAUNCH_BLOCKING.name: lambda: _launches(device),
+        }
+    found = readers[name]() if name in readers else None
+    return None if found is None else str(found)
+
+
+def _word(on: bool) -> str:
+    return "on" if on else "off"
+
+
+@contextmanager
+def _deterministic(on: bool) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    # The public function takes seconds to import the compiler, only to set a flag in it.
+    use: Any = torch._C._set_deterministic_algorithms
+    use = torch.use_deterministic_algorithms if "torch._inductor" in sys.modules else use
+    use(on, warn_only=False)
+    try:
+        yield
+    finally:
+        use(before, warn_only=only_warned)
+
+
+# The libraries have no getters for the rest, so each is tried out, once in a process.
+
+
+@cache
+def _onednn_isa() -> str | None:
+    """oneDNN prints it, the first time that it is verbose."""
+    if not _backends.mkldnn.is_available():
+        return None
+    with tempfile.TemporaryFile() as log, ExitStack() as restore:
+        restore.callback(os.close, stdout := os.dup(1))
+        restore.callback(os.dup2, stdout, 1)
+        os.dup2(log.fileno(), 1)
+        with _backends.mkldnn.verbose(1):
+            torch.ones(2, 2, dtype=torch.float32, device="cpu").to_mkldnn()
+        log.seek(0)
+        found = re.search(rb",isa:(.*)", log.read())
+    return found[1].decode(errors="replace") if found else None
+
+
+@cache
+def _tf32_offer(device: torch.device) -> str:
+    x = torch.full((256, 256), 1 + 2.0**-15, dtype=torch.float32, device=device)
+    with switched(_backends.cuda.matmul, "fp32_precision", "tf32"):
+        return "TF32 on request" if (x @ x)[0, 0].item() == 256 else "no TF32"
+
+
+@cache
+def _cublas_workspace(device: torch.device) -> str:
+    """PyTorch allocates one for each new stream."""
+    with torch.cuda.stream(torch.cuda.Stream(device)):
+        x = torch.ones(2, 2, device=device)
+        before = torch.cuda.memory_allocated(device)
+        torch.mm(x, x).cpu()
+        return f"{(torch.cuda.memory_allocated(device) - before) // 1024:,} KiB"
+
+
+@cache
+def _launches(device: torch.device) -> str:
+    with torch.cuda.device(device):
+        for _ in range(8):
+            torch.cuda._sleep(_SLEEP_CYCLES)
+            if not torch.cuda.current_stream().query():
+                return "asynchronous"
+    return "blocking"

@@ -1,0 +1,47 @@
+"""From a backend's toggles to the settings under which it is checked."""
+
+from collections.abc import Mapping
+from urllib.parse import unquote
+
+from opcheck.case import Setting
+from opcheck.cases.cover import cover
+from opcheck.toggles import NOTHING, SHIPPED_TOGGLES, Toggle
+
+
+def settings_of(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
+    """Each value alone, which tells what it does, and then rows in which all pairs of values meet.
+
+    To save processes, `quick` has no pairs, and runs shipped toggles together where it can.
+    """
+    factors = {name: [str(value) for value in toggle.values] for name, toggle in toggles.items()}
+    if level == "quick":
+        shared = {name: factors[name] for name in factors if _may_share(toggles[name])}
+        rows = cover(shared, lambda row: row, "toggles")
+    else:
+        shared, rows = {}, cover(factors, lambda row: row, "toggles", lambda a, b: True)
+    alone = [{name: value} for name in factors if name not in shared for value in factors[name]]
+    if level == "full":
+        # One toggle can switch off the code that others act on. These need no further process.
+        rows += [
+            {other: value for other, value in row.items() if other != name}
+            for row in rows
+            for name in row
+            if not toggles[name].fresh
+        ]
+    return list(dict.fromkeys(tuple(sorted(row.items())) for row in alone + rows if row))
+
+
+def process_of(setting: Setting, toggles: Mapping[str, Toggle]) -> Setting:
+    """The part of a setting that a process must be started with."""
+    return tuple((name, value) for name, value in setting if toggles[name].fresh)
+
+
+def split_setting(words: str) -> tuple[str, Setting]:
+    """The last part of an id without its setting, and that setting."""
+    rest, *toggles = f",{words}".split(",+")
+    pairs = (toggle.partition("=") for toggle in toggles)
+    return rest[1:], tuple(sorted({name: unquote(value) for name, _, value in pairs}.items()))
+
+
+def _may_share(toggle: Toggle) -> bool:
+    return toggle.name in SHIPPED_TOGGLES and toggle.fresh and toggle.may_change != NOTHING

@@ -1,0 +1,144 @@
+"""Is a call's answer its own, whatever other calls and streams do around it?"""
+
+from dataclasses import replace
+
+from opcheck.call import Buffer, Call, Executor
+from opcheck.case import (
+    AFTER_DATA,
+    AFTER_DTYPE,
+    AFTER_OPTION,
+    AFTER_STRIDES,
+    GUARDS,
+    HELD,
+    SIDE_STREAM,
+    Case,
+)
+from opcheck.cases import ordeals
+from opcheck.cases.data import input_buffers, upstream_buffer
+from opcheck.cases.generate import cases_at
+from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.checks import guards, parity
+from opcheck.checks.runs import PASSED, cut_short, explained, failure
+from opcheck.checks.trial import Trial, worst
+from opcheck.dtypes import narrowed, widened
+from opcheck.judge.bits import differences
+from opcheck.reference.definition import Op
+from opcheck.reference.evaluation import Evaluation
+from opcheck.result import Status, Verdict
+
+_CHANGED = {
+    AFTER_DATA: "other data in the same tensors",
+    AFTER_STRIDES: "other strides over the same memory",
+    AFTER_DTYPE: "another dtype in the same memory",
+    AFTER_OPTION: "the same tensors and another option",
+}
+_STREAM_CAUSES = (
+    "it is wrong on a side stream",
+    "it is wrong behind a slow producer, so some of its work is not ordered on the current stream",
+    "it is wrong while the default stream is held up, so it leaves some of its work there",
+)
+
+
+def cases(op: Op, dtype: str, level: str) -> list[Case]:
+    found = cases_at(ordeals.memory, op.space, op.spec.name, dtype, level)
+    return [case for case in found if case.other_dtype in (None, *op.spec.dtypes)]
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    runs = {GUARDS: guards.run, HELD: _held, SIDE_STREAM: _on_side_stream}
+    return runs.get(str(trial.case.ordeal), _alternated)(trial, backend)
+
+
+def _held(trial: Trial, backend: Executor) -> Verdict:
+    call = trial.evaluation.call
+    outcome = backend.execute(replace(call, ordeal="held", other=_with_other_data(trial)))
+    if verdict := cut_short(trial, outcome, 3):
+        return verdict
+    first, held, interleaved = outcome.runs
+    if changed := differences(first, held, call):
+        return failure("overwritten", changed, "a later call changed what this one had returned")
+    if not differences(first, interleaved, call):
+        return PASSED
+    verdict = parity.judged(trial, first)
+    if verdict.status is Status.FAIL:
+        return verdict
+    cause = "it is wrong when another call comes between its forward and its backward pass"
+    return explained(parity.judged(trial, interleaved), cause)
+
+
+def _alternated(trial: Trial, backend: Executor) -> Verdict:
+    """The other call, this one, and both again. Only this one has a reference."""
+    call, (kind, _, detail) = trial.evaluation.call, str(trial.case.ordeal).partition(".")
+    other = _other_call(trial, kind, detail)
+    outcome = backend.execute(replace(call, ordeal="alternating", other=other))
+    if verdict := cut_short(trial, replace(outcome, further=outcome.further[:1]), 2):
+        return verdict
+    first, second, *others = outcome.runs
+    judged = [first, second] if differences(first, second, call) else [first]
+    verdict = worst(parity.judged(trial, run) for run in judged)
+    refusal = next((run.trouble for run in others if run.trouble and not run.outputs), None)
+    if refusal and verdict.status is Status.PASS:
+        note = f"the kernel does not take the call before it: {refusal.message}"
+        return Verdict(status=Status.UNSUPPORTED, note=note)
+    if verdict.status is not Status.FAIL:
+        return verdict
+    return explained(
+        verdict, f"this follows a call with {_CHANGED[kind]}: a cache or plan may be stale"
+    )
+
+
+def _on_side_stream(trial: Trial, backend: Executor) -> Verdict:
+    call = trial.evaluation.call
+    outcome = backend.execute(replace(call, ordeal="side_stream"))
+    if verdict := cut_short(trial, outcome, 1 + len(_STREAM_CAUSES)):
+        return verdict
+    plain, *on_side = outcome.runs
+    verdicts = [
+        explained(parity.judged(trial, run), cause)
+        for run, cause in reversed(list(zip(on_side, _STREAM_CAUSES, strict=True)))
+        if differences(plain, run, call)
+    ]
+    verdict = worst([PASSED, *verdicts])
+    if (
+        verdict.status is Status.FAIL
+        and (alone := parity.judged(trial, plain)).status is Status.FAIL
+    ):
+        return alone
+    return verdict
+
+
+def _other_call(trial: Trial, kind: str, detail: str) -> Call:
+    reference, case = trial.evaluation, trial.case
+    call = reference.call
+    if kind == AFTER_DATA:
+        return _with_other_data(trial, detail)
+    if kind == AFTER_OPTION:
+        point = {name: value for name, value in case.params.items() if name != detail}
+        usual = reference.op.space.case(case.op, case.dtype, point | {"gradients": case.gradients})
+        other = Evaluation(reference.op, usual or case, reference.seed).call
+        ours = {name: (b.shape, b.base.dtype) for name, b in call.buffers.items()}
+        fitting = [n for n, b in other.buffers.items() if (b.shape, b.base.dtype) == ours.get(n)]
+        return other.with_buffers({name: call.buffers[name] for name in fitting})
+    dtype = detail or case.dtype
+    buffers = {
+        name: _dense(buffer, dtype if buffer.base.dtype.name == case.dtype else None)
+        for name, buffer in call.all_buffers.items()
+    }
+    return replace(call.with_buffers(buffers), dtype=dtype)
+
+
+def _with_other_data(trial: Trial, only: str = "") -> Call:
+    """In one argument, or else in all and in the upstream gradients."""
+    call, case, seed = trial.evaluation.call, trial.case.bare, trial.evaluation.seed + 1
+    buffers = input_buffers(case, seed)
+    for name, buffer in call.all_buffers.items():
+        if name not in buffers:
+            buffers[name] = upstream_buffer(case, seed, name, buffer.shape, buffer.base.dtype.name)
+    chosen = {name: b for name, b in buffers.items() if only in ("", name.partition(".")[0])}
+    return call.with_buffers(chosen)
+
+
+def _dense(buffer: Buffer, dtype: str | None) -> Buffer:
+    values = narrowed(widened(buffer.view()), dtype) if dtype else buffer.view()
+    dense = laid_out(values, CONTIGUOUS)
+    return replace(buffer, base=dense.base, strides=dense.strides, offset=0)

@@ -1,0 +1,141 @@
+"""Does a setting of environment variables change no more than each of them declares?"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from functools import cache
+from itertools import combinations
+
+import numpy as np
+
+from opcheck.call import Executor, Outcome
+from opcheck.case import Case, Setting, setting_text
+from opcheck.cases import ordeals
+from opcheck.cases.generate import cases_at
+from opcheck.checks import parity
+from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal
+from opcheck.checks.trial import Trial
+from opcheck.judge.bits import differences
+from opcheck.reference.definition import Op
+from opcheck.result import Status, Verdict
+from opcheck.toggles import DETERMINISTIC, NOTHING, PRECISION, SHIPPED_TOGGLES
+
+_WRONG = (Status.FAIL, Status.CRASH)
+# Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
+_SEARCHED_IN_FULL = 2
+# The last cause found within each setting. The next failure most likely has the same one.
+_suspects: dict[Setting, Setting] = {}
+
+
+def cases(op: Op, dtype: str, level: str) -> list[Case]:
+    """Without a setting, since those depend on the backend."""
+    return cases_at(ordeals.toggled, op.space, op.spec.name, dtype, level)
+
+
+def cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
+    """A toggle that we do not ship may select a whole other kernel, so it gets parity's cases."""
+    shipped = SHIPPED_TOGGLES.get(setting[0][0])
+    found = cases(op, dtype, level)
+    if len(setting) == 1 and shipped is None:
+        found += parity.cases(op, dtype, "quick")
+    elif len(setting) == 1 and shipped and shipped.fresh and level == "standard":
+        found = cases(op, dtype, "quick")
+    return [replace(case, setting=setting) for case in {c.id: c for c in found}.values()]
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    setting = trial.case.setting
+    untouched = replace(trial.evaluation.call, setting=dict.fromkeys(dict(setting)))
+    usual = backend.execute(untouched)
+    if verdict := cut_short(trial, usual):
+        return verdict
+    verdict = _compared(trial, backend, usual, setting)
+    if verdict.status not in _WRONG:
+        return verdict
+    new = _symptoms(verdict) - _symptoms(parity.judged(trial, usual))
+    if not new:
+        return replace(verdict, note="it is wrong without any toggle too")
+    is_toggle = verdict.findings[0].symptom == "toggle"
+    if is_toggle and differences(usual, backend.execute(untouched), untouched):
+        return Verdict(status=Status.INCONCLUSIVE, note="the bits vary without any toggle too")
+    precision = verdict.diagnose
+
+    @cache
+    def fails(subset: Setting) -> bool:
+        return bool(_symptoms(_compared(trial, backend, usual, subset)) & new)
+
+    def diagnose() -> str:
+        cause = _smallest(setting, fails)
+        lines = [f"the smallest setting that causes it: {setting_text(cause)}"]
+        return "\n".join(lines + ([precision()] if precision else []))
+
+    return replace(verdict, diagnose=diagnose)
+
+
+def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting) -> Verdict:
+    call = replace(trial.evaluation.call, setting=dict(setting))
+    outcome = backend.execute(call)
+    trouble = outcome.trouble if outcome.trouble != usual.trouble else None
+    if trouble and DETERMINISTIC.name in call.setting and is_refusal(trouble):
+        return Verdict(status=Status.UNSUPPORTED, note=trouble.message)
+    if verdict := cut_short(trial, outcome):
+        return verdict
+
+    observed: dict[str, str | float] = {
+        name: f"{usual.switches.get(name)} -> {state}"
+        for name, state in outcome.switches.items()
+        if state != usual.switches.get(name)
+    }
+    changed = differences(usual, outcome, call)
+    promises = {backend.toggles[name].may_change for name in call.setting}
+    if PRECISION not in promises:
+        outcome = replace(outcome, precision=usual.precision)
+    if outcome.precision != usual.precision:
+        observed["precision"] = repr(outcome.precision)
+    if not changed:
+        idle = Verdict(status=Status.INCONCLUSIVE, note="the setting had no effect")
+        return replace(PASSED, observed=observed) if observed else idle
+
+    observed["bits"] = "vary anyway" if backend.may_vary else "changed"
+    verdict = parity.judged(trial, outcome)
+    if promises == {NOTHING} and not backend.may_vary and verdict.status not in _WRONG:
+        verdict = explained(failure("toggle", changed), "the toggle is declared to change nothing")
+    if "precision" in observed and (growth := _error_growth(trial, usual, outcome)):
+        observed["error_growth"] = growth
+    if verdict.status is Status.UNSUPPORTED:  # there is no backward pass, and the rest is right
+        verdict = PASSED
+    return replace(verdict, observed=observed)
+
+
+def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | None:
+    """The RMS error with the setting over that without it, for the tensor where it grows most."""
+    before, after = (parity.comparable(trial.evaluation, o)[0] for o in (usual, toggled))
+    with np.errstate(all="ignore"):
+        ratios = [
+            np.linalg.norm(after[name] - exact) / np.linalg.norm(before[name] - exact)
+            for name in before.keys() & after.keys()
+            for exact in [trial.evaluation.exact(name)]
+        ]
+    finite = [ratio for ratio in ratios if np.isfinite(ratio)]
+    return float(f"{max(finite):.2g}") if finite else None
+
+
+def _symptoms(verdict: Verdict) -> set[tuple[str, str]]:
+    findings = verdict.findings if verdict.status in _WRONG else ()
+    return {(finding.tensor, finding.symptom) for finding in findings}
+
+
+def _smallest(setting: Setting, fails: Callable[[Setting], bool]) -> Setting:
+    suspect = _suspects.get(setting, setting)
+    cause = suspect if suspect != setting and fails(suspect) else setting
+    cause = next(filter(fails, _few_of(cause)), cause)
+    if len(cause) > _SEARCHED_IN_FULL + 1:
+        for toggle in cause:
+            rest = tuple(other for other in cause if other != toggle)
+            cause = rest if fails(rest) else cause
+    _suspects[setting] = cause
+    return cause
+
+
+def _few_of(setting: Setting) -> Iterator[Setting]:
+    for count in range(1, min(_SEARCHED_IN_FULL + 1, len(setting))):
+        yield from combinations(setting, count)

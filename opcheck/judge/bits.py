@@ -1,0 +1,52 @@
+"""Compares the results of two runs bit for bit."""
+
+from contextlib import suppress
+
+import numpy as np
+
+from opcheck.call import Call, Outcome, Returned, Sparse
+from opcheck.cases.sparsity import densified
+from opcheck.dtypes import Array, widened
+from opcheck.judge.wording import located
+from opcheck.result import GRADIENT
+
+
+def tensors_of(outcome: Outcome, call: Call) -> dict[str, Array]:
+    """Outputs, gradients and state, by name."""
+    names, buffers = call.op.outputs, call.buffers
+    if len(outcome.outputs) > len(names) == 1:
+        names = tuple(f"{names[0]}.{index}" for index in range(len(outcome.outputs)))
+    found: dict[str, Returned | None] = dict(zip(names, outcome.outputs, strict=False))
+    found |= {GRADIENT + name: gradient for name, gradient in outcome.gradients.items()}
+    found |= {name: buffers[name].view(base) for name, base in outcome.state.items()}
+    return {name: _dense(tensor) for name, tensor in found.items() if tensor is not None}
+
+
+def differences(first: Outcome, second: Outcome, call: Call) -> dict[str, str]:
+    """In words, for each tensor that differs."""
+    ours, theirs = tensors_of(first, call), tensors_of(second, call)
+    texts = {name: difference(ours.get(name), theirs.get(name)) for name in ours | theirs}
+    return {name: text for name, text in texts.items() if text}
+
+
+def difference(first: Array | None, second: Array | None) -> str | None:
+    if first is None or second is None:
+        return "it is missing from one run"
+    if (first.shape, first.dtype) != (second.shape, second.dtype):
+        return f"{first.dtype} {list(first.shape)} became {second.dtype} {list(second.shape)}"
+    if first.tobytes() == second.tobytes():
+        return None
+    changed = np.asarray(first.view(f"V{first.itemsize}") != second.view(f"V{first.itemsize}"))
+    index = np.unravel_index(np.argmax(changed), changed.shape)
+    before, after = (float(widened(tensor[index])) for tensor in (first, second))
+    place = f" at {[int(i) for i in index]}" if index else ""
+    return f"{before!r} became {after!r}{place}\n  {located(changed, 'different')}"
+
+
+def _dense(tensor: Returned) -> Array:
+    """The order of a sparse result's entries means nothing."""
+    if not isinstance(tensor, Sparse):
+        return tensor
+    with suppress(ValueError):  # its indices are out of range, which parity reports
+        return densified(tensor)
+    return tensor.values

@@ -1,0 +1,59 @@
+"""From a result's id back to its case."""
+
+from dataclasses import replace
+from typing import NamedTuple
+
+from opcheck.case import SEEDED, SEEDED_FRESH, Case, label
+from opcheck.cases.further import mode_applies
+from opcheck.cases.settings import split_setting
+from opcheck.checks import CHECKS, checks_for
+from opcheck.errors import UsageError, require
+from opcheck.identities import IDENTITIES
+from opcheck.reference.ops import OPS
+
+
+class Named(NamedTuple):
+    """What a result's id names."""
+
+    backend: str
+    kernel: str | None
+    check: str
+    case: Case
+
+
+def parse_id(result_id: str) -> Named:
+    parts = result_id.strip().split(":")
+    if len(parts) != 5:
+        raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
+    subject, check, name, dtype, words = parts
+    require("check", check, CHECKS)
+    op = OPS[require("op", name, OPS)]
+    words, setting = split_setting(words)
+    is_random = check == "random" or words.endswith((f"={SEEDED}", f"={SEEDED_FRESH}"))
+    space = op.probes if is_random else op.space
+    if space is None:
+        raise UsageError(f"{name} is not random. Use the check parity")
+    case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
+    case = replace(case, setting=setting)
+    if case.ordeal:
+        cases = (
+            c for own in ("determinism", "memory") for c in CHECKS[own].cases(op, dtype, "full")
+        )
+        require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
+    if checks_for(case) != ([] if check in ("parity", "random") else [check]):
+        raise UsageError(
+            f"these settings do not go with the check {check}. The checks modes and second need "
+            "gradients=MODE, identities needs identity=NAME, determinism and memory need "
+            "ordeal=NAME, toggles needs +NAME=VALUE, invalid needs invalid=NAME, and large needs "
+            "large=NAME, and no other check takes those"
+        )
+    if not mode_applies(case) or (check == "second" and op.lenses):
+        raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
+    if case.identity:
+        own = {key: identity for key, identity in IDENTITIES.items() if name in identity.ops}
+        held = own[require("identity", case.identity, own)].held
+        if any(case.params[option] != value for option, value in held.items()):
+            needed = ",".join(f"{option}={label(value)}" for option, value in held.items())
+            raise UsageError(f"identity={case.identity} needs {needed}")
+    backend, _, kernel = subject.partition("/")
+    return Named(backend, kernel or None, check, case)

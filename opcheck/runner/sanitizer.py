@@ -1,0 +1,41 @@
+"""NVIDIA's compute-sanitizer: how a backend is run under it, and what it reported."""
+
+import os
+import re
+import shutil
+from pathlib import Path
+
+from opcheck.errors import UsageError
+
+TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
+# How many times as long a case may take under it, by default.
+SLOWDOWN = 5
+_PROGRAM = "compute-sanitizer"
+_LINE = re.compile(r"^={9} ?(.*)$", re.MULTILINE)
+_CHATTER = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY", "Saved host", "Host Frame")
+_SHOWN_LINES = 8
+# Or else each tensor is a part of some larger block, within which every access is legal.
+ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+
+
+def command(tool: str) -> list[str]:
+    homes = filter(None, (os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
+    folders = [os.environ.get("PATH", ""), *(str(Path(home) / "bin") for home in homes)]
+    program = shutil.which(_PROGRAM, path=os.pathsep.join(folders))
+    if program is None:
+        raise UsageError(
+            f"--sanitize needs {_PROGRAM}, from the CUDA toolkit. "
+            "Put it on the PATH, or set CUDA_HOME"
+        )
+    options = ["--report-api-errors", "no", "--destroy-on-device-error", "kernel"]
+    # With a launch timeout, a backend that is slow to import would run unwatched.
+    return [program, "--tool", tool, "--print-limit", "0", "--launch-timeout", "0", *options]
+
+
+def alarms_in(output: str) -> str:
+    """The first report, since one bad launch gives one for each thread."""
+    lines = (line.rstrip() for line in _LINE.findall(output))
+    text = "\n".join(line for line in lines if not line.strip().startswith(_CHATTER))
+    first, *more = re.split(r"\n\n+", text.strip())
+    rest = [f"and {len(more):,} more reports"] if more else []
+    return "\n".join(first.splitlines()[:_SHOWN_LINES] + rest)
