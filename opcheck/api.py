@@ -9,6 +9,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from opcheck.backends.base import HOST
 from opcheck.case import Case
 from opcheck.checks import CHECKS
 from opcheck.dtypes import FLOATS
@@ -132,6 +133,9 @@ def check(
         if not extensions and any(case.extension for _, case in cases):
             results.not_run["extensions"] = "pass extensions=True"
             cases = [(name, case) for name, case in cases if not case.extension]
+        if description.card == HOST and any(case.needs_streams for _, case in cases):
+            results.not_run["streams"] = "check on a GPU"
+            cases = [(name, case) for name, case in cases if not case.needs_streams]
         _run_until_decided(cases, subject, plan, results)
     _raise_unless_clean(op, plan, subject, results, saw_all=where is None and gradients)
     return results

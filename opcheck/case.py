@@ -137,6 +137,10 @@ class Case:
         return replace(self, ordeal=None, setting=()) if self.ordeal or self.setting else self
 
     @property
+    def needs_streams(self) -> bool:
+        return self.ordeal in (BUSY, SIDE_STREAM)
+
+    @property
     def other_dtype(self) -> str | None:
         """The dtype in which the op is called too."""
         kind, _, dtype = (self.ordeal or "").partition(".")

@@ -72,6 +72,27 @@ def backend_file(tmp_path):
 
 
 @pytest.fixture
+def bare_backend(tmp_path):
+    """The same on NumPy arrays and forward only. With no PyTorch to import, it starts quickly."""
+
+    def write(ops, body=""):
+        source = (
+            "import ctypes, os\n"
+            "from opcheck import Toggle\n"
+            "from opcheck.backends import Backend\n"
+            "from opcheck.call import Outcome\n"
+            f"class Bare(Backend):\n    name = 'bare'\n    ops = {ops}\n"
+            "    def execute(self, call):\n"
+            "        arrays = (buffer.view() for buffer in call.buffers.values())\n"
+            "        return Outcome(outputs=[self.ops[call.op.name](*arrays)[...]])\n"
+        )
+        (tmp_path / "bare.py").write_text(source + textwrap.indent(body, "    "))
+        return f"{tmp_path / 'bare.py'}:Bare"
+
+    return write
+
+
+@pytest.fixture
 def matmul_flag():
     """Sets a cuBLAS flag for one test. monkeypatch cannot undo these, as they are no attributes."""
     before = {}

@@ -23,7 +23,7 @@ from opcheck.errors import UsageError
 from opcheck.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
-from opcheck.runner.plan import parse_id
+from opcheck.runner.ids import parse_id
 from tests.helpers import cases
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
@@ -87,6 +87,8 @@ def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
     every = [
         (n, case) for n, check in CHECKS.items() for case in check.cases(OPS[op], "float16", "full")
     ]
+    setting = (("A", ":4096:8,+B=$x %41"), ("B", ""))
+    every = [(n, replace(case, setting=setting) if n == "toggles" else case) for n, case in every]
     for check, case in every:
         result_id = f"torch-cpu/native:{check}:{case.id}"
         assert shlex.quote(result_id) == result_id

@@ -20,10 +20,17 @@ def test_it_returns_the_results_and_what_was_not_run():
         "maximum", torch.maximum, dtypes=[torch.float32, "int32"], level="quick"
     )
     assert {(r.op, r.status) for r in results} == {("maximum", "pass")}
-    assert {result.check for result in results} == {"parity", "modes", "second"}
+    assert {result.check for result in results} == {
+        "parity",
+        "modes",
+        "second",
+        "determinism",
+        "memory",
+        "toggles",
+    }
     assert {result.dtype for result in results} == {"float32", "int32"}
-    assert set(results.not_run) == {"invalid", "large", "extensions"}
-    assert re.fullmatch(r"<\d+ pass; not run: invalid, large, extensions>", repr(results))
+    left_out = "invalid, large, fresh processes, extensions, streams"
+    assert re.fullmatch(rf"<\d+ pass; not run: {left_out}>", repr(results))
 
 
 def test_extensions_run_on_request():

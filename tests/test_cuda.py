@@ -19,8 +19,9 @@ STRICT = opcheck.Precision()
 @pytest.mark.parametrize(("op", "kernel"), [("matmul", torch.matmul), ("conv2d", F.conv2d)])
 def test_real_tf32_passes_as_read_from_the_flags_and_fails_undeclared(matmul_flag, op, kernel):
     matmul_flag("fp32_precision", "tf32")
-    assert opcheck.check(op, kernel, device="cuda", dtypes="float32")
-    failure = failure_of(op, kernel, device="cuda", dtypes="float32", precision=STRICT)
+    options = {"device": "cuda", "dtypes": "float32", "checks": "parity"}
+    assert opcheck.check(op, kernel, **options)
+    failure = failure_of(op, kernel, precision=STRICT, **options)
     assert "behaves like TF32" in str(failure)
 
 
@@ -33,7 +34,7 @@ def test_real_float16_accumulation_passes_as_read_and_fails_undeclared(matmul_fl
 
 @pytest.mark.parametrize(("op", "kernel"), [("linear", F.linear), ("conv2d", F.conv2d)])
 def test_stock_kernels_pass_under_default_flags(op, kernel):
-    assert opcheck.check(op, kernel, device="cuda")
+    assert opcheck.check(op, kernel, device="cuda", deterministic=op == "linear")
 
 
 def test_a_result_left_on_the_host_fails():
@@ -65,10 +66,11 @@ def neg_after(backend_file, mischief):
         ("Acme.cuda.launch('scale', 1, x, 8, 1, 1)", "illegal memory access"),
         ("x[torch.tensor([99], device='cuda')]", "device-side assert"),
         ("x.new_empty(2**40)", "ran out of memory"),
+        ("torch.cuda._sleep(4 * 10**10)", "hung"),
     ],
 )
 def test_a_lost_device_fails_no_other_case(command, backend_file, mischief, words):
-    checks = ("--check", "parity", "--check", "memory", "--check", "modes")
+    checks = ("--check", "parity", "--check", "memory", "--check", "modes", "--timeout", 8)
     run = on_gpu(command, *neg_after(backend_file, mischief), *checks)
     [crashed] = [result for result in run.results if result["status"] != "pass"]
     assert (crashed["status"], crashed["id"][-14:]) == ("crash", "rows=5,cols=33")

@@ -29,26 +29,11 @@ WATCHED=1 exec "$@"
 """
 
 
-def test_a_segfault_a_hang_and_a_sound_op_give_crash_crash_and_pass(command, tmp_path):
-    # With no PyTorch to import, replacing the process after each of a hundred cases is quick.
-    (tmp_path / "bare.py").write_text(
-        "import ctypes\n"
-        "from opcheck.backends import Backend\n"
-        "from opcheck.call import Outcome\n"
-        "class Bare(Backend):\n"
-        "    name = 'bare'\n"
-        "    ops = {\n"
-        "        'eq': lambda *_: ctypes.string_at(0),\n"
-        "        'ne': lambda *_: ctypes.PyDLL(None).sleep(600),\n"
-        "        'logical_not': lambda x: x.view() == 0,\n"
-        "    }\n"
-        "    def execute(self, call):\n"
-        "        return Outcome(outputs=[self.ops[call.op.name](*call.buffers.values())[...]])\n"
-    )
+def test_a_segfault_a_hang_and_a_sound_op_give_crash_crash_and_pass(command, bare_backend):
+    segfault, hang = (f"lambda *_: {end}" for end in list(ENDS.values())[:2])
+    source = bare_backend(f"{{'eq': {segfault}, 'ne': {hang}, 'logical_not': lambda x: x == 0}}")
     ops = ("--op", "eq", "--op", "ne", "--op", "logical_not")
-    run = command(
-        "opcheck", "run", "-b", "bare.py:Bare", *ops, "--dtype", "int32", "--timeout", 0.3
-    )
+    run = command("opcheck", "run", "-b", source, *ops, "--dtype", "int32", "--timeout", 0.5)
     ran = {(r["op"], r["status"]) for r in run.results if r["status"] != "unsupported"}
     assert ran == {("eq", "crash"), ("ne", "crash"), ("logical_not", "pass")}
     assert (run.status, len(run.results)) == (1, sum(planned(run.lines[0]["plan"]).values()))

@@ -13,6 +13,7 @@ import opcheck
 from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
 from opcheck.report import known
+from opcheck.userfiles import MAX_BYTES
 from tests.helpers import failure_of
 
 ENTRY = """format = 1
@@ -125,7 +126,7 @@ def test_the_file_reads_the_same_however_it_was_saved(options, data):
         (ENTRY.replace('"scaled"', "scaled"), "line 4"),
         (ENTRY.encode("cp1252"), "Save it as UTF-8"),
         ("a = " + "[" * 100_000, "nested"),
-        ("#" * (known.MAX_BYTES + 1), "over the limit"),
+        ("#" * (MAX_BYTES + 1), "over the limit"),
     ],
     ids=lambda value: value[-24:] if isinstance(value, str) else "bytes",
 )

@@ -17,6 +17,7 @@ from opcheck.checks.trial import Trial
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
+from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import Subject
 from tests.helpers import failure_of
 
@@ -109,12 +110,9 @@ def test_they_take_turns_on_a_card(tmp_path, cards, together):
 
     def work(card):
         description = replace(describe(backend), card=f"{tmp_path} {card}")
-        subject = Subject("", description, SimpleNamespace(execute=execute), [], str)
-        list(
-            run_cases(
-                [("large", CHECKS["large"].cases(OPS["tanh"], "float16", "full")[0])], [subject], 0
-            )
-        )
+        subject = Subject(description, SimpleNamespace(execute=execute), [], str)
+        case = CHECKS["large"].cases(OPS["tanh"], "float16", "full")[0]
+        list(run_cases([("large", case)], [subject], Plan.of()))
 
     threads = [threading.Thread(target=work, args=card) for card in cards]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -12,6 +12,7 @@ from hypothesis import strategies as st
 
 import opcheck
 from opcheck import Toggle
+from opcheck.backends.torch import flags
 from opcheck.cases.settings import process_of, settings_of
 from opcheck.runner.config import configured_toggles, parse_toggle
 from opcheck.toggles import FOR_GPUS, SHIPPED_TOGGLES, by_name
@@ -101,6 +102,18 @@ def test_the_environment_and_the_flags_are_restored(monkeypatch):
     assert (dict(os.environ), torch.backends.cuda.matmul.fp32_precision) == (before, flag)
 
 
+@pytest.mark.parametrize("flag", ["none", "tf32"])
+def test_a_kernel_may_read_tf32_through_the_older_getters(matmul_flag, flag):
+    matmul_flag("fp32_precision", flag)
+    before = flags.tf32_state()
+    for on in (True, False):
+        with flags.tf32(on):
+            assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is on
+        assert (flags.tf32_state(), torch.backends.cudnn.allow_tf32) == (before, True)
+    matmul_flag("fp32_precision", "none")
+    assert not torch.backends.cuda.matmul.allow_tf32
+
+
 def test_a_toggle_without_effect_is_never_a_pass():
     failure = failure_of("exp", torch.exp, toggles=[live("IDLE")], where="*,+IDLE=1", **OPTIONS)
     assert {result.status for result in failure.results} == {"inconclusive"}
@@ -113,17 +126,17 @@ def test_check_refuses_a_toggle_that_needs_a_process():
 
 
 def test_fresh_toggles_get_one_process_each_and_a_failure_can_be_rerun(
-    command, backend_file, tmp_path
+    command, bare_backend, tmp_path
 ):
-    body = ONLY_OWN + (
-        "from opcheck import Toggle\n"
+    body = (
         "toggles = [Toggle('A'), Toggle('B', ['x:y,z'])]\n"
         "both = 'A' in os.environ and os.environ.get('B') == 'x:y,z'\n"
         "def setup(self): print(*map(os.environ.get, 'ABC'), file=open('starts', 'a'))"
     )
-    source = backend_file("{'exp': torch.exp, 'abs': torch.abs}", body)
-    selection = (*RUN, "--op", "abs", "--level", "standard", "--toggle", "C:nothing=7", "-n", 1)
-    run = command(*selection, "-b", source, NVIDIA_TF32_OVERRIDE="0", MY_API_KEY="secret")
+    source = bare_backend("{'logical_not': lambda x: x == 0}", body)
+    selection = ("opcheck", "run", "--op", "logical_not", "--check", "toggles", "-b", source)
+    selection += ("--level", "standard", "--toggle", "C:nothing=7", "-n", 1)
+    run = command(*selection, NVIDIA_TF32_OVERRIDE="0", MY_API_KEY="secret")
     starts = (tmp_path / "starts").read_text().splitlines()
     assert len(starts) == len(set(starts)) == 5
     assert (run.status, run.statuses) == (1, {"inconclusive"})
@@ -131,8 +144,8 @@ def test_fresh_toggles_get_one_process_each_and_a_failure_can_be_rerun(
     assert run.lines[0]["environment"]["inherited"]["NVIDIA_TF32_OVERRIDE"] == "0"
     assert "secret" not in str(run.lines[0])
 
-    source = backend_file("{'exp': lambda x: x.exp() + Acme.both}", body)
-    run = command(*RUN, "--level", "standard", "--toggle", "C:nothing=7", "-b", source)
+    bare_backend("{'logical_not': lambda x: (x == 0) ^ Bare.both}", body)
+    run = command(*selection, "--dtype", "int32")
     failed = [result for result in run.results if result["status"] == "fail"]
     assert {r["note"].splitlines()[0].partition("it: ")[2] for r in failed} == {"A=1 B=x:y,z"}
     again = command(*shlex.split(failed[0]["rerun"]))
@@ -149,7 +162,8 @@ def test_only_a_precision_toggle_may_lower_the_declared_precision(command, backe
     )
     kernel = "lambda x: x.half().exp().float() if {'P', 'R'} & {*os.environ} else x.exp()"
     run = command(*RUN, "-b", backend_file(f"{{'exp': {kernel}}}", body))
-    failed = {r["id"][-3:] for r in run.results if r["status"] == "fail"}
+    ordinary = [result for result in run.results if "values=" not in result["id"]]
+    failed = {result["id"][-3:] for result in ordinary if result["status"] == "fail"}
     growths = [r.get("observed", {}).get("error_growth", 0) for r in run.results]
     assert (failed, max(growths) > 1000) == ({"R=1"}, True)
     assert "times the error" in run.output

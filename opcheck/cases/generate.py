@@ -243,21 +243,22 @@ class Techniques:
         free = {name: values for name, values in factors.items() if name not in held}
 
         def effective(row: Point) -> Point | None:
-            case = self.case(row | held)
-            if case is None:
+            point = row | held
+            if (built := self.space.built(self.dtype, point)) is None:
                 return None
+            layouts = built.layouts(point)
             return {
                 name: value
                 for name, value in row.items()
-                if name[0] != "@" or value == CONTIGUOUS or name[1:] in case.layouts
+                if name[0] != "@" or value == CONTIGUOUS or name[1:] in layouts
             }
 
         # Each dtype gets other rows, so that together they reach more triples.
         return [row | held for row in cover(free, effective, f"{key} {self.dtype}", crosses)]
 
     def shapes(self, point: Point) -> list[Shape]:
-        case = self.case(point)
-        return [operand.shape for operand in case.operands.values()] if case else []
+        built = self.space.built(self.dtype, point)
+        return [operand.shape for operand in built.operands.values()] if built else []
 
     def case(self, point: Point) -> Case | None:
         return self.space.case("", self.dtype, point)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
@@ -109,27 +109,27 @@ class Space:
 
     def case(self, op: str, dtype: str, point: Point) -> Case | None:
         """The case at a point. What the point leaves out is usual; idle layouts are dropped."""
-        params = {name: point.get(name, usual) for name, usual in self.usual.items()}
-        arguments = self.build(Params(dtype=dtype, **params))
-        if arguments is None:
+        built = self.built(dtype, point)
+        if built is None:
             return None
-        changed = [name for name, option in self.options.items() if params[name] != option.usual]
-        floats = {o.dtype or dtype for _, o in leaves(arguments, Operand)} & set(FLOATS)
         return Case(
             op=op,
             dtype=dtype,
-            params=params,
-            changed=(*self.sizes, *changed),
-            arguments=arguments,
+            params=built.params,
+            changed=(*self.sizes, *built.changed),
+            arguments=built.arguments,
             values=point.get("values", ORDINARY),
-            layouts=_effective_layouts(arguments, point),
+            layouts=built.layouts(point),
             gradients=point.get("gradients", ON),
-            extension=any(params[name] in self.options[name].extensions for name in changed),
-            may_refuse=len(floats) > 1,
+            extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
+            may_refuse=len({o.dtype or dtype for o in built.operands.values()} & set(FLOATS)) > 1,
             identity=point.get("identity"),
             large=point.get("large"),
             ordeal=point.get("ordeal"),
         )
+
+    def built(self, dtype: str, point: Point) -> "Built | None":
+        return _built(self, dtype, *map(point.get, self.usual, self.usual.values()))
 
     def invalid_cases(self, op: str, dtype: str) -> list[Case]:
         usual = self.case(op, dtype, {})
@@ -221,19 +221,40 @@ def unusual(p: Params, options: Mapping[str, Option]) -> Arguments:
     return {name: getattr(p, name) for name, o in options.items() if getattr(p, name) != o.usual}
 
 
-def _effective_layouts(arguments: Arguments, point: Point) -> dict[str, str]:
-    layouts = {}
-    for key, layout in point.items():
-        if not key.startswith("@") or layout == CONTIGUOUS:
-            continue
-        name = key[1:]
-        operands = [operand for _, operand in leaves({name: arguments.get(name)}, Operand)]
-        operands = [operand for operand in operands if not operand.sparse]
-        # Repeating values would undo an operand's structure, and state must be writable.
-        if layout in REPEATING and any(o.prepare or o.is_state for o in operands):
-            continue
-        if any(applies(layout, operand.shape) for operand in operands) or (
-            name == UPSTREAM and point.get("gradients") != OFF
-        ):
-            layouts[name] = layout
-    return layouts
+class Built:
+    """The arguments for some sizes and options. Many points share them, and covers try many."""
+
+    def __init__(self, space: Space, params: Point, arguments: Arguments) -> None:
+        self.params, self.arguments = params, arguments
+        self.operands = dict(leaves(arguments, Operand))
+        self.changed = [name for name, o in space.options.items() if params[name] != o.usual]
+        self._taken: dict[tuple[str, str], bool] = {}
+
+    def layouts(self, point: Point) -> dict[str, str]:
+        """Those of the point that make a difference."""
+        return {
+            key[1:]: layout
+            for key, layout in point.items()
+            if key[0] == "@" and layout != CONTIGUOUS
+            if (
+                point.get("gradients") != OFF
+                if key[1:] == UPSTREAM
+                else self._takes(key[1:], layout)
+            )
+        }
+
+    def _takes(self, name: str, layout: str) -> bool:
+        if (name, layout) not in self._taken:
+            own = (o for key, o in self.operands.items() if key.partition(".")[0] == name)
+            dense = [operand for operand in own if not operand.sparse]
+            # Repeating values would undo an operand's structure, and state must be writable.
+            spoils = layout in REPEATING and any(o.prepare or o.is_state for o in dense)
+            self._taken[name, layout] = not spoils and any(applies(layout, o.shape) for o in dense)
+        return self._taken[name, layout]
+
+
+@lru_cache(maxsize=2048, typed=True)
+def _built(space: Space, dtype: str, *values: Any) -> Built | None:
+    params = dict(zip(space.usual, values, strict=True))
+    arguments = space.build(Params(dtype=dtype, **params))
+    return None if arguments is None else Built(space, params, arguments)

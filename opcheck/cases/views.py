@@ -33,6 +33,8 @@ def applies(layout: str, shape: Shape) -> bool:
 def laid_out(values: Array, layout: str) -> Buffer:
     """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values."""
     strides, offset = _geometry(layout, values.shape)
+    if layout == CONTIGUOUS:
+        return Buffer(values.flatten(), values.shape, strides)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
     # Integers may be indices: a kernel that reads a gap should be wrong, and not crash its caller.
     poison = 1 if values.dtype.kind in "biu" else np.nan
@@ -43,6 +45,7 @@ def laid_out(values: Array, layout: str) -> Buffer:
     return buffer
 
 
+@lru_cache(maxsize=4096)
 def _geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
     axes = list(range(len(shape)))
     long_axes = [axis for axis in axes if shape[axis] > 1]

@@ -56,7 +56,8 @@ class Budget:
     def __init__(self, lanes: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
         self.exact, self._replays, self.dtype = lanes[0, ...], lanes[1:], dtype
         self._compute_unit = compute_unit
-        self._free = _undefined(lanes, dtype, is_gradient).any(0)
+        may_be_undefined = is_gradient or dtype not in FORMATS
+        self._free = _undefined(lanes if may_be_undefined else lanes[:1], dtype, is_gradient).any(0)
 
     @cached_property
     def allowed(self) -> Array:
@@ -122,6 +123,8 @@ class Budget:
         with np.errstate(all="ignore"):
             strays = self._replays - self.exact
         finite = np.isfinite(strays)
+        if finite.all():
+            return strays, np.array(max(len(strays), 1))
         strays[~finite] = 0
         return strays, np.maximum(finite.sum(0), 1)
 
@@ -131,7 +134,8 @@ class Budget:
         # Relative to the largest, since squares of float64 deviations may overflow or vanish.
         largest = np.maximum(np.abs(strays).max(0, initial=0), self._ulp)
         with np.errstate(under="ignore"):
-            spread = largest * np.sqrt(((strays / largest) ** 2).sum(0) / count)
+            scaled = strays / largest
+            spread = largest * np.sqrt(np.square(scaled, out=scaled).sum(0) / count)
             return np.maximum(spread, np.maximum(self._ulp / np.sqrt(12), _LEAST))
 
     @cached_property
@@ -142,12 +146,14 @@ class Budget:
 
     @cached_property
     def _replay_z(self) -> Array:
-        return (self._strays[0] / self._sigma)[:, self._counted]
+        z = (self._strays[0] / self._sigma).reshape(len(self._replays), -1)
+        return z if self._counted.all() else z.compress(self._counted.ravel(), 1)
 
     @cached_property
     def _rms_limit(self) -> float:
         """Wider where few elements, or errors with one common cause, make the RMS itself vary."""
-        return RMS_LIMIT + STATISTIC_LIMIT * float(np.sqrt((self._replay_z**2).mean(1)).std())
+        squares = np.vecdot(self._replay_z, self._replay_z)
+        return RMS_LIMIT + STATISTIC_LIMIT * float(np.sqrt(squares / self._replay_z.shape[1]).std())
 
     @cached_property
     def _scale_weights(self) -> Array:

@@ -12,7 +12,7 @@ from pathlib import Path
 from filelock import FileLock
 from threadpoolctl import ThreadpoolController
 
-from opcheck.backends.base import answered
+from opcheck.backends.base import HOST, answered
 from opcheck.call import Call, Outcome
 from opcheck.case import Case
 from opcheck.cases.settings import process_of
@@ -46,6 +46,8 @@ class _Job:
             self._declined = "the backend does not list this op"
         elif case.extension and not backend.extensions:
             self._declined = "the call is beyond PyTorch's signature"
+        elif case.needs_streams and backend.card == HOST:
+            self._declined = "only a GPU has streams"
 
     def begin(self) -> None:
         """Lets a child process work on this case while the one before it is judged."""

@@ -1,10 +1,12 @@
 """Sets PyTorch's precision flags and reads them back.
 
-Only the `fp32_precision` interface is used, since the older `allow_tf32` getters raise once
-anyone in the process has used the newer one.
+TF32 is read through `fp32_precision` alone, since the older `allow_tf32` getters raise while the
+two disagree. It is set through both, for the sake of kernels that use those getters.
 """
 
-from typing import Any
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from typing import Any, cast
 
 import torch
 
@@ -22,13 +24,39 @@ def _switches(device_type: str) -> dict[str, Any]:
     return switches | dict.fromkeys(("products", "attention", "sparse"), matmul)
 
 
-def tf32_switches() -> tuple[Any, ...]:
-    """Those of a GPU's products, convolutions and recurrent layers."""
-    return tuple(_switches("cuda")[family] for family in ("products", "convolution", "recurrent"))
+def tf32_state() -> str:
+    """Of a GPU's products, convolutions and recurrent layers."""
+    return "/".join(switch.fp32_precision for _, own in _tf32_owners() for switch in own)
+
+
+@contextmanager
+def tf32(on: bool) -> Iterator[None]:
+    with ExitStack() as restore:
+        for owner, own in _tf32_owners():
+            for switch in own:
+                restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
+            try:
+                older = owner.allow_tf32
+            except RuntimeError:
+                older = own[0].fp32_precision != "tf32"
+            if older != on:
+                restore.callback(setattr, owner, "allow_tf32", older)
+                owner.allow_tf32 = on
+            for switch in own:
+                switch.fp32_precision = "tf32" if on else "ieee"
+        yield
+
+
+def _tf32_owners() -> list[tuple[Any, list[Any]]]:
+    """Each object that has `allow_tf32`, with the newer switches that it stands for."""
+    matmul, cudnn = torch.backends.cuda.matmul, cast(Any, torch.backends.cudnn)
+    return [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]
 
 
 def set_strict() -> None:
     """No TF32, and no 16-bit accumulation."""
+    for owner, _ in _tf32_owners():
+        owner.allow_tf32 = False
     for switch in (*_switches("cpu").values(), *_switches("cuda").values()):
         switch.fp32_precision = "ieee"
     matmul = torch.backends.cuda.matmul

@@ -34,7 +34,6 @@ def once(start: Start, call: Call, device: torch.device) -> Outcome:
 
 def busy(start: Start, call: Call, device: torch.device) -> list[Outcome]:
     """One quiet run, and the others beside another stream's work."""
-    _require_streams(device)
     outcomes = [start(call).whole()]
     for _ in call.seeds[1:]:
         run = start(call)
@@ -69,7 +68,6 @@ def on_side_stream(start: Start, call: Call, device: torch.device) -> list[Outco
     """A usual run, and on a side stream: a plain one, one whose data comes late, and one while
     the default stream waits. Work on the wrong stream comes too early in one, or too late.
     """
-    _require_streams(device)
     usual, side = torch.cuda.current_stream(device), streams.side_stream(device)
     outcomes = [start(call).whole()]
     side.wait_stream(usual)
@@ -111,8 +109,3 @@ def _poisoned(run: Run, poison: int, device: torch.device, guarded: bool) -> Out
     outcome = run.read()
     outcome.bands = arena.bands()
     return outcome
-
-
-def _require_streams(device: torch.device) -> None:
-    if device.type != "cuda":
-        raise NotImplementedError("only a GPU has streams")

@@ -5,9 +5,9 @@ import re
 import sys
 import tempfile
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -42,21 +42,15 @@ def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
     return (toggles.DETERMINISTIC, *lower.get(capability, ()), toggles.THREADS)
 
 
-@contextmanager
-def held(name: str, value: str) -> Iterator[None]:
-    with ExitStack() as restore:
-        if name in (*_FLAGS, toggles.TF32.name, toggles.DETERMINISTIC.name):
-            on = require(f"value of {name}", value, ("0", "1")) == "1"
-            if name == toggles.TF32.name:
-                for switch in flags.tf32_switches():
-                    restore.enter_context(
-                        switched(switch, "fp32_precision", "tf32" if on else "ieee")
-                    )
-            elif name == toggles.DETERMINISTIC.name:
-                restore.enter_context(_deterministic(on))
-            else:
-                restore.enter_context(switched(*_FLAGS[name], on))
-        yield
+def held(name: str, value: str) -> AbstractContextManager[object]:
+    holders: dict[str, Callable[[bool], AbstractContextManager[object]]] = {
+        toggles.TF32.name: flags.tf32,
+        toggles.DETERMINISTIC.name: _deterministic,
+        **{name: partial(switched, *flag) for name, flag in _FLAGS.items()},
+    }
+    if name not in holders:
+        return nullcontext()
+    return holders[name](require(f"value of {name}", value, ("0", "1")) == "1")
 
 
 def state(name: str, device: torch.device) -> str | None:
@@ -64,7 +58,7 @@ def state(name: str, device: torch.device) -> str | None:
         return _word(getattr(*_FLAGS[name]))
     readers: dict[str, Callable[[], object]] = {
         toggles.DETERMINISTIC.name: lambda: _word(torch.get_deterministic_debug_mode() == 2),
-        toggles.TF32.name: lambda: "/".join(s.fp32_precision for s in flags.tf32_switches()),
+        toggles.TF32.name: flags.tf32_state,
         toggles.CPU_CAPABILITY.name: torch.backends.cpu.get_cpu_capability,
         toggles.ONEDNN_ISA.name: _onednn_isa,
         toggles.THREADS.name: torch.get_num_threads,
@@ -119,7 +113,7 @@ def _onednn_isa() -> str | None:
 @cache
 def _tf32_offer(device: torch.device) -> str:
     x = torch.full((256, 256), 1 + 2.0**-15, dtype=torch.float32, device=device)
-    with switched(_backends.cuda.matmul, "fp32_precision", "tf32"):
+    with flags.tf32(on=True):
         return "TF32 on request" if (x @ x)[0, 0].item() == 256 else "no TF32"
 
 
