@@ -157,6 +157,10 @@ class Outcome:
     alarms: str = ""
 
     @property
+    def is_crash(self) -> bool:
+        return self.trouble is not None and self.trouble.kind == "crash"
+
+    @property
     def runs(self) -> list["Outcome"]:
         return [self, *self.further]
 

@@ -83,7 +83,9 @@ def test_results_are_written_from_the_middle_of_an_op_and_outlast_a_cancellation
     results = tmp_path / "reports" / "results.jsonl"
     while process.poll() is None and not (results.exists() and '"pass"' in results.read_text()):
         time.sleep(0.05)
-    process.send_signal(signal.SIGTERM)
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGINT):
+        process.send_signal(number)
+        time.sleep(0.01)
     assert "incomplete" in process.communicate(timeout=120)[0]
     assert process.returncode == 3
     assert '"pass"' in results.read_text()

@@ -36,12 +36,13 @@ def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file
         assert process.execute(call_of("matmul")).precision == Precision()
 
 
-def test_a_call_begun_early_keeps_its_own_outcome_when_another_crashes(backend_file):
+def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file):
     source = backend_file('{"neg": lambda x: os.abort(), "abs": torch.abs}')
+    batches = [("abs", "neg", "abs"), ("neg",), ("abs", "abs")]
     with closing(BackendProcess(source)) as process:
-        answers = [process.begin(call_of(op)) for op in ("abs", "neg", "neg", "abs")]
-        troubles = [answer().trouble for answer in answers]
-    assert [trouble and trouble.kind for trouble in troubles] == [None, "crash", "crash", None]
+        answers = [process.begin(list(map(call_of, batch))) for batch in batches]
+        crashes = [[outcome.is_crash for outcome in answer()] for answer in answers]
+    assert crashes == [[False, True], [True], [False, False]]
 
 
 def test_it_recovers_when_the_forking_process_dies_too(backend_file):

@@ -91,7 +91,8 @@ def toggled(techniques: Techniques) -> Iterator[list[Point]]:
     bulk = techniques.space.bulk
     yield [techniques.grown({}, bulk // 32, multiple=8)]
     yield [_varied(techniques)]
-    yield [techniques.grown({}, bulk), *techniques.covering(techniques.options, "toggles")]
+    # Past the size at which a CPU's kernels use several threads.
+    yield [techniques.grown({}, bulk * 5 // 8)]
 
 
 def _through(points: Iterable[Point], *ordeals: str) -> list[Point]:

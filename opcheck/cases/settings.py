@@ -21,13 +21,8 @@ def settings_of(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
         shared, rows = {}, cover(factors, lambda row: row, "toggles", lambda a, b: True)
     alone = [{name: value} for name in factors if name not in shared for value in factors[name]]
     if level == "full":
-        # One toggle can switch off the code that others act on. These need no further process.
-        rows += [
-            {other: value for other, value in row.items() if other != name}
-            for row in rows
-            for name in row
-            if not toggles[name].fresh
-        ]
+        # Toggles can switch off the code that others act on, so the fresh ones also meet alone.
+        rows += [{name: row[name] for name in row if toggles[name].fresh} for row in rows]
     return list(dict.fromkeys(tuple(sorted(row.items())) for row in alone + rows if row))
 
 

@@ -8,7 +8,7 @@ from itertools import combinations
 import numpy as np
 
 from opcheck.call import Executor, Outcome
-from opcheck.case import Case, Setting, setting_text
+from opcheck.case import LEVELS, Case, Setting, setting_text
 from opcheck.cases import ordeals
 from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
@@ -33,12 +33,13 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
 
 def cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
     """A toggle that we do not ship may select a whole other kernel, so it gets parity's cases."""
-    shipped = SHIPPED_TOGGLES.get(setting[0][0])
-    found = cases(op, dtype, level)
-    if len(setting) == 1 and shipped is None:
-        found += parity.cases(op, dtype, "quick")
-    elif len(setting) == 1 and shipped and shipped.fresh and level == "standard":
-        found = cases(op, dtype, "quick")
+    shipped, is_alone = SHIPPED_TOGGLES.get(setting[0][0]), len(setting) == 1
+    if is_alone and shipped is None:
+        found = cases(op, dtype, level) + parity.cases(op, dtype, "quick")
+    elif is_alone and shipped and shipped.fresh:  # its value gets the rest in a combination
+        found = cases(op, dtype, LEVELS[max(LEVELS.index(level) - 1, 0)])
+    else:
+        found = cases(op, dtype, level)
     return [replace(case, setting=setting) for case in {c.id: c for c in found}.values()]
 
 

@@ -34,7 +34,8 @@ def run_suites(
     """`selection` holds the options that gave the plan, for the workers to give the same."""
     count, session = _worker_count(workers, len(plan.items)), Session(plan, folder)
     # A cancelled CI job, like Ctrl-C, ends the run in good order.
-    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
     try:
         # The backends load while the workers start.
         options = {**selection, "backend": [pool.usual.source for pool in session.pools]}
@@ -56,6 +57,8 @@ def run_suites(
             pytest.ExitCode.INTERRUPTED,
         ):
             print(output, file=sys.stderr)
+    except KeyboardInterrupt:
+        pass  # outside pytest, which catches its own
     finally:
         summary = session.finish()
     if summary is None:
@@ -69,6 +72,13 @@ def run_suites(
     style = "bold red" if summary.problems else "bold green"
     Console().print(summary.verdict, style=style, markup=False, highlight=False, soft_wrap=True)
     return summary.exit_status
+
+
+def _interrupt(*_: object) -> None:
+    """Once only: `timeout` and CI runners signal twice, and the report has yet to be written."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, lambda *_: None)
+    raise KeyboardInterrupt
 
 
 def _worker_count(text: str, items: int) -> int:

@@ -94,13 +94,16 @@ def serve(descriptor: int | str, source: str) -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)
         while True:
-            call, timeout = connection.recv()
-            signal.setitimer(signal.ITIMER_REAL, timeout)
-            began = monotonic()
-            outcome = answered(backend, call)
-            outcome.seconds = monotonic() - began
-            signal.setitimer(signal.ITIMER_REAL, 0)
-            connection.send(outcome)
+            calls, timeout = connection.recv()
+            for call in calls:
+                signal.setitimer(signal.ITIMER_REAL, timeout)
+                began = monotonic()
+                outcome = answered(backend, call)
+                outcome.seconds = monotonic() - began
+                signal.setitimer(signal.ITIMER_REAL, 0)
+                connection.send(outcome)
+                if outcome.is_crash:
+                    break
 
 
 def _set_up(source: str, inherited: ExitStack) -> Backend:

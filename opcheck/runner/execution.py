@@ -1,107 +1,26 @@
-"""Runs cases on backends."""
+"""Runs cases on backends. A child process works on a few while those before them are judged."""
 
-import hashlib
-import os
-import tempfile
+from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
-from contextlib import nullcontext
-from dataclasses import replace
-from functools import cache
-from pathlib import Path
+from functools import cache, partial
+from time import monotonic
 
-from filelock import FileLock
 from threadpoolctl import ThreadpoolController
 
-from opcheck.backends.base import HOST, answered
 from opcheck.call import Call, Outcome
 from opcheck.case import Case
-from opcheck.cases.settings import process_of
-from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.reference.ops import OPS
-from opcheck.report.known import excused
-from opcheck.result import Finding, Result, Status, Verdict
+from opcheck.result import Result
+from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.subjects import Subject
 
-_LEAST_TIMEOUT = 1e-3
+# Switching between processes costs as much as a small case, so those go over in batches. A batch
+# shrinks if it is slow, which keeps results coming, and ends once it holds this much data.
+_MOST_JOBS, _MOST_SECONDS, _MOST_ELEMENTS = 32, 0.5, 2**14
 _thread_pools = cache(ThreadpoolController)
-
-
-class _Job:
-    """One case on one kernel of one backend. It is the executor that the check sees."""
-
-    def __init__(
-        self, check: str, trial: Trial, subject: Subject, kernel: str | None, timeout: float
-    ) -> None:
-        self._check, self._trial, self._subject, self._kernel = check, trial, subject, kernel
-        self._timeout, self._spent, self._is_decided = timeout, 0.0, False
-        self._begun: Callable[[], Outcome] | None = None
-        self._alarms = ""
-        backend, case = subject.description, trial.case
-        self.toggles, self.may_vary = backend.toggles, backend.may_vary(case.op, kernel)
-        self._declined = None
-        if case.op not in backend.ops:
-            self._declined = "the backend does not list this op"
-        elif case.extension and not backend.extensions:
-            self._declined = "the call is beyond PyTorch's signature"
-        elif case.needs_streams and backend.card == HOST:
-            self._declined = "only a GPU has streams"
-
-    def begin(self) -> None:
-        """Lets a child process work on this case while the one before it is judged."""
-        pool = self._subject.runs_in
-        if isinstance(pool, Pool) and CHECKS[self._check].plain and not self._declined:
-            call = replace(self._trial.evaluation.call, kernel=self._kernel)
-            self._begun = pool.usual.begin(call, self._timeout)
-
-    def execute(self, call: Call) -> Outcome:
-        if self._begun:
-            outcome = self._begun()
-        else:
-            is_large = call.tiling and call.tiling.is_large
-            with _turn_on(self._subject.description.card) if is_large else nullcontext():
-                outcome = self._answer(replace(call, kernel=self._kernel))
-        self._spent += 0 if self._is_decided else outcome.seconds
-        self._alarms = self._alarms or outcome.alarms
-        return outcome
-
-    def _answer(self, call: Call) -> Outcome:
-        pool = self._subject.runs_in
-        if not isinstance(pool, Pool):
-            return answered(pool, call)
-        setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
-        variables = process_of(setting, self.toggles)
-        process = pool.other(variables) if variables or call.fresh else pool.usual
-        return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
-
-    def result(self, diagnose_known: bool) -> Result:
-        case, subject, kernel = self._trial.case, self._subject, self._kernel
-        if self._declined:
-            verdict = Verdict(status=Status.UNSUPPORTED, note=self._declined)
-        else:
-            verdict = CHECKS[self._check].run(self._trial, self)
-        if self._alarms:
-            verdict = _alarmed(verdict, self._alarms)
-        # The search for a cause does not count against the case's time.
-        self._spent, self._is_decided = 0, True
-        backend = subject.description.name
-        result = Result(
-            id=f"{backend}{f'/{kernel}' if kernel else ''}:{self._check}:{case.id}",
-            op=case.op,
-            backend=backend,
-            dtype=case.dtype,
-            check=self._check,
-            kernel=kernel,
-            **vars(verdict),
-        )
-        if not result.findings:
-            return result
-        result = excused(
-            replace(result, rerun=subject.rerun(result.id, case)), subject.known_issues
-        )
-        return result.diagnosed(diagnose_known or not result.known)
 
 
 def run_cases(
@@ -111,21 +30,51 @@ def run_cases(
     diagnose_known: bool = False,
 ) -> Generator[Result, None, None]:
     jobs = (
-        _Job(check, trial, subject, kernel, plan.seconds_a_case)
+        Job(check, trial, subject, kernel, plan.seconds_a_case)
         for check, trial in _trials(cases, plan.seed)
         for subject in subjects
         for kernel in subject.description.kernels(trial.case.op)
     )
     # The reference's products are small, and idle BLAS threads would spin on others' cores.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        last = None
-        for job in jobs:
-            job.begin()
-            if last:
-                yield last.result(diagnose_known)
-            last = job
-        if last:
-            yield last.result(diagnose_known)
+        last: list[Job] = []
+        # The sanitizer's output could not be told apart within a batch.
+        for batch in _batches(jobs, 1 if plan.sanitizer else _MOST_JOBS):
+            _begin(batch, plan.seconds_a_case)
+            yield from (job.result(diagnose_known) for job in last)
+            last = batch
+        yield from (job.result(diagnose_known) for job in last)
+
+
+def _batches(jobs: Iterable[Job], most: int) -> Iterator[list[Job]]:
+    batch: list[Job] = []
+    length, elements = 1, 0
+    for job in jobs:
+        batch.append(job)
+        elements += job.size
+        if len(batch) >= length or elements > _MOST_ELEMENTS:
+            began = monotonic()
+            yield batch
+            length = (
+                min(2 * length, most) if monotonic() - began < _MOST_SECONDS else length // 4 + 1
+            )
+            batch, elements = [], 0
+    yield batch
+
+
+def _begin(batch: Sequence[Job], timeout: float) -> None:
+    ahead: dict[Pool, list[tuple[Job, Call]]] = defaultdict(list)
+    for job in batch:
+        if plain := job.plain_call:
+            ahead[plain[0]].append((job, plain[1]))
+    for pool, own in ahead.items():
+        outcomes = pool.usual.begin([call for _, call in own], timeout)
+        for index, (job, _) in enumerate(own):
+            job.early = partial(_if_made, outcomes, index)
+
+
+def _if_made(outcomes: Callable[[], list[Outcome]], index: int) -> Outcome | None:
+    return outcomes()[index] if index < len(outcomes()) else None
 
 
 def _trials(cases: Iterable[tuple[str, Case]], seed: int) -> Iterator[tuple[str, Trial]]:
@@ -137,16 +86,3 @@ def _trials(cases: Iterable[tuple[str, Case]], seed: int) -> Iterator[tuple[str,
         else:
             trial = check, Trial(OPS[case.op], case, seed)
         yield trial
-
-
-def _alarmed(verdict: Verdict, alarms: str) -> Verdict:
-    finding = Finding("device", "sanitizer", alarms)
-    if verdict.status in (Status.CRASH, Status.FAIL):
-        return replace(verdict, findings=(finding, *verdict.findings))
-    return Verdict(status=Status.FAIL, findings=(finding,))
-
-
-def _turn_on(card: str) -> FileLock:
-    """Shared by all of this user's workers and runs. The system frees it if its holder dies."""
-    name = hashlib.blake2b(f"{os.getuid()} {card}".encode(), digest_size=8).hexdigest()
-    return FileLock(Path(tempfile.gettempdir()) / f"opcheck-{name}.lock")

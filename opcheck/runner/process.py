@@ -3,7 +3,7 @@
 import os
 import signal
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
 from typing import Any
@@ -67,10 +67,13 @@ class BackendProcess:
             return False
 
     def execute(self, call: Call, timeout: float = TIMEOUT) -> Outcome:
-        return self.begin(call, timeout)()
+        return self.begin([call], timeout)()[0]
 
-    def begin(self, call: Call, timeout: float = TIMEOUT) -> Callable[[], Outcome]:
-        """Hands over a call once the last is answered. What it returns waits for the outcome."""
+    def begin(self, calls: Sequence[Call], timeout: float = TIMEOUT) -> Callable[[], list[Outcome]]:
+        """Hands over calls once the last are answered. What it returns waits for the outcomes.
+
+        Those end with the first crash, and the calls after it have not been made.
+        """
         self._last()
         try:
             _ = self.description
@@ -79,16 +82,22 @@ class BackendProcess:
                 logged, self._connection = self._logged(), self._forks.ask_for_one()
                 self._greeting(logged)
         except (_Died, UsageError) as death:
-            return partial(Outcome, trouble=Trouble("crash", str(death)))
-        self._last = answer = cache(partial(self._outcome, timeout, self._logged()))
+            return partial(list, [Outcome(trouble=Trouble("crash", str(death)))])
+        self._last = answer = cache(partial(self._outcomes, len(calls), timeout, self._logged()))
         with suppress(ConnectionError):  # receiving will tell why
-            self._connection.send((call, timeout))
+            self._connection.send((calls, timeout))
         return answer
 
     def close(self) -> None:
         self._forks.close()
         self._connection.close()
         self._log.close()
+
+    def _outcomes(self, count: int, timeout: float, logged: int) -> list[Outcome]:
+        outcomes = [self._outcome(timeout, logged)]
+        while len(outcomes) < count and not outcomes[-1].is_crash:
+            outcomes.append(self._outcome(timeout, logged))
+        return outcomes
 
     def _outcome(self, timeout: float, logged: int) -> Outcome:
         try:
@@ -97,7 +106,7 @@ class BackendProcess:
             outcome = Outcome(trouble=Trouble("crash", str(death)))
         if self._tool:
             outcome.alarms = sanitizer.alarms_in(self._output(logged))
-        if outcome.trouble and outcome.trouble.kind == "crash" and not self._connection.closed:
+        if outcome.is_crash and not self._connection.closed:
             self._end(grace=0)
         return outcome
 

@@ -17,7 +17,7 @@ from opcheck.backends.torch import flags, ordeals, switches
 from opcheck.backends.torch.invocation import Function, Run, run_tiled, trouble_of
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.staging import staging
-from opcheck.backends.torch.streams import wait_for
+from opcheck.backends.torch.streams import sleep_while_waiting, wait_for
 from opcheck.backends.torch.tensors import Slots
 from opcheck.backends.torch.tiles import room_for
 from opcheck.backends.torch.variants import Variant
@@ -52,6 +52,8 @@ class TorchBackend(Backend):
 
     def setup(self) -> None:
         flags.set_strict()
+        if self._device.type == "cuda":
+            sleep_while_waiting(self._device)
 
     def environment(self) -> dict[str, str]:
         facts = {"torch": str(torch.__version__)}
@@ -110,7 +112,7 @@ class TorchBackend(Backend):
                 torch.cuda.empty_cache()
         for run in runs:
             run.precision = precision
-        fatal = next((run for run in runs if run.trouble and run.trouble.kind == "crash"), None)
+        fatal = next((run for run in runs if run.is_crash), None)
         return fatal or replace(runs[0], further=runs[1:])
 
     @cached_property

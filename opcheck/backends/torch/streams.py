@@ -2,6 +2,7 @@
 
 import ctypes
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor
 
 # A product of this size takes a large card a few hundred microseconds.
 _LOAD_SIZE, _LOAD_PRODUCTS = 2048, 3
+_BLOCKING_SYNC = 4
 
 
 @cache
@@ -52,6 +54,12 @@ def wait_for(stream: torch.cuda.Stream) -> None:
     done = torch.cuda.Event(blocking=True)
     done.record(stream)
     done.synchronize()
+
+
+def sleep_while_waiting(device: torch.device) -> None:
+    """By default the driver spins, and on a shared card most waits last for others' time slices."""
+    with suppress(NotImplementedError):
+        _driver().cuDevicePrimaryCtxSetFlags_v2(device.index, _BLOCKING_SYNC)
 
 
 @cache

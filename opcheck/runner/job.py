@@ -1,0 +1,118 @@
+"""One case on one kernel: its calls, its time and its result."""
+
+import hashlib
+import os
+import tempfile
+from collections.abc import Callable
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+from filelock import FileLock
+
+from opcheck.backends.base import HOST, answered
+from opcheck.call import Call, Outcome
+from opcheck.cases.settings import process_of
+from opcheck.checks import CHECKS
+from opcheck.checks.trial import Trial
+from opcheck.report.known import excused
+from opcheck.result import Finding, Result, Status, Verdict
+from opcheck.runner.pool import Pool
+from opcheck.runner.subjects import Subject
+
+_LEAST_TIMEOUT = 1e-3
+
+
+class Job:
+    """The executor that a check sees."""
+
+    def __init__(
+        self, check: str, trial: Trial, subject: Subject, kernel: str | None, timeout: float
+    ) -> None:
+        self._check, self._trial, self._subject, self._kernel = check, trial, subject, kernel
+        self._timeout, self._spent, self._is_decided = timeout, 0.0, False
+        # The outcome of its one call, if that was handed over ahead and has been made.
+        self.early: Callable[[], Outcome | None] = lambda: None
+        self._alarms = ""
+        backend, case = subject.description, trial.case
+        self.toggles, self.may_vary = backend.toggles, backend.may_vary(case.op, kernel)
+        self._declined = None
+        if case.op not in backend.ops:
+            self._declined = "the backend does not list this op"
+        elif case.extension and not backend.extensions:
+            self._declined = "the call is beyond PyTorch's signature"
+        elif case.needs_streams and backend.card == HOST:
+            self._declined = "only a GPU has streams"
+
+    @property
+    def plain_call(self) -> tuple[Pool, Call] | None:
+        """Its only call and where that goes, if it may be made ahead."""
+        pool = self._subject.runs_in
+        if isinstance(pool, Pool) and CHECKS[self._check].plain and not self._declined:
+            return pool, self._for_kernel(self._trial.evaluation.call)
+        return None
+
+    @property
+    def size(self) -> int:
+        return sum(operand.size for operand in self._trial.case.operands.values())
+
+    def execute(self, call: Call) -> Outcome:
+        if (outcome := self.early()) is None:
+            is_large = call.tiling and call.tiling.is_large
+            with _turn_on(self._subject.description.card) if is_large else nullcontext():
+                outcome = self._answer(self._for_kernel(call))
+        self._spent += 0 if self._is_decided else outcome.seconds
+        self._alarms = self._alarms or outcome.alarms
+        return outcome
+
+    def _for_kernel(self, call: Call) -> Call:
+        return replace(call, kernel=self._kernel) if self._kernel else call
+
+    def _answer(self, call: Call) -> Outcome:
+        pool = self._subject.runs_in
+        if not isinstance(pool, Pool):
+            return answered(pool, call)
+        setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
+        variables = process_of(setting, self.toggles)
+        process = pool.other(variables) if variables or call.fresh else pool.usual
+        return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
+
+    def result(self, diagnose_known: bool) -> Result:
+        case, subject, kernel = self._trial.case, self._subject, self._kernel
+        if self._declined:
+            verdict = Verdict(status=Status.UNSUPPORTED, note=self._declined)
+        else:
+            verdict = CHECKS[self._check].run(self._trial, self)
+        if self._alarms:
+            verdict = _alarmed(verdict, self._alarms)
+        # The search for a cause does not count against the case's time.
+        self._spent, self._is_decided = 0, True
+        backend = subject.description.name
+        result = Result(
+            id=f"{backend}{f'/{kernel}' if kernel else ''}:{self._check}:{case.id}",
+            op=case.op,
+            backend=backend,
+            dtype=case.dtype,
+            check=self._check,
+            kernel=kernel,
+            **vars(verdict),
+        )
+        if not result.findings:
+            return result
+        result = excused(
+            replace(result, rerun=subject.rerun(result.id, case)), subject.known_issues
+        )
+        return result.diagnosed(diagnose_known or not result.known)
+
+
+def _alarmed(verdict: Verdict, alarms: str) -> Verdict:
+    finding = Finding("device", "sanitizer", alarms)
+    if verdict.status in (Status.CRASH, Status.FAIL):
+        return replace(verdict, findings=(finding, *verdict.findings))
+    return Verdict(status=Status.FAIL, findings=(finding,))
+
+
+def _turn_on(card: str) -> FileLock:
+    """Shared by all of this user's workers and runs. The system frees it if its holder dies."""
+    name = hashlib.blake2b(f"{os.getuid()} {card}".encode(), digest_size=8).hexdigest()
+    return FileLock(Path(tempfile.gettempdir()) / f"opcheck-{name}.lock")
