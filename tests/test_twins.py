@@ -43,3 +43,23 @@ def test_its_twin_passes_every_ordeal(twins, device):
 def test_comparing_values_once_misses_it(name):
     twins = ON_HOST[name]
     assert opcheck.check(twins.op, twins.make(True), checks="parity", **options(twins, "cpu"))
+
+
+def grows_its_output(x):
+    return torch.neg(x, out=torch.empty(1, dtype=x.dtype).resize_(x.shape))
+
+
+def test_guard_bands_let_an_allocation_grow():
+    options = {"checks": "memory", "dtypes": "float32", "gradients": False, "level": "quick"}
+    assert {result.status for result in opcheck.check("neg", grows_its_output, **options)} == {
+        "pass"
+    }
+
+
+def test_a_kernel_is_called_in_no_dtype_that_was_left_out():
+    seen = set()
+    results = opcheck.check(
+        "neg", lambda x: seen.add(x.dtype) or -x, checks="memory", dtypes=["float64", "float16"]
+    )
+    assert seen == {torch.float64, torch.float16}
+    assert sum("after_dtype" in result.id for result in results) == 2
