@@ -82,9 +82,13 @@ def _alternated(trial: Trial, backend: Executor) -> Verdict:
         return Verdict(status=Status.UNSUPPORTED, note=note)
     if verdict.status is not Status.FAIL:
         return verdict
-    return explained(
-        verdict, f"this follows a call with {_CHANGED[kind]}: a cache or plan may be stale"
-    )
+
+    def diagnose() -> str:
+        if parity.judged(trial, backend.execute(call)).status is Status.FAIL:
+            return "it is wrong in a plain call too"
+        return f"it is wrong after a call with {_CHANGED[kind]}: a cache or plan is stale"
+
+    return replace(verdict, diagnose=diagnose)
 
 
 def _on_side_stream(trial: Trial, backend: Executor) -> Verdict:
