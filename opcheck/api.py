@@ -104,6 +104,8 @@ def check(
     )
     backend = FunctionBackend(op, kernel, str(device), precision, deterministic)
     backend.toggles = _own_toggles(toggles)
+    if backend.toggles and "toggles" not in plan.checks:
+        raise UsageError("toggles= is given, but would not be tried. Add 'toggles' to checks=")
     if reason := backend.missing():
         raise UsageError(f"cannot check on {device}: {reason}")
 

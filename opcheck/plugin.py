@@ -189,7 +189,7 @@ def _session(config: pytest.Config) -> "Session":
                 seed=option.opcheck_seed,
                 strict=option.opcheck_strict,
                 known_files=option.opcheck_known,
-                toggles=users_toggles(option.opcheck_toggle),
+                toggles=users_toggles(option.opcheck_toggle, option.opcheck_check),
                 timeout=option.opcheck_timeout,
                 sanitizer=option.opcheck_sanitizer or option.opcheck_sanitize,
             )

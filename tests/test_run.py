@@ -85,6 +85,7 @@ def test_a_failure_exits_1_and_its_rerun_command_shows_it_again(command, backend
         ("run --timeout 0", "over 0"),
         ("run --timeout nan", "over 0"),
         ("run --sanitizer racechek", "Nearest: racecheck"),
+        ("run --toggle FAST=1 --check parity", "would not be tried"),
         ("run --toggle FAST", "FAST=0,1"),
         ("repro torch-cpu:memory:neg:float32:ordeal=gards", "Nearest: guards"),
         ("repro torch-cpu:memory:neg:float32:ordeal=repeats", "do not go with"),

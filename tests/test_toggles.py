@@ -120,9 +120,11 @@ def test_a_toggle_without_effect_is_never_a_pass():
     assert "nothing was checked" in str(failure)
 
 
-def test_check_refuses_a_toggle_that_needs_a_process():
+def test_check_refuses_a_toggle_that_it_would_not_try():
     with pytest.raises(opcheck.UsageError, match="fresh=False"):
         opcheck.check("exp", torch.exp, toggles=[Toggle("A")])
+    with pytest.raises(opcheck.UsageError, match="would not be tried"):
+        opcheck.check("exp", torch.exp, toggles=[live("A")], checks="parity")
 
 
 def test_fresh_toggles_get_one_process_each_and_a_failure_can_be_rerun(

@@ -77,7 +77,7 @@ def run(
         seed=seed,
         strict=strict,
         known_files=known or (),
-        toggles=users_toggles(toggle or ()),
+        toggles=users_toggles(toggle or (), check or ()),
         timeout=timeout,
         sanitizer=sanitizer or sanitize,
     )

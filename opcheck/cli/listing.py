@@ -52,7 +52,7 @@ def toggles_of(backends: Sequence[str] = ()) -> Rows:
             f"may change {toggle.may_change}",
             "in a fresh process" if toggle.fresh else "",
         )
-        for toggle in by_name([*toggles, *users_toggles(())]).values()
+        for toggle in by_name([*toggles, *users_toggles()]).values()
     ]
 
 

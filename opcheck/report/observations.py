@@ -63,7 +63,8 @@ def _effect(name: str, alone: Sequence[Result], together: Sequence[Result]) -> s
         words.append(f"up to {growth:,g} times the error")
     if failed := sum(result.fails() for result in alone):
         words.append(f"{failed:,} failed")
-    return "; ".join(words) or ("changed nothing" if alone else "no effect of its own was seen")
+    is_idle = {result.status for result in alone} == {Status.INCONCLUSIVE}
+    return "; ".join(words) or ("changed nothing" if is_idle else "no effect of its own was seen")
 
 
 def _listed(ops: Sequence[str]) -> str:

@@ -1,6 +1,6 @@
 """The user's own toggles: from the command line, and from pyproject.toml."""
 
-from collections.abc import Iterable
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +12,9 @@ CONFIG_FILE = "pyproject.toml"
 _EXAMPLE = 'MY_FAST_PATH = ["0", "1"]'
 
 
-def users_toggles(texts: Iterable[str]) -> list[Toggle]:
+def users_toggles(texts: Sequence[str] = (), checks: Sequence[str] = ()) -> list[Toggle]:
+    if texts and checks and "toggles" not in checks:
+        raise UsageError("a toggle is given, but would not be tried. Add the check toggles")
     return [*configured_toggles(Path.cwd()), *map(parse_toggle, texts)]
 
 
