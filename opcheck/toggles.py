@@ -7,6 +7,8 @@ from dataclasses import KW_ONLY, dataclass
 from opcheck.errors import UsageError, require
 
 NOTHING, ROUNDING, PRECISION = CHANGES = ("nothing", "rounding", "precision")
+# What is observed of bits that differ, but not because of a setting.
+ANYWAY = "vary anyway"
 MAX_TOGGLES, MAX_VALUES, MAX_VALUE_LENGTH = 32, 16, 1000
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 

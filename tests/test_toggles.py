@@ -14,6 +14,7 @@ import opcheck
 from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import process_of, settings_of
+from opcheck.report.observations import observations
 from opcheck.runner.config import configured_toggles, parse_toggle
 from opcheck.toggles import FOR_GPUS, SHIPPED_TOGGLES, by_name
 from tests.helpers import failure_of, findings_of
@@ -85,6 +86,15 @@ def test_a_kernel_that_is_always_wrong_is_not_blamed_on_a_toggle():
 
     failure = failure_of("exp", kernel, toggles=[live("A")], gradients=False, **OPTIONS)
     assert "wrong without any toggle too" in str(failure)
+
+
+def test_an_idle_toggle_is_not_credited_with_a_kernels_own_garbage():
+    def kernel(x):
+        garbage = torch.nan if "A" in os.environ else 1
+        return x.exp() + (garbage if x.shape == (5, 33) else 0)
+
+    failure = failure_of("exp", kernel, toggles=[live("A")], where="*,+A=1", **OPTIONS)
+    assert observations(failure.results) == ["A=1: changed nothing"]
 
 
 def test_the_environment_and_the_flags_are_restored(monkeypatch):

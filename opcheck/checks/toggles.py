@@ -17,7 +17,7 @@ from opcheck.checks.trial import Trial
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
 from opcheck.result import Status, Verdict
-from opcheck.toggles import DETERMINISTIC, NOTHING, PRECISION, SHIPPED_TOGGLES
+from opcheck.toggles import ANYWAY, DETERMINISTIC, NOTHING, PRECISION, SHIPPED_TOGGLES
 
 _WRONG = (Status.FAIL, Status.CRASH)
 # Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
@@ -54,7 +54,10 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         return verdict
     new = _symptoms(verdict) - _symptoms(parity.judged(trial, usual))
     if not new:
-        return replace(verdict, note="it is wrong without any toggle too")
+        # Such a kernel may well return other garbage each time, which is no effect of the setting.
+        return replace(
+            verdict, note="it is wrong without any toggle too", observed={"bits": ANYWAY}
+        )
     is_toggle = verdict.findings[0].symptom == "toggle"
     if is_toggle and differences(usual, backend.execute(untouched), untouched):
         return Verdict(status=Status.INCONCLUSIVE, note="the bits vary without any toggle too")
@@ -96,7 +99,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
         idle = Verdict(status=Status.INCONCLUSIVE, note="the setting had no effect")
         return replace(PASSED, observed=observed) if observed else idle
 
-    observed["bits"] = "vary anyway" if backend.may_vary else "changed"
+    observed["bits"] = ANYWAY if backend.may_vary else "changed"
     verdict = parity.judged(trial, outcome)
     if promises == {NOTHING} and not backend.may_vary and verdict.status not in _WRONG:
         verdict = explained(failure("toggle", changed), "the toggle is declared to change nothing")
@@ -121,8 +124,9 @@ def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | Non
 
 
 def _symptoms(verdict: Verdict) -> set[tuple[str, str]]:
+    """Whether garbage happens to be finite tells nothing."""
     findings = verdict.findings if verdict.status in _WRONG else ()
-    return {(finding.tensor, finding.symptom) for finding in findings}
+    return {(f.tensor, "value" if f.symptom == "nonfinite" else f.symptom) for f in findings}
 
 
 def _smallest(setting: Setting, fails: Callable[[Setting], bool]) -> Setting:

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from opcheck.case import setting_text
 from opcheck.cases.settings import split_setting
 from opcheck.result import Result, Status
+from opcheck.toggles import ANYWAY
 
 _MOST_NAMED = 40
 
@@ -61,9 +62,10 @@ def _effect(name: str, alone: Sequence[Result], together: Sequence[Result]) -> s
         words.append(f"other bits in {changed:,} of {len(alone):,} cases")
     if growth := max((float(observed.get("error_growth", 0)) for observed in seen), default=0):
         words.append(f"up to {growth:,g} times the error")
-    if failed := sum(result.fails() for result in alone):
+    telling = [result for result in alone if result.observed != {"bits": ANYWAY}]
+    if failed := sum(result.fails() for result in telling):
         words.append(f"{failed:,} failed")
-    is_idle = {result.status for result in alone} == {Status.INCONCLUSIVE}
+    is_idle = {result.status for result in telling} == {Status.INCONCLUSIVE}
     return "; ".join(words) or ("changed nothing" if is_idle else "no effect of its own was seen")
 
 
