@@ -109,3 +109,21 @@ def test_what_needs_a_fresh_process_is_listed_as_not_run():
     results = opcheck.check("neg", lambda x: pids.add(os.getpid()) or -x, **OPTIONS)
     assert (pids, "opcheck run" in results.not_run["fresh processes"]) == ({os.getpid()}, True)
     assert not any("fresh" in result.id for result in results)
+
+
+def test_masks_that_repeat_under_a_seed_in_one_process_only_fail(command, backend_file):
+    body = (
+        "def own(x, p=0.5):\n"
+        "    torch.manual_seed(int(torch.randint(2**30, ())) + os.getpid())\n"
+        "    return torch.nn.functional.dropout(x, p)\n"
+        "ops = {'dropout': {'own': own, 'twin': torch.nn.functional.dropout}}"
+    )
+    selection = ("--op", "dropout", *RUN[4:], "--level", "standard")
+    run = command("opcheck", "run", *selection, "-b", backend_file("{}", body))
+    seen = {(r["kernel"], r["id"].rpartition("=")[2], r["status"]) for r in run.results}
+    assert {result for result in seen if "seeded" in result[1]} == {
+        ("own", "seeded", "pass"),
+        ("own", "seeded_fresh", "fail"),
+        ("twin", "seeded", "pass"),
+        ("twin", "seeded_fresh", "pass"),
+    }
