@@ -13,7 +13,7 @@ from opcheck.call import Buffer, Call, Outcome, Returned, Sparse
 from opcheck.case import Case, substituted
 from opcheck.cases.generate import cases_of
 from opcheck.cases.sparsity import densified
-from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.cases.views import refilled
 from opcheck.dtypes import FLOATS, widened
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
@@ -57,8 +57,7 @@ def differs(call: Call, kernel: Kernel, device: str) -> bool:
 
 def _exact(buffer: Buffer) -> Buffer:
     values = widened(buffer.view()) if buffer.base.dtype.name in FLOATS else buffer.view()
-    dense = laid_out(values, CONTIGUOUS)
-    return replace(buffer, base=dense.base, strides=dense.strides, offset=0)
+    return refilled(buffer, values)
 
 
 def _tensors(outcome: Outcome, call: Call) -> list[Returned | None]:

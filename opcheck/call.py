@@ -59,6 +59,12 @@ class Buffer:
         strides = [stride * base.itemsize for stride in self.strides]
         return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
 
+    def written_outside(self, after: Array) -> Array:
+        """Where a later copy of its memory differs, other than in the tensor's own elements."""
+        restored, bits = after.copy(), f"u{after.itemsize}"
+        self.view(restored)[...] = self.view()
+        return np.flatnonzero(restored.view(bits) != self.base.view(bits))
+
 
 @dataclass(frozen=True)
 class Call:

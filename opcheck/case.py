@@ -25,7 +25,7 @@ MODES = (ON, OFF, SECOND, WRITE, ACCUMULATE, REPEAT)
 WITHOUT, ONLY = "without_", "only_"
 REPEATED_CALLS = 3
 
-# What a case is put through, beyond one plain call. docs/checks.md describes the ordeals.
+# What a case is put through, beyond one plain call. docs/consistency.md describes the ordeals.
 REPEATS, STRICT, BUSY, FRESH, BATCH = "repeats", "deterministic", "busy", "fresh", "batch"
 SEEDED, SEEDED_FRESH = "seeded", "seeded_fresh"
 GUARDS, HELD, SIDE_STREAM = "guards", "held", "side_stream"

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import lru_cache
 
 import numpy as np
@@ -43,6 +44,12 @@ def laid_out(values: Array, layout: str) -> Buffer:
     first = (..., *(slice(None) if stride else slice(1) for stride in strides))
     buffer.view()[first] = values[first]
     return buffer
+
+
+def refilled(buffer: Buffer, values: Array) -> Buffer:
+    """The same operand, contiguous and with these values."""
+    dense = laid_out(values, CONTIGUOUS)
+    return replace(buffer, base=dense.base, strides=dense.strides, offset=0)
 
 
 @lru_cache(maxsize=4096)

@@ -115,9 +115,7 @@ def _trespasses(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
 
 def _written(buffer: Buffer, after: Array) -> str | None:
     """Where memory that is not the tensor's was written."""
-    restored, bits = after.copy(), f"u{after.itemsize}"
-    buffer.view(restored)[...] = buffer.view()
-    changed = np.flatnonzero(restored.view(bits) != buffer.base.view(bits))
+    changed = buffer.written_outside(after)
     if not changed.size:
         return None
     end = len(after) - _BAND_BYTES // after.itemsize

@@ -16,7 +16,7 @@ from opcheck.case import (
 from opcheck.cases import ordeals
 from opcheck.cases.data import input_buffers, upstream_buffer
 from opcheck.cases.generate import cases_at
-from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.cases.views import refilled
 from opcheck.checks import guards, parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
 from opcheck.checks.trial import Trial, worst
@@ -144,5 +144,4 @@ def _with_other_data(trial: Trial, only: str = "") -> Call:
 
 def _dense(buffer: Buffer, dtype: str | None) -> Buffer:
     values = narrowed(widened(buffer.view()), dtype) if dtype else buffer.view()
-    dense = laid_out(values, CONTIGUOUS)
-    return replace(buffer, base=dense.base, strides=dense.strides, offset=0)
+    return refilled(buffer, values)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Buffer, Executor, Outcome, Returned, Sparse
+from opcheck.call import Executor, Outcome, Returned, Sparse
 from opcheck.case import DENSE, SECOND, UPSTREAM, Case
 from opcheck.cases.generate import cases_of
 from opcheck.cases.sparsity import densified
@@ -101,16 +101,10 @@ def _due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned | None]:
 def _side_effects(reference: Evaluation, outcome: Outcome) -> list[Finding]:
     findings = []
     for name, buffer in reference.inputs.items():
-        if buffer.is_state and _written_between(buffer, outcome.state.get(name, buffer.base)):
+        if buffer.is_state and buffer.written_outside(outcome.state.get(name, buffer.base)).size:
             findings.append(Finding(name, "side-effect", "memory between its elements was written"))
         if not buffer.needs_gradient and outcome.gradients.get(name) is not None:
             findings.append(
                 Finding(GRADIENT + name, "side-effect", "a frozen input got a gradient")
             )
     return findings
-
-
-def _written_between(buffer: Buffer, after: Array) -> bool:
-    restored = after.copy()
-    buffer.view(restored)[...] = buffer.view()
-    return restored.tobytes() != buffer.base.tobytes()
