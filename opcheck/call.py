@@ -110,6 +110,11 @@ class Call:
         return self.mode == ON and not (self.ordeal or self.setting or self.poison)
 
     @property
+    def is_spread(self) -> bool:
+        """Over several devices."""
+        return any(buffer.shard for buffer in self.buffers.values())
+
+    @property
     def all_buffers(self) -> dict[str, Buffer]:
         """With the upstream gradients, named by their position as in `upstream.0`."""
         return self.buffers | dict(leaves({UPSTREAM: list(self.upstream)}, Buffer))

@@ -77,6 +77,17 @@ def test_a_lost_device_fails_no_other_case(command, backend_file, mischief, word
     assert words in crashed["findings"][0]["text"]
 
 
+@pytest.mark.parametrize("mischief", ["x[torch.full((1,), 99, device='cuda')]", "os.abort()"])
+def test_nor_among_calls_that_overlap(command, backend_file, tmp_path, mischief):
+    arguments = neg_after(backend_file, mischief)
+    source = (tmp_path / "acme.py").read_text().replace("import TorchBackend", "import shipped")
+    source = source.replace("(TorchBackend):", "(shipped.TorchCuda):")
+    (tmp_path / "acme.py").write_text(source)
+    run = on_gpu(command, *arguments, "--check", "parity")
+    [crashed] = [result for result in run.results if result["status"] != "pass"]
+    assert (crashed["status"], crashed["id"][-14:]) == ("crash", "rows=5,cols=33")
+
+
 @pytest.mark.skipif(not shutil.which("compute-sanitizer"), reason="needs compute-sanitizer")
 @pytest.mark.parametrize(
     ("option", "mischief", "words"),

@@ -9,6 +9,7 @@ import os
 import signal
 import sys
 import traceback
+from collections.abc import Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -20,9 +21,13 @@ from time import monotonic
 
 from opcheck.backends.base import Backend, answered
 from opcheck.backends.discovery import SHIPPED, known_issues_file, load
+from opcheck.backends.overlap import Overlapping, overlapped
+from opcheck.call import Call
 from opcheck.errors import UsageError
 from opcheck.toggles import Toggle, by_name
 
+# Python's own threshold is so low that collections take a twentieth of a run.
+ALLOCATIONS_A_COLLECTION = 20_000
 _PROGRAM = "import sys; from opcheck.runner import child; child.{}(*sys.argv[1:])"
 
 
@@ -41,6 +46,7 @@ class Description:
     card: str
     toggles: dict[str, Toggle]
     nondeterministic: tuple[str, ...]
+    overlaps: bool
 
     def kernels(self, op: str) -> tuple[str | None, ...]:
         """What a case of the op is run on. An op that is not listed still gets its result."""
@@ -67,6 +73,7 @@ def describe(backend: Backend) -> Description:
         backend.card(),
         by_name([*backend.common_toggles(), *backend.toggles]),
         tuple(backend.nondeterministic),
+        isinstance(backend, Overlapping),
     )
 
 
@@ -90,20 +97,32 @@ def serve(descriptor: int | str, source: str) -> None:
                 f"the backend {source} failed to load:\n{traceback.format_exc(-2)}"
             )
         gc.freeze()  # or each collection walks all of the backend's libraries
+        gc.set_threshold(ALLOCATIONS_A_COLLECTION)
         # It prints the stack and dies of the signal, even inside C and if the parent is gone.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)
         while True:
-            calls, timeout = connection.recv()
-            for call in calls:
-                signal.setitimer(signal.ITIMER_REAL, timeout)
-                began = monotonic()
-                outcome = answered(backend, call)
+            calls, timeout, overlap = connection.recv()
+            timed = _timed(calls, timeout)
+            if overlap and isinstance(backend, Overlapping):
+                outcomes = overlapped(backend, timed)
+            else:
+                outcomes = (answered(backend, call) for call in timed)
+            began = monotonic()
+            for outcome in outcomes:
                 outcome.seconds = monotonic() - began
+                # Sending may have to wait for the parent.
                 signal.setitimer(signal.ITIMER_REAL, 0)
                 connection.send(outcome)
                 if outcome.is_crash:
                     break
+                began = monotonic()
+
+
+def _timed(calls: Iterable[Call], timeout: float) -> Iterator[Call]:
+    for call in calls:
+        signal.setitimer(signal.ITIMER_REAL, timeout)
+        yield call
 
 
 def _set_up(source: str, inherited: ExitStack) -> Backend:

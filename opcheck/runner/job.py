@@ -49,7 +49,8 @@ class Job:
         """Its only call and where that goes, if it may be made ahead."""
         pool = self._subject.runs_in
         if isinstance(pool, Pool) and CHECKS[self._check].plain and not self._declined:
-            return pool, self._for_kernel(self._trial.evaluation.call)
+            call = self._trial.evaluation.call
+            return None if call.is_spread else (pool, self._for_kernel(call))
         return None
 
     @property

@@ -75,17 +75,7 @@ class BackendProcess:
         Those end with the first crash, and the calls after it have not been made.
         """
         self._last()
-        try:
-            _ = self.description
-            if self._connection.closed:
-                self._forks = self._start() if self._forks.is_closed else self._forks
-                logged, self._connection = self._logged(), self._forks.ask_for_one()
-                self._greeting(logged)
-        except (_Died, UsageError) as death:
-            return partial(list, [Outcome(trouble=Trouble("crash", str(death)))])
-        self._last = answer = cache(partial(self._outcomes, len(calls), timeout, self._logged()))
-        with suppress(ConnectionError):  # receiving will tell why
-            self._connection.send((calls, timeout))
+        self._last = answer = cache(self._begin(calls, timeout, may_overlap=True))
         return answer
 
     def close(self) -> None:
@@ -93,22 +83,53 @@ class BackendProcess:
         self._connection.close()
         self._log.close()
 
-    def _outcomes(self, count: int, timeout: float, logged: int) -> list[Outcome]:
-        outcomes = [self._outcome(timeout, logged)]
-        while len(outcomes) < count and not outcomes[-1].is_crash:
-            outcomes.append(self._outcome(timeout, logged))
+    def _begin(
+        self, calls: Sequence[Call], timeout: float, may_overlap: bool
+    ) -> Callable[[], list[Outcome]]:
+        try:
+            overlap = self.description.overlaps and may_overlap and len(calls) > 1
+            if self._connection.closed:
+                self._forks = self._start() if self._forks.is_closed else self._forks
+                logged, self._connection = self._logged(), self._forks.ask_for_one()
+                self._greeting(logged)
+        except (_Died, UsageError) as death:
+            return partial(list, [Outcome(trouble=Trouble("crash", str(death)))])
+        answer = partial(self._outcomes, calls, timeout, overlap, self._logged())
+        with suppress(ConnectionError):  # receiving will tell why
+            self._connection.send((calls, timeout, overlap))
+        return answer
+
+    def _outcomes(
+        self, calls: Sequence[Call], timeout: float, overlap: bool, logged: int
+    ) -> list[Outcome]:
+        outcomes: list[Outcome] = []
+        try:
+            while len(outcomes) < len(calls) and not (outcomes and outcomes[-1].is_crash):
+                outcomes.append(self._outcome(timeout * (len(calls) if overlap else 1), logged))
+        except _Died as death:
+            if overlap:
+                return outcomes + self._one_by_one(calls[len(outcomes) :], timeout, death)
+            crash = Trouble("crash", str(death))
+            outcomes.append(Outcome(trouble=crash, alarms=self._alarms(logged)))
         return outcomes
 
+    def _one_by_one(self, calls: Sequence[Call], timeout: float, death: _Died) -> list[Outcome]:
+        """Finds which of the calls that overlapped has ended the process."""
+        outcomes = self._begin(calls, timeout, may_overlap=False)()
+        if outcomes[-1].is_crash:
+            return outcomes
+        doubt = f"in one of the {len(calls)} calls that end with this one, and not when redone"
+        return [*outcomes[:-1], Outcome(trouble=Trouble("crash", f"{doubt}: {death}"))]
+
     def _outcome(self, timeout: float, logged: int) -> Outcome:
-        try:
-            outcome: Outcome = self._receive(timeout + _GRACE, logged)
-        except _Died as death:
-            outcome = Outcome(trouble=Trouble("crash", str(death)))
-        if self._tool:
-            outcome.alarms = sanitizer.alarms_in(self._output(logged))
-        if outcome.is_crash and not self._connection.closed:
+        outcome: Outcome = self._receive(timeout + _GRACE, logged)
+        outcome.alarms = self._alarms(logged)
+        if outcome.is_crash:
             self._end(grace=0)
         return outcome
+
+    def _alarms(self, logged: int) -> str:
+        return sanitizer.alarms_in(self._output(logged)) if self._tool else ""
 
     def _logged(self) -> int:
         return os.fstat(self._log.fileno()).st_size
@@ -119,7 +140,7 @@ class BackendProcess:
     def _greeting(self, logged: int) -> Description:
         timeout = START_TIMEOUT if self._forks.await_it() else 0
         greeting: Description | str = self._receive(timeout, logged)
-        if self._tool and (alarms := sanitizer.alarms_in(self._output(logged))):
+        if alarms := self._alarms(logged):
             greeting = f"the sanitizer cannot watch the backend {self.source}:\n{alarms}"
         if isinstance(greeting, str):
             self._end(grace=0)

@@ -1,5 +1,6 @@
 """opcheck's state in one pytest process. The plugin imports this only once a suite is in play."""
 
+import gc
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -11,6 +12,7 @@ from opcheck.errors import UsageError
 from opcheck.report.results import PAGE_FILE
 from opcheck.report.summary import Summary, counts_text, examples
 from opcheck.result import Result, Status, checked_something
+from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
@@ -32,6 +34,8 @@ class Session:
         self.refusal: UsageError | None = None
         self.on_progress: Callable[[Record], object] = lambda record: None
         self._cleanup = ExitStack()
+        self._usual_thresholds = gc.get_threshold()
+        gc.set_threshold(ALLOCATIONS_A_COLLECTION)
 
     @cached_property
     def pools(self) -> list[Pool]:
@@ -91,6 +95,7 @@ class Session:
         self.stop_backends()
         if self.record is not None and self.summary is None:
             self.summary = self.record.finish()
+        gc.set_threshold(*self._usual_thresholds)
         return self.summary
 
 

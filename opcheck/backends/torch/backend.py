@@ -4,7 +4,6 @@ import gc
 import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from copy import deepcopy
 from dataclasses import replace
 from functools import cached_property, partial
 from typing import Any
@@ -86,11 +85,19 @@ class TorchBackend(Backend):
         return str(torch.cuda.get_device_properties(self._device).uuid)
 
     def execute(self, call: Call) -> Outcome:
+        outcome = self._launched(call)
+        lost = self._settled(spread=call.is_spread)
+        if self._device.type == "cuda" and call.tiling and call.tiling.is_large and not lost:
+            gc.collect()  # an exception's frames hold the tensors
+            torch.cuda.empty_cache()
+        return Outcome(trouble=lost) if lost else outcome
+
+    def _launched(self, call: Call) -> Outcome:
+        """On a GPU, its arrays are filled by `_settled`."""
         device = self._device
         if call.two_devices and device.type == "cpu":
             return Outcome(trouble=Trouble("unsupported", "a CPU backend has no second device"))
-        spread = any(buffer.shard for buffer in call.buffers.values())
-        if spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
+        if call.is_spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
             return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
         precision = self.precision(call.op, call.dtype)
         # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
@@ -102,14 +109,6 @@ class TorchBackend(Backend):
             _own_generator(device) if set(call.seeds) != {None} else nullcontext(),
         ):
             runs = self._runs(call, device)
-        if lost := self._lost_device(spread):
-            return Outcome(trouble=lost)
-        if device.type == "cuda":
-            runs = deepcopy(runs)
-            staging.release()
-            if call.tiling and call.tiling.is_large:
-                gc.collect()  # an exception's frames hold the tensors
-                torch.cuda.empty_cache()
         for run in runs:
             run.precision = precision
         fatal = next((run for run in runs if run.is_crash), None)
@@ -152,7 +151,7 @@ class TorchBackend(Backend):
         except Exception as error:
             return [Outcome(trouble=trouble_of(error, in_backward=False))]
 
-    def _lost_device(self, spread: bool) -> Trouble | None:
+    def _settled(self, spread: bool) -> Trouble | None:
         """Waits for the results. After an illegal access or an assert, every CUDA call fails."""
         if self._device.type == "cuda":
             try:
@@ -161,6 +160,8 @@ class TorchBackend(Backend):
                     torch.cuda.synchronize(device)
             except RuntimeError as error:
                 return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+            finally:
+                staging.release()
         return None
 
 

@@ -6,13 +6,13 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cache, partial
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from opcheck.backends.torch.staging import bytes_at
 from opcheck.backends.torch.tensors import download_dense
 from opcheck.call import Bands
 
@@ -112,11 +112,7 @@ def poison_cached_blocks(poison: int, device: torch.device) -> None:
             continue
         for block in segment["blocks"]:
             if block["state"] == "inactive":
-                place = {"data": (block["address"], False), "shape": (block["size"],)}
-                memory = SimpleNamespace(
-                    __cuda_array_interface__=place | {"typestr": "|u1", "version": 2}
-                )
-                torch.as_tensor(memory, device=device).fill_(poison)
+                bytes_at(block["address"], block["size"], device).fill_(poison)
 
 
 @cache

@@ -3,8 +3,12 @@
 import os
 from dataclasses import replace
 
+from opcheck.backends.overlap import Overlapping
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
+from opcheck.backends.torch.staging import staging
+from opcheck.call import Call, Outcome, Trouble
+from opcheck.dtypes import Array
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import TF32_OVERRIDE
@@ -18,7 +22,7 @@ class TorchCpu(TorchBackend):
     known_issues = "known.toml"
 
 
-class TorchCuda(TorchBackend):
+class TorchCuda(TorchBackend, Overlapping):
     name = "torch-cuda"
     device = "cuda"
     ops = ON_CUDA
@@ -38,3 +42,15 @@ class TorchCuda(TorchBackend):
         if os.environ.get(TF32_OVERRIDE.name) == "0":
             return replace(declared, matmul_input=None)
         return declared
+
+    def launch(self, call: Call) -> Outcome:
+        return self._launched(call)
+
+    def mark(self) -> Array | None:
+        try:
+            return staging.mark(self._device)
+        except RuntimeError:  # the device is lost already
+            return None
+
+    def settle(self) -> Trouble | None:
+        return self._settled(spread=False)

@@ -2,12 +2,13 @@
 
 import warnings
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.backends.torch.staging import staging
+from opcheck.backends.torch.staging import BITS, staging
 from opcheck.call import Buffer, Call, Entries, Returned, Sparse
 from opcheck.case import CSR, ROWS
 from opcheck.dtypes import Array, name_of, numpy_dtype
@@ -56,10 +57,10 @@ class Slots:
 
 
 def download(tensor: Tensor) -> Returned:
-    """From a GPU, the values are there once its work is done, and until the next call."""
-    tensor = tensor.detach()
+    """From a GPU, the values are there once the staging memory is released."""
     if tensor.layout is torch.strided:
         return download_dense(tensor)
+    tensor = tensor.detach()
     storage = {torch.sparse_csr: CSR}.get(tensor.layout, str(tensor.layout).removeprefix("torch."))
     if tensor.layout is not torch.sparse_coo:
         tensor = tensor.to_sparse_coo()
@@ -70,10 +71,10 @@ def download(tensor: Tensor) -> Returned:
 
 
 def download_dense(tensor: Tensor) -> Array:
-    host = staging.copy(tensor.detach().resolve_neg(), torch.device("cpu"))
-    if host.dtype is torch.bfloat16:
-        return host.view(torch.int16).numpy().view(numpy_dtype("bfloat16"))
-    return np.asarray(host.numpy())
+    if tensor.is_complex():
+        return tensor.numpy(force=True).copy()
+    bits = tensor.detach().resolve_neg().view(BITS[tensor.itemsize])
+    return staging.download(bits).view(_numpy_dtype(tensor.dtype))
 
 
 def _home(buffer: Buffer, device: torch.device) -> torch.device:
@@ -103,9 +104,12 @@ def _dtype(array: Array) -> torch.dtype:
     return getattr(torch, name_of(array.dtype))
 
 
+def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
+    return numpy_dtype(str(dtype).removeprefix("torch."))
+
+
 def _copied(array: Array, device: torch.device) -> Tensor:
-    bits = torch.from_numpy(array.view(f"i{array.itemsize}"))
-    return staging.copy(bits, device).view(_dtype(array))
+    return staging.upload(array.view(f"i{array.itemsize}"), device).view(_dtype(array))
 
 
 def _sparse(buffer: Buffer, entries: Entries, device: torch.device) -> Tensor:
