@@ -16,7 +16,11 @@ INTEGERS = ("int64", "int32")
 NUMBERS = FLOATS + INTEGERS
 DTYPES = (*NUMBERS, "bool")
 
-_EXPONENT_BITS = np.int64(0x7FF << 52)
+_EXPONENT_BITS = np.array(0x7FF << 52, np.int64)
+_INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
+
+# A decorator, for arithmetic in which overflows and NaN are expected.
+quietly = np.errstate(all="ignore")
 
 
 @cache
@@ -30,9 +34,23 @@ def name_of(dtype: np.dtype[Any]) -> str:
     return dtype.name
 
 
+def some(values: Array) -> bool:
+    """`values.any()`. This and the next two avoid NumPy's reductions, which are slow to start."""
+    return bool(np.count_nonzero(values))
+
+
+def all_finite(values: Array) -> bool:
+    return bool(np.count_nonzero(np.isfinite(values)) == values.size)
+
+
+def peak(sizes: Array) -> float:
+    """The greatest of some magnitudes: NaN if one is, and zero if there are none."""
+    return sizes.item(sizes.argmax()) if sizes.size else 0.0
+
+
 def binade(values: Array) -> Array:
     """The power of two at or below each float64 magnitude; infinity where it is not finite."""
-    return (np.asarray(values).view(np.int64) & _EXPONENT_BITS).view(np.float64)
+    return (np.asarray(values).view(_INT64) & _EXPONENT_BITS).view(_FLOAT64)
 
 
 @dataclass(frozen=True)
@@ -46,12 +64,15 @@ class Format:
     def ulp(self, values: Array) -> Array:
         return np.maximum(binade(values), self.tiny) * (2 * self.unit)
 
+    @quietly
     def round(self, values: Array) -> Array:
         """Round float64 values once, to nearest even. NumPy's bfloat16 cast rounds twice."""
-        with np.errstate(all="ignore"):
-            step = self.ulp(values)
-            rounded = np.where(np.isfinite(values), np.rint(values / step) * step, values)
-            return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
+        step = self.ulp(values)
+        rounded = np.rint(values / step) * step
+        if peak(np.abs(rounded)) <= self.largest:
+            return np.asarray(rounded)
+        rounded = np.where(np.isfinite(values), rounded, values)
+        return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
 
 
 def _format_of(name: str) -> Format:
@@ -65,15 +86,17 @@ FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].l
 
 def widened(array: Array) -> Array:
     """Any array as float64. Signalling NaNs in a kernel's output must not raise a warning."""
-    if type(array) is np.ndarray and array.dtype == np.float64:
-        return array
-    with np.errstate(all="ignore"):
-        return np.asarray(array, dtype=np.float64)
+    is_wide = type(array) is np.ndarray and array.dtype == _FLOAT64
+    return array if is_wide else _cast(array, _FLOAT64)
 
 
 def narrowed(values: Array, dtype: str) -> Array:
     """Float64 values, rounded once to `dtype`."""
     if dtype == "bfloat16":
         values = FORMATS[dtype].round(values)
-    with np.errstate(over="ignore", under="ignore"):
-        return np.asarray(values).astype(numpy_dtype(dtype))
+    return _cast(values, numpy_dtype(dtype))
+
+
+@quietly
+def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
+    return np.array(values, dtype)

@@ -1,10 +1,9 @@
 """A case's data. It depends only on the case's id and the seed."""
 
 import hashlib
-from dataclasses import replace
 
 import numpy as np
-from numpy.random import Generator
+from numpy.random import PCG64, Generator
 
 from opcheck.call import Buffer
 from opcheck.case import UPSTREAM, Case, Operand
@@ -16,7 +15,8 @@ from opcheck.dtypes import Shape, narrowed
 
 def _seeded(*key: object) -> Generator:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
-    return np.random.default_rng(int.from_bytes(digest))
+    # The words of one large number, lowest first, which NumPy would be slow to split up.
+    return Generator(PCG64(np.frombuffer(digest[::-1], "<u4").astype(np.uint32)))
 
 
 def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
@@ -29,8 +29,9 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
         if operand.sparse:
             entries, layout = drawn_entries(operand.sparse, operand.shape, rng), CONTIGUOUS
             values = np.where(stored_mask(entries, operand.shape), values, 0)
-        buffers[name] = replace(
-            laid_out(narrowed(values, dtype), layout),
+        buffers[name] = laid_out(
+            narrowed(values, dtype),
+            layout,
             needs_gradient=name in case.learning,
             is_state=operand.is_state,
             on_host=operand.on_host,
@@ -52,5 +53,5 @@ def companion_buffer(case: Case, seed: int, name: str) -> Buffer:
     """Ordinary values in the shape and dtype of an operand."""
     operand = case.operands[name]
     values = _seeded(case.id, seed, "companion", name).standard_normal(operand.shape)
-    dense = laid_out(narrowed(np.asarray(values), operand.dtype or case.dtype), CONTIGUOUS)
-    return replace(dense, on_host=operand.on_host, shard=operand.shard)
+    values = narrowed(values, operand.dtype or case.dtype)
+    return laid_out(values, CONTIGUOUS, on_host=operand.on_host, shard=operand.shard)

@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 
@@ -31,17 +32,20 @@ def applies(layout: str, shape: Shape) -> bool:
     )
 
 
-def laid_out(values: Array, layout: str) -> Buffer:
-    """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values."""
+def laid_out(values: Array, layout: str, **details: Any) -> Buffer:
+    """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values.
+
+    details: the buffer's other fields.
+    """
     strides, offset = _geometry(layout, values.shape)
     if layout == CONTIGUOUS:
-        return Buffer(values.flatten(), values.shape, strides)
+        return Buffer(values.flatten(), values.shape, strides, **details)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
     # Integers may be indices: a kernel that reads a gap should be wrong, and not crash its caller.
     poison = 1 if values.dtype.kind in "biu" else np.nan
     base = np.full(offset + extent if values.size else 0, poison, values.dtype)
-    buffer = Buffer(base, values.shape, strides, offset)
-    first = (..., *(slice(None) if stride else slice(1) for stride in strides))
+    buffer = Buffer(base, values.shape, strides, offset, **details)
+    first = (..., *[slice(None) if stride else slice(1) for stride in strides])
     buffer.view()[first] = values[first]
     return buffer
 

@@ -1,12 +1,12 @@
 """One tensor's error budget, and how much of it a kernel's answer uses."""
 
-from dataclasses import dataclass
+import math
 from functools import cached_property
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, numpy_dtype
+from opcheck.dtypes import FORMATS, Array, all_finite, numpy_dtype, peak, quietly, some
 
 # In standard deviations of the replays: for any one element, and for the tensor's RMS.
 WORST_LIMIT = 16
@@ -23,8 +23,7 @@ _LEAST = 5e-324
 Test = Literal["nonfinite", "worst", "rms", "scale"]
 
 
-@dataclass(frozen=True)
-class Measure:
+class Measure(NamedTuple):
     """`used` is the share of the budget, by the test that the answer does worst on.
 
     `shares` is each element's share of its own allowance. `got` and `limit` are the statistic.
@@ -38,16 +37,30 @@ class Measure:
     limit: float = 0
 
 
+class _Statistics(NamedTuple):
+    """scale_weights: those on z that give the least-squares s in: error = s * exact."""
+
+    counted: Array | slice
+    rms_limit: float
+    scale_weights: Array
+    scale_limit: float
+
+
+@quietly
 def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> float:
     """The worst error over that of correct rounding. Up to 1, no replay is needed."""
+    if not some(got != exact):
+        return 0
+    if dtype in FORMATS:
+        share = _half_ulps(got - exact, got, exact, dtype)
+        if math.isfinite(share):  # then so is every element, and none is excused
+            return min(share, MOST)
     wrong = ~(_same(got, exact) | _undefined(exact, dtype, is_gradient))
-    if dtype not in FORMATS or not wrong.any():
-        return MOST if wrong.any() else 0
-    got, exact, form = got[wrong], exact[wrong], FORMATS[dtype]
-    ulp = form.ulp(np.minimum(np.abs(got), np.abs(exact)))
-    with np.errstate(all="ignore"):
-        shares = _error(got, exact, dtype) / ulp / _HALF_ULP
-    return float(np.fmin(np.abs(shares).max(), MOST))
+    if dtype not in FORMATS or not some(wrong):
+        return MOST if some(wrong) else 0
+    got, exact = got[wrong], exact[wrong]
+    share = _half_ulps(_error(got, exact, dtype), got, exact, dtype)
+    return share if share < MOST else MOST
 
 
 class Budget:
@@ -55,9 +68,9 @@ class Budget:
 
     def __init__(self, lanes: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
         self.exact, self._replays, self.dtype = lanes[0, ...], lanes[1:], dtype
-        self._compute_unit = compute_unit
-        may_be_undefined = is_gradient or dtype not in FORMATS
-        self._free = _undefined(lanes if may_be_undefined else lanes[:1], dtype, is_gradient).any(0)
+        self._lanes, self._is_gradient, self._compute_unit = lanes, is_gradient, compute_unit
+        # Most budgets are of finite floats throughout, and so need none of the masks.
+        self._is_plain = dtype in FORMATS and all_finite(lanes)
 
     @cached_property
     def allowed(self) -> Array:
@@ -76,8 +89,11 @@ class Budget:
     @cached_property
     def is_blind(self) -> bool:
         """Whether zeros would pass although zero is not the answer."""
-        answer = np.where(np.isfinite(self.exact), self.exact, 0)
-        if (np.abs(answer) > self.allowed)[~self._free].any() or self.zeros_use > 1:
+        answer = self._finite_exact
+        plain_to_see = np.abs(answer) > self.allowed
+        if some(plain_to_see if self._is_plain else plain_to_see & ~self._free):
+            return False
+        if self.zeros_use > 1:
             return False
         if self.dtype not in FORMATS:
             return bool(answer.any()) and bool(self._free.all())
@@ -85,89 +101,121 @@ class Budget:
         residue = self._sigma * 2.0**-20
         return bool((np.abs(FORMATS[self.dtype].round(answer)) > residue).any())
 
+    @quietly
     def measure(self, got: Array) -> Measure:
-        with np.errstate(all="ignore"):
-            settled = self._free | _same(got, self.exact)
-            if self.dtype not in FORMATS:
-                wrong = ~(settled | (got == np.rint(self._replays)).any(0))
-                return Measure(MOST * wrong.any(), "worst", wrong * MOST, got - self.exact)
-            error = _error(got, self.exact, self.dtype)
-            special = ~np.isfinite(error)
-            if special.any():
-                wrong = special & ~(settled | _same(got, self._replays).any(0))
-                if wrong.any():
-                    return Measure(MOST, "nonfinite", wrong * MOST, error)
-            return self._measure_finite(np.where(special | self._free, 0, error))
+        if self._is_plain and all_finite(error := np.asarray(got - self.exact)):
+            return self._measure_finite(error)
+        settled = self._free | _same(got, self.exact)
+        if self.dtype not in FORMATS:
+            wrong = ~(settled | (got == np.rint(self._replays)).any(0))
+            return Measure(MOST * some(wrong), "worst", wrong * MOST, got - self.exact)
+        error = _error(got, self.exact, self.dtype)
+        special = ~np.isfinite(error)
+        if some(special & ~settled):
+            wrong = special & ~(settled | _same(got, self._replays).any(0))
+            if some(wrong):
+                return Measure(MOST, "nonfinite", wrong * MOST, error)
+        return self._measure_finite(np.where(special | self._free, 0, error))
 
     def _measure_finite(self, error: Array) -> Measure:
         shares = np.minimum(np.abs(error) / self.allowed, MOST)
-        worst = Measure(float(shares.max(initial=0)), "worst", shares, error)
-        if not (len(self._replays) and self._counted.any()):
+        worst = Measure(peak(shares), "worst", shares, error)
+        if not (len(self._replays) and (statistics := self._statistics)):
             return worst
 
         def whole(test: Test, got: float, limit: float) -> Measure:
             return Measure(min(abs(got) / limit, MOST), test, shares, error, got, limit)
 
-        z = np.clip(error / self._sigma, -MOST, MOST)[self._counted]
-        rms = whole("rms", float(np.sqrt(np.mean(z**2))), self._rms_limit)
-        scale = whole("scale", float(z @ self._scale_weights), self._scale_limit)
+        z = (error / self._sigma).ravel()[statistics.counted]
+        if worst.used * WORST_LIMIT >= MOST:
+            z = z.clip(-MOST, MOST)
+        rms = whole("rms", _rms(z), statistics.rms_limit)
+        scale = whole("scale", float(z.dot(statistics.scale_weights)), statistics.scale_limit)
         return max(worst, rms, scale, key=lambda measure: measure.used)
 
     @cached_property
+    def _free(self) -> Array:
+        """Where any answer is right."""
+        may_be_undefined = self._is_gradient or self.dtype not in FORMATS
+        lanes = self._lanes if may_be_undefined else self._lanes[:1]
+        return np.asarray(_undefined(lanes, self.dtype, self._is_gradient).any(0))
+
+    @property
+    def _finite_exact(self) -> Array:
+        return self.exact if self._is_plain else np.where(np.isfinite(self.exact), self.exact, 0)
+
+    @property
     def _ulp(self) -> Array:
-        return FORMATS[self.dtype].ulp(np.where(np.isfinite(self.exact), self.exact, 0))
+        return FORMATS[self.dtype].ulp(self._finite_exact)
 
     @cached_property
-    def _strays(self) -> tuple[Array, Array]:
+    @quietly
+    def _strays(self) -> tuple[Array, Array | int]:
         """Each replay's deviation, zero where it is not finite, and how many were finite."""
-        with np.errstate(all="ignore"):
-            strays = self._replays - self.exact
+        strays = self._replays - self.exact
+        if all_finite(strays):
+            return strays, max(len(strays), 1)
         finite = np.isfinite(strays)
-        if finite.all():
-            return strays, np.array(max(len(strays), 1))
         strays[~finite] = 0
         return strays, np.maximum(finite.sum(0), 1)
 
     @cached_property
+    @quietly
     def _sigma(self) -> Array:
-        strays, count = self._strays
-        # Relative to the largest, since squares of float64 deviations may overflow or vanish.
-        largest = np.maximum(np.abs(strays).max(0, initial=0), self._ulp)
-        with np.errstate(under="ignore"):
-            scaled = strays / largest
-            spread = largest * np.sqrt(np.square(scaled, out=scaled).sum(0) / count)
-            return np.maximum(spread, np.maximum(self._ulp / np.sqrt(12), _LEAST))
+        return np.maximum(_spread(*self._strays), np.maximum(self._ulp / math.sqrt(12), _LEAST))
+
+    @property
+    def _counted(self) -> Array | slice:
+        """The elements of the statistics, in the flat tensor. Exact zeros would dilute them."""
+        counted = np.abs(self.exact) <= FORMATS[self.dtype].largest
+        if not self._is_plain:
+            counted &= ~self._free
+        if some(zero := self.exact == 0):
+            counted &= ~zero | self._strays[0].any(0)
+        return slice(None) if np.count_nonzero(counted) == counted.size else counted.ravel()
 
     @cached_property
-    def _counted(self) -> Array:
-        """The elements of the statistics. Exact zeros would only dilute them."""
-        in_range = np.abs(self.exact) <= FORMATS[self.dtype].largest
-        return ~self._free & in_range & ((self.exact != 0) | self._strays[0].any(0))
+    def _statistics(self) -> _Statistics | None:
+        counted, sigma = self._counted, self._sigma
+        signal = (self.exact / sigma).ravel()[counted]
+        if not signal.size:
+            return None
+        z = (self._strays[0] / sigma).reshape(len(self._replays), -1)
+        z = z if isinstance(counted, slice) else z.compress(counted, 1)
+        weights = signal / max(float(signal.dot(signal)), 1)
+        return _Statistics(counted, _rms_limit(z), weights, self._scale_limit(z, weights))
 
-    @cached_property
-    def _replay_z(self) -> Array:
-        z = (self._strays[0] / self._sigma).reshape(len(self._replays), -1)
-        return z if self._counted.all() else z.compress(self._counted.ravel(), 1)
-
-    @cached_property
-    def _rms_limit(self) -> float:
-        """Wider where few elements, or errors with one common cause, make the RMS itself vary."""
-        squares = np.vecdot(self._replay_z, self._replay_z)
-        return RMS_LIMIT + STATISTIC_LIMIT * float(np.sqrt(squares / self._replay_z.shape[1]).std())
-
-    @cached_property
-    def _scale_weights(self) -> Array:
-        """Weights on z that give the least-squares s in: error = s * exact."""
-        signal = (self.exact / self._sigma)[self._counted]
-        return signal / max(float(signal @ signal), 1)
-
-    @cached_property
-    def _scale_limit(self) -> float:
-        own = float(np.sqrt(np.mean((self._replay_z @ self._scale_weights) ** 2)))
+    def _scale_limit(self, replay_z: Array, weights: Array) -> float:
+        own = _rms(replay_z.dot(weights))
         # Output rounding alone, which replays miss where they leave an element untouched.
-        floor = float(np.linalg.norm(self._scale_weights))
+        floor = math.sqrt(weights.dot(weights))
         bias = _STORAGE_BIAS * FORMATS[self.dtype].unit + _LIBRARY_BIAS * self._compute_unit
         return STATISTIC_LIMIT * max(own, floor) + bias
+
+
+def _rms_limit(replay_z: Array) -> float:
+    """Wider where few elements, or errors with one common cause, make the RMS itself vary."""
+    each = np.sqrt(np.vecdot(replay_z, replay_z) / replay_z.shape[1])
+    return RMS_LIMIT + STATISTIC_LIMIT * _rms(each - math.fsum(each.tolist()) / len(each))
+
+
+def _rms(vector: Array) -> float:
+    return math.sqrt(vector.dot(vector) / len(vector))
+
+
+def _spread(strays: Array, count: Array | int) -> Array:
+    """The RMS over the replays."""
+    try:
+        with np.errstate(over="raise", under="raise"):
+            return np.sqrt(np.add.reduce(np.square(strays)) / count)
+    except FloatingPointError:  # squares of float64 deviations may overflow or vanish
+        largest = np.abs(strays).max(0, initial=_LEAST)
+        return largest * np.sqrt(np.square(strays / largest).sum(0) / count)
+
+
+def _half_ulps(error: Array, got: Array, exact: Array, dtype: str) -> float:
+    ulp = FORMATS[dtype].ulp(np.minimum(np.abs(got), np.abs(exact)))
+    return peak(np.abs(error) / ulp) / _HALF_ULP
 
 
 def _same(a: Array, b: Array) -> Array:
@@ -183,7 +231,7 @@ def _undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:
 
 def _error(got: Array, exact: Array, dtype: str) -> Array:
     """got - exact. An overflow is only as wrong as the exact value is short of overflowing."""
-    if not np.isinf(got).any():
+    if not some(np.isinf(got)):
         return got - exact
     largest = FORMATS[dtype].largest
     overflowed = np.isinf(got) & np.isfinite(exact) & (got * exact > 0)

@@ -132,7 +132,9 @@ class Judge:
                 drawn += [
                     self._oracle.replay(precision, slack, *pair) for pair in enumerate(sizes, 1)
                 ]
-            lanes = np.concatenate([drawn[0][name], *(more[name][1:] for more in drawn[1:batches])])
+            lanes = drawn[0][name]
+            if batches > 1:
+                lanes = np.concatenate([lanes, *(more[name][1:] for more in drawn[1:batches])])
             unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
             dtype = self._oracle.dtype(name)
             self._budgets[key] = Budget(lanes, dtype, name.startswith(GRADIENT), unit)

@@ -11,12 +11,12 @@ saturated data. In the other half each has its own, so that no two errors cancel
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cache, cached_property
+from functools import cache, cached_property, lru_cache, partial
 from random import Random
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, Format, binade
+from opcheck.dtypes import FORMATS, Array, Format, Shape, all_finite, binade, peak, some
 from opcheck.precision import Precision
 
 BRANCHED = "branched"
@@ -117,12 +117,7 @@ class Rounded(Arithmetic):
         cls, precision: Precision, dtype: str, rng: Random, replays: int, slack: float = 1
     ) -> "Rounded":
         """`slack` coarsens float32 and float64 arithmetic, and never TF32 or 16-bit rounding."""
-
-        def form(name: str) -> Format:
-            # The float64 reference is as inexact as the kernel, so that type gets one more bit.
-            factor = {"float32": slack, "float64": 2 * slack}.get(name, 1)
-            return replace(FORMATS[name], unit=FORMATS[name].unit * factor)
-
+        form = partial(_coarsened, slack)
         storage, compute = precision.storage_type(dtype), precision.compute_type(dtype)
         cut = precision.matmul_input if storage == "float32" else None
         return cls(
@@ -144,10 +139,12 @@ class Rounded(Arithmetic):
         exact = x[:1]
         size = binade(exact)
         # The sign makes rounding symmetric about zero, and leaves exact zeros alone.
-        step = np.maximum(size, self.storage.tiny) * (2 * unit) * np.sign(exact)
+        step = np.maximum(size, self.storage.tiny)
+        step *= 2 * unit
+        step *= np.sign(exact)
         x = self.load(self._snapped(x, step))
         limit = self.storage.largest / _OVERFLOW_MARGIN
-        if self.is_backward and size.max(initial=0) > limit:
+        if self.is_backward and peak(size) > limit:
             # The textbook formula for this derivative overflows here, so no answer is wrong.
             return self.either(x, lambda: np.where(size > limit, np.nan, x))
         return x
@@ -157,36 +154,38 @@ class Rounded(Arithmetic):
 
     def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         size = scale()
-        if relative and not (np.abs(size) > _COVERED_EXPONENT).any():
+        if relative and not some(np.abs(size) > _COVERED_EXPONENT):
             return x
-        noise = size * self.compute.unit * (x[:1] if relative else 1)
-        return self._snapped(x, binade(noise) * (2 * _BINADE_LOSS))
+        noise = size * self.compute.unit
+        return self._snapped(x, binade(noise * x[:1] if relative else noise) * (2 * _BINADE_LOSS))
 
     def branch(self, x: Array) -> Array:
         if len(x) == 1:
             return x
         self.events.add(BRANCHED)
         stray = x - x[:1]
-        return np.where(np.isfinite(stray), x[:1] + _BRANCH_MARGIN * stray, x)
+        strayed = x[:1] + _BRANCH_MARGIN * stray
+        return strayed if all_finite(stray) else np.where(np.isfinite(stray), strayed, x)
 
     def total(
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
     ) -> Array:
         exact, sum_of_squares = x[:1], squares()
+        square, unit = np.square(exact), self.accumulator.unit
         # The mean square of a running sum, in any order of the terms.
-        partial = np.sqrt(exact**2 / 3 + sum_of_squares / 2)
-        unit = self.accumulator.unit
+        running = np.sqrt(square / 3 + sum_of_squares / 2)
         # Terms that agree to within the running sum's ulp all round the same way.
-        scatter = count * sum_of_squares - exact**2
-        alike = scatter <= ((2 * unit * count) ** 2 + 1e-14) * exact**2
-        roundings = np.where(alike, np.maximum(np.sqrt(count), count / 4), np.sqrt(count))
-        noise = unit * roundings * partial
+        alike = count * sum_of_squares - square <= ((2 * unit * count) ** 2 + 1e-14) * square
+        roundings = np.sqrt(count)
+        if some(alike):
+            roundings = np.where(alike, np.maximum(roundings, count / 4), roundings)
+        noise = unit * roundings * running
         if product and self.partial_sums:
             parts = np.sqrt(np.minimum(count, _SPLIT_PARTS))
-            noise = np.hypot(noise, self.partial_sums.unit * parts * partial)
+            noise = np.hypot(noise, self.partial_sums.unit * parts * running)
         x = self._snapped(x, np.copysign(binade(noise), exact) * (2 * _BINADE_LOSS))
         infinite = np.isinf(exact)
-        if infinite.any():  # compensated and transformed sums turn an infinity into NaN
+        if some(infinite):  # compensated and transformed sums turn an infinity into NaN
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
         return self.store(x)
 
@@ -199,14 +198,13 @@ class Rounded(Arithmetic):
         return self._snapped(x, self.matmul_input.ulp(x[:1]) * np.sign(x[:1])) * bias
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
-        odd = np.arange(1 + self.replays).reshape(-1, *[1] * (x.ndim - 1)) % 2 == 1
-        return np.where(odd, other(), x)
+        return np.where(_odd_lanes(1 + self.replays, x.ndim), other(), x)
 
     def any_of(self, chosen: Array, tied: Array) -> Array:
-        if not tied.any():
+        if not some(tied):
             return chosen
         self.events.add(BRANCHED)
-        lanes = np.where(tied, self._phases(1 + self.replays, *chosen.shape[1:]) > 0, chosen)
+        lanes = np.where(tied, self._phases((1 + self.replays, *chosen.shape[1:])) > 0, chosen)
         lanes[0] = chosen[0]
         return lanes
 
@@ -234,32 +232,53 @@ class Rounded(Arithmetic):
 
     def _flushed(self, x: Array, below: float) -> Array:
         small = (np.abs(x) < below) & (x != 0)
-        return self.either(x, lambda: np.where(small, x * 0, x)) if small.any() else x
+        return self.either(x, lambda: np.where(small, x * 0, x)) if some(small) else x
 
-    def _phases(self, *shape: int) -> Array:
-        count = math.prod(shape)
-        pool = _pool(max(count.bit_length() + 1, _POOL_BITS))
+    def _phases(self, shape: Shape) -> Array:
+        count, pool = _pool_for(shape)
         start = int(self.rng.random() * (len(pool) - count))
         return pool[start : start + count].reshape(shape)
 
     def _shared_phases(self, ndim: int) -> Array:
-        return self._phases(1 + self.replays, *(1,) * (ndim - 1))
+        return self._phases((1 + self.replays,) + (1,) * (ndim - 1))
 
     def _snapped(self, x: Array, step: Array) -> Array:
         """Round each replay to a shifted grid. A zero or non-finite step changes nothing."""
-        position = x / step + self._shared_phases(x.ndim)
+        position = x / step
+        in_place = position if len(position) > 1 else None
+        position = np.add(position, self._shared_phases(x.ndim), out=in_place)
         independent = position[1 + self.replays // 2 :]
-        independent += self._phases(*independent.shape)
+        independent += self._phases(independent.shape)
         position -= np.rint(position)
         position *= step
-        position[~np.isfinite(position)] = 0
         position[0] = 0
+        if not all_finite(position):
+            position[~np.isfinite(position)] = 0
         return np.subtract(x, position, out=position)  # subtracting keeps the sign of a zero
+
+
+@cache
+def _coarsened(slack: float, name: str) -> Format:
+    # The float64 reference is as inexact as the kernel, so that type gets one more bit.
+    factor = {"float32": slack, "float64": 2 * slack}.get(name, 1)
+    return replace(FORMATS[name], unit=FORMATS[name].unit * factor)
+
+
+@cache
+def _odd_lanes(lanes: int, ndim: int) -> Array:
+    return np.arange(lanes).reshape(-1, *[1] * (ndim - 1)) % 2 == 1
 
 
 def _is_exact(number: float, unit: float) -> bool:
     """Pi fits a float64 only because it was rounded already, so long mantissas never count."""
     return not math.isfinite(number) or (math.frexp(number)[0] / max(unit, 2.0**-24)).is_integer()
+
+
+@lru_cache(maxsize=1024)
+def _pool_for(shape: Shape) -> tuple[int, Array]:
+    """How many phases that is, and a pool of at least twice as many."""
+    count = math.prod(shape)
+    return count, _pool(max(count.bit_length() + 1, _POOL_BITS))
 
 
 @cache

@@ -41,9 +41,15 @@ def run_cases(
         # The sanitizer's output could not be told apart within a batch.
         for batch in _batches(jobs, 1 if plan.sanitizer else _MOST_JOBS):
             _begin(batch, plan.seconds_a_case)
-            yield from (job.result(diagnose_known) for job in last)
+            yield from _results(last, diagnose_known)
             last = batch
-        yield from (job.result(diagnose_known) for job in last)
+        yield from _results(last, diagnose_known)
+
+
+def _results(batch: list[Job], diagnose_known: bool) -> Iterator[Result]:
+    """Each job is let go at once, so that the next reuses its memory while that is in the cache."""
+    while batch:
+        yield batch.pop(0).result(diagnose_known)
 
 
 def _batches(jobs: Iterable[Job], most: int) -> Iterator[list[Job]]:
