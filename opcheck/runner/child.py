@@ -24,6 +24,7 @@ from opcheck.backends.discovery import SHIPPED, known_issues_file, load
 from opcheck.backends.overlap import Overlapping, overlapped
 from opcheck.call import Call
 from opcheck.errors import UsageError
+from opcheck.runner import wire
 from opcheck.toggles import Toggle, by_name
 
 # Python's own threshold is so low that collections take a twentieth of a run.
@@ -113,7 +114,7 @@ def serve(descriptor: int | str, source: str) -> None:
                 outcome.seconds = monotonic() - began
                 # Sending may have to wait for the parent.
                 signal.setitimer(signal.ITIMER_REAL, 0)
-                connection.send(outcome)
+                wire.send(connection, outcome)
                 if outcome.is_crash:
                     break
                 began = monotonic()

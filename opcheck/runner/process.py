@@ -11,7 +11,7 @@ from typing import Any
 from opcheck.call import Call, Outcome, Trouble
 from opcheck.case import Setting
 from opcheck.errors import UsageError
-from opcheck.runner import sanitizer
+from opcheck.runner import sanitizer, wire
 from opcheck.runner.child import Description
 from opcheck.runner.forks import START_TIMEOUT, Forks
 
@@ -96,7 +96,7 @@ class BackendProcess:
             return partial(list, [Outcome(trouble=Trouble("crash", str(death)))])
         answer = partial(self._outcomes, calls, timeout, overlap, self._logged())
         with suppress(ConnectionError):  # receiving will tell why
-            self._connection.send((calls, timeout, overlap))
+            wire.send(self._connection, (calls, timeout, overlap))
         return answer
 
     def _outcomes(
@@ -149,7 +149,7 @@ class BackendProcess:
 
     def _receive(self, timeout: float, logged: int) -> Any:
         with suppress(EOFError, ConnectionError):
-            if self._connection.poll(timeout):
+            if wire.has_news(self._connection, timeout):
                 return self._connection.recv()
         raise _Died(self._cause_of_death(logged))
 
