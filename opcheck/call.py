@@ -56,11 +56,14 @@ class Buffer:
         base = self.base if base is None else base
         if 0 in self.shape:
             return np.empty(self.shape, base.dtype)
-        strides = [stride * base.itemsize for stride in self.strides]
-        return np.ndarray(self.shape, base.dtype, base, self.offset * base.itemsize, strides)
+        size = base.itemsize
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, base.dtype, base, self.offset * size, strides)
 
     def written_outside(self, after: Array) -> Array:
         """Where a later copy of its memory differs, other than in the tensor's own elements."""
+        if after.tobytes() == self.base.tobytes():
+            return np.empty(0, np.intp)
         restored, bits = after.copy(), f"u{after.itemsize}"
         self.view(restored)[...] = self.view()
         return np.flatnonzero(restored.view(bits) != self.base.view(bits))

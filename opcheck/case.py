@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterator, Mapping
-from copy import copy
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, TypeVar
@@ -167,8 +166,8 @@ class Case:
 
     def of(self, op: str) -> "Case":
         """The same case of an op with the same space. What was worked out about it is kept."""
-        case = copy(self)
-        vars(case).update(op=op, id=op + self.id.removeprefix(self.op))
+        case = object.__new__(Case)
+        vars(case).update(vars(self), op=op, id=op + self.id.removeprefix(self.op))
         return case
 
     def forward_only(self) -> "Case":

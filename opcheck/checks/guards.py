@@ -10,7 +10,7 @@ from opcheck.call import Buffer, Call, Executor, Outcome
 from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short
 from opcheck.checks.trial import Trial, worst
-from opcheck.dtypes import Array, widened
+from opcheck.dtypes import Array, all_finite, some, widened
 from opcheck.judge.bits import difference, differences, tensors_of
 from opcheck.result import Finding, Status, Verdict
 
@@ -39,7 +39,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         outcomes.append(outcome)
 
     verdict = PASSED
-    finite = all(np.isfinite(widened(x)).all() for x in tensors_of(outcomes[0], call).values())
+    finite = all(all_finite(widened(x)) for x in tensors_of(outcomes[0], call).values())
     if not finite or differences(outcomes[0], outcomes[1], call):
         verdict = worst(parity.judged(trial, outcome) for outcome in outcomes)
     if verdict.status is Status.FAIL:
@@ -77,7 +77,7 @@ def _banded(buffer: Buffer, poison: int) -> Buffer:
     if buffer.entries:
         return buffer
     dtype, band = buffer.base.dtype, _BAND_BYTES // buffer.base.itemsize
-    base = np.full((len(buffer.base) + 2 * band) * dtype.itemsize, poison, np.uint8).view(dtype)
+    base = np.frombuffer(bytearray([poison]) * (buffer.base.nbytes + 2 * _BAND_BYTES), dtype)
     if dtype.kind in "biu":  # as an index it should give a wrong answer, and no crash
         base[...] = poison == _NAN
     banded = replace(buffer, base=base, offset=buffer.offset + band)
@@ -86,6 +86,8 @@ def _banded(buffer: Buffer, poison: int) -> Buffer:
 
 
 def _without_bands(outcome: Outcome, call: Call, banded: dict[str, Buffer]) -> Outcome:
+    if not outcome.state:
+        return outcome
     buffers, state = call.buffers, {}
     for name, after in outcome.state.items():
         state[name] = buffers[name].base.copy()
@@ -104,7 +106,7 @@ def _trespasses(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
             findings += [Finding(name, "out-of-bounds", outside)] if outside else []
         if not buffer.is_state and (text := difference(before, after)):
             findings.append(Finding(name, "side-effect", f"the kernel changed it: {text}"))
-    if outcome.bands is None:
+    if outcome.bands is None or not some(outcome.bands.written):
         return findings
     for index, side in np.argwhere(outcome.bands.written)[:1]:
         count, allocation = outcome.bands.written[index, side], outcome.bands.allocations[index]

@@ -20,7 +20,7 @@ from opcheck.cases.views import refilled
 from opcheck.checks import guards, parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
 from opcheck.checks.trial import Trial, worst
-from opcheck.dtypes import narrowed, widened
+from opcheck.dtypes import name_of, narrowed, widened
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
@@ -125,7 +125,7 @@ def _other_call(trial: Trial, kind: str, detail: str) -> Call:
         return other.with_buffers({name: call.buffers[name] for name in fitting})
     dtype = detail or case.dtype
     buffers = {
-        name: _dense(buffer, dtype if buffer.base.dtype.name == case.dtype else None)
+        name: _dense(buffer, dtype if name_of(buffer.base.dtype) == case.dtype else None)
         for name, buffer in call.all_buffers.items()
     }
     return replace(call.with_buffers(buffers), dtype=dtype)
@@ -137,7 +137,8 @@ def _with_other_data(trial: Trial, only: str = "") -> Call:
     buffers = input_buffers(case, seed)
     for name, buffer in call.all_buffers.items():
         if name not in buffers:
-            buffers[name] = upstream_buffer(case, seed, name, buffer.shape, buffer.base.dtype.name)
+            dtype = name_of(buffer.base.dtype)
+            buffers[name] = upstream_buffer(case, seed, name, buffer.shape, dtype)
     chosen = {name: b for name, b in buffers.items() if only in ("", name.partition(".")[0])}
     return call.with_buffers(chosen)
 

@@ -13,7 +13,7 @@ from opcheck.result import GRADIENT
 
 def tensors_of(outcome: Outcome, call: Call) -> dict[str, Array]:
     """Outputs, gradients and state, by name."""
-    names, buffers = call.op.outputs, call.buffers
+    names, buffers = call.op.outputs, call.buffers if outcome.state else {}
     if len(outcome.outputs) > len(names) == 1:
         names = tuple(f"{names[0]}.{index}" for index in range(len(outcome.outputs)))
     found: dict[str, Returned | None] = dict(zip(names, outcome.outputs, strict=False))

@@ -4,16 +4,19 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.dtypes import Array
+from opcheck.dtypes import Array, some
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
+
+_ZERO = Var(np.zeros(1))
 
 
 def where(condition: Var | Array, a: Value, b: Value) -> Var:
-    mask, first, second = lift(condition), lift(a), lift(b)
+    mask = condition if isinstance(condition, Var) else Var(np.array(condition, bool)[None])
+    first, second = lift(a), lift(b)
     return Var(
         np.where(*aligned(mask, first, second)),
-        (first, lambda g: where(mask, g, np.zeros(()))),
-        (second, lambda g: where(mask, np.zeros(()), g)),
+        (first, lambda g: where(mask, g, _ZERO)),
+        (second, lambda g: where(mask, _ZERO, g)),
     )
 
 
@@ -33,7 +36,7 @@ def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
     side = arithmetic().branch(margin)
     slope = np.where(side == 0, at, np.where(side < 0, below, np.sign(side)))
     tied = margin[:1] == 0
-    if tied.any():
+    if some(tied):
         ends = arithmetic().either(
             np.where(side == 0, below, slope), lambda: slope + tied * (1 - at)
         )
@@ -102,12 +105,12 @@ def either(x: Var, other: Callable[[], Var]) -> Var:
 
 
 def or_nan(x: Var, mask: Array) -> Var:
-    return either(x, lambda: where(mask, np.array(np.nan), x)) if mask.any() else x
+    return either(x, lambda: where(mask, np.array(np.nan), x)) if some(mask) else x
 
 
 def no_gradient_at(x: Var, mask: Array) -> Var:
     """`x`, with its gradient undefined, and so not judged, under the mask."""
-    if not mask.any():
+    if not some(mask):
         return x
     return Var(x.lanes, (x, lambda g: scaled_exactly(g, lift(np.where(mask, np.nan, 1)))))
 

@@ -4,6 +4,7 @@ import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
+from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from operator import itemgetter
@@ -12,12 +13,14 @@ from weakref import ref
 
 import numpy as np
 
-from opcheck.dtypes import Array, Shape
+from opcheck.dtypes import Array, Shape, peak
 from opcheck.reference.arithmetic import EXACT, Arithmetic
 
 _arithmetic = ContextVar("arithmetic", default=EXACT)
 _recording = ContextVar("recording", default=True)
 _births = count()
+_NUMBERS = (int, float)
+_EXACT_KINDS = (np.ndarray, np.bool_)
 arithmetic = _arithmetic.get
 
 
@@ -41,9 +44,14 @@ class Var:
     def __init__(self, lanes: Array, *pulls: tuple["Var", Pull], tracked: bool = False) -> None:
         """Each pull maps this tensor's gradient to that of one operand."""
         self.lanes, self.shape = lanes, lanes.shape[1:]
-        self.pulls = [pull for pull in pulls if pull[0].tracked] if _recording.get() else []
-        self.tracked = tracked or bool(self.pulls)
-        if self.tracked:
+        self.pulls: list[tuple[Var, Pull]] = []
+        if _recording.get():
+            for pull in pulls:
+                if pull[0].tracked:
+                    self.pulls.append(pull)
+                    tracked = True
+        self.tracked = tracked
+        if tracked:
             self.arithmetic, self.birth = arithmetic(), next(_births)
 
     @property
@@ -68,7 +76,7 @@ class Var:
         return combine(np.subtract, self, lift(other), lambda g: g, lambda g: -g)
 
     def __mul__(self, other: "Value") -> "Var":
-        if isinstance(other, int | float) and other == 1:
+        if isinstance(other, _NUMBERS) and other == 1:
             return self
         factor = lift(other)
         return combine(np.multiply, self, factor, lambda g: g * factor, lambda g: g * self)
@@ -93,7 +101,7 @@ class Var:
     def __matmul__(self, other: "Var") -> "Var":
         """A batched product of operands that have at least two axes."""
         rules = arithmetic()
-        a, b = (rules.matmul_operand(lanes) for lanes in aligned(self, other))
+        a, b = map(rules.matmul_operand, aligned(self, other))
         lanes = rules.total(a @ b, lambda: a[:1] ** 2 @ b[:1] ** 2, self.shape[-1], product=True)
         return Var(lanes, (self, lambda g: g @ other.mT), (other, lambda g: self.mT @ g))
 
@@ -106,7 +114,7 @@ class Var:
         return Var(lanes, (self, lambda g: g.reshape(*self.shape)))
 
     def moveaxis(self, source: int, target: int) -> "Var":
-        lanes = np.moveaxis(self.lanes, source % self.ndim + 1, target % self.ndim + 1)
+        lanes = moved(self.lanes, source % self.ndim + 1, target % self.ndim + 1)
         return Var(lanes, (self, lambda g: g.moveaxis(target, source)))
 
     def permute(self, *axes: int) -> "Var":
@@ -124,21 +132,19 @@ class Var:
 
     def axes(self, dim: int | Sequence[int] | None) -> tuple[int, ...]:
         """Axes counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
-        if dim is None or self.ndim == 0:
-            return tuple(range(self.ndim))
-        return tuple(axis % self.ndim for axis in ([dim] if isinstance(dim, int) else dim))
+        ndim = len(self.shape)
+        if dim is None or ndim == 0:
+            return tuple(range(ndim))
+        return (dim % ndim,) if isinstance(dim, int) else tuple([axis % ndim for axis in dim])
 
     def count(self, dim: int | Sequence[int] | None) -> int:
-        return math.prod(self.shape[axis] for axis in self.axes(dim))
+        return math.prod(map(self.shape.__getitem__, self.axes(dim)))
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> "Var":
-        axes, lanes = tuple(axis + 1 for axis in self.axes(dim)), self.lanes
-        if self.count(dim) != 1:
-            lanes = arithmetic().total(
-                lanes.sum(axes, keepdims=True),
-                lambda: (self.lanes[:1] ** 2).sum(axes, keepdims=True),
-                self.count(dim),
-            )
+        axes, terms, lanes = tuple([a + 1 for a in self.axes(dim)]), self.count(dim), self.lanes
+        if terms != 1:
+            add_up = partial(np.add.reduce, axis=axes, keepdims=True)
+            lanes = arithmetic().total(add_up(lanes), lambda: add_up(self.lanes[:1] ** 2), terms)
         return Var(lanes, (self, lambda g: g.broadcast_to(self.shape))).as_reduced(dim, keepdim)
 
     def as_reduced(self, dim: int | Sequence[int] | None, keepdim: bool) -> "Var":
@@ -154,7 +160,7 @@ def lift(value: Value) -> Var:
     if isinstance(value, Var):
         return value
     lanes = np.array(value, dtype=np.float64)[None]
-    return Var(lanes if isinstance(value, np.ndarray | np.bool_) else arithmetic().constant(lanes))
+    return Var(lanes if isinstance(value, _EXACT_KINDS) else arithmetic().constant(lanes))
 
 
 def with_output(lanes: Array, *pulls: tuple[Var, Callable[[Var, Var], Var]]) -> Var:
@@ -182,7 +188,15 @@ def combine(
     to_b: Pull,
     library: bool = False,
 ) -> Var:
-    return Var(arithmetic().store(function(*aligned(a, b)), library), (a, to_a), (b, to_b))
+    lanes = function(a.lanes, b.lanes) if len(a.shape) == len(b.shape) else function(*aligned(a, b))
+    return Var(arithmetic().store(lanes, library), (a, to_a), (b, to_b))
+
+
+def moved(lanes: Array, source: int, target: int) -> Array:
+    """`np.moveaxis` for axes counted from the front, without its slow checks."""
+    order = list(range(lanes.ndim))
+    order.insert(target, order.pop(source))
+    return lanes.transpose(order)
 
 
 @contextmanager
@@ -203,9 +217,11 @@ def gradients(
     queue: list[tuple[int, Var]] = []
 
     def send(node: Var, gradient: Var | Patch) -> None:
-        if node not in arriving:
+        if node in arriving:
+            arriving[node].append(gradient)
+        else:
+            arriving[node] = [gradient]
             heappush(queue, (-node.birth, node))
-        arriving.setdefault(node, []).append(gradient)
 
     for output, upstream in seeds:
         if output.tracked:
@@ -229,7 +245,7 @@ def gradients(
 
 def _ranked(lanes: Array, ndim: int) -> Array:
     missing = ndim + 1 - lanes.ndim
-    return lanes[(slice(None), *[None] * missing)] if missing else lanes
+    return lanes[(slice(None),) + (None,) * missing] if missing else lanes
 
 
 def _unbroadcast(gradient: Var | Patch, shape: Shape) -> Var | Patch:
@@ -255,7 +271,7 @@ def scattered(patches: list[Patch], shape: Shape) -> Var:
     hits = np.zeros((1, *shape))
     for where, gradient in patches:
         lanes[where] += gradient.lanes
-        hits[where] += 1
+        hits[where] += 1.0
 
     def squares() -> Array:
         total = np.zeros_like(hits)
@@ -263,5 +279,5 @@ def scattered(patches: list[Patch], shape: Shape) -> Var:
             total[where] += gradient.lanes[:1] ** 2
         return total
 
-    lanes = arithmetic().total(lanes, squares, hits) if (hits > 1).any() else lanes
+    lanes = arithmetic().total(lanes, squares, hits) if peak(hits) > 1 else lanes
     return Var(lanes, *[(part, itemgetter(where[1:])) for where, part in patches if part.tracked])

@@ -1,7 +1,7 @@
 """One case made concrete: the call that backends get, and the reference's answer to it."""
 
 from contextvars import copy_context
-from functools import cached_property, reduce
+from functools import cache, cached_property, reduce
 from operator import add
 from random import Random
 from typing import NamedTuple
@@ -22,7 +22,7 @@ from opcheck.case import (
 )
 from opcheck.cases.data import companion_buffer, input_buffers, upstream_buffer
 from opcheck.cases.sparsity import stored_mask
-from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, widened
+from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, quietly, widened
 from opcheck.precision import Precision
 from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
 from opcheck.reference.choices import stored
@@ -56,7 +56,7 @@ class Evaluation:
         self._circumstances = Circumstances(dtypes, kept)
         self.has_branches = False
 
-    @property
+    @cached_property
     def outputs(self) -> list[str]:
         return list(self._exact_pass.outputs)
 
@@ -75,7 +75,7 @@ class Evaluation:
 
     def shape(self, tensor: str) -> Shape:
         name = _subject(tensor)
-        return self.inputs[name].shape if name in self.inputs else self.exact(name).shape
+        return (self.inputs.get(name) or self._exact_pass.outputs[name]).shape
 
     def dtype(self, tensor: str) -> str:
         return self._dtypes[_subject(tensor)]
@@ -94,6 +94,7 @@ class Evaluation:
             identity=case.identity,
         )
 
+    @quietly
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
         """Each tensor's lanes: the exact value, then `size` replays if rounding touches it."""
         rng = Random(f"{self.case.id} {self.seed} {batch}")
@@ -102,12 +103,11 @@ class Evaluation:
         found = forward.outputs | forward.state | self._backward(forward)
         tensors = {name: x.lanes for name, x in found.items()}
         self.has_branches |= BRANCHED in rules.events
-        with np.errstate(all="ignore"):
-            for name, lanes in tensors.items():
-                form = FORMATS.get(self.dtype(name))
-                if form and form.unit > rules.storage.unit and (len(lanes) > 1 or GRADIENT in name):
-                    last = Rounded.of(Precision(), self.dtype(name), rng, size)
-                    tensors[name] = last.store(lanes)
+        for name, lanes in tensors.items():
+            form = FORMATS.get(self.dtype(name))
+            if form and form.unit > rules.storage.unit and (len(lanes) > 1 or GRADIENT in name):
+                last = Rounded.of(Precision(), self.dtype(name), rng, size)
+                tensors[name] = last.store(lanes)
         return tensors
 
     def through_lens(self, tensor: str, got: Array) -> Array:
@@ -152,8 +152,9 @@ class Evaluation:
         names = self.case.learning if self.case.gradients in (ACCUMULATE, SECOND) else []
         return {name: companion_buffer(self.case, self.seed, name) for name in names}
 
+    @quietly
     def _forward(self, rules: Arithmetic) -> _Pass:
-        with np.errstate(all="ignore"), using(rules):
+        with using(rules):
             inputs = {
                 name: Var(rules.load(values[None]), tracked=name in self.case.learning)
                 for name, values in self._values.items()
@@ -167,6 +168,7 @@ class Evaluation:
         state = {name: passed[name] for name, buffer in self.inputs.items() if buffer.is_state}
         return _Pass(rules, inputs, outputs, state)
 
+    @quietly
     def _backward(self, forward: _Pass) -> dict[str, Var]:
         if not self._upstream:
             return {}
@@ -179,7 +181,7 @@ class Evaluation:
         seeds = [(forward.outputs[name], gradient) for name, gradient in upstream.items()]
         inputs = {name: forward.inputs[name] for name in self.case.learning}
         companions = {name: lift(widened(b.view())) for name, b in self._companions.items()}
-        with np.errstate(all="ignore"), using(forward.rules):
+        with using(forward.rules):
             first = _by_name(seeds, inputs, differentiable=mode == SECOND)
             second = {}
             if mode == SECOND:
@@ -204,6 +206,7 @@ def _by_name(
     return dict(zip(inputs, gradients(seeds, list(inputs.values()), differentiable), strict=True))
 
 
+@cache
 def _subject(tensor: str) -> str:
     """The input or output whose shape and dtype a tensor has."""
     return tensor.removeprefix(GRADIENT).removeprefix(GRADIENT).removeprefix(f"{UPSTREAM}.")

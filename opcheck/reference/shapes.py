@@ -3,31 +3,35 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import accumulate
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 
 from opcheck.cases.sparsity import adder
-from opcheck.dtypes import Array
-from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.dtypes import Array, peak
+from opcheck.reference.engine import Var, arithmetic, moved, using
 
 
 def concat(parts: Sequence[Var], dim: int) -> Var:
     axis, lanes = dim % parts[0].ndim, max(len(part.lanes) for part in parts)
-    ends = np.cumsum([part.shape[axis] for part in parts])
+    ends = accumulate(part.shape[axis] for part in parts)
 
     def piece(end: int, length: int, g: Var) -> Var:
         return g[(*[slice(None)] * axis, slice(end - length, end))]
 
+    def in_all_lanes(x: Var) -> Array:
+        return x.lanes if len(x.lanes) == lanes else np.broadcast_to(x.lanes, (lanes, *x.shape))
+
     return Var(
-        np.concatenate([np.broadcast_to(p.lanes, (lanes, *p.shape)) for p in parts], axis + 1),
+        np.concatenate(list(map(in_all_lanes, parts)), axis + 1),
         *((p, partial(piece, end, p.shape[axis])) for p, end in zip(parts, ends, strict=True)),
     )
 
 
 def pieces(x: Var, sizes: Sequence[int], dim: int) -> list[Var]:
-    ends = np.cumsum(sizes)
+    ends = accumulate(sizes)
     return [x[along(dim, x.ndim, slice(end - n, end))] for end, n in zip(ends, sizes, strict=True)]
 
 
@@ -66,7 +70,7 @@ def take(x: Var, index: Array, dim: int = 0, repeats: int = 1) -> Var:
         flat = g.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
         return added_at(flat, index.ravel(), x.shape[axis], axis, repeats)
 
-    return Var(np.take(x.lanes, index, axis + 1), (x, pull))
+    return Var(x.lanes.take(index, axis + 1), (x, pull))
 
 
 def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) -> Var:
@@ -77,12 +81,12 @@ def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) ->
     axis, matrix = dim % x.ndim, adder(index, size)
 
     def add_up(lanes: Array) -> Array:
-        terms = np.moveaxis(lanes, axis + 1, 0)
+        terms = moved(lanes, axis + 1, 0)
         sums = matrix @ terms.reshape(len(index), math.prod(terms.shape[1:]))
-        return np.moveaxis(sums.reshape(size, *terms.shape[1:]), 0, axis + 1)
+        return moved(sums.reshape(size, *terms.shape[1:]), 0, axis + 1)
 
     lanes, hits = add_up(x.lanes), np.bincount(index, minlength=size)
-    if (hits > 1).any():
+    if peak(hits) > 1:
         count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 16)
         lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2), count)
     return Var(lanes, (x, lambda g: take(g, index, axis, repeats)))
