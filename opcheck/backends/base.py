@@ -16,6 +16,8 @@ from opcheck.toggles import Toggle
 Kernel = Callable[..., Any]
 
 HOST = "host"
+# At 0, each tensor of the backend `cupy` gets an allocation of its own.
+POOL_VARIABLE = "OPCHECK_MEMORY_POOL"
 _LONGEST_MESSAGE = 2000
 _OUT_OF_MEMORY = re.compile(
     r"^OutOfMemory|^\w*Error: .*(out of memory|can't allocate memory|bad_alloc)"

@@ -1,11 +1,19 @@
 """Calls a kernel with an op's arguments, whatever names the kernel gives its parameters."""
 
 import inspect
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
+from opcheck.backends.base import Backend, Kernel
+from opcheck.call import Call
 from opcheck.case import Arguments
+from opcheck.identities import IDENTITIES
+from opcheck.spec import OpSpec
+
+Function = Callable[[Arguments], Any]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANYTHING = [
@@ -13,6 +21,45 @@ _ANYTHING = [
     Parameter("kwargs", Parameter.VAR_KEYWORD),
 ]
 _last: tuple[object, list[Parameter]] = (None, [])
+
+
+def function_for(
+    backend: Backend, call: Call, kernel: Kernel, stand_ins: Mapping[str, Kernel]
+) -> Function:
+    """stand_ins: for the ops that the call's identity needs and the backend lacks."""
+    if call.identity is None:
+        return partial(invoke, kernel, call.op.signature)
+    route, ops = IDENTITIES[call.identity].route, _Ops(backend, call, kernel, stand_ins)
+    return lambda arguments: route(ops, call.op.name, **arguments)
+
+
+def flattened(returned: Any) -> list[Any]:
+    if isinstance(returned, tuple | list):
+        return [leaf for item in returned for leaf in flattened(item)]
+    return [returned]
+
+
+@dataclass(frozen=True)
+class _Ops:
+    """The backend's ops as attributes."""
+
+    _backend: Backend
+    _call: Call
+    _kernel: Kernel
+    _stand_ins: Mapping[str, Kernel]
+
+    def __getattr__(self, name: str) -> Kernel:
+        # A list of kernels ends with the most general one.
+        kernel = next(reversed(self._backend.kernels(name).values()), self._stand_ins.get(name))
+        if kernel is None:
+            raise NotImplementedError(f"this identity needs the op {name} too")
+        if name == self._call.op.name:
+            return partial(_called, self._kernel, self._call.op)
+        return partial(_called, kernel, self._call.helpers[name])
+
+
+def _called(kernel: Kernel, op: OpSpec, *args: Any, **kwargs: Any) -> Any:
+    return invoke(kernel, op.signature, op.signature.bind(*args, **kwargs).arguments)
 
 
 def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Arguments) -> Any:

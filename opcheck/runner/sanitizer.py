@@ -5,6 +5,7 @@ import re
 import shutil
 from pathlib import Path
 
+from opcheck.backends.base import POOL_VARIABLE
 from opcheck.errors import UsageError
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -15,7 +16,7 @@ _LINE = re.compile(r"^={9} ?(.*)$", re.MULTILINE)
 _CHATTER = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY", "Saved host", "Host Frame")
 _SHOWN_LINES = 8
 # Or else each tensor is a part of some larger block, within which every access is legal.
-ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1"}
+ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", POOL_VARIABLE: "0"}
 
 
 def command(tool: str) -> list[str]:

@@ -5,24 +5,24 @@ import platform
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cached_property, partial
+from functools import cached_property
 from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, Kernel
-from opcheck.backends.binding import invoke
-from opcheck.backends.torch import flags, ordeals, switches
-from opcheck.backends.torch.invocation import Function, Run, run_tiled, trouble_of
+from opcheck.backends.base import Backend
+from opcheck.backends.binding import Function, function_for
+from opcheck.backends.driver import sleep_while_waiting
+from opcheck.backends.ordeals import runs_of
+from opcheck.backends.torch import flags, switches
+from opcheck.backends.torch.invocation import run_tiled, trouble_of
 from opcheck.backends.torch.kernels.shapes import MOVES
+from opcheck.backends.torch.rig import TorchRig
 from opcheck.backends.torch.staging import staging
-from opcheck.backends.torch.streams import sleep_while_waiting, wait_for
-from opcheck.backends.torch.tensors import Slots
+from opcheck.backends.torch.streams import wait_for
 from opcheck.backends.torch.tiles import room_for
 from opcheck.backends.torch.variants import Variant
 from opcheck.call import Call, Outcome, Trouble
-from opcheck.case import Arguments
-from opcheck.identities import IDENTITIES
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
@@ -52,7 +52,7 @@ class TorchBackend(Backend):
     def setup(self) -> None:
         flags.set_strict()
         if self._device.type == "cuda":
-            sleep_while_waiting(self._device)
+            sleep_while_waiting(self._device.index)
 
     def environment(self) -> dict[str, str]:
         facts = {"torch": str(torch.__version__)}
@@ -125,29 +125,12 @@ class TorchBackend(Backend):
         kernels = self.kernels(call.op.name)
         kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
         variant = kernel if isinstance(kernel, Variant) else Variant(kernel)
-
-        def function(arguments: Arguments) -> Any:
-            if call.identity is None:
-                return invoke(kernel, call.op.signature, arguments)
-            return IDENTITIES[call.identity].route(
-                _Ops(self, call, kernel), call.op.name, **arguments
-            )
-
-        def start(call: Call, slots: Slots | None = None) -> Run:
-            return Run(function, call, device, slots)
-
+        function = function_for(self, call, kernel, MOVES)
         try:
             with variant.settings():
                 if call.tiling:
                     return _tiled(function, variant, call, call.tiling, device)
-                if call.ordeal:
-                    return ordeals.ORDEALS[call.ordeal](start, call, device)
-                runs = []
-                for seed in call.seeds:
-                    if seed is not None:
-                        _seed(device, seed)
-                    runs.append(ordeals.once(start, call, device))
-                return runs
+                return runs_of(TorchRig(function, device), call)
         except Exception as error:
             return [Outcome(trouble=trouble_of(error, in_backward=False))]
 
@@ -165,22 +148,6 @@ class TorchBackend(Backend):
         return None
 
 
-class _Ops:
-    """The backend's ops for an identity. PyTorch's own moves stand in for those that it lacks."""
-
-    def __init__(self, backend: Backend, call: Call, kernel: Kernel) -> None:
-        self._backend, self._call, self._kernel = backend, call, kernel
-
-    def __getattr__(self, name: str) -> Kernel:
-        # A list of kernels ends with the most general one.
-        kernel = next(reversed(self._backend.kernels(name).values()), MOVES.get(name))
-        if kernel is None:
-            raise NotImplementedError(f"this identity needs the op {name} too")
-        if name == self._call.op.name:
-            return partial(_called, self._kernel, self._call.op)
-        return partial(_called, kernel, self._call.helpers[name])
-
-
 def _tiled(
     function: Function, variant: Variant, call: Call, tiling: Tiling, device: torch.device
 ) -> list[Outcome]:
@@ -190,19 +157,8 @@ def _tiled(
         return [end for count in tiling.counts for end in run_tiled(function, call, count, device)]
 
 
-def _called(kernel: Kernel, op: OpSpec, *args: Any, **kwargs: Any) -> Any:
-    return invoke(kernel, op.signature, op.signature.bind(*args, **kwargs).arguments)
-
-
 def _own_generator(device: torch.device) -> AbstractContextManager[Any]:
     """Leaves the caller's random state as it was."""
     if device.type == "cpu":
         return torch.random.fork_rng(devices=[])
     return torch.random.fork_rng(devices=[device], device_type=device.type)
-
-
-def _seed(device: torch.device, seed: int) -> None:
-    torch.default_generator.manual_seed(seed)
-    if device.type != "cpu":
-        with torch.accelerator.device_index(device.index):
-            torch.get_device_module(device).manual_seed(seed)

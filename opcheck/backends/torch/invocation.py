@@ -1,6 +1,6 @@
 """One run of a call on PyTorch tensors: forward, backward, and the results on their way back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
@@ -9,14 +9,13 @@ import torch
 from torch import Tensor
 
 from opcheck.backends.base import trouble_from
+from opcheck.backends.binding import Function, flattened
 from opcheck.backends.torch.passes import Backward, Found
 from opcheck.backends.torch.tensors import Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
 from opcheck.call import Call, Outcome, Trouble
-from opcheck.case import UPSTREAM, Arguments, substituted
+from opcheck.case import UPSTREAM, substituted
 from opcheck.tiling import Tile
-
-Function = Callable[[Arguments], Any]
 
 
 class Malformed(Exception):
@@ -89,9 +88,6 @@ class Run:
         outcome.second = {k: download(g) for k, g in self._second.items() if g is not None}
         return outcome
 
-    def whole(self) -> Outcome:
-        return self.forward().backward().read()
-
     def _called(self) -> list[Tensor]:
         returned = self._function(substituted(self._call.arguments, self._tensors))
         return _outputs(returned, self._call, self._device)
@@ -144,7 +140,7 @@ def run_tiled(function: Function, call: Call, count: int, device: torch.device) 
 
 
 def _outputs(returned: Any, call: Call, device: torch.device) -> list[Tensor]:
-    outputs = _flattened(returned) if call.op.outputs else []
+    outputs = flattened(returned) if call.op.outputs else []
     for output in outputs:
         if not isinstance(output, Tensor):
             raise Malformed(f"returned {type(output).__name__}, wanted a tensor")
@@ -157,9 +153,3 @@ def _fitted(upstream: dict[int, Tensor], outputs: list[Tensor], call: Call) -> d
     if len(outputs) != len(call.upstream):
         return {}
     return {i: g.to(outputs[i].device, outputs[i].dtype) for i, g in upstream.items()}
-
-
-def _flattened(returned: Any) -> list[Any]:
-    if isinstance(returned, tuple | list):
-        return [leaf for item in returned for leaf in _flattened(item)]
-    return [returned]

@@ -1,16 +1,15 @@
 """Keeps CUDA streams waiting or busy."""
 
-import ctypes
 from collections.abc import Sequence
-from contextlib import suppress
 from functools import cache
 
 import torch
 from torch import Tensor
 
+from opcheck.backends import driver
+
 # A product of this size takes a large card a few hundred microseconds.
 _LOAD_SIZE, _LOAD_PRODUCTS = 2048, 3
-_BLOCKING_SYNC = 4
 
 
 @cache
@@ -19,16 +18,11 @@ def side_stream(device: torch.device) -> torch.cuda.Stream:
 
 
 def hold_up(stream: torch.cuda.Stream, seconds: float) -> None:
-    """The driver sleeps on the host. A spinning kernel would take the card from other workers."""
-    sleep, microseconds = ctypes.CDLL(None).usleep, ctypes.c_void_p(int(seconds * 1e6))
     with torch.cuda.device(stream.device):
-        code = _driver().cuLaunchHostFunc(ctypes.c_void_p(stream.cuda_stream), sleep, microseconds)
-    if code:
-        raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {code}")
+        driver.hold_up(stream.cuda_stream, seconds)
 
 
 def produce_slowly(tensors: Sequence[Tensor], stream: torch.cuda.Stream, seconds: float) -> None:
-    """Until the stream gets that far, the tensors hold NaN, or zero if they are integers."""
     tensors = [tensor for tensor in tensors if tensor.device == stream.device]
     real = [tensor.clone() for tensor in tensors]
     for tensor in tensors:
@@ -40,7 +34,6 @@ def produce_slowly(tensors: Sequence[Tensor], stream: torch.cuda.Stream, seconds
 
 
 def keep_busy(device: torch.device) -> None:
-    """From the moment at which the current stream's next kernel can start."""
     side = side_stream(device)
     side.wait_stream(torch.cuda.current_stream(device))
     with torch.cuda.stream(side):
@@ -54,17 +47,3 @@ def wait_for(stream: torch.cuda.Stream) -> None:
     done = torch.cuda.Event(blocking=True)
     done.record(stream)
     done.synchronize()
-
-
-def sleep_while_waiting(device: torch.device) -> None:
-    """By default the driver spins, and on a shared card most waits last for others' time slices."""
-    with suppress(NotImplementedError):
-        _driver().cuDevicePrimaryCtxSetFlags_v2(device.index, _BLOCKING_SYNC)
-
-
-@cache
-def _driver() -> ctypes.CDLL:
-    try:
-        return ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        raise NotImplementedError("holding up a stream needs NVIDIA's driver") from None

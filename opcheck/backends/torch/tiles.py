@@ -1,22 +1,19 @@
 """Makes large tensors from small ones, and compares their repeats, all on the device."""
 
-import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 
 import torch
 from torch import Tensor
 
+from opcheck.backends.room import GIB, HEADROOM, require_room
 from opcheck.backends.torch.variants import switched
 from opcheck.call import Call
-from opcheck.dtypes import Shape, numpy_dtype
+from opcheck.dtypes import Shape
 from opcheck.tiling import Tile, Tiling
 
-GIB = 2**30
 # With two threads, anything much larger would outlast the time that a call is given.
 HOST_LIMIT = 2 * GIB
-# Left to the other workers on the card.
-_HEADROOM = 4 * GIB
 # The comparison must not itself rely on 64-bit offsets.
 _CHUNK = 2**30
 
@@ -47,35 +44,22 @@ def extremes(large: Tensor, tile: Tile, count: int) -> tuple[Tensor, Tensor]:
 @contextmanager
 def room_for(call: Call, tiling: Tiling, device: torch.device) -> Iterator[None]:
     """Raises NotImplementedError if memory is short, and gives all of it back afterwards."""
-    needed, on_gpu = _bytes_needed(call, tiling), device.type == "cuda"
+    on_gpu = device.type == "cuda"
     if on_gpu:
         torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info(device) if on_gpu else (HOST_LIMIT + _HEADROOM, 0)
-    short = f"memory is short: {max(free - _HEADROOM, 0) / GIB:.0f} GiB may be used on {device}"
-    if needed > free - _HEADROOM:
-        raise NotImplementedError(f"{short}, and the tensors take {needed / GIB:.0f} GiB")
+    free, total = torch.cuda.mem_get_info(device) if on_gpu else (HOST_LIMIT + HEADROOM, 0)
+    shortage = require_room(call, tiling, free - HEADROOM, device)
     if not on_gpu:
         yield
         return
     index = torch.cuda.current_device() if device.index is None else device.index
     before = torch.cuda.get_per_process_memory_fraction(index)
-    allowed = (free - _HEADROOM + torch.cuda.memory_reserved(index)) / total
+    allowed = (free - HEADROOM + torch.cuda.memory_reserved(index)) / total
     torch.cuda.set_per_process_memory_fraction(min(before, allowed), index)
     try:
         with switched(torch.backends.cudnn, "benchmark", tiling.autotune):
             yield
     except torch.OutOfMemoryError:
-        raise NotImplementedError(f"{short}, and the kernel wants more") from None
+        raise shortage from None
     finally:
         torch.cuda.set_per_process_memory_fraction(before, index)
-
-
-def _bytes_needed(call: Call, tiling: Tiling) -> int:
-    tensors = [(b, tiling.of(name), 1 + b.needs_gradient) for name, b in call.buffers.items()]
-    tensors += [(upstream, tiling.output, 2) for upstream in call.upstream if upstream]
-    known = sum(
-        math.prod(tile.grown(buffer.shape, max(tiling.counts))) * buffer.base.itemsize * copies
-        for buffer, tile, copies in tensors
-        if tile
-    )
-    return max(known, max(tiling.elements, default=0) * numpy_dtype(call.dtype).itemsize)

@@ -1,0 +1,100 @@
+"""Reverse-mode differentiation, of the first order."""
+
+from collections.abc import Callable, Sequence
+from heapq import heappop, heappush
+from itertools import count
+from typing import Any
+
+from opcheck.backends.cupy.arrays import converted, joined, reshaped
+from opcheck.backends.cupy.formulas import computed, summed
+from opcheck.backends.cupy.sparse import SparseTensor, densely
+from opcheck.backends.cupy.tensor import Tensor
+from opcheck.dtypes import Shape
+
+Gradient = Tensor | SparseTensor
+Pull = Callable[[Tensor], Gradient]
+# From the outputs' gradients to the inputs'. None stands for zeros.
+JointPull = Callable[..., Sequence[Gradient | None]]
+
+_births = count()
+
+
+class _Node:
+    """It refers to no tensor but through its pull, so that unneeded ones are freed at once."""
+
+    def __init__(self, inputs: Sequence[Any], pull: JointPull | None, outputs: int) -> None:
+        self.inputs = [(x.origin, x.shape, x.dtype) if learns(x) else None for x in inputs]
+        self.pull, self.outputs, self.birth = pull, outputs, next(_births)
+
+
+def learns(x: object) -> bool:
+    return isinstance(x, Tensor) and x.origin is not None
+
+
+def leaf(x: Tensor) -> Tensor:
+    tracked = x.alias()
+    tracked.origin = _Node([], None, 1), 0
+    return tracked
+
+
+def recorded(y: Tensor, *pulls: tuple[object, Pull]) -> Tensor:
+    """`y` with its history. A pull's result is summed over broadcast axes and cast, as needed."""
+    live = [(x, pull) for x, pull in pulls if learns(x)]
+    own = [pull for _, pull in live]
+    return jointly([y], [x for x, _ in live], lambda g: [pull(g) for pull in own])[0]
+
+
+def jointly(outputs: Sequence[Tensor], inputs: Sequence[Any], pull: JointPull) -> list[Tensor]:
+    """The results are new objects, so that a pull may refer to the outputs without a cycle."""
+    tracked = [y.alias() for y in outputs]
+    if any(map(learns, inputs)):
+        node = _Node(inputs, pull, len(outputs))
+        for position, y in enumerate(tracked):
+            y.origin = node, position
+    return tracked
+
+
+def gradients(
+    seeds: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor]
+) -> list[Gradient | None]:
+    """seeds: outputs, each with its upstream gradient."""
+    arrived: dict[_Node, list[Gradient | None]] = {}
+    queue: list[tuple[int, _Node]] = []
+
+    def send(origin: tuple[_Node, int], gradient: Gradient) -> None:
+        node, position = origin
+        if node not in arrived:
+            arrived[node] = [None] * node.outputs
+            heappush(queue, (-node.birth, node))
+        arrived[node][position] = added(arrived[node][position], gradient)
+
+    for output, upstream in seeds:
+        if learns(output):
+            send(output.origin, upstream)
+    while queue:
+        _, node = heappop(queue)
+        if node.pull is None:
+            continue
+        found = node.pull(*(g and densely(g) for g in arrived.pop(node)))
+        for input, gradient in zip(node.inputs, found, strict=True):
+            if input and gradient:
+                send(input[0], _fitted(gradient, *input[1:]))
+    return [arrived.get(x.origin[0], [None])[0] for x in leaves]
+
+
+def added(a: Gradient | None, b: Gradient) -> Gradient:
+    if a is None:
+        return b
+    if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
+        return SparseTensor(a.shape, joined([a.values, b.values]), joined([a.rows, b.rows]))
+    return computed("a + b", a.dtype, a=densely(a), b=densely(b))
+
+
+def _fitted(gradient: Gradient, shape: Shape, dtype: str) -> Gradient:
+    if isinstance(gradient, SparseTensor):
+        return gradient
+    if gradient.size != 1 and gradient.shape != shape:
+        padded = (1,) * (gradient.ndim - len(shape)) + shape
+        axes = [axis for axis, n in enumerate(padded) if n != gradient.shape[axis]]
+        gradient = summed("g", axes, g=gradient) if axes else gradient
+    return converted(reshaped(gradient, shape), dtype)

@@ -1,0 +1,148 @@
+"""The backend `cupy`."""
+
+import os
+from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
+from functools import cache
+from uuid import UUID
+
+from opcheck import toggles
+from opcheck.backends import driver
+from opcheck.backends.base import POOL_VARIABLE, Backend, trouble_from
+from opcheck.backends.binding import Function, function_for
+from opcheck.backends.cupy import compiler, device, flags
+from opcheck.backends.cupy.arrays import fill
+from opcheck.backends.cupy.ops import KERNELS
+from opcheck.backends.cupy.rig import CupyRig
+from opcheck.backends.cupy.staging import staging
+from opcheck.backends.cupy.tensor import empty
+from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run
+from opcheck.backends.ordeals import runs_of
+from opcheck.backends.overlap import Overlapping
+from opcheck.call import Call, Outcome, Trouble
+from opcheck.dtypes import Array
+from opcheck.precision import Precision
+from opcheck.spec import OpSpec
+from opcheck.tiling import Tiling
+
+_LEAST_CAPABILITY = 80
+_FLAGS = (toggles.TF32.name, toggles.TRUE_FP16.name)
+_INSTALL = "Install opcheck with the extra cuda12 or cuda13: `opcheck doctor` says which"
+_PROBE_SECONDS = 0.05
+
+
+class Cupy(Backend, Overlapping):
+    name = "cupy"
+    ops = KERNELS
+    extensions = True
+
+    def missing(self) -> str | None:
+        if device.cupy is None:
+            return f"CuPy cannot be imported ({device.IMPORT_ERROR}). {_INSTALL}"
+        try:
+            compiler.nvrtc_version()
+        except (ImportError, RuntimeError) as error:
+            return f"NVRTC cannot be loaded ({str(error).splitlines()[0]}). {_INSTALL}"
+        try:
+            if (
+                capability := int(device.cupy.cuda.Device().compute_capability)
+            ) < _LEAST_CAPABILITY:
+                return f"its kernels need compute capability 8.0, and the GPU has {capability / 10}"
+            staging.read(fill(empty((), "int32"), 1))
+        except Exception as error:
+            problem = str(error).strip().splitlines()[0]
+            return f"CuPy cannot use a GPU: {problem}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+        return None
+
+    def setup(self) -> None:
+        driver.sleep_while_waiting(device.cupy.cuda.Device().id)
+        if os.environ.get(POOL_VARIABLE) == "0":
+            device.cupy.cuda.set_allocator(None)
+
+    def environment(self) -> dict[str, str]:
+        return {
+            "cupy": device.cupy.__version__,
+            "nvrtc": compiler.nvrtc_version(),
+            "device": device.properties()["name"].decode(),
+        }
+
+    def precision(self, op: OpSpec, dtype: str) -> Precision:
+        return flags.precision(op.family, dtype)
+
+    def common_toggles(self) -> Sequence[toggles.Toggle]:
+        """Its deterministic mode is its only one."""
+        return toggles.TF32, toggles.TRUE_FP16, toggles.DETERMINISTIC, toggles.LAUNCH_BLOCKING
+
+    def switched(self, name: str, value: str) -> AbstractContextManager[object]:
+        return nullcontext(name in _FLAGS and flags.is_on(name))  # which refuses other values
+
+    def toggle_state(self, name: str) -> str | None:
+        if name in _FLAGS:
+            return "on" if flags.is_on(name) else "off"
+        if name == toggles.DETERMINISTIC.name:
+            return "on"
+        return _launches() if name == toggles.LAUNCH_BLOCKING.name else None
+
+    def card(self) -> str:
+        return str(UUID(bytes=device.properties()["uuid"].ljust(16, b"\0")[:16]))
+
+    def execute(self, call: Call) -> Outcome:
+        outcome = self.launch(call)
+        return Outcome(trouble=lost) if (lost := self.settle()) else outcome
+
+    def launch(self, call: Call) -> Outcome:
+        if call.is_spread:
+            return Outcome(trouble=Trouble("unsupported", "it keeps all shards on one GPU"))
+        try:
+            function = function_for(self, call, self.kernels(call.op.name)[None], {})
+            tiling = call.tiling
+            runs = _tiled(function, call, tiling) if tiling else runs_of(CupyRig(function), call)
+        except Exception as error:
+            runs = [Outcome(trouble=trouble_from(error, in_backward=False))]
+        for run in runs:
+            run.precision = self.precision(call.op, call.dtype)
+        fatal = next((run for run in runs if run.is_crash), None)
+        return fatal or replace(runs[0], further=runs[1:])
+
+    def mark(self) -> Array | None:
+        try:
+            host, mapped = staging.reserve((), "int8")
+            host[...] = 0
+            fill(mapped, 1)
+        except RuntimeError:  # the device is lost already
+            return None
+        return None if staging.is_full else host
+
+    def settle(self) -> Trouble | None:
+        """After an illegal access or a bad index, every CUDA call fails."""
+        try:
+            device.wait()
+            device.cupy.cuda.Device().synchronize()
+        except RuntimeError as error:
+            staging.deliver()
+            return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+        staging.release()
+        return None
+
+
+def _tiled(function: Function, call: Call, tiling: Tiling) -> list[Outcome]:
+    def both_ends(count: int) -> list[Outcome]:
+        run = tiled_run(function, call, tiling, count).forward().backward()
+        return extremes_of(run, tiling, count)
+
+    if not tiling.is_large:
+        return [end for count in tiling.counts for end in both_ends(count)]
+    with room_for(call, tiling) as shortage:
+        ends = [end for count in tiling.counts for end in both_ends(count)]
+    if any(end.is_crash for end in ends):  # within a run, that can only be a lack of memory
+        raise shortage
+    return ends
+
+
+@cache
+def _launches() -> str:
+    x = fill(empty((), "int32"), 1)
+    driver.hold_up(device.stream().ptr, _PROBE_SECONDS)
+    fill(x, 1)
+    return "blocking" if device.stream().done else "asynchronous"

@@ -1,0 +1,131 @@
+"""What is asked of CuPy: memory, streams, and loading and launching kernels."""
+
+import struct
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+import numpy as np
+
+from opcheck.backends.cupy import compiler
+from opcheck.backends.cupy.compiler import Source
+
+cupy: Any = None
+try:
+    cupy = import_module("cupy")
+except ImportError as error:
+    IMPORT_ERROR = str(error).strip().splitlines()[0]
+
+THREADS = 256
+_MOST_BLOCKS = 2**31 - 1
+_MAX_DYNAMIC_SHARED_BYTES = 8
+_USUAL_SHARED_BYTES = 48 * 1024
+_WHOLE, _REAL = struct.Struct("q").pack, struct.Struct("d").pack
+
+# From a size in bytes, an address and the object that keeps it valid.
+Allocator = Callable[[int], tuple[int, object]]
+
+
+def from_pool(size: int) -> tuple[int, object]:
+    memory = cupy.cuda.alloc(size)
+    return memory.ptr, memory
+
+
+_allocators: list[Allocator] = [from_pool]
+
+
+def allocate(size: int) -> tuple[int, object]:
+    return _allocators[-1](size) if size else (0, None)
+
+
+@contextmanager
+def allocating_with(allocator: Allocator) -> Iterator[None]:
+    _allocators.append(allocator)
+    try:
+        yield
+    finally:
+        _allocators.pop()
+
+
+@cache
+def architecture() -> str:
+    return f"sm_{cupy.cuda.Device().compute_capability}"
+
+
+@cache
+def most_shared_bytes() -> int:
+    return cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
+
+
+def properties() -> dict[str, Any]:
+    return cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
+
+
+def stream() -> Any:
+    return cupy.cuda.get_current_stream()
+
+
+def wait() -> None:
+    """For the current stream. Unlike synchronize, this leaves the core to other workers."""
+    done = cupy.cuda.Event(block=True, disable_timing=True)
+    done.record()
+    done.synchronize()
+
+
+def launch(
+    source: Source,
+    blocks: int,
+    *arguments: Any,
+    parts: int = 1,
+    threads: int = THREADS,
+    shared: int = 0,
+) -> None:
+    """On the current stream. parts: the grid's second axis. shared: bytes of shared memory.
+
+    The arguments become the members of the kernel's struct: a tensor its address, None a null
+    pointer, and a list its items.
+    """
+    if blocks > _MOST_BLOCKS:
+        raise NotImplementedError(f"{source.name} would need {blocks:,} blocks of threads")
+    packed = np.void(pack(arguments))
+    if blocks:
+        _loaded(source, shared > _USUAL_SHARED_BYTES)(
+            (blocks, parts), (threads,), (packed,), shared
+        )
+
+
+def launch_each(source: Source, count: int, *arguments: Any) -> None:
+    """With a thread for each of `count` things."""
+    launch(source, -(-count // THREADS), *arguments)
+
+
+def pack(arguments: Iterable[Any]) -> bytes:
+    return b"".join(map(_packed, arguments))
+
+
+def _packed(argument: Any) -> bytes:
+    if isinstance(argument, bytes):
+        return argument
+    if isinstance(argument, int):
+        return _WHOLE(argument)
+    if isinstance(argument, float):
+        return _REAL(argument)
+    if isinstance(argument, list | tuple):
+        return pack(argument)
+    if argument is not None and argument.on_host:
+        raise ValueError("a tensor is on the host, and the others are on the GPU")
+    return _WHOLE(0 if argument is None else argument.address)
+
+
+@cache
+def _loaded(source: Source, needs_much_shared: bool) -> Any:
+    binary, module = compiler.binary_of(source, architecture()), cupy.cuda.Module()
+    module.load(binary.cubin)
+    function = module.get_function(binary.symbol)
+    if needs_much_shared:
+        cupy.cuda.driver.funcSetAttribute(
+            function.ptr, _MAX_DYNAMIC_SHARED_BYTES, most_shared_bytes()
+        )
+    return function

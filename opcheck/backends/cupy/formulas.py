@@ -1,0 +1,235 @@
+"""Kernels made from C++ expressions: element by element, or summed along axes.
+
+An expression names its operands, which are tensors or numbers and broadcast together. They all
+have the type `T`: the widest of the tensors', and at least 32 bits wide.
+"""
+
+import re
+from collections.abc import Mapping, Sequence
+from functools import cache, lru_cache
+from typing import NamedTuple
+
+import numpy as np
+
+from opcheck.backends.cupy.compiler import Source
+from opcheck.backends.cupy.device import THREADS, launch, launch_each
+from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
+from opcheck.backends.cupy.tensor import (
+    ITEMSIZES,
+    Tensor,
+    broadcast_strides,
+    dense_strides,
+    empty,
+    order_of,
+    promoted,
+    wide,
+)
+from opcheck.dtypes import FLOATS, Shape
+
+Value = Tensor | float
+
+# A reduction is split until it has about this many blocks. The number is not the card's own, so
+# that every card adds in the same order.
+_ENOUGH_BLOCKS = 2048
+_LEAST_TERMS = 16
+_FORMULA = """struct Formula {{
+  using T = {compute};
+  using Inputs = Types<{inputs}>;
+  using Outputs = Types<{outputs}>;
+  static constexpr int SCALARS = {scalars};
+  __device__ static void apply(const T* inputs_, const T* scalars_, T* outputs_) {{
+    {names}
+    {statements};
+  }}
+}};"""
+
+
+class _Form(NamedTuple):
+    """All that a plan needs to know of a tensor."""
+
+    name: str
+    dtype: str
+    shape: Shape
+    strides: Shape
+    misalignment: int
+
+
+class _Formula(NamedTuple):
+    statements: str
+    compute: str
+    inputs: tuple[_Form, ...]
+    scalars: tuple[str, ...]
+
+    def code(self, outputs: Mapping[str, str], repeated: Sequence[bool]) -> str:
+        inputs = zip(self.inputs, repeated, strict=False)
+        names = [f"const T {form.name} = inputs_[{n}];" for n, form in enumerate(self.inputs)]
+        names += [f"const T {name} = scalars_[{n}];" for n, name in enumerate(self.scalars)]
+        names += [f"T& {name} = outputs_[{n}];" for n, name in enumerate(outputs)]
+        return _FORMULA.format(
+            compute=self.compute,
+            inputs=", ".join(f"Repeated<{f.dtype}>" if same else f.dtype for f, same in inputs),
+            outputs=", ".join(outputs.values()),
+            scalars=len(self.scalars),
+            names="\n    ".join(names),
+            statements=self.statements,
+        )
+
+
+def computed(expression: str, dtype: str, /, **operands: Value) -> Tensor:
+    """A new tensor, laid out as the first operand that has its shape."""
+    result = empty_for(dtype, *operands.values())
+    assign(f"result = {expression}", {"result": result}, **operands)
+    return result
+
+
+def empty_for(dtype: str, *operands: Value) -> Tensor:
+    tensors = [x for x in operands if isinstance(x, Tensor)]
+    shape = _joint_shape(*[x.shape for x in tensors])
+    model = next((x for x in tensors if x.shape == shape and 0 not in x.strides), None)
+    return empty(shape, dtype, model.order if model else None)
+
+
+def assign(statements: str, targets: Mapping[str, Tensor], /, **operands: Value) -> None:
+    """The targets have one shape. A tensor may be both a target and an operand."""
+    outputs = tuple(_form(*pair) for pair in targets.items())
+    formula, tensors, scalars = _formula(statements, operands, [form.dtype for form in outputs])
+    source, layout, vectors, threads = _map_plan(formula, outputs)
+    launch_each(source, threads, *tensors, *targets.values(), layout, vectors, scalars, 0)
+
+
+def summed(term: str, axes: Sequence[int], /, **operands: Value) -> Tensor:
+    return reduced([term], axes, **operands)[0]
+
+
+def reduced(
+    terms: Sequence[str],
+    axes: Sequence[int],
+    combine: str = "Sum",
+    compute: str = "bool",
+    /,
+    **operands: Value,
+) -> list[Tensor]:
+    """Each term's "Sum" or "Max", in `T` or else `compute`. The axes are kept, with size 1.
+
+    Memory is read in the order of the first operand, which should be the largest.
+    """
+    statements = "; ".join(f"term{n} = {term}" for n, term in enumerate(terms))
+    formula, tensors, scalars = _formula(statements, operands, [compute])
+    shape = _joint_shape(*[x.shape for x in operands.values() if isinstance(x, Tensor)])
+    plan = _reduction_plan(formula, len(terms), shape, tuple(axes), combine)
+    totals = empty((plan.parts, len(terms), plan.kept.length), formula.compute)
+    launch(
+        plan.source,
+        plan.blocks,
+        *(totals, tensors, plan.kept.packed, plan.reduced.packed, plan.along_kept, plan.sharers),
+        *(scalars, 0),
+        parts=plan.parts,
+    )
+    if plan.parts > 1:
+        [totals] = reduced(["x"], [0], combine, x=totals)
+    return [
+        totals.strided(plan.shape, plan.strides, n * plan.kept.length) for n in range(len(terms))
+    ]
+
+
+def _form(name: str, x: Tensor) -> _Form:
+    return _Form(name, x.dtype, x.shape, x.strides, x.address % VECTOR_BYTES)
+
+
+def _formula(
+    statements: str, operands: Mapping[str, Value], dtypes: list[str]
+) -> tuple[_Formula, list[Tensor], list[float]]:
+    """Of the operands that the statements name."""
+    words = _words(statements)
+    tensors = {k: x for k, x in operands.items() if k in words and isinstance(x, Tensor)}
+    numbers = {k: x for k, x in operands.items() if k in words and not isinstance(x, Tensor)}
+    compute = wide(promoted(dtypes + [x.dtype for x in tensors.values()]))
+    if compute not in FLOATS and any(isinstance(x, float) for x in numbers.values()):
+        compute = "float64"
+    forms = tuple(_form(*pair) for pair in tensors.items())
+    scalars: list[float] = [float(x) if compute in FLOATS else int(x) for x in numbers.values()]
+    return _Formula(statements, compute, forms, tuple(numbers)), list(tensors.values()), scalars
+
+
+@cache
+def _words(statements: str) -> frozenset[str]:
+    return frozenset(re.findall(r"\w+", statements))
+
+
+@lru_cache(maxsize=1024)
+def _joint_shape(*shapes: Shape) -> Shape:
+    return np.broadcast_shapes(*shapes)
+
+
+def _vector_width(forms: Sequence[_Form]) -> int:
+    sizes = {ITEMSIZES[form.dtype] for form in forms}
+    return 2 if 8 in sizes else 8 if 2 in sizes else 4
+
+
+def _repeated(forms: Sequence[_Form], width: int, along: Layout, *others: Layout) -> list[bool]:
+    """Which tensors stand still along the vectors. Nothing, if some tensor allows no vectors."""
+    for n, form in enumerate(forms):
+        size, step = ITEMSIZES[form.dtype], along.strides[0][n]
+        elements = min(width, VECTOR_BYTES // size)
+        aligned = along.is_aligned(n, elements, 1) and all(
+            o.is_aligned(n, elements) for o in others
+        )
+        if step and not (step == 1 and aligned and form.misalignment % (elements * size) == 0):
+            return []
+    return [step == 0 for step in along.strides[0]]
+
+
+@lru_cache(maxsize=1024)
+def _map_plan(formula: _Formula, outputs: tuple[_Form, ...]) -> tuple[Source, bytes, int, int]:
+    forms, shape = formula.inputs + outputs, outputs[0].shape
+    strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
+    layout, width = Layout.of(shape, strides, order_of(outputs[0].strides)), _vector_width(forms)
+    fits = layout.sizes[0] >= width and (len(layout.sizes) == 1 or layout.sizes[0] % width == 0)
+    repeated = _repeated(forms, width, layout) if fits else []
+    vectors = layout.length // width if repeated else 0
+    code = formula.code({f.name: f.dtype for f in outputs}, repeated or [False] * len(forms))
+    source = Source("map.cu", f"map<Formula, {width}>", code)
+    return source, layout.packed, vectors, layout.length - vectors * (width - 1)
+
+
+class _Reduction(NamedTuple):
+    source: Source
+    kept: Layout
+    reduced: Layout
+    along_kept: bool
+    sharers: int
+    blocks: int
+    parts: int
+    shape: Shape
+    strides: Shape
+
+
+@lru_cache(maxsize=1024)
+def _reduction_plan(
+    formula: _Formula, terms: int, shape: Shape, axes: Shape, combine: str
+) -> _Reduction:
+    forms = formula.inputs
+    strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
+    order = order_of(strides[0])
+    kept = Layout.of(shape, strides, [axis for axis in order if axis not in axes])
+    reduced = Layout.of(shape, strides, [axis for axis in order if axis in axes])
+    along_kept = kept.pace(0) < reduced.pace(0)
+    along, other = (kept, reduced) if along_kept else (reduced, kept)
+    width = _vector_width(forms)
+    repeated = _repeated(forms, width, along, other) if along.sizes[0] % width == 0 else []
+    width = width if repeated else 1
+
+    kept_steps = kept.length // (width if along_kept else 1)
+    steps = reduced.length // (1 if along_kept else width)
+    sharers = min(power_of_two(steps // 4), 8 if along_kept else THREADS)
+    sharers = max(sharers, THREADS // power_of_two(kept_steps))
+    blocks = -(-kept_steps * sharers // THREADS)
+    parts = max(min(_ENOUGH_BLOCKS // max(blocks, 1), steps // (sharers * _LEAST_TERMS)), 1)
+
+    outputs = {f"term{n}": formula.compute for n in range(terms)}
+    code = formula.code(outputs, repeated or [False] * len(forms))
+    source = Source("reduce.cu", f"reduce<Formula, {combine}, {width}>", code)
+    left = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
+    return _Reduction(
+        source, kept, reduced, along_kept, sharers, blocks, parts, left, dense_strides(left, order)
+    )

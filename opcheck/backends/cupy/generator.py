@@ -1,0 +1,40 @@
+"""Random masks from a counter-based generator, whose state lives on the device."""
+
+import secrets
+from functools import cache
+
+from opcheck.backends.cupy import device
+from opcheck.backends.cupy.arrays import fill
+from opcheck.backends.cupy.compiler import Source
+from opcheck.backends.cupy.formulas import assign
+from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.dtypes import Shape
+
+_ELEMENTS_A_THREAD = 4
+
+
+def seed(number: int) -> None:
+    _start(_state(), number)
+
+
+def kept(shape: Shape, rate: float) -> Tensor:
+    """A new mask in which each element is false with the chance `rate`."""
+    mask, state = empty(shape, "bool"), _state()
+    threads = -(-mask.size // _ELEMENTS_A_THREAD)
+    source = Source("random.cu", "draw_mask")
+    device.launch_each(source, threads, mask, state, mask.size, round(rate * 2**32))
+    assign("draws = before + 1", {"draws": state[1]}, before=state[1])
+    return mask
+
+
+@cache
+def _state() -> Tensor:
+    """The seed, and how many masks have been drawn."""
+    with device.allocating_with(device.from_pool):
+        return _start(empty((2,), "int64"), secrets.randbits(63))
+
+
+def _start(state: Tensor, number: int) -> Tensor:
+    fill(state[0], number)
+    fill(state[1], 0)
+    return state

@@ -1,0 +1,42 @@
+"""Checks of arguments that many ops share."""
+
+from collections.abc import Sequence
+
+from opcheck.backends.cupy.tensor import Tensor
+from opcheck.dtypes import Shape
+
+Axes = int | Sequence[int] | None
+PerAxis = int | Sequence[int]
+
+
+def need(condition: object, message: str) -> None:
+    if not condition:
+        raise ValueError(message)
+
+
+def need_shape(x: Tensor | None, shape: Shape, name: str) -> None:
+    if x is not None and x.shape != shape:
+        raise ValueError(f"{name} must have the shape {shape}, not {x.shape}")
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """Counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
+    count = max(rank, 1)
+    if not -count <= dim < count:
+        raise IndexError(f"a tensor with {rank} axes has no axis {dim}")
+    return dim % count
+
+
+def axes_of(dim: Axes, rank: int) -> Shape:
+    """None stands for all."""
+    dims = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
+    axes = tuple(axis_of(each, rank) for each in dims)
+    need(len(set(axes)) == len(axes), f"the axes {dim} name one twice")
+    return axes if rank else ()
+
+
+def per_axis(value: PerAxis, rank: int, name: str, least: int = 1) -> Shape:
+    values = (value,) * rank if isinstance(value, int) else tuple(value)
+    need(len(values) == rank, f"{name} must be one number, or {rank} of them")
+    need(min(values) >= least, f"{name} must be at least {least}, not {value}")
+    return values

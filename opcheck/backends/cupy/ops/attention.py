@@ -1,0 +1,135 @@
+"""Attention, from products and softmax. It keeps no weights, and makes them for a few samples at
+a time.
+"""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opcheck.backends.cupy import generator
+from opcheck.backends.cupy.arrays import arange, converted, copy
+from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.formulas import Value, computed
+from opcheck.backends.cupy.ops.arguments import need
+from opcheck.backends.cupy.ops.dropout import scale_for
+from opcheck.backends.cupy.ops.reductions import softmax_rows, through_softmax
+from opcheck.backends.cupy.ops.shape import broadcast_to, reshape
+from opcheck.backends.cupy.product import contract
+from opcheck.backends.cupy.tensor import Tensor, empty, promoted, wide
+
+_SCORES_AT_ONCE = 2**27
+_ALL = slice(None)
+
+
+def _product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+    """a @ b.T over (sample, head, member), summed along the members if `out` has one."""
+    if out is None:
+        out = empty((*a.shape[:4], b.shape[3]), a.dtype)
+    contract(out[(*[_ALL] * 5, None)], a[(*[_ALL] * 4, None)], b[(*[_ALL] * 3, None)])
+    return out
+
+
+def _turned(x: Tensor) -> Tensor:
+    return x.permuted((0, 1, 2, 4, 3))
+
+
+@dataclass
+class _Attention:
+    """All tensors are (sample, key's head, query's head among those that share it, row, column)."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    mask: Tensor | None
+    kept: Tensor | None
+    is_causal: bool
+    scale: float
+    gain: float
+
+    def forward(self, dtype: str) -> Tensor:
+        y = empty((*self.query.shape[:4], self.value.shape[4]), dtype)
+        for part, query, key, value in self._parts():
+            weights = self._dropped(self._weights(part, query, key), part)
+            copy(y[part], _product(weights, _turned(value)))
+        return y
+
+    def backward(self, g: Tensor) -> list[Tensor | None]:
+        found = [empty(x.shape, x.dtype) for x in (self.query, self.key, self.value)]
+        to_mask = empty(self.mask.shape, wide(g.dtype)) if self.mask and learns(self.mask) else None
+        for part, query, key, value in self._parts():
+            weights, upstream = self._weights(part, query, key), converted(g[part], query.dtype)
+            to_scores = through_softmax(self._dropped(_product(upstream, value), part), weights, 4)
+            if to_mask:
+                copy(to_mask[part], to_scores)
+            to_scores = computed("a * b", query.dtype, a=to_scores, b=self.scale)
+            factors = [(to_scores, key), (_turned(to_scores), query)]
+            factors.append((_turned(self._dropped(weights, part)), upstream))
+            for gradient, (a, b) in zip(found, factors, strict=True):
+                own = gradient[part]
+                copy(own, _product(a, _turned(b), empty(own.shape, query.dtype)))
+        return [*found, to_mask]
+
+    def _parts(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+        tensors = (self.query, self.key, self.value)
+        exact = wide(promoted(x.dtype for x in tensors))
+        scores = math.prod(self.query.shape[1:4]) * self.key.shape[3]
+        step = max(_SCORES_AT_ONCE // max(scores, 1), 1)
+        for start in range(0, self.query.shape[0], step):
+            part = slice(start, start + step)
+            query, key, value = (converted(x[part], exact) for x in tensors)
+            yield part, query, key, value
+
+    def _weights(self, part: slice, query: Tensor, key: Tensor) -> Tensor:
+        scores, expression = _product(query, key), "x * scale"
+        operands: dict[str, Value] = {"x": scores, "scale": self.scale}
+        if self.mask:
+            operands["mask"] = self.mask[part]
+            is_bool = self.mask.dtype == "bool"
+            expression = "mask ? x * scale : -infinity<T>()" if is_bool else "x * scale + mask"
+        if self.is_causal:
+            rows, columns = arange(scores.shape[3])[:, None], arange(scores.shape[4])
+            operands["seen"] = computed("j <= i", "bool", i=rows, j=columns)
+            expression = f"seen ? ({expression}) : -infinity<T>()"
+        return softmax_rows(computed(expression, scores.dtype, **operands), 4, blind_zero=True)
+
+    def _dropped(self, x: Tensor, part: slice) -> Tensor:
+        if self.kept is None:
+            return x
+        return computed("x * (kept * gain)", x.dtype, x=x, kept=self.kept[part], gain=self.gain)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    need(query.ndim == key.ndim == value.ndim >= 2, "query, key and value must have one rank")
+    need(query.shape[-1] == key.shape[-1], "query and key must have the same last axis")
+    need(key.shape[:-1] == value.shape[:-1], "key and value must agree but in the last axis")
+    heads, shared = (x.shape[-3] if x.ndim > 2 else 1 for x in (query, key))
+    fits = heads == shared or shared == 1 or (enable_gqa and shared and heads % shared == 0)
+    need(fits, f"{heads} heads of queries cannot share {shared} of keys")
+    if query.shape[:-3] != key.shape[:-3]:
+        raise NotImplementedError("batch axes are not broadcast")
+    samples, members = math.prod(query.shape[:-3]), heads // max(shared, 1)
+
+    def by_head(x: Tensor, members: int) -> Tensor:
+        return reshape(x, (samples, shared, members, *x.shape[-2:]))
+
+    mask = attn_mask and by_head(
+        broadcast_to(attn_mask, (*query.shape[:-1], key.shape[-2])), members
+    )
+    tensors = [by_head(query, members), by_head(key, 1), by_head(value, 1)]
+    gain = scale_for(dropout_p)
+    kept = generator.kept((*tensors[0].shape[:4], key.shape[-2]), dropout_p) if dropout_p else None
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    attention = _Attention(tensors[0], tensors[1], tensors[2], mask, kept, is_causal, scale, gain)
+    y = attention.forward(promoted(x.dtype for x in tensors))
+    [y] = jointly([y], [*tensors, mask], attention.backward)
+    return reshape(y, (*query.shape[:-1], value.shape[-1]))

@@ -1,0 +1,74 @@
+"""Layer norm and RMS norm, which have kernels of their own."""
+
+import math
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.arrays import converted, copy, reshaped
+from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.formulas import reduced
+from opcheck.backends.cupy.layout import VECTOR_BYTES
+from opcheck.backends.cupy.ops.arguments import need, need_shape
+from opcheck.backends.cupy.ops.shape import reshape
+from opcheck.backends.cupy.rows import over_rows
+from opcheck.backends.cupy.tensor import Tensor, empty, promoted, wide
+from opcheck.dtypes import FORMATS, Shape
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: Shape,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _by_rows(input, tuple(normalized_shape), weight, bias, eps, centred=True)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    eps = 2 * FORMATS[wide(input.dtype)].unit if eps is None else eps
+    return _by_rows(input, tuple(normalized_shape), weight, None, eps, centred=False)
+
+
+def _by_rows(
+    input: Tensor,
+    shape: Shape,
+    weight: Tensor | None,
+    bias: Tensor | None,
+    eps: float,
+    centred: bool,
+) -> Tensor:
+    outer = input.ndim - len(shape)
+    need(shape and input.shape[outer:] == shape, f"the input's shape must end in {shape}")
+    need_shape(weight, shape, "weight")
+    need_shape(bias, shape, "bias")
+    x = reshape(input, (math.prod(input.shape[:outer]), math.prod(shape)))
+    kind = promoted(t.dtype for t in (x, weight, bias) if t)
+    options = f"{kind}, {int(centred)}"
+    gain, shift = (t and _for_vectors(converted(t, kind)) for t in (weight, bias))
+    means, scales = (empty((x.shape[0], 1), wide(x.dtype)) for _ in range(2))
+
+    def run(kernel: str, *tensors: Tensor) -> Tensor:
+        result, given = empty(x.shape, x.dtype), (means, scales, gain, shift, float(eps))
+        over_rows("layer_norm.cu", kernel, options, [result, *tensors], 1, given)
+        return result
+
+    def pull(g: Tensor) -> list[Tensor | None]:
+        to_input = run("layer_norm_backward", x, g) if learns(x) else None
+        if not (learns(weight) or learns(bias)):
+            return [to_input, None, None]
+        terms = ["g * ((x - mean) * scale)", "g"]
+        sums = reduced(terms, [0], x=x, g=g, mean=means, scale=scales)
+        return [to_input, *(reshaped(total, shape) for total in sums)]
+
+    [y] = jointly([run("layer_norm_forward", x)], [x, weight, bias], pull)
+    return reshape(y, input.shape)
+
+
+def _for_vectors(x: Tensor) -> Tensor:
+    fits = x.is_dense() and x.address % VECTOR_BYTES == 0
+    return x if fits else copy(empty(x.shape, x.dtype), x)
+
+
+LAYER_NORMS: dict[str, Kernel] = {"layer_norm": layer_norm, "rms_norm": rms_norm}

@@ -1,0 +1,129 @@
+"""Loss functions, but for CTC. Each sums its terms before anything is rounded."""
+
+from collections.abc import Mapping, Sequence
+from functools import partial
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.arrays import arange, reshaped, resized
+from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.formulas import Value, computed, reduced, summed
+from opcheck.backends.cupy.indexing import as_axis
+from opcheck.backends.cupy.ops.arguments import need, need_shape
+from opcheck.backends.cupy.ops.reductions import log_partition
+from opcheck.backends.cupy.ops.shape import squeeze
+from opcheck.backends.cupy.tensor import Tensor
+from opcheck.dtypes import INTEGERS
+
+_REDUCTIONS = ("none", "mean", "sum")
+# Labels are compared as float32.
+_MOST_CLASSES = 2**24
+
+
+def loss_of(
+    row: Sequence[str],
+    operands: Mapping[str, Value],
+    reduction: str,
+    count: Value,
+    dtype: str,
+    always: Sequence[int] = (),
+) -> Tensor:
+    """row: a term, then its slope in each of the first operands. count: divides the mean.
+
+    always: the axes that are summed, and dropped, even without a reduction.
+    """
+    need(reduction in _REDUCTIONS, f"reduction must be one of {', '.join(_REDUCTIONS)}")
+    (term, *slopes), divisor = row, count if reduction == "mean" else 1
+    rank = max(x.ndim for x in operands.values() if isinstance(x, Tensor))
+    axes = always if reduction == "none" else range(rank)
+    if axes or reduction != "none":
+        y = computed("x / n", dtype, x=summed(term, axes, **operands), n=divisor)
+    else:
+        y = computed(term, dtype, **operands)
+
+    def pull(x: Tensor, slope: str, g: Tensor) -> Tensor:
+        return computed(f"g / divisor * ({slope})", x.dtype, **operands, g=g, divisor=divisor)
+
+    pairs = zip(operands.values(), slopes, strict=False)
+    pulls = [(x, partial(pull, x, slope)) for x, slope in pairs if isinstance(x, Tensor)]
+    return squeeze(recorded(y, *pulls), axes)
+
+
+def _distance(
+    row: Sequence[str],
+    input: Tensor,
+    target: Tensor,
+    *,
+    reduction: str = "mean",
+    weight: Tensor | None = None,
+) -> Tensor:
+    need_shape(target, input.shape, "target")
+    need_shape(weight, input.shape, "weight")
+    count = summed("x", range(weight.ndim), x=weight) if weight else input.size
+    return loss_of(row, {"x": input, "t": target, "w": weight or 1}, reduction, count, input.dtype)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    need_shape(target, input.shape, "target")
+    row = (
+        "w * (yes * t * softplus(-x) + (1 - t) * softplus(x))",
+        "w * ((1 - t) * sigmoid(x) - yes * t * sigmoid(-x))",
+        "w * (yes * softplus(-x) - softplus(x))",
+    )
+    factors = {"w": weight, "yes": pos_weight}
+    operands: dict[str, Value] = {"x": input, "t": target}
+    operands |= {name: x.broadcast(input.shape) if x else 1 for name, x in factors.items()}
+    return loss_of(row, operands, reduction, input.size, input.dtype)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    need(input.ndim, "the input needs an axis of classes")
+    need(0 <= label_smoothing <= 1, "label_smoothing must lie between 0 and 1")
+    axis = min(input.ndim - 1, 1)
+    classes, cost = input.shape[axis], "(rest - (x - peak))"
+    need_shape(weight, (classes,), "weight")
+    operands: dict[str, Value] = {"x": input, "t": target, **log_partition(input, (axis,))}
+    operands |= {"w": as_axis(weight, axis, input.ndim) if weight else 1}
+    operands |= {"sharp": 1 - label_smoothing, "even": label_smoothing / classes}
+    count: Value = input.size // classes
+    if target.dtype in INTEGERS:
+        need_shape(target, resized(input.shape, axis), "target")
+        if classes > _MOST_CLASSES:
+            raise NotImplementedError(f"there are more than {_MOST_CLASSES:,} classes")
+        labels = reshaped(target, resized(input.shape, axis, 1))
+        labels = computed(
+            "t == ignored ? -1 : checked(t, n)", "int32", t=labels, ignored=ignore_index, n=classes
+        )
+        operands |= {"t": labels, "own": as_axis(arange(classes), axis, input.ndim)}
+        share = "(t < 0 ? 0 : w * ((t == own) * sharp + even))"
+        count = reduced(["w * (t == own)"], range(input.ndim), "Sum", input.dtype, **operands)[0]
+    else:
+        need_shape(target, input.shape, "target")
+        share = "(w * (t * sharp + even))"
+    [operands["shares"]] = reduced([share], [axis], "Sum", input.dtype, **operands)
+    # A class that is masked with -inf costs nothing unless it has a share.
+    term = f"{share} == 0 ? 0 : {share} * {cost}"
+    row = (term, f"exp(-{cost}) * shares - {share}", f"w * sharp * {cost}")
+    return loss_of(row, operands, reduction, count, input.dtype, [axis])
+
+
+LOSSES: dict[str, Kernel] = {
+    "mse_loss": partial(_distance, ("w * square(x - t)", "2 * w * (x - t)", "2 * w * (t - x)")),
+    "l1_loss": partial(_distance, ("w * fabs(x - t)", "w * sign(x - t)", "w * sign(t - x)")),
+    "binary_cross_entropy_with_logits": binary_cross_entropy_with_logits,
+    "cross_entropy": cross_entropy,
+}

@@ -1,0 +1,214 @@
+"""Pointwise, activation and binary ops, all made from one table of C++ expressions."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial, reduce
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.arrays import copy, fill
+from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.formulas import Value, computed, empty_for
+from opcheck.backends.cupy.ops.arguments import need
+from opcheck.backends.cupy.ops.shape import reshape
+from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, promoted
+from opcheck.dtypes import FLOATS
+
+_SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934, 1.6732632423543772848
+
+# The value, and then the gradients of x and of b. g is the upstream gradient.
+TABLE: dict[str, tuple[str, ...]] = {
+    "abs": ("magnitude(x)", "g * sign(x)"),
+    "neg": ("-x", "-g"),
+    "sign": ("sign(x)",),
+    "reciprocal": ("1 / x", "-g / x / x"),
+    "square": ("x * x", "2 * x * g"),
+    "sqrt": ("sqrt(x)", "g * rsqrt(x) / 2"),
+    "rsqrt": ("rsqrt(x)", "-g * rsqrt(x) / 2 / x"),
+    "cbrt": ("cbrt(x)", "g * square(rcbrt(x)) / 3"),
+    "rcbrt": ("rcbrt(x)", "-g * rcbrt(x) / 3 / x"),
+    "exp": ("exp(x)", "g * exp(x)"),
+    "expm1": ("expm1(x)", "g * exp(x)"),
+    "log": ("log(x)", "g / x"),
+    "log2": ("log2(x)", "g * T(1 / LN2) / x"),
+    "log10": ("log10(x)", "g * T(1 / LN10) / x"),
+    "log1p": ("log1p(x)", "g / (1 + x)"),
+    "sin": ("sin(x)", "g * cos(x)"),
+    "cos": ("cos(x)", "-g * sin(x)"),
+    "tan": ("tan(x)", "g * (1 + square(tan(x)))"),
+    "asin": ("asin(x)", "g * rsqrt((1 - x) * (1 + x))"),
+    "acos": ("acos(x)", "-g * rsqrt((1 - x) * (1 + x))"),
+    "atan": ("atan(x)", "g / (1 + x * x)"),
+    "sinh": ("sinh(x)", "g * cosh(x)"),
+    "cosh": ("cosh(x)", "g * sinh(x)"),
+    "tanh": ("tanh(x)", "g * (1 - square(tanh(x)))"),
+    "asinh": ("asinh(x)", "g / hypot(x, T(1))"),
+    "acosh": ("acosh(x)", "g * rsqrt((x - 1) * (x + 1))"),
+    "atanh": ("atanh(x)", "g / ((1 - x) * (1 + x))"),
+    "deg2rad": ("x * T(PI / 180)", "g * T(PI / 180)"),
+    "rad2deg": ("x * T(180 / PI)", "g * T(180 / PI)"),
+    "erf": ("erf(x)", "g * T(2 / SQRT_PI) * exp(-x * x)"),
+    "erfinv": ("erfinv(x)", "g * T(SQRT_PI / 2) * exp(square(erfinv(x)))"),
+    "gamma": ("tgamma(double(x))", "g * tgamma(double(x)) * digamma(x)"),
+    "lgamma": ("lgamma(x)", "g * digamma(x)"),
+    "floor": ("floor(x)",),
+    "ceil": ("ceil(x)",),
+    "trunc": ("trunc(x)",),
+    "round": ("rint(x)",),
+    "round_half_away": ("round(x)",),
+    "smooth_l1": (
+        "fabs(x) < beta ? x * x / (2 * beta) : fabs(x) - beta / 2",
+        "g * (fabs(x) < beta ? x / beta : sign(x))",
+    ),
+    "relu": ("larger(x, T(0))", "x > 0 ? g : 0"),
+    "leaky_relu": ("x > 0 ? x : x * b", "x > 0 ? g : g * b", "x > 0 ? 0 : g * x"),
+    "elu": (
+        "scale * (x > 0 ? x : alpha * expm1(x))",
+        "g * scale * (x > 0 ? 1 : alpha * exp(x))",
+    ),
+    "sigmoid": ("sigmoid(x)", "g * sigmoid(x) * sigmoid(-x)"),
+    "silu": ("x * sigmoid(x)", "g * sigmoid(x) * (1 + x * sigmoid(-x))"),
+    "gelu_none": (
+        "x / 2 * (1 + erf(x * T(SQRT_HALF)))",
+        "g * ((1 + erf(x * T(SQRT_HALF))) / 2 + x * exp(-x * x / 2) * T(SQRT_HALF / SQRT_PI))",
+    ),
+    "gelu_tanh": (
+        "x * sigmoid(gelu_gate(x))",
+        "g * sigmoid(gelu_gate(x)) * (1 + x * sigmoid(-gelu_gate(x)) * gelu_gate_slope(x))",
+    ),
+    "softsign": ("x / (1 + fabs(x))", "g / square(1 + fabs(x))"),
+    "softplus": (
+        "x * beta > threshold ? x : softplus(x * beta) / beta",
+        "x * beta > threshold ? g : g * sigmoid(x * beta)",
+    ),
+    "add": ("x + alpha * b", "g", "g * alpha"),
+    "mul": ("x * b", "g * b", "g * x"),
+    "div_None": ("x / b", "g / b", "-g * (x / b / b)"),
+    "div_floor": ("floor(x / b)",),
+    "div_trunc": ("trunc(x / b)",),
+    "pow": ("pow(x, b)", "b == 0 ? 0 : g * (b * pow(x, b - 1))", "g * (pow(x, b) * log(x))"),
+    "remainder": (
+        "modulo(x, b)",
+        "g",
+        "-g * (rint((x - fmod(x, b)) / b) - (modulo(x, b) != fmod(x, b)))",
+    ),
+    "maximum": ("larger(x, b)", "x == b ? g / 2 : g * (x > b)", "x == b ? g / 2 : g * (x < b)"),
+    "minimum": ("smaller(x, b)", "x == b ? g / 2 : g * (x < b)", "x == b ? g / 2 : g * (x > b)"),
+    "hypot": ("hypot(x, b)", "g * (x / hypot(x, b))", "g * (b / hypot(x, b))"),
+    "where": ("condition ? x : b", "condition ? g : 0", "condition ? 0 : g"),
+    "at_least": ("larger(x, b)", "x < b ? 0 : g", "x < b ? g : 0"),
+    "at_most": ("smaller(x, b)", "x > b ? 0 : g", "x > b ? g : 0"),
+    "between": (
+        "clamp(x, b, high)",
+        "x < b || x > high ? 0 : g",
+        "x < b && b <= high ? g : 0",
+        "larger(x, b) > high ? g : 0",
+    ),
+}
+PREDICATES = {"eq": "x == b", "ne": "x != b", "lt": "x < b", "le": "x <= b", "gt": "x > b"}
+PREDICATES |= {"ge": "x >= b", "logical_and": "x && b", "logical_or": "x || b"}
+PREDICATES |= {"logical_xor": "!x != !b"}
+_UNARY = """
+    abs neg sign reciprocal square sqrt rsqrt cbrt rcbrt exp expm1 log log2 log10 log1p sin cos tan
+    asin acos atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg erf erfinv gamma lgamma floor
+    ceil trunc round round_half_away relu sigmoid silu softsign
+""".split()  # noqa: SIM905
+
+
+def applied(name: str, /, **operands: Value) -> Tensor:
+    """A row of the table. The operands come in the order of its gradients."""
+    need(name in TABLE, f"there is no op {name}")
+    return differentiable(TABLE[name], operands)
+
+
+def differentiable(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
+    value, *slopes = row
+    dtype = promoted(x.dtype for x in operands.values() if isinstance(x, Tensor))
+    if dtype not in FLOATS and any(isinstance(x, float) for x in operands.values()):
+        dtype = "float32"
+
+    def pull(slope: str, g: Tensor) -> Tensor:
+        return g if slope == "g" else computed(slope, dtype, g=g, **operands)
+
+    pulls = [(x, partial(pull, slope)) for x, slope in zip(operands.values(), slopes, strict=False)]
+    return recorded(computed(value, dtype, **operands), *pulls)
+
+
+def cast(input: Tensor, dtype: str) -> Tensor:
+    need(dtype in ITEMSIZES, f"there is no dtype {dtype!r}")
+    y = copy(empty_for(dtype, input), input)
+    return recorded(y, (input, lambda g: g)) if dtype in FLOATS else y
+
+
+def as_dtype(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else cast(x, dtype)
+
+
+def add(input: Value, other: Value, *, alpha: float = 1) -> Tensor:
+    if alpha == 1:
+        return differentiable(("x + b", "g", "g"), {"x": input, "b": other})
+    return applied("add", x=input, b=other, alpha=alpha)
+
+
+def add_n(inputs: Sequence[Tensor]) -> Tensor:
+    need(len({x.shape for x in inputs}) == 1, "the inputs must have one shape")
+    return reduce(add, inputs[1:], inputs[0])
+
+
+def where(condition: Tensor, input: Value, other: Value) -> Tensor:
+    return applied("where", x=input, b=other, condition=condition)
+
+
+def clamp(input: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
+    if min is not None and max is not None:
+        return applied("between", x=input, b=min, high=max)
+    if min is not None:
+        return applied("at_least", x=input, b=min)
+    if max is None:
+        raise ValueError("clamp needs min or max")
+    return applied("at_most", x=input, b=max)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    channels = input.shape[1] if input.ndim > 1 else 1
+    need(weight.size in (1, channels), f"the weight must have 1 or {channels} elements")
+    slopes = reshape(weight, (weight.size, *[1] * (input.ndim - 2))[: input.ndim])
+    return applied("leaky_relu", x=input, b=slopes)
+
+
+def _unary(name: str) -> Kernel:
+    return lambda input: applied(name, x=input)
+
+
+def _binary(name: str) -> Callable[[Value, Value], Tensor]:
+    return lambda input, other: applied(name, x=input, b=other)
+
+
+def _predicate(expression: str) -> Kernel:
+    return lambda input, other: computed(expression, "bool", x=input, b=other)
+
+
+mul = _binary("mul")
+
+POINTWISE: dict[str, Kernel] = {
+    **{name: _unary(name) for name in _UNARY},
+    **{name: _binary(name) for name in ("mul", "pow", "remainder", "maximum", "minimum", "hypot")},
+    **{name: _predicate(expression) for name, expression in PREDICATES.items()},
+    **{kernel.__name__: kernel for kernel in (add, add_n, cast, clamp, prelu, where)},
+    "logical_not": lambda input: computed("!x", "bool", x=input),
+    "clone": lambda input: cast(input, input.dtype),
+    "zeros_like": lambda input: fill(empty_for(input.dtype, input), 0),
+    "ones_like": lambda input: fill(empty_for(input.dtype, input), 1),
+    "smooth_l1": lambda input, beta=1.0: applied("smooth_l1", x=input, beta=beta),
+    "leaky_relu": lambda input, negative_slope=0.01: applied(
+        "leaky_relu", x=input, b=negative_slope
+    ),
+    "elu": lambda input, alpha=1.0: applied("elu", x=input, alpha=alpha, scale=1),
+    "selu": lambda input: applied("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
+    "gelu": lambda input, approximate="none": applied(f"gelu_{approximate}", x=input),
+    "softplus": lambda input, beta=1.0, threshold=20.0: applied(
+        "softplus", x=input, beta=beta, threshold=threshold
+    ),
+    "sub": lambda input, other, alpha=1: add(input, other, alpha=-alpha),
+    "div": lambda input, other, rounding_mode=None: applied(
+        f"div_{rounding_mode}", x=input, b=other
+    ),
+}

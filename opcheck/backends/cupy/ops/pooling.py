@@ -1,0 +1,146 @@
+"""Pooling in one to three dimensions. The output is laid out as the input is."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import NamedTuple
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.compiler import Source
+from opcheck.backends.cupy.device import launch_each
+from opcheck.backends.cupy.layout import Layout, coordinate
+from opcheck.backends.cupy.ops.arguments import PerAxis, need, per_axis
+from opcheck.backends.cupy.tensor import Tensor, empty
+
+OutputSize = int | Sequence[int | None]
+Pooled = Tensor | tuple[Tensor, Tensor]
+
+
+class _Windows(NamedTuple):
+    """Along one axis. With no reach they are adaptive."""
+
+    size: int
+    outputs: int
+    reach: int = 0
+    stride: int = 1
+    padding: int = 0
+    dilation: int = 1
+
+
+def _extents(input: Tensor, rank: int) -> Sequence[int]:
+    need(input.ndim - rank in (1, 2), f"the input must have {rank + 1} or {rank + 2} axes")
+    need(min(input.shape[-rank:]) > 0, "a pooled axis is empty")
+    return input.shape[-rank:]
+
+
+def _sliding(
+    input: Tensor,
+    rank: int,
+    kernel_size: PerAxis,
+    stride: PerAxis | None,
+    padding: PerAxis,
+    dilation: PerAxis,
+    ceil_mode: bool,
+) -> list[_Windows]:
+    windows = []
+    for n, taps, step, margin, gap in zip(
+        _extents(input, rank),
+        per_axis(kernel_size, rank, "kernel_size"),
+        per_axis(kernel_size if stride is None else stride, rank, "stride"),
+        per_axis(padding, rank, "padding", least=0),
+        per_axis(dilation, rank, "dilation"),
+        strict=True,
+    ):
+        reach = gap * (taps - 1) + 1
+        need(2 * margin <= reach, "the padding may be at most half of the kernel")
+        outputs = (n + 2 * margin - reach + (step - 1 if ceil_mode else 0)) // step + 1
+        need(outputs > 0, "the kernel is larger than the padded input")
+        # No window starts in the padding at the end.
+        windows.append(
+            _Windows(n, min(outputs, -(-(n + margin) // step)), reach, step, margin, gap)
+        )
+    return windows
+
+
+def _adaptive(input: Tensor, rank: int, output_size: OutputSize) -> list[_Windows]:
+    extents = _extents(input, rank)
+    wanted = (output_size,) * rank if isinstance(output_size, int) else output_size
+    sizes = [n if size is None else size for n, size in zip(extents, wanted, strict=True)]
+    return list(map(_Windows, extents, per_axis(sizes, rank, "output_size")))
+
+
+def _pooled(
+    x: Tensor, windows: list[_Windows], is_max: bool, counts_padding: bool = False, divisor: int = 0
+) -> tuple[Tensor, Tensor | None]:
+    rank, shape, dtype, order = len(windows), x.shape, x.dtype, x.order
+    planes = x.ndim - rank
+    y = empty((*shape[:planes], *(axis.outputs for axis in windows)), dtype, order)
+    places = empty(y.shape, "int64") if is_max else None
+
+    def run(kernel: str, target: Tensor, source: Tensor) -> Tensor:
+        by_plane = [(*t.strides[:planes], *[0] * rank) for t in (source, places or source)]
+        # An absent axis has one place, whose coordinate is 0.
+        axes = [-1] * (3 - rank) + list(range(planes, target.ndim))
+        coordinates = [coordinate(axis, target.ndim) for axis in axes]
+        layout = Layout.of(target.shape, [target.strides, *by_plane, *coordinates])
+        steps = [(_Windows(1, 1, 1), 0)] * (3 - rank)
+        steps += zip(windows, source.strides[planes:], strict=True)
+        launch_each(
+            Source("pooling.cu", f"{kernel}<{dtype}, {int(is_max)}>"),
+            target.size,
+            *(target, source, places, layout.packed, steps, counts_padding, divisor),
+        )
+        return target
+
+    run("pool_forward", y, x)
+    return recorded(y, (x, lambda g: run("pool_backward", empty(shape, dtype, order), g))), places
+
+
+def _maxima(x: Tensor, windows: list[_Windows], return_indices: bool) -> Pooled:
+    y, places = _pooled(x, windows, is_max=True)
+    return (y, places) if places and return_indices else y
+
+
+def max_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    dilation: PerAxis = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
+) -> Pooled:
+    windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    return _maxima(input, windows, return_indices)
+
+
+def avg_pool(
+    rank: int,
+    input: Tensor,
+    kernel_size: PerAxis,
+    stride: PerAxis | None = None,
+    padding: PerAxis = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
+) -> Tensor:
+    need(divisor_override != 0, "the divisor must not be zero")
+    windows = _sliding(input, rank, kernel_size, stride, padding, 1, ceil_mode)
+    return _pooled(input, windows, False, count_include_pad, divisor_override or 0)[0]
+
+
+def adaptive_max_pool(
+    rank: int, input: Tensor, output_size: OutputSize, return_indices: bool = False
+) -> Pooled:
+    return _maxima(input, _adaptive(input, rank, output_size), return_indices)
+
+
+def adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
+    return _pooled(input, _adaptive(input, rank, output_size), is_max=False)[0]
+
+
+_KINDS: list[Kernel] = [max_pool, avg_pool, adaptive_max_pool, adaptive_avg_pool]
+POOLING: dict[str, Kernel] = {
+    f"{kernel.__name__}{rank}d": partial(kernel, rank) for kernel in _KINDS for rank in (1, 2, 3)
+}

@@ -1,0 +1,79 @@
+"""Matrix products. Each only lines up the axes of its operands, and copies none."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.ops.arguments import axes_of, need, need_shape
+from opcheck.backends.cupy.ops.pointwise import as_dtype, mul
+from opcheck.backends.cupy.ops.shape import permute, reshape, swapped, unsqueeze
+from opcheck.backends.cupy.product import contract
+from opcheck.backends.cupy.tensor import Tensor, empty, promoted
+
+Contraction = int | tuple[Sequence[int], Sequence[int]]
+
+
+def contraction(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) -> Tensor:
+    """The sum of a * b along their last `depth` axes, which the result lacks."""
+    dtype, rank = promoted(x.dtype for x in (a, b, bias) if x), max(a.ndim, b.ndim)
+
+    def lined_up(x: Tensor) -> Tensor:
+        return reshape(as_dtype(x, dtype), (1,) * (rank - x.ndim) + x.shape)
+
+    a, b, bias = lined_up(a), lined_up(b), bias and lined_up(bias)
+    free = rank - depth
+    need(a.shape[free:] == b.shape[free:], f"{a.shape[free:]} cannot meet {b.shape[free:]}")
+    shape = np.broadcast_shapes(a.shape[:free], b.shape[:free])
+    y = recorded(
+        contract(empty((*shape, *[1] * depth), dtype), a, b, bias),
+        (a, lambda g: contract(empty(a.shape, dtype, a.order), g, b)),
+        (b, lambda g: contract(empty(b.shape, dtype, b.order), a, g)),
+        (bias, lambda g: g),
+    )
+    return reshape(y, shape)
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    need(input.ndim and other.ndim, "matmul needs at least one axis on either side")
+    if other.ndim == 1:
+        return contraction(input, other, 1)
+    if input.ndim == 1:
+        return contraction(input, swapped(other), 1)
+    return contraction(unsqueeze(input, -2), unsqueeze(swapped(other), -3), 1)
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    need(input.ndim and weight.ndim == 2, "linear needs an input with an axis, and a matrix")
+    need_shape(bias, weight.shape[:1], "bias")
+    return contraction(unsqueeze(input, -2), weight, 1, bias and unsqueeze(bias, 1))
+
+
+def tensordot(a: Tensor, b: Tensor, dims: Contraction = 2) -> Tensor:
+    left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
+    need(len(left) == len(right), "both sides must name as many axes")
+
+    def summed_last(x: Tensor, dims: Sequence[int]) -> Tensor:
+        axes = axes_of(dims, x.ndim)
+        return permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
+
+    a, b, depth = summed_last(a, left), summed_last(b, right), len(left)
+    free = a.ndim - depth
+    return contraction(
+        reshape(a, (*a.shape[:free], *[1] * (b.ndim - depth), *a.shape[free:])), b, depth
+    )
+
+
+def dot(input: Tensor, other: Tensor) -> Tensor:
+    if 0 in (input.ndim, other.ndim):
+        return mul(input, other)
+    return tensordot(input, other, ((-1,), (max(other.ndim - 2, 0),)))
+
+
+PRODUCTS: dict[str, Kernel] = {
+    "matmul": matmul,
+    "linear": linear,
+    "dot": dot,
+    "tensordot": tensordot,
+}

@@ -1,0 +1,89 @@
+"""Picking slices by index, adding them into place, and padding, which is picking too."""
+
+from collections.abc import Sequence
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.arrays import arange, copy, fill, flat_indices, resized
+from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.formulas import computed
+from opcheck.backends.cupy.indexing import added_at, taken
+from opcheck.backends.cupy.ops.arguments import axis_of, need, need_shape
+from opcheck.backends.cupy.ops.shape import sliced
+from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.dtypes import INTEGERS
+
+# Where place i of a padded axis reads, with i counted from the first of the n real ones.
+_PADDINGS = {
+    "reflect": "n - 1 - magnitude(n - 1 - magnitude(i))",
+    "replicate": "clamp(i, T(0), n - 1)",
+    "circular": "modulo(i, n)",
+}
+
+
+def checked_indices(index: Tensor) -> Tensor:
+    need(index.dtype in INTEGERS, f"indices must be integers, not {index.dtype}")
+    return flat_indices(index)
+
+
+def take(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    size = x.shape[axis]
+    return recorded(taken(x, index, axis), (x, lambda g: added_at(g, index, size, axis)))
+
+
+def add_at(x: Tensor, index: Tensor, size: int, axis: int = 0, dtype: str = "") -> Tensor:
+    return recorded(added_at(x, index, size, axis, dtype), (x, lambda g: taken(g, index, axis)))
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    need(index.ndim <= 1, "the index must be a vector")
+    return take(input, checked_indices(index), axis_of(dim, input.ndim))
+
+
+def index_add(
+    input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
+) -> Tensor:
+    axis, places = axis_of(dim, input.ndim), checked_indices(index)
+    need_shape(source, resized(input.shape, axis, index.size), "source")
+    sums = added_at(source, places, input.shape[axis], axis, wide(source.dtype))
+    return recorded(
+        computed("x + alpha * sums", input.dtype, x=input, alpha=alpha, sums=sums),
+        (input, lambda g: g),
+        (source, lambda g: computed("g * alpha", g.dtype, g=taken(g, places, axis), alpha=alpha)),
+    )
+
+
+def pad(
+    input: Tensor, pad: Sequence[int], mode: str = "constant", value: float | None = None
+) -> Tensor:
+    need(len(pad) % 2 == 0 and len(pad) <= 2 * input.ndim, "pad takes two widths for each axis")
+    widths = [(0, 0)] * (input.ndim - len(pad) // 2)
+    widths += reversed(list(zip(pad[::2], pad[1::2], strict=True)))
+    if mode == "constant":
+        return _bordered(input, widths, value or 0)
+    need(mode in _PADDINGS, f"there is no padding mode {mode!r}")
+    for axis, (low, high) in enumerate(widths):
+        if low or high:
+            n = input.shape[axis]
+            need(mode != "reflect" or max(low, high) < n, f"an axis of {n} reflects only {n - 1}")
+            need(n > 0 and n + low + high >= 0, f"an axis of {n} cannot be padded so")
+            steps = computed("i - low", "int64", i=arange(n + low + high), low=low)
+            input = take(input, computed(_PADDINGS[mode], "int64", i=steps, n=n), axis)
+    return input
+
+
+def _bordered(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+    """A negative width cuts."""
+    shape = tuple(n + low + high for n, (low, high) in zip(x.shape, widths, strict=True))
+    need(min(shape, default=0) >= 0, "the negative widths cut off more than there is")
+    if any(min(pair) < 0 for pair in widths):
+        x = sliced(
+            x, [max(-low, 0) for low, _ in widths], [min(high, 0) or None for _, high in widths]
+        )
+    starts = [max(low, 0) for low, _ in widths]
+    inside = tuple(slice(start, start + n) for start, n in zip(starts, x.shape, strict=True))
+    y = fill(empty(shape, x.dtype), value)
+    copy(y[inside], x)
+    return recorded(y, (x, lambda g: g[inside]))
+
+
+SELECTION: dict[str, Kernel] = {"index_select": index_select, "index_add": index_add, "pad": pad}

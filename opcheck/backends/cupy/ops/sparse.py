@@ -1,0 +1,101 @@
+"""Ops on CSR and row-sparse tensors."""
+
+from collections.abc import Sequence
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.cupy.arrays import arange, fill, in_order, joined
+from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.formulas import computed, summed
+from opcheck.backends.cupy.indexing import (
+    NOTHING,
+    Segments,
+    grouped,
+    hits,
+    nonzero,
+    ranks,
+    segment_sums,
+    stably_sorted,
+    taken,
+)
+from opcheck.backends.cupy.ops.arguments import need, need_shape
+from opcheck.backends.cupy.ops.pointwise import add
+from opcheck.backends.cupy.ops.products import matmul
+from opcheck.backends.cupy.ops.selection import add_at, checked_indices, take
+from opcheck.backends.cupy.ops.shape import cat, swapped
+from opcheck.backends.cupy.sparse import SparseTensor
+from opcheck.backends.cupy.tensor import Tensor, empty
+
+Either = Tensor | SparseTensor
+
+
+def to_dense(x: Either) -> Tensor:
+    return recorded(x.dense(), (x.values, x.picked_from)) if isinstance(x, SparseTensor) else x
+
+
+def sparse_sum(terms: Sequence[SparseTensor]) -> SparseTensor:
+    """Of one shape and storage. The result stores each place once, in order."""
+    first = terms[0]
+    places = joined([x.places() for x in terms])
+    ordered, _ = stably_sorted(places, first.flat_shape[0])
+    before = joined([fill(empty((1,), "int64"), NOTHING), ordered])[:-1]
+    unique = taken(ordered, nonzero(computed("a != b", "bool", a=ordered, b=before)))
+    values = add_at(cat([x.values for x in terms]), ranks(unique, places), unique.size)
+    if first.columns is None:
+        return SparseTensor(first.shape, values, unique)
+    rows, columns = (computed(f"a {op} b", "int64", a=unique, b=first.shape[1]) for op in "/%")
+    return SparseTensor(first.shape, values, rows, columns, ranks(rows, arange(first.shape[0] + 1)))
+
+
+def sparse_add(input: Either, other: Either) -> Either:
+    need(input.shape == other.shape, f"the shapes {input.shape} and {other.shape} differ")
+    both = [x for x in (input, other) if isinstance(x, SparseTensor)]
+    if len(both) == 2 and both[0].storage == both[1].storage:
+        return sparse_sum(both)
+    return add(to_dense(input), to_dense(other))
+
+
+def sparse_dot(input: SparseTensor, other: Either, transpose: bool = False) -> Tensor:
+    dense = to_dense(other)
+    need(len(input.shape) == dense.ndim == 2, "both operands must be matrices")
+    need(input.shape[not transpose] == dense.shape[0], "the inner sizes differ")
+    if input.dtype != dense.dtype:
+        raise NotImplementedError("a sparse product's operands must have one dtype")
+    if input.columns is not None:
+        return _csr_product(input, input.columns, dense, transpose)
+    if transpose:
+        return matmul(swapped(input.values), take(dense, input.rows))
+    return add_at(matmul(input.values, dense), input.rows, input.shape[0])
+
+
+def _csr_product(matrix: SparseTensor, columns: Tensor, dense: Tensor, transpose: bool) -> Tensor:
+    values = in_order(matrix.values)
+
+    def times(x: Tensor, transposed: bool) -> Tensor:
+        if matrix.starts and not transposed:
+            return segment_sums(x, Segments(matrix.starts, columns), weights=values)
+        starts, order = grouped(columns, matrix.shape[1])
+        by_column = Segments(starts, taken(matrix.rows, order))
+        return segment_sums(x, by_column, weights=taken(values, order))
+
+    def to_values(g: Tensor) -> Tensor:
+        by_row, by_column = (dense, g) if transpose else (g, dense)
+        return summed("a * b", [1], a=taken(by_row, matrix.rows), b=taken(by_column, columns))[:, 0]
+
+    y = times(dense, transpose)
+    return recorded(y, (matrix.values, to_values), (dense, lambda g: times(g, not transpose)))
+
+
+def sparse_linear(input: SparseTensor, weight: Either, bias: Tensor | None = None) -> Tensor:
+    need_shape(bias, weight.shape[:1], "bias")
+    y = sparse_dot(input, swapped(to_dense(weight)))
+    return add(y, bias) if bias else y
+
+
+def sparse_retain(input: SparseTensor, rows: Tensor) -> SparseTensor:
+    need(input.columns is None, "the input must be row-sparse")
+    wanted = nonzero(taken(hits(checked_indices(rows), input.shape[0]), input.rows))
+    return SparseTensor(input.shape, take(input.values, wanted), taken(input.rows, wanted))
+
+
+_NAMESAKES: list[Kernel] = [sparse_add, sparse_dot, sparse_linear, sparse_retain]
+SPARSE: dict[str, Kernel] = {kernel.__name__: kernel for kernel in _NAMESAKES}

@@ -1,0 +1,165 @@
+"""Launches `product.cu`, the one kernel behind matrix products and convolutions."""
+
+from collections.abc import Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from opcheck.backends.cupy import flags
+from opcheck.backends.cupy.arrays import copy
+from opcheck.backends.cupy.compiler import Source
+from opcheck.backends.cupy.device import launch, pack
+from opcheck.backends.cupy.formulas import summed
+from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout
+from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, wide
+from opcheck.dtypes import Shape
+
+# The bits of a point that an image's axes may use. Above them lies the matrix's own edge.
+POINT_BITS = 60
+_SHARED_BYTES = {64: 58 * 1024, 128: 96 * 1024}
+# A deep product of few tiles is split into about this many blocks, whatever the card.
+_ENOUGH_BLOCKS, _LEAST_PART, _PART_MULTIPLE = 264, 256, 32
+
+
+class Axis(NamedTuple):
+    """A size, and its stride in each tensor. point: its stride in the left one's coordinates."""
+
+    size: int
+    left: int = 0
+    right: int = 0
+    out: int = 0
+    bias: int = 0
+    point: int = 0
+
+
+class Window(NamedTuple):
+    """Where the left operand is not padding, and where it begins. product.cu has the details."""
+
+    guards: int = 0
+    extents: int = 0
+    first_offset: int = 0
+    first_point: int = 0
+
+
+class Geometry(NamedTuple):
+    batch: tuple[Axis, ...]
+    rows: tuple[Axis, ...]
+    columns: tuple[Axis, ...]
+    depth: tuple[Axis, ...]
+    window: Window = Window()
+
+
+class _Plan(NamedTuple):
+    source: Source
+    tiles: int
+    parts: int
+    threads: int
+    shared: int
+    in_chunks: tuple[bool, bool]
+    layouts: bytes
+    out_along_rows: bool
+    part_depth: int
+
+
+def multiply(
+    out: Tensor, left: Tensor, right: Tensor, geometry: Geometry, bias: Tensor | None = None
+) -> Tensor:
+    """All have one dtype, but that `out` may have the type of the sums."""
+    dtype = left.dtype
+    reduced = flags.uses_tf32(dtype) or flags.sums_in_float16(dtype)
+    plan = _planned(geometry, dtype, reduced, out.is_dense(out.order))
+    target = empty((plan.parts, out.size), wide(dtype)) if plan.parts > 1 else out
+    operands = [
+        (x, in_chunks and x.address % VECTOR_BYTES == 0)
+        for x, in_chunks in zip((left, right), plan.in_chunks, strict=True)
+    ]
+    launch(
+        plan.source,
+        plan.tiles,
+        *(operands, target, bias, plan.layouts, target.dtype != dtype, plan.out_along_rows),
+        *(plan.part_depth, out.size),
+        parts=plan.parts,
+        threads=plan.threads,
+        shared=plan.shared,
+    )
+    if plan.parts > 1:
+        copy(out, summed("x", [0], x=target).strided(out.shape, out.strides))
+    return out
+
+
+def contract(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
+    """The sum of left * right along the axes where `out` has size 1. All have the same rank.
+
+    The bias is added along axes that `left` lacks.
+    """
+    tensors = (left, right, out, bias or out.strided((1,) * out.ndim, out.strides))
+    geometry = _contraction(*((x.shape, x.strides) for x in tensors))
+    return multiply(out, left, right, geometry, bias)
+
+
+@lru_cache(maxsize=256)
+def _contraction(*tensors: tuple[Shape, Shape]) -> Geometry:
+    kinds: dict[tuple[bool, ...], list[Axis]] = {}
+    for axis in range(len(tensors[0][0])):
+        sizes = [shape[axis] for shape, _ in tensors]
+        strides = [own[axis] if shape[axis] != 1 else 0 for shape, own in tensors]
+        size = next((n for n in sizes if n != 1), 1)
+        kinds.setdefault(tuple(n != 1 for n in sizes[:3]), []).append(Axis(size, *strides))
+    owners = ((True, True, True), (True, False, True), (False, True, True), (True, True, False))
+    batch, rows, columns, depth = (tuple(kinds.get(owner, ())) for owner in owners)
+    return Geometry(batch, rows, columns, depth)
+
+
+def _layout(axes: Sequence[Axis], *members: str, led_by: str = "") -> Layout:
+    """In the order in which the tensor that leads has the axes."""
+    ordered = sorted(axes, key=lambda axis: -(abs(getattr(axis, led_by or members[0])) or 2**63))
+    strides = [tuple(getattr(axis, member) for axis in ordered) for member in members]
+    return Layout.of(tuple(axis.size for axis in ordered), strides, range(len(ordered)))
+
+
+def _reading(
+    own: tuple[str, ...], lines: Sequence[Axis], geometry: Geometry, chunk: int
+) -> tuple[bool, bool]:
+    """Whether an operand lies along the depth, and whether it can be read in whole chunks."""
+    across, depth = _layout(lines, *own), _layout(geometry.depth, *own, led_by="left")
+    along_depth = depth.pace(0) <= across.pace(0)
+    fast, slow = (depth, across) if along_depth else (across, depth)
+    step, *point = fast.strides[0]
+    others = (slow, _layout(geometry.batch, own[0]))
+    aligned = fast.is_aligned(0, chunk, 1) and all(o.is_aligned(0, chunk) for o in others)
+    return along_depth, aligned and step == 1 and not any(point) and fast.sizes[0] % chunk == 0
+
+
+@lru_cache(maxsize=256)
+def _planned(geometry: Geometry, dtype: str, reduced: bool, may_split: bool) -> _Plan:
+    rows = _layout(geometry.rows, "left", "point", "out")
+    columns = _layout(geometry.columns, "right", "out", "bias")
+    depth = _layout(geometry.depth, "left", "point", "right")
+    batch = _layout(geometry.batch, "left", "right", "out", "bias")
+    window, chunk = geometry.window, VECTOR_BYTES // ITEMSIZES[dtype]
+    left_along_depth, left_chunks = _reading(("left", "point"), geometry.rows, geometry, chunk)
+    right_along_depth, right_chunks = _reading(("right",), geometry.columns, geometry, chunk)
+
+    side = 128 if min(rows.length, columns.length) > 64 and dtype != "float64" else 64
+    if ITEMSIZES[dtype] == 2 or reduced:
+        math, threads = f"TensorCores<{dtype}, {side}, {int(reduced and dtype == 'float16')}>", 128
+    else:
+        math, threads = f"Cores<{dtype}, {side}>", 256
+    majors = f"{int(left_along_depth)}, {int(right_along_depth)}"
+    tiles = batch.length * -(-rows.length // side) * -(-columns.length // side)
+    parts = min(_ENOUGH_BLOCKS // max(tiles, 1), depth.length // _LEAST_PART) if may_split else 1
+    part_depth = -(-max(depth.length, 1) // (max(parts, 1) * _PART_MULTIPLE)) * _PART_MULTIPLE
+
+    within = 4 << POINT_BITS
+    bounds = (window.guards + within, window.extents + (1 << POINT_BITS))
+    start = (window.first_offset, window.first_point + within)
+    return _Plan(
+        Source("product.cu", f"product<{math}, {majors}, {_SHARED_BYTES[side]}>"),
+        tiles,
+        -(-max(depth.length, 1) // part_depth),
+        threads,
+        _SHARED_BYTES[side],
+        (left_chunks and window.first_offset % chunk == 0, right_chunks),
+        pack([rows.packed, columns.packed, depth.packed, batch.packed, bounds, start]),
+        rows.pace(2) < columns.pace(1),
+        part_depth,
+    )

@@ -1,0 +1,116 @@
+"""What the ordeals need of this backend."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from opcheck.backends import driver
+from opcheck.backends.binding import Function
+from opcheck.backends.cupy import device, generator
+from opcheck.backends.cupy.arrays import copy, fill
+from opcheck.backends.cupy.invocation import Run
+from opcheck.backends.cupy.ops.products import matmul
+from opcheck.backends.cupy.staging import staging
+from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.backends.ordeals import NAN_BYTE, whole
+from opcheck.call import Bands, Call, Outcome
+from opcheck.dtypes import FLOATS
+
+# A multiple of every alignment that a kernel may count on.
+_BAND = 1024
+# An unrolled recurrence allocates thousands of times, and in the same few places.
+_MOST_GUARDED = 128
+# A product of this size fills a large card for about a millisecond.
+LOAD_SIZE = 2048
+
+
+class _Arena:
+    """An allocator that fills what it hands out with poison, and lays a band on either side."""
+
+    def __init__(self, poison: int) -> None:
+        self._poison = poison
+        self._guarded: list[tuple[int, Tensor]] = []
+
+    def __call__(self, size: int) -> tuple[int, object]:
+        block = Tensor(*device.from_pool(size + 2 * _BAND), "uint8", (size + 2 * _BAND,), (1,))
+        fill(block, self._poison)
+        if len(self._guarded) < _MOST_GUARDED:
+            self._guarded.append((size, block.strided((2, _BAND), (size + _BAND, 1))))
+        return block.address + _BAND, block
+
+    def bands(self) -> Bands:
+        contents = [staging.download(bands) for _, bands in self._guarded]
+        device.wait()
+        staging.deliver()
+        written = (np.reshape(contents, (-1, 2, _BAND)) != self._poison).sum(2)
+        return Bands([f"{size:,} bytes" for size, _ in self._guarded], written)
+
+
+@dataclass(frozen=True)
+class CupyRig:
+    function: Function
+
+    def start(self, call: Call) -> Run:
+        return Run.of(self.function, call)
+
+    def start_in_turn(self, calls: Sequence[Call]) -> Iterator[Run]:
+        sizes: dict[str, int] = {}
+        for call in calls:
+            for name, buffer in call.all_buffers.items():
+                sizes[name] = max(sizes.get(name, 0), buffer.base.nbytes)
+        slots = {name: empty((size,), "uint8") for name, size in sizes.items()}
+        return (Run.of(self.function, call, slots) for call in calls)
+
+    def poisoned(self, call: Call, poison: int) -> Outcome:
+        run, arena = self.start(call), _Arena(poison)
+        with device.allocating_with(arena):
+            run.forward().backward()
+        outcome = run.read()
+        outcome.bands = arena.bands()
+        return outcome
+
+    def seed(self, number: int) -> None:
+        generator.seed(number)
+
+    def keep_busy(self) -> None:
+        with _after_this_stream(_side_stream()):
+            x = fill(empty((LOAD_SIZE, LOAD_SIZE), "float64"), 1)
+            matmul(x, x)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        with _after_this_stream(_side_stream()):
+            yield
+            device.wait()
+        device.wait()
+
+    def produce_slowly(self, run: Run, of_upstream: bool, seconds: float) -> None:
+        tensors = [x for x in run.memory(of_upstream) if not x.on_host]
+        real = [copy(empty(x.shape, x.dtype), x) for x in tensors]
+        for x in tensors:
+            fill(x, math.nan if x.dtype in FLOATS else 0)
+        device.wait()
+        driver.hold_up(device.stream().ptr, seconds)
+        for x, values in zip(tensors, real, strict=True):
+            copy(x, values)
+
+    def stalled(self, run: Run, seconds: float) -> Outcome:
+        device.wait()
+        driver.hold_up(0, seconds)
+        with device.allocating_with(_Arena(NAN_BYTE)):
+            return whole(run)
+
+
+@cache
+def _side_stream() -> Any:
+    return device.cupy.cuda.Stream(non_blocking=True)
+
+
+def _after_this_stream(stream: Any) -> Any:
+    stream.wait_event(device.stream().record())
+    return stream

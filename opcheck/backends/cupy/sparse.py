@@ -1,0 +1,58 @@
+"""CSR and row-sparse tensors."""
+
+import math
+from dataclasses import dataclass, replace
+
+from opcheck.backends.cupy.arrays import reshaped
+from opcheck.backends.cupy.formulas import computed
+from opcheck.backends.cupy.indexing import added_at, taken
+from opcheck.backends.cupy.tensor import Tensor
+from opcheck.case import CSR, ROWS
+from opcheck.dtypes import Shape
+
+
+@dataclass(frozen=True)
+class SparseTensor:
+    """rows: of each value. With columns it is CSR, and starts says where each row begins.
+
+    Without, a value is a whole row. Only gradients may repeat a row.
+    """
+
+    shape: Shape
+    values: Tensor
+    rows: Tensor
+    columns: Tensor | None = None
+    starts: Tensor | None = None
+
+    @property
+    def storage(self) -> str:
+        return CSR if self.columns else ROWS
+
+    @property
+    def dtype(self) -> str:
+        return self.values.dtype
+
+    @property
+    def flat_shape(self) -> Shape:
+        """With one axis for the places."""
+        return (math.prod(self.shape),) if self.columns else self.shape
+
+    def places(self) -> Tensor:
+        if self.columns is None:
+            return self.rows
+        width = self.shape[1]
+        return computed("row * width + at", "int64", row=self.rows, width=width, at=self.columns)
+
+    def holding(self, values: Tensor) -> "SparseTensor":
+        return replace(self, values=values)
+
+    def dense(self) -> Tensor:
+        return reshaped(added_at(self.values, self.places(), self.flat_shape[0]), self.shape)
+
+    def picked_from(self, dense: Tensor) -> Tensor:
+        """A dense tensor's values at the places that this one stores."""
+        return taken(reshaped(dense, self.flat_shape), self.places())
+
+
+def densely(x: Tensor | SparseTensor) -> Tensor:
+    return x.dense() if isinstance(x, SparseTensor) else x

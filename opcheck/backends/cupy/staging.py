@@ -1,0 +1,83 @@
+"""Copies to and from the GPU that do not wait for it.
+
+Workers share a card by time slices. Every wait costs one, and so does every turn of the copy
+engine, so kernels do the copying, through pinned memory that the device can address.
+"""
+
+import math
+
+import numpy as np
+
+from opcheck.backends.cupy import device
+from opcheck.backends.cupy.arrays import copy
+from opcheck.backends.cupy.tensor import Tensor, dense_strides, empty
+from opcheck.dtypes import Array, Shape, name_of, numpy_dtype
+
+_BLOCK_BYTES = 2**24
+_ALIGNMENT = 256
+
+
+class _Staging:
+    def __init__(self) -> None:
+        self._blocks: list[Array] = []
+        self._used = 0
+        self._arriving: list[tuple[Array, Array]] = []
+
+    @property
+    def is_full(self) -> bool:
+        return len(self._blocks) > 1
+
+    def reserve(self, shape: Shape, dtype: str) -> tuple[Array, Tensor]:
+        """The same memory as the host and as the device see it, until the next `release`."""
+        size = math.prod(shape) * numpy_dtype(dtype).itemsize
+        if not self._blocks or self._used + size > len(self._blocks[-1]):
+            length = max(size, _BLOCK_BYTES)
+            memory = device.cupy.cuda.alloc_pinned_memory(length)
+            self._blocks.append(np.frombuffer(memory, np.uint8, length))
+            self._used = 0
+        host = self._blocks[-1][self._used : self._used + size]
+        self._used += -(-size // _ALIGNMENT) * _ALIGNMENT
+        mapped = Tensor(host.ctypes.data, host, dtype, shape, dense_strides(shape))
+        return host.view(numpy_dtype(dtype)).reshape(shape), mapped
+
+    def upload(self, array: Array, target: Tensor | None = None) -> Tensor:
+        host, mapped = self.reserve(array.shape, name_of(array.dtype))
+        host[...] = array
+        return copy(target or empty(mapped.shape, mapped.dtype), mapped)
+
+    def download(self, x: Tensor) -> Array:
+        """The array is filled by the next `deliver`."""
+        host, mapped = self.reserve(x.shape, x.dtype)
+        copy(mapped, reachable(x))
+        self._arriving.append((np.empty_like(host), host))
+        return self._arriving[-1][0]
+
+    def read(self, x: Tensor) -> Array:
+        """Waits for the values."""
+        host, mapped = self.reserve(x.shape, x.dtype)
+        copy(mapped, reachable(x))
+        device.wait()
+        return host.copy()
+
+    def deliver(self) -> None:
+        """Only once the downloads are done."""
+        for array, host in self._arriving:
+            array[...] = host
+        self._arriving = []
+
+    def release(self) -> None:
+        """Only once the device is idle."""
+        self.deliver()
+        self._blocks, self._used = self._blocks[:1], 0
+
+
+def reachable(x: Tensor) -> Tensor:
+    """For ops that take tensors on the host too: kernels can read and write those."""
+    if not x.on_host:
+        return x
+    view = x.alias()
+    view.on_host = False
+    return view
+
+
+staging = _Staging()

@@ -1,0 +1,97 @@
+"""Makes large tensors from small ones, and compares their repeats, all on the device."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+from opcheck.backends.binding import Function
+from opcheck.backends.cupy import device
+from opcheck.backends.cupy.arrays import converted, copy, fill, joined, reshaped
+from opcheck.backends.cupy.autograd import leaf, learns
+from opcheck.backends.cupy.formulas import computed, reduced
+from opcheck.backends.cupy.invocation import Run
+from opcheck.backends.cupy.sparse import densely
+from opcheck.backends.cupy.staging import staging
+from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.backends.cupy.transfers import Uploaded, upload
+from opcheck.backends.room import HEADROOM, require_room
+from opcheck.call import Call, Outcome
+from opcheck.case import UPSTREAM
+from opcheck.dtypes import Array
+from opcheck.tiling import Tile, Tiling
+
+# Neither the making nor the comparison must itself rely on 64-bit offsets.
+_CHUNK = 2**30
+
+
+def tiled_run(function: Function, call: Call, tiling: Tiling, count: int) -> Run:
+    uploads = {}
+    for name, buffer in call.all_buffers.items():
+        uploads[name] = small = upload(buffer)
+        if tile := tiling.output if name.startswith(f"{UPSTREAM}.") else tiling.of(name):
+            large = _tiled(small.values, tile, count)
+            uploads[name] = Uploaded(large, leaf(large) if learns(small.values) else large)
+    scaled = {name: call.arguments[name] * count for name in tiling.scaled}
+    return Run(function, replace(call, arguments=call.arguments | scaled), uploads)
+
+
+def extremes_of(run: Run, tiling: Tiling, count: int) -> list[Outcome]:
+    """Each element's least value among the repeats, and its greatest."""
+    ends = [Outcome(trouble=run.trouble), Outcome(trouble=run.trouble)]
+    for output in run.outputs or ():
+        for end, values in zip(ends, _extremes(densely(output), tiling.output, count), strict=True):
+            end.outputs.append(values)
+    for name, gradient in run.gradients.items():
+        if tile := tiling.of(name):
+            for end, values in zip(ends, _extremes(densely(gradient), tile, count), strict=True):
+                end.gradients[name] = values
+    return ends
+
+
+@contextmanager
+def room_for(call: Call, tiling: Tiling) -> Iterator[NotImplementedError]:
+    """Gives the error for a kernel that runs out of memory, and gives all of it back afterwards."""
+    pool = device.cupy.get_default_memory_pool()
+    pool.free_all_blocks()
+    room = device.cupy.cuda.runtime.memGetInfo()[0] - HEADROOM
+    shortage, limit = require_room(call, tiling, room, "the GPU"), pool.get_limit()
+    pool.set_limit(size=room + pool.total_bytes())
+    try:
+        yield shortage
+    except MemoryError:
+        raise shortage from None
+    finally:
+        pool.set_limit(size=limit)
+        pool.free_all_blocks()
+
+
+def _chunks(x: Tensor, axis: int) -> Iterator[Tensor]:
+    step = math.ceil(x.shape[axis] / (x.size // _CHUNK + 1))
+    return (x.along(axis, slice(start, start + step)) for start in range(0, x.shape[axis], step))
+
+
+def _tiled(small: Tensor, tile: Tile, count: int) -> Tensor:
+    split, repeats = tile.split(small.shape, count)
+    shape = tuple(1 if axis in repeats else n for axis, n in enumerate(split))
+    large = places = empty(split, small.dtype)
+    if len(repeats) == 2:
+        first, second = repeats
+        sizes, strides = list(split), list(fill(large, 0).strides)
+        sizes[second], strides[first] = 1, strides[first] + strides[second]
+        places = large.strided(tuple(sizes), tuple(strides))
+    for chunk in _chunks(places, repeats[0]):
+        copy(chunk, reshaped(small, shape))
+    return reshaped(large, tile.grown(small.shape, count))
+
+
+def _extremes(large: Tensor, tile: Tile, count: int) -> list[Array]:
+    """A NaN wins both."""
+    growth = tile.grown((1,) * large.ndim, count)
+    shape = tuple(n // factor for n, factor in zip(large.shape, growth, strict=True))
+    split, repeats = tile.split(shape, count)
+    chunks = _chunks(reshaped(large, split), repeats[0])
+    peaks = zip(*(reduced(["-x", "x"], repeats, "Max", x=chunk) for chunk in chunks), strict=True)
+    depth, height = (reduced(["x"], repeats, "Max", x=joined(own, repeats[0]))[0] for own in peaks)
+    ends = (computed("-x", large.dtype, x=depth), converted(height, large.dtype))
+    return [staging.download(reshaped(end, shape)) for end in ends]

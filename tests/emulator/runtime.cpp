@@ -1,0 +1,170 @@
+// Runs a kernel's threads as fibers, one block after another. A thread runs until it meets a
+// barrier, so one that is missing shows as a wrong answer.
+#undef _FORTIFY_SOURCE
+#include <setjmp.h>
+#include <ucontext.h>
+
+#include <cmath>
+#include <cstdio>
+#include <cstdlib>
+#include <cstring>
+#include <vector>
+
+struct Index3 { unsigned x, y; };
+struct Copy { void* target; const void* source; int group; };
+
+namespace {
+constexpr int MOST_THREADS = 1024, WARP = 32, STACK = 1 << 17;
+enum State { READY, IN_WARP_WAIT, AT_BARRIER, DONE };
+
+struct Fiber {
+  jmp_buf place;
+  char* stack;
+  State state;
+  int groups, exchanges;
+  std::vector<Copy> copies;
+} fibers[MOST_THREADS];
+jmp_buf scheduler;
+void (*kernel)(const void*);
+const void* arguments;
+void* shared;
+// Two sets, so that a lane may post its next values while others still read its last.
+unsigned posts[2][MOST_THREADS][8];
+float operands[MOST_THREADS / WARP][24][16];
+
+template <class To, class From> To bits_as(From x) { return __builtin_bit_cast(To, x); }
+}  // namespace
+
+extern "C" {
+Index3 threadIdx, blockIdx, blockDim, gridDim;
+
+static void pause(State state) {
+  fibers[threadIdx.x].state = state;
+  if (!_setjmp(fibers[threadIdx.x].place)) _longjmp(scheduler, 1);
+}
+
+static void live() {
+  for (;;) kernel(arguments), pause(DONE);
+}
+
+static void __attribute__((noinline)) resume(int thread) {
+  threadIdx.x = thread;
+  Fiber& fiber = fibers[thread];
+  if (_setjmp(scheduler)) return;
+  if (fiber.stack) _longjmp(fiber.place, 1);
+  static ucontext_t first;
+  getcontext(&first);
+  first.uc_stack.ss_sp = fiber.stack = (char*)malloc(STACK), first.uc_stack.ss_size = STACK;
+  makecontext(&first, live, 0);
+  setcontext(&first);
+}
+
+void __trap() { fputs("the kernel trapped\n", stderr), abort(); }
+
+// Until all of its lanes are done or at a barrier. Lanes must meet at a warp's operations.
+static bool run_warp(int first) {
+  for (;;) {
+    int waiting = 0, alive = 0;
+    for (int thread = first; thread < first + WARP; ++thread) {
+      if (fibers[thread].state != DONE) resume(thread);
+      waiting += fibers[thread].state == IN_WARP_WAIT, alive += fibers[thread].state != DONE;
+    }
+    if (!waiting) return alive;
+    if (waiting < WARP) fputs("a warp diverged at a shuffle\n", stderr), abort();
+  }
+}
+
+void launch(void (*entry)(const void*), const void* given, unsigned blocks, unsigned parts,
+            unsigned threads, int shared_bytes) {
+  kernel = entry, arguments = given, gridDim = {blocks, parts}, blockDim = {threads, 1};
+  shared = malloc(shared_bytes);
+  for (blockIdx.y = 0; blockIdx.y < parts; ++blockIdx.y)
+    for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
+      memset(shared, 0xFF, shared_bytes);
+      for (unsigned thread = 0; thread < threads; ++thread)
+        fibers[thread].state = READY, fibers[thread].exchanges = 0, fibers[thread].copies.clear();
+      for (bool alive = true; alive;) {
+        alive = false;
+        for (unsigned first = 0; first < threads; first += WARP) alive |= run_warp(first);
+      }
+    }
+  free(shared);
+}
+
+void __syncthreads() { pause(AT_BARRIER); }
+void* dynamic_shared() { return shared; }
+
+// What each lane of this warp has posted.
+static auto exchanged(const void* own, int size) -> unsigned (*)[8] {
+  auto* const all = posts[fibers[threadIdx.x].exchanges++ % 2];
+  memcpy(all[threadIdx.x], own, size);
+  pause(IN_WARP_WAIT);
+  return all + threadIdx.x / WARP * WARP;
+}
+
+void* shuffled(const void* own, int size, int gap) { return exchanged(own, size)[threadIdx.x % WARP ^ gap]; }
+
+float from_float16(unsigned short bits) { return bits_as<_Float16>(bits); }
+unsigned short to_float16(float x) { return bits_as<unsigned short>(_Float16(x)); }
+unsigned to_tf32(float x) { return x != x ? 0x7fffe000 : (bits_as<unsigned>(x) + 0x1000) & ~0x1fffu; }
+unsigned short to_bfloat16(float x) {
+  const unsigned bits = bits_as<unsigned>(x);
+  return x != x ? 0x7fff : (bits + 0x7fff + (bits >> 16 & 1)) >> 16;
+}
+
+// A copy arrives as late as it may, and its target holds NaN until then.
+void copy_async(void* target, const void* source, bool real) {
+  static const char zeros[16] = {};
+  if ((size_t(target) | size_t(source)) % 16) __trap();
+  memset(target, 0xFF, 16);
+  fibers[threadIdx.x].copies.push_back({target, real ? source : zeros, fibers[threadIdx.x].groups});
+}
+void end_copy_group() { ++fibers[threadIdx.x].groups; }
+void await_copies(int pending) {
+  Fiber& fiber = fibers[threadIdx.x];
+  std::erase_if(fiber.copies, [&](const Copy& copy) {
+    return copy.group < fiber.groups - pending && memcpy(copy.target, copy.source, 16);
+  });
+}
+
+void load_lines(unsigned* m, const void* line, bool transposed) {
+  if (size_t(line) % 16) __trap();
+  const auto* lines = exchanged(line, 16);
+  const int group = threadIdx.x % WARP / 4, member = threadIdx.x % 4;
+  for (int n = 0; n < 4; ++n) {
+    const auto item = [&](int row) { return lines[8 * n + row][group / 2] >> group % 2 * 16 & 0xffff; };
+    m[n] = transposed ? item(2 * member) | item(2 * member + 1) << 16 : lines[8 * n + group][member];
+  }
+}
+
+// The first lane, which runs first, unpacks the 16 lines of a and the 8 of b for all.
+void multiply_add(float* c, const unsigned* a, unsigned b0, unsigned b1, char type) {
+  const unsigned own[6] = {a[0], a[1], a[2], a[3], b0, b1};
+  const auto* all = exchanged(own, sizeof own);
+  auto& lines = operands[threadIdx.x / WARP];
+  const int per_word = type == 't' ? 1 : 2, lane = threadIdx.x % WARP;
+  for (int from = 0; lane == 0 && from < WARP; ++from)
+    for (int n = 0; n < 6; ++n)
+      for (int half = 0; half < per_word; ++half) {
+        const unsigned word = all[from][n] >> 16 * half;
+        const int line = from / 4 + (n < 4 ? n % 2 * 8 : 16), far = n < 4 ? n / 2 : n % 2;
+        lines[line][(far * 4 + from % 4) * per_word + half] =
+            type == 'h' ? from_float16(word) : bits_as<float>(type == 'b' ? word << 16 : word);
+      }
+  for (int n = 0; n < 4; ++n) {
+    const float *left = lines[lane / 4 + n / 2 * 8], *right = lines[16 + lane % 4 * 2 + n % 2];
+    double total = c[n];
+    for (int k = 0; k < 8 * per_word; ++k) total += double(left[k]) * right[k];
+    c[n] = total;
+  }
+}
+
+double inverse_erf(double x) {
+  if (!(std::fabs(x) < 1)) return std::fabs(x) == 1 ? x * INFINITY : NAN;
+  const long double size = std::fabs(x), log_rest = log1pl(-size), half_root_pi = 0.88622692545275801365L;
+  long double y = size * half_root_pi;
+  for (int step = 0; step < 12; ++step)  // Newton's method on log(erfc), which is concave
+    y += ((y < 0.5 ? log1pl(-erfl(y)) : logl(erfcl(y))) - log_rest) * erfcl(y) * expl(y * y) * half_root_pi;
+  return std::copysign(double(y), x);
+}
+}
