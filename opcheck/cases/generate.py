@@ -40,9 +40,15 @@ def cases_at(stages: Stages, space: Space, op: str, dtype: str, level: str) -> l
 @lru_cache(maxsize=256)
 def _nameless_cases(stages: Stages, space: Space, dtype: str, level: str) -> list[Case]:
     """Many ops share a space."""
-    techniques = Techniques(space, dtype)
+    techniques = _techniques(space, dtype)
     points = chain.from_iterable(islice(stages(techniques), LEVELS.index(level) + 1))
     return list({case.id: case for case in map(techniques.case, points) if case}.values())
+
+
+@lru_cache(maxsize=16)
+def _techniques(space: Space, dtype: str) -> "Techniques":
+    """An item's checks share what is worked out about its space."""
+    return Techniques(space, dtype)
 
 
 def _parity(techniques: "Techniques") -> Iterator[Iterator[Point]]:
@@ -258,7 +264,7 @@ class Techniques:
 
     def shapes(self, point: Point) -> list[Shape]:
         built = self.space.built(self.dtype, point)
-        return [operand.shape for operand in built.operands.values()] if built else []
+        return built.shapes if built else []
 
     def case(self, point: Point) -> Case | None:
         return self.space.case("", self.dtype, point)

@@ -227,6 +227,7 @@ class Built:
     def __init__(self, space: Space, params: Point, arguments: Arguments) -> None:
         self.params, self.arguments = params, arguments
         self.operands = dict(leaves(arguments, Operand))
+        self.shapes = [operand.shape for operand in self.operands.values()]
         self.changed = [name for name, o in space.options.items() if params[name] != o.usual]
         self._taken: dict[tuple[str, str], bool] = {}
 
@@ -245,8 +246,8 @@ class Built:
 
     def _takes(self, name: str, layout: str) -> bool:
         if (name, layout) not in self._taken:
-            own = (o for key, o in self.operands.items() if key.partition(".")[0] == name)
-            dense = [operand for operand in own if not operand.sparse]
+            own = leaves({name: self.arguments.get(name)}, Operand)
+            dense = [operand for _, operand in own if not operand.sparse]
             # Repeating values would undo an operand's structure, and state must be writable.
             spoils = layout in REPEATING and any(o.prepare or o.is_state for o in dense)
             self._taken[name, layout] = not spoils and any(applies(layout, o.shape) for o in dense)

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from functools import reduce
+from functools import lru_cache, reduce
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -32,6 +32,7 @@ class Windows(NamedTuple):
     counted: Array
 
 
+@lru_cache(maxsize=256)
 def _fixed(n: int, size: int, step: int, margin: int, gap: int, ceil_mode: bool) -> Windows:
     room = n + 2 * margin - gap * (size - 1) - 1
     starts = np.arange(0, room + (step if ceil_mode else 1), step) - margin
