@@ -1,7 +1,7 @@
 """The verdict on one case, for one backend and one check."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any, Self
 
@@ -36,6 +36,10 @@ class Status(StrEnum):
     PASS = "pass"
     INCONCLUSIVE = "inconclusive"
     UNSUPPORTED = "unsupported"
+
+
+_WRONG = (Status.FAIL, Status.CRASH)
+_STRICTLY_WRONG = (*_WRONG, Status.IMPRECISE)
 
 
 @dataclass(frozen=True)
@@ -83,19 +87,19 @@ class Result(Verdict):
 
     def to_json(self) -> dict[str, Any]:
         fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
-        return fields | ({"findings": list(map(asdict, self.findings))} if self.findings else {})
+        return fields | (
+            {"findings": [dict(vars(f)) for f in self.findings]} if self.findings else {}
+        )
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Result":
-        findings = tuple(Finding(**finding) for finding in fields.get("findings", ()))
+        findings = tuple([Finding(**finding) for finding in fields.get("findings", ())])
         typed: dict[str, Any] = {"status": Status(fields["status"]), "findings": findings}
         return cls(**fields | typed)
 
     def fails(self, strict: bool = False) -> bool:
         """Whether this result makes a run fail."""
-        if self.status is Status.IMPRECISE:
-            return strict and not self.known
-        return self.status in (Status.FAIL, Status.CRASH) and not self.known
+        return self.status in (_STRICTLY_WRONG if strict else _WRONG) and not self.known
 
     @property
     def message(self) -> str:

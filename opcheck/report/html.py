@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
@@ -25,9 +26,13 @@ class Cell:
     results: list[Result]
     planned: int
 
-    @property
+    @cached_property
+    def _counted(self) -> dict[str, int]:
+        return counted(self.results)
+
+    @cached_property
     def label(self) -> str:
-        labels = list(counted(self.results))
+        labels = list(self._counted)
         if labels and labels[0] in ("crash", "fail"):
             return labels[0]
         if len(self.results) < self.planned:
@@ -40,11 +45,11 @@ class Cell:
     def figure(self) -> str:
         """The most budget that a passing case used, or else how many cases have the label."""
         if self.label != "pass":
-            return str(counted(self.results).get(self.label, ""))
+            return str(self._counted.get(self.label, ""))
         used = [r.budget_used for r in self.results if r.status is Status.PASS]
         return f"{max(filter(None, used), default=0):.0%}"
 
-    @property
+    @cached_property
     def counts(self) -> str:
         return counts_text(self.results)
 
@@ -54,7 +59,7 @@ class Cell:
         worst_first = sorted(self.results, key=lambda result: -(result.budget_used or 0))
         return [
             result
-            for label in counted(self.results)
+            for label in self._counted
             if label != "pass"
             for result in [r for r in worst_first if label_of(r) == label][
                 : _EXAMPLES if label in ("crash", "fail", KNOWN) else 1

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -74,7 +75,8 @@ class KnownIssue:
 
 def excused(result: Result, issues: Sequence[KnownIssue]) -> Result:
     """The result, marked as known if some entry covers each of its findings."""
-    tightest_first = sorted(issues, key=lambda issue: issue.ceiling or 0)
+    relevant = [issue for issue in issues if issue.concerns(result.op, result.dtype)]
+    tightest_first = sorted(relevant, key=lambda issue: issue.ceiling or 0)
     names = [
         next((issue.name for issue in tightest_first if issue.covers(result, finding)), "")
         for finding in result.findings
@@ -99,12 +101,12 @@ def stale(
         and set(issue.checks or ["parity"]) <= set(checks)
         and any(issue.concerns(*item) for item in ran)
         and not any(issue.concerns(*item) for item in absent)
-        and not any(
-            replace(issue, ceiling=math.inf).covers(result, finding)
-            for result in failures
-            for finding in result.findings
-        )
+        and not _occurs(replace(issue, ceiling=math.inf), failures)
     ]
+
+
+def _occurs(issue: KnownIssue, failures: Sequence[Result]) -> bool:
+    return any(issue.covers(result, finding) for result in failures for finding in result.findings)
 
 
 def load(
@@ -191,5 +193,6 @@ def _value(key: str, value: Any) -> Any:
     raise UsageError(f"{key} must be a quoted text that is not empty")
 
 
-def _any_match(text: str, patterns: Iterable[str]) -> bool:
+@lru_cache(maxsize=2**14)
+def _any_match(text: str, patterns: tuple[str, ...]) -> bool:
     return any(fnmatchcase(text, pattern) for pattern in patterns)

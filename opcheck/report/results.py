@@ -11,6 +11,7 @@ from opcheck.result import Result
 FORMAT = 1
 RESULTS_FILE = "results.jsonl"
 PAGE_FILE = "index.html"
+_ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
 class ResultsFile:
@@ -27,13 +28,23 @@ class ResultsFile:
             message = f"cannot write results to {folder}: {error.strerror}. Choose another folder"
             raise UsageError(message) from None
 
-    def append(self, results: Iterable[Result]) -> None:
+    def append(self, lines: str) -> None:
+        """lines: as `lines_of` gives them."""
         with self.path.open("a", encoding="ascii") as file:
             if not self._has_header:
                 file.write(_line({"format": FORMAT, **self._header()}))
                 self._has_header = True
-            file.writelines(_line(result.to_json()) for result in results)
+            file.write(lines)
+
+
+def lines_of(results: Iterable[Result]) -> str:
+    return "".join(_line(result.to_json()) for result in results)
+
+
+def results_in(lines: str) -> list[Result]:
+    # One array is parsed much faster than its items one by one.
+    return list(map(Result.from_json, json.loads(f"[{','.join(lines.splitlines())}]")))
 
 
 def _line(fields: Mapping[str, Any]) -> str:
-    return json.dumps(fields, separators=(",", ":"), allow_nan=False) + "\n"
+    return _ENCODER.encode(fields) + "\n"

@@ -18,7 +18,7 @@ _SHOWN = 8
 
 
 def label_of(result: Result) -> str:
-    return KNOWN if result.known else result.status.value
+    return KNOWN if result.known else result.status
 
 
 def counted(results: Iterable[Result]) -> dict[str, int]:
@@ -91,7 +91,8 @@ class Summary:
 
     @cached_property
     def failures(self) -> list[Result]:
-        return [result for result in self.results if result.fails(self.header["plan"]["strict"])]
+        strict = self.header["plan"]["strict"]
+        return [result for result in self.results if result.fails(strict)]
 
     @cached_property
     def is_complete(self) -> bool:

@@ -11,7 +11,7 @@ from typing import Any
 
 from opcheck.report.html import write_page
 from opcheck.report.known import stale
-from opcheck.report.results import ResultsFile
+from opcheck.report.results import ResultsFile, results_in
 from opcheck.report.summary import Summary, planned
 from opcheck.result import Result
 from opcheck.runner.plan import Item, Plan, catalogue
@@ -50,12 +50,13 @@ class Record:
     def planned(self) -> int:
         return sum(planned(self._header["plan"]).values())
 
-    def add(self, results: Sequence[Result]) -> None:
-        self.results += results
-        self._file.append(results)
+    def add(self, lines: str) -> None:
+        """lines: results as the file holds them."""
+        self.results += results_in(lines)
+        self._file.append(lines)
 
     def finish(self) -> Summary:
-        self._file.append([])
+        self._file.append("")
         plan = self._plan
         ran = {(result.op, result.dtype) for result in self.results}
         left_out = [item for item in catalogue() if item not in ran]

@@ -1,24 +1,26 @@
 """opcheck's state in one pytest process. The plugin imports this only once a suite is in play."""
 
 import gc
-import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
+from typing import TYPE_CHECKING
 
 from opcheck.errors import UsageError
-from opcheck.report.results import PAGE_FILE
+from opcheck.report.results import PAGE_FILE, lines_of
 from opcheck.report.summary import Summary, counts_text, examples
 from opcheck.result import Result, Status, checked_something
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.record import Record
 from opcheck.runner.shares import Share, dealt, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject, launch, subjects_of
+
+if TYPE_CHECKING:
+    from opcheck.runner.record import Record
 
 _SEND_EVERY_SECONDS = 0.5
 
@@ -73,14 +75,16 @@ class Session:
     def page(self) -> Path:
         return self.folder / PAGE_FILE
 
-    def begin(self, processes: set[int]) -> Record:
+    def begin(self, processes: set[int]) -> "Record":
+        from opcheck.runner.record import Record  # workers need neither it nor its libraries
+
         if self.record is None:
             self.record = Record(self.plan, self.subjects, self.selected, processes, self.folder)
         return self.record
 
     def receive(self, payload: str) -> None:
         assert self.record is not None
-        self.record.add([Result.from_json(fields) for fields in json.loads(payload)])
+        self.record.add(payload)
         self.on_progress(self.record)
 
     def receive_error(self, error: str) -> None:
@@ -103,7 +107,7 @@ class ItemRun:
     """What a suite's test gets: one share, to be run on every backend."""
 
     def __init__(self, session: Session, share: Share, send: Callable[[str], object]) -> None:
-        """send: takes results as JSON text, since a NumPy value would kill an xdist worker."""
+        """send: takes results as JSON lines, since a NumPy value would kill an xdist worker."""
         self._session, self._share, self._send = session, share, send
         self._results: list[Result] = []
         self._sent = 0
@@ -124,7 +128,7 @@ class ItemRun:
 
     def unsent(self) -> str:
         results, self._sent = self._results[self._sent :], len(self._results)
-        return json.dumps([result.to_json() for result in results])
+        return lines_of(results)
 
     @property
     def failure(self) -> str | None:
