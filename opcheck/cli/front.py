@@ -4,7 +4,7 @@ import os
 import signal
 import sys
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager, redirect_stdout
+from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.resources import files
 from io import StringIO
 from pathlib import Path
@@ -17,6 +17,7 @@ from rich.console import Console
 from opcheck.errors import UsageError
 from opcheck.plugin import SESSION
 from opcheck.report.summary import INCOMPLETE, examples
+from opcheck.runner import bytecode
 from opcheck.runner.plan import Plan
 from opcheck.runner.record import Record
 from opcheck.runner.session import Session
@@ -36,7 +37,10 @@ def run_suites(
     # A cancelled CI job, like Ctrl-C, ends the run in good order.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    cleanup = ExitStack()
     try:
+        if count > 1 and bytecode.is_missing():
+            cleanup.enter_context(bytecode.shared(min(count, _cores())))
         # The backends load while the workers start.
         options = {**selection, "backend": [pool.usual.source for pool in session.pools]}
         options |= {"level": [plan.level], "seed": [str(plan.seed)]}
@@ -60,7 +64,8 @@ def run_suites(
     except KeyboardInterrupt:
         pass  # outside pytest, which catches its own
     finally:
-        summary = session.finish()
+        with cleanup:
+            summary = session.finish()
     if summary is None:
         print("opcheck: the run ended before its first case", file=sys.stderr)
         return INCOMPLETE
@@ -81,10 +86,13 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
+def _cores() -> int:
+    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+
+
 def _worker_count(text: str, items: int) -> int:
     if text == "auto":
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        return min(cores, _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
+        return min(_cores(), _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
     if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):
         raise UsageError(f"-n takes auto or a number from 0 to {MAX_WORKERS}, not {text!r}")
     return min(int(text), items)
@@ -103,9 +111,13 @@ def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
     # Or else glibc returns each freed array to the system, and the next one faults its pages in.
     for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_"):
         os.environ.setdefault(name, str(2**25))
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**28))
+    # Workers use one BLAS thread, but its import would start a spinning one for each core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     suites = Path(str(files("opcheck.suites") / "test_ops.py"))
     isolation = ["-c", os.devnull, f"--rootdir={suites.parent}", "--noconftest", "--assert=plain"]
     isolation += ["-p", "no:cacheprovider", "-p", "opcheck.plugin", "--import-mode=importlib"]
+    isolation += ["-p", "no:unraisableexception"]  # it ends each process with full collections
     with redirect_stdout(StringIO()) as output:
         status = pytest.main([str(suites), *isolation, "--tb=native", *arguments], [Handover()])
     return status, output.getvalue()

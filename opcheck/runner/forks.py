@@ -35,6 +35,7 @@ class Forks:
         environment = os.environ | {
             "OMP_NUM_THREADS": threads,
             "MKL_NUM_THREADS": threads,
+            "OPENBLAS_NUM_THREADS": threads,
             "MKL_DYNAMIC": "FALSE",
             "OMP_WAIT_POLICY": "PASSIVE",  # a spinning child would starve the reference
             "PYTHONPATH": os.pathsep.join(filter(None, sys.path)),

@@ -4,11 +4,9 @@ import hashlib
 import os
 import tempfile
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
-
-from filelock import FileLock
 
 from opcheck.backends.base import HOST, answered
 from opcheck.call import Call, Outcome
@@ -113,7 +111,9 @@ def _alarmed(verdict: Verdict, alarms: str) -> Verdict:
     return Verdict(status=Status.FAIL, findings=(finding,))
 
 
-def _turn_on(card: str) -> FileLock:
+def _turn_on(card: str) -> AbstractContextManager[object]:
     """Shared by all of this user's workers and runs. The system frees it if its holder dies."""
+    from filelock import FileLock  # it is slow to import, and only large cases need it
+
     name = hashlib.blake2b(f"{os.getuid()} {card}".encode(), digest_size=8).hexdigest()
     return FileLock(Path(tempfile.gettempdir()) / f"opcheck-{name}.lock")
