@@ -13,6 +13,8 @@ from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
 from opcheck.toggles import Toggle
 
+FORWARD, BOTH = "forward", "both"
+
 
 @dataclass(frozen=True)
 class Entries:
@@ -84,6 +86,7 @@ class Call:
     poison: the byte that fills whatever memory the kernel gets. All buffers are then read back.
     setting: the toggles to set. Their state is read back, and with None they are only read.
     fresh: it is for a process other than the backend's usual one.
+    timed: a tiled call is timed too.
     """
 
     op: OpSpec
@@ -103,6 +106,7 @@ class Call:
     poison: int | None = None
     setting: Mapping[str, str | None] = field(default_factory=dict)
     fresh: bool = False
+    timed: bool = False
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -155,6 +159,7 @@ class Outcome:
     memory, bands: after a call with poison, the buffers that are no state, and the guard bands.
     switches: the state of the call's toggles, where the backend can tell.
     seconds: how long it took. alarms: what a sanitizer reported meanwhile.
+    timings: of a timed call, the seconds on the device for FORWARD and for BOTH passes.
     """
 
     precision: Precision = field(default_factory=Precision)
@@ -169,6 +174,7 @@ class Outcome:
     switches: dict[str, str] = field(default_factory=dict)
     seconds: float = 0
     alarms: str = ""
+    timings: dict[str, float] = field(default_factory=dict)
 
     @property
     def is_crash(self) -> bool:

@@ -19,7 +19,7 @@ _NODE_ID = re.compile(r"::test_opcheck_op\[(?:process(\d+)|(\w+)-(\w+))(?:-\d+of
 # The phase of a report that only carries results, from the middle of a test.
 _INTERIM: Any = "opcheck"
 _REPEATABLE = {
-    "backend": "a backend's name, or file.py:Class (default: the GPU's, or else torch-cpu)",
+    "backend": "a backend's name, or file.py:Class (default: those for a GPU, or else torch-cpu)",
     "op": "an op's name or a glob (default: all)",
     "dtype": "a dtype (default: all)",
     "check": "a check (default: all)",

@@ -9,8 +9,10 @@ import typer
 from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
+from opcheck.cli.bench import run_bench
+from opcheck.cli.doctor import examine
 from opcheck.cli.front import run_suites
-from opcheck.cli.listing import LISTS, call_text, toggles_of
+from opcheck.cli.listing import LISTS, call_text, print_rows, toggles_of
 from opcheck.errors import UsageError, require
 from opcheck.report.summary import BAD_USAGE, CLEAN, WRONG
 from opcheck.runner.config import users_toggles
@@ -43,7 +45,7 @@ Sanitizer = Annotated[
     str | None,
     Option(metavar="TOOL", help="The same with memcheck, racecheck, initcheck or synccheck."),
 ]
-_BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: the GPU's, or else torch-cpu."
+_BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: those for a GPU, or else torch-cpu."
 
 
 @app.command()
@@ -95,10 +97,30 @@ def list_names(
     """Print what there is, one per line, name first."""
     if backend and what != "toggles":
         raise UsageError("-b goes with `list toggles` only")
-    rows = toggles_of(backend) if backend else LISTS[require("list", what, LISTS)]()
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        print("  ".join(map(str.ljust, row, widths)).rstrip())
+    print_rows(toggles_of(backend) if backend else LISTS[require("list", what, LISTS)]())
+
+
+@app.command()
+def bench(
+    backend: Annotated[Names, Option("--backend", "-b", metavar="NAME", help=_BACKEND_HELP)] = None,
+    op: Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")] = None,
+    dtype: Annotated[
+        Names, Option(metavar="NAME", help="Repeatable. Default: float32 and float16.")
+    ] = None,
+    size: Annotated[int, Option(metavar="MIB", help="Of each workload's largest input.")] = 512,
+    seed: Seed = 0,
+    timeout: Timeout = None,
+    out: Annotated[Path, Option(metavar="DIR", help="For bench.jsonl.")] = Path("reports"),
+) -> None:
+    """Time the kernels that give the right answer, backend beside backend."""
+    plan = Plan.of(backends=backend or (), seed=seed, timeout=timeout)
+    raise typer.Exit(run_bench(plan, op or (), dtype or (), size, out))
+
+
+@app.command()
+def doctor() -> None:
+    """Say what is installed, what works, and how to get the rest."""
+    raise typer.Exit(examine())
 
 
 @app.command()

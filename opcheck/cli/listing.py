@@ -18,12 +18,18 @@ from opcheck.toggles import SHIPPED_TOGGLES, by_name
 Rows = list[tuple[str, ...]]
 
 
+def print_rows(rows: Rows) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
+
+
 def _ops() -> Rows:
     specs = [op.spec for op in OPS.values()]
     return [(spec.name, spec.family, ",".join(spec.dtypes), str(spec.signature)) for spec in specs]
 
 
-def _backends() -> Rows:
+def backend_rows() -> Rows:
     rows: Rows = []
     for process in [BackendProcess(name) for name in installed()]:
         with closing(process):
@@ -58,7 +64,7 @@ def toggles_of(backends: Sequence[str] = ()) -> Rows:
 
 LISTS: dict[str, Callable[[], Rows]] = {
     "ops": _ops,
-    "backends": _backends,
+    "backends": backend_rows,
     "checks": _checks,
     "toggles": toggles_of,
 }

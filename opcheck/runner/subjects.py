@@ -1,6 +1,5 @@
 """The backends of a run: started, described and paired with their known issues."""
 
-import ctypes
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -10,6 +9,7 @@ from shlex import join
 
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.discovery import SHIPPED
+from opcheck.backends.driver import cuda_version
 from opcheck.case import Case, Setting
 from opcheck.checks import CHECKS
 from opcheck.errors import UsageError, require, unknown
@@ -21,6 +21,8 @@ from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.sanitizer import TOOLS
 from opcheck.toggles import Toggle, by_name
+
+_FOR_GPUS = ("torch-cuda", "cupy")
 
 
 @dataclass(frozen=True)
@@ -48,15 +50,17 @@ class Subject:
 
 
 def launch(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[Pool]:
-    """By default the GPU backend, or the CPU one where there is no GPU that it can use."""
+    """By default the GPU backends that can run here, or else the CPU one."""
 
     def start(source: str) -> Pool:
         pool = Pool(source, echo, plan.sanitizer)
         cleanup.callback(pool.close)
         return pool
 
-    if not plan.backends and _has_gpu_driver() and (gpu := start("torch-cuda")).usual.is_usable():
-        return [gpu]
+    if not plan.backends and cuda_version():
+        pools = list(map(start, _FOR_GPUS))
+        if usable := [pool for pool in pools if pool.usual.is_usable()]:
+            return usable
     return [start(source) for source in plan.backends or ["torch-cpu"]]
 
 
@@ -107,12 +111,3 @@ def _rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
     for toggle in plan.toggles:
         words += ["--toggle", toggle_text(toggle)] if toggle.name in dict(case.setting) else []
     return join(words)
-
-
-def _has_gpu_driver() -> bool:
-    """Spares a machine without one the seconds that asking PyTorch takes."""
-    try:
-        ctypes.CDLL("libcuda.so.1")
-    except OSError:
-        return False
-    return True

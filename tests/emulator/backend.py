@@ -40,7 +40,7 @@ def built(text, *options):
 def compiled(source, architecture):
     if source.file == "runtime.cpp":
         return compiler.Binary("", built((HERE / source.file).read_text(), "-O2"))
-    options = [f"-I{HERE}", f"-I{compiler.FOLDER}", "-fvisibility-inlines-hidden", *CHECKS]
+    options = [f"-I{HERE}", f"-I{compiler.FOLDER}", "-fno-gnu-unique", *CHECKS]
     options += ["-O1"] if source.file == "product.cu" else []
     text = source.text + ENTRY.format(source.entry)
     return compiler.Binary("", built(text, *options, "-nostdlib", "-fno-exceptions"))

@@ -17,7 +17,7 @@ from opcheck.backends.cupy.ops import KERNELS
 from opcheck.backends.cupy.rig import CupyRig
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import empty
-from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run
+from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run, timings_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
 from opcheck.call import Call, Outcome, Trouble
@@ -50,6 +50,8 @@ class Cupy(Backend, Overlapping):
             ) < _LEAST_CAPABILITY:
                 return f"its kernels need compute capability 8.0, and the GPU has {capability / 10}"
             staging.read(fill(empty((), "int32"), 1))
+        except compiler.CompileError as error:
+            return f"NVRTC {compiler.nvrtc_version()} fails: {error}"
         except Exception as error:
             problem = str(error).strip().splitlines()[0]
             return f"CuPy cannot use a GPU: {problem}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
@@ -129,7 +131,10 @@ class Cupy(Backend, Overlapping):
 def _tiled(function: Function, call: Call, tiling: Tiling) -> list[Outcome]:
     def both_ends(count: int) -> list[Outcome]:
         run = tiled_run(function, call, tiling, count).forward().backward()
-        return extremes_of(run, tiling, count)
+        least, greatest = extremes_of(run, tiling, count)
+        least.timings = timings_of(run) if call.timed else {}
+        least.trouble = run.trouble
+        return [least, greatest]
 
     if not tiling.is_large:
         return [end for count in tiling.counts for end in both_ends(count)]

@@ -67,6 +67,13 @@ def stream() -> Any:
     return cupy.cuda.get_current_stream()
 
 
+def event() -> Any:
+    """At the present end of the current stream."""
+    marker = cupy.cuda.Event()
+    marker.record()
+    return marker
+
+
 def wait() -> None:
     """For the current stream. Unlike synchronize, this leaves the core to other workers."""
     done = cupy.cuda.Event(block=True, disable_timing=True)

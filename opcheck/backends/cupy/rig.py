@@ -112,5 +112,5 @@ def _side_stream() -> Any:
 
 
 def _after_this_stream(stream: Any) -> Any:
-    stream.wait_event(device.stream().record())
+    stream.wait_event(device.event())
     return stream

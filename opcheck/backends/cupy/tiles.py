@@ -1,9 +1,10 @@
-"""Makes large tensors from small ones, and compares their repeats, all on the device."""
+"""Makes large tensors from small ones, and compares their repeats and times them."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from typing import Any
 
 from opcheck.backends.binding import Function
 from opcheck.backends.cupy import device
@@ -16,7 +17,8 @@ from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.transfers import Uploaded, upload
 from opcheck.backends.room import HEADROOM, require_room
-from opcheck.call import Call, Outcome
+from opcheck.backends.timing import median_seconds
+from opcheck.call import BOTH, FORWARD, Call, Outcome
 from opcheck.case import UPSTREAM
 from opcheck.dtypes import Array
 from opcheck.tiling import Tile, Tiling
@@ -49,6 +51,16 @@ def extremes_of(run: Run, tiling: Tiling, count: int) -> list[Outcome]:
     return ends
 
 
+def timings_of(run: Run) -> dict[str, float]:
+    def between(start: Any, end: Any) -> float:
+        end.synchronize()
+        return device.cupy.cuda.get_elapsed_time(start, end) / 1000
+
+    passes: dict[str, Callable[[], object]] = {FORWARD: run.forward}
+    passes |= {BOTH: lambda: run.forward().backward()} if run.gradients else {}
+    return {name: median_seconds(own, device.event, between) for name, own in passes.items()}
+
+
 @contextmanager
 def room_for(call: Call, tiling: Tiling) -> Iterator[NotImplementedError]:
     """Gives the error for a kernel that runs out of memory, and gives all of it back afterwards."""
@@ -74,7 +86,9 @@ def _chunks(x: Tensor, axis: int) -> Iterator[Tensor]:
 def _tiled(small: Tensor, tile: Tile, count: int) -> Tensor:
     split, repeats = tile.split(small.shape, count)
     shape = tuple(1 if axis in repeats else n for axis, n in enumerate(split))
-    large = places = empty(split, small.dtype)
+    is_batched = tile == Tile() and small.ndim > 2 and small.strides[1] == 1
+    order = (0, 1, *range(3, len(split)), 2) if is_batched else None  # channels stay last
+    large = places = empty(split, small.dtype, order)
     if len(repeats) == 2:
         first, second = repeats
         sizes, strides = list(split), list(fill(large, 0).strides)

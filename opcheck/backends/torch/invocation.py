@@ -11,9 +11,10 @@ from torch import Tensor
 from opcheck.backends.base import trouble_from
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.torch.passes import Backward, Found
+from opcheck.backends.torch.streams import seconds_on
 from opcheck.backends.torch.tensors import Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
-from opcheck.call import Call, Outcome, Trouble
+from opcheck.call import BOTH, FORWARD, Call, Outcome, Trouble
 from opcheck.case import UPSTREAM, substituted
 from opcheck.tiling import Tile
 
@@ -134,8 +135,19 @@ def run_tiled(function: Function, call: Call, count: int, device: torch.device) 
     except Exception as error:
         return [replace(end, trouble=trouble_of(error, in_backward=True)) for end in ends]
     for name, gradient in gradients.items():
-        for end, extreme in () if gradient is None else both_ends(gradient, tiles[name]):
-            end.gradients[name] = download(extreme)
+        if gradient is not None and name in tiles:
+            for end, extreme in both_ends(gradient, tiles[name]):
+                end.gradients[name] = download(extreme)
+
+    def forward() -> list[Tensor]:
+        return _outputs(function(arguments), call, device)
+
+    def both() -> object:
+        return Backward(list, forward(), learning, upstream, {}).run(call.mode)
+
+    if call.timed:
+        passes = {FORWARD: forward, BOTH: both} if upstream else {FORWARD: forward}
+        ends[0].timings = {name: seconds_on(device, run) for name, run in passes.items()}
     return ends
 
 

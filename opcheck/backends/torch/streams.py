@@ -1,12 +1,14 @@
-"""Keeps CUDA streams waiting or busy."""
+"""Keeps CUDA streams waiting or busy, and times them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache
+from time import perf_counter
 
 import torch
 from torch import Tensor
 
 from opcheck.backends import driver
+from opcheck.backends.timing import median_seconds
 
 # A product of this size takes a large card a few hundred microseconds.
 _LOAD_SIZE, _LOAD_PRODUCTS = 2048, 3
@@ -47,3 +49,19 @@ def wait_for(stream: torch.cuda.Stream) -> None:
     done = torch.cuda.Event(blocking=True)
     done.record(stream)
     done.synchronize()
+
+
+def seconds_on(device: torch.device, run: Callable[[], object]) -> float:
+    if device.type == "cpu":
+        return median_seconds(run, perf_counter, lambda start, end: end - start)
+
+    def now() -> torch.Event:
+        event = torch.Event(device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(device))
+        return event
+
+    def between(start: torch.Event, end: torch.Event) -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return median_seconds(run, now, between)

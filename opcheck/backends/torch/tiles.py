@@ -19,6 +19,10 @@ _CHUNK = 2**30
 
 
 def tiled(small: Tensor, tile: Tile, count: int) -> Tensor:
+    """Contiguous, but that channels stay last."""
+    if tile == Tile() and small.ndim > 2 and small.stride(1) == 1 and not small.is_contiguous():
+        last = tiled(small.detach().movedim(1, -1).contiguous(), tile, count)
+        return last.movedim(-1, 1).requires_grad_(small.requires_grad)
     shape = tuple(small.shape)
     split, repeats = tile.split(shape, count)
     one = small.detach().reshape([1 if axis in repeats else n for axis, n in enumerate(split)])

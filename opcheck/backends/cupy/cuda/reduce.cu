@@ -12,6 +12,23 @@ struct Reduce {
   Scalars<F> scalars;
 };
 
+// Several vectors, whose addresses come first so that all of their loads can be under way together.
+template <int COUNT, class Combine, class F, int N, class T, int V, int R>
+__device__ inline void take(const Reduce<F>& a, const int64 (&first)[N], int64 i, int64 step,
+                            T (&totals)[V][R]) {
+  int64 at[COUNT][N];
+  UNROLL for (int c = 0; c < COUNT; ++c) {
+    UNROLL for (int n = 0; n < N; ++n) at[c][n] = first[n];
+    a.reduced.add(i + c * step, at[c]);
+  }
+  UNROLL for (int c = 0; c < COUNT; ++c) {
+    T terms[V][R];
+    evaluate<F>(a.data, at[c], a.scalars, terms);
+    UNROLL for (int v = 0; v < V; ++v)
+      UNROLL for (int r = 0; r < R; ++r) totals[v][r] = Combine::of(totals[v][r], terms[v][r]);
+  }
+}
+
 // The grid's second axis splits the reduced elements into parts.
 template <class F, class Combine, int V>
 KERNEL(THREADS) reduce(BY_VALUE Reduce<F> a) {
@@ -30,15 +47,11 @@ KERNEL(THREADS) reduce(BY_VALUE Reduce<F> a) {
     int64 first[N] = {};
     a.kept.add(kept, first);
     const int64 step = int64(gridDim.y) * sharers * width;
-    for (int64 i = (blockIdx.y * sharers + share) * width; i < a.reduced.count; i += step) {
-      int64 at[N];
-      UNROLL for (int n = 0; n < N; ++n) at[n] = first[n];
-      a.reduced.add(i, at);
-      T terms[V][R];
-      evaluate<F>(a.data, at, a.scalars, terms);
-      UNROLL for (int v = 0; v < V; ++v)
-        UNROLL for (int r = 0; r < R; ++r) totals[v][r] = Combine::of(totals[v][r], terms[v][r]);
-    }
+    int64 i = (blockIdx.y * sharers + share) * width;
+    constexpr int AT_ONCE = V == 1 ? 1 : N <= 2 ? 4 : 2;
+    for (; i + (AT_ONCE - 1) * step < a.reduced.count; i += AT_ONCE * step)
+      take<AT_ONCE, Combine>(a, first, i, step, totals);
+    for (; AT_ONCE > 1 && i < a.reduced.count; i += step) take<1, Combine>(a, first, i, step, totals);
   }
 
   __shared__ T shares[V][THREADS];

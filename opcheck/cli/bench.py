@@ -1,0 +1,52 @@
+"""`opcheck bench`."""
+
+import sys
+from collections.abc import Sequence
+from contextlib import ExitStack
+from datetime import UTC, datetime
+from pathlib import Path
+
+from opcheck.cli.listing import print_rows
+from opcheck.errors import UsageError
+from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
+from opcheck.report.timings import Timing, TimingsFile, table
+from opcheck.result import Status
+from opcheck.runner.bench import MOST_MEBIBYTES, selected, timings
+from opcheck.runner.plan import Plan
+from opcheck.runner.subjects import launch, subjects_of
+
+
+def run_bench(
+    plan: Plan, ops: Sequence[str], dtypes: Sequence[str], mebibytes: int, folder: Path
+) -> int:
+    if not 0 < mebibytes <= MOST_MEBIBYTES:
+        raise UsageError(f"--size takes from 1 to {MOST_MEBIBYTES:,} MiB, not {mebibytes}")
+    workloads, status = selected(ops, dtypes), CLEAN
+    found: list[Timing] = []
+    with ExitStack() as cleanup:
+        subjects = subjects_of(launch(plan, cleanup), plan)
+        backends = {s.description.name: s.description.environment for s in subjects}
+        started = datetime.now(UTC).isoformat(timespec="seconds")
+        header = {"started": started, "seed": plan.seed, "size": mebibytes, "backends": backends}
+        file = TimingsFile(folder, header)
+        try:
+            for number, (workload, dtype) in enumerate(workloads, start=1):
+                print(f"{number} of {len(workloads)}: {workload.op} in {dtype}", file=sys.stderr)
+                for timing in list(timings(workload, dtype, subjects, plan, mebibytes)):
+                    file.append(timing)
+                    found.append(timing)
+        except KeyboardInterrupt:
+            status = INCOMPLETE
+    for subject in subjects:
+        print(f"{subject.description.name}: {subject.description.facts}")
+    print_rows(table(found, list(backends)))
+    wrong = [timing for timing in found if timing.status in (Status.FAIL, Status.CRASH)]
+    for timing in wrong:
+        kernel = f"/{timing.kernel}" if timing.kernel else ""
+        print(
+            f"not timed, since it is wrong: {timing.backend}{kernel} {timing.case}\n  {timing.note}"
+        )
+    print(f"timings: {file.path}")
+    if not (is_timed := any(timing.seconds for timing in found)):
+        print("nothing was timed")
+    return status or (WRONG if wrong or not is_timed else CLEAN)

@@ -1,0 +1,33 @@
+"""Finds out which kernels some calls would launch, and runs none."""
+
+from types import SimpleNamespace
+from unittest.mock import patch
+
+import numpy as np
+
+from opcheck.backends.cupy import device, generator
+from opcheck.backends.cupy.backend import Cupy
+from opcheck.backends.cupy.staging import staging
+
+
+def launched(calls):
+    sources = set()
+
+    def loaded(source, _):
+        sources.add(source)
+        return lambda *_: None
+
+    cuda = SimpleNamespace(
+        alloc=lambda size: SimpleNamespace(ptr=256),
+        alloc_pinned_memory=lambda size: np.zeros(size, np.uint8),
+    )
+    with (
+        patch.multiple(device, cupy=SimpleNamespace(cuda=cuda), _loaded=loaded),
+        patch.object(device, "most_shared_bytes", lambda: 2**16),
+        patch.object(staging, "read", lambda x: np.ones(x.shape, int)),
+    ):
+        for call in calls:
+            Cupy().launch(call)
+            staging.release()
+    generator._state.cache_clear()
+    return sources
