@@ -240,7 +240,11 @@ def test_lists_put_the_name_first(command):
 
     assert [name for name, _ in names("ops")] == list(OPS)
     assert [name for name, _ in names("checks")] == list(CHECKS)
-    assert names("backends") == [["torch-cpu", "ready"], ["torch-cuda", "missing"]]
+    assert names("backends") == [
+        ["torch-cpu", "ready"],
+        ["torch-cuda", "missing"],
+        ["cupy", "missing"],
+    ]
 
 
 def test_each_kernel_is_checked_named_and_can_be_rerun_alone(command, backend_file):

@@ -100,8 +100,8 @@ def list_names(
     print_rows(toggles_of(backend) if backend else LISTS[require("list", what, LISTS)]())
 
 
-@app.command()
-def bench(
+@app.command("bench")
+def time_kernels(
     backend: Annotated[Names, Option("--backend", "-b", metavar="NAME", help=_BACKEND_HELP)] = None,
     op: Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")] = None,
     dtype: Annotated[
@@ -117,8 +117,8 @@ def bench(
     raise typer.Exit(run_bench(plan, op or (), dtype or (), size, out))
 
 
-@app.command()
-def doctor() -> None:
+@app.command("doctor")
+def examine_machine() -> None:
     """Say what is installed, what works, and how to get the rest."""
     raise typer.Exit(examine())
 

@@ -1,13 +1,20 @@
 """Finds out which kernels some calls would launch, and runs none."""
 
+import re
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import numpy as np
 
-from opcheck.backends.cupy import device, generator
+from opcheck.backends.cupy import compiler, device, generator
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.cupy.staging import staging
+
+KERNEL_NAMES = {
+    name
+    for path in compiler.FOLDER.glob("*.cu")
+    for name in re.findall(r"(\w+)\(BY_VALUE ", path.read_text())
+}
 
 
 def launched(calls):

@@ -1,5 +1,6 @@
 // Runs a kernel's threads as fibers, one block after another. A thread runs until it meets a
-// barrier, so one that is missing shows as a wrong answer.
+// barrier, and half of the launches take the threads backwards, so a barrier that is missing shows
+// as a wrong answer.
 #undef _FORTIFY_SOURCE
 #include <setjmp.h>
 #include <ucontext.h>
@@ -28,6 +29,7 @@ jmp_buf scheduler;
 void (*kernel)(const void*);
 const void* arguments;
 void* shared;
+bool backwards;
 // Two sets, so that a lane may post its next values while others still read its last.
 unsigned posts[2][MOST_THREADS][8];
 float operands[MOST_THREADS / WARP][24][16];
@@ -65,7 +67,8 @@ void __trap() { fputs("the kernel trapped\n", stderr), abort(); }
 static bool run_warp(int first) {
   for (;;) {
     int waiting = 0, alive = 0;
-    for (int thread = first; thread < first + WARP; ++thread) {
+    for (int lane = 0; lane < WARP; ++lane) {
+      const int thread = first + (backwards ? WARP - 1 - lane : lane);
       if (fibers[thread].state != DONE) resume(thread);
       waiting += fibers[thread].state == IN_WARP_WAIT, alive += fibers[thread].state != DONE;
     }
@@ -77,7 +80,7 @@ static bool run_warp(int first) {
 void launch(void (*entry)(const void*), const void* given, unsigned blocks, unsigned parts,
             unsigned threads, int shared_bytes) {
   kernel = entry, arguments = given, gridDim = {blocks, parts}, blockDim = {threads, 1};
-  shared = malloc(shared_bytes);
+  shared = malloc(shared_bytes), backwards = rand() % 2;
   for (blockIdx.y = 0; blockIdx.y < parts; ++blockIdx.y)
     for (blockIdx.x = 0; blockIdx.x < blocks; ++blockIdx.x) {
       memset(shared, 0xFF, shared_bytes);
@@ -85,7 +88,8 @@ void launch(void (*entry)(const void*), const void* given, unsigned blocks, unsi
         fibers[thread].state = READY, fibers[thread].exchanges = 0, fibers[thread].copies.clear();
       for (bool alive = true; alive;) {
         alive = false;
-        for (unsigned first = 0; first < threads; first += WARP) alive |= run_warp(first);
+        for (unsigned first = 0; first < threads; first += WARP)
+          alive |= run_warp(backwards ? threads - WARP - first : first);
       }
     }
   free(shared);
@@ -137,13 +141,13 @@ void load_lines(unsigned* m, const void* line, bool transposed) {
   }
 }
 
-// The first lane, which runs first, unpacks the 16 lines of a and the 8 of b for all.
+// The lane that runs first unpacks the 16 lines of a and the 8 of b for all.
 void multiply_add(float* c, const unsigned* a, unsigned b0, unsigned b1, char type) {
   const unsigned own[6] = {a[0], a[1], a[2], a[3], b0, b1};
   const auto* all = exchanged(own, sizeof own);
   auto& lines = operands[threadIdx.x / WARP];
   const int per_word = type == 't' ? 1 : 2, lane = threadIdx.x % WARP;
-  for (int from = 0; lane == 0 && from < WARP; ++from)
+  for (int from = 0; lane == (backwards ? WARP - 1 : 0) && from < WARP; ++from)
     for (int n = 0; n < 6; ++n)
       for (int half = 0; half < per_word; ++half) {
         const unsigned word = all[from][n] >> 16 * half;

@@ -13,7 +13,12 @@ from filelock import FileLock
 FOLDER = Path(__file__).with_name("cuda")
 CACHE_VARIABLE = "OPCHECK_CACHE_DIR"
 # NVRTC's defaults round division and square roots correctly, and keep subnormal numbers.
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info")
+_OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--generate-line-info",
+    "--no-cache",
+)
 
 
 class Source(NamedTuple):

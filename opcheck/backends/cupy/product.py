@@ -15,6 +15,7 @@ from opcheck.dtypes import Shape
 
 # The bits of a point that an image's axes may use. Above them lies the matrix's own edge.
 POINT_BITS = 60
+_WARPS = {True: 4, False: 8}
 _SHARED_BYTES = {64: 58 * 1024, 128: 96 * 1024}
 # A deep product of few tiles is split into about this many blocks, whatever the card.
 _ENOUGH_BLOCKS, _LEAST_PART, _PART_MULTIPLE = 264, 256, 32
@@ -54,7 +55,6 @@ class _Plan(NamedTuple):
     parts: int
     threads: int
     shared: int
-    in_chunks: tuple[bool, bool]
     layouts: bytes
     out_along_rows: bool
     part_depth: int
@@ -66,16 +66,13 @@ def multiply(
     """All have one dtype, but that `out` may have the type of the sums."""
     dtype = left.dtype
     reduced = flags.uses_tf32(dtype) or flags.sums_in_float16(dtype)
-    plan = _planned(geometry, dtype, reduced, out.is_dense(out.order))
+    aligned = left.address % VECTOR_BYTES == 0, right.address % VECTOR_BYTES == 0
+    plan = _planned(geometry, dtype, reduced, aligned, out.is_dense(out.order))
     target = empty((plan.parts, out.size), wide(dtype)) if plan.parts > 1 else out
-    operands = [
-        (x, in_chunks and x.address % VECTOR_BYTES == 0)
-        for x, in_chunks in zip((left, right), plan.in_chunks, strict=True)
-    ]
     launch(
         plan.source,
         plan.tiles,
-        *(operands, target, bias, plan.layouts, target.dtype != dtype, plan.out_along_rows),
+        *(left, right, target, bias, plan.layouts, target.dtype != dtype, plan.out_along_rows),
         *(plan.part_depth, out.size),
         parts=plan.parts,
         threads=plan.threads,
@@ -130,7 +127,9 @@ def _reading(
 
 
 @lru_cache(maxsize=256)
-def _planned(geometry: Geometry, dtype: str, reduced: bool, may_split: bool) -> _Plan:
+def _planned(
+    geometry: Geometry, dtype: str, reduced: bool, aligned: tuple[bool, bool], may_split: bool
+) -> _Plan:
     rows = _layout(geometry.rows, "left", "point", "out")
     columns = _layout(geometry.columns, "right", "out", "bias")
     depth = _layout(geometry.depth, "left", "point", "right")
@@ -139,12 +138,16 @@ def _planned(geometry: Geometry, dtype: str, reduced: bool, may_split: bool) -> 
     left_along_depth, left_chunks = _reading(("left", "point"), geometry.rows, geometry, chunk)
     right_along_depth, right_chunks = _reading(("right",), geometry.columns, geometry, chunk)
 
+    left_chunks &= aligned[0] and window.first_offset % chunk == 0
+    left = f"Operand<{left_along_depth:d}, {left_chunks:d}, {window.guards > 0:d}>"
+    right = f"Operand<{right_along_depth:d}, {right_chunks and aligned[1]:d}, 0>"
+
     side = 128 if min(rows.length, columns.length) > 64 and dtype != "float64" else 64
+    math, threads = f"Cores<{dtype}, {side}>", 256
     if ITEMSIZES[dtype] == 2 or reduced:
-        math, threads = f"TensorCores<{dtype}, {side}, {int(reduced and dtype == 'float16')}>", 128
-    else:
-        math, threads = f"Cores<{dtype}, {side}>", 256
-    majors = f"{int(left_along_depth)}, {int(right_along_depth)}"
+        warps = 4 if side == 64 else _WARPS[left_chunks and right_chunks]
+        in_float16 = reduced and dtype == "float16"
+        math, threads = f"TensorCores<{dtype}, {side}, {warps}, {in_float16:d}>", 32 * warps
     tiles = batch.length * -(-rows.length // side) * -(-columns.length // side)
     parts = min(_ENOUGH_BLOCKS // max(tiles, 1), depth.length // _LEAST_PART) if may_split else 1
     part_depth = -(-max(depth.length, 1) // (max(parts, 1) * _PART_MULTIPLE)) * _PART_MULTIPLE
@@ -153,12 +156,11 @@ def _planned(geometry: Geometry, dtype: str, reduced: bool, may_split: bool) -> 
     bounds = (window.guards + within, window.extents + (1 << POINT_BITS))
     start = (window.first_offset, window.first_point + within)
     return _Plan(
-        Source("product.cu", f"product<{math}, {majors}, {_SHARED_BYTES[side]}>"),
+        Source("product.cu", f"product<{math}, {left}, {right}, {_SHARED_BYTES[side]}>"),
         tiles,
         -(-max(depth.length, 1) // part_depth),
         threads,
         _SHARED_BYTES[side],
-        (left_chunks and window.first_offset % chunk == 0, right_chunks),
         pack([rows.packed, columns.packed, depth.packed, batch.packed, bounds, start]),
         rows.pace(2) < columns.pace(1),
         part_depth,

@@ -11,9 +11,7 @@ struct Map {
 };
 
 template <int V, class F>
-__device__ inline void map_at(const Map<F>& a, int64 index) {
-  int64 at[Map<F>::N] = {};
-  a.layout.add(index, at);
+__device__ inline void map_at(const Map<F>& a, const int64* at) {
   typename F::T outputs[V][F::Outputs::ROOM];
   evaluate<F>(a.data, at, a.scalars, outputs);
   F::Outputs::write(a.data + F::Inputs::COUNT, at + F::Inputs::COUNT, outputs);
@@ -21,7 +19,10 @@ __device__ inline void map_at(const Map<F>& a, int64 index) {
 
 template <class F, int V>
 KERNEL(THREADS) map(BY_VALUE Map<F> a) {
-  const int64 thread = thread_index(), single = thread + a.vectors * (V - 1);
-  if (thread < a.vectors) map_at<V>(a, thread * V);
-  else if (single < a.layout.count) map_at<1>(a, single);
+  const int64 thread = thread_index(), index = thread + smaller(thread, a.vectors) * (V - 1);
+  if (index >= a.layout.count) return;
+  int64 at[Map<F>::N] = {};
+  a.layout.add(index, at);
+  if (thread < a.vectors) map_at<V>(a, at);
+  else map_at<1>(a, at);
 }

@@ -71,43 +71,45 @@ template <> struct Fragment<true> {
   __device__ float operator[](int n) const { return from_float16(sums[n / 2] >> n % 2 * 16); }
 };
 
-// Tensor cores, for 16-bit types and for float32 as TF32. Each of 2 x 2 warps has a quarter.
-template <class Element, int TILE_SIDE, bool IN_FLOAT16 = false>
+// Tensor cores, for 16-bit types and for float32 as TF32. Two rows of warps share the tile.
+template <class Element, int TILE_SIDE, int WARPS, bool IN_FLOAT16>
 struct TensorCores {
   using S = Element;
-  static constexpr int SIDE = TILE_SIDE, DEPTH = 64 / sizeof(S), STAGES = 4, BLOCK = 128;
-  static constexpr int BANDS = SIDE / 32, STEP = 32 / sizeof(S);
-  Fragment<IN_FLOAT16> fragments[BANDS][2 * BANDS] = {};
+  static constexpr int SIDE = TILE_SIDE, DEPTH = 64 / sizeof(S), STAGES = 4, BLOCK = WARPS * WARP;
+  static constexpr int HEIGHT = SIDE / 2, WIDTH = SIDE / (WARPS / 2), STEP = 32 / sizeof(S);
+  Fragment<IN_FLOAT16> fragments[HEIGHT / 16][WIDTH / 8] = {};
 
-  __device__ static int first_row() { return threadIdx.x / WARP / 2 * (SIDE / 2); }
-  __device__ static int first_column() { return threadIdx.x / WARP % 2 * (SIDE / 2); }
+  __device__ static int first_row() { return threadIdx.x / WARP % 2 * HEIGHT; }
+  __device__ static int first_column() { return threadIdx.x / WARP / 2 * WIDTH; }
 
-  // A band of 16 lines, STEP deep, in the order in which the instruction takes its left operand.
-  template <class Tile>
+  // A band of 16 lines, STEP deep, as four quarters. The instruction takes all four of the left
+  // operand with the lines first, and two of the right one with the depth first.
+  template <bool IS_LEFT, class Tile>
   __device__ static void read(const Tile& tile, int line, int k, unsigned (&band)[4]) {
     const int lane = threadIdx.x % WARP;
+    const auto at = [&](int quarter, int more_lines, int more_depth) -> const S& {
+      const int down = IS_LEFT ? quarter % 2 : quarter / 2, deep = IS_LEFT ? quarter / 2 : quarter % 2;
+      return tile.at(line + down * 8 + more_lines, k + deep * STEP / 2 + more_depth);
+    };
     if constexpr (is_same<S, float>) {
-      UNROLL for (int n = 0; n < 4; ++n)
-        band[n] = to_tf32(tile.at(line + lane / 4 + n % 2 * 8, k + lane % 4 + n / 2 * 4));
+      UNROLL for (int n = 0; n < 4; ++n) band[n] = to_tf32(at(n, lane / 4, lane % 4));
     } else if constexpr (Tile::IS_ALONG_DEPTH) {
-      load_matrices<false>(band, &tile.at(line + lane % 16, k + lane / 16 * 8));
+      load_matrices<false>(band, &at(lane / 8, lane % 8, 0));
     } else {
-      load_matrices<true>(band, &tile.at(line + (lane & 8), k + lane / 16 * 8 + lane % 8));
+      load_matrices<true>(band, &at(lane / 8, 0, lane % 8));
     }
   }
 
   template <class A, class B>
   __device__ void multiply(const A& left, const B& right) {
     UNROLL for (int k = 0; k < DEPTH; k += STEP) {
-      unsigned a[BANDS][4], b[BANDS][4];
-      UNROLL for (int i = 0; i < BANDS; ++i) {
-        read(left, first_row() + 16 * i, k, a[i]);
-        read(right, first_column() + 16 * i, k, b[i]);
-      }
-      UNROLL for (int i = 0; i < BANDS; ++i)
-        UNROLL for (int j = 0; j < 2 * BANDS; ++j) {
+      unsigned a[HEIGHT / 16][4], b[WIDTH / 16][4];
+      UNROLL for (int j = 0; j < WIDTH / 16; ++j) read<false>(right, first_column() + 16 * j, k, b[j]);
+      UNROLL for (int i = 0; i < HEIGHT / 16; ++i) read<true>(left, first_row() + 16 * i, k, a[i]);
+      UNROLL for (int i = 0; i < HEIGHT / 16; ++i)
+        UNROLL for (int j = 0; j < WIDTH / 8; ++j) {
           auto& sums = fragments[i][j].sums;
-          const unsigned near = b[j / 2][j % 2], far = b[j / 2][j % 2 + 2];
+          const unsigned near = b[j / 2][j % 2 * 2], far = b[j / 2][j % 2 * 2 + 1];
           if constexpr (is_same<S, float>) mma_tf32(sums, a[i], near, far);
           else if constexpr (is_same<S, float16>) mma_float16(sums, a[i], near, far);
           else mma_bfloat16(sums, a[i], near, far);
@@ -119,8 +121,8 @@ struct TensorCores {
   __device__ void each(Visit visit) const {
     const int lane = threadIdx.x % WARP;
     const int row = first_row() + lane / 4, column = first_column() + lane % 4 * 2;
-    UNROLL for (int i = 0; i < BANDS; ++i)
-      UNROLL for (int j = 0; j < 2 * BANDS; ++j)
+    UNROLL for (int i = 0; i < HEIGHT / 16; ++i)
+      UNROLL for (int j = 0; j < WIDTH / 8; ++j)
         UNROLL for (int n = 0; n < 4; ++n)
           visit(row + 16 * i + n / 2 * 8, column + 8 * j + n % 2, fragments[i][j][n]);
   }

@@ -1,0 +1,89 @@
+"""Every kernel compiles with NVRTC, and its cache serves many processes."""
+
+import re
+import subprocess
+import sys
+
+import pytest
+
+from opcheck.backends.cupy import compiler
+from opcheck.backends.cupy.compiler import Source
+from opcheck.dtypes import DTYPES
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from tests.emulator.census import KERNEL_NAMES, launched
+from tests.helpers import cases
+
+SMALL = Source("indexing.cu", "count_up")
+# These reach the large tiles, in whole chunks and not.
+PRODUCTS = [{"m": 128, "k": 64, "n": 128}, {"m": 129, "k": 33, "n": 65, "@input": "transposed"}]
+
+
+@pytest.fixture(autouse=True)
+def cache(tmp_path, monkeypatch):
+    monkeypatch.setenv(compiler.CACHE_VARIABLE, str(tmp_path))
+    return tmp_path / "kernels"
+
+
+def calls(op, chosen):
+    return [Evaluation(op, case, 0).call for case in chosen]
+
+
+@pytest.mark.parametrize("dtype", DTYPES)
+def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch):
+    ops = {name: op for name, op in OPS.items() if dtype in op.spec.dtypes}
+    sources = launched(call for name, op in ops.items() for call in calls(op, cases(name, dtype)))
+    if op := ops.get("matmul"):
+        products = calls(op, [op.space.case("matmul", dtype, point) for point in PRODUCTS])
+        sources |= launched(products)
+        monkeypatch.setenv("OPCHECK_TF32", "1")
+        monkeypatch.setenv("OPCHECK_TRUE_FP16", "1")
+        sources |= launched(products)
+        assert {source.name for source in sources} == KERNEL_NAMES
+
+    # Of the variants that differ only in how they read a formula's operands, one will do.
+    def formula(source):
+        return re.sub(r"Repeated<(\w+)>", r"\1", source.generated) or source.entry
+
+    for source in {formula(source): source for source in sorted(sources)}.values():
+        assert compiler.compiled(source, "sm_90").cubin.startswith(b"\x7fELF")
+
+
+def test_they_compile_for_the_oldest_architecture_too():
+    entry = "product<TensorCores<bfloat16, 64, 4, 0>, Operand<0, 1, 1>, Operand<1, 0, 0>, 65536>"
+    assert compiler.compiled(Source("product.cu", entry), "sm_80").cubin
+
+
+def test_a_mistake_is_shown_with_its_line():
+    with pytest.raises(compiler.CompileError, match=r'generated.cu\(2\).*"nothing" is undefined'):
+        compiler.binary_of(SMALL._replace(generated="int x = nothing;"), "sm_90")
+
+
+def test_processes_that_start_together_compile_once():
+    program = (
+        "import time; from opcheck.backends.cupy import compiler as c; real = c.compiled\n"
+        "c.compiled = lambda *a: (print('compiled'), time.sleep(1), real(*a))[2]\n"
+        "print(len(c.binary_of(c.Source('indexing.cu', 'count_up'), 'sm_90').cubin))"
+    )
+    command = [sys.executable, "-c", program]
+    processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
+    words = [word for process in processes for word in process.communicate()[0].split()]
+    assert sorted(words) == [str(len(compiler.compiled(SMALL, "sm_90").cubin))] * 3 + ["compiled"]
+
+
+@pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", bytes.swapcase])
+def test_a_damaged_file_is_compiled_anew(cache, damage):
+    binary = compiler.binary_of(SMALL, "sm_90")
+    [path] = cache.glob("count_up-*")
+    whole = path.read_bytes()
+    path.write_bytes(damage(whole))
+    assert (compiler.binary_of(SMALL, "sm_90"), path.read_bytes()) == (binary, whole)
+
+
+def test_each_architecture_has_its_own_file():
+    assert compiler.binary_of(SMALL, "sm_80") != compiler.binary_of(SMALL, "sm_90")
+
+
+def test_a_folder_that_cannot_be_written_costs_only_time(cache):
+    cache.write_text("a file in the folder's place")
+    assert compiler.binary_of(SMALL, "sm_90") == compiler.compiled(SMALL, "sm_90")
