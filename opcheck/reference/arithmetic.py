@@ -157,7 +157,10 @@ class Rounded(Arithmetic):
         if relative and not some(np.abs(size) > _COVERED_EXPONENT):
             return x
         noise = size * self.compute.unit
-        return self._snapped(x, binade(noise * x[:1] if relative else noise) * (2 * _BINADE_LOSS))
+        noise = noise * x[:1] if relative else noise
+        # A subnormal noise has no binade, and still counts beside a tiny float64.
+        step = np.maximum(binade(noise), np.minimum(np.abs(noise), FORMATS["float64"].tiny))
+        return self._snapped(x, step * (2 * _BINADE_LOSS))
 
     def branch(self, x: Array) -> Array:
         if len(x) == 1:

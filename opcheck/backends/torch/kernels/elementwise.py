@@ -29,7 +29,9 @@ def _widely(kernel: Kernel, input: Tensor, *options: Any) -> Tensor:
 
 
 def _cbrt(x: Tensor) -> Tensor:
-    return x.abs().pow(1 / 3).copysign(x)
+    """Without `abs`, whose second derivative makes each process import the compiler."""
+    sign = torch.ones_like(x).copysign(x.detach())
+    return (x * sign).pow(1 / 3) * sign
 
 
 def _gamma(x: Tensor) -> Tensor:
