@@ -50,7 +50,7 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch):
 
 
 def test_they_compile_for_the_oldest_architecture_too():
-    entry = "product<TensorCores<bfloat16, 64, 4, 0>, Operand<0, 1, 1>, Operand<1, 0, 0>, 65536>"
+    entry = "product<TensorCores<bfloat16, 64, 0>, Operand<0, 1, 1>, Operand<1, 0, 0>, 65536>"
     assert compiler.compiled(Source("product.cu", entry), "sm_80").cubin
 
 

@@ -1,7 +1,9 @@
 """The statuses, the budget's rules at non-finite values, and the words of a failure."""
 
 from dataclasses import replace
+from fractions import Fraction
 
+import mpmath
 import numpy as np
 import pytest
 import torch
@@ -194,3 +196,22 @@ def test_a_budget_that_no_update_would_pass_is_inconclusive():
     )
     verdict = trial.judge.verdict({"params.0": trial.evaluation.untouched("params.0")}, Precision())
     assert (verdict.status, verdict.note[:9]) == ("inconclusive", "no update")
+
+
+def test_a_float64_kernel_that_rounds_less_than_the_reference_passes():
+    trial = trial_of("sgd", "float64", "length=1024")
+    first, second = (trial.evaluation.inputs[f"grads.{n}"].view() for n in (0, 2))
+    fused = np.vectorize(lambda a, b: float(Fraction(a) * Fraction(0.875) + Fraction(b)))
+    answer = {"momentum_buffers.0": fused(first, second)}
+    assert trial.judge.verdict(answer, Precision()).status == "pass"
+
+
+def test_a_subnormal_float64_result_keeps_its_budget():
+    case = OPS["gamma"].space.case("gamma", "float64", {"rank": 0})
+    at = replace(case.arguments["input"], prepare=lambda *_: np.array(-170.74))
+    trial = Trial(OPS["gamma"], replace(case, arguments={"input": at}), seed=0)
+    right = np.array(float(mpmath.gamma(-170.74)))
+    statuses = [
+        trial.judge.verdict({"output": right * s}, Precision()).status for s in (1, 1 + 1e-8)
+    ]
+    assert statuses == ["pass", "fail"]

@@ -18,7 +18,8 @@ _BATCH = 8
 _ALL_BATCHES = 4
 _SMALL = 4096
 _IMPRECISE_SLACK = 2**5
-# More replays do not rescue a miss by more than this, unless they flip a branch.
+# More replays do not rescue a miss by more than this, unless they flip a branch, or the noise is
+# float64's own last bit, which a few replays may all leave alone.
 _HOPELESS = 4
 # Correct rounding is at most sqrt(3) standard deviations of itself.
 _ROUNDING_USES = 3**0.5 / WORST_LIMIT
@@ -115,7 +116,8 @@ class Judge:
         for batches in (1, _ALL_BATCHES):
             budget = self._budget(name, precision, slack, batches)
             measure = budget.measure(got)
-            if measure.used <= 1 or (measure.used > _HOPELESS and not self._oracle.has_branches):
+            may_jump = self._oracle.has_branches or budget.dtype == "float64"
+            if measure.used <= 1 or (measure.used > _HOPELESS and not may_jump):
                 break
         return budget, measure
 

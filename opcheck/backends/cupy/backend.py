@@ -45,9 +45,8 @@ class Cupy(Backend, Overlapping):
         except (ImportError, RuntimeError) as error:
             return f"NVRTC cannot be loaded ({str(error).splitlines()[0]}). {_INSTALL}"
         try:
-            if (
-                capability := int(device.cupy.cuda.Device().compute_capability)
-            ) < _LEAST_CAPABILITY:
+            capability = int(device.cupy.cuda.Device().compute_capability)
+            if capability < _LEAST_CAPABILITY:
                 return f"its kernels need compute capability 8.0, and the GPU has {capability / 10}"
             staging.read(fill(empty((), "int32"), 1))
         except compiler.CompileError as error:
@@ -96,6 +95,8 @@ class Cupy(Backend, Overlapping):
     def launch(self, call: Call) -> Outcome:
         if call.is_spread:
             return Outcome(trouble=Trouble("unsupported", "it keeps all shards on one GPU"))
+        if call.dtype not in call.op.dtypes:
+            return Outcome(trouble=Trouble("unsupported", f"it has no kernel for {call.dtype}"))
         try:
             function = function_for(self, call, self.kernels(call.op.name)[None], {})
             tiling = call.tiling

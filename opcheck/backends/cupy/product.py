@@ -15,7 +15,6 @@ from opcheck.dtypes import Shape
 
 # The bits of a point that an image's axes may use. Above them lies the matrix's own edge.
 POINT_BITS = 60
-_WARPS = {True: 4, False: 8}
 _SHARED_BYTES = {64: 58 * 1024, 128: 96 * 1024}
 # A deep product of few tiles is split into about this many blocks, whatever the card.
 _ENOUGH_BLOCKS, _LEAST_PART, _PART_MULTIPLE = 264, 256, 32
@@ -145,9 +144,8 @@ def _planned(
     side = 128 if min(rows.length, columns.length) > 64 and dtype != "float64" else 64
     math, threads = f"Cores<{dtype}, {side}>", 256
     if ITEMSIZES[dtype] == 2 or reduced:
-        warps = 4 if side == 64 else _WARPS[left_chunks and right_chunks]
         in_float16 = reduced and dtype == "float16"
-        math, threads = f"TensorCores<{dtype}, {side}, {warps}, {in_float16:d}>", 32 * warps
+        math, threads = f"TensorCores<{dtype}, {side}, {in_float16:d}>", 128
     tiles = batch.length * -(-rows.length // side) * -(-columns.length // side)
     parts = min(_ENOUGH_BLOCKS // max(tiles, 1), depth.length // _LEAST_PART) if may_split else 1
     part_depth = -(-max(depth.length, 1) // (max(parts, 1) * _PART_MULTIPLE)) * _PART_MULTIPLE

@@ -97,9 +97,13 @@ template <class S, class R>
 KERNEL(THREADS) segment_sums(BY_VALUE Segments<S, R> a) {
   int64 at[3] = {};
   if (!locate(a.layout, at)) return;
-  Wide<S> total = 0;
-  a.each(at, [&](int64 j, Wide<S> x) { total += a.weights ? widened(a.weights[j]) * x : x; });
-  a.target[at[0]] = convert<R>(total);
+  // In two levels, since the rounding errors of one long run of equal terms would all agree.
+  Wide<S> total = 0, recent = 0;
+  a.each(at, [&](int64 j, Wide<S> x) {
+    recent += a.weights ? widened(a.weights[j]) * x : x;
+    if (j % 32 == 0) total += recent, recent = 0;
+  });
+  a.target[at[0]] = convert<R>(total + recent);
 }
 
 // The number of the pick with the greatest value, or -1 if the segment has none.

@@ -71,16 +71,16 @@ template <> struct Fragment<true> {
   __device__ float operator[](int n) const { return from_float16(sums[n / 2] >> n % 2 * 16); }
 };
 
-// Tensor cores, for 16-bit types and for float32 as TF32. Two rows of warps share the tile.
-template <class Element, int TILE_SIDE, int WARPS, bool IN_FLOAT16>
+// Tensor cores, for 16-bit types and for float32 as TF32. Each of 2 x 2 warps has a quarter.
+template <class Element, int TILE_SIDE, bool IN_FLOAT16>
 struct TensorCores {
   using S = Element;
-  static constexpr int SIDE = TILE_SIDE, DEPTH = 64 / sizeof(S), STAGES = 4, BLOCK = WARPS * WARP;
-  static constexpr int HEIGHT = SIDE / 2, WIDTH = SIDE / (WARPS / 2), STEP = 32 / sizeof(S);
-  Fragment<IN_FLOAT16> fragments[HEIGHT / 16][WIDTH / 8] = {};
+  static constexpr int SIDE = TILE_SIDE, DEPTH = 64 / sizeof(S), STAGES = 4, BLOCK = 4 * WARP;
+  static constexpr int OWN = SIDE / 2, STEP = 32 / sizeof(S);
+  Fragment<IN_FLOAT16> fragments[OWN / 16][OWN / 8] = {};
 
-  __device__ static int first_row() { return threadIdx.x / WARP % 2 * HEIGHT; }
-  __device__ static int first_column() { return threadIdx.x / WARP / 2 * WIDTH; }
+  __device__ static int first_row() { return threadIdx.x / WARP % 2 * OWN; }
+  __device__ static int first_column() { return threadIdx.x / WARP / 2 * OWN; }
 
   // A band of 16 lines, STEP deep, as four quarters. The instruction takes all four of the left
   // operand with the lines first, and two of the right one with the depth first.
@@ -103,11 +103,11 @@ struct TensorCores {
   template <class A, class B>
   __device__ void multiply(const A& left, const B& right) {
     UNROLL for (int k = 0; k < DEPTH; k += STEP) {
-      unsigned a[HEIGHT / 16][4], b[WIDTH / 16][4];
-      UNROLL for (int j = 0; j < WIDTH / 16; ++j) read<false>(right, first_column() + 16 * j, k, b[j]);
-      UNROLL for (int i = 0; i < HEIGHT / 16; ++i) read<true>(left, first_row() + 16 * i, k, a[i]);
-      UNROLL for (int i = 0; i < HEIGHT / 16; ++i)
-        UNROLL for (int j = 0; j < WIDTH / 8; ++j) {
+      unsigned a[OWN / 16][4], b[OWN / 16][4];
+      UNROLL for (int j = 0; j < OWN / 16; ++j) read<false>(right, first_column() + 16 * j, k, b[j]);
+      UNROLL for (int i = 0; i < OWN / 16; ++i) read<true>(left, first_row() + 16 * i, k, a[i]);
+      UNROLL for (int i = 0; i < OWN / 16; ++i)
+        UNROLL for (int j = 0; j < OWN / 8; ++j) {
           auto& sums = fragments[i][j].sums;
           const unsigned near = b[j / 2][j % 2 * 2], far = b[j / 2][j % 2 * 2 + 1];
           if constexpr (is_same<S, float>) mma_tf32(sums, a[i], near, far);
@@ -121,8 +121,8 @@ struct TensorCores {
   __device__ void each(Visit visit) const {
     const int lane = threadIdx.x % WARP;
     const int row = first_row() + lane / 4, column = first_column() + lane % 4 * 2;
-    UNROLL for (int i = 0; i < HEIGHT / 16; ++i)
-      UNROLL for (int j = 0; j < WIDTH / 8; ++j)
+    UNROLL for (int i = 0; i < OWN / 16; ++i)
+      UNROLL for (int j = 0; j < OWN / 8; ++j)
         UNROLL for (int n = 0; n < 4; ++n)
           visit(row + 16 * i + n / 2 * 8, column + 8 * j + n % 2, fragments[i][j][n]);
   }

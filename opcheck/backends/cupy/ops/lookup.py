@@ -16,7 +16,7 @@ from opcheck.backends.cupy.indexing import (
     taken,
 )
 from opcheck.backends.cupy.ops.arguments import need, need_shape
-from opcheck.backends.cupy.ops.pointwise import mul
+from opcheck.backends.cupy.ops.pointwise import mul, where
 from opcheck.backends.cupy.ops.selection import checked_indices
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.sparse import SparseTensor
@@ -41,11 +41,8 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    index, padding, rows = (
-        checked_indices(input),
-        _padding_row(weight, padding_idx),
-        weight.shape[0],
-    )
+    index, padding = checked_indices(input), _padding_row(weight, padding_idx)
+    rows = weight.shape[0]
     need(not (sparse and scale_grad_by_freq), "a sparse gradient cannot be scaled by frequency")
     if max_norm is not None:
         assign(
@@ -93,10 +90,6 @@ def embedding_bag(
     )
     index, count, dtype = checked_indices(input), input.size, weight.dtype
     terms = embedding(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
-    if per_sample_weights:
-        need(mode == "sum", "per_sample_weights need the mode sum")
-        need_shape(per_sample_weights, input.shape, "per_sample_weights")
-        terms = mul(terms, reshape(per_sample_weights, (count, 1)))
     if offsets:
         firsts = checked_indices(offsets)[: offsets.size - include_last_offset]
         starts = joined([firsts, fill(empty((1,), "int64"), count)])
@@ -105,6 +98,11 @@ def embedding_bag(
     numbers, padding = arange(count + 1), _padding_row(weight, padding_idx)
     picks = computed("row == padding ? -1 : j", "int64", row=index, padding=padding, j=numbers[:-1])
     bags = Segments(starts, picks)
+    if per_sample_weights:
+        need(mode == "sum", "per_sample_weights need the mode sum")
+        need_shape(per_sample_weights, input.shape, "per_sample_weights")
+        real = computed("pick >= 0", "bool", pick=picks[:, None])
+        terms = mul(where(real, terms, 0), reshape(per_sample_weights, (count, 1)))
 
     def by_pick(x: Tensor) -> Tensor:
         return taken(x, ranks(starts[1:], numbers[1:]))

@@ -41,7 +41,9 @@ def loss_of(
         y = computed(term, dtype, **operands)
 
     def pull(x: Tensor, slope: str, g: Tensor) -> Tensor:
-        return computed(f"g / divisor * ({slope})", x.dtype, **operands, g=g, divisor=divisor)
+        # The mean of no terms is NaN, and depends on nothing.
+        scaled = f"divisor == 0 ? 0 : g / divisor * ({slope})"
+        return computed(scaled, x.dtype, **operands, g=g, divisor=divisor)
 
     pairs = zip(operands.values(), slopes, strict=False)
     pulls = [(x, partial(pull, x, slope)) for x, slope in pairs if isinstance(x, Tensor)]

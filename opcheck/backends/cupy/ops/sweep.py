@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.backends.cupy.arrays import copy, fill, reshaped, zeros
+from opcheck.backends.cupy.arrays import reshaped, zeros
 from opcheck.backends.cupy.autograd import jointly, learns
 from opcheck.backends.cupy.formulas import Value, assign, computed
 from opcheck.backends.cupy.ops.cells import Cell
@@ -94,7 +94,7 @@ class _Pass:
     def outputs(self) -> list[Tensor]:
         states = [state for state in (self._h, self._c) if state]
         for state, given in zip(states, self._initial, strict=True):
-            _ = copy(state[0], given) if given else fill(state[0], 0)
+            assign("y = x", {"y": state[0]}, x=given or 0)
         self._forward()
         results = [self._h[1:][self._turn], *(state[-1] for state in states)]
         return jointly(results, self._inputs, self._backward)
