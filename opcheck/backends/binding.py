@@ -73,9 +73,10 @@ def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Argument
         parameter.name: arguments.get(parameter.name, parameter.default) for parameter in ours
     }
     kinds = {parameter.kind for parameter in theirs}
+    named = {p.name: p for p in theirs if p.kind in (*_POSITIONAL, Parameter.KEYWORD_ONLY)}
     positional, passed = 0, []
     for index, parameter in enumerate(ours):
-        name, match = parameter.name, _counterpart(index, ours, theirs)
+        name, match = parameter.name, named.get(parameter.name) or _stand_in(index, ours, theirs)
         if match is not None:
             needed = name in arguments or match.default is Parameter.empty
             by_name = match.name == name and match.kind is not Parameter.POSITIONAL_ONLY
@@ -96,11 +97,8 @@ def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Argument
     )
 
 
-def _counterpart(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Parameter | None:
-    """The kernel's parameter of the same name, or else one of its own naming in the same place."""
-    named = {p.name: p for p in theirs if p.kind in (*_POSITIONAL, Parameter.KEYWORD_ONLY)}
-    if ours[index].name in named:
-        return named[ours[index].name]
+def _stand_in(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Parameter | None:
+    """The kernel's parameter in the same place, if it has a name of its own."""
     if index < len(theirs) and {ours[index].kind, theirs[index].kind} <= set(_POSITIONAL):
         return None if theirs[index].name in (p.name for p in ours) else theirs[index]
     return None

@@ -6,6 +6,8 @@ from contextlib import ExitStack
 from datetime import UTC, datetime
 from pathlib import Path
 
+from threadpoolctl import threadpool_limits
+
 from opcheck.cli.listing import print_rows
 from opcheck.errors import UsageError
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
@@ -24,6 +26,8 @@ def run_bench(
     workloads, status = selected(ops, dtypes), CLEAN
     found: list[Timing] = []
     with ExitStack() as cleanup:
+        # Idle BLAS threads would spin while a kernel is timed.
+        cleanup.enter_context(threadpool_limits(1, "blas"))
         subjects = subjects_of(launch(plan, cleanup), plan)
         backends = {s.description.name: s.description.environment for s in subjects}
         started = datetime.now(UTC).isoformat(timespec="seconds")

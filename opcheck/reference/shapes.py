@@ -76,7 +76,8 @@ def take(x: Var, index: Array, dim: int = 0, repeats: int = 1) -> Var:
 def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) -> Var:
     """Along an axis, add slice i into place index[i] among `size` places.
 
-    repeats: how often one term may recur in a sum. Equal terms round alike, so their errors add up.
+    repeats: how often one term may recur in a sum. Equal terms round alike, so their errors add up,
+    and a run of them makes a large partial sum even if the total cancels.
     """
     axis, matrix = dim % x.ndim, adder(index, size)
 
@@ -87,8 +88,8 @@ def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) ->
 
     lanes, hits = add_up(x.lanes), np.bincount(index, minlength=size)
     if peak(hits) > 1:
-        count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 16)
-        lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2), count)
+        count, alike = hits.reshape(size, *[1] * (x.ndim - axis - 1)), max(1, repeats / 16)
+        lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2) * alike, count * alike)
     return Var(lanes, (x, lambda g: take(g, index, axis, repeats)))
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -113,17 +114,23 @@ def pack(arguments: Iterable[Any]) -> bytes:
 
 
 def _packed(argument: Any) -> bytes:
-    if isinstance(argument, bytes):
-        return argument
-    if isinstance(argument, int):
-        return _WHOLE(argument)
-    if isinstance(argument, float):
-        return _REAL(argument)
-    if isinstance(argument, list | tuple):
+    if packer := _PACKERS.get(type(argument)):
+        return packer(argument)
+    if isinstance(argument, tuple):
         return pack(argument)
-    if argument is not None and argument.on_host:
+    if argument.on_host:
         raise ValueError("a tensor is on the host, and the others are on the GPU")
-    return _WHOLE(0 if argument is None else argument.address)
+    return _WHOLE(argument.address)
+
+
+_PACKERS: dict[type, Callable[[Any], bytes]] = {
+    bytes: bytes,
+    int: _WHOLE,
+    bool: _WHOLE,
+    float: _REAL,
+    list: pack,
+    NoneType: lambda _: _WHOLE(0),
+}
 
 
 @cache

@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.backends.cupy.compiler import Source
-from opcheck.backends.cupy.device import THREADS, launch, launch_each
+from opcheck.backends.cupy.device import THREADS, launch, launch_each, pack
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
 from opcheck.backends.cupy.tensor import (
     ITEMSIZES,
@@ -94,7 +94,7 @@ def assign(statements: str, targets: Mapping[str, Tensor], /, **operands: Value)
     outputs = tuple(_form(*pair) for pair in targets.items())
     formula, tensors, scalars = _formula(statements, operands, [form.dtype for form in outputs])
     source, layout, vectors, threads = _map_plan(formula, outputs)
-    launch_each(source, threads, *tensors, *targets.values(), layout, vectors, scalars, 0)
+    launch_each(source, threads, *tensors, *targets.values(), layout, vectors, *scalars, 0)
 
 
 def summed(term: str, axes: Sequence[int], /, **operands: Value) -> Tensor:
@@ -117,19 +117,11 @@ def reduced(
     formula, tensors, scalars = _formula(statements, operands, [compute])
     shape = _joint_shape(*[x.shape for x in operands.values() if isinstance(x, Tensor)])
     plan = _reduction_plan(formula, len(terms), shape, tuple(axes), combine)
-    totals = empty((plan.parts, len(terms), plan.kept.length), formula.compute)
-    launch(
-        plan.source,
-        plan.blocks,
-        *(totals, tensors, plan.kept.packed, plan.reduced.packed, plan.along_kept, plan.sharers),
-        *(scalars, 0),
-        parts=plan.parts,
-    )
+    totals = empty((plan.parts, len(terms), plan.kept), formula.compute)
+    launch(plan.source, plan.blocks, totals, *tensors, plan.loops, *scalars, 0, parts=plan.parts)
     if plan.parts > 1:
         [totals] = reduced(["x"], [0], combine, x=totals)
-    return [
-        totals.strided(plan.shape, plan.strides, n * plan.kept.length) for n in range(len(terms))
-    ]
+    return [totals.strided(plan.shape, plan.strides, n * plan.kept) for n in range(len(terms))]
 
 
 def _form(name: str, x: Tensor) -> _Form:
@@ -194,10 +186,8 @@ def _map_plan(formula: _Formula, outputs: tuple[_Form, ...]) -> tuple[Source, by
 
 class _Reduction(NamedTuple):
     source: Source
-    kept: Layout
-    reduced: Layout
-    along_kept: bool
-    sharers: int
+    loops: bytes
+    kept: int
     blocks: int
     parts: int
     shape: Shape
@@ -230,6 +220,5 @@ def _reduction_plan(
     code = formula.code(outputs, repeated or [False] * len(forms))
     source = Source("reduce.cu", f"reduce<Formula, {combine}, {width}>", code)
     left = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    return _Reduction(
-        source, kept, reduced, along_kept, sharers, blocks, parts, left, dense_strides(left, order)
-    )
+    loops = pack([kept.packed, reduced.packed, along_kept, sharers])
+    return _Reduction(source, loops, kept.length, blocks, parts, left, dense_strides(left, order))

@@ -20,7 +20,7 @@ from opcheck.backends.room import HEADROOM, require_room
 from opcheck.backends.timing import median_seconds
 from opcheck.call import BOTH, FORWARD, Call, Outcome
 from opcheck.case import UPSTREAM
-from opcheck.dtypes import Array
+from opcheck.dtypes import FLOATS, Array
 from opcheck.tiling import Tile, Tiling
 
 # Neither the making nor the comparison must itself rely on 64-bit offsets.
@@ -104,8 +104,10 @@ def _extremes(large: Tensor, tile: Tile, count: int) -> list[Array]:
     growth = tile.grown((1,) * large.ndim, count)
     shape = tuple(n // factor for n, factor in zip(large.shape, growth, strict=True))
     split, repeats = tile.split(shape, count)
+    # Not -x for integers: CUDA 13.0 drops a negation from their maximum of three.
+    mirrored = "-x" if large.dtype in FLOATS else "~x"
     chunks = _chunks(reshaped(large, split), repeats[0])
-    peaks = zip(*(reduced(["-x", "x"], repeats, "Max", x=chunk) for chunk in chunks), strict=True)
+    peaks = zip(*(reduced([mirrored, "x"], repeats, "Max", x=own) for own in chunks), strict=True)
     depth, height = (reduced(["x"], repeats, "Max", x=joined(own, repeats[0]))[0] for own in peaks)
-    ends = (computed("-x", large.dtype, x=depth), converted(height, large.dtype))
+    ends = (computed(mirrored, large.dtype, x=depth), converted(height, large.dtype))
     return [staging.download(reshaped(end, shape)) for end in ends]

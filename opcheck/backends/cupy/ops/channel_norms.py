@@ -13,6 +13,8 @@ from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.tensor import Tensor, wide
 from opcheck.dtypes import Shape
 
+_SCALE = "rsqrt(squares / count + eps)"
+
 
 class _Running(NamedTuple):
     """is_used: the statistics come from here, and not from the data."""
@@ -63,9 +65,8 @@ def _normalised(
     by_channel, exact = (1, *channels, *[1] * (rank - 1 - len(channels))), wide(dtype)
     weight, bias = (t and reshape(t, by_channel) for t in (weight, bias))
     mean, squares, count = _statistics(shards, axes, by_channel, running)
-    scale = computed("rsqrt(squares / count + eps)", exact, squares=squares, count=count, eps=eps)
-    factor: Value = weight or 1
-    gain = computed("scale * factor", exact, scale=scale, factor=factor)
+    spread: dict[str, Value] = {"squares": squares, "count": count, "eps": eps}
+    gain = computed(f"{_SCALE} * factor", exact, **spread, factor=weight or 1)
     outputs = [
         computed("(x - mean) * gain + bias", dtype, x=x, mean=mean, gain=gain, bias=bias or 0)
         for x in shards
@@ -77,6 +78,7 @@ def _normalised(
         shared = [axis for axis in axes if by_channel[axis] == 1]
         sums = [reduced(["g * (x - mean)", "g"], shared, x=x, g=g, mean=mean) for x, g in pairs]
         centred, to_bias = map(total_of, zip(*sums, strict=True))
+        scale = computed(_SCALE, exact, **spread)
         to_weight = computed("a * b", exact, a=centred, b=scale)
         terms: dict[str, Value] = {"gain": gain, "mean": mean}
         if not running.is_used:

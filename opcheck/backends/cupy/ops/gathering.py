@@ -15,6 +15,10 @@ from opcheck.backends.cupy.sparse import SparseTensor
 from opcheck.backends.cupy.staging import reachable, staging
 from opcheck.backends.cupy.tensor import Tensor
 
+# How a norm's terms are combined, each term, and the norm of their total.
+_POWERS = ("Sum", "pow(fabs(x), p)", "pow(x, 1 / p)")
+_GREATEST = ("Max", "fabs(x)", "larger(x, T(0))")
+
 
 def _reached(x: Either) -> Either:
     if isinstance(x, Tensor):
@@ -30,13 +34,11 @@ def clip_grad_norm(
 ) -> Tensor:
     need(grads and norm_type > 0, "there must be a gradient, and a positive norm_type")
     values = [reachable(g if isinstance(g, Tensor) else g.values) for g in grads]
-    combine, p = ("Max", 1.0) if norm_type == math.inf else ("Sum", norm_type)
+    combine, term, root = _GREATEST if norm_type == math.inf else _POWERS
     # In float64, where no power of a narrower number overflows.
-    parts = [
-        reduced(["pow(fabs(x), p)"], range(x.ndim), combine, "float64", x=x, p=p) for x in values
-    ]
+    parts = [reduced([term], range(x.ndim), combine, "float64", x=x, p=norm_type) for x in values]
     [total] = reduced(["x"], [0], combine, x=joined([reshaped(part, (1,)) for [part] in parts]))
-    norm = computed("pow(larger(x, T(0)), 1 / p)", "float64", x=total[0], p=p)
+    norm = computed(root, "float64", x=total[0], p=norm_type)
     if error_if_nonfinite:
         need(math.isfinite(staging.read(norm)), "the norm of the gradients is not finite")
     for x in values:

@@ -14,7 +14,7 @@ from opcheck.backends.cupy.rows import over_rows, running_sums
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.dtypes import FLOATS, Shape
 
-_SAMPLE = 1024
+_SAMPLE = 128
 
 
 def count_along(x: Tensor, axes: Sequence[int]) -> int:
@@ -35,10 +35,10 @@ def moments(shards: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
     One pass sums the distances from the mean of a sample, which is so near that nothing cancels.
     """
     sample = max(shards, key=lambda x: x.size)
-    if long := [axis for axis in axes if sample.shape[axis] > 1]:
-        sample = sample.along(long[0], slice(None, None, count_along(sample, axes) // _SAMPLE or 1))
-    total = summed("x", axes, x=sample)
-    near = computed("total / n", total.dtype, total=total, n=count_along(sample, axes) or 1)
+    for axis in axes:
+        step = count_along(sample, axes) // _SAMPLE
+        sample = sample.along(axis, slice(None, None, step)) if step > 1 else sample
+    near = summed("x * share", axes, x=sample, share=1 / (count_along(sample, axes) or 1))
     sums = [reduced(["x - near", "square(x - near)"], axes, x=x, near=near) for x in shards]
     first, second = map(total_of, zip(*sums, strict=True))
     mean, squares = empty_for(near.dtype, near), empty_for(near.dtype, near)
