@@ -43,6 +43,19 @@ def test_a_kernel_that_is_wrong_when_small_or_large_gets_no_time(command, backen
     assert "not timed, since it is wrong" in run.output
 
 
+def test_a_known_fault_gets_no_time_either_but_fails_nothing(command, backend_file, tmp_path):
+    entry = 'name = "off"\nops = ["relu"]\nsymptoms = ["value"]\nceiling = 2.0\nreason = "It is."'
+    (tmp_path / "known.toml").write_text(f"format = 1\n[[issue]]\n{entry}")
+    kernels = '{"relu": {"off": lambda x: 1.5 * x.relu(), "sound": torch.relu}}'
+    source = backend_file(kernels, 'known_issues = "known.toml"')
+    run = command("opcheck", "bench", "-b", source, "--op", "relu", *SMALL)
+    assert [(t.get("known"), "seconds" in t) for t in timings_of(run)] == [
+        ("off", False),
+        (None, True),
+    ]
+    assert (run.status, "known issue: off" in run.output) == (0, True)
+
+
 def test_timing_nothing_is_no_success(command, bare_backend):
     source = bare_backend("{'add': lambda a, b: a + b}")
     run = command("opcheck", "bench", "-b", source, "--op", "relu", *SMALL)

@@ -47,10 +47,9 @@ def run_bench(
     wrong = [timing for timing in found if timing.status in (Status.FAIL, Status.CRASH)]
     for timing in wrong:
         kernel = f"/{timing.kernel}" if timing.kernel else ""
-        print(
-            f"not timed, since it is wrong: {timing.backend}{kernel} {timing.case}\n  {timing.note}"
-        )
+        print(f"not timed, since it is wrong: {timing.backend}{kernel} {timing.case}")
+        print(f"  known issue: {timing.known}" if timing.known else f"  {timing.note}")
     print(f"timings: {file.path}")
     if not (is_timed := any(timing.seconds for timing in found)):
         print("nothing was timed")
-    return status or (WRONG if wrong or not is_timed else CLEAN)
+    return status or (CLEAN if is_timed and all(timing.known for timing in wrong) else WRONG)

@@ -28,6 +28,7 @@ class Timing:
     repeats: int
     status: Status
     note: str | None
+    known: str | None
     seconds: Mapping[str, float]
     dense: tuple[str, str] | None
 

@@ -57,6 +57,7 @@ def timings(
                 repeats=tiling.counts[0],
                 status=verdict.status,
                 note=next(iter(texts), verdict.note),
+                known=job.recorded(replace(verdict, diagnose=None)).known,
                 seconds=seconds if verdict.status in _RIGHT else {},
                 dense=(workload.dense.op, workload.dense.label) if workload.dense else None,
             )

@@ -77,7 +77,6 @@ class Job:
         return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
 
     def result(self, diagnose_known: bool) -> Result:
-        case, subject, kernel = self._trial.case, self._subject, self._kernel
         if self._declined:
             verdict = Verdict(status=Status.UNSUPPORTED, note=self._declined)
         else:
@@ -86,6 +85,10 @@ class Job:
             verdict = _alarmed(verdict, self._alarms)
         # The search for a cause does not count against the case's time.
         self._spent, self._is_decided = 0, True
+        return self.recorded(verdict, diagnose_known)
+
+    def recorded(self, verdict: Verdict, diagnose_known: bool = False) -> Result:
+        case, subject, kernel = self._trial.case, self._subject, self._kernel
         backend = subject.description.name
         result = Result(
             id=f"{backend}{f'/{kernel}' if kernel else ''}:{self._check}:{case.id}",
