@@ -54,6 +54,11 @@ def test_they_compile_for_the_oldest_architecture_too():
     assert compiler.compiled(Source("product.cu", entry), "sm_80").cubin
 
 
+def test_no_kernel_uses_an_atomic():
+    code = "".join(re.sub("//.*", "", path.read_text()) for path in compiler.FOLDER.iterdir())
+    assert ("__syncthreads" in code, re.search(r"atom|\bred\.", code)) == (True, None)
+
+
 def test_a_mistake_is_shown_with_its_line():
     with pytest.raises(compiler.CompileError, match=r'generated.cu\(2\).*"nothing" is undefined'):
         compiler.binary_of(SMALL._replace(generated="int x = nothing;"), "sm_90")
