@@ -41,11 +41,10 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch):
         sources |= launched(products)
         assert {source.name for source in sources} == KERNEL_NAMES
 
-    # Of the variants that differ only in how they read a formula's operands, one will do.
-    def formula(source):
-        return re.sub(r"Repeated<(\w+)>", r"\1", source.generated) or source.entry
-
-    for source in {formula(source): source for source in sorted(sources)}.values():
+    # A formula is compiled once for each type that it computes in, whatever it loads and stores.
+    formulas = {re.sub("Types<.*>", "", s.generated): s for s in sorted(sources) if s.generated}
+    step = 20 if dtype in ("float32", "bfloat16") else 1  # float16's compute in float32 too
+    for source in [s for s in sources if not s.generated] + list(formulas.values())[::step]:
         assert compiler.compiled(source, "sm_90").cubin.startswith(b"\x7fELF")
 
 

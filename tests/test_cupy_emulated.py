@@ -86,27 +86,23 @@ def test_so_are_large_tiles_and_split_sums(emulate, case):
 
 
 @pytest.mark.parametrize(
-    ("op", "file", "sound", "faulty", "symptom"),
+    ("case", "file", "sound", "faulty", "words"),
     [
-        ("cumsum", "scan.cu", "__syncthreads();", "", "varies"),
-        ("matmul", "product.cu", "<STAGES - 2>", "<STAGES - 1>", "nonfinite"),
-        (
-            "embedding",
-            "indexing.cu",
-            "if (i < a.value_count)",
-            "if (i <= a.value_count)",
-            "out-of-bounds",
-        ),
+        ("parity:cumsum:float32:length=999", "scan.cu", "__syncthreads();", "", "are wrong"),
+        ("parity:matmul:float16:m=8,k=8,n=8", "product.cu", "<STAGES - 2>", "<STAGES - 1>", "nan"),
+        ("memory:embedding:float16:ordeal=guards", "indexing.cu", "i < a.v", "i <= a.v", "wrote"),
     ],
 )
-def test_a_fault_in_a_kernel_shows(command, tmp_path, op, file, sound, faulty, symptom):
+def test_a_fault_in_a_kernel_shows(emulate, tmp_path, case, file, sound, faulty, words):
     path = shutil.copytree(compiler.FOLDER, tmp_path / "cuda") / file
     assert sound in path.read_text()
     path.write_text(path.read_text().replace(sound, faulty))
-    (tmp_path / "faulty.py").write_text(f"{PRELUDE}compiler.FOLDER = Path({str(path.parent)!r})")
-    arguments = ("-b", "faulty.py:Emulated", "--op", op, "--dtype", "float16")
-    run = command("opcheck", "run", *arguments, OPCHECK_CACHE_DIR="cache", PYTHONPATH=str(ROOT))
-    assert symptom in {f["symptom"] for r in run.results for f in r.get("findings", ())}, run.output
+    (tmp_path / "faulty.py").write_text(
+        f"{PRELUDE}compiler.FOLDER = Path({str(path.parent)!r})\n"
+        "os.environ[compiler.CACHE_VARIABLE] = 'cache'"
+    )
+    run = emulate("repro", f"emulated:{case}", "-b", "faulty.py:Emulated")
+    assert ("FAIL" in run.output, words in run.output) == (True, True), run.output
 
 
 @pytest.mark.parametrize(
