@@ -7,7 +7,7 @@ import subprocess
 import tempfile
 import time
 from contextlib import nullcontext
-from functools import cache
+from functools import cache, partial
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -74,11 +74,12 @@ class Module:
     def __call__(self, grid, block, arguments, shared):
         packed = arguments[0].tobytes()
         assert len(packed) == self.library.size(), "the arguments do not fit the kernel's struct"
-        self.launch(self.library.entry, packed, *grid, *block, shared)
+        launch = partial(self.launch, self.library.entry, packed, *grid, *block, shared)
+        launch() if Stream.captured is None else Stream.captured.append(launch)
 
 
 class Stream(nullcontext):
-    ptr, done = 0, True
+    ptr, done, captured = 0, True, None
 
     def __init__(self, **_):
         super().__init__()
@@ -86,7 +87,17 @@ class Stream(nullcontext):
     def record(self, *_):
         self.time = time.perf_counter()
 
-    wait_event = synchronize = lambda *_: None
+    def begin_capture(self):
+        Stream.captured = []
+
+    def end_capture(self):
+        launches, Stream.captured = Stream.captured, None
+        return SimpleNamespace(launch=lambda: [launch() for launch in launches])
+
+    def synchronize(self):
+        assert Stream.captured is None, "a capture cannot wait for the device"
+
+    wait_event = lambda *_: None
 
 
 def allocated(size):
