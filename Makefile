@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
+# Importing ml_dtypes 0.7.0 takes most of a second, and the tests start hundreds of processes.
+SLOW_TO_IMPORT := "ml_dtypes!=0.7.0"
 
 .PHONY: run test lint
 
@@ -18,5 +20,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]" $(SLOW_TO_IMPORT)
 	touch $@
