@@ -9,8 +9,14 @@ SLOW_TO_IMPORT := "ml_dtypes!=0.7.0"
 run: $(READY)
 	$(BIN)/opcheck run $(ARGS)
 
+# As `opcheck run` sets for its workers: glibc keeps freed arrays, and no BLAS thread spins.
+TUNING := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TOP_PAD_=33554432 \
+	MALLOC_TRIM_THRESHOLD_=268435456 OPENBLAS_NUM_THREADS=1
+
+# Under PYTHONDONTWRITEBYTECODE, each process would compile the package anew.
 test: $(READY)
-	$(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(BIN)/python -m compileall -q opcheck suites tests/emulator
+	$(TUNING) $(BIN)/pytest -n auto --dist worksteal $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import subprocess
@@ -9,7 +10,14 @@ from pathlib import Path
 import pytest
 import torch
 
+from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
+
 torch.set_num_threads(1)  # xdist workers share few cores
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all of PyTorch
+    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
 
 
 @dataclass
