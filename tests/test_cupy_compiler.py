@@ -3,6 +3,7 @@
 import re
 import subprocess
 import sys
+from itertools import groupby
 
 import pytest
 
@@ -17,6 +18,7 @@ from tests.helpers import cases
 SMALL = Source("indexing.cu", "count_up")
 # These reach the large tiles, in whole chunks and not.
 PRODUCTS = [{"m": 128, "k": 64, "n": 128}, {"m": 129, "k": 33, "n": 65, "@input": "transposed"}]
+FORMULAS_A_PROGRAM = 32
 
 
 @pytest.fixture(autouse=True)
@@ -25,12 +27,33 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "kernels"
 
 
+@pytest.fixture(scope="module")
+def done():
+    """The sources that have compiled. Some are the same in several dtypes."""
+    return set()
+
+
 def calls(op, chosen):
     return [Evaluation(op, case, 0).call for case in chosen]
 
 
+def joined(formulas):
+    """One program with all their kernels, since starting NVRTC costs as much as a formula."""
+    parts = [
+        f"namespace n{n} {{\n{source.generated}\n__device__ auto* kernel = &{source.entry};\n}}"
+        for n, source in enumerate(formulas[1:])
+    ]
+    return formulas[0]._replace(generated="\n".join([*parts, formulas[0].generated]))
+
+
+def kernels_in(source):
+    cubin = compiler.compiled(source, "sm_90").cubin
+    assert cubin.startswith(b"\x7fELF")
+    return len(set(re.findall(rb"\.text\.(_Z\d+%b\w+)" % source.name.encode(), cubin)))
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch):
+def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done):
     ops = {name: op for name, op in OPS.items() if dtype in op.spec.dtypes}
     sources = launched(call for name, op in ops.items() for call in calls(op, cases(name, dtype)))
     if op := ops.get("matmul"):
@@ -44,8 +67,12 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch):
     # A formula is compiled once for each type that it computes in, whatever it loads and stores.
     formulas = {re.sub("Types<.*>", "", s.generated): s for s in sorted(sources) if s.generated}
     step = 20 if dtype in ("float32", "bfloat16") else 1  # float16's compute in float32 too
-    for source in [s for s in sources if not s.generated] + list(formulas.values())[::step]:
-        assert compiler.compiled(source, "sm_90").cubin.startswith(b"\x7fELF")
+    due = {*(s for s in sources if not s.generated), *list(formulas.values())[::step]} - done
+    for (_, is_formula), group in groupby(sorted(due), lambda s: (s.file, bool(s.generated))):
+        group, size = list(group), FORMULAS_A_PROGRAM if is_formula else 1
+        for batch in (group[n : n + size] for n in range(0, len(group), size)):
+            assert kernels_in(joined(batch)) == len(batch)
+    done |= due
 
 
 def test_they_compile_for_the_oldest_architecture_too():
