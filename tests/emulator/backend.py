@@ -39,7 +39,8 @@ def built(text, *options):
 
 def compiled(source, architecture):
     if source.file == "runtime.cpp":
-        return compiler.Binary("", built((HERE / source.file).read_text(), "-O2"))
+        text = (HERE / source.file).read_text()
+        return compiler.Binary("", built(text, "-O3", "-fno-semantic-interposition"))
     options = [f"-I{HERE}", f"-I{compiler.FOLDER}", "-fno-gnu-unique", *CHECKS]
     options += ["-O1"] if source.file == "product.cu" else []
     text = source.text + ENTRY.format(source.entry)

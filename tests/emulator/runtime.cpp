@@ -35,6 +35,14 @@ unsigned posts[2][MOST_THREADS][8];
 float operands[MOST_THREADS / WARP][24][16];
 
 template <class To, class From> To bits_as(From x) { return __builtin_bit_cast(To, x); }
+
+// Unless it may assume the instruction, g++ widens a float16 in a slow library call.
+const struct Widened {
+  float of[1 << 16];
+  Widened() {
+    for (int bits = 0; bits < 1 << 16; ++bits) of[bits] = bits_as<_Float16>((unsigned short)bits);
+  }
+} widened;
 }  // namespace
 
 extern "C" {
@@ -108,7 +116,7 @@ static auto exchanged(const void* own, int size) -> unsigned (*)[8] {
 
 void* shuffled(const void* own, int size, int gap) { return exchanged(own, size)[threadIdx.x % WARP ^ gap]; }
 
-float from_float16(unsigned short bits) { return bits_as<_Float16>(bits); }
+float from_float16(unsigned short bits) { return widened.of[bits]; }
 unsigned short to_float16(float x) { return bits_as<unsigned short>(_Float16(x)); }
 unsigned to_tf32(float x) { return x != x ? 0x7fffe000 : (bits_as<unsigned>(x) + 0x1000) & ~0x1fffu; }
 unsigned short to_bfloat16(float x) {
