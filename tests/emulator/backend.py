@@ -98,7 +98,8 @@ class Stream(nullcontext):
     def synchronize(self):
         assert Stream.captured is None, "a capture cannot wait for the device"
 
-    wait_event = lambda *_: None
+    def wait_event(self, *_):
+        pass
 
 
 def allocated(size):
