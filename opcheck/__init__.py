@@ -7,13 +7,31 @@ from opcheck.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
     from opcheck.api import check
+    from opcheck.blocks.block import Block, block, load_block
+    from opcheck.blocks.definition import Input
     from opcheck.precision import Precision
     from opcheck.toggles import Toggle
 
-__all__ = ["CheckFailed", "Precision", "Toggle", "UsageError", "check"]
+__all__ = [
+    "Block",
+    "CheckFailed",
+    "Input",
+    "Precision",
+    "Toggle",
+    "UsageError",
+    "block",
+    "check",
+    "load_block",
+]
 
 # Every pytest run on the machine imports this package, so even NumPy waits until it is needed.
-_LAZY = {"check": "opcheck.api", "Precision": "opcheck.precision", "Toggle": "opcheck.toggles"}
+_LAZY = {
+    "check": "opcheck.api",
+    "Precision": "opcheck.precision",
+    "Toggle": "opcheck.toggles",
+    **dict.fromkeys(("Block", "block", "load_block"), "opcheck.blocks.block"),
+    "Input": "opcheck.blocks.definition",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.backends.base import HOST
+from opcheck.blocks.block import Block, definition_of
 from opcheck.case import Case
 from opcheck.checks import CHECKS
 from opcheck.dtypes import FLOATS
@@ -21,7 +22,7 @@ from opcheck.report.summary import counts_text, examples, stale_text
 from opcheck.result import Result, checked_something
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Item, Plan, catalogue
+from opcheck.runner.plan import Item, Plan, items_of
 from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject
 from opcheck.toggles import Toggle
@@ -48,8 +49,8 @@ class Results(list[Result]):
 
 
 def check(
-    op: str,
-    kernel: Callable[..., Any],
+    op: str | Block,
+    kernel: Callable[..., Any] | None = None,
     *,
     device: Any = "cpu",
     dtypes: Iterable[Any] | str | None = None,
@@ -67,6 +68,7 @@ def check(
 ) -> Results:
     """Check a function on PyTorch tensors, called as `op` is, against the reference.
 
+    A block takes no function: its nodes run on PyTorch's own.
     Raises CheckFailed if a case fails or nothing was checked, and UsageError on bad arguments.
 
     dtypes: names or torch dtypes. By default the four floating-point types.
@@ -84,8 +86,11 @@ def check(
     __tracebackhide__ = True
     from opcheck.backends.torch.function import FunctionBackend
 
-    if not isinstance(op, str) or not callable(kernel):
-        raise UsageError("give the op's name and then the function, as in check('relu', my_relu)")
+    blocks = [op] if isinstance(op, Block) and kernel is None else []
+    if not (blocks or (isinstance(op, str) and callable(kernel))):
+        raise UsageError(
+            "give the op's name and then the function, as in check('relu', my_relu), or a block"
+        )
     if not (where is None or isinstance(where, str) or callable(where)):
         raise UsageError(f"where= takes a function of a case, or a glob on its id, not {where!r}")
     if not isinstance(precision, Precision | None):
@@ -93,16 +98,19 @@ def check(
     if not isinstance(deterministic, bool):
         raise UsageError(f"deterministic= takes True or False, not {deterministic!r}")
     safe_checks = [name for name, entry in CHECKS.items() if entry.in_process]
+    usual_dtypes = definition_of(op).dtypes if isinstance(op, Block) else FLOATS
     plan = Plan.of(
-        ops=[require("op", op, OPS)],
-        dtypes=_names("dtypes", FLOATS if dtypes is None else dtypes),
+        ops=[] if isinstance(op, Block) else [require("op", op, OPS)],
+        blocks=blocks,
+        dtypes=_names("dtypes", usual_dtypes if dtypes is None else dtypes),
         checks=_names("checks", safe_checks if checks is None else checks),
         level=level,
         seed=seed,
         strict=strict,
         known_files=[] if known is None else [Path(known)],
     )
-    backend = FunctionBackend(op, kernel, str(device), precision, deterministic)
+    name = plan.items[0].op
+    backend = FunctionBackend(name, kernel, str(device), precision, deterministic)
     backend.toggles = _own_toggles(toggles)
     if backend.toggles and "toggles" not in plan.checks:
         raise UsageError("toggles= is given, but would not be tried. Add 'toggles' to checks=")
@@ -134,19 +142,20 @@ def check(
         cases = _selected(plan, item, subject, where, gradients)
         if not extensions and any(case.extension for _, case in cases):
             results.not_run["extensions"] = "pass extensions=True"
-            cases = [(name, case) for name, case in cases if not case.extension]
+            cases = [pair for pair in cases if not pair[1].extension]
         if description.card == HOST and any(case.needs_streams for _, case in cases):
             results.not_run["streams"] = "check on a GPU"
-            cases = [(name, case) for name, case in cases if not case.needs_streams]
+            cases = [pair for pair in cases if not pair[1].needs_streams]
         _run_until_decided(cases, subject, plan, results)
-    _raise_unless_clean(op, plan, subject, results, saw_all=where is None and gradients)
+    _raise_unless_clean(name, plan, subject, results, saw_all=where is None and gradients)
     return results
 
 
-def _opening_of_call(op: str, kernel: Callable[..., Any], settings: dict[str, Any]) -> str:
+def _opening_of_call(op: str | Block, kernel: object, settings: dict[str, Any]) -> str:
     """This call as source text, with its unusual settings and no closing bracket."""
     defaults, name = check.__kwdefaults__ or {}, getattr(kernel, "__name__", "")
     words = [repr(op), name if name.isidentifier() else "kernel"]
+    words = [op.name] if isinstance(op, Block) else words
     for key, value in settings.items():
         if value != defaults[key]:
             words.append(re.sub(r"\b(?=(Precision|Toggle)\()", "opcheck.", f"{key}={value!r}"))
@@ -219,7 +228,7 @@ def _raise_unless_clean(
             (r.note for r in results if r.note), "no case with data passes the where= filter"
         )
         raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
-    left_out = [item for item in catalogue() if item not in plan.items]
+    left_out = [item for item in items_of(plan.ops) if item not in plan.items]
     if saw_all and (
         unmatched := stale(subject.known_issues, results, plan.level, plan.checks, left_out)
     ):

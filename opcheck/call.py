@@ -6,8 +6,9 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from opcheck.case import ON, UPSTREAM, Arguments, leaves, substituted
+from opcheck.case import GRAPH, ON, UPSTREAM, Arguments, leaves, substituted
 from opcheck.dtypes import Array, Shape
+from opcheck.graph.nodes import Graph
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
@@ -76,13 +77,15 @@ class Call:
     """An op with its arguments.
 
     upstream: if gradients are wanted, one for each output, or None where that is no float.
-    mode: how gradients are taken, as in `Case.gradients`.
+    mode: how gradients are taken, as in `Case.gradients`. With MICRO_BATCHES they add up from
+        step to step.
     companions: by input, what its gradient holds at first (ACCUMULATE), or the upstream gradient
         of its gradient (SECOND).
     kernel: which of the backend's kernels for this op, if it has several.
     identity: the other way by which to compute it, and `helpers`: the ops that it may call.
     seeds: one run for each, after seeding the random generator unless it is None.
-    ordeal: a sequence of runs that the backend makes, in which `other` takes part.
+    ordeal: a sequence of runs that the backend makes, in which `other` or `steps` take part.
+        Steps that hold the very same buffer share its tensor.
     poison: the byte that fills whatever memory the kernel gets. All buffers are then read back.
     setting: the toggles to set. Their state is read back, and with None they are only read.
     fresh: it is for a process other than the backend's usual one.
@@ -101,8 +104,9 @@ class Call:
     helpers: Mapping[str, OpSpec] = field(default_factory=dict)
     seeds: tuple[int | None, ...] = (None,)
     tiling: Tiling | None = None
-    ordeal: Literal["busy", "held", "alternating", "side_stream"] | None = None
+    ordeal: str | None = None
     other: "Call | None" = None
+    steps: tuple["Call", ...] = ()
     poison: int | None = None
     setting: Mapping[str, str | None] = field(default_factory=dict)
     fresh: bool = False
@@ -111,6 +115,10 @@ class Call:
     @property
     def buffers(self) -> dict[str, Buffer]:
         return dict(leaves(self.arguments, Buffer))
+
+    @property
+    def graph(self) -> Graph | None:
+        return self.arguments.get(GRAPH)
 
     @property
     def is_plain(self) -> bool:
@@ -160,6 +168,7 @@ class Outcome:
     switches: the state of the call's toggles, where the backend can tell.
     seconds: how long it took. alarms: what a sanitizer reported meanwhile.
     timings: of a timed call, the seconds on the device for FORWARD and for BOTH passes.
+    counts: what a block's runs did, as docs/blocks.md lists it.
     """
 
     precision: Precision = field(default_factory=Precision)
@@ -175,6 +184,7 @@ class Outcome:
     seconds: float = 0
     alarms: str = ""
     timings: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
 
     @property
     def is_crash(self) -> bool:

@@ -16,6 +16,8 @@ LEVELS = ("quick", "standard", "full")
 ORDINARY = "normal"
 UPSTREAM = "upstream"
 TWO_DEVICES = "two_devices"
+# The argument of a block that holds its graph. No tensor can have this name.
+GRAPH = "_graph"
 
 # How a case takes gradients. docs/ops.md describes the modes.
 ON, OFF, SECOND = "on", "off", "second"
@@ -31,6 +33,10 @@ GUARDS, HELD, SIDE_STREAM = "guards", "held", "side_stream"
 # These may go on with a dot and what changes: an argument, a dtype or an option.
 AFTER_DATA, AFTER_STRIDES = "after_data", "after_strides"
 AFTER_DTYPE, AFTER_OPTION = "after_dtype", "after_option"
+# Sequences of a block's steps. docs/blocks.md describes them.
+STEPS, HELD_STEPS, MICRO_BATCHES, TWICE, CHANGES = SEQUENCES = (
+    *("steps", "held_steps", "micro_batches", "twice", "changes"),
+)
 
 CSR, ROWS, DENSE = "csr", "rows", "dense"
 
@@ -134,6 +140,14 @@ class Case:
     @property
     def bare(self) -> "Case":
         return replace(self, ordeal=None, setting=()) if self.ordeal or self.setting else self
+
+    @property
+    def graph(self) -> Any:
+        """That of a block, or else None."""
+        return self.arguments.get(GRAPH)
+
+    def with_graph(self, graph: Any) -> "Case":
+        return replace(self, arguments=self.arguments | {GRAPH: graph})
 
     @property
     def needs_streams(self) -> bool:

@@ -21,6 +21,7 @@ _INTERIM: Any = "opcheck"
 _REPEATABLE = {
     "backend": "a backend's name, or file.py:Class (default: those for a GPU, or else torch-cpu)",
     "op": "an op's name or a glob (default: all)",
+    "block": "a file with blocks of your own: file.py, file.py:name or file.json",
     "dtype": "a dtype (default: all)",
     "check": "a check (default: all)",
     "known": "a known-issues file",
@@ -183,6 +184,7 @@ def _session(config: pytest.Config) -> "Session":
             plan = Plan.of(
                 backends=option.opcheck_backend,
                 ops=option.opcheck_op,
+                blocks=option.opcheck_block,
                 dtypes=option.opcheck_dtype,
                 checks=option.opcheck_check,
                 level=option.opcheck_level,

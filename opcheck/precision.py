@@ -15,6 +15,7 @@ class Precision:
     matmul_input: the type that float32 operands of a matrix product are cut to, such as "tf32".
     partial_sums: the type in which the few partial results of a split product are combined.
     flush_to_zero: whether subnormal float32 and float64 numbers may be treated as zero.
+    autocast: for a block, the type that mixed precision narrows its products to.
     """
 
     storage: str | None = None
@@ -22,9 +23,10 @@ class Precision:
     matmul_input: str | None = None
     partial_sums: str | None = None
     flush_to_zero: bool = False
+    autocast: str | None = None
 
     def __post_init__(self) -> None:
-        for name in ("storage", "accumulator", "partial_sums", "matmul_input"):
+        for name in ("storage", "accumulator", "partial_sums", "matmul_input", "autocast"):
             if (value := getattr(self, name)) is not None:
                 require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOATS)
 

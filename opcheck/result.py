@@ -20,6 +20,8 @@ SYMPTOMS = (
     "overwritten",
     "varies",
     "toggle",
+    "replay",
+    "unoptimised",
     "sanitizer",
     "exception",
     "accepted",
@@ -59,6 +61,7 @@ class Finding:
 class Verdict:
     """observed: properties that are neither right nor wrong.
 
+    counts: what a block's run did.
     diagnose: gives the opening of the note. It is costly, so a known failure goes without.
     """
 
@@ -67,6 +70,7 @@ class Verdict:
     findings: tuple[Finding, ...] = ()
     note: str | None = None
     observed: Mapping[str, str | float] | None = None
+    counts: Mapping[str, int] | None = None
     diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 
     def diagnosed(self, wanted: bool = True) -> Self:
@@ -106,6 +110,7 @@ class Result(Verdict):
         lines = [f"{finding.tensor}: {finding.text}" for finding in self.findings]
         lines += [self.note] if self.note else []
         lines += [f"{key}: {value}" for key, value in (self.observed or {}).items()]
+        lines += [", ".join(f"{key} {n}" for key, n in self.counts.items())] if self.counts else []
         lines += [f"known issue: {self.known}"] if self.known else []
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())

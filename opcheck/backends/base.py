@@ -70,6 +70,10 @@ class Backend(ABC):
         """What is now in force of the thing that a toggle controls, or None if that is unknown."""
         return None
 
+    def captures(self) -> Sequence[str] | None:
+        """The values of OPCHECK_CUDA_GRAPHS that `replay` tries. None if it runs no blocks."""
+        return None
+
     def card(self) -> str:
         """Names the device's memory on this machine. Large cases take turns on each."""
         return HOST
@@ -104,6 +108,7 @@ def answered(backend: Backend, call: Call) -> Outcome:
 
 def trouble_from(error: Exception, in_backward: bool) -> Trouble:
     text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
+    text = "\n".join([text, *getattr(error, "__notes__", ())[:1]])
     stage: Any = "backward" if in_backward else "forward"
     if isinstance(error, NotImplementedError):
         return Trouble("unsupported", text, stage)

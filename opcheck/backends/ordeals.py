@@ -1,11 +1,13 @@
-"""The sequences of runs behind the determinism and memory checks. Each gives its runs' outcomes."""
+"""The sequences of runs behind the determinism, memory and replay checks."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
 
 from opcheck.call import Call, Outcome
+from opcheck.case import CHANGES, MICRO_BATCHES, SEQUENCES, STEPS, TWICE
 
 # A stream waits this many times as long as the host needs to launch the kernel, within limits.
 _DELAY_FACTOR, _LEAST_DELAY, _MOST_DELAY = 3, 0.015, 0.2
@@ -33,6 +35,9 @@ class Rig(Protocol[R]):
 
     def start_in_turn(self, calls: Sequence[Call]) -> Iterator[R]:
         """Each into the memory of the one before, which must have been read by then."""
+
+    def start_sharing(self, calls: Sequence[Call]) -> list[R]:
+        """A buffer that several of them hold is uploaded once."""
 
     def poisoned(self, call: Call, poison: int) -> Outcome:
         """A whole run, with poison in what it allocates and guard bands around that."""
@@ -119,9 +124,23 @@ def _on_side_stream(rig: Rig[R], call: Call) -> list[Outcome]:
     return outcomes
 
 
+def _in_steps(rig: Rig[R], call: Call) -> list[Outcome]:
+    mode = MICRO_BATCHES if call.ordeal == MICRO_BATCHES else call.mode
+    runs = rig.start_sharing([replace(step, mode=mode) for step in call.steps])
+    rig.seed(call.seeds[0] or 0)
+    if call.ordeal in (STEPS, CHANGES):
+        return list(map(whole, runs))
+    for run in runs:
+        run.forward() if call.ordeal == TWICE else run.forward().backward()
+    for run in runs if call.ordeal == TWICE else ():
+        run.backward()
+    return [run.read() for run in runs]
+
+
 _ORDEALS: dict[str, Callable[[Rig[Any], Call], list[Outcome]]] = {
     "busy": _busy,
     "held": _held,
     "alternating": _alternating,
     "side_stream": _on_side_stream,
+    **dict.fromkeys(SEQUENCES, _in_steps),
 }

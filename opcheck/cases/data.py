@@ -13,14 +13,14 @@ from opcheck.cases.views import CONTIGUOUS, applies, laid_out
 from opcheck.dtypes import Shape, narrowed
 
 
-def _seeded(*key: object) -> Generator:
+def seeded(*key: object) -> Generator:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
     # The words of one large number, lowest first, which NumPy would be slow to split up.
     return Generator(PCG64(np.frombuffer(digest[::-1], "<u4").astype(np.uint32)))
 
 
 def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
-    rng, position, buffers = _seeded(case.id, seed), 0, {}
+    rng, position, buffers = seeded(case.id, seed), 0, {}
     for name, operand in case.operands.items():
         dtype = operand.dtype or case.dtype
         values, entries = drawn(Draw(operand, dtype, rng, position), case.values), None
@@ -42,7 +42,7 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
 
 
 def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
-    draw = Draw(Operand(shape, "parameter"), dtype, _seeded(case.id, seed, output))
+    draw = Draw(Operand(shape, "parameter"), dtype, seeded(case.id, seed, output))
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
     if layout != CONTIGUOUS and not applies(layout, shape):
         layout = "offset"  # the one view that even a single number has
@@ -52,6 +52,6 @@ def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str
 def companion_buffer(case: Case, seed: int, name: str) -> Buffer:
     """Ordinary values in the shape and dtype of an operand."""
     operand = case.operands[name]
-    values = _seeded(case.id, seed, "companion", name).standard_normal(operand.shape)
+    values = seeded(case.id, seed, "companion", name).standard_normal(operand.shape)
     values = narrowed(values, operand.dtype or case.dtype)
     return laid_out(values, CONTIGUOUS, on_host=operand.on_host, shard=operand.shard)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice
-from typing import Any
+from typing import Any, ClassVar
 
 from opcheck.case import LEVELS, OFF, ORDINARY, UPSTREAM, Case
 from opcheck.cases.cover import cover
@@ -41,14 +41,15 @@ def cases_at(stages: Stages, space: Space, op: str, dtype: str, level: str) -> l
 def _nameless_cases(stages: Stages, space: Space, dtype: str, level: str) -> list[Case]:
     """Many ops share a space."""
     techniques = _techniques(space, dtype)
-    points = chain.from_iterable(islice(stages(techniques), LEVELS.index(level) + 1))
+    count = LEVELS.index(level) + 1 - (0 if stages is _parity else techniques.lag)
+    points = chain.from_iterable(islice(stages(techniques), count))
     return list({case.id: case for case in map(techniques.case, points) if case}.values())
 
 
 @lru_cache(maxsize=16)
 def _techniques(space: Space, dtype: str) -> "Techniques":
     """An item's checks share what is worked out about its space."""
-    return Techniques(space, dtype)
+    return (space.techniques or Techniques)(space, dtype)
 
 
 def _parity(techniques: "Techniques") -> Iterator[Iterator[Point]]:
@@ -66,6 +67,8 @@ def ladder(size: Size, most: int) -> list[int]:
 class Techniques:
     space: Space
     dtype: str
+    # By how many levels the checks beside parity start later.
+    lag: ClassVar[int] = 0
 
     def quick(self) -> Iterator[Point]:
         yield {}

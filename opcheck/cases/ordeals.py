@@ -134,7 +134,7 @@ def _one_sample(techniques: Techniques) -> list[Point]:
 def _new_data(techniques: Techniques) -> list[str]:
     usual = techniques.case({})
     names = dict.fromkeys(name.partition(".")[0] for name in (usual.operands if usual else ()))
-    return [f"{AFTER_DATA}.{name}" for name in names if len(names) > 1]
+    return [f"{AFTER_DATA}.{n}" for n in names if len(names) > 1 and f"@{n}" in techniques.layouts]
 
 
 def _other_dtypes(dtype: str) -> list[str]:

@@ -8,6 +8,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opcheck.case import (
+    GRAPH,
     MODES,
     OFF,
     ON,
@@ -80,6 +81,7 @@ class Space:
     layouts_apart: layouts that kernels commonly die on. Like an option's `apart`, they would hide
         the other pairs of a case, so below `full` each comes alone.
     samples: how the tensors grow with the batch, if no large case says so.
+    techniques: the class that makes its cases, if that is not the usual one.
     """
 
     build: Builder
@@ -91,6 +93,7 @@ class Space:
     large: tuple[Large, ...] = ()
     layouts_apart: tuple[str, ...] = ()
     samples: Tiling | None = None
+    techniques: type | None = None
 
     @cached_property
     def batching(self) -> tuple[Tiling, Point] | None:
@@ -112,6 +115,7 @@ class Space:
         built = self.built(dtype, point)
         if built is None:
             return None
+        dtypes = {operand.dtype or dtype for operand in built.operands.values()}
         return Case(
             op=op,
             dtype=dtype,
@@ -122,7 +126,7 @@ class Space:
             layouts=built.layouts(point),
             gradients=point.get("gradients", ON),
             extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
-            may_refuse=len({o.dtype or dtype for o in built.operands.values()} & set(FLOATS)) > 1,
+            may_refuse=len(dtypes & set(FLOATS)) > 1 and GRAPH not in built.arguments,
             identity=point.get("identity"),
             large=point.get("large"),
             ordeal=point.get("ordeal"),

@@ -21,6 +21,14 @@ def drawn_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
     return Entries(sparsity.storage, (matrix.row.astype(np.int64), matrix.col.astype(np.int64)))
 
 
+def entries_of(storage: str, dense: Array) -> Entries:
+    """Those that are not zero."""
+    stored = dense != 0
+    return Entries(
+        storage, np.nonzero(stored.reshape(len(dense), -1).any(1) if storage == ROWS else stored)
+    )
+
+
 def stored_mask(entries: Entries, shape: Shape) -> Array:
     mask = np.zeros(shape, bool)
     mask[entries.indices] = True

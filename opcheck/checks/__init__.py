@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 
 from opcheck.call import Executor
-from opcheck.case import OFF, ON, SECOND, Case
+from opcheck.case import OFF, ON, SECOND, SEQUENCES, Case
 from opcheck.checks import (
     determinism,
     gradients,
@@ -14,6 +14,7 @@ from opcheck.checks import (
     memory,
     parity,
     randomness,
+    replay,
     toggles,
 )
 from opcheck.checks.trial import Trial
@@ -26,6 +27,7 @@ class Check:
     """in_process: whether it is safe in the caller's process, where nothing contains a crash.
 
     plain: it makes just the case's own call, which may therefore be started early.
+    by_backend: its cases depend on the backend's toggles.
     """
 
     summary: str
@@ -33,6 +35,7 @@ class Check:
     run: Callable[[Trial, Executor], Verdict]
     in_process: bool = True
     plain: bool = True
+    by_backend: bool = False
 
 
 CHECKS = {
@@ -63,6 +66,14 @@ CHECKS = {
         toggles.cases,
         toggles.run,
         plain=False,
+        by_backend=True,
+    ),
+    "replay": Check(
+        "a block's CUDA graphs give what it gives eagerly, step after step",
+        replay.cases,
+        replay.run,
+        plain=False,
+        by_backend=True,
     ),
     "invalid": Check("invalid calls raise", invalid.cases, invalid.run, in_process=False),
     "large": Check(
@@ -82,9 +93,10 @@ def checks_for(case: Case) -> list[str]:
         "large": case.large,
         "identities": case.identity,
         "determinism": case.ordeal in determinism.ORDEALS,
-        "memory": case.ordeal and case.ordeal not in determinism.ORDEALS,
-        "toggles": case.setting,
+        "memory": case.ordeal and case.ordeal not in (*determinism.ORDEALS, *SEQUENCES),
+        "replay": case.ordeal in SEQUENCES,
+        "toggles": case.setting and case.ordeal not in SEQUENCES,
         "second": case.gradients == SECOND,
-        "modes": case.gradients not in (ON, OFF, SECOND),
+        "modes": case.gradients not in (ON, OFF, SECOND) and not (case.graph and case.setting),
     }
     return [name for name, mark in marks.items() if mark]

@@ -96,7 +96,7 @@ def _runs(trial: Trial, backend: Executor, count: int, mode: str | None) -> Outc
     if needs_process(trial.case):
         return _in_two_processes(call, backend)
     ordeal = "busy" if trial.case.ordeal == BUSY else None
-    return backend.execute(replace(call, seeds=(None,) * count, ordeal=ordeal))  # type: ignore[arg-type]
+    return backend.execute(replace(call, seeds=(None,) * count, ordeal=ordeal))
 
 
 def _in_two_processes(call: Call, backend: Executor) -> Outcome:
@@ -117,11 +117,13 @@ def _seeded(trial: Trial, backend: Executor) -> Verdict:
     name = call.op.outputs[0]
     masks = [widened(tensors_of(run, call).get(name, np.zeros(0))) == 0 for run in outcome.runs]
     varying = variation(outcome.runs[:2], call)
-    if backend.may_vary and np.array_equal(masks[0], masks[1]):
+    if backend.may_vary and call.graph:
+        varying = {tensor: text for tensor, text in varying.items() if tensor.startswith(name)}
+    elif backend.may_vary and np.array_equal(masks[0], masks[1]):
         varying = {}
     if varying:
         return failure("varies", varying, "the same seed gives other results")
-    if any(map(np.array_equal, masks[1:], masks[2:])):
+    if not call.graph and any(map(np.array_equal, masks[1:], masks[2:])):
         return failure("randomness", {name: "a call with no new seed drops the same values again"})
     return PASSED
 

@@ -35,7 +35,8 @@ def run_second(trial: Trial, backend: Executor) -> Verdict:
 def _cases(stages: Stages, op: Op, dtype: str, level: str) -> list[Case]:
     def gives_floats(case: Case) -> bool:
         dtypes = op.result_dtype(case)
-        return (dtypes if isinstance(dtypes, str) else dtypes[0]) in FLOATS
+        first = dtypes if isinstance(dtypes, str) else dtypes[0]
+        return first in FLOATS or op.spec.is_block
 
     cases = cases_at(stages, op.space, op.spec.name, dtype, level)
     return [case for case in cases if further.mode_applies(case) and gives_floats(case)]

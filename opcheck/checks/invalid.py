@@ -8,7 +8,8 @@ from opcheck.result import Finding, Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    return op.space.invalid_cases(op.spec.name, dtype)
+    # A block's invalid calls are refused when it is traced.
+    return [] if op.spec.is_block else op.space.invalid_cases(op.spec.name, dtype)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:

@@ -124,6 +124,9 @@ def _other_call(trial: Trial, kind: str, detail: str) -> Call:
         fitting = [n for n, b in other.buffers.items() if (b.shape, b.base.dtype) == ours.get(n)]
         return other.with_buffers({name: call.buffers[name] for name in fitting})
     dtype = detail or case.dtype
+    if call.graph and detail:  # its graph is another too
+        traced = reference.op.space.case(case.op, dtype, dict(case.params))
+        return Evaluation(reference.op, traced or case, reference.seed).call
     buffers = {
         name: _dense(buffer, dtype if name_of(buffer.base.dtype) == case.dtype else None)
         for name, buffer in call.all_buffers.items()

@@ -17,7 +17,8 @@ from opcheck.result import Finding, Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    if op.probes is None:
+    # A block's output does not show its masks.
+    if op.probes is None or op.spec.is_block:
         return []
     return cases_at(further.random_masks, op.probes, op.spec.name, dtype, level)
 

@@ -1,6 +1,6 @@
 """Does a setting of environment variables change no more than each of them declares?"""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from functools import cache
 from itertools import combinations
@@ -8,16 +8,37 @@ from itertools import combinations
 import numpy as np
 
 from opcheck.call import Executor, Outcome
-from opcheck.case import LEVELS, Case, Setting, setting_text
+from opcheck.case import (
+    ACCUMULATE,
+    LEVELS,
+    OFF,
+    REPEAT,
+    WITHOUT,
+    WRITE,
+    Case,
+    Setting,
+    setting_text,
+)
 from opcheck.cases import ordeals
+from opcheck.cases.blocks import together
+from opcheck.cases.further import mode_applies
 from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal
 from opcheck.checks.trial import Trial
+from opcheck.graph.passes import Optimisations, proofs_due
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
 from opcheck.result import Status, Verdict
-from opcheck.toggles import ANYWAY, DETERMINISTIC, NOTHING, PRECISION, SHIPPED_TOGGLES
+from opcheck.toggles import (
+    ANYWAY,
+    DETERMINISTIC,
+    FOR_BLOCKS,
+    NOTHING,
+    PRECISION,
+    SHIPPED_TOGGLES,
+    Toggle,
+)
 
 _WRONG = (Status.FAIL, Status.CRASH)
 # Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
@@ -28,6 +49,8 @@ _suspects: dict[Setting, Setting] = {}
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
     """Without a setting, since those depend on the backend."""
+    if op.spec.is_block:
+        return parity.cases(op, dtype, "quick")
     return cases_at(ordeals.toggled, op.space, op.spec.name, dtype, level)
 
 
@@ -41,6 +64,23 @@ def cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
     else:
         found = cases(op, dtype, level)
     return [replace(case, setting=setting) for case in {c.id: c for c in found}.values()]
+
+
+def block_cases_under(
+    toggles: Mapping[str, Toggle], setting: Setting, op: Op, dtype: str, level: str
+) -> list[Case]:
+    """All optimisations together get parity's cases and the gradient modes too."""
+    found, only_optimises = cases(op, dtype, level), set(dict(setting)) <= set(FOR_BLOCKS)
+    if setting == together(toggles) and level != "quick":
+        first = found[0].learning[:1] if found[0].learning[1:] else []
+        modes = [ACCUMULATE, WRITE, REPEAT, *(WITHOUT + name for name in first)]
+        with_modes = (replace(found[0], gradients=mode) for mode in modes if found[0].learning)
+        found = parity.cases(op, dtype, level) + list(filter(mode_applies, with_modes))
+    elif only_optimises and level != "quick":
+        found = found + [c for c in parity.cases(op, dtype, level) if c.gradients == OFF]
+    if only_optimises:  # where it leaves the graph as it is, there is nothing to compare
+        found = [case for case in found if proofs_due(case.graph, Optimisations.of(dict(setting)))]
+    return [replace(case, setting=setting) for case in found]
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
@@ -89,6 +129,9 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
         for name, state in outcome.switches.items()
         if state != usual.switches.get(name)
     }
+    if call.graph:
+        due = proofs_due(call.graph, Optimisations.of(dict(setting)))
+        observed |= {name: "optimised" for name, count in due.items() if outcome.counts.get(count)}
     changed = differences(usual, outcome, call)
     promises = {backend.toggles[name].may_change for name in call.setting}
     if PRECISION not in promises:

@@ -1,9 +1,9 @@
 """What all checks and backends share for one case."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from copy import copy
 
-from opcheck.call import Trouble
+from opcheck.call import Buffer, Trouble
 from opcheck.case import Case
 from opcheck.dtypes import Array
 from opcheck.judge.verdict import Judge
@@ -13,9 +13,16 @@ from opcheck.result import Finding, Status, Verdict
 
 
 class Trial:
-    def __init__(self, op: Op, case: Case, seed: int, kept: Array | None = None) -> None:
+    def __init__(
+        self,
+        op: Op,
+        case: Case,
+        seed: int,
+        kept: Array | None = None,
+        given: Mapping[str, Buffer] = {},
+    ) -> None:
         self.case = case
-        self.evaluation = Evaluation(op, case.bare, seed, kept)
+        self.evaluation = Evaluation(op, case.bare, seed, kept, given)
         self.judge = Judge(self.evaluation, case.dtype)
 
     def of(self, case: Case) -> "Trial":

@@ -2,6 +2,7 @@
 
 import sys
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated
 
@@ -33,6 +34,10 @@ Names = list[str] | None
 Seed = Annotated[int, Option(metavar="N", help="Seeds the data. The cases stay the same.")]
 Strict = Annotated[bool, Option("--strict", help="`imprecise` results fail too.")]
 Known = Annotated[Names, Option(metavar="FILE", help="A known-issues file. Repeatable.")]
+Blocks = Annotated[
+    Names,
+    Option(metavar="FILE", help="Your blocks: file.py, file.py:name or file.json. Repeatable."),
+]
 Toggles = Annotated[
     Names,
     Option("--toggle", metavar="NAME=A,B", help="A further toggle and its values. Repeatable."),
@@ -52,6 +57,7 @@ _BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: those for a GPU, 
 def run(
     backend: Annotated[Names, Option("--backend", "-b", metavar="NAME", help=_BACKEND_HELP)] = None,
     op: Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")] = None,
+    block: Blocks = None,
     dtype: Annotated[Names, Option(metavar="NAME", help="Only these dtypes. Repeatable.")] = None,
     check: Annotated[Names, Option(metavar="NAME", help="Only these checks. Repeatable.")] = None,
     workers: Annotated[
@@ -73,6 +79,7 @@ def run(
     plan = Plan.of(
         backends=backend or (),
         ops=op or (),
+        blocks=block or (),
         dtypes=dtype or (),
         checks=check or (),
         level=level,
@@ -84,12 +91,13 @@ def run(
         sanitizer=sanitizer or sanitize,
     )
     selection = {"op": op, "dtype": dtype, "check": check, "known": known, "toggle": toggle}
+    selection |= {"block": block}
     raise typer.Exit(run_suites(plan, selection, workers, out))
 
 
 @app.command("list")
 def list_names(
-    what: Annotated[str, Argument(metavar="ops|backends|checks|toggles")],
+    what: Annotated[str, Argument(metavar="ops|blocks|backends|checks|toggles")],
     backend: Annotated[
         Names, Option("--backend", "-b", metavar="NAME", help="For toggles: only this backend's.")
     ] = None,
@@ -131,6 +139,7 @@ def repro(
     backend: Annotated[
         str | None, Option("--backend", "-b", metavar="NAME", help="Instead of the id's backend.")
     ] = None,
+    block: Blocks = None,
     seed: Seed = 0,
     strict: Strict = False,
     known: Known = None,
@@ -140,26 +149,27 @@ def repro(
     sanitizer: Sanitizer = None,
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
-    name, kernel, check, case = parse_id(result_id)
-    try:
-        validate(backend or name)
-    except UsageError as error:
-        raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
     plan = Plan.of(
-        backends=[backend or name],
+        blocks=block or (),
         seed=seed,
         known_files=known or (),
         toggles=users_toggles(toggle or ()),
         timeout=timeout,
         sanitizer=sanitizer or sanitize,
     )
+    name, kernel, check, case = parse_id(result_id, plan.ops)
+    try:
+        validate(backend or name)
+    except UsageError as error:
+        raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
+    plan = replace(plan, backends=(backend or name,))
     with ExitStack() as cleanup:
         [subject] = subjects_of(launch(plan, cleanup, echo=True), plan)
         # With another backend than the id's, the id's kernel means nothing.
         if kernel and subject.description.name == name:
             subject = subject.with_only(case.op, kernel)
         subject = subject.knowing(case.setting)
-        print(call_text(case.bare, seed), flush=True)
+        print(call_text(case, seed), flush=True)
         results = list(run_cases([(check, case)], [subject], plan, diagnose_known=True))
     for result in results:
         print(result.message)

@@ -5,11 +5,13 @@ from contextlib import closing
 from dataclasses import dataclass
 
 from opcheck.backends.discovery import installed, validate
+from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
 from opcheck.call import Buffer
-from opcheck.case import Case, substituted
+from opcheck.case import GRAPH, Case, substituted
 from opcheck.cases.data import input_buffers
 from opcheck.checks import CHECKS
 from opcheck.errors import UsageError
+from opcheck.graph.passes import Optimisations, optimised
 from opcheck.reference.ops import OPS
 from opcheck.runner.config import users_toggles
 from opcheck.runner.process import BackendProcess
@@ -27,6 +29,11 @@ def print_rows(rows: Rows) -> None:
 def _ops() -> Rows:
     specs = [op.spec for op in OPS.values()]
     return [(spec.name, spec.family, ",".join(spec.dtypes), str(spec.signature)) for spec in specs]
+
+
+def _blocks() -> Rows:
+    ops = shipped_blocks()
+    return [(name, ",".join(op.spec.dtypes), SUMMARIES[name]) for name, op in ops.items()]
 
 
 def backend_rows() -> Rows:
@@ -64,6 +71,7 @@ def toggles_of(backends: Sequence[str] = ()) -> Rows:
 
 LISTS: dict[str, Callable[[], Rows]] = {
     "ops": _ops,
+    "blocks": _blocks,
     "backends": backend_rows,
     "checks": _checks,
     "toggles": toggles_of,
@@ -84,6 +92,11 @@ class _Shown:
 
 
 def call_text(case: Case, seed: int) -> str:
-    tensors = {name: _Shown(buffer) for name, buffer in input_buffers(case, seed).items()}
-    arguments = substituted(case.arguments, tensors)
-    return "\n".join([f"{case.op}(", *(f"    {k}={v!r}," for k, v in arguments.items()), ")"])
+    """A block's is followed by its graph, as its setting optimises it."""
+    tensors = {name: _Shown(buffer) for name, buffer in input_buffers(case.bare, seed).items()}
+    arguments = {k: v for k, v in substituted(case.arguments, tensors).items() if k != GRAPH}
+    lines = [f"{case.op}(", *(f"    {k}={v!r}," for k, v in arguments.items()), ")"]
+    lines += (
+        [optimised(case.graph, Optimisations.of(dict(case.setting))).text] if case.graph else []
+    )
+    return "\n".join(lines)

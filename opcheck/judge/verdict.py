@@ -95,6 +95,10 @@ class Judge:
         diagnose = partial(next, hints, "no lower precision explains this")
         return Verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
 
+    def allowed(self, name: str, precision: Precision) -> Array:
+        """The largest error that each element of a tensor may have."""
+        return self._budget(name, precision, 1, 1).allowed
+
     def _may_idle(self, name: str, budget: Budget) -> bool:
         """Whether a tensor that the op must change would pass unchanged."""
         before = self._oracle.untouched(name)

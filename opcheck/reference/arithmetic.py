@@ -36,6 +36,12 @@ _BINADE_LOSS = 1.5
 class Arithmetic:
     """Exact arithmetic: float64 as NumPy does it."""
 
+    precision = Precision()
+
+    def for_node(self, dtype: str, has_products: bool = False) -> "Arithmetic":
+        """That of one node of a block. Only products use the declared accumulator."""
+        return self
+
     def load(self, x: Array) -> Array:
         return x
 
@@ -109,6 +115,8 @@ class Rounded(Arithmetic):
     matmul_input: Format | None
     partial_sums: Format | None
     flush_below: float
+    slack: float
+    precision: Precision = field(default_factory=Precision)
     is_backward: bool = False
     events: set[str] = field(default_factory=set)
 
@@ -129,7 +137,14 @@ class Rounded(Arithmetic):
             matmul_input=form(cut) if cut else None,
             partial_sums=form(precision.partial_sums) if precision.partial_sums else None,
             flush_below=FORMATS[compute].tiny if precision.flush_to_zero else 0,
+            slack=slack,
+            precision=precision,
         )
+
+    def for_node(self, dtype: str, has_products: bool = False) -> "Rounded":
+        own = self.precision if has_products else replace(self.precision, accumulator=None)
+        rules = Rounded.of(own, dtype, self.rng, self.replays, self.slack)
+        return replace(rules, events=self.events)
 
     def load(self, x: Array) -> Array:
         return self._flushed(x, self.flush_below) if self.flush_below else x

@@ -10,7 +10,7 @@ from opcheck.case import Case
 from opcheck.cases.space import Option, Space
 from opcheck.dtypes import FLOATS, Array
 from opcheck.reference.engine import Var
-from opcheck.spec import OpSpec
+from opcheck.spec import OpSpec, Rules
 
 Maths = Callable[..., Any]
 Lens = Callable[[Var, Var], Var]
@@ -50,6 +50,24 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+_ELEMENTWISE = Rules(layout="any", fuses="formula", promotes=True)
+_FAMILY_RULES = {
+    **dict.fromkeys(("pointwise", "activations", "binary"), _ELEMENTWISE),
+    **dict.fromkeys(("reductions", "losses"), Rules(amp="float32")),
+    "normalisation": Rules(amp="float32", state=("running_mean", "running_var")),
+    "products": Rules(amp="narrow"),
+    "convolution": Rules(layout="leads", amp="narrow"),
+    "pooling": Rules(layout="follows"),
+    # cuDNN keeps a generator of its own for the masks between layers.
+    "recurrent": Rules(amp="narrow", rate="dropout", host_bound=("lengths", "dropout")),
+    "attention": Rules(amp="narrow", rate="dropout_p"),
+    "random": Rules(rate="p"),
+    "lookup": Rules(host_bound=("sparse",), barred=("max_norm",)),
+    "sparse": Rules(amp="traced", host_bound=("input",)),
+    "quantisation": Rules(amp="traced"),
+    "optimizers": Rules(barred=("params",)),
+    "devices": Rules(barred=("grads", "shards")),
+}
 
 
 def op(
@@ -60,9 +78,13 @@ def op(
     dtypes: tuple[str, ...] = FLOATS,
     outputs: tuple[str, ...] = ("output",),
     probes: Space | None = None,
+    rules: Mapping[str, Any] = {},
     **details: Any,
 ) -> Callable[[Maths], Maths]:
-    """Add the decorated function to the catalogue. Its signature becomes the op's."""
+    """Add the decorated function to the catalogue. Its signature becomes the op's.
+
+    rules: those of its `Rules` that differ from its family's.
+    """
     if probes:  # so that a user's filter finds the same `params` in every case
         pinned = {key: Option(option.usual) for key, option in space.options.items()}
         probes = replace(probes, options=pinned | dict(probes.options))
@@ -70,7 +92,8 @@ def op(
     def register(maths: Maths) -> Maths:
         parameters = inspect.signature(maths).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-        spec = OpSpec(name or maths.__name__, family, signature, dtypes, outputs)
+        own = _FAMILY_RULES.get(family, Rules())._replace(**rules)
+        spec = OpSpec(name or maths.__name__, family, signature, dtypes, outputs, own)
         OPS[spec.name] = Op(spec, maths, space, probes=probes, **details)
         return maths
 

@@ -1,5 +1,6 @@
 """One case made concrete: the call that backends get, and the reference's answer to it."""
 
+from collections.abc import Mapping
 from contextvars import copy_context
 from functools import cache, cached_property, reduce
 from operator import add
@@ -45,9 +46,17 @@ class Evaluation:
     Second derivatives are `grad.grad.` and an input, or `upstream.` and an output.
     """
 
-    def __init__(self, op: Op, case: Case, seed: int, kept: Array | None = None) -> None:
+    def __init__(
+        self,
+        op: Op,
+        case: Case,
+        seed: int,
+        kept: Array | None = None,
+        given: Mapping[str, Buffer] = {},
+    ) -> None:
+        """given: inputs that are not drawn."""
         self.op, self.case, self.seed = op, case, seed
-        self.inputs = input_buffers(case, seed)
+        self.inputs = {**input_buffers(case, seed), **given}
         self._values = {name: widened(buffer.view()) for name, buffer in self.inputs.items()}
         self._stored = {
             n: stored_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
@@ -122,9 +131,9 @@ class Evaluation:
 
     @cached_property
     def _dtypes(self) -> dict[str, str]:
-        declared, names = self.op.result_dtype(self.case), self.op.spec.outputs
-        each = [declared] * len(names) if isinstance(declared, str) else declared
-        outputs = {name: each[names.index(name.partition(".")[0])] for name in self.outputs}
+        declared = self.op.result_dtype(self.case)
+        each = [declared] * len(self.outputs) if isinstance(declared, str) else declared
+        outputs = dict(zip(self.outputs, each, strict=False))
         return {**self._circumstances.dtypes, **outputs}
 
     @cached_property

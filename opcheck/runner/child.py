@@ -48,6 +48,8 @@ class Description:
     toggles: dict[str, Toggle]
     nondeterministic: tuple[str, ...]
     overlaps: bool
+    # As `Backend.captures` gives them.
+    captures: tuple[str, ...] | None
 
     def kernels(self, op: str) -> tuple[str | None, ...]:
         """What a case of the op is run on. An op that is not listed still gets its result."""
@@ -75,6 +77,7 @@ def describe(backend: Backend) -> Description:
         by_name([*backend.common_toggles(), *backend.toggles]),
         tuple(backend.nondeterministic),
         isinstance(backend, Overlapping),
+        None if (captures := backend.captures()) is None else tuple(captures),
     )
 
 

@@ -10,7 +10,6 @@ from threadpoolctl import ThreadpoolController
 from opcheck.call import Call, Outcome
 from opcheck.case import Case
 from opcheck.checks.trial import Trial
-from opcheck.reference.ops import OPS
 from opcheck.result import Result
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
@@ -31,7 +30,7 @@ def run_cases(
 ) -> Generator[Result, None, None]:
     jobs = (
         Job(check, trial, subject, kernel, plan.seconds_a_case)
-        for check, trial in _trials(cases, plan.seed)
+        for check, trial in _trials(cases, plan)
         for subject in subjects
         for kernel in subject.description.kernels(trial.case.op)
     )
@@ -83,12 +82,12 @@ def _if_made(outcomes: Callable[[], list[Outcome]], index: int) -> Outcome | Non
     return outcomes()[index] if index < len(outcomes()) else None
 
 
-def _trials(cases: Iterable[tuple[str, Case]], seed: int) -> Iterator[tuple[str, Trial]]:
+def _trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str, Trial]]:
     """Neighbours that make the same call share its data and its reference."""
     trial = None
     for check, case in cases:
         if trial and (check, case.bare_id) == (trial[0], trial[1].case.bare_id):
             trial = check, trial[1].of(case)
         else:
-            trial = check, Trial(OPS[case.op], case, seed)
+            trial = check, Trial(plan.ops[case.op], case, plan.seed)
         yield trial

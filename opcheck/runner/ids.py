@@ -1,15 +1,19 @@
 """From a result's id back to its case."""
 
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
+from opcheck.blocks.definition import PREFIX
 from opcheck.case import SEEDED, SEEDED_FRESH, Case, label
 from opcheck.cases.further import mode_applies
 from opcheck.cases.settings import split_setting
 from opcheck.checks import CHECKS, checks_for
-from opcheck.errors import UsageError, require
+from opcheck.errors import UsageError, require, unknown
 from opcheck.identities import IDENTITIES
-from opcheck.reference.ops import OPS
+from opcheck.reference.definition import Op
+from opcheck.runner.plan import catalogue
+from opcheck.toggles import CUDA_GRAPHS
 
 
 class Named(NamedTuple):
@@ -21,32 +25,39 @@ class Named(NamedTuple):
     case: Case
 
 
-def parse_id(result_id: str) -> Named:
+def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
+    ops = ops or catalogue()
     parts = result_id.strip().split(":")
     if len(parts) != 5:
         raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
     subject, check, name, dtype, words = parts
     require("check", check, CHECKS)
-    op = OPS[require("op", name, OPS)]
+    if name.startswith(PREFIX) and name not in ops:
+        raise UsageError(f"{unknown('block', name, ops)}\nA block of your own needs: --block FILE")
+    op = ops[require("op", name, ops)]
     words, setting = split_setting(words)
     is_random = check == "random" or words.endswith((f"={SEEDED}", f"={SEEDED_FRESH}"))
-    space = op.probes if is_random else op.space
-    if space is None:
+    space = op.probes if is_random or (check == "replay" and op.probes) else op.space
+    if space is None or (check == "random" and op.spec.is_block):
         raise UsageError(f"{name} is not random. Use the check parity")
     case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
     case = replace(case, setting=setting)
     if case.ordeal:
         cases = (
-            c for own in ("determinism", "memory") for c in CHECKS[own].cases(op, dtype, "full")
+            c
+            for own in ("determinism", "memory", "replay")
+            for c in CHECKS[own].cases(op, dtype, "full")
         )
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
     if checks_for(case) != ([] if check in ("parity", "random") else [check]):
         raise UsageError(
             f"these settings do not go with the check {check}. The checks modes and second need "
             "gradients=MODE, identities needs identity=NAME, determinism and memory need "
-            "ordeal=NAME, toggles needs +NAME=VALUE, invalid needs invalid=NAME, and large needs "
-            "large=NAME, and no other check takes those"
+            "ordeal=NAME, toggles needs +NAME=VALUE, replay needs both, invalid needs "
+            "invalid=NAME, and large needs large=NAME, and no other check takes those"
         )
+    if check == "replay" and dict(setting).get(CUDA_GRAPHS.name, "0") == "0":
+        raise UsageError(f"the check replay needs +{CUDA_GRAPHS.name}=1")
     if not mode_applies(case) or (check == "second" and op.lenses):
         raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
     if case.identity:

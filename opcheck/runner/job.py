@@ -10,11 +10,14 @@ from pathlib import Path
 
 from opcheck.backends.base import HOST, answered
 from opcheck.call import Call, Outcome
+from opcheck.case import Case
 from opcheck.cases.settings import process_of
 from opcheck.checks import CHECKS
+from opcheck.checks.blocks import proven, with_first_wrong_node
 from opcheck.checks.trial import Trial
 from opcheck.report.known import excused
 from opcheck.result import Finding, Result, Status, Verdict
+from opcheck.runner.child import Description
 from opcheck.runner.pool import Pool
 from opcheck.runner.subjects import Subject
 
@@ -33,14 +36,9 @@ class Job:
         self.early: Callable[[], Outcome | None] = lambda: None
         self._alarms = ""
         backend, case = subject.description, trial.case
-        self.toggles, self.may_vary = backend.toggles, backend.may_vary(case.op, kernel)
-        self._declined = None
-        if case.op not in backend.ops:
-            self._declined = "the backend does not list this op"
-        elif case.extension and not backend.extensions:
-            self._declined = "the call is beyond PyTorch's signature"
-        elif case.needs_streams and backend.card == HOST:
-            self._declined = "only a GPU has streams"
+        self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
+        self._declined = reason_to_decline(backend, case)
+        self._block_runs: list[tuple[Call, Outcome]] = []
 
     @property
     def plain_call(self) -> tuple[Pool, Call] | None:
@@ -61,6 +59,7 @@ class Job:
             with _turn_on(self._subject.description.card) if is_large else nullcontext():
                 outcome = self._answer(self._for_kernel(call))
         self._spent += 0 if self._is_decided else outcome.seconds
+        self._block_runs += [(call, outcome)] if call.graph and not self._is_decided else []
         self._alarms = self._alarms or outcome.alarms
         return outcome
 
@@ -83,6 +82,13 @@ class Job:
             verdict = CHECKS[self._check].run(self._trial, self)
         if self._alarms:
             verdict = _alarmed(verdict, self._alarms)
+        if self._block_runs:
+            verdict = proven(verdict, self._block_runs, self.toggles)
+            # Each try at a crash may cost a process and the timeout.
+            wrong = (Status.FAIL, Status.CRASH) if diagnose_known else (Status.FAIL,)
+            if verdict.status in wrong and verdict.findings[0].symptom != "unoptimised":
+                check = CHECKS[self._check].run
+                verdict = with_first_wrong_node(verdict, self._trial, lambda cut: check(cut, self))
         # The search for a cause does not count against the case's time.
         self._spent, self._is_decided = 0, True
         return self.recorded(verdict, diagnose_known)
@@ -105,6 +111,28 @@ class Job:
             replace(result, rerun=subject.rerun(result.id, case)), subject.known_issues
         )
         return result.diagnosed(diagnose_known or not result.known)
+
+
+def reason_to_decline(backend: Description, case: Case) -> str | None:
+    if case.graph:
+        lacking = dict.fromkeys(n.op.name for n in case.graph.nodes if n.op.name not in backend.ops)
+        if backend.captures is None:
+            return "the backend runs no blocks"
+        if lacking:
+            return f"the backend does not list {', '.join(lacking)}"
+    elif case.op not in backend.ops:
+        return "the backend does not list this op"
+    if case.extension and not backend.extensions:
+        return "the call is beyond PyTorch's signature"
+    return "only a GPU has streams" if case.needs_streams and backend.card == HOST else None
+
+
+def _may_vary(backend: Description, case: Case, kernel: str | None) -> bool:
+    """A block's node may run on any of its op's kernels."""
+    if not case.graph:
+        return backend.may_vary(case.op, kernel)
+    ops = {node.op.name for node in case.graph.nodes}
+    return any(backend.may_vary(op, each) for op in ops for each in backend.kernels(op))
 
 
 def _alarmed(verdict: Verdict, alarms: str) -> Verdict:

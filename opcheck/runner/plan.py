@@ -1,16 +1,20 @@
 """What the user asked for, validated."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
+from opcheck.blocks.block import Block
+from opcheck.blocks.shipped import shipped_blocks
+from opcheck.blocks.sources import users_blocks
 from opcheck.case import LEVELS, Case
 from opcheck.checks import CHECKS
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
+from opcheck.reference.definition import Op
 from opcheck.reference.ops import OPS
 from opcheck.report import known
 from opcheck.runner.process import TIMEOUT
@@ -27,14 +31,24 @@ class Item(NamedTuple):
     dtype: str
 
 
-def catalogue() -> list[Item]:
-    return [Item(name, dtype) for name, op in OPS.items() for dtype in op.spec.dtypes]
+def catalogue() -> dict[str, Op]:
+    """With the shipped blocks."""
+    return OPS | shipped_blocks()
+
+
+def items_of(ops: Mapping[str, Op]) -> list[Item]:
+    return [Item(name, dtype) for name, op in ops.items() for dtype in op.spec.dtypes]
 
 
 @dataclass(frozen=True)
 class Plan:
-    """toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under."""
+    """ops: all that have a name, selected or not. blocks: the files with the user's blocks.
 
+    toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under.
+    """
+
+    ops: Mapping[str, Op]
+    blocks: tuple[str, ...]
     backends: tuple[str, ...]
     items: tuple[Item, ...]
     checks: tuple[str, ...]
@@ -52,6 +66,7 @@ class Plan:
         *,
         backends: Sequence[str] = (),
         ops: Sequence[str] = (),
+        blocks: Sequence[str | Block] = (),
         dtypes: Sequence[str] = (),
         checks: Sequence[str] = (),
         level: str = "quick",
@@ -62,7 +77,10 @@ class Plan:
         timeout: float | None = None,
         sanitizer: str | bool = False,
     ) -> "Plan":
-        """An empty list selects everything, and for backends the default ones."""
+        """An empty list selects everything, and for backends the default ones.
+
+        With blocks and no ops, only those blocks are selected.
+        """
         for source in backends:
             validate(source)
         for kind, given, valid in (("dtype", dtypes, DTYPES), ("check", checks, CHECKS)):
@@ -74,15 +92,19 @@ class Plan:
             raise UsageError(f"the timeout must be over 0 and at most {MAX_TIMEOUT:,} seconds")
         tool = TOOLS[0] if sanitizer is True else sanitizer
         chosen = tuple(name for name in CHECKS if not checks or name in checks)
+        own = users_blocks(blocks)
+        named, patterns = catalogue() | own, [*ops, *own] or ["*"]
         return cls(
+            ops=named,
+            blocks=tuple(source for source in blocks if isinstance(source, str)),
             backends=tuple(dict.fromkeys(backends)),
-            items=_items(ops or ["*"], dtypes, chosen, require("level", level, LEVELS)),
+            items=_items(named, patterns, dtypes, chosen, require("level", level, LEVELS)),
             checks=chosen,
             level=level,
             seed=seed,
             strict=strict,
             known_issues=tuple(
-                i for path in known_files for i in known.load(Path(path), OPS, CHECKS)
+                i for path in known_files for i in known.load(Path(path), named, CHECKS)
             ),
             toggles=tuple(by_name(toggles).values()),
             timeout=timeout,
@@ -98,8 +120,8 @@ class Plan:
         cases = [
             (check, case)
             for check in checks
-            if check in self.checks and check != "toggles"
-            for case in CHECKS[check].cases(OPS[item.op], item.dtype, self.level)
+            if check in self.checks and not CHECKS[check].by_backend
+            for case in CHECKS[check].cases(self.ops[item.op], item.dtype, self.level)
         ]
         # A kernel is never called in a dtype that the user left out, and below full in one other.
         others = (case.other_dtype for _, case in cases if case.other_dtype)
@@ -109,14 +131,18 @@ class Plan:
 
 
 def _items(
-    patterns: Sequence[str], dtypes: Sequence[str], checks: Sequence[str], level: str
+    ops: Mapping[str, Op],
+    patterns: Sequence[str],
+    dtypes: Sequence[str],
+    checks: Sequence[str],
+    level: str,
 ) -> tuple[Item, ...]:
     """Each pattern and each dtype must select something: a typo must not shrink the run."""
     chosen: set[Item] = set()
     for pattern in patterns:
-        named = [item for item in catalogue() if fnmatchcase(item.op, pattern)]
+        named = [item for item in items_of(ops) if fnmatchcase(item.op, pattern)]
         if not named:
-            raise unknown("op", pattern, OPS)
+            raise unknown("op", pattern, ops)
         typed = [item for item in named if not dtypes or item.dtype in dtypes]
         if not typed:
             offered = ", ".join(dict.fromkeys(item.dtype for item in named))
@@ -127,7 +153,7 @@ def _items(
             item
             for item in typed
             if "parity" in checks
-            or any(CHECKS[c].cases(OPS[item.op], item.dtype, level) for c in checks)
+            or any(CHECKS[c].cases(ops[item.op], item.dtype, level) for c in checks)
         ]
         if not checked:
             raise UsageError(
@@ -140,4 +166,4 @@ def _items(
             raise UsageError(
                 f"no selected op has cases in {dtype}. `opcheck list ops` shows dtypes"
             )
-    return tuple(item for item in catalogue() if item in chosen)
+    return tuple(item for item in items_of(ops) if item in chosen)

@@ -14,7 +14,7 @@ from opcheck.report.known import stale
 from opcheck.report.results import ResultsFile, results_in
 from opcheck.report.summary import Summary, planned
 from opcheck.result import Result
-from opcheck.runner.plan import Item, Plan, catalogue
+from opcheck.runner.plan import Item, Plan, items_of
 from opcheck.runner.shares import shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject
 from opcheck.toggles import SHIPPED_TOGGLES
@@ -59,7 +59,7 @@ class Record:
         self._file.append("")
         plan = self._plan
         ran = {(result.op, result.dtype) for result in self.results}
-        left_out = [item for item in catalogue() if item not in ran]
+        left_out = [item for item in items_of(plan.ops) if item not in ran]
         # An entry given for the whole run is stale only if it occurs on none of its backends.
         issues = {id(i): i for subject in self._subjects for i in subject.known_issues}.values()
         # Beside the failures, one result of each item shows that the item ran.

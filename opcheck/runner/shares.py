@@ -1,17 +1,17 @@
 """Divides a plan into pytest items, so that few processes are started and few are alive at once."""
 
 from collections.abc import Sequence
-from functools import cache
+from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
 from opcheck.case import Case, Setting
+from opcheck.cases.blocks import block_settings
 from opcheck.cases.settings import process_of, settings_of
-from opcheck.checks import determinism, toggles
-from opcheck.reference.ops import OPS
+from opcheck.checks import determinism, replay, toggles
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.subjects import Subject
-from opcheck.toggles import Toggle, by_name
+from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
 
 # The processes that a backend is run in. After these come one for each setting that needs one.
 USUAL, SECOND = 0, 1
@@ -51,14 +51,14 @@ def dealt(plan: Plan, subjects: Sequence[Subject], workers: int) -> list[Share]:
     """
 
     def cost(item: Item) -> tuple[int, int]:
-        op = OPS[item.op]
+        op = plan.ops[item.op]
         return op.parts, 2 * len(op.space.sizes) + len(op.space.options)
 
     splits = workers >= _MANY_WORKERS and plan.level != "quick"
     usual = [
         Share(item, USUAL, part, parts)
         for item in (sorted(plan.items, key=cost, reverse=True) if workers > 1 else plan.items)
-        for parts in [OPS[item.op].parts if splits else 1]
+        for parts in [plan.ops[item.op].parts if splits else 1]
         for part in range(parts)
     ]
     processes = {SECOND} if "determinism" in plan.checks else set()
@@ -79,24 +79,37 @@ def shared_cases(plan: Plan, item: Item, process: int) -> Cases:
 
 
 def toggled_cases(plan: Plan, item: Item, process: int, subject: Subject) -> Cases:
+    """Those that depend on the backend's toggles."""
+    op, backend, level = plan.ops[item.op], subject.description, plan.level
+    is_block = op.spec.is_block
+    under = partial(toggles.block_cases_under, backend.toggles) if is_block else toggles.cases_under
     cases = [
         case
-        for setting in _settings(plan, subject).get(process, ())
-        for case in toggles.cases_under(setting, OPS[item.op], item.dtype, plan.level)
+        for setting in _settings(plan, subject, is_block).get(process, ())
+        for case in under(setting, op, item.dtype, level)
     ]
     # A call's settings follow each other, so that they share its reference.
-    return [("toggles", case) for case in sorted(cases, key=lambda case: case.bare_id)]
+    found = [("toggles", case) for case in sorted(cases, key=lambda case: case.bare_id)]
+    if "replay" in plan.checks and process == USUAL and backend.captures:
+        replays = replay.cases_on(backend.toggles, backend.captures, op, item.dtype, level)
+        found += [("replay", case) for case in replays]
+    return found
 
 
-def _settings(plan: Plan, subject: Subject) -> dict[int, list[Setting]]:
+def _settings(plan: Plan, subject: Subject, of_blocks: bool = False) -> dict[int, list[Setting]]:
     if "toggles" not in plan.checks:
         return {}
-    return _by_process(tuple(subject.description.toggles.values()), plan.level)
+    return _by_process(tuple(subject.description.toggles.values()), plan.level, of_blocks)
 
 
 @cache
-def _by_process(declared: tuple[Toggle, ...], level: str) -> dict[int, list[Setting]]:
-    named, groups = by_name(declared), dict[Setting, list[Setting]]()
-    for setting in settings_of(named, level):
+def _by_process(
+    declared: tuple[Toggle, ...], level: str, of_blocks: bool
+) -> dict[int, list[Setting]]:
+    """Blocks use the processes of the ops."""
+    named = by_name(declared)
+    for_ops = settings_of({name: t for name, t in named.items() if name not in FOR_BLOCKS}, level)
+    groups: dict[Setting, list[Setting]] = {process_of(setting, named): [] for setting in for_ops}
+    for setting in block_settings(named, level) if of_blocks else for_ops:
         groups.setdefault(process_of(setting, named), []).append(setting)
     return {USUAL: groups.pop((), []), **dict(enumerate(groups.values(), SECOND + 1))}

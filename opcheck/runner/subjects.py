@@ -79,7 +79,7 @@ def _subject(pool: Pool, plan: Plan) -> Subject:
     path = description.known_issues
     issues = [
         *plan.known_issues,
-        *(known.load(path, OPS, CHECKS, source in SHIPPED) if path else ()),
+        *(known.load(path, plan.ops, CHECKS, source in SHIPPED) if path else ()),
     ]
     return Subject(
         replace(description, toggles=by_name([*description.toggles.values(), *plan.toggles])),
@@ -104,6 +104,7 @@ def _validate(description: Description, plan: Plan) -> None:
 
 def _rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
     words = ["opcheck", "repro", result_id, *backend]
+    words += [word for source in plan.blocks if case.graph for word in ("--block", source)]
     words += ["--seed", str(plan.seed)] if plan.seed else []
     words += ["--timeout", f"{plan.timeout:g}"] if plan.timeout else []
     words += ["--sanitize"] if plan.sanitizer else []

@@ -22,7 +22,10 @@ _births = count()
 class _Node:
     """It refers to no tensor but through its pull, so that unneeded ones are freed at once."""
 
-    def __init__(self, inputs: Sequence[Any], pull: JointPull | None, outputs: int) -> None:
+    def __init__(
+        self, inputs: Sequence[Any], pull: JointPull | None, outputs: int, accumulates: bool = False
+    ) -> None:
+        self.accumulates = accumulates
         self.inputs = [(x.origin, x.shape, x.dtype) if learns(x) else None for x in inputs]
         self.pull, self.outputs, self.birth = pull, outputs, next(_births)
 
@@ -44,20 +47,25 @@ def recorded(y: Tensor, *pulls: tuple[object, Pull]) -> Tensor:
     return jointly([y], [x for x, _ in live], lambda g: [pull(g) for pull in own])[0]
 
 
-def jointly(outputs: Sequence[Tensor], inputs: Sequence[Any], pull: JointPull) -> list[Tensor]:
-    """The results are new objects, so that a pull may refer to the outputs without a cycle."""
+def jointly(
+    outputs: Sequence[Tensor], inputs: Sequence[Any], pull: JointPull, accumulates: bool = False
+) -> list[Tensor]:
+    """The results are new objects, so that a pull may refer to the outputs without a cycle.
+
+    accumulates: the pull gets `onto`, each input's gradient so far, and returns the new totals.
+    """
     tracked = [y.alias() for y in outputs]
     if any(map(learns, inputs)):
-        node = _Node(inputs, pull, len(outputs))
+        node = _Node(inputs, pull, len(outputs), accumulates)
         for position, y in enumerate(tracked):
             y.origin = node, position
     return tracked
 
 
 def gradients(
-    seeds: Sequence[tuple[Tensor, Tensor]], leaves: Sequence[Tensor]
+    seeds: Sequence[tuple[Tensor, Gradient]], leaves: Sequence[Tensor]
 ) -> list[Gradient | None]:
-    """seeds: outputs, each with its upstream gradient."""
+    """seeds: outputs, each with its upstream gradient, and leaves with a gradient to add to."""
     arrived: dict[_Node, list[Gradient | None]] = {}
     queue: list[tuple[int, _Node]] = []
 
@@ -68,6 +76,13 @@ def gradients(
             heappush(queue, (-node.birth, node))
         arrived[node][position] = added(arrived[node][position], gradient)
 
+    def taken(origin: tuple[_Node, int]) -> Tensor | None:
+        node, position = origin
+        if node not in arrived or (gradient := arrived[node][position]) is None:
+            return None
+        arrived[node][position] = None
+        return densely(gradient)
+
     for output, upstream in seeds:
         if learns(output):
             send(output.origin, upstream)
@@ -75,7 +90,8 @@ def gradients(
         _, node = heappop(queue)
         if node.pull is None:
             continue
-        found = node.pull(*(g and densely(g) for g in arrived.pop(node)))
+        onto = {"onto": [x and taken(x[0]) for x in node.inputs]} if node.accumulates else {}
+        found = node.pull(*(g and densely(g) for g in arrived.pop(node)), **onto)
         for input, gradient in zip(node.inputs, found, strict=True):
             if input and gradient:
                 send(input[0], _fitted(gradient, *input[1:]))

@@ -1,10 +1,11 @@
 """The backend `cupy`."""
 
 import os
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
-from functools import cache
+from functools import cache, cached_property
 from uuid import UUID
 
 from opcheck import toggles
@@ -13,6 +14,7 @@ from opcheck.backends.base import POOL_VARIABLE, Backend, trouble_from
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.cupy import compiler, device, flags
 from opcheck.backends.cupy.arrays import fill
+from opcheck.backends.cupy.blocks import CupyBlocks
 from opcheck.backends.cupy.ops import KERNELS
 from opcheck.backends.cupy.rig import CupyRig
 from opcheck.backends.cupy.staging import staging
@@ -22,6 +24,7 @@ from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
 from opcheck.call import Call, Outcome, Trouble
 from opcheck.dtypes import Array
+from opcheck.graph.passes import is_on
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
@@ -73,10 +76,17 @@ class Cupy(Backend, Overlapping):
 
     def common_toggles(self) -> Sequence[toggles.Toggle]:
         """Its deterministic mode is its only one."""
-        return toggles.TF32, toggles.TRUE_FP16, toggles.DETERMINISTIC, toggles.LAUNCH_BLOCKING
+        for_ops = toggles.TF32, toggles.TRUE_FP16, toggles.DETERMINISTIC, toggles.LAUNCH_BLOCKING
+        return *for_ops, *toggles.FOR_BLOCKS.values()
+
+    def captures(self) -> Sequence[str]:
+        return ["1"]
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
-        return nullcontext(name in _FLAGS and flags.is_on(name))  # which refuses other values
+        """The flags are read on each call. Reading them now refuses other values."""
+        if name in toggles.FOR_BLOCKS:
+            return nullcontext(is_on(name, value))
+        return nullcontext(name in _FLAGS and flags.is_on(name))
 
     def toggle_state(self, name: str) -> str | None:
         if name in _FLAGS:
@@ -97,16 +107,27 @@ class Cupy(Backend, Overlapping):
             return Outcome(trouble=Trouble("unsupported", "it keeps all shards on one GPU"))
         if call.dtype not in call.op.dtypes:
             return Outcome(trouble=Trouble("unsupported", f"it has no kernel for {call.dtype}"))
+        blocks = self.blocks if call.graph else None
+        precision = blocks.precision(call) if blocks else self.precision(call.op, call.dtype)
         try:
-            function = function_for(self, call, self.kernels(call.op.name)[None], {})
+            if blocks:
+                function = blocks.function_for(call, precision)
+            else:
+                function = function_for(self, call, self.kernels(call.op.name)[None], {})
             tiling = call.tiling
             runs = _tiled(function, call, tiling) if tiling else runs_of(CupyRig(function), call)
         except Exception as error:
             runs = [Outcome(trouble=trouble_from(error, in_backward=False))]
         for run in runs:
-            run.precision = self.precision(call.op, call.dtype)
+            run.precision = precision
+        if blocks:
+            runs[0].counts = dict(sum((Counter(run.counts) for run in runs), blocks.counts))
         fatal = next((run for run in runs if run.is_crash), None)
         return fatal or replace(runs[0], further=runs[1:])
+
+    @cached_property
+    def blocks(self) -> CupyBlocks:
+        return CupyBlocks(self)
 
     def mark(self) -> Array | None:
         try:

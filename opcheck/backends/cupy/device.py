@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from functools import cache
 from importlib import import_module
 from types import NoneType
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
@@ -18,6 +18,8 @@ try:
     cupy = import_module("cupy")
 except ImportError as error:
     IMPORT_ERROR = str(error).strip().splitlines()[0]
+
+T = TypeVar("T")
 
 THREADS = 256
 _MOST_BLOCKS = 2**31 - 1
@@ -35,6 +37,7 @@ def from_pool(size: int) -> tuple[int, object]:
 
 
 _allocators: list[Allocator] = [from_pool]
+launches, is_capturing = 0, False
 
 
 def allocate(size: int) -> tuple[int, object]:
@@ -82,6 +85,42 @@ def wait() -> None:
     done.synchronize()
 
 
+@contextmanager
+def uncounted() -> Iterator[None]:
+    global launches
+    before = launches
+    try:
+        yield
+    finally:
+        launches = before
+
+
+def captured(work: Callable[[], T], keep: list[object]) -> tuple[Any, T]:
+    """A CUDA graph of its launches, none of which runs now. keep: gets the memory that it uses."""
+    global is_capturing
+
+    def kept(size: int) -> tuple[int, object]:
+        address, memory = from_pool(size)
+        keep.append(memory)
+        return address, memory
+
+    own = _capture_stream()
+    with own, allocating_with(kept):
+        own.begin_capture()
+        is_capturing = True
+        try:
+            result = work()
+        finally:
+            is_capturing = False
+            graph = own.end_capture()
+    return graph, result
+
+
+@cache
+def _capture_stream() -> Any:
+    return cupy.cuda.Stream(non_blocking=True)
+
+
 def launch(
     source: Source,
     blocks: int,
@@ -97,8 +136,10 @@ def launch(
     """
     if blocks > _MOST_BLOCKS:
         raise NotImplementedError(f"{source.name} would need {blocks:,} blocks of threads")
+    global launches
     packed = np.void(pack(arguments))
     if blocks:
+        launches += 1
         _loaded(source, shared > _USUAL_SHARED_BYTES)(
             (blocks, parts), (threads,), (packed,), shared
         )

@@ -89,10 +89,13 @@ def empty_for(dtype: str, *operands: Value) -> Tensor:
     return empty(shape, dtype, model.order if model else None)
 
 
-def assign(statements: str, targets: Mapping[str, Tensor], /, **operands: Value) -> None:
-    """The targets have one shape. A tensor may be both a target and an operand."""
+def assign(
+    statements: str, targets: Mapping[str, Tensor], compute: str = "bool", /, **operands: Value
+) -> None:
+    """The targets have one shape, and may be operands too. `T` is at least `compute`."""
     outputs = tuple(_form(*pair) for pair in targets.items())
-    formula, tensors, scalars = _formula(statements, operands, [form.dtype for form in outputs])
+    dtypes = [compute, *(form.dtype for form in outputs)]
+    formula, tensors, scalars = _formula(statements, operands, dtypes)
     source, layout, vectors, threads = _map_plan(formula, outputs)
     launch_each(source, threads, *tensors, *targets.values(), layout, vectors, *scalars, 0)
 

@@ -1,10 +1,12 @@
 """Random masks from a counter-based generator, whose state lives on the device."""
 
 import secrets
+from collections.abc import Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from opcheck.backends.cupy import device
-from opcheck.backends.cupy.arrays import fill
+from opcheck.backends.cupy.arrays import copy, fill
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.formulas import assign
 from opcheck.backends.cupy.tensor import Tensor, empty
@@ -25,6 +27,16 @@ def kept(shape: Shape, rate: float) -> Tensor:
     device.launch_each(source, threads, mask, state, mask.size, round(rate * 2**32))
     assign("draws = before + 1", {"draws": state[1]}, before=state[1])
     return mask
+
+
+@contextmanager
+def forked() -> Iterator[None]:
+    """The masks drawn within are drawn again afterwards."""
+    before = copy(empty((2,), "int64"), _state())
+    try:
+        yield
+    finally:
+        copy(_state(), before)
 
 
 @cache

@@ -6,14 +6,24 @@ from functools import reduce
 
 from opcheck.backends.base import trouble_from
 from opcheck.backends.binding import Function, flattened
+from opcheck.backends.cupy import device
 from opcheck.backends.cupy.autograd import Gradient, added, gradients
-from opcheck.backends.cupy.formulas import assign, computed
+from opcheck.backends.cupy.formulas import computed
 from opcheck.backends.cupy.sparse import SparseTensor, densely
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.backends.cupy.transfers import Uploaded, download, upload
 from opcheck.call import Call, Outcome, Trouble
-from opcheck.case import ACCUMULATE, REPEAT, REPEATED_CALLS, SECOND, UPSTREAM, WRITE, substituted
+from opcheck.case import (
+    ACCUMULATE,
+    MICRO_BATCHES,
+    REPEAT,
+    REPEATED_CALLS,
+    SECOND,
+    UPSTREAM,
+    WRITE,
+    substituted,
+)
 
 Found = dict[str, Gradient]
 
@@ -29,6 +39,7 @@ class Run:
         self.outputs: Sequence[Tensor | SparseTensor] | None = None
         self.gradients: Found = {}
         self.trouble: Trouble | None = None
+        self._launches = 0
 
     @classmethod
     def of(cls, function: Function, call: Call, slots: Mapping[str, Tensor] = {}) -> "Run":
@@ -57,6 +68,7 @@ class Run:
     def read(self) -> Outcome:
         """An error in the backward pass still leaves the outputs in the outcome."""
         outcome = Outcome(trouble=self.trouble)
+        outcome.counts = {"kernels": self._launches} if self._call.graph else {}
         if self.outputs is None:
             return outcome
         for name, own in self._uploads.items():
@@ -79,11 +91,9 @@ class Run:
         if mode == WRITE:
             self._pulled(outputs, factor=-3)
         if mode == ACCUMULATE:
-            for _ in range(2):
-                for name, g in self._pulled(outputs).items():
-                    total = self._companions[name]
-                    assign("total = before + g", {"total": total}, before=total, g=densely(g))
-            return dict(self._companions)
+            return self._pulled(outputs, onto=self._pulled(outputs, onto=self._companions))
+        if mode == MICRO_BATCHES:
+            return self._added(outputs)
         passes = [self._pulled(outputs)]
         for _ in range(REPEATED_CALLS - 1 if mode == REPEAT else 0):
             self.outputs = self._called()
@@ -92,8 +102,21 @@ class Run:
             name: self._placed(name, reduce(added, [p[name] for p in passes])) for name in passes[0]
         }
 
-    def _pulled(self, outputs: Sequence[Tensor | SparseTensor], factor: int = 1) -> Found:
-        seeds = []
+    def _added(self, outputs: Sequence[Tensor | SparseTensor]) -> Found:
+        """To the gradients that earlier runs left with the same uploads."""
+        uploads = self._uploads
+        found = self._pulled(outputs, onto={k: u.total[0] for k, u in uploads.items() if u.total})
+        for name, gradient in found.items():
+            uploads[name].total[:] = [gradient]
+        return {name: self._placed(name, gradient) for name, gradient in found.items()}
+
+    def _pulled(
+        self,
+        outputs: Sequence[Tensor | SparseTensor],
+        factor: int = 1,
+        onto: Mapping[str, Gradient] = {},
+    ) -> Found:
+        seeds = [(self._uploads[name].values, gradient) for name, gradient in onto.items()]
         for y, upstream in zip(outputs, self._upstream, strict=True):
             if upstream:
                 g = upstream.values
@@ -110,7 +133,9 @@ class Run:
 
     @contextmanager
     def _ending_on_error(self) -> Iterator[None]:
+        before = device.launches
         try:
             yield
         except Exception as error:
             self.trouble = trouble_from(error, in_backward=self.outputs is not None)
+        self._launches += device.launches - before

@@ -17,6 +17,7 @@ from opcheck.backends.cupy.invocation import Run
 from opcheck.backends.cupy.ops.products import matmul
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.backends.cupy.transfers import upload
 from opcheck.backends.ordeals import NAN_BYTE, whole
 from opcheck.call import Bands, Call, Outcome
 from opcheck.dtypes import FLOATS
@@ -65,6 +66,14 @@ class CupyRig:
                 sizes[name] = max(sizes.get(name, 0), buffer.base.nbytes)
         slots = {name: empty((size,), "uint8") for name, size in sizes.items()}
         return (Run.of(self.function, call, slots) for call in calls)
+
+    def start_sharing(self, calls: Sequence[Call]) -> list[Run]:
+        buffers = {id(buffer): buffer for call in calls for buffer in call.all_buffers.values()}
+        uploads = {key: upload(buffer) for key, buffer in buffers.items()}
+        return [
+            Run(self.function, call, {name: uploads[id(b)] for name, b in call.all_buffers.items()})
+            for call in calls
+        ]
 
     def poisoned(self, call: Call, poison: int) -> Outcome:
         run, arena = self.start(call), _Arena(poison)

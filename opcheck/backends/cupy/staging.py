@@ -29,6 +29,8 @@ class _Staging:
 
     def reserve(self, shape: Shape, dtype: str) -> tuple[Array, Tensor]:
         """The same memory as the host and as the device see it, until the next `release`."""
+        if device.is_capturing:
+            raise RuntimeError("this op goes through the host, which a CUDA graph cannot hold")
         size = math.prod(shape) * numpy_dtype(dtype).itemsize
         if not self._blocks or self._used + size > len(self._blocks[-1]):
             length = max(size, _BLOCK_BYTES)

@@ -1,10 +1,10 @@
 """Moves a call's buffers onto the GPU, and results back, bit for bit."""
 
-from typing import NamedTuple
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from opcheck.backends.cupy.autograd import leaf
+from opcheck.backends.cupy.autograd import Gradient, leaf
 from opcheck.backends.cupy.sparse import SparseTensor
 from opcheck.backends.cupy.staging import reachable, staging
 from opcheck.backends.cupy.tensor import Tensor
@@ -13,11 +13,13 @@ from opcheck.case import ROWS
 from opcheck.dtypes import Array, name_of
 
 
-class Uploaded(NamedTuple):
-    """memory: all of the buffer, or a sparse one's values."""
+@dataclass(frozen=True)
+class Uploaded:
+    """memory: all of the buffer, or a sparse one's values. total: its gradient so far, if any."""
 
     memory: Tensor
     operand: Tensor | SparseTensor
+    total: list[Gradient] = field(default_factory=list)
 
     @property
     def values(self) -> Tensor:

@@ -2,7 +2,7 @@
 
 import gc
 import platform
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from functools import cached_property
@@ -10,11 +10,12 @@ from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend
+from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.driver import sleep_while_waiting
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.torch import flags, switches
+from opcheck.backends.torch.blocks import TorchBlocks
 from opcheck.backends.torch.invocation import run_tiled, trouble_of
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.rig import TorchRig
@@ -79,6 +80,9 @@ class TorchBackend(Backend):
     def toggle_state(self, name: str) -> str | None:
         return switches.state(name, self._device)
 
+    def captures(self) -> Sequence[str]:
+        return ["1"]
+
     def card(self) -> str:
         if self._device.type != "cuda":
             return super().card()
@@ -99,7 +103,9 @@ class TorchBackend(Backend):
             return Outcome(trouble=Trouble("unsupported", "a CPU backend has no second device"))
         if call.is_spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
             return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
-        precision = self.precision(call.op, call.dtype)
+        precision = (
+            self.blocks.precision(call) if call.graph else self.precision(call.op, call.dtype)
+        )
         # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
         # backward pass to autograd's own thread is slow, so the many plain calls go without.
         with (
@@ -108,7 +114,7 @@ class TorchBackend(Backend):
             torch.autograd.set_multithreading_enabled(not call.is_plain),
             _own_generator(device) if set(call.seeds) != {None} else nullcontext(),
         ):
-            runs = self._runs(call, device)
+            runs = self._block_runs(call, precision) if call.graph else self._runs(call, device)
         for run in runs:
             run.precision = precision
         fatal = next((run for run in runs if run.is_crash), None)
@@ -120,6 +126,22 @@ class TorchBackend(Backend):
         if device.type == "cuda" and device.index is None:
             return torch.device("cuda", torch.cuda.current_device())
         return torch.device("cpu") if device.type == "cpu" else device
+
+    @cached_property
+    def blocks(self) -> TorchBlocks:
+        return TorchBlocks(self, self._node_kernels())
+
+    def _node_kernels(self) -> Mapping[str, Kernel]:
+        """Of an op's kernels the last, which is the most general."""
+        return {op: [*self.kernels(op).values()][-1] for op in self.ops}
+
+    def _block_runs(self, call: Call, precision: Precision) -> list[Outcome]:
+        try:
+            runs = runs_of(TorchRig(self.blocks.function_for(call, precision), self._device), call)
+        except Exception as error:
+            return [Outcome(trouble=trouble_of(error, in_backward=False))]
+        runs[0].counts = dict(+self.blocks.counts)
+        return runs
 
     def _runs(self, call: Call, device: torch.device) -> list[Outcome]:
         kernels = self.kernels(call.op.name)

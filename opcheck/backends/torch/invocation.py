@@ -12,7 +12,7 @@ from opcheck.backends.base import trouble_from
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.torch.passes import Backward, Found
 from opcheck.backends.torch.streams import seconds_on
-from opcheck.backends.torch.tensors import Slots, download, download_dense, upload
+from opcheck.backends.torch.tensors import Shared, Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
 from opcheck.call import BOTH, FORWARD, Call, Outcome, Trouble
 from opcheck.case import UPSTREAM, substituted
@@ -31,7 +31,11 @@ class Run:
     """
 
     def __init__(
-        self, function: Function, call: Call, device: torch.device, slots: Slots | None = None
+        self,
+        function: Function,
+        call: Call,
+        device: torch.device,
+        slots: Slots | Shared | None = None,
     ) -> None:
         self._function, self._call, self._device = function, call, device
         self._buffers = call.buffers

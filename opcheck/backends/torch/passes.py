@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.case import ACCUMULATE, REPEAT, REPEATED_CALLS, SECOND, WRITE
+from opcheck.case import ACCUMULATE, MICRO_BATCHES, REPEAT, REPEATED_CALLS, SECOND, WRITE
 
 Found = dict[str | int, Tensor | None]
 
@@ -30,7 +30,7 @@ class _Start(torch.autograd.Function):
         return None, *ctx.upstream
 
 
-def _start(outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Tensor:
+def start_of(outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Tensor:
     return _Start.apply(upstream, *outputs)  # type: ignore[no-untyped-call]
 
 
@@ -56,6 +56,8 @@ class Backward:
             return self._twice()
         if mode in (ACCUMULATE, REPEAT):
             return self._accumulated() if mode == ACCUMULATE else self._repeated()
+        if mode == MICRO_BATCHES:
+            return self._added()
         if mode == WRITE:
             outputs, upstream = self._seeds()
             self._written(outputs, [-3 * gradient for gradient in upstream], retain_graph=True)
@@ -69,23 +71,29 @@ class Backward:
         self, outputs: Sequence[Tensor], upstream: Sequence[Tensor], **options: Any
     ) -> dict[str, Tensor | None]:
         inputs = list(self._inputs.values())
-        found = torch.autograd.grad(_start(outputs, upstream), inputs, allow_unused=True, **options)
+        found = torch.autograd.grad(
+            start_of(outputs, upstream), inputs, allow_unused=True, **options
+        )
         return dict(zip(self._inputs, found, strict=True))
 
     def _accumulated(self) -> dict[str, Tensor | None]:
         for name, tensor in self._inputs.items():
             tensor.grad = self._companions[name]
         for _ in range(2):
-            _start(*self._seeds()).backward(retain_graph=True)
+            start_of(*self._seeds()).backward(retain_graph=True)
         return {name: tensor.grad for name, tensor in self._inputs.items()}
 
     def _repeated(self) -> dict[str, Tensor | None]:
+        for _ in range(REPEATED_CALLS - 1):
+            self._added()
+            self.outputs = self._forward()
+        return self._added()
+
+    def _added(self) -> dict[str, Tensor | None]:
         """Gradients start empty, so autograd may keep the very tensor that the kernel returns."""
-        for call in range(REPEATED_CALLS):
-            self.outputs = self._forward() if call else self.outputs
-            outputs, upstream = self._seeds()
-            # A kernel may well return a view of it, which the next call would then add into.
-            _start(outputs, [gradient.clone() for gradient in upstream]).backward()
+        outputs, upstream = self._seeds()
+        # A kernel may well return a view of it, which the next call would then add into.
+        start_of(outputs, [gradient.clone() for gradient in upstream]).backward()
         return {name: tensor.grad for name, tensor in self._inputs.items()}
 
     def _twice(self) -> dict[str, Tensor | None]:
@@ -100,7 +108,7 @@ class Backward:
         try:
             # Unlike autograd.grad, this reaches the marks that once_differentiable leaves.
             if live:
-                _start([given[n] for n in live], [self._companions[n] for n in live]).backward()
+                start_of([given[n] for n in live], [self._companions[n] for n in live]).backward()
         except RuntimeError as error:
             if _NOT_OFFERED.search(str(error)):
                 raise NotImplementedError(str(error)) from None

@@ -11,7 +11,7 @@ from opcheck.backends.ordeals import NAN_BYTE, whole
 from opcheck.backends.torch import streams
 from opcheck.backends.torch.invocation import Run
 from opcheck.backends.torch.poison import Arena, poison_cached_blocks, poisoned_allocator
-from opcheck.backends.torch.tensors import Slots
+from opcheck.backends.torch.tensors import Shared, Slots
 from opcheck.call import Call, Outcome
 
 
@@ -26,6 +26,10 @@ class TorchRig:
     def start_in_turn(self, calls: Sequence[Call]) -> Iterator[Run]:
         slots = Slots(calls, self.device)
         return (Run(self.function, call, self.device, slots) for call in calls)
+
+    def start_sharing(self, calls: Sequence[Call]) -> list[Run]:
+        shared = Shared(self.device)
+        return [Run(self.function, call, self.device, shared) for call in calls]
 
     def poisoned(self, call: Call, poison: int) -> Outcome:
         outcome = self._poisoned(call, poison, guarded=True)

@@ -1,33 +1,44 @@
 """PyTorch's own kernels, on a CPU and on a GPU."""
 
 import os
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
+from opcheck.backends.base import Kernel
 from opcheck.backends.overlap import Overlapping
 from opcheck.backends.torch.backend import TorchBackend
-from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
+from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
 from opcheck.call import Call, Outcome, Trouble
 from opcheck.dtypes import Array
+from opcheck.graph.passes import CALLABLES
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import TF32_OVERRIDE
 
 
-class TorchCpu(TorchBackend):
+class _Shipped(TorchBackend):
+    extensions = True
+    known_issues = "known.toml"
+
+    def _node_kernels(self) -> Mapping[str, Kernel]:
+        """As in a model, PyTorch chooses among its kernels."""
+        general = super()._node_kernels()
+        return {
+            op: KERNELS[op] if isinstance(self.ops[op], Mapping) else general[op] for op in general
+        }
+
+
+class TorchCpu(_Shipped):
     name = "torch-cpu"
     device = "cpu"
     ops = ON_CPU
-    extensions = True
-    known_issues = "known.toml"
 
 
-class TorchCuda(TorchBackend, Overlapping):
+class TorchCuda(_Shipped, Overlapping):
     name = "torch-cuda"
     device = "cuda"
     ops = ON_CUDA
-    extensions = True
-    known_issues = "known.toml"
     # Each adds with atomics somewhere, as PyTorch documents or as it was seen to.
     nondeterministic = """
         conv*/cudnn index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
@@ -42,6 +53,9 @@ class TorchCuda(TorchBackend, Overlapping):
         if os.environ.get(TF32_OVERRIDE.name) == "0":
             return replace(declared, matmul_input=None)
         return declared
+
+    def captures(self) -> Sequence[str]:
+        return ["1", CALLABLES]
 
     def launch(self, call: Call) -> Outcome:
         return self._launched(call)

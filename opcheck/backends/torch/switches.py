@@ -16,6 +16,7 @@ from opcheck import toggles
 from opcheck.backends.torch import flags
 from opcheck.backends.torch.variants import switched
 from opcheck.errors import require
+from opcheck.graph.passes import is_on
 from opcheck.toggles import Toggle
 
 _backends: Any = torch.backends
@@ -29,8 +30,11 @@ _SLEEP_CYCLES = 2**20
 
 def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
     """Instruction sets are only ever lowered, since a processor dies of one that it lacks."""
+    for_blocks = (toggles.LAYOUT, toggles.AMP)
+    if device.type == "cuda":
+        return (*toggles.FOR_GPUS, *for_blocks, toggles.CUDA_GRAPHS)
     if device.type != "cpu":
-        return toggles.FOR_GPUS if device.type == "cuda" else (toggles.DETERMINISTIC,)
+        return (toggles.DETERMINISTIC, *for_blocks)
     lower = {
         "AVX512": (toggles.CPU_CAPABILITY, replace(toggles.ONEDNN_ISA, values=["AVX2"])),
         "AVX2": (
@@ -39,7 +43,7 @@ def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
         ),
     }
     capability = torch.backends.cpu.get_cpu_capability()
-    return (toggles.DETERMINISTIC, *lower.get(capability, ()), toggles.THREADS)
+    return (toggles.DETERMINISTIC, *lower.get(capability, ()), toggles.THREADS, *for_blocks)
 
 
 def held(name: str, value: str) -> AbstractContextManager[object]:
@@ -49,7 +53,7 @@ def held(name: str, value: str) -> AbstractContextManager[object]:
         **{name: partial(switched, *flag) for name, flag in _FLAGS.items()},
     }
     if name not in holders:
-        return nullcontext()
+        return nullcontext(name in toggles.FOR_BLOCKS and is_on(name, value))
     return holders[name](require(f"value of {name}", value, ("0", "1")) == "1")
 
 

@@ -56,6 +56,18 @@ class Slots:
         return base, view
 
 
+class Shared:
+    """Uploads each buffer once, however many calls hold it."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._uploaded = device, dict[int, tuple[Tensor, Tensor]]()
+
+    def upload(self, name: str, buffer: Buffer) -> tuple[Tensor, Tensor]:
+        if id(buffer) not in self._uploaded:
+            self._uploaded[id(buffer)] = upload(buffer, self._device)
+        return self._uploaded[id(buffer)]
+
+
 def download(tensor: Tensor) -> Returned:
     """From a GPU, the values are there once the staging memory is released."""
     if tensor.layout is torch.strided:

@@ -57,7 +57,7 @@ def prelu_cases(p: Params) -> Arguments:
     return {"input": input, "weight": Operand((slopes,), "parameter")}
 
 
-@op("activations", prelu_cases)
+@op("activations", prelu_cases, rules={"layout": "follows", "promotes": False})
 def prelu(input: Var, weight: Var) -> Var:
     slopes = weight.reshape(*weight.shape, *[1] * (input.ndim - 2))
     return with_conventions(leaky_relu(input, slopes), [input])

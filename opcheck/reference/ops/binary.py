@@ -132,7 +132,7 @@ def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Var:
     return stored(decided({"floor": np.floor, "trunc": np.trunc}[rounding_mode], quotient))
 
 
-@elementwise("binary", POWERS)
+@elementwise("binary", POWERS, rules={"amp": "float32"})
 def pow(input: Value, exponent: Value) -> Var:
     return functions.power(lift(input), lift(exponent))
 

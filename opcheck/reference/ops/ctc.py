@@ -97,7 +97,13 @@ def _with_blanks(targets: Array, counts: Array, blank: int) -> Array:
     return path
 
 
-@op("losses", ctc_cases, lenses={"log_probs": _logit_gradient}, not_covered=("unbatched input",))
+@op(
+    "losses",
+    ctc_cases,
+    lenses={"log_probs": _logit_gradient},
+    not_covered=("unbatched input",),
+    rules={"host_bound": ("input_lengths",)},
+)
 def ctc_loss(
     log_probs: Var,
     targets: Var,

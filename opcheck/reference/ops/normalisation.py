@@ -150,7 +150,7 @@ def batch_norm_cases(p: Params) -> Arguments | None:
     return {"input": Operand((p.batch, p.channels, *_spatial(p))), "training": training, **tracking}
 
 
-@op("normalisation", batch_norm_cases)
+@op("normalisation", batch_norm_cases, rules={"layout": "follows"})
 def batch_norm(
     input: Var,
     running_mean: Var | None,

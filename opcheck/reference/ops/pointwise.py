@@ -25,6 +25,8 @@ from opcheck.tiling import batched
 
 POSITIVE = (0.0, math.inf)
 UNIT = (-1.0, 1.0)
+SENSITIVE = {"amp": "float32"}
+FILLING = {"shape_only": ("input",)}
 PLACEMENT = ("dtype", "layout", "device", "requires_grad", "memory_format")
 
 
@@ -66,38 +68,57 @@ exact("trunc", lambda x: decided(np.trunc, x))
 exact("round", lambda x: decided(np.rint, x), not_covered=("decimals",))
 exact("round_half_away", lambda x: decided(round_half_away, x), doc="Ties go away from zero.")
 exact("clone", lambda x: x[...], dtypes=DTYPES, not_covered=("memory_format",))
-exact("zeros_like", lambda x: lift(np.zeros(x.shape)), dtypes=DTYPES, not_covered=PLACEMENT)
-exact("ones_like", lambda x: lift(np.ones(x.shape)), dtypes=DTYPES, not_covered=PLACEMENT)
-exact("exp", functions.exp)
-unary("square", lambda x: x * x, dtypes=NUMBERS)
-unary("reciprocal", functions.reciprocal)
+exact(
+    "zeros_like",
+    lambda x: lift(np.zeros(x.shape)),
+    dtypes=DTYPES,
+    not_covered=PLACEMENT,
+    rules=FILLING,
+)
+exact(
+    "ones_like",
+    lambda x: lift(np.ones(x.shape)),
+    dtypes=DTYPES,
+    not_covered=PLACEMENT,
+    rules=FILLING,
+)
+exact("exp", functions.exp, rules=SENSITIVE)
+unary("square", lambda x: x * x, dtypes=NUMBERS, rules=SENSITIVE)
+unary("reciprocal", functions.reciprocal, rules=SENSITIVE)
 unary("sqrt", functions.sqrt, POSITIVE)
-unary("rsqrt", functions.rsqrt, POSITIVE)
+unary("rsqrt", functions.rsqrt, POSITIVE, rules=SENSITIVE)
 unary("cbrt", functions.cbrt, doc="The real cube root.")
-unary("rcbrt", lambda x: functions.reciprocal(functions.cbrt(x)), doc="1 / `cbrt`.")
-unary("expm1", functions.expm1)
-unary("log", functions.log, POSITIVE)
-unary("log2", functions.log2, POSITIVE)
-unary("log10", functions.log10, POSITIVE)
-unary("log1p", functions.log1p, (-1.0, math.inf))
+unary(
+    "rcbrt", lambda x: functions.reciprocal(functions.cbrt(x)), doc="1 / `cbrt`.", rules=SENSITIVE
+)
+unary("expm1", functions.expm1, rules=SENSITIVE)
+unary("log", functions.log, POSITIVE, rules=SENSITIVE)
+unary("log2", functions.log2, POSITIVE, rules=SENSITIVE)
+unary("log10", functions.log10, POSITIVE, rules=SENSITIVE)
+unary("log1p", functions.log1p, (-1.0, math.inf), rules=SENSITIVE)
 unary("sin", functions.sin)
 unary("cos", functions.cos)
-unary("tan", functions.tan)
-unary("asin", functions.asin, UNIT)
-unary("acos", functions.acos, UNIT)
+unary("tan", functions.tan, rules=SENSITIVE)
+unary("asin", functions.asin, UNIT, rules=SENSITIVE)
+unary("acos", functions.acos, UNIT, rules=SENSITIVE)
 unary("atan", functions.atan)
-unary("sinh", functions.sinh)
-unary("cosh", functions.cosh)
+unary("sinh", functions.sinh, rules=SENSITIVE)
+unary("cosh", functions.cosh, rules=SENSITIVE)
 unary("tanh", functions.tanh)
 unary("asinh", functions.asinh)
-unary("acosh", functions.acosh, (1.0, math.inf))
-unary("atanh", functions.atanh, UNIT)
+unary("acosh", functions.acosh, (1.0, math.inf), rules=SENSITIVE)
+unary("atanh", functions.atanh, UNIT, rules=SENSITIVE)
 unary("deg2rad", lambda x: x * (math.pi / 180))
 unary("rad2deg", lambda x: x * (180 / math.pi))
 unary("erf", functions.erf)
-unary("erfinv", functions.erfinv, UNIT)
-unary("gamma", functions.gamma, doc="The gamma function, with NaN at negative integers.")
-unary("lgamma", functions.lgamma)
+unary("erfinv", functions.erfinv, UNIT, rules=SENSITIVE)
+unary(
+    "gamma",
+    functions.gamma,
+    doc="The gamma function, with NaN at negative integers.",
+    rules=SENSITIVE,
+)
+unary("lgamma", functions.lgamma, rules=SENSITIVE)
 
 
 @op("pointwise", unary_space(coarse=True), dtypes=DTYPES, result_dtype=always_bool)

@@ -50,7 +50,7 @@ def quantize_cases(p: Params) -> Arguments | None:
     "quantisation",
     quantize_cases,
     outputs=("output", "output_low", "output_high"),
-    result_dtype=lambda case: (case.params["to"], case.dtype, case.dtype),
+    result_dtype=lambda case: (case.arguments.get("dtype", "int8"), case.dtype, case.dtype),
 )
 def quantize(
     input: Var, low: Var | None = None, high: Var | None = None, dtype: str = "int8"

@@ -1,7 +1,7 @@
 """Ops that reshape, cut and join tensors."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from itertools import starmap, zip_longest
 from typing import Any
@@ -18,6 +18,8 @@ from opcheck.reference.ops.elementwise import SIZES
 from opcheck.tiling import batched
 
 VALUES = ("wide", "nan")
+VIEW = {"fuses": "view"}
+VIEW_LIKE = {"fuses": "view", "shape_only": ("like",)}
 Bounds = Sequence[int | None]
 # From the input's shape, the other arguments, or something false where the form does not fit it.
 Form = Callable[[Shape], Any]
@@ -28,6 +30,7 @@ def moving(
     large: str | None = None,
     argument: str = "input",
     name: str | None = None,
+    rules: Mapping[str, Any] = {},
     **forms: Form,
 ) -> Callable[[Maths], Maths]:
     """An op on a tensor of 0 to 6 dimensions. `large` names a form that keeps the batch axis."""
@@ -46,6 +49,7 @@ def moving(
         Space(build, SIZES, options, VALUES, changes, large=tiled),
         name=name,
         dtypes=DTYPES,
+        rules=rules,
     )
 
 
@@ -62,6 +66,7 @@ def _like(shape: Sequence[int]) -> Operand:
     reversed=lambda s: {"shape": s[::-1]},
     flat=lambda s: {"shape": (-1,)},
     inferred=lambda s: s and s[-1] and {"shape": (s[-1], 1, -1)},
+    rules=VIEW,
 )
 def reshape(input: Var, shape: Shape) -> Var:
     return input.reshape(*input.exact.reshape(shape).shape)
@@ -73,6 +78,7 @@ def reshape(input: Var, shape: Shape) -> Var:
     inner=lambda s: len(s) > 1 and {"start_dim": 1},
     outer=lambda s: len(s) > 1 and {"end_dim": -2},
     middle=lambda s: len(s) > 2 and {"start_dim": -3, "end_dim": len(s) - 2},
+    rules=VIEW,
 )
 def flatten(input: Var, start_dim: int = 0, end_dim: int = -1) -> Var:
     shape = input.shape or (1,)
@@ -86,6 +92,7 @@ def flatten(input: Var, start_dim: int = 0, end_dim: int = -1) -> Var:
     first=lambda s: {"input": Operand((1, *s, 1)[:6]), "dim": 0},
     several=lambda s: len(s) > 1 and {"input": Operand((1, *s, 1)[-6:]), "dim": (-1, 1)},
     kept=lambda s: {"dim": -1},
+    rules=VIEW,
 )
 def squeeze(input: Var, dim: int | Shape | None = None) -> Var:
     axes = input.axes(dim)
@@ -97,6 +104,7 @@ def squeeze(input: Var, dim: int | Shape | None = None) -> Var:
     first=lambda s: {"dim": 0},
     last=lambda s: {"dim": -1},
     inner=lambda s: s and {"dim": len(s) - 1},
+    rules=VIEW,
 )
 def unsqueeze(input: Var, dim: int) -> Var:
     return input.reshape(*np.expand_dims(input.exact, dim).shape)
@@ -107,6 +115,7 @@ def unsqueeze(input: Var, dim: int) -> Var:
     reversed=lambda s: {"dims": tuple(range(len(s)))[::-1]},
     rotated=lambda s: {"dims": tuple(range(-1, len(s) - 1))},
     same=lambda s: {"dims": tuple(range(len(s)))},
+    rules={"layout": "permutes"},
 )
 def permute(input: Var, dims: Shape) -> Var:
     return input.permute(*dims)
@@ -130,6 +139,7 @@ def _each(s: Shape, begin: int | None, end: int | None, step: int | None = None)
     backwards=lambda s: _each(s, -2, None, -3),
     leading=lambda s: s and {"begin": (None,), "end": (2,)},
     columns=lambda s: len(s) > 1 and {"begin": (None, 1), "end": (None, None), "step": (1, 2)},
+    rules=VIEW,
 )
 def sliced(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
     """Python's `begin:end:step` on each leading axis. Each is a tuple of numbers or None."""
@@ -141,6 +151,7 @@ def sliced(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
     all=lambda s: {"like": _like([n - n // 3 for n in s])},
     last=lambda s: s and {"like": _like([n // 2 for n in s]), "dims": (-1,)},
     first=lambda s: s and {"like": _like([(s[0] + 1) // 2]), "dims": (0,)},
+    rules=VIEW_LIKE,
 )
 def slice_like(input: Var, like: Var, dims: Shape | None = None) -> Var:
     """The leading part of each axis in `dims`, or of all, as long as that axis of `like`."""
@@ -155,6 +166,7 @@ def slice_like(input: Var, like: Var, dims: Shape | None = None) -> Var:
     columns=lambda s: s and {"input": Operand((*s[:-1], 1)), "like": _like(s)},
     number=lambda s: {"input": Operand(()), "like": _like(s)},
     same=lambda s: {"like": _like(s)},
+    rules=VIEW_LIKE,
 )
 def broadcast_like(input: Var, like: Var) -> Var:
     """`input` broadcast to the shape of `like`."""
@@ -180,6 +192,7 @@ def _parts(s: Shape, dim: int, *sizes: int) -> Arguments:
     inner=lambda s: len(s) > 2 and _parts(s, 1, 3, 1),
     one=lambda s: s and _parts(s, 0),
     many=lambda s: s and 0 < math.prod(s) < 200 and _parts(s, -1, *[1, 2] * 70),
+    rules={"promotes": True},
 )
 def cat(tensors: list[Var], dim: int = 0) -> Var:
     return shapes.concat(tensors, dim)

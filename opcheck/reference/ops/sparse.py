@@ -14,6 +14,7 @@ from opcheck.reference.ops.products import VALUES, weight_scale
 from opcheck.reference.sparse import SparseVar, product
 
 FILLING: dict[str, Any] = {"density": Option(0.5, 1.0, 0.0), "power_law": Option(False, True)}
+SPARSE_RESULT = {"barred": ("input",)}
 MATRIX: dict[str, Any] = {
     "rows": Size(9, most=1025),
     "cols": Size(7, most=1025),
@@ -66,7 +67,7 @@ def _storage_of_sum(case: Case) -> dict[str, str]:
     return {} if DENSE in case.params["storage"] else {"output": case.params["storage"][0]}
 
 
-@op("sparse", sparse_add_cases, sparse_results=_storage_of_sum)
+@op("sparse", sparse_add_cases, sparse_results=_storage_of_sum, rules=SPARSE_RESULT)
 def sparse_add(input: Var, other: Var) -> Var:
     """Two operands of one sparse storage give that storage. With a dense one, the sum is dense."""
     return input + other
@@ -122,7 +123,9 @@ def sparse_retain_cases(p: Params) -> Arguments:
     return {"input": stored_as(ROWS, shape, p), "rows": chosen_rows(p.rows)}
 
 
-@op("sparse", sparse_retain_cases, sparse_results=lambda case: {"output": ROWS})
+@op(
+    "sparse", sparse_retain_cases, sparse_results=lambda case: {"output": ROWS}, rules=SPARSE_RESULT
+)
 def sparse_retain(input: Var, rows: Var) -> Var:
     """A row-sparse tensor with only the rows whose numbers are in `rows`."""
     return retained(input, rows)

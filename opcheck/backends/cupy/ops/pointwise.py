@@ -1,7 +1,8 @@
 """Pointwise, activation and binary ops, all made from one table of C++ expressions."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial, reduce, wraps
+from typing import Any, NamedTuple
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import copy, fill
@@ -113,10 +114,20 @@ _UNARY = """
 """.split()  # noqa: SIM905
 
 
-def applied(name: str, /, **operands: Value) -> Tensor:
-    """A row of the table. The operands come in the order of its gradients."""
+class Term(NamedTuple):
+    """A row with its operands, which come in the order of its gradients.
+
+    They are numbers and tensors, or whatever stands for tensors in a fused group.
+    """
+
+    row: Sequence[str]
+    operands: Mapping[str, Any]
+    is_predicate: bool = False
+
+
+def _term(name: str, /, **operands: Any) -> Term:
     need(name in TABLE, f"there is no op {name}")
-    return differentiable(TABLE[name], operands)
+    return Term(TABLE[name], operands)
 
 
 def differentiable(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
@@ -142,73 +153,80 @@ def as_dtype(x: Tensor, dtype: str) -> Tensor:
     return x if x.dtype == dtype else cast(x, dtype)
 
 
-def add(input: Value, other: Value, *, alpha: float = 1) -> Tensor:
-    if alpha == 1:
-        return differentiable(("x + b", "g", "g"), {"x": input, "b": other})
-    return applied("add", x=input, b=other, alpha=alpha)
-
-
 def add_n(inputs: Sequence[Tensor]) -> Tensor:
     need(len({x.shape for x in inputs}) == 1, "the inputs must have one shape")
     return reduce(add, inputs[1:], inputs[0])
-
-
-def where(condition: Tensor, input: Value, other: Value) -> Tensor:
-    return applied("where", x=input, b=other, condition=condition)
-
-
-def clamp(input: Tensor, min: Value | None = None, max: Value | None = None) -> Tensor:
-    if min is not None and max is not None:
-        return applied("between", x=input, b=min, high=max)
-    if min is not None:
-        return applied("at_least", x=input, b=min)
-    if max is None:
-        raise ValueError("clamp needs min or max")
-    return applied("at_most", x=input, b=max)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
     channels = input.shape[1] if input.ndim > 1 else 1
     need(weight.size in (1, channels), f"the weight must have 1 or {channels} elements")
     slopes = reshape(weight, (weight.size, *[1] * (input.ndim - 2))[: input.ndim])
-    return applied("leaky_relu", x=input, b=slopes)
+    return POINTWISE["leaky_relu"](input, slopes)
 
 
-def _unary(name: str) -> Kernel:
-    return lambda input: applied(name, x=input)
+def _sum(input: Any, other: Any, *, alpha: float = 1) -> Term:
+    if alpha == 1:
+        return Term(("x + b", "g", "g"), {"x": input, "b": other})
+    return _term("add", x=input, b=other, alpha=alpha)
 
 
-def _binary(name: str) -> Callable[[Value, Value], Tensor]:
-    return lambda input, other: applied(name, x=input, b=other)
+def _clamp(input: Any, min: Any = None, max: Any = None) -> Term:
+    if min is not None and max is not None:
+        return _term("between", x=input, b=min, high=max)
+    if min is not None:
+        return _term("at_least", x=input, b=min)
+    need(max is not None, "clamp needs min or max")
+    return _term("at_most", x=input, b=max)
 
 
-def _predicate(expression: str) -> Kernel:
-    return lambda input, other: computed(expression, "bool", x=input, b=other)
+def _unary(name: str) -> Callable[..., Term]:
+    return lambda input: _term(name, x=input)
 
 
-mul = _binary("mul")
+def _binary(name: str) -> Callable[..., Term]:
+    return lambda input, other: _term(name, x=input, b=other)
 
-POINTWISE: dict[str, Kernel] = {
+
+def _predicate(expression: str) -> Callable[..., Term]:
+    return lambda input, other: Term([expression], {"x": input, "b": other}, is_predicate=True)
+
+
+def _kernel(term_of: Callable[..., Term]) -> Kernel:
+    @wraps(term_of)
+    def kernel(*args: Any, **kwargs: Any) -> Tensor:
+        row, operands, is_predicate = term_of(*args, **kwargs)
+        return (
+            computed(row[0], "bool", **operands) if is_predicate else differentiable(row, operands)
+        )
+
+    return kernel
+
+
+TERMS: dict[str, Callable[..., Term]] = {
     **{name: _unary(name) for name in _UNARY},
     **{name: _binary(name) for name in ("mul", "pow", "remainder", "maximum", "minimum", "hypot")},
     **{name: _predicate(expression) for name, expression in PREDICATES.items()},
-    **{kernel.__name__: kernel for kernel in (add, add_n, cast, clamp, prelu, where)},
-    "logical_not": lambda input: computed("!x", "bool", x=input),
+    "add": _sum,
+    "clamp": _clamp,
+    "where": lambda condition, input, other: _term("where", x=input, b=other, condition=condition),
+    "logical_not": lambda input: Term(["!x"], {"x": input}, is_predicate=True),
+    "smooth_l1": lambda input, beta=1.0: _term("smooth_l1", x=input, beta=beta),
+    "leaky_relu": lambda input, negative_slope=0.01: _term("leaky_relu", x=input, b=negative_slope),
+    "elu": lambda input, alpha=1.0: _term("elu", x=input, alpha=alpha, scale=1),
+    "selu": lambda input: _term("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
+    "gelu": lambda input, approximate="none": _term(f"gelu_{approximate}", x=input),
+    "softplus": lambda input, beta=1.0, threshold=20.0: _term(
+        "softplus", x=input, beta=beta, threshold=threshold
+    ),
+    "sub": lambda input, other, alpha=1: _sum(input, other, alpha=-alpha),
+    "div": lambda input, other, rounding_mode=None: _term(f"div_{rounding_mode}", x=input, b=other),
+}
+POINTWISE: dict[str, Kernel] = {
+    **{name: _kernel(term_of) for name, term_of in TERMS.items()},
+    **{kernel.__name__: kernel for kernel in (add_n, cast, prelu)},
     "clone": lambda input: cast(input, input.dtype),
     "zeros_like": lambda input: fill(empty_for(input.dtype, input), 0),
     "ones_like": lambda input: fill(empty_for(input.dtype, input), 1),
-    "smooth_l1": lambda input, beta=1.0: applied("smooth_l1", x=input, beta=beta),
-    "leaky_relu": lambda input, negative_slope=0.01: applied(
-        "leaky_relu", x=input, b=negative_slope
-    ),
-    "elu": lambda input, alpha=1.0: applied("elu", x=input, alpha=alpha, scale=1),
-    "selu": lambda input: applied("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
-    "gelu": lambda input, approximate="none": applied(f"gelu_{approximate}", x=input),
-    "softplus": lambda input, beta=1.0, threshold=20.0: applied(
-        "softplus", x=input, beta=beta, threshold=threshold
-    ),
-    "sub": lambda input, other, alpha=1: add(input, other, alpha=-alpha),
-    "div": lambda input, other, rounding_mode=None: applied(
-        f"div_{rounding_mode}", x=input, b=other
-    ),
 }
+add, mul, where = POINTWISE["add"], POINTWISE["mul"], POINTWISE["where"]

@@ -47,7 +47,7 @@ def _quantize(
         shifted, levels, span = _wide(input) - _wide(low), 255, _wide(high) - _wide(low)
     else:
         raise ValueError(f"dtype must be int8 or uint8, not {dtype!r}")
-    steps = (shifted * torch.where(span > 0, span.new_tensor(levels) / span, 0)).clamp(
+    steps = (shifted * torch.where(span > 0, span.new_full((), levels) / span, 0)).clamp(
         -levels * (dtype == "int8"), levels
     )
     whole = steps.trunc()

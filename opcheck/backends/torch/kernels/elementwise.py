@@ -15,9 +15,9 @@ SCALAR_ON_RIGHT = ("remainder", "eq", "ne", "lt", "le", "gt", "ge")
 
 def _with_scalars(kernel: Kernel, takes_right: bool, input: Any, other: Any) -> Tensor:
     if not isinstance(input, Tensor):
-        input = other.new_tensor(input)
+        input = other.new_full((), input)
     elif not (isinstance(other, Tensor) or takes_right):
-        other = input.new_tensor(other)
+        other = input.new_full((), other)
     return kernel(input, other)
 
 

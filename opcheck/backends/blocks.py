@@ -1,0 +1,171 @@
+"""Runs blocks on a backend's kernels, under the optimisations in force, and counts what it does."""
+
+import os
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+from weakref import ref
+
+from opcheck.backends.base import Backend, Kernel
+from opcheck.backends.binding import Function, flattened, invoke
+from opcheck.call import Call
+from opcheck.case import GRAPH, Arguments
+from opcheck.graph.interpreter import Interpreter, Tensor
+from opcheck.graph.nodes import Graph, Group, Node
+from opcheck.graph.passes import Optimisations, optimised
+from opcheck.precision import Precision
+from opcheck.toggles import FOR_BLOCKS
+
+# Each keeps its buffers. Past this many, all are dropped before the next call.
+_MOST_CAPTURES = 16
+
+Body = Callable[[Sequence[Tensor]], list[Tensor]]
+
+
+class Lease:
+    """A forward pass's claim on what a capture saved for its backward pass."""
+
+    is_redeemed = False
+
+
+class Capture(ABC):
+    """A forward and a backward graph on static buffers. Tensors are copied in and out.
+
+    counts: what one forward replay stands for.
+    """
+
+    counts: Counter[str]
+    _lease: Callable[[], Lease | None] = staticmethod(lambda: None)
+
+    @abstractmethod
+    def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
+        """Replays it, with a history that replays the backward pass. Counts each replay."""
+
+    @property
+    def is_free(self) -> bool:
+        lease = self._lease()
+        return lease is None or lease.is_redeemed
+
+    def leased(self) -> Lease:
+        """It lasts as long as the history of the outputs that keeps it."""
+        self._lease = ref(lease := Lease())
+        return lease
+
+    def redeem(self, lease: Lease) -> None:
+        if self._lease() is not lease:
+            raise RuntimeError("a later replay has overwritten what this backward pass needs")
+        lease.is_redeemed = True
+
+
+class BlockRunner(Interpreter):
+    """One for each backend, since captures outlast calls."""
+
+    def __init__(self, backend: Backend) -> None:
+        self.backend, self.counts = backend, Counter[str]()
+        self._toggles = [toggle.name for toggle in (*backend.common_toggles(), *backend.toggles)]
+        self._captures: dict[object, list[Capture]] = {}
+        self._chosen, self._flags = Optimisations(), tuple[object, ...]()
+
+    @abstractmethod
+    def kernel(self, op: str) -> Kernel: ...
+
+    @abstractmethod
+    def dense(self, x: Tensor) -> Tensor:
+        """`x` itself if it is contiguous, and else a copy."""
+
+    @abstractmethod
+    def form(self, x: Tensor) -> object:
+        """What a capture depends on beside shape and dtype: strides, and whether it learns."""
+
+    @abstractmethod
+    def capture(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> Capture:
+        """states: the positions of the inputs that it updates. It uses up no random numbers."""
+
+    def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        raise NotImplementedError("the backend does not fuse")
+
+    def drop_captures(self) -> None:
+        self._captures.clear()
+
+    @property
+    def chosen(self) -> Optimisations:
+        offered = [t.name for t in self.backend.common_toggles() if t.name in FOR_BLOCKS]
+        return Optimisations.of(os.environ, offered)
+
+    def optimised(self, graph: Graph) -> Graph:
+        return optimised(graph, self._chosen)
+
+    def function_for(self, call: Call, precision: Precision) -> Function:
+        """It starts the counts anew."""
+        self._chosen = self.chosen
+        if self._chosen.capture and call.poison is not None:
+            raise NotImplementedError("a capture's static buffers cannot be poisoned")
+        if sum(map(len, self._captures.values())) > _MOST_CAPTURES:
+            self.drop_captures()
+        self.counts = Counter()
+        self._flags = precision, *map(os.environ.get, self._toggles)
+        return self._called
+
+    def precision(self, call: Call) -> Precision:
+        """Whatever any of its nodes declares."""
+        assert call.graph is not None
+        chosen = Optimisations(amp=self.chosen.amp)
+        nodes, fields = optimised(call.graph, chosen).nodes, dict[str, Any]()
+        for op, dtype in {(node.op, node.outputs[0].dtype) for node in nodes}:
+            fields |= {k: v for k, v in vars(self.backend.precision(op, dtype)).items() if v}
+        has_casts = any(node.purpose for node in nodes)
+        return replace(Precision(**fields), autocast=chosen.amp if has_casts else None)
+
+    def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
+        try:
+            outputs = flattened(invoke(self.kernel(node.op.name), node.op.signature, arguments))
+        except Exception as error:
+            error.add_note(f"in the node {node.name}")
+            raise
+        self.counts["nodes"] += 1
+        self.counts["moved"] += bool(node.layout)
+        if node.purpose == "casts":
+            self.counts["casts"] += 1
+        elif node.purpose and (copy := self.dense(outputs[0])) is not outputs[0]:
+            self.counts[node.purpose] += 1
+            return [copy]
+        return outputs
+
+    def group(self, group: Group, inputs: Sequence[Tensor]) -> list[Tensor]:
+        if group.kind == "captured":
+            capture = self._free_capture(group.body, inputs)
+            self.counts.update(capture.counts)
+            return capture(inputs, self.counts)
+        nodes = group.body.nodes
+        outputs = self.fused(group.body, inputs)
+        casts = sum(node.purpose == "casts" for node in nodes)
+        self.counts.update(nodes=len(nodes), fused=len(nodes), casts=casts)
+        self.counts["moved"] += sum(bool(node.layout) for node in nodes)
+        return outputs
+
+    def _called(self, arguments: Arguments) -> list[Tensor]:
+        graph = self.optimised(arguments[GRAPH])
+        return self.run(graph, [arguments[value.name] for value in graph.inputs])
+
+    def _free_capture(self, graph: Graph, inputs: Sequence[Tensor]) -> Capture:
+        """While one awaits its backward pass, another call gets another."""
+        own = self._captures.setdefault((graph, self._flags, *map(self.form, inputs)), [])
+        if free := next((capture for capture in own if capture.is_free), None):
+            return free
+        before, each = self.counts, Counter[str]()
+
+        def body(tensors: Sequence[Tensor]) -> list[Tensor]:
+            each.clear()
+            return self.run(graph, tensors)
+
+        states = [index for index, value in enumerate(graph.inputs) if value.role == "state"]
+        self.counts = each
+        try:
+            own.append(self.capture(body, inputs, states))
+        finally:
+            self.counts = before
+        own[-1].counts = each
+        self.counts["captures"] += 1
+        return own[-1]

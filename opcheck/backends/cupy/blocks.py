@@ -1,0 +1,85 @@
+"""Blocks on this backend's tensors, and their CUDA graphs."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.blocks import BlockRunner, Body, Capture
+from opcheck.backends.cupy import device, generator
+from opcheck.backends.cupy.arrays import copy, fill, in_order
+from opcheck.backends.cupy.autograd import gradients, jointly, leaf, learns, recorded
+from opcheck.backends.cupy.fusion.kernels import run_fused
+from opcheck.backends.cupy.ops.shape import permute
+from opcheck.backends.cupy.sparse import densely
+from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.graph.layouts import Order
+from opcheck.graph.nodes import Graph
+
+
+class CupyBlocks(BlockRunner):
+    def kernel(self, op: str) -> Kernel:
+        return self.backend.kernels(op)[None]
+
+    def permuted(self, x: Tensor, order: Order) -> Tensor:
+        return permute(x, order)
+
+    def dense(self, x: Tensor) -> Tensor:
+        return x if x.is_dense() else recorded(in_order(x), (x, lambda g: g))
+
+    def form(self, x: Tensor) -> object:
+        return x.strides, learns(x)
+
+    def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+        return run_fused(body, inputs)
+
+    def capture(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> Capture:
+        with device.uncounted(), generator.forked():
+            return CupyCapture(body, inputs, states)
+
+
+class CupyCapture(Capture):
+    def __init__(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> None:
+        self._inputs = [leaf(_cloned(x)) if learns(x) else _cloned(x) for x in inputs]
+        self._states, self._memory = states, list[object]()
+        learning = {index: x for index, x in enumerate(self._inputs) if learns(x)}
+
+        def pulled(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
+            seeds = [(outputs[index], g) for index, g in self._upstream.items()]
+            found = zip(learning, gradients(seeds, list(learning.values())), strict=True)
+            return {index: densely(gradient) for index, gradient in found if gradient}
+
+        # A first run loads the kernels, which a capture should not have to.
+        outputs = body(self._inputs)
+        self._upstream = {
+            index: fill(empty(y.shape, y.dtype), 0) for index, y in enumerate(outputs) if learns(y)
+        }
+        pulled(outputs)
+        self._forward, self._outputs = device.captured(lambda: body(self._inputs), self._memory)
+        if self._upstream:
+            backward = device.captured(lambda: pulled(self._outputs), self._memory)
+            self._backward, self._gradients = backward
+
+    def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
+        for static, x in zip(self._inputs, inputs, strict=True):
+            copy(static, x)
+        self._forward.launch()
+        counts["replays"] += 1
+        for index in self._states:
+            copy(inputs[index], self._inputs[index])
+        outputs, lease = list(map(_cloned, self._outputs)), self.leased()
+
+        def pull(*upstream: Tensor | None) -> list[Tensor | None]:
+            self.redeem(lease)
+            for static, g in zip(self._upstream.values(), upstream, strict=True):
+                copy(static, g) if g else fill(static, 0)
+            self._backward.launch()
+            counts["replays"] += 1
+            return [(g := self._gradients.get(i)) and _cloned(g) for i in range(len(self._inputs))]
+
+        tracked = jointly([outputs[index] for index in self._upstream], inputs, pull)
+        by_index = dict(zip(self._upstream, tracked, strict=True))
+        return [by_index.get(index, y) for index, y in enumerate(outputs)]
+
+
+def _cloned(x: Tensor) -> Tensor:
+    return copy(empty(x.shape, x.dtype, x.order), x)

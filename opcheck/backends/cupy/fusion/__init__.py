@@ -1,0 +1,1 @@
+"""Turns a fused group into one generated kernel for each pass."""

@@ -1,0 +1,101 @@
+"""A fused group in three kinds of step: formulas, slices and reshapes."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import lru_cache
+from itertools import starmap, zip_longest
+from typing import NamedTuple
+
+from opcheck.backends.binding import invoke
+from opcheck.backends.cupy.ops.pointwise import TERMS, Term
+from opcheck.backends.cupy.tensor import promoted, wide
+from opcheck.graph.nodes import Graph, Node, Value
+
+
+class Formula(NamedTuple):
+    """Its operands broadcast to the result."""
+
+    result: Value
+    term: Term
+
+
+class Slice(NamedTuple):
+    result: Value
+    source: Value
+    picked: tuple[range, ...]
+
+
+class Reshape(NamedTuple):
+    result: Value
+    source: Value
+
+
+Step = Formula | Slice | Reshape
+
+
+class Program(NamedTuple):
+    """compute: the type that all of it is computed in."""
+
+    steps: dict[Value, Step]
+    compute: str
+
+    def slopes(self, step: Step) -> list[tuple[Value, str]]:
+        """The values that its gradient goes to, each with the expression for that."""
+        if not isinstance(step, Formula):
+            return [(step.source, "g")] * step.source.is_float
+        pairs = zip(step.term.operands.values(), step.term.row[1:], strict=False)
+        return [(x, slope) for x, slope in pairs if isinstance(x, Value) and x.is_float]
+
+    def downstream(self, values: set[Value]) -> set[Value]:
+        """With all whose gradient goes to one of them."""
+        found = set(values)
+        for result, step in self.steps.items():
+            found |= {result} if any(x in found for x, _ in self.slopes(step)) else set()
+        return found
+
+    def upstream(self, values: set[Value]) -> set[Value]:
+        """With all that their gradient goes to."""
+        found = set(values)
+        for result, step in reversed(self.steps.items()):
+            found |= {x for x, _ in self.slopes(step) if result in found}
+        return found
+
+
+@lru_cache(maxsize=256)
+def program_of(body: Graph) -> Program:
+    steps = {step.result: step for node in body.nodes for step in _lowered(node)}
+    dtypes = [v.dtype for node in body.nodes for v in (*node.read.values(), *node.outputs)]
+    return Program(steps, wide(promoted(["float32", *dtypes])))
+
+
+def _lowered(node: Node) -> Iterator[Step]:
+    name, arguments, [y] = node.op.name, node.arguments, node.outputs
+    x = node.inputs[0]
+    if name in TERMS:
+        yield Formula(y, invoke(TERMS[name], node.op.signature, arguments))
+    elif name in ("zeros_like", "ones_like"):
+        yield Formula(y, Term([str(int(name == "ones_like"))], {}))
+    elif name == "cast":
+        row = [f"widened(convert<{y.dtype}>(x))", *["g"] * y.is_float]
+        yield Formula(y, Term(row, {"x": x}))
+    elif name in ("clone", "broadcast_like"):
+        yield Formula(y, Term(["x", "g"], {"x": x}))
+    elif name == "add_n":
+        operands = {f"x{n}": each for n, each in enumerate(node.inputs)}
+        yield Formula(y, Term([" + ".join(operands), *["g"] * len(operands)], operands))
+    elif name == "prelu":
+        weight, channels = arguments["weight"], node.layout.index("C") if node.layout else 1
+        shape = tuple(weight.size if axis == channels else 1 for axis in range(x.ndim))
+        slopes = replace(weight, name=f"{y.name}.slopes", shape=shape)
+        yield Reshape(slopes, weight)
+        yield Formula(y, TERMS["leaky_relu"](x, slopes))
+    elif name == "slice":
+        bounds = zip_longest(arguments["begin"], arguments["end"], arguments.get("step", ()))
+        parts = [*starmap(slice, bounds), *[slice(None)] * x.ndim]
+        yield Slice(y, x, tuple(range(n)[part] for n, part in zip(x.shape, parts, strict=False)))
+    elif name == "slice_like":
+        yield Slice(y, x, tuple(map(range, y.shape)))
+    elif name in ("reshape", "flatten", "squeeze", "unsqueeze"):
+        yield Reshape(y, x)
+    else:
+        raise NotImplementedError(f"it cannot fuse {name}")

@@ -1,0 +1,192 @@
+"""Writes the C++ for one element of a value or of its gradient.
+
+Both gather, so that no two threads write to one place: a value from the operands that it is made
+of, and a gradient from the steps that use its value.
+"""
+
+import math
+from collections import ChainMap
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+from opcheck.backends.cupy.fusion.program import Formula, Program, Reshape, Slice, Step
+from opcheck.graph.nodes import Value
+
+# An element's place along each axis, as C++.
+Index = tuple[str, ...]
+# From a tensor's position among the kernel's and an index, the C++ that reads it.
+Load = Callable[[int, Index], str]
+
+
+class Table(dict[Hashable, tuple[str, Any]]):
+    """Numbers that the kernel gets as arguments, so that its code serves other sizes too."""
+
+    def __init__(self, pattern: str) -> None:
+        self._pattern = pattern
+
+    def name(self, key: Hashable, number: float) -> str:
+        return self.setdefault(key, (self._pattern.format(len(self)), number))[0]
+
+
+class Writer:
+    """inputs, seeds: the tensors that hold a value, and a part of its gradient.
+
+    numbers: None if every tensor is read at the one element at hand, and indices are empty.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        inputs: Mapping[Value, int],
+        seeds: Mapping[Value, int],
+        load: Load,
+        scalars: Table,
+        numbers: Table | None,
+    ) -> None:
+        self._program, self._inputs, self._seeds = program, inputs, seeds
+        self._load, self._scalars, self._numbers = load, scalars, numbers
+        self._live = program.upstream(set(seeds))
+        self._known: ChainMap[Hashable, str] = ChainMap()
+        self._loops, self.lines = 0, list[str]()
+        # The most terms that one of its outer loops adds up.
+        self.terms = 1
+
+    def value(self, x: Value, index: Index) -> str:
+        if (x, index) not in self._known:
+            step = self._program.steps.get(x)
+            if step is None:
+                found = self._let("T", self._load(self._inputs[x], index))
+            elif isinstance(step, Formula):
+                found = self._evaluated(step, step.term.row[0], index)
+            else:
+                found = self.value(step.source, self._in_source(step, index))
+            self._known[x, index] = found
+        return self._known[x, index]
+
+    def gradient(self, x: Value, index: Index) -> str:
+        """Or this lane's share of it: lanes divide the outer loops, and the first adds the rest."""
+        key = ("gradient", x, index, bool(self._loops))
+        if key not in self._known:
+            start = self._load(self._seeds[x], index) if x in self._seeds else "0"
+            is_shared = self._numbers is not None and x in self._seeds and not self._loops
+            total = self._let("T", f"lane ? 0 : {start}" if is_shared else start, mutable=True)
+            for step in self._program.steps.values():
+                for source, slope in self._program.slopes(step):
+                    if source == x and step.result in self._live:
+                        with self._uses(step, x, index) as at:
+                            g = self.gradient(step.result, at)
+                            g = self._evaluated(step, slope, at, g) if slope != "g" else g
+                            self.lines.append(f"{total} += {g};")
+            self._known[key] = total
+        return self._known[key]
+
+    def unravelled(self, flat: str, x: Value, axes: Sequence[int] | None = None) -> Index:
+        """An index from its position among the elements along some axes, and zero on the rest."""
+        long = [axis for axis in (range(x.ndim) if axes is None else axes) if x.shape[axis] != 1]
+        index = ["0"] * x.ndim
+        for axis in reversed(long[1:]):
+            index[axis] = self._let("int64", f"{flat} % {self._size(x, axis)}")
+            flat = self._let("int64", f"{flat} / {self._size(x, axis)}")
+        for axis in long[:1]:
+            index[axis] = flat
+        return tuple(index)
+
+    def _evaluated(self, step: Step, expression: str, index: Index, g: str = "0") -> str:
+        assert isinstance(step, Formula)
+        names = {"g": g}
+        for name, x in step.term.operands.items():
+            if isinstance(x, Value):
+                names[name] = self.value(x, self._broadcast_from(x, index))
+            else:
+                names[name] = self._scalars.name((step.result, name), x)
+        bound = ", ".join(f"{name} = {text}" for name, text in names.items())
+        result = self._let("T", "0", mutable=True)
+        self.lines.append(f"{{ [[maybe_unused]] const T {bound}; {result} = {expression}; }}")
+        return result
+
+    def _broadcast_from(self, x: Value, index: Index) -> Index:
+        own = index[len(index) - x.ndim :] if index else ()
+        return tuple("0" if n == 1 else place for n, place in zip(x.shape, own, strict=False))
+
+    def _in_source(self, step: Slice | Reshape, index: Index) -> Index:
+        if isinstance(step, Reshape):
+            return self.unravelled(self._ravelled(step.result, index), step.source)
+        return tuple(
+            self._let("int64", "{} + {} * {}".format(*self._stepping(step, axis), place))
+            if self._is_cut(step, axis)
+            else place
+            for axis, place in enumerate(index)
+        )
+
+    @contextmanager
+    def _uses(self, step: Step, x: Value, index: Index) -> Iterator[Index]:
+        """The code within runs for each element of the step's result that uses this one."""
+        y = step.result
+        if isinstance(step, Reshape):
+            yield self.unravelled(self._ravelled(x, index), y)
+        elif isinstance(step, Slice):
+            at, tests = list(index), ["true"]
+            for axis in filter(lambda axis: self._is_cut(step, axis), range(y.ndim)):
+                start, stride = self._stepping(step, axis)
+                gap = self._let("int64", f"{index[axis]} - {start}")
+                at[axis] = self._let("int64", f"{gap} / {stride}")
+                tests += [f"{gap} % {stride} == 0", f"uint64({at[axis]}) < {self._size(y, axis)}"]
+            with self._scope(f"if ({' && '.join(tests)})"):
+                yield tuple(at)
+        elif x.shape == y.shape or self._numbers is None:
+            yield index
+        else:
+            padded, index = (1,) * (y.ndim - x.ndim) + x.shape, ("0",) * (y.ndim - x.ndim) + index
+            axes = [axis for axis, n in enumerate(padded) if n != y.shape[axis]]
+            with self._loop(y, axes) as moving:
+                yield tuple(moving[a] if a in axes else place for a, place in enumerate(index))
+
+    @contextmanager
+    def _loop(self, y: Value, axes: Sequence[int]) -> Iterator[Index]:
+        assert self._numbers is not None
+        terms, turn = math.prod(y.shape[axis] for axis in axes), f"v{len(self.lines)}"
+        first, stride = ("0", "1") if self._loops else ("lane", "lanes")
+        self.terms = self.terms if self._loops else max(self.terms, terms)
+        count = self._numbers.name(("terms", y, *axes), terms)
+        self._loops += 1
+        with self._scope(f"for (int64 {turn} = {first}; {turn} < {count}; {turn} += {stride})"):
+            yield self.unravelled(turn, y, axes)
+        self._loops -= 1
+
+    @contextmanager
+    def _scope(self, opening: str) -> Iterator[None]:
+        self.lines.append(f"{opening} {{")
+        self._known = self._known.new_child()
+        yield
+        self._known = self._known.parents
+        self.lines.append("}")
+
+    def _let(self, kind: str, expression: str, mutable: bool = False) -> str:
+        if not mutable and expression in self._known:
+            return self._known[expression]
+        name = f"v{len(self.lines)}"
+        self.lines.append(f"{kind} {name} = {expression};")
+        if not mutable:
+            self._known[expression] = name
+        return name
+
+    def _ravelled(self, x: Value, index: Index) -> str:
+        flat = "0"
+        for axis, place in enumerate(index):
+            if x.shape[axis] != 1:
+                flat = place if flat == "0" else f"({flat} * {self._size(x, axis)} + {place})"
+        return self._let("int64", flat)
+
+    def _is_cut(self, step: Slice, axis: int) -> bool:
+        return step.picked[axis] != range(step.source.shape[axis])
+
+    def _size(self, x: Value, axis: int) -> str:
+        assert self._numbers is not None
+        return self._numbers.name(("size", x, axis), x.shape[axis])
+
+    def _stepping(self, step: Slice, axis: int) -> tuple[str, str]:
+        assert self._numbers is not None
+        picked, name = step.picked[axis], self._numbers.name
+        start = name(("start", step.result, axis), picked.start)
+        return start, name(("step", step.result, axis), picked.step)

@@ -1,0 +1,44 @@
+"""Blocks on PyTorch tensors."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from opcheck.backends.base import Backend, Kernel
+from opcheck.backends.blocks import BlockRunner, Body, Capture
+from opcheck.backends.torch.captures import GraphedCallable, TorchCapture
+from opcheck.backends.torch.kernels import KERNELS
+from opcheck.graph.layouts import Order
+from opcheck.graph.passes import CALLABLES
+
+# The passes insert these, so PyTorch's stand in where a backend lists none.
+_HELPERS = ("cast", "permute", "reshape")
+
+
+class TorchBlocks(BlockRunner):
+    def __init__(self, backend: Backend, kernels: Mapping[str, Kernel]) -> None:
+        super().__init__(backend)
+        self._kernels = {name: KERNELS[name] for name in _HELPERS} | dict(kernels)
+
+    def kernel(self, op: str) -> Kernel:
+        return self._kernels[op]
+
+    def permuted(self, x: Tensor, order: Order) -> Tensor:
+        return x.permute(order)
+
+    def dense(self, x: Tensor) -> Tensor:
+        return x.contiguous()
+
+    def form(self, x: Tensor) -> object:
+        return x.stride(), x.requires_grad and torch.is_grad_enabled()
+
+    def capture(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> Capture:
+        kind = GraphedCallable if self.chosen.capture == CALLABLES else TorchCapture
+        with torch.cuda.device(inputs[0].device), torch.random.fork_rng([inputs[0].device]):
+            return kind(body, inputs, states)
+
+    def drop_captures(self) -> None:
+        """Each has a pool of its own, which nothing else could use."""
+        super().drop_captures()
+        torch.cuda.empty_cache()

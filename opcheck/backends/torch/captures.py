@@ -1,0 +1,147 @@
+"""CUDA graphs of a block's forward and backward pass: our own, and PyTorch's graphed callables."""
+
+import warnings
+from collections import Counter
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from opcheck.backends.blocks import Body, Capture
+from opcheck.backends.torch.passes import start_of
+
+T = TypeVar("T")
+
+
+class TorchCapture(Capture):
+    def __init__(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> None:
+        self._inputs, self._states = [x.detach().clone() for x in inputs], states
+        self._learning = _learning(inputs)
+        self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
+        main, side = torch.cuda.current_stream(), _capture_stream(inputs[0].device)
+        side.wait_stream(main)
+        try:
+            with (
+                torch.cuda.stream(side),
+                torch.set_grad_enabled(bool(self._learning)),
+                torch.autograd.set_multithreading_enabled(False),
+            ):
+                self._record(body)
+        finally:
+            main.wait_stream(side)
+
+    def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
+        if self._live:
+            return list(_Replay.apply(self, counts, *inputs))  # type: ignore[no-untyped-call]
+        with torch.no_grad():
+            return self.forward(inputs, counts)
+
+    def forward(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
+        for static, x in zip(self._inputs, inputs, strict=True):
+            static.copy_(x)
+        self._forward.replay()
+        counts["replays"] += 1
+        for index in self._states:
+            inputs[index].copy_(self._inputs[index])
+        return [y.clone() for y in self._outputs]
+
+    def backward(self, upstream: Sequence[Tensor], counts: Counter[str]) -> list[Tensor | None]:
+        for static, index in zip(self._upstream, self._live, strict=True):
+            static.copy_(upstream[index])
+        self._backward.replay()
+        counts["replays"] += 1
+        found = {i: g.clone() for i, g in self._gradients.items() if g is not None}
+        return [found.get(index) for index in range(len(self._inputs))]
+
+    def _record(self, body: Body) -> None:
+        def leaves() -> list[Tensor]:
+            return [
+                x.detach().requires_grad_(i in self._learning) for i, x in enumerate(self._inputs)
+            ]
+
+        def gradients(tensors: list[Tensor], outputs: list[Tensor]) -> dict[int, Tensor | None]:
+            start = start_of([outputs[index] for index in self._live], self._upstream)
+            wanted = [tensors[index] for index in self._learning]
+            # What the forward pass saved must outlive a backward pass, since another may follow.
+            found = torch.autograd.grad(start, wanted, retain_graph=True, allow_unused=True)
+            return dict(zip(self._learning, found, strict=True))
+
+        # A first run lets the libraries make their plans and workspaces, which a capture forbids.
+        outputs = body(tensors := leaves())
+        self._live = [index for index, y in enumerate(outputs) if y.requires_grad]
+        self._upstream = [
+            torch.zeros_like(outputs[index], memory_format=torch.contiguous_format)
+            for index in self._live
+        ]
+        if self._live:
+            gradients(tensors, outputs)
+        tensors = leaves()
+        outputs = _captured(self._forward, None, lambda: body(tensors))
+        self._outputs = [y.detach() for y in outputs]
+        if self._live:
+            pool = self._forward.pool()
+            self._gradients = _captured(self._backward, pool, lambda: gradients(tensors, outputs))
+
+
+class _Replay(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, capture: TorchCapture, counts: Counter[str], *inputs: Tensor) -> Any:
+        ctx.capture, ctx.counts, ctx.lease = capture, counts, capture.leased()
+        outputs = capture.forward(inputs, counts)
+        ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in capture._live))
+        return tuple(outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        ctx.capture.redeem(ctx.lease)
+        return None, None, *ctx.capture.backward(upstream, ctx.counts)
+
+
+class GraphedCallable(Capture):
+    """What it returns is handed on as it is, since that is what is being checked."""
+
+    def __init__(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> None:
+        learning = _learning(inputs)
+        self._inputs = [
+            x.detach().clone().requires_grad_(i in learning) for i, x in enumerate(inputs)
+        ]
+        self._states = states
+        with warnings.catch_warnings(action="ignore"):  # about empty graphs and leaves' streams
+            self._callable: Any = torch.cuda.make_graphed_callables(
+                lambda *tensors: tuple(body(tensors)), tuple(self._inputs), allow_unused_input=True
+            )
+
+    def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
+        outputs = list(self._callable(*inputs))
+        counts["replays"] += 1
+        for index in self._states:
+            inputs[index].copy_(self._inputs[index])
+        return outputs
+
+
+def _learning(inputs: Sequence[Tensor]) -> list[int]:
+    return [i for i, x in enumerate(inputs) if x.requires_grad and torch.is_grad_enabled()]
+
+
+@cache
+def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device)
+
+
+def _captured(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], T]) -> T:
+    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the cache."""
+    graph.capture_begin(pool=pool)
+    try:
+        result = work()
+    except BaseException:
+        with suppress(RuntimeError):  # it would only say that the capture was spoilt
+            graph.capture_end()
+        raise
+    with warnings.catch_warnings(action="ignore"):  # views alone make an empty graph
+        graph.capture_end()
+    return result

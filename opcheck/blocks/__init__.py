@@ -1,0 +1,1 @@
+"""Blocks as users write, run and save them, and the shipped ones."""

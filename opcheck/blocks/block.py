@@ -1,0 +1,201 @@
+"""`opcheck.block` and what it gives."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from inspect import Signature
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from opcheck.backends import discovery
+from opcheck.backends.base import Backend
+from opcheck.blocks import storage
+from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input
+from opcheck.call import Buffer, Call
+from opcheck.case import GRAPH, ORDINARY
+from opcheck.cases.data import seeded
+from opcheck.cases.space import Size
+from opcheck.cases.sparsity import entries_of
+from opcheck.cases.values import Draw, drawn
+from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.dtypes import FLOATS, Array, narrowed
+from opcheck.errors import UsageError, require
+from opcheck.graph.nodes import Graph, Value
+from opcheck.graph.passes import Optimisations, optimised
+from opcheck.graph.tracing import checked_name
+from opcheck.spec import BLOCKS, OpSpec
+from opcheck.toggles import FOR_BLOCKS
+
+_RESERVED_SIZES = ("mode", "dtype", "values", "gradients", "invalid", "identity", "large", "ordeal")
+_MOST_SIZE = 2**22
+
+
+class Block:
+    """A function over catalogue ops, with parameters and state. docs/blocks.md describes it."""
+
+    def __init__(self, definition: Definition) -> None:
+        """Users make one with `opcheck.block` or `opcheck.load_block`."""
+        self._definition = definition
+        self._last: tuple[Sequence[Value], str] | None = None
+
+    @property
+    def name(self) -> str:
+        return self._definition.name
+
+    @property
+    def parameters(self) -> dict[str, Array]:
+        """Parameters and state by name. `run` and `save` draw those that are not set yet."""
+        return self._definition.values
+
+    def summary(self, *, training: bool = False, setting: Mapping[str, str] = {}) -> str:
+        """Its nodes and shapes, after the passes of a setting such as {"OPCHECK_LAYOUT": "1"}."""
+        for name in setting:
+            require("toggle of blocks", name, FOR_BLOCKS)
+        graph = self._graph(TRAINING if training else INFERENCE)
+        return optimised(graph, Optimisations.of({k: str(v) for k, v in setting.items()})).text
+
+    def run(
+        self,
+        *inputs: Any,
+        backend: str = "torch-cpu",
+        training: bool = False,
+        read: Iterable[str] = (),
+    ) -> dict[str, Array]:
+        """One forward pass on NumPy arrays, in this process and under its toggles.
+
+        Returns the outputs, and the nodes' results that `read` names. Training updates the state.
+        """
+        arrays = dict(zip(self._definition.inputs, map(np.asarray, inputs), strict=False))
+        if len(inputs) != len(self._definition.inputs):
+            raise UsageError(f"{self.name} takes {', '.join(self._definition.inputs)}: give each")
+        traced_for = self._fitted(arrays)
+        graph = self._graph(TRAINING if training else INFERENCE, traced_for)
+        arrays |= self._values_for([graph])
+        self._last = traced_for
+        inner = {value.name: value for node in graph.nodes for value in node.outputs}
+        wanted = [
+            require("node", name, inner) for name in ([read] if isinstance(read, str) else read)
+        ]
+        names = (
+            [f"output.{n}" for n in range(len(graph.outputs))] if graph.outputs[1:] else ["output"]
+        )
+        graph = replace(graph, outputs=(*graph.outputs, *(inner[name] for name in wanted)))
+        buffers = {value.name: _buffer(value, arrays[value.name]) for value in graph.inputs}
+        spec = OpSpec(self.name, BLOCKS, Signature())
+        outcome = _backend(backend).execute(Call(spec, traced_for[1], {**buffers, GRAPH: graph}))
+        if outcome.trouble:
+            raise RuntimeError(f"{self.name} fails on {backend}: {outcome.trouble.message}")
+        self.parameters.update({name: buffers[name].view(x) for name, x in outcome.state.items()})
+        return dict(zip(names + wanted, outcome.outputs, strict=True))  # type: ignore[arg-type]
+
+    def save(self, path: str | PathLike[str]) -> None:
+        """Writes NAME.json and NAME.safetensors, for the last run's inputs or the usual ones."""
+        graphs = {mode: self._graph(mode) for mode in MODES}
+        values = self._values_for(graphs.values())
+        storage.save(Path(path), self.name, self._traced_for[1], graphs, values)
+
+    def __call__(self, tracer: Any, *inputs: Any) -> Any:
+        """Within another block. Parameters of one name are shared."""
+        return self._definition.function(tracer, *inputs)
+
+    def __repr__(self) -> str:
+        return f"<block {self.name}({', '.join(self._definition.inputs)})>"
+
+    @property
+    def _traced_for(self) -> tuple[Sequence[Value], str]:
+        own = self._definition
+        dtype = "float32" if "float32" in own.dtypes else own.dtypes[0]
+        return self._last or (own.input_values(dtype, own.usual_sizes), dtype)
+
+    def _graph(self, mode: str, traced_for: tuple[Sequence[Value], str] | None = None) -> Graph:
+        """It is traced each time, since the function may have changed."""
+        own, (inputs, dtype) = self._definition, traced_for or self._traced_for
+        sizes = own.usual_sizes | {
+            name: n
+            for given, value in zip(own.inputs.values(), inputs, strict=True)
+            for name, n in zip(given.shape, value.shape, strict=False)
+            if isinstance(name, str)
+        }
+        return own.traced(inputs, dtype, mode, sizes)
+
+    def _fitted(self, arrays: Mapping[str, Array]) -> tuple[Sequence[Value], str]:
+        """The inputs as they are given, and the dtype that they imply."""
+        own, (usual, dtype) = self._definition, self._traced_for
+        free = (x.dtype.name for name, x in arrays.items() if not own.inputs[name].dtype)
+        dtype = require(f"dtype of {self.name}", next(free, dtype), own.dtypes)
+        pairs = zip(usual, arrays.values(), strict=True)
+        return [replace(value, shape=x.shape, dtype=x.dtype.name) for value, x in pairs], dtype
+
+    def _values_for(self, graphs: Iterable[Graph]) -> dict[str, Array]:
+        values = {}
+        for value in (v for graph in graphs for v in graph.inputs if v.role != "input"):
+            draw = Draw(self._definition.operand(value), value.dtype, seeded(self.name, value.name))
+            given = self.parameters.get(value.name)
+            x = narrowed(drawn(draw, ORDINARY), value.dtype) if given is None else np.asarray(given)
+            if (x.shape, x.dtype.name) != (value.shape, value.dtype):
+                raise UsageError(
+                    f"{value.name} is {x.dtype.name}{list(x.shape)}, and these inputs need "
+                    f"{value.type_text}. Give inputs like the first, or clear `parameters`"
+                )
+            values[value.name] = x
+        self.parameters.update(values)
+        return values
+
+
+def block(
+    inputs: Mapping[str, Sequence[int | str] | Input],
+    *,
+    sizes: Mapping[str, int] = {},
+    dtypes: Sequence[str] = FLOATS,
+) -> Callable[[Callable[..., Any]], Block]:
+    """Makes a block of a function that takes a tracer and then these inputs.
+
+    inputs: by name, a shape or an `opcheck.Input`.
+    sizes: the usual value of each name in those shapes. Cases vary them.
+    """
+    if not (isinstance(inputs, Mapping) and inputs and isinstance(sizes, Mapping)):
+        raise UsageError('name its inputs, as in @opcheck.block({"x": ("n", 8)}, sizes={"n": 2})')
+    for name, n in sizes.items():
+        if checked_name(name) in _RESERVED_SIZES or type(n) is not int or not 0 < n <= _MOST_SIZE:
+            raise UsageError(
+                f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}, and be named "
+                f"other than {', '.join(_RESERVED_SIZES)}"
+            )
+    given = {checked_name(k): v if isinstance(v, Input) else Input(v) for k, v in inputs.items()}
+    for name, each in given.items():
+        if not isinstance(each.shape, tuple | list):
+            raise UsageError(f"the shape of {name} must be a tuple, such as (2, 8)")
+    ranges = {name: Size(n, least=1, most=max(4 * n + 1, 33)) for name, n in sizes.items()}
+    names = [dtypes] if isinstance(dtypes, str) else list(dtypes) or [""]
+    chosen = tuple(require("dtype", name, FLOATS) for name in dict.fromkeys(names))
+
+    def decorate(function: Callable[..., Any]) -> Block:
+        name = checked_name(getattr(function, "__name__", "").strip("<>"))
+        return Block(Definition(name, function, given, ranges, chosen))
+
+    return decorate
+
+
+def load_block(path: str | PathLike[str]) -> Block:
+    """From the JSON file that `Block.save` wrote, and the safetensors file beside it."""
+    return Block(storage.load(Path(path)))
+
+
+def definition_of(given: Block) -> Definition:
+    return given._definition
+
+
+def _buffer(value: Value, x: Array) -> Buffer:
+    entries = entries_of(value.sparse, x) if value.sparse else None
+    return laid_out(x, CONTIGUOUS, is_state=value.role == "state", entries=entries)
+
+
+@cache
+def _backend(source: str) -> Backend:
+    backend = discovery.load(source)
+    if reason := backend.missing() or (backend.captures() is None and "it runs no blocks"):
+        raise UsageError(f"the backend {source} cannot run here: {reason}")
+    return backend

@@ -1,0 +1,143 @@
+"""A block's function and inputs, and the op that they make."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, field, replace
+from functools import partial
+from inspect import Parameter, Signature
+from typing import Any
+
+from opcheck.case import CSR, GRAPH, ROWS, Arguments, Operand, Sparsity
+from opcheck.cases.blocks import BlockTechniques
+from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.dtypes import INTEGERS, Array, widened
+from opcheck.errors import UsageError, require
+from opcheck.graph import tracing
+from opcheck.graph.nodes import Graph, Value
+from opcheck.reference.blocks import block_maths, result_dtypes, sparse_gradients
+from opcheck.reference.definition import Op
+from opcheck.reference.inference import inferred
+from opcheck.reference.ops import OPS
+from opcheck.spec import BLOCKS, OpSpec
+
+PREFIX = "block_"
+TRAINING, INFERENCE = MODES = ("training", "inference")
+_SPECS = {name: op.spec for name, op in OPS.items()}
+_BULK, _DENSITY = 2**13, 0.5
+
+
+@dataclass(frozen=True)
+class Input:
+    """shape: numbers, and names of the block's sizes. dtype: by default the one under test.
+
+    between: the least and the greatest value. By default floats are normal.
+    sparse: "csr" or "rows".
+    """
+
+    shape: Sequence[int | str]
+    _: KW_ONLY
+    dtype: str | None = None
+    between: tuple[float, float] | None = None
+    sparse: str | None = None
+
+
+@dataclass(frozen=True)
+class Definition:
+    """values: parameters and state by name, which cases use wherever shape and dtype fit."""
+
+    name: str
+    function: Callable[..., Any]
+    inputs: Mapping[str, Input]
+    sizes: Mapping[str, Size]
+    dtypes: tuple[str, ...]
+    values: dict[str, Array] = field(default_factory=dict)
+
+    @property
+    def usual_sizes(self) -> dict[str, int]:
+        return {name: size.usual for name, size in self.sizes.items()}
+
+    def input_values(self, dtype: str, sizes: Mapping[str, int]) -> list[Value]:
+        values = []
+        for name, given in self.inputs.items():
+            shape = [
+                sizes[require("size", n, sizes)] if isinstance(n, str) else n for n in given.shape
+            ]
+            sparse = given.sparse and require(f"storage of {name}", given.sparse, (CSR, ROWS))
+            own = given.dtype or dtype
+            checked = tracing.checked_shape(name, shape)
+            values.append(Value(name, checked, own, "input", given.between, sparse=sparse))
+        return values
+
+    def traced(
+        self, inputs: Sequence[Value], dtype: str, mode: str, sizes: Mapping[str, int]
+    ) -> Graph:
+        tracer = tracing.Tracer(_SPECS, inferred, dtype, mode == TRAINING, sizes)
+        try:
+            symbols = [tracing.declared(tracer, value) for value in inputs]
+            return tracing.finished(tracer, self.function(tracer, *symbols))
+        except UsageError as error:
+            raise UsageError(f"the block {self.name}: {error}") from error
+
+    def graph(self, dtype: str, mode: str, sizes: Mapping[str, int]) -> Graph:
+        return self.traced(self.input_values(dtype, sizes), dtype, mode, sizes)
+
+    def op(self) -> Op:
+        """It is traced now, and anew for each point of its space."""
+        dtype = "float32" if "float32" in self.dtypes else self.dtypes[0]
+        training, inference = (self.graph(dtype, mode, self.usual_sizes) for mode in MODES)
+        options = {} if training == inference else {"mode": Option(*MODES)}
+        space, probes = (
+            Space(
+                partial(self._arguments, is_random),
+                self.sizes,
+                options,
+                bulk=_BULK,
+                techniques=BlockTechniques,
+            )
+            for is_random in (False, True)
+        )
+        signature = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in self.inputs])
+        return Op(
+            OpSpec(PREFIX + self.name, BLOCKS, signature, self.dtypes),
+            block_maths,
+            space,
+            result_dtypes,
+            sparse_results=sparse_gradients,
+            probes=probes
+            if any(n.is_random for n in (*training.nodes, *inference.nodes))
+            else None,
+        )
+
+    def operand(self, value: Value) -> Operand:
+        role: Any = (
+            value.role if value.role != "input" else "data" if value.is_float else "constant"
+        )
+        operand = Operand(value.shape, role, value.dtype, value.scale)
+        stored = self.values.get(value.name)
+        if stored is not None and (stored.shape, stored.dtype.name) == (value.shape, value.dtype):
+            return replace(operand, prepare=lambda *_: widened(stored))
+        if value.between and value.dtype in INTEGERS:
+            low, high = math.ceil(value.between[0]), math.floor(value.between[1])
+            return replace(operand, prepare=lambda x, rng: rng.integers(low, high + 1, x.shape))
+        sparsity = Sparsity(value.sparse, _DENSITY) if value.sparse else None
+        return replace(operand, domain=value.between or operand.domain, sparse=sparsity)
+
+    def _arguments(self, is_random: bool, p: Params) -> Arguments | None:
+        sizes = {name: getattr(p, name) for name in self.sizes}
+        try:
+            graph = self.graph(p.dtype, getattr(p, "mode", TRAINING), sizes)
+        except UsageError:
+            if sizes == self.usual_sizes:
+                raise
+            return None  # such as an image too small for its pooling
+        operands = {value.name: self.operand(value) for value in graph.inputs}
+        return operands | {GRAPH: graph if is_random else _without_dropout(graph)}
+
+
+def _without_dropout(graph: Graph) -> Graph:
+    """The reference cannot know a kernel's masks."""
+    nodes = (
+        replace(n, arguments=n.arguments | {str(n.op.rules.rate): 0.0}) if n.is_random else n
+        for n in graph.nodes
+    )
+    return replace(graph, steps=tuple(nodes))

@@ -1,0 +1,76 @@
+"""The cases and settings of blocks. Their ops have had the ladders and the hard values."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from itertools import product
+from typing import Any
+
+from opcheck.case import OFF, UPSTREAM, Setting
+from opcheck.cases.generate import Techniques
+from opcheck.cases.settings import settings_of
+from opcheck.cases.space import Point
+from opcheck.cases.views import CONTIGUOUS, VIEWS
+from opcheck.toggles import AMP, FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
+
+_ALIGNED = 8
+
+
+class BlockTechniques(Techniques):
+    lag = 1
+
+    def quick(self) -> Iterator[Point]:
+        yield {}
+
+    def standard(self) -> Iterator[Point]:
+        sizes = self.space.sizes
+        yield from self.covering(self.options, "modes")
+        yield {name: values[-1] for name, values in self.options.items()} | {"gradients": OFF}
+        yield {name: size.least for name, size in sizes.items()}
+        # Where sizes are equal, a wrong axis raises no error and gives wrong values.
+        yield {
+            name: _ALIGNED for name, size in sizes.items() if size.least <= _ALIGNED <= size.most
+        }
+        yield from (dict.fromkeys(self.layouts, view) for view in ("transposed", "stepped"))
+
+    def full(self) -> Iterator[Point]:
+        yield from self.covering(self.options | self.layouts, "full")
+        for name, size in self.space.sizes.items():
+            yield from ({name: n} for n in (size.least, size.usual + 1, size.most))
+
+    @cached_property
+    def learning(self) -> list[str]:
+        """The first and the last, since a model has hundreds."""
+        names = self.one_option_at_a_time[0].learning
+        return list(dict.fromkeys(names[:1] + names[-1:]))
+
+    @cached_property
+    def layouts(self) -> dict[str, Sequence[Any]]:
+        """Of the inputs, and not of parameters or state."""
+        operands = self.one_option_at_a_time[0].operands
+        names = [name for name, operand in operands.items() if operand.role in ("data", "constant")]
+        return {f"@{name}": (CONTIGUOUS, *VIEWS) for name in (*names, UPSTREAM)}
+
+
+def together(toggles: Mapping[str, Toggle]) -> Setting:
+    """All of a backend's optimisations that leave the precision as it is."""
+    return tuple((name, "1") for name in sorted(FOR_BLOCKS) if name in toggles and name != AMP.name)
+
+
+def block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
+    """Each optimisation alone, and all together, by themselves and in the rows of other toggles.
+
+    Those rows are the ops', so that blocks need no process of their own.
+    """
+    own = {name: toggles[name] for name in sorted(FOR_BLOCKS) if name in toggles}
+    choices = [[(), *(((name, str(v)),) for v in toggle.values)] for name, toggle in own.items()]
+    every = [sum(parts, ()) for parts in product(*choices)]
+    whole = [s for s in every if set(together(toggles)) <= set(s)]
+    others = settings_of({name: t for name, t in toggles.items() if name not in own}, level)
+    users = [s for s in others if len(s) == 1 and s[0][0] not in SHIPPED_TOGGLES]
+    if level == "quick":
+        found = whole[:2] + users
+    else:
+        crossed = [row + s for row in others if len(row) > 1 for s in ((), *whole)]
+        alone = [s for s in every if len(s) == 1]
+        found = alone + whole + users + crossed + (every + others if level == "full" else [])
+    return list(dict.fromkeys(tuple(sorted(setting)) for setting in found if setting))

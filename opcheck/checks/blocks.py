@@ -1,0 +1,58 @@
+"""What every check adds for a block: was it optimised, and which node goes wrong first?"""
+
+import os
+from bisect import bisect_left
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+
+from opcheck.call import Call, Outcome
+from opcheck.checks.trial import Trial
+from opcheck.graph.nodes import Graph
+from opcheck.graph.passes import Optimisations, proofs_due
+from opcheck.result import Finding, Status, Verdict
+
+_WRONG = (Status.FAIL, Status.CRASH)
+
+
+def proven(
+    verdict: Verdict, runs: Sequence[tuple[Call, Outcome]], offered: Collection[str]
+) -> Verdict:
+    """With the counts of its most optimised run, and failed if a run did not do as it was told."""
+    findings, counts, most = dict[str, Finding](), None, -1
+    for call, outcome in runs:
+        assert call.graph is not None
+        setting = {name: value for name, value in call.setting.items() if value is not None}
+        due = proofs_due(call.graph, Optimisations.of({**os.environ, **setting}, offered))
+        if len(due) > most:
+            counts, most = outcome.counts, len(due)
+        if not any(run.trouble and run.trouble.stage == "forward" for run in outcome.runs):
+            findings |= {
+                name: Finding(name, "unoptimised", f"the block ran with no {count} counted")
+                for name, count in due.items()
+                if not outcome.counts.get(count)
+            }
+    if findings and verdict.status not in _WRONG:
+        verdict = Verdict(status=Status.FAIL, findings=tuple(findings.values()))
+    return replace(verdict, counts=counts or None)
+
+
+def with_first_wrong_node(
+    verdict: Verdict, trial: Trial, check: Callable[[Trial], Verdict]
+) -> Verdict:
+    """Bisects over the block's first nodes, with the same check, data and setting."""
+    graph: Graph = trial.case.graph
+    reference = trial.evaluation
+
+    def is_wrong(count: int) -> bool:
+        cut = Trial(reference.op, trial.case.with_graph(graph.cut(count)), reference.seed)
+        return check(cut).status in _WRONG
+
+    def diagnose() -> str:
+        index = bisect_left(range(1, len(graph.nodes) + 1), True, key=is_wrong)
+        text = "no node goes wrong while all nodes' results are read"
+        if index < len(graph.nodes):
+            node = graph.nodes[index]
+            text = f"the first node that goes wrong: {node.name} = {node.call_text}"
+        return "\n".join([text, *([verdict.diagnose()] if verdict.diagnose else [])])
+
+    return replace(verdict, diagnose=diagnose)

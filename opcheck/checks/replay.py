@@ -1,0 +1,168 @@
+"""Does a captured block give what the eager one does, step after step?"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opcheck.call import Buffer, Executor, Outcome
+from opcheck.case import CHANGES, HELD_STEPS, MICRO_BATCHES, SEQUENCES, STEPS, TWICE, Case, Setting
+from opcheck.cases.blocks import together
+from opcheck.checks.runs import PASSED, cut_short, explained, failure
+from opcheck.checks.trial import Trial
+from opcheck.dtypes import Array, widened
+from opcheck.graph.nodes import Graph
+from opcheck.graph.passes import Optimisations, captures_in, optimised
+from opcheck.judge.bits import differences, tensors_of
+from opcheck.precision import Precision
+from opcheck.reference.definition import Op
+from opcheck.result import Status, Verdict
+from opcheck.toggles import AMP, CUDA_GRAPHS, FOR_BLOCKS, Toggle
+
+_LENGTHS = {STEPS: 10, HELD_STEPS: 3, MICRO_BATCHES: 3, TWICE: 2}
+_WHEN = {
+    STEPS: "with new inputs",
+    HELD_STEPS: "when its results are read after the later steps",
+    MICRO_BATCHES: "when gradients add up over micro-batches",
+    TWICE: "when all forward passes come before the backward ones",
+    CHANGES: "when shape, dtype, mode and graph change between steps",
+}
+
+
+def cases(op: Op, dtype: str, level: str) -> list[Case]:
+    """Without a setting, since those depend on the backend."""
+    if not op.spec.is_block:
+        return []
+    space = op.probes or op.space
+    points = [{"ordeal": ordeal} for ordeal in (SEQUENCES[:1] if level == "quick" else SEQUENCES)]
+    if "mode" in space.options and level != "quick":
+        ordeals = SEQUENCES if level == "full" else [STEPS]
+        points += [{"ordeal": ordeal, "mode": "inference"} for ordeal in ordeals]
+    found = filter(None, (space.case(op.spec.name, dtype, point) for point in points))
+    return [c for c in found if captures_in(optimised(c.graph, Optimisations(capture="1")))]
+
+
+def cases_on(
+    toggles: Mapping[str, Toggle], captures: Sequence[str], op: Op, dtype: str, level: str
+) -> list[Case]:
+    """captures: the backend's values of OPCHECK_CUDA_GRAPHS. The first is its own way."""
+    if CUDA_GRAPHS.name not in toggles or not (found := cases(op, dtype, level)):
+        return []
+    own: Setting = ((CUDA_GRAPHS.name, captures[0]),)
+    planned = [(case, own) for case in found]
+    if level != "quick":
+        mixed = [(AMP.name, str(AMP.values[0]))] * (AMP.name in toggles)
+        planned += [(found[0], tuple(sorted((*together(toggles), *mixed))))]
+    if level == "full" or (level == "standard" and dtype == "float32"):
+        # PyTorch's callables document that each forward pass needs its backward pass first.
+        others = [case for case in found if case.ordeal != TWICE]
+        planned += [(c, ((CUDA_GRAPHS.name, value),)) for value in captures[1:] for c in others]
+    return list({c.id: c for c in (replace(c, setting=s) for c, s in planned)}.values())
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    ordeal, setting = str(trial.case.ordeal), dict(trial.case.setting)
+    steps = _steps(trial, _changes(trial) if ordeal == CHANGES else [trial.case] * _LENGTHS[ordeal])
+    calls = tuple(step.evaluation.call for step in steps)
+    call = replace(calls[0], ordeal=ordeal, steps=calls, seeds=(trial.evaluation.seed % 2**31,))
+    eager = backend.execute(replace(call, setting=setting | {CUDA_GRAPHS.name: "0"}))
+    if verdict := cut_short(trial, eager, len(steps)):
+        return explained(verdict, "it goes wrong without a capture too")
+    replayed = backend.execute(replace(call, setting=setting))
+    if verdict := cut_short(trial, replayed, len(steps)):
+        return verdict
+    verdict = _compared(steps, eager, replayed)
+    if verdict.status is not Status.PASS:
+        return verdict
+    chosen = Optimisations.of(setting, FOR_BLOCKS)
+    graphs = [call.graph for call in calls] if ordeal == TWICE else {call.graph for call in calls}
+    needed = sum(captures_in(optimised(graph, chosen)) for graph in graphs)
+    if (made := replayed.counts.get("captures", 0)) > needed:
+        text = f"it made {made} captures where {needed} would do, so its replays saw no new data"
+        return failure("unoptimised", {CUDA_GRAPHS.name: text})
+    return verdict
+
+
+def _steps(trial: Trial, cases: Sequence[Case]) -> list[Trial]:
+    """Each has new data. State goes from step to step, and so do parameters within one update."""
+    op, seed = trial.evaluation.op, trial.evaluation.seed
+    lasting = ("state", "parameter") if trial.case.ordeal in (MICRO_BATCHES, TWICE) else ("state",)
+    kept: dict[object, Buffer] = {}
+    steps = []
+    for index, case in enumerate(cases):
+        own = [value for value in case.graph.inputs if value.role in lasting]
+        steps.append(
+            Trial(op, case, seed + index, given={v.name: kept[v] for v in own if v in kept})
+        )
+        kept |= {value: steps[-1].evaluation.inputs[value.name] for value in own}
+    return steps
+
+
+def _changes(trial: Trial) -> list[Case]:
+    """The case before and after each other one, which differs from it in one thing."""
+    op, case, graph = trial.evaluation.op, trial.case, trial.case.graph
+    space, point = op.probes or op.space, dict(case.params)
+    changed = [point | {name: point[name] + 1} for name in list(space.sizes)[:1]]
+    changed += [
+        point | {name: value}
+        for name, option in space.options.items()
+        for value in option.crossed
+        if value != point[name]
+    ]
+    kin = {"float16": "bfloat16", "float32": "float16"}.get(case.dtype, "float32")
+    found = [space.case(case.op, case.dtype, other) for other in changed]
+    found += [space.case(case.op, kin, point)] if kin in op.spec.dtypes else []
+    others = [
+        other.with_graph(other.graph.cut(len(graph.nodes))) if graph.is_cut else other
+        for other in filter(None, found)
+    ]
+    others.append(case.with_graph(_edited(graph)))
+    return [case, *(step for other in others for step in (other, case))]
+
+
+def _edited(graph: Graph) -> Graph:
+    """With one number halved, which a cache is apt to overlook, or else with more outputs."""
+    for node in graph.nodes:
+        for name, number in node.arguments.items():
+            if isinstance(number, float) and number:
+                edited = replace(node, arguments=node.arguments | {name: number / 2})
+                return replace(graph, steps=tuple(edited if n is node else n for n in graph.nodes))
+    return replace(graph, outputs=(*graph.outputs, graph.nodes[0].outputs[0]))
+
+
+def _compared(steps: Sequence[Trial], eager: Outcome, replayed: Outcome) -> Verdict:
+    """Atomics, or another kernel for other strides, may move bits, but only within the budget."""
+    ordeal, observed, is_blind = str(steps[0].case.ordeal), {"bits": "same"}, False
+    for index, (step, ours, theirs) in enumerate(
+        zip(steps, eager.runs, replayed.runs, strict=True)
+    ):
+        call = step.evaluation.call
+        wrong, wanted, got = {}, tensors_of(ours, call), tensors_of(theirs, call)
+        for name, text in differences(ours, theirs, call).items():
+            observed["bits"] = "changed"
+            a, b = wanted.get(name), got.get(name)
+            if a is not None and b is not None and (a.shape, a.dtype) != (b.shape, b.dtype):
+                wrong[name] = text
+                continue
+            # Autograd engines differ in whether a gradient that nothing reaches is zero or absent.
+            a, b = (np.zeros(()) if x is None else widened(x) for x in (a, b))
+            adding = steps if ordeal == MICRO_BATCHES else [step]
+            allowed = sum(_allowances(adding, name, ours.precision))
+            with np.errstate(invalid="ignore"):
+                if not ((np.abs(a - b) <= allowed) | (a == b) | np.isnan(a) & np.isnan(b)).all():
+                    wrong[name] = text
+                is_blind |= bool(a.any() and (np.abs(a) <= allowed).all())
+        if wrong:
+            note = f"step {index + 1} of {len(steps)} differs from the eager one {_WHEN[ordeal]}"
+            return failure("replay", wrong, note)
+    if is_blind:
+        return Verdict(status=Status.INCONCLUSIVE, note="the bits differ, and zeros would pass too")
+    return replace(PASSED, observed=observed)
+
+
+def _allowances(steps: Sequence[Trial], name: str, precision: Precision) -> Iterator[Array]:
+    """The reference knows neither masks nor earlier state, so then the widest holds for all."""
+    for step in steps:
+        allowed = step.judge.allowed(name, precision)
+        is_random = any(node.is_random for node in step.case.graph.nodes)
+        yield allowed.max(initial=0) if is_random or name in step.case.operands else allowed

@@ -1,0 +1,1 @@
+"""Blocks as small graphs of ops, and the passes that optimise them."""

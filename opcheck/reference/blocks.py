@@ -1,0 +1,102 @@
+"""A block's maths: each node's, under the arithmetic of that node's own type."""
+
+from collections import Counter
+from contextvars import copy_context
+from typing import Any
+
+import numpy as np
+
+from opcheck.case import GRAPH, Arguments, Case, leaves, substituted
+from opcheck.dtypes import FORMATS, some
+from opcheck.graph.interpreter import Interpreter
+from opcheck.graph.layouts import Order
+from opcheck.graph.nodes import Graph, Node, widest
+from opcheck.graph.passes import Optimisations, optimised
+from opcheck.reference.choices import either, gradient_through, stored, where
+from opcheck.reference.definition import OPS, Circumstances, circumstances
+from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.result import GRADIENT
+
+
+def block_maths(**arguments: Any) -> Var | list[Var]:
+    """The casts of mixed precision only add noise, so the exact answer is the same with them."""
+    graph = optimised(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
+    outputs = Reference().run(graph, [arguments[value.name] for value in graph.inputs])
+    return outputs if outputs[1:] else outputs[0]
+
+
+def result_dtypes(case: Case) -> list[str]:
+    return [value.dtype for value in case.graph.outputs]
+
+
+def sparse_gradients(case: Case) -> dict[str, str]:
+    """A gradient keeps its storage only if no other is added to it."""
+    graph: Graph = case.graph
+    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
+    found: dict[str, str] = {}
+    for node in graph.nodes:
+        own = OPS[node.op.name].sparse_results(case_of(node, case.dtype, case.gradients))
+        for tensor, storage in own.items():
+            value = node.operands[tensor.removeprefix(GRADIENT)]
+            found |= {GRADIENT + value.name: storage} if uses[value] == 1 else {}
+    return found
+
+
+def case_of(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
+    """As much of one as an op's rules look at."""
+    return Case(node.op.name, dtype, {}, (), node.arguments, gradients=gradients)
+
+
+def evaluated(node: Node, arguments: Arguments) -> Any:
+    context = copy_context()
+    context.run(circumstances.set, Circumstances({n: v.dtype for n, v in node.operands.items()}))
+    return context.run(OPS[node.op.name].maths, **arguments)
+
+
+def flat(returned: Any) -> list[Var]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+class Reference(Interpreter):
+    def apply(self, node: Node, arguments: Arguments) -> list[Var]:
+        floats = [y.dtype for y in node.outputs if y.is_float]
+        dtype = floats[0] if floats else widest(x.dtype for x in node.inputs)
+        widened = {
+            name: _widened(x, node.operands[name].dtype, dtype)
+            for name, x in leaves(arguments, Var)
+            if name not in node.op.rules.state
+        }
+        with using(arithmetic().for_node(dtype, node.op.rules.amp in ("narrow", "traced"))):
+            if node.op.name == "cast" and floats and node.inputs[0].is_float:
+                outputs = [_cast(widened["input"], node.inputs[0].dtype, dtype)]
+            else:
+                outputs = flat(evaluated(node, substituted(arguments, widened)))
+            return list(map(_overflowing, outputs))
+
+    def permuted(self, x: Var, order: Order) -> Var:
+        return x.permute(*order)
+
+
+def _widened(x: Var, before: str, after: str) -> Var:
+    """Its gradient is rounded on the way back."""
+    if not (x.tracked and before in FORMATS and after in FORMATS and _rounds(after, before)):
+        return x
+    with using(arithmetic().for_node(before)):
+        return gradient_through(x, stored)
+
+
+def _cast(x: Var, before: str, after: str) -> Var:
+    """Rounding the exact value would make it jump where a kernel's own input differs by an ulp."""
+    return stored(x) if _rounds(before, after) else x
+
+
+def _rounds(before: str, after: str) -> bool:
+    return before != after and widest((before, after)) != after
+
+
+def _overflowing(y: Var) -> Var:
+    """A result that is too large for its type is infinite, unless a fused kernel keeps it wide."""
+    beyond = arithmetic().overflows(y.exact) & np.isfinite(y.exact)
+    if not some(beyond):
+        return y
+    return either(y, lambda: where(beyond, np.asarray(np.copysign(np.inf, y.exact)), y))

@@ -1,0 +1,107 @@
+"""The shapes and dtypes of a node's results, and the calls that cannot be nodes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from opcheck.case import substituted
+from opcheck.cases.space import MAX_ELEMENTS
+from opcheck.dtypes import DTYPES, FLOATS, Shape, quietly
+from opcheck.errors import UsageError, require
+from opcheck.graph.nodes import Node, widest
+from opcheck.reference.blocks import case_of, evaluated, flat
+from opcheck.reference.definition import OPS
+from opcheck.reference.engine import Var
+from opcheck.reference.sparse import SparseVar
+
+Type = tuple[Shape, str]
+_MOST_REMEMBERED = 2**14
+_shapes: dict[str, list[Shape] | Shape] = {}
+
+
+def inferred(node: Node, earlier: Sequence[Node]) -> Type | list[Type]:
+    _require_fit(node, earlier)
+    declared = OPS[node.op.name].result_dtype(case_of(node, _operand_type(node)))
+    shapes = _shapes_of(node)
+    if isinstance(shapes, list):
+        dtypes = [declared] * len(shapes) if isinstance(declared, str) else declared
+        return list(zip(shapes, dtypes, strict=False))
+    return shapes, declared if isinstance(declared, str) else declared[0]
+
+
+def _require_fit(node: Node, earlier: Sequence[Node]) -> None:
+    op, operands = node.op, node.operands
+    if not operands:
+        raise UsageError("none of its arguments is a tensor")
+    if barred := next((name for name in op.rules.barred if node.is_given([name])), None):
+        raise UsageError(f"with {barred} it updates its input or gives a sparse result")
+    for name, value in operands.items():
+        if (value.role == "state") != (name in op.rules.state):
+            raise UsageError(f"state goes to running statistics, and only there, not so {name}")
+        if value.sparse and op.family != "sparse":
+            raise UsageError(f"{name} is sparse, which only sparse_dot and sparse_linear take")
+    if op.name == "cast":
+        require("dtype", node.arguments["dtype"], DTYPES)
+    for name in OPS[op.name].lenses:
+        if not any(n.op.name == "log_softmax" and operands.get(name) in n.outputs for n in earlier):
+            raise UsageError(f"kernels agree on its gradient only if {name} is from log_softmax")
+
+
+def _operand_type(node: Node) -> str:
+    """That of its data, as the dtype of a case is."""
+    values = list(node.read.values()) or list(node.inputs)
+    floats = [value for value in values if value.is_float]
+    if node.op.rules.promotes:
+        dtype = widest(value.dtype for value in floats or values)
+        # PyTorch would keep the narrower type here, and other libraries would not.
+        if (larger := [v.dtype for v in floats if v.ndim]) and widest(larger) != dtype:
+            raise UsageError("a 0-d tensor has a wider type than the others. Cast one side")
+        if not floats and any(isinstance(number, float) for number in node.arguments.values()):
+            dtype = "float32" if node.op.name in ("add", "sub", "mul", "where") else dtype
+    else:
+        dtype = (floats or values)[0].dtype
+        allowed = {dtype, "float32"} if node.op.family == "normalisation" else {dtype}
+        if others := {value.dtype for value in floats} - allowed:
+            raise UsageError(f"it cannot mix {dtype} and {min(others)}. Cast one side")
+    if dtype not in node.op.dtypes:
+        raise UsageError(f"it takes no {dtype}. Cast to one of {', '.join(FLOATS)}")
+    return dtype
+
+
+def _shapes_of(node: Node) -> list[Shape] | Shape:
+    """Beyond broadcasting there are no rules for shapes: the maths is tried on zeros."""
+    rules, shapes = node.op.rules, {name: value.shape for name, value in node.operands.items()}
+    key = f"{node.op.name} {substituted(node.arguments, shapes)}"
+    try:
+        if rules.layout == "any":
+            _tried(replace(node, arguments=substituted(node.arguments, _numbers(node))))
+            return np.broadcast_shapes(*shapes.values())
+        if key not in _shapes:
+            if len(_shapes) == _MOST_REMEMBERED:
+                _shapes.clear()
+            _shapes[key] = _tried(node)
+        return _shapes[key]
+    except UsageError:
+        raise
+    except Exception as error:
+        given = ", ".join(f"{name} {list(shape)}" for name, shape in shapes.items())
+        raise UsageError(f"it does not take {given} with these options ({error})") from None
+
+
+def _numbers(node: Node) -> dict[str, object]:
+    return {name: replace(value, shape=()) for name, value in node.operands.items()}
+
+
+@quietly
+def _tried(node: Node) -> list[Shape] | Shape:
+    if any(value.size > MAX_ELEMENTS for value in node.inputs):
+        raise UsageError(f"a tensor may hold {MAX_ELEMENTS:,} elements. Use smaller sizes")
+    zeros = {name: Var(np.zeros((1, *value.shape))) for name, value in node.operands.items()}
+    zeros |= {
+        name: SparseVar(zeros[name], np.zeros(value.shape, bool))
+        for name, value in node.operands.items()
+        if value.sparse
+    }
+    returned = evaluated(node, substituted(node.arguments, zeros))
+    return returned.shape if isinstance(returned, Var) else [y.shape for y in flat(returned)]
