@@ -1,8 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready
-# Importing ml_dtypes 0.7.0 takes most of a second, and the tests start hundreds of processes.
-SLOW_TO_IMPORT := "ml_dtypes!=0.7.0"
 
 .PHONY: run test lint
 
@@ -26,5 +24,5 @@ lint: $(READY)
 
 $(READY): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]" $(SLOW_TO_IMPORT)
+	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
 	touch $@

@@ -90,7 +90,7 @@ class Job:
                 check = CHECKS[self._check].run
                 verdict = with_first_wrong_node(verdict, self._trial, lambda cut: check(cut, self))
         # The search for a cause does not count against the case's time.
-        self._spent, self._is_decided = 0, True
+        self._spent, self._is_decided, self.early = 0, True, lambda: None
         return self.recorded(verdict, diagnose_known)
 
     def recorded(self, verdict: Verdict, diagnose_known: bool = False) -> Result:

@@ -3,7 +3,6 @@
 from opcheck.blocks.definition import Input
 from opcheck.blocks.shipped.parts import (
     ROWS,
-    SIZES,
     B,
     Blocks,
     T,
@@ -66,20 +65,28 @@ def transformer(b: B, x: T) -> T:
     return x + linear(b, "down", y, width)
 
 
+# With under 16 filters, the shortcuts make oneDNN write past its workspace and spoil later cases.
 @BLOCKS.add(
     dtypes=("float64", "float32", "float16"),
-    sizes={"batch": SIZES["batch"], "filters": Size(4, least=2, most=16)},
+    sizes={
+        "batch": Size(3, least=2, most=5),
+        "filters": Size(16, least=16, most=24),
+        "growth": Size(1, least=1, most=2),
+    },
     x=("batch", 3, 40, 40),
 )
 def resnet18(b: B, x: T) -> T:
-    """ResNet-18, with fewer filters"""
+    """ResNet-18, narrowed to 16 filters, which double from stage to stage at `full`"""
 
     def layer(name: str, x: T, channels: int, size: int, stride: int = 1) -> T:
         return batch_norm(b, f"{name}_norm", conv(b, name, x, channels, size, False, stride=stride))
 
     x = b.max_pool2d(b.relu(layer("stem", x, b.sizes["filters"], 7, 2)), 3, 2, 1)
     for unit in range(8):
-        channels, stride = b.sizes["filters"] * 2 ** (unit // 2), 2 if unit in (2, 4, 6) else 1
+        channels, stride = (
+            b.sizes["filters"] * b.sizes["growth"] ** (unit // 2),
+            2 if unit in (2, 4, 6) else 1,
+        )
         y = layer(
             f"unit{unit}b", b.relu(layer(f"unit{unit}a", x, channels, 3, stride)), channels, 3
         )
