@@ -31,13 +31,19 @@ class Lease:
 
 
 class Capture(ABC):
-    """A forward and a backward graph on static buffers. Tensors are copied in and out.
+    """A forward and a backward graph on static buffers.
 
+    Parameters are read where they lie. All other tensors are copied in, and results and state out.
     counts: what one forward replay stands for.
     """
 
     counts: Counter[str]
     _lease: Callable[[], Lease | None] = staticmethod(lambda: None)
+
+    def __init__(self, graph: Graph) -> None:
+        roles = [value.role for value in graph.inputs]
+        self.copied = [index for index, role in enumerate(roles) if role != "parameter"]
+        self.states = [index for index, role in enumerate(roles) if role == "state"]
 
     @abstractmethod
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
@@ -76,12 +82,12 @@ class BlockRunner(Interpreter):
         """`x` itself if it is contiguous, and else a copy."""
 
     @abstractmethod
-    def form(self, x: Tensor) -> object:
+    def form(self, x: Tensor, with_address: bool) -> object:
         """What a capture depends on beside shape and dtype: strides, and whether it learns."""
 
     @abstractmethod
-    def capture(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> Capture:
-        """states: the positions of the inputs that it updates. It uses up no random numbers."""
+    def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
+        """body: runs the graph. Capturing uses up no random numbers and leaves the state alone."""
 
     def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         raise NotImplementedError("the backend does not fuse")
@@ -151,7 +157,8 @@ class BlockRunner(Interpreter):
 
     def _free_capture(self, graph: Graph, inputs: Sequence[Tensor]) -> Capture:
         """While one awaits its backward pass, another call gets another."""
-        own = self._captures.setdefault((graph, self._flags, *map(self.form, inputs)), [])
+        forms = map(self.form, inputs, [value.role == "parameter" for value in graph.inputs])
+        own = self._captures.setdefault((graph, self._flags, *forms), [])
         if free := next((capture for capture in own if capture.is_free), None):
             return free
         before, each = self.counts, Counter[str]()
@@ -160,10 +167,9 @@ class BlockRunner(Interpreter):
             each.clear()
             return self.run(graph, tensors)
 
-        states = [index for index, value in enumerate(graph.inputs) if value.role == "state"]
         self.counts = each
         try:
-            own.append(self.capture(body, inputs, states))
+            own.append(self.capture(graph, body, inputs))
         finally:
             self.counts = before
         own[-1].counts = each

@@ -125,16 +125,14 @@ def _on_side_stream(rig: Rig[R], call: Call) -> list[Outcome]:
 
 
 def _in_steps(rig: Rig[R], call: Call) -> list[Outcome]:
-    mode = MICRO_BATCHES if call.ordeal == MICRO_BATCHES else call.mode
-    runs = rig.start_sharing([replace(step, mode=mode) for step in call.steps])
     rig.seed(call.seeds[0] or 0)
     if call.ordeal in (STEPS, CHANGES):
-        return list(map(whole, runs))
+        return list(map(whole, rig.start_in_turn(call.steps)))
+    mode = MICRO_BATCHES if call.ordeal == MICRO_BATCHES else call.mode
+    runs = rig.start_sharing([replace(step, mode=mode) for step in call.steps])
     for run in runs:
         run.forward() if call.ordeal == TWICE else run.forward().backward()
-    for run in runs if call.ordeal == TWICE else ():
-        run.backward()
-    return [run.read() for run in runs]
+    return [(run.backward() if call.ordeal == TWICE else run).read() for run in runs]
 
 
 _ORDEALS: dict[str, Callable[[Rig[Any], Call], list[Outcome]]] = {

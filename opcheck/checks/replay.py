@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Buffer, Executor, Outcome
+from opcheck.call import Executor, Outcome
 from opcheck.case import CHANGES, HELD_STEPS, MICRO_BATCHES, SEQUENCES, STEPS, TWICE, Case, Setting
 from opcheck.cases.blocks import together
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
@@ -84,18 +84,13 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 
 
 def _steps(trial: Trial, cases: Sequence[Case]) -> list[Trial]:
-    """Each has new data. State goes from step to step, and so do parameters within one update."""
+    """Each has new inputs. In turn they get new parameters and state too, and else they share."""
     op, seed = trial.evaluation.op, trial.evaluation.seed
-    lasting = ("state", "parameter") if trial.case.ordeal in (MICRO_BATCHES, TWICE) else ("state",)
-    kept: dict[object, Buffer] = {}
-    steps = []
-    for index, case in enumerate(cases):
-        own = [value for value in case.graph.inputs if value.role in lasting]
-        steps.append(
-            Trial(op, case, seed + index, given={v.name: kept[v] for v in own if v in kept})
-        )
-        kept |= {value: steps[-1].evaluation.inputs[value.name] for value in own}
-    return steps
+    own = [value.name for value in trial.case.graph.inputs if value.role != "input"]
+    shared = {
+        n: trial.evaluation.inputs[n] for n in own if trial.case.ordeal not in (STEPS, CHANGES)
+    }
+    return [Trial(op, case, seed + index, given=shared) for index, case in enumerate(cases)]
 
 
 def _changes(trial: Trial) -> list[Case]:

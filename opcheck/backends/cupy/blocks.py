@@ -26,21 +26,25 @@ class CupyBlocks(BlockRunner):
     def dense(self, x: Tensor) -> Tensor:
         return x if x.is_dense() else recorded(in_order(x), (x, lambda g: g))
 
-    def form(self, x: Tensor) -> object:
-        return x.strides, learns(x)
+    def form(self, x: Tensor, with_address: bool) -> object:
+        return x.strides, learns(x), with_address and x.address
 
     def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         return run_fused(body, inputs)
 
-    def capture(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> Capture:
+    def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
         with device.uncounted(), generator.forked():
-            return CupyCapture(body, inputs, states)
+            return CupyCapture(graph, body, inputs)
 
 
 class CupyCapture(Capture):
-    def __init__(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> None:
-        self._inputs = [leaf(_cloned(x)) if learns(x) else _cloned(x) for x in inputs]
-        self._states, self._memory = states, list[object]()
+    def __init__(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph)
+        static = (
+            _cloned(x) if index in self.copied else x.alias() for index, x in enumerate(inputs)
+        )
+        self._inputs = [leaf(y) if learns(x) else y for x, y in zip(inputs, static, strict=True)]
+        self._memory: list[object] = []
         learning = {index: x for index, x in enumerate(self._inputs) if learns(x)}
 
         def pulled(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
@@ -60,11 +64,11 @@ class CupyCapture(Capture):
             self._backward, self._gradients = backward
 
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
-        for static, x in zip(self._inputs, inputs, strict=True):
-            copy(static, x)
+        for index in self.copied:
+            copy(self._inputs[index], inputs[index])
         self._forward.launch()
         counts["replays"] += 1
-        for index in self._states:
+        for index in self.states:
             copy(inputs[index], self._inputs[index])
         outputs, lease = list(map(_cloned, self._outputs)), self.leased()
 

@@ -10,6 +10,7 @@ from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.torch.captures import GraphedCallable, TorchCapture
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.graph.layouts import Order
+from opcheck.graph.nodes import Graph
 from opcheck.graph.passes import CALLABLES
 
 # The passes insert these, so PyTorch's stand in where a backend lists none.
@@ -30,13 +31,17 @@ class TorchBlocks(BlockRunner):
     def dense(self, x: Tensor) -> Tensor:
         return x.contiguous()
 
-    def form(self, x: Tensor) -> object:
-        return x.stride(), x.requires_grad and torch.is_grad_enabled()
+    def form(self, x: Tensor, with_address: bool) -> object:
+        return (
+            x.stride(),
+            x.requires_grad and torch.is_grad_enabled(),
+            with_address and x.data_ptr(),
+        )
 
-    def capture(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> Capture:
+    def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
         kind = GraphedCallable if self.chosen.capture == CALLABLES else TorchCapture
         with torch.cuda.device(inputs[0].device), torch.random.fork_rng([inputs[0].device]):
-            return kind(body, inputs, states)
+            return kind(graph, body, inputs)
 
     def drop_captures(self) -> None:
         """Each has a pool of its own, which nothing else could use."""

@@ -13,14 +13,32 @@ from torch.autograd.function import once_differentiable
 
 from opcheck.backends.blocks import Body, Capture
 from opcheck.backends.torch.passes import start_of
+from opcheck.graph.nodes import Graph
 
 T = TypeVar("T")
 
 
-class TorchCapture(Capture):
-    def __init__(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> None:
-        self._inputs, self._states = [x.detach().clone() for x in inputs], states
-        self._learning = _learning(inputs)
+class _OnTensors(Capture):
+    def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph)
+        self._learning = [
+            i for i, x in enumerate(inputs) if x.requires_grad and torch.is_grad_enabled()
+        ]
+        self._inputs = [
+            x.detach().clone() if i in self.copied else x.detach() for i, x in enumerate(inputs)
+        ]
+
+    def _leaves(self) -> list[Tensor]:
+        return [x.detach().requires_grad_(i in self._learning) for i, x in enumerate(self._inputs)]
+
+    def _return_state(self, inputs: Sequence[Tensor]) -> None:
+        for index in self.states:
+            inputs[index].copy_(self._inputs[index])
+
+
+class TorchCapture(_OnTensors):
+    def __init__(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph, inputs)
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
         main, side = torch.cuda.current_stream(), _capture_stream(inputs[0].device)
         side.wait_stream(main)
@@ -41,12 +59,11 @@ class TorchCapture(Capture):
             return self.forward(inputs, counts)
 
     def forward(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
-        for static, x in zip(self._inputs, inputs, strict=True):
-            static.copy_(x)
+        for index in self.copied:
+            self._inputs[index].copy_(inputs[index])
         self._forward.replay()
         counts["replays"] += 1
-        for index in self._states:
-            inputs[index].copy_(self._inputs[index])
+        self._return_state(inputs)
         return [y.clone() for y in self._outputs]
 
     def backward(self, upstream: Sequence[Tensor], counts: Counter[str]) -> list[Tensor | None]:
@@ -58,11 +75,6 @@ class TorchCapture(Capture):
         return [found.get(index) for index in range(len(self._inputs))]
 
     def _record(self, body: Body) -> None:
-        def leaves() -> list[Tensor]:
-            return [
-                x.detach().requires_grad_(i in self._learning) for i, x in enumerate(self._inputs)
-            ]
-
         def gradients(tensors: list[Tensor], outputs: list[Tensor]) -> dict[int, Tensor | None]:
             start = start_of([outputs[index] for index in self._live], self._upstream)
             wanted = [tensors[index] for index in self._learning]
@@ -71,7 +83,7 @@ class TorchCapture(Capture):
             return dict(zip(self._learning, found, strict=True))
 
         # A first run lets the libraries make their plans and workspaces, which a capture forbids.
-        outputs = body(tensors := leaves())
+        outputs = body(tensors := self._leaves())
         self._live = [index for index, y in enumerate(outputs) if y.requires_grad]
         self._upstream = [
             torch.zeros_like(outputs[index], memory_format=torch.contiguous_format)
@@ -79,7 +91,7 @@ class TorchCapture(Capture):
         ]
         if self._live:
             gradients(tensors, outputs)
-        tensors = leaves()
+        tensors = self._leaves()
         outputs = _captured(self._forward, None, lambda: body(tensors))
         self._outputs = [y.detach() for y in outputs]
         if self._live:
@@ -102,30 +114,23 @@ class _Replay(torch.autograd.Function):
         return None, None, *ctx.capture.backward(upstream, ctx.counts)
 
 
-class GraphedCallable(Capture):
+class GraphedCallable(_OnTensors):
     """What it returns is handed on as it is, since that is what is being checked."""
 
-    def __init__(self, body: Body, inputs: Sequence[Tensor], states: Sequence[int]) -> None:
-        learning = _learning(inputs)
-        self._inputs = [
-            x.detach().clone().requires_grad_(i in learning) for i, x in enumerate(inputs)
-        ]
-        self._states = states
+    def __init__(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> None:
+        super().__init__(graph, inputs)
         with warnings.catch_warnings(action="ignore"):  # about empty graphs and leaves' streams
             self._callable: Any = torch.cuda.make_graphed_callables(
-                lambda *tensors: tuple(body(tensors)), tuple(self._inputs), allow_unused_input=True
+                lambda *tensors: tuple(body(tensors)),
+                tuple(self._leaves()),
+                allow_unused_input=True,
             )
 
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
         outputs = list(self._callable(*inputs))
         counts["replays"] += 1
-        for index in self._states:
-            inputs[index].copy_(self._inputs[index])
+        self._return_state(inputs)
         return outputs
-
-
-def _learning(inputs: Sequence[Tensor]) -> list[int]:
-    return [i for i, x in enumerate(inputs) if x.requires_grad and torch.is_grad_enabled()]
 
 
 @cache

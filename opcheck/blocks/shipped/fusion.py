@@ -127,7 +127,8 @@ def _random(seed: int) -> Function:
     return lambda b, *inputs: random_graph(b, inputs, Random(seed), 16)
 
 
-for _seed in range(3):
+# Some other seeds give a gradient that is zero by construction, which no check can judge.
+for _seed in (2, 3, 7):
     BLOCKS.add(f"random{_seed}", "a random graph", x=IMAGES[2], y=IMAGES[2], row=("width",))(
         _random(_seed)
     )

@@ -1,0 +1,39 @@
+"""Each op that can be a node, as a block of its own: opcheck run --block tests/single_nodes.py"""
+
+import opcheck
+from opcheck.case import substituted
+from opcheck.cases.data import input_buffers
+from opcheck.reference.ops import OPS
+
+BARRED = "sgd adam adamw clip_grad_norm aggregate sparse_add sparse_retain".split()  # noqa: SIM905
+
+
+def alone(name):
+    """On the data of its usual case."""
+    case = OPS[name].space.case(name, "float32", {})
+    names = {key: f"t{n}" for n, key in enumerate(case.operands)}
+    inputs = {
+        names[key]: opcheck.Input(o.shape, dtype=o.dtype, sparse=o.sparse and o.sparse.storage)
+        for key, o in case.operands.items()
+        if not o.is_state
+    }
+
+    def function(b, *given):
+        given = iter(given)
+        tensors = {
+            key: b.state(names[key], o.shape) if o.is_state else next(given)
+            for key, o in case.operands.items()
+        }
+        if name == "ctc_loss":
+            tensors["log_probs"] = b.log_softmax(tensors["log_probs"], -1)
+        return getattr(b, name)(**substituted(case.arguments, tensors))
+
+    function.__name__ = f"only_{name}"
+    block = opcheck.block(inputs, dtypes="float32")(function)
+    buffers = input_buffers(case, 0).items()
+    block.parameters.update({names[key]: b.view() for key, b in buffers if not b.entries})
+    return block
+
+
+BLOCKS = {name: alone(name) for name in OPS if name not in BARRED}
+globals().update({f"only_{name}": block for name, block in BLOCKS.items()})
