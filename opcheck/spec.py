@@ -20,7 +20,8 @@ class Rules(NamedTuple):
         operands' types, or in the types that it was "traced" with.
     fuses: as a "formula" or as a "view".
     promotes: its floating-point operands may differ in type, and its result has the widest.
-    shape_only: their values are not read. state: the op updates them. rate: that of dropout.
+    shape_only: their values are not read. constants: they get no gradient through it.
+    state: the op updates them. rate: that of dropout.
     host_bound: given one, kernels go through the host, which a CUDA graph cannot hold.
     barred: given one, it cannot be a node.
     """
@@ -30,6 +31,7 @@ class Rules(NamedTuple):
     fuses: Literal["formula", "view"] | None = None
     promotes: bool = False
     shape_only: tuple[str, ...] = ()
+    constants: tuple[str, ...] = ()
     state: tuple[str, ...] = ()
     rate: str | None = None
     host_bound: tuple[str, ...] = ()

@@ -35,5 +35,11 @@ def alone(name):
     return block
 
 
-BLOCKS = {name: alone(name) for name in OPS if name not in BARRED}
+@opcheck.block({"x": (5, 19)}, dtypes="float32")
+def only_dequantize(b, x):
+    return b.dequantize(*b.quantize(x))
+
+
+BLOCKS = {name: alone(name) for name in OPS if name not in [*BARRED, "dequantize"]}
+BLOCKS["dequantize"] = only_dequantize
 globals().update({f"only_{name}": block for name, block in BLOCKS.items()})

@@ -23,6 +23,7 @@ class Interpreter(ABC):
     def node(self, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
         """A layout is honoured with views: the op sees channels first, with other strides."""
         operands = dict(zip(node.operands, inputs, strict=True))
+        operands |= {n: self.held(operands[n]) for n in node.op.rules.constants if n in operands}
         if node.layout is None:
             return self.apply(node, substituted(node.arguments, operands))
         order = order_of(node.layout)
@@ -38,3 +39,7 @@ class Interpreter(ABC):
 
     @abstractmethod
     def permuted(self, x: Tensor, order: Order) -> Tensor: ...
+
+    @abstractmethod
+    def held(self, x: Tensor) -> Tensor:
+        """Without its history."""

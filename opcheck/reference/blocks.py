@@ -12,7 +12,7 @@ from opcheck.graph.interpreter import Interpreter
 from opcheck.graph.layouts import Order
 from opcheck.graph.nodes import Graph, Node, widest
 from opcheck.graph.passes import Optimisations, optimised
-from opcheck.reference.choices import either, gradient_through, stored, where
+from opcheck.reference.choices import either, gradient_through, held, stored, where
 from opcheck.reference.definition import OPS, Circumstances, circumstances
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.result import GRADIENT
@@ -75,6 +75,9 @@ class Reference(Interpreter):
 
     def permuted(self, x: Var, order: Order) -> Var:
         return x.permute(*order)
+
+    def held(self, x: Var) -> Var:
+        return held(x)
 
 
 def _widened(x: Var, before: str, after: str) -> Var:

@@ -53,7 +53,8 @@ OPS: dict[str, Op] = {}
 _ELEMENTWISE = Rules(layout="any", fuses="formula", promotes=True)
 _FAMILY_RULES = {
     **dict.fromkeys(("pointwise", "activations", "binary"), _ELEMENTWISE),
-    **dict.fromkeys(("reductions", "losses"), Rules(amp="float32")),
+    "reductions": Rules(amp="float32"),
+    "losses": Rules(amp="float32", constants=("weight", "pos_weight")),
     "normalisation": Rules(amp="float32", state=("running_mean", "running_var")),
     "products": Rules(amp="narrow"),
     "convolution": Rules(layout="leads", amp="narrow"),
@@ -64,7 +65,7 @@ _FAMILY_RULES = {
     "random": Rules(rate="p"),
     "lookup": Rules(host_bound=("sparse",), barred=("max_norm",)),
     "sparse": Rules(amp="traced", host_bound=("input",)),
-    "quantisation": Rules(amp="traced"),
+    "quantisation": Rules(amp="traced", constants=("input", "low", "high")),
     "optimizers": Rules(barred=("params",)),
     "devices": Rules(barred=("grads", "shards")),
 }

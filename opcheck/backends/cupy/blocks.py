@@ -23,6 +23,9 @@ class CupyBlocks(BlockRunner):
     def permuted(self, x: Tensor, order: Order) -> Tensor:
         return permute(x, order)
 
+    def held(self, x: Tensor) -> Tensor:
+        return x.alias()
+
     def dense(self, x: Tensor) -> Tensor:
         return x if x.is_dense() else recorded(in_order(x), (x, lambda g: g))
 

@@ -28,6 +28,9 @@ class TorchBlocks(BlockRunner):
     def permuted(self, x: Tensor, order: Order) -> Tensor:
         return x.permute(order)
 
+    def held(self, x: Tensor) -> Tensor:
+        return x.detach()
+
     def dense(self, x: Tensor) -> Tensor:
         return x.contiguous()
 
