@@ -6,6 +6,7 @@ from itertools import groupby
 from pathlib import Path
 
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
+from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
 from opcheck.dtypes import DTYPES, FLOATS, NUMBERS
 from opcheck.identities import IDENTITIES
@@ -72,13 +73,17 @@ def catalogue() -> str:
     for name, identity in IDENTITIES.items():
         ops_text = " ".join(f"`{op}`" for op in identity.ops)
         lines.append(f"| `{name}` | {ops_text} | {identity.summary} |")
+    lines += ["\n## Blocks\n", "[Blocks](blocks.md) describes how they are checked.\n"]
+    lines += ["| blocks | what each is |", "|---|---|"]
+    for summary, names in groupby(SUMMARIES, SUMMARIES.get):
+        lines.append(f"| {' '.join(f'`{name}`' for name in names)} | {summary} |")
     return "\n".join(lines) + "\n"
 
 
 def faults() -> str:
     """One row for each script, with the first line of its docstring."""
     devices: dict[str, set[str]] = {}
-    for issue in known.load(DOCS / KNOWN, OPS, CHECKS):
+    for issue in known.load(DOCS / KNOWN, [*OPS, *SUMMARIES], CHECKS):
         names = {"torch-cpu": ["CPU"], "torch-cuda": ["CUDA"], "*": ["CPU", "CUDA"]}
         devices.setdefault(str(issue.script), set()).update(names[issue.backends[0]])
     lines = [FAULTS_OPENING.format(count=len(devices), known=KNOWN)]

@@ -4,6 +4,7 @@ from types import SimpleNamespace
 import pytest
 
 import opcheck
+from opcheck.blocks.block import definition_of
 from opcheck.cases.generate import cases_of
 from opcheck.reference.ops import OPS
 
@@ -24,3 +25,8 @@ def failure_of(op, kernel, **options):
 
 def findings_of(failure):
     return {(f.tensor, f.symptom) for r in failure.results if r.fails() for f in r.findings}
+
+
+def copy_of(block):
+    """Running or saving a block gives it parameters, which later checks would then use."""
+    return opcheck.Block(replace(definition_of(block), values={}))

@@ -9,6 +9,7 @@ import pytest
 
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
+from opcheck.blocks.shipped import shipped_blocks
 from opcheck.dtypes import DTYPES
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
@@ -62,7 +63,7 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done):
         monkeypatch.setenv("OPCHECK_TF32", "1")
         monkeypatch.setenv("OPCHECK_TRUE_FP16", "1")
         sources |= launched(products)
-        assert {source.name for source in sources} == KERNEL_NAMES
+        assert {source.name for source in sources} == KERNEL_NAMES - {"fused"}
 
     # A formula is compiled once for each type that it computes in, whatever it loads and stores.
     formulas = {re.sub("Types<.*>", "", s.generated): s for s in sorted(sources) if s.generated}
@@ -73,6 +74,18 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done):
         for batch in (group[n : n + size] for n in range(0, len(group), size)):
             assert kernels_in(joined(batch)) == len(batch)
     done |= due
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float64"])
+def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch):
+    monkeypatch.setenv("OPCHECK_FUSION", "1")
+    blocks = {name: op for name, op in shipped_blocks().items() if "_fusion_" in name}
+    sources = launched(
+        call for name, op in blocks.items() for call in calls(op, [op.space.case(name, dtype, {})])
+    )
+    for file in ("fused.cu", "map.cu"):
+        own = sorted(source for source in sources if source.file == file)
+        assert kernels_in(joined(own)) == len(own) > 10
 
 
 def test_they_compile_for_the_oldest_architecture_too():

@@ -19,10 +19,12 @@ WITH_EVERY_KERNEL = """
     add sum cumsum softmax layer_norm batch_norm matmul conv2d conv_transpose1d max_pool2d
     avg_pool2d embedding embedding_bag ctc_loss dropout gru
 """.split()  # noqa: SIM905
-LARGE_TILES = [
+LARGE_TILES_AND_GROUPS = [
     "parity:matmul:float16:m=136,k=296,n=136",
     "parity:matmul:float32:m=129,k=70,n=67",
     "parity:conv2d:float16:inputs=72,outputs=72,padding=1",
+    "toggles:block_fusion_views:float16:batch=33,+OPCHECK_FUSION=1",
+    "toggles:block_fusion_ranks:float32:+OPCHECK_FUSION=1",
 ]
 
 
@@ -54,7 +56,9 @@ def test_every_kernel_is_clean_under_the_sanitizer(command, tmp_path, tool):
     """Only a kernel that is launched is compiled, so an empty cache lists them afterwards."""
     selection = [f"--op={op}" for op in WITH_EVERY_KERNEL]
     selection += ["--dtype=float16", "--dtype=float32", "--check=parity", "--check=random"]
-    commands = [["run", "-b", "cupy", *selection]] + [["repro", f"cupy:{c}"] for c in LARGE_TILES]
+    commands = [["run", "-b", "cupy", *selection]] + [
+        ["repro", f"cupy:{c}"] for c in LARGE_TILES_AND_GROUPS
+    ]
 
     def sanitized(words):
         variables = {"OPCHECK_CACHE_DIR": str(tmp_path), **VISIBLE}

@@ -13,6 +13,7 @@ import opcheck
 from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
 from opcheck.report import known
+from opcheck.runner.plan import catalogue
 from opcheck.userfiles import MAX_BYTES
 from tests.helpers import failure_of
 
@@ -28,7 +29,7 @@ ceiling = 0.02
 reason = "It is 1% off — for now."
 """
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
-SHIPPED = known.load(SHIPPED_FILE, OPS, CHECKS)
+SHIPPED = known.load(SHIPPED_FILE, catalogue(), CHECKS)
 
 
 @pytest.fixture

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+from opcheck.blocks.shipped import shipped_blocks
 from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
 from opcheck.report.summary import planned
@@ -24,7 +25,10 @@ def test_the_default_run_is_clean_and_finds_the_layer_norm_bug(command):
     assert header["format"] == 1
     assert header["plan"]["backends"] == ["torch-cpu"]
     assert len({result["id"] for result in results}) == sum(planned(header["plan"]).values())
-    assert {result["op"] for result in results if result["status"] == "pass"} == set(OPS)
+    assert {result["op"] for result in results if result["status"] == "pass"} == {
+        *OPS,
+        *shipped_blocks(),
+    }
     assert all(
         result.keys() >= {"id", "op", "backend", "dtype", "check", "status"} for result in results
     )
@@ -239,6 +243,7 @@ def test_lists_put_the_name_first(command):
         return [line.split()[:2] for line in command("opcheck", "list", what).output.splitlines()]
 
     assert [name for name, _ in names("ops")] == list(OPS)
+    assert [name for name, _ in names("blocks")] == list(shipped_blocks())
     assert [name for name, _ in names("checks")] == list(CHECKS)
     assert names("backends") == [
         ["torch-cpu", "ready"],

@@ -15,8 +15,8 @@ from torch import Tensor
 from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
 from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
 from opcheck.checks import CHECKS
-from opcheck.reference.ops import OPS
 from opcheck.report import known
+from opcheck.runner.plan import catalogue
 
 Kernel = Callable[..., Any]
 
@@ -48,7 +48,9 @@ TORCH_FUNCTIONS |= {
 # The proven faults that PyTorch has in float64 too, and so passes on to a rounded result.
 FLOAT64_FAULTS = [
     issue
-    for issue in known.load(Path(str(files("opcheck.backends.torch") / "known.toml")), OPS, CHECKS)
+    for issue in known.load(
+        Path(str(files("opcheck.backends.torch") / "known.toml")), catalogue(), CHECKS
+    )
     if "float64" in issue.dtypes
     and issue.name != "pow-mixed-gradient"
     and issue.backends != ("torch-cuda",)

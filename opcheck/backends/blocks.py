@@ -1,9 +1,11 @@
 """Runs blocks on a backend's kernels, under the optimisations in force, and counts what it does."""
 
+import gc
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 from weakref import ref
@@ -94,6 +96,7 @@ class BlockRunner(Interpreter):
 
     def drop_captures(self) -> None:
         self._captures.clear()
+        gc.collect()
 
     @property
     def chosen(self) -> Optimisations:
@@ -169,9 +172,22 @@ class BlockRunner(Interpreter):
 
         self.counts = each
         try:
-            own.append(self.capture(graph, body, inputs))
+            with _no_collections():
+                own.append(self.capture(graph, body, inputs))
         finally:
             self.counts = before
         own[-1].counts = each
         self.counts["captures"] += 1
         return own[-1]
+
+
+@contextmanager
+def _no_collections() -> Iterator[None]:
+    """One might free an old CUDA graph, which spoils a capture."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
-from inspect import Parameter, Signature
+from inspect import Parameter, Signature, signature
 from typing import Any
 
 from opcheck.case import CSR, GRAPH, ROWS, Arguments, Operand, Sparsity
 from opcheck.cases.blocks import BlockTechniques
-from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
 from opcheck.dtypes import INTEGERS, Array, widened
 from opcheck.errors import UsageError, require
 from opcheck.graph import tracing
@@ -71,6 +71,11 @@ class Definition:
     def traced(
         self, inputs: Sequence[Value], dtype: str, mode: str, sizes: Mapping[str, int]
     ) -> Graph:
+        try:
+            signature(self.function).bind(None, *inputs)
+        except TypeError:
+            wanted = f"a tracer and then {', '.join(self.inputs)}"
+            raise UsageError(f"the function of the block {self.name} must take {wanted}") from None
         tracer = tracing.Tracer(_SPECS, inferred, dtype, mode == TRAINING, sizes)
         try:
             symbols = [tracing.declared(tracer, value) for value in inputs]
@@ -96,9 +101,9 @@ class Definition:
             )
             for is_random in (False, True)
         )
-        signature = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in self.inputs])
+        taken = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in self.inputs])
         return Op(
-            OpSpec(PREFIX + self.name, BLOCKS, signature, self.dtypes),
+            OpSpec(PREFIX + self.name, BLOCKS, taken, self.dtypes),
             block_maths,
             space,
             result_dtypes,
@@ -126,12 +131,23 @@ class Definition:
         sizes = {name: getattr(p, name) for name in self.sizes}
         try:
             graph = self.graph(p.dtype, getattr(p, "mode", TRAINING), sizes)
+            _require_small(self.name, graph)
         except UsageError:
             if sizes == self.usual_sizes:
                 raise
             return None  # such as an image too small for its pooling
         operands = {value.name: self.operand(value) for value in graph.inputs}
         return operands | {GRAPH: graph if is_random else _without_dropout(graph)}
+
+
+def _require_small(name: str, graph: Graph) -> None:
+    """The reference keeps every node's result, in all of its replays."""
+    results = sum(value.size for node in graph.nodes for value in node.outputs)
+    if max(results, sum(value.size for value in graph.inputs)) > MAX_ELEMENTS:
+        raise UsageError(
+            f"to be checked, the block {name} may have {MAX_ELEMENTS:,} elements in its tensors, "
+            "and as many in its nodes' results. Give it smaller sizes"
+        )
 
 
 def _without_dropout(graph: Graph) -> Graph:

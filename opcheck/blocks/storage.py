@@ -26,7 +26,7 @@ T = TypeVar("T")
 FORMAT = 1
 MAX_JSON_BYTES, MAX_TENSOR_BYTES = 2**23, 2**30
 _DTYPES = dict(zip(("F64", "F32", "F16", "BF16"), FLOATS, strict=True))
-_TENSOR_KEYS = ("role", "shape", "dtype", "between", "scale", "sparse")
+_TENSOR_KEYS = ("name", "role", "shape", "dtype", "between", "scale", "sparse")
 _KINDS = {dict: "an object", list: "a list", str: "a text", int: "a whole number"}
 
 
@@ -41,11 +41,10 @@ def save(
         "name": name,
         "dtype": dtype,
         "sha256": hashlib.sha256(tensors).hexdigest(),
-        "tensors": {
-            value.name: {k: v for k in _TENSOR_KEYS if (v := getattr(value, k)) is not None}
-            for graph in graphs.values()
-            for value in graph.inputs
-        },
+        "tensors": [
+            {key: field for key in _TENSOR_KEYS if (field := getattr(value, key)) is not None}
+            for value in dict.fromkeys(v for graph in graphs.values() for v in graph.inputs)
+        ],
         TRAINING: _encoded_graph(graphs[TRAINING]),
     }
     if graphs[INFERENCE] != graphs[TRAINING]:
@@ -91,13 +90,14 @@ def _write(files: Mapping[Path, bytes]) -> None:
 
 
 def _encoded_graph(graph: Graph) -> dict[str, Any]:
-    nodes = {
-        node.name: {
+    nodes = [
+        {
+            "name": node.name,
             "op": node.op.name,
             "arguments": {k: _encoded(v) for k, v in node.arguments.items()},
         }
         for node in graph.nodes
-    }
+    ]
     return {"nodes": nodes, "outputs": [value.name for value in graph.outputs]}
 
 
@@ -127,7 +127,7 @@ def _definition(document: dict[str, Any]) -> Definition:
             f"it has format {version}, and this opcheck reads {FORMAT}. Upgrade opcheck"
         )
     _keys("the file", document, ("format", "name", "dtype", "sha256", "tensors", *MODES))
-    tensors = {n: _value(n, v) for n, v in _typed("tensors", document.get("tensors"), dict).items()}
+    tensors = {k: _value(k, v) for k, v in _by_name("tensors", document.get("tensors")).items()}
     inputs = {
         name: Input(v.shape, dtype=v.dtype, between=v.between, sparse=v.sparse)
         for name, v in tensors.items()
@@ -150,15 +150,15 @@ def _value(name: str, entry: Any) -> Value:
     if entry["role"] != "input" and (entry.get("sparse") or dtype not in FLOATS):
         raise UsageError(f"{name} is no input, so it must be dense and of a floating-point type")
     shape = tracing.checked_shape(name, fields.pop("shape", None))
-    return Value(name, shape, **fields)
+    return Value(shape=shape, **fields)
 
 
 def _graph(mode: str, entry: Any) -> dict[str, Any]:
     """With its nodes in an order in which they can run: that of the file, where it is one."""
-    nodes = _typed(f"nodes of {mode}", _keys(mode, entry, ("nodes", "outputs")).get("nodes"), dict)
+    nodes = _by_name(f"nodes of {mode}", _keys(mode, entry, ("nodes", "outputs")).get("nodes"))
     needs: dict[str, list[str]] = {name: [] for name in nodes}
     for name, node in nodes.items():
-        _typed(f"the op of {name}", _keys(name, node, ("op", "arguments")).get("op"), str)
+        _typed(f"the op of {name}", _keys(name, node, ("name", "op", "arguments")).get("op"), str)
         arguments = _typed(f"the arguments of {name}", node.get("arguments"), dict)
         _decoded(
             list(arguments.values()), lambda x, own=needs[name]: own.append(x.partition(".")[0])
@@ -230,6 +230,16 @@ def _typed(what: str, value: Any, kind: type[T]) -> T:
         found = "missing" if value is None else f"{str(value)[:40]!r}"
         raise UsageError(f"{what} must be {_KINDS[kind]}, and is {found}")
     return value
+
+
+def _by_name(what: str, entries: Any) -> dict[str, Any]:
+    """They are a list, since formatters sort an object's keys."""
+    found: dict[str, Any] = {}
+    for entry in _typed(what, entries, list):
+        name = tracing.checked_name(_typed(f"each of the {what}", entry, dict).get("name"))
+        if found.setdefault(name, entry) is not entry:
+            raise UsageError(f"{name!r} comes twice among the {what}. Rename or remove one")
+    return found
 
 
 def _keys(what: str, entry: Any, valid: tuple[str, ...]) -> dict[str, Any]:

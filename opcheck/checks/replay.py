@@ -8,6 +8,7 @@ import numpy as np
 from opcheck.call import Executor, Outcome
 from opcheck.case import CHANGES, HELD_STEPS, MICRO_BATCHES, SEQUENCES, STEPS, TWICE, Case, Setting
 from opcheck.cases.blocks import together
+from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
 from opcheck.checks.trial import Trial
 from opcheck.dtypes import Array, widened
@@ -74,6 +75,8 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     verdict = _compared(steps, eager, replayed)
     if verdict.status is not Status.PASS:
         return verdict
+    if ordeal == CHANGES and (stale := _wrong_outputs(steps[-2], replayed.runs[-2])):
+        return failure("replay", stale, "it is wrong after the block was edited, and eagerly too")
     chosen = Optimisations.of(setting, FOR_BLOCKS)
     graphs = [call.graph for call in calls] if ordeal == TWICE else {call.graph for call in calls}
     needed = sum(captures_in(optimised(graph, chosen)) for graph in graphs)
@@ -94,7 +97,10 @@ def _steps(trial: Trial, cases: Sequence[Case]) -> list[Trial]:
 
 
 def _changes(trial: Trial) -> list[Case]:
-    """The case before and after each other one, which differs from it in one thing."""
+    """The case before and after each other one, which differs from it in one thing.
+
+    The last of those is the edited block.
+    """
     op, case, graph = trial.evaluation.op, trial.case, trial.case.graph
     space, point = op.probes or op.space, dict(case.params)
     changed = [point | {name: point[name] + 1} for name in list(space.sizes)[:1]]
@@ -125,6 +131,19 @@ def _edited(graph: Graph) -> Graph:
     return replace(graph, outputs=(*graph.outputs, graph.nodes[0].outputs[0]))
 
 
+def _wrong_outputs(step: Trial, outcome: Outcome) -> dict[str, str]:
+    """Against the reference, since a stale cache of graphs would spoil both sides alike."""
+    if _is_random(step):
+        return {}
+    verdict = parity.judged(step, outcome)
+    findings = verdict.findings if verdict.status is Status.FAIL else ()
+    return {f.tensor: f.text for f in findings if f.tensor in ("forward", *step.evaluation.outputs)}
+
+
+def _is_random(step: Trial) -> bool:
+    return any(node.is_random for node in step.case.graph.nodes)
+
+
 def _compared(steps: Sequence[Trial], eager: Outcome, replayed: Outcome) -> Verdict:
     """Atomics, or another kernel for other strides, may move bits, but only within the budget."""
     ordeal, observed, is_blind = str(steps[0].case.ordeal), {"bits": "same"}, False
@@ -134,6 +153,8 @@ def _compared(steps: Sequence[Trial], eager: Outcome, replayed: Outcome) -> Verd
         call = step.evaluation.call
         wrong, wanted, got = {}, tensors_of(ours, call), tensors_of(theirs, call)
         for name, text in differences(ours, theirs, call).items():
+            if ordeal == MICRO_BATCHES and name.partition(".")[0] in call.op.outputs:
+                continue  # whether they last is for the held steps to say
             observed["bits"] = "changed"
             a, b = wanted.get(name), got.get(name)
             if a is not None and b is not None and (a.shape, a.dtype) != (b.shape, b.dtype):
@@ -159,5 +180,4 @@ def _allowances(steps: Sequence[Trial], name: str, precision: Precision) -> Iter
     """The reference knows neither masks nor earlier state, so then the widest holds for all."""
     for step in steps:
         allowed = step.judge.allowed(name, precision)
-        is_random = any(node.is_random for node in step.case.graph.nodes)
-        yield allowed.max(initial=0) if is_random or name in step.case.operands else allowed
+        yield allowed.max(initial=0) if _is_random(step) or name in step.case.operands else allowed

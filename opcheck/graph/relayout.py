@@ -39,6 +39,11 @@ def _leads(node: Node) -> bool:
     )
 
 
+def _has_order(x: Value) -> bool:
+    """With one long axis, all orders lie alike in memory."""
+    return sum(n > 1 for n in x.shape) > 1
+
+
 class _Pass(Rewrite):
     def __init__(self, graph: Graph) -> None:
         super().__init__(graph)
@@ -102,7 +107,7 @@ class _Pass(Rewrite):
             shape = (1,) * (len(order) - x.ndim) + x.shape
             x = self.inserted("reshape", self._restored(x), shape, None, shape=shape)
             self._places[x] = _Place(x, channels_first(x.ndim))
-        return self._in_order(x, order, "transposes" if is_moved else None)
+        return self._in_order(x, order, "transposes" if is_moved and _has_order(x) else None)
 
     def _restored(self, x: Value) -> Value:
         return self._in_order(x, channels_first(x.ndim), None)
@@ -117,7 +122,7 @@ class _Pass(Rewrite):
 
     def _must_move(self, x: Value, order: Order) -> bool:
         value, now, _ = self._places[x]
-        if x.ndim < len(order) or now == order or sum(n > 1 for n in x.shape) < 2:
+        if x.ndim < len(order) or now == order or not _has_order(x):
             return False
         return not self.has_copy("permute", value, compose(invert(now), order))
 

@@ -110,7 +110,7 @@ class Budget:
             wrong = ~(settled | (got == np.rint(self._replays)).any(0))
             return Measure(MOST * some(wrong), "worst", wrong * MOST, got - self.exact)
         error = _error(got, self.exact, self.dtype)
-        special = ~np.isfinite(error)
+        special = ~np.isfinite(error) | (np.isinf(got) & (got == self._replays).any(0))
         if some(special & ~settled):
             wrong = special & ~(settled | _same(got, self._replays).any(0))
             if some(wrong):

@@ -17,6 +17,9 @@ from opcheck.reference.definition import OPS, Circumstances, circumstances
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.result import GRADIENT
 
+# For the noise that a node's result already carries.
+_OVERFLOW_MARGIN = 1.25
+
 
 def block_maths(**arguments: Any) -> Var | list[Var]:
     """The casts of mixed precision only add noise, so the exact answer is the same with them."""
@@ -99,7 +102,7 @@ def _rounds(before: str, after: str) -> bool:
 
 def _overflowing(y: Var) -> Var:
     """A result that is too large for its type is infinite, unless a fused kernel keeps it wide."""
-    beyond = arithmetic().overflows(y.exact) & np.isfinite(y.exact)
+    beyond = arithmetic().overflows(y.exact * _OVERFLOW_MARGIN) & np.isfinite(y.exact)
     if not some(beyond):
         return y
     return either(y, lambda: where(beyond, np.asarray(np.copysign(np.inf, y.exact)), y))

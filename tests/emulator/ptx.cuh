@@ -31,6 +31,7 @@ double inverse_erf(double x);
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline float quick_reciprocal(float x) { return 1 / x; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int gap) { return *(T*)shuffled(&x, sizeof x, gap); }
 template <int PENDING> void await_copy_groups() { await_copies(PENDING); }

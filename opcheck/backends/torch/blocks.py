@@ -9,8 +9,9 @@ from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.torch.captures import GraphedCallable, TorchCapture
 from opcheck.backends.torch.kernels import KERNELS
+from opcheck.case import Arguments
 from opcheck.graph.layouts import Order
-from opcheck.graph.nodes import Graph
+from opcheck.graph.nodes import Graph, Node
 from opcheck.graph.passes import CALLABLES
 
 # The passes insert these, so PyTorch's stand in where a backend lists none.
@@ -24,6 +25,12 @@ class TorchBlocks(BlockRunner):
 
     def kernel(self, op: str) -> Kernel:
         return self._kernels[op]
+
+    def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
+        if node.op.family == "recurrent":  # cuDNN's layers move their weights, which must stay put
+            lists = {name: x for name, x in arguments.items() if isinstance(x, list)}
+            arguments = arguments | {name: [w.clone() for w in x] for name, x in lists.items()}
+        return super().apply(node, arguments)
 
     def permuted(self, x: Tensor, order: Order) -> Tensor:
         return x.permute(order)

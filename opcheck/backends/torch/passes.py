@@ -18,12 +18,14 @@ class _Start(torch.autograd.Function):
     """A number whose gradient for each output is that output's upstream gradient, as it is.
 
     Given those gradients directly, autograd imports SymPy, which costs each process seconds.
+    With several outputs it lies on their device: handed over from the host's thread, they would
+    race, and gradients would add up in another order each time.
     """
 
     @staticmethod
     def forward(ctx: Any, upstream: Sequence[Tensor], *outputs: Tensor) -> Tensor:
         ctx.upstream = upstream
-        return torch.zeros((), device="cpu")
+        return torch.zeros((), device=outputs[0].device if outputs[1:] else "cpu")
 
     @staticmethod
     def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:

@@ -200,7 +200,7 @@ def sync_batch_norm_cases(p: Params) -> Arguments | None:
     return {"inputs": shards, **tracking}
 
 
-@op("normalisation", sync_batch_norm_cases)
+@op("normalisation", sync_batch_norm_cases, rules={"host_bound": ("inputs",)})
 def sync_batch_norm(
     inputs: list[Var],
     running_mean: Var | None,

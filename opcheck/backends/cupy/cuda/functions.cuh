@@ -11,11 +11,13 @@ template <class T> __device__ inline T sign(T x) { return T((x > 0) - (x < 0)); 
 template <class T> __device__ inline T softplus(T x) { return larger(x, T(0)) + log1p(exp(-fabs(x))); }
 template <class T> __device__ inline T clamp(T x, T low, T high) { return smaller(larger(x, low), high); }
 
+__device__ inline double quick_reciprocal(double x) { return 1 / x; }
+
 // Nothing overflows, so the tail reaches into the subnormal numbers.
 template <class T>
 __device__ inline T sigmoid(T x) {
   const T small = exp(-fabs(x));
-  return (x < 0 ? small : 1) * (1 / (1 + small));
+  return (x < 0 ? small : 1) * quick_reciprocal(1 + small);
 }
 
 template <class T>

@@ -25,6 +25,13 @@ __device__ inline unsigned to_tf32(float x) {
   return bits;
 }
 
+// To within an ulp, where x and the result are normal numbers.
+__device__ inline float quick_reciprocal(float x) {
+  float y;
+  asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));
+  return y;
+}
+
 __device__ inline void* dynamic_shared() {
   extern __shared__ __align__(16) char memory[];
   return memory;

@@ -1,5 +1,6 @@
 """A fused group in three kinds of step: formulas, slices and reshapes."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import lru_cache
@@ -34,10 +35,11 @@ Step = Formula | Slice | Reshape
 
 
 class Program(NamedTuple):
-    """compute: the type that all of it is computed in."""
+    """compute: the type that all of it is computed in. shared: values with several uses."""
 
     steps: dict[Value, Step]
     compute: str
+    shared: frozenset[Value]
 
     def slopes(self, step: Step) -> list[tuple[Value, str]]:
         """The values that its gradient goes to, each with the expression for that."""
@@ -65,7 +67,9 @@ class Program(NamedTuple):
 def program_of(body: Graph) -> Program:
     steps = {step.result: step for node in body.nodes for step in _lowered(node)}
     dtypes = [v.dtype for node in body.nodes for v in (*node.read.values(), *node.outputs)]
-    return Program(steps, wide(promoted(["float32", *dtypes])))
+    uses = Counter(value for node in body.nodes for value in node.read.values())
+    shared = frozenset(value for value, count in uses.items() if count > 1)
+    return Program(steps, wide(promoted(["float32", *dtypes])), shared)
 
 
 def _lowered(node: Node) -> Iterator[Step]:

@@ -61,6 +61,10 @@ class Writer:
                 found = self._evaluated(step, step.term.row[0], index)
             else:
                 found = self.value(step.source, self._in_source(step, index))
+            if step and x in self._program.shared:
+                # A factor that the compiler cannot see keeps a product from being contracted into
+                # one use and rounded for another, which would make `x - x` differ from zero.
+                found = self._let("T", f"{found} * {self._scalars.name('one', 1)}")
             self._known[x, index] = found
         return self._known[x, index]
 

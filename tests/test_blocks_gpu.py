@@ -1,0 +1,56 @@
+"""The planted faults of blocks, in real CUDA graphs and generated kernels."""
+
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import pytest
+
+from tests.faulty_blocks import IN_CAPTURES, IN_CUPY, IN_PASSES, backend_text
+from tests.test_cupy_gpu import VISIBLE, pytestmark
+
+__all__ = ["pytestmark"]
+ROOT = Path(__file__).parents[1]
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "faults"),
+    [
+        ("opcheck.backends.cupy.backend", "Cupy", IN_CAPTURES | IN_PASSES | IN_CUPY),
+        ("opcheck.backends.torch.shipped", "TorchCuda", IN_CAPTURES | IN_PASSES),
+    ],
+    ids=["cupy", "torch-cuda"],
+)
+def test_each_planted_fault_is_caught(command, tmp_path, module, name, faults):
+    def output(fault):
+        (tmp_path / f"{fault}.py").write_text(backend_text(fault, module, name))
+        words = ("repro", f"faulty:{faults[fault][0]}", "-b", f"{fault}.py:Faulty")
+        return command("opcheck", *words, PYTHONPATH=str(ROOT), **VISIBLE).output
+
+    with ThreadPoolExecutor() as pool:
+        for (_, words), text in zip(faults.values(), pool.map(output, faults), strict=True):
+            verdict = text.partition("\nFAIL ")[2]
+            assert (words in verdict, "Error" in verdict) == (True, False), text
+
+
+def test_the_fault_of_graphed_callables_is_found(command):
+    selection = (
+        "--op=block_graphs_linear",
+        "--dtype=float32",
+        "--check=replay",
+        "--level=standard",
+    )
+    run = command("opcheck", "run", "-b", "torch-cuda", *selection, **VISIBLE)
+    known = {r["id"].partition("ordeal=")[2]: r["known"] for r in run.results if "known" in r}
+    assert (run.status, known) == (
+        0,
+        {
+            "micro_batches,+OPCHECK_CUDA_GRAPHS=callables": "graphed-callables-accumulation",
+            "held_steps,+OPCHECK_CUDA_GRAPHS=callables": "graphed-callables-held-output",
+        },
+    )
+
+
+def test_every_op_can_be_captured_or_is_left_out(command):
+    blocks = ("--block", ROOT / "tests" / "single_nodes.py")
+    run = command("opcheck", "run", "-b", "torch-cuda", "-b", "cupy", *blocks, **VISIBLE)
+    assert (run.status, run.statuses <= {"pass", "imprecise"}) == (0, True), run.output
