@@ -142,6 +142,18 @@ def test_a_cast_or_an_overflow_within_a_block_raises_no_false_alarm():
     assert not opcheck.check(round_trip, checks="parity", level="quick")[0].findings
 
 
+def test_nor_does_a_rounded_value_that_lands_on_a_threshold():
+    @opcheck.block({"x": (128, 64), "y": (128, 64)}, dtypes="bfloat16")
+    def steps(b, x, y):
+        t = x * 1.5
+        chosen = b.logical_and(b.floor(t) == 0, t != y)
+        return b.ceil(t) - b.floor(t), t == y, b.where(chosen, x, y)
+
+    assert [result.status for result in opcheck.check(steps, checks="parity", level="quick")] == [
+        "pass"
+    ]
+
+
 def test_the_settings_cover_every_pair_of_toggles_on_and_off():
     offered = toggles.SHIPPED_TOGGLES
     rows = [dict(setting) for setting in block_settings(offered, "standard")]

@@ -118,6 +118,7 @@ class Rounded(Arithmetic):
     slack: float
     precision: Precision = field(default_factory=Precision)
     is_backward: bool = False
+    is_node: bool = False
     events: set[str] = field(default_factory=set)
 
     @classmethod
@@ -144,7 +145,7 @@ class Rounded(Arithmetic):
     def for_node(self, dtype: str, has_products: bool = False) -> "Rounded":
         own = self.precision if has_products else replace(self.precision, accumulator=None)
         rules = Rounded.of(own, dtype, self.rng, self.replays, self.slack)
-        return replace(rules, events=self.events)
+        return replace(rules, events=self.events, is_node=True)
 
     def load(self, x: Array) -> Array:
         return self._flushed(x, self.flush_below) if self.flush_below else x
@@ -183,6 +184,11 @@ class Rounded(Arithmetic):
         self.events.add(BRANCHED)
         stray = x - x[:1]
         strayed = x[:1] + _BRANCH_MARGIN * stray
+        if self.is_node:
+            # A stored value may land right on a threshold, and so flip one of two branches there:
+            # each strays to a side of its own. A whole number is an earlier branch's, and stays.
+            either_way = x[:1] + np.sign(self._shared_phases(x.ndim)) * _BRANCH_MARGIN * stray
+            strayed = np.where(x == np.rint(x), x, either_way)
         return strayed if all_finite(stray) else np.where(np.isfinite(stray), strayed, x)
 
     def total(

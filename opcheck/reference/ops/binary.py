@@ -99,6 +99,12 @@ def predicate(name: str, test: Callable[[Array, Array], Array], cases: Space) ->
     register(lambda input, other: decided(test, input, other))
 
 
+def _equal(input: Value, other: Value) -> Var:
+    # As two branches, so that in a block some replay finds rounded neighbours equal.
+    sides = (decided(test, input, other).lanes for test in (np.greater_equal, np.less_equal))
+    return Var(np.multiply(*sides))
+
+
 BOTH_SIDES = ("left", "right")
 SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
 # Products of "near" integers would wrap around.
@@ -142,8 +148,10 @@ binary("remainder", functions.remainder, binary_space(("right",), divides=True),
 binary("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
 binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
 binary("hypot", functions.hypot, TENSORS)
-predicate("eq", np.equal, COMPARED)
-predicate("ne", np.not_equal, COMPARED)
+op("binary", COMPARED, name="eq", dtypes=DTYPES, result_dtype=always_bool)(_equal)
+op("binary", COMPARED, name="ne", dtypes=DTYPES, result_dtype=always_bool)(
+    lambda input, other: Var(1 - _equal(input, other).lanes)
+)
 predicate("lt", np.less, COMPARED)
 predicate("le", np.less_equal, COMPARED)
 predicate("gt", np.greater, COMPARED)
