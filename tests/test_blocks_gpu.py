@@ -3,9 +3,12 @@
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+import numpy as np
 import pytest
 
+import opcheck
 from tests.faulty_blocks import IN_CAPTURES, IN_CUPY, IN_PASSES, backend_text
+from tests.test_block_files import bits, inputs, mixed
 from tests.test_cupy_gpu import VISIBLE, pytestmark
 
 __all__ = ["pytestmark"]
@@ -54,3 +57,16 @@ def test_every_op_can_be_captured_or_is_left_out(command):
     blocks = ("--block", ROOT / "tests" / "single_nodes.py")
     run = command("opcheck", "run", "-b", "torch-cuda", "-b", "cupy", *blocks, **VISIBLE)
     assert (run.status, run.statuses <= {"pass", "imprecise"}) == (0, True), run.output
+
+
+@pytest.mark.parametrize("backend", ["cupy", "torch-cuda"])
+def test_a_loaded_block_gives_the_same_bits_with_every_optimisation(backend, tmp_path, monkeypatch):
+    for name in ("FUSION", "LAYOUT", "CUDA_GRAPHS"):
+        monkeypatch.setenv(f"OPCHECK_{name}", "1")
+    block, x = mixed(), inputs(np.float16)
+    block.run(*x, backend=backend)
+    block.save(tmp_path / "mixed.json")
+    loaded = opcheck.load_block(tmp_path / "mixed.json")
+    for training in (True, False, True):
+        ours, theirs = (b.run(*x, backend=backend, training=training) for b in (block, loaded))
+        assert (bits(ours), bits(block.parameters)) == (bits(theirs), bits(loaded.parameters))

@@ -1,6 +1,5 @@
 """A block's function and inputs, and the op that they make."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
@@ -122,7 +121,7 @@ class Definition:
         if stored is not None and (stored.shape, stored.dtype.name) == (value.shape, value.dtype):
             return replace(operand, prepare=lambda *_: widened(stored))
         if value.between and value.dtype in INTEGERS:
-            low, high = math.ceil(value.between[0]), math.floor(value.between[1])
+            low, high = map(int, value.between)
             return replace(operand, prepare=lambda x, rng: rng.integers(low, high + 1, x.shape))
         sparsity = Sparsity(value.sparse, _DENSITY) if value.sparse else None
         return replace(operand, domain=value.between or operand.domain, sparse=sparsity)

@@ -70,7 +70,7 @@ def block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
     if level == "quick":
         found = whole[:2] + users
     else:
-        crossed = [row + s for row in others if len(row) > 1 for s in ((), *whole)]
+        crossed = [row + s for row in others if len(row) > 1 for s in ((), *(whole[1:] or whole))]
         alone = [s for s in every if len(s) == 1]
         found = alone + whole + users + crossed + (every + others if level == "full" else [])
     return list(dict.fromkeys(tuple(sorted(setting)) for setting in found if setting))

@@ -1,12 +1,23 @@
 """Does a captured block give what the eager one does, step after step?"""
 
+import os
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 
 from opcheck.call import Executor, Outcome
-from opcheck.case import CHANGES, HELD_STEPS, MICRO_BATCHES, SEQUENCES, STEPS, TWICE, Case, Setting
+from opcheck.case import (
+    CHANGES,
+    HELD_STEPS,
+    MICRO_BATCHES,
+    OFF,
+    SEQUENCES,
+    STEPS,
+    TWICE,
+    Case,
+    Setting,
+)
 from opcheck.cases.blocks import together
 from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
@@ -18,7 +29,7 @@ from opcheck.judge.bits import differences, tensors_of
 from opcheck.precision import Precision
 from opcheck.reference.definition import Op
 from opcheck.result import Status, Verdict
-from opcheck.toggles import AMP, CUDA_GRAPHS, FOR_BLOCKS, Toggle
+from opcheck.toggles import AMP, CUDA_GRAPHS, Toggle
 
 _LENGTHS = {STEPS: 10, HELD_STEPS: 3, MICRO_BATCHES: 3, TWICE: 2}
 _WHEN = {
@@ -36,9 +47,11 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
         return []
     space = op.probes or op.space
     points = [{"ordeal": ordeal} for ordeal in (SEQUENCES[:1] if level == "quick" else SEQUENCES)]
-    if "mode" in space.options and level != "quick":
-        ordeals = SEQUENCES if level == "full" else [STEPS]
-        points += [{"ordeal": ordeal, "mode": "inference"} for ordeal in ordeals]
+    inference = {"mode": "inference"} if "mode" in space.options else {}
+    if level != "quick":
+        points += [{"ordeal": STEPS, "gradients": OFF, **inference}]
+    if level == "full" and inference:
+        points += [{"ordeal": ordeal, **inference} for ordeal in SEQUENCES]
     found = filter(None, (space.case(op.spec.name, dtype, point) for point in points))
     return [c for c in found if captures_in(optimised(c.graph, Optimisations(capture="1")))]
 
@@ -77,9 +90,10 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         return verdict
     if ordeal == CHANGES and (stale := _wrong_outputs(steps[-2], replayed.runs[-2])):
         return failure("replay", stale, "it is wrong after the block was edited, and eagerly too")
-    chosen = Optimisations.of(setting, FOR_BLOCKS)
-    graphs = [call.graph for call in calls] if ordeal == TWICE else {call.graph for call in calls}
-    needed = sum(captures_in(optimised(graph, chosen)) for graph in graphs)
+    chosen = Optimisations.of({**os.environ, **setting}, backend.toggles)
+    kinds = [(step.case.graph, step.case.gradients) for step in steps]
+    distinct = kinds if ordeal == TWICE else set(kinds)
+    needed = sum(captures_in(optimised(graph, chosen)) for graph, _ in distinct)
     if (made := replayed.counts.get("captures", 0)) > needed:
         text = f"it made {made} captures where {needed} would do, so its replays saw no new data"
         return failure("unoptimised", {CUDA_GRAPHS.name: text})
@@ -104,6 +118,7 @@ def _changes(trial: Trial) -> list[Case]:
     op, case, graph = trial.evaluation.op, trial.case, trial.case.graph
     space, point = op.probes or op.space, dict(case.params)
     changed = [point | {name: point[name] + 1} for name in list(space.sizes)[:1]]
+    changed += [point | {"gradients": OFF}]
     changed += [
         point | {name: value}
         for name, option in space.options.items()

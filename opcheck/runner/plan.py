@@ -14,12 +14,13 @@ from opcheck.case import LEVELS, Case
 from opcheck.checks import CHECKS
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
+from opcheck.graph.passes import is_on
 from opcheck.reference.definition import Op
 from opcheck.reference.ops import OPS
 from opcheck.report import known
 from opcheck.runner.process import TIMEOUT
 from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
-from opcheck.toggles import Toggle, by_name
+from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
 
 MAX_TIMEOUT = 24 * 60 * 60
 
@@ -92,6 +93,10 @@ class Plan:
             raise UsageError(f"the timeout must be over 0 and at most {MAX_TIMEOUT:,} seconds")
         tool = TOOLS[0] if sanitizer is True else sanitizer
         chosen = tuple(name for name in CHECKS if not checks or name in checks)
+        declared = by_name(toggles)
+        for name in declared.keys() & FOR_BLOCKS.keys():
+            for value in declared[name].values:
+                is_on(name, str(value))
         own = users_blocks(blocks)
         named, patterns = catalogue() | own, [*ops, *own] or ["*"]
         return cls(
@@ -106,7 +111,7 @@ class Plan:
             known_issues=tuple(
                 i for path in known_files for i in known.load(Path(path), named, CHECKS)
             ),
-            toggles=tuple(by_name(toggles).values()),
+            toggles=tuple(declared.values()),
             timeout=timeout,
             sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
         )

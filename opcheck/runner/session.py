@@ -57,7 +57,7 @@ class Session:
 
     def results_of(self, share: Share) -> Iterator[Result]:
         try:
-            for item in [share.item] if share.item else self.selected:
+            for item in [share.item] if share.item else self.selected[share.part :: share.parts]:
                 cases = shared_cases(self.plan, item, share.process)
                 yield from run_cases(share.own(cases), self.subjects, self.plan)
                 for subject in self.subjects:

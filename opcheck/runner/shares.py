@@ -16,7 +16,7 @@ from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
 # The processes that a backend is run in. After these come one for each setting that needs one.
 USUAL, SECOND = 0, 1
 _MANY_WORKERS = 4
-_PARTS_AT_FULL = 2
+_PARTS_AT_FULL, _PARTS_OF_A_ROW = 2, 3
 
 Cases = list[tuple[str, Case]]
 
@@ -24,7 +24,7 @@ Cases = list[tuple[str, Case]]
 class Share(NamedTuple):
     """One pytest item: an item's cases in the usual process, or every `parts`-th of them.
 
-    With no item: what all selected items need of one further process.
+    With no item: what the selected items, or every `parts`-th of them, need of a further process.
     """
 
     item: Item | None
@@ -34,7 +34,7 @@ class Share(NamedTuple):
 
     def own(self, cases: Cases) -> Cases:
         """The cases of one call stay together."""
-        if self.parts == 1:
+        if self.parts == 1 or self.item is None:
             return cases
         calls = [list(group) for _, group in groupby(cases, lambda pair: pair[1].bare_id)]
         return [pair for call in calls[self.part :: self.parts] for pair in call]
@@ -61,10 +61,18 @@ def dealt(plan: Plan, subjects: Sequence[Subject], workers: int) -> list[Share]:
         for parts in [plan.ops[item.op].parts if splits else 1]
         for part in range(parts)
     ]
-    processes = {SECOND} if "determinism" in plan.checks else set()
-    processes |= {n for subject in subjects for n in _settings(plan, subject) if n != USUAL}
-    parts = _PARTS_AT_FULL if splits and plan.level == "full" else 1
-    further = [Share(None, n, part, parts) for n in sorted(processes) for part in range(parts)]
+    processes: dict[int, int] = {SECOND: 1} if "determinism" in plan.checks else {}
+    for number, settings in (pair for s in subjects for pair in _settings(plan, s).items()):
+        # A row of toggles has all of the blocks too, and may wait for the card at each launch.
+        is_row = any(len(setting) > 1 for setting in settings)
+        processes[number] = max(processes.get(number, 1), _PARTS_OF_A_ROW if is_row else 1)
+    least = _PARTS_AT_FULL if plan.level == "full" else 1
+    further = [
+        Share(None, number, part, parts)
+        for number in sorted(processes.keys() - {USUAL})
+        for parts in [max(processes[number], least) if splits else 1]
+        for part in range(parts)
+    ]
     ordered = further + usual if workers > 1 else usual + further
     # xdist's longer runs are the last ones.
     return [share for hand in reversed(range(workers)) for share in ordered[hand::workers]]

@@ -24,6 +24,7 @@ from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
 from opcheck.call import Call, Outcome, Trouble
 from opcheck.dtypes import Array
+from opcheck.errors import require
 from opcheck.graph.passes import is_on
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
@@ -84,6 +85,8 @@ class Cupy(Backend, Overlapping):
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
         """The flags are read on each call. Reading them now refuses other values."""
+        if name == toggles.CUDA_GRAPHS.name:
+            require(f"value of {name}", value, ["0", *self.captures()])
         if name in toggles.FOR_BLOCKS:
             return nullcontext(is_on(name, value))
         return nullcontext(name in _FLAGS and flags.is_on(name))
