@@ -9,6 +9,7 @@ import pytest
 import opcheck
 from tests.faulty_blocks import IN_CAPTURES, IN_CUPY, IN_PASSES, backend_text
 from tests.test_block_files import bits, inputs, mixed
+from tests.test_blocks import stem
 from tests.test_cupy_gpu import VISIBLE, pytestmark
 
 __all__ = ["pytestmark"]
@@ -70,3 +71,20 @@ def test_a_loaded_block_gives_the_same_bits_with_every_optimisation(backend, tmp
     for training in (True, False, True):
         ours, theirs = (b.run(*x, backend=backend, training=training) for b in (block, loaded))
         assert (bits(ours), bits(block.parameters)) == (bits(theirs), bits(loaded.parameters))
+
+
+def test_a_block_is_checked_in_this_process():
+    results = opcheck.check(stem(), device="cuda", dtypes="float32")
+    assert {r.status for r in results if r.check == "replay"} == {"pass"}
+
+
+def test_a_kernel_that_waits_within_a_capture_costs_only_its_own_cases(command, backend_file):
+    ops = (
+        "{'tanh': lambda x: (x.sum().item(), x.tanh())[1], 'dropout': torch.nn.functional.dropout}"
+    )
+    selection = ("--op=block_graphs_tanh", "--op=block_graphs_dropout", "--dtype=float32", "-n", 0)
+    run = command(
+        "opcheck", "run", "-b", backend_file(ops, "device = 'cuda'"), *selection, **VISIBLE
+    )
+    wrong = {(r["op"], "GRAPHS" in r["id"]) for r in run.results if r["status"] != "pass"}
+    assert (wrong, "in the node tanh_1" in run.output) == ({("block_graphs_tanh", True)}, True)

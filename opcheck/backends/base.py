@@ -5,6 +5,7 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from dataclasses import replace
 from os import PathLike
 from typing import Any
 
@@ -22,6 +23,10 @@ _LONGEST_MESSAGE = 2000
 _OUT_OF_MEMORY = re.compile(
     r"^OutOfMemory|^\w*Error: .*(out of memory|can't allocate memory|bad_alloc)"
 )
+
+
+class Spoilt(RuntimeError):
+    """It left a library in no state for further calls."""
 
 
 class Backend(ABC):
@@ -106,12 +111,22 @@ def answered(backend: Backend, call: Call) -> Outcome:
     return outcome
 
 
+def folded(runs: Sequence[Outcome], precision: Precision) -> Outcome:
+    """A call's runs as one outcome. A crash stands for them all."""
+    for run in runs:
+        run.precision = precision
+    fatal = next((run for run in runs if run.is_crash), None)
+    return fatal or replace(runs[0], further=list(runs[1:]))
+
+
 def trouble_from(error: Exception, in_backward: bool) -> Trouble:
     text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
     text = "\n".join([text, *getattr(error, "__notes__", ())[:1]])
     stage: Any = "backward" if in_backward else "forward"
     if isinstance(error, NotImplementedError):
         return Trouble("unsupported", text, stage)
+    if isinstance(error, Spoilt):
+        return Trouble("crash", text, stage)
     # As a crash, since the process may well be holding on to what it took.
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return Trouble("crash", f"it ran out of memory: {text}", stage)

@@ -19,7 +19,6 @@ from opcheck.tiling import Tiling
 
 MOST_MEBIBYTES = 2**14
 _USUAL_DTYPES = ("float32", "float16")
-_LACKING = Verdict(status=Status.UNSUPPORTED, note="the backend does not list this op")
 _RIGHT = (Status.PASS, Status.IMPRECISE)
 
 
@@ -44,8 +43,7 @@ def timings(
     for subject in subjects:
         for kernel in subject.description.kernels(workload.op):
             job = Job("parity", trial, subject, kernel, plan.seconds_a_case)
-            has_op = workload.op in subject.description.ops
-            verdict, seconds = _timed(trial, job, tiling) if has_op else (_LACKING, {})
+            verdict, seconds = (job.declined, {}) if job.declined else _timed(trial, job, tiling)
             texts = [f"{finding.tensor}: {finding.text}" for finding in verdict.findings]
             yield Timing(
                 op=workload.op,

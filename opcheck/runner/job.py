@@ -37,14 +37,15 @@ class Job:
         self._alarms = ""
         backend, case = subject.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
-        self._declined = reason_to_decline(backend, case)
+        reason = _reason_to_decline(backend, case)
+        self.declined = Verdict(status=Status.UNSUPPORTED, note=reason) if reason else None
         self._block_runs: list[tuple[Call, Outcome]] = []
 
     @property
     def plain_call(self) -> tuple[Pool, Call] | None:
         """Its only call and where that goes, if it may be made ahead."""
         pool = self._subject.runs_in
-        if isinstance(pool, Pool) and CHECKS[self._check].plain and not self._declined:
+        if isinstance(pool, Pool) and CHECKS[self._check].plain and not self.declined:
             call = self._trial.evaluation.call
             return None if call.is_spread else (pool, self._for_kernel(call))
         return None
@@ -76,10 +77,7 @@ class Job:
         return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
 
     def result(self, diagnose_known: bool) -> Result:
-        if self._declined:
-            verdict = Verdict(status=Status.UNSUPPORTED, note=self._declined)
-        else:
-            verdict = CHECKS[self._check].run(self._trial, self)
+        verdict = self.declined or CHECKS[self._check].run(self._trial, self)
         if self._alarms:
             verdict = _alarmed(verdict, self._alarms)
         if self._block_runs:
@@ -113,7 +111,7 @@ class Job:
         return result.diagnosed(diagnose_known or not result.known)
 
 
-def reason_to_decline(backend: Description, case: Case) -> str | None:
+def _reason_to_decline(backend: Description, case: Case) -> str | None:
     if case.graph:
         lacking = dict.fromkeys(n.op.name for n in case.graph.nodes if n.op.name not in backend.ops)
         if backend.captures is None:

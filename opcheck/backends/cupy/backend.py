@@ -4,13 +4,12 @@ import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cache, cached_property
 from uuid import UUID
 
 from opcheck import toggles
 from opcheck.backends import driver
-from opcheck.backends.base import POOL_VARIABLE, Backend, trouble_from
+from opcheck.backends.base import POOL_VARIABLE, Backend, folded, trouble_from
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.cupy import compiler, device, flags
 from opcheck.backends.cupy.arrays import fill
@@ -121,12 +120,9 @@ class Cupy(Backend, Overlapping):
             runs = _tiled(function, call, tiling) if tiling else runs_of(CupyRig(function), call)
         except Exception as error:
             runs = [Outcome(trouble=trouble_from(error, in_backward=False))]
-        for run in runs:
-            run.precision = precision
         if blocks:
             runs[0].counts = dict(sum((Counter(run.counts) for run in runs), blocks.counts))
-        fatal = next((run for run in runs if run.is_crash), None)
-        return fatal or replace(runs[0], further=runs[1:])
+        return folded(runs, precision)
 
     @cached_property
     def blocks(self) -> CupyBlocks:

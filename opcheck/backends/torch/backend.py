@@ -4,13 +4,12 @@ import gc
 import platform
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, Kernel
+from opcheck.backends.base import Backend, Kernel, folded
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.driver import sleep_while_waiting
 from opcheck.backends.ordeals import runs_of
@@ -115,10 +114,7 @@ class TorchBackend(Backend):
             _own_generator(device) if set(call.seeds) != {None} else nullcontext(),
         ):
             runs = self._block_runs(call, precision) if call.graph else self._runs(call, device)
-        for run in runs:
-            run.precision = precision
-        fatal = next((run for run in runs if run.is_crash), None)
-        return fatal or replace(runs[0], further=runs[1:])
+        return folded(runs, precision)
 
     @cached_property
     def _device(self) -> torch.device:

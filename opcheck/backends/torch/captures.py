@@ -3,7 +3,6 @@
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
-from contextlib import suppress
 from functools import cache
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
+from opcheck.backends.base import Spoilt
 from opcheck.backends.blocks import Body, Capture
 from opcheck.backends.torch.passes import start_of
 from opcheck.graph.nodes import Graph
@@ -143,9 +143,13 @@ def _captured(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], T]) -> 
     graph.capture_begin(pool=pool)
     try:
         result = work()
-    except BaseException:
-        with suppress(RuntimeError):  # it would only say that the capture was spoilt
+    except Exception as error:
+        try:
             graph.capture_end()
+        except RuntimeError:  # the allocator and the generator now stay in capture mode
+            spoilt = Spoilt(f"a kernel did what a CUDA graph cannot hold: {error}")
+            spoilt.__notes__ = getattr(error, "__notes__", [])
+            raise spoilt from None
         raise
     with warnings.catch_warnings(action="ignore"):  # views alone make an empty graph
         graph.capture_end()
