@@ -50,7 +50,7 @@ def for_cupy(x):
 def runner(backend, graph, tensors, **setting):
     """The block on these tensors, as the checks run it."""
     with patch.dict(os.environ, setting):
-        function = type(backend)().blocks.function_for(Call(None, "", {}), Precision())
+        function = type(backend)().block_runner.function_for(Call(None, "", {}), Precision())
     arguments = {value.name: x for value, x in zip(graph.inputs, tensors, strict=True)}
     return lambda: function({GRAPH: graph, **arguments})[0]
 

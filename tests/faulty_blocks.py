@@ -149,7 +149,7 @@ def overwriting(runner):
 
 
 def planted(fault, backend):
-    globals()[fault](type(backend().blocks))
+    globals()[fault](type(backend().block_runner))
     return type("Faulty", (backend,), {"name": "faulty"})
 
 

@@ -10,6 +10,9 @@ from opcheck.case import Arguments, leaves
 from opcheck.dtypes import FLOATS, Shape
 from opcheck.spec import OpSpec
 
+# The ops that passes insert.
+HELPERS = ("cast", "permute", "reshape")
+
 Role = Literal["input", "parameter", "state"]
 Purpose = Literal["casts", "transposes", "weight_transposes"]
 
@@ -134,7 +137,7 @@ Step = Node | Group
 class Graph:
     """Its steps are in an order in which they can run. Graphs with the same text are equal.
 
-    helpers: the ops that passes insert. is_cut: it is the first nodes of a block.
+    helpers: the specs of HELPERS. is_cut: it is the first nodes of a block.
     """
 
     inputs: tuple[Value, ...]

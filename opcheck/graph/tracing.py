@@ -12,13 +12,12 @@ import numpy as np
 
 from opcheck.dtypes import DTYPES, FLOATS, Shape
 from opcheck.errors import UsageError, require
-from opcheck.graph.nodes import Graph, Node, Role, Value
+from opcheck.graph.nodes import HELPERS, Graph, Node, Role, Value
 from opcheck.spec import OpSpec
 
 MAX_NODES, MAX_TENSORS, MAX_RANK = 2000, 1000, 8
 _MAX_NESTING = 3
 _NAME = re.compile(r"(?!(output|upstream|grad)$)[A-Za-z][A-Za-z0-9_]{0,63}")
-_HELPERS = ("cast", "permute", "reshape")
 
 # From a node with no outputs yet and the nodes before it: its outputs' shapes and dtypes, in a
 # list if the op returns several.
@@ -169,7 +168,7 @@ def finished(tracer: Tracer, returned: Any) -> Graph:
     outputs = tuple(y._value for y in results)
     if any(value.sparse or value.role == "state" for value in outputs):
         raise UsageError("a block cannot return its state or a sparse input. Leave that out")
-    helpers = {name: tracer._specs[name] for name in _HELPERS}
+    helpers = {name: tracer._specs[name] for name in HELPERS}
     return Graph(tuple(tracer._tensors.values()), tuple(tracer._nodes.values()), outputs, helpers)
 
 

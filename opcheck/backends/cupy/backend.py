@@ -109,7 +109,7 @@ class Cupy(Backend, Overlapping):
             return Outcome(trouble=Trouble("unsupported", "it keeps all shards on one GPU"))
         if call.dtype not in call.op.dtypes:
             return Outcome(trouble=Trouble("unsupported", f"it has no kernel for {call.dtype}"))
-        blocks = self.blocks if call.graph else None
+        blocks = self.block_runner if call.graph else None
         precision = blocks.precision(call) if blocks else self.precision(call.op, call.dtype)
         try:
             if blocks:
@@ -125,7 +125,7 @@ class Cupy(Backend, Overlapping):
         return folded(runs, precision)
 
     @cached_property
-    def blocks(self) -> CupyBlocks:
+    def block_runner(self) -> CupyBlocks:
         return CupyBlocks(self)
 
     def mark(self) -> Array | None:

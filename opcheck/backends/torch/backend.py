@@ -103,7 +103,7 @@ class TorchBackend(Backend):
         if call.is_spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
             return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
         precision = (
-            self.blocks.precision(call) if call.graph else self.precision(call.op, call.dtype)
+            self.block_runner.precision(call) if call.graph else self.precision(call.op, call.dtype)
         )
         # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
         # backward pass to autograd's own thread is slow, so the many plain calls go without.
@@ -124,7 +124,7 @@ class TorchBackend(Backend):
         return torch.device("cpu") if device.type == "cpu" else device
 
     @cached_property
-    def blocks(self) -> TorchBlocks:
+    def block_runner(self) -> TorchBlocks:
         return TorchBlocks(self, self._node_kernels())
 
     def _node_kernels(self) -> Mapping[str, Kernel]:
@@ -133,10 +133,12 @@ class TorchBackend(Backend):
 
     def _block_runs(self, call: Call, precision: Precision) -> list[Outcome]:
         try:
-            runs = runs_of(TorchRig(self.blocks.function_for(call, precision), self._device), call)
+            runs = runs_of(
+                TorchRig(self.block_runner.function_for(call, precision), self._device), call
+            )
         except Exception as error:
             return [Outcome(trouble=trouble_of(error, in_backward=False))]
-        runs[0].counts = dict(+self.blocks.counts)
+        runs[0].counts = dict(+self.block_runner.counts)
         return runs
 
     def _runs(self, call: Call, device: torch.device) -> list[Outcome]:

@@ -11,17 +11,15 @@ from opcheck.backends.torch.captures import GraphedCallable, TorchCapture
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.case import Arguments
 from opcheck.graph.layouts import Order
-from opcheck.graph.nodes import Graph, Node
+from opcheck.graph.nodes import HELPERS, Graph, Node
 from opcheck.graph.passes import CALLABLES
-
-# The passes insert these, so PyTorch's stand in where a backend lists none.
-_HELPERS = ("cast", "permute", "reshape")
 
 
 class TorchBlocks(BlockRunner):
     def __init__(self, backend: Backend, kernels: Mapping[str, Kernel]) -> None:
         super().__init__(backend)
-        self._kernels = {name: KERNELS[name] for name in _HELPERS} | dict(kernels)
+        # PyTorch's stand in for the helpers that a backend does not list.
+        self._kernels = {name: KERNELS[name] for name in HELPERS} | dict(kernels)
 
     def kernel(self, op: str) -> Kernel:
         return self._kernels[op]

@@ -55,7 +55,8 @@ KERNEL(1024) ctc_forward(BY_VALUE Ctc<S> a) {
       const bool may_skip = s > 1 && labels[s] != labels[s - 2];
       T ways[3] = {before[s], s ? before[s - 1] : never, may_skip ? before[s - 2] : never};
       now[s] = log_add(ways) + emitted;
-      if (a.shares) UNROLL for (int w = 0; w < 3; ++w) a.shares_at(sample, t)[w * a.states + s] = ways[w];
+      if (a.shares)
+        UNROLL for (int w = 0; w < 3; ++w) a.shares_at(sample, t)[w * a.states + s] = ways[w];
     }
     __syncthreads();
     T* const free = before;
@@ -72,7 +73,8 @@ template <class S>
 struct CtcGradient {
   Ctc<S> ctc;
   Wide<S>* visits;  // by sample, frame and state: the share of all paths that pass there
-  int* repeats;     // by sample and state: the next with its label, or one past all; negated unless first
+  // By sample and state: the next with its label, or one past all. It is negated but for the first.
+  int* repeats;
   const Wide<S>* upstream;
   S* gradient;  // contiguous and zero
 };

@@ -8,8 +8,10 @@ constexpr double SQRT_HALF = 0.70710678118654752440;
 
 template <class T> __device__ inline T square(T x) { return x * x; }
 template <class T> __device__ inline T sign(T x) { return T((x > 0) - (x < 0)); }
-template <class T> __device__ inline T softplus(T x) { return larger(x, T(0)) + log1p(exp(-fabs(x))); }
-template <class T> __device__ inline T clamp(T x, T low, T high) { return smaller(larger(x, low), high); }
+template <class T>
+__device__ inline T softplus(T x) { return larger(x, T(0)) + log1p(exp(-fabs(x))); }
+template <class T>
+__device__ inline T clamp(T x, T low, T high) { return smaller(larger(x, low), high); }
 
 __device__ inline double quick_reciprocal(double x) { return 1 / x; }
 

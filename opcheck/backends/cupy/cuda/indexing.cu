@@ -69,7 +69,8 @@ KERNEL(THREADS) merge_runs(BY_VALUE Sort a) {
   const int64 i = thread_index(), run = i / a.run;
   if (i >= a.count) return;
   const int64 other = smaller((run ^ 1) * a.run, a.count), is_second = run % 2;
-  const int64 ahead = rank_in(a.keys + other, smaller(a.run, a.count - other), a.keys[i] + is_second);
+  const int64 ahead =
+      rank_in(a.keys + other, smaller(a.run, a.count - other), a.keys[i] + is_second);
   const int64 place = i - is_second * a.run + ahead;
   a.sorted_keys[place] = a.keys[i], a.sorted_order[place] = a.order[i];
 }

@@ -12,7 +12,9 @@ constexpr int64 PAST_THE_END = -(1ll << 60);
 // is negative. The highest field is the one that PAST_THE_END makes negative.
 struct Bounds {
   int64 guards, extents;
-  __device__ bool hold(int64 point) const { return (point & ~(point - extents) & guards) == guards; }
+  __device__ bool hold(int64 point) const {
+    return (point & ~(point - extents) & guards) == guards;
+  }
 };
 
 // IN_CHUNKS: every 16 bytes of a tile's line are aligned neighbours in memory.
@@ -46,7 +48,8 @@ struct Operand {
         if constexpr (!IN_CHUNKS) items[n] = real[n] ? *sources[n] : S();
       }
       if constexpr (IN_CHUNKS)
-        UNROLL for (int n = 0; n < OWN; ++n) copy_async(&tile.items[outer(n)][inner()], sources[n], real[n]);
+        UNROLL for (int n = 0; n < OWN; ++n)
+          copy_async(&tile.items[outer(n)][inner()], sources[n], real[n]);
     }
 
     __device__ void finish(Target& tile) const {

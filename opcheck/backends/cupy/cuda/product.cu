@@ -47,7 +47,8 @@ __global__ void __launch_bounds__(Math::BLOCK, 2) product(BY_VALUE Product a) {
   Space& space = *(Space*)dynamic_shared();
   const int thread = threadIdx.x;
 
-  const unsigned across = (a.columns.count + SIDE - 1) / SIDE, down = (a.rows.count + SIDE - 1) / SIDE;
+  const unsigned across = (a.columns.count + SIDE - 1) / SIDE,
+                 down = (a.rows.count + SIDE - 1) / SIDE;
   const int64 first_row = int64(blockIdx.x / across % down) * SIDE;
   const int64 first_column = int64(blockIdx.x % across) * SIDE;
   const int64 first_k = blockIdx.y * a.part_depth;
@@ -58,7 +59,8 @@ __global__ void __launch_bounds__(Math::BLOCK, 2) product(BY_VALUE Product a) {
   if (thread < SIDE) {
     int64 batch[4] = {};
     a.batch.add(blockIdx.x / across / down, batch);
-    int64 row[3] = {batch[0] + a.first_offset, a.first_point, batch[2] + blockIdx.y * a.part_stride};
+    int64 row[3] = {batch[0] + a.first_offset, a.first_point,
+                    batch[2] + blockIdx.y * a.part_stride};
     int64 column[3] = {batch[1], 0, batch[3]};
     const bool has_row = first_row + thread < a.rows.count;
     const bool has_column = first_column + thread < a.columns.count;

@@ -22,7 +22,8 @@ struct Mask {
 
 KERNEL(THREADS) draw_mask(BY_VALUE Mask a) {
   const uint64 thread = thread_index(), draw = a.generator->draws;
-  unsigned bits[4] = {unsigned(thread), unsigned(thread >> 32), unsigned(draw), unsigned(draw >> 32)};
+  unsigned bits[4] = {unsigned(thread), unsigned(thread >> 32),
+                      unsigned(draw), unsigned(draw >> 32)};
   philox(bits, a.generator->seed);
   UNROLL for (int n = 0; n < 4; ++n)
     if (4 * thread + n < a.count) a.kept[4 * thread + n] = bits[n] >= a.threshold;

@@ -51,7 +51,8 @@ KERNEL(THREADS) reduce(BY_VALUE Reduce<F> a) {
     constexpr int AT_ONCE = V == 1 ? 1 : N <= 2 ? 4 : 2;
     for (; i + (AT_ONCE - 1) * step < a.reduced.count; i += AT_ONCE * step)
       take<AT_ONCE, Combine>(a, first, i, step, totals);
-    for (; AT_ONCE > 1 && i < a.reduced.count; i += step) take<1, Combine>(a, first, i, step, totals);
+    for (; AT_ONCE > 1 && i < a.reduced.count; i += step)
+      take<1, Combine>(a, first, i, step, totals);
   }
 
   __shared__ T shares[V][THREADS];

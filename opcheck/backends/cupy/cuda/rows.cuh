@@ -12,7 +12,7 @@ struct Rows {
   int64 steps[N], length, lanes;
 };
 
-// One thread's part of a row. It keeps HELD vectors in registers, or with 0 reads them in each pass.
+// One thread's part of a row. It keeps HELD vectors in registers, or with 0 reads them each pass.
 template <int N, int V, int HELD>
 struct Row {
   const Rows<N>& rows;

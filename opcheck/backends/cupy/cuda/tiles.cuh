@@ -88,7 +88,8 @@ struct TensorCores {
   __device__ static void read(const Tile& tile, int line, int k, unsigned (&band)[4]) {
     const int lane = threadIdx.x % WARP;
     const auto at = [&](int quarter, int more_lines, int more_depth) -> const S& {
-      const int down = IS_LEFT ? quarter % 2 : quarter / 2, deep = IS_LEFT ? quarter / 2 : quarter % 2;
+      const int down = IS_LEFT ? quarter % 2 : quarter / 2,
+                deep = IS_LEFT ? quarter / 2 : quarter % 2;
       return tile.at(line + down * 8 + more_lines, k + deep * STEP / 2 + more_depth);
     };
     if constexpr (is_same<S, float>) {
@@ -104,7 +105,8 @@ struct TensorCores {
   __device__ void multiply(const A& left, const B& right) {
     UNROLL for (int k = 0; k < DEPTH; k += STEP) {
       unsigned a[OWN / 16][4], b[OWN / 16][4];
-      UNROLL for (int j = 0; j < OWN / 16; ++j) read<false>(right, first_column() + 16 * j, k, b[j]);
+      UNROLL for (int j = 0; j < OWN / 16; ++j)
+        read<false>(right, first_column() + 16 * j, k, b[j]);
       UNROLL for (int i = 0; i < OWN / 16; ++i) read<true>(left, first_row() + 16 * i, k, a[i]);
       UNROLL for (int i = 0; i < OWN / 16; ++i)
         UNROLL for (int j = 0; j < OWN / 8; ++j) {
