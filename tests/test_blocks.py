@@ -228,6 +228,7 @@ def endless(b, x):
         (lambda b, x: b.linear(x, b.parameter("w", (2, 3), dtype="float16")), "cannot mix"),
         (lambda b, x: b.sqrt(x > 0), "it takes no bool"),
         (lambda b, x: b.cast(x, "half"), "unknown dtype"),
+        (lambda b, x: b.add_n([x, x[:1]]), "must have one shape"),
         (lambda b, x: b.sgd([x], [x]), "updates its input"),
         (lambda b, x: b.ctc_loss(x, x, (1,), (1,)), "is from log_softmax"),
         (endless, "2,000 nodes"),

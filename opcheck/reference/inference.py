@@ -41,6 +41,8 @@ def _require_fit(node: Node, earlier: Sequence[Node]) -> None:
             raise UsageError(f"state goes to running statistics, and only there, not so {name}")
         if value.sparse and op.family != "sparse":
             raise UsageError(f"{name} is sparse, which only sparse_dot and sparse_linear take")
+    if op.name == "add_n" and len({value.shape for value in node.inputs}) > 1:
+        raise UsageError("its inputs must have one shape")
     if op.name == "cast":
         require("dtype", node.arguments["dtype"], DTYPES)
     for name in OPS[op.name].lenses:

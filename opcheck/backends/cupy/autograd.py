@@ -63,9 +63,12 @@ def jointly(
 
 
 def gradients(
-    seeds: Sequence[tuple[Tensor, Gradient]], leaves: Sequence[Tensor]
+    seeds: Sequence[tuple[Tensor, Tensor]],
+    leaves: Sequence[Tensor],
+    onto: Sequence[tuple[Tensor, Gradient]] = (),
 ) -> list[Gradient | None]:
-    """seeds: outputs, each with its upstream gradient, and leaves with a gradient to add to."""
+    """seeds: outputs, each with its upstream gradient. onto: leaves, each with one to add to."""
+    earlier = {x.origin: gradient for x, gradient in onto}
     arrived: dict[_Node, list[Gradient | None]] = {}
     queue: list[tuple[int, _Node]] = []
 
@@ -79,7 +82,7 @@ def gradients(
     def taken(origin: tuple[_Node, int]) -> Tensor | None:
         node, position = origin
         if node not in arrived or (gradient := arrived[node][position]) is None:
-            return None
+            return densely(earlier.pop(origin)) if origin in earlier else None
         arrived[node][position] = None
         return densely(gradient)
 
@@ -90,11 +93,13 @@ def gradients(
         _, node = heappop(queue)
         if node.pull is None:
             continue
-        onto = {"onto": [x and taken(x[0]) for x in node.inputs]} if node.accumulates else {}
-        found = node.pull(*(g and densely(g) for g in arrived.pop(node)), **onto)
+        totals = {"onto": [x and taken(x[0]) for x in node.inputs]} if node.accumulates else {}
+        found = node.pull(*(g and densely(g) for g in arrived.pop(node)), **totals)
         for input, gradient in zip(node.inputs, found, strict=True):
             if input and gradient:
                 send(input[0], _fitted(gradient, *input[1:]))
+    for origin, total in earlier.items():
+        send(origin, total)
     return [arrived.get(x.origin[0], [None])[0] for x in leaves]
 
 

@@ -116,14 +116,14 @@ class Run:
         factor: int = 1,
         onto: Mapping[str, Gradient] = {},
     ) -> Found:
-        seeds = [(self._uploads[name].values, gradient) for name, gradient in onto.items()]
+        seeds, totals = [], [(self._uploads[name].values, g) for name, g in onto.items()]
         for y, upstream in zip(outputs, self._upstream, strict=True):
             if upstream:
                 g = upstream.values
                 g = g if factor == 1 else computed("a * b", g.dtype, a=g, b=factor)
                 seeds.append((y, g) if isinstance(y, Tensor) else (y.values, y.picked_from(g)))
         names = [name for name, buffer in self._buffers.items() if buffer.needs_gradient]
-        found = gradients(seeds, [self._uploads[name].values for name in names])
+        found = gradients(seeds, [self._uploads[name].values for name in names], totals)
         return {name: g for name, g in zip(names, found, strict=True) if g}
 
     def _placed(self, name: str, gradient: Gradient) -> Gradient:

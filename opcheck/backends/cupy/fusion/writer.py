@@ -72,9 +72,7 @@ class Writer:
         """Or this lane's share of it: lanes divide the outer loops, and the first adds the rest."""
         key = ("gradient", x, index, bool(self._loops))
         if key not in self._known:
-            start = self._load(self._seeds[x], index) if x in self._seeds else "0"
-            is_shared = self._numbers is not None and x in self._seeds and not self._loops
-            total = self._let("T", f"lane ? 0 : {start}" if is_shared else start, mutable=True)
+            total = self._let("T", "0", mutable=True)
             for step in self._program.steps.values():
                 for source, slope in self._program.slopes(step):
                     if source == x and step.result in self._live:
@@ -82,6 +80,9 @@ class Writer:
                             g = self.gradient(step.result, at)
                             g = self._evaluated(step, slope, at, g) if slope != "g" else g
                             self.lines.append(f"{total} += {g};")
+            if x in self._seeds:  # last, so that terms which cancel do not take its bits with them
+                guard = "if (lane == 0) " if self._numbers is not None and not self._loops else ""
+                self.lines.append(f"{guard}{total} += {self._load(self._seeds[x], index)};")
             self._known[key] = total
         return self._known[key]
 
