@@ -154,6 +154,11 @@ def test_nor_does_a_rounded_value_that_lands_on_a_threshold():
     ]
 
 
+def test_nor_does_the_order_in_which_gradients_add_up():
+    block = opcheck.block({"x": (9, 9)})(lambda b, x: (x - x, x[:, 1:] * x[:, :-1]))
+    assert {r.status for r in opcheck.check(block, checks="parity")} == {"pass"}
+
+
 def test_the_settings_cover_every_pair_of_toggles_on_and_off():
     offered = toggles.SHIPPED_TOGGLES
     rows = [dict(setting) for setting in block_settings(offered, "standard")]

@@ -79,7 +79,7 @@ def meaning(graph):
         Var(rng.uniform(*(v.between or (-1, 1)), (1, *v.shape)), tracked=v.role != "state")
         for v in graph.inputs
     ]
-    outputs = Typed().run(graph, inputs)
+    outputs = Typed(graph).run(graph, inputs)
     seeds = [(y, lift(np.asarray(rng.normal(size=y.shape)))) for y in outputs]
     return [x.exact for x in (*outputs, *inputs, *gradients(seeds, inputs))]
 

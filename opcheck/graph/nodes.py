@@ -1,6 +1,7 @@
 """Values, nodes and graphs. They hold no data, and cross process boundaries."""
 
 import math
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -150,6 +151,10 @@ class Graph:
     def nodes(self) -> list[Node]:
         """Those within groups too."""
         return [n for s in self.steps for n in (s.body.nodes if isinstance(s, Group) else [s])]
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
 
     @cached_property
     def text(self) -> str:

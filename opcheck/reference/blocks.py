@@ -1,6 +1,5 @@
 """A block's maths: each node's, under the arithmetic of that node's own type."""
 
-from collections import Counter
 from contextvars import copy_context
 from typing import Any
 
@@ -10,7 +9,7 @@ from opcheck.case import GRAPH, Arguments, Case, leaves, substituted
 from opcheck.dtypes import FORMATS, some
 from opcheck.graph.interpreter import Interpreter
 from opcheck.graph.layouts import Order
-from opcheck.graph.nodes import Graph, Node, widest
+from opcheck.graph.nodes import Graph, Node, Value, widest
 from opcheck.graph.passes import Optimisations, optimised
 from opcheck.reference.choices import either, gradient_through, held, stored, where
 from opcheck.reference.definition import OPS, Circumstances, circumstances
@@ -24,7 +23,7 @@ _OVERFLOW_MARGIN = 1.25
 def block_maths(**arguments: Any) -> Var | list[Var]:
     """The casts of mixed precision only add noise, so the exact answer is the same with them."""
     graph = optimised(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
-    outputs = Reference().run(graph, [arguments[value.name] for value in graph.inputs])
+    outputs = Reference(graph).run(graph, [arguments[value.name] for value in graph.inputs])
     return outputs if outputs[1:] else outputs[0]
 
 
@@ -35,13 +34,12 @@ def result_dtypes(case: Case) -> list[str]:
 def sparse_gradients(case: Case) -> dict[str, str]:
     """A gradient keeps its storage only if no other is added to it."""
     graph: Graph = case.graph
-    uses = Counter([*graph.outputs, *(value for node in graph.nodes for value in node.inputs)])
     found: dict[str, str] = {}
     for node in graph.nodes:
         own = OPS[node.op.name].sparse_results(case_of(node, case.dtype, case.gradients))
         for tensor, storage in own.items():
             value = node.operands[tensor.removeprefix(GRADIENT)]
-            found |= {GRADIENT + value.name: storage} if uses[value] == 1 else {}
+            found |= {GRADIENT + value.name: storage} if graph.uses[value] == 1 else {}
     return found
 
 
@@ -61,19 +59,22 @@ def flat(returned: Any) -> list[Var]:
 
 
 class Reference(Interpreter):
+    def __init__(self, graph: Graph) -> None:
+        self._uses = graph.uses
+
     def apply(self, node: Node, arguments: Arguments) -> list[Var]:
         floats = [y.dtype for y in node.outputs if y.is_float]
         dtype = floats[0] if floats else widest(x.dtype for x in node.inputs)
-        widened = {
-            name: _widened(x, node.operands[name].dtype, dtype)
+        taken = {
+            name: self._taken(x, node.operands[name], dtype)
             for name, x in leaves(arguments, Var)
             if name not in node.op.rules.state
         }
         with using(arithmetic().for_node(dtype, node.op.rules.amp in ("narrow", "traced"))):
             if node.op.name == "cast" and floats and node.inputs[0].is_float:
-                outputs = [_cast(widened["input"], node.inputs[0].dtype, dtype)]
+                outputs = [_cast(taken["input"], node.inputs[0].dtype, dtype)]
             else:
-                outputs = flat(evaluated(node, substituted(arguments, widened)))
+                outputs = flat(evaluated(node, substituted(arguments, taken)))
             return list(map(_overflowing, outputs))
 
     def permuted(self, x: Var, order: Order) -> Var:
@@ -82,13 +83,17 @@ class Reference(Interpreter):
     def held(self, x: Var) -> Var:
         return held(x)
 
+    def _taken(self, x: Var, value: Value, dtype: str) -> Var:
+        """Its gradient is rounded if it comes from a wider type, or if it is one of three or more.
 
-def _widened(x: Var, before: str, after: str) -> Var:
-    """Its gradient is rounded on the way back."""
-    if not (x.tracked and before in FORMATS and after in FORMATS and _rounds(after, before)):
-        return x
-    with using(arithmetic().for_node(before)):
-        return gradient_through(x, stored)
+        Engines add those in any order, so two that cancel may first swallow the third.
+        """
+        if not (x.tracked and value.is_float and dtype in FORMATS):
+            return x
+        if not (_rounds(dtype, value.dtype) or self._uses[value] > 2):
+            return x
+        with using(arithmetic().for_node(value.dtype)):
+            return gradient_through(x, stored)
 
 
 def _cast(x: Var, before: str, after: str) -> Var:
