@@ -40,7 +40,7 @@ def _read(path: Path, holds: str, most_bytes: int, parse: Callable[[bytes], Any]
     except UnicodeDecodeError as error:
         raise UsageError(f"{path}: byte {error.start} is not UTF-8. Save it as UTF-8") from None
     except RecursionError:
-        raise UsageError(f"{path}: nested too deeply. No value needs more than 3 levels") from None
+        raise UsageError(f"{path}: nested too deeply. Take out the needless brackets") from None
     except json.JSONDecodeError as error:
         raise UsageError(f"{path} is damaged or is no JSON: {error}") from None
     except ValueError as error:

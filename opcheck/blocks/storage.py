@@ -137,7 +137,7 @@ def _definition(document: dict[str, Any]) -> Definition:
         raise UsageError("none of its tensors has the role input")
     graphs = {mode: _graph(mode, document.get(mode, document.get(TRAINING))) for mode in MODES}
     dtype = require("dtype", _typed("dtype", document.get("dtype"), str), FLOATS)
-    name = tracing.checked_name(document.get("name"))
+    name = tracing.checked_name(_typed("name", document.get("name"), str))
     return Definition(name, partial(_replayed, tensors, graphs), inputs, {}, (dtype,))
 
 
@@ -227,7 +227,7 @@ def _tensors(path: Path, digest: object) -> dict[str, Array]:
 
 def _typed(what: str, value: Any, kind: type[T]) -> T:
     if type(value) is not kind:
-        found = "missing" if value is None else f"{str(value)[:40]!r}"
+        found = "missing" if value is None else json.dumps(value)[:40]
         raise UsageError(f"{what} must be {_KINDS[kind]}, and is {found}")
     return value
 
@@ -236,7 +236,8 @@ def _by_name(what: str, entries: Any) -> dict[str, Any]:
     """They are a list, since formatters sort an object's keys."""
     found: dict[str, Any] = {}
     for entry in _typed(what, entries, list):
-        name = tracing.checked_name(_typed(f"each of the {what}", entry, dict).get("name"))
+        name = _typed(f"each of the {what}", entry, dict).get("name")
+        name = tracing.checked_name(_typed(f"the name of each of the {what}", name, str))
         if found.setdefault(name, entry) is not entry:
             raise UsageError(f"{name!r} comes twice among the {what}. Rename or remove one")
     return found
