@@ -209,6 +209,21 @@ def test_a_summary_lists_nodes_and_shapes():
     assert "[3, 4, 5, 5] NHWC" in stem().summary(setting={"OPCHECK_LAYOUT": "1"})
 
 
+def test_sizes_that_a_block_rejects_are_left_out():
+    @opcheck.block({"x": ("n",)}, sizes={"n": 4}, dtypes="float32")
+    def halves(b, x):
+        assert x.shape[0] % 2 == 0
+        return x[::2] * x[1::2]
+
+    ids = {result.id for result in opcheck.check(halves, checks="parity")}
+    assert {re.search(r"n=(\d+)", each)[1] for each in ids} == {"4", "8"}
+
+
+@opcheck.block({"x": (2, 3)})
+def only_float32(b, x):
+    return b.linear(x, b.parameter("weight", (2, 3), dtype="float32"))
+
+
 def endless(b, x):
     for _ in range(MAX_NODES + 1):
         x = b.neg(x)
@@ -255,6 +270,7 @@ def test_a_bad_block_is_refused_with_its_cause(function, words):
         (lambda: opcheck.block({"x": (2,)})(lambda x: x).summary(), "a tracer and then x"),
         (lambda: opcheck.check(opcheck.block({"x": (2**12, 2**12)})(lambda b, x: -x)), "smaller"),
         (lambda: opcheck.check(stem(), torch.relu), "or a block"),
+        (lambda: opcheck.check(only_float32), "That was in float64"),
         (lambda: stem().run(), "takes x"),
         (lambda: stem().run(X, read="conv"), "Nearest: conv2d_1"),
         (lambda: stem().run(X, backend="cupy"), "cannot run here"),
@@ -287,7 +303,11 @@ def test_a_backend_without_captures_checks_nothing_by_replay(command):
 
 @pytest.mark.parametrize(
     ("source", "words"),
-    [("none.py", "is no block"), (f"{EXAMPLE}:stm", "Nearest: stem"), (__file__, "has no block")],
+    [
+        ("none.py", "is no block"),
+        (f"{EXAMPLE}:stm", "Nearest: stem"),
+        (faulty_blocks.__file__, "has no block"),
+    ],
 )
 def test_a_bad_source_is_refused(source, words):
     with pytest.raises(opcheck.UsageError, match=words):

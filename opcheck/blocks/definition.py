@@ -131,10 +131,10 @@ class Definition:
         try:
             graph = self.graph(p.dtype, getattr(p, "mode", TRAINING), sizes)
             _require_small(self.name, graph)
-        except UsageError:
+        except Exception:
             if sizes == self.usual_sizes:
                 raise
-            return None  # such as an image too small for its pooling
+            return None  # such as an image too small for its pooling, or the user's own assertion
         operands = {value.name: self.operand(value) for value in graph.inputs}
         return operands | {GRAPH: graph if is_random else _without_dropout(graph)}
 

@@ -15,7 +15,7 @@ def users_blocks(sources: Iterable[str | Block]) -> dict[str, Op]:
     ops: dict[str, Op] = {}
     for source in dict.fromkeys(sources):
         try:
-            found = [definition_of(block).op() for block in _blocks_in(source)]
+            found = [_traced_in_each_dtype(block) for block in _blocks_in(source)]
         except UsageError:
             raise
         except Exception:
@@ -26,6 +26,17 @@ def users_blocks(sources: Iterable[str | Block]) -> dict[str, Op]:
             if ops.setdefault(op.spec.name, op) is not op:
                 raise UsageError(f"two blocks are named {op.spec.name}. Give each its own name")
     return ops
+
+
+def _traced_in_each_dtype(block: Block) -> Op:
+    """So that a mistake is refused before the run starts."""
+    op = definition_of(block).op()
+    for dtype in op.spec.dtypes:
+        try:
+            op.space.built(dtype, {})
+        except UsageError as error:
+            raise UsageError(f"{error}\nThat was in {dtype}, one of the block's `dtypes`") from None
+    return op
 
 
 def _blocks_in(source: str | Block) -> list[Block]:
