@@ -107,8 +107,7 @@ class Block:
     @property
     def _traced_for(self) -> tuple[Sequence[Value], str]:
         own = self._definition
-        dtype = "float32" if "float32" in own.dtypes else own.dtypes[0]
-        return self._last or (own.input_values(dtype, own.usual_sizes), dtype)
+        return self._last or (own.input_values(own.usual_dtype, own.usual_sizes), own.usual_dtype)
 
     def _graph(self, mode: str, traced_for: tuple[Sequence[Value], str] | None = None) -> Graph:
         """It is traced each time, since the function may have changed."""

@@ -55,6 +55,10 @@ class Definition:
     def usual_sizes(self) -> dict[str, int]:
         return {name: size.usual for name, size in self.sizes.items()}
 
+    @property
+    def usual_dtype(self) -> str:
+        return "float32" if "float32" in self.dtypes else self.dtypes[0]
+
     def input_values(self, dtype: str, sizes: Mapping[str, int]) -> list[Value]:
         values = []
         for name, given in self.inputs.items():
@@ -87,8 +91,9 @@ class Definition:
 
     def op(self) -> Op:
         """It is traced now, and anew for each point of its space."""
-        dtype = "float32" if "float32" in self.dtypes else self.dtypes[0]
-        training, inference = (self.graph(dtype, mode, self.usual_sizes) for mode in MODES)
+        training, inference = (
+            self.graph(self.usual_dtype, mode, self.usual_sizes) for mode in MODES
+        )
         options = {} if training == inference else {"mode": Option(*MODES)}
         space, probes = (
             Space(
