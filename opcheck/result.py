@@ -40,8 +40,8 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"
 
 
-_WRONG = (Status.FAIL, Status.CRASH)
-_STRICTLY_WRONG = (*_WRONG, Status.IMPRECISE)
+WRONG_STATUSES = (Status.FAIL, Status.CRASH)
+_STRICTLY_WRONG = (*WRONG_STATUSES, Status.IMPRECISE)
 
 
 @dataclass(frozen=True)
@@ -103,7 +103,7 @@ class Result(Verdict):
 
     def fails(self, strict: bool = False) -> bool:
         """Whether this result makes a run fail."""
-        return self.status in (_STRICTLY_WRONG if strict else _WRONG) and not self.known
+        return self.status in (_STRICTLY_WRONG if strict else WRONG_STATUSES) and not self.known
 
     @property
     def message(self) -> str:

@@ -9,9 +9,7 @@ from opcheck.call import Call, Outcome
 from opcheck.checks.trial import Trial
 from opcheck.graph.nodes import Graph
 from opcheck.graph.passes import Optimisations, proofs_due
-from opcheck.result import Finding, Status, Verdict
-
-_WRONG = (Status.FAIL, Status.CRASH)
+from opcheck.result import WRONG_STATUSES, Finding, Status, Verdict
 
 
 def proven(
@@ -31,7 +29,7 @@ def proven(
                 for name, count in due.items()
                 if not outcome.counts.get(count)
             }
-    if findings and verdict.status not in _WRONG:
+    if findings and verdict.status not in WRONG_STATUSES:
         verdict = Verdict(status=Status.FAIL, findings=tuple(findings.values()))
     return replace(verdict, counts=counts or None)
 
@@ -45,7 +43,7 @@ def with_first_wrong_node(
 
     def is_wrong(count: int) -> bool:
         cut = Trial(reference.op, trial.case.with_graph(graph.cut(count)), reference.seed)
-        return check(cut).status in _WRONG
+        return check(cut).status in WRONG_STATUSES
 
     def diagnose() -> str:
         index = bisect_left(range(1, len(graph.nodes) + 1), True, key=is_wrong)

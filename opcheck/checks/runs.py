@@ -7,7 +7,7 @@ from opcheck.call import Call, Outcome, Trouble
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, verdict_on
 from opcheck.judge.bits import differences
-from opcheck.result import Finding, Status, Verdict
+from opcheck.result import WRONG_STATUSES, Finding, Status, Verdict
 
 PASSED = Verdict(status=Status.PASS)
 
@@ -38,7 +38,7 @@ def failure(symptom: str, texts: Mapping[str, str], note: str | None = None) -> 
 
 def explained(verdict: Verdict, cause: str) -> Verdict:
     """A failure with its cause, in place of the search for a precision that would explain it."""
-    failed = verdict.status in (Status.FAIL, Status.CRASH)
+    failed = verdict.status in WRONG_STATUSES
     return replace(verdict, note=cause, diagnose=None) if failed else verdict
 
 

@@ -29,7 +29,7 @@ from opcheck.checks.trial import Trial
 from opcheck.graph.passes import Optimisations, proofs_due
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
-from opcheck.result import Status, Verdict
+from opcheck.result import WRONG_STATUSES, Status, Verdict
 from opcheck.toggles import (
     ANYWAY,
     DETERMINISTIC,
@@ -40,7 +40,6 @@ from opcheck.toggles import (
     Toggle,
 )
 
-_WRONG = (Status.FAIL, Status.CRASH)
 # Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
 _SEARCHED_IN_FULL = 2
 # The last cause found within each setting. The next failure most likely has the same one.
@@ -90,7 +89,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     if verdict := cut_short(trial, usual):
         return verdict
     verdict = _compared(trial, backend, usual, setting)
-    if verdict.status not in _WRONG:
+    if verdict.status not in WRONG_STATUSES:
         return verdict
     new = _symptoms(verdict) - _symptoms(parity.judged(trial, usual))
     if not new:
@@ -144,7 +143,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
 
     observed["bits"] = ANYWAY if backend.may_vary else "changed"
     verdict = parity.judged(trial, outcome)
-    if promises == {NOTHING} and not backend.may_vary and verdict.status not in _WRONG:
+    if promises == {NOTHING} and not backend.may_vary and verdict.status not in WRONG_STATUSES:
         verdict = explained(failure("toggle", changed), "the toggle is declared to change nothing")
     if "precision" in observed and (growth := _error_growth(trial, usual, outcome)):
         observed["error_growth"] = growth
@@ -168,7 +167,7 @@ def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | Non
 
 def _symptoms(verdict: Verdict) -> set[tuple[str, str]]:
     """Whether garbage happens to be finite tells nothing."""
-    findings = verdict.findings if verdict.status in _WRONG else ()
+    findings = verdict.findings if verdict.status in WRONG_STATUSES else ()
     return {(f.tensor, "value" if f.symptom == "nonfinite" else f.symptom) for f in findings}
 
 

@@ -74,11 +74,11 @@ def _operand_type(node: Node) -> str:
 def _shapes_of(node: Node) -> list[Shape] | Shape:
     """Beyond broadcasting there are no rules for shapes: the maths is tried on zeros."""
     rules, shapes = node.op.rules, {name: value.shape for name, value in node.operands.items()}
-    key = f"{node.op.name} {substituted(node.arguments, shapes)}"
     try:
         if rules.layout == "any":
             _tried(replace(node, arguments=substituted(node.arguments, _numbers(node))))
             return np.broadcast_shapes(*shapes.values())
+        key = f"{node.op.name} {substituted(node.arguments, shapes)}"
         if key not in _shapes:
             if len(_shapes) == _MOST_REMEMBERED:
                 _shapes.clear()

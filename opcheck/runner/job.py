@@ -16,7 +16,7 @@ from opcheck.checks import CHECKS
 from opcheck.checks.blocks import proven, with_first_wrong_node
 from opcheck.checks.trial import Trial
 from opcheck.report.known import excused
-from opcheck.result import Finding, Result, Status, Verdict
+from opcheck.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
 from opcheck.runner.pool import Pool
 from opcheck.runner.subjects import Subject
@@ -83,7 +83,7 @@ class Job:
         if self._block_runs:
             verdict = proven(verdict, self._block_runs, self.toggles)
             # Each try at a crash may cost a process and the timeout.
-            wrong = (Status.FAIL, Status.CRASH) if diagnose_known else (Status.FAIL,)
+            wrong = WRONG_STATUSES if diagnose_known else (Status.FAIL,)
             if verdict.status in wrong and verdict.findings[0].symptom != "unoptimised":
                 check = CHECKS[self._check].run
                 verdict = with_first_wrong_node(verdict, self._trial, lambda cut: check(cut, self))
@@ -135,7 +135,7 @@ def _may_vary(backend: Description, case: Case, kernel: str | None) -> bool:
 
 def _alarmed(verdict: Verdict, alarms: str) -> Verdict:
     finding = Finding("device", "sanitizer", alarms)
-    if verdict.status in (Status.CRASH, Status.FAIL):
+    if verdict.status in WRONG_STATUSES:
         return replace(verdict, findings=(finding, *verdict.findings))
     return Verdict(status=Status.FAIL, findings=(finding,))
 
