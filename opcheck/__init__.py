@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from opcheck.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
-    from opcheck.api import check
+    from opcheck.api.checking import check
     from opcheck.blocks.block import Block, block, load_block
     from opcheck.blocks.definition import Input
     from opcheck.precision import Precision
@@ -26,7 +26,7 @@ __all__ = [
 
 # Every pytest run on the machine imports this package, so even NumPy waits until it is needed.
 _LAZY = {
-    "check": "opcheck.api",
+    "check": "opcheck.api.checking",
     "Precision": "opcheck.precision",
     "Toggle": "opcheck.toggles",
     **dict.fromkeys(("Block", "block", "load_block"), "opcheck.blocks.block"),

@@ -22,6 +22,7 @@ _REPEATABLE = {
     "backend": "a backend's name, or file.py:Class (default: those for a GPU, or else torch-cpu)",
     "op": "an op's name or a glob (default: all)",
     "block": "a file with blocks of your own: file.py, file.py:name or file.json",
+    "define": "a file with ops of your own",
     "dtype": "a dtype (default: all)",
     "check": "a check (default: all)",
     "known": "a known-issues file",
@@ -36,6 +37,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
             f"--opcheck-{name}", action="append", default=[], help=f"{text}; repeatable"
         )
     group.addoption("--opcheck-level", default="quick", help="quick (default), standard or full")
+    group.addoption("--opcheck-sample", type=int, help="the most cases of a check, op and dtype")
     group.addoption("--opcheck-seed", type=int, default=0, help="seeds the data (default: 0)")
     group.addoption("--opcheck-strict", action="store_true", help="`imprecise` results fail too")
     group.addoption("--opcheck-timeout", type=float, help="seconds for a case (default: 120)")
@@ -185,9 +187,11 @@ def _session(config: pytest.Config) -> "Session":
                 backends=option.opcheck_backend,
                 ops=option.opcheck_op,
                 blocks=option.opcheck_block,
+                definitions=option.opcheck_define,
                 dtypes=option.opcheck_dtype,
                 checks=option.opcheck_check,
                 level=option.opcheck_level,
+                sample=option.opcheck_sample,
                 seed=option.opcheck_seed,
                 strict=option.opcheck_strict,
                 known_files=option.opcheck_known,

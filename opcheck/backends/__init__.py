@@ -1,5 +1,7 @@
-"""Implementations under test. `Backend` is the interface; `torch.TorchBackend` is the easy way."""
+"""Implementations under test. docs/backends.md says which class to derive from."""
 
+from opcheck.backends.arrays.backend import ArrayBackend
+from opcheck.backends.arrays.host import NumpyBackend
 from opcheck.backends.base import Backend
 
-__all__ = ["Backend"]
+__all__ = ["ArrayBackend", "Backend", "NumpyBackend"]

@@ -29,6 +29,10 @@ class Spoilt(RuntimeError):
     """It left a library in no state for further calls."""
 
 
+class Malformed(Exception):
+    """The kernel returned something other than tensors on its device."""
+
+
 class Backend(ABC):
     """name: what results call it: letters, digits, "-", "_" and ".".
 
@@ -62,6 +66,10 @@ class Backend(ABC):
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         """The arithmetic that the op uses under the flags now in force."""
         return Precision()
+
+    def compile(self, program: Kernel) -> Kernel:
+        """Wraps each call of an op, and each whole block, as a function of its tensors alone."""
+        return program
 
     def common_toggles(self) -> Sequence[Toggle]:
         """The shipped toggles that apply to its device."""
@@ -123,6 +131,8 @@ def trouble_from(error: Exception, in_backward: bool) -> Trouble:
     text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
     text = "\n".join([text, *getattr(error, "__notes__", ())[:1]])
     stage: Any = "backward" if in_backward else "forward"
+    if isinstance(error, Malformed):
+        return Trouble("malformed", str(error), stage)
     if isinstance(error, NotImplementedError):
         return Trouble("unsupported", text, stage)
     if isinstance(error, Spoilt):

@@ -14,6 +14,7 @@ from opcheck.identities import IDENTITIES
 from opcheck.spec import OpSpec
 
 Function = Callable[[Arguments], Any]
+Invoker = Callable[[Kernel, OpSpec, Arguments], Any]
 
 _POSITIONAL = (Parameter.POSITIONAL_ONLY, Parameter.POSITIONAL_OR_KEYWORD)
 _ANYTHING = [
@@ -24,12 +25,17 @@ _last: tuple[object, list[Parameter]] = (None, [])
 
 
 def function_for(
-    backend: Backend, call: Call, kernel: Kernel, stand_ins: Mapping[str, Kernel]
+    backend: Backend,
+    call: Call,
+    kernel: Kernel,
+    stand_ins: Mapping[str, Kernel],
+    invoker: Invoker | None = None,
 ) -> Function:
     """stand_ins: for the ops that the call's identity needs and the backend lacks."""
+    invoker = invoker or (lambda kernel, op, arguments: invoke(kernel, op.signature, arguments))
     if call.identity is None:
-        return partial(invoke, kernel, call.op.signature)
-    route, ops = IDENTITIES[call.identity].route, _Ops(backend, call, kernel, stand_ins)
+        return partial(invoker, kernel, call.op)
+    route, ops = IDENTITIES[call.identity].route, _Ops(backend, call, kernel, stand_ins, invoker)
     return lambda arguments: route(ops, call.op.name, **arguments)
 
 
@@ -47,6 +53,7 @@ class _Ops:
     _call: Call
     _kernel: Kernel
     _stand_ins: Mapping[str, Kernel]
+    _invoker: Invoker
 
     def __getattr__(self, name: str) -> Kernel:
         # A list of kernels ends with the most general one.
@@ -54,21 +61,27 @@ class _Ops:
         if kernel is None:
             raise NotImplementedError(f"this identity needs the op {name} too")
         if name == self._call.op.name:
-            return partial(_called, self._kernel, self._call.op)
-        return partial(_called, kernel, self._call.helpers[name])
+            return partial(self._called, self._kernel, self._call.op)
+        return partial(self._called, kernel, self._call.helpers[name])
+
+    def _called(self, kernel: Kernel, op: OpSpec, /, *args: Any, **kwargs: Any) -> Any:
+        return self._invoker(kernel, op, op.signature.bind(*args, **kwargs).arguments)
 
 
-def _called(kernel: Kernel, op: OpSpec, *args: Any, **kwargs: Any) -> Any:
-    return invoke(kernel, op.signature, op.signature.bind(*args, **kwargs).arguments)
+def invoke(kernel: Kernel, signature: Signature, arguments: Arguments) -> Any:
+    args, kwargs = bound(kernel, signature, arguments)
+    return kernel(*args, **kwargs)
 
 
-def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Arguments) -> Any:
+def bound(
+    kernel: Kernel, signature: Signature, arguments: Arguments
+) -> tuple[list[Any], Arguments]:
     """Required arguments go by position, and optional ones by name if the kernel takes that name.
 
     An argument that the case leaves out stays out, so that the kernel's own default is checked,
     unless the kernel has no default for it.
     """
-    ours, theirs = list(signature.parameters.values()), _parameters(kernel)
+    ours, theirs = list(signature.parameters.values()), parameters_of(kernel)
     values = {
         parameter.name: arguments.get(parameter.name, parameter.default) for parameter in ours
     }
@@ -91,10 +104,8 @@ def invoke(kernel: Callable[..., Any], signature: Signature, arguments: Argument
             if not keyword_only and (not by_name or parameter.default is Parameter.empty):
                 positional = index + 1
     by_position = list(values)[:positional]
-    return kernel(
-        *(values[name] for name in by_position),
-        **{name: values[name] for name in passed if name not in by_position},
-    )
+    by_keyword = {name: values[name] for name in passed if name not in by_position}
+    return [values[name] for name in by_position], by_keyword
 
 
 def _stand_in(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Parameter | None:
@@ -104,7 +115,7 @@ def _stand_in(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Par
     return None
 
 
-def _parameters(kernel: Callable[..., Any]) -> list[Parameter]:
+def parameters_of(kernel: Callable[..., Any]) -> list[Parameter]:
     """Remembered for the last kernel alone, which need not be hashable."""
     global _last
     last = _last

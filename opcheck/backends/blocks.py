@@ -118,14 +118,13 @@ class BlockRunner(Interpreter):
         return self._called
 
     def precision(self, call: Call) -> Precision:
-        """Whatever any of its nodes declares."""
         assert call.graph is not None
         chosen = Optimisations(amp=self.chosen.amp)
-        nodes, fields = optimised(call.graph, chosen).nodes, dict[str, Any]()
-        for op, dtype in {(node.op, node.outputs[0].dtype) for node in nodes}:
-            fields |= {k: v for k, v in vars(self.backend.precision(op, dtype)).items() if v}
-        has_casts = any(node.purpose for node in nodes)
-        return replace(Precision(**fields), autocast=chosen.amp if has_casts else None)
+        graph = optimised(call.graph, chosen)
+        has_casts = any(node.purpose for node in graph.nodes)
+        return replace(
+            precision_of(self.backend, graph), autocast=chosen.amp if has_casts else None
+        )
 
     def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
         try:
@@ -179,6 +178,14 @@ class BlockRunner(Interpreter):
         own[-1].counts = each
         self.counts["captures"] += 1
         return own[-1]
+
+
+def precision_of(backend: Backend, graph: Graph) -> Precision:
+    """Whatever any of its nodes declares."""
+    fields: dict[str, Any] = {}
+    for op, dtype in {(node.op, node.outputs[0].dtype) for node in graph.nodes}:
+        fields |= {k: v for k, v in vars(backend.precision(op, dtype)).items() if v}
+    return Precision(**fields)
 
 
 @contextmanager

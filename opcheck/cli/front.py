@@ -1,4 +1,4 @@
-"""`opcheck run`: pytest on the shipped suites, behind a progress bar and a closing summary."""
+"""Pytest on the shipped suites, behind a progress bar and a closing summary."""
 
 import os
 import signal
@@ -44,6 +44,7 @@ def run_suites(
         # The backends load while the workers start.
         options = {**selection, "backend": [pool.usual.source for pool in session.pools]}
         options |= {"level": [plan.level], "seed": [str(plan.seed)]}
+        options |= {"sample": [str(plan.sample)]} if plan.sample else {}
         options |= {"timeout": [repr(plan.timeout)]} if plan.timeout else {}
         options |= {"sanitizer": [plan.sanitizer]} if plan.sanitizer else {}
         arguments = [

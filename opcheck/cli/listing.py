@@ -12,8 +12,10 @@ from opcheck.cases.data import input_buffers
 from opcheck.checks import CHECKS
 from opcheck.errors import UsageError
 from opcheck.graph.passes import Optimisations, optimised
+from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.ops import OPS
 from opcheck.runner.config import users_toggles
+from opcheck.runner.definitions import broken_packages
 from opcheck.runner.process import BackendProcess
 from opcheck.toggles import SHIPPED_TOGGLES, by_name
 
@@ -27,7 +29,8 @@ def print_rows(rows: Rows) -> None:
 
 
 def _ops() -> Rows:
-    specs = [op.spec for op in OPS.values()]
+    broken_packages()
+    specs = [op.spec for op in (OPS | USERS_OPS).values()]
     return [(spec.name, spec.family, ",".join(spec.dtypes), str(spec.signature)) for spec in specs]
 
 

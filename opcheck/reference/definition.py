@@ -1,6 +1,7 @@
 """An op of the catalogue: its spec, its maths and its cases."""
 
 import inspect
+from collections import ChainMap
 from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
@@ -50,6 +51,9 @@ class Op:
 
 
 OPS: dict[str, Op] = {}
+# Those that `opcheck.op` has defined in this process.
+USERS_OPS: dict[str, Op] = {}
+ALL_OPS = ChainMap(USERS_OPS, OPS)
 _ELEMENTWISE = Rules(layout="any", fuses="formula", promotes=True)
 _FAMILY_RULES = {
     **dict.fromkeys(("pointwise", "activations", "binary"), _ELEMENTWISE),

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from pathlib import Path
+from random import Random
 from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
@@ -15,9 +16,10 @@ from opcheck.checks import CHECKS
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
 from opcheck.graph.passes import is_on
-from opcheck.reference.definition import Op
+from opcheck.reference.definition import USERS_OPS, Op
 from opcheck.reference.ops import OPS
 from opcheck.report import known
+from opcheck.runner.definitions import define
 from opcheck.runner.process import TIMEOUT
 from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
 from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
@@ -33,8 +35,8 @@ class Item(NamedTuple):
 
 
 def catalogue() -> dict[str, Op]:
-    """With the shipped blocks."""
-    return OPS | shipped_blocks()
+    """With the user's ops and the shipped blocks."""
+    return OPS | USERS_OPS | shipped_blocks()
 
 
 def items_of(ops: Mapping[str, Op]) -> list[Item]:
@@ -46,14 +48,17 @@ class Plan:
     """ops: all that have a name, selected or not. blocks: the files with the user's blocks.
 
     toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under.
+    definitions: the files with the user's ops. sample: the most cases of a check in an item.
     """
 
     ops: Mapping[str, Op]
     blocks: tuple[str, ...]
+    definitions: tuple[str, ...]
     backends: tuple[str, ...]
     items: tuple[Item, ...]
     checks: tuple[str, ...]
     level: str
+    sample: int | None
     seed: int
     strict: bool
     known_issues: tuple[known.KnownIssue, ...]
@@ -68,9 +73,11 @@ class Plan:
         backends: Sequence[str] = (),
         ops: Sequence[str] = (),
         blocks: Sequence[str | Block] = (),
+        definitions: Sequence[str] = (),
         dtypes: Sequence[str] = (),
         checks: Sequence[str] = (),
         level: str = "quick",
+        sample: int | None = None,
         seed: int = 0,
         strict: bool = False,
         known_files: Iterable[str | Path] = (),
@@ -91,21 +98,26 @@ class Plan:
             raise UsageError(f"the seed must be a whole number from 0 up, not {seed!r}")
         if timeout is not None and not 0 < timeout <= MAX_TIMEOUT:
             raise UsageError(f"the timeout must be over 0 and at most {MAX_TIMEOUT:,} seconds")
+        if sample is not None and sample < 1:
+            raise UsageError(f"a sample must hold at least 1 case, not {sample}")
         tool = TOOLS[0] if sanitizer is True else sanitizer
         chosen = tuple(name for name in CHECKS if not checks or name in checks)
         declared = by_name(toggles)
         for name in declared.keys() & FOR_BLOCKS.keys():
             for value in declared[name].values:
                 is_on(name, str(value))
+        define(definitions)
         own = users_blocks(blocks)
         named, patterns = catalogue() | own, [*ops, *own] or ["*"]
         return cls(
             ops=named,
             blocks=tuple(source for source in blocks if isinstance(source, str)),
+            definitions=tuple(definitions),
             backends=tuple(dict.fromkeys(backends)),
             items=_items(named, patterns, dtypes, chosen, require("level", level, LEVELS)),
             checks=chosen,
             level=level,
+            sample=sample,
             seed=seed,
             strict=strict,
             known_issues=tuple(
@@ -132,7 +144,18 @@ class Plan:
         others = (case.other_dtype for _, case in cases if case.other_dtype)
         chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
         wanted = (None, *chosen[: None if self.level == "full" else 1])
-        return [(check, case) for check, case in cases if case.other_dtype in wanted]
+        return self.sampled([(check, case) for check, case in cases if case.other_dtype in wanted])
+
+    def sampled(self, cases: list[tuple[str, Case]]) -> list[tuple[str, Case]]:
+        """Of each check: its first case, which is the usual one, and others that the seed picks."""
+        if self.sample is None:
+            return cases
+        kept = []
+        for check in dict.fromkeys(check for check, _ in cases):
+            first, *others = (index for index, pair in enumerate(cases) if pair[0] == check)
+            Random(f"{self.seed} {check} {cases[first][1].id}").shuffle(others)
+            kept += [first, *others[: self.sample - 1]]
+        return [cases[index] for index in sorted(kept)]
 
 
 def _items(

@@ -66,7 +66,7 @@ class Record:
         telling = [result for result in self.results if result.findings]
         telling += {(r.backend, r.op, r.dtype): r for r in self.results}.values()
         unmatched = []
-        for issue in issues:
+        for issue in () if plan.sample else issues:  # a sample may well miss an entry's cases
             owners = [s.description.name for s in self._subjects if issue in s.known_issues]
             own = [result for result in telling if result.backend in owners]
             unmatched += stale([issue], own, plan.level, plan.checks, left_out)
@@ -88,6 +88,7 @@ class Record:
                 "backends": [backend.name for backend in backends],
                 "checks": plan.checks,
                 "level": plan.level,
+                "sample": plan.sample,
                 "seed": plan.seed,
                 "strict": plan.strict,
                 "sanitizer": plan.sanitizer,

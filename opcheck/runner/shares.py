@@ -101,7 +101,7 @@ def toggled_cases(plan: Plan, item: Item, process: int, subject: Subject) -> Cas
     if "replay" in plan.checks and process == USUAL and backend.captures:
         replays = replay.cases_on(backend.toggles, backend.captures, op, item.dtype, level)
         found += [("replay", case) for case in replays]
-    return found
+    return plan.sampled(found)
 
 
 def _settings(plan: Plan, subject: Subject, of_blocks: bool = False) -> dict[int, list[Setting]]:

@@ -13,7 +13,7 @@ from opcheck.backends.driver import cuda_version
 from opcheck.case import Case, Setting
 from opcheck.checks import CHECKS
 from opcheck.errors import UsageError, require, unknown
-from opcheck.reference.ops import OPS
+from opcheck.reference.definition import ALL_OPS
 from opcheck.report import known
 from opcheck.runner.child import Description
 from opcheck.runner.config import toggle_text
@@ -91,11 +91,12 @@ def _subject(pool: Pool, plan: Plan) -> Subject:
 
 def _validate(description: Description, plan: Plan) -> None:
     backend = description.name
-    for name in description.ops.keys() - OPS.keys():
-        raise unknown(f"op in {backend}'s `ops`:", name, OPS)
+    for name in description.ops.keys() - ALL_OPS.keys():
+        error = unknown(f"op in {backend}'s `ops`:", name, ALL_OPS)
+        raise UsageError(f"{error}\nAn op of your own needs: --define FILE")
     for glob in description.nondeterministic:
-        if not any(fnmatchcase(op, glob.partition("/")[0]) for op in OPS):
-            raise unknown(f"op in {backend}'s `nondeterministic`:", glob, OPS)
+        if not any(fnmatchcase(op, glob.partition("/")[0]) for op in ALL_OPS):
+            raise unknown(f"op in {backend}'s `nondeterministic`:", glob, ALL_OPS)
     if plan.sanitizer and description.card == HOST:
         raise UsageError(
             f"--sanitize watches a GPU, and {backend} uses none. Choose another backend"
@@ -105,6 +106,7 @@ def _validate(description: Description, plan: Plan) -> None:
 def _rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
     words = ["opcheck", "repro", result_id, *backend]
     words += [word for source in plan.blocks if case.graph for word in ("--block", source)]
+    words += [word for path in plan.definitions for word in ("--define", path)]
     words += ["--seed", str(plan.seed)] if plan.seed else []
     words += ["--timeout", f"{plan.timeout:g}"] if plan.timeout else []
     words += ["--sanitize"] if plan.sanitizer else []

@@ -9,13 +9,14 @@ from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, Kernel, folded
+from opcheck.backends.base import Backend, Kernel, folded, trouble_from
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.driver import sleep_while_waiting
 from opcheck.backends.ordeals import runs_of
+from opcheck.backends.programs import Programs, compiles
 from opcheck.backends.torch import flags, switches
 from opcheck.backends.torch.blocks import TorchBlocks
-from opcheck.backends.torch.invocation import run_tiled, trouble_of
+from opcheck.backends.torch.invocation import run_tiled
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.rig import TorchRig
 from opcheck.backends.torch.staging import staging
@@ -26,7 +27,7 @@ from opcheck.call import Call, Outcome, Trouble
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
-from opcheck.toggles import Toggle
+from opcheck.toggles import FOR_BLOCKS, Toggle
 
 
 class TorchBackend(Backend):
@@ -71,7 +72,9 @@ class TorchBackend(Backend):
         return flags.read(self._device.type, op.family, dtype)
 
     def common_toggles(self) -> Sequence[Toggle]:
-        return switches.toggles_for(self._device)
+        """A compiler optimises blocks in its own way."""
+        toggles = switches.toggles_for(self._device)
+        return [t for t in toggles if t.name not in FOR_BLOCKS] if compiles(self) else toggles
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
         return switches.held(name, value)
@@ -80,7 +83,7 @@ class TorchBackend(Backend):
         return switches.state(name, self._device)
 
     def captures(self) -> Sequence[str]:
-        return ["1"]
+        return [] if compiles(self) else ["1"]
 
     def card(self) -> str:
         if self._device.type != "cuda":
@@ -127,17 +130,22 @@ class TorchBackend(Backend):
     def block_runner(self) -> TorchBlocks:
         return TorchBlocks(self, self._node_kernels())
 
+    @cached_property
+    def _programs(self) -> Programs | None:
+        return Programs(self, torch.is_tensor) if compiles(self) else None
+
     def _node_kernels(self) -> Mapping[str, Kernel]:
         """Of an op's kernels the last, which is the most general."""
         return {op: [*self.kernels(op).values()][-1] for op in self.ops}
 
     def _block_runs(self, call: Call, precision: Precision) -> list[Outcome]:
         try:
-            runs = runs_of(
-                TorchRig(self.block_runner.function_for(call, precision), self._device), call
-            )
+            function = self.block_runner.function_for(call, precision)
+            if self._programs:
+                function = self._programs.of_block(call.op.name, self._node_kernels(), torch.detach)
+            runs = runs_of(TorchRig(function, self._device), call)
         except Exception as error:
-            return [Outcome(trouble=trouble_of(error, in_backward=False))]
+            return [Outcome(trouble=trouble_from(error, in_backward=False))]
         runs[0].counts = dict(+self.block_runner.counts)
         return runs
 
@@ -145,14 +153,15 @@ class TorchBackend(Backend):
         kernels = self.kernels(call.op.name)
         kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
         variant = kernel if isinstance(kernel, Variant) else Variant(kernel)
-        function = function_for(self, call, kernel, MOVES)
+        invoker = self._programs.invoke if self._programs else None
+        function = function_for(self, call, kernel, MOVES, invoker)
         try:
             with variant.settings():
                 if call.tiling:
                     return _tiled(function, variant, call, call.tiling, device)
                 return runs_of(TorchRig(function, device), call)
         except Exception as error:
-            return [Outcome(trouble=trouble_of(error, in_backward=False))]
+            return [Outcome(trouble=trouble_from(error, in_backward=False))]
 
     def _settled(self, spread: bool) -> Trouble | None:
         """Waits for the results. After an illegal access or an assert, every CUDA call fails."""

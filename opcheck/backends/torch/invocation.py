@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.backends.base import trouble_from
+from opcheck.backends.base import Malformed, trouble_from
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.torch.passes import Backward, Found
 from opcheck.backends.torch.streams import seconds_on
@@ -17,10 +17,6 @@ from opcheck.backends.torch.tiles import extremes, tiled
 from opcheck.call import BOTH, FORWARD, Call, Outcome, Trouble
 from opcheck.case import UPSTREAM, substituted
 from opcheck.tiling import Tile
-
-
-class Malformed(Exception):
-    """The kernel returned something other than tensors on its device."""
 
 
 class Run:
@@ -102,13 +98,7 @@ class Run:
         try:
             yield
         except Exception as error:
-            self._trouble = trouble_of(error, in_backward=self._outputs is not None)
-
-
-def trouble_of(error: Exception, in_backward: bool) -> Trouble:
-    if isinstance(error, Malformed):
-        return Trouble("malformed", str(error))
-    return trouble_from(error, in_backward)
+            self._trouble = trouble_from(error, in_backward=self._outputs is not None)
 
 
 def run_tiled(function: Function, call: Call, count: int, device: torch.device) -> list[Outcome]:
@@ -137,7 +127,7 @@ def run_tiled(function: Function, call: Call, count: int, device: torch.device) 
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return [replace(end, trouble=trouble_of(error, in_backward=True)) for end in ends]
+        return [replace(end, trouble=trouble_from(error, in_backward=True)) for end in ends]
     for name, gradient in gradients.items():
         if gradient is not None and name in tiles:
             for end, extreme in both_ends(gradient, tiles[name]):

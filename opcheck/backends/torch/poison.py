@@ -1,10 +1,8 @@
 """Fills the memory that a kernel gets with poison, and lays guard bands round what it allocates."""
 
-import ctypes
-import os
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from functools import cache, partial
 from typing import Any
 
@@ -12,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opcheck.backends.heap import poisoned_heap
 from opcheck.backends.torch.staging import bytes_at
 from opcheck.backends.torch.tensors import download_dense
 from opcheck.call import Bands
@@ -21,7 +20,6 @@ _BAND = 1024
 _CHUNK = 2**18
 # An unrolled recurrence allocates thousands of times, and in the same few places.
 _MOST_GUARDED = 128
-_M_PERTURB = -6
 _internals: Any = torch._C
 # A key that nothing else uses. Unlike a dispatch mode, it reaches into native kernels and custom
 # ops, and makes neither them nor torch.compile take another path.
@@ -84,21 +82,11 @@ class Arena:
         return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
 
-@contextmanager
-def poisoned_allocator(poison: int, device: torch.device) -> Iterator[None]:
+def poisoned_allocator(poison: int, device: torch.device) -> AbstractContextManager[None]:
     """For the memory that bypasses `empty`, such as the outputs of PyTorch's pointwise kernels."""
     if device.type == "cuda":
         poison_cached_blocks(poison, device)
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if device.type == "cpu" else None
-    if mallopt is None:
-        yield
-        return
-    mallopt(_M_PERTURB, 0x100 | poison ^ 0xFF)  # glibc fills with the last byte's complement
-    try:
-        yield
-    finally:
-        before = os.environ.get("MALLOC_PERTURB_", "")
-        mallopt(_M_PERTURB, int(before) if before.isdecimal() else 0)
+    return poisoned_heap(poison) if device.type == "cpu" else nullcontext()
 
 
 def poison_cached_blocks(poison: int, device: torch.device) -> None:

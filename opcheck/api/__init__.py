@@ -1,0 +1,1 @@
+"""The ways in that work in the caller's process."""

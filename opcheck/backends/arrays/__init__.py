@@ -1,0 +1,1 @@
+"""Backends on any library's arrays."""

@@ -1,0 +1,110 @@
+"""A call or a whole block as a function of its tensors alone, for backends that compile."""
+
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from opcheck.backends.base import Backend, Kernel
+from opcheck.backends.binding import Function, bound, flattened
+from opcheck.case import GRAPH, Arguments, substituted
+from opcheck.graph.nodes import Graph
+from opcheck.spec import OpSpec
+
+_MOST_COMPILED = 64
+
+
+@dataclass(frozen=True)
+class _Slot:
+    """A tensor, by its place among the inputs and the results so far."""
+
+    index: int
+
+
+class _Step(NamedTuple):
+    kernel: Kernel
+    args: list[Any]
+    kwargs: Arguments
+
+
+class Program:
+    """Called with tensors, it returns a list of them. It is plain enough for any tracer."""
+
+    def __init__(self, name: str, steps: list[_Step], outputs: list[int] | None = None) -> None:
+        self.name, self._steps, self._outputs = name, steps, outputs
+        # As text, since 1, 1.0 and True are equal, and NaN is not even equal to itself.
+        self._key = repr([(id(kernel), *rest) for kernel, *rest in steps]), repr(outputs)
+
+    def __call__(self, *tensors: Any) -> list[Any]:
+        values = list(tensors)
+        for kernel, args, kwargs in self._steps:
+            by_name = {name: _filled(value, values) for name, value in kwargs.items()}
+            returned = kernel(*_filled(args, values), **by_name)
+            values += [] if returned is None else flattened(returned)
+        if self._outputs is None:
+            return values[len(tensors) :]
+        return [values[index] for index in self._outputs]
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Program) and self._key == other._key
+
+    def __hash__(self) -> int:
+        return hash(self._key)
+
+
+class Programs:
+    """Runs a backend's kernels through its `compile`, which sees a recent program only once."""
+
+    def __init__(self, backend: Backend, is_tensor: Callable[[object], bool]) -> None:
+        self._is_tensor, self._compiled = is_tensor, lru_cache(_MOST_COMPILED)(backend.compile)
+
+    def invoke(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> Any:
+        tensors = {name: x for name, x in _items(arguments) if self._is_tensor(x)}
+        slots = {name: _Slot(index) for index, name in enumerate(tensors)}
+        step = _Step(kernel, *bound(kernel, op.signature, substituted(arguments, slots)))
+        outputs = self._compiled(Program(op.name, [step]))(*tensors.values())
+        # An identity takes what `split` gives for a list, however short.
+        return outputs[0] if len(outputs) == 1 and op.name != "split" else outputs
+
+    def of_block(self, name: str, kernels: Mapping[str, Kernel], detached: Kernel) -> Function:
+        """detached: gives a tensor without its history."""
+
+        def run(arguments: Arguments) -> list[Any]:
+            graph: Graph = arguments[GRAPH]
+            program = _program_of(name, graph, kernels, detached)
+            return self._compiled(program)(*(arguments[value.name] for value in graph.inputs))
+
+        return run
+
+
+def compiles(backend: Backend) -> bool:
+    return type(backend).compile is not Backend.compile
+
+
+def _program_of(
+    name: str, graph: Graph, kernels: Mapping[str, Kernel], detached: Kernel
+) -> Program:
+    places = {value.name: index for index, value in enumerate(graph.inputs)}
+    steps, count = [], len(places)
+    for node in graph.nodes:
+        slots = {key: _Slot(places[value.name]) for key, value in node.operands.items()}
+        for key in (key for key in node.op.rules.constants if key in slots):
+            steps.append(_Step(detached, [slots[key]], {}))
+            slots[key], count = _Slot(count), count + 1
+        kernel, arguments = kernels[node.op.name], substituted(node.arguments, slots)
+        steps.append(_Step(kernel, *bound(kernel, node.op.signature, arguments)))
+        places |= {value.name: index for index, value in enumerate(node.outputs, count)}
+        count += len(node.outputs)
+    return Program(name, steps, [places[value.name] for value in graph.outputs])
+
+
+def _items(arguments: Arguments) -> Iterable[tuple[str, object]]:
+    lists = {name: value for name, value in arguments.items() if isinstance(value, list)}
+    spread = {f"{name}.{i}": item for name, own in lists.items() for i, item in enumerate(own)}
+    return (arguments | spread).items()
+
+
+def _filled(value: Any, tensors: list[Any]) -> Any:
+    if isinstance(value, list):
+        return [_filled(item, tensors) for item in value]
+    return tensors[value.index] if isinstance(value, _Slot) else value

@@ -1,0 +1,81 @@
+"""The commands that deal with one failure at a time."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from opcheck.backends.discovery import validate
+from opcheck.cli.listing import call_text
+from opcheck.cli.options import (
+    Blocks,
+    Definitions,
+    Known,
+    Sanitize,
+    Sanitizer,
+    Seed,
+    Strict,
+    Timeout,
+    Toggles,
+)
+from opcheck.errors import UsageError
+from opcheck.report.summary import CLEAN, WRONG
+from opcheck.runner.config import users_toggles
+from opcheck.runner.execution import run_cases
+from opcheck.runner.ids import parse_id
+from opcheck.runner.plan import Plan
+from opcheck.runner.subjects import launch, subjects_of
+
+commands = typer.Typer()
+
+
+@commands.command()
+def repro(
+    result_id: Annotated[
+        str, Argument(metavar="ID", help="An id from a run. Sizes may be edited.")
+    ],
+    backend: Annotated[
+        str | None, Option("--backend", "-b", metavar="NAME", help="Instead of the id's backend.")
+    ] = None,
+    block: Blocks = None,
+    define: Definitions = None,
+    seed: Seed = 0,
+    strict: Strict = False,
+    known: Known = None,
+    toggle: Toggles = None,
+    timeout: Timeout = None,
+    sanitize: Sanitize = False,
+    sanitizer: Sanitizer = None,
+) -> None:
+    """Run one case again, showing its call, what the kernel prints and the verdict."""
+    plan = Plan.of(
+        blocks=block or (),
+        definitions=define or (),
+        seed=seed,
+        known_files=known or (),
+        toggles=users_toggles(toggle or ()),
+        timeout=timeout,
+        sanitizer=sanitizer or sanitize,
+    )
+    name, kernel, check, case = parse_id(result_id, plan.ops)
+    try:
+        validate(backend or name)
+    except UsageError as error:
+        raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
+    plan = replace(plan, backends=(backend or name,))
+    with ExitStack() as cleanup:
+        [subject] = subjects_of(launch(plan, cleanup, echo=True), plan)
+        # With another backend than the id's, the id's kernel means nothing.
+        if kernel and subject.description.name == name:
+            subject = subject.with_only(case.op, kernel)
+        subject = subject.knowing(case.setting)
+        print(call_text(case, seed), flush=True)
+        results = list(run_cases([(check, case)], [subject], plan, diagnose_known=True))
+    for result in results:
+        print(result.message)
+        if result.budget_used is not None:
+            print(f"  budget used: {result.budget_used:.3g}")
+    told_nothing = all(result.status in ("inconclusive", "unsupported") for result in results)
+    raise typer.Exit(WRONG if told_nothing or any(r.fails(strict) for r in results) else CLEAN)
