@@ -1,15 +1,13 @@
 """The backend `cupy`."""
 
-import os
 from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
-from uuid import UUID
 
 from opcheck import toggles
 from opcheck.backends import driver
-from opcheck.backends.base import POOL_VARIABLE, Backend, folded, trouble_from
+from opcheck.backends.base import Backend, folded, trouble_from
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.cupy import compiler, device, flags
 from opcheck.backends.cupy.arrays import fill
@@ -31,7 +29,6 @@ from opcheck.tiling import Tiling
 
 _LEAST_CAPABILITY = 80
 _FLAGS = (toggles.TF32.name, toggles.TRUE_FP16.name)
-_INSTALL = "Install opcheck with the extra cuda12 or cuda13: `opcheck doctor` says which"
 _PROBE_SECONDS = 0.05
 
 
@@ -42,11 +39,11 @@ class Cupy(Backend, Overlapping):
 
     def missing(self) -> str | None:
         if device.cupy is None:
-            return f"CuPy cannot be imported ({device.IMPORT_ERROR}). {_INSTALL}"
+            return device.NO_CUPY
         try:
             compiler.nvrtc_version()
         except (ImportError, RuntimeError) as error:
-            return f"NVRTC cannot be loaded ({str(error).splitlines()[0]}). {_INSTALL}"
+            return f"NVRTC cannot be loaded ({str(error).splitlines()[0]}). {device.INSTALL}"
         try:
             capability = int(device.cupy.cuda.Device().compute_capability)
             if capability < _LEAST_CAPABILITY:
@@ -55,14 +52,11 @@ class Cupy(Backend, Overlapping):
         except compiler.CompileError as error:
             return f"NVRTC {compiler.nvrtc_version()} fails: {error}"
         except Exception as error:
-            problem = str(error).strip().splitlines()[0]
-            return f"CuPy cannot use a GPU: {problem}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+            return device.why_unusable(error)
         return None
 
     def setup(self) -> None:
-        driver.sleep_while_waiting(device.cupy.cuda.Device().id)
-        if os.environ.get(POOL_VARIABLE) == "0":
-            device.cupy.cuda.set_allocator(None)
+        device.set_up()
 
     def environment(self) -> dict[str, str]:
         return {
@@ -98,7 +92,7 @@ class Cupy(Backend, Overlapping):
         return _launches() if name == toggles.LAUNCH_BLOCKING.name else None
 
     def card(self) -> str:
-        return str(UUID(bytes=device.properties()["uuid"].ljust(16, b"\0")[:16]))
+        return device.card()
 
     def execute(self, call: Call) -> Outcome:
         outcome = self.launch(call)
@@ -138,13 +132,11 @@ class Cupy(Backend, Overlapping):
         return None if staging.is_full else host
 
     def settle(self) -> Trouble | None:
-        """After an illegal access or a bad index, every CUDA call fails."""
         try:
-            device.wait()
-            device.cupy.cuda.Device().synchronize()
+            device.finish()
         except RuntimeError as error:
             staging.deliver()
-            return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+            return device.lost(error)
         staging.release()
         return None
 

@@ -1,5 +1,6 @@
 """What is asked of CuPy: memory, streams, and loading and launching kernels."""
 
+import os
 import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
@@ -7,17 +8,24 @@ from functools import cache
 from importlib import import_module
 from types import NoneType
 from typing import Any, TypeVar
+from uuid import UUID
 
 import numpy as np
 
+from opcheck.backends import driver
+from opcheck.backends.base import POOL_VARIABLE
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
+from opcheck.call import Trouble
+
+INSTALL = "Install opcheck with the extra cuda12 or cuda13: `opcheck doctor` says which"
+CHECK_THE_GPU = "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
 
 cupy: Any = None
 try:
     cupy = import_module("cupy")
 except ImportError as error:
-    IMPORT_ERROR = str(error).strip().splitlines()[0]
+    NO_CUPY = f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}). {INSTALL}"
 
 T = TypeVar("T")
 
@@ -67,6 +75,24 @@ def properties() -> dict[str, Any]:
     return cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
 
 
+def card() -> str:
+    return str(UUID(bytes=properties()["uuid"].ljust(16, b"\0")[:16]))
+
+
+def set_up() -> None:
+    driver.sleep_while_waiting(cupy.cuda.Device().id)
+    if os.environ.get(POOL_VARIABLE) == "0":
+        cupy.cuda.set_allocator(None)
+
+
+def why_unusable(error: Exception) -> str:
+    return f"CuPy cannot use a GPU: {str(error).strip().splitlines()[0]}. {CHECK_THE_GPU}"
+
+
+def lost(error: RuntimeError) -> Trouble:
+    return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+
+
 def stream() -> Any:
     return cupy.cuda.get_current_stream()
 
@@ -83,6 +109,12 @@ def wait() -> None:
     done = cupy.cuda.Event(block=True, disable_timing=True)
     done.record()
     done.synchronize()
+
+
+def finish() -> None:
+    """Waits for all streams. After an illegal access or a bad index, this raises RuntimeError."""
+    wait()
+    cupy.cuda.Device().synchronize()
 
 
 @contextmanager

@@ -2,17 +2,14 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from functools import cache
-from typing import Any
-
-import numpy as np
 
 from opcheck.backends import driver
 from opcheck.backends.binding import Function
-from opcheck.backends.cupy import device, generator
+from opcheck.backends.cupy import device, generator, streams
 from opcheck.backends.cupy.arrays import copy, fill
+from opcheck.backends.cupy.bands import BAND, MOST_GUARDED, trespasses
 from opcheck.backends.cupy.invocation import Run
 from opcheck.backends.cupy.ops.products import matmul
 from opcheck.backends.cupy.staging import staging
@@ -22,10 +19,6 @@ from opcheck.backends.ordeals import NAN_BYTE, whole
 from opcheck.call import Bands, Call, Outcome
 from opcheck.dtypes import FLOATS
 
-# A multiple of every alignment that a kernel may count on.
-_BAND = 1024
-# An unrolled recurrence allocates thousands of times, and in the same few places.
-_MOST_GUARDED = 128
 # A product of this size fills a large card for about a millisecond.
 LOAD_SIZE = 2048
 
@@ -38,18 +31,17 @@ class _Arena:
         self._guarded: list[tuple[int, Tensor]] = []
 
     def __call__(self, size: int) -> tuple[int, object]:
-        block = Tensor(*device.from_pool(size + 2 * _BAND), "uint8", (size + 2 * _BAND,), (1,))
+        block = Tensor(*device.from_pool(size + 2 * BAND), "uint8", (size + 2 * BAND,), (1,))
         fill(block, self._poison)
-        if len(self._guarded) < _MOST_GUARDED:
-            self._guarded.append((size, block.strided((2, _BAND), (size + _BAND, 1))))
-        return block.address + _BAND, block
+        if len(self._guarded) < MOST_GUARDED:
+            self._guarded.append((size, block.strided((2, BAND), (size + BAND, 1))))
+        return block.address + BAND, block
 
     def bands(self) -> Bands:
         contents = [staging.download(bands) for _, bands in self._guarded]
         device.wait()
         staging.deliver()
-        written = (np.reshape(contents, (-1, 2, _BAND)) != self._poison).sum(2)
-        return Bands([f"{size:,} bytes" for size, _ in self._guarded], written)
+        return trespasses([size for size, _ in self._guarded], contents, self._poison)
 
 
 @dataclass(frozen=True)
@@ -87,16 +79,12 @@ class CupyRig:
         generator.seed(number)
 
     def keep_busy(self) -> None:
-        with _after_this_stream(_side_stream()):
+        with streams.branched():
             x = fill(empty((LOAD_SIZE, LOAD_SIZE), "float64"), 1)
             matmul(x, x)
 
-    @contextmanager
-    def side_stream(self) -> Iterator[None]:
-        with _after_this_stream(_side_stream()):
-            yield
-            device.wait()
-        device.wait()
+    def side_stream(self) -> AbstractContextManager[object]:
+        return streams.on_the_side()
 
     def produce_slowly(self, run: Run, of_upstream: bool, seconds: float) -> None:
         tensors = [x for x in run.memory(of_upstream) if not x.on_host]
@@ -113,13 +101,3 @@ class CupyRig:
         driver.hold_up(0, seconds)
         with device.allocating_with(_Arena(NAN_BYTE)):
             return whole(run)
-
-
-@cache
-def _side_stream() -> Any:
-    return device.cupy.cuda.Stream(non_blocking=True)
-
-
-def _after_this_stream(stream: Any) -> Any:
-    stream.wait_event(device.event())
-    return stream

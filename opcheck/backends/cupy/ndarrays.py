@@ -1,0 +1,109 @@
+"""Kernels on `cupy.ndarray`s."""
+
+import re
+from functools import cached_property
+from typing import Any
+
+from opcheck.backends.arrays.backend import ArrayBackend
+from opcheck.backends.arrays.rig import ArrayRig
+from opcheck.backends.binding import Function
+from opcheck.backends.cupy import device as gpu
+from opcheck.backends.cupy.ndarray_rig import NdarrayRig
+from opcheck.call import Call, Outcome
+from opcheck.dtypes import Array, Shape
+from opcheck.precision import Precision
+from opcheck.spec import OpSpec
+
+_DEVICE = re.compile(r"cuda(:[0-9]{1,4})?")
+
+
+class CupyBackend(ArrayBackend):
+    """Give a subclass a `name` and its `ops`. bfloat16 is that of ml_dtypes.
+
+    device: such as "cuda:1". With None or "cuda" it is the current one.
+    """
+
+    device: str | None = None
+    _callers_generator: Any = None
+
+    def missing(self) -> str | None:
+        named = "cuda" if self.device is None else self.device
+        if not (isinstance(named, str) and _DEVICE.fullmatch(named)):
+            return (
+                f"CuPy's arrays cannot be on {named!r}. Use 'cuda' or one such as 'cuda:1', "
+                "or NumPy's arrays for a CPU"
+            )
+        if gpu.cupy is None:
+            return gpu.NO_CUPY
+        try:
+            if self._gpu.id >= gpu.cupy.cuda.runtime.getDeviceCount():
+                return f"CuPy sees no GPU {named}. {gpu.CHECK_THE_GPU}"
+            with self._gpu:
+                gpu.cupy.zeros(1).get()
+        except Exception as error:
+            return gpu.why_unusable(error)
+        return None
+
+    def setup(self) -> None:
+        self._gpu.use()
+        gpu.set_up()
+
+    def environment(self) -> dict[str, str]:
+        cuda = gpu.cupy.cuda.runtime.runtimeGetVersion()
+        with self._gpu:
+            return {
+                "cupy": gpu.cupy.__version__,
+                "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
+                "device": gpu.properties()["name"].decode(),
+            }
+
+    def precision(self, op: OpSpec, dtype: str) -> Precision:
+        """CuPy compiles every kernel with -ftz=true, a RawKernel too."""
+        return Precision(flush_to_zero=True)
+
+    def card(self) -> str:
+        with self._gpu:
+            return gpu.card()
+
+    def upload(self, array: Array) -> Any:
+        with self._gpu:
+            return gpu.cupy.array(array)
+
+    def download(self, tensor: Any) -> Array:
+        return tensor.get()
+
+    def is_tensor(self, value: Any) -> bool:
+        return isinstance(value, gpu.cupy.ndarray) and value.device.id == self._gpu.id
+
+    def view(self, memory: Any, shape: Shape, strides: Shape, offset: int) -> Any:
+        size = memory.itemsize
+        start = memory.data + offset * size if memory.size else memory.data
+        return gpu.cupy.ndarray(shape, memory.dtype, start, tuple(s * size for s in strides))
+
+    def seed(self, number: int) -> None:
+        """For the functions of `cupy.random`."""
+        random = gpu.cupy.random
+        with self._gpu:
+            self._callers_generator = self._callers_generator or random.get_random_state()
+            random.set_random_state(random.RandomState(number))
+
+    def execute(self, call: Call) -> Outcome:
+        """It leaves the caller's current device and random state as they were."""
+        try:
+            with self._gpu:
+                outcome = super().execute(call)
+                if self._callers_generator:
+                    gpu.cupy.random.set_random_state(self._callers_generator)
+                    self._callers_generator = None
+                gpu.finish()
+        except RuntimeError as error:
+            return Outcome(trouble=gpu.lost(error))
+        return outcome
+
+    def _rig(self, function: Function) -> ArrayRig:
+        return NdarrayRig(self, function)
+
+    @cached_property
+    def _gpu(self) -> Any:
+        index = (self.device or "").partition(":")[2]
+        return gpu.cupy.cuda.Device(int(index) if index else None)
