@@ -2,6 +2,7 @@
 
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.backends.arrays.host import NumpyBackend
-from opcheck.backends.base import Backend
+from opcheck.backends.base import Backend, Kernel
+from opcheck.spec import OpSpec
 
-__all__ = ["ArrayBackend", "Backend", "NumpyBackend"]
+__all__ = ["ArrayBackend", "Backend", "Kernel", "NumpyBackend", "OpSpec"]

@@ -1,9 +1,12 @@
 """The interface for a library other than PyTorch: how arrays get to its device and back."""
 
 from abc import abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence, Set
+from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
 from typing import Any
+
+import numpy as np
 
 from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.base import Backend, Kernel, folded, trouble_from
@@ -11,9 +14,10 @@ from opcheck.backends.binding import Function, function_for
 from opcheck.backends.blocks import precision_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, compiles
-from opcheck.call import Call, Outcome
-from opcheck.dtypes import Array, Shape
+from opcheck.call import Call, Outcome, Trouble
+from opcheck.dtypes import Array, Shape, name_of
 from opcheck.precision import Precision
+from opcheck.spec import OpSpec
 
 Tensor = Any
 # From the upstream gradient of each output, or None where that is no float, to each input's.
@@ -62,17 +66,34 @@ class ArrayBackend(Backend):
         """Seeds the generator that its random kernels draw from."""
         raise NotImplementedError("the backend has no `seed` method")
 
+    def scope(self, op: OpSpec, dtypes: Set[str]) -> AbstractContextManager[object]:
+        """Held from a case's first upload to its last download.
+
+        dtypes: those of the tensors that the op is given, and of all within a block.
+        """
+        return nullcontext()
+
     def captures(self) -> Sequence[str]:
         return []
 
     def execute(self, call: Call) -> Outcome:
         try:
             _require_offered(call)
-            precision = self._precision_of(call)
-            runs = runs_of(self._rig(self._function_for(call)), call)
+            with self.scope(call.op, _dtypes_in(call)):
+                precision = self._precision_of(call)
+                outcome = folded(runs_of(self._rig(self._function_for(call)), call), precision)
         except Exception as error:
-            return Outcome(trouble=trouble_from(error, in_backward=False))
-        return folded(runs, precision)
+            outcome = Outcome(trouble=trouble_from(error, in_backward=False))
+        has_raised = any(run.trouble and run.trouble.kind == "exception" for run in outcome.runs)
+        return Outcome(trouble=lost) if has_raised and (lost := self._loss()) else outcome
+
+    def _loss(self) -> Trouble | None:
+        """After an illegal access, a GPU fails every later call of the process."""
+        try:
+            self.download(self.upload(np.zeros(1, np.float32)))
+        except Exception as error:
+            return Trouble("crash", f"the device was lost: {error}".splitlines()[0])
+        return None
 
     def _rig(self, function: Function) -> ArrayRig:
         return ArrayRig(self, function)
@@ -98,6 +119,13 @@ class ArrayBackend(Backend):
     def _precision_of(self, call: Call) -> Precision:
         graph = call.graph
         return precision_of(self, graph) if graph else self.precision(call.op, call.dtype)
+
+
+def _dtypes_in(call: Call) -> set[str]:
+    calls = filter(None, (call, call.other, *call.steps))
+    given = {name_of(b.base.dtype) for each in calls for b in each.all_buffers.values()}
+    nodes = call.graph.nodes if call.graph else ()
+    return given | {value.dtype for node in nodes for value in node.outputs}
 
 
 def _require_offered(call: Call) -> None:

@@ -140,7 +140,7 @@ class Run:
         inputs = [self._tensors[name] for name in self._learning]
         companions = [uploaded(backend, b).tensor for b in self._call.companions.values()]
         if mode == SECOND:
-            return self._twice(inputs, upstream, companions)
+            return self._twice(upstream, companions)
         if mode == ACCUMULATE:
             return _totals([companions, pull(upstream), pull(upstream)])
         if mode == REPEAT:
@@ -151,8 +151,12 @@ class Run:
         return pull(upstream)
 
     def _twice(
-        self, inputs: list[Tensor], upstream: list[Tensor | None], companions: list[Tensor]
+        self, upstream: list[Tensor | None], companions: list[Tensor]
     ) -> Sequence[Tensor | None]:
+        """The forward pass is made again, on copies of the state as it was at first."""
+        states = (item for item in self._buffers.items() if item[1].is_state)
+        self._tensors |= {name: uploaded(self._backend, b).tensor for name, b in states}
+        inputs = [self._tensors[name] for name in self._learning]
         live = [index for index, g in enumerate(upstream) if g is not None]
 
         def first(*tensors: Tensor) -> list[Tensor]:

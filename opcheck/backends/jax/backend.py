@@ -1,0 +1,192 @@
+"""Runs kernels on JAX arrays: each call under `jax.jit`, and its backward pass from `jax.vjp`."""
+
+import os
+import platform
+from collections.abc import Callable, Iterator, Sequence, Set
+from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cache, cached_property, partial
+from typing import Any
+
+import numpy as np
+
+from opcheck import Precision, Toggle, UsageError
+from opcheck.backends import ArrayBackend, Kernel, OpSpec
+from opcheck.backends.jax.devices import device_named
+from opcheck.backends.jax.library import IMPORT_ERROR, jax
+from opcheck.backends.jax.state import Cell, purely, value_of
+
+_TF32 = Toggle("OPCHECK_TF32", may_change="precision", fresh=False)
+_DETERMINISTIC = Toggle("OPCHECK_DETERMINISTIC", fresh=False)
+_WITH_PRODUCTS = ("products", "convolution", "recurrent", "attention")
+# By the start of `jax_default_matmul_precision`, for the settings that name their operands' type.
+_ALGORITHMS = {"BF16_": "bfloat16", "F16_": "float16", "TF32_": "tf32", "F32_": None, "F64_": None}
+# Each executable holds memory maps, of which Linux gives a process 65,530.
+_CASES_BETWEEN_CLEARINGS = 500
+
+
+class JaxBackend(ArrayBackend):
+    """Give a subclass a `name` and its `ops`. State arrives as a `jax.Ref`.
+
+    device: None for JAX's default one, or text such as "cpu", "gpu" or "cuda:1".
+    """
+
+    device: str | None = None
+    _has_own_process = False
+    _cases = 0
+
+    def missing(self) -> str | None:
+        if IMPORT_ERROR:
+            return f'JAX cannot be imported ({IMPORT_ERROR}). pip install "/path/to/opcheck[jax]"'
+        try:
+            self.download(self.upload(np.zeros(1, np.float32)))
+        except UsageError as error:
+            return str(error)
+        except RuntimeError as error:
+            return f"JAX cannot use {self._device}: {error}".splitlines()[0]
+        return None
+
+    def setup(self) -> None:
+        jax.config.update("jax_default_matmul_precision", "highest")
+        jax.config.update("jax_traceback_filtering", "off")  # it adds a note to every error
+        self._has_own_process = True
+
+    def environment(self) -> dict[str, str]:
+        is_cpu = self._device.platform == "cpu"
+        device = f"cpu ({platform.machine()})" if is_cpu else self._device.device_kind
+        return {"jax": jax.__version__, "device": device}
+
+    def card(self) -> str:
+        return super().card() if self._device.platform == "cpu" else str(self._device)
+
+    def precision(self, op: OpSpec, dtype: str) -> Precision:
+        has_products = op.family in _WITH_PRODUCTS and dtype == "float32"
+        return Precision(
+            matmul_input=self._matmul_input() if has_products else None,
+            flush_to_zero=self._device.platform != "gpu",
+        )
+
+    def common_toggles(self) -> Sequence[Toggle]:
+        """None in a caller's process, whose settings they might contradict."""
+        is_offered = self._has_own_process and self._device.platform == "gpu"
+        return (_TF32, _DETERMINISTIC) if is_offered else ()
+
+    def switched(self, name: str, value: str) -> AbstractContextManager[object]:
+        if name == _TF32.name and value == "1":
+            return jax.default_matmul_precision("tensorfloat32")
+        return nullcontext()
+
+    def toggle_state(self, name: str) -> str | None:
+        if name == _DETERMINISTIC.name:
+            return "on" if self._is_deterministic else "off"
+        return self._matmul_input() or "float32" if name == _TF32.name else None
+
+    @contextmanager
+    def scope(self, op: OpSpec, dtypes: Set[str]) -> Iterator[None]:
+        """64-bit types are on only where they are needed, since they change what `jnp` makes."""
+        is_counting = dtypes.isdisjoint(("float32", "float16", "bfloat16"))
+        may_widen = is_counting or op.name == "cast" or "indices" in op.outputs
+        is_wide = may_widen or not dtypes.isdisjoint(("float64", "int64"))
+        self._cases += 1
+        if self._has_own_process and self._cases % _CASES_BETWEEN_CLEARINGS == 0:
+            jax.clear_caches()
+        try:
+            with (
+                jax.enable_x64(True) if is_wide else nullcontext(),
+                jax.default_device(self._device),
+            ):
+                yield
+        finally:
+            self._written.clear()
+
+    def upload(self, array: np.ndarray) -> Any:
+        # A copy, since on a CPU JAX may keep the array's own memory.
+        return jax.device_put(array.copy(), self._device)
+
+    def upload_state(self, array: np.ndarray) -> Any:
+        return Cell(self.upload(array))
+
+    def download(self, tensor: Any) -> np.ndarray:
+        return np.array(value_of(tensor))
+
+    def is_tensor(self, value: object) -> bool:
+        return isinstance(value, jax.Array | Cell)
+
+    def detached(self, tensor: Any) -> Any:
+        return jax.lax.stop_gradient(tensor[...] if isinstance(tensor, jax.Ref) else tensor)
+
+    def seed(self, number: int) -> None:
+        self._generator = np.random.default_rng(number)
+
+    def compile(self, program: Kernel) -> Kernel:
+        @cache
+        def jitted(states: tuple[int, ...], *options: tuple[str, Any]) -> Kernel:
+            return jax.jit(partial(purely, program, states), compiler_options=dict(options))
+
+        def run(*tensors: Any) -> list[Any]:
+            states = tuple(place for place, x in enumerate(tensors) if isinstance(x, Cell))
+            bits = self._generator.integers(2**32, size=2, dtype=np.uint32)
+            function = jitted(states, *self._compiler_options().items())
+            outputs, values = function(bits, *map(value_of, tensors))
+            for place, value in zip(states, values, strict=True):
+                tensors[place].value = value
+                self._written.append(tensors[place])
+            return outputs
+
+        return run
+
+    def vjp(
+        self, function: Callable[..., list[Any]], inputs: Sequence[Any]
+    ) -> tuple[list[Any], Callable[[Sequence[Any]], Sequence[Any]]]:
+        """Cells hold tracers meanwhile, so their values leave as auxiliary outputs."""
+        start = len(self._written)
+
+        def traced(*arrays: Any) -> tuple[list[Any], list[Any]]:
+            tensors = list(arrays)
+            for place, cell in enumerate(inputs):
+                if isinstance(cell, Cell):
+                    cell.value, tensors[place] = arrays[place], cell
+            return function(*tensors), [cell.value for cell in self._written[start:]]
+
+        outputs, pull, values = jax.vjp(traced, *map(value_of, inputs), has_aux=True)
+        for cell, value in zip(self._written[start:], values, strict=True):
+            cell.value = value
+        return outputs, lambda upstream: pull(list(map(_cotangent, upstream, outputs)))
+
+    @cached_property
+    def _device(self) -> Any:
+        return device_named(self.device)
+
+    @cached_property
+    def _generator(self) -> np.random.Generator:
+        return np.random.default_rng(0)
+
+    @cached_property
+    def _written(self) -> list[Cell]:
+        return []
+
+    @property
+    def _is_deterministic(self) -> bool:
+        return os.environ.get(_DETERMINISTIC.name) == "1"
+
+    def _compiler_options(self) -> dict[str, Any]:
+        if self._device.platform != "gpu":
+            return {}
+        # Timing kernels on a card that other workers use is slow, and picks others in each process.
+        options: dict[str, Any] = {"xla_gpu_autotune_level": 0} if self._has_own_process else {}
+        return options | ({"xla_gpu_deterministic_ops": True} if self._is_deterministic else {})
+
+    def _matmul_input(self) -> str | None:
+        setting, kind = jax.default_matmul_precision.value or "default", self._device.platform
+        for start, cut in _ALGORITHMS.items():
+            if setting.startswith(start):
+                return cut
+        if kind == "cpu" or setting in ("highest", "float32"):
+            return None
+        return "tf32" if kind == "gpu" else "bfloat16"
+
+
+def _cotangent(gradient: Any, output: Any) -> Any:
+    """One that JAX takes even if the output's dtype is wrong, which is reported by itself."""
+    if not jax.numpy.issubdtype(output.dtype, np.floating):
+        return np.zeros(output.shape, jax.float0)
+    return jax.numpy.zeros_like(output) if gradient is None else gradient.astype(output.dtype)
