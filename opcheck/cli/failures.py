@@ -22,11 +22,14 @@ from opcheck.cli.options import (
 )
 from opcheck.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG
+from opcheck.runner import shrinking
 from opcheck.runner.config import users_toggles
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import launch, subjects_of
+
+_TRIES, _SECONDS = 400, 120
 
 commands = typer.Typer()
 
@@ -48,6 +51,9 @@ def repro(
     timeout: Timeout = None,
     sanitize: Sanitize = False,
     sanitizer: Sanitizer = None,
+    shrink: Annotated[
+        bool, Option("--shrink", help="Go on to the smallest case that fails in the same way.")
+    ] = False,
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
     plan = Plan.of(
@@ -73,9 +79,16 @@ def repro(
         subject = subject.knowing(case.setting)
         print(call_text(case, seed), flush=True)
         results = list(run_cases([(check, case)], [subject], plan, diagnose_known=True))
-    for result in results:
-        print(result.message)
-        if result.budget_used is not None:
-            print(f"  budget used: {result.budget_used:.3g}")
+        for result in results:
+            print(result.message, flush=True)
+            if result.budget_used is not None:
+                print(f"  budget used: {result.budget_used:.3g}", flush=True)
+        failures = sorted((r for r in results if r.findings), key=lambda r: not r.fails(strict))
+        if shrink and failures:
+            small = shrinking.shrink(
+                check, case, subject, plan, failures[0], tries=_TRIES, seconds=_SECONDS
+            )
+            print(f"\nshrunk in {small.tries} tries:\n{call_text(small.case, seed)}")
+            print(small.message)
     told_nothing = all(result.status in ("inconclusive", "unsupported") for result in results)
     raise typer.Exit(WRONG if told_nothing or any(r.fails(strict) for r in results) else CLEAN)

@@ -8,6 +8,7 @@ from opcheck.blocks.definition import PREFIX
 from opcheck.case import SEEDED, SEEDED_FRESH, Case, label
 from opcheck.cases.further import mode_applies
 from opcheck.cases.settings import split_setting
+from opcheck.cases.space import Space
 from opcheck.checks import CHECKS, checks_for
 from opcheck.errors import UsageError, require, unknown
 from opcheck.identities import IDENTITIES
@@ -36,10 +37,7 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
         raise UsageError(f"{unknown('block', name, ops)}\nA block of your own needs: --block FILE")
     op = ops[require("op", name, ops)]
     words, setting = split_setting(words)
-    is_random = check == "random" or words.endswith((f"={SEEDED}", f"={SEEDED_FRESH}"))
-    space = op.probes if is_random or (check == "replay" and op.probes) else op.space
-    if space is None or (check == "random" and op.spec.is_block):
-        raise UsageError(f"{name} is not random. Use the check parity")
+    space = space_of(op, check, f",{words}".partition(",ordeal=")[2].partition(",")[0])
     case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
     case = replace(case, setting=setting)
     if case.ordeal:
@@ -49,6 +47,21 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
             for c in CHECKS[own].cases(op, dtype, "full")
         )
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
+    require_fitting(op, check, case)
+    backend, _, kernel = subject.partition("/")
+    return Named(backend, kernel or None, check, case)
+
+
+def space_of(op: Op, check: str, ordeal: str | None) -> Space:
+    is_random = check == "random" or ordeal in (SEEDED, SEEDED_FRESH)
+    space = op.probes if is_random or (check == "replay" and op.probes) else op.space
+    if space is None or (check == "random" and op.spec.is_block):
+        raise UsageError(f"{op.spec.name} is not random. Use the check parity")
+    return space
+
+
+def require_fitting(op: Op, check: str, case: Case) -> None:
+    """Refuses a case that the check cannot judge."""
     if checks_for(case) != ([] if check in ("parity", "random") else [check]):
         raise UsageError(
             f"these settings do not go with the check {check}. The checks modes and second need "
@@ -56,15 +69,13 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
             "ordeal=NAME, toggles needs +NAME=VALUE, replay needs both, invalid needs "
             "invalid=NAME, and large needs large=NAME, and no other check takes those"
         )
-    if check == "replay" and dict(setting).get(CUDA_GRAPHS.name, "0") == "0":
+    if check == "replay" and dict(case.setting).get(CUDA_GRAPHS.name, "0") == "0":
         raise UsageError(f"the check replay needs +{CUDA_GRAPHS.name}=1")
     if not mode_applies(case) or (check == "second" and op.lenses):
         raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
     if case.identity:
-        own = {key: identity for key, identity in IDENTITIES.items() if name in identity.ops}
+        own = {key: identity for key, identity in IDENTITIES.items() if case.op in identity.ops}
         held = own[require("identity", case.identity, own)].held
         if any(case.params[option] != value for option, value in held.items()):
             needed = ",".join(f"{option}={label(value)}" for option, value in held.items())
             raise UsageError(f"identity={case.identity} needs {needed}")
-    backend, _, kernel = subject.partition("/")
-    return Named(backend, kernel or None, check, case)

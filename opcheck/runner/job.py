@@ -77,6 +77,13 @@ class Job:
         return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
 
     def result(self, diagnose_known: bool) -> Result:
+        return self.recorded(self._verdict(diagnose_known), diagnose_known)
+
+    def undiagnosed(self) -> Result:
+        """Without the search for a failure's cause, which may cost many calls."""
+        return self.recorded(replace(self._verdict(diagnose_known=False), diagnose=None))
+
+    def _verdict(self, diagnose_known: bool) -> Verdict:
         verdict = self.declined or CHECKS[self._check].run(self._trial, self)
         if self._alarms:
             verdict = _alarmed(verdict, self._alarms)
@@ -89,7 +96,7 @@ class Job:
                 verdict = with_first_wrong_node(verdict, self._trial, lambda cut: check(cut, self))
         # The search for a cause does not count against the case's time.
         self._spent, self._is_decided, self.early = 0, True, lambda: None
-        return self.recorded(verdict, diagnose_known)
+        return verdict
 
     def recorded(self, verdict: Verdict, diagnose_known: bool = False) -> Result:
         case, subject, kernel = self._trial.case, self._subject, self._kernel

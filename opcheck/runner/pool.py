@@ -26,6 +26,10 @@ class Pool:
         self._others[setting] = process or self._start(setting)
         return self._others[setting]
 
+    def renew(self) -> None:
+        for process in (self.usual, *self._others.values()):
+            process.renew()
+
     def close_others(self) -> None:
         while self._others:
             self._others.popitem()[1].close()

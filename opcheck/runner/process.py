@@ -16,6 +16,7 @@ from opcheck.runner.child import Description
 from opcheck.runner.forks import START_TIMEOUT, Forks
 
 TIMEOUT = 120.0
+HUNG = "it hung, or needs a longer --timeout"
 _GRACE = 10.0
 _EXCERPT = 1000
 _MOST_READ = 2**20
@@ -77,6 +78,12 @@ class BackendProcess:
         self._last()
         self._last = answer = cache(self._begin(calls, timeout, may_overlap=True))
         return answer
+
+    def renew(self) -> None:
+        """The next call is made in a process that has made no other."""
+        self._last()
+        if self.is_usable() and not self._connection.closed:
+            self._end(grace=0)
 
     def close(self) -> None:
         self._forks.close()
@@ -165,7 +172,7 @@ class BackendProcess:
         start = max(logged, self._logged() - _MOST_READ)
         output = self._output(start).partition("\nExtension modules:")[0]
         if code == -signal.SIGALRM:
-            cause = "it hung, or needs a longer --timeout"
+            cause = HUNG
         elif code == -signal.SIGKILL:
             cause = "the process was killed, as happens when the machine runs out of memory"
         elif code < 0:
