@@ -9,6 +9,8 @@ from typing import Any, Literal, NamedTuple
 from opcheck.dtypes import FLOATS
 
 BLOCKS = "blocks"
+# Begins the name of an op that `opcheck.compare` makes.
+COMPARED = "compare_"
 
 
 class Rules(NamedTuple):

@@ -1,58 +1,37 @@
 """`opcheck.check`: one function against the catalogue, in the caller's process."""
 
-import re
-from collections.abc import Callable, Iterable, Sequence
-from contextlib import closing
-from dataclasses import replace
-from fnmatch import fnmatchcase
+from collections.abc import Callable, Iterable
 from os import PathLike
-from pathlib import Path
+from pkgutil import resolve_name
 from typing import Any
 
-from opcheck.backends.base import HOST
+from opcheck.api.running import Options, Results, checked, name_in_source, names_in
+from opcheck.backends.base import Backend, Kernel
 from opcheck.blocks.block import Block, definition_of
 from opcheck.case import Case
-from opcheck.checks import CHECKS
 from opcheck.dtypes import FLOATS
-from opcheck.errors import CheckFailed, UsageError, require
+from opcheck.errors import UsageError, require
 from opcheck.precision import Precision
-from opcheck.reference.ops import OPS
-from opcheck.report.known import stale
-from opcheck.report.summary import counts_text, examples, stale_text
-from opcheck.result import Result, checked_something
-from opcheck.runner.child import describe
-from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Item, Plan, items_of
-from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
-from opcheck.runner.subjects import Subject
+from opcheck.reference.definition import ALL_OPS, USERS_OPS
+from opcheck.runner.definitions import broken_packages
+from opcheck.spec import OpSpec
 from opcheck.toggles import Toggle
 
-# A failing case costs several times a passing one, and by now the verdict is in.
-_ENOUGH_FAILURES = 12
-_OF_GRADIENTS = ("modes", "second")
-_ADVICE = (
-    "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
-    "where=. To accept a fault for now, list it in a file given as known=."
-)
-
-
-class Results(list[Result]):
-    """The results of `check`. `not_run` says what was left out, and how to get it."""
-
-    def __init__(self, not_run: dict[str, str]) -> None:
-        super().__init__()
-        self.not_run = not_run
-
-    def __repr__(self) -> str:
-        left_out = f"; not run: {', '.join(self.not_run)}" if self.not_run else ""
-        return f"<{counts_text(self)}{left_out}>"
+_LIBRARIES = {
+    "numpy": "opcheck.backends:NumpyBackend",
+    "cupy": "opcheck.backends.cupy:CupyBackend",
+    "jax": "opcheck.backends.jax:JaxBackend",
+}
+_DIFFERENTIATING = ("torch", "jax")
 
 
 def check(
-    op: str | Block,
+    op: str | Block | Callable[..., Any],
     kernel: Callable[..., Any] | None = None,
     *,
-    device: Any = "cpu",
+    arrays: str = "torch",
+    backward: Callable[..., Any] | None = None,
+    device: Any = None,
     dtypes: Iterable[Any] | str | None = None,
     level: str = "standard",
     seed: int = 0,
@@ -66,12 +45,15 @@ def check(
     extensions: bool = False,
     strict: bool = False,
 ) -> Results:
-    """Check a function on PyTorch tensors, called as `op` is, against the reference.
+    """Check a function, called as `op` is, against the reference.
 
     A block takes no function: its nodes run on PyTorch's own.
     Raises CheckFailed if a case fails or nothing was checked, and UsageError on bad arguments.
 
-    dtypes: names or torch dtypes. By default the four floating-point types.
+    arrays: what the function takes and returns: those of "torch", "numpy", "cupy" or "jax".
+    backward: a hand-written backward pass. It takes the upstream gradient, then the same arguments.
+    device: by default the CPU for PyTorch, and otherwise the library's own default.
+    dtypes: by name or as a library's own. By default the four floating-point types.
     precision: the kernel's arithmetic. By default it is read from PyTorch's flags.
     deterministic: False for a kernel whose bits may vary outside PyTorch's deterministic mode.
     toggles: environment variables that the kernel reads on each call, so with fresh=False.
@@ -84,152 +66,76 @@ def check(
     strict: `imprecise` results fail too.
     """
     __tracebackhide__ = True
-    from opcheck.backends.torch.function import FunctionBackend
+    require("library for arrays=", arrays, ["torch", *_LIBRARIES])
+    if not (backward is None or (callable(backward) and gradients)):
+        raise UsageError("backward= takes a function, and does not go with gradients=False")
+    has_gradients = bool(backward) or arrays in _DIFFERENTIATING
+    options = Options.of(
+        level=level,
+        seed=seed,
+        precision=precision,
+        deterministic=deterministic,
+        toggles=toggles,
+        known=known,
+        where=where,
+        gradients=has_gradients and gradients,
+        checks=checks,
+        extensions=extensions,
+        strict=strict,
+    )
+    if isinstance(op, Block) and kernel is None:
+        if arrays != "torch" or backward:
+            raise UsageError("a block is checked on PyTorch's functions. Use `opcheck run --block`")
+        usual = definition_of(op).dtypes if dtypes is None else dtypes
+        plan = options.plan(blocks=[op], dtypes=names_in("dtypes", usual))
+        words = [op.name]
+    else:
+        spec = _spec_of(op, kernel)
+        usual = [name for name in FLOATS if name in spec.dtypes] if dtypes is None else dtypes
+        plan = options.plan(ops=[spec.name], dtypes=names_in("dtypes", usual))
+        words = [repr(spec.name), name_in_source(kernel, "kernel")]
+    words += [] if arrays == "torch" else [f"arrays={arrays!r}"]
+    words += [f"backward={name_in_source(backward, 'backward')}"] if backward else []
+    words += [] if device is None else [f"device={str(device)!r}"]
+    spec = plan.ops[plan.items[0].op].spec
+    place = None if device is None else str(device)
+    backend = _backend(arrays, spec, kernel, backward, place, options)
+    not_run = {"gradients": "give backward="} if gradients and not has_gradients else {}
+    return checked(plan, backend, options, f"opcheck.check({', '.join(words)}", not_run)
 
-    blocks = [op] if isinstance(op, Block) and kernel is None else []
-    if not (blocks or (isinstance(op, str) and callable(kernel))):
+
+def _spec_of(op: object, kernel: object) -> OpSpec:
+    name = getattr(op, "__name__", None)
+    if callable(op) and isinstance(name, str) and name in USERS_OPS:
+        op = name
+    if not (isinstance(op, str) and callable(kernel)):
         raise UsageError(
             "give the op's name and then the function, as in check('relu', my_relu), or a block"
         )
-    if not (where is None or isinstance(where, str) or callable(where)):
-        raise UsageError(f"where= takes a function of a case, or a glob on its id, not {where!r}")
-    if not isinstance(precision, Precision | None):
-        raise UsageError("precision= takes one such as opcheck.Precision(matmul_input='tf32')")
-    if not isinstance(deterministic, bool):
-        raise UsageError(f"deterministic= takes True or False, not {deterministic!r}")
-    safe_checks = [name for name, entry in CHECKS.items() if entry.in_process]
-    usual_dtypes = definition_of(op).dtypes if isinstance(op, Block) else FLOATS
-    plan = Plan.of(
-        ops=[] if isinstance(op, Block) else [require("op", op, OPS)],
-        blocks=blocks,
-        dtypes=_names("dtypes", usual_dtypes if dtypes is None else dtypes),
-        checks=_names("checks", safe_checks if checks is None else checks),
-        level=level,
-        seed=seed,
-        strict=strict,
-        known_files=[] if known is None else [Path(known)],
-    )
-    name = plan.items[0].op
-    backend = FunctionBackend(name, kernel, str(device), precision, deterministic)
-    backend.toggles = _own_toggles(toggles)
-    if backend.toggles and "toggles" not in plan.checks:
-        raise UsageError("toggles= is given, but would not be tried. Add 'toggles' to checks=")
-    if reason := backend.missing():
-        raise UsageError(f"cannot check on {device}: {reason}")
-
-    settings = {"device": str(device), "level": level, "seed": seed, "precision": precision}
-    settings |= {"gradients": gradients, "checks": checks and plan.checks, "extensions": extensions}
-    settings |= {"deterministic": deterministic, "toggles": backend.toggles}
-    call = _opening_of_call(op, kernel, settings)
-    description = replace(describe(backend), extensions=extensions)
-    subject = Subject(
-        description,
-        backend,
-        [
-            issue
-            for issue in plan.known_issues
-            if issue.applies_to(backend.name, description.environment)
-        ],
-        lambda _, case: f"{call}, dtypes={_dtypes_of(case)}, where={case.id!r})",
-    )
-
-    results = Results(
-        {c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks}
-    )
-    if {"determinism", "toggles"} & set(plan.checks):
-        results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
-    for item in plan.items:
-        cases = _selected(plan, item, subject, where, gradients)
-        if not extensions and any(case.extension for _, case in cases):
-            results.not_run["extensions"] = "pass extensions=True"
-            cases = [pair for pair in cases if not pair[1].extension]
-        if description.card == HOST and any(case.needs_streams for _, case in cases):
-            results.not_run["streams"] = "check on a GPU"
-            cases = [pair for pair in cases if not pair[1].needs_streams]
-        _run_until_decided(cases, subject, plan, results)
-    _raise_unless_clean(name, plan, subject, results, saw_all=where is None and gradients)
-    return results
+    broken_packages()
+    return ALL_OPS[require("op", op, ALL_OPS)].spec
 
 
-def _opening_of_call(op: str | Block, kernel: object, settings: dict[str, Any]) -> str:
-    """This call as source text, with its unusual settings and no closing bracket."""
-    defaults, name = check.__kwdefaults__ or {}, getattr(kernel, "__name__", "")
-    words = [repr(op), name if name.isidentifier() else "kernel"]
-    words = [op.name] if isinstance(op, Block) else words
-    for key, value in settings.items():
-        if value != defaults[key]:
-            words.append(re.sub(r"\b(?=(Precision|Toggle)\()", "opcheck.", f"{key}={value!r}"))
-    return f"opcheck.check({', '.join(words)}"
+def _backend(
+    arrays: str,
+    op: OpSpec,
+    kernel: Kernel | None,
+    backward: Kernel | None,
+    device: str | None,
+    options: Options,
+) -> Backend:
+    declared = options.precision
+    if arrays == "torch":
+        from opcheck.backends.torch.function import FunctionBackend, with_backward
 
-
-def _dtypes_of(case: Case) -> list[str]:
-    return [case.dtype, *filter(None, [case.other_dtype])]
-
-
-def _own_toggles(given: object) -> tuple[Toggle, ...]:
-    toggles = tuple(given) if isinstance(given, Iterable) else (given,)
-    for toggle in toggles:
-        if not isinstance(toggle, Toggle):
-            raise UsageError("toggles= takes such as [opcheck.Toggle('FAST', ['1'], fresh=False)]")
-        if toggle.fresh:
-            raise UsageError(
-                f"{toggle.name} needs a fresh process, which `check` does not start. If the kernel "
-                "reads it on each call, give it fresh=False. If not, use `opcheck run --toggle`"
-            )
-    return toggles
-
-
-def _names(argument: str, given: Any) -> list[str]:
-    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
-    names = [str(item).removeprefix("torch.") for item in items]
-    if not names:
-        raise UsageError(f"{argument}= is empty, so nothing would be checked. Name at least one")
-    return names
-
-
-def _selected(
-    plan: Plan,
-    item: Item,
-    subject: Subject,
-    where: Callable[[Case], object] | str | None,
-    gradients: bool,
-) -> list[tuple[str, Case]]:
-    cases = shared_cases(plan, item, USUAL) + toggled_cases(plan, item, USUAL, subject)
-    if not gradients:
-        forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
-        cases = list({(name, case.id): (name, case) for name, case in forward}.values())
-    if isinstance(where, str):
-        return [(name, case) for name, case in cases if fnmatchcase(case.id, where)]
-    return [(name, case) for name, case in cases if where is None or where(case)]
-
-
-def _run_until_decided(
-    cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
-) -> None:
-    failures = 0
-    with closing(run_cases(cases, [subject], plan)) as running:
-        for done, result in enumerate(running, start=1):
-            results.append(result)
-            failures += result.fails(plan.strict)
-            if (failures == _ENOUGH_FAILURES or result.status == "crash") and done < len(cases):
-                left = f"{len(cases) - done} {result.dtype} cases"
-                results.not_run[left] = "mend the failures first"
-                return
-
-
-def _raise_unless_clean(
-    op: str, plan: Plan, subject: Subject, results: Results, saw_all: bool
-) -> None:
-    __tracebackhide__ = True
-    if failures := [result for result in results if result.fails(plan.strict)]:
-        raise CheckFailed(f"{op}: {results!r}\n\n{examples(failures, 4)}\n\n{_ADVICE}", results)
-    if not checked_something(results):
-        cause = next(
-            (r.note for r in results if r.note), "no case with data passes the where= filter"
-        )
-        raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
-    left_out = [item for item in items_of(plan.ops) if item not in plan.items]
-    if saw_all and (
-        unmatched := stale(subject.known_issues, results, plan.level, plan.checks, left_out)
-    ):
-        raise CheckFailed(f"{op}: " + "\n".join(map(stale_text, unmatched)), results)
+        kernel = with_backward(op, kernel, backward) if kernel and backward else kernel
+        return FunctionBackend(op.name, kernel, device or "cpu", declared, options.deterministic)
+    if arrays == "numpy" and device not in (None, "cpu"):
+        raise UsageError(f"NumPy has no device {device!r}. For a GPU, use arrays='cupy'")
+    backend = resolve_name(_LIBRARIES[arrays])()
+    backend.name, backend.device, backend.ops = "function", device, {op.name: kernel}
+    backend.backward = {op.name: backward} if backward else {}
+    backend.nondeterministic = [] if options.deterministic else [op.name]
+    if declared:
+        backend.precision = lambda op, dtype: declared
+    return backend

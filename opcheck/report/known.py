@@ -16,6 +16,7 @@ from opcheck.case import LEVELS
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
 from opcheck.result import SYMPTOMS, Finding, Result
+from opcheck.spec import COMPARED
 from opcheck.userfiles import read_toml
 
 FORMAT = 1
@@ -155,7 +156,8 @@ def _issue(
             f"write the name {issue.name!r} as one word: letters, digits, '-', '_', '.'"
         )
     for pattern in issue.ops:
-        if not any(fnmatchcase(name, pattern) for name in op_names):
+        # One file may serve many calls of `compare`, each of which knows only its own name.
+        if not (pattern.startswith(COMPARED) or any(fnmatchcase(n, pattern) for n in op_names)):
             raise unknown("op", pattern, op_names)
     for kind, given, valid in (
         ("dtype", issue.dtypes, DTYPES),

@@ -74,6 +74,7 @@ class Plan:
         ops: Sequence[str] = (),
         blocks: Sequence[str | Block] = (),
         definitions: Sequence[str] = (),
+        unlisted: Mapping[str, Op] = {},
         dtypes: Sequence[str] = (),
         checks: Sequence[str] = (),
         level: str = "quick",
@@ -87,7 +88,7 @@ class Plan:
     ) -> "Plan":
         """An empty list selects everything, and for backends the default ones.
 
-        With blocks and no ops, only those blocks are selected.
+        With blocks or `unlisted` ops, which no catalogue holds, only those and `ops` are selected.
         """
         for source in backends:
             validate(source)
@@ -107,7 +108,7 @@ class Plan:
             for value in declared[name].values:
                 is_on(name, str(value))
         define(definitions)
-        own = users_blocks(blocks)
+        own = users_blocks(blocks) | dict(unlisted)
         named, patterns = catalogue() | own, [*ops, *own] or ["*"]
         return cls(
             ops=named,

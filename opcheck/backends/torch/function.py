@@ -3,9 +3,17 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from opcheck.backends.base import Kernel
+from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.handwritten import gradients_by_hand
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.shipped import TorchCuda
+from opcheck.case import leaves, substituted
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import CUDNN, DETERMINISTIC, PRECISION, Toggle
@@ -43,3 +51,35 @@ class FunctionBackend(TorchBackend):
             and not (toggle is DETERMINISTIC and not self._is_deterministic)
             and not (toggle.may_change == PRECISION and self._declared)
         ]
+
+
+def with_backward(op: OpSpec, forward: Kernel, backward: Kernel) -> Kernel:
+    def kernel(*args: Any, **kwargs: Any) -> Any:
+        arguments = op.signature.bind(*args, **kwargs).arguments
+        tensors = dict(leaves(arguments, Tensor))
+        floats = [
+            n for n, x in tensors.items() if x.is_floating_point() and n not in op.rules.state
+        ]
+        detached = substituted(arguments, {name: x.detach() for name, x in tensors.items()})
+        outputs = flattened(invoke(forward, op.signature, detached))
+
+        def pull(upstream: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+            returned = outputs if outputs[1:] else outputs[0]
+            found = gradients_by_hand(backward, op, detached, floats, returned, upstream)
+            return tuple(found.get(name) for name in tensors)
+
+        return _ByHand.apply(outputs, pull, *tensors.values())  # type: ignore[no-untyped-call]
+
+    return kernel
+
+
+class _ByHand(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, outputs: list[Any], pull: Kernel, *inputs: Tensor) -> tuple[Any, ...]:
+        ctx.pull = pull
+        return tuple(y.detach() if isinstance(y, Tensor) else y for y in outputs)
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        return None, None, *ctx.pull(upstream)

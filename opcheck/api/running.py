@@ -1,0 +1,215 @@
+"""What the ways in share: their options, a run in the caller's process, and its verdict."""
+
+import re
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import closing
+from dataclasses import dataclass, fields, replace
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from opcheck.backends.base import HOST, Backend
+from opcheck.case import Case
+from opcheck.checks import CHECKS
+from opcheck.errors import CheckFailed, UsageError
+from opcheck.precision import Precision
+from opcheck.report.known import stale
+from opcheck.report.summary import counts_text, examples, stale_text
+from opcheck.result import Result, checked_something
+from opcheck.runner.child import describe
+from opcheck.runner.execution import run_cases
+from opcheck.runner.plan import Item, Plan, items_of
+from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
+from opcheck.runner.subjects import Subject
+from opcheck.toggles import Toggle
+
+# A failing case costs several times a passing one, and by now the verdict is in.
+_ENOUGH_FAILURES = 12
+_OF_GRADIENTS = ("modes", "second")
+SAFE_CHECKS = [name for name, entry in CHECKS.items() if entry.in_process]
+_ADVICE = (
+    "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
+    "where=. To accept a fault for now, list it in a file given as known=."
+)
+
+
+class Results(list[Result]):
+    """The results of one call. `not_run` says what was left out, and how to get it."""
+
+    def __init__(self, not_run: dict[str, str]) -> None:
+        super().__init__()
+        self.not_run = not_run
+
+    def __repr__(self) -> str:
+        left_out = f"; not run: {', '.join(self.not_run)}" if self.not_run else ""
+        return f"<{counts_text(self)}{left_out}>"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Options:
+    """As `opcheck.check` describes them."""
+
+    level: str = "standard"
+    seed: int = 0
+    precision: Precision | None = None
+    deterministic: bool = True
+    toggles: tuple[Toggle, ...] = ()
+    known: str | PathLike[str] | None = None
+    where: Callable[[Case], object] | str | None = None
+    gradients: bool = True
+    checks: tuple[str, ...] | None = None
+    extensions: bool = False
+    strict: bool = False
+
+    @classmethod
+    def of(cls, toggles: object = (), checks: object = None, **others: Any) -> "Options":
+        named = None if checks is None else tuple(names_in("checks", checks))
+        own = cls(toggles=_own_toggles(toggles), checks=named, **others)
+        if not (own.where is None or isinstance(own.where, str) or callable(own.where)):
+            raise UsageError(
+                f"where= takes a function of a case, or a glob on its id, not {own.where!r}"
+            )
+        if not isinstance(own.precision, Precision | None):
+            raise UsageError("precision= takes one such as opcheck.Precision(matmul_input='tf32')")
+        for name in ("deterministic", "gradients", "strict"):
+            if not isinstance(value := getattr(own, name), bool):
+                raise UsageError(f"{name}= takes True or False, not {value!r}")
+        if own.toggles and named and "toggles" not in named:
+            raise UsageError("toggles= is given, but would not be tried. Add 'toggles' to checks=")
+        return own
+
+    def plan(self, usual_checks: Sequence[str] = SAFE_CHECKS, **selection: Any) -> Plan:
+        return Plan.of(
+            checks=self.checks or usual_checks,
+            level=self.level,
+            seed=self.seed,
+            strict=self.strict,
+            known_files=[] if self.known is None else [Path(self.known)],
+            **selection,
+        )
+
+    @property
+    def words(self) -> list[str]:
+        """As source text, those that are unusual and that a case's rerun needs."""
+        values = ((field, getattr(self, field.name)) for field in fields(self))
+        return [
+            re.sub(r"\b(?=(Precision|Toggle)\()", "opcheck.", f"{field.name}={value!r}")
+            for field, value in values
+            if value != field.default and field.name not in ("known", "where", "strict")
+        ]
+
+
+def checked(
+    plan: Plan, backend: Backend, options: Options, call: str, not_run: Mapping[str, str] = {}
+) -> Results:
+    """call: as source text, without the options and the closing bracket."""
+    __tracebackhide__ = True
+    opening = ", ".join([call, *options.words])
+    backend.toggles = options.toggles
+    subject = subject_of(
+        backend, plan, lambda _, case: f"{opening}, dtypes={_dtypes_of(case)}, where={case.id!r})"
+    )
+    subject = replace(
+        subject, description=replace(subject.description, extensions=options.extensions)
+    )
+    left_out = {
+        c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks
+    }
+    results = Results(left_out | dict(not_run))
+    if {"determinism", "toggles"} & set(plan.checks):
+        results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
+    for item in plan.items:
+        cases = _selected(plan, item, subject, options)
+        if not options.extensions and any(case.extension for _, case in cases):
+            results.not_run["extensions"] = "pass extensions=True"
+            cases = [pair for pair in cases if not pair[1].extension]
+        if subject.description.card == HOST and any(case.needs_streams for _, case in cases):
+            results.not_run["streams"] = "check on a GPU"
+            cases = [pair for pair in cases if not pair[1].needs_streams]
+        _run_until_decided(cases, subject, plan, results)
+    saw_all = options.where is None and options.gradients
+    _raise_unless_clean(plan.items[0].op, plan, subject, results, saw_all)
+    return results
+
+
+def subject_of(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) -> Subject:
+    if reason := backend.missing():
+        raise UsageError(f"cannot check on {getattr(backend, 'device', None) or 'it'}: {reason}")
+    description = describe(backend)
+    issues = [i for i in plan.known_issues if i.applies_to(backend.name, description.environment)]
+    return Subject(description, backend, issues, rerun)
+
+
+def name_in_source(function: object, otherwise: str) -> str:
+    name = getattr(function, "__name__", "")
+    return name if isinstance(name, str) and name.isidentifier() else otherwise
+
+
+def _dtypes_of(case: Case) -> list[str]:
+    return [case.dtype, *filter(None, [case.other_dtype])]
+
+
+def _own_toggles(given: object) -> tuple[Toggle, ...]:
+    toggles = tuple(given) if isinstance(given, Iterable) else (given,)
+    for toggle in toggles:
+        if not isinstance(toggle, Toggle):
+            raise UsageError("toggles= takes such as [opcheck.Toggle('FAST', ['1'], fresh=False)]")
+        if toggle.fresh:
+            raise UsageError(
+                f"{toggle.name} needs a fresh process, which is not started here. If the kernel "
+                "reads it on each call, give it fresh=False. If not, use `opcheck run --toggle`"
+            )
+    return toggles
+
+
+def names_in(argument: str, given: Any) -> list[str]:
+    items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
+    # NumPy's and JAX's scalar types are classes.
+    names = [str(getattr(item, "__name__", item)).removeprefix("torch.") for item in items]
+    if not names:
+        raise UsageError(f"{argument}= is empty, so nothing would be checked. Name at least one")
+    return names
+
+
+def _selected(plan: Plan, item: Item, subject: Subject, options: Options) -> list[tuple[str, Case]]:
+    where = options.where
+    cases = shared_cases(plan, item, USUAL) + toggled_cases(plan, item, USUAL, subject)
+    if not options.gradients:
+        forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
+        cases = list({(name, case.id): (name, case) for name, case in forward}.values())
+    if isinstance(where, str):
+        return [(name, case) for name, case in cases if fnmatchcase(case.id, where)]
+    return [(name, case) for name, case in cases if where is None or where(case)]
+
+
+def _run_until_decided(
+    cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
+) -> None:
+    failures = 0
+    with closing(run_cases(cases, [subject], plan)) as running:
+        for done, result in enumerate(running, start=1):
+            results.append(result)
+            failures += result.fails(plan.strict)
+            if (failures == _ENOUGH_FAILURES or result.status == "crash") and done < len(cases):
+                left = f"{len(cases) - done} {result.dtype} cases"
+                results.not_run[left] = "mend the failures first"
+                return
+
+
+def _raise_unless_clean(
+    op: str, plan: Plan, subject: Subject, results: Results, saw_all: bool
+) -> None:
+    __tracebackhide__ = True
+    if failures := [result for result in results if result.fails(plan.strict)]:
+        raise CheckFailed(f"{op}: {results!r}\n\n{examples(failures, 4)}\n\n{_ADVICE}", results)
+    if not checked_something(results):
+        cause = next(
+            (r.note for r in results if r.note), "no case with data passes the where= filter"
+        )
+        raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
+    left_out = [item for item in items_of(plan.ops) if item not in plan.items]
+    if saw_all and (
+        unmatched := stale(subject.known_issues, results, plan.level, plan.checks, left_out)
+    ):
+        raise CheckFailed(f"{op}: " + "\n".join(map(stale_text, unmatched)), results)
