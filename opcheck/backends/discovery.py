@@ -16,6 +16,7 @@ from opcheck.toggles import Toggle
 SHIPPED = {
     "torch-cpu": "opcheck.backends.torch.shipped:TorchCpu",
     "torch-cuda": "opcheck.backends.torch.shipped:TorchCuda",
+    "torch-compile": "opcheck.backends.torch.compiled:TorchCompile",
     "cupy": "opcheck.backends.cupy.backend:Cupy",
 }
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")

@@ -11,7 +11,9 @@ from opcheck.case import ACCUMULATE, MICRO_BATCHES, REPEAT, REPEATED_CALLS, SECO
 
 Found = dict[str | int, Tensor | None]
 
-_NOT_OFFERED = re.compile("derivative for .* is not implemented|once_differentiable")
+_NOT_OFFERED = re.compile(
+    "derivative for .* is not implemented|once_differentiable|not currently support double backward"
+)
 
 
 class _Start(torch.autograd.Function):

@@ -13,6 +13,7 @@ from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
 from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.kernels.sparse import SPARSE
+from opcheck.backends.torch.kernels.unrolled import unrolled
 
 AS_THEY_ARE = """
     abs neg sign reciprocal square sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan asin acos
@@ -51,3 +52,12 @@ KERNELS: dict[str, Kernel] = {
 Table = dict[str, Kernel | Mapping[str, Kernel]]
 ON_CPU: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CPU}
 ON_CUDA: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CUDA}
+# For Dynamo, which traces neither PyTorch's recurrent layers nor a choice of library.
+TRACEABLE: Table = {
+    **KERNELS,
+    **{name: partial(unrolled, name) for name in LAYERS},
+    **{
+        name: {kind: kernels[kind] for kind in ("foreach", "single")}
+        for name, kernels in optimizers.VARIANTS.items()
+    },
+}

@@ -102,9 +102,10 @@ def _adam(
     options: dict[str, Any] = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.01 * decoupled}
     options |= {"maximize": False, "beta1": betas[0], "beta2": betas[1], **given}
     options |= {"amsgrad": bool(max_exp_avg_sqs), "decoupled_weight_decay": decoupled}
+    options["capturable"] = torch.compiler.is_compiling()  # as Dynamo sets it for torch.optim.Adam
 
     def one(done: int, weights: Tensors, own: Tensors, *state: Tensors) -> None:
-        device = weights[0].device if kernel == "fused" else "cpu"
+        device = weights[0].device if kernel == "fused" or options["capturable"] else "cpu"
         counts = [torch.full((), float(done), device=device) for _ in weights]
         _with_kernel(kernel, adam, weights, [g.to_dense() for g in own], *state, counts, **options)
 

@@ -40,7 +40,8 @@ def sync_batch_norm(
         first.new_full((channels,), usual, dtype=wide) if t is None else t.to(wide).contiguous()
         for t, usual in zip(given, (0, 1, 1, 0), strict=True)
     )
-    normalise = _OnCuda.apply if first.is_cuda else _composed
+    # Dynamo cannot trace those CUDA kernels.
+    normalise = _OnCuda.apply if first.is_cuda and not torch.compiler.is_compiling() else _composed
     outputs = normalise(mean, variance, gain, shift, momentum, eps, *inputs)
     for state, value in ((running_mean, mean), (running_var, variance)):
         if state is not None:

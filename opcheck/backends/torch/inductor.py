@@ -1,0 +1,83 @@
+"""Compiles a program with Dynamo and Inductor, and refuses to run it in any other way."""
+
+import re
+import sys
+from collections.abc import Callable, Sequence
+from types import FunctionType
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcheck.backends.base import Kernel
+
+_DYNAMO = {
+    # Past these limits, or after an error, Dynamo would run the function eagerly.
+    "recompile_limit": sys.maxsize,
+    "accumulated_recompile_limit": sys.maxsize,
+    "suppress_errors": False,
+    "capture_scalar_outputs": True,
+    "capture_dynamic_output_shape_ops": True,
+}
+# Every core has a worker already, and a pool of compilers would outlive a process that crashes.
+_INDUCTOR = {"compile_threads": 1}
+_RAISED = re.compile(r"Observed exception.*?raised exception (\w+)([^\n]*)", re.DOTALL)
+_QUOTED = re.compile(r"""(['"])(.*)\1""")
+NOT_COMPILED = (
+    "it did not run through Inductor. Unset TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, "
+    "TORCH_COMPILE_OVERRIDE_BACKENDS and TORCH_BISECT_BACKEND, and leave the compiler's stance alone"
+)
+
+
+class Compiled:
+    """One function for all of a program's calls, so Dynamo's guards alone decide on compiling anew."""
+
+    def __init__(self, program: Kernel, device: str) -> None:
+        self._program, self._device, self._runs = program, device, 0
+        # Dynamo keeps what it compiled with the code, so each program has its own, which goes with it.
+        own = FunctionType(_entry.__code__.replace(), globals())
+        self._function = torch.compile(own, backend=self._backend, fullgraph=True, dynamic=False)
+
+    def __call__(self, *tensors: Tensor) -> list[Tensor]:
+        from torch._dynamo import config, exc
+
+        before = self._runs
+        try:
+            with config.patch(_DYNAMO):
+                outputs, _ = self._function(self._program, self._device, *tensors)
+        except (exc.Unsupported, exc.UserError) as error:
+            raise _explained(str(error)) from None
+        if self._runs != before + 1:
+            raise RuntimeError(NOT_COMPILED)
+        return outputs
+
+    def _backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+        from torch._inductor import metrics
+
+        before = metrics.generated_kernel_count
+        compiled = torch._inductor.compile(graph, list(inputs), dict(_INDUCTOR))
+        if metrics.generated_kernel_count == before:
+            print("Inductor generated no kernel for this forward pass: it is all ATen, or views.")
+
+        def counted(*arguments: Any) -> Any:
+            self._runs += 1
+            return compiled(*arguments)
+
+        return counted
+
+
+def _entry(program: Kernel, device: str, *tensors: Tensor) -> tuple[list[Tensor], Tensor]:
+    # With the empty tensor there is a graph to count even if the program only returns its input.
+    return program(*tensors), torch.empty(0, device=device)
+
+
+def _explained(message: str) -> Exception:
+    """Dynamo reports an error that the kernel itself raised as something that it cannot trace."""
+    if raised := _RAISED.match(message):
+        kind, text = raised[1], quoted[2] if (quoted := _QUOTED.search(raised[2])) else raised[2]
+        if kind == NotImplementedError.__name__:
+            return NotImplementedError(text)
+        return RuntimeError(f"the kernel raised {kind}: {text}")
+    lines = [line.strip() for line in message.splitlines()]
+    details = [line.partition(": ")[2] for line in lines if line.startswith("Explanation: ")]
+    return NotImplementedError(f"Dynamo cannot trace it: {'. '.join(lines[:1] + details[:1])}")
