@@ -10,12 +10,13 @@ from importlib.util import find_spec
 
 import torch
 
-from opcheck import Precision, Toggle
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch import TorchBackend
 from opcheck.backends.torch.inductor import Compiled
 from opcheck.backends.torch.kernels import TRACEABLE
+from opcheck.precision import Precision
 from opcheck.spec import OpSpec
+from opcheck.toggles import Toggle
 
 # The others are for vendors' libraries alone, which the eager backends try.
 _TOGGLES = (

@@ -25,16 +25,16 @@ _RAISED = re.compile(r"Observed exception.*?raised exception (\w+)([^\n]*)", re.
 _QUOTED = re.compile(r"""(['"])(.*)\1""")
 NOT_COMPILED = (
     "it did not run through Inductor. Unset TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, "
-    "TORCH_COMPILE_OVERRIDE_BACKENDS and TORCH_BISECT_BACKEND, and leave the compiler's stance alone"
+    "TORCH_COMPILE_OVERRIDE_BACKENDS and TORCH_BISECT_BACKEND, and keep the default stance"
 )
 
 
 class Compiled:
-    """One function for all of a program's calls, so Dynamo's guards alone decide on compiling anew."""
+    """One function for all of a program's calls, so that Dynamo's guards are checked too."""
 
     def __init__(self, program: Kernel, device: str) -> None:
         self._program, self._device, self._runs = program, device, 0
-        # Dynamo keeps what it compiled with the code, so each program has its own, which goes with it.
+        # Dynamo keeps what it compiled with the code, so each program has its own.
         own = FunctionType(_entry.__code__.replace(), globals())
         self._function = torch.compile(own, backend=self._backend, fullgraph=True, dynamic=False)
 
