@@ -189,6 +189,7 @@ class Rounded(Arithmetic):
             # each strays to a side of its own. A whole number is an earlier branch's, and stays.
             either_way = x[:1] + np.sign(self._shared_phases(x.ndim)) * _BRANCH_MARGIN * stray
             strayed = np.where(x == np.rint(x), x, either_way)
+        strayed = self._with_flushed_zeros(x, strayed)
         return strayed if all_finite(stray) else np.where(np.isfinite(stray), strayed, x)
 
     def total(
@@ -278,7 +279,12 @@ class Rounded(Arithmetic):
         position[0] = 0
         if not all_finite(position):
             position[~np.isfinite(position)] = 0
-        return np.subtract(x, position, out=position)  # subtracting keeps the sign of a zero
+        # Subtracting keeps the sign of a zero.
+        return self._with_flushed_zeros(x, np.subtract(x, position, out=position))
+
+    def _with_flushed_zeros(self, x: Array, moved: Array) -> Array:
+        """What a flush has made zero is exactly so, as a pole or a test for zero shows."""
+        return np.where((x == 0) & (x[:1] != 0), x, moved) if self.flush_below else moved
 
 
 @cache
