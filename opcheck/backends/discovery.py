@@ -18,6 +18,7 @@ SHIPPED = {
     "torch-cuda": "opcheck.backends.torch.shipped:TorchCuda",
     "torch-compile": "opcheck.backends.torch.compiled:TorchCompile",
     "cupy": "opcheck.backends.cupy.backend:Cupy",
+    "jax": "opcheck.backends.jax.shipped:Jax",
 }
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
 

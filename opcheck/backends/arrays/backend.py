@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.backends.arrays.rig import ArrayRig
-from opcheck.backends.base import Backend, Kernel, folded, trouble_from
+from opcheck.backends.base import HOST, Backend, Kernel, folded, trouble_from
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.blocks import precision_of
 from opcheck.backends.ordeals import runs_of
@@ -78,7 +78,7 @@ class ArrayBackend(Backend):
 
     def execute(self, call: Call) -> Outcome:
         try:
-            _require_offered(call)
+            _require_offered(call, self.card())
             with self.scope(call.op, _dtypes_in(call)):
                 precision = self._precision_of(call)
                 outcome = folded(runs_of(self._rig(self._function_for(call)), call), precision)
@@ -128,10 +128,15 @@ def _dtypes_in(call: Call) -> set[str]:
     return given | {value.dtype for node in nodes for value in node.outputs}
 
 
-def _require_offered(call: Call) -> None:
+def _require_offered(call: Call, card: str) -> None:
     if any(buffer.entries for buffer in call.buffers.values()) or call.arguments.get("sparse"):
         raise NotImplementedError("a backend on arrays has no sparse tensors")
-    if call.two_devices or call.is_spread:
+    is_mixed = (
+        card != HOST
+        and call.op.family == "devices"
+        and any(b.on_host for b in call.buffers.values())
+    )
+    if call.two_devices or call.is_spread or is_mixed:
         raise NotImplementedError("a backend on arrays has no second device")
     if call.tiling:
         raise NotImplementedError("a backend on arrays does not repeat a case on its device")

@@ -1,0 +1,45 @@
+"""What compositions share: they compute in float32 at least and round once, as fused kernels do."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+# A `jax.Ref` where the op updates it. Both kinds are read with `[...]`.
+State = Any
+PerAxis = int | Sequence[int]
+
+
+def wide(x: Array) -> Array:
+    return x.astype(jnp.promote_types(x.dtype, jnp.float32))
+
+
+def norm(x: Array, order: Any) -> Array:
+    """Along the last axis. JAX takes any order, though it is annotated for whole ones."""
+    return jnp.linalg.vector_norm(x, axis=-1, ord=order)
+
+
+def store(state: State, value: Array) -> None:
+    state[...] = lax.stop_gradient(value).astype(state.dtype)
+
+
+def require(holds: object, message: str) -> None:
+    if not holds:
+        raise ValueError(message)
+
+
+def require_shape(name: str, x: State | None, shape: Sequence[int]) -> None:
+    if x is not None:
+        require(x.shape == tuple(shape), f"{name} has the shape {x.shape}, not {tuple(shape)}")
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """As in PyTorch, a 0-d tensor has the axes 0 and -1."""
+    rank = max(rank, 1)
+    require(-rank <= dim < rank, f"the axis {dim} is out of range for {rank} dimensions")
+    return dim % rank
+
+
+def per_axis(value: PerAxis, rank: int) -> tuple[int, ...]:
+    return (value,) * rank if isinstance(value, int) else tuple(value)
