@@ -16,8 +16,6 @@ _DYNAMO = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
     "suppress_errors": False,
-    "capture_scalar_outputs": True,
-    "capture_dynamic_output_shape_ops": True,
 }
 # Every core has a worker already, and a pool of compilers would outlive a process that crashes.
 _INDUCTOR = {"compile_threads": 1}
