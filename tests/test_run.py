@@ -249,6 +249,7 @@ def test_lists_put_the_name_first(command):
         ["torch-cpu", "ready"],
         ["torch-cuda", "missing"],
         ["cupy", "missing"],
+        ["jax", "ready"],
     ]
 
 

@@ -1,6 +1,5 @@
 """Runs kernels on JAX arrays: each call under `jax.jit`, and its backward pass from `jax.vjp`."""
 
-import os
 import platform
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
@@ -16,7 +15,6 @@ from opcheck.backends.jax.library import IMPORT_ERROR, jax
 from opcheck.backends.jax.state import Cell, purely, value_of
 
 _TF32 = Toggle("OPCHECK_TF32", may_change="precision", fresh=False)
-_DETERMINISTIC = Toggle("OPCHECK_DETERMINISTIC", fresh=False)
 _WITH_PRODUCTS = ("products", "convolution", "recurrent", "attention")
 # By the start of `jax_default_matmul_precision`, for the settings that name their operands' type.
 _ALGORITHMS = {"BF16_": "bfloat16", "F16_": "float16", "TF32_": "tf32", "F32_": None, "F64_": None}
@@ -68,7 +66,7 @@ class JaxBackend(ArrayBackend):
     def common_toggles(self) -> Sequence[Toggle]:
         """None in a caller's process, whose settings they might contradict."""
         is_offered = self._has_own_process and self._device.platform == "gpu"
-        return (_TF32, _DETERMINISTIC) if is_offered else ()
+        return [_TF32] if is_offered else []
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
         if name == _TF32.name and value == "1":
@@ -76,9 +74,7 @@ class JaxBackend(ArrayBackend):
         return nullcontext()
 
     def toggle_state(self, name: str) -> str | None:
-        if name == _DETERMINISTIC.name:
-            return "on" if self._is_deterministic else "off"
-        return self._matmul_input() or "float32" if name == _TF32.name else None
+        return (self._matmul_input() or "float32") if name == _TF32.name else None
 
     @contextmanager
     def scope(self, op: OpSpec, dtypes: Set[str]) -> Iterator[None]:
@@ -119,14 +115,13 @@ class JaxBackend(ArrayBackend):
 
     def compile(self, program: Kernel) -> Kernel:
         @cache
-        def jitted(states: tuple[int, ...], *options: tuple[str, Any]) -> Kernel:
-            return jax.jit(partial(purely, program, states), compiler_options=dict(options))
+        def jitted(states: tuple[int, ...]) -> Kernel:
+            return jax.jit(partial(purely, program, states))
 
         def run(*tensors: Any) -> list[Any]:
             states = tuple(place for place, x in enumerate(tensors) if isinstance(x, Cell))
             bits = self._generator.integers(2**32, size=2, dtype=np.uint32)
-            function = jitted(states, *self._compiler_options().items())
-            outputs, values = function(bits, *map(value_of, tensors))
+            outputs, values = jitted(states)(bits, *map(value_of, tensors))
             for place, value in zip(states, values, strict=True):
                 tensors[place].value = value
                 self._written.append(tensors[place])
@@ -163,17 +158,6 @@ class JaxBackend(ArrayBackend):
     @cached_property
     def _written(self) -> list[Cell]:
         return []
-
-    @property
-    def _is_deterministic(self) -> bool:
-        return os.environ.get(_DETERMINISTIC.name) == "1"
-
-    def _compiler_options(self) -> dict[str, Any]:
-        if self._device.platform != "gpu":
-            return {}
-        # Timing kernels on a card that other workers use is slow, and picks others in each process.
-        options: dict[str, Any] = {"xla_gpu_autotune_level": 0} if self._has_own_process else {}
-        return options | ({"xla_gpu_deterministic_ops": True} if self._is_deterministic else {})
 
     def _matmul_input(self) -> str | None:
         setting, kind = jax.default_matmul_precision.value or "default", self._device.platform

@@ -1,11 +1,15 @@
 """The backend `jax`: JAX's own kernels, on its default device."""
 
+import os
+
 from opcheck.backends.jax import JaxBackend
 from opcheck.backends.jax.library import IMPORT_ERROR
 
 if not IMPORT_ERROR:
     from opcheck.backends.jax.kernels import KERNELS
 
+# Timing kernels on a card that other workers use is slow, and picks others in each process.
+_NO_TUNING = "--xla_gpu_autotune_level=0"
 # XLA scatters with atomics, and so do some of cuDNN's convolutions.
 _WITH_ATOMICS = """
     index_add index_select embedding embedding_bag ctc_loss cross_entropy max_pool* adaptive_* conv*
@@ -17,6 +21,11 @@ class Jax(JaxBackend):
     ops = {} if IMPORT_ERROR else KERNELS
     extensions = True
     known_issues = "known.toml"
+
+    def missing(self) -> str | None:
+        """Looking for the device starts XLA, which reads its flags then. The user's own win."""
+        os.environ["XLA_FLAGS"] = f"{_NO_TUNING} {os.environ.get('XLA_FLAGS', '')}"
+        return super().missing()
 
     def setup(self) -> None:
         super().setup()
