@@ -2,16 +2,16 @@
 
 import importlib.util
 import inspect
-import re
 import sys
-from collections.abc import Mapping
-from importlib.metadata import entry_points
+from collections.abc import Iterator
+from functools import cache
+from importlib.metadata import EntryPoint, entry_points
 from pathlib import Path
 from pkgutil import resolve_name
 
+from opcheck.backends import declarations
 from opcheck.backends.base import Backend
 from opcheck.errors import UsageError, require, unknown
-from opcheck.toggles import Toggle
 
 SHIPPED = {
     "torch-cpu": "opcheck.backends.torch.shipped:TorchCpu",
@@ -20,60 +20,113 @@ SHIPPED = {
     "cupy": "opcheck.backends.cupy.backend:Cupy",
     "jax": "opcheck.backends.jax.shipped:Jax",
 }
-_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+GROUP = "opcheck.backends"
 
 
-def installed() -> dict[str, str]:
-    """Where each named backend's class is. Nothing is imported."""
-    plugged = {point.name: point.value for point in entry_points(group="opcheck.backends")}
-    return SHIPPED | {name: plugged[name] for name in sorted(plugged) if name not in SHIPPED}
+class NoSuchClass(UsageError):
+    """The mistake is in the command, and not in the file."""
+
+
+def installed() -> list[str]:
+    """The shipped backends' names, and then the plug-ins'. Nothing is imported."""
+    return [*SHIPPED, *sorted(_plugins().keys() - SHIPPED.keys())]
+
+
+def hidden_by(name: str) -> str | None:
+    """Which plug-ins cannot be reached because a shipped backend has their name, in words."""
+    if name not in SHIPPED or name not in _plugins():
+        return None
+    return (
+        f"{name} is the shipped backend, which hides that of {_packages(name)}. "
+        "Give the entry point another name"
+    )
 
 
 def validate(source: str) -> None:
     """Refuse what is plainly no backend, without importing anything."""
+    _require_one(source)
+    if hidden := hidden_by(source):
+        _warn_once(hidden)
+
+
+def load(source: str) -> Backend:
+    kind = class_of(source)
+    _refuse(source, declarations.unimplemented(kind))
+    backend = kind()
+    _refuse(source, name_mistakes(source, backend), declarations.mistakes(backend))
+    return backend
+
+
+def class_of(source: str) -> type[Backend]:
+    _require_one(source)
+    if source in SHIPPED:
+        found = resolve_name(SHIPPED[source])
+    else:
+        found = points[0].load() if (points := _plugins().get(source)) else _from_file(source)
+    if not (isinstance(found, type) and issubclass(found, Backend)):
+        raise UsageError(
+            f"{source} is no backend, but {found!r:.100}. Name a class that derives from one such "
+            "as opcheck.backends.torch.TorchBackend"
+        )
+    return found
+
+
+def name_mistakes(source: str, backend: Backend) -> Iterator[str]:
+    """Results go by the class's name, so they must not pass for another backend's."""
+    name = getattr(backend, "name", None)
+    if not declarations.is_name(name):
+        yield f"it needs a `name` of {declarations.NAME_RULE}"
+    elif name in SHIPPED and source != name:
+        yield f"it is named {name!r}, as a shipped backend is. Give it its own name"
+    elif name != source:
+        ours, theirs = (_plugins().get(key) for key in (source, name))
+        if ours and theirs and ours[0].value != theirs[0].value:
+            yield f"it is named {name!r}, as the backend of {_packages(name)} is. Rename one"
+
+
+def _refuse(source: str, *mistakes: Iterator[str]) -> None:
+    if found := [text for texts in mistakes for text in texts]:
+        raise UsageError(f"{source}: {'; '.join(found)}")
+
+
+def _require_one(source: str) -> None:
     path, colon, _ = source.rpartition(":")
-    if source.endswith(".py"):
+    if source in SHIPPED:
+        return
+    if points := _plugins().get(source):
+        if not declarations.is_name(source):
+            raise UsageError(
+                f"{_packages(source)} has an entry point named {source!r}. "
+                f"Give it a name of {declarations.NAME_RULE}"
+            )
+        if len({point.value for point in points}) > 1:
+            raise UsageError(
+                f"{source} names a backend in each of {_packages(source)}. "
+                "Uninstall one, or give its entry point another name"
+            )
+    elif source.endswith(".py"):
         raise UsageError(f"name the backend's class too, as in {source}:MyBackend")
-    if not colon:
+    elif not colon:
         require("backend", source, installed())
     elif not (path.endswith(".py") and Path(path).is_file()):
         raise UsageError(f"{path!r} is not a Python file. Write a backend as path/to/file.py:Class")
 
 
-def load(source: str) -> Backend:
-    validate(source)
-    found = _from_file(source) if ":" in source else resolve_name(installed()[source])
-    if not (isinstance(found, type) and issubclass(found, Backend)):
-        raise UsageError(
-            f"{source} is no backend. Derive it from opcheck.backends.torch.TorchBackend"
-        )
-    backend = found()
-    name = getattr(backend, "name", None)
-    if not (isinstance(name, str) and _NAME.fullmatch(name)):
-        raise UsageError(f"{source} needs a `name` of up to 64 letters, digits, '-', '_' and '.'")
-    if name in SHIPPED and source != name:
-        raise UsageError(
-            f"{source} is named {name!r}, as a shipped backend is. Give it its own name"
-        )
-    for op, entry in backend.ops.items():
-        several = isinstance(entry, Mapping) and entry and all(map(_is_named_kernel, entry.items()))
-        if not (callable(entry) or several):
-            raise UsageError(
-                f"{source}: ops[{op!r}] must be a function, or a dict of functions by name. "
-                "A name has up to 64 letters, digits, '-', '_' and '.'"
-            )
-    for member, kind in (("toggles", Toggle), ("nondeterministic", str)):
-        items = getattr(backend, member)
-        is_list = isinstance(items, list | tuple | set | frozenset)
-        if not (is_list and all(isinstance(item, kind) for item in items)):
-            wanted = "opcheck.Toggle" if kind is Toggle else "ops' names"
-            raise UsageError(f"{source}: `{member}` must be a list of {wanted}")
-    return backend
+def _plugins() -> dict[str, list[EntryPoint]]:
+    found: dict[str, list[EntryPoint]] = {}
+    for point in entry_points(group=GROUP):
+        found.setdefault(point.name, []).append(point)
+    return found
 
 
-def _is_named_kernel(item: tuple[object, object]) -> bool:
-    name, kernel = item
-    return isinstance(name, str) and bool(_NAME.fullmatch(name)) and callable(kernel)
+def _packages(name: str) -> str:
+    points = _plugins()[name]
+    return " and ".join(sorted(f"{p.dist.name if p.dist else '?'} ({p.value})" for p in points))
+
+
+@cache
+def _warn_once(text: str) -> None:
+    print(f"opcheck: {text}", file=sys.stderr)
 
 
 def known_issues_file(backend: Backend) -> Path | None:
@@ -96,5 +149,5 @@ def _from_file(source: str) -> object:
     spec.loader.exec_module(module)
     classes = [name for name, value in vars(module).items() if isinstance(value, type)]
     if class_name not in classes:
-        raise unknown(f"class in {text}", class_name, classes)
+        raise NoSuchClass(unknown(f"class in {text}", class_name, classes))
     return getattr(module, class_name)

@@ -1,10 +1,10 @@
 """Ops, backends, checks, toggles and calls as lines of text."""
 
 from collections.abc import Callable, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from opcheck.backends.discovery import installed, validate
+from opcheck.backends.discovery import hidden_by, installed, validate
 from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
 from opcheck.call import Buffer
 from opcheck.case import GRAPH, Case, substituted
@@ -14,12 +14,14 @@ from opcheck.errors import UsageError
 from opcheck.graph.passes import Optimisations, optimised
 from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.ops import OPS
+from opcheck.runner.child import CANNOT_RUN
 from opcheck.runner.config import users_toggles
 from opcheck.runner.definitions import broken_packages
 from opcheck.runner.process import BackendProcess
 from opcheck.toggles import SHIPPED_TOGGLES, by_name
 
 Rows = list[tuple[str, ...]]
+READY, MISSING, BROKEN = "ready", "missing", "broken"
 
 
 def print_rows(rows: Rows) -> None:
@@ -40,14 +42,23 @@ def _blocks() -> Rows:
 
 
 def backend_rows() -> Rows:
-    rows: Rows = []
-    for process in [BackendProcess(name) for name in installed()]:
-        with closing(process):
-            try:
-                rows.append((process.source, "ready", process.description.facts))
-            except UsageError as error:
-                rows.append((process.source, "missing", str(error).strip().splitlines()[-1]))
-    return rows
+    """Each loads in a process of its own, so none can harm another."""
+    with ExitStack() as cleanup:
+        processes = [cleanup.enter_context(closing(BackendProcess(name))) for name in installed()]
+        rows = list(map(_backend_row, processes))
+    return rows + [(name, BROKEN, text) for name in installed() if (text := hidden_by(name))]
+
+
+def _backend_row(process: BackendProcess) -> tuple[str, ...]:
+    source = process.source
+    try:
+        description = process.description
+    except UsageError as error:
+        text = str(error).splitlines()[0].removeprefix(f"the backend {source} ")
+        reason = text.removeprefix(f"{CANNOT_RUN}: ")
+        return source, BROKEN if reason == text else MISSING, reason
+    alias = "" if description.name == source else f"named {description.name} in results"
+    return source, READY, ", ".join(filter(None, [alias, description.facts]))
 
 
 def _checks() -> Rows:

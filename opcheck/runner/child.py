@@ -5,6 +5,7 @@ The calls are answered by a fork, so that replacing a dead one costs no imports.
 
 import faulthandler
 import gc
+import importlib
 import os
 import signal
 import sys
@@ -29,7 +30,10 @@ from opcheck.toggles import Toggle, by_name
 
 # Python's own threshold is so low that collections take a twentieth of a run.
 ALLOCATIONS_A_COLLECTION = 20_000
+CANNOT_RUN, FAILED_TO_LOAD = "cannot run here", "failed to load"
 _PROGRAM = "import sys; from opcheck.runner import child; child.{}(*sys.argv[1:])"
+# Frames in these tell a plug-in's author nothing.
+_MACHINERY = ("<frozen ", importlib.__path__[0] + os.sep, f"{Path(__file__).parents[1]}{os.sep}")
 
 
 def command(function: str, *arguments: object) -> list[str]:
@@ -96,10 +100,8 @@ def serve(descriptor: int | str, source: str) -> None:
             connection.send(describe(backend))
         except UsageError as error:
             return connection.send(str(error))
-        except Exception:
-            return connection.send(
-                f"the backend {source} failed to load:\n{traceback.format_exc(-2)}"
-            )
+        except BaseException as error:  # a plug-in may call sys.exit
+            return connection.send(f"the backend {source} {FAILED_TO_LOAD}: {error_text(error)}")
         gc.freeze()  # or each collection walks all of the backend's libraries
         gc.set_threshold(ALLOCATIONS_A_COLLECTION)
         # It prints the stack and dies of the signal, even inside C and if the parent is gone.
@@ -123,6 +125,14 @@ def serve(descriptor: int | str, source: str) -> None:
                 began = monotonic()
 
 
+def error_text(error: BaseException) -> str:
+    """Its first line names the error, and the others say where it arose."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_MACHINERY)] or frames
+    said = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
+    return "".join([said, "\n", *traceback.format_list(own[-2:])]).rstrip()
+
+
 def _timed(calls: Iterable[Call], timeout: float) -> Iterator[Call]:
     for call in calls:
         signal.setitimer(signal.ITIMER_REAL, timeout)
@@ -132,7 +142,7 @@ def _timed(calls: Iterable[Call], timeout: float) -> Iterator[Call]:
 def _set_up(source: str, inherited: ExitStack) -> Backend:
     backend = load(source)
     if reason := backend.missing():
-        raise UsageError(f"the backend {source} cannot run here: {reason}")
+        raise UsageError(f"the backend {source} {CANNOT_RUN}: {reason}")
     backend.setup()
     for toggle in (*backend.common_toggles(), *backend.toggles):
         if value := os.environ.get(toggle.name):

@@ -1,0 +1,53 @@
+"""The mistakes in a backend's class with which no run can start, each in words with its fix."""
+
+import re
+from collections.abc import Iterator, Mapping
+from os import PathLike
+from typing import TypeGuard
+
+from opcheck.backends.base import Backend
+from opcheck.toggles import Toggle
+
+NAME_RULE = "up to 64 letters, digits, '-', '_' and '.'"
+_NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")
+
+
+def is_name(value: object) -> TypeGuard[str]:
+    return isinstance(value, str) and bool(_NAME.fullmatch(value))
+
+
+def is_entry(entry: object) -> bool:
+    """Whether it can be a value of `ops`."""
+    if isinstance(entry, Mapping):
+        return bool(entry) and all(is_name(name) and callable(k) for name, k in entry.items())
+    return callable(entry)
+
+
+def is_list_of(items: object, kind: type) -> bool:
+    is_list = isinstance(items, list | tuple | set | frozenset)
+    return is_list and all(isinstance(item, kind) for item in items)  # type: ignore[attr-defined]
+
+
+def unimplemented(kind: type[Backend]) -> Iterator[str]:
+    lacking = sorted(kind.__abstractmethods__)
+    if lacking == ["execute"]:
+        yield "it lacks `execute`. Derive it from TorchBackend or ArrayBackend, which have one"
+    elif lacking:
+        yield f"it lacks {', '.join(f'`{name}`' for name in lacking)}. Write each as a method"
+
+
+def mistakes(backend: Backend) -> Iterator[str]:
+    if not isinstance(backend.ops, Mapping):
+        yield '`ops` must be a dict of kernels by op, such as {"relu": my_relu}'
+    else:
+        for op in (op for op, entry in backend.ops.items() if not is_entry(entry)):
+            yield (
+                f"ops[{op!r}] must be a function, or a dict of functions by name. "
+                f"A name has {NAME_RULE}"
+            )
+    if not is_list_of(backend.toggles, Toggle):
+        yield "`toggles` must be a list of opcheck.Toggle"
+    if not is_list_of(backend.nondeterministic, str):
+        yield "`nondeterministic` must be a list of ops' names"
+    if not isinstance(backend.known_issues, str | PathLike | None):
+        yield "`known_issues` must be the path of one file, or None"
