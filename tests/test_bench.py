@@ -97,7 +97,7 @@ def test_the_doctor_tries_things_out(command, tmp_path):
     rows = {" ".join(line.split()[:3]) for line in run.output.splitlines()}
     assert {"backend torch-cpu ready", "backend cupy missing", "kernel cache missing"} <= rows
     assert "and it compiles a kernel" in run.output
-    assert (run.status, "pip install" in run.output) == (0, True)
+    assert (run.status, "JAX installed jax" in rows) == (0, True)
 
 
 @pytest.mark.parametrize(
@@ -113,3 +113,23 @@ def test_the_doctor_tries_things_out(command, tmp_path):
 )
 def test_its_advice_fits_the_driver(cuda, builds, words):
     assert words in " ".join(doctor._advice(cuda, builds, {"cupy"}))
+
+
+@pytest.mark.parametrize(
+    ("cuda", "builds", "lacking", "helps"),
+    [
+        (None, ["cupy-cuda13x"], {"cupy"}, False),
+        (None, [], {"cupy"}, False),
+        ("13.0", ["cupy-cuda13x"], {"cupy"}, False),
+        ("13.0", ["cupy-cuda13x"], {"cupy", "NVRTC"}, True),
+        ("12.4", ["cupy-cuda13x"], {"cupy"}, True),
+    ],
+)
+def test_it_offers_cupys_extra_only_where_that_would_help(cuda, builds, lacking, helps):
+    assert ("pip install" in " ".join(doctor._advice(cuda, builds, lacking))) == helps
+
+
+def test_it_says_how_to_get_jax():
+    assert "[jax]" in " ".join(doctor._jax_advice(None, []))
+    assert "jax[cuda12]" in " ".join(doctor._jax_advice("12.4", ["jax"]))
+    assert doctor._jax_advice("13.0", ["jax", "jax-cuda13-plugin"]) == []

@@ -11,7 +11,9 @@ from opcheck.cli import failures, run
 from opcheck.cli.bench import run_bench
 from opcheck.cli.doctor import examine
 from opcheck.cli.listing import LISTS, print_rows, toggles_of
-from opcheck.cli.options import Backends, Names, Ops, Seed, Timeout
+from opcheck.cli.options import Backends, Definitions, Names, Ops, Seed, Timeout
+from opcheck.cli.scaffold import ARRAYS, write_package
+from opcheck.cli.selftest import examine_backends
 from opcheck.errors import UsageError, require
 from opcheck.report.summary import BAD_USAGE
 from opcheck.runner.plan import Plan
@@ -58,9 +60,35 @@ def time_kernels(
 
 
 @app.command("doctor")
-def examine_machine() -> None:
-    """Say what is installed, what works, and how to get the rest."""
-    raise typer.Exit(examine())
+def examine_machine_or_backends(
+    backend: Annotated[
+        Names,
+        Option("--backend", "-b", metavar="NAME", help="A name or file.py:Class. Repeatable."),
+    ] = None,
+    define: Definitions = None,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="The most that one rule may take. Default: 120."),
+    ] = None,
+) -> None:
+    """Say what is installed and what works here, or with -b what a backend's class gets wrong."""
+    if not backend and (define or timeout is not None):
+        raise UsageError("--define and --timeout go with `doctor -b BACKEND` only")
+    if not backend:
+        raise typer.Exit(examine())
+    plan = Plan.of(backends=backend, definitions=define or (), timeout=timeout)
+    raise typer.Exit(examine_backends(plan))
+
+
+@app.command("new-backend")
+def start_backend(
+    name: Annotated[str, Argument(metavar="NAME", help="Of the backend, and of its new folder.")],
+    arrays: Annotated[
+        str, Option(metavar="|".join(ARRAYS), help="Whose arrays its kernels take.")
+    ] = ARRAYS[0],
+) -> None:
+    """Write an installable package with a backend that passes, to put your own kernels in."""
+    print(write_package(name, arrays))
 
 
 def main() -> None:

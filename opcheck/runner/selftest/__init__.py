@@ -1,0 +1,1 @@
+"""The self-test: what a backend's class gets wrong, whatever its kernels compute."""
