@@ -129,7 +129,7 @@ def test_a_broken_backend_exits_2(command, backend_file, options, words):
 
 
 def test_a_run_that_checked_nothing_is_not_green(command):
-    source = f"{EXAMPLES / 'acme.py'}:Acme"
+    source = f"{EXAMPLES / 'acme/src/acme/__init__.py'}:Acme"
     run = command("opcheck", "run", "-b", source, "-b", "torch-cpu", *NEG)
     assert run.status == 1
     assert "nothing was checked on acme" in run.output
