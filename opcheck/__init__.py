@@ -7,6 +7,7 @@ from opcheck.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
     from opcheck.api.checking import check
+    from opcheck.api.torch.comparing import compare
     from opcheck.blocks.block import Block, block, load_block
     from opcheck.blocks.definition import Input
     from opcheck.precision import Precision
@@ -21,12 +22,14 @@ __all__ = [
     "UsageError",
     "block",
     "check",
+    "compare",
     "load_block",
 ]
 
 # Every pytest run on the machine imports this package, so even NumPy waits until it is needed.
 _LAZY = {
     "check": "opcheck.api.checking",
+    "compare": "opcheck.api.torch.comparing",
     "Precision": "opcheck.precision",
     "Toggle": "opcheck.toggles",
     **dict.fromkeys(("Block", "block", "load_block"), "opcheck.blocks.block"),

@@ -38,6 +38,11 @@ STEPS, HELD_STEPS, MICRO_BATCHES, TWICE, CHANGES = SEQUENCES = (
     *("steps", "held_steps", "micro_batches", "twice", "changes"),
 )
 
+# The layouts that repeat values. FILLED is one number seen at every index, which is what
+# `y.sum().backward()` hands to a kernel.
+FILLED = "filled"
+REPEATING = ("expanded", FILLED)
+
 CSR, ROWS, DENSE = "csr", "rows", "dense"
 
 T = TypeVar("T")
@@ -66,6 +71,7 @@ class Operand:
     learns: False for data or a parameter that gets no gradient.
     updated: the op writes it, though it is data.
     shard: which device holds it, counting round those that the backend has.
+    geometry: its strides and offset, where a case names no layout and it is not contiguous.
     """
 
     shape: Shape
@@ -80,6 +86,7 @@ class Operand:
     updated: bool = False
     shard: int = 0
     sparse: Sparsity | None = None
+    geometry: tuple[Shape, int] | None = None
 
     @property
     def size(self) -> int:
@@ -102,6 +109,7 @@ class Case:
     gradients: one of MODES, or WITHOUT or ONLY and an argument's name.
     identity: names another way to the same answer.
     ordeal, setting: the conditions of the call. They do not change its data.
+    is_given: its inputs are the user's own, and are not drawn.
     """
 
     op: str
@@ -119,6 +127,7 @@ class Case:
     large: Large | None = None
     ordeal: str | None = None
     setting: Setting = ()
+    is_given: bool = False
 
     @cached_property
     def id(self) -> str:
@@ -132,6 +141,14 @@ class Case:
         words += [f"ordeal={self.ordeal}"] if self.ordeal else []
         words += [f"+{name}={quote(value, safe='')}" for name, value in self.setting]
         return f"{self.op}:{self.dtype}:{','.join(words)}"
+
+    @cached_property
+    def data_id(self) -> str:
+        """What seeds its data. Given inputs have the same answer in every layout."""
+        if not self.is_given:
+            return self.id
+        repeating = {name: layout for name, layout in self.layouts.items() if layout in REPEATING}
+        return replace(self.bare, layouts=repeating).id
 
     @property
     def bare_id(self) -> str:
@@ -182,6 +199,7 @@ class Case:
         """The same case of an op with the same space. What was worked out about it is kept."""
         case = object.__new__(Case)
         vars(case).update(vars(self), op=op, id=op + self.id.removeprefix(self.op))
+        vars(case).pop("data_id", None)
         return case
 
     def forward_only(self) -> "Case":

@@ -11,6 +11,14 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
 
+class Unmodelled(UsageError):
+    """The user's reference does something whose rounding errors opcheck cannot bound."""
+
+    def __init__(self, what: str, fix: str) -> None:
+        super().__init__(f"cannot model the rounding of {what}. {fix}")
+        self.what = what
+
+
 class CheckFailed(AssertionError):
     """A kernel failed, or nothing was checked. `results` holds every result obtained."""
 

@@ -10,12 +10,12 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opcheck.case import substituted
+from opcheck.case import FILLED, REPEATING, substituted
 from opcheck.cases.cover import cover
 from opcheck.cases.data import input_buffers
 from opcheck.cases.generate import cases_of, ladder
 from opcheck.cases.space import Option, Size
-from opcheck.cases.views import FILLED, REPEATING, VIEWS, applies, laid_out
+from opcheck.cases.views import VIEWS, applies, laid_out
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.dtypes import FORMATS, narrowed, widened

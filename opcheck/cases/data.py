@@ -20,7 +20,7 @@ def seeded(*key: object) -> Generator:
 
 
 def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
-    rng, position, buffers = seeded(case.id, seed), 0, {}
+    rng, position, buffers = seeded(case.data_id, seed), 0, {}
     for name, operand in case.operands.items():
         dtype = operand.dtype or case.dtype
         values, entries = drawn(Draw(operand, dtype, rng, position), case.values), None
@@ -31,7 +31,7 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
             values = np.where(stored_mask(entries, operand.shape), values, 0)
         buffers[name] = laid_out(
             narrowed(values, dtype),
-            layout,
+            (layout == CONTIGUOUS and operand.geometry) or layout,
             needs_gradient=name in case.learning,
             is_state=operand.is_state,
             on_host=operand.on_host,
@@ -42,7 +42,7 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
 
 
 def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
-    draw = Draw(Operand(shape, "parameter"), dtype, seeded(case.id, seed, output))
+    draw = Draw(Operand(shape, "parameter"), dtype, seeded(case.data_id, seed, output))
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
     if layout != CONTIGUOUS and not applies(layout, shape):
         layout = "offset"  # the one view that even a single number has
@@ -52,6 +52,6 @@ def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str
 def companion_buffer(case: Case, seed: int, name: str) -> Buffer:
     """Ordinary values in the shape and dtype of an operand."""
     operand = case.operands[name]
-    values = seeded(case.id, seed, "companion", name).standard_normal(operand.shape)
+    values = seeded(case.data_id, seed, "companion", name).standard_normal(operand.shape)
     values = narrowed(values, operand.dtype or case.dtype)
     return laid_out(values, CONTIGUOUS, on_host=operand.on_host, shard=operand.shard)

@@ -7,11 +7,11 @@ from functools import cached_property, lru_cache
 from itertools import chain, islice
 from typing import Any, ClassVar
 
-from opcheck.case import LEVELS, OFF, ORDINARY, UPSTREAM, Case
+from opcheck.case import FILLED, LEVELS, OFF, ORDINARY, UPSTREAM, Case
 from opcheck.cases.cover import cover
 from opcheck.cases.space import Point, Size, Space
 from opcheck.cases.values import PATTERNS
-from opcheck.cases.views import CONTIGUOUS, FILLED, VIEWS
+from opcheck.cases.views import CONTIGUOUS, VIEWS
 from opcheck.dtypes import Shape
 
 Factors = Mapping[str, Sequence[Any]]

@@ -1,19 +1,22 @@
 """How an op declares its sizes, options and values, and how a point of them becomes a case."""
 
 import math
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
 from opcheck.case import (
+    FILLED,
     GRAPH,
     MODES,
     OFF,
     ON,
     ONLY,
     ORDINARY,
+    REPEATING,
     TWO_DEVICES,
     UPSTREAM,
     WITHOUT,
@@ -24,12 +27,13 @@ from opcheck.case import (
     leaves,
 )
 from opcheck.cases.values import PATTERNS
-from opcheck.cases.views import CONTIGUOUS, FILLED, REPEATING, VIEWS, applies
+from opcheck.cases.views import CONTIGUOUS, VIEWS, applies
 from opcheck.dtypes import FLOATS
 from opcheck.errors import UsageError, require
 from opcheck.tiling import BATCHED, Large, Tiling
 
 MAX_ELEMENTS = 2**22
+_NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
 _KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "ordeal")
 
 # A point maps sizes and options, those keywords and "@argument" to what they are set to.
@@ -82,6 +86,7 @@ class Space:
         the other pairs of a case, so below `full` each comes alone.
     samples: how the tensors grow with the batch, if no large case says so.
     techniques: the class that makes its cases, if that is not the usual one.
+    is_given: its operands hold the user's own values.
     """
 
     build: Builder
@@ -94,6 +99,7 @@ class Space:
     layouts_apart: tuple[str, ...] = ()
     samples: Tiling | None = None
     techniques: type | None = None
+    is_given: bool = False
 
     @cached_property
     def batching(self) -> tuple[Tiling, Point] | None:
@@ -116,6 +122,7 @@ class Space:
         if built is None:
             return None
         dtypes = {operand.dtype or dtype for operand in built.operands.values()}
+        is_mixed = len(dtypes & set(FLOATS)) > 1
         return Case(
             op=op,
             dtype=dtype,
@@ -126,10 +133,11 @@ class Space:
             layouts=built.layouts(point),
             gradients=point.get("gradients", ON),
             extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
-            may_refuse=len(dtypes & set(FLOATS)) > 1 and GRAPH not in built.arguments,
+            may_refuse=is_mixed and not (self.is_given or GRAPH in built.arguments),
             identity=point.get("identity"),
             large=point.get("large"),
             ordeal=point.get("ordeal"),
+            is_given=self.is_given,
         )
 
     def built(self, dtype: str, point: Point) -> "Built | None":
@@ -218,6 +226,16 @@ def space(
     return lambda build: Space(
         build, sizes, options, values, invalid or {}, bulk, large, layouts_apart
     )
+
+
+def require_size_name(name: object, also_taken: Sequence[str] = ()) -> None:
+    """A user's size or option becomes a word of each id."""
+    taken = (*also_taken, "dtype", *_KEYWORDS)
+    if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in taken:
+        raise UsageError(
+            f"{name!r} cannot name a size or an option. Use up to 64 letters, digits and '_', "
+            f"and none of {', '.join(taken)}"
+        )
 
 
 def unusual(p: Params, options: Mapping[str, Option]) -> Arguments:

@@ -9,13 +9,11 @@ from typing import Any
 import numpy as np
 
 from opcheck.call import Buffer
+from opcheck.case import FILLED
 from opcheck.dtypes import Array, Shape
 
 CONTIGUOUS = "contiguous"
 VIEWS = ("transposed", "stepped", "padded", "offset", "expanded", "channels_last")
-# One number seen at every index, which is what `y.sum().backward()` hands to a kernel.
-FILLED = "filled"
-REPEATING = ("expanded", FILLED)
 
 _ROW_PADDING = 3
 
@@ -32,12 +30,12 @@ def applies(layout: str, shape: Shape) -> bool:
     )
 
 
-def laid_out(values: Array, layout: str, **details: Any) -> Buffer:
+def laid_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> Buffer:
     """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values.
 
-    details: the buffer's other fields.
+    layout: a name, or strides and an offset. details: the buffer's other fields.
     """
-    strides, offset = _geometry(layout, values.shape)
+    strides, offset = _geometry(layout, values.shape) if isinstance(layout, str) else layout
     if layout == CONTIGUOUS:
         return Buffer(values.flatten(), values.shape, strides, **details)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
@@ -48,6 +46,16 @@ def laid_out(values: Array, layout: str, **details: Any) -> Buffer:
     first = (..., *[slice(None) if stride else slice(1) for stride in strides])
     buffer.view()[first] = values[first]
     return buffer
+
+
+def layout_of(shape: Shape, strides: Shape) -> str | None:
+    """The name of the layout with these strides, if there is one."""
+
+    def fits(layout: str) -> bool:
+        pairs = zip(shape, strides, _geometry(layout, shape)[0], strict=True)
+        return all(n == 1 or own == theirs for n, own, theirs in pairs)
+
+    return next(filter(fits, (CONTIGUOUS, *VIEWS, FILLED)), None)
 
 
 def refilled(buffer: Buffer, values: Array) -> Buffer:

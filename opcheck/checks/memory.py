@@ -20,7 +20,7 @@ from opcheck.cases.views import refilled
 from opcheck.checks import guards, parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
 from opcheck.checks.trial import Trial, worst
-from opcheck.dtypes import name_of, narrowed, widened
+from opcheck.dtypes import FLOATS, name_of, narrowed, widened
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
@@ -138,6 +138,8 @@ def _with_other_data(trial: Trial, only: str = "") -> Call:
     """In one argument, or else in all and in the upstream gradients."""
     call, case, seed = trial.evaluation.call, trial.case.bare, trial.evaluation.seed + 1
     buffers = input_buffers(case, seed)
+    if case.is_given:  # the seed does not change them
+        buffers = {name: _halved(buffer) for name, buffer in buffers.items()}
     for name, buffer in call.all_buffers.items():
         if name not in buffers:
             dtype = name_of(buffer.base.dtype)
@@ -149,3 +151,12 @@ def _with_other_data(trial: Trial, only: str = "") -> Call:
 def _dense(buffer: Buffer, dtype: str | None) -> Buffer:
     values = narrowed(widened(buffer.view()), dtype) if dtype else buffer.view()
     return refilled(buffer, values)
+
+
+def _halved(buffer: Buffer) -> Buffer:
+    dtype = name_of(buffer.base.dtype)
+    return (
+        replace(buffer, base=narrowed(widened(buffer.base) / 2, dtype))
+        if dtype in FLOATS
+        else buffer
+    )

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from random import Random
+from typing import ClassVar
 
 import numpy as np
 
@@ -37,6 +38,7 @@ class Arithmetic:
     """Exact arithmetic: float64 as NumPy does it."""
 
     precision = Precision()
+    is_rounded: ClassVar[bool] = False
 
     def for_node(self, dtype: str, has_products: bool = False) -> "Arithmetic":
         """That of one node of a block. Only products use the declared accumulator."""
@@ -77,6 +79,10 @@ class Arithmetic:
         """Where a choice is tied, each replay tosses a coin for each candidate."""
         return chosen
 
+    def nudged(self, x: Array, share: float) -> Array:
+        """Each replay moves each value by up to this share of it, which breaks ties at random."""
+        return x
+
     def underflowing(self, x: Array) -> Array:
         """Let subnormal results be zero, as they are when a formula's denominator overflows."""
         return x
@@ -107,6 +113,7 @@ EXACT = Arithmetic()
 
 @dataclass(frozen=True)
 class Rounded(Arithmetic):
+    is_rounded: ClassVar[bool] = True
     rng: Random
     replays: int
     storage: Format
@@ -145,7 +152,7 @@ class Rounded(Arithmetic):
     def for_node(self, dtype: str, has_products: bool = False) -> "Rounded":
         own = self.precision if has_products else replace(self.precision, accumulator=None)
         rules = Rounded.of(own, dtype, self.rng, self.replays, self.slack)
-        return replace(rules, events=self.events, is_node=True)
+        return replace(rules, events=self.events, is_node=True, is_backward=self.is_backward)
 
     def load(self, x: Array) -> Array:
         return self._flushed(x, self.flush_below) if self.flush_below else x
@@ -231,6 +238,12 @@ class Rounded(Arithmetic):
         self.events.add(BRANCHED)
         lanes = np.where(tied, self._phases((1 + self.replays, *chosen.shape[1:])) > 0, chosen)
         lanes[0] = chosen[0]
+        return lanes
+
+    def nudged(self, x: Array, share: float) -> Array:
+        self.events.add(BRANCHED)
+        lanes = x * (1 + 2 * share * self._phases((1 + self.replays, *x.shape[1:])))
+        lanes[0] = x[0]
         return lanes
 
     def underflowing(self, x: Array) -> Array:

@@ -21,7 +21,7 @@ _recording = ContextVar("recording", default=True)
 _births = count()
 _NUMBERS = (int, float)
 _EXACT_KINDS = (np.ndarray, np.bool_)
-arithmetic = _arithmetic.get
+arithmetic, is_recording = _arithmetic.get, _recording.get
 
 
 class Patch(NamedTuple):

@@ -106,7 +106,7 @@ class Evaluation:
     @quietly
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
         """Each tensor's lanes: the exact value, then `size` replays if rounding touches it."""
-        rng = Random(f"{self.case.id} {self.seed} {batch}")
+        rng = Random(f"{self.case.data_id} {self.seed} {batch}")
         rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
         forward = self._forward(rules)
         found = forward.outputs | forward.state | self._backward(forward)

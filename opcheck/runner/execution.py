@@ -10,6 +10,7 @@ from threadpoolctl import ThreadpoolController
 from opcheck.call import Call, Outcome
 from opcheck.case import Case
 from opcheck.checks.trial import Trial
+from opcheck.judge.verdict import Judge
 from opcheck.result import Result
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
@@ -19,6 +20,8 @@ from opcheck.runner.subjects import Subject
 # Switching between processes costs as much as a small case, so those go over in batches. A batch
 # shrinks if it is slow, which keeps results coming, and ends once it holds this much data.
 _MOST_JOBS, _MOST_SECONDS, _MOST_ELEMENTS = 32, 0.5, 2**14
+# Cases on given data share the budgets of so many recent calls.
+_MOST_JUDGES = 4
 _thread_pools = cache(ThreadpoolController)
 
 
@@ -85,9 +88,14 @@ def _if_made(outcomes: Callable[[], list[Outcome]], index: int) -> Outcome | Non
 def _trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str, Trial]]:
     """Neighbours that make the same call share its data and its reference."""
     trial = None
+    judges: dict[str, Judge] = {}
     for check, case in cases:
         if trial and (check, case.bare_id) == (trial[0], trial[1].case.bare_id):
             trial = check, trial[1].of(case)
         else:
             trial = check, Trial(plan.ops[case.op], case, plan.seed)
+            if case.is_given:
+                judges[case.data_id] = trial[1].judge = judges.pop(case.data_id, trial[1].judge)
+                if len(judges) > _MOST_JUDGES:
+                    del judges[next(iter(judges))]
         yield trial

@@ -1,0 +1,1 @@
+"""The ways in that start from the user's PyTorch tensors."""

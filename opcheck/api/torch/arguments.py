@@ -1,0 +1,87 @@
+"""A call's arguments, however they nest, as tensors by name."""
+
+import inspect
+import keyword
+import re
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from opcheck.case import GRAPH, UPSTREAM
+from opcheck.errors import UsageError
+
+MOST_TENSORS = 64
+_TAKEN = (UPSTREAM, GRAPH, "output")
+
+
+class Template:
+    """The tensors are named after the function's parameters. One that is passed twice is one."""
+
+    def __init__(self, function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        try:
+            paths, self._structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
+        except RecursionError:
+            raise UsageError("the arguments are nested too deeply, or hold themselves") from None
+        positional, self.tensors = _positional_names(function), dict[str, Tensor]()
+        self._leaves: list[Any] = []
+        self._names: dict[int, str] = {}
+        for index, ((_, *path), leaf) in enumerate(paths):
+            self._leaves.append(None if isinstance(leaf, Tensor) else leaf)
+            if isinstance(leaf, Tensor):
+                twin = next((name for name, x in self.tensors.items() if x is leaf), None)
+                self._names[index] = twin or self._new_name(path, positional)
+                self.tensors[self._names[index]] = leaf
+            if len(self.tensors) > MOST_TENSORS:
+                raise UsageError(f"a call may have {MOST_TENSORS} tensors. Pass fewer")
+
+    def kernel(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
+        """It takes the tensors by name, and returns a flat list."""
+
+        def call(**tensors: Tensor) -> list[Any]:
+            leaves = [tensors.get(self._names.get(i, ""), x) for i, x in enumerate(self._leaves)]
+            args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+            return outputs_in(function(*args, **kwargs))
+
+        return call
+
+    def _new_name(self, path: list[Any], positional: list[str]) -> str:
+        first, *rest = (
+            getattr(key, "idx", None) if hasattr(key, "idx") else _text(key) for key in path
+        )
+        if isinstance(first, int):
+            first = positional[first] if first < len(positional) else f"input{first}"
+        name = re.sub(r"\W", "_", "_".join(map(str, [first, *rest])), flags=re.ASCII)
+        name = name if name.isidentifier() else f"input{name}"
+        while name in self.tensors or name in _TAKEN or keyword.iskeyword(name):
+            name += "_"
+        return name
+
+
+def outputs_in(returned: Any) -> list[Any]:
+    """Without the Nones. Those of a mapping come in the order of its keys' names."""
+    if isinstance(returned, Mapping):
+        returned = [returned[key] for key in sorted(returned, key=str)]
+    if isinstance(returned, tuple | list):
+        return [leaf for item in returned for leaf in outputs_in(item)]
+    return [] if returned is None else [returned]
+
+
+def parameter_names(function: object) -> list[str]:
+    return [parameter.name for parameter in _parameters(function)]
+
+
+def _parameters(function: Any) -> list[inspect.Parameter]:
+    with suppress(TypeError, ValueError):  # built-in functions have no signature
+        return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
+    return []
+
+
+def _positional_names(function: object) -> list[str]:
+    return [p.name for p in _parameters(function) if p.kind < p.VAR_POSITIONAL]
+
+
+def _text(key: Any) -> str:
+    return str(getattr(key, "key", getattr(key, "name", "")))

@@ -1,0 +1,177 @@
+"""The op that a PyTorch reference and its inputs make."""
+
+import traceback
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from functools import cache
+from inspect import Parameter, Signature
+from pathlib import Path
+from random import Random
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import opcheck
+from opcheck.case import Arguments, Case, Operand
+from opcheck.cases.given import SCALES, Given, activations, main_dtype
+from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
+from opcheck.dtypes import FLOATS, FORMATS, narrowed, peak, quietly, widened
+from opcheck.errors import Unmodelled, UsageError
+from opcheck.precision import Precision
+from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
+from opcheck.reference.definition import Op, circumstances
+from opcheck.reference.dispatch import rules
+from opcheck.reference.dispatch.bridge import Pass
+from opcheck.reference.engine import Var, gradients, lift, using
+from opcheck.spec import OpSpec
+
+_MOST_SIZE = 4097
+_LIBRARIES = tuple(str(Path(str(module.__file__)).parent) for module in (torch, opcheck))
+
+
+class _Tried(NamedTuple):
+    dtypes: list[str]
+    written: list[str]
+    seen: set[str]
+    fits: bool
+
+
+class Compared:
+    """reference: takes the tensors by name. sizes: by name, a length whose axes all vary."""
+
+    def __init__(
+        self,
+        reference: Callable[..., list[Any]],
+        tensors: Mapping[str, Given],
+        sizes: Mapping[str, int] = {},
+    ) -> None:
+        self._reference, self.tensors, self._sizes = reference, dict(tensors), sizes
+        self.dtype, self._scaled = main_dtype(tensors), activations(tensors)
+        self._tried = cache(self._try)
+        first = self.tried_out(self.dtype, with_gradients=False)
+        if not (first.dtypes or first.written):
+            raise UsageError("the reference returns no tensor and changes none of its inputs")
+        for name in first.written:
+            self.tensors[name] = replace(self.tensors[name], updated=True, learns=False)
+        self._first = first
+
+    def tried_out(self, dtype: str, with_gradients: bool) -> _Tried:
+        """Once with noise, so that whatever is wrong with the reference shows before any case."""
+        noisy = Rounded.of(Precision(), dtype, Random(0), replays=2)
+        try:
+            return self._run(self._operands(dtype, {}, "given"), dtype, noisy, with_gradients)
+        except Unmodelled as error:
+            raise UsageError(f"{error}{_place_of(error)}") from None
+        except UsageError:
+            raise
+        except Exception as error:
+            text = f"{type(error).__name__}: {error}{_place_of(error)}"
+            raise UsageError(f"the reference fails on these inputs in {dtype}: {text}") from error
+
+    def op(self, name: str, dtypes: tuple[str, ...]) -> Op:
+        sizes = {key: Size(n, 1, max(n, _MOST_SIZE)) for key, n in self._sizes.items()}
+        given, *others = SCALES
+        options = {"scale": Option(given, apart=tuple(others))} if self._scaled else {}
+        taken = Signature([Parameter(key, Parameter.KEYWORD_ONLY) for key in self.tensors])
+        outputs = ("output",) if self._first.dtypes else ()
+        return Op(
+            OpSpec(name, _family(self._first.seen), taken, dtypes, outputs),
+            self._maths,
+            Space(self._arguments, sizes, options, is_given=True),
+            self._result_dtypes,
+        )
+
+    def takes(self, **sizes: int) -> bool:
+        return self._arguments(Params(dtype=self.dtype, **{**self._sizes, **sizes})) is not None
+
+    def _maths(self, **inputs: Var) -> Var | list[Var]:
+        dtypes = circumstances.get().dtypes
+        tested = next((dtypes[n] for n, x in self.tensors.items() if x.dtype == self.dtype), "")
+        outputs = Pass(tested or self.dtype)(self._checked, inputs, dtypes)
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    def _checked(self, **tensors: Tensor) -> list[Tensor]:
+        outputs = self._reference(**tensors)
+        for y in outputs:
+            if not isinstance(y, Tensor):
+                raise UsageError(f"the reference returns a {type(y).__name__}. Return only tensors")
+            if y.is_complex() or (y.is_floating_point() and y.itemsize == 1):
+                raise UsageError(
+                    f"the reference returns {y.dtype}. Convert it to a wider real type"
+                )
+        return outputs
+
+    def _result_dtypes(self, case: Case) -> list[str]:
+        tried = self._at(case.dtype, case.params)
+        return tried.dtypes if tried and tried.dtypes else [case.dtype]
+
+    def _arguments(self, p: Params) -> Arguments | None:
+        params = vars(p)
+        if self._at(p.dtype, params) is None:
+            return None
+        lengths = {n: params[key] for key, n in self._sizes.items()}
+        return dict(self._operands(p.dtype, lengths, params.get("scale", "given")))
+
+    def _at(self, dtype: str, params: Mapping[str, Any]) -> _Tried | None:
+        lengths = tuple((n, params[key]) for key, n in self._sizes.items())
+        return self._tried(dtype, lengths, params.get("scale", "given"))
+
+    def _try(self, dtype: str, lengths: tuple[tuple[int, int], ...], scale: str) -> _Tried | None:
+        """None where the reference does not take such inputs, or loses its finite answer."""
+        operands = self._operands(dtype, dict(lengths), scale)
+        if sum(operand.size for operand in operands.values()) > MAX_ELEMENTS:
+            return None
+        try:
+            tried = self._run(operands, dtype, EXACT, with_gradients=False)
+        except Exception:
+            return None
+        return tried if tried.fits or scale == "given" else None
+
+    def _operands(self, dtype: str, lengths: Mapping[int, int], scale: str) -> dict[str, Operand]:
+        return {
+            name: x.operand(
+                lengths,
+                dtype if x.dtype == self.dtype else x.dtype,
+                SCALES[scale] if name in self._scaled else 1,
+            )
+            for name, x in self.tensors.items()
+        }
+
+    @quietly
+    def _run(
+        self, operands: Mapping[str, Operand], dtype: str, rules: Arithmetic, with_gradients: bool
+    ) -> _Tried:
+        dtypes, run = {name: str(o.dtype) for name, o in operands.items()}, Pass(dtype)
+        with using(rules):
+            inputs = {
+                name: Var(_values(o)[None], tracked=with_gradients and o.learns)
+                for name, o in operands.items()
+            }
+            outputs = run(self._checked, inputs, dtypes)
+            if learning := [x for x in inputs.values() if x.tracked]:
+                gradients([(y, lift(np.ones(y.shape))) for y in outputs], learning)
+        every = zip([*inputs.values(), *outputs], [*dtypes.values(), *run.dtypes], strict=True)
+        fits = all(peak(np.abs(x.exact)) <= FORMATS[d].largest for x, d in every if d in FLOATS)
+        return _Tried(run.dtypes, run.written, run.seen, fits)
+
+
+def _values(operand: Operand) -> Any:
+    prepare: Any = operand.prepare
+    return widened(narrowed(prepare(), str(operand.dtype)))
+
+
+def _family(seen: set[str]) -> str:
+    """The one whose precision flags govern it."""
+    if "convolution" in seen:
+        return "convolution"
+    return "products" if seen & rules.PRODUCTS else "compared"
+
+
+def _place_of(error: Exception) -> str:
+    """The last line of the user's own."""
+    frames = traceback.extract_tb(error.__traceback__)
+    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
+    own = [frame for frame in own if "numpy" not in Path(frame.filename).parts]
+    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}".rstrip(": ") if own else ""

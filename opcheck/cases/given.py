@@ -1,0 +1,90 @@
+"""The user's own tensors as operands, as they are or at other sizes and scales."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from opcheck.case import Operand
+from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, name_of, narrowed, peak, widened
+
+# Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
+SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}
+
+
+@dataclass(frozen=True, eq=False)
+class Given:
+    """geometry: its strides and offset, unless it is contiguous. updated: the call writes it."""
+
+    values: Array
+    geometry: tuple[Shape, int] | None = None
+    learns: bool = False
+    updated: bool = False
+    on_host: bool = False
+
+    @property
+    def dtype(self) -> str:
+        return name_of(self.values.dtype)
+
+    def operand(
+        self, lengths: Mapping[int, int] = {}, dtype: str = "", scale: float = 1
+    ) -> Operand:
+        """lengths: what each axis of some length becomes."""
+        shape = tuple(lengths.get(n, n) for n in self.values.shape)
+        return Operand(
+            shape,
+            "data",
+            dtype or self.dtype,
+            prepare=lambda *_: self.at(lengths) * scale,
+            on_host=self.on_host,
+            learns=self.learns,
+            updated=self.updated,
+            geometry=self.geometry if shape == self.values.shape else None,
+        )
+
+    def at(self, lengths: Mapping[int, int]) -> Array:
+        values = self.values
+        for axis, n in enumerate(values.shape):
+            values = values.take(_picks(n, lengths[n]), axis) if lengths.get(n, n) != n else values
+        values = widened(values)
+        if self.dtype not in (*FLOATS, "bool") and values.size:
+            # Whole numbers that fit an axis which has shrunk may well be indices into it.
+            for before, after in lengths.items():
+                if after <= self.values.max() < before:
+                    values = np.where(values >= 0, values % after, values)
+        return values
+
+    def resized(self, lengths: Mapping[int, int]) -> "Given":
+        values = narrowed(self.at(lengths), self.dtype)
+        return replace(self, values=values, geometry=self.operand(lengths).geometry)
+
+
+def main_dtype(tensors: Mapping[str, Given]) -> str:
+    """The coarsest floating-point type, or else the first tensor's. 0-d tensors come last."""
+    shaped = [x.dtype for x in tensors.values() if x.dtype in FLOATS and x.values.ndim]
+    floats = shaped or [x.dtype for x in tensors.values() if x.dtype in FLOATS]
+    if not floats:
+        return "int64"
+    return max(floats, key=lambda dtype: FORMATS[dtype].unit)
+
+
+def activations(tensors: Mapping[str, Given]) -> set[str]:
+    """The largest of those that are no probabilities, tables of sines or the like."""
+    free = {name: x.values.size for name, x in tensors.items() if _is_unbounded(x)}
+    return {name for name, size in free.items() if size == max(free.values())}
+
+
+def _is_unbounded(x: Given) -> bool:
+    if x.dtype not in FLOATS:
+        return False
+    values = widened(x.values)
+    values = values[np.isfinite(values)]
+    return peak(np.abs(values)) > 1 and bool(values.min() < 0 < values.max())
+
+
+def _picks(before: int, after: int) -> Array:
+    """The first ones, and then all of them shuffled, so that no period hides a wrong index."""
+    rng = np.random.default_rng(before)
+    rounds = [rng.permutation(before) for _ in range(math.ceil(after / before) - 1)]
+    return np.concatenate([np.arange(before), *rounds])[:after]

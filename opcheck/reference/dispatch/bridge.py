@@ -1,0 +1,116 @@
+"""Calls a PyTorch function on `Var`s, so that it can be the maths of an op."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
+from torch.overrides import TorchFunctionMode
+
+from opcheck.errors import Unmodelled
+from opcheck.reference.definition import update
+from opcheck.reference.dispatch.mode import Rounding
+from opcheck.reference.dispatch.operation import dtype_name
+from opcheck.reference.dispatch.shadows import Shadows
+from opcheck.reference.engine import Var, arithmetic, is_recording, lift
+
+Sources = list[tuple[Var, Tensor]]
+_EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr")
+
+
+class Pass:
+    """One forward pass under the current arithmetic, and the backward passes through it.
+
+    dtype: the one under test. After a call, `seen` names its operations, `dtypes` are its
+    outputs', and `written` names the inputs that it changed.
+    """
+
+    def __init__(self, dtype: str) -> None:
+        self._dtype, self._shadows = dtype, Shadows()
+        self.seen: set[str] = set()
+        self.dtypes: list[str] = []
+        self.written: list[str] = []
+
+    def __call__(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Mapping[str, Var],
+        dtypes: Mapping[str, str],
+    ) -> list[Var]:
+        """function: takes the tensors by name."""
+        with torch.inference_mode(False), torch.enable_grad():
+            tensors = {name: self._tensor(x, dtypes[name]) for name, x in inputs.items()}
+            with _plain_kernels(), _NoExits(), self._rounding():
+                outputs = function(**tensors)
+        self.dtypes = [dtype_name(y.dtype) for y in outputs]
+        found = self._wired(
+            outputs, [(inputs[n], x) for n, x in tensors.items() if x.requires_grad]
+        )
+        for name, x in tensors.items():
+            if (shadow := self._shadows.find(x)) and shadow.is_written:
+                self.written.append(name)
+                update(inputs[name], Var(self._shadows.lanes(x).numpy()))
+        return found
+
+    def _tensor(self, x: Var, dtype: str) -> Tensor:
+        lanes = torch.from_numpy(np.array(x.lanes))
+        like = torch.empty(x.shape, device="meta")
+        tensor = self._shadows.made(like, getattr(torch, dtype), lanes, dtype == self._dtype)
+        return tensor.requires_grad_(x.tracked)
+
+    def _wired(self, outputs: Sequence[Tensor | None], sources: Sources) -> list[Var]:
+        found = []
+        for index, y in enumerate(outputs):
+            if y is None:
+                found.append(lift(np.zeros(sources[index][0].shape)))
+                continue
+            back = lru_cache(1)(partial(self._backward, y, sources))
+            pulls = [(x, partial(_nth, back, n)) for n, (x, _) in enumerate(sources)]
+            lanes = self._shadows.lanes(y).numpy()
+            found.append(Var(lanes, *pulls) if y.requires_grad else Var(lanes))
+        return found
+
+    def _backward(self, y: Tensor, sources: Sources, g: Var) -> list[Var]:
+        inputs = [x for _, x in sources]
+        with torch.inference_mode(False), torch.enable_grad():
+            upstream = self._tensor(g, dtype_name(y.dtype))
+            with torch.autograd.set_multithreading_enabled(False), self._rounding():
+                found = torch.autograd.grad(
+                    y, inputs, upstream, True, is_recording(), allow_unused=True
+                )
+        return self._wired(found, sources + [(g, upstream)] * g.tracked)
+
+    def _rounding(self) -> Rounding:
+        return Rounding(self._shadows, arithmetic(), self._dtype, self.seen)
+
+
+class _NoExits(TorchFunctionMode):
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        if (name := getattr(func, "__name__", "")) in _EXITS:
+            raise Unmodelled(
+                f"what is computed outside PyTorch, after Tensor.{name}()",
+                "Write the reference in PyTorch's operations, or in NumPy's with @opcheck.op",
+            )
+        return func(*args, **kwargs or {})
+
+
+@contextmanager
+def _plain_kernels() -> Iterator[None]:
+    """Attention and recurrent layers then come as simpler operations."""
+    mkldnn: Any = torch.backends.mkldnn
+    was_enabled, mkldnn.enabled = mkldnn.enabled, False
+    try:
+        with sdpa_kernel(SDPBackend.MATH):
+            yield
+    finally:
+        mkldnn.enabled = was_enabled
+
+
+def _nth(function: Callable[[Var], list[Var]], index: int, g: Var) -> Var:
+    return function(g)[index]
