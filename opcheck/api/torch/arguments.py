@@ -14,7 +14,7 @@ from opcheck.case import GRAPH, UPSTREAM
 from opcheck.errors import UsageError
 
 MOST_TENSORS = 64
-_TAKEN = (UPSTREAM, GRAPH, "output")
+_TAKEN = (UPSTREAM, GRAPH, "output", "self")
 
 
 class Template:

@@ -103,13 +103,14 @@ class _NoExits(TorchFunctionMode):
 @contextmanager
 def _plain_kernels() -> Iterator[None]:
     """Attention and recurrent layers then come as simpler operations."""
-    mkldnn: Any = torch.backends.mkldnn
-    was_enabled, mkldnn.enabled = mkldnn.enabled, False
+    # The public flag cannot be set once PyTorch's own test utilities are imported.
+    was_enabled = torch._C._get_mkldnn_enabled()
+    torch._C._set_mkldnn_enabled(False)
     try:
         with sdpa_kernel(SDPBackend.MATH):
             yield
     finally:
-        mkldnn.enabled = was_enabled
+        torch._C._set_mkldnn_enabled(was_enabled)
 
 
 def _nth(function: Callable[[Var], list[Var]], index: int, g: Var) -> Var:

@@ -73,7 +73,7 @@ class Rounding(TorchDispatchMode):
             return self._cast(call, rules)
         if name in table.RANKS or name in table.KINKS:
             return self._picked(call, rules)
-        if name in table.MOVES and not call.kwargs.get("reduce"):
+        if name in table.MOVES:
             return self._made(call, call.in_each_lane())
         if name in table.MATHS:
             return self._rounded(call, call.by_maths(table.MATHS[name], rules), rules)

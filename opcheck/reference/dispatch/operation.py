@@ -13,6 +13,7 @@ from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 from opcheck.dtypes import FLOATS, Array
 from opcheck.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
+from opcheck.reference.dispatch.rules import SCATTERS
 from opcheck.reference.dispatch.shadows import Shadows
 from opcheck.reference.engine import Var, using
 
@@ -32,6 +33,9 @@ class Operation:
         self.function, self.args, self.kwargs, self._shadows = function, args, kwargs, shadows
         self.name: str = function.overloadpacket.__name__
         self._leaves, self._structure = tree_flatten((args, kwargs))
+        if self.name in ("scatter", "scatter_reduce"):
+            reduction = next((leaf for leaf in self._leaves if isinstance(leaf, str)), None)
+            self.name = SCATTERS.get(reduction, "") if reduction else self.name
         self.tensors = [x for x in self._leaves if isinstance(x, Tensor)]
         self.floats = [x for x in self.tensors if x.is_floating_point()]
         self.shadows = [shadow for x in self.tensors if (shadow := shadows.find(x))]

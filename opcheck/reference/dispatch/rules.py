@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.reference import choices, functions
-from opcheck.reference.engine import Value, Var, lift
+from opcheck.reference.engine import Value, Var, arithmetic, lift
 from opcheck.reference.ops import OPS
 from opcheck.reference.softmax import log_softmax, logsumexp, softmax
 
@@ -27,7 +27,9 @@ MOVES = _names("""
     pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d
     upsample_nearest3d nan_to_num copysign zero eye zeros ones zeros_like ones_like new_zeros
     new_ones empty empty_like empty_strided empty_permuted new_empty new_empty_strided
-    lift_fresh_copy fill full full_like new_full scalar_tensor
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    masked_scatter_backward _efficientzerotensor lift_fresh_copy fill full full_like new_full
+    scalar_tensor
 """)
 # Each element of the result is rounded once.
 ROUNDED = _names("arange linspace logspace")
@@ -35,15 +37,17 @@ ROUNDED = _names("arange linspace logspace")
 STEPS = _names("floor ceil round trunc sign sgn heaviside floor_divide")
 # They pick among values, and any of several equal ones is right.
 RANKS = _names("""
-    amax amin aminmax max min argmax argmin topk sort kthvalue median cummax cummin
+    amax amin aminmax max min argmax argmin topk sort kthvalue median nanmedian cummax cummin
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
 """)
 # They pick a side, on which a backward pass then branches.
 KINKS = _names("relu maximum minimum clamp clamp_min clamp_max")
 # Sums of products of one element from each floating-point operand.
-PRODUCTS = _names("mm bmm mv dot vdot convolution convolution_backward")
+PRODUCTS = _names("mm bmm addbmm mv dot vdot _trilinear convolution convolution_backward")
 SUMS = _names("""
-    sum cumsum trace index_add scatter_add index_put _index_put_impl _unsafe_index_put
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+    _upsample_nearest_exact3d_backward
+    sum cumsum trace put index_add scatter_add index_put _index_put_impl _unsafe_index_put
     embedding_dense_backward unfold_backward col2im max_pool2d_with_indices_backward
     max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward
     reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
@@ -78,6 +82,13 @@ def _var(x: Var, dim: Dims = None, correction: float | None = None, keepdim: boo
     return OPS["var"].maths(input=x, dim=_dims(dim), correction=correction, keepdim=keepdim)
 
 
+def _prod(x: Var, dim: int | None = None, keepdim: bool = False, dtype: object = None) -> Var:
+    """Its relative errors add up as those of a sum do."""
+    lanes = x.lanes.prod(tuple(axis + 1 for axis in x.axes(dim)), keepdims=True)
+    rounded = arithmetic().total(lanes, lambda: lanes[:1] ** 2, x.count(dim))
+    return Var(rounded).as_reduced(dim, keepdim)
+
+
 def _of_catalogue(name: str, *parameters: str) -> Callable[..., Var]:
     def maths(*args: Any, **kwargs: Any) -> Var:
         return OPS[name].maths(**dict(zip(("input", *parameters), args, strict=False)), **kwargs)
@@ -103,6 +114,7 @@ MATHS: dict[str, Callable[..., Var]] = {
     "relu": choices.relu,
     "mean": _mean,
     "var": _var,
+    "prod": _prod,
     "_softmax": lambda x, dim, half_to_float: softmax(x, dim),
     "_log_softmax": lambda x, dim, half_to_float: log_softmax(x, dim),
     "logsumexp": lambda x, dim, keepdim=False: logsumexp(x, _dims(dim), keepdim),
@@ -116,3 +128,5 @@ MATHS: dict[str, Callable[..., Var]] = {
         """)
     },
 }
+# By its `reduce` argument, the operation whose rule `scatter_reduce` and `scatter` follow.
+SCATTERS = {"sum": "sum", "add": "sum", "amax": "amax", "amin": "amin"}
