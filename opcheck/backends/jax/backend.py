@@ -15,7 +15,6 @@ from opcheck.backends.jax.library import IMPORT_ERROR, jax
 from opcheck.backends.jax.state import Cell, purely, value_of
 
 _TF32 = Toggle("OPCHECK_TF32", may_change="precision", fresh=False)
-_WITH_PRODUCTS = ("products", "convolution", "recurrent", "attention")
 # By the start of `jax_default_matmul_precision`, for the settings that name their operands' type.
 _ALGORITHMS = {"BF16_": "bfloat16", "F16_": "float16", "TF32_": "tf32", "F32_": None, "F64_": None}
 # Each executable holds memory maps, of which Linux gives a process 65,530.
@@ -57,9 +56,8 @@ class JaxBackend(ArrayBackend):
         return super().card() if self._device.platform == "cpu" else str(self._device)
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        has_products = op.family in _WITH_PRODUCTS and dtype == "float32"
         return Precision(
-            matmul_input=self._matmul_input() if has_products else None,
+            matmul_input=self._matmul_input() if dtype == "float32" else None,
             flush_to_zero=self._device.platform != "gpu",
         )
 
