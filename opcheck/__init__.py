@@ -7,7 +7,9 @@ from opcheck.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
     from opcheck.api.checking import check
+    from opcheck.api.defining import op
     from opcheck.api.torch.comparing import compare
+    from opcheck.api.torch.models import check_model
     from opcheck.blocks.block import Block, block, load_block
     from opcheck.blocks.definition import Input
     from opcheck.precision import Precision
@@ -22,14 +24,18 @@ __all__ = [
     "UsageError",
     "block",
     "check",
+    "check_model",
     "compare",
     "load_block",
+    "op",
 ]
 
 # Every pytest run on the machine imports this package, so even NumPy waits until it is needed.
 _LAZY = {
     "check": "opcheck.api.checking",
     "compare": "opcheck.api.torch.comparing",
+    "check_model": "opcheck.api.torch.models",
+    "op": "opcheck.api.defining",
     "Precision": "opcheck.precision",
     "Toggle": "opcheck.toggles",
     **dict.fromkeys(("Block", "block", "load_block"), "opcheck.blocks.block"),

@@ -13,7 +13,7 @@ import numpy as np
 from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.blocks import storage
-from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input
+from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input, inputs_of
 from opcheck.call import Buffer, Call
 from opcheck.case import GRAPH, ORDINARY
 from opcheck.cases.data import seeded
@@ -163,10 +163,7 @@ def block(
                 f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}, and be named "
                 f"other than {', '.join(_RESERVED_SIZES)}"
             )
-    given = {checked_name(k): v if isinstance(v, Input) else Input(v) for k, v in inputs.items()}
-    for name, each in given.items():
-        if not isinstance(each.shape, tuple | list):
-            raise UsageError(f"the shape of {name} must be a tuple, such as (2, 8)")
+    given = inputs_of(inputs)
     ranges = {name: Size(n, least=1, most=max(4 * n + 1, 33)) for name, n in sizes.items()}
     names = [dtypes] if isinstance(dtypes, str) else list(dtypes) or [""]
     chosen = tuple(require("dtype", name, FLOATS) for name in dict.fromkeys(names))

@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass, field, replace
 from functools import partial
 from inspect import Parameter, Signature, signature
-from typing import Any
+from typing import Any, cast
 
 from opcheck.case import CSR, GRAPH, ROWS, Arguments, Operand, Sparsity
 from opcheck.cases.blocks import BlockTechniques
@@ -14,7 +14,7 @@ from opcheck.errors import UsageError, require
 from opcheck.graph import tracing
 from opcheck.graph.nodes import Graph, Value
 from opcheck.reference.blocks import block_maths, result_dtypes, sparse_gradients
-from opcheck.reference.definition import Op
+from opcheck.reference.definition import USERS_OPS, Op
 from opcheck.reference.inference import inferred
 from opcheck.reference.ops import OPS
 from opcheck.spec import BLOCKS, OpSpec
@@ -29,15 +29,47 @@ _BULK, _DENSITY = 2**13, 0.5
 class Input:
     """shape: numbers, and names of the block's sizes. dtype: by default the one under test.
 
-    between: the least and the greatest value. By default floats are normal.
+    between: the least and the greatest value, or for indices 0 and the name of a size. By default
+        floats are normal.
     sparse: "csr" or "rows".
     """
 
     shape: Sequence[int | str]
     _: KW_ONLY
     dtype: str | None = None
-    between: tuple[float, float] | None = None
+    between: tuple[float, float | str] | None = None
     sparse: str | None = None
+
+
+def inputs_of(described: Mapping[str, Sequence[int | str] | Input]) -> dict[str, Input]:
+    inputs = {k: v if isinstance(v, Input) else Input(v) for k, v in described.items()}
+    for name, each in inputs.items():
+        if not isinstance(each.shape, tuple | list):
+            raise UsageError(
+                f"the shape of {tracing.checked_name(name)} must be a tuple, such as (2, 8)"
+            )
+    return {tracing.checked_name(name): each for name, each in inputs.items()}
+
+
+def value_of(name: str, given: Input, dtype: str, sizes: Mapping[str, int]) -> Value:
+    def number(n: Any, less: int = 0) -> Any:
+        return sizes[require("size", n, sizes)] - less if isinstance(n, str) else n
+
+    shape, between = tracing.checked_shape(name, list(map(number, given.shape))), given.between
+    if isinstance(between, tuple | list) and len(between) == 2:
+        between = between[0], number(between[1], less=1)
+    sparse = given.sparse and require(f"storage of {name}", given.sparse, (CSR, ROWS))
+    return Value(name, shape, given.dtype or dtype, "input", cast(Any, between), sparse=sparse)
+
+
+def operand_of(value: Value) -> Operand:
+    role: Any = value.role if value.role != "input" else "data" if value.is_float else "constant"
+    operand = Operand(value.shape, role, value.dtype, value.scale)
+    if value.between and value.dtype in INTEGERS:
+        low, high = map(int, value.between)
+        return replace(operand, prepare=lambda x, rng: rng.integers(low, high + 1, x.shape))
+    sparsity = Sparsity(value.sparse, _DENSITY) if value.sparse else None
+    return replace(operand, domain=value.between or operand.domain, sparse=sparsity)
 
 
 @dataclass(frozen=True)
@@ -60,16 +92,7 @@ class Definition:
         return "float32" if "float32" in self.dtypes else self.dtypes[0]
 
     def input_values(self, dtype: str, sizes: Mapping[str, int]) -> list[Value]:
-        values = []
-        for name, given in self.inputs.items():
-            shape = [
-                sizes[require("size", n, sizes)] if isinstance(n, str) else n for n in given.shape
-            ]
-            sparse = given.sparse and require(f"storage of {name}", given.sparse, (CSR, ROWS))
-            own = given.dtype or dtype
-            checked = tracing.checked_shape(name, shape)
-            values.append(Value(name, checked, own, "input", given.between, sparse=sparse))
-        return values
+        return [value_of(name, given, dtype, sizes) for name, given in self.inputs.items()]
 
     def traced(
         self, inputs: Sequence[Value], dtype: str, mode: str, sizes: Mapping[str, int]
@@ -79,7 +102,13 @@ class Definition:
         except TypeError:
             wanted = f"a tracer and then {', '.join(self.inputs)}"
             raise UsageError(f"the function of the block {self.name} must take {wanted}") from None
-        tracer = tracing.Tracer(_SPECS, inferred, dtype, mode == TRAINING, sizes)
+        tracer = tracing.Tracer(
+            _SPECS | {name: op.spec for name, op in USERS_OPS.items()},
+            inferred,
+            dtype,
+            mode == TRAINING,
+            sizes,
+        )
         try:
             symbols = [tracing.declared(tracer, value) for value in inputs]
             return tracing.finished(tracer, self.function(tracer, *symbols))
@@ -118,18 +147,10 @@ class Definition:
         )
 
     def operand(self, value: Value) -> Operand:
-        role: Any = (
-            value.role if value.role != "input" else "data" if value.is_float else "constant"
-        )
-        operand = Operand(value.shape, role, value.dtype, value.scale)
         stored = self.values.get(value.name)
-        if stored is not None and (stored.shape, stored.dtype.name) == (value.shape, value.dtype):
-            return replace(operand, prepare=lambda *_: widened(stored))
-        if value.between and value.dtype in INTEGERS:
-            low, high = map(int, value.between)
-            return replace(operand, prepare=lambda x, rng: rng.integers(low, high + 1, x.shape))
-        sparsity = Sparsity(value.sparse, _DENSITY) if value.sparse else None
-        return replace(operand, domain=value.between or operand.domain, sparse=sparsity)
+        if stored is None or (stored.shape, stored.dtype.name) != (value.shape, value.dtype):
+            return operand_of(value)
+        return replace(operand_of(replace(value, sparse=None)), prepare=lambda *_: widened(stored))
 
     def _arguments(self, is_random: bool, p: Params) -> Arguments | None:
         sizes = {name: getattr(p, name) for name in self.sizes}

@@ -3,21 +3,16 @@
 from contextvars import copy_context
 from typing import Any
 
-import numpy as np
-
 from opcheck.case import GRAPH, Arguments, Case, leaves, substituted
-from opcheck.dtypes import FORMATS, some
+from opcheck.dtypes import FORMATS
 from opcheck.graph.interpreter import Interpreter
 from opcheck.graph.layouts import Order
 from opcheck.graph.nodes import Graph, Node, Value, widest
 from opcheck.graph.passes import Optimisations, optimised
-from opcheck.reference.choices import either, gradient_through, held, stored, where
-from opcheck.reference.definition import OPS, Circumstances, circumstances
+from opcheck.reference.choices import gradient_through, held, overflowing, stored
+from opcheck.reference.definition import ALL_OPS, Circumstances, circumstances
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.result import GRADIENT
-
-# For the noise that a node's result already carries.
-_OVERFLOW_MARGIN = 1.25
 
 
 def block_maths(**arguments: Any) -> Var | list[Var]:
@@ -36,7 +31,7 @@ def sparse_gradients(case: Case) -> dict[str, str]:
     graph: Graph = case.graph
     found: dict[str, str] = {}
     for node in graph.nodes:
-        own = OPS[node.op.name].sparse_results(case_of(node, case.dtype, case.gradients))
+        own = ALL_OPS[node.op.name].sparse_results(case_of(node, case.dtype, case.gradients))
         for tensor, storage in own.items():
             value = node.operands[tensor.removeprefix(GRADIENT)]
             found |= {GRADIENT + value.name: storage} if graph.uses[value] == 1 else {}
@@ -51,7 +46,7 @@ def case_of(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
 def evaluated(node: Node, arguments: Arguments) -> Any:
     context = copy_context()
     context.run(circumstances.set, Circumstances({n: v.dtype for n, v in node.operands.items()}))
-    return context.run(OPS[node.op.name].maths, **arguments)
+    return context.run(ALL_OPS[node.op.name].maths, **arguments)
 
 
 def flat(returned: Any) -> list[Var]:
@@ -75,7 +70,7 @@ class Reference(Interpreter):
                 outputs = [_cast(taken["input"], node.inputs[0].dtype, dtype)]
             else:
                 outputs = flat(evaluated(node, substituted(arguments, taken)))
-            return list(map(_overflowing, outputs))
+            return list(map(overflowing, outputs))
 
     def permuted(self, x: Var, order: Order) -> Var:
         return x.permute(*order)
@@ -103,11 +98,3 @@ def _cast(x: Var, before: str, after: str) -> Var:
 
 def _rounds(before: str, after: str) -> bool:
     return before != after and widest((before, after)) != after
-
-
-def _overflowing(y: Var) -> Var:
-    """A result that is too large for its type is infinite, unless a fused kernel keeps it wide."""
-    beyond = arithmetic().overflows(y.exact * _OVERFLOW_MARGIN) & np.isfinite(y.exact)
-    if not some(beyond):
-        return y
-    return either(y, lambda: where(beyond, np.asarray(np.copysign(np.inf, y.exact)), y))

@@ -8,6 +8,8 @@ from opcheck.dtypes import Array, some
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
 
 _ZERO = Var(np.zeros(1))
+# For the noise that a result already carries.
+_OVERFLOW_MARGIN = 1.25
 
 
 def where(condition: Var | Array, a: Value, b: Value) -> Var:
@@ -106,6 +108,14 @@ def either(x: Var, other: Callable[[], Var]) -> Var:
 
 def or_nan(x: Var, mask: Array) -> Var:
     return either(x, lambda: where(mask, np.array(np.nan), x)) if some(mask) else x
+
+
+def overflowing(y: Var) -> Var:
+    """A result that is too large for its type is infinite, unless a fused kernel keeps it wide."""
+    beyond = arithmetic().overflows(y.exact * _OVERFLOW_MARGIN) & np.isfinite(y.exact)
+    if not some(beyond):
+        return y
+    return either(y, lambda: where(beyond, np.asarray(np.copysign(np.inf, y.exact)), y))
 
 
 def no_gradient_at(x: Var, mask: Array) -> Var:

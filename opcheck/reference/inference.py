@@ -11,7 +11,7 @@ from opcheck.dtypes import DTYPES, FLOATS, Shape, quietly
 from opcheck.errors import UsageError, require
 from opcheck.graph.nodes import Node, widest
 from opcheck.reference.blocks import case_of, evaluated, flat
-from opcheck.reference.definition import OPS
+from opcheck.reference.definition import ALL_OPS
 from opcheck.reference.engine import Var
 from opcheck.reference.sparse import SparseVar
 
@@ -22,7 +22,7 @@ _shapes: dict[str, list[Shape] | Shape] = {}
 
 def inferred(node: Node, earlier: Sequence[Node]) -> Type | list[Type]:
     _require_fit(node, earlier)
-    declared = OPS[node.op.name].result_dtype(case_of(node, _operand_type(node)))
+    declared = ALL_OPS[node.op.name].result_dtype(case_of(node, _operand_type(node)))
     shapes = _shapes_of(node)
     if isinstance(shapes, list):
         dtypes = [declared] * len(shapes) if isinstance(declared, str) else declared
@@ -45,7 +45,7 @@ def _require_fit(node: Node, earlier: Sequence[Node]) -> None:
         raise UsageError("its inputs must have one shape")
     if op.name == "cast":
         require("dtype", node.arguments["dtype"], DTYPES)
-    for name in OPS[op.name].lenses:
+    for name in ALL_OPS[op.name].lenses:
         if not any(n.op.name == "log_softmax" and operands.get(name) in n.outputs for n in earlier):
             raise UsageError(f"kernels agree on its gradient only if {name} is from log_softmax")
 

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
+from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -16,7 +17,7 @@ from opcheck.reference.definition import update
 from opcheck.reference.dispatch.mode import Rounding
 from opcheck.reference.dispatch.operation import dtype_name
 from opcheck.reference.dispatch.shadows import Shadows
-from opcheck.reference.engine import Var, arithmetic, is_recording, lift
+from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 
 Sources = list[tuple[Var, Tensor]]
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr")
@@ -62,27 +63,40 @@ class Pass:
         tensor = self._shadows.made(like, getattr(torch, dtype), lanes, dtype == self._dtype)
         return tensor.requires_grad_(x.tracked)
 
-    def _wired(self, outputs: Sequence[Tensor | None], sources: Sources) -> list[Var]:
-        found = []
-        for index, y in enumerate(outputs):
-            if y is None:
-                found.append(lift(np.zeros(sources[index][0].shape)))
-                continue
-            back = lru_cache(1)(partial(self._backward, y, sources))
-            pulls = [(x, partial(_nth, back, n)) for n, (x, _) in enumerate(sources)]
-            lanes = self._shadows.lanes(y).numpy()
-            found.append(Var(lanes, *pulls) if y.requires_grad else Var(lanes))
-        return found
+    def _wired(self, outputs: Sequence[Tensor], sources: Sources) -> list[Var]:
+        """Their gradients meet in one flat tensor, so that autograd gets them all at once."""
+        live = [y for y in outputs if y.requires_grad]
+        ends = list(accumulate(y.numel() for y in live))
+        places = [slice(end - y.numel(), end) for y, end in zip(live, ends, strict=True)]
+        back = lru_cache(1)(partial(self._backward, live, places, sources))
+        pulls = [(x, partial(_nth, back, index)) for index, (x, _) in enumerate(sources)]
+        joint, own = Var(np.broadcast_to(0.0, (1, max(ends, default=0))), *pulls), iter(places)
+        return [
+            Var(
+                self._shadows.lanes(y).numpy(),
+                *([(joint, partial(_placed, next(own)))] if y.requires_grad else []),
+            )
+            for y in outputs
+        ]
 
-    def _backward(self, y: Tensor, sources: Sources, g: Var) -> list[Var]:
+    def _backward(
+        self, outputs: list[Tensor], places: list[slice], sources: Sources, joint: Var
+    ) -> list[Var]:
         inputs = [x for _, x in sources]
+        parts = [joint[at].reshape(*y.shape) for y, at in zip(outputs, places, strict=True)]
         with torch.inference_mode(False), torch.enable_grad():
-            upstream = self._tensor(g, dtype_name(y.dtype))
+            upstream = [
+                self._tensor(g, dtype_name(y.dtype)) for g, y in zip(parts, outputs, strict=True)
+            ]
             with torch.autograd.set_multithreading_enabled(False), self._rounding():
                 found = torch.autograd.grad(
-                    y, inputs, upstream, True, is_recording(), allow_unused=True
+                    outputs, inputs, upstream, True, is_recording(), allow_unused=True
                 )
-        return self._wired(found, sources + [(g, upstream)] * g.tracked)
+        zeros = map(partial(torch.zeros_like, requires_grad=False), inputs)
+        gradients = [zero if g is None else g for g, zero in zip(found, zeros, strict=True)]
+        return self._wired(
+            gradients, sources + list(zip(parts, upstream, strict=True)) * joint.tracked
+        )
 
     def _rounding(self) -> Rounding:
         return Rounding(self._shadows, arithmetic(), self._dtype, self.seen)
@@ -115,3 +129,7 @@ def _plain_kernels() -> Iterator[None]:
 
 def _nth(function: Callable[[Var], list[Var]], index: int, g: Var) -> Var:
     return function(g)[index]
+
+
+def _placed(place: slice, g: Var) -> Patch:
+    return Patch((slice(None), place), g.reshape(place.stop - place.start))

@@ -1,0 +1,233 @@
+"""`opcheck.op`: a NumPy function and a description of its inputs become an op of the catalogue."""
+
+import inspect
+import math
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import lru_cache
+from typing import Any, TypeVar
+
+import numpy as np
+
+from opcheck.blocks.definition import PREFIX, Input, inputs_of, operand_of, value_of
+from opcheck.case import ORDINARY, Arguments, Case, Operand, label, substituted
+from opcheck.cases.data import input_buffers
+from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
+from opcheck.cases.values import PATTERNS
+from opcheck.dtypes import DTYPES, FLOATS, quietly, widened
+from opcheck.errors import Unmodelled, UsageError, require
+from opcheck.graph.tracing import checked_name
+from opcheck.reference.definition import USERS_OPS, Op, circumstances
+from opcheck.reference.engine import Var
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.numpy_style import Traced, traced
+from opcheck.reference.ops import OPS
+from opcheck.spec import COMPARED, OpSpec
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+FAMILY = "custom"
+# A formula that was not written with care still holds on these.
+_USUAL_VALUES = ("positive", "broad", "tiny", "ties")
+_MOST_SIZE, _MOST_VALUES = 4097, 32
+_LABEL = re.compile(r"[\w.+-]{1,64}", re.ASCII)
+
+
+def op(
+    inputs: Mapping[str, Sequence[int | str] | Input],
+    *,
+    sizes: Mapping[str, int] = {},
+    options: Mapping[str, Sequence[Any]] = {},
+    values: Sequence[str] = _USUAL_VALUES,
+    dtypes: Sequence[str] = FLOATS,
+) -> Callable[[Function], Function]:
+    """Adds a function on NumPy arrays to the catalogue, under its name. It stays as it is.
+
+    inputs: by the name of each tensor parameter, a shape or an `opcheck.Input`.
+    sizes: the usual value of each name in those shapes. Cases vary them.
+    options: the values to try of its other parameters, the usual one first.
+    values: the patterns of hard values to try.
+    """
+    if not (inputs and all(isinstance(given, Mapping) for given in (inputs, sizes, options))):
+        raise UsageError('name its inputs, as in @opcheck.op({"x": ("n", 8)}, sizes={"n": 2})')
+    for name, n in sizes.items():
+        require_size_name(name, also_taken=list(options))
+        if type(n) is not int or not 0 < n <= _MOST_SIZE:
+            raise UsageError(f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}")
+    described = inputs_of(inputs)
+    patterns = tuple(require("values", name, PATTERNS) for name in _listed(values))
+    chosen = tuple(require("dtype", name, FLOATS) for name in _listed(dtypes) or [""])
+
+    def decorate(function: Function) -> Function:
+        name = checked_name(getattr(function, "__name__", ""))
+        try:
+            own = _Own(function, described, _options(function, described, options))
+            USERS_OPS[name] = own.op(name, sizes, patterns, chosen)
+        except UsageError as error:
+            raise UsageError(f"the op {name}: {error}") from error
+        return function
+
+    return decorate
+
+
+@dataclass(frozen=True, eq=False)
+class _Own:
+    function: Callable[..., Any]
+    inputs: Mapping[str, Input]
+    options: Mapping[str, Option]
+
+    def op(
+        self, name: str, sizes: Mapping[str, int], values: tuple[str, ...], dtypes: tuple[str, ...]
+    ) -> Op:
+        if name in OPS or name.startswith((PREFIX, COMPARED)):
+            raise UsageError(f"the name is taken, as are all that begin {PREFIX} or {COMPARED}")
+        if any(given.between for given in self.inputs.values()):  # it would leave their ranges
+            values = tuple(pattern for pattern in values if not PATTERNS[pattern].everywhere)
+        parameters = inspect.signature(self.function).parameters.values()
+        signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
+        ranges = {key: Size(n) for key, n in sizes.items()}
+        space = Space(self._arguments, ranges, self.options, values)
+        own = Op(OpSpec(name, FAMILY, signature, dtypes), self._maths, space, self._result_dtypes)
+        self._require_faithful(own)
+        return own
+
+    def _require_faithful(self, own: Op) -> None:
+        """In the usual case and under each option, it must give what it gives on plain arrays."""
+        usual = Params(dtype="float64", **own.space.usual)
+        changes = [{name: x} for name, o in self.options.items() for x in o.crossed[1:]]
+        for change in [{}, *changes]:
+            arguments = self._described(Params(**vars(usual) | change))
+            case = Case(own.spec.name, "float64", {}, (), arguments, ORDINARY)
+            arrays = {name: buffer.view() for name, buffer in input_buffers(case, 0).items()}
+            try:
+                with np.errstate(all="ignore"):
+                    wanted = _several(self._called(substituted(arguments, arrays)))
+                reference = Evaluation(own, case, 0)
+                got = [reference.exact(name) for name in reference.outputs]
+            except UsageError:
+                raise
+            except Exception as error:
+                setting = f" with {change}" if change else ""
+                raise UsageError(f"it fails{setting}: {type(error).__name__}: {error}") from error
+            if not all(map(_agree, got, wanted)):
+                raise Unmodelled("a write through `out=` or into a shared array", "Use new names")
+
+    def _called(self, arguments: Arguments) -> Any:
+        bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
+        bound.apply_defaults()
+        return self.function(*bound.args, **bound.kwargs)
+
+    def _outputs(self, arguments: Arguments, dtypes: Mapping[str, str]) -> list[Traced]:
+        kinds = {name: "f" if d in FLOATS else d[0] for name, d in dtypes.items()}
+        given = {name: Traced(arguments[name], kinds[name]) for name in self.inputs}
+        returned = _several(self._called(arguments | given))
+        if not returned or any(y is None or isinstance(y, str | Mapping) for y in returned):
+            raise UsageError("it must return an array, or a tuple of arrays")
+        return list(map(traced, returned))
+
+    def _maths(self, /, **arguments: Any) -> Var | list[Var]:
+        outputs = [y.var for y in self._outputs(arguments, circumstances.get().dtypes)]
+        return outputs if outputs[1:] else outputs[0]
+
+    def _result_dtypes(self, case: Case) -> list[str]:
+        tensors = {name: case.arguments[name] for name in self.inputs}
+        forms = tuple((name, x.shape, x.dtype or case.dtype) for name, x in tensors.items())
+        others = tuple((k, v) for k, v in case.arguments.items() if k not in tensors)
+        named = {"f": case.dtype, "i": "int64", "b": "bool"}
+        return [named[kind] for kind in _kinds(self, forms, others)]
+
+    def _arguments(self, p: Params) -> Arguments | None:
+        """None where the function refuses, as it may with an empty axis or by an assertion."""
+        try:
+            arguments = self._described(p)
+            self._result_dtypes(Case("", p.dtype, {}, (), arguments))
+        except Exception:
+            return None
+        return arguments
+
+    def _described(self, p: Params) -> Arguments:
+        """An option at the function's default stays out, so that the kernel's own is checked."""
+        defaults = inspect.signature(self.function).parameters
+        chosen = {name: getattr(p, name) for name in self.options}
+        return {name: _operand(name, given, p) for name, given in self.inputs.items()} | {
+            name: x for name, x in chosen.items() if repr(x) != repr(defaults[name].default)
+        }
+
+
+@lru_cache(maxsize=1024, typed=True)
+@quietly
+def _kinds(own: _Own, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
+    """Of its outputs, found on zeros."""
+    zeros = {name: Var(np.zeros((1, *shape))) for name, shape, _ in forms}
+    if sum(x.exact.size for x in zeros.values()) > MAX_ELEMENTS:
+        raise UsageError(f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes")
+    dtypes = {name: dtype for name, _, dtype in forms}
+    return [y.kind for y in own._outputs(zeros | dict(others), dtypes)]
+
+
+def _operand(name: str, given: Input, p: Params) -> Operand:
+    value = value_of(name, given, p.dtype, {k: v for k, v in vars(p).items() if type(v) is int})
+    require(f"dtype of {name}", value.dtype, DTYPES)
+    if value.sparse:
+        raise UsageError(f"{name} cannot be sparse: the function takes NumPy arrays")
+    if value.between is None:
+        return operand_of(value)
+    is_pair = isinstance(value.between, tuple) and all(
+        isinstance(n, int | float) for n in value.between
+    )
+    if not (is_pair and -math.inf < value.between[0] <= value.between[1]):
+        raise UsageError(f"`between` of {name} must be a finite number and then a greater one")
+    # As a parameter it keeps to its range, which hard values do not.
+    return operand_of(replace(value, role="parameter" if value.is_float else "input"))
+
+
+def _options(
+    function: Callable[..., Any], inputs: Mapping[str, Input], given: Mapping[str, Sequence[Any]]
+) -> dict[str, Option]:
+    """A parameter's default is tried too."""
+    parameters = inspect.signature(function).parameters
+    for name in (*inputs, *given):
+        require("parameter", name, parameters)
+    for name, p in parameters.items():
+        if p.kind in (p.VAR_POSITIONAL, p.VAR_KEYWORD):
+            raise UsageError(f"give each parameter a name of its own, in place of *{name}")
+        if (name in inputs) + (name in given) != 1 and (name in given or p.default is p.empty):
+            raise UsageError(f"describe the parameter {name} once, in its inputs or in options=")
+    options = {}
+    for name, values in given.items():
+        require_size_name(name)
+        default = parameters[name].default
+        if not (isinstance(values, list | tuple) and 0 < len(values) <= _MOST_VALUES):
+            raise UsageError(f"the option {name} needs a list of 1 to {_MOST_VALUES} values")
+        tried = [
+            *values,
+            *([] if default is inspect.Parameter.empty or default in values else [default]),
+        ]
+        labels = [label(value) for value in tried if _is_simple(value)]
+        if len(set(filter(_LABEL.fullmatch, labels))) != len(tried):
+            raise UsageError(
+                f"the values of {name} must differ, and be numbers, None, words or tuples of those"
+            )
+        options[name] = Option(*tried)
+    return options
+
+
+def _is_simple(value: object) -> bool:
+    parts = value if isinstance(value, tuple) else [value]
+    return all(isinstance(part, int | float | str | None) for part in parts)
+
+
+def _listed(names: Sequence[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(dict.fromkeys(names))
+
+
+def _several(returned: Any) -> list[Any]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+def _agree(got: Any, wanted: Any) -> bool:
+    """Loosely: this is to find another formula, and not a rounding."""
+    wanted = widened(np.asarray(wanted))
+    scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
+    return got.shape == wanted.shape and np.allclose(got, wanted, 0, 1e-4 * scale, equal_nan=True)

@@ -1,0 +1,131 @@
+"""A recorded call as a case: of a catalogue op, or else of the function itself as a reference."""
+
+import math
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from opcheck.api.torch.arguments import Template
+from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.recording import Recorded
+from opcheck.api.torch.tensors import device_of, given_of
+from opcheck.backends.base import Kernel
+from opcheck.case import UPSTREAM, Arguments, Case, leaves, substituted
+from opcheck.cases.given import Given, main_dtype
+from opcheck.cases.space import MAX_ELEMENTS
+from opcheck.cases.views import CONTIGUOUS
+from opcheck.dtypes import FLOATS
+from opcheck.errors import UsageError
+from opcheck.reference.definition import Op
+from opcheck.reference.dispatch.operation import dtype_name
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from opcheck.spec import COMPARED, OpSpec
+
+
+@dataclass(frozen=True)
+class Checkable:
+    """kernel: the model's own function, if the catalogue lacks it. change: from what was called."""
+
+    op: Op
+    case: Case
+    device: torch.device
+    kernel: Kernel | None = None
+    change: str = ""
+
+
+def of_catalogue(
+    call: Recorded, number: int, spec: OpSpec, arguments: Arguments
+) -> Checkable | None:
+    """None if the op's reference gives other shapes or types than the model got, or refuses."""
+    tensors, changes = dict(leaves(arguments, Tensor)), []
+    if spec.rules.rate and arguments.get(spec.rules.rate):
+        if spec.family == "random":
+            raise UsageError("its mask is random. Check the op with opcheck.check")
+        arguments, changes = arguments | {spec.rules.rate: 0.0}, ["without dropout"]
+    device = device_of(list(tensors.values()))
+    given, lengths = _given(tensors, call.outputs, device)
+    for name in given.keys() & {*spec.rules.state, *spec.rules.constants}:
+        given[name] = replace(given[name], learns=False, updated=name in spec.rules.state)
+    dtype = main_dtype(given)
+    dtype = dtype if dtype in FLOATS else next(iter(given.values())).dtype
+    operands = {name: x.operand() for name, x in given.items()}
+    op = OPS[spec.name]
+    case = _case(call, number, spec.name, dtype, substituted(arguments, operands))
+    wanted = [
+        (tuple(lengths.get(n, n) for n in y.shape), dtype_name(y.dtype)) for y in call.outputs
+    ]
+    try:
+        reference = Evaluation(op, case, 0)
+        got = [(reference.shape(name), reference.dtype(name)) for name in reference.outputs]
+    except Exception:
+        return None
+    if dtype not in spec.dtypes or [d for _, d in got] != [d for _, d in wanted]:
+        return None
+    change = ", ".join([*changes, *_cuts(lengths)])
+    return Checkable(op, case, device, change=change) if got == wanted or lengths else None
+
+
+def of_function(call: Recorded, number: int) -> Checkable:
+    """Raises UsageError if it cannot be modelled."""
+    template = Template(call.function, call.args, call.kwargs)
+    device, function = device_of(list(template.tensors.values())), template.kernel(call.function)
+    given, lengths = _given(template.tensors, call.outputs, device)
+
+    def kernel(**tensors: Tensor) -> list[Any]:
+        """It may write into what has a history, which a leaf does not allow."""
+        written = {
+            name: x.clone() for name, x in tensors.items() if is_in_place and x.requires_grad
+        }
+        return function(**tensors | written) or list(written.values())[:1]
+
+    is_in_place = bool(
+        re.fullmatch(r".*[^_]_|__(i\w+|setitem)__", call.name) or call.kwargs.get("inplace")
+    )
+    compared = Compared(kernel, given)
+    compared.tried_out(compared.dtype, with_gradients=True)
+    name = COMPARED + re.sub(r"\W", "_", call.name.strip("_"), flags=re.ASCII)
+    op = compared.op(name, (compared.dtype,))
+    operands = {name: x.operand() for name, x in compared.tensors.items()}
+    case = _case(call, number, name, compared.dtype, operands)
+    return Checkable(op, case, device, kernel, ", ".join(_cuts(lengths)))
+
+
+def _case(call: Recorded, number: int, op: str, dtype: str, arguments: Arguments) -> Case:
+    layouts = {} if call.upstream == CONTIGUOUS else {UPSTREAM: call.upstream}
+    return Case(op, dtype, {"call": number}, ("call",), arguments, layouts=layouts, is_given=True)
+
+
+def _given(
+    tensors: Mapping[str, Tensor], outputs: Sequence[Tensor], device: torch.device
+) -> tuple[dict[str, Given], dict[int, int]]:
+    given = {name: given_of(name, x, device) for name, x in tensors.items()}
+    lengths = _fitting([x.shape for x in tensors.values()], [y.shape for y in outputs])
+    return {name: x.resized(lengths) if lengths else x for name, x in given.items()}, lengths
+
+
+def _fitting(inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> dict[int, int]:
+    """The lengths to cut, for a call over the limit: that of the batch, or else the longest."""
+
+    def fits(lengths: Mapping[int, int]) -> bool:
+        sizes = (
+            sum(math.prod(lengths.get(n, n) for n in s) for s in own) for own in (inputs, outputs)
+        )
+        return max(sizes) <= MAX_ELEMENTS
+
+    batch, lengths = next((shape[0] for shape in inputs if shape), 1), dict[int, int]()
+    while not fits(lengths):
+        every = [n for shape in inputs for n in shape]
+        n = batch if fits({batch: 1}) else max(every, key=lambda n: lengths.get(n, n), default=1)
+        if lengths.get(n, n) <= 1:
+            raise UsageError(f"its result has over {MAX_ELEMENTS:,} elements")
+        lengths[n] = (lengths.get(n, n) + 1) // 2
+    return lengths
+
+
+def _cuts(lengths: Mapping[int, int]) -> list[str]:
+    return [f"with its axes of {before:,} cut to {after:,}" for before, after in lengths.items()]

@@ -1,0 +1,132 @@
+"""From a recorded call of a PyTorch function to the call of a catalogue op, if there is one."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from torch.utils._pytree import tree_map_only
+
+from opcheck.api.torch.recording import Recorded
+from opcheck.case import Arguments
+from opcheck.reference.dispatch.operation import dtype_name
+from opcheck.reference.ops import OPS
+from opcheck.spec import OpSpec
+
+Translated = tuple[str, Arguments]
+
+# In these, torch.NAME and Tensor.NAME take what the op does.
+_PLAIN_FAMILIES = ("pointwise", "activations", "binary", "reductions", "products", "shape")
+_SYNONYMS = {"truediv": "div", "mm": "matmul", "bmm": "matmul", "concat": "cat", "clip": "clamp"}
+_REFLECTED = ("radd", "rsub", "rmul", "rtruediv", "rpow", "rmatmul")
+_IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ipow")
+_CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
+_RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
+# They change nothing in the answer.
+_IDLE = ("inplace", "_stacklevel")
+
+
+def translated(call: Recorded) -> tuple[OpSpec, Arguments] | None:
+    owners, name = (F, torch, Tensor, torch._VF), call.name
+    is_method = getattr(call.function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
+    if not (is_method or any(getattr(owner, name, None) is call.function for owner in owners)):
+        return None
+    try:
+        special = _special(name.strip("_"), call)
+        name, arguments = special(*call.args, **call.kwargs) if special else _usual(call)
+    except (TypeError, LookupError):
+        return None
+    spec = OPS[name].spec
+    if call.autocast and spec.rules.amp in ("narrow", "float32") and call.outputs:
+        cast = _as_autocast(call.outputs[0].dtype, spec)
+        arguments = {key: tree_map_only(Tensor, cast, x) for key, x in arguments.items()}
+    return spec, {key: _normal(value) for key, value in arguments.items()}
+
+
+def _usual(call: Recorded) -> Translated:
+    name, args = call.name.strip("_"), call.args
+    args = args[::-1] if name in _REFLECTED else args
+    name = name[1:] if name in (*_REFLECTED, *_IN_PLACE) else name
+    spec = OPS[_SYNONYMS.get(name, name)].spec
+    if spec.family not in _PLAIN_FAMILIES and call.function is not getattr(F, name, None):
+        raise LookupError(name)
+    taken = spec.signature.parameters
+    kwargs = {
+        key: value
+        for key, value in call.kwargs.items()
+        if key in taken or not (key in _IDLE or value is None)
+    }
+    arguments = dict(spec.signature.bind(*args, **kwargs).arguments)
+    if any(arguments.get(key) is not None for key in spec.rules.barred):
+        raise LookupError(name)
+    return spec.name, arguments
+
+
+def _special(name: str, call: Recorded) -> Callable[..., Translated] | None:
+    def result() -> Tensor:
+        return call.outputs[0]
+
+    if name in _CASTS:
+        return lambda x, *_, **__: ("cast", {"input": x, "dtype": dtype_name(result().dtype)})
+    if name in ("reshape", "reshape_as"):
+        return lambda x, *_, **__: ("reshape", {"input": x, "shape": result().shape})
+    if name in _RECURRENT:
+        return lambda *args: (name, _recurrent(*args))
+    if name == "contiguous":
+        return lambda x, **_: ("clone", {"input": x})
+    return _addmm if name == "addmm" else None
+
+
+def _addmm(bias: Tensor, a: Tensor, b: Tensor) -> Translated:
+    if bias.shape != b.shape[1:]:
+        raise LookupError("addmm")
+    return "linear", {"input": a, "weight": _like(b, b.detach().T), "bias": bias}
+
+
+def _recurrent(
+    input: Tensor,
+    state: Any,
+    parameters: list[Tensor],
+    has_biases: bool,
+    num_layers: int,
+    dropout: float,
+    training: bool,
+    bidirectional: bool,
+    batch_first: bool,
+) -> Arguments:
+    if not isinstance(has_biases, bool):  # a packed sequence shifts the arguments
+        raise LookupError("packed")
+    states = [state] if isinstance(state, Tensor) else list(state)
+    widths = [x.shape[-1] for x in states]
+    return {
+        "input": input,
+        "weights": [x for x in parameters if x.ndim == 2],
+        "biases": [x for x in parameters if x.ndim == 1] or None,
+        **dict(zip(("h0", "c0"), states, strict=False)),
+        "num_layers": num_layers,
+        "bidirectional": bidirectional,
+        "batch_first": batch_first,
+        **({"proj_size": widths[0]} if widths[0] != widths[-1] else {}),
+    }
+
+
+def _as_autocast(dtype: torch.dtype, spec: OpSpec) -> Callable[[Tensor], Tensor]:
+    """A norm keeps its float32 parameters beside a narrower input."""
+
+    def cast(x: Tensor) -> Tensor:
+        stays = spec.family == "normalisation" and x.dtype is torch.float32
+        return x if stays or not x.is_floating_point() else _like(x, x.detach().to(dtype))
+
+    return cast
+
+
+def _like(original: Tensor, x: Tensor) -> Tensor:
+    return x.requires_grad_(original.requires_grad)
+
+
+def _normal(value: Any) -> Any:
+    """In a case, a list holds tensors and a tuple holds numbers."""
+    if not isinstance(value, list | tuple):
+        return value
+    return list(value) if any(isinstance(item, Tensor) for item in value) else tuple(value)
