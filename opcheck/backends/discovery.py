@@ -147,7 +147,8 @@ def _from_file(source: str) -> object:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     sys.path.insert(0, str(path.parent))  # as for a script, its neighbours can be imported
     spec.loader.exec_module(module)
-    classes = [name for name, value in vars(module).items() if isinstance(value, type)]
-    if class_name not in classes:
+    if not isinstance(getattr(module, class_name, None), type):
+        kinds = {name: value for name, value in vars(module).items() if isinstance(value, type)}
+        classes = [name for name, kind in kinds.items() if issubclass(kind, Backend)]
         raise NoSuchClass(unknown(f"class in {text}", class_name, classes))
     return getattr(module, class_name)

@@ -94,7 +94,7 @@ def compile(candidate: Candidate) -> Iterator[str]:
     trials: list[tuple[str, Shape, int]] = [
         ("", (2, 3), 1),
         (" on other data", (2, 3), 50),
-        (" on another shape", (4, 5), 1),
+        (" on another shape", (1, 5), 1),
     ]
     for when, shape, start in trials:
         call = _addition(shape, start)

@@ -5,10 +5,10 @@ from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
-from opcheck.backends import ArrayBackend, Kernel
+from opcheck.backends import ArrayBackend, Backend, Kernel
 from opcheck.backends.binding import invoke, parameters_of
 from opcheck.backends.handwritten import gradients_by_hand
-from opcheck.case import Arguments
+from opcheck.case import Arguments, Case
 from opcheck.cases.generate import cases_of
 from opcheck.reference.definition import Op
 from opcheck.runner.selftest.candidate import Candidate
@@ -45,7 +45,14 @@ def backward_passes(candidate: Candidate) -> Iterator[str]:
 def _calls(candidate: Candidate, op: Op) -> list[Arguments]:
     """They hold each value of each option."""
     cases = cases_of(op.space, op.spec.name, op.spec.dtypes[0], "quick")
-    return [case.arguments for case in cases if candidate.backend.extensions or not case.extension]
+    return [case.arguments for case in cases if _reaches_a_kernel(case, candidate.backend)]
+
+
+def _reaches_a_kernel(case: Case, backend: Backend) -> bool:
+    is_sparse = case.arguments.get("sparse") or any(x.sparse for x in case.operands.values())
+    if is_sparse and isinstance(backend, ArrayBackend):
+        return False
+    return backend.extensions or not case.extension
 
 
 def _forward(op: Op, kernel: Kernel, arguments: Arguments) -> None:
