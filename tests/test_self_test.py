@@ -2,10 +2,12 @@
 
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from opcheck.backends.discovery import SHIPPED
+from opcheck.backends.torch import flags
 from opcheck.runner.selftest import child
 from opcheck.runner.selftest.process import examine
 from tests.test_known import ENTRY
@@ -15,7 +17,6 @@ import ctypes, functools, os, time
 import numpy as np
 from opcheck import Precision, Toggle
 from opcheck.backends import ArrayBackend, Backend, NumpyBackend
-from opcheck.backends.torch import TorchBackend
 
 def dropping(draw):
     return lambda x, p=0.5, training=True: np.where(draw(x.shape) < p, 0 * x, x)
@@ -96,7 +97,7 @@ MISTAKES = [
     ("known_issues = 'known.toml'", "known issues", "needs the version of acme"),
     ("def missing(self): return False", "setup", "`missing` returned bool"),
     ("def missing(self): return 'no card'", "setup", "cannot run here: no card"),
-    ("def setup(self): exit(3)", "setup", "SystemExit: 3"),
+    ("def setup(self): raise SystemExit(3)", "setup", "SystemExit: 3"),
     ("def environment(self): return '1.0'", "environment", "returned str"),
     ("def precision(self, op, dtype): return dtype < 'i' and Precision()", "precision", "int64"),
     ("def card(self): return 0", "card", "returned int"),
@@ -212,11 +213,13 @@ SOUND = [
 @pytest.fixture
 def written(tmp_path, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    monkeypatch.setattr(flags, "set_strict", lambda: None)  # other tests share this process
     (tmp_path / "known.toml").write_text(ENTRY + 'versions = { acme = "<2" }\n', encoding="utf-8")
 
     def write(body, base="NumpyBackend", usual="name, ops = 'mine', {'neg': lambda x: -x}"):
         lines = textwrap.indent(f"{usual}\n{body}", "    ")
-        (tmp_path / "mine.py").write_text(f"{HEAD}\nclass Mine({base}):\n{lines}\n")
+        slow = "from opcheck.backends.torch import TorchBackend" * (base == "TorchBackend")
+        (tmp_path / "mine.py").write_text(f"{HEAD}{slow}\nclass Mine({base}):\n{lines}\n")
         return f"{tmp_path / 'mine.py'}:Mine"
 
     return write
@@ -275,7 +278,7 @@ def test_a_file_that_does_not_load_is_a_problem_and_a_wrong_class_is_bad_usage(w
     [event] = told(written("1 / 0"))
     assert event[:2] == ("problem", "import")
     assert event.text.startswith("ZeroDivisionError")
-    [event] = told(written("pass").replace(":Mine", ":Mien"))
+    [event] = told(written("pass").replace(":Mine", ":Min"))
     assert (event.kind, "Nearest: Mine" in event.text) == ("bad usage", True)
 
 
@@ -292,3 +295,12 @@ def test_a_shipped_backend_declares_nothing_wrong(name):
     """In this process, so without the rules that start it."""
     events = child.events(name, left_out=[child.START])
     assert [event for event in events if event.kind == "problem"] == []
+
+
+@pytest.mark.parametrize("name", ["Acme", "Host", "Mine"])
+def test_the_manuals_backends_are_sound(written, tmp_path, name):
+    page = (Path(__file__).parents[1] / "docs" / "backends.md").read_text()
+    [source] = [block for block in page.split("```") if f"class {name}(" in block]
+    (tmp_path / "page.py").write_text(source.removeprefix("python"))
+    (tmp_path / "mylib.py").write_text("from numpy import *\nasnumpy = asarray")
+    assert told(f"{tmp_path / 'page.py'}:{name}") == []
