@@ -279,7 +279,7 @@ def test_a_file_that_does_not_load_is_a_problem_and_a_wrong_class_is_bad_usage(w
     assert event[:2] == ("problem", "import")
     assert event.text.startswith("ZeroDivisionError")
     [event] = told(written("pass").replace(":Mine", ":Min"))
-    assert (event.kind, "Nearest: Mine" in event.text) == ("bad usage", True)
+    assert (event.kind, "Linear, Boxed, Mine" in event.text) == ("bad usage", True)
 
 
 @pytest.mark.parametrize(

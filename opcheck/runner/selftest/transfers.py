@@ -9,7 +9,8 @@ import ml_dtypes
 import numpy as np
 
 from opcheck.backends import ArrayBackend
-from opcheck.cases.views import CONTIGUOUS, FILLED, VIEWS, laid_out
+from opcheck.case import FILLED
+from opcheck.cases.views import CONTIGUOUS, VIEWS, laid_out
 from opcheck.dtypes import DTYPES, FLOATS, Array, Shape, numpy_dtype
 from opcheck.reference.ops import OPS
 from opcheck.runner.selftest.candidate import Candidate, NotTried, Rule, kind_of
