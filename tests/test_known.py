@@ -148,9 +148,10 @@ def test_shipped_entries_never_apply_to_a_users_function():
 
 
 def test_every_shipped_entry_has_a_script_that_needs_no_opcheck():
-    scripts = {SHIPPED_FILE.parent / issue.script for issue in SHIPPED}
+    issues = SHIPPED + known.load(SHIPPED_FILE.with_stem("known_compiled"), catalogue(), CHECKS)
+    scripts = {SHIPPED_FILE.parent / issue.script for issue in issues}
     assert scripts == set((SHIPPED_FILE.parent / "proofs").glob("*.py"))
-    assert all(issue.versions for issue in SHIPPED)
+    assert all(issue.versions for issue in issues)
     for script in scripts:
         tree = ast.parse(script.read_text())
         imported = {

@@ -21,6 +21,7 @@ _DYNAMO = {
 _INDUCTOR = {"compile_threads": 1}
 _RAISED = re.compile(r"Observed exception.*?raised exception (\w+)([^\n]*)", re.DOTALL)
 _QUOTED = re.compile(r"""(['"])(.*)\1""")
+_UNTRACEABLE = "Dynamo cannot trace it"
 NOT_COMPILED = (
     "it did not run through Inductor. Unset TORCHDYNAMO_DISABLE, TORCH_COMPILE_DISABLE, "
     "TORCH_COMPILE_OVERRIDE_BACKENDS and TORCH_BISECT_BACKEND, and keep the default stance"
@@ -38,6 +39,7 @@ class Compiled:
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         from torch._dynamo import config, exc
+        from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
         before = self._runs
         try:
@@ -45,6 +47,11 @@ class Compiled:
                 outputs, _ = self._function(self._program, self._device, *tensors)
         except (exc.Unsupported, exc.UserError) as error:
             raise _explained(str(error)) from None
+        except exc.BackendCompilerFailed as error:
+            # The backward pass is traced only there.
+            if isinstance(error.inner_exception, GuardOnDataDependentSymNode):
+                raise NotImplementedError(f"{_UNTRACEABLE}: a shape depends on the data") from None
+            raise
         if self._runs != before + 1:
             raise RuntimeError(NOT_COMPILED)
         return outputs
@@ -78,4 +85,4 @@ def _explained(message: str) -> Exception:
         return RuntimeError(f"the kernel raised {kind}: {text}")
     lines = [line.strip() for line in message.splitlines()]
     details = [line.partition(": ")[2] for line in lines if line.startswith("Explanation: ")]
-    return NotImplementedError(f"Dynamo cannot trace it: {'. '.join(lines[:1] + details[:1])}")
+    return NotImplementedError(f"{_UNTRACEABLE}: {'. '.join(lines[:1] + details[:1])}")

@@ -35,8 +35,8 @@ def _cbrt(x: Tensor) -> Tensor:
 
 
 def _gamma(x: Tensor) -> Tensor:
-    whole = x.floor()
-    sign = torch.where((x < 0) & (whole % 2 == 1), -1.0, 1.0)
+    whole = x.trunc()  # `floor` would be wrong where it flushes a subnormal number to zero
+    sign = torch.where((x < 0) & (whole % 2 == 0), -1.0, 1.0)
     sign = torch.where((x < 0) & (x == whole), torch.nan, sign)
     return torch.where(x == 0, x.detach().reciprocal(), x.lgamma().exp() * sign)
 

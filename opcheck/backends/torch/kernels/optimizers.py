@@ -101,7 +101,7 @@ def _adam(
 ) -> None:
     options: dict[str, Any] = {"lr": 1e-3, "eps": 1e-8, "weight_decay": 0.01 * decoupled}
     options |= {"maximize": False, "beta1": betas[0], "beta2": betas[1], **given}
-    options |= {"amsgrad": bool(max_exp_avg_sqs), "decoupled_weight_decay": decoupled}
+    options |= {"amsgrad": len(max_exp_avg_sqs or ()) > 0, "decoupled_weight_decay": decoupled}
     options["capturable"] = torch.compiler.is_compiling()  # as Dynamo sets it for torch.optim.Adam
 
     def one(done: int, weights: Tensors, own: Tensors, *state: Tensors) -> None:
