@@ -77,7 +77,10 @@ def selu(input: Var) -> Var:
 
 @activation()
 def sigmoid(input: Var) -> Var:
-    return functions.sigmoid(input)
+    def textbook() -> Var:
+        return Var(arithmetic().underflowing((1 / (1 + exp(-input))).lanes))
+
+    return either(functions.sigmoid(input), textbook)
 
 
 @activation()
