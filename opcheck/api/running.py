@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import dataclass, fields, replace
 from fnmatch import fnmatchcase
 from os import PathLike
@@ -16,11 +16,13 @@ from opcheck.errors import CheckFailed, UsageError
 from opcheck.precision import Precision
 from opcheck.report.known import stale
 from opcheck.report.summary import counts_text, examples, stale_text
-from opcheck.result import Result, checked_something
+from opcheck.result import Result, Status, checked_something
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
+from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Item, Plan, items_of
 from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
+from opcheck.runner.shrinking import shrink
 from opcheck.runner.subjects import Subject
 from opcheck.toggles import Toggle
 
@@ -89,6 +91,11 @@ class Options:
             **selection,
         )
 
+    def keeps(self, case: Case) -> bool:
+        if isinstance(self.where, str):
+            return fnmatchcase(case.id, self.where)
+        return self.where is None or bool(self.where(case))
+
     @property
     def words(self) -> list[str]:
         """As source text, those that are unusual and that a case's rerun needs."""
@@ -119,6 +126,7 @@ def checked(
     results = Results(left_out | dict(not_run))
     if {"determinism", "toggles"} & set(plan.checks):
         results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
+    first: tuple[Case, Result] | None = None
     for item in plan.items:
         cases = _selected(plan, item, subject, options)
         if not options.extensions and any(case.extension for _, case in cases):
@@ -127,9 +135,11 @@ def checked(
         if subject.description.card == HOST and any(case.needs_streams for _, case in cases):
             results.not_run["streams"] = "check on a GPU"
             cases = [pair for pair in cases if not pair[1].needs_streams]
-        _run_until_decided(cases, subject, plan, results)
-    saw_all = options.where is None and options.gradients
-    _raise_unless_clean(plan.items[0].op, plan, subject, results, saw_all)
+        failure = _run_until_decided(cases, subject, plan, results)
+        first = first or failure
+    if first:
+        raise CheckFailed(_failure_text(*first, subject, plan, options, results), results)
+    _require_telling(plan, subject, results, saw_all=options.where is None and options.gradients)
     return results
 
 
@@ -173,36 +183,56 @@ def names_in(argument: str, given: Any) -> list[str]:
 
 
 def _selected(plan: Plan, item: Item, subject: Subject, options: Options) -> list[tuple[str, Case]]:
-    where = options.where
     cases = shared_cases(plan, item, USUAL) + toggled_cases(plan, item, USUAL, subject)
     if not options.gradients:
         forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
         cases = list({(name, case.id): (name, case) for name, case in forward}.values())
-    if isinstance(where, str):
-        return [(name, case) for name, case in cases if fnmatchcase(case.id, where)]
-    return [(name, case) for name, case in cases if where is None or where(case)]
+    kept = [(name, case) for name, case in cases if options.keeps(case)]
+    return kept or _named(plan, item, options.where)
+
+
+def _named(plan: Plan, item: Item, where: object) -> list[tuple[str, Case]]:
+    """The case with this very id, such as a shrunk one, though the level does not hold it."""
+    if not (isinstance(where, str) and where.startswith(f"{item.op}:{item.dtype}:")):
+        return []
+    for check in plan.checks:
+        with suppress(UsageError):
+            return [(check, parse_id(f":{check}:{where}", plan.ops).case)]
+    return []
 
 
 def _run_until_decided(
     cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
-) -> None:
-    failures = 0
+) -> tuple[Case, Result] | None:
+    """Gives the first failure."""
+    failures: list[tuple[Case, Result]] = []
     with closing(run_cases(cases, [subject], plan)) as running:
-        for done, result in enumerate(running, start=1):
+        for done, ((_, case), result) in enumerate(zip(cases, running, strict=True), start=1):
             results.append(result)
-            failures += result.fails(plan.strict)
-            if (failures == _ENOUGH_FAILURES or result.status == "crash") and done < len(cases):
+            failures += [(case, result)] * result.fails(plan.strict)
+            is_decided = len(failures) == _ENOUGH_FAILURES or result.status is Status.CRASH
+            if is_decided and done < len(cases):
                 left = f"{len(cases) - done} {result.dtype} cases"
                 results.not_run[left] = "mend the failures first"
-                return
+                break
+    return failures[0] if failures else None
 
 
-def _raise_unless_clean(
-    op: str, plan: Plan, subject: Subject, results: Results, saw_all: bool
-) -> None:
+def _failure_text(
+    case: Case, first: Result, subject: Subject, plan: Plan, options: Options, results: Results
+) -> str:
+    failures = [result for result in results if result.fails(plan.strict)]
+    parts = [f"{case.op}: {results!r}", examples(failures, 4)]
+    if all(result.status is not Status.CRASH for result in results):
+        small = shrink(first.check, case, subject, plan, first, where=options.keeps)
+        if small.case is not case or small.boundary:
+            parts.append(f"The first of these, shrunk:\n{small.message}")
+    return "\n\n".join([*parts, _ADVICE])
+
+
+def _require_telling(plan: Plan, subject: Subject, results: Results, saw_all: bool) -> None:
     __tracebackhide__ = True
-    if failures := [result for result in results if result.fails(plan.strict)]:
-        raise CheckFailed(f"{op}: {results!r}\n\n{examples(failures, 4)}\n\n{_ADVICE}", results)
+    op = plan.items[0].op
     if not checked_something(results):
         cause = next(
             (r.note for r in results if r.note), "no case with data passes the where= filter"

@@ -130,7 +130,9 @@ def _checkable(
     try:
         if (op := translated(call)) and (found := of_catalogue(call, number, *op)):
             return found
-        results.lacking.setdefault(call.name, []).extend(call.layers)
+        results.lacking.setdefault(f"{call.name} in this form" if op else call.name, []).extend(
+            call.layers
+        )
         if not on_pytorch:
             raise UsageError("a backend has no such op")
         return of_function(call, number)

@@ -1,0 +1,318 @@
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from benchmarks.kernels.fused import LAYERS
+from tests.helpers import findings_of
+
+DTYPES = [torch.float32, torch.float16, torch.bfloat16]
+
+
+def normal(*shape, dtype=torch.float32, seed=0, learns=True):
+    x = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+    return x.to(dtype).requires_grad_(learns)
+
+
+def plain(case):
+    return not case.layouts
+
+
+def failure_of(*arguments, **options):
+    with pytest.raises(opcheck.CheckFailed) as raised:
+        opcheck.compare(*arguments, **options)
+    return raised.value
+
+
+def refusal_of(*arguments, **options):
+    with pytest.raises(opcheck.UsageError) as raised:
+        opcheck.compare(*arguments, **options)
+    return str(raised.value)
+
+
+@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("name", LAYERS)
+def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(name, dtype):
+    layer = LAYERS[name]
+    inputs = layer.inputs(dtype)
+    for label, kernel in layer.sound.items():
+        options = {} if label == "fused" else {"checks": "parity", "where": plain}
+        results = opcheck.compare(kernel, layer.reference, *inputs, strict=True, **options)
+        assert {result.status for result in results} <= {"pass", "inconclusive"}
+        assert results[0].status == "pass"
+    for fault, kernel in layer.faulty.items():
+        where = "*up@*" if fault == "strides_ignored" else plain
+        assert findings_of(
+            failure_of(kernel, layer.reference, *inputs, checks="parity", where=where)
+        )
+
+
+def _masked_attention(q, k, v):
+    scores = q @ k.mT / 8**0.5
+    future = torch.ones(scores.shape[-2:], dtype=torch.bool).triu(1)
+    return scores.masked_fill(future, -torch.inf).softmax(-1) @ v
+
+
+def _written_in_place(x, y):
+    out = torch.empty_like(x)
+    out[:, :3] = x[:, :3].exp()
+    out[:, 3:] = y[:, 3:]
+    return out.mul_(y).relu_()
+
+
+def _routed(x, y):
+    weights, chosen = (x * y).softmax(-1).topk(2)
+    return (y.gather(1, chosen) * weights).sum(-1), chosen
+
+
+class _StraightThrough(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return (x * 3).round() / 3
+
+    @staticmethod
+    def backward(ctx, g):
+        return g
+
+
+REFERENCES = {
+    "attention": (_masked_attention, [(2, 9, 8)] * 3),
+    "sdpa": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [(1, 2, 9, 8)] * 3),
+    "in_place": (_written_in_place, [(40, 7)] * 2),
+    "routed": (_routed, [(200, 5)] * 2),
+    "peak": (lambda x, y: (x * y).amax(-1), [(300, 9)] * 2),
+    "kink": (lambda x, w: F.relu(x @ w).clamp(max=2), [(64, 16), (16, 32)]),
+    "own_backward": (lambda x, y: _StraightThrough.apply(x * y), [(30, 9)] * 2),
+    "held": (lambda x, y: x * (x + y).detach(), [(5, 9)] * 2),
+    "norms": (lambda x, w: F.gelu(F.layer_norm(x, (33,), w)).std(0), [(9, 33), (33,)]),
+    "image": (lambda x, w: F.max_pool2d(F.conv2d(x, w), 2), [(2, 2, 7, 7), (3, 2, 1, 1)]),
+    "fake_float8": (lambda x, y: x.detach().to(torch.float8_e4m3fn).to(y.dtype) * y, [(9, 9)] * 2),
+}
+
+
+@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("name", REFERENCES)
+def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(name, dtype):
+    function, shapes = REFERENCES[name]
+    inputs = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
+    options = {"checks": "parity", "where": plain}
+    assert opcheck.compare(function, function, *inputs, **options)[0].status == "pass"
+
+    def scaled(*inputs):
+        y, *others = function(*inputs) if name == "routed" else [function(*inputs)]
+        return y * min(1 + 200 * torch.finfo(dtype).eps, 1.1), *others
+
+    assert findings_of(failure_of(scaled, function, *inputs, level="quick", **options))
+
+
+def test_tuples_keywords_integers_and_nested_inputs():
+    def reference(table, ids, *, parts, scale=1.0, seed=0):
+        rows = table[ids] * scale + parts["shift"][0]
+        return {"rows": rows, "more": (None, ids + seed, rows > 0)}
+
+    table, ids = normal(7, 5), torch.tensor([[6, 0], [3, 3]], dtype=torch.int32)
+    keywords = {"parts": {"shift": [normal(5, seed=1)]}, "scale": 0.3, "kwargs": {"seed": 2}}
+    results = opcheck.compare(reference, reference, table, ids, level="quick", **keywords)
+    assert any("parts_shift_0@" in result.id for result in results)
+
+    def ignoring(table, ids, scale, **others):
+        return reference(table, ids, **others)
+
+    found = findings_of(failure_of(ignoring, reference, table, ids, level="quick", **keywords))
+    assert {("output.2", "value"), ("grad.table", "value")} <= found
+
+
+def test_layouts_are_tried_and_the_given_strides_are_kept():
+    seen = []
+
+    def kernel(x):
+        seen.append(x.stride())
+        return x.exp()
+
+    opcheck.compare(
+        kernel, torch.exp, normal(4, 12)[:, 1::3].detach().requires_grad_(), level="quick"
+    )
+    assert seen[0] == (12, 3)
+    assert (1, 4) in seen
+
+    def flat(x):
+        return x.as_strided(x.shape, (x.shape[1], 1)).exp()
+
+    assert "@" in str(failure_of(flat, torch.exp, normal(4, 6))).splitlines()[2]
+
+
+def test_the_usual_checks_run():
+    cache = {}
+
+    def stale(x):
+        return cache.setdefault(x.data_ptr(), x.detach().exp())
+
+    def overwriting(x):
+        y = x.exp()
+        x.data.zero_()
+        return y
+
+    x = normal(4, 6, learns=False)
+    assert "stale" in str(failure_of(stale, torch.exp, x, gradients=False, where="*after_data"))
+    failure = failure_of(overwriting, torch.exp, x, gradients=False, checks="memory")
+    assert ("input0", "side-effect") in findings_of(failure)
+
+
+def test_second_derivatives_on_request():
+    class Exp(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.y = x.exp()
+            return ctx.y.clone()
+
+        @staticmethod
+        def backward(ctx, g):
+            return g * ctx.y
+
+    def reference(x):
+        return x.exp(), x.sin() * x
+
+    assert opcheck.compare(reference, reference, normal(3, 4), checks="second")[0].status == "pass"
+    assert "second" in opcheck.compare(Exp.apply, torch.exp, normal(3, 4), level="quick").not_run
+    failure = failure_of(Exp.apply, torch.exp, normal(3, 4), checks="second")
+    assert ("grad.grad.input0", "missing") in findings_of(failure)
+
+
+def test_inputs_that_the_reference_writes_are_judged():
+    def reference(x, residual):
+        residual += x
+
+    def doubled(x, residual):
+        residual += 2 * x
+
+    x, residual = (normal(4, 6, seed=seed, learns=False) for seed in range(2))
+    before = residual.clone()
+    assert opcheck.compare(reference, reference, x, residual, gradients=False, level="quick")
+    failure = failure_of(doubled, reference, x, residual, gradients=False, level="quick")
+    assert findings_of(failure) == {("residual", "value")}
+    assert torch.equal(residual, before)
+
+
+def test_a_module_as_the_reference_is_left_as_it_was():
+    reference, kernel = torch.nn.BatchNorm1d(6), torch.nn.BatchNorm1d(6)
+    assert opcheck.compare(kernel, reference, normal(9, 6), level="quick")[0].status == "pass"
+    assert not reference.running_mean.any()
+    assert reference.num_batches_tracked == 0
+    assert reference.weight.grad is None
+
+
+def test_gradients_of_unmarked_inputs_are_checked_where_the_kernel_gives_them():
+    x = normal(4, 6, learns=False)
+    failure = failure_of(lambda x: x * x.detach(), torch.square, x, level="quick")
+    assert findings_of(failure) == {("grad.input0", "value")}
+    with pytest.warns(UserWarning, match="no gradient of input0"):
+        results = opcheck.compare(lambda x: x.detach() ** 2, torch.square, x, level="quick")
+    assert "gradients of input0" in results.not_run
+    failure = failure_of(lambda x: x.detach() ** 2, torch.square, normal(4, 6), level="quick")
+    assert ("grad.input0", "missing") in findings_of(failure)
+
+
+def test_other_dtypes_and_a_declared_precision():
+    def halved(a, b):
+        return (a.half() @ b.half()).to(a.dtype)
+
+    inputs = normal(8, 16), normal(16, 8, seed=1)
+    options = {"checks": "parity", "level": "quick", "where": lambda case: not case.changed}
+    results = opcheck.compare(
+        torch.mm, torch.mm, *inputs, dtypes=["float64", torch.half], **options
+    )
+    assert {result.dtype for result in results} == {"float64", "float16"}
+    assert "behaves like" in str(failure_of(halved, torch.mm, *inputs, **options))
+    declared = opcheck.Precision(matmul_input="float16", accumulator="float16")
+    assert opcheck.compare(halved, torch.mm, *inputs, precision=declared, **options)
+
+
+def test_a_fault_from_row_257_on_is_found_and_shrunk():
+    def kernel(x, labels):
+        losses = F.cross_entropy(x, labels, reduction="none")
+        return torch.cat([losses[:256], losses[256:] * 1.01])
+
+    def reference(x, labels):
+        return F.cross_entropy(x, labels, reduction="none")
+
+    inputs = normal(20, 7), torch.arange(20) % 7
+    options = {"checks": "parity", "level": "quick", "sizes": {"rows": 20, "classes": 7}}
+    assert opcheck.compare(reference, reference, *inputs, **options)
+    text = str(failure_of(kernel, reference, *inputs, **options))
+    assert "passes with 256 rows, fails with 257" in text
+    small = text.partition("shrunk:")[2].partition("where='")[2].partition("'")[0]
+    assert "rows=257" in small
+    assert len(failure_of(kernel, reference, *inputs, where=small, **options).results) == 1
+
+
+def test_a_known_issue_names_the_kernel(tmp_path):
+    def off(x):
+        return x.exp() * 1.001
+
+    entries = (
+        f'[[issue]]\nname = "{name}"\nops = "compare_{name}"\nsymptoms = "value"\nceiling = 0.01\n'
+        'reason = "It is a little large."\n'
+        for name in ("off", "another")
+    )
+    (tmp_path / "known.toml").write_text("format = 1\n" + "".join(entries))
+    results = opcheck.compare(
+        off, torch.exp, normal(4), known=tmp_path / "known.toml", checks="parity"
+    )
+    assert results[0].known == "off"
+
+
+@torch.library.custom_op("opcheck_tests::twice", mutates_args=())
+def _twice(x: torch.Tensor) -> torch.Tensor:
+    return 2 * x
+
+
+@pytest.mark.parametrize(
+    ("reference", "words"),
+    [
+        (lambda x: torch.linalg.inv(x), "aten.linalg_inv_ex"),
+        (lambda x: torch.fft.fft(x).abs(), "aten._fft_r2c"),
+        (lambda x: F.dropout(x, 0.5), "draws random numbers"),
+        (lambda x: torch.from_numpy(np.exp(x.detach().numpy())), "outside PyTorch"),
+        (lambda x: _twice(x), "opcheck_tests.twice"),
+        (lambda x: (x.view(torch.int32) >> 1).float(), "bits as another type"),
+        (lambda x: x[x * 3 > x + x + x], "depend on a rounded value"),
+    ],
+)
+def test_what_cannot_be_modelled_is_named_with_its_line(reference, words):
+    text = refusal_of(reference, reference, normal(8, 8))
+    assert "cannot model" in text
+    assert words in text
+    assert "test_compare.py" in text
+
+
+@pytest.mark.parametrize(
+    ("arguments", "options", "words"),
+    [
+        ((torch.exp, "exp", normal(3)), {}, "two functions"),
+        ((torch.exp, torch.exp), {}, "no input is a PyTorch tensor"),
+        ((torch.exp, torch.exp, np.ones(3)), {}, "no input is a PyTorch tensor"),
+        ((torch.exp, torch.exp, torch.zeros(1).expand(2**23)), {}, "over the limit of 4,194,304"),
+        ((torch.exp, torch.exp, torch.ones(3, dtype=torch.cfloat)), {}, "dense tensor"),
+        ((torch.exp, torch.mm, normal(3)), {}, "the reference fails"),
+        ((torch.exp, lambda x: 3.0, normal(3)), {}, "returns a float"),
+        ((torch.exp, lambda x: None, normal(3)), {}, "returns no tensor"),
+        ((torch.exp, torch.exp, normal(3)), {"precison": None}, "Nearest: precision"),
+        ((torch.exp, torch.exp, normal(3)), {"device": "cuda"}, "no device="),
+        ((torch.exp, lambda x, seed=0: x, normal(3)), {"seed": 1}, "kwargs={'seed'"),
+        ((torch.exp, torch.exp, normal(3)), {"dtypes": "int32"}, "unknown dtype"),
+        ((torch.exp, torch.exp, normal(3)), {"sizes": {"n": 4}}, "lengths above 1: 3"),
+        ((torch.exp, torch.exp, normal(3)), {"sizes": {"a,b": 3}}, "cannot name a size"),
+        ((torch.exp, lambda x: x.view(3), normal(3)), {"sizes": {"n": 3}}, "takes no n but 3"),
+    ],
+)
+def test_bad_input_is_refused_with_its_fix(arguments, options, words):
+    assert words in refusal_of(*arguments, **options)
+
+
+def test_a_comparison_that_tells_nothing_fails():
+    def cancelling(x):
+        return (x + 4096) - 4096
+
+    failure = failure_of(cancelling, cancelling, normal(50, dtype=torch.bfloat16), gradients=False)
+    assert "nothing was checked" in str(failure)
