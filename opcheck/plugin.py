@@ -43,6 +43,7 @@ def pytest_addoption(parser: pytest.Parser) -> None:
     group.addoption("--opcheck-timeout", type=float, help="seconds for a case (default: 120)")
     group.addoption("--opcheck-sanitize", action="store_true", help="run under compute-sanitizer")
     group.addoption("--opcheck-sanitizer", help="the same with this tool (default: memcheck)")
+    group.addoption("--opcheck-finds", type=Path, help="saved finds (default: opcheck-finds.toml)")
     group.addoption("--opcheck-out", default="reports", help="folder for results and the report")
 
 
@@ -171,7 +172,7 @@ def _items_in(node_ids: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _is_asked_for(config: pytest.Config) -> bool:
-    names = (*_REPEATABLE, "sanitize", "sanitizer")
+    names = (*_REPEATABLE, "sanitize", "sanitizer", "finds")
     return any(config.getoption(f"opcheck_{name}") for name in names)
 
 
@@ -179,6 +180,7 @@ def _session(config: pytest.Config) -> "Session":
     if SESSION not in config.stash:
         from opcheck.runner.config import users_toggles
         from opcheck.runner.plan import Plan
+        from opcheck.runner.saved import with_finds
         from opcheck.runner.session import Session
 
         option = config.option
@@ -199,6 +201,7 @@ def _session(config: pytest.Config) -> "Session":
                 timeout=option.opcheck_timeout,
                 sanitizer=option.opcheck_sanitizer or option.opcheck_sanitize,
             )
+            plan = with_finds(plan, option.opcheck_finds)
         except UsageError as error:
             raise pytest.UsageError(f"opcheck: {error}") from None
         config.stash[SESSION] = Session(plan, Path(option.opcheck_out).absolute())

@@ -88,6 +88,8 @@ class Result(Verdict):
     kernel: str | None = None
     known: str | None = None
     rerun: str | None = None
+    # Only a saved find has a seed of its own.
+    find_seed: int | None = None
 
     def to_json(self) -> dict[str, Any]:
         fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
@@ -111,6 +113,7 @@ class Result(Verdict):
         lines += [self.note] if self.note else []
         lines += [f"{key}: {value}" for key, value in (self.observed or {}).items()]
         lines += [", ".join(f"{key} {n}" for key, n in self.counts.items())] if self.counts else []
+        lines += ["this case is a saved find"] if self.find_seed is not None else []
         lines += [f"known issue: {self.known}"] if self.known else []
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())

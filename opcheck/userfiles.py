@@ -1,13 +1,17 @@
-"""Reads the TOML and JSON files that users edit, however their editors saved them."""
+"""Reads and rewrites the TOML and JSON files that users edit, however their editors saved them."""
 
+import codecs
 import json
+import os
 import re
+import shutil
 import tomllib
 from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from opcheck.errors import UsageError
+from opcheck.errors import UsageError, require
 
 MAX_BYTES = 2**20
 
@@ -16,16 +20,63 @@ def read_toml(path: Path, holds: str, only_with: str = "") -> dict[str, Any]:
     """A file that lacks the word `only_with` is someone else's, and counts as empty."""
 
     def parse(data: bytes) -> dict[str, Any]:
-        encoding = "utf-16" if data[:2] in (b"\xff\xfe", b"\xfe\xff") else "utf-8-sig"
+        encoding = _encoding(data)
         if only_with not in data.decode(encoding, errors="replace"):
             return {}
-        return tomllib.loads(re.sub("\r\n?", "\n", data.decode(encoding)))
+        return tomllib.loads(_text(data))
 
     return _read(path, holds, MAX_BYTES, parse)
 
 
 def read_json(path: Path, holds: str, most_bytes: int) -> Any:
     return _read(path, holds, most_bytes, lambda data: json.loads(data, object_pairs_hook=_unique))
+
+
+def require_format(document: dict[str, Any], newest: int, entry: str) -> list[dict[str, Any]]:
+    """The entries of a TOML file that holds its `format` and a list of tables."""
+    version = document.get("format")
+    if type(version) is not int or version < 1:
+        raise UsageError(f"its first line must be: format = {newest}")
+    if version > newest:
+        raise UsageError(f"it has format {version}, newer than {newest}. Upgrade opcheck")
+    for key in document:
+        require("key", key, ("format", entry))
+    entries = document.get(entry, [])
+    if not (isinstance(entries, list) and all(isinstance(table, dict) for table in entries)):
+        raise UsageError(f"start each entry with [[{entry}]], in double brackets")
+    return entries
+
+
+def rewrite(path: Path, holds: str, change: Callable[[str], str]) -> None:
+    """All at once or not at all. The file keeps its encoding, line ends, mode and links to it."""
+    target = path.resolve()
+    draft = target.with_name(f".{target.name}.{os.getpid()}")
+    try:
+        data = target.read_bytes() if target.exists() else b""
+        line_end = re.search("\r\n?|\n", data.decode(_encoding(data)))
+        text = change(_text(data)).replace("\n", line_end[0] if line_end else "\n")
+        with draft.open("wb") as file:
+            file.write(text.encode(_encoding(data)))
+            file.flush()
+            os.fsync(file.fileno())
+        if target.exists():
+            shutil.copymode(target, draft)
+        draft.replace(target)
+    except OSError as error:
+        raise UsageError(f"cannot write {holds} to {path}: {error.strerror}") from None
+    finally:
+        with suppress(OSError):
+            draft.unlink()
+
+
+def _encoding(data: bytes) -> str:
+    if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        return "utf-16"
+    return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
+
+
+def _text(data: bytes) -> str:
+    return re.sub("\r\n?", "\n", data.decode(_encoding(data)))
 
 
 def _read(path: Path, holds: str, most_bytes: int, parse: Callable[[bytes], Any]) -> Any:

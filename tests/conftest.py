@@ -112,3 +112,19 @@ def matmul_flag():
     yield set_flag
     for name, value in before.items():
         setattr(torch.backends.cuda.matmul, name, value)
+
+
+@pytest.fixture
+def numpy_backend(tmp_path):
+    """Writes a backend on NumPy arrays after the given lines, and gives its -b value."""
+
+    def write(ops, body="", before=""):
+        source = (
+            "import os, time\nimport numpy as np\nimport opcheck\n"
+            f"from opcheck.backends import NumpyBackend\n{textwrap.dedent(before)}\n"
+            f"class Own(NumpyBackend):\n    name = 'own'\n    ops = {ops}\n"
+        )
+        (tmp_path / "own.py").write_text(source + textwrap.indent(body, "    "))
+        return f"{tmp_path / 'own.py'}:Own"
+
+    return write

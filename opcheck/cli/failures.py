@@ -1,24 +1,32 @@
-"""The commands that deal with one failure at a time."""
+"""The commands that find failures, and deal with one at a time."""
 
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
+from textwrap import indent
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
+from opcheck.cli.exploration import run_exploration
 from opcheck.cli.listing import call_text
 from opcheck.cli.options import (
+    Backends,
     Blocks,
     Definitions,
+    Dtypes,
+    Finds,
     Known,
+    Ops,
     Sanitize,
     Sanitizer,
     Seed,
     Strict,
     Timeout,
     Toggles,
+    Workers,
 )
 from opcheck.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG
@@ -28,6 +36,8 @@ from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import launch, subjects_of
+from opcheck.scripts import files
+from opcheck.scripts.scene import NoScript
 
 _TRIES, _SECONDS = 400, 120
 
@@ -54,8 +64,14 @@ def repro(
     shrink: Annotated[
         bool, Option("--shrink", help="Go on to the smallest case that fails in the same way.")
     ] = False,
+    script: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="Write a script that shows the failure without opcheck."),
+    ] = None,
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
+    if script:
+        files.require_free(script)
     plan = Plan.of(
         blocks=block or (),
         definitions=define or (),
@@ -89,6 +105,39 @@ def repro(
                 check, case, subject, plan, failures[0], tries=_TRIES, seconds=_SECONDS
             )
             print(f"\nshrunk in {small.tries} tries:\n{call_text(small.case, seed)}")
-            print(small.message)
+            print(small.message, flush=True)
+            case, failures = small.case, [small.result]
+        if script and failures:
+            try:
+                printed = files.write_script(script, case, failures[0], subject, plan)
+            except NoScript as refusal:
+                raise UsageError(f"no script was written: {refusal}") from None
+            print(f"\nwrote {script} and {script.with_suffix('.npz')}. Without opcheck, it fails:")
+            print(indent(printed, "  "))
+        elif not failures and (script or shrink):
+            print("nothing is wrong here, so there is nothing to shrink or to write a script for")
     told_nothing = all(result.status in ("inconclusive", "unsupported") for result in results)
     raise typer.Exit(WRONG if told_nothing or any(r.fails(strict) for r in results) else CLEAN)
+
+
+@commands.command()
+def explore(
+    time: Annotated[float, Option(metavar="SECONDS", help="How long to search.")] = 60,
+    backend: Backends = None,
+    op: Ops = None,
+    block: Blocks = None,
+    define: Definitions = None,
+    dtype: Dtypes = None,
+    workers: Workers = "auto",
+    seed: Annotated[int, Option(metavar="N", help="Seeds the search and the data.")] = 0,
+    strict: Strict = False,
+    known: Known = None,
+    finds: Finds = None,
+    timeout: Timeout = None,
+) -> None:
+    """Search ops' sizes, options, layouts and values for failures. Shrink and save each."""
+    options = {"backends": backend, "ops": op, "blocks": block, "definitions": define}
+    options |= {"dtypes": dtype, "known_files": known}
+    selection = {name: given or () for name, given in options.items()}
+    settings = {"seed": seed, "strict": strict, "timeout": timeout}
+    raise typer.Exit(run_exploration({**selection, **settings}, time, workers, finds))

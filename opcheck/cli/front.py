@@ -33,10 +33,8 @@ def run_suites(
     plan: Plan, selection: Mapping[str, Sequence[str] | None], workers: str, folder: Path
 ) -> int:
     """`selection` holds the options that gave the plan, for the workers to give the same."""
-    count, session = _worker_count(workers, len(plan.items)), Session(plan, folder)
-    # A cancelled CI job, like Ctrl-C, ends the run in good order.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, _interrupt)
+    count, session = worker_count(workers, len(plan.items)), Session(plan, folder)
+    end_in_order_on_signals()
     cleanup = ExitStack()
     try:
         if count > 1 and bytecode.is_missing():
@@ -47,6 +45,7 @@ def run_suites(
         options |= {"sample": [str(plan.sample)]} if plan.sample else {}
         options |= {"timeout": [repr(plan.timeout)]} if plan.timeout else {}
         options |= {"sanitizer": [plan.sanitizer]} if plan.sanitizer else {}
+        options |= {"finds": [str(plan.finds_file or os.devnull)]}
         arguments = [
             f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()
         ]
@@ -75,9 +74,19 @@ def run_suites(
     for text in filter(None, [*summary.errors[:3], examples(summary.failures)]):
         print(f"\n{text}\n")
     print(*summary.closing_lines(), f"report: {session.page}", sep="\n")
-    style = "bold red" if summary.problems else "bold green"
-    Console().print(summary.verdict, style=style, markup=False, highlight=False, soft_wrap=True)
+    print_verdict(summary.verdict, bool(summary.problems))
     return summary.exit_status
+
+
+def print_verdict(text: str, is_bad: bool) -> None:
+    style = "bold red" if is_bad else "bold green"
+    Console().print(text, style=style, markup=False, highlight=False, soft_wrap=True)
+
+
+def end_in_order_on_signals() -> None:
+    """A cancelled CI job is like Ctrl-C."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
 
 
 def _interrupt(*_: object) -> None:
@@ -91,7 +100,7 @@ def _cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def _worker_count(text: str, items: int) -> int:
+def worker_count(text: str, items: int) -> int:
     if text == "auto":
         return min(_cores(), _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
     if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):

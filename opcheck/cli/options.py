@@ -1,5 +1,6 @@
 """The options that several commands share."""
 
+from pathlib import Path
 from typing import Annotated
 
 from typer import Option
@@ -27,6 +28,10 @@ Sanitizer = Annotated[
 Definitions = Annotated[
     Names, Option("--define", metavar="FILE", help="A file with ops of your own. Repeatable.")
 ]
+Finds = Annotated[
+    Path | None, Option(metavar="FILE", help="The saved finds. Default: opcheck-finds.toml.")
+]
+Workers = Annotated[str, Option("--workers", "-n", metavar="N", help="Parallel workers, or auto.")]
 Ops = Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")]
 Dtypes = Annotated[Names, Option(metavar="NAME", help="Only these dtypes. Repeatable.")]
 _BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: those for a GPU, or else torch-cpu."

@@ -12,6 +12,7 @@ from opcheck.cli.options import (
     Blocks,
     Definitions,
     Dtypes,
+    Finds,
     Known,
     Names,
     Ops,
@@ -21,9 +22,11 @@ from opcheck.cli.options import (
     Strict,
     Timeout,
     Toggles,
+    Workers,
 )
 from opcheck.runner.config import users_toggles
 from opcheck.runner.plan import Plan
+from opcheck.runner.saved import with_finds
 
 commands = typer.Typer()
 
@@ -36,9 +39,7 @@ def run(
     define: Definitions = None,
     dtype: Dtypes = None,
     check: Annotated[Names, Option(metavar="NAME", help="Only these checks. Repeatable.")] = None,
-    workers: Annotated[
-        str, Option("--workers", "-n", metavar="N", help="Parallel workers, or auto.")
-    ] = "auto",
+    workers: Workers = "auto",
     level: Annotated[str, Option(metavar="NAME", help="quick, standard or full.")] = "quick",
     sample: Annotated[
         int | None, Option(metavar="N", help="At most N cases of each check, op and dtype.")
@@ -46,6 +47,7 @@ def run(
     seed: Seed = 0,
     strict: Strict = False,
     known: Known = None,
+    finds: Finds = None,
     toggle: Toggles = None,
     timeout: Timeout = None,
     sanitize: Sanitize = False,
@@ -73,4 +75,4 @@ def run(
     )
     selection = {"op": op, "dtype": dtype, "check": check, "known": known, "toggle": toggle}
     selection |= {"block": block, "define": define}
-    raise typer.Exit(run_suites(plan, selection, workers, out))
+    raise typer.Exit(run_suites(with_finds(plan, finds), selection, workers, out))

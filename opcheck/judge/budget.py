@@ -67,7 +67,7 @@ class Budget:
     """`lanes[0]` is the exact tensor and the rest are replays. With none, it must be exact."""
 
     def __init__(self, lanes: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
-        self.exact, self._replays, self.dtype = lanes[0, ...], lanes[1:], dtype
+        self.exact, self.replays, self.dtype = lanes[0, ...], lanes[1:], dtype
         self._lanes, self._is_gradient, self._compute_unit = lanes, is_gradient, compute_unit
         # Most budgets are of finite floats throughout, and so need none of the masks.
         self._is_plain = dtype in FORMATS and all_finite(lanes)
@@ -77,9 +77,7 @@ class Budget:
         """The largest error that each element may have."""
         if self.dtype not in FORMATS:
             return np.zeros_like(self.exact)
-        return (
-            self._sigma * WORST_LIMIT if len(self._replays) else np.maximum(self._ulp / 2, _LEAST)
-        )
+        return self._sigma * WORST_LIMIT if len(self.replays) else np.maximum(self._ulp / 2, _LEAST)
 
     @cached_property
     def zeros_use(self) -> float:
@@ -91,12 +89,12 @@ class Budget:
         """Whether zeros would pass although zero is not the answer."""
         answer = self._finite_exact
         plain_to_see = np.abs(answer) > self.allowed
-        if some(plain_to_see if self._is_plain else plain_to_see & ~self._free):
+        if some(plain_to_see if self._is_plain else plain_to_see & ~self.free):
             return False
         if self.zeros_use > 1:
             return False
         if self.dtype not in FORMATS:
-            return bool(answer.any()) and bool(self._free.all())
+            return bool(answer.any()) and bool(self.free.all())
         # Where the maths cancels to zero, float64 leaves a residue far below the type's noise.
         residue = self._sigma * 2.0**-20
         return bool((np.abs(FORMATS[self.dtype].round(answer)) > residue).any())
@@ -105,22 +103,22 @@ class Budget:
     def measure(self, got: Array) -> Measure:
         if self._is_plain and all_finite(error := np.asarray(got - self.exact)):
             return self._measure_finite(error)
-        settled = self._free | _same(got, self.exact)
+        settled = self.free | _same(got, self.exact)
         if self.dtype not in FORMATS:
-            wrong = ~(settled | (got == np.rint(self._replays)).any(0))
+            wrong = ~(settled | (got == np.rint(self.replays)).any(0))
             return Measure(MOST * some(wrong), "worst", wrong * MOST, got - self.exact)
         error = _error(got, self.exact, self.dtype)
-        special = ~np.isfinite(error) | (np.isinf(got) & (got == self._replays).any(0))
+        special = ~np.isfinite(error) | (np.isinf(got) & (got == self.replays).any(0))
         if some(special & ~settled):
-            wrong = special & ~(settled | _same(got, self._replays).any(0))
+            wrong = special & ~(settled | _same(got, self.replays).any(0))
             if some(wrong):
                 return Measure(MOST, "nonfinite", wrong * MOST, error)
-        return self._measure_finite(np.where(special | self._free, 0, error))
+        return self._measure_finite(np.where(special | self.free, 0, error))
 
     def _measure_finite(self, error: Array) -> Measure:
         shares = np.minimum(np.abs(error) / self.allowed, MOST)
         worst = Measure(peak(shares), "worst", shares, error)
-        if not (len(self._replays) and (statistics := self._statistics)):
+        if not (len(self.replays) and (statistics := self.statistics)):
             return worst
 
         def whole(test: Test, got: float, limit: float) -> Measure:
@@ -134,7 +132,7 @@ class Budget:
         return max(worst, rms, scale, key=lambda measure: measure.used)
 
     @cached_property
-    def _free(self) -> Array:
+    def free(self) -> Array:
         """Where any answer is right."""
         may_be_undefined = self._is_gradient or self.dtype not in FORMATS
         lanes = self._lanes if may_be_undefined else self._lanes[:1]
@@ -152,7 +150,7 @@ class Budget:
     @quietly
     def _strays(self) -> tuple[Array, Array | int]:
         """Each replay's deviation, zero where it is not finite, and how many were finite."""
-        strays = self._replays - self.exact
+        strays = self.replays - self.exact
         if all_finite(strays):
             return strays, max(len(strays), 1)
         finite = np.isfinite(strays)
@@ -169,18 +167,18 @@ class Budget:
         """The elements of the statistics, in the flat tensor. Exact zeros would dilute them."""
         counted = np.abs(self.exact) <= FORMATS[self.dtype].largest
         if not self._is_plain:
-            counted &= ~self._free
+            counted &= ~self.free
         if some(zero := self.exact == 0):
             counted &= ~zero | self._strays[0].any(0)
         return slice(None) if np.count_nonzero(counted) == counted.size else counted.ravel()
 
     @cached_property
-    def _statistics(self) -> _Statistics | None:
+    def statistics(self) -> _Statistics | None:
         counted, sigma = self._counted, self._sigma
         signal = (self.exact / sigma).ravel()[counted]
         if not signal.size:
             return None
-        z = (self._strays[0] / sigma).reshape(len(self._replays), -1)
+        z = (self._strays[0] / sigma).reshape(len(self.replays), -1)
         z = z if isinstance(counted, slice) else z.compress(counted, 1)
         weights = signal / max(float(signal.dot(signal)), 1)
         return _Statistics(counted, _rms_limit(z), weights, self._scale_limit(z, weights))

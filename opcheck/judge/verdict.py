@@ -99,6 +99,10 @@ class Judge:
         """The largest error that each element of a tensor may have."""
         return self._budget(name, precision, 1, 1).allowed
 
+    def budget(self, name: str, precision: Precision, imprecise: bool = False) -> Budget:
+        """With all the replays that a near miss gets."""
+        return self._budget(name, precision, _IMPRECISE_SLACK if imprecise else 1, _ALL_BATCHES)
+
     def _may_idle(self, name: str, budget: Budget) -> bool:
         """Whether a tensor that the op must change would pass unchanged."""
         before = self._oracle.untouched(name)

@@ -17,7 +17,7 @@ from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
 from opcheck.result import SYMPTOMS, Finding, Result
 from opcheck.spec import COMPARED
-from opcheck.userfiles import read_toml
+from opcheck.userfiles import read_toml, require_format
 
 FORMAT = 1
 _LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends", "kernels", "checks")
@@ -113,9 +113,9 @@ def _occurs(issue: KnownIssue, failures: Sequence[Result]) -> bool:
 def load(
     path: Path, op_names: Iterable[str], check_names: Iterable[str], shipped: bool = False
 ) -> list[KnownIssue]:
-    document, names = _document(path), list(op_names)
+    names = list(op_names)
     issues: list[KnownIssue] = []
-    for number, entry in enumerate(document.get("issue", []), start=1):
+    for number, entry in enumerate(_entries(path), start=1):
         try:
             issue = _issue(entry, names, check_names, shipped)
             if any(other.name == issue.name for other in issues):
@@ -126,22 +126,12 @@ def load(
     return issues
 
 
-def _document(path: Path) -> dict[str, Any]:
+def _entries(path: Path) -> list[dict[str, Any]]:
     document = read_toml(path, "known issues")
     try:
-        version = document.get("format")
-        if type(version) is not int or version < 1:
-            raise UsageError(f"its first line must be: format = {FORMAT}")
-        if version > FORMAT:
-            raise UsageError(f"it has format {version}, newer than {FORMAT}. Upgrade opcheck")
-        for key in document:
-            require("key", key, ("format", "issue"))
-        entries = document.get("issue", [])
-        if not (isinstance(entries, list) and all(isinstance(entry, dict) for entry in entries)):
-            raise UsageError("start each entry with [[issue]], in double brackets")
+        return require_format(document, FORMAT, "issue")
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
-    return document
 
 
 def _issue(

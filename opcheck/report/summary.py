@@ -14,6 +14,7 @@ CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
 KNOWN = "known"
 # The worst first. A covered failure is counted as known, not under its status.
 LABELS = ("crash", "fail", KNOWN, "imprecise", "pass", "inconclusive", "unsupported")
+SHRINK_HINT = "for a bug report, add to a failure's rerun command: --shrink --script bug.py"
 _SHOWN = 8
 
 
@@ -37,9 +38,8 @@ def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
     kinds: dict[object, Result] = {}
     for result in failures:
         symptoms = tuple((finding.tensor, finding.symptom) for finding in result.findings)
-        kinds.setdefault(
-            (result.backend, result.kernel, result.op, result.dtype, symptoms, result.note), result
-        )
+        kind = (result.backend, result.kernel, result.op, result.dtype, symptoms, result.note)
+        kinds.setdefault((*kind, result.find_seed is None), result)
     seen: Counter[str] = Counter()
     ranks = {}
     for result in kinds.values():
@@ -66,6 +66,13 @@ def stale_text(issue: KnownIssue) -> str:
         return f"the shipped known issue {issue.name} did not occur here"
     return (
         f"the known issue {issue.name} no longer occurs. Remove it, or set its `level` or `checks`"
+    )
+
+
+def unknown_finds_text(path: object, ops: Iterable[str]) -> str:
+    return (
+        f"not run: the finds of {', '.join(ops)} in {path}. Mend the op's name, or load yours "
+        "with --define or --block"
     )
 
 
@@ -96,7 +103,8 @@ class Summary:
 
     @cached_property
     def is_complete(self) -> bool:
-        return len({result.id for result in self.results}) == self.planned and not self.errors
+        reported = {(result.id, result.find_seed) for result in self.results}
+        return len(reported) == self.planned and not self.errors
 
     @cached_property
     def problems(self) -> list[str]:
@@ -125,4 +133,11 @@ class Summary:
             lines += [f"{name}: {counts_text(own)}", *(f"  {t}" for t in self.observations[name])]
         known = Counter(name for result in self.results for name in (result.known or "").split())
         lines += [f"  known: {name} ({count:,})" for name, count in sorted(known.items())]
-        return lines + [f"  note: {stale_text(issue)}" for issue in self.stale if issue.shipped]
+        lines += [f"  note: {stale_text(issue)}" for issue in self.stale if issue.shipped]
+        finds = self.header["plan"].get("finds", {})
+        if finds.get("cases"):
+            own = [result for result in self.results if result.find_seed is not None]
+            lines.append(f"{finds['cases']:,} saved in {finds['file']}: {counts_text(own)}")
+        if finds.get("unknown"):
+            lines.append(unknown_finds_text(finds["file"], finds["unknown"]))
+        return lines + [SHRINK_HINT] * bool(self.failures)

@@ -10,7 +10,7 @@ import os
 import signal
 import sys
 import traceback
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -108,7 +108,10 @@ def serve(descriptor: int | str, source: str) -> None:
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)
         while True:
-            calls, timeout, overlap = connection.recv()
+            if callable(request := connection.recv()):
+                connection.send(_answer(request, backend))
+                continue
+            calls, timeout, overlap = request
             timed = _timed(calls, timeout)
             if overlap and isinstance(backend, Overlapping):
                 outcomes = overlapped(backend, timed)
@@ -131,6 +134,13 @@ def error_text(error: BaseException) -> str:
     own = [frame for frame in frames if not frame.filename.startswith(_MACHINERY)] or frames
     said = f"{type(error).__name__}: {str(error).strip()}".removesuffix(": ")
     return "".join([said, "\n", *traceback.format_list(own[-2:])]).rstrip()
+
+
+def _answer(question: Callable[[Backend], object], backend: Backend) -> object:
+    try:
+        return question(backend)
+    except Exception as error:
+        return f"an error came in the backend's process: {error_text(error)}"
 
 
 def _timed(calls: Iterable[Call], timeout: float) -> Iterator[Call]:

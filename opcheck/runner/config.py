@@ -34,10 +34,14 @@ def toggle_text(toggle: Toggle) -> str:
     return f"{toggle.name}{promise}={','.join(map(str, toggle.values))}"
 
 
-def configured_toggles(folder: Path) -> list[Toggle]:
-    """Those of the nearest pyproject.toml, in the folder or above it."""
+def project_file(folder: Path) -> Path | None:
+    """The nearest pyproject.toml, in the folder or above it."""
     paths = (parent / CONFIG_FILE for parent in (folder, *folder.parents))
-    path = next(filter(Path.is_file, paths), None)
+    return next(filter(Path.is_file, paths), None)
+
+
+def configured_toggles(folder: Path) -> list[Toggle]:
+    path = project_file(folder)
     if path is None:
         return []
     tools = read_toml(path, "settings", only_with="opcheck").get("tool", {})

@@ -37,7 +37,7 @@ class Job:
         self._alarms = ""
         backend, case = subject.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
-        reason = _reason_to_decline(backend, case)
+        reason = reason_to_decline(backend, case)
         self.declined = Verdict(status=Status.UNSUPPORTED, note=reason) if reason else None
         self._block_runs: list[tuple[Call, Outcome]] = []
 
@@ -118,7 +118,7 @@ class Job:
         return result.diagnosed(diagnose_known or not result.known)
 
 
-def _reason_to_decline(backend: Description, case: Case) -> str | None:
+def reason_to_decline(backend: Description, case: Case) -> str | None:
     if case.graph:
         lacking = dict.fromkeys(n.op.name for n in case.graph.nodes if n.op.name not in backend.ops)
         if backend.captures is None:
@@ -127,6 +127,8 @@ def _reason_to_decline(backend: Description, case: Case) -> str | None:
             return f"the backend does not list {', '.join(lacking)}"
     elif case.op not in backend.ops:
         return "the backend does not list this op"
+    if lacking := dict.fromkeys(name for name, _ in case.setting if name not in backend.toggles):
+        return f"the backend has no toggle {', '.join(lacking)}"
     if case.extension and not backend.extensions:
         return "the call is beyond PyTorch's signature"
     return "only a GPU has streams" if case.needs_streams and backend.card == HOST else None

@@ -34,6 +34,14 @@ class Item(NamedTuple):
     dtype: str
 
 
+class Saved(NamedTuple):
+    """A find, with the seed that showed it."""
+
+    check: str
+    case: Case
+    seed: int
+
+
 def catalogue() -> dict[str, Op]:
     """With the user's ops and the shipped blocks."""
     return OPS | USERS_OPS | shipped_blocks()
@@ -49,6 +57,7 @@ class Plan:
 
     toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under.
     definitions: the files with the user's ops. sample: the most cases of a check in an item.
+    finds: the selected ones of `finds_file`. unknown_finds: the ops in it that have no name here.
     """
 
     ops: Mapping[str, Op]
@@ -65,6 +74,9 @@ class Plan:
     toggles: tuple[Toggle, ...]
     timeout: float | None
     sanitizer: str | None
+    finds_file: Path | None = None
+    finds: tuple[Saved, ...] = ()
+    unknown_finds: tuple[str, ...] = ()
 
     @classmethod
     def of(
@@ -146,6 +158,14 @@ class Plan:
         chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
         wanted = (None, *chosen[: None if self.level == "full" else 1])
         return self.sampled([(check, case) for check, case in cases if case.other_dtype in wanted])
+
+    def finds_of(self, item: Item) -> list[Saved]:
+        return [find for find in self.finds if (find.case.op, find.case.dtype) == item]
+
+    def without_finds(self, cases: list[tuple[str, Case]]) -> list[tuple[str, Case]]:
+        """A find stands for the level's case with its id."""
+        found = {(find.check, find.case.id) for find in self.finds}
+        return [pair for pair in cases if (pair[0], pair[1].id) not in found] if found else cases
 
     def sampled(self, cases: list[tuple[str, Case]]) -> list[tuple[str, Case]]:
         """Of each check: its first case, which is the usual one, and others that the seed picks."""

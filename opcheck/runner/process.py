@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
 from functools import cache, partial
-from typing import Any
+from typing import Any, TypeVar
 
 from opcheck.call import Call, Outcome, Trouble
 from opcheck.case import Setting
@@ -20,6 +20,8 @@ HUNG = "it hung, or needs a longer --timeout"
 _GRACE = 10.0
 _EXCERPT = 1000
 _MOST_READ = 2**20
+
+T = TypeVar("T")
 
 
 class _Died(Exception):
@@ -79,6 +81,18 @@ class BackendProcess:
         self._last = answer = cache(self._begin(calls, timeout, may_overlap=True))
         return answer
 
+    def ask(self, question: Callable[[Any], T]) -> T | str:
+        """What a function that can be pickled gives for the backend, or in words why it cannot."""
+        self._last()
+        try:
+            self._revive()
+            logged = self._logged()
+            with suppress(ConnectionError):  # receiving will tell why
+                wire.send(self._connection, question)
+            return self._receive(START_TIMEOUT, logged)
+        except (_Died, UsageError) as death:
+            return str(death)
+
     def renew(self) -> None:
         """The next call is made in a process that has made no other."""
         self._last()
@@ -95,16 +109,19 @@ class BackendProcess:
     ) -> Callable[[], list[Outcome]]:
         try:
             overlap = self.description.overlaps and may_overlap and len(calls) > 1
-            if self._connection.closed:
-                self._forks = self._start() if self._forks.is_closed else self._forks
-                logged, self._connection = self._logged(), self._forks.ask_for_one()
-                self._greeting(logged)
+            self._revive()
         except (_Died, UsageError) as death:
             return partial(list, [Outcome(trouble=Trouble("crash", str(death)))])
         answer = partial(self._outcomes, calls, timeout, overlap, self._logged())
         with suppress(ConnectionError):  # receiving will tell why
             wire.send(self._connection, (calls, timeout, overlap))
         return answer
+
+    def _revive(self) -> None:
+        if self._connection.closed:
+            self._forks = self._start() if self._forks.is_closed else self._forks
+            logged, self._connection = self._logged(), self._forks.ask_for_one()
+            self._greeting(logged)
 
     def _outcomes(
         self, calls: Sequence[Call], timeout: float, overlap: bool, logged: int

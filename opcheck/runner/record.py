@@ -15,7 +15,7 @@ from opcheck.report.results import ResultsFile, results_in
 from opcheck.report.summary import Summary, planned
 from opcheck.result import Result
 from opcheck.runner.plan import Item, Plan, items_of
-from opcheck.runner.shares import shared_cases, toggled_cases
+from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject
 from opcheck.toggles import SHIPPED_TOGGLES
 
@@ -93,6 +93,11 @@ class Record:
                 "strict": plan.strict,
                 "sanitizer": plan.sanitizer,
                 "cases": {item: counts[0] for item, counts in self._counts.items()},
+                "finds": {
+                    "file": plan.finds_file and str(plan.finds_file),
+                    "cases": sum(len(plan.finds_of(item)) for item in items),
+                    "unknown": plan.unknown_finds,
+                },
                 "toggled": {
                     backend.name: {item: counts[index] for item, counts in self._counts.items()}
                     for index, backend in enumerate(backends, start=1)
@@ -123,6 +128,7 @@ class Record:
         """The cases that all backends share, and then each one's own."""
         plan, processes = self._plan, self._processes
         counts = [sum(len(shared_cases(plan, item, process)) for process in processes)]
+        counts[0] += len(plan.finds_of(item)) if USUAL in processes else 0
         return counts + [
             sum(len(toggled_cases(plan, item, process, subject)) for process in processes)
             for subject in self._subjects

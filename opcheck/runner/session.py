@@ -16,6 +16,7 @@ from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
+from opcheck.runner.saved import run_finds
 from opcheck.runner.shares import Share, dealt, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject, launch, subjects_of
 
@@ -63,6 +64,9 @@ class Session:
                 for subject in self.subjects:
                     cases = toggled_cases(self.plan, item, share.process, subject)
                     yield from run_cases(share.own(cases), [subject], self.plan)
+                if share.item:
+                    finds = self.plan.finds_of(item)[share.part :: share.parts]
+                    yield from run_finds(finds, self.pools, self.plan)
         finally:
             for pool in self.pools:
                 pool.close_others()

@@ -82,7 +82,8 @@ def shared_cases(plan: Plan, item: Item, process: int) -> Cases:
     """Those that are the same for every backend."""
     if process > SECOND:
         return []
-    cases = plan.cases(item, ["determinism"] if process == SECOND else plan.checks)
+    checks = ["determinism"] if process == SECOND else plan.checks
+    cases = plan.without_finds(plan.cases(item, checks))
     return [pair for pair in cases if determinism.needs_process(pair[1]) == (process == SECOND)]
 
 
@@ -101,7 +102,7 @@ def toggled_cases(plan: Plan, item: Item, process: int, subject: Subject) -> Cas
     if "replay" in plan.checks and process == USUAL and backend.captures:
         replays = replay.cases_on(backend.toggles, backend.captures, op, item.dtype, level)
         found += [("replay", case) for case in replays]
-    return plan.sampled(found)
+    return plan.without_finds(plan.sampled(found))
 
 
 def _settings(plan: Plan, subject: Subject, of_blocks: bool = False) -> dict[int, list[Setting]]:

@@ -1,0 +1,159 @@
+"""`opcheck explore`: shows and saves finds as they come, and then says what was covered."""
+
+import sys
+from collections.abc import Iterable, Sequence
+from contextlib import ExitStack, suppress
+from functools import partial
+from pathlib import Path
+from time import monotonic
+from typing import Any
+
+from opcheck.cli.front import end_in_order_on_signals, print_verdict, worker_count
+from opcheck.errors import UsageError
+from opcheck.report import finds
+from opcheck.report.summary import (
+    CLEAN,
+    INCOMPLETE,
+    LABELS,
+    SHRINK_HINT,
+    WRONG,
+    unknown_finds_text,
+)
+from opcheck.runner.config import users_toggles
+from opcheck.runner.explorers import explore_here, explore_in_workers
+from opcheck.runner.exploring import BY_CHANCE, Found, Tally, offered
+from opcheck.runner.plan import Plan
+from opcheck.runner.saved import usual_file, with_finds
+from opcheck.runner.subjects import launch, subjects_of
+
+MAX_SECONDS = 7 * 24 * 60 * 60
+# Below this, a further worker takes as long to start as it would search.
+_SECONDS_WORTH_WORKERS = 20
+_NAMED = 12
+_LOG_EVERY_SECONDS = 30
+
+
+def run_exploration(
+    options: dict[str, Any], seconds: float, workers: str, file: Path | None
+) -> int:
+    """options: those of `Plan.of`."""
+    if not 0 < seconds <= MAX_SECONDS:
+        raise UsageError(f"--time must be over 0 and at most {MAX_SECONDS:,} seconds")
+    file = file or usual_file()
+    finds.require_writable(file)
+    plan = _plan(options, file)
+    worker_count(workers, 1)  # a bad one is refused before the backends load
+    end_in_order_on_signals()
+    log, is_whole = _Log(plan, file), False
+    with suppress(KeyboardInterrupt), ExitStack() as cleanup:
+        pools = launch(plan, cleanup)
+        subjects = subjects_of(pools, plan)
+        for subject in subjects:
+            print(f"{subject.description.name}: {subject.description.facts}", flush=True)
+        items = offered(plan, subjects)
+        log.backends = [subject.description.name for subject in subjects]
+        log.offered = list(dict.fromkeys(item.op for item in items))
+        is_brief = workers == "auto" and seconds < _SECONDS_WORTH_WORKERS
+        if (count := 1 if is_brief else worker_count(workers, len(items))) > 1:
+            cleanup.close()
+            planner = partial(_plan, options | {"backends": [p.usual.source for p in pools]}, file)
+            explore_in_workers(planner, items, seconds, count, log.receive)
+        elif items:
+            explore_here(plan, subjects, items, seconds, partial(log.receive, 0))
+        is_whole = True
+    return log.finish(is_whole)
+
+
+def _plan(options: dict[str, Any], file: Path) -> Plan:
+    plan = Plan.of(**options, toggles=users_toggles())
+    return with_finds(plan, file) if file.exists() else plan
+
+
+def _show(found: Found) -> None:
+    print(f"\n{found.message}", flush=True)
+    if not found.is_final:
+        print("  it is yet to be shrunk: add --shrink to its rerun command")
+    if not found.is_repeatable:
+        print("  not saved: it passes by itself, so it depends on earlier calls or on chance")
+
+
+class _Log:
+    def __init__(self, plan: Plan, file: Path) -> None:
+        self._plan, self._file = plan, file
+        self.backends: Sequence[str] = ()
+        self.offered: Sequence[str] = ()
+        self._tally, self._logged, self._saved = Tally(), monotonic(), 0
+        self._found: dict[object, Found] = {}
+        # By worker, the failure that it is shrinking, which an interruption must not lose.
+        self._unshrunk: dict[int, Found] = {}
+
+    def receive(self, worker: int, news: Found | Tally) -> None:
+        if isinstance(news, Tally):
+            self._tally.add(news)
+            if monotonic() - self._logged > _LOG_EVERY_SECONDS:
+                self._logged = monotonic()
+                cases = self._tally.cases.total()
+                print(f"{cases:,} cases, {len(self._found):,} found", file=sys.stderr)
+        elif news.is_final:
+            is_new = self._keep(news)
+            self._unshrunk.pop(worker, None)
+            if is_new:  # it is safe by now, whenever the reader presses Ctrl-C
+                _show(news)
+        else:
+            self._unshrunk[worker] = news
+
+    def finish(self, is_whole: bool) -> int:
+        for found in filter(self._keep, self._unshrunk.values()):
+            _show(found)
+        tally, found_count = self._tally, len(self._found)
+        print("", *tally.errors.values(), *self._coverage(), sep="\n")
+        if self._saved:
+            print(f"{self._saved:,} saved in {self._file}, for `opcheck run` to check")
+        problems = [] if is_whole and not tally.errors else ["the search is incomplete"]
+        status = INCOMPLETE if problems else CLEAN
+        if found_count:
+            print(SHRINK_HINT.replace("--shrink ", ""))
+            problems.append(f"{found_count:,} distinct failure{'s' * (found_count > 1)}")
+        checked = {backend for backend, _ in tally.checked}
+        checked |= {found.kind.backend for found in self._found.values()}
+        problems += [f"nothing was checked on {n}" for n in self.backends if n not in checked]
+        fine = f"OK: {tally.cases.total():,} cases, and no new failure. Another --seed tries others"
+        print_verdict(f"FAILED: {'; '.join(problems)}" if problems else fine, bool(problems))
+        return status or (WRONG if problems else CLEAN)
+
+    def _keep(self, found: Found) -> bool:
+        """Whether it is new."""
+        result, key = found.result, (found.kind, found.needs)
+        if key in self._found and (self._found[key].is_repeatable or not found.is_repeatable):
+            return False
+        if found.is_repeatable and result.find_seed is None:
+            subject, _, case = result.id.partition(":")
+            fault = found.kind.fault
+            note = f"{subject}: {fault.tensor}, {fault.symptom}"
+            try:
+                finds.save(self._file, finds.Find(case, self._plan.seed, note))
+                self._saved += 1
+            except UsageError as error:
+                self._tally.errors["saving"] = f"not all finds were saved: {error}"
+        self._found[key] = found
+        return True
+
+    def _coverage(self) -> Iterable[str]:
+        tally, selected = self._tally, dict.fromkeys(item.op for item in self._plan.items)
+        for backend in self.backends:
+            counts = ((label, tally.labels[backend, label]) for label in (*LABELS, BY_CHANCE))
+            text = ", ".join(f"{count:,} {label}" for label, count in counts if count)
+            yield f"{backend}: {text or 'no results'}"
+        yield from (f"  known: {name} ({n:,})" for name, n in sorted(tally.known.items()))
+        yield f"tried {tally.cases.total():,} cases, of {len(tally.cases)} of {len(selected)} ops"
+        checked = {op for _, op in tally.checked}
+        gaps = {
+            "not reached in this --time": [op for op in self.offered if op not in tally.cases],
+            "no conclusive case": [op for op in tally.cases if op not in checked],
+            "on no backend": [op for op in selected if self.backends and op not in self.offered],
+        }
+        for words, ops in gaps.items():
+            more = f" and {len(ops) - _NAMED} more" if len(ops) > _NAMED else ""
+            yield from [f"  {words}: {', '.join(ops[:_NAMED])}{more}"] * bool(ops)
+        if self._plan.unknown_finds:
+            yield unknown_finds_text(self._file, self._plan.unknown_finds)

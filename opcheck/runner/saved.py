@@ -1,0 +1,56 @@
+"""Saved finds as fixed cases of a run."""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+from pathlib import Path
+
+from opcheck.checks import CHECKS
+from opcheck.dtypes import DTYPES
+from opcheck.errors import UsageError, require
+from opcheck.report import finds
+from opcheck.result import Result
+from opcheck.runner.config import project_file
+from opcheck.runner.execution import run_cases
+from opcheck.runner.ids import parse_id
+from opcheck.runner.plan import Plan, Saved
+from opcheck.runner.pool import Pool
+from opcheck.runner.subjects import subjects_of
+from opcheck.toggles import SHIPPED_TOGGLES
+
+
+def usual_file() -> Path:
+    """Beside the nearest pyproject.toml, or else in the current folder."""
+    project = project_file(Path.cwd())
+    is_above = project and project.parent != Path.cwd()
+    return project.with_name(finds.FILE_NAME) if project and is_above else Path(finds.FILE_NAME)
+
+
+def with_finds(plan: Plan, path: Path | None) -> Plan:
+    """With those that it selects. The usual file need not exist."""
+    if path is None and not usual_file().exists():
+        return plan
+    path, saved, foreign = path or usual_file(), {}, dict[str, None]()
+    for number, find in enumerate(finds.load(path), start=1):
+        check, op, dtype, _ = find.case.split(":")
+        try:
+            require("check", check, CHECKS)
+            if op not in plan.ops:
+                foreign[op] = None
+                continue
+            require(f"dtype of {op}", require("dtype", dtype, DTYPES), plan.ops[op].spec.dtypes)
+            if check in plan.checks and (op, dtype) in plan.items:
+                case = parse_id(f":{find.case}", plan.ops).case
+                saved[check, case.id, find.seed] = Saved(check, case, find.seed)
+        except UsageError as error:
+            raise UsageError(f"{path}, find {number}: {error}") from None
+    return replace(plan, finds_file=path, finds=tuple(saved.values()), unknown_finds=tuple(foreign))
+
+
+def run_finds(chosen: Iterable[Saved], pools: list[Pool], plan: Plan) -> Iterator[Result]:
+    for check, case, seed in chosen:
+        seeded = replace(plan, seed=seed)
+        # A backend declines a shipped toggle that it does not offer.
+        own = tuple(pair for pair in case.setting if pair[0] not in SHIPPED_TOGGLES)
+        subjects = [subject.knowing(own) for subject in subjects_of(pools, seeded)]
+        for result in run_cases([(check, case)], subjects, seeded):
+            yield replace(result, find_seed=seed)
