@@ -45,6 +45,7 @@ def test_a_fault_that_no_fixed_case_finds_is_found_saved_and_run(numpy_backend, 
     run = ("opcheck", "run", "-b", source, *NEG, "--level", "standard")
     before = command(*run)
     assert before.status == 0, before.output
+    fixed = before.lines[0]["plan"]["cases"]["neg:float32"]
 
     search = started(tmp_path, "-b", source, *NEG, "--seed", "3", "-n", "1")
     output = interrupted_after(search, "fails with")
@@ -62,8 +63,7 @@ def test_a_fault_that_no_fixed_case_finds_is_found_saved_and_run(numpy_backend, 
     [failure] = [result for result in after.results if result["status"] == "fail"]
     assert (failure["id"], failure["find_seed"]) == (f"own:{find.case}", 3)
     assert "--seed 3" in failure["rerun"]
-    planned = [done.lines[0]["plan"]["cases"]["neg:float32"] for done in (before, after)]
-    assert planned[1] == planned[0] + 1
+    assert after.lines[0]["plan"]["cases"]["neg:float32"] == fixed + 1
 
     saved = (tmp_path / "opcheck-finds.toml").read_bytes()
     again = command("opcheck", "explore", "-b", source, *NEG, "--time", "1")

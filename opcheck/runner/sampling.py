@@ -6,10 +6,10 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from opcheck.case import ACCUMULATE, OFF, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE
+from opcheck.case import ACCUMULATE, FILLED, OFF, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE
 from opcheck.cases.generate import Techniques
 from opcheck.cases.space import Point, Size, Space
-from opcheck.cases.views import CONTIGUOUS, FILLED
+from opcheck.cases.views import CONTIGUOUS
 from opcheck.reference.definition import Op
 
 # Most faults show in small cases, of which many more fit into the time.
