@@ -2,6 +2,7 @@
 
 import re
 import sys
+import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
 from typing import Any
@@ -32,16 +33,21 @@ class Compiled:
     """One function for all of a program's calls, so that Dynamo's guards are checked too."""
 
     def __init__(self, program: Kernel, device: str) -> None:
-        self._program, self._device, self._runs = program, device, 0
+        from torch._dynamo.eval_frame import remove_from_cache
+
+        self._program, self._device, self._inductor = program, device, _CountingInductor()
         # Dynamo keeps what it compiled with the code, so each program has its own.
-        own = FunctionType(_entry.__code__.replace(), globals())
-        self._function = torch.compile(own, backend=self._backend, fullgraph=True, dynamic=False)
+        code = _entry.__code__.replace()
+        weakref.finalize(self, remove_from_cache, code).atexit = False
+        self._function = torch.compile(
+            FunctionType(code, globals()), backend=self._inductor, fullgraph=True, dynamic=False
+        )
 
     def __call__(self, *tensors: Tensor) -> list[Tensor]:
         from torch._dynamo import config, exc
         from torch.fx.experimental.symbolic_shapes import GuardOnDataDependentSymNode
 
-        before = self._runs
+        before = self._inductor.runs
         try:
             with config.patch(_DYNAMO):
                 outputs, _ = self._function(self._program, self._device, *tensors)
@@ -52,11 +58,17 @@ class Compiled:
             if isinstance(error.inner_exception, GuardOnDataDependentSymNode):
                 raise NotImplementedError(f"{_UNTRACEABLE}: a shape depends on the data") from None
             raise
-        if self._runs != before + 1:
+        if self._inductor.runs != before + 1:
             raise RuntimeError(NOT_COMPILED)
         return outputs
 
-    def _backend(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
+
+class _CountingInductor:
+    """A backend for Dynamo that counts the runs of what it has compiled."""
+
+    runs = 0
+
+    def __call__(self, graph: torch.fx.GraphModule, inputs: Sequence[Any]) -> Callable[..., Any]:
         from torch._inductor import metrics
 
         before = metrics.generated_kernel_count
@@ -65,7 +77,7 @@ class Compiled:
             print("Inductor generated no kernel for this forward pass: it is all ATen, or views.")
 
         def counted(*arguments: Any) -> Any:
-            self._runs += 1
+            self.runs += 1
             return compiled(*arguments)
 
         return counted
