@@ -106,6 +106,31 @@ def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(name, dtype
     assert findings_of(failure_of(scaled, function, *inputs, level="quick", **options))
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_kernel_may_hold_the_peak_constant_where_the_reference_does_not(dtype):
+    def reference(x):
+        powers = (x - x.max(-1, keepdim=True).values).exp()
+        return powers / powers.sum(-1, keepdim=True)
+
+    x, options = normal(20, 9, dtype=dtype), {"checks": "parity", "where": plain}
+    assert opcheck.compare(lambda x: x.softmax(-1), reference, x, strict=True, **options)
+    failure = failure_of(lambda x: x - x.amax().detach(), lambda x: x - x.amax(), x, **options)
+    assert findings_of(failure) == {("grad.x", "value")}
+
+
+def test_tensors_on_the_way_are_limited():
+    def gram(x):
+        return (x[:, None] * x).sum(0)
+
+    assert "[2049, 2049], over the limit of 4,194,304" in refusal_of(gram, gram, normal(2049))
+    seen = []
+    options = {"checks": "parity", "sizes": {"n": 5}, "level": "quick"}
+    opcheck.compare(
+        gram, gram, normal(5), where=lambda c: not seen.append(c.params["n"]), **options
+    )
+    assert max(seen) < 2048
+
+
 def test_tuples_keywords_integers_and_nested_inputs():
     def reference(table, ids, *, parts, scale=1.0, seed=0):
         rows = table[ids] * scale + parts["shift"][0]

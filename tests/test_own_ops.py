@@ -193,6 +193,7 @@ def _through_out(x):
         (_assigning, {}, "an assignment"),
         (_through_out, {}, "out="),
         (lambda x: x @ x, {}, "it fails: ValueError"),
+        (lambda x: x @ x.T, {"sizes": {"rows": 2049, "cols": 1}}, "over the limit of 4,194,304"),
         (lambda x: None, {}, "must return an array"),
         (lambda y: y, {}, "unknown parameter 'x'"),
         (lambda x, a: x, {}, "describe the parameter a"),

@@ -23,6 +23,7 @@ from opcheck.reference.engine import Var
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.numpy_style import Traced, traced
 from opcheck.reference.ops import OPS
+from opcheck.reference.room import room_for
 from opcheck.spec import COMPARED, OpSpec
 
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -62,8 +63,8 @@ def op(
     def decorate(function: Function) -> Function:
         name = checked_name(getattr(function, "__name__", ""))
         try:
-            own = _Own(function, described, _options(function, described, options))
-            USERS_OPS[name] = own.op(name, sizes, patterns, chosen)
+            own = _Own(function, described, dict(sizes), _options(function, described, options))
+            USERS_OPS[name] = own.op(name, patterns, chosen)
         except UsageError as error:
             raise UsageError(f"the op {name}: {error}") from error
         return function
@@ -75,18 +76,17 @@ def op(
 class _Own:
     function: Callable[..., Any]
     inputs: Mapping[str, Input]
+    sizes: Mapping[str, int]
     options: Mapping[str, Option]
 
-    def op(
-        self, name: str, sizes: Mapping[str, int], values: tuple[str, ...], dtypes: tuple[str, ...]
-    ) -> Op:
+    def op(self, name: str, values: tuple[str, ...], dtypes: tuple[str, ...]) -> Op:
         if name in OPS or name.startswith((PREFIX, COMPARED)):
             raise UsageError(f"the name is taken, as are all that begin {PREFIX} or {COMPARED}")
         if any(given.between for given in self.inputs.values()):  # it would leave their ranges
             values = tuple(pattern for pattern in values if not PATTERNS[pattern].everywhere)
         parameters = inspect.signature(self.function).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
-        ranges = {key: Size(n) for key, n in sizes.items()}
+        ranges = {key: Size(n) for key, n in self.sizes.items()}
         space = Space(self._arguments, ranges, self.options, values)
         own = Op(OpSpec(name, FAMILY, signature, dtypes), self._maths, space, self._result_dtypes)
         self._require_faithful(own)
@@ -141,7 +141,8 @@ class _Own:
         """None where the function refuses, as it may with an empty axis or by an assertion."""
         try:
             arguments = self._described(p)
-            self._result_dtypes(Case("", p.dtype, {}, (), arguments))
+            with room_for(any(getattr(p, name) > n for name, n in self.sizes.items())):
+                self._result_dtypes(Case("", p.dtype, {}, (), arguments))
         except Exception:
             return None
         return arguments

@@ -83,6 +83,10 @@ class Arithmetic:
         """Each replay moves each value by up to this share of it, which breaks ties at random."""
         return x
 
+    def mirrored(self, x: Array) -> Array:
+        """Half of the replays err the other way, so an error no longer cancels its own cause."""
+        return x
+
     def underflowing(self, x: Array) -> Array:
         """Let subnormal results be zero, as they are when a formula's denominator overflows."""
         return x
@@ -245,6 +249,10 @@ class Rounded(Arithmetic):
         lanes = x * (1 + 2 * share * self._phases((1 + self.replays, *x.shape[1:])))
         lanes[0] = x[0]
         return lanes
+
+    def mirrored(self, x: Array) -> Array:
+        other = x[:1] - (x - x[:1])
+        return self.either(x, lambda: np.where(np.isfinite(other), other, x)) if x[1:].size else x
 
     def underflowing(self, x: Array) -> Array:
         return self._flushed(x, self.storage.tiny)

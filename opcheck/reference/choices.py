@@ -143,3 +143,11 @@ def held(x: Var) -> Var:
 def gradient_through(x: Var, change: Callable[[Var], Var]) -> Var:
     """`x`, for ops whose documented gradient is not the derivative."""
     return Var(x.lanes, (x, change))
+
+
+def maybe_held(x: Var) -> Var:
+    """`x`, which a kernel may hold constant if its gradient comes to zero, as softmax's peak does.
+
+    The gradient through it would cancel the rounding errors of the rest, which that kernel keeps.
+    """
+    return gradient_through(x, lambda g: Var(arithmetic().mirrored(g.lanes), (g, lambda h: h)))

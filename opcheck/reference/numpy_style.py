@@ -16,6 +16,7 @@ from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, either, overflowing, stored
 from opcheck.reference.engine import Var, lift
 from opcheck.reference.ops import OPS
+from opcheck.reference.room import require_room
 from opcheck.reference.shapes import concat, stack, take
 from opcheck.reference.softmax import log_add
 
@@ -26,6 +27,7 @@ class Traced(NDArrayOperatorsMixin):
     """kind: "f", "i" or "b", as in NumPy. tied: where the comparison that made it was a tie."""
 
     def __init__(self, var: Var, kind: str = "f", tied: Array | None = None) -> None:
+        require_room(var.shape)
         self.var, self.kind, self.tied = var, kind, tied
 
     @property
@@ -91,6 +93,7 @@ class Traced(NDArrayOperatorsMixin):
         if method != "__call__" or kwargs or ufunc not in (*_ARITHMETIC, *_TESTS, *_LOGIC):
             raise Unmodelled(f"this call of {ufunc.__name__}", _LISTED)
         operands = list(map(_var, inputs))
+        require_room(_result_shape(ufunc, [x.shape for x in operands]))
         if ufunc in _LOGIC:
             if ufunc in (np.invert, *_BITWISE) and set(map(_kind, inputs)) != {"b"}:
                 raise Unmodelled(f"{ufunc.__name__} on numbers", "Use it on comparisons")
@@ -119,6 +122,13 @@ def _var(value: Any) -> Var:
         return lift(value)
     array = np.asarray(value, np.float64)
     return stored(lift(array)) if some(array != np.rint(array)) else lift(array)
+
+
+def _result_shape(ufunc: np.ufunc, shapes: list[Shape]) -> Shape:
+    if ufunc is not np.matmul:
+        return np.broadcast_shapes(*shapes)
+    a, b = shapes
+    return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
 def _exactly(value: Any) -> Var:
@@ -188,7 +198,7 @@ def _reduction(maths: Callable[[Var, Any, bool], Var]) -> Callable[..., Traced]:
 def _amax(x: Var, axis: Any, keepdims: bool) -> Var:
     if not x.count(axis):
         raise ValueError("an empty axis has no extreme")
-    return OPS["amax"].maths(input=x, dim=axis, keepdim=keepdims)
+    return choices.maybe_held(OPS["amax"].maths(input=x, dim=axis, keepdim=keepdims))
 
 
 def _variance(a: Traced, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:

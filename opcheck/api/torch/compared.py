@@ -25,6 +25,7 @@ from opcheck.reference.definition import Op, circumstances
 from opcheck.reference.dispatch import rules
 from opcheck.reference.dispatch.bridge import Pass
 from opcheck.reference.engine import Var, gradients, lift, using
+from opcheck.reference.room import room_for
 from opcheck.spec import OpSpec
 
 _MOST_SIZE = 4097
@@ -124,7 +125,8 @@ class Compared:
         if sum(operand.size for operand in operands.values()) > MAX_ELEMENTS:
             return None
         try:
-            tried = self._run(operands, dtype, EXACT, with_gradients=False)
+            with room_for(any(after > before for before, after in lengths)):
+                tried = self._run(operands, dtype, EXACT, with_gradients=False)
         except Exception:
             return None
         return tried if tried.fits or scale == "given" else None

@@ -13,6 +13,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from opcheck.errors import Unmodelled
+from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update
 from opcheck.reference.dispatch.mode import Rounding
 from opcheck.reference.dispatch.operation import dtype_name
@@ -21,6 +22,7 @@ from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 
 Sources = list[tuple[Var, Tensor]]
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr")
+_EXTREMES = ("max", "min", "amax", "amin", "aminmax")
 
 
 class Pass:
@@ -45,7 +47,7 @@ class Pass:
         """function: takes the tensors by name."""
         with torch.inference_mode(False), torch.enable_grad():
             tensors = {name: self._tensor(x, dtypes[name]) for name, x in inputs.items()}
-            with _plain_kernels(), _NoExits(), self._rounding():
+            with _plain_kernels(), _Watch(self._shadows), self._rounding():
                 outputs = function(**tensors)
         self.dtypes = [dtype_name(y.dtype) for y in outputs]
         found = self._wired(
@@ -102,7 +104,12 @@ class Pass:
         return Rounding(self._shadows, arithmetic(), self._dtype, self.seen)
 
 
-class _NoExits(TorchFunctionMode):
+class _Watch(TorchFunctionMode):
+    """Refuses the ways out of PyTorch, and treats an extreme as `choices.maybe_held` does."""
+
+    def __init__(self, shadows: Shadows) -> None:
+        self._shadows = shadows
+
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
@@ -111,7 +118,18 @@ class _NoExits(TorchFunctionMode):
                 f"what is computed outside PyTorch, after Tensor.{name}()",
                 "Write the reference in PyTorch's operations, or in NumPy's with @opcheck.op",
             )
-        return func(*args, **kwargs or {})
+        returned = func(*args, **kwargs or {})
+        if name in _EXTREMES:
+            for y in [returned] if isinstance(returned, Tensor) else returned:
+                if y.requires_grad:
+                    y.register_hook(partial(self._mirrored, arithmetic()))
+        return returned
+
+    def _mirrored(self, rules: Arithmetic, gradient: Tensor | None) -> Tensor | None:
+        copy = None if gradient is None else gradient.clone()
+        if copy is not None and (shadow := self._shadows.find(copy)):
+            shadow.memory = torch.from_numpy(rules.mirrored(shadow.memory.numpy()))
+        return copy
 
 
 @contextmanager

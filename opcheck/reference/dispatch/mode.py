@@ -18,6 +18,7 @@ from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.dispatch import rules as table
 from opcheck.reference.dispatch.operation import Lanes, Operation, dtype_name
 from opcheck.reference.dispatch.shadows import Shadows, laid_like
+from opcheck.reference.room import require_room
 
 aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
@@ -58,6 +59,8 @@ class Rounding(TorchDispatchMode):
             return function(*args, **kwargs)
         if function._schema.is_mutable:
             return self._written(call)
+        for y in call.results:
+            require_room(y.shape)
         if not call.results or not (call.shadows or call.floats or _gives_floats(call)):
             return call.exact
         if not call.floats and _gives_floats(call) and not _names_dtype(call):
