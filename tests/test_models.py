@@ -49,7 +49,8 @@ def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
     before, random = {k: x.clone() for k, x in model.state_dict().items()}, torch.get_rng_state()
     results = opcheck.check_model(model, image, shift=0.5)
     layers = {tuple(results.layers[result.id]): result for result in results}
-    assert [result.op for result in results][:4] == ["conv2d", "batch_norm", "relu", "lstm"]
+    # The add is batch norm's count of batches.
+    assert [result.op for result in results][:5] == ["conv2d", "add", "batch_norm", "relu", "lstm"]
     assert {result.status for result in results} == {"pass"}
     assert layers["first", "second"].op == "layer_norm"
     assert "strides [108, 1, 18, 3]" in layers["stem.0",].note

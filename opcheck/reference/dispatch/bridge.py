@@ -12,11 +12,13 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from opcheck.dtypes import Array
 from opcheck.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update
 from opcheck.reference.dispatch.mode import Rounding
 from opcheck.reference.dispatch.operation import dtype_name
+from opcheck.reference.dispatch.rules import RANKS
 from opcheck.reference.dispatch.shadows import Shadows
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 
@@ -53,6 +55,10 @@ class Pass:
         found = self._wired(
             outputs, [(inputs[n], x) for n, x in tensors.items() if x.requires_grad]
         )
+        if not self.seen.isdisjoint(RANKS):
+            for y, var in zip(outputs, found, strict=True):
+                if not (y.is_floating_point() or y.dtype is torch.bool):
+                    var.lanes = _open_where_doubtful(var.lanes)
         for name, x in tensors.items():
             if (shadow := self._shadows.find(x)) and shadow.is_written:
                 self.written.append(name)
@@ -143,6 +149,11 @@ def _plain_kernels() -> Iterator[None]:
             yield
     finally:
         torch._C._set_mkldnn_enabled(was_enabled)
+
+
+def _open_where_doubtful(indices: Array) -> Array:
+    """Where many values tie, the replays do not meet every index that is right. NaN frees it."""
+    return np.concatenate([indices[:1], np.where(indices[1:] == indices[:1], indices[1:], np.nan)])
 
 
 def _nth(function: Callable[[Var], list[Var]], index: int, g: Var) -> Var:
