@@ -2,6 +2,7 @@
 
 import ast
 import inspect
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
@@ -15,7 +16,7 @@ from opcheck.reference.ops import OPS
 from opcheck.report import known
 
 DOCS = Path(__file__).parent
-KNOWN = "../opcheck/backends/torch/known.toml"
+BACKENDS = Path("../opcheck/backends")
 FURTHER_TYPES = {FLOATS: "", NUMBERS: "integers", DTYPES: "integers, bool"}
 OPENING = f"""# The catalogue
 
@@ -24,18 +25,21 @@ OPENING = f"""# The catalogue
 These {len(OPS)} ops run in float64, float32, float16 and bfloat16, and in the further types shown.
 [Ops and cases](ops.md) has the rules that they share. No case has `out` or `inplace`.
 """
-FAULTS_OPENING = """# Faults in PyTorch
+FAULTS_OPENING = """# Faults in {library}
 
 <!-- Written by docs/generate.py. Edit the scripts or their entries, and run that. -->
 
 Each of these {count} scripts shows an error against an exact value without opcheck, and ends in an
-`AssertionError` or a crash while the fault is there. [The entries]({known})
-say which cases each excuses. CPU faults were seen with torch 2.13 on an AMD EPYC, but for
-`onednn_padding_only_crash`, which was seen with torch 2.11 on an Intel Xeon. CUDA faults were seen
-with torch 2.11 and cuDNN 9.19 on an H100.
+`AssertionError` or a crash while the fault is there."""
+EAGER = """## Eager
 
-| script | device | fault |
-|---|---|---|"""
+CPU faults were seen with torch 2.13 on an AMD EPYC, but for `onednn_padding_only_crash`, which was
+seen with torch 2.11 on an Intel Xeon. CUDA faults were seen with torch 2.11 and cuDNN 9.19 on an
+H100."""
+COMPILED = """## Under torch.compile
+
+These were seen with torch 2.13 on an AMD EPYC, or with torch 2.11 and Triton 3.6 on an H100."""
+JAX = "They were seen with JAX 0.10 on an AMD EPYC, or with JAX 0.11 on an H100."
 
 
 def notes(op: Op) -> str:
@@ -80,22 +84,45 @@ def catalogue() -> str:
     return "\n".join(lines) + "\n"
 
 
-def faults() -> str:
+def scripts_in(file: str) -> dict[Path, set[str]]:
+    """With the devices on which each excuses something."""
+    scripts: dict[Path, set[str]] = {}
+    for issue in known.load(DOCS / BACKENDS / file, [*OPS, *SUMMARIES], CHECKS):
+        on_cpu = issue.backends == ("torch-cpu",) or issue.device.startswith("cpu")
+        on_gpu = issue.backends == ("torch-cuda",) or issue.device.startswith(("[!c]", "NVIDIA"))
+        devices = {"CPU"} if on_cpu else {"CUDA"} if on_gpu else {"CPU", "CUDA"}
+        scripts.setdefault((BACKENDS / file).parent / str(issue.script), set()).update(devices)
+    return scripts
+
+
+def table(file: str, scripts: dict[Path, set[str]]) -> str:
     """One row for each script, with the first line of its docstring."""
-    devices: dict[str, set[str]] = {}
-    for issue in known.load(DOCS / KNOWN, [*OPS, *SUMMARIES], CHECKS):
-        names = {"torch-cpu": ["CPU"], "torch-cuda": ["CUDA"], "*": ["CPU", "CUDA"]}
-        devices.setdefault(str(issue.script), set()).update(names[issue.backends[0]])
-    lines = [FAULTS_OPENING.format(count=len(devices), known=KNOWN)]
-    for script, own in sorted(devices.items()):
-        path = Path(KNOWN).parent / script
+    lines = [f"[The entries]({(BACKENDS / file).as_posix()}) say which cases each excuses.\n"]
+    lines += ["| script | device | fault |", "|---|---|---|"]
+    for path, own in sorted(scripts.items()):
         summary = str(ast.get_docstring(ast.parse((DOCS / path).read_text()))).splitlines()[0]
         text = summary.replace("**", "^").replace("_", r"\_")
         lines.append(f"| [{path.stem}]({path.as_posix()}) | {', '.join(sorted(own))} | {text} |")
-    return "\n".join(lines) + "\n"
+    return "\n".join(lines)
 
 
-PAGES = {DOCS / "catalogue.md": catalogue, DOCS / "pytorch-faults.md": faults}
+def faults(library: str, sections: dict[str, str]) -> str:
+    """sections: an opening for each known-issues file. A script stands in the first alone."""
+    parts, listed = [], set[Path]()
+    for file, opening in sections.items():
+        scripts = {path: own for path, own in scripts_in(file).items() if path not in listed}
+        listed |= scripts.keys()
+        parts += [opening, table(file, scripts)]
+    return "\n\n".join([FAULTS_OPENING.format(library=library, count=len(listed)), *parts]) + "\n"
+
+
+PAGES = {
+    DOCS / "catalogue.md": catalogue,
+    DOCS / "pytorch-faults.md": partial(
+        faults, "PyTorch", {"torch/known.toml": EAGER, "torch/known_compiled.toml": COMPILED}
+    ),
+    DOCS / "jax-faults.md": partial(faults, "JAX", {"jax/known.toml": JAX}),
+}
 
 if __name__ == "__main__":
     for page, text in PAGES.items():

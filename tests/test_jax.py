@@ -207,13 +207,11 @@ def test_a_sample_of_the_shipped_backend_passes(command):
     assert {result["op"] for result in run.results if result["status"] == "pass"} == set(ops)
 
 
-def test_every_known_issue_has_a_script_that_the_manual_lists():
+def test_every_known_issue_has_a_script_that_needs_no_opcheck():
     issues = known.load(PACKAGE / "known.toml", [*OPS, *SUMMARIES], CHECKS)
     scripts = {PACKAGE / issue.script for issue in issues}
     assert scripts == set((PACKAGE / "proofs").glob("*.py"))
     assert all(issue.versions for issue in issues)
-    manual = (ROOT / "docs" / "jax.md").read_text(encoding="utf-8")
     for script in scripts:
         assert "opcheck" not in script.read_text()
         assert isinstance(ast.parse(script.read_text()).body[-1], ast.Assert)
-        assert f"proofs/{script.name}" in manual

@@ -248,6 +248,7 @@ def test_lists_put_the_name_first(command):
     assert names("backends") == [
         ["torch-cpu", "ready"],
         ["torch-cuda", "missing"],
+        ["torch-compile", "ready"],
         ["cupy", "missing"],
         ["jax", "ready"],
     ]
