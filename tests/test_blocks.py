@@ -159,6 +159,17 @@ def test_nor_does_the_order_in_which_gradients_add_up():
     assert {r.status for r in opcheck.check(block, checks="parity")} == {"pass"}
 
 
+@pytest.mark.parametrize(("residue", "status"), [(1, "pass"), (1e4, "fail")])
+def test_a_product_less_itself_may_leave_its_rounding_error_and_no_more(residue, status):
+    block = opcheck.block({"x": (9, 9)})(lambda b, x: (square := x * x) - square)
+    plan = Plan.of(blocks=[block])
+    op = plan.ops[plan.items[0].op]
+    trial = Trial(op, parity.cases(op, "float32", "quick")[0], seed=0)
+    x = trial.evaluation.inputs["x"].view()
+    answer = {"output": residue * (x.astype(float) ** 2 - x * x)}
+    assert trial.judge.verdict(answer, opcheck.Precision()).status == status
+
+
 def test_the_settings_cover_every_pair_of_toggles_on_and_off():
     offered = toggles.SHIPPED_TOGGLES
     rows = [dict(setting) for setting in block_settings(offered, "standard")]

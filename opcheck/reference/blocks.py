@@ -3,15 +3,17 @@
 from contextvars import copy_context
 from typing import Any
 
+import numpy as np
+
 from opcheck.case import GRAPH, Arguments, Case, leaves, substituted
-from opcheck.dtypes import FORMATS
+from opcheck.dtypes import FORMATS, some
 from opcheck.graph.interpreter import Interpreter
 from opcheck.graph.layouts import Order
 from opcheck.graph.nodes import Graph, Node, Value, widest
 from opcheck.graph.passes import Optimisations, optimised
 from opcheck.reference.choices import gradient_through, held, overflowing, stored
 from opcheck.reference.definition import ALL_OPS, Circumstances, circumstances
-from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.engine import Var, aligned, arithmetic, using
 from opcheck.result import GRADIENT
 
 
@@ -70,6 +72,8 @@ class Reference(Interpreter):
                 outputs = [_cast(taken["input"], node.inputs[0].dtype, dtype)]
             else:
                 outputs = flat(evaluated(node, substituted(arguments, taken)))
+            if node.op.name in ("add", "sub") and floats and taken:
+                outputs = [_with_residue(outputs[0], next(iter(taken.values())))]
             return list(map(overflowing, outputs))
 
     def permuted(self, x: Var, order: Order) -> Var:
@@ -89,6 +93,19 @@ class Reference(Interpreter):
             return x
         with using(arithmetic().for_node(value.dtype)):
             return gradient_through(x, stored)
+
+
+def _with_residue(total: Var, term: Var) -> Var:
+    """Where a rounded value cancels against itself, a fused kernel may leave its rounding error.
+
+    It may compute one of the two again and not round it, as in fma(a, b, -(a * b)).
+    """
+    lanes, terms = aligned(total, term)
+    if len(terms) == 1 or not some(cancels := ~lanes.any(0) & (terms != terms[:1]).any(0)):
+        return total
+    residue = arithmetic().store(terms) - terms
+    residue[~np.isfinite(residue)] = 0
+    return Var(np.where(cancels, lanes - residue, lanes), (total, lambda g: g))
 
 
 def _cast(x: Var, before: str, after: str) -> Var:
