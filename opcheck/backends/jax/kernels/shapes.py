@@ -93,7 +93,7 @@ KERNELS: dict[str, Kernel] = {
     "flatten": _flatten,
     "squeeze": _squeeze,
     "unsqueeze": jnp.expand_dims,
-    "permute": jnp.permute_dims,
+    "permute": jnp.transpose,
     "flip": _flip,
     "slice": _slice,
     "slice_like": _slice_like,
