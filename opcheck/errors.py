@@ -11,6 +11,10 @@ class UsageError(ValueError):
     """Bad input. The message names the cause and the fix."""
 
 
+class Incomplete(UsageError):
+    """The results that were given are not those of a whole run."""
+
+
 class Unmodelled(UsageError):
     """The user's reference does something whose rounding errors opcheck cannot bound."""
 

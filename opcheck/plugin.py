@@ -36,15 +36,18 @@ def pytest_addoption(parser: pytest.Parser) -> None:
         group.addoption(
             f"--opcheck-{name}", action="append", default=[], help=f"{text}; repeatable"
         )
-    group.addoption("--opcheck-level", default="quick", help="quick (default), standard or full")
+    group.addoption("--opcheck-level", help="quick (default), standard or full")
     group.addoption("--opcheck-sample", type=int, help="the most cases of a check, op and dtype")
-    group.addoption("--opcheck-seed", type=int, default=0, help="seeds the data (default: 0)")
-    group.addoption("--opcheck-strict", action="store_true", help="`imprecise` results fail too")
+    group.addoption("--opcheck-seed", type=int, help="seeds the data (default: 0)")
+    group.addoption(
+        "--opcheck-strict", action="store_true", default=None, help="`imprecise` results fail too"
+    )
     group.addoption("--opcheck-timeout", type=float, help="seconds for a case (default: 120)")
     group.addoption("--opcheck-sanitize", action="store_true", help="run under compute-sanitizer")
     group.addoption("--opcheck-sanitizer", help="the same with this tool (default: memcheck)")
     group.addoption("--opcheck-finds", type=Path, help="saved finds (default: opcheck-finds.toml)")
-    group.addoption("--opcheck-out", default="reports", help="folder for results and the report")
+    group.addoption("--opcheck-shard", help="only this machine's part of the plan, as I/N")
+    group.addoption("--opcheck-out", help="folder for results and the report (default: reports)")
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -104,6 +107,7 @@ def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
     if report.when == "call" and _ITEM_RUN in item.stash:
         run = item.stash[_ITEM_RUN]
         report.opcheck_payload = run.unsent() if run.is_finished else None
+        report.opcheck_environments = run.environments if run.is_finished else None
         del item.stash[_ITEM_RUN]
     return report
 
@@ -132,21 +136,23 @@ class _Reporting:
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
         if self._began and _NODE_ID.search(report.nodeid):
+            if environments := vars(report).pop("opcheck_environments", None):
+                _session(self._config).receive_environments(environments)
             if (payload := vars(report).pop("opcheck_payload", None)) is not None:
                 _session(self._config).receive(payload)
             elif report.failed:
                 _session(self._config).receive_error(f"{report.nodeid}: {report.longreprtext}")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        summary = self._config.stash[SESSION].finish() if SESSION in self._config.stash else None
-        if summary and summary.problems and session.exitstatus == pytest.ExitCode.OK:
+        report = self._config.stash[SESSION].finish() if SESSION in self._config.stash else None
+        if report and report.problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         session = self._config.stash.get(SESSION, None)
-        if session and session.summary:
+        if session and session.report:
             terminalreporter.section("opcheck")
-            for line in (*session.summary.closing_lines(), session.summary.verdict):
+            for line in (*session.report.closing_lines(), session.report.verdict):
                 terminalreporter.line(line)
             terminalreporter.line(f"report: {session.page}")
 
@@ -172,37 +178,21 @@ def _items_in(node_ids: Iterable[str]) -> list[tuple[str, str]]:
 
 
 def _is_asked_for(config: pytest.Config) -> bool:
-    names = (*_REPEATABLE, "sanitize", "sanitizer", "finds")
+    names = (*_REPEATABLE, "sanitize", "sanitizer", "finds", "shard")
     return any(config.getoption(f"opcheck_{name}") for name in names)
 
 
 def _session(config: pytest.Config) -> "Session":
     if SESSION not in config.stash:
-        from opcheck.runner.config import users_toggles
-        from opcheck.runner.plan import Plan
-        from opcheck.runner.saved import with_finds
+        from opcheck.runner.cards import take_a_card
+        from opcheck.runner.options import Options
         from opcheck.runner.session import Session
 
-        option = config.option
         try:
-            plan = Plan.of(
-                backends=option.opcheck_backend,
-                ops=option.opcheck_op,
-                blocks=option.opcheck_block,
-                definitions=option.opcheck_define,
-                dtypes=option.opcheck_dtype,
-                checks=option.opcheck_check,
-                level=option.opcheck_level,
-                sample=option.opcheck_sample,
-                seed=option.opcheck_seed,
-                strict=option.opcheck_strict,
-                known_files=option.opcheck_known,
-                toggles=users_toggles(option.opcheck_toggle, option.opcheck_check),
-                timeout=option.opcheck_timeout,
-                sanitizer=option.opcheck_sanitizer or option.opcheck_sanitize,
-            )
-            plan = with_finds(plan, option.opcheck_finds)
+            options = Options.of_pytest(config.option).with_settings()
+            config.stash[SESSION] = Session(options.plan(), options.folder.absolute())
         except UsageError as error:
             raise pytest.UsageError(f"opcheck: {error}") from None
-        config.stash[SESSION] = Session(plan, Path(option.opcheck_out).absolute())
+        if worker := getattr(config, "workerinput", None):
+            take_a_card(int(re.sub(r"\D", "", worker["workerid"]) or 0))
     return config.stash[SESSION]

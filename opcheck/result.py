@@ -45,6 +45,15 @@ _STRICTLY_WRONG = (*WRONG_STATUSES, Status.IMPRECISE)
 
 
 @dataclass(frozen=True)
+class Picture:
+    """Where a tensor's errors lie, and how large they are. docs/results.md gives the scales."""
+
+    shape: Sequence[int]
+    map: Sequence[str]
+    histogram: Sequence[int]
+
+
+@dataclass(frozen=True)
 class Finding:
     """One thing wrong with one tensor.
 
@@ -55,6 +64,22 @@ class Finding:
     symptom: str
     text: str
     error: float | None = None
+    picture: Picture | None = field(default=None, repr=False, compare=False)
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        """Its tensor and symptom. Whether garbage happens to be finite tells nothing."""
+        return self.tensor, "value" if self.symptom == "nonfinite" else self.symptom
+
+    def to_json(self) -> dict[str, Any]:
+        fields = {key: value for key, value in vars(self).items() if value is not None}
+        return fields | ({"picture": vars(self.picture)} if self.picture else {})
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Finding":
+        picture = fields.get("picture")
+        typed: dict[str, Any] = {"picture": picture and Picture(**picture)}
+        return cls(**fields | typed)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -93,15 +118,20 @@ class Result(Verdict):
 
     def to_json(self) -> dict[str, Any]:
         fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
-        return fields | (
-            {"findings": [dict(vars(f)) for f in self.findings]} if self.findings else {}
-        )
+        if self.findings:
+            fields["findings"] = [finding.to_json() for finding in self.findings]
+        return fields
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "Result":
-        findings = tuple([Finding(**finding) for finding in fields.get("findings", ())])
+        findings = tuple(map(Finding.from_json, fields.get("findings") or ()))
         typed: dict[str, Any] = {"status": Status(fields["status"]), "findings": findings}
         return cls(**fields | typed)
+
+    @property
+    def settings(self) -> str:
+        """The last part of its id."""
+        return self.id.rpartition(":")[2]
 
     def fails(self, strict: bool = False) -> bool:
         """Whether this result makes a run fail."""

@@ -6,10 +6,10 @@ import os
 import re
 import shutil
 import tomllib
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 from opcheck.errors import UsageError, require
 
@@ -20,7 +20,7 @@ def read_toml(path: Path, holds: str, only_with: str = "") -> dict[str, Any]:
     """A file that lacks the word `only_with` is someone else's, and counts as empty."""
 
     def parse(data: bytes) -> dict[str, Any]:
-        encoding = _encoding(data)
+        encoding = encoding_of(data)
         if only_with not in data.decode(encoding, errors="replace"):
             return {}
         return tomllib.loads(_text(data))
@@ -35,28 +35,43 @@ def read_json(path: Path, holds: str, most_bytes: int) -> Any:
 def require_format(document: dict[str, Any], newest: int, entry: str) -> list[dict[str, Any]]:
     """The entries of a TOML file that holds its `format` and a list of tables."""
     version = document.get("format")
-    if type(version) is not int or version < 1:
-        raise UsageError(f"its first line must be: format = {newest}")
-    if version > newest:
-        raise UsageError(f"it has format {version}, newer than {newest}. Upgrade opcheck")
+    require_readable(version, newest)
     for key in document:
         require("key", key, ("format", entry))
+    if type(version) is not int or version < 1:
+        raise UsageError(f"its first line must be: format = {newest}")
     entries = document.get(entry, [])
     if not (isinstance(entries, list) and all(isinstance(table, dict) for table in entries)):
         raise UsageError(f"start each entry with [[{entry}]], in double brackets")
     return entries
 
 
+def require_readable(version: object, newest: int) -> None:
+    if type(version) is int and version > newest:
+        raise UsageError(f"it has format {version}, newer than {newest}. Upgrade opcheck")
+
+
+def text_of(path: Path, holds: str) -> str:
+    return _read(path, holds, MAX_BYTES, _text)
+
+
 def rewrite(path: Path, holds: str, change: Callable[[str], str]) -> None:
-    """All at once or not at all. The file keeps its encoding, line ends, mode and links to it."""
+    """The file keeps its encoding and line ends."""
+    with replacing(path, holds) as file:
+        data = path.read_bytes() if path.exists() else b""
+        line_end = re.search("\r\n?|\n", data.decode(encoding_of(data)))
+        text = change(_text(data)).replace("\n", line_end[0] if line_end else "\n")
+        file.write(text.encode(encoding_of(data)))
+
+
+@contextmanager
+def replacing(path: Path, holds: str) -> Iterator[BinaryIO]:
+    """Writes all at once or not at all. The file keeps its mode and the links to it."""
     target = path.resolve()
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
-        data = target.read_bytes() if target.exists() else b""
-        line_end = re.search("\r\n?|\n", data.decode(_encoding(data)))
-        text = change(_text(data)).replace("\n", line_end[0] if line_end else "\n")
         with draft.open("wb") as file:
-            file.write(text.encode(_encoding(data)))
+            yield file
             file.flush()
             os.fsync(file.fileno())
         if target.exists():
@@ -69,14 +84,14 @@ def rewrite(path: Path, holds: str, change: Callable[[str], str]) -> None:
             draft.unlink()
 
 
-def _encoding(data: bytes) -> str:
+def encoding_of(data: bytes) -> str:
     if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
         return "utf-16"
     return "utf-8-sig" if data.startswith(codecs.BOM_UTF8) else "utf-8"
 
 
 def _text(data: bytes) -> str:
-    return re.sub("\r\n?", "\n", data.decode(_encoding(data)))
+    return re.sub("\r\n?", "\n", data.decode(encoding_of(data)))
 
 
 def _read(path: Path, holds: str, most_bytes: int, parse: Callable[[bytes], Any]) -> Any:

@@ -15,7 +15,7 @@ from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import process_of, settings_of
 from opcheck.report.observations import observations
-from opcheck.runner.config import configured_toggles, parse_toggle
+from opcheck.runner.config import configured, parse_toggle
 from opcheck.toggles import FOR_GPUS, SHIPPED_TOGGLES, by_name
 from tests.helpers import failure_of, findings_of
 
@@ -213,7 +213,7 @@ OPCHECK_TF32 = ["0"]
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\n")])
 def test_toggles_are_read_from_the_nearest_pyproject(tmp_path, encoding, end):
     (tmp_path / "pyproject.toml").write_bytes(CONFIG.replace("\n", end).encode(encoding))
-    assert configured_toggles(tmp_path / "src") == [
+    assert configured(tmp_path / "src")["toggles"] == [
         Toggle("A", ["0", "é"]),
         Toggle("B", ["x"], may_change="nothing", fresh=False),
         Toggle("OPCHECK_TF32", ["0"], may_change="precision", fresh=False),
@@ -244,12 +244,12 @@ def test_the_list_has_the_shipped_toggles_and_the_users(command, tmp_path):
 def test_bad_settings_are_refused(tmp_path, text, words):
     (tmp_path / "pyproject.toml").write_text(text)
     with pytest.raises(opcheck.UsageError, match=f"pyproject.toml: .*{words}"):
-        configured_toggles(tmp_path)
+        configured(tmp_path)
 
 
 def test_a_broken_pyproject_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "pyproject.toml").write_bytes(b"[project \xff")
-    assert configured_toggles(tmp_path) == []
+    assert configured(tmp_path) == {}
 
 
 @pytest.mark.parametrize(

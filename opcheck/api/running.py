@@ -239,7 +239,7 @@ def _require_telling(plan: Plan, subject: Subject, results: Results, saw_all: bo
         )
         raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
     left_out = [item for item in items_of(plan.ops) if item not in plan.items]
-    if saw_all and (
-        unmatched := stale(subject.known_issues, results, plan.level, plan.checks, left_out)
-    ):
-        raise CheckFailed(f"{op}: " + "\n".join(map(stale_text, unmatched)), results)
+    ran = {(result.op, result.dtype) for result in results}
+    unmatched = stale(subject.known_issues, results, plan.level, plan.checks, ran, left_out)
+    if saw_all and unmatched:
+        raise CheckFailed(f"{op}: " + "\n".join(stale_text(i.name) for i in unmatched), results)

@@ -1,4 +1,4 @@
-"""What the GPU backends ask of NVIDIA's driver itself."""
+"""What opcheck asks of NVIDIA's driver itself. As a script, it counts the visible GPUs."""
 
 import ctypes
 from contextlib import suppress
@@ -34,3 +34,10 @@ def _driver() -> ctypes.CDLL:
         return ctypes.CDLL("libcuda.so.1")
     except OSError:
         raise NotImplementedError("holding up a stream needs NVIDIA's driver") from None
+
+
+if __name__ == "__main__":
+    count = ctypes.c_int()
+    _driver().cuInit(0)
+    _driver().cuDeviceGetCount(ctypes.byref(count))
+    print(count.value)

@@ -166,9 +166,7 @@ def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | Non
 
 
 def _symptoms(verdict: Verdict) -> set[tuple[str, str]]:
-    """Whether garbage happens to be finite tells nothing."""
-    findings = verdict.findings if verdict.status in WRONG_STATUSES else ()
-    return {(f.tensor, "value" if f.symptom == "nonfinite" else f.symptom) for f in findings}
+    return {f.kind for f in verdict.findings} if verdict.status in WRONG_STATUSES else set()
 
 
 def _smallest(setting: Setting, fails: Callable[[Setting], bool]) -> Setting:

@@ -7,15 +7,15 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from opcheck.cli import failures, run
+from opcheck.cli import failures, gate, run
 from opcheck.cli.bench import run_bench
 from opcheck.cli.doctor import examine
 from opcheck.cli.listing import LISTS, print_rows, toggles_of
 from opcheck.cli.options import Backends, Definitions, Names, Ops, Seed, Timeout
 from opcheck.cli.scaffold import ARRAYS, write_package
 from opcheck.cli.selftest import examine_backends
-from opcheck.errors import UsageError, require
-from opcheck.report.summary import BAD_USAGE
+from opcheck.errors import Incomplete, UsageError, require
+from opcheck.report.summary import BAD_USAGE, INCOMPLETE
 from opcheck.runner.plan import Plan
 
 app = typer.Typer(
@@ -26,6 +26,7 @@ app = typer.Typer(
     pretty_exceptions_enable=False,
 )
 app.add_typer(run.commands)
+app.add_typer(gate.commands)
 app.add_typer(failures.commands)
 
 
@@ -97,4 +98,4 @@ def main() -> None:
         app(prog_name="opcheck")
     except UsageError as error:
         print(f"opcheck: {error}", file=sys.stderr)
-        sys.exit(BAD_USAGE)
+        sys.exit(INCOMPLETE if isinstance(error, Incomplete) else BAD_USAGE)

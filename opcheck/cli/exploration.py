@@ -8,7 +8,8 @@ from pathlib import Path
 from time import monotonic
 from typing import Any
 
-from opcheck.cli.front import end_in_order_on_signals, print_verdict, worker_count
+from opcheck.cli.front import end_in_order_on_signals, worker_count
+from opcheck.cli.printing import print_verdict
 from opcheck.errors import UsageError
 from opcheck.report import finds
 from opcheck.report.summary import (

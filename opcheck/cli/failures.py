@@ -34,6 +34,7 @@ from opcheck.runner import shrinking
 from opcheck.runner.config import users_toggles
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
+from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import launch, subjects_of
 from opcheck.scripts import files
@@ -72,13 +73,16 @@ def repro(
     """Run one case again, showing its call, what the kernel prints and the verdict."""
     if script:
         files.require_free(script)
+    # The seed comes from the rerun command alone, which leaves out 0.
+    given = Options(blocks=block, define=define, known=known, timeout=timeout)
+    given = given.with_settings("blocks", "define", "known", "timeout")
     plan = Plan.of(
-        blocks=block or (),
-        definitions=define or (),
+        blocks=given.blocks or (),
+        definitions=given.define or (),
         seed=seed,
-        known_files=known or (),
+        known_files=given.known or (),
         toggles=users_toggles(toggle or ()),
-        timeout=timeout,
+        timeout=given.timeout,
         sanitizer=sanitizer or sanitize,
     )
     name, kernel, check, case = parse_id(result_id, plan.ops)
@@ -136,8 +140,20 @@ def explore(
     timeout: Timeout = None,
 ) -> None:
     """Search ops' sizes, options, layouts and values for failures. Shrink and save each."""
-    options = {"backends": backend, "ops": op, "blocks": block, "definitions": define}
-    options |= {"dtypes": dtype, "known_files": known}
-    selection = {name: given or () for name, given in options.items()}
-    settings = {"seed": seed, "strict": strict, "timeout": timeout}
-    raise typer.Exit(run_exploration({**selection, **settings}, time, workers, finds))
+    given = Options(
+        backends=backend,
+        ops=op,
+        blocks=block,
+        define=define,
+        dtypes=dtype,
+        known=known,
+        finds=finds,
+        strict=strict or None,
+        timeout=timeout,
+    ).with_settings()
+    options = {"backends": given.backends, "ops": given.ops, "blocks": given.blocks}
+    options |= {"definitions": given.define, "dtypes": given.dtypes, "known_files": given.known}
+    selection = {name: names or () for name, names in options.items()}
+    settings = {"seed": seed, "strict": bool(given.strict), "timeout": given.timeout}
+    file = Path(given.finds) if given.finds else None
+    raise typer.Exit(run_exploration({**selection, **settings}, time, workers, file))

@@ -3,8 +3,9 @@
 import os
 import signal
 import sys
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, redirect_stdout
+from dataclasses import replace
 from importlib.resources import files
 from io import StringIO
 from pathlib import Path
@@ -14,11 +15,13 @@ import pytest
 from rich import progress
 from rich.console import Console
 
+from opcheck.cli.printing import print_report
 from opcheck.errors import UsageError
 from opcheck.plugin import SESSION
-from opcheck.report.summary import INCOMPLETE, examples
+from opcheck.report.reading import read_baseline
+from opcheck.report.summary import INCOMPLETE
 from opcheck.runner import bytecode
-from opcheck.runner.plan import Plan
+from opcheck.runner.options import Options
 from opcheck.runner.record import Record
 from opcheck.runner.session import Session
 
@@ -29,26 +32,20 @@ _ITEMS_WORTH_A_WORKER = 4
 _LOG_EVERY_SECONDS = 30
 
 
-def run_suites(
-    plan: Plan, selection: Mapping[str, Sequence[str] | None], workers: str, folder: Path
-) -> int:
-    """`selection` holds the options that gave the plan, for the workers to give the same."""
-    count, session = worker_count(workers, len(plan.items)), Session(plan, folder)
+def run_suites(options: Options, baseline: Path | None) -> int:
+    plan = options.plan()
+    count = worker_count(
+        "auto" if options.workers is None else str(options.workers), len(plan.own_items)
+    )
+    session = Session(plan, options.folder, read_baseline(baseline) if baseline else None)
     end_in_order_on_signals()
     cleanup = ExitStack()
     try:
         if count > 1 and bytecode.is_missing():
             cleanup.enter_context(bytecode.shared(min(count, _cores())))
         # The backends load while the workers start.
-        options = {**selection, "backend": [pool.usual.source for pool in session.pools]}
-        options |= {"level": [plan.level], "seed": [str(plan.seed)]}
-        options |= {"sample": [str(plan.sample)]} if plan.sample else {}
-        options |= {"timeout": [repr(plan.timeout)]} if plan.timeout else {}
-        options |= {"sanitizer": [plan.sanitizer]} if plan.sanitizer else {}
-        options |= {"finds": [str(plan.finds_file or os.devnull)]}
-        arguments = [
-            f"--opcheck-{name}={v}" for name, values in options.items() for v in values or ()
-        ]
+        backends = [pool.usual.source for pool in session.pools]
+        arguments = replace(options, backends=backends).for_workers(plan)
         if count > 1:
             arguments += ["-p", "xdist.plugin", "-n", str(count), "--dist", "worksteal"]
         with _progress(session):
@@ -65,22 +62,11 @@ def run_suites(
         pass  # outside pytest, which catches its own
     finally:
         with cleanup:
-            summary = session.finish()
-    if summary is None:
+            report = session.finish()
+    if report is None:
         print("opcheck: the run ended before its first case", file=sys.stderr)
         return INCOMPLETE
-    for subject in session.subjects:
-        print(f"{subject.description.name}: {subject.description.facts}")
-    for text in filter(None, [*summary.errors[:3], examples(summary.failures)]):
-        print(f"\n{text}\n")
-    print(*summary.closing_lines(), f"report: {session.page}", sep="\n")
-    print_verdict(summary.verdict, bool(summary.problems))
-    return summary.exit_status
-
-
-def print_verdict(text: str, is_bad: bool) -> None:
-    style = "bold red" if is_bad else "bold green"
-    Console().print(text, style=style, markup=False, highlight=False, soft_wrap=True)
+    return print_report(report, session.page)
 
 
 def end_in_order_on_signals() -> None:

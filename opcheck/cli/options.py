@@ -8,7 +8,9 @@ from typer import Option
 Names = list[str] | None
 Seed = Annotated[int, Option(metavar="N", help="Seeds the data. The cases stay the same.")]
 Strict = Annotated[bool, Option("--strict", help="`imprecise` results fail too.")]
-Known = Annotated[Names, Option(metavar="FILE", help="A known-issues file. Repeatable.")]
+Known = Annotated[
+    Names, Option(metavar="FILE", help="Known issues. Repeatable. Default: opcheck-known.toml.")
+]
 Blocks = Annotated[
     Names,
     Option(metavar="FILE", help="Your blocks: file.py, file.py:name or file.json. Repeatable."),
@@ -36,3 +38,10 @@ Ops = Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable."
 Dtypes = Annotated[Names, Option(metavar="NAME", help="Only these dtypes. Repeatable.")]
 _BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: those for a GPU, or else torch-cpu."
 Backends = Annotated[Names, Option("--backend", "-b", metavar="NAME", help=_BACKEND_HELP)]
+Out = Annotated[
+    Path | None, Option(metavar="DIR", help="For results and the report. Default: reports.")
+]
+BaselineFile = Annotated[
+    Path | None,
+    Option("--baseline", metavar="RESULTS", help="Fail only on what is worse than in these."),
+]

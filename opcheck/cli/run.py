@@ -1,6 +1,5 @@
 """`opcheck run`."""
 
-from pathlib import Path
 from typing import Annotated
 
 import typer
@@ -9,6 +8,7 @@ from typer import Option
 from opcheck.cli.front import run_suites
 from opcheck.cli.options import (
     Backends,
+    BaselineFile,
     Blocks,
     Definitions,
     Dtypes,
@@ -16,17 +16,13 @@ from opcheck.cli.options import (
     Known,
     Names,
     Ops,
+    Out,
     Sanitize,
     Sanitizer,
-    Seed,
-    Strict,
     Timeout,
     Toggles,
-    Workers,
 )
-from opcheck.runner.config import users_toggles
-from opcheck.runner.plan import Plan
-from opcheck.runner.saved import with_finds
+from opcheck.runner.options import Options
 
 commands = typer.Typer()
 
@@ -39,40 +35,50 @@ def run(
     define: Definitions = None,
     dtype: Dtypes = None,
     check: Annotated[Names, Option(metavar="NAME", help="Only these checks. Repeatable.")] = None,
-    workers: Workers = "auto",
-    level: Annotated[str, Option(metavar="NAME", help="quick, standard or full.")] = "quick",
+    workers: Annotated[
+        str | None, Option("--workers", "-n", metavar="N", help="Parallel workers. Default: auto.")
+    ] = None,
+    level: Annotated[
+        str | None, Option(metavar="NAME", help="quick (the default), standard or full.")
+    ] = None,
     sample: Annotated[
         int | None, Option(metavar="N", help="At most N cases of each check, op and dtype.")
     ] = None,
-    seed: Seed = 0,
-    strict: Strict = False,
+    seed: Annotated[
+        int | None, Option(metavar="N", help="Seeds the data, and not the cases. Default: 0.")
+    ] = None,
+    strict: Annotated[bool | None, Option(help="`imprecise` results fail too.")] = None,
     known: Known = None,
     finds: Finds = None,
     toggle: Toggles = None,
     timeout: Timeout = None,
     sanitize: Sanitize = False,
     sanitizer: Sanitizer = None,
-    out: Annotated[Path, Option(metavar="DIR", help="For results and the report.")] = Path(
-        "reports"
-    ),
+    shard: Annotated[
+        str | None, Option(metavar="I/N", help="Only this machine's part of the plan, as in 2/4.")
+    ] = None,
+    baseline: BaselineFile = None,
+    out: Out = None,
 ) -> None:
-    """Check backends, and write results.jsonl and index.html."""
-    plan = Plan.of(
-        backends=backend or (),
-        ops=op or (),
-        blocks=block or (),
-        definitions=define or (),
-        dtypes=dtype or (),
-        checks=check or (),
+    """Check backends, and write the results and a report. pyproject.toml may hold the options."""
+    options = Options(
+        backends=backend,
+        ops=op,
+        blocks=block,
+        define=define,
+        dtypes=dtype,
+        checks=check,
+        known=known,
+        toggles=toggle,
         level=level,
         sample=sample,
         seed=seed,
         strict=strict,
-        known_files=known or (),
-        toggles=users_toggles(toggle or (), check or ()),
+        finds=finds,
         timeout=timeout,
         sanitizer=sanitizer or sanitize,
+        shard=shard,
+        workers=workers,
+        out=out,
     )
-    selection = {"op": op, "dtype": dtype, "check": check, "known": known, "toggle": toggle}
-    selection |= {"block": block, "define": define}
-    raise typer.Exit(run_suites(with_finds(plan, finds), selection, workers, out))
+    raise typer.Exit(run_suites(options.with_settings(), baseline))

@@ -4,6 +4,7 @@ import numpy as np
 
 from opcheck.dtypes import Array
 from opcheck.judge.budget import MOST, RMS_LIMIT, WORST_LIMIT, Budget, Measure
+from opcheck.judge.pictures import pictured
 from opcheck.result import Finding
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
@@ -19,8 +20,9 @@ def described(name: str, got: Array, budget: Budget, measure: Measure) -> Findin
         first += f", allowed ±{budget.allowed[index]:.2g}"
     lines = [first + (f", at {[int(i) for i in index]}" if index else "")]
     outside, high = measure.shares > 1, measure.shares > RMS_LIMIT / WORST_LIMIT
+    picture = pictured(np.asarray(measure.shares))
     if measure.test == "nonfinite":
-        return Finding(name, "nonfinite", f"{lines[0]}\n  {located(outside)}")
+        return Finding(name, "nonfinite", f"{lines[0]}\n  {located(outside)}", picture=picture)
 
     if measure.test == "rms":
         lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
@@ -31,7 +33,7 @@ def described(name: str, got: Array, budget: Budget, measure: Measure) -> Findin
     error = _relative_error(measure.error, budget.exact, high if high.any() else ~high)
     spread = located(outside) if outside.any() else located(high, "high")
     lines.append(f"{spread} (relative error {error:.2g})")
-    return Finding(name, "value", "\n  ".join(lines), error)
+    return Finding(name, "value", "\n  ".join(lines), error, picture)
 
 
 def located(wrong: Array, adjective: str = "wrong") -> str:

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import lru_cache
@@ -20,6 +20,7 @@ from opcheck.spec import COMPARED
 from opcheck.userfiles import read_toml, require_format
 
 FORMAT = 1
+FILE_NAME = "opcheck-known.toml"
 _LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends", "kernels", "checks")
 _TEXTS = ("name", "reason", "level", "script", "device")
 _REQUIRED = ("name", "ops", "symptoms", "reason")
@@ -44,7 +45,9 @@ class KnownIssue:
     versions: Mapping[str, str] = field(default_factory=dict)
     level: str = LEVELS[0]
     script: str | None = None
+    custom: bool = False
     shipped: bool = False
+    file: str = ""
 
     def concerns(self, op: str, dtype: str) -> bool:
         return dtype in self.dtypes and _any_match(op, self.ops)
@@ -55,7 +58,7 @@ class KnownIssue:
             and result.check in (self.checks or [result.check])
             and _any_match(result.kernel or "", self.kernels)
             and finding.symptom in self.symptoms
-            and _any_match(result.id.rpartition(":")[2], self.cases)
+            and _any_match(result.settings, self.cases)
             and _any_match(finding.tensor, self.tensors)
             and (finding.error is None or finding.error <= (self.ceiling or 0))
         )
@@ -90,18 +93,18 @@ def stale(
     results: Sequence[Result],
     level: str,
     checks: Sequence[str],
-    left_out: Iterable[tuple[str, str]],
+    ran: Collection[tuple[str, str]],
+    left_out: Collection[tuple[str, str]],
 ) -> list[KnownIssue]:
     """Entries that matched nothing although the run held all their ops, dtypes and checks."""
-    failures, absent = [result for result in results if result.findings], list(left_out)
-    ran = {(result.op, result.dtype) for result in results}
+    failures = [result for result in results if result.findings]
     return [
         issue
         for issue in issues
         if LEVELS.index(level) >= LEVELS.index(issue.level)
         and set(issue.checks or ["parity"]) <= set(checks)
         and any(issue.concerns(*item) for item in ran)
-        and not any(issue.concerns(*item) for item in absent)
+        and not any(issue.concerns(*item) for item in left_out)
         and not _occurs(replace(issue, ceiling=math.inf), failures)
     ]
 
@@ -113,11 +116,21 @@ def _occurs(issue: KnownIssue, failures: Sequence[Result]) -> bool:
 def load(
     path: Path, op_names: Iterable[str], check_names: Iterable[str], shipped: bool = False
 ) -> list[KnownIssue]:
+    return issues_in(read_toml(path, "known issues"), path, op_names, check_names, shipped)
+
+
+def issues_in(
+    document: dict[str, Any],
+    path: Path,
+    op_names: Iterable[str],
+    check_names: Iterable[str],
+    shipped: bool = False,
+) -> list[KnownIssue]:
     names = list(op_names)
     issues: list[KnownIssue] = []
-    for number, entry in enumerate(_entries(path), start=1):
+    for number, entry in enumerate(_entries(document, path), start=1):
         try:
-            issue = _issue(entry, names, check_names, shipped)
+            issue = replace(_issue(entry, names, check_names), shipped=shipped, file=path.name)
             if any(other.name == issue.name for other in issues):
                 raise UsageError(f"the name {issue.name!r} is taken. Give each entry its own")
         except UsageError as error:
@@ -126,29 +139,27 @@ def load(
     return issues
 
 
-def _entries(path: Path) -> list[dict[str, Any]]:
-    document = read_toml(path, "known issues")
+def _entries(document: dict[str, Any], path: Path) -> list[dict[str, Any]]:
     try:
         return require_format(document, FORMAT, "issue")
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _issue(
-    entry: dict[str, Any], op_names: list[str], check_names: Iterable[str], shipped: bool
-) -> KnownIssue:
+def _issue(entry: dict[str, Any], op_names: list[str], check_names: Iterable[str]) -> KnownIssue:
     values = {key: _value(key, value) for key, value in entry.items()}
     if absent := [key for key in _REQUIRED if key not in values]:
         raise UsageError(f"add {' and '.join(absent)}")
-    issue = KnownIssue(**values, shipped=shipped)
+    issue = KnownIssue(**values)
     if not re.fullmatch(r"[\w.-]+", issue.name):
         raise UsageError(
             f"write the name {issue.name!r} as one word: letters, digits, '-', '_', '.'"
         )
-    for pattern in issue.ops:
+    for pattern in () if issue.custom else issue.ops:
         # One file may serve many calls of `compare`, each of which knows only its own name.
         if not (pattern.startswith(COMPARED) or any(fnmatchcase(n, pattern) for n in op_names)):
-            raise unknown("op", pattern, op_names)
+            error = unknown("op", pattern, op_names)
+            raise UsageError(f"{error} For an op or a block of your own, add: custom = true")
     for kind, given, valid in (
         ("dtype", issue.dtypes, DTYPES),
         ("symptom", issue.symptoms, SYMPTOMS),
@@ -163,7 +174,11 @@ def _issue(
 
 
 def _value(key: str, value: Any) -> Any:
-    require("key", key, (*_TEXTS, *_LISTS, "ceiling", "versions"))
+    require("key", key, (*_TEXTS, *_LISTS, "ceiling", "versions", "custom"))
+    if key == "custom":
+        if isinstance(value, bool):
+            return value
+        raise UsageError("custom must be true or false, without quotes")
     if key in _LISTS:
         items = value if isinstance(value, list) else [value]
         if items and all(isinstance(item, str) for item in items):

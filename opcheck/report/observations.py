@@ -44,7 +44,7 @@ def _of_toggles(results: Sequence[Result]) -> list[str]:
     together: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
         if result.status is not Status.UNSUPPORTED:
-            setting = split_setting(result.id.rpartition(":")[2])[1]
+            setting = split_setting(result.settings)[1]
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
     return [

@@ -1,13 +1,12 @@
 """What a run amounts to."""
 
-from collections import Counter
-from collections.abc import Iterable, Mapping, Sequence
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
-from opcheck.report.known import KnownIssue
-from opcheck.report.observations import observations
 from opcheck.result import Result, checked_something
 
 CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
@@ -16,6 +15,10 @@ KNOWN = "known"
 LABELS = ("crash", "fail", KNOWN, "imprecise", "pass", "inconclusive", "unsupported")
 SHRINK_HINT = "for a bug report, add to a failure's rerun command: --shrink --script bug.py"
 _SHOWN = 8
+
+T = TypeVar("T")
+# An op, a backend, a kernel and a dtype.
+Place = tuple[str, str, str | None, str]
 
 
 def label_of(result: Result) -> str:
@@ -33,6 +36,12 @@ def counts_text(results: Iterable[Result]) -> str:
     )
 
 
+def spread_over_ops(items: Sequence[T], op_of: Callable[[T], Hashable]) -> list[T]:
+    """Each op's first comes before any op's second."""
+    turns: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
+    return sorted(items, key=lambda item: next(turns[op_of(item)]))
+
+
 def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
     """One message for each kind of failure, and for each op before any op's second kind."""
     kinds: dict[object, Result] = {}
@@ -40,32 +49,26 @@ def examples(failures: Sequence[Result], most: int = _SHOWN) -> str:
         symptoms = tuple((finding.tensor, finding.symptom) for finding in result.findings)
         kind = (result.backend, result.kernel, result.op, result.dtype, symptoms, result.note)
         kinds.setdefault((*kind, result.find_seed is None), result)
-    seen: Counter[str] = Counter()
-    ranks = {}
-    for result in kinds.values():
-        ranks[result.id] = seen[result.op]
-        seen[result.op] += 1
-    shown = sorted(kinds.values(), key=lambda result: ranks[result.id])[:most]
+    shown = spread_over_ops(list(kinds.values()), lambda result: result.op)[:most]
     rest = [f"... and {len(failures) - len(shown):,} more"] if len(failures) > len(shown) else []
     return "\n\n".join([result.message for result in shown] + rest)
 
 
-def planned(plan: Mapping[str, Any]) -> dict[tuple[str, str, str | None, str], int]:
-    """From a header's plan, the number of results for each op, backend, kernel and dtype."""
+def planned(plan: Mapping[str, Any]) -> dict[Place, int]:
+    """From a header's plan, the number of results in each place."""
     return {
         (op, backend, kernel, dtype): count + plan.get("toggled", {}).get(backend, {}).get(item, 0)
         for item, count in plan["cases"].items()
-        for op, dtype in [item.split(":")]
+        for op, _, dtype in [item.partition(":")]
         for backend in plan["backends"]
         for kernel in plan.get("kernels", {}).get(backend, {}).get(op, [None])
     }
 
 
-def stale_text(issue: KnownIssue) -> str:
-    if issue.shipped:
-        return f"the shipped known issue {issue.name} did not occur here"
+def stale_text(name: str) -> str:
     return (
-        f"the known issue {issue.name} no longer occurs. Remove it, or set its `level` or `checks`"
+        f"the known issue {name} no longer occurs. Remove it, as `opcheck expect` does, or set its "
+        "`level` or `checks`"
     )
 
 
@@ -76,68 +79,80 @@ def unknown_finds_text(path: object, ops: Iterable[str]) -> str:
     )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Summary:
+    """One run, or some shards of one. source: the files that it was read from."""
+
     header: Mapping[str, Any]
     results: Sequence[Result]
-    stale: Sequence[KnownIssue]
-    errors: Sequence[str]
+    source: str = ""
+
+    @property
+    def plan(self) -> Mapping[str, Any]:
+        return self.header["plan"]
+
+    @property
+    def errors(self) -> Sequence[str]:
+        return self.header.get("errors", ())
+
+    @property
+    def shards(self) -> Mapping[str, Any] | None:
+        """None for a whole run."""
+        return self.plan.get("shards")
+
+    def environment_of(self, backend: str) -> Mapping[str, str]:
+        return self.header["environment"]["backends"].get(backend, {})
+
+    def stale(self, whose: str) -> Sequence[str]:
+        """The `own` or the `shipped` known issues that no longer occur."""
+        return () if self.shards else self.header.get("unmatched", {}).get(whose, ())
 
     @cached_property
     def by_backend(self) -> dict[str, list[Result]]:
-        names = self.header["plan"]["backends"]
-        return {name: [r for r in self.results if r.backend == name] for name in names}
+        return {
+            name: [r for r in self.results if r.backend == name] for name in self.plan["backends"]
+        }
 
     @cached_property
-    def observations(self) -> dict[str, list[str]]:
-        return {name: observations(own) for name, own in self.by_backend.items()}
-
-    @cached_property
-    def planned(self) -> int:
-        return sum(planned(self.header["plan"]).values())
+    def due(self) -> dict[Place, int]:
+        return planned(self.plan)
 
     @cached_property
     def failures(self) -> list[Result]:
-        strict = self.header["plan"]["strict"]
+        strict = self.plan["strict"]
         return [result for result in self.results if result.fails(strict)]
 
     @cached_property
-    def is_complete(self) -> bool:
-        reported = {(result.id, result.find_seed) for result in self.results}
-        return len(reported) == self.planned and not self.errors
+    def gaps(self) -> list[str]:
+        """What makes it incomplete."""
+        distinct = {(result.id, result.find_seed): result for result in self.results}.values()
+        found = Counter((r.op, r.backend, r.kernel, r.dtype) for r in distinct)
+        ran = sum(min(found[place], count) for place, count in self.due.items())
+        due, strays = sum(self.due.values()), len(self.results) - ran
+        gaps = [f"{ran:,} of {due:,} cases ran"] if ran < due or self.errors else []
+        return gaps + [f"{strays:,} results come twice, or are not in the plan"] * bool(strays)
 
     @cached_property
-    def problems(self) -> list[str]:
-        problems = (
-            [f"{len(self.failures):,} of {self.planned:,} cases failed"] if self.failures else []
-        )
-        if not self.is_complete:
-            return [f"incomplete: {len(self.results):,} of {self.planned:,} cases ran", *problems]
+    def flaws(self) -> list[str]:
+        """What fails it although no case does. That takes all of its shards to tell."""
+        if self.gaps or self.shards:
+            return []
         unchecked = [name for name, own in self.by_backend.items() if not checked_something(own)]
-        problems += [f"nothing was checked on {name}: no case was conclusive" for name in unchecked]
-        return problems + [stale_text(issue) for issue in self.stale if not issue.shipped]
+        flaws = [f"nothing was checked on {name}: no case was conclusive" for name in unchecked]
+        return flaws + list(map(stale_text, self.stale("own")))
 
     @property
-    def exit_status(self) -> int:
-        return INCOMPLETE if not self.is_complete else WRONG if self.problems else CLEAN
-
-    @property
-    def verdict(self) -> str:
-        if self.problems:
-            return "FAILED: " + "; ".join(self.problems)
-        return f"OK: {self.planned:,} cases, and no new failure"
-
-    def closing_lines(self) -> list[str]:
-        lines = []
-        for name, own in self.by_backend.items():
-            lines += [f"{name}: {counts_text(own)}", *(f"  {t}" for t in self.observations[name])]
+    def notes(self) -> list[str]:
         known = Counter(name for result in self.results for name in (result.known or "").split())
-        lines += [f"  known: {name} ({count:,})" for name, count in sorted(known.items())]
-        lines += [f"  note: {stale_text(issue)}" for issue in self.stale if issue.shipped]
-        finds = self.header["plan"].get("finds", {})
+        lines = [f"  known: {name} ({count:,})" for name, count in sorted(known.items())]
+        lines += [
+            f"  note: the shipped known issue {name} did not occur here"
+            for name in self.stale("shipped")
+        ]
+        finds = self.plan.get("finds", {})
         if finds.get("cases"):
             own = [result for result in self.results if result.find_seed is not None]
             lines.append(f"{finds['cases']:,} saved in {finds['file']}: {counts_text(own)}")
         if finds.get("unknown"):
             lines.append(unknown_finds_text(finds["file"], finds["unknown"]))
-        return lines + [SHRINK_HINT] * bool(self.failures)
+        return lines

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from opcheck.call import BOTH, FORWARD
 from opcheck.errors import UsageError
@@ -23,14 +23,32 @@ class Timing:
     workload: str
     dtype: str
     backend: str
-    kernel: str | None
+    kernel: str | None = None
     case: str
-    repeats: int
+    repeats: int = 0
     status: Status
-    note: str | None
-    known: str | None
-    seconds: Mapping[str, float]
-    dense: tuple[str, str] | None
+    note: str | None = None
+    known: str | None = None
+    seconds: Mapping[str, float] = field(default_factory=dict)
+    dense: tuple[str, str] | None = None
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "Timing":
+        seconds = {part: time for part, time in fields.get("seconds", {}).items() if time > 0}
+        dense = tuple(fields["dense"]) if len(fields.get("dense", ())) == 2 else None
+        typed: dict[str, Any] = {
+            "status": Status(fields["status"]),
+            "seconds": seconds,
+            "dense": dense,
+        }
+        return cls(**fields | typed)
+
+
+class Bench(NamedTuple):
+    """One file of timings."""
+
+    header: Mapping[str, Any]
+    timings: Sequence[Timing]
 
 
 class TimingsFile:
@@ -64,7 +82,7 @@ def table(timings: Sequence[Timing], backends: Sequence[str]) -> list[tuple[str,
         best = fastest(key, backend, part)
         if best is None:
             statuses = {timing.status for timing in groups[key] if timing.backend == backend}
-            return next(status for status in Status if status in statuses)
+            return next((status for status in Status if status in statuses), "not run")
         seconds = best.seconds[part]
         text = f"{seconds * 1000:.3f} ms" + (f" {best.kernel}" if best.kernel else "")
         if backend != backends[0] and (first := fastest(key, backends[0], part)):

@@ -11,6 +11,7 @@ from typing import cast
 
 from threadpoolctl import threadpool_limits
 
+from opcheck.runner.cards import take_a_card
 from opcheck.runner.exploring import Explorer, Found, Tally
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.subjects import Subject, launch, subjects_of
@@ -78,6 +79,7 @@ def _work(
         ending = ""
         with ExitStack() as cleanup:
             try:
+                take_a_card(number)
                 plan = planner()
                 subjects = subjects_of(launch(plan, cleanup), plan)
                 explore_here(plan, subjects, items, seconds, parent.send, number)

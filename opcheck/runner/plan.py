@@ -22,6 +22,7 @@ from opcheck.report import known
 from opcheck.runner.definitions import define
 from opcheck.runner.process import TIMEOUT
 from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
+from opcheck.runner.shards import Shard
 from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
 
 MAX_TIMEOUT = 24 * 60 * 60
@@ -58,6 +59,7 @@ class Plan:
     toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under.
     definitions: the files with the user's ops. sample: the most cases of a check in an item.
     finds: the selected ones of `finds_file`. unknown_finds: the ops in it that have no name here.
+    items: those of all shards.
     """
 
     ops: Mapping[str, Op]
@@ -74,6 +76,7 @@ class Plan:
     toggles: tuple[Toggle, ...]
     timeout: float | None
     sanitizer: str | None
+    shard: Shard | None = None
     finds_file: Path | None = None
     finds: tuple[Saved, ...] = ()
     unknown_finds: tuple[str, ...] = ()
@@ -97,6 +100,7 @@ class Plan:
         toggles: Iterable[Toggle] = (),
         timeout: float | None = None,
         sanitizer: str | bool = False,
+        shard: str | None = None,
     ) -> "Plan":
         """An empty list selects everything, and for backends the default ones.
 
@@ -139,7 +143,12 @@ class Plan:
             toggles=tuple(declared.values()),
             timeout=timeout,
             sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
+            shard=None if shard is None else Shard.parse(shard),
         )
+
+    @property
+    def own_items(self) -> list[Item]:
+        return [item for item in self.items if not self.shard or self.shard.holds(*item)]
 
     @property
     def seconds_a_case(self) -> float:

@@ -9,7 +9,7 @@ from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require
 from opcheck.report import finds
 from opcheck.result import Result
-from opcheck.runner.config import project_file
+from opcheck.runner.config import in_project
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan, Saved
@@ -19,10 +19,7 @@ from opcheck.toggles import SHIPPED_TOGGLES
 
 
 def usual_file() -> Path:
-    """Beside the nearest pyproject.toml, or else in the current folder."""
-    project = project_file(Path.cwd())
-    is_above = project and project.parent != Path.cwd()
-    return project.with_name(finds.FILE_NAME) if project and is_above else Path(finds.FILE_NAME)
+    return in_project(finds.FILE_NAME)
 
 
 def with_finds(plan: Plan, path: Path | None) -> Plan:

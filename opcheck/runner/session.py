@@ -1,6 +1,7 @@
 """opcheck's state in one pytest process. The plugin imports this only once a suite is in play."""
 
 import gc
+import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
 from functools import cached_property
@@ -10,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from opcheck.errors import UsageError
 from opcheck.report.results import PAGE_FILE, lines_of
-from opcheck.report.summary import Summary, counts_text, examples
+from opcheck.report.summary import counts_text, examples
 from opcheck.result import Result, Status, checked_something
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases
@@ -21,6 +22,7 @@ from opcheck.runner.shares import Share, dealt, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject, launch, subjects_of
 
 if TYPE_CHECKING:
+    from opcheck.report.overall import Baseline, Report
     from opcheck.runner.record import Record
 
 _SEND_EVERY_SECONDS = 0.5
@@ -29,11 +31,11 @@ _SEND_EVERY_SECONDS = 0.5
 class Session:
     """A worker runs items and the controller records them. Without xdist one process is both."""
 
-    def __init__(self, plan: Plan, folder: Path) -> None:
-        self.plan, self.folder = plan, folder
-        self.selected = list(plan.items)
+    def __init__(self, plan: Plan, folder: Path, baseline: "Baseline | None" = None) -> None:
+        self.plan, self.folder, self._baseline = plan, folder, baseline
+        self.selected = plan.own_items
         self.record: Record | None = None
-        self.summary: Summary | None = None
+        self.report: Report | None = None
         self.refusal: UsageError | None = None
         self.on_progress: Callable[[Record], object] = lambda record: None
         self._cleanup = ExitStack()
@@ -83,6 +85,8 @@ class Session:
         from opcheck.runner.record import Record  # workers need neither it nor its libraries
 
         if self.record is None:
+            if self._baseline:
+                self._baseline.keep_from(self.folder)
             self.record = Record(self.plan, self.subjects, self.selected, processes, self.folder)
         return self.record
 
@@ -96,15 +100,19 @@ class Session:
         assert self.record is not None
         self.record.errors.append(error)
 
+    def receive_environments(self, payload: str) -> None:
+        assert self.record is not None
+        self.record.environments[payload] = None
+
     def stop_backends(self) -> None:
         self._cleanup.close()
 
-    def finish(self) -> Summary | None:
+    def finish(self) -> "Report | None":
         self.stop_backends()
-        if self.record is not None and self.summary is None:
-            self.summary = self.record.finish()
+        if self.record is not None and self.report is None:
+            self.report = self.record.finish(self._baseline)
         gc.set_threshold(*self._usual_thresholds)
-        return self.summary
+        return self.report
 
 
 class ItemRun:
@@ -133,6 +141,12 @@ class ItemRun:
     def unsent(self) -> str:
         results, self._sent = self._results[self._sent :], len(self._results)
         return lines_of(results)
+
+    @property
+    def environments(self) -> str:
+        """A worker may have another card, or another machine, than the controller."""
+        backends = [subject.description for subject in self._session.subjects]
+        return json.dumps({backend.name: backend.environment for backend in backends})
 
     @property
     def failure(self) -> str | None:

@@ -54,14 +54,16 @@ def dealt(plan: Plan, subjects: Sequence[Subject], workers: int) -> list[Share]:
         op = plan.ops[item.op]
         return op.parts, 2 * len(op.space.sizes) + len(op.space.options)
 
+    items = plan.own_items
     splits = workers >= _MANY_WORKERS and plan.level != "quick"
     usual = [
         Share(item, USUAL, part, parts)
-        for item in (sorted(plan.items, key=cost, reverse=True) if workers > 1 else plan.items)
+        for item in (sorted(items, key=cost, reverse=True) if workers > 1 else items)
         for parts in [plan.ops[item.op].parts if splits else 1]
         for part in range(parts)
     ]
-    processes: dict[int, int] = {SECOND: 1} if "determinism" in plan.checks else {}
+    # A shard with no item needs a test too, to write its results file.
+    processes: dict[int, int] = {SECOND: 1} if "determinism" in plan.checks or not items else {}
     for number, settings in (pair for s in subjects for pair in _settings(plan, s).items()):
         # A row of toggles has all of the blocks too, and may wait for the card at each launch.
         is_row = any(len(setting) > 1 for setting in settings)

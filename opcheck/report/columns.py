@@ -1,0 +1,64 @@
+"""Each backend of each run, under a label that tells it from the others."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, partial
+
+from opcheck.report.observations import observations
+from opcheck.report.summary import Summary
+from opcheck.result import Result
+
+
+@dataclass(frozen=True, eq=False)
+class Column:
+    label: str
+    backend: str
+    run: Summary
+
+    @property
+    def results(self) -> list[Result]:
+        return self.run.by_backend[self.backend]
+
+    @property
+    def environment(self) -> Mapping[str, str]:
+        return self.run.environment_of(self.backend)
+
+    @property
+    def strict(self) -> bool:
+        return self.run.plan["strict"]
+
+    @cached_property
+    def observations(self) -> list[str]:
+        return observations(self.results)
+
+    @cached_property
+    def planned(self) -> int:
+        return sum(count for place, count in self.run.due.items() if place[1] == self.backend)
+
+
+def columns_of(runs: Sequence[Summary]) -> list[Column]:
+    labels: dict[tuple[Summary, str], str] = {}
+    for backend in {name for run in runs for name in run.by_backend}:
+        own = [run for run in runs if backend in run.by_backend]
+        marks = _marks(backend, own) if own[1:] else [""]
+        labels |= {(run, backend): backend + mark for run, mark in zip(own, marks, strict=True)}
+    return [Column(labels[run, name], name, run) for run in runs for name in run.by_backend]
+
+
+def _marks(backend: str, runs: Sequence[Summary]) -> list[str]:
+    """The first fact in which all the runs differ, or else their numbers."""
+    for fact in _facts(backend, runs[0]):
+        if len(set(marks := list(map(fact, runs)))) == len(runs):
+            return [f" ({mark})" for mark in marks]
+    return [f" ({number})" for number in range(1, len(runs) + 1)]
+
+
+def _facts(backend: str, first: Summary) -> Iterator[Callable[[Summary], str]]:
+    def of_backend(key: str, run: Summary) -> str:
+        return f"{key} {run.environment_of(backend).get(key)}".removeprefix("device ")
+
+    def of_plan(key: str, run: Summary) -> str:
+        return f"{key} {run.plan.get(key)}"
+
+    yield from (partial(of_backend, key) for key in ("device", *first.environment_of(backend)))
+    yield from (partial(of_plan, key) for key in ("level", "seed", "sample"))

@@ -1,0 +1,118 @@
+"""The verdict on all that a report holds: one run or several, and perhaps a baseline."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+from opcheck.errors import UsageError
+from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
+from opcheck.report.columns import Column, columns_of
+from opcheck.report.results import RESULTS_FILE
+from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, Summary, counts_text
+from opcheck.report.timings import Bench
+from opcheck.result import Result, checked_something
+
+_KEPT_BASELINE = "baseline.jsonl"
+
+
+@dataclass(frozen=True)
+class Baseline:
+    """files: those that it was read from."""
+
+    name: str
+    runs: Sequence[Summary]
+    files: Sequence[Path]
+
+    def keep_from(self, folder: Path) -> None:
+        """Moves it out of the way, if new results in that folder would take its place."""
+        target = folder / RESULTS_FILE
+        if target.exists() and any(map(target.samefile, self.files)):
+            try:
+                target.replace(folder / _KEPT_BASELINE)
+            except OSError as error:
+                raise UsageError(f"cannot keep {target}: {error.strerror}") from None
+
+
+@dataclass(frozen=True, eq=False)
+class Report:
+    """misfits: what is wrong with the set of files that it was merged from."""
+
+    runs: Sequence[Summary]
+    baseline: Baseline | None = None
+    benches: Sequence[Bench] = ()
+    misfits: Sequence[str] = ()
+
+    @cached_property
+    def columns(self) -> list[Column]:
+        return columns_of(self.runs)
+
+    @cached_property
+    def changes(self) -> list[Change]:
+        return (
+            changes_between(columns_of(self.baseline.runs), self.columns) if self.baseline else []
+        )
+
+    @cached_property
+    def planned(self) -> int:
+        return sum(column.planned for column in self.columns)
+
+    @cached_property
+    def failures(self) -> list[Result]:
+        """Those that no known issue covers."""
+        return [result for run in self.runs for result in run.failures]
+
+    @cached_property
+    def new_failures(self) -> list[Result]:
+        if not self.baseline:
+            return self.failures
+        return [change.result for change in self.changes if change.kind == NEW]
+
+    @cached_property
+    def fixes(self) -> list[Result]:
+        return [change.result for change in self.changes if change.kind == FIXED]
+
+    @cached_property
+    def gaps(self) -> list[str]:
+        named = (
+            f"{gap} in {run.source}" if self.runs[1:] else gap
+            for run in self.runs
+            for gap in run.gaps
+        )
+        return [*self.misfits, *named]
+
+    @cached_property
+    def problems(self) -> list[str]:
+        problems = [f"incomplete: {'; '.join(self.gaps)}"] if self.gaps else []
+        if self.baseline and (worse := [c for c in self.changes if c.is_regression]):
+            problems.append(f"worse than {self.baseline.name} ({counts_of(worse)})")
+        elif self.failures and not self.baseline:
+            problems.append(f"{len(self.failures):,} of {self.planned:,} cases failed")
+        return problems + [flaw for run in self.runs for flaw in run.flaws]
+
+    @property
+    def exit_status(self) -> int:
+        return INCOMPLETE if self.gaps else WRONG if self.problems else CLEAN
+
+    @property
+    def verdict(self) -> str:
+        if self.problems:
+            return "FAILED: " + "; ".join(self.problems)
+        text = f"OK: {self.planned:,} cases, and no new failure"
+        if self.baseline:
+            text = f"OK: {self.planned:,} cases, and no regression from {self.baseline.name}"
+            text += f", where {len(self.failures):,} failed too" if self.failures else ""
+        if shards := self.runs[0].shards:
+            is_idle = not all(checked_something(column.results) for column in self.columns)
+            text += f", in shard {shards['held'][0]}/{shards['of']}"
+            text += ", which checked nothing on some backend" if is_idle else ""
+            text += ". `opcheck report` gives the verdict on all shards"
+        return text
+
+    def closing_lines(self) -> list[str]:
+        lines = []
+        for column in self.columns:
+            lines.append(f"{column.label}: {counts_text(column.results)}")
+            lines += [f"  {text}" for text in column.observations]
+        lines += [line for run in self.runs for line in run.notes]
+        return lines + [SHRINK_HINT] * bool(self.new_failures)

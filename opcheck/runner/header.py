@@ -1,0 +1,126 @@
+"""The first line of a run's results: its plan, counted, and its environment."""
+
+import os
+import platform
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from importlib.metadata import PackageNotFoundError, version
+from typing import Any
+
+from opcheck.case import setting_text
+from opcheck.cases.blocks import together
+from opcheck.checks import parity
+from opcheck.graph.passes import Optimisations, optimised
+from opcheck.runner.config import toggle_text
+from opcheck.runner.plan import Item, Plan
+from opcheck.runner.shards import digest
+from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
+from opcheck.runner.subjects import Subject
+from opcheck.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
+
+# No toggles, but they too change which kernels run, or where.
+_OTHER_VARIABLES = """
+    CUDA_VISIBLE_DEVICES CUDA_MODULE_LOADING CUBLAS_EMULATION_STRATEGY CUBLASLT_WORKSPACE_SIZE
+    PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_NO_CUDA_MEMORY_CACHING PYTHONHASHSEED
+    TORCH_ALLOW_TF32_CUBLAS_OVERRIDE TORCH_BLAS_PREFER_CUBLASLT TORCH_CUDNN_V8_API_DISABLED
+    DNNL_MAX_CPU_ISA ONEDNN_DEFAULT_FPMATH_MODE MKL_CBWR MKL_ENABLE_INSTRUCTIONS TRITON_F32_DEFAULT
+""".split()  # noqa: SIM905
+
+
+def counted(
+    plan: Plan, subjects: Sequence[Subject], item: Item, processes: Collection[int]
+) -> list[int]:
+    """The cases that all backends share, and then each one's own."""
+    shared = sum(len(shared_cases(plan, item, process)) for process in processes)
+    return [shared + len(plan.finds_of(item)) * (USUAL in processes)] + [
+        sum(len(toggled_cases(plan, item, process, subject)) for process in processes)
+        for subject in subjects
+    ]
+
+
+def header_of(
+    plan: Plan, subjects: Sequence[Subject], counts: Mapping[Item, list[int]], started: str
+) -> dict[str, Any]:
+    backends = [subject.description for subject in subjects]
+    ops = dict.fromkeys(item.op for item in counts)
+    toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}
+    issues = [
+        issue
+        for subject in subjects
+        for issue in subject.known_issues
+        if any(issue.concerns(*item) for item in counts)
+    ]
+    return {
+        "started": started,
+        "plan": {
+            "backends": [backend.name for backend in backends],
+            "checks": plan.checks,
+            "level": plan.level,
+            "sample": plan.sample,
+            "seed": plan.seed,
+            "strict": plan.strict,
+            "sanitizer": plan.sanitizer,
+            "shards": _shards(plan),
+            "cases": {":".join(item): own[0] for item, own in counts.items()},
+            "finds": {
+                "file": plan.finds_file and str(plan.finds_file),
+                "cases": sum(len(plan.finds_of(item)) for item in counts),
+                "unknown": plan.unknown_finds,
+            },
+            "toggled": {
+                backend.name: {":".join(item): own[index] for item, own in counts.items()}
+                for index, backend in enumerate(backends, start=1)
+            },
+            "toggles": {b.name: [vars(t) for t in b.toggles.values()] for b in backends},
+            "nondeterministic": {b.name: b.nondeterministic for b in backends},
+            "kernels": {
+                b.name: {op: b.kernels(op) for op in ops if any(b.kernels(op))} for b in backends
+            },
+        },
+        "environment": {
+            **{name: _version(name) for name in ("opcheck", "numpy", "scipy")},
+            "python": platform.python_version(),
+            "platform": f"{platform.system()} {platform.machine()}",
+            "backends": {backend.name: backend.environment for backend in backends},
+            "inherited": _inherited(toggles),
+        },
+        "known": {issue.name: issue.reason for issue in issues},
+        "known_in": {issue.name: issue.file for issue in issues if not issue.shipped},
+        "graphs": {op: _graphs(plan, op, toggles) for op in ops if plan.ops[op].spec.is_block},
+    }
+
+
+def _shards(plan: Plan) -> dict[str, Any] | None:
+    """With what all shards must agree on, beyond the plan's other fields."""
+    return plan.shard and {
+        "of": plan.shard.of,
+        "held": [plan.shard.number],
+        "items": [":".join(item) for item in plan.items],
+        "toggles": sorted(map(toggle_text, plan.toggles)),
+        "finds": digest(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
+    }
+
+
+def _graphs(plan: Plan, block: str, toggles: Mapping[str, Toggle]) -> dict[str, str]:
+    """As written, under the empty key, and then under each setting that changes it."""
+    dtypes = [item.dtype for item in plan.items if item.op == block]
+    dtype = "float32" if "float32" in dtypes else dtypes[0]
+    graph = parity.cases(plan.ops[block], dtype, "quick")[0].graph
+    alone = [((name, str(t.values[0])),) for name, t in FOR_BLOCKS.items() if name in toggles]
+    settings = {graph.text: ""}
+    for setting in [*alone, together(toggles)] if {"toggles", "replay"} & set(plan.checks) else ():
+        text = optimised(graph, Optimisations.of(dict(setting))).text
+        settings.setdefault(text, setting_text(setting))
+    return {setting: text for text, setting in settings.items()}
+
+
+def _inherited(toggles: Iterable[str]) -> dict[str, str]:
+    """Only by name, since results are passed around and an environment holds secrets."""
+    names = {*toggles, *SHIPPED_TOGGLES, *_OTHER_VARIABLES}
+    return {name: os.environ[name] for name in sorted(names) if name in os.environ}
+
+
+def _version(package: str) -> str:
+    try:
+        return version(package)
+    except PackageNotFoundError:
+        return "not installed"

@@ -1,0 +1,32 @@
+"""One machine's part of a plan."""
+
+import hashlib
+import re
+from typing import NamedTuple
+
+from opcheck.errors import UsageError
+
+MAX_SHARDS = 1000
+
+
+class Shard(NamedTuple):
+    number: int
+    of: int
+
+    @classmethod
+    def parse(cls, text: str) -> "Shard":
+        match = re.fullmatch(r"\s*([0-9]{1,9})\s*/\s*([0-9]{1,9})\s*", text)
+        if not (match and 1 <= int(match[1]) <= int(match[2]) <= MAX_SHARDS):
+            raise UsageError(
+                f"a shard reads I/N, as in 2/4, not {text!r}. I counts from 1 to N, and N is at "
+                f"most {MAX_SHARDS:,}"
+            )
+        return cls(int(match[1]), int(match[2]))
+
+    def holds(self, op: str, dtype: str) -> bool:
+        """It depends on nothing else, so a new op moves no other to another machine."""
+        return int(digest(f"{op}:{dtype}"), 16) % self.of == self.number - 1
+
+
+def digest(text: str) -> str:
+    return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()
