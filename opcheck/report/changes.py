@@ -6,13 +6,12 @@ from typing import NamedTuple
 
 from opcheck.report.columns import Column
 from opcheck.report.summary import label_of, spread_over_ops
-from opcheck.result import WRONG_STATUSES, Result, Status
+from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, Status
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
 _GROWTH = 2
 # Correct rounding alone uses up to a ninth of a budget, by the luck of the data.
 _LEAST_SHARE = 0.25
-_BLIND = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
 
 
 class Change(NamedTuple):
@@ -48,7 +47,9 @@ def changes_between(old: Sequence[Column], new: Sequence[Column]) -> list[Change
         changes += _changes_in(earlier, column)
     for column in old:
         if column not in compared:
-            checked = (result for result in column.results if result.status not in _BLIND)
+            checked = (
+                result for result in column.results if result.status not in UNTELLING_STATUSES
+            )
             changes += [Change(LOST, True, column.label, result, None) for result in checked]
     return changes
 
@@ -87,7 +88,7 @@ def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
     elsewhere = set(shards["items"]) - cases.keys() if shards else set()
     for result in before.values():
         is_elsewhere = result.id in ran or f"{result.op}:{result.dtype}" in elsewhere
-        if result.status not in _BLIND and not is_elsewhere:
+        if result.status not in UNTELLING_STATUSES and not is_elsewhere:
             yield Change(LOST, True, new.label, result, None)
 
 
@@ -95,9 +96,9 @@ def _change(
     old: Result | None, new: Result, column: Column, has_same_data: bool
 ) -> tuple[str, bool] | None:
     """Its kind, and whether it is a regression."""
-    if old is None or old.status in _BLIND:
+    if old is None or old.status in UNTELLING_STATUSES:
         return (NEW, True) if new.fails(column.strict) else None
-    if new.status in _BLIND:
+    if new.status in UNTELLING_STATUSES:
         return None if _is_luck(new, column) else (LOST, True)
     was_wrong, is_wrong = old.status in WRONG_STATUSES, new.status in WRONG_STATUSES
     if is_wrong and (not was_wrong or _symptoms(new) - _symptoms(old)):

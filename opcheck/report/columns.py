@@ -4,8 +4,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
-from opcheck.report.observations import observations
-from opcheck.report.summary import Summary
+from opcheck.report.summary import NOT_RUN, Summary, counted
 from opcheck.result import Result
 
 
@@ -27,13 +26,26 @@ class Column:
     def strict(self) -> bool:
         return self.run.plan["strict"]
 
+    @property
+    def scope(self) -> str:
+        """Its plan, in a few words."""
+        plan = self.run.plan
+        words = [f"{key} {plan[key]}" for key in ("level", "sample", "seed") if plan.get(key)]
+        words += ["strict"] * plan["strict"]
+        return ", ".join(words + [f"under {plan.get('sanitizer')}"] * bool(plan.get("sanitizer")))
+
     @cached_property
-    def observations(self) -> list[str]:
-        return observations(self.results)
+    def counts(self) -> dict[str, int]:
+        return with_not_run(counted(self.results), self.planned)
 
     @cached_property
     def planned(self) -> int:
         return sum(count for place, count in self.run.due.items() if place[1] == self.backend)
+
+
+def with_not_run(counts: dict[str, int], planned: int) -> dict[str, int]:
+    absent = planned - sum(counts.values())
+    return counts | {NOT_RUN: absent} if absent > 0 else counts
 
 
 def columns_of(runs: Sequence[Summary]) -> list[Column]:

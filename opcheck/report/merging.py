@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from opcheck.report.observations import few
 from opcheck.report.summary import Summary
 
 _SEPARATOR = " | "
@@ -143,5 +144,4 @@ def _misfit(run: Summary, main: Summary, main_shard: Summary) -> str:
 
 
 def _named(numbers: Sequence[int], count: int) -> str:
-    more = f" and {len(numbers) - _MOST_NAMED} more" if numbers[_MOST_NAMED:] else ""
-    return f"shard {', '.join(f'{number}/{count}' for number in numbers[:_MOST_NAMED])}{more}"
+    return f"shard {few([f'{number}/{count}' for number in numbers], _MOST_NAMED)}"

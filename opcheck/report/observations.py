@@ -2,73 +2,134 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from opcheck.case import setting_text
 from opcheck.cases.settings import split_setting
-from opcheck.result import Result, Status
+from opcheck.result import UNTELLING_STATUSES, Result, Status
 from opcheck.toggles import ANYWAY
 
 _MOST_NAMED = 40
 
 
+class Habit(NamedTuple):
+    """How an op repeats. varies: in so many cases by default. modes: in deterministic mode."""
+
+    op: str
+    cases: int
+    varies: int
+    tensors: list[str]
+    modes: list[str]
+    batch: str | None
+    failed: int
+
+    @property
+    def is_notable(self) -> bool:
+        is_steady = not self.varies and set(self.modes) <= {"repeats"}
+        return not is_steady or self.batch == "not invariant" or self.failed > 0
+
+    @property
+    def words(self) -> str:
+        if "refuses" in self.modes:
+            return "vary by default, and refuse some calls in deterministic mode"
+        if self.modes == ["repeats"]:
+            return "vary by default, and repeat in deterministic mode"
+        return "vary"
+
+
+class Effect(NamedTuple):
+    """Of one value of a toggle. alone, together: its cases by itself, and with other toggles.
+
+    changed: the cases with other bits, and ops: their ops. growth: of the error.
+    """
+
+    name: str
+    setting: str
+    state: str | None
+    alone: int
+    together: int
+    changed: int
+    ops: list[str]
+    growth: float
+    failed: int
+    is_idle: bool
+
+    @property
+    def text(self) -> str:
+        words = [
+            self.state,
+            self.changed and f"other bits in {self.changed:,} of {self.alone:,} cases",
+            self.growth and f"up to {self.growth:,g} times the error",
+            self.failed and f"{self.failed:,} failed",
+        ]
+        nothing = "changed nothing" if self.is_idle else "no effect of its own was seen"
+        return "; ".join(str(word) for word in words if word) or nothing
+
+
 def observations(results: Sequence[Result]) -> list[str]:
-    determinism = [result for result in results if result.check == "determinism"]
-    return _of_determinism(determinism) + _of_toggles([r for r in results if r.check == "toggles"])
+    habits, groups = habits_in(results), defaultdict(list)
+    for habit in sorted((habit for habit in habits if habit.varies), key=lambda h: h.words):
+        groups[habit.words].append(f"{habit.op} ({', '.join(habit.tensors)})")
+    groups["not batch-invariant"] = [habit.op for habit in habits if habit.batch == "not invariant"]
+    lines = [f"{words}: {few(sorted(ops), _MOST_NAMED)}" for words, ops in groups.items() if ops]
+    return lines + [f"{effect.setting}: {effect.text}" for effect in effects_in(results)]
 
 
-def _of_determinism(results: Sequence[Result]) -> list[str]:
-    def ops_with(key: str, opening: str) -> set[str]:
-        return {r.op for r in results if str((r.observed or {}).get(key)).startswith(opening)}
-
-    varying, refusing = ops_with("default", "varies"), ops_with("deterministic", "refuses")
-    mended = varying & ops_with("deterministic", "repeats") - ops_with("deterministic", "varies")
-    groups = {
-        "vary by default, and repeat in deterministic mode": mended - refusing,
-        "vary by default, and refuse some calls in deterministic mode": varying & refusing,
-        "vary": varying - mended - refusing,
-    }
-    tensors: dict[str, set[str]] = defaultdict(set)
+def habits_in(results: Sequence[Result]) -> list[Habit]:
+    by_op = defaultdict(list)
     for result in results:
-        seen = str((result.observed or {}).get("default"))
-        tensors[result.op].update(filter(None, seen.partition("varies: ")[2].split(", ")))
-    lines = {
-        words: [f"{op} ({', '.join(sorted(tensors[op]))})" for op in ops]
-        for words, ops in groups.items()
-    }
-    lines["not batch-invariant"] = list(ops_with("batch", "not"))
-    return [f"{words}: {_listed(ops)}" for words, ops in lines.items() if ops]
+        if result.check == "determinism" and result.status not in UNTELLING_STATUSES:
+            by_op[result.op].append(result)
+    return [_habit(op, by_op[op]) for op in sorted(by_op)]
 
 
-def _of_toggles(results: Sequence[Result]) -> list[str]:
+def effects_in(results: Sequence[Result]) -> list[Effect]:
     alone: dict[tuple[str, str], list[Result]] = defaultdict(list)
     together: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
-        if result.status is not Status.UNSUPPORTED:
+        if result.check == "toggles" and result.status is not Status.UNSUPPORTED:
             setting = split_setting(result.settings)[1]
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
-    return [
-        f"{setting_text((toggle,))}: {_effect(toggle[0], alone[toggle], together[toggle])}"
-        for toggle in sorted({*alone, *together})
-    ]
+    return [_effect(each, alone[each], together[each]) for each in sorted({*alone, *together})]
 
 
-def _effect(name: str, alone: Sequence[Result], together: Sequence[Result]) -> str:
+def few(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
+def _habit(op: str, results: Sequence[Result]) -> Habit:
+    def seen(key: str) -> list[str]:
+        return [str(r.observed[key]) for r in results if r.observed and key in r.observed]
+
+    varying = [text.removeprefix("varies: ") for text in seen("default") if text != "repeats"]
+    return Habit(
+        op,
+        cases=len(results),
+        varies=len(varying),
+        tensors=sorted({tensor for text in varying for tensor in text.split(", ")}),
+        modes=sorted({text.partition(":")[0] for text in seen("deterministic")}),
+        batch=max(seen("batch"), default=None),
+        failed=sum(result.fails() for result in results),
+    )
+
+
+def _effect(toggle: tuple[str, str], alone: Sequence[Result], together: Sequence[Result]) -> Effect:
     """Bits are credited to a toggle only where it ran alone."""
-    seen = [result.observed or {} for result in alone]
+    name = toggle[0]
     states = (r.observed[name] for r in alone or together if r.observed and name in r.observed)
-    words = [str(state) for state in dict.fromkeys(states)][:1]
-    if changed := sum(observed.get("bits") == "changed" for observed in seen):
-        words.append(f"other bits in {changed:,} of {len(alone):,} cases")
-    if growth := max((float(observed.get("error_growth", 0)) for observed in seen), default=0):
-        words.append(f"up to {growth:,g} times the error")
+    changed = [r.op for r in alone if r.observed and r.observed.get("bits") == "changed"]
+    growths = (r.observed.get("error_growth") for r in alone if r.observed)
     telling = [result for result in alone if result.observed != {"bits": ANYWAY}]
-    if failed := sum(result.fails() for result in telling):
-        words.append(f"{failed:,} failed")
-    is_idle = {result.status for result in telling} == {Status.INCONCLUSIVE}
-    return "; ".join(words) or ("changed nothing" if is_idle else "no effect of its own was seen")
-
-
-def _listed(ops: Sequence[str]) -> str:
-    more = f" and {len(ops) - _MOST_NAMED} more" if len(ops) > _MOST_NAMED else ""
-    return ", ".join(sorted(ops)[:_MOST_NAMED]) + more
+    return Effect(
+        name,
+        setting_text((toggle,)),
+        state=next(map(str, states), None),
+        alone=len(alone),
+        together=len(together),
+        changed=len(changed),
+        ops=sorted(set(changed), key=lambda op: (op.startswith("block_"), op)),
+        growth=max((growth for growth in growths if isinstance(growth, int | float)), default=0),
+        failed=sum(result.fails() for result in telling),
+        is_idle={result.status for result in telling} == {Status.INCONCLUSIVE},
+    )

@@ -8,6 +8,7 @@ from pathlib import Path
 from opcheck.errors import UsageError
 from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
 from opcheck.report.columns import Column, columns_of
+from opcheck.report.observations import observations
 from opcheck.report.results import RESULTS_FILE
 from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, Summary, counts_text
 from opcheck.report.timings import Bench
@@ -73,6 +74,11 @@ class Report:
         return [change.result for change in self.changes if change.kind == FIXED]
 
     @cached_property
+    def new_ones(self) -> set[int]:
+        """The `id()` of each new failure, since two machines' results may be equal."""
+        return set(map(id, self.new_failures))
+
+    @cached_property
     def gaps(self) -> list[str]:
         named = (
             f"{gap} in {run.source}" if self.runs[1:] else gap
@@ -113,6 +119,6 @@ class Report:
         lines = []
         for column in self.columns:
             lines.append(f"{column.label}: {counts_text(column.results)}")
-            lines += [f"  {text}" for text in column.observations]
+            lines += [f"  {text}" for text in observations(column.results)]
         lines += [line for run in self.runs for line in run.notes]
         return lines + [SHRINK_HINT] * bool(self.new_failures)

@@ -13,6 +13,8 @@ CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
 KNOWN = "known"
 # The worst first. A covered failure is counted as known, not under its status.
 LABELS = ("crash", "fail", KNOWN, "imprecise", "pass", "inconclusive", "unsupported")
+NOT_RUN = "not run"
+SIGNS = dict(zip((*LABELS, NOT_RUN), "!✗◆≈✓?∅…", strict=True))
 SHRINK_HINT = "for a bug report, add to a failure's rerun command: --shrink --script bug.py"
 _SHOWN = 8
 
@@ -31,9 +33,15 @@ def counted(results: Iterable[Result]) -> dict[str, int]:
 
 
 def counts_text(results: Iterable[Result]) -> str:
-    return (
-        ", ".join(f"{count:,} {label}" for label, count in counted(results).items()) or "no results"
-    )
+    return text_of(counted(results))
+
+
+def text_of(counts: Mapping[str, int]) -> str:
+    return ", ".join(f"{count:,} {label}" for label, count in counts.items()) or "no results"
+
+
+def worst_first(results: Iterable[Result]) -> list[Result]:
+    return sorted(results, key=lambda r: (LABELS.index(label_of(r)), -(r.budget_used or 0)))
 
 
 def spread_over_ops(items: Sequence[T], op_of: Callable[[T], Hashable]) -> list[T]:

@@ -1,0 +1,79 @@
+"""Failures, grouped by op and symptom."""
+
+from collections import defaultdict
+from typing import NamedTuple
+
+from opcheck.report.overall import Report
+from opcheck.report.summary import label_of, worst_first
+from opcheck.result import Result
+
+TIERS = NEW, OLD, KNOWN, IMPRECISE = (
+    "New failures",
+    "Failures that the baseline has too",
+    "Known issues",
+    "Imprecise results",
+)
+# Where the run has found nothing more exact.
+USUAL_CAUSES = {
+    "imprecise": "The formula is right, but less accurate than a stable kernel's.",
+    "value": "The values are off by more than rounding in the declared precision explains.",
+    "nonfinite": "A NaN or an infinity is gained or lost, as by an overflow or a comparison.",
+    "shape": "The kernel works out the result's shape wrongly.",
+    "dtype": "The kernel returns another type than the op's.",
+    "storage": "The result has the wrong sparse or dense storage, or bad indices.",
+    "randomness": "The mask has a pattern or the wrong rate, as when an offset is reused.",
+    "missing": "The kernel leaves out a result or a gradient.",
+    "side-effect": "The kernel changes something that it should only read.",
+    "out-of-bounds": "The kernel writes outside its tensors, as when a tail is not masked.",
+    "overwritten": "A later call changes this result, as when a buffer is reused.",
+    "varies": "The bits depend on the order of atomics, a race or unwritten memory.",
+    "toggle": "A toggle changes more than it declares.",
+    "replay": "A replay differs from an eager run, as when a capture keeps a pointer or a value.",
+    "unoptimised": "The backend ran the block without the optimisation that was asked for.",
+    "sanitizer": "compute-sanitizer saw a bad access.",
+    "exception": "The kernel raised on a valid call. To decline one, raise NotImplementedError.",
+    "accepted": "The kernel accepted a call that must raise.",
+    "crash": "The process died, hung or lost its device during this case.",
+}
+
+
+class Group(NamedTuple):
+    """results: the worst first. backends: the labels of their columns."""
+
+    number: int
+    op: str
+    symptoms: str
+    results: list[Result]
+    backends: list[str]
+
+    @property
+    def labels(self) -> list[str]:
+        return list(dict.fromkeys(map(label_of, self.results)))
+
+    @property
+    def dtypes(self) -> list[str]:
+        return sorted({result.dtype for result in self.results})
+
+    @property
+    def tensors(self) -> list[str]:
+        return list(dict.fromkeys(f.tensor for result in self.results for f in result.findings))
+
+
+def grouped_failures(report: Report) -> dict[str, list[Group]]:
+    """By tier, without the empty ones."""
+    members: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
+    backends: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
+    for column in report.columns:
+        for result in column.results:
+            if result.findings or result.fails(column.strict):
+                tier = OLD if result.fails(column.strict) else KNOWN if result.known else IMPRECISE
+                symptoms = " and ".join(sorted({finding.symptom for finding in result.findings}))
+                key = (NEW if id(result) in report.new_ones else tier, result.op, symptoms)
+                members[key].append(result)
+                backends[key][column.label] = None
+    tiers: dict[str, list[Group]] = defaultdict(list)
+    for number, key in enumerate(sorted(members, key=lambda k: (TIERS.index(k[0]), k))):
+        tiers[key[0]].append(
+            Group(number, *key[1:], worst_first(members[key]), list(backends[key]))
+        )
+    return dict(tiers)

@@ -1,0 +1,96 @@
+"""Results by op, backend and dtype."""
+
+from collections import defaultdict
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from opcheck.dtypes import DTYPES
+from opcheck.report.columns import Column, with_not_run
+from opcheck.report.overall import Report
+from opcheck.report.summary import NOT_RUN, counted, label_of, text_of
+from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
+
+# An op, and one of its kernels or None for all of them.
+Row = tuple[str, str | None]
+
+
+@dataclass
+class Cell:
+    """is_missing: its shard is, so nobody has counted its cases."""
+
+    results: list[Result] = field(default_factory=list)
+    planned: int = 0
+    is_missing: bool = False
+
+    @cached_property
+    def counts(self) -> dict[str, int]:
+        return with_not_run(counted(self.results), self.planned)
+
+    @cached_property
+    def label(self) -> str:
+        worst = next(iter(self.counts), NOT_RUN)
+        if worst in WRONG_STATUSES:
+            return worst
+        if NOT_RUN in self.counts or self.is_missing:
+            return NOT_RUN
+        if not checked_something(self.results):
+            return "inconclusive" if "inconclusive" in self.counts else "unsupported"
+        return worst
+
+    @property
+    def share(self) -> float | None:
+        """The most budget that a case with its label used."""
+        shares = (r.budget_used for r in self.results if label_of(r) == self.label)
+        return max((share for share in shares if share is not None), default=None)
+
+    @property
+    def is_thin(self) -> bool:
+        """Whether it passes on the strength of a few of its cases."""
+        untelling = sum(self.counts.get(label, 0) for label in UNTELLING_STATUSES)
+        return self.label == "pass" and 2 * untelling > len(self.results)
+
+    @property
+    def text(self) -> str:
+        return "not run: its shard is missing" if self.is_missing else text_of(self.counts)
+
+
+class Grid:
+    """rows: each op, followed by its named kernels. dtypes: those that each column has."""
+
+    def __init__(self, report: Report) -> None:
+        self._cells: dict[Row, dict[tuple[Column, str], Cell]] = defaultdict(
+            lambda: defaultdict(Cell)
+        )
+        for column in report.columns:
+            self._fill(column, shows_missing=bool(report.misfits))
+        ops = {op: place for place, (op, kernel) in enumerate(self._cells) if not kernel}
+        self.rows = {
+            row: dict(self._cells[row])
+            for row in sorted(self._cells, key=lambda row: (ops[row[0]], bool(row[1])))
+        }
+        places = {place for cells in self.rows.values() for place in cells}
+        dtypes = dict.fromkeys([*DTYPES, *sorted(dtype for _, dtype in places)])
+        self.dtypes = {
+            column: own
+            for column in report.columns
+            if (own := [dtype for dtype in dtypes if (column, dtype) in places])
+        }
+
+    @property
+    def ops(self) -> dict[str, dict[tuple[Column, str], Cell]]:
+        return {op: cells for (op, kernel), cells in self.rows.items() if kernel is None}
+
+    def _fill(self, column: Column, shows_missing: bool) -> None:
+        def cells_of(op: str, kernel: str | None, dtype: str) -> list[Cell]:
+            return [self._cells[op, each][column, dtype] for each in dict.fromkeys((None, kernel))]
+
+        run = column.run
+        for item in run.shards["items"] if run.shards and shows_missing else ():
+            op, _, dtype = item.partition(":")
+            self._cells[op, None][column, dtype].is_missing = item not in run.plan["cases"]
+        for (op, backend, kernel, dtype), count in run.due.items():
+            for cell in cells_of(op, kernel, dtype) if backend == column.backend and count else ():
+                cell.planned += count
+        for result in column.results:
+            for cell in cells_of(result.op, result.kernel, result.dtype):
+                cell.results.append(result)
