@@ -128,3 +128,17 @@ def numpy_backend(tmp_path):
         return f"{tmp_path / 'own.py'}:Own"
 
     return write
+
+
+@pytest.fixture
+def signs_backend(numpy_backend):
+    """One with backward passes for `neg` and `abs`, so that their right cases pass."""
+    backward = "backward = {'neg': lambda g, x: -g, 'abs': lambda g, x: g * np.sign(x)}\n"
+    return lambda ops, body="": numpy_backend(ops, backward + body)
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    """An empty folder, as the current one."""
+    monkeypatch.chdir(tmp_path)
+    return tmp_path

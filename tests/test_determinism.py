@@ -89,7 +89,7 @@ def test_bits_that_depend_on_the_process_fail(command, backend_file):
     [failed] = [result for result in run.results if result["status"] == "fail"]
     assert (failed["kernel"], failed["id"].rpartition("=")[2]) == ("own", "fresh")
     assert "from process to process" in run.output
-    assert "vary: neg (grad.input, output)" in run.page
+    assert "vary: neg (grad.input, output)" in run.output
 
 
 @pytest.mark.parametrize(("by_size", "seen"), [(False, "invariant"), (True, "not invariant")])

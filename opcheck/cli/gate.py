@@ -1,17 +1,28 @@
 """The commands that work on stored results."""
 
+from dataclasses import replace
 from pathlib import Path
+from textwrap import indent
 from typing import Annotated
 
 import typer
 from typer import Argument, Option
 
+from opcheck.blocks.shipped import shipped_blocks
+from opcheck.checks import CHECKS
 from opcheck.cli.options import BaselineFile, Out
 from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, print_verdict
+from opcheck.errors import Incomplete
+from opcheck.reference.ops import OPS
+from opcheck.report.expecting import update
+from opcheck.report.known import FILE_NAME
 from opcheck.report.outputs import publish, store
 from opcheck.report.reading import files_at, read_baseline, read_report
-from opcheck.report.results import PAGE_FILE
+from opcheck.report.results import PAGE_FILE, RESULTS_FILE
+from opcheck.report.summary import CLEAN, WRONG, examples
+from opcheck.runner.config import in_project
 from opcheck.runner.options import Options
+from opcheck.runner.plan import items_of
 
 commands = typer.Typer()
 
@@ -41,7 +52,43 @@ def diff(
     ] = False,
 ) -> None:
     """List new failures, lost coverage, errors that grew and fixes. Exit 1 on a regression."""
-    compared = read_report([new], read_baseline(old))
+    compared = replace(read_report([new], read_baseline(old)), minds_stale_entries=False)
     print_changes(compared, None if every else MOST_CHANGES)
     print_verdict(compared.verdict, bool(compared.problems))
     raise typer.Exit(compared.exit_status)
+
+
+@commands.command()
+def expect(
+    results: Annotated[
+        list[Path] | None, Argument(metavar="[RESULTS]...", help="Default: those of the last run.")
+    ] = None,
+    known: Annotated[
+        Path | None, Option(metavar="FILE", help="The file to write. Default: opcheck-known.toml.")
+    ] = None,
+    add: Annotated[
+        bool,
+        Option("--add", help="Add new failures to a file that exists, which else only shrinks."),
+    ] = False,
+) -> None:
+    """Accept a run's failures as known issues, and remove those that no longer occur."""
+    options = Options(known=[str(known)] if known else None).with_settings("known", "out")
+    path = Path(options.known[0]) if options.known else in_project(FILE_NAME)
+    run = read_report(results or [options.folder / RESULTS_FILE])
+    if run.gaps:
+        raise Incomplete(f"{path} is left as it is. The run is incomplete: {'; '.join(run.gaps)}")
+    done = update(path, run, items_of(OPS | shipped_blocks()), CHECKS, may_grow=add)
+    for text in done.removed:
+        print(f"removed, as it no longer occurs:\n{indent(text, '  ')}")
+    for words, names in (("narrowed", done.narrowed), ("added", done.added)):
+        for name in sorted(names):
+            print(f"{words}: {name}")
+    counts = f"{len(done.added)} added, {len(done.removed)} removed, {len(done.narrowed)} narrowed"
+    print(f"{path}: {counts}")
+    if done.left:
+        print(f"\n{examples(done.left)}\n")
+        print_verdict(
+            f"FAILED: no entry covers {len(done.left):,} failures. Mend them, or give --add",
+            is_bad=True,
+        )
+    raise typer.Exit(WRONG if done.left else CLEAN)

@@ -86,7 +86,7 @@ class Grid:
 
         run = column.run
         for item in run.shards["items"] if run.shards and shows_missing else ():
-            op, _, dtype = item.partition(":")
+            op, _, dtype = item.rpartition(":")
             self._cells[op, None][column, dtype].is_missing = item not in run.plan["cases"]
         for (op, backend, kernel, dtype), count in run.due.items():
             for cell in cells_of(op, kernel, dtype) if backend == column.backend and count else ():

@@ -10,7 +10,15 @@ from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_o
 from opcheck.report.columns import Column, columns_of
 from opcheck.report.observations import observations
 from opcheck.report.results import RESULTS_FILE
-from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, Summary, counts_text
+from opcheck.report.summary import (
+    CLEAN,
+    INCOMPLETE,
+    SHRINK_HINT,
+    WRONG,
+    Summary,
+    counts_text,
+    stale_text,
+)
 from opcheck.report.timings import Bench
 from opcheck.result import Result, checked_something
 
@@ -43,6 +51,7 @@ class Report:
     baseline: Baseline | None = None
     benches: Sequence[Bench] = ()
     misfits: Sequence[str] = ()
+    minds_stale_entries: bool = True
 
     @cached_property
     def columns(self) -> list[Column]:
@@ -94,7 +103,12 @@ class Report:
             problems.append(f"worse than {self.baseline.name} ({counts_of(worse)})")
         elif self.failures and not self.baseline:
             problems.append(f"{len(self.failures):,} of {self.planned:,} cases failed")
-        return problems + [flaw for run in self.runs for flaw in run.flaws]
+        for run in self.runs:
+            problems += [
+                f"nothing was checked on {name}: no case was conclusive" for name in run.unchecked
+            ]
+            problems += map(stale_text, run.stale("own") if self.minds_stale_entries else ())
+        return problems
 
     @property
     def exit_status(self) -> int:

@@ -41,7 +41,11 @@ def text_of(counts: Mapping[str, int]) -> str:
 
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
-    return sorted(results, key=lambda r: (LABELS.index(label_of(r)), -(r.budget_used or 0)))
+    """Those of parity lead, as they are the plainest. `worstFirst` in the page does the same."""
+    return sorted(
+        results,
+        key=lambda r: (LABELS.index(label_of(r)), r.check != "parity", -(r.budget_used or 0)),
+    )
 
 
 def spread_over_ops(items: Sequence[T], op_of: Callable[[T], Hashable]) -> list[T]:
@@ -67,7 +71,7 @@ def planned(plan: Mapping[str, Any]) -> dict[Place, int]:
     return {
         (op, backend, kernel, dtype): count + plan.get("toggled", {}).get(backend, {}).get(item, 0)
         for item, count in plan["cases"].items()
-        for op, _, dtype in [item.partition(":")]
+        for op, _, dtype in [item.rpartition(":")]
         for backend in plan["backends"]
         for kernel in plan.get("kernels", {}).get(backend, {}).get(op, [None])
     }
@@ -113,7 +117,7 @@ class Summary:
 
     def stale(self, whose: str) -> Sequence[str]:
         """The `own` or the `shipped` known issues that no longer occur."""
-        return () if self.shards else self.header.get("unmatched", {}).get(whose, ())
+        return () if self.shards or self.gaps else self.header.get("unmatched", {}).get(whose, ())
 
     @cached_property
     def by_backend(self) -> dict[str, list[Result]]:
@@ -141,13 +145,11 @@ class Summary:
         return gaps + [f"{strays:,} results come twice, or are not in the plan"] * bool(strays)
 
     @cached_property
-    def flaws(self) -> list[str]:
-        """What fails it although no case does. That takes all of its shards to tell."""
+    def unchecked(self) -> list[str]:
+        """The backends on which nothing was checked. That takes all of its shards to tell."""
         if self.gaps or self.shards:
             return []
-        unchecked = [name for name, own in self.by_backend.items() if not checked_something(own)]
-        flaws = [f"nothing was checked on {name}: no case was conclusive" for name in unchecked]
-        return flaws + list(map(stale_text, self.stale("own")))
+        return [name for name, own in self.by_backend.items() if not checked_something(own)]
 
     @property
     def notes(self) -> list[str]:

@@ -3,8 +3,10 @@
 import hashlib
 import re
 from base64 import b64encode
+from functools import partial
 from importlib.resources import files
 from typing import Any
+from urllib.parse import quote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
@@ -25,13 +27,14 @@ _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blo
 _VIEWS_AT_THE_END = {"timings": "Timings", "known": "Known issues", "environment": "Environment"}
 _STATUS_SETS = {"fail or crash": WRONG_STATUSES, "not checked": (*UNTELLING_STATUSES, NOT_RUN)}
 _MOST_CHANGES, _MOST_ERRORS = 200, 3
+_UNBOUNDED = 1e30
 
 
 def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str:
     columns = report.columns
-    graphs = {
-        op: own for run in reversed(report.runs) for op, own in run.header.get("graphs", {}).items()
-    }
+    # Of several runs, that with the most passes stands.
+    drawn = (pair for run in report.runs for pair in run.header.get("graphs", {}).items())
+    graphs = dict(sorted(drawn, key=lambda pair: len(pair[1])))
     blocks = list(views.block_rows(grid, graphs))
     is_empty = {"changes": not report.baseline, "blocks": not blocks, "timings": not report.benches}
     titles = {name: name.capitalize() for name in _VIEWS} | _VIEWS_AT_THE_END
@@ -109,6 +112,7 @@ def _templates() -> Environment:
         "share": _share_text,
         "moment": _moment,
         "few": few,
+        "urlencode": partial(quote, safe="", errors="replace"),
     }
     return templates
 
@@ -123,12 +127,7 @@ def _moment(text: str) -> str:
 
 def _share_text(share: float | None) -> str:
     """As `shareText` in data.js."""
-    if share is None:
-        return ""
-    return (
-        f"{share:.0%}"
-        if share <= 1
-        else f"{share:g}\N{MULTIPLICATION SIGN}"
-        if share < 1000
-        else "≫"
-    )
+    if share is None or share <= 1:
+        return "" if share is None else f"{share:.0%}"
+    times = f"{share:g}" if share < 1000 else re.sub(r"\+0?", "", f"{share:.0e}")
+    return f"{times}\N{MULTIPLICATION SIGN}" if share < _UNBOUNDED else "∞"

@@ -19,12 +19,20 @@ function copyButton(text, wanted) {
   });
 }
 
+// Enough elements must be right, and enough wrong, for that to mean something.
+function isLocal({ text, picture }) {
+  const [within, over] = picture ? totalsOf(picture) : [0, 0];
+  return within >= 32 && over >= 4 && text.includes(" wrong, all in ");
+}
+
 function causesOf(found) {
   const reasons = (found.known ?? "").split(" ").filter(Boolean).map((name) => {
     const reason = found.column.known.find(([other]) => other === name)?.[1] ?? "";
     return `Known issue ${name}: ${reason}`;
   });
-  const causes = [...reasons, found.note].filter(Boolean);
+  const local = found.findings?.find(isLocal);
+  const place = local && `The errors keep to one part of ${local.tensor}, as with a wrong tail, edge or size threshold.`;
+  const causes = [...reasons, !found.known && place, found.note].filter(Boolean);
   const kind = found.status === "imprecise" ? found.status : found.findings?.[0].symptom;
   return causes.length ? causes : Object.hasOwn(facts.causes, kind) ? [facts.causes[kind]] : [];
 }
@@ -42,7 +50,7 @@ function caseCard(found) {
   const seen = Object.entries({ ...found.observed, ...found.counts });
   const remarks = [
     `On ${found.column.label}.`,
-    found.share !== null && found.share < 1e30 && (found.share > 1
+    found.share !== null && found.share < UNBOUNDED && (found.share > 1
       ? `Its error is ${number(found.share)} times its budget.` : `It used ${shareText(found.share)} of its budget.`),
     found.find_seed !== undefined && `It is a saved find, with the seed ${found.find_seed}.`,
     found.is_abridged && "To keep the page small, only the worst cases of an op have their maps.",

@@ -3,6 +3,7 @@
 const facts = JSON.parse(document.getElementById("facts").textContent);
 const packs = new Map(all("[data-cases-of]").map((pack) => [pack.dataset.casesOf, pack]));
 const unpackedPacks = new Map();
+const UNBOUNDED = 1e30;
 
 function all(selector, within = document) {
   return [...within.querySelectorAll(selector)];
@@ -51,7 +52,8 @@ async function allCases() {
 }
 
 function worstFirst(a, b) {
-  return facts.ranks[a.status] - facts.ranks[b.status] || (b.share ?? 0) - (a.share ?? 0);
+  return facts.ranks[a.status] - facts.ranks[b.status]
+    || (b.check === "parity") - (a.check === "parity") || (b.share ?? 0) - (a.share ?? 0);
 }
 
 function number(count) {
@@ -61,7 +63,8 @@ function number(count) {
 function shareText(share) {
   if (share === null) return "";
   if (share <= 1) return `${Math.round(share * 100)}%`;
-  return share < 1000 ? `${share}×` : "≫";
+  if (share >= UNBOUNDED) return "∞";
+  return `${share < 1000 ? share : share.toExponential(0).replace("+", "")}×`;
 }
 
 function chip(status) {

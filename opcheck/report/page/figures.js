@@ -4,6 +4,7 @@ const LEVELS = ["usual", "high, but allowed", "up to 4× allowed", "up to 32×",
 const BAR_EDGES = ["1/32", "", "1/8", "", "1/2", "1", "2", "", "8", "", "32", "", "128", ""];
 const BAR_LEVELS = [0, 0, 0, 1, 1, 1, 2, 2, 3, 3, 3, 4, 4, 4, 4];
 const BARS_WITHIN = 6;
+const MOST_PARAMETERS = 8;
 const [WIDTH, HEIGHT, LINE] = [416, 128, 20];
 
 function canvas(height, label, ...children) {
@@ -34,7 +35,7 @@ function errorMap({ shape: sizes, map }) {
   ];
   const swatch = (level) => shape("svg", { viewBox: "0 0 1 1" }, shape("rect", { class: `level${level}`, width: 1, height: 1 }));
   const remarks = [
-    `Where the errors lie, in the shape [${sizes.join(", ")}].`,
+    `Where the errors lie in [${sizes.join(", ")}].`,
     sizes.length > 2 && "The last axis runs across, and the others down.",
     rows * columns > map.length * across && "A patch shows its worst element.",
   ];
@@ -44,10 +45,14 @@ function errorMap({ shape: sizes, map }) {
     element("div", { class: "key" }, LEVELS.map((words, level) => element("span", {}, swatch(level), words))));
 }
 
-function histogram({ histogram: counts }) {
+function totalsOf({ histogram: counts }) {
+  return [counts.slice(0, BARS_WITHIN), counts.slice(BARS_WITHIN)].map((some) => some.reduce((a, b) => a + b, 0));
+}
+
+function histogram(picture) {
+  const counts = picture.histogram, [within, over] = totalsOf(picture).map(number);
   const [top, width] = [26, WIDTH / BAR_LEVELS.length];
   const tallest = Math.log1p(Math.max(1, ...counts));
-  const total = (some) => number(some.reduce((a, b) => a + b, 0));
   const brief = new Intl.NumberFormat("en", { notation: "compact", maximumSignificantDigits: 2 });
   const bars = counts.slice(0, BAR_LEVELS.length).flatMap((count, index) => {
     const height = (HEIGHT - top) * Math.log1p(count) / tallest;
@@ -57,7 +62,7 @@ function histogram({ histogram: counts }) {
     ];
   });
   const edge = BARS_WITHIN * width;
-  const words = [`${total(counts.slice(0, BARS_WITHIN))} within`, `${total(counts.slice(BARS_WITHIN))} over the budget`];
+  const words = [`${within} within`, `${over} over the budget`];
   return element("figure", { class: "histogram" },
     element("figcaption", {}, "Elements by their error over what is allowed, on log scales."),
     canvas(HEIGHT + 16, words.join(", "), bars,
@@ -66,21 +71,28 @@ function histogram({ histogram: counts }) {
       BAR_EDGES.map((text, index) => label((index + 1) * width, HEIGHT + 13, "middle", text))));
 }
 
+function withFewParameters(lines) {
+  const others = lines.filter((line) => /^(parameter|state) /.test(line)).slice(MOST_PARAMETERS);
+  return lines.flatMap((line) => (
+    line === others[0] ? `… and ${others.length} more parameters and states` : others.includes(line) ? [] : line
+  ));
+}
+
 // A line for each node, and beside them an arc from each value to its uses.
 function graph(title, text) {
-  const gutter = 56, lines = text.split("\n"), madeAt = new Map(), marks = [];
+  const gutter = 56, lines = withFewParameters(text.split("\n")), madeAt = new Map(), marks = [];
   const rows = lines.map((line, index) => {
     const y = (index + 0.5) * LINE;
     const given = line.match(/^(?:input|parameter|state|value) (\w+):/);
     const [, name, uses] = line.match(/^\s*(\w+) = \w+\((.*)\) ->/) ?? line.match(/^()return (.*)/) ?? [];
     for (const [used] of uses?.matchAll(/\w+(?![\w=])/g) ?? []) {
       if (!madeAt.has(used)) continue;
-      const from = madeAt.get(used), bulge = Math.min(gutter + 8, 10 + 9 * Math.sqrt((y - from) / LINE) * 1.6);
+      const from = madeAt.get(used), bulge = Math.min(gutter + 8, 10 + 14 * Math.sqrt((y - from) / LINE));
       marks.push(shape("path", { d: `M${gutter - 4} ${from}c${-bulge} 0 ${-bulge} ${y - from} 0 ${y - from}` }));
     }
     if (name || line.startsWith("input ")) madeAt.set(name || given?.[1], y);
     if (uses !== undefined || line.startsWith("input ")) marks.push(shape("circle", { cx: gutter - 4, cy: y, r: 2.5 }));
-    const kind = given ? "given" : / inserted$/.test(line) ? "inserted" : /:$/.test(line) ? "group" : /\] N\w+C$/.test(line) ? "moved" : "";
+    const kind = given ? "given" : /^\s*_/.test(line) ? "inserted" : /:$/.test(line) ? "group" : /\] N\w+C$/.test(line) ? "moved" : "";
     return element("code", { class: kind }, line);
   });
   return element("div", {}, element("h4", {}, title),

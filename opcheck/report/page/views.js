@@ -70,6 +70,8 @@ async function showCases(wanted) {
   found.textContent = `${number(matching.length)} of the ${number(cases.length)} cases${scope}, the worst first.`;
   if (wanted.status === "not run") found.textContent = "A case that did not run has no result. The grid shows where those are.";
   list.replaceChildren(...(matching.length ? caseTable(matching) : []));
+  // What had the focus, such as a cell of the grid, may be hidden now.
+  if (!document.activeElement.offsetParent && !dialog.open) found.focus({ preventScroll: true });
   return true;
 }
 

@@ -1,0 +1,58 @@
+"""Results files that are made by hand, and the commands that read them, in this process."""
+
+import json
+import sys
+from collections import Counter
+from contextlib import redirect_stderr, redirect_stdout
+from io import BytesIO, TextIOWrapper
+from unittest.mock import patch
+
+import pytest
+
+from opcheck.cli import main
+
+PICTURE = {"shape": [2, 3], "map": ["004", "012"], "histogram": [3, 0, 0, 0, 1, 0, 1, *[0] * 7, 1]}
+
+
+def result(status="pass", op="neg", case="rows=5", dtype="float32", check="parity", **fields):
+    """A wrong one has a finding, which takes `symptom`, `tensor`, `text` and `error`."""
+    finding = {"tensor": "output", "symptom": "value", "text": "got 1, wanted 2", "error": 0.01}
+    finding |= {key: fields.pop(key) for key in [*finding, "picture"] if key in fields}
+    backend = fields.pop("backend", "acme")
+    own = {"id": f"{backend}:{check}:{op}:{dtype}:{case}", "op": op, "backend": backend}
+    own |= {"dtype": dtype, "check": check, "status": status}
+    if status in ("fail", "crash", "imprecise"):
+        own |= {"findings": [finding], "budget_used": 40, "rerun": f"opcheck repro {own['id']}"}
+    return own | ({"budget_used": 0.1} if status == "pass" else {}) | fields
+
+
+def lines_of(results, plan=None, device="cpu", **header):
+    backends = list(dict.fromkeys(r["backend"] for r in results)) or ["acme"]
+    counts = {
+        b: Counter(f"{r['op']}:{r['dtype']}" for r in results if r["backend"] == b)
+        for b in backends
+    }
+    whole = {"backends": backends, "checks": ["parity"], "level": "quick", "seed": 0}
+    whole |= {"strict": False, "finds": {"cases": 0}, "kernels": {}, "toggled": counts}
+    whole |= {"cases": {item: 0 for own in counts.values() for item in own}} | (plan or {})
+    environment = {"backends": {name: {"device": device, "lib": "1.0"} for name in backends}}
+    first = {"format": 1, "started": "2026-01-01T00:00:00+00:00", "plan": whole}
+    return [first | {"environment": environment} | header, *results]
+
+
+def write(path, results, plan=None, **header):
+    path.write_text("".join(json.dumps(line) + "\n" for line in lines_of(results, plan, **header)))
+    return path
+
+
+def opcheck(*arguments):
+    """Its exit status and its output."""
+    output = TextIOWrapper(BytesIO(), encoding="utf-8", write_through=True)
+    with (
+        patch.object(sys, "argv", ["opcheck", *map(str, arguments)]),
+        redirect_stdout(output),
+        redirect_stderr(output),
+        pytest.raises(SystemExit) as end,
+    ):
+        main()
+    return end.value.code, output.buffer.getvalue().decode()

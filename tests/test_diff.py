@@ -1,0 +1,119 @@
+"""`opcheck diff` and `--baseline`."""
+
+import pytest
+
+from tests.runs import opcheck, result, write
+
+OTHER = result(op="abs")
+KNOWN = {"known": "entry"}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "status", "heading"),
+    [
+        (result(), result(), 0, None),
+        (result("fail"), result("fail"), 0, None),
+        (None, result(), 0, None),
+        (result("unsupported"), None, 0, None),
+        (result("unsupported"), result("fail", **KNOWN), 0, None),
+        (result("fail"), result("fail", **KNOWN), 0, None),
+        (result("fail"), result("fail", symptom="nonfinite", error=None), 0, None),
+        (result(budget_used=0.01), result(budget_used=0.2), 0, None),
+        (result("fail", error=3), result("fail", error=1e20), 0, None),
+        (result(), result("fail"), 1, "new failures"),
+        (None, result("crash"), 1, "new failures"),
+        (result(), result("fail", **KNOWN), 1, "new failures"),
+        (result("imprecise"), result("fail"), 1, "new failures"),
+        (result("fail", **KNOWN), result("fail"), 1, "new failures"),
+        (result("fail"), result("crash", symptom="crash"), 1, "new failures"),
+        (result("fail"), result("fail", tensor="grad.input"), 1, "new failures"),
+        (result(), None, 1, "lost coverage"),
+        (result(), result("unsupported"), 1, "lost coverage"),
+        (result(), result("inconclusive"), 1, "lost coverage"),
+        (result("fail"), result("unsupported"), 1, "lost coverage"),
+        (result(), result("imprecise"), 1, "errors that grew"),
+        (result("fail", **KNOWN), result("fail", error=0.05, **KNOWN), 1, "errors that grew"),
+        (result(), result(budget_used=0.9), 0, "errors that grew"),
+        (result("fail"), result(), 0, "fixes"),
+        (result("crash", **KNOWN), result("imprecise"), 0, "fixes"),
+    ],
+)
+def test_each_change_is_listed_and_judged(here, old, new, status, heading):
+    sides = [
+        write(here / name, [OTHER, *filter(None, [r])]) for name, r in (("a", old), ("b", new))
+    ]
+    code, output = opcheck("diff", *sides)
+    *listed, verdict = output.splitlines()
+    assert (code, verdict.startswith("OK")) == (status, status == 0)
+    assert listed[:1] == ([f"{heading}: 1"] if heading else [])
+    assert all("acme:parity:neg:float32:rows=5" in line for line in listed[1:])
+
+
+def test_growth_within_the_budget_fails_a_strict_run_on_the_same_data(here):
+    old, grown = write(here / "a", [result()]), [result(budget_used=0.9)]
+    assert opcheck("diff", old, write(here / "b", grown, {"strict": True}))[0] == 1
+    assert opcheck("diff", old, write(here / "b", grown, {"strict": True, "seed": 1}))[0] == 0
+
+
+def test_a_kernel_that_may_vary_loses_no_coverage_by_repeating_itself(here):
+    old = write(here / "a", [OTHER, result(check="toggles")])
+    new = [OTHER, result("inconclusive", check="toggles")]
+    for varying, status in (("neg", 0), ("abs", 1)):
+        plan = {"nondeterministic": {"acme": [varying]}}
+        assert opcheck("diff", old, write(here / "b", new, plan))[0] == status
+
+
+def test_a_backend_that_is_gone_is_lost_coverage(here):
+    old = write(here / "a", [result(), result(backend="other")])
+    status, output = opcheck("diff", old, write(here / "b", [result()]))
+    assert (status, "other:parity:neg:float32:rows=5: pass -> not run" in output) == (1, True)
+
+
+def test_each_machine_is_compared_with_its_own_past(here):
+    for side in ("old", "new"):
+        (here / side).mkdir()
+    write(here / "old" / "1.jsonl", [result("fail")], device="A100")
+    write(here / "old" / "2.jsonl", [result()], device="H100")
+    write(here / "new" / "1.jsonl", [result("fail")], device="H100")
+    write(here / "new" / "2.jsonl", [result("fail")], device="A100")
+    status, output = opcheck("diff", "old", "new")
+    assert (status, output.count("rows=5"), "on acme (H100)" in output) == (1, 1, True)
+
+
+def test_an_incomplete_run_is_no_verdict(here):
+    whole = write(here / "a", [result(), OTHER])
+    (here / "b").write_bytes(whole.read_bytes()[:-9])
+    assert opcheck("diff", "a", "b")[0] == 3
+    status, output = opcheck("diff", "b", "a")
+    assert (status, "the baseline is incomplete" in output) == (0, True)
+
+
+def test_a_long_list_shows_every_op_and_all_of_it_on_request(here):
+    cases = [{"case": f"rows={n}"} for n in range(60)] + [{"op": "abs"}]
+    write(here / "a", [result(**case) for case in cases])
+    write(here / "b", [result("fail", **case) for case in cases])
+    assert ":abs:" in opcheck("diff", "a", "b")[1]
+    assert [opcheck("diff", "a", "b", *more)[1].count("-> fail") for more in ([], ["--all"])] == [
+        40,
+        61,
+    ]
+
+
+def test_a_run_with_a_baseline_fails_only_on_what_is_worse(command, signs_backend, tmp_path):
+    def run(ops, *more):
+        selection = ("--op=neg", "--op=abs", "--dtype=float32", "--check=parity")
+        return command("opcheck", "run", "-b", signs_backend(ops), *selection, *more)
+
+    assert run("{'neg': np.abs, 'abs': np.abs}").status == 1
+    first = (tmp_path / "reports" / "results.jsonl").read_text()
+    same = run("{'neg': np.abs, 'abs': np.abs}", "--baseline", "reports")
+    assert (same.status, "no regression from reports" in same.output) == (0, True), same.output
+    assert (tmp_path / "reports" / "baseline.jsonl").read_text() == first
+    worse = run("{'neg': np.negative, 'abs': np.negative}", "--baseline", "reports/baseline.jsonl")
+    assert (worse.status, "new failures" in worse.output, "fixes" in worse.output) == (
+        1,
+        True,
+        True,
+    )
+    absent = run("{}", "--baseline", "absent")
+    assert (absent.status, "absent: cannot read" in absent.output) == (2, True)
