@@ -55,12 +55,25 @@ def test_growth_within_the_budget_fails_a_strict_run_on_the_same_data(here):
     assert opcheck("diff", old, write(here / "b", grown, {"strict": True, "seed": 1}))[0] == 0
 
 
-def test_a_kernel_that_may_vary_loses_no_coverage_by_repeating_itself(here):
-    old = write(here / "a", [OTHER, result(check="toggles")])
-    new = [OTHER, result("inconclusive", check="toggles")]
-    for varying, status in (("neg", 0), ("abs", 1)):
+@pytest.mark.parametrize(
+    ("new", "is_luck"),
+    [
+        (result("inconclusive", check="toggles"), True),
+        (result("fail", **KNOWN), True),
+        (result("fail", "block_a", **KNOWN), True),
+        (result("fail"), False),
+        (result("unsupported"), False),
+        (result("inconclusive"), False),
+    ],
+)
+def test_what_chance_explains_is_no_regression_of_a_kernel_that_may_vary(here, new, is_luck):
+    old = write(here / "a", [OTHER, result(op=new["op"], check=new["check"])])
+    graphs = {"block_a": {"": "neg_1 = neg(input=x) -> float32[3]"}}
+    for varying, status in (("n?g", int(not is_luck)), ("abs", 1)):
         plan = {"nondeterministic": {"acme": [varying]}}
-        assert opcheck("diff", old, write(here / "b", new, plan))[0] == status
+        assert (
+            opcheck("diff", old, write(here / "b", [OTHER, new], plan, graphs=graphs))[0] == status
+        )
 
 
 def test_a_backend_that_is_gone_is_lost_coverage(here):

@@ -1,7 +1,6 @@
 """What has changed between two sets of results, and which of that is a regression."""
 
 from collections.abc import Iterator, Sequence
-from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from opcheck.report.columns import Column
@@ -9,6 +8,7 @@ from opcheck.report.summary import label_of, spread_over_ops
 from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, Status
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
+_COMPARING_BITS = ("toggles", "determinism", "memory", "replay")
 _GROWTH = 2
 # Correct rounding alone uses up to a ninth of a budget, by the luck of the data.
 _LEAST_SHARE = 0.25
@@ -98,8 +98,10 @@ def _change(
     """Its kind, and whether it is a regression."""
     if old is None or old.status in UNTELLING_STATUSES:
         return (NEW, True) if new.fails(column.strict) else None
+    if (new.op, new.kernel) in column.varying and _is_luck(old, new):
+        return None
     if new.status in UNTELLING_STATUSES:
-        return None if _is_luck(new, column) else (LOST, True)
+        return LOST, True
     was_wrong, is_wrong = old.status in WRONG_STATUSES, new.status in WRONG_STATUSES
     if is_wrong and (not was_wrong or _symptoms(new) - _symptoms(old)):
         return NEW, True
@@ -139,13 +141,18 @@ def _symptoms(result: Result) -> set[tuple[str, str]]:
     return {finding.kind for finding in result.findings}
 
 
-def _is_luck(result: Result, column: Column) -> bool:
-    """Whether a kernel that is declared to vary happened to give, or not to give, the same bits."""
-    globs = column.run.plan.get("nondeterministic", {}).get(column.backend, ())
-    names = (result.op, f"{result.op}/{result.kernel}")
-    is_block = result.op in column.run.header.get("graphs", ())
-    return (
-        result.status is Status.INCONCLUSIVE
-        and result.check in ("toggles", "determinism", "memory", "replay")
-        and any(is_block or fnmatchcase(name, glob) for name in names for glob in globs)
+def _is_luck(old: Result, new: Result) -> bool:
+    """For a kernel that is declared to vary: whether the same code may give either result.
+
+    Its errors scatter around the budget, and its bits may happen to repeat.
+    """
+    if new.status is Status.INCONCLUSIVE:
+        return new.check in _COMPARING_BITS
+    if new.status is Status.UNSUPPORTED:
+        return False
+    is_same = (old.status, bool(old.known), _symptoms(old)) == (
+        new.status,
+        bool(new.known),
+        _symptoms(new),
     )
+    return is_same or bool(new.known) or (bool(old.known) and not new.findings)

@@ -1,7 +1,9 @@
 """Each backend of each run, under a label that tells it from the others."""
 
+import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
 from opcheck.report.summary import NOT_RUN, Summary, counted
@@ -33,6 +35,23 @@ class Column:
         words = [f"{key} {plan[key]}" for key in ("level", "sample", "seed") if plan.get(key)]
         words += ["strict"] * plan["strict"]
         return ", ".join(words + [f"under {plan.get('sanitizer')}"] * bool(plan.get("sanitizer")))
+
+    @cached_property
+    def varying(self) -> set[tuple[str, str | None]]:
+        """The ops and kernels that it declares to vary, and the blocks that hold such an op."""
+        globs = self.run.plan.get("nondeterministic", {}).get(self.backend, ())
+        graphs = self.run.header.get("graphs", {})
+
+        def varies(op: str, kernel: str | None) -> bool:
+            nodes = set(re.findall(r" = (\w+)\(", graphs.get(op, {}).get("", "")))
+            return any(
+                fnmatchcase(op, glob)
+                or fnmatchcase(f"{op}/{kernel}", glob)
+                or any(fnmatchcase(node, glob.partition("/")[0]) for node in nodes)
+                for glob in globs
+            )
+
+        return {pair for pair in {(r.op, r.kernel) for r in self.results} if varies(*pair)}
 
     @cached_property
     def counts(self) -> dict[str, int]:
