@@ -33,9 +33,10 @@ def write_results(run: Summary, count: int, all_fail: bool, path: Path) -> None:
         [replace(r, known=None) for r in run.results if r.findings] if all_fail else run.results
     )
     results = [
-        replace(result, id=f"{result.id},copy={index}", kernel=None)
+        replace(result, id=f"{head}:copy={index // len(source)},{settings}", kernel=None)
         for index in range(count)
         for result in [source[index % len(source)]]
+        for head, _, settings in [result.id.rpartition(":")]
     ]
     cases = Counter(f"{result.op}:{result.dtype}" for result in results)
     plan = {**run.plan, "cases": cases, "toggled": {}, "kernels": {}}

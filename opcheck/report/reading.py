@@ -78,7 +78,7 @@ def files_at(paths: Iterable[Path]) -> list[Path]:
 
 def _read(files: Iterable[Path]) -> _Found:
     found, was_collecting = _Found(), gc.isenabled()
-    gc.disable()  # or each collection walks all results so far
+    gc.disable()  # or each collection, now and later, walks all results
     try:
         for path in files:
             try:
@@ -87,6 +87,7 @@ def _read(files: Iterable[Path]) -> _Found:
             except UsageError as error:
                 raise UsageError(f"{path}: {error}") from None
     finally:
+        gc.freeze()
         if was_collecting:
             gc.enable()
     return found
@@ -128,9 +129,7 @@ class _Reader:
         version = header.pop("format", None)
         require_readable(version, timings.FORMAT if is_bench else results.FORMAT)
         if type(version) is not int or version < 1:
-            if "plan" in header and (
-                odd := header.keys() - {*schema.RUN.required, *schema.RUN.optional}
-            ):
+            if "plan" in header and (odd := header.keys() - schema.RUN.every.keys()):
                 raise unknown("key", min(odd)[:80], ["format", *schema.RUN.required])
             raise UsageError(
                 'it is no results file: those begin with a header that has "format": 1'

@@ -1,8 +1,9 @@
 """What the lines of results and timings files must look like. They come from anywhere."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from opcheck.case import LEVELS
@@ -10,6 +11,7 @@ from opcheck.errors import UsageError, require, unknown
 from opcheck.result import Status
 
 _WORDS = {str: "a text", bool: "true or false", int: "a whole number", float: "a finite number"}
+_WORDS |= {list: "a list", dict: "an object"}
 _LARGEST_INT = 2**63
 
 
@@ -23,6 +25,10 @@ class Fields:
 
     required: Mapping[str, Any]
     optional: Mapping[str, Any] = field(default_factory=dict)
+
+    @cached_property
+    def every(self) -> dict[str, Any]:
+        return {**self.required, **self.optional}
 
 
 _STATUS = {status.value for status in Status}
@@ -78,33 +84,42 @@ TIMING = Fields(
 
 def conform(value: Any, shape: Any, name: str) -> None:
     """Refuses a value of another shape, and drops optional keys that are null."""
-    if isinstance(shape, Fields):
-        _require_type(value, dict, name, "an object")
-        for key, item in list(value.items()):
-            wanted = shape.required.get(key) or shape.optional.get(key)
-            if wanted is str and type(item) is str:
-                continue
-            if wanted is None:
-                raise unknown("key", key[:80], [*shape.required, *shape.optional])
-            if item is None and key in shape.optional:
-                del value[key]
-            else:
-                conform(item, wanted, key)
-        if not value.keys() >= shape.required.keys():
-            raise UsageError(f"{name} lacks {', '.join(sorted(shape.required.keys() - value))}")
-    elif isinstance(shape, set):
+    kind = type(shape)
+    if kind is Fields:
+        _conform_fields(value, shape, name)
+    elif kind is set:
         if not (type(value) is str and value in shape):
             require(name, str(value)[:80], sorted(shape))
-    elif isinstance(shape, list):
-        _require_type(value, list, name, "a list")
-        for item in value:
-            conform(item, shape[0], f"an item of {name}")
-    elif isinstance(shape, dict):
-        _require_type(value, dict, name, "an object")
-        for item in value.values():
-            conform(item, shape[str], f"a value in {name}")
+    elif kind is list or kind is dict:
+        _require_type(value, kind, name)
+        items, wanted = (value, shape[0]) if kind is list else (value.values(), shape[str])
+        if not _are_plainly(items, wanted):
+            for item in items:
+                conform(item, wanted, f"an item of {name}")
     elif not _is_a(value, shape):
         raise UsageError(f"{name} must be {_WORDS.get(shape, 'a text or a number')}: {value!r:.80}")
+
+
+def _conform_fields(value: Any, shape: Fields, name: str) -> None:
+    _require_type(value, dict, name)
+    every = shape.every
+    for key in [key for key, item in value.items() if not type(item) is every.get(key) is str]:
+        if key not in every:
+            raise unknown("key", key[:80], every)
+        if value[key] is None and key in shape.optional:
+            del value[key]
+        else:
+            conform(value[key], every[key], key)
+    if not value.keys() >= shape.required.keys():
+        raise UsageError(f"{name} lacks {', '.join(sorted(shape.required.keys() - value))}")
+
+
+def _are_plainly(items: Collection[Any], shape: object) -> bool:
+    """Spares a call for each item."""
+    types = set(map(type, items))
+    if types == {str}:
+        return shape is str or shape is object
+    return types == {int} and shape is int and min(items) >= 0
 
 
 def _is_a(value: object, kind: type) -> bool:
@@ -115,6 +130,6 @@ def _is_a(value: object, kind: type) -> bool:
     return type(value) is (str if kind is object else kind)
 
 
-def _require_type(value: object, kind: type, name: str, words: str) -> None:
+def _require_type(value: object, kind: type, name: str) -> None:
     if type(value) is not kind:
-        raise UsageError(f"{name} must be {words}: {value!r:.80}")
+        raise UsageError(f"{name} must be {_WORDS[kind]}: {value!r:.80}")

@@ -19,7 +19,7 @@ _DETAILS = ("note", "known", "rerun", "observed", "counts", "find_seed")
 
 def packed(value: object) -> str:
     text = json.dumps(value, separators=(",", ":"))
-    return b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
+    return b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()
 
 
 def packs_of(grid: Grid, columns: Iterable[Column], groups: Iterable[Group]) -> dict[str, str]:
@@ -42,11 +42,12 @@ def _rows(results: list[Result], column: int, groups: Mapping[int, int]) -> Iter
     pictured = set(map(id, worst_first(r for r in results if r.findings)[:_MOST_PICTURED]))
     for result in results:
         details = {key: value for key in _DETAILS if (value := getattr(result, key)) is not None}
-        if result.findings:
-            details["findings"] = findings = [finding.to_json() for finding in result.findings]
-            if id(result) not in pictured:
-                details["is_abridged"] = any(finding.picture for finding in result.findings)
-                for finding in findings:
-                    finding.pop("picture", None)
+        if id(result) in pictured:
+            details["findings"] = [finding.to_json() for finding in result.findings]
+        elif result.findings:
+            details["findings"] = [
+                {"tensor": f.tensor, "symptom": f.symptom, "text": f.text} for f in result.findings
+            ]
+            details["is_abridged"] = any(finding.picture for finding in result.findings)
         place = [column, result.id, result.dtype, result.check, result.kernel]
         yield [*place, label_of(result), result.budget_used, groups.get(id(result)), details]
