@@ -7,6 +7,8 @@ from typing import Any, Self
 
 GRADIENT = "grad."
 SECOND_GRADIENT = GRADIENT * 2
+# A relative error beyond this is garbage, which differs from run to run.
+GARBAGE = 1e3
 SYMPTOMS = (
     "value",
     "nonfinite",

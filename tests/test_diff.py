@@ -20,6 +20,7 @@ KNOWN = {"known": "entry"}
         (result("fail"), result("fail", symptom="nonfinite", error=None), 0, None),
         (result(budget_used=0.01), result(budget_used=0.2), 0, None),
         (result("fail", error=3), result("fail", error=1e20), 0, None),
+        (result("fail", **KNOWN), result("fail", tensor="grad.input", **KNOWN), 0, None),
         (result(), result("fail"), 1, "new failures"),
         (None, result("crash"), 1, "new failures"),
         (result(), result("fail", **KNOWN), 1, "new failures"),
@@ -74,6 +75,26 @@ def test_what_chance_explains_is_no_regression_of_a_kernel_that_may_vary(here, n
         assert (
             opcheck("diff", old, write(here / "b", [OTHER, new], plan, graphs=graphs))[0] == status
         )
+
+
+@pytest.mark.parametrize(
+    ("error", "check", "symptom", "status"),
+    [
+        (1e9, "determinism", "varies", 0),
+        (0.5, "determinism", "varies", 1),
+        (1e9, "memory", "out-of-bounds", 1),
+        (1e9, "modes", "value", 1),
+    ],
+)
+def test_nor_is_it_whether_garbage_repeats(here, error, check, symptom, status):
+    wrong = result("fail", error=error)
+    old = write(here / "a", [wrong, result(check=check)])
+    assert (
+        opcheck(
+            "diff", old, write(here / "b", [wrong, result("fail", check=check, symptom=symptom)])
+        )[0]
+        == status
+    )
 
 
 def test_a_backend_that_is_gone_is_lost_coverage(here):

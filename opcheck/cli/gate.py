@@ -88,7 +88,7 @@ def expect(
     if done.left:
         print(f"\n{examples(done.left)}\n")
         print_verdict(
-            f"FAILED: no entry covers {len(done.left):,} failures. Mend them, or give --add",
+            f"FAILED: no entry covers {len(done.left):,} of the failures. Mend them, or give --add",
             is_bad=True,
         )
     raise typer.Exit(WRONG if done.left else CLEAN)

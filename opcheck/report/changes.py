@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from opcheck.report.columns import Column
 from opcheck.report.summary import label_of, spread_over_ops
-from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, Status
+from opcheck.result import GARBAGE, UNTELLING_STATUSES, WRONG_STATUSES, Result, Status
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
 _COMPARING_BITS = ("toggles", "determinism", "memory", "replay")
@@ -78,8 +78,15 @@ def _counterpart(column: Column, old: Sequence[Column]) -> Column | None:
 def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
     before = {(result.id, result.find_seed): result for result in (old.results if old else ())}
     has_same_data = old is not None and old.run.plan["seed"] == new.run.plan["seed"]
+    erratic = {(r.op, r.kernel, r.dtype) for r in before.values() if _is_garbage(r)}
     for result in new.results:
         earlier = before.pop((result.id, result.find_seed), None)
+        if (
+            earlier
+            and (result.op, result.kernel, result.dtype) in erratic
+            and _is_just_bits(result)
+        ):
+            continue
         if change := _change(earlier, result, new, has_same_data):
             yield Change(*change, new.label, earlier, result)
     # A case that has become a saved find, or has ceased to be one, still runs.
@@ -103,7 +110,7 @@ def _change(
     if new.status in UNTELLING_STATUSES:
         return LOST, True
     was_wrong, is_wrong = old.status in WRONG_STATUSES, new.status in WRONG_STATUSES
-    if is_wrong and (not was_wrong or _symptoms(new) - _symptoms(old)):
+    if is_wrong and (not was_wrong or (_symptoms(new) - _symptoms(old) and not new.known)):
         return NEW, True
     if new.fails(column.strict) and not old.fails(column.strict):
         return NEW, True
@@ -156,3 +163,14 @@ def _is_luck(old: Result, new: Result) -> bool:
         _symptoms(new),
     )
     return is_same or bool(new.known) or (bool(old.known) and not new.findings)
+
+
+def _is_garbage(result: Result) -> bool:
+    return any(f.symptom == "varies" or (f.error or 0) > GARBAGE for f in result.findings)
+
+
+def _is_just_bits(result: Result) -> bool:
+    """Where a kernel gives garbage, it is chance whether two of its runs agree."""
+    symptoms = {finding.kind[1] for finding in result.findings}
+    is_declined = result.status is Status.UNSUPPORTED
+    return result.check in _COMPARING_BITS and symptoms <= {"value", "varies"} and not is_declined

@@ -18,13 +18,12 @@ from opcheck.report.known import KnownIssue
 from opcheck.report.known_text import Entry, Text
 from opcheck.report.overall import Report
 from opcheck.report.summary import worst_first
-from opcheck.result import Finding, Result
+from opcheck.result import GARBAGE, Finding, Result
 from opcheck.userfiles import MAX_BYTES, read_toml, rewrite, text_of
 
 _HOLDS = "known issues"
 _MARGIN = 2
-# An error beyond this is garbage, whose size differs from run to run.
-_GARBAGE, _ANY_SIZE = 1e3, 1e30
+_ANY_SIZE = 1e30
 _MOST_CASES, _LONGEST_REASON = 3, 200
 
 Item = tuple[str, str]
@@ -173,7 +172,7 @@ def _globs(cases: set[str]) -> list[str]:
 
 def _ceiling(error: float) -> float:
     """Room for other data, rounded up to one digit."""
-    if error > _GARBAGE:
+    if error > GARBAGE:
         return _ANY_SIZE
     limit = max(_MARGIN * error, 1 / _ANY_SIZE)
     exponent = math.floor(math.log10(limit))

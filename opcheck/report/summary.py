@@ -141,8 +141,12 @@ class Summary:
         found = Counter((r.op, r.backend, r.kernel, r.dtype) for r in distinct)
         ran = sum(min(found[place], count) for place, count in self.due.items())
         due, strays = sum(self.due.values()), len(self.results) - ran
-        gaps = [f"{ran:,} of {due:,} cases ran"] if ran < due or self.errors else []
-        return gaps + [f"{strays:,} results come twice, or are not in the plan"] * bool(strays)
+        gaps = {
+            f"{ran:,} of {due:,} cases ran": ran < due,
+            "it ended in an error": ran == due and self.errors,
+            f"results that come twice, or are not in the plan: {strays:,}": strays,
+        }
+        return [text for text, applies in gaps.items() if applies]
 
     @cached_property
     def unchecked(self) -> list[str]:
