@@ -28,6 +28,12 @@ def cache(tmp_path, monkeypatch):
     return tmp_path / "kernels"
 
 
+@pytest.fixture
+def hasty(monkeypatch):
+    """With fewer optimisations, it takes half the time."""
+    monkeypatch.setattr(compiler, "_OPTIONS", (*compiler._OPTIONS, "--Ofast-compile=mid"))
+
+
 @pytest.fixture(scope="module")
 def done():
     """The sources that have compiled. Some are the same in several dtypes."""
@@ -54,7 +60,7 @@ def kernels_in(source):
 
 
 @pytest.mark.parametrize("dtype", DTYPES)
-def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done):
+def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty):
     ops = {name: op for name, op in OPS.items() if dtype in op.spec.dtypes}
     sources = launched(call for name, op in ops.items() for call in calls(op, cases(name, dtype)))
     if op := ops.get("matmul"):
@@ -77,7 +83,7 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done):
 
 
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
-def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch):
+def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch, hasty):
     monkeypatch.setenv("OPCHECK_FUSION", "1")
     blocks = {name: op for name, op in shipped_blocks().items() if "_fusion_" in name}
     sources = launched(

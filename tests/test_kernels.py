@@ -1,5 +1,7 @@
 """Sound kernels pass and planted faults fail. benchmarks/soundness.py runs these at full depth."""
 
+from random import Random
+
 import pytest
 
 import opcheck
@@ -12,9 +14,13 @@ from opcheck.report.known import excused
 from tests.helpers import failure_of, findings_of
 
 
+def two_of(dtypes, seed):
+    return Random(seed).sample(list(dtypes), min(2, len(dtypes)))
+
+
 @pytest.mark.parametrize("op", TORCH_FUNCTIONS)
 def test_float64_rounded_once_passes(op):
-    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), OPS[op].spec.dtypes
+    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), two_of(OPS[op].spec.dtypes, op)
     try:
         results = opcheck.check(op, kernel, dtypes=dtypes, level="quick")
     except opcheck.CheckFailed as failure:
@@ -31,9 +37,9 @@ def test_other_algorithms_pass(name):
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_planted_faults_fail_in_every_dtype(name):
+def test_planted_faults_fail(name):
     fault = FAULTS[name]
-    for dtype in fault.dtypes:
+    for dtype in two_of(fault.dtypes, name):
         findings = findings_of(failure_of(fault.op, fault.kernel, dtypes=dtype))
         assert findings & {(fault.tensor, "value"), (fault.tensor, "nonfinite")}, dtype
 

@@ -52,7 +52,8 @@ def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
     # The add is batch norm's count of batches.
     assert [result.op for result in results][:5] == ["conv2d", "add", "batch_norm", "relu", "lstm"]
     assert {result.status for result in results} == {"pass"}
-    assert layers["first", "second"].op == "layer_norm"
+    # The first of these has the strides of the LSTM's output, so the calls are distinct.
+    assert (layers["first",].op, layers["second",].op) == ("layer_norm", "layer_norm")
     assert "strides [108, 1, 18, 3]" in layers["stem.0",].note
     assert {"mish", "fft_fft"} <= results.lacking.keys()
     assert "compare_mish" in [result.op for result in results]

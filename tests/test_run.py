@@ -15,6 +15,7 @@ from tests.test_known import ENTRY, SHIPPED, SHIPPED_FILE
 
 NEG = ("--op", "neg", "--dtype", "float32", "--check", "parity")
 SUITES = ("--pyargs", "opcheck.suites", "-q")
+PARITY = ("--opcheck-check", "parity")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
@@ -133,9 +134,20 @@ def test_a_run_that_checked_nothing_is_not_green(command):
     run = command("opcheck", "run", "-b", source, "-b", "torch-cpu", *NEG)
     assert run.status == 1
     assert "nothing was checked on acme" in run.output
-    assert command("pytest", *SUITES, "--opcheck-backend", source, "-k", "neg").status == 1
+    assert command("pytest", *SUITES, "--opcheck-backend", source, *PARITY, "-k", "neg").status == 1
     run = command(
-        "opcheck", "run", "-b", source, "--op", "neg", "--op", "silu", "--dtype", "float16"
+        "opcheck",
+        "run",
+        "-b",
+        source,
+        "--op",
+        "neg",
+        "--op",
+        "silu",
+        "--dtype",
+        "float16",
+        "--check",
+        "parity",
     )
     assert (run.status, run.statuses) == (0, {"pass", "unsupported"})
 
@@ -169,7 +181,7 @@ def test_strict_and_known_issues_decide_the_exit_status(command, backend_file, t
     assert "scaled no longer occurs" in run.output
 
     source = backend_file('{"tanh": lambda x: x.tanh() * (1 + 2**-19)}')
-    selection = ("run", "-b", source, "--op", "tanh", "--dtype", "float32")
+    selection = ("run", "-b", source, "--op", "tanh", "--dtype", "float32", "--check", "parity")
     assert [command("opcheck", *selection, *extra).status for extra in ([], ["--strict"])] == [0, 1]
 
 
@@ -178,7 +190,18 @@ def test_a_subclass_does_not_inherit_shipped_entries(command, tmp_path):
         "from opcheck.backends.torch.shipped import TorchCpu\n"
         "class Mine(TorchCpu):\n    name = 'mine'\n"
     )
-    run = command("opcheck", "run", "-b", "mine.py:Mine", "--op", "pow", "--dtype", "float32")
+    run = command(
+        "opcheck",
+        "run",
+        "-b",
+        "mine.py:Mine",
+        "--op",
+        "pow",
+        "--dtype",
+        "float32",
+        "--check",
+        "parity",
+    )
     assert (run.status, run.lines[0]["known"]) == (1, {})
 
 
@@ -212,7 +235,7 @@ def test_pytest_gives_the_same_results_with_and_without_xdist(command):
 
 def test_pytest_shows_failures_and_refuses_bad_usage(command, backend_file):
     source = backend_file('{"neg": torch.abs}')
-    run = command("pytest", *SUITES, f"--opcheck-backend={source}", "-k", "neg", "-n", 2)
+    run = command("pytest", *SUITES, f"--opcheck-backend={source}", *PARITY, "-k", "neg", "-n", 2)
     assert run.status == 1
     assert "rerun: opcheck repro acme:parity:neg:" in run.output
     for arguments, words in (

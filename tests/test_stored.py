@@ -5,10 +5,11 @@ from pathlib import Path
 import pytest
 
 from opcheck.backends.discovery import SHIPPED
+from opcheck.blocks.shipped import shipped_blocks
+from opcheck.reference.ops import OPS
 from opcheck.report.outputs import publish
 from opcheck.report.reading import read_report
 from opcheck.report.summary import CLEAN
-from opcheck.runner.plan import Plan
 
 STORED = sorted((Path(__file__).parents[1] / "reports").glob("*.jsonl.xz"))
 
@@ -26,7 +27,7 @@ def results(report):
 def test_each_backend_for_a_gpu_has_a_clean_run_of_all_ops_and_they_render(report, tmp_path):
     assert {column.label for column in report.columns} == SHIPPED.keys() - {"torch-cpu"}
     assert report.exit_status == CLEAN
-    ops = {item.op for item in Plan.of(dtypes=["bfloat16"]).items}
+    ops = {name for name, op in (OPS | shipped_blocks()).items() if "bfloat16" in op.spec.dtypes}
     for column in report.columns:
         assert column.environment["device"].startswith("NVIDIA")
         assert {result.op for result in column.results} >= ops
