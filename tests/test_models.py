@@ -26,7 +26,7 @@ class Net(nn.Module):
         self.drop = nn.Dropout()
 
     def forward(self, image, shift=0.0):
-        x = self.memory(self.stem(image).flatten(2).mT)[0]
+        x = self.memory(self.stem(image).flatten(2).mT)[0].contiguous()
         x = self.second(self.first(x) * 50 + shift)
         x = F.mish(self.wide(x.reshape(len(x), -1)), inplace=True)
         return {"scores": 1 - Odd.apply(self.drop(x)), "noise": torch.fft.fft(x.detach()).abs()}
@@ -52,8 +52,7 @@ def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
     # The add is batch norm's count of batches.
     assert [result.op for result in results][:5] == ["conv2d", "add", "batch_norm", "relu", "lstm"]
     assert {result.status for result in results} == {"pass"}
-    # The first of these has the strides of the LSTM's output, so the calls are distinct.
-    assert (layers["first",].op, layers["second",].op) == ("layer_norm", "layer_norm")
+    assert layers["first", "second"].op == "layer_norm"
     assert "strides [108, 1, 18, 3]" in layers["stem.0",].note
     assert {"mish", "fft_fft"} <= results.lacking.keys()
     assert "compare_mish" in [result.op for result in results]
