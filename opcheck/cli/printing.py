@@ -9,15 +9,13 @@ from opcheck.report.overall import Report
 from opcheck.report.summary import examples
 
 MOST_CHANGES = 40
-_MOST_ERRORS = 3
 
 
 def print_report(report: Report, page: Path) -> int:
     """Gives its exit status."""
     for column in report.columns:
         print(f"{column.label}: {', '.join(map(' '.join, column.environment.items()))}")
-    errors = [error for run in report.runs for error in run.errors]
-    for text in filter(None, [*errors[:_MOST_ERRORS], examples(report.new_failures)]):
+    for text in filter(None, [*report.first_errors, examples(report.new_failures)]):
         print(f"\n{text}\n")
     print_changes(report, MOST_CHANGES)
     print(*report.closing_lines(), f"report: {page}", sep="\n")

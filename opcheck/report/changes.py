@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 from opcheck.report.columns import Column
-from opcheck.report.summary import label_of, spread_over_ops
+from opcheck.report.summary import NOT_RUN, label_of, spread_over_ops
 from opcheck.result import GARBAGE, UNTELLING_STATUSES, WRONG_STATUSES, Result, Status
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
@@ -32,7 +32,7 @@ class Change(NamedTuple):
     @property
     def text(self) -> str:
         """From what to what."""
-        sides = [label_of(side) if side else "not run" for side in (self.old, self.new)]
+        sides = [label_of(side) if side else NOT_RUN for side in (self.old, self.new)]
         if self.kind == GREW:
             return " -> ".join(map("{} at {}".format, sides, map(_size, (self.old, self.new))))
         return " -> ".join(sides) + (", with a further symptom" if sides[0] == sides[1] else "")

@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.errors import UsageError
+from opcheck.judge.budget import MOST
 from opcheck.report import known
 from opcheck.report.columns import Column
 from opcheck.report.known import KnownIssue
@@ -23,7 +24,6 @@ from opcheck.userfiles import MAX_BYTES, read_toml, rewrite, text_of
 
 _HOLDS = "known issues"
 _MARGIN = 2
-_ANY_SIZE = 1e30
 _MOST_CASES, _LONGEST_REASON = 3, 200
 
 Item = tuple[str, str]
@@ -173,8 +173,8 @@ def _globs(cases: set[str]) -> list[str]:
 def _ceiling(error: float) -> float:
     """Room for other data, rounded up to one digit."""
     if error > GARBAGE:
-        return _ANY_SIZE
-    limit = max(_MARGIN * error, 1 / _ANY_SIZE)
+        return MOST
+    limit = max(_MARGIN * error, 1 / MOST)
     exponent = math.floor(math.log10(limit))
     return float(f"{math.ceil(limit / 10.0**exponent)}e{exponent}")
 

@@ -23,6 +23,7 @@ from opcheck.report.timings import Bench
 from opcheck.result import Result, checked_something
 
 _KEPT_BASELINE = "baseline.jsonl"
+_MOST_ERRORS = 3
 
 
 @dataclass(frozen=True)
@@ -86,6 +87,10 @@ class Report:
     def new_ones(self) -> set[int]:
         """The `id()` of each new failure, since two machines' results may be equal."""
         return set(map(id, self.new_failures))
+
+    @property
+    def first_errors(self) -> list[str]:
+        return [error for run in self.runs for error in run.errors][:_MOST_ERRORS]
 
     @cached_property
     def gaps(self) -> list[str]:

@@ -18,7 +18,6 @@ from opcheck.result import Result
 from opcheck.userfiles import require_readable
 
 MAX_RESULTS = 5_000_000
-_MOST_SHARDS = 1000
 _REPEATED = ("op", "backend", "dtype", "check")
 
 
@@ -166,7 +165,7 @@ def _require_sound(plan: dict[str, Any]) -> None:
         raise UsageError("the plan has no backend")
     if shards := plan.get("shards"):
         held, count = shards["held"], shards["of"]
-        if not (held and count <= _MOST_SHARDS and all(1 <= n <= count for n in held)):
+        if not (held and count <= results.MAX_SHARDS and all(1 <= n <= count for n in held)):
             raise UsageError(f"there is no shard {held} of {count}")
         if absent := {"finds", "toggled", "kernels"} - plan.keys():
             raise UsageError(f"the plan lacks {', '.join(sorted(absent))}")

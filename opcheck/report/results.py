@@ -11,6 +11,7 @@ from opcheck.result import Result
 from opcheck.userfiles import replacing
 
 FORMAT = 1
+MAX_SHARDS = 1000
 RESULTS_FILE = "results.jsonl"
 PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE = "index.html", "junit.xml", "summary.md"
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)

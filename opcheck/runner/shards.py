@@ -5,8 +5,7 @@ import re
 from typing import NamedTuple
 
 from opcheck.errors import UsageError
-
-MAX_SHARDS = 1000
+from opcheck.report.results import MAX_SHARDS
 
 
 class Shard(NamedTuple):

@@ -11,6 +11,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from opcheck.judge.budget import MOST
 from opcheck.report import timings
 from opcheck.report.changes import KINDS, listed
 from opcheck.report.failures import NEW, USUAL_CAUSES, Group
@@ -26,8 +27,7 @@ _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")
 _VIEWS_AT_THE_END = {"timings": "Timings", "known": "Known issues", "environment": "Environment"}
 _STATUS_SETS = {"fail or crash": WRONG_STATUSES, "not checked": (*UNTELLING_STATUSES, NOT_RUN)}
-_MOST_CHANGES, _MOST_ERRORS = 200, 3
-_UNBOUNDED = 1e30
+_MOST_CHANGES = 200
 
 
 def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str:
@@ -48,7 +48,6 @@ def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str
             signs=SIGNS,
             mood="incomplete" if report.gaps else "wrong" if report.problems else "clean",
             started=_moment(max(run.header["started"] for run in report.runs)),
-            errors=[error for run in report.runs for error in run.errors][:_MOST_ERRORS],
             tiles=views.tiles_of(report),
             views={name: title for name, title in titles.items() if not is_empty.get(name)},
             filters={
@@ -130,4 +129,4 @@ def _share_text(share: float | None) -> str:
     if share is None or share <= 1:
         return "" if share is None else f"{share:.0%}"
     times = f"{share:g}" if share < 1000 else re.sub(r"\+0?", "", f"{share:.0e}")
-    return f"{times}\N{MULTIPLICATION SIGN}" if share < _UNBOUNDED else "∞"
+    return f"{times}\N{MULTIPLICATION SIGN}" if share < MOST else "∞"
