@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
-from benchmarks.kernels.sound import Kernel
+from benchmarks.kernels.parts import Kernel
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.call import Buffer, Call, Outcome, Returned, Sparse

@@ -11,9 +11,11 @@ from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 
 import opcheck
-from benchmarks.kernels import FAULTS, SOUND
+from benchmarks.kernels import faulty, faulty_layers
 from benchmarks.kernels.faulty import one_percent_off
-from benchmarks.kernels.sound import FLOAT64_FAULTS, TORCH_FUNCTIONS, Kernel, rounded_once
+from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
+from benchmarks.kernels.parts import Kernel, rounded_once
+from benchmarks.kernels.sound import sound_kernels
 from benchmarks.peer import assert_close_rejects
 from opcheck.checks import CHECKS
 from opcheck.dtypes import FLOATS
@@ -21,6 +23,7 @@ from opcheck.reference.ops import OPS
 from opcheck.report.known import excused
 from opcheck.result import Result
 
+FAULTS, SOUND = faulty.FAULTS | faulty_layers.FAULTY_LAYERS, sound_kernels()
 NO_SLOPE = ("sign", "floor", "ceil", "trunc", "round", "zeros_like", "ones_like")
 ROUNDED, OTHER_ALGORITHMS = "sound: float64, rounded once", "sound: other algorithms"
 PLANTED, GRADIENTS = "faulty: planted", "faulty: gradient 1% off"

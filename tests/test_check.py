@@ -8,7 +8,7 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from benchmarks.kernels.sound import rounded_once
+from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch import flags
 from tests.helpers import failure_of, findings_of
 

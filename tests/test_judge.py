@@ -11,7 +11,7 @@ import torch.nn.functional as F
 
 import opcheck
 from benchmarks.kernels.faulty import FAULTS, forward_by
-from benchmarks.kernels.sound import rounded_once
+from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial

@@ -5,13 +5,17 @@ from random import Random
 import pytest
 
 import opcheck
-from benchmarks.kernels import FAULTS, SOUND
+from benchmarks.kernels import faulty, faulty_layers
 from benchmarks.kernels.faulty import one_percent_off
-from benchmarks.kernels.sound import FLOAT64_FAULTS, TORCH_FUNCTIONS, rounded_once
+from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
+from benchmarks.kernels.parts import rounded_once
+from benchmarks.kernels.sound import sound_kernels
 from opcheck.dtypes import FLOATS
 from opcheck.reference.ops import OPS
 from opcheck.report.known import excused
 from tests.helpers import failure_of, findings_of
+
+FAULTS, SOUND = faulty.FAULTS | faulty_layers.FAULTY_LAYERS, sound_kernels()
 
 
 def two_of(dtypes, seed):

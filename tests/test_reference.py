@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 from scipy import special
 
-from benchmarks.kernels.sound import FLOAT64_FAULTS
+from benchmarks.kernels.natives import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import CHECKS
 from opcheck.checks.parity import comparable

@@ -8,7 +8,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.kernels.sound import Kernel, folded_batch_norm, rounded_once, unrolled_lstm, wide
+from benchmarks.kernels.parts import Kernel, forward_by, rounded_once, wide, with_gradient
+from benchmarks.kernels.sound.basics import folded_batch_norm, unrolled_lstm
 from opcheck.dtypes import FLOATS
 
 
@@ -19,19 +20,6 @@ class Fault(NamedTuple):
     kernel: Kernel
     tensor: str = "output"
     dtypes: tuple[str, ...] = FLOATS
-
-
-def with_gradient(kernel: Kernel, change: Callable[[Tensor], Tensor]) -> Kernel:
-    """The kernel, with the gradient of its first floating-point tensor changed."""
-
-    def changed(*args: Any, **kwargs: Any) -> Any:
-        given = (a for value in args for a in (value if isinstance(value, list) else [value]))
-        learning = (a for a in given if isinstance(a, Tensor) and a.requires_grad)
-        if (first := next(learning, None)) is not None:
-            first.register_hook(change)
-        return kernel(*args, **kwargs)
-
-    return changed
 
 
 def one_percent_off(kernel: Kernel) -> Kernel:
@@ -57,18 +45,6 @@ def one_pass_variance(z: Tensor, axes: tuple[int, ...]) -> Tensor:
 def sample_variance(z: Tensor, axes: tuple[int, ...]) -> Tensor:
     squares = (z - z.mean(axes, keepdim=True)).square()
     return squares.sum(axes, keepdim=True) / max(z.shape[axes[0] :].numel() - 1, 1)
-
-
-def forward_by(value: Callable[..., Tensor], graph: Kernel) -> Kernel:
-    """A kernel with the values of one function and the gradients of another."""
-
-    def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        y = graph(*args, **kwargs).clone()
-        with torch.no_grad():
-            y.data.copy_(value(*args, **kwargs))
-        return y
-
-    return kernel
 
 
 def blockwise_half_matmul(a: Tensor, b: Tensor) -> Tensor:

@@ -7,8 +7,9 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.kernels.faulty import Fault
-from benchmarks.kernels.sound import TORCH_FUNCTIONS, rounded_once
-from benchmarks.kernels.sound_layers import unfused_attention
+from benchmarks.kernels.natives import TORCH_FUNCTIONS
+from benchmarks.kernels.parts import rounded_once
+from benchmarks.kernels.sound.layers import unfused_attention
 from opcheck.backends.torch.kernels import KERNELS
 
 

@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.kernels.sound import Kernel
+from benchmarks.kernels.parts import Kernel
 
 
 class Twins(NamedTuple):

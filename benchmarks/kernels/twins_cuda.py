@@ -11,7 +11,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.kernels.sound import Kernel
+from benchmarks.kernels.parts import Kernel
 from benchmarks.kernels.twins import Twins, as_rows, custom, place, remembered
 
 # As in twins_cuda.cu.

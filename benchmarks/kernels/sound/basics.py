@@ -1,10 +1,6 @@
-"""Kernels that are right, by other algorithms than the reference's. None may ever fail."""
+"""Sound kernels for activations, reductions, products, norms and the LSTM."""
 
 import math
-from collections.abc import Callable
-from functools import partial
-from importlib.resources import files
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,86 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
-from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
-from opcheck.checks import CHECKS
-from opcheck.report import known
-from opcheck.runner.plan import catalogue
-
-Kernel = Callable[..., Any]
-
-# The ops that PyTorch has as functions.
-TORCH_FUNCTIONS = {name: native(name) for name in (*AS_THEY_ARE, *TENSORS_ONLY, *SCALAR_ON_RIGHT)}
-
-
-def _rms_norm(input: Tensor, shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
-    """The default eps follows the dtype, which `rounded_once` hides."""
-    if eps is None:
-        raise NotImplementedError
-    return F.rms_norm(input, shape, weight, eps)
-
-
-def _dense(function: Kernel, *args: Any, sparse: bool = False, **kwargs: Any) -> Tensor:
-    """A cast makes a sparse gradient dense."""
-    if sparse:
-        raise NotImplementedError
-    return function(*args, **kwargs)
-
-
-TORCH_FUNCTIONS |= {
-    "rms_norm": _rms_norm,
-    "embedding": partial(_dense, F.embedding),
-    "embedding_bag": partial(_dense, F.embedding_bag),
-    "scaled_dot_product_attention": ON_CPU["scaled_dot_product_attention"]["math"],
-}
-
-# The proven faults that PyTorch has in float64 too, and so passes on to a rounded result.
-FLOAT64_FAULTS = [
-    issue
-    for issue in known.load(
-        Path(str(files("opcheck.backends.torch") / "known.toml")), catalogue(), CHECKS
-    )
-    if "float64" in issue.dtypes
-    and issue.name != "pow-mixed-gradient"
-    and issue.backends != ("torch-cuda",)
-]
-
-
-def rounded_once(function: Kernel) -> Kernel:
-    """The function computed in float64, with its results and its state rounded once."""
-
-    def kernel(*args: Any, **kwargs: Any) -> Any:
-        pairs: list[tuple[Tensor, Tensor]] = []
-
-        def widen(value: Any) -> Any:
-            if isinstance(value, list):
-                return [widen(item) for item in value]
-            if isinstance(value, Tensor) and value.is_floating_point():
-                pairs.append((value, value.double()))
-                return pairs[-1][1]
-            return value
-
-        wide_args = [widen(value) for value in args]
-        result = function(*wide_args, **{name: widen(value) for name, value in kwargs.items()})
-        for narrow, wide in pairs:
-            if not torch.equal(narrow.double().nan_to_num(), wide.nan_to_num()):
-                narrow.data.copy_(wide.data)
-
-        def rounded(y: Tensor) -> Tensor:
-            return y.to(pairs[0][0].dtype) if pairs and y.is_floating_point() else y
-
-        return tuple(map(rounded, result)) if isinstance(result, tuple) else rounded(result)
-
-    return kernel
-
-
-def wide(x: Tensor) -> Tensor:
-    return x.to(torch.promote_types(x.dtype, torch.float32))
-
-
-def in_float32(function: Kernel) -> Kernel:
-    """As a fused kernel computes: 16-bit data in float32, rounded at the end."""
-    return lambda x, *args, **kwargs: function(wide(x), *args, **kwargs).to(x.dtype)
+from benchmarks.kernels.parts import Kernel, in_float32, wide
 
 
 def _peak(x: Tensor, dim: int) -> Tensor:

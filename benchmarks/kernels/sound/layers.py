@@ -1,4 +1,4 @@
-"""Sound kernels for attention, pooling, losses and optimizers. None may ever fail."""
+"""Sound kernels for attention, pooling, losses and optimizers."""
 
 import math
 from typing import Any
@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from benchmarks.kernels.sound import Kernel, in_float32, wide
+from benchmarks.kernels.parts import Kernel, in_float32, wide
 from opcheck.backends.torch.kernels import KERNELS
 
 
@@ -81,7 +81,7 @@ def adam_in_float64(*lists: list[Tensor], **options: Any) -> None:
             tensor.copy_(result)
 
 
-SOUND_LAYERS: dict[str, tuple[str, Kernel]] = {
+SOUND: dict[str, tuple[str, Kernel]] = {
     "unfused attention": ("scaled_dot_product_attention", unfused_attention),
     "average by a rounded reciprocal": ("avg_pool2d", reciprocal_average),
     "last of tied maxima": ("adaptive_max_pool1d", last_of_ties),

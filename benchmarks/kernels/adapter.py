@@ -1,0 +1,74 @@
+"""Any backend's op as a differentiable PyTorch function, for witnesses and for gradcheck."""
+
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.autograd.function import once_differentiable
+
+from benchmarks.kernels.parts import Kernel
+from opcheck.backends.base import Backend
+from opcheck.backends.torch.tensors import download_dense
+from opcheck.call import Buffer, Call, Outcome, Returned, Sparse
+from opcheck.case import leaves, substituted
+from opcheck.cases.sparsity import densified
+from opcheck.dtypes import name_of
+from opcheck.reference.ops import OPS
+
+
+def as_function(backend: Backend, op: str) -> Kernel:
+    """For dense tensors on the CPU. Their strides are kept, and what the op writes comes back."""
+
+    def function(*args: Any, **kwargs: Any) -> Any:
+        arguments = OPS[op].spec.signature.bind(*args, **kwargs).arguments
+        tensors = dict(leaves(arguments, Tensor))
+        buffers = {name: _buffer(x, not x.requires_grad) for name, x in tensors.items()}
+        floats = (x for x in tensors.values() if x.is_floating_point())
+        dtype = str(next(floats, next(iter(tensors.values()))).dtype).removeprefix("torch.")
+        call = Call(OPS[op].spec, dtype, substituted(arguments, buffers))
+        outputs = _OnBackend.apply(backend, call, *tensors.values())
+        return outputs[0] if len(outputs) == 1 else outputs
+
+    return function
+
+
+def tensor_of(returned: Returned) -> Tensor:
+    if isinstance(returned, Sparse):
+        return torch.from_numpy(densified(returned)).to(tensor_of(returned.values).dtype)
+    bits = torch.from_numpy(np.array(returned).view(f"i{returned.itemsize}"))
+    return bits.view(getattr(torch, name_of(returned.dtype)))
+
+
+class _OnBackend(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, backend: Backend, call: Call, *tensors: Tensor) -> tuple[Tensor, ...]:
+        ctx.backend, ctx.call = backend, call
+        outcome = _executed(backend, call)
+        for (name, buffer), x in zip(call.buffers.items(), tensors, strict=True):
+            if name in outcome.state and outcome.state[name].tobytes() != buffer.base.tobytes():
+                x.data.copy_(tensor_of(buffer.view(outcome.state[name])))
+        return tuple(map(tensor_of, outcome.outputs))
+
+    @staticmethod
+    @once_differentiable
+    def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
+        pulls = tuple(_buffer(g) if g.is_floating_point() else None for g in upstream)
+        found = _executed(ctx.backend, replace(ctx.call, upstream=pulls)).gradients
+        gradients = (found.get(name) for name in ctx.call.buffers)
+        return None, None, *(None if g is None else tensor_of(g) for g in gradients)
+
+
+def _executed(backend: Backend, call: Call) -> Outcome:
+    outcome = backend.execute(call)
+    if trouble := outcome.trouble:
+        is_declined = trouble.kind == "unsupported"
+        raise (NotImplementedError if is_declined else RuntimeError)(trouble.message)
+    return outcome
+
+
+def _buffer(x: Tensor, is_state: bool = False) -> Buffer:
+    memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
+    base, offset = download_dense(memory).copy(), int(x.storage_offset())
+    return Buffer(base, tuple(x.shape), x.stride(), offset, x.requires_grad, is_state)

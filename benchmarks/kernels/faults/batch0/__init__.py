@@ -1,0 +1,1 @@
+"""Written beside the judge and the cases, which they helped to shape."""

@@ -1,0 +1,52 @@
+"""PyTorch's own functions, which are right in float64 but for their proven faults."""
+
+from functools import partial
+from importlib.resources import files
+from pathlib import Path
+from typing import Any
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from benchmarks.kernels.parts import Kernel
+from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
+from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
+from opcheck.checks import CHECKS
+from opcheck.report import known
+from opcheck.runner.plan import catalogue
+
+# The ops that PyTorch has as functions.
+TORCH_FUNCTIONS = {name: native(name) for name in (*AS_THEY_ARE, *TENSORS_ONLY, *SCALAR_ON_RIGHT)}
+
+
+def _rms_norm(input: Tensor, shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:
+    """The default eps follows the dtype, which `rounded_once` hides."""
+    if eps is None:
+        raise NotImplementedError
+    return F.rms_norm(input, shape, weight, eps)
+
+
+def _dense(function: Kernel, *args: Any, sparse: bool = False, **kwargs: Any) -> Tensor:
+    """A cast makes a sparse gradient dense."""
+    if sparse:
+        raise NotImplementedError
+    return function(*args, **kwargs)
+
+
+TORCH_FUNCTIONS |= {
+    "rms_norm": _rms_norm,
+    "embedding": partial(_dense, F.embedding),
+    "embedding_bag": partial(_dense, F.embedding_bag),
+    "scaled_dot_product_attention": ON_CPU["scaled_dot_product_attention"]["math"],
+}
+
+# The proven faults that PyTorch has in float64 too, and so passes on to a rounded result.
+FLOAT64_FAULTS = [
+    issue
+    for issue in known.load(
+        Path(str(files("opcheck.backends.torch") / "known.toml")), catalogue(), CHECKS
+    )
+    if "float64" in issue.dtypes
+    and issue.name != "pow-mixed-gradient"
+    and issue.backends != ("torch-cuda",)
+]
