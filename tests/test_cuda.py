@@ -55,7 +55,7 @@ def on_gpu(command, *arguments):
 
 
 def neg_after(backend_file, mischief):
-    body = 'device = "cuda"\nfrom benchmarks.kernels import twins_cuda as cuda'
+    body = 'device = "cuda"\nfrom benchmarks.kernels.faults.batch0 import cuda_parts as cuda'
     kernel = f"lambda x: (x.shape == (5, 33) and {mischief}, -x)[1]"
     return "-b", backend_file(f'{{"neg": {kernel}}}', body), "--op", "neg", "--dtype", "float32"
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import opcheck
-from benchmarks.kernels.faulty import with_gradient
+from benchmarks.kernels.parts import with_gradient
 from opcheck.backends.torch.kernels import KERNELS
 from tests.helpers import failure_of, findings_of
 

@@ -10,8 +10,8 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from benchmarks.kernels.faulty import FAULTS, forward_by
-from benchmarks.kernels.parts import rounded_once
+from benchmarks.kernels.faults.batch0.values import matmul_float16_accumulator, matmul_silent_tf32
+from benchmarks.kernels.parts import forward_by, rounded_once
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
@@ -114,10 +114,16 @@ def flushing_exp(x):
 @pytest.mark.parametrize(
     ("op", "kernel", "dtype", "words", "precision"),
     [
-        ("matmul", FAULTS["silent TF32"].kernel, "float32", "TF32", Precision(matmul_input="tf32")),
         (
             "matmul",
-            FAULTS["float16 accumulator"].kernel,
+            matmul_silent_tf32.kernel(True),
+            "float32",
+            "TF32",
+            Precision(matmul_input="tf32"),
+        ),
+        (
+            "matmul",
+            matmul_float16_accumulator.kernel(True),
             "float16",
             "a float16 accumulator",
             Precision(accumulator="float16"),

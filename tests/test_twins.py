@@ -1,48 +1,109 @@
 """Each fault of memory, state, streams or repeatability is caught, and its sound twin passes."""
 
+from typing import NamedTuple
+
 import pytest
 import torch
 
 import opcheck
-from benchmarks.kernels.twins import ON_HOST
-from benchmarks.kernels.twins_cuda import ON_CUDA
+from benchmarks.kernels.faults import faults_in
 from tests.helpers import failure_of
 
+
+class Caught(NamedTuple):
+    """words: what the failure must say."""
+
+    name: str
+    check: str
+    ordeal: str
+    words: str
+    gradients: bool = False
+
+
+FAULTS = faults_in("batch0.memory") | faults_in("batch0.cuda")
+ON_HOST = [
+    Caught("relu_reads_past_its_input", "memory", "guards", "outside its inputs"),
+    Caught("neg_writes_past_its_input", "memory", "guards", "1 elements past its"),
+    Caught("neg_writes_past_its_output", "memory", "guards", "after its"),
+    Caught("neg_writes_before_its_output", "memory", "guards", "before"),
+    Caught("relu_leaves_zeros_unwritten", "memory", "guards", "never wrote"),
+    Caught("neg_workspace_not_cleared", "memory", "guards", "never wrote"),
+    Caught("relu_input_as_scratch", "memory", "guards", "input: the kernel c"),
+    Caught("neg_changes_the_upstream_gradient", "memory", "guards", "upstream.0", True),
+    Caught("neg_returns_a_static_buffer", "memory", "held", "a later call changed"),
+    Caught("exp_shares_what_it_saves", "memory", "held", "comes between", True),
+    Caught("linear_packs_its_weight_once", "memory", "after_data", "other data"),
+    Caught("neg_keeps_its_strides", "memory", "after_strides", "other strides"),
+    Caught("neg_keeps_its_dtype", "memory", "after_dtype", "another dtype"),
+    Caught("leaky_relu_keeps_its_slope", "memory", "after_option", "another option"),
+    Caught("sum_adds_in_any_order", "determinism", "repeats", "run to run"),
+    Caught("dropout_seed_ignored", "determinism", "seeded", "the same seed"),
+    Caught("dropout_one_mask_for_ever", "determinism", "seeded", "no new seed"),
+]
+ON_CUDA = [
+    Caught("cuda_amax_reads_past_its_input", "memory", "guards", "outside its inputs"),
+    Caught("cuda_relu_writes_past_its_output", "memory", "guards", "after its"),
+    Caught("cuda_relu_leaves_zeros_unwritten", "memory", "guards", "never wrote"),
+    Caught("cuda_sum_recycled_block_not_cleared", "memory", "guards", "never w"),
+    Caught("cuda_relu_input_as_scratch", "memory", "guards", "changed it"),
+    Caught("cuda_neg_changes_the_upstream_gradient", "memory", "guards", "upstream.0", True),
+    Caught("cuda_exp_shares_what_it_saves", "memory", "held", "comes between", True),
+    Caught("cuda_neg_graph_output_escapes", "memory", "held", "a later call changed"),
+    Caught("cuda_neg_graph_gradient_escapes", "memory", "held", "grad.input", True),
+    Caught("cuda_neg_graph_gradient_escapes", "modes", "", "gradients=repeat", True),
+    Caught("cuda_neg_graph_keeps_its_input", "memory", "after_data", "other data"),
+    Caught("cuda_neg_forward_on_the_default_stream", "memory", "side_stream", "output: got", True),
+    Caught(
+        "cuda_neg_backward_on_the_default_stream", "memory", "side_stream", "grad.input: got", True
+    ),
+    Caught("cuda_neg_own_stream_does_not_wait", "memory", "side_stream", "behind a slow producer"),
+    Caught("cuda_neg_result_left_on_another_stream", "memory", "side_stream", "stream"),
+    Caught("cuda_sum_by_atomics", "determinism", "repeats", "run to run"),
+    Caught("cuda_sum_missing_barrier", "determinism", "repeats", "run to run"),
+    Caught("cuda_sum_order_depends_on_load", "determinism", "busy", "device busy"),
+    Caught("cuda_dropout_seed_ignored", "determinism", "seeded", "same seed"),
+    Caught("cuda_dropout_one_mask_for_ever", "determinism", "seeded", "no new seed"),
+]
 ON_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-TWINS = [pytest.param(twins, "cpu", id=name) for name, twins in ON_HOST.items()]
-TWINS += [pytest.param(t, "cuda", id=f"CUDA: {name}", marks=ON_GPU) for name, t in ON_CUDA.items()]
+TWINS = [pytest.param(caught, id=caught.name) for caught in ON_HOST]
+TWINS += [pytest.param(c, id=f"{c.name}-{c.check}", marks=ON_GPU) for c in ON_CUDA]
 
 
-def options(twins, device):
-    dtypes = ["float32", "float16"] if twins.ordeal == "after_dtype" else "float32"
-    return {"device": device, "dtypes": dtypes, "gradients": twins.gradients}
+def options(caught):
+    dtypes = ["float32", "float16"] if caught.ordeal == "after_dtype" else "float32"
+    return {"device": FAULTS[caught.name].device, "dtypes": dtypes, "gradients": caught.gradients}
 
 
-@pytest.mark.parametrize(("twins", "device"), TWINS)
-def test_the_fault_fails_its_ordeal(twins, device):
+def test_every_fault_has_an_ordeal():
+    assert {caught.name for caught in ON_HOST + ON_CUDA} == FAULTS.keys()
+
+
+@pytest.mark.parametrize("caught", TWINS)
+def test_the_fault_fails_its_ordeal(caught):
+    fault = FAULTS[caught.name]
     failure = failure_of(
-        twins.op,
-        twins.make(True),
-        checks=twins.check,
-        where=lambda case: (case.ordeal or "").startswith(twins.ordeal),
-        **options(twins, device),
+        fault.op,
+        fault.kernel(True),
+        checks=caught.check,
+        where=lambda case: (case.ordeal or "").startswith(caught.ordeal),
+        **options(caught),
     )
-    assert any(twins.words in result.message for result in failure.results if result.fails())
+    assert any(caught.words in result.message for result in failure.results if result.fails())
 
 
-@pytest.mark.parametrize(("twins", "device"), TWINS)
-def test_its_twin_passes_every_ordeal(twins, device):
-    checks = {"determinism", "memory", twins.check}
-    results = opcheck.check(twins.op, twins.make(False), checks=checks, **options(twins, device))
-    assert any(r.status == "pass" and twins.ordeal in r.id for r in results)
+@pytest.mark.parametrize("caught", TWINS)
+def test_its_twin_passes_every_ordeal(caught):
+    fault, checks = FAULTS[caught.name], {"determinism", "memory", caught.check}
+    results = opcheck.check(fault.op, fault.kernel(False), checks=checks, **options(caught))
+    assert any(r.status == "pass" and caught.ordeal in r.id for r in results)
 
 
 @pytest.mark.parametrize(
-    "name", [name for name, twins in ON_HOST.items() if twins.ordeal not in ("guards", "seeded")]
+    "caught", [c for c in ON_HOST if c.ordeal not in ("guards", "seeded")], ids=lambda c: c.name
 )
-def test_comparing_values_once_misses_it(name):
-    twins = ON_HOST[name]
-    assert opcheck.check(twins.op, twins.make(True), checks="parity", **options(twins, "cpu"))
+def test_comparing_values_once_misses_it(caught):
+    fault = FAULTS[caught.name]
+    assert opcheck.check(fault.op, fault.kernel(True), checks="parity", **options(caught))
 
 
 def grows_its_output(x):

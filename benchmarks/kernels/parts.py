@@ -59,6 +59,10 @@ def with_gradient(kernel: Kernel, change: Callable[[Tensor], Tensor]) -> Kernel:
     return changed
 
 
+def one_percent_off(kernel: Kernel) -> Kernel:
+    return with_gradient(kernel, lambda gradient: gradient * 1.01)
+
+
 def forward_by(value: Callable[..., Tensor], graph: Kernel) -> Kernel:
     """A kernel with the values of one function and the gradients of another."""
 

@@ -61,12 +61,14 @@ extern "C" __global__ void tree_row_sum(const float* x, float* y, index_t n, ind
     if (threadIdx.x == 0) y[blockIdx.x] += partial[0];
 }
 
+// The threshold is the probability of a drop, times 2^53.
 extern "C" __global__ void dropout(
-    const float* x, float* y, index_t n, index_t eighths, index_t seed
+    const float* x, float* y, index_t n, index_t threshold, index_t seed
 ) {
     index_t i = thread_index();
     unsigned long long z = seed + i * 0x9E3779B97F4A7C15ull;  // SplitMix64
     z = (z ^ z >> 30) * 0xBF58476D1CE4E5B9ull;
     z = (z ^ z >> 27) * 0x94D049BB133111EBull;
-    if (i < n) y[i] = z >> 61 >= eighths ? x[i] * (8.0f / (8 - eighths)) : 0;
+    float gain = (double)(1ll << 53) / ((1ll << 53) - threshold);
+    if (i < n) y[i] = x[i] * ((index_t)(z >> 11) >= threshold ? gain : 0.0f);
 }
