@@ -1,113 +1,142 @@
-"""Counts false alarms and missed faults: python -m benchmarks.soundness [--seeds N] [--device D]
+"""Counts false alarms: python -m benchmarks.soundness [--group G] [--seeds N] [--level L]
 
-Beside each kernel's verdict stands that of torch.testing.assert_close on the same cases.
+The groups are sound kernels by other `algorithms`, the `twins` of the planted faults, PyTorch's
+functions in float64 and `rounded` once, and on a GPU the backend `cupy`.
 """
 
 import argparse
-import os
 import warnings
 from collections import Counter
-from concurrent.futures import ProcessPoolExecutor
-from multiprocessing import get_context
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from functools import partial
+from typing import NamedTuple
 
-import opcheck
-from benchmarks.kernels import faulty, faulty_layers
-from benchmarks.kernels.faulty import one_percent_off
+from benchmarks.harness import Harness
+from benchmarks.kernels.fault import Fault
+from benchmarks.kernels.faults import batches, faults_in
 from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
-from benchmarks.kernels.parts import Kernel, rounded_once
+from benchmarks.kernels.parts import rounded_once
 from benchmarks.kernels.sound import sound_kernels
-from benchmarks.peer import assert_close_rejects
-from opcheck.checks import CHECKS
+from benchmarks.peers import COMPARISONS
+from benchmarks.processes import each_apart
+from opcheck.backends.base import Backend
+from opcheck.backends.cupy.backend import Cupy
+from opcheck.backends.torch.function import FunctionBackend
 from opcheck.dtypes import FLOATS
 from opcheck.reference.ops import OPS
 from opcheck.report.known import excused
-from opcheck.result import Result
-
-FAULTS, SOUND = faulty.FAULTS | faulty_layers.FAULTY_LAYERS, sound_kernels()
-NO_SLOPE = ("sign", "floor", "ceil", "trunc", "round", "zeros_like", "ones_like")
-ROUNDED, OTHER_ALGORITHMS = "sound: float64, rounded once", "sound: other algorithms"
-PLANTED, GRADIENTS = "faulty: planted", "faulty: gradient 1% off"
-
-Job = tuple[str, str, str, int, str]
 
 
-def kernel_of(group: str, name: str) -> tuple[str, Kernel]:
-    if group in (OTHER_ALGORITHMS, PLANTED):
-        return (SOUND if group == OTHER_ALGORITHMS else FAULTS)[name][:2]
-    kernel = rounded_once(TORCH_FUNCTIONS[name])
-    return name, kernel if group == ROUNDED else one_percent_off(kernel)
+class Sound(NamedTuple):
+    """inherits: it is built on PyTorch's function, whose proven faults count for neither side."""
+
+    op: str
+    dtypes: Sequence[str]
+    backend: Callable[[], Backend]
+    inherits: bool = False
 
 
-def results_of(job: Job) -> tuple[list[Result], bool]:
-    """opcheck's results, and whether the peer rejects the kernel."""
-    group, name, dtype, seed, device = job
-    op, kernel = kernel_of(group, name)
-    warnings.simplefilter("ignore")
-    try:
-        results = list(
-            opcheck.check(
-                op,
-                kernel,
-                dtypes=dtype,
-                seed=seed,
-                device=device,
-            )
+@dataclass
+class Tally:
+    statuses: Counter[str] = field(default_factory=Counter)
+    parity: Counter[str] = field(default_factory=Counter)
+    alarms: list[str] = field(default_factory=list)
+    peers: list[str] = field(default_factory=list)
+
+
+def algorithms() -> dict[str, Sound]:
+    return {
+        name: Sound(op, FLOATS, partial(FunctionBackend, op, kernel, "cpu", None))
+        for name, (op, kernel) in sound_kernels().items()
+    }
+
+
+def twins() -> dict[str, Sound]:
+    """That of a mutation is `cupy`."""
+    return {
+        name: Sound(fault.op, fault.dtypes, partial(fault.backend, False), inherits=True)
+        for batch in batches()
+        for name, fault in faults_in(batch).items()
+        if isinstance(fault, Fault) and not fault.missing()
+    }
+
+
+def rounded() -> dict[str, Sound]:
+    return {
+        op: Sound(op, OPS[op].spec.dtypes, backend, inherits=True)
+        for op, function in TORCH_FUNCTIONS.items()
+        for backend in [partial(FunctionBackend, op, rounded_once(function), "cpu", None)]
+    }
+
+
+def cupy() -> dict[str, Sound]:
+    return {name: Sound(name, op.spec.dtypes, Cupy) for name, op in OPS.items()}
+
+
+GROUPS = {group.__name__: group for group in (algorithms, twins, rounded, cupy)}
+
+
+def tally_of(group: str, name: str, options: argparse.Namespace) -> Tally:
+    sound, tally = GROUPS[group]()[name], Tally()
+    backend = sound.backend()
+    for seed in range(options.first_seed, options.first_seed + options.seeds):
+        level, checks = options.level, options.check
+        harness = Harness(
+            sound.op, sound.dtypes, options.sample, level=level, seed=seed, checks=checks
         )
-    except opcheck.CheckFailed as failure:
-        results = list(failure.results)
-    if group == ROUNDED:
-        results = [excused(result, FLOAT64_FAULTS) for result in results]
-    excused_ids = {result.id.partition(":parity:")[2] for result in results if result.known}
-    return results, assert_close_rejects(
-        op, kernel, dtype, seed, device, lambda case: case.id not in excused_ids
-    )
+        for _, result in harness.results(backend):
+            result = excused(result, FLOAT64_FAULTS) if sound.inherits else result
+            status = "known" if result.known else result.status.value
+            tally.statuses[status] += 1
+            tally.parity[status] += result.check == "parity"
+            tally.alarms += [f"seed {seed}: {result.message}"] if result.fails() else []
+    for peer, comparison in COMPARISONS.items() if options.peers else ():
+        calls = comparison.calls(OPS[sound.op], sound.dtypes)
+        tally.peers += [peer] * any(comparison.rejects(backend, call) for call in calls)
+    return tally
+
+
+def report(group: str, options: argparse.Namespace) -> None:
+    names = [
+        n for n in GROUPS[group]() if any(fnmatchcase(n, glob) for glob in options.name or "*")
+    ]
+    total, failed, imprecise = Tally(), 0, {}
+    tallies = each_apart(tally_of, [(group, name, options) for name in names])
+    for name, tally in zip(names, tallies, strict=True):
+        tally = Tally(alarms=[tally]) if isinstance(tally, str) else tally
+        total.statuses += tally.statuses
+        total.parity += tally.parity
+        total.peers += tally.peers
+        imprecise |= {name: count} if (count := tally.statuses["imprecise"]) else {}
+        if tally.alarms or not tally.statuses["pass"]:
+            failed += 1
+            print(f"{name}: {len(tally.alarms)} ALARMS", *tally.alarms[:3], sep="\n", flush=True)
+    judged = total.parity.total() - total.parity["unsupported"]
+    print(f"{group}: opcheck rejects {failed} of {len(names)} kernels")
+    print(f"  {total.statuses.total():,} checks: {dict(total.statuses)}")
+    print(f"  inconclusive: {total.parity['inconclusive'] / max(judged, 1):.2%} of parity's")
+    print(f"  imprecise: {imprecise}")
+    for peer in COMPARISONS if options.peers else ():
+        print(f"  {peer}: rejects {total.peers.count(peer)}")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--group", action="append", choices=GROUPS)
+    parser.add_argument("--name", action="append", help="a glob on the kernels' names")
+    parser.add_argument("--check", action="append")
+    parser.add_argument("--level", default="standard")
+    parser.add_argument("--sample", type=int, help="as for `opcheck run`; each seed takes another")
     parser.add_argument("--seeds", type=int, default=1)
-    parser.add_argument("--device", default="cpu")
-    parser.add_argument("--group", default="", help="only the groups whose name holds this")
+    parser.add_argument("--first-seed", type=int, default=0)
+    parser.add_argument("--peers", action="store_true")
     options = parser.parse_args()
-    differentiable = [
-        name
-        for name in TORCH_FUNCTIONS
-        if name not in NO_SLOPE and CHECKS["modes"].cases(OPS[name], "float32", "quick")
-    ]
-    groups = {
-        ROUNDED: [(name, dtype) for name in TORCH_FUNCTIONS for dtype in OPS[name].spec.dtypes],
-        OTHER_ALGORITHMS: [(name, dtype) for name in SOUND for dtype in FLOATS],
-        PLANTED: [(name, dtype) for name, fault in FAULTS.items() for dtype in fault.dtypes],
-        GRADIENTS: [(name, dtype) for name in differentiable for dtype in FLOATS],
-    }
-    os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-    with ProcessPoolExecutor(mp_context=get_context("spawn")) as pool:
-        for group in filter(lambda name: options.group in name, groups):
-            jobs = [
-                (group, *pair, seed, options.device)
-                for pair in groups[group]
-                for seed in range(options.seeds)
-            ]
-            statuses: Counter[str] = Counter()
-            rejected = peer_rejected = 0
-            for job, (results, peer_rejects) in zip(jobs, pool.map(results_of, jobs), strict=True):
-                failures = [result for result in results if result.fails()]
-                statuses.update(
-                    "known" if result.known else result.status.value for result in results
-                )
-                rejected, peer_rejected = rejected + bool(failures), peer_rejected + peer_rejects
-                if bool(failures) == group.startswith("sound"):
-                    print(
-                        f"  WRONG VERDICT {job[1:4]}",
-                        *(f.message for f in failures[:2]),
-                        sep="\n",
-                        flush=True,
-                    )
-            print(
-                f"{group}: of {len(jobs)}, opcheck rejects {rejected}, assert_close {peer_rejected}"
-            )
-            print(f"  cases: {dict(statuses)}", flush=True)
+    for group in options.group or ["algorithms"]:
+        report(group, options)
 
 
 if __name__ == "__main__":
+    warnings.simplefilter("ignore")
     main()

@@ -1,59 +1,161 @@
-"""Times `opcheck run` and `opcheck.check`: python -m benchmarks.speed [GLOB]
+"""Times the checks beside their peers: python -m benchmarks.speed [PART]...
 
-Each check stands beside a hand-written float64 + assert_close test of the same cases.
+The parts are run, parity, gradients and scaling.
 """
 
 import resource
-import statistics
 import subprocess
 import sys
 import tempfile
+import tracemalloc
 import warnings
-from fnmatch import fnmatchcase
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from statistics import median
 from time import perf_counter
 
+import torch
+from torch import Tensor
+
 import opcheck
-from benchmarks.peer import calls_of, differs
+from benchmarks.peers import gradcheck_rejects, our_cases
+from opcheck.api.running import subject_of
+from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
+from opcheck.backends.torch.tensors import upload
+from opcheck.call import Call
+from opcheck.case import Case, substituted
+from opcheck.cases.generate import Techniques
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from opcheck.runner.execution import run_cases
+from opcheck.runner.plan import Plan
+
+GRADIENT_INPUTS = 4096
+SCALED = {"tanh": 2**17, "sum": 2**17, "softmax": 2**17, "layer_norm": 2**16, "conv2d": 2**15}
 
 
-def time_run() -> None:
-    with tempfile.TemporaryDirectory() as folder:
+def seconds(work: Callable[[], object], repeats: int = 1) -> float:
+    def once() -> float:
         start = perf_counter()
+        work()
+        return perf_counter() - start
+
+    return min(once() for _ in range(repeats))
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", "opcheck", "run", "--out", folder]
-        subprocess.run(command, check=True, capture_output=True)
-        seconds = perf_counter() - start
+        taken = seconds(partial(subprocess.run, command, check=True, capture_output=True))
     megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    print(f"opcheck run: {seconds:.0f} s, largest process {megabytes:.0f} MB", flush=True)
+    print(f"opcheck run: {taken:.0f} s, largest process {megabytes:.0f} MB")
 
 
-def time_check(op: str, dtype: str = "float32") -> tuple[float, float] | None:
-    """Seconds for opcheck and for the peer, whose data is made outside its time."""
-    kernel, start = KERNELS[op], perf_counter()
-    try:
-        opcheck.check(op, kernel, dtypes=dtype)
-    except opcheck.CheckFailed as failure:
-        if any("cases" in key for key in failure.results.not_run):
-            return None  # PyTorch's faults stopped it early, so its time says nothing
-    ours = perf_counter() - start
-    calls = list(calls_of(op, dtype, 0, lambda case: True))
-    start = perf_counter()
-    for call in calls:
-        differs(call, kernel, "cpu")
-    return ours, perf_counter() - start
+def by_hand(call: Call) -> Callable[[], None]:
+    """The test alone: its tensors are made beforehand."""
+    tensors = {name: upload(b, torch.device("cpu"))[1] for name, b in call.buffers.items()}
+    upstream = [b and upload(b, torch.device("cpu"))[1] for b in call.upstream]
+    state = [name for name, buffer in call.buffers.items() if buffer.is_state]
+
+    def results(own: dict[str, Tensor]) -> list[Tensor]:
+        returned = invoke(
+            KERNELS[call.op.name], call.op.signature, substituted(call.arguments, own)
+        )
+        outputs = [] if returned is None else flattened(returned)
+        pairs = [(y, g.to(y)) for y, g in zip(outputs, upstream, strict=False) if y.requires_grad]
+        learning = [x for x in own.values() if x.requires_grad]
+        ys, gs = zip(*pairs, strict=True) if pairs else ((), ())
+        found = torch.autograd.grad(ys, learning, gs, allow_unused=True) if pairs else ()
+        return [*outputs, *(own[name] for name in state), *(g for g in found if g is not None)]
+
+    def test() -> None:
+        exact = {
+            name: x.detach().double().requires_grad_(x.requires_grad)
+            if x.is_floating_point()
+            else x
+            for name, x in tensors.items()
+        }
+        with suppress(AssertionError, RuntimeError, ValueError):
+            for got, wanted in zip(results(tensors), results(exact), strict=True):
+                torch.testing.assert_close(got, wanted.to(got.dtype), equal_nan=True)
+
+    return test
 
 
-def main(pattern: str = "*") -> None:
-    warnings.simplefilter("ignore")
-    time_run()
-    ops = [op for op in KERNELS if fnmatchcase(op, pattern)]
-    times = {op: pair for op in ops if (pair := time_check(op))}
-    print(f"{len(times)} ops in float32; stopped early: {sorted({*ops} - {*times})}")
-    print(f"opcheck.check, median: {statistics.median(ours for ours, _ in times.values()):.2f} s")
-    print(f"over the peer, median: {statistics.median(a / b for a, b in times.values()):.1f} times")
-    for item in sorted(times, key=times.__getitem__, reverse=True)[:8]:
-        print(item, "{:.1f} s, peer {:.1f} s".format(*times[item]))
+def checked(op: str, cases: list[Case], backends: int = 1) -> None:
+    """With the making of the data, the reference and the budgets."""
+    plan, backend = Plan.of(ops=[op]), FunctionBackend(op, KERNELS[op], "cpu", None)
+    subjects = [subject_of(backend, plan, lambda result_id, _: result_id)] * backends
+    list(run_cases([("parity", case) for case in cases], subjects, plan))
 
+
+def parity() -> None:
+    times = {}
+    for op in KERNELS:
+        cases = our_cases(OPS[op], "float32")
+        tests = [by_hand(Evaluation(OPS[op], case, 0).call) for case in cases]
+        checked(op, cases[:1])
+        peer = sum(map(seconds, tests))
+        one, three = (seconds(partial(checked, op, cases, count)) for count in (1, 3))
+        times[op] = one, (three - one) / 2, peer
+    for index, words in enumerate(("the first backend", "each further one")):
+        ratios = {op: own[index] / own[2] for op, own in times.items()}
+        worst = ", ".join(f"{op} {ratios[op]:.1f}" for op in sorted(ratios, key=ratios.get)[-3:])
+        print(f"parity, {words}: {median(ratios.values()):.1f} times the peer. At worst: {worst}")
+    print(f"{len(times)} ops, at a median of {median(own[0] for own in times.values()):.2f} s")
+
+
+def grown(op: str, dtype: str, elements: int) -> Case:
+    space = OPS[op].space
+    return space.case(op, dtype, Techniques(space, dtype).grown({}, elements))
+
+
+def gradients() -> None:
+    for op in ("conv2d", "lstm", "layer_norm"):
+        case = next(
+            case
+            for elements in range(256, 2 * GRADIENT_INPUTS, 64)
+            for case in [grown(op, "float64", elements)]
+            if sum(case.operands[name].size for name in case.learning) >= GRADIENT_INPUTS
+        )
+        check = partial(opcheck.check, op, KERNELS[op], dtypes="float64", checks="parity")
+        ours = seconds(partial(check, where=case.id), repeats=3)
+        peer = seconds(partial(gradcheck_rejects, KERNELS[op], Evaluation(OPS[op], case, 0).call))
+        inputs = sum(case.operands[name].size for name in case.learning)
+        print(
+            f"{op}, {inputs} inputs: {ours:.3f} s, gradcheck {peer:.1f} s, {peer / ours:.0f} times"
+        )
+
+
+def cost_of(case: Case) -> tuple[float, int]:
+    """Seconds, and the peak of the memory that NumPy and Python take."""
+    taken = seconds(partial(checked, case.op, [case]), repeats=3)
+    tracemalloc.start()
+    checked(case.op, [case])
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    return taken, peak
+
+
+def scaling() -> None:
+    for op, elements in SCALED.items():
+        space, small = OPS[op].space, grown(op, "float32", elements)
+        first = next(iter(space.sizes))
+        large = space.case(op, "float32", {**small.params, first: 10 * small.params[first]})
+        (time, memory), (more_time, more_memory) = cost_of(small), cost_of(large)
+        print(
+            f"{op}, from {small.operands['input'].size} elements: "
+            f"{more_time / time:.1f} times the time ({time:.3f} s), "
+            f"{more_memory / memory:.1f} times the memory ({memory / 2**20:.0f} MB)"
+        )
+
+
+PARTS = {part.__name__: part for part in (run, parity, gradients, scaling)}
 
 if __name__ == "__main__":
-    main(*sys.argv[1:])
+    warnings.simplefilter("ignore")
+    for name in sys.argv[1:] or PARTS:
+        PARTS[name]()

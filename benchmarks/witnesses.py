@@ -25,8 +25,8 @@ def errors_of(module: str, name: str, faulty: bool) -> list[float] | str:
 def proof(sound: list[float] | str, faulty: list[float] | str) -> tuple[bool, str]:
     if isinstance(sound, str) or not all(map(math.isfinite, sound)):
         return False, f"the twin: {sound}"
-    if isinstance(faulty, str):
-        return True, faulty
+    if isinstance(faulty, str):  # an exception may be a slip in the fault's own code
+        return False, faulty
     pairs = zip(faulty, sound, strict=True)
     ours, twins = max(pairs, key=lambda pair: pair[0] / (pair[1] or 1e-300))
     return ours > PROOF_FACTOR * twins, f"error {ours:.2g}, the twin's {twins:.2g}"

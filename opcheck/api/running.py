@@ -128,19 +128,27 @@ def checked(
         results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
     first: tuple[Case, Result] | None = None
     for item in plan.items:
-        cases = _selected(plan, item, subject, options)
-        if not options.extensions and any(case.extension for _, case in cases):
-            results.not_run["extensions"] = "pass extensions=True"
-            cases = [pair for pair in cases if not pair[1].extension]
-        if subject.description.card == HOST and any(case.needs_streams for _, case in cases):
-            results.not_run["streams"] = "check on a GPU"
-            cases = [pair for pair in cases if not pair[1].needs_streams]
+        cases = cases_to_run(plan, item, subject, options, results.not_run)
         failure = _run_until_decided(cases, subject, plan, results)
         first = first or failure
     if first:
         raise CheckFailed(_failure_text(*first, subject, plan, options, results), results)
     _require_telling(plan, subject, results, saw_all=options.where is None and options.gradients)
     return results
+
+
+def cases_to_run(
+    plan: Plan, item: Item, subject: Subject, options: Options, not_run: dict[str, str]
+) -> list[tuple[str, Case]]:
+    """Each with the name of its check. `not_run` gains what is left out."""
+    cases = _selected(plan, item, subject, options)
+    if not options.extensions and any(case.extension for _, case in cases):
+        not_run["extensions"] = "pass extensions=True"
+        cases = [pair for pair in cases if not pair[1].extension]
+    if subject.description.card == HOST and any(case.needs_streams for _, case in cases):
+        not_run["streams"] = "check on a GPU"
+        cases = [pair for pair in cases if not pair[1].needs_streams]
+    return cases
 
 
 def subject_of(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) -> Subject:

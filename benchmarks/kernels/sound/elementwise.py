@@ -132,6 +132,7 @@ def base_2_cross_entropy(
         losses = (costs * (target.movedim(axis, -1) * (1 - label_smoothing) + share)).sum(-1)
         count: Any = losses.numel()
     else:
+        logs = logs.contiguous()  # the backward pass of nll_loss takes no other layout
         losses = F.nll_loss(logs, target, weight, ignore_index=ignore_index, reduction="none")
         live = (target != ignore_index).reshape(losses.shape)
         if label_smoothing:

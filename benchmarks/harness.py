@@ -1,0 +1,32 @@
+"""The results of `opcheck.check` one by one, so that a benchmark can stop at a failure."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from opcheck.api.running import Options, cases_to_run, subject_of
+from opcheck.backends.base import Backend
+from opcheck.case import Case
+from opcheck.result import Result
+from opcheck.runner.execution import run_cases
+
+
+class Harness:
+    """op: a name or a glob. options: as for `opcheck.check`."""
+
+    def __init__(
+        self, op: str, dtypes: Sequence[str], sample: int | None = None, **options: Any
+    ) -> None:
+        self._options = Options.of(**options)
+        self.plan = self._options.plan(ops=[op], dtypes=dtypes, sample=sample)
+
+    def results(self, backend: Backend) -> Iterator[tuple[Case, Result]]:
+        subject = subject_of(backend, self.plan, lambda result_id, _: result_id)
+        for item in self.plan.items:
+            cases = cases_to_run(self.plan, item, subject, self._options, {})
+            results = run_cases(cases, [subject], self.plan)
+            yield from zip((case for _, case in cases), results, strict=True)
+
+    def result(self, backend: Backend, check: str, case: Case) -> Result:
+        subject = subject_of(backend, self.plan, lambda result_id, _: result_id)
+        [result] = run_cases([(check, case)], [subject], self.plan)
+        return result

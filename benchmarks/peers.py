@@ -1,0 +1,107 @@
+"""The tests that people write by hand. Each says whether it rejects a backend on one call."""
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+
+from benchmarks.kernels.adapter import tensor_of
+from benchmarks.kernels.parts import Kernel
+from opcheck.backends.base import Backend
+from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.torch.function import FunctionBackend
+from opcheck.backends.torch.kernels import KERNELS
+from opcheck.backends.torch.tensors import upload
+from opcheck.call import Buffer, Call, Outcome
+from opcheck.case import Case, substituted
+from opcheck.cases.generate import Techniques, cases_of
+from opcheck.cases.views import refilled
+from opcheck.dtypes import FLOATS, widened
+from opcheck.reference.definition import Op
+from opcheck.reference.evaluation import Evaluation
+
+_MEDIUM_ELEMENTS = 4096
+
+
+def our_cases(op: Op, dtype: str, level: str = "standard") -> list[Case]:
+    """Those of parity that PyTorch takes."""
+    cases = cases_of(op.space, op.spec.name, dtype, level)
+    return [case for case in cases if not (case.extension or case.may_refuse)]
+
+
+def ordinary_cases(op: Op, dtype: str) -> list[Case]:
+    """Contiguous normal numbers under the usual options: at small odd sizes, and at round ones."""
+    points = [{}, Techniques(op.space, dtype).grown({}, _MEDIUM_ELEMENTS, multiple=8)]
+    return list(filter(None, (op.space.case(op.spec.name, dtype, point) for point in points)))
+
+
+def is_not_close(backend: Backend, call: Call, **tolerances: float) -> bool:
+    """Outputs, state and gradients against PyTorch in float64, or for a block against eager."""
+    got = backend.execute(call)
+    if got.trouble:
+        return got.trouble.kind != "unsupported"
+    exact = call if call.graph else _in_float64(call)
+    wanted = FunctionBackend(call.op.name, KERNELS.get(call.op.name), "cpu", None).execute(exact)
+    if wanted.trouble:
+        return False
+    try:
+        for ours, theirs in zip(_tensors(got, call), _tensors(wanted, exact), strict=True):
+            torch.testing.assert_close(ours, theirs.to(ours.dtype), equal_nan=True, **tolerances)
+    except (AssertionError, ValueError):
+        return True
+    return False
+
+
+class Comparison(NamedTuple):
+    cases: Callable[[Op, str], list[Case]]
+    rejects: Callable[[Backend, Call], bool]
+
+    def calls(self, op: Op, dtypes: Sequence[str], seed: int = 0) -> Iterator[Call]:
+        cases = (
+            case for dtype in dtypes if dtype in op.spec.dtypes for case in self.cases(op, dtype)
+        )
+        return (Evaluation(op, case, seed).call for case in cases)
+
+
+COMPARISONS = {
+    "assert_close, ordinary inputs": Comparison(ordinary_cases, is_not_close),
+    "assert_close, our cases": Comparison(our_cases, is_not_close),
+    "1e-2, our cases": Comparison(our_cases, partial(is_not_close, rtol=1e-2, atol=1e-2)),
+}
+
+
+def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
+    """In its default mode. The call is in float64, as gradcheck needs."""
+    learning = [name for name, b in call.buffers.items() if b.needs_gradient and not b.entries]
+    fixed = {name: upload(b, torch.device(device))[1].detach() for name, b in call.buffers.items()}
+
+    def function(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        own = {name: x.clone() for name, x in fixed.items() if name not in learning}
+        arguments = substituted(call.arguments, own | dict(zip(learning, tensors, strict=True)))
+        return tuple(flattened(invoke(kernel, call.op.signature, arguments)))
+
+    inputs: Any = [fixed[name].requires_grad_() for name in learning]
+    try:
+        return bool(inputs) and not torch.autograd.gradcheck(function, inputs)
+    except NotImplementedError:
+        return False
+    except RuntimeError:
+        return True
+
+
+def _in_float64(call: Call) -> Call:
+    def exact(buffer: Buffer) -> Buffer:
+        values = widened(buffer.view()) if buffer.base.dtype.name in FLOATS else buffer.view()
+        return refilled(buffer, values)
+
+    return call.with_buffers({name: exact(b) for name, b in call.all_buffers.items()})
+
+
+def _tensors(outcome: Outcome, call: Call) -> list[torch.Tensor]:
+    state = [call.buffers[name].view(base) for name, base in outcome.state.items()]
+    gradients = [
+        torch.zeros(call.buffers[name].shape) if g is None else tensor_of(g)
+        for name, g in outcome.gradients.items()
+    ]
+    return [*map(tensor_of, [*outcome.outputs, *state]), *gradients]
