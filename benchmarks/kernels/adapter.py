@@ -17,6 +17,8 @@ from opcheck.cases.sparsity import densified
 from opcheck.dtypes import name_of
 from opcheck.reference.ops import OPS
 
+_MOST_READ_BACK = 2**24
+
 
 def as_function(backend: Backend, op: str) -> Kernel:
     """For dense tensors on the CPU. Their strides are kept, and what the op writes comes back."""
@@ -24,7 +26,10 @@ def as_function(backend: Backend, op: str) -> Kernel:
     def function(*args: Any, **kwargs: Any) -> Any:
         arguments = OPS[op].spec.signature.bind(*args, **kwargs).arguments
         tensors = dict(leaves(arguments, Tensor))
-        buffers = {name: _buffer(x, not x.requires_grad) for name, x in tensors.items()}
+        buffers = {
+            name: _buffer(x, is_state=not x.requires_grad and x.numel() < _MOST_READ_BACK)
+            for name, x in tensors.items()
+        }
         floats = (x for x in tensors.values() if x.is_floating_point())
         dtype = str(next(floats, next(iter(tensors.values()))).dtype).removeprefix("torch.")
         call = Call(OPS[op].spec, dtype, substituted(arguments, buffers))
@@ -70,5 +75,5 @@ def _executed(backend: Backend, call: Call) -> Outcome:
 
 def _buffer(x: Tensor, is_state: bool = False) -> Buffer:
     memory = torch.empty(0, dtype=x.dtype).set_(x.untyped_storage())
-    base, offset = download_dense(memory).copy(), int(x.storage_offset())
+    base, offset = download_dense(memory), int(x.storage_offset())
     return Buffer(base, tuple(x.shape), x.stride(), offset, x.requires_grad, is_state)
