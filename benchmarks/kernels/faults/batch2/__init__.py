@@ -1,0 +1,1 @@
+"""Written by models that had seen neither the cases nor the judge."""
