@@ -5,8 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from opcheck.report.observations import few
-from opcheck.report.summary import Summary
+from opcheck.report.summary import Summary, few
 
 _SEPARATOR = " | "
 _SAME_IN_THE_PLAN = ("backends", "checks", "level", "sample", "seed", "strict", "sanitizer")

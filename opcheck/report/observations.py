@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from opcheck.case import setting_text
 from opcheck.cases.settings import split_setting
+from opcheck.report.summary import few
 from opcheck.result import UNTELLING_STATUSES, Result, Status
 from opcheck.toggles import ANYWAY
 
@@ -92,10 +93,6 @@ def effects_in(results: Sequence[Result]) -> list[Effect]:
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
     return [_effect(each, alone[each], together[each]) for each in sorted({*alone, *together})]
-
-
-def few(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def _habit(op: str, results: Sequence[Result]) -> Habit:

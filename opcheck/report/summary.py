@@ -40,6 +40,10 @@ def text_of(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items()) or "no results"
 
 
+def few(names: Sequence[str], most: int = 4) -> str:
+    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
+
+
 def worst_first(results: Iterable[Result]) -> list[Result]:
     """Those of parity lead, as they are the plainest. `worstFirst` in the page does the same."""
     return sorted(

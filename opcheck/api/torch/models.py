@@ -19,7 +19,7 @@ from opcheck.case import Operand
 from opcheck.errors import CheckFailed, UsageError, require
 from opcheck.precision import Precision
 from opcheck.reference.ops import OPS
-from opcheck.report.summary import examples
+from opcheck.report.summary import examples, few
 from opcheck.result import Result, checked_something
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan
@@ -167,9 +167,7 @@ def _raise_unless_clean(results: ModelResults, strict: bool) -> None:
 
 
 def _few(layers: list[str]) -> str:
-    names = list(dict.fromkeys(layers))
-    more = f" and {len(names) - _FEW_LAYERS} more" if names[_FEW_LAYERS:] else ""
-    return ", ".join(names[:_FEW_LAYERS]) + more
+    return few(list(dict.fromkeys(layers)), _FEW_LAYERS)
 
 
 def _argument_text(argument: tuple[str, Any]) -> str:

@@ -16,11 +16,11 @@ from opcheck.report import timings
 from opcheck.report.changes import KINDS, listed
 from opcheck.report.failures import NEW, USUAL_CAUSES, Group
 from opcheck.report.grid import Grid
-from opcheck.report.observations import effects_in, few, habits_in
+from opcheck.report.observations import effects_in, habits_in
 from opcheck.report.overall import Report
 from opcheck.report.page import views
 from opcheck.report.page.packs import packed, packs_of
-from opcheck.report.summary import LABELS, NOT_RUN, SIGNS
+from opcheck.report.summary import LABELS, NOT_RUN, SIGNS, few
 from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES
 
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
