@@ -3,10 +3,10 @@
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from time import monotonic
-from typing import Any
 
 from opcheck.cli.front import end_in_order_on_signals, worker_count
 from opcheck.cli.printing import print_verdict
@@ -18,11 +18,13 @@ from opcheck.report.summary import (
     LABELS,
     SHRINK_HINT,
     WRONG,
+    few,
+    text_of,
     unknown_finds_text,
 )
-from opcheck.runner.config import users_toggles
 from opcheck.runner.explorers import explore_here, explore_in_workers
 from opcheck.runner.exploring import BY_CHANCE, Found, Tally, offered
+from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
 from opcheck.runner.saved import usual_file, with_finds
 from opcheck.runner.subjects import launch, subjects_of
@@ -34,13 +36,10 @@ _NAMED = 12
 _LOG_EVERY_SECONDS = 30
 
 
-def run_exploration(
-    options: dict[str, Any], seconds: float, workers: str, file: Path | None
-) -> int:
-    """options: those of `Plan.of`."""
+def run_exploration(options: Options, seconds: float, workers: str) -> int:
     if not 0 < seconds <= MAX_SECONDS:
         raise UsageError(f"--time must be over 0 and at most {MAX_SECONDS:,} seconds")
-    file = file or usual_file()
+    file = Path(options.finds or usual_file())
     finds.require_writable(file)
     plan = _plan(options, file)
     worker_count(workers, 1)  # a bad one is refused before the backends load
@@ -57,7 +56,8 @@ def run_exploration(
         is_brief = workers == "auto" and seconds < _SECONDS_WORTH_WORKERS
         if (count := 1 if is_brief else worker_count(workers, len(items))) > 1:
             cleanup.close()
-            planner = partial(_plan, options | {"backends": [p.usual.source for p in pools]}, file)
+            backends = [pool.usual.source for pool in pools]
+            planner = partial(_plan, replace(options, backends=backends), file)
             explore_in_workers(planner, items, seconds, count, log.receive)
         elif items:
             explore_here(plan, subjects, items, seconds, partial(log.receive, 0))
@@ -65,8 +65,8 @@ def run_exploration(
     return log.finish(is_whole)
 
 
-def _plan(options: dict[str, Any], file: Path) -> Plan:
-    plan = Plan.of(**options, toggles=users_toggles())
+def _plan(options: Options, file: Path) -> Plan:
+    plan = options.bare_plan()
     return with_finds(plan, file) if file.exists() else plan
 
 
@@ -142,9 +142,8 @@ class _Log:
     def _coverage(self) -> Iterable[str]:
         tally, selected = self._tally, dict.fromkeys(item.op for item in self._plan.items)
         for backend in self.backends:
-            counts = ((label, tally.labels[backend, label]) for label in (*LABELS, BY_CHANCE))
-            text = ", ".join(f"{count:,} {label}" for label, count in counts if count)
-            yield f"{backend}: {text or 'no results'}"
+            counts = {label: tally.labels[backend, label] for label in (*LABELS, BY_CHANCE)}
+            yield f"{backend}: {text_of({label: n for label, n in counts.items() if n})}"
         yield from (f"  known: {name} ({n:,})" for name, n in sorted(tally.known.items()))
         yield f"tried {tally.cases.total():,} cases, of {len(tally.cases)} of {len(selected)} ops"
         checked = {op for _, op in tally.checked}
@@ -153,8 +152,6 @@ class _Log:
             "no conclusive case": [op for op in tally.cases if op not in checked],
             "on no backend": [op for op in selected if self.backends and op not in self.offered],
         }
-        for words, ops in gaps.items():
-            more = f" and {len(ops) - _NAMED} more" if len(ops) > _NAMED else ""
-            yield from [f"  {words}: {', '.join(ops[:_NAMED])}{more}"] * bool(ops)
+        yield from (f"  {words}: {few(ops, _NAMED)}" for words, ops in gaps.items() if ops)
         if self._plan.unknown_finds:
             yield unknown_finds_text(self._file, self._plan.unknown_finds)

@@ -31,11 +31,9 @@ from opcheck.cli.options import (
 from opcheck.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner import shrinking
-from opcheck.runner.config import users_toggles
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.options import Options
-from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import launch, subjects_of
 from opcheck.scripts import files
 from opcheck.scripts.scene import NoScript
@@ -74,17 +72,16 @@ def repro(
     if script:
         files.require_free(script)
     # The seed comes from the rerun command alone, which leaves out 0.
-    given = Options(blocks=block, define=define, known=known, timeout=timeout)
-    given = given.with_settings("blocks", "define", "known", "timeout")
-    plan = Plan.of(
-        blocks=given.blocks or (),
-        definitions=given.define or (),
+    options = Options(
+        blocks=block,
+        define=define,
+        known=known,
+        toggles=toggle,
         seed=seed,
-        known_files=given.known or (),
-        toggles=users_toggles(toggle or ()),
-        timeout=given.timeout,
+        timeout=timeout,
         sanitizer=sanitizer or sanitize,
     )
+    plan = options.with_settings("blocks", "define", "known", "timeout").bare_plan()
     name, kernel, check, case = parse_id(result_id, plan.ops)
     try:
         validate(backend or name)
@@ -140,7 +137,7 @@ def explore(
     timeout: Timeout = None,
 ) -> None:
     """Search ops' sizes, options, layouts and values for failures. Shrink and save each."""
-    given = Options(
+    options = Options(
         backends=backend,
         ops=op,
         blocks=block,
@@ -148,12 +145,10 @@ def explore(
         dtypes=dtype,
         known=known,
         finds=finds,
+        seed=seed,
         strict=strict or None,
         timeout=timeout,
-    ).with_settings()
-    options = {"backends": given.backends, "ops": given.ops, "blocks": given.blocks}
-    options |= {"definitions": given.define, "dtypes": given.dtypes, "known_files": given.known}
-    selection = {name: names or () for name, names in options.items()}
-    settings = {"seed": seed, "strict": bool(given.strict), "timeout": given.timeout}
-    file = Path(given.finds) if given.finds else None
-    raise typer.Exit(run_exploration({**selection, **settings}, time, workers, file))
+    ).with_settings(
+        "backends", "ops", "blocks", "define", "dtypes", "known", "finds", "strict", "timeout"
+    )
+    raise typer.Exit(run_exploration(options, time, workers))

@@ -25,7 +25,7 @@ from opcheck.runner.plan import Item, Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
 from opcheck.runner.saved import run_finds
-from opcheck.runner.shrinking import Shrunk, shrink
+from opcheck.runner.shrinking import shrink
 from opcheck.runner.subjects import Subject
 
 # A visit to an op starts short, so that all ops are reached, and grows with each round.
@@ -211,7 +211,7 @@ class Explorer:
     def _investigated(self, check: str, case: Case, result: Result) -> tuple[str, Result]:
         """The label under which a failure counts."""
         subject, found = self._by_name[result.backend], self._found_in(case, result, result.message)
-        kind, faults = found.kind, faults_in(result, self._by_name[result.backend].known_issues)
+        kind, faults = found.kind, faults_in(result, subject.known_issues)
         if self._is_explained(found, faults) or self._shrinks[kind] >= _MOST_SHRINKS_OF_A_KIND:
             return label_of(result), result
         subject = subject.with_only(case.op, result.kernel) if result.kernel else subject
@@ -228,7 +228,7 @@ class Explorer:
         if not again.fails(self._plan.strict):
             self._keep(replace(found, is_repeatable=False))
             return label_of(result), result
-        small: Shrunk = shrink(
+        small = shrink(
             check, case, subject, self._plan, again, tries=_SHRINK_TRIES, seconds=_SHRINK_SECONDS
         )
         self._keep(self._found_in(small.case, small.result, small.message))

@@ -58,7 +58,11 @@ class Options:
         return Path(self.out or "reports")
 
     def plan(self) -> Plan:
-        plan = Plan.of(
+        return with_finds(self.bare_plan(), None if self.finds is None else Path(self.finds))
+
+    def bare_plan(self) -> Plan:
+        """Without the saved finds."""
+        return Plan.of(
             backends=self.backends or (),
             ops=self.ops or (),
             blocks=self.blocks or (),
@@ -75,7 +79,6 @@ class Options:
             sanitizer=self.sanitizer or False,
             shard=self.shard,
         )
-        return with_finds(plan, None if self.finds is None else Path(self.finds))
 
     def for_workers(self, plan: Plan) -> list[str]:
         """The arguments of pytest that give the same cases."""
