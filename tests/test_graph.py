@@ -50,7 +50,7 @@ def test_orders_form_a_group(triple):
 
 
 def test_the_layouts_have_their_usual_names():
-    kinds = (layouts.channels_first, layouts.channels_last, layouts.batch_last)
+    kinds = (layouts.channels_first, layouts.channels_last, lambda rank: (*range(1, rank), 0))
     assert [layouts.name_of(kind(rank)) for kind in kinds for rank in (3, 4, 5)] == [
         *("NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC", "CWN", "CHWN", "CDHWN")
     ]

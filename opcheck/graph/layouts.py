@@ -21,10 +21,6 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def batch_last(rank: int) -> Order:
-    return (*range(1, rank), 0)
-
-
 def permuted(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
     return tuple(items[axis] for axis in order)
 
