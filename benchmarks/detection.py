@@ -12,18 +12,23 @@ from benchmarks.harness import Harness
 from benchmarks.kernels.fault import ALL_BLOCKS, Fault, Kind
 from benchmarks.kernels.faults import Planted, batches, faults_in
 from benchmarks.peers import COMPARISONS, gradcheck_rejects, ordinary_cases
-from benchmarks.processes import each_apart
+from benchmarks.processes import TOO_SLOW, each_apart
+from opcheck.case import LEVELS
 from opcheck.reference.evaluation import Evaluation
 from opcheck.runner.plan import catalogue
 
-LEVELS = ("quick", "standard", "full")
 PEERS = (*COMPARISONS, "gradcheck")
 
 
 def caught_at(level: str, fault: Planted, seed: int = 0) -> str | None:
     """The id of the first case that tells it from its twin."""
-    checks = ["large"] if fault.kind is Kind.OFFSETS and level == "full" else None
-    harness = Harness(fault.op, fault.dtypes, level=level, seed=seed, checks=checks)
+    checks, dtypes = None, fault.dtypes
+    if fault.kind is Kind.OFFSETS and level == "full":
+        checks = ["large"]
+        dtypes = tuple({large.dtype for large in catalogue()[fault.op].space.large} & {*dtypes})
+        if not dtypes:
+            return None
+    harness = Harness(fault.op, dtypes, level=level, seed=seed, checks=checks)
     for case, result in harness.results(fault.backend(True)):
         if result.status == "crash" or (
             result.fails() and not harness.result(fault.backend(False), result.check, case).fails()
@@ -63,7 +68,7 @@ def caught_by(
 ) -> dict[tuple[str, str], str]:
     jobs = [(judge, *fault, seed) for fault in faults]
     found = zip(jobs, each_apart(verdict, jobs), strict=True)
-    return {job[1:3]: where for job, where in found if where}
+    return {job[1:3]: where for job, where in found if where not in (None, TOO_SLOW)}
 
 
 def main() -> None:
@@ -71,6 +76,7 @@ def main() -> None:
     parser.add_argument("--batch", action="append", choices=batches())
     parser.add_argument("--name", action="append", help="a glob on the faults' names")
     parser.add_argument("--only-gpu", action="store_true", help="the faults that need a GPU")
+    parser.add_argument("--level", choices=LEVELS, default="standard", help="the highest")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="say which case catches each")
@@ -89,7 +95,7 @@ def main() -> None:
     # A level holds the cases of those below it.
     caught: dict[str, dict[tuple[str, str], str]] = {}
     so_far: dict[tuple[str, str], str] = {}
-    for level in LEVELS:
+    for level in LEVELS[: LEVELS.index(options.level) + 1]:
         missed = [fault for fault in faults if fault not in so_far]
         caught[level] = so_far = so_far | caught_by(level, missed, options.seed)
         for fault in missed:

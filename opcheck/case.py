@@ -106,7 +106,7 @@ class Case:
     extension: the call goes beyond PyTorch's signature.
     may_refuse: an error is as good as a right answer, as with mixed dtypes.
     invalid: names what is wrong with a call that must raise.
-    gradients: one of MODES, or WITHOUT or ONLY and an argument's name.
+    gradients: one of MODES, or WITHOUT or ONLY and an argument's name, or ACCUMULATE and those.
     identity: names another way to the same answer.
     ordeal, setting: the conditions of the call. They do not change its data.
     is_given: its inputs are the user's own, and are not drawn.
@@ -167,6 +167,17 @@ class Case:
         return replace(self, arguments=self.arguments | {GRAPH: graph})
 
     @property
+    def mode(self) -> str:
+        """How the backend is to take the gradients."""
+        return ACCUMULATE if self.gradients.startswith(ACCUMULATE) else self.gradients
+
+    @property
+    def freezing(self) -> str:
+        """The part of `gradients` that says which operands get none, if there is one."""
+        words = self.gradients.removeprefix(f"{ACCUMULATE}_")
+        return words if words.startswith((WITHOUT, ONLY)) else ""
+
+    @property
     def needs_streams(self) -> bool:
         return self.ordeal in (BUSY, SIDE_STREAM)
 
@@ -186,7 +197,7 @@ class Case:
         return [name for name, operand in self.operands.items() if self._learns(name, operand)]
 
     def _learns(self, name: str, operand: Operand) -> bool:
-        argument, mode = name.partition(".")[0], self.gradients
+        argument, mode = name.partition(".")[0], self.freezing or self.gradients
         if mode in (OFF, WITHOUT + argument) or (mode.startswith(ONLY) and mode != ONLY + argument):
             return False
         if (operand.dtype or self.dtype) not in FLOATS:

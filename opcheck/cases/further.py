@@ -2,20 +2,21 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
-from random import Random
 
-from opcheck.case import ACCUMULATE, ON, ONLY, REPEAT, SECOND, WITHOUT, WRITE, Case
+from opcheck.case import ACCUMULATE, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE, Case
 from opcheck.cases.generate import Techniques
 from opcheck.cases.space import Point
+from opcheck.cases.stacking import stacked
 
 # Big enough that a large case is not made of billions of tiny rows.
 _TILE_ELEMENTS = 2**12
+_PLAIN = {"values": ORDINARY}
 
 
 def mode_applies(case: Case) -> bool:
-    mode, operands = case.gradients, case.operands.values()
-    if mode.startswith((WITHOUT, ONLY)):
-        return 0 < len(case.learning) < len(replace(case, gradients=ON).learning)
+    mode, operands = case.mode, case.operands.values()
+    if case.freezing and not 0 < len(case.learning) < len(replace(case, gradients=ON).learning):
+        return False
     if mode == REPEAT:  # the reference runs once
         return not any(operand.is_state for operand in operands)
     return mode not in (SECOND, ACCUMULATE) or not any(operand.sparse for operand in operands)
@@ -30,8 +31,18 @@ def gradient_modes(techniques: Techniques) -> Iterator[list[Point]]:
     modes = [ACCUMULATE, WRITE, REPEAT, *frozen]
     alone = [{"gradients": mode} for mode in modes]
     factors = techniques.options | {"gradients": modes}
-    yield [Random(techniques.dtype).choice(alone)]
-    yield alone + techniques.covering(factors, "modes")
+    # Fine-tuning adds into some gradients while other operands are frozen.
+    tuning = [f"{ACCUMULATE}_{mode}" for mode in frozen if mode.startswith(WITHOUT)]
+    yield list(stacked(techniques, "quick modes", 1 / 4, _PLAIN, [*modes, *tuning]))
+    aligned = techniques.grown({}, techniques.space.bulk // 32, multiple=8)
+    yield [
+        *alone,
+        *({"gradients": mode} for mode in tuning),
+        *(aligned | mode for mode in alone),
+        *techniques.covering(factors, "modes"),
+        *techniques.covering(techniques.options, "adds", techniques.smallest() | alone[0]),
+        *stacked(techniques, "modes", 1 / 2, _PLAIN, [*modes, *tuning]),
+    ]
     factors[next(iter(techniques.layouts))] = ("contiguous", "channels_last")
     yield techniques.covering(factors, "modes", crosses=lambda *pair: "gradients" in pair)
 
@@ -43,7 +54,7 @@ def second_derivatives(techniques: Techniques) -> Iterator[list[Point]]:
 def around(techniques: Techniques, held: Point) -> Iterator[list[Point]]:
     """The usual case, then every option value, then every pair of them."""
     options = techniques.options
-    yield [held]
+    yield [held, *(point | held for point in techniques.varied[:2])]
     yield [techniques.smallest() | held, *techniques.covering(options, "around", held)]
     yield techniques.covering(options, "around", held, lambda a, b: True)
 
@@ -51,17 +62,10 @@ def around(techniques: Techniques, held: Point) -> Iterator[list[Point]]:
 def random_masks(techniques: Techniques) -> Iterator[list[Point]]:
     options, bulk = techniques.options, techniques.space.bulk
     main_layouts = dict(list(techniques.crossed_layouts.items())[:1])
-    yield [techniques.grown({}, bulk // 4, multiple=8)]
-    yield [
-        techniques.grown({}, bulk),
-        *(
-            techniques.grown(point, bulk // 4, multiple=8)
-            for point in (
-                *techniques.covering(options | main_layouts, "random"),
-                *techniques.apart(),
-            )
-        ),
-    ]
+    varied = [{}, *techniques.covering(options | main_layouts, "random"), *techniques.apart()]
+    aligned = [techniques.grown(point, bulk // 4, multiple=8) for point in varied]
+    yield [*aligned, techniques.grown({}, bulk)]
+    yield [techniques.grown(point, bulk // 4) for point in varied]
     yield [techniques.grown({}, 4 * bulk, multiple) for multiple in (1, 8)]
 
 

@@ -5,11 +5,13 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
 from itertools import chain, islice
+from random import Random
 from typing import Any, ClassVar
 
-from opcheck.case import FILLED, LEVELS, OFF, ORDINARY, UPSTREAM, Case
+from opcheck.case import FILLED, LEVELS, OFF, ON, ORDINARY, UPSTREAM, Case
 from opcheck.cases.cover import cover
 from opcheck.cases.space import Point, Size, Space
+from opcheck.cases.stacking import stacked
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, VIEWS
 from opcheck.dtypes import Shape
@@ -21,6 +23,7 @@ Stages = Callable[["Techniques"], Iterator[Iterable[Point]]]
 _QUICK_RUNGS = (0, 1, 33)
 _PRIMES = (2, 3, 5, 13, 97, 769, 3001)
 _LONG = 4097
+_EQUAL = 4
 # Beside a dimension longer than this, or one that makes an operand as large, the others shrink.
 _SHRINK_BEYOND = 64
 _SHRINK_ELEMENTS = 1024
@@ -80,6 +83,7 @@ class Techniques:
         yield from (self.hard({"values": values}) for values in self.patterns())
         yield from self.apart()
         yield self.grown({}, self.space.bulk // 8)
+        yield from stacked(self, "quick", 1, {}, self.some_forward_only)
 
     def standard(self) -> Iterator[Point]:
         options, layouts = self.options, self.layouts
@@ -92,16 +96,20 @@ class Techniques:
         for name, size in self.space.sizes.items():
             yield from (self.rung(name, n) for n in ladder(size, size.most))
             yield from self.long(name, min(size.most // 2 + 1, _LONG // 4 + 1))
+            yield from self.hard_and_long(name)
             if size.least == 0:
                 yield from self.covering(options, f"empty {name}", {name: 0})
         yield from self.pairwise("standard", self.crossed_layouts, main_layouts=2)
         yield from self.covering(options, "smallest", self.smallest())
+        yield from self.covering(options, "equal", self.equal())
         yield from self.hard_crossed()
         for point in self.apart():
             yield from self.covering(options, "apart", point)
             if "nan" in self.patterns():
                 yield point | {"values": "nan"}
         yield from self.big(self.space.bulk)
+        yield from (self.grown(p, self.space.bulk // 3) for p in self.covering(options, "big"))
+        yield from stacked(self, "standard", 2, {}, self.some_forward_only)
 
     def full(self) -> Iterator[Point]:
         options, layouts = self.options, self.layouts
@@ -115,6 +123,7 @@ class Techniques:
         if "every" in self.space.values and self.dtype in PATTERNS["every"].dtypes:
             yield self.hard({"values": "every"})
         yield from self.big(self.space.bulk * _FULL_GROWTH)
+        yield from stacked(self, "full", 4, {}, self.some_forward_only)
 
     @cached_property
     def options(self) -> dict[str, Sequence[Any]]:
@@ -126,10 +135,21 @@ class Techniques:
         return list(filter(None, map(self.case, [{}, *points])))
 
     @cached_property
+    def varied(self) -> list[Point]:
+        """Every option value, in an order that differs with the dtype."""
+        points = self.covering(self.options, "varied") or [{}]
+        return Random(self.dtype).sample(points, len(points))
+
+    @cached_property
     def learning(self) -> list[str]:
         """The arguments that get a gradient under some option value."""
         cases = self.one_option_at_a_time
         return list(dict.fromkeys(n.partition(".")[0] for case in cases for n in case.learning))
+
+    @property
+    def some_forward_only(self) -> list[str]:
+        """Inference has kernels of its own."""
+        return [ON] * 4 + [OFF] * bool(self.learning)
 
     @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
@@ -166,11 +186,23 @@ class Techniques:
             for index, (name, size) in enumerate(self.space.sizes.items())
         }
 
+    def equal(self) -> Point:
+        """Where sizes are equal, a wrong axis raises no error, and plans may share a key."""
+        sizes = self.space.sizes
+        n = max((size.step for size in sizes.values()), default=1)
+        return {name: min(max(n, _EQUAL, size.least), size.most) for name, size in sizes.items()}
+
+    def long_and_thin(self, point: Point, name: str, n: int, rng: Random) -> Point:
+        """The other sizes are small or 1. They give way first where an operand grows too large."""
+        sizes, most = self.space.sizes, self.space.bulk // 2
+        least = {other: max(size.least, size.step, 1) for other, size in sizes.items()}
+        small = {k: max(least[k], rng.choice((1, own, own))) for k, own in self.smallest().items()}
+        others = small if self.largest(point | small | {name: n}) <= most else least
+        excess = max(self.largest(point | others | {name: n}) / most, 1)
+        return point | others | {name: max(int(n / excess), least[name])}
+
     def rung(self, name: str, n: int) -> Point:
-        costly = (
-            n > _SHRINK_BEYOND
-            or max(map(math.prod, self.shapes({name: n})), default=0) > _SHRINK_ELEMENTS
-        )
+        costly = n > _SHRINK_BEYOND or self.largest({name: n}) > _SHRINK_ELEMENTS
         return (self.smallest() if costly else {}) | {name: n}
 
     def long(self, name: str, n: int) -> Iterator[Point]:
@@ -179,6 +211,12 @@ class Techniques:
         yield from self.covering(self.options | signs, f"long {name}", self.rung(name, n))
         if "masked" in self.patterns():
             yield self.rung(name, n) | {"values": "masked"}
+
+    def hard_and_long(self, name: str) -> Iterator[Point]:
+        """Each pattern along a dimension that is too long for one block of threads."""
+        n, rng = min(self.space.sizes[name].most, _LONG), Random(f"{name} {self.dtype}")
+        for values in self.patterns():
+            yield self.long_and_thin({"values": values}, name, n, rng)
 
     def apart(self) -> Iterator[Point]:
         for name, option in self.space.options.items():
@@ -195,6 +233,8 @@ class Techniques:
         factors = self.options | {first_layout: (CONTIGUOUS, "stepped", "channels_last")}
         for values in self.patterns():
             yield from map(self.hard, self.covering(factors, values, {"values": values}))
+        if self.learning and "nan" in self.patterns():
+            yield from self.covering(self.options, "inference", {"values": "nan", "gradients": OFF})
 
     def big(self, elements: int) -> Iterator[Point]:
         """All dimensions large at once: ragged against every tile, and aligned to it."""
@@ -268,6 +308,9 @@ class Techniques:
     def shapes(self, point: Point) -> list[Shape]:
         built = self.space.built(self.dtype, point)
         return built.shapes if built else []
+
+    def largest(self, point: Point) -> int:
+        return max(map(math.prod, self.shapes(point)), default=0)
 
     def case(self, point: Point) -> Case | None:
         return self.space.case("", self.dtype, point)

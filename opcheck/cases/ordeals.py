@@ -14,6 +14,7 @@ from opcheck.case import (
     GUARDS,
     HELD,
     OFF,
+    ORDINARY,
     REPEATS,
     SEEDED,
     SEEDED_FRESH,
@@ -22,12 +23,14 @@ from opcheck.case import (
 )
 from opcheck.cases.generate import Techniques
 from opcheck.cases.space import Point
+from opcheck.cases.stacking import stacked
 from opcheck.dtypes import FLOATS, INTEGERS
 
 # Enough terms into one place that many blocks of threads add to it at once.
 _COLLIDING = 4097
 # One past a warp, a vector and most tiles.
 _RAGGED = 33
+_PLAIN = {"values": ORDINARY}
 
 
 def determinism(techniques: Techniques) -> Iterator[list[Point]]:
@@ -38,7 +41,7 @@ def determinism(techniques: Techniques) -> Iterator[list[Point]]:
     ]
 
     varied = [
-        techniques.grown(point, bulk // 8) for point in techniques.covering(options, "repeats")
+        techniques.grown(point, bulk // 3) for point in techniques.covering(options, "repeats")
     ]
     yield [
         *_through([techniques.grown({}, bulk, multiple=8)], REPEATS, BUSY),
@@ -63,17 +66,30 @@ def seeded(techniques: Techniques) -> Iterator[list[Point]]:
 
 def memory(techniques: Techniques) -> Iterator[list[Point]]:
     options, sizes, bulk = techniques.options, techniques.space.sizes, techniques.space.bulk
-    yield _through([{}], GUARDS, HELD, AFTER_DATA, SIDE_STREAM)
+    ragged = techniques.grown({}, bulk // 64)
+    alternations = [
+        *_through([{}], *_new_data(techniques)),
+        *_new_strides(techniques),
+        *_new_options(techniques, most=1),
+    ]
+    yield [
+        *_through([{}], GUARDS, HELD, AFTER_DATA, SIDE_STREAM),
+        *Random(techniques.dtype).sample(alternations, min(len(alternations), 2)),
+        *_through([ragged, *stacked(techniques, "quick guards", 1 / 10, _PLAIN)], GUARDS),
+    ]
 
     edges = [{name: _RAGGED} for name, size in sizes.items() if size.most >= _RAGGED]
     edges += [{name: 0} for name, size in sizes.items() if size.least == 0]
     views = techniques.covering(options | techniques.crossed_layouts, "guards")
     yield [
-        *_through([{}], *_new_data(techniques), *_other_dtypes(techniques.dtype)),
-        *_new_strides(techniques),
-        *_new_options(techniques, most=1),
-        *_through([*edges, *views], GUARDS),
-        *_through([_varied(techniques)], HELD, AFTER_DATA),
+        *_through([{}], *_other_dtypes(techniques.dtype)),
+        *alternations,
+        *_through([*edges, *views, *stacked(techniques, "guards", 1 / 4, _PLAIN)], GUARDS),
+        *_through([techniques.varied[0]], HELD),
+        *_through(techniques.varied, AFTER_DATA),
+        # Inference keeps packed weights and folded statistics.
+        *_through([{"gradients": OFF}] if techniques.learning else [], *_new_data(techniques)),
+        *(point | techniques.equal() for point in _new_options(techniques, most=2)),
         *_through([techniques.grown({}, bulk // 16)], GUARDS, SIDE_STREAM),
     ]
 
@@ -90,7 +106,7 @@ def toggled(techniques: Techniques) -> Iterator[list[Point]]:
     """Aligned sizes reach tensor cores and whole vectors, and ragged ones the tails."""
     bulk = techniques.space.bulk
     yield [techniques.grown({}, bulk // 32, multiple=8)]
-    yield [_varied(techniques)]
+    yield [techniques.varied[0]]
     # Past the size at which a CPU's kernels use several threads.
     yield [techniques.grown({}, bulk * 5 // 8)]
 
@@ -103,13 +119,6 @@ def _through(points: Iterable[Point], *ordeals: str) -> list[Point]:
 def _long(techniques: Techniques) -> list[Point]:
     sizes = techniques.space.sizes
     return [techniques.rung(name, min(size.most, _COLLIDING)) for name, size in sizes.items()]
-
-
-def _varied(techniques: Techniques) -> Point:
-    """Some other options, and others again for each dtype."""
-    return Random(techniques.dtype).choice(
-        techniques.covering(techniques.options, "varied") or [{}]
-    )
 
 
 def _main_layout(techniques: Techniques) -> dict[str, tuple[str, ...]]:

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opcheck.case import (
+    ACCUMULATE,
     FILLED,
     GRAPH,
     MODES,
@@ -27,7 +28,7 @@ from opcheck.case import (
     leaves,
 )
 from opcheck.cases.values import PATTERNS
-from opcheck.cases.views import CONTIGUOUS, VIEWS, applies
+from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, applies
 from opcheck.dtypes import FLOATS
 from opcheck.errors import UsageError, require
 from opcheck.tiling import BATCHED, Large, Tiling
@@ -168,7 +169,7 @@ class Space:
         for word in filter(None, words.split(",")):
             name, is_layout, layout = word.partition("@")
             if is_layout:
-                point[f"@{name}"] = require("layout", layout, (*VIEWS, FILLED))
+                point[f"@{name}"] = require("layout", layout, (*VIEWS, SWAPPED, FILLED))
             else:
                 name, _, text = word.partition("=")
                 point[name] = self._parse_value(name, text, dtype)
@@ -187,7 +188,8 @@ class Space:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
         arguments = dict.fromkeys(name.partition(".")[0] for name in case.operands)
         frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in arguments]
-        require("gradients", case.gradients, [*MODES, *frozen])
+        tuning = [f"{ACCUMULATE}_{WITHOUT}{name}" for name in arguments]
+        require("gradients", case.gradients, [*MODES, *frozen, *tuning])
         if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
             raise UsageError(too_large)
         return case

@@ -72,6 +72,24 @@ def _tiny(draw: Draw) -> Array:
     return draw.ordinary() / (1 if draw.position else _LARGE[draw.dtype])
 
 
+def _sunken(draw: Draw) -> Array:
+    """Far below zero, to show a maximum that starts from 0, or from a narrower type's least."""
+    depth = _LARGE_INTEGER.get(draw.dtype) or (2**10 if draw.dtype == "float64" else 2**7)
+    return draw.ordinary() - depth
+
+
+def _holes(draw: Draw) -> Array:
+    """Infinities in the first operand. In the others zeros, which a kernel may skip."""
+    if not draw.position:
+        return _planted(math.inf, -math.inf)(draw)
+    return np.where(draw.rng.random(draw.operand.shape) < 0.5, 0, draw.ordinary())
+
+
+def _late_nan(draw: Draw) -> Array:
+    """A NaN in the first operand would hide that a later one is lost."""
+    return _planted(math.nan)(draw) if draw.position else draw.ordinary()
+
+
 def _ties(draw: Draw) -> Array:
     halves = 2 if draw.dtype in FLOATS else 1
     return np.clip(draw.rng.integers(-6, 7, draw.operand.shape) / halves, *draw.operand.domain)
@@ -141,12 +159,15 @@ PATTERNS = {
     "large": Pattern(_large, NUMBERS),
     "tiny": Pattern(_tiny),
     "offset": Pattern(lambda draw: draw.ordinary() + _OFFSET[draw.dtype], elements=256),
+    "sunken": Pattern(_sunken, NUMBERS, elements=64),
     "flat": Pattern(lambda draw: draw.ordinary() * 0.003),
     "constant": Pattern(lambda draw: np.full(draw.operand.shape, draw.rng.uniform(0.5, 1.5))),
     "ties": Pattern(_ties, NUMBERS, elements=128),
     "near": Pattern(_near, NUMBERS, elements=64),
     "nan": Pattern(_planted(math.nan)),
+    "late_nan": Pattern(_late_nan),
     "inf": Pattern(_planted(math.inf, -math.inf)),
+    "holes": Pattern(_holes),
     "masked": Pattern(_masked),
     "wide": Pattern(_wide, NUMBERS, elements=2048),
     "edges": Pattern(_edges, elements=2048),

@@ -14,6 +14,8 @@ from opcheck.dtypes import Array, Shape
 
 CONTIGUOUS = "contiguous"
 VIEWS = ("transposed", "stepped", "padded", "offset", "expanded", "channels_last")
+# The first two axes, as attention's heads and positions often are. Only stacked cases have it.
+SWAPPED = "swapped"
 
 _ROW_PADDING = 3
 
@@ -55,7 +57,7 @@ def layout_of(shape: Shape, strides: Shape) -> str | None:
         pairs = zip(shape, strides, _geometry(layout, shape)[0], strict=True)
         return all(n == 1 or own == theirs for n, own, theirs in pairs)
 
-    return next(filter(fits, (CONTIGUOUS, *VIEWS, FILLED)), None)
+    return next(filter(fits, (CONTIGUOUS, *VIEWS, SWAPPED, FILLED)), None)
 
 
 def refilled(buffer: Buffer, values: Array) -> Buffer:
@@ -73,6 +75,8 @@ def _geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
         axes[a], axes[b] = b, a
     elif layout == "channels_last" and len(shape) >= 3:
         axes = [0, *axes[2:], 1]
+    elif layout == SWAPPED and len(shape) >= 2:
+        axes[:2] = 1, 0
     elif layout == "padded" and shape:
         shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
     elif layout == "expanded" and long_axes:

@@ -2,6 +2,8 @@
 
 from dataclasses import replace
 
+import numpy as np
+
 from opcheck.call import Buffer, Call, Executor
 from opcheck.case import (
     AFTER_DATA,
@@ -16,6 +18,7 @@ from opcheck.case import (
 from opcheck.cases import ordeals
 from opcheck.cases.data import input_buffers, upstream_buffer
 from opcheck.cases.generate import cases_at
+from opcheck.cases.sparsity import entries_of, stored_mask
 from opcheck.cases.views import refilled
 from opcheck.checks import guards, parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
@@ -141,11 +144,21 @@ def _with_other_data(trial: Trial, only: str = "") -> Call:
     if case.is_given:  # the seed does not change them
         buffers = {name: _halved(buffer) for name, buffer in buffers.items()}
     for name, buffer in call.all_buffers.items():
-        if name not in buffers:
+        if buffer.entries and not case.is_given:
+            buffers[name] = _moved_entries(buffer)
+        elif name not in buffers:
             dtype = name_of(buffer.base.dtype)
             buffers[name] = upstream_buffer(case, seed, name, buffer.shape, dtype)
     chosen = {name: b for name, b in buffers.items() if only in ("", name.partition(".")[0])}
     return call.with_buffers(chosen)
+
+
+def _moved_entries(buffer: Buffer) -> Buffer:
+    """As many entries in other places, since a kept analysis may be known by their number."""
+    assert buffer.entries is not None
+    stored = np.roll(stored_mask(buffer.entries, buffer.shape), 1, 0)
+    moved = refilled(buffer, np.roll(buffer.view(), 1, 0))
+    return replace(moved, entries=entries_of(buffer.entries.storage, stored))
 
 
 def _dense(buffer: Buffer, dtype: str | None) -> Buffer:

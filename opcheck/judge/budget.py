@@ -181,7 +181,15 @@ class Budget:
         z = (self._strays[0] / sigma).reshape(len(self.replays), -1)
         z = z if isinstance(counted, slice) else z.compress(counted, 1)
         weights = signal / max(float(signal.dot(signal)), 1)
-        return _Statistics(counted, _rms_limit(z), weights, self._scale_limit(z, weights))
+        scale_limit = self._scale_limit(z, weights) + self._subnormal_bias(counted, weights)
+        return _Statistics(counted, _rms_limit(z), weights, scale_limit)
+
+    def _subnormal_bias(self, counted: Array | slice, weights: Array) -> float:
+        """A shared factor, such as a mean's 1/n, may be subnormal too, and half a step off."""
+        if not some(subnormal := np.abs(self.exact) < FORMATS[self.dtype].tiny):
+            return 0
+        half_steps = np.where(subnormal, self._ulp / self._sigma / 2, 0)
+        return float(np.abs(weights).dot(half_steps.ravel()[counted]))
 
     def _scale_limit(self, replay_z: Array, weights: Array) -> float:
         own = _rms(replay_z.dot(weights))

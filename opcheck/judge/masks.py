@@ -1,17 +1,21 @@
 """Whether random masks look like independent draws.
 
-Each limit comes from Hoeffding's or Azuma's inequality, so the false-alarm bound is no estimate.
+Each limit comes from Chernoff's, Hoeffding's or Azuma's inequality, so the false-alarm bound is no
+estimate.
 """
 
 import math
 from collections.abc import Iterator
 
 import numpy as np
+from scipy.special import rel_entr
 
 from opcheck.dtypes import Array
 
 # The most that the chance can be that sound masks fail one case.
 FALSE_ALARM = 1e-10
+# For the share that is dropped, and for all other tests together.
+_EACH_HALF = FALSE_ALARM / 2
 
 
 def faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
@@ -23,7 +27,7 @@ def faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
     def dropped(place: tuple[slice | int, ...]) -> str:
         return f"{1 - kept[place][seen[place]].mean():.4g}"
 
-    if abs(excess.sum()) > margin * math.sqrt(seen.sum()):
+    if _surprise(kept[seen], 1 - rate) > math.log(2 / _EACH_HALF):
         yield f"a share of {dropped(())} is dropped, wanted {rate:g}"
         return
     for axis in range(1, kept.ndim):
@@ -50,10 +54,16 @@ def is_telling(kept: Array, seen: Array, rate: float) -> bool:
     return bool(rate * (1 - rate) * math.sqrt(pairs) > max(rate, 1 - rate) * _margin(kept))
 
 
+def _surprise(draws: Array, chance: float) -> float:
+    """So many draws, or a share further off on that side, have at most the chance exp(-this)."""
+    counts = np.array([draws.sum(), draws.size - draws.sum()])
+    return float(rel_entr(counts, draws.size * np.array([chance, 1 - chance])).sum())
+
+
 def _margin(kept: Array) -> float:
     """A sum of n terms of range 1 may stray by this times sqrt(n)."""
     tests = kept.size + sum(kept.shape)
-    return math.sqrt(math.log(2 * tests / FALSE_ALARM) / 2)
+    return math.sqrt(math.log(2 * tests / _EACH_HALF) / 2)
 
 
 def _lagged(values: Array) -> Array:

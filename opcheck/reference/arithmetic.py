@@ -30,6 +30,8 @@ _BRANCH_MARGIN = 8
 _OVERFLOW_MARGIN = 8
 _SPLIT_PARTS = 16
 _POOL_BITS = 18
+# What each term may add to the relative error of the reference's own squared sums.
+_OWN_ERROR = 2.0**-51
 # Grid steps are powers of two, so a noise level is on average rounded down by about this much.
 _BINADE_LOSS = 1.5
 
@@ -56,6 +58,10 @@ class Arithmetic:
 
     def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         """Add the error of one float32 (or float64) rounding of a number as large as `scale`."""
+        return x
+
+    def smear(self, x: Array) -> Array:
+        """Add an error that is as large in each element as in the typical one, if imprecise."""
         return x
 
     def branch(self, x: Array) -> Array:
@@ -189,6 +195,11 @@ class Rounded(Arithmetic):
         step = np.maximum(binade(noise), np.minimum(np.abs(noise), FORMATS["float64"].tiny))
         return self._snapped(x, step * (2 * _BINADE_LOSS))
 
+    def smear(self, x: Array) -> Array:
+        if self.slack == 1 or not (finite := np.abs(x[0][np.isfinite(x[0])])).size:
+            return x
+        return self.blur(x, lambda: np.full(x[:1].shape, finite.mean()))
+
     def branch(self, x: Array) -> Array:
         if len(x) == 1:
             return x
@@ -211,7 +222,8 @@ class Rounded(Arithmetic):
         # The mean square of a running sum, in any order of the terms.
         running = np.sqrt(square / 3 + sum_of_squares / 2)
         # Terms that agree to within the running sum's ulp all round the same way.
-        alike = count * sum_of_squares - square <= ((2 * unit * count) ** 2 + 1e-14) * square
+        doubt = (2 * unit * count) ** 2 + _OWN_ERROR * (count + 32)
+        alike = count * sum_of_squares - square <= doubt * square
         roundings = np.sqrt(count)
         if some(alike):
             roundings = np.where(alike, np.maximum(roundings, count / 4), roundings)

@@ -130,6 +130,11 @@ def blurred(x: Var, scale: Callable[[], Array]) -> Var:
     return Var(arithmetic().blur(x.lanes, scale), (x, lambda g: g))
 
 
+def smeared(x: Var) -> Var:
+    """`x` and its gradient, as through a transform that mixes the elements, such as Winograd's."""
+    return Var(arithmetic().smear(x.lanes), (x, smeared))
+
+
 def stored(x: Var) -> Var:
     """One more rounding, forward and backward, for a value that kernels may write out."""
     return Var(arithmetic().store(x.lanes), (x, stored))

@@ -78,7 +78,7 @@ class Evaluation:
     def untouched(self, tensor: str) -> Array | None:
         """What a tensor held before the call, unless the call makes it."""
         filled = self._companions.get(tensor.removeprefix(GRADIENT))
-        if filled and tensor.startswith(GRADIENT) and self.case.gradients == ACCUMULATE:
+        if filled and tensor.startswith(GRADIENT) and self.case.mode == ACCUMULATE:
             return widened(filled.view())
         return self._values.get(tensor)
 
@@ -98,7 +98,7 @@ class Evaluation:
             substituted(case.arguments, self.inputs),
             self._upstream,
             two_devices=case.invalid == TWO_DEVICES,
-            mode=case.gradients,
+            mode=case.mode,
             companions=self._companions,
             identity=case.identity,
         )
@@ -158,7 +158,7 @@ class Evaluation:
 
     @cached_property
     def _companions(self) -> dict[str, Buffer]:
-        names = self.case.learning if self.case.gradients in (ACCUMULATE, SECOND) else []
+        names = self.case.learning if self.case.mode in (ACCUMULATE, SECOND) else []
         return {name: companion_buffer(self.case, self.seed, name) for name in names}
 
     @quietly
@@ -181,7 +181,7 @@ class Evaluation:
     def _backward(self, forward: _Pass) -> dict[str, Var]:
         if not self._upstream:
             return {}
-        mode = self.case.gradients
+        mode = self.case.mode
         upstream = {
             name: Var(widened(buffer.view())[None], tracked=mode == SECOND)
             for name, buffer in zip(forward.outputs, self._upstream, strict=True)

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 from opcheck.case import ACCUMULATE, FILLED, OFF, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE
 from opcheck.cases.generate import Techniques
 from opcheck.cases.space import Point, Size, Space
+from opcheck.cases.stacking import MILD_VALUES
 from opcheck.cases.views import CONTIGUOUS
 from opcheck.reference.definition import Op
 
@@ -38,9 +39,10 @@ def points(op: Op, dtype: str) -> st.SearchStrategy[Point]:
 
 
 def _judgeable(point: Point, space: Space) -> Point:
-    """References state what an option that is kept apart does with NaN, and no other hard value."""
     is_apart = any(point[name] in option.apart for name, option in space.options.items())
-    return point | {"values": ORDINARY} if is_apart and point["values"] != "nan" else point
+    return (
+        point | {"values": ORDINARY} if is_apart and point["values"] not in MILD_VALUES else point
+    )
 
 
 def _mostly(usual: Sequence[Any], others: Sequence[Any], odds: int) -> st.SearchStrategy[Any]:

@@ -4,10 +4,11 @@ from functools import cache
 
 from opcheck.blocks.block import definition_of
 from opcheck.blocks.definition import PREFIX
-from opcheck.blocks.shipped import fusion, graphs, layout, models, usage
+from opcheck.blocks.shipped import fusion, graphs, layout, models, near_misses, usage
 from opcheck.reference.definition import Op
 
-SHIPPED = [block for group in (fusion, layout, usage, graphs, models) for block in group.BLOCKS]
+_GROUPS = (fusion, near_misses, layout, usage, graphs, models)
+SHIPPED = [block for group in _GROUPS for block in group.BLOCKS]
 SUMMARIES = {PREFIX + block.name: str(definition_of(block).function.__doc__) for block in SHIPPED}
 
 

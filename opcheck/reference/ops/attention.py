@@ -63,12 +63,10 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     def leading(values: Array, rng: Generator) -> Array:
         return np.where(np.arange(keys) < keys * 3 // 4, -np.inf, values)
 
-    if kind in ("additive", "leading"):
-        return (
-            Operand(shape, "parameter")
-            if kind == "additive"
-            else Operand(shape[2:], "constant", prepare=leading)
-        )
+    if kind in ("additive", "shared"):
+        return Operand(shape if kind == "additive" else (1, *shape[1:]), "parameter")
+    if kind == "leading":
+        return Operand(shape[2:], "constant", prepare=leading)
     own = (batch, 1, 1, keys) if kind == "padding" else (queries, keys)
     return Operand(own, "constant", "bool", prepare=allowed)
 
@@ -83,11 +81,14 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
         "bool",
         "padding",
         "additive",
+        "shared",
         "leading",
         apart=("empty_row",),
     ),
     scale=Option(None, 0.75),
     value_dim=Option("same", apart=("other",)),
+    # Their weighted mean fits float16, and their weighted sum does not.
+    value=Option("ordinary", apart=("large",)),
     batched=Option(True, apart=(False,)),
     values=("positive", "broad", "saturated", "tiny", "constant", "nan"),
     invalid={
@@ -102,16 +103,17 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
 def attention_cases(p: Params) -> Arguments | None:
     (heads, shared), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
     outer = (p.batch,) * p.batched
-    if not keys or (not p.batched and p.mask in ("padding", "additive")):
+    if not keys or (not p.batched and p.mask in ("padding", "additive", "shared")):
         return None
     value_dim = p.dim if p.value_dim == "same" else p.dim + 8
+    domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
     given = {"scale": p.scale, "enable_gqa": heads != shared, "is_causal": "causal" in p.mask}
     if p.mask != "none" and "causal" not in p.mask:
         given["attn_mask"] = _mask(p.mask, (p.batch, heads, p.queries, keys))
     return {
         "query": Operand((*outer, heads, p.queries, p.dim)),
         "key": Operand((*outer, shared, keys, p.dim), "parameter"),
-        "value": Operand((*outer, shared, keys, value_dim), "parameter"),
+        "value": Operand((*outer, shared, keys, value_dim), "parameter", domain=domain),
     } | {name: value for name, value in given.items() if value}
 
 

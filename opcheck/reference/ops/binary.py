@@ -8,6 +8,7 @@ from operator import add as plus
 from typing import Any
 
 import numpy as np
+from numpy.random import Generator
 
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Space, space, unusual
@@ -23,6 +24,7 @@ VALUES = ("positive", "large", "ties", "near", "wide", "edges")
 BROADCASTS = ("none", "row", "column", "left", "both", "0d")
 # In a case of mixed dtypes, the second operand's. The result keeps the tested dtype.
 NARROWER = {"float64": "float32", "float32": "bfloat16", "int64": "int32", "int32": "bool"}
+WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 RANK = Option(2, 1, 4, apart=(0,))
 
 
@@ -39,6 +41,13 @@ def broadcast_shapes(p: Params) -> tuple[Shape, Shape]:
     }[p.broadcast]
 
 
+def _just_beside(values: Array, rng: Generator) -> Array:
+    """By less than the type of the other operand can tell: 2**-30 in float64, 2**-15 in float32."""
+    return values * (
+        1 + rng.choice([0, 2.0**-15, -(2.0**-15), 2.0**-30, -(2.0**-30)], values.shape)
+    )
+
+
 def binary_space(
     scalar_sides: tuple[str, ...],
     *,
@@ -48,6 +57,7 @@ def binary_space(
     coarse: bool = False,
     scalars: tuple[float, ...] = (3, -0.5),
     values: tuple[str, ...] = VALUES,
+    mixed: tuple[str, ...] = ("narrower",),
     **options: Option,
 ) -> Space:
     """`scalar_sides` names where PyTorch takes a Python number. Elsewhere it is an extension."""
@@ -69,8 +79,15 @@ def binary_space(
             if p.dtype in ("bool", "int32") or not left:
                 return None
             arguments[second] = replace(other, dtype=NARROWER.get(p.dtype, "int32"))
+        elif p.operand == "wider":
+            # A 0-d tensor does not widen the other.
+            if p.dtype not in WIDER or not right:
+                return None
+            arguments[second] = replace(other, dtype=WIDER[p.dtype], prepare=_just_beside)
         elif p.operand != "tensor":
             side, value = numbers[p.operand]
+            if first_domain != ANYWHERE and side == "right" and value == int(value):
+                arguments["input"] = Operand(left)  # a whole power of any number is defined
             if p.dtype == "bool" or (p.dtype in INTEGERS and isinstance(value, float)):
                 return None
             arguments[sides[side]] = value
@@ -83,7 +100,7 @@ def binary_space(
     axes = {
         "rank": RANK,
         "broadcast": Option(*BROADCASTS),
-        "operand": Option("tensor", apart=("narrower", *native), extensions=beyond),
+        "operand": Option("tensor", apart=(*mixed, *native), extensions=beyond),
     }
     mismatch = {"shapes": lambda p: {second: Operand((p.rows, p.cols + 1))}}
     return Space(build, SIZES, axes | options, values, mismatch, large=batched("input", second))
@@ -110,11 +127,14 @@ SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
 # Products of "near" integers would wrap around.
 PRODUCTS = binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
 TENSORS = binary_space(())
-COMPARED = binary_space(("right",), coarse=True, scalars=(1, -0.5))
+COMPARED = binary_space(("right",), coarse=True, scalars=(1, -0.5), mixed=("narrower", "wider"))
 LOGICAL = binary_space((), coarse=True, scalars=(0, -0.5))
 DIVIDED = binary_space(BOTH_SIDES, rounding_mode=Option(None, apart=("floor", "trunc")))
 POWERS = binary_space(
-    BOTH_SIDES, second="exponent", first_domain=(0, math.inf), scalars=(2, 3, 0.5, -0.5, -1, -2, 0)
+    BOTH_SIDES,
+    second="exponent",
+    first_domain=(0, math.inf),
+    scalars=(2, 3, 5, 0.5, -0.5, -1, -2, 0),
 )
 
 
@@ -144,7 +164,12 @@ def pow(input: Value, exponent: Value) -> Var:
 
 
 binary("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=NUMBERS)
-binary("remainder", functions.remainder, binary_space(("right",), divides=True), dtypes=NUMBERS)
+binary(
+    "remainder",
+    functions.remainder,
+    binary_space(("right",), divides=True, scalars=(3, -3, -0.5)),
+    dtypes=NUMBERS,
+)
 binary("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
 binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
 binary("hypot", functions.hypot, TENSORS)

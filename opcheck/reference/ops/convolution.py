@@ -9,7 +9,7 @@ import numpy as np
 from opcheck.case import OFF, Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Array, Shape
-from opcheck.reference.choices import no_gradient_at, or_nan
+from opcheck.reference.choices import gradient_through, no_gradient_at, or_nan, smeared
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Patch, Var, scattered
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
@@ -94,7 +94,7 @@ def convolution_space(rank: int, transposed: bool) -> Space:
         "kernel": Option(*(2,) * (transposed and rank > 1), 3, 1, uneven(1, 3, 2), uneven(2, 1, 5)),
         "stride": Option(1, 2, uneven(2, 1, 3)),
         "padding": Option(*margins) if transposed else Option(*margins, "same", apart=("valid",)),
-        "dilation": Option(1, uneven(1, 3, 2)),
+        "dilation": Option(1, uneven(1, 2, 3)),
         "groups": Option(1, 2, "depthwise", "multiplier"),
         "bias": Option(True, False),
         "batched": Option(True, apart=(False,)),
@@ -124,6 +124,10 @@ def _spoilt(input: Var) -> Array:
     return np.array(~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True))
 
 
+def _transformed(x: Var) -> Var:
+    return gradient_through(x, smeared)
+
+
 def convolve(
     input: Var,
     weight: Var,
@@ -143,7 +147,7 @@ def convolve(
         widths = [(r // 2, r - r // 2) if padding == "same" else (0, 0) for r in reach]
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
-    spoilt = _spoilt(input)
+    spoilt, (input, weight) = _spoilt(input), map(_transformed, (input, weight))
     x, weight = pad(input, widths).moveaxis(0, 1), no_gradient_at(weight, np.array(spoilt.any()))
     windows = [
         [slice(tap * gap, n - r + tap * gap, step) for tap in range(k)]
@@ -154,7 +158,7 @@ def convolve(
     y = weight.reshape(groups, outputs // groups, terms) @ columns.reshape(
         groups, terms, batch * math.prod(extents)
     )
-    y = y.reshape(outputs, batch, *extents).moveaxis(0, 1)
+    y = smeared(y).reshape(outputs, batch, *extents).moveaxis(0, 1)
     y = y if bias is None else y + bias.reshape(outputs, *[1] * rank)
     return or_nan(y, spoilt)
 

@@ -39,7 +39,7 @@ def _placed(p: Params, operands: list[Operand]) -> list[Operand]:
     **SHARED,
     max_norm=Option(0.125, 4096.0),
     norm_type=Option(2.0, 1.0, 3.0, math.inf),
-    values=("positive", "large", "tiny", "nan", "inf"),
+    values=("positive", "large", "tiny", "nan", "late_nan", "inf"),
     invalid={
         "nonfinite": lambda p: {
             "grads": [Operand((3,), prepare=lambda x, _: x * np.inf, updated=True)],
@@ -80,7 +80,7 @@ def clip_grad_norm(
 @space(
     **SHARED,
     **FILLING,
-    shards=Option(4, 1),
+    shards=Option(4, 1, 5),
     pulled=Option(False, True),
     values=("positive", "large", "nan", "inf"),
     invalid={"shapes": lambda p: {"shards": [Operand((2, 3)), Operand((2, 4))]}},

@@ -32,7 +32,8 @@ def dropout_cases(p: Params) -> Arguments:
 
 @space(
     **SIZES,
-    rate=Option(0.5, 0.125, 0.75),
+    # A threshold of few bits is furthest off at a small rate.
+    rate=Option(0.5, 0.125, 0.75, 0.019),
     rank=Option(2, 1, 4),
     axes=Option((), extensions=((0,), (-1,), (0, 2))),
     bulk=2**17,

@@ -53,7 +53,7 @@ def _table(p: Params, shape: Shape) -> Arguments | None:
 
 def _sparse_gradient(case: Case) -> dict[str, str]:
     # Added into a dense buffer, it is dense.
-    is_sparse = case.arguments.get("sparse") and case.gradients != ACCUMULATE
+    is_sparse = case.arguments.get("sparse") and case.mode != ACCUMULATE
     return {GRADIENT + "weight": ROWS} if is_sparse else {}
 
 

@@ -1,6 +1,7 @@
 """Loss functions, but for CTC."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -8,7 +9,7 @@ from numpy.random import Generator
 
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import Array
+from opcheck.dtypes import FLOATS, Array
 from opcheck.reference.choices import stored, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, lift, using
@@ -21,6 +22,7 @@ from opcheck.tiling import batched
 DEPRECATED = ("size_average", "reduce")
 IGNORED = -100
 WEIGHTS = (0.25, 2.0)
+_OTHER_FLOAT = dict(zip(FLOATS, ("float32", "float16", "bfloat16", "float16"), strict=True))
 SHARED: dict[str, Any] = {
     "reduction": Option("mean", "sum", "none"),
     "weight": Option(False, True),
@@ -110,15 +112,16 @@ def binary_cross_entropy_with_logits(
     form=Option("matrix", "image", apart=("unbatched",)),
     target=Option("classes", "ignored", "ignored_class", "probabilities"),
     label_smoothing=Option(0.0, 0.25),
+    mixed=Option(False, apart=(True,)),
     **SHARED,
-    values=("positive", "broad", "saturated", "offset", "constant", "nan"),
+    values=("positive", "broad", "saturated", "offset", "sunken", "constant", "nan"),
     invalid={
         "batch_size": lambda p: {"input": Operand((p.rows + 1, p.classes))},
         "weight_size": lambda p: {"weight": Operand((p.classes + 1,), "constant")},
         "label_smoothing": lambda p: {"label_smoothing": 1.5},
     },
 )
-def cross_entropy_cases(p: Params) -> Arguments:
+def cross_entropy_cases(p: Params) -> Arguments | None:
     outer, inner = {"matrix": ((p.rows,), ()), "image": ((p.rows,), (2, 3)), "unbatched": ((), ())}[
         p.form
     ]
@@ -137,7 +140,15 @@ def cross_entropy_cases(p: Params) -> Arguments:
         target = Operand(shape, "parameter", domain=(0, 1), prepare=normalised)
     given = {"label_smoothing": p.label_smoothing, "ignore_index": int(p.target == "ignored_class")}
     arguments = {"input": Operand(shape), "target": target} | {k: v for k, v in given.items() if v}
-    return arguments | _options(p, Operand((p.classes,), "constant", domain=WEIGHTS))
+    weight = Operand((p.classes,), "constant", domain=WEIGHTS)
+    if not p.mixed:
+        return arguments | _options(p, weight)
+    # With probabilities, PyTorch's result has the wider of the two types.
+    if p.target == "probabilities":
+        return None
+    return (
+        arguments | _options(p, weight) | {"weight": replace(weight, dtype=_OTHER_FLOAT[p.dtype])}
+    )
 
 
 @op("losses", cross_entropy_cases, not_covered=DEPRECATED)

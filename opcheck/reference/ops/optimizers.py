@@ -28,7 +28,8 @@ SHARED: dict[str, Any] = {
     # One launch of PyTorch's multi-tensor kernels takes at most 64 pairs.
     "tensors": Option(2, 1, apart=(66,)),
     "steps": Option(2, 1, 4),
-    "step": Option(0, 7),
+    # By the last, one of Adam's two corrections has become 1.
+    "step": Option(0, 7, 400),
     "lr": Option(0.25, None),
     "weight_decay": Option(None, 0.125),
     "maximize": Option(False, True),
@@ -54,6 +55,8 @@ def _arguments(p: Params, state: dict[str, Operand], *options: str) -> Arguments
         stored_as(storage, shape, filling, learns=False, prepare=lambda x, _: x + np.copysign(1, x))
         for shape in shapes
     ]
+    if p.masters:  # they are there for updates that 16 bits would lose
+        grads[-1] = replace(grads[-1], scale=2**-12, prepare=None)
     state = state | ({"masters": Operand((), "state")} if p.masters else {})
     dtype = "float32" if p.masters else None
     given = {
@@ -102,9 +105,9 @@ def _stepped(
         update(param, stored(master))
 
 
-def _complement(beta: float) -> Var:
-    """1 - beta, where a kernel may have taken beta as a float32."""
-    return blurred(lift(1 - beta), lambda: np.array(beta))
+def _complement(beta: float, power: int = 1) -> Var:
+    """1 - beta**power, where a kernel may have taken beta as a float32."""
+    return blurred(lift(1 - beta**power), lambda: np.array(power * beta**power))
 
 
 @space(
@@ -197,7 +200,7 @@ def _adam(name: str, usual_decay: float) -> None:
             mean = betas[0] * mean + _complement(betas[0]) * g
             square = betas[1] * square + _complement(betas[1]) * g * g
             peaks = () if peak is None else (maximum(peak, square),)
-            first, second = (_complement(beta**number) for beta in betas)
+            first, second = (_complement(beta, number) for beta in betas)
             spread = sqrt((*peaks, square)[0]) / sqrt(second) + eps
             return weight - lr / first * (mean / spread), mean, square, *peaks
 

@@ -130,6 +130,8 @@ BOUNDS = {
     "both": (-1, 2),
     "min": (-1, None),
     "max": (None, 1),
+    "from_zero": (0, 6),
+    "to_zero": (-1, 0),
     "crossed": (2, -1),
     "infinite": (-math.inf, math.inf),
     "nan_min": (math.nan, 1),
@@ -141,7 +143,13 @@ BOUNDS = {
     **SIZES,
     rank=Option(2, 1, 4, apart=(0,)),
     bounds=Option(
-        "both", "min", "max", "tensors", apart=("crossed", "infinite", "nan_min", "nan_max")
+        "both",
+        "min",
+        "max",
+        "from_zero",
+        "to_zero",
+        "tensors",
+        apart=("crossed", "infinite", "nan_min", "nan_max"),
     ),
     values=WHOLE_DOMAIN,
     invalid={"no_bounds": lambda p: {"min": None, "max": None}},

@@ -18,7 +18,7 @@ from opcheck.reference.shapes import pad, take
 from opcheck.tiling import batched
 
 VALUES = {
-    "max": ("ties", "masked", "nan", "inf"),
+    "max": ("ties", "sunken", "masked", "nan", "inf"),
     "avg": ("positive", "large", "tiny", "constant", "nan", "inf"),
 }
 OutputSize = int | tuple[int | None, ...]
@@ -99,13 +99,15 @@ def pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
         return values[-rank:]
 
     own = {
-        "kernel_size": Option(3, 2, uneven(1, 3, 4), "global"),
+        "kernel_size": Option(3, 2, uneven(1, 3, 4), "global", *[17] * (rank == 1)),
         "stride": Option(None, 1, 2, uneven(2, 1, 3)),
         "padding": Option(0, 1, uneven(0, 1, 2)),
         "ceil_mode": Option(False, True),
     }
     if adaptive:
-        own = {"output_size": Option(2, 1, uneven(1, 3, 4), 9, *[uneven(2, None, 3)] * (rank > 1))}
+        # With many divisors, many a window's bound is a whole number, which a ratio may miss.
+        other = uneven(2, None, 3) if rank > 1 else 42
+        own = {"output_size": Option(2, 1, uneven(1, 3, 4), 9, other)}
     elif kind == "max":
         own["dilation"] = Option(1, uneven(1, 3, 2))
     else:

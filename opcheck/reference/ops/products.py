@@ -25,9 +25,11 @@ def weight_scale(fan_in: int) -> float:
     m=Size(5),
     k=Size(19, most=2**14 + 1),
     n=Size(7),
-    form=Option("mm", "bmm", "batch_left", "batch_right", "broadcast", "mv", "vm", "bmv", "dot"),
+    form=Option(
+        "mm", "bmm", "heads", "batch_left", "batch_right", "broadcast", "mv", "vm", "bmv", "dot"
+    ),
     mixed=Option(False, apart=(True,)),
-    values=VALUES,
+    values=(*VALUES, "holes"),
     invalid={
         "inner_size": lambda p: {"other": Operand((p.k + 1, p.n))},
         "batch_size": lambda p: {"input": Operand((2, 4, 5)), "other": Operand((3, 5, 4))},
@@ -40,6 +42,7 @@ def matmul_cases(p: Params) -> Arguments | None:
     left, right = {
         "mm": ((m, k), (k, n)),
         "bmm": ((3, m, k), (3, k, n)),
+        "heads": ((2, 2, m, k), (2, 2, k, n)),
         "batch_left": ((3, m, k), (k, n)),
         "batch_right": ((m, k), (3, k, n)),
         "broadcast": ((2, 1, m, k), (3, k, n)),
@@ -127,7 +130,7 @@ def dot(input: Var, other: Var) -> Var:
 
 @space(
     **SIZES,
-    axes=Option("two", "one", "none", "all", "listed", "negative", "empty"),
+    axes=Option("two", "one", "none", "all", "listed", "crossed", "negative", "empty"),
     values=VALUES,
     invalid={
         "inner_size": lambda p: {"b": Operand((3, p.k + 1, p.n))},
@@ -144,6 +147,7 @@ def tensordot_cases(p: Params) -> Arguments:
         "none": ((m, 2), (n,), 0),
         "all": ((2, 3, k), (2, 3, k), 3),
         "listed": ((k, m, 3), (3, n, k), ((2, 0), (0, 2))),
+        "crossed": ((m, 3, k), (k, 3, n), ((1, 2), (1, 0))),
         "negative": ((m, k, 2), (n, k), ((-2,), (-1,))),
         "empty": ((m,), (2, n), ((), ())),
     }[p.axes]

@@ -16,6 +16,8 @@ from opcheck.tiling import batched
 
 LEVELS = {"int8": (-127, 127), "uint8": (0, 255)}
 RANGES = {"skewed": (-1.5, 2.0), "negative": (-3.0, 0.5), "empty": (0.0, 0.0)}
+# One level of this is a subnormal float16.
+RANGES["narrow"] = (-(2.0**-13), 2.0**-12)
 # With one unit to a level, halves are exact ties.
 WHOLE = {"int8": (-127.0, 3.0), "uint8": (-3.0, 252.0)}
 RANK = Option(2, 1, 4, apart=(0,))
@@ -78,7 +80,7 @@ def quantize(
     **SIZES,
     rank=RANK,
     to=Option(*LEVELS),
-    range=Option("skewed", "negative", "whole", apart=("empty",)),
+    range=Option("skewed", "negative", "whole", "narrow", apart=("empty",)),
     large=batched("input"),
 )
 def dequantize_cases(p: Params) -> Arguments:
@@ -92,6 +94,9 @@ def dequantize_cases(p: Params) -> Arguments:
 @op("quantisation", dequantize_cases)
 def dequantize(input: Var, low: Var, high: Var) -> Var:
     """The inverse of `quantize`, for int8 or uint8 levels. The result has the range's dtype."""
-    if circumstances.get().dtypes["input"] == "int8":
-        return input * (maximum(absolute(low), absolute(high)) / 127)
-    return input * ((high - low) / 255) + low
+    with using(arithmetic().with_wide_range):
+        if circumstances.get().dtypes["input"] == "int8":
+            y = input * (maximum(absolute(low), absolute(high)) / 127)
+        else:
+            y = input * ((high - low) / 255) + low
+    return stored(y)

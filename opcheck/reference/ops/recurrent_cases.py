@@ -11,7 +11,8 @@ from opcheck.dtypes import Array
 from opcheck.reference.ops.products import weight_scale
 from opcheck.tiling import Large, Tile, Tiling
 
-CLIP = (-0.25, 0.5)
+# Neither fits float32.
+CLIP = (-0.3, 0.45)
 # By number of gates, the biases that make a cell pass its input on and remember nothing.
 _TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
 
@@ -72,7 +73,7 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         return {name: value for name, value in arguments.items() if value and name not in absent}
 
     sizes = {
-        "steps": Size(3, least=1, most=33),
+        "steps": Size(3, least=1, most=65),
         "batch": Size(3, least=1, most=257),
         "features": Size(5, least=1, most=257),
         "hidden": Size(4, least=1, most=129),

@@ -37,7 +37,8 @@ def _along(p: Params) -> Arguments:
 
 CASTING = ("dtype",)
 ONE_AXIS = ("last", "first", "middle", "channels", "only")
-SOFTMAX_VALUES = ("positive", "broad", "saturated", "offset", "constant", "masked", "nan", "inf")
+NONFINITE = ("masked", "nan", "inf")
+SOFTMAX_VALUES = ("positive", "broad", "saturated", "offset", "sunken", "constant", *NONFINITE)
 SUM_VALUES = ("positive", "large", "tiny", "offset", "constant", "nan", "inf")
 
 
@@ -86,7 +87,7 @@ op("reductions", softmax_cases, not_covered=CASTING)(log_softmax)
 op("reductions", axes_space(SOFTMAX_VALUES, named=True))(logsumexp)
 
 
-@op("reductions", axes_space(("ties", "near", "large", "masked", "nan", "inf"), 1), dtypes=DTYPES)
+@op("reductions", axes_space(("ties", "near", "large", "sunken", *NONFINITE), 1), dtypes=DTYPES)
 def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     """Equal maxima share the gradient evenly, as PyTorch documents."""
     axes = tuple(axis + 1 for axis in input.axes(dim))

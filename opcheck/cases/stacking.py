@@ -1,0 +1,116 @@
+"""Cases that stack triggers: a kind of size, options, views and hard values, all at once.
+
+Covers meet every pair, but many faults need three triggers, or a hard value in a long row.
+"""
+
+from collections.abc import Iterator, Sequence
+from itertools import islice
+from random import Random
+from typing import TYPE_CHECKING, TypeVar
+
+from opcheck.case import ON, ORDINARY
+from opcheck.cases.space import Point
+from opcheck.cases.views import CONTIGUOUS, SWAPPED
+
+if TYPE_CHECKING:
+    from opcheck.cases.generate import Techniques
+
+T = TypeVar("T")
+
+# References state what an option that is kept apart does with these values, and with no others.
+MILD_VALUES = (ORDINARY, "positive", "ties", "near", "nan")
+_TILE = 8
+# Just past two blocks of 4,096, where kernels split a row.
+_LONGEST = 2**13 + 3 * _TILE
+_TRIES = 4
+_ALREADY_LARGE = 4096
+
+
+def stacked(
+    techniques: "Techniques", key: str, rounds: float, held: Point, modes: Sequence[str] = ()
+) -> Iterator[Point]:
+    """A round has about one case for each value of an option, pattern, size and tensor.
+
+    modes: of gradients, to be dealt out too.
+    """
+    space = techniques.space
+    parts = (*techniques.options.values(), techniques.patterns(), space.sizes, techniques.layouts)
+    count = round(rounds * sum(map(len, parts)))
+    # Each dtype gets other cases, so that together they reach more triples.
+    points = _Dealer(techniques, Random(f"{key} {techniques.dtype}")).points(held, modes or [ON])
+    return islice(filter(techniques.case, islice(points, _TRIES * count)), count)
+
+
+class _Dealer:
+    def __init__(self, techniques: "Techniques", rng: Random) -> None:
+        self._techniques, self._rng = techniques, rng
+
+    def points(self, held: Point, modes: Sequence[str]) -> Iterator[Point]:
+        techniques = self._techniques
+        apart = list(techniques.apart())
+        rare = self._dealt([*apart, *[{}] * max(2 * len(apart), 5)])
+        patterns = techniques.patterns()
+        usual = [ORDINARY, *techniques.same_sign().values()] * (1 + len(patterns) // 6)
+        values = self._dealt([*patterns, *usual])
+        mild = self._dealt([name for name in (*usual, *patterns) if name in MILD_VALUES])
+        layouts, sizes = self._layouts(), self._dealt(self._kinds_of_size())
+        for options, mode in zip(self._options(), self._dealt(modes), strict=True):
+            point = options | (odd := next(rare)) | next(layouts)
+            point |= {"values": next(mild if odd else values), "gradients": mode} | held
+            yield self._sized(point, *next(sizes))
+
+    def _options(self) -> Iterator[Point]:
+        """Half of the points change few, since a fast path wants the others as usual."""
+        options = self._techniques.options
+        values = {name: self._dealt(own) for name, own in options.items()}
+        unusual = {name: self._dealt(own[1:]) for name, own in options.items() if own[1:]}
+        names = self._dealt(list(unusual))
+        for count in self._dealt((1, 2, 3, None, None, None)):
+            if count and count < len(unusual):
+                yield {name: next(unusual[name]) for name in islice(names, count)}
+            else:
+                yield {name: next(deck) for name, deck in values.items()}
+
+    def _dealt(self, deck: Sequence[T]) -> Iterator[T]:
+        """Each once, in a new order every time round."""
+        while True:
+            yield from self._rng.sample(deck, len(deck))
+
+    def _layouts(self) -> Iterator[Point]:
+        """Mostly few views, since a fast path wants its other operands contiguous."""
+        layouts = self._techniques.crossed_layouts
+        views = {
+            name: self._dealt([*(view for view in own if view != CONTIGUOUS), SWAPPED])
+            for name, own in layouts.items()
+        }
+        tensors = self._dealt(list(layouts))
+        for count in self._dealt((0, 0, 1, 1, 2, len(layouts) // 2)):
+            yield {name: next(views[name]) for name in islice(tensors, count)}
+
+    def _kinds_of_size(self) -> list[tuple[str, str]]:
+        sizes = self._techniques.space.sizes
+        kinds = [("long", name) for name in sizes] * 2 + [("small", "")] * len(sizes)
+        return kinds + [("aligned", ""), ("ragged", ""), ("equal", "")] * max(len(sizes) // 2, 1)
+
+    def _sized(self, point: Point, kind: str, long: str) -> Point:
+        techniques, rng = self._techniques, self._rng
+        sizes, bulk = techniques.space.sizes, techniques.space.bulk
+        if techniques.largest(point) > _ALREADY_LARGE:
+            return point
+        if kind == "aligned":
+            return techniques.grown(point, bulk // 64, _TILE, most_volume=bulk // 16)
+        if kind == "ragged":
+            return techniques.grown(point, bulk // 16, most_volume=bulk // 4)
+        if kind == "equal":
+            return point | techniques.equal()
+        if kind == "small":
+            name = rng.choice(list(sizes))
+            edges = [
+                n for n in (0, 1, 1, _TILE, _TILE) if sizes[name].least <= n <= sizes[name].most
+            ]
+            return techniques.hard(point) | {name: rng.choice(edges or [sizes[name].usual])}
+        most = min(sizes[long].most, _LONGEST)
+        n = rng.choice((most, rng.randint(most // 4 + 1, most)))
+        # Whole vectors take another path than ragged rows.
+        n -= n % _TILE if n > 2 * _TILE and rng.random() < 1 / 3 else 0
+        return techniques.long_and_thin(point, long, n, rng)
