@@ -2,7 +2,7 @@
 
 import ast
 import inspect
-from functools import partial
+import tomllib
 from itertools import groupby
 from pathlib import Path
 
@@ -25,21 +25,26 @@ OPENING = f"""# The catalogue
 These {len(OPS)} ops run in float64, float32, float16 and bfloat16, and in the further types shown.
 [Ops and cases](ops.md) has the rules that they share. No case has `out` or `inplace`.
 """
-FAULTS_OPENING = """# Faults in {library}
+FINDINGS_OPENING = """# Findings
 
-<!-- Written by docs/generate.py. Edit the scripts or their entries, and run that. -->
+<!-- Written by docs/generate.py. Edit the scripts, their entries or upstream.toml. -->
 
-Each of these {count} scripts shows an error against an exact value without opcheck, and ends in an
-`AssertionError` or a crash while the fault is there."""
-EAGER = """## Eager
+opcheck found these {count} faults in [its runs](figures.md#runs-of-the-backends) of other projects'
+kernels. Each script shows one against an exact value without opcheck, and ends in an
+`AssertionError` or a crash while the fault is there. A CPU is an AMD EPYC, and a GPU an H100 or
+H200.
 
-CPU faults were seen with torch 2.13 on an AMD EPYC, but for `onednn_padding_only_crash`, which was
-seen with torch 2.11 on an Intel Xeon. CUDA faults were seen with torch 2.11 and cuDNN 9.19 on an
-H100."""
-COMPILED = """## Under torch.compile
-
-These were seen with torch 2.13 on an AMD EPYC, or with torch 2.11 and Triton 3.6 on an H100."""
-JAX = "They were seen with JAX 0.10 on an AMD EPYC, or with JAX 0.11 on an H100."
+A search of the projects' issue trackers found {reported} of them already reported. The matches are
+model-labelled, and "none found" does not prove that there is no report. "Intended" means that the
+maintainers have declined to change it."""
+# By known-issues file: the title, and the versions on a CPU and on a GPU.
+SECTIONS = {
+    "torch/known.toml": ("PyTorch", "torch 2.13", "torch 2.11, cuDNN 9.19"),
+    "torch/known_compiled.toml": ("Under torch.compile", "torch 2.13", "torch 2.11, Triton 3.6"),
+    "jax/known.toml": ("JAX", "JAX 0.10", "JAX 0.11"),
+}
+ELSEWHERE = {"onednn_padding_only_crash": "Intel Xeon: torch 2.11"}
+UPSTREAM = tomllib.loads((DOCS / "upstream.toml").read_text("utf-8"))
 
 
 def notes(op: Op) -> str:
@@ -90,39 +95,41 @@ def scripts_in(file: str) -> dict[Path, set[str]]:
     for issue in known.load(DOCS / BACKENDS / file, [*OPS, *SUMMARIES], CHECKS):
         on_cpu = issue.backends == ("torch-cpu",) or issue.device.startswith("cpu")
         on_gpu = issue.backends == ("torch-cuda",) or issue.device.startswith(("[!c]", "NVIDIA"))
-        devices = {"CPU"} if on_cpu else {"CUDA"} if on_gpu else {"CPU", "CUDA"}
+        devices = {"CPU"} if on_cpu else {"GPU"} if on_gpu else {"CPU", "GPU"}
         scripts.setdefault((BACKENDS / file).parent / str(issue.script), set()).update(devices)
     return scripts
 
 
-def table(file: str, scripts: dict[Path, set[str]]) -> str:
-    """One row for each script, with the first line of its docstring."""
-    lines = [f"[The entries]({(BACKENDS / file).as_posix()}) say which cases each excuses.\n"]
-    lines += ["| script | device | fault |", "|---|---|---|"]
-    for path, own in sorted(scripts.items()):
-        summary = str(ast.get_docstring(ast.parse((DOCS / path).read_text()))).splitlines()[0]
-        text = summary.replace("**", "^").replace("_", r"\_")
-        lines.append(f"| [{path.stem}]({path.as_posix()}) | {', '.join(sorted(own))} | {text} |")
-    return "\n".join(lines)
+def report_of(script: Path) -> str:
+    url = UPSTREAM[script.parents[1].name][script.stem]
+    intended = ", intended" * (script.stem in UPSTREAM["intended"])
+    return f"[#{url.rpartition('/')[2]}]({url}){intended}" if url else "none found"
 
 
-def faults(library: str, sections: dict[str, str]) -> str:
-    """sections: an opening for each known-issues file. A script stands in the first alone."""
-    parts, listed = [], set[Path]()
-    for file, opening in sections.items():
+def finding(script: Path, devices: set[str], versions: list[str]) -> str:
+    """The first line of the script's docstring says what is wrong."""
+    summary = str(ast.get_docstring(ast.parse((DOCS / script).read_text()))).splitlines()[0]
+    by_device = dict(zip(("CPU", "GPU"), versions, strict=True))
+    seen = ELSEWHERE.get(script.stem) or "; ".join(f"{d}: {by_device[d]}" for d in sorted(devices))
+    text = summary.replace("**", "^").replace("_", r"\_")
+    return f"| [{script.stem}]({script.as_posix()}) | {text} | {seen} | {report_of(script)} |"
+
+
+def findings() -> str:
+    """A script stands in its first section alone."""
+    lines, listed = [], set[Path]()
+    for file, (title, *versions) in SECTIONS.items():
         scripts = {path: own for path, own in scripts_in(file).items() if path not in listed}
         listed |= scripts.keys()
-        parts += [opening, table(file, scripts)]
-    return "\n\n".join([FAULTS_OPENING.format(library=library, count=len(listed)), *parts]) + "\n"
+        entries = f"[The entries]({(BACKENDS / file).as_posix()}) say which cases each excuses."
+        lines += [f"\n## {title}\n", f"{len(scripts)} faults. {entries}\n"]
+        lines += ["| script | fault | seen with | report |", "|---|---|---|---|"]
+        lines += [finding(path, own, versions) for path, own in sorted(scripts.items())]
+    reported = sum(report_of(script) != "none found" for script in listed)
+    return "\n".join([FINDINGS_OPENING.format(count=len(listed), reported=reported), *lines]) + "\n"
 
 
-PAGES = {
-    DOCS / "catalogue.md": catalogue,
-    DOCS / "pytorch-faults.md": partial(
-        faults, "PyTorch", {"torch/known.toml": EAGER, "torch/known_compiled.toml": COMPILED}
-    ),
-    DOCS / "jax-faults.md": partial(faults, "JAX", {"jax/known.toml": JAX}),
-}
+PAGES = {DOCS / "catalogue.md": catalogue, DOCS / "findings.md": findings}
 
 if __name__ == "__main__":
     for page, text in PAGES.items():

@@ -1,30 +1,36 @@
-"""Sound kernels pass and planted faults fail. benchmarks/soundness.py runs these at full depth."""
+"""A seeded share of both kernel sets. benchmarks/detection.py and soundness.py run all of them."""
 
 from random import Random
 
 import pytest
 
 import opcheck
-from benchmarks.kernels import faulty, faulty_layers
-from benchmarks.kernels.faulty import one_percent_off
+from benchmarks.detection import caught_at
+from benchmarks.kernels.fault import ALL_BLOCKS, Kind
+from benchmarks.kernels.faults import MISSED, batches, faults_in
+from benchmarks.kernels.mutation import Mutation
 from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
-from benchmarks.kernels.parts import rounded_once
+from benchmarks.kernels.parts import one_percent_off, rounded_once
 from benchmarks.kernels.sound import sound_kernels
+from benchmarks.witnesses import errors_of, proof
 from opcheck.dtypes import FLOATS
 from opcheck.reference.ops import OPS
 from opcheck.report.known import excused
 from tests.helpers import failure_of, findings_of
 
-FAULTS, SOUND = faulty.FAULTS | faulty_layers.FAULTY_LAYERS, sound_kernels()
+SOUND = sound_kernels()
+BATCH_OF = {name: batch for batch in batches() for name in faults_in(batch)}
+FAULTS = {name: fault for batch in batches() for name, fault in faults_in(batch).items()}
+FOR_ANY_MACHINE = [name for name, fault in FAULTS.items() if fault.device != "cuda"]
 
 
-def two_of(dtypes, seed):
-    return Random(seed).sample(list(dtypes), min(2, len(dtypes)))
+def share_of(names, count, seed=0):
+    return Random(seed).sample(list(names), min(count, len(names)))
 
 
 @pytest.mark.parametrize("op", TORCH_FUNCTIONS)
 def test_float64_rounded_once_passes(op):
-    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), two_of(OPS[op].spec.dtypes, op)
+    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), share_of(OPS[op].spec.dtypes, 1, op)
     try:
         results = opcheck.check(op, kernel, dtypes=dtypes, level="quick")
     except opcheck.CheckFailed as failure:
@@ -36,16 +42,32 @@ def test_float64_rounded_once_passes(op):
 
 @pytest.mark.parametrize("name", SOUND)
 def test_other_algorithms_pass(name):
-    results = opcheck.check(*SOUND[name], level="quick")
-    assert {result.dtype for result in results if result.status == "pass"} == set(FLOATS)
+    dtypes = share_of(FLOATS, 1, name)
+    results = opcheck.check(*SOUND[name], dtypes=dtypes, level="quick")
+    assert {result.dtype for result in results if result.status == "pass"} == set(dtypes)
 
 
-@pytest.mark.parametrize("name", FAULTS)
-def test_planted_faults_fail(name):
-    fault = FAULTS[name]
-    for dtype in two_of(fault.dtypes, name):
-        findings = findings_of(failure_of(fault.op, fault.kernel, dtypes=dtype))
-        assert findings & {(fault.tensor, "value"), (fault.tensor, "nonfinite")}, dtype
+def test_winograds_transform_is_imprecise_at_worst():
+    name = next(name for name in SOUND if "winograd" in name.lower() and SOUND[name][0] == "conv2d")
+    results = opcheck.check(*SOUND[name], dtypes="float32", checks="parity", level="quick")
+    assert {"pass"} <= {result.status for result in results} <= {"pass", "imprecise"}
+
+
+@pytest.mark.parametrize("name", share_of([n for n in FOR_ANY_MACHINE if n not in MISSED], 40))
+def test_a_planted_fault_is_proven_and_caught_and_its_twin_is_not(name):
+    if missing := FAULTS[name].missing():
+        pytest.skip(f"needs {missing}")
+    assert proof(*(errors_of(BATCH_OF[name], name, faulty) for faulty in (False, True)))[0]
+    assert caught_at("quick", FAULTS[name]) or caught_at("standard", FAULTS[name])
+
+
+def test_the_faults_cover_every_kind_and_family():
+    families = {OPS[fault.op].spec.family for fault in FAULTS.values() if fault.op != ALL_BLOCKS}
+    assert families == {op.spec.family for op in OPS.values()}
+    assert {fault.kind for fault in FAULTS.values()} == set(Kind)
+    assert sum(isinstance(fault, Mutation) for fault in FAULTS.values()) >= 36
+    assert (len(FAULTS) >= 286, len(SOUND) >= 70) == (True, True)
+    assert MISSED.keys() <= FAULTS.keys()
 
 
 @pytest.mark.parametrize("op", ["tanh", "gelu", "mul", "softmax", "matmul", "conv2d", "ctc_loss"])

@@ -33,12 +33,15 @@ def gradient_modes(techniques: Techniques) -> Iterator[list[Point]]:
     factors = techniques.options | {"gradients": modes}
     # Fine-tuning adds into some gradients while other operands are frozen.
     tuning = [f"{ACCUMULATE}_{mode}" for mode in frozen if mode.startswith(WITHOUT)]
-    yield list(stacked(techniques, "quick modes", 1 / 4, _PLAIN, [*modes, *tuning]))
     aligned = techniques.grown({}, techniques.space.bulk // 32, multiple=8)
+    typeless = [*({"gradients": mode} for mode in tuning), *(aligned | mode for mode in alone)]
+    yield [
+        *stacked(techniques, "quick modes", 1 / 6, _PLAIN, [*modes, *tuning]),
+        *typeless * techniques.is_leading,
+    ]
     yield [
         *alone,
-        *({"gradients": mode} for mode in tuning),
-        *(aligned | mode for mode in alone),
+        *typeless,
         *techniques.covering(factors, "modes"),
         *techniques.covering(techniques.options, "adds", techniques.smallest() | alone[0]),
         *stacked(techniques, "modes", 1 / 2, _PLAIN, [*modes, *tuning]),

@@ -24,6 +24,9 @@ _QUICK_RUNGS = (0, 1, 33)
 _PRIMES = (2, 3, 5, 13, 97, 769, 3001)
 _LONG = 4097
 _EQUAL = 4
+_NONFINITE = ("nan", "holes")
+# Few fast paths are written for these.
+_QUICK_ROUNDS = {"float64": 1 / 4, "int64": 1 / 2, "bool": 1 / 4}
 # Beside a dimension longer than this, or one that makes an operand as large, the others shrink.
 _SHRINK_BEYOND = 64
 _SHRINK_ELEMENTS = 1024
@@ -83,7 +86,22 @@ class Techniques:
         yield from (self.hard({"values": values}) for values in self.patterns())
         yield from self.apart()
         yield self.grown({}, self.space.bulk // 8)
-        yield from stacked(self, "quick", 1, {}, self.some_forward_only)
+        yield from stacked(
+            self, "quick", _QUICK_ROUNDS.get(self.dtype, 1), {}, self.some_forward_only
+        )
+        if self.is_leading:
+            yield from self.typeless()
+
+    def typeless(self) -> Iterator[Point]:
+        """For faults that are likely to be the same in every dtype."""
+        for name, size in self.space.sizes.items():
+            yield from self.hard_and_long(name)
+            if size.least == 0:
+                yield from self.covering(self.options, f"empty {name}", {name: 0})
+        for values in filter(_NONFINITE.__contains__, self.patterns()):
+            yield from self.covering(self.options, "nonfinite", {"values": values})
+        if self.learning and "nan" in self.patterns():
+            yield from self.covering(self.options, "inference", {"values": "nan", "gradients": OFF})
 
     def standard(self) -> Iterator[Point]:
         options, layouts = self.options, self.layouts
@@ -96,9 +114,8 @@ class Techniques:
         for name, size in self.space.sizes.items():
             yield from (self.rung(name, n) for n in ladder(size, size.most))
             yield from self.long(name, min(size.most // 2 + 1, _LONG // 4 + 1))
-            yield from self.hard_and_long(name)
-            if size.least == 0:
-                yield from self.covering(options, f"empty {name}", {name: 0})
+            yield from self.long_beside_one(name)
+        yield from self.typeless()
         yield from self.pairwise("standard", self.crossed_layouts, main_layouts=2)
         yield from self.covering(options, "smallest", self.smallest())
         yield from self.covering(options, "equal", self.equal())
@@ -147,6 +164,11 @@ class Techniques:
         return list(dict.fromkeys(n.partition(".")[0] for case in cases for n in case.learning))
 
     @property
+    def is_leading(self) -> bool:
+        """Whether `quick` does in this dtype what it leaves to `standard` in the others."""
+        return self.dtype == "float32"
+
+    @property
     def some_forward_only(self) -> list[str]:
         """Inference has kernels of its own."""
         return [ON] * 4 + [OFF] * bool(self.learning)
@@ -192,14 +214,17 @@ class Techniques:
         n = max((size.step for size in sizes.values()), default=1)
         return {name: min(max(n, _EQUAL, size.least), size.most) for name, size in sizes.items()}
 
-    def long_and_thin(self, point: Point, name: str, n: int, rng: Random) -> Point:
-        """The other sizes are small or 1. They give way first where an operand grows too large."""
-        sizes, most = self.space.sizes, self.space.bulk // 2
-        least = {other: max(size.least, size.step, 1) for other, size in sizes.items()}
-        small = {k: max(least[k], rng.choice((1, own, own))) for k, own in self.smallest().items()}
-        others = small if self.largest(point | small | {name: n}) <= most else least
-        excess = max(self.largest(point | others | {name: n}) / most, 1)
-        return point | others | {name: max(int(n / excess), least[name])}
+    def long_and_thin(self, point: Point, name: str, n: int) -> Point:
+        """The other sizes give way first where an operand grows too large."""
+        most = self.space.bulk // 2
+        if self.largest(point | {name: n}) <= most:
+            return point | {name: n}
+        least = self.thinnest()
+        excess = max(self.largest(point | least | {name: n}) / most, 1)
+        return point | least | {name: max(int(n / excess), least[name])}
+
+    def thinnest(self) -> Point:
+        return {name: max(size.least, size.step, 1) for name, size in self.space.sizes.items()}
 
     def rung(self, name: str, n: int) -> Point:
         costly = n > _SHRINK_BEYOND or self.largest({name: n}) > _SHRINK_ELEMENTS
@@ -214,9 +239,15 @@ class Techniques:
 
     def hard_and_long(self, name: str) -> Iterator[Point]:
         """Each pattern along a dimension that is too long for one block of threads."""
-        n, rng = min(self.space.sizes[name].most, _LONG), Random(f"{name} {self.dtype}")
+        n = min(self.space.sizes[name].most, _LONG)
         for values in self.patterns():
-            yield self.long_and_thin({"values": values}, name, n, rng)
+            yield self.long_and_thin({"values": values} | self.smallest(), name, n)
+
+    def long_beside_one(self, name: str) -> Iterator[Point]:
+        """One query, row or sample has kernels of its own, which split the long dimension."""
+        sizes = self.space.sizes
+        long = self.rung(name, min(sizes[name].most, _LONG // 4 + 1))
+        yield from (long | {other: 1} for other, size in sizes.items() if size.least <= 1)
 
     def apart(self) -> Iterator[Point]:
         for name, option in self.space.options.items():
@@ -233,8 +264,6 @@ class Techniques:
         factors = self.options | {first_layout: (CONTIGUOUS, "stepped", "channels_last")}
         for values in self.patterns():
             yield from map(self.hard, self.covering(factors, values, {"values": values}))
-        if self.learning and "nan" in self.patterns():
-            yield from self.covering(self.options, "inference", {"values": "nan", "gradients": OFF})
 
     def big(self, elements: int) -> Iterator[Point]:
         """All dimensions large at once: ragged against every tile, and aligned to it."""

@@ -1,7 +1,6 @@
 """The cases of the determinism, memory and toggle checks. Each level includes the ones below it."""
 
 from collections.abc import Iterable, Iterator
-from random import Random
 
 from opcheck.case import (
     AFTER_DATA,
@@ -35,14 +34,15 @@ _PLAIN = {"values": ORDINARY}
 
 def determinism(techniques: Techniques) -> Iterator[list[Point]]:
     bulk, options = techniques.space.bulk, techniques.options
-    yield [
-        *_through([techniques.grown({}, bulk // 8)], REPEATS, STRICT),
-        *_through([techniques.grown({}, bulk // 32, multiple=8)], FRESH),
-    ]
-
     varied = [
         techniques.grown(point, bulk // 3) for point in techniques.covering(options, "repeats")
     ]
+    yield [
+        *_through([techniques.grown({}, bulk // 8)], REPEATS, STRICT),
+        *_through([techniques.grown({}, bulk // 32, multiple=8)], FRESH),
+        *_through(varied * techniques.is_leading, REPEATS),
+    ]
+
     yield [
         *_through([techniques.grown({}, bulk, multiple=8)], REPEATS, BUSY),
         *_through([*_long(techniques), *varied], REPEATS),
@@ -68,28 +68,28 @@ def memory(techniques: Techniques) -> Iterator[list[Point]]:
     options, sizes, bulk = techniques.options, techniques.space.sizes, techniques.space.bulk
     ragged = techniques.grown({}, bulk // 64)
     alternations = [
-        *_through([{}], *_new_data(techniques)),
+        *_through([{}], *_new_data(techniques), *_other_dtypes(techniques.dtype)),
+        *_through(techniques.varied, AFTER_DATA),
+        # Inference keeps packed weights and folded statistics.
+        *_through([{"gradients": OFF}] if techniques.learning else [], *_new_data(techniques)),
         *_new_strides(techniques),
-        *_new_options(techniques, most=1),
+        *(point | techniques.equal() for point in _new_options(techniques, most=2)),
     ]
     yield [
         *_through([{}], GUARDS, HELD, AFTER_DATA, SIDE_STREAM),
-        *Random(techniques.dtype).sample(alternations, min(len(alternations), 2)),
-        *_through([ragged, *stacked(techniques, "quick guards", 1 / 10, _PLAIN)], GUARDS),
+        *_through([ragged, *stacked(techniques, "quick guards", 1 / 16, _PLAIN)], GUARDS),
+        *alternations * techniques.is_leading,
     ]
 
     edges = [{name: _RAGGED} for name, size in sizes.items() if size.most >= _RAGGED]
     edges += [{name: 0} for name, size in sizes.items() if size.least == 0]
     views = techniques.covering(options | techniques.crossed_layouts, "guards")
+    rare = [row for odd in techniques.apart() for row in techniques.covering(options, "", odd)[:2]]
     yield [
-        *_through([{}], *_other_dtypes(techniques.dtype)),
         *alternations,
-        *_through([*edges, *views, *stacked(techniques, "guards", 1 / 4, _PLAIN)], GUARDS),
+        *_new_options(techniques, most=1),
+        *_through([*edges, *views, *rare, *stacked(techniques, "guards", 1 / 4, _PLAIN)], GUARDS),
         *_through([techniques.varied[0]], HELD),
-        *_through(techniques.varied, AFTER_DATA),
-        # Inference keeps packed weights and folded statistics.
-        *_through([{"gradients": OFF}] if techniques.learning else [], *_new_data(techniques)),
-        *(point | techniques.equal() for point in _new_options(techniques, most=2)),
         *_through([techniques.grown({}, bulk // 16)], GUARDS, SIDE_STREAM),
     ]
 

@@ -113,4 +113,9 @@ class _Dealer:
         n = rng.choice((most, rng.randint(most // 4 + 1, most)))
         # Whole vectors take another path than ragged rows.
         n -= n % _TILE if n > 2 * _TILE and rng.random() < 1 / 3 else 0
-        return techniques.long_and_thin(point, long, n, rng)
+        thinnest = techniques.thinnest()
+        others = {
+            name: max(thinnest[name], rng.choice((1, own, own)))
+            for name, own in techniques.smallest().items()
+        }
+        return techniques.long_and_thin(point | others, long, n)

@@ -90,6 +90,11 @@ def _late_nan(draw: Draw) -> Array:
     return _planted(math.nan)(draw) if draw.position else draw.ordinary()
 
 
+def _spoilt_upstream(draw: Draw) -> Array:
+    """For an op with no parameters, whose gradient selects and must not multiply by a mask."""
+    return _planted(math.inf)(draw) if draw.operand.role == "parameter" else draw.ordinary()
+
+
 def _ties(draw: Draw) -> Array:
     halves = 2 if draw.dtype in FLOATS else 1
     return np.clip(draw.rng.integers(-6, 7, draw.operand.shape) / halves, *draw.operand.domain)
@@ -167,6 +172,7 @@ PATTERNS = {
     "nan": Pattern(_planted(math.nan)),
     "late_nan": Pattern(_late_nan),
     "inf": Pattern(_planted(math.inf, -math.inf)),
+    "spoilt_upstream": Pattern(_spoilt_upstream, everywhere=True),
     "holes": Pattern(_holes),
     "masked": Pattern(_masked),
     "wide": Pattern(_wide, NUMBERS, elements=2048),

@@ -51,6 +51,15 @@ LARGE = (
 )
 
 
+def _even(keys: int) -> Array:
+    return np.arange(keys) % 2 == 0
+
+
+def _garbage(keys: Array, rng: Generator) -> Array:
+    """Hidden keys with scores that a mask of a large finite number lets through."""
+    return np.where(_even(keys.shape[-2])[:, None], keys, keys * 2**12)
+
+
 def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     batch, _, queries, keys = shape
 
@@ -65,6 +74,10 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
 
     if kind in ("additive", "shared"):
         return Operand(shape if kind == "additive" else (1, *shape[1:]), "parameter")
+    if kind == "garbage":
+        return Operand(
+            (queries, keys), "constant", "bool", prepare=lambda x, _: 0 * x + _even(keys)
+        )
     if kind == "leading":
         return Operand(shape[2:], "constant", prepare=leading)
     own = (batch, 1, 1, keys) if kind == "padding" else (queries, keys)
@@ -83,7 +96,7 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
         "additive",
         "shared",
         "leading",
-        apart=("empty_row",),
+        apart=("empty_row", "garbage"),
     ),
     scale=Option(None, 0.75),
     value_dim=Option("same", apart=("other",)),
@@ -107,12 +120,13 @@ def attention_cases(p: Params) -> Arguments | None:
         return None
     value_dim = p.dim if p.value_dim == "same" else p.dim + 8
     domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
+    spoil = _garbage if p.mask == "garbage" else None
     given = {"scale": p.scale, "enable_gqa": heads != shared, "is_causal": "causal" in p.mask}
     if p.mask != "none" and "causal" not in p.mask:
         given["attn_mask"] = _mask(p.mask, (p.batch, heads, p.queries, keys))
     return {
         "query": Operand((*outer, heads, p.queries, p.dim)),
-        "key": Operand((*outer, shared, keys, p.dim), "parameter"),
+        "key": Operand((*outer, shared, keys, p.dim), "parameter", prepare=spoil),
         "value": Operand((*outer, shared, keys, value_dim), "parameter", domain=domain),
     } | {name: value for name, value in given.items() if value}
 

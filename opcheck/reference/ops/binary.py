@@ -211,7 +211,7 @@ def add_n(inputs: list[Var]) -> Var:
     broadcast=Option(*BROADCASTS),
     mask=Option("whole", "row"),
     scalar=Option(None, apart=("input", "other")),
-    values=VALUES,
+    values=(*VALUES, "spoilt_upstream"),
     invalid={"shapes": lambda p: {"other": Operand((p.rows, p.cols + 1))}},
     large=batched("condition", "input", "other"),
 )
