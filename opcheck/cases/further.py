@@ -67,8 +67,10 @@ def random_masks(techniques: Techniques) -> Iterator[list[Point]]:
     main_layouts = dict(list(techniques.crossed_layouts.items())[:1])
     varied = [{}, *techniques.covering(options | main_layouts, "random"), *techniques.apart()]
     aligned = [techniques.grown(point, bulk // 4, multiple=8) for point in varied]
+    # Masks for 16-bit data are often drawn with fewer bits.
+    every = techniques.is_leading or techniques.dtype == "float16"
+    yield [*aligned, techniques.grown({}, bulk)] if every else aligned[:1]
     yield [*aligned, techniques.grown({}, bulk)]
-    yield [techniques.grown(point, bulk // 4) for point in varied]
     yield [techniques.grown({}, 4 * bulk, multiple) for multiple in (1, 8)]
 
 

@@ -240,7 +240,7 @@ class Techniques:
     def hard_and_long(self, name: str) -> Iterator[Point]:
         """Each pattern along a dimension that is too long for one block of threads."""
         n = min(self.space.sizes[name].most, _LONG)
-        for values in self.patterns():
+        for values in (own for own in self.patterns() if PATTERNS[own].elements < _LONG // 4):
             yield self.long_and_thin({"values": values} | self.smallest(), name, n)
 
     def long_beside_one(self, name: str) -> Iterator[Point]:

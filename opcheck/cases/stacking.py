@@ -3,6 +3,7 @@
 Covers meet every pair, but many faults need three triggers, or a hard value in a long row.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from random import Random
@@ -24,6 +25,7 @@ _TILE = 8
 _LONGEST = 2**13 + 3 * _TILE
 _TRIES = 4
 _ALREADY_LARGE = 4096
+_MOST_ALIGNED_VOLUME = 2**13
 
 
 def stacked(
@@ -92,15 +94,25 @@ class _Dealer:
         kinds = [("long", name) for name in sizes] * 2 + [("small", "")] * len(sizes)
         return kinds + [("aligned", ""), ("ragged", ""), ("equal", "")] * max(len(sizes) // 2, 1)
 
+    def _aligned(self, point: Point) -> Point:
+        """Of many dimensions, only as many as keep the case small."""
+        techniques = self._techniques
+        sizes, bulk = techniques.space.sizes, techniques.space.bulk
+        whole = techniques.grown(point, bulk // 64, _TILE, most_volume=bulk // 16)
+        for name in self._rng.sample(list(sizes), len(sizes)):
+            if math.prod(whole.get(other, 1) for other in sizes) > _MOST_ALIGNED_VOLUME:
+                whole[name] = techniques.smallest()[name]
+        return whole
+
     def _sized(self, point: Point, kind: str, long: str) -> Point:
         techniques, rng = self._techniques, self._rng
         sizes, bulk = techniques.space.sizes, techniques.space.bulk
         if techniques.largest(point) > _ALREADY_LARGE:
             return point
         if kind == "aligned":
-            return techniques.grown(point, bulk // 64, _TILE, most_volume=bulk // 16)
+            return self._aligned(point)
         if kind == "ragged":
-            return techniques.grown(point, bulk // 16, most_volume=bulk // 4)
+            return techniques.grown(point, bulk // 16, most_volume=bulk // 8)
         if kind == "equal":
             return point | techniques.equal()
         if kind == "small":

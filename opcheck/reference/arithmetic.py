@@ -267,7 +267,8 @@ class Rounded(Arithmetic):
         return self.either(x, lambda: np.where(np.isfinite(other), other, x)) if x[1:].size else x
 
     def underflowing(self, x: Array) -> Array:
-        return self._flushed(x, self.storage.tiny)
+        # Vectorised exponentials compute half of their result first, and may flush that.
+        return self._flushed(x, max(self.storage.tiny, 2 * self.compute.tiny))
 
     def overflows(self, x: Array) -> Array:
         return ~(np.abs(x) <= self.storage.largest)
