@@ -23,7 +23,7 @@ from opcheck.dtypes import FLOATS
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
 
-class _Whole(compiler.Source):
+class WholeSource(compiler.Source):
     """Its generated code holds its files too."""
 
     @property
@@ -81,7 +81,7 @@ def _loading(edit: Callable[[compiler.Source], compiler.Source]) -> Iterator[Non
 @cache
 def _edited(source: compiler.Source, old: str, new: str) -> compiler.Source:
     text = _expanded(source.text, set())
-    return _Whole(source.file, source.entry, text.replace(old, new)) if old in text else source
+    return WholeSource(source.file, source.entry, text.replace(old, new)) if old in text else source
 
 
 def _expanded(text: str, seen: set[str]) -> str:

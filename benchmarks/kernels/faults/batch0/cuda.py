@@ -31,9 +31,7 @@ from benchmarks.kernels.faults.batch0.parts import (
     remembered,
     system_seed,
 )
-from benchmarks.kernels.parts import (
-    Kernel,
-)
+from benchmarks.kernels.parts import Kernel
 from benchmarks.kernels.witness import Probe, distance, randn
 from opcheck.backends.torch.streams import side_stream
 

@@ -15,9 +15,9 @@ from benchmarks.kernels.faults.batch0.parts import (
     custom,
     differentiable,
 )
-from benchmarks.kernels.parts import (
-    Kernel,
-)
+from benchmarks.kernels.mutation import WholeSource
+from benchmarks.kernels.parts import Kernel
+from opcheck.backends.cupy import device
 
 # As in cuda_parts.cu.
 NONE, WHOLE_VECTORS, SKIP_ZEROS, INPUT_AS_SCRATCH, ONE_TOO_MANY, NO_BARRIER = range(6)
@@ -25,10 +25,10 @@ _BLOCK = 256
 
 
 @cache
-def _module() -> Any:
-    import cupy
-
-    return cupy.RawModule(code=Path(__file__).with_suffix(".cu").read_text())
+def _function(name: str) -> Any:
+    """CuPy's own compiler would flush subnormal numbers to zero."""
+    source = WholeSource("", name, Path(__file__).with_suffix(".cu").read_text())
+    return device._loaded(source, False)
 
 
 def launch(name: str, threads: int, *arguments: Tensor | int, stream: Any = None) -> None:
@@ -37,7 +37,7 @@ def launch(name: str, threads: int, *arguments: Tensor | int, stream: Any = None
     values = tuple(np.int64(a.data_ptr() if isinstance(a, Tensor) else a) for a in arguments)
     if threads:
         with cupy.cuda.Stream.from_external(stream or torch.cuda.current_stream()):
-            _module().get_function(name)((-(-threads // _BLOCK),), (_BLOCK,), values)
+            _function(name)((-(-threads // _BLOCK),), (_BLOCK,), values)
 
 
 def dense(x: Tensor) -> Tensor:
