@@ -9,7 +9,7 @@ saturated data. In the other half each has its own, so that no two errors cancel
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from random import Random
@@ -96,6 +96,10 @@ class Arithmetic:
     def underflowing(self, x: Array) -> Array:
         """Let subnormal results be zero, as they are when a formula's denominator overflows."""
         return x
+
+    def steps(self, steps: range) -> Iterator[int]:
+        """Each step of a loop rounds to the same grids, so an error may recur and build up."""
+        return iter(steps)
 
     def overflows(self, x: Array) -> Array:
         """Where an exact value is too large to be stored, or is NaN."""
@@ -269,6 +273,12 @@ class Rounded(Arithmetic):
     def underflowing(self, x: Array) -> Array:
         # Vectorised exponentials compute half of their result first, and may flush that.
         return self._flushed(x, max(self.storage.tiny, 2 * self.compute.tiny))
+
+    def steps(self, steps: range) -> Iterator[int]:
+        start = self.rng.getstate()
+        for step in steps:
+            self.rng.setstate(start)
+            yield step
 
     def overflows(self, x: Array) -> Array:
         return ~(np.abs(x) <= self.storage.largest)

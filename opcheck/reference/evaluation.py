@@ -28,7 +28,7 @@ from opcheck.precision import Precision
 from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
 from opcheck.reference.choices import stored
 from opcheck.reference.definition import Circumstances, Op, circumstances
-from opcheck.reference.engine import Var, gradients, lift, using
+from opcheck.reference.engine import Var, arithmetic, gradients, lift, using
 from opcheck.reference.sparse import SparseVar
 from opcheck.result import GRADIENT, SECOND_GRADIENT
 
@@ -198,15 +198,22 @@ class Evaluation:
                 # Each is rounded, since some formulas scale them before they combine them.
                 second = _by_name([(g, stored(companions[n])) for n, g in first.items()], sources)
             elif mode == ACCUMULATE:
-                first = {name: companions[name] + g + g for name, g in first.items()}
+                first = {n: self._added(n, [companions[n], g, g]) for n, g in first.items()}
             elif mode == REPEAT:
-                first = {name: reduce(add, [g] * REPEATED_CALLS) for name, g in first.items()}
+                first = {n: self._added(n, [g] * REPEATED_CALLS) for n, g in first.items()}
             first |= {
                 name: lens(first[name], inputs[name]) for name, lens in self.op.lenses.items()
             }
         return {GRADIENT + name: g for name, g in first.items()} | {
             SECOND_GRADIENT + name: g for name, g in second.items()
         }
+
+    def _added(self, name: str, terms: list[Var]) -> Var:
+        """A gradient is added up in its own type, which may not be the case's."""
+        if self.dtype(name) == self.case.dtype:
+            return reduce(add, terms)
+        with using(arithmetic().for_node(self.dtype(name))):
+            return reduce(add, map(stored, terms))
 
 
 def _by_name(

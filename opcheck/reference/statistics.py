@@ -5,6 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opcheck.dtypes import some
 from opcheck.reference.choices import blurred, held, stored
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute, power
@@ -15,6 +16,12 @@ def moments(x: Var, axes: Sequence[int], correction: float = 0) -> tuple[Var, Va
     mean = x.sum(axes, keepdim=True) / x.count(axes)
     centred, freedom = x - mean, max(x.count(axes) - correction, 0)
     variance = (held(centred) * held(centred)).sum(axes, keepdim=True) / freedom
+
+    # Welford's variance stays right even where the mean's rounding exceeds the spread.
+    swamped = np.square(mean.lanes - mean.lanes[:1]) > variance.lanes[:1]
+    if some(swamped):
+        lanes = variance.lanes
+        variance = Var(arithmetic().either(lanes, lambda: np.where(swamped, lanes[:1], lanes)))
 
     # The variance's slope in the mean is zero. Textbook gradients leave that path out, and so
     # lose the cancellation of the mean's rounding error that it brings.

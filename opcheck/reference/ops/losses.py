@@ -10,7 +10,7 @@ from numpy.random import Generator
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import FLOATS, Array
-from opcheck.reference.choices import stored, where
+from opcheck.reference.choices import held, scaled_exactly, stored, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute, log_sigmoid
@@ -103,6 +103,10 @@ def binary_cross_entropy_with_logits(
     log_no = stored(log_yes) - input
     losses = -(target * (log_yes if pos_weight is None else log_yes * pos_weight))
     losses = losses - (1 - target) * log_no
+    if pos_weight is not None:
+        # The common gradient starts from pos_weight * target + 1, and keeps that sum's rounding.
+        rounded = (held(pos_weight) * held(target) + 1).lanes
+        losses = losses + scaled_exactly(input - held(input), Var(rounded - rounded[:1]))
     return _reduced(losses if weight is None else losses * weight, reduction, input.exact.size)
 
 

@@ -89,7 +89,8 @@ def _stepped(
     lists = [tensors for tensors in (masters or params, *states) if tensors]
     values = [joined(tensors) for tensors in lists]
     with using(arithmetic().in_accumulator if masters else arithmetic()):
-        for step, start in enumerate(range(0, len(grads), len(params)), start=done + 1):
+        starts = arithmetic().steps(range(0, len(grads), len(params)))
+        for step, start in enumerate(starts, start=done + 1):
             own = grads[start : start + len(params)]
             new = list(rule(step, values[0], joined(own), *values[1:]))
             if lazy and (masks := [g.stored.ravel() for g in own if isinstance(g, SparseVar)]):

@@ -8,7 +8,7 @@ import numpy as np
 from opcheck.dtypes import Array
 from opcheck.reference.choices import clamp, decided, relu, where
 from opcheck.reference.definition import Maths, op
-from opcheck.reference.engine import Var, lift
+from opcheck.reference.engine import Var, arithmetic, lift
 from opcheck.reference.functions import sigmoid, tanh
 from opcheck.reference.masks import dropped
 from opcheck.reference.ops.recurrent_cases import probe_space, recurrent_space
@@ -76,7 +76,7 @@ def _sweep(
     from_input = x @ reused(w_input, steps)
     from_input = from_input + reused(biases[0], steps) if biases else from_input
     outputs = []
-    for t in range(steps):
+    for t in arithmetic().steps(range(steps)):
         from_hidden = states[0] @ w_hidden
         h, *rest = cell(from_input[t], from_hidden + biases[1] if biases else from_hidden, states)
         new = (h @ projection[0] if projection else h, *rest)
