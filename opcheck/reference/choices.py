@@ -156,3 +156,9 @@ def maybe_held(x: Var) -> Var:
     The gradient through it would cancel the rounding errors of the rest, which that kernel keeps.
     """
     return gradient_through(x, lambda g: Var(arithmetic().mirrored(g.lanes), (g, lambda h: h)))
+
+
+def with_slope_error(y: Var, x: Var, rounded: Var) -> Var:
+    """`y`, whose slope in `x` is off by as much as `rounded` is."""
+    error = Var(rounded.lanes - rounded.lanes[:1])
+    return Var(y.lanes, (y, lambda g: g), (x, lambda g: scaled_exactly(g, error)))

@@ -1,6 +1,8 @@
 """Dropout, under the mask that the kernel under test was seen to draw."""
 
-from opcheck.reference.choices import where
+import numpy as np
+
+from opcheck.reference.choices import no_gradient_at, or_nan, where
 from opcheck.reference.definition import circumstances
 from opcheck.reference.engine import Var
 
@@ -9,7 +11,9 @@ def dropped(x: Var, rate: float) -> Var:
     """Before a mask has been seen, everything is kept and nothing is scaled."""
     kept = circumstances.get().kept
     if rate == 1:
-        return x * 0.0
+        # A value that is not finite may be left out, or be multiplied by zero.
+        lost = ~np.isfinite(x.exact)
+        return or_nan(where(lost, 0.0, no_gradient_at(x, lost)) * 0.0, lost)
     if rate == 0 or kept is None:
         return x
     # A probe's output shows the mask in its leading corner.

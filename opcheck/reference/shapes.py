@@ -88,8 +88,9 @@ def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) ->
 
     lanes, hits = add_up(x.lanes), np.bincount(index, minlength=size)
     if peak(hits) > 1:
-        count, alike = hits.reshape(size, *[1] * (x.ndim - axis - 1)), max(1, repeats / 16)
-        lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2) * alike, count * alike)
+        count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 2)
+        runs = max(1, repeats / 16)
+        lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2) * runs, count)
     return Var(lanes, (x, lambda g: take(g, index, axis, repeats)))
 
 

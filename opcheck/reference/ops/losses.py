@@ -10,7 +10,7 @@ from numpy.random import Generator
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import FLOATS, Array
-from opcheck.reference.choices import held, scaled_exactly, stored, where
+from opcheck.reference.choices import gradient_through, held, stored, where, with_slope_error
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute, log_sigmoid
@@ -47,6 +47,8 @@ def _options(p: Params, weight: Operand) -> Arguments:
 def _reduced(losses: Var, reduction: str, count: Value) -> Var:
     if reduction == "none":
         return stored(losses)
+    # Each loss's share of the upstream gradient may be stored, though it is subnormal.
+    losses = gradient_through(losses, stored)
     with using(arithmetic().with_wide_range):
         total = losses.sum() / count if reduction == "mean" else losses.sum()
     return stored(total)
@@ -105,8 +107,7 @@ def binary_cross_entropy_with_logits(
     losses = losses - (1 - target) * log_no
     if pos_weight is not None:
         # The common gradient starts from pos_weight * target + 1, and keeps that sum's rounding.
-        rounded = (held(pos_weight) * held(target) + 1).lanes
-        losses = losses + scaled_exactly(input - held(input), Var(rounded - rounded[:1]))
+        losses = with_slope_error(losses, input, held(pos_weight) * held(target) + 1)
     return _reduced(losses if weight is None else losses * weight, reduction, input.exact.size)
 
 
@@ -147,8 +148,8 @@ def cross_entropy_cases(p: Params) -> Arguments | None:
     weight = Operand((p.classes,), "constant", domain=WEIGHTS)
     if not p.mixed:
         return arguments | _options(p, weight)
-    # With probabilities, PyTorch's result has the wider of the two types.
-    if p.target == "probabilities":
+    # With these, PyTorch's result has a type that holds both.
+    if p.target == "probabilities" or p.label_smoothing:
         return None
     return (
         arguments | _options(p, weight) | {"weight": replace(weight, dtype=_OTHER_FLOAT[p.dtype])}

@@ -6,7 +6,15 @@ from functools import partial
 import numpy as np
 
 from opcheck.dtypes import Array
-from opcheck.reference.choices import clamp, decided, relu, where
+from opcheck.reference.choices import (
+    clamp,
+    decided,
+    gradient_through,
+    held,
+    relu,
+    where,
+    with_slope_error,
+)
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic, lift
 from opcheck.reference.functions import sigmoid, tanh
@@ -35,6 +43,8 @@ def _unrolled(
     (steps, batch, _), directions = x.shape, 1 + bidirectional
     live = np.arange(steps)[:, None, None] < np.reshape(lengths or [steps] * batch, (batch, 1))
     x, finals = where(live, x, 0.0), []
+    if lengths:  # sorting by length sends gradients through atomic additions, which flush
+        initial = tuple(s and gradient_through(s, _underflowing) for s in initial)
 
     def of_layer(tensors: list[Var], layer: int) -> list[Var]:
         """Each kind of parameter, with the directions on a new first axis."""
@@ -55,6 +65,10 @@ def _unrolled(
         finals.append(final)
     states = (concat(layers, 0) for layers in zip(*finals, strict=True))
     return (x.moveaxis(0, 1) if batch_first else x, *states)
+
+
+def _underflowing(x: Var) -> Var:
+    return Var(arithmetic().underflowing(x.lanes), (x, lambda g: g))
 
 
 def _sweep(
@@ -94,7 +108,10 @@ def _gates(x: Var, count: int) -> list[Var]:
 
 def _gru_cell(from_input: Var, from_hidden: Var, states: States) -> States:
     split = 2 * states[0].shape[-1]
-    reset, keep = _gates(sigmoid(from_input[..., :split] + from_hidden[..., :split]), 2)
+    gates = from_input[..., :split] + from_hidden[..., :split]
+    opened = sigmoid(gates)
+    # 1 - keep may be a sigmoid of its own, whose slope is lost where it rounds to 1.
+    reset, keep = _gates(with_slope_error(opened, gates, 1 - held(opened)), 2)
     new = tanh(from_input[..., split:] + reset * from_hidden[..., split:])
     return (new + keep * (states[0] - new),)
 
