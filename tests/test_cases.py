@@ -15,7 +15,7 @@ from opcheck.cases.cover import cover
 from opcheck.cases.data import input_buffers
 from opcheck.cases.generate import cases_of, ladder
 from opcheck.cases.space import Option, Size
-from opcheck.cases.views import VIEWS, applies, laid_out
+from opcheck.cases.views import SWAPPED, VIEWS, applies, laid_out
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.dtypes import FORMATS, narrowed, widened
@@ -123,7 +123,7 @@ def test_a_layout_in_an_id_is_really_there(op):
                 b.offset or not b.view().flags.c_contiguous for b in own
             )
             seen.add(layout)
-    assert seen == {*VIEWS, FILLED}
+    assert seen == {*VIEWS, SWAPPED, FILLED}
 
 
 # These change no value: they show in the checks of storage, of masks and of invalid calls.
@@ -223,7 +223,7 @@ def test_the_seed_changes_the_data():
 
 
 def test_edges_hold_every_pair_of_special_values():
-    [case] = [case for case in cases("hypot", "float32") if case.values == "edges"]
+    case = next(case for case in cases("hypot", "float32") if case.values == "edges")
     a, b = (buffer.base.view("u4").tolist() for buffer in input_buffers(case, 0).values())
     assert len(set(zip(a, b, strict=True))) == len(set(a)) ** 2 > 1600
 

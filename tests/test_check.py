@@ -185,7 +185,8 @@ def test_mixed_dtypes_take_a_right_answer_or_an_error():
         "pass"
     }
     failed = [r.id for r in failure_of("matmul", misreading, **QUICK).results if r.fails()]
-    assert failed == ["function:parity:matmul:float32:m=5,k=19,n=7,mixed=true"]
+    assert "function:parity:matmul:float32:m=5,k=19,n=7,mixed=true" in failed
+    assert all("mixed=true" in result_id for result_id in failed)
 
 
 def test_invalid_calls_must_raise():

@@ -29,7 +29,8 @@ def deterministic_mode():
 
 def varying_state(input, mean, variance, **options):
     y = KERNELS["batch_norm"](input, mean, variance, **options)
-    mean.data.copy_(jitter(mean))
+    if options.get("training") and mean is not None:
+        mean.data.copy_(jitter(mean))
     return y
 
 
@@ -79,15 +80,15 @@ def test_in_deterministic_mode_a_declared_op_must_repeat_or_refuse(command, back
 
 def test_bits_that_depend_on_the_process_fail(command, backend_file):
     body = (
-        "noise = torch.rand(2**14, generator=torch.Generator().manual_seed(os.getpid())) < 0.5\n"
+        "noise = torch.rand(2**17, generator=torch.Generator().manual_seed(os.getpid())) < 0.5\n"
         "nondeterministic = ['neg/declared']\n"
         "def common_toggles(self): return []"
     )
     kernel = "lambda x: -x * (1 + Acme.noise[: x.numel()].view(x.shape) * 2**-23)"
     kernels = f"{{'own': {kernel}, 'declared': {kernel}, 'twin': torch.neg}}"
     run = command(*RUN, "-b", backend_file(f"{{'neg': {kernels}}}", body))
-    [failed] = [result for result in run.results if result["status"] == "fail"]
-    assert (failed["kernel"], failed["id"].rpartition("=")[2]) == ("own", "fresh")
+    failed = [result for result in run.results if result["status"] == "fail"]
+    assert {(r["kernel"], r["id"].rpartition("=")[2]) for r in failed} == {("own", "fresh")}
     assert "from process to process" in run.output
     assert "vary: neg (grad.input, output)" in run.output
 

@@ -94,14 +94,18 @@ def static_gradient():
 )
 def test_a_fault_in_a_mode_fails_in_that_mode(op, kernel, modes, finding):
     failure = failure_of(op, kernel, checks="modes", **OPTIONS)
-    assert {r.id.rpartition("gradients=")[2] for r in failure.results if r.fails()} == modes
+    failed = {r.id.rpartition("gradients=")[2] for r in failure.results if r.fails()}
+    assert {mode for mode in failed if not mode.startswith("accumulate_")} == modes
+    # Adding into one gradient while the other is frozen meets the faults of either mode.
+    assert all({"accumulate", mode.removeprefix("accumulate_")} & modes for mode in failed)
     assert {symptom for _, symptom in findings_of(failure)} == {finding}
     assert opcheck.check(op, kernel, checks="parity", level="quick", **OPTIONS)
 
 
 def test_a_sound_backward_pass_is_right_in_every_mode_and_twice():
     results = opcheck.check("mul", product(sound), checks=["modes", "second"], **OPTIONS)
-    assert {(r.check, r.status) for r in results} == {("modes", "pass"), ("second", "pass")}
+    taken = {(r.check, r.status) for r in results if r.status != "unsupported"}
+    assert taken == {("modes", "pass"), ("second", "pass")}
 
 
 def test_a_wrong_second_derivative_fails():

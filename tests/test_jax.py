@@ -41,7 +41,7 @@ def in_python(source):
 
 def test_a_sound_kernel_passes_in_64_bits_and_leaves_jax_as_it_was():
     before = dict(jax.config.values)
-    results = opcheck.check("tanh", jnp.tanh, **usual("tanh", dtypes="float64"))
+    results = opcheck.check("tanh", jnp.tanh, **usual("tanh", dtypes="float64", level="standard"))
     assert passed(results) >= {"parity", "modes", "second", "memory"}
     assert jax.config.values == before
 

@@ -50,7 +50,7 @@ def test_other_algorithms_pass(name):
 def test_winograds_transform_is_imprecise_at_worst():
     name = next(name for name in SOUND if "winograd" in name.lower() and SOUND[name][0] == "conv2d")
     results = opcheck.check(*SOUND[name], dtypes="float32", checks="parity", level="quick")
-    assert {"pass"} <= {result.status for result in results} <= {"pass", "imprecise"}
+    assert {result.status for result in results} - {"unsupported"} == {"pass", "imprecise"}
 
 
 @pytest.mark.parametrize("name", share_of([n for n in FOR_ANY_MACHINE if n not in MISSED], 40))

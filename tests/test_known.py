@@ -25,7 +25,7 @@ ops = ["neg"]
 dtypes = ["float32"]
 symptoms = ["value"]
 tensors = ["output", "grad.*"]
-ceiling = 0.02
+ceiling = 0.03
 reason = "It is 1% off — for now."
 """
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
@@ -108,9 +108,9 @@ def test_the_file_reads_the_same_however_it_was_saved(options, data):
     ("text", "words"),
     [
         (ENTRY.replace("ceiling", "celing"), "issue 1: unknown key 'celing'. Nearest: ceiling"),
-        (ENTRY.replace("ceiling = 0.02", ""), "add a ceiling"),
-        (ENTRY.replace("0.02", "inf"), "finite number"),
-        (ENTRY.replace("0.02", '"0.02"'), "without quotes"),
+        (ENTRY.replace("ceiling = 0.03", ""), "add a ceiling"),
+        (ENTRY.replace("0.03", "inf"), "finite number"),
+        (ENTRY.replace("0.03", '"0.02"'), "without quotes"),
         (ENTRY.replace("neg", "nag"), "Nearest: neg"),
         (ENTRY.replace("float32", "float23"), "Nearest: float32"),
         (ENTRY.replace('["value"]', "[]"), "at least one"),

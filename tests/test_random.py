@@ -91,7 +91,8 @@ def test_dropout_inside_a_layer_is_held_to_its_rate(op, rate):
 def test_sound_masks_pass_and_the_callers_generator_is_left_alone():
     before = torch.get_rng_state()
     results = opcheck.check("dropout", with_uniform(torch.rand), **OPTIONS)
-    assert {result.status for result in results} == {"pass"}
+    others = [result.note for result in results if result.status != "pass"]
+    assert others == ["the masks are too small to tell"]
     assert torch.equal(before, torch.get_rng_state())
 
 

@@ -55,7 +55,10 @@ def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> f
         share = _half_ulps(got - exact, got, exact, dtype)
         if math.isfinite(share):  # then so is every element, and none is excused
             return min(share, MOST)
-    wrong = ~(_same(got, exact) | _undefined(exact, dtype, is_gradient))
+    undefined = _undefined(exact, dtype, is_gradient)
+    if dtype not in FORMATS and undefined.all():  # its budget will say that it is blind
+        return MOST
+    wrong = ~(_same(got, exact) | undefined)
     if dtype not in FORMATS or not some(wrong):
         return MOST if some(wrong) else 0
     got, exact = got[wrong], exact[wrong]
@@ -64,7 +67,10 @@ def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> f
 
 
 class Budget:
-    """`lanes[0]` is the exact tensor and the rest are replays. With none, it must be exact."""
+    """`lanes[0]` is the exact tensor and the rest are replays. With none, it must be exact.
+
+    The first half of the replays are those in which all elements share a phase.
+    """
 
     def __init__(self, lanes: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
         self.exact, self.replays, self.dtype = lanes[0, ...], lanes[1:], dtype
@@ -192,7 +198,11 @@ class Budget:
         return float(np.abs(weights).dot(half_steps.ravel()[counted]))
 
     def _scale_limit(self, replay_z: Array, weights: Array) -> float:
-        own = _rms(replay_z.dot(weights))
+        each = replay_z.dot(weights)
+        # Where values repeat, as when expanded, only replays with one phase stray as a whole.
+        shared, apart = each[: len(each) // 2], each[len(each) // 2 :]
+        repeated = math.sqrt(max(shared.dot(shared) - apart.dot(apart), 0) / len(apart))
+        own = max(_rms(each), repeated)
         # Output rounding alone, which replays miss where they leave an element untouched.
         floor = math.sqrt(weights.dot(weights))
         bias = _STORAGE_BIAS * FORMATS[self.dtype].unit + _LIBRARY_BIAS * self._compute_unit

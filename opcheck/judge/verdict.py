@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import chain
 from typing import Protocol
 
 import numpy as np
@@ -144,7 +145,8 @@ class Judge:
                 ]
             lanes = drawn[0][name]
             if batches > 1:
-                lanes = np.concatenate([lanes, *(more[name][1:] for more in drawn[1:batches])])
+                halves = [np.array_split(batch[name][1:], 2) for batch in drawn[:batches]]
+                lanes = np.concatenate([lanes[:1], *chain(*zip(*halves, strict=True))])
             unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
             dtype = self._oracle.dtype(name)
             self._budgets[key] = Budget(lanes, dtype, name.startswith(GRADIENT), unit)

@@ -15,6 +15,9 @@ def softmax(input: Var, dim: int) -> Var:
     with using(arithmetic().with_wide_range):
         powers = exp(shifted(held(input), dim))
         total = powers.sum(dim, keepdim=True)
+    # As exp(x - logsumexp(x)), a row is off by a common factor, which its gradient does not cancel.
+    factor = 1 + arithmetic().blur(np.zeros_like(total.lanes[:1]), lambda: _peak(input, dim))
+    total = Var(total.lanes * factor)
     y = _or_limit(powers / total, input, dim, at_infinity=1.0, elsewhere=0.0)
     return with_output(y.lanes, (input, lambda g, y: y * (g - (g * y).sum(dim, keepdim=True))))
 

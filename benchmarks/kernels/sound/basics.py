@@ -147,6 +147,10 @@ def unfused_gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
 SOUND: dict[str, tuple[str, Kernel]] = {
     "unfused softmax": ("softmax", unfused_softmax),
     "base-2 softmax": ("softmax", in_float32(base_2_softmax)),
+    "softmax by logsumexp": (
+        "softmax",
+        in_float32(lambda x, dim: logsumexp_log_softmax(x, dim).exp()),
+    ),
     "log_softmax by logsumexp": ("log_softmax", in_float32(logsumexp_log_softmax)),
     "sequential sum": ("sum", in_float32(sequential_sum)),
     "split-K matmul": ("matmul", split_k_matmul),

@@ -7,7 +7,7 @@ from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import FLOATS, NUMBERS
 from opcheck.reference import choices, functions
-from opcheck.reference.choices import decided, either, positive, stored, where
+from opcheck.reference.choices import decided, either, no_gradient_at, positive, stored, where
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using
 from opcheck.reference.functions import absolute, erf, exp, expm1, log, log1p, tanh
@@ -107,6 +107,7 @@ def softsign(input: Var) -> Var:
 
 @activation(beta=Option(1.0, 0.25, 4.0), threshold=Option(20.0, 1.5))
 def softplus(input: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
+    input = no_gradient_at(input, input.exact * beta == threshold)  # it jumps there
     linear = decided(lambda x: x * beta > threshold, input)
     with using(arithmetic().with_wide_range):
         power = exp(where(linear, 0.0, input) * beta)
