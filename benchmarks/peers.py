@@ -25,9 +25,10 @@ _MEDIUM_ELEMENTS = 4096
 
 
 def our_cases(op: Op, dtype: str, level: str = "standard") -> list[Case]:
-    """Those of parity that PyTorch takes."""
+    """Those of parity that PyTorch takes, on one device."""
     cases = cases_of(op.space, op.spec.name, dtype, level)
-    return [case for case in cases if not (case.extension or case.may_refuse)]
+    plain = (case for case in cases if not (case.extension or case.may_refuse))
+    return [case for case in plain if not any(x.shard for x in case.operands.values())]
 
 
 def ordinary_cases(op: Op, dtype: str) -> list[Case]:

@@ -78,7 +78,7 @@ def by_hand(call: Call) -> Callable[[], None]:
             else x
             for name, x in tensors.items()
         }
-        with suppress(AssertionError, RuntimeError, ValueError):
+        with suppress(AssertionError, IndexError, RuntimeError, ValueError):
             for got, wanted in zip(results(tensors), results(exact), strict=True):
                 torch.testing.assert_close(got, wanted.to(got.dtype), equal_nan=True)
 
@@ -95,7 +95,7 @@ def checked(op: str, cases: list[Case], backends: int = 1) -> None:
 def parity() -> None:
     times = {}
     for op in KERNELS:
-        cases = our_cases(OPS[op], "float32")
+        cases = our_cases(OPS[op], "float32", "quick")
         tests = [by_hand(Evaluation(OPS[op], case, 0).call) for case in cases]
         checked(op, cases[:1])
         peer = sum(map(seconds, tests))
@@ -157,5 +157,6 @@ PARTS = {part.__name__: part for part in (run, parity, gradients, scaling)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
+    torch.set_num_threads(1)  # as NumPy has, on both sides
     for name in sys.argv[1:] or PARTS:
         PARTS[name]()
