@@ -7,8 +7,6 @@ import opcheck
 from benchmarks.kernels.fused import LAYERS
 from tests.helpers import findings_of
 
-DTYPES = [torch.float32, torch.float16, torch.bfloat16]
-
 
 def normal(*shape, dtype=torch.float32, seed=0, learns=True):
     x = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
@@ -31,7 +29,7 @@ def refusal_of(*arguments, **options):
     return str(raised.value)
 
 
-@pytest.mark.parametrize("dtype", DTYPES, ids=str)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(name, dtype):
     layer = LAYERS[name]

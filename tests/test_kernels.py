@@ -75,3 +75,19 @@ def test_one_percent_on_a_gradient_fails_even_in_bfloat16(op):
     kernel = one_percent_off(rounded_once(TORCH_FUNCTIONS[op]))
     findings = findings_of(failure_of(op, kernel, dtypes="bfloat16", level="quick"))
     assert any(tensor.startswith("grad.") and symptom == "value" for tensor, symptom in findings)
+
+
+def softsign_by_two_divisions(x):
+    return x.detach() / (1 + x.detach().abs()) + (x - x.detach()) / (d := 1 + x.detach().abs()) / d
+
+
+@pytest.mark.parametrize(
+    ("kernel", "case"),
+    [
+        (softsign_by_two_divisions, "softsign:bfloat16:rows=144,cols=3,values=nan,input@expanded"),
+        (SOUND["softmax by logsumexp"][1], "softmax:float32:length=2,rows=4097,values=offset"),
+    ],
+)
+def test_errors_with_one_common_cause_raise_no_alarm(kernel, case):
+    op, dtype, _ = case.split(":")
+    assert {r.status for r in opcheck.check(op, kernel, dtypes=dtype, where=case)} == {"pass"}

@@ -156,7 +156,7 @@ def test_a_script_shows_the_fault_until_it_is_mended(scene, numpy_backend, tmp_p
     assert (mended.returncode, mended.stdout) == (0, "The fault does not show.\n"), mended.stderr
 
 
-@pytest.mark.parametrize("mode", ["on", "accumulate"])
+@pytest.mark.parametrize("mode", ["on", "accumulate", "accumulate_without_input"])
 def test_a_hand_written_backward_pass_is_run(mode, numpy_backend, tmp_path):
     ops, check = "{'mul': lambda a, b: a * b}", "parity" if mode == "on" else "modes"
     source = numpy_backend(ops, "backward = {'mul': lambda g, a, b: (g * b, g * b)}")
