@@ -323,3 +323,9 @@ def test_a_backend_without_captures_checks_nothing_by_replay(command):
 def test_a_bad_source_is_refused(source, words):
     with pytest.raises(opcheck.UsageError, match=words):
         Plan.of(blocks=[source])
+
+
+def test_rounded_operands_may_carry_a_remainder_over_a_multiple(command):
+    case = "modes:block_fusion_binary:bfloat16:batch=3,width=7,gradients=accumulate_without_row"
+    run = command("opcheck", "repro", f"torch-cpu:{case}", "--seed", 1)
+    assert (run.status, "PASS" in run.output) == (0, True), run.output

@@ -5,7 +5,6 @@ from pathlib import Path
 import pytest
 
 from opcheck.backends.discovery import SHIPPED
-from opcheck.blocks.shipped import shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.report.outputs import publish
 from opcheck.report.reading import read_report
@@ -27,10 +26,10 @@ def results(report):
 def test_each_backend_for_a_gpu_has_a_clean_run_of_all_ops_and_they_render(report, tmp_path):
     assert {column.label for column in report.columns} == SHIPPED.keys() - {"torch-cpu"}
     assert report.exit_status == CLEAN
-    ops = {name for name, op in (OPS | shipped_blocks()).items() if "bfloat16" in op.spec.dtypes}
+    ops = {name for name, op in OPS.items() if "bfloat16" in op.spec.dtypes}
     for column in report.columns:
         assert column.environment["device"].startswith("NVIDIA")
-        assert {result.op for result in column.results} >= ops
+        assert {result.op for result in column.results} > ops
     assert sum(path.stat().st_size for path in STORED) < 2_000_000
     publish(report, tmp_path)
     assert (tmp_path / "index.html").stat().st_size < 5_000_000

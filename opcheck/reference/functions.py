@@ -129,7 +129,15 @@ def power(base: Var, exponent: Var) -> Var:
 def remainder(a: Var, b: Var) -> Var:
     """Exact, as C's fmod is, and with the sign of the divisor."""
 
-    def to_divisor(g: Var) -> Var:
-        return -g * Var(arithmetic().store(np.floor_divide(*aligned(a, b)), library=True))
+    x, divisor = aligned(a, b)
+    quotient = np.floor_divide(arithmetic().branch(x), arithmetic().branch(divisor))
 
-    return combine(np.remainder, a, b, lambda g: g, to_divisor)
+    def to_divisor(g: Var) -> Var:
+        return -g * Var(arithmetic().store(quotient, library=True))
+
+    y = combine(np.remainder, a, b, lambda g: g, to_divisor)
+    if len(quotient) == 1:
+        return y
+    # Rounded operands may land on the other side of a multiple.
+    jump = np.sign(np.floor_divide(x, divisor) - quotient) * divisor
+    return Var(y.lanes + np.nan_to_num(jump, posinf=0, neginf=0), (y, lambda g: g))

@@ -1,6 +1,6 @@
 """oneDNN's bfloat16 conv3d gives garbage for the weight gradient on channels-last depth 2.
 
-It was seen on an AMD processor with AVX512-BF16.
+It was seen on an AMD processor with AVX512-BF16. From 17 channels on, any layout shows it.
 """
 
 import torch
