@@ -1,4 +1,7 @@
-"""CUDA batch_norm rounds partial sums of the bias gradient to the 16-bit type."""
+"""CUDA batch_norm rounds partial sums of the bias gradient to the 16-bit type.
+
+In float16 they also overflow: an upstream gradient of 30,000 and -30,000 in turn gives NaN.
+"""
 
 import torch
 import torch.nn.functional as F
