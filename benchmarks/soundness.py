@@ -14,7 +14,7 @@ from functools import partial
 from typing import NamedTuple
 
 from benchmarks.harness import Harness
-from benchmarks.kernels.fault import Fault
+from benchmarks.kernels.fault import ALL_BLOCKS, Fault
 from benchmarks.kernels.faults import batches, faults_in
 from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
 from benchmarks.kernels.parts import rounded_once
@@ -54,12 +54,13 @@ def algorithms() -> dict[str, Sound]:
 
 
 def twins() -> dict[str, Sound]:
-    """That of a mutation is `cupy`."""
+    """That of a mutation is `cupy`. A compiler's runs PyTorch's kernels, faulty in 16 bits."""
     return {
-        name: Sound(fault.op, fault.dtypes, partial(fault.backend, False), inherits=True)
+        name: Sound(fault.op, dtypes, partial(fault.backend, False), inherits=True)
         for batch in batches()
         for name, fault in faults_in(batch).items()
         if isinstance(fault, Fault) and not fault.missing()
+        for dtypes in [["float32"] if fault.op == ALL_BLOCKS else fault.dtypes]
     }
 
 

@@ -33,7 +33,13 @@ def _dense(function: Kernel, *args: Any, sparse: bool = False, **kwargs: Any) ->
     return function(*args, **kwargs)
 
 
+def _group_norm(input: Tensor, num_groups: int, *args: Any, **kwargs: Any) -> Tensor:
+    """PyTorch's crashes on a frozen channels-last input."""
+    return F.group_norm(input.contiguous(), num_groups, *args, **kwargs)
+
+
 TORCH_FUNCTIONS |= {
+    "group_norm": _group_norm,
     "rms_norm": _rms_norm,
     "embedding": partial(_dense, F.embedding),
     "embedding_bag": partial(_dense, F.embedding_bag),
