@@ -78,6 +78,7 @@ def main() -> None:
     parser.add_argument("--only-gpu", action="store_true", help="the faults that need a GPU")
     parser.add_argument("--level", choices=LEVELS, default="standard", help="the highest")
     parser.add_argument("--no-peers", action="store_true")
+    parser.add_argument("--only-peers", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--verbose", action="store_true", help="say which case catches each")
     options = parser.parse_args()
@@ -95,7 +96,7 @@ def main() -> None:
     # A level holds the cases of those below it.
     caught: dict[str, dict[tuple[str, str], str]] = {}
     so_far: dict[tuple[str, str], str] = {}
-    for level in LEVELS[: LEVELS.index(options.level) + 1]:
+    for level in () if options.only_peers else LEVELS[: LEVELS.index(options.level) + 1]:
         missed = [fault for fault in faults if fault not in so_far]
         caught[level] = so_far = so_far | caught_by(level, missed, options.seed)
         for fault in missed:
@@ -105,6 +106,7 @@ def main() -> None:
         print("caught:", *fault, where, flush=True)
     for peer in () if options.no_peers else PEERS:
         caught[peer] = caught_by(peer, faults, options.seed)
+        print(f"{peer}: catches {len(caught[peer])}", flush=True)
 
     groups = {batch: [f for f in faults if f[0] == batch] for batch in dict(faults)}
     print(f"{'':32}", *(f"{name:>8}" for name in [*groups, "all"]))

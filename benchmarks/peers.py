@@ -87,7 +87,7 @@ def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
         return bool(inputs) and not torch.autograd.gradcheck(function, inputs)
     except NotImplementedError:
         return False
-    except RuntimeError:
+    except Exception:  # it raises to reject, and the kernel may raise on its odd calls
         return True
 
 
