@@ -175,7 +175,7 @@ def scaled_dot_product_attention(
     # Kernels differ in whether a NaN query reaches the keys that it may not see.
     spoilt = np.array(np.isnan(query.exact).any((-2, -1), keepdims=True))
     key, value = no_gradient_at(key, spoilt), no_gradient_at(value, spoilt)
-    query = no_gradient_at(query, np.isnan(query.exact).any(-1, keepdims=True))
+    query = no_gradient_at(query, np.array(np.isnan(query.exact).any(-1, keepdims=True)))
     with using(arithmetic().with_wide_range):
         scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
         if is_causal:
