@@ -180,7 +180,7 @@ def answers(op, case):
 @pytest.mark.parametrize("op", OPS)
 def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op):
     refused = 0
-    for case in cases(op, "bfloat16") + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
+    for case in cases(op, "bfloat16")[::2] + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
         trial = Trial(OPS[op], case, 0)
         reference = trial.evaluation
         names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]

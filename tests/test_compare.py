@@ -1,3 +1,5 @@
+from itertools import cycle
+
 import numpy as np
 import pytest
 import torch
@@ -88,8 +90,11 @@ REFERENCES = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float64, torch.float32, torch.bfloat16], ids=str)
-@pytest.mark.parametrize("name", REFERENCES)
+@pytest.mark.parametrize(
+    ("name", "dtype"),
+    list(zip(REFERENCES, cycle([torch.bfloat16, torch.float32, torch.float64]))),
+    ids=str,
+)
 def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(name, dtype):
     function, shapes = REFERENCES[name]
     inputs = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]

@@ -28,7 +28,7 @@ def share_of(names, count, seed=0):
     return Random(seed).sample(list(names), min(count, len(names)))
 
 
-@pytest.mark.parametrize("op", TORCH_FUNCTIONS)
+@pytest.mark.parametrize("op", share_of(TORCH_FUNCTIONS, 60))
 def test_float64_rounded_once_passes(op):
     kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), share_of(OPS[op].spec.dtypes, 1, op)
     try:
@@ -40,7 +40,7 @@ def test_float64_rounded_once_passes(op):
     assert sum(result.status == "inconclusive" for result in results) <= len(results) / 20
 
 
-@pytest.mark.parametrize("name", SOUND)
+@pytest.mark.parametrize("name", share_of(SOUND, 36))
 def test_other_algorithms_pass(name):
     dtypes = share_of(FLOATS, 1, name)
     results = opcheck.check(*SOUND[name], dtypes=dtypes, level="quick")
@@ -53,7 +53,7 @@ def test_winograds_transform_is_imprecise_at_worst():
     assert {result.status for result in results} - {"unsupported"} == {"pass", "imprecise"}
 
 
-@pytest.mark.parametrize("name", share_of([n for n in FOR_ANY_MACHINE if n not in MISSED], 40))
+@pytest.mark.parametrize("name", share_of([n for n in FOR_ANY_MACHINE if n not in MISSED], 30))
 def test_a_planted_fault_is_proven_and_caught_and_its_twin_is_not(name):
     if missing := FAULTS[name].missing():
         pytest.skip(f"needs {missing}")

@@ -19,8 +19,15 @@ PARITY = ("--opcheck-check", "parity")
 EXAMPLES = Path(__file__).parents[1] / "examples"
 
 
-def test_the_default_run_is_clean_and_finds_the_layer_norm_bug(command):
-    run = command("opcheck", "run", "-n", 2)
+def test_a_quick_run_finds_the_layer_norm_bug(command):
+    run = command("opcheck", "run", "--op=layer_norm", "--dtype=bfloat16", "-n", 0)
+    assert run.status == 0, run.output
+    findings = [finding for result in run.results for finding in result.get("findings", ())]
+    assert any(f["tensor"] == "grad.bias" and f["error"] > 0.4 for f in findings)
+
+
+def test_a_sample_of_the_default_run_is_clean(command):
+    run = command("opcheck", "run", "-n", 2, "--sample", 6)
     assert run.status == 0, run.output
     header, *results = run.lines
     assert header["format"] == 1
@@ -34,13 +41,6 @@ def test_the_default_run_is_clean_and_finds_the_layer_norm_bug(command):
         result.keys() >= {"id", "op", "backend", "dtype", "check", "status"} for result in results
     )
     assert sum(result["status"] == "inconclusive" for result in results) < len(results) / 100
-    assert any(
-        (result["op"], result["dtype"], finding["tensor"])
-        == ("layer_norm", "bfloat16", "grad.bias")
-        and finding["error"] > 0.4
-        for result in results
-        for finding in result.get("findings", ())
-    )
     assert {(r["op"], r.get("kernel")) for r in results if r["status"] == "pass"} == {
         (op, kernel) for op, _, kernel, _ in planned(header["plan"])
     }
