@@ -1,6 +1,6 @@
 """Times the checks beside their peers: python -m benchmarks.speed [PART]...
 
-The parts are run, parity, gradients and scaling.
+The parts are run, one_op, parity, gradients and scaling.
 """
 
 import resource
@@ -52,6 +52,17 @@ def run() -> None:
         taken = seconds(partial(subprocess.run, command, check=True, capture_output=True))
     megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
     print(f"opcheck run: {taken:.0f} s, largest process {megabytes:.0f} MB")
+
+
+def one_op() -> None:
+    def check(op: str) -> None:
+        # Some of these kernels have proven faults, which only a backend lists as known.
+        with suppress(opcheck.CheckFailed):
+            opcheck.check(op, KERNELS[op], dtypes="float32")
+
+    times = {op: seconds(partial(check, op)) for op in KERNELS}
+    worst = ", ".join(f"{op} {times[op]:.1f} s" for op in sorted(times, key=times.get)[-8:])
+    print(f"opcheck.check: a median of {median(times.values()):.1f} s. At worst: {worst}")
 
 
 def by_hand(call: Call) -> Callable[[], None]:
@@ -153,7 +164,7 @@ def scaling() -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (run, parity, gradients, scaling)}
+PARTS = {part.__name__: part for part in (run, one_op, parity, gradients, scaling)}
 
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
