@@ -154,6 +154,15 @@ def test_gamma_keeps_subnormal_results():
     assert got == pytest.approx(float(mpmath.gamma(-175.5)), rel=1e-3, abs=0)
 
 
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((4099, 3), (0,)), ((67, 3, 65, 2), (0, 2)), ((3, 4099), (1,))]
+)
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_sum_of_equal_terms_does_not_drift(shape, axes, order):
+    terms = lift(np.full(shape, 0.1, order=order))
+    np.testing.assert_allclose(terms.sum(axes).exact, 0.1 * terms.count(axes), rtol=2**-48)
+
+
 def test_ctc_is_the_sum_over_all_alignments():
     log_probs = special.log_softmax(np.random.default_rng(0).standard_normal((5, 1, 3)), axis=-1)
 

@@ -19,6 +19,7 @@ from opcheck.reference.arithmetic import EXACT, Arithmetic
 _arithmetic = ContextVar("arithmetic", default=EXACT)
 _recording = ContextVar("recording", default=True)
 _births = count()
+_MOST_SERIAL_TERMS = 128
 _NUMBERS = (int, float)
 _EXACT_KINDS = (np.ndarray, np.bool_)
 arithmetic, is_recording = _arithmetic.get, _recording.get
@@ -143,7 +144,7 @@ class Var:
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> "Var":
         axes, terms, lanes = tuple([a + 1 for a in self.axes(dim)]), self.count(dim), self.lanes
         if terms != 1:
-            add_up = partial(np.add.reduce, axis=axes, keepdims=True)
+            add_up = partial(_added_up, axes=axes)
             lanes = arithmetic().total(add_up(lanes), lambda: add_up(self.lanes[:1] ** 2), terms)
         return Var(lanes, (self, lambda g: g.broadcast_to(self.shape))).as_reduced(dim, keepdim)
 
@@ -153,6 +154,21 @@ class Var:
 
 
 Value = Var | float | Array
+
+
+def _added_up(x: Array, axes: Shape) -> Array:
+    """NumPy adds pairwise only along memory. Added one by one, equal terms all round one way."""
+    serial = [axis for axis in axes if x.strides[axis] != x.itemsize]
+    while math.prod([x.shape[axis] for axis in serial]) > _MOST_SERIAL_TERMS:
+        longest = max(serial, key=x.shape.__getitem__)
+        terms = x.swapaxes(0, longest)
+        half = len(terms) // 2
+        pairs = terms[:half] + terms[half : 2 * half]
+        if len(terms) % 2:
+            pairs[0] += terms[-1]
+        x = pairs.swapaxes(0, longest)
+    total: Array = np.add.reduce(x, axis=axes, keepdims=True)
+    return total
 
 
 def lift(value: Value) -> Var:
