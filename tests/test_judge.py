@@ -221,3 +221,16 @@ def test_a_subnormal_float64_result_keeps_its_budget():
         trial.judge.verdict({"output": right * s}, Precision()).status for s in (1, 1 + 1e-8)
     ]
     assert statuses == ["pass", "fail"]
+
+
+def test_errors_build_up_in_ctc_where_its_frames_repeat():
+    def is_constant(case):
+        return case.values == "constant"
+
+    options = {"dtypes": "float32", "checks": "parity", "level": "standard", "gradients": False}
+    opcheck.check("ctc_loss", F.ctc_loss, where=is_constant, strict=True, **options)
+
+    def drifts(*arguments, **keywords):
+        return F.ctc_loss(*arguments, **keywords) * (1 + 2**-16)
+
+    failure_of("ctc_loss", drifts, where=is_constant, strict=True, **options)

@@ -1,6 +1,7 @@
 """Connectionist temporal classification."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from itertools import pairwise
 
 import numpy as np
 from numpy.random import Generator
@@ -97,6 +98,13 @@ def _with_blanks(targets: Array, counts: Array, blank: int) -> Array:
     return path
 
 
+def _frames(emitted: Array, live: Array) -> Iterator[int]:
+    """A frame that repeats the one before it repeats its rounding errors too, which build up."""
+    changes = ((emitted[1:] != emitted[:-1]) & live[1:]).any(axis=(1, 2))
+    for start, stop in pairwise([0, *np.flatnonzero(changes) + 1, len(emitted)]):
+        yield from arithmetic().steps(range(start, stop))
+
+
 @op(
     "losses",
     ctc_cases,
@@ -124,7 +132,7 @@ def ctc_loss(
     with using(arithmetic().in_accumulator):
         emitted = gather(where(live, log_probs, 0.0), path)
         alpha = lift(np.where(np.arange(path.shape[1]) == 0, np.zeros(path.shape), NEVER))
-        for t in range(frames.max()):
+        for t in _frames(emitted.exact[: frames.max()], live[: frames.max()]):
             before = pad(alpha, [(2, 0)], -np.inf)
             ways_in = stack([alpha, before[:, 1:-1], where(may_skip, before[:, :-2], NEVER)])
             alpha = where(live[t], log_add(ways_in) + emitted[t], alpha)
