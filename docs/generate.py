@@ -6,6 +6,8 @@ import tomllib
 from itertools import groupby
 from pathlib import Path
 
+from packaging.specifiers import SpecifierSet
+
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
 from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
@@ -37,12 +39,14 @@ H200.
 A search of the projects' issue trackers found {reported} of them already reported. The matches are
 model-labelled, and "none found" does not prove that there is no report. "Intended" means that the
 maintainers have declined to change it."""
-# By known-issues file: the title, and the versions on a CPU and on a GPU.
+# By known-issues file: the title, and the versions on a GPU.
 SECTIONS = {
-    "torch/known.toml": ("PyTorch", "torch 2.13", "torch 2.11, cuDNN 9.19"),
-    "torch/known_compiled.toml": ("Under torch.compile", "torch 2.13", "torch 2.11, Triton 3.6"),
-    "jax/known.toml": ("JAX", "JAX 0.10", "JAX 0.11"),
+    "torch/known.toml": ("PyTorch", "torch 2.11, cuDNN 9.19"),
+    "torch/known_compiled.toml": ("Under torch.compile", "torch 2.11, Triton 3.6"),
+    "jax/known.toml": ("JAX", "JAX 0.11"),
 }
+# By library: its name, and the versions that ran on a CPU.
+ON_A_CPU = {"torch": ("torch", ["2.11", "2.13"]), "jax": ("JAX", ["0.10"])}
 ELSEWHERE = {"onednn_padding_only_crash": "Intel Xeon: torch 2.11"}
 UPSTREAM = tomllib.loads((DOCS / "upstream.toml").read_text("utf-8"))
 
@@ -89,14 +93,23 @@ def catalogue() -> str:
     return "\n".join(lines) + "\n"
 
 
-def scripts_in(file: str) -> dict[Path, set[str]]:
-    """With the devices on which each excuses something."""
+def newest_on_a_cpu(issue: known.KnownIssue) -> str:
+    [(library, wanted)] = issue.versions.items()
+    name, versions = ON_A_CPU[library]
+    return f"{name} {list(SpecifierSet(wanted).filter(versions))[-1]}"
+
+
+def scripts_in(file: str, on_a_gpu: str) -> dict[Path, set[str]]:
+    """With the devices and versions on which each excuses something."""
     scripts: dict[Path, set[str]] = {}
     for issue in known.load(DOCS / BACKENDS / file, [*OPS, *SUMMARIES], CHECKS):
         on_cpu = issue.backends == ("torch-cpu",) or issue.device.startswith("cpu")
         on_gpu = issue.backends == ("torch-cuda",) or issue.device.startswith(("[!c]", "NVIDIA"))
-        devices = {"CPU"} if on_cpu else {"GPU"} if on_gpu else {"CPU", "GPU"}
-        scripts.setdefault((BACKENDS / file).parent / str(issue.script), set()).update(devices)
+        seen = scripts.setdefault((BACKENDS / file).parent / str(issue.script), set())
+        if not on_gpu:
+            seen.add(f"CPU: {newest_on_a_cpu(issue)}")
+        if not on_cpu:
+            seen.add(f"GPU: {on_a_gpu}")
     return scripts
 
 
@@ -106,11 +119,10 @@ def report_of(script: Path) -> str:
     return f"[#{url.rpartition('/')[2]}]({url}){intended}" if url else "none found"
 
 
-def finding(script: Path, devices: set[str], versions: list[str]) -> str:
+def finding(script: Path, seen_with: set[str]) -> str:
     """The first line of the script's docstring says what is wrong."""
     summary = str(ast.get_docstring(ast.parse((DOCS / script).read_text()))).splitlines()[0]
-    by_device = dict(zip(("CPU", "GPU"), versions, strict=True))
-    seen = ELSEWHERE.get(script.stem) or "; ".join(f"{d}: {by_device[d]}" for d in sorted(devices))
+    seen = ELSEWHERE.get(script.stem) or "; ".join(sorted(seen_with))
     text = summary.replace("**", "^").replace("_", r"\_")
     return f"| [{script.stem}]({script.as_posix()}) | {text} | {seen} | {report_of(script)} |"
 
@@ -118,13 +130,14 @@ def finding(script: Path, devices: set[str], versions: list[str]) -> str:
 def findings() -> str:
     """A script stands in its first section alone."""
     lines, listed = [], set[Path]()
-    for file, (title, *versions) in SECTIONS.items():
-        scripts = {path: own for path, own in scripts_in(file).items() if path not in listed}
+    for file, (title, on_a_gpu) in SECTIONS.items():
+        found = scripts_in(file, on_a_gpu)
+        scripts = {path: own for path, own in found.items() if path not in listed}
         listed |= scripts.keys()
         entries = f"[The entries]({(BACKENDS / file).as_posix()}) say which cases each excuses."
         lines += [f"\n## {title}\n", f"{len(scripts)} faults. {entries}\n"]
         lines += ["| script | fault | seen with | report |", "|---|---|---|---|"]
-        lines += [finding(path, own, versions) for path, own in sorted(scripts.items())]
+        lines += [finding(path, own) for path, own in sorted(scripts.items())]
     reported = sum(report_of(script) != "none found" for script in listed)
     return "\n".join([FINDINGS_OPENING.format(count=len(listed), reported=reported), *lines]) + "\n"
 

@@ -43,6 +43,12 @@ def test_generated_pages_are_up_to_date(page):
     assert page.read_text(encoding="utf-8") == generate.PAGES[page](), "run docs/generate.py"
 
 
+def test_a_finding_names_no_version_in_which_it_is_mended():
+    [row] = [line for line in generate.findings().splitlines() if "compiled_flip_0d" in line]
+    assert "CPU: torch 2.11" in row
+    assert "2.13" not in row
+
+
 def test_both_backends_have_every_op():
     assert ON_CPU.keys() == ON_CUDA.keys() == OPS.keys()
 
