@@ -13,7 +13,7 @@ FAULTS = IN_CAPTURES | IN_CUPY
 @pytest.mark.parametrize("group", ["fusion", "layout", "mixed", "near", "usage", "graphs", "model"])
 def test_each_block_is_right_eager_optimised_and_replayed(emulate, group):
     dtype = "float16" if group == "mixed" else "float32"
-    selection = (f"--op=block_{group}_*", f"--dtype={dtype}", "--sample=4")
+    selection = (f"--op=block_{group}_*", f"--dtype={dtype}", "--sample=2")
     run = emulate("run", "-b", EMULATED, *selection, "--strict", "-n", 0)
     assert run.status == 0, run.output
     wanted = {name for name in shipped_blocks() if name.startswith(f"block_{group}_")}

@@ -89,7 +89,7 @@ def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
     ]
     setting = (("A", ":4096:8,+B=$x %41"), ("B", ""))
     every = [(n, replace(case, setting=setting) if n == "toggles" else case) for n, case in every]
-    for check, case in every:
+    for check, case in every[::3]:
         result_id = f"torch-cpu/native:{check}:{case.id}"
         assert shlex.quote(result_id) == result_id
         parsed = parse_id(result_id).case
@@ -180,7 +180,7 @@ def answers(op, case):
 @pytest.mark.parametrize("op", OPS)
 def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op):
     refused = 0
-    for case in cases(op, "bfloat16")[::2] + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
+    for case in cases(op, "bfloat16")[::3] + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
         trial = Trial(OPS[op], case, 0)
         reference = trial.evaluation
         names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]

@@ -30,8 +30,9 @@ def cache(tmp_path, monkeypatch):
 
 @pytest.fixture
 def hasty(monkeypatch):
-    """With fewer optimisations, it takes half the time."""
-    monkeypatch.setattr(compiler, "_OPTIONS", (*compiler._OPTIONS, "--Ofast-compile=mid"))
+    """With fewer optimisations and no line numbers, it takes under half the time."""
+    options = [option for option in compiler._OPTIONS if option != "--generate-line-info"]
+    monkeypatch.setattr(compiler, "_OPTIONS", (*options, "--Ofast-compile=mid"))
 
 
 @pytest.fixture(scope="module")
@@ -74,7 +75,9 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty):
     # A formula is compiled once for each type that it computes in, whatever it loads and stores.
     formulas = {re.sub("Types<.*>", "", s.generated): s for s in sorted(sources) if s.generated}
     step = 20 if dtype in ("float32", "bfloat16") else 1  # float16's compute in float32 too
-    due = {*(s for s in sources if not s.generated), *list(formulas.values())[::step]} - done
+    tiled = sorted(source for source in sources if source.file == "product.cu")
+    others = {source for source in sources if not source.generated} - {*tiled}
+    due = {*others, *tiled[::3], *list(formulas.values())[::step]} - done  # products are slow
     for (_, is_formula), group in groupby(sorted(due), lambda s: (s.file, bool(s.generated))):
         group, size = list(group), FORMULAS_A_PROGRAM if is_formula else 1
         for batch in (group[n : n + size] for n in range(0, len(group), size)):

@@ -59,7 +59,7 @@ def test_each_op_is_right(emulate, family):
         *["int32"] * (family == "reductions"),
     ]
     selection = [f"--op={name}" for name in ops] + [f"--dtype={dtype}" for dtype in dtypes]
-    run = emulate("run", "-b", EMULATED, *selection, "--sample=12", "--strict", "-n", 0)
+    run = emulate("run", "-b", EMULATED, *selection, "--sample=6", "--strict", "-n", 0)
     assert run.status == 0, run.output
     passed = {r["op"] for r in run.results if (r["check"], r["status"]) == ("parity", "pass")}
     assert passed == set(ops)

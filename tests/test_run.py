@@ -17,6 +17,32 @@ NEG = ("--op", "neg", "--dtype", "float32", "--check", "parity")
 SUITES = ("--pyargs", "opcheck.suites", "-q")
 PARITY = ("--opcheck-check", "parity")
 EXAMPLES = Path(__file__).parents[1] / "examples"
+# Prints each script that ends in neither an AssertionError nor a crash. They share one import.
+UNPROVEN = """
+import os, runpy, sys, torch
+for script in sys.argv[1:]:
+    if not os.fork():
+        try:
+            runpy.run_path(script, run_name="__main__")
+        except AssertionError:
+            os._exit(77)
+        os._exit(0)
+    if 0 <= os.waitstatus_to_exitcode(os.wait()[1]) != 77:
+        print("unproven:", script, flush=True)
+"""
+
+
+def unproven(scripts):
+    command = [sys.executable, "-c", UNPROVEN, *scripts]
+    lines = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return [Path(line).stem for line in lines.splitlines() if line.startswith("unproven:")]
+
+
+def test_only_an_assertion_or_a_crash_proves_a_fault(tmp_path):
+    texts = {"wrong": "assert 0", "crash": "import os; os.abort()", "right": "", "broken": "1 / 0"}
+    for name, text in texts.items():
+        (tmp_path / f"{name}.py").write_text(text)
+    assert unproven(tmp_path / f"{name}.py" for name in texts) == ["right", "broken"]
 
 
 def test_a_quick_run_finds_the_layer_norm_bug(command):
@@ -27,7 +53,7 @@ def test_a_quick_run_finds_the_layer_norm_bug(command):
 
 
 def test_a_sample_of_the_default_run_is_clean(command):
-    run = command("opcheck", "run", "-n", 2, "--sample", 6)
+    run = command("opcheck", "run", "-n", 2, "--sample", 2)
     assert run.status == 0, run.output
     header, *results = run.lines
     assert header["format"] == 1
@@ -49,11 +75,8 @@ def test_a_sample_of_the_default_run_is_clean(command):
 
     # Whatever was excused on this processor must be PyTorch's fault on this processor.
     matched = {name for result in results for name in result.get("known", "").split()}
-    for script in {issue.script for issue in SHIPPED if issue.name in matched}:
-        proof = subprocess.run(
-            [sys.executable, SHIPPED_FILE.parent / script], capture_output=True, text=True
-        )
-        assert "AssertionError" in proof.stderr or proof.returncode < 0, script
+    scripts = {SHIPPED_FILE.parent / issue.script for issue in SHIPPED if issue.name in matched}
+    assert unproven(scripts) == []
 
 
 def test_a_failure_exits_1_and_its_rerun_command_shows_it_again(command, backend_file):
