@@ -1,3 +1,7 @@
-from opcheck.cli import main
+from opcheck.collector import lasting
 
-main()
+with lasting():
+    from opcheck.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,6 +1,5 @@
 """From the files that users name to the runs and timings in them."""
 
-import gc
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -8,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from opcheck.collector import lasting
 from opcheck.errors import Incomplete, UsageError, unknown
 from opcheck.report import results, schema, timings
 from opcheck.report.lines import CUT, Lines, documents_in, is_jsonl
@@ -76,19 +76,14 @@ def files_at(paths: Iterable[Path]) -> list[Path]:
 
 
 def _read(files: Iterable[Path]) -> _Found:
-    found, was_collecting = _Found(), gc.isenabled()
-    gc.disable()  # or each collection, now and later, walks all results
-    try:
+    found = _Found()
+    with lasting():
         for path in files:
             try:
                 for lines in documents_in(path):
                     _Reader(path, found).read(lines)
             except UsageError as error:
                 raise UsageError(f"{path}: {error}") from None
-    finally:
-        gc.freeze()
-        if was_collecting:
-            gc.enable()
     return found
 
 

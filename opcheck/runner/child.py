@@ -24,6 +24,7 @@ from opcheck.backends.base import Backend, answered
 from opcheck.backends.discovery import SHIPPED, known_issues_file, load
 from opcheck.backends.overlap import Overlapping, overlapped
 from opcheck.call import Call
+from opcheck.collector import lasting
 from opcheck.errors import UsageError
 from opcheck.runner import wire
 from opcheck.toggles import Toggle, by_name
@@ -87,6 +88,7 @@ def describe(backend: Backend) -> Description:
 
 def serve(descriptor: int | str, source: str) -> None:
     faulthandler.enable()
+    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
     # If the machine runs out of memory, the system should end this process and not the run.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
@@ -103,7 +105,6 @@ def serve(descriptor: int | str, source: str) -> None:
         except BaseException as error:  # a plug-in may call sys.exit
             return connection.send(f"the backend {source} {FAILED_TO_LOAD}: {error_text(error)}")
         gc.freeze()  # or each collection walks all of the backend's libraries
-        gc.set_threshold(ALLOCATIONS_A_COLLECTION)
         # It prints the stack and dies of the signal, even inside C and if the parent is gone.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)
@@ -169,7 +170,7 @@ def main(descriptor: str, source: str, *wrapper: str) -> None:
     faulthandler.enable()
     # Only these are known to touch no GPU on import, which a fork could then not use.
     if source in SHIPPED and not wrapper:
-        with suppress(Exception):  # the fork will say why
+        with lasting(), suppress(Exception):  # the fork will say why
             resolve_name(SHIPPED[source])
     control = Connection(int(descriptor))
     with suppress(EOFError, ConnectionError):
