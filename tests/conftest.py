@@ -13,11 +13,11 @@ import torch
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 
 torch.set_num_threads(1)  # xdist workers share few cores
+gc.set_threshold(ALLOCATIONS_A_COLLECTION)
 
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of PyTorch
-    gc.set_threshold(ALLOCATIONS_A_COLLECTION)
 
 
 @dataclass
@@ -67,11 +67,11 @@ def command(tmp_path):
 def backend_file(tmp_path):
     """Writes a backend with the given `ops` and further class lines, and gives its -b value."""
 
-    def write(ops, body="", name="acme"):
+    def write(ops, body=""):
         source = (
             "import ctypes, os, signal, time, torch\n"
             "from opcheck.backends.torch import TorchBackend\n"
-            f"class Acme(TorchBackend):\n    name = {name!r}\n    ops = {ops}\n"
+            f"class Acme(TorchBackend):\n    name = 'acme'\n    ops = {ops}\n"
         )
         (tmp_path / "acme.py").write_text(source + textwrap.indent(body, "    "))
         return f"{tmp_path / 'acme.py'}:Acme"

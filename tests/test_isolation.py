@@ -58,19 +58,19 @@ def test_each_kind_of_death_is_named_and_costs_its_own_case(command, backend_fil
     assert len(run.results) == sum(planned(run.lines[0]["plan"]).values())
 
 
-def test_the_timeout_bounds_all_the_calls_of_a_case_together(command, backend_file):
-    source = backend_file("{'neg': lambda x: time.sleep(1.2) or -x}")
+def test_the_timeout_bounds_all_the_calls_of_a_case_together(command, signs_backend):
+    source = signs_backend("{'neg': lambda x: time.sleep(1.2) or -x}")
     case = "neg:float32:rows=5,cols=19"
     for result_id, status in ((f"parity:{case}", 0), (f"memory:{case},ordeal=guards", 1)):
-        run = command("opcheck", "repro", f"acme:{result_id}", "-b", source, "--timeout", 2.3)
+        run = command("opcheck", "repro", f"own:{result_id}", "-b", source, "--timeout", 2.3)
         assert (run.status, "longer --timeout" in run.output) == (status, bool(status))
 
 
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_results_are_written_from_the_middle_of_an_op_and_outlast_a_cancellation(
-    backend_file, tmp_path, workers
+    signs_backend, tmp_path, workers
 ):
-    source = backend_file("{'neg': lambda x: time.sleep(0.7) or -x}")
+    source = signs_backend("{'neg': lambda x: time.sleep(0.7) or -x}")
     selection = ["--op", "neg", "--dtype", "float64", *PARITY, "-n", workers]
     environment = {k: v for k, v in os.environ.items() if not k.startswith("PYTEST_")}
     process = subprocess.Popen(
@@ -92,21 +92,21 @@ def test_results_are_written_from_the_middle_of_an_op_and_outlast_a_cancellation
     assert (tmp_path / "reports" / "index.html").exists()
 
 
-def test_the_sanitizers_findings_go_to_their_case(command, backend_file, tmp_path):
+def test_the_sanitizers_findings_go_to_their_case(command, signs_backend, tmp_path):
     (tmp_path / "compute-sanitizer").write_text(SANITIZER.format(python=sys.executable))
     (tmp_path / "compute-sanitizer").chmod(0o755)
     report = r"'========= Invalid read\n=========     Host Frame: main\n========= \n' * 3"
     kernel = f"lambda x: {ODD_ONE} and print({report} * int(os.environ['WATCHED'])) or -x"
-    on_host = backend_file(f"{{'neg': {kernel}}}")
+    on_host = signs_backend(f"{{'neg': {kernel}}}")
     selection = ("opcheck", "run", "--op", "neg", *PARITY, "--sanitize", "-b")
     path = f"{tmp_path}{os.pathsep}{os.environ['PATH']}"
     run = command(*selection, on_host, PATH=path)
     assert (run.status, "uses none" in run.output) == (2, True)
 
-    source = backend_file(f"{{'neg': {kernel}}}", "def card(self): return 'gpu'")
+    source = signs_backend(f"{{'neg': {kernel}}}", "def card(self): return 'gpu'")
     run = command(*selection, source, PATH=path)
     [failed] = [result for result in run.results if result["status"] != "pass"]
-    assert (failed["status"], failed["id"]) == ("fail", "acme:parity:neg:float32:rows=5,cols=33")
+    assert (failed["status"], failed["id"]) == ("fail", "own:parity:neg:float32:rows=5,cols=33")
     assert failed["findings"][0]["text"] == "Invalid read\nand 2 more reports"
     assert failed["rerun"].endswith("--sanitize")
     run = command(*selection, source, PATH=path, REFUSE="1")

@@ -1,6 +1,7 @@
 """The command line and the pytest plugin, in real processes."""
 
 import shlex
+import signal
 import subprocess
 import sys
 from pathlib import Path
@@ -137,8 +138,8 @@ def test_bad_usage_exits_2_and_keeps_earlier_results(command, tmp_path, argument
     ("options", "words"),
     [
         ({"ops": '{"sofmax": abs}'}, "Nearest: softmax"),
-        ({"ops": "{}", "name": "a b"}, "needs a `name`"),
-        ({"ops": "{}", "name": "torch-cpu"}, "its own name"),
+        ({"ops": "{}", "body": "name = 'a b'"}, "needs a `name`"),
+        ({"ops": "{}", "body": "name = 'torch-cpu'"}, "its own name"),
         ({"ops": "{}", "body": "nondeterministic = ['index_ad']"}, "Nearest: index_add"),
         ({"ops": "{}", "body": "nondeterministic = 'sum'"}, "must be a list"),
         ({"ops": "{}", "body": "toggles = ['FAST']"}, "list of opcheck.Toggle"),
@@ -146,8 +147,8 @@ def test_bad_usage_exits_2_and_keeps_earlier_results(command, tmp_path, argument
         ({"ops": "os._exit(9)"}, "exited with status 9"),
     ],
 )
-def test_a_broken_backend_exits_2(command, backend_file, options, words):
-    run = command("opcheck", "run", "-b", backend_file(**options), *NEG)
+def test_a_broken_backend_exits_2(command, numpy_backend, options, words):
+    run = command("opcheck", "run", "-b", numpy_backend(**options), *NEG)
     assert run.status == 2
     assert words in run.output
 
@@ -177,12 +178,12 @@ def test_a_run_that_checked_nothing_is_not_green(command):
 
 @pytest.mark.parametrize(("signal_name", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])
 def test_an_interrupted_run_keeps_its_results_and_exits_3(
-    command, backend_file, signal_name, workers
+    command, signs_backend, signal_name, workers
 ):
     # The kernel signals the process that started its backend: the only one, or an xdist worker.
     owner = "int(open(f'/proc/{os.getppid()}/stat').read().split()[3])"
-    kernel = f"lambda x: os.kill({owner}, signal.{signal_name}) or time.sleep(1)"
-    source = backend_file(f'{{"abs": torch.abs, "neg": {kernel}}}')
+    kernel = f"lambda x: os.kill({owner}, {signal.Signals[signal_name].value}) or time.sleep(1)"
+    source = signs_backend(f'{{"abs": abs, "neg": {kernel}}}')
     run = command("opcheck", "run", "-b", source, "--op", "abs", *NEG, "-n", workers)
     assert run.status == 3
     assert {result["op"] for result in run.results} == {"abs"}
@@ -228,9 +229,9 @@ def test_a_subclass_does_not_inherit_shipped_entries(command, tmp_path):
     assert (run.status, run.lines[0]["known"]) == (1, {})
 
 
-def test_a_backends_text_stays_text(command, backend_file):
+def test_a_backends_text_stays_text(command, numpy_backend):
     body = 'def environment(self): return {"<b>": "[/bold]<i>\\udcff"}'
-    source = backend_file('{"neg": lambda x: int("<script>alert(1)</script>[/red]")}', body)
+    source = numpy_backend('{"neg": lambda x: int("<script>alert(1)</script>[/red]")}', body)
     run = command("opcheck", "run", "-b", source, *NEG, PYTHONIOENCODING="ascii")
     assert run.status == 1
     assert "<script>alert(1)</script>[/red]" in run.output
@@ -258,11 +259,11 @@ def test_pytest_gives_the_same_results_with_and_without_xdist(command):
     assert outcomes(command("pytest", *SUITES, *options)) == front
 
 
-def test_pytest_shows_failures_and_refuses_bad_usage(command, backend_file):
-    source = backend_file('{"neg": torch.abs}')
+def test_pytest_shows_failures_and_refuses_bad_usage(command, signs_backend):
+    source = signs_backend('{"neg": abs}')
     run = command("pytest", *SUITES, f"--opcheck-backend={source}", *PARITY, "-k", "neg", "-n", 2)
     assert run.status == 1
-    assert "rerun: opcheck repro acme:parity:neg:" in run.output
+    assert "rerun: opcheck repro own:parity:neg:" in run.output
     for arguments, words in (
         ((*SUITES, "--opcheck-op", "nag", "-n", 2), "Nearest: neg"),
         ((*SUITES, "--opcheck-backend", "torch-cuda", "-n", 2), "cannot run here"),
@@ -318,8 +319,8 @@ def test_each_kernel_is_checked_named_and_can_be_rerun_alone(command, backend_fi
         assert (again.status, again.output.count(words)) == (status, 1)
 
 
-def test_kernels_with_bad_names_are_refused(command, backend_file):
-    run = command("opcheck", "run", "-b", backend_file('{"neg": {"a:b": torch.neg}}'))
+def test_kernels_with_bad_names_are_refused(command, numpy_backend):
+    run = command("opcheck", "run", "-b", numpy_backend('{"neg": {"a:b": abs}}'))
     assert run.status == 2
     assert "a dict of functions by name" in run.output
 
