@@ -1,4 +1,4 @@
-"""Keeps Python's garbage collector away from objects that will last anyway."""
+"""Holds back Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -6,13 +6,21 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def lasting() -> Iterator[None]:
-    """No collection runs inside, and no later one walks what exists by its end."""
-    was_collecting = gc.isenabled()
+def no_collections() -> Iterator[None]:
+    was_enabled = gc.isenabled()
     gc.disable()
     try:
         yield
     finally:
-        gc.freeze()
-        if was_collecting:
+        if was_enabled:
             gc.enable()
+
+
+@contextmanager
+def lasting() -> Iterator[None]:
+    """No collection runs inside, and no later one walks what exists by its end."""
+    with no_collections():
+        try:
+            yield
+        finally:
+            gc.freeze()

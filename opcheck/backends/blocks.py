@@ -4,8 +4,7 @@ import gc
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import ref
@@ -14,6 +13,7 @@ from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import Function, flattened, invoke
 from opcheck.call import Call
 from opcheck.case import GRAPH, Arguments
+from opcheck.collector import no_collections
 from opcheck.graph.interpreter import Interpreter, Tensor
 from opcheck.graph.nodes import Graph, Group, Node
 from opcheck.graph.passes import Optimisations, optimised
@@ -171,7 +171,7 @@ class BlockRunner(Interpreter):
 
         self.counts = each
         try:
-            with _no_collections():
+            with no_collections():  # one might free an old CUDA graph, which spoils a capture
                 own.append(self.capture(graph, body, inputs))
         finally:
             self.counts = before
@@ -186,15 +186,3 @@ def precision_of(backend: Backend, graph: Graph) -> Precision:
     for op, dtype in {(node.op, node.outputs[0].dtype) for node in graph.nodes}:
         fields |= {k: v for k, v in vars(backend.precision(op, dtype)).items() if v}
     return Precision(**fields)
-
-
-@contextmanager
-def _no_collections() -> Iterator[None]:
-    """One might free an old CUDA graph, which spoils a capture."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
