@@ -3,6 +3,7 @@
 The parts are run, one_op, parity, gradients and scaling.
 """
 
+import argparse
 import resource
 import subprocess
 import sys
@@ -167,7 +168,12 @@ def scaling() -> None:
 PARTS = {part.__name__: part for part in (run, one_op, parity, gradients, scaling)}
 
 if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", metavar="PART")
+    names = parser.parse_args().parts
+    if unknown := set(names) - PARTS.keys():
+        parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # as NumPy has, on both sides
-    for name in sys.argv[1:] or PARTS:
+    for name in names or PARTS:
         PARTS[name]()
