@@ -1,5 +1,8 @@
 """Each fault of memory, state, streams or repeatability is caught, and its sound twin passes."""
 
+import subprocess
+import sys
+from contextlib import ExitStack
 from typing import NamedTuple
 
 import pytest
@@ -68,10 +71,45 @@ ON_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA 
 TWINS = [pytest.param(caught, id=caught.name) for caught in ON_HOST]
 TWINS += [pytest.param(c, id=f"{c.name}-{c.check}", marks=ON_GPU) for c in ON_CUDA]
 
+# It keeps the card busy until its input is closed.
+SPINNER = """
+import select, sys, torch
+torch.cuda._sleep(1)
+print("spinning", flush=True)
+while not select.select([sys.stdin], [], [], 0)[0]:
+    torch.cuda._sleep(10**8)
+    (done := torch.cuda.Event(blocking=True)).record()
+    done.synchronize()
+"""
+
+
+@pytest.fixture
+def crowded_card():
+    """So many time slices take longer than the least time for which a stream is held up."""
+    command, pipe = [sys.executable, "-c", SPINNER], subprocess.PIPE
+    with ExitStack() as stack:
+        crowd = [
+            stack.enter_context(subprocess.Popen(command, stdin=pipe, stdout=pipe))
+            for _ in range(16)
+        ]
+        assert all(process.stdout.readline() for process in crowd)
+        yield
+
 
 def options(caught):
     dtypes = ["float32", "float16"] if caught.ordeal == "after_dtype" else "float32"
     return {"device": FAULTS[caught.name].device, "dtypes": dtypes, "gradients": caught.gradients}
+
+
+def results_of_faulty(caught):
+    fault = FAULTS[caught.name]
+    return failure_of(
+        fault.op,
+        fault.kernel(True),
+        checks=caught.check,
+        where=lambda case: (case.ordeal or "").startswith(caught.ordeal),
+        **options(caught),
+    ).results
 
 
 def test_every_fault_has_an_ordeal():
@@ -80,15 +118,15 @@ def test_every_fault_has_an_ordeal():
 
 @pytest.mark.parametrize("caught", TWINS)
 def test_the_fault_fails_its_ordeal(caught):
-    fault = FAULTS[caught.name]
-    failure = failure_of(
-        fault.op,
-        fault.kernel(True),
-        checks=caught.check,
-        where=lambda case: (case.ordeal or "").startswith(caught.ordeal),
-        **options(caught),
-    )
-    assert any(caught.words in result.message for result in failure.results if result.fails())
+    assert any(caught.words in r.message for r in results_of_faulty(caught) if r.fails())
+
+
+@ON_GPU
+def test_stream_faults_fail_every_case_on_a_crowded_card(crowded_card):
+    for caught in [c for c in ON_CUDA if c.ordeal == "side_stream"] * 8:
+        for result in results_of_faulty(caught):
+            assert result.fails(), caught.name
+            assert caught.words in result.message
 
 
 @pytest.mark.parametrize("caught", TWINS)

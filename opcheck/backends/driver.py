@@ -5,13 +5,22 @@ from contextlib import suppress
 from functools import cache
 
 _BLOCKING_SYNC = 4
+# After its time, a hold-up lasts so many of this process's time slices, with a pause after each.
+_TURNS, _PAUSE = 3, 0.001
 
 
 def hold_up(stream: int, seconds: float) -> None:
-    """The driver sleeps on the host. A spinning kernel would take the card from other workers."""
-    sleep, microseconds = ctypes.CDLL(None).usleep, ctypes.c_void_p(int(seconds * 1e6))
-    if code := _driver().cuLaunchHostFunc(ctypes.c_void_p(stream), sleep, microseconds):
-        raise RuntimeError(f"cuLaunchHostFunc failed with CUDA error {code}")
+    """The driver sleeps on the host. A spinning kernel would take the card from other workers.
+
+    On a shared card, a sleep alone can end before any other stream of this process has had its
+    turn. A fill needs a turn too, so the fills between the sleeps keep the stream behind those.
+    """
+    handle, context = ctypes.c_void_p(stream), ctypes.c_void_p()
+    _call("cuCtxGetCurrent", ctypes.byref(context))
+    word, sleep = _scratch_word(context.value), ctypes.CDLL(None).usleep
+    for pause in (seconds, *[_PAUSE] * _TURNS):
+        _call("cuMemsetD32Async", word, 0, ctypes.c_size_t(1), handle)
+        _call("cuLaunchHostFunc", handle, sleep, ctypes.c_void_p(int(pause * 1e6)))
 
 
 def sleep_while_waiting(device: int) -> None:
@@ -26,6 +35,19 @@ def cuda_version() -> str | None:
     with suppress(NotImplementedError):
         _driver().cuDriverGetVersion(ctypes.byref(version))
     return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
+
+
+@cache
+def _scratch_word(context: int | None) -> ctypes.c_void_p:
+    """One for each context, which must be the current one."""
+    address = ctypes.c_void_p()
+    _call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(4))
+    return address
+
+
+def _call(function: str, *arguments: object) -> None:
+    if code := getattr(_driver(), function)(*arguments):
+        raise RuntimeError(f"{function} failed with CUDA error {code}")
 
 
 @cache
