@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from opcheck.cli.front import end_in_order_on_signals, worker_count
+from opcheck.cli.front import end_in_order_on_signals
 from opcheck.cli.printing import print_verdict
 from opcheck.errors import UsageError
 from opcheck.report import finds
@@ -28,6 +28,7 @@ from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
 from opcheck.runner.saved import usual_file, with_finds
 from opcheck.runner.subjects import launch, subjects_of
+from opcheck.runner.workers import worker_count
 
 MAX_SECONDS = 7 * 24 * 60 * 60
 # Below this, a further worker takes as long to start as it would search.

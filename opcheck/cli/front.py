@@ -16,7 +16,6 @@ from rich import progress
 from rich.console import Console
 
 from opcheck.cli.printing import print_report
-from opcheck.errors import UsageError
 from opcheck.plugin import SESSION
 from opcheck.report.reading import read_baseline
 from opcheck.report.summary import INCOMPLETE
@@ -24,11 +23,8 @@ from opcheck.runner import bytecode
 from opcheck.runner.options import Options
 from opcheck.runner.record import Record
 from opcheck.runner.session import Session
+from opcheck.runner.workers import cores, worker_count
 
-MAX_WORKERS = 256
-# Each worker brings a copy of the backend's libraries and, on a GPU, a context.
-_MOST_AUTO_WORKERS = 16
-_ITEMS_WORTH_A_WORKER = 4
 _LOG_EVERY_SECONDS = 30
 
 
@@ -42,7 +38,7 @@ def run_suites(options: Options, baseline: Path | None) -> int:
     cleanup = ExitStack()
     try:
         if count > 1 and bytecode.is_missing():
-            cleanup.enter_context(bytecode.shared(min(count, _cores())))
+            cleanup.enter_context(bytecode.shared(min(count, cores())))
         # The backends load while the workers start.
         backends = [pool.usual.source for pool in session.pools]
         arguments = replace(options, backends=backends).for_workers(plan)
@@ -80,18 +76,6 @@ def _interrupt(*_: object) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     raise KeyboardInterrupt
-
-
-def _cores() -> int:
-    return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-
-
-def worker_count(text: str, items: int) -> int:
-    if text == "auto":
-        return min(_cores(), _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
-    if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):
-        raise UsageError(f"-n takes auto or a number from 0 to {MAX_WORKERS}, not {text!r}")
-    return min(int(text), items)
 
 
 def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:

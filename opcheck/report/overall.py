@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 
-from opcheck.errors import UsageError
+from opcheck.report.baseline import Baseline
 from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
 from opcheck.report.columns import Column, columns_of
 from opcheck.report.observations import observations
-from opcheck.report.results import RESULTS_FILE
 from opcheck.report.summary import (
     CLEAN,
     INCOMPLETE,
@@ -22,26 +20,7 @@ from opcheck.report.summary import (
 from opcheck.report.timings import Bench
 from opcheck.result import Result, checked_something
 
-_KEPT_BASELINE = "baseline.jsonl"
 _MOST_ERRORS = 3
-
-
-@dataclass(frozen=True)
-class Baseline:
-    """files: those that it was read from."""
-
-    name: str
-    runs: Sequence[Summary]
-    files: Sequence[Path]
-
-    def keep_from(self, folder: Path) -> None:
-        """Moves it out of the way, if new results in that folder would take its place."""
-        target = folder / RESULTS_FILE
-        if target.exists() and any(map(target.samefile, self.files)):
-            try:
-                target.replace(folder / _KEPT_BASELINE)
-            except OSError as error:
-                raise UsageError(f"cannot keep {target}: {error.strerror}") from None
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,9 +10,10 @@ from typing import Any
 from opcheck.collector import lasting
 from opcheck.errors import Incomplete, UsageError, unknown
 from opcheck.report import results, schema, timings
+from opcheck.report.baseline import Baseline
 from opcheck.report.lines import CUT, Lines, documents_in, is_jsonl
 from opcheck.report.merging import merged
-from opcheck.report.overall import Baseline, Report
+from opcheck.report.overall import Report
 from opcheck.report.summary import Summary
 from opcheck.result import Result
 from opcheck.userfiles import require_readable

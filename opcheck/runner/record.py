@@ -7,10 +7,11 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from opcheck.report.baseline import Baseline
 from opcheck.report.known import KnownIssue, stale
 from opcheck.report.merging import joined
 from opcheck.report.outputs import publish
-from opcheck.report.overall import Baseline, Report
+from opcheck.report.overall import Report
 from opcheck.report.reading import timings_in
 from opcheck.report.results import ResultsFile, results_in
 from opcheck.report.summary import Summary, planned

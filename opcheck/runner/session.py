@@ -22,7 +22,8 @@ from opcheck.runner.shares import Share, dealt, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject, launch, subjects_of
 
 if TYPE_CHECKING:
-    from opcheck.report.overall import Baseline, Report
+    from opcheck.report.baseline import Baseline
+    from opcheck.report.overall import Report
     from opcheck.runner.record import Record
 
 _SEND_EVERY_SECONDS = 0.5
