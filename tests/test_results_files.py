@@ -99,7 +99,7 @@ def test_a_result_that_comes_twice_does_not_stand_in_for_a_lost_one(tmp_path):
 @pytest.mark.parametrize(
     ("data", "words"),
     [
-        (DATA.replace(b'"format": 1', b'"format": 2, "new": 0'), "format 2, newer than 1. Upgrade"),
+        (DATA.replace(b'"format": 1', b'"format": 3, "new": 0'), "format 3, newer than 2. Upgrade"),
         (DATA.replace(b'"format"', b'"fromat"'), "line 1: .*Nearest: format"),
         (DATA.replace(b'"level"', b'"levle"'), "line 1: .*Nearest: level"),
         (DATA.replace(b'"status"', b'"staus"'), "line 2: .*Nearest: status"),
@@ -138,6 +138,13 @@ def test_the_first_format_opens_whole():
     report = read_report([SAVED])
     assert [r.to_json() for r in report.runs[0].results] == saved
     assert (report.gaps, report.runs[0].header["graphs"]) == ([], header["graphs"])
+
+
+def test_the_first_format_is_stored_as_the_second_with_all_its_results(here):
+    opcheck("report", SAVED)
+    header, *stored = map(json.loads, (here / "reports" / "results.jsonl").read_text().splitlines())
+    assert header["format"] == 2
+    assert stored == list(map(json.loads, SAVED.read_text().splitlines()[1:]))
 
 
 def places_in(value):

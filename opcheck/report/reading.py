@@ -126,9 +126,7 @@ class _Reader:
         if type(version) is not int or version < 1:
             if "plan" in header and (odd := header.keys() - schema.RUN.every.keys()):
                 raise unknown("key", min(odd)[:80], ["format", *schema.RUN.required])
-            raise UsageError(
-                'it is no results file: those begin with a header that has "format": 1'
-            )
+            raise UsageError('it is no results file: those begin with a header that has a "format"')
         self._runs, self._timings = [], None
         if is_bench:
             schema.conform(header, schema.BENCH, "the header")

@@ -10,7 +10,7 @@ from opcheck.errors import UsageError
 from opcheck.result import Result
 from opcheck.userfiles import replacing
 
-FORMAT = 1
+FORMAT = 2
 MAX_SHARDS = 1000
 RESULTS_FILE = "results.jsonl"
 PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE = "index.html", "junit.xml", "summary.md"
