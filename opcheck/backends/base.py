@@ -43,6 +43,8 @@ class Backend(ABC):
     nondeterministic: the ops whose bits may vary outside deterministic mode, as globs on `op`
         or on `op/kernel`.
     toggles: its own environment variables.
+    forward_only: the ops that have no backward pass, as globs on `op` or on `op/kernel`.
+    missing_dtypes: by a glob on `op`, the dtypes that its kernels are not meant for.
     """
 
     name: str
@@ -51,6 +53,8 @@ class Backend(ABC):
     known_issues: str | PathLike[str] | None = None
     nondeterministic: Sequence[str] = ()
     toggles: Sequence[Toggle] = ()
+    forward_only: Sequence[str] = ()
+    missing_dtypes: Mapping[str, Sequence[str]] = {}
 
     def missing(self) -> str | None:
         """Why the backend cannot run on this machine and what would help, or None if it can."""

@@ -38,8 +38,13 @@ def counted(
 
 
 def header_of(
-    plan: Plan, subjects: Sequence[Subject], counts: Mapping[Item, list[int]], started: str
+    plan: Plan,
+    subjects: Sequence[Subject],
+    counts: Mapping[Item, list[int]],
+    started: str,
+    dropped: Mapping[str, str] = {},
 ) -> dict[str, Any]:
+    """dropped: by name, why each default backend is not in the run."""
     backends = [subject.description for subject in subjects]
     ops = dict.fromkeys(item.op for item in counts)
     toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}

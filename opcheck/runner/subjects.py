@@ -49,7 +49,12 @@ class Subject:
         return replace(self, description=replace(self.description, toggles=toggles))
 
 
-def launch(plan: Plan, cleanup: ExitStack, echo: bool = False) -> list[Pool]:
+def launch(
+    plan: Plan,
+    cleanup: ExitStack,
+    echo: bool = False,
+    on_drop: Callable[[str, str], None] = lambda name, reason: None,
+) -> list[Pool]:
     """By default the GPU backends that can run here, or else the CPU one."""
 
     def start(source: str) -> Pool:
