@@ -1,8 +1,11 @@
-"""What opcheck asks of NVIDIA's driver itself. As a script, it counts the visible GPUs."""
+"""What opcheck asks of NVIDIA's driver itself."""
 
 import ctypes
 from contextlib import suppress
 from functools import cache
+
+from opcheck.gpus import cuda_version as cuda_version
+from opcheck.gpus import load_driver
 
 _BLOCKING_SYNC = 4
 # After its time, a hold-up lasts so many of this process's time slices, with a pause after each.
@@ -29,14 +32,6 @@ def sleep_while_waiting(device: int) -> None:
         _driver().cuDevicePrimaryCtxSetFlags_v2(device, _BLOCKING_SYNC)
 
 
-def cuda_version() -> str | None:
-    """The newest that the driver can run, or None without a driver."""
-    version = ctypes.c_int()
-    with suppress(NotImplementedError):
-        _driver().cuDriverGetVersion(ctypes.byref(version))
-    return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
-
-
 @cache
 def _scratch_word(context: int | None) -> ctypes.c_void_p:
     """One for each context, which must be the current one."""
@@ -50,16 +45,8 @@ def _call(function: str, *arguments: object) -> None:
         raise RuntimeError(f"{function} failed with CUDA error {code}")
 
 
-@cache
 def _driver() -> ctypes.CDLL:
     try:
-        return ctypes.CDLL("libcuda.so.1")
+        return load_driver()
     except OSError:
         raise NotImplementedError("holding up a stream needs NVIDIA's driver") from None
-
-
-if __name__ == "__main__":
-    count = ctypes.c_int()
-    _driver().cuInit(0)
-    _driver().cuDeviceGetCount(ctypes.byref(count))
-    print(count.value)

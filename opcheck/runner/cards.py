@@ -1,13 +1,9 @@
 """Spreads workers over the GPUs of their machine."""
 
 import os
-import subprocess
-import sys
 from itertools import takewhile
 
-from opcheck.backends import driver
-
-_VISIBLE = "CUDA_VISIBLE_DEVICES"
+from opcheck.gpus import VISIBLE, compute_capabilities
 
 
 def take_a_card(worker: int) -> None:
@@ -15,22 +11,18 @@ def take_a_card(worker: int) -> None:
     cards = _visible()
     if len(cards) > 1:
         first = worker % len(cards)
-        os.environ[_VISIBLE] = ",".join(cards[first:] + cards[:first])
+        os.environ[VISIBLE] = ",".join(cards[first:] + cards[:first])
 
 
 def _visible() -> list[str]:
     """CUDA ignores the list from its first invalid name on."""
-    if _VISIBLE not in os.environ:
+    if VISIBLE not in os.environ:
         return list(map(str, range(_count() or 0)))
-    names = (name.strip() for name in os.environ[_VISIBLE].split(","))
+    names = (name.strip() for name in os.environ[VISIBLE].split(","))
     cards = list(takewhile(lambda name: name and not name.startswith("-"), names))
     return cards[: _count()] if cards[1:] else cards
 
 
 def _count() -> int | None:
-    """Asked in another process, since one that has started the driver cannot fork."""
-    if not driver.cuda_version():
-        return None
-    command = [sys.executable, "-I", "-S", driver.__file__]
-    answer = subprocess.run(command, capture_output=True, text=True).stdout.strip()
-    return int(answer) if answer.isdecimal() else None
+    capabilities = compute_capabilities()
+    return None if capabilities is None else len(capabilities)
