@@ -12,7 +12,7 @@ _COINCIDENCE = 0.01
 _FEW = 16
 
 
-def described(name: str, got: Array, budget: Budget, measure: Measure) -> Finding:
+def described(name: str, got: Array, budget: Budget, measure: Measure, *_: object) -> Finding:
     index = np.unravel_index(np.argmax(measure.shares), got.shape)
     digits = ".17g" if budget.dtype == "float64" else ".10g"
     first = f"got {got[index]:{digits}}, wanted {budget.exact[index]:{digits}}"
