@@ -139,6 +139,17 @@ class Call:
         arguments = substituted(self.arguments, by_name)
         return replace(self, arguments=arguments, upstream=tuple(upstream))
 
+    def without_gradients(self) -> "Call":
+        frozen = {name: replace(b, needs_gradient=False) for name, b in self.buffers.items()}
+        return replace(
+            self.with_buffers(frozen),
+            upstream=(),
+            mode=ON,
+            companions={},
+            other=self.other and self.other.without_gradients(),
+            steps=tuple(step.without_gradients() for step in self.steps),
+        )
+
 
 @dataclass(frozen=True)
 class Trouble:
@@ -147,6 +158,9 @@ class Trouble:
     kind: Literal["unsupported", "exception", "malformed", "crash"]
     message: str
     stage: Literal["forward", "backward"] = "forward"
+
+
+FORWARD_ONLY = Trouble("unsupported", "the backend lists it in `forward_only`", "backward")
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,8 @@ GRADIENT = "grad."
 SECOND_GRADIENT = GRADIENT * 2
 # A relative error beyond this is garbage, which differs from run to run.
 GARBAGE = 1e3
+# An answer with more than this share of its elements lost is no better than zeros.
+MOSTLY = 0.5
 SYMPTOMS = (
     "value",
     "nonfinite",
@@ -42,6 +44,18 @@ class Status(StrEnum):
     UNSUPPORTED = "unsupported"
 
 
+class Unjudged(StrEnum):
+    """Why a case could not have shown a tensor to be wrong."""
+
+    DECLINED = "declined"
+    RAISED = "raised"
+    NO_BACKWARD = "no-backward"
+    FORWARD_ONLY = "forward-only"
+    UNDEFINED = "undefined"
+    ZEROS_PASS = "zeros-pass"
+    UNCHANGED_PASSES = "unchanged-passes"
+
+
 WRONG_STATUSES = (Status.FAIL, Status.CRASH)
 UNTELLING_STATUSES = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
 _STRICTLY_WRONG = (*WRONG_STATUSES, Status.IMPRECISE)
@@ -61,6 +75,9 @@ class Finding:
     """One thing wrong with one tensor.
 
     error: the largest relative error, which a known issue's ceiling bounds.
+    lost: the share of the elements that are no nearer to their exact values than zero is.
+    budget_under: the share of its budget that it uses under each precision of a known issue.
+    rejudge: computes that, from the fields of the precision to change. Results do not keep it.
     """
 
     tensor: str
@@ -68,6 +85,11 @@ class Finding:
     text: str
     error: float | None = None
     picture: Picture | None = field(default=None, repr=False, compare=False)
+    lost: float | None = None
+    budget_under: Mapping[str, float] | None = field(default=None, compare=False)
+    rejudge: Callable[[Mapping[str, Any]], float] | None = field(
+        default=None, repr=False, compare=False
+    )
 
     @property
     def kind(self) -> tuple[str, str]:
@@ -90,6 +112,8 @@ class Verdict:
     """observed: properties that are neither right nor wrong.
 
     counts: what a block's run did.
+    judged, unjudged: the tensors that this case could have shown to be wrong, and why it could
+        not for the others. A tensor whose answer is all zeros or all ones is in neither.
     diagnose: gives the opening of the note. It is costly, so a known failure goes without.
     """
 
@@ -99,6 +123,8 @@ class Verdict:
     note: str | None = None
     observed: Mapping[str, str | float] | None = None
     counts: Mapping[str, int] | None = None
+    judged: Sequence[str] = ()
+    unjudged: Mapping[str, str] | None = None
     diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 
     def diagnosed(self, wanted: bool = True) -> Self:
@@ -118,6 +144,8 @@ class Result(Verdict):
     rerun: str | None = None
     # Only a saved find has a seed of its own.
     find_seed: int | None = None
+    # Whether the library's own float64 code sides with the reference. None if it was not asked.
+    confirmed: bool | None = None
 
     def to_json(self) -> dict[str, Any]:
         fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
@@ -129,6 +157,7 @@ class Result(Verdict):
     def from_json(cls, fields: dict[str, Any]) -> "Result":
         findings = tuple(map(Finding.from_json, fields.get("findings") or ()))
         typed: dict[str, Any] = {"status": Status(fields["status"]), "findings": findings}
+        typed["judged"] = tuple(fields.get("judged", ()))
         return cls(**fields | typed)
 
     @property
@@ -154,8 +183,8 @@ class Result(Verdict):
 
 
 def checked_something(results: Sequence[Result]) -> bool:
-    """Refusals and empty tensors show nothing. Where parity ran, it must have compared a value."""
+    """True if some result is conclusive. Where parity ran, it must have compared a value."""
     parity = [result for result in results if result.check == "parity"]
     if parity:
-        return any(result.budget_used is not None or result.findings for result in parity)
+        return any(r.judged or r.budget_used is not None or r.findings for r in parity)
     return any(result.status is Status.PASS or result.findings for result in results)

@@ -1,6 +1,7 @@
 """`opcheck.check`: one function against the catalogue, in the caller's process."""
 
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from os import PathLike
 from pkgutil import resolve_name
 from typing import Any
@@ -22,7 +23,6 @@ _LIBRARIES = {
     "cupy": "opcheck.backends.cupy:CupyBackend",
     "jax": "opcheck.backends.jax:JaxBackend",
 }
-_DIFFERENTIATING = ("torch", "jax")
 
 
 def check(
@@ -48,12 +48,13 @@ def check(
     """Check a function, called as `op` is, against the reference.
 
     A block takes no function: its nodes run on PyTorch's own.
-    Raises CheckFailed if a case fails or nothing was checked, and UsageError on bad arguments.
+    Raises CheckFailed if a case fails or if anything that was asked for went unjudged, and
+    UsageError on bad arguments.
 
     arrays: what the function takes and returns: those of "torch", "numpy", "cupy" or "jax".
     backward: a hand-written backward pass. It takes the upstream gradient, then the same arguments.
     device: by default the CPU for PyTorch, and otherwise the library's own default.
-    dtypes: by name or as a library's own. By default the four floating-point types.
+    dtypes: by name or as a library's own. By default the floating-point types that it takes.
     precision: the kernel's arithmetic. By default it is read from PyTorch's flags.
     deterministic: False for a kernel whose bits may vary outside PyTorch's deterministic mode.
     toggles: environment variables that the kernel reads on each call, so with fresh=False.
@@ -69,7 +70,6 @@ def check(
     require("library for arrays=", arrays, ["torch", *_LIBRARIES])
     if not (backward is None or (callable(backward) and gradients)):
         raise UsageError("backward= takes a function, and does not go with gradients=False")
-    has_gradients = bool(backward) or arrays in _DIFFERENTIATING
     options = Options.of(
         level=level,
         seed=seed,
@@ -78,7 +78,7 @@ def check(
         toggles=toggles,
         known=known,
         where=where,
-        gradients=has_gradients and gradients,
+        gradients=gradients,
         checks=checks,
         extensions=extensions,
         strict=strict,
@@ -100,8 +100,9 @@ def check(
     spec = plan.ops[plan.items[0].op].spec
     place = None if device is None else str(device)
     backend = _backend(arrays, spec, kernel, backward, place, options)
-    not_run = {"gradients": "give backward="} if gradients and not has_gradients else {}
-    return checked(plan, backend, options, f"opcheck.check({', '.join(words)}", not_run)
+    if dtypes is None:  # the default asks only for those that the kernel takes
+        plan = replace(plan, request=replace(plan.request, dtypes=()))
+    return checked(plan, backend, options, f"opcheck.check({', '.join(words)}")
 
 
 def _spec_of(op: object, kernel: object) -> OpSpec:

@@ -12,11 +12,12 @@ from typing import Any
 from opcheck.backends.base import HOST, Backend
 from opcheck.case import Case
 from opcheck.checks import CHECKS
+from opcheck.coverage import Lack, Shortfall, measure_coverage
 from opcheck.errors import CheckFailed, UsageError
 from opcheck.precision import Precision
 from opcheck.report.known import stale
 from opcheck.report.summary import counts_text, examples, stale_text
-from opcheck.result import Result, Status, checked_something
+from opcheck.result import Result, Status, Unjudged
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
@@ -24,6 +25,7 @@ from opcheck.runner.plan import Item, Plan, items_of
 from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
 from opcheck.runner.shrinking import shrink
 from opcheck.runner.subjects import Subject
+from opcheck.spec import COMPARED
 from opcheck.toggles import Toggle
 
 # A failing case costs several times a passing one, and by now the verdict is in.
@@ -33,6 +35,21 @@ SAFE_CHECKS = [name for name, entry in CHECKS.items() if entry.in_process]
 _ADVICE = (
     "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
     "where=. To accept a fault for now, list it in a file given as known=."
+)
+_EXCUSES = {
+    Lack.DTYPE: "If that is meant, leave it out of dtypes=",
+    Lack.CHECK: "If that is meant, leave it out of checks=",
+    Lack.BACKWARD: "If that is meant, pass gradients=False",
+    Lack.TENSOR: "To go without, leave it out with a narrower dtypes= or where=, or with "
+    "gradients=False",
+}
+_MEND_THE_REFERENCE = (
+    "Give inputs and a reference with a finite, stable answer, such as one that masks a row before "
+    "its softmax and not after. To go without, take requires_grad off that input, or narrow dtypes="
+)
+_ONLY_CONSTANTS = (
+    "nothing was checked: on these inputs the reference gives only zeros or ones, so a kernel that "
+    "computes nothing would pass. Give other values"
 )
 
 
@@ -133,7 +150,9 @@ def checked(
         first = first or failure
     if first:
         raise CheckFailed(_failure_text(*first, subject, plan, options, results), results)
-    _require_telling(plan, subject, results, saw_all=options.where is None and options.gradients)
+    _require_coverage(plan, options, results)
+    if options.where is None and options.gradients:
+        _require_no_stale_issue(plan, subject, results)
     return results
 
 
@@ -238,16 +257,40 @@ def _failure_text(
     return "\n\n".join([*parts, _ADVICE])
 
 
-def _require_telling(plan: Plan, subject: Subject, results: Results, saw_all: bool) -> None:
+def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
     __tracebackhide__ = True
     op = plan.items[0].op
-    if not checked_something(results):
-        cause = next(
-            (r.note for r in results if r.note), "no case with data passes the where= filter"
-        )
-        raise CheckFailed(f"{op}: nothing was checked: {results!r}\n{cause}", results)
+    coverage = measure_coverage(results, replace(plan.request, checks=options.checks or ()))
+    results.not_run |= {each.check or each.subject: each.why for each in coverage.not_offered}
+    lines = [_describe(shortfall, options) for shortfall in coverage.unjudged]
+    # A case's id, as in a rerun, is itself a choice of dtype.
+    if results and not str(options.where).startswith(f"{op}:"):
+        lines += [
+            f"not checked: {op} in {dtype}: where= leaves no case. {_EXCUSES[Lack.DTYPE]}"
+            for dtype in plan.request.dtypes
+            if options.where and all(result.dtype != dtype for result in results)
+        ]
+    parity = [result for result in results if result.check == "parity"]
+    # An op of the catalogue may well be constant, but here the cause is in the user's values.
+    if op.startswith(COMPARED) and parity and not (lines or any(r.judged for r in parity)):
+        lines.append(_ONLY_CONSTANTS)
+    if lines:
+        raise CheckFailed("\n".join([f"{op}: {results!r}", *lines]), results)
+
+
+def _describe(shortfall: Shortfall, options: Options) -> str:
+    is_the_references = shortfall.cause in (Unjudged.UNDEFINED, Unjudged.ZEROS_PASS)
+    if is_the_references and shortfall.op.startswith(COMPARED):
+        return shortfall.describe({Lack.TENSOR: _MEND_THE_REFERENCE})
+    filtered = {Lack.EVERYTHING: "Loosen the where= filter"} if options.where else {}
+    return shortfall.describe(_EXCUSES | filtered)
+
+
+def _require_no_stale_issue(plan: Plan, subject: Subject, results: Results) -> None:
+    __tracebackhide__ = True
+    op = plan.items[0].op
     left_out = [item for item in items_of(plan.ops) if item not in plan.items]
     ran = {(result.op, result.dtype) for result in results}
     unmatched = stale(subject.known_issues, results, plan.level, plan.checks, ran, left_out)
-    if saw_all and unmatched:
+    if unmatched:
         raise CheckFailed(f"{op}: " + "\n".join(stale_text(i.name) for i in unmatched), results)

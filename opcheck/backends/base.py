@@ -6,10 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from dataclasses import replace
+from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Any
 
-from opcheck.call import Call, Outcome, Trouble
+from opcheck.call import FORWARD_ONLY, Call, Outcome, Trouble
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import Toggle
@@ -108,7 +109,7 @@ class Backend(ABC):
 def answered(backend: Backend, call: Call) -> Outcome:
     """Executes a call under its setting, and then restores the environment and the flags."""
     if not call.setting:
-        return backend.execute(call)
+        return _execute(backend, call)
     with ExitStack() as restore:
         try:
             for name, value in call.setting.items():
@@ -118,8 +119,22 @@ def answered(backend: Backend, call: Call) -> Outcome:
             states = {name: backend.toggle_state(name) for name in call.setting}
         except Exception as error:
             return Outcome(trouble=trouble_from(error, in_backward=False))
-        outcome = backend.execute(call)
+        outcome = _execute(backend, call)
     outcome.switches = {name: str(state) for name, state in states.items() if state is not None}
+    return outcome
+
+
+def _execute(backend: Backend, call: Call) -> Outcome:
+    """Execute a call, and leave out the backward pass where the backend declares none."""
+    if not (call.upstream and backend.forward_only):
+        return backend.execute(call)
+    ops = [node.op.name for node in call.graph.nodes] if call.graph else [call.op.name]
+    names = [*ops, f"{call.op.name}/{call.kernel}"] if call.kernel else ops
+    if not any(fnmatchcase(name, glob) for name in names for glob in backend.forward_only):
+        return backend.execute(call)
+    outcome = backend.execute(call.without_gradients())
+    for run in outcome.runs:
+        run.trouble = run.trouble or FORWARD_ONLY
     return outcome
 
 

@@ -6,6 +6,7 @@ from os import PathLike
 from typing import TypeGuard
 
 from opcheck.backends.base import Backend
+from opcheck.dtypes import DTYPES
 from opcheck.toggles import Toggle
 
 NAME_RULE = "up to 64 letters, digits, '-', '_' and '.'"
@@ -47,7 +48,17 @@ def mistakes(backend: Backend) -> Iterator[str]:
             )
     if not is_list_of(backend.toggles, Toggle):
         yield "`toggles` must be a list of opcheck.Toggle"
-    if not is_list_of(backend.nondeterministic, str):
-        yield "`nondeterministic` must be a list of ops' names"
+    for member in ("nondeterministic", "forward_only"):
+        if not is_list_of(getattr(backend, member), str):
+            yield f"`{member}` must be a list of ops' names"
+    if not _is_dtypes_by_op(backend.missing_dtypes):
+        yield '`missing_dtypes` must be a dict of dtypes by op, such as {"ctc_loss": ["float16"]}'
     if not isinstance(backend.known_issues, str | PathLike | None):
         yield "`known_issues` must be the path of one file, or None"
+
+
+def _is_dtypes_by_op(value: object) -> bool:
+    return isinstance(value, Mapping) and all(
+        isinstance(op, str) and is_list_of(dtypes, str) and set(dtypes) <= set(DTYPES)
+        for op, dtypes in value.items()
+    )

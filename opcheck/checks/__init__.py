@@ -40,7 +40,9 @@ class Check:
 
 CHECKS = {
     "parity": Check(
-        "outputs, gradients and state are within budget of the reference", parity.cases, parity.run
+        "outputs, gradients and state are within budget of the reference",
+        parity.cases,
+        parity.run_with_evidence,
     ),
     "modes": Check(
         "gradients are right when written, accumulated or frozen", gradients.mode_cases, parity.run

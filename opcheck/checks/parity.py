@@ -8,6 +8,7 @@ from opcheck.call import Executor, Outcome, Returned, Sparse
 from opcheck.case import DENSE, SECOND, UPSTREAM, Case
 from opcheck.cases.generate import cases_of
 from opcheck.cases.sparsity import densified
+from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, verdict_on
 from opcheck.dtypes import Array, name_of, widened
 from opcheck.reference.definition import Op
@@ -21,6 +22,12 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
 
 def run(trial: Trial, backend: Executor) -> Verdict:
     return judged(trial, backend.execute(trial.evaluation.call))
+
+
+def run_with_evidence(trial: Trial, backend: Executor) -> Verdict:
+    """Run the case, and name the tensors that it judged."""
+    outcome = backend.execute(trial.evaluation.call)
+    return record_evidence(judged(trial, outcome), trial, outcome)
 
 
 def judged(trial: Trial, outcome: Outcome) -> Verdict:
@@ -37,8 +44,12 @@ def judged(trial: Trial, outcome: Outcome) -> Verdict:
         findings += verdict_on(trouble).findings
     if findings:
         findings += verdict.findings if failed else ()
-        return Verdict(status=Status.FAIL, findings=tuple(findings), diagnose=verdict.diagnose)
-    return verdict_on(trouble) if trouble and not failed else verdict
+        whole = Verdict(status=Status.FAIL, findings=tuple(findings), diagnose=verdict.diagnose)
+    elif trouble and not failed:
+        whole = verdict_on(trouble)
+    else:
+        return verdict
+    return replace(whole, unjudged=verdict.unjudged)
 
 
 def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array], list[Finding]]:

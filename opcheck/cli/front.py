@@ -28,7 +28,7 @@ from opcheck.runner.workers import cores, worker_count
 _LOG_EVERY_SECONDS = 30
 
 
-def run_suites(options: Options, baseline: Path | None) -> int:
+def run_suites(options: Options, baseline: Path | None, allow_confirmed: bool = False) -> int:
     plan = options.plan()
     count = worker_count(
         "auto" if options.workers is None else str(options.workers), len(plan.own_items)
@@ -62,7 +62,7 @@ def run_suites(options: Options, baseline: Path | None) -> int:
     if report is None:
         print("opcheck: the run ended before its first case", file=sys.stderr)
         return INCOMPLETE
-    return print_report(report, session.page)
+    return print_report(report, session.page, allow_confirmed)
 
 
 def end_in_order_on_signals() -> None:

@@ -1,18 +1,24 @@
 """A report, as the terminal shows it."""
 
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from rich.console import Console
 
 from opcheck.report.changes import KINDS, listed
+from opcheck.report.columns import Column
 from opcheck.report.overall import Report
-from opcheck.report.summary import examples
+from opcheck.report.summary import CLEAN, examples
+from opcheck.result import Result
+from opcheck.runner.second_opinion import LIBRARIES
+from opcheck.wording import few
 
 MOST_CHANGES = 40
 
 
-def print_report(report: Report, page: Path) -> int:
-    """Gives its exit status."""
+def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> int:
+    """Print the report, and return the exit status."""
     for column in report.columns:
         print(f"{column.label}: {', '.join(map(' '.join, column.environment.items()))}")
     for text in filter(None, [*report.first_errors, examples(report.new_failures)]):
@@ -20,7 +26,36 @@ def print_report(report: Report, page: Path) -> int:
     print_changes(report, MOST_CHANGES)
     print(*report.closing_lines(), f"report: {page}", sep="\n")
     print_verdict(report.verdict, bool(report.problems))
+    for column in report.columns:
+        print(*_explain_second_opinions(column), sep="", end="")
+    if allow_confirmed and report.has_only_confirmed_failures:
+        print("opcheck itself works here, so with --allow-confirmed the exit status is 0.")
+        return CLEAN
     return report.exit_status
+
+
+def _explain_second_opinions(column: Column) -> Iterator[str]:
+    """Say in whose code the failures lie, as far as the library's own float64 answers tell."""
+    confirmed = [result for result in column.results if result.confirmed]
+    doubted = [result for result in column.results if result.confirmed is False]
+    if not (library := LIBRARIES.get(column.backend)):
+        return
+    if confirmed:
+        yield (
+            f"opcheck found faults in {library.name}, as {column.label} runs it on this machine: "
+            f"{_list_ops(confirmed)}.\n{library.name}'s own float64 code, without its vendor "
+            "kernels, agrees with opcheck's reference on each of those cases.\n"
+        )
+    if doubted:
+        yield (
+            f"{library.name}'s own float64 code does not confirm these failures of {column.label}, "
+            f"so the fault may be opcheck's: {_list_ops(doubted)}.\n"
+        )
+
+
+def _list_ops(failures: Sequence[Result]) -> str:
+    counts = Counter(f"{result.op} in {result.dtype}" for result in failures)
+    return few([f"{name} ({count:,})" for name, count in counts.most_common()], 8)
 
 
 def print_changes(report: Report, most: int | None) -> None:

@@ -59,6 +59,13 @@ def run(
     ] = None,
     baseline: BaselineFile = None,
     out: Out = None,
+    allow_confirmed: Annotated[
+        bool,
+        Option(
+            "--allow-confirmed",
+            help="Exit with 0 if every failure is PyTorch's or JAX's, by its own second opinion.",
+        ),
+    ] = False,
 ) -> None:
     """Check backends, and write the results and a report. pyproject.toml may hold the options."""
     options = Options(
@@ -81,4 +88,4 @@ def run(
         workers=workers,
         out=out,
     )
-    raise typer.Exit(run_suites(options.with_settings(), baseline))
+    raise typer.Exit(run_suites(options.with_settings(), baseline, allow_confirmed))

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 
@@ -12,7 +12,7 @@ from opcheck.dtypes import FORMATS, Array
 from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, rounding_share
 from opcheck.judge.wording import described
 from opcheck.precision import Precision
-from opcheck.result import GRADIENT, Status, Verdict
+from opcheck.result import GRADIENT, Status, Unjudged, Verdict
 
 _BATCH = 8
 # A few replays underestimate some element's spread, so a near miss gets all of these.
@@ -24,6 +24,10 @@ _IMPRECISE_SLACK = 2**5
 _HOPELESS = 4
 # Correct rounding is at most sqrt(3) standard deviations of itself.
 _ROUNDING_USES = 3**0.5 / WORST_LIMIT
+_INCONCLUSIVE = {
+    Unjudged.ZEROS_PASS: "zeros would pass too",
+    Unjudged.UNCHANGED_PASSES: "no update at all would pass too",
+}
 
 Tensors = Mapping[str, Array]
 
@@ -57,10 +61,7 @@ class Judge:
         for name, got in answer.items():
             if not got.size:
                 continue
-            # Once there are replays, their first lane saves computing the exact value again.
-            exact = (
-                self._batches[precision, 1][0][name][0, ...] if judged else self._oracle.exact(name)
-            )
+            exact = self.exact(name)
             share = rounding_share(got, exact, self._oracle.dtype(name), name.startswith(GRADIENT))
             if share <= 1:
                 shares[name] = share * _ROUNDING_USES
@@ -69,14 +70,18 @@ class Judge:
                 shares[name] = judged[name][1].used
         used = float(f"{max(shares.values()):.2g}") if shares else None
         over = {name: answer[name] for name, share in shares.items() if share > 1}
+        unjudged = {
+            name: cause
+            for name, (budget, _) in judged.items()
+            if name not in over and (cause := self._find_blind_spot(name, budget))
+        }
+        verdict = partial(Verdict, unjudged=unjudged or None)
         if not over:
-            if blind := [name for name, (budget, _) in judged.items() if budget.is_blind]:
-                note = f"zeros would pass too, for {', '.join(blind)}"
-                return Verdict(status=Status.INCONCLUSIVE, note=note)
-            if blind := [name for name, (b, _) in judged.items() if self._may_idle(name, b)]:
-                note = f"no update at all would pass too, for {', '.join(blind)}"
-                return Verdict(status=Status.INCONCLUSIVE, note=note)
-            return Verdict(status=Status.PASS, budget_used=used)
+            for cause, words in _INCONCLUSIVE.items():
+                if blind := [name for name in unjudged if unjudged[name] is cause]:
+                    note = f"{words}, for {', '.join(blind)}"
+                    return verdict(status=Status.INCONCLUSIVE, note=note)
+            return verdict(status=Status.PASS, budget_used=used)
 
         wrong = {
             name: got
@@ -84,17 +89,29 @@ class Judge:
             if not self._explains(name, got, judged[name][0], precision, _IMPRECISE_SLACK)
         }
         findings = tuple(
-            described(name, got, *judged[name]) for name, got in (wrong or over).items()
+            described(
+                name,
+                got,
+                *judged[name],
+                self._oracle.untouched(name),
+                partial(self._rejudge, name, precision),
+            )
+            for name, got in (wrong or over).items()
         )
         if not wrong:
-            return Verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
+            return verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
         hints = (
             f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
             for words, other in _alternatives(precision, self._dtype)
             if all(self._explains(n, got, judged[n][0], other) for n, got in wrong.items())
         )
         diagnose = partial(next, hints, "no lower precision explains this")
-        return Verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
+        return verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
+
+    def exact(self, name: str) -> Array:
+        """Return a tensor's exact value. Once there are replays, their first lane holds it."""
+        drawn = next((batches[0] for batches in self._batches.values() if batches), None)
+        return drawn[name][0, ...] if drawn else self._oracle.exact(name)
 
     def allowed(self, name: str, precision: Precision) -> Array:
         """The largest error that each element of a tensor may have."""
@@ -103,6 +120,20 @@ class Judge:
     def budget(self, name: str, precision: Precision, imprecise: bool = False) -> Budget:
         """With all the replays that a near miss gets."""
         return self._budget(name, precision, _IMPRECISE_SLACK if imprecise else 1, _ALL_BATCHES)
+
+    def _find_blind_spot(self, name: str, budget: Budget) -> Unjudged | None:
+        """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
+        if budget.is_blind:
+            return Unjudged.ZEROS_PASS
+        if self._may_idle(name, budget):
+            return Unjudged.UNCHANGED_PASSES
+        return Unjudged.UNDEFINED if 2 * np.count_nonzero(budget.free) >= budget.free.size else None
+
+    def _rejudge(
+        self, name: str, declared: Precision, got: Array, changes: Mapping[str, Any]
+    ) -> float:
+        """Return the share of its budget that `got` uses once these fields are changed."""
+        return self._settle(name, got, replace(declared, **changes))[1].used
 
     def _may_idle(self, name: str, budget: Budget) -> bool:
         """Whether a tensor that the op must change would pass unchanged."""

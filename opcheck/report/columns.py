@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
+from opcheck.coverage import Coverage
 from opcheck.report.summary import NOT_RUN, Summary, counted
 from opcheck.result import Result
 
@@ -23,6 +24,10 @@ class Column:
     @property
     def environment(self) -> Mapping[str, str]:
         return self.run.environment_of(self.backend)
+
+    @property
+    def coverage(self) -> Coverage:
+        return self.run.coverage.get(self.backend, Coverage([], []))
 
     @property
     def strict(self) -> bool:

@@ -10,13 +10,15 @@ from opcheck.report.summary import SIGNS, few, spread_over_ops
 
 # Together these keep it within the 65,536 characters of a comment on GitHub.
 _MOST_GROUPS, _MOST_CHANGES, _MOST_COLUMNS = 15, 10, 20
-_LONGEST_MESSAGE, _LONGEST_NAME = 1500, 200
+_LONGEST_MESSAGE, _LONGEST_NAME, _LONGEST_LIST = 1500, 200, 4000
 
 
 def markdown_of(report: Report, new: list[Group]) -> str:
     """new: the groups of new failures."""
     parts = [f"## opcheck: {'FAILED' if report.problems else 'OK'}", _fenced(report.verdict)]
     parts.append("\n".join(_counts(report)))
+    if report.omissions:
+        parts += ["### Not checked", _fenced("\n".join(report.omissions), _LONGEST_LIST)]
     if new:
         parts.append(f"### New failures: {len(report.new_failures):,}")
     for group in spread_over_ops(new, lambda group: group.op)[:_MOST_GROUPS]:
@@ -55,7 +57,7 @@ def _code(text: str) -> str:
     return f"`{line}`" if line else ""
 
 
-def _fenced(text: str) -> str:
-    text = text[:_LONGEST_MESSAGE]
+def _fenced(text: str, longest: int = _LONGEST_MESSAGE) -> str:
+    text = text[:longest]
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

@@ -107,7 +107,7 @@ def _one_run(parts: Sequence[Summary]) -> Summary:
         "started": min(header["started"] for header in headers),
         "plan": plan,
         "environment": joined([header["environment"] for header in headers]),
-        **{key: _united(headers, key) for key in ("known", "known_in", "graphs")},
+        **{key: _united(headers, key) for key in ("known", "known_in", "graphs", "dropped")},
         "errors": [error for part in parts for error in part.errors],
         "unmatched": {whose: _unmatched_in_all(headers, whose) for whose in ("own", "shipped")},
     }

@@ -8,6 +8,7 @@ from opcheck.report.baseline import Baseline
 from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
 from opcheck.report.columns import Column, columns_of
 from opcheck.report.observations import observations
+from opcheck.report.omissions import list_omissions, summarise_left_out, summarise_unjudged
 from opcheck.report.summary import (
     CLEAN,
     INCOMPLETE,
@@ -87,12 +88,16 @@ class Report:
             problems.append(f"worse than {self.baseline.name} ({counts_of(worse)})")
         elif self.failures and not self.baseline:
             problems.append(f"{len(self.failures):,} of {self.planned:,} cases failed")
+        problems += filter(None, map(summarise_unjudged, self.columns))
         for run in self.runs:
-            problems += [
-                f"nothing was checked on {name}: no case was conclusive" for name in run.unchecked
-            ]
             problems += map(stale_text, run.stale("own") if self.minds_stale_entries else ())
         return problems
+
+    @property
+    def has_only_confirmed_failures(self) -> bool:
+        """True if all that is wrong is failures that the library's own second opinion confirms."""
+        is_confirmed = bool(self.failures) and all(result.confirmed for result in self.failures)
+        return is_confirmed and len(self.problems) == 1 and not (self.gaps or self.baseline)
 
     @property
     def exit_status(self) -> int:
@@ -111,12 +116,17 @@ class Report:
             text += f", in shard {shards['held'][0]}/{shards['of']}"
             text += ", which checked nothing on some backend" if is_idle else ""
             text += ". `opcheck report` gives the verdict on all shards"
-        return text
+        return ". ".join([text, *summarise_left_out(self.columns)])
+
+    @cached_property
+    def omissions(self) -> list[str]:
+        """A line for each dropped backend, and for all that was not offered or not judged."""
+        return list_omissions(self.columns)
 
     def closing_lines(self) -> list[str]:
         lines = []
         for column in self.columns:
             lines.append(f"{column.label}: {counts_text(column.results)}")
             lines += [f"  {text}" for text in observations(column.results)]
-        lines += [line for run in self.runs for line in run.notes]
+        lines += [line for run in self.runs for line in run.notes] + self.omissions
         return lines + [SHRINK_HINT] * bool(self.new_failures)

@@ -8,7 +8,7 @@ from typing import Any
 
 from opcheck.case import LEVELS
 from opcheck.errors import UsageError, require, unknown
-from opcheck.result import Status
+from opcheck.result import Status, Unjudged
 
 _WORDS = {str: "a text", bool: "true or false", int: "a whole number", float: "a finite number"}
 _WORDS |= {list: "a list", dict: "an object"}
@@ -35,13 +35,15 @@ _STATUS = {status.value for status in Status}
 _FACTS, _COUNTS = {str: str}, {str: int}
 _PICTURE = Fields({"shape": [int], "map": [str], "histogram": [int]})
 _FINDING = Fields(
-    {"tensor": str, "symptom": str, "text": str}, {"error": float, "picture": _PICTURE}
+    {"tensor": str, "symptom": str, "text": str},
+    {"error": float, "picture": _PICTURE, "lost": float, "budget_under": {str: float}},
 )
 RESULT = Fields(
     dict.fromkeys(("id", "op", "backend", "dtype", "check"), str) | {"status": _STATUS},
     dict.fromkeys(("kernel", "note", "known", "rerun"), str)
     | {"budget_used": float, "findings": [_FINDING], "observed": {str: object}}
-    | {"counts": _COUNTS, "find_seed": int, "run": int},
+    | {"counts": _COUNTS, "find_seed": int, "run": int, "confirmed": bool}
+    | {"judged": [str], "unjudged": {str: {cause.value for cause in Unjudged}}},
 )
 _PLAN = Fields(
     {"backends": [str], "checks": [str], "level": set(LEVELS), "seed": int, "strict": bool}
@@ -58,6 +60,8 @@ _PLAN = Fields(
             str: [Fields({"name": str, "values": [str], "may_change": str, "fresh": bool})]
         },
         "nondeterministic": {str: [str]},
+        "named": Fields({"ops": [str], "dtypes": [str], "checks": [str]}),
+        "missing_dtypes": {str: {str: [str]}},
         "kernels": {str: {str: [str]}},
     },
 )
@@ -68,6 +72,7 @@ _ENVIRONMENT = Fields(
 RUN = Fields(
     {"started": str, "plan": _PLAN, "environment": _ENVIRONMENT},
     {"known": _FACTS, "known_in": _FACTS, "graphs": {str: _FACTS}, "errors": [str]}
+    | {"dropped": _FACTS}
     | {"unmatched": Fields({"own": [str], "shipped": [str]})},
 )
 RUNS = Fields(

@@ -7,7 +7,9 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, TypeVar
 
-from opcheck.result import Result, checked_something
+from opcheck.coverage import Coverage, Request, measure_coverage
+from opcheck.result import Result
+from opcheck.wording import few as few
 
 CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
 KNOWN = "known"
@@ -38,10 +40,6 @@ def counts_text(results: Iterable[Result]) -> str:
 
 def text_of(counts: Mapping[str, int]) -> str:
     return ", ".join(f"{count:,} {label}" for label, count in counts.items()) or "no results"
-
-
-def few(names: Sequence[str], most: int = 4) -> str:
-    return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if names[most:] else "")
 
 
 def worst_first(results: Iterable[Result]) -> list[Result]:
@@ -153,11 +151,25 @@ class Summary:
         return [text for text, applies in gaps.items() if applies]
 
     @cached_property
-    def unchecked(self) -> list[str]:
-        """The backends on which nothing was checked. That takes all of its shards to tell."""
-        if self.gaps or self.shards:
-            return []
-        return [name for name, own in self.by_backend.items() if not checked_something(own)]
+    def coverage(self) -> dict[str, Coverage]:
+        """By backend. An incomplete run has none, since the rest might have judged anything."""
+        named, missing = self.plan.get("named", {}), self.plan.get("missing_dtypes", {})
+        return {
+            backend: measure_coverage(
+                results,
+                Request(
+                    **named, missing_dtypes=missing.get(backend, {}), strict=self.plan["strict"]
+                ),
+                is_whole=not self.shards,
+            )
+            for backend, results in self.by_backend.items()
+            if not self.gaps
+        }
+
+    @property
+    def dropped(self) -> Mapping[str, str]:
+        """By name, why each default backend is not in the run."""
+        return self.header.get("dropped", {})
 
     @property
     def notes(self) -> list[str]:

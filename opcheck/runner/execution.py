@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from functools import cache, partial
 from time import monotonic
+from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
@@ -25,41 +26,51 @@ _MOST_JUDGES = 4
 _thread_pools = cache(ThreadpoolController)
 
 
+class _Task(NamedTuple):
+    job: Job
+    trial: Trial
+    subject: Subject
+
+    def finish(self, diagnose_known: bool) -> Result:
+        result, opinion = self.job.result(diagnose_known), self.subject.second_opinion
+        return opinion.review(result, self.trial) if opinion else result
+
+
 def run_cases(
     cases: Iterable[tuple[str, Case]],
     subjects: Sequence[Subject],
     plan: Plan,
     diagnose_known: bool = False,
 ) -> Generator[Result, None, None]:
-    jobs = (
-        Job(check, trial, subject, kernel, plan.seconds_a_case)
+    tasks = (
+        _Task(Job(check, trial, subject, kernel, plan.seconds_a_case), trial, subject)
         for check, trial in _trials(cases, plan)
         for subject in subjects
         for kernel in subject.description.kernels(trial.case.op)
     )
     # The reference's products are small, and idle BLAS threads would spin on others' cores.
     with _thread_pools().limit(limits=1, user_api="blas"):
-        last: list[Job] = []
+        last: list[_Task] = []
         # The sanitizer's output could not be told apart within a batch.
-        for batch in _batches(jobs, 1 if plan.sanitizer else _MOST_JOBS):
-            _begin(batch, plan.seconds_a_case)
+        for batch in _batches(tasks, 1 if plan.sanitizer else _MOST_JOBS):
+            _begin([task.job for task in batch], plan.seconds_a_case)
             yield from _results(last, diagnose_known)
             last = batch
         yield from _results(last, diagnose_known)
 
 
-def _results(batch: list[Job], diagnose_known: bool) -> Iterator[Result]:
+def _results(batch: list[_Task], diagnose_known: bool) -> Iterator[Result]:
     """Each job is let go at once, so that the next reuses its memory while that is in the cache."""
     while batch:
-        yield batch.pop(0).result(diagnose_known)
+        yield batch.pop(0).finish(diagnose_known)
 
 
-def _batches(jobs: Iterable[Job], most: int) -> Iterator[list[Job]]:
-    batch: list[Job] = []
+def _batches(tasks: Iterable[_Task], most: int) -> Iterator[list[_Task]]:
+    batch: list[_Task] = []
     length, elements = 1, 0
-    for job in jobs:
-        batch.append(job)
-        elements += job.size
+    for task in tasks:
+        batch.append(task)
+        elements += task.job.size
         if len(batch) >= length or elements > _MOST_ELEMENTS:
             began = monotonic()
             yield batch

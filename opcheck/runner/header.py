@@ -77,6 +77,7 @@ def header_of(
             },
             "toggles": {b.name: [vars(t) for t in b.toggles.values()] for b in backends},
             "nondeterministic": {b.name: b.nondeterministic for b in backends},
+            "named": {key: getattr(plan.request, key) for key in ("ops", "dtypes", "checks")},
             "kernels": {
                 b.name: {op: b.kernels(op) for op in ops if any(b.kernels(op))} for b in backends
             },
@@ -88,6 +89,7 @@ def header_of(
             "backends": {backend.name: backend.environment for backend in backends},
             "inherited": _inherited(toggles),
         },
+        "dropped": dict(dropped),
         "known": {issue.name: issue.reason for issue in issues},
         "known_in": {issue.name: issue.file for issue in issues if not issue.shipped},
         "graphs": {op: _graphs(plan, op, toggles) for op in ops if plan.ops[op].spec.is_block},

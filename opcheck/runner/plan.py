@@ -13,6 +13,7 @@ from opcheck.blocks.shipped import shipped_blocks
 from opcheck.blocks.sources import users_blocks
 from opcheck.case import LEVELS, Case
 from opcheck.checks import CHECKS
+from opcheck.coverage import Request
 from opcheck.dtypes import DTYPES
 from opcheck.errors import UsageError, require, unknown
 from opcheck.graph.passes import is_on
@@ -59,7 +60,7 @@ class Plan:
     toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under.
     definitions: the files with the user's ops. sample: the most cases of a check in an item.
     finds: the selected ones of `finds_file`. unknown_finds: the ops in it that have no name here.
-    items: those of all shards.
+    items: those of all shards. request: what was named, and so must be judged.
     """
 
     ops: Mapping[str, Op]
@@ -76,6 +77,7 @@ class Plan:
     toggles: tuple[Toggle, ...]
     timeout: float | None
     sanitizer: str | None
+    request: Request
     shard: Shard | None = None
     finds_file: Path | None = None
     finds: tuple[Saved, ...] = ()
@@ -143,6 +145,7 @@ class Plan:
             toggles=tuple(declared.values()),
             timeout=timeout,
             sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
+            request=Request([*ops, *own], tuple(dtypes), tuple(checks), strict=strict),
             shard=None if shard is None else Shard.parse(shard),
         )
 

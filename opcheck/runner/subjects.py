@@ -1,5 +1,6 @@
 """The backends of a run: started, described and paired with their known issues."""
 
+import sys
 from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
@@ -7,19 +8,20 @@ from fnmatch import fnmatchcase
 from functools import partial
 from shlex import join
 
+from opcheck import gpus
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.discovery import SHIPPED
-from opcheck.backends.driver import cuda_version
 from opcheck.case import Case, Setting
 from opcheck.checks import CHECKS
 from opcheck.errors import UsageError, require, unknown
 from opcheck.reference.definition import ALL_OPS
 from opcheck.report import known
-from opcheck.runner.child import Description
+from opcheck.runner.child import CANNOT_RUN, Description
 from opcheck.runner.config import toggle_text
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.sanitizer import TOOLS
+from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
 from opcheck.toggles import Toggle, by_name
 
 _FOR_GPUS = ("torch-cuda", "cupy")
@@ -30,12 +32,14 @@ class Subject:
     """runs_in: its child processes, or the backend itself if it runs in this one.
 
     rerun: from a result's id and its case, what to type to see that result again.
+    second_opinion: whom to ask about a new failure, for a shipped backend of a third party.
     """
 
     description: Description
     runs_in: Pool | Backend
     known_issues: list[known.KnownIssue]
     rerun: Callable[[str, Case], str]
+    second_opinion: SecondOpinion | None = None
 
     def with_only(self, op: str, kernel: str) -> "Subject":
         require(f"kernel of {op}", kernel, filter(None, self.description.kernels(op)))
@@ -49,24 +53,57 @@ class Subject:
         return replace(self, description=replace(self.description, toggles=toggles))
 
 
+def _print_dropped(backend: str, reason: str) -> None:
+    print(f"not run: {backend}: {reason}", file=sys.stderr)
+
+
 def launch(
     plan: Plan,
     cleanup: ExitStack,
     echo: bool = False,
-    on_drop: Callable[[str, str], None] = lambda name, reason: None,
+    on_drop: Callable[[str, str], None] = _print_dropped,
 ) -> list[Pool]:
-    """By default the GPU backends that can run here, or else the CPU one."""
+    """Start the plan's backends: by default those for the GPU, or the CPU's if there is none.
+
+    on_drop: is told the name of each default backend that is left out, and the reason.
+    """
 
     def start(source: str) -> Pool:
         pool = Pool(source, echo, plan.sanitizer)
         cleanup.callback(pool.close)
         return pool
 
-    if not plan.backends and cuda_version():
-        pools = list(map(start, _FOR_GPUS))
-        if usable := [pool for pool in pools if pool.usual.is_usable()]:
-            return usable
-    return [start(source) for source in plan.backends or ["torch-cpu"]]
+    if plan.backends:
+        return list(map(start, plan.backends))
+    if not (vendor := gpus.find_gpu()):
+        for source in _FOR_GPUS:
+            on_drop(source, "no GPU is visible on this machine")
+        return [start("torch-cpu")]
+    pools = {source: start(source) for source in _FOR_GPUS}
+    dropped = {source: why for source, pool in pools.items() if (why := _find_refusal(pool))}
+    if len(dropped) == len(pools):
+        reasons = "".join(f"\n  {source}: {why}" for source, why in dropped.items())
+        raise UsageError(
+            f"this machine has an {vendor} GPU, and no GPU backend can run on it:{reasons}\n"
+            "To check the CPU instead, give -b torch-cpu"
+        )
+    for source, why in dropped.items():
+        pools.pop(source).close()
+        on_drop(source, why)
+    return list(pools.values())
+
+
+def _find_refusal(pool: Pool) -> str | None:
+    """Wait for a backend to load, and return why it cannot run, if it cannot."""
+    try:
+        _ = pool.usual.description
+    except UsageError as error:
+        return (
+            str(error)
+            .removeprefix(f"the backend {pool.usual.source} ")
+            .removeprefix(f"{CANNOT_RUN}: ")
+        )
+    return None
 
 
 def subjects_of(pools: list[Pool], plan: Plan) -> list[Subject]:
@@ -91,6 +128,7 @@ def _subject(pool: Pool, plan: Plan) -> Subject:
         pool,
         [issue for issue in issues if issue.applies_to(description.name, description.environment)],
         partial(_rerun, plan, ["-b", source] if source != description.name else []),
+        SecondOpinion(LIBRARIES[source], plan.seconds_a_case) if source in LIBRARIES else None,
     )
 
 
@@ -99,9 +137,10 @@ def _validate(description: Description, plan: Plan) -> None:
     for name in description.ops.keys() - ALL_OPS.keys():
         error = unknown(f"op in {backend}'s `ops`:", name, ALL_OPS)
         raise UsageError(f"{error}\nAn op of your own needs: --define FILE")
-    for glob in description.nondeterministic:
-        if not any(fnmatchcase(op, glob.partition("/")[0]) for op in ALL_OPS):
-            raise unknown(f"op in {backend}'s `nondeterministic`:", glob, ALL_OPS)
+    for member in ("nondeterministic",):
+        for glob in getattr(description, member):
+            if not any(fnmatchcase(op, glob.partition("/")[0]) for op in plan.ops):
+                raise unknown(f"op in {backend}'s `{member}`:", glob, ALL_OPS)
     if plan.sanitizer and description.card == HOST:
         raise UsageError(
             f"--sanitize watches a GPU, and {backend} uses none. Choose another backend"

@@ -80,9 +80,10 @@ def ops(candidate: Candidate) -> Iterator[str]:
         yield 'it has no ops, so nothing would be checked. List some: ops = {"relu": my_relu}'
     for op in (op for op in backend.ops if op not in ALL_OPS):
         yield f"{unknown('op in `ops`:', op, ALL_OPS)} An op of your own needs: --define FILE"
-    if declarations.is_list_of(backend.nondeterministic, str):
-        for glob in backend.nondeterministic:
-            yield from _unmatched(candidate, glob)
+    for member in ("nondeterministic", "forward_only"):
+        if declarations.is_list_of(globs := getattr(backend, member), str):
+            for glob in globs:
+                yield from _unmatched(candidate, member, glob)
 
 
 def backward(candidate: Candidate) -> Iterator[str]:
@@ -122,15 +123,15 @@ def known_issues(candidate: Candidate) -> Iterator[str]:
             )
 
 
-def _unmatched(candidate: Candidate, glob: str) -> Iterator[str]:
+def _unmatched(candidate: Candidate, member: str, glob: str) -> Iterator[str]:
     of_op, slash, _ = glob.partition("/")
     if not any(fnmatchcase(op, of_op) for op in ALL_OPS):
-        yield str(unknown("op in `nondeterministic`:", glob, ALL_OPS))
+        yield str(unknown(f"op in `{member}`:", glob, ALL_OPS))
     elif slash:
         entries = {op: candidate.backend.ops[op] for op in candidate.ops if fnmatchcase(op, of_op)}
         names = [f"{op}/{k}" for op, e in entries.items() if isinstance(e, Mapping) for k in e]
         if entries and not any(fnmatchcase(name, glob) for name in names):
-            yield str(unknown("kernel in `nondeterministic`:", glob, names or entries))
+            yield str(unknown(f"kernel in `{member}`:", glob, names or entries))
 
 
 def _members(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:

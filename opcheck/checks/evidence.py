@@ -1,0 +1,97 @@
+"""Which of a case's tensors could it have shown to be wrong?"""
+
+from dataclasses import replace
+from inspect import Parameter
+
+import numpy as np
+
+from opcheck.call import FORWARD_ONLY, Outcome, Trouble
+from opcheck.checks.trial import Trial
+from opcheck.dtypes import FORMATS, Array, peak, some
+from opcheck.reference.evaluation import Evaluation
+from opcheck.result import GRADIENT, Status, Unjudged, Verdict
+
+# Far above float64's noise, and far below any gradient that matters beside the largest one.
+_RESIDUE = FORMATS["float64"].unit ** 0.5
+
+
+def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict:
+    """Return the parity verdict with its `judged` and `unjudged` filled in."""
+    reference, wrong = trial.evaluation, {finding.tensor for finding in verdict.findings}
+    judged, unjudged = [], dict[str, str]()
+    for name in _list_tensors(reference):
+        obstacle = _find_obstacle(name, verdict, outcome.trouble)
+        if obstacle is Unjudged.DECLINED and _is_optional(name, reference):
+            continue  # a kernel need not take every form of the call
+        exact = trial.judge.exact(name)
+        cause = obstacle or (verdict.unjudged or {}).get(name)
+        if name in wrong:
+            judged.append(name)
+        elif _is_undefined(name, exact):
+            unjudged[name] = obstacle or Unjudged.UNDEFINED
+        elif cause == Unjudged.ZEROS_PASS and _cancels_to_zero(name, trial, outcome):
+            judged.append(name)
+        elif not _is_informative(exact, reference.dtype(name)):
+            continue
+        elif cause:
+            unjudged[name] = cause
+        else:
+            judged.append(name)
+    return replace(verdict, judged=tuple(judged), unjudged=unjudged or None)
+
+
+def _list_tensors(reference: Evaluation) -> list[str]:
+    states = [name for name, buffer in reference.inputs.items() if buffer.is_state]
+    with_gradients = reference.case.learning if reference.call.upstream else []
+    return [*reference.outputs, *states, *(GRADIENT + name for name in with_gradients)]
+
+
+def _find_obstacle(name: str, verdict: Verdict, trouble: Trouble | None) -> Unjudged | None:
+    """Return what kept a tensor from being compared at all."""
+    if trouble and trouble.stage == "forward" and verdict.status is Status.UNSUPPORTED:
+        return Unjudged.DECLINED
+    is_malformed = any(f.tensor == "forward" or f.symptom == "shape" for f in verdict.findings)
+    if is_malformed or verdict.status is Status.CRASH:
+        return Unjudged.RAISED
+    if not (trouble and name.startswith(GRADIENT)):
+        return None
+    if trouble == FORWARD_ONLY:
+        return Unjudged.FORWARD_ONLY
+    return Unjudged.NO_BACKWARD if trouble.kind == "unsupported" else Unjudged.RAISED
+
+
+def _is_optional(name: str, reference: Evaluation) -> bool:
+    """True for a tensor that some calls lack: an optional operand's, or a list's later item."""
+    argument, _, index = name.removeprefix(GRADIENT).partition(".")
+    parameter = reference.op.spec.signature.parameters.get(argument)
+    return index not in ("", "0") or bool(parameter and parameter.default is not Parameter.empty)
+
+
+def _is_undefined(name: str, exact: Array) -> bool:
+    """True if any answer passes in half of a gradient, or another tensor is NaN throughout."""
+    if name.startswith(GRADIENT):
+        return bool(exact.size) and 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size
+    return bool(exact.size) and not some(~np.isnan(exact))
+
+
+def _is_informative(exact: Array, dtype: str) -> bool:
+    """False if filling the tensor with zeros or with ones is the right answer."""
+    form = FORMATS.get(dtype)
+    first = exact.item(0) if exact.size else 0
+    if form and abs(first) > form.tiny and abs(first - 1) > 2 * form.unit:
+        return True  # most tensors need no pass over their elements
+    rounded = form.round(exact) if form else exact
+    numbers = rounded[~np.isnan(rounded)]
+    return some(numbers != 0) and some(numbers != 1)
+
+
+def _cancels_to_zero(name: str, trial: Trial, outcome: Outcome) -> bool:
+    """True for a gradient that is zero by construction, such as a bias's before a batch norm.
+
+    The float64 reference leaves a residue there, which a float64 budget cannot tell from zero.
+    """
+    if not name.startswith(GRADIENT) or trial.evaluation.dtype(name) != "float64":
+        return False
+    gradients = (trial.judge.exact(GRADIENT + each) for each in trial.evaluation.case.learning)
+    largest = max(peak(np.abs(exact)) for exact in gradients)
+    return peak(trial.judge.allowed(name, outcome.precision)) < _RESIDUE * largest

@@ -1,0 +1,219 @@
+"""Was all that was asked for judged? `measure_coverage` decides that for every way in."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+
+from opcheck.result import Result, Status, Unjudged, checked_something
+from opcheck.wording import few
+
+_EXPLANATIONS: dict[str, str] = {
+    # A tensor may have several causes. The first of these is the one to mend.
+    Unjudged.FORWARD_ONLY: "{note}",
+    Unjudged.NO_BACKWARD: "the backward pass never ran ({note})",
+    Unjudged.RAISED: "the kernel fails before it gives an answer, as a known issue says",
+    Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
+    Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
+    Unjudged.DECLINED: "the kernel declines every case that could have shown a fault ({note})",
+    Unjudged.UNDEFINED: "the reference gives NaN, or allows any answer, in most elements",
+}
+_LONGEST_NOTE = 200
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user named. A default names nothing, and so asks only for what is on offer.
+
+    ops: names or globs. missing_dtypes: as the backend declares them.
+    """
+
+    ops: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    checks: Sequence[str] = ()
+    missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    strict: bool = False
+
+
+class Lack(Enum):
+    """What went unjudged, which decides the argument that would excuse it."""
+
+    EVERYTHING = auto()
+    OP = auto()
+    DTYPE = auto()
+    CHECK = auto()
+    BACKWARD = auto()
+    TENSOR = auto()
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Something that no case judged. cause: one of `Unjudged`, where tensors are named."""
+
+    lack: Lack
+    why: str
+    op: str = ""
+    kernel: str | None = None
+    dtypes: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()
+    check: str | None = None
+    cause: str | None = None
+
+    @property
+    def subject(self) -> str:
+        """Name it, as in "grad.weight of linear in float16"."""
+        op = f"{self.op}/{self.kernel}" if self.kernel else self.op
+        parts = [f"the check {self.check}" if self.check else few(self.tensors), op]
+        subject = " of ".join(filter(None, parts))
+        return f"{subject} in {', '.join(self.dtypes)}" if self.dtypes else subject
+
+    def describe(self, advice: Mapping[Lack, str]) -> str:
+        """advice: for each lack, what to do, in the words of the caller's way in."""
+        opening = f"not checked: {self.subject}" if self.subject else "nothing was checked"
+        return f"{opening}: {self.why}. {advice.get(self.lack, '')}".strip()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """unjudged: asked for, so each one fails the run. not_offered: only to be named."""
+
+    unjudged: list[Shortfall]
+    not_offered: list[Shortfall]
+
+
+def measure_coverage(
+    results: Sequence[Result], request: Request, is_whole: bool = True
+) -> Coverage:
+    """Find what one backend's results leave unjudged.
+
+    is_whole: False for a shard, which holds each of its ops in only some dtypes.
+    """
+    by_op = _group(results, "op")
+    unjudged, not_offered = list[Shortfall](), list[Shortfall]()
+    for own in by_op.values():
+        for in_dtype in _group(own, "dtype").values():
+            for of_kernel in _group(in_dtype, "kernel").values():
+                for shortfall in _find_unjudged_tensors(of_kernel, request.strict):
+                    is_declared = shortfall.cause == Unjudged.FORWARD_ONLY
+                    is_declared |= _is_declared_missing(shortfall.op, shortfall.dtypes[0], request)
+                    (not_offered if is_declared else unjudged).append(shortfall)
+    if is_whole:
+        offered = {op for op, own in by_op.items() if _is_offered(own)}
+        wholes = [*_find_untaken(by_op, offered, request), *_find_idle_checks(by_op, request)]
+        for shortfall, is_asked in wholes:
+            (unjudged if is_asked else not_offered).append(shortfall)
+        unjudged += [] if unjudged else _find_idle_selections(results, offered, request)
+    return Coverage(_merge_dtypes(unjudged), _merge_dtypes(not_offered))
+
+
+def _find_unjudged_tensors(results: Sequence[Result], strict: bool) -> Iterator[Shortfall]:
+    """results: of one kernel of an op, in one dtype."""
+    parity = [result for result in results if result.check == "parity"]
+    if not _is_offered(parity):
+        return
+    judged = {name for result in parity for name in result.judged}
+    causes: dict[str, dict[str, Result]] = defaultdict(dict)
+    for result in parity:
+        if result.fails(strict):  # it has had its verdict
+            judged.update(result.unjudged or ())
+        for name, cause in (result.unjudged or {}).items():
+            causes[name].setdefault(cause, result)
+    by_cause: dict[str, list[str]] = defaultdict(list)
+    for name in (name for name in causes if name not in judged):
+        by_cause[min(causes[name], key=list(_EXPLANATIONS).index)].append(name)
+    op, kernel, dtypes = parity[0].op, parity[0].kernel, (parity[0].dtype,)
+    for cause, names in by_cause.items():
+        why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
+        lack = Lack.BACKWARD if cause == Unjudged.NO_BACKWARD else Lack.TENSOR
+        yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
+    if not (by_cause or checked_something(parity)):
+        yield Shortfall(Lack.DTYPE, _quote_note(parity), op, kernel, dtypes)
+
+
+def _find_untaken(
+    by_op: Mapping[str, list[Result]], offered: set[str], request: Request
+) -> Iterator[tuple[Shortfall, bool]]:
+    """Yield each op, dtype and kernel that took no case, and whether it was asked for."""
+    for op, results in by_op.items():
+        if op not in offered:
+            yield Shortfall(Lack.OP, _quote_note(results), op), op in request.ops and bool(offered)
+            continue
+        for dtype, own in _group(results, "dtype").items():
+            if not _is_offered(own):
+                is_asked = dtype in request.dtypes and not _is_declared_missing(op, dtype, request)
+                yield Shortfall(Lack.DTYPE, _quote_note(own), op, dtypes=(dtype,)), is_asked
+        for kernel, own in _group(results, "kernel").items():
+            if not _is_offered(own):
+                yield Shortfall(Lack.OP, _quote_note(own), op, kernel), False
+
+
+def _find_idle_checks(
+    by_op: Mapping[str, list[Result]], request: Request
+) -> Iterator[tuple[Shortfall, bool]]:
+    """Yield each check with no conclusive case, on a named op or else on any."""
+    every = [result for own in by_op.values() for result in own]
+    scopes = {op: own for op, own in by_op.items() if op in request.ops} | {"": every}
+    reported = {"parity"}
+    for op, results in scopes.items() if checked_something(every) else ():
+        for check, own in _group(results, "check").items():
+            if not (checked_something(own) or check == "parity" or (check in reported and not op)):
+                reported.add(check)
+                why = _quote_note(own)
+                yield Shortfall(Lack.CHECK, why, op, check=check), check in request.checks
+
+
+def _find_idle_selections(
+    results: Sequence[Result], offered: set[str], request: Request
+) -> Iterator[Shortfall]:
+    """Yield the whole run, or each named glob and dtype, if it led to no conclusive case."""
+    if not checked_something(results):
+        yield Shortfall(Lack.EVERYTHING, _quote_note(results))
+        return
+    for glob in request.ops:
+        own = [result for result in results if fnmatchcase(result.op, glob)]
+        if own and not any(fnmatchcase(op, glob) for op in offered):
+            yield Shortfall(Lack.OP, _quote_note(own), glob)
+    for dtype, own in _group(results, "dtype").items():
+        if dtype in request.dtypes and not _is_offered(own):
+            yield Shortfall(Lack.DTYPE, _quote_note(own), "any op", dtypes=(dtype,))
+
+
+def _is_offered(results: Sequence[Result]) -> bool:
+    """True if the kernel took some case that has data."""
+    return checked_something(results) or any(
+        result.check == "parity"
+        and (
+            result.status is Status.INCONCLUSIVE
+            or {*(result.unjudged or {}).values()} - {Unjudged.DECLINED}
+        )
+        for result in results
+    )
+
+
+def _is_declared_missing(op: str, dtype: str, request: Request) -> bool:
+    """True if the backend disowns the dtype for this op, and the user did not name both."""
+    return not (op in request.ops and dtype in request.dtypes) and any(
+        fnmatchcase(op, glob) and dtype in dtypes for glob, dtypes in request.missing_dtypes.items()
+    )
+
+
+def _quote_note(results: Iterable[Result]) -> str:
+    note = next((r.note.strip() for r in results if r.note and r.note.strip()), "no case has data")
+    return note.splitlines()[0][:_LONGEST_NOTE].rstrip(".: ")
+
+
+def _group(results: Iterable[Result], key: str) -> dict[str, list[Result]]:
+    groups = defaultdict(list)
+    for result in results:
+        groups[getattr(result, key)].append(result)
+    return groups
+
+
+def _merge_dtypes(shortfalls: Iterable[Shortfall]) -> list[Shortfall]:
+    merged: dict[Shortfall, Shortfall] = {}
+    for shortfall in shortfalls:
+        key = replace(shortfall, dtypes=(), why="")
+        first = merged.get(key, replace(shortfall, dtypes=()))
+        merged[key] = replace(first, dtypes=first.dtypes + shortfall.dtypes)
+    return list(merged.values())

@@ -1,0 +1,63 @@
+"""In words, what a report's runs did not check."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+
+from opcheck.coverage import Lack, Shortfall
+from opcheck.report.columns import Column
+from opcheck.wording import few
+
+ADVICE = {
+    Lack.OP: "If that is meant, leave it out of --op",
+    Lack.DTYPE: "If that is meant, leave it out of --dtype, or list it in the backend's "
+    "`missing_dtypes`",
+    Lack.CHECK: "If that is meant, leave it out of --check",
+    Lack.BACKWARD: "If that is meant, list the op in the backend's `forward_only`",
+    Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list the dtype in its "
+    "`missing_dtypes`",
+}
+_MOST_LINES, _MOST_NAMES = 20, 12
+
+
+def summarise_unjudged(column: Column) -> str | None:
+    """Give the verdict's words for what was asked of a backend and not judged."""
+    shortfalls = column.coverage.unjudged
+    if not shortfalls:
+        return None
+    if shortfalls[0].lack is Lack.EVERYTHING:
+        return f"nothing was checked on {column.label}: no case was conclusive"
+    return f"not checked on {column.label}: {_name_first(shortfalls)}"
+
+
+def summarise_left_out(columns: Sequence[Column]) -> list[str]:
+    """Give the sentences that follow a clean verdict."""
+    dropped = dict.fromkeys(name for column in columns for name in column.run.dropped)
+    return [f"Not run here: {', '.join(dropped)}"] * bool(dropped) + [
+        f"Not offered by {column.label}: {_name_first(column.coverage.not_offered)}"
+        for column in columns
+        if column.coverage.not_offered
+    ]
+
+
+def list_omissions(columns: Sequence[Column]) -> list[str]:
+    """Give a line, with the reason, for each dropped backend and for all that went unjudged."""
+    dropped = (pair for column in columns for pair in column.run.dropped.items())
+    lines = [f"not run: {name}: {reason}" for name, reason in dict.fromkeys(dropped)]
+    for column in columns:
+        unjudged = [shortfall.describe(ADVICE) for shortfall in column.coverage.unjudged]
+        for own in (list(_list_not_offered(column)), unjudged):
+            rest = [f"... and {len(own) - _MOST_LINES:,} more"] * (len(own) > _MOST_LINES)
+            lines += [f"{column.label}: {line}" for line in own[:_MOST_LINES] + rest]
+    return lines
+
+
+def _list_not_offered(column: Column) -> Iterator[str]:
+    by_reason = defaultdict(list)
+    for shortfall in column.coverage.not_offered:
+        by_reason[shortfall.why].append(shortfall.subject)
+    for why, subjects in by_reason.items():
+        yield f"not offered: {few(subjects, _MOST_NAMES, '; ')}: {why}"
+
+
+def _name_first(shortfalls: Sequence[Shortfall]) -> str:
+    return few([shortfall.subject for shortfall in shortfalls], 3, "; ")

@@ -1,0 +1,135 @@
+"""Asks a library about its own failure: in float64, and without its vendor kernels.
+
+If that answer meets the reference's budget, the reference is right and the failing kernel is not.
+"""
+
+import weakref
+from collections.abc import Mapping
+from dataclasses import replace
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from opcheck.call import Buffer, Call, Outcome, Returned, Sparse
+from opcheck.case import GRAPH, UPSTREAM
+from opcheck.checks import parity
+from opcheck.checks.runs import variation
+from opcheck.checks.trial import Trial
+from opcheck.dtypes import FLOATS, name_of, narrowed, widened
+from opcheck.errors import UsageError
+from opcheck.reference.evaluation import Evaluation
+from opcheck.result import WRONG_STATUSES, Result, Status
+from opcheck.runner.process import HUNG, BackendProcess
+
+
+class Library(NamedTuple):
+    """plain_backend: the shipped backend that runs the library with the least vendor code."""
+
+    name: str
+    plain_backend: str
+
+
+_PYTORCH = Library("PyTorch", "torch-cpu")
+LIBRARIES = dict.fromkeys(("torch-cpu", "torch-cuda", "torch-compile"), _PYTORCH)
+LIBRARIES["jax"] = Library("JAX", "jax")
+# What two plain calls can speak to. They say nothing of guard bands, masks or captures.
+_SYMPTOMS = ("value", "nonfinite", "shape", "dtype", "varies", "toggle", "exception", "crash")
+# These may well be the machine's doing.
+_EXHAUSTION = (HUNG, "out of memory", "Killed")
+
+
+class SecondOpinion:
+    """Its process starts with the first failure, so that a clean run pays nothing."""
+
+    def __init__(self, library: Library, timeout: float) -> None:
+        self._library, self._timeout = library, timeout
+
+    def review(self, result: Result, trial: Trial) -> Result:
+        """Return the result, with `confirmed` and a note if it is a new failure."""
+        if result.status not in WRONG_STATUSES or result.known:
+            return result
+        doubt = _rule_out(result, trial) or self._ask(trial)
+        opening = f"second opinion: {self._library.name}'s float64 code, without vendor kernels,"
+        note = f"{opening} {doubt or 'agrees with the reference'}"
+        return replace(
+            result, confirmed=not doubt, note="\n".join(filter(None, [result.note, note]))
+        )
+
+    @cached_property
+    def _process(self) -> BackendProcess:
+        process = BackendProcess(self._library.plain_backend)
+        weakref.finalize(self, process.close)
+        return process
+
+    def _ask(self, trial: Trial) -> str | None:
+        """Return why the library does not confirm the reference, or None if it does."""
+        reference = trial.evaluation
+        try:
+            most_general = self._process.description.kernels(trial.case.op)[-1]
+        except UsageError as error:
+            return f"cannot be asked: {error}"
+        call = replace(_widen_call(reference), kernel=most_general, seeds=(None, None))
+        outcome = self._process.execute(call, self._timeout)
+        if outcome.trouble:
+            return f"cannot make this call: {outcome.trouble.message.splitlines()[0]}"
+        if variation(outcome.runs, call):
+            return "does not repeat its own answer"
+        verdict = parity.judged(trial, _narrow_outcome(outcome, reference))
+        if verdict.status in (Status.PASS, Status.INCONCLUSIVE):
+            return None
+        return "differs from the reference too, so either may be wrong"
+
+
+def _rule_out(result: Result, trial: Trial) -> str | None:
+    """Return why a second opinion would say nothing about this failure, if so."""
+    is_plain = not (trial.case.invalid or trial.case.large) and all(
+        finding.symptom in _SYMPTOMS
+        and not (finding.symptom == "crash" and any(map(finding.text.__contains__, _EXHAUSTION)))
+        for finding in result.findings
+    )
+    return None if is_plain else "cannot speak to this kind of failure"
+
+
+def _widen_call(reference: Evaluation) -> Call:
+    """Return the same call, on the same values, in float64."""
+    call, case = reference.call, reference.case
+    wide = replace(
+        call.with_buffers(_widen_buffers(call.all_buffers)),
+        dtype="float64" if call.dtype in FLOATS else call.dtype,
+        companions=_widen_buffers(call.companions),
+        identity=None,
+    )
+    if call.graph and (traced := reference.op.space.case(case.op, "float64", dict(case.params))):
+        return replace(wide, arguments=wide.arguments | {GRAPH: traced.graph})
+    return wide
+
+
+def _widen_buffers(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+    return {
+        name: replace(b, base=widened(b.base)) if name_of(b.base.dtype) in FLOATS else b
+        for name, b in buffers.items()
+    }
+
+
+def _narrow_outcome(outcome: Outcome, reference: Evaluation) -> Outcome:
+    """Round each tensor once, to the type that the original call gives it."""
+
+    def narrow(name: str, tensor: Returned | None) -> Any:
+        if isinstance(tensor, Sparse):
+            return replace(tensor, values=narrow(name, tensor.values))
+        return None if tensor is None else narrowed(widened(tensor), reference.dtype(name))
+
+    state = {}
+    for name, after in outcome.state.items():
+        buffer = reference.inputs[name]
+        state[name] = buffer.base.copy()
+        buffer.view(state[name])[...] = narrow(name, buffer.view(after))
+    names = reference.outputs
+    return Outcome(
+        outputs=list(map(narrow, names, outcome.outputs)),
+        gradients={name: narrow(name, g) for name, g in outcome.gradients.items()},
+        second={
+            key: narrow(key if isinstance(key, str) else f"{UPSTREAM}.{names[key]}", g)
+            for key, g in outcome.second.items()
+        },
+        state=state,
+    )
