@@ -55,6 +55,7 @@ class Description:
     overlaps: bool
     # As `Backend.captures` gives them.
     captures: tuple[str, ...] | None
+    missing_dtypes: dict[str, tuple[str, ...]]
 
     def kernels(self, op: str) -> tuple[str | None, ...]:
         """What a case of the op is run on. An op that is not listed still gets its result."""
@@ -83,6 +84,7 @@ def describe(backend: Backend) -> Description:
         tuple(backend.nondeterministic),
         isinstance(backend, Overlapping),
         None if (captures := backend.captures()) is None else tuple(captures),
+        {glob: tuple(dtypes) for glob, dtypes in backend.missing_dtypes.items()},
     )
 
 

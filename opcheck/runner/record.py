@@ -1,7 +1,7 @@
 """Keeps the account of one run: what was planned, what was reported, and the files for both."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -29,9 +29,10 @@ class Record:
         items: Sequence[Item],
         processes: set[int],
         folder: Path,
+        dropped: Mapping[str, str],
     ) -> None:
         """items, processes: those of the plan that pytest selected."""
-        self._items, self._processes = items, processes
+        self._items, self._processes, self._dropped = items, processes, dropped
         self._plan, self._subjects, self.folder = plan, subjects, folder
         self.results: list[Result] = []
         self.errors: list[str] = []
@@ -87,4 +88,4 @@ class Record:
         """Counting the cases takes seconds, so it waits until the workers are busy."""
         for item in self._items[len(self._counts) :]:  # it may have been interrupted
             self._counts[item] = counted(self._plan, self._subjects, item, self._processes)
-        return header_of(self._plan, self._subjects, self._counts, self._started)
+        return header_of(self._plan, self._subjects, self._counts, self._started, self._dropped)

@@ -38,6 +38,8 @@ class Session:
         self.record: Record | None = None
         self.report: Report | None = None
         self.refusal: UsageError | None = None
+        # By default backend that cannot run here, the reason.
+        self.dropped: dict[str, str] = {}
         self.on_progress: Callable[[Record], object] = lambda record: None
         self._cleanup = ExitStack()
         self._usual_thresholds = gc.get_threshold()
@@ -46,7 +48,7 @@ class Session:
     @cached_property
     def pools(self) -> list[Pool]:
         """Asking for them starts the backends loading."""
-        return launch(self.plan, self._cleanup)
+        return launch(self.plan, self._cleanup, on_drop=self.dropped.__setitem__)
 
     @cached_property
     def subjects(self) -> list[Subject]:
@@ -88,7 +90,9 @@ class Session:
         if self.record is None:
             if self._baseline:
                 self._baseline.keep_from(self.folder)
-            self.record = Record(self.plan, self.subjects, self.selected, processes, self.folder)
+            self.record = Record(
+                self.plan, self.subjects, self.selected, processes, self.folder, self.dropped
+            )
         return self.record
 
     def receive(self, payload: str) -> None:
