@@ -13,7 +13,19 @@ from typing import Any, BinaryIO
 
 from opcheck.errors import UsageError, require
 
-MAX_BYTES = 2**20
+MAX_BYTES = 2**22
+# The parser's time grows with the square of a dotted key's length.
+_MOST_KEY_PARTS = 32
+# A comment or a quoted text. One that is never closed matches too, which keeps the search linear.
+COMMENT_OR_STRING = re.compile(
+    r"""\#[^\n]*+
+    | \"\"\" (?: [^"\\]++ | \\. | "(?!"") )*+ "{0,5}
+    | ''' (?: [^']++ | '(?!'') )*+ '{0,5}
+    | " (?: [^"\\\n]++ | \\. )*+ "?
+    | ' [^'\n]*+ '?""",
+    re.VERBOSE | re.DOTALL,
+)
+_LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{_MOST_KEY_PARTS}}}")
 
 
 def read_toml(path: Path, holds: str, only_with: str = "") -> dict[str, Any]:
@@ -23,9 +35,20 @@ def read_toml(path: Path, holds: str, only_with: str = "") -> dict[str, Any]:
         encoding = encoding_of(data)
         if only_with not in data.decode(encoding, errors="replace"):
             return {}
-        return tomllib.loads(_text(data))
+        return tomllib.loads(_refuse_long_keys(_text(data)))
 
     return _read(path, holds, MAX_BYTES, parse)
+
+
+def _refuse_long_keys(text: str) -> str:
+    bare = COMMENT_OR_STRING.sub(lambda match: "s" + "\n" * match[0].count("\n"), text)
+    if key := _LONG_KEY.search(bare):
+        line = bare.count("\n", 0, key.start()) + 1
+        raise UsageError(
+            f"the key on line {line} has over {_MOST_KEY_PARTS} parts. "
+            "Put it in quotes, or take out the needless dots"
+        )
+    return text
 
 
 def read_json(path: Path, holds: str, most_bytes: int) -> Any:

@@ -20,3 +20,9 @@ def pictured(shares: Array) -> Picture:
     rows = ["".join(map(str, row)) for row in np.searchsorted(_LEVELS, worst).tolist()]
     histogram = np.bincount(np.searchsorted(_BARS, shares.ravel()), minlength=len(_BARS) + 1)
     return Picture(list(shares.shape), rows, histogram.tolist())
+
+
+def count_wrong(picture: Picture) -> tuple[int, int]:
+    """Return how many elements are outside their allowance, and how many there are in all."""
+    first_wrong_bar = int(np.searchsorted(_BARS, 1, side="right"))
+    return sum(picture.histogram[first_wrong_bar:]), sum(picture.histogram)

@@ -1,39 +1,81 @@
 """Says what was got, wanted and allowed, and where the errors lie."""
 
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any
+
 import numpy as np
 
 from opcheck.dtypes import Array
 from opcheck.judge.budget import MOST, RMS_LIMIT, WORST_LIMIT, Budget, Measure
+from opcheck.judge.garbage import measure_loss, relative_errors
 from opcheck.judge.pictures import pictured
-from opcheck.result import Finding
+from opcheck.result import MOSTLY, Finding
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
 _COINCIDENCE = 0.01
-_FEW = 16
+
+# The share of its budget that an answer uses once these fields of the precision are changed.
+Rejudge = Callable[[Array, Mapping[str, Any]], float]
 
 
-def described(name: str, got: Array, budget: Budget, measure: Measure, *_: object) -> Finding:
+def described(
+    name: str,
+    got: Array,
+    budget: Budget,
+    measure: Measure,
+    before: Array | None = None,
+    rejudge: Rejudge | None = None,
+) -> Finding:
+    """Describe a tensor that is out of its budget. `before` is what it held before the call."""
+    lines = [_worst_element(got, budget, measure)]
+    symptom, shares, rest, error = "value", np.asarray(measure.shares), got, None
+    if measure.test == "nonfinite":
+        # The other elements are judged too, or one known NaN would excuse them all.
+        lines.append(located(shares > 1))
+        symptom, rest = "nonfinite", np.where(shares > 1, budget.exact, got)
+        measure = budget.measure(rest)
+        shares = np.maximum(shares, measure.shares)
+        if measure.used > 1:
+            lines.append(f"among the others: {_worst_element(got, budget, measure)}")
+    if measure.used > 1:
+        error = _relative_error(measure, budget.exact)
+        lines += _extent(measure, error)
+
+    loss = measure_loss(got, budget, shares > 1, before)
+    # However wide another precision's budget is, it does not explain zeros.
+    is_explicable = error is not None and (loss.share <= MOSTLY or loss.may_be_chance)
+    return Finding(
+        name,
+        symptom,
+        "\n  ".join(lines),
+        error,
+        pictured(shares),
+        lost=float(f"{loss.share:.4g}"),
+        rejudge=partial(rejudge, rest) if rejudge and is_explicable else None,
+    )
+
+
+def _worst_element(got: Array, budget: Budget, measure: Measure) -> str:
     index = np.unravel_index(np.argmax(measure.shares), got.shape)
     digits = ".17g" if budget.dtype == "float64" else ".10g"
-    first = f"got {got[index]:{digits}}, wanted {budget.exact[index]:{digits}}"
+    text = f"got {got[index]:{digits}}, wanted {budget.exact[index]:{digits}}"
     if np.isfinite(budget.exact[index]):
-        first += f", allowed ±{budget.allowed[index]:.2g}"
-    lines = [first + (f", at {[int(i) for i in index]}" if index else "")]
-    outside, high = measure.shares > 1, measure.shares > RMS_LIMIT / WORST_LIMIT
-    picture = pictured(np.asarray(measure.shares))
-    if measure.test == "nonfinite":
-        return Finding(name, "nonfinite", f"{lines[0]}\n  {located(outside)}", picture=picture)
+        text += f", allowed ±{budget.allowed[index]:.2g}"
+    return text + (f", at {[int(i) for i in index]}" if index else "")
 
+
+def _extent(measure: Measure, error: float) -> list[str]:
+    lines = []
     if measure.test == "rms":
         lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
     elif measure.test == "scale":
         lines.append(
             f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
         )
-    error = _relative_error(measure.error, budget.exact, high if high.any() else ~high)
-    spread = located(outside) if outside.any() else located(high, "high")
-    lines.append(f"{spread} (relative error {error:.2g})")
-    return Finding(name, "value", "\n  ".join(lines), error, picture)
+    outside = measure.shares > 1
+    spread = located(outside) if outside.any() else located(_high(measure), "high")
+    return [*lines, f"{spread} (relative error {error:.2g})"]
 
 
 def located(wrong: Array, adjective: str = "wrong") -> str:
@@ -43,14 +85,14 @@ def located(wrong: Array, adjective: str = "wrong") -> str:
     return f"{count} of {wrong.size} elements are {adjective}{where and f', all in {where}'}"
 
 
-def _relative_error(error: Array, exact: Array, among: Array) -> float:
-    size = np.abs(np.where(np.isfinite(exact), exact, 0))
-    nonzero = size[size > 0]
-    with np.errstate(all="ignore"):
-        typical = float(np.median(nonzero)) if nonzero.size else 0
-        # A few sums can all cancel by chance, so there the size of ordinary inputs stands in.
-        relative = np.abs(error) / np.maximum(size, max(typical, nonzero.size < _FEW))
-    return float(f"{min(np.nan_to_num(relative[among]).max(), MOST):.3g}")
+def _high(measure: Measure) -> Array:
+    return np.asarray(measure.shares > RMS_LIMIT / WORST_LIMIT)
+
+
+def _relative_error(measure: Measure, exact: Array) -> float:
+    high = _high(measure)
+    relative = relative_errors(measure.error, exact)[high if high.any() else ~high]
+    return float(f"{min(np.nan_to_num(relative).max(), MOST):.3g}")
 
 
 def _along(wrong: Array, axis: int, count: int) -> str | None:

@@ -1,91 +1,165 @@
 """Known issues: failures that are expected, up to a stated symptom and size."""
 
-import math
-import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
-from fnmatch import fnmatchcase
-from functools import lru_cache
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Sequence
+from dataclasses import replace
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from packaging.specifiers import InvalidSpecifier, SpecifierSet
-from packaging.version import InvalidVersion
-
 from opcheck.case import LEVELS
-from opcheck.dtypes import DTYPES
-from opcheck.errors import UsageError, require, unknown
-from opcheck.result import SYMPTOMS, Finding, Result
+from opcheck.errors import UsageError, unknown
+from opcheck.report.known_entry import Globs, parse_entry
+from opcheck.report.known_entry import KnownIssue as KnownIssue
+from opcheck.result import Finding, Result
 from opcheck.spec import COMPARED
 from opcheck.userfiles import read_toml, require_format
 
-FORMAT = 1
+FORMAT = 2
 FILE_NAME = "opcheck-known.toml"
-_LISTS = ("ops", "symptoms", "dtypes", "cases", "tensors", "backends", "kernels", "checks")
-_TEXTS = ("name", "reason", "level", "script", "device")
-_REQUIRED = ("name", "ops", "symptoms", "reason")
+
+Item = tuple[str, str]
 
 
-@dataclass(frozen=True)
-class KnownIssue:
-    """docs/known-issues.md describes the fields."""
+class _ByGlob:
+    """Finds the entries with a glob that matches a text, and tries each distinct glob once."""
 
-    name: str
-    ops: tuple[str, ...]
-    symptoms: tuple[str, ...]
-    reason: str
-    dtypes: tuple[str, ...] = DTYPES
-    cases: tuple[str, ...] = ("*",)
-    tensors: tuple[str, ...] = ("*",)
-    backends: tuple[str, ...] = ("*",)
-    kernels: tuple[str, ...] = ("*",)
-    checks: tuple[str, ...] = ()
-    device: str = "*"
-    ceiling: float | None = None
-    versions: Mapping[str, str] = field(default_factory=dict)
-    level: str = LEVELS[0]
-    script: str | None = None
-    custom: bool = False
-    shipped: bool = False
-    file: str = ""
+    def __init__(self, issues: Iterable[KnownIssue], key: str) -> None:
+        self._issues = list(issues)
+        self._places: dict[str, list[int]] = defaultdict(list)
+        for place, issue in enumerate(self._issues):
+            for glob in getattr(issue, key):
+                self._places[glob].append(place)
+        self._globs = Globs(self._places)
 
-    def concerns(self, op: str, dtype: str) -> bool:
-        return dtype in self.dtypes and _any_match(op, self.ops)
+    def find(self, text: str) -> list[KnownIssue]:
+        places = chain.from_iterable(self._places[glob] for glob in self._globs.find(text))
+        return [self._issues[place] for place in sorted(set(places))]
 
-    def covers(self, result: Result, finding: Finding) -> bool:
-        return (
-            self.concerns(result.op, result.dtype)
-            and result.check in (self.checks or [result.check])
-            and _any_match(result.kernel or "", self.kernels)
-            and finding.symptom in self.symptoms
-            and _any_match(result.settings, self.cases)
-            and _any_match(finding.tensor, self.tensors)
-            and (finding.error is None or finding.error <= (self.ceiling or 0))
+
+class Index(list[KnownIssue]):
+    """A list of entries that finds those for a result without trying each. Do not change it."""
+
+    def __init__(self, issues: Iterable[KnownIssue] = ()) -> None:
+        super().__init__(issues)
+        self._by_op = _ByGlob(self, "ops")
+        self._by_case: dict[str, _ByGlob] = {}
+
+    @staticmethod
+    def of(issues: Iterable[KnownIssue]) -> "Index":
+        return issues if isinstance(issues, Index) else Index(issues)
+
+    def find(self, result: Result) -> list[KnownIssue]:
+        """Return the entries that name a result's case, the tightest first."""
+        if result.op not in self._by_case:
+            self._by_case[result.op] = _ByGlob(self._by_op.find(result.op), "cases")
+        named = filter(
+            lambda i: i.names_case(result), self._by_case[result.op].find(result.settings)
         )
-
-    def applies_to(self, backend: str, environment: Mapping[str, str]) -> bool:
-        device = environment.get("device", "")
-        if not (_any_match(backend, self.backends) and fnmatchcase(device, self.device)):
-            return False
-        for library, wanted in self.versions.items():
-            version = environment[require(f"library in {self.name!r}", library, environment)]
-            try:
-                if not SpecifierSet(wanted).contains(version, prereleases=True):
-                    return False
-            except InvalidVersion:
-                return False
-        return True
+        return sorted(named, key=lambda issue: (issue.garbage, issue.ceiling or 0))
 
 
 def excused(result: Result, issues: Sequence[KnownIssue]) -> Result:
-    """The result, marked as known if some entry covers each of its findings."""
-    relevant = [issue for issue in issues if issue.concerns(result.op, result.dtype)]
-    tightest_first = sorted(relevant, key=lambda issue: issue.ceiling or 0)
-    names = [
-        next((issue.name for issue in tightest_first if issue.covers(result, finding)), "")
+    """Return the result, marked as known if entries excuse all of its findings.
+
+    Where an entry names a finding that exceeds its bounds, the note says so.
+    """
+    if not result.findings:
+        return result
+    named = Index.of(issues).find(result)
+    findings = tuple(_rejudge(finding, result.dtype, named) for finding in result.findings)
+    names, refusals = [], []
+    for part in chain.from_iterable(map(split_finding, findings)):
+        name, refusal = _find_excuse(part, result.dtype, named)
+        names.append(name)
+        refusals += [refusal] if refusal and refusal not in (result.note or "") else []
+    if all(names):
+        return replace(result, findings=findings, known=" ".join(dict.fromkeys(names)))
+    note = "\n".join(filter(None, [result.note, *dict.fromkeys(refusals)]))
+    return replace(result, findings=findings, note=note or None)
+
+
+def unexcused(result: Result, issues: Sequence[KnownIssue]) -> list[Finding]:
+    """Return those findings of a recorded result that no entry excuses."""
+    named = Index.of(issues).find(result)
+    return [
+        finding
         for finding in result.findings
+        if not all(_find_excuse(part, result.dtype, named)[0] for part in split_finding(finding))
     ]
-    return replace(result, known=" ".join(dict.fromkeys(names))) if names and all(names) else result
+
+
+def split_finding(finding: Finding) -> list[Finding]:
+    """A tensor with a NaN, whose other elements are wrong too, needs an excuse for each."""
+    if finding.symptom == "nonfinite" and finding.error is not None:
+        return [replace(finding, error=None), replace(finding, symptom="value")]
+    return [finding]
+
+
+def _rejudge(finding: Finding, dtype: str, issues: Sequence[KnownIssue]) -> Finding:
+    """Judge the tensor under each precision that an entry states for it, and then let it go."""
+    if finding.rejudge is None:
+        return finding
+    as_value = replace(finding, symptom="value")
+    precisions = {
+        issue.precision_text(dtype): issue.precision_for(dtype)
+        for issue in issues
+        if issue.precision and issue.names_finding(as_value)
+    }
+    used = {text: float(f"{finding.rejudge(own):.3g}") for text, own in precisions.items()}
+    return replace(finding, budget_under=used or None, rejudge=None)
+
+
+def _find_excuse(finding: Finding, dtype: str, issues: Sequence[KnownIssue]) -> tuple[str, str]:
+    """Return the name of the first entry that excuses a finding, or else why one does not."""
+    refusal = ""
+    for issue in issues:
+        if issue.names_finding(finding):
+            if (excess := issue.find_excess(finding, dtype)) is None:
+                return issue.name, ""
+            refusal = f"the known issue {issue.name} does not excuse {finding.tensor}: {excess}"
+    return "", refusal
+
+
+def find_matches(
+    issues: Sequence[KnownIssue], results: Iterable[Result]
+) -> Iterator[tuple[KnownIssue, Result]]:
+    """Yield each entry with each result that has a finding of its kind, however large."""
+    index = Index.of(issues)
+    for result in results:
+        parts = [part for finding in result.findings for part in split_finding(finding)]
+        for issue in index.find(result) if parts else ():
+            if any(map(issue.names_finding, parts)):
+                yield issue, result
+
+
+class Scope:
+    """What a run held, and so which entries it would have shown."""
+
+    def __init__(
+        self, level: str, checks: Sequence[str], ran: Collection[Item], left_out: Collection[Item]
+    ) -> None:
+        self._level, self._checks = LEVELS.index(level), set(checks)
+        self._ran, self._left_out = set(ran), set(left_out)
+        self._ops = {op for op, _ in chain(ran, left_out)}
+        self._matched: dict[str, list[str]] = {}
+
+    def holds(self, issue: KnownIssue) -> bool:
+        """True if the run had the entry's level, and all of its checks, ops and dtypes."""
+        if self._level < LEVELS.index(issue.level):
+            return False
+        ops = issue.globs["ops"].plain.union(*map(self._match, issue.globs["ops"].wild))
+        items = [(op, dtype) for op in ops for dtype in issue.dtypes]
+        return (
+            set(issue.checks or ["parity"]) <= self._checks
+            and not self._ran.isdisjoint(items)
+            and self._left_out.isdisjoint(items)
+        )
+
+    def _match(self, glob: str) -> list[str]:
+        if glob not in self._matched:
+            self._matched[glob] = list(filter(Globs([glob]).match, self._ops))
+        return self._matched[glob]
 
 
 def stale(
@@ -93,24 +167,13 @@ def stale(
     results: Sequence[Result],
     level: str,
     checks: Sequence[str],
-    ran: Collection[tuple[str, str]],
-    left_out: Collection[tuple[str, str]],
+    ran: Collection[Item],
+    left_out: Collection[Item],
 ) -> list[KnownIssue]:
-    """Entries that matched nothing although the run held all their ops, dtypes and checks."""
-    failures = [result for result in results if result.findings]
-    return [
-        issue
-        for issue in issues
-        if LEVELS.index(level) >= LEVELS.index(issue.level)
-        and set(issue.checks or ["parity"]) <= set(checks)
-        and any(issue.concerns(*item) for item in ran)
-        and not any(issue.concerns(*item) for item in left_out)
-        and not _occurs(replace(issue, ceiling=math.inf), failures)
-    ]
-
-
-def _occurs(issue: KnownIssue, failures: Sequence[Result]) -> bool:
-    return any(issue.covers(result, finding) for result in failures for finding in result.findings)
+    """Return the entries that matched nothing although the run held all that they name."""
+    due = list(filter(Scope(level, checks, ran, left_out).holds, issues))
+    matched = {id(issue) for issue, _ in find_matches(due, results)}
+    return [issue for issue in due if id(issue) not in matched]
 
 
 def load(
@@ -126,80 +189,27 @@ def issues_in(
     check_names: Iterable[str],
     shipped: bool = False,
 ) -> list[KnownIssue]:
-    names = list(op_names)
-    issues: list[KnownIssue] = []
-    for number, entry in enumerate(_entries(document, path), start=1):
-        try:
-            issue = replace(_issue(entry, names, check_names), shipped=shipped, file=path.name)
-            if any(other.name == issue.name for other in issues):
-                raise UsageError(f"the name {issue.name!r} is taken. Give each entry its own")
-        except UsageError as error:
-            raise UsageError(f"{path}, issue {number}: {error}") from None
-        issues.append(issue)
-    return issues
-
-
-def _entries(document: dict[str, Any], path: Path) -> list[dict[str, Any]]:
+    ops, checks = list(op_names), list(check_names)
+    valid_globs = set(ops)
+    issues: dict[str, KnownIssue] = {}
+    place = str(path)
     try:
-        return require_format(document, FORMAT, "issue")
+        for number, table in enumerate(require_format(document, FORMAT, "issue"), start=1):
+            place = f"{path}, issue {number}"
+            issue = parse_entry(table, document["format"], checks, shipped=shipped, file=path.name)
+            for glob in () if issue.custom else issue.ops:
+                if glob not in valid_globs:
+                    valid_globs.add(_require_op(glob, ops))
+            if issues.setdefault(issue.name, issue) is not issue:
+                raise UsageError(f"the name {issue.name!r} is taken. Give each entry its own")
     except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
+        raise UsageError(f"{place}: {error}") from None
+    return list(issues.values())
 
 
-def _issue(entry: dict[str, Any], op_names: list[str], check_names: Iterable[str]) -> KnownIssue:
-    values = {key: _value(key, value) for key, value in entry.items()}
-    if absent := [key for key in _REQUIRED if key not in values]:
-        raise UsageError(f"add {' and '.join(absent)}")
-    issue = KnownIssue(**values)
-    if not re.fullmatch(r"[\w.-]+", issue.name):
-        raise UsageError(
-            f"write the name {issue.name!r} as one word: letters, digits, '-', '_', '.'"
-        )
-    for pattern in () if issue.custom else issue.ops:
-        # One file may serve many calls of `compare`, each of which knows only its own name.
-        if not (pattern.startswith(COMPARED) or any(fnmatchcase(n, pattern) for n in op_names)):
-            error = unknown("op", pattern, op_names)
-            raise UsageError(f"{error} For an op or a block of your own, add: custom = true")
-    for kind, given, valid in (
-        ("dtype", issue.dtypes, DTYPES),
-        ("symptom", issue.symptoms, SYMPTOMS),
-        ("check", issue.checks, check_names),
-        ("level", [issue.level], LEVELS),
-    ):
-        for name in given:
-            require(kind, name, valid)
-    if "value" in issue.symptoms and issue.ceiling is None:
-        raise UsageError("add a ceiling: a little over the relative error that the failure shows")
-    return issue
-
-
-def _value(key: str, value: Any) -> Any:
-    require("key", key, (*_TEXTS, *_LISTS, "ceiling", "versions", "custom"))
-    if key == "custom":
-        if isinstance(value, bool):
-            return value
-        raise UsageError("custom must be true or false, without quotes")
-    if key in _LISTS:
-        items = value if isinstance(value, list) else [value]
-        if items and all(isinstance(item, str) for item in items):
-            return tuple(items)
-        raise UsageError(f"{key} must be a quoted text, or a list of at least one")
-    if key == "ceiling":
-        if type(value) in (int, float) and 0 < value < math.inf:
-            return value
-        raise UsageError(f"ceiling must be a finite number above 0, without quotes: {value!r}")
-    if key == "versions":
-        try:
-            return {library: str(SpecifierSet(wanted + "")) for library, wanted in value.items()}
-        except (AttributeError, TypeError, InvalidSpecifier):
-            raise UsageError(
-                'write versions as in: versions = { torch = ">=2.11,<2.14" }'
-            ) from None
-    if isinstance(value, str) and value.strip():
-        return " ".join(value.split())
-    raise UsageError(f"{key} must be a quoted text that is not empty")
-
-
-@lru_cache(maxsize=2**14)
-def _any_match(text: str, patterns: tuple[str, ...]) -> bool:
-    return any(fnmatchcase(text, pattern) for pattern in patterns)
+def _require_op(glob: str, ops: list[str]) -> str:
+    # One file may serve many calls of `compare`, each of which knows only its own name.
+    if glob.startswith(COMPARED) or any(map(Globs([glob]).match, ops)):
+        return glob
+    error = unknown("op", glob, ops)
+    raise UsageError(f"{error} For an op or a block of your own, add: custom = true")

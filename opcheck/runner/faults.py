@@ -5,7 +5,7 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.report.known import KnownIssue
+from opcheck.report.known import KnownIssue, unexcused
 from opcheck.result import Finding, Result
 
 # In budgets. A sound kernel stays far below 1, and other data moves a faulty one's use by less.
@@ -32,7 +32,7 @@ class Fault:
 
 def faults_in(result: Result, issues: Sequence[KnownIssue]) -> dict[Fault, float]:
     """Each with about how many budgets it uses. Known ones count only if there is no other."""
-    new = [f for f in result.findings if not any(issue.covers(result, f) for issue in issues)]
+    new = unexcused(result, issues)
     largest = max((finding.error or 0 for finding in result.findings), default=0)
     used = result.budget_used or math.inf
     # A result has the budget used by its worst tensor alone.
