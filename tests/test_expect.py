@@ -66,11 +66,12 @@ def test_thirty_broken_ops_are_green_on_day_one_and_the_list_only_shrinks(
         backend = numpy_backend(f"{broken} | {mended}")
         return command("opcheck", "run", "-b", backend, *selection, "-n", 0)
 
-    assert run("{'sin': lambda x: 1 // 0}").status == 1
+    raising = "{'sin': lambda x: np.sin(x) + 0 // x.size}"
+    assert run(raising).status == 1
     assert command("opcheck", "expect").status == 0
     first = list(entries(tmp_path))
-    assert (len(first), first) == (30, sorted(first))
-    assert run("{'sin': lambda x: 1 // 0}").status == 0
+    assert ({name.split("-")[1] for name in first}, first) == (set(names), sorted(first))
+    assert run(raising).status == 0
 
     changed = run("{'sin': np.sin, 'neg': np.abs}")
     assert (changed.status, "own-sin-exception no longer occurs" in changed.output) == (1, True)

@@ -213,9 +213,7 @@ def _require_bounds(issue: KnownIssue) -> None:
     if issue.precision and "value" not in issue.symptoms:
         raise UsageError('a precision bounds wrong values. Add "value" to symptoms, or remove it')
     if issue.precision and issue.garbage:
-        raise UsageError(
-            "no precision explains garbage. Give those cases an entry of their own"
-        )
+        raise UsageError("no precision explains garbage. Give those cases an entry of their own")
     if issue.garbage and any(not glob.strip("*?") for glob in issue.cases):
         raise UsageError(
             'with garbage = true, name the cases that give it, as in: cases = ["*input@stepped*"]'
