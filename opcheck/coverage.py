@@ -27,6 +27,7 @@ class Request:
     """What the user named. A default names nothing, and so asks only for what is on offer.
 
     ops: names or globs. missing_dtypes: as the backend declares them.
+    is_sample: only some cases were asked for, and the telling ones may be among the others.
     """
 
     ops: Sequence[str] = ()
@@ -34,6 +35,7 @@ class Request:
     checks: Sequence[str] = ()
     missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     strict: bool = False
+    is_sample: bool = False
 
 
 class Lack(Enum):
@@ -64,7 +66,7 @@ class Shortfall:
     def subject(self) -> str:
         """Name it, as in "grad.weight of linear in float16"."""
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
-        parts = [f"the check {self.check}" if self.check else few(self.tensors), op]
+        parts = [f"the check {self.check}" if self.check else few(self.tensors, 3), op]
         subject = " of ".join(filter(None, parts))
         return f"{subject} in {', '.join(self.dtypes)}" if self.dtypes else subject
 
@@ -95,9 +97,8 @@ def measure_coverage(
         for in_dtype in _group(own, "dtype").values():
             for of_kernel in _group(in_dtype, "kernel").values():
                 for shortfall in _find_unjudged_tensors(of_kernel, request.strict):
-                    is_declared = shortfall.cause == Unjudged.FORWARD_ONLY
-                    is_declared |= _is_declared_missing(shortfall.op, shortfall.dtypes[0], request)
-                    (not_offered if is_declared else unjudged).append(shortfall)
+                    is_excused = _is_excused(shortfall, of_kernel, request)
+                    (not_offered if is_excused else unjudged).append(shortfall)
     if is_whole:
         offered = {op for op, own in by_op.items() if _is_offered(own)}
         wholes = [*_find_untaken(by_op, offered, request), *_find_idle_checks(by_op, request)]
@@ -188,6 +189,16 @@ def _is_offered(results: Sequence[Result]) -> bool:
             or {*(result.unjudged or {}).values()} - {Unjudged.DECLINED}
         )
         for result in results
+    )
+
+
+def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Request) -> bool:
+    """True if the backend or the user has said that these tensors would go unjudged."""
+    is_chance = shortfall.lack is Lack.TENSOR and any(result.judged for result in results)
+    return (
+        shortfall.cause == Unjudged.FORWARD_ONLY
+        or (request.is_sample and is_chance)
+        or _is_declared_missing(shortfall.op, shortfall.dtypes[0], request)
     )
 
 

@@ -20,6 +20,9 @@ class BlockTechniques(Techniques):
 
     def quick(self) -> Iterator[Point]:
         yield {}
+        # In training, 16-bit rounding may leave a deep block's first gradients no telling budget.
+        if "mode" in self.options and self.dtype in ("float16", "bfloat16"):
+            yield {"mode": self.options["mode"][-1]}
 
     def standard(self) -> Iterator[Point]:
         sizes = self.space.sizes

@@ -18,32 +18,43 @@ _RESIDUE = FORMATS["float64"].unit ** 0.5
 def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict:
     """Return the parity verdict with its `judged` and `unjudged` filled in."""
     reference, wrong = trial.evaluation, {finding.tensor for finding in verdict.findings}
-    judged, unjudged = [], dict[str, str]()
+    judged, unjudged = dict[str, None](), dict[str, str]()
     for name in _list_tensors(reference):
         obstacle = _find_obstacle(name, verdict, outcome.trouble)
         if obstacle is Unjudged.DECLINED and _is_optional(name, reference):
             continue  # a kernel need not take every form of the call
-        exact = trial.judge.exact(name)
+        exact, label = trial.judge.exact(name), _strip_list_index(name, reference)
         cause = obstacle or (verdict.unjudged or {}).get(name)
         if name in wrong:
-            judged.append(name)
+            judged[label] = None
         elif _is_undefined(name, exact):
-            unjudged[name] = obstacle or Unjudged.UNDEFINED
+            unjudged[label] = obstacle or Unjudged.UNDEFINED
         elif cause == Unjudged.ZEROS_PASS and _cancels_to_zero(name, trial, outcome):
-            judged.append(name)
+            judged[label] = None
         elif not _is_informative(exact, reference.dtype(name)):
             continue
         elif cause:
-            unjudged[name] = cause
+            unjudged[label] = cause
         else:
-            judged.append(name)
-    return replace(verdict, judged=tuple(judged), unjudged=unjudged or None)
+            judged[label] = None
+    rest = {label: cause for label, cause in unjudged.items() if label not in judged}
+    return replace(verdict, judged=tuple(judged), unjudged=rest or None)
 
 
 def _list_tensors(reference: Evaluation) -> list[str]:
     states = [name for name, buffer in reference.inputs.items() if buffer.is_state]
     with_gradients = reference.case.learning if reference.call.upstream else []
     return [*reference.outputs, *states, *(GRADIENT + name for name in with_gradients)]
+
+
+def _strip_list_index(name: str, reference: Evaluation) -> str:
+    """Name the items of a list argument together, since its length varies from case to case."""
+    stem = name.rpartition(".")[0]
+    return (
+        stem
+        if isinstance(reference.case.arguments.get(stem.removeprefix(GRADIENT)), list)
+        else name
+    )
 
 
 def _find_obstacle(name: str, verdict: Verdict, trouble: Trouble | None) -> Unjudged | None:

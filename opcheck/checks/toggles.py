@@ -49,7 +49,7 @@ _suspects: dict[Setting, Setting] = {}
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
     """Without a setting, since those depend on the backend."""
     if op.spec.is_block:
-        return parity.cases(op, dtype, "quick")
+        return parity.cases(op, dtype, "quick")[:1]
     return cases_at(ordeals.toggled, op.space, op.spec.name, dtype, level)
 
 

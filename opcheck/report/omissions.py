@@ -33,7 +33,7 @@ def summarise_left_out(columns: Sequence[Column]) -> list[str]:
     """Give the sentences that follow a clean verdict."""
     dropped = dict.fromkeys(name for column in columns for name in column.run.dropped)
     return [f"Not run here: {', '.join(dropped)}"] * bool(dropped) + [
-        f"Not offered by {column.label}: {_name_first(column.coverage.not_offered)}"
+        f"Left out on {column.label}: {_name_first(column.coverage.not_offered)}"
         for column in columns
         if column.coverage.not_offered
     ]
@@ -56,7 +56,7 @@ def _list_not_offered(column: Column) -> Iterator[str]:
     for shortfall in column.coverage.not_offered:
         by_reason[shortfall.why].append(shortfall.subject)
     for why, subjects in by_reason.items():
-        yield f"not offered: {few(subjects, _MOST_NAMES, '; ')}: {why}"
+        yield f"left out: {few(subjects, _MOST_NAMES, '; ')}: {why}"
 
 
 def _name_first(shortfalls: Sequence[Shortfall]) -> str:

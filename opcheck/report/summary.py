@@ -3,7 +3,7 @@
 import itertools
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
@@ -153,13 +153,14 @@ class Summary:
     @cached_property
     def coverage(self) -> dict[str, Coverage]:
         """By backend. An incomplete run has none, since the rest might have judged anything."""
-        named, missing = self.plan.get("named", {}), self.plan.get("missing_dtypes", {})
+        plan = self.plan
+        request = Request(
+            **plan.get("named", {}), strict=plan["strict"], is_sample=bool(plan.get("sample"))
+        )
         return {
             backend: measure_coverage(
                 results,
-                Request(
-                    **named, missing_dtypes=missing.get(backend, {}), strict=self.plan["strict"]
-                ),
+                replace(request, missing_dtypes=plan.get("missing_dtypes", {}).get(backend, {})),
                 is_whole=not self.shards,
             )
             for backend, results in self.by_backend.items()
