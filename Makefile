@@ -1,11 +1,11 @@
 PYTHON ?= python3
 BIN := .venv/bin
-READY := .venv/ready
+READY := .venv/ready$(shell $(PYTHON) bootstrap.py --suffix)
 
-.PHONY: run test lint
+.PHONY: run test lint setup
 
 run: $(READY)
-	$(BIN)/opcheck run $(ARGS)
+	$(BIN)/opcheck run --allow-confirmed $(ARGS)
 
 # As `opcheck run` sets for its workers: glibc keeps freed arrays, and no BLAS thread spins.
 TUNING := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TOP_PAD_=33554432 \
@@ -22,7 +22,7 @@ lint: $(READY)
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
+setup: $(READY)
+
 $(READY): pyproject.toml constraints.txt
-	$(PYTHON) -m venv .venv
-	$(BIN)/python -m pip install --quiet -c constraints.txt -e ".[dev]"
-	touch $@
+	$(PYTHON) bootstrap.py

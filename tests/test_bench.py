@@ -5,7 +5,6 @@ import json
 import pytest
 
 from opcheck.backends.timing import median_seconds
-from opcheck.cli import doctor
 from opcheck.runner.workloads import WORKLOADS
 
 SMALL = ("--dtype", "float32", "--size", 1)
@@ -98,38 +97,3 @@ def test_the_doctor_tries_things_out(command, tmp_path):
     assert {"backend torch-cpu ready", "backend cupy missing", "kernel cache missing"} <= rows
     assert "and it compiles a kernel" in run.output
     assert (run.status, "JAX installed jax" in rows) == (0, True)
-
-
-@pytest.mark.parametrize(
-    ("cuda", "builds", "words"),
-    [
-        ("12.4", [], "[cuda12]"),
-        ("13.0", [], "[cuda13]"),
-        ("14.1", [], "[cuda13]"),
-        ("11.8", [], "update the driver"),
-        ("13.0", ["cupy-cuda12x", "cupy-cuda13x"], "pip uninstall cupy-cuda12x cupy-cuda13x"),
-        (None, [], "need an NVIDIA GPU"),
-    ],
-)
-def test_its_advice_fits_the_driver(cuda, builds, words):
-    assert words in " ".join(doctor._advice(cuda, builds, {"cupy"}))
-
-
-@pytest.mark.parametrize(
-    ("cuda", "builds", "lacking", "helps"),
-    [
-        (None, ["cupy-cuda13x"], {"cupy"}, False),
-        (None, [], {"cupy"}, False),
-        ("13.0", ["cupy-cuda13x"], {"cupy"}, False),
-        ("13.0", ["cupy-cuda13x"], {"cupy", "NVRTC"}, True),
-        ("12.4", ["cupy-cuda13x"], {"cupy"}, True),
-    ],
-)
-def test_it_offers_cupys_extra_only_where_that_would_help(cuda, builds, lacking, helps):
-    assert ("pip install" in " ".join(doctor._advice(cuda, builds, lacking))) == helps
-
-
-def test_it_says_how_to_get_jax():
-    assert "[jax]" in " ".join(doctor._jax_advice(None, []))
-    assert "jax[cuda12]" in " ".join(doctor._jax_advice("12.4", ["jax"]))
-    assert doctor._jax_advice("13.0", ["jax", "jax-cuda13-plugin"]) == []

@@ -1,95 +1,68 @@
 """`opcheck doctor`: what is installed, what works, and how to get the rest."""
 
-import json
 import os
 import platform
-from contextlib import suppress
-from importlib.metadata import PackageNotFoundError, distribution, version
 from shlex import quote
-from urllib.parse import urlsplit
-from urllib.request import url2pathname
 
-from opcheck.backends import driver
+from opcheck import gpus
 from opcheck.backends.cupy import compiler
 from opcheck.backends.discovery import SHIPPED
 from opcheck.cli.listing import BROKEN, MISSING, READY, Rows, backend_rows, print_rows
 from opcheck.errors import UsageError
+from opcheck.installation import (
+    CUPY_BUILDS,
+    choose_extra,
+    format_extra_install,
+    format_install,
+    read_torch,
+    read_version,
+)
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner import sanitizer
 
-_CUPY_BUILDS = ("cupy-cuda12x", "cupy-cuda13x", "cupy")
 _JAX_PARTS = ("jax", "jax-cuda12-plugin", "jax-cuda13-plugin")
-_EXTRAS = {"12": "cuda12", "13": "cuda13"}
+_FOR_GPUS = ("torch-cuda", "cupy")
 
 
 def examine() -> int:
-    """Something is wrong only if no backend can run."""
-    cuda, backends = driver.cuda_version(), backend_rows()
-    cupy, jax = _versions(_CUPY_BUILDS), _versions(_JAX_PARTS)
+    """Something is wrong if no backend can run, or if a GPU is present that none can use."""
+    vendor, cuda, backends = gpus.find_gpu(), gpus.cuda_version(), backend_rows()
+    cupy, jax = _versions(CUPY_BUILDS), _versions(_JAX_PARTS)
     rows: Rows = [("python", "installed", platform.python_version())]
-    rows += [_state(name, _version(name)) for name in ("opcheck", "numpy", "torch")]
+    rows += [_state(name, read_version(name)) for name in ("opcheck", "numpy", "scipy")]
+    rows += [_state("torch", _describe_torch())]
     for name, parts in (("CuPy", cupy), ("JAX", jax)):
         rows += [_state(name, ", ".join(f"{part} {found}" for part, found in parts.items()))]
+    rows += [("GPU", "present", vendor) if vendor else ("GPU", MISSING, "")]
     rows += [_state("NVIDIA driver", cuda and f"for CUDA {cuda}"), _nvrtc(), _sanitizer(), _cache()]
     print_rows(rows + [(f"backend {name}", *rest) for name, *rest in backends])
-    lacking = {name for name, state, _ in rows + backends if state == MISSING}
+    ready = {name for name, state, _ in backends if state == READY}
     broken = [name for name, state, _ in backends if state == BROKEN and name not in SHIPPED]
-    advice = _advice(cuda, list(cupy), lacking) + _jax_advice(cuda, list(jax))
+    advice = _jax_advice(list(jax))
     advice += [f"For all that is wrong with {b}, run: opcheck doctor -b {quote(b)}" for b in broken]
+    if is_gpu_idle := vendor and not ready.intersection(_FOR_GPUS):
+        advice.append(f"Neither {' nor '.join(_FOR_GPUS)} can use the GPU. Their rows say why.")
     for text in advice:
         print(f"\n{text}")
-    return CLEAN if any(state == READY for _, state, _ in backends) else WRONG
+    return CLEAN if ready and not is_gpu_idle else WRONG
 
 
-def _advice(cuda: str | None, builds: list[str], lacking: set[str]) -> list[str]:
-    advice = []
-    if len(builds) > 1:
-        advice.append(f"CuPy's builds overwrite each other. Run: pip uninstall {' '.join(builds)}")
-    if cuda is None:
-        then = "" if builds else " With a driver, `opcheck doctor` says which CuPy fits it."
-        needs = "The GPU backends need an NVIDIA GPU and its driver, which nvidia-smi shows."
-        return [*advice, needs + then]
-    if "torch-cuda" in lacking:
-        advice.append(f"For torch-cuda, install a build of PyTorch for CUDA {cuda} or older.")
-    if not (extra := _extra_for(cuda)):
-        return [*advice, "For cupy, update the driver to one for CUDA 12 or newer."]
-    is_too_new = extra == "cuda12" and builds == ["cupy-cuda13x"]
-    if is_too_new:
-        advice.append(f"{builds[0]} needs a newer driver. Run: pip uninstall {builds[0]}")
-    if len(builds) != 1 or is_too_new or {"cupy", "NVRTC"} <= lacking:
-        advice.append(f"For cupy, run: pip install {quote(_requirement(extra))}")
+def _jax_advice(parts: list[str]) -> list[str]:
+    advice = [] if "jax" in parts else [f"For jax, run: {format_extra_install('jax')}"]
+    if (extra := choose_extra()) and set(parts) <= {"jax"}:
+        advice.append(f"For jax on the GPU, run: {format_install(f'jax[{extra}]')}")
     return advice
 
 
-def _jax_advice(cuda: str | None, parts: list[str]) -> list[str]:
-    advice = [] if "jax" in parts else [f"For jax, run: pip install {quote(_requirement('jax'))}"]
-    if cuda and (extra := _extra_for(cuda)) and set(parts) <= {"jax"}:
-        advice.append(f"For jax on the GPU, run: pip install 'jax[{extra}]'")
-    return advice
-
-
-def _extra_for(cuda: str) -> str | None:
-    return _EXTRAS.get(min(cuda.partition(".")[0], max(_EXTRAS), key=int))
-
-
-def _requirement(extra: str) -> str:
-    """From wherever opcheck was installed."""
-    with suppress(PackageNotFoundError, ValueError, KeyError):
-        origin = json.loads(distribution("opcheck").read_text("direct_url.json") or "")
-        if (url := urlsplit(origin["url"])).scheme == "file" and "vcs_info" not in origin:
-            return f"{url2pathname(url.path)}[{extra}]"
-        return f"opcheck[{extra}] @ {'git+' * ('vcs_info' in origin)}{origin['url']}"
-    return f"/path/to/opcheck[{extra}]"
+def _describe_torch() -> str | None:
+    if (torch := read_torch()) is None:
+        return None
+    build = f"ROCm {torch.hip}" if torch.hip else torch.cuda and f"CUDA {torch.cuda}"
+    return f"{torch.version}, built for {build}" if build else torch.version
 
 
 def _versions(packages: tuple[str, ...]) -> dict[str, str]:
-    return {name: found for name in packages if (found := _version(name))}
-
-
-def _version(package: str) -> str | None:
-    with suppress(PackageNotFoundError):
-        return version(package)
-    return None
+    return {name: found for name in packages if (found := read_version(name))}
 
 
 def _state(name: str, found: str | None) -> tuple[str, ...]:

@@ -23,6 +23,7 @@ from opcheck.call import Call, Outcome, Trouble
 from opcheck.dtypes import Array
 from opcheck.errors import require
 from opcheck.graph.passes import is_on
+from opcheck.installation import explain_cupy
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.tiling import Tiling
@@ -39,11 +40,11 @@ class Cupy(Backend, Overlapping):
 
     def missing(self) -> str | None:
         if device.cupy is None:
-            return device.NO_CUPY
+            return device.explain_absence()
         try:
             compiler.nvrtc_version()
-        except (ImportError, RuntimeError) as error:
-            return f"NVRTC cannot be loaded ({str(error).splitlines()[0]}). {device.INSTALL}"
+        except (ImportError, RuntimeError):
+            return explain_cupy(has_nvrtc=False)
         try:
             capability = int(device.cupy.cuda.Device().compute_capability)
             if capability < _LEAST_CAPABILITY:

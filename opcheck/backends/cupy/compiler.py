@@ -13,12 +13,9 @@ from filelock import FileLock
 FOLDER = Path(__file__).with_name("cuda")
 CACHE_VARIABLE = "OPCHECK_CACHE_DIR"
 # NVRTC's defaults round division and square roots correctly, and keep subnormal numbers.
-_OPTIONS = (
-    "--std=c++17",
-    "--device-as-default-execution-space",
-    "--generate-line-info",
-    "--no-cache",
-)
+_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info")
+# From this version on, NVRTC keeps a cache of its own. Older ones refuse the option against it.
+_CACHING_NVRTC = [12, 9]
 
 
 class Source(NamedTuple):
@@ -83,6 +80,8 @@ def compiled(source: Source, architecture: str) -> Binary:
     try:
         _checked(nvrtc.nvrtcAddNameExpression(program, entry))
         options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
+        if _checked(nvrtc.nvrtcVersion()) >= _CACHING_NVRTC:
+            options.append(b"--no-cache")
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
             log = _fetched(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise CompileError(f"{source.entry} does not compile for {architecture}:\n{log}")

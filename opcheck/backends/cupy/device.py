@@ -17,15 +17,13 @@ from opcheck.backends.base import POOL_VARIABLE
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
 from opcheck.call import Trouble
-
-INSTALL = "Install opcheck with the extra cuda12 or cuda13: `opcheck doctor` says which"
-CHECK_THE_GPU = "Check nvidia-smi and CUDA_VISIBLE_DEVICES"
+from opcheck.installation import explain_cupy, explain_gpu_error
 
 cupy: Any = None
 try:
     cupy = import_module("cupy")
 except ImportError as error:
-    NO_CUPY = f"CuPy cannot be imported ({str(error).strip().splitlines()[0]}). {INSTALL}"
+    _IMPORT_ERROR = str(error).strip().splitlines()[0]
 
 T = TypeVar("T")
 
@@ -85,8 +83,13 @@ def set_up() -> None:
         cupy.cuda.set_allocator(None)
 
 
+def explain_absence() -> str:
+    """Say why CuPy could not be imported, and what would help."""
+    return explain_cupy() or f"CuPy cannot be imported ({_IMPORT_ERROR}). Install it anew"
+
+
 def why_unusable(error: Exception) -> str:
-    return f"CuPy cannot use a GPU: {str(error).strip().splitlines()[0]}. {CHECK_THE_GPU}"
+    return explain_cupy() or explain_gpu_error("CuPy", error)
 
 
 def lost(error: RuntimeError) -> Trouble:

@@ -34,10 +34,10 @@ class CupyBackend(ArrayBackend):
                 "or NumPy's arrays for a CPU"
             )
         if gpu.cupy is None:
-            return gpu.NO_CUPY
+            return gpu.explain_absence()
         try:
             if self._gpu.id >= gpu.cupy.cuda.runtime.getDeviceCount():
-                return f"CuPy sees no GPU {named}. {gpu.CHECK_THE_GPU}"
+                return f"CuPy sees no GPU {named}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
             with self._gpu:
                 gpu.cupy.zeros(1).get()
         except Exception as error:
