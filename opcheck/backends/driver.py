@@ -3,13 +3,40 @@
 import ctypes
 from contextlib import suppress
 from functools import cache
+from typing import NamedTuple
+from uuid import UUID
 
-from opcheck.gpus import cuda_version as cuda_version
 from opcheck.gpus import load_driver
 
+# Set in a process that runs under compute-sanitizer.
+SANITIZER_VARIABLE = "OPCHECK_UNDER_SANITIZER"
 _BLOCKING_SYNC = 4
 # After its time, a hold-up lasts so many of this process's time slices, with a pause after each.
 _TURNS, _PAUSE = 3, 0.001
+_MULTIPROCESSORS, _THREADS_PER_MULTIPROCESSOR = 16, 39
+# A context holds a stack for each thread that the card can run at once, and the driver's own data.
+_STACK_BYTES, CONTEXT_BYTES = 2**10, 2**28
+
+
+class CardMemory(NamedTuple):
+    """In bytes. context: what a process takes before it allocates anything."""
+
+    free: int
+    context: int
+
+
+def measure_cards() -> dict[str, CardMemory]:
+    """Return the memory of each visible card by its UUID, in CUDA's order. Starts the driver."""
+    count, uuid, cards = ctypes.c_int(), ctypes.create_string_buffer(16), {}
+    _call("cuInit", 0)
+    _call("cuDeviceGetCount", ctypes.byref(count))
+    for device in range(count.value):
+        _call("cuDeviceGetUuid", uuid, device)
+        threads = _read_attribute(device, _MULTIPROCESSORS)
+        threads *= _read_attribute(device, _THREADS_PER_MULTIPROCESSOR)
+        context = CONTEXT_BYTES + threads * _STACK_BYTES
+        cards[str(UUID(bytes=uuid.raw))] = CardMemory(_measure_free(device), context)
+    return cards
 
 
 def hold_up(stream: int, seconds: float) -> None:
@@ -30,6 +57,24 @@ def sleep_while_waiting(device: int) -> None:
     """By default the driver spins, and on a shared card most waits last for others' time slices."""
     with suppress(NotImplementedError):
         _driver().cuDevicePrimaryCtxSetFlags_v2(device, _BLOCKING_SYNC)
+
+
+def _read_attribute(device: int, attribute: int) -> int:
+    value = ctypes.c_int()
+    _call("cuDeviceGetAttribute", ctypes.byref(value), attribute, device)
+    return value.value
+
+
+def _measure_free(device: int) -> int:
+    """Return 0 for a card on which this process cannot even get a context."""
+    context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
+    if _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+        return 0
+    _call("cuCtxPushCurrent_v2", context)
+    _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
+    _call("cuCtxPopCurrent_v2", ctypes.byref(context))
+    _call("cuDevicePrimaryCtxRelease_v2", device)
+    return free.value
 
 
 @cache

@@ -2,13 +2,24 @@
 
 import os
 import sys
+from collections.abc import Sequence
 
+from opcheck import gpus
+from opcheck.backends.driver import CardMemory
 from opcheck.errors import UsageError
+from opcheck.runner.cards import assign_cards, is_on_gpu, measure_cards
+from opcheck.runner.plan import Plan
+from opcheck.runner.pool import Pool
 
 MAX_WORKERS = 256
 # Each worker brings a copy of the backend's libraries and, on a GPU, a context.
 _MOST_AUTO_WORKERS = 16
 _ITEMS_WORTH_A_WORKER = 4
+_MIB = 2**20
+# What a process takes on a card beyond its context: libraries' kernels, workspaces and tensors.
+WORKING_BYTES = 512 * _MIB
+# For these a worker starts a further process of each backend, beside its usual one.
+_CHECKS_IN_FURTHER_PROCESSES = {"determinism", "toggles"}
 
 
 def cores() -> int:
@@ -21,3 +32,69 @@ def worker_count(text: str, items: int) -> int:
     if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):
         raise UsageError(f"-n takes auto or a number from 0 to {MAX_WORKERS}, not {text!r}")
     return min(int(text), items)
+
+
+def fit_workers(count: int, text: str, plan: Plan, pools: Sequence[Pool]) -> int:
+    """Return how many of `count` workers the GPUs have room for, and give each its card.
+
+    text: what follows -n. Only `auto` is lowered: a number that cannot fit is refused.
+    pools: the controller's backends. Their memory is taken by the time that the cards are measured.
+    """
+    if not gpus.find_gpu():
+        return count
+    on_gpu = [pool.usual for pool in pools if is_on_gpu(pool.usual)]
+    if not (on_gpu and (cards := measure_cards(on_gpu[0]))):
+        return count
+    names, memory = list(cards), list(cards.values())
+    own = [names.index(card) if (card := p.description.card) in names else 0 for p in on_gpu]
+    further = own if _CHECKS_IN_FURTHER_PROCESSES.intersection(plan.checks) else []
+    places = _place_workers(count, own + further, memory, WORKING_BYTES if text == "auto" else 0)
+    if count > 1 and len(places) < count:
+        most = max(len(places), 1)
+        room = f"{_describe(memory)}, and a worker starts {len(own + further)}"
+        if text != "auto":
+            raise UsageError(f"-n {text} does not fit: {room}. Drop -n, or give at most {most}")
+        print(f"opcheck: running {most} of {count} workers: {room}", file=sys.stderr)
+        count = most
+    # A single worker is the controller itself, whose usual processes are there already.
+    if count <= 1 and not _has_room(further, memory, working=0):
+        raise UsageError(
+            f"there is no room for this run: {_describe(memory)}, and the checks determinism and "
+            f"toggles start {len(further)} more. End a program that uses the GPU, choose another "
+            f"card with {gpus.VISIBLE}, or run fewer backends with -b or other checks with --check"
+        )
+    if len(cards) > 1:
+        assign_cards(places)
+    return count
+
+
+def _place_workers(
+    count: int, processes: list[int], cards: list[CardMemory], working: int
+) -> list[int]:
+    """Return the first card of each worker that fits, spread as evenly as the memory allows.
+
+    processes: the card of each of a worker's processes, counted from its first.
+    """
+    places: list[int] = []
+    taken: list[int] = []
+    for _ in range(count):
+        for first in sorted(range(len(cards)), key=places.count):
+            wanted = taken + [(first + card) % len(cards) for card in processes]
+            if _has_room(wanted, cards, working):
+                places.append(first)
+                taken = wanted
+                break
+    return places
+
+
+def _has_room(processes: list[int], cards: list[CardMemory], working: int) -> bool:
+    return all(
+        processes.count(place) * (card.context + working) <= card.free
+        for place, card in enumerate(cards)
+    )
+
+
+def _describe(cards: list[CardMemory]) -> str:
+    free = " and ".join(f"{card.free // _MIB:,}" for card in cards)
+    owner = "the GPUs have" if cards[1:] else "the GPU has"
+    return f"{owner} {free} MiB free, each process needs {cards[0].context // _MIB:,} MiB or more"
