@@ -2,16 +2,22 @@
 
 import ctypes
 import os
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import cache
+
+import numpy as np
 
 _M_PERTURB = -6
+# More than NumPy and glibc keep in caches of their own.
+_PROBE_BYTES = 2**14
 
 
 @contextmanager
 def poisoned_heap(poison: int) -> Iterator[None]:
-    """Only glibc offers it."""
-    mallopt = getattr(ctypes.CDLL(None), "mallopt", None)
+    """Fill what `malloc` hands out meanwhile with this byte. Only glibc offers it."""
+    mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is None:
         yield
         return
@@ -21,3 +27,13 @@ def poisoned_heap(poison: int) -> Iterator[None]:
     finally:
         before = os.environ.get("MALLOC_PERTURB_", "")
         mallopt(_M_PERTURB, int(before) if before.isdecimal() else 0)
+
+
+@cache
+def can_poison_heap() -> bool:
+    """False on Windows, macOS and musl, and under another `malloc` such as jemalloc's."""
+    for poison in (0x5A, 0xA5):
+        with poisoned_heap(poison):
+            if not (np.empty(_PROBE_BYTES, np.uint8) == poison).all():
+                return False
+    return True

@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 from opcheck.backends.base import POOL_VARIABLE
+from opcheck.backends.driver import SANITIZER_VARIABLE
 from opcheck.errors import UsageError
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
@@ -16,7 +17,7 @@ _LINE = re.compile(r"^={9} ?(.*)$", re.MULTILINE)
 _CHATTER = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY", "Saved host", "Host Frame")
 _SHOWN_LINES = 8
 # Or else each tensor is a part of some larger block, within which every access is legal.
-ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", POOL_VARIABLE: "0"}
+ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", POOL_VARIABLE: "0", SANITIZER_VARIABLE: "1"}
 
 
 def command(tool: str) -> list[str]:

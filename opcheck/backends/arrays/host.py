@@ -8,7 +8,7 @@ import numpy as np
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.binding import Function
-from opcheck.backends.heap import poisoned_heap
+from opcheck.backends.heap import can_poison_heap, poisoned_heap
 from opcheck.call import Buffer, Call, Outcome
 from opcheck.dtypes import Array, Shape
 
@@ -19,6 +19,10 @@ _CACHED, _SMALL = 7, 1024
 class _Rig(ArrayRig):
     @contextmanager
     def poisoning(self, poison: int) -> Iterator[None]:
+        if not can_poison_heap():
+            raise NotImplementedError(
+                "NumPy's memory can be poisoned only under glibc's malloc. Run this case on Linux"
+            )
         for size in range(1, _SMALL):
             _ = [np.full(size, poison, np.uint8) for _ in range(_CACHED)]
         del _

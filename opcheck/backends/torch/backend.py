@@ -1,7 +1,6 @@
 """Runs kernels on PyTorch tensors, with autograd for the backward pass."""
 
 import gc
-import platform
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cached_property
@@ -14,7 +13,7 @@ from opcheck.backends.binding import Function, function_for
 from opcheck.backends.driver import sleep_while_waiting
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, compiles
-from opcheck.backends.torch import flags, switches
+from opcheck.backends.torch import devices, flags, switches
 from opcheck.backends.torch.blocks import TorchBlocks
 from opcheck.backends.torch.invocation import run_tiled
 from opcheck.backends.torch.kernels.shapes import MOVES
@@ -40,33 +39,15 @@ class TorchBackend(Backend):
             device = torch.device(self.device)
         except (RuntimeError, TypeError):
             return f"{self.device!r} is not a PyTorch device. Use one such as 'cpu' or 'cuda:0'"
-        if device.type == "cuda" and torch.version.cuda is None and torch.version.hip is None:
-            return f"torch {torch.__version__} was built without CUDA. Install a CUDA build"
-        if device.type == "cuda" and torch.cuda.device_count() <= (device.index or 0):
-            return f"PyTorch sees no GPU {device}. Check nvidia-smi and CUDA_VISIBLE_DEVICES"
-        try:
-            torch.zeros(1, device=device).cpu()
-        except Exception as error:
-            return f"PyTorch cannot use {device}: {str(error).splitlines()[0]}"
-        return None
+        return devices.explain_unusable(device)
 
     def setup(self) -> None:
         flags.set_strict()
-        if self._device.type == "cuda":
+        if devices.is_nvidia(self._device):
             sleep_while_waiting(self._device.index)
 
     def environment(self) -> dict[str, str]:
-        facts = {"torch": str(torch.__version__)}
-        if self._device.type == "cuda":
-            return facts | {
-                "cuda": str(torch.version.cuda),
-                "cudnn": str(torch.backends.cudnn.version()),
-                "device": torch.cuda.get_device_name(self._device),
-            }
-        processor = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
-        return facts | {
-            "device": f"{self._device} ({processor}, {torch.get_num_threads()} threads)"
-        }
+        return {"torch": str(torch.__version__)} | devices.describe(self._device)
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         return flags.read(self._device.type, op.family, dtype)
@@ -77,18 +58,20 @@ class TorchBackend(Backend):
         return [t for t in toggles if t.name not in FOR_BLOCKS] if compiles(self) else toggles
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
-        return switches.held(name, value)
+        return switches.held(name, value, self._device.type)
 
     def toggle_state(self, name: str) -> str | None:
         return switches.state(name, self._device)
 
     def captures(self) -> Sequence[str]:
-        return [] if compiles(self) else ["1"]
+        return ["1"] if devices.can_capture() and not compiles(self) else []
 
     def card(self) -> str:
-        if self._device.type != "cuda":
-            return super().card()
-        return str(torch.cuda.get_device_properties(self._device).uuid)
+        return devices.name_card(self._device)
+
+    def measure_free_memory(self) -> int | None:
+        """Return the bytes that are free on its card, from which the number of workers follows."""
+        return devices.measure_free_memory(self._device)
 
     def execute(self, call: Call) -> Outcome:
         outcome = self._launched(call)
@@ -105,6 +88,8 @@ class TorchBackend(Backend):
             return Outcome(trouble=Trouble("unsupported", "a CPU backend has no second device"))
         if call.is_spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
             return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
+        if not devices.has_float64(device) and _uses_float64(call):
+            return Outcome(trouble=Trouble("unsupported", f"{device} has no float64"))
         precision = (
             self.block_runner.precision(call) if call.graph else self.precision(call.op, call.dtype)
         )
@@ -165,16 +150,24 @@ class TorchBackend(Backend):
 
     def _settled(self, spread: bool) -> Trouble | None:
         """Waits for the results. After an illegal access or an assert, every CUDA call fails."""
-        if self._device.type == "cuda":
-            try:
+        try:
+            if self._device.type == "cuda":
                 wait_for(torch.cuda.current_stream(self._device))
                 for device in range(torch.cuda.device_count()) if spread else [self._device]:
                     torch.cuda.synchronize(device)
-            except RuntimeError as error:
-                return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
-            finally:
+            elif self._device.type != "cpu":
+                devices.synchronize(self._device)
+        except RuntimeError as error:
+            return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+        finally:
+            if self._device.type == "cuda":
                 staging.release()
         return None
+
+
+def _uses_float64(call: Call) -> bool:
+    buffers = call.all_buffers.values()
+    return call.dtype == "float64" or any(buffer.base.dtype == "float64" for buffer in buffers)
 
 
 def _tiled(

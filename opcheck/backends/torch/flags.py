@@ -5,14 +5,21 @@ two disagree. It is set through both, for the sake of kernels that use those get
 """
 
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from typing import Any, cast
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from typing import Any
 
 import torch
 
+from opcheck.backends.torch.variants import switched
 from opcheck.precision import Precision
 
 _CUT_TO = {"tf32": "tf32", "bf16": "bfloat16"}
+_internals: Any = torch._C
+_get, _set = _internals._get_fp32_precision_getter, _internals._set_fp32_precision_setter
+# A switch whose value is "none" inherits from its backend's "all", and that from the generic one.
+_PARENTS = (("generic", "all"), ("cuda", "all"), ("mkldnn", "all"))
+_CUDA_SWITCHES = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"))
+_CPU_MATMUL = ("mkldnn", "matmul")
 
 
 def _switches(device_type: str) -> dict[str, Any]:
@@ -24,39 +31,80 @@ def _switches(device_type: str) -> dict[str, Any]:
     return switches | dict.fromkeys(("products", "attention", "sparse"), matmul)
 
 
-def tf32_state() -> str:
-    """Of a GPU's products, convolutions and recurrent layers."""
-    return "/".join(switch.fp32_precision for _, own in _tf32_owners() for switch in own)
+def tf32_state(device_type: str = "cuda") -> str:
+    """Return the precision of a GPU's products, convolutions and recurrent layers."""
+    if device_type == "xpu":
+        return "tf32" if torch.backends.mkldnn.allow_tf32 else "ieee"
+    return "/".join(_get(*switch) for switch in _CUDA_SWITCHES)
+
+
+def xpu_tf32(on: bool) -> AbstractContextManager[None]:
+    """One flag governs all of oneDNN's kernels for Intel's GPUs."""
+    return switched(torch.backends.mkldnn, "allow_tf32", on)
 
 
 @contextmanager
 def tf32(on: bool) -> Iterator[None]:
+    """Turn CUDA's TF32 on or off, and afterwards put back every flag as it was stored."""
+    stored, wanted = _read_stored(), "tf32" if on else "ieee"
     with ExitStack() as restore:
-        for owner, own in _tf32_owners():
-            for switch in own:
-                restore.callback(setattr, switch, "fp32_precision", switch.fp32_precision)
-            try:
-                older = owner.allow_tf32
-            except RuntimeError:
-                older = own[0].fp32_precision != "tf32"
-            if older != on:
-                restore.callback(setattr, owner, "allow_tf32", older)
-                owner.allow_tf32 = on
-            for switch in own:
-                switch.fp32_precision = "tf32" if on else "ieee"
+        restore.callback(_write_stored, stored)  # last, since the older setters overwrite these
+        # The getter raises unless the newer switches agree with it, which these always do.
+        _write_stored({("cuda", "matmul"): "ieee", _CPU_MATMUL: "ieee"})
+        products = torch.get_float32_matmul_precision()
+        _write_stored(stored)
+        if (products != "highest") != on:
+            restore.callback(torch.set_float32_matmul_precision, products)
+            _internals._set_cublas_allow_tf32(on)
+        own = dict.fromkeys([("cuda", "all"), *stored.keys() & _CUDA_SWITCHES], wanted)
+        _write_stored(own)
+        if not _older_cudnn_flag_agrees():
+            if stored.keys() >= set(_CUDA_SWITCHES):
+                restore.callback(_internals._set_cudnn_allow_tf32, not on)
+                _internals._set_cudnn_allow_tf32(on)
+                _write_stored(own)
+            else:  # its setter would write switches that cannot be restored
+                older = vars(type(torch.backends.cudnn))["allow_tf32"]
+                restore.callback(setattr, older, "getter", older.getter)
+                older.getter = lambda: on
         yield
 
 
-def _tf32_owners() -> list[tuple[Any, list[Any]]]:
-    """Each object that has `allow_tf32`, with the newer switches that it stands for."""
-    matmul, cudnn = torch.backends.cuda.matmul, cast(Any, torch.backends.cudnn)
-    return [(matmul, [matmul]), (cudnn, [cudnn.conv, cudnn.rnn])]
+def _read_stored() -> dict[tuple[str, str], str]:
+    """Return what each switch holds itself, where PyTorch's getters give what it inherits.
+
+    Left out are those in the state in which some releases start cuDNN's: TF32, unless a parent
+    says otherwise. No setter brings that state back, so they must never be written.
+    """
+    stored = {}
+    for parent in _PARENTS:
+        stored[parent] = _get(*parent)
+        _set(*parent, "none")
+    alone = {switch: _get(*switch) for switch in (*_CUDA_SWITCHES, _CPU_MATMUL)}
+    _set("cuda", "all", "ieee")
+    stored |= {s: value for s, value in alone.items() if value == "none" or _get(*s) == value}
+    _write_stored(stored)
+    return stored
+
+
+def _write_stored(values: dict[tuple[str, str], str]) -> None:
+    for switch, value in values.items():
+        _set(*switch, value)
+
+
+def _older_cudnn_flag_agrees() -> bool:
+    try:
+        _internals._get_cudnn_allow_tf32()
+    except RuntimeError:
+        return False
+    return True
 
 
 def set_strict() -> None:
     """No TF32, and no 16-bit accumulation."""
-    for owner, _ in _tf32_owners():
-        owner.allow_tf32 = False
+    torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
+    if torch.backends.mkldnn.allow_tf32:  # only a build for Intel's GPUs has it
+        torch.backends.mkldnn.allow_tf32 = False  # type: ignore[assignment]
     for switch in (*_switches("cpu").values(), *_switches("cuda").values()):
         switch.fp32_precision = "ieee"
     matmul = torch.backends.cuda.matmul
@@ -67,6 +115,11 @@ def set_strict() -> None:
 
 def read(device_type: str, family: str, dtype: str) -> Precision:
     switches = _switches(device_type)
+    if device_type == "xpu":
+        is_cut = family in switches and dtype == "float32" and tf32_state("xpu") == "tf32"
+        return Precision(matmul_input="tf32" if is_cut else None)
+    if device_type not in ("cpu", "cuda"):  # Metal's specification lets it flush subnormal numbers
+        return Precision(flush_to_zero=device_type == "mps")
     flushes = device_type == "cpu" and _flushes_subnormals()
     if family not in switches:
         return Precision(flush_to_zero=flushes)

@@ -7,6 +7,7 @@ from dataclasses import replace
 from opcheck.backends.base import Kernel
 from opcheck.backends.overlap import Overlapping
 from opcheck.backends.torch.backend import TorchBackend
+from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
 from opcheck.call import Call, Outcome, Trouble
@@ -20,6 +21,7 @@ from opcheck.toggles import TF32_OVERRIDE
 class _Shipped(TorchBackend):
     extensions = True
     known_issues = "known.toml"
+    missing_dtypes = {"ctc_loss": ("float16", "bfloat16")}
 
     def _node_kernels(self) -> Mapping[str, Kernel]:
         """As in a model, PyTorch chooses among its kernels."""
@@ -40,22 +42,22 @@ class TorchCuda(_Shipped, Overlapping):
     device = "cuda"
     ops = ON_CUDA
     # Each adds with atomics somewhere, as PyTorch documents or as it was seen to.
-    nondeterministic = """
-        conv*/cudnn index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
+    nondeterministic = f"""
+        index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
         ctc_loss/native cross_entropy embedding embedding_bag sparse_dot sparse_linear
         scaled_dot_product_attention/flash scaled_dot_product_attention/efficient
-        scaled_dot_product_attention/cudnn
-    """.split()  # noqa: SIM905
+        {"conv*/miopen" if is_rocm() else "conv*/cudnn scaled_dot_product_attention/cudnn"}
+    """.split()
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         """NVIDIA's libraries, unlike kernels that only read PyTorch's flags, obey this variable."""
         declared = super().precision(op, dtype)
-        if os.environ.get(TF32_OVERRIDE.name) == "0":
+        if os.environ.get(TF32_OVERRIDE.name) == "0" and not is_rocm():
             return replace(declared, matmul_input=None)
         return declared
 
     def captures(self) -> Sequence[str]:
-        return ["1", CALLABLES]
+        return ["1", CALLABLES] if can_capture() else []
 
     def launch(self, call: Call) -> Outcome:
         return self._launched(call)

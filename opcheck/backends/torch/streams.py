@@ -16,6 +16,8 @@ _LOAD_SIZE, _LOAD_PRODUCTS = 2048, 3
 
 @cache
 def side_stream(device: torch.device) -> torch.cuda.Stream:
+    if device.type != "cuda":
+        raise NotImplementedError(f"opcheck drives only CUDA's streams, and not {device.type}'s")
     return torch.cuda.Stream(device)
 
 

@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opcheck import toggles
-from opcheck.backends.torch import flags
+from opcheck.backends.torch import devices, flags
 from opcheck.backends.torch.variants import switched
 from opcheck.errors import require
 from opcheck.graph.passes import is_on
@@ -25,6 +25,7 @@ _FLAGS = {
     toggles.AUTOTUNE.name: (_backends.cudnn, "benchmark"),
     toggles.CUDNN.name: (_backends.cudnn, "enabled"),
 }
+_NVIDIA_ONLY = (toggles.TF32_OVERRIDE, toggles.LAUNCH_BLOCKING)
 _SLEEP_CYCLES = 2**20
 
 
@@ -32,7 +33,10 @@ def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
     """Instruction sets are only ever lowered, since a processor dies of one that it lacks."""
     for_blocks = (toggles.LAYOUT, toggles.AMP)
     if device.type == "cuda":
-        return (*toggles.FOR_GPUS, *for_blocks, toggles.CUDA_GRAPHS)
+        for_ops = [t for t in toggles.FOR_GPUS if not (devices.is_rocm() and t in _NVIDIA_ONLY)]
+        return (*for_ops, *for_blocks, *[toggles.CUDA_GRAPHS] * devices.can_capture())
+    if device.type == "xpu":
+        return (toggles.TF32, toggles.DETERMINISTIC, *for_blocks)
     if device.type != "cpu":
         return (toggles.DETERMINISTIC, *for_blocks)
     lower = {
@@ -46,9 +50,9 @@ def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
     return (toggles.DETERMINISTIC, *lower.get(capability, ()), toggles.THREADS, *for_blocks)
 
 
-def held(name: str, value: str) -> AbstractContextManager[object]:
+def held(name: str, value: str, device_type: str) -> AbstractContextManager[object]:
     holders: dict[str, Callable[[bool], AbstractContextManager[object]]] = {
-        toggles.TF32.name: flags.tf32,
+        toggles.TF32.name: flags.xpu_tf32 if device_type == "xpu" else flags.tf32,
         toggles.DETERMINISTIC.name: _deterministic,
         **{name: partial(switched, *flag) for name, flag in _FLAGS.items()},
     }
@@ -62,7 +66,7 @@ def state(name: str, device: torch.device) -> str | None:
         return _word(getattr(*_FLAGS[name]))
     readers: dict[str, Callable[[], object]] = {
         toggles.DETERMINISTIC.name: lambda: _word(torch.get_deterministic_debug_mode() == 2),
-        toggles.TF32.name: flags.tf32_state,
+        toggles.TF32.name: partial(flags.tf32_state, device.type),
         toggles.CPU_CAPABILITY.name: torch.backends.cpu.get_cpu_capability,
         toggles.ONEDNN_ISA.name: _onednn_isa,
         toggles.THREADS.name: torch.get_num_threads,
@@ -85,14 +89,15 @@ def _word(on: bool) -> str:
 def _deterministic(on: bool) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    # The public function takes seconds to import the compiler, only to set a flag in it.
+    # The public function would import the compiler, which takes seconds, and overwrite its flag.
     use: Any = torch._C._set_deterministic_algorithms
-    use = torch.use_deterministic_algorithms if "torch._inductor" in sys.modules else use
-    use(on, warn_only=False)
-    try:
+    inductor = sys.modules.get("torch._inductor.config")
+    with ExitStack() as restore:
+        if hasattr(inductor, "deterministic"):
+            restore.enter_context(switched(inductor, "deterministic", on))
+        restore.callback(use, before, warn_only=only_warned)
+        use(on, warn_only=False)
         yield
-    finally:
-        use(before, warn_only=only_warned)
 
 
 # The libraries have no getters for the rest, so each is tried out, once in a process.

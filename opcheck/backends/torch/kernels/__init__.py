@@ -51,7 +51,7 @@ KERNELS: dict[str, Kernel] = {
 
 Table = dict[str, Kernel | Mapping[str, Kernel]]
 ON_CPU: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CPU}
-ON_CUDA: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CUDA}
+ON_CUDA: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.list_gpu_kernels()}
 # For Dynamo, which traces neither PyTorch's recurrent layers nor a choice of library.
 TRACEABLE: Table = {
     **KERNELS,

@@ -15,6 +15,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opcheck.backends.base import Kernel
+from opcheck.backends.torch.devices import is_rocm
 from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
 from opcheck.backends.torch.variants import Variant, switched
 
@@ -57,7 +58,7 @@ def _convolution(
         options.get("groups", 1),
     )
     # oneDNN's transposed convolution has no name in Python.
-    _require(chosen.name in ("Cudnn", "CudnnTranspose", "Mkldnn", "???"))
+    _require(chosen.name.startswith(("Cudnn", "Miopen")) or chosen.name in ("Mkldnn", "???"))
     return getattr(F, name)(input, weight, bias, **options)
 
 
@@ -67,13 +68,16 @@ def _batch_norm(input: Tensor, mean: Any, variance: Any, **options: Any) -> Tens
     statistics = (weight, weight) if mean is None else (mean, variance)
     mode = (options.get("training", False), options.get("eps", 1e-5))
     chosen = _internals._select_batch_norm_backend(input, weight, bias, *statistics, *mode)
-    _require(chosen.name == "Cudnn")
+    _require(chosen.name in ("Cudnn", "Miopen"))
     return F.batch_norm(input, mean, variance, **options)
 
 
 def _recurrent(kind: str, input: Tensor, weights: list[Tensor], **options: Any) -> Any:
     _require("clip" not in options)
-    if input.is_cuda:
+    if input.is_cuda and is_rocm():
+        _require(input.dtype in (torch.float16, torch.float32) and input.numel() > 0)
+        _require(torch.backends.cudnn.enabled and not options.get("proj_size"))
+    elif input.is_cuda:
         _require(torch.cudnn_is_acceptable(input))
     else:
         has_bfloat16 = torch.ops.mkldnn._is_mkldnn_bf16_supported()
@@ -91,7 +95,9 @@ def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any)
     if targets.ndim == 2:
         targets = torch.cat([row[:n] for row, n in zip(targets, counts, strict=True)])
     targets = targets.int()
-    _require(torch._use_cudnn_ctc_loss(log_probs, targets, frames, counts, options.get("blank", 0)))
+    # Older releases have no CTC from MIOpen.
+    takes = getattr(torch, "_use_miopen_ctc_loss", None) if is_rocm() else torch._use_cudnn_ctc_loss
+    _require(bool(takes and takes(log_probs, targets, frames, counts, options.get("blank", 0))))
     return F.ctc_loss(log_probs, targets, frames, counts, **options)  # type: ignore[arg-type]
 
 
@@ -131,9 +137,12 @@ _SHARED: dict[str, Kernel] = {name: partial(_convolution, name) for name in _CON
 ON_CPU = _pairs("onednn", _SHARED | {"lstm": partial(_recurrent, "lstm")}) | {
     "scaled_dot_product_attention": _attentions("flash", "math")
 }
-ON_CUDA = _pairs(
-    "cudnn",
-    _SHARED
-    | {name: partial(_recurrent, name) for name in LAYERS}
-    | {"batch_norm": _batch_norm, "ctc_loss": _ctc_loss},
-) | {"scaled_dot_product_attention": _attentions(*_ATTENTION)}
+
+
+def list_gpu_kernels() -> dict[str, dict[str, Kernel]]:
+    """Return those of the device `cuda`, whose library is MIOpen on ROCm."""
+    kernels = _SHARED | {name: partial(_recurrent, name) for name in LAYERS}
+    kernels |= {"batch_norm": _batch_norm, "ctc_loss": _ctc_loss}
+    attentions = [name for name in _ATTENTION if not (is_rocm() and name == "cudnn")]
+    pairs = _pairs("miopen" if is_rocm() else "cudnn", kernels)
+    return pairs | {"scaled_dot_product_attention": _attentions(*attentions)}
