@@ -13,6 +13,8 @@ from opcheck.cases.views import CONTIGUOUS, VIEWS
 from opcheck.toggles import AMP, FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
 
 _ALIGNED = 8
+_FEW_ELEMENTS = 4
+_FIRST_VIEWS = ("transposed", "stepped", "offset")
 
 
 class BlockTechniques(Techniques):
@@ -20,9 +22,15 @@ class BlockTechniques(Techniques):
 
     def quick(self) -> Iterator[Point]:
         yield {}
+        if self.dtype not in ("float16", "bfloat16"):
+            return
         # In training, 16-bit rounding may leave a deep block's first gradients no telling budget.
-        if "mode" in self.options and self.dtype in ("float16", "bfloat16"):
+        if "mode" in self.options:
             yield {"mode": self.options["mode"][-1]}
+        # A gradient of a few elements may cancel to nearly zero by chance, so it gets more data.
+        usual = self.one_option_at_a_time[0]
+        if any(usual.operands[name].size < _FEW_ELEMENTS for name in usual.learning):
+            yield from (dict.fromkeys(self.layouts, view) for view in _FIRST_VIEWS)
 
     def standard(self) -> Iterator[Point]:
         sizes = self.space.sizes

@@ -137,7 +137,7 @@ def _validate(description: Description, plan: Plan) -> None:
     for name in description.ops.keys() - ALL_OPS.keys():
         error = unknown(f"op in {backend}'s `ops`:", name, ALL_OPS)
         raise UsageError(f"{error}\nAn op of your own needs: --define FILE")
-    for member in ("nondeterministic",):
+    for member in ("nondeterministic", "missing_dtypes"):
         for glob in getattr(description, member):
             if not any(fnmatchcase(op, glob.partition("/")[0]) for op in plan.ops):
                 raise unknown(f"op in {backend}'s `{member}`:", glob, ALL_OPS)
