@@ -1,6 +1,7 @@
 """`opcheck.check`: one function against the catalogue, in the caller's process."""
 
 from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from os import PathLike
 from pkgutil import resolve_name
@@ -102,7 +103,16 @@ def check(
     backend = _backend(arrays, spec, kernel, backward, place, options)
     if dtypes is None:  # the default asks only for those that the kernel takes
         plan = replace(plan, request=replace(plan.request, dtypes=()))
-    return checked(plan, backend, options, f"opcheck.check({', '.join(words)}")
+    with _compile_scope(arrays):
+        return checked(plan, backend, options, f"opcheck.check({', '.join(words)}")
+
+
+def _compile_scope(arrays: str) -> AbstractContextManager[None]:
+    if arrays != "torch":
+        return nullcontext()
+    from opcheck.backends.torch.dynamo import compile_watch
+
+    return compile_watch.scope()
 
 
 def _spec_of(op: object, kernel: object) -> OpSpec:
