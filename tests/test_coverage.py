@@ -1,0 +1,279 @@
+"""Green means checked: each way to pass unjudged, beside a sound twin that stays green."""
+
+from xml.etree import ElementTree
+
+import numpy as np
+import pytest
+import torch
+
+import opcheck
+from tests import runs
+from tests.helpers import failure_of
+
+QUICK = {"level": "quick", "dtypes": "float32"}
+
+
+def refusal_of(*arguments, **options):
+    with pytest.raises(opcheck.CheckFailed) as raised:
+        opcheck.compare(*arguments, **options)
+    return str(raised.value)
+
+
+class ForwardOnlyTanh(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x.tanh()
+
+
+def declining(condition, kernel):
+    def call(x, *rest, **options):
+        if condition(x):
+            raise NotImplementedError("not this one")
+        return kernel(x, *rest, **options)
+
+    return call
+
+
+def attention(q, k, v, mask):
+    return torch.softmax(q @ k.T + mask, -1).nan_to_num(0) @ v
+
+
+def stable_attention(q, k, v, mask):
+    is_live = mask.isfinite().any(-1, keepdim=True)
+    return (torch.softmax(q @ k.T + mask.where(is_live, 0), -1) * is_live) @ v
+
+
+@pytest.fixture
+def masked_row():
+    generator, mask = torch.Generator().manual_seed(0), torch.zeros(5, 7)
+    mask[2] = -torch.inf
+    return *(torch.randn(n, 8, generator=generator, requires_grad=True) for n in (5, 7, 7)), mask
+
+
+class ScaleGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x, factor):
+        ctx.factor = factor
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, grad):
+        return None if ctx.factor is None else grad * ctx.factor, None
+
+
+@pytest.mark.parametrize("factor", [0, None, -1000])
+def test_a_gradient_that_the_reference_gives_as_nan_is_not_green(masked_row, factor):
+    def kernel(q, k, v, mask):
+        return stable_attention(q, ScaleGradient.apply(k, factor), v, mask)
+
+    text = refusal_of(kernel, attention, *masked_row, checks="parity")
+    assert "not checked: grad.k of compare_kernel in float32: the reference gives NaN" in text
+    assert "masks a row before its softmax" in text
+    assert "FAIL" in refusal_of(kernel, stable_attention, *masked_row, checks="parity")
+
+
+def test_a_reference_with_a_finite_gradient_judges_the_masked_row(masked_row):
+    results = opcheck.compare(stable_attention, stable_attention, *masked_row, checks="parity")
+    assert set(results[0].judged) == {"output", "grad.q", "grad.k", "grad.v"}
+
+
+def test_a_function_with_no_backward_pass_needs_gradients_false():
+    text = str(failure_of("tanh", ForwardOnlyTanh.apply, **QUICK))
+    assert "not checked: grad.input of tanh in float32: the backward pass never ran" in text
+    assert "pass gradients=False" in text
+    assert opcheck.check("tanh", ForwardOnlyTanh.apply, gradients=False, **QUICK)
+
+
+def test_compare_needs_a_backward_pass_for_inputs_that_require_a_gradient():
+    x = torch.linspace(-2, 2, 24).view(4, 6).requires_grad_()
+    assert "pass gradients=False" in refusal_of(ForwardOnlyTanh.apply, torch.tanh, x)
+    assert opcheck.compare(ForwardOnlyTanh.apply, torch.tanh, x, gradients=False)
+    assert opcheck.compare(ForwardOnlyTanh.apply, torch.tanh, x.detach())
+
+
+def test_a_numpy_function_needs_a_backward_pass_unless_its_op_has_no_gradient():
+    assert "gradients=False" in str(failure_of("neg", np.negative, arrays="numpy", **QUICK))
+    assert opcheck.check("neg", np.negative, arrays="numpy", gradients=False, **QUICK)
+    assert opcheck.check("logical_not", np.logical_not, arrays="numpy", **QUICK)
+
+
+def test_declining_every_input_that_requires_a_gradient_is_not_green():
+    kernel = declining(lambda x: x.requires_grad, torch.tanh)
+    assert "grad.input of tanh" in str(failure_of("tanh", kernel, **QUICK))
+
+
+def test_a_dtype_that_is_declined_fails_if_it_is_named_and_is_listed_if_not():
+    kernel = declining(lambda x: x.dtype == torch.float16, torch.tanh)
+    text = str(failure_of("tanh", kernel, level="quick", dtypes=["float16", "float32"]))
+    assert "not checked: tanh in float16: NotImplementedError: not this one" in text
+    assert "leave it out of dtypes=" in text
+    assert "tanh in float16" in repr(opcheck.check("tanh", kernel, level="quick"))
+
+
+def test_compare_fails_a_named_dtype_that_is_declined():
+    kernel, x = declining(lambda x: x.dtype == torch.float16, torch.tanh), torch.linspace(-2, 2, 9)
+    assert "in float16" in refusal_of(kernel, torch.tanh, x, dtypes=["float32", "float16"])
+
+
+def test_a_filter_that_leaves_a_named_dtype_no_case_fails():
+    options = {"level": "quick", "dtypes": ["float16", "float32"]}
+    text = str(failure_of("tanh", torch.tanh, where="*float32*", **options))
+    assert "tanh in float16: where= leaves no case" in text
+    assert opcheck.check("tanh", torch.tanh, where="*rows=*", **options)
+
+
+def test_zeros_do_not_pass_in_a_dtype_whose_cases_are_all_inconclusive():
+    def cancelling(x):
+        return (x + 300) - 300
+
+    def zeros_in_bfloat16(x):
+        return x * (x.dtype != torch.bfloat16)
+
+    x, options = torch.linspace(0.1, 0.9, 12), {"gradients": False, "checks": "parity"}
+    text = refusal_of(zeros_in_bfloat16, cancelling, x, dtypes=["float32", "bfloat16"], **options)
+    assert "output of compare_zeros_in_bfloat16 in bfloat16: the error budget is so wide" in text
+    assert opcheck.compare(zeros_in_bfloat16, cancelling, x, dtypes="float32", **options)
+
+
+@pytest.mark.parametrize("gradients", [True, False])
+@pytest.mark.parametrize("count", [lambda x, dim: x.numel(), lambda x, dim: x.size(dim)])
+def test_a_softmax_of_single_elements_is_not_green(gradients, count):
+    def kernel(x, dim):
+        if x.ndim and count(x, dim) != 1:
+            raise NotImplementedError
+        return x.softmax(dim)
+
+    text = str(failure_of("softmax", kernel, gradients=gradients, **QUICK))
+    assert "not checked: output" in text
+    assert "declines every case that could have shown a fault" in text
+
+
+def test_a_kernel_may_decline_long_rows_and_optional_operands():
+    def plain_norm(x, shape, weight=None, bias=None, eps=1e-5):
+        if weight is not None or bias is not None or x.numel() > 4096:
+            raise NotImplementedError
+        return torch.nn.functional.layer_norm(x, shape, eps=eps)
+
+    assert opcheck.check("layer_norm", plain_norm, checks="parity", **QUICK)
+
+
+@pytest.mark.parametrize("op", ["zeros_like", "ones_like", "floor"])
+def test_an_answer_or_a_gradient_that_is_always_constant_is_no_gap(op):
+    assert opcheck.check(op, getattr(torch, op), checks="parity", **QUICK)
+
+
+def test_inputs_on_which_the_reference_gives_only_zeros_check_nothing():
+    x = -torch.linspace(0.1, 0.9, 12)
+    assert "gives only zeros or ones" in refusal_of(lambda x: x * 0, torch.relu, x)
+    assert opcheck.compare(torch.relu, torch.relu, x + 0.5)
+
+
+def test_a_check_that_is_named_must_reach_a_verdict():
+    def kernel(**options):
+        return opcheck.check("neg", torch.neg, backward=lambda g, x: -g, **QUICK, **options)
+
+    assert "second" in kernel().not_run
+    with pytest.raises(opcheck.CheckFailed, match="not checked: the check second of neg"):
+        kernel(checks=["parity", "second"])
+
+
+def test_a_known_exception_judges_nothing(tmp_path):
+    def raising(x):
+        raise RuntimeError("no")
+
+    known = tmp_path / "known.toml"
+    known.write_text(
+        'format = 1\n[[issue]]\nname = "a"\nops = "neg"\nsymptoms = "exception"\nreason = "r"\n'
+    )
+    failure = failure_of("neg", raising, known=known, checks="parity", **QUICK)
+    assert "neg" in str(failure)
+    assert not any(result.judged for result in failure.results)
+
+
+def run(command, *arguments):
+    return command("opcheck", "run", "-n", "0", "--check", "parity", *arguments)
+
+
+def test_a_forward_only_backend_must_say_so(command, numpy_backend):
+    done = run(command, "-b", numpy_backend("{'neg': np.negative}"), "--op", "neg")
+    assert done.status == 1
+    assert "not checked: grad.input of neg in float64, float32, float16, bfloat16" in done.output
+    assert "`forward_only`" in done.output
+    source = numpy_backend("{'neg': np.negative}", "forward_only = ['neg']")
+    done = run(command, "-b", source, "--op", "neg")
+    assert done.status == 0
+    assert "Left out on own: grad.input of neg" in done.output
+
+
+@pytest.mark.parametrize(("kernel", "status"), [("-x.detach()", 0), ("x.detach().clone()", 1)])
+def test_the_outputs_of_a_forward_only_op_are_still_judged(command, backend_file, kernel, status):
+    source = backend_file(f"{{'neg': lambda x: {kernel}}}", "forward_only = ['n*']")
+    done = command("opcheck", "run", "-n", "0", "-b", source, "--op", "neg", "--dtype", "float32")
+    assert done.status == status
+    assert {f["tensor"] for r in done.results for f in r.get("findings", ())} <= {"output"}
+
+
+def test_a_named_op_that_the_backend_lacks_fails_in_every_output(command, signs_backend):
+    source = signs_backend("{'neg': np.negative}")
+    done = run(command, "-b", source, "--op", "softmax", "--op", "neg")
+    assert done.status == 1
+    folder = done.folder / "reports"
+    for text in (done.output, done.page, (folder / "summary.md").read_text()):
+        assert "not checked: softmax: the backend does not list this op" in text
+    verdict = ElementTree.parse(folder / "junit.xml").find(".//testcase[@name='verdict']/failure")
+    assert "not checked on own: softmax" in verdict.get("message")
+    assert runs.opcheck("report", folder, "--out", done.folder / "again")[0] == 1
+
+
+def test_a_glob_asks_for_the_ops_on_offer_and_for_at_least_one(command, signs_backend):
+    source = signs_backend("{'neg': np.negative}")
+    done = run(command, "-b", source, "--op", "ne*")
+    assert done.status == 0
+    assert "Left out on own: ne" in done.output
+    done = run(command, "-b", source, "--op", "ne*", "--op", "softs*")
+    assert done.status == 1
+    assert "not checked: softs*" in done.output
+
+
+@pytest.mark.parametrize(
+    ("declared", "ops", "status"),
+    [
+        ("{}", "[na][eb][gs]", 1),
+        ("{'a*': ['float16']}", "[na][eb][gs]", 0),
+        ("{'a*': ['float16']}", "abs", 1),
+    ],
+)
+def test_a_named_dtype_is_asked_of_each_op_on_offer(command, signs_backend, declared, ops, status):
+    no_half = "lambda x: np.abs(x) if x.dtype != 'float16' else exec('raise NotImplementedError')"
+    kernels = f"{{'neg': np.negative, 'abs': {no_half}}}"
+    source = signs_backend(kernels, f"missing_dtypes = {declared}")
+    done = run(command, "-b", source, "--op", ops, "--dtype", "float16", "--dtype", "float32")
+    assert done.status == status
+    assert "abs in float16" in done.output.splitlines()[-1]
+
+
+def test_a_shard_fails_on_a_gradient_that_it_never_judged(command, numpy_backend):
+    source = numpy_backend("{'neg': np.negative}")
+    assert run(command, "-b", source, "--op", "neg", "--shard", "1/1").status == 1
+
+
+@pytest.mark.parametrize(
+    ("cause", "sample", "status"),
+    [("zeros-pass", None, 1), ("zeros-pass", 1, 0), ("no-backward", 1, 1)],
+)
+def test_a_sample_may_miss_the_telling_cases_of_a_tensor(tmp_path, cause, sample, status):
+    result = runs.result("inconclusive", judged=["output"], unjudged={"grad.input": cause})
+    path = runs.write(tmp_path / "in.jsonl", [result], {"sample": sample})
+    found, output = runs.opcheck("report", path, "--out", tmp_path / "out")
+    assert found == status
+    assert "grad.input of neg in float32" in output.splitlines()[-1]
+
+
+def test_a_bad_declaration_is_refused(command, numpy_backend):
+    for body, words in (
+        ("forward_only = 'neg'", "`forward_only` must be a list"),
+        ("missing_dtypes = {'neg': ['half']}", "`missing_dtypes` must be a dict of dtypes"),
+        ("missing_dtypes = {'nge': ['float16']}", "unknown op in own's `missing_dtypes`"),
+    ):
+        done = run(command, "-b", numpy_backend("{'neg': np.negative}", body), "--op", "neg")
+        assert (done.status, words in done.output) == (2, True)
