@@ -16,6 +16,8 @@ _EXPLANATIONS: dict[str, str] = {
     Unjudged.RAISED: "the kernel fails before it gives an answer, as a known issue says",
     Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
+    Unjudged.TIED: "it depends on choices at ties that the kernel's results do not show. Return "
+    "the indices too, or give inputs without ties",
     Unjudged.DECLINED: "the kernel declines every case that could have shown a fault ({note})",
     Unjudged.UNDEFINED: "the reference gives NaN, or allows any answer, in most elements",
 }

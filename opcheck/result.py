@@ -54,6 +54,7 @@ class Unjudged(StrEnum):
     UNDEFINED = "undefined"
     ZEROS_PASS = "zeros-pass"
     UNCHANGED_PASSES = "unchanged-passes"
+    TIED = "tied"
 
 
 WRONG_STATUSES = (Status.FAIL, Status.CRASH)

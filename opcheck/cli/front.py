@@ -23,20 +23,20 @@ from opcheck.runner import bytecode
 from opcheck.runner.options import Options
 from opcheck.runner.record import Record
 from opcheck.runner.session import Session
-from opcheck.runner.workers import cores, worker_count
+from opcheck.runner.workers import cores, fit_workers, worker_count
 
 _LOG_EVERY_SECONDS = 30
 
 
 def run_suites(options: Options, baseline: Path | None, allow_confirmed: bool = False) -> int:
     plan = options.plan()
-    count = worker_count(
-        "auto" if options.workers is None else str(options.workers), len(plan.own_items)
-    )
+    workers = "auto" if options.workers is None else str(options.workers)
+    count = worker_count(workers, len(plan.own_items))
     session = Session(plan, options.folder, read_baseline(baseline) if baseline else None)
     end_in_order_on_signals()
     cleanup = ExitStack()
     try:
+        count = fit_workers(count, workers, plan, session.pools)
         if count > 1 and bytecode.is_missing():
             cleanup.enter_context(bytecode.shared(min(count, cores())))
         # The backends load while the workers start.

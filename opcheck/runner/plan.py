@@ -128,6 +128,8 @@ class Plan:
         define(definitions)
         own = users_blocks(blocks) | dict(unlisted)
         named, patterns = catalogue() | own, [*ops, *own] or ["*"]
+        # An op that is made for one call has just the dtypes that the call asks for.
+        named_dtypes = [*dtypes, *(dtype for op in unlisted.values() for dtype in op.spec.dtypes)]
         return cls(
             ops=named,
             blocks=tuple(source for source in blocks if isinstance(source, str)),
@@ -145,7 +147,7 @@ class Plan:
             toggles=tuple(declared.values()),
             timeout=timeout,
             sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
-            request=Request([*ops, *own], tuple(dtypes), tuple(checks), strict=strict),
+            request=Request([*ops, *own], named_dtypes, tuple(checks), strict=strict),
             shard=None if shard is None else Shard.parse(shard),
         )
 
