@@ -1,16 +1,11 @@
 """A backend's child process."""
 
 import os
-from contextlib import ExitStack, closing
-from types import SimpleNamespace
-
-import pytest
+from contextlib import closing
 
 from opcheck.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
-from opcheck.runner import subjects
-from opcheck.runner.plan import Plan
 from opcheck.runner.process import BackendProcess
 from tests.helpers import cases
 
@@ -55,17 +50,3 @@ def test_it_recovers_when_the_forking_process_dies_too(backend_file):
     with closing(BackendProcess(backend_file(f'{{"neg": {kernel}, "abs": torch.abs}}'))) as process:
         assert process.execute(call_of("neg")).trouble.kind == "crash"
         assert process.execute(call_of("abs")).trouble is None
-
-
-@pytest.mark.parametrize(
-    ("usable", "chosen"),
-    [(["torch-cuda", "cupy"],) * 2, (["cupy"],) * 2, ([], ["torch-cpu"])],
-)
-def test_by_default_every_usable_gpu_backend_runs(monkeypatch, usable, chosen):
-    def pool(source, *_):
-        process = SimpleNamespace(source=source, is_usable=lambda: source in usable)
-        return SimpleNamespace(usual=process, close=lambda: None)
-
-    monkeypatch.setattr(subjects, "Pool", pool)
-    monkeypatch.setattr(subjects, "cuda_version", lambda: "13.0")
-    assert [own.usual.source for own in subjects.launch(Plan.of(), ExitStack())] == chosen

@@ -8,6 +8,7 @@ import gc
 import importlib
 import os
 import signal
+import socket
 import sys
 import traceback
 from collections.abc import Callable, Iterable, Iterator
@@ -27,6 +28,8 @@ from opcheck.call import Call
 from opcheck.collector import lasting
 from opcheck.errors import UsageError
 from opcheck.runner import wire
+from opcheck.runner.copies import guard_against_copies
+from opcheck.runner.supervisor import fork_and_supervise
 from opcheck.toggles import Toggle, by_name
 
 # Python's own threshold is so low that collections take a twentieth of a run.
@@ -94,6 +97,13 @@ def serve(descriptor: int | str, source: str) -> None:
     # If the machine runs out of memory, the system should end this process and not the run.
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+    os.set_inheritable(int(descriptor), False)
+    exit_if_copy = guard_against_copies()
+
+    def send(message: object) -> None:
+        exit_if_copy()
+        wire.send(connection, message)
+
     with (
         Connection(int(descriptor)) as connection,
         ExitStack() as inherited,
@@ -101,21 +111,21 @@ def serve(descriptor: int | str, source: str) -> None:
     ):
         try:
             backend = _set_up(source, inherited)
-            connection.send(describe(backend))
+            send(describe(backend))
         except UsageError as error:
-            return connection.send(str(error))
+            return send(str(error))
         except BaseException as error:  # a plug-in may call sys.exit
-            return connection.send(f"the backend {source} {FAILED_TO_LOAD}: {error_text(error)}")
+            return send(f"the backend {source} {FAILED_TO_LOAD}: {error_text(error)}")
         gc.freeze()  # or each collection walks all of the backend's libraries
         # It prints the stack and dies of the signal, even inside C and if the parent is gone.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
         faulthandler.register(signal.SIGALRM, chain=True)
         while True:
             if callable(request := connection.recv()):
-                connection.send(_answer(request, backend))
+                send(_answer(request, backend))
                 continue
             calls, timeout, overlap = request
-            timed = _timed(calls, timeout)
+            timed = _timed(calls, timeout, exit_if_copy)
             if overlap and isinstance(backend, Overlapping):
                 outcomes = overlapped(backend, timed)
             else:
@@ -125,7 +135,7 @@ def serve(descriptor: int | str, source: str) -> None:
                 outcome.seconds = monotonic() - began
                 # Sending may have to wait for the parent.
                 signal.setitimer(signal.ITIMER_REAL, 0)
-                wire.send(connection, outcome)
+                send(outcome)
                 if outcome.is_crash:
                     break
                 began = monotonic()
@@ -146,8 +156,11 @@ def _answer(question: Callable[[Backend], object], backend: Backend) -> object:
         return f"an error came in the backend's process: {error_text(error)}"
 
 
-def _timed(calls: Iterable[Call], timeout: float) -> Iterator[Call]:
+def _timed(
+    calls: Iterable[Call], timeout: float, exit_if_copy: Callable[[], None]
+) -> Iterator[Call]:
     for call in calls:
+        exit_if_copy()
         signal.setitimer(signal.ITIMER_REAL, timeout)
         yield call
 
@@ -163,12 +176,12 @@ def _set_up(source: str, inherited: ExitStack) -> Backend:
     return backend
 
 
-def main(descriptor: str, source: str, *wrapper: str) -> None:
+def main(descriptor: str, parent: str, source: str, *wrapper: str) -> None:
     """For each connection that it is sent, forks, and reports the fork's id and then its status.
 
     wrapper: the command of a tool that each fork is to run under.
     """
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    signal.signal(signal.SIGTERM, signal.SIG_DFL)  # the parent may be ignoring it
     faulthandler.enable()
     # Only these are known to touch no GPU on import, which a fork could then not use.
     if source in SHIPPED and not wrapper:
@@ -178,13 +191,14 @@ def main(descriptor: str, source: str, *wrapper: str) -> None:
     with suppress(EOFError, ConnectionError):
         while True:
             connection = recv_handle(control)
-            if not (fork := os.fork()):
+            if (status := fork_and_supervise(int(parent), control.send)) is None:
                 control.close()
                 if wrapper:
                     os.set_inheritable(connection, True)
                     os.execv(wrapper[0], [*wrapper, *command("serve", connection, source)])
                 return serve(connection, source)
-            os.close(connection)
-            control.send(fork)
-            control.send(os.waitstatus_to_exitcode(os.waitpid(fork, 0)[1]))
+            # The parent must see the end, even if a copy that could not be killed holds it open.
+            with socket.socket(fileno=connection) as shared, suppress(OSError):
+                shared.shutdown(socket.SHUT_RDWR)
+            control.send(status)
     os._exit(0)

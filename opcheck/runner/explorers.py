@@ -1,6 +1,7 @@
 """Several searches side by side, each in a process with backends of its own."""
 
 import multiprocessing
+import os
 import signal
 import traceback
 from collections.abc import Callable, Sequence
@@ -15,6 +16,7 @@ from opcheck.runner.cards import take_a_card
 from opcheck.runner.exploring import Explorer, Found, Tally
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.subjects import Subject, launch, subjects_of
+from opcheck.runner.supervisor import exit_with_parent
 
 Report = Callable[[int, Found | Tally], object]
 _GRACE = 20
@@ -44,7 +46,7 @@ def explore_in_workers(
             own = set(ops[number % len(ops) :: count])
             ours, theirs = context.Pipe(duplex=False)
             arguments = (planner, [i for i in items if i.op in own], seconds, number, theirs)
-            worker = context.Process(target=_work, args=arguments)
+            worker = context.Process(target=_work, args=(*arguments, os.getpid()))
             with theirs:
                 worker.start()
             cleanup.callback(_end, worker)
@@ -70,9 +72,15 @@ def _end(worker: BaseProcess) -> None:
 
 
 def _work(
-    planner: Callable[[], Plan], items: list[Item], seconds: float, number: int, parent: Connection
+    planner: Callable[[], Plan],
+    items: list[Item],
+    seconds: float,
+    number: int,
+    parent: Connection,
+    parent_id: int,
 ) -> None:
     """Its last message is the empty text, or what stopped it."""
+    exit_with_parent(parent_id)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, ConnectionError):

@@ -1,7 +1,6 @@
 """The process that runs `child.main`, and the one fork of it that is alive."""
 
 import os
-import signal
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +11,7 @@ from multiprocessing.reduction import send_handle
 from typing import IO
 
 from opcheck.runner.child import command
+from opcheck.runner.supervisor import kill_group, stop
 
 # CPU rounding errors depend on the number of threads, so it is the same on every machine.
 THREADS = 2
@@ -44,12 +44,14 @@ class Forks:
         }
         with theirs:
             self._process = subprocess.Popen(
-                command("main", theirs.fileno(), source, *wrapper),
+                command("main", theirs.fileno(), os.getpid(), source, *wrapper),
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
                 stderr=log,
+                # Ctrl-C is ours to handle, and if our group is killed it must live to clean up.
+                process_group=0,
             )
 
     @property
@@ -88,13 +90,11 @@ class Forks:
             self._kill()
             self._report(_KILL_TIMEOUT)  # so that it is reaped, and its memory free
         self._control.close()
-        self._process.kill()
-        self._process.wait()
+        stop(self._process)
 
     def _kill(self) -> None:
         if self._fork is not None:
-            with suppress(ProcessLookupError):
-                os.kill(self._fork, signal.SIGKILL)
+            kill_group(self._fork)
         self._fork = None
 
     def _report(self, timeout: float) -> int | None:

@@ -22,6 +22,7 @@ from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
 from opcheck.runner.subjects import Subject
+from opcheck.runner.supervisor import run_supervised
 from opcheck.scripts.scene import MARK, NoScript, Scene
 from opcheck.scripts.staging import staged
 from opcheck.scripts.text import Draft, drafts
@@ -118,19 +119,20 @@ def _run(script: Path, subject: Subject, plan: Plan) -> tuple[int | None, str, s
     """With no toggle but those that it sets itself."""
     environment = {k: v for k, v in os.environ.items() if k not in subject.description.toggles}
     environment["OMP_WAIT_POLICY"] = "PASSIVE"
-    try:
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", _WITHOUT_OPCHECK, script],
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-            text=True,
-            errors="replace",
-            timeout=_START_SECONDS + plan.seconds_a_case,
-        )
-    except subprocess.TimeoutExpired:
-        return None, "", "it did not end in time"
-    return done.returncode, done.stdout, done.stderr
+    with run_supervised(
+        [sys.executable, "-P", "-c", _WITHOUT_OPCHECK, str(script)],
+        env=environment,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        errors="replace",
+    ) as process:
+        try:
+            printed, errors = process.communicate(timeout=_START_SECONDS + plan.seconds_a_case)
+        except subprocess.TimeoutExpired:
+            return None, "", "it did not end in time"
+    return process.returncode, printed, errors
 
 
 def _evidence(fault: Fault, status: int | None, printed: str, errors: str) -> str:

@@ -11,6 +11,7 @@ from opcheck.backends import declarations
 from opcheck.backends.discovery import NoSuchClass, class_of
 from opcheck.errors import UsageError
 from opcheck.runner.child import error_text
+from opcheck.runner.copies import guard_against_copies
 from opcheck.runner.definitions import define
 from opcheck.runner.selftest import calls, members, methods, signatures, transfers
 from opcheck.runner.selftest.candidate import Candidate, NotTried, Rule
@@ -64,13 +65,14 @@ RULES: dict[str, Rule] = {
 
 
 def main(descriptor: str) -> None:
-    signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
+    exit_if_copy = guard_against_copies()
     faulthandler.enable()
     # It prints the stack and dies of the signal, even inside C and if the parent is gone.
     faulthandler.register(signal.SIGALRM, chain=True)
     connection = Connection(int(descriptor))
     source, definitions, left_out, timeout = connection.recv()
     for event in events(source, definitions, left_out):
+        exit_if_copy()
         if event.kind == "began":
             signal.setitimer(signal.ITIMER_REAL, timeout)
         connection.send(event)

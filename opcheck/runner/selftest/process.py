@@ -12,6 +12,7 @@ from multiprocessing import Pipe
 from opcheck.errors import UsageError
 from opcheck.runner.forks import START_TIMEOUT
 from opcheck.runner.selftest.child import CLASS, IMPORT, RULES, START, Event
+from opcheck.runner.supervisor import run_supervised
 
 _PROGRAM = "import sys; from opcheck.runner.selftest.child import main; main(sys.argv[1])"
 _EXCERPT = 600
@@ -44,31 +45,31 @@ def _attempt(
 ) -> Iterator[Event]:
     """If the process dies, that is the last problem."""
     ours, theirs = Pipe()
-    with ours, tempfile.TemporaryFile("a+b") as log:
-        with theirs:
-            process = subprocess.Popen(
-                [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
-                pass_fds=[theirs.fileno()],
-                env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-                stdin=subprocess.DEVNULL,
-                stdout=log,
-                stderr=log,
-            )
+    with (
+        ours,
+        theirs,
+        tempfile.TemporaryFile("a+b") as log,
+        run_supervised(
+            [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
+            pass_fds=[theirs.fileno()],
+            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
+            stdin=subprocess.DEVNULL,
+            stdout=log,
+            stderr=log,
+        ) as process,
+    ):
+        theirs.close()
         rule, patience = IMPORT, START_TIMEOUT
-        try:
-            with suppress(EOFError, ConnectionError):
-                ours.send((source, definitions, left_out, timeout))
-                while ours.poll(patience):
-                    event: Event = ours.recv()
-                    rule, patience = event.rule, timeout + _GRACE
-                    yield event
-            with suppress(subprocess.TimeoutExpired):
-                process.wait(_GRACE)
-            log.seek(0)
-            yield Event("problem", rule, _death(process.poll(), log.read(), timeout))
-        finally:
-            process.kill()
-            process.wait()
+        with suppress(EOFError, ConnectionError):
+            ours.send((source, definitions, left_out, timeout))
+            while ours.poll(patience):
+                event: Event = ours.recv()
+                rule, patience = event.rule, timeout + _GRACE
+                yield event
+        with suppress(subprocess.TimeoutExpired):
+            process.wait(_GRACE)
+        log.seek(0)
+        yield Event("problem", rule, _death(process.poll(), log.read(), timeout))
 
 
 def _death(code: int | None, printed: bytes, timeout: float) -> str:
