@@ -10,11 +10,13 @@ from opcheck.judge.budget import Budget
 # With fewer elements than this, all of a tensor's sums can cancel by chance.
 FEW = 16
 # An element is lost if its error is this share of the error that zero would have, or more.
-_NO_NEARER = 0.95
+_NO_NEARER = 0.995
 # An element tells zeros from the answer if it is this share of its allowance away from zero.
 _TELLING = 1 / 4
 # Among few elements, a smaller relative error may be the rounding of a sum that cancels.
 _BEYOND_ROUNDING = 1 / 4
+# A sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.
+CANCELLED = 1 / 64
 _NEGATED_WITHIN = 1 / 64
 
 
@@ -51,8 +53,10 @@ def relative_errors(error: Array, exact: Array) -> Array:
 
 def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Loss:
     exact = budget.exact
-    distance, error = np.abs(exact - start), np.abs(got - exact)
-    judged = np.isfinite(distance) & ~budget.free
+    distance = np.abs(exact - start)
+    # An infinity is the right answer where the exact value overflows.
+    error = np.where(np.isfinite(got) | wrong, np.abs(got - exact), 0)
+    judged = ~np.isnan(distance) & ~budget.free
     telling = judged & (distance > budget.allowed * _TELLING)
     if not telling.any() and budget.measure(start).used > 1:
         telling = judged & (distance > 0)
@@ -67,5 +71,6 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     if counted < FEW:
         lost &= mimics | ~(relative < _BEYOND_ROUNDING)
     lost |= wrong & ~telling & ~(relative < _NO_NEARER)
-    may_be_chance = counted < FEW and 2 * np.count_nonzero(lost & mimics) <= counted
+    beyond_chance = lost & mimics & ~(relative < CANCELLED)
+    may_be_chance = counted < FEW and 2 * np.count_nonzero(beyond_chance) <= counted
     return Loss(np.count_nonzero(lost) / max(counted, 1), bool(may_be_chance))

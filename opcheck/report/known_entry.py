@@ -14,6 +14,7 @@ from packaging.version import InvalidVersion
 from opcheck.case import LEVELS
 from opcheck.dtypes import DTYPES, FLOATS
 from opcheck.errors import UsageError, require
+from opcheck.judge.garbage import CANCELLED
 from opcheck.judge.pictures import count_wrong
 from opcheck.precision import Precision
 from opcheck.result import MOSTLY, SYMPTOMS, Finding, Result
@@ -27,6 +28,12 @@ _KEYS_OF_FORMAT_2 = (*_LISTS_OF_FORMAT_2, "precision", "garbage", "wrong_element
 _KEYS = (*_TEXTS, *_LISTS, "ceiling", "versions", "custom", *_KEYS_OF_FORMAT_2)
 _REQUIRED = ("name", "ops", "symptoms", "reason")
 _LONGEST_GLOB = 1000
+# So many wrong elements say nothing about the share that a fault hits.
+_STRAYS = 4
+# A narrow running sum that stalls errs all one way, and so comes close to one whole budget.
+_BUDGETS = 2
+# The budget of a very long 16-bit sum can be thousands of times the answer.
+_CEILING_OF_A_PRECISION = 16
 _EMPTY_CASES = ("*=0", "*=0,*")
 _WILDCARD = re.compile(r"[*?[]")
 
@@ -116,19 +123,31 @@ class KnownIssue:
         """Return which of the entry's bounds a finding exceeds, in words, or None."""
         is_rejudged = bool(self.precision) and finding.symptom == "value"
         used = (finding.budget_under or {}).get(self.precision_text(dtype)) if is_rejudged else None
-        if (finding.lost or 0) > MOSTLY and not self.garbage and used is None:
+        wrong, size = count_wrong(finding.picture) if finding.picture else (0, 0)
+        may_be_lost = self.garbage or used is not None or self._is_stray(finding, wrong)
+        if (finding.lost or 0) > MOSTLY and not may_be_lost:
             return "the answer is no nearer to the exact one than zeros, or than no update at all"
-        if is_rejudged and (used is None or used > 1):
+        if is_rejudged and (used is None or used > _BUDGETS):
             return f"the error is too large for {self.precision_text(dtype)}"
-        if self.ceiling and (finding.error or 0) > self.ceiling:
-            return f"the relative error is over its ceiling of {self.ceiling:g}"
-        if finding.picture:
-            wrong, size = count_wrong(finding.picture)
-            if self.wrong_elements and wrong > self.wrong_elements:
-                return f"more than {self.wrong_elements:,} elements are wrong"
-            if self.wrong_share and wrong > self.wrong_share * size:
-                return f"a share of more than {self.wrong_share:g} of the elements is wrong"
+        if (finding.error or 0) > (ceiling := self.ceiling or _CEILING_OF_A_PRECISION):
+            return f"the relative error is over its ceiling of {ceiling:g}"
+        if self.wrong_elements and wrong > self.wrong_elements:
+            return f"more than {self.wrong_elements:,} elements are wrong"
+        if self.wrong_share and wrong > max(self.wrong_share * size, _STRAYS):
+            return f"a share of more than {self.wrong_share:g} of the elements is wrong"
         return None
+
+    @property
+    def names_cases(self) -> bool:
+        return all(glob.strip("*?") for glob in self.cases)
+
+    def _is_stray(self, finding: Finding, wrong: int) -> bool:
+        """True for a few overflows or underflows, which by chance may be all of a tiny tensor."""
+        if not 0 < wrong <= _STRAYS:
+            return False
+        if finding.error is None:
+            return self.names_cases
+        return finding.error < CANCELLED and (self.ceiling or 1) < 1
 
     def precision_for(self, dtype: str) -> dict[str, str | bool]:
         """Return the fields of `Precision` that the entry changes in a case of this dtype."""
@@ -214,7 +233,7 @@ def _require_bounds(issue: KnownIssue) -> None:
         raise UsageError('a precision bounds wrong values. Add "value" to symptoms, or remove it')
     if issue.precision and issue.garbage:
         raise UsageError("no precision explains garbage. Give those cases an entry of their own")
-    if issue.garbage and any(not glob.strip("*?") for glob in issue.cases):
+    if issue.garbage and not issue.names_cases:
         raise UsageError(
             'with garbage = true, name the cases that give it, as in: cases = ["*input@stepped*"]'
         )
