@@ -54,10 +54,10 @@ def test_a_quick_run_finds_the_layer_norm_bug(command):
 
 
 def test_a_sample_of_the_default_run_is_clean(command):
-    run = command("opcheck", "run", "-n", 2, "--sample", 2)
+    run = command("opcheck", "run", "-n", 2, "--sample", 2, "--allow-confirmed")
     assert run.status == 0, run.output
     header, *results = run.lines
-    assert header["format"] == 1
+    assert header["format"] == 2
     assert header["plan"]["backends"] == ["torch-cpu"]
     assert len({result["id"] for result in results}) == sum(planned(header["plan"]).values())
     assert {result["op"] for result in results if result["status"] == "pass"} == {
