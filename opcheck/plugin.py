@@ -1,5 +1,6 @@
 """The pytest plugin. It imports nothing heavy until an opcheck suite or option is in play."""
 
+import os
 import re
 from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
@@ -52,6 +53,12 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 def pytest_configure(config: pytest.Config) -> None:
     config.pluginmanager.register(_Reporting(config), "opcheck-reporting")
+
+
+@pytest.hookimpl(optionalhook=True)
+def pytest_configure_node(node: Any) -> None:
+    if node.gateway.spec.popen:
+        node.workerinput["opcheck_controller"] = os.getpid()
 
 
 def pytest_sessionstart(session: pytest.Session) -> None:
@@ -187,6 +194,7 @@ def _session(config: pytest.Config) -> "Session":
         from opcheck.runner.cards import take_a_card
         from opcheck.runner.options import Options
         from opcheck.runner.session import Session
+        from opcheck.runner.supervisor import exit_with_parent
 
         try:
             options = Options.of_pytest(config.option).with_settings()
@@ -195,4 +203,6 @@ def _session(config: pytest.Config) -> "Session":
             raise pytest.UsageError(f"opcheck: {error}") from None
         if worker := getattr(config, "workerinput", None):
             take_a_card(int(re.sub(r"\D", "", worker["workerid"]) or 0))
+            if worker.get("opcheck_controller") == os.getppid():
+                exit_with_parent(os.getppid())
     return config.stash[SESSION]

@@ -147,6 +147,8 @@ class Result(Verdict):
     find_seed: int | None = None
     # Whether the library's own float64 code sides with the reference. None if it was not asked.
     confirmed: bool | None = None
+    # The time from the worker's previous result to this one.
+    seconds: float | None = field(default=None, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
         fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}

@@ -42,7 +42,7 @@ RESULT = Fields(
     dict.fromkeys(("id", "op", "backend", "dtype", "check"), str) | {"status": _STATUS},
     dict.fromkeys(("kernel", "note", "known", "rerun"), str)
     | {"budget_used": float, "findings": [_FINDING], "observed": {str: object}}
-    | {"counts": _COUNTS, "find_seed": int, "run": int, "confirmed": bool}
+    | {"counts": _COUNTS, "find_seed": int, "run": int, "confirmed": bool, "seconds": float}
     | {"judged": [str], "unjudged": {str: {cause.value for cause in Unjudged}}},
 )
 _PLAN = Fields(
