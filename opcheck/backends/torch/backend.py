@@ -15,6 +15,7 @@ from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, compiles
 from opcheck.backends.torch import devices, flags, switches
 from opcheck.backends.torch.blocks import TorchBlocks
+from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.invocation import run_tiled
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.rig import TorchRig
@@ -74,7 +75,7 @@ class TorchBackend(Backend):
         return devices.measure_free_memory(self._device)
 
     def execute(self, call: Call) -> Outcome:
-        outcome = self._launched(call)
+        outcome = compile_watch.run(lambda: self._launched(call))
         lost = self._settled(spread=call.is_spread)
         if self._device.type == "cuda" and call.tiling and call.tiling.is_large and not lost:
             gc.collect()  # an exception's frames hold the tensors

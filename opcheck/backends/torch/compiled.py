@@ -14,6 +14,7 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.torch import TorchBackend
 from opcheck.backends.torch.inductor import Compiled
 from opcheck.backends.torch.kernels import TRACEABLE
+from opcheck.backends.torch.shipped import MISSING_ON_CPU, MISSING_ON_CUDA
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import Toggle
@@ -40,6 +41,7 @@ class TorchCompile(TorchBackend):
 
     def __init__(self) -> None:
         self.device = "cuda" if torch.cuda.is_available() else "cpu"
+        self.missing_dtypes = MISSING_ON_CUDA if self.device == "cuda" else MISSING_ON_CPU
         on_gpu = _VARY_ON_GPU.split() if self.device == "cuda" else []
         self.nondeterministic = _SCATTERS.split() + on_gpu
 

@@ -17,11 +17,18 @@ from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import TF32_OVERRIDE
 
+_16_BIT = ("float16", "bfloat16")
+# By op, the dtypes for which PyTorch has no kernel.
+MISSING_ON_CUDA = {"ctc_loss": _16_BIT}
+MISSING_ON_CPU = dict.fromkeys(
+    ("ctc_loss", "avg_pool3d", "sparse_linear", "block_layout_pool3d", "block_usage_sparse"),
+    _16_BIT,
+)
+
 
 class _Shipped(TorchBackend):
     extensions = True
     known_issues = "known.toml"
-    missing_dtypes = {"ctc_loss": ("float16", "bfloat16")}
 
     def _node_kernels(self) -> Mapping[str, Kernel]:
         """As in a model, PyTorch chooses among its kernels."""
@@ -35,12 +42,14 @@ class TorchCpu(_Shipped):
     name = "torch-cpu"
     device = "cpu"
     ops = ON_CPU
+    missing_dtypes = MISSING_ON_CPU
 
 
 class TorchCuda(_Shipped, Overlapping):
     name = "torch-cuda"
     device = "cuda"
     ops = ON_CUDA
+    missing_dtypes = MISSING_ON_CUDA
     # Each adds with atomics somewhere, as PyTorch documents or as it was seen to.
     nondeterministic = f"""
         index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
