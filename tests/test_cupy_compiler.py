@@ -6,6 +6,7 @@ import sys
 from itertools import groupby
 
 import pytest
+from packaging.version import Version
 
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
@@ -32,7 +33,9 @@ def cache(tmp_path, monkeypatch):
 def hasty(monkeypatch):
     """With fewer optimisations and no line numbers, it takes under half the time."""
     options = [option for option in compiler._OPTIONS if option != "--generate-line-info"]
-    monkeypatch.setattr(compiler, "_OPTIONS", (*options, "--Ofast-compile=mid"))
+    if Version(compiler.nvrtc_version()) >= Version("12.9"):
+        options.append("--Ofast-compile=mid")
+    monkeypatch.setattr(compiler, "_OPTIONS", tuple(options))
 
 
 @pytest.fixture(scope="module")
