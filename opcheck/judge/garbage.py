@@ -6,6 +6,7 @@ import numpy as np
 
 from opcheck.dtypes import FORMATS, Array, quietly
 from opcheck.judge.budget import Budget
+from opcheck.result import MOSTLY
 
 # With fewer elements than this, all of a tensor's sums can cancel by chance.
 FEW = 16
@@ -23,7 +24,7 @@ _NEGATED_WITHIN = 1 / 64
 class Loss(NamedTuple):
     """How much of an answer is no nearer to the exact tensor than zeros are.
 
-    share: of the elements that are wrong, or on which zeros would be.
+    share: of the elements on which zeros would be wrong or, if that is more, of all.
     may_be_chance: there are few of those, and they are neither zeros nor the answer negated.
     """
 
@@ -60,17 +61,21 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     telling = judged & (distance > budget.allowed * _TELLING)
     if not telling.any() and budget.measure(start).used > 1:
         telling = judged & (distance > 0)
-    counted = np.count_nonzero(telling | wrong)
-    if budget.dtype not in FORMATS:  # an index that is off by one is no better than any other
-        return Loss(np.count_nonzero(wrong & (got != exact)) / max(counted, 1), False)
+    count = np.count_nonzero(telling)
 
+    def share_of(lost: Array) -> float:
+        among_telling = np.count_nonzero(lost & telling) / max(count, 1)
+        return float(max(among_telling, np.count_nonzero(lost) / lost.size))
+
+    if budget.dtype not in FORMATS:  # an index that is off by one is no better than any other
+        return Loss(share_of(np.asarray(wrong)), False)
     # The comparisons are negated so that a NaN counts as lost.
     relative = relative_errors(error, exact)
     mimics = (got == start) | (np.abs(got + exact) <= np.abs(exact) * _NEGATED_WITHIN)
     lost = telling & ~(error < distance * _NO_NEARER)
-    if counted < FEW:
+    if count < FEW:
         lost &= mimics | ~(relative < _BEYOND_ROUNDING)
-    lost |= wrong & ~telling & ~(relative < _NO_NEARER)
-    beyond_chance = lost & mimics & ~(relative < CANCELLED)
-    may_be_chance = counted < FEW and 2 * np.count_nonzero(beyond_chance) <= counted
-    return Loss(np.count_nonzero(lost) / max(counted, 1), bool(may_be_chance))
+    spoilt_zeros = wrong & ~telling & ~(relative < _NO_NEARER)
+    beyond_chance = spoilt_zeros | (lost & mimics & ~(relative < CANCELLED))
+    may_be_chance = count < FEW and share_of(beyond_chance) <= MOSTLY
+    return Loss(share_of(lost | spoilt_zeros), bool(may_be_chance))
