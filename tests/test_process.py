@@ -3,10 +3,14 @@
 import os
 from contextlib import closing
 
+import pytest
+
+from opcheck import UsageError
 from opcheck.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.process import BackendProcess
+from opcheck.runner.selftest.process import examine
 from tests.helpers import cases
 
 
@@ -50,3 +54,10 @@ def test_it_recovers_when_the_forking_process_dies_too(backend_file):
     with closing(BackendProcess(backend_file(f'{{"neg": {kernel}, "abs": torch.abs}}'))) as process:
         assert process.execute(call_of("neg")).trouble.kind == "crash"
         assert process.execute(call_of("abs")).trouble is None
+
+
+@pytest.mark.parametrize("start", [BackendProcess, lambda source: examine(source, (), 60)])
+def test_a_system_without_fork_is_refused(monkeypatch, start):
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(UsageError, match="WSL"):
+        start("torch-cpu")

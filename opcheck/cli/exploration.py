@@ -28,7 +28,7 @@ from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
 from opcheck.runner.saved import usual_file, with_finds
 from opcheck.runner.subjects import launch, subjects_of
-from opcheck.runner.workers import worker_count
+from opcheck.runner.workers import fit_workers, worker_count
 
 MAX_SECONDS = 7 * 24 * 60 * 60
 # Below this, a further worker takes as long to start as it would search.
@@ -55,7 +55,8 @@ def run_exploration(options: Options, seconds: float, workers: str) -> int:
         log.backends = [subject.description.name for subject in subjects]
         log.offered = list(dict.fromkeys(item.op for item in items))
         is_brief = workers == "auto" and seconds < _SECONDS_WORTH_WORKERS
-        if (count := 1 if is_brief else worker_count(workers, len(items))) > 1:
+        count = 1 if is_brief else worker_count(workers, len(items))
+        if (count := fit_workers(count, workers, plan, pools)) > 1:
             cleanup.close()
             backends = [pool.usual.source for pool in pools]
             planner = partial(_plan, replace(options, backends=backends), file)

@@ -11,7 +11,7 @@ from multiprocessing.reduction import send_handle
 from typing import IO
 
 from opcheck.runner.child import command
-from opcheck.runner.supervisor import kill_group, stop
+from opcheck.runner.supervisor import kill_group, require_fork, stop
 
 # CPU rounding errors depend on the number of threads, so it is the same on every machine.
 THREADS = 2
@@ -29,6 +29,7 @@ class Forks:
         wrapper: Sequence[str],
         log: IO[bytes] | None,
     ) -> None:
+        require_fork()
         self._control, theirs = Pipe()
         self._fork: int | None = None
         threads = variables.get("OMP_NUM_THREADS", str(THREADS))

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from functools import partial
 
 from opcheck.case import Setting
+from opcheck.runner.cards import is_crowded
 from opcheck.runner.process import BackendProcess
 
 # Enough for a failing setting, a pair of its toggles, and each of those alone.
@@ -21,7 +22,7 @@ class Pool:
     def other(self, setting: Setting) -> BackendProcess:
         """With an empty setting, a second process that is like the usual one."""
         process = self._others.pop(setting, None)
-        if process is None and len(self._others) == _MOST_ALIVE:
+        if process is None and self._others and self._is_full():
             self._others.pop(next(iter(self._others))).close()
         self._others[setting] = process or self._start(setting)
         return self._others[setting]
@@ -37,3 +38,7 @@ class Pool:
     def close(self) -> None:
         self.close_others()
         self.usual.close()
+
+    def _is_full(self) -> bool:
+        """The number of workers allows for one further process. More need a card with room."""
+        return len(self._others) == _MOST_ALIVE or is_crowded(self.usual)

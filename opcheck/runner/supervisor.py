@@ -6,7 +6,6 @@ This file also runs as a script, and imports only the standard library.
 
 import ctypes
 import os
-import resource
 import signal
 import subprocess
 import sys
@@ -57,6 +56,16 @@ def fork_and_supervise(parent: int, on_start: Callable[[int], object]) -> int | 
     return os.waitstatus_to_exitcode(ended[1])
 
 
+def require_fork() -> None:
+    if not hasattr(os, "fork"):
+        from opcheck.errors import UsageError  # as a script, this file cannot import the package
+
+        raise UsageError(
+            "this command runs backends in forked processes, which Windows lacks. Run it under "
+            "WSL, or call opcheck.check or opcheck.compare from Python"
+        )
+
+
 def kill_group(leader: int) -> None:
     """Kill a process and its group, which it may not have founded yet."""
     for kill in (os.kill, os.killpg):
@@ -76,6 +85,7 @@ def stop(supervisor: subprocess.Popen[Any]) -> None:
 @contextmanager
 def run_supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
     """Start a command under a supervisor that ends with its status. `options` are Popen's."""
+    require_fork()
     supervised = [sys.executable, "-P", "-S", __file__, str(os.getpid()), *command]
     # In a group of its own, it survives a kill of ours and can clean up.
     with subprocess.Popen(supervised, process_group=0, **options) as process:
@@ -118,6 +128,8 @@ def _find_children() -> list[int]:
 
 
 def _supervise_command(parent: str, *command: str) -> None:
+    import resource  # Windows has none, and `opcheck.check` imports this module there too
+
     status = fork_and_supervise(int(parent), lambda _: None)
     if status is None:
         os.execv(command[0], command)
