@@ -2,10 +2,20 @@
 
 import pytest
 
-from tests.runs import opcheck, result, write
+from tests.runs import PICTURE, opcheck, result, write
 
 OTHER = result(op="abs")
 KNOWN = {"known": "entry"}
+BOTH = {"judged": ["output", "grad.input"]}
+FORWARD = {"judged": ["output"], "unjudged": {"grad.input": "forward-only"}}
+ONE_WRONG = {"error": 1e9, "picture": PICTURE | {"histogram": [99, *[0] * 13, 1]}}
+ALL_WRONG = {"error": 1, "picture": PICTURE | {"histogram": [*[0] * 14, 100]}}
+
+
+def wrong(error, lost):
+    failure = result("fail", error=error)
+    failure["findings"][0]["lost"] = lost
+    return failure
 
 
 @pytest.mark.parametrize(
@@ -17,7 +27,21 @@ KNOWN = {"known": "entry"}
         (result("unsupported"), None, 0, None),
         (result("unsupported"), result("fail", **KNOWN), 0, None),
         (result("fail"), result("fail", **KNOWN), 0, None),
-        (result("fail"), result("fail", symptom="nonfinite", error=None), 0, None),
+        (result("fail", error=3), result("fail", symptom="nonfinite", error=None), 0, None),
+        (result("fail"), result("fail", symptom="nonfinite", error=None), 1, "errors that grew"),
+        (result("fail", **ONE_WRONG), result("fail", **ONE_WRONG), 0, None),
+        (result("fail", **ONE_WRONG), result("fail", **ALL_WRONG), 1, "errors that grew"),
+        (wrong(0.6, lost=0), wrong(1, lost=1), 1, "errors that grew"),
+        (result("fail", error=0.6), wrong(1, lost=1), 0, None),
+        (result(**BOTH), result(**BOTH), 0, None),
+        (result(), result(**FORWARD), 0, None),
+        (result(**BOTH), result(), 0, None),
+        (result(**FORWARD), result(**BOTH), 0, None),
+        (result(**BOTH), result(**FORWARD), 1, "lost coverage"),
+        (result(**BOTH), result(judged=["output"]), 1, "lost coverage"),
+        (result("fail", tensor="grad.input"), result(**FORWARD), 1, "lost coverage"),
+        (result("fail", tensor="grad.input", **BOTH), result(judged=["output"]), 0, "fixes"),
+        (result("unsupported", **FORWARD), None, 1, "lost coverage"),
         (result(budget_used=0.01), result(budget_used=0.2), 0, None),
         (result("fail", error=3), result("fail", error=1e20), 0, None),
         (result("fail", **KNOWN), result("fail", tensor="grad.input", **KNOWN), 0, None),
@@ -95,6 +119,52 @@ def test_nor_is_it_whether_garbage_repeats(here, error, check, symptom, status):
         )[0]
         == status
     )
+
+
+def test_garbage_in_one_call_does_not_excuse_a_wrong_answer_in_another(here):
+    garbage, other = result("fail", error=1e9), {"check": "memory", "case": "rows=9,ordeal=guards"}
+    old = write(here / "a", [garbage, result(**other)])
+    for error, status in ((None, 0), (0.5, 1)):
+        new = write(here / "b", [garbage, result("fail", error=error, **other)])
+        assert opcheck("diff", old, new)[0] == status
+
+
+@pytest.mark.parametrize("plan", [{"seed": 1}, {"nondeterministic": {"acme": ["neg"]}}])
+@pytest.mark.parametrize(
+    ("old", "new", "status"),
+    [
+        ({"error": 0.001}, {"error": 0.03}, 0),
+        ({"error": 0.001}, {"error": 1}, 1),
+        (ONE_WRONG, ONE_WRONG, 0),
+        (ONE_WRONG, ALL_WRONG, 1),
+    ],
+)
+def test_errors_that_may_scatter_are_held_to_the_worst_of_their_op(here, plan, old, new, status):
+    worst = result("fail", case="rows=6", error=0.01)
+    write(here / "a", [worst, result("fail", **old)])
+    write(here / "b", [worst, result("fail", **new)], plan)
+    assert opcheck("diff", "a", "b")[0] == status
+
+
+def test_a_large_error_in_one_tensor_hides_no_growth_in_another(here):
+    def both(error):
+        [output], [gradient] = (
+            result("fail", **fields)["findings"]
+            for fields in ({"error": 0.9}, {"tensor": "grad.input", "error": error})
+        )
+        return [result("fail", findings=[output, gradient])]
+
+    status, output = opcheck("diff", write(here / "a", both(0.01)), write(here / "b", both(0.5)))
+    assert (status, "grad.input from a relative error of 0.01 to 0.5" in output) == (1, True)
+
+
+@pytest.mark.parametrize(("cause", "status"), [("undefined", 0), ("forward-only", 1)])
+def test_on_other_data_a_tensor_is_lost_only_by_the_kernels_doing(here, cause, status):
+    same = result(case="rows=6", **BOTH)
+    write(here / "a", [same, result(**BOTH)])
+    lacking = result(judged=["output"], unjudged={"grad.input": cause})
+    code, output = opcheck("diff", "a", write(here / "b", [same, lacking], {"seed": 1}))
+    assert (code, "without grad.input" in output) == (status, bool(status))
 
 
 def test_a_backend_that_is_gone_is_lost_coverage(here):

@@ -1,17 +1,20 @@
 """What has changed between two sets of results, and which of that is a regression."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from opcheck.report.columns import Column
+from opcheck.report.growth import EarlierErrors, describe_shares, has_grown_within_budget
 from opcheck.report.summary import NOT_RUN, label_of, spread_over_ops
-from opcheck.result import GARBAGE, UNTELLING_STATUSES, WRONG_STATUSES, Result, Status
+from opcheck.result import GARBAGE, UNTELLING_STATUSES, WRONG_STATUSES, Result, Status, Unjudged
+from opcheck.wording import few
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
 _COMPARING_BITS = ("toggles", "determinism", "memory", "replay")
-_GROWTH = 2
-# Correct rounding alone uses up to a ninth of a budget, by the luck of the data.
-_LEAST_SHARE = 0.25
+_WHATEVER_THE_DATA = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.FORWARD_ONLY)
+
+# An op, a kernel, a dtype, and a case's settings without its ordeal and toggles.
+_Call = tuple[str, str | None, str, str]
 
 
 class Change(NamedTuple):
@@ -22,6 +25,7 @@ class Change(NamedTuple):
     column: str
     old: Result | None
     new: Result | None
+    detail: str = ""
 
     @property
     def result(self) -> Result:
@@ -33,9 +37,7 @@ class Change(NamedTuple):
     def text(self) -> str:
         """From what to what."""
         sides = [label_of(side) if side else NOT_RUN for side in (self.old, self.new)]
-        if self.kind == GREW:
-            return " -> ".join(map("{} at {}".format, sides, map(_size, (self.old, self.new))))
-        return " -> ".join(sides) + (", with a further symptom" if sides[0] == sides[1] else "")
+        return ", ".join(filter(None, [" -> ".join(sides), self.detail]))
 
 
 def changes_between(old: Sequence[Column], new: Sequence[Column]) -> list[Change]:
@@ -47,9 +49,7 @@ def changes_between(old: Sequence[Column], new: Sequence[Column]) -> list[Change
         changes += _changes_in(earlier, column)
     for column in old:
         if column not in compared:
-            checked = (
-                result for result in column.results if result.status not in UNTELLING_STATUSES
-            )
+            checked = filter(_was_checked, column.results)
             changes += [Change(LOST, True, column.label, result, None) for result in checked]
     return changes
 
@@ -78,70 +78,77 @@ def _counterpart(column: Column, old: Sequence[Column]) -> Column | None:
 def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
     before = {(result.id, result.find_seed): result for result in (old.results if old else ())}
     has_same_data = old is not None and old.run.plan["seed"] == new.run.plan["seed"]
-    erratic = {(r.op, r.kernel, r.dtype) for r in before.values() if _is_garbage(r)}
+    garbage = {_call_of(result) for result in before.values() if _is_garbage(result)}
+    erratic = {call[:3] for call in garbage}
+    errors = EarlierErrors(before.values())
     for result in new.results:
         earlier = before.pop((result.id, result.find_seed), None)
-        if (
-            earlier
-            and (result.op, result.kernel, result.dtype) in erratic
-            and _is_just_bits(result)
+        if earlier is None or not _was_checked(earlier):
+            if result.fails(new.strict):
+                yield Change(NEW, True, new.label, earlier, result)
+        elif (result.op, result.kernel, result.dtype) not in erratic or not _is_chance_of_bits(
+            result, garbage
         ):
-            continue
-        if change := _change(earlier, result, new, has_same_data):
-            yield Change(*change, new.label, earlier, result)
+            is_same_data = has_same_data or result.find_seed is not None
+            if change := _compare_case(earlier, result, new, is_same_data, errors):
+                yield change
     # A case that has become a saved find, or has ceased to be one, still runs.
     ran = {result.id for result in new.results} if before else set()
     shards, cases = new.run.shards, new.run.plan["cases"]
     elsewhere = set(shards["items"]) - cases.keys() if shards else set()
     for result in before.values():
         is_elsewhere = result.id in ran or f"{result.op}:{result.dtype}" in elsewhere
-        if result.status not in UNTELLING_STATUSES and not is_elsewhere:
+        if _was_checked(result) and not is_elsewhere:
             yield Change(LOST, True, new.label, result, None)
 
 
-def _change(
-    old: Result | None, new: Result, column: Column, has_same_data: bool
-) -> tuple[str, bool] | None:
-    """Its kind, and whether it is a regression."""
-    if old is None or old.status in UNTELLING_STATUSES:
-        return (NEW, True) if new.fails(column.strict) else None
-    if (new.op, new.kernel) in column.varying and _is_luck(old, new):
-        return None
-    if new.status in UNTELLING_STATUSES:
-        return LOST, True
+def _compare_case(
+    old: Result, new: Result, column: Column, has_same_data: bool, errors: EarlierErrors
+) -> Change | None:
+    def change(kind: str, is_regression: bool = True, detail: str = "") -> Change:
+        return Change(kind, is_regression, column.label, old, new, detail)
+
+    fails, varies = new.fails(column.strict), (new.op, new.kernel) in column.varying
+    is_luck = varies and _is_luck(old, new)
     was_wrong, is_wrong = old.status in WRONG_STATUSES, new.status in WRONG_STATUSES
-    if is_wrong and (not was_wrong or (_symptoms(new) - _symptoms(old) and not new.known)):
-        return NEW, True
-    if new.fails(column.strict) and not old.fails(column.strict):
-        return NEW, True
-    if was_wrong > is_wrong or (old.status, new.status) == (Status.IMPRECISE, Status.PASS):
-        return FIXED, False
-    if (old.status, new.status) == (Status.PASS, Status.IMPRECISE):
-        return GREW, True
-    if not (has_same_data and _has_grown(old, new)):
+    if not is_luck:
+        if new.status in UNTELLING_STATUSES and old.status not in UNTELLING_STATUSES:
+            return change(LOST)
+        if is_wrong and not was_wrong and old.status not in UNTELLING_STATUSES:
+            return change(NEW)
+        if is_wrong and was_wrong and _symptoms(new) - _symptoms(old) and not new.known:
+            return change(NEW, detail="with a further symptom")
+        if fails and not old.fails(column.strict):
+            return change(NEW)
+    if not (is_luck and new.known) and (lost := _find_lost_tensors(old, new, has_same_data)):
+        return change(LOST, detail=f"without {few(lost)}")
+    if growth := errors.describe_growth(old, new, fails, has_same_data and not varies):
+        return change(GREW, detail=growth)
+    if is_luck:
         return None
-    return GREW, new.status is not Status.PASS or column.strict
+    if was_wrong > is_wrong or (old.status, new.status) == (Status.IMPRECISE, Status.PASS):
+        return change(FIXED, is_regression=False)
+    if (old.status, new.status) == (Status.PASS, Status.IMPRECISE):
+        return change(GREW, detail=describe_shares(old, new))
+    if has_same_data and has_grown_within_budget(old, new):
+        return change(GREW, column.strict, describe_shares(old, new))
+    return None
 
 
-def _has_grown(old: Result, new: Result) -> bool:
-    if new.status is Status.PASS:
-        is_measured = old.budget_used is not None
-        return is_measured and (new.budget_used or 0) > max(
-            _GROWTH * (old.budget_used or 0), _LEAST_SHARE
-        )
-    # Where no digit was right, as with memory that was never written, the size is chance.
-    return 0 < _error(old) < 1 and _error(new) > _GROWTH * _error(old)
+def _was_checked(result: Result) -> bool:
+    """A case whose backward pass is unsupported may still have judged the output."""
+    return result.status not in UNTELLING_STATUSES or bool(result.judged)
 
 
-def _error(result: Result) -> float:
-    return max((finding.error or 0 for finding in result.findings), default=0)
-
-
-def _size(result: Result | None) -> str:
-    assert result is not None
-    if result.findings:
-        return f"a relative error of {_error(result):.2g}"
-    return f"{result.budget_used or 0:.0%} of the budget"
+def _find_lost_tensors(old: Result, new: Result, has_same_data: bool) -> list[str]:
+    """List the tensors that the case judged and no longer does. Format 1 names only wrong ones."""
+    unjudged = new.unjudged or {}
+    had = dict.fromkeys([*old.judged, *(f.tensor for f in old.findings if f.tensor in unjudged)])
+    lost = [name for name in had if name not in new.judged and name not in (old.unjudged or {})]
+    # A tensor that was wrong counted as judged even where its right answer tells nothing.
+    if has_same_data and not old.findings and (new.judged or unjudged):
+        return lost
+    return [name for name in lost if unjudged.get(name) in _WHATEVER_THE_DATA]
 
 
 def _symptoms(result: Result) -> set[tuple[str, str]]:
@@ -169,8 +176,17 @@ def _is_garbage(result: Result) -> bool:
     return any(f.symptom == "varies" or (f.error or 0) > GARBAGE for f in result.findings)
 
 
-def _is_just_bits(result: Result) -> bool:
-    """Where a kernel gives garbage, it is chance whether two of its runs agree."""
-    symptoms = {finding.kind[1] for finding in result.findings}
-    is_declined = result.status is Status.UNSUPPORTED
-    return result.check in _COMPARING_BITS and symptoms <= {"value", "varies"} and not is_declined
+def _is_chance_of_bits(result: Result, garbage: Collection[_Call]) -> bool:
+    """For a kernel that gave garbage: True if the result shows only whether two runs agreed."""
+    if result.check not in _COMPARING_BITS or result.status is Status.UNSUPPORTED:
+        return False
+    # A measured error is one against the reference, and not against another run.
+    is_measured = any(f.kind[1] == "value" and f.error is not None for f in result.findings)
+    if is_measured and not result.known and _call_of(result) not in garbage:
+        return False
+    return all(finding.kind[1] in ("value", "varies") for finding in result.findings)
+
+
+def _call_of(result: Result) -> _Call:
+    words = (word for word in result.settings.split(",") if not word.startswith(("ordeal=", "+")))
+    return result.op, result.kernel, result.dtype, ",".join(words)

@@ -1,0 +1,80 @@
+"""Whether a case's errors have grown since the baseline, by more than chance explains."""
+
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+
+from opcheck.result import MOSTLY, Finding, Result, Status
+
+_GROWTH = 2
+# Where the data or the kernel's bits differ, errors scatter. They are then held to this factor
+# over the worst that the tensor had in any case of its op, kernel and dtype.
+_GROWTH_OVER_WORST = 4
+# Correct rounding alone uses up to a ninth of a budget, by the luck of the data.
+_LEAST_SHARE = 0.25
+# The first bars of a histogram whose elements are over their allowance, and over 4 times that.
+_BAR_OVER, _BAR_FAR_OVER = 6, 8
+
+
+class EarlierErrors:
+    """The findings of one backend in the baseline."""
+
+    def __init__(self, results: Iterable[Result]) -> None:
+        self._findings: dict[tuple[object, ...], list[Finding]] = defaultdict(list)
+        for result in results:
+            for finding in result.findings:
+                self._findings[result.op, result.kernel, result.dtype, finding.kind].append(finding)
+
+    def describe_growth(self, old: Result, new: Result, fails: bool, is_repeatable: bool) -> str:
+        """Say how a tensor that was wrong has become worse. Return "" if none has.
+
+        fails: only the baseline could excuse the new result. A known issue has limits of its own.
+        is_repeatable: the same code would give the same errors again.
+        """
+        earlier = {finding.kind: finding for finding in old.findings}
+        is_steady = is_repeatable and all((finding.error or 0) < 1 for finding in old.findings)
+        for finding in new.findings if fails or is_steady else ():
+            if not (before := earlier.get(finding.kind)):
+                continue
+            every = self._findings[new.op, new.kernel, new.dtype, finding.kind]
+            peers, factor = ([before], _GROWTH) if is_repeatable else (every, _GROWTH_OVER_WORST)
+            words = _describe_size(before, finding, peers, factor)
+            if words := words or (
+                _describe_extent(before, finding, peers, factor) if fails else ""
+            ):
+                return f"{finding.tensor} {words}"
+        return ""
+
+
+def has_grown_within_budget(old: Result, new: Result) -> bool:
+    if new.status is not Status.PASS or old.budget_used is None:
+        return False
+    return (new.budget_used or 0) > max(_GROWTH * old.budget_used, _LEAST_SHARE)
+
+
+def describe_shares(old: Result, new: Result) -> str:
+    return f"from {old.budget_used or 0:.0%} to {new.budget_used or 0:.0%} of the budget"
+
+
+def _describe_size(old: Finding, new: Finding, peers: Sequence[Finding], factor: int) -> str:
+    # Where no digit was right, as with memory that was never written, the size is chance.
+    if old.error and old.error < 1 and (new.error or 0) > factor * max(p.error or 0 for p in peers):
+        return f"from a relative error of {old.error:.2g} to {new.error:.2g}"
+    return ""
+
+
+def _describe_extent(old: Finding, new: Finding, peers: Sequence[Finding], factor: int) -> str:
+    was_inaccurate = all(p.symptom == "value" and (p.error or 1) < 1 and not p.lost for p in peers)
+    if was_inaccurate and new.symptom == "nonfinite":
+        return f"from a relative error of {old.error:.2g} to NaN or infinity"
+    most = max(_count_wrong(peer, _BAR_OVER) for peer in peers)
+    if old.picture and _count_wrong(new, _BAR_FAR_OVER) > factor * max(most, 1):
+        counts = (_count_wrong(side, _BAR_OVER) for side in (old, new))
+        return "from {:,} wrong elements to {:,}".format(*counts)
+    lost = max(peer.lost or 0 for peer in peers)
+    if old.lost is not None and (new.lost or 0) > max(MOSTLY, factor * lost):
+        return "is now mostly no nearer to the answer than zeros are"
+    return ""
+
+
+def _count_wrong(finding: Finding, first_bar: int) -> int:
+    return sum(finding.picture.histogram[first_bar:]) if finding.picture else 0
