@@ -1,7 +1,9 @@
 """JUnit XML and the Markdown summary."""
 
+import re
 from xml.etree import ElementTree
 
+import pytest
 from markdown_it import MarkdownIt
 
 from tests.runs import opcheck, result, write
@@ -16,12 +18,36 @@ RESULTS = [
 ]
 
 
+# Of what opcheck could write, what junit-10.xsd of Jenkins' xUnit plugin takes: by element, the
+# attributes that it needs, its other attributes, and its children.
+COUNTS = {"name", "tests", "failures", "errors"}
+ELEMENTS = {
+    "testsuites": (set(), {*COUNTS, "time"}, {"testsuite"}),
+    "testsuite": (COUNTS, {"time", "skipped"}, {"testcase"}),
+    "testcase": ({"name"}, {"classname", "time"}, {"failure", "error", "skipped", "system-out"}),
+    "system-out": (set(), set(), set()),
+    **dict.fromkeys(("failure", "error", "skipped"), (set(), {"message", "type"}, set())),
+}
+
+
+def assert_valid_for_jenkins(root):
+    for element in root.iter():
+        needed, optional, children = ELEMENTS[element.tag]
+        assert needed <= element.attrib.keys() <= needed | optional
+        assert {child.tag for child in element} <= children
+        if children:
+            assert re.fullmatch(r"\d+\.\d{1,3}", element.get("time"))
+            assert not (element.text or "").strip()
+
+
 def outcomes(folder):
     root = ElementTree.parse(folder / "reports" / "junit.xml").getroot()
     found = {
         case.get("name").removesuffix("[float32]"): case[0].tag for case in root.iter("testcase")
     }
-    totals = [int(root.get(name)) for name in ("failures", "errors", "skipped")]
+    assert_valid_for_jenkins(root)
+    totals = [int(root.get(name)) for name in ("failures", "errors")]
+    totals.append(sum(int(suite.get("skipped")) for suite in root))
     assert totals == [list(found.values()).count(tag) for tag in ("failure", "error", "skipped")]
     return {name: tag for name, tag in found.items() if tag != "system-out"}
 
@@ -44,7 +70,59 @@ def test_junit_fails_on_what_no_case_shows(here):
     opcheck("report", write(here / "run", RESULTS[:1], {"cases": {"neg:float32": 1}}))
     assert outcomes(here) == {"verdict": "error", "neg": "error"}
     opcheck("report", write(here / "run", RESULTS[2:3]))
-    assert outcomes(here) == {"verdict": "failure", "exp": "skipped"}
+    assert outcomes(here) == {"verdict": "failure", "exp": "failure"}
+
+
+@pytest.mark.parametrize(
+    ("left_out", "named", "failing"),
+    [
+        (result("unsupported", "exp"), {}, []),
+        (result("unsupported", "exp"), {"ops": ["neg", "exp"]}, ["exp"]),
+        (result("unsupported", "exp"), {"ops": ["neg", "ex*"]}, ["exp"]),
+        (result("unsupported", dtype="float16"), {}, []),
+        (result("unsupported", dtype="float16"), {"dtypes": ["float16"]}, ["neg[float16]"]),
+        (result("unsupported", "exp", dtype="int8"), {"dtypes": ["int8"]}, ["exp[int8]"]),
+        (result("inconclusive", dtype="float16"), {}, ["neg[float16]"]),
+        (result(op="exp", judged=["output"], unjudged={"grad.input": "no-backward"}), {}, ["exp"]),
+    ],
+)
+def test_junit_fails_what_was_asked_for_and_not_judged(here, left_out, named, failing):
+    plan = {"named": {"ops": [], "dtypes": [], "checks": []} | named}
+    status, _ = opcheck("report", write(here / "run", [result(), left_out], plan))
+    found = outcomes(here)
+    assert status == bool(failing)
+    assert [name for name in found if found[name] == "failure"] == ["verdict"] * status + failing
+
+
+def test_junit_fails_the_test_that_is_worse_than_in_the_baseline(here):
+    write(here / "old", [result(), result(case="rows=6"), result(op="abs")])
+    write(here / "new", [result(), result("unsupported", case="rows=6"), result(op="abs")])
+    opcheck("report", "new", "--baseline", "old")
+    assert outcomes(here) == {"verdict": "failure", "neg": "failure"}
+
+
+def test_junits_verdict_names_all_that_was_left_out(here):
+    results = [result(), result("unsupported", "exp", note="it has no exp")]
+    status, output = opcheck("report", write(here / "run", results, dropped={"cupy": "no CuPy"}))
+    text = ElementTree.parse(here / "reports" / "junit.xml").find(".//*[@name='verdict']")[0].text
+    assert (status, "it has no exp" in text, "cupy: no CuPy" in text) == (0, True, True)
+    assert all(line in output for line in text.splitlines())
+
+
+def test_junit_adds_up_the_times_of_the_cases(here):
+    results = [result(seconds=0.25), result(case="rows=6", seconds=1), result(op="abs", seconds=2)]
+    opcheck("report", write(here / "run", results))
+    root = ElementTree.parse(here / "reports" / "junit.xml").getroot()
+    times = [element.get("time") for element in (root, root[1], *root[1])]
+    assert times == ["3.250", "3.250", "1.250", "2.000"]
+
+
+def test_a_run_records_the_time_that_its_kernels_take(command, signs_backend, tmp_path):
+    source = signs_backend("{'neg': lambda x: time.sleep(0.05) or -x}")
+    selection = ("--op=neg", "--dtype=float32", "--check=parity", "--sample=4", "-n0")
+    passes = [r["status"] for r in command("opcheck", "run", "-b", source, *selection).results]
+    root = ElementTree.parse(tmp_path / "reports" / "junit.xml").getroot()
+    assert float(root.get("time")) >= 0.05 * passes.count("pass") > 0
 
 
 def test_a_backends_text_stays_text_in_both(here):

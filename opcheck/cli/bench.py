@@ -10,8 +10,9 @@ from threadpoolctl import threadpool_limits
 
 from opcheck.cli.listing import print_rows
 from opcheck.errors import UsageError
+from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
-from opcheck.report.timings import Timing, TimingsFile, table
+from opcheck.report.timings import TIMINGS_FILE, Timing, TimingsFile, table
 from opcheck.result import Status
 from opcheck.runner.bench import MOST_MEBIBYTES, selected, timings
 from opcheck.runner.plan import Plan
@@ -25,6 +26,7 @@ def run_bench(
         raise UsageError(f"--size takes from 1 to {MOST_MEBIBYTES:,} MiB, not {mebibytes}")
     workloads, status = selected(ops, dtypes), CLEAN
     found: list[Timing] = []
+    require_replaceable(folder, [TIMINGS_FILE])
     with ExitStack() as cleanup:
         # Idle BLAS threads would spin while a kernel is timed.
         cleanup.enter_context(threadpool_limits(1, "blas"))
@@ -32,6 +34,7 @@ def run_bench(
         backends = {s.description.name: s.description.environment for s in subjects}
         started = datetime.now(UTC).isoformat(timespec="seconds")
         header = {"started": started, "seed": plan.seed, "size": mebibytes, "backends": backends}
+        cleanup.enter_context(lock_folder(folder))
         file = TimingsFile(folder, header)
         try:
             for number, (workload, dtype) in enumerate(workloads, start=1):

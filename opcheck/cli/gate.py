@@ -15,10 +15,12 @@ from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, prin
 from opcheck.errors import Incomplete
 from opcheck.reference.ops import OPS
 from opcheck.report.expecting import update
+from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.known import FILE_NAME
 from opcheck.report.outputs import publish, store
-from opcheck.report.reading import files_at, read_baseline, read_report
-from opcheck.report.results import PAGE_FILE, RESULTS_FILE
+from opcheck.report.reading import read_baseline, read_report
+from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE
+from opcheck.report.searching import files_at
 from opcheck.report.summary import CLEAN, WRONG, examples
 from opcheck.runner.config import in_project
 from opcheck.runner.options import Options
@@ -37,9 +39,14 @@ def report(
 ) -> None:
     """Merge shards, set machines side by side, and write the results and the report."""
     folder = Options(out=out).with_settings("out").folder
-    merged = read_report(results, read_baseline(baseline) if baseline else None)
-    store(merged, folder, files_at(results))
-    publish(merged, folder)
+    require_replaceable(folder, REPORT_FILES)
+    files = files_at(results, folder)
+    with lock_folder(folder):
+        merged = read_report(files, read_baseline(baseline) if baseline else None)
+        stored = store(merged, folder, results, files)
+        publish(merged, folder)
+    if stored.name != RESULTS_FILE:
+        print(f"merged results: {stored}")
     raise typer.Exit(print_report(merged, folder / PAGE_FILE))
 
 
@@ -52,7 +59,9 @@ def diff(
     ] = False,
 ) -> None:
     """List new failures, lost coverage, errors that grew and fixes. Exit 1 on a regression."""
-    compared = replace(read_report([new], read_baseline(old)), minds_stale_entries=False)
+    compared = replace(
+        read_report([new], read_baseline(old, may_be_incomplete=True)), minds_stale_entries=False
+    )
     print_changes(compared, None if every else MOST_CHANGES)
     print_verdict(compared.verdict, bool(compared.problems))
     raise typer.Exit(compared.exit_status)

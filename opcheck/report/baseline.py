@@ -1,29 +1,56 @@
-"""The results that a run is compared with."""
+"""The results that a run is compared with, and how they are kept from being overwritten."""
 
-from collections.abc import Sequence
+import shutil
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 from opcheck.errors import UsageError
-from opcheck.report.results import RESULTS_FILE
+from opcheck.report.folder import require_replaceable
+from opcheck.report.results import BASELINE_FILE, RESULTS_FILE, write_merge
 from opcheck.report.summary import Summary
-
-_KEPT_BASELINE = "baseline.jsonl"
 
 
 @dataclass(frozen=True)
 class Baseline:
-    """files: those that it was read from."""
+    """Earlier results, and where they came from.
+
+    files: by each file that was read, its modification time then.
+    searched: the folder, if the baseline is whichever results lie below one.
+    """
 
     name: str
     runs: Sequence[Summary]
-    files: Sequence[Path]
+    files: Mapping[Path, int]
+    searched: Path | None = None
 
     def keep_from(self, folder: Path) -> None:
-        """Moves it out of the way, if new results in that folder would take its place."""
-        target = folder / RESULTS_FILE
-        if target.exists() and any(map(target.samefile, self.files)):
-            try:
-                target.replace(folder / _KEPT_BASELINE)
-            except OSError as error:
-                raise UsageError(f"cannot keep {target}: {error.strerror}") from None
+        """Save it as baseline.jsonl, if new results in this locked folder would take its place."""
+        results, kept = folder / RESULTS_FILE, folder / BASELINE_FILE
+        try:
+            if read := self._find_among_files(results):
+                if results.stat().st_mtime_ns != self.files[read]:
+                    raise UsageError(f"another opcheck has just written {results}. Try again")
+                require_replaceable(folder, [BASELINE_FILE])
+                # A rename would lose it where one of the two is a link to the other.
+                draft = folder / f".{BASELINE_FILE}"
+                shutil.copy(results, draft)
+                draft.replace(kept)
+                results.unlink()
+            elif self.searched and self.searched.samefile(folder):
+                write_merge(kept, self.runs)
+            elif self._would_grow_by(folder) and not self._find_among_files(kept):
+                raise UsageError(
+                    f"{folder} lies in the baseline {self.searched}, so this run would become "
+                    "part of it. Choose another --out"
+                )
+        except OSError as error:
+            raise UsageError(f"cannot keep the baseline as {kept}: {error.strerror}") from None
+
+    def _find_among_files(self, path: Path) -> Path | None:
+        return next((file for file in self.files if path.exists() and path.samefile(file)), None)
+
+    def _would_grow_by(self, folder: Path) -> bool:
+        return self.searched is not None and folder.resolve().is_relative_to(
+            self.searched.resolve()
+        )

@@ -1,9 +1,15 @@
 """The report as JUnit XML. A test is an op and dtype on a backend: CI viewers choke on more."""
 
 import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from fnmatch import fnmatchcase
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from opcheck.coverage import Lack, Shortfall
+from opcheck.report.changes import Change
 from opcheck.report.grid import Cell, Grid
+from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
 from opcheck.report.summary import NOT_RUN, examples
 from opcheck.result import UNTELLING_STATUSES
@@ -18,35 +24,71 @@ def junit_of(report: Report, grid: Grid) -> str:
     # It fails on all that no single test shows, such as a missing shard or lost coverage.
     whole = SubElement(root, "testsuite", name="opcheck")
     verdict = SubElement(whole, "testcase", classname="opcheck", name="verdict")
+    verdict.set("time", "0.000")
     tag = "error" if report.gaps else "failure" if report.problems else "system-out"
-    SubElement(
-        verdict, tag, {"message": report.verdict} if report.problems else {}
-    ).text = report.verdict
+    outcome = SubElement(verdict, tag, {"message": report.verdict} if report.problems else {})
+    outcome.text = "\n".join([report.verdict, *report.omissions])
     suites = {c: SubElement(root, "testsuite", name=c.label) for c in report.columns}
+    regressions = defaultdict(list)
+    for change in report.changes:
+        if change.is_regression:
+            regressions[change.column, change.result.op, change.result.dtype].append(change)
     for op, cells in grid.ops.items():
         for (column, dtype), cell in cells.items():
             # Viewers take the dots of a class's name for those of packages.
             names = {
                 "classname": f"{column.label.replace('.', '_')}.{op}",
                 "name": f"{op}[{dtype}]",
+                "time": _format_time(result.seconds or 0 for result in cell.results),
             }
+            unjudged = [s for s in column.coverage.unjudged if _concerns(s, op, dtype)]
             SubElement(suites[column], "testcase", names).append(
-                _outcome(cell, report, column.strict)
+                _outcome(
+                    cell, unjudged, regressions[column.label, op, dtype], report, column.strict
+                )
             )
     for parent in (root, *root):
-        parent.set("tests", str(len(parent.findall(".//testcase"))))
+        tests = parent.findall(".//testcase")
+        parent.set("tests", str(len(tests)))
+        parent.set("time", _format_time(float(test.attrib["time"]) for test in tests))
         parent.attrib |= {name: str(len(parent.findall(f".//{t}"))) for t, name in _TOTALS.items()}
+    del root.attrib["skipped"]  # the schema of Jenkins' xUnit allows it only on a suite
     indent(root)
     text = tostring(root, "unicode")
     return '<?xml version="1.0" encoding="utf-8"?>\n' + _NOT_IN_XML.sub("\ufffd", text) + "\n"
 
 
-def _outcome(cell: Cell, report: Report, strict: bool) -> Element:
+def _format_time(seconds: Iterable[float]) -> str:
+    """Add up the seconds. That schema allows three decimals."""
+    return f"{sum(seconds):.3f}"
+
+
+def _concerns(shortfall: Shortfall, op: str, dtype: str) -> bool:
+    """True if this test is among what was left unjudged."""
+    if not shortfall.op:
+        return shortfall.lack is Lack.EVERYTHING
+    is_of_op = shortfall.op in (op, "any op") or fnmatchcase(op, shortfall.op)
+    return is_of_op and dtype in (shortfall.dtypes or [dtype])
+
+
+def _outcome(
+    cell: Cell,
+    unjudged: Sequence[Shortfall],
+    regressions: Sequence[Change],
+    report: Report,
+    strict: bool,
+) -> Element:
     if new := [result for result in cell.results if id(result) in report.new_ones]:
         outcome = Element("failure", message=cell.text)
         outcome.text = examples(new, _EXAMPLES)[:_LONGEST]
     elif NOT_RUN in (cell.label, *cell.counts):
         outcome = Element("error", message=cell.text)
+    elif unjudged:
+        outcome = Element("failure", message=f"not checked: {cell.text}")
+        outcome.text = "\n".join(shortfall.describe(ADVICE) for shortfall in unjudged)[:_LONGEST]
+    elif regressions:
+        outcome = Element("failure", message=f"worse than the baseline: {cell.text}")
+        outcome.text = "\n".join(f"{c.result.id}: {c.text}" for c in regressions)[:_LONGEST]
     elif any(result.fails(strict) for result in cell.results):
         outcome = Element("skipped", message=f"it fails in the baseline too: {cell.text}")
     elif cell.label in UNTELLING_STATUSES:

@@ -3,15 +3,22 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcheck.errors import UsageError
 from opcheck.report.failures import NEW, grouped_failures
+from opcheck.report.folder import is_merge, require_replaceable
 from opcheck.report.grid import Grid
 from opcheck.report.junit import junit_of
 from opcheck.report.markdown import markdown_of
-from opcheck.report.merging import joined
 from opcheck.report.overall import Report
 from opcheck.report.page import page_of
-from opcheck.report.results import JUNIT_FILE, MARKDOWN_FILE, PAGE_FILE, RESULTS_FILE, write_runs
+from opcheck.report.results import (
+    JUNIT_FILE,
+    MARKDOWN_FILE,
+    MERGED_FILE,
+    PAGE_FILE,
+    RESULTS_FILE,
+    write_merge,
+)
+from opcheck.report.searching import is_searched
 from opcheck.report.timings import TIMINGS_FILE
 from opcheck.userfiles import replacing
 
@@ -23,28 +30,32 @@ def publish(report: Report, folder: Path) -> None:
         JUNIT_FILE: junit_of(report, grid),
         MARKDOWN_FILE: markdown_of(report, failures.get(NEW, [])),
     }
+    require_replaceable(folder, texts)  # one may have appeared during the run
     for name, text in texts.items():
         with replacing(folder / name, "the report") as file:
             file.write(text.encode(errors="replace"))
 
 
-def store(report: Report, folder: Path, sources: Sequence[Path]) -> None:
-    """Writes its results as one file, unless that is the file which they all came from."""
-    path = folder / RESULTS_FILE
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise UsageError(
-            f"cannot write to {folder}: {error.strerror}. Choose another --out"
-        ) from None
-    others = [source for source in sources if source.name != TIMINGS_FILE]
-    if path.exists() and all(map(path.samefile, others)):
-        return
+def store(report: Report, folder: Path, named: Sequence[Path], files: Sequence[Path]) -> Path:
+    """Write the report's results as one file in a locked folder, and return its path.
+
+    named: as the user gave them. files: those that were read for them.
+    """
+    results, merged = folder / RESULTS_FILE, folder / MERGED_FILE
+    sources = [file for file in files if file.name != TIMINGS_FILE]
+    for path in filter(Path.exists, (results, merged)):
+        if all(map(path.samefile, sources)):
+            return path
+    if not (results.exists() and any(map(results.samefile, sources))):
+        require_replaceable(folder, [RESULTS_FILE])
+    # As results.jsonl, the merge would be read next time, in place of the files that it came from.
+    is_in_input = any(
+        is_searched(path) and folder.resolve().is_relative_to(path.resolve()) for path in named
+    )
     if report.baseline:
         report.baseline.keep_from(folder)
-    overall = {
-        "started": min(run.header["started"] for run in report.runs),
-        "plan": {"backends": list(dict.fromkeys(column.backend for column in report.columns))},
-        "environment": joined([run.header["environment"] for run in report.runs]),
-    }
-    write_runs(path, [(run.header, run.results) for run in report.runs], overall)
+    is_taken = results.exists() and not is_merge(results)
+    target = merged if is_taken or is_in_input else results
+    require_replaceable(folder, [target.name])
+    write_merge(target, report.runs)
+    return target

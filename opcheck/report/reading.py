@@ -1,5 +1,6 @@
 """From the files that users name to the runs and timings in them."""
 
+import shlex
 import sys
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
@@ -11,9 +12,11 @@ from opcheck.collector import lasting
 from opcheck.errors import Incomplete, UsageError, unknown
 from opcheck.report import results, schema, timings
 from opcheck.report.baseline import Baseline
-from opcheck.report.lines import CUT, Lines, documents_in, is_jsonl
+from opcheck.report.lines import CUT, Lines, documents_in
 from opcheck.report.merging import merged
 from opcheck.report.overall import Report
+from opcheck.report.results import BASELINE_FILE, RESULTS_FILE
+from opcheck.report.searching import files_at, is_searched
 from opcheck.report.summary import Summary
 from opcheck.result import Result
 from opcheck.userfiles import require_readable
@@ -28,26 +31,79 @@ class _Found:
     benches: list[timings.Bench] = field(default_factory=list)
     empty: list[str] = field(default_factory=list)
     count: int = 0
+    # Of the last file, from before it was read.
+    modified: int = 0
 
 
 def read_report(paths: Sequence[Path], baseline: Baseline | None = None) -> Report:
-    found = _read(files_at(paths))
-    if not found.runs:
-        if found.empty:
-            raise Incomplete(found.empty[0])
-        raise UsageError(f"{paths[0]} holds only timings. Name a run's results too")
-    runs, misfits = merged(found.runs)
-    return Report(runs, baseline, found.benches, [*found.empty, *misfits])
+    return _build_report(_read(files_at(paths)), paths[0], baseline)
 
 
-def read_baseline(path: Path) -> Baseline:
+def read_baseline(path: Path, may_be_incomplete: bool = False) -> Baseline:
+    """Read earlier results. Beside a baseline.jsonl, a results.jsonl counts only if better."""
+    has_kept = (path / BASELINE_FILE).exists()
+    named = [path / RESULTS_FILE] if has_kept else files_at([path])
+    found, files = _Found(), {}
+    for file in (file for file in named if file.name != timings.TIMINGS_FILE):
+        chosen, own = _choose_baseline(file)
+        found.runs += own.runs
+        found.empty += own.empty
+        files[chosen] = own.modified
     try:
-        report = read_report([path])
+        report = _build_report(found, path)
     except Incomplete as error:
         raise UsageError(f"{error}. Choose another baseline") from None
     if report.gaps:
-        print(f"opcheck: the baseline is incomplete: {'; '.join(report.gaps)}", file=sys.stderr)
-    return Baseline(str(path), report.runs, files_at([path]))
+        text = f"the baseline is incomplete: {'; '.join(report.gaps)}"
+        # Missing shards are in order, since a shard is compared with its own part.
+        if not may_be_incomplete and (found.empty or any(run.gaps for run in report.runs)):
+            raise UsageError(f"{text}. Choose the results of a run that finished")
+        print(f"opcheck: {text}", file=sys.stderr)
+    name = next(iter(files)) if len(files) == 1 and list(files) != named[:1] else path
+    searched = path if is_searched(path) and not has_kept else None
+    return Baseline(str(name), report.runs, files, searched)
+
+
+def _choose_baseline(file: Path) -> tuple[Path, _Found]:
+    """Read the file, or the baseline beside it, whichever the next run is to be compared with."""
+    last = file if file.name == RESULTS_FILE else file.resolve()
+    kept = last.with_name(BASELINE_FILE)
+    if last.name != RESULTS_FILE or not kept.exists():
+        return file, _read([file])
+    old = _read([kept])
+    if not (old.runs and last.exists()):
+        return kept, old
+    with suppress(UsageError):  # as that of a killed run, it may be unreadable
+        new = _read([last])
+        if new.runs and _has_passed(new.runs, old.runs):
+            # A run that is merely no worse stays out, or errors could grow a little each time.
+            return (file, new) if _has_regressed(old.runs, new.runs) else (kept, old)
+    accept = shlex.join(["cp", str(last), str(kept)])
+    print(
+        f"opcheck: the baseline is still {kept}, since {last} is no whole run that passes against "
+        f"it. To accept that run: {accept}",
+        file=sys.stderr,
+    )
+    return kept, old
+
+
+def _has_passed(new: Sequence[Summary], old: Sequence[Summary]) -> bool:
+    held = [[run.shards and run.shards["held"] for run in side] for side in (new, old)]
+    is_as_whole = not any(held[0]) or held[0] == held[1]
+    return is_as_whole and not Report(new, Baseline("", old, {})).problems
+
+
+def _has_regressed(new: Sequence[Summary], old: Sequence[Summary]) -> bool:
+    return any(change.is_regression for change in Report(new, Baseline("", old, {})).changes)
+
+
+def _build_report(found: _Found, first: Path, baseline: Baseline | None = None) -> Report:
+    if not found.runs:
+        if found.empty:
+            raise Incomplete(found.empty[0])
+        raise UsageError(f"{first} holds only timings. Name a run's results too")
+    runs, misfits = merged(found.runs)
+    return Report(runs, baseline, found.benches, [*found.empty, *misfits])
 
 
 def timings_in(folder: Path) -> list[timings.Bench]:
@@ -60,26 +116,12 @@ def timings_in(folder: Path) -> list[timings.Bench]:
     return []
 
 
-def files_at(paths: Iterable[Path]) -> list[Path]:
-    """A folder stands for its results.jsonl, or else for each JSONL file in it, at any depth."""
-    files: dict[Path, Path] = {}
-    for path in paths:
-        own = [path]
-        if (path / results.RESULTS_FILE).is_file():
-            own = [path / name for name in (results.RESULTS_FILE, timings.TIMINGS_FILE)]
-            own = list(filter(Path.exists, own))
-        elif path.is_dir():
-            own = sorted(p for p in path.rglob("[!.]*") if is_jsonl(p.name) and p.is_file())
-            if not own:
-                raise UsageError(f"{path} holds no {results.RESULTS_FILE}. Name a run's --out")
-        files |= {file.resolve(): file for file in own}
-    return list(files.values())
-
-
 def _read(files: Iterable[Path]) -> _Found:
     found = _Found()
     with lasting():
         for path in files:
+            with suppress(OSError):  # reading will say why
+                found.modified = path.stat().st_mtime_ns
             try:
                 for lines in documents_in(path):
                     _Reader(path, found).read(lines)
@@ -122,6 +164,7 @@ class _Reader:
     def _begin(self, header: dict[str, Any]) -> None:
         is_bench = "size" in header and "plan" not in header
         version = header.pop("format", None)
+        header.pop("merged", None)
         require_readable(version, timings.FORMAT if is_bench else results.FORMAT)
         if type(version) is not int or version < 1:
             if "plan" in header and (odd := header.keys() - schema.RUN.every.keys()):

@@ -7,13 +7,16 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.errors import UsageError
+from opcheck.report.merging import joined
+from opcheck.report.summary import Summary
 from opcheck.result import Result
 from opcheck.userfiles import replacing
 
 FORMAT = 2
 MAX_SHARDS = 1000
-RESULTS_FILE = "results.jsonl"
+RESULTS_FILE, BASELINE_FILE, MERGED_FILE = "results.jsonl", "baseline.jsonl", "merged.jsonl"
 PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE = "index.html", "junit.xml", "summary.md"
+REPORT_FILES = (PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE)
 _ENCODER = json.JSONEncoder(separators=(",", ":"), allow_nan=False)
 
 
@@ -23,9 +26,8 @@ class ResultsFile:
         self.path, self._header = folder / RESULTS_FILE, header
         self._has_header = False
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             # An earlier report must not pass for this run's, should this run be killed.
-            for name in (PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE):
+            for name in REPORT_FILES:
                 (folder / name).unlink(missing_ok=True)
             self.path.write_text("")
         except OSError as error:
@@ -47,19 +49,23 @@ class ResultsFile:
             shutil.copyfileobj(old, new)
 
 
-def write_runs(
-    path: Path,
-    runs: Sequence[tuple[Mapping[str, Any], Sequence[Result]]],
-    overall: Mapping[str, Any],
-) -> None:
-    """Several runs stand under the `overall` header, and each result then names its run."""
-    headers = [header for header, _ in runs]
+def write_merge(path: Path, runs: Sequence[Summary]) -> None:
+    """Write runs as one file. Several stand under one header, and each result names its run."""
+    headers = [run.header for run in runs]
+    overall = {
+        "started": min(header["started"] for header in headers),
+        "plan": {"backends": list(dict.fromkeys(name for run in runs for name in run.by_backend))},
+        "environment": joined([header["environment"] for header in headers]),
+        "runs": headers,
+    }
+    first = overall if runs[1:] else headers[0]
+    # By these first keys a later command knows the file for one that it may replace.
+    opening = {"format": FORMAT, "merged": True, "started": None, "plan": None}
     with replacing(path, "results") as file:
-        first = {**overall, "runs": headers} if runs[1:] else headers[0]
-        file.write(_line({"format": FORMAT, **first}).encode())
-        for index, (_, results) in enumerate(runs):
+        file.write(_line({**opening, **first}).encode())
+        for index, run in enumerate(runs):
             place = {"run": index} if runs[1:] else {}
-            file.writelines(_line(result.to_json() | place).encode() for result in results)
+            file.writelines(_line(result.to_json() | place).encode() for result in run.results)
 
 
 def lines_of(results: Iterable[Result]) -> str:

@@ -57,7 +57,6 @@ class TimingsFile:
     def __init__(self, folder: Path, header: Mapping[str, Any]) -> None:
         self.path = folder / TIMINGS_FILE
         try:
-            folder.mkdir(parents=True, exist_ok=True)
             self.path.write_text(json.dumps({"format": FORMAT, **header}) + "\n")
         except OSError as error:
             message = f"cannot write timings to {folder}: {error.strerror}. Choose another folder"

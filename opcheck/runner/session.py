@@ -4,13 +4,14 @@ import gc
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
 from opcheck.errors import UsageError
-from opcheck.report.results import PAGE_FILE, lines_of
+from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE, lines_of
 from opcheck.report.summary import counts_text, examples
 from opcheck.result import Result, Status, checked_something
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
@@ -41,7 +42,7 @@ class Session:
         # By default backend that cannot run here, the reason.
         self.dropped: dict[str, str] = {}
         self.on_progress: Callable[[Record], object] = lambda record: None
-        self._cleanup = ExitStack()
+        self._cleanup, self._folder_lock = ExitStack(), ExitStack()
         self._usual_thresholds = gc.get_threshold()
         gc.set_threshold(ALLOCATIONS_A_COLLECTION)
 
@@ -85,13 +86,18 @@ class Session:
         return self.folder / PAGE_FILE
 
     def begin(self, processes: set[int]) -> "Record":
-        from opcheck.runner.record import Record  # workers need neither it nor its libraries
+        # Workers need neither these nor their libraries.
+        from opcheck.report.folder import lock_folder, require_replaceable
+        from opcheck.runner.record import Record
 
         if self.record is None:
+            subjects = self.subjects  # a backend that cannot run must leave the folder as it is
+            require_replaceable(self.folder, (RESULTS_FILE, *REPORT_FILES))
+            self._folder_lock.enter_context(lock_folder(self.folder))
             if self._baseline:
                 self._baseline.keep_from(self.folder)
             self.record = Record(
-                self.plan, self.subjects, self.selected, processes, self.folder, self.dropped
+                self.plan, subjects, self.selected, processes, self.folder, self.dropped
             )
         return self.record
 
@@ -114,8 +120,9 @@ class Session:
 
     def finish(self) -> "Report | None":
         self.stop_backends()
-        if self.record is not None and self.report is None:
-            self.report = self.record.finish(self._baseline)
+        with self._folder_lock:
+            if self.record is not None and self.report is None:
+                self.report = self.record.finish(self._baseline)
         gc.set_threshold(*self._usual_thresholds)
         return self.report
 
@@ -131,9 +138,10 @@ class ItemRun:
         self.is_finished = False
 
     def run(self) -> None:
+        _ = self._session.subjects  # loading them is no part of a case's time
         last_sent = monotonic()
         try:
-            for result in self._session.results_of(self._share):
+            for result in _timed(self._session.results_of(self._share)):
                 self._results.append(result)
                 if monotonic() - last_sent > _SEND_EVERY_SECONDS or result.status is Status.CRASH:
                     self._send(self.unsent())
@@ -162,3 +170,12 @@ class ItemRun:
     def reason_to_skip(self) -> str | None:
         results = self._results
         return None if checked_something(results) else f"nothing checked: {counts_text(results)}"
+
+
+def _timed(results: Iterable[Result]) -> Iterator[Result]:
+    """Give each result the time since the one before. Cases overlap, so only sums are exact."""
+    last = monotonic()
+    for result in results:
+        now = monotonic()
+        yield replace(result, seconds=round(now - last, 5))
+        last = now

@@ -1,0 +1,44 @@
+"""Which files a folder stands for, when a user names it as results."""
+
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from opcheck.errors import UsageError
+from opcheck.report.folder import is_merge
+from opcheck.report.lines import is_jsonl
+from opcheck.report.results import BASELINE_FILE, MERGED_FILE, RESULTS_FILE
+from opcheck.report.timings import TIMINGS_FILE
+
+
+def files_at(paths: Iterable[Path], out: Path | None = None) -> list[Path]:
+    """A folder stands for its results.jsonl, or else for each JSONL file in it, at any depth.
+
+    out: the folder that the merge will go to. A search does not take the last merge from there.
+    """
+    files: dict[Path, Path] = {}
+    for path in paths:
+        own = [path]
+        if is_searched(path):
+            own = sorted(p for p in path.rglob("[!.]*") if is_jsonl(p.name) and p.is_file())
+            own = [file for file in own if not _is_derived(file, own, out)]
+            if not own:
+                raise UsageError(f"{path} holds no {RESULTS_FILE}. Name a run's --out")
+        elif path.is_dir():
+            own = list(filter(Path.exists, (path / RESULTS_FILE, path / TIMINGS_FILE)))
+        files |= {file.resolve(): file for file in own}
+    return list(files.values())
+
+
+def is_searched(path: Path) -> bool:
+    """True for a folder that stands for all the results below it."""
+    return path.is_dir() and not (path / RESULTS_FILE).is_file()
+
+
+def _is_derived(file: Path, found: Sequence[Path], out: Path | None) -> bool:
+    """True for a run's kept baseline, and for an earlier merge of the other files found."""
+    if file.name == BASELINE_FILE:
+        return file.with_name(RESULTS_FILE) in found
+    if file.name != MERGED_FILE or not (found[1:] and is_merge(file)):
+        return False
+    is_above_others = any(other != file and other.is_relative_to(file.parent) for other in found)
+    return is_above_others or (out is not None and file.parent.resolve() == out.resolve())
