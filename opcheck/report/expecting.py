@@ -13,8 +13,9 @@ from opcheck.report.columns import Column
 from opcheck.report.known import KnownIssue
 from opcheck.report.known_text import Entry, Text
 from opcheck.report.new_entries import new_entries, with_diagnosis
+from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
-from opcheck.result import Result
+from opcheck.result import Result, Unjudged
 from opcheck.userfiles import MAX_BYTES, read_toml, rewrite, text_of
 
 _HOLDS = "known issues"
@@ -24,12 +25,17 @@ Item = tuple[str, str]
 
 @dataclass(frozen=True)
 class Update:
-    """removed: the entries' texts. narrowed, added: their names. left: failures with no entry."""
+    """What `update` did, and what will still fail a run.
+
+    removed: the entries' texts. narrowed, added: their names. left: failures with no entry.
+    unjudged: in words, what no case checks, since a known issue stops the kernel in all of them.
+    """
 
     removed: list[str]
     narrowed: list[str]
     added: list[str]
     left: list[Result]
+    unjudged: list[str]
 
 
 def update(
@@ -66,12 +72,31 @@ def update(
         written = known.issues_in(tomllib.loads(new), path, shipped, checks)
         rewrite(path, _HOLDS, lambda _: new)
     before = {issue.name: entry for issue, entry in zip(issues, text.entries, strict=True)}
+    left = {column: _uncovered(column, written, path) for column in report.columns}
     return Update(
         removed=[entry.text for name, entry in before.items() if name not in kept],
         narrowed=[name for name, entry in kept.items() if entry != before[name]],
         added=[entry.fields["name"] for entry in added],
-        left=[result for column in report.columns for result in _uncovered(column, written, path)],
+        left=[result for results in left.values() for result in results],
+        unjudged=[line for column in left for line in _list_unjudged(column, left[column])],
     )
+
+
+def _list_unjudged(column: Column, left: Sequence[Result]) -> list[str]:
+    """Say what the next run will find unchecked, once all failures but `left` are known."""
+    failing = {result.id for result in left}
+    results = [
+        replace(result, known="accepted")
+        if result.findings and result.id not in failing
+        else result
+        for result in column.run.results
+    ]
+    coverage = replace(column.run, results=results).coverage.get(column.backend)
+    return [
+        f"{column.label}: {shortfall.describe(ADVICE)}"
+        for shortfall in (coverage.unjudged if coverage else ())
+        if shortfall.cause == Unjudged.RAISED
+    ]
 
 
 class _Evidence:

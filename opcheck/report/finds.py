@@ -23,8 +23,11 @@ format = {FORMAT}
 # Failures that `opcheck explore` found. `opcheck run` checks each of them on every backend.
 """
 _EXAMPLE = '"parity:softmax:float32:rows=3,length=257"'
-# With the comments just above it, which belong to it.
-_HEADING = re.compile(r"^([ \t]*#.*\n)*[ \t]*\[\[[ \t]*find[ \t]*\]\]", re.MULTILINE)
+# With the comments just above it, which belong to it. Other comments match too, with no group,
+# so that a long block of them is passed over once and not again from each of its lines.
+_HEADING = re.compile(
+    r"^(?:[ \t]*#.*\n)*+([ \t]*\[\[[ \t]*find[ \t]*\]\])|^(?:[ \t]*#.*\n)++", re.MULTILINE
+)
 _LONGEST_NOTE = 200
 
 
@@ -85,7 +88,8 @@ def _with(find: Find, text: str, saved: list[Find], path: Path) -> str:
 
 
 def _insertions(find: Find, text: str, saved: list[Find]) -> Iterator[str]:
-    for heading, other in zip(_HEADING.finditer(text), saved, strict=False):
+    headings = (match for match in _HEADING.finditer(text) if match[1])
+    for heading, other in zip(headings, saved, strict=False):
         if find < other:
             yield f"{text[: heading.start()]}{find.text}\n{text[heading.start() :]}"
             break

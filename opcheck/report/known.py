@@ -144,17 +144,22 @@ class Scope:
         self._ops = {op for op, _ in chain(ran, left_out)}
         self._matched: dict[str, list[str]] = {}
 
+    def touches(self, issue: KnownIssue) -> bool:
+        """True if the run had some op of the entry's, in one of its dtypes."""
+        return not self._ran.isdisjoint(self._list_items(issue))
+
     def holds(self, issue: KnownIssue) -> bool:
         """True if the run had the entry's level, and all of its checks, ops and dtypes."""
-        if self._level < LEVELS.index(issue.level):
-            return False
-        ops = issue.globs["ops"].plain.union(*map(self._match, issue.globs["ops"].wild))
-        items = [(op, dtype) for op in ops for dtype in issue.dtypes]
         return (
-            set(issue.checks or ["parity"]) <= self._checks
-            and not self._ran.isdisjoint(items)
-            and self._left_out.isdisjoint(items)
+            self._level >= LEVELS.index(issue.level)
+            and set(issue.checks or ["parity"]) <= self._checks
+            and self.touches(issue)
+            and self._left_out.isdisjoint(self._list_items(issue))
         )
+
+    def _list_items(self, issue: KnownIssue) -> Iterator[Item]:
+        ops = issue.globs["ops"].plain.union(*map(self._match, issue.globs["ops"].wild))
+        return ((op, dtype) for op in ops for dtype in issue.dtypes)
 
     def _match(self, glob: str) -> list[str]:
         if glob not in self._matched:
