@@ -1,16 +1,25 @@
 # Copy this to .github/workflows/. It takes the backends and the level from [tool.opcheck].
+# If your backend has failures, run it once by hand on main with `accept`, to make the baseline.
 name: opcheck
 
 on:
   pull_request:
   push:
     branches: [main]
+  workflow_dispatch:
+    inputs:
+      accept:
+        description: Accept the results of main as the baseline, with their failures
+        type: boolean
 
 permissions:
   contents: read
 
 jobs:
   shard:
+    # A fork's code must not run on your machine. A fork can edit this line, so also require
+    # approval for all external contributors, in the repository's settings for Actions.
+    if: github.event_name != 'pull_request' || github.event.pull_request.head.repo.full_name == github.repository
     runs-on: self-hosted # a machine with GPUs
     strategy:
       fail-fast: false
@@ -18,6 +27,8 @@ jobs:
         shard: [1, 2, 3, 4]
     steps:
       - uses: actions/checkout@v5
+        with:
+          persist-credentials: false
       - uses: actions/setup-python@v6
         with:
           python-version: "3.12"
@@ -37,6 +48,10 @@ jobs:
     if: ${{ !cancelled() }} # a missing shard must fail it, and not skip it
     runs-on: ubuntu-latest
     steps:
+      - if: needs.shard.result == 'skipped'
+        run: |
+          echo "::error::Nothing was checked. Review this fork's change, and push it to a branch here."
+          exit 1
       - uses: actions/checkout@v5
       - uses: actions/setup-python@v6
         with:
@@ -46,21 +61,31 @@ jobs:
         with:
           pattern: shard-*
           path: shards
-      - name: Fetch the last good results of main
+      - name: Fetch the baseline of main
         uses: actions/cache/restore@v4
         with:
-          path: baseline
-          key: opcheck-${{ github.sha }}
+          path: reports/*.jsonl
+          key: opcheck-${{ github.run_id }}-${{ github.run_attempt }}
           restore-keys: opcheck-
       - name: Merge the shards, and judge them
-        # On main it goes without, so that a merged change of the plan becomes the baseline.
+        env:
+          ACCEPT: ${{ inputs.accept && github.ref == 'refs/heads/main' }}
         run: |
-          if [ "$GITHUB_EVENT_NAME" = pull_request ] && [ -d baseline ]; then
-            opcheck report shards --out reports --baseline baseline
+          if [ "$ACCEPT" = true ]; then
+            opcheck report shards --out reports || test $? = 1 # failures, but no missing shard
+            cp reports/results.jsonl reports/baseline.jsonl
+          elif [ -f reports/results.jsonl ]; then
+            opcheck report shards --out reports --baseline reports
           else
             opcheck report shards --out reports
           fi
-      - if: ${{ !cancelled() }}
+      - name: Save the baseline, if main has passed or was accepted
+        uses: actions/cache/save@v4
+        if: github.ref == 'refs/heads/main'
+        with:
+          path: reports/*.jsonl
+          key: opcheck-${{ github.run_id }}-${{ github.run_attempt }}
+      - if: ${{ !cancelled() && hashFiles('reports/summary.md') }}
         run: cat reports/summary.md >> "$GITHUB_STEP_SUMMARY"
       - uses: actions/upload-artifact@v4
         if: ${{ !cancelled() }}
@@ -68,10 +93,3 @@ jobs:
           name: report
           path: reports
           overwrite: true
-      - if: github.event_name == 'push'
-        run: mkdir -p baseline && cp reports/results.jsonl baseline/
-      - uses: actions/cache/save@v4
-        if: github.event_name == 'push'
-        with:
-          path: baseline
-          key: opcheck-${{ github.sha }}
