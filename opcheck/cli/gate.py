@@ -100,4 +100,7 @@ def expect(
             f"FAILED: no entry covers {len(done.left):,} of the failures. Mend them, or give --add",
             is_bad=True,
         )
-    raise typer.Exit(WRONG if done.left else CLEAN)
+    if done.unjudged:
+        print("", *done.unjudged, sep="\n")
+        print_verdict("FAILED: no entry can accept a kernel that never answers", is_bad=True)
+    raise typer.Exit(WRONG if done.left or done.unjudged else CLEAN)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.report.baseline import Baseline
-from opcheck.report.known import KnownIssue, stale
+from opcheck.report.known import KnownIssue, Scope, find_matches
 from opcheck.report.merging import joined
 from opcheck.report.outputs import publish
 from opcheck.report.overall import Report
@@ -73,15 +73,15 @@ class Record:
         plan = self._plan
         ran = set(plan.items) if plan.shard else {(r.op, r.dtype) for r in self.results}
         left_out = [item for item in items_of(plan.ops) if item not in ran]
-        failures = [result for result in self.results if result.findings]
         # An entry given for the whole run is stale only if it occurs on none of its backends.
-        issues = {id(i): i for subject in self._subjects for i in subject.known_issues}.values()
-        unmatched = []
-        for issue in () if plan.sample else issues:  # a sample may well miss an entry's cases
-            owners = [s.description.name for s in self._subjects if issue in s.known_issues]
-            own = [result for result in failures if result.backend in owners]
-            unmatched += stale([issue], own, plan.level, plan.checks, ran, left_out)
-        return unmatched
+        issues = {id(i): i for subject in self._subjects for i in subject.known_issues}
+        for subject in self._subjects:
+            own = (r for r in self.results if r.backend == subject.description.name)
+            for issue, _ in find_matches(subject.known_issues, own):
+                issues.pop(id(issue), None)
+        scope = Scope(plan.level, plan.checks, ran, left_out)
+        # A sample may well miss an entry's cases.
+        return [] if plan.sample else list(filter(scope.holds, issues.values()))
 
     @cached_property
     def _header(self) -> dict[str, Any]:
