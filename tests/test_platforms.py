@@ -11,11 +11,13 @@ import torch
 import opcheck
 from opcheck.backends import heap
 from opcheck.backends.torch import TorchBackend, devices, flags, streams
+from opcheck.backends.torch.compiled import TorchCompile
 from opcheck.backends.torch.kernels import libraries
 from opcheck.backends.torch.shipped import TorchCuda
 from opcheck.reference.ops import OPS
 from opcheck.runner import sanitizer
 from tests.helpers import failure_of
+from tests.machines import machine as machine
 
 GUARDS = {"checks": "memory", "dtypes": "float32", "level": "quick"}
 
@@ -64,6 +66,16 @@ def test_no_capture_is_offered_under_the_sanitizer(request, kind):
 @pytest.mark.parametrize("device", ["xpu", "mps", "cuda:0"])
 def test_the_sanitizer_is_refused_on_other_vendors_cards(rocm, sanitized, device):
     assert "only NVIDIA's GPUs" in backend_on(device).missing()
+
+
+def test_torch_compile_takes_the_cpu_beside_a_gpu_only_when_told(machine, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(TorchCompile, "_missing_tool", lambda self: None)
+    assert TorchCompile().missing() is None
+    machine.add_nvidia("12.4")
+    assert "To check the CPU instead" in TorchCompile().missing()
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert TorchCompile().missing() is None
 
 
 def test_an_xpu_is_described_as_itself(xpu):

@@ -16,8 +16,13 @@ _PROGRAM = "compute-sanitizer"
 _LINE = re.compile(r"^={9} ?(.*)$", re.MULTILINE)
 _CHATTER = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY", "Saved host", "Host Frame")
 _SHOWN_LINES = 8
-# Or else each tensor is a part of some larger block, within which every access is legal.
-ENVIRONMENT = {"PYTORCH_NO_CUDA_MEMORY_CACHING": "1", POOL_VARIABLE: "0", SANITIZER_VARIABLE: "1"}
+ENVIRONMENT = {
+    SANITIZER_VARIABLE: "1",
+    # Or else each tensor is a part of some larger block, within which every access is legal.
+    "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
+    "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
+    POOL_VARIABLE: "0",
+}
 
 
 def command(tool: str) -> list[str]:

@@ -10,11 +10,13 @@ from importlib.util import find_spec
 
 import torch
 
+from opcheck import gpus
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch import TorchBackend
 from opcheck.backends.torch.inductor import Compiled
 from opcheck.backends.torch.kernels import TRACEABLE
 from opcheck.backends.torch.shipped import MISSING_ON_CPU, MISSING_ON_CUDA
+from opcheck.installation import explain_torch
 from opcheck.precision import Precision
 from opcheck.spec import OpSpec
 from opcheck.toggles import Toggle
@@ -46,6 +48,9 @@ class TorchCompile(TorchBackend):
         self.nondeterministic = _SCATTERS.split() + on_gpu
 
     def missing(self) -> str | None:
+        if self.device == "cpu" and gpus.find_gpu():
+            reason = explain_torch() or "PyTorch sees no GPU"
+            return f"{reason}. To check the CPU instead, set {gpus.VISIBLE}="
         return super().missing() or self._missing_tool() or self._why_eager()
 
     def setup(self) -> None:
