@@ -56,6 +56,15 @@ def pytest_configure(config: pytest.Config) -> None:
 
 
 @pytest.hookimpl(optionalhook=True)
+def pytest_xdist_setupnodes(config: pytest.Config) -> None:
+    """Keep xdist from copying pytest into the folder of a remote worker, which has its own."""
+    if _is_asked_for(config) or "opcheck.suites" in config.args:
+        session: Any = config.pluginmanager.getplugin("dsession")
+        own = {Path(pytest.__file__).resolve().parent.with_name(n) for n in ("pytest", "_pytest")}
+        session.nodemanager.roots = [root for root in session.nodemanager.roots if root not in own]
+
+
+@pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     if node.gateway.spec.popen:
         node.workerinput["opcheck_controller"] = os.getpid()
