@@ -15,7 +15,7 @@ from opcheck.checks import CHECKS
 from opcheck.coverage import Lack, Shortfall, measure_coverage
 from opcheck.errors import CheckFailed, UsageError
 from opcheck.precision import Precision
-from opcheck.report.known import stale
+from opcheck.report.known import Index, stale
 from opcheck.report.summary import counts_text, examples, stale_text
 from opcheck.result import Result, Status, Unjudged
 from opcheck.runner.child import describe
@@ -175,7 +175,7 @@ def subject_of(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) 
         raise UsageError(f"cannot check on {getattr(backend, 'device', None) or 'it'}: {reason}")
     description = describe(backend)
     issues = [i for i in plan.known_issues if i.applies_to(backend.name, description.environment)]
-    return Subject(description, backend, issues, rerun)
+    return Subject(description, backend, Index(issues), rerun)
 
 
 def name_in_source(function: object, otherwise: str) -> str:

@@ -29,7 +29,9 @@ def proven(
                 for name, count in due.items()
                 if not outcome.counts.get(count)
             }
-    if findings and verdict.status not in WRONG_STATUSES:
+    if findings and verdict.status is Status.FAIL:  # its failure may be a known issue
+        verdict = replace(verdict, findings=(*verdict.findings, *findings.values()))
+    elif findings and verdict.status not in WRONG_STATUSES:
         verdict = Verdict(status=Status.FAIL, findings=tuple(findings.values()))
     return replace(verdict, counts=counts or None)
 

@@ -8,7 +8,7 @@ from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.cases.generate import Stages, cases_at
 from opcheck.checks import parity
-from opcheck.checks.trial import Trial, worst
+from opcheck.checks.trial import Trial, gave_no_answer, worst
 from opcheck.identities import HELPERS, IDENTITIES
 from opcheck.reference.definition import OPS, Op
 from opcheck.result import Status, Verdict
@@ -27,11 +27,11 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     """Both sides are held to the reference's budget, which also tells which of them is wrong."""
     call = trial.evaluation.call
     direct = parity.judged(trial, backend.execute(replace(call, identity=None)))
-    if direct.status in (Status.CRASH, Status.FAIL, Status.UNSUPPORTED):
+    if gave_no_answer(direct):
         return direct
     helpers = {name: OPS[name].spec for name in HELPERS}
     other = parity.judged(trial, backend.execute(replace(call, helpers=helpers)))
-    if other.status is Status.FAIL:
+    if other.status is Status.FAIL and direct.status is not Status.FAIL:
         side = f"the op itself is right, but not {IDENTITIES[str(call.identity)].summary}"
         other = replace(other, note=side)
     return worst([direct, other])

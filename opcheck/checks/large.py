@@ -8,7 +8,7 @@ from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
-from opcheck.checks.trial import Trial, worst
+from opcheck.checks.trial import Trial, gave_no_answer, worst
 from opcheck.reference.definition import Op
 from opcheck.result import Status, Verdict
 
@@ -29,10 +29,12 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     counts = tiling.counts or tuple(n // largest + _SPARE_REPEATS for n in tiling.elements)
 
     small = parity.run(trial, backend)
-    if small.status in (Status.CRASH, Status.FAIL, Status.UNSUPPORTED):
+    if gave_no_answer(small):
         return small
     outcome = backend.execute(replace(reference.call, tiling=replace(tiling, counts=counts)))
     verdict = worst(parity.judged(trial, extreme) for extreme in outcome.runs)
+    if small.status is Status.FAIL:
+        return worst([small, verdict])
     if verdict.status is Status.FAIL:
         note = f"the case is right by itself, and wrong among {counts[0]:,} repeats"
         return replace(verdict, note=note)

@@ -64,7 +64,7 @@ def _held(trial: Trial, backend: Executor) -> Verdict:
         return PASSED
     verdict = parity.judged(trial, first)
     if verdict.status is Status.FAIL:
-        return verdict
+        return worst([verdict, parity.judged(trial, interleaved)])
     cause = "it is wrong when another call comes between its forward and its backward pass"
     return explained(parity.judged(trial, interleaved), cause)
 
@@ -110,7 +110,7 @@ def _on_side_stream(trial: Trial, backend: Executor) -> Verdict:
         verdict.status is Status.FAIL
         and (alone := parity.judged(trial, plain)).status is Status.FAIL
     ):
-        return alone
+        return worst([alone, replace(verdict, note=alone.note, diagnose=alone.diagnose)])
     return verdict
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from copy import copy
+from dataclasses import replace
 
 from opcheck.call import Buffer, Trouble
 from opcheck.case import Case
@@ -9,7 +10,7 @@ from opcheck.dtypes import Array
 from opcheck.judge.verdict import Judge
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import Finding, Status, Verdict
+from opcheck.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
 
 
 class Trial:
@@ -41,7 +42,26 @@ def verdict_on(trouble: Trouble) -> Verdict:
     return Verdict(status=Status.CRASH if crashed else Status.FAIL, findings=(finding,))
 
 
+def gave_no_answer(verdict: Verdict) -> bool:
+    """True if the kernel declined, raised or crashed. Wrong values may be a known issue's."""
+    is_stopped = any(f.symptom not in ("value", "nonfinite") for f in verdict.findings)
+    return is_stopped or verdict.status is Status.UNSUPPORTED
+
+
 def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """A pass needs every part to pass."""
+    """Return the worst verdict, with each tensor's worst finding of each symptom in any failure.
+
+    A pass needs every part to pass, and a known fault in one part must not hide another's.
+    """
     order = [*(status for status in Status if status is not Status.PASS), Status.PASS]
-    return min(verdicts, key=lambda v: (order.index(v.status), -(v.budget_used or 0)))
+    ranked = sorted(verdicts, key=lambda v: (order.index(v.status), -(v.budget_used or 0)))
+    findings = {(finding.tensor, finding.symptom): finding for finding in ranked[0].findings}
+    failures = [verdict for verdict in ranked[1:] if verdict.status in WRONG_STATUSES]
+    for finding in (finding for verdict in failures for finding in verdict.findings):
+        key = finding.tensor, finding.symptom
+        findings[key] = max(findings.get(key, finding), finding, key=_severity)
+    return replace(ranked[0], findings=tuple(findings.values())) if failures else ranked[0]
+
+
+def _severity(finding: Finding) -> tuple[bool, float]:
+    return (finding.lost or 0) > MOSTLY, finding.error or 0

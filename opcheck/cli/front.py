@@ -26,6 +26,8 @@ from opcheck.runner.session import Session
 from opcheck.runner.workers import cores, fit_workers, worker_count
 
 _LOG_EVERY_SECONDS = 30
+# For the report to be written. After that, a further signal is not ignored.
+_GRACE_SECONDS = 10
 
 
 def run_suites(options: Options, baseline: Path | None, allow_confirmed: bool = False) -> int:
@@ -72,9 +74,19 @@ def end_in_order_on_signals() -> None:
 
 
 def _interrupt(*_: object) -> None:
-    """Once only: `timeout` and CI runners signal twice, and the report has yet to be written."""
+    """Stop the run, and let a later signal end the process if the report takes too long.
+
+    `timeout` and CI runners signal twice in a row, and the report has yet to be written.
+    """
+    first = monotonic()
+
+    def end_unless_repeated(number: int, _: object) -> None:
+        if monotonic() - first > _GRACE_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
     for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
+        signal.signal(number, end_unless_repeated)
     raise KeyboardInterrupt
 
 

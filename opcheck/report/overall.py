@@ -21,7 +21,7 @@ from opcheck.report.summary import (
 from opcheck.report.timings import Bench
 from opcheck.result import Result, checked_something
 
-_MOST_ERRORS = 3
+_MOST_ERRORS = _MOST_STALE = 3
 
 
 @dataclass(frozen=True, eq=False)
@@ -90,7 +90,10 @@ class Report:
             problems.append(f"{len(self.failures):,} of {self.planned:,} cases failed")
         problems += filter(None, map(summarise_unjudged, self.columns))
         for run in self.runs:
-            problems += map(stale_text, run.stale("own") if self.minds_stale_entries else ())
+            stale = run.stale("own") if self.minds_stale_entries else ()
+            problems += map(stale_text, stale[:_MOST_STALE])
+            if rest := len(stale[_MOST_STALE:]):
+                problems.append(f"{rest:,} more known issues no longer occur")
         return problems
 
     @property

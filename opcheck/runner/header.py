@@ -10,6 +10,7 @@ from opcheck.case import setting_text
 from opcheck.cases.blocks import together
 from opcheck.checks import parity
 from opcheck.graph.passes import Optimisations, optimised
+from opcheck.report.known import Scope
 from opcheck.runner.config import toggle_text
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.shards import digest
@@ -48,12 +49,8 @@ def header_of(
     backends = [subject.description for subject in subjects]
     ops = dict.fromkeys(item.op for item in counts)
     toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}
-    issues = [
-        issue
-        for subject in subjects
-        for issue in subject.known_issues
-        if any(issue.concerns(*item) for item in counts)
-    ]
+    scope = Scope(plan.level, plan.checks, counts, ())
+    issues = [i for subject in subjects for i in subject.known_issues if scope.touches(i)]
     return {
         "started": started,
         "plan": {

@@ -126,7 +126,7 @@ def _subject(pool: Pool, plan: Plan) -> Subject:
     return Subject(
         replace(description, toggles=by_name([*description.toggles.values(), *plan.toggles])),
         pool,
-        [issue for issue in issues if issue.applies_to(description.name, description.environment)],
+        known.Index(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_rerun, plan, ["-b", source] if source != description.name else []),
         SecondOpinion(LIBRARIES[source], plan.seconds_a_case) if source in LIBRARIES else None,
     )

@@ -31,3 +31,5 @@ class Jax(JaxBackend):
         super().setup()
         if self._device.platform == "gpu":
             self.nondeterministic = _WITH_ATOMICS
+        if self._device.platform == "cpu":  # the known issue attention-float16-cpu
+            self.missing_dtypes = {"scaled_dot_product_attention": ("float16",)}
