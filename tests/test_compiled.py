@@ -78,8 +78,15 @@ def test_a_crash_of_the_compiler_fails_even_if_errors_are_suppressed(backend, mo
 
 @pytest.mark.parametrize("stance", ["force_eager", "eager_on_recompile"])
 def test_a_fallback_to_eager_fails(backend, graphs, stance):
-    with torch.compiler.set_stance(stance):
+    def compile_under_stance(program):
+        return torch.compiler.set_stance(stance)(Compiled(program, "cpu").__call__)
+
+    with torch.compiler.set_stance(stance):  # the caller's is set aside
         [result] = results_of(backend, "relu")
+    assert (result.status, len(graphs)) == ("pass", 1)
+    backend = TorchCompile()
+    backend.compile = compile_under_stance
+    [result] = results_of(backend, "relu")
     assert result.status == "fail"
     assert NOT_COMPILED in result.findings[0].text
 

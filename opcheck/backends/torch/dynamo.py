@@ -45,7 +45,7 @@ class CompileWatch:
             outcome = launch()
             if not _is_dynamo_loaded():  # else the kernel compiles itself on its first call
                 return outcome
-        with _turn, self._watching():
+        with self.watching():
             self._ran_compiled, self._eager_cause = False, None
             outcome = launch()
             cause = None if self._ran_compiled else self._eager_cause
@@ -67,14 +67,18 @@ class CompileWatch:
                 self._has_compiled = False
 
     @contextmanager
-    def _watching(self) -> Iterator[None]:
+    def watching(self) -> Iterator[None]:
+        """Within this, Dynamo has no limits and gives up on no frame for good."""
+        if not _is_dynamo_loaded():
+            yield
+            return
         from torch._C._dynamo.eval_frame import set_guard_complete_hook
         from torch._dynamo.convert_frame import CatchErrorsWrapper
 
         def convert(wrapper: Any, original: Any, frame: Any, *args: Any) -> Any:
             return self._convert_frame(frame.f_code, lambda: original(wrapper, frame, *args))
 
-        with ExitStack() as stack:
+        with _turn, ExitStack() as stack:
             stack.enter_context(_strict_settings())
             stack.enter_context(torch.compiler.set_stance("default"))
             stack.enter_context(on_compiled_call(self._start_afresh))
@@ -129,6 +133,8 @@ def force_eager() -> Iterator[None]:
 
 def on_compiled_call(notify: Callable[[], None]) -> AbstractContextManager[object]:
     """Call `notify` whenever a function that `torch.compile` returned is entered."""
+    if not _is_dynamo_loaded():
+        return nullcontext()
     from torch._dynamo import eval_frame
 
     original = eval_frame._callback_from_stance
