@@ -76,7 +76,12 @@ def distilgpt2():
     name = "distilbert/distilgpt2"
     ids = AutoTokenizer.from_pretrained(name)(TEXT, return_tensors="pt").input_ids
     model = AutoModelForCausalLM.from_pretrained(name).train()
-    return model, (ids,), {"labels": ids}, {"layer_norm": _layer_norm_with_other_eps}
+    return (
+        model,
+        (ids,),
+        {"labels": ids, "skip": "dropout"},
+        {"layer_norm": _layer_norm_with_other_eps},
+    )
 
 
 def _layer_norm_with_other_eps(input, normalized_shape, weight=None, bias=None, eps=1e-5):

@@ -350,4 +350,4 @@ def test_a_comparison_that_tells_nothing_fails():
         return (x + 2**20) - 2**20
 
     failure = failure_of(cancelling, cancelling, normal(50, dtype=torch.bfloat16), gradients=False)
-    assert "nothing was checked" in str(failure)
+    assert "zeros would pass too" in str(failure)

@@ -6,6 +6,8 @@ from torch import nn
 import opcheck
 from opcheck.backends.torch import TorchBackend
 
+UNCHECKED = ["dropout", "Odd", "fft_fft", "abs"]
+
 
 class Odd(torch.autograd.Function):
     @staticmethod
@@ -47,19 +49,21 @@ def failure_of(*arguments, **options):
 def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
     model, image = net
     before, random = {k: x.clone() for k, x in model.state_dict().items()}, torch.get_rng_state()
-    results = opcheck.check_model(model, image, shift=0.5)
+    gaps = str(failure_of(model, image, shift=0.5))
+    assert "not checked: Odd in (the model): it has no reference" in gaps
+    assert "not checked: dropout in drop: its mask is random" in gaps
+    assert "not checked: fft_fft in (the model): cannot model" in gaps
+    assert f"To go without, pass skip={UNCHECKED}" in gaps
+    results = opcheck.check_model(model, image, shift=0.5, skip=UNCHECKED)
     layers = {tuple(results.layers[result.id]): result for result in results}
     # The add is batch norm's count of batches.
     assert [result.op for result in results][:5] == ["conv2d", "add", "batch_norm", "relu", "lstm"]
     assert {result.status for result in results} == {"pass"}
     assert layers["first", "second"].op == "layer_norm"
     assert "strides [108, 1, 18, 3]" in layers["stem.0",].note
-    assert {"mish", "fft_fft"} <= results.lacking.keys()
+    assert "mish" in results.lacking
     assert "compare_mish" in [result.op for result in results]
-    gaps = str(results)
-    assert "not checked: the autograd Function Odd" in gaps
-    assert "not checked: dropout in drop" in gaps
-    assert "not checked: fft_fft" in gaps
+    assert "not checked: dropout in drop: it is in skip=" in str(results)
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
     assert torch.equal(random, torch.get_rng_state())
     assert all(parameter.grad is None for parameter in model.parameters())
@@ -74,12 +78,17 @@ def test_the_first_wrong_layer_is_named(net):
     assert str(failure).startswith("the first layer that is wrong: wide (layer_norm)")
 
 
-def test_a_fault_in_the_models_own_values_needs_every_call(net):
+def test_a_fault_in_the_models_own_values_is_found_in_a_repeated_call(net):
     def kernel(input, normalized_shape, weight, bias, eps):
         return F.layer_norm(input.clamp(-20, 20), normalized_shape, weight, bias, eps)
 
-    failure = failure_of(*net, kernels={"layer_norm": kernel}, every_call=True)
+    failure = failure_of(*net, kernels={"layer_norm": kernel})
     assert "the first layer that is wrong: second" in str(failure)
+    assert opcheck.check_model(
+        *net, kernels={"layer_norm": kernel}, every_call=False, skip=UNCHECKED
+    )
+    results = opcheck.check_model(nn.Sequential(nn.Tanh(), nn.Tanh()), net[1], every_call=True)
+    assert [*results.layers.values()] == [["0"], ["1"]]
 
 
 def test_a_backend_gets_the_models_calls_with_their_upstream_layouts(net):
@@ -129,6 +138,9 @@ def test_a_step_that_checks_nothing_fails(net):
         (nn.ReLU(), {"kernels": {"rlu": F.relu}}, "Nearest: relu"),
         (nn.ReLU(), {"backend": "torch-cpu", "kernels": {"relu": F.relu}}, "its own kernels"),
         (nn.ReLU(), {"backend": 3}, "backend= takes"),
+        (nn.ReLU(), {"kernels": {Odd: F.relu}}, "references= takes"),
+        (nn.ReLU(), {"references": {Odd: "relu"}}, "references= takes"),
+        (nn.ReLU(), {"skip": [3]}, "skip= takes"),
     ],
 )
 def test_bad_input_is_refused(model, options, words):

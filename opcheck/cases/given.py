@@ -1,27 +1,37 @@
 """The user's own tensors as operands, as they are or at other sizes and scales."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any, ClassVar
 
 import numpy as np
 
 from opcheck.case import Operand
+from opcheck.cases.generate import Techniques
 from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, name_of, narrowed, peak, widened
 
 # Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
 SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}
+_MOST_FROZEN = 8
 
 
 @dataclass(frozen=True, eq=False)
 class Given:
-    """geometry: its strides and offset, unless it is contiguous. updated: the call writes it."""
+    """geometry: its strides and offset, unless it is contiguous. updated: the call writes it.
+
+    is_captured: it is no argument, but a parameter, a buffer or the like. Cases keep its layout
+        and its scale, and vary only the lengths in `free_lengths`.
+    """
 
     values: Array
     geometry: tuple[Shape, int] | None = None
     learns: bool = False
     updated: bool = False
     on_host: bool = False
+    is_captured: bool = False
+    free_lengths: frozenset[int] = frozenset()
 
     @property
     def dtype(self) -> str:
@@ -31,6 +41,8 @@ class Given:
         self, lengths: Mapping[int, int] = {}, dtype: str = "", scale: float = 1
     ) -> Operand:
         """lengths: what each axis of some length becomes."""
+        if self.is_captured:
+            lengths = {n: lengths[n] for n in lengths if n in self.free_lengths}
         shape = tuple(lengths.get(n, n) for n in self.values.shape)
         return Operand(
             shape,
@@ -60,13 +72,42 @@ class Given:
         return replace(self, values=values, geometry=self.operand(lengths).geometry)
 
 
+class GivenTechniques(Techniques):
+    """Makes the cases of a call that has captured tensors. A subclass names them."""
+
+    captured: ClassVar[Sequence[str]] = ()
+
+    @cached_property
+    def layouts(self) -> dict[str, Sequence[Any]]:
+        """A module lays out its own weights, so its kernel may rely on their strides."""
+        every = Techniques(self.space, self.dtype).layouts
+        return {name: views for name, views in every.items() if name[1:] not in self.captured}
+
+    @cached_property
+    def learning(self) -> list[str]:
+        """Those that gradient modes freeze in turn: of many parameters, an even sample."""
+        every = Techniques(self.space, self.dtype).learning
+        captured = [name for name in every if name in self.captured]
+        sample = captured[:: math.ceil(len(captured) / _MOST_FROZEN) or 1]
+        return [name for name in every if name not in captured or name in sample]
+
+
+def choose_techniques(tensors: Mapping[str, Given]) -> type:
+    captured = [name for name, x in tensors.items() if x.is_captured]
+    return type(GivenTechniques.__name__, (GivenTechniques,), {"captured": captured})
+
+
 def main_dtype(tensors: Mapping[str, Given]) -> str:
-    """The coarsest floating-point type, or else the first tensor's. 0-d tensors come last."""
-    shaped = [x.dtype for x in tensors.values() if x.dtype in FLOATS and x.values.ndim]
-    floats = shaped or [x.dtype for x in tensors.values() if x.dtype in FLOATS]
+    """Return the coarsest floating-point type, or int64. Captured and 0-d tensors come last."""
+    floats = [x for x in tensors.values() if x.dtype in FLOATS]
     if not floats:
         return "int64"
-    return max(floats, key=lambda dtype: FORMATS[dtype].unit)
+    return max(floats, key=_rank).dtype
+
+
+def _rank(x: Given) -> tuple[bool, bool, bool, float]:
+    is_weight = x.is_captured and x.learns
+    return bool(x.values.ndim), not x.is_captured, is_weight, FORMATS[x.dtype].unit
 
 
 def activations(tensors: Mapping[str, Given]) -> set[str]:
@@ -76,7 +117,7 @@ def activations(tensors: Mapping[str, Given]) -> set[str]:
 
 
 def _is_unbounded(x: Given) -> bool:
-    if x.dtype not in FLOATS:
+    if x.dtype not in FLOATS or x.is_captured:
         return False
     values = widened(x.values)
     values = values[np.isfinite(values)]

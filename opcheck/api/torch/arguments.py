@@ -3,7 +3,7 @@
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -37,15 +37,19 @@ class Template:
             if len(self.tensors) > MOST_TENSORS:
                 raise UsageError(f"a call may have {MOST_TENSORS} tensors. Pass fewer")
 
+    @property
+    def others(self) -> list[Any]:
+        """The arguments that are not tensors."""
+        return [leaf for leaf in self._leaves if leaf is not None]
+
+    def call(self, function: Callable[..., Any], tensors: Mapping[str, Tensor]) -> Any:
+        leaves = [tensors.get(self._names.get(i, ""), x) for i, x in enumerate(self._leaves)]
+        args, kwargs = pytree.tree_unflatten(leaves, self._structure)
+        return function(*args, **kwargs)
+
     def kernel(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
-        """It takes the tensors by name, and returns a flat list."""
-
-        def call(**tensors: Tensor) -> list[Any]:
-            leaves = [tensors.get(self._names.get(i, ""), x) for i, x in enumerate(self._leaves)]
-            args, kwargs = pytree.tree_unflatten(leaves, self._structure)
-            return outputs_in(function(*args, **kwargs))
-
-        return call
+        """Return a function that takes the tensors by name, and returns a flat list."""
+        return lambda **tensors: outputs_in(self.call(function, tensors))
 
     def _new_name(self, path: list[Any], positional: list[str]) -> str:
         first, *rest = (
@@ -53,11 +57,16 @@ class Template:
         )
         if isinstance(first, int):
             first = positional[first] if first < len(positional) else f"input{first}"
-        name = re.sub(r"\W", "_", "_".join(map(str, [first, *rest])), flags=re.ASCII)
-        name = name if name.isidentifier() else f"input{name}"
-        while name in self.tensors or name in _TAKEN or keyword.iskeyword(name):
-            name += "_"
-        return name
+        return make_name("_".join(map(str, [first, *rest])), self.tensors, "input")
+
+
+def make_name(words: str, taken: Container[str], prefix: str) -> str:
+    """Return an identifier that is still free. prefix: for words that begin with a digit."""
+    name = re.sub(r"\W", "_", words, flags=re.ASCII)
+    name = name if name.isidentifier() else prefix + name
+    while name in taken or name in _TAKEN or keyword.iskeyword(name):
+        name += "_"
+    return name
 
 
 def outputs_in(returned: Any) -> list[Any]:

@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import torch
@@ -11,9 +12,13 @@ from torch import Tensor
 
 from opcheck.api.torch.arguments import Template
 from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.gradients import find_kernel_gradients
 from opcheck.api.torch.recording import Recorded
+from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import device_of, given_of
 from opcheck.backends.base import Kernel
+from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.torch.dynamo import force_eager
 from opcheck.case import UPSTREAM, Arguments, Case, leaves, substituted
 from opcheck.cases.given import Given, main_dtype
 from opcheck.cases.space import MAX_ELEMENTS
@@ -36,19 +41,24 @@ class Checkable:
     device: torch.device
     kernel: Kernel | None = None
     change: str = ""
+    has_dropout: bool = False
 
 
 def of_catalogue(
-    call: Recorded, number: int, spec: OpSpec, arguments: Arguments
+    call: Recorded, number: int, spec: OpSpec, arguments: Arguments, learning: Collection[str] = ()
 ) -> Checkable | None:
-    """None if the op's reference gives other shapes or types than the model got, or refuses."""
-    tensors, changes = dict(leaves(arguments, Tensor)), []
+    """None if the op's reference gives other shapes or types than the model got, or refuses.
+
+    learning: tensors whose gradients are judged though the model takes none.
+    """
+    tensors, has_dropout = dict(leaves(arguments, Tensor)), False
     if spec.rules.rate and arguments.get(spec.rules.rate):
         if spec.family == "random":
-            raise UsageError("its mask is random. Check the op with opcheck.check")
-        arguments, changes = arguments | {spec.rules.rate: 0.0}, ["without dropout"]
+            raise UsageError("its mask is random. Check the op with opcheck.check, or call eval()")
+        arguments, has_dropout = arguments | {spec.rules.rate: 0.0}, True
     device = device_of(list(tensors.values()))
     given, lengths = _given(tensors, call.outputs, device)
+    given |= {name: replace(given[name], learns=True) for name in learning}
     for name in given.keys() & {*spec.rules.state, *spec.rules.constants}:
         given[name] = replace(given[name], learns=False, updated=name in spec.rules.state)
     dtype = main_dtype(given)
@@ -66,15 +76,18 @@ def of_catalogue(
         return None
     if dtype not in spec.dtypes or [d for _, d in got] != [d for _, d in wanted]:
         return None
-    change = ", ".join([*changes, *_cuts(lengths)])
-    return Checkable(op, case, device, change=change) if got == wanted or lengths else None
+    change = ", ".join(["without dropout"] * has_dropout + _list_changes(call, lengths))
+    checkable = Checkable(op, case, device, change=change, has_dropout=has_dropout)
+    return checkable if got == wanted or lengths else None
 
 
 def of_function(call: Recorded, number: int) -> Checkable:
-    """Raises UsageError if it cannot be modelled."""
+    """Make a PyTorch function its own reference. Raises UsageError if it cannot be modelled."""
     template = Template(call.function, call.args, call.kwargs)
-    device, function = device_of(list(template.tensors.values())), template.kernel(call.function)
-    given, lengths = _given(template.tensors, call.outputs, device)
+    function = template.kernel(call.function)
+    is_in_place = bool(
+        re.fullmatch(r".*[^_]_|__(i\w+|setitem)__", call.name) or call.kwargs.get("inplace")
+    )
 
     def kernel(**tensors: Tensor) -> list[Any]:
         """It may write into what has a history, which a leaf does not allow."""
@@ -83,16 +96,67 @@ def of_function(call: Recorded, number: int) -> Checkable:
         }
         return function(**tensors | written) or list(written.values())[:1]
 
-    is_in_place = bool(
-        re.fullmatch(r".*[^_]_|__(i\w+|setitem)__", call.name) or call.kwargs.get("inplace")
-    )
-    compared = Compared(kernel, given)
+    return _of_comparison(call, number, template, kernel, kernel)
+
+
+def of_custom(call: Recorded, number: int, reference: Kernel, finds_gradients: bool) -> Checkable:
+    """Pair an autograd Function or a custom op with its reference.
+
+    finds_gradients: the model takes none from it, so those that it gives are judged.
+    """
+    template = Template(reference, call.args, call.kwargs)
+    structure, tensors = ResultStructure(template), template.tensors
+    ours = structure.wrap_kernel(getattr(call.function, "apply", call.function))
+    theirs = force_eager()(structure.wrap_reference(reference))
+    given, _ = _given(tensors, call.outputs, device_of(list(tensors.values())))
+    updated = [name for name, x in Compared(theirs, given).tensors.items() if x.updated]
+    returned = [name for name, x in tensors.items() if x in set(call.returned_in_place)]
+    extra = [name for name in updated if tensors[name].requires_grad and name not in returned]
+
+    def call_on_clones(function: Kernel, /, **arguments: Tensor) -> list[Any]:
+        """A leaf cannot be written, so a clone is, and is judged as an output."""
+        clones = {name: arguments[name].clone() for name in [*returned, *extra]}
+        return [*function(**arguments | clones), *(clones[name] for name in extra)]
+
+    kernel, learning = partial(call_on_clones, ours), []
+    if finds_gradients:
+        floats = [n for n, x in tensors.items() if x.is_floating_point()]
+        free = [name for name in floats if name in returned or name not in updated]
+        learning = find_kernel_gradients(kernel, tensors, free)
+    return _of_comparison(call, number, template, kernel, partial(call_on_clones, theirs), learning)
+
+
+def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel | None) -> list[str]:
+    """Return the tensors that a kernel gives gradients, or for a backend the first that can."""
+    tensors, fixed = dict(leaves(arguments, Tensor)), {*spec.rules.state, *spec.rules.constants}
+    floats = [name for name, x in tensors.items() if x.is_floating_point() and name not in fixed]
+    if kernel is None:
+        return floats[:1]
+
+    def run(**copies: Tensor) -> list[Any]:
+        return flattened(invoke(kernel, spec.signature, substituted(arguments, copies)))
+
+    return find_kernel_gradients(run, tensors, floats)
+
+
+def _of_comparison(
+    call: Recorded,
+    number: int,
+    template: Template,
+    kernel: Kernel,
+    reference: Kernel,
+    learning: Collection[str] = (),
+) -> Checkable:
+    device = device_of(list(template.tensors.values()))
+    given, lengths = _given(template.tensors, call.outputs, device)
+    given |= {name: replace(given[name], learns=True) for name in learning}
+    compared = Compared(reference, given)
     compared.tried_out(compared.dtype, with_gradients=True)
-    name = COMPARED + re.sub(r"\W", "_", call.name.strip("_"), flags=re.ASCII)
+    name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
     op = compared.op(name, (compared.dtype,))
     operands = {name: x.operand() for name, x in compared.tensors.items()}
     case = _case(call, number, name, compared.dtype, operands)
-    return Checkable(op, case, device, kernel, ", ".join(_cuts(lengths)))
+    return Checkable(op, case, device, kernel, ", ".join(_list_changes(call, lengths)))
 
 
 def _case(call: Recorded, number: int, op: str, dtype: str, arguments: Arguments) -> Case:
@@ -127,5 +191,6 @@ def _fitting(inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) 
     return lengths
 
 
-def _cuts(lengths: Mapping[int, int]) -> list[str]:
-    return [f"with its axes of {before:,} cut to {after:,}" for before, after in lengths.items()]
+def _list_changes(call: Recorded, lengths: Mapping[int, int]) -> list[str]:
+    cuts = [f"with its axes of {before:,} cut to {after:,}" for before, after in lengths.items()]
+    return ["with varied weights"] * call.is_varied + cuts

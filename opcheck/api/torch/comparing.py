@@ -8,18 +8,28 @@ from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
-import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opcheck.api.running import SAFE_CHECKS, Options, Results, checked, name_in_source, names_in
 from opcheck.api.torch.arguments import Template, parameter_names
 from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.gradients import (
+    Function,
+    find_kernel_gradients,
+    require_no_dropped_gradient,
+    require_no_gradient_through_writes,
+)
+from opcheck.api.torch.parameters import OPTION, SharedState
+from opcheck.api.torch.probing import probe_kernel, probe_reference
+from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import device_of, given_of
+from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.case import Case
+from opcheck.cases.given import Given, choose_techniques
 from opcheck.cases.space import MAX_ELEMENTS, require_size_name
 from opcheck.dtypes import FLOATS
-from opcheck.errors import UsageError, require
+from opcheck.errors import CheckFailed, UsageError, require
 from opcheck.precision import Precision
 from opcheck.spec import COMPARED
 from opcheck.toggles import Toggle
@@ -30,7 +40,6 @@ _UNCHECKED = (
     "the kernel gives no gradient of {}, so none is checked. Set requires_grad on the inputs that "
     "must get one, or pass gradients=False"
 )
-_NO_BACKWARD = re.compile("no autograd formula|must implement|derivative for .* is not implemented")
 
 
 def compare(
@@ -55,9 +64,10 @@ def compare(
 ) -> Results:
     """Check a function against a PyTorch function that says what it should compute.
 
-    Both are called with the inputs and any further keyword arguments, which stay as they are.
-    Raises CheckFailed if a case fails or nothing was checked, and UsageError on bad arguments or
-    if the reference cannot be modelled. The options not named here are those of `check`.
+    Both are called with the inputs and any further keyword arguments. The parameters and buffers
+    that they hold are matched by name and judged too. All of these are left as they were.
+    Raises CheckFailed if a case fails or something went unjudged, and UsageError on bad arguments
+    or if the reference cannot be modelled. The options not named here are those of `check`.
 
     kwargs: keyword arguments for both functions that are named as one of these options is.
     dtypes: what the inputs of the coarsest floating-point type are converted to. By default theirs.
@@ -81,35 +91,88 @@ def compare(
     _require_plain_meaning(reference, options, kwargs, keywords)
     template = Template(reference, inputs, {**kwargs, **keywords})
     tensors = _within_limits(template.tensors)
-    device, run = device_of(list(tensors.values())), template.kernel(kernel)
+    device, structure = device_of(list(tensors.values())), ResultStructure(template)
     given = {name: given_of(name, x, device) for name, x in tensors.items()}
-    compared = Compared(template.kernel(reference), given, _checked_sizes(sizes, tensors))
-    for name, n in sizes.items():
-        if not any(compared.takes(**{name: other}) for other in {n // 2 or 3, n + 1, 2 * n}):
-            raise UsageError(f"the reference takes no {name} but {n}. Take that out of sizes=")
-
-    not_run = {}
-    if not any(x.requires_grad for x in tensors.values()) and gradients:
-        free = [n for n, x in compared.tensors.items() if x.dtype in FLOATS and not x.updated]
-        offered = _with_gradients(run, tensors, free)
-        compared.tensors |= {n: replace(compared.tensors[n], learns=True) for n in offered}
-        if others := [name for name in free if name not in offered]:
-            not_run[f"gradients of {', '.join(others)}"] = "the kernel gives none"
-            warnings.warn(_UNCHECKED.format(", ".join(others)), stacklevel=2)
-    chosen = _dtypes(dtypes, compared.dtype)
-    for dtype in chosen:
-        compared.tried_out(dtype, gradients)
-
+    sizes = _checked_sizes(sizes, tensors)
+    theirs = probe_reference(template.kernel(reference), [reference, *template.others], given)
+    ours = probe_kernel(template.kernel(kernel), [kernel, *template.others], tensors)
+    are_modules = isinstance(kernel, nn.Module) and isinstance(reference, nn.Module)
+    state = SharedState(ours, theirs, tensors, gradients, are_modules)
+    given |= state.make_given(device)
     names = [name_in_source(kernel, "kernel"), name_in_source(reference, "reference")]
     name = COMPARED + re.sub(r"\W", "_", names[0], flags=re.ASCII)
-    plan = options.plan(_USUAL_CHECKS, unlisted={name: compared.op(name, chosen)})
-    backend = FunctionBackend(name, run, str(device), precision, deterministic)
     words = [*names, "...", *([f"sizes={dict(sizes)!r}"] if sizes else [])]
-    try:
-        return checked(plan, backend, options, f"opcheck.compare({', '.join(words)}", not_run)
-    finally:
-        template.tensors.clear()  # caches of cases outlive the call
-        compared.tensors.clear()
+
+    with ours.captures.preserve(), theirs.captures.preserve(), compile_watch.scope():
+        run = state.bind_kernel(structure.wrap_kernel(kernel))
+        expected = state.bind_reference(structure.wrap_reference(reference))
+        compared = _compare_at_sizes(expected, given, sizes)
+        not_run = _choose_gradients(compared, run, expected, tensors, state) if gradients else {}
+        chosen = _dtypes(dtypes, compared.dtype)
+        for dtype in chosen:
+            compared.tried_out(dtype, gradients)
+        op = compared.op(name, chosen)
+        space = replace(state.add_given_values(op.space), techniques=choose_techniques(given))
+        plan = options.plan(_USUAL_CHECKS, unlisted={name: replace(op, space=space)}, dtypes=chosen)
+        backend = FunctionBackend(name, run, str(device), precision, deterministic)
+        try:
+            return checked(plan, backend, options, f"opcheck.compare({', '.join(words)}", not_run)
+        except CheckFailed as failure:
+            hints = [*state.hints, *_describe_modes(kernel, reference)]
+            failure.args = ("\n\n".join([str(failure), *hints]),)
+            raise
+        finally:
+            template.tensors.clear()  # caches of cases outlive the call
+            compared.tensors.clear()
+            state.clear()
+
+
+def _compare_at_sizes(
+    reference: Function, given: Mapping[str, Given], sizes: Mapping[str, int]
+) -> Compared:
+    """A size varies the axes of parameters too, if the reference takes it in no other way."""
+    compared = Compared(reference, given, sizes)
+    has_captured = any(x.is_captured for x in given.values())
+    for name, n in sizes.items():
+        # An axis of one would broadcast against any parameter.
+        others = {max(n // 2, 1 + has_captured), n + 1, 2 * n} - {n}
+        if has_captured and not any(compared.takes(**{name: other}) for other in others):
+            given = {k: replace(x, free_lengths=x.free_lengths | {n}) for k, x in given.items()}
+            compared = Compared(reference, given, sizes)
+        if not any(compared.takes(**{name: other}) for other in others):
+            raise UsageError(f"the reference takes no {name} but {n}. Take that out of sizes=")
+    return compared
+
+
+def _choose_gradients(
+    compared: Compared,
+    kernel: Function,
+    reference: Function,
+    inputs: Mapping[str, Tensor],
+    state: SharedState,
+) -> dict[str, str]:
+    """Mark the inputs whose gradients are judged, and return what is left out."""
+    given = compared.tensors
+    marked = [name for name, x in inputs.items() if x.requires_grad]
+    require_no_gradient_through_writes(reference, given, [*marked, *state.learning])
+    free = [name for name in inputs if given[name].dtype in FLOATS and not given[name].updated]
+    if marked or not free:
+        return {}
+    offered = find_kernel_gradients(kernel, {**inputs, **state.tensors}, [*free, *state.learning])
+    given |= {name: replace(given[name], learns=True) for name in free if name in offered}
+    lacking = [name for name in free if name not in offered]
+    if not lacking:
+        return {}
+    if offered:
+        require_no_dropped_gradient(reference, given, lacking)
+    elif not state.learning:
+        warnings.warn(_UNCHECKED.format(", ".join(lacking)), stacklevel=3)
+    return {f"gradients of {', '.join(lacking)}": "the kernel gives none"}
+
+
+def _describe_modes(kernel: object, reference: object) -> list[str]:
+    modes = [own.training for own in (kernel, reference) if isinstance(own, nn.Module)]
+    return ["One module is in training mode, and the other in eval mode."] * (len({*modes}) > 1)
 
 
 def _require_plain_meaning(
@@ -150,7 +213,7 @@ def _checked_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, in
         raise UsageError("sizes= takes lengths by name, such as {'rows': x.shape[0]}")
     lengths = sorted({n for x in tensors.values() for n in x.shape if n > 1})
     for name, n in sizes.items():
-        require_size_name(name, also_taken=["scale"])
+        require_size_name(name, also_taken=["scale", OPTION])
         if type(n) is not int or n not in lengths or list(sizes.values()).count(n) > 1:
             raise UsageError(
                 f"the size {name} must be the length of some axes, and of no other size. "
@@ -163,30 +226,3 @@ def _dtypes(dtypes: object, own: str) -> tuple[str, ...]:
     names = [own] if dtypes is None else names_in("dtypes", dtypes)
     valid = FLOATS if own in FLOATS else [own]
     return tuple(require("dtype for these inputs", name, valid) for name in dict.fromkeys(names))
-
-
-def _with_gradients(
-    kernel: Callable[..., list[Any]], tensors: Mapping[str, Tensor], floats: list[str]
-) -> list[str]:
-    """Those that the kernel gives a gradient. After an unforeseen error, the cases will tell."""
-
-    def outputs_of(copies: dict[str, Tensor]) -> list[Tensor]:
-        return [y for y in kernel(**copies) if isinstance(y, Tensor) and y.requires_grad]
-
-    with torch.inference_mode(False), torch.enable_grad():
-        copies = {
-            name: x.detach().clone().requires_grad_(name in floats) for name, x in tensors.items()
-        }
-        try:
-            outputs = outputs_of(copies)
-        except Exception:  # as when it calls .numpy(). If it fails without gradients, cases show it
-            return []
-        if not outputs:
-            return []
-        try:
-            upstream, inputs = list(map(torch.ones_like, outputs)), [copies[n] for n in floats]
-            found = torch.autograd.grad(outputs, inputs, upstream, allow_unused=True)
-        except Exception as error:
-            is_absent = isinstance(error, NotImplementedError) or _NO_BACKWARD.search(str(error))
-            return [] if is_absent else floats
-    return [name for name, g in zip(floats, found, strict=True) if g is not None]

@@ -1,51 +1,27 @@
 """`opcheck.check_model`: each distinct call in one step of a model, on the model's own values."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import replace
+from collections.abc import Callable, Iterable, Mapping
 from os import PathLike
 from typing import Any
 
 import torch
 
-from opcheck.api.running import Options, Results, subject_of
-from opcheck.api.torch.calls import Checkable, of_catalogue, of_function
-from opcheck.api.torch.recording import Recorded, recorded
-from opcheck.api.torch.translation import translated
+from opcheck.api.running import Options
+from opcheck.api.torch.captures import Captures
+from opcheck.api.torch.gaps import Skips
+from opcheck.api.torch.layers import LayerChecker, ModelResults
+from opcheck.api.torch.recording import keep_random_state, name_of, record_step
 from opcheck.backends import discovery
 from opcheck.backends.base import Backend
-from opcheck.backends.torch.function import FunctionBackend
-from opcheck.backends.torch.kernels import KERNELS
-from opcheck.case import Operand
+from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.errors import CheckFailed, UsageError, require
 from opcheck.precision import Precision
 from opcheck.reference.ops import OPS
-from opcheck.report.summary import examples, few
-from opcheck.result import Result, checked_something
-from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Plan
+from opcheck.report.summary import counts_text, examples
 
-_FEW_LAYERS = 3
-
-
-class ModelResults(Results):
-    """layers: by a result's id, the layers that make its call.
-
-    lacking: by the name of a function that the catalogue lacks, the layers that call it.
-    """
-
-    def __init__(self) -> None:
-        super().__init__({})
-        self.layers: dict[str, list[str]] = {}
-        self.lacking: dict[str, list[str]] = {}
-        self._rows: list[str] = []
-
-    def __str__(self) -> str:
-        return "\n".join([*self._rows, *self._gaps, repr(self)])
-
-    @property
-    def _gaps(self) -> list[str]:
-        lines = [f"not in the catalogue: {name}, in {_few(x)}" for name, x in self.lacking.items()]
-        return lines + [f"not checked: {what}: {why}" for what, why in self.not_run.items()]
+_REFERENCES = (
+    "references= takes functions by autograd Function or custom op: {MyFunction: my_maths}"
+)
 
 
 def check_model(
@@ -54,8 +30,10 @@ def check_model(
     *inputs: Any,
     kwargs: Mapping[str, Any] = {},
     kernels: Mapping[str, Callable[..., Any]] = {},
+    references: Mapping[Any, Callable[..., Any]] = {},
+    skip: Iterable[Any] | str = (),
     backend: str | Backend | type[Backend] | None = None,
-    every_call: bool = False,
+    every_call: bool | None = None,
     seed: int = 0,
     precision: Precision | None = None,
     known: str | PathLike[str] | None = None,
@@ -65,35 +43,38 @@ def check_model(
 ) -> ModelResults:
     """Run the model on the inputs and any further keywords, and check the calls that it makes.
 
-    Raises CheckFailed, naming the first layer that is wrong, or if nothing was checked.
+    Raises CheckFailed, naming the first layer that is wrong, or any call that was not judged.
 
     kwargs: keyword arguments for the model that are named as one of these options is.
     kernels: by op, functions to check on those calls in place of PyTorch's.
+    references: by autograd Function or custom op, or its name, what it should compute.
+    skip: the functions, layers and classes of modules that may go unchecked.
     backend: one to check on all of them, in this process.
-    every_call: also check the calls that differ from an earlier one only in their values.
+    every_call: also check the calls that differ from an earlier one only in their values. By
+        default, those that go to `kernels`, `references` or `backend`.
     """
     __tracebackhide__ = True
     _require_eager(model)
     options = Options.of(
         seed=seed, precision=precision, known=known, gradients=gradients, strict=strict
     )
-    plan, chosen = options.plan(["parity"]), _chosen(backend, kernels, precision)
-    step = recorded(model, inputs, {**kwargs, **keywords}, gradients, every_call)
-    results = ModelResults()
-    for name in step.functions:
-        results.not_run[f"the autograd Function {name}"] = "check it with opcheck.compare"
-    # The calls were cast as they were recorded.
-    with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
-        for number, call in enumerate(step.calls, start=1):
-            if checkable := _checkable(call, number, results, on_pytorch=chosen is None):
-                op = checkable.case.op
-                kernel = checkable.kernel or kernels.get(op) or KERNELS[op]
-                own = chosen or FunctionBackend(op, kernel, str(checkable.device), precision)
-                _check(call, checkable, own, plan, results)
-    if unused := [name for name in kernels if all(result.op != name for result in results)]:
-        raise CheckFailed(f"the model makes no call of {', '.join(unused)}:\n{results}", results)
-    _raise_unless_clean(results, strict)
-    return results
+    chosen, named = _chosen(backend, kernels, precision), _name_references(references)
+    plan, kwargs = options.plan(["parity"]), {**kwargs, **keywords}
+    checker = LayerChecker(
+        plan, kernels, named, chosen, Skips(skip), precision, gradients, every_call
+    )
+    keeps_all = bool(kernels or named or chosen) if every_call is None else every_call
+    if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
+        with torch.no_grad(), keep_random_state(model):
+            model(*inputs, **kwargs)
+    with Captures([model]).preserve(), compile_watch.scope():
+        step = record_step(model, inputs, kwargs, gradients, keeps_all)
+        # The calls were cast as they were recorded.
+        with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
+            checker.check_step(step)
+    _require_no_failure(checker.results, strict)
+    _require_all_judged(checker, {call.name for call in step.calls})
+    return checker.results
 
 
 def _require_eager(model: object) -> None:
@@ -111,6 +92,8 @@ def _chosen(backend: object, kernels: object, precision: Precision | None) -> Ba
     if not (isinstance(kernels, Mapping) and all(map(callable, kernels.values()))):
         raise UsageError("kernels= takes functions by op, such as {'gelu': my_gelu}")
     for name in kernels:
+        if not isinstance(name, str) or "::" in name:
+            raise UsageError(f"kernels= takes the catalogue's ops. {_REFERENCES}")
         require("op", name, OPS)
     if backend is None:
         return None
@@ -124,57 +107,35 @@ def _chosen(backend: object, kernels: object, precision: Precision | None) -> Ba
     return backend
 
 
-def _checkable(
-    call: Recorded, number: int, results: ModelResults, on_pytorch: bool
-) -> Checkable | None:
-    try:
-        if (op := translated(call)) and (found := of_catalogue(call, number, *op)):
-            return found
-        results.lacking.setdefault(f"{call.name} in this form" if op else call.name, []).extend(
-            call.layers
-        )
-        if not on_pytorch:
-            raise UsageError("a backend has no such op")
-        return of_function(call, number)
-    except UsageError as error:
-        results.not_run[f"{call.name} in {_few(call.layers)}"] = str(error).splitlines()[0]
-        return None
+def _name_references(references: object) -> dict[str, Callable[..., Any]]:
+    if not (isinstance(references, Mapping) and all(map(callable, references.values()))):
+        raise UsageError(_REFERENCES)
+    return {k if isinstance(k, str) else name_of(k): value for k, value in references.items()}
 
 
-def _check(
-    call: Recorded, checkable: Checkable, backend: Backend, plan: Plan, results: ModelResults
-) -> None:
-    case = checkable.case
-    text = f"{case.op}({', '.join(map(_argument_text, case.arguments.items()))})"
-    text = f"{_few(call.layers)}: {text}{checkable.change and f', {checkable.change}'}"
-    own = replace(plan, ops={case.op: checkable.op})
-    for result in run_cases([("parity", case)], [subject_of(backend, own, lambda *_: "")], own):
-        note = "\n".join(filter(None, [f"in {text}", result.note]))
-        results.append(replace(result, note=note, rerun=None))
-        results.layers[result.id] = call.layers
-        results._rows.append(f"{result.status:<12} {text}")
-
-
-def _raise_unless_clean(results: ModelResults, strict: bool) -> None:
+def _require_no_failure(results: ModelResults, strict: bool) -> None:
     __tracebackhide__ = True
-    failures: list[Result] = [result for result in results if result.fails(strict)]
-    if failures:
+    if failures := [result for result in results if result.fails(strict)]:
         first = f"the first layer that is wrong: {results.layers[failures[0].id][0]}"
         parts = [f"{first} ({failures[0].op}). {results!r}", examples(failures, 4)]
-        raise CheckFailed("\n\n".join([*parts, "\n".join(results._gaps)]).strip(), results)
-    if not checked_something(results):
-        raise CheckFailed(f"nothing was checked:\n{results}", results)
+        raise CheckFailed(
+            "\n\n".join([*parts, "\n".join(results.describe_gaps())]).strip(), results
+        )
 
 
-def _few(layers: list[str]) -> str:
-    return few(list(dict.fromkeys(layers)), _FEW_LAYERS)
-
-
-def _argument_text(argument: tuple[str, Any]) -> str:
-    name, value = argument
-    if isinstance(value, list):
-        return f"{name}=[{len(value)} tensors]"
-    if not isinstance(value, Operand):
-        return f"{name}={value!r}"
-    strides = f" strides {list(value.geometry[0])}" if value.geometry else ""
-    return f"{name}=<{value.dtype} {list(value.shape)}{strides}>"
+def _require_all_judged(checker: LayerChecker, called: set[str]) -> None:
+    __tracebackhide__ = True
+    results = checker.results
+    ops = called | {result.op for result in results}
+    named = [*checker.kernels, *checker.references]
+    lines = [f"the model makes no call of {name}" for name in named if name not in ops]
+    idle = [name for name in named if name in ops and name not in checker.judged]
+    lines += [f"no call of {name} was judged" for name in idle]
+    if not (checker.judged or lines):
+        lines.append("nothing was checked")
+    is_excusable = not lines
+    lines += dict.fromkeys(f"not checked: {gap.subject}: {gap.why}" for gap in checker.gaps)
+    if checker.gaps and is_excusable:
+        lines.append(f"To go without, pass {checker.skips.suggest(checker.gaps, checker.judged)}")
+    if lines:
+        raise CheckFailed("\n".join([*lines, f"<{counts_text(results)}>"]), results)

@@ -1,159 +1,266 @@
 """Records the calls of one step of a model, forward and backward."""
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils.checkpoint import CheckpointFunction
 
 from opcheck.api.torch.arguments import outputs_in
-from opcheck.api.torch.tensors import device_of
+from opcheck.api.torch.captures import Captures
+from opcheck.api.torch.external import ExternalWatch
+from opcheck.api.torch.gradients import lacks_backward
+from opcheck.api.torch.state import is_uniform, vary_uniform
+from opcheck.api.torch.tensors import copy_with_layout, device_of, find_leaves, is_dense
+from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
 from opcheck.cases.views import CONTIGUOUS, layout_of
+from opcheck.errors import UsageError
 
 _TOP = "(the model)"
 # They read no values.
 _FILLS = ("empty_like", "zeros_like", "ones_like", "full_like", "new_")
+# PyTorch's Functions for backward hooks and checkpoints, which compute nothing.
+_PLUMBING = ("torch.nn.modules._functions.BackwardHookFunction", "torch.utils.checkpoint.")
+
+
+@dataclass(frozen=True)
+class Layer:
+    """lineage: its name and its class's, and those of the modules that called it."""
+
+    name: str
+    lineage: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False)
 class Recorded:
     """args, kwargs: with copies of the tensors as they were before the call.
 
+    function: a PyTorch function, a custom op or an autograd Function's class.
     outputs: tensors without data. layers: each that made such a call, in order.
     upstream: the layout of the gradient that came back to it.
+    returned_in_place: the copies of those tensors that it wrote and returned.
+    is_varied: some weight's elements were all equal, so its copy has other values.
+    form: what calls share that differ only in their values.
     """
 
     function: Callable[..., Any]
     args: Sequence[Any]
     kwargs: Mapping[str, Any]
-    outputs: list[Tensor]
-    autocast: bool
-    layers: list[str] = field(default_factory=list)
+    outputs: list[Tensor] = field(default_factory=list)
+    autocast: bool = False
+    layers: list[Layer] = field(default_factory=list)
     upstream: str = CONTIGUOUS
+    returned_in_place: list[Tensor] = field(default_factory=list)
+    is_varied: bool = False
+    form: object = None
 
     @property
     def name(self) -> str:
-        return str(getattr(self.function, "__name__", self.function))
+        return name_of(self.function)
+
+    @property
+    def is_custom(self) -> bool:
+        return _is_custom(self.function)
+
+    @property
+    def learns(self) -> bool:
+        return any(x.requires_grad for x in _list_tensors((self.args, self.kwargs)))
 
 
 @dataclass
 class Step:
-    """functions: the names of the autograd Functions in it, whose insides may be any code."""
+    """external, compiled: the layers that ran code which makes no call that can be recorded."""
 
     calls: list[Recorded]
-    functions: list[str]
+    external: list[Layer]
+    compiled: list[Layer]
 
 
-class _Recorder(TorchFunctionMode):
-    def __init__(self, keeps_all: bool) -> None:
-        super().__init__()
-        self.calls: dict[object, Recorded] = {}
-        self.layers, self._keeps_all = [_TOP], keeps_all
-
-    def __torch_function__(
-        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
-        kwargs, name = kwargs or {}, getattr(func, "__name__", "")
-        tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
-        if not tensors or name.startswith((*_FILLS, "__get__", "__set__")):
-            return func(*args, **kwargs)
-        form = repr(tree_map_only(Tensor, _form, (args, kwargs)))
-        key = len(self.calls) if self._keeps_all else (func, form)
-        copies = None if key in self.calls else tree_map_only(Tensor, _copy, (args, kwargs))
-        versions = list(map(_version, tensors))
-        returned = func(*args, **kwargs)
-        outputs = [y for y in outputs_in(returned) if isinstance(y, Tensor)]
-        if versions == list(map(_version, tensors)) and all(_is_view(y, tensors) for y in outputs):
-            return returned  # it has computed nothing
-        if copies:
-            forms = [
-                torch.empty(y.shape, dtype=y.dtype, device="meta")
-                for y in outputs
-                if not y.is_nested
-            ]
-            autocast = torch.is_autocast_enabled(device_of(tensors).type)
-            self.calls[key] = call = Recorded(func, copies[0], copies[1], forms, autocast)
-            if outputs and outputs[0].requires_grad:
-                outputs[0].register_hook(partial(_note_layout, call))
-        self.calls[key].layers.append(self.layers[-1])
-        return returned
+def name_of(function: object) -> str:
+    """Return the name of a function or a class, or a custom op's as `namespace::name`."""
+    op = getattr(function, "_opoverload", function)
+    op = getattr(op, "overloadpacket", op)
+    qualified = str(getattr(op, "_qualified_op_name", "")).removeprefix("aten::")
+    return qualified or str(getattr(function, "__name__", function))
 
 
-def recorded(
-    model: torch.nn.Module,
+def record_step(
+    model: nn.Module,
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     gradients: bool,
     keeps_all: bool,
 ) -> Step:
-    """keeps_all: calls that differ only in their values are distinct too."""
-    recorder = _Recorder(keeps_all)
-    with _left_as_it_was(model), torch.set_grad_enabled(gradients and torch.is_grad_enabled()):
-        with _naming_layers(model, recorder.layers), recorder:
-            returned = model(*args, **kwargs)
-        ends = [y for y in outputs_in(returned) if isinstance(y, Tensor) and y.grad_fn]
-        nodes = _nodes_behind(ends)
-        if leaves := [node.variable for node in nodes if hasattr(node, "variable")]:
-            torch.autograd.grad(ends, leaves, list(map(torch.randn_like, ends)), allow_unused=True)
-    custom = (node for node in nodes if isinstance(node, torch.autograd.function.BackwardCFunction))
-    names = sorted({type(node).__name__.removesuffix("Backward") for node in custom})
-    return Step(list(recorder.calls.values()), names)
+    """Run the model on copies of its inputs. The caller restores its tensors.
+
+    keeps_all: calls that differ only in their values are distinct too.
+    """
+    # The caller's no_grad must not hide a wrong backward pass.
+    with torch.inference_mode(False), torch.set_grad_enabled(gradients), keep_random_state(model):
+        _replace_inference_tensors(model)
+        recorder = _Recorder(model, keeps_all)
+        args, kwargs = tree_map_only(Tensor, cache(_copy_input), (args, kwargs))
+        with force_eager():
+            with recorder.recording(model):
+                returned = model(*args, **kwargs)
+            outputs = [y for y in outputs_in(returned) if isinstance(y, Tensor)]
+            recorder.external.note_reads(outputs)
+            _run_backward([y for y in outputs if y.grad_fn])
+    return Step(list(recorder.calls.values()), recorder.external.layers, recorder.compiled)
 
 
-@contextmanager
-def _left_as_it_was(model: torch.nn.Module) -> Iterator[None]:
-    """Its running statistics, and the random state."""
-    buffers = {x: x.clone() for x in model.buffers() if not torch.nn.parameter.is_lazy(x)}
-    device = device_of([*model.parameters(), *buffers])
+def keep_random_state(model: nn.Module) -> AbstractContextManager[Any]:
+    device = device_of([*model.parameters(), *model.buffers()])
     devices = [] if device.type == "cpu" else [device]
-    try:
-        with torch.random.fork_rng(devices, device_type=device.type if devices else "cuda"):
-            yield
-    finally:
-        with torch.no_grad():
-            for x, before in buffers.items():
-                if x.shape == before.shape and not x.is_inference() and not torch.equal(x, before):
-                    x.copy_(before)
+    return torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
+
+
+class _Recorder(TorchFunctionMode):
+    def __init__(self, model: nn.Module, keeps_all: bool) -> None:
+        super().__init__()
+        self.calls: dict[object, Recorded] = {}
+        self.compiled: list[Layer] = []
+        self._stack, self._keeps_all, self._is_inside_call = [Layer(_TOP)], keeps_all, False
+        self.external = ExternalWatch(lambda: self._stack[-1])
+        self._weights = {*model.parameters(), *(x for x in model.buffers() if x.numel() > 1)}
+
+    @contextmanager
+    def recording(self, model: nn.Module) -> Iterator[None]:
+        with ExitStack() as stack:
+            for name, module in model.named_modules():
+                enter = partial(self._enter, name or _TOP)
+                stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
+                stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
+            stack.enter_context(_intercept_functions(self._apply))
+            stack.enter_context(on_compiled_call(self._note_compiled))
+            with self.external, self:
+                yield
+
+    def __torch_function__(
+        self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
+    ) -> Any:
+        return self._call(func, func, args, kwargs or {})
+
+    def _enter(self, name: str, module: nn.Module, _: object) -> None:
+        self._stack.append(Layer(name, self._stack[-1].lineage | {name, type(module).__name__}))
+
+    def _leave(self, *_: object) -> None:
+        self._stack.pop()
+
+    def _note_compiled(self) -> None:
+        self.compiled += [] if self._is_inside_call else [self._stack[-1]]
+
+    def _apply(self, cls: type, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
+        if cls is CheckpointFunction:  # it would hide the gradients of the calls inside
+            function, _, *inputs = args
+            return function(*inputs)
+        if f"{cls.__module__}.{cls.__name__}".startswith(_PLUMBING):
+            return apply(*args, **kwargs)
+        return self._call(cls, apply, args, kwargs)
+
+    def _call(self, function: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        if self._is_inside_call:
+            return run(*args, **kwargs)
+        self._is_inside_call = True
+        try:
+            with self.external.paused():
+                return self._record(function, run, args, kwargs)
+        finally:
+            self._is_inside_call = False
+
+    def _record(self, function: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
+        name, tensors = name_of(function), _list_tensors((args, kwargs))
+        is_custom = _is_custom(function)
+        if not tensors or (name.startswith((*_FILLS, "__get__", "__set__")) and not is_custom):
+            returned = run(*args, **kwargs)
+            self.external.note_allocation(name, returned)
+            return returned
+        self.external.note_function(name)
+        form = repr(tree_map_only(Tensor, _form, (args, kwargs)))
+        key = len(self.calls) if self._keeps_all else (function, form)
+        copies = {} if key in self.calls else {x: _copy_argument(x) for x in tensors}
+        # Only of a first call, and before it can write them.
+        uniform = [x for x in copies if self._is_uniform_weight(x)]
+        versions = list(map(_version, tensors))
+        returned = run(*args, **kwargs)
+        outputs = [y for y in outputs_in(returned) if isinstance(y, Tensor)]
+        written = {x for x, n in zip(tensors, versions, strict=True) if _version(x) != n}
+        self.external.note_writes(tensors if is_custom else written)
+        if not (is_custom or written) and all(_is_view(y, tensors) for y in outputs):
+            return returned  # it has computed nothing
+        self.external.note_reads(tensors)
+        if copies:
+            for seed, x in enumerate(uniform):
+                like = x if isinstance(x, nn.Parameter) else copies[x]
+                copies[x] = vary_uniform(like, seed).requires_grad_(copies[x].requires_grad)
+            call = Recorded(function, *tree_map_only(Tensor, copies.__getitem__, (args, kwargs)))
+            call.outputs = [_make_empty(y) for y in outputs if not y.is_nested]
+            call.autocast = torch.is_autocast_enabled(device_of(tensors).type)
+            call.returned_in_place = [copies[y] for y in outputs if y in written]
+            call.is_varied, call.form = bool(uniform), (function, form)
+            self.calls[key] = call
+            if outputs and outputs[0].grad_fn:
+                outputs[0].register_hook(partial(_note_layout, call))  # type: ignore[no-untyped-call]
+        self.calls[key].layers.append(self._stack[-1])
+        return returned
+
+    def _is_uniform_weight(self, x: Tensor) -> bool:
+        return (x in self._weights or (x.requires_grad and x.numel() > 1)) and is_uniform(x)
 
 
 @contextmanager
-def _naming_layers(model: torch.nn.Module, stack: list[str]) -> Iterator[None]:
-    def leave(*_: object) -> None:
-        stack.pop()
+def _intercept_functions(handle: Callable[..., Any]) -> Iterator[None]:
+    """Pass each `Function.apply` to `handle`, also through an alias that was taken earlier."""
+    base: Any = torch.autograd.function._SingleLevelFunction
 
-    with ExitStack() as hooks:
-        for name, module in model.named_modules():
-            enter = partial(_enter, stack, name or _TOP)
-            hooks.enter_context(module.register_forward_pre_hook(enter, prepend=True))
-            hooks.enter_context(module.register_forward_hook(leave, always_call=True))
+    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
+        return handle(cls, super(base, cls).apply, *args, **kwargs)
+
+    base.apply = classmethod(apply)
+    try:
         yield
+    finally:
+        del base.apply
 
 
-def _enter(stack: list[str], name: str, *_: object) -> None:
-    stack.append(name)
+def _replace_inference_tensors(model: nn.Module) -> None:
+    """Those of a model that was built under inference_mode take no gradient and no write."""
+    for own in Captures([model]).tensors:
+        if own.in_module and (x := own.tensor).is_inference():
+            copy = x.detach().clone()
+            own.put(nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy)
 
 
-def _nodes_behind(outputs: list[Tensor]) -> list[Any]:
-    seen: dict[Any, None] = {}
-    waiting = [y.grad_fn for y in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen[node] = None
-            waiting += [earlier for earlier, _ in node.next_functions]
-    return list(seen)
+def _run_backward(ends: list[Tensor]) -> None:
+    """Run it for the layouts of the upstream gradients. No `.grad` is written."""
+    try:
+        if leaves := list(find_leaves(ends)):
+            upstream = list(map(torch.randn_like, ends))
+            torch.autograd.grad(ends, leaves, upstream, retain_graph=True, allow_unused=True)
+    except Exception as error:
+        if not lacks_backward(error):  # the call that has none is named when it is checked
+            raise UsageError(
+                f"the model's backward pass fails: {type(error).__name__}: {error}\n"
+                "If it is only for inference, pass gradients=False"
+            ) from error
 
 
-def _is_dense(x: Tensor) -> bool:
-    return x.layout is torch.strided and not x.is_nested
+def _is_custom(function: object) -> bool:
+    return isinstance(function, type) or "::" in name_of(function)
+
+
+def _list_tensors(nested: object) -> list[Tensor]:
+    return [x for x in tree_leaves(nested) if isinstance(x, Tensor)]
 
 
 def _form(x: Tensor) -> object:
-    strides = (x.shape, x.stride()) if _is_dense(x) else x.layout
+    strides = (x.shape, x.stride()) if is_dense(x) else x.layout
     return x.dtype, strides, x.device, x.requires_grad and torch.is_grad_enabled()
 
 
@@ -161,26 +268,29 @@ def _version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
-def _copy(x: Tensor) -> Tensor:
-    """With its strides and its offset. A parameter is not copied, since a step leaves it alone."""
-    copy = x.detach()
-    if _is_dense(x) and not isinstance(x, torch.nn.Parameter):
-        span = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-        offset = int(x.storage_offset()) % 256
-        memory = copy.as_strided(
-            [offset + span if x.numel() else 0], [1], x.storage_offset() - offset
-        )
-        copy = memory.clone().as_strided(x.shape, x.stride(), offset if x.numel() else 0)
+def _make_empty(y: Tensor) -> Tensor:
+    return torch.empty(y.shape, dtype=y.dtype, device="meta")
+
+
+def _copy_input(x: Tensor) -> Tensor:
+    """The model may write a tensor that has a history, so its copy gets one too."""
+    copy = copy_with_layout(x).requires_grad_(x.requires_grad)
+    return copy if x.is_leaf else copy.clone()
+
+
+def _copy_argument(x: Tensor) -> Tensor:
+    """A parameter is not copied, since a step leaves it alone."""
+    copy = x.detach() if isinstance(x, nn.Parameter) else copy_with_layout(x)
     return copy.requires_grad_(x.requires_grad and torch.is_grad_enabled())
 
 
 def _is_view(y: Tensor, inputs: list[Tensor]) -> bool:
     def memory(x: Tensor) -> object:
-        return x.untyped_storage() if _is_dense(x) else x
+        return x.untyped_storage() if is_dense(x) else x
 
     return any(memory(y) is memory(x) for x in inputs)
 
 
 def _note_layout(call: Recorded, gradient: Tensor | None) -> None:
-    if gradient is not None and _is_dense(gradient):
+    if gradient is not None and is_dense(gradient):
         call.upstream = layout_of(tuple(gradient.shape), gradient.stride()) or "transposed"

@@ -1,8 +1,12 @@
 """Takes copies of the user's tensors, with their strides."""
 
+from collections.abc import Container, Iterable
+from typing import Any
+
 import torch
 from torch import Tensor
 
+from opcheck.api.torch.state import is_plain
 from opcheck.cases.given import Given
 from opcheck.dtypes import FLOATS, numpy_dtype
 from opcheck.errors import UsageError
@@ -25,13 +29,13 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     if dtype == "int64" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
         raise UsageError(f"{name} holds whole numbers past 2**53, which the reference would round")
     offset = int(x.storage_offset()) % (_ALIGNMENT_BYTES // x.itemsize)
-    is_plain = not x.numel() or (x.is_contiguous() and not offset)
+    is_contiguous = not x.numel() or (x.is_contiguous() and not offset)
     span = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-    if not is_plain and span > _MOST_SPAN:
+    if not is_contiguous and span > _MOST_SPAN:
         raise UsageError(f"{name} is a view that spans over {_MOST_SPAN:,} elements. Pass a clone")
     return Given(
         values.view(numpy_dtype(dtype)),
-        None if is_plain else (tuple(x.stride()), offset),
+        None if is_contiguous else (tuple(x.stride()), offset),
         learns=x.requires_grad,
         on_host=x.device != device,
     )
@@ -39,3 +43,44 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
 
 def device_of(tensors: list[Tensor]) -> torch.device:
     return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+
+
+def can_give(x: Tensor) -> bool:
+    """True if a case can hold a tensor of this kind."""
+    is_exact = x.dtype is not torch.int64 or not is_plain(x) or not (x.abs() > 2**53).any()
+    return is_plain(x) and dtype_name(x.dtype) in TAKEN and is_exact
+
+
+def is_dense(x: Tensor) -> bool:
+    return x.layout is torch.strided and not x.is_nested
+
+
+def copy_with_layout(x: Tensor) -> Tensor:
+    """Return a copy with the same strides and alignment, and no history."""
+    copy = x.detach()
+    if not is_dense(x):
+        return copy
+    span = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    offset = int(x.storage_offset()) % _ALIGNMENT_BYTES
+    memory = copy.as_strided([offset + span if x.numel() else 0], [1], x.storage_offset() - offset)
+    return memory.clone().as_strided(x.shape, x.stride(), offset if x.numel() else 0).detach()
+
+
+def list_nodes_behind(outputs: Iterable[Tensor], stops: Container[Any] = ()) -> list[Any]:
+    """Return the nodes of the autograd graph, but for those that lie only behind `stops`."""
+    seen: dict[Any, None] = {}
+    waiting = [y.grad_fn for y in outputs]
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen[node] = None
+            waiting += [] if node in stops else [earlier for earlier, _ in node.next_functions]
+    return list(seen)
+
+
+def find_leaves(outputs: Iterable[object], known: Iterable[Tensor] = ()) -> set[Tensor]:
+    """Return the tensors that would get a gradient, without looking behind the known ones."""
+    ends = [y for y in outputs if isinstance(y, Tensor) and y.requires_grad]
+    stops = {x.grad_fn: x for x in known if x.grad_fn}
+    nodes = list_nodes_behind(ends, stops)
+    found = {stops[node] if node in stops else getattr(node, "variable", None) for node in nodes}
+    return {x for x in found if x is not None} | {y for y in ends if y.is_leaf}

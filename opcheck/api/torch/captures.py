@@ -1,0 +1,253 @@
+"""Finds the modules and tensors that a callable holds, and where it holds them."""
+
+import inspect
+import sys
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, suppress
+from dataclasses import dataclass, field, replace
+from functools import partial
+from types import CodeType, FunctionType, MethodType
+from typing import Any
+
+from torch import Tensor, nn
+
+from opcheck.api.torch.state import preserve
+from opcheck.cases.space import MAX_ELEMENTS
+from opcheck.errors import UsageError
+
+# Past these the search stops. A trial run still notices any module or gradient that it missed.
+_MOST_DEPTH, _MOST_ITEMS, _MOST_VALUES = 8, 1024, 100_000
+_LIBRARIES = {"torch", "numpy", "triton", "opcheck", *sys.stdlib_module_names}
+_MODULE_INTERNALS = frozenset(vars(nn.Module()))
+
+
+@dataclass(frozen=True)
+class Place:
+    """A variable, an attribute or an item, which can be given another value."""
+
+    get: Callable[[], Any]
+    set: Callable[[Any], None]
+
+
+@dataclass(eq=False)
+class Captured:
+    """A tensor that a callable holds. A tied one has several names and places.
+
+    names: within its outermost module, or else its variable's. paths: those with the variable's.
+    is_saved: it is a parameter or a persistent buffer.
+    """
+
+    tensor: Tensor
+    names: list[str] = field(default_factory=list)
+    paths: list[str] = field(default_factory=list)
+    places: list[Place] = field(default_factory=list)
+    is_saved: bool = False
+    in_module: bool = False
+
+    @property
+    def name(self) -> str:
+        return self.names[0]
+
+    def put(self, value: Tensor) -> None:
+        for place in self.places:
+            place.set(value)
+
+    def find_successor(self, value: Tensor) -> Any:
+        """Return what has replaced `value` in one of its places, or else `value`."""
+        return next((now for place in self.places if (now := place.get()) is not value), value)
+
+
+@dataclass(frozen=True)
+class _Route:
+    """How a value was reached. attributes: the names that the code on the way mentions."""
+
+    path: tuple[str, ...] = ()
+    module_depth: int | None = None
+    attributes: frozenset[str] = frozenset()
+    depth: int = 0
+    is_saved: bool = False
+
+    def extend(self, key: object) -> "_Route":
+        return replace(self, path=(*self.path, str(key)), depth=self.depth + 1)
+
+    @property
+    def name(self) -> str:
+        return ".".join(self.path[self.module_depth :])
+
+
+_Found = tuple[Any, Place | None, _Route]
+
+
+class Captures:
+    """What can be reached from some values through closures, globals, attributes and items.
+
+    empty_buffers: by name, the persistent buffers that are None.
+    """
+
+    def __init__(self, roots: Iterable[object]) -> None:
+        self.modules: dict[int, nn.Module] = {}
+        self.empty_buffers: dict[str, Place] = {}
+        self._tensors: dict[int, Captured] = {}
+        self._seen: dict[object, object] = {}
+        self.search(roots)
+
+    @property
+    def tensors(self) -> list[Captured]:
+        return list(self._tensors.values())
+
+    def preserve(self) -> AbstractContextManager[None]:
+        return preserve(self.modules.values(), [own.tensor for own in self.tensors])
+
+    def search(self, roots: Iterable[object]) -> None:
+        waiting = deque[_Found]()
+        for root in roots:  # an argument, such as a dataclass, may be read in any way
+            names = () if callable(root) else getattr(root, "__dict__", ())
+            waiting.append((root, None, _Route(attributes=frozenset(names))))
+        while waiting and len(self._seen) < _MOST_VALUES:
+            value, place, route = waiting.popleft()
+            key = id(value), None if isinstance(value, nn.Module) else route.attributes
+            if isinstance(value, Tensor) and place:
+                self._add(value, place, route)
+            elif key not in self._seen and route.depth <= _MOST_DEPTH:
+                self._seen[key] = value
+                if isinstance(value, nn.Module):
+                    waiting += self._open(value, route)
+                else:
+                    waiting += _list_held(value, place, route)
+
+    def _add(self, tensor: Tensor, place: Place, route: _Route) -> None:
+        if nn.parameter.is_lazy(tensor):
+            raise UsageError(
+                f"{route.name} belongs to a lazy module, and has no shape yet. Call the module once"
+            )
+        is_weight = route.module_depth is not None or tensor.requires_grad
+        if not is_weight and tensor.numel() > MAX_ELEMENTS:  # such as a data set
+            return
+        own = self._tensors.setdefault(id(tensor), Captured(tensor))
+        own.places.append(place)
+        if route.is_saved or not own.is_saved:
+            at = len(own.names) if own.is_saved == route.is_saved else 0
+            own.names.insert(at, route.name)
+            own.paths.insert(at, ".".join(route.path))
+        own.is_saved |= route.is_saved
+        own.in_module |= route.module_depth is not None
+
+    def _open(self, module: nn.Module, route: _Route) -> Iterator[_Found]:
+        self.modules[id(module)], own = module, vars(module)
+        depth = len(route.path) if route.module_depth is None else route.module_depth
+        route = _Route(route.path, depth)
+        for name, child in own["_modules"].items():
+            yield child, None, route if name == "_orig_mod" else route.extend(name)
+        if "_orig_mod" in dict(own["_modules"].items()):  # the wrapper that torch.compile makes
+            return
+        for table in (own["_parameters"], own["_buffers"]):
+            for name, x in table.items():
+                is_saved = name not in own["_non_persistent_buffers_set"]
+                inner = replace(route.extend(name), is_saved=is_saved)
+                if x is None and is_saved and table is own["_buffers"]:
+                    self.empty_buffers[inner.name] = _item(table, name)
+                yield x, _item(table, name), inner
+        for name in [name for name in own if name not in _MODULE_INTERNALS]:
+            yield own[name], _item(own, name), route.extend(name)
+        yield inspect.getattr_static(module, "forward"), None, _Route()
+
+
+def _list_held(value: Any, place: Place | None, route: _Route) -> Iterator[_Found]:
+    if isinstance(value, FunctionType):
+        yield from _list_variables(value, route)
+    elif isinstance(value, MethodType):
+        yield value.__func__, None, route
+        names = _list_names(getattr(value.__func__, "__code__", None)) | {"forward", "backward"}
+        yield value.__self__, None, replace(route, attributes=route.attributes | names)
+    elif isinstance(value, staticmethod | classmethod):
+        yield value.__func__, None, route
+    elif isinstance(value, partial):
+        yield value.func, None, route
+        yield value.keywords, None, route
+        own = Place(lambda: value.args, partial(_set_partial_arguments, value))
+        yield value.args, own, route.extend("argument")
+    elif type(value) in (dict, list) and len(value) <= _MOST_ITEMS:
+        for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
+            yield item, _item(value, key), route.extend(key)
+    elif type(value) is tuple and len(value) <= _MOST_ITEMS:
+        for index, item in enumerate(value):
+            yield item, place and _tuple_item(place, index), route.extend(index)
+    elif not isinstance(value, Tensor):
+        yield from _list_attributes(value, route)
+
+
+def _list_variables(function: Any, route: _Route) -> Iterator[_Found]:
+    yield vars(function).get("__wrapped__"), None, route
+    if _is_library(function.__globals__.get("__name__")):
+        return
+    code, names = function.__code__, _list_names(function.__code__)
+    start = _Route(attributes=names, depth=route.depth)
+    for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # it is not assigned yet
+            yield cell.cell_contents, _attribute(cell, "cell_contents"), start.extend(name)
+    for name in sorted(names & function.__globals__.keys()):
+        yield function.__globals__[name], _item(function.__globals__, name), start.extend(name)
+    defaults = function.__defaults__ or ()
+    optional = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
+    for index, name in enumerate(optional):
+        place = _tuple_item(_attribute(function, "__defaults__"), index)
+        yield defaults[index], place, start.extend(name)
+    yield function.__kwdefaults__, None, start
+
+
+def _list_attributes(value: object, route: _Route) -> Iterator[_Found]:
+    """Yield only those that the code mentions, so that the search stays near it."""
+    try:
+        own = vars(value)
+    except TypeError:
+        return
+    if _is_library(own.get("__name__") if type(value) is type(sys) else None):
+        return
+    if callable(value) and not isinstance(value, type):
+        call = type(value).__call__
+        names = _list_names(getattr(call, "__code__", None))
+        route = replace(route, attributes=route.attributes | names)
+        yield call, None, route
+    for name in sorted(route.attributes & own.keys()):
+        place = _attribute(value, name) if isinstance(value, type) else _item(own, name)
+        yield own[name], place, route.extend(name)
+
+
+def _list_names(code: CodeType | None) -> frozenset[str]:
+    if not isinstance(code, CodeType):
+        return frozenset()
+    return frozenset(code.co_names).union(*map(_list_names, code.co_consts))
+
+
+def _is_library(name: object) -> bool:
+    return isinstance(name, str) and name.partition(".")[0] in _LIBRARIES
+
+
+def _item(container: Any, key: object) -> Place:
+    def get() -> Any:
+        with suppress(LookupError):
+            return container[key]
+
+    def put(value: object) -> None:
+        with suppress(IndexError):  # the function has shortened its list
+            container[key] = value
+
+    return Place(get, put)
+
+
+def _attribute(owner: object, name: str) -> Place:
+    return Place(partial(getattr, owner, name), partial(setattr, owner, name))
+
+
+def _tuple_item(whole: Place, index: int) -> Place:
+    def put(value: object) -> None:
+        items = whole.get()
+        if type(items) is tuple:
+            whole.set((*items[:index], value, *items[index + 1 :]))
+
+    return Place(lambda: _item(whole.get() or (), index).get(), put)
+
+
+def _set_partial_arguments(function: Any, arguments: tuple[Any, ...]) -> None:
+    function.__setstate__((function.func, arguments, function.keywords, vars(function)))

@@ -1,0 +1,195 @@
+"""Checks each recorded call of a model, and keeps account of what could not be judged."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opcheck.api.running import Results, subject_of
+from opcheck.api.torch.calls import (
+    Checkable,
+    find_gradients_to_judge,
+    of_catalogue,
+    of_custom,
+    of_function,
+)
+from opcheck.api.torch.gaps import Gap, Skips, name_layers
+from opcheck.api.torch.recording import Layer, Recorded, Step
+from opcheck.api.torch.translation import translated
+from opcheck.backends.base import Backend, Kernel
+from opcheck.backends.torch.function import FunctionBackend
+from opcheck.backends.torch.kernels import KERNELS
+from opcheck.case import GUARDS, Arguments, Case, Operand
+from opcheck.coverage import Lack, Request, Shortfall, measure_coverage
+from opcheck.errors import UsageError
+from opcheck.precision import Precision
+from opcheck.result import Result, Status
+from opcheck.runner.execution import run_cases
+from opcheck.runner.plan import Plan
+from opcheck.runner.subjects import Subject
+from opcheck.spec import OpSpec
+
+_EXTERNAL = (
+    "it runs outside any autograd Function or custom op, as a bare Triton launch does. Check its "
+    "layer with opcheck.compare"
+)
+_COMPILED = "only its plain form was run. Check its layer with opcheck.compare"
+_DROPOUT = "its mask is random, so the call was checked without it. Call eval()"
+
+
+class ModelResults(Results):
+    """layers: by a result's id, the layers that make its call.
+
+    lacking: by the name of a function that the catalogue lacks, the layers that call it.
+    """
+
+    def __init__(self) -> None:
+        super().__init__({})
+        self.layers: dict[str, list[str]] = {}
+        self.lacking: dict[str, list[str]] = {}
+        self._rows: list[str] = []
+
+    def __str__(self) -> str:
+        lacking = [
+            f"not in the catalogue: {n}, in {name_layers(x)}" for n, x in self.lacking.items()
+        ]
+        return "\n".join([*self._rows, *lacking, *self.describe_gaps(), repr(self)])
+
+    def describe_gaps(self) -> list[str]:
+        return [f"not checked: {what}: {why}" for what, why in self.not_run.items()]
+
+
+@dataclass
+class LayerChecker:
+    """gaps: those that are not skipped. judged: the names of the calls and ops that were."""
+
+    plan: Plan
+    kernels: Mapping[str, Kernel]
+    references: Mapping[str, Kernel]
+    backend: Backend | None
+    skips: Skips
+    precision: Precision | None
+    gradients: bool
+    every_call: bool | None
+    results: ModelResults = field(default_factory=ModelResults)
+    gaps: list[Gap] = field(default_factory=list)
+    judged: set[str] = field(default_factory=set)
+
+    def check_step(self, step: Step) -> None:
+        self._add_gap("external kernel", step.external, _EXTERNAL)
+        self._add_gap("compiled function", step.compiled, _COMPILED)
+        learning = {call.name for call in step.calls if call.learns}
+        for number, call in enumerate(self._merge_repeats(step.calls), start=1):
+            op = None if call.is_custom else translated(call)
+            names = {call.name, call.name.strip("_"), *([op[0].name] if op else [])}
+            layers = self._drop_skipped(call.name, names, call.layers)
+            # A backward pass that this step never takes is still the user's code.
+            is_taken = bool(learning) if self.backend and op else call.name in learning
+            try:
+                if layers:
+                    own = replace(call, layers=layers)
+                    checkable = self._make_case(own, number, op, self.gradients and not is_taken)
+                    self._check(own, checkable, names)
+            except UsageError as error:
+                self._add_gap(call.name, layers, " ".join(str(error).split()))
+
+    def _merge_repeats(self, calls: Sequence[Recorded]) -> list[Recorded]:
+        """By default, PyTorch's own calls are checked once if they differ only in their values."""
+        merged: dict[object, Recorded] = {}
+        for call in calls:
+            op = translated(call)
+            is_given = op is not None and (bool(self.backend) or op[0].name in self.kernels)
+            key = call if self.every_call or is_given or call.name in self.references else call.form
+            merged.setdefault(key, replace(call, layers=[])).layers.extend(call.layers)
+        return list(merged.values())
+
+    def _drop_skipped(self, name: str, names: set[str], layers: Sequence[Layer]) -> list[Layer]:
+        kept, skipped = self.skips.split(names, layers)
+        if skipped:
+            self.results.not_run[Gap(name, skipped, "").subject] = "it is in skip="
+        return kept
+
+    def _add_gap(self, name: str, layers: Sequence[Layer], why: str) -> None:
+        if kept := self._drop_skipped(name, {name}, layers):
+            self.gaps.append(gap := Gap(name, kept, why))
+            self.results.not_run[gap.subject] = why
+
+    def _make_case(
+        self,
+        call: Recorded,
+        number: int,
+        op: tuple[OpSpec, Arguments] | None,
+        finds_gradients: bool,
+    ) -> Checkable:
+        """Raises UsageError, with the reason, for a call that cannot be checked."""
+        if call.is_custom:
+            if call.name not in self.references:
+                raise UsageError(
+                    f"it has no reference. Give references={{{call.name!r}: function}}"
+                )
+            return of_custom(call, number, self.references[call.name], finds_gradients)
+        name = op[0].name if op else call.name.strip("_")
+        if op:
+            finds_gradients &= bool(self.backend) or name in self.kernels
+            kernel = self.kernels.get(name)
+            learning = find_gradients_to_judge(*op, kernel) if finds_gradients else []
+            if found := of_catalogue(call, number, *op, learning):
+                return found
+        lacking = f"{call.name} in this form" if op else call.name
+        self.results.lacking.setdefault(lacking, []).extend(layer.name for layer in call.layers)
+        if self.backend or name in self.kernels:
+            whose = "a backend" if self.backend else "the kernel"
+            raise UsageError(f"the catalogue has no such call, so {whose} cannot be given it")
+        return of_function(call, number)
+
+    def _check(self, call: Recorded, checkable: Checkable, names: set[str]) -> None:
+        case, layers = checkable.case, [layer.name for layer in call.layers]
+        backend = None if checkable.kernel else self.backend
+        is_users = bool(backend or call.is_custom or case.op in self.kernels)
+        if backend is None:
+            kernel = checkable.kernel or self.kernels.get(case.op) or KERNELS[case.op]
+            backend = FunctionBackend(case.op, kernel, str(checkable.device), self.precision)
+        plan = replace(self.plan, ops={case.op: checkable.op})
+        found = _run(case, subject_of(backend, plan, lambda *_: ""), plan, is_users)
+
+        text = f"{case.op}({', '.join(map(_describe_argument, case.arguments.items()))})"
+        text = f"{name_layers(layers)}: {text}{checkable.change and f', {checkable.change}'}"
+        for result in found:
+            note = "\n".join(filter(None, [f"in {text}", result.note]))
+            self.results.append(replace(result, note=note, rerun=None))
+            self.results.layers[result.id] = layers
+            self.results._rows.append(f"{result.status:<12} {text}")
+
+        coverage = measure_coverage(found, Request([case.op], [case.dtype], strict=plan.strict))
+        if coverage.unjudged:
+            self._add_gap(call.name, call.layers, "; ".join(map(_explain, coverage.unjudged)))
+        elif any(result.judged for result in found):
+            self.judged |= names
+        for shortfall in () if coverage.unjudged else coverage.not_offered:
+            self.results.not_run[shortfall.subject] = shortfall.why
+        if checkable.has_dropout:
+            self._add_gap("dropout", call.layers, _DROPOUT)
+
+
+def _run(case: Case, subject: Subject, plan: Plan, is_users: bool) -> list[Result]:
+    """Run parity. The user's code must also leave its inputs and the memory round them alone."""
+    found = list(run_cases([("parity", case)], [subject], plan))
+    if is_users and any(result.status is not Status.UNSUPPORTED for result in found):
+        guarded = run_cases([("memory", replace(case, ordeal=GUARDS))], [subject], plan)
+        seen = {finding.kind for result in found for finding in result.findings}
+        found += [r for r in guarded if {finding.kind for finding in r.findings} - seen]
+    return found
+
+
+def _explain(shortfall: Shortfall) -> str:
+    why = f"{', '.join(shortfall.tensors)}: {shortfall.why}".removeprefix(": ")
+    return why + ". If that is meant, pass gradients=False" * (shortfall.lack is Lack.BACKWARD)
+
+
+def _describe_argument(argument: tuple[str, Any]) -> str:
+    name, value = argument
+    if isinstance(value, list):
+        return f"{name}=[{len(value)} tensors]"
+    if not isinstance(value, Operand):
+        return f"{name}={value!r}"
+    strides = f" strides {list(value.geometry[0])}" if value.geometry else ""
+    return f"{name}=<{value.dtype} {list(value.shape)}{strides}>"
