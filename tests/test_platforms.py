@@ -1,6 +1,7 @@
 """ROCm, XPU, MPS and systems without glibc, each through stand-ins."""
 
 import ctypes
+import os
 import sys
 from types import SimpleNamespace
 
@@ -10,6 +11,7 @@ import torch
 
 import opcheck
 from opcheck.backends import heap
+from opcheck.backends.discovery import load
 from opcheck.backends.torch import TorchBackend, devices, flags, streams
 from opcheck.backends.torch.compiled import TorchCompile
 from opcheck.backends.torch.kernels import libraries
@@ -206,3 +208,15 @@ def test_without_glibc_numpys_guards_are_refused(without_glibc):
 @pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
 def test_glibcs_heap_is_found_to_be_poisoned():
     assert heap.can_poison_heap() == hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
+
+
+def test_jax_takes_the_cpu_beside_a_gpu_only_when_told(machine, monkeypatch):
+    jax = pytest.importorskip("jax")
+    monkeypatch.setattr(os, "environ", {})
+    backend = load("jax")
+    backend._device = jax.devices("cpu")[0]
+    assert backend.missing() is None
+    machine.add_nvidia()
+    assert "JAX sees only the CPU" in backend.missing()
+    os.environ["JAX_PLATFORMS"] = "cpu"
+    assert backend.missing() is None

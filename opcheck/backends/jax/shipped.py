@@ -2,6 +2,7 @@
 
 import os
 
+from opcheck.backends import find_gpu
 from opcheck.backends.jax import JaxBackend
 from opcheck.backends.jax.library import IMPORT_ERROR
 
@@ -25,7 +26,14 @@ class Jax(JaxBackend):
     def missing(self) -> str | None:
         """Looking for the device starts XLA, which reads its flags then. The user's own win."""
         os.environ["XLA_FLAGS"] = f"{_NO_TUNING} {os.environ.get('XLA_FLAGS', '')}"
-        return super().missing()
+        if reason := super().missing():
+            return reason
+        if self._device.platform == "cpu" and not os.environ.get("JAX_PLATFORMS") and find_gpu():
+            return (
+                "this machine has a GPU, and JAX sees only the CPU. Install JAX's plug-in for it "
+                "(see `opcheck doctor`). To check the CPU instead, set JAX_PLATFORMS=cpu"
+            )
+        return None
 
     def setup(self) -> None:
         super().setup()
