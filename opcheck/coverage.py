@@ -35,6 +35,7 @@ class Request:
     ops: Sequence[str] = ()
     dtypes: Sequence[str] = ()
     checks: Sequence[str] = ()
+    toggles: Sequence[str] = ()
     missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     strict: bool = False
     is_sample: bool = False
@@ -47,13 +48,17 @@ class Lack(Enum):
     OP = auto()
     DTYPE = auto()
     CHECK = auto()
+    TOGGLE = auto()
     BACKWARD = auto()
     TENSOR = auto()
 
 
 @dataclass(frozen=True)
 class Shortfall:
-    """Something that no case judged. cause: one of `Unjudged`, where tensors are named."""
+    """Something that no case judged.
+
+    name: that of the check, or the toggle with its value. cause: one of `Unjudged`, for tensors.
+    """
 
     lack: Lack
     why: str
@@ -61,15 +66,15 @@ class Shortfall:
     kernel: str | None = None
     dtypes: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ()
-    check: str | None = None
+    name: str | None = None
     cause: str | None = None
 
     @property
     def subject(self) -> str:
         """Name it, as in "grad.weight of linear in float16"."""
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
-        parts = [f"the check {self.check}" if self.check else few(self.tensors, 3), op]
-        subject = " of ".join(filter(None, parts))
+        part = f"the {self.lack.name.lower()} {self.name}" if self.name else few(self.tensors, 3)
+        subject = " of ".join(filter(None, [part, op]))
         return f"{subject} in {', '.join(self.dtypes)}" if self.dtypes else subject
 
     def describe(self, advice: Mapping[Lack, str]) -> str:
@@ -103,7 +108,7 @@ def measure_coverage(
                     (not_offered if is_excused else unjudged).append(shortfall)
     if is_whole:
         offered = {op for op, own in by_op.items() if _is_offered(own)}
-        wholes = [*_find_untaken(by_op, offered, request), *_find_idle_checks(by_op, request)]
+        wholes = [*_find_untaken(by_op, offered, request), *_find_declined_checks(by_op, request)]
         for shortfall, is_asked in wholes:
             (unjudged if is_asked else not_offered).append(shortfall)
         unjudged += [] if unjudged else _find_idle_selections(results, offered, request)
@@ -151,19 +156,37 @@ def _find_untaken(
                 yield Shortfall(Lack.OP, _quote_note(own), op, kernel), False
 
 
-def _find_idle_checks(
+def _find_declined_checks(
     by_op: Mapping[str, list[Result]], request: Request
 ) -> Iterator[tuple[Shortfall, bool]]:
-    """Yield each check with no conclusive case, on a named op or else on any."""
+    """Yield each check and named toggle that was declined throughout, on a named op or on all."""
     every = [result for own in by_op.values() for result in own]
-    scopes = {op: own for op, own in by_op.items() if op in request.ops} | {"": every}
-    reported = {"parity"}
-    for op, results in scopes.items() if checked_something(every) else ():
-        for check, own in _group(results, "check").items():
-            if not (checked_something(own) or check == "parity" or (check in reported and not op)):
-                reported.add(check)
-                why = _quote_note(own)
-                yield Shortfall(Lack.CHECK, why, op, check=check), check in request.checks
+    scopes = {op: own for op, own in by_op.items() if op in request.ops and checked_something(own)}
+    reported = set()
+    for op, results in [*scopes.items(), ("", every)] if checked_something(every) else ():
+        groups = {(Lack.CHECK, check): own for check, own in _group(results, "check").items()}
+        groups |= {
+            (Lack.TOGGLE, key): own for key, own in _group_by_toggle(results, request).items()
+        }
+        for (lack, name), own in groups.items():
+            if all(r.status is Status.UNSUPPORTED for r in own) and (op or name not in reported):
+                reported.add(name)
+                is_asked = lack is Lack.TOGGLE or name in request.checks
+                if name != "parity":
+                    yield Shortfall(lack, _quote_note(own), op, name=name), is_asked
+
+
+def _group_by_toggle(results: Iterable[Result], request: Request) -> dict[str, list[Result]]:
+    """Group by each value of a named toggle. Cases with gradients, if any, stand for the rest."""
+    groups = defaultdict(list)
+    for result in results if request.toggles else ():
+        for word in result.settings.split(","):
+            if word.startswith("+") and word[1:].partition("=")[0] in request.toggles:
+                groups[word[1:]].append(result)
+    return {
+        key: [result for result in own if "gradients=off" not in result.settings] or own
+        for key, own in groups.items()
+    }
 
 
 def _find_idle_selections(

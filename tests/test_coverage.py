@@ -1,5 +1,6 @@
 """Green means checked: each way to pass unjudged, beside a sound twin that stays green."""
 
+import os
 from xml.etree import ElementTree
 
 import numpy as np
@@ -175,6 +176,23 @@ def test_a_check_that_is_named_must_reach_a_verdict():
     assert "second" in kernel().not_run
     with pytest.raises(opcheck.CheckFailed, match="not checked: the check second of neg"):
         kernel(checks=["parity", "second"])
+
+
+@pytest.mark.parametrize("stage", ["forward", "backward", "neither"])
+def test_a_toggle_that_is_named_must_be_taken_with_gradients(stage):
+    def negate(x, at):
+        if stage == at and os.environ.get("ACME_FAST"):
+            raise NotImplementedError("no fast path")
+        return -x
+
+    toggles = [opcheck.Toggle("ACME_FAST", ["1"], fresh=False)]
+    options = {"toggles": toggles, "checks": ["parity", "toggles"], **QUICK}
+    options["backward"] = lambda grad, x: negate(grad, "backward")
+    if stage == "neither":
+        assert opcheck.check("neg", lambda x: negate(x, "forward"), **options)
+    else:
+        text = str(failure_of("neg", lambda x: negate(x, "forward"), **options))
+        assert "not checked: the toggle ACME_FAST=1 of neg: NotImplementedError" in text
 
 
 def test_a_known_exception_judges_nothing(tmp_path):

@@ -39,6 +39,7 @@ _ADVICE = (
 _EXCUSES = {
     Lack.DTYPE: "If that is meant, leave it out of dtypes=",
     Lack.CHECK: "If that is meant, leave it out of checks=",
+    Lack.TOGGLE: "If that is meant, leave that value out of toggles=",
     Lack.BACKWARD: "If that is meant, pass gradients=False",
     Lack.TENSOR: "To go without, leave it out with a narrower dtypes= or where=, or with "
     "gradients=False",
@@ -260,8 +261,10 @@ def _failure_text(
 def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
     __tracebackhide__ = True
     op = plan.items[0].op
-    coverage = measure_coverage(results, replace(plan.request, checks=options.checks or ()))
-    results.not_run |= {each.check or each.subject: each.why for each in coverage.not_offered}
+    toggles = [toggle.name for toggle in options.toggles]
+    request = replace(plan.request, checks=options.checks or (), toggles=toggles)
+    coverage = measure_coverage(results, request)
+    results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
     lines = [_describe(shortfall, options) for shortfall in coverage.unjudged]
     # A case's id, as in a rerun, is itself a choice of dtype.
     if results and not str(options.where).startswith(f"{op}:"):

@@ -147,7 +147,8 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
         verdict = explained(failure("toggle", changed), "the toggle is declared to change nothing")
     if "precision" in observed and (growth := _error_growth(trial, usual, outcome)):
         observed["error_growth"] = growth
-    if verdict.status is Status.UNSUPPORTED:  # there is no backward pass, and the rest is right
+    # With no backward pass under either setting, all that there is to compare is right.
+    if verdict.status is Status.UNSUPPORTED and not trouble:
         verdict = PASSED
     return replace(verdict, observed=observed)
 

@@ -12,6 +12,7 @@ ADVICE = {
     Lack.DTYPE: "If that is meant, leave it out of --dtype, or list it in the backend's "
     "`missing_dtypes`",
     Lack.CHECK: "If that is meant, leave it out of --check",
+    Lack.TOGGLE: "If that is meant, leave that value out of the toggle",
     Lack.BACKWARD: "If that is meant, list the op in the backend's `forward_only`",
     Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list the dtype in its "
     "`missing_dtypes`",

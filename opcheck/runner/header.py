@@ -74,7 +74,9 @@ def header_of(
             },
             "toggles": {b.name: [vars(t) for t in b.toggles.values()] for b in backends},
             "nondeterministic": {b.name: b.nondeterministic for b in backends},
-            "named": {key: getattr(plan.request, key) for key in ("ops", "dtypes", "checks")},
+            "named": {
+                key: getattr(plan.request, key) for key in ("ops", "dtypes", "checks", "toggles")
+            },
             "missing_dtypes": {b.name: b.missing_dtypes for b in backends},
             "kernels": {
                 b.name: {op: b.kernels(op) for op in ops if any(b.kernels(op))} for b in backends

@@ -147,7 +147,9 @@ class Plan:
             toggles=tuple(declared.values()),
             timeout=timeout,
             sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
-            request=Request([*ops, *own], named_dtypes, tuple(checks), strict=strict),
+            request=Request(
+                [*ops, *own], named_dtypes, tuple(checks), tuple(declared), strict=strict
+            ),
             shard=None if shard is None else Shard.parse(shard),
         )
 
