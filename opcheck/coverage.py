@@ -22,6 +22,7 @@ _EXPLANATIONS: dict[str, str] = {
     Unjudged.UNDEFINED: "the reference gives NaN, or allows any answer, in most elements",
 }
 _LONGEST_NOTE = 200
+NOT_LISTED = "the backend does not list this op"
 
 
 @dataclass(frozen=True)
@@ -112,6 +113,8 @@ def measure_coverage(
         for shortfall, is_asked in wholes:
             (unjudged if is_asked else not_offered).append(shortfall)
         unjudged += [] if unjudged else _find_idle_selections(results, offered, request)
+    else:
+        unjudged += _find_untaken_in_shard(by_op, request)
     return Coverage(_merge_dtypes(unjudged), _merge_dtypes(not_offered))
 
 
@@ -154,6 +157,18 @@ def _find_untaken(
         for kernel, own in _group(results, "kernel").items():
             if not _is_offered(own):
                 yield Shortfall(Lack.OP, _quote_note(own), op, kernel), False
+
+
+def _find_untaken_in_shard(
+    by_op: Mapping[str, list[Result]], request: Request
+) -> Iterator[Shortfall]:
+    """Yield each named op that took no case here, where no other shard can make up for that."""
+    for op in filter(request.ops.__contains__, by_op):
+        for dtype, own in _group(by_op[op], "dtype").items():
+            if all(result.note == NOT_LISTED for result in own):
+                yield Shortfall(Lack.OP, NOT_LISTED, op, dtypes=(dtype,))
+            elif dtype in request.dtypes and not _is_offered(own):
+                yield Shortfall(Lack.DTYPE, _quote_note(own), op, dtypes=(dtype,))
 
 
 def _find_declined_checks(

@@ -72,9 +72,9 @@ def test_a_fault_that_no_fixed_case_finds_is_found_saved_and_run(numpy_backend, 
     assert (tmp_path / "opcheck-finds.toml").read_bytes() == saved
 
 
-def test_workers_search_a_sound_backend_and_say_what_they_covered(numpy_backend, command, tmp_path):
-    source = numpy_backend("{'neg': np.negative, 'abs': np.abs}", BACKWARD)
-    ops = ("--op", "abs", "--op", "exp")
+def test_workers_search_a_sound_backend_and_say_what_they_covered(signs_backend, command, tmp_path):
+    source = signs_backend("{'neg': np.negative, 'abs': np.abs}")
+    ops = ("--op", "[ae][bx][sp]")
     done = command("opcheck", "explore", "-b", source, *NEG, *ops, "--time", "1", "-n", "2")
     assert done.status == 0, done.output
     assert "of 2 of 3 ops\n" in done.output
@@ -86,7 +86,7 @@ def test_a_known_issue_is_no_find(numpy_backend, command, tmp_path):
     (tmp_path / "known.toml").write_text(
         'format = 1\n[[issue]]\nname = "wide"\nops = "neg"\nsymptoms = "dtype"\nreason = "So."'
     )
-    source = numpy_backend("{'neg': lambda x: -x.astype(float)}")
+    source = numpy_backend("{'neg': lambda x: -x.astype(float)}", BACKWARD)
     done = command("opcheck", "explore", "-b", source, *NEG, "--time", "1", "--known", "known.toml")
     assert done.status == 0, done.output
     assert "known: wide" in done.output

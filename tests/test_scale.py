@@ -68,12 +68,28 @@ def test_four_shards_give_the_ids_and_statuses_of_one_run(command, signs_backend
 
 
 def test_shards_with_nothing_in_them_pass_but_not_together(command, signs_backend):
-    selection = ("-b", signs_backend("{}"), "--op=neg", "--dtype=float32", "--check=parity")
+    selection = ("-b", signs_backend("{}"), "--op=ne[g]", "--dtype=float32", "--check=parity")
     for number in (1, 2):
         part = command("opcheck", "run", *selection, f"--shard={number}/2", f"--out=s/{number}")
         assert (part.status, "checked nothing" in part.output) == (0, True), part.output
     merged = command("opcheck", "report", "s")
     assert (merged.status, "nothing was checked on own" in merged.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("note", "ops", "dtypes", "status"),
+    [
+        ("the backend does not list this op", ["neg"], [], 1),
+        ("the backend does not list this op", [], [], 0),
+        ("no float32", ["neg"], ["float32"], 1),
+        ("no float32", ["neg"], [], 0),
+    ],
+)
+def test_a_shard_fails_on_a_named_op_that_no_other_can_check(here, note, ops, dtypes, status):
+    named = {"named": {"ops": ops, "dtypes": dtypes, "checks": []}}
+    header = json.loads(shard(here, 1, plan=named).read_text().splitlines()[0])
+    declined = Result.from_json(result("unsupported", note=note))
+    assert Report([Summary(header, [declined])]).exit_status == status
 
 
 def test_the_split_is_even_and_never_changes():
@@ -229,3 +245,4 @@ def test_remote_workers_give_the_results_of_local_ones(command, signs_backend, t
     assert remote.status == 1, remote.output
     assert sorted((r["id"], r["status"]) for r in remote.results) == local
     assert remote.lines[0]["environment"]["backends"] == {"own": {"device": "one | two"}}
+    assert [path for name in ("one", "two") for path in (tmp_path / name).glob("*pytest")] == []

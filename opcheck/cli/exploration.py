@@ -12,6 +12,7 @@ from opcheck.cli.front import end_in_order_on_signals
 from opcheck.cli.printing import print_verdict
 from opcheck.errors import UsageError
 from opcheck.report import finds
+from opcheck.report.omissions import ADVICE
 from opcheck.report.summary import (
     CLEAN,
     INCOMPLETE,
@@ -22,11 +23,13 @@ from opcheck.report.summary import (
     text_of,
     unknown_finds_text,
 )
+from opcheck.runner.child import Description
 from opcheck.runner.explorers import explore_here, explore_in_workers
 from opcheck.runner.exploring import BY_CHANCE, Found, Tally, offered
 from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
 from opcheck.runner.saved import usual_file, with_finds
+from opcheck.runner.search_coverage import extract_evidence, find_unjudged
 from opcheck.runner.subjects import launch, subjects_of
 from opcheck.runner.workers import fit_workers, worker_count
 
@@ -52,7 +55,7 @@ def run_exploration(options: Options, seconds: float, workers: str) -> int:
         for subject in subjects:
             print(f"{subject.description.name}: {subject.description.facts}", flush=True)
         items = offered(plan, subjects)
-        log.backends = [subject.description.name for subject in subjects]
+        log.backends = {subject.description.name: subject.description for subject in subjects}
         log.offered = list(dict.fromkeys(item.op for item in items))
         is_brief = workers == "auto" and seconds < _SECONDS_WORTH_WORKERS
         count = 1 if is_brief else worker_count(workers, len(items))
@@ -83,7 +86,7 @@ def _show(found: Found) -> None:
 class _Log:
     def __init__(self, plan: Plan, file: Path) -> None:
         self._plan, self._file = plan, file
-        self.backends: Sequence[str] = ()
+        self.backends: dict[str, Description] = {}
         self.offered: Sequence[str] = ()
         self._tally, self._logged, self._saved = Tally(), monotonic(), 0
         self._found: dict[object, Found] = {}
@@ -117,12 +120,24 @@ class _Log:
         if found_count:
             print(SHRINK_HINT.replace("--shrink ", ""))
             problems.append(f"{found_count:,} distinct failure{'s' * (found_count > 1)}")
-        checked = {backend for backend, _ in tally.checked}
-        checked |= {found.kind.backend for found in self._found.values()}
-        problems += [f"nothing was checked on {n}" for n in self.backends if n not in checked]
+        problems += self._report_unjudged()
         fine = f"OK: {tally.cases.total():,} cases, and no new failure. Another --seed tries others"
         print_verdict(f"FAILED: {'; '.join(problems)}" if problems else fine, bool(problems))
         return status or (WRONG if problems else CLEAN)
+
+    def _report_unjudged(self) -> list[str]:
+        """Print what was asked for and not judged, and return the verdict's words for it."""
+        found = (extract_evidence(each.result) for each in self._found.values())
+        evidence, problems = [*self._tally.evidence.values(), *filter(None, found)], []
+        for name, backend in self.backends.items():
+            unjudged = find_unjudged(evidence, self._plan, backend)
+            for shortfall in unjudged[:_NAMED]:
+                print(f"{name}: {shortfall.describe(ADVICE)}")
+            if subjects := few([shortfall.subject for shortfall in unjudged], 3, "; "):
+                problems.append(f"not checked on {name}: {subjects}")
+            elif unjudged:
+                problems.append(f"nothing was checked on {name}")
+        return problems
 
     def _keep(self, found: Found) -> bool:
         """Whether it is new."""
@@ -148,7 +163,7 @@ class _Log:
             yield f"{backend}: {text_of({label: n for label, n in counts.items() if n})}"
         yield from (f"  known: {name} ({n:,})" for name, n in sorted(tally.known.items()))
         yield f"tried {tally.cases.total():,} cases, of {len(tally.cases)} of {len(selected)} ops"
-        checked = {op for _, op in tally.checked}
+        checked = {result.op for result in tally.evidence.values()}
         gaps = {
             "not reached in this --time": [op for op in self.offered if op not in tally.cases],
             "no conclusive case": [op for op in tally.cases if op not in checked],

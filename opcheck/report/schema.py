@@ -60,7 +60,7 @@ _PLAN = Fields(
             str: [Fields({"name": str, "values": [str], "may_change": str, "fresh": bool})]
         },
         "nondeterministic": {str: [str]},
-        "named": Fields({"ops": [str], "dtypes": [str], "checks": [str], "toggles": [str]}),
+        "named": Fields({}, {key: [str] for key in ("ops", "dtypes", "checks", "toggles")}),
         "missing_dtypes": {str: {str: [str]}},
         "kernels": {str: {str: [str]}},
     },

@@ -16,7 +16,7 @@ from opcheck.checks import checks_for
 from opcheck.checks.trial import Trial
 from opcheck.errors import UsageError
 from opcheck.report.summary import label_of
-from opcheck.result import Result, Status, checked_something
+from opcheck.result import Result, Status
 from opcheck.runner.execution import run_cases
 from opcheck.runner.faults import CLEARLY, Fault, faults_in, main_fault
 from opcheck.runner.ids import parse_id
@@ -25,6 +25,7 @@ from opcheck.runner.plan import Item, Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
 from opcheck.runner.saved import run_finds
+from opcheck.runner.search_coverage import extract_evidence
 from opcheck.runner.shrinking import shrink
 from opcheck.runner.subjects import Subject
 
@@ -66,19 +67,19 @@ class Found:
 
 @dataclass
 class Tally:
-    """labels: results by backend and label. checked: the backends and ops with a value compared."""
+    """labels: results by backend and label. evidence: what was judged, by its repr."""
 
     cases: Counter[str] = field(default_factory=Counter)
     labels: Counter[tuple[str, str]] = field(default_factory=Counter)
     known: Counter[str] = field(default_factory=Counter)
-    checked: set[tuple[str, str]] = field(default_factory=set)
+    evidence: dict[str, Result] = field(default_factory=dict)
     errors: dict[str, str] = field(default_factory=dict)
 
     def add(self, other: "Tally") -> None:
         self.cases += other.cases
         self.labels += other.labels
         self.known += other.known
-        self.checked |= other.checked
+        self.evidence |= other.evidence
         self.errors = other.errors | self.errors
 
 
@@ -205,8 +206,8 @@ class Explorer:
             label = label_of(result)
         self._tally.labels[result.backend, label] += 1
         self._tally.known.update((result.known or "").split())
-        if checked_something([replace(result, check="parity")]):
-            self._tally.checked.add((result.backend, result.op))
+        if evidence := extract_evidence(result):
+            self._tally.evidence[repr(evidence)] = evidence
 
     def _investigated(self, check: str, case: Case, result: Result) -> tuple[str, Result]:
         """The label under which a failure counts."""

@@ -15,6 +15,7 @@ from opcheck.cases.settings import process_of
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import proven, with_first_wrong_node
 from opcheck.checks.trial import Trial
+from opcheck.coverage import NOT_LISTED
 from opcheck.report.known import excused
 from opcheck.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
@@ -126,7 +127,7 @@ def reason_to_decline(backend: Description, case: Case) -> str | None:
         if lacking:
             return f"the backend does not list {', '.join(lacking)}"
     elif case.op not in backend.ops:
-        return "the backend does not list this op"
+        return NOT_LISTED
     if lacking := dict.fromkeys(name for name, _ in case.setting if name not in backend.toggles):
         return f"the backend has no toggle {', '.join(lacking)}"
     if case.extension and not backend.extensions:
