@@ -160,6 +160,7 @@ def test_a_kernel_that_dynamo_cannot_trace_fails_and_a_graph_break_does_not():
         return x.tanh()
 
     assert opcheck.compare(compiled(function=resumed), tanh, normal(5), **QUICK)
+    assert opcheck.compare(compiled(function=lambda x: x), torch.clone, normal(5), **QUICK)
     failure = failure_of(compiled(function=in_a_loop), tanh, normal(5), **QUICK)
     assert "ran eagerly: Dynamo gave up on in_a_loop" in str(failure)
 

@@ -74,7 +74,7 @@ class Binding:
                 place.set(x)
         for y in outputs if values else ():
             if isinstance(y, Tensor) and y.grad_fn:
-                y.register_hook(partial(_install_for_backward, values))  # type: ignore[no-untyped-call]
+                y.register_hook(partial(_install_for_backward, values))
         return [*outputs, *(x.detach() for x in after if x is not None)]
 
 

@@ -206,7 +206,7 @@ class _Recorder(TorchFunctionMode):
             call.is_varied, call.form = bool(uniform), (function, form)
             self.calls[key] = call
             if outputs and outputs[0].grad_fn:
-                outputs[0].register_hook(partial(_note_layout, call))  # type: ignore[no-untyped-call]
+                outputs[0].register_hook(partial(_note_layout, call))
         self.calls[key].layers.append(self._stack[-1])
         return returned
 

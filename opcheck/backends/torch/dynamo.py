@@ -93,16 +93,18 @@ class CompileWatch:
             self._has_compiled = True
             _drop_compiled_code()
 
-    def _note_lookup(self, is_hit: bool) -> bool:
-        self._ran_compiled |= is_hit
-        return is_hit
+    def _note_lookup(self, cache_hit: bool) -> bool:
+        self._ran_compiled |= cache_hit
+        return cache_hit
 
     def _convert_frame(self, code: Any, convert: Callable[[], Any]) -> Any:
         from torch._dynamo import trace_rules
         from torch._dynamo.utils import counters
 
         def count_failures() -> int:
-            return counters["frames"]["total"] - counters["frames"]["ok"]
+            # Older versions count a frame that they skip at a graph break as a success.
+            breaks = counters["unimplemented"].total() + counters["graph_break"].total()
+            return breaks + counters["frames"]["total"] - counters["frames"]["ok"]
 
         before = count_failures()
         # Settings belong to a thread, and a GPU's backward pass has one of its own.
