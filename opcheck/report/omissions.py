@@ -13,7 +13,8 @@ ADVICE = {
     "`missing_dtypes`",
     Lack.CHECK: "If that is meant, leave it out of --check",
     Lack.TOGGLE: "If that is meant, leave that value out of the toggle",
-    Lack.BACKWARD: "If that is meant, list the op in the backend's `forward_only`",
+    Lack.BACKWARD: "If that is meant, list the op in the backend's `forward_only`, or the dtype in "
+    "its `missing_dtypes`",
     Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list the dtype in its "
     "`missing_dtypes`",
 }
