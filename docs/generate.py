@@ -47,7 +47,10 @@ SECTIONS = {
 }
 # By library: its name, and the versions that ran on a CPU.
 ON_A_CPU = {"torch": ("torch", ["2.11", "2.13"]), "jax": ("JAX", ["0.10"])}
-ELSEWHERE = {"onednn_padding_only_crash": "Intel Xeon: torch 2.11"}
+ELSEWHERE = {
+    "adaptive_max_pool_16_bit_indices": "CPU: torch 2.10",
+    "onednn_padding_only_crash": "Intel Xeon: torch 2.11",
+}
 UPSTREAM = tomllib.loads((DOCS / "upstream.toml").read_text("utf-8"))
 
 

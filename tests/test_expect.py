@@ -63,7 +63,7 @@ def test_thirty_broken_ops_are_green_on_day_one_and_the_list_only_shrinks(
 
     def run(mended):
         broken = f"dict.fromkeys({names}, lambda x: x * 0 + 0.3) | {{'neg': np.negative}}"
-        backend = numpy_backend(f"{broken} | {mended}")
+        backend = numpy_backend(f"{broken} | {mended}", "forward_only = ['*']\n")
         return command("opcheck", "run", "-b", backend, *selection, "-n", 0)
 
     raising = "{'sin': lambda x: np.sin(x) + 0 // x.size}"

@@ -28,6 +28,7 @@ tensors = ["output", "grad.*"]
 ceiling = 0.03
 reason = "It is 1% off — for now."
 """
+NEWER = ENTRY.replace("format = 1", "format = 2")
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
 SHIPPED = known.load(SHIPPED_FILE, catalogue(), CHECKS)
 
@@ -116,6 +117,18 @@ def test_the_file_reads_the_same_however_it_was_saved(options, data):
         (ENTRY.replace('["value"]', "[]"), "at least one"),
         (ENTRY.replace('"value"', '"values"'), "Nearest: value"),
         (ENTRY + 'checks = "secnd"', "Nearest: second"),
+        (ENTRY + "garbage = true", "garbage needs format 2"),
+        (NEWER + "garbage = true", "name the cases that give it"),
+        (NEWER + 'garbage = true\ncases = ["rows=1", "**"]', "name the cases that give it"),
+        (NEWER + 'garbage = "yes"', "true or false"),
+        (NEWER + 'precision = "bfloat16"', "write precision as in"),
+        (NEWER + 'precision = { acumulator = "tested" }', "Nearest: accumulator"),
+        (NEWER + 'precision = { accumulator = "bf16" }', "unknown accumulator type 'bf16'"),
+        (NEWER + 'precision = { flush_to_zero = "tested" }', "true or false"),
+        (NEWER + "wrong_share = 1.5", "at most 1"),
+        (NEWER + "wrong_elements = 1.5", "a whole number"),
+        (ENTRY.replace("0.03", "0x" + "f" * 5000), "finite number"),
+        (ENTRY + f'cases = "{"[" * 1001}"', "over 1,000 characters"),
         (ENTRY.replace("reason", "#"), "add reason"),
         (ENTRY.replace("scaled", "two words"), "write the name"),
         (ENTRY + "versions = { torch = 2.11 }", "write versions as in"),

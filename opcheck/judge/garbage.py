@@ -16,7 +16,7 @@ _NO_NEARER = 0.995
 _TELLING = 1 / 4
 # Among few elements, a smaller relative error may be the rounding of a sum that cancels.
 _BEYOND_ROUNDING = 1 / 4
-# A sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.
+# One sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.
 CANCELLED = 1 / 64
 _NEGATED_WITHIN = 1 / 64
 
@@ -76,6 +76,7 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     if count < FEW:
         lost &= mimics | ~(relative < _BEYOND_ROUNDING)
     spoilt_zeros = wrong & ~telling & ~(relative < _NO_NEARER)
-    beyond_chance = spoilt_zeros | (lost & mimics & ~(relative < CANCELLED))
+    has_cancelled = (relative < CANCELLED) & (np.count_nonzero(lost & mimics) == 1)
+    beyond_chance = spoilt_zeros | (lost & mimics & ~has_cancelled)
     may_be_chance = count < FEW and share_of(beyond_chance) <= MOSTLY
     return Loss(share_of(lost | spoilt_zeros), bool(may_be_chance))

@@ -17,7 +17,7 @@ from opcheck.report.known_entry import TESTED, first_line
 from opcheck.report.summary import worst_first
 from opcheck.result import GARBAGE, MOSTLY, Finding, Result, Status
 
-# Room for other data. Garbage varies more.
+# Room for other data. An element with no right digit varies more.
 _MARGIN, _GARBAGE_MARGIN = 2, 10
 # Other data may move a case across the limit if it uses between these shares of its budget.
 _NEAR_MISS, _NEAR_PASS = 0.5, 4
@@ -174,7 +174,8 @@ def _what(kind: str, findings: list[Finding]) -> dict[str, Any]:
     if kind == _SUMS:
         return fields | {"precision": {"accumulator": TESTED}}
     if "value" in symptoms:
-        error, margin = _largest_error(findings), _GARBAGE_MARGIN if kind == _GARBAGE else _MARGIN
+        error = _largest_error(findings)
+        margin = _GARBAGE_MARGIN if kind == _GARBAGE or error > 1 else _MARGIN
         fields["ceiling"] = MOST if error > GARBAGE else _round_up(max(margin * error, 1 / MOST))
     return fields | {"garbage": kind == _GARBAGE} | _extent(findings)
 
