@@ -112,7 +112,9 @@ def _compare_case(
     is_luck = varies and _is_luck(old, new)
     was_wrong, is_wrong = old.status in WRONG_STATUSES, new.status in WRONG_STATUSES
     if not is_luck:
-        if new.status in UNTELLING_STATUSES and old.status not in UNTELLING_STATUSES:
+        # With no backward pass, a case whose output is mended turns `unsupported`.
+        is_mended = old.findings and old.judged and new.judged
+        if new.status in UNTELLING_STATUSES and not (old.status in UNTELLING_STATUSES or is_mended):
             return change(LOST)
         if is_wrong and not was_wrong and old.status not in UNTELLING_STATUSES:
             return change(NEW)
