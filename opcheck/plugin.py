@@ -160,7 +160,10 @@ class _Reporting:
                 _session(self._config).receive_error(f"{report.nodeid}: {report.longreprtext}")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
-        report = self._config.stash[SESSION].finish() if SESSION in self._config.stash else None
+        try:
+            report = self._config.stash[SESSION].finish() if SESSION in self._config.stash else None
+        except UsageError as error:
+            pytest.exit(f"opcheck: {error}", pytest.ExitCode.USAGE_ERROR)
         if report and report.problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 

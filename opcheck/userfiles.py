@@ -91,6 +91,8 @@ def rewrite(path: Path, holds: str, change: Callable[[str], str]) -> None:
 def replacing(path: Path, holds: str) -> Iterator[BinaryIO]:
     """Writes all at once or not at all. The file keeps its mode and the links to it."""
     target = path.resolve()
+    if os.path.exists(target) and not target.is_file():  # such as /dev/null
+        raise UsageError(f"cannot write {holds} to {path}: it is no regular file. Choose another")
     draft = target.with_name(f".{target.name}.{os.getpid()}")
     try:
         with draft.open("wb") as file:

@@ -2,12 +2,15 @@
 
 import json
 import lzma
+import os
 import shutil
 from pathlib import Path
 
 import pytest
 
+from opcheck import UsageError
 from opcheck.report.folder import lock_folder, require_replaceable
+from opcheck.userfiles import replacing
 from tests.processes import DEADLINE, background, wait_until
 from tests.runs import opcheck, result, write
 from tests.test_scale import shard
@@ -165,3 +168,17 @@ def test_the_other_commands_leave_a_users_file_alone(here, line, text):
     (here / "mine.py").write_text(text)
     status, output = opcheck(*line.split(), "mine.py")
     assert (status, "mine.py" in output, (here / "mine.py").read_text()) == (2, True, text)
+
+
+def test_a_file_that_appears_during_the_run_is_kept_too(command, signs_backend, reports):
+    run = command(*PYTEST, signs_backend("{'neg': np.negative}"), "--junitxml=reports/junit.xml")
+    assert (run.status, "junit.xml exists" in run.output) == (4, True), run.output
+    assert ("Traceback" in run.output, run.statuses) == (False, {"pass"})
+    assert 'name="pytest"' in (reports / "junit.xml").read_text()
+
+
+def test_no_device_or_pipe_is_replaced_by_a_file(here):
+    os.mkfifo(here / "pipe")
+    with pytest.raises(UsageError, match="no regular file"), replacing(here / "pipe", "entries"):
+        pass
+    assert (here / "pipe").is_fifo()
