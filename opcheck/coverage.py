@@ -76,7 +76,13 @@ class Shortfall:
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
         part = f"the {self.lack.name.lower()} {self.name}" if self.name else few(self.tensors, 3)
         subject = " of ".join(filter(None, [part, op]))
-        return f"{subject} in {', '.join(self.dtypes)}" if self.dtypes else subject
+        return " in ".join(filter(None, [subject, ", ".join(self.dtypes)]))
+
+    def concerns(self, op: str, kernel: str | None, dtype: str) -> bool:
+        """True if this op and dtype is among what went unjudged. No kernel stands for any."""
+        is_of_op = fnmatchcase(op, self.op) if self.op else not self.name
+        is_of_kernel = kernel is None or self.kernel in (None, kernel)
+        return is_of_op and is_of_kernel and dtype in (self.dtypes or [dtype])
 
     def describe(self, advice: Mapping[Lack, str]) -> str:
         """advice: for each lack, what to do, in the words of the caller's way in."""
@@ -217,7 +223,7 @@ def _find_idle_selections(
             yield Shortfall(Lack.OP, _quote_note(own), glob)
     for dtype, own in _group(results, "dtype").items():
         if dtype in request.dtypes and not _is_offered(own):
-            yield Shortfall(Lack.DTYPE, _quote_note(own), "any op", dtypes=(dtype,))
+            yield Shortfall(Lack.DTYPE, _quote_note(own), dtypes=(dtype,))
 
 
 def _is_offered(results: Sequence[Result]) -> bool:

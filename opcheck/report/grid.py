@@ -4,6 +4,7 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from opcheck.coverage import Shortfall
 from opcheck.dtypes import DTYPES
 from opcheck.report.columns import Column, with_not_run
 from opcheck.report.overall import Report
@@ -16,11 +17,15 @@ Row = tuple[str, str | None]
 
 @dataclass
 class Cell:
-    """is_missing: its shard is, so nobody has counted its cases."""
+    """is_missing: its shard is, so nobody has counted its cases.
+
+    unjudged: what was asked of it and not judged.
+    """
 
     results: list[Result] = field(default_factory=list)
     planned: int = 0
     is_missing: bool = False
+    unjudged: list[Shortfall] = field(default_factory=list)
 
     @cached_property
     def counts(self) -> dict[str, int]:
@@ -35,7 +40,7 @@ class Cell:
             return NOT_RUN
         if not checked_something(self.results):
             return "inconclusive" if "inconclusive" in self.counts else "unsupported"
-        return worst
+        return "inconclusive" if self.unjudged else worst
 
     @property
     def share(self) -> float | None:
@@ -51,7 +56,10 @@ class Cell:
 
     @property
     def text(self) -> str:
-        return "not run: its shard is missing" if self.is_missing else text_of(self.counts)
+        if self.is_missing:
+            return "not run: its shard is missing"
+        lacking = (f"not checked: {each.subject}" for each in self.unjudged if each.subject)
+        return "; ".join([text_of(self.counts), *lacking])
 
 
 class Grid:
@@ -94,3 +102,8 @@ class Grid:
         for result in column.results:
             for cell in cells_of(result.op, result.kernel, result.dtype):
                 cell.results.append(result)
+        for (op, kernel), cells in self._cells.items() if column.coverage.unjudged else ():
+            for (own, dtype), cell in cells.items():
+                if own is column:
+                    unjudged = column.coverage.unjudged
+                    cell.unjudged = [each for each in unjudged if each.concerns(op, kernel, dtype)]

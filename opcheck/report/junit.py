@@ -3,15 +3,13 @@
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from fnmatch import fnmatchcase
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from opcheck.coverage import Lack, Shortfall
 from opcheck.report.changes import Change
 from opcheck.report.grid import Cell, Grid
 from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
-from opcheck.report.summary import NOT_RUN, examples
+from opcheck.report.summary import NOT_RUN, examples, text_of
 from opcheck.result import UNTELLING_STATUSES
 
 _NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
@@ -41,11 +39,8 @@ def junit_of(report: Report, grid: Grid) -> str:
                 "name": f"{op}[{dtype}]",
                 "time": _format_time(result.seconds or 0 for result in cell.results),
             }
-            unjudged = [s for s in column.coverage.unjudged if _concerns(s, op, dtype)]
             SubElement(suites[column], "testcase", names).append(
-                _outcome(
-                    cell, unjudged, regressions[column.label, op, dtype], report, column.strict
-                )
+                _outcome(cell, regressions[column.label, op, dtype], report, column.strict)
             )
     for parent in (root, *root):
         tests = parent.findall(".//testcase")
@@ -63,17 +58,8 @@ def _format_time(seconds: Iterable[float]) -> str:
     return f"{sum(seconds):.3f}"
 
 
-def _concerns(shortfall: Shortfall, op: str, dtype: str) -> bool:
-    """True if this test is among what was left unjudged."""
-    if not shortfall.op:
-        return shortfall.lack is Lack.EVERYTHING
-    is_of_op = shortfall.op in (op, "any op") or fnmatchcase(op, shortfall.op)
-    return is_of_op and dtype in (shortfall.dtypes or [dtype])
-
-
 def _outcome(
     cell: Cell,
-    unjudged: Sequence[Shortfall],
     regressions: Sequence[Change],
     report: Report,
     strict: bool,
@@ -83,9 +69,9 @@ def _outcome(
         outcome.text = examples(new, _EXAMPLES)[:_LONGEST]
     elif NOT_RUN in (cell.label, *cell.counts):
         outcome = Element("error", message=cell.text)
-    elif unjudged:
-        outcome = Element("failure", message=f"not checked: {cell.text}")
-        outcome.text = "\n".join(shortfall.describe(ADVICE) for shortfall in unjudged)[:_LONGEST]
+    elif cell.unjudged:
+        outcome = Element("failure", message=f"not checked: {text_of(cell.counts)}")
+        outcome.text = "\n".join(each.describe(ADVICE) for each in cell.unjudged)[:_LONGEST]
     elif regressions:
         outcome = Element("failure", message=f"worse than the baseline: {cell.text}")
         outcome.text = "\n".join(f"{c.result.id}: {c.text}" for c in regressions)[:_LONGEST]
