@@ -61,7 +61,7 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     telling = judged & (distance > budget.allowed * _TELLING)
     if not telling.any() and budget.measure(start).used > 1:
         telling = judged & (distance > 0)
-    count = np.count_nonzero(telling)
+    count = int(np.count_nonzero(telling))
 
     def share_of(lost: Array) -> float:
         among_telling = np.count_nonzero(lost & telling) / max(count, 1)
