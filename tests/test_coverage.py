@@ -217,12 +217,12 @@ def test_a_forward_only_backend_must_say_so(command, numpy_backend):
     assert done.status == 1
     assert "not checked: grad.input of neg in float64, float32, float16, bfloat16" in done.output
     assert "`forward_only`" in done.output
-    assert '<td class="pass' not in done.page
+    assert done.page.count('<td class="inconclusive') == 4
     source = numpy_backend("{'neg': np.negative}", "forward_only = ['neg']")
     done = run(command, "-b", source, "--op", "neg")
     assert done.status == 0
     assert "Left out on own: grad.input of neg" in done.output
-    assert '<td class="pass' in done.page
+    assert '<td class="inconclusive' not in done.page
 
 
 @pytest.mark.parametrize(("kernel", "status"), [("-x.detach()", 0), ("x.detach().clone()", 1)])
