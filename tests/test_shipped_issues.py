@@ -44,8 +44,8 @@ GARBAGE = {
         ctc-cudnn-strided-input ctc-strided-targets embedding-bag-frequency
         embedding-bag-mean-overflow embedding-cuda-strided-renorm embedding-second-frequency
         fused-optimizer-strides fused-sgd-16-bit group-norm-channels-last
-        instance-norm-ambiguous-layout norm-cuda-past-32-bits onednn-narrow-image
-        onednn-shallow-volume-in-blocks onednn-shallow-volume-under-amp
+        instance-norm-ambiguous-layout norm-cuda-past-32-bits norm-second-float16-overflow
+        onednn-narrow-image onednn-shallow-volume-in-blocks onednn-shallow-volume-under-amp
         onednn-strided-1x1-weight-gradient onednn-transposed-cropped-taps rnn-cudnn-float16-width
         sparse-add-cuda-strided
     """,
