@@ -1,3 +1,6 @@
+import re
+from pathlib import Path
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -5,6 +8,7 @@ from torch import nn
 
 import opcheck
 from opcheck.backends.torch import TorchBackend
+from tests.test_compare_modules import judged
 
 UNCHECKED = ["dropout", "Odd", "fft_fft", "abs"]
 
@@ -146,3 +150,13 @@ def test_a_step_that_checks_nothing_fails(net):
 def test_bad_input_is_refused(model, options, words):
     with pytest.raises(opcheck.UsageError, match=words):
         opcheck.check_model(model, torch.ones(3), **options)
+
+
+@pytest.mark.parametrize("page", ["compare", "models"])
+def test_the_manuals_second_example_passes(page):
+    text = (Path(__file__).parents[1] / "docs" / f"{page}.md").read_text("utf-8")
+    *setup, call = re.findall(r"(?s)```python\n(.*?)\n```", text)[1].splitlines()
+    names = {"__name__": "example"}
+    torch.manual_seed(0)
+    exec("\n".join(setup), names)
+    assert len(judged(eval(call, names))) > 2

@@ -1,17 +1,21 @@
 """Finds the reference's counterpart of each parameter and buffer of the kernel."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from opcheck.api.torch.captures import Captured
 from opcheck.api.torch.probing import Usage
-from opcheck.api.torch.state import is_plain
+from opcheck.api.torch.state import is_plain, is_uniform
+from opcheck.errors import UsageError
+from opcheck.wording import few
 
 Key = Callable[[Captured], Iterable[Hashable]]
 
+OR_FREEZE = "To go without a gradient, call requires_grad_(False) on it or pass gradients=False"
+_PRIVATE = "Register a private cache with persistent=False"
 # From the surest sign to the weakest, which is for a layer inside a wrapper.
 _KEYS: tuple[Key, ...] = (
     lambda own: [id(own.tensor)],
@@ -36,6 +40,66 @@ def match_tensors(kernel: Usage, reference: Usage, are_modules: bool) -> dict[Ca
     if are_modules:
         _match_by(lambda own: own.names if own.is_saved else [], ours, theirs, pairs)
     return pairs
+
+
+def find_input(own: Captured, inputs: Mapping[str, Tensor]) -> str | None:
+    """Return the name under which a captured weight is passed as an input too, if it is."""
+    is_weight = own.in_module or own.tensor.requires_grad
+    return next((name for name, x in inputs.items() if x is own.tensor and is_weight), None)
+
+
+def require_counterparts(
+    kernel: Usage,
+    reference: Usage,
+    matches: Mapping[Captured, Captured],
+    inputs: Mapping[str, Tensor],
+    gradients: bool,
+) -> None:
+    """Refuse a gradient or a piece of state that only one of the functions has."""
+    sides = {"kernel": kernel, "reference": reference}
+    alike = [(a, b) for a, b in matches.items() if find_input(a, inputs) == find_input(b, inputs)]
+    matched = {own for pair in alike for own in pair}
+    lone = {
+        side: [own for own in usage.active if not (own in matched or find_input(own, inputs))]
+        for side, usage in sides.items()
+    }
+
+    def refuse(is_lacking: Callable[[str, Captured], bool], what: str, fix: str) -> None:
+        names = {side: [own.name for own in lone[side] if is_lacking(side, own)] for side in sides}
+        if parts := [f"only the {side} has {few(x, 8)}" for side, x in names.items() if x]:
+            raise UsageError(
+                f"{what} cannot be compared: {', and '.join(parts)}. Give both functions "
+                f"tensors of the same names, tied alike, or pass them as inputs. {fix}"
+            )
+
+    def is_state(side: str, own: Captured) -> bool:
+        if own not in sides[side].written or own.name.rpartition(".")[2].startswith("_"):
+            return False
+        return own.is_saved or (side == "reference" and not own.in_module)
+
+    def is_renamed_weight(side: str, own: Captured) -> bool:
+        others = lone["kernel" if side == "reference" else "reference"]
+        return _is_uniform_weight(own) and any(
+            _is_uniform_weight(x) and x.tensor.shape == own.tensor.shape for x in others
+        )
+
+    if gradients:
+        refuse(lambda _, own: own.tensor.requires_grad, "some gradients", OR_FREEZE)
+        _require_no_hidden_leaf(sides)
+    refuse(is_state, "some of the state that the call changes", _PRIVATE)
+    refuse(is_renamed_weight, "weights whose elements are all equal", "Or give them other values")
+    if names := sorted(kernel.resized ^ reference.resized):
+        raise UsageError(f"only one of the functions gives {few(names)} a new shape. {_PRIVATE}")
+
+
+def require_same_ties(kernel: Usage, reference: Usage, pairs: Mapping[Captured, Captured]) -> None:
+    for ours, theirs in pairs.items():
+        for own, other, usage in ((ours, theirs, reference), (theirs, ours, kernel)):
+            rivals = usage.active if len(set(own.names)) > 1 else []
+            if any(x is not other and x.is_saved and x.name in own.names for x in rivals):
+                raise UsageError(
+                    f"{few(own.names)} are tied in only one of the functions. Tie them in both"
+                )
 
 
 def have_equal_values(a: Tensor, b: Tensor) -> bool:
@@ -63,3 +127,16 @@ def _match_by(
             is_unique = sum(a is c or b is d for c, d in found) == 1
             if is_unique and a not in pairs and b not in pairs.values():
                 pairs[a] = b
+
+
+def _is_uniform_weight(own: Captured) -> bool:
+    return isinstance(own.tensor, nn.Parameter) and is_uniform(own.tensor)
+
+
+def _require_no_hidden_leaf(sides: Mapping[str, Usage]) -> None:
+    for side, usage in sides.items():
+        if shapes := sorted(str(list(x.shape)) for x in usage.leaves):
+            raise UsageError(
+                f"the {side} uses a tensor with requires_grad, of shape {few(shapes)}, that "
+                f"opcheck cannot reach. Pass it as an input. {OR_FREEZE}"
+            )

@@ -1,6 +1,6 @@
 """Makes the parameters and buffers of two functions into inputs that both of them get."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +12,14 @@ from opcheck.api.torch.arguments import make_name
 from opcheck.api.torch.binding import Binding, Slot
 from opcheck.api.torch.captures import Captured, Place
 from opcheck.api.torch.gradients import Function
-from opcheck.api.torch.matching import have_equal_values, match_tensors
+from opcheck.api.torch.matching import (
+    OR_FREEZE,
+    find_input,
+    have_equal_values,
+    match_tensors,
+    require_counterparts,
+    require_same_ties,
+)
 from opcheck.api.torch.probing import Usage
 from opcheck.api.torch.state import SavedAttributes, is_plain, is_uniform, vary_uniform
 from opcheck.api.torch.tensors import can_give, given_of
@@ -26,7 +33,6 @@ from opcheck.wording import few
 MOST_PARAMETERS = 1024
 OPTION = "state_dict"
 _LOAD = "Copy them over first: kernel.load_state_dict(reference.state_dict())"
-_OR_FREEZE = "To go without a gradient, call requires_grad_(False) on it or pass gradients=False"
 
 
 @dataclass(frozen=True)
@@ -89,7 +95,7 @@ class SharedState:
         self._gradients = gradients
         self.hints: list[str] = []
         matches = match_tensors(kernel, reference, are_modules)
-        self._require_counterparts(matches)
+        require_counterparts(kernel, reference, matches, inputs, gradients)
         pairs = [self._pair(a, b) for a, b in matches.items() if not self._is_apart(a, b)]
         self._pairs: dict[str, _Pair] = {}
         for pair in self._fit(self._keep_equal(pairs)):
@@ -185,59 +191,13 @@ class SharedState:
     def _is_apart(self, ours: Captured, theirs: Captured) -> bool:
         """True if they are judged as an input or an output, or are caches that change shape."""
         return any(
-            self._name_input(own) or own in usage.reassigned - usage.written
+            find_input(own, self._inputs) or own in usage.reassigned - usage.written
             for own, usage in ((ours, self._kernel), (theirs, self._reference))
         )
 
-    def _name_input(self, own: Captured) -> str | None:
-        is_weight = own.in_module or own.tensor.requires_grad
-        return next((n for n, x in self._inputs.items() if x is own.tensor and is_weight), None)
-
     def _find_inputs(self, usage: Usage) -> dict[str, Slot]:
         """Return the slots of tensors that the function holds, and that are passed to it too."""
-        return {name: Slot(own) for own in usage.active if (name := self._name_input(own))}
-
-    def _require_counterparts(self, matches: Mapping[Captured, Captured]) -> None:
-        sides = {"kernel": self._kernel, "reference": self._reference}
-        matched = {own for pair in matches.items() if self._are_alike(*pair) for own in pair}
-        lone = {
-            side: [own for own in usage.active if not (own in matched or self._name_input(own))]
-            for side, usage in sides.items()
-        }
-
-        def refuse(is_lacking: Callable[[str, Captured], bool], what: str, fix: str) -> None:
-            names = {s: [own.name for own in lone[s] if is_lacking(s, own)] for s in sides}
-            if parts := [f"only the {side} has {few(x, 8)}" for side, x in names.items() if x]:
-                raise UsageError(
-                    f"{what} cannot be compared: {', and '.join(parts)}. Give both functions "
-                    f"tensors of the same names, tied alike, or pass them as inputs. {fix}"
-                )
-
-        def is_state(side: str, own: Captured) -> bool:
-            if own not in sides[side].written or own.name.rpartition(".")[2].startswith("_"):
-                return False
-            return own.is_saved or (side == "reference" and not own.in_module)
-
-        def is_renamed_weight(side: str, own: Captured) -> bool:
-            other = lone["kernel" if side == "reference" else "reference"]
-            return _is_uniform_weight(own) and any(
-                _is_uniform_weight(x) and x.tensor.shape == own.tensor.shape for x in other
-            )
-
-        private = "Register a private cache with persistent=False"
-        if self._gradients:
-            refuse(lambda _, own: own.tensor.requires_grad, "some gradients", _OR_FREEZE)
-            _require_no_hidden_leaf(sides)
-        refuse(is_state, "some of the state that the call changes", private)
-        refuse(
-            is_renamed_weight, "weights whose elements are all equal", "Or give them other values"
-        )
-        if names := sorted(self._kernel.resized ^ self._reference.resized):
-            raise UsageError(f"only one of the functions gives {few(names)} a new shape. {private}")
-
-    def _are_alike(self, ours: Captured, theirs: Captured) -> bool:
-        """False if only one of them is passed as an input too."""
-        return self._name_input(ours) == self._name_input(theirs)
+        return {name: Slot(own) for own in usage.active if (name := find_input(own, self._inputs))}
 
     def _keep_equal(self, pairs: Iterable[_Pair]) -> list[_Pair]:
         """Constants that differ stay with their functions, where the outputs will tell."""
@@ -267,7 +227,7 @@ class SharedState:
             raise UsageError(
                 f"with {len(chosen):,} parameters and buffers the call holds {count:,} elements. "
                 f"The limits are {MOST_PARAMETERS:,} and {MAX_ELEMENTS:,}. Build the modules "
-                f"smaller, or pass fewer rows. The largest is {largest}. {_OR_FREEZE}"
+                f"smaller, or pass fewer rows. The largest is {largest}. {OR_FREEZE}"
             )
         others = [p for p in pairs if p.is_saved and not p.is_required]
         others = [pair for pair in others if can_give(pair.kernel.tensor)]
@@ -275,20 +235,8 @@ class SharedState:
             count += pair.kernel.tensor.numel()
             chosen += [pair] if count <= MAX_ELEMENTS // 2 and len(chosen) < MOST_PARAMETERS else []
         kept = {pair.kernel for pair in chosen}
-        self._require_same_ties(chosen)
+        require_same_ties(self._kernel, self._reference, {p.kernel: p.reference for p in chosen})
         return [pair for pair in pairs if pair.kernel in kept]
-
-    def _require_same_ties(self, pairs: Iterable[_Pair]) -> None:
-        for pair in pairs:
-            for own, other, usage in (
-                (pair.kernel, pair.reference, self._reference),
-                (pair.reference, pair.kernel, self._kernel),
-            ):
-                rivals = usage.active if len(set(own.names)) > 1 else []
-                if any(x is not other and x.is_saved and x.name in own.names for x in rivals):
-                    raise UsageError(
-                        f"{few(own.names)} are tied in only one of the functions. Tie them in both"
-                    )
 
     def _values(self, number: int, pair: _Pair) -> Tensor:
         x = pair.kernel.tensor
@@ -301,19 +249,6 @@ def _fill(operand: Operand, value: float) -> Operand:
     return replace(operand, prepare=lambda *_: np.full(operand.shape, value, np.float64))
 
 
-def _is_uniform_weight(own: Captured) -> bool:
-    return isinstance(own.tensor, nn.Parameter) and is_uniform(own.tensor)
-
-
 def _find_resized(usage: Usage) -> list[Place]:
     places = {own.name: own.places[0] for own in usage.captures.tensors if own.is_saved}
     return [(places | usage.captures.empty_buffers)[name] for name in sorted(usage.resized)]
-
-
-def _require_no_hidden_leaf(sides: Mapping[str, Usage]) -> None:
-    for side, usage in sides.items():
-        if shapes := sorted(str(list(x.shape)) for x in usage.leaves):
-            raise UsageError(
-                f"the {side} uses a tensor with requires_grad, of shape {few(shapes)}, that "
-                f"opcheck cannot reach. Pass it as an input. {_OR_FREEZE}"
-            )
