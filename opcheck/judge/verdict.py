@@ -1,6 +1,6 @@
 """From a kernel's tensors to a status."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -24,7 +24,9 @@ _IMPRECISE_SLACK = 2**5
 _HOPELESS = 4
 # Correct rounding is at most sqrt(3) standard deviations of itself.
 _ROUNDING_USES = 3**0.5 / WORST_LIMIT
+_AT_TIES = "the data has ties: what is wanted follows the valid choices that fit the answer best"
 _INCONCLUSIVE = {
+    Unjudged.TIED: "the answer does not show what the kernel chose at its ties",
     Unjudged.ZEROS_PASS: "zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "no update at all would pass too",
 }
@@ -33,8 +35,9 @@ Tensors = Mapping[str, Array]
 
 
 class Oracle(Protocol):
-    # Whether a replay so far took a branch on a rounded value.
-    has_branches: bool
+    @property
+    def has_branches(self) -> bool:
+        """Whether a replay so far took a branch on a rounded value."""
 
     def exact(self, tensor: str) -> Array: ...
 
@@ -45,36 +48,53 @@ class Oracle(Protocol):
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
         """Each tensor's exact value, then `size` replays. The same arguments give the same."""
 
+    def follow(self, answer: Tensors, precision: Precision) -> "Follower | None":
+        """Guess the answer's choices at the ties that the first replays met. None without ties."""
+
+
+class Follower(Oracle, Protocol):
+    """An oracle that makes a kernel's choices at ties."""
+
+    @property
+    def undecided(self) -> Collection[str]:
+        """The tensors that depend on choices which could not be inferred."""
+
+    def refine(self) -> "Follower":
+        """Search for the valid choices that fit the kernel's answer best."""
+
+    def widen(self, tensors: Collection[str]) -> "Follower | None":
+        """Let these tensors vary with the choices that are still open. None if there are none."""
+
 
 class Judge:
     """Judges answers to one case. Replays are drawn on demand, and shared by all backends."""
 
-    def __init__(self, oracle: Oracle, dtype: str) -> None:
-        self._oracle, self._dtype = oracle, dtype
+    def __init__(self, oracle: Oracle, dtype: str, undecided: Collection[str] = ()) -> None:
+        self._oracle, self._dtype, self._undecided = oracle, dtype, undecided
         self._batches: dict[tuple[Precision, float], list[Tensors]] = {}
         self._budgets: dict[tuple[str, Precision, float, int], Budget] = {}
 
     def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
         """`answer` holds float64 copies of the kernel's tensors, with the right shapes."""
+        answer = {name: got for name, got in answer.items() if got.size}
         shares: dict[str, float] = {}
         judged: dict[str, tuple[Budget, Measure]] = {}
         for name, got in answer.items():
-            if not got.size:
-                continue
-            exact = self.exact(name)
-            share = rounding_share(got, exact, self._oracle.dtype(name), name.startswith(GRADIENT))
-            if share <= 1:
+            if (share := self._rounding_share(name, got)) <= 1:
                 shares[name] = share * _ROUNDING_USES
-            else:
-                judged[name] = self._settle(name, got, precision)
-                shares[name] = judged[name][1].used
+                continue
+            self._draw(precision, 1)
+            if not judged and (follower := self._oracle.follow(answer, precision)):
+                return self._judge_choices(follower, answer, precision)
+            judged[name] = self._settle(name, got, precision)
+            shares[name] = judged[name][1].used
         used = float(f"{max(shares.values()):.2g}") if shares else None
         over = {name: answer[name] for name, share in shares.items() if share > 1}
         unjudged = {
             name: cause
             for name, (budget, _) in judged.items()
             if name not in over and (cause := self._find_blind_spot(name, budget))
-        }
+        } | {name: Unjudged.TIED for name in self._undecided if name not in over}
         verdict = partial(Verdict, unjudged=unjudged or None)
         if not over:
             for cause, words in _INCONCLUSIVE.items():
@@ -121,6 +141,30 @@ class Judge:
         """With all the replays that a near miss gets."""
         return self._budget(name, precision, _IMPRECISE_SLACK if imprecise else 1, _ALL_BATCHES)
 
+    def _judge_choices(self, follower: Follower, answer: Tensors, precision: Precision) -> Verdict:
+        """Judge an answer against the reference under the valid choices that fit it best."""
+        judge = Judge(follower, self._dtype)
+        if not judge._find_misfits(answer, precision):
+            return judge.verdict(answer, precision)
+        follower = follower.refine()
+        judge = Judge(follower, self._dtype)
+        if widened := follower.widen(judge._find_misfits(answer, precision)):
+            judge = Judge(widened, self._dtype, widened.undecided)
+        verdict = judge.verdict(answer, precision)
+        return replace(verdict, note=_AT_TIES) if verdict.findings else verdict
+
+    def _find_misfits(self, answer: Tensors, precision: Precision) -> list[str]:
+        return [
+            name
+            for name, got in answer.items()
+            if self._rounding_share(name, got) > 1
+            and self._settle(name, got, precision)[1].used > 1
+        ]
+
+    def _rounding_share(self, name: str, got: Array) -> float:
+        dtype, is_gradient = self._oracle.dtype(name), name.startswith(GRADIENT)
+        return rounding_share(got, self.exact(name), dtype, is_gradient)
+
     def _find_blind_spot(self, name: str, budget: Budget) -> Unjudged | None:
         """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
         if budget.is_blind:
@@ -161,12 +205,17 @@ class Judge:
                 break
         return budget, measure
 
+    def _draw(self, precision: Precision, slack: float) -> list[Tensors]:
+        """Return the batches of replays so far, which are at least one."""
+        drawn = self._batches.setdefault((precision, slack), [])
+        if not drawn:
+            drawn.append(self._oracle.replay(precision, slack, 0, _BATCH))
+        return drawn
+
     def _budget(self, name: str, precision: Precision, slack: float, batches: int) -> Budget:
         key = (name, precision, slack, batches)
         if key not in self._budgets:
-            drawn = self._batches.setdefault((precision, slack), [])
-            if not drawn:
-                drawn.append(self._oracle.replay(precision, slack, 0, _BATCH))
+            drawn = self._draw(precision, slack)
             if batches > 1 and len(drawn) == 1:
                 # On small tensors a pass costs the same whatever its number of replays.
                 small = sum(lanes[0].size for lanes in drawn[0].values()) < _SMALL

@@ -6,6 +6,7 @@ import numpy as np
 
 from opcheck.dtypes import Array, some
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
+from opcheck.reference.ties.primitives import share_between
 
 _ZERO = Var(np.zeros(1))
 # For the noise that a result already carries.
@@ -28,9 +29,15 @@ def decided(function: Callable[..., Array], *operands: Value) -> Var:
     return Var(function(*map(arithmetic().branch, lanes)).astype(np.float64))
 
 
-def positive(x: Var) -> Var:
+def _positive(x: Var) -> Var:
     """Which side of a kink at zero `x` is on. At zero itself, either side is right."""
     return either(decided(np.greater, x, 0.0), lambda: decided(np.greater_equal, x, 0.0))
+
+
+def by_sign(x: Var, above: Var, below: Var) -> Var:
+    """One of two branches that meet at zero. There any slope between theirs is right."""
+    y = where(_positive(x), above, below)
+    return share_between(y, [above, below], 0, lambda: np.asarray(x.exact == 0))
 
 
 def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
@@ -61,11 +68,14 @@ def maximum(a: Value, b: Value, share: float = 0.5) -> Var:
         gap = x - y
         doubtful = (arithmetic().branch(gap) * gap[:1] < 0) & (gap * gap[:1] > 0)
         lanes = np.where(doubtful, lanes + np.abs(gap - gap[:1]), lanes)
-    return Var(
+    greater = Var(
         lanes,
         (first, lambda g: kinked(g, x - y, below=0, at=share)),
         (second, lambda g: kinked(g, y - x, below=0, at=1 - share)),
     )
+    # Against a constant, a near tie has no second share that could make up the first.
+    tied = None if first.tracked and second.tracked else lambda: np.asarray(x[0] == y[0])
+    return share_between(greater, [first, second], share, tied)
 
 
 def minimum(a: Value, b: Value, share: float = 0.5) -> Var:
@@ -77,8 +87,8 @@ def clamp(x: Var, low: Value | None, high: Value | None) -> Var:
     return x if high is None else minimum(x, high, share=1)
 
 
-def greatest(x: Var, real: Array) -> tuple[Var, Array]:
-    """Among the real elements of the last axis: the greatest, and its place unless that is tied.
+def greatest(x: Var, real: Array) -> tuple[Var, Array, Array]:
+    """Return the greatest real element of the last axis, its first place, and whether it is tied.
 
     At a tie any of them may get the gradient.
     """
@@ -93,8 +103,9 @@ def greatest(x: Var, real: Array) -> tuple[Var, Array]:
         shares = arithmetic().any_of(first.astype(np.float64), hits & (count > 1))
         return scaled_exactly(g[..., None], Var(np.where(np.isnan(peak) & real, np.nan, shares)))
 
-    place = np.where(count[0, ..., 0] == 1, (first[0] * np.arange(x.shape[-1])).sum(-1), -1)
-    return Var(peak[..., 0], (x, pull)), place
+    equal = real & ((lanes[0] == peak[0]) | np.isnan(lanes[0]))
+    place = equal.argmax(-1) if x.shape[-1] else np.zeros(x.shape[:-1], int)
+    return Var(peak[..., 0], (x, pull)), place, equal.sum(-1) > 1
 
 
 def relu(x: Var) -> Var:

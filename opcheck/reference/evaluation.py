@@ -30,6 +30,9 @@ from opcheck.reference.choices import stored
 from opcheck.reference.definition import Circumstances, Op, circumstances
 from opcheck.reference.engine import Var, arithmetic, gradients, lift, using
 from opcheck.reference.sparse import SparseVar
+from opcheck.reference.ties import sites
+from opcheck.reference.ties.following import Following, follow
+from opcheck.reference.ties.sites import Recorder
 from opcheck.result import GRADIENT, SECOND_GRADIENT
 
 
@@ -63,7 +66,8 @@ class Evaluation:
         }
         dtypes = {name: o.dtype or case.dtype for name, o in case.operands.items()}
         self._circumstances = Circumstances(dtypes, kept)
-        self.has_branches = False
+        self.has_branches, self.is_block = False, case.graph is not None
+        self._ties: dict[Precision, Recorder] = {}
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -104,11 +108,23 @@ class Evaluation:
         )
 
     @quietly
-    def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
-        """Each tensor's lanes: the exact value, then `size` replays if rounding touches it."""
+    def replay(
+        self,
+        precision: Precision,
+        slack: float,
+        batch: int,
+        size: int,
+        recorder: Recorder | None = None,
+    ) -> dict[str, Array]:
+        """Each tensor's lanes: the exact value, then `size` replays if rounding touches it.
+
+        recorder: imposes choices at ties. Without one, each replay makes its own.
+        """
+        if recorder is None and (slack, batch) == (1, 0):
+            recorder = self._ties[precision] = Recorder(None, {}, self.is_block)
         rng = Random(f"{self.case.data_id} {self.seed} {batch}")
         rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
-        forward = self._forward(rules)
+        forward = self._forward(rules, recorder)
         found = forward.outputs | forward.state | self._backward(forward)
         tensors = {name: x.lanes for name, x in found.items()}
         self.has_branches |= BRANCHED in rules.events
@@ -118,6 +134,16 @@ class Evaluation:
                 last = Rounded.of(Precision(), self.dtype(name), rng, size)
                 tensors[name] = last.store(lanes)
         return tensors
+
+    def run(self, recorder: Recorder, with_gradients: bool) -> dict[str, Array]:
+        """Return each tensor's exact value under the recorder's choices."""
+        forward = self._forward(EXACT, recorder)
+        gradients = self._backward(forward) if with_gradients else {}
+        return {name: x.exact for name, x in (forward.outputs | forward.state | gradients).items()}
+
+    def follow(self, answer: Mapping[str, Array], precision: Precision) -> Following | None:
+        """Return the reference under the answer's choices, if the first replay has met ties."""
+        return follow(self, self._ties[precision], answer, precision)
 
     def through_lens(self, tensor: str, got: Array) -> Array:
         """A backend's tensor as it is to be compared. Most ops have no lens."""
@@ -162,7 +188,7 @@ class Evaluation:
         return {name: companion_buffer(self.case, self.seed, name) for name in names}
 
     @quietly
-    def _forward(self, rules: Arithmetic) -> _Pass:
+    def _forward(self, rules: Arithmetic, recorder: Recorder | None = None) -> _Pass:
         with using(rules):
             inputs = {
                 name: Var(rules.load(values[None]), tracked=name in self.case.learning)
@@ -171,6 +197,7 @@ class Evaluation:
             passed = inputs | {n: SparseVar(inputs[n], mask) for n, mask in self._stored.items()}
             context = copy_context()
             context.run(circumstances.set, self._circumstances)
+            context.run(sites.recorder.set, recorder)
             returned = context.run(self.op.maths, **substituted(self.case.arguments, passed))
         several = returned if isinstance(returned, tuple) else (returned,)
         outputs = dict(leaves(dict(zip(self.op.spec.outputs, several, strict=False)), Var))

@@ -10,6 +10,7 @@ from scipy import special
 from opcheck.dtypes import Array
 from opcheck.reference.choices import either, kinked, where
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, with_output
+from opcheck.reference.ties.primitives import share_between
 
 Function = Callable[[Var], Var]
 
@@ -103,7 +104,8 @@ log_sigmoid = library(special.log_expit, lambda x, y: 1 - sigmoid(x), lambda x: 
 
 
 def absolute(x: Var) -> Var:
-    return Var(np.abs(x.lanes), (x, lambda g: kinked(g, x.lanes, below=-1, at=0)))
+    y = Var(np.abs(x.lanes), (x, lambda g: kinked(g, x.lanes, below=-1, at=0)))
+    return share_between(y, [x, -x], 0.5, lambda: np.asarray(x.exact == 0)) if x.tracked else y
 
 
 def hypot(a: Var, b: Var) -> Var:

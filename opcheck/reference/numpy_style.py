@@ -19,6 +19,7 @@ from opcheck.reference.ops import OPS
 from opcheck.reference.room import require_room
 from opcheck.reference.shapes import concat, stack, take
 from opcheck.reference.softmax import log_add
+from opcheck.reference.ties.primitives import share_among, share_between
 
 _LISTED = "docs/new-ops.md lists what a reference may use. For more, use opcheck.compare"
 
@@ -182,7 +183,10 @@ def _where(condition: Any, x: Any, y: Any) -> Traced:
     if test.tied is not None and some(kink := np.asarray(test.tied & (a.exact == b.exact))):
         mask = mask.broadcast_to(kink.shape)
         mask = either(mask, lambda: decided(np.logical_xor, test.var, kink))
-    return Traced(choices.where(mask, a, b), min(_kind(x), _kind(y), key="fib".index))
+    chosen = choices.where(mask, a, b)
+    if test.tied is not None:
+        chosen = share_between(chosen, [a, b], 0.5, lambda: kink)
+    return Traced(chosen, min(_kind(x), _kind(y), key="fib".index))
 
 
 def _reduction(maths: Callable[[Var, Any, bool], Var]) -> Callable[..., Traced]:
@@ -198,7 +202,12 @@ def _reduction(maths: Callable[[Var, Any, bool], Var]) -> Callable[..., Traced]:
 def _amax(x: Var, axis: Any, keepdims: bool) -> Var:
     if not x.count(axis):
         raise ValueError("an empty axis has no extreme")
-    return choices.maybe_held(OPS["amax"].maths(input=x, dim=axis, keepdim=keepdims))
+    axes = x.axes(axis)
+    y, order = OPS["amax"].maths(input=x, dim=axis, keepdim=keepdims), [*range(x.ndim)]
+    order.sort(key=axes.__contains__)
+    taps = x.permute(*order).reshape(*y.shape, x.count(axis))
+    places = partial(np.ndarray.reshape, np.arange(x.exact.size), taps.shape)
+    return choices.maybe_held(share_among(y, taps, np.array(True), taps, places)[0])
 
 
 def _variance(a: Traced, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:

@@ -20,7 +20,9 @@ from opcheck.reference.dispatch.mode import Rounding
 from opcheck.reference.dispatch.operation import dtype_name
 from opcheck.reference.dispatch.rules import RANKS
 from opcheck.reference.dispatch.shadows import Shadows
+from opcheck.reference.dispatch.ties import Sites
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
+from opcheck.reference.ties.sites import recorder
 
 Sources = list[tuple[Var, Tensor]]
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr")
@@ -49,13 +51,14 @@ class Pass:
         """function: takes the tensors by name."""
         with torch.inference_mode(False), torch.enable_grad():
             tensors = {name: self._tensor(x, dtypes[name]) for name, x in inputs.items()}
-            with _plain_kernels(), _Watch(self._shadows), self._rounding():
+            sites = Sites(current, self._shadows) if (current := recorder.get()) else None
+            with _plain_kernels(), _Watch(self._shadows, sites), self._rounding(sites):
                 outputs = function(**tensors)
         self.dtypes = [dtype_name(y.dtype) for y in outputs]
         found = self._wired(
             outputs, [(inputs[n], x) for n, x in tensors.items() if x.requires_grad]
         )
-        if not self.seen.isdisjoint(RANKS):
+        if not (self.seen.isdisjoint(RANKS) or (current and current.choices)):
             for y, var in zip(outputs, found, strict=True):
                 if not (y.is_floating_point() or y.dtype is torch.bool):
                     var.lanes = _open_where_doubtful(var.lanes)
@@ -106,15 +109,15 @@ class Pass:
             gradients, sources + list(zip(parts, upstream, strict=True)) * joint.tracked
         )
 
-    def _rounding(self) -> Rounding:
-        return Rounding(self._shadows, arithmetic(), self._dtype, self.seen)
+    def _rounding(self, sites: Sites | None = None) -> Rounding:
+        return Rounding(self._shadows, arithmetic(), self._dtype, self.seen, sites)
 
 
 class _Watch(TorchFunctionMode):
     """Refuses the ways out of PyTorch, and treats an extreme as `choices.maybe_held` does."""
 
-    def __init__(self, shadows: Shadows) -> None:
-        self._shadows = shadows
+    def __init__(self, shadows: Shadows, sites: Sites | None) -> None:
+        self._shadows, self._sites = shadows, sites
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -125,6 +128,8 @@ class _Watch(TorchFunctionMode):
                 "Write the reference in PyTorch's operations, or in NumPy's with @opcheck.op",
             )
         returned = func(*args, **kwargs or {})
+        if self._sites:
+            self._sites.hook_nodes()
         if name in _EXTREMES:
             for y in [returned] if isinstance(returned, Tensor) else returned:
                 if y.requires_grad:
@@ -152,7 +157,7 @@ def _plain_kernels() -> Iterator[None]:
 
 
 def _open_where_doubtful(indices: Array) -> Array:
-    """Where many values tie, the replays do not meet every index that is right. NaN frees it."""
+    """Leave a tied index open until the kernel's own choice is imposed. NaN frees it."""
     return np.concatenate([indices[:1], np.where(indices[1:] == indices[:1], indices[1:], np.nan)])
 
 

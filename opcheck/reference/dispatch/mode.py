@@ -18,6 +18,7 @@ from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.dispatch import rules as table
 from opcheck.reference.dispatch.operation import Lanes, Operation, dtype_name
 from opcheck.reference.dispatch.shadows import Shadows, laid_like
+from opcheck.reference.dispatch.ties import Sites
 from opcheck.reference.room import require_room
 
 aten: Any = torch.ops.aten
@@ -31,13 +32,16 @@ class Rounding(TorchDispatchMode):
     """dtype: the one under test. A result is rounded to it if it descends from a tensor of that
     type, whatever type the function computes it in, since a sound kernel need not widen anything.
 
-    seen: the names of the operations so far.
+    seen: the names of the operations so far. sites: in a forward pass, its ties.
     """
 
-    def __init__(self, shadows: Shadows, rules: Arithmetic, dtype: str, seen: set[str]) -> None:
+    def __init__(
+        self, shadows: Shadows, rules: Arithmetic, dtype: str, seen: set[str], sites: Sites | None
+    ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._shadows, self._rules, self._dtype, self._seen = shadows, rules, dtype, seen
         self._rules_for = cache(partial(rules.for_node, has_products=True))
+        self._sites = sites
         self._decomposing: set[object] = set()
 
     def __torch_dispatch__(
@@ -61,6 +65,9 @@ class Rounding(TorchDispatchMode):
             return self._written(call)
         for y in call.results:
             require_room(y.shape)
+        if call.name in table.RANKS and call.results:  # whole numbers tie too
+            self._seen.add(call.name)
+            return self._by_rule(call)
         if not call.results or not (call.shadows or call.floats or _gives_floats(call)):
             return call.exact
         if not call.floats and _gives_floats(call) and not _names_dtype(call):
@@ -70,11 +77,13 @@ class Rounding(TorchDispatchMode):
 
     def _by_rule(self, call: Operation) -> Any:
         name, rules = call.name, self._rules_for(self._grid(call))
+        if name in table.RANKS:
+            return self._picked(call, rules)
         if not _gives_floats(call) or name in table.STEPS:
             return self._made(call, self._branched(call, rules))
         if name in _CASTS:
             return self._cast(call, rules)
-        if name in table.RANKS or name in table.KINKS:
+        if name in table.KINKS:
             return self._picked(call, rules)
         if name in table.MOVES:
             return self._made(call, call.in_each_lane())
@@ -107,7 +116,10 @@ class Rounding(TorchDispatchMode):
         plain = call.by_maths(maths, rules) if maths else call.in_each_lane()
         is_value = [y.is_floating_point() for y in call.results]
         lanes = [a if chosen else b for chosen, a, b in zip(is_value, plain, strayed, strict=True)]
-        returned = self._made(call, lanes)
+        site = self._sites.record(call) if self._sites else None
+        returned = self._made(call, self._sites.impose(site, call, lanes) if self._sites else lanes)
+        if self._sites:
+            self._sites.await_node(site, call, _tensors_in(returned)[0])
         for y, own in zip(_tensors_in(returned), strayed, strict=True):
             if shadow := self._shadows.find(y):
                 shadow.strayed = laid_like(y, own)

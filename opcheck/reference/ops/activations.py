@@ -3,11 +3,13 @@
 import math
 from collections.abc import Callable
 
+import numpy as np
+
 from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.dtypes import FLOATS, NUMBERS
 from opcheck.reference import choices, functions
-from opcheck.reference.choices import decided, either, no_gradient_at, positive, stored, where
+from opcheck.reference.choices import by_sign, decided, either, no_gradient_at, stored, where
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using
 from opcheck.reference.functions import absolute, erf, exp, expm1, log, log1p, tanh
@@ -36,7 +38,7 @@ def relu(input: Var) -> Var:
 
 @activation(negative_slope=Option(0.01, 0.25, 3.0, -0.5))
 def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
-    return where(positive(input), input, input * negative_slope)
+    return by_sign(input, input, input * negative_slope)
 
 
 @space(
@@ -65,9 +67,8 @@ def prelu(input: Var, weight: Var) -> Var:
 
 @activation(alpha=Option(1.0, 0.25, 3.0))
 def elu(input: Var, alpha: float = 1.0) -> Var:
-    side = positive(input)
-    low = where(side, 0.0, input)
-    return where(side, input, alpha * either(expm1(low), lambda: exp(low) - 1))
+    low = where(decided(np.greater, input, 0.0), 0.0, input)
+    return by_sign(input, input, alpha * either(expm1(low), lambda: exp(low) - 1))
 
 
 @activation()

@@ -8,15 +8,14 @@ import numpy as np
 
 from opcheck.case import OFF, Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space
-from opcheck.dtypes import Array, Shape
+from opcheck.dtypes import Array
 from opcheck.reference.choices import gradient_through, no_gradient_at, or_nan, smeared
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Patch, Var, scattered
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
 from opcheck.reference.shapes import pad, stack
+from opcheck.reference.windows import PerAxis, per_axis
 from opcheck.tiling import Large, Tile, Tiling, batched
-
-PerAxis = int | tuple[int, ...]
 
 # An output of 16 GB, then nine smaller ones: each size's search for a kernel takes memory anew.
 AUTOTUNED = Large(
@@ -25,10 +24,6 @@ AUTOTUNED = Large(
     {"batch": 1, "inputs": 2, "outputs": 32, "height": 62, "width": 66, "gradients": OFF},
     "float32",
 )
-
-
-def per_axis(value: PerAxis, rank: int) -> Shape:
-    return (value,) * rank if isinstance(value, int) else value
 
 
 def spatial_sizes(rank: int) -> dict[str, Size]:

@@ -14,6 +14,7 @@ from opcheck.reference.definition import op, update
 from opcheck.reference.engine import Var
 from opcheck.reference.shapes import added_at, take
 from opcheck.reference.statistics import norm
+from opcheck.reference.ties.primitives import share_among
 from opcheck.result import GRADIENT
 from opcheck.tiling import batched
 
@@ -161,7 +162,9 @@ def embedding_bag(
         members = np.zeros((bags, rows), bool)
         members[bag, index] = True
         order = np.argsort(~members, axis=1, kind="stable")[:, : members.sum(1).max(initial=0)]
-        peak, _ = greatest(take(table, order).mT, np.take_along_axis(members, order, 1)[:, None])
+        taps, real = take(table, order).mT, np.take_along_axis(members, order, 1)[:, None]
+        places = order[:, None] * table.shape[1] + np.arange(table.shape[1])[:, None]
+        peak, _ = share_among(greatest(taps, real)[0], taps, real, table, lambda: places)
         return where(counts > 0, peak, 0.0)
     repeats = int(np.bincount(bag * rows + index).max(initial=1))
     terms = take(table, index, repeats=repeats)

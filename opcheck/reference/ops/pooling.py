@@ -1,77 +1,42 @@
-"""Pooling in one to three dimensions. Fixed and adaptive windows are both tables of positions."""
+"""Pooling in one to three dimensions."""
 
 import math
-from collections.abc import Callable, Sequence
-from functools import lru_cache, reduce
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
 from opcheck.case import Arguments, Case, Operand
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Array
-from opcheck.reference.choices import greatest, stored
+from opcheck.reference.choices import greatest, or_nan, stored
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, lift, using
-from opcheck.reference.ops.convolution import PerAxis, per_axis, spatial_sizes
+from opcheck.reference.ops.convolution import spatial_sizes
 from opcheck.reference.shapes import pad, take
+from opcheck.reference.ties.primitives import share_among
+from opcheck.reference.windows import (
+    OutputSize,
+    PerAxis,
+    Windows,
+    adaptive_windows,
+    cross_tables,
+    per_axis,
+    sliding_windows,
+    tap_places,
+)
 from opcheck.tiling import batched
 
 VALUES = {
     "max": ("ties", "sunken", "masked", "nan", "inf"),
     "avg": ("positive", "large", "tiny", "constant", "nan", "inf"),
 }
-OutputSize = int | tuple[int | None, ...]
-
-
-class Windows(NamedTuple):
-    """Along one axis, by output and tap. counted: inside the input or its padding."""
-
-    places: Array
-    real: Array
-    counted: Array
-
-
-@lru_cache(maxsize=256)
-def _fixed(n: int, size: int, step: int, margin: int, gap: int, ceil_mode: bool) -> Windows:
-    room = n + 2 * margin - gap * (size - 1) - 1
-    starts = np.arange(0, room + (step if ceil_mode else 1), step) - margin
-    places = starts[starts < n, None] + gap * np.arange(size)
-    return Windows(places, (places >= 0) & (places < n), places < n + margin)
-
-
-def _sliding(extents: Sequence[int], ceil_mode: bool, *options: Any) -> list[Windows]:
-    size, stride, padding, dilation = options
-    each = (per_axis(option, len(extents)) for option in (size, stride or size, padding, dilation))
-    return [_fixed(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(extents, *each, strict=True)]
-
-
-def _adaptive(extents: Sequence[int], output_size: OutputSize) -> list[Windows]:
-    sizes = (output_size,) * len(extents) if isinstance(output_size, int) else output_size
-    windows = []
-    for n, size in zip(extents, sizes, strict=True):
-        edges = np.arange((size or n) + 1)[:, None] * n / (size or n)
-        starts, ends = np.floor(edges[:-1]).astype(int), np.ceil(edges[1:]).astype(int)
-        places = starts + np.arange((ends - starts).max())
-        windows.append(Windows(places, places < ends, places < ends))
-    return windows
-
-
-def _crossed(tables: Sequence[Array], join: Callable[[Array, Array], Array]) -> Array:
-    """One table for all axes, indexed by each axis's output, then by tap."""
-
-    def both(a: Array, b: Array) -> Array:
-        return join(a[..., None, :, None], b[:, None, :]).reshape(*a.shape[:-1], len(b), -1)
-
-    return reduce(both, tables)
 
 
 def _taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
     """Each window's values with zeros for padding, their flat places, and which are real."""
     outer, extents = input.shape[: -len(windows)], input.shape[-len(windows) :]
-    scaled = [w.places * math.prod(extents[axis + 1 :]) for axis, w in enumerate(windows)]
-    real = _crossed([w.real for w in windows], np.logical_and)
-    places = np.where(real, _crossed(scaled, np.add), math.prod(extents))
+    places, real = tap_places(extents, windows)
     flat = pad(input.reshape(*outer, math.prod(extents)), [(0, 1)])
     # Kernels add each window's gradient into place, and few windows overlap.
     with using(arithmetic().summing_in_storage):
@@ -80,16 +45,25 @@ def _taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
 
 def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | tuple[Var, Var]:
     values, places, real = _taps(input, windows)
-    y, tap = greatest(values, real)
+    y, tap, is_tied = greatest(values, real)
+    span = math.prod(input.shape[-len(windows) :])
+
+    def in_input() -> Array:
+        planes = np.arange(0, input.exact.size, span)
+        return planes.reshape(*input.shape[: -len(windows)], *[1] * places.ndim) + places
+
+    with using(arithmetic().summing_in_storage):
+        y, imposed = share_among(y, values, real, input, in_input, span * return_indices)
     if not return_indices:
         return y
-    chosen = np.take_along_axis(np.broadcast_to(places, values.shape), tap[..., None], -1)
-    return y, lift(np.where(tap < 0, np.nan, chosen[..., 0]))
+    chosen = np.take_along_axis(np.broadcast_to(places, values.shape), tap[..., None], -1)[..., 0]
+    # Until the kernel's own choice is imposed, a tied index is left open.
+    return y, imposed or or_nan(lift(chosen), is_tied)
 
 
 def _average(input: Var, windows: list[Windows], with_padding: bool, divisor: int | None) -> Var:
     values, _, real = _taps(input, windows)
-    counted = _crossed([w.counted for w in windows], np.logical_and) if with_padding else real
+    counted = cross_tables([w.counted for w in windows], np.logical_and) if with_padding else real
     # Kernels may round the divisor, or its reciprocal, which scales all windows alike.
     return values.sum(-1) / stored(lift(np.array(divisor or counted.sum(-1))))
 
@@ -160,8 +134,10 @@ def _register(rank: int) -> None:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Var | tuple[Var, Var]:
-        """At a tie, any of the equal elements may get the gradient and give the index."""
-        windows = _sliding(input.shape[-rank:], ceil_mode, kernel_size, stride, padding, dilation)
+        """At a tie, any of the equal elements may give the index, and they may share the gradient."""
+        windows = sliding_windows(
+            input.shape[-rank:], ceil_mode, kernel_size, stride, padding, dilation
+        )
         return _maximum(input, windows, return_indices)
 
     def avg_pool(
@@ -173,7 +149,7 @@ def _register(rank: int) -> None:
         count_include_pad: bool = True,
         divisor_override: int | None = None,
     ) -> Var:
-        windows = _sliding(input.shape[-rank:], ceil_mode, kernel_size, stride, padding, 1)
+        windows = sliding_windows(input.shape[-rank:], ceil_mode, kernel_size, stride, padding, 1)
         return _average(input, windows, count_include_pad, divisor_override)
 
     def avg_pool1d(
@@ -190,14 +166,14 @@ def _register(rank: int) -> None:
 
     @pooling("avg", adaptive=True)
     def adaptive_avg_pool(input: Var, output_size: OutputSize) -> Var:
-        return _average(input, _adaptive(input.shape[-rank:], output_size), False, None)
+        return _average(input, adaptive_windows(input.shape[-rank:], output_size), False, None)
 
     @pooling("max", adaptive=True)
     def adaptive_max_pool(
         input: Var, output_size: OutputSize, return_indices: bool = False
     ) -> Var | tuple[Var, Var]:
         """Ties are as in `max_pool1d`."""
-        return _maximum(input, _adaptive(input.shape[-rank:], output_size), return_indices)
+        return _maximum(input, adaptive_windows(input.shape[-rank:], output_size), return_indices)
 
 
 def _with_indices(case: Case) -> tuple[str, str]:

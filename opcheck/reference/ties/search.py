@@ -1,0 +1,244 @@
+"""Infers the indices that a kernel does not return, from what it computed with them.
+
+A *unit* is a row of a top-k, or one position in it. All units try their alternatives at once. An
+element that only one unit changes is that unit's evidence, and the alternative that fits it wins.
+"""
+
+import math
+from bisect import bisect_left
+from collections.abc import Callable, Iterator
+from dataclasses import replace
+from itertools import count, islice
+from typing import NamedTuple
+
+import numpy as np
+from scipy.sparse import csr_array
+from scipy.sparse.csgraph import min_weight_full_bipartite_matching
+
+from opcheck.dtypes import Array
+from opcheck.reference.ties.candidates import NO_INDEX
+from opcheck.reference.ties.probe import Probe
+from opcheck.reference.ties.sites import Choices, Site
+
+# Each costs a pass, and for a row a few more to tell which row changed what.
+MOST_CANDIDATES, _MOST_ARRANGEMENTS = 256, 64
+# In standard deviations, as in the judge.
+_FITS = 16
+_NOBODY, _SEVERAL = -1, -2
+
+# Runs the reference with these members, and the current ones in place of -1.
+Runner = Callable[[Array], Array]
+
+
+class Found(NamedTuple):
+    """is_open: the positions that the answer leaves in doubt.
+
+    is_settled: the elements that no other valid choice would fit better.
+    """
+
+    labels: Array
+    is_open: Array
+    is_settled: Array
+
+
+class _Evidence(NamedTuple):
+    """cost and fits: by alternative and unit. owner: by element."""
+
+    cost: Array
+    fits: Array
+    owner: Array
+
+
+class Search:
+    """For one site. usable: the elements that no other open choice changes."""
+
+    def __init__(
+        self, probe: Probe, choices: Choices, site: Site, noise: Array, usable: Array
+    ) -> None:
+        self._probe, self._choices, self._noise, self._usable = probe, choices, noise, usable
+        self._number, self._candidates, self._picks = site.number, site.candidates, site.picks
+        self._is_settled = np.zeros(len(probe.got), bool)
+        self._options: dict[int, list[int]] = {}
+
+    def run(self, is_open: Array) -> Found:
+        found = self._candidates
+        unit = np.where(is_open, np.arange(len(is_open)) // found.width, _NOBODY)
+        alternatives, is_complete = self._list_arrangements(is_open)
+        if found.width > 1 and not is_complete.all():
+            is_open = is_open & ~self._match_positions(is_open)
+            unit = np.where(is_open, unit, _NOBODY)
+            alternatives, is_complete = self._list_arrangements(is_open)
+        if is_open.any():
+            evidence = self._weigh(alternatives, unit, self._run_checked, trusts=False)
+            best = evidence.cost.argmin(0)[unit[is_open]]
+            self._picks = self._picks.copy()
+            self._picks[is_open] = alternatives[best, is_open]
+            self._is_settled |= (evidence.owner >= 0) & is_complete[evidence.owner.clip(0)]
+            is_open = is_open & ~(is_complete & (evidence.fits.sum(0) == 1))[unit]
+        return Found(found.label[self._picks], is_open, self._is_settled)
+
+    def _list_arrangements(self, is_open: Array) -> tuple[Array, Array]:
+        """Return each row's valid members by alternative, and whether its list is complete."""
+        found, picks = self._candidates, self._picks
+        first, counts = found.reach
+        if found.width == 1:
+            steps = np.arange(min(counts[is_open].max(), MOST_CANDIDATES))[:, None]
+            members = np.where(steps < counts, first + (picks - first + steps) % counts, NO_INDEX)
+            return np.where(is_open, members, NO_INDEX), counts <= MOST_CANDIDATES
+        alternatives = np.full((_MOST_ARRANGEMENTS, len(picks)), NO_INDEX)
+        is_complete = np.ones(len(picks) // found.width, bool)
+        for row in np.unique(np.flatnonzero(is_open) // found.width):
+            own = np.arange(row * found.width, (row + 1) * found.width)
+            free = own[is_open[own]]
+            listed = [tuple(picks[free])]
+            if len(free) <= _MOST_ARRANGEMENTS:
+                options = [
+                    self._options.get(p) or range(first[p], first[p] + counts[p]) for p in free
+                ]
+                steps_left = iter(range(_MOST_ARRANGEMENTS**2))
+                others = (x for x in _arrange(options, (), steps_left) if x != listed[0])
+                listed += islice(others, _MOST_ARRANGEMENTS)
+                is_complete[row] = len(listed) <= _MOST_ARRANGEMENTS and any(
+                    True for _ in steps_left
+                )
+            else:
+                is_complete[row] = False
+            alternatives[: len(listed), free] = listed[:_MOST_ARRANGEMENTS]
+        return alternatives[(alternatives != NO_INDEX).any(1)], is_complete
+
+    def _match_positions(self, is_open: Array) -> Array:
+        """Give each position the member that its own elements show. Return those that are certain."""
+        first, counts = self._candidates.reach
+        steps = np.arange(min(counts[is_open].max(), MOST_CANDIDATES))[:, None]
+        members = first + (self._picks - first + steps) % counts
+        members = np.where(is_open & (steps < counts), members, NO_INDEX)
+        unit = np.where(is_open, np.arange(len(is_open)), _NOBODY)
+        cost, fits, owner = self._weigh(members, unit, self._run_unchecked, trusts=True)
+        members[0], cost[0] = self._picks, np.where(is_open, cost[0], 0)
+        step, position = np.nonzero(members != NO_INDEX)
+        # Whole numbers, on which the matching is sure to end. A change must gain something.
+        weights = np.rint(64 * np.log1p(cost[step, position])) + 1 + (step > 0)
+        shape = len(is_open), len(self._candidates.label)
+        graph = csr_array((weights, (position, members[step, position])), shape)
+        graph.indices, graph.indptr = graph.indices.astype("int32"), graph.indptr.astype("int32")
+        matched = min_weight_full_bipartite_matching(graph)[1]
+        self._picks = self._candidates.pick(self._candidates.label[matched])
+        is_complete = counts <= MOST_CANDIDATES
+        self._is_settled |= (owner >= 0) & is_complete[owner.clip(0)]
+        is_certain = is_open & is_complete & (fits.sum(0) == 1)
+        for p in np.flatnonzero(is_open & is_complete & ~is_certain):
+            self._options[p] = members[fits[:, p], p].tolist()
+        return np.asarray(is_certain)
+
+    def _weigh(self, alternatives: Array, unit: Array, run: Runner, trusts: bool) -> _Evidence:
+        """The first alternative is the current one.
+
+        trusts: that an element which one unit alone has changed twice is that unit's for good.
+        """
+        probe, base = self._probe, run(np.full(len(unit), NO_INDEX))
+        owner, times = np.full(len(base), _NOBODY), np.zeros(len(base), int)
+        exists = np.zeros((len(alternatives), len(unit)), bool)
+        changes = []
+        for members, has in zip(alternatives, exists, strict=True):
+            has[unit[members != NO_INDEX]] = True
+            values = run(members) if changes else base
+            changed = probe.find_changes(base, values)
+            if changed.any() and not (trusts and (times >= 2)[changed & (owner != _SEVERAL)].all()):
+                found = self._trace(members, unit, run, base, values)
+                is_new = (owner == _NOBODY) | (owner == found)
+                owner = np.where(found == _NOBODY, owner, np.where(is_new, found, _SEVERAL))
+                times += changed
+            changes.append((np.flatnonzero(changed), values[changed]))
+        owner[~self._usable] = _SEVERAL
+        private, units = np.flatnonzero(owner >= 0), len(self._picks) if trusts else unit.max() + 1
+        cost, fits = np.full((len(alternatives), units), np.inf), exists[:, :units].copy()
+        for index, (elements, changed_to) in enumerate(changes):
+            values = base.copy()
+            values[elements] = changed_to
+            errors = probe.measure_errors(values[private], self._noise, private)
+            cost[index, fits[index]] = np.bincount(owner[private], errors**2, units)[fits[index]]
+            fits[index, owner[private][errors > _FITS]] = False
+        fits[cost.argmin(0), np.arange(units)] = True
+        if not trusts:
+            rows = len(self._picks) // self._candidates.width
+            fits = np.pad(fits, ((0, 0), (0, rows - units)))
+        return _Evidence(cost, fits, owner)
+
+    def _trace(self, members: Array, unit: Array, run: Runner, base: Array, full: Array) -> Array:
+        """Return the unit that changes each element.
+
+        Each unit takes part in another half of the passes, so the passes that change an element
+        spell its unit. Those of two units are more than half.
+        """
+        units, changed = np.unique(unit[members != NO_INDEX]), self._probe.find_changes(base, full)
+        if len(units) == 1:
+            return np.where(changed, units[0], _NOBODY)
+        bits = next(n for n in count(2) if math.comb(n, n // 2) >= len(units))
+        codes = np.flatnonzero(np.bitwise_count(np.arange(2**bits)) == bits // 2)[: len(units)]
+        spelt, is_mixed = np.zeros(len(base), int), np.zeros(len(base), bool)
+        for bit in range(bits):
+            values = run(np.where(np.isin(unit, units[codes >> bit & 1 == 1]), members, NO_INDEX))
+            moved = self._probe.find_changes(base, values)
+            spelt |= moved.astype(int) << bit
+            is_mixed |= moved & self._probe.find_changes(full, values)
+        at = np.minimum(np.searchsorted(codes, spelt), len(codes) - 1)
+        found = np.where((codes[at] == spelt) & ~is_mixed, units[at], _SEVERAL)
+        return np.where(changed | (spelt > 0), found, _NOBODY)
+
+    def _label(self, members: Array) -> dict[int, Array]:
+        chosen = np.where(members == NO_INDEX, self._picks, members)
+        return {self._number: self._candidates.label[chosen]}
+
+    def _run_checked(self, members: Array) -> Array:
+        labels = {**self._choices.labels, **self._label(members)}
+        return self._probe.run(replace(self._choices, labels=labels)).values
+
+    def _run_unchecked(self, members: Array) -> Array:
+        """One position may then take the member of another."""
+        return self._probe.run(replace(self._choices, unchecked=self._label(members)), False).values
+
+
+def _arrange(
+    options: list[list[int] | range], chosen: tuple[int, ...], steps_left: Iterator[int]
+) -> Iterator[tuple[int, ...]]:
+    """Yield each way to give distinct members to the positions, until the steps run out."""
+    if len(chosen) == len(options):
+        yield chosen
+        return
+    for member, _ in zip(options[len(chosen)], steps_left, strict=False):
+        if member not in chosen:
+            yield from _arrange(options, (*chosen, member), steps_left)
+
+
+def find_used(probe: Probe, choices: Choices, site: Site, is_open: Array, base: Array) -> Array:
+    """Return the open positions whose index reaches the answer, as the first few of a sort may."""
+    found = site.candidates
+    first, counts = found.reach
+    column = np.arange(len(is_open)) % found.width
+
+    def matter(positions: Array) -> bool:
+        for members in (first + (site.picks - first + 1) % counts, first, first + counts - 1):
+            labels = found.label[np.where(is_open & positions, members, site.picks)]
+            if np.array_equal(labels, site.labels):
+                continue
+            values = probe.run(replace(choices, unchecked={site.number: labels})).values
+            if probe.find_changes(base, values).any():
+                return True
+        return False
+
+    if not matter(is_open):
+        return np.zeros_like(is_open)
+    end = bisect_left(range(found.width), True, 1, key=lambda n: not matter(column >= n))
+    start = bisect_left(range(end - 1), True, key=lambda n: matter(column <= n))
+    return np.asarray(is_open & (start <= column) & (column < end))
+
+
+def sweep(site: Site, is_open: Array, rng: np.random.Generator | None = None) -> Iterator[Array]:
+    """Yield labels in which each open position meets each candidate, or endless random ones."""
+    found = site.candidates
+    first, counts = found.reach
+    steps = count() if rng else range(1, min(counts[is_open].max(initial=0), MOST_CANDIDATES))
+    for step in steps:
+        shift = rng.integers(counts) if rng else step
+        members = np.where(is_open, first + (site.picks - first + shift) % counts, site.picks)
+        yield found.label[members]

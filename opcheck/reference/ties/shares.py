@@ -1,0 +1,217 @@
+"""Infers how a kernel split each tied gradient among the candidates.
+
+Gradients are linear in the shares. A few passes give that sparse matrix, and a linear program finds
+the shares, none negative and adding up to 1, that come nearest to the kernel's gradients.
+"""
+
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import sparse
+from scipy.optimize import linprog
+from scipy.sparse.csgraph import connected_components
+
+from opcheck.dtypes import Array, peak
+from opcheck.reference.ties.probe import Probe, Run
+from opcheck.reference.ties.sites import Choices, Policy, Site
+
+# Columns that are probed together must not change the same element. These many groups are tried.
+_GROUPS = (1, 4, 17)
+_MOST_PROBED_SINGLY = 128
+# So that a push stands out from the gradient that is there anyway.
+_PUSH = 2.0**20
+_DECODING_ERROR = 1e-7
+# The solver's own tolerance is 1e-7.
+_SOLVER_ERROR = 2.0**-20
+_MOST_EDGES = 2**16
+# In standard deviations: an error up to this costs little, so that errors are spread evenly.
+_CHEAP, _COST_BEYOND = 2, 50
+
+
+class Fit(NamedTuple):
+    """noise: the error that the fit may have moved into each element.
+
+    is_open: the elements that depend on the shares in a way that the fit did not follow.
+    """
+
+    shares: Policy
+    noise: Array
+    is_open: Array
+
+
+def draw_shares(rng: np.random.Generator, is_whole: bool = False) -> Policy:
+    """Return a policy of random shares. is_whole: one candidate of each result gets it all."""
+
+    def policy(site: Site) -> Array:
+        weights = rng.uniform(0.1, 1, len(site.edges.member))
+        if is_whole:
+            greatest = np.zeros(len(site.picks))
+            np.maximum.at(greatest, site.edges.position, weights)
+            weights = 1.0 * (weights == greatest[site.edges.position])
+        return site.normalise(weights)
+
+    return policy
+
+
+def impose(shares: Mapping[int, Array], otherwise: Policy) -> Policy:
+    return lambda site: shares[site.number] if site.number in shares else otherwise(site)
+
+
+def fit_shares(probe: Probe, choices: Choices, noise: Array, usable: Array) -> Fit:
+    """Improve on the shares of `choices`. usable: the elements that no open index changes."""
+    base = probe.run(choices)
+    sites = [site for site in base.sites.values() if site.upstream is not None]
+    ends = np.cumsum([len(site.edges.member) for site in sites])
+
+    def split(flat: Array) -> dict[int, Array]:
+        return dict(zip((site.number for site in sites), np.split(flat, ends[:-1]), strict=True))
+
+    def run(shares: Array) -> Array:
+        return probe.run(replace(choices, shares=impose(split(shares), choices.shares))).values
+
+    if not sites:
+        return Fit(choices.shares, 0 * noise, np.zeros_like(usable))
+    shares = np.concatenate([choices.shares(site) for site in sites])
+    drawn = np.concatenate([draw_shares(probe.rng)(site) for site in sites])
+    moved = run(drawn)
+    is_moved = probe.find_changes(base.values, moved)
+    wanted = is_moved & usable & ~probe.is_second
+    matrix = _find_matrix(probe, choices, base, sites, split, wanted)
+    size = abs(matrix) @ np.ones(len(shares))
+    # Ties within ties make gradients products of shares.
+    miss = np.abs(moved - base.values - matrix @ (drawn - shares))
+    is_linear = wanted & (miss <= _SOLVER_ERROR * size)
+    rows = np.flatnonzero(is_linear & np.isfinite(probe.got))
+    sigma = np.maximum(noise, _SOLVER_ERROR * size)
+    scaled = sparse.diags_array(1 / sigma[rows]) @ matrix[rows]
+    shares, is_fitted, is_left = _solve(
+        scaled, ((probe.got - base.values) / sigma)[rows], shares, sites
+    )
+    is_open, added = is_moved & ~is_linear, 0 * noise
+    is_open[rows[is_left]], added[rows[is_fitted]] = True, sigma[rows[is_fitted]]
+    return Fit(impose(split(shares), choices.shares), added, is_open)
+
+
+def _find_matrix(
+    probe: Probe,
+    choices: Choices,
+    base: Run,
+    sites: list[Site],
+    split: Callable[[Array], dict[int, Array]],
+    wanted: Array,
+) -> sparse.csr_array:
+    """Return each wanted element's derivative by each edge's share, as far as it can be told."""
+    places = [site.candidates.place[site.edges.member] for site in sites]
+    upstream = np.concatenate([_upstream_by_edge(site) for site in sites])
+    is_live = (np.concatenate(places) >= 0) & np.isfinite(upstream) & (upstream != 0)
+    live = np.flatnonzero(is_live)
+    # All edges into one element of an operand have the same effect, and so make one column.
+    keys = np.concatenate([own + (n << 40) for n, own in enumerate(places)])[live]
+    _, first, column = np.unique(keys, return_index=True, return_inverse=True)
+    columns, scale = len(first), _PUSH * peak(np.abs(upstream[live]))
+    elements = np.flatnonzero(wanted)
+
+    def push(weights: Array) -> Array:
+        pushes = np.zeros(len(upstream))
+        pushes[live[first]] = weights * scale
+        values = probe.run(replace(choices, pushes=split(pushes))).values
+        return np.asarray((values - base.values)[elements] / scale)
+
+    found = sparse.csr_array((len(wanted), columns))
+    for groups in _GROUPS if columns and len(elements) else ():
+        if groups > 1 and columns <= min(3 * groups, _MOST_PROBED_SINGLY):
+            break
+        found, is_whole = _decode(push, columns, groups, elements, len(wanted), probe.rng)
+        if is_whole:
+            break
+    else:
+        is_whole = not (columns and len(elements))
+    if not is_whole and columns <= _MOST_PROBED_SINGLY:
+        found, _ = _decode(push, columns, columns, elements, len(wanted), probe.rng)
+    return found @ sparse.csr_array((upstream[live], (column, live)), (columns, len(upstream)))
+
+
+def _upstream_by_edge(site: Site) -> Array:
+    assert site.upstream is not None
+    return np.asarray(site.upstream[site.candidates.output[site.edges.position]])
+
+
+def _decode(
+    push: Callable[[Array], Array],
+    columns: int,
+    groups: int,
+    elements: Array,
+    size: int,
+    rng: np.random.Generator,
+) -> tuple[sparse.csr_array, bool]:
+    """Push along a group of columns at once. Return the matrix, and whether each column shows.
+
+    Where one column changes an element, a push weighted by column numbers tells which. Elements
+    that several columns of one group change are left out.
+    """
+    number, check = np.arange(columns), rng.uniform(1, 2, columns)
+    is_mixed, entries = np.zeros(len(elements), bool), []
+    for group in range(groups):
+        active = 1.0 * (number % groups == group)
+        effect = push(active)
+        is_hit = np.abs(effect) > _DECODING_ERROR**2 * peak(np.abs(np.nan_to_num(effect)))
+        which = np.full(len(elements), group)
+        if active.sum() > 1:
+            ratio = np.nan_to_num(push(active * number) / effect, posinf=0, neginf=0)
+            which = np.rint(ratio.clip(0, columns - 1)).astype(int)
+            miss = np.abs(push(active * check) - effect * check[which])
+            is_mixed |= ~(miss <= _DECODING_ERROR * np.abs(effect)) & (is_hit | (miss > 0))
+        entries.append((np.flatnonzero(is_hit), which[is_hit], effect[is_hit]))
+    row, column, value = map(np.concatenate, zip(*entries, strict=True))
+    keep = ~is_mixed[row]
+    matrix = sparse.csr_array((value[keep], (elements[row[keep]], column[keep])), (size, columns))
+    return matrix, not is_mixed.any() or len(np.unique(column[keep])) == columns
+
+
+def _solve(
+    matrix: sparse.csr_array, errors: Array, shares: Array, sites: list[Site]
+) -> tuple[Array, Array, Array]:
+    """Return the best shares, the rows that were fitted anew, and those that could not be."""
+    totals = sparse.block_diag([_group(site.edges.position) for site in sites], "csr")
+    # In a top-k or a sort, no element can stand for more than one result.
+    uses = [_group(site.edges.member) * (site.candidates.width > 1) for site in sites]
+    limits = sparse.block_diag(uses, "csr")
+    limits.eliminate_zeros()
+    links = sparse.vstack([matrix, totals, limits])
+    part = connected_components(sparse.block_array([[None, links.T], [links, None]]), False)[1]
+    of_edge, of_row = part[: len(shares)], part[len(shares) :][: len(errors)]
+    misfits = np.unique(of_row[np.abs(errors) > _CHEAP])
+    sizes = np.bincount(of_edge, minlength=len(part))[misfits]
+    order = np.argsort(sizes, kind="stable")
+    taken = misfits[order][sizes[order].cumsum() <= _MOST_EDGES]
+    edges, rows = np.flatnonzero(np.isin(of_edge, taken)), np.isin(of_row, taken)
+    is_left = np.isin(of_row, misfits) & ~rows
+    if not len(edges):
+        return shares, rows, is_left
+    matrix, totals, limits = matrix[rows][:, edges], totals[:, edges], limits[:, edges]
+    totals, limits = (x[np.flatnonzero(x.sum(1))] for x in (totals, limits))
+    # Errors that no shares could explain are cut, to keep the program well scaled.
+    reach = 2 * (abs(matrix) @ np.ones(len(edges))) + _CHEAP
+    target = errors[rows].clip(-reach, reach) + matrix @ shares[edges]
+    count, one = len(target), sparse.eye_array(len(target))
+    solution = linprog(
+        np.repeat([0, 1, _COST_BEYOND], [len(edges), 2 * count, 2 * count]),
+        sparse.hstack([limits, sparse.csr_array((limits.shape[0], 4 * count))]),
+        np.ones(limits.shape[0]),
+        sparse.block_array([[matrix, one, -one, one, -one], [totals, None, None, None, None]]),
+        np.concatenate([target, np.ones(totals.shape[0])]),
+        np.repeat([[0, 1], [0, _CHEAP], [0, np.inf]], [len(edges), 2 * count, 2 * count], 0),
+    )
+    if not solution.success:
+        return shares, np.zeros_like(rows), is_left | rows
+    shares = shares.copy()
+    shares[edges] = solution.x[: len(edges)].clip(0, 1)
+    return shares, rows, is_left
+
+
+def _group(keys: Array) -> sparse.csr_array:
+    """Return the matrix that adds up the edges with the same key."""
+    _, row = np.unique(keys, return_inverse=True)
+    return sparse.csr_array((np.ones(len(keys)), (row, np.arange(len(keys)))))

@@ -1,0 +1,319 @@
+"""At a tie every valid index passes, and no other one does."""
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from tests.helpers import failure_of
+
+FORWARD = {"checks": "parity", "level": "quick", "gradients": False}
+
+
+def tied(*shape, levels=3, dtype=torch.float32, seed=0):
+    """Few distinct values, zero among them."""
+    generator = torch.Generator().manual_seed(seed)
+    return (torch.randint(levels, shape, generator=generator) - levels + 1).to(dtype)
+
+
+def normal(*shape, dtype=torch.float32, seed=1):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
+
+
+def order(x, way, descending=True):
+    """Sort along the last axis, with equal values in the first, the last or a shuffled order."""
+    n = x.shape[-1]
+    keys = {"first": torch.arange(n), "last": -torch.arange(n), "any": normal(*x.shape)}[way]
+    before = keys.expand(x.shape).argsort(-1)
+    return before.gather(
+        -1, x.gather(-1, before).argsort(dim=-1, descending=descending, stable=True)
+    )
+
+
+def picked(x, way, part, descending=True):
+    ids = order(x, way, descending)[..., part]
+    values = x.gather(-1, ids if isinstance(part, slice) else ids[..., None])
+    return values.reshape(ids.shape), ids
+
+
+def running(x, way):
+    steps = [picked(x[:, : n + 1], way, 0) for n in range(x.shape[1])]
+    return tuple(torch.stack(each, 1) for each in zip(*steps, strict=True))
+
+
+def pooled(x, way):
+    places = torch.arange(x[0].numel()).reshape(x.shape[1:]).expand(x.shape)
+    taps, places = (y.unfold(1, 3, 1).unfold(2, 3, 1).flatten(-2) for y in (x, places))
+    values, tap = picked(taps, way, 0)
+    return values, places.gather(-1, tap[..., None])[..., 0]
+
+
+def halved(x, way):
+    values, ids = picked(x.unflatten(-1, (2, 6)), way, 0)
+    return values, ids + torch.tensor([0, 6])
+
+
+def passes(kernel, reference, *inputs, **options):
+    results = opcheck.compare(kernel, reference, *inputs, **FORWARD | options)
+    assert {result.status for result in results} == {"pass"}
+    assert not any(result.unjudged for result in results)
+
+
+def fails(kernel, reference, *inputs, **options):
+    with pytest.raises(opcheck.CheckFailed) as raised:
+        opcheck.compare(kernel, reference, *inputs, **FORWARD | options)
+    assert raised.value.results[0].status == "fail"
+
+
+# Each is a reference, and a kernel that takes the way to break ties. The last result is the index.
+PICKS = {
+    "argmax": (lambda x: x.argmax(-1), lambda x, way: picked(x, way, 0)[1:]),
+    "argmin": (lambda x: x.argmin(-1), lambda x, way: picked(x, way, 0, False)[1:]),
+    "argmax_all": (lambda x: x.argmax() + 2, lambda x, way: [order(x.flatten(), way)[0] + 2]),
+    "max": (lambda x: x.max(1), lambda x, way: picked(x.mT, way, 0)),
+    "min": (lambda x: x.min(-1), lambda x, way: picked(x, way, 0, False)),
+    "topk": (lambda x: x.topk(5), lambda x, way: picked(x, way, slice(5))),
+    "least": (lambda x: x.topk(5, largest=False), lambda x, way: picked(x, way, slice(5), False)),
+    "unsorted": (
+        lambda x: x.topk(5, sorted=False),
+        lambda x, way: [y.flip(-1) for y in picked(x, way, slice(5))],
+    ),
+    "sort": (lambda x: x.sort(-1), lambda x, way: picked(x, way, slice(None), False)),
+    "argsort": (lambda x: x.argsort(1, True), lambda x, way: [order(x.mT, way).mT]),
+    "sliced": (lambda x: x.argsort(-1, True)[..., :4], lambda x, way: [order(x, way)[..., :4]]),
+    "kthvalue": (lambda x: x.kthvalue(4), lambda x, way: picked(x, way, 3, False)),
+    "median": (lambda x: x.median(-1), lambda x, way: picked(x, way, 5, False)),
+    "cummax": (lambda x: x[0].cummax(1), lambda x, way: running(x[0], way)),
+    "cummin": (lambda x: (-x[0]).cummin(1)[1], lambda x, way: running(x[0], way)[1:]),
+    "max_pool": (lambda x: F.max_pool2d(x, 3, 1, return_indices=True), pooled),
+    "adaptive": (
+        lambda x: F.adaptive_max_pool1d(x, 2, return_indices=True),
+        halved,
+    ),
+    "cast_and_offset": (
+        lambda x: (x.topk(3)[1] * 2 + 100).to(torch.int32).flatten(),
+        lambda x, way: [(order(x, way)[..., :3] * 2 + 100).to(torch.int32).flatten()],
+    ),
+    "looked_up": (
+        lambda x: torch.arange(12).flip(0).square()[x.topk(4)[1]],
+        lambda x, way: [torch.arange(12).flip(0).square()[order(x, way)[..., :4]]],
+    ),
+    "column": (
+        lambda x: x.flatten(1).argmax(1) % 12,
+        lambda x, way: [order(x.flatten(1), way)[:, 0] % 12],
+    ),
+}
+
+
+def as_returned(tensors):
+    return tuple(tensors) if tensors[1:] else tensors[0]
+
+
+def plain(reference):
+    return lambda x: y if isinstance(y := reference(x), torch.Tensor) else tuple(y)
+
+
+@pytest.mark.parametrize("way", ["first", "last", "any"])
+@pytest.mark.parametrize("name", PICKS)
+def test_every_valid_index_passes(name, way):
+    reference, kernel = PICKS[name]
+    passes(lambda x: as_returned(kernel(x, way)), plain(reference), tied(3, 5, 12))
+
+
+@pytest.mark.parametrize("garbage", [-12345, 10**6])
+@pytest.mark.parametrize("name", PICKS)
+def test_one_index_out_of_range_fails(name, garbage):
+    reference, sound = PICKS[name]
+
+    def kernel(x):
+        *values, ids = (y.contiguous() for y in sound(x, "last"))
+        ids.view(-1)[-1] = garbage
+        return as_returned([*values, ids])
+
+    fails(kernel, plain(reference), torch.zeros(3, 5, 12))
+
+
+@pytest.mark.parametrize("name", [name for name in PICKS if name != "column"])
+def test_an_index_of_a_value_that_does_not_tie_fails(name):
+    reference, sound = PICKS[name]
+
+    def kernel(x):
+        return as_returned([*sound(x, "first")[:-1], sound(-x, "first")[-1]])
+
+    fails(kernel, plain(reference), tied(3, 5, 12))
+
+
+@pytest.mark.parametrize("name", ["topk", "unsorted", "sort", "sliced", "looked_up"])
+def test_an_index_that_repeats_fails(name):
+    reference, sound = PICKS[name]
+
+    def kernel(x):
+        *values, ids = (y.clone() for y in sound(x, "any"))
+        ids[0, 0, 1] = ids[0, 0, 2]
+        return as_returned([*values, ids])
+
+    fails(kernel, plain(reference), torch.ones(3, 5, 12))
+
+
+def test_a_topk_in_any_order_must_hold_the_clear_winner():
+    x = torch.tensor([[9.0, 1, 1, 1, 0]])
+
+    def reference(x):
+        return x.topk(2, sorted=False).indices
+
+    passes(lambda x: torch.tensor([[3, 0]]), reference, x)
+    fails(lambda x: torch.tensor([[3, 1]]), reference, x)
+
+
+@pytest.mark.parametrize("computed", [lambda x: x, torch.sigmoid], ids=["given", "computed"])
+def test_a_stable_sort_leaves_no_choice(computed):
+    def reference(x):
+        return computed(x).argsort(dim=-1, descending=True, stable=True)
+
+    passes(lambda x: order(x, "first"), reference, tied(4, 30))
+    fails(lambda x: order(x, "last"), reference, tied(4, 30))
+
+
+@pytest.mark.parametrize(
+    "x",
+    [
+        torch.zeros(2, 1000),
+        torch.full((2, 300), -torch.inf),
+        tied(5, 40, dtype=torch.int64),
+        tied(5, 40).where(tied(5, 40, seed=1) < 0, torch.nan),
+    ],
+    ids=["long", "masked", "integers", "nan"],
+)
+def test_ties_among_unusual_values(x):
+    passes(lambda x: order(x, "any")[:, :3], lambda x: x.topk(3).indices, x)
+    passes(lambda x: order(x, "any")[:, 0], lambda x: x.argmax(1), x)
+    fails(lambda x: order(x, "any")[:, [0, 1, 1]], lambda x: x.topk(3).indices, x)
+    fails(lambda x: order(x, "any")[:, 0] + x.shape[1], lambda x: x.argmax(1), x)
+
+
+def route(logits, choose, wide=False):
+    scores = (logits.float() if wide else logits).softmax(-1)
+    ids = choose(scores)
+    weights = scores.gather(-1, ids)
+    return (weights / weights.sum(-1, keepdim=True)).to(logits.dtype), ids.to(torch.int32)
+
+
+def routing(logits):
+    weights, ids = logits.softmax(-1).topk(4)
+    return weights / weights.sum(-1, keepdim=True), ids.to(torch.int32)
+
+
+@pytest.mark.parametrize("wide", [False, True])
+@pytest.mark.parametrize("way", ["first", "last", "any"])
+def test_routing_with_near_ties_in_bfloat16(way, wide):
+    logits = (normal(64, 32, dtype=torch.bfloat16) / 4).requires_grad_()
+    passes(
+        lambda x: route(x, lambda p: order(p, way)[:, :4], wide), routing, logits, gradients=True
+    )
+
+
+@pytest.mark.parametrize("columns", [[0, 1, 2, 2], [0, 1, 2, 20]])
+def test_wrong_routing_at_near_ties_fails(columns):
+    def choose(scores):
+        top, ids = picked(scores, "first", slice(None))
+        return torch.where(top[:, 2:3] == top[:, 3:4], ids[:, columns], ids[:, :4])
+
+    fails(lambda x: route(x, choose), routing, normal(64, 32, dtype=torch.bfloat16) / 4)
+
+
+def combine(scores, experts, ids):
+    return (scores.gather(1, ids)[..., None] * experts[ids]).sum(1)
+
+
+GATHERS = {
+    "payload": (lambda x, y, ids: y[:, 0][ids[:, 0]], lambda x: x.argmax(1, keepdim=True)),
+    "sorted_payload": (lambda x, y, ids: y[:, 0][ids], lambda x: x.argsort(1, True)),
+    "experts": (combine, lambda x: x.topk(2).indices),
+    "experts_by_sort": (combine, lambda x: x.argsort(1, True)[:, :2]),
+    "mask": (
+        lambda x, y, ids: (x + y[:, 0]) * torch.zeros_like(x).scatter(1, ids, 1),
+        lambda x: x.topk(2).indices,
+    ),
+}
+
+
+@pytest.mark.parametrize("name", GATHERS)
+def test_what_is_gathered_must_follow_some_valid_index(name):
+    use, choose = GATHERS[name]
+    inputs = (tied(20, 8, levels=5) + 9).requires_grad_(), normal(8, 6).requires_grad_()
+    k = choose(inputs[0]).shape[1]
+
+    def reference(x, y):
+        return use(x, y, choose(x))
+
+    def wrong(x, y):
+        """Only in rows with a tie for the first place."""
+        top, ids = picked(x, "first", slice(None))
+        return use(x, y, torch.where(top[:, :1] == top[:, 1:2], ids.roll(1, 1), ids)[:, :k])
+
+    for way in ("last", "any"):
+        passes(
+            lambda x, y, w=way: use(x, y, order(x, w)[:, :k]), reference, *inputs, gradients=True
+        )
+    fails(wrong, reference, *inputs)
+
+
+def test_weights_must_belong_to_the_indices_that_are_returned():
+    def kernel(x, y, way):
+        return y.gather(1, order(x, way)[:, :2]), order(x, "last")[:, :2]
+
+    def reference(x, y):
+        ids = x.topk(2).indices
+        return y.gather(1, ids), ids
+
+    passes(lambda x, y: kernel(x, y, "last"), reference, tied(9, 8), normal(9, 8))
+    fails(lambda x, y: kernel(x, y, "first"), reference, tied(9, 8), normal(9, 8))
+
+
+def test_routing_within_the_best_groups():
+    def grouped(x, choose):
+        groups = choose(x.view(-1, 4, 4).amax(-1), 2)
+        mask = torch.zeros(len(x), 4, dtype=torch.bool).scatter(1, groups, True)
+        return choose(x.masked_fill(~mask.repeat_interleave(4, 1), -torch.inf), 3)
+
+    def reference(x):
+        return grouped(x, lambda x, k: x.topk(k).indices)
+
+    x = tied(30, 16, levels=6)
+    passes(lambda x: grouped(x, lambda x, k: order(x, "any")[:, :k]), reference, x)
+    fails(lambda x: order(x, "any")[:, :3], reference, x)
+
+
+def test_what_cannot_be_traced_to_its_choices_is_not_judged():
+    def total(y, ids):
+        return y.gather(1, ids).sum()
+
+    def reference(x, y):
+        return total(y, x.topk(2).indices)
+
+    inputs = tied(30, 8), normal(30, 8)
+    passes(lambda x, y: total(y, order(x, "last")[:, :2]), reference, *inputs)
+    passes(reference, reference, *inputs)
+    with pytest.raises(opcheck.CheckFailed, match="depends on choices at ties") as raised:
+        opcheck.compare(
+            lambda x, y: total(y, order(x, "any")[:, :2]), reference, *inputs, **FORWARD
+        )
+    assert {result.status for result in raised.value.results} == {"inconclusive"}
+
+
+def test_the_catalogue_judges_pooling_indices_at_ties():
+    def last(input, output_size, return_indices):
+        y, ids = F.adaptive_max_pool1d(input.flip(-1), output_size, True)
+        return y.flip(-1), input.shape[-1] - 1 - ids.flip(-1)
+
+    def garbage_at_ties(input, output_size, return_indices):
+        y, ids = F.adaptive_max_pool1d(input, output_size, True)
+        return y, ids.where(ids == last(input, output_size, True)[1], -12345)
+
+    def where(case):
+        return case.values == "ties" and case.params["return_indices"]
+
+    options = {"dtypes": "float32", "checks": "parity", "level": "standard", "where": where}
+    opcheck.check("adaptive_max_pool1d", last, **options)
+    failure = failure_of("adaptive_max_pool1d", garbage_at_ties, **options)
+    assert "indices: got -12345" in str(failure)
