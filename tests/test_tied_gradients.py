@@ -6,28 +6,28 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from opcheck.backends.torch.shipped import TorchCpu
+from opcheck.backends.torch.function import FunctionBackend
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.reference.definition import OPS, USERS_OPS
-from tests.helpers import failure_of, findings_of, on_kernel
+from tests.helpers import failure_of, findings_of
 from tests.test_tied_indices import fails, normal, order, passes, tied
 
 
 def shares_of(hits, way):
     """Along the last axis. Every way gives a lone maximum the whole gradient."""
     count, before = hits.sum(-1, keepdim=True), hits.cumsum(-1)
-    weights = hits * normal(*hits.shape).abs().add(0.01)
+    weights = hits * normal(*hits.shape).double().abs().add(0.01)
     first, last = hits & (before == 1), hits & (before == count)
     return {
         "first": first,
         "last": last,
-        "even": hits / count.clamp(min=1),
+        "even": hits.double() / count.clamp(min=1),
         "any": hits & (weights == weights.amax(-1, keepdim=True)),
         "uneven": weights / weights.sum(-1, keepdim=True).clamp(min=1e-9),
         "all": hits,
         "none": hits & (count == 1),
-        "half": hits / count.clamp(min=1) * (1 - (count > 1) / 2),
+        "half": hits.double() / count.clamp(min=1) * (1 - (count > 1) / 2),
         "negative": 2 * first - 1 * last,
     }[way]
 
@@ -58,7 +58,7 @@ def pool(x, size, stride, way):
 
 
 def bag(input, weight, way):
-    return Greatest.apply(weight.float()[input].mT, way).to(weight.dtype)
+    return Greatest.apply(weight.double()[input].mT, way).to(weight.dtype)
 
 
 def kernel_of(op, way):
@@ -89,7 +89,7 @@ CASES = [
 
 def verdict_on(op, words, dtype, kernel):
     case = OPS[op].space.parse(op, dtype, words)
-    return parity.run(Trial(OPS[op], case, 0), on_kernel(TorchCpu(), kernel))
+    return parity.run(Trial(OPS[op], case, 0), FunctionBackend(op, kernel, "cpu", None))
 
 
 @pytest.mark.parametrize("dtype", ["float64", "bfloat16"])
@@ -108,7 +108,9 @@ def test_a_default_check_meets_ties(way):
     if way in SOUND:
         assert opcheck.check("maximum", kernel, **options)
     else:
-        assert {name[:5] for name, _ in findings_of(failure_of("maximum", kernel, **options))} == {"grad."}
+        assert {name[:5] for name, _ in findings_of(failure_of("maximum", kernel, **options))} == {
+            "grad."
+        }
 
 
 @pytest.mark.parametrize(
@@ -143,6 +145,12 @@ COMPARED = {
     "amax": (lambda x: x.amax(-1), Greatest.apply, [(5, 300)]),
     "max": (lambda x: x.max(-1).values, Greatest.apply, [(5, 300)]),
     "min_of_all": (torch.min, lambda x, way: -Greatest.apply(-x.flatten(), way), [(5, 9)]),
+    "aminmax": (lambda x: torch.aminmax(x, dim=1).max, Greatest.apply, [(5, 9)]),
+    "scatter": (
+        lambda x: x[:, :1].scatter_reduce(1, torch.zeros(5, 8).long(), x[:, 1:], "amax")[:, 0],
+        Greatest.apply,
+        [(5, 9)],
+    ),
     "max_pool": (lambda x: F.max_pool2d(x, 3, 2), lambda x, way: pool(x, 3, 2, way), [(2, 9, 9)]),
     "topk": (lambda x: x.topk(3).values, lambda x, way: topk(x, 3, way), [(9, 12)]),
     "sort": (lambda x: x.sort(1, True).values, lambda x, way: topk(x, 12, way), [(9, 12)]),

@@ -7,7 +7,12 @@ import torch.nn.functional as F
 import opcheck
 from tests.helpers import failure_of
 
-FORWARD = {"checks": "parity", "level": "quick", "gradients": False}
+
+def is_as_given(case):
+    return not case.layouts and case.params.get("scale", "given") == "given"
+
+
+FORWARD = {"checks": "parity", "level": "quick", "gradients": False, "where": is_as_given}
 
 
 def tied(*shape, levels=3, dtype=torch.float32, seed=0):

@@ -154,12 +154,13 @@ class Judge:
         return replace(verdict, note=_AT_TIES) if verdict.findings else verdict
 
     def _find_misfits(self, answer: Tensors, precision: Precision) -> list[str]:
-        return [
-            name
-            for name, got in answer.items()
-            if self._rounding_share(name, got) > 1
-            and self._settle(name, got, precision)[1].used > 1
-        ]
+        """Return the tensors over their budget. A far miss gets no further replays here."""
+
+        def is_over(name: str, got: Array) -> bool:
+            used = self._budget(name, precision, 1, 1).measure(got).used
+            return used > _HOPELESS or self._settle(name, got, precision)[1].used > 1
+
+        return [n for n, x in answer.items() if self._rounding_share(n, x) > 1 and is_over(n, x)]
 
     def _rounding_share(self, name: str, got: Array) -> float:
         dtype, is_gradient = self._oracle.dtype(name), name.startswith(GRADIENT)

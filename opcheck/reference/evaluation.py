@@ -121,7 +121,7 @@ class Evaluation:
         recorder: imposes choices at ties. Without one, each replay makes its own.
         """
         if recorder is None and (slack, batch) == (1, 0):
-            recorder = self._ties[precision] = Recorder(None, {}, self.is_block)
+            recorder = self._ties[precision] = Recorder(None, None, self.is_block)
         rng = Random(f"{self.case.data_id} {self.seed} {batch}")
         rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
         forward = self._forward(rules, recorder)
@@ -136,10 +136,10 @@ class Evaluation:
         return tensors
 
     def run(self, recorder: Recorder, with_gradients: bool) -> dict[str, Array]:
-        """Return each tensor's exact value under the recorder's choices."""
+        """Return each tensor's lanes, computed exactly under the recorder's choices."""
         forward = self._forward(EXACT, recorder)
         gradients = self._backward(forward) if with_gradients else {}
-        return {name: x.exact for name, x in (forward.outputs | forward.state | gradients).items()}
+        return {name: x.lanes for name, x in (forward.outputs | forward.state | gradients).items()}
 
     def follow(self, answer: Mapping[str, Array], precision: Precision) -> Following | None:
         """Return the reference under the answer's choices, if the first replay has met ties."""

@@ -5,12 +5,21 @@ from collections.abc import Callable
 from functools import partial
 
 import numpy as np
+import scipy
+from packaging.version import Version
 from scipy import special
 
 from opcheck.dtypes import Array
+from opcheck.errors import UsageError
 from opcheck.reference.choices import either, kinked, where
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, with_output
 from opcheck.reference.ties.primitives import share_between
+
+if Version(scipy.__version__).release < (1, 15):
+    raise UsageError(
+        f"SciPy {scipy.__version__} gives wrong values at gamma's poles, so the reference would be "
+        "wrong. Run: pip install 'scipy>=1.15'"
+    )
 
 Function = Callable[[Var], Var]
 

@@ -60,7 +60,7 @@ def cross_tables(tables: Sequence[Array], join: Callable[[Array, Array], Array])
 
 
 def tap_places(extents: Sequence[int], windows: list[Windows]) -> tuple[Array, Array]:
-    """Return each tap's place in a flat plane, and whether it is real. Padding lies past the end."""
+    """Return each tap's place in a flat plane, and whether it is real. Padding lies past it."""
     scaled = [w.places * math.prod(extents[axis + 1 :]) for axis, w in enumerate(windows)]
     real = cross_tables([w.real for w in windows], np.logical_and)
     return np.where(real, cross_tables(scaled, np.add), math.prod(extents)), real

@@ -26,7 +26,7 @@ from opcheck.reference.ties.sites import recorder
 
 Sources = list[tuple[Var, Tensor]]
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr")
-_EXTREMES = ("max", "min", "amax", "amin", "aminmax")
+_EXTREMES = ("max", "min", "amax", "amin")
 
 
 class Pass:
@@ -127,6 +127,12 @@ class _Watch(TorchFunctionMode):
                 f"what is computed outside PyTorch, after Tensor.{name}()",
                 "Write the reference in PyTorch's operations, or in NumPy's with @opcheck.op",
             )
+        if name == "aminmax" and "out" not in (kwargs or {}):  # each extreme has ties of its own
+            given = {key: x for key, x in (kwargs or {}).items() if x is not None}
+            ends = [
+                self.__torch_function__(f, types, args, given) for f in (torch.amin, torch.amax)
+            ]
+            return torch.return_types.aminmax(ends)
         returned = func(*args, **kwargs or {})
         if self._sites:
             self._sites.hook_nodes()

@@ -41,7 +41,7 @@ RANKS = _names("""
     max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
 """)
 # They pick a side, on which a backward pass then branches.
-KINKS = _names("relu maximum minimum clamp clamp_min clamp_max")
+KINKS = _names("relu maximum minimum fmax fmin clamp clamp_min clamp_max")
 # Sums of products of one element from each floating-point operand.
 PRODUCTS = _names("mm bmm addbmm mv dot vdot _trilinear convolution convolution_backward")
 SUMS = _names("""

@@ -15,9 +15,6 @@ from opcheck.reference.ties.candidates import Candidates, find_ties, finite_keys
 from opcheck.reference.ties.sites import Recorder, Site
 from opcheck.reference.windows import adaptive_windows, sliding_windows, tap_places
 
-# They pick one of their operands, element by element.
-ELEMENTWISE = ("maximum", "minimum", "fmax", "fmin", "clamp", "clamp_min", "clamp_max")
-
 
 class Sites:
     """Records the sites of a forward pass, and imposes the recorder's choices on them."""
@@ -29,16 +26,14 @@ class Sites:
     def record(self, call: Operation) -> Site | None:
         """Return the call's site, unless it has nothing to choose among."""
         current, has_gradient = self._recorder, any(x.requires_grad for x in call.tensors)
-        has_index = call.name.startswith("arg") or (
-            len(call.results) == 2 and call.name != "aminmax"
-        )
-        if not (has_index or has_gradient) or call.name == "aminmax":
+        name = call.function.overloadpacket.__name__
+        has_index = name.startswith("arg") or len(call.results) == 2
+        describe = _DESCRIBERS.get(name)
+        if not (describe and (has_index or has_gradient) and call.tensors[0].numel()):
+            return None
+        if not call.results[0].numel() or (describe is _elementwise and not call.tensors[1:]):
             return None
         current.advance()
-        if not call.results[0].numel() or (call.name in ELEMENTWISE and not call.tensors[1:]):
-            return None
-        describe = _DESCRIBERS.get(call.name, _along_axes)
-        describe = _elementwise if call.tensors[1:] else describe
         candidates = describe(call, [self._shadows.lanes(x).numpy() for x in call.tensors], current)
         return current.add(candidates, has_index, has_gradient and call.name[:3] != "arg")
 
@@ -101,7 +96,9 @@ class _Redirection:
         site, g, self._upstream = self._site, self._upstream, None
         if g is None:
             return found
-        flows = g.reshape(-1)[torch.from_numpy(self._outputs)] * self._constant(self._shares, g)
+        flows = g.reshape(-1)[torch.from_numpy(self._outputs)] * self._constant(
+            self._shares[None], g
+        )
         if site.upstream is None:
             site.upstream = self._shadows.lanes(g)[0].numpy().flatten()
             flows = flows if self._pushes is None else flows + self._constant(self._pushes, g)
@@ -121,9 +118,9 @@ class _Redirection:
         return tuple(gradients)
 
     def _constant(self, values: Array, like: Tensor) -> Tensor:
-        """A tensor of the gradient's type that keeps its float64 values."""
+        """A tensor of the gradient's type that keeps these float64 lanes."""
         with torch._C._DisableTorchDispatch():
-            lanes = torch.from_numpy(values)[None]
+            lanes = torch.from_numpy(values)
             return self._shadows.made(lanes[0], like.dtype, lanes, is_tested=False)
 
 
@@ -194,7 +191,41 @@ def _elementwise(call: Operation, operands: list[Array], recorder: Recorder) -> 
     if len(operands) == 3:  # where the bounds meet or cross, PyTorch's convention stands
         splits &= values[..., 1] < values[..., 2]
     labels = np.arange(len(operands))
-    return list_candidates(hits, np.stack(places, -1), labels, 0, splits, not margin.any())
+    return list_candidates(
+        hits, np.stack(places, -1), labels, len(labels), splits, not margin.any()
+    )
+
+
+def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
+    """Each result picks among the terms that are sent to it. Its own first value may be one."""
+    given, result, (own, index, terms) = _arguments(call), call.results[0].numpy(), operands
+    at = list(np.indices(index.shape[1:]))
+    sources = own[0].size + index[0].size + _places(terms.shape[1:])[tuple(at)].ravel()
+    lanes = terms[(slice(None), *at)].reshape(len(terms), -1)
+    if at:
+        at[given["dim"]] = index[0].astype(int)
+    targets = np.ravel(_places(result.shape)[tuple(at)])
+    if given["include_self"]:
+        sources, targets = (np.append(np.arange(result.size), x) for x in (sources, targets))
+        parts, count = (own.reshape(len(own), -1), lanes), max(len(own), len(lanes))
+        lanes = np.hstack([np.broadcast_to(x, (count, x.shape[1])) for x in parts])
+    values, margin, _ = recorder.measure(lanes)
+    best = result.ravel()[targets]
+    hits = np.flatnonzero((values == best) | (np.abs(values - best) <= 2 * margin))
+    hits = hits[np.argsort(targets[hits], kind="stable")]
+    count = np.bincount(targets[hits], minlength=result.size)
+    is_live = np.repeat([x.requires_grad for x in call.tensors], [x.numel() for x in call.tensors])
+    return Candidates(
+        row=targets[hits],
+        label=hits,
+        place=np.where(is_live[sources[hits]], sources[hits], -1),
+        start=count.cumsum() - count,
+        count=count,
+        output=np.arange(result.size),
+        splits=count > 1,
+        span=len(values),
+        is_exact=not margin.any(),
+    )
 
 
 def _running(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
@@ -271,6 +302,11 @@ def _search_rows(ascending: Array, wanted: Array, side: str) -> Array:
 
 
 _DESCRIBERS = {
+    **dict.fromkeys(("amax", "amin", "max", "min", "argmax", "argmin"), _along_axes),
+    **dict.fromkeys(("kthvalue", "median", "nanmedian"), _along_axes),
+    **dict.fromkeys(("maximum", "minimum", "fmax", "fmin"), _elementwise),
+    **dict.fromkeys(("clamp", "clamp_min", "clamp_max"), _elementwise),
+    "scatter_reduce": _scattered,
     **dict.fromkeys(("topk", "sort"), _sorted),
     **dict.fromkeys(("cummax", "cummin"), _running),
     **dict.fromkeys(("max_pool2d_with_indices", "max_pool3d_with_indices"), _pooled),

@@ -134,7 +134,7 @@ def _register(rank: int) -> None:
         ceil_mode: bool = False,
         return_indices: bool = False,
     ) -> Var | tuple[Var, Var]:
-        """At a tie, any of the equal elements may give the index, and they may share the gradient."""
+        """At a tie, any equal element may give the index, and they may share the gradient."""
         windows = sliding_windows(
             input.shape[-rank:], ceil_mode, kernel_size, stride, padding, dilation
         )

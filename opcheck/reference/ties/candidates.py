@@ -52,7 +52,7 @@ class Candidates:
 
     @cached_property
     def reach(self) -> tuple[Array, Array]:
-        """The first member that each position may pick, and how many, given the freedom of order."""
+        """The first member that each position may pick, and how many, if the order is free."""
         if self.required is None:
             return self.start, self.count
         first = self.start[:: self.width]
@@ -64,7 +64,7 @@ class Candidates:
         return self.reach[1] > 1
 
     def pick(self, labels: Array | None = None) -> Array:
-        """Return a valid member for each position: that with the given label, wherever it is valid."""
+        """Return a valid member for each position: the one with its label, if that is valid."""
         first, count = self.reach
         wanted = np.full(len(first), NO_INDEX) if labels is None else self._find(labels)
         valid = (first <= wanted) & (wanted < first + count)
@@ -87,6 +87,8 @@ class Candidates:
 
     def pick_last(self) -> Array:
         """Return the members that a kernel picks if it prefers the last of equal elements."""
+        if self.width == 1:
+            return np.asarray(self.start + self.count - 1)
         mirrored = 2 * self.start + self.count - 1 - self.pick()
         return self.pick(self.label[mirrored.clip(self.start, self.start + self.count - 1)])
 

@@ -1,4 +1,4 @@
-"""The reference under the choices that a kernel made at its ties, as far as they can be inferred."""
+"""The reference under the choices that a kernel made at ties, as far as they can be inferred."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
@@ -16,7 +16,7 @@ from opcheck.reference.ties.search import MOST_CANDIDATES, Search, find_used, sw
 from opcheck.reference.ties.shares import draw_shares, fit_shares, impose
 from opcheck.reference.ties.sites import POLICIES, Choices, Recorder, Site, share_evenly
 
-_SAMPLES = 16
+_SAMPLES = 8
 # The judge allows 16 standard deviations, and so four times the largest change that was seen.
 _PEAK_IN_SIGMAS = 4
 _MOST_SITES_TRIED_SINGLY = 16
@@ -33,13 +33,12 @@ def follow(
     has_indices = seen.has_flipped or any(s.has_index and s.is_tied for s in seen.sites.values())
     if not (has_indices or any(site.is_tied for site in seen.sites.values())):
         return None
-    probe = Probe(reference, answer, precision, dict(seen.margins))
+    probe = Probe(reference, answer, precision, seen.margins)
     reading = read_indices(probe, seen.sites if has_indices else {})
     own = {number: seen.sites[number].wanted for number in reading.labels}
     choices = Choices(_complete(reading, own))
     if has_indices and len(seen.sites) > 1:
-        probe.margins.clear()  # they include the effect of earlier indices that flipped
-        probe.measure_noise(choices)
+        probe.measure_margins(choices)  # so far they include earlier indices that flipped
     base = probe.run(choices)
     is_shared = _find_shared(probe, choices, base.values)
     hidden = {n: _find_hidden(base.sites[n], reading) for n in own.keys() & base.sites.keys()}
@@ -96,7 +95,7 @@ class Following:
         return self.probe.reference.untouched(tensor)
 
     def exact(self, tensor: str) -> Array:
-        return self._exact[tensor]
+        return self._exact[tensor][0, ...]
 
     def follow(self, answer: Mapping[str, Array], precision: Precision) -> None:
         """Its choices are made."""
@@ -149,7 +148,7 @@ class Following:
             shown = self.reading.is_shown[number]
             labels = np.where(shown, self.reading.labels[number], found.labels)
             choices = replace(choices, labels={**choices.labels, number: labels})
-            # Another choice here may bring new ties at a later site, and so a misfit proves nothing.
+            # Another choice here may bring new ties at a later site: then a misfit proves nothing.
             if all(self.reading.is_shown[n].all() for n in indexed if n > number):
                 hidden[number], is_settled = found.is_open, is_settled | found.is_settled
         usable = (_sweep(probe, choices, hidden) == 0) | is_settled
@@ -165,7 +164,7 @@ class Following:
 
     @quietly
     def widen(self, tensors: Collection[str]) -> "Following | None":
-        """Let these tensors vary as the choices that are still open can make them, if there are any."""
+        """Let these tensors vary with the choices that are still open. None if there are none."""
         probe, rng = self.probe, self.probe.rng
         peak = np.where(self.is_settled, 0, _sweep(probe, self.choices, self.hidden))
         is_open = np.zeros(len(peak), bool)

@@ -91,7 +91,7 @@ def _redirect(y: Var, operands: Sequence[Var], current: Recorder, site: Site) ->
         flows = _scale(flows, shares[live])
         if site.upstream is None:
             site.upstream = g.exact.ravel()
-            flows = flows if pushes is None else flows + pushes[live]
+            flows = flows if pushes is None else flows + Var(pushes[:, live])
         return added_at(flows, places[live], flat.exact.size)
 
     return Var(y.lanes, (y, lambda g: _mask(g, is_tied.reshape(y.shape))), (flat, pull))

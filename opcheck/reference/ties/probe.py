@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -57,16 +58,28 @@ class Probe:
         self.is_gradient = self._fill([name.startswith(GRADIENT) for name in answer])
         self.is_second = self._fill([name.startswith(SECOND_GRADIENT) for name in answer])
         self.is_integer = self._fill([reference.dtype(name) not in FORMATS for name in answer])
+        # Most steps begin with the run of the choices so far.
+        self.run = lru_cache(4)(self._run)
         self.rng = np.random.default_rng(0)
 
     def recorder(self, choices: Choices) -> Recorder:
         return Recorder(choices, self.margins, self.reference.is_block)
 
-    def run(self, choices: Choices, with_gradients: bool = True) -> Run:
+    def _run(self, choices: Choices, with_gradients: bool = True) -> Run:
         """Compute exactly. Gradients that are left out are NaN, and so count nowhere."""
         recorder = self.recorder(choices)
         tensors = self.reference.run(recorder, with_gradients and bool(self.is_gradient.any()))
-        return Run(self._join(tensors), recorder.sites)
+        return Run(self._join(tensors, 1)[0], recorder.sites)
+
+    def run_lanes(self, choices: Choices, count: int) -> Array:
+        """Compute exactly, with so many lanes of pushes."""
+        return self._join(self.reference.run(self.recorder(choices), True), count)
+
+    def measure_margins(self, choices: Choices) -> None:
+        recorder = Recorder(choices, None, self.reference.is_block)
+        self.reference.replay(self._precision, 1, 0, _REPLAYS, recorder)
+        self.margins = recorder.margins
+        self.run.cache_clear()
 
     def measure_noise(self, choices: Choices) -> Array:
         """Return the standard deviation of each element's rounding error. It is 0 for integers."""
@@ -105,11 +118,11 @@ class Probe:
     def _fill(self, flags: list[bool]) -> Array:
         return np.repeat(flags, [x.size for x in self._answer.values()])
 
-    def _join(self, tensors: Mapping[str, Array]) -> Array:
-        values = np.full(len(self.got), np.nan)
+    def _join(self, tensors: Mapping[str, Array], lanes: int) -> Array:
+        values = np.full((lanes, len(self.got)), np.nan)
         for name, part in self.slices.items():
-            if name in tensors and tensors[name].shape == self._answer[name].shape:
-                values[part] = tensors[name].ravel()
+            if name in tensors and tensors[name].shape[1:] == self._answer[name].shape:
+                values[:, part] = tensors[name].reshape(len(tensors[name]), -1)
         return values
 
 

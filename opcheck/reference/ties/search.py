@@ -107,7 +107,7 @@ class Search:
         return alternatives[(alternatives != NO_INDEX).any(1)], is_complete
 
     def _match_positions(self, is_open: Array) -> Array:
-        """Give each position the member that its own elements show. Return those that are certain."""
+        """Give each position the member that its own elements show. Return the certain ones."""
         first, counts = self._candidates.reach
         steps = np.arange(min(counts[is_open].max(), MOST_CANDIDATES))[:, None]
         members = first + (self._picks - first + steps) % counts

@@ -4,8 +4,9 @@ Gradients are linear in the shares. A few passes give that sparse matrix, and a 
 the shares, none negative and adding up to 1, that come nearest to the kernel's gradients.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
+from itertools import islice
 from typing import NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ _GROUPS = (1, 4, 17)
 _MOST_PROBED_SINGLY = 128
 # So that a push stands out from the gradient that is there anyway.
 _PUSH = 2.0**20
+_LANES, _ELEMENTS_AT_ONCE = 9, 2**20
 _DECODING_ERROR = 1e-7
 # The solver's own tolerance is 1e-7.
 _SOLVER_ERROR = 2.0**-20
@@ -46,7 +48,8 @@ def draw_shares(rng: np.random.Generator, is_whole: bool = False) -> Policy:
 
     def policy(site: Site) -> Array:
         weights = rng.uniform(0.1, 1, len(site.edges.member))
-        if is_whole:
+        # A few sums over all ties, as a small weight's gradient is, cannot tell them apart.
+        if is_whole or (columns > max(len(elements), _MOST_PROBED_SINGLY) and not found.nnz):
             greatest = np.zeros(len(site.picks))
             np.maximum.at(greatest, site.edges.position, weights)
             weights = 1.0 * (weights == greatest[site.edges.position])
@@ -66,7 +69,9 @@ def fit_shares(probe: Probe, choices: Choices, noise: Array, usable: Array) -> F
     ends = np.cumsum([len(site.edges.member) for site in sites])
 
     def split(flat: Array) -> dict[int, Array]:
-        return dict(zip((site.number for site in sites), np.split(flat, ends[:-1]), strict=True))
+        return dict(
+            zip((site.number for site in sites), np.split(flat, ends[:-1], -1), strict=True)
+        )
 
     def run(shares: Array) -> Array:
         return probe.run(replace(choices, shares=impose(split(shares), choices.shares))).values
@@ -113,23 +118,21 @@ def _find_matrix(
     columns, scale = len(first), _PUSH * peak(np.abs(upstream[live]))
     elements = np.flatnonzero(wanted)
 
-    def push(weights: Array) -> Array:
-        pushes = np.zeros(len(upstream))
-        pushes[live[first]] = weights * scale
-        values = probe.run(replace(choices, pushes=split(pushes))).values
-        return np.asarray((values - base.values)[elements] / scale)
+    def push(lanes: Iterator[Array]) -> Iterator[Array]:
+        """Yield the effect of each lane of weights on the columns."""
+        at_once = max(_LANES, _ELEMENTS_AT_ONCE // max(len(wanted), len(upstream)))
+        while weights := list(islice(lanes, at_once)):
+            pushes = np.zeros((len(weights), len(upstream)))
+            pushes[:, live[first]] = np.array(weights) * scale
+            values = probe.run_lanes(replace(choices, pushes=split(pushes)), len(weights))
+            yield from (values - base.values)[:, elements] / scale
 
     found = sparse.csr_array((len(wanted), columns))
-    for groups in _GROUPS if columns and len(elements) else ():
-        if groups > 1 and columns <= min(3 * groups, _MOST_PROBED_SINGLY):
-            break
+    tried = [groups for groups in _GROUPS if 3 * groups < columns]
+    for groups in [*tried, *[columns] * (0 < columns <= _MOST_PROBED_SINGLY)]:
         found, is_whole = _decode(push, columns, groups, elements, len(wanted), probe.rng)
         if is_whole:
             break
-    else:
-        is_whole = not (columns and len(elements))
-    if not is_whole and columns <= _MOST_PROBED_SINGLY:
-        found, _ = _decode(push, columns, columns, elements, len(wanted), probe.rng)
     return found @ sparse.csr_array((upstream[live], (column, live)), (columns, len(upstream)))
 
 
@@ -139,7 +142,7 @@ def _upstream_by_edge(site: Site) -> Array:
 
 
 def _decode(
-    push: Callable[[Array], Array],
+    push: Callable[[Iterator[Array]], Iterator[Array]],
     columns: int,
     groups: int,
     elements: Array,
@@ -153,15 +156,16 @@ def _decode(
     """
     number, check = np.arange(columns), rng.uniform(1, 2, columns)
     is_mixed, entries = np.zeros(len(elements), bool), []
+    factors = [1, number, check] if groups < columns else [1]
+    effects = push((number % groups == n) * factor for n in range(groups) for factor in factors)
     for group in range(groups):
-        active = 1.0 * (number % groups == group)
-        effect = push(active)
+        effect = next(effects)
         is_hit = np.abs(effect) > _DECODING_ERROR**2 * peak(np.abs(np.nan_to_num(effect)))
         which = np.full(len(elements), group)
-        if active.sum() > 1:
-            ratio = np.nan_to_num(push(active * number) / effect, posinf=0, neginf=0)
+        if groups < columns:
+            ratio = np.nan_to_num(next(effects) / effect, posinf=0, neginf=0)
             which = np.rint(ratio.clip(0, columns - 1)).astype(int)
-            miss = np.abs(push(active * check) - effect * check[which])
+            miss = np.abs(next(effects) - effect * check[which])
             is_mixed |= ~(miss <= _DECODING_ERROR * np.abs(effect)) & (is_hit | (miss > 0))
         entries.append((np.flatnonzero(is_hit), which[is_hit], effect[is_hit]))
     row, column, value = map(np.concatenate, zip(*entries, strict=True))

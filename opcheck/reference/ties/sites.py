@@ -92,13 +92,13 @@ POLICIES: tuple[Policy, ...] = (
 )
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Choices:
     """What a pass is to choose. Arrays are given by the number of their site.
 
     labels: the index for each position. One that is not valid is replaced by one that is.
     unchecked: indices that are used as they are, to trace where they go.
-    pushes: added to the gradient along each edge, to trace where it goes.
+    pushes: lanes that are added to the gradient along each edge, to trace where it goes.
     """
 
     labels: Mapping[int, Array] = field(default_factory=dict)
@@ -110,13 +110,14 @@ class Choices:
 class Recorder:
     """Collects the sites of one forward pass. Without choices, it leaves the pass as it is.
 
-    margins: those of an earlier replay, by site. A replay fills in what is missing.
+    margins: by site, those of an earlier replay. Without them, this pass is to measure them.
     """
 
     def __init__(
-        self, choices: Choices | None, margins: dict[int, Margins], is_block: bool
+        self, choices: Choices | None, margins: dict[int, Margins] | None, is_block: bool
     ) -> None:
-        self.choices, self.margins, self.is_block = choices, margins, is_block
+        self.choices, self.margins, self.is_block = choices, margins or {}, is_block
+        self._is_measuring = margins is None
         self.sites: dict[int, Site] = {}
         # Whether a replay returned another index than the exact pass.
         self.has_flipped = False
@@ -129,7 +130,7 @@ class Recorder:
     def measure(self, lanes: Array) -> Margins:
         """Return the margins of the values that the current call picks among."""
         values, known = lanes[0], self.margins.get(self._number)
-        if known is None and len(lanes) > 1:
+        if self._is_measuring and len(lanes) > 1:
             margin = _MARGIN * np.nan_to_num(np.abs(lanes[1:] - values).max(0), posinf=0)
             known = self.margins[self._number] = Margins(values.copy(), margin, lanes[1].copy())
         if known is None or known.values.shape != values.shape:
