@@ -191,7 +191,7 @@ def test_a_stable_sort_leaves_no_choice(computed):
 )
 def test_ties_among_unusual_values(x):
     passes(lambda x: order(x, "any")[:, :3], lambda x: x.topk(3).indices, x)
-    passes(lambda x: order(x, "any")[:, 0], lambda x: x.argmax(1), x)
+    passes(lambda x: order(x, "any")[:, 0] + 2, lambda x: x.argmax(1) + 2, x)
     fails(lambda x: order(x, "any")[:, [0, 1, 1]], lambda x: x.topk(3).indices, x)
     fails(lambda x: order(x, "any")[:, 0] + x.shape[1], lambda x: x.argmax(1), x)
 

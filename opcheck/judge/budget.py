@@ -17,6 +17,10 @@ _STORAGE_BIAS = 0.1
 _LIBRARY_BIAS = 4
 # The reference is not exact to the last bit, and a 16-bit result is rounded from a float32 one.
 _HALF_ULP = 0.5 + 2.0**-10
+# A gradient that is not finite in more than this share of the replays is undefined.
+_FEW = 0.25
+# Within this factor of overflowing, replays leave a gradient undefined.
+_NEAR_OVERFLOW = 8
 MOST = 1e30
 _LEAST = 5e-324
 
@@ -58,7 +62,7 @@ def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> f
     undefined = _undefined(exact, dtype, is_gradient)
     if dtype not in FORMATS and undefined.all():  # its budget will say that it is blind
         return MOST
-    wrong = ~(_same(got, exact) | undefined)
+    wrong = ~(_same(got, exact) | undefined) | _lost(got, exact, dtype)
     if dtype not in FORMATS or not some(wrong):
         return MOST if some(wrong) else 0
     got, exact = got[wrong], exact[wrong]
@@ -111,12 +115,15 @@ class Budget:
             return self._measure_finite(error)
         settled = self.free | _same(got, self.exact)
         if self.dtype not in FORMATS:
-            wrong = ~(settled | (got == np.rint(self.replays)).any(0))
+            # Replays stray far on purpose, and so may skip the integers between theirs.
+            drawn = np.rint(self._lanes)
+            wrong = ~(settled | ((drawn.min(0) <= got) & (got <= drawn.max(0))))
+            wrong |= _lost(got, self.exact, self.dtype)
             return Measure(MOST * some(wrong), "worst", wrong * MOST, got - self.exact)
         error = _error(got, self.exact, self.dtype)
         special = ~np.isfinite(error) | (np.isinf(got) & (got == self.replays).any(0))
         if some(special & ~settled):
-            wrong = special & ~(settled | _same(got, self.replays).any(0))
+            wrong = special & ~(settled | _same(got, self.replays).any(0) | self.may_be_spoilt)
             if some(wrong):
                 return Measure(MOST, "nonfinite", wrong * MOST, error)
         return self._measure_finite(np.where(special | self.free, 0, error))
@@ -140,9 +147,19 @@ class Budget:
     @cached_property
     def free(self) -> Array:
         """Where any answer is right."""
-        may_be_undefined = self._is_gradient or self.dtype not in FORMATS
-        lanes = self._lanes if may_be_undefined else self._lanes[:1]
-        return np.asarray(_undefined(lanes, self.dtype, self._is_gradient).any(0))
+        undefined = _undefined(self._lanes, self.dtype, self._is_gradient)
+        if self.dtype not in FORMATS:
+            return np.asarray(undefined.any(0))
+        # Overflow on the way may leave any number, unless the result itself is what overflows.
+        is_large = np.abs(self.exact) > FORMATS[self.dtype].largest / _NEAR_OVERFLOW
+        count = undefined[1:].sum(0)
+        in_many = (count > _FEW * len(self.replays)) & ~(is_large & (count < len(self.replays)))
+        return np.asarray(undefined[0] | in_many)
+
+    @cached_property
+    def may_be_spoilt(self) -> Array:
+        """Where a gradient that is not finite is as good as the right one."""
+        return np.asarray(~np.isfinite(self.replays).all(0) & self._is_gradient)
 
     @property
     def _finite_exact(self) -> Array:
@@ -242,7 +259,14 @@ def _undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:
     """Gradients that are not finite, and integers that do not fit their type or the reference."""
     if dtype in FORMATS or dtype == "bool":
         return ~np.isfinite(exact) & is_gradient
-    return ~(np.abs(exact) <= min(np.iinfo(numpy_dtype(dtype)).max, 2**53))
+    limits = np.iinfo(numpy_dtype(dtype))
+    return ~((max(limits.min, -(2**53)) <= exact) & (exact <= min(limits.max, 2**53)))
+
+
+def _lost(got: Array, exact: Array, dtype: str) -> Array:
+    """Where an int64 is too large for the reference to give its digits, and the answer is not."""
+    size = np.abs(exact)
+    return np.asarray((dtype == "int64") & (size > 2**54) & (size <= 2**63) & (abs(got) < 2**32))
 
 
 def _error(got: Array, exact: Array, dtype: str) -> Array:

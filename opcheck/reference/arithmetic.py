@@ -81,6 +81,10 @@ class Arithmetic:
         """Where the maths leaves a choice, half of the replays take the other valid answer."""
         return x
 
+    def rarely(self, x: Array, other: Array) -> Array:
+        """One replay in eight takes the other valid answer."""
+        return x
+
     def any_of(self, chosen: Array, tied: Array) -> Array:
         """Where a choice is tied, each replay tosses a coin for each candidate."""
         return chosen
@@ -251,6 +255,10 @@ class Rounded(Arithmetic):
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
         return np.where(_odd_lanes(1 + self.replays, x.ndim), other(), x)
+
+    def rarely(self, x: Array, other: Array) -> Array:
+        lanes = np.arange(1 + self.replays).reshape(-1, *[1] * (x.ndim - 1))
+        return np.where(lanes % 8 == 1, other, x)
 
     def any_of(self, chosen: Array, tied: Array) -> Array:
         if not some(tied):

@@ -136,6 +136,21 @@ def no_gradient_at(x: Var, mask: Array) -> Var:
     return Var(x.lanes, (x, lambda g: scaled_exactly(g, lift(np.where(mask, np.nan, 1)))))
 
 
+def or_nan_gradient(x: Var, mask: Array) -> Var:
+    """`x`, whose gradient under the mask must be right or else not finite, as must all it reaches.
+
+    The judge takes NaN in a few replays to mean that, and NaN in many to mean undefined.
+    """
+    if not some(mask):
+        return x
+
+    def pull(g: Var) -> Var:
+        factor = np.where(mask, np.nan, 1)[None]
+        return scaled_exactly(g, Var(arithmetic().rarely(np.ones_like(factor), factor)))
+
+    return Var(x.lanes, (x, pull))
+
+
 def blurred(x: Var, scale: Callable[[], Array]) -> Var:
     """`x`, with the error of one float32 (or float64) rounding of a number as large as `scale`."""
     return Var(arithmetic().blur(x.lanes, scale), (x, lambda g: g))

@@ -18,7 +18,6 @@ from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update
 from opcheck.reference.dispatch.mode import Rounding
 from opcheck.reference.dispatch.operation import dtype_name
-from opcheck.reference.dispatch.rules import RANKS
 from opcheck.reference.dispatch.shadows import Shadows
 from opcheck.reference.dispatch.ties import Sites
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
@@ -58,7 +57,7 @@ class Pass:
         found = self._wired(
             outputs, [(inputs[n], x) for n, x in tensors.items() if x.requires_grad]
         )
-        if not (self.seen.isdisjoint(RANKS) or (current and current.choices)):
+        if current and current.has_flipped:
             for y, var in zip(outputs, found, strict=True):
                 if not (y.is_floating_point() or y.dtype is torch.bool):
                     var.lanes = _open_where_doubtful(var.lanes)

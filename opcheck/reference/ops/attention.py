@@ -15,6 +15,7 @@ from opcheck.reference.choices import (
     gradient_through,
     no_gradient_at,
     or_nan,
+    or_nan_gradient,
     stored,
     where,
 )
@@ -191,4 +192,4 @@ def scaled_dot_product_attention(
     # They also compute the weights again, from a rounded logsumexp of the scores.
     peak = np.abs(np.where(blind, 0, scores.exact.max(-1, keepdims=True)))
     y = gradient_through(y, lambda g: blurred(g, lambda: 2 * peak * g.lanes[:1]))
-    return or_nan(where(blind, 0.0, no_gradient_at(y, blind)), blind)
+    return or_nan(where(blind, 0.0, or_nan_gradient(y, blind)), blind)

@@ -9,7 +9,7 @@ import numpy as np
 from opcheck.case import OFF, Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.dtypes import Array
-from opcheck.reference.choices import gradient_through, no_gradient_at, or_nan, smeared
+from opcheck.reference.choices import gradient_through, or_nan, or_nan_gradient, smeared
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Patch, Var, scattered
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
@@ -143,7 +143,7 @@ def convolve(
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
     spoilt, (input, weight) = _spoilt(input), map(_transformed, (input, weight))
-    x, weight = pad(input, widths).moveaxis(0, 1), no_gradient_at(weight, np.array(spoilt.any()))
+    x, weight = pad(input, widths).moveaxis(0, 1), or_nan_gradient(weight, np.array(spoilt.any()))
     windows = [
         [slice(tap * gap, n - r + tap * gap, step) for tap in range(k)]
         for k, gap, step, r, n in zip(kernel, gaps, strides, reach, x.shape[2:], strict=True)
@@ -175,7 +175,7 @@ def convolve_transposed(
     (inputs, outputs, *kernel), (batch, _, *extents) = weight.shape, input.shape
     rank, spoilt = len(kernel), _spoilt(input)
     strides, margins, extra, gaps = (per_axis(o, rank) for o in (*options[:3], dilation))
-    weight = no_gradient_at(weight, np.array(spoilt.any()))
+    weight = or_nan_gradient(weight, np.array(spoilt.any()))
     taps = weight.reshape(groups, inputs // groups, outputs * math.prod(kernel)).mT
     x = input.moveaxis(0, 1).reshape(groups, inputs // groups, batch * math.prod(extents))
     columns = (taps @ x).reshape(groups * outputs, math.prod(kernel), batch, *extents)

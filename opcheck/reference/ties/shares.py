@@ -48,8 +48,7 @@ def draw_shares(rng: np.random.Generator, is_whole: bool = False) -> Policy:
 
     def policy(site: Site) -> Array:
         weights = rng.uniform(0.1, 1, len(site.edges.member))
-        # A few sums over all ties, as a small weight's gradient is, cannot tell them apart.
-        if is_whole or (columns > max(len(elements), _MOST_PROBED_SINGLY) and not found.nnz):
+        if is_whole:
             greatest = np.zeros(len(site.picks))
             np.maximum.at(greatest, site.edges.position, weights)
             weights = 1.0 * (weights == greatest[site.edges.position])
@@ -131,7 +130,8 @@ def _find_matrix(
     tried = [groups for groups in _GROUPS if 3 * groups < columns]
     for groups in [*tried, *[columns] * (0 < columns <= _MOST_PROBED_SINGLY)]:
         found, is_whole = _decode(push, columns, groups, elements, len(wanted), probe.rng)
-        if is_whole:
+        # A few sums over all ties, as a small weight's gradient is, cannot tell them apart.
+        if is_whole or (columns > max(len(elements), _MOST_PROBED_SINGLY) and not found.nnz):
             break
     return found @ sparse.csr_array((upstream[live], (column, live)), (columns, len(upstream)))
 
