@@ -122,6 +122,7 @@ class Budget:
             return Measure(MOST * some(wrong), "worst", wrong * MOST, got - self.exact)
         error = _error(got, self.exact, self.dtype)
         special = ~np.isfinite(error) | (np.isinf(got) & (got == self.replays).any(0))
+        special |= np.isinf(got) & self.may_be_spoilt
         if some(special & ~settled):
             wrong = special & ~(settled | _same(got, self.replays).any(0) | self.may_be_spoilt)
             if some(wrong):

@@ -45,7 +45,7 @@ class Sites:
             site.wanted = lanes[-1][0].numpy().ravel()[site.candidates.output].astype(int)
             self._recorder.has_flipped |= not bool((lanes[-1] == lanes[-1][:1]).all())
             return lanes
-        indices = torch.from_numpy(self._recorder.indices(site)).reshape(1, *lanes[-1].shape[1:])
+        indices = torch.from_numpy(self._recorder.indices(site)).reshape(-1, *lanes[-1].shape[1:])
         if site.candidates.required is None:
             return [*lanes[:-1], indices]
         # Values in any order are in that of their indices.

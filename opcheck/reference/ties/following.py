@@ -252,8 +252,7 @@ def _sweep(probe: Probe, choices: Choices, hidden: Mapping[int, Array]) -> Array
     for number, is_open in hidden.items():
         if not (base and (site := base.sites.get(number)) and len(is_open) == len(site.picks)):
             continue
-        for labels in sweep(site, is_open):
-            values = probe.run(replace(choices, unchecked={number: labels})).values
+        for values in probe.try_labels(choices, site, sweep(site, is_open)):
             change = np.nan_to_num(np.abs(values - base.values), nan=1, posinf=1)
             peak = np.maximum(peak, np.where(probe.find_changes(base.values, values), change, 0))
         if site.candidates.reach[1][is_open].max(initial=0) > MOST_CANDIDATES:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opcheck.dtypes import Array, some
-from opcheck.reference.engine import Var, aligned, arithmetic, lift
+from opcheck.reference.engine import Var, aligned, arithmetic
 from opcheck.reference.shapes import added_at, concat, take
 from opcheck.reference.ties.candidates import find_ties, list_candidates
 from opcheck.reference.ties.sites import Recorder, Site, recorder
@@ -60,7 +60,7 @@ def share_among(
     where = places()
     found = list_candidates(hits, where, where % max(span, 1), span, splits, is_exact)
     site = current.add(found, span > 0, y.tracked)
-    indices = lift(current.indices(site).reshape(y.shape)) if span and current.choices else None
+    indices = Var(current.indices(site).reshape(-1, *y.shape)) if span and current.choices else None
     return _redirect(y, [source], current, site), indices
 
 

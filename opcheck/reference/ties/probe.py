@@ -1,13 +1,16 @@
 """Runs the reference under chosen indices and shares, and compares it with a kernel's answer."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 from functools import lru_cache
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
 from opcheck.dtypes import FORMATS, Array, peak
+from opcheck.errors import Unmodelled
 from opcheck.precision import Precision
 from opcheck.reference.ties.sites import Choices, Margins, Recorder, Site
 from opcheck.result import GRADIENT, SECOND_GRADIENT
@@ -16,6 +19,8 @@ from opcheck.result import GRADIENT, SECOND_GRADIENT
 _UNCHANGED = 2.0**-44
 _FAR = 1e6
 _REPLAYS = 8
+# A pass costs little more for several lanes than for one.
+_MOST_LANES, _ELEMENTS_AT_ONCE = 32, 2**18
 
 
 class Reference(Protocol):
@@ -60,6 +65,8 @@ class Probe:
         self.is_integer = self._fill([reference.dtype(name) not in FORMATS for name in answer])
         # Most steps begin with the run of the choices so far.
         self.run = lru_cache(4)(self._run)
+        self.lanes_at_once = max(_REPLAYS, min(_MOST_LANES, _ELEMENTS_AT_ONCE // len(self.got)))
+        self._has_lanes: dict[int, bool] = {}
         self.rng = np.random.default_rng(0)
 
     def recorder(self, choices: Choices) -> Recorder:
@@ -71,9 +78,42 @@ class Probe:
         tensors = self.reference.run(recorder, with_gradients and bool(self.is_gradient.any()))
         return Run(self._join(tensors, 1)[0], recorder.sites)
 
-    def run_lanes(self, choices: Choices, count: int) -> Array:
-        """Compute exactly, with so many lanes of pushes."""
-        return self._join(self.reference.run(self.recorder(choices), True), count)
+    def run_lanes(self, choices: Choices, count: int, with_gradients: bool = True) -> Array:
+        """Compute exactly, with so many lanes of pushes or indices."""
+        with_gradients &= bool(self.is_gradient.any())
+        return self._join(self.reference.run(self.recorder(choices), with_gradients), count)
+
+    def try_labels(
+        self, choices: Choices, site: Site, tried: Iterable[Array], with_gradients: bool = True
+    ) -> Iterator[Array]:
+        """Yield the values under each of these indices at one site, whether valid or not."""
+        left, has_lanes = iter(tried), self._allows_lanes(choices, site)
+        while batch := list(islice(left, self.lanes_at_once if has_lanes else 1)):
+            # Calls further on look for their ties in the first lane.
+            lanes = np.array([site.labels] * has_lanes + batch)
+            changed = replace(choices, unchecked={site.number: lanes})
+            yield from self.run_lanes(changed, len(lanes), with_gradients)[has_lanes:]
+
+    def _allows_lanes(self, choices: Choices, site: Site) -> bool:
+        """False if later choices depend on the site's, or Python code reads its indices."""
+        later = [x for n, x in self.run(choices).sites.items() if n > site.number]
+        if any(x.has_index or x.is_tied for x in later):
+            return False
+        if site.number not in self._has_lanes:
+            other = site.candidates.label[site.candidates.pick_last()]
+            other = (
+                site.candidates.label[site.candidates.pick()]
+                if (other == site.labels).all()
+                else other
+            )
+            alone = self.run(replace(choices, unchecked={site.number: other}), False).values
+            both = replace(choices, unchecked={site.number: np.array([site.labels, other])})
+            try:
+                is_alike = not self.find_changes(alone, self.run_lanes(both, 2, False)[1]).any()
+            except Unmodelled:  # a shape depends on the indices
+                is_alike = False
+            self._has_lanes[site.number] = is_alike
+        return self._has_lanes[site.number]
 
     def measure_margins(self, choices: Choices) -> None:
         recorder = Recorder(choices, None, self.reference.is_block)

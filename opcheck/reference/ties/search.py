@@ -6,7 +6,7 @@ element that only one unit changes is that unit's evidence, and the alternative 
 
 import math
 from bisect import bisect_left
-from collections.abc import Callable, Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import count, islice
 from typing import NamedTuple
@@ -25,9 +25,6 @@ MOST_CANDIDATES, _MOST_ARRANGEMENTS = 256, 64
 # In standard deviations, as in the judge.
 _FITS = 16
 _NOBODY, _SEVERAL = -1, -2
-
-# Runs the reference with these members, and the current ones in place of -1.
-Runner = Callable[[Array], Array]
 
 
 class Found(NamedTuple):
@@ -56,7 +53,8 @@ class Search:
         self, probe: Probe, choices: Choices, site: Site, noise: Array, usable: Array
     ) -> None:
         self._probe, self._choices, self._noise, self._usable = probe, choices, noise, usable
-        self._number, self._candidates, self._picks = site.number, site.candidates, site.picks
+        self._candidates, self._picks = site.candidates, site.picks
+        self._site = site
         self._is_settled = np.zeros(len(probe.got), bool)
         self._options: dict[int, list[int]] = {}
 
@@ -69,7 +67,7 @@ class Search:
             unit = np.where(is_open, unit, _NOBODY)
             alternatives, is_complete = self._list_arrangements(is_open)
         if is_open.any():
-            evidence = self._weigh(alternatives, unit, self._run_checked, trusts=False)
+            evidence = self._weigh(alternatives, unit, by_position=False)
             best = evidence.cost.argmin(0)[unit[is_open]]
             self._picks = self._picks.copy()
             self._picks[is_open] = alternatives[best, is_open]
@@ -113,7 +111,7 @@ class Search:
         members = first + (self._picks - first + steps) % counts
         members = np.where(is_open & (steps < counts), members, NO_INDEX)
         unit = np.where(is_open, np.arange(len(is_open)), _NOBODY)
-        cost, fits, owner = self._weigh(members, unit, self._run_unchecked, trusts=True)
+        cost, fits, owner = self._weigh(members, unit, by_position=True)
         members[0], cost[0] = self._picks, np.where(is_open, cost[0], 0)
         step, position = np.nonzero(members != NO_INDEX)
         # Whole numbers, on which the matching is sure to end. A change must gain something.
@@ -130,27 +128,30 @@ class Search:
             self._options[p] = members[fits[:, p], p].tolist()
         return np.asarray(is_certain)
 
-    def _weigh(self, alternatives: Array, unit: Array, run: Runner, trusts: bool) -> _Evidence:
-        """The first alternative is the current one.
-
-        trusts: that an element which one unit alone has changed twice is that unit's for good.
-        """
-        probe, base = self._probe, run(np.full(len(unit), NO_INDEX))
+    def _weigh(self, alternatives: Array, unit: Array, by_position: bool) -> _Evidence:
+        """Score each unit's alternatives on its own elements. The first is the current one."""
+        probe, runs = self._probe, self._run(alternatives, by_position)
+        base = next(runs)
         owner, times = np.full(len(base), _NOBODY), np.zeros(len(base), int)
         exists = np.zeros((len(alternatives), len(unit)), bool)
         changes = []
         for members, has in zip(alternatives, exists, strict=True):
             has[unit[members != NO_INDEX]] = True
-            values = run(members) if changes else base
+            values = next(runs) if changes else base
             changed = probe.find_changes(base, values)
-            if changed.any() and not (trusts and (times >= 2)[changed & (owner != _SEVERAL)].all()):
-                found = self._trace(members, unit, run, base, values)
+            # What one position alone has changed twice is something that it gathers.
+            is_known = (owner == _SEVERAL) | (by_position & (times >= 2))
+            if (changed & ~is_known).any():
+                found = self._trace(members, unit, by_position, base, values)
                 is_new = (owner == _NOBODY) | (owner == found)
                 owner = np.where(found == _NOBODY, owner, np.where(is_new, found, _SEVERAL))
                 times += changed
             changes.append((np.flatnonzero(changed), values[changed]))
         owner[~self._usable] = _SEVERAL
-        private, units = np.flatnonzero(owner >= 0), len(self._picks) if trusts else unit.max() + 1
+        private, units = (
+            np.flatnonzero(owner >= 0),
+            len(unit) // (1 if by_position else self._candidates.width),
+        )
         cost, fits = np.full((len(alternatives), units), np.inf), exists[:, :units].copy()
         for index, (elements, changed_to) in enumerate(changes):
             values = base.copy()
@@ -159,12 +160,11 @@ class Search:
             cost[index, fits[index]] = np.bincount(owner[private], errors**2, units)[fits[index]]
             fits[index, owner[private][errors > _FITS]] = False
         fits[cost.argmin(0), np.arange(units)] = True
-        if not trusts:
-            rows = len(self._picks) // self._candidates.width
-            fits = np.pad(fits, ((0, 0), (0, rows - units)))
         return _Evidence(cost, fits, owner)
 
-    def _trace(self, members: Array, unit: Array, run: Runner, base: Array, full: Array) -> Array:
+    def _trace(
+        self, members: Array, unit: Array, by_position: bool, base: Array, full: Array
+    ) -> Array:
         """Return the unit that changes each element.
 
         Each unit takes part in another half of the passes, so the passes that change an element
@@ -176,8 +176,9 @@ class Search:
         bits = next(n for n in count(2) if math.comb(n, n // 2) >= len(units))
         codes = np.flatnonzero(np.bitwise_count(np.arange(2**bits)) == bits // 2)[: len(units)]
         spelt, is_mixed = np.zeros(len(base), int), np.zeros(len(base), bool)
-        for bit in range(bits):
-            values = run(np.where(np.isin(unit, units[codes >> bit & 1 == 1]), members, NO_INDEX))
+        halves = (np.isin(unit, units[codes >> bit & 1 == 1]) for bit in range(bits))
+        runs = self._run((np.where(half, members, NO_INDEX) for half in halves), by_position)
+        for bit, values in enumerate(runs):
             moved = self._probe.find_changes(base, values)
             spelt |= moved.astype(int) << bit
             is_mixed |= moved & self._probe.find_changes(full, values)
@@ -185,17 +186,18 @@ class Search:
         found = np.where((codes[at] == spelt) & ~is_mixed, units[at], _SEVERAL)
         return np.where(changed | (spelt > 0), found, _NOBODY)
 
-    def _label(self, members: Array) -> dict[int, Array]:
-        chosen = np.where(members == NO_INDEX, self._picks, members)
-        return {self._number: self._candidates.label[chosen]}
+    def _run(self, tried: Iterable[Array], by_position: bool) -> Iterator[Array]:
+        """Yield the values under each of these members, with the current ones in place of -1.
 
-    def _run_checked(self, members: Array) -> Array:
-        labels = {**self._choices.labels, **self._label(members)}
-        return self._probe.run(replace(self._choices, labels=labels)).values
-
-    def _run_unchecked(self, members: Array) -> Array:
-        """One position may then take the member of another."""
-        return self._probe.run(replace(self._choices, unchecked=self._label(members)), False).values
+        A position on its own may take the member of another, and so is judged on outputs alone.
+        """
+        probe, choices, found = self._probe, self._choices, self._candidates
+        labels = (found.label[np.where(x == NO_INDEX, self._picks, x)] for x in tried)
+        if by_position or found.required is None:
+            return probe.try_labels(choices, self._site, labels, with_gradients=not by_position)
+        # In any order, which results share a gradient depends on the indices.
+        each = ({**choices.labels, self._site.number: x} for x in labels)
+        return (probe.run(replace(choices, labels=x)).values for x in each)
 
 
 def _arrange(
@@ -217,16 +219,12 @@ def find_used(probe: Probe, choices: Choices, site: Site, is_open: Array, base: 
     column = np.arange(len(is_open)) % found.width
 
     def matter(positions: Array) -> bool:
-        for members in (first + (site.picks - first + 1) % counts, first, first + counts - 1):
-            labels = found.label[np.where(is_open & positions, members, site.picks)]
-            if np.array_equal(labels, site.labels):
-                continue
-            values = probe.run(replace(choices, unchecked={site.number: labels})).values
-            if probe.find_changes(base, values).any():
-                return True
-        return False
+        others = (first + (site.picks - first + 1) % counts, first, first + counts - 1)
+        tried = (found.label[np.where(is_open & positions, x, site.picks)] for x in others)
+        runs = probe.try_labels(choices, site, (x for x in tried if (x != site.labels).any()))
+        return any(probe.find_changes(base, values).any() for values in runs)
 
-    if not matter(is_open):
+    if not (is_open.any() and matter(is_open)):
         return np.zeros_like(is_open)
     end = bisect_left(range(found.width), True, 1, key=lambda n: not matter(column >= n))
     start = bisect_left(range(end - 1), True, key=lambda n: matter(column <= n))

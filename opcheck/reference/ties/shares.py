@@ -23,7 +23,6 @@ _GROUPS = (1, 4, 17)
 _MOST_PROBED_SINGLY = 128
 # So that a push stands out from the gradient that is there anyway.
 _PUSH = 2.0**20
-_LANES, _ELEMENTS_AT_ONCE = 9, 2**20
 _DECODING_ERROR = 1e-7
 # The solver's own tolerance is 1e-7.
 _SOLVER_ERROR = 2.0**-20
@@ -119,8 +118,7 @@ def _find_matrix(
 
     def push(lanes: Iterator[Array]) -> Iterator[Array]:
         """Yield the effect of each lane of weights on the columns."""
-        at_once = max(_LANES, _ELEMENTS_AT_ONCE // max(len(wanted), len(upstream)))
-        while weights := list(islice(lanes, at_once)):
+        while weights := list(islice(lanes, probe.lanes_at_once)):
             pushes = np.zeros((len(weights), len(upstream)))
             pushes[:, live[first]] = np.array(weights) * scale
             values = probe.run_lanes(replace(choices, pushes=split(pushes)), len(weights))

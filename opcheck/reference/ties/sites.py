@@ -97,7 +97,7 @@ class Choices:
     """What a pass is to choose. Arrays are given by the number of their site.
 
     labels: the index for each position. One that is not valid is replaced by one that is.
-    unchecked: indices that are used as they are, to trace where they go.
+    unchecked: indices, or lanes of them, that are used as they are, to trace where they go.
     pushes: lanes that are added to the gradient along each edge, to trace where it goes.
     """
 
@@ -148,17 +148,18 @@ class Recorder:
         return site
 
     def indices(self, site: Site) -> Array:
-        """Return the flat indices that the call is to give."""
+        """Return the lanes of the flat indices that the call is to give."""
         assert self.choices
         labels = self._given(self.choices.unchecked, site.candidates)
-        found = np.empty(len(site.candidates.output))
-        found[site.candidates.output] = site.labels if labels is None else labels
+        lanes = np.atleast_2d(site.labels if labels is None else labels)
+        found = np.empty(lanes.shape)
+        found[:, site.candidates.output] = lanes
         return found
 
     def _given(self, arrays: Mapping[int, Array], candidates: Candidates) -> Array | None:
         """A reference whose control flow follows an index may make other calls in another pass."""
         given = arrays.get(self._number)
-        return given if given is not None and len(given) == len(candidates.output) else None
+        return given if given is not None and given.shape[-1] == len(candidates.output) else None
 
 
 recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
