@@ -13,7 +13,7 @@ _EXPLANATIONS: dict[str, str] = {
     # A tensor may have several causes. The first of these is the one to mend.
     Unjudged.FORWARD_ONLY: "{note}",
     Unjudged.NO_BACKWARD: "the backward pass never ran ({note})",
-    Unjudged.RAISED: "the kernel fails before it gives an answer, as a known issue says",
+    Unjudged.RAISED: "the kernel never gives an answer for it, as a known issue says",
     Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
     Unjudged.TIED: "it depends on choices at ties that the kernel's results do not show. Return "
@@ -144,8 +144,6 @@ def _find_unjudged_tensors(results: Sequence[Result], strict: bool) -> Iterator[
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
         lack = Lack.BACKWARD if cause == Unjudged.NO_BACKWARD else Lack.TENSOR
         yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
-    if not (by_cause or checked_something(parity)):
-        yield Shortfall(Lack.DTYPE, _quote_note(parity), op, kernel, dtypes)
 
 
 def _find_untaken(
@@ -228,14 +226,9 @@ def _find_idle_selections(
 
 def _is_offered(results: Sequence[Result]) -> bool:
     """True if the kernel took some case that has data."""
-    return checked_something(results) or any(
-        result.check == "parity"
-        and (
-            result.status is Status.INCONCLUSIVE
-            or {*(result.unjudged or {}).values()} - {Unjudged.DECLINED}
-        )
-        for result in results
-    )
+    parity = (result for result in results if result.check == "parity")
+    causes = {cause for result in parity for cause in (result.unjudged or {}).values()}
+    return checked_something(results) or bool(causes - {Unjudged.DECLINED})
 
 
 def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Request) -> bool:

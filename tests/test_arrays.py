@@ -23,11 +23,9 @@ def silu_backward(g, x):
     return (g.astype(np.float64) * gate * (1 + wide * (1 - gate))).astype(x.dtype)
 
 
-def test_a_forward_only_numpy_kernel_says_that_gradients_are_left_out():
-    results = opcheck.check(
-        "silu", silu, arrays="numpy", dtypes=[np.float32, "bfloat16"], level="quick"
-    )
-    assert results.not_run["gradients"] == "give backward="
+def test_a_forward_only_numpy_kernel_passes_without_gradients():
+    options = {"dtypes": [np.float32, "bfloat16"], "level": "quick", "gradients": False}
+    results = opcheck.check("silu", silu, arrays="numpy", **options)
     assert {result.status for result in results if result.check == "parity"} == {"pass"}
 
 

@@ -269,3 +269,14 @@ def test_the_globs_that_expect_writes_match_the_failures_and_no_other_case(wante
     globs = cover(wanted, others)
     assert {case for case in wanted | others if any(fnmatchcase(case, g) for g in globs)} == wanted
     assert len(globs) <= len(wanted)
+
+
+def test_a_gradient_that_is_known_to_be_missing_in_every_case_is_not_checked(entry):
+    known = entry('symptoms = "missing"; tensors = "grad.other"', "mul")
+    options = {"dtypes": "float32", "checks": "parity", "level": "quick", "known": known}
+
+    def mul(drops):
+        return lambda x, y: x * (y.detach() if torch.is_tensor(y) and drops(y) else y)
+
+    opcheck.check("mul", mul(lambda y: y.numel() > 1000), **options)
+    assert "not checked: grad.other" in str(failure_of("mul", mul(lambda y: True), **options))

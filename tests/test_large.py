@@ -110,7 +110,7 @@ def test_they_take_turns_on_a_card(tmp_path, cards, together):
 
     def work(card):
         description = replace(describe(backend), card=f"{tmp_path} {card}")
-        subject = Subject(description, SimpleNamespace(execute=execute), [], str)
+        subject = Subject(description, SimpleNamespace(execute=execute, forward_only=()), [], str)
         case = CHECKS["large"].cases(OPS["tanh"], "float16", "full")[0]
         list(run_cases([("large", case)], [subject], Plan.of()))
 

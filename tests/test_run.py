@@ -159,21 +159,8 @@ def test_a_run_that_checked_nothing_is_not_green(command):
     assert run.status == 1
     assert "nothing was checked on acme" in run.output
     assert command("pytest", *SUITES, "--opcheck-backend", source, *PARITY, "-k", "neg").status == 1
-    run = command(
-        "opcheck",
-        "run",
-        "-b",
-        source,
-        "--op",
-        "neg",
-        "--op",
-        "silu",
-        "--dtype",
-        "float16",
-        "--check",
-        "parity",
-    )
-    assert (run.status, run.statuses) == (0, {"pass", "unsupported"})
+    run = command("opcheck", "run", "-b", source, "--op=neg", "--op=silu", "--dtype=float16")
+    assert (run.status, "FAILED: not checked on acme: neg" in run.output) == (1, True)
 
 
 @pytest.mark.parametrize(("signal_name", "workers"), [("SIGINT", 1), ("SIGKILL", 2)])

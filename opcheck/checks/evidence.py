@@ -18,6 +18,8 @@ _RESIDUE = FORMATS["float64"].unit ** 0.5
 def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict:
     """Return the parity verdict with its `judged` and `unjudged` filled in."""
     reference, wrong = trial.evaluation, {finding.tensor for finding in verdict.findings}
+    # A known issue may excuse these in every case, and their values were never seen.
+    uncompared = {f.tensor for f in verdict.findings if f.symptom in ("missing", "shape")}
     judged, unjudged = dict[str, None](), dict[str, str]()
     for name in _list_tensors(reference):
         obstacle = _find_obstacle(name, verdict, outcome.trouble)
@@ -25,17 +27,17 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
             continue  # a kernel need not take every form of the call
         exact, label = trial.judge.exact(name), _strip_list_index(name, reference)
         cause = obstacle or (verdict.unjudged or {}).get(name)
-        if name in wrong:
+        if name in uncompared:
+            unjudged[label] = Unjudged.RAISED
+        elif name in wrong:
             judged[label] = None
         elif _is_undefined(name, exact):
             unjudged[label] = obstacle or Unjudged.UNDEFINED
         elif cause == Unjudged.ZEROS_PASS and _cancels_to_zero(name, trial, outcome):
             judged[label] = None
-        elif not _is_informative(exact, reference.dtype(name)):
-            continue
-        elif cause:
+        elif cause and (not obstacle or _is_informative(exact, reference.dtype(name))):
             unjudged[label] = cause
-        else:
+        elif not cause and _is_informative(exact, reference.dtype(name)):
             judged[label] = None
     rest = {label: cause for label, cause in unjudged.items() if label not in judged}
     return replace(verdict, judged=tuple(judged), unjudged=rest or None)
