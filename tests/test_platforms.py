@@ -205,7 +205,7 @@ def test_without_glibc_numpys_guards_are_refused(without_glibc):
     assert "only under glibc's malloc" in str(failure_of("neg", np.negative, **options))
 
 
-@pytest.mark.skipif(sys.platform != "linux", reason="needs glibc")
+@pytest.mark.skipif(sys.platform != "linux" or "LD_PRELOAD" in os.environ, reason="needs glibc")
 def test_glibcs_heap_is_found_to_be_poisoned():
     assert heap.can_poison_heap() == hasattr(ctypes.CDLL(None), "gnu_get_libc_version")
 

@@ -9,6 +9,8 @@ import pytest
 
 from opcheck import UsageError
 from opcheck.backends import driver
+from opcheck.backends.cupy import device
+from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.driver import CardMemory
 from opcheck.runner import cards
 from opcheck.runner.plan import Plan
@@ -109,6 +111,18 @@ def test_the_driver_is_asked_about_each_card(monkeypatch):
     names = [str(UUID(bytes=bytes([device]) * 16)) for device in (0, 1)]
     wanted = {names[0]: (2**35, 520 * 2**20), names[1]: (0, 520 * 2**20)}
     assert (driver.measure_cards(), contexts) == (wanted, [])
+
+
+def test_cupy_names_a_card_by_its_whole_uuid(monkeypatch):
+    uuid = UUID("e22d0e00-1111-2222-0033-444444444444")
+    stand_in = SimpleNamespace(cuDeviceGetUuid=lambda out, _: setattr(out, "raw", uuid.bytes))
+    cuda = SimpleNamespace(
+        Device=lambda: SimpleNamespace(id=0),
+        runtime=SimpleNamespace(getDeviceProperties=lambda _: {"uuid": uuid.bytes[:3]}),
+    )
+    monkeypatch.setattr(driver, "load_driver", lambda: stand_in)
+    monkeypatch.setattr(device, "cupy", SimpleNamespace(cuda=cuda))
+    assert Cupy().card() == str(uuid)
 
 
 @pytest.mark.parametrize(("gib", "workers", "is_crowded"), [(3, 2, True), (64, 16, False)])

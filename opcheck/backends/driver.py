@@ -27,16 +27,22 @@ class CardMemory(NamedTuple):
 
 def measure_cards() -> dict[str, CardMemory]:
     """Return the memory of each visible card by its UUID, in CUDA's order. Starts the driver."""
-    count, uuid, cards = ctypes.c_int(), ctypes.create_string_buffer(16), {}
+    count, cards = ctypes.c_int(), {}
     _call("cuInit", 0)
     _call("cuDeviceGetCount", ctypes.byref(count))
     for device in range(count.value):
-        _call("cuDeviceGetUuid", uuid, device)
         threads = _read_attribute(device, _MULTIPROCESSORS)
         threads *= _read_attribute(device, _THREADS_PER_MULTIPROCESSOR)
         context = CONTEXT_BYTES + threads * _STACK_BYTES
-        cards[str(UUID(bytes=uuid.raw))] = CardMemory(_measure_free(device), context)
+        cards[read_uuid(device)] = CardMemory(_measure_free(device), context)
     return cards
+
+
+def read_uuid(device: int) -> str:
+    """Return a card's UUID, as PyTorch writes it. The driver must have been started."""
+    uuid = ctypes.create_string_buffer(16)
+    _call("cuDeviceGetUuid", uuid, device)
+    return str(UUID(bytes=uuid.raw))
 
 
 def hold_up(stream: int, seconds: float) -> None:

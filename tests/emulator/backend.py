@@ -139,13 +139,14 @@ device.cupy = SimpleNamespace(
         get_elapsed_time=lambda start, end: 1000 * (end.time - start.time),
         driver=SimpleNamespace(funcSetAttribute=nothing),
         runtime=SimpleNamespace(
-            getDeviceProperties=lambda _: {"name": b"emulator", "uuid": os.urandom(16)},
+            getDeviceProperties=lambda _: {"name": b"emulator"},
             memGetInfo=lambda: (5 * 2**30, 0),
         ),
     ),
 )
 compiler.compiled, compiler.nvrtc_version = compiled, files_digest
 driver.hold_up, rig.LOAD_SIZE = nothing, 8
+device.card = lambda: os.urandom(16).hex()
 
 
 class Emulated(Cupy):

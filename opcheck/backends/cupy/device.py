@@ -8,7 +8,6 @@ from functools import cache
 from importlib import import_module
 from types import NoneType
 from typing import Any, TypeVar
-from uuid import UUID
 
 import numpy as np
 
@@ -74,7 +73,8 @@ def properties() -> dict[str, Any]:
 
 
 def card() -> str:
-    return str(UUID(bytes=properties()["uuid"].ljust(16, b"\0")[:16]))
+    """Return the current card's UUID. CuPy's own ends at its first zero byte."""
+    return driver.read_uuid(cupy.cuda.Device().id)
 
 
 def set_up() -> None:

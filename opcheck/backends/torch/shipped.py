@@ -18,8 +18,8 @@ from opcheck.spec import OpSpec
 from opcheck.toggles import TF32_OVERRIDE
 
 _16_BIT = ("float16", "bfloat16")
-# By op, the dtypes for which PyTorch has no kernel.
-MISSING_ON_CUDA = {"ctc_loss": _16_BIT}
+# By op, the dtypes for which PyTorch lacks a kernel, forward or backward.
+MISSING_ON_CUDA = {"ctc_loss": _16_BIT, "embedding_bag": ("bfloat16",)}
 MISSING_ON_CPU = dict.fromkeys(
     ("ctc_loss", "avg_pool3d", "sparse_linear", "block_layout_pool3d", "block_usage_sparse"),
     _16_BIT,
