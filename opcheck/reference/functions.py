@@ -132,7 +132,11 @@ def power(base: Var, exponent: Var) -> Var:
     lanes = arithmetic().store(lanes, library=True)
 
     def to_base(g: Var, y: Var) -> Var:
-        return where(Var(b == 0), 0.0, g * (exponent * power(base, exponent - 1)))
+        # A whole exponent must stay whole, or a negative base would give NaN in every replay.
+        less, own = exponent - 1, exponent.lanes
+        is_exact = (own % 1 == 0) & (np.abs(own) < 256)  # even in bfloat16
+        less = Var(np.where(is_exact, own - 1, less.lanes), (less, lambda g: g))
+        return where(Var(b == 0), 0.0, g * (exponent * power(base, less)))
 
     return with_output(lanes, (base, to_base), (exponent, lambda g, y: g * (y * log(base))))
 

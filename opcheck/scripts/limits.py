@@ -40,6 +40,12 @@ def limits_of(
     return arrays, (float(f"{limits[0]:.4g}"), float(f"{limits[1]:.4g}"))
 
 
+def shows_only_jointly(trial: Trial, name: str, precision: Precision, got: Array) -> bool:
+    """True if the data has ties, and each element of a wrong tensor is right under some choice."""
+    fits = trial.judge.budget(name, precision).measure(got).used <= 1
+    return fits and trial.judge.has_ties({name: got}, precision)
+
+
 def _alternatives(budget: Budget, allowed: Array) -> Array:
     """Further right answers, each in the tensor's shape, and exact wherever it does not apply."""
     exact, replays = budget.exact, budget.replays
@@ -50,7 +56,7 @@ def _alternatives(budget: Budget, allowed: Array) -> Array:
         found = [np.where(overflows, np.copysign(np.inf, exact), exact)]
         for special in (np.nan, np.inf, -np.inf):
             drawn = np.isnan(replays) if np.isnan(special) else replays == special
-            found.append(np.where(drawn.any(0), special, exact))
+            found.append(np.where(drawn.any(0) | budget.may_be_spoilt, special, exact))
         found += [np.where(np.isfinite(exact), exact, replay) for replay in replays]
     distinct = {np.asarray(x).tobytes(): x for x in found if not np.array_equal(x, exact, True)}
     return np.array(list(distinct.values()))

@@ -131,7 +131,7 @@ class _Watch(TorchFunctionMode):
             ends = [
                 self.__torch_function__(f, types, args, given) for f in (torch.amin, torch.amax)
             ]
-            return torch.return_types.aminmax(ends)
+            return torch.return_types.aminmax((ends[0], ends[1]))
         returned = func(*args, **kwargs or {})
         if self._sites:
             self._sites.hook_nodes()

@@ -120,6 +120,8 @@ class Rounding(TorchDispatchMode):
         returned = self._made(call, self._sites.impose(site, call, lanes) if self._sites else lanes)
         if self._sites:
             self._sites.await_node(site, call, _tensors_in(returned)[0])
+        if site and site.candidates.required is not None:  # its lanes may lie in other orders
+            return returned
         for y, own in zip(_tensors_in(returned), strayed, strict=True):
             if shadow := self._shadows.find(y):
                 shadow.strayed = laid_like(y, own)

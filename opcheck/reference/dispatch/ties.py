@@ -199,7 +199,7 @@ def _elementwise(call: Operation, operands: list[Array], recorder: Recorder) -> 
 def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
     """Each result picks among the terms that are sent to it. Its own first value may be one."""
     given, result, (own, index, terms) = _arguments(call), call.results[0].numpy(), operands
-    at = list(np.indices(index.shape[1:]))
+    at: list[Any] = list(np.indices(index.shape[1:]))
     sources = own[0].size + index[0].size + _places(terms.shape[1:])[tuple(at)].ravel()
     lanes = terms[(slice(None), *at)].reshape(len(terms), -1)
     if at:
@@ -207,8 +207,8 @@ def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Ca
     targets = np.ravel(_places(result.shape)[tuple(at)])
     if given["include_self"]:
         sources, targets = (np.append(np.arange(result.size), x) for x in (sources, targets))
-        parts, count = (own.reshape(len(own), -1), lanes), max(len(own), len(lanes))
-        lanes = np.hstack([np.broadcast_to(x, (count, x.shape[1])) for x in parts])
+        parts, most = (own.reshape(len(own), -1), lanes), max(len(own), len(lanes))
+        lanes = np.hstack([np.broadcast_to(x, (most, x.shape[1])) for x in parts])
     values, margin, _ = recorder.measure(lanes)
     best = result.ravel()[targets]
     hits = np.flatnonzero((values == best) | (np.abs(values - best) <= 2 * margin))
@@ -277,7 +277,7 @@ def _sorted(call: Operation, operands: list[Array], recorder: Recorder) -> Candi
             np.where(alone, np.arange(span), start),
             np.where(alone, np.arange(span) + 1, end),
         )
-    k = given.get("k", span)
+    k: int = given.get("k", span)
     found = Candidates(
         row=np.arange(rows).repeat(span),
         label=order.ravel(),

@@ -67,12 +67,12 @@ def _trace(
     factor = run(1) - offset
     keep = (factor != 0) & (run(span - 1) == offset + factor * (span - 1))
     elements, factor, offset = elements[keep], factor[keep], offset[keep]
-    positions, place = np.zeros(len(elements)), 1
+    digits, place = np.zeros(len(elements)), 1
     while place < count:  # each pass gives one digit of the position
-        positions += (run(np.arange(count) // place % span) - offset) / factor * place
+        digits += (run(np.arange(count) // place % span) - offset) / factor * place
         place *= span
-    keep = (positions == np.rint(positions)) & (positions >= 0) & (positions < count)
-    positions = np.where(keep, positions, 0).astype(int)
+    keep = (digits == np.rint(digits)) & (digits >= 0) & (digits < count)
+    positions = np.where(keep, digits, 0).astype(int)
     for _ in range(math.ceil(_CHECKED_BITS / math.log2(span))):
         drawn = {
             number: probe.rng.integers(other.candidates.span, size=len(other.candidates.start))

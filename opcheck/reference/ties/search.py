@@ -124,7 +124,7 @@ class Search:
         is_complete = counts <= MOST_CANDIDATES
         self._is_settled |= (owner >= 0) & is_complete[owner.clip(0)]
         is_certain = is_open & is_complete & (fits.sum(0) == 1)
-        for p in np.flatnonzero(is_open & is_complete & ~is_certain):
+        for p in np.flatnonzero(is_open & is_complete & ~is_certain).tolist():
             self._options[p] = members[fits[:, p], p].tolist()
         return np.asarray(is_certain)
 
@@ -134,7 +134,7 @@ class Search:
         base = next(runs)
         owner, times = np.full(len(base), _NOBODY), np.zeros(len(base), int)
         exists = np.zeros((len(alternatives), len(unit)), bool)
-        changes = []
+        changes: list[tuple[Array, Array]] = []
         for members, has in zip(alternatives, exists, strict=True):
             has[unit[members != NO_INDEX]] = True
             values = next(runs) if changes else base
