@@ -167,7 +167,7 @@ COMPARED = {
     "matmul": (
         lambda x, w: (x @ w).amax(-1),
         lambda x, w, way: Greatest.apply(x @ w, way),
-        [(20, 3), (3, 9)],
+        [(20, 3), (3, 30)],
     ),
 }
 

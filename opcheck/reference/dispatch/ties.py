@@ -155,7 +155,7 @@ def _along_axes(call: Operation, operands: list[Array], recorder: Recorder) -> C
     if call.name.startswith("arg"):
         result = np.take_along_axis(values, result[:, None], 1)[:, 0]
     hits, span = find_ties(values, margin, result, np.array(True)), values.shape[1]
-    return list_candidates(hits, places, np.arange(span), span, result == result, not margin.any())
+    return list_candidates(hits, places, np.arange(span), span, result == result, values)
 
 
 def _pooled(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
@@ -174,7 +174,7 @@ def _pooled(call: Operation, operands: list[Array], recorder: Recorder) -> Candi
     result = call.results[0].numpy().reshape(-1, *labels.shape[:-1])
     hits = find_ties(values[:, labels], margin[:, labels] if margin.ndim else margin, result, real)
     places = _places(values.shape)[:, labels]
-    return list_candidates(hits, places, labels, span, result == result, not margin.any())
+    return list_candidates(hits, places, labels, span, result == result, values[:, labels])
 
 
 def _elementwise(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
@@ -191,9 +191,7 @@ def _elementwise(call: Operation, operands: list[Array], recorder: Recorder) -> 
     if len(operands) == 3:  # where the bounds meet or cross, PyTorch's convention stands
         splits &= values[..., 1] < values[..., 2]
     labels = np.arange(len(operands))
-    return list_candidates(
-        hits, np.stack(places, -1), labels, len(labels), splits, not margin.any()
-    )
+    return list_candidates(hits, np.stack(places, -1), labels, len(labels), splits, values)
 
 
 def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
@@ -224,7 +222,7 @@ def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Ca
         output=np.arange(result.size),
         splits=count > 1,
         span=len(values),
-        is_exact=not margin.any(),
+        value=values[hits],
     )
 
 
@@ -248,7 +246,7 @@ def _running(call: Operation, operands: list[Array], recorder: Recorder) -> Cand
         output=places.ravel(),
         splits=~np.logical_or.accumulate(np.isnan(values), 1).ravel(),
         span=keys.shape[1],
-        is_exact=not margin.any(),
+        value=values[is_member],
     )
 
 
@@ -287,7 +285,7 @@ def _sorted(call: Operation, operands: list[Array], recorder: Recorder) -> Candi
         output=_in_rows(_places(call.results[0].shape), axes).ravel(),
         splits=~np.isnan(values[:, :k]).ravel(),
         span=span,
-        is_exact=not margin.any(),
+        value=values.ravel(),
         width=k,
         twin=None if twin is None else twin.ravel(),
     )

@@ -26,15 +26,15 @@ class Edges(NamedTuple):
 class Candidates:
     """Results are numbered by position. Position p may pick `count[p]` members from `start[p]` on.
 
-    By member: `row` is its window or sorted row, `label` the index that the call returns for it,
-    below `span`, and `place` its place in the call's flat operands, or -1 for a constant.
+    By member: `value` is its exact value, `row` its window or sorted row, `label` the index that
+    the call returns for it, below `span`, and `place` its place in the call's flat operands, or -1
+    for a constant.
     By position: `output` is its place in the flat result, and `splits` whether its candidates may
     share its gradient.
 
     width: so many consecutive positions lie in one row, and must pick distinct members.
     required: if they may come in any order, how many of each row's first members must be picked.
     twin: for a stable sort, the same number for members that must keep their order.
-    is_exact: the ties do not rest on rounding.
     """
 
     row: Array
@@ -45,7 +45,7 @@ class Candidates:
     output: Array
     splits: Array
     span: int
-    is_exact: bool
+    value: Array
     width: int = 1
     required: Array | None = None
     twin: Array | None = None
@@ -62,6 +62,13 @@ class Candidates:
     @property
     def contested(self) -> Array:
         return self.reach[1] > 1
+
+    @property
+    def is_exact(self) -> Array:
+        """The positions whose tie does not rest on rounding."""
+        ends = (self.start, self.start + self.count - 1)
+        first, last = (self.value.take(end, mode="clip") for end in ends)
+        return np.asarray((self.count > 1) & ~(first < last) & ~(first > last))
 
     def pick(self, labels: Array | None = None) -> Array:
         """Return a valid member for each position: the one with its label, if that is valid."""
@@ -144,7 +151,7 @@ def find_ties(values: Array, margin: Array, result: Array, real: Array) -> Array
 
 
 def list_candidates(
-    hits: Array, places: Array, labels: Array, span: int, splits: Array, is_exact: bool
+    hits: Array, places: Array, labels: Array, span: int, splits: Array, values: Array
 ) -> Candidates:
     """Describe a call that picks one of the hits along the last axis for each result."""
     count = hits.sum(-1).ravel()
@@ -158,5 +165,5 @@ def list_candidates(
         output=position,
         splits=np.ravel(splits),
         span=span,
-        is_exact=is_exact,
+        value=np.broadcast_to(values, hits.shape)[hits],
     )

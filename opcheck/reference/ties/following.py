@@ -10,7 +10,7 @@ import numpy as np
 from opcheck.dtypes import FORMATS, Array, quietly
 from opcheck.precision import Precision
 from opcheck.reference.ties.candidates import NO_INDEX
-from opcheck.reference.ties.probe import Probe, Reference
+from opcheck.reference.ties.probe import Probe, Reference, Run
 from opcheck.reference.ties.reading import Reading, read_indices
 from opcheck.reference.ties.search import MOST_CANDIDATES, Search, find_used, sweep
 from opcheck.reference.ties.shares import draw_shares, fit_shares, impose
@@ -186,14 +186,26 @@ class Following:
         spread = np.abs(samples[_SAMPLES:]).max(0) * most
         peak = np.where(is_open, np.maximum.reduce([peak, np.abs(samples).max(0), spread]), 0)
         # Flips that rounding causes are part of a float's rounding error, as those of a ReLU are.
-        is_exact = all(site.candidates.is_exact for site in base.sites.values() if site.is_tied)
-        undecided = [
-            name
-            for name in tensors
-            if is_open[probe.slices[name]].any() and (is_exact or self.dtype(name) not in FORMATS)
-        ]
+        is_undecided = is_open & (probe.is_integer | self._find_exactly_tied(base))
+        undecided = [name for name in tensors if is_undecided[probe.slices[name]].any()]
         noise = peak / _PEAK_IN_SIGMAS
         return replace(self, noise=noise, samples=samples[:_SAMPLES], undecided=undecided)
+
+    def _find_exactly_tied(self, base: Run) -> Array:
+        """Mark the elements that depend on a tie which is there even without rounding."""
+        probe, choices, drawn = self.probe, self.choices, draw_shares(self.probe.rng)
+
+        def at_exact_ties(site: Site) -> Array:
+            is_exact = site.candidates.is_exact[site.edges.position]
+            return np.where(is_exact, drawn(site), choices.shares(site))
+
+        hidden = {
+            number: is_open & site.candidates.is_exact
+            for number, is_open in self.hidden.items()
+            if (site := base.sites.get(number)) and len(is_open) == len(site.picks)
+        }
+        moved = probe.run(replace(choices, shares=at_exact_ties)).values
+        return probe.find_changes(base.values, moved) | (_sweep(probe, choices, hidden) > 0)
 
     def _choose_policies(self, choices: Choices) -> Choices:
         """Give each site the usual way of sharing that fits best, since each has its own kernel."""

@@ -24,10 +24,10 @@ def share_between(
     current.advance()
     if tied:
         hits = np.broadcast_to(tied()[..., None], (*y.shape, len(branches)))
-        splits, is_exact = hits[..., 0], True
+        splits, values = hits[..., 0], np.zeros(())
     else:
         lanes = np.stack(np.broadcast_arrays(*aligned(*branches)), -1)
-        hits, splits, is_exact = _find_hits(current, lanes, y.exact, np.array(True))
+        hits, splits, values = _find_hits(current, lanes, y.exact, np.array(True))
     if not some(hits.all(-1) & splits):
         return y
     sizes = [x.exact.size for x in branches]
@@ -36,7 +36,7 @@ def share_between(
         for x, n, end in zip(branches, sizes, np.cumsum(sizes), strict=True)
     ]
     labels = np.arange(len(branches))
-    found = list_candidates(hits, np.stack(places, -1), labels, len(labels), splits, is_exact)
+    found = list_candidates(hits, np.stack(places, -1), labels, len(labels), splits, values)
     site = current.add(found, has_index=False, has_gradient=True)
     site.usual = share, 1 - share
     return _redirect(y, branches, current, site)
@@ -54,11 +54,11 @@ def share_among(
     if not ((y.tracked or span) and (current := recorder.get())):
         return y, None
     current.advance()
-    hits, splits, is_exact = _find_hits(current, taps.lanes, y.exact, real)
+    hits, splits, values = _find_hits(current, taps.lanes, y.exact, real)
     if not some(hits.sum(-1) > 1):
         return y, None
     where = places()
-    found = list_candidates(hits, where, where % max(span, 1), span, splits, is_exact)
+    found = list_candidates(hits, where, where % max(span, 1), span, splits, values)
     site = current.add(found, span > 0, y.tracked)
     indices = Var(current.indices(site).reshape(-1, *y.shape)) if span and current.choices else None
     return _redirect(y, [source], current, site), indices
@@ -66,14 +66,14 @@ def share_among(
 
 def _find_hits(
     current: Recorder, lanes: Array, result: Array, real: Array
-) -> tuple[Array, Array, bool]:
-    """Return the candidates, the results whose gradient they share, and whether ties are exact."""
+) -> tuple[Array, Array, Array]:
+    """Return the candidates, the results whose gradient they share, and the exact values."""
     values, margin, _ = current.measure(lanes)
     hits, splits = find_ties(values, margin, result, real), ~np.isnan(result)
     if current.is_block:
         # A deep graph is full of near ties. Its replays flip those, as they do a ReLU.
         splits = splits & ~(hits & (values != result[..., None])).any(-1)
-    return hits, splits, not margin.any()
+    return hits, splits, values
 
 
 def _redirect(y: Var, operands: Sequence[Var], current: Recorder, site: Site) -> Var:
