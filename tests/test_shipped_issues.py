@@ -41,7 +41,8 @@ GARBAGE = {
         avg-pool-cuda-channels-last batch-norm-ambiguous-layout
         batch-norm-cuda-bias-only-one-channel batch-norm-cuda-strided-statistics
         batch-norm-strided-parameters cross-entropy-cuda-16-bit-sums-stall ctc-cudnn-empty-target
-        ctc-cudnn-strided-input ctc-strided-targets embedding-bag-frequency
+        ctc-cudnn-strided-input ctc-strided-targets embedding-bag-frequency-doubled
+        embedding-bag-frequency-underflow
         embedding-bag-mean-overflow embedding-cuda-strided-renorm embedding-second-frequency
         fused-optimizer-strides fused-sgd-16-bit group-norm-channels-last
         instance-norm-ambiguous-layout norm-cuda-past-32-bits norm-second-float16-overflow
@@ -50,8 +51,8 @@ GARBAGE = {
         sparse-add-cuda-strided
     """,
     "torch/known_compiled.toml": """
-        embedding-bag-frequency l1-loss-weight max-pool3d-transposed
-        remainder-large-quotient-throughout
+        embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
+        embedding-bag-frequency-underflow remainder-large-quotient-throughout
     """,
     "jax/known.toml": """
         division-gradient-range-in-sums power-zero-gradient-throughout softsign-float16-gradient
@@ -193,7 +194,7 @@ def test_zeros_the_answer_negated_and_nan_still_fail_where_an_entry_applies(file
         for kind, result in planted:
             excuse = known.excused(result, others).known
             assert not excuse or is_a_stray(kind, result), (kind, excuse, result.message)
-    if issue.garbage and "value" not in issue.symptoms:
+    if issue.garbage and issue.messages != ("*",):  # its garbage is of one kind
         assert not any(known.excused(r, [issue]).known for kind, r in planted if kind != "NaN")
 
 
