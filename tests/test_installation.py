@@ -7,6 +7,7 @@ import tomllib
 from pathlib import Path
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from packaging.requirements import Requirement
 
@@ -14,6 +15,7 @@ import bootstrap
 from opcheck import installation
 from opcheck.cli import doctor
 from opcheck.installation import Torch
+from opcheck.reference import functions
 from tests.machines import machine as machine
 
 ROOT = Path(__file__).parents[1]
@@ -210,6 +212,20 @@ def test_a_hidden_gpu_is_said_to_be_hidden(machine, monkeypatch):
 )
 def test_a_first_error_on_the_gpu_is_explained(machine, error, words):
     assert words in installation.explain_gpu_error("PyTorch", RuntimeError(error))
+
+
+def test_the_reference_of_gamma_is_right_at_its_poles():
+    poles = np.array([0.0, -0.0, -1.0, -2.0, -170.0, -np.inf])
+    wanted = [np.inf, -np.inf, np.nan, np.nan, np.nan, np.nan]
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(functions._gamma(poles), wanted)
+
+
+@pytest.mark.parametrize(("version", "is_refused"), [("1.14.1", True), ("1.15.0rc1", False)])
+def test_an_older_scipy_is_refused(version, is_refused):
+    program = f"import scipy; scipy.__version__ = '{version}'; import opcheck.reference.functions"
+    done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
+    assert (bool(done.returncode), "scipy>=1.15" in done.stderr) == (is_refused, is_refused)
 
 
 def test_the_installed_torch_is_read_as_it_describes_itself():

@@ -198,7 +198,8 @@ def test_the_state_of_the_shipped_toggles_is_read_back(command):
     assert "OPCHECK_DETERMINISTIC=1: changed nothing" in run.output
     if torch.backends.cpu.get_cpu_capability().startswith("AVX"):
         assert re.search(r"ATEN_CPU_CAPABILITY=default: AVX\d+ -> DEFAULT", run.output)
-        assert re.search(r"ONEDNN_MAX_CPU_ISA=(\w+): .* -> Intel \1\n", run.output)
+        # Newer releases of oneDNN have no kernels for AVX, and take their plain ones.
+        assert re.search(r"ONEDNN_MAX_CPU_ISA=(\w+): .* -> Intel (\1|64)\n", run.output)
     run = command(*RUN, OPCHECK_DETERMINISTIC="yes")
     assert (run.status, "Valid: 0, 1" in run.output) == (2, True)
 

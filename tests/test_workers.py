@@ -113,6 +113,22 @@ def test_the_driver_is_asked_about_each_card(monkeypatch):
     assert (driver.measure_cards(), contexts) == (wanted, [])
 
 
+@pytest.mark.parametrize(("is_crowded", "alive"), [(True, 1), (False, 3)])
+def test_a_crowded_card_keeps_one_further_process(monkeypatch, is_crowded, alive):
+    started = []
+
+    def start(*_, **__):
+        started.append(process := SimpleNamespace(close=lambda: started.remove(process)))
+        return process
+
+    monkeypatch.setattr("opcheck.runner.pool.BackendProcess", start)
+    monkeypatch.setattr("opcheck.runner.pool.is_crowded", lambda process: is_crowded)
+    pool = Pool("any")
+    for value in "123":
+        pool.other((("A", value),))
+    assert len(started) == 1 + alive
+
+
 def test_cupy_names_a_card_by_its_whole_uuid(monkeypatch):
     uuid = UUID("e22d0e00-1111-2222-0033-444444444444")
     stand_in = SimpleNamespace(cuDeviceGetUuid=lambda out, _: setattr(out, "raw", uuid.bytes))
