@@ -134,6 +134,8 @@ def topk(x, k, way):
     if way in ("first", "last", "any"):
         return x.gather(-1, order(x, way)[:, :k])
     top = x.detach().topk(k).values
+    # For a top-k, "uneven" takes several results from one element.
+    way = "first" if way == "uneven" else way
     shares = shares_of(x[:, None] == top[..., None], way).to(x.dtype)
     return top + (shares * (x - x.detach())[:, None]).sum(-1)
 
@@ -145,6 +147,12 @@ COMPARED = {
     "amax": (lambda x: x.amax(-1), Greatest.apply, [(5, 300)]),
     "max": (lambda x: x.max(-1).values, Greatest.apply, [(5, 300)]),
     "min_of_all": (torch.min, lambda x, way: -Greatest.apply(-x.flatten(), way), [(5, 9)]),
+    "gathered": (lambda x: x.gather(1, x.argmax(1, True))[:, 0], Greatest.apply, [(9, 8)]),
+    "unsorted": (
+        lambda x: x.topk(3, sorted=False).values,
+        lambda x, way: topk(x, 3, way).flip(-1),
+        [(9, 12)],
+    ),
     "aminmax": (lambda x: torch.aminmax(x, dim=1).max, Greatest.apply, [(5, 9)]),
     "scatter": (
         lambda x: x[:, :1].scatter_reduce(1, torch.zeros(5, 8).long(), x[:, 1:], "amax")[:, 0],
@@ -178,7 +186,7 @@ def test_compare(name, way):
     reference, kernel, shapes = COMPARED[name]
     inputs = [(tied(*shape, levels=4, seed=n) + 1.5) / 2 for n, shape in enumerate(shapes)]
     inputs = [x.requires_grad_() for x in inputs]
-    is_sound = way in SOUND and not (way == "uneven" and name in ("topk", "sort"))
+    is_sound = way in SOUND and not (way == "uneven" and name in ("topk", "sort", "unsorted"))
     judge = passes if is_sound else fails
     judge(lambda *x: kernel(*x, way), reference, *inputs, gradients=True)
 

@@ -133,11 +133,6 @@ class Judge:
         drawn = next((batches[0] for batches in self._batches.values() if batches), None)
         return drawn[name][0, ...] if drawn else self._oracle.exact(name)
 
-    def has_ties(self, answer: Tensors, precision: Precision) -> bool:
-        """True if these tensors depend on a choice at a tie."""
-        self._draw(precision, 1)
-        return self._oracle.follow(answer, precision) is not None
-
     def allowed(self, name: str, precision: Precision) -> Array:
         """The largest error that each element of a tensor may have."""
         return self._budget(name, precision, 1, 1).allowed

@@ -40,12 +40,6 @@ def limits_of(
     return arrays, (float(f"{limits[0]:.4g}"), float(f"{limits[1]:.4g}"))
 
 
-def shows_only_jointly(trial: Trial, name: str, precision: Precision, got: Array) -> bool:
-    """True if the data has ties, and each element of a wrong tensor is right under some choice."""
-    fits = trial.judge.budget(name, precision).measure(got).used <= 1
-    return fits and trial.judge.has_ties({name: got}, precision)
-
-
 def _alternatives(budget: Budget, allowed: Array) -> Array:
     """Further right answers, each in the tensor's shape, and exact wherever it does not apply."""
     exact, replays = budget.exact, budget.replays

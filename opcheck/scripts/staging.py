@@ -20,7 +20,7 @@ from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
 from opcheck.runner.subjects import Subject
-from opcheck.scripts.limits import limits_of, shows_only_jointly
+from opcheck.scripts.limits import limits_of
 from opcheck.scripts.scene import OTHER, Course, NoScript, Scene, Test
 from opcheck.toggles import PRECISION
 
@@ -188,12 +188,6 @@ def _tests(
                 if call.poison and outcome.state
                 else parity.comparable(reference, outcome)[0].get(name)
             )
-            if (
-                symptom == "value"
-                and got is not None
-                and shows_only_jointly(trial, name, precision, got)
-            ):
-                raise NoScript(f"a script cannot judge choices at ties. {_REPORT}")
             arrays, overall = limits_of(trial, name, precision, got, is_lenient)
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}
             has_lens = (

@@ -275,7 +275,7 @@ def _sorted(call: Operation, operands: list[Array], recorder: Recorder) -> Candi
             np.where(alone, np.arange(span), start),
             np.where(alone, np.arange(span) + 1, end),
         )
-    k: int = given.get("k", span)
+    k = int(given.get("k") or span)
     found = Candidates(
         row=np.arange(rows).repeat(span),
         label=order.ravel(),

@@ -68,6 +68,7 @@ class Following:
     hidden: by site, the positions whose index matters, is tied, and is not known.
     is_settled: the elements that no other valid index would fit better.
     is_open: those that depend on shares which are not known.
+    shift: what the exact gradients gain where those of several indices are mixed.
     noise: of each element, beyond its rounding. fit_noise is the part that grows with that.
     samples: changes that other valid choices make, which the replays take in turn.
     undecided: the tensors that are therefore not judged.
@@ -79,6 +80,7 @@ class Following:
     hidden: Mapping[int, Array]
     is_settled: Array = field(default_factory=lambda: np.array(False))
     is_open: Array = field(default_factory=lambda: np.array(False))
+    shift: Array | None = None
     fit_noise: Array | None = None
     noise: Array | None = None
     samples: Array | None = None
@@ -102,7 +104,13 @@ class Following:
 
     @cached_property
     def _exact(self) -> dict[str, Array]:
-        return self.probe.reference.run(self.probe.recorder(self.choices), with_gradients=True)
+        return self._shifted(self.probe.reference.run(self.probe.recorder(self.choices), True))
+
+    def _shifted(self, tensors: dict[str, Array]) -> dict[str, Array]:
+        for name, part in self.probe.slices.items():
+            if self.shift is not None and self.shift[part].any():
+                tensors[name] = tensors[name] + self.shift[part].reshape(tensors[name].shape[1:])
+        return tensors
 
     @quietly
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
@@ -124,14 +132,14 @@ class Following:
             if form is None:  # NaN lets any integer pass
                 added[1:, sigma > 0] = np.nan
             tensors[name] = tensors[name] + added.reshape(1 + size, *shape)
-        return tensors
+        return self._shifted(tensors)
 
     @quietly
     def refine(self) -> "Following":
         """Search for the indices and shares that fit the answer best."""
         probe, choices = self.probe, replace(self.choices, shares=share_evenly)
         noise, hidden = probe.measure_noise(choices), dict(self.hidden)
-        is_settled = np.zeros(len(noise), bool)
+        is_settled, shift = np.zeros(len(noise), bool), np.zeros(len(noise))
         indexed = sorted(self.reading.labels)
         for number in indexed if hidden else ():
             base = probe.run(choices)
@@ -144,6 +152,7 @@ class Following:
             others = {n: x for n, x in hidden.items() if n != number}
             doubt = _find_shared(probe, choices, base.values) | (_sweep(probe, choices, others) > 0)
             found = Search(probe, choices, site, noise, ~doubt).run(hidden[number])
+            shift += found.shift
             # What was read stands, even where it is not valid before a later site is settled.
             shown = self.reading.is_shown[number]
             labels = np.where(shown, self.reading.labels[number], found.labels)
@@ -159,7 +168,8 @@ class Following:
             hidden=hidden,
             is_settled=is_settled | self.reading.is_wrong,
             is_open=fit.is_open,
-            fit_noise=fit.noise,
+            shift=shift,
+            fit_noise=np.where(shift == 0, fit.noise, noise),
         )
 
     @quietly

@@ -17,6 +17,8 @@ from opcheck.result import GRADIENT, SECOND_GRADIENT
 
 # Above the noise of float64 sums whose terms come in another order.
 _UNCHANGED = 2.0**-44
+# An error of so many standard deviations fits, as in the judge.
+FITS = 16
 _FAR = 1e6
 _REPLAYS = 8
 # A pass costs little more for several lanes than for one.

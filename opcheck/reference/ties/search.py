@@ -12,18 +12,17 @@ from itertools import count, islice
 from typing import NamedTuple
 
 import numpy as np
+from scipy.optimize import nnls
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from opcheck.dtypes import Array
+from opcheck.dtypes import Array, peak
 from opcheck.reference.ties.candidates import NO_INDEX
-from opcheck.reference.ties.probe import Probe
+from opcheck.reference.ties.probe import FITS, Probe
 from opcheck.reference.ties.sites import Choices, Site
 
 # Each costs a pass, and for a row a few more to tell which row changed what.
 MOST_CANDIDATES, _MOST_ARRANGEMENTS = 256, 64
-# In standard deviations, as in the judge.
-_FITS = 16
 _NOBODY, _SEVERAL = -1, -2
 
 
@@ -31,11 +30,13 @@ class Found(NamedTuple):
     """is_open: the positions that the answer leaves in doubt.
 
     is_settled: the elements that no other valid choice would fit better.
+    shift: what gradients gain where the kernel mixes those of several valid indices.
     """
 
     labels: Array
     is_open: Array
     is_settled: Array
+    shift: Array
 
 
 class _Evidence(NamedTuple):
@@ -54,7 +55,7 @@ class Search:
     ) -> None:
         self._probe, self._choices, self._noise, self._usable = probe, choices, noise, usable
         self._candidates, self._picks = site.candidates, site.picks
-        self._site = site
+        self._site, self._shift = site, np.zeros(len(probe.got))
         self._is_settled = np.zeros(len(probe.got), bool)
         self._options: dict[int, list[int]] = {}
 
@@ -73,7 +74,7 @@ class Search:
             self._picks[is_open] = alternatives[best, is_open]
             self._is_settled |= (evidence.owner >= 0) & is_complete[evidence.owner.clip(0)]
             is_open = is_open & ~(is_complete & (evidence.fits.sum(0) == 1))[unit]
-        return Found(found.label[self._picks], is_open, self._is_settled)
+        return Found(found.label[self._picks], is_open, self._is_settled, self._shift)
 
     def _list_arrangements(self, is_open: Array) -> tuple[Array, Array]:
         """Return each row's valid members by alternative, and whether its list is complete."""
@@ -153,14 +154,33 @@ class Search:
             len(unit) // (1 if by_position else self._candidates.width),
         )
         cost, fits = np.full((len(alternatives), units), np.inf), exists[:, :units].copy()
+        shown = np.empty((len(alternatives), len(private)))
         for index, (elements, changed_to) in enumerate(changes):
             values = base.copy()
             values[elements] = changed_to
+            shown[index] = values[private]
             errors = probe.measure_errors(values[private], self._noise, private)
             cost[index, fits[index]] = np.bincount(owner[private], errors**2, units)[fits[index]]
-            fits[index, owner[private][errors > _FITS]] = False
+            fits[index, owner[private][errors > FITS]] = False
+        for misfit in np.flatnonzero(exists.any(0)[:units] & ~fits.any(0) & (not by_position)):
+            own = owner[private] == misfit
+            valid = shown[exists[:, misfit]][:, own]
+            self._mix(private[own], valid, shown[cost[:, misfit].argmin(), own])
         fits[cost.argmin(0), np.arange(units)] = True
         return _Evidence(cost, fits, owner)
+
+    def _mix(self, elements: Array, alternatives: Array, best: Array) -> None:
+        """Mix the gradients of the alternatives that give the same outputs, as at any kink."""
+        probe, is_gradient = self._probe, self._probe.is_gradient[elements]
+        is_alike = np.isclose(alternatives[:, ~is_gradient], best[~is_gradient], 2.0**-40, 0).all(1)
+        at, gradients = elements[is_gradient], alternatives[is_alike][:, is_gradient]
+        if len(gradients) < 2 or not len(at) or not np.isfinite(gradients + probe.got[at]).all():
+            return
+        scale = peak(np.abs(gradients))
+        matrix = np.vstack([gradients.T, np.full(len(gradients), scale)])
+        weights = nnls(matrix, np.append(probe.got[at], scale))[0]
+        if weights.any():
+            self._shift[at] = weights @ gradients / weights.sum() - best[is_gradient]
 
     def _trace(
         self, members: Array, unit: Array, by_position: bool, base: Array, full: Array

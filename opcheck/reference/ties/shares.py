@@ -15,7 +15,7 @@ from scipy.optimize import linprog
 from scipy.sparse.csgraph import connected_components
 
 from opcheck.dtypes import Array, peak
-from opcheck.reference.ties.probe import Probe, Run
+from opcheck.reference.ties.probe import FITS, Probe, Run
 from opcheck.reference.ties.sites import Choices, Policy, Site
 
 # Columns that are probed together must not change the same element. These many groups are tried.
@@ -80,21 +80,24 @@ def fit_shares(probe: Probe, choices: Choices, noise: Array, usable: Array) -> F
     drawn = np.concatenate([draw_shares(probe.rng)(site) for site in sites])
     moved = run(drawn)
     is_moved = probe.find_changes(base.values, moved)
-    wanted = is_moved & usable & ~probe.is_second
+    wanted = is_moved & ~probe.is_second
     matrix = _find_matrix(probe, choices, base, sites, split, wanted)
     size = abs(matrix) @ np.ones(len(shares))
     # Ties within ties make gradients products of shares.
     miss = np.abs(moved - base.values - matrix @ (drawn - shares))
     is_linear = wanted & (miss <= _SOLVER_ERROR * size)
-    rows = np.flatnonzero(is_linear & np.isfinite(probe.got))
     sigma = np.maximum(noise, _SOLVER_ERROR * size)
-    scaled = sparse.diags_array(1 / sigma[rows]) @ matrix[rows]
-    shares, is_fitted, is_left = _solve(
-        scaled, ((probe.got - base.values) / sigma)[rows], shares, sites
-    )
-    is_open, added = is_moved & ~is_linear, 0 * noise
+    # What an open index changes takes part only if it fits, since it could pull the rest off.
+    for is_taken in [is_linear, is_linear & usable][: 1 + bool((is_linear & ~usable).any())]:
+        rows = np.flatnonzero(is_taken & np.isfinite(probe.got))
+        scaled = sparse.diags_array(1 / sigma[rows]) @ matrix[rows]
+        errors = ((probe.got - base.values) / sigma)[rows]
+        best, is_fitted, is_left = _solve(scaled, errors, shares, sites)
+        if peak(np.abs(errors - scaled @ (best - shares))) <= FITS:
+            break
+    is_open, added = is_moved & ~is_taken, 0 * noise
     is_open[rows[is_left]], added[rows[is_fitted]] = True, sigma[rows[is_fitted]]
-    return Fit(impose(split(shares), choices.shares), added, is_open)
+    return Fit(impose(split(best), choices.shares), added, is_open)
 
 
 def _find_matrix(
