@@ -262,3 +262,10 @@ def test_pytorchs_index_add_is_known_as_it_is_and_fails_once_it_returns_zeros(
     excused = [result for result in run.results if result.get("known") == "index-add-16-bit-sums"]
     assert (run.status, bool(excused)) == (is_patched, not is_patched)
     assert ("no nearer to the exact one than zeros" in run.output) == is_patched
+
+
+def test_the_answer_negated_fails_where_even_the_declared_budget_lets_zeros_pass():
+    [issue] = [i for i in FILES["torch/known.toml"] if i.name == "layer-norm-16-bit-sums"]
+    case = parse_id(":parity:layer_norm:bfloat16:rows=4097,cols=3,values=positive").case
+    negated = [result for kind, result in plant(issue, "parity", case) if kind == "negated"]
+    assert [known.excused(result, [issue]).known for result in negated] == [None, None]

@@ -59,7 +59,9 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     error = np.where(np.isfinite(got) | wrong, np.abs(got - exact), 0)
     judged = ~np.isnan(distance) & ~budget.free
     telling = judged & (distance > budget.allowed * _TELLING)
-    if not telling.any() and budget.measure(start).used > 1:
+    mimics = (got == start) | (np.abs(got + exact) <= np.abs(exact) * _NEGATED_WITHIN)
+    # Under a wide budget no one element may tell, and still the tensor as a whole does.
+    if not telling.any() and (mimics[judged].all() or budget.measure(start).used > 1):
         telling = judged & (distance > 0)
     count = int(np.count_nonzero(telling))
 
@@ -71,7 +73,6 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
         return Loss(share_of(np.asarray(wrong)), False)
     # The comparisons are negated so that a NaN counts as lost.
     relative = relative_errors(error, exact)
-    mimics = (got == start) | (np.abs(got + exact) <= np.abs(exact) * _NEGATED_WITHIN)
     lost = telling & ~(error < distance * _NO_NEARER)
     if count < FEW:
         lost &= mimics | ~(relative < _BEYOND_ROUNDING)
