@@ -82,7 +82,11 @@ def test_junit_fails_on_what_no_case_shows(here):
         (result("unsupported", dtype="float16"), {}, []),
         (result("unsupported", dtype="float16"), {"dtypes": ["float16"]}, ["neg[float16]"]),
         (result("unsupported", "exp", dtype="int8"), {"dtypes": ["int8"]}, ["exp[int8]"]),
-        (result("inconclusive", dtype="float16"), {}, ["neg[float16]"]),
+        (
+            result("inconclusive", dtype="float16", unjudged={"output": "zeros-pass"}),
+            {},
+            ["neg[float16]"],
+        ),
         (result(op="exp", judged=["output"], unjudged={"grad.input": "no-backward"}), {}, ["exp"]),
     ],
 )
