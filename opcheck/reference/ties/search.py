@@ -162,7 +162,7 @@ class Search:
             errors = probe.measure_errors(values[private], self._noise, private)
             cost[index, fits[index]] = np.bincount(owner[private], errors**2, units)[fits[index]]
             fits[index, owner[private][errors > FITS]] = False
-        for misfit in np.flatnonzero(exists.any(0)[:units] & ~fits.any(0) & (not by_position)):
+        for misfit in np.flatnonzero(exists[:, :units].any(0) & ~fits.any(0) & (not by_position)):
             own = owner[private] == misfit
             valid = shown[exists[:, misfit]][:, own]
             self._mix(private[own], valid, shown[cost[:, misfit].argmin(), own])
