@@ -3,6 +3,7 @@
 from random import Random
 
 import pytest
+import torch
 
 import opcheck
 from benchmarks.detection import caught_at
@@ -51,6 +52,27 @@ def test_winograds_transform_is_imprecise_at_worst():
     name = next(name for name in SOUND if "winograd" in name.lower() and SOUND[name][0] == "conv2d")
     results = opcheck.check(*SOUND[name], dtypes="float32", checks="parity", level="quick")
     assert {result.status for result in results} - {"unsupported"} == {"pass", "imprecise"}
+
+
+@pytest.mark.parametrize(
+    ("cut", "leak", "status"),
+    [("tf32", 1e-4, "imprecise"), ("tf32", 0.05, "fail"), (None, 1e-3, "fail")],
+)
+def test_under_tf32_a_transform_may_leak_its_rounding_into_exact_zeros(cut, leak, status):
+    def conv2d(x, *arguments, **options):
+        y = torch.nn.functional.conv2d(x, *arguments, **options)
+        signs = 1 - 2 * (torch.arange(y.numel()).view(y.shape) % 2)
+        return y + leak * y.abs().mean() * signs * (y == 0)
+
+    model = torch.nn.Conv2d(2, 8, 3, bias=False)
+    model.weight.data = torch.linspace(-1, 1, 144).view(8, 2, 3, 3)
+    x = torch.linspace(1, 9, 400).cos().view(2, 2, 10, 10) * torch.tensor([0, 1.0]).view(2, 1, 1, 1)
+    options = {"precision": opcheck.Precision(matmul_input=cut), "gradients": False}
+    try:
+        results = opcheck.check_model(model, x, kernels={"conv2d": conv2d}, **options)
+    except opcheck.CheckFailed as failure:
+        results = failure.results
+    assert [result.status for result in results if result.check == "parity"] == [status]
 
 
 @pytest.mark.parametrize("name", share_of([n for n in FOR_ANY_MACHINE if n not in MISSED], 30))

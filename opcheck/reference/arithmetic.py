@@ -206,7 +206,9 @@ class Rounded(Arithmetic):
     def smear(self, x: Array) -> Array:
         if self.slack == 1 or not (finite := np.abs(x[0][np.isfinite(x[0])])).size:
             return x
-        return self.blur(x, lambda: np.full(x[:1].shape, finite.mean()))
+        # Under TF32 it is the transformed operands that are cut, so that error is spread too.
+        coarser = max(self.matmul_input.unit / self.compute.unit, 1) if self.matmul_input else 1
+        return self.blur(x, lambda: np.full(x[:1].shape, finite.mean() * coarser))
 
     def branch(self, x: Array) -> Array:
         if len(x) == 1:
