@@ -196,7 +196,10 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
                     < 1e-9
                 ):
                     continue
-                verdict = trial.judge.verdict({name: idle}, Precision())
+                # At a tie a gradient may be zero, but only if another one takes its share.
+                others = [n for n in names if name.startswith("grad.") and n.startswith("grad.")]
+                answer = {other: reference.exact(other) for other in others[:3]} | {name: idle}
+                verdict = trial.judge.verdict(answer, Precision())
                 assert verdict.status in ("fail", "inconclusive"), (case.id, name)
                 refused += verdict.status == "fail"
     assert refused >= 10 or op == "zeros_like"
