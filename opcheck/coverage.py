@@ -132,10 +132,10 @@ def _find_unjudged_tensors(results: Sequence[Result], strict: bool) -> Iterator[
     judged = {name for result in parity for name in result.judged}
     causes: dict[str, dict[str, Result]] = defaultdict(dict)
     for result in parity:
-        if result.fails(strict):  # it has had its verdict
-            judged.update(result.unjudged or ())
         for name, cause in (result.unjudged or {}).items():
             causes[name].setdefault(cause, result)
+            if cause == Unjudged.RAISED and result.fails(strict):  # that is reported as a failure
+                judged.add(name)
     by_cause: dict[str, list[str]] = defaultdict(list)
     for name in (name for name in causes if name not in judged):
         by_cause[min(causes[name], key=list(_EXPLANATIONS).index)].append(name)

@@ -289,6 +289,13 @@ def test_a_sample_may_miss_the_telling_cases_of_a_tensor(tmp_path, cause, sample
     assert "grad.input of neg in float32" in output.splitlines()[-1]
 
 
+def test_a_baseline_that_excuses_a_failure_does_not_excuse_an_absent_backward_pass(tmp_path):
+    lacking = {"judged": ["output"], "unjudged": {"grad.input": "no-backward"}}
+    for fields, status in ((lacking, 1), ({"judged": ["output", "grad.input"]}, 0)):
+        path = runs.write(tmp_path / "in.jsonl", [runs.result("fail", **fields)])
+        assert runs.opcheck("diff", path, path)[0] == status
+
+
 def test_a_bad_declaration_is_refused(command, numpy_backend):
     for body, words in (
         ("forward_only = 'neg'", "`forward_only` must be a list"),

@@ -19,7 +19,6 @@ from opcheck.report.summary import (
     LABELS,
     SHRINK_HINT,
     WRONG,
-    few,
     text_of,
     unknown_finds_text,
 )
@@ -32,6 +31,7 @@ from opcheck.runner.saved import usual_file, with_finds
 from opcheck.runner.search_coverage import extract_evidence, find_unjudged
 from opcheck.runner.subjects import launch, subjects_of
 from opcheck.runner.workers import fit_workers, worker_count
+from opcheck.wording import few
 
 MAX_SECONDS = 7 * 24 * 60 * 60
 # Below this, a further worker takes as long to start as it would search.

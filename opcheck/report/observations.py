@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from opcheck.case import setting_text
 from opcheck.cases.settings import split_setting
-from opcheck.report.summary import few
 from opcheck.result import UNTELLING_STATUSES, Result, Status
 from opcheck.toggles import ANYWAY
+from opcheck.wording import few
 
 _MOST_NAMED = 40
 

@@ -9,7 +9,6 @@ from typing import Any, TypeVar
 
 from opcheck.coverage import Coverage, Request, measure_coverage
 from opcheck.result import Result
-from opcheck.wording import few as few
 
 CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
 KNOWN = "known"

@@ -20,8 +20,9 @@ from opcheck.report.observations import effects_in, habits_in
 from opcheck.report.overall import Report
 from opcheck.report.page import views
 from opcheck.report.page.packs import packed, packs_of
-from opcheck.report.summary import LABELS, NOT_RUN, SIGNS, few
+from opcheck.report.summary import LABELS, NOT_RUN, SIGNS
 from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES
+from opcheck.wording import few
 
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")
