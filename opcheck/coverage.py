@@ -6,6 +6,7 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
+from opcheck.dtypes import DTYPES
 from opcheck.result import Result, Status, Unjudged, checked_something
 from opcheck.wording import few
 
@@ -22,6 +23,7 @@ _EXPLANATIONS: dict[str, str] = {
     Unjudged.UNDEFINED: "the reference gives NaN, or allows any answer, in most elements",
 }
 _LONGEST_NOTE = 200
+_DTYPE_RANKS = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 NOT_LISTED = "the backend does not list this op"
 
 
@@ -254,10 +256,12 @@ def _quote_note(results: Iterable[Result]) -> str:
 
 
 def _group(results: Iterable[Result], key: str) -> dict[str, list[Result]]:
+    """Group by a field, in an order that does not depend on which worker or shard was first."""
     groups = defaultdict(list)
     for result in results:
         groups[getattr(result, key)].append(result)
-    return groups
+    order = sorted(groups, key=lambda name: (_DTYPE_RANKS.get(name, -1), name or ""))
+    return {name: groups[name] for name in order}
 
 
 def _merge_dtypes(shortfalls: Iterable[Shortfall]) -> list[Shortfall]:

@@ -6,6 +6,7 @@ from inspect import Parameter
 import numpy as np
 
 from opcheck.call import FORWARD_ONLY, Outcome, Trouble
+from opcheck.case import ORDINARY
 from opcheck.checks.trial import Trial
 from opcheck.dtypes import FORMATS, Array, peak, some
 from opcheck.reference.evaluation import Evaluation
@@ -31,8 +32,10 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
             unjudged[label] = Unjudged.RAISED
         elif name in wrong:
             judged[label] = None
-        elif _is_undefined(name, exact):
-            unjudged[label] = obstacle or Unjudged.UNDEFINED
+        elif cause == Unjudged.UNDEFINED or _is_undefined(name, exact):
+            # Hard values are meant to leave the domain, so such a case owes no such tensor.
+            if obstacle or reference.case.values == ORDINARY:
+                unjudged[label] = obstacle or Unjudged.UNDEFINED
         elif cause == Unjudged.ZEROS_PASS and _cancels_to_zero(name, trial, outcome):
             judged[label] = None
         elif cause and (not obstacle or _is_informative(exact, reference.dtype(name))):
