@@ -8,6 +8,8 @@ import pytest
 import torch
 
 import opcheck
+from benchmarks.kernels.parts import rounded_once
+from opcheck.backends.torch.kernels import KERNELS
 from tests import runs
 from tests.helpers import failure_of
 
@@ -156,6 +158,25 @@ def test_a_kernel_may_decline_long_rows_and_optional_operands():
         return torch.nn.functional.layer_norm(x, shape, eps=eps)
 
     assert opcheck.check("layer_norm", plain_norm, checks="parity", **QUICK)
+
+
+@pytest.mark.parametrize(
+    ("op", "where_not"),
+    [
+        ("pow", lambda x, exponent: torch.is_tensor(exponent) or not torch.is_tensor(x)),
+        ("max_pool1d", lambda *_, return_indices=False, **__: return_indices),
+        ("embedding", lambda *_, max_norm=None, sparse=False, **__: max_norm or sparse),
+        ("cross_entropy", lambda x, target, *_, **__: target.is_floating_point()),
+    ],
+)
+def test_a_kernel_owes_no_tensor_of_a_form_that_it_declines(op, where_not):
+    def kernel(*arguments, **options):
+        if where_not(*arguments, **options):
+            raise NotImplementedError
+        return rounded_once(KERNELS[op])(*arguments, **options)
+
+    results = opcheck.check(op, kernel, checks="parity", **QUICK)
+    assert {"pass", "unsupported"} <= {result.status for result in results}
 
 
 @pytest.mark.parametrize("op", ["zeros_like", "ones_like", "floor"])

@@ -1,7 +1,6 @@
 """Which of a case's tensors could it have shown to be wrong?"""
 
 from dataclasses import replace
-from inspect import Parameter
 
 import numpy as np
 
@@ -22,10 +21,9 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     # A known issue may excuse these in every case, and their values were never seen.
     uncompared = {f.tensor for f in verdict.findings if f.symptom in ("missing", "shape")}
     judged, unjudged = dict[str, None](), dict[str, str]()
-    for name in _list_tensors(reference):
+    is_declined = _find_obstacle("", verdict, outcome.trouble) is Unjudged.DECLINED
+    for name in _list_essential_tensors(reference) if is_declined else _list_tensors(reference):
         obstacle = _find_obstacle(name, verdict, outcome.trouble)
-        if obstacle is Unjudged.DECLINED and _is_optional(name, reference):
-            continue  # a kernel need not take every form of the call
         exact, label = trial.judge.exact(name), _strip_list_index(name, reference)
         cause = obstacle or (verdict.unjudged or {}).get(name)
         if name in uncompared:
@@ -52,6 +50,17 @@ def _list_tensors(reference: Evaluation) -> list[str]:
     return [*reference.outputs, *states, *(GRADIENT + name for name in with_gradients)]
 
 
+def _list_essential_tensors(reference: Evaluation) -> list[str]:
+    """List the first result and the usual call's first gradient, which every form of an op has.
+
+    A kernel may decline a whole form, such as a tensor exponent, and then owes none of its tensors.
+    """
+    first, *others = _list_tensors(reference)
+    case = reference.case
+    usual = case if case.is_given else reference.op.space.case(case.op, case.dtype, {}) or case
+    return [first, *(GRADIENT + name for name in usual.learning[:1] if GRADIENT + name in others)]
+
+
 def _strip_list_index(name: str, reference: Evaluation) -> str:
     """Name the items of a list argument together, since its length varies from case to case."""
     stem = name.rpartition(".")[0]
@@ -74,13 +83,6 @@ def _find_obstacle(name: str, verdict: Verdict, trouble: Trouble | None) -> Unju
     if trouble == FORWARD_ONLY:
         return Unjudged.FORWARD_ONLY
     return Unjudged.NO_BACKWARD if trouble.kind == "unsupported" else Unjudged.RAISED
-
-
-def _is_optional(name: str, reference: Evaluation) -> bool:
-    """True for a tensor that some calls lack: an optional operand's, or a list's later item."""
-    argument, _, index = name.removeprefix(GRADIENT).partition(".")
-    parameter = reference.op.spec.signature.parameters.get(argument)
-    return index not in ("", "0") or bool(parameter and parameter.default is not Parameter.empty)
 
 
 def _is_undefined(name: str, exact: Array) -> bool:
