@@ -211,7 +211,9 @@ def test_inductor_passes_the_gradient_modes_after_the_caller_has_trained_with_it
     def function(x):
         return (x @ x).tanh() @ x
 
-    kernel, x = torch.compile(function, options={"compile_threads": 1}), normal(4, 4)
+    # Scalar, as in test_compiled.py: a process keeps the vector unit that Inductor first finds.
+    options = {"compile_threads": 1, "cpp.vec_isa_ok": False, "cpp_cache_precompile_headers": False}
+    kernel, x = torch.compile(function, options=options), normal(4, 4)
     kernel(x).sum().backward()
     results = opcheck.compare(kernel, function, x, checks="modes", where="*:gradients=write")
     assert [result.status for result in results] == ["pass"]
