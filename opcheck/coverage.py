@@ -1,7 +1,7 @@
 """Was all that was asked for judged? `measure_coverage` decides that for every way in."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from fnmatch import fnmatchcase
@@ -13,15 +13,21 @@ from opcheck.wording import few
 _EXPLANATIONS: dict[str, str] = {
     # A tensor may have several causes. The first of these is the one to mend.
     Unjudged.FORWARD_ONLY: "{note}",
+    Unjudged.NO_BACKWARD_METHOD: "the backward pass never ran where an autograd Function has none",
     Unjudged.NO_BACKWARD: "the backward pass never ran ({note})",
     Unjudged.RAISED: "the kernel never gives an answer for it, as a known issue says",
     Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
     Unjudged.TIED: "it depends on choices at ties that the kernel's results do not show. Return "
     "the indices too, or give inputs without ties",
-    Unjudged.DECLINED: "the kernel declines every case that could have shown a fault ({note})",
-    Unjudged.UNDEFINED: "the reference gives NaN, or allows any answer, in most elements",
+    Unjudged.DECLINED: "the kernel declines the cases that could have shown a fault ({note})",
+    Unjudged.UNDEFINED: "the reference gives NaN, so that a wrong answer would pass",
+    Unjudged.ZERO_INPUT: "an input is all zeros, so the answer is all zeros or ones whatever the "
+    "formula. Give that input other values",
 }
+OF_THE_BACKWARD_PASS = (Unjudged.NO_BACKWARD_METHOD, Unjudged.NO_BACKWARD)
+# Other sizes and scales do not make up for these in the very call that the user gave.
+_DUE_IN_OWN_CASES = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.UNDEFINED)
 _LONGEST_NOTE = 200
 _DTYPE_RANKS = {dtype: rank for rank, dtype in enumerate(DTYPES)}
 NOT_LISTED = "the backend does not list this op"
@@ -32,6 +38,7 @@ class Request:
     """What the user named. A default names nothing, and so asks only for what is on offer.
 
     ops: names or globs. missing_dtypes: as the backend declares them.
+    own_cases: the ids of the results on the user's own inputs.
     is_sample: only some cases were asked for, and the telling ones may be among the others.
     """
 
@@ -40,6 +47,7 @@ class Request:
     checks: Sequence[str] = ()
     toggles: Sequence[str] = ()
     missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    own_cases: Collection[str] = ()
     strict: bool = False
     is_sample: bool = False
 
@@ -112,7 +120,7 @@ def measure_coverage(
     for own in by_op.values():
         for in_dtype in _group(own, "dtype").values():
             for of_kernel in _group(in_dtype, "kernel").values():
-                for shortfall in _find_unjudged_tensors(of_kernel, request.strict):
+                for shortfall in _find_unjudged_tensors(of_kernel, request):
                     is_excused = _is_excused(shortfall, of_kernel, request)
                     (not_offered if is_excused else unjudged).append(shortfall)
     if is_whole:
@@ -126,25 +134,31 @@ def measure_coverage(
     return Coverage(_merge_dtypes(unjudged), _merge_dtypes(not_offered))
 
 
-def _find_unjudged_tensors(results: Sequence[Result], strict: bool) -> Iterator[Shortfall]:
+def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
     """results: of one kernel of an op, in one dtype."""
     parity = [result for result in results if result.check == "parity"]
     if not _is_offered(parity):
         return
     judged = {name for result in parity for name in result.judged}
     causes: dict[str, dict[str, Result]] = defaultdict(dict)
+    due: dict[str, dict[str, Result]] = defaultdict(dict)
     for result in parity:
+        is_own = result.id in request.own_cases
         for name, cause in (result.unjudged or {}).items():
-            causes[name].setdefault(cause, result)
-            if cause == Unjudged.RAISED and result.fails(strict):  # that is reported as a failure
-                judged.add(name)
+            if cause == Unjudged.RAISED and result.fails(request.strict):
+                judged.add(name)  # that is reported as a failure
+            elif cause == Unjudged.NO_BACKWARD_METHOD or (is_own and cause in _DUE_IN_OWN_CASES):
+                due[name].setdefault(cause, result)
+            elif is_own or cause != Unjudged.ZERO_INPUT:
+                causes[name].setdefault(cause, result)
+    causes = {name: own for name, own in causes.items() if name not in judged} | due
     by_cause: dict[str, list[str]] = defaultdict(list)
-    for name in (name for name in causes if name not in judged):
-        by_cause[min(causes[name], key=list(_EXPLANATIONS).index)].append(name)
+    for name, own in causes.items():
+        by_cause[min(own, key=list(_EXPLANATIONS).index)].append(name)
     op, kernel, dtypes = parity[0].op, parity[0].kernel, (parity[0].dtype,)
     for cause, names in by_cause.items():
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
-        lack = Lack.BACKWARD if cause == Unjudged.NO_BACKWARD else Lack.TENSOR
+        lack = Lack.BACKWARD if cause in OF_THE_BACKWARD_PASS else Lack.TENSOR
         yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
 
 

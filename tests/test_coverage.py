@@ -38,12 +38,12 @@ def declining(condition, kernel):
 
 
 def attention(q, k, v, mask):
-    return torch.softmax(q @ k.T + mask, -1).nan_to_num(0) @ v
+    return torch.softmax(q @ k.mT + mask, -1).nan_to_num(0) @ v
 
 
 def stable_attention(q, k, v, mask):
     is_live = mask.isfinite().any(-1, keepdim=True)
-    return (torch.softmax(q @ k.T + mask.where(is_live, 0), -1) * is_live) @ v
+    return (torch.softmax(q @ k.mT + mask.where(is_live, 0), -1) * is_live) @ v
 
 
 @pytest.fixture
@@ -70,7 +70,9 @@ def test_a_gradient_that_the_reference_gives_as_nan_is_not_green(masked_row, fac
         return stable_attention(q, ScaleGradient.apply(k, factor), v, mask)
 
     text = refusal_of(kernel, attention, *masked_row, checks="parity")
-    assert "not checked: grad.k of compare_kernel in float32: the reference gives NaN" in text
+    assert (
+        "not checked: grad.q, grad.k of compare_kernel in float32: the reference gives NaN" in text
+    )
     assert "masks a row before its softmax" in text
     assert "FAIL" in refusal_of(kernel, stable_attention, *masked_row, checks="parity")
 
@@ -148,7 +150,7 @@ def test_a_softmax_of_single_elements_is_not_green(gradients, count):
 
     text = str(failure_of("softmax", kernel, gradients=gradients, **QUICK))
     assert "not checked: output" in text
-    assert "declines every case that could have shown a fault" in text
+    assert "declines the cases that could have shown a fault" in text
 
 
 def test_a_kernel_may_decline_long_rows_and_optional_operands():
@@ -188,6 +190,50 @@ def test_inputs_on_which_the_reference_gives_only_zeros_check_nothing():
     x = -torch.linspace(0.1, 0.9, 12)
     assert "gives only zeros or ones" in refusal_of(lambda x: x * 0, torch.relu, x)
     assert opcheck.compare(torch.relu, torch.relu, x + 0.5)
+
+
+def test_a_nan_gradient_in_one_sequence_of_a_batch_is_not_green(masked_row):
+    q, k, v = (torch.stack([x, -x, 2 * x]).detach().requires_grad_() for x in masked_row[:3])
+    mask = torch.stack([masked_row[3], *[torch.zeros(5, 7)] * 2])
+    options = {"checks": "parity", "level": "quick", "sizes": {"batch": 3}}
+    assert "grad.k" in refusal_of(stable_attention, attention, q, k, v, mask, **options)
+    assert opcheck.compare(stable_attention, stable_attention, q, k, v, mask, **options)
+
+
+def test_a_mask_of_minus_infinity_is_no_undefined_gradient():
+    def masked(x, mask):
+        return torch.softmax(x + mask, -1), x.masked_fill(mask < 0, -torch.inf).logsumexp(-1)
+
+    x, mask = torch.linspace(-2, 2, 36).view(6, 6), torch.full((6, 6), -torch.inf).triu(1)
+    assert opcheck.compare(masked, masked, x, mask, level="quick")
+
+
+def test_a_path_with_no_backward_pass_is_not_made_up_for_by_another():
+    def kernel(x):
+        return ForwardOnlyTanh.apply(x) if x.numel() > 64 else x.tanh()
+
+    assert "an autograd Function has none" in str(failure_of("tanh", kernel, **QUICK))
+
+
+def test_compare_fails_a_kernel_that_declines_the_users_own_call():
+    x, options = torch.linspace(-2, 2, 66).view(33, 2), {"sizes": {"rows": 33}, "level": "quick"}
+    assert "declines" in refusal_of(
+        declining(lambda x: len(x) == 33, torch.tanh), torch.tanh, x, gradients=False, **options
+    )
+    assert opcheck.compare(declining(lambda x: len(x) > 33, torch.tanh), torch.tanh, x, **options)
+
+
+def test_a_gradient_that_an_input_of_zeros_makes_zero_is_not_green():
+    def lora(x, down, up, factor=1):
+        return x + x @ ScaleGradient.apply(down, factor) @ up
+
+    def inputs(scale):
+        x, down = torch.linspace(-2, 2, 30).view(5, 6), torch.linspace(-1, 2, 12).view(6, 2)
+        return [each.requires_grad_() for each in (x, down, down.T.detach() * scale)]
+
+    text = refusal_of(lambda *tensors: lora(*tensors, -100), lora, *inputs(0), level="quick")
+    assert "grad.down of compare_kernel in float32: an input is all zeros" in text
+    assert opcheck.compare(lora, lora, *inputs(1), level="quick")
 
 
 def test_a_check_that_is_named_must_reach_a_verdict():

@@ -262,7 +262,11 @@ def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
     __tracebackhide__ = True
     op = plan.items[0].op
     toggles = [toggle.name for toggle in options.toggles]
-    request = replace(plan.request, checks=options.checks or (), toggles=toggles)
+    parity = [result for result in results if result.check == "parity"]
+    # In each dtype, the first case of `compare` is the call as the user gave it.
+    firsts = {result.dtype: result.id for result in reversed(parity)}
+    own = list(firsts.values()) if op.startswith(COMPARED) and options.where is None else []
+    request = replace(plan.request, checks=options.checks or (), toggles=toggles, own_cases=own)
     coverage = measure_coverage(results, request)
     results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
     lines = [_describe(shortfall, options) for shortfall in coverage.unjudged]
@@ -273,7 +277,6 @@ def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
             for dtype in plan.request.dtypes
             if options.where and all(result.dtype != dtype for result in results)
         ]
-    parity = [result for result in results if result.check == "parity"]
     # An op of the catalogue may well be constant, but here the cause is in the user's values.
     if op.startswith(COMPARED) and parity and not (lines or any(r.judged for r in parity)):
         lines.append(_ONLY_CONSTANTS)

@@ -7,12 +7,15 @@ import numpy as np
 from opcheck.call import FORWARD_ONLY, Outcome, Trouble
 from opcheck.case import ORDINARY
 from opcheck.checks.trial import Trial
-from opcheck.dtypes import FORMATS, Array, peak, some
+from opcheck.dtypes import FORMATS, Array, all_finite, name_of, peak, some, widened
 from opcheck.reference.evaluation import Evaluation
 from opcheck.result import GRADIENT, Status, Unjudged, Verdict
+from opcheck.spec import COMPARED
 
 # Far above float64's noise, and far below any gradient that matters beside the largest one.
 _RESIDUE = FORMATS["float64"].unit ** 0.5
+# What autograd raises, as a NotImplementedError, for a Function that has only a forward pass.
+_NO_BACKWARD_METHOD = "must implement either the backward or vjp method"
 
 
 def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict:
@@ -30,7 +33,7 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
             unjudged[label] = Unjudged.RAISED
         elif name in wrong:
             judged[label] = None
-        elif cause == Unjudged.UNDEFINED or _is_undefined(name, exact):
+        elif cause == Unjudged.UNDEFINED or _is_undefined(name, exact, reference):
             # Hard values are meant to leave the domain, so such a case owes no such tensor.
             if obstacle or reference.case.values == ORDINARY:
                 unjudged[label] = obstacle or Unjudged.UNDEFINED
@@ -40,6 +43,8 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
             unjudged[label] = cause
         elif not cause and _is_informative(exact, reference.dtype(name)):
             judged[label] = None
+        elif not cause and exact.size and _has_zero_input(reference):
+            unjudged[label] = Unjudged.ZERO_INPUT
     rest = {label: cause for label, cause in unjudged.items() if label not in judged}
     return replace(verdict, judged=tuple(judged), unjudged=rest or None)
 
@@ -82,14 +87,36 @@ def _find_obstacle(name: str, verdict: Verdict, trouble: Trouble | None) -> Unju
         return None
     if trouble == FORWARD_ONLY:
         return Unjudged.FORWARD_ONLY
-    return Unjudged.NO_BACKWARD if trouble.kind == "unsupported" else Unjudged.RAISED
+    if trouble.kind != "unsupported":
+        return Unjudged.RAISED
+    is_absent = _NO_BACKWARD_METHOD in trouble.message
+    return Unjudged.NO_BACKWARD_METHOD if is_absent else Unjudged.NO_BACKWARD
 
 
-def _is_undefined(name: str, exact: Array) -> bool:
-    """True if any answer passes in half of a gradient, or another tensor is NaN throughout."""
-    if name.startswith(GRADIENT):
-        return bool(exact.size) and 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size
-    return bool(exact.size) and not some(~np.isnan(exact))
+def _is_undefined(name: str, exact: Array, reference: Evaluation) -> bool:
+    """True if any answer passes in half of a gradient, or another tensor is NaN throughout.
+
+    In a user's reference one NaN is enough, if it arises between a finite input and sound outputs.
+    """
+    if all_finite(exact):
+        return False
+    if not name.startswith(GRADIENT):
+        return not some(~np.isnan(exact))
+    if 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size:
+        return True
+    if not reference.case.op.startswith(COMPARED):
+        return False
+    is_finite = np.isfinite(widened(reference.inputs[name.removeprefix(GRADIENT)].view()))
+    has_nan_output = any(some(np.isnan(reference.exact(each))) for each in reference.outputs)
+    return some(np.isnan(exact) & is_finite) and not has_nan_output
+
+
+def _has_zero_input(reference: Evaluation) -> bool:
+    """True if the user gave a floating-point input of zeros, which can hide any factor."""
+    return reference.case.is_given and any(
+        name_of(x.dtype) in FORMATS and x.size > 1 and not some(widened(x))
+        for x in (buffer.view() for buffer in reference.inputs.values())
+    )
 
 
 def _is_informative(exact: Array, dtype: str) -> bool:

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from opcheck.api.torch.captures import Captured, Place
-from opcheck.api.torch.state import shares_memory
+from opcheck.api.torch.state import imitate, shares_memory
 from opcheck.backends.base import Malformed
 
 Values = Mapping[Captured, Tensor]
@@ -30,10 +30,17 @@ class Slot:
     is_state: bool = False
 
     def prepare(self, x: Tensor) -> Tensor:
+        original = self.captured.tensor
         if self.dtype or self.is_reassigned:
-            return x.to(self.dtype or x.dtype, copy=True)
-        # With an alias, an assignment to `.data` leaves the case's tensor where it is.
-        return x if x.requires_grad else x.detach()
+            x = x.to(self.dtype or x.dtype, copy=True)
+        elif not x.requires_grad:
+            # With an alias, an assignment to `.data` leaves the case's tensor where it is.
+            x = x.detach()
+        if x.requires_grad and (hooks := original._backward_hooks):
+            x = x.view_as(x)  # the case's tensor serves many calls, and must not collect hooks
+            for hook in hooks.values():
+                x.register_hook(hook)
+        return imitate(x, original)
 
     def write_back(self, x: Tensor, now: object) -> None:
         """Copy into the case's tensor whatever has taken its place."""
@@ -60,7 +67,7 @@ class Binding:
 
     def __call__(self, /, **tensors: Tensor) -> list[Any]:
         values = {slot.captured: slot.prepare(tensors[name]) for name, slot in self.slots.items()}
-        values |= {captured: x.detach() for captured, x in self.constants.items()}
+        values |= {own: imitate(x.detach(), own.tensor) for own, x in self.constants.items()}
         before = [place.get() for place in self.resized]
         _install(values)
         try:

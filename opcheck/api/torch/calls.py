@@ -14,6 +14,7 @@ from opcheck.api.torch.arguments import Template
 from opcheck.api.torch.compared import Compared
 from opcheck.api.torch.gradients import find_kernel_gradients
 from opcheck.api.torch.recording import Recorded
+from opcheck.api.torch.state import imitate
 from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import device_of, given_of
 from opcheck.backends.base import Kernel
@@ -106,8 +107,13 @@ def of_custom(call: Recorded, number: int, reference: Kernel, finds_gradients: b
     """
     template = Template(reference, call.args, call.kwargs)
     structure, tensors = ResultStructure(template), template.tensors
-    ours = structure.wrap_kernel(getattr(call.function, "apply", call.function))
-    theirs = force_eager()(structure.wrap_reference(reference))
+
+    def call_as_recorded(function: Kernel, /, **copies: Tensor) -> list[Any]:
+        return function(**{name: imitate(x, tensors[name]) for name, x in copies.items()})
+
+    function = getattr(call.function, "apply", call.function)
+    ours = partial(call_as_recorded, structure.wrap_kernel(function))
+    theirs = partial(call_as_recorded, force_eager()(structure.wrap_reference(reference)))
     given, _ = _given(tensors, call.outputs, device_of(list(tensors.values())))
     updated = [name for name, x in Compared(theirs, given).tensors.items() if x.updated]
     returned = [name for name, x in tensors.items() if x in set(call.returned_in_place)]

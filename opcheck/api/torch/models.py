@@ -110,7 +110,15 @@ def _chosen(backend: object, kernels: object, precision: Precision | None) -> Ba
 def _name_references(references: object) -> dict[str, Callable[..., Any]]:
     if not (isinstance(references, Mapping) and all(map(callable, references.values()))):
         raise UsageError(_REFERENCES)
-    return {k if isinstance(k, str) else name_of(k): value for k, value in references.items()}
+    named = {k if isinstance(k, str) else name_of(k): value for k, value in references.items()}
+    for name, reference in named.items():
+        owner = getattr(reference, "__self__", None)
+        if isinstance(owner, type) and owner.__name__ == name:
+            raise UsageError(
+                f"{name} is given as its own reference, which would pass any backward pass. Write "
+                f"what it should compute in PyTorch's operations, or pass skip=[{name!r}]"
+            )
+    return named
 
 
 def _require_no_failure(results: ModelResults, strict: bool) -> None:

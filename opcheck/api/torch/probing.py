@@ -15,7 +15,7 @@ from torch.utils._pytree import tree_leaves
 from opcheck.api.torch.captures import Captured, Captures
 from opcheck.api.torch.compared import Compared
 from opcheck.api.torch.gradients import Function
-from opcheck.api.torch.state import SavedTensor, is_plain
+from opcheck.api.torch.state import SavedTensor, imitate, is_plain
 from opcheck.api.torch.tensors import can_give, copy_with_layout, find_leaves, given_of
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
@@ -80,7 +80,9 @@ def probe_reference(
 
         def observe(**arguments: Tensor) -> list[Any]:
             values = {own: own.tensor for own in tensors}
-            values |= {own: arguments[name].detach() for name, own in slots.items()}
+            values |= {
+                own: imitate(arguments[name].detach(), own.tensor) for name, own in slots.items()
+            }
             # The first tensor is for a reference that only reassigns its buffers.
             return [torch.zeros(()), *_observe(function, arguments, values, usage)]
 

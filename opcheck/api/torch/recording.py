@@ -16,7 +16,7 @@ from opcheck.api.torch.arguments import outputs_in
 from opcheck.api.torch.captures import Captures
 from opcheck.api.torch.external import ExternalWatch
 from opcheck.api.torch.gradients import lacks_backward
-from opcheck.api.torch.state import is_uniform, vary_uniform
+from opcheck.api.torch.state import imitate, is_uniform, vary_uniform
 from opcheck.api.torch.tensors import copy_with_layout, device_of, find_leaves, is_dense
 from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
 from opcheck.cases.views import CONTIGUOUS, layout_of
@@ -198,7 +198,8 @@ class _Recorder(TorchFunctionMode):
         if copies:
             for seed, x in enumerate(uniform):
                 like = x if isinstance(x, nn.Parameter) else copies[x]
-                copies[x] = vary_uniform(like, seed).requires_grad_(copies[x].requires_grad)
+                varied = vary_uniform(like, seed).requires_grad_(copies[x].requires_grad)
+                copies[x] = imitate(varied, x)
             call = Recorded(function, *tree_map_only(Tensor, copies.__getitem__, (args, kwargs)))
             call.outputs = [_make_empty(y) for y in outputs if not y.is_nested]
             call.autocast = torch.is_autocast_enabled(device_of(tensors).type)
@@ -330,7 +331,7 @@ def _copy_input(x: Tensor) -> Tensor:
 def _copy_argument(x: Tensor) -> Tensor:
     """A parameter is not copied, since a step leaves it alone."""
     copy = x.detach() if isinstance(x, nn.Parameter) else copy_with_layout(x)
-    return copy.requires_grad_(x.requires_grad and torch.is_grad_enabled())
+    return imitate(copy.requires_grad_(x.requires_grad and torch.is_grad_enabled()), x)
 
 
 def _is_view(y: Tensor, inputs: list[Tensor]) -> bool:

@@ -66,6 +66,14 @@ def preserve(modules: Iterable[nn.Module], tensors: Iterable[Tensor]) -> Iterato
             x.grad = gradient
 
 
+def imitate(copy: Tensor, original: Tensor) -> Tensor:
+    """Give a copy the attributes that libraries keep on a weight, and make it a Parameter."""
+    vars(copy).update(vars(original))
+    if isinstance(original, nn.Parameter):
+        vars(copy)["_is_param"] = True
+    return copy
+
+
 def is_plain(x: Tensor) -> bool:
     """True for a dense tensor with data, of no subclass but `Parameter`."""
     is_dense = x.layout is torch.strided and not (x.is_nested or x.is_meta or x.is_quantized)
