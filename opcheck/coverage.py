@@ -15,7 +15,7 @@ _EXPLANATIONS: dict[str, str] = {
     Unjudged.FORWARD_ONLY: "{note}",
     Unjudged.NO_BACKWARD_METHOD: "the backward pass never ran where an autograd Function has none",
     Unjudged.NO_BACKWARD: "the backward pass never ran ({note})",
-    Unjudged.RAISED: "the kernel never gives an answer for it, as a known issue says",
+    Unjudged.RAISED: "the kernel never gives an answer for it",
     Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
     Unjudged.TIED: "it depends on choices at ties that the kernel's results do not show. Return "
@@ -48,7 +48,6 @@ class Request:
     toggles: Sequence[str] = ()
     missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
     own_cases: Collection[str] = ()
-    strict: bool = False
     is_sample: bool = False
 
 
@@ -145,9 +144,7 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
     for result in parity:
         is_own = result.id in request.own_cases
         for name, cause in (result.unjudged or {}).items():
-            if cause == Unjudged.RAISED and result.fails(request.strict):
-                judged.add(name)  # that is reported as a failure
-            elif cause == Unjudged.NO_BACKWARD_METHOD or (is_own and cause in _DUE_IN_OWN_CASES):
+            if cause == Unjudged.NO_BACKWARD_METHOD or (is_own and cause in _DUE_IN_OWN_CASES):
                 due[name].setdefault(cause, result)
             elif is_own or cause != Unjudged.ZERO_INPUT:
                 causes[name].setdefault(cause, result)

@@ -153,6 +153,17 @@ def test_a_softmax_of_single_elements_is_not_green(gradients, count):
     assert "declines the cases that could have shown a fault" in text
 
 
+def test_a_failure_on_an_answer_of_nan_judges_nothing():
+    def ones(x, dim):
+        if x.numel() != 1:
+            raise NotImplementedError
+        return torch.ones_like(x)
+
+    results = failure_of("softmax", ones, gradients=False, checks="parity", **QUICK).results
+    assert any(result.findings for result in results)
+    assert not any(result.judged for result in results)
+
+
 def test_a_kernel_may_decline_long_rows_and_optional_operands():
     def plain_norm(x, shape, weight=None, bias=None, eps=1e-5):
         if weight is not None or bias is not None or x.numel() > 4096:
@@ -356,9 +367,10 @@ def test_a_sample_may_miss_the_telling_cases_of_a_tensor(tmp_path, cause, sample
     assert "grad.input of neg in float32" in output.splitlines()[-1]
 
 
-def test_a_baseline_that_excuses_a_failure_does_not_excuse_an_absent_backward_pass(tmp_path):
+def test_a_baseline_that_excuses_a_failure_excuses_nothing_that_went_unjudged(tmp_path):
     lacking = {"judged": ["output"], "unjudged": {"grad.input": "no-backward"}}
-    for fields, status in ((lacking, 1), ({"judged": ["output", "grad.input"]}, 0)):
+    raising = {"symptom": "exception", "tensor": "forward", "unjudged": {"output": "raised"}}
+    for fields, status in ((lacking, 1), (raising, 1), ({"judged": ["output", "grad.input"]}, 0)):
         path = runs.write(tmp_path / "in.jsonl", [runs.result("fail", **fields)])
         assert runs.opcheck("diff", path, path)[0] == status
 

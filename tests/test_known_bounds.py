@@ -100,8 +100,10 @@ def test_the_broad_entries_of_format_1_excuse_nothing_worse(run, command, tmp_pa
     assert run().status == 0
 
 
-def test_results_in_format_1_give_entries_that_hold(run, command):
+def test_results_in_format_1_give_entries_that_hold(run, command, tmp_path):
     assert command("opcheck", "expect", SAVED / "failures1.jsonl.xz").status == 0
+    # Garbage is accepted only in tensors of one element.
+    assert entries_in(tmp_path).keys() >= {"own-neg", "own-neg-garbage"}
     assert run().status == 0
     assert failing_ops(run(f"{WORSE['zeros']} | {WORSE['raises on large inputs']}")) == {
         "neg",

@@ -31,7 +31,7 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
         cause = obstacle or (verdict.unjudged or {}).get(name)
         if name in uncompared:
             unjudged[label] = Unjudged.RAISED
-        elif name in wrong:
+        elif name in wrong and _is_informative(exact, reference.dtype(name)):
             judged[label] = None
         elif cause == Unjudged.UNDEFINED or _is_undefined(name, exact, reference):
             # Hard values are meant to leave the domain, so such a case owes no such tensor.

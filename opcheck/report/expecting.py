@@ -78,23 +78,15 @@ def update(
         narrowed=[name for name, entry in kept.items() if entry != before[name]],
         added=[entry.fields["name"] for entry in added],
         left=[result for results in left.values() for result in results],
-        unjudged=[line for column in left for line in _list_unjudged(column, left[column])],
+        unjudged=[line for column in left for line in _list_unjudged(column)],
     )
 
 
-def _list_unjudged(column: Column, left: Sequence[Result]) -> list[str]:
-    """Say what the next run will find unchecked, once all failures but `left` are known."""
-    failing = {result.id for result in left}
-    results = [
-        replace(result, known="accepted")
-        if result.findings and result.id not in failing
-        else result
-        for result in column.run.results
-    ]
-    coverage = replace(column.run, results=results).coverage.get(column.backend)
+def _list_unjudged(column: Column) -> list[str]:
+    """List the tensors that the kernel never gave, which no entry can excuse."""
     return [
         f"{column.label}: {shortfall.describe(ADVICE)}"
-        for shortfall in (coverage.unjudged if coverage else ())
+        for shortfall in column.coverage.unjudged
         if shortfall.cause == Unjudged.RAISED
     ]
 

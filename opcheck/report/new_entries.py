@@ -102,6 +102,9 @@ def _may_be_garbage(finding: Finding) -> bool:
         return False
     is_far = finding.symptom == "nonfinite" or (finding.error or 0) > 1 / 4
     if finding.lost is None:  # results in format 1 do not say
+        wrong, every = count_wrong(finding.picture) if finding.picture else (1, 1)
+        if wrong < MOSTLY * every:
+            return False
         worst = re.match(r"got ([-+.\de]+), wanted ([-+.\de]+),", finding.text)
         return is_far or bool(worst and not 0.1 < float(worst[1]) / (float(worst[2]) or 1) < 1.9)
     is_single = finding.picture is not None and math.prod(finding.picture.shape) == 1

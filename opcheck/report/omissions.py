@@ -9,14 +9,14 @@ from opcheck.wording import few
 
 ADVICE = {
     Lack.OP: "If that is meant, leave it out of --op",
-    Lack.DTYPE: "If that is meant, leave it out of --dtype, or list it in the backend's "
-    "`missing_dtypes`",
+    Lack.DTYPE: "If that is meant, leave it out of --dtype. For an op that --op does not name, the "
+    "backend's `missing_dtypes` will do too",
     Lack.CHECK: "If that is meant, leave it out of --check",
     Lack.TOGGLE: "If that is meant, leave that value out of the toggle",
     Lack.BACKWARD: "If that is meant, list the op in the backend's `forward_only`, or the dtype in "
     "its `missing_dtypes`",
-    Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list the dtype in its "
-    "`missing_dtypes`",
+    Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list it in its "
+    "`missing_dtypes` or, for a gradient, its `forward_only`",
 }
 _MOST_LINES, _MOST_NAMES = 20, 12
 

@@ -153,9 +153,7 @@ class Summary:
     def coverage(self) -> dict[str, Coverage]:
         """By backend. An incomplete run has none, since the rest might have judged anything."""
         plan = self.plan
-        request = Request(
-            **plan.get("named", {}), strict=plan["strict"], is_sample=bool(plan.get("sample"))
-        )
+        request = Request(**plan.get("named", {}), is_sample=bool(plan.get("sample")))
         return {
             backend: measure_coverage(
                 results,

@@ -147,9 +147,7 @@ class Plan:
             toggles=tuple(declared.values()),
             timeout=timeout,
             sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
-            request=Request(
-                [*ops, *own], named_dtypes, tuple(checks), tuple(declared), strict=strict
-            ),
+            request=Request([*ops, *own], named_dtypes, tuple(checks), tuple(declared)),
             shard=None if shard is None else Shard.parse(shard),
         )
 

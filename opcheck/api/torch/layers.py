@@ -159,7 +159,7 @@ class LayerChecker:
             self.results.layers[result.id] = layers
             self.results._rows.append(f"{result.status:<12} {text}")
 
-        coverage = measure_coverage(found, Request([case.op], [case.dtype], strict=plan.strict))
+        coverage = measure_coverage(found, Request([case.op], [case.dtype]))
         if coverage.unjudged:
             self._add_gap(call.name, call.layers, "; ".join(map(_explain, coverage.unjudged)))
         elif any(result.judged for result in found):
