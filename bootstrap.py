@@ -12,7 +12,7 @@ from pathlib import Path
 if sys.version_info < (3, 11):  # noqa: UP036
     sys.exit("opcheck needs Python 3.11 or newer. Name one, as in: make run PYTHON=python3.12")
 
-from opcheck.installation import Choice, choose_packages
+from opcheck.core.installation import Choice, choose_packages
 
 VENV, CONSTRAINTS = Path(".venv"), Path("constraints.txt")
 # Every set-up writes it, since any will do where there is no GPU. It names the build of PyTorch.

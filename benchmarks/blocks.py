@@ -16,9 +16,9 @@ from opcheck.backends.cupy.tensor import Tensor
 from opcheck.backends.torch.shipped import TorchCuda
 from opcheck.backends.torch.streams import seconds_on
 from opcheck.blocks.block import definition_of
-from opcheck.call import Call
-from opcheck.case import GRAPH
-from opcheck.precision import Precision
+from opcheck.core.call import Call
+from opcheck.core.case import GRAPH
+from opcheck.core.precision import Precision
 
 CHAIN_BYTES, LAYERS, WIDTH, STEPS = 2**29, 10, 64, 200
 GPU = torch.device("cuda")

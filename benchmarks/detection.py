@@ -13,7 +13,7 @@ from benchmarks.kernels.fault import ALL_BLOCKS, Fault, Kind
 from benchmarks.kernels.faults import Planted, batches, faults_in
 from benchmarks.peers import COMPARISONS, gradcheck_rejects, ordinary_cases
 from benchmarks.processes import TOO_SLOW, each_apart
-from opcheck.case import LEVELS
+from opcheck.core.case import LEVELS
 from opcheck.reference.evaluation import Evaluation
 from opcheck.runner.plan import catalogue
 

@@ -5,8 +5,8 @@ from typing import Any
 
 from opcheck.api.running import Options, cases_to_run, subject_of
 from opcheck.backends.base import Backend
-from opcheck.case import Case
-from opcheck.result import Result
+from opcheck.core.case import Case
+from opcheck.core.result import Result
 from opcheck.runner.execution import run_cases
 
 

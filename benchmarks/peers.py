@@ -13,11 +13,11 @@ from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.tensors import upload
-from opcheck.call import Buffer, Call, Outcome
-from opcheck.case import Case, substituted
 from opcheck.cases.generate import Techniques, cases_of
 from opcheck.cases.views import refilled
-from opcheck.dtypes import FLOATS, widened
+from opcheck.core.call import Buffer, Call, Outcome
+from opcheck.core.case import Case, substituted
+from opcheck.core.dtypes import FLOATS, widened
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 

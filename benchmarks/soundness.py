@@ -24,9 +24,9 @@ from benchmarks.processes import each_apart
 from opcheck.backends.base import Backend
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.torch.function import FunctionBackend
-from opcheck.dtypes import FLOATS
+from opcheck.core.dtypes import FLOATS
+from opcheck.core.known import excused
 from opcheck.reference.ops import OPS
-from opcheck.report.known import excused
 
 
 class Sound(NamedTuple):

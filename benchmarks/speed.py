@@ -26,9 +26,9 @@ from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.tensors import upload
-from opcheck.call import Call
-from opcheck.case import Case, substituted
 from opcheck.cases.generate import Techniques
+from opcheck.core.call import Call
+from opcheck.core.case import Case, substituted
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.execution import run_cases

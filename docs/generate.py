@@ -11,11 +11,11 @@ from packaging.specifiers import SpecifierSet
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
 from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
-from opcheck.dtypes import DTYPES, FLOATS, NUMBERS
-from opcheck.identities import IDENTITIES
+from opcheck.core import known
+from opcheck.core.dtypes import DTYPES, FLOATS, NUMBERS
+from opcheck.core.identities import IDENTITIES
 from opcheck.reference.definition import Op
 from opcheck.reference.ops import OPS
-from opcheck.report import known
 
 DOCS = Path(__file__).parent
 BACKENDS = Path("../opcheck/backends")

@@ -3,7 +3,7 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from opcheck.errors import CheckFailed, UsageError
+from opcheck.core.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
     from opcheck.api.checking import check
@@ -12,8 +12,8 @@ if TYPE_CHECKING:
     from opcheck.api.torch.models import check_model
     from opcheck.blocks.block import Block, block, load_block
     from opcheck.blocks.definition import Input
-    from opcheck.precision import Precision
-    from opcheck.toggles import Toggle
+    from opcheck.core.precision import Precision
+    from opcheck.core.toggles import Toggle
 
 __all__ = [
     "Block",
@@ -36,8 +36,8 @@ _LAZY = {
     "compare": "opcheck.api.torch.comparing",
     "check_model": "opcheck.api.torch.models",
     "op": "opcheck.api.defining",
-    "Precision": "opcheck.precision",
-    "Toggle": "opcheck.toggles",
+    "Precision": "opcheck.core.precision",
+    "Toggle": "opcheck.core.toggles",
     **dict.fromkeys(("Block", "block", "load_block"), "opcheck.blocks.block"),
     "Input": "opcheck.blocks.definition",
 }

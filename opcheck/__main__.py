@@ -1,4 +1,4 @@
-from opcheck.collector import lasting
+from opcheck.core.collector import lasting
 
 with lasting():
     from opcheck.cli import main

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import pytest
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 if TYPE_CHECKING:
     from opcheck.runner.session import ItemRun, Session

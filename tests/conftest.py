@@ -88,7 +88,7 @@ def bare_backend(tmp_path):
             "import ctypes, os\n"
             "from opcheck import Toggle\n"
             "from opcheck.backends import Backend\n"
-            "from opcheck.call import Outcome\n"
+            "from opcheck.core.call import Outcome\n"
             f"class Bare(Backend):\n    name = 'bare'\n    ops = {ops}\n"
             "    def execute(self, call):\n"
             "        arrays = (buffer.view() for buffer in call.buffers.values())\n"

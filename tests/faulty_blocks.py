@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opcheck.backends.blocks import Capture
-from opcheck.graph.nodes import Graph
+from opcheck.blocks.graph.nodes import Graph
 
 STEPS = "ordeal=steps,+OPCHECK_CUDA_GRAPHS=1"
 # By fault: the case that must show it, and words of the failure.

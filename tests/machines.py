@@ -2,7 +2,7 @@
 
 import pytest
 
-from opcheck import gpus
+from opcheck.core import gpus
 
 
 class Machine:

@@ -5,7 +5,7 @@ from contextvars import copy_context
 import numpy as np
 import onnx
 
-from opcheck.dtypes import DTYPES, widened
+from opcheck.core.dtypes import DTYPES, widened
 from opcheck.reference.definition import Circumstances, circumstances
 from opcheck.reference.engine import lift
 from opcheck.reference.ops import OPS

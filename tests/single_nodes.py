@@ -1,8 +1,8 @@
 """Each op that can be a node, as a block of its own: opcheck run --block tests/single_nodes.py"""
 
 import opcheck
-from opcheck.case import substituted
 from opcheck.cases.data import input_buffers
+from opcheck.core.case import substituted
 from opcheck.reference.ops import OPS
 
 BARRED = "sgd adam adamw clip_grad_norm aggregate sparse_add sparse_retain".split()  # noqa: SIM905

@@ -11,10 +11,10 @@ from torch.autograd.function import once_differentiable
 from benchmarks.kernels.parts import Kernel
 from opcheck.backends.base import Backend
 from opcheck.backends.torch.tensors import download_dense
-from opcheck.call import Buffer, Call, Outcome, Returned, Sparse
-from opcheck.case import leaves, substituted
 from opcheck.cases.sparsity import densified
-from opcheck.dtypes import name_of
+from opcheck.core.call import Buffer, Call, Outcome, Returned, Sparse
+from opcheck.core.case import leaves, substituted
+from opcheck.core.dtypes import name_of
 from opcheck.reference.ops import OPS
 
 _MOST_READ_BACK = 2**24

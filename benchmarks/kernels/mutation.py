@@ -17,8 +17,8 @@ from benchmarks.kernels.fault import Kind, Witness
 from benchmarks.kernels.parts import Kernel
 from opcheck.backends.base import Backend
 from opcheck.backends.cupy import compiler, device
-from opcheck.call import Call, Outcome
-from opcheck.dtypes import FLOATS
+from opcheck.core.call import Call, Outcome
+from opcheck.core.dtypes import FLOATS
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 

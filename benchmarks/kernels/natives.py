@@ -12,7 +12,7 @@ from benchmarks.kernels.parts import Kernel
 from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
 from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
 from opcheck.checks import CHECKS
-from opcheck.report import known
+from opcheck.core import known
 from opcheck.runner.plan import catalogue
 
 # The ops that PyTorch has as functions.

@@ -10,14 +10,14 @@ from typing import Any
 from opcheck.api.running import Options, Results, checked, name_in_source, names_in
 from opcheck.backends.base import Backend, Kernel
 from opcheck.blocks.block import Block, definition_of
-from opcheck.case import Case
-from opcheck.dtypes import FLOATS
-from opcheck.errors import UsageError, require
-from opcheck.precision import Precision
+from opcheck.core.case import Case
+from opcheck.core.dtypes import FLOATS
+from opcheck.core.errors import UsageError, require
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.toggles import Toggle
 from opcheck.reference.definition import ALL_OPS, USERS_OPS
 from opcheck.runner.definitions import broken_packages
-from opcheck.spec import OpSpec
-from opcheck.toggles import Toggle
 
 _LIBRARIES = {
     "numpy": "opcheck.backends:NumpyBackend",

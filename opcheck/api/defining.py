@@ -11,20 +11,20 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opcheck.blocks.definition import PREFIX, Input, inputs_of, operand_of, value_of
-from opcheck.case import ORDINARY, Arguments, Case, Operand, label, substituted
+from opcheck.blocks.graph.tracing import checked_name
 from opcheck.cases.data import input_buffers
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
 from opcheck.cases.values import PATTERNS
-from opcheck.dtypes import DTYPES, FLOATS, quietly, widened
-from opcheck.errors import Unmodelled, UsageError, require
-from opcheck.graph.tracing import checked_name
+from opcheck.core.case import ORDINARY, Arguments, Case, Operand, label, substituted
+from opcheck.core.dtypes import DTYPES, FLOATS, quietly, widened
+from opcheck.core.errors import Unmodelled, UsageError, require
+from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op, circumstances
 from opcheck.reference.engine import Var
 from opcheck.reference.evaluation import Evaluation
-from opcheck.reference.numpy_style import Traced, traced
+from opcheck.reference.frontends.numpy import Traced, traced
 from opcheck.reference.ops import OPS
 from opcheck.reference.room import room_for
-from opcheck.spec import COMPARED, OpSpec
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 

@@ -10,23 +10,23 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.backends.base import HOST, Backend
-from opcheck.case import Case
 from opcheck.checks import CHECKS
-from opcheck.coverage import Lack, Shortfall, measure_coverage
-from opcheck.errors import CheckFailed, UsageError
-from opcheck.precision import Precision
-from opcheck.report.known import Index, stale
+from opcheck.core.case import Case
+from opcheck.core.coverage import Lack, Shortfall, measure_coverage
+from opcheck.core.errors import CheckFailed, UsageError
+from opcheck.core.known import Index, stale
+from opcheck.core.precision import Precision
+from opcheck.core.result import Result, Status, Unjudged
+from opcheck.core.spec import COMPARED
+from opcheck.core.toggles import Toggle
 from opcheck.report.summary import counts_text, examples, stale_text
-from opcheck.result import Result, Status, Unjudged
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Item, Plan, items_of
 from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
-from opcheck.runner.shrinking import shrink
 from opcheck.runner.subjects import Subject
-from opcheck.spec import COMPARED
-from opcheck.toggles import Toggle
+from opcheck.tools.shrinking import shrink
 
 # A failing case costs several times a passing one, and by now the verdict is in.
 _ENOUGH_FAILURES = 12

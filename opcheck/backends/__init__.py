@@ -3,7 +3,7 @@
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.backends.arrays.host import NumpyBackend
 from opcheck.backends.base import Backend, Kernel
-from opcheck.gpus import find_gpu
-from opcheck.spec import OpSpec
+from opcheck.core.gpus import find_gpu
+from opcheck.core.spec import OpSpec
 
 __all__ = ["ArrayBackend", "Backend", "Kernel", "NumpyBackend", "OpSpec", "find_gpu"]

@@ -10,10 +10,10 @@ from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Any
 
-from opcheck.call import FORWARD_ONLY, Call, Outcome, Trouble
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
-from opcheck.toggles import Toggle
+from opcheck.core.call import FORWARD_ONLY, Call, Outcome, Trouble
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.toggles import Toggle
 
 Kernel = Callable[..., Any]
 

@@ -8,10 +8,10 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from opcheck.backends.base import Backend, Kernel
-from opcheck.call import Call
-from opcheck.case import Arguments
-from opcheck.identities import IDENTITIES
-from opcheck.spec import OpSpec
+from opcheck.core.call import Call
+from opcheck.core.case import Arguments
+from opcheck.core.identities import IDENTITIES
+from opcheck.core.spec import OpSpec
 
 Function = Callable[[Arguments], Any]
 Invoker = Callable[[Kernel, OpSpec, Arguments], Any]

@@ -11,14 +11,14 @@ from weakref import ref
 
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import Function, flattened, invoke
-from opcheck.call import Call
-from opcheck.case import GRAPH, Arguments
-from opcheck.collector import no_collections
-from opcheck.graph.interpreter import Interpreter, Tensor
-from opcheck.graph.nodes import Graph, Group, Node
-from opcheck.graph.passes import Optimisations, optimised
-from opcheck.precision import Precision
-from opcheck.toggles import FOR_BLOCKS
+from opcheck.blocks.graph.interpreter import Interpreter, Tensor
+from opcheck.blocks.graph.nodes import Graph, Group, Node
+from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.core.call import Call
+from opcheck.core.case import GRAPH, Arguments
+from opcheck.core.collector import no_collections
+from opcheck.core.precision import Precision
+from opcheck.core.toggles import FOR_BLOCKS
 
 # Each keeps its buffers. Past this many, all are dropped before the next call.
 _MOST_CAPTURES = 16

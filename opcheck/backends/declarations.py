@@ -6,8 +6,8 @@ from os import PathLike
 from typing import TypeGuard
 
 from opcheck.backends.base import Backend
-from opcheck.dtypes import DTYPES
-from opcheck.toggles import Toggle
+from opcheck.core.dtypes import DTYPES
+from opcheck.core.toggles import Toggle
 
 NAME_RULE = "up to 64 letters, digits, '-', '_' and '.'"
 _NAME = re.compile(r"[A-Za-z0-9][A-Za-z0-9_.-]{0,63}")

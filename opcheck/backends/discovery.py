@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 
 from opcheck.backends import declarations
 from opcheck.backends.base import Backend
-from opcheck.errors import UsageError, require, unknown
+from opcheck.core.errors import UsageError, require, unknown
 
 SHIPPED = {
     "torch-cpu": "opcheck.backends.torch.shipped:TorchCpu",

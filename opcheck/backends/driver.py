@@ -6,7 +6,7 @@ from functools import cache
 from typing import NamedTuple
 from uuid import UUID
 
-from opcheck.gpus import load_driver
+from opcheck.core.gpus import load_driver
 
 # Set in a process that runs under compute-sanitizer.
 SANITIZER_VARIABLE = "OPCHECK_UNDER_SANITIZER"

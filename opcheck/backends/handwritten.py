@@ -6,8 +6,8 @@ from typing import Any
 
 from opcheck.backends.base import Kernel, Malformed
 from opcheck.backends.binding import bound, flattened, parameters_of
-from opcheck.case import Arguments
-from opcheck.spec import OpSpec
+from opcheck.core.case import Arguments
+from opcheck.core.spec import OpSpec
 
 _GRADIENT, _OUTPUT = "_gradient", "output"
 

@@ -6,8 +6,8 @@ from dataclasses import replace
 from time import perf_counter
 from typing import Any, Protocol, Self, TypeVar
 
-from opcheck.call import Call, Outcome
-from opcheck.case import CHANGES, MICRO_BATCHES, SEQUENCES, STEPS, TWICE
+from opcheck.core.call import Call, Outcome
+from opcheck.core.case import CHANGES, MICRO_BATCHES, SEQUENCES, STEPS, TWICE
 
 # A stream waits this many times as long as the host needs to launch the kernel, within limits.
 _DELAY_FACTOR, _LEAST_DELAY, _MOST_DELAY = 3, 0.015, 0.2

@@ -3,8 +3,8 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.dtypes import Array
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.dtypes import Array
 
 
 class Overlapping(ABC):

@@ -7,9 +7,9 @@ from typing import Any, NamedTuple
 
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import Function, bound, flattened
-from opcheck.case import GRAPH, Arguments, substituted
-from opcheck.graph.nodes import Graph
-from opcheck.spec import OpSpec
+from opcheck.blocks.graph.nodes import Graph
+from opcheck.core.case import GRAPH, Arguments, substituted
+from opcheck.core.spec import OpSpec
 
 _MOST_COMPILED = 64
 

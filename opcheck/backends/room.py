@@ -2,9 +2,9 @@
 
 import math
 
-from opcheck.call import Call
-from opcheck.dtypes import numpy_dtype
-from opcheck.tiling import Tiling
+from opcheck.core.call import Call
+from opcheck.core.dtypes import numpy_dtype
+from opcheck.core.tiling import Tiling
 
 GIB = 2**30
 # Left to the other workers on the card.

@@ -14,20 +14,20 @@ from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.blocks import storage
 from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input, inputs_of
-from opcheck.call import Buffer, Call
-from opcheck.case import GRAPH, ORDINARY
+from opcheck.blocks.graph.nodes import Graph, Value
+from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.blocks.graph.tracing import checked_name
 from opcheck.cases.data import seeded
 from opcheck.cases.space import Size
 from opcheck.cases.sparsity import entries_of
 from opcheck.cases.values import Draw, drawn
 from opcheck.cases.views import CONTIGUOUS, laid_out
-from opcheck.dtypes import FLOATS, Array, narrowed
-from opcheck.errors import UsageError, require
-from opcheck.graph.nodes import Graph, Value
-from opcheck.graph.passes import Optimisations, optimised
-from opcheck.graph.tracing import checked_name
-from opcheck.spec import BLOCKS, OpSpec
-from opcheck.toggles import FOR_BLOCKS
+from opcheck.core.call import Buffer, Call
+from opcheck.core.case import GRAPH, ORDINARY
+from opcheck.core.dtypes import FLOATS, Array, narrowed
+from opcheck.core.errors import UsageError, require
+from opcheck.core.spec import BLOCKS, OpSpec
+from opcheck.core.toggles import FOR_BLOCKS
 
 _RESERVED_SIZES = ("mode", "dtype", "values", "gradients", "invalid", "identity", "large", "ordeal")
 _MOST_SIZE = 2**22

@@ -6,18 +6,18 @@ from functools import partial
 from inspect import Parameter, Signature, signature
 from typing import Any, cast
 
-from opcheck.case import CSR, GRAPH, ROWS, Arguments, Operand, Sparsity
+from opcheck.blocks.graph import tracing
+from opcheck.blocks.graph.nodes import Graph, Value
 from opcheck.cases.blocks import BlockTechniques
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
-from opcheck.dtypes import INTEGERS, Array, widened
-from opcheck.errors import UsageError, require
-from opcheck.graph import tracing
-from opcheck.graph.nodes import Graph, Value
-from opcheck.reference.blocks import block_maths, result_dtypes, sparse_gradients
+from opcheck.core.case import CSR, GRAPH, ROWS, Arguments, Operand, Sparsity
+from opcheck.core.dtypes import INTEGERS, Array, widened
+from opcheck.core.errors import UsageError, require
+from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op
+from opcheck.reference.frontends.graph import block_maths, result_dtypes, sparse_gradients
 from opcheck.reference.inference import inferred
 from opcheck.reference.ops import OPS
-from opcheck.spec import BLOCKS, OpSpec
 
 PREFIX = "block_"
 TRAINING, INFERENCE = MODES = ("training", "inference")

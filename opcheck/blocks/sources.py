@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from opcheck.blocks.block import Block, definition_of, load_block
-from opcheck.errors import UsageError, require
+from opcheck.core.errors import UsageError, require
 from opcheck.reference.definition import Op
 
 

@@ -15,11 +15,11 @@ import numpy as np
 import safetensors.numpy
 
 from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input
-from opcheck.dtypes import FLOATS, Array, numpy_dtype
-from opcheck.errors import UsageError, require
-from opcheck.graph import tracing
-from opcheck.graph.nodes import Graph, Value
-from opcheck.userfiles import read_json
+from opcheck.blocks.graph import tracing
+from opcheck.blocks.graph.nodes import Graph, Value
+from opcheck.core.dtypes import FLOATS, Array, numpy_dtype
+from opcheck.core.errors import UsageError, require
+from opcheck.core.userfiles import read_json
 
 T = TypeVar("T")
 

@@ -5,12 +5,12 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from opcheck.case import OFF, UPSTREAM, Setting
 from opcheck.cases.generate import Techniques
 from opcheck.cases.settings import settings_of
 from opcheck.cases.space import Point
 from opcheck.cases.views import CONTIGUOUS, VIEWS
-from opcheck.toggles import AMP, FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
+from opcheck.core.case import OFF, UPSTREAM, Setting
+from opcheck.core.toggles import AMP, FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
 
 _ALIGNED = 8
 _FEW_ELEMENTS = 4

@@ -5,12 +5,12 @@ import hashlib
 import numpy as np
 from numpy.random import PCG64, Generator
 
-from opcheck.call import Buffer
-from opcheck.case import UPSTREAM, Case, Operand
 from opcheck.cases.sparsity import drawn_entries, stored_mask
 from opcheck.cases.values import Draw, drawn
 from opcheck.cases.views import CONTIGUOUS, applies, laid_out
-from opcheck.dtypes import Shape, narrowed
+from opcheck.core.call import Buffer
+from opcheck.core.case import UPSTREAM, Case, Operand
+from opcheck.core.dtypes import Shape, narrowed
 
 
 def seeded(*key: object) -> Generator:

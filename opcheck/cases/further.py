@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from dataclasses import replace
 
-from opcheck.case import ACCUMULATE, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE, Case
 from opcheck.cases.generate import Techniques
 from opcheck.cases.space import Point
 from opcheck.cases.stacking import stacked
+from opcheck.core.case import ACCUMULATE, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE, Case
 
 # Big enough that a large case is not made of billions of tiny rows.
 _TILE_ELEMENTS = 2**12

@@ -8,13 +8,13 @@ from itertools import chain, islice
 from random import Random
 from typing import Any, ClassVar
 
-from opcheck.case import FILLED, LEVELS, OFF, ON, ORDINARY, UPSTREAM, Case
 from opcheck.cases.cover import cover
 from opcheck.cases.space import Point, Size, Space
 from opcheck.cases.stacking import stacked
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, VIEWS
-from opcheck.dtypes import Shape
+from opcheck.core.case import FILLED, LEVELS, OFF, ON, ORDINARY, UPSTREAM, Case
+from opcheck.core.dtypes import Shape
 
 Factors = Mapping[str, Sequence[Any]]
 # The points that each level adds.

@@ -8,9 +8,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opcheck.case import Operand
 from opcheck.cases.generate import Techniques
-from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, name_of, narrowed, peak, widened
+from opcheck.core.case import Operand
+from opcheck.core.dtypes import FLOATS, FORMATS, Array, Shape, name_of, narrowed, peak, widened
 
 # Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
 SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}

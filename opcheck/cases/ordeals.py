@@ -2,7 +2,10 @@
 
 from collections.abc import Iterable, Iterator
 
-from opcheck.case import (
+from opcheck.cases.generate import Techniques
+from opcheck.cases.space import Point
+from opcheck.cases.stacking import stacked
+from opcheck.core.case import (
     AFTER_DATA,
     AFTER_DTYPE,
     AFTER_OPTION,
@@ -20,10 +23,7 @@ from opcheck.case import (
     SIDE_STREAM,
     STRICT,
 )
-from opcheck.cases.generate import Techniques
-from opcheck.cases.space import Point
-from opcheck.cases.stacking import stacked
-from opcheck.dtypes import FLOATS, INTEGERS
+from opcheck.core.dtypes import FLOATS, INTEGERS
 
 # Enough terms into one place that many blocks of threads add to it at once.
 _COLLIDING = 4097

@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 
 
 def ragged(batch: int, longest: int, shortest: int) -> tuple[int, ...]:

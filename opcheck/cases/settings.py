@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from urllib.parse import unquote
 
-from opcheck.case import Setting
 from opcheck.cases.cover import cover
-from opcheck.toggles import NOTHING, SHIPPED_TOGGLES, Toggle
+from opcheck.core.case import Setting
+from opcheck.core.toggles import NOTHING, SHIPPED_TOGGLES, Toggle
 
 
 def settings_of(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:

@@ -8,7 +8,9 @@ from functools import cached_property, lru_cache
 from types import SimpleNamespace
 from typing import Any
 
-from opcheck.case import (
+from opcheck.cases.values import PATTERNS
+from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, applies
+from opcheck.core.case import (
     ACCUMULATE,
     FILLED,
     GRAPH,
@@ -27,11 +29,9 @@ from opcheck.case import (
     label,
     leaves,
 )
-from opcheck.cases.values import PATTERNS
-from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, applies
-from opcheck.dtypes import FLOATS
-from opcheck.errors import UsageError, require
-from opcheck.tiling import BATCHED, Large, Tiling
+from opcheck.core.dtypes import FLOATS
+from opcheck.core.errors import UsageError, require
+from opcheck.core.tiling import BATCHED, Large, Tiling
 
 MAX_ELEMENTS = 2**22
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)

@@ -6,9 +6,9 @@ import numpy as np
 from numpy.random import Generator
 from scipy import sparse
 
-from opcheck.call import Entries, Sparse
-from opcheck.case import ROWS, Sparsity
-from opcheck.dtypes import Array, Shape, widened
+from opcheck.core.call import Entries, Sparse
+from opcheck.core.case import ROWS, Sparsity
+from opcheck.core.dtypes import Array, Shape, widened
 
 
 def drawn_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:

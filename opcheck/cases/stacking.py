@@ -9,9 +9,9 @@ from itertools import islice
 from random import Random
 from typing import TYPE_CHECKING, TypeVar
 
-from opcheck.case import ON, ORDINARY
 from opcheck.cases.space import Point
 from opcheck.cases.views import CONTIGUOUS, SWAPPED
+from opcheck.core.case import ON, ORDINARY
 
 if TYPE_CHECKING:
     from opcheck.cases.generate import Techniques

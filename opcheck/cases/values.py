@@ -7,8 +7,17 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.case import ORDINARY, Operand
-from opcheck.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array, numpy_dtype, widened
+from opcheck.core.case import ORDINARY, Operand
+from opcheck.core.dtypes import (
+    DTYPES,
+    FLOATS,
+    FORMATS,
+    INTEGERS,
+    NUMBERS,
+    Array,
+    numpy_dtype,
+    widened,
+)
 
 # Squares of these leave float16's range but stay within that of each type's accumulator.
 _LARGE = {"float16": 2.0**10, "bfloat16": 2.0**40, "float32": 2.0**40, "float64": 2.0**200}

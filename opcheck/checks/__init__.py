@@ -3,8 +3,6 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from opcheck.call import Executor
-from opcheck.case import OFF, ON, SECOND, SEQUENCES, Case
 from opcheck.checks import (
     determinism,
     gradients,
@@ -18,8 +16,10 @@ from opcheck.checks import (
     toggles,
 )
 from opcheck.checks.trial import Trial
+from opcheck.core.call import Executor
+from opcheck.core.case import OFF, ON, SECOND, SEQUENCES, Case
+from opcheck.core.result import Verdict
 from opcheck.reference.definition import Op
-from opcheck.result import Verdict
 
 
 @dataclass(frozen=True)

@@ -5,11 +5,11 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from opcheck.call import Call, Outcome
+from opcheck.blocks.graph.nodes import Graph
+from opcheck.blocks.graph.passes import Optimisations, proofs_due
 from opcheck.checks.trial import Trial
-from opcheck.graph.nodes import Graph
-from opcheck.graph.passes import Optimisations, proofs_due
-from opcheck.result import WRONG_STATUSES, Finding, Status, Verdict
+from opcheck.core.call import Call, Outcome
+from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 
 
 def proven(

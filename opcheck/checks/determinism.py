@@ -4,17 +4,17 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Call, Executor, Outcome
-from opcheck.case import BATCH, BUSY, FRESH, REPEATS, SEEDED, SEEDED_FRESH, STRICT, Case
 from opcheck.cases import ordeals
 from opcheck.cases.generate import cases_at
 from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal, variation
 from opcheck.checks.trial import Trial
-from opcheck.dtypes import widened
+from opcheck.core.call import Call, Executor, Outcome
+from opcheck.core.case import BATCH, BUSY, FRESH, REPEATS, SEEDED, SEEDED_FRESH, STRICT, Case
+from opcheck.core.dtypes import widened
+from opcheck.core.result import Status, Verdict
+from opcheck.core.toggles import DETERMINISTIC
 from opcheck.judge.bits import tensors_of
 from opcheck.reference.definition import Op
-from opcheck.result import Status, Verdict
-from opcheck.toggles import DETERMINISTIC
 
 ORDEALS = (REPEATS, STRICT, BUSY, FRESH, BATCH, SEEDED, SEEDED_FRESH)
 _RUNS = 3

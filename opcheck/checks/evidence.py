@@ -4,13 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import FORWARD_ONLY, Outcome, Trouble
-from opcheck.case import ORDINARY
 from opcheck.checks.trial import Trial
-from opcheck.dtypes import FORMATS, Array, all_finite, name_of, peak, some, widened
+from opcheck.core.call import FORWARD_ONLY, Outcome, Trouble
+from opcheck.core.case import ORDINARY
+from opcheck.core.dtypes import FORMATS, Array, all_finite, name_of, peak, some, widened
+from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
+from opcheck.core.spec import COMPARED
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import GRADIENT, Status, Unjudged, Verdict
-from opcheck.spec import COMPARED
 
 # Far above float64's noise, and far below any gradient that matters beside the largest one.
 _RESIDUE = FORMATS["float64"].unit ** 0.5

@@ -2,15 +2,15 @@
 
 from dataclasses import replace
 
-from opcheck.call import Executor
-from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.cases.generate import Stages, cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
-from opcheck.dtypes import FLOATS
+from opcheck.core.call import Executor
+from opcheck.core.case import Case
+from opcheck.core.dtypes import FLOATS
+from opcheck.core.result import SECOND_GRADIENT, Status, Verdict
 from opcheck.reference.definition import Op
-from opcheck.result import SECOND_GRADIENT, Status, Verdict
 
 _ADVICE = "a backward pass that is not meant to be differentiated needs @once_differentiable"
 

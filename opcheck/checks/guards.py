@@ -6,13 +6,13 @@ from zlib import crc32
 
 import numpy as np
 
-from opcheck.call import Buffer, Call, Executor, Outcome
 from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short
 from opcheck.checks.trial import Trial, worst
-from opcheck.dtypes import Array, all_finite, some, widened
+from opcheck.core.call import Buffer, Call, Executor, Outcome
+from opcheck.core.dtypes import Array, all_finite, some, widened
+from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge.bits import difference, differences, tensors_of
-from opcheck.result import Finding, Status, Verdict
 
 # A multiple of every alignment, so that the kernel takes the same path as without bands.
 _BAND_BYTES = 1024

@@ -3,15 +3,15 @@
 from dataclasses import replace
 from functools import cache, partial
 
-from opcheck.call import Executor
-from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.cases.generate import Stages, cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, gave_no_answer, worst
-from opcheck.identities import HELPERS, IDENTITIES
+from opcheck.core.call import Executor
+from opcheck.core.case import Case
+from opcheck.core.identities import HELPERS, IDENTITIES
+from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import OPS, Op
-from opcheck.result import Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:

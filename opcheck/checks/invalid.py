@@ -1,10 +1,10 @@
 """Does a call that makes no sense raise, rather than return?"""
 
-from opcheck.call import Executor
-from opcheck.case import Case
 from opcheck.checks.trial import Trial, verdict_on
+from opcheck.core.call import Executor
+from opcheck.core.case import Case
+from opcheck.core.result import Finding, Status, Verdict
 from opcheck.reference.definition import Op
-from opcheck.result import Finding, Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:

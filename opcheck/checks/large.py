@@ -3,14 +3,14 @@
 import math
 from dataclasses import replace
 
-from opcheck.call import Executor
-from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, gave_no_answer, worst
+from opcheck.core.call import Executor
+from opcheck.core.case import Case
+from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import Op
-from opcheck.result import Status, Verdict
 
 # So that a launch has whole blocks, and not only its tail, beyond the limit.
 _SPARE_REPEATS = 37

@@ -4,8 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Buffer, Call, Executor
-from opcheck.case import (
+from opcheck.cases import ordeals
+from opcheck.cases.data import input_buffers, upstream_buffer
+from opcheck.cases.generate import cases_at
+from opcheck.cases.sparsity import entries_of, stored_mask
+from opcheck.cases.views import refilled
+from opcheck.checks import guards, parity
+from opcheck.checks.runs import PASSED, cut_short, explained, failure
+from opcheck.checks.trial import Trial, worst
+from opcheck.core.call import Buffer, Call, Executor
+from opcheck.core.case import (
     AFTER_DATA,
     AFTER_DTYPE,
     AFTER_OPTION,
@@ -15,19 +23,11 @@ from opcheck.case import (
     SIDE_STREAM,
     Case,
 )
-from opcheck.cases import ordeals
-from opcheck.cases.data import input_buffers, upstream_buffer
-from opcheck.cases.generate import cases_at
-from opcheck.cases.sparsity import entries_of, stored_mask
-from opcheck.cases.views import refilled
-from opcheck.checks import guards, parity
-from opcheck.checks.runs import PASSED, cut_short, explained, failure
-from opcheck.checks.trial import Trial, worst
-from opcheck.dtypes import FLOATS, name_of, narrowed, widened
+from opcheck.core.dtypes import FLOATS, name_of, narrowed, widened
+from opcheck.core.result import Status, Verdict
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import Status, Verdict
 
 _CHANGED = {
     AFTER_DATA: "other data in the same tensors",

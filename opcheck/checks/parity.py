@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Executor, Outcome, Returned, Sparse
-from opcheck.case import DENSE, SECOND, UPSTREAM, Case
 from opcheck.cases.generate import cases_of
 from opcheck.cases.sparsity import densified
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, verdict_on
-from opcheck.dtypes import Array, name_of, widened
+from opcheck.core.call import Executor, Outcome, Returned, Sparse
+from opcheck.core.case import DENSE, SECOND, UPSTREAM, Case
+from opcheck.core.dtypes import Array, name_of, widened
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:

@@ -4,16 +4,16 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Executor, Outcome, Sparse
-from opcheck.case import Case
 from opcheck.cases import further
 from opcheck.cases.generate import cases_at
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
-from opcheck.dtypes import Array, widened
+from opcheck.core.call import Executor, Outcome, Sparse
+from opcheck.core.case import Case
+from opcheck.core.dtypes import Array, widened
+from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge import masks
 from opcheck.reference.definition import Op
-from opcheck.result import Finding, Status, Verdict
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:

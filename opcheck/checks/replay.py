@@ -6,8 +6,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.call import Executor, Outcome
-from opcheck.case import (
+from opcheck.blocks.graph.nodes import Graph
+from opcheck.blocks.graph.passes import Optimisations, captures_in, optimised
+from opcheck.cases.blocks import together
+from opcheck.checks import parity
+from opcheck.checks.runs import PASSED, cut_short, explained, failure
+from opcheck.checks.trial import Trial
+from opcheck.core.call import Executor, Outcome
+from opcheck.core.case import (
     CHANGES,
     HELD_STEPS,
     MICRO_BATCHES,
@@ -18,18 +24,12 @@ from opcheck.case import (
     Case,
     Setting,
 )
-from opcheck.cases.blocks import together
-from opcheck.checks import parity
-from opcheck.checks.runs import PASSED, cut_short, explained, failure
-from opcheck.checks.trial import Trial
-from opcheck.dtypes import Array, widened
-from opcheck.graph.nodes import Graph
-from opcheck.graph.passes import Optimisations, captures_in, optimised
+from opcheck.core.dtypes import Array, widened
+from opcheck.core.precision import Precision
+from opcheck.core.result import Status, Verdict
+from opcheck.core.toggles import AMP, CUDA_GRAPHS, Toggle
 from opcheck.judge.bits import differences, tensors_of
-from opcheck.precision import Precision
 from opcheck.reference.definition import Op
-from opcheck.result import Status, Verdict
-from opcheck.toggles import AMP, CUDA_GRAPHS, Toggle
 
 _LENGTHS = {STEPS: 10, HELD_STEPS: 3, MICRO_BATCHES: 3, TWICE: 2}
 _WHEN = {

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from opcheck.call import Call, Outcome, Trouble
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, verdict_on
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 from opcheck.judge.bits import differences
-from opcheck.result import WRONG_STATUSES, Finding, Status, Verdict
 
 PASSED = Verdict(status=Status.PASS)
 

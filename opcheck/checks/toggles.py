@@ -7,8 +7,16 @@ from itertools import combinations
 
 import numpy as np
 
-from opcheck.call import Executor, Outcome
-from opcheck.case import (
+from opcheck.blocks.graph.passes import Optimisations, proofs_due
+from opcheck.cases import ordeals
+from opcheck.cases.blocks import together
+from opcheck.cases.further import mode_applies
+from opcheck.cases.generate import cases_at
+from opcheck.checks import parity
+from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal
+from opcheck.checks.trial import Trial
+from opcheck.core.call import Executor, Outcome
+from opcheck.core.case import (
     ACCUMULATE,
     LEVELS,
     OFF,
@@ -19,18 +27,8 @@ from opcheck.case import (
     Setting,
     setting_text,
 )
-from opcheck.cases import ordeals
-from opcheck.cases.blocks import together
-from opcheck.cases.further import mode_applies
-from opcheck.cases.generate import cases_at
-from opcheck.checks import parity
-from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal
-from opcheck.checks.trial import Trial
-from opcheck.graph.passes import Optimisations, proofs_due
-from opcheck.judge.bits import differences
-from opcheck.reference.definition import Op
-from opcheck.result import WRONG_STATUSES, Status, Verdict
-from opcheck.toggles import (
+from opcheck.core.result import WRONG_STATUSES, Status, Verdict
+from opcheck.core.toggles import (
     ANYWAY,
     DETERMINISTIC,
     FOR_BLOCKS,
@@ -39,6 +37,8 @@ from opcheck.toggles import (
     SHIPPED_TOGGLES,
     Toggle,
 )
+from opcheck.judge.bits import differences
+from opcheck.reference.definition import Op
 
 # Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
 _SEARCHED_IN_FULL = 2

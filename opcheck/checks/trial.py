@@ -4,13 +4,13 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
-from opcheck.call import Buffer, Trouble
-from opcheck.case import Case
-from opcheck.dtypes import Array
+from opcheck.core.call import Buffer, Trouble
+from opcheck.core.case import Case
+from opcheck.core.dtypes import Array
+from opcheck.core.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
 from opcheck.judge.verdict import Judge
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
 
 
 class Trial:

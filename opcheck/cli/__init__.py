@@ -12,11 +12,11 @@ from opcheck.cli.bench import run_bench
 from opcheck.cli.doctor import examine
 from opcheck.cli.listing import LISTS, print_rows, toggles_of
 from opcheck.cli.options import Backends, Definitions, Names, Ops, Seed, Timeout
-from opcheck.cli.scaffold import ARRAYS, write_package
 from opcheck.cli.selftest import examine_backends
-from opcheck.errors import Incomplete, UsageError, require
+from opcheck.core.errors import Incomplete, UsageError, require
 from opcheck.report.summary import BAD_USAGE, INCOMPLETE
 from opcheck.runner.plan import Plan
+from opcheck.tools.scaffold import ARRAYS, write_package
 
 app = typer.Typer(
     help="Check operators against a float64 reference, with derived error budgets.",

@@ -9,14 +9,14 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from opcheck.cli.listing import print_rows
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
+from opcheck.core.result import Status
 from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
 from opcheck.report.timings import TIMINGS_FILE, Timing, TimingsFile, table
-from opcheck.result import Status
-from opcheck.runner.bench import MOST_MEBIBYTES, selected, timings
 from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import launch, subjects_of
+from opcheck.tools.bench import MOST_MEBIBYTES, selected, timings
 
 
 def run_bench(

@@ -4,12 +4,12 @@ import os
 import platform
 from shlex import quote
 
-from opcheck import gpus
 from opcheck.backends.cupy import compiler
 from opcheck.backends.discovery import SHIPPED
 from opcheck.cli.listing import BROKEN, MISSING, READY, Rows, backend_rows, print_rows
-from opcheck.errors import UsageError
-from opcheck.installation import (
+from opcheck.core import gpus
+from opcheck.core.errors import UsageError
+from opcheck.core.installation import (
     CUPY_BUILDS,
     choose_extra,
     format_extra_install,

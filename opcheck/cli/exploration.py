@@ -10,8 +10,9 @@ from time import monotonic
 
 from opcheck.cli.front import end_in_order_on_signals
 from opcheck.cli.printing import print_verdict
-from opcheck.errors import UsageError
-from opcheck.report import finds
+from opcheck.core import finds
+from opcheck.core.errors import UsageError
+from opcheck.core.wording import few
 from opcheck.report.omissions import ADVICE
 from opcheck.report.summary import (
     CLEAN,
@@ -23,15 +24,14 @@ from opcheck.report.summary import (
     unknown_finds_text,
 )
 from opcheck.runner.child import Description
-from opcheck.runner.explorers import explore_here, explore_in_workers
-from opcheck.runner.exploring import BY_CHANCE, Found, Tally, offered
 from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
 from opcheck.runner.saved import usual_file, with_finds
-from opcheck.runner.search_coverage import extract_evidence, find_unjudged
 from opcheck.runner.subjects import launch, subjects_of
 from opcheck.runner.workers import fit_workers, worker_count
-from opcheck.wording import few
+from opcheck.tools.explore.explorers import explore_here, explore_in_workers
+from opcheck.tools.explore.exploring import BY_CHANCE, Found, Tally, offered
+from opcheck.tools.explore.search_coverage import extract_evidence, find_unjudged
 
 MAX_SECONDS = 7 * 24 * 60 * 60
 # Below this, a further worker takes as long to start as it would search.

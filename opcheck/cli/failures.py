@@ -28,15 +28,15 @@ from opcheck.cli.options import (
     Toggles,
     Workers,
 )
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG
-from opcheck.runner import shrinking
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.options import Options
 from opcheck.runner.subjects import launch, subjects_of
-from opcheck.scripts import files
-from opcheck.scripts.scene import NoScript
+from opcheck.tools import shrinking
+from opcheck.tools.repro import files
+from opcheck.tools.repro.scene import NoScript
 
 _TRIES, _SECONDS = 400, 120
 

@@ -12,11 +12,10 @@ from opcheck.blocks.shipped import shipped_blocks
 from opcheck.checks import CHECKS
 from opcheck.cli.options import BaselineFile, Out
 from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, print_verdict
-from opcheck.errors import Incomplete
+from opcheck.core.errors import Incomplete
+from opcheck.core.known import FILE_NAME
 from opcheck.reference.ops import OPS
-from opcheck.report.expecting import update
 from opcheck.report.folder import lock_folder, require_replaceable
-from opcheck.report.known import FILE_NAME
 from opcheck.report.outputs import publish, store
 from opcheck.report.reading import read_baseline, read_report
 from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE
@@ -25,6 +24,7 @@ from opcheck.report.summary import CLEAN, WRONG, examples
 from opcheck.runner.config import in_project
 from opcheck.runner.options import Options
 from opcheck.runner.plan import items_of
+from opcheck.tools.expect.expecting import update
 
 commands = typer.Typer()
 

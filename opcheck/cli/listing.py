@@ -5,20 +5,20 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from opcheck.backends.discovery import hidden_by, installed, validate
+from opcheck.blocks.graph.passes import Optimisations, optimised
 from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
-from opcheck.call import Buffer
-from opcheck.case import GRAPH, Case, substituted
 from opcheck.cases.data import input_buffers
 from opcheck.checks import CHECKS
-from opcheck.errors import UsageError
-from opcheck.graph.passes import Optimisations, optimised
+from opcheck.core.call import Buffer
+from opcheck.core.case import GRAPH, Case, substituted
+from opcheck.core.errors import UsageError
+from opcheck.core.toggles import SHIPPED_TOGGLES, by_name
 from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import CANNOT_RUN
 from opcheck.runner.config import users_toggles
 from opcheck.runner.definitions import broken_packages
 from opcheck.runner.process import BackendProcess
-from opcheck.toggles import SHIPPED_TOGGLES, by_name
 
 Rows = list[tuple[str, ...]]
 READY, MISSING, BROKEN = "ready", "missing", "broken"

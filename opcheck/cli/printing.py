@@ -6,13 +6,13 @@ from pathlib import Path
 
 from rich.console import Console
 
+from opcheck.core.result import Result
+from opcheck.core.wording import few
 from opcheck.report.changes import KINDS, listed
 from opcheck.report.columns import Column
 from opcheck.report.overall import Report
 from opcheck.report.summary import CLEAN, examples
-from opcheck.result import Result
 from opcheck.runner.second_opinion import LIBRARIES
-from opcheck.wording import few
 
 MOST_CHANGES = 40
 

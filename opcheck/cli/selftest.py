@@ -6,8 +6,8 @@ from textwrap import indent
 
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.plan import Plan
-from opcheck.runner.selftest.child import IMPORT, Event
-from opcheck.runner.selftest.process import examine
+from opcheck.tools.selftest.child import IMPORT, Event
+from opcheck.tools.selftest.process import examine
 
 
 def examine_backends(plan: Plan) -> int:

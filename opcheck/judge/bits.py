@@ -4,11 +4,11 @@ from contextlib import suppress
 
 import numpy as np
 
-from opcheck.call import Call, Outcome, Returned, Sparse
 from opcheck.cases.sparsity import densified
-from opcheck.dtypes import Array, widened
+from opcheck.core.call import Call, Outcome, Returned, Sparse
+from opcheck.core.dtypes import Array, widened
+from opcheck.core.result import GRADIENT
 from opcheck.judge.wording import located
-from opcheck.result import GRADIENT
 
 
 def tensors_of(outcome: Outcome, call: Call) -> dict[str, Array]:

@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, all_finite, numpy_dtype, peak, quietly, some
+from opcheck.core.dtypes import FORMATS, Array, all_finite, numpy_dtype, peak, quietly, some
 
 # In standard deviations of the replays: for any one element, and for the tensor's RMS.
 WORST_LIMIT = 16

@@ -4,9 +4,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, quietly
+from opcheck.core.dtypes import FORMATS, Array, quietly
+from opcheck.core.result import MOSTLY
 from opcheck.judge.budget import Budget
-from opcheck.result import MOSTLY
 
 # With fewer elements than this, all of a tensor's sums can cancel by chance.
 FEW = 16

@@ -2,8 +2,8 @@
 
 import numpy as np
 
-from opcheck.dtypes import Array
-from opcheck.result import Picture
+from opcheck.core.dtypes import Array
+from opcheck.core.result import Picture
 
 _MOST_ROWS, _MOST_COLUMNS = 16, 48
 # The largest share of its allowance that an element of each level, or in each bar, has.

@@ -8,11 +8,11 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array
+from opcheck.core.dtypes import FORMATS, Array
+from opcheck.core.precision import Precision
+from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, rounding_share
 from opcheck.judge.wording import described
-from opcheck.precision import Precision
-from opcheck.result import GRADIENT, Status, Unjudged, Verdict
 
 _BATCH = 8
 # A few replays underestimate some element's spread, so a near miss gets all of these.

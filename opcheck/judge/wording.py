@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
+from opcheck.core.result import MOSTLY, Finding
 from opcheck.judge.budget import MOST, RMS_LIMIT, WORST_LIMIT, Budget, Measure
 from opcheck.judge.garbage import measure_loss, relative_errors
 from opcheck.judge.pictures import pictured
-from opcheck.result import MOSTLY, Finding
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
 _COINCIDENCE = 0.01

@@ -17,8 +17,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, Format, Shape, all_finite, binade, peak, some
-from opcheck.precision import Precision
+from opcheck.core.dtypes import FORMATS, Array, Format, Shape, all_finite, binade, peak, some
+from opcheck.core.precision import Precision
 
 BRANCHED = "branched"
 

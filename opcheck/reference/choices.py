@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.dtypes import Array, some
+from opcheck.core.dtypes import Array, some
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
 from opcheck.reference.ties.primitives import share_between
 

@@ -7,11 +7,11 @@ from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opcheck.case import Case
 from opcheck.cases.space import Option, Space
-from opcheck.dtypes import FLOATS, Array
+from opcheck.core.case import Case
+from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.spec import OpSpec, Rules
 from opcheck.reference.engine import Var
-from opcheck.spec import OpSpec, Rules
 
 Maths = Callable[..., Any]
 Lens = Callable[[Var, Var], Var]

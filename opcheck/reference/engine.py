@@ -13,7 +13,7 @@ from weakref import ref
 
 import numpy as np
 
-from opcheck.dtypes import Array, Shape, peak
+from opcheck.core.dtypes import Array, Shape, peak
 from opcheck.reference.arithmetic import EXACT, Arithmetic
 
 _arithmetic = ContextVar("arithmetic", default=EXACT)

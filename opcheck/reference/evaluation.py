@@ -9,8 +9,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.call import Buffer, Call
-from opcheck.case import (
+from opcheck.cases.data import companion_buffer, input_buffers, upstream_buffer
+from opcheck.cases.sparsity import stored_mask
+from opcheck.core.call import Buffer, Call
+from opcheck.core.case import (
     ACCUMULATE,
     REPEAT,
     REPEATED_CALLS,
@@ -21,10 +23,9 @@ from opcheck.case import (
     leaves,
     substituted,
 )
-from opcheck.cases.data import companion_buffer, input_buffers, upstream_buffer
-from opcheck.cases.sparsity import stored_mask
-from opcheck.dtypes import FLOATS, FORMATS, Array, Shape, quietly, widened
-from opcheck.precision import Precision
+from opcheck.core.dtypes import FLOATS, FORMATS, Array, Shape, quietly, widened
+from opcheck.core.precision import Precision
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
 from opcheck.reference.choices import stored
 from opcheck.reference.definition import Circumstances, Op, circumstances
@@ -33,7 +34,6 @@ from opcheck.reference.sparse import SparseVar
 from opcheck.reference.ties import sites
 from opcheck.reference.ties.following import Following, follow
 from opcheck.reference.ties.sites import Recorder
-from opcheck.result import GRADIENT, SECOND_GRADIENT
 
 
 class _Pass(NamedTuple):

@@ -9,8 +9,8 @@ import scipy
 from packaging.version import Version
 from scipy import special
 
-from opcheck.dtypes import Array
-from opcheck.errors import UsageError
+from opcheck.core.dtypes import Array
+from opcheck.core.errors import UsageError
 from opcheck.reference.choices import either, kinked, where
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, with_output
 from opcheck.reference.ties.primitives import share_between

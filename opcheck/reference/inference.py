@@ -5,14 +5,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.case import substituted
+from opcheck.blocks.graph.nodes import Node, widest
 from opcheck.cases.space import MAX_ELEMENTS
-from opcheck.dtypes import DTYPES, FLOATS, Shape, quietly
-from opcheck.errors import UsageError, require
-from opcheck.graph.nodes import Node, widest
-from opcheck.reference.blocks import case_of, evaluated, flat
+from opcheck.core.case import substituted
+from opcheck.core.dtypes import DTYPES, FLOATS, Shape, quietly
+from opcheck.core.errors import UsageError, require
 from opcheck.reference.definition import ALL_OPS
 from opcheck.reference.engine import Var
+from opcheck.reference.frontends.graph import case_of, evaluated, flat
 from opcheck.reference.sparse import SparseVar
 
 Type = tuple[Shape, str]

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 
 from opcheck.cases.space import MAX_ELEMENTS
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 # It admits 1,025 squared. The longer rungs of such an op would take minutes.
 _WHEN_VARIED = MAX_ELEMENTS // 2

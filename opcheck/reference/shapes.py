@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.sparsity import adder
-from opcheck.dtypes import Array, peak
+from opcheck.core.dtypes import Array, peak
 from opcheck.reference.engine import Var, arithmetic, moved, using
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 from opcheck.reference.choices import blurred, either, held, where
 from opcheck.reference.engine import Var, arithmetic, using, with_output
 from opcheck.reference.functions import exp, log

@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 from opcheck.reference.choices import where
 from opcheck.reference.engine import Var, arithmetic
 

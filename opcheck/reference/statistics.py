@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opcheck.dtypes import some
+from opcheck.core.dtypes import some
 from opcheck.reference.choices import blurred, held, stored
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute, power

@@ -5,7 +5,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 from opcheck.report.folder import require_replaceable
 from opcheck.report.results import BASELINE_FILE, RESULTS_FILE, write_merge
 from opcheck.report.summary import Summary

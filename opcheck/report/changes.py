@@ -3,11 +3,18 @@
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from opcheck.core.result import (
+    GARBAGE,
+    UNTELLING_STATUSES,
+    WRONG_STATUSES,
+    Result,
+    Status,
+    Unjudged,
+)
+from opcheck.core.wording import few
 from opcheck.report.columns import Column
 from opcheck.report.growth import EarlierErrors, describe_shares, has_grown_within_budget
 from opcheck.report.summary import NOT_RUN, label_of, spread_over_ops
-from opcheck.result import GARBAGE, UNTELLING_STATUSES, WRONG_STATUSES, Result, Status, Unjudged
-from opcheck.wording import few
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
 _COMPARING_BITS = ("toggles", "determinism", "memory", "replay")

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property, partial
 
-from opcheck.coverage import Coverage
+from opcheck.core.coverage import Coverage
+from opcheck.core.result import Result
 from opcheck.report.summary import NOT_RUN, Summary, counted
-from opcheck.result import Result
 
 
 @dataclass(frozen=True, eq=False)

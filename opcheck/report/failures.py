@@ -3,9 +3,9 @@
 from collections import defaultdict
 from typing import NamedTuple
 
+from opcheck.core.result import Result
 from opcheck.report.overall import Report
 from opcheck.report.summary import label_of, worst_first
-from opcheck.result import Result
 
 TIERS = NEW, OLD, KNOWN, IMPRECISE = (
     "New failures",

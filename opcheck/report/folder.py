@@ -8,7 +8,7 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 from opcheck.report.results import (
     BASELINE_FILE,
     JUNIT_FILE,

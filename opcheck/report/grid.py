@@ -4,12 +4,12 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from opcheck.coverage import Shortfall
-from opcheck.dtypes import DTYPES
+from opcheck.core.coverage import Shortfall
+from opcheck.core.dtypes import DTYPES
+from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
 from opcheck.report.columns import Column, with_not_run
 from opcheck.report.overall import Report
 from opcheck.report.summary import NOT_RUN, counted, label_of, text_of
-from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
 
 # An op, and one of its kernels or None for all of them.
 Row = tuple[str, str | None]

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from opcheck.result import MOSTLY, Finding, Result, Status
+from opcheck.core.result import MOSTLY, Finding, Result, Status
 
 _GROWTH = 2
 # Where the data or the kernel's bits differ, errors scatter. They are then held to this factor

@@ -5,12 +5,12 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from opcheck.core.result import UNTELLING_STATUSES
 from opcheck.report.changes import Change
 from opcheck.report.grid import Cell, Grid
 from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
 from opcheck.report.summary import NOT_RUN, examples, text_of
-from opcheck.result import UNTELLING_STATUSES
 
 _NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}

@@ -12,8 +12,8 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import IO, Any
 
-from opcheck.errors import UsageError
-from opcheck.userfiles import encoding_of
+from opcheck.core.errors import UsageError
+from opcheck.core.userfiles import encoding_of
 
 MAX_LINE, MAX_SIZE = 2**26, 2**32
 # Stands for the line, and all after it, at which a file is cut off.

@@ -3,11 +3,11 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from opcheck.core.wording import few
 from opcheck.report.changes import KINDS, NEW, listed
 from opcheck.report.failures import Group
 from opcheck.report.overall import Report
 from opcheck.report.summary import SIGNS, spread_over_ops
-from opcheck.wording import few
 
 # Together these keep it within the 65,536 characters of a comment on GitHub.
 _MOST_GROUPS, _MOST_CHANGES, _MOST_COLUMNS = 15, 10, 20

@@ -5,8 +5,8 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from opcheck.core.wording import few
 from opcheck.report.summary import Summary
-from opcheck.wording import few
 
 _SEPARATOR = " | "
 _SAME_IN_THE_PLAN = ("backends", "checks", "level", "sample", "seed", "strict", "sanitizer")

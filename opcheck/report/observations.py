@@ -4,11 +4,11 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from opcheck.case import setting_text
 from opcheck.cases.settings import split_setting
-from opcheck.result import UNTELLING_STATUSES, Result, Status
-from opcheck.toggles import ANYWAY
-from opcheck.wording import few
+from opcheck.core.case import setting_text
+from opcheck.core.result import UNTELLING_STATUSES, Result, Status
+from opcheck.core.toggles import ANYWAY
+from opcheck.core.wording import few
 
 _MOST_NAMED = 40
 

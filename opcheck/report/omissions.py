@@ -3,9 +3,9 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-from opcheck.coverage import Lack, Shortfall
+from opcheck.core.coverage import Lack, Shortfall
+from opcheck.core.wording import few
 from opcheck.report.columns import Column
-from opcheck.wording import few
 
 ADVICE = {
     Lack.OP: "If that is meant, leave it out of --op",

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from opcheck.core.userfiles import replacing
 from opcheck.report.failures import NEW, grouped_failures
 from opcheck.report.folder import is_merge, require_replaceable
 from opcheck.report.grid import Grid
@@ -20,7 +21,6 @@ from opcheck.report.results import (
 )
 from opcheck.report.searching import is_searched
 from opcheck.report.timings import TIMINGS_FILE
-from opcheck.userfiles import replacing
 
 
 def publish(report: Report, folder: Path) -> None:

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from opcheck.core.result import Result, checked_something
 from opcheck.report.baseline import Baseline
 from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
 from opcheck.report.columns import Column, columns_of
@@ -19,7 +20,6 @@ from opcheck.report.summary import (
     stale_text,
 )
 from opcheck.report.timings import Bench
-from opcheck.result import Result, checked_something
 
 _MOST_ERRORS = _MOST_STALE = 3
 

@@ -8,8 +8,10 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from opcheck.collector import lasting
-from opcheck.errors import Incomplete, UsageError, unknown
+from opcheck.core.collector import lasting
+from opcheck.core.errors import Incomplete, UsageError, unknown
+from opcheck.core.result import Result
+from opcheck.core.userfiles import require_readable
 from opcheck.report import results, schema, timings
 from opcheck.report.baseline import Baseline
 from opcheck.report.lines import CUT, Lines, documents_in
@@ -18,8 +20,6 @@ from opcheck.report.overall import Report
 from opcheck.report.results import BASELINE_FILE, RESULTS_FILE
 from opcheck.report.searching import files_at, is_searched
 from opcheck.report.summary import Summary
-from opcheck.result import Result
-from opcheck.userfiles import require_readable
 
 MAX_RESULTS = 5_000_000
 _REPEATED = ("op", "backend", "dtype", "check")

@@ -6,11 +6,11 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
+from opcheck.core.result import Result
+from opcheck.core.userfiles import replacing
 from opcheck.report.merging import joined
 from opcheck.report.summary import Summary
-from opcheck.result import Result
-from opcheck.userfiles import replacing
 
 FORMAT = 2
 MAX_SHARDS = 1000

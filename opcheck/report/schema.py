@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-from opcheck.case import LEVELS
-from opcheck.errors import UsageError, require, unknown
-from opcheck.result import Status, Unjudged
+from opcheck.core.case import LEVELS
+from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.result import Status, Unjudged
 
 _WORDS = {str: "a text", bool: "true or false", int: "a whole number", float: "a finite number"}
 _WORDS |= {list: "a list", dict: "an object"}

@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 from opcheck.report.folder import is_merge
 from opcheck.report.lines import is_jsonl
 from opcheck.report.results import BASELINE_FILE, MERGED_FILE, RESULTS_FILE

@@ -7,8 +7,8 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from opcheck.coverage import Coverage, Request, measure_coverage
-from opcheck.result import Result
+from opcheck.core.coverage import Coverage, Request, measure_coverage
+from opcheck.core.result import Result
 
 CLEAN, WRONG, BAD_USAGE, INCOMPLETE = range(4)
 KNOWN = "known"

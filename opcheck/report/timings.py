@@ -6,9 +6,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from opcheck.call import BOTH, FORWARD
-from opcheck.errors import UsageError
-from opcheck.result import Status
+from opcheck.core.call import BOTH, FORWARD
+from opcheck.core.errors import UsageError
+from opcheck.core.result import Status
 
 FORMAT = 1
 TIMINGS_FILE = "bench.jsonl"

@@ -9,7 +9,7 @@ from opcheck.backends import driver
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.driver import CardMemory
 from opcheck.backends.room import HEADROOM
-from opcheck.gpus import VISIBLE, compute_capabilities
+from opcheck.core.gpus import VISIBLE, compute_capabilities
 from opcheck.runner.process import BackendProcess
 
 # Hands the controller's choice to its workers: for each, the place of its card among the visible.

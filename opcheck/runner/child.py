@@ -24,13 +24,13 @@ from time import monotonic
 from opcheck.backends.base import Backend, answered
 from opcheck.backends.discovery import SHIPPED, known_issues_file, load
 from opcheck.backends.overlap import Overlapping, overlapped
-from opcheck.call import Call
-from opcheck.collector import lasting
-from opcheck.errors import UsageError
+from opcheck.core.call import Call
+from opcheck.core.collector import lasting
+from opcheck.core.errors import UsageError
+from opcheck.core.toggles import Toggle, by_name
 from opcheck.runner import wire
 from opcheck.runner.copies import guard_against_copies
 from opcheck.runner.supervisor import fork_and_supervise
-from opcheck.toggles import Toggle, by_name
 
 # Python's own threshold is so low that collections take a twentieth of a run.
 ALLOCATIONS_A_COLLECTION = 20_000

@@ -5,12 +5,12 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from opcheck.case import LEVELS
 from opcheck.checks import CHECKS
-from opcheck.dtypes import DTYPES
-from opcheck.errors import UsageError, require
-from opcheck.toggles import ROUNDING, SHIPPED_TOGGLES, Toggle
-from opcheck.userfiles import read_toml
+from opcheck.core.case import LEVELS
+from opcheck.core.dtypes import DTYPES
+from opcheck.core.errors import UsageError, require
+from opcheck.core.toggles import ROUNDING, SHIPPED_TOGGLES, Toggle
+from opcheck.core.userfiles import read_toml
 
 CONFIG_FILE = "pyproject.toml"
 _EXAMPLE = 'MY_FAST_PATH = ["0", "1"]'

@@ -8,7 +8,7 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 from opcheck.reference.definition import USERS_OPS
 
 

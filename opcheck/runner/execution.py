@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
-from opcheck.call import Call, Outcome
-from opcheck.case import Case
 from opcheck.checks.trial import Trial
+from opcheck.core.call import Call, Outcome
+from opcheck.core.case import Case
+from opcheck.core.result import Result
 from opcheck.judge.verdict import Judge
-from opcheck.result import Result
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool

@@ -6,17 +6,17 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from opcheck.case import setting_text
+from opcheck.blocks.graph.passes import Optimisations, optimised
 from opcheck.cases.blocks import together
 from opcheck.checks import parity
-from opcheck.graph.passes import Optimisations, optimised
-from opcheck.report.known import Scope
+from opcheck.core.case import setting_text
+from opcheck.core.known import Scope
+from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
 from opcheck.runner.config import toggle_text
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.shards import digest
 from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
 from opcheck.runner.subjects import Subject
-from opcheck.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
 
 # No toggles, but they too change which kernels run, or where.
 _OTHER_VARIABLES = """

@@ -5,16 +5,16 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opcheck.blocks.definition import PREFIX
-from opcheck.case import SEEDED, SEEDED_FRESH, Case, label
 from opcheck.cases.further import mode_applies
 from opcheck.cases.settings import split_setting
 from opcheck.cases.space import Space
 from opcheck.checks import CHECKS, checks_for
-from opcheck.errors import UsageError, require, unknown
-from opcheck.identities import IDENTITIES
+from opcheck.core.case import SEEDED, SEEDED_FRESH, Case, label
+from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.identities import IDENTITIES
+from opcheck.core.toggles import CUDA_GRAPHS
 from opcheck.reference.definition import Op
 from opcheck.runner.plan import catalogue
-from opcheck.toggles import CUDA_GRAPHS
 
 
 class Named(NamedTuple):

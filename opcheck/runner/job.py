@@ -9,15 +9,15 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcheck.backends.base import HOST, answered
-from opcheck.call import Call, Outcome
-from opcheck.case import Case
 from opcheck.cases.settings import process_of
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import proven, with_first_wrong_node
 from opcheck.checks.trial import Trial
-from opcheck.coverage import NOT_LISTED
-from opcheck.report.known import excused
-from opcheck.result import WRONG_STATUSES, Finding, Result, Status, Verdict
+from opcheck.core.call import Call, Outcome
+from opcheck.core.case import Case
+from opcheck.core.coverage import NOT_LISTED
+from opcheck.core.known import excused
+from opcheck.core.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
 from opcheck.runner.pool import Pool
 from opcheck.runner.subjects import Subject

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
-from opcheck.report.known import FILE_NAME
+from opcheck.core.known import FILE_NAME
 from opcheck.runner.config import configured, in_project, users_toggles
 from opcheck.runner.plan import Plan
 from opcheck.runner.saved import with_finds

@@ -9,22 +9,22 @@ from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
 from opcheck.blocks.block import Block
+from opcheck.blocks.graph.passes import is_on
 from opcheck.blocks.shipped import shipped_blocks
 from opcheck.blocks.sources import users_blocks
-from opcheck.case import LEVELS, Case
 from opcheck.checks import CHECKS
-from opcheck.coverage import Request
-from opcheck.dtypes import DTYPES
-from opcheck.errors import UsageError, require, unknown
-from opcheck.graph.passes import is_on
+from opcheck.core import known
+from opcheck.core.case import LEVELS, Case
+from opcheck.core.coverage import Request
+from opcheck.core.dtypes import DTYPES
+from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.toggles import FOR_BLOCKS, Toggle, by_name
 from opcheck.reference.definition import USERS_OPS, Op
 from opcheck.reference.ops import OPS
-from opcheck.report import known
 from opcheck.runner.definitions import define
 from opcheck.runner.process import TIMEOUT
 from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
 from opcheck.runner.shards import Shard
-from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
 
 MAX_TIMEOUT = 24 * 60 * 60
 

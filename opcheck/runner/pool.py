@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from functools import partial
 
-from opcheck.case import Setting
+from opcheck.core.case import Setting
 from opcheck.runner.cards import is_crowded
 from opcheck.runner.process import BackendProcess
 

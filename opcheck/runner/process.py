@@ -8,9 +8,9 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.case import Setting
-from opcheck.errors import UsageError
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.case import Setting
+from opcheck.core.errors import UsageError
 from opcheck.runner import sanitizer, wire
 from opcheck.runner.child import Description
 from opcheck.runner.forks import START_TIMEOUT, Forks

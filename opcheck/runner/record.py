@@ -7,15 +7,15 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from opcheck.core.known import KnownIssue, Scope, find_matches
+from opcheck.core.result import Result
 from opcheck.report.baseline import Baseline
-from opcheck.report.known import KnownIssue, Scope, find_matches
 from opcheck.report.merging import joined
 from opcheck.report.outputs import publish
 from opcheck.report.overall import Report
 from opcheck.report.reading import timings_in
 from opcheck.report.results import ResultsFile, results_in
 from opcheck.report.summary import Summary, planned
-from opcheck.result import Result
 from opcheck.runner.header import counted, header_of
 from opcheck.runner.plan import Item, Plan, items_of
 from opcheck.runner.subjects import Subject

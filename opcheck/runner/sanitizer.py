@@ -7,7 +7,7 @@ from pathlib import Path
 
 from opcheck.backends.base import POOL_VARIABLE
 from opcheck.backends.driver import SANITIZER_VARIABLE
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
 # How many times as long a case may take under it, by default.

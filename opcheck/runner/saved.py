@@ -5,17 +5,17 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcheck.checks import CHECKS
-from opcheck.dtypes import DTYPES
-from opcheck.errors import UsageError, require
-from opcheck.report import finds
-from opcheck.result import Result
+from opcheck.core import finds
+from opcheck.core.dtypes import DTYPES
+from opcheck.core.errors import UsageError, require
+from opcheck.core.result import Result
+from opcheck.core.toggles import SHIPPED_TOGGLES
 from opcheck.runner.config import in_project
 from opcheck.runner.execution import run_cases
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan, Saved
 from opcheck.runner.pool import Pool
 from opcheck.runner.subjects import subjects_of
-from opcheck.toggles import SHIPPED_TOGGLES
 
 
 def usual_file() -> Path:

@@ -9,15 +9,15 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
-from opcheck.call import Buffer, Call, Outcome, Returned, Sparse
-from opcheck.case import GRAPH, UPSTREAM
 from opcheck.checks import parity
 from opcheck.checks.runs import variation
 from opcheck.checks.trial import Trial
-from opcheck.dtypes import FLOATS, name_of, narrowed, widened
-from opcheck.errors import UsageError
+from opcheck.core.call import Buffer, Call, Outcome, Returned, Sparse
+from opcheck.core.case import GRAPH, UPSTREAM
+from opcheck.core.dtypes import FLOATS, name_of, narrowed, widened
+from opcheck.core.errors import UsageError
+from opcheck.core.result import WRONG_STATUSES, Result, Status
 from opcheck.reference.evaluation import Evaluation
-from opcheck.result import WRONG_STATUSES, Result, Status
 from opcheck.runner.process import HUNG, BackendProcess
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from time import monotonic
 from typing import TYPE_CHECKING
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
+from opcheck.core.result import Result, Status, checked_something
 from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE, lines_of
 from opcheck.report.summary import counts_text, examples
-from opcheck.result import Result, Status, checked_something
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan

@@ -4,7 +4,7 @@ import hashlib
 import re
 from typing import NamedTuple
 
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 from opcheck.report.results import MAX_SHARDS
 
 

@@ -5,13 +5,13 @@ from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
-from opcheck.case import Case, Setting
 from opcheck.cases.blocks import block_settings
 from opcheck.cases.settings import process_of, settings_of
 from opcheck.checks import determinism, replay, toggles
+from opcheck.core.case import Case, Setting
+from opcheck.core.toggles import FOR_BLOCKS, Toggle, by_name
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.subjects import Subject
-from opcheck.toggles import FOR_BLOCKS, Toggle, by_name
 
 # The processes that a backend is run in. After these come one for each setting that needs one.
 USUAL, SECOND = 0, 1

@@ -8,21 +8,20 @@ from fnmatch import fnmatchcase
 from functools import partial
 from shlex import join
 
-from opcheck import gpus
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.discovery import SHIPPED
-from opcheck.case import Case, Setting
 from opcheck.checks import CHECKS
-from opcheck.errors import UsageError, require, unknown
+from opcheck.core import gpus, known
+from opcheck.core.case import Case, Setting
+from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.toggles import Toggle, by_name
 from opcheck.reference.definition import ALL_OPS
-from opcheck.report import known
 from opcheck.runner.child import CANNOT_RUN, Description
 from opcheck.runner.config import toggle_text
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.sanitizer import TOOLS
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
-from opcheck.toggles import Toggle, by_name
 
 _FOR_GPUS = ("torch-cuda", "cupy")
 

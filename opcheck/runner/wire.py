@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.dtypes import DTYPES, Array, numpy_dtype
+from opcheck.core.dtypes import DTYPES, Array, numpy_dtype
 
 _NAMES = {numpy_dtype(name): name for name in DTYPES}
 _MOST_MILLISECONDS = 2**31 - 1

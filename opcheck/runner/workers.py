@@ -4,9 +4,9 @@ import os
 import sys
 from collections.abc import Sequence
 
-from opcheck import gpus
 from opcheck.backends.driver import CardMemory
-from opcheck.errors import UsageError
+from opcheck.core import gpus
+from opcheck.core.errors import UsageError
 from opcheck.runner.cards import assign_cards, is_on_gpu, measure_cards
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool

@@ -10,8 +10,8 @@ from typing import Any
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from opcheck.case import GRAPH, UPSTREAM
-from opcheck.errors import UsageError
+from opcheck.core.case import GRAPH, UPSTREAM
+from opcheck.core.errors import UsageError
 
 MOST_TENSORS = 64
 _TAKEN = (UPSTREAM, GRAPH, "output", "self")

@@ -20,17 +20,17 @@ from opcheck.api.torch.tensors import device_of, given_of
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.dynamo import force_eager
-from opcheck.case import UPSTREAM, Arguments, Case, leaves, substituted
 from opcheck.cases.given import Given, main_dtype
 from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.cases.views import CONTIGUOUS
-from opcheck.dtypes import FLOATS
-from opcheck.errors import UsageError
+from opcheck.core.case import UPSTREAM, Arguments, Case, leaves, substituted
+from opcheck.core.dtypes import FLOATS
+from opcheck.core.errors import UsageError
+from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import Op
-from opcheck.reference.dispatch.operation import dtype_name
 from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.frontends.aten.operation import dtype_name
 from opcheck.reference.ops import OPS
-from opcheck.spec import COMPARED, OpSpec
 
 
 @dataclass(frozen=True)

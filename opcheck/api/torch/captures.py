@@ -14,7 +14,7 @@ from torch import Tensor, nn
 
 from opcheck.api.torch.state import preserve
 from opcheck.cases.space import MAX_ELEMENTS
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 # Past these the search stops. A trial run still notices any module or gradient that it missed.
 _MOST_DEPTH, _MOST_ITEMS, _MOST_VALUES = 8, 1024, 100_000

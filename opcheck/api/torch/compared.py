@@ -14,19 +14,19 @@ import torch
 from torch import Tensor
 
 import opcheck
-from opcheck.case import Arguments, Case, Operand
 from opcheck.cases.given import SCALES, Given, activations, main_dtype
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
-from opcheck.dtypes import FLOATS, FORMATS, narrowed, peak, quietly, widened
-from opcheck.errors import Unmodelled, UsageError
-from opcheck.precision import Precision
+from opcheck.core.case import Arguments, Case, Operand
+from opcheck.core.dtypes import FLOATS, FORMATS, narrowed, peak, quietly, widened
+from opcheck.core.errors import Unmodelled, UsageError
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
 from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
 from opcheck.reference.definition import Op, circumstances
-from opcheck.reference.dispatch import rules
-from opcheck.reference.dispatch.bridge import Pass
 from opcheck.reference.engine import Var, gradients, lift, using
+from opcheck.reference.frontends.aten import rules
+from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.room import room_for
-from opcheck.spec import OpSpec
 
 _MOST_SIZE = 4097
 _LIBRARIES = tuple(str(Path(str(module.__file__)).parent) for module in (torch, opcheck))

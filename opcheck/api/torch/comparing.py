@@ -25,14 +25,14 @@ from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import device_of, given_of
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
-from opcheck.case import Case
 from opcheck.cases.given import Given, choose_techniques
 from opcheck.cases.space import MAX_ELEMENTS, require_size_name
-from opcheck.dtypes import FLOATS
-from opcheck.errors import CheckFailed, UsageError, require
-from opcheck.precision import Precision
-from opcheck.spec import COMPARED
-from opcheck.toggles import Toggle
+from opcheck.core.case import Case
+from opcheck.core.dtypes import FLOATS
+from opcheck.core.errors import CheckFailed, UsageError, require
+from opcheck.core.precision import Precision
+from opcheck.core.spec import COMPARED
+from opcheck.core.toggles import Toggle
 
 # Few hand-written backward passes are meant to be differentiated, and fewer say so.
 _USUAL_CHECKS = [name for name in SAFE_CHECKS if name != "second"]

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
 from opcheck.api.torch.recording import Layer, name_of
-from opcheck.errors import UsageError
-from opcheck.wording import few
+from opcheck.core.errors import UsageError
+from opcheck.core.wording import few
 
 _FEW_LAYERS = 3
 

@@ -12,8 +12,8 @@ from opcheck.api.torch.compared import Compared
 from opcheck.api.torch.tensors import find_leaves
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.cases.given import Given
-from opcheck.errors import UsageError
-from opcheck.wording import few
+from opcheck.core.errors import UsageError
+from opcheck.core.wording import few
 
 Function = Callable[..., list[Any]]
 

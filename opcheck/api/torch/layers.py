@@ -18,15 +18,15 @@ from opcheck.api.torch.translation import translated
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.case import GUARDS, Arguments, Case, Operand
-from opcheck.coverage import Lack, Request, Shortfall, measure_coverage
-from opcheck.errors import UsageError
-from opcheck.precision import Precision
-from opcheck.result import Result, Status
+from opcheck.core.case import GUARDS, Arguments, Case, Operand
+from opcheck.core.coverage import Lack, Request, Shortfall, measure_coverage
+from opcheck.core.errors import UsageError
+from opcheck.core.precision import Precision
+from opcheck.core.result import Result, Status
+from opcheck.core.spec import OpSpec
 from opcheck.runner.execution import run_cases
 from opcheck.runner.plan import Plan
 from opcheck.runner.subjects import Subject
-from opcheck.spec import OpSpec
 
 _EXTERNAL = (
     "it runs outside any autograd Function or custom op, as a bare Triton launch does. Check its "

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 from opcheck.api.torch.captures import Captured
 from opcheck.api.torch.probing import Usage
 from opcheck.api.torch.state import is_plain, is_uniform
-from opcheck.errors import UsageError
-from opcheck.wording import few
+from opcheck.core.errors import UsageError
+from opcheck.core.wording import few
 
 Key = Callable[[Captured], Iterable[Hashable]]
 

@@ -14,8 +14,8 @@ from opcheck.api.torch.recording import keep_random_state, name_of, record_step
 from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.backends.torch.dynamo import compile_watch
-from opcheck.errors import CheckFailed, UsageError, require
-from opcheck.precision import Precision
+from opcheck.core.errors import CheckFailed, UsageError, require
+from opcheck.core.precision import Precision
 from opcheck.reference.ops import OPS
 from opcheck.report.summary import counts_text, examples
 

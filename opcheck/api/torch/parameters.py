@@ -24,11 +24,11 @@ from opcheck.api.torch.probing import Usage
 from opcheck.api.torch.state import SavedAttributes, is_plain, is_uniform, vary_uniform
 from opcheck.api.torch.tensors import can_give, given_of
 from opcheck.backends.torch.dynamo import force_eager
-from opcheck.case import Arguments, Operand
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
-from opcheck.errors import UsageError
-from opcheck.wording import few
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.errors import UsageError
+from opcheck.core.wording import few
 
 MOST_PARAMETERS = 1024
 OPTION = "state_dict"

@@ -20,7 +20,7 @@ from opcheck.api.torch.tensors import can_give, copy_with_layout, find_leaves, g
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 _METADATA = ("__get__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")
 

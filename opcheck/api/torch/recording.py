@@ -20,7 +20,7 @@ from opcheck.api.torch.state import imitate, is_uniform, vary_uniform
 from opcheck.api.torch.tensors import copy_with_layout, device_of, find_leaves, is_dense
 from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
 from opcheck.cases.views import CONTIGUOUS, layout_of
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 _TOP = "(the model)"
 # They read no values.

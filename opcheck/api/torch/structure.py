@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opcheck.api.torch.arguments import Template, outputs_in
 from opcheck.backends.base import Malformed
-from opcheck.wording import few
+from opcheck.core.wording import few
 
 _NOTHING = ["None"]
 

@@ -8,9 +8,9 @@ from torch import Tensor
 
 from opcheck.api.torch.state import is_plain
 from opcheck.cases.given import Given
-from opcheck.dtypes import FLOATS, numpy_dtype
-from opcheck.errors import UsageError
-from opcheck.reference.dispatch.operation import dtype_name
+from opcheck.core.dtypes import FLOATS, numpy_dtype
+from opcheck.core.errors import UsageError
+from opcheck.reference.frontends.aten.operation import dtype_name
 
 TAKEN = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 # An offset matters only for its alignment.

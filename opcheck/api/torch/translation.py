@@ -9,10 +9,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from opcheck.api.torch.recording import Recorded
-from opcheck.case import Arguments
-from opcheck.reference.dispatch.operation import dtype_name
+from opcheck.core.case import Arguments
+from opcheck.core.spec import OpSpec
+from opcheck.reference.frontends.aten.operation import dtype_name
 from opcheck.reference.ops import OPS
-from opcheck.spec import OpSpec
 
 Translated = tuple[str, Arguments]
 

@@ -14,10 +14,10 @@ from opcheck.backends.binding import Function, function_for
 from opcheck.backends.blocks import precision_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, compiles
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.dtypes import Array, Shape, name_of
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.dtypes import Array, Shape, name_of
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
 
 Tensor = Any
 # From the upstream gradient of each output, or None where that is no float, to each input's.

@@ -9,8 +9,8 @@ from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.binding import Function
 from opcheck.backends.heap import can_poison_heap, poisoned_heap
-from opcheck.call import Buffer, Call, Outcome
-from opcheck.dtypes import Array, Shape
+from opcheck.core.call import Buffer, Call, Outcome
+from opcheck.core.dtypes import Array, Shape
 
 # NumPy keeps this many freed buffers of each size below this, where glibc never sees them.
 _CACHED, _SMALL = 7, 1024

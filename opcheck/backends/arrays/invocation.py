@@ -9,9 +9,17 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from opcheck.backends.base import Malformed, trouble_from
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.handwritten import gradients_by_hand
-from opcheck.call import Buffer, Call, Outcome, Trouble
-from opcheck.case import ACCUMULATE, REPEAT, REPEATED_CALLS, SECOND, UPSTREAM, WRITE, substituted
-from opcheck.dtypes import FLOATS, name_of
+from opcheck.core.call import Buffer, Call, Outcome, Trouble
+from opcheck.core.case import (
+    ACCUMULATE,
+    REPEAT,
+    REPEATED_CALLS,
+    SECOND,
+    UPSTREAM,
+    WRITE,
+    substituted,
+)
+from opcheck.core.dtypes import FLOATS, name_of
 
 if TYPE_CHECKING:
     from opcheck.backends.arrays.backend import ArrayBackend, Pull

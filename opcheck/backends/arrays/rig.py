@@ -9,7 +9,7 @@ import numpy as np
 
 from opcheck.backends.arrays.invocation import Run, Uploaded, uploaded
 from opcheck.backends.binding import Function
-from opcheck.call import Bands, Buffer, Call, Outcome
+from opcheck.core.call import Bands, Buffer, Call, Outcome
 
 if TYPE_CHECKING:
     from opcheck.backends.arrays.backend import ArrayBackend

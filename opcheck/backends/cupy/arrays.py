@@ -7,7 +7,7 @@ from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch_each
 from opcheck.backends.cupy.formulas import assign, computed
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from opcheck.backends.cupy.arrays import converted, joined, reshaped
 from opcheck.backends.cupy.formulas import computed, summed
 from opcheck.backends.cupy.sparse import SparseTensor, densely
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 Gradient = Tensor | SparseTensor
 Pull = Callable[[Tensor], Gradient]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 
-from opcheck import toggles
 from opcheck.backends import driver
 from opcheck.backends.base import Backend, folded, trouble_from
 from opcheck.backends.binding import Function, function_for
@@ -19,14 +18,15 @@ from opcheck.backends.cupy.tensor import empty
 from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run, timings_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.dtypes import Array
-from opcheck.errors import require
-from opcheck.graph.passes import is_on
-from opcheck.installation import explain_cupy
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
-from opcheck.tiling import Tiling
+from opcheck.blocks.graph.passes import is_on
+from opcheck.core import toggles
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.dtypes import Array
+from opcheck.core.errors import require
+from opcheck.core.installation import explain_cupy
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.tiling import Tiling
 
 _LEAST_CAPABILITY = 80
 _FLAGS = (toggles.TF32.name, toggles.TRUE_FP16.name)

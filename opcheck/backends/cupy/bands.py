@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opcheck.call import Bands
-from opcheck.dtypes import Array
+from opcheck.core.call import Bands
+from opcheck.core.dtypes import Array
 
 # A multiple of every alignment that a kernel may count on.
 BAND = 1024

@@ -12,8 +12,8 @@ from opcheck.backends.cupy.fusion.kernels import run_fused
 from opcheck.backends.cupy.ops.shape import permute
 from opcheck.backends.cupy.sparse import densely
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.graph.layouts import Order
-from opcheck.graph.nodes import Graph
+from opcheck.blocks.graph.layouts import Order
+from opcheck.blocks.graph.nodes import Graph
 
 
 class CupyBlocks(BlockRunner):

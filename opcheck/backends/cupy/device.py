@@ -15,8 +15,8 @@ from opcheck.backends import driver
 from opcheck.backends.base import POOL_VARIABLE
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
-from opcheck.call import Trouble
-from opcheck.installation import explain_cupy, explain_gpu_error
+from opcheck.core.call import Trouble
+from opcheck.core.installation import explain_cupy, explain_gpu_error
 
 cupy: Any = None
 try:

@@ -2,9 +2,9 @@
 
 import os
 
-from opcheck.errors import require
-from opcheck.precision import Precision
-from opcheck.toggles import TF32, TRUE_FP16
+from opcheck.core.errors import require
+from opcheck.core.precision import Precision
+from opcheck.core.toggles import TF32, TRUE_FP16
 
 _WITH_PRODUCTS = ("products", "convolution", "recurrent", "attention", "sparse")
 

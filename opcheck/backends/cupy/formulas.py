@@ -24,7 +24,7 @@ from opcheck.backends.cupy.tensor import (
     promoted,
     wide,
 )
-from opcheck.dtypes import FLOATS, Shape
+from opcheck.core.dtypes import FLOATS, Shape
 
 Value = Tensor | float
 

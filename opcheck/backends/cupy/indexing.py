@@ -10,7 +10,7 @@ from opcheck.backends.cupy.layout import Layout, coordinate
 from opcheck.backends.cupy.rows import running_sums
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 _FILE = "indexing.cu"
 _FIRST_RUN = 64

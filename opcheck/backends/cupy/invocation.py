@@ -13,8 +13,8 @@ from opcheck.backends.cupy.sparse import SparseTensor, densely
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.backends.cupy.transfers import Uploaded, download, upload
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.case import (
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.case import (
     ACCUMULATE,
     MICRO_BATCHES,
     REPEAT,

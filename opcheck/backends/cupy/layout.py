@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opcheck.backends.cupy.device import pack
 from opcheck.backends.cupy.tensor import order_of
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 MAX_RANK = 8
 VECTOR_BYTES = 16

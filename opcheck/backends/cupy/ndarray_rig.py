@@ -12,8 +12,8 @@ from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.cupy import device, streams
 from opcheck.backends.cupy.bands import BAND, MOST_GUARDED, trespasses
 from opcheck.backends.ordeals import NAN_BYTE, whole
-from opcheck.call import Bands, Call, Outcome
-from opcheck.dtypes import FLOATS, Array, name_of
+from opcheck.core.call import Bands, Call, Outcome
+from opcheck.core.dtypes import FLOATS, Array, name_of
 
 # This many threads and steps fill a large card for about a millisecond.
 _LOAD_THREADS, _LOAD_STEPS = 2**22, 4096

@@ -9,10 +9,10 @@ from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.binding import Function
 from opcheck.backends.cupy import device as gpu
 from opcheck.backends.cupy.ndarray_rig import NdarrayRig
-from opcheck.call import Call, Outcome
-from opcheck.dtypes import Array, Shape
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
+from opcheck.core.call import Call, Outcome
+from opcheck.core.dtypes import Array, Shape
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
 
 _DEVICE = re.compile(r"cuda(:[0-9]{1,4})?")
 

@@ -11,7 +11,7 @@ from opcheck.backends.cupy.device import launch, pack
 from opcheck.backends.cupy.formulas import summed
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout
 from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, wide
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 # The bits of a point that an image's axes may use. Above them lies the matrix's own edge.
 POINT_BITS = 60

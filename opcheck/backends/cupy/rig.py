@@ -16,8 +16,8 @@ from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.transfers import upload
 from opcheck.backends.ordeals import NAN_BYTE, whole
-from opcheck.call import Bands, Call, Outcome
-from opcheck.dtypes import FLOATS
+from opcheck.core.call import Bands, Call, Outcome
+from opcheck.core.dtypes import FLOATS
 
 # A product of this size fills a large card for about a millisecond.
 LOAD_SIZE = 2048

@@ -7,7 +7,7 @@ from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
 from opcheck.backends.cupy.tensor import Tensor, empty, order_of
-from opcheck.dtypes import FLOATS
+from opcheck.core.dtypes import FLOATS
 
 _MOST_LANES, _LEAST_THREADS, _HELD_VECTORS = 512, 128, 4
 _SCAN_STRETCH = 64

@@ -11,7 +11,7 @@ import numpy as np
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.arrays import copy
 from opcheck.backends.cupy.tensor import Tensor, dense_strides, empty
-from opcheck.dtypes import Array, Shape, name_of, numpy_dtype
+from opcheck.core.dtypes import Array, Shape, name_of, numpy_dtype
 
 _BLOCK_BYTES = 2**24
 _ALIGNMENT = 256

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any
 
 from opcheck.backends.cupy import device
-from opcheck.dtypes import FLOATS, Shape
+from opcheck.core.dtypes import FLOATS, Shape
 
 # In the order of promotion.
 ITEMSIZES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}

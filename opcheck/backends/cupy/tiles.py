@@ -18,10 +18,10 @@ from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.transfers import Uploaded, upload
 from opcheck.backends.room import HEADROOM, require_room
 from opcheck.backends.timing import median_seconds
-from opcheck.call import BOTH, FORWARD, Call, Outcome
-from opcheck.case import UPSTREAM
-from opcheck.dtypes import FLOATS, Array
-from opcheck.tiling import Tile, Tiling
+from opcheck.core.call import BOTH, FORWARD, Call, Outcome
+from opcheck.core.case import UPSTREAM
+from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.tiling import Tile, Tiling
 
 # Neither the making nor the comparison must itself rely on 64-bit offsets.
 _CHUNK = 2**30

@@ -8,9 +8,9 @@ from opcheck.backends.cupy.autograd import Gradient, leaf
 from opcheck.backends.cupy.sparse import SparseTensor
 from opcheck.backends.cupy.staging import reachable, staging
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.call import Buffer, Entries, Returned, Sparse
-from opcheck.case import ROWS
-from opcheck.dtypes import Array, name_of
+from opcheck.core.call import Buffer, Entries, Returned, Sparse
+from opcheck.core.case import ROWS
+from opcheck.core.dtypes import Array, name_of
 
 
 @dataclass(frozen=True)

@@ -23,11 +23,11 @@ from opcheck.backends.torch.staging import staging
 from opcheck.backends.torch.streams import wait_for
 from opcheck.backends.torch.tiles import room_for
 from opcheck.backends.torch.variants import Variant
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
-from opcheck.tiling import Tiling
-from opcheck.toggles import FOR_BLOCKS, Toggle
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.tiling import Tiling
+from opcheck.core.toggles import FOR_BLOCKS, Toggle
 
 
 class TorchBackend(Backend):

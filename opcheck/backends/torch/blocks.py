@@ -9,10 +9,10 @@ from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.torch.captures import GraphedCallable, TorchCapture
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.case import Arguments
-from opcheck.graph.layouts import Order
-from opcheck.graph.nodes import HELPERS, Graph, Node
-from opcheck.graph.passes import CALLABLES
+from opcheck.blocks.graph.layouts import Order
+from opcheck.blocks.graph.nodes import HELPERS, Graph, Node
+from opcheck.blocks.graph.passes import CALLABLES
+from opcheck.core.case import Arguments
 
 
 class TorchBlocks(BlockRunner):

@@ -10,16 +10,16 @@ from importlib.util import find_spec
 
 import torch
 
-from opcheck import gpus
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch import TorchBackend
 from opcheck.backends.torch.inductor import Compiled
 from opcheck.backends.torch.kernels import TRACEABLE
 from opcheck.backends.torch.shipped import MISSING_ON_CPU, MISSING_ON_CUDA
-from opcheck.installation import explain_torch
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
-from opcheck.toggles import Toggle
+from opcheck.core import gpus
+from opcheck.core.installation import explain_torch
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.toggles import Toggle
 
 # The others are for vendors' libraries alone, which the eager backends try.
 _TOGGLES = (

@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from opcheck import gpus
 from opcheck.backends.base import HOST
 from opcheck.backends.driver import SANITIZER_VARIABLE
-from opcheck.installation import explain_gpu_error, explain_torch
+from opcheck.core import gpus
+from opcheck.core.installation import explain_gpu_error, explain_torch
 
 
 def is_rocm() -> bool:

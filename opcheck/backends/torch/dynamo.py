@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opcheck.call import Outcome, Trouble
+from opcheck.core.call import Outcome, Trouble
 
 _SETTINGS = {
     "recompile_limit": sys.maxsize,

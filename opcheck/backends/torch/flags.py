@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from opcheck.backends.torch.variants import switched
-from opcheck.precision import Precision
+from opcheck.core.precision import Precision
 
 _CUT_TO = {"tf32": "tf32", "bf16": "bfloat16"}
 _internals: Any = torch._C

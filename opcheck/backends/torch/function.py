@@ -13,10 +13,10 @@ from opcheck.backends.handwritten import gradients_by_hand
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.shipped import TorchCuda
-from opcheck.case import leaves, substituted
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
-from opcheck.toggles import CUDNN, DETERMINISTIC, PRECISION, Toggle
+from opcheck.core.case import leaves, substituted
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.toggles import CUDNN, DETERMINISTIC, PRECISION, Toggle
 
 
 class FunctionBackend(TorchBackend):

@@ -14,9 +14,9 @@ from opcheck.backends.torch.passes import Backward, Found
 from opcheck.backends.torch.streams import seconds_on
 from opcheck.backends.torch.tensors import Shared, Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
-from opcheck.call import BOTH, FORWARD, Call, Outcome, Trouble
-from opcheck.case import UPSTREAM, substituted
-from opcheck.tiling import Tile
+from opcheck.core.call import BOTH, FORWARD, Call, Outcome, Trouble
+from opcheck.core.case import UPSTREAM, substituted
+from opcheck.core.tiling import Tile
 
 
 class Run:

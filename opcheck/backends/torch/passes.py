@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.case import ACCUMULATE, MICRO_BATCHES, REPEAT, REPEATED_CALLS, SECOND, WRITE
+from opcheck.core.case import ACCUMULATE, MICRO_BATCHES, REPEAT, REPEATED_CALLS, SECOND, WRITE
 
 Found = dict[str | int, Tensor | None]
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from opcheck.backends.heap import poisoned_heap
 from opcheck.backends.torch.staging import bytes_at
 from opcheck.backends.torch.tensors import download_dense
-from opcheck.call import Bands
+from opcheck.core.call import Bands
 
 # A multiple of every alignment that an allocator gives.
 _BAND = 1024

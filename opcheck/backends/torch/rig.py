@@ -12,7 +12,7 @@ from opcheck.backends.torch import streams
 from opcheck.backends.torch.invocation import Run
 from opcheck.backends.torch.poison import Arena, poison_cached_blocks, poisoned_allocator
 from opcheck.backends.torch.tensors import Shared, Slots
-from opcheck.call import Call, Outcome
+from opcheck.core.call import Call, Outcome
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
-from opcheck.call import Call, Outcome, Trouble
-from opcheck.dtypes import Array
-from opcheck.graph.passes import CALLABLES
-from opcheck.precision import Precision
-from opcheck.spec import OpSpec
-from opcheck.toggles import TF32_OVERRIDE
+from opcheck.blocks.graph.passes import CALLABLES
+from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.dtypes import Array
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.toggles import TF32_OVERRIDE
 
 _16_BIT = ("float16", "bfloat16")
 # By op, the dtypes for which PyTorch lacks a kernel, forward or backward.

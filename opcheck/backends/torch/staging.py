@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 
 _BYTES = 2**24
 _ALIGNMENT = 64

@@ -12,12 +12,12 @@ from typing import Any
 
 import torch
 
-from opcheck import toggles
 from opcheck.backends.torch import devices, flags
 from opcheck.backends.torch.variants import switched
-from opcheck.errors import require
-from opcheck.graph.passes import is_on
-from opcheck.toggles import Toggle
+from opcheck.blocks.graph.passes import is_on
+from opcheck.core import toggles
+from opcheck.core.errors import require
+from opcheck.core.toggles import Toggle
 
 _backends: Any = torch.backends
 _FLAGS = {

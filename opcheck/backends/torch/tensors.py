@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from opcheck.backends.torch.staging import BITS, staging
-from opcheck.call import Buffer, Call, Entries, Returned, Sparse
-from opcheck.case import CSR, ROWS
-from opcheck.dtypes import Array, name_of, numpy_dtype
+from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
+from opcheck.core.case import CSR, ROWS
+from opcheck.core.dtypes import Array, name_of, numpy_dtype
 
 
 def upload(buffer: Buffer, device: torch.device) -> tuple[Tensor, Tensor]:

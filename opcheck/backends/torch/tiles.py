@@ -8,9 +8,9 @@ from torch import Tensor
 
 from opcheck.backends.room import GIB, HEADROOM, require_room
 from opcheck.backends.torch.variants import switched
-from opcheck.call import Call
-from opcheck.dtypes import Shape
-from opcheck.tiling import Tile, Tiling
+from opcheck.core.call import Call
+from opcheck.core.dtypes import Shape
+from opcheck.core.tiling import Tile, Tiling
 
 # With two threads, anything much larger would outlast the time that a call is given.
 HOST_LIMIT = 2 * GIB

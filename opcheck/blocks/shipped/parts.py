@@ -6,7 +6,7 @@ from typing import Any
 from opcheck.blocks.block import Block
 from opcheck.blocks.definition import Definition, Input
 from opcheck.cases.space import Size
-from opcheck.dtypes import FLOATS
+from opcheck.core.dtypes import FLOATS
 
 # A tracer, and one of its tensors.
 B = Any

@@ -5,7 +5,7 @@ from contextlib import suppress
 from random import Random
 
 from opcheck.blocks.shipped.parts import B, T, batch_norm, conv, conv_transpose
-from opcheck.errors import UsageError
+from opcheck.core.errors import UsageError
 
 # None of them lets values grow far.
 _UNARY = ("tanh", "sin", "sigmoid", "neg", "relu", "softsign", "silu", "abs")

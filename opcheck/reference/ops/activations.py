@@ -5,16 +5,16 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import FLOATS, NUMBERS
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import FLOATS, NUMBERS
+from opcheck.core.tiling import batched
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import by_sign, decided, either, no_gradient_at, stored, where
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using
 from opcheck.reference.functions import absolute, erf, exp, expm1, log, log1p, tanh
 from opcheck.reference.ops.elementwise import ANYWHERE, elementwise, unary_space, with_conventions
-from opcheck.tiling import batched
 
 VALUES = ("broad", "saturated", "tiny", "ties", "nan", "inf")
 SELU_ALPHA = 1.6732632423543772848170429916717

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.case import OFF, Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import Array
+from opcheck.core.case import OFF, Arguments, Operand
+from opcheck.core.dtypes import Array
+from opcheck.core.tiling import BATCHED, Large, Tile, Tiling
 from opcheck.reference.choices import (
     blurred,
     gradient_through,
@@ -25,7 +26,6 @@ from opcheck.reference.functions import exp
 from opcheck.reference.masks import dropped
 from opcheck.reference.shapes import take
 from opcheck.reference.softmax import shifted
-from opcheck.tiling import BATCHED, Large, Tile, Tiling
 
 NEVER = np.array(-np.inf)
 SIZES: dict[str, Any] = {

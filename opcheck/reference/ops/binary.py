@@ -10,15 +10,15 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Space, space, unusual
-from opcheck.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Shape
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Shape
+from opcheck.core.tiling import batched
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, stored
 from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, lift
 from opcheck.reference.ops.elementwise import ANYWHERE, SIZES, elementwise, shape_at
-from opcheck.tiling import batched
 
 VALUES = ("positive", "large", "ties", "near", "wide", "edges")
 BROADCASTS = ("none", "row", "column", "left", "both", "0d")

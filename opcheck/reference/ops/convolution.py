@@ -6,16 +6,16 @@ from itertools import product
 
 import numpy as np
 
-from opcheck.case import OFF, Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space
-from opcheck.dtypes import Array
+from opcheck.core.case import OFF, Arguments, Operand
+from opcheck.core.dtypes import Array
+from opcheck.core.tiling import Large, Tile, Tiling, batched
 from opcheck.reference.choices import gradient_through, or_nan, or_nan_gradient, smeared
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Patch, Var, scattered
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
 from opcheck.reference.shapes import pad, stack
 from opcheck.reference.windows import PerAxis, per_axis
-from opcheck.tiling import Large, Tile, Tiling, batched
 
 # An output of 16 GB, then nine smaller ones: each size's search for a kernel takes memory anew.
 AUTOTUNED = Large(

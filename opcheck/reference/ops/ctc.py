@@ -7,10 +7,10 @@ import numpy as np
 from numpy.random import Generator
 from scipy import special
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.ragged import poisoned, ragged
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import Array
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import Array
 from opcheck.reference.choices import or_nan, stored, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, lift, using

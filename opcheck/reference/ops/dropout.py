@@ -2,14 +2,14 @@
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, space
-from opcheck.dtypes import Shape
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import Shape
+from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.masks import dropped
 from opcheck.reference.ops.elementwise import SIZES, shape_at
-from opcheck.tiling import batched
 
 
 @space(

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import Operand, leaves
 from opcheck.cases.space import Option, Params, Size, Space, unusual
-from opcheck.dtypes import Shape
+from opcheck.core.case import Operand, leaves
+from opcheck.core.dtypes import Shape
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic
-from opcheck.tiling import batched
 
 ANYWHERE = (-math.inf, math.inf)
 WHOLE_DOMAIN = ("broad", "ties", "wide", "edges", "every")

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, Space, space
-from opcheck.dtypes import DTYPES, FLOATS, Shape
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import DTYPES, FLOATS, Shape
+from opcheck.core.tiling import batched
 from opcheck.reference import shapes
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.ops.shape import VALUES
-from opcheck.tiling import batched
 
 
 @space(

@@ -4,15 +4,15 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import DTYPES, NUMBERS, Shape
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import DTYPES, NUMBERS, Shape
+from opcheck.core.tiling import batched
 from opcheck.reference import shapes
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.lookup import indices
 from opcheck.reference.ops.shape import VALUES
-from opcheck.tiling import batched
 
 INDEXED: dict[str, Any] = {
     "rows": Size(5, least=1, most=1025),

@@ -5,18 +5,18 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import ACCUMULATE, ROWS, Arguments, Case, Operand
 from opcheck.cases.ragged import ragged
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import Array, Shape
+from opcheck.core.case import ACCUMULATE, ROWS, Arguments, Case, Operand
+from opcheck.core.dtypes import Array, Shape
+from opcheck.core.result import GRADIENT
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import gradient_through, greatest, held, minimum, or_nan, where
 from opcheck.reference.definition import op, update
 from opcheck.reference.engine import Var
 from opcheck.reference.shapes import added_at, take
 from opcheck.reference.statistics import norm
 from opcheck.reference.ties.primitives import share_among
-from opcheck.result import GRADIENT
-from opcheck.tiling import batched
 
 HITS = 20_000
 TABLE: dict[str, Any] = {

@@ -7,9 +7,10 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import FLOATS, Array
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import gradient_through, held, stored, where, with_slope_error
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, lift, using
@@ -17,7 +18,6 @@ from opcheck.reference.functions import absolute, log_sigmoid
 from opcheck.reference.ops.elementwise import SIZES, shape_at
 from opcheck.reference.shapes import gather, take
 from opcheck.reference.softmax import log_softmax
-from opcheck.tiling import batched
 
 DEPRECATED = ("size_average", "reduce")
 IGNORED = -100

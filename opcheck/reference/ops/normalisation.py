@@ -3,16 +3,16 @@
 import math
 from typing import Any
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import FORMATS, Shape
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import FORMATS, Shape
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import stored
 from opcheck.reference.definition import circumstances, op, update
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.functions import rsqrt
 from opcheck.reference.shapes import concat, pieces
 from opcheck.reference.statistics import moments
-from opcheck.tiling import batched
 
 VALUES = ("positive", "offset", "flat", "large", "tiny", "constant", "nan", "inf")
 SHARED: dict[str, Any] = {

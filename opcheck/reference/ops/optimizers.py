@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import DENSE, ROWS, Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.case import DENSE, ROWS, Arguments, Operand
 from opcheck.reference.choices import blurred, maximum, stored, where
 from opcheck.reference.definition import op, update
 from opcheck.reference.engine import Var, arithmetic, lift, using

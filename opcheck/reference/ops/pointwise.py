@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, space
-from opcheck.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array
+from opcheck.core.tiling import batched
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, either, where
 from opcheck.reference.definition import always_bool, op
@@ -21,7 +22,6 @@ from opcheck.reference.ops.elementwise import (
     shape_at,
     unary_space,
 )
-from opcheck.tiling import batched
 
 POSITIVE = (0.0, math.inf)
 UNIT = (-1.0, 1.0)

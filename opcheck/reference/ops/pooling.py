@@ -6,9 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import Arguments, Case, Operand
 from opcheck.cases.space import Option, Params, Size, Space
-from opcheck.dtypes import Array
+from opcheck.core.case import Arguments, Case, Operand
+from opcheck.core.dtypes import Array
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import greatest, or_nan, stored
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, lift, using
@@ -25,7 +26,6 @@ from opcheck.reference.windows import (
     sliding_windows,
     tap_places,
 )
-from opcheck.tiling import batched
 
 VALUES = {
     "max": ("ties", "sunken", "masked", "nan", "inf"),

@@ -3,11 +3,11 @@
 import math
 from typing import Any
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
-from opcheck.tiling import batched
 
 VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
 

@@ -4,15 +4,15 @@ import math
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.space import Option, Params, space
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import clamp, decided, maximum, stored, where
 from opcheck.reference.definition import circumstances, op
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute
 from opcheck.reference.ops.elementwise import SIZES, shape_at
 from opcheck.reference.ops.pointwise import round_half_away
-from opcheck.tiling import batched
 
 LEVELS = {"int8": (-127, 127), "uint8": (0, 255)}
 RANGES = {"skewed": (-1.5, 2.0), "negative": (-3.0, 0.5), "empty": (0.0, 0.0)}

@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 from opcheck.reference.choices import (
     clamp,
     decided,

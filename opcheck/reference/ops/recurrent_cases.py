@@ -4,12 +4,12 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.case import Arguments, Operand
 from opcheck.cases.ragged import poisoned, ragged
 from opcheck.cases.space import Option, Params, Size, Space
-from opcheck.dtypes import Array
+from opcheck.core.case import Arguments, Operand
+from opcheck.core.dtypes import Array
+from opcheck.core.tiling import Large, Tile, Tiling
 from opcheck.reference.ops.products import weight_scale
-from opcheck.tiling import Large, Tile, Tiling
 
 # Neither fits float32.
 CLIP = (-0.3, 0.45)

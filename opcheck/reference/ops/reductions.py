@@ -4,16 +4,16 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import Arguments, Case, Operand
 from opcheck.cases.space import Option, Params, Size, Space, unusual
-from opcheck.dtypes import DTYPES, FLOATS
+from opcheck.core.case import Arguments, Case, Operand
+from opcheck.core.dtypes import DTYPES, FLOATS
+from opcheck.core.tiling import batched
 from opcheck.reference.choices import scaled_exactly, stored
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.shapes import along
 from opcheck.reference.softmax import Axes, log_softmax, logsumexp, softmax
 from opcheck.reference.statistics import moments
-from opcheck.tiling import batched
 
 # `length` is the reduced axis wherever that lies, so that its ladder meets every kernel.
 SIZES: dict[str, Any] = {"length": Size(19, most=2**16 + 1), "rows": Size(5)}

@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import TWO_DEVICES, Arguments, Operand
 from opcheck.cases.space import Option, Params, Space
-from opcheck.dtypes import DTYPES, Shape
+from opcheck.core.case import TWO_DEVICES, Arguments, Operand
+from opcheck.core.dtypes import DTYPES, Shape
+from opcheck.core.tiling import batched
 from opcheck.reference import shapes
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.elementwise import SIZES
-from opcheck.tiling import batched
 
 VALUES = ("wide", "nan")
 VIEW = {"fuses": "view"}

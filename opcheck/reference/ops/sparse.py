@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.case import CSR, DENSE, ROWS, Arguments, Case, Operand, Sparsity
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.dtypes import Shape
+from opcheck.core.case import CSR, DENSE, ROWS, Arguments, Case, Operand, Sparsity
+from opcheck.core.dtypes import Shape
 from opcheck.reference.choices import or_nan, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var

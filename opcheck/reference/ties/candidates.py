@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 
 NO_INDEX = -1
 _HUGE = 2.0**1020

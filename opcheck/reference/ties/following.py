@@ -7,8 +7,8 @@ from itertools import islice
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, quietly
-from opcheck.precision import Precision
+from opcheck.core.dtypes import FORMATS, Array, quietly
+from opcheck.core.precision import Precision
 from opcheck.reference.ties.candidates import NO_INDEX
 from opcheck.reference.ties.probe import Probe, Reference, Run
 from opcheck.reference.ties.reading import Reading, read_indices

@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opcheck.dtypes import Array, some
+from opcheck.core.dtypes import Array, some
 from opcheck.reference.engine import Var, aligned, arithmetic
 from opcheck.reference.shapes import added_at, concat, take
 from opcheck.reference.ties.candidates import find_ties, list_candidates

@@ -9,11 +9,11 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from opcheck.dtypes import FORMATS, Array, peak
-from opcheck.errors import Unmodelled
-from opcheck.precision import Precision
+from opcheck.core.dtypes import FORMATS, Array, peak
+from opcheck.core.errors import Unmodelled
+from opcheck.core.precision import Precision
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.ties.sites import Choices, Margins, Recorder, Site
-from opcheck.result import GRADIENT, SECOND_GRADIENT
 
 # Above the noise of float64 sums whose terms come in another order.
 _UNCHANGED = 2.0**-44

@@ -16,7 +16,7 @@ from scipy.optimize import nnls
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from opcheck.dtypes import Array, peak
+from opcheck.core.dtypes import Array, peak
 from opcheck.reference.ties.candidates import NO_INDEX
 from opcheck.reference.ties.probe import FITS, Probe
 from opcheck.reference.ties.sites import Choices, Site

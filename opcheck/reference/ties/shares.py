@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 from scipy.sparse.csgraph import connected_components
 
-from opcheck.dtypes import Array, peak
+from opcheck.core.dtypes import Array, peak
 from opcheck.reference.ties.probe import FITS, Probe, Run
 from opcheck.reference.ties.sites import Choices, Policy, Site
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 from opcheck.reference.ties.candidates import Candidates, Edges
 
 # Times the largest error of 8 replays: about 8 standard deviations, or the judge's 16 for a pair.

@@ -11,6 +11,8 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
+from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES
+from opcheck.core.wording import few
 from opcheck.judge.budget import MOST
 from opcheck.report import timings
 from opcheck.report.changes import KINDS, listed
@@ -21,8 +23,6 @@ from opcheck.report.overall import Report
 from opcheck.report.page import views
 from opcheck.report.page.packs import packed, packs_of
 from opcheck.report.summary import LABELS, NOT_RUN, SIGNS
-from opcheck.result import UNTELLING_STATUSES, WRONG_STATUSES
-from opcheck.wording import few
 
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")

@@ -6,11 +6,11 @@ from base64 import b64encode
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from opcheck.core.result import Result
 from opcheck.report.columns import Column
 from opcheck.report.failures import Group
 from opcheck.report.grid import Grid
 from opcheck.report.summary import label_of, worst_first
-from opcheck.result import Result
 
 # Of each op, backend and dtype.
 _MOST_PICTURED = 20

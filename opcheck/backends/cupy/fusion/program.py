@@ -10,7 +10,7 @@ from typing import NamedTuple
 from opcheck.backends.binding import invoke
 from opcheck.backends.cupy.ops.pointwise import TERMS, Term
 from opcheck.backends.cupy.tensor import promoted, wide
-from opcheck.graph.nodes import Graph, Node, Value
+from opcheck.blocks.graph.nodes import Graph, Node, Value
 
 
 class Formula(NamedTuple):

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 Axes = int | Sequence[int] | None
 PerAxis = int | Sequence[int]

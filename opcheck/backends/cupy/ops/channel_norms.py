@@ -11,7 +11,7 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.reductions import count_along, moments, total_of
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.tensor import Tensor, wide
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 _SCALE = "rsqrt(squares / count + eps)"
 

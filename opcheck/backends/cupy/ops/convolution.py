@@ -12,7 +12,7 @@ from opcheck.backends.cupy.ops.pointwise import as_dtype
 from opcheck.backends.cupy.ops.shape import squeeze, unsqueeze
 from opcheck.backends.cupy.tensor import Tensor, empty, promoted
 from opcheck.backends.cupy.windows import Slide, convolve, correlate, spread
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 
 def image_order(x: Tensor) -> Shape | None:

@@ -13,7 +13,7 @@ from opcheck.backends.cupy.ops.losses import loss_of
 from opcheck.backends.cupy.ops.selection import checked_indices
 from opcheck.backends.cupy.staging import reachable, staging
 from opcheck.backends.cupy.tensor import Tensor, empty, wide
-from opcheck.dtypes import Array
+from opcheck.core.dtypes import Array
 
 Lengths = Tensor | Sequence[int]
 _WARP, _MOST_THREADS = 32, 1024

@@ -11,7 +11,7 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.rows import over_rows
 from opcheck.backends.cupy.tensor import Tensor, empty, promoted, wide
-from opcheck.dtypes import FORMATS, Shape
+from opcheck.core.dtypes import FORMATS, Shape
 
 
 def layer_norm(

@@ -12,7 +12,7 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.reductions import log_partition
 from opcheck.backends.cupy.ops.shape import squeeze
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.dtypes import INTEGERS
+from opcheck.core.dtypes import INTEGERS
 
 _REDUCTIONS = ("none", "mean", "sum")
 # Labels are compared as float32.

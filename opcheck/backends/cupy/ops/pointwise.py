@@ -11,7 +11,7 @@ from opcheck.backends.cupy.formulas import Value, computed, empty_for
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, promoted
-from opcheck.dtypes import FLOATS
+from opcheck.core.dtypes import FLOATS
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934, 1.6732632423543772848
 

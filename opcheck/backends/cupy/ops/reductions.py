@@ -12,7 +12,7 @@ from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
 from opcheck.backends.cupy.ops.shape import reshape, squeeze
 from opcheck.backends.cupy.rows import over_rows, running_sums
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.dtypes import FLOATS, Shape
+from opcheck.core.dtypes import FLOATS, Shape
 
 _SAMPLE = 128
 

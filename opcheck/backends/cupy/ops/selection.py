@@ -10,7 +10,7 @@ from opcheck.backends.cupy.indexing import added_at, taken
 from opcheck.backends.cupy.ops.arguments import axis_of, need, need_shape
 from opcheck.backends.cupy.ops.shape import sliced
 from opcheck.backends.cupy.tensor import Tensor, empty, wide
-from opcheck.dtypes import INTEGERS
+from opcheck.core.dtypes import INTEGERS
 
 # Where place i of a padded axis reads, with i counted from the first of the n real ones.
 _PADDINGS = {

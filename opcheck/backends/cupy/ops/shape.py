@@ -9,7 +9,7 @@ from opcheck.backends.cupy.arrays import copy, joined, pieces, reshaped, resized
 from opcheck.backends.cupy.autograd import jointly, recorded
 from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
 from opcheck.backends.cupy.tensor import Tensor, empty, promoted
-from opcheck.dtypes import Shape
+from opcheck.core.dtypes import Shape
 
 Bounds = Sequence[int | None]
 

@@ -1,0 +1,38 @@
+"""Mixed precision: casts before each node, as its op's class says. Outputs keep their types."""
+
+from dataclasses import replace
+
+from opcheck.blocks.graph.nodes import Graph, Node, Value, widest
+from opcheck.blocks.graph.rewriting import Rewrite
+from opcheck.core.case import substituted
+
+
+def autocast(graph: Graph, narrow: str) -> Graph:
+    rewrite = Rewrite(graph)
+    current = {value: value for value in graph.inputs}
+
+    def cast(x: Value, dtype: str) -> Value:
+        return x if x.dtype == dtype else rewrite.inserted("cast", x, x.shape, "casts", dtype=dtype)
+
+    for node in graph.nodes:
+        operands = {name: current[value] for name, value in node.operands.items()}
+        floats = {name: value for name, value in node.read.items() if value.is_float}
+        outputs = node.outputs
+        if floats and node.op.name != "cast":
+            dtype = _type_for(node, widest(operands[name].dtype for name in floats), narrow)
+            operands |= {name: cast(operands[name], dtype or x.dtype) for name, x in floats.items()}
+            outputs = tuple(replace(y, dtype=dtype) if dtype and y.is_float else y for y in outputs)
+        elif not node.read:  # it makes a tensor of its operand's type
+            outputs = (replace(outputs[0], dtype=operands["input"].dtype),)
+        arguments = substituted(node.arguments, operands)
+        rewrite.nodes.append(replace(node, arguments=arguments, outputs=outputs))
+        current |= zip(node.outputs, outputs, strict=True)
+    return rewrite.finished([cast(current[value], value.dtype) for value in graph.outputs])
+
+
+def _type_for(node: Node, widest_now: str, narrow: str) -> str | None:
+    """None stands for the traced types. State is never cast, since its update would be lost."""
+    rules = node.op.rules
+    if rules.amp == "traced" or widest_now == "float64" or node.is_given(rules.state):
+        return None
+    return {"narrow": narrow, "float32": "float32", "widest": widest_now}[rules.amp]

@@ -1,0 +1,194 @@
+"""Values, nodes and graphs. They hold no data, and cross process boundaries."""
+
+import math
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from opcheck.core.case import Arguments, leaves
+from opcheck.core.dtypes import FLOATS, Shape
+from opcheck.core.spec import OpSpec
+
+# The ops that passes insert.
+HELPERS = ("cast", "permute", "reshape")
+
+Role = Literal["input", "parameter", "state"]
+Purpose = Literal["casts", "transposes", "weight_transposes"]
+
+
+@dataclass(frozen=True, repr=False)
+class Value:
+    """A tensor. With no `role` it is a node's result, and the further fields do not apply.
+
+    between, scale: what its values are drawn from. sparse: its storage.
+    """
+
+    name: str
+    shape: Shape
+    dtype: str
+    role: Role | None = None
+    between: tuple[float, float] | None = None
+    scale: float = 1.0
+    sparse: str | None = None
+
+    def __repr__(self) -> str:
+        return self.name
+
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_float(self) -> bool:
+        return self.dtype in FLOATS
+
+    @property
+    def type_text(self) -> str:
+        return f"{self.dtype}{list(self.shape)}{f' {self.sparse}' if self.sparse else ''}"
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """layout: the order of its images' axes, if they are not channels first.
+
+    purpose: why a pass inserted it, which is what it is counted as. A transpose is a copy.
+    """
+
+    name: str
+    op: OpSpec
+    arguments: Arguments
+    outputs: tuple[Value, ...]
+    layout: str | None = None
+    purpose: Purpose | None = None
+
+    @cached_property
+    def operands(self) -> dict[str, Value]:
+        return dict(leaves(self.arguments, Value))
+
+    @cached_property
+    def read(self) -> dict[str, Value]:
+        """The operands whose values matter."""
+        return {k: v for k, v in self.operands.items() if k not in self.op.rules.shape_only}
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return tuple(self.operands.values())
+
+    @property
+    def images(self) -> tuple[str, ...]:
+        """The arguments that `layout` applies to, as it does to all outputs."""
+        return ("input", "weight") if self.op.rules.layout == "leads" else ("input",)
+
+    @property
+    def is_random(self) -> bool:
+        rate, parameters = self.op.rules.rate, self.op.signature.parameters
+        if rate is None or not self.arguments.get("training", True):
+            return False
+        return bool(self.arguments.get(rate, parameters[rate].default))
+
+    @property
+    def has_effects(self) -> bool:
+        """Such nodes must stay in their order."""
+        return self.is_random or self.is_given(self.op.rules.state)
+
+    def is_given(self, names: Iterable[str]) -> bool:
+        return any(self.arguments.get(name) for name in names)
+
+    @property
+    def call_text(self) -> str:
+        words = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
+        return f"{self.op.name}({words})"
+
+    def lines(self) -> Iterator[str]:
+        types = ", ".join(value.type_text for value in self.outputs)
+        marks = [self.layout, self.purpose and "inserted"]
+        yield " ".join([f"{self.name} = {self.call_text} -> {types}", *filter(None, marks)])
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    """Nodes that run as one kernel, or as one CUDA graph."""
+
+    kind: Literal["fused", "captured"]
+    body: "Graph"
+
+    @property
+    def inputs(self) -> tuple[Value, ...]:
+        return self.body.inputs
+
+    @property
+    def outputs(self) -> tuple[Value, ...]:
+        return self.body.outputs
+
+    def lines(self) -> Iterator[str]:
+        yield f"{self.kind}, giving {', '.join(value.name for value in self.outputs)}:"
+        yield from (f"    {line}" for step in self.body.steps for line in step.lines())
+
+
+Step = Node | Group
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """Its steps are in an order in which they can run. Graphs with the same text are equal.
+
+    helpers: the specs of HELPERS. is_cut: it is the first nodes of a block.
+    """
+
+    inputs: tuple[Value, ...]
+    steps: tuple[Step, ...]
+    outputs: tuple[Value, ...]
+    helpers: Mapping[str, OpSpec] = field(default_factory=dict)
+    is_cut: bool = False
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        """Those within groups too."""
+        return [n for s in self.steps for n in (s.body.nodes if isinstance(s, Group) else [s])]
+
+    @cached_property
+    def uses(self) -> Counter[Value]:
+        return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
+
+    @cached_property
+    def text(self) -> str:
+        lines = [f"{value.role or 'value'} {value}: {value.type_text}" for value in self.inputs]
+        lines += [line for step in self.steps for line in step.lines()]
+        return "\n".join([*lines, f"return {', '.join(value.name for value in self.outputs)}"])
+
+    def __repr__(self) -> str:
+        return self.text
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Graph) and self.text == other.text
+
+    def __hash__(self) -> int:
+        return hash(self.text)
+
+    def cut(self, count: int) -> "Graph":
+        """The first nodes, with all of their results as outputs."""
+        nodes = tuple(self.nodes[:count])
+        outputs = tuple(value for node in nodes for value in node.outputs)
+        return replace(self, steps=nodes, outputs=outputs, is_cut=True)
+
+    def grouped(self, kind: Literal["fused", "captured"], members: Sequence[Step]) -> Group:
+        """Some of its steps, with the values that they take from the rest and give to it."""
+        made = [value for step in members for value in step.outputs]
+        inside, own = set(members), set(made)
+        taken = dict.fromkeys(v for step in members for v in step.inputs if v not in own)
+        wanted = {v for step in self.steps if step not in inside for v in step.inputs}
+        given = tuple(value for value in made if value in wanted or value in self.outputs)
+        return Group(kind, Graph(tuple(taken), tuple(members), given))
+
+
+def widest(dtypes: Iterable[str]) -> str:
+    """As PyTorch promotes tensors."""
+    kinds = set(dtypes)
+    kinds |= {"float32"} if {"float16", "bfloat16"} <= kinds else set()
+    return next((name for name in (*FLOATS, "int64", "int32") if name in kinds), min(kinds))

@@ -1,0 +1,35 @@
+"""What the passes share that insert nodes."""
+
+from dataclasses import replace
+from typing import Any
+
+from opcheck.blocks.graph.nodes import Graph, Node, Purpose, Value
+from opcheck.core.dtypes import Shape
+
+
+class Rewrite:
+    """A graph being made from another, node by node."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.graph = graph
+        self.nodes: list[Node] = []
+        self._inserted: dict[tuple[object, ...], Value] = {}
+
+    def inserted(
+        self, op: str, x: Value, shape: Shape, purpose: Purpose | None, /, **options: Any
+    ) -> Value:
+        """A helper op on `x`. All who ask for the same one share it."""
+        key = (op, x, bool(purpose), *options.values())
+        if key not in self._inserted:
+            # No name of the user's starts with an underscore.
+            name = f"_{op}_{len(self.graph.nodes) + len(self._inserted)}"
+            y = self._inserted[key] = Value(name, shape, options.get("dtype", x.dtype))
+            arguments = {"input": x, **options}
+            self.nodes.append(Node(name, self.graph.helpers[op], arguments, (y,), None, purpose))
+        return self._inserted[key]
+
+    def has_copy(self, op: str, x: Value, *options: Any) -> bool:
+        return (op, x, True, *options) in self._inserted
+
+    def finished(self, outputs: list[Value]) -> Graph:
+        return replace(self.graph, steps=tuple(self.nodes), outputs=tuple(outputs))

@@ -1,0 +1,1 @@
+"""The types and formats that every other package shares."""

@@ -1,0 +1,222 @@
+"""What goes to a backend and what comes back. Both cross process boundaries."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from typing import Literal, Protocol
+
+import numpy as np
+
+from opcheck.blocks.graph.nodes import Graph
+from opcheck.core.case import GRAPH, ON, UPSTREAM, Arguments, leaves, substituted
+from opcheck.core.dtypes import Array, Shape
+from opcheck.core.precision import Precision
+from opcheck.core.spec import OpSpec
+from opcheck.core.tiling import Tiling
+from opcheck.core.toggles import Toggle
+
+FORWARD, BOTH = "forward", "both"
+
+
+@dataclass(frozen=True)
+class Entries:
+    """Where a sparse tensor stores values: row numbers, then column numbers unless it has ROWS."""
+
+    storage: str
+    indices: tuple[Array, ...]
+
+
+@dataclass(frozen=True)
+class Sparse:
+    """A sparse result. An entry may occur several times, and then its values add up."""
+
+    shape: Shape
+    entries: Entries
+    values: Array
+
+
+Returned = Array | Sparse
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """A tensor as a view of flat memory. Strides and offset count elements.
+
+    entries: the backend is to make a sparse tensor of these elements. The others are zero.
+    """
+
+    base: Array
+    shape: Shape
+    strides: Shape
+    offset: int = 0
+    needs_gradient: bool = False
+    is_state: bool = False
+    on_host: bool = False
+    shard: int = 0
+    entries: Entries | None = None
+
+    def view(self, base: Array | None = None) -> Array:
+        """The tensor's elements, in its own memory or in a copy of that memory."""
+        base = self.base if base is None else base
+        if 0 in self.shape:
+            return np.empty(self.shape, base.dtype)
+        size = base.itemsize
+        strides = [stride * size for stride in self.strides]
+        return np.ndarray(self.shape, base.dtype, base, self.offset * size, strides)
+
+    def written_outside(self, after: Array) -> Array:
+        """Where a later copy of its memory differs, other than in the tensor's own elements."""
+        if after.tobytes() == self.base.tobytes():
+            return np.empty(0, np.intp)
+        restored, bits = after.copy(), f"u{after.itemsize}"
+        self.view(restored)[...] = self.view()
+        return np.flatnonzero(restored.view(bits) != self.base.view(bits))
+
+
+@dataclass(frozen=True)
+class Call:
+    """An op with its arguments.
+
+    upstream: if gradients are wanted, one for each output, or None where that is no float.
+    mode: how gradients are taken, as in `Case.gradients`. With MICRO_BATCHES they add up from
+        step to step.
+    companions: by input, what its gradient holds at first (ACCUMULATE), or the upstream gradient
+        of its gradient (SECOND).
+    kernel: which of the backend's kernels for this op, if it has several.
+    identity: the other way by which to compute it, and `helpers`: the ops that it may call.
+    seeds: one run for each, after seeding the random generator unless it is None.
+    ordeal: a sequence of runs that the backend makes, in which `other` or `steps` take part.
+        Steps that hold the very same buffer share its tensor.
+    poison: the byte that fills whatever memory the kernel gets. All buffers are then read back.
+    setting: the toggles to set. Their state is read back, and with None they are only read.
+    fresh: it is for a process other than the backend's usual one.
+    timed: a tiled call is timed too.
+    """
+
+    op: OpSpec
+    dtype: str
+    arguments: Arguments
+    upstream: tuple[Buffer | None, ...] = ()
+    two_devices: bool = False
+    mode: str = ON
+    companions: Mapping[str, Buffer] = field(default_factory=dict)
+    kernel: str | None = None
+    identity: str | None = None
+    helpers: Mapping[str, OpSpec] = field(default_factory=dict)
+    seeds: tuple[int | None, ...] = (None,)
+    tiling: Tiling | None = None
+    ordeal: str | None = None
+    other: "Call | None" = None
+    steps: tuple["Call", ...] = ()
+    poison: int | None = None
+    setting: Mapping[str, str | None] = field(default_factory=dict)
+    fresh: bool = False
+    timed: bool = False
+
+    @property
+    def buffers(self) -> dict[str, Buffer]:
+        return dict(leaves(self.arguments, Buffer))
+
+    @property
+    def graph(self) -> Graph | None:
+        return self.arguments.get(GRAPH)
+
+    @property
+    def is_plain(self) -> bool:
+        return self.mode == ON and not (self.ordeal or self.setting or self.poison)
+
+    @property
+    def is_spread(self) -> bool:
+        """Over several devices."""
+        return any(buffer.shard for buffer in self.buffers.values())
+
+    @property
+    def all_buffers(self) -> dict[str, Buffer]:
+        """With the upstream gradients, named by their position as in `upstream.0`."""
+        return self.buffers | dict(leaves({UPSTREAM: list(self.upstream)}, Buffer))
+
+    def with_buffers(self, by_name: Mapping[str, Buffer]) -> "Call":
+        upstream = substituted({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]
+        arguments = substituted(self.arguments, by_name)
+        return replace(self, arguments=arguments, upstream=tuple(upstream))
+
+    def without_gradients(self) -> "Call":
+        frozen = {name: replace(b, needs_gradient=False) for name, b in self.buffers.items()}
+        return replace(
+            self.with_buffers(frozen),
+            upstream=(),
+            mode=ON,
+            companions={},
+            other=self.other and self.other.without_gradients(),
+            steps=tuple(step.without_gradients() for step in self.steps),
+        )
+
+
+@dataclass(frozen=True)
+class Trouble:
+    """Why a call stopped early. "malformed" is a return value that is no tensor on the device."""
+
+    kind: Literal["unsupported", "exception", "malformed", "crash"]
+    message: str
+    stage: Literal["forward", "backward"] = "forward"
+
+
+FORWARD_ONLY = Trouble("unsupported", "the backend lists it in `forward_only`", "backward")
+
+
+@dataclass(frozen=True)
+class Bands:
+    """What a kernel allocated, in words, and how many bytes it wrote before and after each."""
+
+    allocations: list[str]
+    written: Array
+
+
+@dataclass
+class Outcome:
+    """What a backend obtained. `state` holds whole base buffers; a missing gradient is None.
+
+    second: second derivatives, by input and by the position of an upstream gradient.
+    further: the later runs of a call with several seeds, or of an ordeal. For a tiled call, this
+        outcome holds each element's least value among the repeats, and the next the greatest.
+    memory, bands: after a call with poison, the buffers that are no state, and the guard bands.
+    switches: the state of the call's toggles, where the backend can tell.
+    seconds: how long it took. alarms: what a sanitizer reported meanwhile.
+    timings: of a timed call, the seconds on the device for FORWARD and for BOTH passes.
+    counts: what a block's runs did, as docs/blocks.md lists it.
+    """
+
+    precision: Precision = field(default_factory=Precision)
+    outputs: list[Returned] = field(default_factory=list)
+    gradients: dict[str, Returned | None] = field(default_factory=dict)
+    second: dict[str | int, Returned | None] = field(default_factory=dict)
+    state: dict[str, Array] = field(default_factory=dict)
+    trouble: Trouble | None = None
+    further: list["Outcome"] = field(default_factory=list)
+    memory: dict[str, Array] = field(default_factory=dict)
+    bands: Bands | None = None
+    switches: dict[str, str] = field(default_factory=dict)
+    seconds: float = 0
+    alarms: str = ""
+    timings: dict[str, float] = field(default_factory=dict)
+    counts: dict[str, int] = field(default_factory=dict)
+
+    @property
+    def is_crash(self) -> bool:
+        return self.trouble is not None and self.trouble.kind == "crash"
+
+    @property
+    def runs(self) -> list["Outcome"]:
+        return [self, *self.further]
+
+
+class Executor(Protocol):
+    """A kernel as a check sees it, whichever process it runs in."""
+
+    @property
+    def toggles(self) -> Mapping[str, Toggle]: ...
+
+    @property
+    def may_vary(self) -> bool:
+        """Whether it is declared non-deterministic."""
+
+    def execute(self, call: Call) -> Outcome: ...

@@ -1,0 +1,248 @@
+"""A case: the description of one call of an op. It holds no data."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Literal, TypeVar
+from urllib.parse import quote
+
+from numpy.random import Generator
+
+from opcheck.core.dtypes import FLOATS, Array, Shape
+from opcheck.core.tiling import Large
+
+LEVELS = ("quick", "standard", "full")
+ORDINARY = "normal"
+UPSTREAM = "upstream"
+TWO_DEVICES = "two_devices"
+# The argument of a block that holds its graph. No tensor can have this name.
+GRAPH = "_graph"
+
+# How a case takes gradients. docs/ops.md describes the modes.
+ON, OFF, SECOND = "on", "off", "second"
+WRITE, ACCUMULATE, REPEAT = "write", "accumulate", "repeat"
+MODES = (ON, OFF, SECOND, WRITE, ACCUMULATE, REPEAT)
+WITHOUT, ONLY = "without_", "only_"
+REPEATED_CALLS = 3
+
+# What a case is put through, beyond one plain call. docs/consistency.md describes the ordeals.
+REPEATS, STRICT, BUSY, FRESH, BATCH = "repeats", "deterministic", "busy", "fresh", "batch"
+SEEDED, SEEDED_FRESH = "seeded", "seeded_fresh"
+GUARDS, HELD, SIDE_STREAM = "guards", "held", "side_stream"
+# These may go on with a dot and what changes: an argument, a dtype or an option.
+AFTER_DATA, AFTER_STRIDES = "after_data", "after_strides"
+AFTER_DTYPE, AFTER_OPTION = "after_dtype", "after_option"
+# Sequences of a block's steps. docs/blocks.md describes them.
+STEPS, HELD_STEPS, MICRO_BATCHES, TWICE, CHANGES = SEQUENCES = (
+    *("steps", "held_steps", "micro_batches", "twice", "changes"),
+)
+
+# The layouts that repeat values. FILLED is one number seen at every index, which is what
+# `y.sum().backward()` hands to a kernel.
+FILLED = "filled"
+REPEATING = ("expanded", FILLED)
+
+CSR, ROWS, DENSE = "csr", "rows", "dense"
+
+T = TypeVar("T")
+Arguments = dict[str, Any]
+# Toggles by name, each with its value.
+Setting = tuple[tuple[str, str], ...]
+
+
+@dataclass(frozen=True)
+class Sparsity:
+    """storage: CSR, or ROWS for whole rows. power_law: a few rows hold most of the entries."""
+
+    storage: str
+    density: float
+    power_law: bool = False
+
+
+@dataclass(frozen=True)
+class Operand:
+    """A tensor argument.
+
+    role: "data" takes the case's hard values, "parameter" keeps ordinary ones, "state" is
+        updated by the op, and "constant" gets no gradient.
+    prepare: turns the drawn values into the final ones, for operands with structure.
+    coarse: its ordinary values are -1, 0 and 1, so that many are zero or equal.
+    learns: False for data or a parameter that gets no gradient.
+    updated: the op writes it, though it is data.
+    shard: which device holds it, counting round those that the backend has.
+    geometry: its strides and offset, where a case names no layout and it is not contiguous.
+    """
+
+    shape: Shape
+    role: Literal["data", "parameter", "state", "constant"] = "data"
+    dtype: str | None = None
+    scale: float = 1.0
+    domain: tuple[float, float] = (-math.inf, math.inf)
+    prepare: Callable[[Array, Generator], Array] | None = None
+    on_host: bool = False
+    coarse: bool = False
+    learns: bool = True
+    updated: bool = False
+    shard: int = 0
+    sparse: Sparsity | None = None
+    geometry: tuple[Shape, int] | None = None
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
+    def is_state(self) -> bool:
+        return self.updated or self.role == "state"
+
+
+@dataclass(frozen=True, eq=False)
+class Case:
+    """One point in an op's space.
+
+    params: every size and option by name; `changed` names those that appear in the id.
+    arguments: the op's arguments, with an `Operand` for each tensor.
+    extension: the call goes beyond PyTorch's signature.
+    may_refuse: an error is as good as a right answer, as with mixed dtypes.
+    invalid: names what is wrong with a call that must raise.
+    gradients: one of MODES, or WITHOUT or ONLY and an argument's name, or ACCUMULATE and those.
+    identity: names another way to the same answer.
+    ordeal, setting: the conditions of the call. They do not change its data.
+    is_given: its inputs are the user's own, and are not drawn.
+    """
+
+    op: str
+    dtype: str
+    params: Mapping[str, Any]
+    changed: tuple[str, ...]
+    arguments: Arguments
+    values: str = ORDINARY
+    layouts: Mapping[str, str] = field(default_factory=dict)
+    gradients: str = ON
+    extension: bool = False
+    may_refuse: bool = False
+    invalid: str | None = None
+    identity: str | None = None
+    large: Large | None = None
+    ordeal: str | None = None
+    setting: Setting = ()
+    is_given: bool = False
+
+    @cached_property
+    def id(self) -> str:
+        words = [f"{name}={label(self.params[name])}" for name in self.changed]
+        words += [f"values={self.values}"] if self.values != ORDINARY else []
+        words += [f"{name}@{layout}" for name, layout in sorted(self.layouts.items())]
+        words += [] if self.gradients == ON else [f"gradients={self.gradients}"]
+        words += [f"invalid={self.invalid}"] if self.invalid else []
+        words += [f"identity={self.identity}"] if self.identity else []
+        words += [f"large={self.large.name}"] if self.large else []
+        words += [f"ordeal={self.ordeal}"] if self.ordeal else []
+        words += [f"+{name}={quote(value, safe='')}" for name, value in self.setting]
+        return f"{self.op}:{self.dtype}:{','.join(words)}"
+
+    @cached_property
+    def data_id(self) -> str:
+        """What seeds its data. Given inputs have the same answer in every layout."""
+        if not self.is_given:
+            return self.id
+        repeating = {name: layout for name, layout in self.layouts.items() if layout in REPEATING}
+        return replace(self.bare, layouts=repeating).id
+
+    @property
+    def bare_id(self) -> str:
+        return self.id.partition(",ordeal=")[0].partition(",+")[0]
+
+    @property
+    def bare(self) -> "Case":
+        return replace(self, ordeal=None, setting=()) if self.ordeal or self.setting else self
+
+    @property
+    def graph(self) -> Any:
+        """That of a block, or else None."""
+        return self.arguments.get(GRAPH)
+
+    def with_graph(self, graph: Any) -> "Case":
+        return replace(self, arguments=self.arguments | {GRAPH: graph})
+
+    @property
+    def mode(self) -> str:
+        """How the backend is to take the gradients."""
+        return ACCUMULATE if self.gradients.startswith(ACCUMULATE) else self.gradients
+
+    @property
+    def freezing(self) -> str:
+        """The part of `gradients` that says which operands get none, if there is one."""
+        words = self.gradients.removeprefix(f"{ACCUMULATE}_")
+        return words if words.startswith((WITHOUT, ONLY)) else ""
+
+    @property
+    def needs_streams(self) -> bool:
+        return self.ordeal in (BUSY, SIDE_STREAM)
+
+    @property
+    def other_dtype(self) -> str | None:
+        """The dtype in which the op is called too."""
+        kind, _, dtype = (self.ordeal or "").partition(".")
+        return dtype if kind == AFTER_DTYPE else None
+
+    @cached_property
+    def operands(self) -> dict[str, Operand]:
+        return dict(leaves(self.arguments, Operand))
+
+    @cached_property
+    def learning(self) -> list[str]:
+        """The operands that get a gradient."""
+        return [name for name, operand in self.operands.items() if self._learns(name, operand)]
+
+    def _learns(self, name: str, operand: Operand) -> bool:
+        argument, mode = name.partition(".")[0], self.freezing or self.gradients
+        if mode in (OFF, WITHOUT + argument) or (mode.startswith(ONLY) and mode != ONLY + argument):
+            return False
+        if (operand.dtype or self.dtype) not in FLOATS:
+            return False
+        if self.large and not self.large.tiling.of(name):
+            return False
+        return operand.learns and operand.role in ("data", "parameter")
+
+    def of(self, op: str) -> "Case":
+        """The same case of an op with the same space. What was worked out about it is kept."""
+        case = object.__new__(Case)
+        vars(case).update(vars(self), op=op, id=op + self.id.removeprefix(self.op))
+        vars(case).pop("data_id", None)
+        return case
+
+    def forward_only(self) -> "Case":
+        layouts = {name: layout for name, layout in self.layouts.items() if name != UPSTREAM}
+        return replace(self, gradients=OFF, layouts=layouts)
+
+
+def label(value: object) -> str:
+    """An option's value as it appears in an id, which a shell must leave alone."""
+    if isinstance(value, tuple):
+        return "x".join(label(part) for part in value) or "empty"
+    return str(value).lower()
+
+
+def leaves(arguments: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[str, T]]:
+    """The arguments of one type by name. Items of a list are named as in `weights.0`."""
+    for name, value in arguments.items():
+        if isinstance(value, kind):
+            yield name, value
+        elif isinstance(value, list):
+            yield from leaves({f"{name}.{i}": item for i, item in enumerate(value)}, kind)
+
+
+def substituted(arguments: Mapping[str, Any], by_name: Mapping[str, Any]) -> Arguments:
+    """The arguments with the named leaves replaced."""
+    return {
+        name: [by_name.get(f"{name}.{i}", item) for i, item in enumerate(value)]
+        if isinstance(value, list)
+        else by_name.get(name, value)
+        for name, value in arguments.items()
+    }
+
+
+def setting_text(setting: Setting) -> str:
+    return " ".join(f"{name}={value}" for name, value in setting)

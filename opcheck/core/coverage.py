@@ -1,0 +1,284 @@
+"""Was all that was asked for judged? `measure_coverage` decides that for every way in."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from enum import Enum, auto
+from fnmatch import fnmatchcase
+
+from opcheck.core.dtypes import DTYPES
+from opcheck.core.result import Result, Status, Unjudged, checked_something
+from opcheck.core.wording import few
+
+_EXPLANATIONS: dict[str, str] = {
+    # A tensor may have several causes. The first of these is the one to mend.
+    Unjudged.FORWARD_ONLY: "{note}",
+    Unjudged.NO_BACKWARD_METHOD: "the backward pass never ran where an autograd Function has none",
+    Unjudged.NO_BACKWARD: "the backward pass never ran ({note})",
+    Unjudged.RAISED: "the kernel never gives an answer for it",
+    Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
+    Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
+    Unjudged.TIED: "it depends on choices at ties that the kernel's results do not show. Return "
+    "the indices too, or give inputs without ties",
+    Unjudged.DECLINED: "the kernel declines the cases that could have shown a fault ({note})",
+    Unjudged.UNDEFINED: "the reference gives NaN, so that a wrong answer would pass",
+    Unjudged.ZERO_INPUT: "an input is all zeros, so the answer is all zeros or ones whatever the "
+    "formula. Give that input other values",
+}
+OF_THE_BACKWARD_PASS = (Unjudged.NO_BACKWARD_METHOD, Unjudged.NO_BACKWARD)
+# Other sizes and scales do not make up for these in the very call that the user gave.
+_DUE_IN_OWN_CASES = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.UNDEFINED)
+_LONGEST_NOTE = 200
+_DTYPE_RANKS = {dtype: rank for rank, dtype in enumerate(DTYPES)}
+NOT_LISTED = "the backend does not list this op"
+
+
+@dataclass(frozen=True)
+class Request:
+    """What the user named. A default names nothing, and so asks only for what is on offer.
+
+    ops: names or globs. missing_dtypes: as the backend declares them.
+    own_cases: the ids of the results on the user's own inputs.
+    is_sample: only some cases were asked for, and the telling ones may be among the others.
+    """
+
+    ops: Sequence[str] = ()
+    dtypes: Sequence[str] = ()
+    checks: Sequence[str] = ()
+    toggles: Sequence[str] = ()
+    missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    own_cases: Collection[str] = ()
+    is_sample: bool = False
+
+
+class Lack(Enum):
+    """What went unjudged, which decides the argument that would excuse it."""
+
+    EVERYTHING = auto()
+    OP = auto()
+    DTYPE = auto()
+    CHECK = auto()
+    TOGGLE = auto()
+    BACKWARD = auto()
+    TENSOR = auto()
+
+
+@dataclass(frozen=True)
+class Shortfall:
+    """Something that no case judged.
+
+    name: that of the check, or the toggle with its value. cause: one of `Unjudged`, for tensors.
+    """
+
+    lack: Lack
+    why: str
+    op: str = ""
+    kernel: str | None = None
+    dtypes: tuple[str, ...] = ()
+    tensors: tuple[str, ...] = ()
+    name: str | None = None
+    cause: str | None = None
+
+    @property
+    def subject(self) -> str:
+        """Name it, as in "grad.weight of linear in float16"."""
+        op = f"{self.op}/{self.kernel}" if self.kernel else self.op
+        part = f"the {self.lack.name.lower()} {self.name}" if self.name else few(self.tensors, 3)
+        subject = " of ".join(filter(None, [part, op]))
+        return " in ".join(filter(None, [subject, ", ".join(self.dtypes)]))
+
+    def concerns(self, op: str, kernel: str | None, dtype: str) -> bool:
+        """True if this op and dtype is among what went unjudged. No kernel stands for any."""
+        is_of_op = fnmatchcase(op, self.op) if self.op else not self.name
+        is_of_kernel = kernel is None or self.kernel in (None, kernel)
+        return is_of_op and is_of_kernel and dtype in (self.dtypes or [dtype])
+
+    def describe(self, advice: Mapping[Lack, str]) -> str:
+        """advice: for each lack, what to do, in the words of the caller's way in."""
+        opening = f"not checked: {self.subject}" if self.subject else "nothing was checked"
+        return f"{opening}: {self.why}. {advice.get(self.lack, '')}".strip()
+
+
+@dataclass(frozen=True)
+class Coverage:
+    """unjudged: asked for, so each one fails the run. not_offered: only to be named."""
+
+    unjudged: list[Shortfall]
+    not_offered: list[Shortfall]
+
+
+def measure_coverage(
+    results: Sequence[Result], request: Request, is_whole: bool = True
+) -> Coverage:
+    """Find what one backend's results leave unjudged.
+
+    is_whole: False for a shard, which holds each of its ops in only some dtypes.
+    """
+    by_op = _group(results, "op")
+    unjudged, not_offered = list[Shortfall](), list[Shortfall]()
+    for own in by_op.values():
+        for in_dtype in _group(own, "dtype").values():
+            for of_kernel in _group(in_dtype, "kernel").values():
+                for shortfall in _find_unjudged_tensors(of_kernel, request):
+                    is_excused = _is_excused(shortfall, of_kernel, request)
+                    (not_offered if is_excused else unjudged).append(shortfall)
+    if is_whole:
+        offered = {op for op, own in by_op.items() if _is_offered(own)}
+        wholes = [*_find_untaken(by_op, offered, request), *_find_declined_checks(by_op, request)]
+        for shortfall, is_asked in wholes:
+            (unjudged if is_asked else not_offered).append(shortfall)
+        unjudged += [] if unjudged else _find_idle_selections(results, offered, request)
+    else:
+        unjudged += _find_untaken_in_shard(by_op, request)
+    return Coverage(_merge_dtypes(unjudged), _merge_dtypes(not_offered))
+
+
+def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
+    """results: of one kernel of an op, in one dtype."""
+    parity = [result for result in results if result.check == "parity"]
+    if not _is_offered(parity):
+        return
+    judged = {name for result in parity for name in result.judged}
+    causes: dict[str, dict[str, Result]] = defaultdict(dict)
+    due: dict[str, dict[str, Result]] = defaultdict(dict)
+    for result in parity:
+        is_own = result.id in request.own_cases
+        for name, cause in (result.unjudged or {}).items():
+            if cause == Unjudged.NO_BACKWARD_METHOD or (is_own and cause in _DUE_IN_OWN_CASES):
+                due[name].setdefault(cause, result)
+            elif is_own or cause != Unjudged.ZERO_INPUT:
+                causes[name].setdefault(cause, result)
+    causes = {name: own for name, own in causes.items() if name not in judged} | due
+    by_cause: dict[str, list[str]] = defaultdict(list)
+    for name, own in causes.items():
+        by_cause[min(own, key=list(_EXPLANATIONS).index)].append(name)
+    op, kernel, dtypes = parity[0].op, parity[0].kernel, (parity[0].dtype,)
+    for cause, names in by_cause.items():
+        why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
+        lack = Lack.BACKWARD if cause in OF_THE_BACKWARD_PASS else Lack.TENSOR
+        yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
+
+
+def _find_untaken(
+    by_op: Mapping[str, list[Result]], offered: set[str], request: Request
+) -> Iterator[tuple[Shortfall, bool]]:
+    """Yield each op, dtype and kernel that took no case, and whether it was asked for."""
+    for op, results in by_op.items():
+        if op not in offered:
+            yield Shortfall(Lack.OP, _quote_note(results), op), op in request.ops and bool(offered)
+            continue
+        for dtype, own in _group(results, "dtype").items():
+            if not _is_offered(own):
+                is_asked = dtype in request.dtypes and not _is_declared_missing(op, dtype, request)
+                yield Shortfall(Lack.DTYPE, _quote_note(own), op, dtypes=(dtype,)), is_asked
+        for kernel, own in _group(results, "kernel").items():
+            if not _is_offered(own):
+                yield Shortfall(Lack.OP, _quote_note(own), op, kernel), False
+
+
+def _find_untaken_in_shard(
+    by_op: Mapping[str, list[Result]], request: Request
+) -> Iterator[Shortfall]:
+    """Yield each named op that took no case here, where no other shard can make up for that."""
+    for op in filter(request.ops.__contains__, by_op):
+        for dtype, own in _group(by_op[op], "dtype").items():
+            if all(result.note == NOT_LISTED for result in own):
+                yield Shortfall(Lack.OP, NOT_LISTED, op, dtypes=(dtype,))
+            elif dtype in request.dtypes and not _is_offered(own):
+                yield Shortfall(Lack.DTYPE, _quote_note(own), op, dtypes=(dtype,))
+
+
+def _find_declined_checks(
+    by_op: Mapping[str, list[Result]], request: Request
+) -> Iterator[tuple[Shortfall, bool]]:
+    """Yield each check and named toggle that was declined throughout, on a named op or on all."""
+    every = [result for own in by_op.values() for result in own]
+    scopes = {op: own for op, own in by_op.items() if op in request.ops and checked_something(own)}
+    reported = set()
+    for op, results in [*scopes.items(), ("", every)] if checked_something(every) else ():
+        groups = {(Lack.CHECK, check): own for check, own in _group(results, "check").items()}
+        groups |= {
+            (Lack.TOGGLE, key): own for key, own in _group_by_toggle(results, request).items()
+        }
+        for (lack, name), own in groups.items():
+            if all(r.status is Status.UNSUPPORTED for r in own) and (op or name not in reported):
+                reported.add(name)
+                is_asked = lack is Lack.TOGGLE or name in request.checks
+                if name != "parity":
+                    yield Shortfall(lack, _quote_note(own), op, name=name), is_asked
+
+
+def _group_by_toggle(results: Iterable[Result], request: Request) -> dict[str, list[Result]]:
+    """Group by each value of a named toggle. Cases with gradients, if any, stand for the rest."""
+    groups = defaultdict(list)
+    for result in results if request.toggles else ():
+        for word in result.settings.split(","):
+            if word.startswith("+") and word[1:].partition("=")[0] in request.toggles:
+                groups[word[1:]].append(result)
+    return {
+        key: [result for result in own if "gradients=off" not in result.settings] or own
+        for key, own in groups.items()
+    }
+
+
+def _find_idle_selections(
+    results: Sequence[Result], offered: set[str], request: Request
+) -> Iterator[Shortfall]:
+    """Yield the whole run, or each named glob and dtype, if it led to no conclusive case."""
+    if not checked_something(results):
+        yield Shortfall(Lack.EVERYTHING, _quote_note(results))
+        return
+    for glob in request.ops:
+        own = [result for result in results if fnmatchcase(result.op, glob)]
+        if own and not any(fnmatchcase(op, glob) for op in offered):
+            yield Shortfall(Lack.OP, _quote_note(own), glob)
+    for dtype, own in _group(results, "dtype").items():
+        if dtype in request.dtypes and not _is_offered(own):
+            yield Shortfall(Lack.DTYPE, _quote_note(own), dtypes=(dtype,))
+
+
+def _is_offered(results: Sequence[Result]) -> bool:
+    """True if the kernel took some case that has data."""
+    parity = (result for result in results if result.check == "parity")
+    causes = {cause for result in parity for cause in (result.unjudged or {}).values()}
+    return checked_something(results) or bool(causes - {Unjudged.DECLINED})
+
+
+def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Request) -> bool:
+    """True if the backend or the user has said that these tensors would go unjudged."""
+    is_chance = shortfall.lack is Lack.TENSOR and any(result.judged for result in results)
+    return (
+        shortfall.cause == Unjudged.FORWARD_ONLY
+        or (request.is_sample and is_chance)
+        or _is_declared_missing(shortfall.op, shortfall.dtypes[0], request)
+    )
+
+
+def _is_declared_missing(op: str, dtype: str, request: Request) -> bool:
+    """True if the backend disowns the dtype for this op, and the user did not name both."""
+    return not (op in request.ops and dtype in request.dtypes) and any(
+        fnmatchcase(op, glob) and dtype in dtypes for glob, dtypes in request.missing_dtypes.items()
+    )
+
+
+def _quote_note(results: Iterable[Result]) -> str:
+    note = next((r.note.strip() for r in results if r.note and r.note.strip()), "no case has data")
+    return note.splitlines()[0][:_LONGEST_NOTE].rstrip(".: ")
+
+
+def _group(results: Iterable[Result], key: str) -> dict[str, list[Result]]:
+    """Group by a field, in an order that does not depend on which worker or shard was first."""
+    groups = defaultdict(list)
+    for result in results:
+        groups[getattr(result, key)].append(result)
+    order = sorted(groups, key=lambda name: (_DTYPE_RANKS.get(name, -1), name or ""))
+    return {name: groups[name] for name in order}
+
+
+def _merge_dtypes(shortfalls: Iterable[Shortfall]) -> list[Shortfall]:
+    merged: dict[Shortfall, Shortfall] = {}
+    for shortfall in shortfalls:
+        key = replace(shortfall, dtypes=(), why="")
+        first = merged.get(key, replace(shortfall, dtypes=()))
+        merged[key] = replace(first, dtypes=first.dtypes + shortfall.dtypes)
+    return list(merged.values())

@@ -1,0 +1,42 @@
+"""What a kernel declares about its arithmetic."""
+
+from dataclasses import dataclass, fields
+
+from opcheck.core.dtypes import FLOATS, FORMATS
+from opcheck.core.errors import require
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Precision:
+    """The arithmetic that a kernel uses. A field left as None follows the dtype under test.
+
+    storage: the type that intermediate results are rounded to. By default the tested dtype.
+    accumulator: the type of running sums. By default float32, or float64 for float64 storage.
+    matmul_input: the type that float32 operands of a matrix product are cut to, such as "tf32".
+    partial_sums: the type in which the few partial results of a split product are combined.
+    flush_to_zero: whether subnormal float32 and float64 numbers may be treated as zero.
+    autocast: for a block, the type that mixed precision narrows its products to.
+    """
+
+    storage: str | None = None
+    accumulator: str | None = None
+    matmul_input: str | None = None
+    partial_sums: str | None = None
+    flush_to_zero: bool = False
+    autocast: str | None = None
+
+    def __post_init__(self) -> None:
+        for name in ("storage", "accumulator", "partial_sums", "matmul_input", "autocast"):
+            if (value := getattr(self, name)) is not None:
+                require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOATS)
+
+    def __repr__(self) -> str:
+        given = ((field.name, getattr(self, field.name)) for field in fields(self))
+        return f"Precision({', '.join(f'{name}={value!r}' for name, value in given if value)})"
+
+    def storage_type(self, dtype: str) -> str:
+        return self.storage or (dtype if dtype in FLOATS else "float64")
+
+    def compute_type(self, dtype: str) -> str:
+        """The type in which library functions such as exp are evaluated."""
+        return "float64" if self.storage_type(dtype) == "float64" else "float32"

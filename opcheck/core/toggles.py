@@ -1,0 +1,87 @@
+"""Environment variables that change how a backend computes."""
+
+import re
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, dataclass
+
+from opcheck.core.errors import UsageError, require
+
+NOTHING, ROUNDING, PRECISION = CHANGES = ("nothing", "rounding", "precision")
+# What is observed of bits that differ, but not because of a setting.
+ANYWAY = "vary anyway"
+MAX_TOGGLES, MAX_VALUES, MAX_VALUE_LENGTH = 32, 16, 1000
+_NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
+
+
+@dataclass(frozen=True)
+class Toggle:
+    """values: each is compared with leaving the variable as it was inherited.
+
+    may_change: "nothing", "rounding", or the "precision" that the backend declares.
+    fresh: whether it is read once per process, so that each value needs a process of its own.
+    """
+
+    name: str
+    values: Sequence[str | int] = ("1",)
+    _: KW_ONLY
+    may_change: str = ROUNDING
+    fresh: bool = True
+
+    def __post_init__(self) -> None:
+        if not (isinstance(self.name, str) and _NAME.fullmatch(self.name)):
+            raise UsageError(
+                f"{self.name!r} is no variable's name. Use up to 128 letters, digits and '_'"
+            )
+        given = self.values if isinstance(self.values, list | tuple) else [self.values]
+        values = tuple(dict.fromkeys(_value_text(self.name, value) for value in given))
+        if not 0 < len(values) <= MAX_VALUES:
+            raise UsageError(f"{self.name} needs from 1 to {MAX_VALUES} values")
+        require(f"may_change of {self.name}", self.may_change, CHANGES)
+        if not isinstance(self.fresh, bool):
+            raise UsageError(f"fresh of {self.name} must be true or false, without quotes")
+        object.__setattr__(self, "values", values)
+
+
+def _value_text(name: str, value: object) -> str:
+    text = str(value)
+    if type(value) not in (str, int) or not text.isprintable() or len(text) > MAX_VALUE_LENGTH:
+        raise UsageError(
+            f"{name} cannot take {text[:50]!r}. A value is a whole number, or a quoted text of "
+            f"up to {MAX_VALUE_LENGTH:,} printable characters"
+        )
+    return text
+
+
+def by_name(toggles: Iterable[Toggle]) -> dict[str, Toggle]:
+    """A later toggle replaces an earlier one of its name."""
+    named = {toggle.name: toggle for toggle in toggles}
+    if len(named) > MAX_TOGGLES:
+        raise UsageError(f"{len(named)} toggles are over the limit of {MAX_TOGGLES}. Drop some")
+    return named
+
+
+TF32 = Toggle("OPCHECK_TF32", may_change=PRECISION, fresh=False)
+TRUE_FP16 = Toggle("OPCHECK_TRUE_FP16", may_change=PRECISION, fresh=False)
+DETERMINISTIC = Toggle("OPCHECK_DETERMINISTIC", fresh=False)
+# Fresh, since a library keeps the first kernel that it chose for a shape, tuned or not.
+AUTOTUNE = Toggle("OPCHECK_AUTOTUNE")
+CUDNN = Toggle("OPCHECK_CUDNN", ["0"], fresh=False)
+TF32_OVERRIDE = Toggle("NVIDIA_TF32_OVERRIDE", ["0"], may_change=PRECISION)
+CUBLAS_WORKSPACE = Toggle("CUBLAS_WORKSPACE_CONFIG", [":16:8"])
+LAUNCH_BLOCKING = Toggle("CUDA_LAUNCH_BLOCKING", may_change=NOTHING)
+CPU_CAPABILITY = Toggle("ATEN_CPU_CAPABILITY", ["default", "avx2"])
+ONEDNN_ISA = Toggle("ONEDNN_MAX_CPU_ISA", ["AVX", "AVX2"])
+THREADS = Toggle("OMP_NUM_THREADS", ["1", "3"])
+
+FUSION = Toggle("OPCHECK_FUSION", fresh=False)
+LAYOUT = Toggle("OPCHECK_LAYOUT", fresh=False)
+AMP = Toggle("OPCHECK_AMP", ["float16", "bfloat16"], may_change=PRECISION, fresh=False)
+CUDA_GRAPHS = Toggle("OPCHECK_CUDA_GRAPHS", fresh=False)
+
+FOR_BLOCKS = by_name((FUSION, LAYOUT, AMP, CUDA_GRAPHS))
+FOR_GPUS = (
+    *(TF32, TRUE_FP16, DETERMINISTIC, AUTOTUNE, CUDNN),
+    *(TF32_OVERRIDE, CUBLAS_WORKSPACE, LAUNCH_BLOCKING),
+)
+FOR_CPUS = (DETERMINISTIC, CPU_CAPABILITY, ONEDNN_ISA, THREADS)
+SHIPPED_TOGGLES = by_name(FOR_GPUS + FOR_CPUS) | FOR_BLOCKS

@@ -1,0 +1,117 @@
+"""A block's maths: each node's, under the arithmetic of that node's own type."""
+
+from contextvars import copy_context
+from typing import Any
+
+import numpy as np
+
+from opcheck.blocks.graph.interpreter import Interpreter
+from opcheck.blocks.graph.layouts import Order
+from opcheck.blocks.graph.nodes import Graph, Node, Value, widest
+from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.core.case import GRAPH, Arguments, Case, leaves, substituted
+from opcheck.core.dtypes import FORMATS, some
+from opcheck.core.result import GRADIENT
+from opcheck.reference.choices import gradient_through, held, overflowing, stored
+from opcheck.reference.definition import ALL_OPS, Circumstances, circumstances
+from opcheck.reference.engine import Var, aligned, arithmetic, using
+
+
+def block_maths(**arguments: Any) -> Var | list[Var]:
+    """The casts of mixed precision only add noise, so the exact answer is the same with them."""
+    graph = optimised(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
+    outputs = Reference(graph).run(graph, [arguments[value.name] for value in graph.inputs])
+    return outputs if outputs[1:] else outputs[0]
+
+
+def result_dtypes(case: Case) -> list[str]:
+    return [value.dtype for value in case.graph.outputs]
+
+
+def sparse_gradients(case: Case) -> dict[str, str]:
+    """A gradient keeps its storage only if no other is added to it."""
+    graph: Graph = case.graph
+    found: dict[str, str] = {}
+    for node in graph.nodes:
+        own = ALL_OPS[node.op.name].sparse_results(case_of(node, case.dtype, case.gradients))
+        for tensor, storage in own.items():
+            value = node.operands[tensor.removeprefix(GRADIENT)]
+            found |= {GRADIENT + value.name: storage} if graph.uses[value] == 1 else {}
+    return found
+
+
+def case_of(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
+    """As much of one as an op's rules look at."""
+    return Case(node.op.name, dtype, {}, (), node.arguments, gradients=gradients)
+
+
+def evaluated(node: Node, arguments: Arguments) -> Any:
+    context = copy_context()
+    context.run(circumstances.set, Circumstances({n: v.dtype for n, v in node.operands.items()}))
+    return context.run(ALL_OPS[node.op.name].maths, **arguments)
+
+
+def flat(returned: Any) -> list[Var]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
+
+
+class Reference(Interpreter):
+    def __init__(self, graph: Graph) -> None:
+        self._uses = graph.uses
+
+    def apply(self, node: Node, arguments: Arguments) -> list[Var]:
+        floats = [y.dtype for y in node.outputs if y.is_float]
+        dtype = floats[0] if floats else widest(x.dtype for x in node.inputs)
+        taken = {
+            name: self._taken(x, node.operands[name], dtype)
+            for name, x in leaves(arguments, Var)
+            if name not in node.op.rules.state
+        }
+        with using(arithmetic().for_node(dtype, node.op.rules.amp in ("narrow", "traced"))):
+            if node.op.name == "cast" and floats and node.inputs[0].is_float:
+                outputs = [_cast(taken["input"], node.inputs[0].dtype, dtype)]
+            else:
+                outputs = flat(evaluated(node, substituted(arguments, taken)))
+            if node.op.name in ("add", "sub") and floats and taken:
+                outputs = [_with_residue(outputs[0], next(iter(taken.values())))]
+            return list(map(overflowing, outputs))
+
+    def permuted(self, x: Var, order: Order) -> Var:
+        return x.permute(*order)
+
+    def held(self, x: Var) -> Var:
+        return held(x)
+
+    def _taken(self, x: Var, value: Value, dtype: str) -> Var:
+        """Its gradient is rounded if it comes from a wider type, or if it is one of three or more.
+
+        Engines add those in any order, so two that cancel may first swallow the third.
+        """
+        if not (x.tracked and value.is_float and dtype in FORMATS):
+            return x
+        if not (_rounds(dtype, value.dtype) or self._uses[value] > 2):
+            return x
+        with using(arithmetic().for_node(value.dtype)):
+            return gradient_through(x, stored)
+
+
+def _with_residue(total: Var, term: Var) -> Var:
+    """Where a rounded value cancels against itself, a fused kernel may leave its rounding error.
+
+    It may compute one of the two again and not round it, as in fma(a, b, -(a * b)).
+    """
+    lanes, terms = aligned(total, term)
+    if len(terms) == 1 or not some(cancels := ~lanes.any(0) & (terms != terms[:1]).any(0)):
+        return total
+    residue = arithmetic().store(terms) - terms
+    residue[~np.isfinite(residue)] = 0
+    return Var(np.where(cancels, lanes - residue, lanes), (total, lambda g: g))
+
+
+def _cast(x: Var, before: str, after: str) -> Var:
+    """Rounding the exact value would make it jump where a kernel's own input differs by an ulp."""
+    return stored(x) if _rounds(before, after) else x
+
+
+def _rounds(before: str, after: str) -> bool:
+    return before != after and widest((before, after)) != after

@@ -1,0 +1,1 @@
+"""`opcheck expect`: writes the known issues that a run calls for."""

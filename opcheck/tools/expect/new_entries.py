@@ -1,0 +1,221 @@
+"""Writes the narrowest known issues that excuse a run's failures."""
+
+import glob
+import math
+import re
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from opcheck.core.known import split_finding
+from opcheck.core.known_entry import TESTED, first_line
+from opcheck.core.result import GARBAGE, MOSTLY, Finding, Result, Status
+from opcheck.judge.budget import MOST
+from opcheck.judge.pictures import count_wrong
+from opcheck.report.columns import Column
+from opcheck.report.summary import worst_first
+from opcheck.tools.expect.case_globs import cover
+
+# Room for other data. An element with no right digit varies more.
+_MARGIN, _GARBAGE_MARGIN = 2, 10
+# Other data may move a case across the limit if it uses between these shares of its budget.
+_NEAR_MISS, _NEAR_PASS = 0.5, 4
+# With more globs than this, listing the cases that pass is tried: there may be none.
+_MOST_GLOBS, _FEW_GLOBS = 8, 3
+_MOST_MESSAGES = 3
+_LONGEST_MESSAGE, _LONGEST_REASON = 60, 200
+_TOLD_BY_MESSAGE = ("exception", "randomness", "missing", "dtype", "storage")
+# The kinds of wrong values that get separate entries. Any other symptom is a kind too.
+_VALUE, _NONFINITE, _GARBAGE, _SUMS = _OF_VALUES = ("value", "nonfinite", "garbage", "16-bit-sums")
+
+
+@dataclass
+class _Group:
+    """The failures of one kind, for one backend and op. The worst comes first."""
+
+    results: list[Result] = field(default_factory=list)
+    findings: list[Finding] = field(default_factory=list)
+    levels: set[str] = field(default_factory=set)
+
+
+def with_diagnosis(result: Result) -> Result:
+    """Return the result, with what its note says of a 16-bit accumulator put in its findings."""
+    if f"behaves like a {result.dtype} accumulator" not in (result.note or ""):
+        return result
+    fits = {f"accumulator={result.dtype}": 1.0}
+    findings = tuple(
+        replace(finding, budget_under=fits | dict(finding.budget_under or {}))
+        if finding.symptom == "value" and not _may_be_garbage(finding)
+        else finding
+        for finding in result.findings
+    )
+    return replace(result, findings=findings)
+
+
+def new_entries(
+    failures: Mapping[Column, Sequence[Result]], shipped: Collection[str]
+) -> Iterator[dict[str, Any]]:
+    """Yield the fields of an entry for each backend, op and kind of failure.
+
+    failures: by column, results that hold only the findings to excuse. shipped: names of ops.
+    """
+    groups: dict[tuple[str, str], dict[str, _Group]] = defaultdict(lambda: defaultdict(_Group))
+    everything: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    for column, results in failures.items():
+        for result in column.results:
+            everything[column.backend, result.op].append(result)
+        for result in worst_first(results):
+            for finding in result.findings:
+                is_garbage = _may_be_garbage(finding)
+                for part in split_finding(finding):
+                    kind = _GARBAGE if is_garbage else _kind_of(part, result.dtype)
+                    group = groups[column.backend, result.op][kind]
+                    group.results.append(result)
+                    group.findings.append(part)
+                    group.levels.add(column.run.plan["level"])
+    for (backend, op), kinds in sorted(groups.items()):
+        _join_chance_kinds(kinds)
+        for kind, group in sorted(kinds.items()):
+            name = "-".join([backend, op, *[kind] * (kind != _VALUE)])
+            fields = {
+                "name": re.sub(r"[^\w.-]", "_", name),
+                "backends": [glob.escape(backend)],
+                "ops": [glob.escape(op)],
+                "custom": op not in shipped,
+                **_where(kind, kinds, everything[backend, op]),
+                **_what(kind, group.findings),
+                "level": next((name for name in ("standard", "full") if name in group.levels), ""),
+                "reason": _reason(group.results[0], group.findings[0]),
+            }
+            yield {key: value for key, value in fields.items() if value}
+
+
+def _kind_of(finding: Finding, dtype: str) -> str:
+    fits = (finding.budget_under or {}).get(f"accumulator={dtype}", math.inf) <= 1
+    return _SUMS if fits and finding.symptom == "value" else finding.symptom
+
+
+def _may_be_garbage(finding: Finding) -> bool:
+    """True if the answer is no better than zeros, or may well be so on other data."""
+    if finding.symptom not in ("value", "nonfinite"):
+        return False
+    is_far = finding.symptom == "nonfinite" or (finding.error or 0) > 1 / 4
+    if finding.lost is None:  # results in format 1 do not say
+        wrong, every = count_wrong(finding.picture) if finding.picture else (1, 1)
+        if wrong < MOSTLY * every:
+            return False
+        worst = re.match(r"got ([-+.\de]+), wanted ([-+.\de]+),", finding.text)
+        return is_far or bool(worst and not 0.1 < float(worst[1]) / (float(worst[2]) or 1) < 1.9)
+    is_single = finding.picture is not None and math.prod(finding.picture.shape) == 1
+    return finding.lost > MOSTLY or (is_far and is_single)
+
+
+def _join_chance_kinds(kinds: dict[str, _Group]) -> None:
+    """Whether memory that nothing wrote happens to be finite tells nothing."""
+    if _VALUE in kinds and _largest_error(kinds[_VALUE].findings) > GARBAGE:
+        other = kinds.pop(_NONFINITE, _Group())
+        kinds[_VALUE].results += other.results
+        kinds[_VALUE].findings += other.findings
+
+
+def _where(kind: str, kinds: Mapping[str, _Group], all_results: list[Result]) -> dict[str, Any]:
+    """Return the kernels, dtypes, checks and cases that failed."""
+    failures = kinds[kind].results
+    kernels, dtypes = {r.kernel for r in failures}, {r.dtype for r in failures}
+    checks = {result.check for result in failures}
+    fields = {
+        "kernels": sorted(map(glob.escape, filter(None, kernels))),
+        "dtypes": sorted(dtypes),
+        # A wrong answer shows in the other checks too, whichever of them a run samples.
+        "checks": [] if "parity" in checks else sorted(checks),
+    }
+    if kind == _SUMS:  # the precision tells which cases may fail, and by how much
+        return fields
+    if kind == _VALUE and _SUMS in kinds:  # or it would come and go with the seed
+        failures = failures + kinds[_SUMS].results
+    named = [
+        result
+        for result in all_results
+        if result.kernel in kernels and result.dtype in dtypes
+        if "parity" in checks or result.check in checks
+    ]
+    return fields | _cases(kind, failures, named)
+
+
+def _cases(kind: str, failures: list[Result], named: list[Result]) -> dict[str, list[str]]:
+    """named: the results that the entry would cover if it listed no cases."""
+    failed = {result.settings for result in failures}
+    if kind == _VALUE and any((result.budget_used or MOST) < _NEAR_PASS for result in failures):
+        failed |= {r.settings for r in named if _NEAR_MISS < (r.budget_used or 0) < _NEAR_PASS}
+    spared = {result.settings for result in named if _is_free_of(kind, result)} - failed
+    globs = cover(failed, spared)
+    if kind != _GARBAGE and len(globs) > (_MOST_GLOBS if spared else _FEW_GLOBS):
+        exceptions = cover(spared, failed)
+        if len(exceptions) < len(globs):
+            return {"except_cases": exceptions}
+    return {"cases": globs}
+
+
+def _is_free_of(kind: str, result: Result) -> bool:
+    """True if the case could have shown this kind of failure, and did not."""
+    if kind not in _OF_VALUES:
+        return result.status is not Status.UNSUPPORTED
+    if kind == _VALUE and any(finding.error is not None for finding in result.findings):
+        return False
+    return result.budget_used is not None
+
+
+def _what(kind: str, findings: list[Finding]) -> dict[str, Any]:
+    """Return the tensors and symptoms that failed, and bounds on how far."""
+    symptoms = {finding.symptom for finding in findings}
+    fields: dict[str, Any] = {
+        "tensors": sorted({glob.escape(finding.tensor) for finding in findings}),
+        "symptoms": sorted(symptoms),
+        "messages": _messages(findings) if kind in _TOLD_BY_MESSAGE else [],
+    }
+    if kind == _SUMS:
+        return fields | {"precision": {"accumulator": TESTED}}
+    if "value" in symptoms:
+        error = _largest_error(findings)
+        margin = _GARBAGE_MARGIN if kind == _GARBAGE or error > 1 else _MARGIN
+        fields["ceiling"] = MOST if error > GARBAGE else _round_up(max(margin * error, 1 / MOST))
+    return fields | {"garbage": kind == _GARBAGE} | _extent(findings)
+
+
+def _extent(findings: list[Finding]) -> dict[str, float]:
+    """Bound the number and the share of wrong elements, where either would stop anything."""
+    counts = [count_wrong(finding.picture) for finding in findings if finding.picture]
+    # With none, a tensor failed as a whole, and other data may put any number outside.
+    if len(counts) < len(findings) or not all(wrong for wrong, _ in counts):
+        return {}
+    most = int(_round_up(_MARGIN * max(wrong for wrong, _ in counts)))
+    share = _round_up(_MARGIN * max(wrong / size for wrong, size in counts))
+    return {
+        "wrong_elements": most if most < max(size for _, size in counts) else 0,
+        "wrong_share": share if share < 1 else 0,
+    }
+
+
+def _messages(findings: list[Finding]) -> list[str]:
+    """Return each message up to its first number, or only the type if there are many."""
+    lines = {first_line(finding)[:_LONGEST_MESSAGE] for finding in findings}
+    openings = {re.split(r"[-[(]*\b\d", line)[0] for line in lines}
+    if len(openings) > _MOST_MESSAGES:
+        openings = {"".join(opening.partition(":")[:2]) for opening in openings}
+    return sorted(f"{glob.escape(opening)}*" for opening in openings)
+
+
+def _largest_error(findings: list[Finding]) -> float:
+    return max(finding.error or 0 for finding in findings)
+
+
+def _round_up(number: float) -> float:
+    """Round up to one digit."""
+    exponent = math.floor(math.log10(number))
+    return float(f"{math.ceil(number / 10.0**exponent)}e{exponent}")
+
+
+def _reason(result: Result, finding: Finding) -> str:
+    case = f"{result.check}:{result.dtype}:{result.settings}"
+    return f"As in {case}, {finding.tensor}: {first_line(finding)}"[:_LONGEST_REASON]

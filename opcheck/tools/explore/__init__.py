@@ -1,0 +1,1 @@
+"""`opcheck explore`: a random search for failures."""

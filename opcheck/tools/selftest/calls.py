@@ -1,0 +1,175 @@
+"""Rules that make small calls: on `vjp`, `detached`, `compile`, `seed` and `execute`."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from opcheck.backends import ArrayBackend, Backend
+from opcheck.backends.programs import compiles
+from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.checks import randomness
+from opcheck.core.call import Call, Outcome
+from opcheck.core.dtypes import Shape
+from opcheck.judge.bits import differences
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from opcheck.tools.selftest.candidate import Candidate, NotTried, kind_of
+from opcheck.tools.selftest.transfers import counted, for_arrays, in_scope, require_transfers
+
+_VJP = "Return (outputs, pull), where pull maps a gradient for each output to one for each input"
+
+
+@for_arrays
+def vjp(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
+    """All that is asked of the library's arrays is `+`, with which gradients add up."""
+    if not (candidate.overrides("vjp", ArrayBackend) or backend.backward):
+        return
+    require_transfers(backend)
+    a, b, g, h = (counted((2, 3), start=start) for start in (1, 10, 100, 1000))
+    with in_scope(backend, "float32", "int32"):
+        inputs = [backend.upload(a), backend.upload(b)]
+        try:
+            inputs[0] + inputs[1]
+        except TypeError:
+            yield f"gradients are added with `+`, which {kind_of(inputs[0])} lacks. Add `__add__`"
+            return
+        found: Any = backend.vjp(lambda x, y: [x + x + y, y + y + y], inputs)
+        if found is None:
+            return
+        if not (_is_list(found, 2) and _is_list(found[0], 2) and callable(found[1])):
+            yield f"`vjp` of a function that gives a list of 2 returned {found!r:.80}. {_VJP}"
+            return
+        if not _are(backend, found[0], [2 * a + b, 3 * b]):
+            yield "`vjp` returned other outputs than its function did. Return them in their order"
+        for again, (p, q) in enumerate([(g, h), (h, g)]):
+            try:
+                gradients = found[1]([backend.upload(p), backend.upload(q)])
+                fault = None if _are(backend, gradients, [2 * p, p + 3 * q]) else "is wrong"
+            except Exception as error:
+                fault = f"raised {type(error).__name__}: {error}"
+            if fault and again:
+                yield f"called again, the pull of `vjp` {fault}. Keep its graph, and no gradient"
+            elif fault:
+                yield f"the pull of `vjp` {fault}, for [x + x + y, y + y + y]. {_VJP}"
+                return
+        yield from _with_integers(backend, inputs[0])
+        needs_it = any(op.spec.rules.constants for op in candidate.ops.values())
+        if needs_it or candidate.overrides("detached", ArrayBackend):
+            yield from _detached(backend, inputs[0])
+
+
+def _with_integers(backend: ArrayBackend, x: Any) -> Iterator[str]:
+    g = counted((2, 3))
+    try:
+        indices = backend.upload(counted((2, 3), "int32"))
+        found = backend.vjp(lambda x: [x + x, indices], [x])
+        if found is None or _are(backend, found[1]([backend.upload(g), None]), [2 * g]):
+            return
+        fault = "is wrong"
+    except NotImplementedError:
+        return
+    except Exception as error:
+        fault = f"raised {type(error).__name__}: {error}"
+    yield f"with an integer output, `vjp` {fault}. Skip an output whose gradient is None"
+
+
+def _detached(backend: ArrayBackend, x: Any) -> Iterator[str]:
+    g = counted((2, 3))
+    found = backend.vjp(lambda x: [x + backend.detached(x)], [x])
+    if found and not _are(backend, found[0], [2 * backend.download(x)]):
+        yield "`detached` changes the values. Return the same ones"
+    elif found and not _are(backend, found[1]([backend.upload(g)]), [g]):
+        yield "gradients flow through `detached`. Write it with the library's stop-gradient"
+
+
+def compile(candidate: Candidate) -> Iterator[str]:
+    """One program is run on other data and other shapes, compiled and as it is."""
+    if not compiles(candidate.backend):
+        return
+    members = {"ops": {"add": _lopsided}, "backward": {}}
+    plain = candidate.variant(**members, compile=Backend.compile)
+    compiled = candidate.variant(**members)
+    trials: list[tuple[str, Shape, int]] = [
+        ("", (2, 3), 1),
+        (" on other data", (2, 3), 50),
+        (" on another shape", (1, 5), 1),
+    ]
+    for when, shape, start in trials:
+        call = _addition(shape, start)
+        wanted, got = plain.execute(call), compiled.execute(call)
+        if not isinstance(wanted, Outcome) or not wanted.outputs:
+            raise NotTried("a call fails without `compile` too")
+        if got.trouble and got.trouble.kind == "unsupported":
+            got = replace(got, trouble=None, gradients=wanted.gradients)
+            if not got.outputs:
+                return
+        trouble = got.trouble if not (wanted.trouble and got.outputs) else None
+        if len(got.outputs) != 1 and not trouble:
+            fault = f"it gave {len(got.outputs)} tensors for 1"
+        elif trouble:
+            fault = trouble.message.splitlines()[0]
+        elif changed := differences(wanted, got, call):
+            fault = f"it changed {', '.join(changed)}"
+        else:
+            continue
+        yield (
+            f"what `compile` returned went wrong{when}: {fault}. Return a function that takes the "
+            "program's tensors, of any shape, and gives the same list with the same gradients"
+        )
+        return
+
+
+@for_arrays
+def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
+    random = {name: op for name, op in candidate.ops.items() if op.probes}
+    if not candidate.overrides("seed", ArrayBackend):
+        if "dropout" in random:
+            yield "dropout's masks cannot be checked without `seed`. Write: def seed(self, number)"
+        return
+    for number in (0, 2**31):
+        backend.seed(number)
+    require_transfers(backend)
+    for name in sorted(random, key=lambda name: name != "dropout"):
+        case = randomness.cases(random[name], "float32", "quick")[0].forward_only()
+        call = replace(Evaluation(random[name], case, 0).call, seeds=(1, 1, 2))
+        runs = candidate.variant().execute(call).runs
+        if any(run.trouble for run in runs):  # a run reports what the kernel does
+            continue
+        if not np.array_equal(*(run.outputs[0] == 0 for run in runs[:2])):
+            yield f"{name} draws other masks after the same `seed`. Seed the generator that it uses"
+        elif not differences(runs[0], runs[2], call):
+            yield f"{name} gives the same after another `seed`. Pass the number to its generator"
+        return
+
+
+def execute(candidate: Candidate) -> Iterator[str]:
+    owner = next(base for base in type(candidate.backend).__mro__ if "execute" in vars(base))
+    if owner.__module__.startswith("opcheck."):
+        return
+    outcome: object = candidate.variant(ops={"add": _lopsided}).execute(_addition((2, 3), 1))
+    if not isinstance(outcome, Outcome):
+        yield f"`execute` returned {kind_of(outcome)}. Return what super().execute(call) does"
+
+
+def _lopsided(input: Any, other: Any) -> Any:
+    return input + input + other
+
+
+def _addition(shape: Shape, start: int) -> Call:
+    x, y, g = (counted(shape, start=start + step) for step in (0, 100, 1000))
+    operands = {"input": x, "other": y}
+    arguments = {k: laid_out(v, CONTIGUOUS, needs_gradient=True) for k, v in operands.items()}
+    return Call(OPS["add"].spec, "float32", arguments, (laid_out(g, CONTIGUOUS),))
+
+
+def _is_list(value: Any, length: int) -> bool:
+    return isinstance(value, list | tuple) and len(value) == length
+
+
+def _are(backend: ArrayBackend, tensors: Any, wanted: Sequence[Any]) -> bool:
+    return _is_list(tensors, len(wanted)) and all(
+        tensor is not None and np.array_equal(backend.download(tensor), values)
+        for tensor, values in zip(tensors, wanted, strict=True)
+    )

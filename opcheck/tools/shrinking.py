@@ -1,0 +1,286 @@
+"""From a failing case to a small one that fails in the same way, and what passes next to it."""
+
+from collections.abc import Callable, Iterator
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from time import monotonic
+
+from threadpoolctl import threadpool_limits
+
+from opcheck.cases.space import MAX_ELEMENTS, Point
+from opcheck.checks import checks_for
+from opcheck.checks.trial import Trial
+from opcheck.core.case import OFF, ON, ORDINARY, SEQUENCES, Case, label
+from opcheck.core.result import GRADIENT, Result, Status
+from opcheck.runner.ids import require_fitting, space_of
+from opcheck.runner.job import Job
+from opcheck.runner.plan import Plan
+from opcheck.runner.pool import Pool
+from opcheck.runner.process import HUNG
+from opcheck.runner.subjects import Subject
+from opcheck.tools.faults import faults_in, main_fault
+
+# Each try at a hang costs the timeout, so it is short until the last, which has the plan's.
+_HANG_TIMEOUT = 5.0
+# A race may show in one run and hide in the next.
+_RUNS_OF_A_RACE = 3
+_SMALL_PRIMES = (3, 5, 7, 11, 13)
+
+
+@dataclass(frozen=True)
+class Shrunk:
+    """check: that of the small case, which may need no ordeal, mode or toggle any more.
+
+    boundary: a line for each neighbour that was seen to pass.
+    is_smallest: False if the tries or the time ran out.
+    """
+
+    check: str
+    case: Case
+    result: Result
+    boundary: str = ""
+    tries: int = 0
+    is_smallest: bool = True
+
+    @property
+    def message(self) -> str:
+        lines = [f"  {line}" for line in self.boundary.splitlines()]
+        if not self.is_smallest:
+            lines.append(f"  a smaller case may fail too: shrinking ended after {self.tries} tries")
+        return "\n".join([self.result.message, *lines])
+
+
+def shrink(
+    check: str,
+    case: Case,
+    subject: Subject,
+    plan: Plan,
+    failure: Result | None = None,
+    *,
+    where: Callable[[Case], object] = lambda case: True,
+    tries: int = 100,
+    seconds: float = 10,
+) -> Shrunk:
+    """A case that does not fail, or that nothing smaller stands for, comes back as it is.
+
+    failure: the case's result, if it has been run. Without it, the op's first kernel is tried.
+    where: the cases that may be run.
+    tries, seconds: no try is started beyond these. One more run confirms what was found.
+    """
+    kernel = failure.kernel if failure else subject.description.kernels(case.op)[0]
+
+    def job(check: str, case: Case, timeout: float = plan.seconds_a_case) -> Job:
+        return Job(check, Trial(plan.ops[case.op], case, plan.seed), subject, kernel, timeout)
+
+    with threadpool_limits(limits=1, user_api="blas"):
+        given = Shrunk(check, case, failure or job(check, case).result(diagnose_known=True))
+        # In the caller's process, a crash has left the device or the library unusable.
+        is_spoilt = given.result.status is Status.CRASH and not isinstance(subject.runs_in, Pool)
+        if is_spoilt or case.invalid or not given.result.findings:
+            return given
+        search = _Search(given, subject, plan, job, where, tries, monotonic() + seconds)
+        # A kernel with a stale cache may fail a small case only because of the tries before it.
+        return search.run(isolated=False) or search.run(isolated=True) or search.fruitless()
+
+
+class _Exhausted(Exception):
+    pass
+
+
+class _Search:
+    def __init__(
+        self,
+        given: Shrunk,
+        subject: Subject,
+        plan: Plan,
+        job: Callable[..., Job],
+        where: Callable[[Case], object],
+        most_tries: int,
+        deadline: float,
+    ) -> None:
+        self._given, self._job, self._where = given, job, where
+        self._op, self._issues = plan.ops[given.case.op], subject.known_issues
+        self._pool = subject.runs_in if isinstance(subject.runs_in, Pool) else None
+        self._tries, self._most_tries, self._deadline = 0, most_tries, deadline
+        self._fault, self._clarity = main_fault(given.result, self._issues)
+        self._timeout = plan.seconds_a_case
+        if self._fault.cause == HUNG:
+            self._timeout = min(self._timeout, _HANG_TIMEOUT)
+        self._check, self._case = given.check, given.case
+        self._results: dict[str, Result | None] = {}
+        self._is_isolated = False
+
+    def run(self, isolated: bool) -> Shrunk | None:
+        """None if what it found does not fail by itself."""
+        if isolated and not self._pool:
+            return None
+        self._check, self._case = self._given.check, self._given.case
+        self._results, self._is_isolated, is_smallest = {}, isolated, False
+        with suppress(_Exhausted):
+            self._descend()
+            is_smallest = True
+        result = self._given.result
+        if self._case is not self._given.case:
+            if self._pool:
+                self._pool.renew()
+            result = self._job(self._check, self._case).result(diagnose_known=True)
+            if not self._shows_it(result):
+                return None
+        boundary = "\n".join(self._boundary())
+        return Shrunk(self._check, self._case, result, boundary, self._tries, is_smallest)
+
+    def fruitless(self) -> Shrunk:
+        return replace(self._given, tries=self._tries, is_smallest=False)
+
+    def _descend(self) -> None:
+        # Sizes that do not matter go first, since they make every other try costly.
+        if not self._take({name: least for name, (_, least) in self._sizes().items()}):
+            for name, (_, least) in self._sizes().items():
+                self._take({name: least})
+        searched: set[str] = set()
+        before = None
+        while before is not self._case:
+            before = self._case
+            for change in list(self._simplifications().values()):
+                self._take(change)
+            if not self._fault.tensor.startswith(GRADIENT) and self._case.gradients == ON:
+                self._take({"gradients": OFF})
+            for name, (size, least) in self._sizes().items():
+                is_settled = name in searched and not self._take({name: size - 1})
+                if not is_settled:
+                    self._lower(name, least)
+                searched.add(name)
+
+    def _lower(self, name: str, least: int) -> None:
+        """Upwards, since what fails at a multiple or a tile's tail passes just above it."""
+        low = least - 1
+        for rung in _rungs(self._case.params[name], least):
+            if self._take({name: rung}):
+                break
+            low = rung
+        # Bisecting finds nothing unless the neighbour fails too, or is a size that the op refuses.
+        neighbour = {name: self._case.params[name] - 1}
+        if not self._take(neighbour) and self._passes(neighbour):
+            return
+        while (size := self._case.params[name]) - low > 1:
+            if not self._take({name: (middle := (low + size) // 2)}):
+                low = middle
+
+    def _sizes(self) -> dict[str, tuple[int, int]]:
+        """Those that can shrink, with how far. An empty tensor would fail in another way."""
+        sizes = space_of(self._op, self._check, self._case.ordeal).sizes
+        found = {name: (self._case.params[name], max(s.least, 1)) for name, s in sizes.items()}
+        return {name: (size, least) for name, (size, least) in found.items() if size > least}
+
+    def _simplifications(self) -> dict[str, Point]:
+        """By the words of the id that each takes out."""
+        case, space = self._case, space_of(self._op, self._check, self._case.ordeal)
+        found: dict[str, Point] = {}
+        if case.large:
+            found[f"large={case.large.name}"] = {"large": None}
+        # Only a new process tells a plain failure from one that earlier calls have caused.
+        if case.ordeal and self._pool and (space is self._op.space or case.ordeal in SEQUENCES):
+            found[f"ordeal={case.ordeal}"] = {"ordeal": None}
+        if case.setting[1:]:
+            found["the toggles"] = {f"+{name}": None for name, _ in case.setting}
+        found |= {f"{name}={value}": {f"+{name}": None} for name, value in case.setting}
+        if case.identity:
+            found[f"identity={case.identity}"] = {"identity": None}
+        if case.gradients not in (ON, OFF):
+            found[f"gradients={case.gradients}"] = {"gradients": ON}
+        if case.values != ORDINARY:
+            found[f"values={case.values}"] = {"values": ORDINARY}
+        found |= {f"{name}@{layout}": {f"@{name}": None} for name, layout in case.layouts.items()}
+        return found | {
+            f"{name}={label(case.params[name])}": {name: option.usual}
+            for name, option in space.options.items()
+            if name in case.changed
+        }
+
+    def _changed(self, change: Point) -> tuple[str, Case] | None:
+        """None if that makes no other case that has an id and may be run."""
+        old = self._case
+        point = {**old.params, **{f"@{name}": layout for name, layout in old.layouts.items()}}
+        point |= {key: getattr(old, key) for key in ("values", "gradients", "identity", "large")}
+        point |= {"ordeal": old.ordeal, **change}
+        point = {key: value for key, value in point.items() if key[0] != "@" or value}
+        # A large case's sizes and options are what keeps its repeats independent.
+        if point["large"]:
+            return None
+        setting = tuple(pair for pair in old.setting if f"+{pair[0]}" not in change)
+        try:
+            marked = checks_for(replace(old, setting=setting, **_marks(point)))
+            check = marked[0] if marked else "random" if self._check == "random" else "parity"
+            case = space_of(self._op, check, point["ordeal"]).case(old.op, old.dtype, point)
+            if case is None or (case := replace(case, setting=setting)).id == old.id:
+                return None
+            require_fitting(self._op, check, case)
+        except Exception:  # a user's op may refuse a point in any way
+            return None
+        fits = sum(operand.size for operand in case.operands.values()) <= MAX_ELEMENTS
+        return (check, case) if fits and self._where(case) else None
+
+    def _take(self, change: Point) -> bool:
+        """Moves on to the changed case, if that shows the fault."""
+        sizes = space_of(self._op, self._check, self._case.ordeal).sizes
+        if any(change[name] < max(sizes[name].least, 1) for name in change.keys() & sizes.keys()):
+            return False
+        if (changed := self._changed(change)) is None:
+            return False
+        if (key := changed[1].id) not in self._results:
+            for _ in range(_RUNS_OF_A_RACE if self._fault.symptom == "varies" else 1):
+                self._results[key] = self._tried(*changed)
+                if not self._shows_it(self._results[key]):
+                    break
+        if shows_it := self._shows_it(self._results[key]):
+            self._check, self._case = changed
+        return shows_it
+
+    def _tried(self, check: str, case: Case) -> Result | None:
+        if self._tries >= self._most_tries or monotonic() > self._deadline:
+            raise _Exhausted
+        self._tries += 1
+        if self._is_isolated and self._pool:
+            self._pool.renew()
+        try:
+            result = self._job(check, case, self._timeout).undiagnosed()
+        except Exception:  # the reference of a user's op may not take these sizes
+            return None
+        if result.status is Status.CRASH and not self._pool:
+            raise _Exhausted
+        return result
+
+    def _shows_it(self, result: Result | None) -> bool:
+        given = self._given.result
+        if result is None or (result.status, result.known) != (given.status, given.known):
+            return False
+        return faults_in(result, self._issues).get(self._fault, 0) >= self._clarity
+
+    def _passes(self, change: Point) -> bool:
+        """Whether the changed case has been run, and passed."""
+        changed = self._changed(change)
+        result = self._results.get(changed[1].id) if changed else None
+        return result is not None and result.status is Status.PASS
+
+    def _boundary(self) -> Iterator[str]:
+        for name, (size, least) in self._sizes().items():
+            below = (size - 1, *reversed(_rungs(size, least)))
+            if passing := next((n for n in below if self._passes({name: n})), None):
+                amount = f"{passing} {name}" if name.endswith("s") and passing > 1 else None
+                yield f"passes with {amount or f'{name}={passing}'}, fails with {size}"
+        for words, change in self._simplifications().items():
+            if self._passes(change):
+                yield f"passes without {words}"
+
+
+def _marks(point: Point) -> Point:
+    """What decides which check a case belongs to, beside its setting."""
+    return {key: point[key] for key in ("gradients", "identity", "large", "ordeal")}
+
+
+def _rungs(size: int, least: int) -> list[int]:
+    """Smaller sizes: at and just past each tile, with this one's tail, and its small factors."""
+    tiles = [2**k for k in range(size.bit_length())]
+    rungs = {least, *(n for tile in tiles for n in (tile, tile + 1, tile + size % tile))}
+    rungs |= {prime for prime in _SMALL_PRIMES if size % prime == 0}
+    return sorted(n for n in rungs if least <= n < size)

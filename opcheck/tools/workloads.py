@@ -1,0 +1,84 @@
+"""What `opcheck bench` times: small cases, each repeated along an axis to a size that counts."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from opcheck.core.case import OFF, Case
+from opcheck.core.tiling import Tile, Tiling
+from opcheck.reference.ops import OPS
+
+_LAST = dict.fromkeys(("@input", "@weight", "@upstream"), "channels_last")
+_BY_SAMPLE = {"log_probs": Tile((1,))} | dict.fromkeys(
+    ("targets", "input_lengths", "target_lengths"), Tile()
+)
+_BY_COLUMN = Tiling({"other": Tile((1,))}, output=Tile((1,)))
+_NARROW = ("float16", "bfloat16")
+
+
+@dataclass(frozen=True)
+class Workload:
+    """label: tells it from others of its op. tiling: if it is not along the op's batch axis.
+
+    dense: the workload that does the same without sparse storage.
+    """
+
+    op: str
+    label: str
+    point: Mapping[str, Any]
+    tiling: Tiling | None = None
+    dense: "Workload | None" = None
+
+    def case(self, dtype: str) -> Case:
+        space = OPS[self.op].space
+        # As in mixed-precision training, and as cuDNN demands.
+        wide = {"float32_parameters": dtype in _NARROW} if self.op == "batch_norm" else {}
+        case = space.case(self.op, dtype, {**self.point, **wide})
+        assert case is not None
+        return case
+
+    def tiled(self, sizes: Mapping[str, int], wanted: int) -> Tiling:
+        """sizes: each operand's bytes. Its largest repeated operand gets the bytes wanted."""
+        batching = OPS[self.op].space.batching
+        tiling = self.tiling or (batching and batching[0])
+        assert tiling
+        largest = max(size for name, size in sizes.items() if tiling.of(name))
+        return replace(tiling, elements=(), counts=(math.ceil(wanted / largest),), is_large=True)
+
+
+def _in_both_layouts(op: str, point: Mapping[str, Any]) -> list[Workload]:
+    return [
+        Workload(op, "channels first", point),
+        Workload(op, "channels last", {**point, **_LAST}),
+    ]
+
+
+def _ctc(classes: int, steps: int, labels: int) -> Workload:
+    point = {"steps": steps, "batch": 2, "classes": classes, "labels": labels, "reduction": "none"}
+    return Workload("ctc_loss", f"{classes} classes", point, Tiling(_BY_SAMPLE))
+
+
+_ROWS = {"rows": 4, "cols": 4096}
+_IMAGES = {"batch": 1, "inputs": 128, "outputs": 128, "height": 32, "width": 32, "padding": 1}
+_WIDE = {"m": 2048, "k": 2048, "n": 4, "gradients": OFF}
+_DENSE = Workload("matmul", "dense twin", _WIDE, _BY_COLUMN)
+
+WORKLOADS = [
+    *(Workload(op, "", _ROWS) for op in ("relu", "gelu", "tanh", "add", "mul")),
+    *(Workload("softmax", f"rows of {n}", {"length": n, "rows": 4}) for n in (1024, 8192)),
+    *(Workload("layer_norm", f"rows of {n}", {"rows": 4, "cols": n}) for n in (1024, 8192)),
+    *_in_both_layouts(
+        "batch_norm", {"batch": 2, "channels": 128, "width": 512, "mode": "untracked"}
+    ),
+    _ctc(classes=32, steps=256, labels=64),
+    _ctc(classes=1024, steps=128, labels=32),
+    Workload("matmul", "", {"m": 4, "k": 2048, "n": 2048}),
+    *_in_both_layouts("conv2d", _IMAGES),
+    Workload("lstm", "", {"steps": 8, "batch": 1, "features": 512, "hidden": 512}),
+    _DENSE,
+    *(
+        Workload("sparse_dot", f"density {share}", _WIDE | {"density": share}, _BY_COLUMN, _DENSE)
+        for share in (0.5, 0.1, 0.01, 0.001)
+    ),
+]

@@ -1,0 +1,162 @@
+import re
+from pathlib import Path
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import opcheck
+from opcheck.backends.torch import TorchBackend
+from tests.api.test_compare_modules import judged
+
+UNCHECKED = ["dropout", "Odd", "fft_fft", "abs"]
+
+
+class Odd(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        return x * 2
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * 2
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
+        self.memory = nn.LSTM(4, 6, batch_first=True)
+        self.first, self.second, self.wide = nn.LayerNorm(6), nn.LayerNorm(6), nn.LayerNorm(96)
+        self.drop = nn.Dropout()
+
+    def forward(self, image, shift=0.0):
+        x = self.memory(self.stem(image).flatten(2).mT)[0].contiguous()
+        x = self.second(self.first(x) * 50 + shift)
+        x = F.mish(self.wide(x.reshape(len(x), -1)), inplace=True)
+        return {"scores": 1 - Odd.apply(self.drop(x)), "noise": torch.fft.fft(x.detach()).abs()}
+
+
+@pytest.fixture
+def net():
+    torch.manual_seed(0)
+    return Net(), torch.randn(2, 3, 6, 6).to(memory_format=torch.channels_last)
+
+
+def failure_of(*arguments, **options):
+    with pytest.raises(opcheck.CheckFailed) as raised:
+        opcheck.check_model(*arguments, **options)
+    return raised.value
+
+
+def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
+    model, image = net
+    before, random = {k: x.clone() for k, x in model.state_dict().items()}, torch.get_rng_state()
+    gaps = str(failure_of(model, image, shift=0.5))
+    assert "not checked: Odd in (the model): it has no reference" in gaps
+    assert "not checked: dropout in drop: its mask is random" in gaps
+    assert "not checked: fft_fft in (the model): cannot model" in gaps
+    assert f"To go without, pass skip={UNCHECKED}" in gaps
+    results = opcheck.check_model(model, image, shift=0.5, skip=UNCHECKED)
+    layers = {tuple(results.layers[result.id]): result for result in results}
+    # The add is batch norm's count of batches.
+    assert [result.op for result in results][:5] == ["conv2d", "add", "batch_norm", "relu", "lstm"]
+    assert {result.status for result in results} == {"pass"}
+    assert layers["first", "second"].op == "layer_norm"
+    assert "strides [108, 1, 18, 3]" in layers["stem.0",].note
+    assert "mish" in results.lacking
+    assert "compare_mish" in [result.op for result in results]
+    assert "not checked: dropout in drop: it is in skip=" in str(results)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+    assert torch.equal(random, torch.get_rng_state())
+    assert all(parameter.grad is None for parameter in model.parameters())
+    assert not any(module._forward_hooks for module in model.modules())
+
+
+def test_the_first_wrong_layer_is_named(net):
+    def wide_rows_off(x, shape, weight, bias, eps):
+        return F.layer_norm(x, shape, weight, bias, eps) * (1.001 if shape[0] > 64 else 1)
+
+    failure = failure_of(*net, kernels={"layer_norm": wide_rows_off})
+    assert str(failure).startswith("the first layer that is wrong: wide (layer_norm)")
+
+
+def test_a_fault_in_the_models_own_values_is_found_in_a_repeated_call(net):
+    def kernel(input, normalized_shape, weight, bias, eps):
+        return F.layer_norm(input.clamp(-20, 20), normalized_shape, weight, bias, eps)
+
+    failure = failure_of(*net, kernels={"layer_norm": kernel})
+    assert "the first layer that is wrong: second" in str(failure)
+    assert opcheck.check_model(
+        *net, kernels={"layer_norm": kernel}, every_call=False, skip=UNCHECKED
+    )
+    results = opcheck.check_model(nn.Sequential(nn.Tanh(), nn.Tanh()), net[1], every_call=True)
+    assert [*results.layers.values()] == [["0"], ["1"]]
+
+
+def test_a_backend_gets_the_models_calls_with_their_upstream_layouts(net):
+    class Relu(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.relu()
+
+        @staticmethod
+        def backward(ctx, g):
+            flat = g.as_strided([g.numel()], [1]).view(g.shape)
+            return flat * (ctx.saved_tensors[0] > 0)
+
+    class Acme(TorchBackend):
+        name, ops = "acme", {"conv2d": F.conv2d, "relu": Relu.apply}
+
+    failure = failure_of(*net, backend=Acme)
+    assert "the first layer that is wrong: stem.2 (relu)" in str(failure)
+    assert {result.status for result in failure.results} == {"pass", "fail", "unsupported"}
+
+
+def test_calls_under_autocast_are_checked_in_the_types_that_they_ran_in():
+    with torch.autocast("cpu", torch.bfloat16):
+        results = opcheck.check_model(nn.Linear(8, 4), torch.randn(3, 8))
+    assert [(result.op, result.dtype, result.status) for result in results] == [
+        ("linear", "bfloat16", "pass")
+    ]
+
+
+def test_a_call_over_the_limit_is_cut_and_says_so(monkeypatch):
+    monkeypatch.setattr("opcheck.api.torch.calls.MAX_ELEMENTS", 500)
+    [result] = opcheck.check_model(nn.Embedding(1000, 4), torch.tensor([0, 999, 500]))
+    assert result.status == "pass"
+    assert "axes of 1,000 cut to 63" in result.note
+
+
+def test_a_step_that_checks_nothing_fails(net):
+    assert "nothing was checked" in str(failure_of(nn.Identity(), torch.ones(3)))
+    assert "makes no call of gelu" in str(failure_of(*net, kernels={"gelu": F.gelu}))
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "words"),
+    [
+        (torch.relu, {}, "torch.nn.Module"),
+        (nn.ReLU(), {"kernels": {"rlu": F.relu}}, "Nearest: relu"),
+        (nn.ReLU(), {"backend": "torch-cpu", "kernels": {"relu": F.relu}}, "its own kernels"),
+        (nn.ReLU(), {"backend": 3}, "backend= takes"),
+        (nn.ReLU(), {"kernels": {Odd: F.relu}}, "references= takes"),
+        (nn.ReLU(), {"references": {Odd: "relu"}}, "references= takes"),
+        (nn.ReLU(), {"skip": [3]}, "skip= takes"),
+    ],
+)
+def test_bad_input_is_refused(model, options, words):
+    with pytest.raises(opcheck.UsageError, match=words):
+        opcheck.check_model(model, torch.ones(3), **options)
+
+
+@pytest.mark.parametrize("page", ["compare", "models"])
+def test_the_manuals_second_example_passes(page):
+    text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text("utf-8")
+    *setup, call = re.findall(r"(?s)```python\n(.*?)\n```", text)[1].splitlines()
+    names = {"__name__": "example"}
+    torch.manual_seed(0)
+    exec("\n".join(setup), names)
+    assert len(judged(eval(call, names))) > 2

@@ -1,0 +1,89 @@
+"""Fused kernels and captures of the backend `cupy`, run on the CPU by tests/emulator."""
+
+import pytest
+
+from opcheck.blocks.shipped import shipped_blocks
+from tests.backends.test_cupy_emulated import EMULATED, cache, emulate, pytestmark, script
+from tests.faulty_blocks import IN_CAPTURES, IN_CUPY, backend_text
+
+__all__ = ["cache", "emulate", "pytestmark", "script"]
+FAULTS = IN_CAPTURES | IN_CUPY
+
+
+@pytest.mark.parametrize("group", ["fusion", "layout", "mixed", "near", "usage", "graphs", "model"])
+def test_each_block_is_right_eager_optimised_and_replayed(emulate, group):
+    dtype = "float16" if group == "mixed" else "float32"
+    selection = (f"--op=block_{group}_*", f"--dtype={dtype}", "--sample=2")
+    run = emulate("run", "-b", EMULATED, *selection, "--strict", "-n", 0)
+    assert run.status == 0, run.output
+    wanted = {name for name in shipped_blocks() if name.startswith(f"block_{group}_")}
+    for check in ("parity", "toggles", "replay"):
+        assert {
+            r["op"] for r in run.results if (r["check"], r["status"]) == (check, "pass")
+        } == wanted
+
+
+def test_so_is_each_gradient_mode_and_sequence(emulate):
+    names = ("fusion_slices", "fusion_order", "usage_twice", "graphs_dropout")
+    selection = [*(f"--op=block_{name}" for name in names), "--dtype=float32", "--level=standard"]
+    run = emulate("run", "-b", EMULATED, *selection, "--check=toggles", "--check=replay", "-n", 0)
+    assert (run.status, run.statuses) == (0, {"pass"}), run.output
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_planted_fault_is_caught(emulate, tmp_path, fault):
+    case, words = FAULTS[fault]
+    (tmp_path / "faulty.py").write_text(backend_text(fault, "tests.emulator.backend", "Emulated"))
+    run = emulate("repro", f"faulty:{case}", "-b", "faulty.py:Faulty")
+    verdict = run.output.partition("\nFAIL ")[2]
+    assert (words in verdict, "Error" in verdict) == (True, False), run.output
+
+
+def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(script):
+    run = script("""
+        from dataclasses import replace
+        from opcheck.backends.base import answered
+        from opcheck.blocks.shipped import shipped_blocks
+        from opcheck.reference.evaluation import Evaluation
+
+        built, real = [], compiler.binary_of
+        compiler.binary_of = lambda source, card: (built.append(source), real(source, card))[1]
+        for name in ("block_fusion_order", "block_fusion_slices"):
+            op = shipped_blocks()[name]
+            for point in ({}, {}, {"batch": 5, "width": 11}, {"gradients": "accumulate"}):
+                call = Evaluation(op, op.space.case(name, "float32", point), 0).call
+                before = len(built)
+                counts = answered(Emulated(), replace(call, setting={"OPCHECK_FUSION": "1"})).counts
+                print(counts["kernels"], sum("v0" in source.generated for source in built[before:]))
+    """)
+    assert run.output.splitlines() == ["2 2", "2 0", "2 0", "3 1"] * 2
+
+
+def test_generated_kernels_are_right_on_random_graphs(script):
+    run = script("""
+        from dataclasses import replace
+        from random import Random
+        from hypothesis import given, settings, strategies as st
+        import opcheck
+        from opcheck.backends.base import answered
+        from opcheck.blocks.block import definition_of
+        from opcheck.blocks.shipped.random_graphs import random_graph
+        from opcheck.checks import parity
+        from opcheck.checks.trial import Trial
+
+        @settings(derandomize=True, database=None, deadline=None, max_examples=25)
+        @given(st.lists(st.sampled_from([3, 1, 2, 17]), min_size=1, max_size=2), st.integers())
+        def check(shape, seed):
+            inputs = {"row": shape[-1:], "column": (*shape[:-1], 1), "x": shape}
+            block = opcheck.block(inputs)(lambda b, *xs: random_graph(b, xs, Random(seed), 14))
+            op = definition_of(block).op()
+            trial = Trial(op, op.space.case("block", "float32", {"@x": "stepped"}), 0)
+            call = replace(trial.evaluation.call, setting={"OPCHECK_FUSION": "1"})
+            outcome = answered(Emulated(), call)
+            verdict = parity.judged(trial, outcome)
+            assert not verdict.findings, (verdict, block.summary(setting=call.setting))
+            print(verdict.status, "fused" in outcome.counts)
+
+        check()
+    """)
+    assert (run.status, run.output.count("pass True") > 15) == (0, True), run.output

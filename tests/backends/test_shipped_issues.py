@@ -1,0 +1,271 @@
+"""No shipped known issue excuses more than its fault. Planted answers stand in for the kernels."""
+
+import os
+import sys
+from dataclasses import replace
+from functools import cache
+from importlib.resources import files
+from pathlib import Path
+from random import Random
+
+import numpy as np
+import pytest
+
+from opcheck import Precision
+from opcheck.checks import CHECKS
+from opcheck.checks.trial import Trial
+from opcheck.core import known
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Result, Status
+from opcheck.judge import masks
+from opcheck.judge.pictures import count_wrong
+from opcheck.runner.ids import parse_id
+from opcheck.runner.plan import catalogue
+
+OPS = catalogue()
+FILES = {
+    file: known.load(Path(str(files("opcheck.backends") / file)), OPS, CHECKS)
+    for file in ("torch/known.toml", "torch/known_compiled.toml", "jax/known.toml")
+}
+BACKENDS = {
+    "torch/known.toml": {"torch-cpu": "cpu (AVX512)", "torch-cuda": "NVIDIA H100"},
+    "torch/known_compiled.toml": {"cpu": "cpu (AVX512)", "gpu": "NVIDIA H100"},
+    "jax/known.toml": {"cpu": "cpu", "gpu": "NVIDIA H100"},
+}
+# The faults whose own answers can be no better than zeros.
+GARBAGE = {
+    "torch/known.toml": """
+        adaptive-avg-pool3d-16-bit-sums-overflow adaptive-max-pool-16-bit-indices
+        adaptive-max-pool-16-bit-indices-gradient adaptive-pool-cuda-past-31-bits
+        attention-cudnn-finite-mask-few-queries attention-cudnn-masked-row-few-queries
+        attention-cudnn-misaligned attention-cudnn-past-31-bits attention-cudnn-stale-strides
+        avg-pool-cuda-channels-last batch-norm-ambiguous-layout
+        batch-norm-cuda-bias-only-one-channel batch-norm-cuda-strided-statistics
+        batch-norm-strided-parameters cross-entropy-cuda-16-bit-sums-stall ctc-cudnn-empty-target
+        ctc-cudnn-strided-input ctc-strided-targets embedding-bag-frequency-doubled
+        embedding-bag-frequency-underflow
+        embedding-bag-mean-overflow embedding-cuda-strided-renorm embedding-second-frequency
+        fused-optimizer-strides fused-sgd-16-bit group-norm-channels-last
+        instance-norm-ambiguous-layout norm-cuda-past-32-bits norm-second-float16-overflow
+        onednn-narrow-image onednn-shallow-volume-in-blocks onednn-shallow-volume-under-amp
+        onednn-strided-1x1-weight-gradient onednn-transposed-cropped-taps rnn-cudnn-float16-width
+        sparse-add-cuda-strided
+    """,
+    "torch/known_compiled.toml": """
+        embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
+        embedding-bag-frequency-underflow remainder-large-quotient-throughout
+    """,
+    "jax/known.toml": """
+        division-gradient-range-in-sums power-zero-gradient-throughout softsign-float16-gradient
+    """,
+}
+# The faults that show in their op's usual case, although no precision or ceiling bounds them.
+IN_THE_USUAL_CASE = {"attention-float16-cpu", "division-float16-gradient", "fused-sgd-16-bit"}
+# No level has a case of these faults. `opcheck explore` found them.
+EXPLORED = {
+    "hypot-second-derivative-overflow": "hypot:float32:rows=5,cols=19,values=wide,gradients=second",
+    "norm-second-float16-overflow": "layer_norm:float16:rows=5,cols=8,values=flat,gradients=second",
+    "rnn-cudnn-float16-width": "gru:float16:steps=3,batch=3,features=5,hidden=40",
+    "strided-upstream-with-gradient": "adaptive_avg_pool3d:float32:"
+    "batch=2,channels=3,depth=3,height=5,width=7,upstream@stepped,gradients=second",
+}
+PLANTED = {"zeros": np.zeros_like, "negated": np.negative, "NaN": lambda x: x * np.nan}
+CASES_OF_AN_ENTRY, MOST_ELEMENTS = 4, 2**15
+ZEROS_FROM_INDEX_ADD = """\
+import torch
+
+def index_add(input, dim, index, source, *, alpha=1, real=torch.index_add):
+    output = real(input, dim, index, source, alpha=alpha)
+    return output - output.detach() if output.dtype == torch.bfloat16 else output
+
+torch.index_add = index_add
+"""
+
+
+def entries(condition=lambda issue: True):
+    return [
+        pytest.param(file, issue, id=f"{file}:{issue.name}")
+        for file, issues in FILES.items()
+        for issue in issues
+        if condition(issue)
+    ]
+
+
+def beside(file, issue):
+    """For each device that the entry applies to, all the entries that apply there."""
+    for backend, device in BACKENDS[file].items():
+        own = [
+            other
+            for other in FILES[file]
+            if replace(other, versions={}).applies_to(backend, {"device": device})
+        ]
+        if issue in own:
+            yield known.Index(own)
+
+
+def result_of(issue, check, case, *findings):
+    return Result(
+        id=f"shipped:{check}:{case.id}",
+        op=case.op,
+        backend="shipped",
+        dtype=case.dtype,
+        check=check,
+        kernel=None if issue.kernels == ("*",) else issue.kernels[0],
+        status=Status.FAIL,
+        findings=findings,
+    )
+
+
+@cache
+def cases_of(check, op, dtype, level):
+    return CHECKS[check].cases(OPS[op], dtype, level)
+
+
+def items_of(issue):
+    return [(op, t) for op in OPS for t in OPS[op].spec.dtypes if issue.concerns(op, t)]
+
+
+def settings_of(issue):
+    """The toggles that the entry's globs name, since only a backend adds those to a case."""
+    words = [glob.replace("*", ",").split(",") for glob in issue.cases]
+    return {tuple(tuple(w[1:].split("=")) for w in own if w.startswith("+")) for own in words}
+
+
+def covered_cases(issue):
+    """A seeded sample of the cases that the entry covers, from the lowest level that has any."""
+    check, items = (issue.checks or ["parity"])[0], items_of(issue)
+    if issue.name in EXPLORED:
+        case = parse_id(f":{check}:{EXPLORED[issue.name]}").case
+        assert issue.names_case(result_of(issue, check, case))
+        return check, [case]
+    Random(issue.name).shuffle(items)
+    found = []
+    for level in ("quick", "standard", "full")[issue.level != "quick" :]:
+        for op, dtype in items:
+            own = [
+                case
+                for plain in cases_of(check, op, dtype, level)
+                for case in (replace(plain, setting=setting) for setting in settings_of(issue))
+                if issue.names_case(result_of(issue, check, case))
+            ]
+            own.sort(key=lambda case: sum(operand.size for operand in case.operands.values()))
+            small = [c for c in own if max(o.size for o in c.operands.values()) <= MOST_ELEMENTS]
+            if own := small or own[:1]:  # the largest has the longest sums
+                found += [own[-1], Random(issue.name).choice(own)]
+            if len(found) >= CASES_OF_AN_ENTRY:
+                return check, found
+        if found:
+            break
+    return check, found
+
+
+def tensors_of(trial):
+    reference = trial.evaluation
+    names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]
+    learning = reference.case.learning if reference.call.upstream else []
+    names += [GRADIENT + name for name in learning]
+    if reference.case.gradients == "second":
+        upstream = [f"upstream.{name}" for name in reference.outputs]
+        names += [SECOND_GRADIENT + name for name in (*learning, *upstream)]
+    return names
+
+
+def plant(issue, check, case):
+    """Yield the failure of each planted answer, in each tensor that the entry names."""
+    trial = Trial(OPS[case.op], case, 0)
+    names = tensors_of(trial)
+    named = list(filter(issue.globs["tensors"].match, names))
+    for name in (named or names)[:3]:
+        for kind, change in PLANTED.items():
+            answer = {name: np.asarray(change(trial.evaluation.exact(name)))}
+            verdict = trial.judge.verdict(answer, Precision())
+            if verdict.status is Status.FAIL:
+                yield kind, result_of(issue, check, case, *verdict.findings)
+
+
+@pytest.mark.parametrize(("file", "issue"), entries())
+def test_zeros_the_answer_negated_and_nan_still_fail_where_an_entry_applies(file, issue):
+    check, cases = covered_cases(issue)
+    assert cases
+    planted = [pair for case in cases for pair in plant(issue, check, case)]
+    if not planted:  # its cases are empty, so it must have no say on values
+        assert not {"value", "nonfinite"} & set(issue.symptoms)
+    for issues in beside(file, issue):
+        others = [other for other in issues if not other.garbage]
+        for kind, result in planted:
+            excuse = known.excused(result, others).known
+            assert not excuse or is_a_stray(kind, result), (kind, excuse, result.message)
+    if issue.garbage and issue.messages != ("*",):  # its garbage is of one kind
+        assert not any(known.excused(r, [issue]).known for kind, r in planted if kind != "NaN")
+
+
+def is_a_stray(kind, result):
+    """Where NaN is wrong in very few elements, it cannot be told from their overflow."""
+    return kind == "NaN" and count_wrong(result.findings[0].picture)[0] <= 4
+
+
+@pytest.mark.parametrize("file", FILES)
+def test_only_the_listed_faults_give_garbage(file):
+    assert {issue.name for issue in FILES[file] if issue.garbage} == set(GARBAGE[file].split())
+
+
+@pytest.mark.parametrize(
+    ("file", "issue"), entries(lambda issue: issue.garbage or issue.symptoms != ("value",))
+)
+def test_an_entry_with_no_bound_on_the_error_is_held_to_its_cases(file, issue):
+    """So the same finding fails in the op's usual case, and in most of the others."""
+    if issue.name in IN_THE_USUAL_CASE:
+        assert issue.messages != ("*",) or issue.kernels != ("*",)
+        assert set(issue.dtypes) <= {"float16", "bfloat16"}
+        return
+    for op, dtype in items_of(issue)[:6]:
+        cases = cases_of("parity", op, dtype, "standard")
+        named = [case for case in cases if issue.names_case(result_of(issue, "parity", case))]
+        assert cases[0] not in named
+        assert len(named) <= len(cases) * 0.6
+
+
+@pytest.mark.parametrize(("file", "issue"), entries(lambda issue: issue.garbage))
+def test_zeros_fail_in_the_cases_that_an_entry_for_garbage_does_not_name(file, issue):
+    op, dtype = items_of(issue)[0]
+    spared = (
+        case
+        for case in cases_of("parity", op, dtype, "standard")
+        if not issue.names_case(result_of(issue, "parity", case))
+    )
+    planted = next(filter(None, (list(plant(issue, "parity", case)) for case in spared)))
+    for issues in beside(file, issue):
+        assert not any(known.excused(result, issues).known for _, result in planted)
+
+
+@pytest.mark.parametrize(("file", "issue"), entries(lambda issue: "random" in issue.checks))
+def test_an_entry_for_a_flawed_mask_does_not_excuse_an_output_of_zeros(file, issue):
+    check, [case, *_] = covered_cases(issue)
+    halves = np.tile(np.random.default_rng(0).random((3, 1, 2048)) < 0.5, (1, 2, 1))
+
+    def excuse(kept):
+        [text] = masks.faults(kept, np.ones((), bool), 0.5)
+        result = result_of(issue, check, case, Finding("output", "randomness", text))
+        return known.excused(result, [issue]).known
+
+    assert (excuse(halves), excuse(np.zeros_like(halves))) == (issue.name, None)
+
+
+@pytest.mark.parametrize("is_patched", [False, True])
+def test_pytorchs_index_add_is_known_as_it_is_and_fails_once_it_returns_zeros(
+    command, tmp_path, is_patched
+):
+    """The patch is made as each process starts, so that the backend is the shipped one."""
+    (tmp_path / "sitecustomize.py").write_text(ZEROS_FROM_INDEX_ADD * is_patched)
+    path = os.pathsep.join([str(tmp_path), *sys.path])
+    selection = ["--op=index_add", "--dtype=bfloat16", "--check=parity", "-n", 0]
+    run = command("opcheck", "run", "-b", "torch-cpu", *selection, PYTHONPATH=path)
+    excused = [result for result in run.results if result.get("known") == "index-add-16-bit-sums"]
+    assert (run.status, bool(excused)) == (is_patched, not is_patched)
+    assert ("no nearer to the exact one than zeros" in run.output) == is_patched
+
+
+def test_the_answer_negated_fails_where_even_the_declared_budget_lets_zeros_pass():
+    [issue] = [i for i in FILES["torch/known.toml"] if i.name == "layer-norm-16-bit-sums"]
+    case = parse_id(":parity:layer_norm:bfloat16:rows=4097,cols=3,values=positive").case
+    negated = [result for kind, result in plant(issue, "parity", case) if kind == "negated"]
+    assert [known.excused(result, [issue]).known for result in negated] == [None, None]

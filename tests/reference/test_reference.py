@@ -1,0 +1,178 @@
+"""The reference against outside sources: PyTorch, finite differences and mpmath."""
+
+from dataclasses import replace
+from fnmatch import fnmatchcase
+
+import mpmath
+import numpy as np
+import pytest
+from scipy import special
+
+from benchmarks.kernels.natives import FLOAT64_FAULTS
+from opcheck.backends.torch.shipped import TorchCpu
+from opcheck.checks import CHECKS
+from opcheck.checks.parity import comparable
+from opcheck.core.dtypes import widened
+from opcheck.reference import functions
+from opcheck.reference.engine import lift
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from tests.helpers import on_kernel
+
+# Elsewhere PyTorch has conventions and faults of its own, which the judge's tests cover.
+TAME = ("normal", "positive", "broad", "masked")
+
+
+def tame_cases(op, level="quick", check="parity"):
+    every = CHECKS[check].cases(OPS[op], "float64", level)
+    return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_agrees_with_torch_in_float64(op):
+    compared, backend = 0, TorchCpu()
+    # The last of several kernels takes every call.
+    kernel = list(backend.kernels(op))[-1 if op.startswith(("conv", "lstm", "scaled")) else 0]
+    layered = OPS[op].spec.family not in ("pointwise", "activations", "binary", "shape")
+    chosen = tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]
+    for case in chosen + tame_cases(op, "standard", "second") + tame_cases(op, "standard", "modes"):
+        reference = Evaluation(OPS[op], case, seed=1)
+        if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
+            continue
+        outcome = on_kernel(backend, kernel).execute(reference.call)
+        if (outcome.trouble and outcome.trouble.kind == "unsupported") or is_known_fault(case):
+            continue
+        tensors, findings = comparable(reference, outcome)
+        assert (outcome.trouble, findings) == (None, []), case.id
+        for name, got in tensors.items():
+            exact = reference.exact(name)
+            defined = np.isfinite(exact) | (not name.startswith(("grad.", "indices")))
+            np.testing.assert_allclose(
+                got[defined], exact[defined], rtol=1e-9, atol=1e-10, err_msg=f"{case.id} {name}"
+            )
+            compared += defined.sum()
+    assert compared > 500
+
+
+def is_known_fault(case):
+    return any(
+        issue.concerns(case.op, case.dtype)
+        and issue.kernels == ("*",)
+        and case.gradients in (["second"] if issue.checks == ("second",) else [case.gradients])
+        and any(fnmatchcase(case.id.rpartition(":")[2], pattern) for pattern in issue.cases)
+        for issue in FLOAT64_FAULTS
+    )
+
+
+# With these, the documented gradient is not the derivative.
+NO_DERIVATIVE = {"padding_idx", "max_norm", "scale_grad_by_freq"}
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("op", [n for n in OPS if tame_cases(n, "standard", "modes")])
+def test_derivatives_agree_with_finite_differences(op, order):
+    near_poles = OPS[op].spec.family in ("pointwise", "binary")
+    rng, step, compared = np.random.default_rng(0), 1e-7, 0
+    for case in tame_cases(op) if order == 1 else tame_cases(op, "standard", "second"):
+        # Among many elements, one is bound to lie within a step of a pole or a jump.
+        small = max(operand.size for operand in case.operands.values()) < (
+            200 if near_poles else 1500
+        )
+        reference = Evaluation(OPS[op], case, seed=2)
+        if not (small and case.values == "normal" and reference.call.upstream):
+            continue
+        if reference.dtype(reference.outputs[0]) != "float64" or NO_DERIVATIVE & {*case.arguments}:
+            continue
+        # The weights of the sum whose slope is taken.
+        weights = dict(zip(reference.outputs, reference.call.upstream, strict=True))
+        if order == 2:
+            weights = {f"grad.{name}": b for name, b in reference.call.companions.items()}
+        weights = {name: widened(buffer.view()) for name, buffer in weights.items() if buffer}
+        slopes = ["grad." * order + name for name in case.learning]
+        if not all(np.isfinite(reference.exact(name)).all() for name in (*weights, *slopes)):
+            continue
+        for name in case.learning:
+            direction = rng.standard_normal(reference.shape(name))
+            # Steps shrink near a pole at zero, and sparse operands keep their zeros.
+            direction *= np.fmin(np.abs(widened(reference.inputs[name].view())), 1)
+            ahead, behind = (moved(reference, name, s * direction) for s in (step, -step))
+            change = sum((w * (ahead.exact(n) - behind.exact(n))).sum() for n, w in weights.items())
+            terms = reference.exact("grad." * order + name) * direction
+            error = abs(terms.sum() - change / (2 * step))
+            assert error <= 1e-5 * (1 + np.abs(terms).sum()), (case.id, name)
+            compared += 1
+    assert compared >= (3 if order == 1 else not OPS[op].lenses and OPS[op].spec.family != "sparse")
+
+
+def moved(reference, name, change):
+    other = Evaluation(reference.op, reference.case, reference.seed)
+    other._values[name] = np.asarray(other._values[name] + change)
+    if name in reference.op.lenses:  # CTC's gradient is that of the logits
+        other._values[name] = special.log_softmax(other._values[name], -1)
+    return other
+
+
+def signed(low, high):
+    magnitudes = np.geomspace(low, high, 60)
+    return np.concatenate([magnitudes, -magnitudes])
+
+
+NEAR_ONE = 1 - np.geomspace(1e-15, 0.5, 30)
+SPECIAL_FUNCTIONS = {
+    "erf": (mpmath.erf, signed(1e-300, 6)),
+    "erfinv": (mpmath.erfinv, np.concatenate([signed(1e-30, 0.9), NEAR_ONE, -NEAR_ONE])),
+    "gamma": (mpmath.gamma, np.concatenate([signed(1e-300, 170.3), signed(0.11, 30.3)])),
+    "lgamma": (
+        lambda x: mpmath.log(abs(mpmath.gamma(x))),
+        np.append(signed(1e-310, 1e9 + 0.5), signed(0.11, 30.3)),
+    ),
+    "digamma": (mpmath.digamma, signed(1e-9, 300.3)),
+    "sigmoid": (lambda x: 1 / (1 + mpmath.exp(-x)), signed(1e-9, 700)),
+    "cbrt": (lambda x: mpmath.sign(x) * mpmath.cbrt(abs(x)), signed(1e-310, 1e300)),
+    "expm1": (mpmath.expm1, signed(1e-300, 700)),
+    "log1p": (mpmath.log1p, np.concatenate([signed(1e-300, 0.9), -NEAR_ONE])),
+    "tan": (mpmath.tan, signed(1e-9, 1e22)),
+    "sinh": (mpmath.sinh, signed(1e-300, 710)),
+    "asinh": (mpmath.asinh, signed(1e-300, 1e300)),
+    "acosh": (mpmath.acosh, 1 + np.geomspace(1e-15, 1e300, 60)),
+    "atanh": (mpmath.atanh, np.concatenate([signed(1e-300, 0.9), NEAR_ONE])),
+}
+
+
+@pytest.mark.parametrize("name", SPECIAL_FUNCTIONS)
+def test_special_functions_agree_with_mpmath(name):
+    exact, points = SPECIAL_FUNCTIONS[name]
+    with mpmath.workprec(1200), np.errstate(all="ignore"):
+        wanted = [float(exact(mpmath.mpf(float(point)))) for point in points]
+        got = getattr(functions, name)(lift(points)).exact
+    np.testing.assert_allclose(got, wanted, rtol=3e-14, atol=0)
+
+
+def test_gamma_keeps_subnormal_results():
+    with np.errstate(all="ignore"):
+        got = functions.gamma(lift(np.array(-175.5))).exact
+    assert got == pytest.approx(float(mpmath.gamma(-175.5)), rel=1e-3, abs=0)
+
+
+@pytest.mark.parametrize(
+    ("shape", "axes"), [((4099, 3), (0,)), ((67, 3, 65, 2), (0, 2)), ((3, 4099), (1,))]
+)
+@pytest.mark.parametrize("order", "CF")
+def test_a_long_sum_of_equal_terms_does_not_drift(shape, axes, order):
+    terms = lift(np.full(shape, 0.1, order=order))
+    np.testing.assert_allclose(terms.sum(axes).exact, 0.1 * terms.count(axes), rtol=2**-48)
+
+
+def test_ctc_is_the_sum_over_all_alignments():
+    log_probs = special.log_softmax(np.random.default_rng(0).standard_normal((5, 1, 3)), axis=-1)
+
+    def collapsed(path):
+        return [c for i, c in enumerate(path) if c and (i == 0 or c != path[i - 1])]
+
+    paths = [path for path in np.ndindex(*[3] * 5) if collapsed(path) == [1, 1, 2]]
+    probability = sum(np.exp(log_probs[range(5), 0, path].sum()) for path in paths)
+    with np.errstate(all="ignore"):
+        loss = OPS["ctc_loss"].maths(
+            lift(log_probs), lift(np.array([[1, 1, 2]])), [5], [3], 0, "sum"
+        )
+    assert loss.exact == pytest.approx(-np.log(probability), rel=1e-12)

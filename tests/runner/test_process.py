@@ -1,0 +1,63 @@
+"""A backend's child process."""
+
+import os
+from contextlib import closing
+
+import pytest
+
+from opcheck import UsageError
+from opcheck.core.precision import Precision
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
+from opcheck.runner.process import BackendProcess
+from opcheck.tools.selftest.process import examine
+from tests.helpers import cases
+
+
+def call_of(op):
+    return Evaluation(OPS[op], cases(op, "float32")[0], seed=0).call
+
+
+def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
+    source = backend_file('{"neg": lambda x: ctypes.PyDLL(None).sleep(600), "abs": torch.abs}')
+    with closing(BackendProcess(source)) as process:
+        trouble = process.execute(call_of("neg"), timeout=1).trouble
+        assert trouble.kind == "crash"
+        assert "hung" in trouble.message
+        assert "acme.py" in trouble.message
+        assert process.execute(call_of("abs")).trouble is None
+
+
+def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
+    body = (
+        "torch.backends.mkldnn.matmul.fp32_precision = 'bf16'\n"
+        "def environment(self): return {'pid': os.getpid(), 'threads': torch.get_num_threads()}"
+    )
+    with closing(BackendProcess(backend_file('{"matmul": torch.matmul}', body))) as process:
+        assert process.description.environment["pid"] != str(os.getpid())
+        assert process.description.environment["threads"] == "2"
+        assert process.execute(call_of("matmul")).precision == Precision()
+
+
+def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file):
+    source = backend_file('{"neg": lambda x: os.abort(), "abs": torch.abs}')
+    batches = [("abs", "neg", "abs"), ("neg",), ("abs", "abs")]
+    with closing(BackendProcess(source)) as process:
+        answers = [process.begin(list(map(call_of, batch))) for batch in batches]
+        crashes = [[outcome.is_crash for outcome in answer()] for answer in answers]
+    assert crashes == [[False, True], [True], [False, False]]
+
+
+def test_it_recovers_when_the_forking_process_dies_too(backend_file):
+    kernel = "lambda x: [os.kill(pid, 9) for pid in (os.getppid(), os.getpid())]"
+    with closing(BackendProcess(backend_file(f'{{"neg": {kernel}, "abs": torch.abs}}'))) as process:
+        assert process.execute(call_of("neg")).trouble.kind == "crash"
+        assert process.execute(call_of("abs")).trouble is None
+
+
+@pytest.mark.parametrize("start", [BackendProcess, lambda source: examine(source, (), 60)])
+def test_a_system_without_fork_is_refused(monkeypatch, start):
+    monkeypatch.delattr(os, "fork")
+    with pytest.raises(UsageError, match="WSL"):
+        start("torch-cpu")

@@ -1,0 +1,99 @@
+"""`opcheck bench` and `opcheck doctor`."""
+
+import json
+
+import pytest
+
+from opcheck.backends.timing import median_seconds
+from opcheck.tools.workloads import WORKLOADS
+
+SMALL = ("--dtype", "float32", "--size", 1)
+
+
+def timings_of(run):
+    header, *lines = map(json.loads, (run.folder / "reports/bench.jsonl").read_text().splitlines())
+    assert header["format"] == 1
+    return lines
+
+
+def test_it_sets_backends_side_by_side_and_sparse_beside_dense(command, backend_file):
+    backends = ("-b", "torch-cpu", "-b", backend_file('{"relu": torch.relu}'))
+    run = command("opcheck", "bench", *backends, "--op", "relu", "--op", "sparse_*", *SMALL)
+    assert run.status == 0, run.output
+    rows = [line for line in run.output.splitlines() if " ms" in line]
+    assert [(row.endswith("x"), "of dense" in row) for row in rows] == [
+        *[(True, False)] * 2,
+        (False, False),
+        *[(False, True)] * 4,
+    ]
+    first, second, *rest = timings_of(run)
+    assert first["seconds"].keys() == second["seconds"].keys() == {"forward", "both"}
+    assert first["repeats"] == 16
+    assert {timing["status"] for timing in rest if timing["backend"] == "acme"} == {"unsupported"}
+
+
+@pytest.mark.parametrize("where", ["[0]", "[40:41]"])
+def test_a_kernel_that_is_wrong_when_small_or_large_gets_no_time(command, backend_file, where):
+    body = f"@staticmethod\ndef scale(x):\n    s = torch.ones_like(x); s{where} = 2; return s"
+    source = backend_file('{"relu": lambda x: x.relu() * Acme.scale(x)}', body)
+    run = command("opcheck", "bench", "-b", source, "--op", "relu", *SMALL)
+    [timing] = timings_of(run)
+    assert (run.status, timing["status"], "seconds" in timing) == (1, "fail", False)
+    assert "not timed, since it is wrong" in run.output
+
+
+def test_a_known_fault_gets_no_time_either_but_fails_nothing(command, backend_file, tmp_path):
+    entry = 'name = "off"\nops = ["relu"]\nsymptoms = ["value"]\nceiling = 2.0\nreason = "It is."'
+    (tmp_path / "known.toml").write_text(f"format = 1\n[[issue]]\n{entry}")
+    kernels = '{"relu": {"off": lambda x: 1.5 * x.relu(), "sound": torch.relu}}'
+    source = backend_file(kernels, 'known_issues = "known.toml"')
+    run = command("opcheck", "bench", "-b", source, "--op", "relu", *SMALL)
+    assert [(t.get("known"), "seconds" in t) for t in timings_of(run)] == [
+        ("off", False),
+        (None, True),
+    ]
+    assert (run.status, "known issue: off" in run.output) == (0, True)
+
+
+def test_timing_nothing_is_no_success(command, bare_backend):
+    source = bare_backend("{'add': lambda a, b: a + b}")
+    run = command("opcheck", "bench", "-b", source, "--op", "relu", *SMALL)
+    assert (run.status, "nothing was timed" in run.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "words"),
+    [
+        (("--op", "erf"), "Choose from: relu"),
+        (("--dtype", "int32"), "float64"),
+        (("--size", 0), "from 1 to 16,384"),
+        (("-b", "cupy"), "the backend cupy cannot run here"),
+    ],
+)
+def test_bad_usage_is_refused(command, arguments, words):
+    run = command("opcheck", "bench", *arguments)
+    assert (run.status, words in run.output) == (2, True), run.output
+
+
+def test_every_workload_is_a_case_with_something_to_repeat():
+    for workload in WORKLOADS:
+        operands = workload.case("bfloat16").operands
+        [count] = workload.tiled({name: 2 * o.size for name, o in operands.items()}, 2**29).counts
+        assert count > 500
+
+
+def test_the_median_leaves_out_the_first_runs():
+    costs, clock = iter([9, 1, 2, 7, 3]), [0]
+    seconds = median_seconds(
+        lambda: clock.append(clock[-1] + next(costs)), lambda: clock[-1], lambda a, b: b - a
+    )
+    assert seconds == 3
+
+
+def test_the_doctor_tries_things_out(command, tmp_path):
+    (tmp_path / "file").touch()
+    run = command("opcheck", "doctor", OPCHECK_CACHE_DIR=str(tmp_path / "file" / "below"))
+    rows = {" ".join(line.split()[:3]) for line in run.output.splitlines()}
+    assert {"backend torch-cpu ready", "backend cupy missing", "kernel cache missing"} <= rows
+    assert "and it compiles a kernel" in run.output
+    assert (run.status, "JAX installed jax" in rows) == (0, True)
