@@ -30,8 +30,8 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 
 FAMILY = "custom"
 # A formula that was not written with care still holds on these.
-_USUAL_VALUES = ("positive", "broad", "tiny", "ties")
-_MOST_SIZE, _MOST_VALUES = 4097, 32
+_DEFAULT_VALUES = ("positive", "broad", "tiny", "ties")
+_MAX_SIZE, _MAX_VALUES = 4097, 32
 _LABEL = re.compile(r"[\w.+-]{1,64}", re.ASCII)
 
 
@@ -40,10 +40,10 @@ def op(
     *,
     sizes: Mapping[str, int] = {},
     options: Mapping[str, Sequence[Any]] = {},
-    values: Sequence[str] = _USUAL_VALUES,
+    values: Sequence[str] = _DEFAULT_VALUES,
     dtypes: Sequence[str] = FLOATS,
 ) -> Callable[[Function], Function]:
-    """Adds a function on NumPy arrays to the catalogue, under its name. It stays as it is.
+    """Add a function on NumPy arrays to the catalogue, under its name, and return it unchanged.
 
     inputs: by the name of each tensor parameter, a shape or an `opcheck.Input`.
     sizes: the usual value of each name in those shapes. Cases vary them.
@@ -54,17 +54,19 @@ def op(
         raise UsageError('name its inputs, as in @opcheck.op({"x": ("n", 8)}, sizes={"n": 2})')
     for name, n in sizes.items():
         require_size_name(name, also_taken=list(options))
-        if type(n) is not int or not 0 < n <= _MOST_SIZE:
-            raise UsageError(f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}")
+        if type(n) is not int or not 0 < n <= _MAX_SIZE:
+            raise UsageError(f"the size {name} must be a whole number from 1 to {_MAX_SIZE:,}")
     described = inputs_of(inputs)
-    patterns = tuple(require("values", name, PATTERNS) for name in _listed(values))
-    chosen = tuple(require("dtype", name, FLOATS) for name in _listed(dtypes) or [""])
+    patterns = tuple(require("values", name, PATTERNS) for name in _list_names(values))
+    chosen = tuple(require("dtype", name, FLOATS) for name in _list_names(dtypes) or [""])
 
     def decorate(function: Function) -> Function:
         name = checked_name(getattr(function, "__name__", ""))
         try:
-            own = _Own(function, described, dict(sizes), _options(function, described, options))
-            USERS_OPS[name] = own.op(name, patterns, chosen)
+            own = _UserOp(
+                function, described, dict(sizes), _make_options(function, described, options)
+            )
+            USERS_OPS[name] = own.make_op(name, patterns, chosen)
         except UsageError as error:
             raise UsageError(f"the op {name}: {error}") from error
         return function
@@ -73,13 +75,15 @@ def op(
 
 
 @dataclass(frozen=True, eq=False)
-class _Own:
+class _UserOp:
+    """A user's NumPy function, with the inputs, sizes and options that were declared for it."""
+
     function: Callable[..., Any]
     inputs: Mapping[str, Input]
     sizes: Mapping[str, int]
     options: Mapping[str, Option]
 
-    def op(self, name: str, values: tuple[str, ...], dtypes: tuple[str, ...]) -> Op:
+    def make_op(self, name: str, values: tuple[str, ...], dtypes: tuple[str, ...]) -> Op:
         if name in OPS or name.startswith((PREFIX, COMPARED)):
             raise UsageError(f"the name is taken, as are all that begin {PREFIX} or {COMPARED}")
         if any(given.between for given in self.inputs.values()):  # it would leave their ranges
@@ -87,22 +91,24 @@ class _Own:
         parameters = inspect.signature(self.function).parameters.values()
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         ranges = {key: Size(n) for key, n in self.sizes.items()}
-        space = Space(self._arguments, ranges, self.options, values)
-        own = Op(OpSpec(name, FAMILY, signature, dtypes), self._maths, space, self._result_dtypes)
-        self._require_faithful(own)
+        space = Space(self._try_arguments, ranges, self.options, values)
+        own = Op(
+            OpSpec(name, FAMILY, signature, dtypes), self._compute, space, self._find_result_dtypes
+        )
+        self._require_traceable(own)
         return own
 
-    def _require_faithful(self, own: Op) -> None:
-        """In the usual case and under each option, it must give what it gives on plain arrays."""
+    def _require_traceable(self, own: Op) -> None:
+        """Refuse a function whose traced answer differs from its answer on plain arrays."""
         usual = Params(dtype="float64", **own.space.usual)
         changes = [{name: x} for name, o in self.options.items() for x in o.crossed[1:]]
         for change in [{}, *changes]:
-            arguments = self._described(Params(**vars(usual) | change))
+            arguments = self._make_arguments(Params(**vars(usual) | change))
             case = Case(own.spec.name, "float64", {}, (), arguments, ORDINARY)
             arrays = {name: buffer.view() for name, buffer in input_buffers(case, 0).items()}
             try:
                 with np.errstate(all="ignore"):
-                    wanted = _several(self._called(substituted(arguments, arrays)))
+                    wanted = _list_outputs(self._call(substituted(arguments, arrays)))
                 reference = Evaluation(own, case, 0)
                 got = [reference.exact(name) for name in reference.outputs]
             except UsageError:
@@ -113,61 +119,61 @@ class _Own:
             if not all(map(_agree, got, wanted)):
                 raise Unmodelled("a write through `out=` or into a shared array", "Use new names")
 
-    def _called(self, arguments: Arguments) -> Any:
+    def _call(self, arguments: Arguments) -> Any:
         bound = inspect.BoundArguments(inspect.signature(self.function), arguments)
         bound.apply_defaults()
         return self.function(*bound.args, **bound.kwargs)
 
-    def _outputs(self, arguments: Arguments, dtypes: Mapping[str, str]) -> list[Traced]:
+    def _trace(self, arguments: Arguments, dtypes: Mapping[str, str]) -> list[Traced]:
         kinds = {name: "f" if d in FLOATS else d[0] for name, d in dtypes.items()}
         given = {name: Traced(arguments[name], kinds[name]) for name in self.inputs}
-        returned = _several(self._called(arguments | given))
+        returned = _list_outputs(self._call(arguments | given))
         if not returned or any(y is None or isinstance(y, str | Mapping) for y in returned):
             raise UsageError("it must return an array, or a tuple of arrays")
         return list(map(traced, returned))
 
-    def _maths(self, /, **arguments: Any) -> Var | list[Var]:
-        outputs = [y.var for y in self._outputs(arguments, circumstances.get().dtypes)]
+    def _compute(self, /, **arguments: Any) -> Var | list[Var]:
+        outputs = [y.var for y in self._trace(arguments, circumstances.get().dtypes)]
         return outputs if outputs[1:] else outputs[0]
 
-    def _result_dtypes(self, case: Case) -> list[str]:
+    def _find_result_dtypes(self, case: Case) -> list[str]:
         tensors = {name: case.arguments[name] for name in self.inputs}
         forms = tuple((name, x.shape, x.dtype or case.dtype) for name, x in tensors.items())
         others = tuple((k, v) for k, v in case.arguments.items() if k not in tensors)
         named = {"f": case.dtype, "i": "int64", "b": "bool"}
-        return [named[kind] for kind in _kinds(self, forms, others)]
+        return [named[kind] for kind in _find_output_kinds(self, forms, others)]
 
-    def _arguments(self, p: Params) -> Arguments | None:
-        """None where the function refuses, as it may with an empty axis or by an assertion."""
+    def _try_arguments(self, p: Params) -> Arguments | None:
+        """Return None where the function refuses, as on an empty axis or by an assertion."""
         try:
-            arguments = self._described(p)
+            arguments = self._make_arguments(p)
             with room_for(any(getattr(p, name) > n for name, n in self.sizes.items())):
-                self._result_dtypes(Case("", p.dtype, {}, (), arguments))
+                self._find_result_dtypes(Case("", p.dtype, {}, (), arguments))
         except Exception:
             return None
         return arguments
 
-    def _described(self, p: Params) -> Arguments:
-        """An option at the function's default stays out, so that the kernel's own is checked."""
+    def _make_arguments(self, p: Params) -> Arguments:
+        """Return the arguments, without options at their default: the kernel's must be checked."""
         defaults = inspect.signature(self.function).parameters
         chosen = {name: getattr(p, name) for name in self.options}
-        return {name: _operand(name, given, p) for name, given in self.inputs.items()} | {
+        return {name: _make_operand(name, given, p) for name, given in self.inputs.items()} | {
             name: x for name, x in chosen.items() if repr(x) != repr(defaults[name].default)
         }
 
 
 @lru_cache(maxsize=1024, typed=True)
 @quietly
-def _kinds(own: _Own, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
-    """Of its outputs, found on zeros."""
+def _find_output_kinds(own: _UserOp, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
+    """Return the NumPy dtype kind of each output, by running the function on zeros."""
     zeros = {name: Var(np.zeros((1, *shape))) for name, shape, _ in forms}
     if sum(x.exact.size for x in zeros.values()) > MAX_ELEMENTS:
         raise UsageError(f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes")
     dtypes = {name: dtype for name, _, dtype in forms}
-    return [y.kind for y in own._outputs(zeros | dict(others), dtypes)]
+    return [y.kind for y in own._trace(zeros | dict(others), dtypes)]
 
 
-def _operand(name: str, given: Input, p: Params) -> Operand:
+def _make_operand(name: str, given: Input, p: Params) -> Operand:
     value = value_of(name, given, p.dtype, {k: v for k, v in vars(p).items() if type(v) is int})
     require(f"dtype of {name}", value.dtype, DTYPES)
     if value.sparse:
@@ -183,10 +189,10 @@ def _operand(name: str, given: Input, p: Params) -> Operand:
     return operand_of(replace(value, role="parameter" if value.is_float else "input"))
 
 
-def _options(
+def _make_options(
     function: Callable[..., Any], inputs: Mapping[str, Input], given: Mapping[str, Sequence[Any]]
 ) -> dict[str, Option]:
-    """A parameter's default is tried too."""
+    """Validate `options=`, and add each parameter's default to the values to try."""
     parameters = inspect.signature(function).parameters
     for name in (*inputs, *given):
         require("parameter", name, parameters)
@@ -199,8 +205,8 @@ def _options(
     for name, values in given.items():
         require_size_name(name)
         default = parameters[name].default
-        if not (isinstance(values, list | tuple) and 0 < len(values) <= _MOST_VALUES):
-            raise UsageError(f"the option {name} needs a list of 1 to {_MOST_VALUES} values")
+        if not (isinstance(values, list | tuple) and 0 < len(values) <= _MAX_VALUES):
+            raise UsageError(f"the option {name} needs a list of 1 to {_MAX_VALUES} values")
         tried = [
             *values,
             *([] if default is inspect.Parameter.empty or default in values else [default]),
@@ -219,16 +225,16 @@ def _is_simple(value: object) -> bool:
     return all(isinstance(part, int | float | str | None) for part in parts)
 
 
-def _listed(names: Sequence[str]) -> list[str]:
+def _list_names(names: Sequence[str]) -> list[str]:
     return [names] if isinstance(names, str) else list(dict.fromkeys(names))
 
 
-def _several(returned: Any) -> list[Any]:
+def _list_outputs(returned: Any) -> list[Any]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
 def _agree(got: Any, wanted: Any) -> bool:
-    """Loosely: this is to find another formula, and not a rounding."""
+    """True if both agree loosely. This looks for another formula, and not for rounding errors."""
     wanted = widened(np.asarray(wanted))
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
     return got.shape == wanted.shape and np.allclose(got, wanted, 0, 1e-4 * scale, equal_nan=True)

@@ -1,4 +1,4 @@
-"""A call's arguments, however they nest, as tensors by name."""
+"""Flattens a call's nested arguments into tensors by name."""
 
 import inspect
 import keyword
@@ -13,33 +13,35 @@ from torch.utils import _pytree as pytree
 from opcheck.core.case import GRAPH, UPSTREAM
 from opcheck.core.errors import UsageError
 
-MOST_TENSORS = 64
-_TAKEN = (UPSTREAM, GRAPH, "output", "self")
+MAX_TENSORS = 64
+_RESERVED_NAMES = (UPSTREAM, GRAPH, "output", "self")
 
 
-class Template:
-    """The tensors are named after the function's parameters. One that is passed twice is one."""
+class CallTemplate:
+    """A call's arguments, with a named slot for each tensor.
+
+    Tensors are named after the function's parameters. A tensor that is passed twice has one name.
+    """
 
     def __init__(self, function: object, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
         try:
             paths, self._structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
         except RecursionError:
             raise UsageError("the arguments are nested too deeply, or hold themselves") from None
-        positional, self.tensors = _positional_names(function), dict[str, Tensor]()
+        positional, self.tensors = _list_positional_names(function), dict[str, Tensor]()
         self._leaves: list[Any] = []
         self._names: dict[int, str] = {}
         for index, ((_, *path), leaf) in enumerate(paths):
             self._leaves.append(None if isinstance(leaf, Tensor) else leaf)
             if isinstance(leaf, Tensor):
                 twin = next((name for name, x in self.tensors.items() if x is leaf), None)
-                self._names[index] = twin or self._new_name(path, positional)
+                self._names[index] = twin or self._name_tensor(path, positional)
                 self.tensors[self._names[index]] = leaf
-            if len(self.tensors) > MOST_TENSORS:
-                raise UsageError(f"a call may have {MOST_TENSORS} tensors. Pass fewer")
+            if len(self.tensors) > MAX_TENSORS:
+                raise UsageError(f"a call may have {MAX_TENSORS} tensors. Pass fewer")
 
     @property
-    def others(self) -> list[Any]:
-        """The arguments that are not tensors."""
+    def non_tensors(self) -> list[Any]:
         return [leaf for leaf in self._leaves if leaf is not None]
 
     def call(self, function: Callable[..., Any], tensors: Mapping[str, Tensor]) -> Any:
@@ -47,13 +49,13 @@ class Template:
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         return function(*args, **kwargs)
 
-    def kernel(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
+    def wrap(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
         """Return a function that takes the tensors by name, and returns a flat list."""
-        return lambda **tensors: outputs_in(self.call(function, tensors))
+        return lambda **tensors: flatten_outputs(self.call(function, tensors))
 
-    def _new_name(self, path: list[Any], positional: list[str]) -> str:
+    def _name_tensor(self, path: list[Any], positional: list[str]) -> str:
         first, *rest = (
-            getattr(key, "idx", None) if hasattr(key, "idx") else _text(key) for key in path
+            getattr(key, "idx", None) if hasattr(key, "idx") else _format_key(key) for key in path
         )
         if isinstance(first, int):
             first = positional[first] if first < len(positional) else f"input{first}"
@@ -61,36 +63,36 @@ class Template:
 
 
 def make_name(words: str, taken: Container[str], prefix: str) -> str:
-    """Return an identifier that is still free. prefix: for words that begin with a digit."""
+    """Return an unused identifier, with `prefix` before words that begin with a digit."""
     name = re.sub(r"\W", "_", words, flags=re.ASCII)
     name = name if name.isidentifier() else prefix + name
-    while name in taken or name in _TAKEN or keyword.iskeyword(name):
+    while name in taken or name in _RESERVED_NAMES or keyword.iskeyword(name):
         name += "_"
     return name
 
 
-def outputs_in(returned: Any) -> list[Any]:
-    """Without the Nones. Those of a mapping come in the order of its keys' names."""
+def flatten_outputs(returned: Any) -> list[Any]:
+    """Return the leaves of a result, without Nones. A mapping's values are sorted by key."""
     if isinstance(returned, Mapping):
         returned = [returned[key] for key in sorted(returned, key=str)]
     if isinstance(returned, tuple | list):
-        return [leaf for item in returned for leaf in outputs_in(item)]
+        return [leaf for item in returned for leaf in flatten_outputs(item)]
     return [] if returned is None else [returned]
 
 
-def parameter_names(function: object) -> list[str]:
-    return [parameter.name for parameter in _parameters(function)]
+def list_parameter_names(function: object) -> list[str]:
+    return [parameter.name for parameter in _read_parameters(function)]
 
 
-def _parameters(function: Any) -> list[inspect.Parameter]:
+def _read_parameters(function: Any) -> list[inspect.Parameter]:
     with suppress(TypeError, ValueError):  # built-in functions have no signature
         return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     return []
 
 
-def _positional_names(function: object) -> list[str]:
-    return [p.name for p in _parameters(function) if p.kind < p.VAR_POSITIONAL]
+def _list_positional_names(function: object) -> list[str]:
+    return [p.name for p in _read_parameters(function) if p.kind < p.VAR_POSITIONAL]
 
 
-def _text(key: Any) -> str:
+def _format_key(key: Any) -> str:
     return str(getattr(key, "key", getattr(key, "name", "")))

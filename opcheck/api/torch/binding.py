@@ -8,23 +8,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.api.torch.captures import Captured, Place
+from opcheck.api.torch.captures import CapturedTensor, Place
 from opcheck.api.torch.state import imitate, shares_memory
 from opcheck.backends.base import Malformed
 
-Values = Mapping[Captured, Tensor]
+Values = Mapping[CapturedTensor, Tensor]
 
 
 @dataclass(frozen=True)
 class Slot:
-    """Where one of a case's tensors goes.
+    """The parameter or buffer that one of a case's tensors stands in for.
 
-    dtype: what this function wants it as, if that differs from the case's.
+    dtype: the dtype in which this function holds it, if that differs from the case's.
     is_reassigned: the function puts a new tensor in its place, and may keep the old one.
     is_state: its value after the call is judged.
     """
 
-    captured: Captured
+    captured: CapturedTensor
     dtype: torch.dtype | None = None
     is_reassigned: bool = False
     is_state: bool = False
@@ -54,9 +54,9 @@ class Slot:
 
 @dataclass
 class Binding:
-    """A function of tensors by name, among which are those of `slots`.
+    """A function of tensors by name, which installs those of `slots` for the time of the call.
 
-    constants: what stands in for other captured tensors.
+    constants: stand-ins for the captured tensors that no case varies.
     resized: buffers whose shape the call changes. They are returned after the outputs.
     """
 
@@ -87,15 +87,15 @@ class Binding:
 
 def _install(values: Values) -> None:
     for captured, x in values.items():
-        captured.put(x)
+        captured.install(x)
 
 
 def _uninstall(values: Values) -> None:
     for captured in values:
-        captured.put(captured.tensor)
+        captured.install(captured.tensor)
 
 
 def _install_for_backward(values: Values, _: Tensor) -> None:
-    """A backward pass may read the module again, as activation checkpointing does."""
+    """Install the values until the backward pass ends. Checkpointing reads the module again."""
     _install(values)
     torch.autograd.Variable._execution_engine.queue_callback(partial(_uninstall, values))

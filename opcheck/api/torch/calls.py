@@ -1,4 +1,4 @@
-"""A recorded call as a case: of a catalogue op, or else of the function itself as a reference."""
+"""Turns a recorded call into a case: of a catalogue op, or else of a PyTorch reference."""
 
 import math
 import re
@@ -10,13 +10,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.api.torch.arguments import Template
-from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.arguments import CallTemplate
+from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import find_kernel_gradients
-from opcheck.api.torch.recording import Recorded
+from opcheck.api.torch.recording import RecordedCall
 from opcheck.api.torch.state import imitate
 from opcheck.api.torch.structure import ResultStructure
-from opcheck.api.torch.tensors import device_of, given_of
+from opcheck.api.torch.tensors import find_device, given_of
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.dynamo import force_eager
@@ -34,8 +34,12 @@ from opcheck.reference.ops import OPS
 
 
 @dataclass(frozen=True)
-class Checkable:
-    """kernel: the model's own function, if the catalogue lacks it. change: from what was called."""
+class CallCase:
+    """A recorded call as a case of an op.
+
+    kernel: the model's own function, if the catalogue lacks the op.
+    change: how the case differs from the recorded call, in words.
+    """
 
     op: Op
     case: Case
@@ -45,28 +49,32 @@ class Checkable:
     has_dropout: bool = False
 
 
-def of_catalogue(
-    call: Recorded, number: int, spec: OpSpec, arguments: Arguments, learning: Collection[str] = ()
-) -> Checkable | None:
-    """None if the op's reference gives other shapes or types than the model got, or refuses.
+def make_catalogue_case(
+    call: RecordedCall,
+    number: int,
+    spec: OpSpec,
+    arguments: Arguments,
+    with_gradients: Collection[str] = (),
+) -> CallCase | None:
+    """Return the call as a case of a catalogue op, or None if that op computes something else.
 
-    learning: tensors whose gradients are judged though the model takes none.
+    with_gradients: tensors whose gradients are judged though the model takes none.
     """
     tensors, has_dropout = dict(leaves(arguments, Tensor)), False
     if spec.rules.rate and arguments.get(spec.rules.rate):
         if spec.family == "random":
             raise UsageError("its mask is random. Check the op with opcheck.check, or call eval()")
         arguments, has_dropout = arguments | {spec.rules.rate: 0.0}, True
-    device = device_of(list(tensors.values()))
-    given, lengths = _given(tensors, call.outputs, device)
-    given |= {name: replace(given[name], learns=True) for name in learning}
+    device = find_device(list(tensors.values()))
+    given, lengths = _copy_within_limit(tensors, call.outputs, device)
+    given |= {name: replace(given[name], learns=True) for name in with_gradients}
     for name in given.keys() & {*spec.rules.state, *spec.rules.constants}:
         given[name] = replace(given[name], learns=False, updated=name in spec.rules.state)
     dtype = main_dtype(given)
     dtype = dtype if dtype in FLOATS else next(iter(given.values())).dtype
     operands = {name: x.operand() for name, x in given.items()}
     op = OPS[spec.name]
-    case = _case(call, number, spec.name, dtype, substituted(arguments, operands))
+    case = _make_case(call, number, spec.name, dtype, substituted(arguments, operands))
     wanted = [
         (tuple(lengths.get(n, n) for n in y.shape), dtype_name(y.dtype)) for y in call.outputs
     ]
@@ -78,34 +86,36 @@ def of_catalogue(
     if dtype not in spec.dtypes or [d for _, d in got] != [d for _, d in wanted]:
         return None
     change = ", ".join(["without dropout"] * has_dropout + _list_changes(call, lengths))
-    checkable = Checkable(op, case, device, change=change, has_dropout=has_dropout)
-    return checkable if got == wanted or lengths else None
+    call_case = CallCase(op, case, device, change=change, has_dropout=has_dropout)
+    return call_case if got == wanted or lengths else None
 
 
-def of_function(call: Recorded, number: int) -> Checkable:
+def make_function_case(call: RecordedCall, number: int) -> CallCase:
     """Make a PyTorch function its own reference. Raises UsageError if it cannot be modelled."""
-    template = Template(call.function, call.args, call.kwargs)
-    function = template.kernel(call.function)
+    template = CallTemplate(call.function, call.args, call.kwargs)
+    function = template.wrap(call.function)
     is_in_place = bool(
         re.fullmatch(r".*[^_]_|__(i\w+|setitem)__", call.name) or call.kwargs.get("inplace")
     )
 
     def kernel(**tensors: Tensor) -> list[Any]:
-        """It may write into what has a history, which a leaf does not allow."""
+        """Run an in-place function on clones, since autograd forbids writes to a leaf."""
         written = {
             name: x.clone() for name, x in tensors.items() if is_in_place and x.requires_grad
         }
         return function(**tensors | written) or list(written.values())[:1]
 
-    return _of_comparison(call, number, template, kernel, kernel)
+    return _make_compared_case(call, number, template, kernel, kernel)
 
 
-def of_custom(call: Recorded, number: int, reference: Kernel, finds_gradients: bool) -> Checkable:
+def make_custom_case(
+    call: RecordedCall, number: int, reference: Kernel, finds_gradients: bool
+) -> CallCase:
     """Pair an autograd Function or a custom op with its reference.
 
-    finds_gradients: the model takes none from it, so those that it gives are judged.
+    finds_gradients: the model takes no gradient from it, so all that it gives are judged.
     """
-    template = Template(reference, call.args, call.kwargs)
+    template = CallTemplate(reference, call.args, call.kwargs)
     structure, tensors = ResultStructure(template), template.tensors
 
     def call_as_recorded(function: Kernel, /, **copies: Tensor) -> list[Any]:
@@ -114,22 +124,24 @@ def of_custom(call: Recorded, number: int, reference: Kernel, finds_gradients: b
     function = getattr(call.function, "apply", call.function)
     ours = partial(call_as_recorded, structure.wrap_kernel(function))
     theirs = partial(call_as_recorded, force_eager()(structure.wrap_reference(reference)))
-    given, _ = _given(tensors, call.outputs, device_of(list(tensors.values())))
-    updated = [name for name, x in Compared(theirs, given).tensors.items() if x.updated]
+    given, _ = _copy_within_limit(tensors, call.outputs, find_device(list(tensors.values())))
+    updated = [name for name, x in TorchReference(theirs, given).tensors.items() if x.updated]
     returned = [name for name, x in tensors.items() if x in set(call.returned_in_place)]
     extra = [name for name in updated if tensors[name].requires_grad and name not in returned]
 
     def call_on_clones(function: Kernel, /, **arguments: Tensor) -> list[Any]:
-        """A leaf cannot be written, so a clone is, and is judged as an output."""
+        """Pass clones of the leaves that the function writes, and return those as outputs."""
         clones = {name: arguments[name].clone() for name in [*returned, *extra]}
         return [*function(**arguments | clones), *(clones[name] for name in extra)]
 
-    kernel, learning = partial(call_on_clones, ours), []
+    kernel, with_gradients = partial(call_on_clones, ours), []
     if finds_gradients:
         floats = [n for n, x in tensors.items() if x.is_floating_point()]
         free = [name for name in floats if name in returned or name not in updated]
-        learning = find_kernel_gradients(kernel, tensors, free)
-    return _of_comparison(call, number, template, kernel, partial(call_on_clones, theirs), learning)
+        with_gradients = find_kernel_gradients(kernel, tensors, free)
+    return _make_compared_case(
+        call, number, template, kernel, partial(call_on_clones, theirs), with_gradients
+    )
 
 
 def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel | None) -> list[str]:
@@ -145,41 +157,43 @@ def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel |
     return find_kernel_gradients(run, tensors, floats)
 
 
-def _of_comparison(
-    call: Recorded,
+def _make_compared_case(
+    call: RecordedCall,
     number: int,
-    template: Template,
+    template: CallTemplate,
     kernel: Kernel,
     reference: Kernel,
-    learning: Collection[str] = (),
-) -> Checkable:
-    device = device_of(list(template.tensors.values()))
-    given, lengths = _given(template.tensors, call.outputs, device)
-    given |= {name: replace(given[name], learns=True) for name in learning}
-    compared = Compared(reference, given)
-    compared.tried_out(compared.dtype, with_gradients=True)
+    with_gradients: Collection[str] = (),
+) -> CallCase:
+    device = find_device(list(template.tensors.values()))
+    given, lengths = _copy_within_limit(template.tensors, call.outputs, device)
+    given |= {name: replace(given[name], learns=True) for name in with_gradients}
+    compared = TorchReference(reference, given)
+    compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
-    op = compared.op(name, (compared.dtype,))
+    op = compared.make_op(name, (compared.dtype,))
     operands = {name: x.operand() for name, x in compared.tensors.items()}
-    case = _case(call, number, name, compared.dtype, operands)
-    return Checkable(op, case, device, kernel, ", ".join(_list_changes(call, lengths)))
+    case = _make_case(call, number, name, compared.dtype, operands)
+    return CallCase(op, case, device, kernel, ", ".join(_list_changes(call, lengths)))
 
 
-def _case(call: Recorded, number: int, op: str, dtype: str, arguments: Arguments) -> Case:
+def _make_case(call: RecordedCall, number: int, op: str, dtype: str, arguments: Arguments) -> Case:
     layouts = {} if call.upstream == CONTIGUOUS else {UPSTREAM: call.upstream}
     return Case(op, dtype, {"call": number}, ("call",), arguments, layouts=layouts, is_given=True)
 
 
-def _given(
+def _copy_within_limit(
     tensors: Mapping[str, Tensor], outputs: Sequence[Tensor], device: torch.device
 ) -> tuple[dict[str, Given], dict[int, int]]:
     given = {name: given_of(name, x, device) for name, x in tensors.items()}
-    lengths = _fitting([x.shape for x in tensors.values()], [y.shape for y in outputs])
+    lengths = _choose_cuts([x.shape for x in tensors.values()], [y.shape for y in outputs])
     return {name: x.resized(lengths) if lengths else x for name, x in given.items()}, lengths
 
 
-def _fitting(inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) -> dict[int, int]:
-    """The lengths to cut, for a call over the limit: that of the batch, or else the longest."""
+def _choose_cuts(
+    inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]
+) -> dict[int, int]:
+    """Return shorter lengths for a call over the size limit: of the batch, or else the longest."""
 
     def fits(lengths: Mapping[int, int]) -> bool:
         sizes = (
@@ -197,6 +211,6 @@ def _fitting(inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]) 
     return lengths
 
 
-def _list_changes(call: Recorded, lengths: Mapping[int, int]) -> list[str]:
+def _list_changes(call: RecordedCall, lengths: Mapping[int, int]) -> list[str]:
     cuts = [f"with its axes of {before:,} cut to {after:,}" for before, after in lengths.items()]
     return ["with varied weights"] * call.is_varied + cuts

@@ -17,7 +17,7 @@ from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.core.errors import UsageError
 
 # Past these the search stops. A trial run still notices any module or gradient that it missed.
-_MOST_DEPTH, _MOST_ITEMS, _MOST_VALUES = 8, 1024, 100_000
+_MAX_DEPTH, _MAX_ITEMS, _MAX_VALUES = 8, 1024, 100_000
 _LIBRARIES = {"torch", "numpy", "triton", "opcheck", *sys.stdlib_module_names}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -31,7 +31,7 @@ class Place:
 
 
 @dataclass(eq=False)
-class Captured:
+class CapturedTensor:
     """A tensor that a callable holds. A tied one has several names and places.
 
     names: within its outermost module, or else its variable's. paths: those with the variable's.
@@ -49,7 +49,7 @@ class Captured:
     def name(self) -> str:
         return self.names[0]
 
-    def put(self, value: Tensor) -> None:
+    def install(self, value: Tensor) -> None:
         for place in self.places:
             place.set(value)
 
@@ -60,7 +60,10 @@ class Captured:
 
 @dataclass(frozen=True)
 class _Route:
-    """How a value was reached. attributes: the names that the code on the way mentions."""
+    """How a value was reached.
+
+    attributes: the names that the code on the way mentions.
+    """
 
     path: tuple[str, ...] = ()
     module_depth: int | None = None
@@ -80,7 +83,9 @@ _Found = tuple[Any, Place | None, _Route]
 
 
 class Captures:
-    """What can be reached from some values through closures, globals, attributes and items.
+    """The modules and tensors within reach of some values, through closures and attributes.
+
+    Globals, defaults and the items of containers are searched too.
 
     empty_buffers: by name, the persistent buffers that are None.
     """
@@ -88,12 +93,12 @@ class Captures:
     def __init__(self, roots: Iterable[object]) -> None:
         self.modules: dict[int, nn.Module] = {}
         self.empty_buffers: dict[str, Place] = {}
-        self._tensors: dict[int, Captured] = {}
+        self._tensors: dict[int, CapturedTensor] = {}
         self._seen: dict[object, object] = {}
         self.search(roots)
 
     @property
-    def tensors(self) -> list[Captured]:
+    def tensors(self) -> list[CapturedTensor]:
         return list(self._tensors.values())
 
     def preserve(self) -> AbstractContextManager[None]:
@@ -104,15 +109,15 @@ class Captures:
         for root in roots:  # an argument, such as a dataclass, may be read in any way
             names = () if callable(root) else getattr(root, "__dict__", ())
             waiting.append((root, None, _Route(attributes=frozenset(names))))
-        while waiting and len(self._seen) < _MOST_VALUES:
+        while waiting and len(self._seen) < _MAX_VALUES:
             value, place, route = waiting.popleft()
             key = id(value), None if isinstance(value, nn.Module) else route.attributes
             if isinstance(value, Tensor) and place:
                 self._add(value, place, route)
-            elif key not in self._seen and route.depth <= _MOST_DEPTH:
+            elif key not in self._seen and route.depth <= _MAX_DEPTH:
                 self._seen[key] = value
                 if isinstance(value, nn.Module):
-                    waiting += self._open(value, route)
+                    waiting += self._list_members(value, route)
                 else:
                     waiting += _list_held(value, place, route)
 
@@ -124,7 +129,7 @@ class Captures:
         is_weight = route.module_depth is not None or tensor.requires_grad
         if not is_weight and tensor.numel() > MAX_ELEMENTS:  # such as a data set
             return
-        own = self._tensors.setdefault(id(tensor), Captured(tensor))
+        own = self._tensors.setdefault(id(tensor), CapturedTensor(tensor))
         own.places.append(place)
         if route.is_saved or not own.is_saved:
             at = len(own.names) if own.is_saved == route.is_saved else 0
@@ -133,7 +138,7 @@ class Captures:
         own.is_saved |= route.is_saved
         own.in_module |= route.module_depth is not None
 
-    def _open(self, module: nn.Module, route: _Route) -> Iterator[_Found]:
+    def _list_members(self, module: nn.Module, route: _Route) -> Iterator[_Found]:
         self.modules[id(module)], own = module, vars(module)
         depth = len(route.path) if route.module_depth is None else route.module_depth
         route = _Route(route.path, depth)
@@ -146,10 +151,10 @@ class Captures:
                 is_saved = name not in own["_non_persistent_buffers_set"]
                 inner = replace(route.extend(name), is_saved=is_saved)
                 if x is None and is_saved and table is own["_buffers"]:
-                    self.empty_buffers[inner.name] = _item(table, name)
-                yield x, _item(table, name), inner
+                    self.empty_buffers[inner.name] = _locate_item(table, name)
+                yield x, _locate_item(table, name), inner
         for name in [name for name in own if name not in _MODULE_INTERNALS]:
-            yield own[name], _item(own, name), route.extend(name)
+            yield own[name], _locate_item(own, name), route.extend(name)
         yield inspect.getattr_static(module, "forward"), None, _Route()
 
 
@@ -167,12 +172,12 @@ def _list_held(value: Any, place: Place | None, route: _Route) -> Iterator[_Foun
         yield value.keywords, None, route
         own = Place(lambda: value.args, partial(_set_partial_arguments, value))
         yield value.args, own, route.extend("argument")
-    elif type(value) in (dict, list) and len(value) <= _MOST_ITEMS:
+    elif type(value) in (dict, list) and len(value) <= _MAX_ITEMS:
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
-            yield item, _item(value, key), route.extend(key)
-    elif type(value) is tuple and len(value) <= _MOST_ITEMS:
+            yield item, _locate_item(value, key), route.extend(key)
+    elif type(value) is tuple and len(value) <= _MAX_ITEMS:
         for index, item in enumerate(value):
-            yield item, place and _tuple_item(place, index), route.extend(index)
+            yield item, place and _locate_tuple_item(place, index), route.extend(index)
     elif not isinstance(value, Tensor):
         yield from _list_attributes(value, route)
 
@@ -185,19 +190,23 @@ def _list_variables(function: Any, route: _Route) -> Iterator[_Found]:
     start = _Route(attributes=names, depth=route.depth)
     for name, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
         with suppress(ValueError):  # it is not assigned yet
-            yield cell.cell_contents, _attribute(cell, "cell_contents"), start.extend(name)
+            yield cell.cell_contents, _locate_attribute(cell, "cell_contents"), start.extend(name)
     for name in sorted(names & function.__globals__.keys()):
-        yield function.__globals__[name], _item(function.__globals__, name), start.extend(name)
+        yield (
+            function.__globals__[name],
+            _locate_item(function.__globals__, name),
+            start.extend(name),
+        )
     defaults = function.__defaults__ or ()
     optional = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
     for index, name in enumerate(optional):
-        place = _tuple_item(_attribute(function, "__defaults__"), index)
+        place = _locate_tuple_item(_locate_attribute(function, "__defaults__"), index)
         yield defaults[index], place, start.extend(name)
     yield function.__kwdefaults__, None, start
 
 
 def _list_attributes(value: object, route: _Route) -> Iterator[_Found]:
-    """Yield only those that the code mentions, so that the search stays near it."""
+    """Yield only the attributes that the code mentions, so that the search stays small."""
     try:
         own = vars(value)
     except TypeError:
@@ -210,7 +219,9 @@ def _list_attributes(value: object, route: _Route) -> Iterator[_Found]:
         route = replace(route, attributes=route.attributes | names)
         yield call, None, route
     for name in sorted(route.attributes & own.keys()):
-        place = _attribute(value, name) if isinstance(value, type) else _item(own, name)
+        place = (
+            _locate_attribute(value, name) if isinstance(value, type) else _locate_item(own, name)
+        )
         yield own[name], place, route.extend(name)
 
 
@@ -224,29 +235,29 @@ def _is_library(name: object) -> bool:
     return isinstance(name, str) and name.partition(".")[0] in _LIBRARIES
 
 
-def _item(container: Any, key: object) -> Place:
+def _locate_item(container: Any, key: object) -> Place:
     def get() -> Any:
         with suppress(LookupError):
             return container[key]
 
-    def put(value: object) -> None:
+    def assign(value: object) -> None:
         with suppress(IndexError):  # the function has shortened its list
             container[key] = value
 
-    return Place(get, put)
+    return Place(get, assign)
 
 
-def _attribute(owner: object, name: str) -> Place:
+def _locate_attribute(owner: object, name: str) -> Place:
     return Place(partial(getattr, owner, name), partial(setattr, owner, name))
 
 
-def _tuple_item(whole: Place, index: int) -> Place:
-    def put(value: object) -> None:
+def _locate_tuple_item(whole: Place, index: int) -> Place:
+    def assign(value: object) -> None:
         items = whole.get()
         if type(items) is tuple:
             whole.set((*items[:index], value, *items[index + 1 :]))
 
-    return Place(lambda: _item(whole.get() or (), index).get(), put)
+    return Place(lambda: _locate_item(whole.get() or (), index).get(), assign)
 
 
 def _set_partial_arguments(function: Any, arguments: tuple[Any, ...]) -> None:

@@ -1,4 +1,4 @@
-"""The op that a PyTorch reference and its inputs make."""
+"""Makes an op out of a PyTorch reference and the user's inputs."""
 
 import traceback
 from collections.abc import Callable, Mapping
@@ -13,7 +13,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import opcheck
 from opcheck.cases.given import SCALES, Given, activations, main_dtype
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
 from opcheck.core.case import Arguments, Case, Operand
@@ -28,19 +27,29 @@ from opcheck.reference.frontends.aten import rules
 from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.room import room_for
 
-_MOST_SIZE = 4097
-_LIBRARIES = tuple(str(Path(str(module.__file__)).parent) for module in (torch, opcheck))
+_MAX_SIZE = 4097
+_LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
-class _Tried(NamedTuple):
+class _DryRun(NamedTuple):
+    """What one run of the reference showed.
+
+    dtypes: of its outputs. written: the inputs that it changed. seen: the ATen calls that it made.
+    fits: every input and output is finite in its own dtype.
+    """
+
     dtypes: list[str]
     written: list[str]
     seen: set[str]
     fits: bool
 
 
-class Compared:
-    """reference: takes the tensors by name. sizes: by name, a length whose axes all vary."""
+class TorchReference:
+    """A PyTorch reference with its inputs. It is run once on construction.
+
+    reference: takes the tensors by name.
+    sizes: by name, a length. Cases vary every axis of that length.
+    """
 
     def __init__(
         self,
@@ -50,50 +59,52 @@ class Compared:
     ) -> None:
         self._reference, self.tensors, self._sizes = reference, dict(tensors), sizes
         self.dtype, self._scaled = main_dtype(tensors), activations(tensors)
-        self._tried = cache(self._try)
-        first = self.tried_out(self.dtype, with_gradients=False)
+        self._try_cached = cache(self._try)
+        first = self.try_out(self.dtype, with_gradients=False)
         if not (first.dtypes or first.written):
             raise UsageError("the reference returns no tensor and changes none of its inputs")
         for name in first.written:
             self.tensors[name] = replace(self.tensors[name], updated=True, learns=False)
         self._first = first
 
-    def tried_out(self, dtype: str, with_gradients: bool) -> _Tried:
-        """Once with noise, so that whatever is wrong with the reference shows before any case."""
+    def try_out(self, dtype: str, with_gradients: bool) -> _DryRun:
+        """Run the reference once with noise, so that its errors show before any case runs."""
         noisy = Rounded.of(Precision(), dtype, Random(0), replays=2)
         try:
-            return self._run(self._operands(dtype, {}, "given"), dtype, noisy, with_gradients)
+            return self._run(self._make_operands(dtype, {}, "given"), dtype, noisy, with_gradients)
         except Unmodelled as error:
-            raise UsageError(f"{error}{_place_of(error)}") from None
+            raise UsageError(f"{error}{_locate_error(error)}") from None
         except UsageError:
             raise
         except Exception as error:
-            text = f"{type(error).__name__}: {error}{_place_of(error)}"
+            text = f"{type(error).__name__}: {error}{_locate_error(error)}"
             raise UsageError(f"the reference fails on these inputs in {dtype}: {text}") from error
 
-    def op(self, name: str, dtypes: tuple[str, ...]) -> Op:
-        sizes = {key: Size(n, 1, max(n, _MOST_SIZE)) for key, n in self._sizes.items()}
+    def make_op(self, name: str, dtypes: tuple[str, ...]) -> Op:
+        sizes = {key: Size(n, 1, max(n, _MAX_SIZE)) for key, n in self._sizes.items()}
         given, *others = SCALES
         options = {"scale": Option(given, apart=tuple(others))} if self._scaled else {}
         taken = Signature([Parameter(key, Parameter.KEYWORD_ONLY) for key in self.tensors])
         outputs = ("output",) if self._first.dtypes else ()
         return Op(
-            OpSpec(name, _family(self._first.seen), taken, dtypes, outputs),
-            self._maths,
-            Space(self._arguments, sizes, options, is_given=True),
-            self._result_dtypes,
+            OpSpec(name, _choose_family(self._first.seen), taken, dtypes, outputs),
+            self._compute,
+            Space(self._make_arguments, sizes, options, is_given=True),
+            self._find_result_dtypes,
         )
 
-    def takes(self, **sizes: int) -> bool:
-        return self._arguments(Params(dtype=self.dtype, **{**self._sizes, **sizes})) is not None
+    def accepts_sizes(self, **sizes: int) -> bool:
+        return (
+            self._make_arguments(Params(dtype=self.dtype, **{**self._sizes, **sizes})) is not None
+        )
 
-    def _maths(self, **inputs: Var) -> Var | list[Var]:
+    def _compute(self, **inputs: Var) -> Var | list[Var]:
         dtypes = circumstances.get().dtypes
         tested = next((dtypes[n] for n, x in self.tensors.items() if x.dtype == self.dtype), "")
-        outputs = Pass(tested or self.dtype)(self._checked, inputs, dtypes)
+        outputs = Pass(tested or self.dtype)(self._call_reference, inputs, dtypes)
         return outputs[0] if len(outputs) == 1 else outputs
 
-    def _checked(self, **tensors: Tensor) -> list[Tensor]:
+    def _call_reference(self, **tensors: Tensor) -> list[Tensor]:
         outputs = self._reference(**tensors)
         for y in outputs:
             if not isinstance(y, Tensor):
@@ -104,24 +115,24 @@ class Compared:
                 )
         return outputs
 
-    def _result_dtypes(self, case: Case) -> list[str]:
-        tried = self._at(case.dtype, case.params)
+    def _find_result_dtypes(self, case: Case) -> list[str]:
+        tried = self._try_params(case.dtype, case.params)
         return tried.dtypes if tried and tried.dtypes else [case.dtype]
 
-    def _arguments(self, p: Params) -> Arguments | None:
+    def _make_arguments(self, p: Params) -> Arguments | None:
         params = vars(p)
-        if self._at(p.dtype, params) is None:
+        if self._try_params(p.dtype, params) is None:
             return None
         lengths = {n: params[key] for key, n in self._sizes.items()}
-        return dict(self._operands(p.dtype, lengths, params.get("scale", "given")))
+        return dict(self._make_operands(p.dtype, lengths, params.get("scale", "given")))
 
-    def _at(self, dtype: str, params: Mapping[str, Any]) -> _Tried | None:
+    def _try_params(self, dtype: str, params: Mapping[str, Any]) -> _DryRun | None:
         lengths = tuple((n, params[key]) for key, n in self._sizes.items())
-        return self._tried(dtype, lengths, params.get("scale", "given"))
+        return self._try_cached(dtype, lengths, params.get("scale", "given"))
 
-    def _try(self, dtype: str, lengths: tuple[tuple[int, int], ...], scale: str) -> _Tried | None:
-        """None where the reference does not take such inputs, or loses its finite answer."""
-        operands = self._operands(dtype, dict(lengths), scale)
+    def _try(self, dtype: str, lengths: tuple[tuple[int, int], ...], scale: str) -> _DryRun | None:
+        """Return None if the reference refuses such inputs, or overflows once they are scaled."""
+        operands = self._make_operands(dtype, dict(lengths), scale)
         if sum(operand.size for operand in operands.values()) > MAX_ELEMENTS:
             return None
         try:
@@ -131,7 +142,9 @@ class Compared:
             return None
         return tried if tried.fits or scale == "given" else None
 
-    def _operands(self, dtype: str, lengths: Mapping[int, int], scale: str) -> dict[str, Operand]:
+    def _make_operands(
+        self, dtype: str, lengths: Mapping[int, int], scale: str
+    ) -> dict[str, Operand]:
         return {
             name: x.operand(
                 lengths,
@@ -144,35 +157,35 @@ class Compared:
     @quietly
     def _run(
         self, operands: Mapping[str, Operand], dtype: str, rules: Arithmetic, with_gradients: bool
-    ) -> _Tried:
+    ) -> _DryRun:
         dtypes, run = {name: str(o.dtype) for name, o in operands.items()}, Pass(dtype)
         with using(rules):
             inputs = {
-                name: Var(_values(o)[None], tracked=with_gradients and o.learns)
+                name: Var(_prepare_values(o)[None], tracked=with_gradients and o.learns)
                 for name, o in operands.items()
             }
-            outputs = run(self._checked, inputs, dtypes)
-            if learning := [x for x in inputs.values() if x.tracked]:
-                gradients([(y, lift(np.ones(y.shape))) for y in outputs], learning)
+            outputs = run(self._call_reference, inputs, dtypes)
+            if tracked := [x for x in inputs.values() if x.tracked]:
+                gradients([(y, lift(np.ones(y.shape))) for y in outputs], tracked)
         every = zip([*inputs.values(), *outputs], [*dtypes.values(), *run.dtypes], strict=True)
         fits = all(peak(np.abs(x.exact)) <= FORMATS[d].largest for x, d in every if d in FLOATS)
-        return _Tried(run.dtypes, run.written, run.seen, fits)
+        return _DryRun(run.dtypes, run.written, run.seen, fits)
 
 
-def _values(operand: Operand) -> Any:
+def _prepare_values(operand: Operand) -> Any:
     prepare: Any = operand.prepare
     return widened(narrowed(prepare(), str(operand.dtype)))
 
 
-def _family(seen: set[str]) -> str:
-    """The one whose precision flags govern it."""
+def _choose_family(seen: set[str]) -> str:
+    """Return the op family whose precision flags govern these ATen calls."""
     if "convolution" in seen:
         return "convolution"
     return "products" if seen & rules.PRODUCTS else "compared"
 
 
-def _place_of(error: Exception) -> str:
-    """The last line of the user's own."""
+def _locate_error(error: Exception) -> str:
+    """Return the last line of the traceback that lies in the user's own code."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
     own = [frame for frame in own if "numpy" not in Path(frame.filename).parts]

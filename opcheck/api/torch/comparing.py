@@ -11,8 +11,8 @@ from typing import Any
 from torch import Tensor, nn
 
 from opcheck.api.running import SAFE_CHECKS, Options, Results, checked, name_in_source, names_in
-from opcheck.api.torch.arguments import Template, parameter_names
-from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.arguments import CallTemplate, list_parameter_names
+from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import (
     Function,
     find_kernel_gradients,
@@ -22,7 +22,7 @@ from opcheck.api.torch.gradients import (
 from opcheck.api.torch.parameters import OPTION, SharedState
 from opcheck.api.torch.probing import probe_kernel, probe_reference
 from opcheck.api.torch.structure import ResultStructure
-from opcheck.api.torch.tensors import device_of, given_of
+from opcheck.api.torch.tensors import find_device, given_of
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.cases.given import Given, choose_techniques
@@ -35,8 +35,8 @@ from opcheck.core.spec import COMPARED
 from opcheck.core.toggles import Toggle
 
 # Few hand-written backward passes are meant to be differentiated, and fewer say so.
-_USUAL_CHECKS = [name for name in SAFE_CHECKS if name != "second"]
-_UNCHECKED = (
+_DEFAULT_CHECKS = [name for name in SAFE_CHECKS if name != "second"]
+_NO_GRADIENT_WARNING = (
     "the kernel gives no gradient of {}, so none is checked. Set requires_grad on the inputs that "
     "must get one, or pass gradients=False"
 )
@@ -88,14 +88,14 @@ def compare(
         checks=checks,
         strict=strict,
     )
-    _require_plain_meaning(reference, options, kwargs, keywords)
-    template = Template(reference, inputs, {**kwargs, **keywords})
-    tensors = _within_limits(template.tensors)
-    device, structure = device_of(list(tensors.values())), ResultStructure(template)
+    _require_unambiguous_keywords(reference, options, kwargs, keywords)
+    template = CallTemplate(reference, inputs, {**kwargs, **keywords})
+    tensors = _require_size_limit(template.tensors)
+    device, structure = find_device(list(tensors.values())), ResultStructure(template)
     given = {name: given_of(name, x, device) for name, x in tensors.items()}
-    sizes = _checked_sizes(sizes, tensors)
-    theirs = probe_reference(template.kernel(reference), [reference, *template.others], given)
-    ours = probe_kernel(template.kernel(kernel), [kernel, *template.others], tensors)
+    sizes = _validate_sizes(sizes, tensors)
+    theirs = probe_reference(template.wrap(reference), [reference, *template.non_tensors], given)
+    ours = probe_kernel(template.wrap(kernel), [kernel, *template.non_tensors], tensors)
     are_modules = isinstance(kernel, nn.Module) and isinstance(reference, nn.Module)
     state = SharedState(ours, theirs, tensors, gradients, are_modules)
     given |= state.make_given(device)
@@ -108,12 +108,14 @@ def compare(
         expected = state.bind_reference(structure.wrap_reference(reference))
         compared = _compare_at_sizes(expected, given, sizes)
         not_run = _choose_gradients(compared, run, expected, tensors, state) if gradients else {}
-        chosen = _dtypes(dtypes, compared.dtype)
+        chosen = _choose_dtypes(dtypes, compared.dtype)
         for dtype in chosen:
-            compared.tried_out(dtype, gradients)
-        op = compared.op(name, chosen)
+            compared.try_out(dtype, gradients)
+        op = compared.make_op(name, chosen)
         space = replace(state.add_given_values(op.space), techniques=choose_techniques(given))
-        plan = options.plan(_USUAL_CHECKS, unlisted={name: replace(op, space=space)}, dtypes=chosen)
+        plan = options.plan(
+            _DEFAULT_CHECKS, unlisted={name: replace(op, space=space)}, dtypes=chosen
+        )
         backend = FunctionBackend(name, run, str(device), precision, deterministic)
         try:
             return checked(plan, backend, options, f"opcheck.compare({', '.join(words)}", not_run)
@@ -129,23 +131,23 @@ def compare(
 
 def _compare_at_sizes(
     reference: Function, given: Mapping[str, Given], sizes: Mapping[str, int]
-) -> Compared:
-    """A size varies the axes of parameters too, if the reference takes it in no other way."""
-    compared = Compared(reference, given, sizes)
+) -> TorchReference:
+    """Make the op. A size varies parameters' axes too, if the reference takes it no other way."""
+    compared = TorchReference(reference, given, sizes)
     has_captured = any(x.is_captured for x in given.values())
     for name, n in sizes.items():
         # An axis of one would broadcast against any parameter.
         others = {max(n // 2, 1 + has_captured), n + 1, 2 * n} - {n}
-        if has_captured and not any(compared.takes(**{name: other}) for other in others):
+        if has_captured and not any(compared.accepts_sizes(**{name: other}) for other in others):
             given = {k: replace(x, free_lengths=x.free_lengths | {n}) for k, x in given.items()}
-            compared = Compared(reference, given, sizes)
-        if not any(compared.takes(**{name: other}) for other in others):
+            compared = TorchReference(reference, given, sizes)
+        if not any(compared.accepts_sizes(**{name: other}) for other in others):
             raise UsageError(f"the reference takes no {name} but {n}. Take that out of sizes=")
     return compared
 
 
 def _choose_gradients(
-    compared: Compared,
+    compared: TorchReference,
     kernel: Function,
     reference: Function,
     inputs: Mapping[str, Tensor],
@@ -154,19 +156,21 @@ def _choose_gradients(
     """Mark the inputs whose gradients are judged, and return what is left out."""
     given = compared.tensors
     marked = [name for name, x in inputs.items() if x.requires_grad]
-    require_no_gradient_through_writes(reference, given, [*marked, *state.learning])
+    require_no_gradient_through_writes(reference, given, [*marked, *state.with_gradients])
     free = [name for name in inputs if given[name].dtype in FLOATS and not given[name].updated]
     if marked or not free:
         return {}
-    offered = find_kernel_gradients(kernel, {**inputs, **state.tensors}, [*free, *state.learning])
+    offered = find_kernel_gradients(
+        kernel, {**inputs, **state.tensors}, [*free, *state.with_gradients]
+    )
     given |= {name: replace(given[name], learns=True) for name in free if name in offered}
     lacking = [name for name in free if name not in offered]
     if not lacking:
         return {}
     if offered:
         require_no_dropped_gradient(reference, given, lacking)
-    elif not state.learning:
-        warnings.warn(_UNCHECKED.format(", ".join(lacking)), stacklevel=3)
+    elif not state.with_gradients:
+        warnings.warn(_NO_GRADIENT_WARNING.format(", ".join(lacking)), stacklevel=3)
     return {f"gradients of {', '.join(lacking)}": "the kernel gives none"}
 
 
@@ -175,12 +179,13 @@ def _describe_modes(kernel: object, reference: object) -> list[str]:
     return ["One module is in training mode, and the other in eval mode."] * (len({*modes}) > 1)
 
 
-def _require_plain_meaning(
+def _require_unambiguous_keywords(
     reference: object, options: Options, kwargs: object, keywords: Mapping[str, Any]
 ) -> None:
+    """Refuse a keyword that could be meant either for `compare` or for the two functions."""
     if not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise UsageError("kwargs= takes a dict of keyword arguments, such as {'seed': 3}")
-    ours, theirs = compare.__kwdefaults__ or {}, parameter_names(reference)
+    ours, theirs = compare.__kwdefaults__ or {}, list_parameter_names(reference)
     for name in (word.partition("=")[0] for word in options.words):
         if name in theirs and name not in kwargs:
             raise UsageError(
@@ -197,7 +202,7 @@ def _require_plain_meaning(
             )
 
 
-def _within_limits(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+def _require_size_limit(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if not tensors:
         raise UsageError("no input is a PyTorch tensor. Call it as: compare(kernel, reference, x)")
     if (count := sum(x.numel() for x in tensors.values())) > MAX_ELEMENTS:
@@ -208,7 +213,7 @@ def _within_limits(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors
 
 
-def _checked_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, int]:
+def _validate_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, int]:
     if not isinstance(sizes, Mapping):
         raise UsageError("sizes= takes lengths by name, such as {'rows': x.shape[0]}")
     lengths = sorted({n for x in tensors.values() for n in x.shape if n > 1})
@@ -222,7 +227,7 @@ def _checked_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, in
     return dict(sizes)
 
 
-def _dtypes(dtypes: object, own: str) -> tuple[str, ...]:
+def _choose_dtypes(dtypes: object, own: str) -> tuple[str, ...]:
     names = [own] if dtypes is None else names_in("dtypes", dtypes)
     valid = FLOATS if own in FLOATS else [own]
     return tuple(require("dtype for these inputs", name, valid) for name in dict.fromkeys(names))

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 
-from opcheck.api.torch.recording import Layer, name_of
+from opcheck.api.torch.recording import Layer, name_function
 from opcheck.core.errors import UsageError
 from opcheck.core.wording import few
 
@@ -12,7 +12,10 @@ _FEW_LAYERS = 3
 
 @dataclass(frozen=True)
 class Gap:
-    """A call, or a part of one, that was not judged. why: ends with what would get it judged."""
+    """A call, or a part of one, that was not judged.
+
+    why: the reason, and then what would get it judged.
+    """
 
     name: str
     layers: Sequence[Layer]
@@ -24,13 +27,13 @@ class Gap:
 
 
 class Skips:
-    """Each entry names a function, a layer, a module's class, or "function in layer"."""
+    """The entries of `skip=`: functions, layers, modules' classes, or "function in layer"."""
 
     def __init__(self, entries: object) -> None:
         listed = [entries] if isinstance(entries, str) or callable(entries) else entries
         if not (isinstance(listed, Collection) and all(map(_is_name, listed))):
             raise UsageError("skip= takes names or classes, such as ['dropout', MyFunction]")
-        self.names = [x if isinstance(x, str) else name_of(x) for x in listed]
+        self.names = [x if isinstance(x, str) else name_function(x) for x in listed]
 
     def split(
         self, names: Iterable[str], layers: Iterable[Layer]
@@ -57,4 +60,4 @@ def name_layers(names: Iterable[str]) -> str:
 
 
 def _is_name(entry: object) -> bool:
-    return isinstance(entry, str) or hasattr(entry, "__name__") or "::" in name_of(entry)
+    return isinstance(entry, str) or hasattr(entry, "__name__") or "::" in name_function(entry)

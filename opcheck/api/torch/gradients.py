@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.tensors import find_leaves
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.cases.given import Given
@@ -61,7 +61,7 @@ def require_no_gradient_through_writes(
         return [torch.zeros(())]
 
     if written and marked:
-        Compared(trace, tensors)
+        TorchReference(trace, tensors)
     if found:
         raise UsageError(
             f"the reference writes {few(found)} in place, and a gradient through that would not be "
@@ -87,7 +87,7 @@ def _find_reference_gradients(
 
     # PyTorch refuses requires_grad on some inputs, such as a loss's weights.
     with suppress(UsageError):
-        Compared(trace, tensors)
+        TorchReference(trace, tensors)
         return found
     alone = floats if len(floats) > 1 else ()
     return [name for name in alone if _find_reference_gradients(reference, tensors, [name])]
@@ -96,7 +96,7 @@ def _find_reference_gradients(
 def _differentiate(
     kernel: Function, tensors: Mapping[str, Tensor], floats: Sequence[str]
 ) -> list[str] | None:
-    """Return those that get a gradient, or None if the kernel refuses to give them all one."""
+    """Return the `floats` that get a gradient, or None if the kernel refuses any of them."""
     with torch.inference_mode(False), torch.enable_grad(), compile_watch.watching():
         copies = {n: x.detach().clone().requires_grad_(n in floats) for n, x in tensors.items()}
         try:

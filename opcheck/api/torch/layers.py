@@ -6,15 +6,15 @@ from typing import Any
 
 from opcheck.api.running import Results, subject_of
 from opcheck.api.torch.calls import (
-    Checkable,
+    CallCase,
     find_gradients_to_judge,
-    of_catalogue,
-    of_custom,
-    of_function,
+    make_catalogue_case,
+    make_custom_case,
+    make_function_case,
 )
 from opcheck.api.torch.gaps import Gap, Skips, name_layers
-from opcheck.api.torch.recording import Layer, Recorded, Step
-from opcheck.api.torch.translation import translated
+from opcheck.api.torch.recording import Layer, RecordedCall, Step
+from opcheck.api.torch.translation import translate_call
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
@@ -37,8 +37,9 @@ _DROPOUT = "its mask is random, so the call was checked without it. Call eval()"
 
 
 class ModelResults(Results):
-    """layers: by a result's id, the layers that make its call.
+    """What `check_model` returns.
 
+    layers: by a result's id, the layers that make its call.
     lacking: by the name of a function that the catalogue lacks, the layers that call it.
     """
 
@@ -60,7 +61,11 @@ class ModelResults(Results):
 
 @dataclass
 class LayerChecker:
-    """gaps: those that are not skipped. judged: the names of the calls and ops that were."""
+    """Checks the calls of a step, with the arguments of `check_model`.
+
+    gaps: what was neither judged nor skipped.
+    judged: the names of the calls and ops that were judged.
+    """
 
     plan: Plan
     kernels: Mapping[str, Kernel]
@@ -77,28 +82,32 @@ class LayerChecker:
     def check_step(self, step: Step) -> None:
         self._add_gap("external kernel", step.external, _EXTERNAL)
         self._add_gap("compiled function", step.compiled, _COMPILED)
-        learning = {call.name for call in step.calls if call.learns}
+        differentiated = {call.name for call in step.calls if call.learns}
         for number, call in enumerate(self._merge_repeats(step.calls), start=1):
-            op = None if call.is_custom else translated(call)
+            op = None if call.is_custom else translate_call(call)
             names = {call.name, call.name.strip("_"), *([op[0].name] if op else [])}
             layers = self._drop_skipped(call.name, names, call.layers)
             # A backward pass that this step never takes is still the user's code.
-            is_taken = bool(learning) if self.backend and op else call.name in learning
+            is_taken = bool(differentiated) if self.backend and op else call.name in differentiated
             try:
                 if layers:
                     own = replace(call, layers=layers)
-                    checkable = self._make_case(own, number, op, self.gradients and not is_taken)
-                    self._check(own, checkable, names)
+                    call_case = self._make_case(own, number, op, self.gradients and not is_taken)
+                    self._check(own, call_case, names)
             except UsageError as error:
                 self._add_gap(call.name, layers, " ".join(str(error).split()))
 
-    def _merge_repeats(self, calls: Sequence[Recorded]) -> list[Recorded]:
-        """By default, PyTorch's own calls are checked once if they differ only in their values."""
-        merged: dict[object, Recorded] = {}
+    def _merge_repeats(self, calls: Sequence[RecordedCall]) -> list[RecordedCall]:
+        """Merge PyTorch's own calls that differ only in their values, unless `every_call`."""
+        merged: dict[object, RecordedCall] = {}
         for call in calls:
-            op = translated(call)
+            op = translate_call(call)
             is_given = op is not None and (bool(self.backend) or op[0].name in self.kernels)
-            key = call if self.every_call or is_given or call.name in self.references else call.form
+            key = (
+                call
+                if self.every_call or is_given or call.name in self.references
+                else call.signature_key
+            )
             merged.setdefault(key, replace(call, layers=[])).layers.extend(call.layers)
         return list(merged.values())
 
@@ -115,44 +124,44 @@ class LayerChecker:
 
     def _make_case(
         self,
-        call: Recorded,
+        call: RecordedCall,
         number: int,
         op: tuple[OpSpec, Arguments] | None,
         finds_gradients: bool,
-    ) -> Checkable:
-        """Raises UsageError, with the reason, for a call that cannot be checked."""
+    ) -> CallCase:
+        """Return the call as a case, or raise UsageError with the reason why it cannot be one."""
         if call.is_custom:
             if call.name not in self.references:
                 raise UsageError(
                     f"it has no reference. Give references={{{call.name!r}: function}}"
                 )
-            return of_custom(call, number, self.references[call.name], finds_gradients)
+            return make_custom_case(call, number, self.references[call.name], finds_gradients)
         name = op[0].name if op else call.name.strip("_")
         if op:
             finds_gradients &= bool(self.backend) or name in self.kernels
             kernel = self.kernels.get(name)
-            learning = find_gradients_to_judge(*op, kernel) if finds_gradients else []
-            if found := of_catalogue(call, number, *op, learning):
+            with_gradients = find_gradients_to_judge(*op, kernel) if finds_gradients else []
+            if found := make_catalogue_case(call, number, *op, with_gradients):
                 return found
         lacking = f"{call.name} in this form" if op else call.name
         self.results.lacking.setdefault(lacking, []).extend(layer.name for layer in call.layers)
         if self.backend or name in self.kernels:
             whose = "a backend" if self.backend else "the kernel"
             raise UsageError(f"the catalogue has no such call, so {whose} cannot be given it")
-        return of_function(call, number)
+        return make_function_case(call, number)
 
-    def _check(self, call: Recorded, checkable: Checkable, names: set[str]) -> None:
-        case, layers = checkable.case, [layer.name for layer in call.layers]
-        backend = None if checkable.kernel else self.backend
+    def _check(self, call: RecordedCall, call_case: CallCase, names: set[str]) -> None:
+        case, layers = call_case.case, [layer.name for layer in call.layers]
+        backend = None if call_case.kernel else self.backend
         is_users = bool(backend or call.is_custom or case.op in self.kernels)
         if backend is None:
-            kernel = checkable.kernel or self.kernels.get(case.op) or KERNELS[case.op]
-            backend = FunctionBackend(case.op, kernel, str(checkable.device), self.precision)
-        plan = replace(self.plan, ops={case.op: checkable.op})
-        found = _run(case, subject_of(backend, plan, lambda *_: ""), plan, is_users)
+            kernel = call_case.kernel or self.kernels.get(case.op) or KERNELS[case.op]
+            backend = FunctionBackend(case.op, kernel, str(call_case.device), self.precision)
+        plan = replace(self.plan, ops={case.op: call_case.op})
+        found = _run_case(case, subject_of(backend, plan, lambda *_: ""), plan, is_users)
 
         text = f"{case.op}({', '.join(map(_describe_argument, case.arguments.items()))})"
-        text = f"{name_layers(layers)}: {text}{checkable.change and f', {checkable.change}'}"
+        text = f"{name_layers(layers)}: {text}{call_case.change and f', {call_case.change}'}"
         for result in found:
             note = "\n".join(filter(None, [f"in {text}", result.note]))
             self.results.append(replace(result, note=note, rerun=None))
@@ -166,11 +175,11 @@ class LayerChecker:
             self.judged |= names
         for shortfall in () if coverage.unjudged else coverage.not_offered:
             self.results.not_run[shortfall.subject] = shortfall.why
-        if checkable.has_dropout:
+        if call_case.has_dropout:
             self._add_gap("dropout", call.layers, _DROPOUT)
 
 
-def _run(case: Case, subject: Subject, plan: Plan, is_users: bool) -> list[Result]:
+def _run_case(case: Case, subject: Subject, plan: Plan, is_users: bool) -> list[Result]:
     """Run parity. The user's code must also leave its inputs and the memory round them alone."""
     found = list(run_cases([("parity", case)], [subject], plan))
     if is_users and any(result.status is not Status.UNSUPPORTED for result in found):

@@ -6,13 +6,13 @@ from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 import torch
 from torch import Tensor, nn
 
-from opcheck.api.torch.captures import Captured
+from opcheck.api.torch.captures import CapturedTensor
 from opcheck.api.torch.probing import Usage
 from opcheck.api.torch.state import is_plain, is_uniform
 from opcheck.core.errors import UsageError
 from opcheck.core.wording import few
 
-Key = Callable[[Captured], Iterable[Hashable]]
+Key = Callable[[CapturedTensor], Iterable[Hashable]]
 
 OR_FREEZE = "To go without a gradient, call requires_grad_(False) on it or pass gradients=False"
 _PRIVATE = "Register a private cache with persistent=False"
@@ -25,15 +25,17 @@ _KEYS: tuple[Key, ...] = (
 )
 
 
-def match_tensors(kernel: Usage, reference: Usage, are_modules: bool) -> dict[Captured, Captured]:
-    """Return, by the kernel's tensor, the reference's.
+def match_tensors(
+    kernel: Usage, reference: Usage, are_modules: bool
+) -> dict[CapturedTensor, CapturedTensor]:
+    """Map each tensor of the kernel to its counterpart in the reference.
 
     are_modules: both are modules, so a tensor that neither uses here may matter in another case.
     """
     ours, theirs = kernel.captures.tensors, reference.captures.tensors
     # A closure may reach more than it uses, such as the other side's module.
     rounds = [(kernel.active, reference.active), (ours, reference.active), (kernel.active, theirs)]
-    pairs: dict[Captured, Captured] = {}
+    pairs: dict[CapturedTensor, CapturedTensor] = {}
     for left, right in rounds:
         for key in _KEYS:
             _match_by(key, left, right, pairs)
@@ -42,7 +44,7 @@ def match_tensors(kernel: Usage, reference: Usage, are_modules: bool) -> dict[Ca
     return pairs
 
 
-def find_input(own: Captured, inputs: Mapping[str, Tensor]) -> str | None:
+def find_input(own: CapturedTensor, inputs: Mapping[str, Tensor]) -> str | None:
     """Return the name under which a captured weight is passed as an input too, if it is."""
     is_weight = own.in_module or own.tensor.requires_grad
     return next((name for name, x in inputs.items() if x is own.tensor and is_weight), None)
@@ -51,7 +53,7 @@ def find_input(own: Captured, inputs: Mapping[str, Tensor]) -> str | None:
 def require_counterparts(
     kernel: Usage,
     reference: Usage,
-    matches: Mapping[Captured, Captured],
+    matches: Mapping[CapturedTensor, CapturedTensor],
     inputs: Mapping[str, Tensor],
     gradients: bool,
 ) -> None:
@@ -59,26 +61,28 @@ def require_counterparts(
     sides = {"kernel": kernel, "reference": reference}
     alike = [(a, b) for a, b in matches.items() if find_input(a, inputs) == find_input(b, inputs)]
     matched = {own for pair in alike for own in pair}
-    lone = {
+    unmatched = {
         side: [own for own in usage.active if not (own in matched or find_input(own, inputs))]
         for side, usage in sides.items()
     }
 
-    def refuse(is_lacking: Callable[[str, Captured], bool], what: str, fix: str) -> None:
-        names = {side: [own.name for own in lone[side] if is_lacking(side, own)] for side in sides}
+    def refuse(is_lacking: Callable[[str, CapturedTensor], bool], what: str, fix: str) -> None:
+        names = {
+            side: [own.name for own in unmatched[side] if is_lacking(side, own)] for side in sides
+        }
         if parts := [f"only the {side} has {few(x, 8)}" for side, x in names.items() if x]:
             raise UsageError(
                 f"{what} cannot be compared: {', and '.join(parts)}. Give both functions "
                 f"tensors of the same names, tied alike, or pass them as inputs. {fix}"
             )
 
-    def is_state(side: str, own: Captured) -> bool:
+    def is_state(side: str, own: CapturedTensor) -> bool:
         if own not in sides[side].written or own.name.rpartition(".")[2].startswith("_"):
             return False
         return own.is_saved or (side == "reference" and not own.in_module)
 
-    def is_renamed_weight(side: str, own: Captured) -> bool:
-        others = lone["kernel" if side == "reference" else "reference"]
+    def is_renamed_weight(side: str, own: CapturedTensor) -> bool:
+        others = unmatched["kernel" if side == "reference" else "reference"]
         return _is_uniform_weight(own) and any(
             _is_uniform_weight(x) and x.tensor.shape == own.tensor.shape for x in others
         )
@@ -92,7 +96,9 @@ def require_counterparts(
         raise UsageError(f"only one of the functions gives {few(names)} a new shape. {_PRIVATE}")
 
 
-def require_same_ties(kernel: Usage, reference: Usage, pairs: Mapping[Captured, Captured]) -> None:
+def require_same_ties(
+    kernel: Usage, reference: Usage, pairs: Mapping[CapturedTensor, CapturedTensor]
+) -> None:
     for ours, theirs in pairs.items():
         for own, other, usage in ((ours, theirs, reference), (theirs, ours, kernel)):
             rivals = usage.active if len(set(own.names)) > 1 else []
@@ -111,10 +117,15 @@ def have_equal_values(a: Tensor, b: Tensor) -> bool:
 
 
 def _match_by(
-    key: Key, ours: Sequence[Captured], theirs: Sequence[Captured], pairs: dict[Captured, Captured]
+    key: Key,
+    ours: Sequence[CapturedTensor],
+    theirs: Sequence[CapturedTensor],
+    pairs: dict[CapturedTensor, CapturedTensor],
 ) -> None:
     """Add the pairs that share a key. Where several do, their values must tell them apart."""
-    groups = defaultdict[Hashable, tuple[list[Captured], list[Captured]]](lambda: ([], []))
+    groups = defaultdict[Hashable, tuple[list[CapturedTensor], list[CapturedTensor]]](
+        lambda: ([], [])
+    )
     for side, (tensors, taken) in enumerate([(ours, set(pairs)), (theirs, set(pairs.values()))]):
         for own in (own for own in tensors if own not in taken):
             for word in dict.fromkeys(key(own)):
@@ -129,7 +140,7 @@ def _match_by(
                 pairs[a] = b
 
 
-def _is_uniform_weight(own: Captured) -> bool:
+def _is_uniform_weight(own: CapturedTensor) -> bool:
     return isinstance(own.tensor, nn.Parameter) and is_uniform(own.tensor)
 
 

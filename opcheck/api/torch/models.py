@@ -10,7 +10,7 @@ from opcheck.api.running import Options
 from opcheck.api.torch.captures import Captures
 from opcheck.api.torch.gaps import Skips
 from opcheck.api.torch.layers import LayerChecker, ModelResults
-from opcheck.api.torch.recording import keep_random_state, name_of, record_step
+from opcheck.api.torch.recording import keep_random_state, name_function, record_step
 from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.backends.torch.dynamo import compile_watch
@@ -58,7 +58,7 @@ def check_model(
     options = Options.of(
         seed=seed, precision=precision, known=known, gradients=gradients, strict=strict
     )
-    chosen, named = _chosen(backend, kernels, precision), _name_references(references)
+    chosen, named = _choose_backend(backend, kernels, precision), _name_references(references)
     plan, kwargs = options.plan(["parity"]), {**kwargs, **keywords}
     checker = LayerChecker(
         plan, kernels, named, chosen, Skips(skip), precision, gradients, every_call
@@ -88,7 +88,9 @@ def _require_eager(model: object) -> None:
             )
 
 
-def _chosen(backend: object, kernels: object, precision: Precision | None) -> Backend | None:
+def _choose_backend(
+    backend: object, kernels: object, precision: Precision | None
+) -> Backend | None:
     if not (isinstance(kernels, Mapping) and all(map(callable, kernels.values()))):
         raise UsageError("kernels= takes functions by op, such as {'gelu': my_gelu}")
     for name in kernels:
@@ -110,7 +112,9 @@ def _chosen(backend: object, kernels: object, precision: Precision | None) -> Ba
 def _name_references(references: object) -> dict[str, Callable[..., Any]]:
     if not (isinstance(references, Mapping) and all(map(callable, references.values()))):
         raise UsageError(_REFERENCES)
-    named = {k if isinstance(k, str) else name_of(k): value for k, value in references.items()}
+    named = {
+        k if isinstance(k, str) else name_function(k): value for k, value in references.items()
+    }
     for name, reference in named.items():
         owner = getattr(reference, "__self__", None)
         if isinstance(owner, type) and owner.__name__ == name:

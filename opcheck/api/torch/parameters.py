@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from opcheck.api.torch.arguments import make_name
 from opcheck.api.torch.binding import Binding, Slot
-from opcheck.api.torch.captures import Captured, Place
+from opcheck.api.torch.captures import CapturedTensor, Place
 from opcheck.api.torch.gradients import Function
 from opcheck.api.torch.matching import (
     OR_FREEZE,
@@ -22,7 +22,7 @@ from opcheck.api.torch.matching import (
 )
 from opcheck.api.torch.probing import Usage
 from opcheck.api.torch.state import SavedAttributes, is_plain, is_uniform, vary_uniform
-from opcheck.api.torch.tensors import can_give, given_of
+from opcheck.api.torch.tensors import can_be_operand, given_of
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
@@ -30,7 +30,7 @@ from opcheck.core.case import Arguments, Operand
 from opcheck.core.errors import UsageError
 from opcheck.core.wording import few
 
-MOST_PARAMETERS = 1024
+MAX_PARAMETERS = 1024
 OPTION = "state_dict"
 _LOAD = "Copy them over first: kernel.load_state_dict(reference.state_dict())"
 
@@ -39,8 +39,8 @@ _LOAD = "Copy them over first: kernel.load_state_dict(reference.state_dict())"
 class _Pair:
     """A tensor of the kernel and the reference's, and what the cases need of them."""
 
-    kernel: Captured
-    reference: Captured
+    kernel: CapturedTensor
+    reference: CapturedTensor
     is_used: bool
     learns: bool
     is_state: bool
@@ -96,11 +96,13 @@ class SharedState:
         self.hints: list[str] = []
         matches = match_tensors(kernel, reference, are_modules)
         require_counterparts(kernel, reference, matches, inputs, gradients)
-        pairs = [self._pair(a, b) for a, b in matches.items() if not self._is_apart(a, b)]
+        pairs = [self._make_pair(a, b) for a, b in matches.items() if not self._is_left_out(a, b)]
         self._pairs: dict[str, _Pair] = {}
-        for pair in self._fit(self._keep_equal(pairs)):
+        for pair in self._keep_within_limit(self._keep_equal(pairs)):
             self._pairs[make_name(pair.reference.name, [*inputs, *self._pairs], "module_")] = pair
-        self.tensors = {name: self._values(i, p) for i, (name, p) in enumerate(self._pairs.items())}
+        self.tensors = {
+            name: self._copy_values(i, p) for i, (name, p) in enumerate(self._pairs.items())
+        }
         if varied := [name for name, pair in self._pairs.items() if pair.is_varied]:
             self.hints.append(
                 f"{few(varied)}: all elements were equal, so both functions got varied values, "
@@ -108,7 +110,7 @@ class SharedState:
             )
 
     @property
-    def learning(self) -> list[str]:
+    def with_gradients(self) -> list[str]:
         return [name for name, pair in self._pairs.items() if pair.learns]
 
     def clear(self) -> None:
@@ -148,7 +150,7 @@ class SharedState:
         return Binding(function, slots, resized=_find_resized(self._kernel))
 
     def bind_reference(self, function: Function) -> Function:
-        """Each call starts from the same attributes, so that a cache cannot change its answer."""
+        """Bind the reference. Each call starts from the same attributes, so no cache affects it."""
         usage, slots = self._reference, self._find_inputs(self._reference)
         for name, p in self._pairs.items():
             dtype = p.reference.tensor.dtype
@@ -171,7 +173,7 @@ class SharedState:
 
         return call
 
-    def _pair(self, ours: Captured, theirs: Captured) -> _Pair:
+    def _make_pair(self, ours: CapturedTensor, theirs: CapturedTensor) -> _Pair:
         is_used = any(
             own in usage.read or own in usage.written
             for own, usage in ((ours, self._kernel), (theirs, self._reference))
@@ -188,8 +190,8 @@ class SharedState:
             )
         return _Pair(ours, theirs, is_used, learns, is_state)
 
-    def _is_apart(self, ours: Captured, theirs: Captured) -> bool:
-        """True if they are judged as an input or an output, or are caches that change shape."""
+    def _is_left_out(self, ours: CapturedTensor, theirs: CapturedTensor) -> bool:
+        """True if the two are judged as an input or an output, or are caches that change shape."""
         return any(
             find_input(own, self._inputs) or own in usage.reassigned - usage.written
             for own, usage in ((ours, self._kernel), (theirs, self._reference))
@@ -200,7 +202,7 @@ class SharedState:
         return {name: Slot(own) for own in usage.active if (name := find_input(own, self._inputs))}
 
     def _keep_equal(self, pairs: Iterable[_Pair]) -> list[_Pair]:
-        """Constants that differ stay with their functions, where the outputs will tell."""
+        """Return the pairs with equal values. Constants that differ stay with their functions."""
         equal, unequal = list[_Pair](), list[_Pair]()
         for pair in pairs:
             (equal if pair.have_equal_values() else unequal).append(pair)
@@ -218,27 +220,27 @@ class SharedState:
         self.hints += [f"{text}. If that is not meant: {_LOAD.lower()}"] if unequal else []
         return equal
 
-    def _fit(self, pairs: list[_Pair]) -> list[_Pair]:
+    def _keep_within_limit(self, pairs: list[_Pair]) -> list[_Pair]:
         """Keep all that must be judged, and other weights while there is room for sizes to grow."""
         chosen = [pair for pair in pairs if pair.is_required]
         count = sum(x.numel() for x in (*self._inputs.values(), *(p.kernel.tensor for p in chosen)))
-        if count > MAX_ELEMENTS or len(chosen) > MOST_PARAMETERS:
+        if count > MAX_ELEMENTS or len(chosen) > MAX_PARAMETERS:
             largest = max(chosen, key=lambda pair: pair.kernel.tensor.numel()).reference.name
             raise UsageError(
                 f"with {len(chosen):,} parameters and buffers the call holds {count:,} elements. "
-                f"The limits are {MOST_PARAMETERS:,} and {MAX_ELEMENTS:,}. Build the modules "
+                f"The limits are {MAX_PARAMETERS:,} and {MAX_ELEMENTS:,}. Build the modules "
                 f"smaller, or pass fewer rows. The largest is {largest}. {OR_FREEZE}"
             )
         others = [p for p in pairs if p.is_saved and not p.is_required]
-        others = [pair for pair in others if can_give(pair.kernel.tensor)]
+        others = [pair for pair in others if can_be_operand(pair.kernel.tensor)]
         for pair in sorted(others, key=lambda pair: pair.kernel.tensor.numel()):
             count += pair.kernel.tensor.numel()
-            chosen += [pair] if count <= MAX_ELEMENTS // 2 and len(chosen) < MOST_PARAMETERS else []
+            chosen += [pair] if count <= MAX_ELEMENTS // 2 and len(chosen) < MAX_PARAMETERS else []
         kept = {pair.kernel for pair in chosen}
         require_same_ties(self._kernel, self._reference, {p.kernel: p.reference for p in chosen})
         return [pair for pair in pairs if pair.kernel in kept]
 
-    def _values(self, number: int, pair: _Pair) -> Tensor:
+    def _copy_values(self, number: int, pair: _Pair) -> Tensor:
         x = pair.kernel.tensor
         if not pair.is_varied:
             return x.detach().clone()

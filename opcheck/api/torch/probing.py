@@ -12,11 +12,11 @@ from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-from opcheck.api.torch.captures import Captured, Captures
-from opcheck.api.torch.compared import Compared
+from opcheck.api.torch.captures import CapturedTensor, Captures
+from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import Function
 from opcheck.api.torch.state import SavedTensor, imitate, is_plain
-from opcheck.api.torch.tensors import can_give, copy_with_layout, find_leaves, given_of
+from opcheck.api.torch.tensors import can_be_operand, copy_with_layout, find_leaves, given_of
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS
@@ -36,17 +36,17 @@ class Usage:
     """
 
     captures: Captures
-    read: set[Captured] = field(default_factory=set)
-    written: set[Captured] = field(default_factory=set)
-    reassigned: set[Captured] = field(default_factory=set)
+    read: set[CapturedTensor] = field(default_factory=set)
+    written: set[CapturedTensor] = field(default_factory=set)
+    reassigned: set[CapturedTensor] = field(default_factory=set)
     resized: set[str] = field(default_factory=set)
     leaves: set[Tensor] = field(default_factory=set)
     unknown_modules: dict[int, nn.Module] = field(default_factory=dict)
     error: UsageError | None = None
 
     @property
-    def active(self) -> list[Captured]:
-        """Those that matter to the call. A cache that it only replaces does not."""
+    def active(self) -> list[CapturedTensor]:
+        """The tensors that matter to the call. A cache that it only replaces does not."""
         kept = {own for own in self.written if own.is_saved or own not in self.reassigned}
         return [own for own in self.captures.tensors if own in self.read or own in kept]
 
@@ -72,7 +72,7 @@ def probe_reference(
     def run(usage: Usage) -> None:
         tensors, cpu = usage.captures.tensors, torch.device("cpu")
         small = [own for own in tensors if own.tensor.numel() <= MAX_ELEMENTS]
-        slots = {f"held {i}": own for i, own in enumerate(small) if can_give(own.tensor)}
+        slots = {f"held {i}": own for i, own in enumerate(small) if can_be_operand(own.tensor)}
         given = {
             name: replace(given_of(name, own.tensor.detach().cpu(), cpu), is_captured=True)
             for name, own in slots.items()
@@ -87,7 +87,7 @@ def probe_reference(
             return [torch.zeros(()), *_observe(function, arguments, values, usage)]
 
         try:
-            compared = Compared(observe, {**inputs, **given})
+            compared = TorchReference(observe, {**inputs, **given})
         except UsageError as error:
             usage.error = error
         else:
@@ -108,7 +108,7 @@ def _probe(roots: Sequence[object], run: Callable[[Usage], None]) -> Usage:
             torch.inference_mode(False),
             force_eager(),
             captures.preserve(),
-            _noting_modules(usage),
+            _watch_modules(usage),
         ):
             run(usage)
         return usage
@@ -118,16 +118,16 @@ def _probe(roots: Sequence[object], run: Callable[[Usage], None]) -> Usage:
         return first
     # What a function makes anew on each call is no state of its own.
     last = run_once()
-    lasting = [own for key, own in last.unknown_modules.items() if key in first.unknown_modules]
-    if lasting:
-        captures.search(lasting)
+    persistent = [own for key, own in last.unknown_modules.items() if key in first.unknown_modules]
+    if persistent:
+        captures.search(persistent)
         first, last = last, run_once()
     last.leaves &= first.leaves
     return last
 
 
 @contextmanager
-def _noting_modules(usage: Usage) -> Iterator[None]:
+def _watch_modules(usage: Usage) -> Iterator[None]:
     known = dict(usage.captures.modules)
 
     def note(module: nn.Module, _: object) -> None:
@@ -144,7 +144,7 @@ def _noting_modules(usage: Usage) -> Iterator[None]:
 
 
 class _ReadWatch(TorchFunctionMode):
-    def __init__(self, values: Mapping[Captured, Tensor], read: set[Captured]) -> None:
+    def __init__(self, values: Mapping[CapturedTensor, Tensor], read: set[CapturedTensor]) -> None:
         super().__init__()
         self._by_id, self._read = {id(x): own for own, x in values.items()}, read
 
@@ -161,7 +161,7 @@ class _ReadWatch(TorchFunctionMode):
 def _observe(
     function: Function,
     arguments: Mapping[str, Tensor],
-    values: Mapping[Captured, Tensor],
+    values: Mapping[CapturedTensor, Tensor],
     usage: Usage,
 ) -> list[Any]:
     """Call the function with `values` in the places of its tensors, and fill in `usage`."""
@@ -171,7 +171,7 @@ def _observe(
     empty = usage.captures.empty_buffers
     try:
         for own, x in values.items():
-            own.put(x)
+            own.install(x)
         with _ReadWatch(values, usage.read) if values else nullcontext():
             outputs = function(**arguments)
         usage.resized |= {name for name, place in empty.items() if place.get() is not None}
@@ -188,7 +188,7 @@ def _observe(
                 usage.resized |= {own.name} if own.is_saved else set()
     finally:
         for own in values:
-            own.put(own.tensor)
+            own.install(own.tensor)
     leaves = find_leaves(outputs, values.values()) | {y for y in outputs if isinstance(y, Tensor)}
     usage.read |= {own for own, x in values.items() if x in leaves}
     usage.leaves = {x for x in leaves if x.requires_grad and x.is_leaf}

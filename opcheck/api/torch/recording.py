@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
-from functools import cache, partial, wraps
+from functools import cache, partial
 from typing import Any
 
 import torch
@@ -12,18 +12,19 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
-from opcheck.api.torch.arguments import outputs_in
+from opcheck.api.torch.arguments import flatten_outputs
 from opcheck.api.torch.captures import Captures
 from opcheck.api.torch.external import ExternalWatch
+from opcheck.api.torch.functions import intercept_functions
 from opcheck.api.torch.gradients import lacks_backward
 from opcheck.api.torch.state import imitate, is_uniform, vary_uniform
-from opcheck.api.torch.tensors import copy_with_layout, device_of, find_leaves, is_dense
+from opcheck.api.torch.tensors import copy_with_layout, find_device, find_leaves, is_dense
 from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
 from opcheck.cases.views import CONTIGUOUS, layout_of
 from opcheck.core.errors import UsageError
 
-_TOP = "(the model)"
-# They read no values.
+_ROOT_LAYER = "(the model)"
+# These functions read no values.
 _FILLS = ("empty_like", "zeros_like", "ones_like", "full_like", "new_")
 # PyTorch's Functions for backward hooks and checkpoints, which compute nothing.
 _PLUMBING = ("torch.nn.modules._functions.BackwardHookFunction", "torch.utils.checkpoint.")
@@ -31,22 +32,26 @@ _PLUMBING = ("torch.nn.modules._functions.BackwardHookFunction", "torch.utils.ch
 
 @dataclass(frozen=True)
 class Layer:
-    """lineage: its name and its class's, and those of the modules that called it."""
+    """A module that made a call.
+
+    lineage: its name and its class's, and those of the modules that called it.
+    """
 
     name: str
     lineage: frozenset[str] = frozenset()
 
 
 @dataclass(eq=False)
-class Recorded:
-    """args, kwargs: with copies of the tensors as they were before the call.
+class RecordedCall:
+    """One distinct call that the model made.
 
+    args, kwargs: with copies of the tensors as they were before the call.
     function: a PyTorch function, a custom op or an autograd Function's class.
     outputs: tensors without data. layers: each that made such a call, in order.
     upstream: the layout of the gradient that came back to it.
     returned_in_place: the copies of those tensors that it wrote and returned.
     is_varied: some weight's elements were all equal, so its copy has other values.
-    form: what calls share that differ only in their values.
+    signature_key: equal for calls that differ only in their values.
     """
 
     function: Callable[..., Any]
@@ -58,11 +63,11 @@ class Recorded:
     upstream: str = CONTIGUOUS
     returned_in_place: list[Tensor] = field(default_factory=list)
     is_varied: bool = False
-    form: object = None
+    signature_key: object = None
 
     @property
     def name(self) -> str:
-        return name_of(self.function)
+        return name_function(self.function)
 
     @property
     def is_custom(self) -> bool:
@@ -75,14 +80,17 @@ class Recorded:
 
 @dataclass
 class Step:
-    """external, compiled: the layers that ran code which makes no call that can be recorded."""
+    """One forward and backward pass of a model.
 
-    calls: list[Recorded]
+    external, compiled: the layers that ran code whose calls cannot be recorded.
+    """
+
+    calls: list[RecordedCall]
     external: list[Layer]
     compiled: list[Layer]
 
 
-def name_of(function: object) -> str:
+def name_function(function: object) -> str:
     """Return the name of a function or a class, or a custom op's as `namespace::name`."""
     op = getattr(function, "_opoverload", function)
     op = getattr(op, "overloadpacket", op)
@@ -109,14 +117,14 @@ def record_step(
         with force_eager():
             with recorder.recording(model):
                 returned = model(*args, **kwargs)
-            outputs = [y for y in outputs_in(returned) if isinstance(y, Tensor)]
+            outputs = [y for y in flatten_outputs(returned) if isinstance(y, Tensor)]
             recorder.external.note_reads(outputs)
             _run_backward([y for y in outputs if y.grad_fn])
     return Step(list(recorder.calls.values()), recorder.external.layers, recorder.compiled)
 
 
 def keep_random_state(model: nn.Module) -> AbstractContextManager[Any]:
-    device = device_of([*model.parameters(), *model.buffers()])
+    device = find_device([*model.parameters(), *model.buffers()])
     devices = [] if device.type == "cpu" else [device]
     return torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
 
@@ -124,9 +132,9 @@ def keep_random_state(model: nn.Module) -> AbstractContextManager[Any]:
 class _Recorder(TorchFunctionMode):
     def __init__(self, model: nn.Module, keeps_all: bool) -> None:
         super().__init__()
-        self.calls: dict[object, Recorded] = {}
+        self.calls: dict[object, RecordedCall] = {}
         self.compiled: list[Layer] = []
-        self._stack, self._keeps_all, self._is_inside_call = [Layer(_TOP)], keeps_all, False
+        self._stack, self._keeps_all, self._is_inside_call = [Layer(_ROOT_LAYER)], keeps_all, False
         self.external = ExternalWatch(lambda: self._stack[-1])
         self._weights = {*model.parameters(), *(x for x in model.buffers() if x.numel() > 1)}
 
@@ -134,10 +142,10 @@ class _Recorder(TorchFunctionMode):
     def recording(self, model: nn.Module) -> Iterator[None]:
         with ExitStack() as stack:
             for name, module in model.named_modules():
-                enter = partial(self._enter, name or _TOP)
+                enter = partial(self._enter, name or _ROOT_LAYER)
                 stack.enter_context(module.register_forward_pre_hook(enter, prepend=True))
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
-            stack.enter_context(_intercept_functions(self._apply))
+            stack.enter_context(intercept_functions(self._apply))
             stack.enter_context(on_compiled_call(self._note_compiled))
             with self.external, self:
                 yield
@@ -175,22 +183,22 @@ class _Recorder(TorchFunctionMode):
             self._is_inside_call = False
 
     def _record(self, function: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        name, tensors = name_of(function), _list_tensors((args, kwargs))
+        name, tensors = name_function(function), _list_tensors((args, kwargs))
         is_custom = _is_custom(function)
         if not tensors or (name.startswith((*_FILLS, "__get__", "__set__")) and not is_custom):
             returned = run(*args, **kwargs)
             self.external.note_allocation(name, returned)
             return returned
         self.external.note_function(name)
-        form = repr(tree_map_only(Tensor, _form, (args, kwargs)))
+        form = repr(tree_map_only(Tensor, _describe_tensor, (args, kwargs)))
         key = len(self.calls) if self._keeps_all else (function, form)
         copies = {} if key in self.calls else {x: _copy_argument(x) for x in tensors}
-        # Only of a first call, and before it can write them.
+        # Looked for now, since the call may write them.
         uniform = [x for x in copies if self._is_uniform_weight(x)]
-        versions = list(map(_version, tensors))
+        versions = list(map(_read_version, tensors))
         returned = run(*args, **kwargs)
-        outputs = [y for y in outputs_in(returned) if isinstance(y, Tensor)]
-        written = {x for x, n in zip(tensors, versions, strict=True) if _version(x) != n}
+        outputs = [y for y in flatten_outputs(returned) if isinstance(y, Tensor)]
+        written = {x for x, n in zip(tensors, versions, strict=True) if _read_version(x) != n}
         self.external.note_writes(tensors if is_custom else written)
         if not (is_custom or written) and all(_is_view(y, tensors) for y in outputs):
             return returned  # it has computed nothing
@@ -200,11 +208,13 @@ class _Recorder(TorchFunctionMode):
                 like = x if isinstance(x, nn.Parameter) else copies[x]
                 varied = vary_uniform(like, seed).requires_grad_(copies[x].requires_grad)
                 copies[x] = imitate(varied, x)
-            call = Recorded(function, *tree_map_only(Tensor, copies.__getitem__, (args, kwargs)))
+            call = RecordedCall(
+                function, *tree_map_only(Tensor, copies.__getitem__, (args, kwargs))
+            )
             call.outputs = [_make_empty(y) for y in outputs if not y.is_nested]
-            call.autocast = torch.is_autocast_enabled(device_of(tensors).type)
+            call.autocast = torch.is_autocast_enabled(find_device(tensors).type)
             call.returned_in_place = [copies[y] for y in outputs if y in written]
-            call.is_varied, call.form = bool(uniform), (function, form)
+            call.is_varied, call.signature_key = bool(uniform), (function, form)
             self.calls[key] = call
             if outputs and outputs[0].grad_fn:
                 outputs[0].register_hook(partial(_note_layout, call))
@@ -215,80 +225,18 @@ class _Recorder(TorchFunctionMode):
         return (x in self._weights or (x.requires_grad and x.numel() > 1)) and is_uniform(x)
 
 
-@contextmanager
-def _intercept_functions(handle: Callable[..., Any]) -> Iterator[None]:
-    """Pass each `Function.apply` to `handle`, also through an alias that was taken earlier."""
-    function: Any = torch.autograd.Function
-    own = vars(function)["apply"]
-    if isinstance(own, classmethod):  # it is written in Python, and calls that of its base
-        base: Any = torch.autograd.function._SingleLevelFunction
-        with _set_on_class(
-            base, "apply", _wrap_apply(handle, vars(torch._C._FunctionBase)["apply"])
-        ):
-            yield
-        return
-    # An earlier alias of a built-in `apply` bypasses the class, but it still looks `forward` up.
-    forwards = {cls: cls.forward for cls in _list_subclasses(function) - {CheckpointFunction}}
-    with ExitStack() as restore:
-        restore.enter_context(_set_on_class(function, "apply", _wrap_apply(handle, own)))
-        for cls, forward in forwards.items():
-            restore.enter_context(
-                _set_on_class(cls, "forward", _wrap_forward(handle, cls, forward))
-            )
-        yield
-
-
-def _wrap_apply(handle: Callable[..., Any], built_in: Any) -> object:
-    def apply(cls: Any, /, *args: Any, **kwargs: Any) -> Any:
-        return handle(cls, built_in.__get__(None, cls), *args, **kwargs)
-
-    return classmethod(apply)
-
-
-def _wrap_forward(handle: Callable[..., Any], cls: type, forward: Callable[..., Any]) -> object:
-    @wraps(forward)
-    def intercepted(*args: Any, **kwargs: Any) -> Any:
-        context = [ctx for ctx in args[:1] if isinstance(ctx, torch.autograd.function.FunctionCtx)]
-        was_enabled = torch.is_grad_enabled()
-
-        def run(*args: Any, **kwargs: Any) -> Any:
-            with torch.set_grad_enabled(was_enabled):
-                return forward(*context, *args, **kwargs)
-
-        with torch.enable_grad():  # `apply` has turned it off, which would hide the gradients
-            return handle(cls, run, *args[len(context) :], **kwargs)
-
-    return staticmethod(intercepted)
-
-
-def _list_subclasses(cls: type) -> set[Any]:
-    direct: list[type] = cls.__subclasses__()
-    return {found for sub in direct for found in (sub, *_list_subclasses(sub))}
-
-
-@contextmanager
-def _set_on_class(cls: type, name: str, value: object) -> Iterator[None]:
-    before = vars(cls).get(name)
-    setattr(cls, name, value)
-    try:
-        yield
-    finally:
-        if before is None:
-            delattr(cls, name)
-        else:
-            setattr(cls, name, before)
-
-
 def _replace_inference_tensors(model: nn.Module) -> None:
-    """Those of a model that was built under inference_mode take no gradient and no write."""
+    """Copy the tensors that were made under inference_mode: those take no gradient or write."""
     for own in Captures([model]).tensors:
         if own.in_module and (x := own.tensor).is_inference():
             copy = x.detach().clone()
-            own.put(nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy)
+            own.install(
+                nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
+            )
 
 
 def _run_backward(ends: list[Tensor]) -> None:
-    """Run it for the layouts of the upstream gradients. No `.grad` is written."""
+    """Run the backward pass, to see the upstream gradients' layouts. No `.grad` is written."""
     try:
         if leaves := list(find_leaves(ends)):
             upstream = list(map(torch.randn_like, ends))
@@ -302,19 +250,19 @@ def _run_backward(ends: list[Tensor]) -> None:
 
 
 def _is_custom(function: object) -> bool:
-    return isinstance(function, type) or "::" in name_of(function)
+    return isinstance(function, type) or "::" in name_function(function)
 
 
 def _list_tensors(nested: object) -> list[Tensor]:
     return [x for x in tree_leaves(nested) if isinstance(x, Tensor)]
 
 
-def _form(x: Tensor) -> object:
+def _describe_tensor(x: Tensor) -> object:
     strides = (x.shape, x.stride()) if is_dense(x) else x.layout
     return x.dtype, strides, x.device, x.requires_grad and torch.is_grad_enabled()
 
 
-def _version(x: Tensor) -> int:
+def _read_version(x: Tensor) -> int:
     return 0 if x.is_inference() else x._version
 
 
@@ -323,13 +271,13 @@ def _make_empty(y: Tensor) -> Tensor:
 
 
 def _copy_input(x: Tensor) -> Tensor:
-    """The model may write a tensor that has a history, so its copy gets one too."""
+    """Copy an input. One with a history gets one again, so that the model may write it."""
     copy = copy_with_layout(x).requires_grad_(x.requires_grad)
     return copy if x.is_leaf else copy.clone()
 
 
 def _copy_argument(x: Tensor) -> Tensor:
-    """A parameter is not copied, since a step leaves it alone."""
+    """Copy a call's argument, unless it is a parameter, which a step leaves alone."""
     copy = x.detach() if isinstance(x, nn.Parameter) else copy_with_layout(x)
     return imitate(copy.requires_grad_(x.requires_grad and torch.is_grad_enabled()), x)
 
@@ -341,6 +289,6 @@ def _is_view(y: Tensor, inputs: list[Tensor]) -> bool:
     return any(memory(y) is memory(x) for x in inputs)
 
 
-def _note_layout(call: Recorded, gradient: Tensor | None) -> None:
+def _note_layout(call: RecordedCall, gradient: Tensor | None) -> None:
     if gradient is not None and is_dense(gradient):
         call.upstream = layout_of(tuple(gradient.shape), gradient.stride()) or "transposed"

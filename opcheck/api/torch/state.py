@@ -11,7 +11,7 @@ from opcheck.cases.space import MAX_ELEMENTS
 
 
 class SavedAttributes:
-    """What some modules' attributes refer to, and what their lists, dicts and sets hold."""
+    """A snapshot of some modules' attributes, and of what their lists, dicts and sets hold."""
 
     def __init__(self, modules: Iterable[nn.Module]) -> None:
         held = (x for module in modules for x in (vars(module), *vars(module).values()))
@@ -26,7 +26,7 @@ class SavedAttributes:
 
 
 class SavedTensor:
-    """A tensor's memory and values. Of a very large parameter, only its memory is kept."""
+    """A snapshot of a tensor's memory and values. A very large parameter's values are not kept."""
 
     def __init__(self, tensor: Tensor) -> None:
         self._tensor, self._alias = tensor, tensor.detach()
@@ -38,7 +38,9 @@ class SavedTensor:
         return not shares_memory(self._tensor, self._alias)
 
     def has_other_values(self) -> bool:
-        return self._values is not None and not torch.equal(_bits(self._alias), _bits(self._values))
+        return self._values is not None and not torch.equal(
+            _view_as_bytes(self._alias), _view_as_bytes(self._values)
+        )
 
     def restore(self) -> None:
         with torch.inference_mode(self._tensor.is_inference()):
@@ -50,7 +52,7 @@ class SavedTensor:
 
 @contextmanager
 def preserve(modules: Iterable[nn.Module], tensors: Iterable[Tensor]) -> Iterator[None]:
-    """Undo what the block does to these, and hide their `.grad` from it."""
+    """Restore the modules and tensors on exit, and hide their `.grad` until then."""
     every = list(tensors)
     attributes, saved = SavedAttributes(modules), [SavedTensor(x) for x in every if is_plain(x)]
     gradients = {x: x.grad for x in every if x.is_leaf}
@@ -110,9 +112,9 @@ def vary_uniform(x: Tensor, seed: int) -> Tensor:
 
 
 def _is_builtin(container: object) -> bool:
-    """A subclass of someone else's may refuse to be cleared."""
+    """True for Python's own containers. A subclass may refuse to be cleared."""
     return type(container).__module__ in ("builtins", "collections")
 
 
-def _bits(x: Tensor) -> Tensor:
+def _view_as_bytes(x: Tensor) -> Tensor:
     return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)

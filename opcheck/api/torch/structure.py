@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor
 
-from opcheck.api.torch.arguments import Template, outputs_in
+from opcheck.api.torch.arguments import CallTemplate, flatten_outputs
 from opcheck.backends.base import Malformed
 from opcheck.core.wording import few
 
@@ -15,7 +15,7 @@ _NOTHING = ["None"]
 class ResultStructure:
     """Makes both functions take tensors by name and return flat lists."""
 
-    def __init__(self, template: Template) -> None:
+    def __init__(self, template: CallTemplate) -> None:
         self._template = template
         # By the inputs' shapes, since a reference may return less at some sizes.
         self._wanted: dict[object, list[str]] = {}
@@ -24,7 +24,7 @@ class ResultStructure:
         def call(**tensors: Tensor) -> list[Any]:
             returned = self._template.call(reference, tensors)
             self._wanted[self._list_shapes(tensors)] = list(_describe_leaves(returned))
-            return outputs_in(returned)
+            return flatten_outputs(returned)
 
         return call
 
@@ -32,7 +32,7 @@ class ResultStructure:
         def call(**tensors: Tensor) -> list[Any]:
             shapes = self._list_shapes(tensors)
             returned = self._template.call(kernel, tensors)
-            outputs, got = outputs_in(returned), list(_describe_leaves(returned))
+            outputs, got = flatten_outputs(returned), list(_describe_leaves(returned))
             wanted = self._wanted.get(shapes) or next(iter(self._wanted.values()), got)
             # One that works in place may return its input, or what its launch returned.
             made = {id(y) for y in outputs if isinstance(y, Tensor)} - {*map(id, tensors.values())}

@@ -12,16 +12,18 @@ from opcheck.core.dtypes import FLOATS, numpy_dtype
 from opcheck.core.errors import UsageError
 from opcheck.reference.frontends.aten.operation import dtype_name
 
-TAKEN = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
+_SUPPORTED_DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 # An offset matters only for its alignment.
 _ALIGNMENT_BYTES = 256
-_MOST_SPAN = 2**26
+_MAX_SPAN = 2**26
 
 
 def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     dtype = dtype_name(x.dtype)
-    if dtype not in TAKEN or x.layout is not torch.strided or x.is_nested or x.is_meta:
-        raise UsageError(f"{name} must be a dense tensor with data, of one of {', '.join(TAKEN)}")
+    if dtype not in _SUPPORTED_DTYPES or x.layout is not torch.strided or x.is_nested or x.is_meta:
+        raise UsageError(
+            f"{name} must be a dense tensor with data, of one of {', '.join(_SUPPORTED_DTYPES)}"
+        )
     if x.device not in (device, torch.device("cpu")):
         raise UsageError(f"{name} is on {x.device}, and others on {device}. Use one device")
     host = x.detach().resolve_neg().to("cpu", copy=True).contiguous()
@@ -30,9 +32,8 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
         raise UsageError(f"{name} holds whole numbers past 2**53, which the reference would round")
     offset = int(x.storage_offset()) % (_ALIGNMENT_BYTES // x.itemsize)
     is_contiguous = not x.numel() or (x.is_contiguous() and not offset)
-    span = sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
-    if not is_contiguous and span > _MOST_SPAN:
-        raise UsageError(f"{name} is a view that spans over {_MOST_SPAN:,} elements. Pass a clone")
+    if not is_contiguous and _find_last_offset(x) > _MAX_SPAN:
+        raise UsageError(f"{name} is a view that spans over {_MAX_SPAN:,} elements. Pass a clone")
     return Given(
         values.view(numpy_dtype(dtype)),
         None if is_contiguous else (tuple(x.stride()), offset),
@@ -41,14 +42,14 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     )
 
 
-def device_of(tensors: list[Tensor]) -> torch.device:
+def find_device(tensors: list[Tensor]) -> torch.device:
     return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
 
 
-def can_give(x: Tensor) -> bool:
+def can_be_operand(x: Tensor) -> bool:
     """True if a case can hold a tensor of this kind."""
     is_exact = x.dtype is not torch.int64 or not is_plain(x) or not (x.abs() > 2**53).any()
-    return is_plain(x) and dtype_name(x.dtype) in TAKEN and is_exact
+    return is_plain(x) and dtype_name(x.dtype) in _SUPPORTED_DTYPES and is_exact
 
 
 def is_dense(x: Tensor) -> bool:
@@ -60,13 +61,17 @@ def copy_with_layout(x: Tensor) -> Tensor:
     copy = x.detach()
     if not is_dense(x):
         return copy
-    span = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+    span = 1 + _find_last_offset(x)
     offset = int(x.storage_offset()) % _ALIGNMENT_BYTES
     memory = copy.as_strided([offset + span if x.numel() else 0], [1], x.storage_offset() - offset)
     return memory.clone().as_strided(x.shape, x.stride(), offset if x.numel() else 0).detach()
 
 
-def list_nodes_behind(outputs: Iterable[Tensor], stops: Container[Any] = ()) -> list[Any]:
+def _find_last_offset(x: Tensor) -> int:
+    return sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
+
+
+def _list_nodes_behind(outputs: Iterable[Tensor], stops: Container[Any] = ()) -> list[Any]:
     """Return the nodes of the autograd graph, but for those that lie only behind `stops`."""
     seen: dict[Any, None] = {}
     waiting = [y.grad_fn for y in outputs]
@@ -81,6 +86,6 @@ def find_leaves(outputs: Iterable[object], known: Iterable[Tensor] = ()) -> set[
     """Return the tensors that would get a gradient, without looking behind the known ones."""
     ends = [y for y in outputs if isinstance(y, Tensor) and y.requires_grad]
     stops = {x.grad_fn: x for x in known if x.grad_fn}
-    nodes = list_nodes_behind(ends, stops)
+    nodes = _list_nodes_behind(ends, stops)
     found = {stops[node] if node in stops else getattr(node, "variable", None) for node in nodes}
     return {x for x in found if x is not None} | {y for y in ends if y.is_leaf}

@@ -1,4 +1,4 @@
-"""From a recorded call of a PyTorch function to the call of a catalogue op, if there is one."""
+"""Translates a recorded call of a PyTorch function into the call of a catalogue op."""
 
 from collections.abc import Callable
 from typing import Any
@@ -8,13 +8,13 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
-from opcheck.api.torch.recording import Recorded
+from opcheck.api.torch.recording import RecordedCall
 from opcheck.core.case import Arguments
 from opcheck.core.spec import OpSpec
 from opcheck.reference.frontends.aten.operation import dtype_name
 from opcheck.reference.ops import OPS
 
-Translated = tuple[str, Arguments]
+Translation = tuple[str, Arguments]
 
 # In these, torch.NAME and Tensor.NAME take what the op does.
 _PLAIN_FAMILIES = ("pointwise", "activations", "binary", "reductions", "products", "shape")
@@ -23,28 +23,30 @@ _REFLECTED = ("radd", "rsub", "rmul", "rtruediv", "rpow", "rmatmul")
 _IN_PLACE = ("iadd", "isub", "imul", "itruediv", "ipow")
 _CASTS = ("to", "type", "type_as", "float", "double", "half", "bfloat16", "long", "int", "bool")
 _RECURRENT = ("lstm", "gru", "rnn_tanh", "rnn_relu")
-# They change nothing in the answer.
-_IDLE = ("inplace", "_stacklevel")
+# These keyword arguments change nothing in the answer.
+_IGNORED_KEYWORDS = ("inplace", "_stacklevel")
 
 
-def translated(call: Recorded) -> tuple[OpSpec, Arguments] | None:
+def translate_call(call: RecordedCall) -> tuple[OpSpec, Arguments] | None:
     owners, name = (F, torch, Tensor, torch._VF), call.name
     is_method = getattr(call.function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
     if not (is_method or any(getattr(owner, name, None) is call.function for owner in owners)):
         return None
     try:
-        special = _special(name.strip("_"), call)
-        name, arguments = special(*call.args, **call.kwargs) if special else _usual(call)
+        translator = _find_translator(name.strip("_"), call)
+        name, arguments = (
+            translator(*call.args, **call.kwargs) if translator else _bind_to_signature(call)
+        )
     except (TypeError, LookupError):
         return None
     spec = OPS[name].spec
     if call.autocast and spec.rules.amp in ("narrow", "float32") and call.outputs:
-        cast = _as_autocast(call.outputs[0].dtype, spec)
+        cast = _make_autocast(call.outputs[0].dtype, spec)
         arguments = {key: tree_map_only(Tensor, cast, x) for key, x in arguments.items()}
-    return spec, {key: _normal(value) for key, value in arguments.items()}
+    return spec, {key: _normalise_sequence(value) for key, value in arguments.items()}
 
 
-def _usual(call: Recorded) -> Translated:
+def _bind_to_signature(call: RecordedCall) -> Translation:
     name, args = call.name.strip("_"), call.args
     args = args[::-1] if name in _REFLECTED else args
     name = name[1:] if name in (*_REFLECTED, *_IN_PLACE) else name
@@ -55,7 +57,7 @@ def _usual(call: Recorded) -> Translated:
     kwargs = {
         key: value
         for key, value in call.kwargs.items()
-        if key in taken or not (key in _IDLE or value is None)
+        if key in taken or not (key in _IGNORED_KEYWORDS or value is None)
     }
     arguments = dict(spec.signature.bind(*args, **kwargs).arguments)
     if any(arguments.get(key) is not None for key in spec.rules.barred):
@@ -63,7 +65,7 @@ def _usual(call: Recorded) -> Translated:
     return spec.name, arguments
 
 
-def _special(name: str, call: Recorded) -> Callable[..., Translated] | None:
+def _find_translator(name: str, call: RecordedCall) -> Callable[..., Translation] | None:
     def result() -> Tensor:
         return call.outputs[0]
 
@@ -72,19 +74,19 @@ def _special(name: str, call: Recorded) -> Callable[..., Translated] | None:
     if name in ("reshape", "reshape_as"):
         return lambda x, *_, **__: ("reshape", {"input": x, "shape": result().shape})
     if name in _RECURRENT:
-        return lambda *args: (name, _recurrent(*args))
+        return lambda *args: (name, _translate_recurrent(*args))
     if name == "contiguous":
         return lambda x, **_: ("clone", {"input": x})
-    return _addmm if name == "addmm" else None
+    return _translate_addmm if name == "addmm" else None
 
 
-def _addmm(bias: Tensor, a: Tensor, b: Tensor) -> Translated:
+def _translate_addmm(bias: Tensor, a: Tensor, b: Tensor) -> Translation:
     if bias.shape != b.shape[1:]:
         raise LookupError("addmm")
-    return "linear", {"input": a, "weight": _like(b, b.detach().T), "bias": bias}
+    return "linear", {"input": a, "weight": _copy_requires_grad(b, b.detach().T), "bias": bias}
 
 
-def _recurrent(
+def _translate_recurrent(
     input: Tensor,
     state: Any,
     parameters: list[Tensor],
@@ -111,22 +113,26 @@ def _recurrent(
     }
 
 
-def _as_autocast(dtype: torch.dtype, spec: OpSpec) -> Callable[[Tensor], Tensor]:
-    """A norm keeps its float32 parameters beside a narrower input."""
+def _make_autocast(dtype: torch.dtype, spec: OpSpec) -> Callable[[Tensor], Tensor]:
+    """Return autocast's cast. A norm keeps its float32 parameters beside a narrower input."""
 
     def cast(x: Tensor) -> Tensor:
         stays = spec.family == "normalisation" and x.dtype is torch.float32
-        return x if stays or not x.is_floating_point() else _like(x, x.detach().to(dtype))
+        return (
+            x
+            if stays or not x.is_floating_point()
+            else _copy_requires_grad(x, x.detach().to(dtype))
+        )
 
     return cast
 
 
-def _like(original: Tensor, x: Tensor) -> Tensor:
+def _copy_requires_grad(original: Tensor, x: Tensor) -> Tensor:
     return x.requires_grad_(original.requires_grad)
 
 
-def _normal(value: Any) -> Any:
-    """In a case, a list holds tensors and a tuple holds numbers."""
+def _normalise_sequence(value: Any) -> Any:
+    """Return tensors as a list and numbers as a tuple, as cases hold them."""
     if not isinstance(value, list | tuple):
         return value
     return list(value) if any(isinstance(item, Tensor) for item in value) else tuple(value)
