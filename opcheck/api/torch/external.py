@@ -5,7 +5,8 @@ from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
-from torch import Tensor, UntypedStorage
+import torch
+from torch import Tensor, UntypedStorage, nn
 from torch.utils import _python_dispatch as dispatch
 from torch.utils._pytree import tree_leaves
 
@@ -15,6 +16,7 @@ Where = TypeVar("Where")
 
 # Triton, CuPy and NumPy get a tensor's memory through these.
 _EXITS = ("data_ptr", "numpy", "__array__", "__dlpack__")
+_CHECKSUM_WORDS = 2**22
 
 
 class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
@@ -31,6 +33,7 @@ class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
         self._locate = locate
         # Memory that no recorded call has written, and whether it began as zeros.
         self._blank = WeakKeyDictionary[UntypedStorage, tuple[Where, bool]]()
+        self._checksums = WeakKeyDictionary[UntypedStorage, int]()
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
@@ -70,3 +73,36 @@ class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
             if x.numel() and (found := self._blank.pop(x.untyped_storage(), None)):
                 where, began_as_zeros = found
                 self.layers += [where] if not began_as_zeros or x.count_nonzero() else []
+
+    def note_changes(self, tensors: Iterable[Tensor]) -> None:
+        """Note memory that has changed since it was last seen, as by a write through a pointer."""
+        with self.paused(), torch._C.DisableTorchFunction():
+            for storage in _list_storages(tensors):
+                now = _compute_checksum(storage)
+                if self._checksums.get(storage, now) != now:
+                    self.layers.append(self._locate())
+                self._checksums[storage] = now
+
+    def accept_changes(self, tensors: Iterable[Tensor]) -> None:
+        """Take the tensors' values as a recorded call's own work."""
+        for storage in _list_storages(tensors):
+            self._checksums[storage] = _compute_checksum(storage)
+
+    def forget(self, tensors: Iterable[Tensor]) -> None:
+        for storage in _list_storages(tensors):
+            self._checksums.pop(storage, None)
+
+
+def _list_storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
+    """Parameters are left out: they are large, and a step leaves them alone."""
+    with torch._C.DisableTorchFunction():
+        plain = (x for x in tensors if is_plain(x) and not isinstance(x, nn.Parameter))
+        return {x.untyped_storage() for x in plain}
+
+
+def _compute_checksum(storage: UntypedStorage) -> int:
+    """Return a sum of running sums, as Fletcher's is, which depends on the words' order too."""
+    dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
+    words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
+    sums = [part.cumsum(0, dtype=torch.int64).sum() for part in words.split(_CHECKSUM_WORDS)]
+    return hash(tuple(torch.stack(sums).tolist()))

@@ -155,11 +155,18 @@ class _Recorder(TorchFunctionMode):
     ) -> Any:
         return self._call(func, func, args, kwargs or {})
 
-    def _enter(self, name: str, module: nn.Module, _: object) -> None:
+    def _enter(self, name: str, module: nn.Module, args: object) -> None:
+        self._note_changes(module, args)
         self._stack.append(Layer(name, self._stack[-1].lineage | {name, type(module).__name__}))
 
-    def _leave(self, *_: object) -> None:
+    def _leave(self, module: nn.Module, args: object, returned: object) -> None:
+        self._note_changes(module, (args, returned))
         self._stack.pop()
+
+    def _note_changes(self, module: nn.Module, nested: object) -> None:
+        """Look at a layer's boundaries too, so that an external write is put down to its layer."""
+        if not self._is_inside_call:
+            self.external.note_changes([*_list_tensors(nested), *module.buffers(recurse=False)])
 
     def _note_compiled(self) -> None:
         self.compiled += [] if self._is_inside_call else [self._stack[-1]]
@@ -174,6 +181,7 @@ class _Recorder(TorchFunctionMode):
 
     def _call(self, function: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if self._is_inside_call:
+            self.external.forget(_list_tensors((args, kwargs)))
             return run(*args, **kwargs)
         self._is_inside_call = True
         try:
@@ -196,8 +204,10 @@ class _Recorder(TorchFunctionMode):
         # Looked for now, since the call may write them.
         uniform = [x for x in copies if self._is_uniform_weight(x)]
         versions = list(map(_read_version, tensors))
+        self.external.note_changes(tensors)
         returned = run(*args, **kwargs)
         outputs = [y for y in flatten_outputs(returned) if isinstance(y, Tensor)]
+        self.external.accept_changes([*tensors, *outputs])
         written = {x for x, n in zip(tensors, versions, strict=True) if _read_version(x) != n}
         self.external.note_writes(tensors if is_custom else written)
         if not (is_custom or written) and all(_is_view(y, tensors) for y in outputs):

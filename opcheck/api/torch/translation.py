@@ -75,6 +75,8 @@ def _find_translator(name: str, call: RecordedCall) -> Callable[..., Translation
         return lambda x, *_, **__: ("reshape", {"input": x, "shape": result().shape})
     if name in _RECURRENT:
         return lambda *args: (name, _translate_recurrent(*args))
+    if name == "flip" and all(isinstance(dim, int) for dim in call.args[1:] or [None]):
+        return lambda x, *dims: ("flip", {"input": x, "dims": dims})
     if name == "contiguous":
         return lambda x, **_: ("clone", {"input": x})
     return _translate_addmm if name == "addmm" else None
