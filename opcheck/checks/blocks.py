@@ -23,7 +23,7 @@ def proven(
         due = proofs_due(call.graph, Optimisations.of({**os.environ, **setting}, offered))
         if len(due) > most:
             counts, most = outcome.counts, len(due)
-        if not any(run.trouble and run.trouble.stage == "forward" for run in outcome.runs):
+        if not any(run.error and run.error.stage == "forward" for run in outcome.runs):
             findings |= {
                 name: Finding(name, "unoptimised", f"the block ran with no {count} counted")
                 for name, count in due.items()

@@ -73,7 +73,7 @@ def _repeated(trial: Trial, backend: Executor) -> Verdict:
             return replace(PASSED, observed=observed or None)
 
     strict = _runs(trial, backend, count, mode="1")
-    if is_refusal(strict.trouble) and strict.trouble != usual.trouble:
+    if is_refusal(strict.error) and strict.error != usual.error:
         return replace(PASSED, observed=observed | {"deterministic": "refuses"})
     if verdict := cut_short(trial, strict, count):
         return explained(verdict, "the call goes wrong in deterministic mode")
@@ -101,7 +101,7 @@ def _runs(trial: Trial, backend: Executor, count: int, mode: str | None) -> Outc
 
 def _in_two_processes(call: Call, backend: Executor) -> Outcome:
     first = backend.execute(call)
-    if first.trouble and first.trouble.stage == "forward":
+    if first.error and first.error.stage == "forward":
         return first
     return replace(first, further=[backend.execute(replace(call, fresh=True))])
 

@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from opcheck.checks.trial import Trial
-from opcheck.core.call import FORWARD_ONLY, Outcome, Trouble
+from opcheck.core.call import FORWARD_ONLY, ExecutionError, Outcome
 from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import FORMATS, Array, all_finite, name_of, peak, some, widened
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
@@ -24,9 +24,9 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     # A known issue may excuse these in every case, and their values were never seen.
     uncompared = {f.tensor for f in verdict.findings if f.symptom in ("missing", "shape")}
     judged, unjudged = dict[str, None](), dict[str, str]()
-    is_declined = _find_obstacle("", verdict, outcome.trouble) is Unjudged.DECLINED
+    is_declined = _find_obstacle("", verdict, outcome.error) is Unjudged.DECLINED
     for name in _list_essential_tensors(reference) if is_declined else _list_tensors(reference):
-        obstacle = _find_obstacle(name, verdict, outcome.trouble)
+        obstacle = _find_obstacle(name, verdict, outcome.error)
         exact, label = trial.judge.exact(name), _strip_list_index(name, reference)
         cause = obstacle or (verdict.unjudged or {}).get(name)
         if name in uncompared:
@@ -76,20 +76,20 @@ def _strip_list_index(name: str, reference: Evaluation) -> str:
     )
 
 
-def _find_obstacle(name: str, verdict: Verdict, trouble: Trouble | None) -> Unjudged | None:
+def _find_obstacle(name: str, verdict: Verdict, error: ExecutionError | None) -> Unjudged | None:
     """Return what kept a tensor from being compared at all."""
-    if trouble and trouble.stage == "forward" and verdict.status is Status.UNSUPPORTED:
+    if error and error.stage == "forward" and verdict.status is Status.UNSUPPORTED:
         return Unjudged.DECLINED
     is_malformed = any(f.tensor == "forward" or f.symptom == "shape" for f in verdict.findings)
     if is_malformed or verdict.status is Status.CRASH:
         return Unjudged.RAISED
-    if not (trouble and name.startswith(GRADIENT)):
+    if not (error and name.startswith(GRADIENT)):
         return None
-    if trouble == FORWARD_ONLY:
+    if error == FORWARD_ONLY:
         return Unjudged.FORWARD_ONLY
-    if trouble.kind != "unsupported":
+    if error.kind != "unsupported":
         return Unjudged.RAISED
-    is_absent = _NO_BACKWARD_METHOD in trouble.message
+    is_absent = _NO_BACKWARD_METHOD in error.message
     return Unjudged.NO_BACKWARD_METHOD if is_absent else Unjudged.NO_BACKWARD
 
 

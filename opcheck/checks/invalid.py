@@ -13,8 +13,8 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
-    trouble = backend.execute(trial.evaluation.call).trouble
-    if trouble is None or trouble.kind == "malformed":
+    error = backend.execute(trial.evaluation.call).error
+    if error is None or error.kind == "malformed":
         text = f"returned, but an invalid call ({trial.case.invalid}) must raise"
         return Verdict(status=Status.FAIL, findings=(Finding("forward", "accepted", text),))
-    return Verdict(status=Status.PASS) if trouble.kind == "exception" else verdict_on(trouble)
+    return Verdict(status=Status.PASS) if error.kind == "exception" else verdict_on(error)

@@ -79,7 +79,7 @@ def _alternated(trial: Trial, backend: Executor) -> Verdict:
     first, second, *others = outcome.runs
     judged = [first, second] if differences(first, second, call) else [first]
     verdict = worst(parity.judged(trial, run) for run in judged)
-    refusal = next((run.trouble for run in others if run.trouble and not run.outputs), None)
+    refusal = next((run.error for run in others if run.error and not run.outputs), None)
     if refusal and verdict.status is Status.PASS:
         note = f"the kernel does not take the call before it: {refusal.message}"
         return Verdict(status=Status.UNSUPPORTED, note=note)

@@ -31,22 +31,22 @@ def run_with_evidence(trial: Trial, backend: Executor) -> Verdict:
 
 
 def judged(trial: Trial, outcome: Outcome) -> Verdict:
-    trouble = outcome.trouble
-    if trouble and trouble.kind == "exception" and trial.case.may_refuse:
-        trouble = replace(trouble, kind="unsupported", message=f"mixed dtypes: {trouble.message}")
-    if trouble and (trouble.stage == "forward" or trouble.kind == "crash"):
-        return verdict_on(trouble)
+    error = outcome.error
+    if error and error.kind == "exception" and trial.case.may_refuse:
+        error = replace(error, kind="unsupported", message=f"mixed dtypes: {error.message}")
+    if error and (error.stage == "forward" or error.kind == "crash"):
+        return verdict_on(error)
 
     answer, findings = comparable(trial.evaluation, outcome)
     verdict = trial.judge.verdict(answer, outcome.precision)
     failed = verdict.status is Status.FAIL
-    if trouble and trouble.kind != "unsupported":
-        findings += verdict_on(trouble).findings
+    if error and error.kind != "unsupported":
+        findings += verdict_on(error).findings
     if findings:
         findings += verdict.findings if failed else ()
         whole = Verdict(status=Status.FAIL, findings=tuple(findings), diagnose=verdict.diagnose)
-    elif trouble and not failed:
-        whole = verdict_on(trouble)
+    elif error and not failed:
+        whole = verdict_on(error)
     else:
         return verdict
     return replace(whole, unjudged=verdict.unjudged)
@@ -97,7 +97,7 @@ def _due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned | None]:
         if buffer.is_state:
             tensors[name] = buffer.view(outcome.state.get(name, buffer.base))
     shapes_fit = [y.shape for y in outcome.outputs] == list(map(reference.shape, names))
-    if upstream and shapes_fit and not outcome.trouble:
+    if upstream and shapes_fit and not outcome.error:
         learning = reference.case.learning
         tensors |= {GRADIENT + name: outcome.gradients.get(name) for name in learning}
         if reference.case.gradients == SECOND:

@@ -29,7 +29,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     undropped = reference.exact(name)
     seed = reference.seed % 2**31
     outcome = backend.execute(replace(reference.call, seeds=(seed, None, seed + 1, seed, None)))
-    outcome = next((run for run in outcome.runs if run.trouble), outcome)
+    outcome = next((run for run in outcome.runs if run.error), outcome)
     drawn = [_kept(run, undropped) for run in outcome.runs]
     kept = np.array([mask for mask in drawn if mask is not None])
     if drawn[0] is None:
@@ -37,7 +37,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 
     # Parity under the mask shows the scaling, and that the backward pass used the same mask.
     verdict = parity.judged(Trial(reference.op, case, reference.seed, drawn[0]), outcome)
-    if verdict.status is Status.UNSUPPORTED or outcome.trouble:
+    if verdict.status is Status.UNSUPPORTED or outcome.error:
         return verdict
     if len(kept) != 5:
         texts = ["a later call did not return what the first did"]

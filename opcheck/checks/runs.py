@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, verdict_on
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 from opcheck.judge.bits import differences
 
@@ -15,11 +15,11 @@ PASSED = Verdict(status=Status.PASS)
 def cut_short(trial: Trial, outcome: Outcome, wanted: int = 1) -> Verdict | None:
     """The verdict, if the runs cannot be compared. A kernel with no backward pass still can be."""
     for run in outcome.runs:
-        if run.trouble and (run.trouble.kind, run.trouble.stage) != ("unsupported", "backward"):
+        if run.error and (run.error.kind, run.error.stage) != ("unsupported", "backward"):
             return parity.judged(trial, run)
     if len(outcome.runs) != wanted:
         text = f"the backend made {len(outcome.runs)} of the {wanted} runs that this case needs"
-        return verdict_on(Trouble("unsupported", text))
+        return verdict_on(ExecutionError("unsupported", text))
     return None
 
 
@@ -42,8 +42,8 @@ def explained(verdict: Verdict, cause: str) -> Verdict:
     return replace(verdict, note=cause, diagnose=None) if failed else verdict
 
 
-def is_refusal(trouble: Trouble | None) -> bool:
+def is_refusal(error: ExecutionError | None) -> bool:
     """Of deterministic mode."""
-    if trouble is None or trouble.kind not in ("unsupported", "exception"):
+    if error is None or error.kind not in ("unsupported", "exception"):
         return False
-    return trouble.kind == "unsupported" or "determinis" in trouble.message.lower()
+    return error.kind == "unsupported" or "determinis" in error.message.lower()

@@ -117,9 +117,9 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting) -> Verdict:
     call = replace(trial.evaluation.call, setting=dict(setting))
     outcome = backend.execute(call)
-    trouble = outcome.trouble if outcome.trouble != usual.trouble else None
-    if trouble and DETERMINISTIC.name in call.setting and is_refusal(trouble):
-        return Verdict(status=Status.UNSUPPORTED, note=trouble.message)
+    error = outcome.error if outcome.error != usual.error else None
+    if error and DETERMINISTIC.name in call.setting and is_refusal(error):
+        return Verdict(status=Status.UNSUPPORTED, note=error.message)
     if verdict := cut_short(trial, outcome):
         return verdict
 
@@ -148,7 +148,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
     if "precision" in observed and (growth := _error_growth(trial, usual, outcome)):
         observed["error_growth"] = growth
     # With no backward pass under either setting, all that there is to compare is right.
-    if verdict.status is Status.UNSUPPORTED and not trouble:
+    if verdict.status is Status.UNSUPPORTED and not error:
         verdict = PASSED
     return replace(verdict, observed=observed)
 

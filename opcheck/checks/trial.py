@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping
 from copy import copy
 from dataclasses import replace
 
-from opcheck.core.call import Buffer, Trouble
+from opcheck.core.call import Buffer, ExecutionError
 from opcheck.core.case import Case
 from opcheck.core.dtypes import Array
 from opcheck.core.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
@@ -33,12 +33,12 @@ class Trial:
         return trial
 
 
-def verdict_on(trouble: Trouble) -> Verdict:
-    if trouble.kind == "unsupported":
-        return Verdict(status=Status.UNSUPPORTED, note=trouble.message)
-    crashed = trouble.kind == "crash"
-    symptom = "missing" if trouble.kind == "malformed" else trouble.kind
-    finding = Finding(trouble.stage, symptom, trouble.message)
+def verdict_on(error: ExecutionError) -> Verdict:
+    if error.kind == "unsupported":
+        return Verdict(status=Status.UNSUPPORTED, note=error.message)
+    crashed = error.kind == "crash"
+    symptom = "missing" if error.kind == "malformed" else error.kind
+    finding = Finding(error.stage, symptom, error.message)
     return Verdict(status=Status.CRASH if crashed else Status.FAIL, findings=(finding,))
 
 

@@ -79,8 +79,8 @@ class Call:
     upstream: if gradients are wanted, one for each output, or None where that is no float.
     mode: how gradients are taken, as in `Case.gradients`. With MICRO_BATCHES they add up from
         step to step.
-    companions: by input, what its gradient holds at first (ACCUMULATE), or the upstream gradient
-        of its gradient (SECOND).
+    initial_gradients: by input, what its gradient holds at first (ACCUMULATE), or the upstream
+        gradient of its gradient (SECOND).
     kernel: which of the backend's kernels for this op, if it has several.
     identity: the other way by which to compute it, and `helpers`: the ops that it may call.
     seeds: one run for each, after seeding the random generator unless it is None.
@@ -98,7 +98,7 @@ class Call:
     upstream: tuple[Buffer | None, ...] = ()
     two_devices: bool = False
     mode: str = ON
-    companions: Mapping[str, Buffer] = field(default_factory=dict)
+    initial_gradients: Mapping[str, Buffer] = field(default_factory=dict)
     kernel: str | None = None
     identity: str | None = None
     helpers: Mapping[str, OpSpec] = field(default_factory=dict)
@@ -145,14 +145,14 @@ class Call:
             self.with_buffers(frozen),
             upstream=(),
             mode=ON,
-            companions={},
+            initial_gradients={},
             other=self.other and self.other.without_gradients(),
             steps=tuple(step.without_gradients() for step in self.steps),
         )
 
 
 @dataclass(frozen=True)
-class Trouble:
+class ExecutionError:
     """Why a call stopped early. "malformed" is a return value that is no tensor on the device."""
 
     kind: Literal["unsupported", "exception", "malformed", "crash"]
@@ -160,7 +160,7 @@ class Trouble:
     stage: Literal["forward", "backward"] = "forward"
 
 
-FORWARD_ONLY = Trouble("unsupported", "the backend lists it in `forward_only`", "backward")
+FORWARD_ONLY = ExecutionError("unsupported", "the backend lists it in `forward_only`", "backward")
 
 
 @dataclass(frozen=True)
@@ -190,7 +190,7 @@ class Outcome:
     gradients: dict[str, Returned | None] = field(default_factory=dict)
     second: dict[str | int, Returned | None] = field(default_factory=dict)
     state: dict[str, Array] = field(default_factory=dict)
-    trouble: Trouble | None = None
+    error: ExecutionError | None = None
     further: list["Outcome"] = field(default_factory=list)
     memory: dict[str, Array] = field(default_factory=dict)
     bands: Bands | None = None
@@ -202,7 +202,7 @@ class Outcome:
 
     @property
     def is_crash(self) -> bool:
-        return self.trouble is not None and self.trouble.kind == "crash"
+        return self.error is not None and self.error.kind == "crash"
 
     @property
     def runs(self) -> list["Outcome"]:

@@ -13,7 +13,7 @@ from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.checks import CHECKS, large
 from opcheck.checks.trial import Trial
-from opcheck.core.call import Outcome, Trouble
+from opcheck.core.call import ExecutionError, Outcome
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
@@ -106,7 +106,7 @@ def test_they_take_turns_on_a_card(tmp_path, cards, together):
             met.append(meeting.wait(30 if together else 2) >= 0)
         except threading.BrokenBarrierError:
             met.append(False)
-        return Outcome(trouble=Trouble("unsupported", "only a rehearsal"))
+        return Outcome(error=ExecutionError("unsupported", "only a rehearsal"))
 
     def work(card):
         description = replace(describe(backend), card=f"{tmp_path} {card}")
