@@ -40,11 +40,11 @@ def ordinary_cases(op: Op, dtype: str) -> list[Case]:
 def is_not_close(backend: Backend, call: Call, **tolerances: float) -> bool:
     """Outputs, state and gradients against PyTorch in float64, or for a block against eager."""
     got = backend.execute(call)
-    if got.trouble:
-        return got.trouble.kind != "unsupported"
+    if got.error:
+        return got.error.kind != "unsupported"
     exact = call if call.graph else _in_float64(call)
     wanted = FunctionBackend(call.op.name, KERNELS.get(call.op.name), "cpu", None).execute(exact)
-    if wanted.trouble:
+    if wanted.error:
         return False
     try:
         for ours, theirs in zip(_tensors(got, call), _tensors(wanted, exact), strict=True):

@@ -67,9 +67,9 @@ class _OnBackend(torch.autograd.Function):
 
 def _executed(backend: Backend, call: Call) -> Outcome:
     outcome = backend.execute(call)
-    if trouble := outcome.trouble:
-        is_declined = trouble.kind == "unsupported"
-        raise (NotImplementedError if is_declined else RuntimeError)(trouble.message)
+    if error := outcome.error:
+        is_declined = error.kind == "unsupported"
+        raise (NotImplementedError if is_declined else RuntimeError)(error.message)
     return outcome
 
 

@@ -10,7 +10,7 @@ from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Any
 
-from opcheck.core.call import FORWARD_ONLY, Call, Outcome, Trouble
+from opcheck.core.call import FORWARD_ONLY, Call, ExecutionError, Outcome
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import Toggle
@@ -118,7 +118,7 @@ def answered(backend: Backend, call: Call) -> Outcome:
                     restore.enter_context(backend.switched(name, value))
             states = {name: backend.toggle_state(name) for name in call.setting}
         except Exception as error:
-            return Outcome(trouble=trouble_from(error, in_backward=False))
+            return Outcome(error=classify_exception(error, in_backward=False))
         outcome = _execute(backend, call)
     outcome.switches = {name: str(state) for name, state in states.items() if state is not None}
     return outcome
@@ -134,7 +134,7 @@ def _execute(backend: Backend, call: Call) -> Outcome:
         return backend.execute(call)
     outcome = backend.execute(call.without_gradients())
     for run in outcome.runs:
-        run.trouble = run.trouble or FORWARD_ONLY
+        run.error = run.error or FORWARD_ONLY
     return outcome
 
 
@@ -146,20 +146,20 @@ def folded(runs: Sequence[Outcome], precision: Precision) -> Outcome:
     return fatal or replace(runs[0], further=list(runs[1:]))
 
 
-def trouble_from(error: Exception, in_backward: bool) -> Trouble:
+def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:
     text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
     text = "\n".join([text, *getattr(error, "__notes__", ())[:1]])
     stage: Any = "backward" if in_backward else "forward"
     if isinstance(error, Malformed):
-        return Trouble("malformed", str(error), stage)
+        return ExecutionError("malformed", str(error), stage)
     if isinstance(error, NotImplementedError):
-        return Trouble("unsupported", text, stage)
+        return ExecutionError("unsupported", text, stage)
     if isinstance(error, Spoilt):
-        return Trouble("crash", text, stage)
+        return ExecutionError("crash", text, stage)
     # As a crash, since the process may well be holding on to what it took.
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        return Trouble("crash", f"it ran out of memory: {text}", stage)
-    return Trouble("exception", text, stage)
+        return ExecutionError("crash", f"it ran out of memory: {text}", stage)
+    return ExecutionError("exception", text, stage)
 
 
 @contextmanager

@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
 
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array
 
 
@@ -19,7 +19,7 @@ class Overlapping(ABC):
         """Turns true once the work so far is done, and stays readable if the device is lost."""
 
     @abstractmethod
-    def settle(self) -> Trouble | None:
+    def settle(self) -> ExecutionError | None:
         """Waits for the device, and says if it was lost."""
 
 
@@ -30,7 +30,7 @@ def overlapped(backend: Overlapping, calls: Iterable[Call]) -> Iterator[Outcome]
         outcome, mark = backend.launch(call), backend.mark()
         pending.append((outcome, mark))
         # After an error, the device may be in no state for more.
-        if mark is None or (outcome.trouble and outcome.trouble.kind != "unsupported"):
+        if mark is None or (outcome.error and outcome.error.kind != "unsupported"):
             settled, pending = _settled(backend, pending), []
             yield from settled
             if settled[-1].is_crash:
@@ -42,5 +42,5 @@ def _settled(backend: Overlapping, pending: list[tuple[Outcome, Array | None]]) 
     outcomes = [outcome for outcome, _ in pending]
     if lost := backend.settle():
         done = sum(bool(mark) for _, mark in pending[:-1])
-        return [*outcomes[:done], Outcome(trouble=lost)]
+        return [*outcomes[:done], Outcome(error=lost)]
     return outcomes

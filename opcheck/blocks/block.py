@@ -86,8 +86,8 @@ class Block:
         buffers = {value.name: _buffer(value, arrays[value.name]) for value in graph.inputs}
         spec = OpSpec(self.name, BLOCKS, Signature())
         outcome = _backend(backend).execute(Call(spec, traced_for[1], {**buffers, GRAPH: graph}))
-        if outcome.trouble:
-            raise RuntimeError(f"{self.name} fails on {backend}: {outcome.trouble.message}")
+        if outcome.error:
+            raise RuntimeError(f"{self.name} fails on {backend}: {outcome.error.message}")
         self.parameters.update({name: buffers[name].view(x) for name, x in outcome.state.items()})
         return dict(zip(names + wanted, outcome.outputs, strict=True))  # type: ignore[arg-type]
 

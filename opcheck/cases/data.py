@@ -49,7 +49,7 @@ def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str
     return laid_out(narrowed(drawn(draw, case.values), dtype), layout)
 
 
-def companion_buffer(case: Case, seed: int, name: str) -> Buffer:
+def initial_gradient_buffer(case: Case, seed: int, name: str) -> Buffer:
     """Ordinary values in the shape and dtype of an operand."""
     operand = case.operands[name]
     values = seeded(case.data_id, seed, "companion", name).standard_normal(operand.shape)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.cases.data import companion_buffer, input_buffers, upstream_buffer
+from opcheck.cases.data import initial_gradient_buffer, input_buffers, upstream_buffer
 from opcheck.cases.sparsity import stored_mask
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import (
@@ -81,7 +81,7 @@ class Evaluation:
 
     def untouched(self, tensor: str) -> Array | None:
         """What a tensor held before the call, unless the call makes it."""
-        filled = self._companions.get(tensor.removeprefix(GRADIENT))
+        filled = self._initial_gradients.get(tensor.removeprefix(GRADIENT))
         if filled and tensor.startswith(GRADIENT) and self.case.mode == ACCUMULATE:
             return widened(filled.view())
         return self._values.get(tensor)
@@ -103,7 +103,7 @@ class Evaluation:
             self._upstream,
             two_devices=case.invalid == TWO_DEVICES,
             mode=case.mode,
-            companions=self._companions,
+            initial_gradients=self._initial_gradients,
             identity=case.identity,
         )
 
@@ -183,9 +183,9 @@ class Evaluation:
         return buffers if any(buffers) else ()
 
     @cached_property
-    def _companions(self) -> dict[str, Buffer]:
+    def _initial_gradients(self) -> dict[str, Buffer]:
         names = self.case.learning if self.case.mode in (ACCUMULATE, SECOND) else []
-        return {name: companion_buffer(self.case, self.seed, name) for name in names}
+        return {name: initial_gradient_buffer(self.case, self.seed, name) for name in names}
 
     @quietly
     def _forward(self, rules: Arithmetic, recorder: Recorder | None = None) -> _Pass:
@@ -216,16 +216,20 @@ class Evaluation:
         }
         seeds = [(forward.outputs[name], gradient) for name, gradient in upstream.items()]
         inputs = {name: forward.inputs[name] for name in self.case.learning}
-        companions = {name: lift(widened(b.view())) for name, b in self._companions.items()}
+        initial_gradients = {
+            name: lift(widened(b.view())) for name, b in self._initial_gradients.items()
+        }
         with using(forward.rules):
             first = _by_name(seeds, inputs, differentiable=mode == SECOND)
             second = {}
             if mode == SECOND:
                 sources = inputs | {f"{UPSTREAM}.{name}": g for name, g in upstream.items()}
                 # Each is rounded, since some formulas scale them before they combine them.
-                second = _by_name([(g, stored(companions[n])) for n, g in first.items()], sources)
+                second = _by_name(
+                    [(g, stored(initial_gradients[n])) for n, g in first.items()], sources
+                )
             elif mode == ACCUMULATE:
-                first = {n: self._added(n, [companions[n], g, g]) for n, g in first.items()}
+                first = {n: self._added(n, [initial_gradients[n], g, g]) for n, g in first.items()}
             elif mode == REPEAT:
                 first = {n: self._added(n, [g] * REPEATED_CALLS) for n, g in first.items()}
             first |= {

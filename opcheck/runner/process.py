@@ -8,7 +8,7 @@ from contextlib import suppress
 from functools import cache, partial
 from typing import Any, TypeVar
 
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.case import Setting
 from opcheck.core.errors import UsageError
 from opcheck.runner import sanitizer, wire
@@ -111,7 +111,7 @@ class BackendProcess:
             overlap = self.description.overlaps and may_overlap and len(calls) > 1
             self._revive()
         except (_Died, UsageError) as death:
-            return partial(list, [Outcome(trouble=Trouble("crash", str(death)))])
+            return partial(list, [Outcome(error=ExecutionError("crash", str(death)))])
         answer = partial(self._outcomes, calls, timeout, overlap, self._logged())
         with suppress(ConnectionError):  # receiving will tell why
             wire.send(self._connection, (calls, timeout, overlap))
@@ -133,8 +133,8 @@ class BackendProcess:
         except _Died as death:
             if overlap:
                 return outcomes + self._one_by_one(calls[len(outcomes) :], timeout, death)
-            crash = Trouble("crash", str(death))
-            outcomes.append(Outcome(trouble=crash, alarms=self._alarms(logged)))
+            crash = ExecutionError("crash", str(death))
+            outcomes.append(Outcome(error=crash, alarms=self._alarms(logged)))
         return outcomes
 
     def _one_by_one(self, calls: Sequence[Call], timeout: float, death: _Died) -> list[Outcome]:
@@ -143,7 +143,7 @@ class BackendProcess:
         if outcomes[-1].is_crash:
             return outcomes
         doubt = f"in one of the {len(calls)} calls that end with this one, and not when redone"
-        return [*outcomes[:-1], Outcome(trouble=Trouble("crash", f"{doubt}: {death}"))]
+        return [*outcomes[:-1], Outcome(error=ExecutionError("crash", f"{doubt}: {death}"))]
 
     def _outcome(self, timeout: float, logged: int) -> Outcome:
         outcome: Outcome = self._receive(timeout + _GRACE, logged)

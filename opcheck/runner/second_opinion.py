@@ -69,8 +69,8 @@ class SecondOpinion:
             return f"cannot be asked: {error}"
         call = replace(_widen_call(reference), kernel=most_general, seeds=(None, None))
         outcome = self._process.execute(call, self._timeout)
-        if outcome.trouble:
-            return f"cannot make this call: {outcome.trouble.message.splitlines()[0]}"
+        if outcome.error:
+            return f"cannot make this call: {outcome.error.message.splitlines()[0]}"
         if variation(outcome.runs, call):
             return "does not repeat its own answer"
         verdict = parity.judged(trial, _narrow_outcome(outcome, reference))
@@ -95,7 +95,7 @@ def _widen_call(reference: Evaluation) -> Call:
     wide = replace(
         call.with_buffers(_widen_buffers(call.all_buffers)),
         dtype="float64" if call.dtype in FLOATS else call.dtype,
-        companions=_widen_buffers(call.companions),
+        initial_gradients=_widen_buffers(call.initial_gradients),
         identity=None,
     )
     if call.graph and (traced := reference.op.space.case(case.op, "float64", dict(case.params))):

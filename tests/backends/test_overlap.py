@@ -12,25 +12,25 @@ BACKEND = """
 import os, numpy as np
 from opcheck.backends import Backend
 from opcheck.backends.overlap import Overlapping
-from opcheck.core.call import Outcome, Trouble
+from opcheck.core.call import Outcome, ExecutionError
 
 class Queue(Backend, Overlapping):
     name, lost, launched, waits = "queue", False, 0, 0
     def execute(self, call):
         outcome = self.launch(call)
-        return Outcome(trouble=lost) if (lost := self.settle()) else outcome
+        return Outcome(error=lost) if (lost := self.settle()) else outcome
     def launch(self, call):
         self.lost |= call.op.name == "sin"
         self.launched += 1
         if call.op.name == "tan" or (call.op.name == "exp" and self.launched > 1):
             os.abort()
-        trouble = Trouble("exception", "no") if call.op.name == "cos" else None
-        return Outcome(trouble=trouble, switches={"waits": self.waits})
+        error = ExecutionError("exception", "no") if call.op.name == "cos" else None
+        return Outcome(error=error, switches={"waits": self.waits})
     def mark(self):
         return np.array([not self.lost])
     def settle(self):
         self.launched, self.waits = 0, self.waits + 1
-        return Trouble("crash", "lost") if self.lost else None
+        return ExecutionError("crash", "lost") if self.lost else None
 """
 
 
@@ -41,23 +41,23 @@ def outcomes_of(tmp_path):
         yield lambda ops: process.begin([call_of(op) for op in ops.split()])()
 
 
-def troubles(outcomes):
-    return [outcome.trouble and outcome.trouble.kind for outcome in outcomes]
+def error_kinds(outcomes):
+    return [outcome.error and outcome.error.kind for outcome in outcomes]
 
 
 def test_they_wait_once_and_after_each_error(outcomes_of):
     outcomes = outcomes_of("abs abs cos abs abs")
-    assert troubles(outcomes) == [None, None, "exception", None, None]
+    assert error_kinds(outcomes) == [None, None, "exception", None, None]
     assert [outcome.switches["waits"] for outcome in outcomes] == [0, 0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("ops", ["abs sin", "abs sin abs abs", "abs sin cos abs", "abs tan abs"])
 def test_a_crash_is_put_down_to_its_own_call(outcomes_of, ops):
-    assert troubles(outcomes_of(ops)) == [None, "crash"]
-    assert troubles(outcomes_of("abs abs")) == [None, None]
+    assert error_kinds(outcomes_of(ops)) == [None, "crash"]
+    assert error_kinds(outcomes_of("abs abs")) == [None, None]
 
 
 def test_a_crash_that_does_not_come_again_is_still_reported(outcomes_of):
     outcomes = outcomes_of("abs exp abs")
-    assert troubles(outcomes) == [None, None, "crash"]
-    assert "in one of the 3 calls" in outcomes[-1].trouble.message
+    assert error_kinds(outcomes) == [None, None, "crash"]
+    assert "in one of the 3 calls" in outcomes[-1].error.message

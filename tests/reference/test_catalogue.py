@@ -92,7 +92,7 @@ def test_a_kernel_is_what_its_name_says(op):
             call = Evaluation(OPS[op], case, 0).call
             for kernel in BACKEND.kernels(op):
                 with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiled:
-                    trouble = on_kernel(BACKEND, kernel).execute(call).trouble
+                    error = on_kernel(BACKEND, kernel).execute(call).error
                 names = " ".join(
                     e.name for e in profiled.events() if not re.search("_use_|_is_", e.name)
                 )
@@ -102,7 +102,7 @@ def test_a_kernel_is_what_its_name_says(op):
                 # oneDNN's transposed convolution leaves no mark, but the native one does.
                 if "transpose" in op and "onednn" in marks and "slow_conv" not in names:
                     seen.add("onednn")
-                if not trouble and all(operand.size for operand in case.operands.values()):
+                if not error and all(operand.size for operand in case.operands.values()):
                     # Fused optimizers count their steps with a foreach kernel.
                     assert seen - ({"foreach"} if kernel == "fused" else set()) == {kernel} & {
                         *marks

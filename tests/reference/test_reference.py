@@ -40,10 +40,10 @@ def test_agrees_with_torch_in_float64(op):
         if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
             continue
         outcome = on_kernel(backend, kernel).execute(reference.call)
-        if (outcome.trouble and outcome.trouble.kind == "unsupported") or is_known_fault(case):
+        if (outcome.error and outcome.error.kind == "unsupported") or is_known_fault(case):
             continue
         tensors, findings = comparable(reference, outcome)
-        assert (outcome.trouble, findings) == (None, []), case.id
+        assert (outcome.error, findings) == (None, []), case.id
         for name, got in tensors.items():
             exact = reference.exact(name)
             defined = np.isfinite(exact) | (not name.startswith(("grad.", "indices")))
@@ -86,7 +86,7 @@ def test_derivatives_agree_with_finite_differences(op, order):
         # The weights of the sum whose slope is taken.
         weights = dict(zip(reference.outputs, reference.call.upstream, strict=True))
         if order == 2:
-            weights = {f"grad.{name}": b for name, b in reference.call.companions.items()}
+            weights = {f"grad.{name}": b for name, b in reference.call.initial_gradients.items()}
         weights = {name: widened(buffer.view()) for name, buffer in weights.items() if buffer}
         slopes = ["grad." * order + name for name in case.learning]
         if not all(np.isfinite(reference.exact(name)).all() for name in (*weights, *slopes)):

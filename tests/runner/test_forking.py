@@ -96,7 +96,7 @@ def test_each_call_gets_the_answer_of_the_process_that_was_asked(backend, kernel
         outcomes = process.begin(calls)() + [process.execute(call) for call in calls]
     for call, outcome in zip(calls * 2, outcomes, strict=True):
         x = call.buffers["input"].view()
-        assert outcome.trouble is None
+        assert outcome.error is None
         assert np.array_equal(outcome.outputs[0], -x if call.op.name == "neg" else abs(x))
 
 
@@ -119,14 +119,14 @@ def test_a_wrong_kernel_is_not_saved_by_a_copy_that_is_right(command, backend):
 )
 def test_a_death_is_seen_while_copies_hold_the_pipes(backend, tmp_path, ending, timeout, words):
     with closing(BackendProcess(backend(f"with_sleepers({ending})"))) as process:
-        assert words in process.execute(call_of("neg"), timeout).trouble.message
+        assert words in process.execute(call_of("neg"), timeout).error.message
         assert_all_end(pids_in(tmp_path / "sleepers"))
-        assert process.execute(call_of("abs")).trouble is None
+        assert process.execute(call_of("abs")).error is None
 
 
 def test_what_a_sound_kernel_started_lives_as_long_as_its_backend(backend, tmp_path):
     with closing(BackendProcess(backend("with_sleepers(np.negative)"))) as process:
-        assert [process.execute(call_of(op)).trouble for op in ("neg", "abs")] == [None, None]
+        assert [process.execute(call_of(op)).error for op in ("neg", "abs")] == [None, None]
         sleepers = pids_in(tmp_path / "sleepers")
         assert all(map(parent_of, sleepers))
     assert_all_end(sleepers)

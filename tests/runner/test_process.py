@@ -21,11 +21,11 @@ def call_of(op):
 def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
     source = backend_file('{"neg": lambda x: ctypes.PyDLL(None).sleep(600), "abs": torch.abs}')
     with closing(BackendProcess(source)) as process:
-        trouble = process.execute(call_of("neg"), timeout=1).trouble
-        assert trouble.kind == "crash"
-        assert "hung" in trouble.message
-        assert "acme.py" in trouble.message
-        assert process.execute(call_of("abs")).trouble is None
+        error = process.execute(call_of("neg"), timeout=1).error
+        assert error.kind == "crash"
+        assert "hung" in error.message
+        assert "acme.py" in error.message
+        assert process.execute(call_of("abs")).error is None
 
 
 def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file, monkeypatch):
@@ -52,8 +52,8 @@ def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file):
 def test_it_recovers_when_the_forking_process_dies_too(backend_file):
     kernel = "lambda x: [os.kill(pid, 9) for pid in (os.getppid(), os.getpid())]"
     with closing(BackendProcess(backend_file(f'{{"neg": {kernel}, "abs": torch.abs}}'))) as process:
-        assert process.execute(call_of("neg")).trouble.kind == "crash"
-        assert process.execute(call_of("abs")).trouble is None
+        assert process.execute(call_of("neg")).error.kind == "crash"
+        assert process.execute(call_of("abs")).error is None
 
 
 @pytest.mark.parametrize("start", [BackendProcess, lambda source: examine(source, (), 60)])

@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 
 from opcheck.backends.arrays.rig import ArrayRig
-from opcheck.backends.base import HOST, Backend, Kernel, folded, trouble_from
+from opcheck.backends.base import HOST, Backend, Kernel, classify_exception, folded
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.blocks import precision_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, compiles
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array, Shape, name_of
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
@@ -83,16 +83,16 @@ class ArrayBackend(Backend):
                 precision = self._precision_of(call)
                 outcome = folded(runs_of(self._rig(self._function_for(call)), call), precision)
         except Exception as error:
-            outcome = Outcome(trouble=trouble_from(error, in_backward=False))
-        has_raised = any(run.trouble and run.trouble.kind == "exception" for run in outcome.runs)
-        return Outcome(trouble=lost) if has_raised and (lost := self._loss()) else outcome
+            outcome = Outcome(error=classify_exception(error, in_backward=False))
+        has_raised = any(run.error and run.error.kind == "exception" for run in outcome.runs)
+        return Outcome(error=lost) if has_raised and (lost := self._loss()) else outcome
 
-    def _loss(self) -> Trouble | None:
+    def _loss(self) -> ExecutionError | None:
         """After an illegal access, a GPU fails every later call of the process."""
         try:
             self.download(self.upload(np.zeros(1, np.float32)))
         except Exception as error:
-            return Trouble("crash", f"the device was lost: {error}".splitlines()[0])
+            return ExecutionError("crash", f"the device was lost: {error}".splitlines()[0])
         return None
 
     def _rig(self, function: Function) -> ArrayRig:

@@ -6,10 +6,10 @@ from functools import partial, reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opcheck.backends.base import Malformed, trouble_from
+from opcheck.backends.base import Malformed, classify_exception
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.handwritten import gradients_by_hand
-from opcheck.core.call import Buffer, Call, Outcome, Trouble
+from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
     REPEAT,
@@ -62,7 +62,7 @@ class Run:
         self._pull: Pull | None = None
         self._gradients: dict[str, Tensor] = {}
         self._second: dict[str | int, Tensor] = {}
-        self._trouble: Trouble | None = None
+        self._error: ExecutionError | None = None
 
     def memory(self, of_upstream: bool) -> list[Tensor]:
         own = (x for name, x in self._given.items() if (name not in self._buffers) == of_upstream)
@@ -92,7 +92,7 @@ class Run:
         return self
 
     def read(self) -> Outcome:
-        outcome, download = Outcome(trouble=self._trouble), self._backend.download
+        outcome, download = Outcome(error=self._error), self._backend.download
         if self._outputs is None:
             return outcome
         for name, (buffer, memory, tensor) in self._given.items():
@@ -146,11 +146,13 @@ class Run:
         if pull is None:
             raise NotImplementedError("the kernel has no backward pass")
         inputs = [self._tensors[name] for name in self._learning]
-        companions = [uploaded(backend, b).tensor for b in self._call.companions.values()]
+        initial_gradients = [
+            uploaded(backend, b).tensor for b in self._call.initial_gradients.values()
+        ]
         if mode == SECOND:
-            return self._twice(upstream, companions)
+            return self._twice(upstream, initial_gradients)
         if mode == ACCUMULATE:
-            return _totals([companions, pull(upstream), pull(upstream)])
+            return _totals([initial_gradients, pull(upstream), pull(upstream)])
         if mode == REPEAT:
             later = (self._differentiated(inputs)[1] or pull for _ in range(REPEATED_CALLS - 1))
             return _totals([pull(upstream), *(again(upstream) for again in later)])
@@ -159,7 +161,7 @@ class Run:
         return pull(upstream)
 
     def _twice(
-        self, upstream: list[Tensor | None], companions: list[Tensor]
+        self, upstream: list[Tensor | None], initial_gradients: list[Tensor]
     ) -> Sequence[Tensor | None]:
         """The forward pass is made again, on copies of the state as it was at first."""
         states = (item for item in self._buffers.items() if item[1].is_state)
@@ -178,7 +180,7 @@ class Run:
         if found is None:
             raise NotImplementedError("its gradients cannot be differentiated")
         keys: list[str | int] = [*self._learning, *live]
-        self._second = dict(zip(keys, found[1](companions), strict=True))
+        self._second = dict(zip(keys, found[1](initial_gradients), strict=True))
         return found[0]
 
     def _checked(self, value: object, words: str) -> Tensor:
@@ -192,7 +194,7 @@ class Run:
         try:
             yield
         except Exception as error:
-            self._trouble = trouble_from(error, in_backward=self._outputs is not None)
+            self._error = classify_exception(error, in_backward=self._outputs is not None)
 
 
 def _totals(rounds: list[Sequence[Tensor | None]]) -> list[Tensor | None]:

@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 
 from opcheck.backends import driver
-from opcheck.backends.base import Backend, folded, trouble_from
+from opcheck.backends.base import Backend, classify_exception, folded
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.cupy import compiler, device, flags
 from opcheck.backends.cupy.arrays import fill
@@ -20,7 +20,7 @@ from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
 from opcheck.blocks.graph.passes import is_on
 from opcheck.core import toggles
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array
 from opcheck.core.errors import require
 from opcheck.core.installation import explain_cupy
@@ -97,13 +97,15 @@ class Cupy(Backend, Overlapping):
 
     def execute(self, call: Call) -> Outcome:
         outcome = self.launch(call)
-        return Outcome(trouble=lost) if (lost := self.settle()) else outcome
+        return Outcome(error=lost) if (lost := self.settle()) else outcome
 
     def launch(self, call: Call) -> Outcome:
         if call.is_spread:
-            return Outcome(trouble=Trouble("unsupported", "it keeps all shards on one GPU"))
+            return Outcome(error=ExecutionError("unsupported", "it keeps all shards on one GPU"))
         if call.dtype not in call.op.dtypes:
-            return Outcome(trouble=Trouble("unsupported", f"it has no kernel for {call.dtype}"))
+            return Outcome(
+                error=ExecutionError("unsupported", f"it has no kernel for {call.dtype}")
+            )
         blocks = self.block_runner if call.graph else None
         precision = blocks.precision(call) if blocks else self.precision(call.op, call.dtype)
         try:
@@ -114,7 +116,7 @@ class Cupy(Backend, Overlapping):
             tiling = call.tiling
             runs = _tiled(function, call, tiling) if tiling else runs_of(CupyRig(function), call)
         except Exception as error:
-            runs = [Outcome(trouble=trouble_from(error, in_backward=False))]
+            runs = [Outcome(error=classify_exception(error, in_backward=False))]
         if blocks:
             runs[0].counts = dict(sum((Counter(run.counts) for run in runs), blocks.counts))
         return folded(runs, precision)
@@ -132,7 +134,7 @@ class Cupy(Backend, Overlapping):
             return None
         return None if staging.is_full else host
 
-    def settle(self) -> Trouble | None:
+    def settle(self) -> ExecutionError | None:
         try:
             device.finish()
         except RuntimeError as error:
@@ -147,7 +149,7 @@ def _tiled(function: Function, call: Call, tiling: Tiling) -> list[Outcome]:
         run = tiled_run(function, call, tiling, count).forward().backward()
         least, greatest = extremes_of(run, tiling, count)
         least.timings = timings_of(run) if call.timed else {}
-        least.trouble = run.trouble
+        least.error = run.error
         return [least, greatest]
 
     if not tiling.is_large:

@@ -15,7 +15,7 @@ from opcheck.backends import driver
 from opcheck.backends.base import POOL_VARIABLE
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
-from opcheck.core.call import Trouble
+from opcheck.core.call import ExecutionError
 from opcheck.core.installation import explain_cupy, explain_gpu_error
 
 cupy: Any = None
@@ -92,8 +92,8 @@ def why_unusable(error: Exception) -> str:
     return explain_cupy() or explain_gpu_error("CuPy", error)
 
 
-def lost(error: RuntimeError) -> Trouble:
-    return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+def lost(error: RuntimeError) -> ExecutionError:
+    return ExecutionError("crash", f"the device was lost: {str(error).splitlines()[0]}")
 
 
 def stream() -> Any:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import reduce
 
-from opcheck.backends.base import trouble_from
+from opcheck.backends.base import classify_exception
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.autograd import Gradient, added, gradients
@@ -13,7 +13,7 @@ from opcheck.backends.cupy.sparse import SparseTensor, densely
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.backends.cupy.transfers import Uploaded, download, upload
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
     MICRO_BATCHES,
@@ -34,11 +34,13 @@ class Run:
     def __init__(self, function: Function, call: Call, uploads: Mapping[str, Uploaded]) -> None:
         self._function, self._call, self._buffers = function, call, call.buffers
         self._uploads = uploads
-        self._companions = {name: upload(b).values for name, b in call.companions.items()}
+        self._initial_gradients = {
+            name: upload(b).values for name, b in call.initial_gradients.items()
+        }
         self._upstream = [uploads.get(f"{UPSTREAM}.{i}") for i in range(len(call.upstream))]
         self.outputs: Sequence[Tensor | SparseTensor] | None = None
         self.gradients: Found = {}
-        self.trouble: Trouble | None = None
+        self.error: ExecutionError | None = None
         self._launches = 0
 
     @classmethod
@@ -67,7 +69,7 @@ class Run:
 
     def read(self) -> Outcome:
         """An error in the backward pass still leaves the outputs in the outcome."""
-        outcome = Outcome(trouble=self.trouble)
+        outcome = Outcome(error=self.error)
         outcome.counts = {"kernels": self._launches} if self._call.graph else {}
         if self.outputs is None:
             return outcome
@@ -91,7 +93,7 @@ class Run:
         if mode == WRITE:
             self._pulled(outputs, factor=-3)
         if mode == ACCUMULATE:
-            return self._pulled(outputs, onto=self._pulled(outputs, onto=self._companions))
+            return self._pulled(outputs, onto=self._pulled(outputs, onto=self._initial_gradients))
         if mode == MICRO_BATCHES:
             return self._added(outputs)
         passes = [self._pulled(outputs)]
@@ -137,5 +139,5 @@ class Run:
         try:
             yield
         except Exception as error:
-            self.trouble = trouble_from(error, in_backward=self.outputs is not None)
+            self.error = classify_exception(error, in_backward=self.outputs is not None)
         self._launches += device.launches - before

@@ -97,7 +97,7 @@ class CupyBackend(ArrayBackend):
                     self._callers_generator = None
                 gpu.finish()
         except RuntimeError as error:
-            return Outcome(trouble=gpu.lost(error))
+            return Outcome(error=gpu.lost(error))
         return outcome
 
     def _rig(self, function: Function) -> ArrayRig:

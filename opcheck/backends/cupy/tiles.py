@@ -40,7 +40,7 @@ def tiled_run(function: Function, call: Call, tiling: Tiling, count: int) -> Run
 
 def extremes_of(run: Run, tiling: Tiling, count: int) -> list[Outcome]:
     """Each element's least value among the repeats, and its greatest."""
-    ends = [Outcome(trouble=run.trouble), Outcome(trouble=run.trouble)]
+    ends = [Outcome(error=run.error), Outcome(error=run.error)]
     for output in run.outputs or ():
         for end, values in zip(ends, _extremes(densely(output), tiling.output, count), strict=True):
             end.outputs.append(values)

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, Kernel, folded, trouble_from
+from opcheck.backends.base import Backend, Kernel, classify_exception, folded
 from opcheck.backends.binding import Function, function_for
 from opcheck.backends.driver import sleep_while_waiting
 from opcheck.backends.ordeals import runs_of
@@ -23,7 +23,7 @@ from opcheck.backends.torch.staging import staging
 from opcheck.backends.torch.streams import wait_for
 from opcheck.backends.torch.tiles import room_for
 from opcheck.backends.torch.variants import Variant
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.tiling import Tiling
@@ -80,17 +80,19 @@ class TorchBackend(Backend):
         if self._device.type == "cuda" and call.tiling and call.tiling.is_large and not lost:
             gc.collect()  # an exception's frames hold the tensors
             torch.cuda.empty_cache()
-        return Outcome(trouble=lost) if lost else outcome
+        return Outcome(error=lost) if lost else outcome
 
     def _launched(self, call: Call) -> Outcome:
         """On a GPU, its arrays are filled by `_settled`."""
         device = self._device
         if call.two_devices and device.type == "cpu":
-            return Outcome(trouble=Trouble("unsupported", "a CPU backend has no second device"))
+            return Outcome(
+                error=ExecutionError("unsupported", "a CPU backend has no second device")
+            )
         if call.is_spread and (device.type != "cuda" or torch.cuda.device_count() < 2):
-            return Outcome(trouble=Trouble("unsupported", "the shards need a second GPU"))
+            return Outcome(error=ExecutionError("unsupported", "the shards need a second GPU"))
         if not devices.has_float64(device) and _uses_float64(call):
-            return Outcome(trouble=Trouble("unsupported", f"{device} has no float64"))
+            return Outcome(error=ExecutionError("unsupported", f"{device} has no float64"))
         precision = (
             self.block_runner.precision(call) if call.graph else self.precision(call.op, call.dtype)
         )
@@ -131,7 +133,7 @@ class TorchBackend(Backend):
                 function = self._programs.of_block(call.op.name, self._node_kernels(), torch.detach)
             runs = runs_of(TorchRig(function, self._device), call)
         except Exception as error:
-            return [Outcome(trouble=trouble_from(error, in_backward=False))]
+            return [Outcome(error=classify_exception(error, in_backward=False))]
         runs[0].counts = dict(+self.block_runner.counts)
         return runs
 
@@ -147,9 +149,9 @@ class TorchBackend(Backend):
                     return _tiled(function, variant, call, call.tiling, device)
                 return runs_of(TorchRig(function, device), call)
         except Exception as error:
-            return [Outcome(trouble=trouble_from(error, in_backward=False))]
+            return [Outcome(error=classify_exception(error, in_backward=False))]
 
-    def _settled(self, spread: bool) -> Trouble | None:
+    def _settled(self, spread: bool) -> ExecutionError | None:
         """Waits for the results. After an illegal access or an assert, every CUDA call fails."""
         try:
             if self._device.type == "cuda":
@@ -159,7 +161,7 @@ class TorchBackend(Backend):
             elif self._device.type != "cpu":
                 devices.synchronize(self._device)
         except RuntimeError as error:
-            return Trouble("crash", f"the device was lost: {str(error).splitlines()[0]}")
+            return ExecutionError("crash", f"the device was lost: {str(error).splitlines()[0]}")
         finally:
             if self._device.type == "cuda":
                 staging.release()

@@ -13,7 +13,7 @@ from typing import Any
 
 import torch
 
-from opcheck.core.call import Outcome, Trouble
+from opcheck.core.call import ExecutionError, Outcome
 
 _SETTINGS = {
     "recompile_limit": sys.maxsize,
@@ -49,9 +49,9 @@ class CompileWatch:
             self._ran_compiled, self._eager_cause = False, None
             outcome = launch()
             cause = None if self._ran_compiled else self._eager_cause
-        if cause and not outcome.trouble:
+        if cause and not outcome.error:
             message = f"the compiled kernel ran eagerly: {cause}"
-            return Outcome(trouble=Trouble("exception", message))
+            return Outcome(error=ExecutionError("exception", message))
         return outcome
 
     @contextmanager

@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.backends.base import Malformed, trouble_from
+from opcheck.backends.base import Malformed, classify_exception
 from opcheck.backends.binding import Function, flattened
 from opcheck.backends.torch.passes import Backward, Found
 from opcheck.backends.torch.streams import seconds_on
 from opcheck.backends.torch.tensors import Shared, Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
-from opcheck.core.call import BOTH, FORWARD, Call, Outcome, Trouble
+from opcheck.core.call import BOTH, FORWARD, Call, ExecutionError, Outcome
 from opcheck.core.case import UPSTREAM, substituted
 from opcheck.core.tiling import Tile
 
@@ -40,11 +40,13 @@ class Run:
             for name, buffer in call.all_buffers.items()
         }
         self._tensors = {name: self._uploaded[name][1] for name in self._buffers}
-        self._companions = {name: upload(b, device)[1] for name, b in call.companions.items()}
+        self._initial_gradients = {
+            name: upload(b, device)[1] for name, b in call.initial_gradients.items()
+        }
         self._outputs: list[Tensor] | None = None
         self._gradients: dict[str, Tensor | None] = {}
         self._second: Found = {}
-        self._trouble: Trouble | None = None
+        self._error: ExecutionError | None = None
 
     def memory(self, of_upstream: bool) -> list[Tensor]:
         uploads = self._uploaded.items()
@@ -62,7 +64,7 @@ class Run:
         given = {i: self._uploaded[f"{UPSTREAM}.{i}"][1] for i, b in enumerate(call.upstream) if b}
         upstream = _fitted(given, outputs, call)
         learning = {name: tensors[name] for name, b in self._buffers.items() if b.needs_gradient}
-        backward = Backward(self._called, outputs, learning, upstream, self._companions)
+        backward = Backward(self._called, outputs, learning, upstream, self._initial_gradients)
         with self._ending_on_error():
             # With a wrong shape, which parity reports, the upstream gradients would not fit.
             fits = all(g.shape == outputs[i].shape for i, g in upstream.items())
@@ -74,7 +76,7 @@ class Run:
 
     def read(self) -> Outcome:
         """An error in the backward pass still leaves the outputs in the outcome."""
-        outcome = Outcome(trouble=self._trouble)
+        outcome = Outcome(error=self._error)
         if self._outputs is None:
             return outcome
         for name, (base, view) in self._uploaded.items():
@@ -98,7 +100,7 @@ class Run:
         try:
             yield
         except Exception as error:
-            self._trouble = trouble_from(error, in_backward=self._outputs is not None)
+            self._error = classify_exception(error, in_backward=self._outputs is not None)
 
 
 def run_tiled(function: Function, call: Call, count: int, device: torch.device) -> list[Outcome]:
@@ -127,7 +129,7 @@ def run_tiled(function: Function, call: Call, count: int, device: torch.device) 
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        return [replace(end, trouble=trouble_from(error, in_backward=True)) for end in ends]
+        return [replace(end, error=classify_exception(error, in_backward=True)) for end in ends]
     for name, gradient in gradients.items():
         if gradient is not None and name in tiles:
             for end, extreme in both_ends(gradient, tiles[name]):

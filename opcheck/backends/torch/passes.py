@@ -47,15 +47,15 @@ class Backward:
         outputs: list[Tensor],
         inputs: Mapping[str, Tensor],
         upstream: Mapping[int, Tensor],
-        companions: Mapping[str, Tensor],
+        initial_gradients: Mapping[str, Tensor],
     ) -> None:
         self._forward, self.outputs, self._inputs = forward, outputs, inputs
-        self._upstream, self._companions = upstream, companions
+        self._upstream, self._initial_gradients = upstream, initial_gradients
         self.second: Found = {}
 
     def run(self, mode: str) -> dict[str, Tensor | None]:
         if not any(self.outputs[index].requires_grad for index in self._upstream):
-            return dict(self._companions) if mode == ACCUMULATE else {}
+            return dict(self._initial_gradients) if mode == ACCUMULATE else {}
         if mode == SECOND:
             return self._twice()
         if mode in (ACCUMULATE, REPEAT):
@@ -82,7 +82,7 @@ class Backward:
 
     def _accumulated(self) -> dict[str, Tensor | None]:
         for name, tensor in self._inputs.items():
-            tensor.grad = self._companions[name]
+            tensor.grad = self._initial_gradients[name]
         for _ in range(2):
             start_of(*self._seeds()).backward(retain_graph=True)
         return {name: tensor.grad for name, tensor in self._inputs.items()}
@@ -112,7 +112,9 @@ class Backward:
         try:
             # Unlike autograd.grad, this reaches the marks that once_differentiable leaves.
             if live:
-                start_of([given[n] for n in live], [self._companions[n] for n in live]).backward()
+                start_of(
+                    [given[n] for n in live], [self._initial_gradients[n] for n in live]
+                ).backward()
         except RuntimeError as error:
             if _NOT_OFFERED.search(str(error)):
                 raise NotImplementedError(str(error)) from None

@@ -34,7 +34,7 @@ class TorchRig:
     def poisoned(self, call: Call, poison: int) -> Outcome:
         outcome = self._poisoned(call, poison, guarded=True)
         # An allocation between bands cannot grow, which a kernel has every right to ask of it.
-        if outcome.trouble and "not resizable" in outcome.trouble.message:
+        if outcome.error and "not resizable" in outcome.error.message:
             outcome = self._poisoned(call, poison, guarded=False)
         return outcome
 

@@ -11,7 +11,7 @@ from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
 from opcheck.blocks.graph.passes import CALLABLES
-from opcheck.core.call import Call, Outcome, Trouble
+from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
@@ -77,5 +77,5 @@ class TorchCuda(_Shipped, Overlapping):
         except RuntimeError:  # the device is lost already
             return None
 
-    def settle(self) -> Trouble | None:
+    def settle(self) -> ExecutionError | None:
         return self._settled(spread=False)

@@ -52,9 +52,9 @@ class Scene:
     def buffers(self, call: Call) -> dict[str, Buffer]:
         """By the names that the script has for them."""
         upstream = zip(self.outputs, call.upstream if self.runs_backward else (), strict=False)
-        companions = call.companions.items() if self.runs_backward else ()
+        initial_gradients = call.initial_gradients.items() if self.runs_backward else ()
         return (
             call.buffers
             | {f"{UPSTREAM}.{name}": buffer for name, buffer in upstream if buffer}
-            | {f"{COMPANION}.{name}": buffer for name, buffer in companions}
+            | {f"{COMPANION}.{name}": buffer for name, buffer in initial_gradients}
         )

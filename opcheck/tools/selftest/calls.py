@@ -101,15 +101,15 @@ def compile(candidate: Candidate) -> Iterator[str]:
         wanted, got = plain.execute(call), compiled.execute(call)
         if not isinstance(wanted, Outcome) or not wanted.outputs:
             raise NotTried("a call fails without `compile` too")
-        if got.trouble and got.trouble.kind == "unsupported":
-            got = replace(got, trouble=None, gradients=wanted.gradients)
+        if got.error and got.error.kind == "unsupported":
+            got = replace(got, error=None, gradients=wanted.gradients)
             if not got.outputs:
                 return
-        trouble = got.trouble if not (wanted.trouble and got.outputs) else None
-        if len(got.outputs) != 1 and not trouble:
+        error = got.error if not (wanted.error and got.outputs) else None
+        if len(got.outputs) != 1 and not error:
             fault = f"it gave {len(got.outputs)} tensors for 1"
-        elif trouble:
-            fault = trouble.message.splitlines()[0]
+        elif error:
+            fault = error.message.splitlines()[0]
         elif changed := differences(wanted, got, call):
             fault = f"it changed {', '.join(changed)}"
         else:
@@ -135,7 +135,7 @@ def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
         case = randomness.cases(random[name], "float32", "quick")[0].forward_only()
         call = replace(Evaluation(random[name], case, 0).call, seeds=(1, 1, 2))
         runs = candidate.variant().execute(call).runs
-        if any(run.trouble for run in runs):  # a run reports what the kernel does
+        if any(run.error for run in runs):  # a run reports what the kernel does
             continue
         if not np.array_equal(*(run.outputs[0] == 0 for run in runs[:2])):
             yield f"{name} draws other masks after the same `seed`. Seed the generator that it uses"
