@@ -21,7 +21,7 @@ from torch import Tensor
 
 import opcheck
 from benchmarks.peers import gradcheck_rejects, our_cases
-from opcheck.api.running import subject_of
+from opcheck.api.running import wrap_backend
 from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
@@ -100,8 +100,8 @@ def by_hand(call: Call) -> Callable[[], None]:
 def checked(op: str, cases: list[Case], backends: int = 1) -> None:
     """With the making of the data, the reference and the budgets."""
     plan, backend = Plan.of(ops=[op]), FunctionBackend(op, KERNELS[op], "cpu", None)
-    subjects = [subject_of(backend, plan, lambda result_id, _: result_id)] * backends
-    list(run_cases([("parity", case) for case in cases], subjects, plan))
+    handles = [wrap_backend(backend, plan, lambda result_id, _: result_id)] * backends
+    list(run_cases([("parity", case) for case in cases], handles, plan))
 
 
 def parity() -> None:

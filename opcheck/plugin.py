@@ -203,7 +203,7 @@ def _is_asked_for(config: pytest.Config) -> bool:
 
 def _session(config: pytest.Config) -> "Session":
     if SESSION not in config.stash:
-        from opcheck.runner.cards import take_a_card
+        from opcheck.runner.cards import select_card
         from opcheck.runner.options import Options
         from opcheck.runner.session import Session
         from opcheck.runner.supervisor import exit_with_parent
@@ -214,7 +214,7 @@ def _session(config: pytest.Config) -> "Session":
         except UsageError as error:
             raise pytest.UsageError(f"opcheck: {error}") from None
         if worker := getattr(config, "workerinput", None):
-            take_a_card(int(re.sub(r"\D", "", worker["workerid"]) or 0))
+            select_card(int(re.sub(r"\D", "", worker["workerid"]) or 0))
             if worker.get("opcheck_controller") == os.getppid():
                 exit_with_parent(os.getppid())
     return config.stash[SESSION]

@@ -1,11 +1,14 @@
 """Every selected op and dtype, on every selected backend."""
 
+from typing import TYPE_CHECKING
+
 import pytest
 
-from opcheck.runner.session import ItemRun
+if TYPE_CHECKING:
+    from opcheck.runner.session import ItemRun
 
 
-def test_opcheck_op(opcheck_item: ItemRun) -> None:
+def test_opcheck_op(opcheck_item: "ItemRun") -> None:
     opcheck_item.run()
     if failure := opcheck_item.failure:
         pytest.fail(failure, pytrace=False)

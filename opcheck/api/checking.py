@@ -7,7 +7,7 @@ from os import PathLike
 from pkgutil import resolve_name
 from typing import Any
 
-from opcheck.api.running import Options, Results, checked, name_in_source, names_in
+from opcheck.api.running import Options, Results, get_source_name, parse_names, run_checks
 from opcheck.backends.base import Backend, Kernel
 from opcheck.blocks.block import Block, definition_of
 from opcheck.core.case import Case
@@ -17,7 +17,7 @@ from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import Toggle
 from opcheck.reference.definition import ALL_OPS, USERS_OPS
-from opcheck.runner.definitions import broken_packages
+from opcheck.runner.definitions import load_op_packages
 
 _LIBRARIES = {
     "numpy": "opcheck.backends:NumpyBackend",
@@ -88,15 +88,15 @@ def check(
         if arrays != "torch" or backward:
             raise UsageError("a block is checked on PyTorch's functions. Use `opcheck run --block`")
         usual = definition_of(op).dtypes if dtypes is None else dtypes
-        plan = options.plan(blocks=[op], dtypes=names_in("dtypes", usual))
+        plan = options.plan(blocks=[op], dtypes=parse_names("dtypes", usual))
         words = [op.name]
     else:
         spec = _spec_of(op, kernel)
         usual = [name for name in FLOATS if name in spec.dtypes] if dtypes is None else dtypes
-        plan = options.plan(ops=[spec.name], dtypes=names_in("dtypes", usual))
-        words = [repr(spec.name), name_in_source(kernel, "kernel")]
+        plan = options.plan(ops=[spec.name], dtypes=parse_names("dtypes", usual))
+        words = [repr(spec.name), get_source_name(kernel, "kernel")]
     words += [] if arrays == "torch" else [f"arrays={arrays!r}"]
-    words += [f"backward={name_in_source(backward, 'backward')}"] if backward else []
+    words += [f"backward={get_source_name(backward, 'backward')}"] if backward else []
     words += [] if device is None else [f"device={str(device)!r}"]
     spec = plan.ops[plan.items[0].op].spec
     place = None if device is None else str(device)
@@ -104,7 +104,7 @@ def check(
     if dtypes is None:  # the default asks only for those that the kernel takes
         plan = replace(plan, request=replace(plan.request, dtypes=()))
     with _compile_scope(arrays):
-        return checked(plan, backend, options, f"opcheck.check({', '.join(words)}")
+        return run_checks(plan, backend, options, f"opcheck.check({', '.join(words)}")
 
 
 def _compile_scope(arrays: str) -> AbstractContextManager[None]:
@@ -123,7 +123,7 @@ def _spec_of(op: object, kernel: object) -> OpSpec:
         raise UsageError(
             "give the op's name and then the function, as in check('relu', my_relu), or a block"
         )
-    broken_packages()
+    load_op_packages()
     return ALL_OPS[require("op", op, ALL_OPS)].spec
 
 

@@ -22,10 +22,10 @@ from opcheck.core.toggles import Toggle
 from opcheck.report.summary import counts_text, examples, stale_text
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Item, Plan, items_of
-from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
-from opcheck.runner.subjects import Subject
+from opcheck.runner.plan import Item, Plan, list_items
+from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 from opcheck.tools.shrinking import shrink
 
 # A failing case costs several times a passing one, and by now the verdict is in.
@@ -84,7 +84,7 @@ class Options:
 
     @classmethod
     def of(cls, toggles: object = (), checks: object = None, **others: Any) -> "Options":
-        named = None if checks is None else tuple(names_in("checks", checks))
+        named = None if checks is None else tuple(parse_names("checks", checks))
         own = cls(toggles=_own_toggles(toggles), checks=named, **others)
         if not (own.where is None or isinstance(own.where, str) or callable(own.where)):
             raise UsageError(
@@ -125,19 +125,17 @@ class Options:
         ]
 
 
-def checked(
+def run_checks(
     plan: Plan, backend: Backend, options: Options, call: str, not_run: Mapping[str, str] = {}
 ) -> Results:
     """call: as source text, without the options and the closing bracket."""
     __tracebackhide__ = True
     opening = ", ".join([call, *options.words])
     backend.toggles = options.toggles
-    subject = subject_of(
+    handle = wrap_backend(
         backend, plan, lambda _, case: f"{opening}, dtypes={_dtypes_of(case)}, where={case.id!r})"
     )
-    subject = replace(
-        subject, description=replace(subject.description, extensions=options.extensions)
-    )
+    handle = replace(handle, description=replace(handle.description, extensions=options.extensions))
     left_out = {
         c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks
     }
@@ -146,40 +144,40 @@ def checked(
         results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
     first: tuple[Case, Result] | None = None
     for item in plan.items:
-        cases = cases_to_run(plan, item, subject, options, results.not_run)
-        failure = _run_until_decided(cases, subject, plan, results)
+        cases = select_cases(plan, item, handle, options, results.not_run)
+        failure = _run_until_decided(cases, handle, plan, results)
         first = first or failure
     if first:
-        raise CheckFailed(_failure_text(*first, subject, plan, options, results), results)
+        raise CheckFailed(_failure_text(*first, handle, plan, options, results), results)
     _require_coverage(plan, options, results)
     if options.where is None and options.gradients:
-        _require_no_stale_issue(plan, subject, results)
+        _require_no_stale_issue(plan, handle, results)
     return results
 
 
-def cases_to_run(
-    plan: Plan, item: Item, subject: Subject, options: Options, not_run: dict[str, str]
+def select_cases(
+    plan: Plan, item: Item, handle: BackendHandle, options: Options, not_run: dict[str, str]
 ) -> list[tuple[str, Case]]:
     """Each with the name of its check. `not_run` gains what is left out."""
-    cases = _selected(plan, item, subject, options)
+    cases = _selected(plan, item, handle, options)
     if not options.extensions and any(case.extension for _, case in cases):
         not_run["extensions"] = "pass extensions=True"
         cases = [pair for pair in cases if not pair[1].extension]
-    if subject.description.card == HOST and any(case.needs_streams for _, case in cases):
+    if handle.description.card == HOST and any(case.needs_streams for _, case in cases):
         not_run["streams"] = "check on a GPU"
         cases = [pair for pair in cases if not pair[1].needs_streams]
     return cases
 
 
-def subject_of(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) -> Subject:
+def wrap_backend(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) -> BackendHandle:
     if reason := backend.missing():
         raise UsageError(f"cannot check on {getattr(backend, 'device', None) or 'it'}: {reason}")
     description = describe(backend)
     issues = [i for i in plan.known_issues if i.applies_to(backend.name, description.environment)]
-    return Subject(description, backend, Index(issues), rerun)
+    return BackendHandle(description, backend, Index(issues), rerun)
 
 
-def name_in_source(function: object, otherwise: str) -> str:
+def get_source_name(function: object, otherwise: str) -> str:
     name = getattr(function, "__name__", "")
     return name if isinstance(name, str) and name.isidentifier() else otherwise
 
@@ -201,7 +199,7 @@ def _own_toggles(given: object) -> tuple[Toggle, ...]:
     return toggles
 
 
-def names_in(argument: str, given: Any) -> list[str]:
+def parse_names(argument: str, given: Any) -> list[str]:
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     # NumPy's and JAX's scalar types are classes.
     names = [str(getattr(item, "__name__", item)).removeprefix("torch.") for item in items]
@@ -210,8 +208,10 @@ def names_in(argument: str, given: Any) -> list[str]:
     return names
 
 
-def _selected(plan: Plan, item: Item, subject: Subject, options: Options) -> list[tuple[str, Case]]:
-    cases = shared_cases(plan, item, USUAL) + toggled_cases(plan, item, USUAL, subject)
+def _selected(
+    plan: Plan, item: Item, handle: BackendHandle, options: Options
+) -> list[tuple[str, Case]]:
+    cases = list_shared_cases(plan, item, PRIMARY) + list_toggled_cases(plan, item, PRIMARY, handle)
     if not options.gradients:
         forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
         cases = list({(name, case.id): (name, case) for name, case in forward}.values())
@@ -230,11 +230,11 @@ def _named(plan: Plan, item: Item, where: object) -> list[tuple[str, Case]]:
 
 
 def _run_until_decided(
-    cases: Sequence[tuple[str, Case]], subject: Subject, plan: Plan, results: Results
+    cases: Sequence[tuple[str, Case]], handle: BackendHandle, plan: Plan, results: Results
 ) -> tuple[Case, Result] | None:
     """Gives the first failure."""
     failures: list[tuple[Case, Result]] = []
-    with closing(run_cases(cases, [subject], plan)) as running:
+    with closing(run_cases(cases, [handle], plan)) as running:
         for done, ((_, case), result) in enumerate(zip(cases, running, strict=True), start=1):
             results.append(result)
             failures += [(case, result)] * result.fails(plan.strict)
@@ -247,12 +247,12 @@ def _run_until_decided(
 
 
 def _failure_text(
-    case: Case, first: Result, subject: Subject, plan: Plan, options: Options, results: Results
+    case: Case, first: Result, handle: BackendHandle, plan: Plan, options: Options, results: Results
 ) -> str:
     failures = [result for result in results if result.fails(plan.strict)]
     parts = [f"{case.op}: {results!r}", examples(failures, 4)]
     if all(result.status is not Status.CRASH for result in results):
-        small = shrink(first.check, case, subject, plan, first, where=options.keeps)
+        small = shrink(first.check, case, handle, plan, first, where=options.keeps)
         if small.case is not case or small.boundary:
             parts.append(f"The first of these, shrunk:\n{small.message}")
     return "\n\n".join([*parts, _ADVICE])
@@ -268,7 +268,7 @@ def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
     own = list(firsts.values()) if op.startswith(COMPARED) and options.where is None else []
     request = replace(plan.request, checks=options.checks or (), toggles=toggles, own_cases=own)
     coverage = measure_coverage(results, request)
-    results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
+    results.not_run |= {each.name or each.handle: each.why for each in coverage.not_offered}
     lines = [_describe(shortfall, options) for shortfall in coverage.unjudged]
     # A case's id, as in a rerun, is itself a choice of dtype.
     if results and not str(options.where).startswith(f"{op}:"):
@@ -292,11 +292,11 @@ def _describe(shortfall: Shortfall, options: Options) -> str:
     return shortfall.describe(_EXCUSES | filtered)
 
 
-def _require_no_stale_issue(plan: Plan, subject: Subject, results: Results) -> None:
+def _require_no_stale_issue(plan: Plan, handle: BackendHandle, results: Results) -> None:
     __tracebackhide__ = True
     op = plan.items[0].op
-    left_out = [item for item in items_of(plan.ops) if item not in plan.items]
+    left_out = [item for item in list_items(plan.ops) if item not in plan.items]
     ran = {(result.op, result.dtype) for result in results}
-    unmatched = stale(subject.known_issues, results, plan.level, plan.checks, ran, left_out)
+    unmatched = stale(handle.known_issues, results, plan.level, plan.checks, ran, left_out)
     if unmatched:
         raise CheckFailed(f"{op}: " + "\n".join(stale_text(i.name) for i in unmatched), results)

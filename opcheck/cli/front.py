@@ -23,7 +23,7 @@ from opcheck.runner import bytecode
 from opcheck.runner.options import Options
 from opcheck.runner.record import Record
 from opcheck.runner.session import Session
-from opcheck.runner.workers import cores, fit_workers, worker_count
+from opcheck.runner.workers import cores, count_workers, fit_workers
 
 _LOG_EVERY_SECONDS = 30
 # For the report to be written. After that, a further signal is not ignored.
@@ -33,16 +33,16 @@ _GRACE_SECONDS = 10
 def run_suites(options: Options, baseline: Path | None, allow_confirmed: bool = False) -> int:
     plan = options.plan()
     workers = "auto" if options.workers is None else str(options.workers)
-    count = worker_count(workers, len(plan.own_items))
+    count = count_workers(workers, len(plan.own_items))
     session = Session(plan, options.folder, read_baseline(baseline) if baseline else None)
-    end_in_order_on_signals()
+    stop_cleanly_on_signals()
     cleanup = ExitStack()
     try:
         count = fit_workers(count, workers, plan, session.pools)
         if count > 1 and bytecode.is_missing():
             cleanup.enter_context(bytecode.shared(min(count, cores())))
         # The backends load while the workers start.
-        backends = [pool.usual.source for pool in session.pools]
+        backends = [pool.primary.source for pool in session.pools]
         arguments = replace(options, backends=backends).for_workers(plan)
         if count > 1:
             arguments += ["-p", "xdist.plugin", "-n", str(count), "--dist", "worksteal"]
@@ -67,7 +67,7 @@ def run_suites(options: Options, baseline: Path | None, allow_confirmed: bool = 
     return print_report(report, session.page, allow_confirmed)
 
 
-def end_in_order_on_signals() -> None:
+def stop_cleanly_on_signals() -> None:
     """A cancelled CI job is like Ctrl-C."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)

@@ -12,13 +12,13 @@ from opcheck.checks import CHECKS
 from opcheck.core.call import Buffer
 from opcheck.core.case import GRAPH, Case, substituted
 from opcheck.core.errors import UsageError
-from opcheck.core.toggles import SHIPPED_TOGGLES, by_name
+from opcheck.core.toggles import SHIPPED_TOGGLES, index_toggles
 from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import CANNOT_RUN
-from opcheck.runner.config import users_toggles
-from opcheck.runner.definitions import broken_packages
+from opcheck.runner.definitions import load_op_packages
 from opcheck.runner.process import BackendProcess
+from opcheck.runner.settings import users_toggles
 
 Rows = list[tuple[str, ...]]
 READY, MISSING, BROKEN = "ready", "missing", "broken"
@@ -31,7 +31,7 @@ def print_rows(rows: Rows) -> None:
 
 
 def _ops() -> Rows:
-    broken_packages()
+    load_op_packages()
     specs = [op.spec for op in (OPS | USERS_OPS).values()]
     return [(spec.name, spec.family, ",".join(spec.dtypes), str(spec.signature)) for spec in specs]
 
@@ -41,7 +41,7 @@ def _blocks() -> Rows:
     return [(name, ",".join(op.spec.dtypes), SUMMARIES[name]) for name, op in ops.items()]
 
 
-def backend_rows() -> Rows:
+def list_backends() -> Rows:
     """Each loads in a process of its own, so none can harm another."""
     with ExitStack() as cleanup:
         processes = [cleanup.enter_context(closing(BackendProcess(name))) for name in installed()]
@@ -79,14 +79,14 @@ def toggles_of(backends: Sequence[str] = ()) -> Rows:
             f"may change {toggle.may_change}",
             "in a fresh process" if toggle.fresh else "",
         )
-        for toggle in by_name([*toggles, *users_toggles()]).values()
+        for toggle in index_toggles([*toggles, *users_toggles()]).values()
     ]
 
 
 LISTS: dict[str, Callable[[], Rows]] = {
     "ops": _ops,
     "blocks": _blocks,
-    "backends": backend_rows,
+    "backends": list_backends,
     "checks": _checks,
     "toggles": toggles_of,
 }
@@ -105,7 +105,7 @@ class _Shown:
         return f"<{b.base.dtype.name} {list(b.shape)} strides {list(b.strides)}{offset}>"
 
 
-def call_text(case: Case, seed: int) -> str:
+def format_call(case: Case, seed: int) -> str:
     """A block's is followed by its graph, as its setting optimises it."""
     tensors = {name: _Shown(buffer) for name, buffer in input_buffers(case.bare, seed).items()}
     arguments = {k: v for k, v in substituted(case.arguments, tensors).items() if k != GRAPH}

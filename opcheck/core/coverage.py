@@ -25,7 +25,7 @@ _EXPLANATIONS: dict[str, str] = {
     Unjudged.ZERO_INPUT: "an input is all zeros, so the answer is all zeros or ones whatever the "
     "formula. Give that input other values",
 }
-OF_THE_BACKWARD_PASS = (Unjudged.NO_BACKWARD_METHOD, Unjudged.NO_BACKWARD)
+BACKWARD_CAUSES = (Unjudged.NO_BACKWARD_METHOD, Unjudged.NO_BACKWARD)
 # Other sizes and scales do not make up for these in the very call that the user gave.
 _DUE_IN_OWN_CASES = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.UNDEFINED)
 _LONGEST_NOTE = 200
@@ -155,7 +155,7 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
     op, kernel, dtypes = parity[0].op, parity[0].kernel, (parity[0].dtype,)
     for cause, names in by_cause.items():
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
-        lack = Lack.BACKWARD if cause in OF_THE_BACKWARD_PASS else Lack.TENSOR
+        lack = Lack.BACKWARD if cause in BACKWARD_CAUSES else Lack.TENSOR
         yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
 
 

@@ -52,7 +52,7 @@ def _value_text(name: str, value: object) -> str:
     return text
 
 
-def by_name(toggles: Iterable[Toggle]) -> dict[str, Toggle]:
+def index_toggles(toggles: Iterable[Toggle]) -> dict[str, Toggle]:
     """A later toggle replaces an earlier one of its name."""
     named = {toggle.name: toggle for toggle in toggles}
     if len(named) > MAX_TOGGLES:
@@ -78,10 +78,10 @@ LAYOUT = Toggle("OPCHECK_LAYOUT", fresh=False)
 AMP = Toggle("OPCHECK_AMP", ["float16", "bfloat16"], may_change=PRECISION, fresh=False)
 CUDA_GRAPHS = Toggle("OPCHECK_CUDA_GRAPHS", fresh=False)
 
-FOR_BLOCKS = by_name((FUSION, LAYOUT, AMP, CUDA_GRAPHS))
+FOR_BLOCKS = index_toggles((FUSION, LAYOUT, AMP, CUDA_GRAPHS))
 FOR_GPUS = (
     *(TF32, TRUE_FP16, DETERMINISTIC, AUTOTUNE, CUDNN),
     *(TF32_OVERRIDE, CUBLAS_WORKSPACE, LAUNCH_BLOCKING),
 )
 FOR_CPUS = (DETERMINISTIC, CPU_CAPABILITY, ONEDNN_ISA, THREADS)
-SHIPPED_TOGGLES = by_name(FOR_GPUS + FOR_CPUS) | FOR_BLOCKS
+SHIPPED_TOGGLES = index_toggles(FOR_GPUS + FOR_CPUS) | FOR_BLOCKS

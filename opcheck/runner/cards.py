@@ -21,7 +21,7 @@ def assign_cards(places: Sequence[int]) -> None:
     os.environ[_ASSIGNED] = ",".join(map(str, places))
 
 
-def take_a_card(worker: int) -> None:
+def select_card(worker: int) -> None:
     """The backends started from now on see it first, and the others after it."""
     cards = _visible()
     if len(cards) > 1:

@@ -27,7 +27,7 @@ from opcheck.backends.overlap import Overlapping, overlapped
 from opcheck.core.call import Call
 from opcheck.core.collector import lasting
 from opcheck.core.errors import UsageError
-from opcheck.core.toggles import Toggle, by_name
+from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.runner import wire
 from opcheck.runner.copies import guard_against_copies
 from opcheck.runner.supervisor import fork_and_supervise
@@ -83,7 +83,7 @@ def describe(backend: Backend) -> Description:
         environment,
         known_issues_file(backend),
         backend.card(),
-        by_name([*backend.common_toggles(), *backend.toggles]),
+        index_toggles([*backend.common_toggles(), *backend.toggles]),
         tuple(backend.nondeterministic),
         isinstance(backend, Overlapping),
         None if (captures := backend.captures()) is None else tuple(captures),
@@ -115,7 +115,7 @@ def serve(descriptor: int | str, source: str) -> None:
         except UsageError as error:
             return send(str(error))
         except BaseException as error:  # a plug-in may call sys.exit
-            return send(f"the backend {source} {FAILED_TO_LOAD}: {error_text(error)}")
+            return send(f"the backend {source} {FAILED_TO_LOAD}: {format_error(error)}")
         gc.freeze()  # or each collection walks all of the backend's libraries
         # It prints the stack and dies of the signal, even inside C and if the parent is gone.
         signal.signal(signal.SIGALRM, signal.SIG_DFL)
@@ -141,7 +141,7 @@ def serve(descriptor: int | str, source: str) -> None:
                 began = monotonic()
 
 
-def error_text(error: BaseException) -> str:
+def format_error(error: BaseException) -> str:
     """Its first line names the error, and the others say where it arose."""
     frames = traceback.extract_tb(error.__traceback__)
     own = [frame for frame in frames if not frame.filename.startswith(_MACHINERY)] or frames
@@ -153,7 +153,7 @@ def _answer(question: Callable[[Backend], object], backend: Backend) -> object:
     try:
         return question(backend)
     except Exception as error:
-        return f"an error came in the backend's process: {error_text(error)}"
+        return f"an error came in the backend's process: {format_error(error)}"
 
 
 def _timed(

@@ -12,8 +12,8 @@ from opcheck.core.errors import UsageError
 from opcheck.reference.definition import USERS_OPS
 
 
-def define(paths: Iterable[str]) -> None:
-    broken_packages()
+def load_definitions(paths: Iterable[str]) -> None:
+    load_op_packages()
     for path in dict.fromkeys(paths):
         if not (path.endswith(".py") and Path(path).is_file()):
             raise UsageError(f"{path!r} is not a Python file. Give one that uses @opcheck.op")
@@ -30,7 +30,7 @@ def define(paths: Iterable[str]) -> None:
 
 
 @cache
-def broken_packages() -> dict[str, str]:
+def load_op_packages() -> dict[str, str]:
     """Imports the modules in the group `opcheck.ops`. One that fails breaks no other."""
     errors = {}
     for point in entry_points(group="opcheck.ops"):

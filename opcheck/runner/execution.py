@@ -13,10 +13,10 @@ from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
 from opcheck.core.result import Result
 from opcheck.judge.verdict import Judge
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.subjects import Subject
 
 # Switching between processes costs as much as a small case, so those go over in batches. A batch
 # shrinks if it is slow, which keeps results coming, and ends once it holds this much data.
@@ -29,31 +29,31 @@ _thread_pools = cache(ThreadpoolController)
 class _Task(NamedTuple):
     job: Job
     trial: Trial
-    subject: Subject
+    handle: BackendHandle
 
     def finish(self, diagnose_known: bool) -> Result:
-        result, opinion = self.job.result(diagnose_known), self.subject.second_opinion
+        result, opinion = self.job.run(diagnose_known), self.handle.second_opinion
         return opinion.review(result, self.trial) if opinion else result
 
 
 def run_cases(
     cases: Iterable[tuple[str, Case]],
-    subjects: Sequence[Subject],
+    handles: Sequence[BackendHandle],
     plan: Plan,
     diagnose_known: bool = False,
 ) -> Generator[Result, None, None]:
     tasks = (
-        _Task(Job(check, trial, subject, kernel, plan.seconds_a_case), trial, subject)
+        _Task(Job(check, trial, handle, kernel, plan.case_timeout), trial, handle)
         for check, trial in _trials(cases, plan)
-        for subject in subjects
-        for kernel in subject.description.kernels(trial.case.op)
+        for handle in handles
+        for kernel in handle.description.kernels(trial.case.op)
     )
     # The reference's products are small, and idle BLAS threads would spin on others' cores.
     with _thread_pools().limit(limits=1, user_api="blas"):
         last: list[_Task] = []
         # The sanitizer's output could not be told apart within a batch.
         for batch in _batches(tasks, 1 if plan.sanitizer else _MOST_JOBS):
-            _begin([task.job for task in batch], plan.seconds_a_case)
+            _begin([task.job for task in batch], plan.case_timeout)
             yield from _results(last, diagnose_known)
             last = batch
         yield from _results(last, diagnose_known)
@@ -87,7 +87,7 @@ def _begin(batch: Sequence[Job], timeout: float) -> None:
         if plain := job.plain_call:
             ahead[plain[0]].append((job, plain[1]))
     for pool, own in ahead.items():
-        outcomes = pool.usual.begin([call for _, call in own], timeout)
+        outcomes = pool.primary.begin([call for _, call in own], timeout)
         for index, (job, _) in enumerate(own):
             job.early = partial(_if_made, outcomes, index)
 

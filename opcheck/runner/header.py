@@ -12,11 +12,11 @@ from opcheck.checks import parity
 from opcheck.core.case import setting_text
 from opcheck.core.known import Scope
 from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
-from opcheck.runner.config import toggle_text
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Item, Plan
+from opcheck.runner.settings import format_toggle
 from opcheck.runner.shards import digest
-from opcheck.runner.shares import USUAL, shared_cases, toggled_cases
-from opcheck.runner.subjects import Subject
+from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 
 # No toggles, but they too change which kernels run, or where.
 _OTHER_VARIABLES = """
@@ -28,29 +28,29 @@ _OTHER_VARIABLES = """
 
 
 def counted(
-    plan: Plan, subjects: Sequence[Subject], item: Item, processes: Collection[int]
+    plan: Plan, handles: Sequence[BackendHandle], item: Item, processes: Collection[int]
 ) -> list[int]:
     """The cases that all backends share, and then each one's own."""
-    shared = sum(len(shared_cases(plan, item, process)) for process in processes)
-    return [shared + len(plan.finds_of(item)) * (USUAL in processes)] + [
-        sum(len(toggled_cases(plan, item, process, subject)) for process in processes)
-        for subject in subjects
+    shared = sum(len(list_shared_cases(plan, item, process)) for process in processes)
+    return [shared + len(plan.get_finds(item)) * (PRIMARY in processes)] + [
+        sum(len(list_toggled_cases(plan, item, process, handle)) for process in processes)
+        for handle in handles
     ]
 
 
 def header_of(
     plan: Plan,
-    subjects: Sequence[Subject],
+    handles: Sequence[BackendHandle],
     counts: Mapping[Item, list[int]],
     started: str,
     dropped: Mapping[str, str] = {},
 ) -> dict[str, Any]:
     """dropped: by name, why each default backend is not in the run."""
-    backends = [subject.description for subject in subjects]
+    backends = [handle.description for handle in handles]
     ops = dict.fromkeys(item.op for item in counts)
     toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}
     scope = Scope(plan.level, plan.checks, counts, ())
-    issues = [i for subject in subjects for i in subject.known_issues if scope.touches(i)]
+    issues = [i for handle in handles for i in handle.known_issues if scope.touches(i)]
     return {
         "started": started,
         "plan": {
@@ -65,7 +65,7 @@ def header_of(
             "cases": {":".join(item): own[0] for item, own in counts.items()},
             "finds": {
                 "file": plan.finds_file and str(plan.finds_file),
-                "cases": sum(len(plan.finds_of(item)) for item in counts),
+                "cases": sum(len(plan.get_finds(item)) for item in counts),
                 "unknown": plan.unknown_finds,
             },
             "toggled": {
@@ -102,7 +102,7 @@ def _shards(plan: Plan) -> dict[str, Any] | None:
         "of": plan.shard.of,
         "held": [plan.shard.number],
         "items": [":".join(item) for item in plan.items],
-        "toggles": sorted(map(toggle_text, plan.toggles)),
+        "toggles": sorted(map(format_toggle, plan.toggles)),
         "finds": digest(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
     }
 

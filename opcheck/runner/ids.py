@@ -14,7 +14,7 @@ from opcheck.core.errors import UsageError, require, unknown
 from opcheck.core.identities import IDENTITIES
 from opcheck.core.toggles import CUDA_GRAPHS
 from opcheck.reference.definition import Op
-from opcheck.runner.plan import catalogue
+from opcheck.runner.plan import load_catalogue
 
 
 class Named(NamedTuple):
@@ -27,7 +27,7 @@ class Named(NamedTuple):
 
 
 def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
-    ops = ops or catalogue()
+    ops = ops or load_catalogue()
     parts = result_id.strip().split(":")
     if len(parts) != 5:
         raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
@@ -37,7 +37,7 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
         raise UsageError(f"{unknown('block', name, ops)}\nA block of your own needs: --block FILE")
     op = ops[require("op", name, ops)]
     words, setting = split_setting(words)
-    space = space_of(op, check, f",{words}".partition(",ordeal=")[2].partition(",")[0])
+    space = choose_space(op, check, f",{words}".partition(",ordeal=")[2].partition(",")[0])
     case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
     case = replace(case, setting=setting)
     if case.ordeal:
@@ -47,12 +47,12 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
             for c in CHECKS[own].cases(op, dtype, "full")
         )
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
-    require_fitting(op, check, case)
+    require_judgeable(op, check, case)
     backend, _, kernel = subject.partition("/")
     return Named(backend, kernel or None, check, case)
 
 
-def space_of(op: Op, check: str, ordeal: str | None) -> Space:
+def choose_space(op: Op, check: str, ordeal: str | None) -> Space:
     is_random = check == "random" or ordeal in (SEEDED, SEEDED_FRESH)
     space = op.probes if is_random or (check == "replay" and op.probes) else op.space
     if space is None or (check == "random" and op.spec.is_block):
@@ -60,7 +60,7 @@ def space_of(op: Op, check: str, ordeal: str | None) -> Space:
     return space
 
 
-def require_fitting(op: Op, check: str, case: Case) -> None:
+def require_judgeable(op: Op, check: str, case: Case) -> None:
     """Refuses a case that the check cannot judge."""
     if checks_for(case) != ([] if check in ("parity", "random") else [check]):
         raise UsageError(

@@ -19,8 +19,8 @@ from opcheck.core.coverage import NOT_LISTED
 from opcheck.core.known import excused
 from opcheck.core.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.pool import Pool
-from opcheck.runner.subjects import Subject
 
 _LEAST_TIMEOUT = 1e-3
 
@@ -29,23 +29,23 @@ class Job:
     """The executor that a check sees."""
 
     def __init__(
-        self, check: str, trial: Trial, subject: Subject, kernel: str | None, timeout: float
+        self, check: str, trial: Trial, handle: BackendHandle, kernel: str | None, timeout: float
     ) -> None:
-        self._check, self._trial, self._subject, self._kernel = check, trial, subject, kernel
+        self._check, self._trial, self._handle, self._kernel = check, trial, handle, kernel
         self._timeout, self._spent, self._is_decided = timeout, 0.0, False
         # The outcome of its one call, if that was handed over ahead and has been made.
         self.early: Callable[[], Outcome | None] = lambda: None
         self._alarms = ""
-        backend, case = subject.description, trial.case
+        backend, case = handle.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
-        reason = reason_to_decline(backend, case)
+        reason = find_reason_to_decline(backend, case)
         self.declined = Verdict(status=Status.UNSUPPORTED, note=reason) if reason else None
         self._block_runs: list[tuple[Call, Outcome]] = []
 
     @property
     def plain_call(self) -> tuple[Pool, Call] | None:
         """Its only call and where that goes, if it may be made ahead."""
-        pool = self._subject.runs_in
+        pool = self._handle.runs_in
         if isinstance(pool, Pool) and CHECKS[self._check].plain and not self.declined:
             call = self._trial.evaluation.call
             return None if call.is_spread else (pool, self._for_kernel(call))
@@ -58,7 +58,7 @@ class Job:
     def execute(self, call: Call) -> Outcome:
         if (outcome := self.early()) is None:
             is_large = call.tiling and call.tiling.is_large
-            with _turn_on(self._subject.description.card) if is_large else nullcontext():
+            with _turn_on(self._handle.description.card) if is_large else nullcontext():
                 outcome = self._answer(self._for_kernel(call))
         self._spent += 0 if self._is_decided else outcome.seconds
         self._block_runs += [(call, outcome)] if call.graph and not self._is_decided else []
@@ -69,20 +69,20 @@ class Job:
         return replace(call, kernel=self._kernel) if self._kernel else call
 
     def _answer(self, call: Call) -> Outcome:
-        pool = self._subject.runs_in
+        pool = self._handle.runs_in
         if not isinstance(pool, Pool):
             return answered(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
         variables = process_of(setting, self.toggles)
-        process = pool.other(variables) if variables or call.fresh else pool.usual
+        process = pool.other(variables) if variables or call.fresh else pool.primary
         return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
 
-    def result(self, diagnose_known: bool) -> Result:
-        return self.recorded(self._verdict(diagnose_known), diagnose_known)
+    def run(self, diagnose_known: bool) -> Result:
+        return self.make_result(self._verdict(diagnose_known), diagnose_known)
 
-    def undiagnosed(self) -> Result:
+    def run_undiagnosed(self) -> Result:
         """Without the search for a failure's cause, which may cost many calls."""
-        return self.recorded(replace(self._verdict(diagnose_known=False), diagnose=None))
+        return self.make_result(replace(self._verdict(diagnose_known=False), diagnose=None))
 
     def _verdict(self, diagnose_known: bool) -> Verdict:
         verdict = self.declined or CHECKS[self._check].run(self._trial, self)
@@ -99,9 +99,9 @@ class Job:
         self._spent, self._is_decided, self.early = 0, True, lambda: None
         return verdict
 
-    def recorded(self, verdict: Verdict, diagnose_known: bool = False) -> Result:
-        case, subject, kernel = self._trial.case, self._subject, self._kernel
-        backend = subject.description.name
+    def make_result(self, verdict: Verdict, diagnose_known: bool = False) -> Result:
+        case, handle, kernel = self._trial.case, self._handle, self._kernel
+        backend = handle.description.name
         result = Result(
             id=f"{backend}{f'/{kernel}' if kernel else ''}:{self._check}:{case.id}",
             op=case.op,
@@ -113,13 +113,11 @@ class Job:
         )
         if not result.findings:
             return result
-        result = excused(
-            replace(result, rerun=subject.rerun(result.id, case)), subject.known_issues
-        )
+        result = excused(replace(result, rerun=handle.rerun(result.id, case)), handle.known_issues)
         return result.diagnosed(diagnose_known or not result.known)
 
 
-def reason_to_decline(backend: Description, case: Case) -> str | None:
+def find_reason_to_decline(backend: Description, case: Case) -> str | None:
     if case.graph:
         lacking = dict.fromkeys(n.op.name for n in case.graph.nodes if n.op.name not in backend.ops)
         if backend.captures is None:

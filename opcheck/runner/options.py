@@ -6,9 +6,9 @@ from pathlib import Path
 from typing import Any, Self
 
 from opcheck.core.known import FILE_NAME
-from opcheck.runner.config import configured, in_project, users_toggles
+from opcheck.runner.finds import with_finds
 from opcheck.runner.plan import Plan
-from opcheck.runner.saved import with_finds
+from opcheck.runner.settings import locate_in_project, read_settings, users_toggles
 
 # By field, the option of pytest that follows `--opcheck-`.
 _FLAGS = {"backends": "backend", "ops": "op", "blocks": "block", "dtypes": "dtype"}
@@ -48,8 +48,8 @@ class Options:
         given = {name for name, value in vars(self).items() if value not in (None, [], ())}
         # Together these two say what is checked.
         given |= {"ops", "blocks"} if given & {"ops", "blocks"} else set()
-        usual = [str(path) for path in [in_project(FILE_NAME)] if path.exists()]
-        found: dict[str, Any] = {"known": usual} | configured(Path.cwd())
+        usual = [str(path) for path in [locate_in_project(FILE_NAME)] if path.exists()]
+        found: dict[str, Any] = {"known": usual} | read_settings(Path.cwd())
         wanted = set(names or found) - given - {"toggles"}
         return replace(self, **{name: value for name, value in found.items() if name in wanted})
 

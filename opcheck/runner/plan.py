@@ -18,10 +18,10 @@ from opcheck.core.case import LEVELS, Case
 from opcheck.core.coverage import Request
 from opcheck.core.dtypes import DTYPES
 from opcheck.core.errors import UsageError, require, unknown
-from opcheck.core.toggles import FOR_BLOCKS, Toggle, by_name
+from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.reference.definition import USERS_OPS, Op
 from opcheck.reference.ops import OPS
-from opcheck.runner.definitions import define
+from opcheck.runner.definitions import load_definitions
 from opcheck.runner.process import TIMEOUT
 from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
 from opcheck.runner.shards import Shard
@@ -44,12 +44,12 @@ class Saved(NamedTuple):
     seed: int
 
 
-def catalogue() -> dict[str, Op]:
+def load_catalogue() -> dict[str, Op]:
     """With the user's ops and the shipped blocks."""
     return OPS | USERS_OPS | shipped_blocks()
 
 
-def items_of(ops: Mapping[str, Op]) -> list[Item]:
+def list_items(ops: Mapping[str, Op]) -> list[Item]:
     return [Item(name, dtype) for name, op in ops.items() for dtype in op.spec.dtypes]
 
 
@@ -121,13 +121,13 @@ class Plan:
             raise UsageError(f"a sample must hold at least 1 case, not {sample}")
         tool = TOOLS[0] if sanitizer is True else sanitizer
         chosen = tuple(name for name in CHECKS if not checks or name in checks)
-        declared = by_name(toggles)
+        declared = index_toggles(toggles)
         for name in declared.keys() & FOR_BLOCKS.keys():
             for value in declared[name].values:
                 is_on(name, str(value))
-        define(definitions)
+        load_definitions(definitions)
         own = users_blocks(blocks) | dict(unlisted)
-        named, patterns = catalogue() | own, [*ops, *own] or ["*"]
+        named, patterns = load_catalogue() | own, [*ops, *own] or ["*"]
         # An op that is made for one call has just the dtypes that the call asks for.
         named_dtypes = [*dtypes, *(dtype for op in unlisted.values() for dtype in op.spec.dtypes)]
         return cls(
@@ -156,7 +156,7 @@ class Plan:
         return [item for item in self.items if not self.shard or self.shard.holds(*item)]
 
     @property
-    def seconds_a_case(self) -> float:
+    def case_timeout(self) -> float:
         return self.timeout or TIMEOUT * (SLOWDOWN if self.sanitizer else 1)
 
     def cases(self, item: Item, checks: Sequence[str]) -> list[tuple[str, Case]]:
@@ -173,7 +173,7 @@ class Plan:
         wanted = (None, *chosen[: None if self.level == "full" else 1])
         return self.sampled([(check, case) for check, case in cases if case.other_dtype in wanted])
 
-    def finds_of(self, item: Item) -> list[Saved]:
+    def get_finds(self, item: Item) -> list[Saved]:
         return [find for find in self.finds if (find.case.op, find.case.dtype) == item]
 
     def without_finds(self, cases: list[tuple[str, Case]]) -> list[tuple[str, Case]]:
@@ -203,7 +203,7 @@ def _items(
     """Each pattern and each dtype must select something: a typo must not shrink the run."""
     chosen: set[Item] = set()
     for pattern in patterns:
-        named = [item for item in items_of(ops) if fnmatchcase(item.op, pattern)]
+        named = [item for item in list_items(ops) if fnmatchcase(item.op, pattern)]
         if not named:
             raise unknown("op", pattern, ops)
         typed = [item for item in named if not dtypes or item.dtype in dtypes]
@@ -229,4 +229,4 @@ def _items(
             raise UsageError(
                 f"no selected op has cases in {dtype}. `opcheck list ops` shows dtypes"
             )
-    return tuple(item for item in items_of(ops) if item in chosen)
+    return tuple(item for item in list_items(ops) if item in chosen)

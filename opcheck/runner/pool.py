@@ -16,7 +16,7 @@ class Pool:
         self._start: Callable[..., BackendProcess] = partial(
             BackendProcess, source, echo=echo, tool=tool
         )
-        self.usual = self._start()
+        self.primary = self._start()
         self._others: dict[Setting, BackendProcess] = {}
 
     def other(self, setting: Setting) -> BackendProcess:
@@ -28,7 +28,7 @@ class Pool:
         return self._others[setting]
 
     def renew(self) -> None:
-        for process in (self.usual, *self._others.values()):
+        for process in (self.primary, *self._others.values()):
             process.renew()
 
     def close_others(self) -> None:
@@ -37,8 +37,8 @@ class Pool:
 
     def close(self) -> None:
         self.close_others()
-        self.usual.close()
+        self.primary.close()
 
     def _is_full(self) -> bool:
         """The number of workers allows for one further process. More need a card with room."""
-        return len(self._others) == _MOST_ALIVE or is_crowded(self.usual)
+        return len(self._others) == _MOST_ALIVE or is_crowded(self.primary)

@@ -16,16 +16,16 @@ from opcheck.report.overall import Report
 from opcheck.report.reading import timings_in
 from opcheck.report.results import ResultsFile, results_in
 from opcheck.report.summary import Summary, planned
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.header import counted, header_of
-from opcheck.runner.plan import Item, Plan, items_of
-from opcheck.runner.subjects import Subject
+from opcheck.runner.plan import Item, Plan, list_items
 
 
 class Record:
     def __init__(
         self,
         plan: Plan,
-        subjects: Sequence[Subject],
+        handles: Sequence[BackendHandle],
         items: Sequence[Item],
         processes: set[int],
         folder: Path,
@@ -33,7 +33,7 @@ class Record:
     ) -> None:
         """items, processes: those of the plan that pytest selected."""
         self._items, self._processes, self._dropped = items, processes, dropped
-        self._plan, self._subjects, self.folder = plan, subjects, folder
+        self._plan, self._handles, self.folder = plan, handles, folder
         self.results: list[Result] = []
         self.errors: list[str] = []
         # Those of the backends as each worker found them, in JSON.
@@ -72,12 +72,12 @@ class Record:
         """A shard answers for the whole plan. An entry is stale if no shard has matched it."""
         plan = self._plan
         ran = set(plan.items) if plan.shard else {(r.op, r.dtype) for r in self.results}
-        left_out = [item for item in items_of(plan.ops) if item not in ran]
+        left_out = [item for item in list_items(plan.ops) if item not in ran]
         # An entry given for the whole run is stale only if it occurs on none of its backends.
-        issues = {id(i): i for subject in self._subjects for i in subject.known_issues}
-        for subject in self._subjects:
-            own = (r for r in self.results if r.backend == subject.description.name)
-            for issue, _ in find_matches(subject.known_issues, own):
+        issues = {id(i): i for handle in self._handles for i in handle.known_issues}
+        for handle in self._handles:
+            own = (r for r in self.results if r.backend == handle.description.name)
+            for issue, _ in find_matches(handle.known_issues, own):
                 issues.pop(id(issue), None)
         scope = Scope(plan.level, plan.checks, ran, left_out)
         # A sample may well miss an entry's cases.
@@ -87,5 +87,5 @@ class Record:
     def _header(self) -> dict[str, Any]:
         """Counting the cases takes seconds, so it waits until the workers are busy."""
         for item in self._items[len(self._counts) :]:  # it may have been interrupted
-            self._counts[item] = counted(self._plan, self._subjects, item, self._processes)
-        return header_of(self._plan, self._subjects, self._counts, self._started, self._dropped)
+            self._counts[item] = counted(self._plan, self._handles, item, self._processes)
+        return header_of(self._plan, self._handles, self._counts, self._started, self._dropped)

@@ -16,11 +16,11 @@ from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE, lines_
 from opcheck.report.summary import counts_text, examples
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases
+from opcheck.runner.finds import run_finds
+from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.saved import run_finds
-from opcheck.runner.shares import Share, dealt, shared_cases, toggled_cases
-from opcheck.runner.subjects import Subject, launch, subjects_of
+from opcheck.runner.units import WorkUnit, divide_plan, list_shared_cases, list_toggled_cases
 
 if TYPE_CHECKING:
     from opcheck.report.baseline import Baseline
@@ -49,29 +49,29 @@ class Session:
     @cached_property
     def pools(self) -> list[Pool]:
         """Asking for them starts the backends loading."""
-        return launch(self.plan, self._cleanup, on_drop=self.dropped.__setitem__)
+        return launch_backends(self.plan, self._cleanup, on_drop=self.dropped.__setitem__)
 
     @cached_property
-    def subjects(self) -> list[Subject]:
-        return subjects_of(self.pools, self.plan)
+    def handles(self) -> list[BackendHandle]:
+        return make_handles(self.pools, self.plan)
 
-    def shares(self, workers: int) -> list[Share]:
-        subjects = []
+    def shares(self, workers: int) -> list[WorkUnit]:
+        handles = []
         with suppress(UsageError):  # `begin` refuses the run, where that can be said just once
             _ = self.pools
-            subjects = self.subjects if "toggles" in self.plan.checks else []
-        return dealt(self.plan, subjects, workers)
+            handles = self.handles if "toggles" in self.plan.checks else []
+        return divide_plan(self.plan, handles, workers)
 
-    def results_of(self, share: Share) -> Iterator[Result]:
+    def results_of(self, share: WorkUnit) -> Iterator[Result]:
         try:
             for item in [share.item] if share.item else self.selected[share.part :: share.parts]:
-                cases = shared_cases(self.plan, item, share.process)
-                yield from run_cases(share.own(cases), self.subjects, self.plan)
-                for subject in self.subjects:
-                    cases = toggled_cases(self.plan, item, share.process, subject)
-                    yield from run_cases(share.own(cases), [subject], self.plan)
+                cases = list_shared_cases(self.plan, item, share.process)
+                yield from run_cases(share.own(cases), self.handles, self.plan)
+                for handle in self.handles:
+                    cases = list_toggled_cases(self.plan, item, share.process, handle)
+                    yield from run_cases(share.own(cases), [handle], self.plan)
                 if share.item:
-                    finds = self.plan.finds_of(item)[share.part :: share.parts]
+                    finds = self.plan.get_finds(item)[share.part :: share.parts]
                     yield from run_finds(finds, self.pools, self.plan)
         finally:
             for pool in self.pools:
@@ -91,13 +91,13 @@ class Session:
         from opcheck.runner.record import Record
 
         if self.record is None:
-            subjects = self.subjects  # a backend that cannot run must leave the folder as it is
+            handles = self.handles  # a backend that cannot run must leave the folder as it is
             require_replaceable(self.folder, (RESULTS_FILE, *REPORT_FILES))
             self._folder_lock.enter_context(lock_folder(self.folder))
             if self._baseline:
                 self._baseline.keep_from(self.folder)
             self.record = Record(
-                self.plan, subjects, self.selected, processes, self.folder, self.dropped
+                self.plan, handles, self.selected, processes, self.folder, self.dropped
             )
         return self.record
 
@@ -130,7 +130,7 @@ class Session:
 class ItemRun:
     """What a suite's test gets: one share, to be run on every backend."""
 
-    def __init__(self, session: Session, share: Share, send: Callable[[str], object]) -> None:
+    def __init__(self, session: Session, share: WorkUnit, send: Callable[[str], object]) -> None:
         """send: takes results as JSON lines, since a NumPy value would kill an xdist worker."""
         self._session, self._share, self._send = session, share, send
         self._results: list[Result] = []
@@ -138,7 +138,7 @@ class ItemRun:
         self.is_finished = False
 
     def run(self) -> None:
-        _ = self._session.subjects  # loading them is no part of a case's time
+        _ = self._session.handles  # loading them is no part of a case's time
         last_sent = monotonic()
         try:
             for result in _timed(self._session.results_of(self._share)):
@@ -158,7 +158,7 @@ class ItemRun:
     @property
     def environments(self) -> str:
         """A worker may have another card, or another machine, than the controller."""
-        backends = [subject.description for subject in self._session.subjects]
+        backends = [handle.description for handle in self._session.handles]
         return json.dumps({backend.name: backend.environment for backend in backends})
 
     @property

@@ -26,7 +26,7 @@ def cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
-def worker_count(text: str, items: int) -> int:
+def count_workers(text: str, items: int) -> int:
     if text == "auto":
         return min(cores(), _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
     if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):
@@ -42,7 +42,7 @@ def fit_workers(count: int, text: str, plan: Plan, pools: Sequence[Pool]) -> int
     """
     if not gpus.find_gpu():
         return count
-    on_gpu = [pool.usual for pool in pools if is_on_gpu(pool.usual)]
+    on_gpu = [pool.primary for pool in pools if is_on_gpu(pool.primary)]
     if not (on_gpu and (cards := measure_cards(on_gpu[0]))):
         return count
     names, memory = list(cards), list(cards.values())

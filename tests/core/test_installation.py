@@ -239,7 +239,7 @@ def test_the_installed_torch_is_read_as_it_describes_itself():
 @pytest.mark.parametrize(("state", "status"), [("missing", 1), ("ready", 0)])
 def test_the_doctor_fails_if_no_backend_can_use_the_gpu(machine, monkeypatch, state, status):
     rows = [("torch-cpu", "ready", ""), ("torch-cuda", state, ""), ("cupy", "missing", "")]
-    monkeypatch.setattr(doctor, "backend_rows", lambda: rows)
+    monkeypatch.setattr(doctor, "list_backends", lambda: rows)
     assert doctor.examine() == 0
     machine.add_amd()
     assert doctor.examine() == status

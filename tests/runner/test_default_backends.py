@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 
 from opcheck import UsageError
-from opcheck.runner import subjects
+from opcheck.runner import handles
 from opcheck.runner.plan import Plan
 from tests import runs
 from tests.machines import machine as machine
@@ -19,7 +19,7 @@ def launch(monkeypatch):
     def run(usable):
         class Pool:
             def __init__(self, source, *_):
-                self.usual, self.source = self, source
+                self.primary, self.source = self, source
 
             @property
             def description(self):
@@ -29,9 +29,9 @@ def launch(monkeypatch):
             def close(self):
                 pass
 
-        monkeypatch.setattr(subjects, "Pool", Pool)
+        monkeypatch.setattr(handles, "Pool", Pool)
         dropped = {}
-        pools = subjects.launch(Plan.of(), ExitStack(), on_drop=dropped.__setitem__)
+        pools = handles.launch_backends(Plan.of(), ExitStack(), on_drop=dropped.__setitem__)
         return [pool.source for pool in pools], dropped
 
     return run

@@ -186,7 +186,7 @@ def test_each_worker_gets_a_card_and_keeps_the_others(monkeypatch, visible, coun
         monkeypatch.setattr(
             os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}
         )
-        cards.take_a_card(worker)
+        cards.select_card(worker)
         assert os.environ.get("CUDA_VISIBLE_DEVICES") == order
 
 

@@ -8,11 +8,11 @@ import pytest
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.core.result import Finding, Result, Status
-from opcheck.runner.plan import catalogue
+from opcheck.runner.plan import load_catalogue
 from opcheck.runner.process import HUNG, TIMEOUT
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
 
-OPS = catalogue()
+OPS = load_catalogue()
 # Python imports this at start-up. It stands for a vendor kernel that one processor gets wrong.
 PLANTED = """
 import sys

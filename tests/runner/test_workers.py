@@ -37,7 +37,7 @@ def fit(machine, monkeypatch):
             )
             for card in backends
         )
-        pools = [SimpleNamespace(usual=process) for process in processes]
+        pools = [SimpleNamespace(primary=process) for process in processes]
         return fit_workers(16 if text == "auto" else int(text), text, plan, pools)
 
     return fit
@@ -83,7 +83,7 @@ def test_workers_go_to_the_cards_that_have_room(fit, monkeypatch, rooms, backend
     assert fit("auto", [room * PROCESS for room in rooms], ALL, backends) == len(firsts)
     for worker, first in enumerate(firsts):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
-        cards.take_a_card(worker)
+        cards.select_card(worker)
         assert os.environ["CUDA_VISIBLE_DEVICES"][0] == first
 
 
@@ -151,4 +151,4 @@ def test_a_backend_on_another_vendors_card_is_asked(
     no_driver = "from opcheck.backends import driver\ndriver.load_driver = lambda: open('')"
     with closing(Pool(numpy_backend("{'neg': np.negative}", body, no_driver))) as pool:
         assert fit_workers(16, "auto", ALL, [pool]) == workers
-        assert cards.is_crowded(pool.usual) == is_crowded
+        assert cards.is_crowded(pool.primary) == is_crowded

@@ -10,23 +10,23 @@ from opcheck.core.dtypes import DTYPES
 from opcheck.core.errors import UsageError, require
 from opcheck.core.result import Result
 from opcheck.core.toggles import SHIPPED_TOGGLES
-from opcheck.runner.config import in_project
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan, Saved
 from opcheck.runner.pool import Pool
-from opcheck.runner.subjects import subjects_of
+from opcheck.runner.settings import locate_in_project
 
 
-def usual_file() -> Path:
-    return in_project(finds.FILE_NAME)
+def locate_finds_file() -> Path:
+    return locate_in_project(finds.FILE_NAME)
 
 
 def with_finds(plan: Plan, path: Path | None) -> Plan:
     """With those that it selects. The usual file need not exist."""
-    if path is None and not usual_file().exists():
+    if path is None and not locate_finds_file().exists():
         return plan
-    path, saved, foreign = path or usual_file(), {}, dict[str, None]()
+    path, saved, foreign = path or locate_finds_file(), {}, dict[str, None]()
     for number, find in enumerate(finds.load(path), start=1):
         check, op, dtype, _ = find.case.split(":")
         try:
@@ -48,6 +48,6 @@ def run_finds(chosen: Iterable[Saved], pools: list[Pool], plan: Plan) -> Iterato
         seeded = replace(plan, seed=seed)
         # A backend declines a shipped toggle that it does not offer.
         own = tuple(pair for pair in case.setting if pair[0] not in SHIPPED_TOGGLES)
-        subjects = [subject.knowing(own) for subject in subjects_of(pools, seeded)]
-        for result in run_cases([(check, case)], subjects, seeded):
+        handles = [handle.with_toggles_from(own) for handle in make_handles(pools, seeded)]
+        for result in run_cases([(check, case)], handles, seeded):
             yield replace(result, find_seed=seed)

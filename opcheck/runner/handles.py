@@ -14,20 +14,20 @@ from opcheck.checks import CHECKS
 from opcheck.core import gpus, known
 from opcheck.core.case import Case, Setting
 from opcheck.core.errors import UsageError, require, unknown
-from opcheck.core.toggles import Toggle, by_name
+from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.child import CANNOT_RUN, Description
-from opcheck.runner.config import toggle_text
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.sanitizer import TOOLS
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
+from opcheck.runner.settings import format_toggle
 
 _FOR_GPUS = ("torch-cuda", "cupy")
 
 
 @dataclass(frozen=True)
-class Subject:
+class BackendHandle:
     """runs_in: its child processes, or the backend itself if it runs in this one.
 
     rerun: from a result's id and its case, what to type to see that result again.
@@ -40,14 +40,15 @@ class Subject:
     rerun: Callable[[str, Case], str]
     second_opinion: SecondOpinion | None = None
 
-    def with_only(self, op: str, kernel: str) -> "Subject":
+    def with_kernel(self, op: str, kernel: str) -> "BackendHandle":
         require(f"kernel of {op}", kernel, filter(None, self.description.kernels(op)))
         return replace(self, description=replace(self.description, ops={op: (kernel,)}))
 
-    def knowing(self, setting: Setting) -> "Subject":
+    def with_toggles_from(self, setting: Setting) -> "BackendHandle":
         """With any variable of the setting that nobody declared as an ordinary toggle."""
         toggles = (
-            by_name(Toggle(name, [value]) for name, value in setting) | self.description.toggles
+            index_toggles(Toggle(name, [value]) for name, value in setting)
+            | self.description.toggles
         )
         return replace(self, description=replace(self.description, toggles=toggles))
 
@@ -56,7 +57,7 @@ def _print_dropped(backend: str, reason: str) -> None:
     print(f"not run: {backend}: {reason}", file=sys.stderr)
 
 
-def launch(
+def launch_backends(
     plan: Plan,
     cleanup: ExitStack,
     echo: bool = False,
@@ -95,39 +96,39 @@ def launch(
 def _find_refusal(pool: Pool) -> str | None:
     """Wait for a backend to load, and return why it cannot run, if it cannot."""
     try:
-        _ = pool.usual.description
+        _ = pool.primary.description
     except UsageError as error:
         return (
             str(error)
-            .removeprefix(f"the backend {pool.usual.source} ")
+            .removeprefix(f"the backend {pool.primary.source} ")
             .removeprefix(f"{CANNOT_RUN}: ")
         )
     return None
 
 
-def subjects_of(pools: list[Pool], plan: Plan) -> list[Subject]:
+def make_handles(pools: list[Pool], plan: Plan) -> list[BackendHandle]:
     """Waits until each backend has loaded."""
-    subjects = [_subject(pool, plan) for pool in pools]
-    names = [subject.description.name for subject in subjects]
+    handles = [_handle(pool, plan) for pool in pools]
+    names = [handle.description.name for handle in handles]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"two backends are named {twice!r}. Give each class its own `name`")
-    return subjects
+    return handles
 
 
-def _subject(pool: Pool, plan: Plan) -> Subject:
-    source, description = pool.usual.source, pool.usual.description
+def _handle(pool: Pool, plan: Plan) -> BackendHandle:
+    source, description = pool.primary.source, pool.primary.description
     _validate(description, plan)
     path = description.known_issues
     issues = [
         *plan.known_issues,
         *(known.load(path, plan.ops, CHECKS, source in SHIPPED) if path else ()),
     ]
-    return Subject(
-        replace(description, toggles=by_name([*description.toggles.values(), *plan.toggles])),
+    return BackendHandle(
+        replace(description, toggles=index_toggles([*description.toggles.values(), *plan.toggles])),
         pool,
         known.Index(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_rerun, plan, ["-b", source] if source != description.name else []),
-        SecondOpinion(LIBRARIES[source], plan.seconds_a_case) if source in LIBRARIES else None,
+        SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
     )
 
 
@@ -155,5 +156,5 @@ def _rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
     words += ["--sanitize"] if plan.sanitizer else []
     words += ["--sanitizer", plan.sanitizer] if plan.sanitizer in TOOLS[1:] else []
     for toggle in plan.toggles:
-        words += ["--toggle", toggle_text(toggle)] if toggle.name in dict(case.setting) else []
+        words += ["--toggle", format_toggle(toggle)] if toggle.name in dict(case.setting) else []
     return join(words)

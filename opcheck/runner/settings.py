@@ -36,13 +36,13 @@ def project_file(folder: Path) -> Path | None:
     return next(filter(Path.is_file, paths), None)
 
 
-def in_project(name: str) -> Path:
+def locate_in_project(name: str) -> Path:
     """Beside the nearest pyproject.toml, or else in the current folder."""
     project = project_file(Path.cwd())
     return Path(os.path.relpath(project.with_name(name)) if project else name)
 
 
-def configured(folder: Path) -> dict[str, Any]:
+def read_settings(folder: Path) -> dict[str, Any]:
     """[tool.opcheck] of the nearest pyproject.toml. Its paths now lead from the current folder."""
     path = project_file(folder)
     if path is None:
@@ -82,7 +82,7 @@ def _is_in_a_file(key: str, item: object) -> bool:
 def users_toggles(texts: Sequence[str] = (), checks: Sequence[str] = ()) -> list[Toggle]:
     if texts and checks and "toggles" not in checks:
         raise UsageError("a toggle is given, but would not be tried. Add the check toggles")
-    return [*configured(Path.cwd()).get("toggles", ()), *map(parse_toggle, texts)]
+    return [*read_settings(Path.cwd()).get("toggles", ()), *map(parse_toggle, texts)]
 
 
 def parse_toggle(text: str) -> Toggle:
@@ -96,7 +96,7 @@ def parse_toggle(text: str) -> Toggle:
     )
 
 
-def toggle_text(toggle: Toggle) -> str:
+def format_toggle(toggle: Toggle) -> str:
     promise = "" if toggle.may_change == ROUNDING else f":{toggle.may_change}"
     return f"{toggle.name}{promise}={','.join(map(str, toggle.values))}"
 

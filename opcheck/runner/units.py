@@ -9,26 +9,26 @@ from opcheck.cases.blocks import block_settings
 from opcheck.cases.settings import process_of, settings_of
 from opcheck.checks import determinism, replay, toggles
 from opcheck.core.case import Case, Setting
-from opcheck.core.toggles import FOR_BLOCKS, Toggle, by_name
+from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Item, Plan
-from opcheck.runner.subjects import Subject
 
 # The processes that a backend is run in. After these come one for each setting that needs one.
-USUAL, SECOND = 0, 1
+PRIMARY, SECOND = 0, 1
 _MANY_WORKERS = 4
 _PARTS_AT_FULL, _PARTS_OF_A_ROW = 2, 3
 
 Cases = list[tuple[str, Case]]
 
 
-class Share(NamedTuple):
+class WorkUnit(NamedTuple):
     """One pytest item: an item's cases in the usual process, or every `parts`-th of them.
 
     With no item: what the selected items, or every `parts`-th of them, need of a further process.
     """
 
     item: Item | None
-    process: int = USUAL
+    process: int = PRIMARY
     part: int = 0
     parts: int = 1
 
@@ -44,7 +44,7 @@ class Share(NamedTuple):
         return "-".join([*words, *[f"{self.part + 1}of{self.parts}"] * (self.parts > 1)])
 
 
-def dealt(plan: Plan, subjects: Sequence[Subject], workers: int) -> list[Share]:
+def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> list[WorkUnit]:
     """The work in runs of equal length and cost, each with its costliest first.
 
     xdist gives each worker one such run, and lets idle workers take from the ends of others.
@@ -57,21 +57,21 @@ def dealt(plan: Plan, subjects: Sequence[Subject], workers: int) -> list[Share]:
     items = plan.own_items
     splits = workers >= _MANY_WORKERS and plan.level != "quick"
     usual = [
-        Share(item, USUAL, part, parts)
+        WorkUnit(item, PRIMARY, part, parts)
         for item in (sorted(items, key=cost, reverse=True) if workers > 1 else items)
         for parts in [plan.ops[item.op].parts if splits else 1]
         for part in range(parts)
     ]
     # A shard with no item needs a test too, to write its results file.
     processes: dict[int, int] = {SECOND: 1} if "determinism" in plan.checks or not items else {}
-    for number, settings in (pair for s in subjects for pair in _settings(plan, s).items()):
+    for number, settings in (pair for s in handles for pair in _settings(plan, s).items()):
         # A row of toggles has all of the blocks too, and may wait for the card at each launch.
         is_row = any(len(setting) > 1 for setting in settings)
         processes[number] = max(processes.get(number, 1), _PARTS_OF_A_ROW if is_row else 1)
     least = _PARTS_AT_FULL if plan.level == "full" else 1
     further = [
-        Share(None, number, part, parts)
-        for number in sorted(processes.keys() - {USUAL})
+        WorkUnit(None, number, part, parts)
+        for number in sorted(processes.keys() - {PRIMARY})
         for parts in [max(processes[number], least) if splits else 1]
         for part in range(parts)
     ]
@@ -80,7 +80,7 @@ def dealt(plan: Plan, subjects: Sequence[Subject], workers: int) -> list[Share]:
     return [share for hand in reversed(range(workers)) for share in ordered[hand::workers]]
 
 
-def shared_cases(plan: Plan, item: Item, process: int) -> Cases:
+def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
     """Those that are the same for every backend."""
     if process > SECOND:
         return []
@@ -89,28 +89,30 @@ def shared_cases(plan: Plan, item: Item, process: int) -> Cases:
     return [pair for pair in cases if determinism.needs_process(pair[1]) == (process == SECOND)]
 
 
-def toggled_cases(plan: Plan, item: Item, process: int, subject: Subject) -> Cases:
+def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:
     """Those that depend on the backend's toggles."""
-    op, backend, level = plan.ops[item.op], subject.description, plan.level
+    op, backend, level = plan.ops[item.op], handle.description, plan.level
     is_block = op.spec.is_block
     under = partial(toggles.block_cases_under, backend.toggles) if is_block else toggles.cases_under
     cases = [
         case
-        for setting in _settings(plan, subject, is_block).get(process, ())
+        for setting in _settings(plan, handle, is_block).get(process, ())
         for case in under(setting, op, item.dtype, level)
     ]
     # A call's settings follow each other, so that they share its reference.
     found = [("toggles", case) for case in sorted(cases, key=lambda case: case.bare_id)]
-    if "replay" in plan.checks and process == USUAL and backend.captures:
+    if "replay" in plan.checks and process == PRIMARY and backend.captures:
         replays = replay.cases_on(backend.toggles, backend.captures, op, item.dtype, level)
         found += [("replay", case) for case in replays]
     return plan.without_finds(plan.sampled(found))
 
 
-def _settings(plan: Plan, subject: Subject, of_blocks: bool = False) -> dict[int, list[Setting]]:
+def _settings(
+    plan: Plan, handle: BackendHandle, of_blocks: bool = False
+) -> dict[int, list[Setting]]:
     if "toggles" not in plan.checks:
         return {}
-    return _by_process(tuple(subject.description.toggles.values()), plan.level, of_blocks)
+    return _by_process(tuple(handle.description.toggles.values()), plan.level, of_blocks)
 
 
 @cache
@@ -118,9 +120,9 @@ def _by_process(
     declared: tuple[Toggle, ...], level: str, of_blocks: bool
 ) -> dict[int, list[Setting]]:
     """Blocks use the processes of the ops."""
-    named = by_name(declared)
+    named = index_toggles(declared)
     for_ops = settings_of({name: t for name, t in named.items() if name not in FOR_BLOCKS}, level)
     groups: dict[Setting, list[Setting]] = {process_of(setting, named): [] for setting in for_ops}
     for setting in block_settings(named, level) if of_blocks else for_ops:
         groups.setdefault(process_of(setting, named), []).append(setting)
-    return {USUAL: groups.pop((), []), **dict(enumerate(groups.values(), SECOND + 1))}
+    return {PRIMARY: groups.pop((), []), **dict(enumerate(groups.values(), SECOND + 1))}
