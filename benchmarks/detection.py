@@ -15,7 +15,7 @@ from benchmarks.peers import COMPARISONS, gradcheck_rejects, ordinary_cases
 from benchmarks.processes import TOO_SLOW, each_apart
 from opcheck.core.case import LEVELS
 from opcheck.reference.evaluation import Evaluation
-from opcheck.runner.plan import catalogue
+from opcheck.runner.plan import load_catalogue
 
 PEERS = (*COMPARISONS, "gradcheck")
 
@@ -25,7 +25,9 @@ def caught_at(level: str, fault: Planted, seed: int = 0) -> str | None:
     checks, dtypes = None, fault.dtypes
     if fault.kind is Kind.OFFSETS and level == "full":
         checks = ["large"]
-        dtypes = tuple({large.dtype for large in catalogue()[fault.op].space.large} & {*dtypes})
+        dtypes = tuple(
+            {large.dtype for large in load_catalogue()[fault.op].space.large} & {*dtypes}
+        )
         if not dtypes:
             return None
     harness = Harness(fault.op, dtypes, level=level, seed=seed, checks=checks)
@@ -39,7 +41,7 @@ def caught_at(level: str, fault: Planted, seed: int = 0) -> str | None:
 
 def compared_by(peer: str, fault: Planted, seed: int) -> str | None:
     comparison, faulty, twin = COMPARISONS[peer], fault.backend(True), fault.backend(False)
-    for name, op in catalogue().items():
+    for name, op in load_catalogue().items():
         for call in comparison.calls(op, fault.dtypes, seed) if fnmatchcase(name, fault.op) else ():
             if comparison.rejects(faulty, call) and not comparison.rejects(twin, call):
                 return name
@@ -48,7 +50,7 @@ def compared_by(peer: str, fault: Planted, seed: int) -> str | None:
 
 def gradchecked(fault: Planted, seed: int) -> str | None:
     """On the small ordinary input. No compiler's fault is in a backward pass alone."""
-    if fault.op == ALL_BLOCKS or "float64" not in (op := catalogue()[fault.op]).spec.dtypes:
+    if fault.op == ALL_BLOCKS or "float64" not in (op := load_catalogue()[fault.op]).spec.dtypes:
         return None
     call = Evaluation(op, ordinary_cases(op, "float64")[0], seed).call
     device = fault.device if isinstance(fault, Fault) else "cpu"

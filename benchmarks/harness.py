@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opcheck.api.running import Options, cases_to_run, subject_of
+from opcheck.api.running import Options, select_cases, wrap_backend
 from opcheck.backends.base import Backend
 from opcheck.core.case import Case
 from opcheck.core.result import Result
@@ -20,13 +20,13 @@ class Harness:
         self.plan = self._options.plan(ops=[op], dtypes=dtypes, sample=sample)
 
     def results(self, backend: Backend) -> Iterator[tuple[Case, Result]]:
-        subject = subject_of(backend, self.plan, lambda result_id, _: result_id)
+        handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
         for item in self.plan.items:
-            cases = cases_to_run(self.plan, item, subject, self._options, {})
-            results = run_cases(cases, [subject], self.plan)
+            cases = select_cases(self.plan, item, handle, self._options, {})
+            results = run_cases(cases, [handle], self.plan)
             yield from zip((case for _, case in cases), results, strict=True)
 
     def result(self, backend: Backend, check: str, case: Case) -> Result:
-        subject = subject_of(backend, self.plan, lambda result_id, _: result_id)
-        [result] = run_cases([(check, case)], [subject], self.plan)
+        handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
+        [result] = run_cases([(check, case)], [handle], self.plan)
         return result

@@ -14,8 +14,8 @@ from opcheck.core.result import Status
 from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
 from opcheck.report.timings import TIMINGS_FILE, Timing, TimingsFile, table
+from opcheck.runner.handles import launch_backends, make_handles
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import launch, subjects_of
 from opcheck.tools.bench import MOST_MEBIBYTES, selected, timings
 
 
@@ -30,8 +30,8 @@ def run_bench(
     with ExitStack() as cleanup:
         # Idle BLAS threads would spin while a kernel is timed.
         cleanup.enter_context(threadpool_limits(1, "blas"))
-        subjects = subjects_of(launch(plan, cleanup), plan)
-        backends = {s.description.name: s.description.environment for s in subjects}
+        handles = make_handles(launch_backends(plan, cleanup), plan)
+        backends = {s.description.name: s.description.environment for s in handles}
         started = datetime.now(UTC).isoformat(timespec="seconds")
         header = {"started": started, "seed": plan.seed, "size": mebibytes, "backends": backends}
         cleanup.enter_context(lock_folder(folder))
@@ -39,13 +39,13 @@ def run_bench(
         try:
             for number, (workload, dtype) in enumerate(workloads, start=1):
                 print(f"{number} of {len(workloads)}: {workload.op} in {dtype}", file=sys.stderr)
-                for timing in list(timings(workload, dtype, subjects, plan, mebibytes)):
+                for timing in list(timings(workload, dtype, handles, plan, mebibytes)):
                     file.append(timing)
                     found.append(timing)
         except KeyboardInterrupt:
             status = INCOMPLETE
-    for subject in subjects:
-        print(f"{subject.description.name}: {subject.description.facts}")
+    for handle in handles:
+        print(f"{handle.description.name}: {handle.description.facts}")
     print_rows(table(found, list(backends)))
     wrong = [timing for timing in found if timing.status in (Status.FAIL, Status.CRASH)]
     for timing in wrong:

@@ -6,7 +6,7 @@ from shlex import quote
 
 from opcheck.backends.cupy import compiler
 from opcheck.backends.discovery import SHIPPED
-from opcheck.cli.listing import BROKEN, MISSING, READY, Rows, backend_rows, print_rows
+from opcheck.cli.listing import BROKEN, MISSING, READY, Rows, list_backends, print_rows
 from opcheck.core import gpus
 from opcheck.core.errors import UsageError
 from opcheck.core.installation import (
@@ -26,7 +26,7 @@ _FOR_GPUS = ("torch-cuda", "cupy")
 
 def examine() -> int:
     """Something is wrong if no backend can run, or if a GPU is present that none can use."""
-    vendor, cuda, backends = gpus.find_gpu(), gpus.cuda_version(), backend_rows()
+    vendor, cuda, backends = gpus.find_gpu(), gpus.cuda_version(), list_backends()
     cupy, jax = _versions(CUPY_BUILDS), _versions(_JAX_PARTS)
     rows: Rows = [("python", "installed", platform.python_version())]
     rows += [_state(name, read_version(name)) for name in ("opcheck", "numpy", "scipy")]

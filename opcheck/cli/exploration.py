@@ -8,7 +8,7 @@ from functools import partial
 from pathlib import Path
 from time import monotonic
 
-from opcheck.cli.front import end_in_order_on_signals
+from opcheck.cli.front import stop_cleanly_on_signals
 from opcheck.cli.printing import print_verdict
 from opcheck.core import finds
 from opcheck.core.errors import UsageError
@@ -24,11 +24,11 @@ from opcheck.report.summary import (
     unknown_finds_text,
 )
 from opcheck.runner.child import Description
+from opcheck.runner.finds import locate_finds_file, with_finds
+from opcheck.runner.handles import launch_backends, make_handles
 from opcheck.runner.options import Options
 from opcheck.runner.plan import Plan
-from opcheck.runner.saved import usual_file, with_finds
-from opcheck.runner.subjects import launch, subjects_of
-from opcheck.runner.workers import fit_workers, worker_count
+from opcheck.runner.workers import count_workers, fit_workers
 from opcheck.tools.explore.explorers import explore_here, explore_in_workers
 from opcheck.tools.explore.exploring import BY_CHANCE, Found, Tally, offered
 from opcheck.tools.explore.search_coverage import extract_evidence, find_unjudged
@@ -43,29 +43,29 @@ _LOG_EVERY_SECONDS = 30
 def run_exploration(options: Options, seconds: float, workers: str) -> int:
     if not 0 < seconds <= MAX_SECONDS:
         raise UsageError(f"--time must be over 0 and at most {MAX_SECONDS:,} seconds")
-    file = Path(options.finds or usual_file())
+    file = Path(options.finds or locate_finds_file())
     finds.require_writable(file)
     plan = _plan(options, file)
-    worker_count(workers, 1)  # a bad one is refused before the backends load
-    end_in_order_on_signals()
+    count_workers(workers, 1)  # a bad one is refused before the backends load
+    stop_cleanly_on_signals()
     log, is_whole = _Log(plan, file), False
     with suppress(KeyboardInterrupt), ExitStack() as cleanup:
-        pools = launch(plan, cleanup)
-        subjects = subjects_of(pools, plan)
-        for subject in subjects:
-            print(f"{subject.description.name}: {subject.description.facts}", flush=True)
-        items = offered(plan, subjects)
-        log.backends = {subject.description.name: subject.description for subject in subjects}
+        pools = launch_backends(plan, cleanup)
+        handles = make_handles(pools, plan)
+        for handle in handles:
+            print(f"{handle.description.name}: {handle.description.facts}", flush=True)
+        items = offered(plan, handles)
+        log.backends = {handle.description.name: handle.description for handle in handles}
         log.offered = list(dict.fromkeys(item.op for item in items))
         is_brief = workers == "auto" and seconds < _SECONDS_WORTH_WORKERS
-        count = 1 if is_brief else worker_count(workers, len(items))
+        count = 1 if is_brief else count_workers(workers, len(items))
         if (count := fit_workers(count, workers, plan, pools)) > 1:
             cleanup.close()
-            backends = [pool.usual.source for pool in pools]
+            backends = [pool.primary.source for pool in pools]
             planner = partial(_plan, replace(options, backends=backends), file)
             explore_in_workers(planner, items, seconds, count, log.receive)
         elif items:
-            explore_here(plan, subjects, items, seconds, partial(log.receive, 0))
+            explore_here(plan, handles, items, seconds, partial(log.receive, 0))
         is_whole = True
     return log.finish(is_whole)
 

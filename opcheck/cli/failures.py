@@ -11,7 +11,7 @@ from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
 from opcheck.cli.exploration import run_exploration
-from opcheck.cli.listing import call_text
+from opcheck.cli.listing import format_call
 from opcheck.cli.options import (
     Backends,
     Blocks,
@@ -31,9 +31,9 @@ from opcheck.cli.options import (
 from opcheck.core.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import launch_backends, make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.options import Options
-from opcheck.runner.subjects import launch, subjects_of
 from opcheck.tools import shrinking
 from opcheck.tools.repro import files
 from opcheck.tools.repro.scene import NoScript
@@ -89,13 +89,13 @@ def repro(
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
     plan = replace(plan, backends=(backend or name,))
     with ExitStack() as cleanup:
-        [subject] = subjects_of(launch(plan, cleanup, echo=True), plan)
+        [handle] = make_handles(launch_backends(plan, cleanup, echo=True), plan)
         # With another backend than the id's, the id's kernel means nothing.
-        if kernel and subject.description.name == name:
-            subject = subject.with_only(case.op, kernel)
-        subject = subject.knowing(case.setting)
-        print(call_text(case, seed), flush=True)
-        results = list(run_cases([(check, case)], [subject], plan, diagnose_known=True))
+        if kernel and handle.description.name == name:
+            handle = handle.with_kernel(case.op, kernel)
+        handle = handle.with_toggles_from(case.setting)
+        print(format_call(case, seed), flush=True)
+        results = list(run_cases([(check, case)], [handle], plan, diagnose_known=True))
         for result in results:
             print(result.message, flush=True)
             if result.budget_used is not None:
@@ -103,14 +103,14 @@ def repro(
         failures = sorted((r for r in results if r.findings), key=lambda r: not r.fails(strict))
         if shrink and failures:
             small = shrinking.shrink(
-                check, case, subject, plan, failures[0], tries=_TRIES, seconds=_SECONDS
+                check, case, handle, plan, failures[0], tries=_TRIES, seconds=_SECONDS
             )
-            print(f"\nshrunk in {small.tries} tries:\n{call_text(small.case, seed)}")
+            print(f"\nshrunk in {small.tries} tries:\n{format_call(small.case, seed)}")
             print(small.message, flush=True)
             case, failures = small.case, [small.result]
         if script and failures:
             try:
-                printed = files.write_script(script, case, failures[0], subject, plan)
+                printed = files.write_script(script, case, failures[0], handle, plan)
             except NoScript as refusal:
                 raise UsageError(f"no script was written: {refusal}") from None
             print(f"\nwrote {script} and {script.with_suffix('.npz')}. Without opcheck, it fails:")

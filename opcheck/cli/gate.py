@@ -21,9 +21,9 @@ from opcheck.report.reading import read_baseline, read_report
 from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE
 from opcheck.report.searching import files_at
 from opcheck.report.summary import CLEAN, WRONG, examples
-from opcheck.runner.config import in_project
 from opcheck.runner.options import Options
-from opcheck.runner.plan import items_of
+from opcheck.runner.plan import list_items
+from opcheck.runner.settings import locate_in_project
 from opcheck.tools.expect.expecting import update
 
 commands = typer.Typer()
@@ -82,11 +82,11 @@ def expect(
 ) -> None:
     """Accept a run's failures as known issues, and remove those that no longer occur."""
     options = Options(known=[str(known)] if known else None).with_settings("known", "out")
-    path = Path(options.known[0]) if options.known else in_project(FILE_NAME)
+    path = Path(options.known[0]) if options.known else locate_in_project(FILE_NAME)
     run = read_report(results or [options.folder / RESULTS_FILE])
     if run.gaps:
         raise Incomplete(f"{path} is left as it is. The run is incomplete: {'; '.join(run.gaps)}")
-    done = update(path, run, items_of(OPS | shipped_blocks()), CHECKS, may_grow=add)
+    done = update(path, run, list_items(OPS | shipped_blocks()), CHECKS, may_grow=add)
     for text in done.removed:
         print(f"removed, as it no longer occurs:\n{indent(text, '  ')}")
     for words, names in (("narrowed", done.narrowed), ("added", done.added)):

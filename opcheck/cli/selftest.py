@@ -13,7 +13,7 @@ from opcheck.tools.selftest.process import examine
 def examine_backends(plan: Plan) -> int:
     status = CLEAN
     for source in plan.backends:
-        if events := examine(source, plan.definitions, plan.seconds_a_case):
+        if events := examine(source, plan.definitions, plan.case_timeout):
             print(_report(source, events), flush=True)
             status = WRONG
         else:

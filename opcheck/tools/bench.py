@@ -12,9 +12,9 @@ from opcheck.core.result import Status, Verdict
 from opcheck.core.tiling import Tiling
 from opcheck.reference.ops import OPS
 from opcheck.report.timings import Timing
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import Subject
 from opcheck.tools.workloads import WORKLOADS, Workload
 
 MOST_MEBIBYTES = 2**14
@@ -35,27 +35,27 @@ def selected(ops: Sequence[str], dtypes: Sequence[str]) -> list[tuple[Workload, 
 
 
 def timings(
-    workload: Workload, dtype: str, subjects: Sequence[Subject], plan: Plan, mebibytes: int
+    workload: Workload, dtype: str, handles: Sequence[BackendHandle], plan: Plan, mebibytes: int
 ) -> Iterator[Timing]:
     trial = Trial(OPS[workload.op], workload.case(dtype), plan.seed)
     sizes = {name: buffer.base.nbytes for name, buffer in trial.evaluation.inputs.items()}
     tiling = workload.tiled(sizes, mebibytes * 2**20)
-    for subject in subjects:
-        for kernel in subject.description.kernels(workload.op):
-            job = Job("parity", trial, subject, kernel, plan.seconds_a_case)
+    for handle in handles:
+        for kernel in handle.description.kernels(workload.op):
+            job = Job("parity", trial, handle, kernel, plan.case_timeout)
             verdict, seconds = (job.declined, {}) if job.declined else _timed(trial, job, tiling)
             texts = [f"{finding.tensor}: {finding.text}" for finding in verdict.findings]
             yield Timing(
                 op=workload.op,
                 workload=workload.label,
                 dtype=dtype,
-                backend=subject.description.name,
+                backend=handle.description.name,
                 kernel=kernel,
                 case=trial.case.id,
                 repeats=tiling.counts[0],
                 status=verdict.status,
                 note=next(iter(texts), verdict.note),
-                known=job.recorded(replace(verdict, diagnose=None)).known,
+                known=job.make_result(replace(verdict, diagnose=None)).known,
                 seconds=seconds if verdict.status in _RIGHT else {},
                 dense=(workload.dense.op, workload.dense.label) if workload.dense else None,
             )

@@ -12,12 +12,12 @@ from opcheck.checks import checks_for
 from opcheck.checks.trial import Trial
 from opcheck.core.case import OFF, ON, ORDINARY, SEQUENCES, Case, label
 from opcheck.core.result import GRADIENT, Result, Status
-from opcheck.runner.ids import require_fitting, space_of
+from opcheck.runner.handles import BackendHandle
+from opcheck.runner.ids import choose_space, require_judgeable
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
-from opcheck.runner.subjects import Subject
 from opcheck.tools.faults import faults_in, main_fault
 
 # Each try at a hang costs the timeout, so it is short until the last, which has the plan's.
@@ -53,7 +53,7 @@ class Shrunk:
 def shrink(
     check: str,
     case: Case,
-    subject: Subject,
+    handle: BackendHandle,
     plan: Plan,
     failure: Result | None = None,
     *,
@@ -67,18 +67,18 @@ def shrink(
     where: the cases that may be run.
     tries, seconds: no try is started beyond these. One more run confirms what was found.
     """
-    kernel = failure.kernel if failure else subject.description.kernels(case.op)[0]
+    kernel = failure.kernel if failure else handle.description.kernels(case.op)[0]
 
-    def job(check: str, case: Case, timeout: float = plan.seconds_a_case) -> Job:
-        return Job(check, Trial(plan.ops[case.op], case, plan.seed), subject, kernel, timeout)
+    def job(check: str, case: Case, timeout: float = plan.case_timeout) -> Job:
+        return Job(check, Trial(plan.ops[case.op], case, plan.seed), handle, kernel, timeout)
 
     with threadpool_limits(limits=1, user_api="blas"):
-        given = Shrunk(check, case, failure or job(check, case).result(diagnose_known=True))
+        given = Shrunk(check, case, failure or job(check, case).run(diagnose_known=True))
         # In the caller's process, a crash has left the device or the library unusable.
-        is_spoilt = given.result.status is Status.CRASH and not isinstance(subject.runs_in, Pool)
+        is_spoilt = given.result.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
         if is_spoilt or case.invalid or not given.result.findings:
             return given
-        search = _Search(given, subject, plan, job, where, tries, monotonic() + seconds)
+        search = _Search(given, handle, plan, job, where, tries, monotonic() + seconds)
         # A kernel with a stale cache may fail a small case only because of the tries before it.
         return search.run(isolated=False) or search.run(isolated=True) or search.fruitless()
 
@@ -91,7 +91,7 @@ class _Search:
     def __init__(
         self,
         given: Shrunk,
-        subject: Subject,
+        handle: BackendHandle,
         plan: Plan,
         job: Callable[..., Job],
         where: Callable[[Case], object],
@@ -99,11 +99,11 @@ class _Search:
         deadline: float,
     ) -> None:
         self._given, self._job, self._where = given, job, where
-        self._op, self._issues = plan.ops[given.case.op], subject.known_issues
-        self._pool = subject.runs_in if isinstance(subject.runs_in, Pool) else None
+        self._op, self._issues = plan.ops[given.case.op], handle.known_issues
+        self._pool = handle.runs_in if isinstance(handle.runs_in, Pool) else None
         self._tries, self._most_tries, self._deadline = 0, most_tries, deadline
         self._fault, self._clarity = main_fault(given.result, self._issues)
-        self._timeout = plan.seconds_a_case
+        self._timeout = plan.case_timeout
         if self._fault.cause == HUNG:
             self._timeout = min(self._timeout, _HANG_TIMEOUT)
         self._check, self._case = given.check, given.case
@@ -123,7 +123,7 @@ class _Search:
         if self._case is not self._given.case:
             if self._pool:
                 self._pool.renew()
-            result = self._job(self._check, self._case).result(diagnose_known=True)
+            result = self._job(self._check, self._case).run(diagnose_known=True)
             if not self._shows_it(result):
                 return None
         boundary = "\n".join(self._boundary())
@@ -168,13 +168,13 @@ class _Search:
 
     def _sizes(self) -> dict[str, tuple[int, int]]:
         """Those that can shrink, with how far. An empty tensor would fail in another way."""
-        sizes = space_of(self._op, self._check, self._case.ordeal).sizes
+        sizes = choose_space(self._op, self._check, self._case.ordeal).sizes
         found = {name: (self._case.params[name], max(s.least, 1)) for name, s in sizes.items()}
         return {name: (size, least) for name, (size, least) in found.items() if size > least}
 
     def _simplifications(self) -> dict[str, Point]:
         """By the words of the id that each takes out."""
-        case, space = self._case, space_of(self._op, self._check, self._case.ordeal)
+        case, space = self._case, choose_space(self._op, self._check, self._case.ordeal)
         found: dict[str, Point] = {}
         if case.large:
             found[f"large={case.large.name}"] = {"large": None}
@@ -211,10 +211,10 @@ class _Search:
         try:
             marked = checks_for(replace(old, setting=setting, **_marks(point)))
             check = marked[0] if marked else "random" if self._check == "random" else "parity"
-            case = space_of(self._op, check, point["ordeal"]).case(old.op, old.dtype, point)
+            case = choose_space(self._op, check, point["ordeal"]).case(old.op, old.dtype, point)
             if case is None or (case := replace(case, setting=setting)).id == old.id:
                 return None
-            require_fitting(self._op, check, case)
+            require_judgeable(self._op, check, case)
         except Exception:  # a user's op may refuse a point in any way
             return None
         fits = sum(operand.size for operand in case.operands.values()) <= MAX_ELEMENTS
@@ -222,7 +222,7 @@ class _Search:
 
     def _take(self, change: Point) -> bool:
         """Moves on to the changed case, if that shows the fault."""
-        sizes = space_of(self._op, self._check, self._case.ordeal).sizes
+        sizes = choose_space(self._op, self._check, self._case.ordeal).sizes
         if any(change[name] < max(sizes[name].least, 1) for name in change.keys() & sizes.keys()):
             return False
         if (changed := self._changed(change)) is None:
@@ -243,7 +243,7 @@ class _Search:
         if self._is_isolated and self._pool:
             self._pool.renew()
         try:
-            result = self._job(check, case, self._timeout).undiagnosed()
+            result = self._job(check, case, self._timeout).run_undiagnosed()
         except Exception:  # the reference of a user's op may not take these sizes
             return None
         if result.status is Status.CRASH and not self._pool:

@@ -15,8 +15,8 @@ from opcheck.backends.torch.inductor import NOT_COMPILED, Compiled
 from opcheck.backends.torch.kernels import TRACEABLE
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import Subject
 
 
 @pytest.fixture
@@ -38,8 +38,8 @@ def graphs(monkeypatch):
 
 def results_of(backend, op, *checks):
     plan = Plan.of(ops=[op], dtypes=["float32"], checks=checks or ["parity"], sample=1)
-    subject = Subject(describe(backend), backend, [], lambda *_: "")
-    return list(run_cases(plan.cases(plan.items[0], plan.checks), [subject], plan))
+    handle = BackendHandle(describe(backend), backend, [], lambda *_: "")
+    return list(run_cases(plan.cases(plan.items[0], plan.checks), [handle], plan))
 
 
 def doubled(x):

@@ -19,9 +19,9 @@ from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Result, Stat
 from opcheck.judge import masks
 from opcheck.judge.pictures import count_wrong
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import catalogue
+from opcheck.runner.plan import load_catalogue
 
-OPS = catalogue()
+OPS = load_catalogue()
 FILES = {
     file: known.load(Path(str(files("opcheck.backends") / file)), OPS, CHECKS)
     for file in ("torch/known.toml", "torch/known_compiled.toml", "jax/known.toml")
@@ -120,7 +120,7 @@ def cases_of(check, op, dtype, level):
     return CHECKS[check].cases(OPS[op], dtype, level)
 
 
-def items_of(issue):
+def list_items(issue):
     return [(op, t) for op in OPS for t in OPS[op].spec.dtypes if issue.concerns(op, t)]
 
 
@@ -132,7 +132,7 @@ def settings_of(issue):
 
 def covered_cases(issue):
     """A seeded sample of the cases that the entry covers, from the lowest level that has any."""
-    check, items = (issue.checks or ["parity"])[0], items_of(issue)
+    check, items = (issue.checks or ["parity"])[0], list_items(issue)
     if issue.name in EXPLORED:
         case = parse_id(f":{check}:{EXPLORED[issue.name]}").case
         assert issue.names_case(result_of(issue, check, case))
@@ -217,7 +217,7 @@ def test_an_entry_with_no_bound_on_the_error_is_held_to_its_cases(file, issue):
         assert issue.messages != ("*",) or issue.kernels != ("*",)
         assert set(issue.dtypes) <= {"float16", "bfloat16"}
         return
-    for op, dtype in items_of(issue)[:6]:
+    for op, dtype in list_items(issue)[:6]:
         cases = cases_of("parity", op, dtype, "standard")
         named = [case for case in cases if issue.names_case(result_of(issue, "parity", case))]
         assert cases[0] not in named
@@ -226,7 +226,7 @@ def test_an_entry_with_no_bound_on_the_error_is_held_to_its_cases(file, issue):
 
 @pytest.mark.parametrize(("file", "issue"), entries(lambda issue: issue.garbage))
 def test_zeros_fail_in_the_cases_that_an_entry_for_garbage_does_not_name(file, issue):
-    op, dtype = items_of(issue)[0]
+    op, dtype = list_items(issue)[0]
     spared = (
         case
         for case in cases_of("parity", op, dtype, "standard")

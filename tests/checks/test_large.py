@@ -17,8 +17,8 @@ from opcheck.core.call import ExecutionError, Outcome
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import Subject
 from tests.helpers import failure_of
 
 LIMIT = 2**16
@@ -110,9 +110,11 @@ def test_they_take_turns_on_a_card(tmp_path, cards, together):
 
     def work(card):
         description = replace(describe(backend), card=f"{tmp_path} {card}")
-        subject = Subject(description, SimpleNamespace(execute=execute, forward_only=()), [], str)
+        handle = BackendHandle(
+            description, SimpleNamespace(execute=execute, forward_only=()), [], str
+        )
         case = CHECKS["large"].cases(OPS["tanh"], "float16", "full")[0]
-        list(run_cases([("large", case)], [subject], Plan.of()))
+        list(run_cases([("large", case)], [handle], Plan.of()))
 
     threads = [threading.Thread(target=work, args=card) for card in cards]
     for step in (threading.Thread.start, threading.Thread.join):

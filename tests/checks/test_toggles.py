@@ -14,9 +14,9 @@ import opcheck
 from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import process_of, settings_of
-from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, by_name
+from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles
 from opcheck.report.observations import observations
-from opcheck.runner.config import configured, parse_toggle
+from opcheck.runner.settings import parse_toggle, read_settings
 from tests.helpers import failure_of, findings_of
 
 OPTIONS = {"checks": "toggles", "dtypes": "float32"}
@@ -43,7 +43,9 @@ def in_float16(x):
 @settings(max_examples=25, derandomize=True, deadline=None)
 @given(st.lists(st.tuples(st.integers(1, 3), st.booleans()), min_size=1, max_size=6))
 def test_every_value_runs_alone_and_meets_every_other(shapes):
-    toggles = by_name(Toggle(f"T{i}", [*range(n)], fresh=f) for i, (n, f) in enumerate(shapes))
+    toggles = index_toggles(
+        Toggle(f"T{i}", [*range(n)], fresh=f) for i, (n, f) in enumerate(shapes)
+    )
     rows = [dict(setting) for setting in settings_of(toggles, "standard")]
     assert all({t.name: value} in rows for t in toggles.values() for value in t.values)
     for a, b in combinations(toggles.values(), 2):
@@ -53,7 +55,7 @@ def test_every_value_runs_alone_and_meets_every_other(shapes):
 
 
 def test_every_level_tries_every_value_in_few_processes():
-    toggles = by_name(FOR_GPUS)
+    toggles = index_toggles(FOR_GPUS)
     for level, most in (("quick", 2), ("standard", 5), ("full", 5)):
         rows = settings_of(toggles, level)
         assert {name for row in rows for name, _ in row} == set(toggles)
@@ -214,7 +216,7 @@ OPCHECK_TF32 = ["0"]
 @pytest.mark.parametrize(("encoding", "end"), [("utf-8-sig", "\r\n"), ("utf-16", "\n")])
 def test_toggles_are_read_from_the_nearest_pyproject(tmp_path, encoding, end):
     (tmp_path / "pyproject.toml").write_bytes(CONFIG.replace("\n", end).encode(encoding))
-    assert configured(tmp_path / "src")["toggles"] == [
+    assert read_settings(tmp_path / "src")["toggles"] == [
         Toggle("A", ["0", "é"]),
         Toggle("B", ["x"], may_change="nothing", fresh=False),
         Toggle("OPCHECK_TF32", ["0"], may_change="precision", fresh=False),
@@ -245,12 +247,12 @@ def test_the_list_has_the_shipped_toggles_and_the_users(command, tmp_path):
 def test_bad_settings_are_refused(tmp_path, text, words):
     (tmp_path / "pyproject.toml").write_text(text)
     with pytest.raises(opcheck.UsageError, match=f"pyproject.toml: .*{words}"):
-        configured(tmp_path)
+        read_settings(tmp_path)
 
 
 def test_a_broken_pyproject_that_is_not_ours_is_left_alone(tmp_path):
     (tmp_path / "pyproject.toml").write_bytes(b"[project \xff")
-    assert configured(tmp_path) == {}
+    assert read_settings(tmp_path) == {}
 
 
 @pytest.mark.parametrize(

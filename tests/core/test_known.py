@@ -14,7 +14,7 @@ from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.core.userfiles import MAX_BYTES
 from opcheck.reference.ops import OPS
-from opcheck.runner.plan import catalogue
+from opcheck.runner.plan import load_catalogue
 from tests.helpers import failure_of
 
 ENTRY = """format = 1
@@ -30,7 +30,7 @@ reason = "It is 1% off — for now."
 """
 NEWER = ENTRY.replace("format = 1", "format = 2")
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
-SHIPPED = known.load(SHIPPED_FILE, catalogue(), CHECKS)
+SHIPPED = known.load(SHIPPED_FILE, load_catalogue(), CHECKS)
 
 
 @pytest.fixture
@@ -161,7 +161,9 @@ def test_shipped_entries_never_apply_to_a_users_function():
 
 
 def test_every_shipped_entry_has_a_script_that_needs_no_opcheck():
-    issues = SHIPPED + known.load(SHIPPED_FILE.with_stem("known_compiled"), catalogue(), CHECKS)
+    issues = SHIPPED + known.load(
+        SHIPPED_FILE.with_stem("known_compiled"), load_catalogue(), CHECKS
+    )
     scripts = {SHIPPED_FILE.parent / issue.script for issue in issues}
     assert scripts == set((SHIPPED_FILE.parent / "proofs").glob("*.py"))
     assert all(issue.versions for issue in issues)

@@ -11,7 +11,7 @@ from opcheck.core import finds, known, known_entry
 from opcheck.core.result import Result
 from opcheck.core.userfiles import read_toml
 from opcheck.reference.ops import OPS
-from opcheck.runner.config import configured
+from opcheck.runner.settings import read_settings
 from tests.runs import opcheck, result, write
 
 COUNT = 15_000
@@ -91,7 +91,7 @@ def test_an_entry_of_many_comments_and_false_headings_is_parsed_once(here, work)
 READERS = {
     known.FILE_NAME: lambda path: known.load(path, OPS, CHECKS),
     finds.FILE_NAME: finds.load,
-    "pyproject.toml": lambda path: configured(path.parent),
+    "pyproject.toml": lambda path: read_settings(path.parent),
 }
 
 

@@ -11,9 +11,9 @@ import torch
 
 from opcheck.runner import cards
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import make_handles
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.subjects import subjects_of
 from opcheck.runner.workers import WORKING_BYTES
 
 pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
@@ -86,11 +86,11 @@ def test_a_process_takes_about_what_is_allowed_for(backend):
     plan = Plan.of(ops=ops, checks=["parity", "memory"], dtypes=["float16", "float32"], sample=2)
     before = measure_settled_free()
     with closing(Pool(backend)) as pool:
-        subjects = subjects_of([pool], plan)
-        card = cards.measure_cards(pool.usual)[subjects[0].description.card]
+        handles = make_handles([pool], plan)
+        card = cards.measure_cards(pool.primary)[handles[0].description.card]
         bare = before - card.free
         for item in plan.items:
-            assert list(run_cases(plan.cases(item, plan.checks), subjects, plan))
+            assert list(run_cases(plan.cases(item, plan.checks), handles, plan))
         used = before - torch.cuda.mem_get_info()[0]
     print(f"{backend}: {bare // MIB} MiB at first, {used // MIB} in use, {card.context // MIB}")
     assert bare > 0.7 * card.context

@@ -17,9 +17,9 @@ from opcheck.checks.trial import Trial
 from opcheck.core.result import Finding, Status
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import Subject, launch, subjects_of
 from opcheck.tools.repro.files import require_free, write_script
 from opcheck.tools.repro.scene import NoScript
 from opcheck.tools.repro.staging import staged
@@ -50,23 +50,25 @@ def written(source, result_id, tmp_path, **options):
     plan = replace(PLAN, backends=(source,), **options)
     _, _, check, case = parse_id(f"own:{result_id}")
     with ExitStack() as cleanup:
-        [subject] = subjects_of(launch(plan, cleanup), plan)
-        [failure] = run_cases([(check, case)], [subject.knowing(case.setting)], plan)
+        [handle] = make_handles(launch_backends(plan, cleanup), plan)
+        [failure] = run_cases([(check, case)], [handle.with_toggles_from(case.setting)], plan)
         assert failure.fails()
-        return write_script(tmp_path / "bug.py", case, failure, subject.knowing(case.setting), plan)
+        return write_script(
+            tmp_path / "bug.py", case, failure, handle.with_toggles_from(case.setting), plan
+        )
 
 
 def status_here(backend, result_id, tmp_path):
     """Of the script for all tensors of a case, wrong or not. It is run in this process."""
     _, kernel, check, case = parse_id(result_id)
-    subject = Subject(describe(backend), backend, [], lambda *_: "")
-    subject = subject.with_only(case.op, kernel) if kernel else subject
-    [result] = run_cases([(check, case)], [subject], PLAN)
+    handle = BackendHandle(describe(backend), backend, [], lambda *_: "")
+    handle = handle.with_kernel(case.op, kernel) if kernel else handle
+    [result] = run_cases([(check, case)], [handle], PLAN)
     reference = Trial(PLAN.ops[case.op], case, 0).evaluation
     outcome = backend.execute(replace(reference.call, kernel=kernel, identity=None))
     every = tuple(Finding(name, "value", "") for name in parity.comparable(reference, outcome)[0])
     failure = replace(result, status=Status.IMPRECISE, findings=result.findings or every)
-    stage = next(staged(case, failure, subject, PLAN))
+    stage = next(staged(case, failure, handle, PLAN))
     draft = drafts(stage.scene, tmp_path, backend)[0]
     assert "import opcheck" not in draft.text
     assert "from opcheck" not in draft.text

@@ -8,9 +8,9 @@ import pytest
 from opcheck import Toggle
 from opcheck.backends import NumpyBackend
 from opcheck.runner.child import describe
+from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import Subject, launch, subjects_of
 from opcheck.tools.shrinking import shrink
 
 PLAN = Plan.of()
@@ -22,9 +22,9 @@ def negation_wrong_if(is_wrong):
 
 def shrunk(kernel, words, op="neg", check="parity", members=(), **limits):
     backend = type("Own", (NumpyBackend,), {"name": "own", "ops": {op: kernel}, **dict(members)})()
-    subject = Subject(describe(backend), backend, [], lambda result_id, case: result_id)
+    handle = BackendHandle(describe(backend), backend, [], lambda result_id, case: result_id)
     case = parse_id(f"own:{check}:{op}:float32:{words}").case
-    small = shrink(check, case, subject, PLAN, **{"seconds": 600} | limits)
+    small = shrink(check, case, handle, PLAN, **{"seconds": 600} | limits)
     assert parse_id(small.result.id).case.id == small.case.id
     return small
 
@@ -33,8 +33,8 @@ def shrunk_in_a_child(source, result_id, timeout=None):
     plan = replace(PLAN, backends=(source,), timeout=timeout)
     _, _, check, case = parse_id(result_id)
     with ExitStack() as cleanup:
-        [subject] = subjects_of(launch(plan, cleanup), plan)
-        return shrink(check, case, subject, plan, seconds=600)
+        [handle] = make_handles(launch_backends(plan, cleanup), plan)
+        return shrink(check, case, handle, plan, seconds=600)
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,14 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opcheck.api.running import SAFE_CHECKS, Options, Results, checked, name_in_source, names_in
+from opcheck.api.running import (
+    SAFE_CHECKS,
+    Options,
+    Results,
+    get_source_name,
+    parse_names,
+    run_checks,
+)
 from opcheck.api.torch.arguments import CallTemplate, list_parameter_names
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import (
@@ -99,7 +106,7 @@ def compare(
     are_modules = isinstance(kernel, nn.Module) and isinstance(reference, nn.Module)
     state = SharedState(ours, theirs, tensors, gradients, are_modules)
     given |= state.make_given(device)
-    names = [name_in_source(kernel, "kernel"), name_in_source(reference, "reference")]
+    names = [get_source_name(kernel, "kernel"), get_source_name(reference, "reference")]
     name = COMPARED + re.sub(r"\W", "_", names[0], flags=re.ASCII)
     words = [*names, "...", *([f"sizes={dict(sizes)!r}"] if sizes else [])]
 
@@ -118,7 +125,9 @@ def compare(
         )
         backend = FunctionBackend(name, run, str(device), precision, deterministic)
         try:
-            return checked(plan, backend, options, f"opcheck.compare({', '.join(words)}", not_run)
+            return run_checks(
+                plan, backend, options, f"opcheck.compare({', '.join(words)}", not_run
+            )
         except CheckFailed as failure:
             hints = [*state.hints, *_describe_modes(kernel, reference)]
             failure.args = ("\n\n".join([str(failure), *hints]),)
@@ -228,6 +237,6 @@ def _validate_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, i
 
 
 def _choose_dtypes(dtypes: object, own: str) -> tuple[str, ...]:
-    names = [own] if dtypes is None else names_in("dtypes", dtypes)
+    names = [own] if dtypes is None else parse_names("dtypes", dtypes)
     valid = FLOATS if own in FLOATS else [own]
     return tuple(require("dtype for these inputs", name, valid) for name in dict.fromkeys(names))

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opcheck.api.running import Results, subject_of
+from opcheck.api.running import Results, wrap_backend
 from opcheck.api.torch.calls import (
     CallCase,
     find_gradients_to_judge,
@@ -25,8 +25,8 @@ from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status
 from opcheck.core.spec import OpSpec
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
-from opcheck.runner.subjects import Subject
 
 _EXTERNAL = (
     "it runs outside any autograd Function or custom op, as a bare Triton launch does. Check its "
@@ -158,7 +158,7 @@ class LayerChecker:
             kernel = call_case.kernel or self.kernels.get(case.op) or KERNELS[case.op]
             backend = FunctionBackend(case.op, kernel, str(call_case.device), self.precision)
         plan = replace(self.plan, ops={case.op: call_case.op})
-        found = _run_case(case, subject_of(backend, plan, lambda *_: ""), plan, is_users)
+        found = _run_case(case, wrap_backend(backend, plan, lambda *_: ""), plan, is_users)
 
         text = f"{case.op}({', '.join(map(_describe_argument, case.arguments.items()))})"
         text = f"{name_layers(layers)}: {text}{call_case.change and f', {call_case.change}'}"
@@ -179,11 +179,11 @@ class LayerChecker:
             self._add_gap("dropout", call.layers, _DROPOUT)
 
 
-def _run_case(case: Case, subject: Subject, plan: Plan, is_users: bool) -> list[Result]:
+def _run_case(case: Case, handle: BackendHandle, plan: Plan, is_users: bool) -> list[Result]:
     """Run parity. The user's code must also leave its inputs and the memory round them alone."""
-    found = list(run_cases([("parity", case)], [subject], plan))
+    found = list(run_cases([("parity", case)], [handle], plan))
     if is_users and any(result.status is not Status.UNSUPPORTED for result in found):
-        guarded = run_cases([("memory", replace(case, ordeal=GUARDS))], [subject], plan)
+        guarded = run_cases([("memory", replace(case, ordeal=GUARDS))], [handle], plan)
         seen = {finding.kind for result in found for finding in result.findings}
         found += [r for r in guarded if {finding.kind for finding in r.findings} - seen]
     return found

@@ -12,9 +12,9 @@ from typing import cast
 
 from threadpoolctl import threadpool_limits
 
-from opcheck.runner.cards import take_a_card
+from opcheck.runner.cards import select_card
+from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.plan import Item, Plan
-from opcheck.runner.subjects import Subject, launch, subjects_of
 from opcheck.runner.supervisor import exit_with_parent
 from opcheck.tools.explore.exploring import Explorer, Found, Tally
 
@@ -24,14 +24,14 @@ _GRACE = 20
 
 def explore_here(
     plan: Plan,
-    subjects: Sequence[Subject],
+    handles: Sequence[BackendHandle],
     items: Sequence[Item],
     seconds: float,
     report: Callable[[Found | Tally], object],
     stream: int = 0,
 ) -> None:
     with threadpool_limits(limits=1, user_api="blas"):
-        Explorer(plan, subjects, report).explore(items, seconds, stream)
+        Explorer(plan, handles, report).explore(items, seconds, stream)
 
 
 def explore_in_workers(
@@ -87,10 +87,10 @@ def _work(
         ending = ""
         with ExitStack() as cleanup:
             try:
-                take_a_card(number)
+                select_card(number)
                 plan = planner()
-                subjects = subjects_of(launch(plan, cleanup), plan)
-                explore_here(plan, subjects, items, seconds, parent.send, number)
+                handles = make_handles(launch_backends(plan, cleanup), plan)
+                explore_here(plan, handles, items, seconds, parent.send, number)
             except Exception:
                 ending = traceback.format_exc(-3)
             finally:

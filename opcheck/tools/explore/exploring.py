@@ -18,13 +18,13 @@ from opcheck.core.errors import UsageError
 from opcheck.core.result import Result, Status
 from opcheck.report.summary import label_of
 from opcheck.runner.execution import run_cases
+from opcheck.runner.finds import run_finds
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
-from opcheck.runner.job import Job, reason_to_decline
+from opcheck.runner.job import Job, find_reason_to_decline
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
-from opcheck.runner.saved import run_finds
-from opcheck.runner.subjects import Subject
 from opcheck.tools.explore.search_coverage import extract_evidence
 from opcheck.tools.faults import CLEARLY, Fault, faults_in, main_fault
 from opcheck.tools.shrinking import shrink
@@ -83,12 +83,12 @@ class Tally:
         self.errors = other.errors | self.errors
 
 
-def offered(plan: Plan, subjects: Sequence[Subject]) -> list[Item]:
+def offered(plan: Plan, handles: Sequence[BackendHandle]) -> list[Item]:
     """The items that some backend would not decline outright."""
 
     def is_taken(item: Item) -> bool:
         usual = plan.ops[item.op].space.case(*item, {})
-        return not (usual and all(reason_to_decline(s.description, usual) for s in subjects))
+        return not (usual and all(find_reason_to_decline(s.description, usual) for s in handles))
 
     return list(filter(is_taken, plan.items))
 
@@ -99,10 +99,13 @@ class _VisitOver(BaseException):
 
 class Explorer:
     def __init__(
-        self, plan: Plan, subjects: Sequence[Subject], report: Callable[[Found | Tally], object]
+        self,
+        plan: Plan,
+        handles: Sequence[BackendHandle],
+        report: Callable[[Found | Tally], object],
     ) -> None:
-        self._plan, self._subjects, self._report = plan, subjects, report
-        self._by_name = {subject.description.name: subject for subject in subjects}
+        self._plan, self._handles, self._report = plan, handles, report
+        self._by_name = {handle.description.name: handle for handle in handles}
         self._tally = Tally()
         self._tried: set[str] = set()
         self._found: list[Found] = []
@@ -132,8 +135,8 @@ class Explorer:
 
     def _rerun_finds(self, items: Sequence[Item]) -> None:
         """Those that still fail stand for their kind, so that the file does not grow for them."""
-        pools = [s.runs_in for s in self._subjects if isinstance(s.runs_in, Pool)]
-        for find in (find for item in items for find in self._plan.finds_of(item)):
+        pools = [s.runs_in for s in self._handles if isinstance(s.runs_in, Pool)]
+        for find in (find for item in items for find in self._plan.get_finds(item)):
             for result in run_finds([find], pools, self._plan):
                 if result.fails(self._plan.strict):
                     self._keep(self._found_in(find.case, result, result.message))
@@ -182,9 +185,9 @@ class Explorer:
             self._tried.add(case.id)
             trial, timeout = Trial(self._plan.ops[item.op], case, self._plan.seed), self._timeout
             results = [
-                Job(check, trial, subject, kernel, timeout).undiagnosed()
-                for subject in self._subjects
-                for kernel in subject.description.kernels(item.op)
+                Job(check, trial, handle, kernel, timeout).run_undiagnosed()
+                for handle in self._handles
+                for kernel in handle.description.kernels(item.op)
             ]
         except Exception as error:
             text = f"{named} could not be judged: {type(error).__name__}: {error}"
@@ -211,18 +214,18 @@ class Explorer:
 
     def _investigated(self, check: str, case: Case, result: Result) -> tuple[str, Result]:
         """The label under which a failure counts."""
-        subject, found = self._by_name[result.backend], self._found_in(case, result, result.message)
-        kind, faults = found.kind, faults_in(result, subject.known_issues)
+        handle, found = self._by_name[result.backend], self._found_in(case, result, result.message)
+        kind, faults = found.kind, faults_in(result, handle.known_issues)
         if self._is_explained(found, faults) or self._shrinks[kind] >= _MOST_SHRINKS_OF_A_KIND:
             return label_of(result), result
-        subject = subject.with_only(case.op, result.kernel) if result.kernel else subject
-        if max(faults.values()) < CLEARLY and not self._fails_on_other_data(check, case, subject):
+        handle = handle.with_kernel(case.op, result.kernel) if result.kernel else handle
+        if max(faults.values()) < CLEARLY and not self._fails_on_other_data(check, case, handle):
             return BY_CHANCE, result
         if kind.fault.cause != HUNG or self._plan.timeout:
             self._report(replace(found, is_final=False))
-        assert isinstance(subject.runs_in, Pool)
-        subject.runs_in.renew()
-        [again] = run_cases([(check, case)], [subject], self._plan)
+        assert isinstance(handle.runs_in, Pool)
+        handle.runs_in.renew()
+        [again] = run_cases([(check, case)], [handle], self._plan)
         if kind.fault.cause == HUNG and not (self._plan.timeout or again.fails(self._plan.strict)):
             return label_of(again), again
         self._shrinks[kind] += 1
@@ -230,7 +233,7 @@ class Explorer:
             self._keep(replace(found, is_repeatable=False))
             return label_of(result), result
         small = shrink(
-            check, case, subject, self._plan, again, tries=_SHRINK_TRIES, seconds=_SHRINK_SECONDS
+            check, case, handle, self._plan, again, tries=_SHRINK_TRIES, seconds=_SHRINK_SECONDS
         )
         self._keep(self._found_in(small.case, small.result, small.message))
         return label_of(result), result
@@ -244,10 +247,10 @@ class Explorer:
             if other.is_repeatable
         )
 
-    def _fails_on_other_data(self, check: str, case: Case, subject: Subject) -> bool:
+    def _fails_on_other_data(self, check: str, case: Case, handle: BackendHandle) -> bool:
         """Among so many cases, a sound kernel's rounding errors now and then just pass a limit."""
         seeds = range(self._plan.seed + 1, self._plan.seed + 1 + _OTHER_SEEDS)
-        runs = (run_cases([(check, case)], [subject], replace(self._plan, seed=n)) for n in seeds)
+        runs = (run_cases([(check, case)], [handle], replace(self._plan, seed=n)) for n in seeds)
         return sum(r.fails(self._plan.strict) for run in runs for r in run) > _OTHER_SEEDS / 2
 
     def _found_in(self, case: Case, result: Result, message: str) -> Found:

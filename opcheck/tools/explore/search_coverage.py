@@ -6,7 +6,7 @@ A search draws few cases of each op and dtype, so a case that shows nothing is n
 from collections.abc import Iterable
 from dataclasses import replace
 
-from opcheck.core.coverage import OF_THE_BACKWARD_PASS, Shortfall, measure_coverage
+from opcheck.core.coverage import BACKWARD_CAUSES, Shortfall, measure_coverage
 from opcheck.core.result import Result, Status
 from opcheck.runner.child import Description
 from opcheck.runner.plan import Plan
@@ -15,7 +15,7 @@ from opcheck.runner.plan import Plan
 def extract_evidence(result: Result) -> Result | None:
     """Reduce a result to what it judged, which many cases share. None if it shows nothing."""
     causes = (result.unjudged or {}).items()
-    lacking = {name: cause for name, cause in causes if cause in OF_THE_BACKWARD_PASS}
+    lacking = {name: cause for name, cause in causes if cause in BACKWARD_CAUSES}
     if not (result.judged or result.budget_used is not None or result.fails()):
         return None
     return Result(

@@ -17,10 +17,10 @@ from opcheck.backends.base import Backend
 from opcheck.core.case import Case
 from opcheck.core.errors import UsageError
 from opcheck.core.result import Finding, Result
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
-from opcheck.runner.subjects import Subject
 from opcheck.runner.supervisor import run_supervised
 from opcheck.tools.faults import Fault
 from opcheck.tools.repro.scene import MARK, NoScript, Scene
@@ -58,12 +58,12 @@ def require_free(path: Path) -> None:
             raise UsageError(f"{file} exists, and opcheck did not write it. Choose another name")
 
 
-def write_script(path: Path, case: Case, failure: Result, subject: Subject, plan: Plan) -> str:
+def write_script(path: Path, case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> str:
     """Gives what the script printed. Raises NoScript if none shows the failure."""
-    assert isinstance(subject.runs_in, Pool)
+    assert isinstance(handle.runs_in, Pool)
     folder, output = path.resolve().parent, ""
-    for stage in staged(case, failure, subject, plan):
-        answer = subject.runs_in.usual.ask(partial(_drafts_or_refusal, stage.scene, folder))
+    for stage in staged(case, failure, handle, plan):
+        answer = handle.runs_in.primary.ask(partial(_drafts_or_refusal, stage.scene, folder))
         if isinstance(answer, str):
             raise NoScript(answer)
         for draft in answer:
@@ -71,7 +71,7 @@ def write_script(path: Path, case: Case, failure: Result, subject: Subject, plan
                 script.write_text(draft.text, encoding="utf-8")
                 data: dict[str, Any] = stage.data(draft.has_strides) | {_MARK_IN_DATA: np.array(1)}
                 np.savez_compressed(script.with_suffix(".npz"), **data)
-                status, printed, errors = _run(script, subject, plan)
+                status, printed, errors = _run(script, handle, plan)
                 output = _evidence(stage.fault, status, printed, errors)
                 if output:
                     script.with_suffix(".npz").replace(path.with_suffix(".npz"))
@@ -115,9 +115,9 @@ def _scratch(path: Path) -> Iterator[Path]:
         script.with_suffix(".npz").unlink(missing_ok=True)
 
 
-def _run(script: Path, subject: Subject, plan: Plan) -> tuple[int | None, str, str]:
+def _run(script: Path, handle: BackendHandle, plan: Plan) -> tuple[int | None, str, str]:
     """With no toggle but those that it sets itself."""
-    environment = {k: v for k, v in os.environ.items() if k not in subject.description.toggles}
+    environment = {k: v for k, v in os.environ.items() if k not in handle.description.toggles}
     environment["OMP_WAIT_POLICY"] = "PASSIVE"
     with run_supervised(
         [sys.executable, "-P", "-c", _WITHOUT_OPCHECK, str(script)],
@@ -129,7 +129,7 @@ def _run(script: Path, subject: Subject, plan: Plan) -> tuple[int | None, str, s
         errors="replace",
     ) as process:
         try:
-            printed, errors = process.communicate(timeout=_START_SECONDS + plan.seconds_a_case)
+            printed, errors = process.communicate(timeout=_START_SECONDS + plan.case_timeout)
         except subprocess.TimeoutExpired:
             return None, "", "it did not end in time"
     return process.returncode, printed, errors

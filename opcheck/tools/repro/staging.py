@@ -16,10 +16,10 @@ from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Finding, Result, Status
 from opcheck.core.toggles import PRECISION
 from opcheck.runner.forks import THREADS
+from opcheck.runner.handles import BackendHandle
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
-from opcheck.runner.subjects import Subject
 from opcheck.tools.faults import Fault, faults_in, main_fault
 from opcheck.tools.repro.limits import limits_of
 from opcheck.tools.repro.scene import OTHER, Course, NoScript, Scene, Test
@@ -64,10 +64,10 @@ class _Recording(Job):
         return outcome
 
 
-def staged(case: Case, failure: Result, subject: Subject, plan: Plan) -> Iterator[Staged]:
+def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> Iterator[Staged]:
     trial = Trial(plan.ops[case.op], case, plan.seed)
-    new = faults_in(failure, subject.known_issues)
-    main, _ = main_fault(failure, subject.known_issues)
+    new = faults_in(failure, handle.known_issues)
+    main, _ = main_fault(failure, handle.known_issues)
     findings = sorted(
         (f for f in failure.findings if Fault.of(f) in new), key=lambda f: Fault.of(f) != main
     )
@@ -75,14 +75,14 @@ def staged(case: Case, failure: Result, subject: Subject, plan: Plan) -> Iterato
     findings = list(filter(_is_showable, findings))
     fault = Fault.of(findings[0])
     findings = [f for f in findings if (f.symptom in _IN_BITS) == (fault.symptom in _IN_BITS)]
-    runs = _runs(trial, failure, subject, plan)
+    runs = _runs(trial, failure, handle, plan)
     for call, outcome in _candidates(case, runs):
         if call.tiling:
             raise NoScript(f"opcheck itself repeats the case on the device. {_SHRINK}")
         if call.is_spread:
             raise NoScript(f"it needs several GPUs. {_REPORT}")
         precision = outcome.precision
-        if PRECISION not in (subject.description.toggles[n].may_change for n, _ in case.setting):
+        if PRECISION not in (handle.description.toggles[n].may_change for n, _ in case.setting):
             precision = runs[0][1].precision
         is_lenient = failure.status is not Status.IMPRECISE and not plan.strict
         tests, expected = _tests(trial, call, outcome, findings, precision, is_lenient)
@@ -94,9 +94,9 @@ def staged(case: Case, failure: Result, subject: Subject, plan: Plan) -> Iterato
             or f.symptom in ("side-effect", "out-of-bounds", "overwritten")
             for f in findings
         )
-        inherited = {n: os.environ[n] for n in subject.description.toggles if n in os.environ}
+        inherited = {n: os.environ[n] for n in handle.description.toggles if n in os.environ}
         scene = Scene(
-            summary=_summary(failure, findings, subject),
+            summary=_summary(failure, findings, handle),
             call=call,
             outputs=[] if case.invalid else trial.evaluation.outputs,
             course=_course(case, fault),
@@ -104,7 +104,7 @@ def staged(case: Case, failure: Result, subject: Subject, plan: Plan) -> Iterato
             runs_backward=bool(call.upstream) and needs_backward and not is_in_form,
             variables=inherited | {"OMP_NUM_THREADS": str(THREADS)},
             may_crash=fault.symptom == "crash",
-            timeout=plan.seconds_a_case if fault.cause == HUNG else None,
+            timeout=plan.case_timeout if fault.cause == HUNG else None,
         )
         yield Staged(scene, replace(fault, tensor=_renamed(fault.tensor, trial)), expected)
 
@@ -125,14 +125,14 @@ def _is_showable(finding: Finding) -> bool:
 
 
 def _runs(
-    trial: Trial, failure: Result, subject: Subject, plan: Plan
+    trial: Trial, failure: Result, handle: BackendHandle, plan: Plan
 ) -> list[tuple[Call, Outcome]]:
     """The calls that its check makes."""
     if failure.status is Status.CRASH and CHECKS[failure.check].plain:  # a hang is costly to repeat
         return [(replace(trial.evaluation.call, kernel=failure.kernel), Outcome())]
-    job = _Recording(failure.check, trial, subject, failure.kernel, plan.seconds_a_case)
+    job = _Recording(failure.check, trial, handle, failure.kernel, plan.case_timeout)
     job.runs = []
-    job.undiagnosed()
+    job.run_undiagnosed()
     return job.runs
 
 
@@ -205,7 +205,7 @@ def _renamed(tensor: str, trial: Trial) -> str:
     return f"{UPSTREAM}.{trial.evaluation.outputs[int(place)]}" if is_upstream else tensor
 
 
-def _summary(failure: Result, findings: list[Finding], subject: Subject) -> str:
+def _summary(failure: Result, findings: list[Finding], handle: BackendHandle) -> str:
     facts = [f"  {finding.tensor}: {_first_line(finding)}" for finding in findings[:4]]
     return "\n".join(
         [
@@ -213,7 +213,7 @@ def _summary(failure: Result, findings: list[Finding], subject: Subject) -> str:
             "",
             failure.id,
             *facts,
-            f"Seen with {subject.description.facts}.",
+            f"Seen with {handle.description.facts}.",
         ]
     )
 

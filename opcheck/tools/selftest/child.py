@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from opcheck.backends import declarations
 from opcheck.backends.discovery import NoSuchClass, class_of
 from opcheck.core.errors import UsageError
-from opcheck.runner.child import error_text
+from opcheck.runner.child import format_error
 from opcheck.runner.copies import guard_against_copies
-from opcheck.runner.definitions import define
+from opcheck.runner.definitions import load_definitions
 from opcheck.tools.selftest import calls, members, methods, signatures, transfers
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule
 
@@ -31,7 +31,7 @@ def _made(candidate: Candidate) -> Iterator[str]:
     try:
         kind.__init__(candidate.backend)
     except TypeError as error:
-        yield f"{error_text(error)}\nIt is made with no arguments, so give each a default"
+        yield f"{format_error(error)}\nIt is made with no arguments, so give each a default"
     else:
         candidate.is_made = True
 
@@ -84,7 +84,7 @@ def events(
 ) -> Iterator[Event]:
     yield Event("began", IMPORT)
     try:
-        define(definitions)
+        load_definitions(definitions)
         kind = class_of(source)
     except NoSuchClass as error:
         yield Event("bad usage", IMPORT, str(error))
@@ -108,8 +108,8 @@ def _tried(name: str, candidate: Candidate) -> Iterator[Event]:
     except NotTried as reason:
         yield Event("not tried", name, str(reason))
     except (Exception, SystemExit) as error:
-        yield Event("problem", name, f"it raised {error_text(error)}")
+        yield Event("problem", name, f"it raised {format_error(error)}")
 
 
 def _words(error: BaseException) -> str:
-    return str(error) if isinstance(error, UsageError) else error_text(error)
+    return str(error) if isinstance(error, UsageError) else format_error(error)

@@ -15,7 +15,7 @@ from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.core.errors import UsageError, unknown
 from opcheck.reference.definition import ALL_OPS
-from opcheck.runner.plan import catalogue
+from opcheck.runner.plan import load_catalogue
 from opcheck.tools.selftest.candidate import Candidate, kind_of
 
 _LIKENESS = 0.8
@@ -109,7 +109,7 @@ def known_issues(candidate: Candidate) -> Iterator[str]:
     if not hasattr(backend, "name") or not (path := known_issues_file(backend)):
         return
     try:
-        issues = known.load(path, catalogue(), CHECKS, candidate.source in SHIPPED)
+        issues = known.load(path, load_catalogue(), CHECKS, candidate.source in SHIPPED)
     except UsageError as error:
         where = "" if path.is_file() else ". The path starts at the folder of the class's file"
         yield f"{str(error).removesuffix('.')}{where}"

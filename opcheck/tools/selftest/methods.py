@@ -7,7 +7,7 @@ from opcheck.backends import ArrayBackend
 from opcheck.backends.declarations import is_list_of
 from opcheck.core.errors import UsageError
 from opcheck.core.precision import Precision
-from opcheck.core.toggles import Toggle, by_name
+from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.reference.ops import OPS
 from opcheck.tools.selftest.candidate import Candidate, NotTried, kind_of
 
@@ -62,7 +62,7 @@ def toggles(candidate: Candidate) -> Iterator[str]:
         common = ()
     try:
         own = backend.toggles if is_list_of(backend.toggles, Toggle) else ()
-        declared = by_name([*common, *own])
+        declared = index_toggles([*common, *own])
     except UsageError as error:
         yield str(error)
         return
