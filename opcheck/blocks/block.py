@@ -14,18 +14,18 @@ from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.blocks import storage
 from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input, inputs_of
-from opcheck.blocks.graph.nodes import Graph, Value
-from opcheck.blocks.graph.passes import Optimisations, optimised
-from opcheck.blocks.graph.tracing import checked_name
-from opcheck.cases.data import seeded
+from opcheck.blocks.passes import Optimisations, optimise
+from opcheck.blocks.tracing import require_name
+from opcheck.cases.data import make_rng
 from opcheck.cases.space import Size
-from opcheck.cases.sparsity import entries_of
-from opcheck.cases.values import Draw, drawn
-from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.cases.sparsity import find_entries
+from opcheck.cases.values import Draw, draw_values
+from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import GRAPH, ORDINARY
-from opcheck.core.dtypes import FLOATS, Array, narrowed
+from opcheck.core.dtypes import DEFAULT_FLOATS, TESTABLE_FLOATS, Array, round_to
 from opcheck.core.errors import UsageError, require
+from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.core.toggles import FOR_BLOCKS
 
@@ -55,7 +55,9 @@ class Block:
         for name in setting:
             require("toggle of blocks", name, FOR_BLOCKS)
         graph = self._graph(TRAINING if training else INFERENCE)
-        return optimised(graph, Optimisations.of({k: str(v) for k, v in setting.items()})).text
+        return optimise(
+            graph, Optimisations.from_variables({k: str(v) for k, v in setting.items()})
+        ).text
 
     def run(
         self,
@@ -131,9 +133,15 @@ class Block:
     def _values_for(self, graphs: Iterable[Graph]) -> dict[str, Array]:
         values = {}
         for value in (v for graph in graphs for v in graph.inputs if v.role != "input"):
-            draw = Draw(self._definition.operand(value), value.dtype, seeded(self.name, value.name))
+            draw = Draw(
+                self._definition.operand(value), value.dtype, make_rng(self.name, value.name)
+            )
             given = self.parameters.get(value.name)
-            x = narrowed(drawn(draw, ORDINARY), value.dtype) if given is None else np.asarray(given)
+            x = (
+                round_to(draw_values(draw, ORDINARY), value.dtype)
+                if given is None
+                else np.asarray(given)
+            )
             if (x.shape, x.dtype.name) != (value.shape, value.dtype):
                 raise UsageError(
                     f"{value.name} is {x.dtype.name}{list(x.shape)}, and these inputs need "
@@ -148,7 +156,7 @@ def block(
     inputs: Mapping[str, Sequence[int | str] | Input],
     *,
     sizes: Mapping[str, int] = {},
-    dtypes: Sequence[str] = FLOATS,
+    dtypes: Sequence[str] = DEFAULT_FLOATS,
 ) -> Callable[[Callable[..., Any]], Block]:
     """Makes a block of a function that takes a tracer and then these inputs.
 
@@ -158,7 +166,7 @@ def block(
     if not (isinstance(inputs, Mapping) and inputs and isinstance(sizes, Mapping)):
         raise UsageError('name its inputs, as in @opcheck.block({"x": ("n", 8)}, sizes={"n": 2})')
     for name, n in sizes.items():
-        if checked_name(name) in _RESERVED_SIZES or type(n) is not int or not 0 < n <= _MOST_SIZE:
+        if require_name(name) in _RESERVED_SIZES or type(n) is not int or not 0 < n <= _MOST_SIZE:
             raise UsageError(
                 f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}, and be named "
                 f"other than {', '.join(_RESERVED_SIZES)}"
@@ -166,10 +174,10 @@ def block(
     given = inputs_of(inputs)
     ranges = {name: Size(n, least=1, most=max(4 * n + 1, 33)) for name, n in sizes.items()}
     names = [dtypes] if isinstance(dtypes, str) else list(dtypes) or [""]
-    chosen = tuple(require("dtype", name, FLOATS) for name in dict.fromkeys(names))
+    chosen = tuple(require("dtype", name, TESTABLE_FLOATS) for name in dict.fromkeys(names))
 
     def decorate(function: Callable[..., Any]) -> Block:
-        name = checked_name(getattr(function, "__name__", "").strip("<>"))
+        name = require_name(getattr(function, "__name__", "").strip("<>"))
         return Block(Definition(name, function, given, ranges, chosen))
 
     return decorate
@@ -185,8 +193,8 @@ def definition_of(given: Block) -> Definition:
 
 
 def _buffer(value: Value, x: Array) -> Buffer:
-    entries = entries_of(value.sparse, x) if value.sparse else None
-    return laid_out(x, CONTIGUOUS, is_state=value.role == "state", entries=entries)
+    entries = find_entries(value.sparse, x) if value.sparse else None
+    return lay_out(x, CONTIGUOUS, is_state=value.role == "state", entries=entries)
 
 
 @cache

@@ -6,17 +6,17 @@ from functools import partial
 from inspect import Parameter, Signature, signature
 from typing import Any, cast
 
-from opcheck.blocks.graph import tracing
-from opcheck.blocks.graph.nodes import Graph, Value
-from opcheck.cases.blocks import BlockTechniques
+from opcheck.blocks import tracing
+from opcheck.cases.blocks import BlockCaseGenerator
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
 from opcheck.core.case import CSR, GRAPH, ROWS, Arguments, Operand, Sparsity
-from opcheck.core.dtypes import INTEGERS, Array, widened
+from opcheck.core.dtypes import INTEGER_DTYPES, Array, to_float64
 from opcheck.core.errors import UsageError, require
+from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op
 from opcheck.reference.frontends.graph import block_maths, result_dtypes, sparse_gradients
-from opcheck.reference.inference import inferred
+from opcheck.reference.inference import infer_types
 from opcheck.reference.ops import OPS
 
 PREFIX = "block_"
@@ -46,16 +46,16 @@ def inputs_of(described: Mapping[str, Sequence[int | str] | Input]) -> dict[str,
     for name, each in inputs.items():
         if not isinstance(each.shape, tuple | list):
             raise UsageError(
-                f"the shape of {tracing.checked_name(name)} must be a tuple, such as (2, 8)"
+                f"the shape of {tracing.require_name(name)} must be a tuple, such as (2, 8)"
             )
-    return {tracing.checked_name(name): each for name, each in inputs.items()}
+    return {tracing.require_name(name): each for name, each in inputs.items()}
 
 
 def value_of(name: str, given: Input, dtype: str, sizes: Mapping[str, int]) -> Value:
     def number(n: Any, less: int = 0) -> Any:
         return sizes[require("size", n, sizes)] - less if isinstance(n, str) else n
 
-    shape, between = tracing.checked_shape(name, list(map(number, given.shape))), given.between
+    shape, between = tracing.require_shape(name, list(map(number, given.shape))), given.between
     if isinstance(between, tuple | list) and len(between) == 2:
         between = between[0], number(between[1], less=1)
     sparse = given.sparse and require(f"storage of {name}", given.sparse, (CSR, ROWS))
@@ -65,7 +65,7 @@ def value_of(name: str, given: Input, dtype: str, sizes: Mapping[str, int]) -> V
 def operand_of(value: Value) -> Operand:
     role: Any = value.role if value.role != "input" else "data" if value.is_float else "constant"
     operand = Operand(value.shape, role, value.dtype, value.scale)
-    if value.between and value.dtype in INTEGERS:
+    if value.between and value.dtype in INTEGER_DTYPES:
         low, high = map(int, value.between)
         return replace(operand, prepare=lambda x, rng: rng.integers(low, high + 1, x.shape))
     sparsity = Sparsity(value.sparse, _DENSITY) if value.sparse else None
@@ -104,14 +104,14 @@ class Definition:
             raise UsageError(f"the function of the block {self.name} must take {wanted}") from None
         tracer = tracing.Tracer(
             _SPECS | {name: op.spec for name, op in USERS_OPS.items()},
-            inferred,
+            infer_types,
             dtype,
             mode == TRAINING,
             sizes,
         )
         try:
-            symbols = [tracing.declared(tracer, value) for value in inputs]
-            return tracing.finished(tracer, self.function(tracer, *symbols))
+            symbols = [tracing.declare(tracer, value) for value in inputs]
+            return tracing.finish_graph(tracer, self.function(tracer, *symbols))
         except UsageError as error:
             raise UsageError(f"the block {self.name}: {error}") from error
 
@@ -130,7 +130,7 @@ class Definition:
                 self.sizes,
                 options,
                 bulk=_BULK,
-                techniques=BlockTechniques,
+                generator=BlockCaseGenerator,
             )
             for is_random in (False, True)
         )
@@ -150,7 +150,9 @@ class Definition:
         stored = self.values.get(value.name)
         if stored is None or (stored.shape, stored.dtype.name) != (value.shape, value.dtype):
             return operand_of(value)
-        return replace(operand_of(replace(value, sparse=None)), prepare=lambda *_: widened(stored))
+        return replace(
+            operand_of(replace(value, sparse=None)), prepare=lambda *_: to_float64(stored)
+        )
 
     def _arguments(self, is_random: bool, p: Params) -> Arguments | None:
         sizes = {name: getattr(p, name) for name in self.sizes}

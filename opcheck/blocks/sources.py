@@ -33,7 +33,7 @@ def _traced_in_each_dtype(block: Block) -> Op:
     op = definition_of(block).op()
     for dtype in op.spec.dtypes:
         try:
-            op.space.built(dtype, {})
+            op.space.build_at(dtype, {})
         except UsageError as error:
             raise UsageError(f"{error}\nThat was in {dtype}, one of the block's `dtypes`") from None
     return op

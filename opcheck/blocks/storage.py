@@ -14,18 +14,18 @@ from typing import Any, TypeVar
 import numpy as np
 import safetensors.numpy
 
+from opcheck.blocks import tracing
 from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input
-from opcheck.blocks.graph import tracing
-from opcheck.blocks.graph.nodes import Graph, Value
-from opcheck.core.dtypes import FLOATS, Array, numpy_dtype
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array, numpy_dtype
 from opcheck.core.errors import UsageError, require
+from opcheck.core.graph import Graph, Value
 from opcheck.core.userfiles import read_json
 
 T = TypeVar("T")
 
 FORMAT = 1
 MAX_JSON_BYTES, MAX_TENSOR_BYTES = 2**23, 2**30
-_DTYPES = dict(zip(("F64", "F32", "F16", "BF16"), FLOATS, strict=True))
+_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 _TENSOR_KEYS = ("name", "role", "shape", "dtype", "between", "scale", "sparse")
 _KINDS = {dict: "an object", list: "a list", str: "a text", int: "a whole number"}
 
@@ -136,8 +136,8 @@ def _definition(document: dict[str, Any]) -> Definition:
     if not inputs:
         raise UsageError("none of its tensors has the role input")
     graphs = {mode: _graph(mode, document.get(mode, document.get(TRAINING))) for mode in MODES}
-    dtype = require("dtype", _typed("dtype", document.get("dtype"), str), FLOATS)
-    name = tracing.checked_name(_typed("name", document.get("name"), str))
+    dtype = require("dtype", _typed("dtype", document.get("dtype"), str), TESTABLE_FLOATS)
+    name = tracing.require_name(_typed("name", document.get("name"), str))
     return Definition(name, partial(_replayed, tensors, graphs), inputs, {}, (dtype,))
 
 
@@ -147,9 +147,9 @@ def _value(name: str, entry: Any) -> Value:
         f"role of {name}", _typed("role", entry.get("role"), str), ("input", "parameter", "state")
     )
     dtype = _typed(f"the dtype of {name}", entry.get("dtype"), str)
-    if entry["role"] != "input" and (entry.get("sparse") or dtype not in FLOATS):
+    if entry["role"] != "input" and (entry.get("sparse") or dtype not in FLOAT_DTYPES):
         raise UsageError(f"{name} is no input, so it must be dense and of a floating-point type")
-    shape = tracing.checked_shape(name, fields.pop("shape", None))
+    shape = tracing.require_shape(name, fields.pop("shape", None))
     return Value(shape=shape, **fields)
 
 
@@ -180,7 +180,7 @@ def _replayed(
 ) -> Any:
     given = iter(inputs)
     symbols = {
-        name: next(given) if value.role == "input" else tracing.declared(tracer, value)
+        name: next(given) if value.role == "input" else tracing.declare(tracer, value)
         for name, value in tensors.items()
     }
 
@@ -192,7 +192,7 @@ def _replayed(
         if name in symbols:
             raise UsageError(f"{name!r} names both a node and a tensor. Give each its own name")
         arguments = {key: _decoded(value, tensor) for key, value in node["arguments"].items()}
-        made = tracing.named_call(tracer, name, node["op"], arguments)
+        made = tracing.trace_named_call(tracer, name, node["op"], arguments)
         several = isinstance(made, tuple)
         symbols |= {f"{name}.{n}": y for n, y in enumerate(made)} if several else {name: made}
     outputs = tuple(map(tensor, graph["outputs"]))
@@ -237,7 +237,7 @@ def _by_name(what: str, entries: Any) -> dict[str, Any]:
     found: dict[str, Any] = {}
     for entry in _typed(what, entries, list):
         name = _typed(f"each of the {what}", entry, dict).get("name")
-        name = tracing.checked_name(_typed(f"the name of each of the {what}", name, str))
+        name = tracing.require_name(_typed(f"the name of each of the {what}", name, str))
         if found.setdefault(name, entry) is not entry:
             raise UsageError(f"{name!r} comes twice among the {what}. Rename or remove one")
     return found

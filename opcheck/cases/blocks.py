@@ -5,11 +5,12 @@ from functools import cached_property
 from itertools import product
 from typing import Any
 
-from opcheck.cases.generate import Techniques
+from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.settings import settings_of
 from opcheck.cases.space import Point
 from opcheck.cases.views import CONTIGUOUS, VIEWS
 from opcheck.core.case import OFF, UPSTREAM, Setting
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.toggles import AMP, FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
 
 _ALIGNED = 8
@@ -17,24 +18,24 @@ _FEW_ELEMENTS = 4
 _FIRST_VIEWS = ("transposed", "stepped", "offset")
 
 
-class BlockTechniques(Techniques):
+class BlockCaseGenerator(CaseGenerator):
     lag = 1
 
     def quick(self) -> Iterator[Point]:
         yield {}
-        if self.dtype not in ("float16", "bfloat16"):
+        if self.dtype not in HALF_DTYPES:
             return
         # In training, 16-bit rounding may leave a deep block's first gradients no telling budget.
         if "mode" in self.options:
             yield {"mode": self.options["mode"][-1]}
         # A gradient of a few elements may cancel to nearly zero by chance, so it gets more data.
-        usual = self.one_option_at_a_time[0]
-        if any(usual.operands[name].size < _FEW_ELEMENTS for name in usual.learning):
+        usual = self.single_option_cases[0]
+        if any(usual.operands[name].size < _FEW_ELEMENTS for name in usual.grad_operands):
             yield from (dict.fromkeys(self.layouts, view) for view in _FIRST_VIEWS)
 
     def standard(self) -> Iterator[Point]:
         sizes = self.space.sizes
-        yield from self.covering(self.options, "modes")
+        yield from self.cover(self.options, "modes")
         yield {name: values[-1] for name, values in self.options.items()} | {"gradients": OFF}
         yield {name: size.least for name, size in sizes.items()}
         # Where sizes are equal, a wrong axis raises no error and gives wrong values.
@@ -44,30 +45,30 @@ class BlockTechniques(Techniques):
         yield from (dict.fromkeys(self.layouts, view) for view in ("transposed", "stepped"))
 
     def full(self) -> Iterator[Point]:
-        yield from self.covering(self.options | self.layouts, "full")
+        yield from self.cover(self.options | self.layouts, "full")
         for name, size in self.space.sizes.items():
             yield from ({name: n} for n in (size.least, size.usual + 1, size.most))
 
     @cached_property
-    def learning(self) -> list[str]:
+    def grad_arguments(self) -> list[str]:
         """The first and the last, since a model has hundreds."""
-        names = self.one_option_at_a_time[0].learning
+        names = self.single_option_cases[0].grad_operands
         return list(dict.fromkeys(names[:1] + names[-1:]))
 
     @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
         """Of the inputs, and not of parameters or state."""
-        operands = self.one_option_at_a_time[0].operands
+        operands = self.single_option_cases[0].operands
         names = [name for name, operand in operands.items() if operand.role in ("data", "constant")]
         return {f"@{name}": (CONTIGUOUS, *VIEWS) for name in (*names, UPSTREAM)}
 
 
-def together(toggles: Mapping[str, Toggle]) -> Setting:
+def combine_optimisations(toggles: Mapping[str, Toggle]) -> Setting:
     """All of a backend's optimisations that leave the precision as it is."""
     return tuple((name, "1") for name in sorted(FOR_BLOCKS) if name in toggles and name != AMP.name)
 
 
-def block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
+def list_block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
     """Each optimisation alone, and all together, by themselves and in the rows of other toggles.
 
     Those rows are the ops', so that blocks need no process of their own.
@@ -75,7 +76,7 @@ def block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
     own = {name: toggles[name] for name in sorted(FOR_BLOCKS) if name in toggles}
     choices = [[(), *(((name, str(v)),) for v in toggle.values)] for name, toggle in own.items()]
     every = [sum(parts, ()) for parts in product(*choices)]
-    whole = [s for s in every if set(together(toggles)) <= set(s)]
+    whole = [s for s in every if set(combine_optimisations(toggles)) <= set(s)]
     others = settings_of({name: t for name, t in toggles.items() if name not in own}, level)
     users = [s for s in others if len(s) == 1 and s[0][0] not in SHIPPED_TOGGLES]
     if level == "quick":

@@ -12,7 +12,7 @@ _GREEDY_TRIES = 3
 _TRIES = 12
 
 
-def cover(
+def build_cover(
     factors: Mapping[str, Sequence[Any]],
     effective: Callable[[Row], Row | None],
     key: str,

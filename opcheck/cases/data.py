@@ -5,34 +5,34 @@ import hashlib
 import numpy as np
 from numpy.random import PCG64, Generator
 
-from opcheck.cases.sparsity import drawn_entries, stored_mask
-from opcheck.cases.values import Draw, drawn
-from opcheck.cases.views import CONTIGUOUS, applies, laid_out
+from opcheck.cases.sparsity import draw_entries, make_entry_mask
+from opcheck.cases.values import Draw, draw_values
+from opcheck.cases.views import CONTIGUOUS, lay_out, layout_applies
 from opcheck.core.call import Buffer
 from opcheck.core.case import UPSTREAM, Case, Operand
-from opcheck.core.dtypes import Shape, narrowed
+from opcheck.core.dtypes import Shape, round_to
 
 
-def seeded(*key: object) -> Generator:
+def make_rng(*key: object) -> Generator:
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
     # The words of one large number, lowest first, which NumPy would be slow to split up.
     return Generator(PCG64(np.frombuffer(digest[::-1], "<u4").astype(np.uint32)))
 
 
-def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
-    rng, position, buffers = seeded(case.data_id, seed), 0, {}
+def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
+    rng, position, buffers = make_rng(case.data_id, seed), 0, {}
     for name, operand in case.operands.items():
         dtype = operand.dtype or case.dtype
-        values, entries = drawn(Draw(operand, dtype, rng, position), case.values), None
+        values, entries = draw_values(Draw(operand, dtype, rng, position), case.values), None
         position += operand.role == "data"
         layout = case.layouts.get(name.partition(".")[0], CONTIGUOUS)
         if operand.sparse:
-            entries, layout = drawn_entries(operand.sparse, operand.shape, rng), CONTIGUOUS
-            values = np.where(stored_mask(entries, operand.shape), values, 0)
-        buffers[name] = laid_out(
-            narrowed(values, dtype),
+            entries, layout = draw_entries(operand.sparse, operand.shape, rng), CONTIGUOUS
+            values = np.where(make_entry_mask(entries, operand.shape), values, 0)
+        buffers[name] = lay_out(
+            round_to(values, dtype),
             (layout == CONTIGUOUS and operand.geometry) or layout,
-            needs_gradient=name in case.learning,
+            needs_gradient=name in case.grad_operands,
             is_state=operand.is_state,
             on_host=operand.on_host,
             shard=operand.shard,
@@ -41,17 +41,17 @@ def input_buffers(case: Case, seed: int) -> dict[str, Buffer]:
     return buffers
 
 
-def upstream_buffer(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
-    draw = Draw(Operand(shape, "parameter"), dtype, seeded(case.data_id, seed, output))
+def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
+    draw = Draw(Operand(shape, "parameter"), dtype, make_rng(case.data_id, seed, output))
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
-    if layout != CONTIGUOUS and not applies(layout, shape):
+    if layout != CONTIGUOUS and not layout_applies(layout, shape):
         layout = "offset"  # the one view that even a single number has
-    return laid_out(narrowed(drawn(draw, case.values), dtype), layout)
+    return lay_out(round_to(draw_values(draw, case.values), dtype), layout)
 
 
 def initial_gradient_buffer(case: Case, seed: int, name: str) -> Buffer:
     """Ordinary values in the shape and dtype of an operand."""
     operand = case.operands[name]
-    values = seeded(case.data_id, seed, "companion", name).standard_normal(operand.shape)
-    values = narrowed(values, operand.dtype or case.dtype)
-    return laid_out(values, CONTIGUOUS, on_host=operand.on_host, shard=operand.shard)
+    values = make_rng(case.data_id, seed, "companion", name).standard_normal(operand.shape)
+    values = round_to(values, operand.dtype or case.dtype)
+    return lay_out(values, CONTIGUOUS, on_host=operand.on_host, shard=operand.shard)

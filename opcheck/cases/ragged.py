@@ -8,7 +8,7 @@ from numpy.random import Generator
 from opcheck.core.dtypes import Array
 
 
-def ragged(batch: int, longest: int, shortest: int) -> tuple[int, ...]:
+def make_ragged_lengths(batch: int, longest: int, shortest: int) -> tuple[int, ...]:
     """Unsorted lengths that start with one in between, the longest and the shortest."""
     span = max(longest - shortest, 0)
     first = (span - span // 2, span, 0) if batch > 1 else (span // 2,)
@@ -16,7 +16,7 @@ def ragged(batch: int, longest: int, shortest: int) -> tuple[int, ...]:
     return tuple(min(shortest + n, longest) for n in extra[:batch])
 
 
-def poisoned(
+def poison_padding(
     lengths: tuple[int, ...], time_axis: int, poison: float = np.nan
 ) -> Callable[[Array, Generator], Array]:
     """Fills the padding of a tensor whose first two axes are time and batch, in either order."""

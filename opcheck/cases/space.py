@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opcheck.cases.values import PATTERNS
-from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, applies
+from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, layout_applies
 from opcheck.core.case import (
     ACCUMULATE,
     FILLED,
@@ -26,12 +26,12 @@ from opcheck.core.case import (
     Arguments,
     Case,
     Operand,
-    label,
-    leaves,
+    find_leaves,
+    format_value,
 )
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import FLOAT_DTYPES
 from opcheck.core.errors import UsageError, require
-from opcheck.core.tiling import BATCHED, Large, Tiling
+from opcheck.core.tiling import BATCHED, LargeCase, Tiling
 
 MAX_ELEMENTS = 2**22
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
@@ -86,7 +86,7 @@ class Space:
     layouts_apart: layouts that kernels commonly die on. Like an option's `apart`, they would hide
         the other pairs of a case, so below `full` each comes alone.
     samples: how the tensors grow with the batch, if no large case says so.
-    techniques: the class that makes its cases, if that is not the usual one.
+    generator: the class that makes its cases, if that is not the usual one.
     is_given: its operands hold the user's own values.
     """
 
@@ -96,10 +96,10 @@ class Space:
     values: tuple[str, ...] = ()
     invalid: InvalidCalls = field(default_factory=dict)
     bulk: int = 2**16
-    large: tuple[Large, ...] = ()
+    large: tuple[LargeCase, ...] = ()
     layouts_apart: tuple[str, ...] = ()
     samples: Tiling | None = None
-    techniques: type | None = None
+    generator: type | None = None
     is_given: bool = False
 
     @cached_property
@@ -119,11 +119,11 @@ class Space:
 
     def case(self, op: str, dtype: str, point: Point) -> Case | None:
         """The case at a point. What the point leaves out is usual; idle layouts are dropped."""
-        built = self.built(dtype, point)
+        built = self.build_at(dtype, point)
         if built is None:
             return None
         dtypes = {operand.dtype or dtype for operand in built.operands.values()}
-        is_mixed = len(dtypes & set(FLOATS)) > 1
+        is_mixed = len(dtypes & set(FLOAT_DTYPES)) > 1
         return Case(
             op=op,
             dtype=dtype,
@@ -141,7 +141,7 @@ class Space:
             is_given=self.is_given,
         )
 
-    def built(self, dtype: str, point: Point) -> "Built | None":
+    def build_at(self, dtype: str, point: Point) -> "Built | None":
         return _built(self, dtype, *map(point.get, self.usual, self.usual.values()))
 
     def invalid_cases(self, op: str, dtype: str) -> list[Case]:
@@ -209,7 +209,7 @@ class Space:
         if name == "values":
             return require("values", text, [k for k, v in PATTERNS.items() if dtype in v.dtypes])
         option = self.options[name]
-        by_label = {label(value): value for value in option.crossed + option.apart}
+        by_label = {format_value(value): value for value in option.crossed + option.apart}
         return by_label[require(f"value of {name}", text, by_label)]
 
 
@@ -218,7 +218,7 @@ def space(
     values: tuple[str, ...] = (),
     invalid: InvalidCalls | None = None,
     bulk: int = Space.bulk,
-    large: tuple[Large, ...] = (),
+    large: tuple[LargeCase, ...] = (),
     layouts_apart: tuple[str, ...] = (),
     **axes: Size | Option,
 ) -> Callable[[Builder], Space]:
@@ -240,7 +240,7 @@ def require_size_name(name: object, also_taken: Sequence[str] = ()) -> None:
         )
 
 
-def unusual(p: Params, options: Mapping[str, Option]) -> Arguments:
+def select_unusual(p: Params, options: Mapping[str, Option]) -> Arguments:
     """Options as arguments. Usual values stay out, so that a kernel's own defaults are checked."""
     return {name: getattr(p, name) for name, o in options.items() if getattr(p, name) != o.usual}
 
@@ -250,7 +250,7 @@ class Built:
 
     def __init__(self, space: Space, params: Point, arguments: Arguments) -> None:
         self.params, self.arguments = params, arguments
-        self.operands = dict(leaves(arguments, Operand))
+        self.operands = dict(find_leaves(arguments, Operand))
         self.shapes = [operand.shape for operand in self.operands.values()]
         self.changed = [name for name, o in space.options.items() if params[name] != o.usual]
         self._taken: dict[tuple[str, str], bool] = {}
@@ -270,11 +270,13 @@ class Built:
 
     def _takes(self, name: str, layout: str) -> bool:
         if (name, layout) not in self._taken:
-            own = leaves({name: self.arguments.get(name)}, Operand)
+            own = find_leaves({name: self.arguments.get(name)}, Operand)
             dense = [operand for _, operand in own if not operand.sparse]
             # Repeating values would undo an operand's structure, and state must be writable.
             spoils = layout in REPEATING and any(o.prepare or o.is_state for o in dense)
-            self._taken[name, layout] = not spoils and any(applies(layout, o.shape) for o in dense)
+            self._taken[name, layout] = not spoils and any(
+                layout_applies(layout, o.shape) for o in dense
+            )
         return self._taken[name, layout]
 
 

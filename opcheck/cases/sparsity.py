@@ -8,10 +8,10 @@ from scipy import sparse
 
 from opcheck.core.call import Entries, Sparse
 from opcheck.core.case import ROWS, Sparsity
-from opcheck.core.dtypes import Array, Shape, widened
+from opcheck.core.dtypes import Array, Shape, to_float64
 
 
-def drawn_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
+def draw_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
     chances = np.full(shape[0], sparsity.density)
     if sparsity.power_law and 0 < sparsity.density < 1:
         chances = rng.permutation(1 / np.arange(1, shape[0] + 1))
@@ -21,7 +21,7 @@ def drawn_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
     return Entries(sparsity.storage, (matrix.row.astype(np.int64), matrix.col.astype(np.int64)))
 
 
-def entries_of(storage: str, dense: Array) -> Entries:
+def find_entries(storage: str, dense: Array) -> Entries:
     """Those that are not zero."""
     stored = dense != 0
     return Entries(
@@ -29,22 +29,22 @@ def entries_of(storage: str, dense: Array) -> Entries:
     )
 
 
-def stored_mask(entries: Entries, shape: Shape) -> Array:
+def make_entry_mask(entries: Entries, shape: Shape) -> Array:
     mask = np.zeros(shape, bool)
     mask[entries.indices] = True
     return mask
 
 
-def densified(tensor: Sparse) -> Array:
+def densify(tensor: Sparse) -> Array:
     """In float64, so that adding up repeated entries brings no error of its own."""
-    indices, values = tensor.entries.indices, widened(tensor.values)
+    indices, values = tensor.entries.indices, to_float64(tensor.values)
     leading, count = tensor.shape[: len(indices)], len(indices[0])
     places = np.ravel_multi_index(indices, leading) if count else indices[0]
     rows = values.reshape(count, math.prod(tensor.shape[len(indices) :]))
-    return (adder(places, math.prod(leading)) @ rows).reshape(tensor.shape)
+    return (make_scatter_matrix(places, math.prod(leading)) @ rows).reshape(tensor.shape)
 
 
-def adder(places: Array, size: int) -> sparse.csc_array:
+def make_scatter_matrix(places: Array, size: int) -> sparse.csc_array:
     """The matrix that adds row i of its operand into row places[i]."""
     count = len(places)
     return sparse.csc_array((np.ones(count), places, np.arange(count + 1)), shape=(size, count))

@@ -9,14 +9,16 @@ from numpy.random import Generator
 
 from opcheck.core.case import ORDINARY, Operand
 from opcheck.core.dtypes import (
-    DTYPES,
-    FLOATS,
+    ALL_DTYPES,
+    DEFAULT_FLOATS,
+    DEFAULT_NUMBERS,
+    FLOAT_DTYPES,
     FORMATS,
-    INTEGERS,
-    NUMBERS,
+    HALF_DTYPES,
+    INTEGER_DTYPES,
     Array,
     numpy_dtype,
-    widened,
+    to_float64,
 )
 
 # Squares of these leave float16's range but stay within that of each type's accumulator.
@@ -41,11 +43,11 @@ class Draw:
     def ordinary(self) -> Array:
         shape, (low, high) = self.operand.shape, self.operand.domain
         if self.dtype == "bool":
-            return widened(self.rng.integers(0, 2, shape))
+            return to_float64(self.rng.integers(0, 2, shape))
         if self.operand.coarse:
-            return widened(self.rng.integers(-1, 2, shape))
-        if self.dtype in INTEGERS:
-            return widened(self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape))
+            return to_float64(self.rng.integers(-1, 2, shape))
+        if self.dtype in INTEGER_DTYPES:
+            return to_float64(self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape))
         if math.isfinite(high):
             return self.rng.uniform(low, high, shape)
         if math.isfinite(low):
@@ -58,7 +60,7 @@ class Pattern:
     """elements: how many the data needs for the pattern to show. everywhere: not only on data."""
 
     fill: Callable[[Draw], Array]
-    dtypes: tuple[str, ...] = FLOATS
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS
     elements: int = 0
     everywhere: bool = False
 
@@ -71,9 +73,9 @@ def _large(draw: Draw) -> Array:
     """Only the first operand grows, so that products still fit."""
     if draw.position:
         return draw.ordinary()
-    if draw.dtype in INTEGERS:
+    if draw.dtype in INTEGER_DTYPES:
         limit = _LARGE_INTEGER[draw.dtype]
-        return widened(draw.rng.integers(-limit, limit, draw.operand.shape))
+        return to_float64(draw.rng.integers(-limit, limit, draw.operand.shape))
     return (draw.ordinary() + draw.operand.scale) * _LARGE[draw.dtype]
 
 
@@ -105,15 +107,15 @@ def _spoilt_upstream(draw: Draw) -> Array:
 
 
 def _ties(draw: Draw) -> Array:
-    halves = 2 if draw.dtype in FLOATS else 1
+    halves = 2 if draw.dtype in FLOAT_DTYPES else 1
     return np.clip(draw.rng.integers(-6, 7, draw.operand.shape) / halves, *draw.operand.domain)
 
 
 def _near(draw: Draw) -> Array:
     """Neighbouring numbers, which only a kernel with the type's full precision tells apart."""
     steps = draw.rng.integers(-2, 3, draw.operand.shape)
-    if draw.dtype in INTEGERS:
-        return widened(_LARGE_INTEGER[draw.dtype] + steps)
+    if draw.dtype in INTEGER_DTYPES:
+        return to_float64(_LARGE_INTEGER[draw.dtype] + steps)
     return 1.5 + steps * 2 * FORMATS[draw.dtype].unit
 
 
@@ -138,7 +140,7 @@ def _wide(draw: Draw) -> Array:
     """Both signs, with exponents over the type's whole range or, for half of them, near 0."""
     shape = draw.operand.shape
     signs = draw.rng.choice([-1, 1], shape)
-    if draw.dtype in INTEGERS:
+    if draw.dtype in INTEGER_DTYPES:
         return np.floor(np.exp2(draw.rng.uniform(0, _INTEGER_BITS[draw.dtype], shape))) * signs
     form = FORMATS[draw.dtype]
     anywhere = draw.rng.uniform(
@@ -161,38 +163,38 @@ def _edges(draw: Draw) -> Array:
 
 
 def _every(draw: Draw) -> Array:
-    every = widened(np.arange(2**16, dtype=np.uint16).view(numpy_dtype(draw.dtype)))
+    every = to_float64(np.arange(2**16, dtype=np.uint16).view(numpy_dtype(draw.dtype)))
     return np.resize(draw.rng.permutation(every[np.isfinite(every)]), draw.operand.shape)
 
 
 PATTERNS = {
-    ORDINARY: Pattern(Draw.ordinary, DTYPES),
+    ORDINARY: Pattern(Draw.ordinary, ALL_DTYPES),
     "positive": Pattern(_positive, everywhere=True),
     "broad": Pattern(lambda draw: draw.ordinary() * 8, elements=256),
     "saturated": Pattern(lambda draw: draw.ordinary() * 1000, elements=64),
-    "large": Pattern(_large, NUMBERS),
+    "large": Pattern(_large, DEFAULT_NUMBERS),
     "tiny": Pattern(_tiny),
     "offset": Pattern(lambda draw: draw.ordinary() + _OFFSET[draw.dtype], elements=256),
-    "sunken": Pattern(_sunken, NUMBERS, elements=64),
+    "sunken": Pattern(_sunken, DEFAULT_NUMBERS, elements=64),
     "flat": Pattern(lambda draw: draw.ordinary() * 0.003),
     "constant": Pattern(lambda draw: np.full(draw.operand.shape, draw.rng.uniform(0.5, 1.5))),
-    "ties": Pattern(_ties, NUMBERS, elements=128),
-    "near": Pattern(_near, NUMBERS, elements=64),
+    "ties": Pattern(_ties, DEFAULT_NUMBERS, elements=128),
+    "near": Pattern(_near, DEFAULT_NUMBERS, elements=64),
     "nan": Pattern(_planted(math.nan)),
     "late_nan": Pattern(_late_nan),
     "inf": Pattern(_planted(math.inf, -math.inf)),
     "spoilt_upstream": Pattern(_spoilt_upstream, everywhere=True),
     "holes": Pattern(_holes),
     "masked": Pattern(_masked),
-    "wide": Pattern(_wide, NUMBERS, elements=2048),
+    "wide": Pattern(_wide, DEFAULT_NUMBERS, elements=2048),
     "edges": Pattern(_edges, elements=2048),
-    "every": Pattern(_every, ("float16", "bfloat16"), elements=2**16),
+    "every": Pattern(_every, HALF_DTYPES, elements=2**16),
 }
 
 
-def drawn(draw: Draw, pattern_name: str) -> Array:
+def draw_values(draw: Draw, pattern_name: str) -> Array:
     """The operand's float64 values under a pattern."""
     pattern, operand = PATTERNS[pattern_name], draw.operand
     hard = (operand.role == "data" or pattern.everywhere) and draw.dtype in pattern.dtypes
-    values = widened(pattern.fill(draw) if hard else draw.ordinary())
-    return widened(operand.prepare(values, draw.rng)) if operand.prepare else values
+    values = to_float64(pattern.fill(draw) if hard else draw.ordinary())
+    return to_float64(operand.prepare(values, draw.rng)) if operand.prepare else values

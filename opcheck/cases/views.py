@@ -21,7 +21,7 @@ _ROW_PADDING = 3
 
 
 @lru_cache(maxsize=4096)
-def applies(layout: str, shape: Shape) -> bool:
+def layout_applies(layout: str, shape: Shape) -> bool:
     """Whether the layout differs from the contiguous one at this shape."""
     if math.prod(shape) == 0:
         return False
@@ -32,7 +32,7 @@ def applies(layout: str, shape: Shape) -> bool:
     )
 
 
-def laid_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> Buffer:
+def lay_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> Buffer:
     """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values.
 
     layout: a name, or strides and an offset. details: the buffer's other fields.
@@ -50,7 +50,7 @@ def laid_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> 
     return buffer
 
 
-def layout_of(shape: Shape, strides: Shape) -> str | None:
+def find_layout(shape: Shape, strides: Shape) -> str | None:
     """The name of the layout with these strides, if there is one."""
 
     def fits(layout: str) -> bool:
@@ -60,9 +60,9 @@ def layout_of(shape: Shape, strides: Shape) -> str | None:
     return next(filter(fits, (CONTIGUOUS, *VIEWS, SWAPPED, FILLED)), None)
 
 
-def refilled(buffer: Buffer, values: Array) -> Buffer:
+def refill(buffer: Buffer, values: Array) -> Buffer:
     """The same operand, contiguous and with these values."""
-    dense = laid_out(values, CONTIGUOUS)
+    dense = lay_out(values, CONTIGUOUS)
     return replace(buffer, base=dense.base, strides=dense.strides, offset=0)
 
 

@@ -9,8 +9,8 @@ from urllib.parse import quote
 
 from numpy.random import Generator
 
-from opcheck.core.dtypes import FLOATS, Array, Shape
-from opcheck.core.tiling import Large
+from opcheck.core.dtypes import FLOAT_DTYPES, Array, Shape
+from opcheck.core.tiling import LargeCase
 
 LEVELS = ("quick", "standard", "full")
 ORDINARY = "normal"
@@ -68,7 +68,7 @@ class Operand:
         updated by the op, and "constant" gets no gradient.
     prepare: turns the drawn values into the final ones, for operands with structure.
     coarse: its ordinary values are -1, 0 and 1, so that many are zero or equal.
-    learns: False for data or a parameter that gets no gradient.
+    requires_grad: False for data or a parameter that gets no gradient.
     updated: the op writes it, though it is data.
     shard: which device holds it, counting round those that the backend has.
     geometry: its strides and offset, where a case names no layout and it is not contiguous.
@@ -82,7 +82,7 @@ class Operand:
     prepare: Callable[[Array, Generator], Array] | None = None
     on_host: bool = False
     coarse: bool = False
-    learns: bool = True
+    requires_grad: bool = True
     updated: bool = False
     shard: int = 0
     sparse: Sparsity | None = None
@@ -124,14 +124,14 @@ class Case:
     may_refuse: bool = False
     invalid: str | None = None
     identity: str | None = None
-    large: Large | None = None
+    large: LargeCase | None = None
     ordeal: str | None = None
     setting: Setting = ()
     is_given: bool = False
 
     @cached_property
     def id(self) -> str:
-        words = [f"{name}={label(self.params[name])}" for name in self.changed]
+        words = [f"{name}={format_value(self.params[name])}" for name in self.changed]
         words += [f"values={self.values}"] if self.values != ORDINARY else []
         words += [f"{name}@{layout}" for name, layout in sorted(self.layouts.items())]
         words += [] if self.gradients == ON else [f"gradients={self.gradients}"]
@@ -172,7 +172,7 @@ class Case:
         return ACCUMULATE if self.gradients.startswith(ACCUMULATE) else self.gradients
 
     @property
-    def freezing(self) -> str:
+    def frozen_part(self) -> str:
         """The part of `gradients` that says which operands get none, if there is one."""
         words = self.gradients.removeprefix(f"{ACCUMULATE}_")
         return words if words.startswith((WITHOUT, ONLY)) else ""
@@ -189,24 +189,26 @@ class Case:
 
     @cached_property
     def operands(self) -> dict[str, Operand]:
-        return dict(leaves(self.arguments, Operand))
+        return dict(find_leaves(self.arguments, Operand))
 
     @cached_property
-    def learning(self) -> list[str]:
+    def grad_operands(self) -> list[str]:
         """The operands that get a gradient."""
-        return [name for name, operand in self.operands.items() if self._learns(name, operand)]
+        return [
+            name for name, operand in self.operands.items() if self._requires_grad(name, operand)
+        ]
 
-    def _learns(self, name: str, operand: Operand) -> bool:
-        argument, mode = name.partition(".")[0], self.freezing or self.gradients
+    def _requires_grad(self, name: str, operand: Operand) -> bool:
+        argument, mode = name.partition(".")[0], self.frozen_part or self.gradients
         if mode in (OFF, WITHOUT + argument) or (mode.startswith(ONLY) and mode != ONLY + argument):
             return False
-        if (operand.dtype or self.dtype) not in FLOATS:
+        if (operand.dtype or self.dtype) not in FLOAT_DTYPES:
             return False
-        if self.large and not self.large.tiling.of(name):
+        if self.large and not self.large.tiling.find_tile(name):
             return False
-        return operand.learns and operand.role in ("data", "parameter")
+        return operand.requires_grad and operand.role in ("data", "parameter")
 
-    def of(self, op: str) -> "Case":
+    def for_op(self, op: str) -> "Case":
         """The same case of an op with the same space. What was worked out about it is kept."""
         case = object.__new__(Case)
         vars(case).update(vars(self), op=op, id=op + self.id.removeprefix(self.op))
@@ -218,23 +220,23 @@ class Case:
         return replace(self, gradients=OFF, layouts=layouts)
 
 
-def label(value: object) -> str:
+def format_value(value: object) -> str:
     """An option's value as it appears in an id, which a shell must leave alone."""
     if isinstance(value, tuple):
-        return "x".join(label(part) for part in value) or "empty"
+        return "x".join(format_value(part) for part in value) or "empty"
     return str(value).lower()
 
 
-def leaves(arguments: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[str, T]]:
+def find_leaves(arguments: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[str, T]]:
     """The arguments of one type by name. Items of a list are named as in `weights.0`."""
     for name, value in arguments.items():
         if isinstance(value, kind):
             yield name, value
         elif isinstance(value, list):
-            yield from leaves({f"{name}.{i}": item for i, item in enumerate(value)}, kind)
+            yield from find_leaves({f"{name}.{i}": item for i, item in enumerate(value)}, kind)
 
 
-def substituted(arguments: Mapping[str, Any], by_name: Mapping[str, Any]) -> Arguments:
+def substitute(arguments: Mapping[str, Any], by_name: Mapping[str, Any]) -> Arguments:
     """The arguments with the named leaves replaced."""
     return {
         name: [by_name.get(f"{name}.{i}", item) for i, item in enumerate(value)]
@@ -244,5 +246,5 @@ def substituted(arguments: Mapping[str, Any], by_name: Mapping[str, Any]) -> Arg
     }
 
 
-def setting_text(setting: Setting) -> str:
+def format_setting(setting: Setting) -> str:
     return " ".join(f"{name}={value}" for name, value in setting)

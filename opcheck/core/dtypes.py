@@ -1,8 +1,12 @@
-"""Element types by name, and the grids on which floating-point numbers lie."""
+"""The table of dtypes, the groups that follow from it, and rounding to each floating-point type.
 
+To add a dtype, add a row to `DTYPE_TABLE`. Code elsewhere asks a group and lists no names.
+"""
+
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
-from typing import Any
+from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
@@ -11,31 +15,83 @@ from numpy.typing import NDArray
 Array = NDArray[Any]
 Shape = tuple[int, ...]
 
-FLOATS = ("float64", "float32", "float16", "bfloat16")
-INTEGERS = ("int64", "int32")
-NUMBERS = FLOATS + INTEGERS
-DTYPES = (*NUMBERS, "bool")
+
+class DType(NamedTuple):
+    """The properties of one element type.
+
+    tested: "default" if runs have cases of this dtype unasked, "named" if a user must name it, and
+        "never" if it only occurs as one of the tensors in a case of another dtype.
+    """
+
+    kind: Literal["float", "integer", "bool"]
+    bits: int
+    tested: Literal["default", "named", "never"]
+
+
+# Earlier rows win in type promotion. Runs and reports keep this order too.
+DTYPE_TABLE = {
+    "float64": DType("float", 64, "default"),
+    "float32": DType("float", 32, "default"),
+    "float16": DType("float", 16, "default"),
+    "bfloat16": DType("float", 16, "default"),
+    "int64": DType("integer", 64, "default"),
+    "int32": DType("integer", 32, "default"),
+    "int16": DType("integer", 16, "never"),
+    "int8": DType("integer", 8, "never"),
+    "uint8": DType("integer", 8, "never"),
+    "bool": DType("bool", 8, "default"),
+}
+
+
+def _select(wanted: Callable[[DType], bool]) -> tuple[str, ...]:
+    return tuple(name for name, row in DTYPE_TABLE.items() if wanted(row))
+
+
+# What a tensor is.
+ALL_DTYPES = tuple(DTYPE_TABLE)
+FLOAT_DTYPES = _select(lambda row: row.kind == "float")
+HALF_DTYPES = _select(lambda row: row.kind == "float" and row.bits == 16)
+INTEGER_DTYPES = _select(lambda row: row.kind == "integer")
+INDEX_DTYPES = _select(lambda row: row.kind == "integer" and row.bits >= 32)
+# What a user may name as the dtype under test.
+TESTABLE_DTYPES = _select(lambda row: row.tested != "never")
+TESTABLE_FLOATS = _select(lambda row: row.tested != "never" and row.kind == "float")
+# What is tested when nobody names a dtype.
+DEFAULT_DTYPES = _select(lambda row: row.tested == "default")
+DEFAULT_FLOATS = _select(lambda row: row.tested == "default" and row.kind == "float")
+DEFAULT_INTEGERS = _select(lambda row: row.tested == "default" and row.kind == "integer")
+DEFAULT_NUMBERS = DEFAULT_FLOATS + DEFAULT_INTEGERS
 
 _EXPONENT_BITS = np.array(0x7FF << 52, np.int64)
 _INT64, _FLOAT64 = np.dtype(np.int64), np.dtype(np.float64)
 
 # A decorator, for arithmetic in which overflows and NaN are expected.
-quietly = np.errstate(all="ignore")
+ignore_float_errors = np.errstate(all="ignore")
+
+
+def promote_dtypes(dtypes: Iterable[str]) -> str:
+    """Return the dtype that PyTorch gives a result of tensors with these dtypes."""
+    given = set(dtypes)
+    if given.issuperset(HALF_DTYPES):  # neither can hold the other
+        given.add("float32")
+    return min(given, key=ALL_DTYPES.index)
 
 
 @cache
 def numpy_dtype(name: str) -> np.dtype[Any]:
-    return np.dtype(ml_dtypes.bfloat16 if name == "bfloat16" else name)
+    return np.dtype(getattr(ml_dtypes, name, name))
 
 
 @cache
-def name_of(dtype: np.dtype[Any]) -> str:
-    """NumPy works it out anew each time, in Python."""
+def get_dtype_name(dtype: np.dtype[Any]) -> str:
+    """Return the dtype's name. Cached, since `dtype.name` is slow."""
     return dtype.name
 
 
-def some(values: Array) -> bool:
-    """`values.any()`. This and the next two avoid NumPy's reductions, which are slow to start."""
+# The next three avoid NumPy's reductions, whose start-up cost dominates on small arrays.
+
+
+def any_nonzero(values: Array) -> bool:
     return bool(np.count_nonzero(values))
 
 
@@ -43,19 +99,19 @@ def all_finite(values: Array) -> bool:
     return bool(np.count_nonzero(np.isfinite(values)) == values.size)
 
 
-def peak(sizes: Array) -> float:
-    """The greatest of some magnitudes: NaN if one is, and zero if there are none."""
-    return sizes.item(sizes.argmax()) if sizes.size else 0.0
+def max_or_zero(magnitudes: Array) -> float:
+    """Return the greatest value: NaN if there is one, and zero for an empty array."""
+    return magnitudes.item(magnitudes.argmax()) if magnitudes.size else 0.0
 
 
 def binade(values: Array) -> Array:
-    """The power of two at or below each float64 magnitude; infinity where it is not finite."""
+    """Return the power of two at or below each float64 magnitude, or infinity if not finite."""
     return (np.asarray(values).view(_INT64) & _EXPONENT_BITS).view(_FLOAT64)
 
 
 @dataclass(frozen=True)
 class Format:
-    """A floating-point type: its unit roundoff, smallest normal and largest finite value."""
+    """A floating-point format: its unit roundoff, smallest normal and largest finite value."""
 
     unit: float
     tiny: float
@@ -64,39 +120,42 @@ class Format:
     def ulp(self, values: Array) -> Array:
         return np.maximum(binade(values), self.tiny) * (2 * self.unit)
 
-    @quietly
+    @ignore_float_errors
     def round(self, values: Array) -> Array:
-        """Round float64 values once, to nearest even. NumPy's bfloat16 cast rounds twice."""
+        """Round float64 values to this format, to nearest even, and keep them as float64."""
         step = self.ulp(values)
         rounded = np.rint(values / step) * step
-        if peak(np.abs(rounded)) <= self.largest:
+        if max_or_zero(np.abs(rounded)) <= self.largest:
             return np.asarray(rounded)
         rounded = np.where(np.isfinite(values), rounded, values)
         return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
 
 
-def _format_of(name: str) -> Format:
+def _read_format(name: str) -> Format:
     info = ml_dtypes.finfo(numpy_dtype(name))
     return Format(float(info.eps) / 2, float(info.tiny), float(info.max))
 
 
-FORMATS = {name: _format_of(name) for name in FLOATS}
+FORMATS = {name: _read_format(name) for name in FLOAT_DTYPES}
+# Products round their operands to TF32, but no tensor is stored in it, so it has no row.
 FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].largest)
+# Casts to the types that ml_dtypes adds go by way of float32.
+_CAST_ROUNDS_TWICE = frozenset(name for name in FLOAT_DTYPES if hasattr(ml_dtypes, name))
 
 
-def widened(array: Array) -> Array:
-    """Any array as float64. Signalling NaNs in a kernel's output must not raise a warning."""
-    is_wide = type(array) is np.ndarray and array.dtype == _FLOAT64
-    return array if is_wide else _cast(array, _FLOAT64)
+def to_float64(array: Array) -> Array:
+    """Convert any array to float64, with no warning for a kernel's signalling NaNs."""
+    is_float64 = type(array) is np.ndarray and array.dtype == _FLOAT64
+    return array if is_float64 else _cast(array, _FLOAT64)
 
 
-def narrowed(values: Array, dtype: str) -> Array:
-    """Float64 values, rounded once to `dtype`."""
-    if dtype == "bfloat16":
+def round_to(values: Array, dtype: str) -> Array:
+    """Convert float64 values to `dtype`, rounding only once."""
+    if dtype in _CAST_ROUNDS_TWICE:
         values = FORMATS[dtype].round(values)
     return _cast(values, numpy_dtype(dtype))
 
 
-@quietly
+@ignore_float_errors
 def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
     return np.array(values, dtype)

@@ -31,7 +31,7 @@ class CheckFailed(AssertionError):
         self.results = results
 
 
-def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
+def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
     """The error for a mistyped name, with the nearest valid ones."""
     names = list(valid)
     few = len(names) <= _FEW_NAMES
@@ -47,5 +47,5 @@ def unknown(kind: str, name: object, valid: Iterable[str]) -> UsageError:
 def require(kind: str, name: str, valid: Iterable[str]) -> str:
     names = list(valid)
     if name not in names:
-        raise unknown(kind, name, names)
+        raise unknown_name(kind, name, names)
     return name

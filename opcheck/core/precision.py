@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass, fields
 
-from opcheck.core.dtypes import FLOATS, FORMATS
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
 from opcheck.core.errors import require
 
 
@@ -28,14 +28,14 @@ class Precision:
     def __post_init__(self) -> None:
         for name in ("storage", "accumulator", "partial_sums", "matmul_input", "autocast"):
             if (value := getattr(self, name)) is not None:
-                require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOATS)
+                require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOAT_DTYPES)
 
     def __repr__(self) -> str:
         given = ((field.name, getattr(self, field.name)) for field in fields(self))
         return f"Precision({', '.join(f'{name}={value!r}' for name, value in given if value)})"
 
     def storage_type(self, dtype: str) -> str:
-        return self.storage or (dtype if dtype in FLOATS else "float64")
+        return self.storage or (dtype if dtype in FLOAT_DTYPES else "float64")
 
     def compute_type(self, dtype: str) -> str:
         """The type in which library functions such as exp are evaluated."""

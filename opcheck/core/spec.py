@@ -6,7 +6,7 @@ from functools import cache
 from inspect import Signature
 from typing import Any, Literal, NamedTuple
 
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 
 BLOCKS = "blocks"
 # Begins the name of an op that `opcheck.compare` makes.
@@ -45,7 +45,7 @@ class OpSpec:
     name: str
     family: str
     signature: Signature
-    dtypes: tuple[str, ...] = FLOATS
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS
     outputs: tuple[str, ...] = ("output",)
     rules: Rules = Rules()  # noqa: RUF009
 

@@ -34,7 +34,7 @@ class Tile:
             parts.append(n)
         return tuple(parts), tuple(repeats)
 
-    def grown(self, shape: Shape, count: int) -> Shape:
+    def grow_shape(self, shape: Shape, count: int) -> Shape:
         axes = {axis % len(shape) for axis in self.axes}
         return tuple(n * count if axis in axes else n for axis, n in enumerate(shape))
 
@@ -57,12 +57,12 @@ class Tiling:
     autotune: bool = False
     is_large: bool = True
 
-    def of(self, operand: str) -> Tile | None:
+    def find_tile(self, operand: str) -> Tile | None:
         return self.tiles.get(operand) or self.tiles.get(operand.partition(".")[0])
 
 
 @dataclass(frozen=True)
-class Large:
+class LargeCase:
     """A large case as an op declares it.
 
     point: the small case. Sizes that it leaves out grow to multiples of `multiple`, if given.
@@ -75,7 +75,7 @@ class Large:
     multiple: int | None = None
 
 
-def batched(*operands: str, dtype: str = "float16", **point: Any) -> tuple[Large, ...]:
+def batched(*operands: str, dtype: str = "float16", **point: Any) -> tuple[LargeCase, ...]:
     """Past 2**31 and 2**32 elements, where these operands and the outputs share a batch axis.
 
     float32 suits ops whose 16-bit kernels commonly fail the small case, and so never get further.
@@ -83,6 +83,6 @@ def batched(*operands: str, dtype: str = "float16", **point: Any) -> tuple[Large
     tiles = dict.fromkeys(operands, Tile())
     longer = point | ({"gradients": "off"} if dtype == "float32" else {})  # to fit 80 GB
     return (
-        Large(BATCHED, Tiling(tiles, (2**31,)), point, dtype, multiple=1),
-        Large("32_bits", Tiling(tiles, (2**32,)), longer, dtype, multiple=8),
+        LargeCase(BATCHED, Tiling(tiles, (2**31,)), point, dtype, multiple=1),
+        LargeCase("32_bits", Tiling(tiles, (2**32,)), longer, dtype, multiple=8),
     )

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 
-def few(names: Sequence[str], most: int = 4, separator: str = ", ") -> str:
+def abbreviate(names: Sequence[str], most: int = 4, separator: str = ", ") -> str:
     """Join the first names, and count the rest."""
     rest = f" and {len(names) - most:,} more" if names[most:] else ""
     return separator.join(names[:most]) + rest

@@ -9,12 +9,12 @@ from typing import Any
 
 from opcheck.cases.space import Option, Space
 from opcheck.core.case import Case
-from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.dtypes import DEFAULT_FLOATS, Array
 from opcheck.core.spec import OpSpec, Rules
 from opcheck.reference.engine import Var
 
 Maths = Callable[..., Any]
-Lens = Callable[[Var, Var], Var]
+GradientProjection = Callable[[Var, Var], Var]
 
 
 def as_tested(case: Case) -> str:
@@ -31,7 +31,7 @@ class Op:
         a `Var` or a list of them. Its docstring gives the op's conventions in the manual.
 
     result_dtype: the outputs' dtype for a case, or each output's.
-    lenses: for an input, a map of (its gradient, itself) through which that gradient is compared.
+    gradient_projections: for an input, what its gradient is mapped through to be compared.
     sparse_results: for a case, the storage of each tensor that must come back sparse.
     probes: random calls whose output is zero just where the mask dropped a value. Their option
         `rate` is the chance of that, and their argument `axes`, if any, those that share a mask.
@@ -43,7 +43,7 @@ class Op:
     maths: Maths
     space: Space
     result_dtype: Callable[[Case], str | Sequence[str]] = as_tested
-    lenses: Mapping[str, Lens] = field(default_factory=dict)
+    gradient_projections: Mapping[str, GradientProjection] = field(default_factory=dict)
     sparse_results: Callable[[Case], Mapping[str, str]] = lambda case: {}
     probes: Space | None = None
     not_covered: tuple[str, ...] = ()
@@ -80,7 +80,7 @@ def op(
     space: Space,
     *,
     name: str | None = None,
-    dtypes: tuple[str, ...] = FLOATS,
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS,
     outputs: tuple[str, ...] = ("output",),
     probes: Space | None = None,
     rules: Mapping[str, Any] = {},
@@ -106,7 +106,7 @@ def op(
 
 
 @dataclass(frozen=True)
-class Circumstances:
+class CallContext:
     """What an op's maths may need beside its arguments.
 
     dtypes: each operand's, since a `Var` has none.
@@ -117,8 +117,8 @@ class Circumstances:
     kept: Array | None = None
 
 
-circumstances = ContextVar("circumstances", default=Circumstances())  # noqa: B039
+call_context = ContextVar("circumstances", default=CallContext())  # noqa: B039
 
 
-def update(state: Var, value: Var) -> None:
+def update_state(state: Var, value: Var) -> None:
     state.lanes = value.lanes

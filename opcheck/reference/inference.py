@@ -5,14 +5,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.blocks.graph.nodes import Node, widest
 from opcheck.cases.space import MAX_ELEMENTS
-from opcheck.core.case import substituted
-from opcheck.core.dtypes import DTYPES, FLOATS, Shape, quietly
+from opcheck.core.case import substitute
+from opcheck.core.dtypes import (
+    TESTABLE_DTYPES,
+    TESTABLE_FLOATS,
+    Shape,
+    ignore_float_errors,
+    promote_dtypes,
+)
 from opcheck.core.errors import UsageError, require
+from opcheck.core.graph import Node
 from opcheck.reference.definition import ALL_OPS
 from opcheck.reference.engine import Var
-from opcheck.reference.frontends.graph import case_of, evaluated, flat
+from opcheck.reference.frontends.graph import evaluate_node, list_outputs, make_node_case
 from opcheck.reference.sparse import SparseVar
 
 Type = tuple[Shape, str]
@@ -20,9 +26,9 @@ _MOST_REMEMBERED = 2**14
 _shapes: dict[str, list[Shape] | Shape] = {}
 
 
-def inferred(node: Node, earlier: Sequence[Node]) -> Type | list[Type]:
+def infer_types(node: Node, earlier: Sequence[Node]) -> Type | list[Type]:
     _require_fit(node, earlier)
-    declared = ALL_OPS[node.op.name].result_dtype(case_of(node, _operand_type(node)))
+    declared = ALL_OPS[node.op.name].result_dtype(make_node_case(node, _operand_type(node)))
     shapes = _shapes_of(node)
     if isinstance(shapes, list):
         dtypes = [declared] * len(shapes) if isinstance(declared, str) else declared
@@ -44,8 +50,8 @@ def _require_fit(node: Node, earlier: Sequence[Node]) -> None:
     if op.name == "add_n" and len({value.shape for value in node.inputs}) > 1:
         raise UsageError("its inputs must have one shape")
     if op.name == "cast":
-        require("dtype", node.arguments["dtype"], DTYPES)
-    for name in ALL_OPS[op.name].lenses:
+        require("dtype", node.arguments["dtype"], TESTABLE_DTYPES)
+    for name in ALL_OPS[op.name].gradient_projections:
         if not any(n.op.name == "log_softmax" and operands.get(name) in n.outputs for n in earlier):
             raise UsageError(f"kernels agree on its gradient only if {name} is from log_softmax")
 
@@ -55,9 +61,9 @@ def _operand_type(node: Node) -> str:
     values = list(node.read.values()) or list(node.inputs)
     floats = [value for value in values if value.is_float]
     if node.op.rules.promotes:
-        dtype = widest(value.dtype for value in floats or values)
+        dtype = promote_dtypes(value.dtype for value in floats or values)
         # PyTorch would keep the narrower type here, and other libraries would not.
-        if (larger := [v.dtype for v in floats if v.ndim]) and widest(larger) != dtype:
+        if (larger := [v.dtype for v in floats if v.ndim]) and promote_dtypes(larger) != dtype:
             raise UsageError("a 0-d tensor has a wider type than the others. Cast one side")
         if not floats and any(isinstance(number, float) for number in node.arguments.values()):
             dtype = "float32" if node.op.name in ("add", "sub", "mul", "where") else dtype
@@ -67,7 +73,7 @@ def _operand_type(node: Node) -> str:
         if others := {value.dtype for value in floats} - allowed:
             raise UsageError(f"it cannot mix {dtype} and {min(others)}. Cast one side")
     if dtype not in node.op.dtypes:
-        raise UsageError(f"it takes no {dtype}. Cast to one of {', '.join(FLOATS)}")
+        raise UsageError(f"it takes no {dtype}. Cast to one of {', '.join(TESTABLE_FLOATS)}")
     return dtype
 
 
@@ -76,9 +82,9 @@ def _shapes_of(node: Node) -> list[Shape] | Shape:
     rules, shapes = node.op.rules, {name: value.shape for name, value in node.operands.items()}
     try:
         if rules.layout == "any":
-            _tried(replace(node, arguments=substituted(node.arguments, _numbers(node))))
+            _tried(replace(node, arguments=substitute(node.arguments, _numbers(node))))
             return np.broadcast_shapes(*shapes.values())
-        key = f"{node.op.name} {substituted(node.arguments, shapes)}"
+        key = f"{node.op.name} {substitute(node.arguments, shapes)}"
         if key not in _shapes:
             if len(_shapes) == _MOST_REMEMBERED:
                 _shapes.clear()
@@ -95,7 +101,7 @@ def _numbers(node: Node) -> dict[str, object]:
     return {name: replace(value, shape=()) for name, value in node.operands.items()}
 
 
-@quietly
+@ignore_float_errors
 def _tried(node: Node) -> list[Shape] | Shape:
     if any(value.size > MAX_ELEMENTS for value in node.inputs):
         raise UsageError(f"a tensor may hold {MAX_ELEMENTS:,} elements. Use smaller sizes")
@@ -105,5 +111,7 @@ def _tried(node: Node) -> list[Shape] | Shape:
         for name, value in node.operands.items()
         if value.sparse
     }
-    returned = evaluated(node, substituted(node.arguments, zeros))
-    return returned.shape if isinstance(returned, Var) else [y.shape for y in flat(returned)]
+    returned = evaluate_node(node, substitute(node.arguments, zeros))
+    return (
+        returned.shape if isinstance(returned, Var) else [y.shape for y in list_outputs(returned)]
+    )

@@ -12,9 +12,9 @@ import opcheck
 from opcheck.backends.torch.blocks import TorchBlocks
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.shipped import TorchCpu
-from opcheck.blocks.graph.tracing import MAX_NODES
 from opcheck.blocks.shipped import SHIPPED, shipped_blocks
-from opcheck.cases.blocks import block_settings
+from opcheck.blocks.tracing import MAX_NODES
+from opcheck.cases.blocks import list_block_settings
 from opcheck.checks import CHECKS, parity, replay
 from opcheck.checks.trial import Trial
 from opcheck.core import toggles
@@ -172,7 +172,7 @@ def test_a_product_less_itself_may_leave_its_rounding_error_and_no_more(residue,
 
 def test_the_settings_cover_every_pair_of_toggles_on_and_off():
     offered = toggles.SHIPPED_TOGGLES
-    rows = [dict(setting) for setting in block_settings(offered, "standard")]
+    rows = [dict(setting) for setting in list_block_settings(offered, "standard")]
     for a, b in combinations(offered, 2):
         if {a, b} & set(toggles.FOR_BLOCKS):
             wanted = set(product(*([None, *offered[name].values] for name in (a, b))))

@@ -8,14 +8,14 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opcheck
+from opcheck.blocks import layouts
 from opcheck.blocks.block import definition_of
-from opcheck.blocks.graph import fusion, layouts
-from opcheck.blocks.graph.nodes import Group
-from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.blocks.passes import Optimisations, fusion, optimise
 from opcheck.blocks.shipped import SHIPPED, shipped_blocks
 from opcheck.blocks.shipped.random_graphs import random_graph
+from opcheck.core.graph import Group
 from opcheck.reference.engine import Var, gradients, lift
-from opcheck.reference.frontends.graph import Reference
+from opcheck.reference.frontends.graph import ReferenceInterpreter
 from opcheck.reference.ops import OPS
 
 SEEDED = settings(derandomize=True, database=None, deadline=None, max_examples=60)
@@ -46,12 +46,12 @@ def test_orders_form_a_group(triple):
     assert compose(a, layouts.invert(a)) == compose(layouts.invert(a), a) == identity
     assert compose(a, identity) == compose(identity, a) == a
     if 3 <= len(a) <= 5:
-        assert layouts.order_of(layouts.name_of(a)) == a
+        assert layouts.parse_order(layouts.format_order(a)) == a
 
 
 def test_the_layouts_have_their_usual_names():
     kinds = (layouts.channels_first, layouts.channels_last, lambda rank: (*range(1, rank), 0))
-    assert [layouts.name_of(kind(rank)) for kind in kinds for rank in (3, 4, 5)] == [
+    assert [layouts.format_order(kind(rank)) for kind in kinds for rank in (3, 4, 5)] == [
         *("NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC", "CWN", "CHWN", "CDHWN")
     ]
 
@@ -59,15 +59,15 @@ def test_the_layouts_have_their_usual_names():
 def graph_of(block, chosen=Optimisations(), dtype="float32"):  # noqa: B008
     block = next(b for b in SHIPPED if b.name == block) if isinstance(block, str) else block
     definition = definition_of(block)
-    return optimised(definition.graph(dtype, "training", definition.usual_sizes), chosen)
+    return optimise(definition.graph(dtype, "training", definition.usual_sizes), chosen)
 
 
-class Typed(Reference):
+class Typed(ReferenceInterpreter):
     """It holds each node to the shapes that the graph states."""
 
-    def node(self, node, inputs):
+    def run_node(self, node, inputs):
         assert [x.shape for x in inputs] == [value.shape for value in node.inputs]
-        outputs = super().node(node, inputs)
+        outputs = super().run_node(node, inputs)
         assert [y.shape for y in outputs] == [value.shape for value in node.outputs]
         return outputs
 

@@ -10,15 +10,15 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from opcheck.cases.cover import cover
-from opcheck.cases.data import input_buffers
-from opcheck.cases.generate import cases_of, ladder
+from opcheck.cases.cover import build_cover
+from opcheck.cases.data import make_inputs
+from opcheck.cases.generate import generate_parity_cases, make_ladder
 from opcheck.cases.space import Option, Size
-from opcheck.cases.views import SWAPPED, VIEWS, applies, laid_out
+from opcheck.cases.views import SWAPPED, VIEWS, lay_out, layout_applies
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
-from opcheck.core.case import FILLED, REPEATING, substituted
-from opcheck.core.dtypes import FORMATS, narrowed, widened
+from opcheck.core.case import FILLED, REPEATING, substitute
+from opcheck.core.dtypes import FORMATS, round_to, to_float64
 from opcheck.core.errors import UsageError
 from opcheck.core.precision import Precision
 from opcheck.reference.evaluation import Evaluation
@@ -34,13 +34,13 @@ ONE_OP_PER_SPACE = list({op.space: name for name, op in OPS.items()}.values())
 @given(st.lists(st.integers(0, 4), max_size=5).map(tuple), st.sampled_from([*VIEWS, FILLED]))
 def test_a_view_holds_its_values_among_poison(shape, layout):
     values = np.random.default_rng(0).standard_normal(shape)
-    buffer = laid_out(np.asarray(values), layout)
+    buffer = lay_out(np.asarray(values), layout)
     view = buffer.view()
     assert view.shape == shape
     assert np.isfinite(buffer.base).sum() == np.unique(view).size
     if layout not in REPEATING:
         np.testing.assert_array_equal(view, values)
-    assert applies(layout, shape) == (
+    assert layout_applies(layout, shape) == (
         view.size > 0 and (buffer.offset > 0 or not view.flags.c_contiguous)
     )
 
@@ -50,7 +50,7 @@ def test_a_view_holds_its_values_among_poison(shape, layout):
 def test_rounding_agrees_with_numpy(number, dtype):
     with np.errstate(all="ignore"):
         np.testing.assert_array_equal(
-            narrowed(np.array(number), dtype), np.array(number).astype(dtype)
+            round_to(np.array(number), dtype), np.array(number).astype(dtype)
         )
 
 
@@ -72,14 +72,14 @@ def test_a_cover_holds_every_pair_that_can_take_effect():
     everything = [
         effective(dict(zip(factors, row, strict=True))) for row in product(*factors.values())
     ]
-    rows = cover(factors, effective, "key", lambda a, b: True)
+    rows = build_cover(factors, effective, "key", lambda a, b: True)
     assert pairs(rows) == pairs(everything)
     assert len(rows) < 25
 
 
 def test_a_ladder_has_its_rungs():
-    assert {0, 1, 13, 255, 256, 257, 3001, 4097} <= set(ladder(Size(5), 4097))
-    assert min(ladder(Size(5, least=2), 64)) == 2
+    assert {0, 1, 13, 255, 256, 257, 3001, 4097} <= set(make_ladder(Size(5), 4097))
+    assert min(make_ladder(Size(5, least=2), 64)) == 2
 
 
 @pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
@@ -116,7 +116,7 @@ def test_each_level_holds_the_one_below_and_every_declared_value(op):
 def test_a_layout_in_an_id_is_really_there(op):
     seen = set()
     for case in cases(op, "bfloat16", "standard"):
-        buffers = input_buffers(case, 0) if case.layouts else {}
+        buffers = make_inputs(case, 0) if case.layouts else {}
         for name, layout in case.layouts.items():
             own = [b for key, b in buffers.items() if key.partition(".")[0] == name]
             assert name == "upstream" or any(
@@ -161,9 +161,9 @@ def test_each_option_value_makes_another_call(op):
 
 def made(case):
     """The arguments and their data, with the same random numbers for every case."""
-    buffers = input_buffers(replace(case, changed=(), layouts={}, values="normal"), 0)
+    buffers = make_inputs(replace(case, changed=(), layouts={}, values="normal"), 0)
     data = {n: (b.shape, b.base.tobytes(), b.on_host, b.shard) for n, b in buffers.items()}
-    return repr(substituted(case.arguments, data))
+    return repr(substitute(case.arguments, data))
 
 
 def answers(op, case):
@@ -184,7 +184,7 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
         trial = Trial(OPS[op], case, 0)
         reference = trial.evaluation
         names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]
-        names += [f"grad.{name}" for name in case.learning if reference.call.upstream]
+        names += [f"grad.{name}" for name in case.grad_operands if reference.call.upstream]
         for name in names[:3] + names[-1:]:
             exact, dtype = reference.exact(name), reference.dtype(name)
             # A float64 residue of terms that cancel is as good as zero.
@@ -192,7 +192,7 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
             for idle in (np.zeros(exact.shape), reference.untouched(name)):
                 if (
                     idle is None
-                    or np.abs(widened(narrowed(exact[sure], dtype)) - idle[sure]).max(initial=0)
+                    or np.abs(to_float64(round_to(exact[sure], dtype)) - idle[sure]).max(initial=0)
                     < 1e-9
                 ):
                     continue
@@ -209,33 +209,35 @@ def test_a_new_option_renames_no_case_and_changes_no_data():
     space = OPS["layer_norm"].space
     grown = replace(space, options={"new": Option(False, True), **space.options})
     before = {case.id: case for case in cases("layer_norm", "float32", "standard")}
-    after = {case.id: case for case in cases_of(grown, "layer_norm", "float32", "standard")}
+    after = {
+        case.id: case for case in generate_parity_cases(grown, "layer_norm", "float32", "standard")
+    }
     assert len(before.keys() & after.keys()) > 100
     for case_id, case in before.items():
         again = grown.parse("layer_norm", "float32", case_id.rpartition(":")[2])
         assert again.id == case_id
         assert (
-            input_buffers(again, 0)["input"].base.tobytes()
-            == input_buffers(case, 0)["input"].base.tobytes()
+            make_inputs(again, 0)["input"].base.tobytes()
+            == make_inputs(case, 0)["input"].base.tobytes()
         )
 
 
 def test_the_seed_changes_the_data():
-    first, second = (input_buffers(cases("relu")[0], seed)["input"].base for seed in (0, 1))
+    first, second = (make_inputs(cases("relu")[0], seed)["input"].base for seed in (0, 1))
     assert not np.array_equal(first, second)
 
 
 def test_edges_hold_every_pair_of_special_values():
     case = next(case for case in cases("hypot", "float32") if case.values == "edges")
-    a, b = (buffer.base.view("u4").tolist() for buffer in input_buffers(case, 0).values())
+    a, b = (buffer.base.view("u4").tolist() for buffer in make_inputs(case, 0).values())
     assert len(set(zip(a, b, strict=True))) == len(set(a)) ** 2 > 1600
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("float16", 63488), ("bfloat16", 65280)])
 def test_full_holds_every_finite_16_bit_value(dtype, count):
     [case] = [case for case in cases("exp", dtype, "full") if case.values == "every"]
-    base = input_buffers(case, 0)["input"].base
-    assert np.isfinite(widened(base)).all()
+    base = make_inputs(case, 0)["input"].base
+    assert np.isfinite(to_float64(base)).all()
     assert np.unique(base.view("u2")).size == count
 
 

@@ -7,9 +7,9 @@ import torch.nn.functional as F
 
 import opcheck
 from benchmarks.kernels.parts import rounded_once
-from opcheck.cases.data import input_buffers
-from opcheck.cases.generate import Techniques
-from opcheck.cases.stacking import stacked
+from opcheck.cases.data import make_inputs
+from opcheck.cases.generate import CaseGenerator
+from opcheck.cases.stacking import stack_triggers
 from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
 from tests.helpers import failure_of, findings_of
@@ -18,7 +18,7 @@ QUICK = {"level": "quick", "dtypes": "float32", "checks": "parity"}
 
 
 def points(op, dtype, rounds=1):
-    return list(stacked(Techniques(OPS[op].space, dtype), "quick", rounds, {}))
+    return list(stack_triggers(CaseGenerator(OPS[op].space, dtype), "quick", rounds, {}))
 
 
 def test_the_deal_depends_on_the_dtype_alone_and_more_rounds_keep_the_first():
@@ -28,7 +28,7 @@ def test_the_deal_depends_on_the_dtype_alone_and_more_rounds_keep_the_first():
 
 
 def test_a_round_deals_every_pattern():
-    patterns = Techniques(OPS["softmax"].space, "float32").patterns()
+    patterns = CaseGenerator(OPS["softmax"].space, "float32").patterns()
     assert {point["values"] for point in points("softmax", "float32")} >= set(patterns)
 
 
@@ -66,6 +66,6 @@ def test_a_gradient_that_multiplies_by_its_mask_fails_on_an_infinite_upstream():
 def test_a_nan_in_a_later_operand_alone_is_not_hidden():
     [op, *_] = [op for op in OPS.values() if "late_nan" in op.space.values]
     case = op.space.case(op.spec.name, "float32", {"values": "late_nan"})
-    first, *later = input_buffers(case, 0).values()
+    first, *later = make_inputs(case, 0).values()
     assert not np.isnan(first.view()).any()
     assert any(np.isnan(buffer.view()).any() for buffer in later)

@@ -6,7 +6,7 @@ from typing import Any
 from opcheck.blocks.block import Block
 from opcheck.blocks.definition import Definition, Input
 from opcheck.cases.space import Size
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 
 # A tracer, and one of its tensors.
 B = Any
@@ -38,7 +38,7 @@ class Blocks(list[Block]):
         self,
         name: str = "",
         summary: str = "",
-        dtypes: tuple[str, ...] = FLOATS,
+        dtypes: tuple[str, ...] = DEFAULT_FLOATS,
         sizes: Mapping[str, Size] | None = None,
         **inputs: Sequence[int | str] | Input,
     ) -> Callable[[Function], Function]:

@@ -2,12 +2,12 @@
 
 from opcheck.blocks.definition import Input
 from opcheck.blocks.shipped.parts import ROWS, B, Blocks, T, batch_norm, layer_norm, linear
+from opcheck.core.dtypes import HALF_DTYPES
 
 _MIXED, _USAGE = Blocks("mixed"), Blocks("usage")
-_NARROW = ("float16", "bfloat16")
 
 
-@_MIXED.add(dtypes=_NARROW, x=ROWS, y=Input(ROWS, dtype="float32"))
+@_MIXED.add(dtypes=HALF_DTYPES, x=ROWS, y=Input(ROWS, dtype="float32"))
 def promotion(b: B, x: T, y: T) -> T:
     """cat and binary ops on 16-bit and float32 tensors give float32"""
     return b.cat([x, y], 1), x + y, y * b.tanh(x), b.maximum(x, y)

@@ -5,22 +5,24 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.blocks.graph.interpreter import Interpreter
-from opcheck.blocks.graph.layouts import Order
-from opcheck.blocks.graph.nodes import Graph, Node, Value, widest
-from opcheck.blocks.graph.passes import Optimisations, optimised
-from opcheck.core.case import GRAPH, Arguments, Case, leaves, substituted
-from opcheck.core.dtypes import FORMATS, some
+from opcheck.blocks.interpreter import Interpreter
+from opcheck.blocks.layouts import Order
+from opcheck.blocks.passes import Optimisations, optimise
+from opcheck.core.case import GRAPH, Arguments, Case, find_leaves, substitute
+from opcheck.core.dtypes import FORMATS, any_nonzero, promote_dtypes
+from opcheck.core.graph import Graph, Node, Value
 from opcheck.core.result import GRADIENT
 from opcheck.reference.choices import gradient_through, held, overflowing, stored
-from opcheck.reference.definition import ALL_OPS, Circumstances, circumstances
+from opcheck.reference.definition import ALL_OPS, CallContext, call_context
 from opcheck.reference.engine import Var, aligned, arithmetic, using
 
 
 def block_maths(**arguments: Any) -> Var | list[Var]:
     """The casts of mixed precision only add noise, so the exact answer is the same with them."""
-    graph = optimised(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
-    outputs = Reference(graph).run(graph, [arguments[value.name] for value in graph.inputs])
+    graph = optimise(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
+    outputs = ReferenceInterpreter(graph).run(
+        graph, [arguments[value.name] for value in graph.inputs]
+    )
     return outputs if outputs[1:] else outputs[0]
 
 
@@ -33,53 +35,53 @@ def sparse_gradients(case: Case) -> dict[str, str]:
     graph: Graph = case.graph
     found: dict[str, str] = {}
     for node in graph.nodes:
-        own = ALL_OPS[node.op.name].sparse_results(case_of(node, case.dtype, case.gradients))
+        own = ALL_OPS[node.op.name].sparse_results(make_node_case(node, case.dtype, case.gradients))
         for tensor, storage in own.items():
             value = node.operands[tensor.removeprefix(GRADIENT)]
             found |= {GRADIENT + value.name: storage} if graph.uses[value] == 1 else {}
     return found
 
 
-def case_of(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
+def make_node_case(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
     """As much of one as an op's rules look at."""
     return Case(node.op.name, dtype, {}, (), node.arguments, gradients=gradients)
 
 
-def evaluated(node: Node, arguments: Arguments) -> Any:
+def evaluate_node(node: Node, arguments: Arguments) -> Any:
     context = copy_context()
-    context.run(circumstances.set, Circumstances({n: v.dtype for n, v in node.operands.items()}))
+    context.run(call_context.set, CallContext({n: v.dtype for n, v in node.operands.items()}))
     return context.run(ALL_OPS[node.op.name].maths, **arguments)
 
 
-def flat(returned: Any) -> list[Var]:
+def list_outputs(returned: Any) -> list[Var]:
     return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
-class Reference(Interpreter):
+class ReferenceInterpreter(Interpreter):
     def __init__(self, graph: Graph) -> None:
         self._uses = graph.uses
 
     def apply(self, node: Node, arguments: Arguments) -> list[Var]:
         floats = [y.dtype for y in node.outputs if y.is_float]
-        dtype = floats[0] if floats else widest(x.dtype for x in node.inputs)
+        dtype = floats[0] if floats else promote_dtypes(x.dtype for x in node.inputs)
         taken = {
             name: self._taken(x, node.operands[name], dtype)
-            for name, x in leaves(arguments, Var)
+            for name, x in find_leaves(arguments, Var)
             if name not in node.op.rules.state
         }
         with using(arithmetic().for_node(dtype, node.op.rules.amp in ("narrow", "traced"))):
             if node.op.name == "cast" and floats and node.inputs[0].is_float:
                 outputs = [_cast(taken["input"], node.inputs[0].dtype, dtype)]
             else:
-                outputs = flat(evaluated(node, substituted(arguments, taken)))
+                outputs = list_outputs(evaluate_node(node, substitute(arguments, taken)))
             if node.op.name in ("add", "sub") and floats and taken:
                 outputs = [_with_residue(outputs[0], next(iter(taken.values())))]
             return list(map(overflowing, outputs))
 
-    def permuted(self, x: Var, order: Order) -> Var:
+    def permute(self, x: Var, order: Order) -> Var:
         return x.permute(*order)
 
-    def held(self, x: Var) -> Var:
+    def detach(self, x: Var) -> Var:
         return held(x)
 
     def _taken(self, x: Var, value: Value, dtype: str) -> Var:
@@ -101,7 +103,7 @@ def _with_residue(total: Var, term: Var) -> Var:
     It may compute one of the two again and not round it, as in fma(a, b, -(a * b)).
     """
     lanes, terms = aligned(total, term)
-    if len(terms) == 1 or not some(cancels := ~lanes.any(0) & (terms != terms[:1]).any(0)):
+    if len(terms) == 1 or not any_nonzero(cancels := ~lanes.any(0) & (terms != terms[:1]).any(0)):
         return total
     residue = arithmetic().store(terms) - terms
     residue[~np.isfinite(residue)] = 0
@@ -114,4 +116,4 @@ def _cast(x: Var, before: str, after: str) -> Var:
 
 
 def _rounds(before: str, after: str) -> bool:
-    return before != after and widest((before, after)) != after
+    return before != after and promote_dtypes((before, after)) != after

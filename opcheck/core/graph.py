@@ -7,8 +7,8 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
-from opcheck.core.case import Arguments, leaves
-from opcheck.core.dtypes import FLOATS, Shape
+from opcheck.core.case import Arguments, find_leaves
+from opcheck.core.dtypes import FLOAT_DTYPES, Shape
 from opcheck.core.spec import OpSpec
 
 # The ops that passes insert.
@@ -46,7 +46,7 @@ class Value:
 
     @property
     def is_float(self) -> bool:
-        return self.dtype in FLOATS
+        return self.dtype in FLOAT_DTYPES
 
     @property
     def type_text(self) -> str:
@@ -69,7 +69,7 @@ class Node:
 
     @cached_property
     def operands(self) -> dict[str, Value]:
-        return dict(leaves(self.arguments, Value))
+        return dict(find_leaves(self.arguments, Value))
 
     @cached_property
     def read(self) -> dict[str, Value]:
@@ -177,7 +177,7 @@ class Graph:
         outputs = tuple(value for node in nodes for value in node.outputs)
         return replace(self, steps=nodes, outputs=outputs, is_cut=True)
 
-    def grouped(self, kind: Literal["fused", "captured"], members: Sequence[Step]) -> Group:
+    def make_group(self, kind: Literal["fused", "captured"], members: Sequence[Step]) -> Group:
         """Some of its steps, with the values that they take from the rest and give to it."""
         made = [value for step in members for value in step.outputs]
         inside, own = set(members), set(made)
@@ -185,10 +185,3 @@ class Graph:
         wanted = {v for step in self.steps if step not in inside for v in step.inputs}
         given = tuple(value for value in made if value in wanted or value in self.outputs)
         return Group(kind, Graph(tuple(taken), tuple(members), given))
-
-
-def widest(dtypes: Iterable[str]) -> str:
-    """As PyTorch promotes tensors."""
-    kinds = set(dtypes)
-    kinds |= {"float32"} if {"float16", "bfloat16"} <= kinds else set()
-    return next((name for name in (*FLOATS, "int64", "int32") if name in kinds), min(kinds))

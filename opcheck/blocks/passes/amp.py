@@ -2,9 +2,10 @@
 
 from dataclasses import replace
 
-from opcheck.blocks.graph.nodes import Graph, Node, Value, widest
-from opcheck.blocks.graph.rewriting import Rewrite
-from opcheck.core.case import substituted
+from opcheck.blocks.passes.rewriting import Rewrite
+from opcheck.core.case import substitute
+from opcheck.core.dtypes import promote_dtypes
+from opcheck.core.graph import Graph, Node, Value
 
 
 def autocast(graph: Graph, narrow: str) -> Graph:
@@ -19,12 +20,12 @@ def autocast(graph: Graph, narrow: str) -> Graph:
         floats = {name: value for name, value in node.read.items() if value.is_float}
         outputs = node.outputs
         if floats and node.op.name != "cast":
-            dtype = _type_for(node, widest(operands[name].dtype for name in floats), narrow)
+            dtype = _type_for(node, promote_dtypes(operands[name].dtype for name in floats), narrow)
             operands |= {name: cast(operands[name], dtype or x.dtype) for name, x in floats.items()}
             outputs = tuple(replace(y, dtype=dtype) if dtype and y.is_float else y for y in outputs)
         elif not node.read:  # it makes a tensor of its operand's type
             outputs = (replace(outputs[0], dtype=operands["input"].dtype),)
-        arguments = substituted(node.arguments, operands)
+        arguments = substitute(node.arguments, operands)
         rewrite.nodes.append(replace(node, arguments=arguments, outputs=outputs))
         current |= zip(node.outputs, outputs, strict=True)
     return rewrite.finished([cast(current[value], value.dtype) for value in graph.outputs])

@@ -3,18 +3,18 @@
 from dataclasses import replace
 from typing import NamedTuple
 
-from opcheck.blocks.graph.layouts import (
+from opcheck.blocks.layouts import (
     CHANNELS_LAST,
     Order,
     channels_first,
     channels_last,
     compose,
     invert,
-    permuted,
+    permute,
 )
-from opcheck.blocks.graph.nodes import Graph, Node, Purpose, Value
-from opcheck.blocks.graph.rewriting import Rewrite
-from opcheck.core.case import substituted
+from opcheck.blocks.passes.rewriting import Rewrite
+from opcheck.core.case import substitute
+from opcheck.core.graph import Graph, Node, Purpose, Value
 
 
 class _Place(NamedTuple):
@@ -94,9 +94,9 @@ class _Pass(Rewrite):
         operands = {n: placed.get(n) or self._restored(x) for n, x in node.operands.items()}
         for y in node.outputs:
             own = order or channels_first(y.ndim)
-            self._places[y] = _Place(replace(y, shape=permuted(y.shape, own)), own, is_moved)
+            self._places[y] = _Place(replace(y, shape=permute(y.shape, own)), own, is_moved)
         outputs = tuple(self._places[y].value for y in node.outputs)
-        arguments = substituted(node.arguments, operands)
+        arguments = substitute(node.arguments, operands)
         self.nodes.append(replace(node, arguments=arguments, outputs=outputs))
 
     def _aligned(self, x: Value, order: Order, is_moved: bool) -> Value:
@@ -118,7 +118,7 @@ class _Pass(Rewrite):
         if dims == channels_first(x.ndim):
             return value
         purpose = purpose or ("transposes" if is_moved else None)
-        return self.inserted("permute", value, permuted(x.shape, order), purpose, dims=dims)
+        return self.inserted("permute", value, permute(x.shape, order), purpose, dims=dims)
 
     def _must_move(self, x: Value, order: Order) -> bool:
         value, now, _ = self._places[x]

@@ -6,11 +6,11 @@ from functools import lru_cache
 from itertools import groupby
 from typing import NamedTuple
 
-from opcheck.blocks.graph.amp import autocast
-from opcheck.blocks.graph.fusion import fused
-from opcheck.blocks.graph.nodes import Graph, Group, Step
-from opcheck.blocks.graph.relayout import to_channels_last
+from opcheck.blocks.passes.amp import autocast
+from opcheck.blocks.passes.fusion import fuse
+from opcheck.blocks.passes.relayout import to_channels_last
 from opcheck.core.errors import require
+from opcheck.core.graph import Graph, Group, Step
 from opcheck.core.toggles import AMP, CUDA_GRAPHS, FOR_BLOCKS, FUSION, LAYOUT
 
 # The value of OPCHECK_CUDA_GRAPHS that hands the capture to PyTorch's make_graphed_callables.
@@ -26,40 +26,42 @@ class Optimisations(NamedTuple):
     capture: str | None = None
 
     @classmethod
-    def of(
+    def from_variables(
         cls, variables: Mapping[str, str], offered: Collection[str] = FOR_BLOCKS
     ) -> "Optimisations":
-        return cls(*(is_on(n, variables.get(n)) if n in offered else None for n in FOR_BLOCKS))
+        return cls(
+            *(parse_toggle(n, variables.get(n)) if n in offered else None for n in FOR_BLOCKS)
+        )
 
 
-def is_on(name: str, value: str | None) -> str | None:
+def parse_toggle(name: str, value: str | None) -> str | None:
     """Refuses a value that the toggle does not take."""
     valid = ["0", *map(str, FOR_BLOCKS[name].values), *[CALLABLES] * (name == CUDA_GRAPHS.name)]
     return None if require(f"value of {name}", value or "0", valid) == "0" else value
 
 
 @lru_cache(maxsize=64)
-def optimised(graph: Graph, chosen: Optimisations) -> Graph:
+def optimise(graph: Graph, chosen: Optimisations) -> Graph:
     """Casts come first, so that the layout is carried through them and fusion takes them in."""
     graph = autocast(graph, chosen.amp) if chosen.amp else graph
     graph = to_channels_last(graph) if chosen.layout else graph
-    graph = fused(graph) if chosen.fusion else graph
+    graph = fuse(graph) if chosen.fusion else graph
     return _captured(graph) if chosen.capture else graph
 
 
-def proofs_due(graph: Graph, chosen: Optimisations) -> dict[str, str]:
+def list_expected_counts(graph: Graph, chosen: Optimisations) -> dict[str, str]:
     """For each toggle that has something to do in the graph, the count that shows it done."""
-    uncaptured = optimised(graph, chosen._replace(capture=None))
+    uncaptured = optimise(graph, chosen._replace(capture=None))
     due = {
         (FUSION.name, "fused"): any(isinstance(step, Group) for step in uncaptured.steps),
         (LAYOUT.name, "moved"): any(node.layout for node in uncaptured.nodes),
         (AMP.name, "casts"): any(node.purpose == "casts" for node in uncaptured.nodes),
-        (CUDA_GRAPHS.name, "replays"): chosen.capture and captures_in(optimised(graph, chosen)),
+        (CUDA_GRAPHS.name, "replays"): chosen.capture and count_captures(optimise(graph, chosen)),
     }
     return dict(proof for proof, is_due in due.items() if is_due)
 
 
-def captures_in(graph: Graph) -> int:
+def count_captures(graph: Graph) -> int:
     return sum(isinstance(step, Group) and step.kind == "captured" for step in graph.steps)
 
 
@@ -71,6 +73,6 @@ def _captured(graph: Graph) -> Graph:
 
     steps: list[Step] = []
     for capturable, run in groupby(graph.steps, is_capturable):
-        group = graph.grouped("captured", list(run))
+        group = graph.make_group("captured", list(run))
         steps += [group] if capturable and group.outputs else group.body.steps
     return replace(graph, steps=tuple(steps))

@@ -10,9 +10,9 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opcheck.blocks.graph.nodes import HELPERS, Graph, Node, Role, Value
-from opcheck.core.dtypes import DTYPES, FLOATS, Shape
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_DTYPES, Shape
 from opcheck.core.errors import UsageError, require
+from opcheck.core.graph import HELPERS, Graph, Node, Role, Value
 from opcheck.core.spec import OpSpec
 
 MAX_NODES, MAX_TENSORS, MAX_RANK = 2000, 1000, 8
@@ -110,7 +110,7 @@ class Tracer:
         Its values are uniform `between` two bounds, or else normal times `scale`, which by default
         keeps a product's result as large as its input.
         """
-        sizes = checked_shape(name, shape)
+        sizes = require_shape(name, shape)
         usual = 1 / math.sqrt(max(math.prod(sizes[1:]), 1))
         return self._own(
             name, sizes, "parameter", dtype, between, usual if scale is None else scale
@@ -125,7 +125,7 @@ class Tracer:
         between: tuple[float, float] = (0.5, 1.5),
     ) -> Symbol:
         """A running statistic, which its op updates."""
-        return self._own(name, checked_shape(name, shape), "state", dtype, between, 1.0)
+        return self._own(name, require_shape(name, shape), "state", dtype, between, 1.0)
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if op.startswith("_"):
@@ -135,16 +135,16 @@ class Tracer:
     def _own(
         self, name: str, shape: Shape, role: Role, dtype: str | None, between: Any, scale: float
     ) -> Symbol:
-        dtype = require(f"dtype of {name}", dtype or self.dtype, FLOATS)
-        return declared(self, Value(name, shape, dtype, role, between, scale))
+        dtype = require(f"dtype of {name}", dtype or self.dtype, FLOAT_DTYPES)
+        return declare(self, Value(name, shape, dtype, role, between, scale))
 
 
 # These are no methods, since the names of a tracer's methods are the user's.
 
 
-def declared(tracer: Tracer, value: Value) -> Symbol:
-    name = checked_name(value.name)
-    require(f"dtype of {name}", value.dtype, DTYPES)
+def declare(tracer: Tracer, value: Value) -> Symbol:
+    name = require_name(value.name)
+    require(f"dtype of {name}", value.dtype, TESTABLE_DTYPES)
     value = replace(value, between=_checked_bounds(name, value.between))
     if not (isinstance(value.scale, int | float) and 0 <= value.scale < math.inf):
         raise UsageError(f"the scale of {name} must be a finite number from 0 up")
@@ -156,12 +156,12 @@ def declared(tracer: Tracer, value: Value) -> Symbol:
     return Symbol(tracer, value)
 
 
-def named_call(tracer: Tracer, name: str, op: str, arguments: Mapping[str, Any]) -> Any:
+def trace_named_call(tracer: Tracer, name: str, op: str, arguments: Mapping[str, Any]) -> Any:
     spec = tracer._specs[require("op", op, tracer._specs)]
-    return _traced(tracer, spec, checked_name(name), **arguments)
+    return _traced(tracer, spec, require_name(name), **arguments)
 
 
-def finished(tracer: Tracer, returned: Any) -> Graph:
+def finish_graph(tracer: Tracer, returned: Any) -> Graph:
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not results or not all(isinstance(y, Symbol) and y._tracer is tracer for y in results):
         raise UsageError("a block must return one of its tensors, or a tuple of them")
@@ -172,7 +172,7 @@ def finished(tracer: Tracer, returned: Any) -> Graph:
     return Graph(tuple(tracer._tensors.values()), tuple(tracer._nodes.values()), outputs, helpers)
 
 
-def checked_name(name: object) -> str:
+def require_name(name: object) -> str:
     if not (isinstance(name, str) and _NAME.fullmatch(name)):
         raise UsageError(
             f"{str(name)[:80]!r} cannot be a name. Use a letter and then up to 63 letters, digits "
@@ -181,7 +181,7 @@ def checked_name(name: object) -> str:
     return name
 
 
-def checked_shape(name: str, shape: Any) -> Shape:
+def require_shape(name: str, shape: Any) -> Shape:
     is_list = isinstance(shape, tuple | list) and len(shape) <= MAX_RANK
     if not (is_list and all(isinstance(n, int | np.integer) and n >= 0 for n in shape)):
         raise UsageError(f"the shape of {name} must be a tuple of up to {MAX_RANK} sizes from 0 up")

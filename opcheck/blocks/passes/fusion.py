@@ -6,7 +6,7 @@ from graphlib import TopologicalSorter
 from heapq import heappop, heappush
 from itertools import pairwise
 
-from opcheck.blocks.graph.nodes import Graph, Node, Step
+from opcheck.core.graph import Graph, Node, Step
 
 # A kernel's arguments must fit, and its code doubles with each tensor that is viewed in two ways.
 MOST_NODES, MOST_INPUTS, MOST_VIEWS = 24, 8, 6
@@ -15,7 +15,7 @@ MOST_NODES, MOST_INPUTS, MOST_VIEWS = 24, 8, 6
 Members = tuple[int, ...]
 
 
-def fused(graph: Graph) -> Graph:
+def fuse(graph: Graph) -> Graph:
     nodes, needs = graph.nodes, _dependencies(graph.nodes)
     owner: list[Members] = [(index,) for index in range(len(nodes))]
 
@@ -82,6 +82,6 @@ def _in_order(before: dict[Members, set[Members]]) -> Iterator[Members]:
 def _steps(graph: Graph, nodes: list[Node]) -> list[Step]:
     """Views alone need no kernel, and nor do nodes that nothing reads."""
     if len(nodes) > 1 and any(node.op.rules.fuses == "formula" for node in nodes):
-        group = graph.grouped("fused", nodes)
+        group = graph.make_group("fused", nodes)
         return [group] if group.outputs else list(nodes)
     return list(nodes)

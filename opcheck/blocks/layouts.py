@@ -21,25 +21,25 @@ def channels_last(rank: int) -> Order:
     return (0, *range(2, rank), 1)
 
 
-def permuted(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
+def permute(items: Sequence[T], order: Sequence[int]) -> tuple[T, ...]:
     return tuple(items[axis] for axis in order)
 
 
 def compose(first: Order, then: Order) -> Order:
-    return permuted(first, then)
+    return permute(first, then)
 
 
 def invert(order: Order) -> Order:
     return tuple(sorted(range(len(order)), key=order.__getitem__))
 
 
-def name_of(order: Order) -> str:
-    return "".join(permuted(_CHANNELS_FIRST[len(order)], order))
+def format_order(order: Order) -> str:
+    return "".join(permute(_CHANNELS_FIRST[len(order)], order))
 
 
-def order_of(name: str) -> Order:
+def parse_order(name: str) -> Order:
     return tuple(map(_CHANNELS_FIRST[len(name)].index, name))
 
 
 # By the rank of an image.
-CHANNELS_LAST = {rank: name_of(channels_last(rank)) for rank in _CHANNELS_FIRST}
+CHANNELS_LAST = {rank: format_order(channels_last(rank)) for rank in _CHANNELS_FIRST}

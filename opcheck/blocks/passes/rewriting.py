@@ -3,8 +3,8 @@
 from dataclasses import replace
 from typing import Any
 
-from opcheck.blocks.graph.nodes import Graph, Node, Purpose, Value
 from opcheck.core.dtypes import Shape
+from opcheck.core.graph import Graph, Node, Purpose, Value
 
 
 class Rewrite:

@@ -1,1 +1,0 @@
-"""Blocks as small graphs of ops, and the passes that optimise them."""
