@@ -13,11 +13,11 @@ from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.tensors import upload
-from opcheck.cases.generate import Techniques, cases_of
-from opcheck.cases.views import refilled
+from opcheck.cases.generate import CaseGenerator, generate_parity_cases
+from opcheck.cases.views import refill
 from opcheck.core.call import Buffer, Call, Outcome
-from opcheck.core.case import Case, substituted
-from opcheck.core.dtypes import FLOATS, widened
+from opcheck.core.case import Case, substitute
+from opcheck.core.dtypes import FLOAT_DTYPES, to_float64
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 
@@ -26,14 +26,14 @@ _MEDIUM_ELEMENTS = 4096
 
 def our_cases(op: Op, dtype: str, level: str = "standard") -> list[Case]:
     """Those of parity that PyTorch takes, on one device."""
-    cases = cases_of(op.space, op.spec.name, dtype, level)
+    cases = generate_parity_cases(op.space, op.spec.name, dtype, level)
     plain = (case for case in cases if not (case.extension or case.may_refuse))
     return [case for case in plain if not any(x.shard for x in case.operands.values())]
 
 
 def ordinary_cases(op: Op, dtype: str) -> list[Case]:
     """Contiguous normal numbers under the usual options: at small odd sizes, and at round ones."""
-    points = [{}, Techniques(op.space, dtype).grown({}, _MEDIUM_ELEMENTS, multiple=8)]
+    points = [{}, CaseGenerator(op.space, dtype).grow({}, _MEDIUM_ELEMENTS, multiple=8)]
     return list(filter(None, (op.space.case(op.spec.name, dtype, point) for point in points)))
 
 
@@ -79,7 +79,7 @@ def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
 
     def function(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         own = {name: x.clone() for name, x in fixed.items() if name not in learning}
-        arguments = substituted(call.arguments, own | dict(zip(learning, tensors, strict=True)))
+        arguments = substitute(call.arguments, own | dict(zip(learning, tensors, strict=True)))
         return tuple(flattened(invoke(kernel, call.op.signature, arguments)))
 
     inputs: Any = [fixed[name].requires_grad_() for name in learning]
@@ -93,8 +93,10 @@ def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
 
 def _in_float64(call: Call) -> Call:
     def exact(buffer: Buffer) -> Buffer:
-        values = widened(buffer.view()) if buffer.base.dtype.name in FLOATS else buffer.view()
-        return refilled(buffer, values)
+        values = (
+            to_float64(buffer.view()) if buffer.base.dtype.name in FLOAT_DTYPES else buffer.view()
+        )
+        return refill(buffer, values)
 
     return call.with_buffers({name: exact(b) for name, b in call.all_buffers.items()})
 

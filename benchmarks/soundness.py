@@ -24,7 +24,7 @@ from benchmarks.processes import each_apart
 from opcheck.backends.base import Backend
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.torch.function import FunctionBackend
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.known import excused
 from opcheck.reference.ops import OPS
 
@@ -48,7 +48,7 @@ class Tally:
 
 def algorithms() -> dict[str, Sound]:
     return {
-        name: Sound(op, FLOATS, partial(FunctionBackend, op, kernel, "cpu", None))
+        name: Sound(op, DEFAULT_FLOATS, partial(FunctionBackend, op, kernel, "cpu", None))
         for name, (op, kernel) in sound_kernels().items()
     }
 

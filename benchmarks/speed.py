@@ -26,9 +26,9 @@ from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.tensors import upload
-from opcheck.cases.generate import Techniques
+from opcheck.cases.generate import CaseGenerator
 from opcheck.core.call import Call
-from opcheck.core.case import Case, substituted
+from opcheck.core.case import Case, substitute
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.execution import run_cases
@@ -73,9 +73,7 @@ def by_hand(call: Call) -> Callable[[], None]:
     state = [name for name, buffer in call.buffers.items() if buffer.is_state]
 
     def results(own: dict[str, Tensor]) -> list[Tensor]:
-        returned = invoke(
-            KERNELS[call.op.name], call.op.signature, substituted(call.arguments, own)
-        )
+        returned = invoke(KERNELS[call.op.name], call.op.signature, substitute(call.arguments, own))
         outputs = [] if returned is None else flattened(returned)
         pairs = [(y, g.to(y)) for y, g in zip(outputs, upstream, strict=False) if y.requires_grad]
         learning = [x for x in own.values() if x.requires_grad]
@@ -122,7 +120,7 @@ def parity() -> None:
 
 def grown(op: str, dtype: str, elements: int) -> Case:
     space = OPS[op].space
-    return space.case(op, dtype, Techniques(space, dtype).grown({}, elements))
+    return space.case(op, dtype, CaseGenerator(space, dtype).grow({}, elements))
 
 
 def gradients() -> None:
@@ -131,12 +129,12 @@ def gradients() -> None:
             case
             for elements in range(256, 2 * GRADIENT_INPUTS, 64)
             for case in [grown(op, "float64", elements)]
-            if sum(case.operands[name].size for name in case.learning) >= GRADIENT_INPUTS
+            if sum(case.operands[name].size for name in case.grad_operands) >= GRADIENT_INPUTS
         )
         check = partial(opcheck.check, op, KERNELS[op], dtypes="float64", checks="parity")
         ours = seconds(partial(check, where=case.id), repeats=3)
         peer = seconds(partial(gradcheck_rejects, KERNELS[op], Evaluation(OPS[op], case, 0).call))
-        inputs = sum(case.operands[name].size for name in case.learning)
+        inputs = sum(case.operands[name].size for name in case.grad_operands)
         print(
             f"{op}, {inputs} inputs: {ours:.3f} s, gradcheck {peer:.1f} s, {peer / ours:.0f} times"
         )

@@ -12,14 +12,14 @@ from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
 from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
 from opcheck.core import known
-from opcheck.core.dtypes import DTYPES, FLOATS, NUMBERS
+from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_FLOATS, DEFAULT_NUMBERS
 from opcheck.core.identities import IDENTITIES
 from opcheck.reference.definition import Op
 from opcheck.reference.ops import OPS
 
 DOCS = Path(__file__).parent
 BACKENDS = Path("../opcheck/backends")
-FURTHER_TYPES = {FLOATS: "", NUMBERS: "integers", DTYPES: "integers, bool"}
+FURTHER_TYPES = {DEFAULT_FLOATS: "", DEFAULT_NUMBERS: "integers", DEFAULT_DTYPES: "integers, bool"}
 OPENING = f"""# The catalogue
 
 <!-- Written by docs/generate.py. Edit the ops, and run that. -->

@@ -3,7 +3,7 @@
 from dataclasses import replace
 
 from opcheck.backends.blocks import Capture
-from opcheck.blocks.graph.nodes import Graph
+from opcheck.core.graph import Graph
 
 STEPS = "ordeal=steps,+OPCHECK_CUDA_GRAPHS=1"
 # By fault: the case that must show it, and words of the failure.
@@ -71,7 +71,7 @@ def lost_state(runner):
 def frozen_mask(runner):
     """As if the generator's position were a constant of the graph."""
 
-    @wrapped(runner, "group")
+    @wrapped(runner, "run_group")
     def _(real, *arguments):
         if runner.__name__ == "TorchBlocks":
             from torch.random import fork_rng as forked

@@ -5,12 +5,12 @@ import pytest
 
 import opcheck
 from opcheck.blocks.block import definition_of
-from opcheck.cases.generate import cases_of
+from opcheck.cases.generate import generate_parity_cases
 from opcheck.reference.ops import OPS
 
 
 def cases(op, dtype="float64", level="quick"):
-    return cases_of(OPS[op].space, op, dtype, level)
+    return generate_parity_cases(OPS[op].space, op, dtype, level)
 
 
 def on_kernel(backend, kernel):

@@ -5,8 +5,8 @@ from contextvars import copy_context
 import numpy as np
 import onnx
 
-from opcheck.core.dtypes import DTYPES, widened
-from opcheck.reference.definition import Circumstances, circumstances
+from opcheck.core.dtypes import DEFAULT_DTYPES, to_float64
+from opcheck.reference.definition import CallContext, call_context
 from opcheck.reference.engine import lift
 from opcheck.reference.ops import OPS
 
@@ -33,7 +33,7 @@ class Reference:
             arguments = {key: _each(_lifted, value) for key, value in given.items()}
             with np.errstate(all="ignore"):
                 context = copy_context()
-                context.run(circumstances.set, Circumstances(dtypes))
+                context.run(call_context.set, CallContext(dtypes))
                 returned = context.run(OPS[name].maths, **arguments)
             self.used.add(name)
             if returned is None:
@@ -56,7 +56,7 @@ def _each(function, value):
 
 
 def _lifted(value):
-    return lift(widened(value)) if isinstance(value, np.ndarray) else value
+    return lift(to_float64(value)) if isinstance(value, np.ndarray) else value
 
 
 ours = Reference()
@@ -68,7 +68,7 @@ def ints(array):
 
 def cast(x, to, **_):
     dtype = onnx.helper.tensor_dtype_to_np_dtype(to).name
-    beyond(dtype not in DTYPES, "a type that is not checked")
+    beyond(dtype not in DEFAULT_DTYPES, "a type that is not checked")
     return ours.cast(x, dtype)
 
 

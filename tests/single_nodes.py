@@ -1,8 +1,8 @@
 """Each op that can be a node, as a block of its own: opcheck run --block tests/single_nodes.py"""
 
 import opcheck
-from opcheck.cases.data import input_buffers
-from opcheck.core.case import substituted
+from opcheck.cases.data import make_inputs
+from opcheck.core.case import substitute
 from opcheck.reference.ops import OPS
 
 BARRED = "sgd adam adamw clip_grad_norm aggregate sparse_add sparse_retain".split()  # noqa: SIM905
@@ -26,11 +26,11 @@ def alone(name):
         }
         if name == "ctc_loss":
             tensors["log_probs"] = b.log_softmax(tensors["log_probs"], -1)
-        return getattr(b, name)(**substituted(case.arguments, tensors))
+        return getattr(b, name)(**substitute(case.arguments, tensors))
 
     function.__name__ = f"only_{name}"
     block = opcheck.block(inputs, dtypes="float32")(function)
-    buffers = input_buffers(case, 0).items()
+    buffers = make_inputs(case, 0).items()
     block.parameters.update({names[key]: b.view() for key, b in buffers if not b.entries})
     return block
 

@@ -11,10 +11,10 @@ from torch.autograd.function import once_differentiable
 from benchmarks.kernels.parts import Kernel
 from opcheck.backends.base import Backend
 from opcheck.backends.torch.tensors import download_dense
-from opcheck.cases.sparsity import densified
+from opcheck.cases.sparsity import densify
 from opcheck.core.call import Buffer, Call, Outcome, Returned, Sparse
-from opcheck.core.case import leaves, substituted
-from opcheck.core.dtypes import name_of
+from opcheck.core.case import find_leaves, substitute
+from opcheck.core.dtypes import get_dtype_name
 from opcheck.reference.ops import OPS
 
 _MOST_READ_BACK = 2**24
@@ -25,14 +25,14 @@ def as_function(backend: Backend, op: str) -> Kernel:
 
     def function(*args: Any, **kwargs: Any) -> Any:
         arguments = OPS[op].spec.signature.bind(*args, **kwargs).arguments
-        tensors = dict(leaves(arguments, Tensor))
+        tensors = dict(find_leaves(arguments, Tensor))
         buffers = {
             name: _buffer(x, is_state=not x.requires_grad and x.numel() < _MOST_READ_BACK)
             for name, x in tensors.items()
         }
         floats = (x for x in tensors.values() if x.is_floating_point())
         dtype = str(next(floats, next(iter(tensors.values()))).dtype).removeprefix("torch.")
-        call = Call(OPS[op].spec, dtype, substituted(arguments, buffers))
+        call = Call(OPS[op].spec, dtype, substitute(arguments, buffers))
         outputs = _OnBackend.apply(backend, call, *tensors.values())
         return outputs[0] if len(outputs) == 1 else outputs
 
@@ -41,9 +41,9 @@ def as_function(backend: Backend, op: str) -> Kernel:
 
 def tensor_of(returned: Returned) -> Tensor:
     if isinstance(returned, Sparse):
-        return torch.from_numpy(densified(returned)).to(tensor_of(returned.values).dtype)
+        return torch.from_numpy(densify(returned)).to(tensor_of(returned.values).dtype)
     bits = torch.from_numpy(np.array(returned).view(f"i{returned.itemsize}"))
-    return bits.view(getattr(torch, name_of(returned.dtype)))
+    return bits.view(getattr(torch, get_dtype_name(returned.dtype)))
 
 
 class _OnBackend(torch.autograd.Function):

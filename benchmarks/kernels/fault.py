@@ -13,7 +13,7 @@ from opcheck.backends.base import Backend
 from opcheck.backends.torch import TorchBackend
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 
 ALL_BLOCKS = "block_*"
 # From a probe of the kernel: how far one or more of its results are from the exact ones.
@@ -59,7 +59,7 @@ class Fault:
     kind: Kind
     make: Maker
     witness: Witness
-    dtypes: tuple[str, ...] = FLOATS
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS
     device: str = "cpu"
 
     def missing(self) -> str | None:

@@ -18,7 +18,7 @@ from benchmarks.kernels.parts import Kernel
 from opcheck.backends.base import Backend
 from opcheck.backends.cupy import compiler, device
 from opcheck.core.call import Call, Outcome
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 
 _INCLUDE = re.compile(r'^#include "(.+)"$', re.MULTILINE)
 
@@ -43,7 +43,7 @@ class Mutation:
     old: str
     new: str
     witness: Witness
-    dtypes: tuple[str, ...] = FLOATS
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS
     device: str = "any"
 
     def missing(self) -> str | None:

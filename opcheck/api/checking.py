@@ -11,7 +11,7 @@ from opcheck.api.running import Options, Results, get_source_name, parse_names, 
 from opcheck.backends.base import Backend, Kernel
 from opcheck.blocks.block import Block, definition_of
 from opcheck.core.case import Case
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.errors import UsageError, require
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
@@ -92,7 +92,9 @@ def check(
         words = [op.name]
     else:
         spec = _spec_of(op, kernel)
-        usual = [name for name in FLOATS if name in spec.dtypes] if dtypes is None else dtypes
+        usual = (
+            [name for name in DEFAULT_FLOATS if name in spec.dtypes] if dtypes is None else dtypes
+        )
         plan = options.plan(ops=[spec.name], dtypes=parse_names("dtypes", usual))
         words = [repr(spec.name), get_source_name(kernel, "kernel")]
     words += [] if arrays == "torch" else [f"arrays={arrays!r}"]

@@ -11,15 +11,22 @@ from typing import Any, TypeVar
 import numpy as np
 
 from opcheck.blocks.definition import PREFIX, Input, inputs_of, operand_of, value_of
-from opcheck.blocks.graph.tracing import checked_name
-from opcheck.cases.data import input_buffers
+from opcheck.blocks.tracing import require_name
+from opcheck.cases.data import make_inputs
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
 from opcheck.cases.values import PATTERNS
-from opcheck.core.case import ORDINARY, Arguments, Case, Operand, label, substituted
-from opcheck.core.dtypes import DTYPES, FLOATS, quietly, widened
+from opcheck.core.case import ORDINARY, Arguments, Case, Operand, format_value, substitute
+from opcheck.core.dtypes import (
+    DEFAULT_FLOATS,
+    FLOAT_DTYPES,
+    TESTABLE_DTYPES,
+    TESTABLE_FLOATS,
+    ignore_float_errors,
+    to_float64,
+)
 from opcheck.core.errors import Unmodelled, UsageError, require
 from opcheck.core.spec import COMPARED, OpSpec
-from opcheck.reference.definition import USERS_OPS, Op, circumstances
+from opcheck.reference.definition import USERS_OPS, Op, call_context
 from opcheck.reference.engine import Var
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.frontends.numpy import Traced, traced
@@ -41,7 +48,7 @@ def op(
     sizes: Mapping[str, int] = {},
     options: Mapping[str, Sequence[Any]] = {},
     values: Sequence[str] = _DEFAULT_VALUES,
-    dtypes: Sequence[str] = FLOATS,
+    dtypes: Sequence[str] = DEFAULT_FLOATS,
 ) -> Callable[[Function], Function]:
     """Add a function on NumPy arrays to the catalogue, under its name, and return it unchanged.
 
@@ -58,10 +65,10 @@ def op(
             raise UsageError(f"the size {name} must be a whole number from 1 to {_MAX_SIZE:,}")
     described = inputs_of(inputs)
     patterns = tuple(require("values", name, PATTERNS) for name in _list_names(values))
-    chosen = tuple(require("dtype", name, FLOATS) for name in _list_names(dtypes) or [""])
+    chosen = tuple(require("dtype", name, TESTABLE_FLOATS) for name in _list_names(dtypes) or [""])
 
     def decorate(function: Function) -> Function:
-        name = checked_name(getattr(function, "__name__", ""))
+        name = require_name(getattr(function, "__name__", ""))
         try:
             own = _UserOp(
                 function, described, dict(sizes), _make_options(function, described, options)
@@ -105,10 +112,10 @@ class _UserOp:
         for change in [{}, *changes]:
             arguments = self._make_arguments(Params(**vars(usual) | change))
             case = Case(own.spec.name, "float64", {}, (), arguments, ORDINARY)
-            arrays = {name: buffer.view() for name, buffer in input_buffers(case, 0).items()}
+            arrays = {name: buffer.view() for name, buffer in make_inputs(case, 0).items()}
             try:
                 with np.errstate(all="ignore"):
-                    wanted = _list_outputs(self._call(substituted(arguments, arrays)))
+                    wanted = _list_outputs(self._call(substitute(arguments, arrays)))
                 reference = Evaluation(own, case, 0)
                 got = [reference.exact(name) for name in reference.outputs]
             except UsageError:
@@ -125,7 +132,7 @@ class _UserOp:
         return self.function(*bound.args, **bound.kwargs)
 
     def _trace(self, arguments: Arguments, dtypes: Mapping[str, str]) -> list[Traced]:
-        kinds = {name: "f" if d in FLOATS else d[0] for name, d in dtypes.items()}
+        kinds = {name: "f" if d in FLOAT_DTYPES else d[0] for name, d in dtypes.items()}
         given = {name: Traced(arguments[name], kinds[name]) for name in self.inputs}
         returned = _list_outputs(self._call(arguments | given))
         if not returned or any(y is None or isinstance(y, str | Mapping) for y in returned):
@@ -133,7 +140,7 @@ class _UserOp:
         return list(map(traced, returned))
 
     def _compute(self, /, **arguments: Any) -> Var | list[Var]:
-        outputs = [y.var for y in self._trace(arguments, circumstances.get().dtypes)]
+        outputs = [y.var for y in self._trace(arguments, call_context.get().dtypes)]
         return outputs if outputs[1:] else outputs[0]
 
     def _find_result_dtypes(self, case: Case) -> list[str]:
@@ -163,7 +170,7 @@ class _UserOp:
 
 
 @lru_cache(maxsize=1024, typed=True)
-@quietly
+@ignore_float_errors
 def _find_output_kinds(own: _UserOp, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
     """Return the NumPy dtype kind of each output, by running the function on zeros."""
     zeros = {name: Var(np.zeros((1, *shape))) for name, shape, _ in forms}
@@ -175,7 +182,7 @@ def _find_output_kinds(own: _UserOp, forms: tuple[Any, ...], others: tuple[Any, 
 
 def _make_operand(name: str, given: Input, p: Params) -> Operand:
     value = value_of(name, given, p.dtype, {k: v for k, v in vars(p).items() if type(v) is int})
-    require(f"dtype of {name}", value.dtype, DTYPES)
+    require(f"dtype of {name}", value.dtype, TESTABLE_DTYPES)
     if value.sparse:
         raise UsageError(f"{name} cannot be sparse: the function takes NumPy arrays")
     if value.between is None:
@@ -211,7 +218,7 @@ def _make_options(
             *values,
             *([] if default is inspect.Parameter.empty or default in values else [default]),
         ]
-        labels = [label(value) for value in tried if _is_simple(value)]
+        labels = [format_value(value) for value in tried if _is_simple(value)]
         if len(set(filter(_LABEL.fullmatch, labels))) != len(tried):
             raise UsageError(
                 f"the values of {name} must differ, and be numbers, None, words or tuples of those"
@@ -235,6 +242,6 @@ def _list_outputs(returned: Any) -> list[Any]:
 
 def _agree(got: Any, wanted: Any) -> bool:
     """True if both agree loosely. This looks for another formula, and not for rounding errors."""
-    wanted = widened(np.asarray(wanted))
+    wanted = to_float64(np.asarray(wanted))
     scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1)
     return got.shape == wanted.shape and np.allclose(got, wanted, 0, 1e-4 * scale, equal_nan=True)

@@ -11,12 +11,12 @@ from weakref import ref
 
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import Function, flattened, invoke
-from opcheck.blocks.graph.interpreter import Interpreter, Tensor
-from opcheck.blocks.graph.nodes import Graph, Group, Node
-from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.blocks.interpreter import Interpreter, Tensor
+from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.core.call import Call
 from opcheck.core.case import GRAPH, Arguments
 from opcheck.core.collector import no_collections
+from opcheck.core.graph import Graph, Group, Node
 from opcheck.core.precision import Precision
 from opcheck.core.toggles import FOR_BLOCKS
 
@@ -101,10 +101,10 @@ class BlockRunner(Interpreter):
     @property
     def chosen(self) -> Optimisations:
         offered = [t.name for t in self.backend.common_toggles() if t.name in FOR_BLOCKS]
-        return Optimisations.of(os.environ, offered)
+        return Optimisations.from_variables(os.environ, offered)
 
     def optimised(self, graph: Graph) -> Graph:
-        return optimised(graph, self._chosen)
+        return optimise(graph, self._chosen)
 
     def function_for(self, call: Call, precision: Precision) -> Function:
         """It starts the counts anew."""
@@ -120,7 +120,7 @@ class BlockRunner(Interpreter):
     def precision(self, call: Call) -> Precision:
         assert call.graph is not None
         chosen = Optimisations(amp=self.chosen.amp)
-        graph = optimised(call.graph, chosen)
+        graph = optimise(call.graph, chosen)
         has_casts = any(node.purpose for node in graph.nodes)
         return replace(
             precision_of(self.backend, graph), autocast=chosen.amp if has_casts else None
@@ -141,7 +141,7 @@ class BlockRunner(Interpreter):
             return [copy]
         return outputs
 
-    def group(self, group: Group, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run_group(self, group: Group, inputs: Sequence[Tensor]) -> list[Tensor]:
         if group.kind == "captured":
             capture = self._free_capture(group.body, inputs)
             self.counts.update(capture.counts)

@@ -6,7 +6,7 @@ from os import PathLike
 from typing import TypeGuard
 
 from opcheck.backends.base import Backend
-from opcheck.core.dtypes import DTYPES
+from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.toggles import Toggle
 
 NAME_RULE = "up to 64 letters, digits, '-', '_' and '.'"
@@ -59,6 +59,6 @@ def mistakes(backend: Backend) -> Iterator[str]:
 
 def _is_dtypes_by_op(value: object) -> bool:
     return isinstance(value, Mapping) and all(
-        isinstance(op, str) and is_list_of(dtypes, str) and set(dtypes) <= set(DTYPES)
+        isinstance(op, str) and is_list_of(dtypes, str) and set(dtypes) <= set(TESTABLE_DTYPES)
         for op, dtypes in value.items()
     )

@@ -11,7 +11,7 @@ from pkgutil import resolve_name
 
 from opcheck.backends import declarations
 from opcheck.backends.base import Backend
-from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.errors import UsageError, require, unknown_name
 
 SHIPPED = {
     "torch-cpu": "opcheck.backends.torch.shipped:TorchCpu",
@@ -150,5 +150,5 @@ def _from_file(source: str) -> object:
     if not isinstance(getattr(module, class_name, None), type):
         kinds = {name: value for name, value in vars(module).items() if isinstance(value, type)}
         classes = [name for name, kind in kinds.items() if issubclass(kind, Backend)]
-        raise NoSuchClass(unknown(f"class in {text}", class_name, classes))
+        raise NoSuchClass(unknown_name(f"class in {text}", class_name, classes))
     return getattr(module, class_name)

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple
 
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.binding import Function, bound, flattened
-from opcheck.blocks.graph.nodes import Graph
-from opcheck.core.case import GRAPH, Arguments, substituted
+from opcheck.core.case import GRAPH, Arguments, substitute
+from opcheck.core.graph import Graph
 from opcheck.core.spec import OpSpec
 
 _MOST_COMPILED = 64
@@ -61,7 +61,7 @@ class Programs:
     def invoke(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in _items(arguments) if self._is_tensor(x)}
         slots = {name: _Slot(index) for index, name in enumerate(tensors)}
-        step = _Step(kernel, *bound(kernel, op.signature, substituted(arguments, slots)))
+        step = _Step(kernel, *bound(kernel, op.signature, substitute(arguments, slots)))
         outputs = self._compiled(Program(op.name, [step]))(*tensors.values())
         # An identity takes what `split` gives for a list, however short.
         return outputs[0] if len(outputs) == 1 and op.name != "split" else outputs
@@ -91,7 +91,7 @@ def _program_of(
         for key in (key for key in node.op.rules.constants if key in slots):
             steps.append(_Step(detached, [slots[key]], {}))
             slots[key], count = _Slot(count), count + 1
-        kernel, arguments = kernels[node.op.name], substituted(node.arguments, slots)
+        kernel, arguments = kernels[node.op.name], substitute(node.arguments, slots)
         steps.append(_Step(kernel, *bound(kernel, node.op.signature, arguments)))
         places |= {value.name: index for index, value in enumerate(node.outputs, count)}
         count += len(node.outputs)

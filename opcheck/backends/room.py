@@ -20,10 +20,12 @@ def require_room(call: Call, tiling: Tiling, room: int, device: object) -> NotIm
 
 
 def _bytes_needed(call: Call, tiling: Tiling) -> int:
-    tensors = [(b, tiling.of(name), 1 + b.needs_gradient) for name, b in call.buffers.items()]
+    tensors = [
+        (b, tiling.find_tile(name), 1 + b.needs_gradient) for name, b in call.buffers.items()
+    ]
     tensors += [(upstream, tiling.output, 2) for upstream in call.upstream if upstream]
     known = sum(
-        math.prod(tile.grown(buffer.shape, max(tiling.counts))) * buffer.base.itemsize * copies
+        math.prod(tile.grow_shape(buffer.shape, max(tiling.counts))) * buffer.base.itemsize * copies
         for buffer, tile, copies in tensors
         if tile
     )

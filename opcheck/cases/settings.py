@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from urllib.parse import unquote
 
-from opcheck.cases.cover import cover
+from opcheck.cases.cover import build_cover
 from opcheck.core.case import Setting
 from opcheck.core.toggles import NOTHING, SHIPPED_TOGGLES, Toggle
 
@@ -16,9 +16,9 @@ def settings_of(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
     factors = {name: [str(value) for value in toggle.values] for name, toggle in toggles.items()}
     if level == "quick":
         shared = {name: factors[name] for name in factors if _may_share(toggles[name])}
-        rows = cover(shared, lambda row: row, "toggles")
+        rows = build_cover(shared, lambda row: row, "toggles")
     else:
-        shared, rows = {}, cover(factors, lambda row: row, "toggles", lambda a, b: True)
+        shared, rows = {}, build_cover(factors, lambda row: row, "toggles", lambda a, b: True)
     alone = [{name: value} for name in factors if name not in shared for value in factors[name]]
     if level == "full":
         # Toggles can switch off the code that others act on, so the fresh ones also meet alone.

@@ -5,10 +5,10 @@ from bisect import bisect_left
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 
-from opcheck.blocks.graph.nodes import Graph
-from opcheck.blocks.graph.passes import Optimisations, proofs_due
+from opcheck.blocks.passes import Optimisations, list_expected_counts
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
+from opcheck.core.graph import Graph
 from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 
 
@@ -20,7 +20,9 @@ def proven(
     for call, outcome in runs:
         assert call.graph is not None
         setting = {name: value for name, value in call.setting.items() if value is not None}
-        due = proofs_due(call.graph, Optimisations.of({**os.environ, **setting}, offered))
+        due = list_expected_counts(
+            call.graph, Optimisations.from_variables({**os.environ, **setting}, offered)
+        )
         if len(due) > most:
             counts, most = outcome.counts, len(due)
         if not any(run.error and run.error.stage == "forward" for run in outcome.runs):

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from opcheck.cases import ordeals
-from opcheck.cases.generate import cases_at
+from opcheck.cases.generate import generate_cases
 from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal, variation
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Executor, Outcome
 from opcheck.core.case import BATCH, BUSY, FRESH, REPEATS, SEEDED, SEEDED_FRESH, STRICT, Case
-from opcheck.core.dtypes import widened
+from opcheck.core.dtypes import to_float64
 from opcheck.core.result import Status, Verdict
 from opcheck.core.toggles import DETERMINISTIC
 from opcheck.judge.bits import tensors_of
@@ -33,8 +33,8 @@ _DECLARE = (
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
     name = op.spec.name
-    random = cases_at(ordeals.seeded, op.probes, name, dtype, level) if op.probes else []
-    return cases_at(ordeals.determinism, op.space, name, dtype, level) + random
+    random = generate_cases(ordeals.seeded, op.probes, name, dtype, level) if op.probes else []
+    return generate_cases(ordeals.determinism, op.space, name, dtype, level) + random
 
 
 def needs_process(case: Case) -> bool:
@@ -115,7 +115,7 @@ def _seeded(trial: Trial, backend: Executor) -> Verdict:
     if verdict := cut_short(trial, outcome, count):
         return verdict
     name = call.op.outputs[0]
-    masks = [widened(tensors_of(run, call).get(name, np.zeros(0))) == 0 for run in outcome.runs]
+    masks = [to_float64(tensors_of(run, call).get(name, np.zeros(0))) == 0 for run in outcome.runs]
     varying = variation(outcome.runs[:2], call)
     if backend.may_vary and call.graph:
         varying = {tensor: text for tensor, text in varying.items() if tensor.startswith(name)}
@@ -142,7 +142,7 @@ def _batch_invariance(trial: Trial, backend: Executor) -> Verdict:
     if verdict := cut_short(trial, batch, 2):
         return verdict
     same = all(
-        np.array_equal(widened(a), widened(b), equal_nan=True)  # type: ignore[arg-type]
+        np.array_equal(to_float64(a), to_float64(b), equal_nan=True)  # type: ignore[arg-type]
         for end in batch.runs
         for a, b in zip(alone.outputs, end.outputs, strict=False)
     )

@@ -7,7 +7,15 @@ import numpy as np
 from opcheck.checks.trial import Trial
 from opcheck.core.call import FORWARD_ONLY, ExecutionError, Outcome
 from opcheck.core.case import ORDINARY
-from opcheck.core.dtypes import FORMATS, Array, all_finite, name_of, peak, some, widened
+from opcheck.core.dtypes import (
+    FORMATS,
+    Array,
+    all_finite,
+    any_nonzero,
+    get_dtype_name,
+    max_or_zero,
+    to_float64,
+)
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.core.spec import COMPARED
 from opcheck.reference.evaluation import Evaluation
@@ -51,7 +59,7 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
 
 def _list_tensors(reference: Evaluation) -> list[str]:
     states = [name for name, buffer in reference.inputs.items() if buffer.is_state]
-    with_gradients = reference.case.learning if reference.call.upstream else []
+    with_gradients = reference.case.grad_operands if reference.call.upstream else []
     return [*reference.outputs, *states, *(GRADIENT + name for name in with_gradients)]
 
 
@@ -63,7 +71,10 @@ def _list_essential_tensors(reference: Evaluation) -> list[str]:
     first, *others = _list_tensors(reference)
     case = reference.case
     usual = case if case.is_given else reference.op.space.case(case.op, case.dtype, {}) or case
-    return [first, *(GRADIENT + name for name in usual.learning[:1] if GRADIENT + name in others)]
+    return [
+        first,
+        *(GRADIENT + name for name in usual.grad_operands[:1] if GRADIENT + name in others),
+    ]
 
 
 def _strip_list_index(name: str, reference: Evaluation) -> str:
@@ -101,20 +112,20 @@ def _is_undefined(name: str, exact: Array, reference: Evaluation) -> bool:
     if all_finite(exact):
         return False
     if not name.startswith(GRADIENT):
-        return not some(~np.isnan(exact))
+        return not any_nonzero(~np.isnan(exact))
     if 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size:
         return True
     if not reference.case.op.startswith(COMPARED):
         return False
-    is_finite = np.isfinite(widened(reference.inputs[name.removeprefix(GRADIENT)].view()))
-    has_nan_output = any(some(np.isnan(reference.exact(each))) for each in reference.outputs)
-    return some(np.isnan(exact) & is_finite) and not has_nan_output
+    is_finite = np.isfinite(to_float64(reference.inputs[name.removeprefix(GRADIENT)].view()))
+    has_nan_output = any(any_nonzero(np.isnan(reference.exact(each))) for each in reference.outputs)
+    return any_nonzero(np.isnan(exact) & is_finite) and not has_nan_output
 
 
 def _has_zero_input(reference: Evaluation) -> bool:
     """True if the user gave a floating-point input of zeros, which can hide any factor."""
     return reference.case.is_given and any(
-        name_of(x.dtype) in FORMATS and x.size > 1 and not some(widened(x))
+        get_dtype_name(x.dtype) in FORMATS and x.size > 1 and not any_nonzero(to_float64(x))
         for x in (buffer.view() for buffer in reference.inputs.values())
     )
 
@@ -127,7 +138,7 @@ def _is_informative(exact: Array, dtype: str) -> bool:
         return True  # most tensors need no pass over their elements
     rounded = form.round(exact) if form else exact
     numbers = rounded[~np.isnan(rounded)]
-    return some(numbers != 0) and some(numbers != 1)
+    return any_nonzero(numbers != 0) and any_nonzero(numbers != 1)
 
 
 def _cancels_to_zero(name: str, trial: Trial, outcome: Outcome) -> bool:
@@ -137,6 +148,6 @@ def _cancels_to_zero(name: str, trial: Trial, outcome: Outcome) -> bool:
     """
     if not name.startswith(GRADIENT) or trial.evaluation.dtype(name) != "float64":
         return False
-    gradients = (trial.judge.exact(GRADIENT + each) for each in trial.evaluation.case.learning)
-    largest = max(peak(np.abs(exact)) for exact in gradients)
-    return peak(trial.judge.allowed(name, outcome.precision)) < _RESIDUE * largest
+    gradients = (trial.judge.exact(GRADIENT + each) for each in trial.evaluation.case.grad_operands)
+    largest = max(max_or_zero(np.abs(exact)) for exact in gradients)
+    return max_or_zero(trial.judge.allowed(name, outcome.precision)) < _RESIDUE * largest

@@ -3,12 +3,12 @@
 from dataclasses import replace
 
 from opcheck.cases import further
-from opcheck.cases.generate import Stages, cases_at
+from opcheck.cases.generate import Stages, generate_cases
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor
 from opcheck.core.case import Case
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import FLOAT_DTYPES
 from opcheck.core.result import SECOND_GRADIENT, Status, Verdict
 from opcheck.reference.definition import Op
 
@@ -21,7 +21,7 @@ def mode_cases(op: Op, dtype: str, level: str) -> list[Case]:
 
 def second_cases(op: Op, dtype: str, level: str) -> list[Case]:
     # Behind a lens, kernels disagree on the first gradient already.
-    return [] if op.lenses else _cases(further.second_derivatives, op, dtype, level)
+    return [] if op.gradient_projections else _cases(further.second_derivatives, op, dtype, level)
 
 
 def run_second(trial: Trial, backend: Executor) -> Verdict:
@@ -36,7 +36,7 @@ def _cases(stages: Stages, op: Op, dtype: str, level: str) -> list[Case]:
     def gives_floats(case: Case) -> bool:
         dtypes = op.result_dtype(case)
         first = dtypes if isinstance(dtypes, str) else dtypes[0]
-        return first in FLOATS or op.spec.is_block
+        return first in FLOAT_DTYPES or op.spec.is_block
 
-    cases = cases_at(stages, op.space, op.spec.name, dtype, level)
+    cases = generate_cases(stages, op.space, op.spec.name, dtype, level)
     return [case for case in cases if further.mode_applies(case) and gives_floats(case)]

@@ -10,7 +10,7 @@ from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short
 from opcheck.checks.trial import Trial, worst
 from opcheck.core.call import Buffer, Call, Executor, Outcome
-from opcheck.core.dtypes import Array, all_finite, some, widened
+from opcheck.core.dtypes import Array, all_finite, any_nonzero, to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge.bits import difference, differences, tensors_of
 
@@ -39,7 +39,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         outcomes.append(outcome)
 
     verdict = PASSED
-    finite = all(all_finite(widened(x)) for x in tensors_of(outcomes[0], call).values())
+    finite = all(all_finite(to_float64(x)) for x in tensors_of(outcomes[0], call).values())
     if not finite or differences(outcomes[0], outcomes[1], call):
         verdict = worst(parity.judged(trial, outcome) for outcome in outcomes)
     if verdict.status is Status.FAIL:
@@ -106,7 +106,7 @@ def _trespasses(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
             findings += [Finding(name, "out-of-bounds", outside)] if outside else []
         if not buffer.is_state and (text := difference(before, after)):
             findings.append(Finding(name, "side-effect", f"the kernel changed it: {text}"))
-    if outcome.bands is None or not some(outcome.bands.written):
+    if outcome.bands is None or not any_nonzero(outcome.bands.written):
         return findings
     for index, side in np.argwhere(outcome.bands.written)[:1]:
         count, allocation = outcome.bands.written[index, side], outcome.bands.allocations[index]

@@ -4,7 +4,7 @@ from dataclasses import replace
 from functools import cache, partial
 
 from opcheck.cases import further
-from opcheck.cases.generate import Stages, cases_at
+from opcheck.cases.generate import Stages, generate_cases
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, gave_no_answer, worst
 from opcheck.core.call import Executor
@@ -19,7 +19,7 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
         case
         for name, identity in IDENTITIES.items()
         if op.spec.name in identity.ops
-        for case in cases_at(_stages(name), op.space, op.spec.name, dtype, level)
+        for case in generate_cases(_stages(name), op.space, op.spec.name, dtype, level)
     ]
 
 

@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from opcheck.cases import further
-from opcheck.cases.generate import cases_at
+from opcheck.cases.generate import generate_cases
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, gave_no_answer, worst
 from opcheck.core.call import Executor
@@ -17,14 +17,14 @@ _SPARE_REPEATS = 37
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    return cases_at(further.large, op.space, op.spec.name, dtype, level)
+    return generate_cases(further.large, op.space, op.spec.name, dtype, level)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
     reference = trial.evaluation
     assert trial.case.large is not None
     tiling = trial.case.large.tiling
-    tiled = [*filter(tiling.of, reference.inputs), *reference.outputs]
+    tiled = [*filter(tiling.find_tile, reference.inputs), *reference.outputs]
     largest = max(1, *(math.prod(reference.shape(name)) for name in tiled))
     counts = tiling.counts or tuple(n // largest + _SPARE_REPEATS for n in tiling.elements)
 

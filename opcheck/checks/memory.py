@@ -5,10 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from opcheck.cases import ordeals
-from opcheck.cases.data import input_buffers, upstream_buffer
-from opcheck.cases.generate import cases_at
-from opcheck.cases.sparsity import entries_of, stored_mask
-from opcheck.cases.views import refilled
+from opcheck.cases.data import make_inputs, make_upstream
+from opcheck.cases.generate import generate_cases
+from opcheck.cases.sparsity import find_entries, make_entry_mask
+from opcheck.cases.views import refill
 from opcheck.checks import guards, parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
 from opcheck.checks.trial import Trial, worst
@@ -23,7 +23,7 @@ from opcheck.core.case import (
     SIDE_STREAM,
     Case,
 )
-from opcheck.core.dtypes import FLOATS, name_of, narrowed, widened
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name, round_to, to_float64
 from opcheck.core.result import Status, Verdict
 from opcheck.judge.bits import differences
 from opcheck.reference.definition import Op
@@ -43,7 +43,7 @@ _STREAM_CAUSES = (
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    found = cases_at(ordeals.memory, op.space, op.spec.name, dtype, level)
+    found = generate_cases(ordeals.memory, op.space, op.spec.name, dtype, level)
     return [case for case in found if case.other_dtype in (None, *op.spec.dtypes)]
 
 
@@ -131,7 +131,7 @@ def _other_call(trial: Trial, kind: str, detail: str) -> Call:
         traced = reference.op.space.case(case.op, dtype, dict(case.params))
         return Evaluation(reference.op, traced or case, reference.seed).call
     buffers = {
-        name: _dense(buffer, dtype if name_of(buffer.base.dtype) == case.dtype else None)
+        name: _dense(buffer, dtype if get_dtype_name(buffer.base.dtype) == case.dtype else None)
         for name, buffer in call.all_buffers.items()
     }
     return replace(call.with_buffers(buffers), dtype=dtype)
@@ -140,15 +140,15 @@ def _other_call(trial: Trial, kind: str, detail: str) -> Call:
 def _with_other_data(trial: Trial, only: str = "") -> Call:
     """In one argument, or else in all and in the upstream gradients."""
     call, case, seed = trial.evaluation.call, trial.case.bare, trial.evaluation.seed + 1
-    buffers = input_buffers(case, seed)
+    buffers = make_inputs(case, seed)
     if case.is_given:  # the seed does not change them
         buffers = {name: _halved(buffer) for name, buffer in buffers.items()}
     for name, buffer in call.all_buffers.items():
         if buffer.entries and not case.is_given:
             buffers[name] = _moved_entries(buffer)
         elif name not in buffers:
-            dtype = name_of(buffer.base.dtype)
-            buffers[name] = upstream_buffer(case, seed, name, buffer.shape, dtype)
+            dtype = get_dtype_name(buffer.base.dtype)
+            buffers[name] = make_upstream(case, seed, name, buffer.shape, dtype)
     chosen = {name: b for name, b in buffers.items() if only in ("", name.partition(".")[0])}
     return call.with_buffers(chosen)
 
@@ -156,20 +156,20 @@ def _with_other_data(trial: Trial, only: str = "") -> Call:
 def _moved_entries(buffer: Buffer) -> Buffer:
     """As many entries in other places, since a kept analysis may be known by their number."""
     assert buffer.entries is not None
-    stored = np.roll(stored_mask(buffer.entries, buffer.shape), 1, 0)
-    moved = refilled(buffer, np.roll(buffer.view(), 1, 0))
-    return replace(moved, entries=entries_of(buffer.entries.storage, stored))
+    stored = np.roll(make_entry_mask(buffer.entries, buffer.shape), 1, 0)
+    moved = refill(buffer, np.roll(buffer.view(), 1, 0))
+    return replace(moved, entries=find_entries(buffer.entries.storage, stored))
 
 
 def _dense(buffer: Buffer, dtype: str | None) -> Buffer:
-    values = narrowed(widened(buffer.view()), dtype) if dtype else buffer.view()
-    return refilled(buffer, values)
+    values = round_to(to_float64(buffer.view()), dtype) if dtype else buffer.view()
+    return refill(buffer, values)
 
 
 def _halved(buffer: Buffer) -> Buffer:
-    dtype = name_of(buffer.base.dtype)
+    dtype = get_dtype_name(buffer.base.dtype)
     return (
-        replace(buffer, base=narrowed(widened(buffer.base) / 2, dtype))
-        if dtype in FLOATS
+        replace(buffer, base=round_to(to_float64(buffer.base) / 2, dtype))
+        if dtype in FLOAT_DTYPES
         else buffer
     )

@@ -4,20 +4,20 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.cases.generate import cases_of
-from opcheck.cases.sparsity import densified
+from opcheck.cases.generate import generate_parity_cases
+from opcheck.cases.sparsity import densify
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, verdict_on
 from opcheck.core.call import Executor, Outcome, Returned, Sparse
 from opcheck.core.case import DENSE, SECOND, UPSTREAM, Case
-from opcheck.core.dtypes import Array, name_of, widened
+from opcheck.core.dtypes import Array, get_dtype_name, to_float64
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 
 
 def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    return cases_of(op.space, op.spec.name, dtype, level)
+    return generate_parity_cases(op.space, op.spec.name, dtype, level)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
@@ -78,10 +78,10 @@ def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array
         # A gradient may come in any storage, unless the call asks for one.
         if storage != (wanted := sparse.get(name, DENSE if name in names else storage)):
             findings.append(Finding(name, "storage", f"got {storage} storage, wanted {wanted}"))
-        if name_of(values.dtype) != dtype:
+        if get_dtype_name(values.dtype) != dtype:
             findings.append(Finding(name, "dtype", f"got {values.dtype.name}, wanted {dtype}"))
         try:
-            dense = densified(got) if isinstance(got, Sparse) else widened(got)
+            dense = densify(got) if isinstance(got, Sparse) else to_float64(got)
         except ValueError:
             findings.append(Finding(name, "storage", "its indices lie outside its shape"))
         else:
@@ -98,7 +98,7 @@ def _due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned | None]:
             tensors[name] = buffer.view(outcome.state.get(name, buffer.base))
     shapes_fit = [y.shape for y in outcome.outputs] == list(map(reference.shape, names))
     if upstream and shapes_fit and not outcome.error:
-        learning = reference.case.learning
+        learning = reference.case.grad_operands
         tensors |= {GRADIENT + name: outcome.gradients.get(name) for name in learning}
         if reference.case.gradients == SECOND:
             keys: dict[str | int, str] = {name: name for name in learning}

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from opcheck.cases import further
-from opcheck.cases.generate import cases_at
+from opcheck.cases.generate import generate_cases
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor, Outcome, Sparse
 from opcheck.core.case import Case
-from opcheck.core.dtypes import Array, widened
+from opcheck.core.dtypes import Array, to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge import masks
 from opcheck.reference.definition import Op
@@ -20,7 +20,7 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
     # A block's output does not show its masks.
     if op.probes is None or op.spec.is_block:
         return []
-    return cases_at(further.random_masks, op.probes, op.spec.name, dtype, level)
+    return generate_cases(further.random_masks, op.probes, op.spec.name, dtype, level)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
@@ -63,4 +63,4 @@ def _kept(outcome: Outcome, undropped: Array) -> Array | None:
     output = outcome.outputs[0] if outcome.outputs else None
     if output is None or isinstance(output, Sparse) or output.shape != undropped.shape:
         return None
-    return np.abs(widened(output)) > np.abs(undropped) / 4
+    return np.abs(to_float64(output)) > np.abs(undropped) / 4

@@ -6,9 +6,8 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.blocks.graph.nodes import Graph
-from opcheck.blocks.graph.passes import Optimisations, captures_in, optimised
-from opcheck.cases.blocks import together
+from opcheck.blocks.passes import Optimisations, count_captures, optimise
+from opcheck.cases.blocks import combine_optimisations
 from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure
 from opcheck.checks.trial import Trial
@@ -24,7 +23,8 @@ from opcheck.core.case import (
     Case,
     Setting,
 )
-from opcheck.core.dtypes import Array, widened
+from opcheck.core.dtypes import Array, to_float64
+from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.result import Status, Verdict
 from opcheck.core.toggles import AMP, CUDA_GRAPHS, Toggle
@@ -53,7 +53,7 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
     if level == "full" and inference:
         points += [{"ordeal": ordeal, **inference} for ordeal in SEQUENCES]
     found = filter(None, (space.case(op.spec.name, dtype, point) for point in points))
-    return [c for c in found if captures_in(optimised(c.graph, Optimisations(capture="1")))]
+    return [c for c in found if count_captures(optimise(c.graph, Optimisations(capture="1")))]
 
 
 def cases_on(
@@ -66,7 +66,7 @@ def cases_on(
     planned = [(case, own) for case in found]
     if level != "quick":
         mixed = [(AMP.name, str(AMP.values[0]))] * (AMP.name in toggles)
-        planned += [(found[0], tuple(sorted((*together(toggles), *mixed))))]
+        planned += [(found[0], tuple(sorted((*combine_optimisations(toggles), *mixed))))]
     if level == "full" or (level == "standard" and dtype == "float32"):
         # PyTorch's callables document that each forward pass needs its backward pass first.
         others = [case for case in found if case.ordeal != TWICE]
@@ -90,10 +90,10 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         return verdict
     if ordeal == CHANGES and (stale := _wrong_outputs(steps[-2], replayed.runs[-2])):
         return failure("replay", stale, "it is wrong after the block was edited, and eagerly too")
-    chosen = Optimisations.of({**os.environ, **setting}, backend.toggles)
+    chosen = Optimisations.from_variables({**os.environ, **setting}, backend.toggles)
     kinds = [(step.case.graph, step.case.gradients) for step in steps]
     distinct = kinds if ordeal == TWICE else set(kinds)
-    needed = sum(captures_in(optimised(graph, chosen)) for graph, _ in distinct)
+    needed = sum(count_captures(optimise(graph, chosen)) for graph, _ in distinct)
     if (made := replayed.counts.get("captures", 0)) > needed:
         text = f"it made {made} captures where {needed} would do, so its replays saw no new data"
         return failure("unoptimised", {CUDA_GRAPHS.name: text})
@@ -176,7 +176,7 @@ def _compared(steps: Sequence[Trial], eager: Outcome, replayed: Outcome) -> Verd
                 wrong[name] = text
                 continue
             # Autograd engines differ in whether a gradient that nothing reaches is zero or absent.
-            a, b = (np.zeros(()) if x is None else widened(x) for x in (a, b))
+            a, b = (np.zeros(()) if x is None else to_float64(x) for x in (a, b))
             adding = steps if ordeal == MICRO_BATCHES else [step]
             allowed = sum(_allowances(adding, name, ours.precision))
             with np.errstate(invalid="ignore"):

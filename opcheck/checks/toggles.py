@@ -7,11 +7,11 @@ from itertools import combinations
 
 import numpy as np
 
-from opcheck.blocks.graph.passes import Optimisations, proofs_due
+from opcheck.blocks.passes import Optimisations, list_expected_counts
 from opcheck.cases import ordeals
-from opcheck.cases.blocks import together
+from opcheck.cases.blocks import combine_optimisations
 from opcheck.cases.further import mode_applies
-from opcheck.cases.generate import cases_at
+from opcheck.cases.generate import generate_cases
 from opcheck.checks import parity
 from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal
 from opcheck.checks.trial import Trial
@@ -25,7 +25,7 @@ from opcheck.core.case import (
     WRITE,
     Case,
     Setting,
-    setting_text,
+    format_setting,
 )
 from opcheck.core.result import WRONG_STATUSES, Status, Verdict
 from opcheck.core.toggles import (
@@ -50,7 +50,7 @@ def cases(op: Op, dtype: str, level: str) -> list[Case]:
     """Without a setting, since those depend on the backend."""
     if op.spec.is_block:
         return parity.cases(op, dtype, "quick")[:1]
-    return cases_at(ordeals.toggled, op.space, op.spec.name, dtype, level)
+    return generate_cases(ordeals.toggled, op.space, op.spec.name, dtype, level)
 
 
 def cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
@@ -70,15 +70,19 @@ def block_cases_under(
 ) -> list[Case]:
     """All optimisations together get parity's cases and the gradient modes too."""
     found, only_optimises = cases(op, dtype, level), set(dict(setting)) <= set(FOR_BLOCKS)
-    if setting == together(toggles) and level != "quick":
-        first = found[0].learning[:1] if found[0].learning[1:] else []
+    if setting == combine_optimisations(toggles) and level != "quick":
+        first = found[0].grad_operands[:1] if found[0].grad_operands[1:] else []
         modes = [ACCUMULATE, WRITE, REPEAT, *(WITHOUT + name for name in first)]
-        with_modes = (replace(found[0], gradients=mode) for mode in modes if found[0].learning)
+        with_modes = (replace(found[0], gradients=mode) for mode in modes if found[0].grad_operands)
         found = parity.cases(op, dtype, level) + list(filter(mode_applies, with_modes))
     elif only_optimises and level != "quick":
         found = found + [c for c in parity.cases(op, dtype, level) if c.gradients == OFF]
     if only_optimises:  # where it leaves the graph as it is, there is nothing to compare
-        found = [case for case in found if proofs_due(case.graph, Optimisations.of(dict(setting)))]
+        found = [
+            case
+            for case in found
+            if list_expected_counts(case.graph, Optimisations.from_variables(dict(setting)))
+        ]
     return [replace(case, setting=setting) for case in found]
 
 
@@ -108,7 +112,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 
     def diagnose() -> str:
         cause = _smallest(setting, fails)
-        lines = [f"the smallest setting that causes it: {setting_text(cause)}"]
+        lines = [f"the smallest setting that causes it: {format_setting(cause)}"]
         return "\n".join(lines + ([precision()] if precision else []))
 
     return replace(verdict, diagnose=diagnose)
@@ -129,7 +133,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
         if state != usual.switches.get(name)
     }
     if call.graph:
-        due = proofs_due(call.graph, Optimisations.of(dict(setting)))
+        due = list_expected_counts(call.graph, Optimisations.from_variables(dict(setting)))
         observed |= {name: "optimised" for name, count in due.items() if outcome.counts.get(count)}
     changed = differences(usual, outcome, call)
     promises = {backend.toggles[name].may_change for name in call.setting}

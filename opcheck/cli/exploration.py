@@ -12,7 +12,7 @@ from opcheck.cli.front import stop_cleanly_on_signals
 from opcheck.cli.printing import print_verdict
 from opcheck.core import finds
 from opcheck.core.errors import UsageError
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.report.omissions import ADVICE
 from opcheck.report.summary import (
     CLEAN,
@@ -133,7 +133,7 @@ class _Log:
             unjudged = find_unjudged(evidence, self._plan, backend)
             for shortfall in unjudged[:_NAMED]:
                 print(f"{name}: {shortfall.describe(ADVICE)}")
-            if subjects := few([shortfall.subject for shortfall in unjudged], 3, "; "):
+            if subjects := abbreviate([shortfall.subject for shortfall in unjudged], 3, "; "):
                 problems.append(f"not checked on {name}: {subjects}")
             elif unjudged:
                 problems.append(f"nothing was checked on {name}")
@@ -169,6 +169,6 @@ class _Log:
             "no conclusive case": [op for op in tally.cases if op not in checked],
             "on no backend": [op for op in selected if self.backends and op not in self.offered],
         }
-        yield from (f"  {words}: {few(ops, _NAMED)}" for words, ops in gaps.items() if ops)
+        yield from (f"  {words}: {abbreviate(ops, _NAMED)}" for words, ops in gaps.items() if ops)
         if self._plan.unknown_finds:
             yield unknown_finds_text(self._file, self._plan.unknown_finds)

@@ -5,12 +5,12 @@ from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
 from opcheck.backends.discovery import hidden_by, installed, validate
-from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
-from opcheck.cases.data import input_buffers
+from opcheck.cases.data import make_inputs
 from opcheck.checks import CHECKS
 from opcheck.core.call import Buffer
-from opcheck.core.case import GRAPH, Case, substituted
+from opcheck.core.case import GRAPH, Case, substitute
 from opcheck.core.errors import UsageError
 from opcheck.core.toggles import SHIPPED_TOGGLES, index_toggles
 from opcheck.reference.definition import USERS_OPS
@@ -107,10 +107,12 @@ class _Shown:
 
 def format_call(case: Case, seed: int) -> str:
     """A block's is followed by its graph, as its setting optimises it."""
-    tensors = {name: _Shown(buffer) for name, buffer in input_buffers(case.bare, seed).items()}
-    arguments = {k: v for k, v in substituted(case.arguments, tensors).items() if k != GRAPH}
+    tensors = {name: _Shown(buffer) for name, buffer in make_inputs(case.bare, seed).items()}
+    arguments = {k: v for k, v in substitute(case.arguments, tensors).items() if k != GRAPH}
     lines = [f"{case.op}(", *(f"    {k}={v!r}," for k, v in arguments.items()), ")"]
     lines += (
-        [optimised(case.graph, Optimisations.of(dict(case.setting))).text] if case.graph else []
+        [optimise(case.graph, Optimisations.from_variables(dict(case.setting))).text]
+        if case.graph
+        else []
     )
     return "\n".join(lines)

@@ -7,7 +7,7 @@ from pathlib import Path
 from rich.console import Console
 
 from opcheck.core.result import Result
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.report.changes import KINDS, listed
 from opcheck.report.columns import Column
 from opcheck.report.overall import Report
@@ -55,7 +55,7 @@ def _explain_second_opinions(column: Column) -> Iterator[str]:
 
 def _list_ops(failures: Sequence[Result]) -> str:
     counts = Counter(f"{result.op} in {result.dtype}" for result in failures)
-    return few([f"{name} ({count:,})" for name, count in counts.most_common()], 8)
+    return abbreviate([f"{name} ({count:,})" for name, count in counts.most_common()], 8)
 
 
 def print_changes(report: Report, most: int | None) -> None:

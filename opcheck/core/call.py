@@ -6,9 +6,9 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from opcheck.blocks.graph.nodes import Graph
-from opcheck.core.case import GRAPH, ON, UPSTREAM, Arguments, leaves, substituted
+from opcheck.core.case import GRAPH, ON, UPSTREAM, Arguments, find_leaves, substitute
 from opcheck.core.dtypes import Array, Shape
+from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.tiling import Tiling
@@ -114,7 +114,7 @@ class Call:
 
     @property
     def buffers(self) -> dict[str, Buffer]:
-        return dict(leaves(self.arguments, Buffer))
+        return dict(find_leaves(self.arguments, Buffer))
 
     @property
     def graph(self) -> Graph | None:
@@ -132,11 +132,11 @@ class Call:
     @property
     def all_buffers(self) -> dict[str, Buffer]:
         """With the upstream gradients, named by their position as in `upstream.0`."""
-        return self.buffers | dict(leaves({UPSTREAM: list(self.upstream)}, Buffer))
+        return self.buffers | dict(find_leaves({UPSTREAM: list(self.upstream)}, Buffer))
 
     def with_buffers(self, by_name: Mapping[str, Buffer]) -> "Call":
-        upstream = substituted({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]
-        arguments = substituted(self.arguments, by_name)
+        upstream = substitute({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]
+        arguments = substitute(self.arguments, by_name)
         return replace(self, arguments=arguments, upstream=tuple(upstream))
 
     def without_gradients(self) -> "Call":

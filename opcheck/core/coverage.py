@@ -6,9 +6,9 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
-from opcheck.core.dtypes import DTYPES
+from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.result import Result, Status, Unjudged, checked_something
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 _EXPLANATIONS: dict[str, str] = {
     # A tensor may have several causes. The first of these is the one to mend.
@@ -29,7 +29,7 @@ BACKWARD_CAUSES = (Unjudged.NO_BACKWARD_METHOD, Unjudged.NO_BACKWARD)
 # Other sizes and scales do not make up for these in the very call that the user gave.
 _DUE_IN_OWN_CASES = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.UNDEFINED)
 _LONGEST_NOTE = 200
-_DTYPE_RANKS = {dtype: rank for rank, dtype in enumerate(DTYPES)}
+_DTYPE_RANKS = {dtype: rank for rank, dtype in enumerate(TESTABLE_DTYPES)}
 NOT_LISTED = "the backend does not list this op"
 
 
@@ -83,7 +83,11 @@ class Shortfall:
     def subject(self) -> str:
         """Name it, as in "grad.weight of linear in float16"."""
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
-        part = f"the {self.lack.name.lower()} {self.name}" if self.name else few(self.tensors, 3)
+        part = (
+            f"the {self.lack.name.lower()} {self.name}"
+            if self.name
+            else abbreviate(self.tensors, 3)
+        )
         subject = " of ".join(filter(None, [part, op]))
         return " in ".join(filter(None, [subject, ", ".join(self.dtypes)]))
 

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.core.case import LEVELS
-from opcheck.core.errors import UsageError, unknown
+from opcheck.core.errors import UsageError, unknown_name
 from opcheck.core.known_entry import Globs, parse_entry
 from opcheck.core.known_entry import KnownIssue as KnownIssue
 from opcheck.core.result import Finding, Result
@@ -216,5 +216,5 @@ def _require_op(glob: str, ops: list[str]) -> str:
     # One file may serve many calls of `compare`, each of which knows only its own name.
     if glob.startswith(COMPARED) or any(map(Globs([glob]).match, ops)):
         return glob
-    error = unknown("op", glob, ops)
+    error = unknown_name("op", glob, ops)
     raise UsageError(f"{error} For an op or a block of your own, add: custom = true")

@@ -12,7 +12,7 @@ from packaging.specifiers import InvalidSpecifier, SpecifierSet
 from packaging.version import InvalidVersion
 
 from opcheck.core.case import LEVELS
-from opcheck.core.dtypes import DTYPES, FLOATS
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require
 from opcheck.core.precision import Precision
 from opcheck.core.result import MOSTLY, SYMPTOMS, Finding, Result
@@ -72,7 +72,7 @@ class KnownIssue:
     ops: tuple[str, ...]
     symptoms: tuple[str, ...]
     reason: str
-    dtypes: tuple[str, ...] = DTYPES
+    dtypes: tuple[str, ...] = TESTABLE_DTYPES
     cases: tuple[str, ...] = ("*",)
     except_cases: tuple[str, ...] = ()
     tensors: tuple[str, ...] = ("*",)
@@ -151,7 +151,7 @@ class KnownIssue:
 
     def precision_for(self, dtype: str) -> dict[str, str | bool]:
         """Return the fields of `Precision` that the entry changes in a case of this dtype."""
-        tested = dtype if dtype in FLOATS else "float64"
+        tested = dtype if dtype in FLOAT_DTYPES else "float64"
         return {key: tested if value == TESTED else value for key, value in self.precision.items()}
 
     def precision_text(self, dtype: str) -> str:
@@ -201,7 +201,7 @@ def parse_entry(
             f"write the name {issue.name!r:.80} as one word: letters, digits, '-', '_', '.'"
         )
     for kind, given, valid in (
-        ("dtype", values.get("dtypes", ()), DTYPES),
+        ("dtype", values.get("dtypes", ()), TESTABLE_DTYPES),
         ("symptom", issue.symptoms, SYMPTOMS),
         ("check", issue.checks, check_names),
         ("level", [issue.level], LEVELS),

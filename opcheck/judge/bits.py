@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import numpy as np
 
-from opcheck.cases.sparsity import densified
+from opcheck.cases.sparsity import densify
 from opcheck.core.call import Call, Outcome, Returned, Sparse
-from opcheck.core.dtypes import Array, widened
+from opcheck.core.dtypes import Array, to_float64
 from opcheck.core.result import GRADIENT
 from opcheck.judge.wording import located
 
@@ -38,7 +38,7 @@ def difference(first: Array | None, second: Array | None) -> str | None:
         return None
     changed = np.asarray(first.view(f"V{first.itemsize}") != second.view(f"V{first.itemsize}"))
     index = np.unravel_index(np.argmax(changed), changed.shape)
-    before, after = (float(widened(tensor[index])) for tensor in (first, second))
+    before, after = (float(to_float64(tensor[index])) for tensor in (first, second))
     place = f" at {[int(i) for i in index]}" if index else ""
     return f"{before!r} became {after!r}{place}\n  {located(changed, 'different')}"
 
@@ -48,5 +48,5 @@ def _dense(tensor: Returned) -> Array:
     if not isinstance(tensor, Sparse):
         return tensor
     with suppress(ValueError):  # its indices are out of range, which parity reports
-        return densified(tensor)
+        return densify(tensor)
     return tensor.values

@@ -6,7 +6,15 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, all_finite, numpy_dtype, peak, quietly, some
+from opcheck.core.dtypes import (
+    FORMATS,
+    Array,
+    all_finite,
+    any_nonzero,
+    ignore_float_errors,
+    max_or_zero,
+    numpy_dtype,
+)
 
 # In standard deviations of the replays: for any one element, and for the tensor's RMS.
 WORST_LIMIT = 16
@@ -50,10 +58,10 @@ class _Statistics(NamedTuple):
     scale_limit: float
 
 
-@quietly
+@ignore_float_errors
 def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> float:
     """The worst error over that of correct rounding. Up to 1, no replay is needed."""
-    if not some(got != exact):
+    if not any_nonzero(got != exact):
         return 0
     if dtype in FORMATS:
         share = _half_ulps(got - exact, got, exact, dtype)
@@ -63,8 +71,8 @@ def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> f
     if dtype not in FORMATS and undefined.all():  # its budget will say that it is blind
         return MOST
     wrong = ~(_same(got, exact) | undefined) | _lost(got, exact, dtype)
-    if dtype not in FORMATS or not some(wrong):
-        return MOST if some(wrong) else 0
+    if dtype not in FORMATS or not any_nonzero(wrong):
+        return MOST if any_nonzero(wrong) else 0
     got, exact = got[wrong], exact[wrong]
     share = _half_ulps(_error(got, exact, dtype), got, exact, dtype)
     return share if share < MOST else MOST
@@ -99,7 +107,7 @@ class Budget:
         """Whether zeros would pass although zero is not the answer."""
         answer = self._finite_exact
         plain_to_see = np.abs(answer) > self.allowed
-        if some(plain_to_see if self._is_plain else plain_to_see & ~self.free):
+        if any_nonzero(plain_to_see if self._is_plain else plain_to_see & ~self.free):
             return False
         if self.zeros_use > 1:
             return False
@@ -109,7 +117,7 @@ class Budget:
         residue = self._sigma * 2.0**-20
         return bool((np.abs(FORMATS[self.dtype].round(answer)) > residue).any())
 
-    @quietly
+    @ignore_float_errors
     def measure(self, got: Array) -> Measure:
         if self._is_plain and all_finite(error := np.asarray(got - self.exact)):
             return self._measure_finite(error)
@@ -119,19 +127,19 @@ class Budget:
             drawn = np.rint(self._lanes)
             wrong = ~(settled | ((drawn.min(0) <= got) & (got <= drawn.max(0))))
             wrong |= _lost(got, self.exact, self.dtype)
-            return Measure(MOST * some(wrong), "worst", wrong * MOST, got - self.exact)
+            return Measure(MOST * any_nonzero(wrong), "worst", wrong * MOST, got - self.exact)
         error = _error(got, self.exact, self.dtype)
         special = ~np.isfinite(error) | (np.isinf(got) & (got == self.replays).any(0))
         special |= np.isinf(got) & self.may_be_spoilt
-        if some(special & ~settled):
+        if any_nonzero(special & ~settled):
             wrong = special & ~(settled | _same(got, self.replays).any(0) | self.may_be_spoilt)
-            if some(wrong):
+            if any_nonzero(wrong):
                 return Measure(MOST, "nonfinite", wrong * MOST, error)
         return self._measure_finite(np.where(special | self.free, 0, error))
 
     def _measure_finite(self, error: Array) -> Measure:
         shares = np.minimum(np.abs(error) / self.allowed, MOST)
-        worst = Measure(peak(shares), "worst", shares, error)
+        worst = Measure(max_or_zero(shares), "worst", shares, error)
         if not (len(self.replays) and (statistics := self.statistics)):
             return worst
 
@@ -171,7 +179,7 @@ class Budget:
         return FORMATS[self.dtype].ulp(self._finite_exact)
 
     @cached_property
-    @quietly
+    @ignore_float_errors
     def _strays(self) -> tuple[Array, Array | int]:
         """Each replay's deviation, zero where it is not finite, and how many were finite."""
         strays = self.replays - self.exact
@@ -182,7 +190,7 @@ class Budget:
         return strays, np.maximum(finite.sum(0), 1)
 
     @cached_property
-    @quietly
+    @ignore_float_errors
     def _sigma(self) -> Array:
         return np.maximum(_spread(*self._strays), np.maximum(self._ulp / math.sqrt(12), _LEAST))
 
@@ -192,7 +200,7 @@ class Budget:
         counted = np.abs(self.exact) <= FORMATS[self.dtype].largest
         if not self._is_plain:
             counted &= ~self.free
-        if some(zero := self.exact == 0):
+        if any_nonzero(zero := self.exact == 0):
             counted &= ~zero | self._strays[0].any(0)
         return slice(None) if np.count_nonzero(counted) == counted.size else counted.ravel()
 
@@ -210,7 +218,7 @@ class Budget:
 
     def _subnormal_bias(self, counted: Array | slice, weights: Array) -> float:
         """A shared factor, such as a mean's 1/n, may be subnormal too, and half a step off."""
-        if not some(subnormal := np.abs(self.exact) < FORMATS[self.dtype].tiny):
+        if not any_nonzero(subnormal := np.abs(self.exact) < FORMATS[self.dtype].tiny):
             return 0
         half_steps = np.where(subnormal, self._ulp / self._sigma / 2, 0)
         return float(np.abs(weights).dot(half_steps.ravel()[counted]))
@@ -249,7 +257,7 @@ def _spread(strays: Array, count: Array | int) -> Array:
 
 def _half_ulps(error: Array, got: Array, exact: Array, dtype: str) -> float:
     ulp = FORMATS[dtype].ulp(np.minimum(np.abs(got), np.abs(exact)))
-    return peak(np.abs(error) / ulp) / _HALF_ULP
+    return max_or_zero(np.abs(error) / ulp) / _HALF_ULP
 
 
 def _same(a: Array, b: Array) -> Array:
@@ -272,7 +280,7 @@ def _lost(got: Array, exact: Array, dtype: str) -> Array:
 
 def _error(got: Array, exact: Array, dtype: str) -> Array:
     """got - exact. An overflow is only as wrong as the exact value is short of overflowing."""
-    if not some(np.isinf(got)):
+    if not any_nonzero(np.isinf(got)):
         return got - exact
     largest = FORMATS[dtype].largest
     overflowed = np.isinf(got) & np.isfinite(exact) & (got * exact > 0)

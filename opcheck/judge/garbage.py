@@ -4,7 +4,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, quietly
+from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
 from opcheck.core.result import MOSTLY
 from opcheck.judge.budget import Budget
 
@@ -32,7 +32,7 @@ class Loss(NamedTuple):
     may_be_chance: bool
 
 
-@quietly
+@ignore_float_errors
 def measure_loss(got: Array, budget: Budget, wrong: Array, before: Array | None) -> Loss:
     """Compare an answer with zeros and, for state, with `before`: what it held before the call."""
     starts = [np.zeros_like(budget.exact)]
@@ -42,7 +42,7 @@ def measure_loss(got: Array, budget: Budget, wrong: Array, before: Array | None)
     return max(losses, key=lambda loss: (loss.share, not loss.may_be_chance))
 
 
-@quietly
+@ignore_float_errors
 def relative_errors(error: Array, exact: Array) -> Array:
     """Each error over its element's size or the tensor's typical one, whichever is greater."""
     size = np.abs(np.where(np.isfinite(exact), exact, 0))

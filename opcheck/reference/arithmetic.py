@@ -17,7 +17,16 @@ from typing import ClassVar
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, Format, Shape, all_finite, binade, peak, some
+from opcheck.core.dtypes import (
+    FORMATS,
+    Array,
+    Format,
+    Shape,
+    all_finite,
+    any_nonzero,
+    binade,
+    max_or_zero,
+)
 from opcheck.core.precision import Precision
 
 BRANCHED = "branched"
@@ -185,7 +194,7 @@ class Rounded(Arithmetic):
         step *= np.sign(exact)
         x = self.load(self._snapped(x, step))
         limit = self.storage.largest / _OVERFLOW_MARGIN
-        if self.is_backward and peak(size) > limit:
+        if self.is_backward and max_or_zero(size) > limit:
             # The textbook formula for this derivative overflows here, so no answer is wrong.
             return self.either(x, lambda: np.where(size > limit, np.nan, x))
         return x
@@ -195,7 +204,7 @@ class Rounded(Arithmetic):
 
     def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         size = scale()
-        if relative and not some(np.abs(size) > _COVERED_EXPONENT):
+        if relative and not any_nonzero(np.abs(size) > _COVERED_EXPONENT):
             return x
         noise = size * self.compute.unit
         noise = noise * x[:1] if relative else noise
@@ -235,7 +244,7 @@ class Rounded(Arithmetic):
         doubt = (2 * unit * count) ** 2 + _OWN_ERROR * (count + 32)
         alike = count * sum_of_squares - square <= doubt * square
         roundings = np.sqrt(count)
-        if some(alike):
+        if any_nonzero(alike):
             roundings = np.where(alike, np.maximum(roundings, count / 4), roundings)
         noise = unit * roundings * running
         if product and self.partial_sums:
@@ -243,7 +252,7 @@ class Rounded(Arithmetic):
             noise = np.hypot(noise, self.partial_sums.unit * parts * running)
         x = self._snapped(x, np.copysign(binade(noise), exact) * (2 * _BINADE_LOSS))
         infinite = np.isinf(exact)
-        if some(infinite):  # compensated and transformed sums turn an infinity into NaN
+        if any_nonzero(infinite):  # compensated and transformed sums turn an infinity into NaN
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
         return self.store(x)
 
@@ -263,7 +272,7 @@ class Rounded(Arithmetic):
         return np.where(lanes % 8 == 1, other, x)
 
     def any_of(self, chosen: Array, tied: Array) -> Array:
-        if not some(tied):
+        if not any_nonzero(tied):
             return chosen
         self.events.add(BRANCHED)
         lanes = np.where(tied, self._phases((1 + self.replays, *chosen.shape[1:])) > 0, chosen)
@@ -311,7 +320,7 @@ class Rounded(Arithmetic):
 
     def _flushed(self, x: Array, below: float) -> Array:
         small = (np.abs(x) < below) & (x != 0)
-        return self.either(x, lambda: np.where(small, x * 0, x)) if some(small) else x
+        return self.either(x, lambda: np.where(small, x * 0, x)) if any_nonzero(small) else x
 
     def _phases(self, shape: Shape) -> Array:
         count, pool = _pool_for(shape)

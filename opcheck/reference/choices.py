@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, some
+from opcheck.core.dtypes import Array, any_nonzero
 from opcheck.reference.engine import Value, Var, aligned, arithmetic, lift
 from opcheck.reference.ties.primitives import share_between
 
@@ -45,7 +45,7 @@ def kinked(g: Var, margin: Array, below: float, at: float) -> Var:
     side = arithmetic().branch(margin)
     slope = np.where(side == 0, at, np.where(side < 0, below, np.sign(side)))
     tied = margin[:1] == 0
-    if some(tied):
+    if any_nonzero(tied):
         ends = arithmetic().either(
             np.where(side == 0, below, slope), lambda: slope + tied * (1 - at)
         )
@@ -118,20 +118,20 @@ def either(x: Var, other: Callable[[], Var]) -> Var:
 
 
 def or_nan(x: Var, mask: Array) -> Var:
-    return either(x, lambda: where(mask, np.array(np.nan), x)) if some(mask) else x
+    return either(x, lambda: where(mask, np.array(np.nan), x)) if any_nonzero(mask) else x
 
 
 def overflowing(y: Var) -> Var:
     """A result that is too large for its type is infinite, unless a fused kernel keeps it wide."""
     beyond = arithmetic().overflows(y.exact * _OVERFLOW_MARGIN) & np.isfinite(y.exact)
-    if not some(beyond):
+    if not any_nonzero(beyond):
         return y
     return either(y, lambda: where(beyond, np.asarray(np.copysign(np.inf, y.exact)), y))
 
 
 def no_gradient_at(x: Var, mask: Array) -> Var:
     """`x`, with its gradient undefined, and so not judged, under the mask."""
-    if not some(mask):
+    if not any_nonzero(mask):
         return x
     return Var(x.lanes, (x, lambda g: scaled_exactly(g, lift(np.where(mask, np.nan, 1)))))
 
@@ -141,7 +141,7 @@ def or_nan_gradient(x: Var, mask: Array) -> Var:
 
     The judge takes NaN in a few replays to mean that, and NaN in many to mean undefined.
     """
-    if not some(mask):
+    if not any_nonzero(mask):
         return x
 
     def pull(g: Var) -> Var:

@@ -13,7 +13,7 @@ from weakref import ref
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, Shape, peak
+from opcheck.core.dtypes import Array, Shape, max_or_zero
 from opcheck.reference.arithmetic import EXACT, Arithmetic
 
 _arithmetic = ContextVar("arithmetic", default=EXACT)
@@ -295,5 +295,5 @@ def scattered(patches: list[Patch], shape: Shape) -> Var:
             total[where] += gradient.lanes[:1] ** 2
         return total
 
-    lanes = arithmetic().total(lanes, squares, hits) if peak(hits) > 1 else lanes
+    lanes = arithmetic().total(lanes, squares, hits) if max_or_zero(hits) > 1 else lanes
     return Var(lanes, *[(part, itemgetter(where[1:])) for where, part in patches if part.tracked])

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.cases.data import initial_gradient_buffer, input_buffers, upstream_buffer
-from opcheck.cases.sparsity import stored_mask
+from opcheck.cases.data import initial_gradient_buffer, make_inputs, make_upstream
+from opcheck.cases.sparsity import make_entry_mask
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import (
     ACCUMULATE,
@@ -20,15 +20,15 @@ from opcheck.core.case import (
     TWO_DEVICES,
     UPSTREAM,
     Case,
-    leaves,
-    substituted,
+    find_leaves,
+    substitute,
 )
-from opcheck.core.dtypes import FLOATS, FORMATS, Array, Shape, quietly, widened
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, Array, Shape, ignore_float_errors, to_float64
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
 from opcheck.reference.choices import stored
-from opcheck.reference.definition import Circumstances, Op, circumstances
+from opcheck.reference.definition import CallContext, Op, call_context
 from opcheck.reference.engine import Var, arithmetic, gradients, lift, using
 from opcheck.reference.sparse import SparseVar
 from opcheck.reference.ties import sites
@@ -59,13 +59,13 @@ class Evaluation:
     ) -> None:
         """given: inputs that are not drawn."""
         self.op, self.case, self.seed = op, case, seed
-        self.inputs = {**input_buffers(case, seed), **given}
-        self._values = {name: widened(buffer.view()) for name, buffer in self.inputs.items()}
+        self.inputs = {**make_inputs(case, seed), **given}
+        self._values = {name: to_float64(buffer.view()) for name, buffer in self.inputs.items()}
         self._stored = {
-            n: stored_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
+            n: make_entry_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
         }
         dtypes = {name: o.dtype or case.dtype for name, o in case.operands.items()}
-        self._circumstances = Circumstances(dtypes, kept)
+        self._circumstances = CallContext(dtypes, kept)
         self.has_branches, self.is_block = False, case.graph is not None
         self._ties: dict[Precision, Recorder] = {}
 
@@ -83,7 +83,7 @@ class Evaluation:
         """What a tensor held before the call, unless the call makes it."""
         filled = self._initial_gradients.get(tensor.removeprefix(GRADIENT))
         if filled and tensor.startswith(GRADIENT) and self.case.mode == ACCUMULATE:
-            return widened(filled.view())
+            return to_float64(filled.view())
         return self._values.get(tensor)
 
     def shape(self, tensor: str) -> Shape:
@@ -99,7 +99,7 @@ class Evaluation:
         return Call(
             self.op.spec,
             case.dtype,
-            substituted(case.arguments, self.inputs),
+            substitute(case.arguments, self.inputs),
             self._upstream,
             two_devices=case.invalid == TWO_DEVICES,
             mode=case.mode,
@@ -107,7 +107,7 @@ class Evaluation:
             identity=case.identity,
         )
 
-    @quietly
+    @ignore_float_errors
     def replay(
         self,
         precision: Precision,
@@ -150,10 +150,10 @@ class Evaluation:
         name = tensor.removeprefix(GRADIENT)
         if name != tensor and name in self._stored:
             return np.where(self._stored[name], got, 0)
-        if name == tensor or name not in self.op.lenses:
+        if name == tensor or name not in self.op.gradient_projections:
             return got
         with np.errstate(all="ignore"):
-            return self.op.lenses[name](lift(got), lift(self._values[name])).exact
+            return self.op.gradient_projections[name](lift(got), lift(self._values[name])).exact
 
     @cached_property
     def _dtypes(self) -> dict[str, str]:
@@ -172,11 +172,11 @@ class Evaluation:
 
     @cached_property
     def _upstream(self) -> tuple[Buffer | None, ...]:
-        if self.case.invalid or not self.case.learning:
+        if self.case.invalid or not self.case.grad_operands:
             return ()
         buffers = tuple(
-            upstream_buffer(self.case, self.seed, name, self.shape(name), self.dtype(name))
-            if self.dtype(name) in FLOATS
+            make_upstream(self.case, self.seed, name, self.shape(name), self.dtype(name))
+            if self.dtype(name) in FLOAT_DTYPES
             else None
             for name in self.outputs
         )
@@ -184,40 +184,40 @@ class Evaluation:
 
     @cached_property
     def _initial_gradients(self) -> dict[str, Buffer]:
-        names = self.case.learning if self.case.mode in (ACCUMULATE, SECOND) else []
+        names = self.case.grad_operands if self.case.mode in (ACCUMULATE, SECOND) else []
         return {name: initial_gradient_buffer(self.case, self.seed, name) for name in names}
 
-    @quietly
+    @ignore_float_errors
     def _forward(self, rules: Arithmetic, recorder: Recorder | None = None) -> _Pass:
         with using(rules):
             inputs = {
-                name: Var(rules.load(values[None]), tracked=name in self.case.learning)
+                name: Var(rules.load(values[None]), tracked=name in self.case.grad_operands)
                 for name, values in self._values.items()
             }
             passed = inputs | {n: SparseVar(inputs[n], mask) for n, mask in self._stored.items()}
             context = copy_context()
-            context.run(circumstances.set, self._circumstances)
+            context.run(call_context.set, self._circumstances)
             context.run(sites.recorder.set, recorder)
-            returned = context.run(self.op.maths, **substituted(self.case.arguments, passed))
+            returned = context.run(self.op.maths, **substitute(self.case.arguments, passed))
         several = returned if isinstance(returned, tuple) else (returned,)
-        outputs = dict(leaves(dict(zip(self.op.spec.outputs, several, strict=False)), Var))
+        outputs = dict(find_leaves(dict(zip(self.op.spec.outputs, several, strict=False)), Var))
         state = {name: passed[name] for name, buffer in self.inputs.items() if buffer.is_state}
         return _Pass(rules, inputs, outputs, state)
 
-    @quietly
+    @ignore_float_errors
     def _backward(self, forward: _Pass) -> dict[str, Var]:
         if not self._upstream:
             return {}
         mode = self.case.mode
         upstream = {
-            name: Var(widened(buffer.view())[None], tracked=mode == SECOND)
+            name: Var(to_float64(buffer.view())[None], tracked=mode == SECOND)
             for name, buffer in zip(forward.outputs, self._upstream, strict=True)
             if buffer
         }
         seeds = [(forward.outputs[name], gradient) for name, gradient in upstream.items()]
-        inputs = {name: forward.inputs[name] for name in self.case.learning}
+        inputs = {name: forward.inputs[name] for name in self.case.grad_operands}
         initial_gradients = {
-            name: lift(widened(b.view())) for name, b in self._initial_gradients.items()
+            name: lift(to_float64(b.view())) for name, b in self._initial_gradients.items()
         }
         with using(forward.rules):
             first = _by_name(seeds, inputs, differentiable=mode == SECOND)
@@ -233,7 +233,8 @@ class Evaluation:
             elif mode == REPEAT:
                 first = {n: self._added(n, [g] * REPEATED_CALLS) for n, g in first.items()}
             first |= {
-                name: lens(first[name], inputs[name]) for name, lens in self.op.lenses.items()
+                name: lens(first[name], inputs[name])
+                for name, lens in self.op.gradient_projections.items()
             }
         return {GRADIENT + name: g for name, g in first.items()} | {
             SECOND_GRADIENT + name: g for name, g in second.items()

@@ -3,13 +3,13 @@
 import numpy as np
 
 from opcheck.reference.choices import no_gradient_at, or_nan, where
-from opcheck.reference.definition import circumstances
+from opcheck.reference.definition import call_context
 from opcheck.reference.engine import Var
 
 
 def dropped(x: Var, rate: float) -> Var:
     """Before a mask has been seen, everything is kept and nothing is scaled."""
-    kept = circumstances.get().kept
+    kept = call_context.get().kept
     if rate == 1:
         # A value that is not finite may be left out, or be multiplied by zero.
         lost = ~np.isfinite(x.exact)

@@ -9,8 +9,8 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.cases.sparsity import adder
-from opcheck.core.dtypes import Array, peak
+from opcheck.cases.sparsity import make_scatter_matrix
+from opcheck.core.dtypes import Array, max_or_zero
 from opcheck.reference.engine import Var, arithmetic, moved, using
 
 
@@ -79,7 +79,7 @@ def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) ->
     repeats: how often one term may recur in a sum. Equal terms round alike, so their errors add up,
     and a run of them makes a large partial sum even if the total cancels.
     """
-    axis, matrix = dim % x.ndim, adder(index, size)
+    axis, matrix = dim % x.ndim, make_scatter_matrix(index, size)
 
     def add_up(lanes: Array) -> Array:
         terms = moved(lanes, axis + 1, 0)
@@ -87,7 +87,7 @@ def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) ->
         return moved(sums.reshape(size, *terms.shape[1:]), 0, axis + 1)
 
     lanes, hits = add_up(x.lanes), np.bincount(index, minlength=size)
-    if peak(hits) > 1:
+    if max_or_zero(hits) > 1:
         count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 2)
         runs = max(1, repeats / 16)
         lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2) * runs, count)

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opcheck.core.dtypes import some
+from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.choices import blurred, held, stored
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute, power
@@ -19,7 +19,7 @@ def moments(x: Var, axes: Sequence[int], correction: float = 0) -> tuple[Var, Va
 
     # Welford's variance stays right even where the mean's rounding exceeds the spread.
     swamped = np.square(mean.lanes - mean.lanes[:1]) > variance.lanes[:1]
-    if some(swamped):
+    if any_nonzero(swamped):
         lanes = variance.lanes
         variance = Var(arithmetic().either(lanes, lambda: np.where(swamped, lanes[:1], lanes)))
 

@@ -11,7 +11,7 @@ from opcheck.core.result import (
     Status,
     Unjudged,
 )
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.report.columns import Column
 from opcheck.report.growth import EarlierErrors, describe_shares, has_grown_within_budget
 from opcheck.report.summary import NOT_RUN, label_of, spread_over_ops
@@ -130,7 +130,7 @@ def _compare_case(
         if fails and not old.fails(column.strict):
             return change(NEW)
     if not (is_luck and new.known) and (lost := _find_lost_tensors(old, new, has_same_data)):
-        return change(LOST, detail=f"without {few(lost)}")
+        return change(LOST, detail=f"without {abbreviate(lost)}")
     if growth := errors.describe_growth(old, new, fails, has_same_data and not varies):
         return change(GREW, detail=growth)
     if is_luck:

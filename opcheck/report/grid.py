@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 
 from opcheck.core.coverage import Shortfall
-from opcheck.core.dtypes import DTYPES
+from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
 from opcheck.report.columns import Column, with_not_run
 from opcheck.report.overall import Report
@@ -77,7 +77,7 @@ class Grid:
             for row in sorted(self._cells, key=lambda row: (ops[row[0]], bool(row[1])))
         }
         places = {place for cells in self.rows.values() for place in cells}
-        dtypes = dict.fromkeys([*DTYPES, *sorted(dtype for _, dtype in places)])
+        dtypes = dict.fromkeys([*TESTABLE_DTYPES, *sorted(dtype for _, dtype in places)])
         self.dtypes = {
             column: own
             for column in report.columns

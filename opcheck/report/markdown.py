@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.report.changes import KINDS, NEW, listed
 from opcheck.report.failures import Group
 from opcheck.report.overall import Report
@@ -24,7 +24,10 @@ def markdown_of(report: Report, new: list[Group]) -> str:
         parts.append(f"### New failures: {len(report.new_failures):,}")
     for group in spread_over_ops(new, lambda group: group.op)[:_MOST_GROUPS]:
         title = f"{_code(group.op)}, {_code(group.symptoms)}: {len(group.results):,}"
-        parts += [f"{title} on {_code(few(group.backends))}", _fenced(group.results[0].message)]
+        parts += [
+            f"{title} on {_code(abbreviate(group.backends))}",
+            _fenced(group.results[0].message),
+        ]
     if new[_MOST_GROUPS:]:
         parts.append(f"The report has {len(new) - _MOST_GROUPS:,} more kinds of failure.")
     for kind in KINDS:

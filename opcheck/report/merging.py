@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.report.summary import Summary
 
 _SEPARATOR = " | "
@@ -144,4 +144,4 @@ def _misfit(run: Summary, main: Summary, main_shard: Summary) -> str:
 
 
 def _named(numbers: Sequence[int], count: int) -> str:
-    return f"shard {few([f'{number}/{count}' for number in numbers], _MOST_NAMED)}"
+    return f"shard {abbreviate([f'{number}/{count}' for number in numbers], _MOST_NAMED)}"

@@ -5,10 +5,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opcheck.cases.settings import split_setting
-from opcheck.core.case import setting_text
+from opcheck.core.case import format_setting
 from opcheck.core.result import UNTELLING_STATUSES, Result, Status
 from opcheck.core.toggles import ANYWAY
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 _MOST_NAMED = 40
 
@@ -72,7 +72,9 @@ def observations(results: Sequence[Result]) -> list[str]:
     for habit in sorted((habit for habit in habits if habit.varies), key=lambda h: h.words):
         groups[habit.words].append(f"{habit.op} ({', '.join(habit.tensors)})")
     groups["not batch-invariant"] = [habit.op for habit in habits if habit.batch == "not invariant"]
-    lines = [f"{words}: {few(sorted(ops), _MOST_NAMED)}" for words, ops in groups.items() if ops]
+    lines = [
+        f"{words}: {abbreviate(sorted(ops), _MOST_NAMED)}" for words, ops in groups.items() if ops
+    ]
     return lines + [f"{effect.setting}: {effect.text}" for effect in effects_in(results)]
 
 
@@ -120,7 +122,7 @@ def _effect(toggle: tuple[str, str], alone: Sequence[Result], together: Sequence
     telling = [result for result in alone if result.observed != {"bits": ANYWAY}]
     return Effect(
         name,
-        setting_text((toggle,)),
+        format_setting((toggle,)),
         state=next(map(str, states), None),
         alone=len(alone),
         together=len(together),

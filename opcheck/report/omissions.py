@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from opcheck.core.coverage import Lack, Shortfall
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.report.columns import Column
 
 ADVICE = {
@@ -58,8 +58,8 @@ def _list_not_offered(column: Column) -> Iterator[str]:
     for shortfall in column.coverage.not_offered:
         by_reason[shortfall.why].append(shortfall.subject)
     for why, subjects in by_reason.items():
-        yield f"left out: {few(subjects, _MOST_NAMES, '; ')}: {why}"
+        yield f"left out: {abbreviate(subjects, _MOST_NAMES, '; ')}: {why}"
 
 
 def _name_first(shortfalls: Sequence[Shortfall]) -> str:
-    return few([shortfall.subject for shortfall in shortfalls], 3, "; ")
+    return abbreviate([shortfall.subject for shortfall in shortfalls], 3, "; ")

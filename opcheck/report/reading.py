@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.core.collector import lasting
-from opcheck.core.errors import Incomplete, UsageError, unknown
+from opcheck.core.errors import Incomplete, UsageError, unknown_name
 from opcheck.core.result import Result
 from opcheck.core.userfiles import require_readable
 from opcheck.report import results, schema, timings
@@ -168,7 +168,7 @@ class _Reader:
         require_readable(version, timings.FORMAT if is_bench else results.FORMAT)
         if type(version) is not int or version < 1:
             if "plan" in header and (odd := header.keys() - schema.RUN.every.keys()):
-                raise unknown("key", min(odd)[:80], ["format", *schema.RUN.required])
+                raise unknown_name("key", min(odd)[:80], ["format", *schema.RUN.required])
             raise UsageError('it is no results file: those begin with a header that has a "format"')
         self._runs, self._timings = [], None
         if is_bench:

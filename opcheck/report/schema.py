@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import Any
 
 from opcheck.core.case import LEVELS
-from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.result import Status, Unjudged
 
 _WORDS = {str: "a text", bool: "true or false", int: "a whole number", float: "a finite number"}
@@ -110,7 +110,7 @@ def _conform_fields(value: Any, shape: Fields, name: str) -> None:
     every = shape.every
     for key in [key for key, item in value.items() if not type(item) is every.get(key) is str]:
         if key not in every:
-            raise unknown("key", key[:80], every)
+            raise unknown_name("key", key[:80], every)
         if value[key] is None and key in shape.optional:
             del value[key]
         else:

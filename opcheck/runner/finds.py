@@ -6,7 +6,7 @@ from pathlib import Path
 
 from opcheck.checks import CHECKS
 from opcheck.core import finds
-from opcheck.core.dtypes import DTYPES
+from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require
 from opcheck.core.result import Result
 from opcheck.core.toggles import SHIPPED_TOGGLES
@@ -34,7 +34,9 @@ def with_finds(plan: Plan, path: Path | None) -> Plan:
             if op not in plan.ops:
                 foreign[op] = None
                 continue
-            require(f"dtype of {op}", require("dtype", dtype, DTYPES), plan.ops[op].spec.dtypes)
+            require(
+                f"dtype of {op}", require("dtype", dtype, TESTABLE_DTYPES), plan.ops[op].spec.dtypes
+            )
             if check in plan.checks and (op, dtype) in plan.items:
                 case = parse_id(f":{find.case}", plan.ops).case
                 saved[check, case.id, find.seed] = Saved(check, case, find.seed)

@@ -13,7 +13,7 @@ from opcheck.backends.discovery import SHIPPED
 from opcheck.checks import CHECKS
 from opcheck.core import gpus, known
 from opcheck.core.case import Case, Setting
-from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.child import CANNOT_RUN, Description
@@ -135,12 +135,12 @@ def _handle(pool: Pool, plan: Plan) -> BackendHandle:
 def _validate(description: Description, plan: Plan) -> None:
     backend = description.name
     for name in description.ops.keys() - ALL_OPS.keys():
-        error = unknown(f"op in {backend}'s `ops`:", name, ALL_OPS)
+        error = unknown_name(f"op in {backend}'s `ops`:", name, ALL_OPS)
         raise UsageError(f"{error}\nAn op of your own needs: --define FILE")
     for member in ("nondeterministic", "missing_dtypes"):
         for glob in getattr(description, member):
             if not any(fnmatchcase(op, glob.partition("/")[0]) for op in plan.ops):
-                raise unknown(f"op in {backend}'s `{member}`:", glob, ALL_OPS)
+                raise unknown_name(f"op in {backend}'s `{member}`:", glob, ALL_OPS)
     if plan.sanitizer and description.card == HOST:
         raise UsageError(
             f"--sanitize watches a GPU, and {backend} uses none. Choose another backend"

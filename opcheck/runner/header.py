@@ -6,10 +6,10 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
 from typing import Any
 
-from opcheck.blocks.graph.passes import Optimisations, optimised
-from opcheck.cases.blocks import together
+from opcheck.blocks.passes import Optimisations, optimise
+from opcheck.cases.blocks import combine_optimisations
 from opcheck.checks import parity
-from opcheck.core.case import setting_text
+from opcheck.core.case import format_setting
 from opcheck.core.known import Scope
 from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
 from opcheck.runner.handles import BackendHandle
@@ -114,9 +114,11 @@ def _graphs(plan: Plan, block: str, toggles: Mapping[str, Toggle]) -> dict[str, 
     graph = parity.cases(plan.ops[block], dtype, "quick")[0].graph
     alone = [((name, str(t.values[0])),) for name, t in FOR_BLOCKS.items() if name in toggles]
     settings = {graph.text: ""}
-    for setting in [*alone, together(toggles)] if {"toggles", "replay"} & set(plan.checks) else ():
-        text = optimised(graph, Optimisations.of(dict(setting))).text
-        settings.setdefault(text, setting_text(setting))
+    for setting in (
+        [*alone, combine_optimisations(toggles)] if {"toggles", "replay"} & set(plan.checks) else ()
+    ):
+        text = optimise(graph, Optimisations.from_variables(dict(setting))).text
+        settings.setdefault(text, format_setting(setting))
     return {setting: text for text, setting in settings.items()}
 
 

@@ -9,8 +9,8 @@ from opcheck.cases.further import mode_applies
 from opcheck.cases.settings import split_setting
 from opcheck.cases.space import Space
 from opcheck.checks import CHECKS, checks_for
-from opcheck.core.case import SEEDED, SEEDED_FRESH, Case, label
-from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.case import SEEDED, SEEDED_FRESH, Case, format_value
+from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.identities import IDENTITIES
 from opcheck.core.toggles import CUDA_GRAPHS
 from opcheck.reference.definition import Op
@@ -34,7 +34,9 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
     subject, check, name, dtype, words = parts
     require("check", check, CHECKS)
     if name.startswith(PREFIX) and name not in ops:
-        raise UsageError(f"{unknown('block', name, ops)}\nA block of your own needs: --block FILE")
+        raise UsageError(
+            f"{unknown_name('block', name, ops)}\nA block of your own needs: --block FILE"
+        )
     op = ops[require("op", name, ops)]
     words, setting = split_setting(words)
     space = choose_space(op, check, f",{words}".partition(",ordeal=")[2].partition(",")[0])
@@ -71,11 +73,11 @@ def require_judgeable(op: Op, check: str, case: Case) -> None:
         )
     if check == "replay" and dict(case.setting).get(CUDA_GRAPHS.name, "0") == "0":
         raise UsageError(f"the check replay needs +{CUDA_GRAPHS.name}=1")
-    if not mode_applies(case) or (check == "second" and op.lenses):
+    if not mode_applies(case) or (check == "second" and op.gradient_projections):
         raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
     if case.identity:
         own = {key: identity for key, identity in IDENTITIES.items() if case.op in identity.ops}
         held = own[require("identity", case.identity, own)].held
         if any(case.params[option] != value for option, value in held.items()):
-            needed = ",".join(f"{option}={label(value)}" for option, value in held.items())
+            needed = ",".join(f"{option}={format_value(value)}" for option, value in held.items())
             raise UsageError(f"identity={case.identity} needs {needed}")

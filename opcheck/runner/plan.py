@@ -9,15 +9,15 @@ from typing import NamedTuple
 
 from opcheck.backends.discovery import validate
 from opcheck.blocks.block import Block
-from opcheck.blocks.graph.passes import is_on
+from opcheck.blocks.passes import parse_toggle
 from opcheck.blocks.shipped import shipped_blocks
 from opcheck.blocks.sources import users_blocks
 from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.coverage import Request
-from opcheck.core.dtypes import DTYPES
-from opcheck.core.errors import UsageError, require, unknown
+from opcheck.core.dtypes import TESTABLE_DTYPES
+from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.reference.definition import USERS_OPS, Op
 from opcheck.reference.ops import OPS
@@ -110,7 +110,7 @@ class Plan:
         """
         for source in backends:
             validate(source)
-        for kind, given, valid in (("dtype", dtypes, DTYPES), ("check", checks, CHECKS)):
+        for kind, given, valid in (("dtype", dtypes, TESTABLE_DTYPES), ("check", checks, CHECKS)):
             for name in given:
                 require(kind, name, valid)
         if type(seed) is not int or seed < 0:
@@ -124,7 +124,7 @@ class Plan:
         declared = index_toggles(toggles)
         for name in declared.keys() & FOR_BLOCKS.keys():
             for value in declared[name].values:
-                is_on(name, str(value))
+                parse_toggle(name, str(value))
         load_definitions(definitions)
         own = users_blocks(blocks) | dict(unlisted)
         named, patterns = load_catalogue() | own, [*ops, *own] or ["*"]
@@ -205,7 +205,7 @@ def _items(
     for pattern in patterns:
         named = [item for item in list_items(ops) if fnmatchcase(item.op, pattern)]
         if not named:
-            raise unknown("op", pattern, ops)
+            raise unknown_name("op", pattern, ops)
         typed = [item for item in named if not dtypes or item.dtype in dtypes]
         if not typed:
             offered = ", ".join(dict.fromkeys(item.dtype for item in named))

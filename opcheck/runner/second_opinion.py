@@ -14,7 +14,7 @@ from opcheck.checks.runs import variation
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome, Returned, Sparse
 from opcheck.core.case import GRAPH, UPSTREAM
-from opcheck.core.dtypes import FLOATS, name_of, narrowed, widened
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name, round_to, to_float64
 from opcheck.core.errors import UsageError
 from opcheck.core.result import WRONG_STATUSES, Result, Status
 from opcheck.reference.evaluation import Evaluation
@@ -94,7 +94,7 @@ def _widen_call(reference: Evaluation) -> Call:
     call, case = reference.call, reference.case
     wide = replace(
         call.with_buffers(_widen_buffers(call.all_buffers)),
-        dtype="float64" if call.dtype in FLOATS else call.dtype,
+        dtype="float64" if call.dtype in FLOAT_DTYPES else call.dtype,
         initial_gradients=_widen_buffers(call.initial_gradients),
         identity=None,
     )
@@ -105,7 +105,9 @@ def _widen_call(reference: Evaluation) -> Call:
 
 def _widen_buffers(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
     return {
-        name: replace(b, base=widened(b.base)) if name_of(b.base.dtype) in FLOATS else b
+        name: replace(b, base=to_float64(b.base))
+        if get_dtype_name(b.base.dtype) in FLOAT_DTYPES
+        else b
         for name, b in buffers.items()
     }
 
@@ -116,7 +118,7 @@ def _narrow_outcome(outcome: Outcome, reference: Evaluation) -> Outcome:
     def narrow(name: str, tensor: Returned | None) -> Any:
         if isinstance(tensor, Sparse):
             return replace(tensor, values=narrow(name, tensor.values))
-        return None if tensor is None else narrowed(widened(tensor), reference.dtype(name))
+        return None if tensor is None else round_to(to_float64(tensor), reference.dtype(name))
 
     state = {}
     for name, after in outcome.state.items():

@@ -7,7 +7,7 @@ from typing import Any
 
 from opcheck.checks import CHECKS
 from opcheck.core.case import LEVELS
-from opcheck.core.dtypes import DTYPES
+from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require
 from opcheck.core.toggles import ROUNDING, SHIPPED_TOGGLES, Toggle
 from opcheck.core.userfiles import read_toml
@@ -26,7 +26,7 @@ _SINGLES: dict[str, tuple[tuple[type, ...], str]] = {
     "workers": ((int, str), 'a whole number, or "auto"'),
     "out": _TEXT,
 }
-_NAMES = {"dtypes": DTYPES, "checks": tuple(CHECKS), "level": LEVELS}
+_NAMES = {"dtypes": TESTABLE_DTYPES, "checks": tuple(CHECKS), "level": LEVELS}
 _PATHS = ("blocks", "define", "known", "finds", "out")
 
 

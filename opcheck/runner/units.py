@@ -5,7 +5,7 @@ from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
-from opcheck.cases.blocks import block_settings
+from opcheck.cases.blocks import list_block_settings
 from opcheck.cases.settings import process_of, settings_of
 from opcheck.checks import determinism, replay, toggles
 from opcheck.core.case import Case, Setting
@@ -123,6 +123,6 @@ def _by_process(
     named = index_toggles(declared)
     for_ops = settings_of({name: t for name, t in named.items() if name not in FOR_BLOCKS}, level)
     groups: dict[Setting, list[Setting]] = {process_of(setting, named): [] for setting in for_ops}
-    for setting in block_settings(named, level) if of_blocks else for_ops:
+    for setting in list_block_settings(named, level) if of_blocks else for_ops:
         groups.setdefault(process_of(setting, named), []).append(setting)
     return {PRIMARY: groups.pop((), []), **dict(enumerate(groups.values(), SECOND + 1))}

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.core.dtypes import DTYPES, Array, numpy_dtype
+from opcheck.core.dtypes import ALL_DTYPES, Array, numpy_dtype
 
-_NAMES = {numpy_dtype(name): name for name in DTYPES}
+_NAMES = {numpy_dtype(name): name for name in ALL_DTYPES}
 _MOST_MILLISECONDS = 2**31 - 1
 
 

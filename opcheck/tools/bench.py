@@ -6,7 +6,7 @@ from fnmatch import fnmatchcase
 
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial, worst
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import UsageError, require
 from opcheck.core.result import Status, Verdict
 from opcheck.core.tiling import Tiling
@@ -30,7 +30,9 @@ def selected(ops: Sequence[str], dtypes: Sequence[str]) -> list[tuple[Workload, 
             raise UsageError(f"no workload has the op {pattern!r}. Choose from: {names}")
     named = [w for w in WORKLOADS if any(fnmatchcase(w.op, pattern) for pattern in ops or "*")]
     chosen = [w for w in WORKLOADS if w in named or any(w is other.dense for other in named)]
-    kinds = [require("dtype", dtype, FLOATS) for dtype in dict.fromkeys(dtypes or _USUAL_DTYPES)]
+    kinds = [
+        require("dtype", dtype, TESTABLE_FLOATS) for dtype in dict.fromkeys(dtypes or _USUAL_DTYPES)
+    ]
     return [(workload, dtype) for dtype in kinds for workload in chosen]
 
 
@@ -68,7 +70,7 @@ def _timed(trial: Trial, job: Job, tiling: Tiling) -> tuple[Verdict, dict[str, f
     if (verdict := parity.judged(trial, small)).status not in _RIGHT:
         return verdict, {}
     large = job.execute(replace(call, tiling=tiling, timed=True))
-    shared = {name: g for name, g in small.gradients.items() if not tiling.of(name)}
+    shared = {name: g for name, g in small.gradients.items() if not tiling.find_tile(name)}
     ends = (replace(end, gradients=shared | end.gradients) for end in large.runs)
     verdict = worst([verdict, *(parity.judged(trial, end) for end in ends)])
     if verdict.status in _RIGHT and not large.timings:

@@ -10,7 +10,7 @@ from threadpoolctl import threadpool_limits
 from opcheck.cases.space import MAX_ELEMENTS, Point
 from opcheck.checks import checks_for
 from opcheck.checks.trial import Trial
-from opcheck.core.case import OFF, ON, ORDINARY, SEQUENCES, Case, label
+from opcheck.core.case import OFF, ON, ORDINARY, SEQUENCES, Case, format_value
 from opcheck.core.result import GRADIENT, Result, Status
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import choose_space, require_judgeable
@@ -192,7 +192,7 @@ class _Search:
             found[f"values={case.values}"] = {"values": ORDINARY}
         found |= {f"{name}@{layout}": {f"@{name}": None} for name, layout in case.layouts.items()}
         return found | {
-            f"{name}={label(case.params[name])}": {name: option.usual}
+            f"{name}={format_value(case.params[name])}": {name: option.usual}
             for name, option in space.options.items()
             if name in case.changed
         }

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opcheck.core.case import OFF, Case
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.tiling import Tile, Tiling
 from opcheck.reference.ops import OPS
 
@@ -14,7 +15,6 @@ _BY_SAMPLE = {"log_probs": Tile((1,))} | dict.fromkeys(
     ("targets", "input_lengths", "target_lengths"), Tile()
 )
 _BY_COLUMN = Tiling({"other": Tile((1,))}, output=Tile((1,)))
-_NARROW = ("float16", "bfloat16")
 
 
 @dataclass(frozen=True)
@@ -33,7 +33,7 @@ class Workload:
     def case(self, dtype: str) -> Case:
         space = OPS[self.op].space
         # As in mixed-precision training, and as cuDNN demands.
-        wide = {"float32_parameters": dtype in _NARROW} if self.op == "batch_norm" else {}
+        wide = {"float32_parameters": dtype in HALF_DTYPES} if self.op == "batch_norm" else {}
         case = space.case(self.op, dtype, {**self.point, **wide})
         assert case is not None
         return case
@@ -43,7 +43,7 @@ class Workload:
         batching = OPS[self.op].space.batching
         tiling = self.tiling or (batching and batching[0])
         assert tiling
-        largest = max(size for name, size in sizes.items() if tiling.of(name))
+        largest = max(size for name, size in sizes.items() if tiling.find_tile(name))
         return replace(tiling, elements=(), counts=(math.ceil(wanted / largest),), is_large=True)
 
 

@@ -11,7 +11,7 @@ from packaging.version import Version
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
 from opcheck.blocks.shipped import shipped_blocks
-from opcheck.core.dtypes import DTYPES
+from opcheck.core.dtypes import DEFAULT_DTYPES
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from tests.emulator.census import KERNEL_NAMES, launched
@@ -63,7 +63,7 @@ def kernels_in(source):
     return len(set(re.findall(rb"\.text\.(_Z\d+%b\w+)" % source.name.encode(), cubin)))
 
 
-@pytest.mark.parametrize("dtype", DTYPES)
+@pytest.mark.parametrize("dtype", DEFAULT_DTYPES)
 def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty):
     ops = {name: op for name, op in OPS.items() if dtype in op.spec.dtypes}
     sources = launched(call for name, op in ops.items() for call in calls(op, cases(name, dtype)))

@@ -161,7 +161,7 @@ def covered_cases(issue):
 def tensors_of(trial):
     reference = trial.evaluation
     names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]
-    learning = reference.case.learning if reference.call.upstream else []
+    learning = reference.case.grad_operands if reference.call.upstream else []
     names += [GRADIENT + name for name in learning]
     if reference.case.gradients == "second":
         upstream = [f"upstream.{name}" for name in reference.outputs]

@@ -14,7 +14,7 @@ from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
 from benchmarks.kernels.parts import one_percent_off, rounded_once
 from benchmarks.kernels.sound import sound_kernels
 from benchmarks.witnesses import errors_of, proof
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.known import excused
 from opcheck.reference.ops import OPS
 from tests.helpers import failure_of, findings_of
@@ -43,7 +43,7 @@ def test_float64_rounded_once_passes(op):
 
 @pytest.mark.parametrize("name", share_of(SOUND, 36))
 def test_other_algorithms_pass(name):
-    dtypes = share_of(FLOATS, 1, name)
+    dtypes = share_of(DEFAULT_FLOATS, 1, name)
     results = opcheck.check(*SOUND[name], dtypes=dtypes, level="quick")
     assert {result.dtype for result in results if result.status == "pass"} == set(dtypes)
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from opcheck.cases.generate import cases_of
+from opcheck.cases.generate import generate_parity_cases
 from opcheck.checks.trial import Trial
 from opcheck.core.precision import Precision
 from opcheck.reference.ops import OPS
@@ -64,8 +64,8 @@ def test_a_gradient_near_overflow_is_right_or_not_finite():
 
 
 def first_trial(op, wanted):
-    cases = cases_of(OPS[op].space, op, "float32", "standard")
-    trials = (Trial(OPS[op], case, 0) for case in cases if case.learning and wanted(case))
+    cases = generate_parity_cases(OPS[op].space, op, "float32", "standard")
+    trials = (Trial(OPS[op], case, 0) for case in cases if case.grad_operands and wanted(case))
     return next(trials)
 
 

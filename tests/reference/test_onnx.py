@@ -10,7 +10,7 @@ import onnx
 import pytest
 from onnx.backend.test.case.node import collect_testcases
 
-from opcheck.core.dtypes import DTYPES, INTEGERS, narrowed, widened
+from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_INTEGERS, round_to, to_float64
 from tests.onnx_nodes import NODES, Beyond, beyond, ours
 
 FIGURES = Path(__file__).parents[2] / "docs" / "figures.md"
@@ -21,7 +21,7 @@ def array(value):
     if isinstance(value, onnx.TensorProto):
         value = onnx.numpy_helper.to_array(value)
     beyond(not isinstance(value, np.ndarray | np.generic), "no tensor")
-    beyond(value.dtype.name not in DTYPES + SMALL_INTEGERS, "a type that is not checked")
+    beyond(value.dtype.name not in DEFAULT_DTYPES + SMALL_INTEGERS, "a type that is not checked")
     return np.asarray(value)
 
 
@@ -39,10 +39,10 @@ def compare(case, translation):
     for y, expected in compared:
         assert y.shape == expected.shape
         y = y.astype(np.int64) if expected.dtype.name in SMALL_INTEGERS else y  # these wrap round
-        y = narrowed(y, expected.dtype.name) if expected.dtype.name not in INTEGERS else y
+        y = round_to(y, expected.dtype.name) if expected.dtype.name not in DEFAULT_INTEGERS else y
         # ONNX's runner uses the case's tolerances too, and two ulp for bfloat16.
         rtol = 2**-6 if expected.dtype.name == "bfloat16" else case.rtol
-        np.testing.assert_allclose(widened(y), widened(expected), rtol=rtol, atol=case.atol)
+        np.testing.assert_allclose(to_float64(y), to_float64(expected), rtol=rtol, atol=case.atol)
 
 
 def test_every_node_case_of_an_op_in_common_passes():

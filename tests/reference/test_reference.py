@@ -12,7 +12,7 @@ from benchmarks.kernels.natives import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import CHECKS
 from opcheck.checks.parity import comparable
-from opcheck.core.dtypes import widened
+from opcheck.core.dtypes import to_float64
 from opcheck.reference import functions
 from opcheck.reference.engine import lift
 from opcheck.reference.evaluation import Evaluation
@@ -87,27 +87,29 @@ def test_derivatives_agree_with_finite_differences(op, order):
         weights = dict(zip(reference.outputs, reference.call.upstream, strict=True))
         if order == 2:
             weights = {f"grad.{name}": b for name, b in reference.call.initial_gradients.items()}
-        weights = {name: widened(buffer.view()) for name, buffer in weights.items() if buffer}
-        slopes = ["grad." * order + name for name in case.learning]
+        weights = {name: to_float64(buffer.view()) for name, buffer in weights.items() if buffer}
+        slopes = ["grad." * order + name for name in case.grad_operands]
         if not all(np.isfinite(reference.exact(name)).all() for name in (*weights, *slopes)):
             continue
-        for name in case.learning:
+        for name in case.grad_operands:
             direction = rng.standard_normal(reference.shape(name))
             # Steps shrink near a pole at zero, and sparse operands keep their zeros.
-            direction *= np.fmin(np.abs(widened(reference.inputs[name].view())), 1)
+            direction *= np.fmin(np.abs(to_float64(reference.inputs[name].view())), 1)
             ahead, behind = (moved(reference, name, s * direction) for s in (step, -step))
             change = sum((w * (ahead.exact(n) - behind.exact(n))).sum() for n, w in weights.items())
             terms = reference.exact("grad." * order + name) * direction
             error = abs(terms.sum() - change / (2 * step))
             assert error <= 1e-5 * (1 + np.abs(terms).sum()), (case.id, name)
             compared += 1
-    assert compared >= (3 if order == 1 else not OPS[op].lenses and OPS[op].spec.family != "sparse")
+    assert compared >= (
+        3 if order == 1 else not OPS[op].gradient_projections and OPS[op].spec.family != "sparse"
+    )
 
 
 def moved(reference, name, change):
     other = Evaluation(reference.op, reference.case, reference.seed)
     other._values[name] = np.asarray(other._values[name] + change)
-    if name in reference.op.lenses:  # CTC's gradient is that of the logits
+    if name in reference.op.gradient_projections:  # CTC's gradient is that of the logits
         other._values[name] = special.log_softmax(other._values[name], -1)
     return other
 

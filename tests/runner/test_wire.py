@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from opcheck.core.dtypes import DTYPES, numpy_dtype
+from opcheck.core.dtypes import DEFAULT_DTYPES, numpy_dtype
 from opcheck.runner import bytecode, wire
 
 VIEWS = {
@@ -25,7 +25,7 @@ VIEWS = {
 
 
 @pytest.mark.parametrize("view", VIEWS)
-@pytest.mark.parametrize("dtype", [*DTYPES, "int8", ">f4"])
+@pytest.mark.parametrize("dtype", [*DEFAULT_DTYPES, "int8", ">f4"])
 def test_an_array_arrives_with_its_bits_and_can_be_written(dtype, view):
     sent = VIEWS[view](np.arange(12).reshape(3, 4).astype(numpy_dtype(dtype)))
     arrived = pickle.loads(wire.packed(sent))

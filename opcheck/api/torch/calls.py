@@ -20,11 +20,11 @@ from opcheck.api.torch.tensors import find_device, given_of
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flattened, invoke
 from opcheck.backends.torch.dynamo import force_eager
-from opcheck.cases.given import Given, main_dtype
+from opcheck.cases.given import Given, choose_main_dtype
 from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.cases.views import CONTIGUOUS
-from opcheck.core.case import UPSTREAM, Arguments, Case, leaves, substituted
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.case import UPSTREAM, Arguments, Case, find_leaves, substitute
+from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import UsageError
 from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import Op
@@ -60,21 +60,21 @@ def make_catalogue_case(
 
     with_gradients: tensors whose gradients are judged though the model takes none.
     """
-    tensors, has_dropout = dict(leaves(arguments, Tensor)), False
+    tensors, has_dropout = dict(find_leaves(arguments, Tensor)), False
     if spec.rules.rate and arguments.get(spec.rules.rate):
         if spec.family == "random":
             raise UsageError("its mask is random. Check the op with opcheck.check, or call eval()")
         arguments, has_dropout = arguments | {spec.rules.rate: 0.0}, True
     device = find_device(list(tensors.values()))
     given, lengths = _copy_within_limit(tensors, call.outputs, device)
-    given |= {name: replace(given[name], learns=True) for name in with_gradients}
+    given |= {name: replace(given[name], requires_grad=True) for name in with_gradients}
     for name in given.keys() & {*spec.rules.state, *spec.rules.constants}:
-        given[name] = replace(given[name], learns=False, updated=name in spec.rules.state)
-    dtype = main_dtype(given)
-    dtype = dtype if dtype in FLOATS else next(iter(given.values())).dtype
+        given[name] = replace(given[name], requires_grad=False, updated=name in spec.rules.state)
+    dtype = choose_main_dtype(given)
+    dtype = dtype if dtype in TESTABLE_FLOATS else next(iter(given.values())).dtype
     operands = {name: x.operand() for name, x in given.items()}
     op = OPS[spec.name]
-    case = _make_case(call, number, spec.name, dtype, substituted(arguments, operands))
+    case = _make_case(call, number, spec.name, dtype, substitute(arguments, operands))
     wanted = [
         (tuple(lengths.get(n, n) for n in y.shape), dtype_name(y.dtype)) for y in call.outputs
     ]
@@ -146,13 +146,16 @@ def make_custom_case(
 
 def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel | None) -> list[str]:
     """Return the tensors that a kernel gives gradients, or for a backend the first that can."""
-    tensors, fixed = dict(leaves(arguments, Tensor)), {*spec.rules.state, *spec.rules.constants}
+    tensors, fixed = (
+        dict(find_leaves(arguments, Tensor)),
+        {*spec.rules.state, *spec.rules.constants},
+    )
     floats = [name for name, x in tensors.items() if x.is_floating_point() and name not in fixed]
     if kernel is None:
         return floats[:1]
 
     def run(**copies: Tensor) -> list[Any]:
-        return flattened(invoke(kernel, spec.signature, substituted(arguments, copies)))
+        return flattened(invoke(kernel, spec.signature, substitute(arguments, copies)))
 
     return find_kernel_gradients(run, tensors, floats)
 
@@ -167,7 +170,7 @@ def _make_compared_case(
 ) -> CallCase:
     device = find_device(list(template.tensors.values()))
     given, lengths = _copy_within_limit(template.tensors, call.outputs, device)
-    given |= {name: replace(given[name], learns=True) for name in with_gradients}
+    given |= {name: replace(given[name], requires_grad=True) for name in with_gradients}
     compared = TorchReference(reference, given)
     compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)

@@ -13,15 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.cases.given import SCALES, Given, activations, main_dtype
+from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
 from opcheck.core.case import Arguments, Case, Operand
-from opcheck.core.dtypes import FLOATS, FORMATS, narrowed, peak, quietly, widened
+from opcheck.core.dtypes import (
+    FLOAT_DTYPES,
+    FORMATS,
+    ignore_float_errors,
+    max_or_zero,
+    round_to,
+    to_float64,
+)
 from opcheck.core.errors import Unmodelled, UsageError
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
-from opcheck.reference.definition import Op, circumstances
+from opcheck.reference.definition import Op, call_context
 from opcheck.reference.engine import Var, gradients, lift, using
 from opcheck.reference.frontends.aten import rules
 from opcheck.reference.frontends.aten.bridge import Pass
@@ -58,13 +65,13 @@ class TorchReference:
         sizes: Mapping[str, int] = {},
     ) -> None:
         self._reference, self.tensors, self._sizes = reference, dict(tensors), sizes
-        self.dtype, self._scaled = main_dtype(tensors), activations(tensors)
+        self.dtype, self._scaled = choose_main_dtype(tensors), find_activations(tensors)
         self._try_cached = cache(self._try)
         first = self.try_out(self.dtype, with_gradients=False)
         if not (first.dtypes or first.written):
             raise UsageError("the reference returns no tensor and changes none of its inputs")
         for name in first.written:
-            self.tensors[name] = replace(self.tensors[name], updated=True, learns=False)
+            self.tensors[name] = replace(self.tensors[name], updated=True, requires_grad=False)
         self._first = first
 
     def try_out(self, dtype: str, with_gradients: bool) -> _DryRun:
@@ -99,7 +106,7 @@ class TorchReference:
         )
 
     def _compute(self, **inputs: Var) -> Var | list[Var]:
-        dtypes = circumstances.get().dtypes
+        dtypes = call_context.get().dtypes
         tested = next((dtypes[n] for n, x in self.tensors.items() if x.dtype == self.dtype), "")
         outputs = Pass(tested or self.dtype)(self._call_reference, inputs, dtypes)
         return outputs[0] if len(outputs) == 1 else outputs
@@ -154,27 +161,31 @@ class TorchReference:
             for name, x in self.tensors.items()
         }
 
-    @quietly
+    @ignore_float_errors
     def _run(
         self, operands: Mapping[str, Operand], dtype: str, rules: Arithmetic, with_gradients: bool
     ) -> _DryRun:
         dtypes, run = {name: str(o.dtype) for name, o in operands.items()}, Pass(dtype)
         with using(rules):
             inputs = {
-                name: Var(_prepare_values(o)[None], tracked=with_gradients and o.learns)
+                name: Var(_prepare_values(o)[None], tracked=with_gradients and o.requires_grad)
                 for name, o in operands.items()
             }
             outputs = run(self._call_reference, inputs, dtypes)
             if tracked := [x for x in inputs.values() if x.tracked]:
                 gradients([(y, lift(np.ones(y.shape))) for y in outputs], tracked)
         every = zip([*inputs.values(), *outputs], [*dtypes.values(), *run.dtypes], strict=True)
-        fits = all(peak(np.abs(x.exact)) <= FORMATS[d].largest for x, d in every if d in FLOATS)
+        fits = all(
+            max_or_zero(np.abs(x.exact)) <= FORMATS[d].largest
+            for x, d in every
+            if d in FLOAT_DTYPES
+        )
         return _DryRun(run.dtypes, run.written, run.seen, fits)
 
 
 def _prepare_values(operand: Operand) -> Any:
     prepare: Any = operand.prepare
-    return widened(narrowed(prepare(), str(operand.dtype)))
+    return to_float64(round_to(prepare(), str(operand.dtype)))
 
 
 def _choose_family(seen: set[str]) -> str:

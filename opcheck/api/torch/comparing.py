@@ -32,10 +32,10 @@ from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import find_device, given_of
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
-from opcheck.cases.given import Given, choose_techniques
+from opcheck.cases.given import Given, make_generator_class
 from opcheck.cases.space import MAX_ELEMENTS, require_size_name
 from opcheck.core.case import Case
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS
 from opcheck.core.errors import CheckFailed, UsageError, require
 from opcheck.core.precision import Precision
 from opcheck.core.spec import COMPARED
@@ -119,7 +119,7 @@ def compare(
         for dtype in chosen:
             compared.try_out(dtype, gradients)
         op = compared.make_op(name, chosen)
-        space = replace(state.add_given_values(op.space), techniques=choose_techniques(given))
+        space = replace(state.add_given_values(op.space), generator=make_generator_class(given))
         plan = options.plan(
             _DEFAULT_CHECKS, unlisted={name: replace(op, space=space)}, dtypes=chosen
         )
@@ -166,13 +166,15 @@ def _choose_gradients(
     given = compared.tensors
     marked = [name for name, x in inputs.items() if x.requires_grad]
     require_no_gradient_through_writes(reference, given, [*marked, *state.with_gradients])
-    free = [name for name in inputs if given[name].dtype in FLOATS and not given[name].updated]
+    free = [
+        name for name in inputs if given[name].dtype in FLOAT_DTYPES and not given[name].updated
+    ]
     if marked or not free:
         return {}
     offered = find_kernel_gradients(
         kernel, {**inputs, **state.tensors}, [*free, *state.with_gradients]
     )
-    given |= {name: replace(given[name], learns=True) for name in free if name in offered}
+    given |= {name: replace(given[name], requires_grad=True) for name in free if name in offered}
     lacking = [name for name in free if name not in offered]
     if not lacking:
         return {}
@@ -238,5 +240,5 @@ def _validate_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, i
 
 def _choose_dtypes(dtypes: object, own: str) -> tuple[str, ...]:
     names = [own] if dtypes is None else parse_names("dtypes", dtypes)
-    valid = FLOATS if own in FLOATS else [own]
+    valid = TESTABLE_FLOATS if own in TESTABLE_FLOATS else [own]
     return tuple(require("dtype for these inputs", name, valid) for name in dict.fromkeys(names))

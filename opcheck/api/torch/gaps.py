@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from opcheck.api.torch.recording import Layer, name_function
 from opcheck.core.errors import UsageError
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 _FEW_LAYERS = 3
 
@@ -56,7 +56,7 @@ class Skips:
 
 
 def name_layers(names: Iterable[str]) -> str:
-    return few(list(dict.fromkeys(names)), _FEW_LAYERS)
+    return abbreviate(list(dict.fromkeys(names)), _FEW_LAYERS)
 
 
 def _is_name(entry: object) -> bool:

@@ -13,7 +13,7 @@ from opcheck.api.torch.tensors import find_leaves
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.cases.given import Given
 from opcheck.core.errors import UsageError
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 Function = Callable[..., list[Any]]
 
@@ -35,9 +35,10 @@ def require_no_dropped_gradient(
 ) -> None:
     """Refuse a kernel that gives some gradients, if it lacks one that the reference has."""
     if dropped := _find_reference_gradients(reference, tensors, lacking):
-        given = [name for name, x in tensors.items() if x.learns]
+        given = [name for name, x in tensors.items() if x.requires_grad]
         raise UsageError(
-            f"the kernel gives gradients of {few(given)}, but none of {few(dropped)}. Which are "
+            f"the kernel gives gradients of {abbreviate(given)}, but none of "
+            f"{abbreviate(dropped)}. Which are "
             "meant? Set requires_grad on the inputs that must get one. If none must, detach them "
             "in the reference, or pass gradients=False"
         )
@@ -64,7 +65,8 @@ def require_no_gradient_through_writes(
         TorchReference(trace, tensors)
     if found:
         raise UsageError(
-            f"the reference writes {few(found)} in place, and a gradient through that would not be "
+            f"the reference writes {abbreviate(found)} in place, and a gradient through "
+            "that would not be "
             "judged. Have both functions work on a clone and return it, or pass gradients=False"
         )
 

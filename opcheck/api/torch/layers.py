@@ -82,7 +82,7 @@ class LayerChecker:
     def check_step(self, step: Step) -> None:
         self._add_gap("external kernel", step.external, _EXTERNAL)
         self._add_gap("compiled function", step.compiled, _COMPILED)
-        differentiated = {call.name for call in step.calls if call.learns}
+        differentiated = {call.name for call in step.calls if call.requires_grad}
         for number, call in enumerate(self._merge_repeats(step.calls), start=1):
             op = None if call.is_custom else translate_call(call)
             names = {call.name, call.name.strip("_"), *([op[0].name] if op else [])}

@@ -10,7 +10,7 @@ from opcheck.api.torch.captures import CapturedTensor
 from opcheck.api.torch.probing import Usage
 from opcheck.api.torch.state import is_plain, is_uniform
 from opcheck.core.errors import UsageError
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 Key = Callable[[CapturedTensor], Iterable[Hashable]]
 
@@ -70,7 +70,7 @@ def require_counterparts(
         names = {
             side: [own.name for own in unmatched[side] if is_lacking(side, own)] for side in sides
         }
-        if parts := [f"only the {side} has {few(x, 8)}" for side, x in names.items() if x]:
+        if parts := [f"only the {side} has {abbreviate(x, 8)}" for side, x in names.items() if x]:
             raise UsageError(
                 f"{what} cannot be compared: {', and '.join(parts)}. Give both functions "
                 f"tensors of the same names, tied alike, or pass them as inputs. {fix}"
@@ -93,7 +93,9 @@ def require_counterparts(
     refuse(is_state, "some of the state that the call changes", _PRIVATE)
     refuse(is_renamed_weight, "weights whose elements are all equal", "Or give them other values")
     if names := sorted(kernel.resized ^ reference.resized):
-        raise UsageError(f"only one of the functions gives {few(names)} a new shape. {_PRIVATE}")
+        raise UsageError(
+            f"only one of the functions gives {abbreviate(names)} a new shape. {_PRIVATE}"
+        )
 
 
 def require_same_ties(
@@ -104,7 +106,8 @@ def require_same_ties(
             rivals = usage.active if len(set(own.names)) > 1 else []
             if any(x is not other and x.is_saved and x.name in own.names for x in rivals):
                 raise UsageError(
-                    f"{few(own.names)} are tied in only one of the functions. Tie them in both"
+                    f"{abbreviate(own.names)} are tied in only one of the functions. Tie "
+                    "them in both"
                 )
 
 
@@ -148,6 +151,6 @@ def _require_no_hidden_leaf(sides: Mapping[str, Usage]) -> None:
     for side, usage in sides.items():
         if shapes := sorted(str(list(x.shape)) for x in usage.leaves):
             raise UsageError(
-                f"the {side} uses a tensor with requires_grad, of shape {few(shapes)}, that "
+                f"the {side} uses a tensor with requires_grad, of shape {abbreviate(shapes)}, that "
                 f"opcheck cannot reach. Pass it as an input. {OR_FREEZE}"
             )

@@ -28,7 +28,7 @@ from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.errors import UsageError
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 MAX_PARAMETERS = 1024
 OPTION = "state_dict"
@@ -42,7 +42,7 @@ class _Pair:
     kernel: CapturedTensor
     reference: CapturedTensor
     is_used: bool
-    learns: bool
+    requires_grad: bool
     is_state: bool
 
     @property
@@ -55,7 +55,9 @@ class _Pair:
 
     @property
     def is_varied(self) -> bool:
-        return self.is_count or ((self.is_saved or self.learns) and is_uniform(self.kernel.tensor))
+        return self.is_count or (
+            (self.is_saved or self.requires_grad) and is_uniform(self.kernel.tensor)
+        )
 
     @property
     def is_count(self) -> bool:
@@ -65,12 +67,12 @@ class _Pair:
 
     @property
     def is_required(self) -> bool:
-        return self.is_used and (self.learns or self.is_state or self.is_varied)
+        return self.is_used and (self.requires_grad or self.is_state or self.is_varied)
 
     def have_equal_values(self) -> bool:
         """A reference may hold its weights in a wider type. Its tables must agree exactly."""
         ours, theirs = self.kernel.tensor, self.reference.tensor
-        may_round = (self.is_parameter or self.learns or self.is_state) and is_plain(theirs)
+        may_round = (self.is_parameter or self.requires_grad or self.is_state) and is_plain(theirs)
         may_round &= ours.is_floating_point() and theirs.is_floating_point()
         return have_equal_values(ours, theirs.to(ours.dtype) if may_round else theirs)
 
@@ -105,13 +107,13 @@ class SharedState:
         }
         if varied := [name for name, pair in self._pairs.items() if pair.is_varied]:
             self.hints.append(
-                f"{few(varied)}: all elements were equal, so both functions got varied values, "
-                f"except in cases with {OPTION}=given."
+                f"{abbreviate(varied)}: all elements were equal, so both functions got "
+                f"varied values, except in cases with {OPTION}=given."
             )
 
     @property
     def with_gradients(self) -> list[str]:
-        return [name for name, pair in self._pairs.items() if pair.learns]
+        return [name for name, pair in self._pairs.items() if pair.requires_grad]
 
     def clear(self) -> None:
         """Let go of the copies, which may be on a GPU."""
@@ -121,7 +123,7 @@ class SharedState:
         return {
             name: replace(
                 given_of(name, self.tensors[name], device),
-                learns=pair.learns,
+                requires_grad=pair.requires_grad,
                 updated=pair.is_state,
                 is_captured=True,
             )
@@ -178,17 +180,19 @@ class SharedState:
             own in usage.read or own in usage.written
             for own, usage in ((ours, self._kernel), (theirs, self._reference))
         )
-        learns = self._gradients and (ours.tensor.requires_grad or theirs.tensor.requires_grad)
+        requires_grad = self._gradients and (
+            ours.tensor.requires_grad or theirs.tensor.requires_grad
+        )
         # A kernel that writes a weight is found as one that writes an input is.
         is_state = theirs in self._reference.written or (
-            ours in self._kernel.written and not learns
+            ours in self._kernel.written and not requires_grad
         )
-        if learns and is_used and not ours.tensor.requires_grad:
+        if requires_grad and is_used and not ours.tensor.requires_grad:
             raise UsageError(
                 f"{theirs.name} has requires_grad in the reference and not in the kernel, so its "
                 "gradient cannot be compared. Set it in both or in neither"
             )
-        return _Pair(ours, theirs, is_used, learns, is_state)
+        return _Pair(ours, theirs, is_used, requires_grad, is_state)
 
     def _is_left_out(self, ours: CapturedTensor, theirs: CapturedTensor) -> bool:
         """True if the two are judged as an input or an output, or are caches that change shape."""
@@ -207,15 +211,18 @@ class SharedState:
         for pair in pairs:
             (equal if pair.have_equal_values() else unequal).append(pair)
         unequal = [pair for pair in unequal if pair.is_used]
-        for pair in (p for p in unequal if p.learns or (p.is_state and p.is_saved)):
+        for pair in (p for p in unequal if p.requires_grad or (p.is_state and p.is_saved)):
             ours, theirs = list(pair.kernel.tensor.shape), list(pair.reference.tensor.shape)
             if ours != theirs:
                 raise UsageError(
                     f"{pair.reference.name} is {ours} in the kernel and {theirs} in the reference. "
                     "Pass it as an input, and rearrange it inside one of the functions"
                 )
-        text = f"{few([p.reference.name for p in unequal])}: the two functions hold other values"
-        if any(p.learns or (p.is_state and p.is_saved) for p in unequal):
+        text = (
+            f"{abbreviate([p.reference.name for p in unequal])}: the two functions hold other "
+            "values"
+        )
+        if any(p.requires_grad or (p.is_state and p.is_saved) for p in unequal):
             raise UsageError(f"{text}. {_LOAD}")
         self.hints += [f"{text}. If that is not meant: {_LOAD.lower()}"] if unequal else []
         return equal

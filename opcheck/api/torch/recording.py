@@ -20,7 +20,7 @@ from opcheck.api.torch.gradients import lacks_backward
 from opcheck.api.torch.state import imitate, is_uniform, vary_uniform
 from opcheck.api.torch.tensors import copy_with_layout, find_device, find_leaves, is_dense
 from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
-from opcheck.cases.views import CONTIGUOUS, layout_of
+from opcheck.cases.views import CONTIGUOUS, find_layout
 from opcheck.core.errors import UsageError
 
 _ROOT_LAYER = "(the model)"
@@ -74,7 +74,7 @@ class RecordedCall:
         return _is_custom(self.function)
 
     @property
-    def learns(self) -> bool:
+    def requires_grad(self) -> bool:
         return any(x.requires_grad for x in _list_tensors((self.args, self.kwargs)))
 
 
@@ -301,4 +301,4 @@ def _is_view(y: Tensor, inputs: list[Tensor]) -> bool:
 
 def _note_layout(call: RecordedCall, gradient: Tensor | None) -> None:
     if gradient is not None and is_dense(gradient):
-        call.upstream = layout_of(tuple(gradient.shape), gradient.stride()) or "transposed"
+        call.upstream = find_layout(tuple(gradient.shape), gradient.stride()) or "transposed"

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from opcheck.api.torch.arguments import CallTemplate, flatten_outputs
 from opcheck.backends.base import Malformed
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 
 _NOTHING = ["None"]
 
@@ -39,7 +39,9 @@ class ResultStructure:
             if wanted == _NOTHING and not made:
                 return []
             if got != wanted:
-                raise Malformed(f"returned ({few(got, 12)}), wanted ({few(wanted, 12)})")
+                raise Malformed(
+                    f"returned ({abbreviate(got, 12)}), wanted ({abbreviate(wanted, 12)})"
+                )
             return outputs
 
         return call

@@ -8,11 +8,10 @@ from torch import Tensor
 
 from opcheck.api.torch.state import is_plain
 from opcheck.cases.given import Given
-from opcheck.core.dtypes import FLOATS, numpy_dtype
+from opcheck.core.dtypes import ALL_DTYPES, numpy_dtype
 from opcheck.core.errors import UsageError
 from opcheck.reference.frontends.aten.operation import dtype_name
 
-_SUPPORTED_DTYPES = (*FLOATS, "int64", "int32", "int16", "int8", "uint8", "bool")
 # An offset matters only for its alignment.
 _ALIGNMENT_BYTES = 256
 _MAX_SPAN = 2**26
@@ -20,9 +19,9 @@ _MAX_SPAN = 2**26
 
 def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     dtype = dtype_name(x.dtype)
-    if dtype not in _SUPPORTED_DTYPES or x.layout is not torch.strided or x.is_nested or x.is_meta:
+    if dtype not in ALL_DTYPES or x.layout is not torch.strided or x.is_nested or x.is_meta:
         raise UsageError(
-            f"{name} must be a dense tensor with data, of one of {', '.join(_SUPPORTED_DTYPES)}"
+            f"{name} must be a dense tensor with data, of one of {', '.join(ALL_DTYPES)}"
         )
     if x.device not in (device, torch.device("cpu")):
         raise UsageError(f"{name} is on {x.device}, and others on {device}. Use one device")
@@ -37,7 +36,7 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     return Given(
         values.view(numpy_dtype(dtype)),
         None if is_contiguous else (tuple(x.stride()), offset),
-        learns=x.requires_grad,
+        requires_grad=x.requires_grad,
         on_host=x.device != device,
     )
 
@@ -49,7 +48,7 @@ def find_device(tensors: list[Tensor]) -> torch.device:
 def can_be_operand(x: Tensor) -> bool:
     """True if a case can hold a tensor of this kind."""
     is_exact = x.dtype is not torch.int64 or not is_plain(x) or not (x.abs() > 2**53).any()
-    return is_plain(x) and dtype_name(x.dtype) in _SUPPORTED_DTYPES and is_exact
+    return is_plain(x) and dtype_name(x.dtype) in ALL_DTYPES and is_exact
 
 
 def is_dense(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from opcheck.backends.blocks import precision_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, compiles
 from opcheck.core.call import Call, ExecutionError, Outcome
-from opcheck.core.dtypes import Array, Shape, name_of
+from opcheck.core.dtypes import Array, Shape, get_dtype_name
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 
@@ -123,7 +123,7 @@ class ArrayBackend(Backend):
 
 def _dtypes_in(call: Call) -> set[str]:
     calls = filter(None, (call, call.other, *call.steps))
-    given = {name_of(b.base.dtype) for each in calls for b in each.all_buffers.values()}
+    given = {get_dtype_name(b.base.dtype) for each in calls for b in each.all_buffers.values()}
     nodes = call.graph.nodes if call.graph else ()
     return given | {value.dtype for node in nodes for value in node.outputs}
 

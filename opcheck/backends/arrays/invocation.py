@@ -17,9 +17,9 @@ from opcheck.core.case import (
     SECOND,
     UPSTREAM,
     WRITE,
-    substituted,
+    substitute,
 )
-from opcheck.core.dtypes import FLOATS, name_of
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
 
 if TYPE_CHECKING:
     from opcheck.backends.arrays.backend import ArrayBackend, Pull
@@ -108,7 +108,7 @@ class Run:
 
     def _arguments(self, inputs: Sequence[Tensor]) -> dict[str, Any]:
         tensors = self._tensors | dict(zip(self._learning, inputs, strict=True))
-        return substituted(self._call.arguments, tensors)
+        return substitute(self._call.arguments, tensors)
 
     def _called(self, *inputs: Tensor) -> list[Tensor]:
         returned = self._function(self._arguments(inputs))
@@ -129,7 +129,7 @@ class Run:
         floats = [
             name
             for name, buffer in self._buffers.items()
-            if name_of(buffer.base.dtype) in FLOATS and not buffer.is_state
+            if get_dtype_name(buffer.base.dtype) in FLOAT_DTYPES and not buffer.is_state
         ]
 
         def pull(inputs: Sequence[Tensor], outputs: list[Tensor], upstream: Any) -> list[Any]:

@@ -18,7 +18,7 @@ from opcheck.backends.cupy.tensor import empty
 from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run, timings_of
 from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
-from opcheck.blocks.graph.passes import is_on
+from opcheck.blocks.passes import parse_toggle
 from opcheck.core import toggles
 from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array
@@ -82,7 +82,7 @@ class Cupy(Backend, Overlapping):
         if name == toggles.CUDA_GRAPHS.name:
             require(f"value of {name}", value, ["0", *self.captures()])
         if name in toggles.FOR_BLOCKS:
-            return nullcontext(is_on(name, value))
+            return nullcontext(parse_toggle(name, value))
         return nullcontext(name in _FLAGS and flags.is_on(name))
 
     def toggle_state(self, name: str) -> str | None:

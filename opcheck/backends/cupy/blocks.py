@@ -12,18 +12,18 @@ from opcheck.backends.cupy.fusion.kernels import run_fused
 from opcheck.backends.cupy.ops.shape import permute
 from opcheck.backends.cupy.sparse import densely
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.blocks.graph.layouts import Order
-from opcheck.blocks.graph.nodes import Graph
+from opcheck.blocks.layouts import Order
+from opcheck.core.graph import Graph
 
 
 class CupyBlocks(BlockRunner):
     def kernel(self, op: str) -> Kernel:
         return self.backend.kernels(op)[None]
 
-    def permuted(self, x: Tensor, order: Order) -> Tensor:
+    def permute(self, x: Tensor, order: Order) -> Tensor:
         return permute(x, order)
 
-    def held(self, x: Tensor) -> Tensor:
+    def detach(self, x: Tensor) -> Tensor:
         return x.alias()
 
     def dense(self, x: Tensor) -> Tensor:

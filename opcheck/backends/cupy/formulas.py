@@ -21,10 +21,9 @@ from opcheck.backends.cupy.tensor import (
     dense_strides,
     empty,
     order_of,
-    promoted,
     wide,
 )
-from opcheck.core.dtypes import FLOATS, Shape
+from opcheck.core.dtypes import FLOAT_DTYPES, Shape, promote_dtypes
 
 Value = Tensor | float
 
@@ -138,11 +137,13 @@ def _formula(
     words = _words(statements)
     tensors = {k: x for k, x in operands.items() if k in words and isinstance(x, Tensor)}
     numbers = {k: x for k, x in operands.items() if k in words and not isinstance(x, Tensor)}
-    compute = wide(promoted(dtypes + [x.dtype for x in tensors.values()]))
-    if compute not in FLOATS and any(isinstance(x, float) for x in numbers.values()):
+    compute = wide(promote_dtypes(dtypes + [x.dtype for x in tensors.values()]))
+    if compute not in FLOAT_DTYPES and any(isinstance(x, float) for x in numbers.values()):
         compute = "float64"
     forms = tuple(_form(*pair) for pair in tensors.items())
-    scalars: list[float] = [float(x) if compute in FLOATS else int(x) for x in numbers.values()]
+    scalars: list[float] = [
+        float(x) if compute in FLOAT_DTYPES else int(x) for x in numbers.values()
+    ]
     return _Formula(statements, compute, forms, tuple(numbers)), list(tensors.values()), scalars
 
 

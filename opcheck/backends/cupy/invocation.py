@@ -22,7 +22,7 @@ from opcheck.core.case import (
     SECOND,
     UPSTREAM,
     WRITE,
-    substituted,
+    substitute,
 )
 
 Found = dict[str, Gradient]
@@ -84,7 +84,7 @@ class Run:
 
     def _called(self) -> list[Tensor | SparseTensor]:
         operands = {name: self._uploads[name].operand for name in self._buffers}
-        returned = self._function(substituted(self._call.arguments, operands))
+        returned = self._function(substitute(self._call.arguments, operands))
         return flattened(returned) if self._call.op.outputs else []
 
     def _in_mode(self, mode: str, outputs: Sequence[Tensor | SparseTensor]) -> Found:

@@ -13,7 +13,7 @@ from opcheck.backends.cupy import device, streams
 from opcheck.backends.cupy.bands import BAND, MOST_GUARDED, trespasses
 from opcheck.backends.ordeals import NAN_BYTE, whole
 from opcheck.core.call import Bands, Call, Outcome
-from opcheck.core.dtypes import FLOATS, Array, name_of
+from opcheck.core.dtypes import FLOAT_DTYPES, Array, get_dtype_name
 
 # This many threads and steps fill a large card for about a millisecond.
 _LOAD_THREADS, _LOAD_STEPS = 2**22, 4096
@@ -73,7 +73,9 @@ class NdarrayRig(ArrayRig):
         arrays = [x for x in run.memory(of_upstream) if x.size]
         real = [x.copy() for x in arrays]
         for x in arrays:
-            x.data.memset_async(NAN_BYTE if name_of(x.dtype) in FLOATS else 0, x.nbytes)
+            x.data.memset_async(
+                NAN_BYTE if get_dtype_name(x.dtype) in FLOAT_DTYPES else 0, x.nbytes
+            )
         device.wait()
         driver.hold_up(device.stream().ptr, seconds)
         for x, values in zip(arrays, real, strict=True):

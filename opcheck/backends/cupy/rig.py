@@ -17,7 +17,7 @@ from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.transfers import upload
 from opcheck.backends.ordeals import NAN_BYTE, whole
 from opcheck.core.call import Bands, Call, Outcome
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import FLOAT_DTYPES
 
 # A product of this size fills a large card for about a millisecond.
 LOAD_SIZE = 2048
@@ -90,7 +90,7 @@ class CupyRig:
         tensors = [x for x in run.memory(of_upstream) if not x.on_host]
         real = [copy(empty(x.shape, x.dtype), x) for x in tensors]
         for x in tensors:
-            fill(x, math.nan if x.dtype in FLOATS else 0)
+            fill(x, math.nan if x.dtype in FLOAT_DTYPES else 0)
         device.wait()
         driver.hold_up(device.stream().ptr, seconds)
         for x, values in zip(tensors, real, strict=True):

@@ -7,7 +7,7 @@ from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
 from opcheck.backends.cupy.tensor import Tensor, empty, order_of
-from opcheck.core.dtypes import FLOATS
+from opcheck.core.dtypes import FLOAT_DTYPES
 
 _MOST_LANES, _LEAST_THREADS, _HELD_VECTORS = 512, 128, 4
 _SCAN_STRETCH = 64
@@ -35,7 +35,7 @@ def over_rows(
 
 
 def running_sums(x: Tensor, axis: int, backwards: bool = False) -> Tensor:
-    y = empty(x.shape, x.dtype if x.dtype in FLOATS else "int64")
+    y = empty(x.shape, x.dtype if x.dtype in FLOAT_DTYPES else "int64")
     tensors = [t.along(axis, slice(None, None, -1 if backwards else 1)) for t in (y, x)]
     lanes = min(power_of_two(x.shape[axis] // _SCAN_STRETCH), _MOST_LANES)
     source = Source("scan.cu", f"running_sum<{x.dtype}, {y.dtype}>")

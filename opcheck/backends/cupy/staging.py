@@ -11,7 +11,7 @@ import numpy as np
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.arrays import copy
 from opcheck.backends.cupy.tensor import Tensor, dense_strides, empty
-from opcheck.core.dtypes import Array, Shape, name_of, numpy_dtype
+from opcheck.core.dtypes import Array, Shape, get_dtype_name, numpy_dtype
 
 _BLOCK_BYTES = 2**24
 _ALIGNMENT = 256
@@ -43,7 +43,7 @@ class _Staging:
         return host.view(numpy_dtype(dtype)).reshape(shape), mapped
 
     def upload(self, array: Array, target: Tensor | None = None) -> Tensor:
-        host, mapped = self.reserve(array.shape, name_of(array.dtype))
+        host, mapped = self.reserve(array.shape, get_dtype_name(array.dtype))
         host[...] = array
         return copy(target or empty(mapped.shape, mapped.dtype), mapped)
 

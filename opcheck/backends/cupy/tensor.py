@@ -1,17 +1,14 @@
 """A strided view of device memory. Nothing here launches a kernel."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from functools import lru_cache
 from typing import Any
 
 from opcheck.backends.cupy import device
-from opcheck.core.dtypes import FLOATS, Shape
+from opcheck.core.dtypes import DTYPE_TABLE, FLOAT_DTYPES, Shape
 
-# In the order of promotion.
-ITEMSIZES = {"bool": 1, "uint8": 1, "int8": 1, "int16": 2, "int32": 4, "int64": 8}
-ITEMSIZES |= {"bfloat16": 2, "float16": 2, "float32": 4, "float64": 8}
-_RANKS = {dtype: rank for rank, dtype in enumerate(ITEMSIZES)}
+ITEMSIZES = {name: row.bits // 8 for name, row in DTYPE_TABLE.items()}
 
 
 class Tensor:
@@ -128,17 +125,11 @@ def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
     return (*[0] * missing, *(0 if n == 1 else s for n, s in zip(shape, strides, strict=True)))
 
 
-def promoted(dtypes: Iterable[str]) -> str:
-    kinds = set(dtypes)
-    kinds |= {"float32"} if {"float16", "bfloat16"} <= kinds else set()
-    return max(kinds, key=_RANKS.__getitem__)
-
-
 def wide(dtype: str) -> str:
     """The type in which a dtype is computed."""
     if ITEMSIZES[dtype] >= 4:
         return dtype
-    return "float32" if dtype in FLOATS else "int32"
+    return "float32" if dtype in FLOAT_DTYPES else "int32"
 
 
 def _reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:

@@ -20,7 +20,7 @@ from opcheck.backends.room import HEADROOM, require_room
 from opcheck.backends.timing import median_seconds
 from opcheck.core.call import BOTH, FORWARD, Call, Outcome
 from opcheck.core.case import UPSTREAM
-from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.dtypes import FLOAT_DTYPES, Array
 from opcheck.core.tiling import Tile, Tiling
 
 # Neither the making nor the comparison must itself rely on 64-bit offsets.
@@ -31,7 +31,7 @@ def tiled_run(function: Function, call: Call, tiling: Tiling, count: int) -> Run
     uploads = {}
     for name, buffer in call.all_buffers.items():
         uploads[name] = small = upload(buffer)
-        if tile := tiling.output if name.startswith(f"{UPSTREAM}.") else tiling.of(name):
+        if tile := tiling.output if name.startswith(f"{UPSTREAM}.") else tiling.find_tile(name):
             large = _tiled(small.values, tile, count)
             uploads[name] = Uploaded(large, leaf(large) if learns(small.values) else large)
     scaled = {name: call.arguments[name] * count for name in tiling.scaled}
@@ -45,7 +45,7 @@ def extremes_of(run: Run, tiling: Tiling, count: int) -> list[Outcome]:
         for end, values in zip(ends, _extremes(densely(output), tiling.output, count), strict=True):
             end.outputs.append(values)
     for name, gradient in run.gradients.items():
-        if tile := tiling.of(name):
+        if tile := tiling.find_tile(name):
             for end, values in zip(ends, _extremes(densely(gradient), tile, count), strict=True):
                 end.gradients[name] = values
     return ends
@@ -96,16 +96,16 @@ def _tiled(small: Tensor, tile: Tile, count: int) -> Tensor:
         places = large.strided(tuple(sizes), tuple(strides))
     for chunk in _chunks(places, repeats[0]):
         copy(chunk, reshaped(small, shape))
-    return reshaped(large, tile.grown(small.shape, count))
+    return reshaped(large, tile.grow_shape(small.shape, count))
 
 
 def _extremes(large: Tensor, tile: Tile, count: int) -> list[Array]:
     """A NaN wins both."""
-    growth = tile.grown((1,) * large.ndim, count)
+    growth = tile.grow_shape((1,) * large.ndim, count)
     shape = tuple(n // factor for n, factor in zip(large.shape, growth, strict=True))
     split, repeats = tile.split(shape, count)
     # Not -x for integers: CUDA 13.0 drops a negation from their maximum of three.
-    mirrored = "-x" if large.dtype in FLOATS else "~x"
+    mirrored = "-x" if large.dtype in FLOAT_DTYPES else "~x"
     chunks = _chunks(reshaped(large, split), repeats[0])
     peaks = zip(*(reduced([mirrored, "x"], repeats, "Max", x=own) for own in chunks), strict=True)
     depth, height = (reduced(["x"], repeats, "Max", x=joined(own, repeats[0]))[0] for own in peaks)

@@ -10,7 +10,7 @@ from opcheck.backends.cupy.staging import reachable, staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.call import Buffer, Entries, Returned, Sparse
 from opcheck.core.case import ROWS
-from opcheck.core.dtypes import Array, name_of
+from opcheck.core.dtypes import Array, get_dtype_name
 
 
 @dataclass(frozen=True)
@@ -39,14 +39,14 @@ def upload(buffer: Buffer, slot: Tensor | None = None) -> Uploaded:
     def placed(array: Array, target: Tensor | None = None) -> Tensor:
         if not buffer.on_host:
             return staging.upload(array, target)
-        host, mapped = staging.reserve(array.shape, name_of(array.dtype))
+        host, mapped = staging.reserve(array.shape, get_dtype_name(array.dtype))
         host[...], mapped.on_host = array, True
         return mapped
 
     tracked = leaf if buffer.needs_gradient else Tensor.alias
     if buffer.entries is None:
         target = slot and Tensor(
-            slot.address, slot, name_of(buffer.base.dtype), buffer.base.shape, (1,)
+            slot.address, slot, get_dtype_name(buffer.base.dtype), buffer.base.shape, (1,)
         )
         memory = placed(buffer.base, target)
         return Uploaded(

@@ -9,10 +9,10 @@ from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.torch.captures import GraphedCallable, TorchCapture
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.blocks.graph.layouts import Order
-from opcheck.blocks.graph.nodes import HELPERS, Graph, Node
-from opcheck.blocks.graph.passes import CALLABLES
+from opcheck.blocks.layouts import Order
+from opcheck.blocks.passes import CALLABLES
 from opcheck.core.case import Arguments
+from opcheck.core.graph import HELPERS, Graph, Node
 
 
 class TorchBlocks(BlockRunner):
@@ -30,10 +30,10 @@ class TorchBlocks(BlockRunner):
             arguments = arguments | {name: [w.clone() for w in x] for name, x in lists.items()}
         return super().apply(node, arguments)
 
-    def permuted(self, x: Tensor, order: Order) -> Tensor:
+    def permute(self, x: Tensor, order: Order) -> Tensor:
         return x.permute(order)
 
-    def held(self, x: Tensor) -> Tensor:
+    def detach(self, x: Tensor) -> Tensor:
         return x.detach()
 
     def dense(self, x: Tensor) -> Tensor:

@@ -13,7 +13,7 @@ from torch.autograd.function import once_differentiable
 from opcheck.backends.base import Spoilt
 from opcheck.backends.blocks import Body, Capture
 from opcheck.backends.torch.passes import start_of
-from opcheck.blocks.graph.nodes import Graph
+from opcheck.core.graph import Graph
 
 T = TypeVar("T")
 

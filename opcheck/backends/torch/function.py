@@ -13,7 +13,7 @@ from opcheck.backends.handwritten import gradients_by_hand
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.shipped import TorchCuda
-from opcheck.core.case import leaves, substituted
+from opcheck.core.case import find_leaves, substitute
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import CUDNN, DETERMINISTIC, PRECISION, Toggle
@@ -56,11 +56,11 @@ class FunctionBackend(TorchBackend):
 def with_backward(op: OpSpec, forward: Kernel, backward: Kernel) -> Kernel:
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = op.signature.bind(*args, **kwargs).arguments
-        tensors = dict(leaves(arguments, Tensor))
+        tensors = dict(find_leaves(arguments, Tensor))
         floats = [
             n for n, x in tensors.items() if x.is_floating_point() and n not in op.rules.state
         ]
-        detached = substituted(arguments, {name: x.detach() for name, x in tensors.items()})
+        detached = substitute(arguments, {name: x.detach() for name, x in tensors.items()})
         outputs = flattened(invoke(forward, op.signature, detached))
 
         def pull(upstream: Sequence[Tensor]) -> tuple[Tensor | None, ...]:

@@ -15,7 +15,7 @@ from opcheck.backends.torch.streams import seconds_on
 from opcheck.backends.torch.tensors import Shared, Slots, download, download_dense, upload
 from opcheck.backends.torch.tiles import extremes, tiled
 from opcheck.core.call import BOTH, FORWARD, Call, ExecutionError, Outcome
-from opcheck.core.case import UPSTREAM, substituted
+from opcheck.core.case import UPSTREAM, substitute
 from opcheck.core.tiling import Tile
 
 
@@ -92,7 +92,7 @@ class Run:
         return outcome
 
     def _called(self) -> list[Tensor]:
-        returned = self._function(substituted(self._call.arguments, self._tensors))
+        returned = self._function(substitute(self._call.arguments, self._tensors))
         return _outputs(returned, self._call, self._device)
 
     @contextmanager
@@ -112,9 +112,9 @@ def run_tiled(function: Function, call: Call, count: int, device: torch.device) 
         return zip(ends, extremes(large, tile, count), strict=True)
 
     tensors = {name: upload(buffer, device)[1] for name, buffer in call.buffers.items()}
-    tiles = {name: tile for name in tensors if (tile := tiling.of(name))}
+    tiles = {name: tile for name in tensors if (tile := tiling.find_tile(name))}
     tensors |= {name: tiled(tensors[name], tile, count) for name, tile in tiles.items()}
-    arguments = substituted(call.arguments, tensors)
+    arguments = substitute(call.arguments, tensors)
     arguments |= {name: arguments[name] * count for name in tiling.scaled}
     outputs = _outputs(function(arguments), call, device)
     for output in outputs:

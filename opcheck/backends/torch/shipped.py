@@ -10,19 +10,18 @@ from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
-from opcheck.blocks.graph.passes import CALLABLES
+from opcheck.blocks.passes import CALLABLES
 from opcheck.core.call import Call, ExecutionError, Outcome
-from opcheck.core.dtypes import Array
+from opcheck.core.dtypes import HALF_DTYPES, Array
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import TF32_OVERRIDE
 
-_16_BIT = ("float16", "bfloat16")
 # By op, the dtypes for which PyTorch lacks a kernel, forward or backward.
-MISSING_ON_CUDA = {"ctc_loss": _16_BIT, "embedding_bag": ("bfloat16",)}
+MISSING_ON_CUDA = {"ctc_loss": HALF_DTYPES, "embedding_bag": ("bfloat16",)}
 MISSING_ON_CPU = dict.fromkeys(
     ("ctc_loss", "avg_pool3d", "sparse_linear", "block_layout_pool3d", "block_usage_sparse"),
-    _16_BIT,
+    HALF_DTYPES,
 )
 
 

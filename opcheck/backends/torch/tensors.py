@@ -11,7 +11,7 @@ from torch import Tensor
 from opcheck.backends.torch.staging import BITS, staging
 from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
 from opcheck.core.case import CSR, ROWS
-from opcheck.core.dtypes import Array, name_of, numpy_dtype
+from opcheck.core.dtypes import Array, get_dtype_name, numpy_dtype
 
 
 def upload(buffer: Buffer, device: torch.device) -> tuple[Tensor, Tensor]:
@@ -113,7 +113,7 @@ def _shares_memory(a: Tensor, b: Tensor) -> bool:
 
 
 def _dtype(array: Array) -> torch.dtype:
-    return getattr(torch, name_of(array.dtype))
+    return getattr(torch, get_dtype_name(array.dtype))
 
 
 def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:

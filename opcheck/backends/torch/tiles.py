@@ -31,12 +31,12 @@ def tiled(small: Tensor, tile: Tile, count: int) -> Tensor:
     else:
         large = one.new_zeros(split)
         large.diagonal(0, *repeats).copy_(one.squeeze(repeats).unsqueeze(-1))
-    return large.view(tile.grown(shape, count)).requires_grad_(small.requires_grad)
+    return large.view(tile.grow_shape(shape, count)).requires_grad_(small.requires_grad)
 
 
 def extremes(large: Tensor, tile: Tile, count: int) -> tuple[Tensor, Tensor]:
     """Each element's least and greatest value among the repeats. A NaN wins both."""
-    growth = tile.grown((1,) * large.ndim, count)
+    growth = tile.grow_shape((1,) * large.ndim, count)
     shape: Shape = tuple(n // factor for n, factor in zip(large.shape, growth, strict=True))
     split, repeats = tile.split(shape, count)
     chunks = large.detach().reshape(split).chunk(large.numel() // _CHUNK + 1, repeats[0])

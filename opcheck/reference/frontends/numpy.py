@@ -10,7 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
-from opcheck.core.dtypes import Array, Shape, some
+from opcheck.core.dtypes import Array, Shape, any_nonzero
 from opcheck.core.errors import Unmodelled
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, either, overflowing, stored
@@ -122,7 +122,7 @@ def _var(value: Any) -> Var:
     if isinstance(value, int | float):
         return lift(value)
     array = np.asarray(value, np.float64)
-    return stored(lift(array)) if some(array != np.rint(array)) else lift(array)
+    return stored(lift(array)) if any_nonzero(array != np.rint(array)) else lift(array)
 
 
 def _result_shape(ufunc: np.ufunc, shapes: list[Shape]) -> Shape:
@@ -180,7 +180,7 @@ def _where(condition: Any, x: Any, y: Any) -> Traced:
     """At a tie between sides that agree, the gradient of either is right."""
     test, a, b = traced(condition), _var(x), _var(y)
     mask = test.var
-    if test.tied is not None and some(kink := np.asarray(test.tied & (a.exact == b.exact))):
+    if test.tied is not None and any_nonzero(kink := np.asarray(test.tied & (a.exact == b.exact))):
         mask = mask.broadcast_to(kink.shape)
         mask = either(mask, lambda: decided(np.logical_xor, test.var, kink))
     chosen = choices.where(mask, a, b)

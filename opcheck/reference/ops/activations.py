@@ -7,7 +7,7 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import FLOATS, NUMBERS
+from opcheck.core.dtypes import DEFAULT_FLOATS, DEFAULT_NUMBERS
 from opcheck.core.tiling import batched
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import by_sign, decided, either, no_gradient_at, stored, where
@@ -21,7 +21,9 @@ SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
 
 
-def activation(dtypes: tuple[str, ...] = FLOATS, **options: Option) -> Callable[[Maths], Maths]:
+def activation(
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS, **options: Option
+) -> Callable[[Maths], Maths]:
     return elementwise(
         "activations", unary_space(ANYWHERE, VALUES, False, **options), dtypes=dtypes
     )
@@ -31,7 +33,7 @@ def _limit(y: Var, x: Var, at: float, limit: Value) -> Var:
     return where(x.exact == at, limit, y)
 
 
-@activation(NUMBERS)
+@activation(DEFAULT_NUMBERS)
 def relu(input: Var) -> Var:
     return choices.relu(input)
 

@@ -10,7 +10,7 @@ from numpy.random import Generator
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import OFF, Arguments, Operand
 from opcheck.core.dtypes import Array
-from opcheck.core.tiling import BATCHED, Large, Tile, Tiling
+from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
 from opcheck.reference.choices import (
     blurred,
     gradient_through,
@@ -20,7 +20,7 @@ from opcheck.reference.choices import (
     stored,
     where,
 )
-from opcheck.reference.definition import circumstances, op
+from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.functions import exp
 from opcheck.reference.masks import dropped
@@ -42,13 +42,13 @@ _TILES = dict.fromkeys(("query", "key", "value"), Tile())
 _LONG = {"batch": 1, "dim": 64}
 # The first two stay under 2**16 samples, which is all that some kernels can launch.
 LARGE = (
-    Large(BATCHED, Tiling(_TILES, (2**31,)), _LONG | {"queries": 264, "keys": 264}),
-    Large(
+    LargeCase(BATCHED, Tiling(_TILES, (2**31,)), _LONG | {"queries": 264, "keys": 264}),
+    LargeCase(
         "32_bits",
         Tiling(_TILES, (2**32,)),
         {**_LONG, "queries": 520, "keys": 520, "gradients": OFF},
     ),
-    Large("many_samples", Tiling(_TILES, counts=(2**15 + 37,)), {}),
+    LargeCase("many_samples", Tiling(_TILES, counts=(2**15 + 37,)), {}),
 )
 
 
@@ -182,7 +182,7 @@ def scaled_dot_product_attention(
         if is_causal:
             scores = where(np.tri(*scores.shape[-2:]), scores, NEVER)
         if attn_mask is not None:
-            is_bool = circumstances.get().dtypes.get("attn_mask") == "bool"
+            is_bool = call_context.get().dtypes.get("attn_mask") == "bool"
             scores = where(attn_mask, scores, NEVER) if is_bool else scores + attn_mask
         blind = (scores.exact == -np.inf).all(-1, keepdims=True)
         gaps = shifted(where(blind, 0.0, scores), -1)

@@ -10,9 +10,16 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.cases.space import Option, Params, Space, space, unusual
+from opcheck.cases.space import Option, Params, Space, select_unusual, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import DTYPES, FLOATS, INTEGERS, NUMBERS, Array, Shape
+from opcheck.core.dtypes import (
+    DEFAULT_DTYPES,
+    DEFAULT_NUMBERS,
+    FLOAT_DTYPES,
+    INTEGER_DTYPES,
+    Array,
+    Shape,
+)
 from opcheck.core.tiling import batched
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, stored
@@ -69,7 +76,7 @@ def binary_space(
     def build(p: Params) -> Arguments | None:
         left, right = broadcast_shapes(p)
         other = Operand(right, coarse=coarse)
-        if divides and p.dtype in INTEGERS:
+        if divides and p.dtype in INTEGER_DTYPES:
             other = replace(other, prepare=lambda values, rng: np.where(values == 0, 7, values))
         arguments: Arguments = {
             "input": Operand(left, domain=first_domain, coarse=coarse),
@@ -88,12 +95,12 @@ def binary_space(
             side, value = numbers[p.operand]
             if first_domain != ANYWHERE and side == "right" and value == int(value):
                 arguments["input"] = Operand(left)  # a whole power of any number is defined
-            if p.dtype == "bool" or (p.dtype in INTEGERS and isinstance(value, float)):
+            if p.dtype == "bool" or (p.dtype in INTEGER_DTYPES and isinstance(value, float)):
                 return None
             arguments[sides[side]] = value
-        given = unusual(p, options)
+        given = select_unusual(p, options)
         # Integers need a whole alpha. Among floats, one above 1 would overflow on its own.
-        if given.get("alpha") == (-0.25 if p.dtype in INTEGERS else -3):
+        if given.get("alpha") == (-0.25 if p.dtype in INTEGER_DTYPES else -3):
             return None
         return arguments | given
 
@@ -112,7 +119,7 @@ def binary(name: str, maths: Callable[[Var, Var], Var], cases: Space, **details:
 
 
 def predicate(name: str, test: Callable[[Array, Array], Array], cases: Space) -> None:
-    register = op("binary", cases, name=name, dtypes=DTYPES, result_dtype=always_bool)
+    register = op("binary", cases, name=name, dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
     register(lambda input, other: decided(test, input, other))
 
 
@@ -138,14 +145,14 @@ POWERS = binary_space(
 )
 
 
-@elementwise("binary", SCALED, exact_at_infinity=True, dtypes=NUMBERS)
+@elementwise("binary", SCALED, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
 def add(input: Value, other: Value, *, alpha: float = 1) -> Var:
     a, b = lift(input), lift(other)
     # Kernels may scale the gradient before they sum it over the broadcast axes.
     return a + b.broadcast_to(np.broadcast_shapes(a.shape, b.shape)) * alpha
 
 
-@elementwise("binary", SCALED, exact_at_infinity=True, dtypes=NUMBERS)
+@elementwise("binary", SCALED, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
 def sub(input: Value, other: Value, *, alpha: float = 1) -> Var:
     return add(input, -lift(other), alpha=alpha)
 
@@ -163,18 +170,18 @@ def pow(input: Value, exponent: Value) -> Var:
     return functions.power(lift(input), lift(exponent))
 
 
-binary("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=NUMBERS)
+binary("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
 binary(
     "remainder",
     functions.remainder,
     binary_space(("right",), divides=True, scalars=(3, -3, -0.5)),
-    dtypes=NUMBERS,
+    dtypes=DEFAULT_NUMBERS,
 )
-binary("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
-binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DTYPES)
+binary("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DEFAULT_DTYPES)
+binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DEFAULT_DTYPES)
 binary("hypot", functions.hypot, TENSORS)
-op("binary", COMPARED, name="eq", dtypes=DTYPES, result_dtype=always_bool)(_equal)
-op("binary", COMPARED, name="ne", dtypes=DTYPES, result_dtype=always_bool)(
+op("binary", COMPARED, name="eq", dtypes=DEFAULT_DTYPES, result_dtype=always_bool)(_equal)
+op("binary", COMPARED, name="ne", dtypes=DEFAULT_DTYPES, result_dtype=always_bool)(
     lambda input, other: Var(1 - _equal(input, other).lanes)
 )
 predicate("lt", np.less, COMPARED)
@@ -199,7 +206,7 @@ def add_n_cases(p: Params) -> Arguments:
     return {"inputs": [Operand(shape_at(p))] * p.count}
 
 
-@elementwise("binary", add_n_cases, dtypes=NUMBERS)
+@elementwise("binary", add_n_cases, dtypes=DEFAULT_NUMBERS)
 def add_n(inputs: list[Var]) -> Var:
     """The sum of a list of tensors of one shape."""
     return reduce(plus, inputs)[...]
@@ -223,10 +230,10 @@ def where_cases(p: Params) -> Arguments:
         "input": Operand(left),
         "other": Operand(right),
     }
-    number = -0.5 if p.dtype in FLOATS else True if p.dtype == "bool" else 3
+    number = -0.5 if p.dtype in FLOAT_DTYPES else True if p.dtype == "bool" else 3
     return arguments | ({p.scalar: number} if p.scalar else {})
 
 
-@op("binary", where_cases, dtypes=DTYPES)
+@op("binary", where_cases, dtypes=DEFAULT_DTYPES)
 def where(condition: Var, input: Value, other: Value) -> Var:
     return choices.where(condition, input, other)

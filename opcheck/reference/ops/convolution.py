@@ -9,7 +9,7 @@ import numpy as np
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.core.case import OFF, Arguments, Operand
 from opcheck.core.dtypes import Array
-from opcheck.core.tiling import Large, Tile, Tiling, batched
+from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
 from opcheck.reference.choices import gradient_through, or_nan, or_nan_gradient, smeared
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Patch, Var, scattered
@@ -18,7 +18,7 @@ from opcheck.reference.shapes import pad, stack
 from opcheck.reference.windows import PerAxis, per_axis
 
 # An output of 16 GB, then nine smaller ones: each size's search for a kernel takes memory anew.
-AUTOTUNED = Large(
+AUTOTUNED = LargeCase(
     "autotuned",
     Tiling({"input": Tile()}, tuple(2**32 * (20 - i) // 20 for i in range(10)), autotune=True),
     {"batch": 1, "inputs": 2, "outputs": 32, "height": 62, "width": 66, "gradients": OFF},

@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 from scipy import special
 
-from opcheck.cases.ragged import poisoned, ragged
+from opcheck.cases.ragged import make_ragged_lengths, poison_padding
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import Array
@@ -23,7 +23,11 @@ NEVER = np.array(-np.inf)
 
 def _target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...]:
     """Half the frames is the most that always has a path, even if every label repeats."""
-    wanted = ragged(p.batch, p.labels, 1)[::-1] if p.lengths == "ragged" else (p.labels,) * p.batch
+    wanted = (
+        make_ragged_lengths(p.batch, p.labels, 1)[::-1]
+        if p.lengths == "ragged"
+        else (p.labels,) * p.batch
+    )
     counts = [min(n, (t + 1) // 2) for n, t in zip(wanted, frames, strict=True)]
     counts[0] = {"empty": 0, "impossible": frames[0] + 1}.get(p.target, counts[0])
     return tuple(counts)
@@ -51,18 +55,18 @@ def _target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...]:
 )
 def ctc_cases(p: Params) -> Arguments:
     steps = max(p.steps, 2 * p.labels - 1)  # so that the ladder of labels is climbed in full
-    frames = ragged(p.batch, steps, 1) if p.lengths == "ragged" else (steps,) * p.batch
+    frames = make_ragged_lengths(p.batch, steps, 1) if p.lengths == "ragged" else (steps,) * p.batch
     counts, blank = _target_lengths(p, frames), 0 if p.blank == "first" else p.classes - 1
     host = p.form == "host_int32"
 
     def normalised(values: Array, rng: Generator) -> Array:
-        return poisoned(frames, 0)(special.log_softmax(values, axis=-1), rng)
+        return poison_padding(frames, 0)(special.log_softmax(values, axis=-1), rng)
 
     def labelled(values: Array, rng: Generator) -> Array:
         labels = rng.integers(0, p.classes - 1, values.shape) + (blank == 0)
         if p.target == "repeats":
             labels = labels[..., np.arange(values.shape[-1]) // 3]
-        return poisoned(counts, 1, blank)(labels, rng) if values.ndim == 2 else labels
+        return poison_padding(counts, 1, blank)(labels, rng) if values.ndim == 2 else labels
 
     def lengths(values: tuple[int, ...]) -> Operand | tuple[int, ...]:
         tensor = Operand((p.batch,), "constant", "int64", prepare=lambda *_: np.array(values))
@@ -108,7 +112,7 @@ def _frames(emitted: Array, live: Array) -> Iterator[int]:
 @op(
     "losses",
     ctc_cases,
-    lenses={"log_probs": _logit_gradient},
+    gradient_projections={"log_probs": _logit_gradient},
     not_covered=("unbatched input",),
     rules={"host_bound": ("input_lengths",)},
 )

@@ -11,7 +11,7 @@ import numpy as np
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import DENSE, ROWS, Arguments, Case, Operand
 from opcheck.reference.choices import minimum, where
-from opcheck.reference.definition import op, update
+from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.sparse import FILLING, chosen_rows, retained, stored_as
 from opcheck.reference.shapes import stack
@@ -30,7 +30,7 @@ SHARED: dict[str, Any] = {
 def _placed(p: Params, operands: list[Operand]) -> list[Operand]:
     hosted, spread = p.placement == "with_host", p.placement == "spread"
     return [
-        replace(operand, learns=False, on_host=hosted and i % 2 == 1, shard=i * spread)
+        replace(operand, requires_grad=False, on_host=hosted and i % 2 == 1, shard=i * spread)
         for i, operand in enumerate(operands)
     ]
 
@@ -70,7 +70,7 @@ def clip_grad_norm(
     scale = minimum(max_norm / (total + 1e-6), 1.0)
     for gradient in grads:
         scaled = gradient * scale
-        update(
+        update_state(
             gradient,
             where(gradient.stored, scaled, 0.0) if isinstance(gradient, SparseVar) else scaled,
         )

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.cases.space import Option, Params, Size, Space, unusual
-from opcheck.core.case import Operand, leaves
+from opcheck.cases.space import Option, Params, Size, Space, select_unusual
+from opcheck.core.case import Operand, find_leaves
 from opcheck.core.dtypes import Shape
 from opcheck.core.tiling import batched
 from opcheck.reference.choices import no_gradient_at, or_nan
@@ -35,7 +35,10 @@ def unary_space(
     """One tensor. The options are the op's arguments, passed unless they are the usual ones."""
 
     def build(p: Params) -> dict[str, Any]:
-        return {"input": Operand(shape_at(p), domain=domain, coarse=coarse), **unusual(p, options)}
+        return {
+            "input": Operand(shape_at(p), domain=domain, coarse=coarse),
+            **select_unusual(p, options),
+        }
 
     return Space(
         build,
@@ -66,7 +69,7 @@ def elementwise(
     def register(maths: Maths) -> Maths:
         @wraps(maths)
         def conventional(**arguments: Any) -> Var:
-            inputs = [x for _, x in leaves(arguments, Var)]
+            inputs = [x for _, x in find_leaves(arguments, Var)]
             return with_conventions(maths(**arguments), inputs, exact_at_infinity)
 
         op(family, space, **details)(conventional)

@@ -7,7 +7,7 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import DTYPES, FLOATS, Shape
+from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, Shape
 from opcheck.core.tiling import batched
 from opcheck.reference import shapes
 from opcheck.reference.definition import op
@@ -43,7 +43,7 @@ def pad_cases(p: Params) -> Arguments | None:
     most = [min(n - (p.mode == "reflect"), 9) for n in extents[::-1] for _ in range(2)]
     widths = map(min, wanted.get(p.widths, most), most if not constant else [9] * len(most))
     shape = (p.batch, 2, *extents)[not p.batched :]
-    value = {"value": -1.5 if p.dtype in FLOATS else 1} if p.value else {}
+    value = {"value": -1.5 if p.dtype in FLOAT_DTYPES else 1} if p.value else {}
     return {"input": Operand(shape), "pad": tuple(widths)} | (
         value if constant else {"mode": p.mode}
     )
@@ -52,7 +52,7 @@ def pad_cases(p: Params) -> Arguments | None:
 @op(
     "shape",
     pad_cases,
-    dtypes=DTYPES,
+    dtypes=DEFAULT_DTYPES,
     not_covered=("negative widths beside other modes than constant",),
 )
 def pad(input: Var, pad: Shape, mode: str = "constant", value: float | None = None) -> Var:
@@ -88,7 +88,7 @@ def blocks_space(to_space: bool) -> Space:
     return cases
 
 
-@op("shape", blocks_space(to_space=True), dtypes=DTYPES)
+@op("shape", blocks_space(to_space=True), dtypes=DEFAULT_DTYPES)
 def depth_to_space(input: Var, block: int, order: str = "dcr") -> Var:
     """On (N, C, H, W). The channel index is (row, column, channel) in the order `"dcr"`, and
     (channel, row, column) in `"crd"`, which is `pixel_shuffle`.
@@ -102,7 +102,7 @@ def depth_to_space(input: Var, block: int, order: str = "dcr") -> Var:
     return y.reshape(n, c, h * block, w * block)
 
 
-@op("shape", blocks_space(to_space=False), dtypes=DTYPES)
+@op("shape", blocks_space(to_space=False), dtypes=DEFAULT_DTYPES)
 def space_to_depth(input: Var, block: int, order: str = "dcr") -> Var:
     """The inverse of `depth_to_space`."""
     n, c, h, w = input.shape

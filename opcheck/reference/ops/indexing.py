@@ -6,7 +6,7 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import DTYPES, NUMBERS, Shape
+from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_NUMBERS, Shape
 from opcheck.core.tiling import batched
 from opcheck.reference import shapes
 from opcheck.reference.definition import op
@@ -46,7 +46,7 @@ select_cases = space(
 )(_picking)
 
 
-@op("shape", select_cases, dtypes=DTYPES)
+@op("shape", select_cases, dtypes=DEFAULT_DTYPES)
 def index_select(input: Var, dim: int, index: Var) -> Var:
     return shapes.take(input, index.whole_numbers, dim)
 
@@ -63,7 +63,7 @@ def index_add_cases(p: Params) -> Arguments:
     return _picking(p) | {"source": Operand(_indexed(p, p.picks)[0]), **scaled}
 
 
-@op("shape", index_add_cases, dtypes=NUMBERS)
+@op("shape", index_add_cases, dtypes=DEFAULT_NUMBERS)
 def index_add(input: Var, dim: int, index: Var, source: Var, *, alpha: float = 1) -> Var:
     size = input.shape[dim]
     places = np.concatenate([np.arange(size), index.whole_numbers])

@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.cases.ragged import ragged
+from opcheck.cases.ragged import make_ragged_lengths
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import ACCUMULATE, ROWS, Arguments, Case, Operand
 from opcheck.core.dtypes import Array, Shape
 from opcheck.core.result import GRADIENT
 from opcheck.core.tiling import batched
 from opcheck.reference.choices import gradient_through, greatest, held, minimum, or_nan, where
-from opcheck.reference.definition import op, update
+from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var
 from opcheck.reference.shapes import added_at, take
 from opcheck.reference.statistics import norm
@@ -72,7 +72,9 @@ def _looked_up(
         scale = minimum(max_norm / (norm(weight, norm_type)[:, None] + 1e-7), 1.0)
         # A row whose norm is NaN may be left alone.
         spoilt = (hits > 0) & np.isnan(scale.exact)
-        update(weight, or_nan(where((hits > 0) & ~spoilt, held(weight) * scale, weight), spoilt))
+        update_state(
+            weight, or_nan(where((hits > 0) & ~spoilt, held(weight) * scale, weight), spoilt)
+        )
     if scale_grad_by_freq:
         weight = gradient_through(weight, lambda g: g / np.maximum(hits, 1))
     if padding_idx is None:
@@ -119,7 +121,7 @@ def embedding(
 )
 def embedding_bag_cases(p: Params) -> Arguments | None:
     longest = HITS // p.bags if p.one_row else p.length
-    lengths = (longest,) * p.bags if p.one_row else ragged(p.bags, longest, 0)
+    lengths = (longest,) * p.bags if p.one_row else make_ragged_lengths(p.bags, longest, 0)
     shape = (p.bags, longest) if p.form == "matrix" else (sum(lengths),)
     arguments = _table(p, shape)
     if arguments is None or (p.mode == "max" and (p.sparse or p.scale_grad_by_freq)):

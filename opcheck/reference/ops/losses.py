@@ -9,7 +9,7 @@ from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.dtypes import Array
 from opcheck.core.tiling import batched
 from opcheck.reference.choices import gradient_through, held, stored, where, with_slope_error
 from opcheck.reference.definition import op
@@ -22,7 +22,12 @@ from opcheck.reference.softmax import log_softmax
 DEPRECATED = ("size_average", "reduce")
 IGNORED = -100
 WEIGHTS = (0.25, 2.0)
-_OTHER_FLOAT = dict(zip(FLOATS, ("float32", "float16", "bfloat16", "float16"), strict=True))
+_OTHER_FLOAT = {
+    "float64": "float32",
+    "float32": "float16",
+    "float16": "bfloat16",
+    "bfloat16": "float16",
+}
 SHARED: dict[str, Any] = {
     "reduction": Option("mean", "sum", "none"),
     "weight": Option(False, True),

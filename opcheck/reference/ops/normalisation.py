@@ -5,10 +5,10 @@ from typing import Any
 
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import FORMATS, Shape
+from opcheck.core.dtypes import FORMATS, HALF_DTYPES, Shape
 from opcheck.core.tiling import batched
 from opcheck.reference.choices import stored
-from opcheck.reference.definition import circumstances, op, update
+from opcheck.reference.definition import call_context, op, update_state
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.functions import rsqrt
 from opcheck.reference.shapes import concat, pieces
@@ -27,7 +27,7 @@ def _but(axes: dict[str, Any], **changes: Any) -> dict[str, Any]:
 
 
 def _affine_arguments(p: Params, shape: Shape) -> Arguments | None:
-    if p.float32_parameters and p.dtype not in ("float16", "bfloat16"):
+    if p.float32_parameters and p.dtype not in HALF_DTYPES:
         return None
     parameter = Operand(shape, "parameter", "float32" if p.float32_parameters else None)
     arguments: Arguments = {
@@ -91,7 +91,7 @@ def rms_norm(
 ) -> Var:
     """By default `eps` is the machine epsilon of float32, or for float64 that of float64."""
     if eps is None:
-        dtype = circumstances.get().dtypes["input"]
+        dtype = call_context.get().dtypes["input"]
         eps = 2 * FORMATS["float64" if dtype == "float64" else "float32"].unit
     axes = range(-len(normalized_shape), 0)
     with using(arithmetic().with_wide_range):
@@ -179,7 +179,7 @@ def batch_norm(
         normal = centred * rsqrt(variance + eps)
     if training and running_mean is not None and running_var is not None:
         for state, seen in ((running_mean, mean), (running_var, unbiased)):
-            update(state, (1 - momentum) * state + momentum * seen.reshape(channels))
+            update_state(state, (1 - momentum) * state + momentum * seen.reshape(channels))
     return _affine(stored(normal), weight, bias, shape)
 
 
@@ -255,7 +255,7 @@ def instance_norm(
     y = batch_norm(x, mean, variance, gain, shift, use_input_stats, momentum, eps)
     for state, each in ((running_mean, mean), (running_var, variance)):
         if use_input_stats and state is not None and each is not None:
-            update(state, each.reshape(batch, channels).sum(0) / batch)
+            update_state(state, each.reshape(batch, channels).sum(0) / batch)
     return y.reshape(*input.shape)
 
 

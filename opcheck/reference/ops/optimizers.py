@@ -9,8 +9,9 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import DENSE, ROWS, Arguments, Operand
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.reference.choices import blurred, maximum, stored, where
-from opcheck.reference.definition import op, update
+from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.functions import sqrt
 from opcheck.reference.ops.sparse import stored_as
@@ -42,7 +43,7 @@ SHARED: dict[str, Any] = {
 
 def _arguments(p: Params, state: dict[str, Operand], *options: str) -> Arguments | None:
     """`state` holds a model of each kind of state tensor."""
-    narrow = p.dtype in ("float16", "bfloat16")
+    narrow = p.dtype in HALF_DTYPES
     # In 16 bits the default rate would leave the weights as they are.
     if (p.masters and not narrow) or (p.lr is None and narrow and not p.masters):
         return None
@@ -52,7 +53,9 @@ def _arguments(p: Params, state: dict[str, Operand], *options: str) -> Arguments
     filling, storage = Params(density=0.5, power_law=False), DENSE if p.gradient == DENSE else ROWS
     # Away from zero, so that their squares do not vanish in float16.
     grads = [
-        stored_as(storage, shape, filling, learns=False, prepare=lambda x, _: x + np.copysign(1, x))
+        stored_as(
+            storage, shape, filling, requires_grad=False, prepare=lambda x, _: x + np.copysign(1, x)
+        )
         for shape in shapes
     ]
     if p.masters:  # they are there for updates that 16 bits would lose
@@ -101,9 +104,9 @@ def _stepped(
     for tensors, value in zip(lists, values, strict=True):
         parts = pieces(value, [tensor.exact.size for tensor in tensors], 0)
         for tensor, part in zip(tensors, parts, strict=True):
-            update(tensor, part.reshape(*tensor.shape))
+            update_state(tensor, part.reshape(*tensor.shape))
     for param, master in zip(params, masters or (), strict=False):
-        update(param, stored(master))
+        update_state(param, stored(master))
 
 
 def _complement(beta: float, power: int = 1) -> Var:

@@ -8,7 +8,14 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, space
 from opcheck.core.case import Arguments, Operand
-from opcheck.core.dtypes import DTYPES, FLOATS, FORMATS, INTEGERS, NUMBERS, Array
+from opcheck.core.dtypes import (
+    DEFAULT_DTYPES,
+    DEFAULT_NUMBERS,
+    FLOAT_DTYPES,
+    FORMATS,
+    INTEGER_DTYPES,
+    Array,
+)
 from opcheck.core.tiling import batched
 from opcheck.reference import choices, functions
 from opcheck.reference.choices import decided, either, where
@@ -59,31 +66,31 @@ def round_half_away(x: Array) -> Array:
     return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
-exact("abs", functions.absolute, dtypes=NUMBERS)
-exact("neg", lambda x: -x, dtypes=NUMBERS)
-exact("sign", _sign, dtypes=NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy.")
+exact("abs", functions.absolute, dtypes=DEFAULT_NUMBERS)
+exact("neg", lambda x: -x, dtypes=DEFAULT_NUMBERS)
+exact("sign", _sign, dtypes=DEFAULT_NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy.")
 exact("floor", lambda x: decided(np.floor, x))
 exact("ceil", lambda x: decided(np.ceil, x))
 exact("trunc", lambda x: decided(np.trunc, x))
 exact("round", lambda x: decided(np.rint, x), not_covered=("decimals",))
 exact("round_half_away", lambda x: decided(round_half_away, x), doc="Ties go away from zero.")
-exact("clone", lambda x: x[...], dtypes=DTYPES, not_covered=("memory_format",))
+exact("clone", lambda x: x[...], dtypes=DEFAULT_DTYPES, not_covered=("memory_format",))
 exact(
     "zeros_like",
     lambda x: lift(np.zeros(x.shape)),
-    dtypes=DTYPES,
+    dtypes=DEFAULT_DTYPES,
     not_covered=PLACEMENT,
     rules=FILLING,
 )
 exact(
     "ones_like",
     lambda x: lift(np.ones(x.shape)),
-    dtypes=DTYPES,
+    dtypes=DEFAULT_DTYPES,
     not_covered=PLACEMENT,
     rules=FILLING,
 )
 exact("exp", functions.exp, rules=SENSITIVE)
-unary("square", lambda x: x * x, dtypes=NUMBERS, rules=SENSITIVE)
+unary("square", lambda x: x * x, dtypes=DEFAULT_NUMBERS, rules=SENSITIVE)
 unary("reciprocal", functions.reciprocal, rules=SENSITIVE)
 unary("sqrt", functions.sqrt, POSITIVE)
 unary("rsqrt", functions.rsqrt, POSITIVE, rules=SENSITIVE)
@@ -121,7 +128,7 @@ unary(
 unary("lgamma", functions.lgamma, rules=SENSITIVE)
 
 
-@op("pointwise", unary_space(coarse=True), dtypes=DTYPES, result_dtype=always_bool)
+@op("pointwise", unary_space(coarse=True), dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
 def logical_not(input: Var) -> Var:
     return decided(np.logical_not, input)
 
@@ -161,12 +168,12 @@ def clamp_cases(p: Params) -> Arguments | None:
         low, high = Operand(shape[-1:], domain=(-2, 0)), Operand(shape, "parameter", domain=(0, 2))
         return {"input": Operand(shape), "min": low, "max": high}
     bounds = dict(zip(("min", "max"), BOUNDS[p.bounds], strict=True))
-    if p.dtype in INTEGERS and any(isinstance(bound, float) for bound in bounds.values()):
+    if p.dtype in INTEGER_DTYPES and any(isinstance(bound, float) for bound in bounds.values()):
         return None
     return {"input": Operand(shape), **bounds}
 
 
-@elementwise("pointwise", clamp_cases, exact_at_infinity=True, dtypes=NUMBERS)
+@elementwise("pointwise", clamp_cases, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
 def clamp(input: Var, min: Value | None = None, max: Value | None = None) -> Var:
     return choices.clamp(input, min, max)
 
@@ -185,7 +192,7 @@ def smooth_l1(input: Var, beta: float = 1.0) -> Var:
 @space(
     **SIZES,
     rank=Option(2, 1, 4, apart=(0,)),
-    to=Option(*DTYPES),
+    to=Option(*DEFAULT_DTYPES),
     values=(*WHOLE_DOMAIN, "large"),
     large=batched("input", to="bfloat16"),
 )
@@ -197,15 +204,15 @@ def cast_cases(p: Params) -> Arguments:
     "pointwise",
     cast_cases,
     exact_at_infinity=True,
-    dtypes=DTYPES,
+    dtypes=DEFAULT_DTYPES,
     result_dtype=lambda case: case.arguments["dtype"],
 )
 def cast(input: Var, dtype: str) -> Var:
     """`dtype` is a name such as `"float16"`. Floats round to nearest even, directly or by way of
     float32. Integers truncate.
     """
-    if dtype not in FLOATS:
-        return decided(np.trunc if dtype in INTEGERS else lambda x: x != 0, input)
+    if dtype not in FLOAT_DTYPES:
+        return decided(np.trunc if dtype in INTEGER_DTYPES else lambda x: x != 0, input)
     form = FORMATS[dtype]
     direct = form.round(input.lanes)
     twice = form.round(FORMATS["float32"].round(input.lanes))

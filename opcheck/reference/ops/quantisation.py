@@ -8,7 +8,7 @@ from opcheck.cases.space import Option, Params, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.choices import clamp, decided, maximum, stored, where
-from opcheck.reference.definition import circumstances, op
+from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, lift, using
 from opcheck.reference.functions import absolute
 from opcheck.reference.ops.elementwise import SIZES, shape_at
@@ -45,7 +45,7 @@ def quantize_cases(p: Params) -> Arguments | None:
         return None
     given = ({} if p.range == "data" else _range(p)) | ({} if p.to == "int8" else {"dtype": p.to})
     halves = (lambda x, _: np.rint(x * 8) / 2) if p.range == "whole" else None
-    return {"input": Operand(shape, prepare=halves, learns=False), **given}
+    return {"input": Operand(shape, prepare=halves, requires_grad=False), **given}
 
 
 @op(
@@ -95,7 +95,7 @@ def dequantize_cases(p: Params) -> Arguments:
 def dequantize(input: Var, low: Var, high: Var) -> Var:
     """The inverse of `quantize`, for int8 or uint8 levels. The result has the range's dtype."""
     with using(arithmetic().with_wide_range):
-        if circumstances.get().dtypes["input"] == "int8":
+        if call_context.get().dtypes["input"] == "int8":
             y = input * (maximum(absolute(low), absolute(high)) / 127)
         else:
             y = input * ((high - low) / 255) + low

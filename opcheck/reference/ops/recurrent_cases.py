@@ -4,11 +4,11 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.cases.ragged import poisoned, ragged
+from opcheck.cases.ragged import make_ragged_lengths, poison_padding
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import Array
-from opcheck.core.tiling import Large, Tile, Tiling
+from opcheck.core.tiling import LargeCase, Tile, Tiling
 from opcheck.reference.ops.products import weight_scale
 
 # Neither fits float32.
@@ -19,7 +19,7 @@ _TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
 _LAST, _GATES = Tile((-1,)), Tile((0, 1), blocks=4)
 _SAMPLES = Tiling(dict.fromkeys(("input", "h0", "c0"), Tile((1,))), output=Tile((1,)))
 # 512 small layers side by side make 4,096 hidden units with a projection to 2,048.
-WIDE = Large(
+WIDE = LargeCase(
     "wide",
     Tiling(
         dict.fromkeys(("input", "h0", "c0"), _LAST)
@@ -51,8 +51,8 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
                 *[(width, p.hidden)] * projected,
             )
         ]
-        lengths = ragged(p.batch, p.steps, 0 if p.lengths == "with_empty" else 1)
-        padding = None if p.lengths == "full" else poisoned(lengths, int(p.batch_first))
+        lengths = make_ragged_lengths(p.batch, p.steps, 0 if p.lengths == "with_empty" else 1)
+        padding = None if p.lengths == "full" else poison_padding(lengths, int(p.batch_first))
         sequence = (p.batch, p.steps) if p.batch_first else (p.steps, p.batch)
         stacked = (p.layers * directions, p.batch)
         arguments: Arguments = {
@@ -125,7 +125,7 @@ def probe_space(layers: Space, gates: int) -> Space:
             opened = np.repeat(_TRANSPARENT[gates], p.hidden)
             weights[at], biases[at] = fixed(weights[at], identity), fixed(biases[at], opened)
             # cuDNN draws a mask for each direction, and the output shows only half of each.
-            weights[at] = replace(weights[at], learns=not p.bidirectional)
+            weights[at] = replace(weights[at], requires_grad=not p.bidirectional)
             for tensors in (weights, biases):
                 tensors[at + 1] = fixed(tensors[at + 1], np.zeros(tensors[at + 1].shape))
         input = replace(arguments["input"], domain=(0.5, 1.5))

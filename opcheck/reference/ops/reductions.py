@@ -4,9 +4,9 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.cases.space import Option, Params, Size, Space, unusual
+from opcheck.cases.space import Option, Params, Size, Space, select_unusual
 from opcheck.core.case import Arguments, Case, Operand
-from opcheck.core.dtypes import DTYPES, FLOATS
+from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES
 from opcheck.core.tiling import batched
 from opcheck.reference.choices import scaled_exactly, stored
 from opcheck.reference.definition import op
@@ -56,7 +56,7 @@ def axes_space(
     def build(p: Params) -> Arguments | None:
         if least and p.axis == "all" and not p.rows:
             return None
-        arguments = _along(p) | unusual(p, options)
+        arguments = _along(p) | select_unusual(p, options)
         return arguments | ({"dim": (0, 1)} if named and p.axis == "all" else {})
 
     sizes = SIZES | {"length": Size(19, least, SIZES["length"].most)}
@@ -69,10 +69,10 @@ softmax_cases, sum_cases = one_axis_space(SOFTMAX_VALUES), axes_space(SUM_VALUES
 
 
 def _sum_dtype(case: Case) -> str:
-    return case.dtype if case.dtype in FLOATS else "int64"
+    return case.dtype if case.dtype in FLOAT_DTYPES else "int64"
 
 
-@op("reductions", sum_cases, dtypes=DTYPES, result_dtype=_sum_dtype, not_covered=CASTING)
+@op("reductions", sum_cases, dtypes=DEFAULT_DTYPES, result_dtype=_sum_dtype, not_covered=CASTING)
 def sum(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     return input.sum(dim, keepdim)
 
@@ -87,7 +87,11 @@ op("reductions", softmax_cases, not_covered=CASTING)(log_softmax)
 op("reductions", axes_space(SOFTMAX_VALUES, named=True))(logsumexp)
 
 
-@op("reductions", axes_space(("ties", "near", "large", "sunken", *NONFINITE), 1), dtypes=DTYPES)
+@op(
+    "reductions",
+    axes_space(("ties", "near", "large", "sunken", *NONFINITE), 1),
+    dtypes=DEFAULT_DTYPES,
+)
 def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     """Equal maxima share the gradient evenly, as PyTorch documents."""
     axes = tuple(axis + 1 for axis in input.axes(dim))
@@ -108,7 +112,7 @@ def var(input: Var, dim: Axes = None, *, correction: float = 1, keepdim: bool = 
 @op(
     "reductions",
     one_axis_space(SUM_VALUES, "float32"),
-    dtypes=DTYPES,
+    dtypes=DEFAULT_DTYPES,
     result_dtype=_sum_dtype,
     not_covered=CASTING,
 )

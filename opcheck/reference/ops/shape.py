@@ -10,7 +10,7 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, Space
 from opcheck.core.case import TWO_DEVICES, Arguments, Operand
-from opcheck.core.dtypes import DTYPES, Shape
+from opcheck.core.dtypes import DEFAULT_DTYPES, Shape
 from opcheck.core.tiling import batched
 from opcheck.reference import shapes
 from opcheck.reference.definition import Maths, op
@@ -48,7 +48,7 @@ def moving(
         "shape",
         Space(build, SIZES, options, VALUES, changes, large=tiled),
         name=name,
-        dtypes=DTYPES,
+        dtypes=DEFAULT_DTYPES,
         rules=rules,
     )
 

@@ -7,7 +7,7 @@ from itertools import islice
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, quietly
+from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
 from opcheck.core.precision import Precision
 from opcheck.reference.ties.candidates import NO_INDEX
 from opcheck.reference.ties.probe import Probe, Reference, Run
@@ -22,7 +22,7 @@ _PEAK_IN_SIGMAS = 4
 _MOST_SITES_TRIED_SINGLY = 16
 
 
-@quietly
+@ignore_float_errors
 def follow(
     reference: Reference, seen: Recorder, answer: Mapping[str, Array], precision: Precision
 ) -> "Following | None":
@@ -112,7 +112,7 @@ class Following:
                 tensors[name] = tensors[name] + self.shift[part].reshape(tensors[name].shape[1:])
         return tensors
 
-    @quietly
+    @ignore_float_errors
     def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
         recorder = self.probe.recorder(self.choices)
         tensors = self.probe.reference.replay(precision, slack, batch, size, recorder)
@@ -134,7 +134,7 @@ class Following:
             tensors[name] = tensors[name] + added.reshape(1 + size, *shape)
         return self._shifted(tensors)
 
-    @quietly
+    @ignore_float_errors
     def refine(self) -> "Following":
         """Search for the indices and shares that fit the answer best."""
         probe, choices = self.probe, replace(self.choices, shares=share_evenly)
@@ -172,7 +172,7 @@ class Following:
             fit_noise=np.where(shift == 0, fit.noise, noise),
         )
 
-    @quietly
+    @ignore_float_errors
     def widen(self, tensors: Collection[str]) -> "Following | None":
         """Let these tensors vary with the choices that are still open. None if there are none."""
         probe, rng = self.probe, self.probe.rng

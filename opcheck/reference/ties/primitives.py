@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, some
+from opcheck.core.dtypes import Array, any_nonzero
 from opcheck.reference.engine import Var, aligned, arithmetic
 from opcheck.reference.shapes import added_at, concat, take
 from opcheck.reference.ties.candidates import find_ties, list_candidates
@@ -28,7 +28,7 @@ def share_between(
     else:
         lanes = np.stack(np.broadcast_arrays(*aligned(*branches)), -1)
         hits, splits, values = _find_hits(current, lanes, y.exact, np.array(True))
-    if not some(hits.all(-1) & splits):
+    if not any_nonzero(hits.all(-1) & splits):
         return y
     sizes = [x.exact.size for x in branches]
     places = [
@@ -55,7 +55,7 @@ def share_among(
         return y, None
     current.advance()
     hits, splits, values = _find_hits(current, taps.lanes, y.exact, real)
-    if not some(hits.sum(-1) > 1):
+    if not any_nonzero(hits.sum(-1) > 1):
         return y, None
     where = places()
     found = list_candidates(hits, where, where % max(span, 1), span, splits, values)
@@ -99,7 +99,7 @@ def _redirect(y: Var, operands: Sequence[Var], current: Recorder, site: Site) ->
 
 def _scale(g: Var, shares: Array) -> Var:
     lanes = g.lanes * shares
-    if some(inexact := ~np.isin(shares, (0, 1))):
+    if any_nonzero(inexact := ~np.isin(shares, (0, 1))):
         lanes = np.where(inexact, arithmetic().store(lanes), lanes)
     return Var(lanes, (g, lambda h: _scale(h, shares)))
 

@@ -9,7 +9,7 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, peak
+from opcheck.core.dtypes import FORMATS, Array, max_or_zero
 from opcheck.core.errors import Unmodelled
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
@@ -140,7 +140,7 @@ class Probe:
         size = np.where(self.is_integer | ~np.isfinite(before), 0, np.abs(before))
         for name, part in self.slices.items():
             if name.startswith(GRADIENT):  # these often cancel, as through softmax's peak
-                size[part] = peak(size[part])
+                size[part] = max_or_zero(size[part])
         is_same = (np.abs(after - before) <= _UNCHANGED * size) | _same(before, after)
         return np.asarray(~is_same & (~self.is_gradient | np.isfinite(before + after)))
 

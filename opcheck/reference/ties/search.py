@@ -16,7 +16,7 @@ from scipy.optimize import nnls
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from opcheck.core.dtypes import Array, peak
+from opcheck.core.dtypes import Array, max_or_zero
 from opcheck.reference.ties.candidates import NO_INDEX
 from opcheck.reference.ties.probe import FITS, Probe
 from opcheck.reference.ties.sites import Choices, Site
@@ -176,7 +176,7 @@ class Search:
         at, gradients = elements[is_gradient], alternatives[is_alike][:, is_gradient]
         if len(gradients) < 2 or not len(at) or not np.isfinite(gradients + probe.got[at]).all():
             return
-        scale = peak(np.abs(gradients))
+        scale = max_or_zero(np.abs(gradients))
         matrix = np.vstack([gradients.T, np.full(len(gradients), scale)])
         weights = nnls(matrix, np.append(probe.got[at], scale))[0]
         if weights.any():

@@ -14,7 +14,7 @@ from scipy import sparse
 from scipy.optimize import linprog
 from scipy.sparse.csgraph import connected_components
 
-from opcheck.core.dtypes import Array, peak
+from opcheck.core.dtypes import Array, max_or_zero
 from opcheck.reference.ties.probe import FITS, Probe, Run
 from opcheck.reference.ties.sites import Choices, Policy, Site
 
@@ -93,7 +93,7 @@ def fit_shares(probe: Probe, choices: Choices, noise: Array, usable: Array) -> F
         scaled = sparse.diags_array(1 / sigma[rows]) @ matrix[rows]
         errors = ((probe.got - base.values) / sigma)[rows]
         best, is_fitted, is_left = _solve(scaled, errors, shares, sites)
-        if peak(np.abs(errors - scaled @ (best - shares))) <= FITS:
+        if max_or_zero(np.abs(errors - scaled @ (best - shares))) <= FITS:
             break
     is_open, added = is_moved & ~is_taken, 0 * noise
     is_open[rows[is_left]], added[rows[is_fitted]] = True, sigma[rows[is_fitted]]
@@ -116,7 +116,7 @@ def _find_matrix(
     # All edges into one element of an operand have the same effect, and so make one column.
     keys = np.concatenate([own + (n << 40) for n, own in enumerate(places)])[live]
     _, first, column = np.unique(keys, return_index=True, return_inverse=True)
-    columns, scale = len(first), _PUSH * peak(np.abs(upstream[live]))
+    columns, scale = len(first), _PUSH * max_or_zero(np.abs(upstream[live]))
     elements = np.flatnonzero(wanted)
 
     def push(lanes: Iterator[Array]) -> Iterator[Array]:
@@ -161,7 +161,7 @@ def _decode(
     effects = push((number % groups == n) * factor for n in range(groups) for factor in factors)
     for group in range(groups):
         effect = next(effects)
-        is_hit = np.abs(effect) > _DECODING_ERROR**2 * peak(np.abs(np.nan_to_num(effect)))
+        is_hit = np.abs(effect) > _DECODING_ERROR**2 * max_or_zero(np.abs(np.nan_to_num(effect)))
         which = np.full(len(elements), group)
         if groups < columns:
             ratio = np.nan_to_num(next(effects) / effect, posinf=0, neginf=0)

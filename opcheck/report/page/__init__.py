@@ -12,7 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES
-from opcheck.core.wording import few
+from opcheck.core.wording import abbreviate
 from opcheck.judge.budget import MOST
 from opcheck.report import timings
 from opcheck.report.changes import KINDS, listed
@@ -111,7 +111,7 @@ def _templates() -> Environment:
         "short": lambda dtype: re.sub("loat|nt", "", dtype),
         "share": _share_text,
         "moment": _moment,
-        "few": few,
+        "few": abbreviate,
         "urlencode": partial(quote, safe="", errors="replace"),
     }
     return templates

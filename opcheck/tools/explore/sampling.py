@@ -6,7 +6,7 @@ from typing import Any
 
 from hypothesis import strategies as st
 
-from opcheck.cases.generate import Techniques
+from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.space import Point, Size, Space
 from opcheck.cases.stacking import MILD_VALUES
 from opcheck.cases.views import CONTIGUOUS
@@ -32,19 +32,19 @@ _TILES = (8, 16, 32)
 def points(op: Op, dtype: str) -> st.SearchStrategy[Point]:
     """Some make no valid call."""
     space = op.space
-    techniques = (space.techniques or Techniques)(space, dtype)
+    generator = (space.generator or CaseGenerator)(space, dtype)
     axes = {
         name: _mostly(option.crossed, option.apart, odds=7)
         for name, option in space.options.items()
     }
-    for name, (_, *views) in techniques.layouts.items():
-        odds = max(2, len(techniques.layouts) - 1)
+    for name, (_, *views) in generator.layouts.items():
+        odds = max(2, len(generator.layouts) - 1)
         axes[name] = _mostly([CONTIGUOUS], [*views, *[FILLED] * (name == "@upstream")], odds)
-    axes["values"] = _mostly([ORDINARY], techniques.patterns(), odds=1)
-    frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in techniques.learning]
+    axes["values"] = _mostly([ORDINARY], generator.patterns(), odds=1)
+    frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in generator.grad_arguments]
     modes = [OFF, ACCUMULATE, WRITE, REPEAT, SECOND, *(frozen if frozen[2:] else ())]
-    axes["gradients"] = _mostly([ON], modes if techniques.learning else (), odds=2)
-    sizes = _sizes(techniques, space.usual | techniques.grown({}, space.bulk))
+    axes["gradients"] = _mostly([ON], modes if generator.grad_arguments else (), odds=2)
+    sizes = _sizes(generator, space.usual | generator.grow({}, space.bulk))
     parts = st.tuples(st.fixed_dictionaries(axes), sizes)
     return parts.map(lambda pair: _judgeable(pair[0] | pair[1], space))
 
@@ -63,12 +63,12 @@ def _mostly(usual: Sequence[Any], others: Sequence[Any], odds: int) -> st.Search
 
 
 @st.composite
-def _sizes(draw: st.DrawFn, techniques: Techniques, biggest: Point) -> Point:
+def _sizes(draw: st.DrawFn, generator: CaseGenerator, biggest: Point) -> Point:
     """The first may take its whole range. Together they stay within the op's standard cases."""
-    space = techniques.space
+    space = generator.space
     share = draw(st.sampled_from(_SHARES_OF_BULK))
     most_volume = share * math.prod(biggest[name] for name in space.sizes)
-    point = {name: max(n, 1) for name, n in techniques.smallest().items()}
+    point = {name: max(n, 1) for name, n in generator.small_sizes().items()}
     for index, name in enumerate(draw(st.permutations(list(space.sizes)))):
         size = space.sizes[name]
         others = math.prod(max(n, 1) for other, n in point.items() if other != name)

@@ -9,13 +9,13 @@ from typing import Any
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import bound, parameters_of
-from opcheck.blocks.graph.interpreter import Interpreter
-from opcheck.blocks.graph.layouts import Order
-from opcheck.blocks.graph.nodes import Node
-from opcheck.blocks.graph.passes import Optimisations, optimised
+from opcheck.blocks.interpreter import Interpreter
+from opcheck.blocks.layouts import Order
+from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.core.call import Call
-from opcheck.core.case import Arguments, substituted
-from opcheck.core.dtypes import FLOATS, name_of
+from opcheck.core.case import Arguments, substitute
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
+from opcheck.core.graph import Node
 from opcheck.core.identities import IDENTITIES
 from opcheck.tools.repro.libraries import PARTS, Library, Torch, is_a
 from opcheck.tools.repro.scene import NoScript
@@ -49,7 +49,7 @@ class Kernels:
     def body(self, call: Call) -> str:
         if call.graph:
             return self._block(call)
-        arguments = substituted(call.arguments, {name: slot(name) for name in call.buffers})
+        arguments = substitute(call.arguments, {name: slot(name) for name in call.buffers})
         if call.identity:
             return self._identity(call, arguments)
         return f"return {self.called(self.own(call), call.op, arguments)}"
@@ -59,7 +59,7 @@ class Kernels:
         backward, name = self._backend.backward[call.op.name], call.op.name
         ours = [Parameter("_gradient", Parameter.POSITIONAL_ONLY)]
         ours += call.op.signature.parameters.values()
-        given = substituted(call.arguments, {name: slot(name) for name in call.buffers})
+        given = substitute(call.arguments, {name: slot(name) for name in call.buffers})
         given |= {"_gradient": Code("upstream")}
         if any(parameter.name == "output" for parameter in parameters_of(backward)):
             ours.append(Parameter("output", Parameter.KEYWORD_ONLY))
@@ -67,7 +67,9 @@ class Kernels:
         args, kwargs = bound(backward, call.op.signature.replace(parameters=ours), given)
         found = self._source.call(self._either(backward, f"backward[{quoted(name)}]"), args, kwargs)
         buffers = call.buffers.items()
-        floats = [n for n, b in buffers if name_of(b.base.dtype) in FLOATS and not b.is_state]
+        floats = [
+            n for n, b in buffers if get_dtype_name(b.base.dtype) in FLOAT_DTYPES and not b.is_state
+        ]
         by_name = self._source.copied(PARTS + "on_arrays", "gradients_of")
         return f"found = {found}\nreturn {by_name}(found, {self._source.of(floats)})"
 
@@ -133,7 +135,7 @@ class Kernels:
                 "opcheck itself captures the block's CUDA graphs. Add --shrink, which drops that "
                 "toggle if the fault does not need it, or else report the rerun command"
             )
-        graph = optimised(call.graph, chosen)
+        graph = optimise(call.graph, chosen)
         lines = _Lines(self, self._library, self._source)
         outputs = lines.run(graph, [slot(value.name) for value in graph.inputs])
         return "\n".join(["t = dict(t)", *lines.lines, f"return {self._source.of(outputs)}"])
@@ -159,10 +161,10 @@ class _Lines(Interpreter):
             self.lines.append(f"[{', '.join(slots)}] = {flat}({called})")
         return list(slots)
 
-    def permuted(self, x: Code, order: Order) -> Code:
+    def permute(self, x: Code, order: Order) -> Code:
         return Code(f"{x}.permute{tuple(order)}")
 
-    def held(self, x: Code) -> Code:
+    def detach(self, x: Code) -> Code:
         return Code(self._library.detached(self._source, x))
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from opcheck.backends.arrays.backend import ArrayBackend, _dtypes_in
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import CSR
-from opcheck.core.dtypes import name_of
+from opcheck.core.dtypes import get_dtype_name
 from opcheck.tools.repro.scene import NoScript
 from opcheck.tools.repro.source import Code, Source, quoted
 
@@ -52,7 +52,7 @@ class Library:
         return Code(f"{source.imported('numpy', alias='np')}.{name}")
 
     def tensor(self, source: Source, name: str, buffer: Buffer) -> str:
-        args = [name, self.dtype(source, name_of(buffer.base.dtype)), buffer.shape]
+        args = [name, self.dtype(source, get_dtype_name(buffer.base.dtype)), buffer.shape]
         return self._made(source, args, _geometry(buffer) if self.has_strides else {})
 
     def seeding(self, source: Source, seed: int) -> str:
@@ -153,7 +153,7 @@ class Torch(Library):
         return Code(f"{source.imported('torch')}.{name}")
 
     def tensor(self, source: Source, name: str, buffer: Buffer) -> str:
-        args = [name, self.dtype(source, name_of(buffer.base.dtype)), buffer.shape]
+        args = [name, self.dtype(source, get_dtype_name(buffer.base.dtype)), buffer.shape]
         if buffer.entries:
             sparse = source.copied(PARTS + self.parts[0], "sparse")
             made = str(source.call(sparse, args, {"is_csr": buffer.entries.storage == CSR}))

@@ -3,12 +3,12 @@
 import numpy as np
 
 from opcheck.checks.trial import Trial
-from opcheck.core.dtypes import FORMATS, Array, quietly
+from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
 from opcheck.core.precision import Precision
 from opcheck.judge.budget import WORST_LIMIT, Budget
 
 
-@quietly
+@ignore_float_errors
 def limits_of(
     trial: Trial, name: str, precision: Precision, got: Array | None, is_lenient: bool
 ) -> tuple[dict[str, Array], tuple[float, float] | None]:
@@ -22,7 +22,7 @@ def limits_of(
         budget = wide if wide.measure(got).used > 1 else budget
     # What the reference hides of a tensor, such as the gaps of a sparse one, is not compared.
     is_hidden = np.zeros(budget.exact.shape, bool)
-    if name.removeprefix("grad.") not in trial.evaluation.op.lenses:
+    if name.removeprefix("grad.") not in trial.evaluation.op.gradient_projections:
         is_hidden = trial.evaluation.through_lens(name, np.ones(budget.exact.shape)) == 0
     allowed = np.where(budget.free | is_hidden, np.inf, budget.allowed)
     arrays = {"exact": np.array(budget.exact), "allowed": allowed}

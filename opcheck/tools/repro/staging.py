@@ -11,7 +11,7 @@ from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome
 from opcheck.core.case import DENSE, FRESH, GUARDS, HELD, SEEDED_FRESH, SEQUENCES, UPSTREAM, Case
-from opcheck.core.dtypes import Array, name_of
+from opcheck.core.dtypes import Array, get_dtype_name
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Finding, Result, Status
 from opcheck.core.toggles import PRECISION
@@ -191,7 +191,8 @@ def _tests(
             arrays, overall = limits_of(trial, name, precision, got, is_lenient)
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}
             has_lens = (
-                name.startswith(GRADIENT) and name.removeprefix(GRADIENT) in reference.op.lenses
+                name.startswith(GRADIENT)
+                and name.removeprefix(GRADIENT) in reference.op.gradient_projections
             )
             tests.append(Test("logits" if has_lens else "values", name, (reference.dtype(name),)))
             tests += [Test("overall", name, overall)] if overall and not has_lens else []
@@ -235,4 +236,4 @@ def _stored(name: str, buffer: Buffer, has_strides: bool, least_bytes: int) -> d
 
 def _plain(array: Array) -> Array:
     """NumPy by itself has no bfloat16, and float32 holds it exactly."""
-    return array.astype(np.float32) if name_of(array.dtype) == "bfloat16" else array
+    return array.astype(np.float32) if get_dtype_name(array.dtype) == "bfloat16" else array

@@ -8,7 +8,7 @@ import numpy as np
 
 from opcheck.backends import ArrayBackend, Backend
 from opcheck.backends.programs import compiles
-from opcheck.cases.views import CONTIGUOUS, laid_out
+from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.checks import randomness
 from opcheck.core.call import Call, Outcome
 from opcheck.core.dtypes import Shape
@@ -160,8 +160,8 @@ def _lopsided(input: Any, other: Any) -> Any:
 def _addition(shape: Shape, start: int) -> Call:
     x, y, g = (counted(shape, start=start + step) for step in (0, 100, 1000))
     operands = {"input": x, "other": y}
-    arguments = {k: laid_out(v, CONTIGUOUS, needs_gradient=True) for k, v in operands.items()}
-    return Call(OPS["add"].spec, "float32", arguments, (laid_out(g, CONTIGUOUS),))
+    arguments = {k: lay_out(v, CONTIGUOUS, needs_gradient=True) for k, v in operands.items()}
+    return Call(OPS["add"].spec, "float32", arguments, (lay_out(g, CONTIGUOUS),))
 
 
 def _is_list(value: Any, length: int) -> bool:

@@ -13,7 +13,7 @@ from opcheck.backends import ArrayBackend, NumpyBackend, declarations
 from opcheck.backends.discovery import SHIPPED, known_issues_file, name_mistakes
 from opcheck.checks import CHECKS
 from opcheck.core import known
-from opcheck.core.errors import UsageError, unknown
+from opcheck.core.errors import UsageError, unknown_name
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.plan import load_catalogue
 from opcheck.tools.selftest.candidate import Candidate, kind_of
@@ -79,7 +79,7 @@ def ops(candidate: Candidate) -> Iterator[str]:
     if not backend.ops:
         yield 'it has no ops, so nothing would be checked. List some: ops = {"relu": my_relu}'
     for op in (op for op in backend.ops if op not in ALL_OPS):
-        yield f"{unknown('op in `ops`:', op, ALL_OPS)} An op of your own needs: --define FILE"
+        yield f"{unknown_name('op in `ops`:', op, ALL_OPS)} An op of your own needs: --define FILE"
     for member in ("nondeterministic", "forward_only"):
         if declarations.is_list_of(globs := getattr(backend, member), str):
             for glob in globs:
@@ -126,12 +126,12 @@ def known_issues(candidate: Candidate) -> Iterator[str]:
 def _unmatched(candidate: Candidate, member: str, glob: str) -> Iterator[str]:
     of_op, slash, _ = glob.partition("/")
     if not any(fnmatchcase(op, of_op) for op in ALL_OPS):
-        yield str(unknown(f"op in `{member}`:", glob, ALL_OPS))
+        yield str(unknown_name(f"op in `{member}`:", glob, ALL_OPS))
     elif slash:
         entries = {op: candidate.backend.ops[op] for op in candidate.ops if fnmatchcase(op, of_op)}
         names = [f"{op}/{k}" for op, e in entries.items() if isinstance(e, Mapping) for k in e]
         if entries and not any(fnmatchcase(name, glob) for name in names):
-            yield str(unknown(f"kernel in `{member}`:", glob, names or entries))
+            yield str(unknown_name(f"kernel in `{member}`:", glob, names or entries))
 
 
 def _members(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -8,7 +8,7 @@ from typing import Any
 from opcheck.backends import ArrayBackend, Backend, Kernel
 from opcheck.backends.binding import invoke, parameters_of
 from opcheck.backends.handwritten import gradients_by_hand
-from opcheck.cases.generate import cases_of
+from opcheck.cases.generate import generate_parity_cases
 from opcheck.core.case import Arguments, Case
 from opcheck.reference.definition import Op
 from opcheck.tools.selftest.candidate import Candidate
@@ -44,7 +44,7 @@ def backward_passes(candidate: Candidate) -> Iterator[str]:
 
 def _calls(candidate: Candidate, op: Op) -> list[Arguments]:
     """They hold each value of each option."""
-    cases = cases_of(op.space, op.spec.name, op.spec.dtypes[0], "quick")
+    cases = generate_parity_cases(op.space, op.spec.name, op.spec.dtypes[0], "quick")
     return [case.arguments for case in cases if _reaches_a_kernel(case, candidate.backend)]
 
 

@@ -9,13 +9,13 @@ import ml_dtypes
 import numpy as np
 
 from opcheck.backends import ArrayBackend
-from opcheck.cases.views import CONTIGUOUS, VIEWS, laid_out
+from opcheck.cases.views import CONTIGUOUS, VIEWS, lay_out
 from opcheck.core.case import FILLED
-from opcheck.core.dtypes import DTYPES, FLOATS, Array, Shape, numpy_dtype
+from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, Array, Shape, numpy_dtype
 from opcheck.reference.ops import OPS
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule, kind_of
 
-_DTYPES = (*DTYPES, "int8", "uint8")
+_DTYPES = (*DEFAULT_DTYPES, "int8", "uint8")
 _SHAPES: list[Shape] = [(), (1,), (0,), (2, 0, 3), (2, 3, 4)]
 _OPTIONS = (None, 1, 0.5, "mean", (1, 2), [1, 2])
 _DECLINE = "or raise NotImplementedError for a dtype that the library lacks"
@@ -122,7 +122,7 @@ def views(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
 
 
 def _view_fault(backend: ArrayBackend, layout: str, shape: Shape, dtype: str) -> str | None:
-    buffer = laid_out(counted(shape, dtype), layout)
+    buffer = lay_out(counted(shape, dtype), layout)
     if _spoilt(backend, backend.upload, buffer.view().copy()):
         return None
     with in_scope(backend, dtype):
@@ -153,7 +153,7 @@ def _awkward(dtype: str) -> Array:
     kind = numpy_dtype(dtype)
     if dtype == "bool":
         return np.array([True, False, True])
-    if dtype not in FLOATS:
+    if dtype not in FLOAT_DTYPES:
         limits = np.iinfo(kind)
         return np.array([limits.min, limits.max, limits.max - 2, 0, 1], kind)
     info = ml_dtypes.finfo(kind)

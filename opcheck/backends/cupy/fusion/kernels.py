@@ -12,8 +12,8 @@ from opcheck.backends.cupy.fusion.program import Formula, program_of
 from opcheck.backends.cupy.fusion.writer import Index, Load, Table, Writer
 from opcheck.backends.cupy.layout import power_of_two
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.blocks.graph.nodes import Graph, Value
 from opcheck.core.dtypes import Shape
+from opcheck.core.graph import Graph, Value
 
 _TERMS_A_LANE = 4
 _GROUP = """struct Group {{

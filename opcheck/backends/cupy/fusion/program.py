@@ -9,8 +9,9 @@ from typing import NamedTuple
 
 from opcheck.backends.binding import invoke
 from opcheck.backends.cupy.ops.pointwise import TERMS, Term
-from opcheck.backends.cupy.tensor import promoted, wide
-from opcheck.blocks.graph.nodes import Graph, Node, Value
+from opcheck.backends.cupy.tensor import wide
+from opcheck.core.dtypes import promote_dtypes
+from opcheck.core.graph import Graph, Node, Value
 
 
 class Formula(NamedTuple):
@@ -69,7 +70,7 @@ def program_of(body: Graph) -> Program:
     dtypes = [v.dtype for node in body.nodes for v in (*node.read.values(), *node.outputs)]
     uses = Counter(value for node in body.nodes for value in node.read.values())
     shared = frozenset(value for value, count in uses.items() if count > 1)
-    return Program(steps, wide(promoted(["float32", *dtypes])), shared)
+    return Program(steps, wide(promote_dtypes(["float32", *dtypes])), shared)
 
 
 def _lowered(node: Node) -> Iterator[Step]:

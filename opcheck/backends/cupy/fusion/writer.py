@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from typing import Any
 
 from opcheck.backends.cupy.fusion.program import Formula, Program, Reshape, Slice, Step
-from opcheck.blocks.graph.nodes import Value
+from opcheck.core.graph import Value
 
 # An element's place along each axis, as C++.
 Index = tuple[str, ...]

@@ -15,7 +15,8 @@ from opcheck.backends.cupy.ops.dropout import scale_for
 from opcheck.backends.cupy.ops.reductions import softmax_rows, through_softmax
 from opcheck.backends.cupy.ops.shape import broadcast_to, reshape
 from opcheck.backends.cupy.product import contract
-from opcheck.backends.cupy.tensor import Tensor, empty, promoted, wide
+from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.core.dtypes import promote_dtypes
 
 _SCORES_AT_ONCE = 2**27
 _ALL = slice(None)
@@ -71,7 +72,7 @@ class _Attention:
 
     def _parts(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         tensors = (self.query, self.key, self.value)
-        exact = wide(promoted(x.dtype for x in tensors))
+        exact = wide(promote_dtypes(x.dtype for x in tensors))
         scores = math.prod(self.query.shape[1:4]) * self.key.shape[3]
         step = max(_SCORES_AT_ONCE // max(scores, 1), 1)
         for start in range(0, self.query.shape[0], step):
@@ -130,6 +131,6 @@ def scaled_dot_product_attention(
     kept = generator.kept((*tensors[0].shape[:4], key.shape[-2]), dropout_p) if dropout_p else None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     attention = _Attention(tensors[0], tensors[1], tensors[2], mask, kept, is_causal, scale, gain)
-    y = attention.forward(promoted(x.dtype for x in tensors))
+    y = attention.forward(promote_dtypes(x.dtype for x in tensors))
     [y] = jointly([y], [*tensors, mask], attention.backward)
     return reshape(y, (*query.shape[:-1], value.shape[-1]))

@@ -10,9 +10,9 @@ from opcheck.backends.cupy.formulas import summed
 from opcheck.backends.cupy.ops.arguments import PerAxis, need, need_shape, per_axis
 from opcheck.backends.cupy.ops.pointwise import as_dtype
 from opcheck.backends.cupy.ops.shape import squeeze, unsqueeze
-from opcheck.backends.cupy.tensor import Tensor, empty, promoted
+from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.windows import Slide, convolve, correlate, spread
-from opcheck.core.dtypes import Shape
+from opcheck.core.dtypes import Shape, promote_dtypes
 
 
 def image_order(x: Tensor) -> Shape | None:
@@ -92,7 +92,7 @@ def _layer(
         )
     need(min(sample[1:]) > 0, "the kernel is larger than the padded input")
     need_shape(bias, sample[:1], "bias")
-    dtype, order = promoted(x.dtype for x in (input, weight, bias) if x), image_order(input)
+    dtype, order = promote_dtypes(x.dtype for x in (input, weight, bias) if x), image_order(input)
     input, weight, bias = (
         as_dtype(input, dtype),
         as_dtype(weight, dtype),

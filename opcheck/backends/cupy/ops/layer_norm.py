@@ -10,8 +10,8 @@ from opcheck.backends.cupy.layout import VECTOR_BYTES
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.rows import over_rows
-from opcheck.backends.cupy.tensor import Tensor, empty, promoted, wide
-from opcheck.core.dtypes import FORMATS, Shape
+from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.core.dtypes import FORMATS, Shape, promote_dtypes
 
 
 def layer_norm(
@@ -44,7 +44,7 @@ def _by_rows(
     need_shape(weight, shape, "weight")
     need_shape(bias, shape, "bias")
     x = reshape(input, (math.prod(input.shape[:outer]), math.prod(shape)))
-    kind = promoted(t.dtype for t in (x, weight, bias) if t)
+    kind = promote_dtypes(t.dtype for t in (x, weight, bias) if t)
     options = f"{kind}, {int(centred)}"
     gain, shift = (t and _for_vectors(converted(t, kind)) for t in (weight, bias))
     means, scales = (empty((x.shape[0], 1), wide(x.dtype)) for _ in range(2))

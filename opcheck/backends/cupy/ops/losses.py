@@ -12,7 +12,7 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.reductions import log_partition
 from opcheck.backends.cupy.ops.shape import squeeze
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.dtypes import INTEGERS
+from opcheck.core.dtypes import INDEX_DTYPES
 
 _REDUCTIONS = ("none", "mean", "sum")
 # Labels are compared as float32.
@@ -102,7 +102,7 @@ def cross_entropy(
     operands |= {"w": as_axis(weight, axis, input.ndim) if weight else 1}
     operands |= {"sharp": 1 - label_smoothing, "even": label_smoothing / classes}
     count: Value = input.size // classes
-    if target.dtype in INTEGERS:
+    if target.dtype in INDEX_DTYPES:
         need_shape(target, resized(input.shape, axis), "target")
         if classes > _MOST_CLASSES:
             raise NotImplementedError(f"there are more than {_MOST_CLASSES:,} classes")

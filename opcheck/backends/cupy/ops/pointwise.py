@@ -10,8 +10,8 @@ from opcheck.backends.cupy.autograd import recorded
 from opcheck.backends.cupy.formulas import Value, computed, empty_for
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.shape import reshape
-from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, promoted
-from opcheck.core.dtypes import FLOATS
+from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor
+from opcheck.core.dtypes import FLOAT_DTYPES, promote_dtypes
 
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934, 1.6732632423543772848
 
@@ -132,8 +132,8 @@ def _term(name: str, /, **operands: Any) -> Term:
 
 def differentiable(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
     value, *slopes = row
-    dtype = promoted(x.dtype for x in operands.values() if isinstance(x, Tensor))
-    if dtype not in FLOATS and any(isinstance(x, float) for x in operands.values()):
+    dtype = promote_dtypes(x.dtype for x in operands.values() if isinstance(x, Tensor))
+    if dtype not in FLOAT_DTYPES and any(isinstance(x, float) for x in operands.values()):
         dtype = "float32"
 
     def pull(slope: str, g: Tensor) -> Tensor:
@@ -146,7 +146,7 @@ def differentiable(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
 def cast(input: Tensor, dtype: str) -> Tensor:
     need(dtype in ITEMSIZES, f"there is no dtype {dtype!r}")
     y = copy(empty_for(dtype, input), input)
-    return recorded(y, (input, lambda g: g)) if dtype in FLOATS else y
+    return recorded(y, (input, lambda g: g)) if dtype in FLOAT_DTYPES else y
 
 
 def as_dtype(x: Tensor, dtype: str) -> Tensor:

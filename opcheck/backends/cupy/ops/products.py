@@ -10,14 +10,15 @@ from opcheck.backends.cupy.ops.arguments import axes_of, need, need_shape
 from opcheck.backends.cupy.ops.pointwise import as_dtype, mul
 from opcheck.backends.cupy.ops.shape import permute, reshape, swapped, unsqueeze
 from opcheck.backends.cupy.product import contract
-from opcheck.backends.cupy.tensor import Tensor, empty, promoted
+from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.core.dtypes import promote_dtypes
 
 Contraction = int | tuple[Sequence[int], Sequence[int]]
 
 
 def contraction(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) -> Tensor:
     """The sum of a * b along their last `depth` axes, which the result lacks."""
-    dtype, rank = promoted(x.dtype for x in (a, b, bias) if x), max(a.ndim, b.ndim)
+    dtype, rank = promote_dtypes(x.dtype for x in (a, b, bias) if x), max(a.ndim, b.ndim)
 
     def lined_up(x: Tensor) -> Tensor:
         return reshape(as_dtype(x, dtype), (1,) * (rank - x.ndim) + x.shape)

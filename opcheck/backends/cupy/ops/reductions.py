@@ -12,7 +12,7 @@ from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
 from opcheck.backends.cupy.ops.shape import reshape, squeeze
 from opcheck.backends.cupy.rows import over_rows, running_sums
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.dtypes import FLOATS, Shape
+from opcheck.core.dtypes import FLOAT_DTYPES, Shape
 
 _SAMPLE = 128
 
@@ -57,7 +57,7 @@ def _in_shape(y: Tensor, axes: Shape, keepdim: bool) -> Tensor:
 
 def total(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     axes, shape = axes_of(dim, input.ndim), input.shape
-    dtype = input.dtype if input.dtype in FLOATS else "int64"
+    dtype = input.dtype if input.dtype in FLOAT_DTYPES else "int64"
     y = converted(reduced(["x"], axes, "Sum", dtype, x=input)[0], dtype)
     return _in_shape(recorded(y, (input, lambda g: g.broadcast(shape))), axes, keepdim)
 

@@ -10,7 +10,7 @@ from opcheck.backends.cupy.indexing import added_at, taken
 from opcheck.backends.cupy.ops.arguments import axis_of, need, need_shape
 from opcheck.backends.cupy.ops.shape import sliced
 from opcheck.backends.cupy.tensor import Tensor, empty, wide
-from opcheck.core.dtypes import INTEGERS
+from opcheck.core.dtypes import INDEX_DTYPES
 
 # Where place i of a padded axis reads, with i counted from the first of the n real ones.
 _PADDINGS = {
@@ -21,7 +21,7 @@ _PADDINGS = {
 
 
 def checked_indices(index: Tensor) -> Tensor:
-    need(index.dtype in INTEGERS, f"indices must be integers, not {index.dtype}")
+    need(index.dtype in INDEX_DTYPES, f"indices must be integers, not {index.dtype}")
     return flat_indices(index)
 
 

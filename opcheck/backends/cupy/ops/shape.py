@@ -8,8 +8,8 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import copy, joined, pieces, reshaped, resized, zeros
 from opcheck.backends.cupy.autograd import jointly, recorded
 from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
-from opcheck.backends.cupy.tensor import Tensor, empty, promoted
-from opcheck.core.dtypes import Shape
+from opcheck.backends.cupy.tensor import Tensor, empty
+from opcheck.core.dtypes import Shape, promote_dtypes
 
 Bounds = Sequence[int | None]
 
@@ -87,7 +87,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     axis = axis_of(dim, tensors[0].ndim)
     need(len({resized(x.shape, axis, 0) for x in tensors}) == 1, "the other axes must be equal")
     y, sizes = (
-        joined(tensors, axis, promoted(x.dtype for x in tensors)),
+        joined(tensors, axis, promote_dtypes(x.dtype for x in tensors)),
         [x.shape[axis] for x in tensors],
     )
     return jointly([y], tensors, lambda g: pieces(g, sizes, axis))[0]

@@ -15,7 +15,7 @@ from torch.overrides import TorchFunctionMode
 from opcheck.core.dtypes import Array
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
-from opcheck.reference.definition import update
+from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 from opcheck.reference.frontends.aten.mode import Rounding
 from opcheck.reference.frontends.aten.operation import dtype_name
@@ -64,7 +64,7 @@ class Pass:
         for name, x in tensors.items():
             if (shadow := self._shadows.find(x)) and shadow.is_written:
                 self.written.append(name)
-                update(inputs[name], Var(self._shadows.lanes(x).numpy()))
+                update_state(inputs[name], Var(self._shadows.lanes(x).numpy()))
         return found
 
     def _tensor(self, x: Var, dtype: str) -> Tensor:

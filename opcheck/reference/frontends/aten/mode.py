@@ -12,7 +12,7 @@ from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map_only
 
-from opcheck.core.dtypes import FORMATS, quietly, some
+from opcheck.core.dtypes import FORMATS, any_nonzero, ignore_float_errors
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.frontends.aten import rules as table
@@ -49,7 +49,7 @@ class Rounding(TorchDispatchMode):
     ) -> Any:
         return self._dispatched(func, args, kwargs or {})
 
-    @quietly
+    @ignore_float_errors
     def _dispatched(self, function: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if function.namespace == "prims":
             with self:
@@ -252,7 +252,7 @@ def _is_whole(lanes: Tensor, dtype: str) -> bool:
 def _overflowing(lanes: Tensor, dtype: str, rules: Arithmetic) -> Tensor:
     exact = lanes[:1].numpy()
     beyond = np.isfinite(exact) & (np.abs(exact) > FORMATS[dtype].largest)
-    if not some(beyond):
+    if not any_nonzero(beyond):
         return lanes
     infinite = np.where(beyond, np.copysign(np.inf, exact), lanes.numpy())
     return torch.from_numpy(rules.either(lanes.numpy(), infinite.view))

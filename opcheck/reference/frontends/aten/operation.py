@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
 
-from opcheck.core.dtypes import FLOATS, Array
+from opcheck.core.dtypes import FLOAT_DTYPES, Array
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var, using
@@ -128,7 +128,7 @@ class Operation:
                 leaves.append(self._operand(leaf, next(own), lane))
             elif constants and index in constants:
                 leaves.append(float(constants[index][lane % len(constants[index])]))
-            elif isinstance(leaf, torch.dtype) and dtype_name(leaf) in FLOATS:
+            elif isinstance(leaf, torch.dtype) and dtype_name(leaf) in FLOAT_DTYPES:
                 leaves.append(torch.float64)
             else:
                 leaves.append(torch.device("cpu") if isinstance(leaf, torch.device) else leaf)
