@@ -26,11 +26,11 @@ _OUT_OF_MEMORY = re.compile(
 )
 
 
-class Spoilt(RuntimeError):
+class LibraryCorrupted(RuntimeError):
     """It left a library in no state for further calls."""
 
 
-class Malformed(Exception):
+class MalformedResult(Exception):
     """The kernel returned something other than tensors on its device."""
 
 
@@ -106,7 +106,7 @@ class Backend(ABC):
         """Run forward, and backward if the call has upstream gradients."""
 
 
-def answered(backend: Backend, call: Call) -> Outcome:
+def execute_call(backend: Backend, call: Call) -> Outcome:
     """Executes a call under its setting, and then restores the environment and the flags."""
     if not call.setting:
         return _execute(backend, call)
@@ -150,11 +150,11 @@ def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:
     text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
     text = "\n".join([text, *getattr(error, "__notes__", ())[:1]])
     stage: Any = "backward" if in_backward else "forward"
-    if isinstance(error, Malformed):
+    if isinstance(error, MalformedResult):
         return ExecutionError("malformed", str(error), stage)
     if isinstance(error, NotImplementedError):
         return ExecutionError("unsupported", text, stage)
-    if isinstance(error, Spoilt):
+    if isinstance(error, LibraryCorrupted):
         return ExecutionError("crash", text, stage)
     # As a crash, since the process may well be holding on to what it took.
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):

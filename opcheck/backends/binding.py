@@ -24,7 +24,7 @@ _ANYTHING = [
 _last: tuple[object, list[Parameter]] = (None, [])
 
 
-def function_for(
+def bind_kernel(
     backend: Backend,
     call: Call,
     kernel: Kernel,
@@ -39,9 +39,9 @@ def function_for(
     return lambda arguments: route(ops, call.op.name, **arguments)
 
 
-def flattened(returned: Any) -> list[Any]:
+def flatten(returned: Any) -> list[Any]:
     if isinstance(returned, tuple | list):
-        return [leaf for item in returned for leaf in flattened(item)]
+        return [leaf for item in returned for leaf in flatten(item)]
     return [returned]
 
 
@@ -69,11 +69,11 @@ class _Ops:
 
 
 def invoke(kernel: Kernel, signature: Signature, arguments: Arguments) -> Any:
-    args, kwargs = bound(kernel, signature, arguments)
+    args, kwargs = bind_arguments(kernel, signature, arguments)
     return kernel(*args, **kwargs)
 
 
-def bound(
+def bind_arguments(
     kernel: Kernel, signature: Signature, arguments: Arguments
 ) -> tuple[list[Any], Arguments]:
     """Required arguments go by position, and optional ones by name if the kernel takes that name.
@@ -81,7 +81,7 @@ def bound(
     An argument that the case leaves out stays out, so that the kernel's own default is checked,
     unless the kernel has no default for it.
     """
-    ours, theirs = list(signature.parameters.values()), parameters_of(kernel)
+    ours, theirs = list(signature.parameters.values()), get_parameters(kernel)
     values = {
         parameter.name: arguments.get(parameter.name, parameter.default) for parameter in ours
     }
@@ -115,7 +115,7 @@ def _stand_in(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Par
     return None
 
 
-def parameters_of(kernel: Callable[..., Any]) -> list[Parameter]:
+def get_parameters(kernel: Callable[..., Any]) -> list[Parameter]:
     """Remembered for the last kernel alone, which need not be hashable."""
     global _last
     last = _last

@@ -10,7 +10,7 @@ from typing import Any
 from weakref import ref
 
 from opcheck.backends.base import Backend, Kernel
-from opcheck.backends.binding import Function, flattened, invoke
+from opcheck.backends.binding import Function, flatten, invoke
 from opcheck.blocks.interpreter import Interpreter, Tensor
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.core.call import Call
@@ -128,7 +128,7 @@ class BlockRunner(Interpreter):
 
     def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
         try:
-            outputs = flattened(invoke(self.kernel(node.op.name), node.op.signature, arguments))
+            outputs = flatten(invoke(self.kernel(node.op.name), node.op.signature, arguments))
         except Exception as error:
             error.add_note(f"in the node {node.name}")
             raise

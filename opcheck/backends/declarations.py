@@ -29,7 +29,7 @@ def is_list_of(items: object, kind: type) -> bool:
     return is_list and all(isinstance(item, kind) for item in items)  # type: ignore[attr-defined]
 
 
-def unimplemented(kind: type[Backend]) -> Iterator[str]:
+def find_unimplemented(kind: type[Backend]) -> Iterator[str]:
     lacking = sorted(kind.__abstractmethods__)
     if lacking == ["execute"]:
         yield "it lacks `execute`. Derive it from TorchBackend or ArrayBackend, which have one"
@@ -37,7 +37,7 @@ def unimplemented(kind: type[Backend]) -> Iterator[str]:
         yield f"it lacks {', '.join(f'`{name}`' for name in lacking)}. Write each as a method"
 
 
-def mistakes(backend: Backend) -> Iterator[str]:
+def find_mistakes(backend: Backend) -> Iterator[str]:
     if not isinstance(backend.ops, Mapping):
         yield '`ops` must be a dict of kernels by op, such as {"relu": my_relu}'
     else:

@@ -27,12 +27,12 @@ class NoSuchClass(UsageError):
     """The mistake is in the command, and not in the file."""
 
 
-def installed() -> list[str]:
+def list_installed() -> list[str]:
     """The shipped backends' names, and then the plug-ins'. Nothing is imported."""
     return [*SHIPPED, *sorted(_plugins().keys() - SHIPPED.keys())]
 
 
-def hidden_by(name: str) -> str | None:
+def describe_hidden(name: str) -> str | None:
     """Which plug-ins cannot be reached because a shipped backend has their name, in words."""
     if name not in SHIPPED or name not in _plugins():
         return None
@@ -45,19 +45,19 @@ def hidden_by(name: str) -> str | None:
 def validate(source: str) -> None:
     """Refuse what is plainly no backend, without importing anything."""
     _require_one(source)
-    if hidden := hidden_by(source):
+    if hidden := describe_hidden(source):
         _warn_once(hidden)
 
 
 def load(source: str) -> Backend:
-    kind = class_of(source)
-    _refuse(source, declarations.unimplemented(kind))
+    kind = load_class(source)
+    _refuse(source, declarations.find_unimplemented(kind))
     backend = kind()
-    _refuse(source, name_mistakes(source, backend), declarations.mistakes(backend))
+    _refuse(source, find_name_mistakes(source, backend), declarations.find_mistakes(backend))
     return backend
 
 
-def class_of(source: str) -> type[Backend]:
+def load_class(source: str) -> type[Backend]:
     _require_one(source)
     if source in SHIPPED:
         found = resolve_name(SHIPPED[source])
@@ -71,7 +71,7 @@ def class_of(source: str) -> type[Backend]:
     return found
 
 
-def name_mistakes(source: str, backend: Backend) -> Iterator[str]:
+def find_name_mistakes(source: str, backend: Backend) -> Iterator[str]:
     """Results go by the class's name, so they must not pass for another backend's."""
     name = getattr(backend, "name", None)
     if not declarations.is_name(name):
@@ -107,7 +107,7 @@ def _require_one(source: str) -> None:
     elif source.endswith(".py"):
         raise UsageError(f"name the backend's class too, as in {source}:MyBackend")
     elif not colon:
-        require("backend", source, installed())
+        require("backend", source, list_installed())
     elif not (path.endswith(".py") and Path(path).is_file()):
         raise UsageError(f"{path!r} is not a Python file. Write a backend as path/to/file.py:Class")
 
@@ -129,7 +129,7 @@ def _warn_once(text: str) -> None:
     print(f"opcheck: {text}", file=sys.stderr)
 
 
-def known_issues_file(backend: Backend) -> Path | None:
+def find_known_issues(backend: Backend) -> Path | None:
     """A subclass of a shipped backend does not inherit its excuses."""
     owner = next(cls for cls in type(backend).__mro__ if "known_issues" in vars(cls))
     shipped = owner.__module__.startswith("opcheck.")

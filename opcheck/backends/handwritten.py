@@ -4,15 +4,15 @@ from collections.abc import Mapping, Sequence
 from inspect import Parameter
 from typing import Any
 
-from opcheck.backends.base import Kernel, Malformed
-from opcheck.backends.binding import bound, flattened, parameters_of
+from opcheck.backends.base import Kernel, MalformedResult
+from opcheck.backends.binding import bind_arguments, flatten, get_parameters
 from opcheck.core.case import Arguments
 from opcheck.core.spec import OpSpec
 
 _GRADIENT, _OUTPUT = "_gradient", "output"
 
 
-def gradients_by_hand(
+def call_backward(
     backward: Kernel,
     op: OpSpec,
     arguments: Arguments,
@@ -24,18 +24,18 @@ def gradients_by_hand(
     first = Parameter(_GRADIENT, Parameter.POSITIONAL_ONLY)
     ours = [first, *op.signature.parameters.values()]
     given = {_GRADIENT: tuple(upstream) if upstream[1:] else upstream[0], **arguments}
-    if any(parameter.name == _OUTPUT for parameter in parameters_of(backward)):
+    if any(parameter.name == _OUTPUT for parameter in get_parameters(backward)):
         ours.append(Parameter(_OUTPUT, Parameter.KEYWORD_ONLY))
         given[_OUTPUT] = returned
-    args, kwargs = bound(backward, op.signature.replace(parameters=ours), given)
+    args, kwargs = bind_arguments(backward, op.signature.replace(parameters=ours), given)
     found = backward(*args, **kwargs)
     if isinstance(found, Mapping):
         return _by_name(found, op)
-    gradients = flattened(found)
+    gradients = flatten(found)
     if len(gradients) > len(floats):  # those of the arguments that this call leaves out
         gradients = [gradient for gradient in gradients if gradient is not None]
     if len(gradients) > len(floats):
-        raise Malformed(
+        raise MalformedResult(
             f"the backward pass returned {len(gradients)} gradients, for {', '.join(floats)}. "
             "Return None for an argument that is absent, or a dict by the arguments' names"
         )
@@ -46,7 +46,7 @@ def _by_name(found: Mapping[str, Any], op: OpSpec) -> dict[str, Any]:
     gradients: dict[str, Any] = {}
     for name, given in found.items():
         if name not in op.signature.parameters:
-            raise Malformed(
+            raise MalformedResult(
                 f"the backward pass returned a gradient for {name!r}. The arguments of {op.name} "
                 f"are {', '.join(op.signature.parameters)}"
             )

@@ -15,7 +15,7 @@ _PROBE_BYTES = 2**14
 
 
 @contextmanager
-def poisoned_heap(poison: int) -> Iterator[None]:
+def poison_heap(poison: int) -> Iterator[None]:
     """Fill what `malloc` hands out meanwhile with this byte. Only glibc offers it."""
     mallopt = getattr(ctypes.CDLL(None), "mallopt", None) if sys.platform == "linux" else None
     if mallopt is None:
@@ -33,7 +33,7 @@ def poisoned_heap(poison: int) -> Iterator[None]:
 def can_poison_heap() -> bool:
     """False on Windows, macOS and musl, and under another `malloc` such as jemalloc's."""
     for poison in (0x5A, 0xA5):
-        with poisoned_heap(poison):
+        with poison_heap(poison):
             if not (np.empty(_PROBE_BYTES, np.uint8) == poison).all():
                 return False
     return True

@@ -23,7 +23,7 @@ class Overlapping(ABC):
         """Waits for the device, and says if it was lost."""
 
 
-def overlapped(backend: Overlapping, calls: Iterable[Call]) -> Iterator[Outcome]:
+def execute_overlapped(backend: Overlapping, calls: Iterable[Call]) -> Iterator[Outcome]:
     """The outcomes, up to the first crash. A lost device is put down to the call that lost it."""
     pending: list[tuple[Outcome, Array | None]] = []
     for call in calls:

@@ -6,7 +6,7 @@ from functools import lru_cache
 from typing import Any, NamedTuple
 
 from opcheck.backends.base import Backend, Kernel
-from opcheck.backends.binding import Function, bound, flattened
+from opcheck.backends.binding import Function, bind_arguments, flatten
 from opcheck.core.case import GRAPH, Arguments, substitute
 from opcheck.core.graph import Graph
 from opcheck.core.spec import OpSpec
@@ -40,7 +40,7 @@ class Program:
         for kernel, args, kwargs in self._steps:
             by_name = {name: _filled(value, values) for name, value in kwargs.items()}
             returned = kernel(*_filled(args, values), **by_name)
-            values += [] if returned is None else flattened(returned)
+            values += [] if returned is None else flatten(returned)
         if self._outputs is None:
             return values[len(tensors) :]
         return [values[index] for index in self._outputs]
@@ -61,7 +61,7 @@ class Programs:
     def invoke(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in _items(arguments) if self._is_tensor(x)}
         slots = {name: _Slot(index) for index, name in enumerate(tensors)}
-        step = _Step(kernel, *bound(kernel, op.signature, substitute(arguments, slots)))
+        step = _Step(kernel, *bind_arguments(kernel, op.signature, substitute(arguments, slots)))
         outputs = self._compiled(Program(op.name, [step]))(*tensors.values())
         # An identity takes what `split` gives for a list, however short.
         return outputs[0] if len(outputs) == 1 and op.name != "split" else outputs
@@ -77,7 +77,7 @@ class Programs:
         return run
 
 
-def compiles(backend: Backend) -> bool:
+def has_compiler(backend: Backend) -> bool:
     return type(backend).compile is not Backend.compile
 
 
@@ -92,7 +92,7 @@ def _program_of(
             steps.append(_Step(detached, [slots[key]], {}))
             slots[key], count = _Slot(count), count + 1
         kernel, arguments = kernels[node.op.name], substitute(node.arguments, slots)
-        steps.append(_Step(kernel, *bound(kernel, node.op.signature, arguments)))
+        steps.append(_Step(kernel, *bind_arguments(kernel, node.op.signature, arguments)))
         places |= {value.name: index for index, value in enumerate(node.outputs, count)}
         count += len(node.outputs)
     return Program(name, steps, [places[value.name] for value in graph.outputs])

@@ -10,7 +10,7 @@ Event = TypeVar("Event")
 _SECONDS, _LEAST_RUNS, _MOST_RUNS = 0.1, 3, 20
 
 
-def median_seconds(
+def measure_median_seconds(
     run: Callable[[], object], now: Callable[[], Event], between: Callable[[Event, Event], float]
 ) -> float:
     """Of runs that follow each other with no wait, so the host counts only where it is slower."""

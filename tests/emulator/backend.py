@@ -146,7 +146,7 @@ device.cupy = SimpleNamespace(
 )
 compiler.compiled, compiler.nvrtc_version = compiled, files_digest
 driver.hold_up, rig.LOAD_SIZE = nothing, 8
-device.card = lambda: os.urandom(16).hex()
+device.read_card_uuid = lambda: os.urandom(16).hex()
 
 
 class Emulated(Cupy):

@@ -10,10 +10,10 @@ import numpy as np
 
 from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.base import HOST, Backend, Kernel, classify_exception, folded
-from opcheck.backends.binding import Function, function_for
+from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.blocks import precision_of
 from opcheck.backends.ordeals import runs_of
-from opcheck.backends.programs import Programs, compiles
+from opcheck.backends.programs import Programs, has_compiler
 from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array, Shape, get_dtype_name
 from opcheck.core.precision import Precision
@@ -79,7 +79,7 @@ class ArrayBackend(Backend):
     def execute(self, call: Call) -> Outcome:
         try:
             _require_offered(call, self.card())
-            with self.scope(call.op, _dtypes_in(call)):
+            with self.scope(call.op, list_dtypes(call)):
                 precision = self._precision_of(call)
                 outcome = folded(runs_of(self._rig(self._function_for(call)), call), precision)
         except Exception as error:
@@ -113,15 +113,15 @@ class ArrayBackend(Backend):
             return self._programs.of_block(call.op.name, general, self._detached)
         kernels = self.kernels(call.op.name)
         kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
-        invoker = self._programs.invoke if compiles(self) else None
-        return function_for(self, call, kernel, {}, invoker)
+        invoker = self._programs.invoke if has_compiler(self) else None
+        return bind_kernel(self, call, kernel, {}, invoker)
 
     def _precision_of(self, call: Call) -> Precision:
         graph = call.graph
         return precision_of(self, graph) if graph else self.precision(call.op, call.dtype)
 
 
-def _dtypes_in(call: Call) -> set[str]:
+def list_dtypes(call: Call) -> set[str]:
     calls = filter(None, (call, call.other, *call.steps))
     given = {get_dtype_name(b.base.dtype) for each in calls for b in each.all_buffers.values()}
     nodes = call.graph.nodes if call.graph else ()

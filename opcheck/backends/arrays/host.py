@@ -8,7 +8,7 @@ import numpy as np
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.binding import Function
-from opcheck.backends.heap import can_poison_heap, poisoned_heap
+from opcheck.backends.heap import can_poison_heap, poison_heap
 from opcheck.core.call import Buffer, Call, Outcome
 from opcheck.core.dtypes import Array, Shape
 
@@ -26,7 +26,7 @@ class _Rig(ArrayRig):
         for size in range(1, _SMALL):
             _ = [np.full(size, poison, np.uint8) for _ in range(_CACHED)]
         del _
-        with poisoned_heap(poison):
+        with poison_heap(poison):
             yield
 
 

@@ -6,9 +6,9 @@ from functools import partial, reduce
 from operator import add
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from opcheck.backends.base import Malformed, classify_exception
-from opcheck.backends.binding import Function, flattened
-from opcheck.backends.handwritten import gradients_by_hand
+from opcheck.backends.base import MalformedResult, classify_exception
+from opcheck.backends.binding import Function, flatten
+from opcheck.backends.handwritten import call_backward
 from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
@@ -112,7 +112,7 @@ class Run:
 
     def _called(self, *inputs: Tensor) -> list[Tensor]:
         returned = self._function(self._arguments(inputs))
-        return flattened(returned) if self._call.op.outputs else []
+        return flatten(returned) if self._call.op.outputs else []
 
     def _differentiated(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], "Pull | None"]:
         backward = self._by_hand
@@ -135,7 +135,7 @@ class Run:
         def pull(inputs: Sequence[Tensor], outputs: list[Tensor], upstream: Any) -> list[Any]:
             assert backward is not None
             returned, arguments = outputs if outputs[1:] else outputs[0], self._arguments(inputs)
-            found = gradients_by_hand(backward, call.op, arguments, floats, returned, upstream)
+            found = call_backward(backward, call.op, arguments, floats, returned, upstream)
             return [found.get(name) for name in self._learning]
 
         return pull if backward else None
@@ -186,7 +186,9 @@ class Run:
     def _checked(self, value: object, words: str) -> Tensor:
         if not self._backend.is_tensor(value):
             kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
-            raise Malformed(f"{words} {kind}, wanted an array like its inputs, on their device")
+            raise MalformedResult(
+                f"{words} {kind}, wanted an array like its inputs, on their device"
+            )
         return value
 
     @contextmanager

@@ -12,9 +12,9 @@ from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.dtypes import Shape
 
 Gradient = Tensor | SparseTensor
-Pull = Callable[[Tensor], Gradient]
+Vjp = Callable[[Tensor], Gradient]
 # From the outputs' gradients to the inputs'. None stands for zeros.
-JointPull = Callable[..., Sequence[Gradient | None]]
+JointVjp = Callable[..., Sequence[Gradient | None]]
 
 _births = count()
 
@@ -23,46 +23,46 @@ class _Node:
     """It refers to no tensor but through its pull, so that unneeded ones are freed at once."""
 
     def __init__(
-        self, inputs: Sequence[Any], pull: JointPull | None, outputs: int, accumulates: bool = False
+        self, inputs: Sequence[Any], pull: JointVjp | None, outputs: int, accumulates: bool = False
     ) -> None:
         self.accumulates = accumulates
-        self.inputs = [(x.origin, x.shape, x.dtype) if learns(x) else None for x in inputs]
+        self.inputs = [(x.origin, x.shape, x.dtype) if requires_grad(x) else None for x in inputs]
         self.pull, self.outputs, self.birth = pull, outputs, next(_births)
 
 
-def learns(x: object) -> bool:
+def requires_grad(x: object) -> bool:
     return isinstance(x, Tensor) and x.origin is not None
 
 
-def leaf(x: Tensor) -> Tensor:
+def make_leaf(x: Tensor) -> Tensor:
     tracked = x.alias()
     tracked.origin = _Node([], None, 1), 0
     return tracked
 
 
-def recorded(y: Tensor, *pulls: tuple[object, Pull]) -> Tensor:
+def record_vjps(y: Tensor, *pulls: tuple[object, Vjp]) -> Tensor:
     """`y` with its history. A pull's result is summed over broadcast axes and cast, as needed."""
-    live = [(x, pull) for x, pull in pulls if learns(x)]
+    live = [(x, pull) for x, pull in pulls if requires_grad(x)]
     own = [pull for _, pull in live]
-    return jointly([y], [x for x, _ in live], lambda g: [pull(g) for pull in own])[0]
+    return record_joint_vjp([y], [x for x, _ in live], lambda g: [pull(g) for pull in own])[0]
 
 
-def jointly(
-    outputs: Sequence[Tensor], inputs: Sequence[Any], pull: JointPull, accumulates: bool = False
+def record_joint_vjp(
+    outputs: Sequence[Tensor], inputs: Sequence[Any], pull: JointVjp, accumulates: bool = False
 ) -> list[Tensor]:
     """The results are new objects, so that a pull may refer to the outputs without a cycle.
 
     accumulates: the pull gets `onto`, each input's gradient so far, and returns the new totals.
     """
     tracked = [y.alias() for y in outputs]
-    if any(map(learns, inputs)):
+    if any(map(requires_grad, inputs)):
         node = _Node(inputs, pull, len(outputs), accumulates)
         for position, y in enumerate(tracked):
             y.origin = node, position
     return tracked
 
 
-def gradients(
+def backpropagate(
     seeds: Sequence[tuple[Tensor, Tensor]],
     leaves: Sequence[Tensor],
     onto: Sequence[tuple[Tensor, Gradient]] = (),
@@ -77,7 +77,7 @@ def gradients(
         if node not in arrived:
             arrived[node] = [None] * node.outputs
             heappush(queue, (-node.birth, node))
-        arrived[node][position] = added(arrived[node][position], gradient)
+        arrived[node][position] = add_gradients(arrived[node][position], gradient)
 
     def taken(origin: tuple[_Node, int]) -> Tensor | None:
         node, position = origin
@@ -87,7 +87,7 @@ def gradients(
         return densely(gradient)
 
     for output, upstream in seeds:
-        if learns(output):
+        if requires_grad(output):
             send(output.origin, upstream)
     while queue:
         _, node = heappop(queue)
@@ -103,7 +103,7 @@ def gradients(
     return [arrived.get(x.origin[0], [None])[0] for x in leaves]
 
 
-def added(a: Gradient | None, b: Gradient) -> Gradient:
+def add_gradients(a: Gradient | None, b: Gradient) -> Gradient:
     if a is None:
         return b
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):

@@ -7,7 +7,7 @@ from functools import cache, cached_property
 
 from opcheck.backends import driver
 from opcheck.backends.base import Backend, classify_exception, folded
-from opcheck.backends.binding import Function, function_for
+from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.cupy import compiler, device, flags
 from opcheck.backends.cupy.arrays import fill
 from opcheck.backends.cupy.blocks import CupyBlocks
@@ -53,7 +53,7 @@ class Cupy(Backend, Overlapping):
         except compiler.CompileError as error:
             return f"NVRTC {compiler.nvrtc_version()} fails: {error}"
         except Exception as error:
-            return device.why_unusable(error)
+            return device.explain_unusable(error)
         return None
 
     def setup(self) -> None:
@@ -63,7 +63,7 @@ class Cupy(Backend, Overlapping):
         return {
             "cupy": device.cupy.__version__,
             "nvrtc": compiler.nvrtc_version(),
-            "device": device.properties()["name"].decode(),
+            "device": device.get_properties()["name"].decode(),
         }
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
@@ -93,7 +93,7 @@ class Cupy(Backend, Overlapping):
         return _launches() if name == toggles.LAUNCH_BLOCKING.name else None
 
     def card(self) -> str:
-        return device.card()
+        return device.read_card_uuid()
 
     def execute(self, call: Call) -> Outcome:
         outcome = self.launch(call)
@@ -112,7 +112,7 @@ class Cupy(Backend, Overlapping):
             if blocks:
                 function = blocks.function_for(call, precision)
             else:
-                function = function_for(self, call, self.kernels(call.op.name)[None], {})
+                function = bind_kernel(self, call, self.kernels(call.op.name)[None], {})
             tiling = call.tiling
             runs = _tiled(function, call, tiling) if tiling else runs_of(CupyRig(function), call)
         except Exception as error:
@@ -164,6 +164,6 @@ def _tiled(function: Function, call: Call, tiling: Tiling) -> list[Outcome]:
 @cache
 def _launches() -> str:
     x = fill(empty((), "int32"), 1)
-    driver.hold_up(device.stream().ptr, _PROBE_SECONDS)
+    driver.hold_up(device.get_stream().ptr, _PROBE_SECONDS)
     fill(x, 1)
-    return "blocking" if device.stream().done else "asynchronous"
+    return "blocking" if device.get_stream().done else "asynchronous"

@@ -7,7 +7,13 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.cupy import device, generator
 from opcheck.backends.cupy.arrays import copy, fill, in_order
-from opcheck.backends.cupy.autograd import gradients, jointly, leaf, learns, recorded
+from opcheck.backends.cupy.autograd import (
+    backpropagate,
+    make_leaf,
+    record_joint_vjp,
+    record_vjps,
+    requires_grad,
+)
 from opcheck.backends.cupy.fusion.kernels import run_fused
 from opcheck.backends.cupy.ops.shape import permute
 from opcheck.backends.cupy.sparse import densely
@@ -27,16 +33,16 @@ class CupyBlocks(BlockRunner):
         return x.alias()
 
     def dense(self, x: Tensor) -> Tensor:
-        return x if x.is_dense() else recorded(in_order(x), (x, lambda g: g))
+        return x if x.is_dense() else record_vjps(in_order(x), (x, lambda g: g))
 
     def form(self, x: Tensor, with_address: bool) -> object:
-        return x.strides, learns(x), with_address and x.address
+        return x.strides, requires_grad(x), with_address and x.address
 
     def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         return run_fused(body, inputs)
 
     def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
-        with device.uncounted(), generator.forked():
+        with device.pause_launch_count(), generator.forked():
             return CupyCapture(graph, body, inputs)
 
 
@@ -46,24 +52,30 @@ class CupyCapture(Capture):
         static = (
             _cloned(x) if index in self.copied else x.alias() for index, x in enumerate(inputs)
         )
-        self._inputs = [leaf(y) if learns(x) else y for x, y in zip(inputs, static, strict=True)]
+        self._inputs = [
+            make_leaf(y) if requires_grad(x) else y for x, y in zip(inputs, static, strict=True)
+        ]
         self._memory: list[object] = []
-        learning = {index: x for index, x in enumerate(self._inputs) if learns(x)}
+        learning = {index: x for index, x in enumerate(self._inputs) if requires_grad(x)}
 
         def pulled(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
             seeds = [(outputs[index], g) for index, g in self._upstream.items()]
-            found = zip(learning, gradients(seeds, list(learning.values())), strict=True)
+            found = zip(learning, backpropagate(seeds, list(learning.values())), strict=True)
             return {index: densely(gradient) for index, gradient in found if gradient}
 
         # A first run loads the kernels, which a capture should not have to.
         outputs = body(self._inputs)
         self._upstream = {
-            index: fill(empty(y.shape, y.dtype), 0) for index, y in enumerate(outputs) if learns(y)
+            index: fill(empty(y.shape, y.dtype), 0)
+            for index, y in enumerate(outputs)
+            if requires_grad(y)
         }
         pulled(outputs)
-        self._forward, self._outputs = device.captured(lambda: body(self._inputs), self._memory)
+        self._forward, self._outputs = device.capture_graph(
+            lambda: body(self._inputs), self._memory
+        )
         if self._upstream:
-            backward = device.captured(lambda: pulled(self._outputs), self._memory)
+            backward = device.capture_graph(lambda: pulled(self._outputs), self._memory)
             self._backward, self._gradients = backward
 
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
@@ -83,7 +95,7 @@ class CupyCapture(Capture):
             counts["replays"] += 1
             return [(g := self._gradients.get(i)) and _cloned(g) for i in range(len(self._inputs))]
 
-        tracked = jointly([outputs[index] for index in self._upstream], inputs, pull)
+        tracked = record_joint_vjp([outputs[index] for index in self._upstream], inputs, pull)
         by_index = dict(zip(self._upstream, tracked, strict=True))
         return [by_index.get(index, y) for index, y in enumerate(outputs)]
 

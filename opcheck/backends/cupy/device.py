@@ -36,12 +36,12 @@ _WHOLE, _REAL = struct.Struct("q").pack, struct.Struct("d").pack
 Allocator = Callable[[int], tuple[int, object]]
 
 
-def from_pool(size: int) -> tuple[int, object]:
+def allocate_from_pool(size: int) -> tuple[int, object]:
     memory = cupy.cuda.alloc(size)
     return memory.ptr, memory
 
 
-_allocators: list[Allocator] = [from_pool]
+_allocators: list[Allocator] = [allocate_from_pool]
 launches, is_capturing = 0, False
 
 
@@ -50,7 +50,7 @@ def allocate(size: int) -> tuple[int, object]:
 
 
 @contextmanager
-def allocating_with(allocator: Allocator) -> Iterator[None]:
+def use_allocator(allocator: Allocator) -> Iterator[None]:
     _allocators.append(allocator)
     try:
         yield
@@ -59,20 +59,20 @@ def allocating_with(allocator: Allocator) -> Iterator[None]:
 
 
 @cache
-def architecture() -> str:
+def get_architecture() -> str:
     return f"sm_{cupy.cuda.Device().compute_capability}"
 
 
 @cache
-def most_shared_bytes() -> int:
+def get_max_shared_bytes() -> int:
     return cupy.cuda.Device().attributes["MaxSharedMemoryPerBlockOptin"]
 
 
-def properties() -> dict[str, Any]:
+def get_properties() -> dict[str, Any]:
     return cupy.cuda.runtime.getDeviceProperties(cupy.cuda.Device().id)
 
 
-def card() -> str:
+def read_card_uuid() -> str:
     """Return the current card's UUID. CuPy's own ends at its first zero byte."""
     return driver.read_uuid(cupy.cuda.Device().id)
 
@@ -88,7 +88,7 @@ def explain_absence() -> str:
     return explain_cupy() or f"CuPy cannot be imported ({_IMPORT_ERROR}). Install it anew"
 
 
-def why_unusable(error: Exception) -> str:
+def explain_unusable(error: Exception) -> str:
     return explain_cupy() or explain_gpu_error("CuPy", error)
 
 
@@ -96,11 +96,11 @@ def lost(error: RuntimeError) -> ExecutionError:
     return ExecutionError("crash", f"the device was lost: {str(error).splitlines()[0]}")
 
 
-def stream() -> Any:
+def get_stream() -> Any:
     return cupy.cuda.get_current_stream()
 
 
-def event() -> Any:
+def record_event() -> Any:
     """At the present end of the current stream."""
     marker = cupy.cuda.Event()
     marker.record()
@@ -121,7 +121,7 @@ def finish() -> None:
 
 
 @contextmanager
-def uncounted() -> Iterator[None]:
+def pause_launch_count() -> Iterator[None]:
     global launches
     before = launches
     try:
@@ -130,17 +130,17 @@ def uncounted() -> Iterator[None]:
         launches = before
 
 
-def captured(work: Callable[[], T], keep: list[object]) -> tuple[Any, T]:
+def capture_graph(work: Callable[[], T], keep: list[object]) -> tuple[Any, T]:
     """A CUDA graph of its launches, none of which runs now. keep: gets the memory that it uses."""
     global is_capturing
 
     def kept(size: int) -> tuple[int, object]:
-        address, memory = from_pool(size)
+        address, memory = allocate_from_pool(size)
         keep.append(memory)
         return address, memory
 
     own = _capture_stream()
-    with own, allocating_with(kept):
+    with own, use_allocator(kept):
         own.begin_capture()
         is_capturing = True
         try:
@@ -211,11 +211,11 @@ _PACKERS: dict[type, Callable[[Any], bytes]] = {
 
 @cache
 def _loaded(source: Source, needs_much_shared: bool) -> Any:
-    binary, module = compiler.binary_of(source, architecture()), cupy.cuda.Module()
+    binary, module = compiler.binary_of(source, get_architecture()), cupy.cuda.Module()
     module.load(binary.cubin)
     function = module.get_function(binary.symbol)
     if needs_much_shared:
         cupy.cuda.driver.funcSetAttribute(
-            function.ptr, _MAX_DYNAMIC_SHARED_BYTES, most_shared_bytes()
+            function.ptr, _MAX_DYNAMIC_SHARED_BYTES, get_max_shared_bytes()
         )
     return function

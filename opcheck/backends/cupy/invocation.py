@@ -5,9 +5,9 @@ from contextlib import contextmanager
 from functools import reduce
 
 from opcheck.backends.base import classify_exception
-from opcheck.backends.binding import Function, flattened
+from opcheck.backends.binding import Function, flatten
 from opcheck.backends.cupy import device
-from opcheck.backends.cupy.autograd import Gradient, added, gradients
+from opcheck.backends.cupy.autograd import Gradient, add_gradients, backpropagate
 from opcheck.backends.cupy.formulas import computed
 from opcheck.backends.cupy.sparse import SparseTensor, densely
 from opcheck.backends.cupy.staging import staging
@@ -85,7 +85,7 @@ class Run:
     def _called(self) -> list[Tensor | SparseTensor]:
         operands = {name: self._uploads[name].operand for name in self._buffers}
         returned = self._function(substitute(self._call.arguments, operands))
-        return flattened(returned) if self._call.op.outputs else []
+        return flatten(returned) if self._call.op.outputs else []
 
     def _in_mode(self, mode: str, outputs: Sequence[Tensor | SparseTensor]) -> Found:
         if mode == SECOND:
@@ -101,7 +101,8 @@ class Run:
             self.outputs = self._called()
             passes.append(self._pulled(self.outputs))
         return {
-            name: self._placed(name, reduce(added, [p[name] for p in passes])) for name in passes[0]
+            name: self._placed(name, reduce(add_gradients, [p[name] for p in passes]))
+            for name in passes[0]
         }
 
     def _added(self, outputs: Sequence[Tensor | SparseTensor]) -> Found:
@@ -125,7 +126,7 @@ class Run:
                 g = g if factor == 1 else computed("a * b", g.dtype, a=g, b=factor)
                 seeds.append((y, g) if isinstance(y, Tensor) else (y.values, y.picked_from(g)))
         names = [name for name, buffer in self._buffers.items() if buffer.needs_gradient]
-        found = gradients(seeds, [self._uploads[name].values for name in names], totals)
+        found = backpropagate(seeds, [self._uploads[name].values for name in names], totals)
         return {name: g for name, g in zip(names, found, strict=True) if g}
 
     def _placed(self, name: str, gradient: Gradient) -> Gradient:

@@ -28,7 +28,7 @@ class _Arena:
 
     def __call__(self, size: int) -> Any:
         # A graph would replay the poison, over whatever its owner had put there since.
-        if not size or device.stream().is_capturing():
+        if not size or device.get_stream().is_capturing():
             return self._allocate(size)
         if len(self._guarded) == MOST_GUARDED:
             return self._filled(size) + BAND
@@ -77,7 +77,7 @@ class NdarrayRig(ArrayRig):
                 NAN_BYTE if get_dtype_name(x.dtype) in FLOAT_DTYPES else 0, x.nbytes
             )
         device.wait()
-        driver.hold_up(device.stream().ptr, seconds)
+        driver.hold_up(device.get_stream().ptr, seconds)
         for x, values in zip(arrays, real, strict=True):
             x.data.copy_from_device_async(values.data, x.nbytes)
 

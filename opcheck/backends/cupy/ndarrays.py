@@ -41,7 +41,7 @@ class CupyBackend(ArrayBackend):
             with self._gpu:
                 gpu.cupy.zeros(1).get()
         except Exception as error:
-            return gpu.why_unusable(error)
+            return gpu.explain_unusable(error)
         return None
 
     def setup(self) -> None:
@@ -54,7 +54,7 @@ class CupyBackend(ArrayBackend):
             return {
                 "cupy": gpu.cupy.__version__,
                 "cuda": f"{cuda // 1000}.{cuda % 1000 // 10}",
-                "device": gpu.properties()["name"].decode(),
+                "device": gpu.get_properties()["name"].decode(),
             }
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
@@ -63,7 +63,7 @@ class CupyBackend(ArrayBackend):
 
     def card(self) -> str:
         with self._gpu:
-            return gpu.card()
+            return gpu.read_card_uuid()
 
     def upload(self, array: Array) -> Any:
         with self._gpu:

@@ -31,7 +31,9 @@ class _Arena:
         self._guarded: list[tuple[int, Tensor]] = []
 
     def __call__(self, size: int) -> tuple[int, object]:
-        block = Tensor(*device.from_pool(size + 2 * BAND), "uint8", (size + 2 * BAND,), (1,))
+        block = Tensor(
+            *device.allocate_from_pool(size + 2 * BAND), "uint8", (size + 2 * BAND,), (1,)
+        )
         fill(block, self._poison)
         if len(self._guarded) < MOST_GUARDED:
             self._guarded.append((size, block.strided((2, BAND), (size + BAND, 1))))
@@ -69,7 +71,7 @@ class CupyRig:
 
     def poisoned(self, call: Call, poison: int) -> Outcome:
         run, arena = self.start(call), _Arena(poison)
-        with device.allocating_with(arena):
+        with device.use_allocator(arena):
             run.forward().backward()
         outcome = run.read()
         outcome.bands = arena.bands()
@@ -92,12 +94,12 @@ class CupyRig:
         for x in tensors:
             fill(x, math.nan if x.dtype in FLOAT_DTYPES else 0)
         device.wait()
-        driver.hold_up(device.stream().ptr, seconds)
+        driver.hold_up(device.get_stream().ptr, seconds)
         for x, values in zip(tensors, real, strict=True):
             copy(x, values)
 
     def stalled(self, run: Run, seconds: float) -> Outcome:
         device.wait()
         driver.hold_up(0, seconds)
-        with device.allocating_with(_Arena(NAN_BYTE)):
+        with device.use_allocator(_Arena(NAN_BYTE)):
             return whole(run)

@@ -50,14 +50,14 @@ class _Staging:
     def download(self, x: Tensor) -> Array:
         """The array is filled by the next `deliver`."""
         host, mapped = self.reserve(x.shape, x.dtype)
-        copy(mapped, reachable(x))
+        copy(mapped, as_device_tensor(x))
         self._arriving.append((np.empty_like(host), host))
         return self._arriving[-1][0]
 
     def read(self, x: Tensor) -> Array:
         """Waits for the values."""
         host, mapped = self.reserve(x.shape, x.dtype)
-        copy(mapped, reachable(x))
+        copy(mapped, as_device_tensor(x))
         device.wait()
         return host.copy()
 
@@ -73,7 +73,7 @@ class _Staging:
         self._blocks, self._used = self._blocks[:1], 0
 
 
-def reachable(x: Tensor) -> Tensor:
+def as_device_tensor(x: Tensor) -> Tensor:
     """For ops that take tensors on the host too: kernels can read and write those."""
     if not x.on_host:
         return x

@@ -16,7 +16,7 @@ def spare(purpose: str) -> Any:
 def branched() -> Any:
     """The side stream, which now waits for what the current one has been given."""
     side = spare("side")
-    side.wait_event(device.event())
+    side.wait_event(device.record_event())
     return side
 
 

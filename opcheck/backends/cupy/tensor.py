@@ -41,7 +41,7 @@ class Tensor:
 
     @property
     def order(self) -> Shape:
-        return order_of(self.strides)
+        return sort_axes(self.strides)
 
     def is_dense(self, order: Shape | None = None) -> bool:
         dense = dense_strides(self.shape, order)
@@ -64,7 +64,7 @@ class Tensor:
         view.dtype = f"int{8 * self.itemsize}"
         return view
 
-    def permuted(self, axes: Sequence[int]) -> "Tensor":
+    def permute(self, axes: Sequence[int]) -> "Tensor":
         shape, strides = (tuple(own[axis] for axis in axes) for own in (self.shape, self.strides))
         return self.strided(shape, strides)
 
@@ -89,7 +89,7 @@ class Tensor:
             axis += 1
         return self.strided((*shape, *self.shape[axis:]), (*strides, *self.strides[axis:]), offset)
 
-    def viewed(self, shape: Shape) -> "Tensor | None":
+    def try_view(self, shape: Shape) -> "Tensor | None":
         """In another shape, if that needs no copy."""
         strides = _reshaped_strides(self.shape, self.strides, shape)
         return None if strides is None else self.strided(shape, strides)
@@ -102,7 +102,7 @@ def empty(shape: Shape, dtype: str, order: Shape | None = None) -> Tensor:
 
 
 @lru_cache(maxsize=1024)
-def order_of(strides: Shape) -> Shape:
+def sort_axes(strides: Shape) -> Shape:
     """The axes from the slowest to the fastest."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
 
@@ -125,7 +125,7 @@ def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
     return (*[0] * missing, *(0 if n == 1 else s for n, s in zip(shape, strides, strict=True)))
 
 
-def wide(dtype: str) -> str:
+def get_compute_dtype(dtype: str) -> str:
     """The type in which a dtype is computed."""
     if ITEMSIZES[dtype] >= 4:
         return dtype

@@ -9,7 +9,7 @@ from typing import Any
 from opcheck.backends.binding import Function
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.arrays import converted, copy, fill, joined, reshaped
-from opcheck.backends.cupy.autograd import leaf, learns
+from opcheck.backends.cupy.autograd import make_leaf, requires_grad
 from opcheck.backends.cupy.formulas import computed, reduced
 from opcheck.backends.cupy.invocation import Run
 from opcheck.backends.cupy.sparse import densely
@@ -17,7 +17,7 @@ from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.transfers import Uploaded, upload
 from opcheck.backends.room import HEADROOM, require_room
-from opcheck.backends.timing import median_seconds
+from opcheck.backends.timing import measure_median_seconds
 from opcheck.core.call import BOTH, FORWARD, Call, Outcome
 from opcheck.core.case import UPSTREAM
 from opcheck.core.dtypes import FLOAT_DTYPES, Array
@@ -33,7 +33,9 @@ def tiled_run(function: Function, call: Call, tiling: Tiling, count: int) -> Run
         uploads[name] = small = upload(buffer)
         if tile := tiling.output if name.startswith(f"{UPSTREAM}.") else tiling.find_tile(name):
             large = _tiled(small.values, tile, count)
-            uploads[name] = Uploaded(large, leaf(large) if learns(small.values) else large)
+            uploads[name] = Uploaded(
+                large, make_leaf(large) if requires_grad(small.values) else large
+            )
     scaled = {name: call.arguments[name] * count for name in tiling.scaled}
     return Run(function, replace(call, arguments=call.arguments | scaled), uploads)
 
@@ -58,7 +60,10 @@ def timings_of(run: Run) -> dict[str, float]:
 
     passes: dict[str, Callable[[], object]] = {FORWARD: run.forward}
     passes |= {BOTH: lambda: run.forward().backward()} if run.gradients else {}
-    return {name: median_seconds(own, device.event, between) for name, own in passes.items()}
+    return {
+        name: measure_median_seconds(own, device.record_event, between)
+        for name, own in passes.items()
+    }
 
 
 @contextmanager

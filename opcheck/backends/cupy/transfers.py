@@ -4,9 +4,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from opcheck.backends.cupy.autograd import Gradient, leaf
+from opcheck.backends.cupy.autograd import Gradient, make_leaf
 from opcheck.backends.cupy.sparse import SparseTensor
-from opcheck.backends.cupy.staging import reachable, staging
+from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.call import Buffer, Entries, Returned, Sparse
 from opcheck.core.case import ROWS
@@ -29,7 +29,9 @@ class Uploaded:
         if isinstance(self.operand, Tensor):
             return staging.download(self.memory)
         sparse = self.operand
-        dense = SparseTensor(sparse.shape, reachable(sparse.values), reachable(sparse.rows)).dense()
+        dense = SparseTensor(
+            sparse.shape, as_device_tensor(sparse.values), as_device_tensor(sparse.rows)
+        ).dense()
         return staging.download(dense).reshape(-1)
 
 
@@ -43,7 +45,7 @@ def upload(buffer: Buffer, slot: Tensor | None = None) -> Uploaded:
         host[...], mapped.on_host = array, True
         return mapped
 
-    tracked = leaf if buffer.needs_gradient else Tensor.alias
+    tracked = make_leaf if buffer.needs_gradient else Tensor.alias
     if buffer.entries is None:
         target = slot and Tensor(
             slot.address, slot, get_dtype_name(buffer.base.dtype), buffer.base.shape, (1,)

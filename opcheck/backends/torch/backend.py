@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from opcheck.backends.base import Backend, Kernel, classify_exception, folded
-from opcheck.backends.binding import Function, function_for
+from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.driver import sleep_while_waiting
 from opcheck.backends.ordeals import runs_of
-from opcheck.backends.programs import Programs, compiles
+from opcheck.backends.programs import Programs, has_compiler
 from opcheck.backends.torch import devices, flags, switches
 from opcheck.backends.torch.blocks import TorchBlocks
 from opcheck.backends.torch.dynamo import compile_watch
@@ -56,7 +56,7 @@ class TorchBackend(Backend):
     def common_toggles(self) -> Sequence[Toggle]:
         """A compiler optimises blocks in its own way."""
         toggles = switches.toggles_for(self._device)
-        return [t for t in toggles if t.name not in FOR_BLOCKS] if compiles(self) else toggles
+        return [t for t in toggles if t.name not in FOR_BLOCKS] if has_compiler(self) else toggles
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
         return switches.held(name, value, self._device.type)
@@ -65,7 +65,7 @@ class TorchBackend(Backend):
         return switches.state(name, self._device)
 
     def captures(self) -> Sequence[str]:
-        return ["1"] if devices.can_capture() and not compiles(self) else []
+        return ["1"] if devices.can_capture() and not has_compiler(self) else []
 
     def card(self) -> str:
         return devices.name_card(self._device)
@@ -120,7 +120,7 @@ class TorchBackend(Backend):
 
     @cached_property
     def _programs(self) -> Programs | None:
-        return Programs(self, torch.is_tensor) if compiles(self) else None
+        return Programs(self, torch.is_tensor) if has_compiler(self) else None
 
     def _node_kernels(self) -> Mapping[str, Kernel]:
         """Of an op's kernels the last, which is the most general."""
@@ -142,7 +142,7 @@ class TorchBackend(Backend):
         kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
         variant = kernel if isinstance(kernel, Variant) else Variant(kernel)
         invoker = self._programs.invoke if self._programs else None
-        function = function_for(self, call, kernel, MOVES, invoker)
+        function = bind_kernel(self, call, kernel, MOVES, invoker)
         try:
             with variant.settings():
                 if call.tiling:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.autograd.function import once_differentiable
 
-from opcheck.backends.base import Spoilt
+from opcheck.backends.base import LibraryCorrupted
 from opcheck.backends.blocks import Body, Capture
 from opcheck.backends.torch.passes import start_of
 from opcheck.core.graph import Graph
@@ -147,7 +147,7 @@ def _captured(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], T]) -> 
         try:
             graph.capture_end()
         except RuntimeError:  # the allocator and the generator now stay in capture mode
-            spoilt = Spoilt(f"a kernel did what a CUDA graph cannot hold: {error}")
+            spoilt = LibraryCorrupted(f"a kernel did what a CUDA graph cannot hold: {error}")
             spoilt.__notes__ = getattr(error, "__notes__", [])
             raise spoilt from None
         raise

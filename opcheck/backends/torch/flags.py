@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from opcheck.backends.torch.variants import switched
+from opcheck.backends.torch.variants import override_attribute
 from opcheck.core.precision import Precision
 
 _CUT_TO = {"tf32": "tf32", "bf16": "bfloat16"}
@@ -40,7 +40,7 @@ def tf32_state(device_type: str = "cuda") -> str:
 
 def xpu_tf32(on: bool) -> AbstractContextManager[None]:
     """One flag governs all of oneDNN's kernels for Intel's GPUs."""
-    return switched(torch.backends.mkldnn, "allow_tf32", on)
+    return override_attribute(torch.backends.mkldnn, "allow_tf32", on)
 
 
 @contextmanager

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.autograd.function import once_differentiable
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.binding import flattened, invoke
-from opcheck.backends.handwritten import gradients_by_hand
+from opcheck.backends.binding import flatten, invoke
+from opcheck.backends.handwritten import call_backward
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.shipped import TorchCuda
@@ -61,11 +61,11 @@ def with_backward(op: OpSpec, forward: Kernel, backward: Kernel) -> Kernel:
             n for n, x in tensors.items() if x.is_floating_point() and n not in op.rules.state
         ]
         detached = substitute(arguments, {name: x.detach() for name, x in tensors.items()})
-        outputs = flattened(invoke(forward, op.signature, detached))
+        outputs = flatten(invoke(forward, op.signature, detached))
 
         def pull(upstream: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
             returned = outputs if outputs[1:] else outputs[0]
-            found = gradients_by_hand(backward, op, detached, floats, returned, upstream)
+            found = call_backward(backward, op, detached, floats, returned, upstream)
             return tuple(found.get(name) for name in tensors)
 
         return _ByHand.apply(outputs, pull, *tensors.values())  # type: ignore[no-untyped-call]

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from opcheck.backends.base import Malformed, classify_exception
-from opcheck.backends.binding import Function, flattened
+from opcheck.backends.base import MalformedResult, classify_exception
+from opcheck.backends.binding import Function, flatten
 from opcheck.backends.torch.passes import Backward, Found
 from opcheck.backends.torch.streams import seconds_on
 from opcheck.backends.torch.tensors import Shared, Slots, download, download_dense, upload
@@ -148,12 +148,12 @@ def run_tiled(function: Function, call: Call, count: int, device: torch.device) 
 
 
 def _outputs(returned: Any, call: Call, device: torch.device) -> list[Tensor]:
-    outputs = flattened(returned) if call.op.outputs else []
+    outputs = flatten(returned) if call.op.outputs else []
     for output in outputs:
         if not isinstance(output, Tensor):
-            raise Malformed(f"returned {type(output).__name__}, wanted a tensor")
+            raise MalformedResult(f"returned {type(output).__name__}, wanted a tensor")
         if output.device.type != device.type:
-            raise Malformed(f"returned a tensor on {output.device}, not {device}")
+            raise MalformedResult(f"returned a tensor on {output.device}, not {device}")
     return outputs
 
 

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.backends.heap import poisoned_heap
+from opcheck.backends.heap import poison_heap
 from opcheck.backends.torch.staging import bytes_at
 from opcheck.backends.torch.tensors import download_dense
 from opcheck.core.call import Bands
@@ -86,7 +86,7 @@ def poisoned_allocator(poison: int, device: torch.device) -> AbstractContextMana
     """For the memory that bypasses `empty`, such as the outputs of PyTorch's pointwise kernels."""
     if device.type == "cuda":
         poison_cached_blocks(poison, device)
-    return poisoned_heap(poison) if device.type == "cpu" else nullcontext()
+    return poison_heap(poison) if device.type == "cpu" else nullcontext()
 
 
 def poison_cached_blocks(poison: int, device: torch.device) -> None:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from opcheck.backends import driver
-from opcheck.backends.timing import median_seconds
+from opcheck.backends.timing import measure_median_seconds
 
 # A product of this size takes a large card a few hundred microseconds.
 _LOAD_SIZE, _LOAD_PRODUCTS = 2048, 3
@@ -55,7 +55,7 @@ def wait_for(stream: torch.cuda.Stream) -> None:
 
 def seconds_on(device: torch.device, run: Callable[[], object]) -> float:
     if device.type == "cpu":
-        return median_seconds(run, perf_counter, lambda start, end: end - start)
+        return measure_median_seconds(run, perf_counter, lambda start, end: end - start)
 
     def now() -> torch.Event:
         event = torch.Event(device, enable_timing=True)
@@ -66,4 +66,4 @@ def seconds_on(device: torch.device, run: Callable[[], object]) -> float:
         end.synchronize()
         return start.elapsed_time(end) / 1000
 
-    return median_seconds(run, now, between)
+    return measure_median_seconds(run, now, between)

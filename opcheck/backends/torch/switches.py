@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from opcheck.backends.torch import devices, flags
-from opcheck.backends.torch.variants import switched
+from opcheck.backends.torch.variants import override_attribute
 from opcheck.blocks.passes import parse_toggle
 from opcheck.core import toggles
 from opcheck.core.errors import require
@@ -54,7 +54,7 @@ def held(name: str, value: str, device_type: str) -> AbstractContextManager[obje
     holders: dict[str, Callable[[bool], AbstractContextManager[object]]] = {
         toggles.TF32.name: flags.xpu_tf32 if device_type == "xpu" else flags.tf32,
         toggles.DETERMINISTIC.name: _deterministic,
-        **{name: partial(switched, *flag) for name, flag in _FLAGS.items()},
+        **{name: partial(override_attribute, *flag) for name, flag in _FLAGS.items()},
     }
     if name not in holders:
         return nullcontext(name in toggles.FOR_BLOCKS and parse_toggle(name, value))
@@ -94,7 +94,7 @@ def _deterministic(on: bool) -> Iterator[None]:
     inductor = sys.modules.get("torch._inductor.config")
     with ExitStack() as restore:
         if hasattr(inductor, "deterministic"):
-            restore.enter_context(switched(inductor, "deterministic", on))
+            restore.enter_context(override_attribute(inductor, "deterministic", on))
         restore.callback(use, before, warn_only=only_warned)
         use(on, warn_only=False)
         yield

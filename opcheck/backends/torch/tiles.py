@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from opcheck.backends.room import GIB, HEADROOM, require_room
-from opcheck.backends.torch.variants import switched
+from opcheck.backends.torch.variants import override_attribute
 from opcheck.core.call import Call
 from opcheck.core.dtypes import Shape
 from opcheck.core.tiling import Tile, Tiling
@@ -61,7 +61,7 @@ def room_for(call: Call, tiling: Tiling, device: torch.device) -> Iterator[None]
     allowed = (free - HEADROOM + torch.cuda.memory_reserved(index)) / total
     torch.cuda.set_per_process_memory_fraction(min(before, allowed), index)
     try:
-        with switched(torch.backends.cudnn, "benchmark", tiling.autotune):
+        with override_attribute(torch.backends.cudnn, "benchmark", tiling.autotune):
             yield
     except torch.OutOfMemoryError:
         raise shortage from None

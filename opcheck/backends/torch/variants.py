@@ -25,7 +25,7 @@ class Variant:
 
 
 @contextmanager
-def switched(owner: object, flag: str, value: bool) -> Iterator[None]:
+def override_attribute(owner: object, flag: str, value: bool) -> Iterator[None]:
     """PyTorch's own `flags()` raises once `fp32_precision` has been set."""
     before = getattr(owner, flag)
     setattr(owner, flag, value)
