@@ -9,7 +9,7 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from opcheck.backends.cupy.autograd import gradients, leaf
+from opcheck.backends.cupy.autograd import backpropagate, make_leaf
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
@@ -44,7 +44,7 @@ def small(b, x):
 def for_cupy(x):
     dtype = str(x.dtype).removeprefix("torch.")
     view = Tensor(x.data_ptr(), x, dtype, tuple(x.shape), x.stride())
-    return leaf(view) if x.requires_grad else view
+    return make_leaf(view) if x.requires_grad else view
 
 
 def runner(backend, graph, tensors, **setting):
@@ -108,7 +108,7 @@ def replay(training):
         if not training:
             return run
         if isinstance(run(), Tensor):
-            return lambda: gradients([(run(), for_cupy(upstream))], ours)[1]
+            return lambda: backpropagate([(run(), for_cupy(upstream))], ours)[1]
         return lambda: torch.autograd.grad(run(), tensors, upstream)[1]
 
     by_hand = step_of(lambda: layers(F, tensors[0], weights))

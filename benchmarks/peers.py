@@ -9,7 +9,7 @@ import torch
 from benchmarks.kernels.adapter import tensor_of
 from benchmarks.kernels.parts import Kernel
 from opcheck.backends.base import Backend
-from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.tensors import upload
@@ -80,7 +80,7 @@ def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
     def function(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         own = {name: x.clone() for name, x in fixed.items() if name not in learning}
         arguments = substitute(call.arguments, own | dict(zip(learning, tensors, strict=True)))
-        return tuple(flattened(invoke(kernel, call.op.signature, arguments)))
+        return tuple(flatten(invoke(kernel, call.op.signature, arguments)))
 
     inputs: Any = [fixed[name].requires_grad_() for name in learning]
     try:

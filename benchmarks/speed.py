@@ -22,7 +22,7 @@ from torch import Tensor
 import opcheck
 from benchmarks.peers import gradcheck_rejects, our_cases
 from opcheck.api.running import wrap_backend
-from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.tensors import upload
@@ -74,7 +74,7 @@ def by_hand(call: Call) -> Callable[[], None]:
 
     def results(own: dict[str, Tensor]) -> list[Tensor]:
         returned = invoke(KERNELS[call.op.name], call.op.signature, substitute(call.arguments, own))
-        outputs = [] if returned is None else flattened(returned)
+        outputs = [] if returned is None else flatten(returned)
         pairs = [(y, g.to(y)) for y, g in zip(outputs, upstream, strict=False) if y.requires_grad]
         learning = [x for x in own.values() if x.requires_grad]
         ys, gs = zip(*pairs, strict=True) if pairs else ((), ())

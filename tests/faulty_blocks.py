@@ -143,7 +143,7 @@ def overwriting(runner):
     """The backward kernel drops what the gradient held."""
     from opcheck.backends.cupy.fusion import kernels
 
-    @wrapped(kernels, "jointly")
+    @wrapped(kernels, "record_joint_vjp")
     def _(real, outputs, inputs, pull, accumulates):
         return real(outputs, inputs, lambda *g, onto: pull(*g, onto=[None] * len(onto)), True)
 

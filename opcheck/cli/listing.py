@@ -4,7 +4,7 @@ from collections.abc import Callable, Sequence
 from contextlib import ExitStack, closing
 from dataclasses import dataclass
 
-from opcheck.backends.discovery import hidden_by, installed, validate
+from opcheck.backends.discovery import describe_hidden, list_installed, validate
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
 from opcheck.cases.data import make_inputs
@@ -44,9 +44,13 @@ def _blocks() -> Rows:
 def list_backends() -> Rows:
     """Each loads in a process of its own, so none can harm another."""
     with ExitStack() as cleanup:
-        processes = [cleanup.enter_context(closing(BackendProcess(name))) for name in installed()]
+        processes = [
+            cleanup.enter_context(closing(BackendProcess(name))) for name in list_installed()
+        ]
         rows = list(map(_backend_row, processes))
-    return rows + [(name, BROKEN, text) for name in installed() if (text := hidden_by(name))]
+    return rows + [
+        (name, BROKEN, text) for name in list_installed() if (text := describe_hidden(name))
+    ]
 
 
 def _backend_row(process: BackendProcess) -> tuple[str, ...]:

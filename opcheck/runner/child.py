@@ -21,9 +21,9 @@ from pathlib import Path
 from pkgutil import resolve_name
 from time import monotonic
 
-from opcheck.backends.base import Backend, answered
-from opcheck.backends.discovery import SHIPPED, known_issues_file, load
-from opcheck.backends.overlap import Overlapping, overlapped
+from opcheck.backends.base import Backend, execute_call
+from opcheck.backends.discovery import SHIPPED, find_known_issues, load
+from opcheck.backends.overlap import Overlapping, execute_overlapped
 from opcheck.core.call import Call
 from opcheck.core.collector import lasting
 from opcheck.core.errors import UsageError
@@ -81,7 +81,7 @@ def describe(backend: Backend) -> Description:
         ops,
         backend.extensions,
         environment,
-        known_issues_file(backend),
+        find_known_issues(backend),
         backend.card(),
         index_toggles([*backend.common_toggles(), *backend.toggles]),
         tuple(backend.nondeterministic),
@@ -127,9 +127,9 @@ def serve(descriptor: int | str, source: str) -> None:
             calls, timeout, overlap = request
             timed = _timed(calls, timeout, exit_if_copy)
             if overlap and isinstance(backend, Overlapping):
-                outcomes = overlapped(backend, timed)
+                outcomes = execute_overlapped(backend, timed)
             else:
-                outcomes = (answered(backend, call) for call in timed)
+                outcomes = (execute_call(backend, call) for call in timed)
             began = monotonic()
             for outcome in outcomes:
                 outcome.seconds = monotonic() - began

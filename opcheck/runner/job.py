@@ -8,7 +8,7 @@ from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from pathlib import Path
 
-from opcheck.backends.base import HOST, answered
+from opcheck.backends.base import HOST, execute_call
 from opcheck.cases.settings import process_of
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import proven, with_first_wrong_node
@@ -71,7 +71,7 @@ class Job:
     def _answer(self, call: Call) -> Outcome:
         pool = self._handle.runs_in
         if not isinstance(pool, Pool):
-            return answered(pool, call)
+            return execute_call(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
         variables = process_of(setting, self.toggles)
         process = pool.other(variables) if variables or call.fresh else pool.primary

@@ -42,7 +42,7 @@ def test_a_planted_fault_is_caught(emulate, tmp_path, fault):
 def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(script):
     run = script("""
         from dataclasses import replace
-        from opcheck.backends.base import answered
+        from opcheck.backends.base import execute_call
         from opcheck.blocks.shipped import shipped_blocks
         from opcheck.reference.evaluation import Evaluation
 
@@ -53,7 +53,8 @@ def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(scri
             for point in ({}, {}, {"batch": 5, "width": 11}, {"gradients": "accumulate"}):
                 call = Evaluation(op, op.space.case(name, "float32", point), 0).call
                 before = len(built)
-                counts = answered(Emulated(), replace(call, setting={"OPCHECK_FUSION": "1"})).counts
+                fusing = replace(call, setting={"OPCHECK_FUSION": "1"})
+                counts = execute_call(Emulated(), fusing).counts
                 print(counts["kernels"], sum("v0" in source.generated for source in built[before:]))
     """)
     assert run.output.splitlines() == ["2 2", "2 0", "2 0", "3 1"] * 2
@@ -65,7 +66,7 @@ def test_generated_kernels_are_right_on_random_graphs(script):
         from random import Random
         from hypothesis import given, settings, strategies as st
         import opcheck
-        from opcheck.backends.base import answered
+        from opcheck.backends.base import execute_call
         from opcheck.blocks.block import definition_of
         from opcheck.blocks.shipped.random_graphs import random_graph
         from opcheck.checks import parity
@@ -79,7 +80,7 @@ def test_generated_kernels_are_right_on_random_graphs(script):
             op = definition_of(block).op()
             trial = Trial(op, op.space.case("block", "float32", {"@x": "stepped"}), 0)
             call = replace(trial.evaluation.call, setting={"OPCHECK_FUSION": "1"})
-            outcome = answered(Emulated(), call)
+            outcome = execute_call(Emulated(), call)
             verdict = parity.judged(trial, outcome)
             assert not verdict.findings, (verdict, block.summary(setting=call.setting))
             print(verdict.status, "fused" in outcome.counts)

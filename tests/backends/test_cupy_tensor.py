@@ -25,7 +25,7 @@ def views(draw):
     shape = draw(array_shapes(min_dims=0, max_dims=4, min_side=0, max_side=4))
     axes = draw(st.permutations(range(len(shape))))
     index = tuple(draw(st.slices(shape[axis]) | st.just(slice(None))) for axis in axes)
-    x = Tensor(0, None, "uint8", shape, dense_strides(shape)).permuted(axes)[index]
+    x = Tensor(0, None, "uint8", shape, dense_strides(shape)).permute(axes)[index]
     return x, np.arange(math.prod(shape)).reshape(shape).transpose(axes)[(*index, ...)]
 
 
@@ -38,7 +38,7 @@ def test_a_view_is_reshaped_just_where_numpy_needs_no_copy(view, data):
     )
     cut = data.draw(st.integers(0, len(factors)))
     shape = (math.prod(factors[:cut]), *factors[cut:])
-    viewed, wanted = x.viewed(shape), array.reshape(shape)
+    viewed, wanted = x.try_view(shape), array.reshape(shape)
     assert (viewed is not None) == (np.shares_memory(wanted, array) or not array.size)
     assert viewed is None or np.array_equal(addresses(viewed), wanted)
 

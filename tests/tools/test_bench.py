@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from opcheck.backends.timing import median_seconds
+from opcheck.backends.timing import measure_median_seconds
 from opcheck.tools.workloads import WORKLOADS
 
 SMALL = ("--dtype", "float32", "--size", 1)
@@ -84,7 +84,7 @@ def test_every_workload_is_a_case_with_something_to_repeat():
 
 def test_the_median_leaves_out_the_first_runs():
     costs, clock = iter([9, 1, 2, 7, 3]), [0]
-    seconds = median_seconds(
+    seconds = measure_median_seconds(
         lambda: clock.append(clock[-1] + next(costs)), lambda: clock[-1], lambda a, b: b - a
     )
     assert seconds == 3

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from opcheck.api.torch.captures import CapturedTensor, Place
 from opcheck.api.torch.state import imitate, shares_memory
-from opcheck.backends.base import Malformed
+from opcheck.backends.base import MalformedResult
 
 Values = Mapping[CapturedTensor, Tensor]
 
@@ -47,7 +47,9 @@ class Slot:
         if x.requires_grad or (self.dtype and not self.is_state):
             return
         if not (isinstance(now, Tensor) and now.shape == x.shape):
-            raise Malformed(f"changed the shape of {self.captured.name}, which was {list(x.shape)}")
+            raise MalformedResult(
+                f"changed the shape of {self.captured.name}, which was {list(x.shape)}"
+            )
         if not shares_memory(now, x):
             x.copy_(now.detach())
 

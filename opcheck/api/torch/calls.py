@@ -18,7 +18,7 @@ from opcheck.api.torch.state import imitate
 from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import find_device, given_of
 from opcheck.backends.base import Kernel
-from opcheck.backends.binding import flattened, invoke
+from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given, choose_main_dtype
 from opcheck.cases.space import MAX_ELEMENTS
@@ -155,7 +155,7 @@ def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel |
         return floats[:1]
 
     def run(**copies: Tensor) -> list[Any]:
-        return flattened(invoke(kernel, spec.signature, substitute(arguments, copies)))
+        return flatten(invoke(kernel, spec.signature, substitute(arguments, copies)))
 
     return find_kernel_gradients(run, tensors, floats)
 

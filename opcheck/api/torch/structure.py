@@ -6,7 +6,7 @@ from typing import Any
 from torch import Tensor
 
 from opcheck.api.torch.arguments import CallTemplate, flatten_outputs
-from opcheck.backends.base import Malformed
+from opcheck.backends.base import MalformedResult
 from opcheck.core.wording import abbreviate
 
 _NOTHING = ["None"]
@@ -39,7 +39,7 @@ class ResultStructure:
             if wanted == _NOTHING and not made:
                 return []
             if got != wanted:
-                raise Malformed(
+                raise MalformedResult(
                     f"returned ({abbreviate(got, 12)}), wanted ({abbreviate(wanted, 12)})"
                 )
             return outputs

@@ -33,7 +33,7 @@ def in_order(x: Tensor, order: Shape | None = None) -> Tensor:
 
 
 def reshaped(x: Tensor, shape: Shape) -> Tensor:
-    return x.viewed(shape) or reshaped(in_order(x), shape)
+    return x.try_view(shape) or reshaped(in_order(x), shape)
 
 
 def converted(x: Tensor, dtype: str) -> Tensor:

@@ -20,8 +20,8 @@ from opcheck.backends.cupy.tensor import (
     broadcast_strides,
     dense_strides,
     empty,
-    order_of,
-    wide,
+    get_compute_dtype,
+    sort_axes,
 )
 from opcheck.core.dtypes import FLOAT_DTYPES, Shape, promote_dtypes
 
@@ -137,7 +137,7 @@ def _formula(
     words = _words(statements)
     tensors = {k: x for k, x in operands.items() if k in words and isinstance(x, Tensor)}
     numbers = {k: x for k, x in operands.items() if k in words and not isinstance(x, Tensor)}
-    compute = wide(promote_dtypes(dtypes + [x.dtype for x in tensors.values()]))
+    compute = get_compute_dtype(promote_dtypes(dtypes + [x.dtype for x in tensors.values()]))
     if compute not in FLOAT_DTYPES and any(isinstance(x, float) for x in numbers.values()):
         compute = "float64"
     forms = tuple(_form(*pair) for pair in tensors.items())
@@ -179,7 +179,7 @@ def _repeated(forms: Sequence[_Form], width: int, along: Layout, *others: Layout
 def _map_plan(formula: _Formula, outputs: tuple[_Form, ...]) -> tuple[Source, bytes, int, int]:
     forms, shape = formula.inputs + outputs, outputs[0].shape
     strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
-    layout, width = Layout.of(shape, strides, order_of(outputs[0].strides)), _vector_width(forms)
+    layout, width = Layout.of(shape, strides, sort_axes(outputs[0].strides)), _vector_width(forms)
     fits = layout.sizes[0] >= width and (len(layout.sizes) == 1 or layout.sizes[0] % width == 0)
     repeated = _repeated(forms, width, layout) if fits else []
     vectors = layout.length // width if repeated else 0
@@ -204,7 +204,7 @@ def _reduction_plan(
 ) -> _Reduction:
     forms = formula.inputs
     strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
-    order = order_of(strides[0])
+    order = sort_axes(strides[0])
     kept = Layout.of(shape, strides, [axis for axis in order if axis not in axes])
     reduced = Layout.of(shape, strides, [axis for axis in order if axis in axes])
     along_kept = kept.pace(0) < reduced.pace(0)

@@ -42,7 +42,7 @@ def forked() -> Iterator[None]:
 @cache
 def _state() -> Tensor:
     """The seed, and how many masks have been drawn."""
-    with device.allocating_with(device.from_pool):
+    with device.use_allocator(device.allocate_from_pool):
         return _start(empty((2,), "int64"), secrets.randbits(63))
 
 

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 from opcheck.backends.cupy.device import pack
-from opcheck.backends.cupy.tensor import order_of
+from opcheck.backends.cupy.tensor import sort_axes
 from opcheck.core.dtypes import Shape
 
 MAX_RANK = 8
@@ -28,7 +28,7 @@ class Layout(NamedTuple):
         """
         sizes: list[int] = []
         steps: list[Shape] = []
-        for axis in reversed(order_of(strides[0]) if axes is None else list(axes)):
+        for axis in reversed(sort_axes(strides[0]) if axes is None else list(axes)):
             own = tuple(tensor[axis] for tensor in strides)
             if sizes and own == tuple(step * sizes[-1] for step in steps[-1]):
                 sizes[-1] *= shape[axis]

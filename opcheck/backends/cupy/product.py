@@ -10,7 +10,7 @@ from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch, pack
 from opcheck.backends.cupy.formulas import summed
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout
-from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, wide
+from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import Shape
 
 # The bits of a point that an image's axes may use. Above them lies the matrix's own edge.
@@ -67,7 +67,7 @@ def multiply(
     reduced = flags.uses_tf32(dtype) or flags.sums_in_float16(dtype)
     aligned = left.address % VECTOR_BYTES == 0, right.address % VECTOR_BYTES == 0
     plan = _planned(geometry, dtype, reduced, aligned, out.is_dense(out.order))
-    target = empty((plan.parts, out.size), wide(dtype)) if plan.parts > 1 else out
+    target = empty((plan.parts, out.size), get_compute_dtype(dtype)) if plan.parts > 1 else out
     launch(
         plan.source,
         plan.tiles,

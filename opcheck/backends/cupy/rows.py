@@ -6,7 +6,7 @@ from typing import Any
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
-from opcheck.backends.cupy.tensor import Tensor, empty, order_of
+from opcheck.backends.cupy.tensor import Tensor, empty, sort_axes
 from opcheck.core.dtypes import FLOAT_DTYPES
 
 _MOST_LANES, _LEAST_THREADS, _HELD_VECTORS = 512, 128, 4
@@ -44,7 +44,7 @@ def running_sums(x: Tensor, axis: int, backwards: bool = False) -> Tensor:
 
 
 def _starts(tensors: Sequence[Tensor], axis: int) -> Layout:
-    others = [other for other in order_of(tensors[0].strides) if other != axis]
+    others = [other for other in sort_axes(tensors[0].strides) if other != axis]
     return Layout.of(tensors[0].shape, [x.strides for x in tensors], others)
 
 

@@ -45,7 +45,7 @@ def spread(
 
     The places that are a stride apart are reached by the same taps, and so form a convolution.
     """
-    turned = weight.permuted((0, 2, 1, *range(3, weight.ndim)))
+    turned = weight.permute((0, 2, 1, *range(3, weight.ndim)))
     phases = [
         [_phase(start, taps, slide) for start in range(min(slide.stride, n))]
         for n, taps, slide in zip(image.shape[3:], weight.shape[3:], slides, strict=True)

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.binding import bound, parameters_of
+from opcheck.backends.binding import bind_arguments, get_parameters
 from opcheck.blocks.interpreter import Interpreter
 from opcheck.blocks.layouts import Order
 from opcheck.blocks.passes import Optimisations, optimise
@@ -61,10 +61,10 @@ class Kernels:
         ours += call.op.signature.parameters.values()
         given = substitute(call.arguments, {name: slot(name) for name in call.buffers})
         given |= {"_gradient": Code("upstream")}
-        if any(parameter.name == "output" for parameter in parameters_of(backward)):
+        if any(parameter.name == "output" for parameter in get_parameters(backward)):
             ours.append(Parameter("output", Parameter.KEYWORD_ONLY))
             given["output"] = Code("output")
-        args, kwargs = bound(backward, call.op.signature.replace(parameters=ours), given)
+        args, kwargs = bind_arguments(backward, call.op.signature.replace(parameters=ours), given)
         found = self._source.call(self._either(backward, f"backward[{quoted(name)}]"), args, kwargs)
         buffers = call.buffers.items()
         floats = [
@@ -76,7 +76,7 @@ class Kernels:
     def called(self, kernel: Kernel, op: Any, arguments: Arguments) -> Code:
         kernel = self._plain(kernel, op.name)
         return self._source.call(
-            self._named(kernel, op.name), *bound(kernel, op.signature, arguments)
+            self._named(kernel, op.name), *bind_arguments(kernel, op.signature, arguments)
         )
 
     def node_kernel(self, op: str) -> Kernel:

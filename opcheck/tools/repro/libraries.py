@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from opcheck.backends.arrays.backend import ArrayBackend, _dtypes_in
+from opcheck.backends.arrays.backend import ArrayBackend, list_dtypes
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import CSR
 from opcheck.core.dtypes import get_dtype_name
@@ -95,7 +95,7 @@ class Jax(Library):
 
     def flags(self, source: Source, call: Call) -> Iterator[str]:
         jax, name = sys.modules["jax"], source.imported("jax")
-        with self.backend.scope(call.op, _dtypes_in(call)):
+        with self.backend.scope(call.op, list_dtypes(call)):
             state = {"jax_enable_x64": jax.enable_x64.value}
             state["jax_default_matmul_precision"] = jax.default_matmul_precision.value
             device = jax.default_device.value

@@ -11,7 +11,7 @@ from pathlib import Path
 
 from packaging.utils import canonicalize_name
 
-from opcheck.backends.discovery import GROUP, installed
+from opcheck.backends.discovery import GROUP, list_installed
 from opcheck.core.errors import UsageError, require
 
 ARRAYS = ("torch", "numpy", "jax", "cupy")
@@ -68,7 +68,7 @@ def _validate(name: str, module: str) -> None:
 
 def _owner(name: str, module: str) -> str | None:
     canonical = canonicalize_name(name)
-    if canonical in map(canonicalize_name, installed()):
+    if canonical in map(canonicalize_name, list_installed()):
         return "a backend"
     if keyword.iskeyword(module):
         return "a Python keyword"

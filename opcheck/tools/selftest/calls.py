@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.backends import ArrayBackend, Backend
-from opcheck.backends.programs import compiles
+from opcheck.backends.programs import has_compiler
 from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.checks import randomness
 from opcheck.core.call import Call, Outcome
@@ -86,7 +86,7 @@ def _detached(backend: ArrayBackend, x: Any) -> Iterator[str]:
 
 def compile(candidate: Candidate) -> Iterator[str]:
     """One program is run on other data and other shapes, compiled and as it is."""
-    if not compiles(candidate.backend):
+    if not has_compiler(candidate.backend):
         return
     members = {"ops": {"add": _lopsided}, "backward": {}}
     plain = candidate.variant(**members, compile=Backend.compile)

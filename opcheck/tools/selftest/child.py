@@ -8,7 +8,7 @@ from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
 
 from opcheck.backends import declarations
-from opcheck.backends.discovery import NoSuchClass, class_of
+from opcheck.backends.discovery import NoSuchClass, load_class
 from opcheck.core.errors import UsageError
 from opcheck.runner.child import format_error
 from opcheck.runner.copies import guard_against_copies
@@ -27,7 +27,7 @@ class Event(NamedTuple):
 
 def _made(candidate: Candidate) -> Iterator[str]:
     kind = type(candidate.backend)
-    yield from declarations.unimplemented(kind)
+    yield from declarations.find_unimplemented(kind)
     try:
         kind.__init__(candidate.backend)
     except TypeError as error:
@@ -85,7 +85,7 @@ def events(
     yield Event("began", IMPORT)
     try:
         load_definitions(definitions)
-        kind = class_of(source)
+        kind = load_class(source)
     except NoSuchClass as error:
         yield Event("bad usage", IMPORT, str(error))
     except BaseException as error:

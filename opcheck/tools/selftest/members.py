@@ -10,7 +10,7 @@ from types import CodeType
 from typing import Any
 
 from opcheck.backends import ArrayBackend, NumpyBackend, declarations
-from opcheck.backends.discovery import SHIPPED, known_issues_file, name_mistakes
+from opcheck.backends.discovery import SHIPPED, find_known_issues, find_name_mistakes
 from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.core.errors import UsageError, unknown_name
@@ -23,8 +23,8 @@ _LIKENESS = 0.8
 
 def declared(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
-    yield from name_mistakes(candidate.source, backend)
-    yield from declarations.mistakes(backend)
+    yield from find_name_mistakes(candidate.source, backend)
+    yield from declarations.find_mistakes(backend)
     if not isinstance(backend.extensions, bool):
         yield f"`extensions` must be True or False, not {backend.extensions!r:.50}"
     if isinstance(backend, NumpyBackend) and getattr(backend, "device", None) not in (None, "cpu"):
@@ -104,9 +104,9 @@ def backward(candidate: Candidate) -> Iterator[str]:
 
 def known_issues(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
-    if any("known_issues" in mistake for mistake in declarations.mistakes(backend)):
+    if any("known_issues" in mistake for mistake in declarations.find_mistakes(backend)):
         return
-    if not hasattr(backend, "name") or not (path := known_issues_file(backend)):
+    if not hasattr(backend, "name") or not (path := find_known_issues(backend)):
         return
     try:
         issues = known.load(path, load_catalogue(), CHECKS, candidate.source in SHIPPED)

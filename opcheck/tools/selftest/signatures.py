@@ -6,8 +6,8 @@ from inspect import Parameter, Signature
 from typing import Any
 
 from opcheck.backends import ArrayBackend, Backend, Kernel
-from opcheck.backends.binding import invoke, parameters_of
-from opcheck.backends.handwritten import gradients_by_hand
+from opcheck.backends.binding import get_parameters, invoke
+from opcheck.backends.handwritten import call_backward
 from opcheck.cases.generate import generate_parity_cases
 from opcheck.core.case import Arguments, Case
 from opcheck.reference.definition import Op
@@ -60,14 +60,14 @@ def _forward(op: Op, kernel: Kernel, arguments: Arguments) -> None:
 
 
 def _backward(op: Op, function: Kernel, arguments: Arguments) -> None:
-    gradients_by_hand(function, op.spec, arguments, [], None, [None])
+    call_backward(function, op.spec, arguments, [], None, [None])
 
 
 def _refusal(
     kernel: Kernel, calls: list[Arguments], make: Callable[[Kernel, Arguments], None]
 ) -> TypeError | None:
     """Makes the calls as a run does, on a stand-in that has only the kernel's signature."""
-    signature = Signature(parameters_of(kernel))
+    signature = Signature(get_parameters(kernel))
     # A decorator may supply some of the arguments itself.
     bind = signature.bind_partial if hasattr(kernel, "__wrapped__") else signature.bind
 
@@ -85,4 +85,4 @@ def _refusal(
 
 
 def _shown(kernel: Kernel) -> Signature:
-    return Signature([p.replace(annotation=Parameter.empty) for p in parameters_of(kernel)])
+    return Signature([p.replace(annotation=Parameter.empty) for p in get_parameters(kernel)])

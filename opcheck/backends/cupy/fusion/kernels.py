@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import THREADS, launch, pack
 from opcheck.backends.cupy.formulas import assign
@@ -49,7 +49,7 @@ class _Pass(NamedTuple):
 
 def run_fused(body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
     outputs = _launched(_Pass(body, body.outputs), inputs)
-    learning = frozenset(v for v, x in zip(body.inputs, inputs, strict=True) if learns(x))
+    learning = frozenset(v for v, x in zip(body.inputs, inputs, strict=True) if requires_grad(x))
     live = _live_outputs(body, learning)
 
     def pull(*upstream: Tensor | None, onto: Sequence[Tensor | None]) -> list[Tensor | None]:
@@ -62,7 +62,7 @@ def run_fused(body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         return list((before | dict(zip(targets, found, strict=True))).values())
 
     by_value = dict(zip(body.outputs, outputs, strict=True))
-    tracked = jointly([by_value[value] for value in live], inputs, pull, accumulates=True)
+    tracked = record_joint_vjp([by_value[value] for value in live], inputs, pull, accumulates=True)
     return list((by_value | dict(zip(live, tracked, strict=True))).values())
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opcheck.backends.binding import invoke
 from opcheck.backends.cupy.ops.pointwise import TERMS, Term
-from opcheck.backends.cupy.tensor import wide
+from opcheck.backends.cupy.tensor import get_compute_dtype
 from opcheck.core.dtypes import promote_dtypes
 from opcheck.core.graph import Graph, Node, Value
 
@@ -70,7 +70,7 @@ def program_of(body: Graph) -> Program:
     dtypes = [v.dtype for node in body.nodes for v in (*node.read.values(), *node.outputs)]
     uses = Counter(value for node in body.nodes for value in node.read.values())
     shared = frozenset(value for value, count in uses.items() if count > 1)
-    return Program(steps, wide(promote_dtypes(["float32", *dtypes])), shared)
+    return Program(steps, get_compute_dtype(promote_dtypes(["float32", *dtypes])), shared)
 
 
 def _lowered(node: Node) -> Iterator[Step]:

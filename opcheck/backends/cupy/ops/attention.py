@@ -8,14 +8,14 @@ from dataclasses import dataclass
 
 from opcheck.backends.cupy import generator
 from opcheck.backends.cupy.arrays import arange, converted, copy
-from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
 from opcheck.backends.cupy.formulas import Value, computed
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.dropout import scale_for
 from opcheck.backends.cupy.ops.reductions import softmax_rows, through_softmax
 from opcheck.backends.cupy.ops.shape import broadcast_to, reshape
 from opcheck.backends.cupy.product import contract
-from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import promote_dtypes
 
 _SCORES_AT_ONCE = 2**27
@@ -31,7 +31,7 @@ def _product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
 
 
 def _turned(x: Tensor) -> Tensor:
-    return x.permuted((0, 1, 2, 4, 3))
+    return x.permute((0, 1, 2, 4, 3))
 
 
 @dataclass
@@ -56,7 +56,11 @@ class _Attention:
 
     def backward(self, g: Tensor) -> list[Tensor | None]:
         found = [empty(x.shape, x.dtype) for x in (self.query, self.key, self.value)]
-        to_mask = empty(self.mask.shape, wide(g.dtype)) if self.mask and learns(self.mask) else None
+        to_mask = (
+            empty(self.mask.shape, get_compute_dtype(g.dtype))
+            if self.mask and requires_grad(self.mask)
+            else None
+        )
         for part, query, key, value in self._parts():
             weights, upstream = self._weights(part, query, key), converted(g[part], query.dtype)
             to_scores = through_softmax(self._dropped(_product(upstream, value), part), weights, 4)
@@ -72,7 +76,7 @@ class _Attention:
 
     def _parts(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         tensors = (self.query, self.key, self.value)
-        exact = wide(promote_dtypes(x.dtype for x in tensors))
+        exact = get_compute_dtype(promote_dtypes(x.dtype for x in tensors))
         scores = math.prod(self.query.shape[1:4]) * self.key.shape[3]
         step = max(_SCORES_AT_ONCE // max(scores, 1), 1)
         for start in range(0, self.query.shape[0], step):
@@ -132,5 +136,5 @@ def scaled_dot_product_attention(
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     attention = _Attention(tensors[0], tensors[1], tensors[2], mask, kept, is_causal, scale, gain)
     y = attention.forward(promote_dtypes(x.dtype for x in tensors))
-    [y] = jointly([y], [*tensors, mask], attention.backward)
+    [y] = record_joint_vjp([y], [*tensors, mask], attention.backward)
     return reshape(y, (*query.shape[:-1], value.shape[-1]))

@@ -5,12 +5,12 @@ from typing import NamedTuple
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import reshaped
-from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
 from opcheck.backends.cupy.formulas import Value, assign, computed, reduced, summed
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.reductions import count_along, moments, total_of
 from opcheck.backends.cupy.ops.shape import reshape
-from opcheck.backends.cupy.tensor import Tensor, wide
+from opcheck.backends.cupy.tensor import Tensor, get_compute_dtype
 from opcheck.core.dtypes import Shape
 
 _SCALE = "rsqrt(squares / count + eps)"
@@ -62,7 +62,7 @@ def _normalised(
     """channels: the sizes of the axes after the first that the parameters span."""
     dtype, rank = shards[0].dtype, shards[0].ndim
     need(all(x.shape[1:] == shards[0].shape[1:] for x in shards), "the shards differ in shape")
-    by_channel, exact = (1, *channels, *[1] * (rank - 1 - len(channels))), wide(dtype)
+    by_channel, exact = (1, *channels, *[1] * (rank - 1 - len(channels))), get_compute_dtype(dtype)
     weight, bias = (t and reshape(t, by_channel) for t in (weight, bias))
     mean, squares, count = _statistics(shards, axes, by_channel, running)
     spread: dict[str, Value] = {"squares": squares, "count": count, "eps": eps}
@@ -89,10 +89,13 @@ def _normalised(
                 count=count,
             )
         slope = "g * gain" + ("" if running.is_used else " - shift - (x - mean) * stretch")
-        found = [computed(slope, dtype, x=x, g=g, **terms) if learns(x) else None for x, g in pairs]
+        found = [
+            computed(slope, dtype, x=x, g=g, **terms) if requires_grad(x) else None
+            for x, g in pairs
+        ]
         return [*found, to_weight, to_bias]
 
-    return jointly(outputs, [*shards, weight, bias], pull)
+    return record_joint_vjp(outputs, [*shards, weight, bias], pull)
 
 
 def _channels(input: Tensor, **by_channel: Tensor | None) -> Shape:

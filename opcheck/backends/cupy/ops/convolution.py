@@ -5,7 +5,7 @@ from functools import partial
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import in_order, reshaped, resized
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.formulas import summed
 from opcheck.backends.cupy.ops.arguments import PerAxis, need, need_shape, per_axis
 from opcheck.backends.cupy.ops.pointwise import as_dtype
@@ -122,7 +122,7 @@ def _layer(
     def to_bias(g: Tensor) -> Tensor:
         return reshaped(summed("g", (0, *range(2, g.ndim)), g=g), sample[:1])
 
-    return recorded(y, (input, to_input), (weight, to_weight), (bias, to_bias))
+    return record_vjps(y, (input, to_input), (weight, to_weight), (bias, to_bias))
 
 
 CONVOLUTIONS: dict[str, Kernel] = {

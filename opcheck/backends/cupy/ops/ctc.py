@@ -6,13 +6,13 @@ import numpy as np
 
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.arrays import converted, in_order, zeros
-from opcheck.backends.cupy.autograd import learns, recorded
+from opcheck.backends.cupy.autograd import record_vjps, requires_grad
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.losses import loss_of
 from opcheck.backends.cupy.ops.selection import checked_indices
-from opcheck.backends.cupy.staging import reachable, staging
-from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.backends.cupy.staging import as_device_tensor, staging
+from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import Array
 
 Lengths = Tensor | Sequence[int]
@@ -34,7 +34,7 @@ def ctc_loss(
     frames, counts = _on_host(input_lengths, batch), _on_host(target_lengths, batch)
     need(frames.max(initial=0) <= steps, f"an input length is over {steps}")
     table = staging.upload(np.stack([_first_labels(targets, counts), frames, counts]))
-    labels = checked_indices(reachable(targets))
+    labels = checked_indices(as_device_tensor(targets))
     losses = _losses(log_probs, labels, table, 2 * int(counts.max(initial=0)) + 1, blank)
     share = "1 / larger(n, T(1))" if reduction == "mean" else "1"
     row = [f"isinf(x) && forgives ? 0 : {value} * ({share})" for value in ("x", "T(1)")]
@@ -61,11 +61,13 @@ def _first_labels(targets: Tensor, counts: Array) -> Array:
 
 def _losses(log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank: int) -> Tensor:
     (steps, batch, _), dtype = log_probs.shape, log_probs.dtype
-    losses = empty((batch,), wide(dtype))
+    losses = empty((batch,), get_compute_dtype(dtype))
     shared = states * (2 * losses.itemsize + 4)
-    if shared > device.most_shared_bytes():
+    if shared > device.get_max_shared_bytes():
         raise NotImplementedError(f"{states // 2:,} labels do not fit the card's shared memory")
-    shares = empty((batch, steps + 1, 3, states), losses.dtype) if learns(log_probs) else None
+    shares = (
+        empty((batch, steps + 1, 3, states), losses.dtype) if requires_grad(log_probs) else None
+    )
     problem = (log_probs, log_probs.strides, labels, table[0], table[1], table[2])
     ctc = (problem, log_probs.shape, states, blank, losses, shares)
     block = {"threads": min(-(-states // _WARP) * _WARP, _MOST_THREADS), "shared": shared}
@@ -81,4 +83,4 @@ def _losses(log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank
         )
         return gradient
 
-    return recorded(losses, (log_probs, pull))
+    return record_vjps(losses, (log_probs, pull))

@@ -12,7 +12,7 @@ from opcheck.backends.cupy.ops.pointwise import add_n
 from opcheck.backends.cupy.ops.selection import checked_indices, take
 from opcheck.backends.cupy.ops.sparse import Either, sparse_retain, sparse_sum, to_dense
 from opcheck.backends.cupy.sparse import SparseTensor
-from opcheck.backends.cupy.staging import reachable, staging
+from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.tensor import Tensor
 
 # How a norm's terms are combined, each term, and the norm of their total.
@@ -22,8 +22,8 @@ _GREATEST = ("Max", "fabs(x)", "larger(x, T(0))")
 
 def _reached(x: Either) -> Either:
     if isinstance(x, Tensor):
-        return reachable(x)
-    return replace(x, values=reachable(x.values), rows=reachable(x.rows))
+        return as_device_tensor(x)
+    return replace(x, values=as_device_tensor(x.values), rows=as_device_tensor(x.rows))
 
 
 def clip_grad_norm(
@@ -33,7 +33,7 @@ def clip_grad_norm(
     error_if_nonfinite: bool = False,
 ) -> Tensor:
     need(grads and norm_type > 0, "there must be a gradient, and a positive norm_type")
-    values = [reachable(g if isinstance(g, Tensor) else g.values) for g in grads]
+    values = [as_device_tensor(g if isinstance(g, Tensor) else g.values) for g in grads]
     combine, term, root = _GREATEST if norm_type == math.inf else _POWERS
     # In float64, where no power of a narrower number overflows.
     parts = [reduced([term], range(x.ndim), combine, "float64", x=x, p=norm_type) for x in values]

@@ -4,13 +4,13 @@ import math
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import converted, copy, reshaped
-from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
 from opcheck.backends.cupy.formulas import reduced
 from opcheck.backends.cupy.layout import VECTOR_BYTES
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.rows import over_rows
-from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import FORMATS, Shape, promote_dtypes
 
 
@@ -27,7 +27,7 @@ def layer_norm(
 def rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
-    eps = 2 * FORMATS[wide(input.dtype)].unit if eps is None else eps
+    eps = 2 * FORMATS[get_compute_dtype(input.dtype)].unit if eps is None else eps
     return _by_rows(input, tuple(normalized_shape), weight, None, eps, centred=False)
 
 
@@ -47,7 +47,7 @@ def _by_rows(
     kind = promote_dtypes(t.dtype for t in (x, weight, bias) if t)
     options = f"{kind}, {int(centred)}"
     gain, shift = (t and _for_vectors(converted(t, kind)) for t in (weight, bias))
-    means, scales = (empty((x.shape[0], 1), wide(x.dtype)) for _ in range(2))
+    means, scales = (empty((x.shape[0], 1), get_compute_dtype(x.dtype)) for _ in range(2))
 
     def run(kernel: str, *tensors: Tensor) -> Tensor:
         result, given = empty(x.shape, x.dtype), (means, scales, gain, shift, float(eps))
@@ -55,14 +55,14 @@ def _by_rows(
         return result
 
     def pull(g: Tensor) -> list[Tensor | None]:
-        to_input = run("layer_norm_backward", x, g) if learns(x) else None
-        if not (learns(weight) or learns(bias)):
+        to_input = run("layer_norm_backward", x, g) if requires_grad(x) else None
+        if not (requires_grad(weight) or requires_grad(bias)):
             return [to_input, None, None]
         terms = ["g * ((x - mean) * scale)", "g"]
         sums = reduced(terms, [0], x=x, g=g, mean=means, scale=scales)
         return [to_input, *(reshaped(total, shape) for total in sums)]
 
-    [y] = jointly([run("layer_norm_forward", x)], [x, weight, bias], pull)
+    [y] = record_joint_vjp([run("layer_norm_forward", x)], [x, weight, bias], pull)
     return reshape(y, input.shape)
 
 

@@ -2,7 +2,7 @@
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import arange, fill, joined
-from opcheck.backends.cupy.autograd import Gradient, recorded
+from opcheck.backends.cupy.autograd import Gradient, record_vjps
 from opcheck.backends.cupy.formulas import assign, computed, summed
 from opcheck.backends.cupy.indexing import (
     NOTHING,
@@ -20,7 +20,7 @@ from opcheck.backends.cupy.ops.pointwise import mul, where
 from opcheck.backends.cupy.ops.selection import checked_indices
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.sparse import SparseTensor
-from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 
 _MODES = ("sum", "mean", "max")
 
@@ -61,14 +61,18 @@ def embedding(
             return SparseTensor(
                 weight.shape, computed("real ? g : 0", g.dtype, g=g, real=real), index
             )
-        total = added_at(g, index, rows, dtype=wide(g.dtype) if scale_grad_by_freq else "")
+        total = added_at(
+            g, index, rows, dtype=get_compute_dtype(g.dtype) if scale_grad_by_freq else ""
+        )
         if padding != NOTHING:
             fill(total[padding], 0)
         if scale_grad_by_freq:
             return computed("x / larger(n, T(1))", g.dtype, x=total, n=hits(index, rows)[:, None])
         return total
 
-    return reshape(recorded(taken(weight, index), (weight, pull)), (*input.shape, weight.shape[1]))
+    return reshape(
+        record_vjps(taken(weight, index), (weight, pull)), (*input.shape, weight.shape[1])
+    )
 
 
 def embedding_bag(
@@ -116,16 +120,16 @@ def embedding_bag(
             won = computed("best == j", "bool", best=by_pick(best), j=numbers[:-1, None])
             return computed("won ? g : 0", dtype, g=by_pick(g), won=won)
 
-        return recorded(y, (terms, pull))
-    y = recorded(
-        segment_sums(terms, bags, dtype=wide(dtype) if mode == "mean" else ""),
+        return record_vjps(y, (terms, pull))
+    y = record_vjps(
+        segment_sums(terms, bags, dtype=get_compute_dtype(dtype) if mode == "mean" else ""),
         (terms, lambda g: computed("pick < 0 ? 0 : g", dtype, g=by_pick(g), pick=picks[:, None])),
     )
     if mode == "sum":
         return y
     sizes = segment_sums(fill(empty((), y.dtype), 1).broadcast((count, 1)), bags)
     means = computed("x / larger(n, T(1))", dtype, x=y, n=sizes)
-    return recorded(
+    return record_vjps(
         means, (y, lambda g: computed("x / larger(n, T(1))", sizes.dtype, x=g, n=sizes))
     )
 

@@ -5,7 +5,7 @@ from functools import partial
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import arange, reshaped, resized
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.formulas import Value, computed, reduced, summed
 from opcheck.backends.cupy.indexing import as_axis
 from opcheck.backends.cupy.ops.arguments import need, need_shape
@@ -47,7 +47,7 @@ def loss_of(
 
     pairs = zip(operands.values(), slopes, strict=False)
     pulls = [(x, partial(pull, x, slope)) for x, slope in pairs if isinstance(x, Tensor)]
-    return squeeze(recorded(y, *pulls), axes)
+    return squeeze(record_vjps(y, *pulls), axes)
 
 
 def _distance(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import copy, fill
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.formulas import Value, computed, empty_for
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.shape import reshape
@@ -140,13 +140,13 @@ def differentiable(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
         return g if slope == "g" else computed(slope, dtype, g=g, **operands)
 
     pulls = [(x, partial(pull, slope)) for x, slope in zip(operands.values(), slopes, strict=False)]
-    return recorded(computed(value, dtype, **operands), *pulls)
+    return record_vjps(computed(value, dtype, **operands), *pulls)
 
 
 def cast(input: Tensor, dtype: str) -> Tensor:
     need(dtype in ITEMSIZES, f"there is no dtype {dtype!r}")
     y = copy(empty_for(dtype, input), input)
-    return recorded(y, (input, lambda g: g)) if dtype in FLOAT_DTYPES else y
+    return record_vjps(y, (input, lambda g: g)) if dtype in FLOAT_DTYPES else y
 
 
 def as_dtype(x: Tensor, dtype: str) -> Tensor:

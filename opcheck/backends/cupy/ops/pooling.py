@@ -5,7 +5,7 @@ from functools import partial
 from typing import NamedTuple
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch_each
 from opcheck.backends.cupy.layout import Layout, coordinate
@@ -93,7 +93,9 @@ def _pooled(
         return target
 
     run("pool_forward", y, x)
-    return recorded(y, (x, lambda g: run("pool_backward", empty(shape, dtype, order), g))), places
+    return record_vjps(
+        y, (x, lambda g: run("pool_backward", empty(shape, dtype, order), g))
+    ), places
 
 
 def _maxima(x: Tensor, windows: list[_Windows], return_indices: bool) -> Pooled:

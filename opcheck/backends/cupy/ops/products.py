@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.ops.arguments import axes_of, need, need_shape
 from opcheck.backends.cupy.ops.pointwise import as_dtype, mul
 from opcheck.backends.cupy.ops.shape import permute, reshape, swapped, unsqueeze
@@ -27,7 +27,7 @@ def contraction(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) ->
     free = rank - depth
     need(a.shape[free:] == b.shape[free:], f"{a.shape[free:]} cannot meet {b.shape[free:]}")
     shape = np.broadcast_shapes(a.shape[:free], b.shape[:free])
-    y = recorded(
+    y = record_vjps(
         contract(empty((*shape, *[1] * depth), dtype), a, b, bias),
         (a, lambda g: contract(empty(a.shape, dtype, a.order), g, b)),
         (b, lambda g: contract(empty(b.shape, dtype, b.order), a, g)),

@@ -6,7 +6,7 @@ from functools import reduce
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import converted
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.formulas import assign, computed, empty_for, reduced, summed
 from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
 from opcheck.backends.cupy.ops.shape import reshape, squeeze
@@ -59,14 +59,14 @@ def total(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     axes, shape = axes_of(dim, input.ndim), input.shape
     dtype = input.dtype if input.dtype in FLOAT_DTYPES else "int64"
     y = converted(reduced(["x"], axes, "Sum", dtype, x=input)[0], dtype)
-    return _in_shape(recorded(y, (input, lambda g: g.broadcast(shape))), axes, keepdim)
+    return _in_shape(record_vjps(y, (input, lambda g: g.broadcast(shape))), axes, keepdim)
 
 
 def mean(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     axes, shape, dtype = axes_of(dim, input.ndim), input.shape, input.dtype
     n = count_along(input, axes)
     y = computed("x / n", dtype, x=summed("x", axes, x=input), n=n)
-    y = recorded(y, (input, lambda g: computed("x / n", dtype, x=g, n=n).broadcast(shape)))
+    y = record_vjps(y, (input, lambda g: computed("x / n", dtype, x=g, n=n).broadcast(shape)))
     return _in_shape(y, axes, keepdim)
 
 
@@ -79,7 +79,7 @@ def amax(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
         ties = summed("x == y", axes, x=input, y=y)
         return computed("x == y ? g / ties : 0", g.dtype, x=input, y=y, g=g, ties=ties)
 
-    return _in_shape(recorded(y, (input, pull)), axes, keepdim)
+    return _in_shape(record_vjps(y, (input, pull)), axes, keepdim)
 
 
 def var(input: Tensor, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
@@ -90,7 +90,7 @@ def var(input: Tensor, dim: Axes = None, *, correction: float = 1, keepdim: bool
     def pull(g: Tensor) -> Tensor:
         return computed("2 * g / n * (x - mean)", g.dtype, x=input, mean=mean, g=g, n=n)
 
-    y = recorded(computed("x / n", input.dtype, x=squares, n=n), (input, pull))
+    y = record_vjps(computed("x / n", input.dtype, x=squares, n=n), (input, pull))
     return _in_shape(y, axes, keepdim)
 
 
@@ -105,7 +105,7 @@ def log_partition(x: Tensor, axes: Shape) -> dict[str, Tensor]:
 def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
     axes = axes_of(dim, input.ndim)
     parts = log_partition(input, axes)
-    y = recorded(
+    y = record_vjps(
         computed("peak + rest", input.dtype, **parts),
         (input, lambda g: computed("g * exp(x - peak - rest)", g.dtype, x=input, g=g, **parts)),
     )
@@ -115,7 +115,7 @@ def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
 def cumsum(input: Tensor, dim: int) -> Tensor:
     axis = axis_of(dim, input.ndim)
     x = reshape(input, input.shape or (1,))
-    y = recorded(running_sums(x, axis), (x, lambda g: running_sums(g, axis, backwards=True)))
+    y = record_vjps(running_sums(x, axis), (x, lambda g: running_sums(g, axis, backwards=True)))
     return reshape(y, input.shape)
 
 
@@ -134,7 +134,7 @@ def through_softmax(g: Tensor, y: Tensor, axis: int, log: bool = False) -> Tenso
 def _softmax(input: Tensor, dim: int, log: bool) -> Tensor:
     axis, x = axis_of(dim, input.ndim), input if input.ndim else reshape(input, (1,))
     y = softmax_rows(x, axis, log)
-    return reshape(recorded(y, (x, lambda g: through_softmax(g, y, axis, log))), input.shape)
+    return reshape(record_vjps(y, (x, lambda g: through_softmax(g, y, axis, log))), input.shape)
 
 
 REDUCTIONS: dict[str, Kernel] = {

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import arange, copy, fill, flat_indices, resized
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.formulas import computed
 from opcheck.backends.cupy.indexing import added_at, taken
 from opcheck.backends.cupy.ops.arguments import axis_of, need, need_shape
 from opcheck.backends.cupy.ops.shape import sliced
-from opcheck.backends.cupy.tensor import Tensor, empty, wide
+from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import INDEX_DTYPES
 
 # Where place i of a padded axis reads, with i counted from the first of the n real ones.
@@ -27,11 +27,11 @@ def checked_indices(index: Tensor) -> Tensor:
 
 def take(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
     size = x.shape[axis]
-    return recorded(taken(x, index, axis), (x, lambda g: added_at(g, index, size, axis)))
+    return record_vjps(taken(x, index, axis), (x, lambda g: added_at(g, index, size, axis)))
 
 
 def add_at(x: Tensor, index: Tensor, size: int, axis: int = 0, dtype: str = "") -> Tensor:
-    return recorded(added_at(x, index, size, axis, dtype), (x, lambda g: taken(g, index, axis)))
+    return record_vjps(added_at(x, index, size, axis, dtype), (x, lambda g: taken(g, index, axis)))
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -44,8 +44,8 @@ def index_add(
 ) -> Tensor:
     axis, places = axis_of(dim, input.ndim), checked_indices(index)
     need_shape(source, resized(input.shape, axis, index.size), "source")
-    sums = added_at(source, places, input.shape[axis], axis, wide(source.dtype))
-    return recorded(
+    sums = added_at(source, places, input.shape[axis], axis, get_compute_dtype(source.dtype))
+    return record_vjps(
         computed("x + alpha * sums", input.dtype, x=input, alpha=alpha, sums=sums),
         (input, lambda g: g),
         (source, lambda g: computed("g * alpha", g.dtype, g=taken(g, places, axis), alpha=alpha)),
@@ -83,7 +83,7 @@ def _bordered(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Ten
     inside = tuple(slice(start, start + n) for start, n in zip(starts, x.shape, strict=True))
     y = fill(empty(shape, x.dtype), value)
     copy(y[inside], x)
-    return recorded(y, (x, lambda g: g[inside]))
+    return record_vjps(y, (x, lambda g: g[inside]))
 
 
 SELECTION: dict[str, Kernel] = {"index_select": index_select, "index_add": index_add, "pad": pad}

@@ -6,7 +6,7 @@ from itertools import starmap, zip_longest
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import copy, joined, pieces, reshaped, resized, zeros
-from opcheck.backends.cupy.autograd import jointly, recorded
+from opcheck.backends.cupy.autograd import record_joint_vjp, record_vjps
 from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import Shape, promote_dtypes
@@ -19,7 +19,7 @@ def reshape(input: Tensor, shape: Sequence[int]) -> Tensor:
     full = tuple(input.size // known if n == -1 and known else n for n in shape)
     fits = list(shape).count(-1) <= 1 and min(full, default=0) >= 0
     need(fits and math.prod(full) == input.size, f"{before} cannot take the shape {tuple(shape)}")
-    return recorded(reshaped(input, full), (input, lambda g: reshaped(g, before)))
+    return record_vjps(reshaped(input, full), (input, lambda g: reshaped(g, before)))
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -43,7 +43,7 @@ def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
     need(len(dims) == input.ndim, f"dims must name all {input.ndim} axes")
     axes = axes_of(dims, input.ndim)
     back = [axes.index(axis) for axis in range(input.ndim)]
-    return recorded(input.permuted(axes), (input, lambda g: g.permuted(back)))
+    return record_vjps(input.permute(axes), (input, lambda g: g.permute(back)))
 
 
 def swapped(x: Tensor, a: int = -2, b: int = -1) -> Tensor:
@@ -60,7 +60,7 @@ def part_of(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
         copy(view(whole), g)
         return whole
 
-    return recorded(view(x), (x, pull))
+    return record_vjps(view(x), (x, pull))
 
 
 def sliced(input: Tensor, begin: Bounds, end: Bounds, step: Bounds = ()) -> Tensor:
@@ -79,7 +79,7 @@ def slice_like(input: Tensor, like: Tensor, dims: Axes = None) -> Tensor:
 
 
 def broadcast_to(input: Tensor, shape: Shape) -> Tensor:
-    return recorded(input.broadcast(shape), (input, lambda g: g))
+    return record_vjps(input.broadcast(shape), (input, lambda g: g))
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -90,7 +90,7 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         joined(tensors, axis, promote_dtypes(x.dtype for x in tensors)),
         [x.shape[axis] for x in tensors],
     )
-    return jointly([y], tensors, lambda g: pieces(g, sizes, axis))[0]
+    return record_joint_vjp([y], tensors, lambda g: pieces(g, sizes, axis))[0]
 
 
 def split(
@@ -108,13 +108,13 @@ def split(
         pairs = zip(upstream, parts, strict=True)
         return [joined([g or zeros(part.shape, part.dtype) for g, part in pairs], axis)]
 
-    return jointly(parts, [tensor], pull)
+    return record_joint_vjp(parts, [tensor], pull)
 
 
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
     axes = axes_of(dims, input.ndim)
     index = tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(input.ndim))
-    return recorded(
+    return record_vjps(
         copy(empty(input.shape, input.dtype), input[index]), (input, lambda g: g[index])
     )
 

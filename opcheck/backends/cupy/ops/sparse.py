@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import arange, fill, in_order, joined
-from opcheck.backends.cupy.autograd import recorded
+from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.formulas import computed, summed
 from opcheck.backends.cupy.indexing import (
     NOTHING,
@@ -29,7 +29,7 @@ Either = Tensor | SparseTensor
 
 
 def to_dense(x: Either) -> Tensor:
-    return recorded(x.dense(), (x.values, x.picked_from)) if isinstance(x, SparseTensor) else x
+    return record_vjps(x.dense(), (x.values, x.picked_from)) if isinstance(x, SparseTensor) else x
 
 
 def sparse_sum(terms: Sequence[SparseTensor]) -> SparseTensor:
@@ -82,7 +82,7 @@ def _csr_product(matrix: SparseTensor, columns: Tensor, dense: Tensor, transpose
         return summed("a * b", [1], a=taken(by_row, matrix.rows), b=taken(by_column, columns))[:, 0]
 
     y = times(dense, transpose)
-    return recorded(y, (matrix.values, to_values), (dense, lambda g: times(g, not transpose)))
+    return record_vjps(y, (matrix.values, to_values), (dense, lambda g: times(g, not transpose)))
 
 
 def sparse_linear(input: SparseTensor, weight: Either, bias: Tensor | None = None) -> Tensor:

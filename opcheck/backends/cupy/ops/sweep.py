@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from opcheck.backends.cupy.arrays import reshaped, zeros
-from opcheck.backends.cupy.autograd import jointly, learns
+from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
 from opcheck.backends.cupy.formulas import Value, assign, computed
 from opcheck.backends.cupy.ops.cells import Cell
 from opcheck.backends.cupy.product import contract
@@ -97,7 +97,7 @@ class _Pass:
             assign("y = x", {"y": state[0]}, x=given or 0)
         self._forward()
         results = [self._h[1:][self._turn], *(state[-1] for state in states)]
-        return jointly(results, self._inputs, self._backward)
+        return record_joint_vjp(results, self._inputs, self._backward)
 
     def _by_step(self, width: int, extra: int = 0) -> Tensor:
         """In memory the steps lie as in the input."""
@@ -134,7 +134,7 @@ class _Pass:
         to_projected = self._by_step(width) if self._projection else None
         statements = self._backward_statements(list(written))
         to_new_c: Value = to_c or 0
-        turned = self._from_hidden.permuted((1, 0))
+        turned = self._from_hidden.permute((1, 0))
         for t in reversed(range(steps)):
             sides["from_output"], targets = upstream[t], _at(t, written) | {"to_state": to_state}
             given, past = sides, to_state
@@ -152,9 +152,9 @@ class _Pass:
             to_new_c = to_state
 
         to_input = None
-        if learns(self._inputs[0]):
+        if requires_grad(self._inputs[0]):
             to_input = self._by_step(self._x.shape[2])
-            to_input = _times(to_x_part, self._from_input.permuted((1, 0)), to_input)[self._turn]
+            to_input = _times(to_x_part, self._from_input.permute((1, 0)), to_input)[self._turn]
         found = [to_input, _outer_sum(to_x_part, self._x), _outer_sum(to_h_part, self._h[:-1])]
         found += [_outer_sum(to_projected, self._out)] if to_projected else []
         found += [
@@ -175,7 +175,7 @@ class _Pass:
             live=live.get("live", 1),
         )
         g = empty((past.shape[0], self._hidden), past.dtype)
-        _times(to_projected, projection.permuted((1, 0)), g)
+        _times(to_projected, projection.permute((1, 0)), g)
         return {"from_output": g, "from_next": 0, "past": 0}, past
 
     def _backward_statements(self, gates: list[str]) -> str:

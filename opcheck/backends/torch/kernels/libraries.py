@@ -17,7 +17,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch.devices import is_rocm
 from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
-from opcheck.backends.torch.variants import Variant, switched
+from opcheck.backends.torch.variants import Variant, override_attribute
 
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
 _ATTENTION = {
@@ -118,8 +118,8 @@ def _attentions(*names: str) -> dict[str, Kernel]:
 @contextmanager
 def _without_libraries() -> Iterator[None]:
     with (
-        switched(torch.backends.cudnn, "enabled", False),
-        switched(torch.backends.mkldnn, "enabled", False),
+        override_attribute(torch.backends.cudnn, "enabled", False),
+        override_attribute(torch.backends.mkldnn, "enabled", False),
         torch.backends.nnpack.flags(enabled=False),
     ):
         yield

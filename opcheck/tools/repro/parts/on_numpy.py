@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.backends.heap import poisoned_heap
+from opcheck.backends.heap import poison_heap
 
 DATA: Any
 
@@ -32,5 +32,5 @@ def poisoned(byte: int) -> Iterator[None]:
     """Memory that is allocated meanwhile starts out full of this byte."""
     for size in range(1, 1024):  # NumPy keeps a few freed blocks of each small size
         [np.full(size, byte, np.uint8) for _ in range(7)].clear()
-    with poisoned_heap(byte):
+    with poison_heap(byte):
         yield

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcheck.backends.heap import poisoned_heap
+from opcheck.backends.heap import poison_heap
 from opcheck.tools.repro.parts.common import Kernel, Tensors, named
 
 DATA: Any
@@ -62,7 +62,7 @@ def poisoned(byte: int) -> Iterator[None]:
         sizes = [2**20] * 32 + [2**28]
         blocks = [torch.full([size], byte, dtype=torch.uint8, device=DEVICE) for size in sizes]
         blocks.clear()
-    with poisoned_heap(byte):
+    with poison_heap(byte):
         yield
 
 
