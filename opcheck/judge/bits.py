@@ -8,10 +8,10 @@ from opcheck.cases.sparsity import densify
 from opcheck.core.call import Call, Outcome, Returned, Sparse
 from opcheck.core.dtypes import Array, to_float64
 from opcheck.core.result import GRADIENT
-from opcheck.judge.wording import located
+from opcheck.judge.wording import locate_errors
 
 
-def tensors_of(outcome: Outcome, call: Call) -> dict[str, Array]:
+def name_tensors(outcome: Outcome, call: Call) -> dict[str, Array]:
     """Outputs, gradients and state, by name."""
     names, buffers = call.op.outputs, call.buffers if outcome.state else {}
     if len(outcome.outputs) > len(names) == 1:
@@ -22,14 +22,14 @@ def tensors_of(outcome: Outcome, call: Call) -> dict[str, Array]:
     return {name: _dense(tensor) for name, tensor in found.items() if tensor is not None}
 
 
-def differences(first: Outcome, second: Outcome, call: Call) -> dict[str, str]:
+def describe_differences(first: Outcome, second: Outcome, call: Call) -> dict[str, str]:
     """In words, for each tensor that differs."""
-    ours, theirs = tensors_of(first, call), tensors_of(second, call)
-    texts = {name: difference(ours.get(name), theirs.get(name)) for name in ours | theirs}
+    ours, theirs = name_tensors(first, call), name_tensors(second, call)
+    texts = {name: describe_difference(ours.get(name), theirs.get(name)) for name in ours | theirs}
     return {name: text for name, text in texts.items() if text}
 
 
-def difference(first: Array | None, second: Array | None) -> str | None:
+def describe_difference(first: Array | None, second: Array | None) -> str | None:
     if first is None or second is None:
         return "it is missing from one run"
     if (first.shape, first.dtype) != (second.shape, second.dtype):
@@ -40,7 +40,7 @@ def difference(first: Array | None, second: Array | None) -> str | None:
     index = np.unravel_index(np.argmax(changed), changed.shape)
     before, after = (float(to_float64(tensor[index])) for tensor in (first, second))
     place = f" at {[int(i) for i in index]}" if index else ""
-    return f"{before!r} became {after!r}{place}\n  {located(changed, 'different')}"
+    return f"{before!r} became {after!r}{place}\n  {locate_errors(changed, 'different')}"
 
 
 def _dense(tensor: Returned) -> Array:

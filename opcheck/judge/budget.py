@@ -29,7 +29,7 @@ _HALF_ULP = 0.5 + 2.0**-10
 _FEW = 0.25
 # Within this factor of overflowing, replays leave a gradient undefined.
 _NEAR_OVERFLOW = 8
-MOST = 1e30
+ERROR_CAP = 1e30
 _LEAST = 5e-324
 
 Test = Literal["nonfinite", "worst", "rms", "scale"]
@@ -66,16 +66,16 @@ def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> f
     if dtype in FORMATS:
         share = _half_ulps(got - exact, got, exact, dtype)
         if math.isfinite(share):  # then so is every element, and none is excused
-            return min(share, MOST)
+            return min(share, ERROR_CAP)
     undefined = _undefined(exact, dtype, is_gradient)
     if dtype not in FORMATS and undefined.all():  # its budget will say that it is blind
-        return MOST
+        return ERROR_CAP
     wrong = ~(_same(got, exact) | undefined) | _lost(got, exact, dtype)
     if dtype not in FORMATS or not any_nonzero(wrong):
-        return MOST if any_nonzero(wrong) else 0
+        return ERROR_CAP if any_nonzero(wrong) else 0
     got, exact = got[wrong], exact[wrong]
     share = _half_ulps(_error(got, exact, dtype), got, exact, dtype)
-    return share if share < MOST else MOST
+    return share if share < ERROR_CAP else ERROR_CAP
 
 
 class Budget:
@@ -84,18 +84,18 @@ class Budget:
     The first half of the replays are those in which all elements share a phase.
     """
 
-    def __init__(self, lanes: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
-        self.exact, self.replays, self.dtype = lanes[0, ...], lanes[1:], dtype
-        self._lanes, self._is_gradient, self._compute_unit = lanes, is_gradient, compute_unit
+    def __init__(self, samples: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
+        self.exact, self.noisy, self.dtype = samples[0, ...], samples[1:], dtype
+        self._lanes, self._is_gradient, self._compute_unit = samples, is_gradient, compute_unit
         # Most budgets are of finite floats throughout, and so need none of the masks.
-        self._is_plain = dtype in FORMATS and all_finite(lanes)
+        self._is_plain = dtype in FORMATS and all_finite(samples)
 
     @cached_property
     def allowed(self) -> Array:
         """The largest error that each element may have."""
         if self.dtype not in FORMATS:
             return np.zeros_like(self.exact)
-        return self._sigma * WORST_LIMIT if len(self.replays) else np.maximum(self._ulp / 2, _LEAST)
+        return self._sigma * WORST_LIMIT if len(self.noisy) else np.maximum(self._ulp / 2, _LEAST)
 
     @cached_property
     def zeros_use(self) -> float:
@@ -107,12 +107,12 @@ class Budget:
         """Whether zeros would pass although zero is not the answer."""
         answer = self._finite_exact
         plain_to_see = np.abs(answer) > self.allowed
-        if any_nonzero(plain_to_see if self._is_plain else plain_to_see & ~self.free):
+        if any_nonzero(plain_to_see if self._is_plain else plain_to_see & ~self.unconstrained):
             return False
         if self.zeros_use > 1:
             return False
         if self.dtype not in FORMATS:
-            return bool(answer.any()) and bool(self.free.all())
+            return bool(answer.any()) and bool(self.unconstrained.all())
         # Where the maths cancels to zero, float64 leaves a residue far below the type's noise.
         residue = self._sigma * 2.0**-20
         return bool((np.abs(FORMATS[self.dtype].round(answer)) > residue).any())
@@ -121,40 +121,42 @@ class Budget:
     def measure(self, got: Array) -> Measure:
         if self._is_plain and all_finite(error := np.asarray(got - self.exact)):
             return self._measure_finite(error)
-        settled = self.free | _same(got, self.exact)
+        settled = self.unconstrained | _same(got, self.exact)
         if self.dtype not in FORMATS:
             # Replays stray far on purpose, and so may skip the integers between theirs.
             drawn = np.rint(self._lanes)
             wrong = ~(settled | ((drawn.min(0) <= got) & (got <= drawn.max(0))))
             wrong |= _lost(got, self.exact, self.dtype)
-            return Measure(MOST * any_nonzero(wrong), "worst", wrong * MOST, got - self.exact)
+            return Measure(
+                ERROR_CAP * any_nonzero(wrong), "worst", wrong * ERROR_CAP, got - self.exact
+            )
         error = _error(got, self.exact, self.dtype)
-        special = ~np.isfinite(error) | (np.isinf(got) & (got == self.replays).any(0))
-        special |= np.isinf(got) & self.may_be_spoilt
+        special = ~np.isfinite(error) | (np.isinf(got) & (got == self.noisy).any(0))
+        special |= np.isinf(got) & self.may_be_nonfinite
         if any_nonzero(special & ~settled):
-            wrong = special & ~(settled | _same(got, self.replays).any(0) | self.may_be_spoilt)
+            wrong = special & ~(settled | _same(got, self.noisy).any(0) | self.may_be_nonfinite)
             if any_nonzero(wrong):
-                return Measure(MOST, "nonfinite", wrong * MOST, error)
-        return self._measure_finite(np.where(special | self.free, 0, error))
+                return Measure(ERROR_CAP, "nonfinite", wrong * ERROR_CAP, error)
+        return self._measure_finite(np.where(special | self.unconstrained, 0, error))
 
     def _measure_finite(self, error: Array) -> Measure:
-        shares = np.minimum(np.abs(error) / self.allowed, MOST)
+        shares = np.minimum(np.abs(error) / self.allowed, ERROR_CAP)
         worst = Measure(max_or_zero(shares), "worst", shares, error)
-        if not (len(self.replays) and (statistics := self.statistics)):
+        if not (len(self.noisy) and (statistics := self.statistics)):
             return worst
 
         def whole(test: Test, got: float, limit: float) -> Measure:
-            return Measure(min(abs(got) / limit, MOST), test, shares, error, got, limit)
+            return Measure(min(abs(got) / limit, ERROR_CAP), test, shares, error, got, limit)
 
         z = (error / self._sigma).ravel()[statistics.counted]
-        if worst.used * WORST_LIMIT >= MOST:
-            z = z.clip(-MOST, MOST)
+        if worst.used * WORST_LIMIT >= ERROR_CAP:
+            z = z.clip(-ERROR_CAP, ERROR_CAP)
         rms = whole("rms", _rms(z), statistics.rms_limit)
         scale = whole("scale", float(z.dot(statistics.scale_weights)), statistics.scale_limit)
         return max(worst, rms, scale, key=lambda measure: measure.used)
 
     @cached_property
-    def free(self) -> Array:
+    def unconstrained(self) -> Array:
         """Where any answer is right."""
         undefined = _undefined(self._lanes, self.dtype, self._is_gradient)
         if self.dtype not in FORMATS:
@@ -162,13 +164,13 @@ class Budget:
         # Overflow on the way may leave any number, unless the result itself is what overflows.
         is_large = np.abs(self.exact) > FORMATS[self.dtype].largest / _NEAR_OVERFLOW
         count = undefined[1:].sum(0)
-        in_many = (count > _FEW * len(self.replays)) & ~(is_large & (count < len(self.replays)))
+        in_many = (count > _FEW * len(self.noisy)) & ~(is_large & (count < len(self.noisy)))
         return np.asarray(undefined[0] | in_many)
 
     @cached_property
-    def may_be_spoilt(self) -> Array:
+    def may_be_nonfinite(self) -> Array:
         """Where a gradient that is not finite is as good as the right one."""
-        return np.asarray(~np.isfinite(self.replays).all(0) & self._is_gradient)
+        return np.asarray(~np.isfinite(self.noisy).all(0) & self._is_gradient)
 
     @property
     def _finite_exact(self) -> Array:
@@ -182,7 +184,7 @@ class Budget:
     @ignore_float_errors
     def _strays(self) -> tuple[Array, Array | int]:
         """Each replay's deviation, zero where it is not finite, and how many were finite."""
-        strays = self.replays - self.exact
+        strays = self.noisy - self.exact
         if all_finite(strays):
             return strays, max(len(strays), 1)
         finite = np.isfinite(strays)
@@ -199,7 +201,7 @@ class Budget:
         """The elements of the statistics, in the flat tensor. Exact zeros would dilute them."""
         counted = np.abs(self.exact) <= FORMATS[self.dtype].largest
         if not self._is_plain:
-            counted &= ~self.free
+            counted &= ~self.unconstrained
         if any_nonzero(zero := self.exact == 0):
             counted &= ~zero | self._strays[0].any(0)
         return slice(None) if np.count_nonzero(counted) == counted.size else counted.ravel()
@@ -210,7 +212,7 @@ class Budget:
         signal = (self.exact / sigma).ravel()[counted]
         if not signal.size:
             return None
-        z = (self._strays[0] / sigma).reshape(len(self.replays), -1)
+        z = (self._strays[0] / sigma).reshape(len(self.noisy), -1)
         z = z if isinstance(counted, slice) else z.compress(counted, 1)
         weights = signal / max(float(signal.dot(signal)), 1)
         scale_limit = self._scale_limit(z, weights) + self._subnormal_bias(counted, weights)

@@ -57,7 +57,7 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     distance = np.abs(exact - start)
     # An infinity is the right answer where the exact value overflows.
     error = np.where(np.isfinite(got) | wrong, np.abs(got - exact), 0)
-    judged = ~np.isnan(distance) & ~budget.free
+    judged = ~np.isnan(distance) & ~budget.unconstrained
     telling = judged & (distance > budget.allowed * _TELLING)
     mimics = (got == start) | (np.abs(got + exact) <= np.abs(exact) * _NEGATED_WITHIN)
     # Under a wide budget no one element may tell, and still the tensor as a whole does.

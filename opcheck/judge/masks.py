@@ -18,7 +18,7 @@ FALSE_ALARM = 1e-10
 _EACH_HALF = FALSE_ALARM / 2
 
 
-def faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
+def find_faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
     """`kept` holds one mask for each call. Only the elements under `seen` are known."""
     seen = np.broadcast_to(seen, kept.shape)
     excess = np.where(seen, kept - (1 - rate), 0)
@@ -48,7 +48,7 @@ def faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
             yield f"elements that lie {distance:,} apart are not dropped independently"
 
 
-def is_telling(kept: Array, seen: Array, rate: float) -> bool:
+def can_detect_repeats(kept: Array, seen: Array, rate: float) -> bool:
     """Whether these masks are large enough to fail if all calls had drawn the same one."""
     pairs = np.broadcast_to(seen, kept.shape)[1:].sum()
     return bool(rate * (1 - rate) * math.sqrt(pairs) > max(rate, 1 - rate) * _margin(kept))

@@ -11,7 +11,7 @@ _LEVELS = (1 / 8, 1, 4, 32)
 _BARS = 2.0 ** np.arange(-5, 9)
 
 
-def pictured(shares: Array) -> Picture:
+def draw_picture(shares: Array) -> Picture:
     """shares: each element's error over its allowance."""
     worst = shares.reshape(-1, shares.shape[-1] if shares.ndim else 1)
     for axis, most in enumerate((_MOST_ROWS, _MOST_COLUMNS)):

@@ -12,7 +12,7 @@ from opcheck.core.dtypes import FORMATS, Array
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, rounding_share
-from opcheck.judge.wording import described
+from opcheck.judge.wording import describe_failure
 
 _BATCH = 8
 # A few replays underestimate some element's spread, so a near miss gets all of these.
@@ -43,9 +43,9 @@ class Oracle(Protocol):
 
     def dtype(self, tensor: str) -> str: ...
 
-    def untouched(self, tensor: str) -> Array | None: ...
+    def initial_value(self, tensor: str) -> Array | None: ...
 
-    def replay(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
+    def draw_samples(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
         """Each tensor's exact value, then `size` replays. The same arguments give the same."""
 
     def follow(self, answer: Tensors, precision: Precision) -> "Follower | None":
@@ -109,11 +109,11 @@ class Judge:
             if not self._explains(name, got, judged[name][0], precision, _IMPRECISE_SLACK)
         }
         findings = tuple(
-            described(
+            describe_failure(
                 name,
                 got,
                 *judged[name],
-                self._oracle.untouched(name),
+                self._oracle.initial_value(name),
                 partial(self._rejudge, name, precision),
             )
             for name, got in (wrong or over).items()
@@ -172,7 +172,11 @@ class Judge:
             return Unjudged.ZEROS_PASS
         if self._may_idle(name, budget):
             return Unjudged.UNCHANGED_PASSES
-        return Unjudged.UNDEFINED if 2 * np.count_nonzero(budget.free) >= budget.free.size else None
+        return (
+            Unjudged.UNDEFINED
+            if 2 * np.count_nonzero(budget.unconstrained) >= budget.unconstrained.size
+            else None
+        )
 
     def _rejudge(
         self, name: str, declared: Precision, got: Array, changes: Mapping[str, Any]
@@ -182,7 +186,7 @@ class Judge:
 
     def _may_idle(self, name: str, budget: Budget) -> bool:
         """Whether a tensor that the op must change would pass unchanged."""
-        before = self._oracle.untouched(name)
+        before = self._oracle.initial_value(name)
         if before is None or budget.measure(before).used > 1:
             return False
         return rounding_share(before, budget.exact, budget.dtype, name.startswith(GRADIENT)) > 1
@@ -210,7 +214,7 @@ class Judge:
         """Return the batches of replays so far, which are at least one."""
         drawn = self._batches.setdefault((precision, slack), [])
         if not drawn:
-            drawn.append(self._oracle.replay(precision, slack, 0, _BATCH))
+            drawn.append(self._oracle.draw_samples(precision, slack, 0, _BATCH))
         return drawn
 
     def _budget(self, name: str, precision: Precision, slack: float, batches: int) -> Budget:
@@ -219,18 +223,19 @@ class Judge:
             drawn = self._draw(precision, slack)
             if batches > 1 and len(drawn) == 1:
                 # On small tensors a pass costs the same whatever its number of replays.
-                small = sum(lanes[0].size for lanes in drawn[0].values()) < _SMALL
+                small = sum(samples[0].size for samples in drawn[0].values()) < _SMALL
                 sizes = [_BATCH * (batches - 1)] if small else [_BATCH] * (batches - 1)
                 drawn += [
-                    self._oracle.replay(precision, slack, *pair) for pair in enumerate(sizes, 1)
+                    self._oracle.draw_samples(precision, slack, *pair)
+                    for pair in enumerate(sizes, 1)
                 ]
-            lanes = drawn[0][name]
+            samples = drawn[0][name]
             if batches > 1:
                 halves = [np.array_split(batch[name][1:], 2) for batch in drawn[:batches]]
-                lanes = np.concatenate([lanes[:1], *chain(*zip(*halves, strict=True))])
+                samples = np.concatenate([samples[:1], *chain(*zip(*halves, strict=True))])
             unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
             dtype = self._oracle.dtype(name)
-            self._budgets[key] = Budget(lanes, dtype, name.startswith(GRADIENT), unit)
+            self._budgets[key] = Budget(samples, dtype, name.startswith(GRADIENT), unit)
         return self._budgets[key]
 
 

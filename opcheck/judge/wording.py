@@ -8,9 +8,9 @@ import numpy as np
 
 from opcheck.core.dtypes import Array
 from opcheck.core.result import MOSTLY, Finding
-from opcheck.judge.budget import MOST, RMS_LIMIT, WORST_LIMIT, Budget, Measure
+from opcheck.judge.budget import ERROR_CAP, RMS_LIMIT, WORST_LIMIT, Budget, Measure
 from opcheck.judge.garbage import measure_loss, relative_errors
-from opcheck.judge.pictures import pictured
+from opcheck.judge.pictures import draw_picture
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
 _COINCIDENCE = 0.01
@@ -19,7 +19,7 @@ _COINCIDENCE = 0.01
 Rejudge = Callable[[Array, Mapping[str, Any]], float]
 
 
-def described(
+def describe_failure(
     name: str,
     got: Array,
     budget: Budget,
@@ -32,7 +32,7 @@ def described(
     symptom, shares, rest, error = "value", np.asarray(measure.shares), got, None
     if measure.test == "nonfinite":
         # The other elements are judged too, or one known NaN would excuse them all.
-        lines.append(located(shares > 1))
+        lines.append(locate_errors(shares > 1))
         symptom, rest = "nonfinite", np.where(shares > 1, budget.exact, got)
         measure = budget.measure(rest)
         shares = np.maximum(shares, measure.shares)
@@ -50,7 +50,7 @@ def described(
         symptom,
         "\n  ".join(lines),
         error,
-        pictured(shares),
+        draw_picture(shares),
         lost=float(f"{loss.share:.4g}"),
         rejudge=partial(rejudge, rest) if rejudge and is_explicable else None,
     )
@@ -74,11 +74,11 @@ def _extent(measure: Measure, error: float) -> list[str]:
             f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
         )
     outside = measure.shares > 1
-    spread = located(outside) if outside.any() else located(_high(measure), "high")
+    spread = locate_errors(outside) if outside.any() else locate_errors(_high(measure), "high")
     return [*lines, f"{spread} (relative error {error:.2g})"]
 
 
-def located(wrong: Array, adjective: str = "wrong") -> str:
+def locate_errors(wrong: Array, adjective: str = "wrong") -> str:
     count = int(wrong.sum())
     places = [_along(wrong, axis, count) for axis in range(wrong.ndim)] if count else []
     where = " and ".join(filter(None, places))
@@ -92,7 +92,7 @@ def _high(measure: Measure) -> Array:
 def _relative_error(measure: Measure, exact: Array) -> float:
     high = _high(measure)
     relative = relative_errors(measure.error, exact)[high if high.any() else ~high]
-    return float(f"{min(np.nan_to_num(relative).max(), MOST):.3g}")
+    return float(f"{min(np.nan_to_num(relative).max(), ERROR_CAP):.3g}")
 
 
 def _along(wrong: Array, axis: int, count: int) -> str | None:

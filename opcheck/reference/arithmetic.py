@@ -62,28 +62,28 @@ class Arithmetic:
         """Round a result. A library function may be a few ulp worse than a basic operation."""
         return x
 
-    def constant(self, x: Array) -> Array:
+    def round_constant(self, x: Array) -> Array:
         return x
 
-    def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
+    def add_error(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         """Add the error of one float32 (or float64) rounding of a number as large as `scale`."""
         return x
 
-    def smear(self, x: Array) -> Array:
+    def spread_error(self, x: Array) -> Array:
         """Add an error that is as large in each element as in the typical one, if imprecise."""
         return x
 
-    def branch(self, x: Array) -> Array:
+    def perturb(self, x: Array) -> Array:
         """The value to branch on: replays stray further, so that doubtful branches flip in some."""
         return x
 
-    def total(
+    def round_sum(
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
     ) -> Array:
         """Round a sum of `count` terms, whose squares add up to `squares`."""
         return x
 
-    def matmul_operand(self, x: Array) -> Array:
+    def round_matmul_operand(self, x: Array) -> Array:
         return x
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
@@ -94,27 +94,27 @@ class Arithmetic:
         """One replay in eight takes the other valid answer."""
         return x
 
-    def any_of(self, chosen: Array, tied: Array) -> Array:
+    def choose_randomly(self, chosen: Array, tied: Array) -> Array:
         """Where a choice is tied, each replay tosses a coin for each candidate."""
         return chosen
 
-    def nudged(self, x: Array, share: float) -> Array:
+    def jitter(self, x: Array, share: float) -> Array:
         """Each replay moves each value by up to this share of it, which breaks ties at random."""
         return x
 
-    def mirrored(self, x: Array) -> Array:
+    def mirror_errors(self, x: Array) -> Array:
         """Half of the replays err the other way, so an error no longer cancels its own cause."""
         return x
 
-    def underflowing(self, x: Array) -> Array:
+    def flush_subnormals(self, x: Array) -> Array:
         """Let subnormal results be zero, as they are when a formula's denominator overflows."""
         return x
 
-    def steps(self, steps: range) -> Iterator[int]:
+    def repeat_dither(self, steps: range) -> Iterator[int]:
         """Each step of a loop rounds to the same grids, so an error may recur and build up."""
         return iter(steps)
 
-    def overflows(self, x: Array) -> Array:
+    def find_overflows(self, x: Array) -> Array:
         """Where an exact value is too large to be stored, or is NaN."""
         return ~np.isfinite(x)
 
@@ -142,7 +142,7 @@ EXACT = Arithmetic()
 class Rounded(Arithmetic):
     is_rounded: ClassVar[bool] = True
     rng: Random
-    replays: int
+    noise_samples: int
     storage: Format
     compute: Format
     accumulator: Format
@@ -156,8 +156,8 @@ class Rounded(Arithmetic):
     events: set[str] = field(default_factory=set)
 
     @classmethod
-    def of(
-        cls, precision: Precision, dtype: str, rng: Random, replays: int, slack: float = 1
+    def from_precision(
+        cls, precision: Precision, dtype: str, rng: Random, noise_samples: int, slack: float = 1
     ) -> "Rounded":
         """`slack` coarsens float32 and float64 arithmetic, and never TF32 or 16-bit rounding."""
         form = partial(_coarsened, slack)
@@ -165,7 +165,7 @@ class Rounded(Arithmetic):
         cut = precision.matmul_input if storage == "float32" else None
         return cls(
             rng,
-            replays,
+            noise_samples,
             storage=form(storage),
             compute=form(compute),
             accumulator=form(precision.accumulator or compute),
@@ -178,7 +178,7 @@ class Rounded(Arithmetic):
 
     def for_node(self, dtype: str, has_products: bool = False) -> "Rounded":
         own = self.precision if has_products else replace(self.precision, accumulator=None)
-        rules = Rounded.of(own, dtype, self.rng, self.replays, self.slack)
+        rules = Rounded.from_precision(own, dtype, self.rng, self.noise_samples, self.slack)
         return replace(rules, events=self.events, is_node=True, is_backward=self.is_backward)
 
     def load(self, x: Array) -> Array:
@@ -199,10 +199,10 @@ class Rounded(Arithmetic):
             return self.either(x, lambda: np.where(size > limit, np.nan, x))
         return x
 
-    def constant(self, x: Array) -> Array:
+    def round_constant(self, x: Array) -> Array:
         return x if _is_exact(x.item(), self.storage.unit) else self.store(x)
 
-    def blur(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
+    def add_error(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         size = scale()
         if relative and not any_nonzero(np.abs(size) > _COVERED_EXPONENT):
             return x
@@ -212,14 +212,14 @@ class Rounded(Arithmetic):
         step = np.maximum(binade(noise), np.minimum(np.abs(noise), FORMATS["float64"].tiny))
         return self._snapped(x, step * (2 * _BINADE_LOSS))
 
-    def smear(self, x: Array) -> Array:
+    def spread_error(self, x: Array) -> Array:
         if self.slack == 1 or not (finite := np.abs(x[0][np.isfinite(x[0])])).size:
             return x
         # Under TF32 it is the transformed operands that are cut, so that error is spread too.
         coarser = max(self.matmul_input.unit / self.compute.unit, 1) if self.matmul_input else 1
-        return self.blur(x, lambda: np.full(x[:1].shape, finite.mean() * coarser))
+        return self.add_error(x, lambda: np.full(x[:1].shape, finite.mean() * coarser))
 
-    def branch(self, x: Array) -> Array:
+    def perturb(self, x: Array) -> Array:
         if len(x) == 1:
             return x
         self.events.add(BRANCHED)
@@ -233,7 +233,7 @@ class Rounded(Arithmetic):
         strayed = self._with_flushed_zeros(x, strayed)
         return strayed if all_finite(stray) else np.where(np.isfinite(stray), strayed, x)
 
-    def total(
+    def round_sum(
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
     ) -> Array:
         exact, sum_of_squares = x[:1], squares()
@@ -256,7 +256,7 @@ class Rounded(Arithmetic):
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
         return self.store(x)
 
-    def matmul_operand(self, x: Array) -> Array:
+    def round_matmul_operand(self, x: Array) -> Array:
         if self.matmul_input is None:
             return x
         # Tensor cores may truncate, which biases every element the same way.
@@ -265,41 +265,43 @@ class Rounded(Arithmetic):
         return self._snapped(x, self.matmul_input.ulp(x[:1]) * np.sign(x[:1])) * bias
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
-        return np.where(_odd_lanes(1 + self.replays, x.ndim), other(), x)
+        return np.where(_odd_lanes(1 + self.noise_samples, x.ndim), other(), x)
 
     def rarely(self, x: Array, other: Array) -> Array:
-        lanes = np.arange(1 + self.replays).reshape(-1, *[1] * (x.ndim - 1))
-        return np.where(lanes % 8 == 1, other, x)
+        samples = np.arange(1 + self.noise_samples).reshape(-1, *[1] * (x.ndim - 1))
+        return np.where(samples % 8 == 1, other, x)
 
-    def any_of(self, chosen: Array, tied: Array) -> Array:
+    def choose_randomly(self, chosen: Array, tied: Array) -> Array:
         if not any_nonzero(tied):
             return chosen
         self.events.add(BRANCHED)
-        lanes = np.where(tied, self._phases((1 + self.replays, *chosen.shape[1:])) > 0, chosen)
-        lanes[0] = chosen[0]
-        return lanes
+        samples = np.where(
+            tied, self._phases((1 + self.noise_samples, *chosen.shape[1:])) > 0, chosen
+        )
+        samples[0] = chosen[0]
+        return samples
 
-    def nudged(self, x: Array, share: float) -> Array:
+    def jitter(self, x: Array, share: float) -> Array:
         self.events.add(BRANCHED)
-        lanes = x * (1 + 2 * share * self._phases((1 + self.replays, *x.shape[1:])))
-        lanes[0] = x[0]
-        return lanes
+        samples = x * (1 + 2 * share * self._phases((1 + self.noise_samples, *x.shape[1:])))
+        samples[0] = x[0]
+        return samples
 
-    def mirrored(self, x: Array) -> Array:
+    def mirror_errors(self, x: Array) -> Array:
         other = x[:1] - (x - x[:1])
         return self.either(x, lambda: np.where(np.isfinite(other), other, x)) if x[1:].size else x
 
-    def underflowing(self, x: Array) -> Array:
+    def flush_subnormals(self, x: Array) -> Array:
         # Vectorised exponentials compute half of their result first, and may flush that.
         return self._flushed(x, max(self.storage.tiny, 2 * self.compute.tiny))
 
-    def steps(self, steps: range) -> Iterator[int]:
+    def repeat_dither(self, steps: range) -> Iterator[int]:
         start = self.rng.getstate()
         for step in steps:
             self.rng.setstate(start)
             yield step
 
-    def overflows(self, x: Array) -> Array:
+    def find_overflows(self, x: Array) -> Array:
         return ~(np.abs(x) <= self.storage.largest)
 
     @cached_property
@@ -328,14 +330,14 @@ class Rounded(Arithmetic):
         return pool[start : start + count].reshape(shape)
 
     def _shared_phases(self, ndim: int) -> Array:
-        return self._phases((1 + self.replays,) + (1,) * (ndim - 1))
+        return self._phases((1 + self.noise_samples,) + (1,) * (ndim - 1))
 
     def _snapped(self, x: Array, step: Array) -> Array:
         """Round each replay to a shifted grid. A zero or non-finite step changes nothing."""
         position = x / step
         in_place = position if len(position) > 1 else None
         position = np.add(position, self._shared_phases(x.ndim), out=in_place)
-        independent = position[1 + self.replays // 2 :]
+        independent = position[1 + self.noise_samples // 2 :]
         independent += self._phases(independent.shape)
         position -= np.rint(position)
         position *= step
@@ -358,8 +360,8 @@ def _coarsened(slack: float, name: str) -> Format:
 
 
 @cache
-def _odd_lanes(lanes: int, ndim: int) -> Array:
-    return np.arange(lanes).reshape(-1, *[1] * (ndim - 1)) % 2 == 1
+def _odd_lanes(samples: int, ndim: int) -> Array:
+    return np.arange(samples).reshape(-1, *[1] * (ndim - 1)) % 2 == 1
 
 
 def _is_exact(number: float, unit: float) -> bool:

@@ -32,58 +32,60 @@ class Patch(NamedTuple):
     gradient: "Var"
 
 
-Pull = Callable[["Var"], "Var | Patch"]
+Vjp = Callable[["Var"], "Var | Patch"]
 
 
 class Var:
     """A tensor. `lanes[0]` is its exact value; see `arithmetic` for the other lanes."""
 
-    __slots__ = ("__weakref__", "arithmetic", "birth", "lanes", "pulls", "shape", "tracked")
+    __slots__ = ("__weakref__", "arithmetic", "birth", "requires_grad", "samples", "shape", "vjps")
     __array_ufunc__ = None
-    tracked: bool
+    requires_grad: bool
 
-    def __init__(self, lanes: Array, *pulls: tuple["Var", Pull], tracked: bool = False) -> None:
+    def __init__(
+        self, samples: Array, *vjps: tuple["Var", Vjp], requires_grad: bool = False
+    ) -> None:
         """Each pull maps this tensor's gradient to that of one operand."""
-        self.lanes, self.shape = lanes, lanes.shape[1:]
-        self.pulls: list[tuple[Var, Pull]] = []
+        self.samples, self.shape = samples, samples.shape[1:]
+        self.vjps: list[tuple[Var, Vjp]] = []
         if _recording.get():
-            for pull in pulls:
-                if pull[0].tracked:
-                    self.pulls.append(pull)
-                    tracked = True
-        self.tracked = tracked
-        if tracked:
+            for vjp in vjps:
+                if vjp[0].requires_grad:
+                    self.vjps.append(vjp)
+                    requires_grad = True
+        self.requires_grad = requires_grad
+        if requires_grad:
             self.arithmetic, self.birth = arithmetic(), next(_births)
 
     @property
     def exact(self) -> Array:
-        return self.lanes[0, ...]
+        return self.samples[0, ...]
 
     @property
     def ndim(self) -> int:
-        return self.lanes.ndim - 1
+        return self.samples.ndim - 1
 
     @property
-    def whole_numbers(self) -> Array:
+    def integers(self) -> Array:
         return self.exact.astype(np.int64)
 
     def __neg__(self) -> "Var":
-        return Var(-self.lanes, (self, lambda g: -g))
+        return Var(-self.samples, (self, lambda g: -g))
 
     def __add__(self, other: "Value") -> "Var":
-        return combine(np.add, self, lift(other), lambda g: g, lambda g: g)
+        return combine(np.add, self, as_var(other), lambda g: g, lambda g: g)
 
     def __sub__(self, other: "Value") -> "Var":
-        return combine(np.subtract, self, lift(other), lambda g: g, lambda g: -g)
+        return combine(np.subtract, self, as_var(other), lambda g: g, lambda g: -g)
 
     def __mul__(self, other: "Value") -> "Var":
         if isinstance(other, _NUMBERS) and other == 1:
             return self
-        factor = lift(other)
+        factor = as_var(other)
         return combine(np.multiply, self, factor, lambda g: g * factor, lambda g: g * self)
 
     def __truediv__(self, other: "Value") -> "Var":
-        divisor = lift(other)
+        divisor = as_var(other)
 
         def to_divisor(g: Var) -> Var:
             return -g * (self / divisor / divisor)
@@ -94,42 +96,44 @@ class Var:
     __rmul__ = __mul__
 
     def __rsub__(self, other: "Value") -> "Var":
-        return lift(other) - self
+        return as_var(other) - self
 
     def __rtruediv__(self, other: "Value") -> "Var":
-        return lift(other) / self
+        return as_var(other) / self
 
     def __matmul__(self, other: "Var") -> "Var":
         """A batched product of operands that have at least two axes."""
         rules = arithmetic()
-        a, b = map(rules.matmul_operand, aligned(self, other))
-        lanes = rules.total(a @ b, lambda: a[:1] ** 2 @ b[:1] ** 2, self.shape[-1], product=True)
-        return Var(lanes, (self, lambda g: g @ other.mT), (other, lambda g: self.mT @ g))
+        a, b = map(rules.round_matmul_operand, align(self, other))
+        samples = rules.round_sum(
+            a @ b, lambda: a[:1] ** 2 @ b[:1] ** 2, self.shape[-1], product=True
+        )
+        return Var(samples, (self, lambda g: g @ other.mT), (other, lambda g: self.mT @ g))
 
     def __getitem__(self, index: Any) -> "Var":
         where = (slice(None), *(index if isinstance(index, tuple) else (index,)))
-        return Var(self.lanes[where], (self, lambda g: Patch(where, g)))
+        return Var(self.samples[where], (self, lambda g: Patch(where, g)))
 
     def reshape(self, *shape: int) -> "Var":
-        lanes = self.lanes.reshape(len(self.lanes), *shape)
-        return Var(lanes, (self, lambda g: g.reshape(*self.shape)))
+        samples = self.samples.reshape(len(self.samples), *shape)
+        return Var(samples, (self, lambda g: g.reshape(*self.shape)))
 
     def moveaxis(self, source: int, target: int) -> "Var":
-        lanes = moved(self.lanes, source % self.ndim + 1, target % self.ndim + 1)
-        return Var(lanes, (self, lambda g: g.moveaxis(target, source)))
+        samples = move_axis(self.samples, source % self.ndim + 1, target % self.ndim + 1)
+        return Var(samples, (self, lambda g: g.moveaxis(target, source)))
 
     def permute(self, *axes: int) -> "Var":
         order = [axis % self.ndim for axis in axes]
-        lanes = self.lanes.transpose(0, *(axis + 1 for axis in order))
-        return Var(lanes, (self, lambda g: g.permute(*np.argsort(order))))
+        samples = self.samples.transpose(0, *(axis + 1 for axis in order))
+        return Var(samples, (self, lambda g: g.permute(*np.argsort(order))))
 
     @property
     def mT(self) -> "Var":
-        return Var(self.lanes.swapaxes(-1, -2), (self, lambda g: g.mT))
+        return Var(self.samples.swapaxes(-1, -2), (self, lambda g: g.mT))
 
     def broadcast_to(self, shape: Shape) -> "Var":
-        lanes = np.broadcast_to(_ranked(self.lanes, len(shape)), (len(self.lanes), *shape))
-        return Var(lanes, (self, lambda g: g))
+        samples = np.broadcast_to(_ranked(self.samples, len(shape)), (len(self.samples), *shape))
+        return Var(samples, (self, lambda g: g))
 
     def axes(self, dim: int | Sequence[int] | None) -> tuple[int, ...]:
         """Axes counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
@@ -142,11 +146,13 @@ class Var:
         return math.prod(map(self.shape.__getitem__, self.axes(dim)))
 
     def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> "Var":
-        axes, terms, lanes = tuple([a + 1 for a in self.axes(dim)]), self.count(dim), self.lanes
+        axes, terms, samples = tuple([a + 1 for a in self.axes(dim)]), self.count(dim), self.samples
         if terms != 1:
             add_up = partial(_added_up, axes=axes)
-            lanes = arithmetic().total(add_up(lanes), lambda: add_up(self.lanes[:1] ** 2), terms)
-        return Var(lanes, (self, lambda g: g.broadcast_to(self.shape))).as_reduced(dim, keepdim)
+            samples = arithmetic().round_sum(
+                add_up(samples), lambda: add_up(self.samples[:1] ** 2), terms
+            )
+        return Var(samples, (self, lambda g: g.broadcast_to(self.shape))).as_reduced(dim, keepdim)
 
     def as_reduced(self, dim: int | Sequence[int] | None, keepdim: bool) -> "Var":
         """A reduction's result, whose reduced axes still have size 1, in its final shape."""
@@ -171,48 +177,50 @@ def _added_up(x: Array, axes: Shape) -> Array:
     return total
 
 
-def lift(value: Value) -> Var:
+def as_var(value: Value) -> Var:
     """A Python number is a constant that kernels may round; an array is exact."""
     if isinstance(value, Var):
         return value
-    lanes = np.array(value, dtype=np.float64)[None]
-    return Var(lanes if isinstance(value, _EXACT_KINDS) else arithmetic().constant(lanes))
+    samples = np.array(value, dtype=np.float64)[None]
+    return Var(samples if isinstance(value, _EXACT_KINDS) else arithmetic().round_constant(samples))
 
 
-def with_output(lanes: Array, *pulls: tuple[Var, Callable[[Var, Var], Var]]) -> Var:
+def with_output_vjps(samples: Array, *vjps: tuple[Var, Callable[[Var, Var], Var]]) -> Var:
     """A tensor whose pulls also take the tensor itself, as textbook derivatives do."""
 
-    def bound(pull: Callable[[Var, Var], Var]) -> Pull:
-        return lambda g: pull(g, itself())
+    def bound(vjp: Callable[[Var, Var], Var]) -> Vjp:
+        return lambda g: vjp(g, itself())
 
-    y = Var(lanes, *[(x, bound(pull)) for x, pull in pulls])
+    y = Var(samples, *[(x, bound(vjp)) for x, vjp in vjps])
     itself: Any = ref(y)  # a cycle would keep large arrays alive until a collection
     return y
 
 
-def aligned(*operands: Var) -> list[Array]:
+def align(*operands: Var) -> list[Array]:
     """The operands' lanes at one rank, so that broadcasting leaves the lane axis in front."""
     ndim = max([len(operand.shape) for operand in operands])
-    return [x.lanes if len(x.shape) == ndim else _ranked(x.lanes, ndim) for x in operands]
+    return [x.samples if len(x.shape) == ndim else _ranked(x.samples, ndim) for x in operands]
 
 
 def combine(
     function: Callable[[Array, Array], Array],
     a: Var,
     b: Var,
-    to_a: Pull,
-    to_b: Pull,
+    to_a: Vjp,
+    to_b: Vjp,
     library: bool = False,
 ) -> Var:
-    lanes = function(a.lanes, b.lanes) if len(a.shape) == len(b.shape) else function(*aligned(a, b))
-    return Var(arithmetic().store(lanes, library), (a, to_a), (b, to_b))
+    samples = (
+        function(a.samples, b.samples) if len(a.shape) == len(b.shape) else function(*align(a, b))
+    )
+    return Var(arithmetic().store(samples, library), (a, to_a), (b, to_b))
 
 
-def moved(lanes: Array, source: int, target: int) -> Array:
+def move_axis(samples: Array, source: int, target: int) -> Array:
     """`np.moveaxis` for axes counted from the front, without its slow checks."""
-    order = list(range(lanes.ndim))
+    order = list(range(samples.ndim))
     order.insert(target, order.pop(source))
-    return lanes.transpose(order)
+    return samples.transpose(order)
 
 
 @contextmanager
@@ -225,7 +233,7 @@ def using(rules: Arithmetic) -> Iterator[None]:
         _arithmetic.reset(token)
 
 
-def gradients(
+def backpropagate(
     seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var], differentiable: bool = False
 ) -> list[Var]:
     """The gradient of each input, given pairs of an output and its upstream gradient."""
@@ -240,7 +248,7 @@ def gradients(
             heappush(queue, (-node.birth, node))
 
     for output, upstream in seeds:
-        if output.tracked:
+        if output.requires_grad:
             send(output, upstream)
 
     def walk_back() -> None:
@@ -249,19 +257,19 @@ def gradients(
             _, node = heappop(queue)
             _arithmetic.set(node.arithmetic.backward)
             gradient = _joined(arriving.pop(node), node.shape)
-            for operand, pull in node.pulls:
-                send(operand, _unbroadcast(pull(gradient), operand.shape))
-            if not node.pulls:
+            for operand, vjp in node.vjps:
+                send(operand, _unbroadcast(vjp(gradient), operand.shape))
+            if not node.vjps:
                 found[node] = gradient
 
     found: dict[Var, Var] = {}
     copy_context().run(walk_back)
-    return [found.get(node) or lift(np.zeros(node.shape)) for node in inputs]
+    return [found.get(node) or as_var(np.zeros(node.shape)) for node in inputs]
 
 
-def _ranked(lanes: Array, ndim: int) -> Array:
-    missing = ndim + 1 - lanes.ndim
-    return lanes[(slice(None),) + (None,) * missing] if missing else lanes
+def _ranked(samples: Array, ndim: int) -> Array:
+    missing = ndim + 1 - samples.ndim
+    return samples[(slice(None),) + (None,) * missing] if missing else samples
 
 
 def _unbroadcast(gradient: Var | Patch, shape: Shape) -> Var | Patch:
@@ -277,23 +285,25 @@ def _joined(parts: list[Var | Patch], shape: Shape) -> Var:
         return parts[0]
     wholes = [part for part in parts if isinstance(part, Var)]
     if len(wholes) < len(parts):
-        wholes.append(scattered([part for part in parts if isinstance(part, Patch)], shape))
+        wholes.append(add_patches([part for part in parts if isinstance(part, Patch)], shape))
     return sum(wholes[1:], wholes[0])
 
 
-def scattered(patches: list[Patch], shape: Shape) -> Var:
+def add_patches(patches: list[Patch], shape: Shape) -> Var:
     """The sum of the patches, each in its place among zeros."""
-    lanes = np.zeros((max(len(patch.gradient.lanes) for patch in patches), *shape))
+    samples = np.zeros((max(len(patch.gradient.samples) for patch in patches), *shape))
     hits = np.zeros((1, *shape))
     for where, gradient in patches:
-        lanes[where] += gradient.lanes
+        samples[where] += gradient.samples
         hits[where] += 1.0
 
     def squares() -> Array:
         total = np.zeros_like(hits)
         for where, gradient in patches:
-            total[where] += gradient.lanes[:1] ** 2
+            total[where] += gradient.samples[:1] ** 2
         return total
 
-    lanes = arithmetic().total(lanes, squares, hits) if max_or_zero(hits) > 1 else lanes
-    return Var(lanes, *[(part, itemgetter(where[1:])) for where, part in patches if part.tracked])
+    samples = arithmetic().round_sum(samples, squares, hits) if max_or_zero(hits) > 1 else samples
+    return Var(
+        samples, *[(part, itemgetter(where[1:])) for where, part in patches if part.requires_grad]
+    )

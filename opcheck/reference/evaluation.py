@@ -27,12 +27,12 @@ from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, Array, Shape, ignore_floa
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.arithmetic import BRANCHED, EXACT, Arithmetic, Rounded
-from opcheck.reference.choices import stored
 from opcheck.reference.definition import CallContext, Op, call_context
-from opcheck.reference.engine import Var, arithmetic, gradients, lift, using
-from opcheck.reference.sparse import SparseVar
+from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, using
+from opcheck.reference.primitives.choices import store
+from opcheck.reference.primitives.sparse import SparseVar
 from opcheck.reference.ties import sites
-from opcheck.reference.ties.following import Following, follow
+from opcheck.reference.ties.matching import Following, follow
 from opcheck.reference.ties.sites import Recorder
 
 
@@ -79,7 +79,7 @@ class Evaluation:
             return self._exact_gradients[tensor].exact
         return (self._exact_pass.outputs.get(tensor) or self._exact_pass.state[tensor]).exact
 
-    def untouched(self, tensor: str) -> Array | None:
+    def initial_value(self, tensor: str) -> Array | None:
         """What a tensor held before the call, unless the call makes it."""
         filled = self._initial_gradients.get(tensor.removeprefix(GRADIENT))
         if filled and tensor.startswith(GRADIENT) and self.case.mode == ACCUMULATE:
@@ -108,7 +108,7 @@ class Evaluation:
         )
 
     @ignore_float_errors
-    def replay(
+    def draw_samples(
         self,
         precision: Precision,
         slack: float,
@@ -123,29 +123,31 @@ class Evaluation:
         if recorder is None and (slack, batch) == (1, 0):
             recorder = self._ties[precision] = Recorder(None, None, self.is_block)
         rng = Random(f"{self.case.data_id} {self.seed} {batch}")
-        rules = Rounded.of(precision, self.case.dtype, rng, size, slack)
+        rules = Rounded.from_precision(precision, self.case.dtype, rng, size, slack)
         forward = self._forward(rules, recorder)
         found = forward.outputs | forward.state | self._backward(forward)
-        tensors = {name: x.lanes for name, x in found.items()}
+        tensors = {name: x.samples for name, x in found.items()}
         self.has_branches |= BRANCHED in rules.events
-        for name, lanes in tensors.items():
+        for name, samples in tensors.items():
             form = FORMATS.get(self.dtype(name))
-            if form and form.unit > rules.storage.unit and (len(lanes) > 1 or GRADIENT in name):
-                last = Rounded.of(Precision(), self.dtype(name), rng, size)
-                tensors[name] = last.store(lanes)
+            if form and form.unit > rules.storage.unit and (len(samples) > 1 or GRADIENT in name):
+                last = Rounded.from_precision(Precision(), self.dtype(name), rng, size)
+                tensors[name] = last.store(samples)
         return tensors
 
     def run(self, recorder: Recorder, with_gradients: bool) -> dict[str, Array]:
         """Return each tensor's lanes, computed exactly under the recorder's choices."""
         forward = self._forward(EXACT, recorder)
         gradients = self._backward(forward) if with_gradients else {}
-        return {name: x.lanes for name, x in (forward.outputs | forward.state | gradients).items()}
+        return {
+            name: x.samples for name, x in (forward.outputs | forward.state | gradients).items()
+        }
 
     def follow(self, answer: Mapping[str, Array], precision: Precision) -> Following | None:
         """Return the reference under the answer's choices, if the first replay has met ties."""
         return follow(self, self._ties[precision], answer, precision)
 
-    def through_lens(self, tensor: str, got: Array) -> Array:
+    def project(self, tensor: str, got: Array) -> Array:
         """A backend's tensor as it is to be compared. Most ops have no lens."""
         name = tensor.removeprefix(GRADIENT)
         if name != tensor and name in self._stored:
@@ -153,7 +155,7 @@ class Evaluation:
         if name == tensor or name not in self.op.gradient_projections:
             return got
         with np.errstate(all="ignore"):
-            return self.op.gradient_projections[name](lift(got), lift(self._values[name])).exact
+            return self.op.gradient_projections[name](as_var(got), as_var(self._values[name])).exact
 
     @cached_property
     def _dtypes(self) -> dict[str, str]:
@@ -191,7 +193,7 @@ class Evaluation:
     def _forward(self, rules: Arithmetic, recorder: Recorder | None = None) -> _Pass:
         with using(rules):
             inputs = {
-                name: Var(rules.load(values[None]), tracked=name in self.case.grad_operands)
+                name: Var(rules.load(values[None]), requires_grad=name in self.case.grad_operands)
                 for name, values in self._values.items()
             }
             passed = inputs | {n: SparseVar(inputs[n], mask) for n, mask in self._stored.items()}
@@ -210,14 +212,14 @@ class Evaluation:
             return {}
         mode = self.case.mode
         upstream = {
-            name: Var(to_float64(buffer.view())[None], tracked=mode == SECOND)
+            name: Var(to_float64(buffer.view())[None], requires_grad=mode == SECOND)
             for name, buffer in zip(forward.outputs, self._upstream, strict=True)
             if buffer
         }
         seeds = [(forward.outputs[name], gradient) for name, gradient in upstream.items()]
         inputs = {name: forward.inputs[name] for name in self.case.grad_operands}
         initial_gradients = {
-            name: lift(to_float64(b.view())) for name, b in self._initial_gradients.items()
+            name: as_var(to_float64(b.view())) for name, b in self._initial_gradients.items()
         }
         with using(forward.rules):
             first = _by_name(seeds, inputs, differentiable=mode == SECOND)
@@ -226,7 +228,7 @@ class Evaluation:
                 sources = inputs | {f"{UPSTREAM}.{name}": g for name, g in upstream.items()}
                 # Each is rounded, since some formulas scale them before they combine them.
                 second = _by_name(
-                    [(g, stored(initial_gradients[n])) for n, g in first.items()], sources
+                    [(g, store(initial_gradients[n])) for n, g in first.items()], sources
                 )
             elif mode == ACCUMULATE:
                 first = {n: self._added(n, [initial_gradients[n], g, g]) for n, g in first.items()}
@@ -245,13 +247,15 @@ class Evaluation:
         if self.dtype(name) == self.case.dtype:
             return reduce(add, terms)
         with using(arithmetic().for_node(self.dtype(name))):
-            return reduce(add, map(stored, terms))
+            return reduce(add, map(store, terms))
 
 
 def _by_name(
     seeds: list[tuple[Var, Var]], inputs: dict[str, Var], differentiable: bool = False
 ) -> dict[str, Var]:
-    return dict(zip(inputs, gradients(seeds, list(inputs.values()), differentiable), strict=True))
+    return dict(
+        zip(inputs, backpropagate(seeds, list(inputs.values()), differentiable), strict=True)
+    )
 
 
 @cache

@@ -17,7 +17,7 @@ from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.precision import Precision
 from opcheck.judge.budget import Budget
-from opcheck.judge.wording import located
+from opcheck.judge.wording import locate_errors
 from opcheck.reference.ops import OPS
 from tests.helpers import failure_of
 
@@ -178,7 +178,7 @@ def test_a_message_says_got_wanted_allowed_where_and_how_to_rerun():
 def test_errors_are_located(index, words):
     wrong = np.zeros((300, 10), bool)
     wrong[index] = True
-    assert located(wrong).replace(", all in rows 0 to 294", "").endswith(words)
+    assert locate_errors(wrong).replace(", all in rows 0 to 294", "").endswith(words)
 
 
 @pytest.mark.parametrize(
@@ -200,7 +200,9 @@ def test_a_budget_that_no_update_would_pass_is_inconclusive():
     trial = Trial(
         OPS["sgd"], replace(trial.case, arguments=trial.case.arguments | {"lr": 2**-12}), 0
     )
-    verdict = trial.judge.verdict({"params.0": trial.evaluation.untouched("params.0")}, Precision())
+    verdict = trial.judge.verdict(
+        {"params.0": trial.evaluation.initial_value("params.0")}, Precision()
+    )
     assert (verdict.status, verdict.note[:9]) == ("inconclusive", "no update")
 
 

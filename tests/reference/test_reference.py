@@ -13,10 +13,10 @@ from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import CHECKS
 from opcheck.checks.parity import comparable
 from opcheck.core.dtypes import to_float64
-from opcheck.reference import functions
-from opcheck.reference.engine import lift
+from opcheck.reference.engine import as_var
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
+from opcheck.reference.primitives import functions
 from tests.helpers import on_kernel
 
 # Elsewhere PyTorch has conventions and faults of its own, which the judge's tests cover.
@@ -146,13 +146,13 @@ def test_special_functions_agree_with_mpmath(name):
     exact, points = SPECIAL_FUNCTIONS[name]
     with mpmath.workprec(1200), np.errstate(all="ignore"):
         wanted = [float(exact(mpmath.mpf(float(point)))) for point in points]
-        got = getattr(functions, name)(lift(points)).exact
+        got = getattr(functions, name)(as_var(points)).exact
     np.testing.assert_allclose(got, wanted, rtol=3e-14, atol=0)
 
 
 def test_gamma_keeps_subnormal_results():
     with np.errstate(all="ignore"):
-        got = functions.gamma(lift(np.array(-175.5))).exact
+        got = functions.gamma(as_var(np.array(-175.5))).exact
     assert got == pytest.approx(float(mpmath.gamma(-175.5)), rel=1e-3, abs=0)
 
 
@@ -161,7 +161,7 @@ def test_gamma_keeps_subnormal_results():
 )
 @pytest.mark.parametrize("order", "CF")
 def test_a_long_sum_of_equal_terms_does_not_drift(shape, axes, order):
-    terms = lift(np.full(shape, 0.1, order=order))
+    terms = as_var(np.full(shape, 0.1, order=order))
     np.testing.assert_allclose(terms.sum(axes).exact, 0.1 * terms.count(axes), rtol=2**-48)
 
 
@@ -175,6 +175,6 @@ def test_ctc_is_the_sum_over_all_alignments():
     probability = sum(np.exp(log_probs[range(5), 0, path].sum()) for path in paths)
     with np.errstate(all="ignore"):
         loss = OPS["ctc_loss"].maths(
-            lift(log_probs), lift(np.array([[1, 1, 2]])), [5], [3], 0, "sum"
+            as_var(log_probs), as_var(np.array([[1, 1, 2]])), [5], [3], 0, "sum"
         )
     assert loss.exact == pytest.approx(-np.log(probability), rel=1e-12)

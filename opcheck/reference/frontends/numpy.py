@@ -12,14 +12,14 @@ from scipy import special
 
 from opcheck.core.dtypes import Array, Shape, any_nonzero
 from opcheck.core.errors import Unmodelled
-from opcheck.reference import choices, functions
-from opcheck.reference.choices import decided, either, overflowing, stored
-from opcheck.reference.engine import Var, lift
+from opcheck.reference.engine import Var, as_var
 from opcheck.reference.ops import OPS
-from opcheck.reference.room import require_room
-from opcheck.reference.shapes import concat, stack, take
-from opcheck.reference.softmax import log_add
-from opcheck.reference.ties.primitives import share_among, share_between
+from opcheck.reference.primitives import choices, functions
+from opcheck.reference.primitives.choices import allow_overflow, apply_step, either, store
+from opcheck.reference.primitives.shapes import concat, stack, take
+from opcheck.reference.primitives.softmax import log_add
+from opcheck.reference.primitives.ties import share_among, share_between
+from opcheck.reference.size_limit import check_size
 
 _LISTED = "docs/new-ops.md lists what a reference may use. For more, use opcheck.compare"
 
@@ -28,7 +28,7 @@ class Traced(NDArrayOperatorsMixin):
     """kind: "f", "i" or "b", as in NumPy. tied: where the comparison that made it was a tie."""
 
     def __init__(self, var: Var, kind: str = "f", tied: Array | None = None) -> None:
-        require_room(var.shape)
+        check_size(var.shape)
         self.var, self.kind, self.tied = var, kind, tied
 
     @property
@@ -94,16 +94,18 @@ class Traced(NDArrayOperatorsMixin):
         if method != "__call__" or kwargs or ufunc not in (*_ARITHMETIC, *_TESTS, *_LOGIC):
             raise Unmodelled(f"this call of {ufunc.__name__}", _LISTED)
         operands = list(map(_var, inputs))
-        require_room(_result_shape(ufunc, [x.shape for x in operands]))
+        check_size(_result_shape(ufunc, [x.shape for x in operands]))
         if ufunc in _LOGIC:
             if ufunc in (np.invert, *_BITWISE) and set(map(_kind, inputs)) != {"b"}:
                 raise Unmodelled(f"{ufunc.__name__} on numbers", "Use it on comparisons")
-            return Traced(decided(_LOGIC[ufunc], *operands), "b")
+            return Traced(apply_step(_LOGIC[ufunc], *operands), "b")
         if ufunc in _TESTS:
-            return Traced(decided(ufunc, *operands), "b", operands[0].exact == operands[-1].exact)
+            return Traced(
+                apply_step(ufunc, *operands), "b", operands[0].exact == operands[-1].exact
+            )
         if ufunc in _WHOLE and "f" not in map(_kind, inputs):  # indices stay exact
-            return Traced(decided(ufunc, *map(_exactly, inputs)), "i")
-        return Traced(overflowing(_ARITHMETIC[ufunc](*operands)))
+            return Traced(apply_step(ufunc, *map(_exactly, inputs)), "i")
+        return Traced(allow_overflow(_ARITHMETIC[ufunc](*operands)))
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in _FUNCTIONS:
@@ -111,7 +113,7 @@ class Traced(NDArrayOperatorsMixin):
         return _FUNCTIONS[function](*args, **kwargs)
 
 
-def traced(value: Any) -> Traced:
+def as_traced(value: Any) -> Traced:
     return value if isinstance(value, Traced) else Traced(_var(value), _kind(value))
 
 
@@ -120,9 +122,9 @@ def _var(value: Any) -> Var:
     if isinstance(value, Traced):
         return value.var
     if isinstance(value, int | float):
-        return lift(value)
+        return as_var(value)
     array = np.asarray(value, np.float64)
-    return stored(lift(array)) if any_nonzero(array != np.rint(array)) else lift(array)
+    return store(as_var(array)) if any_nonzero(array != np.rint(array)) else as_var(array)
 
 
 def _result_shape(ufunc: np.ufunc, shapes: list[Shape]) -> Shape:
@@ -133,7 +135,7 @@ def _result_shape(ufunc: np.ufunc, shapes: list[Shape]) -> Shape:
 
 
 def _exactly(value: Any) -> Var:
-    return value.var if isinstance(value, Traced) else lift(np.asarray(value))
+    return value.var if isinstance(value, Traced) else as_var(np.asarray(value))
 
 
 def _kind(value: Any) -> str:
@@ -149,19 +151,19 @@ def _plain(value: Any) -> Any:
         return value
     if value.kind != "i":
         raise Unmodelled("an index that is a mask or a computed float", "Use np.where")
-    return value.var.whole_numbers
+    return value.var.integers
 
 
 def _moved(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) -> Any:
     """NumPy moves the elements' numbers, from 1 on. Where it writes a 0, the result is zero."""
-    parts = list(map(traced, arrays if isinstance(arrays, list | tuple) else [arrays]))
+    parts = list(map(as_traced, arrays if isinstance(arrays, list | tuple) else [arrays]))
     starts = np.cumsum([1, *(part.size for part in parts)])
     places = [n + np.arange(p.size).reshape(p.shape) for n, p in zip(starts, parts, strict=False)]
     given = (
         list(map(np.asarray, places)) if isinstance(arrays, list | tuple) else np.asarray(places[0])
     )
     picks = function(given, *map(_plain, args), **{k: _plain(v) for k, v in kwargs.items()})
-    flat = concat([lift(np.zeros(1)), *(part.var.reshape(part.size) for part in parts)], 0)
+    flat = concat([as_var(np.zeros(1)), *(part.var.reshape(part.size) for part in parts)], 0)
     kind = min((part.kind for part in parts), key="fib".index)
     if isinstance(picks, list | tuple):
         return [Traced(take(flat, np.asarray(each)), kind) for each in picks]
@@ -178,11 +180,11 @@ def _pad(array: Traced, pad_width: Any, mode: str = "constant", constant_values:
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
     """At a tie between sides that agree, the gradient of either is right."""
-    test, a, b = traced(condition), _var(x), _var(y)
+    test, a, b = as_traced(condition), _var(x), _var(y)
     mask = test.var
     if test.tied is not None and any_nonzero(kink := np.asarray(test.tied & (a.exact == b.exact))):
         mask = mask.broadcast_to(kink.shape)
-        mask = either(mask, lambda: decided(np.logical_xor, test.var, kink))
+        mask = either(mask, lambda: apply_step(np.logical_xor, test.var, kink))
     chosen = choices.where(mask, a, b)
     if test.tied is not None:
         chosen = share_between(chosen, [a, b], 0.5, lambda: kink)
@@ -194,7 +196,7 @@ def _reduction(maths: Callable[[Var, Any, bool], Var]) -> Callable[..., Traced]:
         a: Traced, axis: int | Sequence[int] | None = None, *, keepdims: bool = False
     ) -> Any:
         np.broadcast_to(0, a.shape).sum(axis)  # it refuses an axis that is not there
-        return Traced(overflowing(maths(a.var, axis, keepdims)))
+        return Traced(allow_overflow(maths(a.var, axis, keepdims)))
 
     return reduced
 
@@ -207,7 +209,7 @@ def _amax(x: Var, axis: Any, keepdims: bool) -> Var:
     order.sort(key=axes.__contains__)
     taps = x.permute(*order).reshape(*y.shape, x.count(axis))
     places = partial(np.ndarray.reshape, np.arange(x.exact.size), taps.shape)
-    return choices.maybe_held(share_among(y, taps, np.array(True), taps, places)[0])
+    return choices.maybe_detach(share_among(y, taps, np.array(True), taps, places)[0])
 
 
 def _variance(a: Traced, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
@@ -244,15 +246,15 @@ _ARITHMETIC: dict[Any, Callable[..., Var]] = {
     np.positive: lambda x: x,
     np.square: lambda x: x * x,
     np.power: functions.power,
-    np.exp2: lambda x: functions.power(lift(2), x),
+    np.exp2: lambda x: functions.power(as_var(2), x),
     np.absolute: functions.absolute,
     np.maximum: choices.maximum,
     np.minimum: choices.minimum,
     np.remainder: functions.remainder,
-    np.floor_divide: lambda a, b: decided(np.floor, a / b),
+    np.floor_divide: lambda a, b: apply_step(np.floor, a / b),
     np.logaddexp: _log_add_exp,
     np.matmul: partial(_of_pair, "matmul"),
-    **{step: partial(decided, step) for step in (np.sign, np.floor, np.ceil, np.trunc, np.rint)},
+    **{step: partial(apply_step, step) for step in (np.sign, np.floor, np.ceil, np.trunc, np.rint)},
     **{getattr(np, name): getattr(functions, name) for name in _AS_NAMED.split()},
     **{
         getattr(np, f"arc{name}"): getattr(functions, f"a{name}")

@@ -9,12 +9,19 @@ from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import DEFAULT_FLOATS, DEFAULT_NUMBERS
 from opcheck.core.tiling import batched
-from opcheck.reference import choices, functions
-from opcheck.reference.choices import by_sign, decided, either, no_gradient_at, stored, where
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using
-from opcheck.reference.functions import absolute, erf, exp, expm1, log, log1p, tanh
 from opcheck.reference.ops.elementwise import ANYWHERE, elementwise, unary_space, with_conventions
+from opcheck.reference.primitives import choices, functions
+from opcheck.reference.primitives.choices import (
+    apply_step,
+    either,
+    no_gradient_at,
+    select_by_sign,
+    store,
+    where,
+)
+from opcheck.reference.primitives.functions import absolute, erf, exp, expm1, log, log1p, tanh
 
 VALUES = ("broad", "saturated", "tiny", "ties", "nan", "inf")
 SELU_ALPHA = 1.6732632423543772848170429916717
@@ -40,7 +47,7 @@ def relu(input: Var) -> Var:
 
 @activation(negative_slope=Option(0.01, 0.25, 3.0, -0.5))
 def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
-    return by_sign(input, input, input * negative_slope)
+    return select_by_sign(input, input, input * negative_slope)
 
 
 @space(
@@ -69,8 +76,8 @@ def prelu(input: Var, weight: Var) -> Var:
 
 @activation(alpha=Option(1.0, 0.25, 3.0))
 def elu(input: Var, alpha: float = 1.0) -> Var:
-    low = where(decided(np.greater, input, 0.0), 0.0, input)
-    return by_sign(input, input, alpha * either(expm1(low), lambda: exp(low) - 1))
+    low = where(apply_step(np.greater, input, 0.0), 0.0, input)
+    return select_by_sign(input, input, alpha * either(expm1(low), lambda: exp(low) - 1))
 
 
 @activation()
@@ -81,7 +88,7 @@ def selu(input: Var) -> Var:
 @activation()
 def sigmoid(input: Var) -> Var:
     def textbook() -> Var:
-        return Var(arithmetic().underflowing((1 / (1 + exp(-input))).lanes))
+        return Var(arithmetic().flush_subnormals((1 / (1 + exp(-input))).samples))
 
     return either(functions.sigmoid(input), textbook)
 
@@ -111,8 +118,8 @@ def softsign(input: Var) -> Var:
 @activation(beta=Option(1.0, 0.25, 4.0), threshold=Option(20.0, 1.5))
 def softplus(input: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
     input = no_gradient_at(input, input.exact * beta == threshold)  # it jumps there
-    linear = decided(lambda x: x * beta > threshold, input)
+    linear = apply_step(lambda x: x * beta > threshold, input)
     with using(arithmetic().with_wide_range):
         power = exp(where(linear, 0.0, input) * beta)
         curve = either(log1p(power), lambda: log(1 + power)) / beta
-    return where(linear, input, stored(curve))
+    return where(linear, input, store(curve))

@@ -11,21 +11,21 @@ from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import OFF, Arguments, Operand
 from opcheck.core.dtypes import Array
 from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
-from opcheck.reference.choices import (
-    blurred,
-    gradient_through,
+from opcheck.reference.definition import call_context, op
+from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.primitives.choices import (
+    add_error,
+    map_gradient,
     no_gradient_at,
     or_nan,
     or_nan_gradient,
-    stored,
+    store,
     where,
 )
-from opcheck.reference.definition import call_context, op
-from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.functions import exp
-from opcheck.reference.masks import dropped
-from opcheck.reference.shapes import take
-from opcheck.reference.softmax import shifted
+from opcheck.reference.primitives.dropout import apply_dropout
+from opcheck.reference.primitives.functions import exp
+from opcheck.reference.primitives.shapes import take
+from opcheck.reference.primitives.softmax import subtract_max
 
 NEVER = np.array(-np.inf)
 SIZES: dict[str, Any] = {
@@ -185,11 +185,11 @@ def scaled_dot_product_attention(
             is_bool = call_context.get().dtypes.get("attn_mask") == "bool"
             scores = where(attn_mask, scores, NEVER) if is_bool else scores + attn_mask
         blind = (scores.exact == -np.inf).all(-1, keepdims=True)
-        gaps = shifted(where(blind, 0.0, scores), -1)
+        gaps = subtract_max(where(blind, 0.0, scores), -1)
     weights = exp(gaps)
     # Dividing last gives the backward pass of the fused kernels, which starts from the output.
-    y = dropped(stored(weights), dropout_p) @ value / weights.sum(-1, keepdim=True)
+    y = apply_dropout(store(weights), dropout_p) @ value / weights.sum(-1, keepdim=True)
     # They also compute the weights again, from a rounded logsumexp of the scores.
     peak = np.abs(np.where(blind, 0, scores.exact.max(-1, keepdims=True)))
-    y = gradient_through(y, lambda g: blurred(g, lambda: 2 * peak * g.lanes[:1]))
+    y = map_gradient(y, lambda g: add_error(g, lambda: 2 * peak * g.samples[:1]))
     return or_nan(where(blind, 0.0, or_nan_gradient(y, blind)), blind)

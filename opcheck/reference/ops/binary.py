@@ -21,11 +21,11 @@ from opcheck.core.dtypes import (
     Shape,
 )
 from opcheck.core.tiling import batched
-from opcheck.reference import choices, functions
-from opcheck.reference.choices import decided, stored
 from opcheck.reference.definition import always_bool, op
-from opcheck.reference.engine import Value, Var, lift
+from opcheck.reference.engine import Value, Var, as_var
 from opcheck.reference.ops.elementwise import ANYWHERE, SIZES, elementwise, shape_at
+from opcheck.reference.primitives import choices, functions
+from opcheck.reference.primitives.choices import apply_step, store
 
 VALUES = ("positive", "large", "ties", "near", "wide", "edges")
 BROADCASTS = ("none", "row", "column", "left", "both", "0d")
@@ -115,17 +115,17 @@ def binary_space(
 
 def binary(name: str, maths: Callable[[Var, Var], Var], cases: Space, **details: Any) -> None:
     register = elementwise("binary", cases, name=name, **details)
-    register(lambda input, other: maths(lift(input), lift(other)))
+    register(lambda input, other: maths(as_var(input), as_var(other)))
 
 
 def predicate(name: str, test: Callable[[Array, Array], Array], cases: Space) -> None:
     register = op("binary", cases, name=name, dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
-    register(lambda input, other: decided(test, input, other))
+    register(lambda input, other: apply_step(test, input, other))
 
 
 def _equal(input: Value, other: Value) -> Var:
     # As two branches, so that in a block some replay finds rounded neighbours equal.
-    sides = (decided(test, input, other).lanes for test in (np.greater_equal, np.less_equal))
+    sides = (apply_step(test, input, other).samples for test in (np.greater_equal, np.less_equal))
     return Var(np.multiply(*sides))
 
 
@@ -147,27 +147,27 @@ POWERS = binary_space(
 
 @elementwise("binary", SCALED, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
 def add(input: Value, other: Value, *, alpha: float = 1) -> Var:
-    a, b = lift(input), lift(other)
+    a, b = as_var(input), as_var(other)
     # Kernels may scale the gradient before they sum it over the broadcast axes.
     return a + b.broadcast_to(np.broadcast_shapes(a.shape, b.shape)) * alpha
 
 
 @elementwise("binary", SCALED, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
 def sub(input: Value, other: Value, *, alpha: float = 1) -> Var:
-    return add(input, -lift(other), alpha=alpha)
+    return add(input, -as_var(other), alpha=alpha)
 
 
 @elementwise("binary", DIVIDED)
 def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Var:
-    quotient = lift(input) / other
+    quotient = as_var(input) / other
     if rounding_mode is None:
         return quotient
-    return stored(decided({"floor": np.floor, "trunc": np.trunc}[rounding_mode], quotient))
+    return store(apply_step({"floor": np.floor, "trunc": np.trunc}[rounding_mode], quotient))
 
 
 @elementwise("binary", POWERS, rules={"amp": "float32"})
 def pow(input: Value, exponent: Value) -> Var:
-    return functions.power(lift(input), lift(exponent))
+    return functions.power(as_var(input), as_var(exponent))
 
 
 binary("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
@@ -182,7 +182,7 @@ binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DEFAU
 binary("hypot", functions.hypot, TENSORS)
 op("binary", COMPARED, name="eq", dtypes=DEFAULT_DTYPES, result_dtype=always_bool)(_equal)
 op("binary", COMPARED, name="ne", dtypes=DEFAULT_DTYPES, result_dtype=always_bool)(
-    lambda input, other: Var(1 - _equal(input, other).lanes)
+    lambda input, other: Var(1 - _equal(input, other).samples)
 )
 predicate("lt", np.less, COMPARED)
 predicate("le", np.less_equal, COMPARED)

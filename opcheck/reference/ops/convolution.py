@@ -10,12 +10,12 @@ from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.core.case import OFF, Arguments, Operand
 from opcheck.core.dtypes import Array
 from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
-from opcheck.reference.choices import gradient_through, or_nan, or_nan_gradient, smeared
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Patch, Var, scattered
+from opcheck.reference.engine import Patch, Var, add_patches
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
-from opcheck.reference.shapes import pad, stack
-from opcheck.reference.windows import PerAxis, per_axis
+from opcheck.reference.primitives.choices import map_gradient, or_nan, or_nan_gradient, spread_error
+from opcheck.reference.primitives.shapes import pad, stack
+from opcheck.reference.primitives.windows import PerAxis, per_axis
 
 # An output of 16 GB, then nine smaller ones: each size's search for a kernel takes memory anew.
 AUTOTUNED = LargeCase(
@@ -120,7 +120,7 @@ def _spoilt(input: Var) -> Array:
 
 
 def _transformed(x: Var) -> Var:
-    return gradient_through(x, smeared)
+    return map_gradient(x, spread_error)
 
 
 def convolve(
@@ -153,7 +153,7 @@ def convolve(
     y = weight.reshape(groups, outputs // groups, terms) @ columns.reshape(
         groups, terms, batch * math.prod(extents)
     )
-    y = smeared(y).reshape(outputs, batch, *extents).moveaxis(0, 1)
+    y = spread_error(y).reshape(outputs, batch, *extents).moveaxis(0, 1)
     y = y if bias is None else y + bias.reshape(outputs, *[1] * rank)
     return or_nan(y, spoilt)
 
@@ -189,7 +189,7 @@ def convolve_transposed(
         Patch((slice(None), ..., *window), columns[:, tap])
         for tap, window in enumerate(product(*windows))
     ]
-    y = scattered(patches, (groups * outputs, batch, *whole)).moveaxis(0, 1)
+    y = add_patches(patches, (groups * outputs, batch, *whole)).moveaxis(0, 1)
     y = y[(..., *(slice(margin, n - margin) for margin, n in zip(margins, whole, strict=True)))]
     return or_nan(y if bias is None else y + bias.reshape(groups * outputs, *[1] * rank), spoilt)
 

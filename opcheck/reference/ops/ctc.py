@@ -11,11 +11,11 @@ from opcheck.cases.ragged import make_ragged_lengths, poison_padding
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import Array
-from opcheck.reference.choices import or_nan, stored, where
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Var, arithmetic, lift, using
-from opcheck.reference.shapes import gather, pad, stack
-from opcheck.reference.softmax import log_add, through_log_softmax
+from opcheck.reference.engine import Var, arithmetic, as_var, using
+from opcheck.reference.primitives.choices import or_nan, store, where
+from opcheck.reference.primitives.shapes import gather, pad, stack
+from opcheck.reference.primitives.softmax import log_add, log_softmax_vjp
 
 Lengths = Var | Sequence[int]
 NEVER = np.array(-np.inf)
@@ -86,7 +86,7 @@ def ctc_cases(p: Params) -> Arguments:
 def _logit_gradient(g: Var, log_probs: Var) -> Var:
     """PyTorch returns the gradient for the logits. This maps it and the true one to the same."""
     y = np.where(np.isnan(log_probs.exact), 0, log_probs.exact)
-    return through_log_softmax(g, lift(special.log_softmax(y, axis=-1)), -1)
+    return log_softmax_vjp(g, as_var(special.log_softmax(y, axis=-1)), -1)
 
 
 def _integers(values: Lengths) -> Array:
@@ -106,7 +106,7 @@ def _frames(emitted: Array, live: Array) -> Iterator[int]:
     """A frame that repeats the one before it repeats its rounding errors too, which build up."""
     changes = ((emitted[1:] != emitted[:-1]) & live[1:]).any(axis=(1, 2))
     for start, stop in pairwise([0, *np.flatnonzero(changes) + 1, len(emitted)]):
-        yield from arithmetic().steps(range(start, stop))
+        yield from arithmetic().repeat_dither(range(start, stop))
 
 
 @op(
@@ -135,7 +135,7 @@ def ctc_loss(
     # Log-probabilities of whole paths are running sums, which 16 bits could not hold.
     with using(arithmetic().in_accumulator):
         emitted = gather(where(live, log_probs, 0.0), path)
-        alpha = lift(np.where(np.arange(path.shape[1]) == 0, np.zeros(path.shape), NEVER))
+        alpha = as_var(np.where(np.arange(path.shape[1]) == 0, np.zeros(path.shape), NEVER))
         for t in _frames(emitted.exact[: frames.max()], live[: frames.max()]):
             before = pad(alpha, [(2, 0)], -np.inf)
             ways_in = stack([alpha, before[:, 1:-1], where(may_skip, before[:, :-2], NEVER)])
@@ -145,10 +145,10 @@ def ctc_loss(
     in_path = np.arange(path.shape[1]) <= 2 * counts[:, None]
     repeats = (~may_skip & in_path)[:, 3::2].sum(1)
     impossible, is_nan = counts + repeats > frames, np.isnan(losses.exact)
-    losses = stored(where(impossible, 0.0 if zero_infinity else np.inf, losses))
+    losses = store(where(impossible, 0.0 if zero_infinity else np.inf, losses))
     losses = or_nan(losses, is_nan)  # with no path at all, a NaN in the input may or may not show
     undefined = is_nan | ~np.isfinite(losses.exact)
-    losses = Var(losses.lanes, *losses.pulls, (log_probs, lambda g: _nan_in(undefined, log_probs)))
+    losses = Var(losses.samples, *losses.vjps, (log_probs, lambda g: _nan_in(undefined, log_probs)))
     if reduction == "mean":
         return (losses / np.maximum(counts, 1)).sum() / len(counts)
     return losses.sum() if reduction == "sum" else losses
@@ -156,4 +156,4 @@ def ctc_loss(
 
 def _nan_in(samples: Array, log_probs: Var) -> Var:
     """A sample whose loss is not finite has no gradient, in any frame."""
-    return lift(np.where(samples[:, None], np.nan, np.zeros(log_probs.shape)))
+    return as_var(np.where(samples[:, None], np.nan, np.zeros(log_probs.shape)))

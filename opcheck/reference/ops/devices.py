@@ -10,13 +10,13 @@ import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import DENSE, ROWS, Arguments, Case, Operand
-from opcheck.reference.choices import minimum, where
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.sparse import FILLING, chosen_rows, retained, stored_as
-from opcheck.reference.shapes import stack
-from opcheck.reference.sparse import SparseVar
-from opcheck.reference.statistics import norm
+from opcheck.reference.primitives.choices import minimum, where
+from opcheck.reference.primitives.shapes import stack
+from opcheck.reference.primitives.sparse import SparseVar
+from opcheck.reference.primitives.statistics import norm
 
 SHARED: dict[str, Any] = {
     "rows": Size(5, most=1025),

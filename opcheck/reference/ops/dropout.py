@@ -8,8 +8,8 @@ from opcheck.core.dtypes import Shape
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
-from opcheck.reference.masks import dropped
 from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.reference.primitives.dropout import apply_dropout
 
 
 @space(
@@ -48,4 +48,4 @@ def dropout_probes(p: Params) -> Arguments:
 @op("random", dropout_cases, probes=dropout_probes)
 def dropout(input: Var, p: float = 0.5, training: bool = True, *, axes: Shape = ()) -> Var:
     """The extension `axes` names those along which the mask is shared."""
-    return dropped(input, p) if training and p else input[...]
+    return apply_dropout(input, p) if training and p else input[...]

@@ -11,9 +11,9 @@ from opcheck.cases.space import Option, Params, Size, Space, select_unusual
 from opcheck.core.case import Operand, find_leaves
 from opcheck.core.dtypes import Shape
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import no_gradient_at, or_nan
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic
+from opcheck.reference.primitives.choices import no_gradient_at, or_nan
 
 ANYWHERE = (-math.inf, math.inf)
 WHOLE_DOMAIN = ("broad", "ties", "wide", "edges", "every")
@@ -57,7 +57,7 @@ def with_conventions(y: Var, inputs: list[Var], exact_at_infinity: bool = False)
     """
     if not exact_at_infinity:
         y = or_nan(y, reduce(np.logical_or, [np.isinf(x.exact) for x in inputs]))
-    beyond = [arithmetic().overflows(x.exact) for x in (y, *inputs)]
+    beyond = [arithmetic().find_overflows(x.exact) for x in (y, *inputs)]
     return no_gradient_at(y, reduce(np.logical_or, beyond))
 
 

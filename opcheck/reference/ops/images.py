@@ -9,10 +9,10 @@ from opcheck.cases.space import Option, Params, Size, Space, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, Shape
 from opcheck.core.tiling import batched
-from opcheck.reference import shapes
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.ops.shape import VALUES
+from opcheck.reference.primitives import shapes
 
 
 @space(

@@ -8,11 +8,11 @@ from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_NUMBERS, Shape
 from opcheck.core.tiling import batched
-from opcheck.reference import shapes
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.lookup import indices
 from opcheck.reference.ops.shape import VALUES
+from opcheck.reference.primitives import shapes
 
 INDEXED: dict[str, Any] = {
     "rows": Size(5, least=1, most=1025),
@@ -48,7 +48,7 @@ select_cases = space(
 
 @op("shape", select_cases, dtypes=DEFAULT_DTYPES)
 def index_select(input: Var, dim: int, index: Var) -> Var:
-    return shapes.take(input, index.whole_numbers, dim)
+    return shapes.take(input, index.integers, dim)
 
 
 @space(
@@ -66,5 +66,5 @@ def index_add_cases(p: Params) -> Arguments:
 @op("shape", index_add_cases, dtypes=DEFAULT_NUMBERS)
 def index_add(input: Var, dim: int, index: Var, source: Var, *, alpha: float = 1) -> Var:
     size = input.shape[dim]
-    places = np.concatenate([np.arange(size), index.whole_numbers])
-    return shapes.added_at(shapes.concat([input, source * alpha], dim), places, size, dim)
+    places = np.concatenate([np.arange(size), index.integers])
+    return shapes.scatter_add(shapes.concat([input, source * alpha], dim), places, size, dim)

@@ -11,12 +11,19 @@ from opcheck.core.case import ACCUMULATE, ROWS, Arguments, Case, Operand
 from opcheck.core.dtypes import Array, Shape
 from opcheck.core.result import GRADIENT
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import gradient_through, greatest, held, minimum, or_nan, where
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var
-from opcheck.reference.shapes import added_at, take
-from opcheck.reference.statistics import norm
-from opcheck.reference.ties.primitives import share_among
+from opcheck.reference.primitives.choices import (
+    detach,
+    map_gradient,
+    max_last_axis,
+    minimum,
+    or_nan,
+    where,
+)
+from opcheck.reference.primitives.shapes import scatter_add, take
+from opcheck.reference.primitives.statistics import norm
+from opcheck.reference.primitives.ties import share_among
 
 HITS = 20_000
 TABLE: dict[str, Any] = {
@@ -73,13 +80,13 @@ def _looked_up(
         # A row whose norm is NaN may be left alone.
         spoilt = (hits > 0) & np.isnan(scale.exact)
         update_state(
-            weight, or_nan(where((hits > 0) & ~spoilt, held(weight) * scale, weight), spoilt)
+            weight, or_nan(where((hits > 0) & ~spoilt, detach(weight) * scale, weight), spoilt)
         )
     if scale_grad_by_freq:
-        weight = gradient_through(weight, lambda g: g / np.maximum(hits, 1))
+        weight = map_gradient(weight, lambda g: g / np.maximum(hits, 1))
     if padding_idx is None:
         return weight
-    return where(np.arange(len(hits))[:, None] == padding_idx % len(hits), held(weight), weight)
+    return where(np.arange(len(hits))[:, None] == padding_idx % len(hits), detach(weight), weight)
 
 
 @space(
@@ -104,7 +111,7 @@ def embedding(
     sparse: bool = False,
 ) -> Var:
     """With `sparse`, the weight's gradient must be row-sparse."""
-    index = input.whole_numbers
+    index = input.integers
     return take(
         _looked_up(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq), index
     )
@@ -150,10 +157,8 @@ def embedding_bag(
     padding_idx: int | None = None,
 ) -> Var:
     """With `sparse`, the weight's gradient must be row-sparse."""
-    index, rows = input.whole_numbers.ravel(), weight.shape[0]
-    starts = (
-        np.arange(input.shape[0]) * input.shape[-1] if offsets is None else offsets.whole_numbers
-    )
+    index, rows = input.integers.ravel(), weight.shape[0]
+    starts = np.arange(input.shape[0]) * input.shape[-1] if offsets is None else offsets.integers
     bags = len(starts) - include_last_offset
     table = _looked_up(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
     used = np.flatnonzero(index != (-1 if padding_idx is None else padding_idx % rows))
@@ -166,11 +171,11 @@ def embedding_bag(
         order = np.argsort(~members, axis=1, kind="stable")[:, : members.sum(1).max(initial=0)]
         taps, real = take(table, order).mT, np.take_along_axis(members, order, 1)[:, None]
         places = order[:, None] * table.shape[1] + np.arange(table.shape[1])[:, None]
-        peak, _ = share_among(greatest(taps, real)[0], taps, real, table, lambda: places)
+        peak, _ = share_among(max_last_axis(taps, real)[0], taps, real, table, lambda: places)
         return where(counts > 0, peak, 0.0)
     repeats = int(np.bincount(bag * rows + index).max(initial=1))
     terms = take(table, index, repeats=repeats)
     if per_sample_weights is not None:
         terms = terms * take(per_sample_weights.reshape(input.exact.size, 1), used)
-    total = added_at(terms, bag, bags, repeats=repeats)
+    total = scatter_add(terms, bag, bags, repeats=repeats)
     return total / np.maximum(counts, 1) if mode == "mean" else total

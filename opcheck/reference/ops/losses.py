@@ -11,13 +11,13 @@ from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import Array
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import gradient_through, held, stored, where, with_slope_error
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Value, Var, arithmetic, lift, using
-from opcheck.reference.functions import absolute, log_sigmoid
+from opcheck.reference.engine import Value, Var, arithmetic, as_var, using
 from opcheck.reference.ops.elementwise import SIZES, shape_at
-from opcheck.reference.shapes import gather, take
-from opcheck.reference.softmax import log_softmax
+from opcheck.reference.primitives.choices import add_slope_error, detach, map_gradient, store, where
+from opcheck.reference.primitives.functions import absolute, log_sigmoid
+from opcheck.reference.primitives.shapes import gather, take
+from opcheck.reference.primitives.softmax import log_softmax
 
 DEPRECATED = ("size_average", "reduce")
 IGNORED = -100
@@ -51,12 +51,12 @@ def _options(p: Params, weight: Operand) -> Arguments:
 
 def _reduced(losses: Var, reduction: str, count: Value) -> Var:
     if reduction == "none":
-        return stored(losses)
+        return store(losses)
     # Each loss's share of the upstream gradient may be stored, though it is subnormal.
-    losses = gradient_through(losses, stored)
+    losses = map_gradient(losses, store)
     with using(arithmetic().with_wide_range):
         total = losses.sum() / count if reduction == "mean" else losses.sum()
-    return stored(total)
+    return store(total)
 
 
 @space(**PAIRED, values=("positive", "offset", "tiny", "ties", "nan", "inf"))
@@ -107,12 +107,12 @@ def binary_cross_entropy_with_logits(
 ) -> Var:
     log_yes = log_sigmoid(input)
     # As a difference it cancels, and so do the common formulas.
-    log_no = stored(log_yes) - input
+    log_no = store(log_yes) - input
     losses = -(target * (log_yes if pos_weight is None else log_yes * pos_weight))
     losses = losses - (1 - target) * log_no
     if pos_weight is not None:
         # The common gradient starts from pos_weight * target + 1, and keeps that sum's rounding.
-        losses = with_slope_error(losses, input, held(pos_weight) * held(target) + 1)
+        losses = add_slope_error(losses, input, detach(pos_weight) * detach(target) + 1)
     return _reduced(losses if weight is None else losses * weight, reduction, input.exact.size)
 
 
@@ -179,15 +179,17 @@ def cross_entropy(
             wanted = target.moveaxis(axis, -1)
             if label_smoothing:
                 wanted = wanted * (1 - label_smoothing) + label_smoothing / classes
-            losses, count = (costs * wanted).sum(-1), lift(input.exact.size / classes)
+            losses, count = (costs * wanted).sum(-1), as_var(input.exact.size / classes)
         else:
             counted = np.array(target.exact != ignore_index)
-            labels = np.where(counted, target.whole_numbers, 0)
+            labels = np.where(counted, target.integers, 0)
             losses = gather(costs, labels[..., None])[..., 0]
             if label_smoothing:
                 losses = losses * (1 - label_smoothing) + costs.sum(-1) * (
                     label_smoothing / classes
                 )
-            shares = lift(counted) if weight is None else where(counted, take(weight, labels), 0.0)
+            shares = (
+                as_var(counted) if weight is None else where(counted, take(weight, labels), 0.0)
+            )
             losses, count = where(counted, losses, 0.0), shares.sum()
     return _reduced(losses, reduction, count)

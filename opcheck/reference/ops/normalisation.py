@@ -7,12 +7,12 @@ from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.dtypes import FORMATS, HALF_DTYPES, Shape
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import stored
 from opcheck.reference.definition import call_context, op, update_state
 from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.functions import rsqrt
-from opcheck.reference.shapes import concat, pieces
-from opcheck.reference.statistics import moments
+from opcheck.reference.primitives.choices import store
+from opcheck.reference.primitives.functions import rsqrt
+from opcheck.reference.primitives.shapes import concat, split_sizes
+from opcheck.reference.primitives.statistics import moments
 
 VALUES = ("positive", "offset", "flat", "large", "tiny", "constant", "nan", "inf")
 SHARED: dict[str, Any] = {
@@ -76,7 +76,7 @@ def layer_norm(
     with using(arithmetic().with_wide_range):
         _, centred, variance = moments(input, range(-len(normalized_shape), 0))
         normal = centred * rsqrt(variance + eps)
-    return _affine(stored(normal), weight, bias, normalized_shape)
+    return _affine(store(normal), weight, bias, normalized_shape)
 
 
 @space(**_but(BY_ROWS | SHARED, affine=Option("weight", "none")))
@@ -96,7 +96,7 @@ def rms_norm(
     axes = range(-len(normalized_shape), 0)
     with using(arithmetic().with_wide_range):
         normal = input * rsqrt((input * input).sum(axes, keepdim=True) / input.count(axes) + eps)
-    return _affine(stored(normal), weight, None, normalized_shape)
+    return _affine(store(normal), weight, None, normalized_shape)
 
 
 def _spatial(p: Params) -> Shape:
@@ -174,13 +174,13 @@ def batch_norm(
             assert running_mean is not None
             assert running_var is not None
             # Kernels fold the mean into the bias, which rounds it once more.
-            centred = input - stored(running_mean).reshape(*shape)
+            centred = input - store(running_mean).reshape(*shape)
             variance = running_var.reshape(*shape)
         normal = centred * rsqrt(variance + eps)
     if training and running_mean is not None and running_var is not None:
         for state, seen in ((running_mean, mean), (running_var, unbiased)):
             update_state(state, (1 - momentum) * state + momentum * seen.reshape(channels))
-    return _affine(stored(normal), weight, bias, shape)
+    return _affine(store(normal), weight, bias, shape)
 
 
 @space(
@@ -212,7 +212,7 @@ def sync_batch_norm(
 ) -> list[Var]:
     """`batch_norm` in training, over a list of shards of the batch. It returns one for each."""
     y = batch_norm(concat(inputs, 0), running_mean, running_var, weight, bias, True, momentum, eps)
-    return pieces(y, [shard.shape[0] for shard in inputs], 0)
+    return split_sizes(y, [shard.shape[0] for shard in inputs], 0)
 
 
 @space(

@@ -10,13 +10,13 @@ import numpy as np
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import DENSE, ROWS, Arguments, Operand
 from opcheck.core.dtypes import HALF_DTYPES
-from opcheck.reference.choices import blurred, maximum, stored, where
 from opcheck.reference.definition import op, update_state
-from opcheck.reference.engine import Var, arithmetic, lift, using
-from opcheck.reference.functions import sqrt
+from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.sparse import stored_as
-from opcheck.reference.shapes import concat, pieces
-from opcheck.reference.sparse import SparseVar
+from opcheck.reference.primitives.choices import add_error, maximum, store, where
+from opcheck.reference.primitives.functions import sqrt
+from opcheck.reference.primitives.shapes import concat, split_sizes
+from opcheck.reference.primitives.sparse import SparseVar
 
 Tensors = list[Var]
 # From the number of this step, a weight, its gradient and its state: the new weight and state.
@@ -92,7 +92,7 @@ def _stepped(
     lists = [tensors for tensors in (masters or params, *states) if tensors]
     values = [joined(tensors) for tensors in lists]
     with using(arithmetic().in_accumulator if masters else arithmetic()):
-        starts = arithmetic().steps(range(0, len(grads), len(params)))
+        starts = arithmetic().repeat_dither(range(0, len(grads), len(params)))
         for step, start in enumerate(starts, start=done + 1):
             own = grads[start : start + len(params)]
             new = list(rule(step, values[0], joined(own), *values[1:]))
@@ -102,16 +102,16 @@ def _stepped(
                 ]
             values = new
     for tensors, value in zip(lists, values, strict=True):
-        parts = pieces(value, [tensor.exact.size for tensor in tensors], 0)
+        parts = split_sizes(value, [tensor.exact.size for tensor in tensors], 0)
         for tensor, part in zip(tensors, parts, strict=True):
             update_state(tensor, part.reshape(*tensor.shape))
     for param, master in zip(params, masters or (), strict=False):
-        update_state(param, stored(master))
+        update_state(param, store(master))
 
 
 def _complement(beta: float, power: int = 1) -> Var:
     """1 - beta**power, where a kernel may have taken beta as a float32."""
-    return blurred(lift(1 - beta**power), lambda: np.array(power * beta**power))
+    return add_error(as_var(1 - beta**power), lambda: np.array(power * beta**power))
 
 
 @space(

@@ -17,10 +17,8 @@ from opcheck.core.dtypes import (
     Array,
 )
 from opcheck.core.tiling import batched
-from opcheck.reference import choices, functions
-from opcheck.reference.choices import decided, either, where
 from opcheck.reference.definition import always_bool, op
-from opcheck.reference.engine import Value, Var, arithmetic, lift, using
+from opcheck.reference.engine import Value, Var, arithmetic, as_var, using
 from opcheck.reference.ops.elementwise import (
     ANYWHERE,
     SIZES,
@@ -29,6 +27,8 @@ from opcheck.reference.ops.elementwise import (
     shape_at,
     unary_space,
 )
+from opcheck.reference.primitives import choices, functions
+from opcheck.reference.primitives.choices import apply_step, either, where
 
 POSITIVE = (0.0, math.inf)
 UNIT = (-1.0, 1.0)
@@ -58,7 +58,9 @@ def exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
 
 
 def _sign(x: Var) -> Var:
-    return either(decided(np.sign, x), lambda: decided(lambda v: np.sign(np.nan_to_num(v)), x))
+    return either(
+        apply_step(np.sign, x), lambda: apply_step(lambda v: np.sign(np.nan_to_num(v)), x)
+    )
 
 
 def round_half_away(x: Array) -> Array:
@@ -69,22 +71,22 @@ def round_half_away(x: Array) -> Array:
 exact("abs", functions.absolute, dtypes=DEFAULT_NUMBERS)
 exact("neg", lambda x: -x, dtypes=DEFAULT_NUMBERS)
 exact("sign", _sign, dtypes=DEFAULT_NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy.")
-exact("floor", lambda x: decided(np.floor, x))
-exact("ceil", lambda x: decided(np.ceil, x))
-exact("trunc", lambda x: decided(np.trunc, x))
-exact("round", lambda x: decided(np.rint, x), not_covered=("decimals",))
-exact("round_half_away", lambda x: decided(round_half_away, x), doc="Ties go away from zero.")
+exact("floor", lambda x: apply_step(np.floor, x))
+exact("ceil", lambda x: apply_step(np.ceil, x))
+exact("trunc", lambda x: apply_step(np.trunc, x))
+exact("round", lambda x: apply_step(np.rint, x), not_covered=("decimals",))
+exact("round_half_away", lambda x: apply_step(round_half_away, x), doc="Ties go away from zero.")
 exact("clone", lambda x: x[...], dtypes=DEFAULT_DTYPES, not_covered=("memory_format",))
 exact(
     "zeros_like",
-    lambda x: lift(np.zeros(x.shape)),
+    lambda x: as_var(np.zeros(x.shape)),
     dtypes=DEFAULT_DTYPES,
     not_covered=PLACEMENT,
     rules=FILLING,
 )
 exact(
     "ones_like",
-    lambda x: lift(np.ones(x.shape)),
+    lambda x: as_var(np.ones(x.shape)),
     dtypes=DEFAULT_DTYPES,
     not_covered=PLACEMENT,
     rules=FILLING,
@@ -130,7 +132,7 @@ unary("lgamma", functions.lgamma, rules=SENSITIVE)
 
 @op("pointwise", unary_space(coarse=True), dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
 def logical_not(input: Var) -> Var:
-    return decided(np.logical_not, input)
+    return apply_step(np.logical_not, input)
 
 
 BOUNDS = {
@@ -182,11 +184,11 @@ def clamp(input: Var, min: Value | None = None, max: Value | None = None) -> Var
 def smooth_l1(input: Var, beta: float = 1.0) -> Var:
     """x² / (2 beta) where abs(x) < beta, and else abs(x) - beta / 2."""
     size = functions.absolute(input)
-    inside = decided(np.less, size, beta)
+    inside = apply_step(np.less, size, beta)
     near = where(inside, input, 0.0)
     with using(arithmetic().with_wide_range):
         quadratic = 0.5 * near * near / beta
-    return where(inside, choices.stored(quadratic), size - 0.5 * beta)
+    return where(inside, choices.store(quadratic), size - 0.5 * beta)
 
 
 @space(
@@ -212,10 +214,10 @@ def cast(input: Var, dtype: str) -> Var:
     float32. Integers truncate.
     """
     if dtype not in FLOAT_DTYPES:
-        return decided(np.trunc if dtype in INTEGER_DTYPES else lambda x: x != 0, input)
+        return apply_step(np.trunc if dtype in INTEGER_DTYPES else lambda x: x != 0, input)
     form = FORMATS[dtype]
-    direct = form.round(input.lanes)
-    twice = form.round(FORMATS["float32"].round(input.lanes))
+    direct = form.round(input.samples)
+    twice = form.round(FORMATS["float32"].round(input.samples))
     y = Var(direct, (input, lambda g: g))
     same = dtype == "float64" or np.array_equal(direct, twice, equal_nan=True)
     return y if same else either(y, lambda: Var(twice))

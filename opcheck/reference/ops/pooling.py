@@ -10,13 +10,13 @@ from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.core.case import Arguments, Case, Operand
 from opcheck.core.dtypes import Array
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import greatest, or_nan, stored
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Var, arithmetic, lift, using
+from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.convolution import spatial_sizes
-from opcheck.reference.shapes import pad, take
-from opcheck.reference.ties.primitives import share_among
-from opcheck.reference.windows import (
+from opcheck.reference.primitives.choices import max_last_axis, or_nan, store
+from opcheck.reference.primitives.shapes import pad, take
+from opcheck.reference.primitives.ties import share_among
+from opcheck.reference.primitives.windows import (
     OutputSize,
     PerAxis,
     Windows,
@@ -45,7 +45,7 @@ def _taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
 
 def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | tuple[Var, Var]:
     values, places, real = _taps(input, windows)
-    y, tap, is_tied = greatest(values, real)
+    y, tap, is_tied = max_last_axis(values, real)
     span = math.prod(input.shape[-len(windows) :])
 
     def in_input() -> Array:
@@ -58,14 +58,14 @@ def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | 
         return y
     chosen = np.take_along_axis(np.broadcast_to(places, values.shape), tap[..., None], -1)[..., 0]
     # Until the kernel's own choice is imposed, a tied index is left open.
-    return y, imposed or or_nan(lift(chosen), is_tied)
+    return y, imposed or or_nan(as_var(chosen), is_tied)
 
 
 def _average(input: Var, windows: list[Windows], with_padding: bool, divisor: int | None) -> Var:
     values, _, real = _taps(input, windows)
     counted = cross_tables([w.counted for w in windows], np.logical_and) if with_padding else real
     # Kernels may round the divisor, or its reciprocal, which scales all windows alike.
-    return values.sum(-1) / stored(lift(np.array(divisor or counted.sum(-1))))
+    return values.sum(-1) / store(as_var(np.array(divisor or counted.sum(-1))))
 
 
 def pooling_space(kind: str, rank: int, adaptive: bool) -> Space:

@@ -7,12 +7,12 @@ import numpy as np
 from opcheck.cases.space import Option, Params, space
 from opcheck.core.case import Arguments, Operand
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import clamp, decided, maximum, stored, where
 from opcheck.reference.definition import call_context, op
-from opcheck.reference.engine import Var, arithmetic, lift, using
-from opcheck.reference.functions import absolute
+from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.elementwise import SIZES, shape_at
 from opcheck.reference.ops.pointwise import round_half_away
+from opcheck.reference.primitives.choices import apply_step, clamp, maximum, store, where
+from opcheck.reference.primitives.functions import absolute
 
 LEVELS = {"int8": (-127, 127), "uint8": (0, 255)}
 RANGES = {"skewed": (-1.5, 2.0), "negative": (-3.0, 0.5), "empty": (0.0, 0.0)}
@@ -62,7 +62,7 @@ def quantize(
     range gives 0. Returns the levels, and the range that they stand for.
     """
     if low is None or high is None:
-        low, high = lift(np.array(input.exact.min())), lift(np.array(input.exact.max()))
+        low, high = as_var(np.array(input.exact.min())), as_var(np.array(input.exact.max()))
     if dtype == "int8":
         high = maximum(absolute(low), absolute(high))
         low = -high
@@ -70,10 +70,10 @@ def quantize(
     span = float(high.exact - low.exact)
     scale = (most - least) / span if span else 0.0
     with using(arithmetic().in_accumulator):
-        steps = (input if dtype == "int8" else input - low) * stored(stored(lift(np.array(scale))))
+        steps = (input if dtype == "int8" else input - low) * store(store(as_var(np.array(scale))))
     is_exact_tie = (steps.exact % 1 == 0.5) & (math.frexp(scale)[0] == 0.5)
     steps = clamp(where(is_exact_tie, steps.exact, steps), np.array(least), np.array(most))
-    return decided(round_half_away, steps), low, high
+    return apply_step(round_half_away, steps), low, high
 
 
 @space(
@@ -99,4 +99,4 @@ def dequantize(input: Var, low: Var, high: Var) -> Var:
             y = input * (maximum(absolute(low), absolute(high)) / 127)
         else:
             y = input * ((high - low) / 255) + low
-    return stored(y)
+    return store(y)

@@ -6,21 +6,21 @@ from functools import partial
 import numpy as np
 
 from opcheck.core.dtypes import Array
-from opcheck.reference.choices import (
+from opcheck.reference.definition import Maths, op
+from opcheck.reference.engine import Var, arithmetic, as_var
+from opcheck.reference.ops.recurrent_cases import probe_space, recurrent_space
+from opcheck.reference.primitives.choices import (
+    add_slope_error,
+    apply_step,
     clamp,
-    decided,
-    gradient_through,
-    held,
+    detach,
+    map_gradient,
     relu,
     where,
-    with_slope_error,
 )
-from opcheck.reference.definition import Maths, op
-from opcheck.reference.engine import Var, arithmetic, lift
-from opcheck.reference.functions import sigmoid, tanh
-from opcheck.reference.masks import dropped
-from opcheck.reference.ops.recurrent_cases import probe_space, recurrent_space
-from opcheck.reference.shapes import concat, reused, stack
+from opcheck.reference.primitives.dropout import apply_dropout
+from opcheck.reference.primitives.functions import sigmoid, tanh
+from opcheck.reference.primitives.shapes import concat, repeat_for_steps, stack
 
 States = tuple[Var, ...]
 # A cell maps the input's and the hidden state's gate values, and the states, to the new states.
@@ -44,7 +44,7 @@ def _unrolled(
     live = np.arange(steps)[:, None, None] < np.reshape(lengths or [steps] * batch, (batch, 1))
     x, finals = where(live, x, 0.0), []
     if lengths:  # sorting by length sends gradients through atomic additions, which flush
-        initial = tuple(s and gradient_through(s, _underflowing) for s in initial)
+        initial = tuple(s and map_gradient(s, _underflowing) for s in initial)
 
     def of_layer(tensors: list[Var], layer: int) -> list[Var]:
         """Each kind of parameter, with the directions on a new first axis."""
@@ -56,7 +56,9 @@ def _unrolled(
     live = np.stack([live, live[::-1]][:directions], 1)
     for layer in range(num_layers):
         if layer and dropout:
-            x = dropped(x.moveaxis(0, int(batch_first)), dropout).moveaxis(0, int(batch_first))
+            x = apply_dropout(x.moveaxis(0, int(batch_first)), dropout).moveaxis(
+                0, int(batch_first)
+            )
         given = [s and s[layer * directions : (layer + 1) * directions] for s in initial]
         both_ways = stack([x, x[::-1]][:directions], 1)
         own_biases = [bias[:, None] for bias in of_layer(biases, layer)] if biases else None
@@ -68,7 +70,7 @@ def _unrolled(
 
 
 def _underflowing(x: Var) -> Var:
-    return Var(arithmetic().underflowing(x.lanes), (x, lambda g: g))
+    return Var(arithmetic().flush_subnormals(x.samples), (x, lambda g: g))
 
 
 def _sweep(
@@ -84,13 +86,13 @@ def _sweep(
     steps, directions, batch, _ = x.shape
     widths = (w_hidden.shape[1], w_hidden.shape[2] // 4)
     states = tuple(
-        given or lift(np.zeros((directions, batch, width)))
+        given or as_var(np.zeros((directions, batch, width)))
         for given, width in zip(initial, widths, strict=False)
     )
-    from_input = x @ reused(w_input, steps)
-    from_input = from_input + reused(biases[0], steps) if biases else from_input
+    from_input = x @ repeat_for_steps(w_input, steps)
+    from_input = from_input + repeat_for_steps(biases[0], steps) if biases else from_input
     outputs = []
-    for t in arithmetic().steps(range(steps)):
+    for t in arithmetic().repeat_dither(range(steps)):
         from_hidden = states[0] @ w_hidden
         h, *rest = cell(from_input[t], from_hidden + biases[1] if biases else from_hidden, states)
         new = (h @ projection[0] if projection else h, *rest)
@@ -111,7 +113,7 @@ def _gru_cell(from_input: Var, from_hidden: Var, states: States) -> States:
     gates = from_input[..., :split] + from_hidden[..., :split]
     opened = sigmoid(gates)
     # 1 - keep may be a sigmoid of its own, whose slope is lost where it rounds to 1.
-    reset, keep = _gates(with_slope_error(opened, gates, 1 - held(opened)), 2)
+    reset, keep = _gates(add_slope_error(opened, gates, 1 - detach(opened)), 2)
     new = tanh(from_input[..., split:] + reset * from_hidden[..., split:])
     return (new + keep * (states[0] - new),)
 
@@ -127,7 +129,7 @@ def _lstm_cell(
     write, forget, _, read = _gates(sigmoid(gates), 4)
     c = forget * states[1] + write * tanh(gates[..., 2 * width : 3 * width])
     if clip:
-        c = clamp(where(decided(np.isnan, c), clip[0], c) if clip_nan else c, *clip)
+        c = clamp(where(apply_step(np.isnan, c), clip[0], c) if clip_nan else c, *clip)
     return read * tanh(c), c
 
 

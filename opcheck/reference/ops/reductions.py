@@ -8,12 +8,12 @@ from opcheck.cases.space import Option, Params, Size, Space, select_unusual
 from opcheck.core.case import Arguments, Case, Operand
 from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES
 from opcheck.core.tiling import batched
-from opcheck.reference.choices import scaled_exactly, stored
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.shapes import along
-from opcheck.reference.softmax import Axes, log_softmax, logsumexp, softmax
-from opcheck.reference.statistics import moments
+from opcheck.reference.primitives.choices import scale_exactly, store
+from opcheck.reference.primitives.shapes import slice_along
+from opcheck.reference.primitives.softmax import Axes, log_softmax, logsumexp, softmax
+from opcheck.reference.primitives.statistics import moments
 
 # `length` is the reduced axis wherever that lies, so that its ladder meets every kernel.
 SIZES: dict[str, Any] = {"length": Size(19, most=2**16 + 1), "rows": Size(5)}
@@ -95,10 +95,10 @@ op("reductions", axes_space(SOFTMAX_VALUES, named=True))(logsumexp)
 def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
     """Equal maxima share the gradient evenly, as PyTorch documents."""
     axes = tuple(axis + 1 for axis in input.axes(dim))
-    peak = input.lanes.max(axes, keepdims=True)
-    hits = (input.lanes == peak).astype(np.float64)
+    peak = input.samples.max(axes, keepdims=True)
+    hits = (input.samples == peak).astype(np.float64)
     count = Var(hits.sum(axes, keepdims=True))
-    y = Var(peak, (input, lambda g: scaled_exactly(g / stored(count), Var(hits))))
+    y = Var(peak, (input, lambda g: scale_exactly(g / store(count), Var(hits))))
     return y.as_reduced(dim, keepdim)
 
 
@@ -106,7 +106,7 @@ def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
 def var(input: Var, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Var:
     with using(arithmetic().with_wide_range):
         _, _, variance = moments(input, input.axes(dim), correction)
-    return stored(variance).as_reduced(dim, keepdim)
+    return store(variance).as_reduced(dim, keepdim)
 
 
 @op(
@@ -119,10 +119,10 @@ def var(input: Var, dim: Axes = None, *, correction: float = 1, keepdim: bool = 
 def cumsum(input: Var, dim: int) -> Var:
     if input.ndim == 0:
         return input[...]
-    axis, back = dim % input.ndim + 1, along(dim, input.ndim, slice(None, None, -1))
-    sums, rules = input.lanes.cumsum(axis), arithmetic()
+    axis, back = dim % input.ndim + 1, slice_along(dim, input.ndim, slice(None, None, -1))
+    sums, rules = input.samples.cumsum(axis), arithmetic()
     # A running sum hands each of its rounding errors on to all that follow.
     drift = np.nan_to_num(rules.in_accumulator.store(sums) - sums, posinf=0, neginf=0).cumsum(axis)
     count = np.arange(1, input.shape[dim] + 1).reshape(-1, *[1] * (input.ndim - axis))
-    lanes = rules.total(sums + drift, lambda: (input.lanes[:1] ** 2).cumsum(axis), count)
-    return Var(lanes, (input, lambda g: cumsum(g[back], dim)[back]))
+    samples = rules.round_sum(sums + drift, lambda: (input.samples[:1] ** 2).cumsum(axis), count)
+    return Var(samples, (input, lambda g: cumsum(g[back], dim)[back]))

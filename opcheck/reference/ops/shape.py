@@ -12,10 +12,10 @@ from opcheck.cases.space import Option, Params, Space
 from opcheck.core.case import TWO_DEVICES, Arguments, Operand
 from opcheck.core.dtypes import DEFAULT_DTYPES, Shape
 from opcheck.core.tiling import batched
-from opcheck.reference import shapes
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.elementwise import SIZES
+from opcheck.reference.primitives import shapes
 
 VALUES = ("wide", "nan")
 VIEW = {"fuses": "view"}
@@ -156,7 +156,7 @@ def sliced(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
 def slice_like(input: Var, like: Var, dims: Shape | None = None) -> Var:
     """The leading part of each axis in `dims`, or of all, as long as that axis of `like`."""
     for dim in range(input.ndim) if dims is None else dims:
-        input = input[shapes.along(dim, input.ndim, slice(like.shape[dim]))]
+        input = input[shapes.slice_along(dim, input.ndim, slice(like.shape[dim]))]
     return input[...]
 
 
@@ -210,8 +210,8 @@ def cat(tensors: list[Var], dim: int = 0) -> Var:
 def split(tensor: Var, split_size_or_sections: int | Shape, dim: int = 0) -> list[Var]:
     size, n = split_size_or_sections, tensor.shape[dim]
     if isinstance(size, int):
-        return shapes.pieces(tensor, [min(size, n - at) for at in range(0, n or 1, size)], dim)
-    return shapes.pieces(tensor, size, dim)
+        return shapes.split_sizes(tensor, [min(size, n - at) for at in range(0, n or 1, size)], dim)
+    return shapes.split_sizes(tensor, size, dim)
 
 
 @moving(

@@ -7,11 +7,11 @@ import numpy as np
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import CSR, DENSE, ROWS, Arguments, Case, Operand, Sparsity
 from opcheck.core.dtypes import Shape
-from opcheck.reference.choices import or_nan, where
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.products import VALUES, weight_scale
-from opcheck.reference.sparse import SparseVar, product
+from opcheck.reference.primitives.choices import or_nan, where
+from opcheck.reference.primitives.sparse import SparseVar, sparse_matmul
 
 FILLING: dict[str, Any] = {"density": Option(0.5, 1.0, 0.0), "power_law": Option(False, True)}
 SPARSE_RESULT = {"barred": ("input",)}
@@ -92,7 +92,7 @@ def sparse_dot(input: SparseVar, other: Var, transpose: bool = False) -> Var:
     entry that is not stored gives 0 or NaN beside one that is not finite.
     """
     left = input.mT if transpose else input
-    y = product(left, other)
+    y = sparse_matmul(left, other)
     if not (np.isfinite(input.exact).all() and np.isfinite(other.exact).all()):
         y = or_nan(y, np.isnan(left.exact @ other.exact))
     return y

@@ -31,11 +31,11 @@ class Reference(Protocol):
 
     def dtype(self, tensor: str) -> str: ...
 
-    def untouched(self, tensor: str) -> Array | None: ...
+    def initial_value(self, tensor: str) -> Array | None: ...
 
     def run(self, recorder: Recorder, with_gradients: bool) -> dict[str, Array]: ...
 
-    def replay(
+    def draw_samples(
         self, precision: Precision, slack: float, batch: int, size: int, recorder: Recorder
     ) -> dict[str, Array]: ...
 
@@ -92,9 +92,9 @@ class Probe:
         left, has_lanes = iter(tried), self._allows_lanes(choices, site)
         while batch := list(islice(left, self.lanes_at_once if has_lanes else 1)):
             # Calls further on look for their ties in the first lane.
-            lanes = np.array([site.labels] * has_lanes + batch)
-            changed = replace(choices, unchecked={site.number: lanes})
-            yield from self.run_lanes(changed, len(lanes), with_gradients)[has_lanes:]
+            samples = np.array([site.labels] * has_lanes + batch)
+            changed = replace(choices, unchecked={site.number: samples})
+            yield from self.run_lanes(changed, len(samples), with_gradients)[has_lanes:]
 
     def _allows_lanes(self, choices: Choices, site: Site) -> bool:
         """False if later choices depend on the site's, or Python code reads its indices."""
@@ -119,17 +119,19 @@ class Probe:
 
     def measure_margins(self, choices: Choices) -> None:
         recorder = Recorder(choices, None, self.reference.is_block)
-        self.reference.replay(self._precision, 1, 0, _REPLAYS, recorder)
+        self.reference.draw_samples(self._precision, 1, 0, _REPLAYS, recorder)
         self.margins = recorder.margins
         self.run.cache_clear()
 
     def measure_noise(self, choices: Choices) -> Array:
         """Return the standard deviation of each element's rounding error. It is 0 for integers."""
-        lanes = self.reference.replay(self._precision, 1, 0, _REPLAYS, self.recorder(choices))
+        samples = self.reference.draw_samples(
+            self._precision, 1, 0, _REPLAYS, self.recorder(choices)
+        )
         noise = np.zeros(len(self.got))
         for name, part in self.slices.items():
             if form := FORMATS.get(self.reference.dtype(name)):
-                strays = np.nan_to_num(lanes[name] - lanes[name][:1], posinf=0, neginf=0)
+                strays = np.nan_to_num(samples[name] - samples[name][:1], posinf=0, neginf=0)
                 spread = np.hypot.reduce(strays).ravel() / math.sqrt(_REPLAYS)
                 ulp = form.ulp(np.nan_to_num(self.got[part], posinf=0, neginf=0))
                 noise[part] = np.maximum(spread, ulp / math.sqrt(12))
@@ -160,8 +162,8 @@ class Probe:
     def _fill(self, flags: list[bool]) -> Array:
         return np.repeat(flags, [x.size for x in self._answer.values()])
 
-    def _join(self, tensors: Mapping[str, Array], lanes: int) -> Array:
-        values = np.full((lanes, len(self.got)), np.nan)
+    def _join(self, tensors: Mapping[str, Array], samples: int) -> Array:
+        values = np.full((samples, len(self.got)), np.nan)
         for name, part in self.slices.items():
             if name in tensors and tensors[name].shape[1:] == self._answer[name].shape:
                 values[:, part] = tensors[name].reshape(len(tensors[name]), -1)

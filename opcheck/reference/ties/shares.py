@@ -119,9 +119,9 @@ def _find_matrix(
     columns, scale = len(first), _PUSH * max_or_zero(np.abs(upstream[live]))
     elements = np.flatnonzero(wanted)
 
-    def push(lanes: Iterator[Array]) -> Iterator[Array]:
+    def push(samples: Iterator[Array]) -> Iterator[Array]:
         """Yield the effect of each lane of weights on the columns."""
-        while weights := list(islice(lanes, probe.lanes_at_once)):
+        while weights := list(islice(samples, probe.lanes_at_once)):
             pushes = np.zeros((len(weights), len(upstream)))
             pushes[:, live[first]] = np.array(weights) * scale
             values = probe.run_lanes(replace(choices, pushes=split(pushes)), len(weights))

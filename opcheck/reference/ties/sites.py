@@ -127,12 +127,12 @@ class Recorder:
         """Begin the next call that could have a tie."""
         self._number += 1
 
-    def measure(self, lanes: Array) -> Margins:
+    def measure(self, samples: Array) -> Margins:
         """Return the margins of the values that the current call picks among."""
-        values, known = lanes[0], self.margins.get(self._number)
-        if self._is_measuring and len(lanes) > 1:
-            margin = _MARGIN * np.nan_to_num(np.abs(lanes[1:] - values).max(0), posinf=0)
-            known = self.margins[self._number] = Margins(values.copy(), margin, lanes[1].copy())
+        values, known = samples[0], self.margins.get(self._number)
+        if self._is_measuring and len(samples) > 1:
+            margin = _MARGIN * np.nan_to_num(np.abs(samples[1:] - values).max(0), posinf=0)
+            known = self.margins[self._number] = Margins(values.copy(), margin, samples[1].copy())
         if known is None or known.values.shape != values.shape:
             return Margins(values, np.zeros(()), values)
         # Another choice at an earlier site has changed these, as when it lifts a mask.
@@ -151,9 +151,9 @@ class Recorder:
         """Return the lanes of the flat indices that the call is to give."""
         assert self.choices
         labels = self._given(self.choices.unchecked, site.candidates)
-        lanes = np.atleast_2d(site.labels if labels is None else labels)
-        found = np.empty(lanes.shape)
-        found[:, site.candidates.output] = lanes
+        samples = np.atleast_2d(site.labels if labels is None else labels)
+        found = np.empty(samples.shape)
+        found[:, site.candidates.output] = samples
         return found
 
     def _given(self, arrays: Mapping[int, Array], candidates: Candidates) -> Array | None:

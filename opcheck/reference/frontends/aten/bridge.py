@@ -19,7 +19,7 @@ from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 from opcheck.reference.frontends.aten.mode import Rounding
 from opcheck.reference.frontends.aten.operation import dtype_name
-from opcheck.reference.frontends.aten.shadows import Shadows
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
 from opcheck.reference.frontends.aten.ties import Sites
 from opcheck.reference.ties.sites import recorder
 
@@ -36,7 +36,7 @@ class Pass:
     """
 
     def __init__(self, dtype: str) -> None:
-        self._dtype, self._shadows = dtype, Shadows()
+        self._dtype, self._shadows = dtype, ShadowStorage()
         self.seen: set[str] = set()
         self.dtypes: list[str] = []
         self.written: list[str] = []
@@ -60,18 +60,18 @@ class Pass:
         if current and current.has_flipped:
             for y, var in zip(outputs, found, strict=True):
                 if not (y.is_floating_point() or y.dtype is torch.bool):
-                    var.lanes = _open_where_doubtful(var.lanes)
+                    var.samples = _open_where_doubtful(var.samples)
         for name, x in tensors.items():
             if (shadow := self._shadows.find(x)) and shadow.is_written:
                 self.written.append(name)
-                update_state(inputs[name], Var(self._shadows.lanes(x).numpy()))
+                update_state(inputs[name], Var(self._shadows.samples(x).numpy()))
         return found
 
     def _tensor(self, x: Var, dtype: str) -> Tensor:
-        lanes = torch.from_numpy(np.array(x.lanes))
+        samples = torch.from_numpy(np.array(x.samples))
         like = torch.empty(x.shape, device="meta")
-        tensor = self._shadows.made(like, getattr(torch, dtype), lanes, dtype == self._dtype)
-        return tensor.requires_grad_(x.tracked)
+        tensor = self._shadows.made(like, getattr(torch, dtype), samples, dtype == self._dtype)
+        return tensor.requires_grad_(x.requires_grad)
 
     def _wired(self, outputs: Sequence[Tensor], sources: Sources) -> list[Var]:
         """Their gradients meet in one flat tensor, so that autograd gets them all at once."""
@@ -79,11 +79,11 @@ class Pass:
         ends = list(accumulate(y.numel() for y in live))
         places = [slice(end - y.numel(), end) for y, end in zip(live, ends, strict=True)]
         back = lru_cache(1)(partial(self._backward, live, places, sources))
-        pulls = [(x, partial(_nth, back, index)) for index, (x, _) in enumerate(sources)]
-        joint, own = Var(np.broadcast_to(0.0, (1, max(ends, default=0))), *pulls), iter(places)
+        vjps = [(x, partial(_nth, back, index)) for index, (x, _) in enumerate(sources)]
+        joint, own = Var(np.broadcast_to(0.0, (1, max(ends, default=0))), *vjps), iter(places)
         return [
             Var(
-                self._shadows.lanes(y).numpy(),
+                self._shadows.samples(y).numpy(),
                 *([(joint, partial(_placed, next(own)))] if y.requires_grad else []),
             )
             for y in outputs
@@ -105,7 +105,7 @@ class Pass:
         zeros = map(partial(torch.zeros_like, requires_grad=False), inputs)
         gradients = [zero if g is None else g for g, zero in zip(found, zeros, strict=True)]
         return self._wired(
-            gradients, sources + list(zip(parts, upstream, strict=True)) * joint.tracked
+            gradients, sources + list(zip(parts, upstream, strict=True)) * joint.requires_grad
         )
 
     def _rounding(self, sites: Sites | None = None) -> Rounding:
@@ -115,7 +115,7 @@ class Pass:
 class _Watch(TorchFunctionMode):
     """Refuses the ways out of PyTorch, and treats an extreme as `choices.maybe_held` does."""
 
-    def __init__(self, shadows: Shadows, sites: Sites | None) -> None:
+    def __init__(self, shadows: ShadowStorage, sites: Sites | None) -> None:
         self._shadows, self._sites = shadows, sites
 
     def __torch_function__(
@@ -144,7 +144,7 @@ class _Watch(TorchFunctionMode):
     def _mirrored(self, rules: Arithmetic, gradient: Tensor | None) -> Tensor | None:
         copy = None if gradient is None else gradient.clone()
         if copy is not None and (shadow := self._shadows.find(copy)):
-            shadow.memory = torch.from_numpy(rules.mirrored(shadow.memory.numpy()))
+            shadow.memory = torch.from_numpy(rules.mirror_errors(shadow.memory.numpy()))
         return copy
 
 

@@ -16,10 +16,10 @@ from opcheck.core.dtypes import FORMATS, any_nonzero, ignore_float_errors
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.frontends.aten import rules as table
-from opcheck.reference.frontends.aten.operation import Lanes, Operation, dtype_name
-from opcheck.reference.frontends.aten.shadows import Shadows, laid_like
+from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, laid_like
 from opcheck.reference.frontends.aten.ties import Sites
-from opcheck.reference.room import require_room
+from opcheck.reference.size_limit import check_size
 
 aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
@@ -36,7 +36,12 @@ class Rounding(TorchDispatchMode):
     """
 
     def __init__(
-        self, shadows: Shadows, rules: Arithmetic, dtype: str, seen: set[str], sites: Sites | None
+        self,
+        shadows: ShadowStorage,
+        rules: Arithmetic,
+        dtype: str,
+        seen: set[str],
+        sites: Sites | None,
     ) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._shadows, self._rules, self._dtype, self._seen = shadows, rules, dtype, seen
@@ -64,7 +69,7 @@ class Rounding(TorchDispatchMode):
         if function._schema.is_mutable:
             return self._written(call)
         for y in call.results:
-            require_room(y.shape)
+            check_size(y.shape)
         if call.name in table.RANKS and call.results:  # whole numbers tie too
             self._seen.add(call.name)
             return self._by_rule(call)
@@ -90,13 +95,13 @@ class Rounding(TorchDispatchMode):
         if name in table.MATHS:
             return self._rounded(call, call.by_maths(table.MATHS[name], rules), rules)
         if name in table.PRODUCTS | table.SUMS | table.AVERAGES:
-            lanes = call.summed(rules, name in table.PRODUCTS, name in table.AVERAGES)
-            return self._rounded(call, lanes, rules)
+            samples = call.summed(rules, name in table.PRODUCTS, name in table.AVERAGES)
+            return self._rounded(call, samples, rules)
         if name not in table.ROUNDED and (found := self._decomposed(call)) is not NotImplemented:
             return found
         if name in table.ROUNDED or torch.Tag.pointwise in call.function.tags:
-            lanes = [torch.from_numpy(rules.store(y.numpy(), True)) for y in call.in_each_lane()]
-            return self._rounded(call, lanes, rules)
+            samples = [torch.from_numpy(rules.store(y.numpy(), True)) for y in call.in_each_lane()]
+            return self._rounded(call, samples, rules)
         raise Unmodelled(str(call.function), _SIMPLER)
 
     def _grid(self, call: Operation) -> str:
@@ -104,7 +109,7 @@ class Rounding(TorchDispatchMode):
         kinds = [name for name in (own, self._dtype if call.is_tested else own) if name in FORMATS]
         return max(kinds, key=lambda name: FORMATS[name].unit, default="float32")
 
-    def _branched(self, call: Operation, rules: Arithmetic) -> Lanes:
+    def _branched(self, call: Operation, rules: Arithmetic) -> Samples:
         strayed = partial(
             self._shadows.strayed, rules=self._rules, breaks_ties=call.name in table.RANKS
         )
@@ -115,9 +120,13 @@ class Rounding(TorchDispatchMode):
         maths, strayed = table.MATHS.get(call.name), self._branched(call, rules)
         plain = call.by_maths(maths, rules) if maths else call.in_each_lane()
         is_value = [y.is_floating_point() for y in call.results]
-        lanes = [a if chosen else b for chosen, a, b in zip(is_value, plain, strayed, strict=True)]
+        samples = [
+            a if chosen else b for chosen, a, b in zip(is_value, plain, strayed, strict=True)
+        ]
         site = self._sites.record(call) if self._sites else None
-        returned = self._made(call, self._sites.impose(site, call, lanes) if self._sites else lanes)
+        returned = self._made(
+            call, self._sites.impose(site, call, samples) if self._sites else samples
+        )
         if self._sites:
             self._sites.await_node(site, call, _tensors_in(returned)[0])
         if site and site.candidates.required is not None:  # its lanes may lie in other orders
@@ -135,26 +144,26 @@ class Rounding(TorchDispatchMode):
         if name not in FORMATS:  # float8, where the rounding is the point
             strayed = self._shadows.strayed(source, self._rules, breaks_ties=False)
             return self._made(call, [strayed.to(target).double()])
-        lanes, shadow = call.in_each_lane(), self._shadows.find(source)
+        samples, shadow = call.in_each_lane(), self._shadows.find(source)
         last, before = shadow.grid if shadow else None, dtype_name(source.dtype)
         is_wider = before in FORMATS and torch.promote_types(source.dtype, target) == target
-        if is_wider or last == grid or _is_exact(lanes[0], name):
-            return self._made(call, lanes, last)
-        stored = torch.from_numpy(self._rules_for(grid).store(lanes[0].numpy()))
-        return self._rounded(call, [stored], rules)
+        if is_wider or last == grid or _is_exact(samples[0], name):
+            return self._made(call, samples, last)
+        store = torch.from_numpy(self._rules_for(grid).store(samples[0].numpy()))
+        return self._rounded(call, [store], rules)
 
-    def _rounded(self, call: Operation, lanes: Lanes, rules: Arithmetic) -> Any:
+    def _rounded(self, call: Operation, samples: Samples, rules: Arithmetic) -> Any:
         """Counts and positions stay exact. What overflows its own type may be infinite."""
         grid, own = self._grid(call), dtype_name(call.float_dtype)
         from_constants = not call.is_tested and all(len(s.memory) == 1 for s in call.shadows)
-        if from_constants and all(_is_whole(y[:1], grid) for y in lanes):
-            return self._made(call, [y[:1] for y in lanes])
+        if from_constants and all(_is_whole(y[:1], grid) for y in samples):
+            return self._made(call, [y[:1] for y in samples])
         if own in FORMATS and rules.is_rounded:
-            lanes = [_overflowing(y, own, rules) for y in lanes]
-        return self._made(call, lanes, grid)
+            samples = [_overflowing(y, own, rules) for y in samples]
+        return self._made(call, samples, grid)
 
-    def _made(self, call: Operation, lanes: Lanes, grid: str | None = None) -> Any:
-        own = iter(lanes)
+    def _made(self, call: Operation, samples: Samples, grid: str | None = None) -> Any:
+        own = iter(samples)
 
         def made(like: Tensor) -> Tensor:
             dtype = call.float_dtype if like.is_floating_point() else like.dtype
@@ -194,7 +203,7 @@ class Rounding(TorchDispatchMode):
                 raise Unmodelled(f"{call.function}, which resizes a tensor", "Leave out `out=`")
             if target.dtype != y.dtype:
                 y = self._dispatched(aten._to_copy.default, [y], {"dtype": target.dtype})
-            self._shadows.write(target, self._shadows.lanes(y), call.is_tested)
+            self._shadows.write(target, self._shadows.samples(y), call.is_tested)
         return tuple(outs) if outs[1:] else outs[0] if outs else call.args[0]
 
     def _decomposed(self, call: Operation) -> Any:
@@ -240,19 +249,19 @@ def _names_dtype(call: Operation) -> bool:
     return call.kwargs.get("dtype") is not None
 
 
-def _is_exact(lanes: Tensor, dtype: str) -> bool:
-    values = lanes.numpy()
+def _is_exact(samples: Tensor, dtype: str) -> bool:
+    values = samples.numpy()
     return len(values) == 1 and np.array_equal(FORMATS[dtype].round(values), values, True)
 
 
-def _is_whole(lanes: Tensor, dtype: str) -> bool:
-    return _is_exact(lanes, dtype) and torch.equal(lanes, lanes.round())
+def _is_whole(samples: Tensor, dtype: str) -> bool:
+    return _is_exact(samples, dtype) and torch.equal(samples, samples.round())
 
 
-def _overflowing(lanes: Tensor, dtype: str, rules: Arithmetic) -> Tensor:
-    exact = lanes[:1].numpy()
+def _overflowing(samples: Tensor, dtype: str, rules: Arithmetic) -> Tensor:
+    exact = samples[:1].numpy()
     beyond = np.isfinite(exact) & (np.abs(exact) > FORMATS[dtype].largest)
     if not any_nonzero(beyond):
-        return lanes
-    infinite = np.where(beyond, np.copysign(np.inf, exact), lanes.numpy())
-    return torch.from_numpy(rules.either(lanes.numpy(), infinite.view))
+        return samples
+    infinite = np.where(beyond, np.copysign(np.inf, exact), samples.numpy())
+    return torch.from_numpy(rules.either(samples.numpy(), infinite.view))

@@ -15,9 +15,9 @@ from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var, using
 from opcheck.reference.frontends.aten.rules import SCATTERS
-from opcheck.reference.frontends.aten.shadows import Shadows
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
 
-Lanes = list[Tensor]
+Samples = list[Tensor]
 # Gives the lanes of one of a call's tensors.
 Source = Callable[[Tensor], Tensor]
 
@@ -29,7 +29,9 @@ def dtype_name(dtype: torch.dtype) -> str:
 class Operation:
     """Its results are lists of float64 lanes, one for each tensor that the call returns."""
 
-    def __init__(self, function: Any, args: Sequence[Any], kwargs: Any, shadows: Shadows) -> None:
+    def __init__(
+        self, function: Any, args: Sequence[Any], kwargs: Any, shadows: ShadowStorage
+    ) -> None:
         self.function, self.args, self.kwargs, self._shadows = function, args, kwargs, shadows
         self.name: str = function.overloadpacket.__name__
         self._leaves, self._structure = tree_flatten((args, kwargs))
@@ -44,7 +46,7 @@ class Operation:
     @cached_property
     def exact(self) -> Any:
         """What it returns in the exact lane, with PyTorch's own strides and errors."""
-        return self._in_lane(0, [self._shadows.lanes(x) for x in self.tensors])
+        return self._in_lane(0, [self._shadows.samples(x) for x in self.tensors])
 
     @cached_property
     def results(self) -> list[Tensor]:
@@ -60,11 +62,11 @@ class Operation:
 
     def in_each_lane(
         self, source: Source | None = None, numbers: Arithmetic | None = None
-    ) -> Lanes:
+    ) -> Samples:
         """numbers: the arithmetic that rounds its Python numbers, as a branch sees them."""
-        given = [(source or self._shadows.lanes)(x) for x in self.tensors]
+        given = [(source or self._shadows.samples)(x) for x in self.tensors]
         constants = {
-            index: numbers.branch(numbers.constant(np.array([leaf])))
+            index: numbers.perturb(numbers.round_constant(np.array([leaf])))
             for index, leaf in enumerate(self._leaves)
             if numbers and isinstance(leaf, float)
         }
@@ -81,21 +83,21 @@ class Operation:
                 "Keep the shape fixed, as torch.where does",
             ) from None
 
-    def by_maths(self, maths: Callable[..., Var], rules: Arithmetic) -> Lanes:
+    def by_maths(self, maths: Callable[..., Var], rules: Arithmetic) -> Samples:
         leaves = [
-            Var(self._shadows.lanes(x).numpy()) if isinstance(x, Tensor) else x
+            Var(self._shadows.samples(x).numpy()) if isinstance(x, Tensor) else x
             for x in self._leaves
         ]
         args, kwargs = tree_unflatten(leaves, self._structure)
         with using(rules):
-            return [torch.from_numpy(np.array(maths(*args, **kwargs).lanes, np.float64))]
+            return [torch.from_numpy(np.array(maths(*args, **kwargs).samples, np.float64))]
 
-    def summed(self, rules: Arithmetic, is_product: bool, is_average: bool) -> Lanes:
+    def summed(self, rules: Arithmetic, is_product: bool, is_average: bool) -> Samples:
         """The same call on squares gives each sum's sum of squares, and on ones its length."""
 
         def operand(x: Tensor) -> Tensor:
-            lanes = self._shadows.lanes(x)
-            return _mapped(rules.matmul_operand, lanes) if is_product else lanes
+            samples = self._shadows.samples(x)
+            return _mapped(rules.round_matmul_operand, samples) if is_product else samples
 
         totals = self.in_each_lane(operand)
         if not rules.is_rounded:
@@ -105,7 +107,7 @@ class Operation:
             terms = self._window
             squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
         return [
-            torch.from_numpy(rules.total(total.numpy(), q.view, np.abs(n), is_product))
+            torch.from_numpy(rules.round_sum(total.numpy(), q.view, np.abs(n), is_product))
             for total, q, n in zip(totals, squares, counts, strict=True)
         ]
 
@@ -116,12 +118,12 @@ class Operation:
         return sizes[1] / sizes[0] + 1 if "adaptive" in self.name else math.prod(kernel)
 
     def _on(self, change: Callable[[Tensor], Tensor]) -> list[Array]:
-        exact = [self._shadows.lanes(x)[:1] for x in self.tensors]
+        exact = [self._shadows.samples(x)[:1] for x in self.tensors]
         pairs = zip(self.tensors, exact, strict=True)
         returned = self._in_lane(0, [change(e) if x.is_floating_point() else e for x, e in pairs])
         return [np.abs(y.numpy())[None] for y in tree_leaves(returned) if isinstance(y, Tensor)]
 
-    def _in_lane(self, lane: int, given: Lanes, constants: dict[int, Array] | None = None) -> Any:
+    def _in_lane(self, lane: int, given: Samples, constants: dict[int, Array] | None = None) -> Any:
         own, leaves = iter(given), list[Any]()
         for index, leaf in enumerate(self._leaves):
             if isinstance(leaf, Tensor):
@@ -135,12 +137,12 @@ class Operation:
         args, kwargs = tree_unflatten(leaves, self._structure)
         return self.function(*args, **kwargs)
 
-    def _operand(self, x: Tensor, lanes: Tensor, lane: int) -> Tensor:
+    def _operand(self, x: Tensor, samples: Tensor, lane: int) -> Tensor:
         if x.is_floating_point():
-            return lanes[lane % len(lanes)]
+            return samples[lane % len(samples)]
         # float64 would cut whole numbers past 2**53, such as those of a hash.
-        return lanes[lane % len(lanes)].to(x.dtype) if self._shadows.find(x) else x.cpu()
+        return samples[lane % len(samples)].to(x.dtype) if self._shadows.find(x) else x.cpu()
 
 
-def _mapped(function: Callable[[Array], Array], lanes: Tensor) -> Tensor:
-    return torch.from_numpy(function(lanes.numpy()))
+def _mapped(function: Callable[[Array], Array], samples: Tensor) -> Tensor:
+    return torch.from_numpy(function(samples.numpy()))

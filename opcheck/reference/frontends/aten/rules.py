@@ -5,10 +5,10 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.reference import choices, functions
-from opcheck.reference.engine import Value, Var, arithmetic, lift
+from opcheck.reference.engine import Value, Var, arithmetic, as_var
 from opcheck.reference.ops import OPS
-from opcheck.reference.softmax import log_softmax, logsumexp, softmax
+from opcheck.reference.primitives import choices, functions
+from opcheck.reference.primitives.softmax import log_softmax, logsumexp, softmax
 
 Dims = int | Sequence[int] | None
 
@@ -67,10 +67,10 @@ def _dims(dim: Dims) -> Any:
 
 
 def _div(a: Value, b: Value, rounding_mode: str | None = None) -> Var:
-    quotient = lift(a) / b
+    quotient = as_var(a) / b
     if rounding_mode is None:
         return quotient
-    return choices.decided(np.floor if rounding_mode == "floor" else np.trunc, quotient)
+    return choices.apply_step(np.floor if rounding_mode == "floor" else np.trunc, quotient)
 
 
 def _mean(x: Var, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Var:
@@ -84,8 +84,8 @@ def _var(x: Var, dim: Dims = None, correction: float | None = None, keepdim: boo
 
 def _prod(x: Var, dim: int | None = None, keepdim: bool = False, dtype: object = None) -> Var:
     """Its relative errors add up as those of a sum do."""
-    lanes = x.lanes.prod(tuple(axis + 1 for axis in x.axes(dim)), keepdims=True)
-    rounded = arithmetic().total(lanes, lambda: lanes[:1] ** 2, x.count(dim))
+    samples = x.samples.prod(tuple(axis + 1 for axis in x.axes(dim)), keepdims=True)
+    rounded = arithmetic().round_sum(samples, lambda: samples[:1] ** 2, x.count(dim))
     return Var(rounded).as_reduced(dim, keepdim)
 
 
@@ -98,14 +98,14 @@ def _of_catalogue(name: str, *parameters: str) -> Callable[..., Var]:
 
 # The reference's own maths, with ATen's arguments.
 MATHS: dict[str, Callable[..., Var]] = {
-    "add": lambda a, b, alpha=1: lift(a) + lift(b) * alpha,
-    "sub": lambda a, b, alpha=1: lift(a) - lift(b) * alpha,
-    "rsub": lambda a, b, alpha=1: lift(b) - lift(a) * alpha,
-    "mul": lambda a, b: lift(a) * b,
+    "add": lambda a, b, alpha=1: as_var(a) + as_var(b) * alpha,
+    "sub": lambda a, b, alpha=1: as_var(a) - as_var(b) * alpha,
+    "rsub": lambda a, b, alpha=1: as_var(b) - as_var(a) * alpha,
+    "mul": lambda a, b: as_var(a) * b,
     "div": _div,
-    "remainder": lambda a, b: lift(a) - _div(a, b, "floor") * b,
-    "fmod": lambda a, b: lift(a) - _div(a, b, "trunc") * b,
-    "pow": lambda a, b: functions.power(lift(a), lift(b)),
+    "remainder": lambda a, b: as_var(a) - _div(a, b, "floor") * b,
+    "fmod": lambda a, b: as_var(a) - _div(a, b, "trunc") * b,
+    "pow": lambda a, b: functions.power(as_var(a), as_var(b)),
     "maximum": choices.maximum,
     "minimum": choices.minimum,
     "clamp": lambda x, min=None, max=None: choices.clamp(x, min, max),

@@ -9,17 +9,17 @@ import torch
 from torch import Tensor
 
 from opcheck.core.dtypes import Array
-from opcheck.reference.frontends.aten.operation import Lanes, Operation
-from opcheck.reference.frontends.aten.shadows import Shadows
+from opcheck.reference.frontends.aten.operation import Operation, Samples
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
+from opcheck.reference.primitives.windows import adaptive_windows, sliding_windows, tap_places
 from opcheck.reference.ties.candidates import Candidates, find_ties, finite_keys, list_candidates
 from opcheck.reference.ties.sites import Recorder, Site
-from opcheck.reference.windows import adaptive_windows, sliding_windows, tap_places
 
 
 class Sites:
     """Records the sites of a forward pass, and imposes the recorder's choices on them."""
 
-    def __init__(self, recorder: Recorder, shadows: Shadows) -> None:
+    def __init__(self, recorder: Recorder, shadows: ShadowStorage) -> None:
         self._recorder, self._shadows = recorder, shadows
         self._unhooked: list[tuple[Site, Tensor, list[Any]]] = []
 
@@ -34,22 +34,24 @@ class Sites:
         if not call.results[0].numel() or (describe is _elementwise and not call.tensors[1:]):
             return None
         current.advance()
-        candidates = describe(call, [self._shadows.lanes(x).numpy() for x in call.tensors], current)
+        candidates = describe(
+            call, [self._shadows.samples(x).numpy() for x in call.tensors], current
+        )
         return current.add(candidates, has_index, has_gradient and call.name[:3] != "arg")
 
-    def impose(self, site: Site | None, call: Operation, lanes: Lanes) -> Lanes:
+    def impose(self, site: Site | None, call: Operation, samples: Samples) -> Samples:
         """Return the lanes of the call's results under the imposed choices."""
         if not (site and site.has_index):
-            return lanes
+            return samples
         if not self._recorder.choices:
-            site.wanted = lanes[-1][0].numpy().ravel()[site.candidates.output].astype(int)
-            self._recorder.has_flipped |= not bool((lanes[-1] == lanes[-1][:1]).all())
-            return lanes
-        indices = torch.from_numpy(self._recorder.indices(site)).reshape(-1, *lanes[-1].shape[1:])
+            site.wanted = samples[-1][0].numpy().ravel()[site.candidates.output].astype(int)
+            self._recorder.has_flipped |= not bool((samples[-1] == samples[-1][:1]).all())
+            return samples
+        indices = torch.from_numpy(self._recorder.indices(site)).reshape(-1, *samples[-1].shape[1:])
         if site.candidates.required is None:
-            return [*lanes[:-1], indices]
+            return [*samples[:-1], indices]
         # Values in any order are in that of their indices.
-        source = self._shadows.lanes(call.tensors[0])
+        source = self._shadows.samples(call.tensors[0])
         axis = _arguments(call)["dim"] % call.tensors[0].ndim + 1
         return [torch.take_along_dim(source, indices.long(), axis), indices]
 
@@ -70,7 +72,7 @@ class _Redirection:
     """Takes the gradients of tied results from a node, and sends them along their edges."""
 
     def __init__(
-        self, site: Site, operands: list[Tensor], recorder: Recorder, shadows: Shadows
+        self, site: Site, operands: list[Tensor], recorder: Recorder, shadows: ShadowStorage
     ) -> None:
         assert recorder.choices
         self._site, self._shadows = site, shadows
@@ -100,7 +102,7 @@ class _Redirection:
             self._shares[None], g
         )
         if site.upstream is None:
-            site.upstream = self._shadows.lanes(g)[0].numpy().flatten()
+            site.upstream = self._shadows.samples(g)[0].numpy().flatten()
             flows = flows if self._pushes is None else flows + self._constant(self._pushes, g)
         places, gradients, start = site.candidates.place[site.edges.member], list(found), 0
         slots = (slot for slot, gradient in enumerate(found) if gradient is not None)
@@ -120,8 +122,8 @@ class _Redirection:
     def _constant(self, values: Array, like: Tensor) -> Tensor:
         """A tensor of the gradient's type that keeps these float64 lanes."""
         with torch._C._DisableTorchDispatch():
-            lanes = torch.from_numpy(values)
-            return self._shadows.made(lanes[0], like.dtype, lanes, is_tested=False)
+            samples = torch.from_numpy(values)
+            return self._shadows.made(samples[0], like.dtype, samples, is_tested=False)
 
 
 def _arguments(call: Operation) -> dict[str, Any]:
@@ -136,12 +138,12 @@ def _in_rows(x: Array, axes: list[int], leading: int = 0) -> Array:
     return moved.reshape(*x.shape[:leading], -1, math.prod(x.shape[a + leading] for a in axes))
 
 
-def _rows_of(call: Operation, lanes: Array) -> tuple[Array, Array, list[int]]:
+def _rows_of(call: Operation, samples: Array) -> tuple[Array, Array, list[int]]:
     """Return the operand's lanes and flat places in rows along the call's axes, and those axes."""
-    dim, ndim = _arguments(call).get("dim"), lanes.ndim - 1
+    dim, ndim = _arguments(call).get("dim"), samples.ndim - 1
     dims = [dim] if isinstance(dim, int) else dim or range(ndim)
     axes = sorted(axis % ndim for axis in dims) if ndim else []
-    return _in_rows(lanes, axes, 1), _in_rows(_places(lanes.shape[1:]), axes), axes
+    return _in_rows(samples, axes, 1), _in_rows(_places(samples.shape[1:]), axes), axes
 
 
 def _places(shape: tuple[int, ...]) -> Array:
@@ -149,8 +151,8 @@ def _places(shape: tuple[int, ...]) -> Array:
 
 
 def _along_axes(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
-    lanes, places, _ = _rows_of(call, operands[0])
-    values, margin, _ = recorder.measure(lanes)
+    samples, places, _ = _rows_of(call, operands[0])
+    values, margin, _ = recorder.measure(samples)
     result = call.results[0].numpy().ravel()
     if call.name.startswith("arg"):
         result = np.take_along_axis(values, result[:, None], 1)[:, 0]
@@ -159,8 +161,8 @@ def _along_axes(call: Operation, operands: list[Array], recorder: Recorder) -> C
 
 
 def _pooled(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
-    given, lanes = _arguments(call), operands[0]
-    extents = lanes.shape[-3 if "3d" in call.name else -2 :]
+    given, samples = _arguments(call), operands[0]
+    extents = samples.shape[-3 if "3d" in call.name else -2 :]
     if "adaptive" in call.name:
         windows = adaptive_windows(extents, tuple(given["output_size"]))
     else:
@@ -169,7 +171,7 @@ def _pooled(call: Operation, operands: list[Array], recorder: Recorder) -> Candi
         windows = sliding_windows(extents, given["ceil_mode"], *per_axis)
     labels, real = tap_places(extents, windows)
     span = math.prod(extents)
-    labels, planes = np.where(real, labels, 0), lanes.reshape(len(lanes), -1, span)
+    labels, planes = np.where(real, labels, 0), samples.reshape(len(samples), -1, span)
     values, margin, _ = recorder.measure(planes)
     result = call.results[0].numpy().reshape(-1, *labels.shape[:-1])
     hits = find_ties(values[:, labels], margin[:, labels] if margin.ndim else margin, result, real)
@@ -180,8 +182,8 @@ def _pooled(call: Operation, operands: list[Array], recorder: Recorder) -> Candi
 def _elementwise(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
     result = call.results[0].numpy()
     count, start, columns, places = max(map(len, operands)), 0, [], []
-    for x, lanes in zip(call.tensors, operands, strict=True):
-        ranked = lanes.reshape(len(lanes), *[1] * (result.ndim - x.ndim), *x.shape)
+    for x, samples in zip(call.tensors, operands, strict=True):
+        ranked = samples.reshape(len(samples), *[1] * (result.ndim - x.ndim), *x.shape)
         columns.append(np.broadcast_to(ranked, (count, *result.shape)))
         own = start + _places(x.shape) if x.requires_grad else -1
         places.append(np.broadcast_to(own, result.shape))
@@ -199,15 +201,15 @@ def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Ca
     given, result, (own, index, terms) = _arguments(call), call.results[0].numpy(), operands
     at: list[Any] = list(np.indices(index.shape[1:]))
     sources = own[0].size + index[0].size + _places(terms.shape[1:])[tuple(at)].ravel()
-    lanes = terms[(slice(None), *at)].reshape(len(terms), -1)
+    samples = terms[(slice(None), *at)].reshape(len(terms), -1)
     if at:
         at[given["dim"]] = index[0].astype(int)
     targets = np.ravel(_places(result.shape)[tuple(at)])
     if given["include_self"]:
         sources, targets = (np.append(np.arange(result.size), x) for x in (sources, targets))
-        parts, most = (own.reshape(len(own), -1), lanes), max(len(own), len(lanes))
-        lanes = np.hstack([np.broadcast_to(x, (most, x.shape[1])) for x in parts])
-    values, margin, _ = recorder.measure(lanes)
+        parts, most = (own.reshape(len(own), -1), samples), max(len(own), len(samples))
+        samples = np.hstack([np.broadcast_to(x, (most, x.shape[1])) for x in parts])
+    values, margin, _ = recorder.measure(samples)
     best = result.ravel()[targets]
     hits = np.flatnonzero((values == best) | (np.abs(values - best) <= 2 * margin))
     hits = hits[np.argsort(targets[hits], kind="stable")]
@@ -228,8 +230,8 @@ def _scattered(call: Operation, operands: list[Array], recorder: Recorder) -> Ca
 
 def _running(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
     """The members are the elements that tie with the running extreme when they come."""
-    lanes, places, _ = _rows_of(call, operands[0])
-    values, margin, _ = recorder.measure(lanes)
+    samples, places, _ = _rows_of(call, operands[0])
+    values, margin, _ = recorder.measure(samples)
     keys = finite_keys(values if call.name == "cummax" else -values)
     least = np.maximum.accumulate(keys - margin, 1)
     is_member = keys + margin >= least
@@ -252,8 +254,8 @@ def _running(call: Operation, operands: list[Array], recorder: Recorder) -> Cand
 
 def _sorted(call: Operation, operands: list[Array], recorder: Recorder) -> Candidates:
     """The members are all elements, in their exact order."""
-    given, (lanes, places, axes) = _arguments(call), _rows_of(call, operands[0])
-    values, margin, rounded = recorder.measure(lanes)
+    given, (samples, places, axes) = _arguments(call), _rows_of(call, operands[0])
+    values, margin, rounded = recorder.measure(samples)
     keys = finite_keys(values) * (-1 if given.get("descending") or given.get("largest") else 1)
     (rows, span), order = keys.shape, np.argsort(keys, axis=1, kind="stable")
     keys, margin, rounded, values, places = (

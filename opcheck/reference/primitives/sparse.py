@@ -4,8 +4,8 @@ import numpy as np
 from scipy import sparse
 
 from opcheck.core.dtypes import Array
-from opcheck.reference.choices import where
 from opcheck.reference.engine import Var, arithmetic
+from opcheck.reference.primitives.choices import where
 
 
 class SparseVar(Var):
@@ -14,7 +14,7 @@ class SparseVar(Var):
     __slots__ = ("stored",)
 
     def __init__(self, dense: Var, stored: Array) -> None:
-        super().__init__(dense.lanes, (dense, lambda g: where(stored, g, 0.0)))
+        super().__init__(dense.samples, (dense, lambda g: where(stored, g, 0.0)))
         self.stored = stored
 
     @property
@@ -22,7 +22,7 @@ class SparseVar(Var):
         return SparseVar(super().mT, self.stored.T)
 
 
-def product(a: SparseVar, b: Var) -> Var:
+def sparse_matmul(a: SparseVar, b: Var) -> Var:
     """Of two matrices. What `a` does not store takes no part, even beside a NaN."""
     pattern = sparse.csr_array(a.stored)
 
@@ -30,12 +30,12 @@ def product(a: SparseVar, b: Var) -> Var:
         matrix = sparse.csr_array((left[a.stored], pattern.indices, pattern.indptr), shape=a.shape)
         return matrix @ right
 
-    count = max(len(a.lanes), len(b.lanes))
-    lefts, rights = (np.broadcast_to(x.lanes, (count, *x.shape)) for x in (a, b))
-    lanes = arithmetic().total(
+    count = max(len(a.samples), len(b.samples))
+    lefts, rights = (np.broadcast_to(x.samples, (count, *x.shape)) for x in (a, b))
+    samples = arithmetic().round_sum(
         np.stack(list(map(times, lefts, rights))),
         lambda: times(a.exact**2, b.exact**2)[None],
         a.stored.sum(1, keepdims=True),
         product=True,
     )
-    return Var(lanes, (a, lambda g: g @ b.mT), (b, lambda g: product(a.mT, g)))
+    return Var(samples, (a, lambda g: g @ b.mT), (b, lambda g: sparse_matmul(a.mT, g)))

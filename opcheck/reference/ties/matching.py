@@ -11,12 +11,12 @@ from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
 from opcheck.core.precision import Precision
 from opcheck.reference.ties.candidates import NO_INDEX
 from opcheck.reference.ties.probe import Probe, Reference, Run
-from opcheck.reference.ties.reading import Reading, read_indices
+from opcheck.reference.ties.returned import Reading, read_indices
 from opcheck.reference.ties.search import MOST_CANDIDATES, Search, find_used, sweep
 from opcheck.reference.ties.shares import draw_shares, fit_shares, impose
 from opcheck.reference.ties.sites import POLICIES, Choices, Recorder, Site, share_evenly
 
-_SAMPLES = 8
+_VARIATIONS = 8
 # The judge allows 16 standard deviations, and so four times the largest change that was seen.
 _PEAK_IN_SIGMAS = 4
 _MOST_SITES_TRIED_SINGLY = 16
@@ -83,7 +83,7 @@ class Following:
     shift: Array | None = None
     fit_noise: Array | None = None
     noise: Array | None = None
-    samples: Array | None = None
+    variations: Array | None = None
     undecided: Collection[str] = ()
 
     @property
@@ -93,8 +93,8 @@ class Following:
     def dtype(self, tensor: str) -> str:
         return self.probe.reference.dtype(tensor)
 
-    def untouched(self, tensor: str) -> Array | None:
-        return self.probe.reference.untouched(tensor)
+    def initial_value(self, tensor: str) -> Array | None:
+        return self.probe.reference.initial_value(tensor)
 
     def exact(self, tensor: str) -> Array:
         return self._exact[tensor][0, ...]
@@ -113,9 +113,11 @@ class Following:
         return tensors
 
     @ignore_float_errors
-    def replay(self, precision: Precision, slack: float, batch: int, size: int) -> dict[str, Array]:
+    def draw_samples(
+        self, precision: Precision, slack: float, batch: int, size: int
+    ) -> dict[str, Array]:
         recorder = self.probe.recorder(self.choices)
-        tensors = self.probe.reference.replay(precision, slack, batch, size, recorder)
+        tensors = self.probe.reference.draw_samples(precision, slack, batch, size, recorder)
         rng = np.random.default_rng(batch)
         for name, part in self.probe.slices.items():
             form, shape = FORMATS.get(self.dtype(name)), tensors[name].shape[1:]
@@ -127,8 +129,8 @@ class Following:
                 continue
             added = np.zeros((1 + size, len(sigma)))
             added[1:] = sigma * rng.choice([-1, 1], (size, len(sigma)))
-            if self.samples is not None:
-                added[1:] += self.samples[(batch * size + np.arange(size)) % _SAMPLES, part]
+            if self.variations is not None:
+                added[1:] += self.variations[(batch * size + np.arange(size)) % _VARIATIONS, part]
             if form is None:  # NaN lets any integer pass
                 added[1:, sigma > 0] = np.nan
             tensors[name] = tensors[name] + added.reshape(1 + size, *shape)
@@ -184,22 +186,22 @@ class Following:
             return None
         base = probe.run(self.choices)
         drawn = {n: sweep(base.sites[n], x, rng) for n, x in self.hidden.items() if n in base.sites}
-        samples = np.empty((_SAMPLES + 2, len(peak)))
-        for index, sample in enumerate(samples):
+        variations = np.empty((_VARIATIONS + 2, len(peak)))
+        for index, variation in enumerate(variations):
             labels = {**self.choices.labels, **{n: next(x) for n, x in drawn.items()}}
-            values = probe.run(Choices(labels, shares=draw_shares(rng, index < _SAMPLES))).values
-            sample[:] = np.nan_to_num(
+            values = probe.run(Choices(labels, shares=draw_shares(rng, index < _VARIATIONS))).values
+            variation[:] = np.nan_to_num(
                 np.where(is_open, values - base.values, 0), posinf=0, neginf=0
             )
         # A share that is spread over many candidates may also go to one of them.
         most = max((site.candidates.count.max() for site in base.sites.values()), default=1)
-        spread = np.abs(samples[_SAMPLES:]).max(0) * most
-        peak = np.where(is_open, np.maximum.reduce([peak, np.abs(samples).max(0), spread]), 0)
+        spread = np.abs(variations[_VARIATIONS:]).max(0) * most
+        peak = np.where(is_open, np.maximum.reduce([peak, np.abs(variations).max(0), spread]), 0)
         # Flips that rounding causes are part of a float's rounding error, as those of a ReLU are.
         is_undecided = is_open & (probe.is_integer | self._find_exactly_tied(base))
         undecided = [name for name in tensors if is_undecided[probe.slices[name]].any()]
         noise = peak / _PEAK_IN_SIGMAS
-        return replace(self, noise=noise, samples=samples[:_SAMPLES], undecided=undecided)
+        return replace(self, noise=noise, variations=variations[:_VARIATIONS], undecided=undecided)
 
     def _find_exactly_tied(self, base: Run) -> Array:
         """Mark the elements that depend on a tie which is there even without rounding."""

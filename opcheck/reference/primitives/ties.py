@@ -5,8 +5,8 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opcheck.core.dtypes import Array, any_nonzero
-from opcheck.reference.engine import Var, aligned, arithmetic
-from opcheck.reference.shapes import added_at, concat, take
+from opcheck.reference.engine import Var, align, arithmetic
+from opcheck.reference.primitives.shapes import concat, scatter_add, take
 from opcheck.reference.ties.candidates import find_ties, list_candidates
 from opcheck.reference.ties.sites import Recorder, Site, recorder
 
@@ -19,20 +19,20 @@ def share_between(
     share: the first one's in the exact answer.
     tied: where they meet exactly. By default they do wherever rounding cannot tell them apart.
     """
-    if not (y.tracked and (current := recorder.get())):
+    if not (y.requires_grad and (current := recorder.get())):
         return y
     current.advance()
     if tied:
         hits = np.broadcast_to(tied()[..., None], (*y.shape, len(branches)))
         splits, values = hits[..., 0], np.zeros(())
     else:
-        lanes = np.stack(np.broadcast_arrays(*aligned(*branches)), -1)
-        hits, splits, values = _find_hits(current, lanes, y.exact, np.array(True))
+        samples = np.stack(np.broadcast_arrays(*align(*branches)), -1)
+        hits, splits, values = _find_hits(current, samples, y.exact, np.array(True))
     if not any_nonzero(hits.all(-1) & splits):
         return y
     sizes = [x.exact.size for x in branches]
     places = [
-        np.broadcast_to(end - n + np.arange(n).reshape(x.shape) if x.tracked else -1, y.shape)
+        np.broadcast_to(end - n + np.arange(n).reshape(x.shape) if x.requires_grad else -1, y.shape)
         for x, n, end in zip(branches, sizes, np.cumsum(sizes), strict=True)
     ]
     labels = np.arange(len(branches))
@@ -51,24 +51,24 @@ def share_among(
     span: for an op that returns indices, the size of the planes that they count in. Then the
     second result is the indices, if choices are imposed.
     """
-    if not ((y.tracked or span) and (current := recorder.get())):
+    if not ((y.requires_grad or span) and (current := recorder.get())):
         return y, None
     current.advance()
-    hits, splits, values = _find_hits(current, taps.lanes, y.exact, real)
+    hits, splits, values = _find_hits(current, taps.samples, y.exact, real)
     if not any_nonzero(hits.sum(-1) > 1):
         return y, None
     where = places()
     found = list_candidates(hits, where, where % max(span, 1), span, splits, values)
-    site = current.add(found, span > 0, y.tracked)
+    site = current.add(found, span > 0, y.requires_grad)
     indices = Var(current.indices(site).reshape(-1, *y.shape)) if span and current.choices else None
     return _redirect(y, [source], current, site), indices
 
 
 def _find_hits(
-    current: Recorder, lanes: Array, result: Array, real: Array
+    current: Recorder, samples: Array, result: Array, real: Array
 ) -> tuple[Array, Array, Array]:
     """Return the candidates, the results whose gradient they share, and the exact values."""
-    values, margin, _ = current.measure(lanes)
+    values, margin, _ = current.measure(samples)
     hits, splits = find_ties(values, margin, result, real), ~np.isnan(result)
     if current.is_block:
         # A deep graph is full of near ties. Its replays flip those, as they do a ReLU.
@@ -86,23 +86,23 @@ def _redirect(y: Var, operands: Sequence[Var], current: Recorder, site: Site) ->
     is_tied[outputs] = True
     flat, live = concat([x.reshape(x.exact.size) for x in operands], 0), places >= 0
 
-    def pull(g: Var) -> Var:
+    def vjp(g: Var) -> Var:
         flows = take(g.reshape(len(is_tied)), outputs[live])
         flows = _scale(flows, shares[live])
         if site.upstream is None:
             site.upstream = g.exact.ravel()
             flows = flows if pushes is None else flows + Var(pushes[:, live])
-        return added_at(flows, places[live], flat.exact.size)
+        return scatter_add(flows, places[live], flat.exact.size)
 
-    return Var(y.lanes, (y, lambda g: _mask(g, is_tied.reshape(y.shape))), (flat, pull))
+    return Var(y.samples, (y, lambda g: _mask(g, is_tied.reshape(y.shape))), (flat, vjp))
 
 
 def _scale(g: Var, shares: Array) -> Var:
-    lanes = g.lanes * shares
+    samples = g.samples * shares
     if any_nonzero(inexact := ~np.isin(shares, (0, 1))):
-        lanes = np.where(inexact, arithmetic().store(lanes), lanes)
-    return Var(lanes, (g, lambda h: _scale(h, shares)))
+        samples = np.where(inexact, arithmetic().store(samples), samples)
+    return Var(samples, (g, lambda h: _scale(h, shares)))
 
 
 def _mask(g: Var, dropped: Array) -> Var:
-    return Var(np.where(dropped, 0, g.lanes), (g, lambda h: _mask(h, dropped)))
+    return Var(np.where(dropped, 0, g.samples), (g, lambda h: _mask(h, dropped)))

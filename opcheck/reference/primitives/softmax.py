@@ -3,9 +3,9 @@
 import numpy as np
 
 from opcheck.core.dtypes import Array
-from opcheck.reference.choices import blurred, either, held, where
-from opcheck.reference.engine import Var, arithmetic, using, with_output
-from opcheck.reference.functions import exp, log
+from opcheck.reference.engine import Var, arithmetic, using, with_output_vjps
+from opcheck.reference.primitives.choices import add_error, detach, either, where
+from opcheck.reference.primitives.functions import exp, log
 
 Axes = int | tuple[int, ...] | None
 
@@ -13,28 +13,30 @@ Axes = int | tuple[int, ...] | None
 def softmax(input: Var, dim: int) -> Var:
     """A row that holds +inf, or only -inf, may be NaN, or give all its weight to the +inf."""
     with using(arithmetic().with_wide_range):
-        powers = exp(shifted(held(input), dim))
+        powers = exp(subtract_max(detach(input), dim))
         total = powers.sum(dim, keepdim=True)
     # As exp(x - logsumexp(x)), a row is off by a common factor, which its gradient does not cancel.
-    factor = 1 + arithmetic().blur(np.zeros_like(total.lanes[:1]), lambda: _peak(input, dim))
-    total = Var(total.lanes * factor)
+    factor = 1 + arithmetic().add_error(np.zeros_like(total.samples[:1]), lambda: _peak(input, dim))
+    total = Var(total.samples * factor)
     y = _or_limit(powers / total, input, dim, at_infinity=1.0, elsewhere=0.0)
-    return with_output(y.lanes, (input, lambda g, y: y * (g - (g * y).sum(dim, keepdim=True))))
+    return with_output_vjps(
+        y.samples, (input, lambda g, y: y * (g - (g * y).sum(dim, keepdim=True)))
+    )
 
 
 def log_softmax(input: Var, dim: int) -> Var:
     """Rows that are not finite are as in `softmax`."""
     with using(arithmetic().with_wide_range):
-        gaps = shifted(held(input), dim)
+        gaps = subtract_max(detach(input), dim)
         powers = exp(gaps)
         log_total = log(powers.sum(dim, keepdim=True))
     # The exact value keeps what the sum loses beside the peak's 1. Kernels need not.
     axes, at_peak = input.axes(dim), gaps.exact == 0
     rest = np.where(at_peak, 0, powers.exact).sum(axes, keepdims=True)
     lost = np.log1p(rest + (at_peak.sum(axes, keepdims=True) - 1)) - log_total.exact
-    log_total = Var(log_total.lanes + np.nan_to_num(lost))
+    log_total = Var(log_total.samples + np.nan_to_num(lost))
     y = _or_limit(gaps - log_total, input, dim, at_infinity=0.0, elsewhere=-np.inf)
-    return with_output(y.lanes, (input, lambda g, y: through_log_softmax(g, y, dim)))
+    return with_output_vjps(y.samples, (input, lambda g, y: log_softmax_vjp(g, y, dim)))
 
 
 def logsumexp(input: Var, dim: Axes, keepdim: bool = False) -> Var:
@@ -42,34 +44,36 @@ def logsumexp(input: Var, dim: Axes, keepdim: bool = False) -> Var:
     finite = np.isfinite(peak)
     with using(arithmetic().with_wide_range):
         base = Var(np.where(finite, peak, 0))
-        total = log(exp(held(input) - base).sum(dim, keepdim=True))
-    lanes = (total + base).lanes
-    y = with_output(lanes, (input, lambda g, y: g * exp(input - y)))
+        total = log(exp(detach(input) - base).sum(dim, keepdim=True))
+    samples = (total + base).samples
+    y = with_output_vjps(samples, (input, lambda g, y: g * exp(input - y)))
     return y.as_reduced(dim, keepdim)
 
 
 def log_add(x: Var) -> Var:
     """logsumexp over a short first axis. Terms of -inf get no gradient, even if all are."""
-    lanes = np.logaddexp.reduce(x.lanes, axis=1)
+    samples = np.logaddexp.reduce(x.samples, axis=1)
     # The logarithm of a sum that is at least 1 carries that sum's rounding.
-    lanes = arithmetic().store(arithmetic().blur(lanes, lambda: np.array(4.0)))
+    samples = arithmetic().store(arithmetic().add_error(samples, lambda: np.array(4.0)))
 
-    def pull(g: Var) -> Var:
-        absent = x.lanes == -np.inf
-        gaps = arithmetic().store(np.where(absent, 0, x.lanes - lanes[:, None]))
+    def vjp(g: Var) -> Var:
+        absent = x.samples == -np.inf
+        gaps = arithmetic().store(np.where(absent, 0, x.samples - samples[:, None]))
         return g * exp(Var(np.where(absent, -np.inf, gaps)))
 
-    return Var(lanes, (x, pull))
+    return Var(samples, (x, vjp))
 
 
-def through_log_softmax(g: Var, y: Var, dim: int) -> Var:
+def log_softmax_vjp(g: Var, y: Var, dim: int) -> Var:
     with using(arithmetic().with_wide_range):
         spread = exp(y) * g.sum(dim, keepdim=True)
     return g - spread
 
 
 def _peak(x: Var, dim: Axes) -> Array:
-    return x.lanes[:1].max(tuple(axis + 1 for axis in x.axes(dim)), keepdims=True, initial=-np.inf)
+    return x.samples[:1].max(
+        tuple(axis + 1 for axis in x.axes(dim)), keepdims=True, initial=-np.inf
+    )
 
 
 def _or_limit(y: Var, x: Var, dim: int, at_infinity: float, elsewhere: float) -> Var:
@@ -79,7 +83,7 @@ def _or_limit(y: Var, x: Var, dim: int, at_infinity: float, elsewhere: float) ->
     return either(y, lambda: where(unbounded, where(x.exact == np.inf, at_infinity, elsewhere), y))
 
 
-def shifted(x: Var, dim: int) -> Var:
+def subtract_max(x: Var, dim: int) -> Var:
     """x - max(x). Kernels may scale first, as in exp2(x * log2(e) - max * log2(e))."""
     peak = _peak(x, dim)
-    return blurred(x - Var(peak), lambda: peak)
+    return add_error(x - Var(peak), lambda: peak)

@@ -13,7 +13,7 @@ _WHEN_VARIED = MAX_ELEMENTS // 2
 _limit = ContextVar("limit", default=MAX_ELEMENTS)
 
 
-def require_room(shape: Sequence[int]) -> None:
+def check_size(shape: Sequence[int]) -> None:
     if math.prod(shape) > _limit.get():
         raise UsageError(
             f"the reference makes a tensor of shape {list(shape)}, over the limit of "
@@ -22,7 +22,7 @@ def require_room(shape: Sequence[int]) -> None:
 
 
 @contextmanager
-def room_for(has_grown: bool) -> Iterator[None]:
+def limit_sizes(has_grown: bool) -> Iterator[None]:
     """has_grown: some size is above the one that the user chose."""
     token = _limit.set(_WHEN_VARIED if has_grown else MAX_ELEMENTS)
     try:

@@ -11,9 +11,9 @@ from scipy import special
 
 from opcheck.core.dtypes import Array
 from opcheck.core.errors import UsageError
-from opcheck.reference.choices import either, kinked, where
-from opcheck.reference.engine import Value, Var, aligned, arithmetic, combine, with_output
-from opcheck.reference.ties.primitives import share_between
+from opcheck.reference.engine import Value, Var, align, arithmetic, combine, with_output_vjps
+from opcheck.reference.primitives.choices import either, kink_vjp, where
+from opcheck.reference.primitives.ties import share_between
 
 if Version(scipy.__version__).release < (1, 15):
     raise UsageError(
@@ -37,13 +37,15 @@ def library(
     """
 
     def apply(x: Var) -> Var:
-        lanes = function(x.lanes)
+        samples = function(x.samples)
         if exponent:
-            lanes = arithmetic().blur(lanes, lambda: exponent(x.lanes[:1]), relative=True)
+            samples = arithmetic().add_error(
+                samples, lambda: exponent(x.samples[:1]), relative=True
+            )
         if terms:
-            lanes = arithmetic().blur(lanes, lambda: terms(x.lanes[:1]))
-        lanes = arithmetic().store(lanes, library=True)
-        return with_output(lanes, (x, lambda g, y: g * slope(x, y)))
+            samples = arithmetic().add_error(samples, lambda: terms(x.samples[:1]))
+        samples = arithmetic().store(samples, library=True)
+        return with_output_vjps(samples, (x, lambda g, y: g * slope(x, y)))
 
     return apply
 
@@ -98,14 +100,14 @@ erf = library(special.erf, lambda x, y: 2 / math.sqrt(math.pi) * exp(-(x * x)))
 erfinv = library(special.erfinv, lambda x, y: math.sqrt(math.pi) / 2 * exp(y * y))
 trigamma = library(
     partial(special.polygamma, 1),
-    lambda x, y: Var(special.polygamma(2, x.lanes)),
+    lambda x, y: Var(special.polygamma(2, x.samples)),
     terms=lambda x: np.where(x < 0, 8 + np.abs(x * special.polygamma(2, x)), 0),
 )
 digamma = library(special.digamma, lambda x, y: trigamma(x), terms=_digamma_terms)
 gamma = library(_gamma, lambda x, y: y * digamma(x), _log_gamma_terms)
 lgamma = library(_log_gamma, lambda x, y: digamma(x), terms=_log_gamma_terms)
 sigmoid = library(
-    lambda x: arithmetic().underflowing(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
+    lambda x: arithmetic().flush_subnormals(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
     lambda x, y: (1 - y) * y,
     lambda x: np.minimum(x, 0),
 )
@@ -113,39 +115,41 @@ log_sigmoid = library(special.log_expit, lambda x, y: 1 - sigmoid(x), lambda x: 
 
 
 def absolute(x: Var) -> Var:
-    y = Var(np.abs(x.lanes), (x, lambda g: kinked(g, x.lanes, below=-1, at=0)))
-    return share_between(y, [x, -x], 0.5, lambda: np.asarray(x.exact == 0)) if x.tracked else y
+    y = Var(np.abs(x.samples), (x, lambda g: kink_vjp(g, x.samples, below=-1, at=0)))
+    return (
+        share_between(y, [x, -x], 0.5, lambda: np.asarray(x.exact == 0)) if x.requires_grad else y
+    )
 
 
 def hypot(a: Var, b: Var) -> Var:
     def toward(leg: Var) -> Callable[[Var, Var], Var]:
         return lambda g, y: either(g * (leg / y), lambda: g * leg / y)
 
-    lanes = arithmetic().store(np.hypot(*aligned(a, b)), library=True)
-    return with_output(lanes, (a, toward(a)), (b, toward(b)))
+    samples = arithmetic().store(np.hypot(*align(a, b)), library=True)
+    return with_output_vjps(samples, (a, toward(a)), (b, toward(b)))
 
 
 def power(base: Var, exponent: Var) -> Var:
-    a, b = aligned(base, exponent)
+    a, b = align(base, exponent)
     exact = np.power(a, b)
-    lanes = arithmetic().blur(exact, lambda: np.log(np.abs(exact[:1])), relative=True)
-    lanes = arithmetic().store(lanes, library=True)
+    samples = arithmetic().add_error(exact, lambda: np.log(np.abs(exact[:1])), relative=True)
+    samples = arithmetic().store(samples, library=True)
 
     def to_base(g: Var, y: Var) -> Var:
         # A whole exponent must stay whole, or a negative base would give NaN in every replay.
-        less, own = exponent - 1, exponent.lanes
+        less, own = exponent - 1, exponent.samples
         is_exact = (own % 1 == 0) & (np.abs(own) < 256)  # even in bfloat16
-        less = Var(np.where(is_exact, own - 1, less.lanes), (less, lambda g: g))
+        less = Var(np.where(is_exact, own - 1, less.samples), (less, lambda g: g))
         return where(Var(b == 0), 0.0, g * (exponent * power(base, less)))
 
-    return with_output(lanes, (base, to_base), (exponent, lambda g, y: g * (y * log(base))))
+    return with_output_vjps(samples, (base, to_base), (exponent, lambda g, y: g * (y * log(base))))
 
 
 def remainder(a: Var, b: Var) -> Var:
     """Exact, as C's fmod is, and with the sign of the divisor."""
 
-    x, divisor = aligned(a, b)
-    quotient = np.floor_divide(arithmetic().branch(x), arithmetic().branch(divisor))
+    x, divisor = align(a, b)
+    quotient = np.floor_divide(arithmetic().perturb(x), arithmetic().perturb(divisor))
 
     def to_divisor(g: Var) -> Var:
         return -g * Var(arithmetic().store(quotient, library=True))
@@ -155,4 +159,4 @@ def remainder(a: Var, b: Var) -> Var:
         return y
     # Rounded operands may land on the other side of a multiple.
     jump = np.sign(np.floor_divide(x, divisor) - quotient) * divisor
-    return Var(y.lanes + np.nan_to_num(jump, posinf=0, neginf=0), (y, lambda g: g))
+    return Var(y.samples + np.nan_to_num(jump, posinf=0, neginf=0), (y, lambda g: g))

@@ -32,14 +32,14 @@ class Shadow:
     is_written: bool = False
 
 
-class Shadows:
+class ShadowStorage:
     def __init__(self) -> None:
         self._of: WeakKeyDictionary[UntypedStorage, Shadow] = WeakKeyDictionary()
 
     def find(self, x: Tensor) -> Shadow | None:
         return self._of.get(x.untyped_storage())
 
-    def lanes(self, x: Tensor) -> Tensor:
+    def samples(self, x: Tensor) -> Tensor:
         """A tensor with no shadow is exact."""
         shadow = self.find(x)
         return _viewed(shadow.memory, x) if shadow else x.detach().to("cpu", torch.float64)[None]
@@ -48,39 +48,39 @@ class Shadows:
         """It is kept, so that a backward pass branches as the forward pass did."""
         shadow = self.find(x)
         if shadow is None or not x.is_floating_point():
-            return self.lanes(x)
+            return self.samples(x)
         if shadow.strayed is None:
-            shadow.strayed = torch.from_numpy(rules.branch(shadow.memory.numpy()))
+            shadow.strayed = torch.from_numpy(rules.perturb(shadow.memory.numpy()))
         if breaks_ties:
-            shadow.strayed = torch.from_numpy(rules.nudged(shadow.strayed.numpy(), _TIE_BREAK))
+            shadow.strayed = torch.from_numpy(rules.jitter(shadow.strayed.numpy(), _TIE_BREAK))
         return _viewed(shadow.strayed, x)
 
-    def made(self, like: Tensor, dtype: torch.dtype, lanes: Tensor, is_tested: bool) -> Tensor:
+    def made(self, like: Tensor, dtype: torch.dtype, samples: Tensor, is_tested: bool) -> Tensor:
         """A new tensor, with the strides of `like` if those are dense."""
-        x = torch.empty_like(like, dtype=dtype, device="cpu").copy_(lanes[0])
-        self._of[x.untyped_storage()] = Shadow(laid_like(x, lanes), is_tested, is_own=True)
+        x = torch.empty_like(like, dtype=dtype, device="cpu").copy_(samples[0])
+        self._of[x.untyped_storage()] = Shadow(laid_like(x, samples), is_tested, is_own=True)
         return x
 
-    def write(self, x: Tensor, lanes: Tensor, is_tested: bool) -> None:
+    def write(self, x: Tensor, samples: Tensor, is_tested: bool) -> None:
         """A tensor from outside the function stays as it is: only its shadow changes."""
         storage = x.untyped_storage()
         if (shadow := self.find(x)) is None:
             whole = x.detach().as_strided([storage.nbytes() // x.itemsize], [1], 0)
             shadow = self._of[storage] = Shadow(whole.to("cpu", torch.float64, copy=True)[None])
-        lanes = lanes.clone()
-        if len(lanes) > len(shadow.memory):
-            shadow.memory = shadow.memory.repeat(len(lanes), 1)
-        _viewed(shadow.memory, x).copy_(lanes)
+        samples = samples.clone()
+        if len(samples) > len(shadow.memory):
+            shadow.memory = shadow.memory.repeat(len(samples), 1)
+        _viewed(shadow.memory, x).copy_(samples)
         shadow.is_tested |= is_tested
         shadow.grid, shadow.strayed, shadow.is_written = None, None, True
         if shadow.is_own:
-            x.detach().copy_(lanes[0])
+            x.detach().copy_(samples[0])
 
 
-def laid_like(x: Tensor, lanes: Tensor) -> Tensor:
+def laid_like(x: Tensor, samples: Tensor) -> Tensor:
     """Memory for the lanes of a dense tensor."""
-    memory = torch.empty((len(lanes), x.numel()), dtype=torch.float64, device="cpu")
-    _viewed(memory, x).copy_(lanes)
+    memory = torch.empty((len(samples), x.numel()), dtype=torch.float64, device="cpu")
+    _viewed(memory, x).copy_(samples)
     return memory
 
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from opcheck.reference.choices import no_gradient_at, or_nan, where
 from opcheck.reference.definition import call_context
 from opcheck.reference.engine import Var
+from opcheck.reference.primitives.choices import no_gradient_at, or_nan, where
 
 
-def dropped(x: Var, rate: float) -> Var:
+def apply_dropout(x: Var, rate: float) -> Var:
     """Before a mask has been seen, everything is kept and nothing is scaled."""
     kept = call_context.get().kept
     if rate == 1:

@@ -11,18 +11,22 @@ import numpy as np
 
 from opcheck.cases.sparsity import make_scatter_matrix
 from opcheck.core.dtypes import Array, max_or_zero
-from opcheck.reference.engine import Var, arithmetic, moved, using
+from opcheck.reference.engine import Var, arithmetic, move_axis, using
 
 
 def concat(parts: Sequence[Var], dim: int) -> Var:
-    axis, lanes = dim % parts[0].ndim, max(len(part.lanes) for part in parts)
+    axis, samples = dim % parts[0].ndim, max(len(part.samples) for part in parts)
     ends = accumulate(part.shape[axis] for part in parts)
 
     def piece(end: int, length: int, g: Var) -> Var:
         return g[(*[slice(None)] * axis, slice(end - length, end))]
 
     def in_all_lanes(x: Var) -> Array:
-        return x.lanes if len(x.lanes) == lanes else np.broadcast_to(x.lanes, (lanes, *x.shape))
+        return (
+            x.samples
+            if len(x.samples) == samples
+            else np.broadcast_to(x.samples, (samples, *x.shape))
+        )
 
     return Var(
         np.concatenate(list(map(in_all_lanes, parts)), axis + 1),
@@ -30,23 +34,25 @@ def concat(parts: Sequence[Var], dim: int) -> Var:
     )
 
 
-def pieces(x: Var, sizes: Sequence[int], dim: int) -> list[Var]:
+def split_sizes(x: Var, sizes: Sequence[int], dim: int) -> list[Var]:
     ends = accumulate(sizes)
-    return [x[along(dim, x.ndim, slice(end - n, end))] for end, n in zip(ends, sizes, strict=True)]
+    return [
+        x[slice_along(dim, x.ndim, slice(end - n, end))] for end, n in zip(ends, sizes, strict=True)
+    ]
 
 
 def stack(parts: Sequence[Var], dim: int = 0) -> Var:
     shape = parts[0].shape
-    lanes = np.empty(
-        (max(len(part.lanes) for part in parts), *shape[:dim], len(parts), *shape[dim:])
+    samples = np.empty(
+        (max(len(part.samples) for part in parts), *shape[:dim], len(parts), *shape[dim:])
     )
     places: list[Any] = [(*[slice(None)] * dim, index) for index in range(len(parts))]
     for place, part in zip(places, parts, strict=True):
-        lanes[(slice(None), *place)] = part.lanes
-    return Var(lanes, *zip(parts, map(itemgetter, places), strict=True))
+        samples[(slice(None), *place)] = part.samples
+    return Var(samples, *zip(parts, map(itemgetter, places), strict=True))
 
 
-def reused(x: Var, times: int) -> Var:
+def repeat_for_steps(x: Var, times: int) -> Var:
     """`x` for each of several steps, whose gradients a kernel may add up in the storage type."""
     with using(arithmetic().summing_in_storage):
         return x.broadcast_to((times, *x.shape))
@@ -57,23 +63,23 @@ def pad(x: Var, widths: Sequence[tuple[int, int]], value: float = 0.0) -> Var:
     sizes = x.shape[x.ndim - len(widths) :]
     inside: Any = (..., *(slice(lo, lo + n) for (lo, _), n in zip(widths, sizes, strict=True)))
     padded = (lo + n + hi for (lo, hi), n in zip(widths, sizes, strict=True))
-    lanes = np.full((*x.lanes.shape[: x.lanes.ndim - len(widths)], *padded), float(value))
-    lanes[inside] = x.lanes
-    return Var(lanes, (x, lambda g: g[inside]))
+    samples = np.full((*x.samples.shape[: x.samples.ndim - len(widths)], *padded), float(value))
+    samples[inside] = x.samples
+    return Var(samples, (x, lambda g: g[inside]))
 
 
 def take(x: Var, index: Array, dim: int = 0, repeats: int = 1) -> Var:
     """Pick along an axis, whose place the axes of `index` take. `repeats` is as below."""
     axis = dim % x.ndim
 
-    def pull(g: Var) -> Var:
+    def vjp(g: Var) -> Var:
         flat = g.reshape(*x.shape[:axis], index.size, *x.shape[axis + 1 :])
-        return added_at(flat, index.ravel(), x.shape[axis], axis, repeats)
+        return scatter_add(flat, index.ravel(), x.shape[axis], axis, repeats)
 
-    return Var(x.lanes.take(index, axis + 1), (x, pull))
+    return Var(x.samples.take(index, axis + 1), (x, vjp))
 
 
-def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) -> Var:
+def scatter_add(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) -> Var:
     """Along an axis, add slice i into place index[i] among `size` places.
 
     repeats: how often one term may recur in a sum. Equal terms round alike, so their errors add up,
@@ -81,17 +87,17 @@ def added_at(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) ->
     """
     axis, matrix = dim % x.ndim, make_scatter_matrix(index, size)
 
-    def add_up(lanes: Array) -> Array:
-        terms = moved(lanes, axis + 1, 0)
+    def add_up(samples: Array) -> Array:
+        terms = move_axis(samples, axis + 1, 0)
         sums = matrix @ terms.reshape(len(index), math.prod(terms.shape[1:]))
-        return moved(sums.reshape(size, *terms.shape[1:]), 0, axis + 1)
+        return move_axis(sums.reshape(size, *terms.shape[1:]), 0, axis + 1)
 
-    lanes, hits = add_up(x.lanes), np.bincount(index, minlength=size)
+    samples, hits = add_up(x.samples), np.bincount(index, minlength=size)
     if max_or_zero(hits) > 1:
         count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 2)
         runs = max(1, repeats / 16)
-        lanes = arithmetic().total(lanes, lambda: add_up(x.lanes[:1] ** 2) * runs, count)
-    return Var(lanes, (x, lambda g: take(g, index, axis, repeats)))
+        samples = arithmetic().round_sum(samples, lambda: add_up(x.samples[:1] ** 2) * runs, count)
+    return Var(samples, (x, lambda g: take(g, index, axis, repeats)))
 
 
 def gather(x: Var, index: Array) -> Var:
@@ -100,5 +106,5 @@ def gather(x: Var, index: Array) -> Var:
     return take(x.reshape(x.exact.size), rows * x.shape[-1] + index)
 
 
-def along(dim: int, ndim: int, part: slice) -> tuple[slice, ...]:
+def slice_along(dim: int, ndim: int, part: slice) -> tuple[slice, ...]:
     return (*[slice(None)] * (dim % ndim), part)
