@@ -7,7 +7,7 @@ import onnx
 
 from opcheck.core.dtypes import DEFAULT_DTYPES, to_float64
 from opcheck.reference.definition import CallContext, call_context
-from opcheck.reference.engine import lift
+from opcheck.reference.engine import as_var
 from opcheck.reference.ops import OPS
 
 
@@ -56,7 +56,7 @@ def _each(function, value):
 
 
 def _lifted(value):
-    return lift(to_float64(value)) if isinstance(value, np.ndarray) else value
+    return as_var(to_float64(value)) if isinstance(value, np.ndarray) else value
 
 
 ours = Reference()

@@ -29,9 +29,9 @@ from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op, call_context
 from opcheck.reference.engine import Var
 from opcheck.reference.evaluation import Evaluation
-from opcheck.reference.frontends.numpy import Traced, traced
+from opcheck.reference.frontends.numpy import Traced, as_traced
 from opcheck.reference.ops import OPS
-from opcheck.reference.room import room_for
+from opcheck.reference.size_limit import limit_sizes
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -137,7 +137,7 @@ class _UserOp:
         returned = _list_outputs(self._call(arguments | given))
         if not returned or any(y is None or isinstance(y, str | Mapping) for y in returned):
             raise UsageError("it must return an array, or a tuple of arrays")
-        return list(map(traced, returned))
+        return list(map(as_traced, returned))
 
     def _compute(self, /, **arguments: Any) -> Var | list[Var]:
         outputs = [y.var for y in self._trace(arguments, call_context.get().dtypes)]
@@ -154,7 +154,7 @@ class _UserOp:
         """Return None where the function refuses, as on an empty axis or by an assertion."""
         try:
             arguments = self._make_arguments(p)
-            with room_for(any(getattr(p, name) > n for name, n in self.sizes.items())):
+            with limit_sizes(any(getattr(p, name) > n for name, n in self.sizes.items())):
                 self._find_result_dtypes(Case("", p.dtype, {}, (), arguments))
         except Exception:
             return None

@@ -13,7 +13,7 @@ from opcheck.core.case import BATCH, BUSY, FRESH, REPEATS, SEEDED, SEEDED_FRESH,
 from opcheck.core.dtypes import to_float64
 from opcheck.core.result import Status, Verdict
 from opcheck.core.toggles import DETERMINISTIC
-from opcheck.judge.bits import tensors_of
+from opcheck.judge.bits import name_tensors
 from opcheck.reference.definition import Op
 
 ORDEALS = (REPEATS, STRICT, BUSY, FRESH, BATCH, SEEDED, SEEDED_FRESH)
@@ -115,7 +115,9 @@ def _seeded(trial: Trial, backend: Executor) -> Verdict:
     if verdict := cut_short(trial, outcome, count):
         return verdict
     name = call.op.outputs[0]
-    masks = [to_float64(tensors_of(run, call).get(name, np.zeros(0))) == 0 for run in outcome.runs]
+    masks = [
+        to_float64(name_tensors(run, call).get(name, np.zeros(0))) == 0 for run in outcome.runs
+    ]
     varying = variation(outcome.runs[:2], call)
     if backend.may_vary and call.graph:
         varying = {tensor: text for tensor, text in varying.items() if tensor.startswith(name)}

@@ -12,7 +12,7 @@ from opcheck.checks.trial import Trial, worst
 from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.dtypes import Array, all_finite, any_nonzero, to_float64
 from opcheck.core.result import Finding, Status, Verdict
-from opcheck.judge.bits import difference, differences, tensors_of
+from opcheck.judge.bits import describe_difference, describe_differences, name_tensors
 
 # A multiple of every alignment, so that the kernel takes the same path as without bands.
 _BAND_BYTES = 1024
@@ -39,8 +39,8 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         outcomes.append(outcome)
 
     verdict = PASSED
-    finite = all(all_finite(to_float64(x)) for x in tensors_of(outcomes[0], call).values())
-    if not finite or differences(outcomes[0], outcomes[1], call):
+    finite = all(all_finite(to_float64(x)) for x in name_tensors(outcomes[0], call).values())
+    if not finite or describe_differences(outcomes[0], outcomes[1], call):
         verdict = worst(parity.judged(trial, outcome) for outcome in outcomes)
     if verdict.status is Status.FAIL:
         verdict = replace(verdict, diagnose=partial(_cause, call, backend, huge))
@@ -67,7 +67,7 @@ def _cause(call: Call, backend: Executor, huge: int) -> str:
     causes = [
         cause
         for cause, other in zip(_CAUSES, others, strict=True)
-        if differences(first, other, call)
+        if describe_differences(first, other, call)
     ]
     return ", or ".join(causes) or "it is wrong whatever the poison"
 
@@ -104,7 +104,7 @@ def _trespasses(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
         else:
             before, outside, after = buffer.view(), _written(buffer, after), buffer.view(after)
             findings += [Finding(name, "out-of-bounds", outside)] if outside else []
-        if not buffer.is_state and (text := difference(before, after)):
+        if not buffer.is_state and (text := describe_difference(before, after)):
             findings.append(Finding(name, "side-effect", f"the kernel changed it: {text}"))
     if outcome.bands is None or not any_nonzero(outcome.bands.written):
         return findings

@@ -25,7 +25,7 @@ from opcheck.core.case import (
 )
 from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name, round_to, to_float64
 from opcheck.core.result import Status, Verdict
-from opcheck.judge.bits import differences
+from opcheck.judge.bits import describe_differences
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 
@@ -58,9 +58,9 @@ def _held(trial: Trial, backend: Executor) -> Verdict:
     if verdict := cut_short(trial, outcome, 3):
         return verdict
     first, held, interleaved = outcome.runs
-    if changed := differences(first, held, call):
+    if changed := describe_differences(first, held, call):
         return failure("overwritten", changed, "a later call changed what this one had returned")
-    if not differences(first, interleaved, call):
+    if not describe_differences(first, interleaved, call):
         return PASSED
     verdict = parity.judged(trial, first)
     if verdict.status is Status.FAIL:
@@ -77,7 +77,7 @@ def _alternated(trial: Trial, backend: Executor) -> Verdict:
     if verdict := cut_short(trial, replace(outcome, further=outcome.further[:1]), 2):
         return verdict
     first, second, *others = outcome.runs
-    judged = [first, second] if differences(first, second, call) else [first]
+    judged = [first, second] if describe_differences(first, second, call) else [first]
     verdict = worst(parity.judged(trial, run) for run in judged)
     refusal = next((run.error for run in others if run.error and not run.outputs), None)
     if refusal and verdict.status is Status.PASS:
@@ -103,7 +103,7 @@ def _on_side_stream(trial: Trial, backend: Executor) -> Verdict:
     verdicts = [
         explained(parity.judged(trial, run), cause)
         for run, cause in reversed(list(zip(on_side, _STREAM_CAUSES, strict=True)))
-        if differences(plain, run, call)
+        if describe_differences(plain, run, call)
     ]
     verdict = worst([PASSED, *verdicts])
     if (

@@ -85,7 +85,7 @@ def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array
         except ValueError:
             findings.append(Finding(name, "storage", "its indices lie outside its shape"))
         else:
-            answer[name] = reference.through_lens(name, dense)
+            answer[name] = reference.project(name, dense)
     return answer, findings
 
 

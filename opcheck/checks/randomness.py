@@ -45,12 +45,14 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         axes = {axis % undropped.ndim for axis in case.arguments.get("axes", ())}
         own = (..., *(slice(1 if axis in axes else None) for axis in range(undropped.ndim)))
         fresh, seen = kept[:3][own], (undropped != 0)[own]
-        texts = list(masks.faults(fresh, seen, case.params["rate"]))
+        texts = list(masks.find_faults(fresh, seen, case.params["rate"]))
         if (kept != kept[own]).any():
             texts.append(f"the mask is not shared along the axes {sorted(axes)}")
         if (kept[:2] != kept[3:]).any():
             texts.append("the same seed gives other masks")
-        if not (texts or verdict.findings or masks.is_telling(fresh, seen, case.params["rate"])):
+        if not (
+            texts or verdict.findings or masks.can_detect_repeats(fresh, seen, case.params["rate"])
+        ):
             return Verdict(status=Status.INCONCLUSIVE, note="the masks are too small to tell")
     if not texts:
         return verdict

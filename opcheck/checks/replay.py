@@ -28,7 +28,7 @@ from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.result import Status, Verdict
 from opcheck.core.toggles import AMP, CUDA_GRAPHS, Toggle
-from opcheck.judge.bits import differences, tensors_of
+from opcheck.judge.bits import describe_differences, name_tensors
 from opcheck.reference.definition import Op
 
 _LENGTHS = {STEPS: 10, HELD_STEPS: 3, MICRO_BATCHES: 3, TWICE: 2}
@@ -166,8 +166,8 @@ def _compared(steps: Sequence[Trial], eager: Outcome, replayed: Outcome) -> Verd
         zip(steps, eager.runs, replayed.runs, strict=True)
     ):
         call = step.evaluation.call
-        wrong, wanted, got = {}, tensors_of(ours, call), tensors_of(theirs, call)
-        for name, text in differences(ours, theirs, call).items():
+        wrong, wanted, got = {}, name_tensors(ours, call), name_tensors(theirs, call)
+        for name, text in describe_differences(ours, theirs, call).items():
             if ordeal == MICRO_BATCHES and name.partition(".")[0] in call.op.outputs:
                 continue  # whether they last is for the held steps to say
             observed["bits"] = "changed"

@@ -7,7 +7,7 @@ from opcheck.checks import parity
 from opcheck.checks.trial import Trial, verdict_on
 from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
-from opcheck.judge.bits import differences
+from opcheck.judge.bits import describe_differences
 
 PASSED = Verdict(status=Status.PASS)
 
@@ -27,7 +27,7 @@ def variation(runs: list[Outcome], call: Call) -> dict[str, str]:
     """Each tensor that some run gives otherwise than the first."""
     found: dict[str, str] = {}
     for run in reversed(runs[1:]):
-        found |= differences(runs[0], run, call)
+        found |= describe_differences(runs[0], run, call)
     return found
 
 

@@ -37,7 +37,7 @@ from opcheck.core.toggles import (
     SHIPPED_TOGGLES,
     Toggle,
 )
-from opcheck.judge.bits import differences
+from opcheck.judge.bits import describe_differences
 from opcheck.reference.definition import Op
 
 # Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
@@ -102,7 +102,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
             verdict, note="it is wrong without any toggle too", observed={"bits": ANYWAY}
         )
     is_toggle = verdict.findings[0].symptom == "toggle"
-    if is_toggle and differences(usual, backend.execute(untouched), untouched):
+    if is_toggle and describe_differences(usual, backend.execute(untouched), untouched):
         return Verdict(status=Status.INCONCLUSIVE, note="the bits vary without any toggle too")
     precision = verdict.diagnose
 
@@ -135,7 +135,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
     if call.graph:
         due = list_expected_counts(call.graph, Optimisations.from_variables(dict(setting)))
         observed |= {name: "optimised" for name, count in due.items() if outcome.counts.get(count)}
-    changed = differences(usual, outcome, call)
+    changed = describe_differences(usual, outcome, call)
     promises = {backend.toggles[name].may_change for name in call.setting}
     if PRECISION not in promises:
         outcome = replace(outcome, precision=usual.precision)

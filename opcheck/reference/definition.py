@@ -121,4 +121,4 @@ call_context = ContextVar("circumstances", default=CallContext())  # noqa: B039
 
 
 def update_state(state: Var, value: Var) -> None:
-    state.lanes = value.lanes
+    state.samples = value.samples

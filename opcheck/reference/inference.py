@@ -19,7 +19,7 @@ from opcheck.core.graph import Node
 from opcheck.reference.definition import ALL_OPS
 from opcheck.reference.engine import Var
 from opcheck.reference.frontends.graph import evaluate_node, list_outputs, make_node_case
-from opcheck.reference.sparse import SparseVar
+from opcheck.reference.primitives.sparse import SparseVar
 
 Type = tuple[Shape, str]
 _MOST_REMEMBERED = 2**14

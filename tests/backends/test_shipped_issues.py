@@ -243,7 +243,7 @@ def test_an_entry_for_a_flawed_mask_does_not_excuse_an_output_of_zeros(file, iss
     halves = np.tile(np.random.default_rng(0).random((3, 1, 2048)) < 0.5, (1, 2, 1))
 
     def excuse(kept):
-        [text] = masks.faults(kept, np.ones((), bool), 0.5)
+        [text] = masks.find_faults(kept, np.ones((), bool), 0.5)
         result = result_of(issue, check, case, Finding("output", "randomness", text))
         return known.excused(result, [issue]).known
 

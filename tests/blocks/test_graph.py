@@ -14,7 +14,7 @@ from opcheck.blocks.passes import Optimisations, fusion, optimise
 from opcheck.blocks.shipped import SHIPPED, shipped_blocks
 from opcheck.blocks.shipped.random_graphs import random_graph
 from opcheck.core.graph import Group
-from opcheck.reference.engine import Var, gradients, lift
+from opcheck.reference.engine import Var, as_var, backpropagate
 from opcheck.reference.frontends.graph import ReferenceInterpreter
 from opcheck.reference.ops import OPS
 
@@ -76,12 +76,12 @@ def meaning(graph):
     """Outputs, gradients and state, in exact arithmetic."""
     rng = np.random.default_rng(0)
     inputs = [
-        Var(rng.uniform(*(v.between or (-1, 1)), (1, *v.shape)), tracked=v.role != "state")
+        Var(rng.uniform(*(v.between or (-1, 1)), (1, *v.shape)), requires_grad=v.role != "state")
         for v in graph.inputs
     ]
     outputs = Typed(graph).run(graph, inputs)
-    seeds = [(y, lift(np.asarray(rng.normal(size=y.shape)))) for y in outputs]
-    return [x.exact for x in (*outputs, *inputs, *gradients(seeds, inputs))]
+    seeds = [(y, as_var(np.asarray(rng.normal(size=y.shape)))) for y in outputs]
+    return [x.exact for x in (*outputs, *inputs, *backpropagate(seeds, inputs))]
 
 
 @pytest.mark.parametrize("chosen", [FUSION, LAYOUT, AMP, EVERYTHING], ids=str)

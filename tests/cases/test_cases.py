@@ -189,7 +189,7 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
             exact, dtype = reference.exact(name), reference.dtype(name)
             # A float64 residue of terms that cancel is as good as zero.
             sure = np.isfinite(exact) & (np.abs(exact) < 1e15)
-            for idle in (np.zeros(exact.shape), reference.untouched(name)):
+            for idle in (np.zeros(exact.shape), reference.initial_value(name)):
                 if (
                     idle is None
                     or np.abs(to_float64(round_to(exact[sure], dtype)) - idle[sure]).max(initial=0)

@@ -100,7 +100,7 @@ def test_independent_draws_never_fail():
     rng = np.random.default_rng(0)
     for rate in np.tile([0.125, 0.5, 0.75], 100):
         kept = rng.random((3, 40, 50)) >= rate
-        assert list(masks.faults(kept, np.tri(40, 50, dtype=bool), rate)) == []
+        assert list(masks.find_faults(kept, np.tri(40, 50, dtype=bool), rate)) == []
 
 
 def test_a_whole_run_has_under_one_false_alarm_in_a_million():

@@ -15,7 +15,7 @@ import bootstrap
 from opcheck.cli import doctor
 from opcheck.core import installation
 from opcheck.core.installation import Torch
-from opcheck.reference import functions
+from opcheck.reference.primitives import functions
 from tests.machines import machine as machine
 
 ROOT = Path(__file__).parents[2]
@@ -223,7 +223,7 @@ def test_the_reference_of_gamma_is_right_at_its_poles():
 
 @pytest.mark.parametrize(("version", "is_refused"), [("1.14.1", True), ("1.15.0rc1", False)])
 def test_an_older_scipy_is_refused(version, is_refused):
-    program = f"import scipy; scipy.__version__ = '{version}'; import opcheck.reference.functions"
+    program = f"import scipy; scipy.__version__ = '{version}'; import {functions.__name__}"
     done = subprocess.run([sys.executable, "-c", program], cwd=ROOT, capture_output=True, text=True)
     assert (bool(done.returncode), "scipy>=1.15" in done.stderr) == (is_refused, is_refused)
 

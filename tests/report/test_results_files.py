@@ -14,7 +14,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from opcheck import UsageError
-from opcheck.judge.pictures import pictured
+from opcheck.judge.pictures import draw_picture
 from opcheck.report import lines, reading
 from opcheck.report.outputs import publish
 from opcheck.report.reading import read_report
@@ -183,7 +183,7 @@ def test_any_edit_gives_a_report_or_a_clear_error(tmp_path_factory, data, value)
 def test_a_picture_keeps_a_single_wrong_element_in_its_place():
     shares = np.zeros((4, 40, 960))
     shares[3, 39, 480], shares[0, 0, 0] = 5, 1
-    picture = pictured(shares)
+    picture = draw_picture(shares)
     marks = {
         (y, x, level)
         for y, row in enumerate(picture.map)
@@ -196,4 +196,4 @@ def test_a_picture_keeps_a_single_wrong_element_in_its_place():
         5: 1,
         8: 1,
     }
-    assert pictured(np.array(1e30)).map == ["4"]
+    assert draw_picture(np.array(1e30)).map == ["4"]

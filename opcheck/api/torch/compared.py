@@ -29,10 +29,10 @@ from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
 from opcheck.reference.definition import Op, call_context
-from opcheck.reference.engine import Var, gradients, lift, using
+from opcheck.reference.engine import Var, as_var, backpropagate, using
 from opcheck.reference.frontends.aten import rules
 from opcheck.reference.frontends.aten.bridge import Pass
-from opcheck.reference.room import room_for
+from opcheck.reference.size_limit import limit_sizes
 
 _MAX_SIZE = 4097
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
@@ -76,7 +76,7 @@ class TorchReference:
 
     def try_out(self, dtype: str, with_gradients: bool) -> _DryRun:
         """Run the reference once with noise, so that its errors show before any case runs."""
-        noisy = Rounded.of(Precision(), dtype, Random(0), replays=2)
+        noisy = Rounded.from_precision(Precision(), dtype, Random(0), noise_samples=2)
         try:
             return self._run(self._make_operands(dtype, {}, "given"), dtype, noisy, with_gradients)
         except Unmodelled as error:
@@ -143,7 +143,7 @@ class TorchReference:
         if sum(operand.size for operand in operands.values()) > MAX_ELEMENTS:
             return None
         try:
-            with room_for(any(after > before for before, after in lengths)):
+            with limit_sizes(any(after > before for before, after in lengths)):
                 tried = self._run(operands, dtype, EXACT, with_gradients=False)
         except Exception:
             return None
@@ -168,12 +168,14 @@ class TorchReference:
         dtypes, run = {name: str(o.dtype) for name, o in operands.items()}, Pass(dtype)
         with using(rules):
             inputs = {
-                name: Var(_prepare_values(o)[None], tracked=with_gradients and o.requires_grad)
+                name: Var(
+                    _prepare_values(o)[None], requires_grad=with_gradients and o.requires_grad
+                )
                 for name, o in operands.items()
             }
             outputs = run(self._call_reference, inputs, dtypes)
-            if tracked := [x for x in inputs.values() if x.tracked]:
-                gradients([(y, lift(np.ones(y.shape))) for y in outputs], tracked)
+            if tracked := [x for x in inputs.values() if x.requires_grad]:
+                backpropagate([(y, as_var(np.ones(y.shape))) for y in outputs], tracked)
         every = zip([*inputs.values(), *outputs], [*dtypes.values(), *run.dtypes], strict=True)
         fits = all(
             max_or_zero(np.abs(x.exact)) <= FORMATS[d].largest

@@ -12,9 +12,9 @@ from opcheck.core.case import GRAPH, Arguments, Case, find_leaves, substitute
 from opcheck.core.dtypes import FORMATS, any_nonzero, promote_dtypes
 from opcheck.core.graph import Graph, Node, Value
 from opcheck.core.result import GRADIENT
-from opcheck.reference.choices import gradient_through, held, overflowing, stored
 from opcheck.reference.definition import ALL_OPS, CallContext, call_context
-from opcheck.reference.engine import Var, aligned, arithmetic, using
+from opcheck.reference.engine import Var, align, arithmetic, using
+from opcheck.reference.primitives.choices import allow_overflow, detach, map_gradient, store
 
 
 def block_maths(**arguments: Any) -> Var | list[Var]:
@@ -76,25 +76,25 @@ class ReferenceInterpreter(Interpreter):
                 outputs = list_outputs(evaluate_node(node, substitute(arguments, taken)))
             if node.op.name in ("add", "sub") and floats and taken:
                 outputs = [_with_residue(outputs[0], next(iter(taken.values())))]
-            return list(map(overflowing, outputs))
+            return list(map(allow_overflow, outputs))
 
     def permute(self, x: Var, order: Order) -> Var:
         return x.permute(*order)
 
     def detach(self, x: Var) -> Var:
-        return held(x)
+        return detach(x)
 
     def _taken(self, x: Var, value: Value, dtype: str) -> Var:
         """Its gradient is rounded if it comes from a wider type, or if it is one of three or more.
 
         Engines add those in any order, so two that cancel may first swallow the third.
         """
-        if not (x.tracked and value.is_float and dtype in FORMATS):
+        if not (x.requires_grad and value.is_float and dtype in FORMATS):
             return x
         if not (_rounds(dtype, value.dtype) or self._uses[value] > 2):
             return x
         with using(arithmetic().for_node(value.dtype)):
-            return gradient_through(x, stored)
+            return map_gradient(x, store)
 
 
 def _with_residue(total: Var, term: Var) -> Var:
@@ -102,17 +102,17 @@ def _with_residue(total: Var, term: Var) -> Var:
 
     It may compute one of the two again and not round it, as in fma(a, b, -(a * b)).
     """
-    lanes, terms = aligned(total, term)
-    if len(terms) == 1 or not any_nonzero(cancels := ~lanes.any(0) & (terms != terms[:1]).any(0)):
+    samples, terms = align(total, term)
+    if len(terms) == 1 or not any_nonzero(cancels := ~samples.any(0) & (terms != terms[:1]).any(0)):
         return total
     residue = arithmetic().store(terms) - terms
     residue[~np.isfinite(residue)] = 0
-    return Var(np.where(cancels, lanes - residue, lanes), (total, lambda g: g))
+    return Var(np.where(cancels, samples - residue, samples), (total, lambda g: g))
 
 
 def _cast(x: Var, before: str, after: str) -> Var:
     """Rounding the exact value would make it jump where a kernel's own input differs by an ulp."""
-    return stored(x) if _rounds(before, after) else x
+    return store(x) if _rounds(before, after) else x
 
 
 def _rounds(before: str, after: str) -> bool:

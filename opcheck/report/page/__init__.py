@@ -13,7 +13,7 @@ from markupsafe import Markup
 
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES
 from opcheck.core.wording import abbreviate
-from opcheck.judge.budget import MOST
+from opcheck.judge.budget import ERROR_CAP
 from opcheck.report import timings
 from opcheck.report.changes import KINDS, listed
 from opcheck.report.failures import NEW, USUAL_CAUSES, Group
@@ -130,4 +130,4 @@ def _share_text(share: float | None) -> str:
     if share is None or share <= 1:
         return "" if share is None else f"{share:.0%}"
     times = f"{share:g}" if share < 1000 else re.sub(r"\+0?", "", f"{share:.0e}")
-    return f"{times}\N{MULTIPLICATION SIGN}" if share < MOST else "∞"
+    return f"{times}\N{MULTIPLICATION SIGN}" if share < ERROR_CAP else "∞"

@@ -11,7 +11,7 @@ from typing import Any
 from opcheck.core.known import split_finding
 from opcheck.core.known_entry import TESTED, first_line
 from opcheck.core.result import GARBAGE, MOSTLY, Finding, Result, Status
-from opcheck.judge.budget import MOST
+from opcheck.judge.budget import ERROR_CAP
 from opcheck.judge.pictures import count_wrong
 from opcheck.report.columns import Column
 from opcheck.report.summary import worst_first
@@ -146,7 +146,9 @@ def _where(kind: str, kinds: Mapping[str, _Group], all_results: list[Result]) ->
 def _cases(kind: str, failures: list[Result], named: list[Result]) -> dict[str, list[str]]:
     """named: the results that the entry would cover if it listed no cases."""
     failed = {result.settings for result in failures}
-    if kind == _VALUE and any((result.budget_used or MOST) < _NEAR_PASS for result in failures):
+    if kind == _VALUE and any(
+        (result.budget_used or ERROR_CAP) < _NEAR_PASS for result in failures
+    ):
         failed |= {r.settings for r in named if _NEAR_MISS < (r.budget_used or 0) < _NEAR_PASS}
     spared = {result.settings for result in named if _is_free_of(kind, result)} - failed
     globs = cover(failed, spared)
@@ -179,7 +181,9 @@ def _what(kind: str, findings: list[Finding]) -> dict[str, Any]:
     if "value" in symptoms:
         error = _largest_error(findings)
         margin = _GARBAGE_MARGIN if kind == _GARBAGE or error > 1 else _MARGIN
-        fields["ceiling"] = MOST if error > GARBAGE else _round_up(max(margin * error, 1 / MOST))
+        fields["ceiling"] = (
+            ERROR_CAP if error > GARBAGE else _round_up(max(margin * error, 1 / ERROR_CAP))
+        )
     return fields | {"garbage": kind == _GARBAGE} | _extent(findings)
 
 

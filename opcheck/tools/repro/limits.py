@@ -23,8 +23,8 @@ def limits_of(
     # What the reference hides of a tensor, such as the gaps of a sparse one, is not compared.
     is_hidden = np.zeros(budget.exact.shape, bool)
     if name.removeprefix("grad.") not in trial.evaluation.op.gradient_projections:
-        is_hidden = trial.evaluation.through_lens(name, np.ones(budget.exact.shape)) == 0
-    allowed = np.where(budget.free | is_hidden, np.inf, budget.allowed)
+        is_hidden = trial.evaluation.project(name, np.ones(budget.exact.shape)) == 0
+    allowed = np.where(budget.unconstrained | is_hidden, np.inf, budget.allowed)
     arrays = {"exact": np.array(budget.exact), "allowed": allowed}
     if (also := _alternatives(budget, allowed)).size:
         arrays["also"] = also
@@ -42,7 +42,7 @@ def limits_of(
 
 def _alternatives(budget: Budget, allowed: Array) -> Array:
     """Further right answers, each in the tensor's shape, and exact wherever it does not apply."""
-    exact, replays = budget.exact, budget.replays
+    exact, replays = budget.exact, budget.noisy
     if budget.dtype not in FORMATS:
         found = list(np.unique(np.rint(replays), axis=0)) if exact.ndim else list(np.rint(replays))
     else:
@@ -50,7 +50,7 @@ def _alternatives(budget: Budget, allowed: Array) -> Array:
         found = [np.where(overflows, np.copysign(np.inf, exact), exact)]
         for special in (np.nan, np.inf, -np.inf):
             drawn = np.isnan(replays) if np.isnan(special) else replays == special
-            found.append(np.where(drawn.any(0) | budget.may_be_spoilt, special, exact))
+            found.append(np.where(drawn.any(0) | budget.may_be_nonfinite, special, exact))
         found += [np.where(np.isfinite(exact), exact, replay) for replay in replays]
     distinct = {np.asarray(x).tobytes(): x for x in found if not np.array_equal(x, exact, True)}
     return np.array(list(distinct.values()))

@@ -12,7 +12,7 @@ from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.checks import randomness
 from opcheck.core.call import Call, Outcome
 from opcheck.core.dtypes import Shape
-from opcheck.judge.bits import differences
+from opcheck.judge.bits import describe_differences
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.tools.selftest.candidate import Candidate, NotTried, kind_of
@@ -110,7 +110,7 @@ def compile(candidate: Candidate) -> Iterator[str]:
             fault = f"it gave {len(got.outputs)} tensors for 1"
         elif error:
             fault = error.message.splitlines()[0]
-        elif changed := differences(wanted, got, call):
+        elif changed := describe_differences(wanted, got, call):
             fault = f"it changed {', '.join(changed)}"
         else:
             continue
@@ -139,7 +139,7 @@ def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
             continue
         if not np.array_equal(*(run.outputs[0] == 0 for run in runs[:2])):
             yield f"{name} draws other masks after the same `seed`. Seed the generator that it uses"
-        elif not differences(runs[0], runs[2], call):
+        elif not describe_differences(runs[0], runs[2], call):
             yield f"{name} gives the same after another `seed`. Pass the number to its generator"
         return
 
