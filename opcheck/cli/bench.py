@@ -1,58 +1,52 @@
 """`opcheck bench`."""
 
-import sys
-from collections.abc import Sequence
-from contextlib import ExitStack
-from datetime import UTC, datetime
 from pathlib import Path
+from typing import Annotated
 
-from threadpoolctl import threadpool_limits
+import typer
+from typer import Option
 
 from opcheck.cli.listing import print_rows
-from opcheck.core.errors import UsageError
+from opcheck.cli.options import Backends, Names, Ops, Seed, Timeout
 from opcheck.core.result import Status
-from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
-from opcheck.report.timings import TIMINGS_FILE, Timing, TimingsFile, table
-from opcheck.runner.handles import launch_backends, make_handles
+from opcheck.report.timings import table
 from opcheck.runner.plan import Plan
-from opcheck.tools.bench import MOST_MEBIBYTES, selected, timings
+from opcheck.tools.bench import BenchRun, run_bench
+
+commands = typer.Typer()
 
 
-def run_bench(
-    plan: Plan, ops: Sequence[str], dtypes: Sequence[str], mebibytes: int, folder: Path
-) -> int:
-    if not 0 < mebibytes <= MOST_MEBIBYTES:
-        raise UsageError(f"--size takes from 1 to {MOST_MEBIBYTES:,} MiB, not {mebibytes}")
-    workloads, status = selected(ops, dtypes), CLEAN
-    found: list[Timing] = []
-    require_replaceable(folder, [TIMINGS_FILE])
-    with ExitStack() as cleanup:
-        # Idle BLAS threads would spin while a kernel is timed.
-        cleanup.enter_context(threadpool_limits(1, "blas"))
-        handles = make_handles(launch_backends(plan, cleanup), plan)
-        backends = {s.description.name: s.description.environment for s in handles}
-        started = datetime.now(UTC).isoformat(timespec="seconds")
-        header = {"started": started, "seed": plan.seed, "size": mebibytes, "backends": backends}
-        cleanup.enter_context(lock_folder(folder))
-        file = TimingsFile(folder, header)
-        try:
-            for number, (workload, dtype) in enumerate(workloads, start=1):
-                print(f"{number} of {len(workloads)}: {workload.op} in {dtype}", file=sys.stderr)
-                for timing in list(timings(workload, dtype, handles, plan, mebibytes)):
-                    file.append(timing)
-                    found.append(timing)
-        except KeyboardInterrupt:
-            status = INCOMPLETE
-    for handle in handles:
-        print(f"{handle.description.name}: {handle.description.facts}")
-    print_rows(table(found, list(backends)))
-    wrong = [timing for timing in found if timing.status in (Status.FAIL, Status.CRASH)]
+@commands.command()
+def bench(
+    backend: Backends = None,
+    op: Ops = None,
+    dtype: Annotated[
+        Names, Option(metavar="NAME", help="Repeatable. Default: float32 and float16.")
+    ] = None,
+    size: Annotated[int, Option(metavar="MIB", help="Of each workload's largest input.")] = 512,
+    seed: Seed = 0,
+    timeout: Timeout = None,
+    out: Annotated[Path, Option(metavar="DIR", help="For bench.jsonl.")] = Path("reports"),
+) -> None:
+    """Time the kernels that give the right answer, backend beside backend."""
+    plan = Plan.of(backends=backend or (), seed=seed, timeout=timeout)
+    raise typer.Exit(_print_timings(run_bench(plan, op or (), dtype or (), size, out)))
+
+
+def _print_timings(run: BenchRun) -> int:
+    """Print the table and the kernels that were wrong, and return the exit status."""
+    for backend in run.backends:
+        print(f"{backend.name}: {backend.facts}")
+    print_rows(table(run.timings, [backend.name for backend in run.backends]))
+    wrong = [timing for timing in run.timings if timing.status in (Status.FAIL, Status.CRASH)]
     for timing in wrong:
         kernel = f"/{timing.kernel}" if timing.kernel else ""
         print(f"not timed, since it is wrong: {timing.backend}{kernel} {timing.case}")
         print(f"  known issue: {timing.known}" if timing.known else f"  {timing.note}")
-    print(f"timings: {file.path}")
-    if not (is_timed := any(timing.seconds for timing in found)):
+    print(f"timings: {run.path}")
+    if not (is_timed := any(timing.seconds for timing in run.timings)):
         print("nothing was timed")
-    return status or (CLEAN if is_timed and all(timing.known for timing in wrong) else WRONG)
+    if run.is_interrupted:
+        return INCOMPLETE
+    return CLEAN if is_timed and all(timing.known for timing in wrong) else WRONG

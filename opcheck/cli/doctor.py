@@ -1,93 +1,80 @@
-"""`opcheck doctor`: what is installed, what works, and how to get the rest."""
+"""`opcheck doctor` and `opcheck new-backend`."""
 
-import os
-import platform
-from shlex import quote
+from collections.abc import Sequence
+from shlex import join
+from textwrap import indent
+from typing import Annotated
 
-from opcheck.backends.cupy import compiler
-from opcheck.backends.discovery import SHIPPED
-from opcheck.cli.listing import BROKEN, MISSING, READY, Rows, list_backends, print_rows
-from opcheck.core import gpus
+import typer
+from typer import Argument, Option
+
+from opcheck.cli.listing import print_rows
+from opcheck.cli.options import Definitions, Names
 from opcheck.core.errors import UsageError
-from opcheck.core.installation import (
-    CUPY_BUILDS,
-    choose_extra,
-    format_extra_install,
-    format_install,
-    read_torch,
-    read_version,
-)
 from opcheck.report.summary import CLEAN, WRONG
-from opcheck.runner import sanitizer
+from opcheck.runner.plan import Plan
+from opcheck.tools.doctor import examine_machine
+from opcheck.tools.scaffold import ARRAYS, write_package
+from opcheck.tools.selftest.process import run_self_test
+from opcheck.tools.selftest.rules import IMPORT, Event
 
-_JAX_PARTS = ("jax", "jax-cuda12-plugin", "jax-cuda13-plugin")
-_FOR_GPUS = ("torch-cuda", "cupy")
+commands = typer.Typer()
 
 
-def examine() -> int:
-    """Something is wrong if no backend can run, or if a GPU is present that none can use."""
-    vendor, cuda, backends = gpus.find_gpu(), gpus.cuda_version(), list_backends()
-    cupy, jax = _versions(CUPY_BUILDS), _versions(_JAX_PARTS)
-    rows: Rows = [("python", "installed", platform.python_version())]
-    rows += [_state(name, read_version(name)) for name in ("opcheck", "numpy", "scipy")]
-    rows += [_state("torch", _describe_torch())]
-    for name, parts in (("CuPy", cupy), ("JAX", jax)):
-        rows += [_state(name, ", ".join(f"{part} {found}" for part, found in parts.items()))]
-    rows += [("GPU", "present", vendor) if vendor else ("GPU", MISSING, "")]
-    rows += [_state("NVIDIA driver", cuda and f"for CUDA {cuda}"), _nvrtc(), _sanitizer(), _cache()]
-    print_rows(rows + [(f"backend {name}", *rest) for name, *rest in backends])
-    ready = {name for name, state, _ in backends if state == READY}
-    broken = [name for name, state, _ in backends if state == BROKEN and name not in SHIPPED]
-    advice = _jax_advice(list(jax))
-    advice += [f"For all that is wrong with {b}, run: opcheck doctor -b {quote(b)}" for b in broken]
-    if is_gpu_idle := vendor and not ready.intersection(_FOR_GPUS):
-        advice.append(f"Neither {' nor '.join(_FOR_GPUS)} can use the GPU. Their rows say why.")
+@commands.command()
+def doctor(
+    backend: Annotated[
+        Names,
+        Option("--backend", "-b", metavar="NAME", help="A name or file.py:Class. Repeatable."),
+    ] = None,
+    define: Definitions = None,
+    timeout: Annotated[
+        float | None,
+        Option(metavar="SECONDS", help="The most that one rule may take. Default: 120."),
+    ] = None,
+) -> None:
+    """Say what is installed and what works here, or with -b what a backend's class gets wrong."""
+    if backend:
+        plan = Plan.of(backends=backend, definitions=define or (), timeout=timeout)
+        raise typer.Exit(max(_print_self_test(source, plan) for source in plan.backends))
+    if define or timeout is not None:
+        raise UsageError("--define and --timeout go with `doctor -b BACKEND` only")
+    rows, advice, is_healthy = examine_machine()
+    print_rows(rows)
     for text in advice:
         print(f"\n{text}")
-    return CLEAN if ready and not is_gpu_idle else WRONG
+    raise typer.Exit(CLEAN if is_healthy else WRONG)
 
 
-def _jax_advice(parts: list[str]) -> list[str]:
-    advice = [] if "jax" in parts else [f"For jax, run: {format_extra_install('jax')}"]
-    if (extra := choose_extra()) and set(parts) <= {"jax"}:
-        advice.append(f"For jax on the GPU, run: {format_install(f'jax[{extra}]')}")
-    return advice
+@commands.command()
+def new_backend(
+    name: Annotated[str, Argument(metavar="NAME", help="Of the backend, and of its new folder.")],
+    arrays: Annotated[
+        str, Option(metavar="|".join(ARRAYS), help="Whose arrays its kernels take.")
+    ] = ARRAYS[0],
+) -> None:
+    """Write an installable package with a backend that passes, to put your own kernels in."""
+    print(write_package(name, arrays))
 
 
-def _describe_torch() -> str | None:
-    if (torch := read_torch()) is None:
-        return None
-    build = f"ROCm {torch.hip}" if torch.hip else torch.cuda and f"CUDA {torch.cuda}"
-    return f"{torch.version}, built for {build}" if build else torch.version
+def _print_self_test(source: str, plan: Plan) -> int:
+    if events := run_self_test(source, plan.definitions, plan.case_timeout):
+        print(_format_events(source, events), flush=True)
+        return WRONG
+    run = ["opcheck", "run", "-b", source]
+    run += [word for path in plan.definitions for word in ("--define", path)]
+    print(f"{source}: no problem in its class. To check its kernels: {join(run)}")
+    return CLEAN
 
 
-def _versions(packages: tuple[str, ...]) -> dict[str, str]:
-    return {name: found for name in packages if (found := read_version(name))}
-
-
-def _state(name: str, found: str | None) -> tuple[str, ...]:
-    return (name, "installed", found) if found else (name, MISSING, "")
-
-
-def _nvrtc() -> tuple[str, ...]:
-    try:
-        compiler.compiled(compiler.Source("indexing.cu", "count_up"), "sm_90")
-    except (ImportError, RuntimeError) as error:
-        return "NVRTC", MISSING, str(error).splitlines()[0]
-    return "NVRTC", READY, f"{compiler.nvrtc_version()}, and it compiles a kernel"
-
-
-def _sanitizer() -> tuple[str, ...]:
-    try:
-        return "compute-sanitizer", "installed", sanitizer.command(sanitizer.TOOLS[0])[0]
-    except UsageError as error:
-        return "compute-sanitizer", MISSING, str(error)
-
-
-def _cache() -> tuple[str, ...]:
-    folder = compiler.cache_folder().absolute()
-    existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
-    if existing.is_dir() and os.access(existing, os.W_OK | os.X_OK):
-        return "kernel cache", READY, str(folder)
-    advice = f"so each process compiles anew. Set {compiler.CACHE_VARIABLE} to another folder"
-    return "kernel cache", MISSING, f"{folder} cannot be written, {advice}"
+def _format_events(source: str, events: Sequence[Event]) -> str:
+    problems = [event for event in events if event.kind == "problem"]
+    lines = [f"{source}: {len(problems)} problem{'s' * (len(problems) != 1)}"]
+    lines += [f"  {event.rule}: {indent(event.text, '    ').lstrip()}" for event in problems]
+    untried = [event for event in events if event.kind == "not tried"]
+    for reason in dict.fromkeys(event.text for event in untried):
+        rules = ", ".join(event.rule for event in untried if event.text == reason)
+        lines.append(f"Not tried, since {reason}: {rules}")
+    if any(event.rule == IMPORT for event in problems):
+        lines.append("Not tried, since it does not load: all the rest")
+    return "\n".join(lines)

@@ -10,7 +10,6 @@ import typer
 from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
-from opcheck.cli.exploration import run_exploration
 from opcheck.cli.listing import format_call
 from opcheck.cli.options import (
     Backends,
@@ -28,6 +27,8 @@ from opcheck.cli.options import (
     Toggles,
     Workers,
 )
+from opcheck.cli.front import stop_cleanly_on_signals
+from opcheck.cli.printing import print_verdict
 from opcheck.core.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.execution import run_cases
@@ -35,8 +36,8 @@ from opcheck.runner.handles import launch_backends, make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.options import Options
 from opcheck.tools import shrinking
-from opcheck.tools.repro import files
-from opcheck.tools.repro.scene import NoScript
+from opcheck.tools.repro import saving as files
+from opcheck.tools.repro.spec import NoScript
 
 _TRIES, _SECONDS = 400, 120
 
@@ -151,4 +152,9 @@ def explore(
     ).with_settings(
         "backends", "ops", "blocks", "define", "dtypes", "known", "finds", "strict", "timeout"
     )
-    raise typer.Exit(run_exploration(options, time, workers))
+    from opcheck.tools.explore.session import run_search  # Hypothesis is slow to import
+
+    stop_cleanly_on_signals()
+    verdict, status = run_search(options, time, workers)
+    print_verdict(verdict, status != CLEAN)
+    raise typer.Exit(status)

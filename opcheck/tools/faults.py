@@ -1,4 +1,4 @@
-"""Tells whether two failures are the same one, and whether each is beyond doubt."""
+"""Tells whether two failures are the same fault, and whether each is beyond doubt."""
 
 import math
 import re
@@ -8,16 +8,16 @@ from dataclasses import dataclass
 from opcheck.core.known import KnownIssue, unexcused
 from opcheck.core.result import Finding, Result
 
-# In budgets. A sound kernel stays far below 1, and other data moves a faulty one's use by less.
-CLEARLY = 4.0
-_TOLD_BY_TEXT = ("exception", "crash")
+# An error of this many budgets is no accident of the data. A sound kernel stays far below 1, and
+# other data changes a faulty kernel's error by a smaller factor.
+CLEAR_ERROR = 4.0
 
 
 @dataclass(frozen=True)
 class Fault:
     """What is wrong with one tensor, apart from the sizes and numbers of the case.
 
-    cause: of an exception or a crash, its first line.
+    cause: the first line of an exception or a crash, with "#" for each number.
     """
 
     tensor: str
@@ -25,25 +25,32 @@ class Fault:
     cause: str = ""
 
     @classmethod
-    def of(cls, finding: Finding) -> "Fault":
-        line = finding.text.partition("\n")[0] if finding.symptom in _TOLD_BY_TEXT else ""
-        return cls(finding.tensor, finding.symptom, re.sub(r"0x\w+|\d[\d, x]*", "#", line))
+    def from_finding(cls, finding: Finding) -> "Fault":
+        has_cause = finding.symptom in ("exception", "crash")
+        return cls(finding.tensor, finding.symptom, mask_numbers(finding.text) if has_cause else "")
 
 
-def faults_in(result: Result, issues: Sequence[KnownIssue]) -> dict[Fault, float]:
-    """Each with about how many budgets it uses. Known ones count only if there is no other."""
-    new = unexcused(result, issues)
+def mask_numbers(message: str) -> str:
+    """Return a message's first line, with "#" for each address, number or shape."""
+    return re.sub(r"0x\w+|\d[\d, x]*", "#", message.partition("\n")[0])
+
+
+def measure_faults(result: Result, issues: Sequence[KnownIssue]) -> dict[Fault, float]:
+    """Estimate each fault's error in budgets. Known faults count only if there is no other."""
     largest = max((finding.error or 0 for finding in result.findings), default=0)
+    # A result records the budget used by its worst tensor alone, so the others are scaled from it.
     used = result.budget_used or math.inf
-    # A result has the budget used by its worst tensor alone.
     return {
-        Fault.of(finding): used * (finding.error / largest) if finding.error else math.inf
-        for finding in new or result.findings
+        Fault.from_finding(finding): used * (finding.error / largest) if finding.error else math.inf
+        for finding in unexcused(result, issues) or result.findings
     }
 
 
-def main_fault(result: Result, issues: Sequence[KnownIssue]) -> tuple[Fault, float]:
-    """The first that is clear, since a wrong output spoils the gradients, and how clear it is."""
-    faults = faults_in(result, issues)
-    clarity = min(max(faults.values()), CLEARLY)
-    return next(fault for fault, used in faults.items() if used >= clarity), clarity
+def find_main_fault(result: Result, issues: Sequence[KnownIssue]) -> tuple[Fault, float]:
+    """Return the first clear fault, and the error in budgets from which a fault counts as clear.
+
+    The first is taken and not the worst, since a wrong output spoils the gradients.
+    """
+    faults = measure_faults(result, issues)
+    threshold = min(max(faults.values()), CLEAR_ERROR)
+    return next(fault for fault, error in faults.items() if error >= threshold), threshold

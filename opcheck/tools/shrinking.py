@@ -18,7 +18,7 @@ from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
-from opcheck.tools.faults import faults_in, main_fault
+from opcheck.tools.faults import measure_faults, find_main_fault
 
 # Each try at a hang costs the timeout, so it is short until the last, which has the plan's.
 _HANG_TIMEOUT = 5.0
@@ -102,7 +102,7 @@ class _Search:
         self._op, self._issues = plan.ops[given.case.op], handle.known_issues
         self._pool = handle.runs_in if isinstance(handle.runs_in, Pool) else None
         self._tries, self._most_tries, self._deadline = 0, most_tries, deadline
-        self._fault, self._clarity = main_fault(given.result, self._issues)
+        self._fault, self._clarity = find_main_fault(given.result, self._issues)
         self._timeout = plan.case_timeout
         if self._fault.cause == HUNG:
             self._timeout = min(self._timeout, _HANG_TIMEOUT)
@@ -254,7 +254,7 @@ class _Search:
         given = self._given.result
         if result is None or (result.status, result.known) != (given.status, given.known):
             return False
-        return faults_in(result, self._issues).get(self._fault, 0) >= self._clarity
+        return measure_faults(result, self._issues).get(self._fault, 0) >= self._clarity
 
     def _passes(self, change: Point) -> bool:
         """Whether the changed case has been run, and passed."""

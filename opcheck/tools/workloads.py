@@ -10,7 +10,7 @@ from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.tiling import Tile, Tiling
 from opcheck.reference.ops import OPS
 
-_LAST = dict.fromkeys(("@input", "@weight", "@upstream"), "channels_last")
+_CHANNELS_LAST = dict.fromkeys(("@input", "@weight", "@upstream"), "channels_last")
 _BY_SAMPLE = {"log_probs": Tile((1,))} | dict.fromkeys(
     ("targets", "input_lengths", "target_lengths"), Tile()
 )
@@ -19,8 +19,10 @@ _BY_COLUMN = Tiling({"other": Tile((1,))}, output=Tile((1,)))
 
 @dataclass(frozen=True)
 class Workload:
-    """label: tells it from others of its op. tiling: if it is not along the op's batch axis.
+    """One point of an op's space, to be repeated and timed.
 
+    label: tells it from the op's other workloads.
+    tiling: how to repeat it, if not along the op's batch axis.
     dense: the workload that does the same without sparse storage.
     """
 
@@ -30,7 +32,7 @@ class Workload:
     tiling: Tiling | None = None
     dense: "Workload | None" = None
 
-    def case(self, dtype: str) -> Case:
+    def make_case(self, dtype: str) -> Case:
         space = OPS[self.op].space
         # As in mixed-precision training, and as cuDNN demands.
         wide = {"float32_parameters": dtype in HALF_DTYPES} if self.op == "batch_norm" else {}
@@ -38,8 +40,8 @@ class Workload:
         assert case is not None
         return case
 
-    def tiled(self, sizes: Mapping[str, int], wanted: int) -> Tiling:
-        """sizes: each operand's bytes. Its largest repeated operand gets the bytes wanted."""
+    def make_tiling(self, sizes: Mapping[str, int], wanted: int) -> Tiling:
+        """Repeat until the largest repeated operand has `wanted` bytes. `sizes` are in bytes."""
         batching = OPS[self.op].space.batching
         tiling = self.tiling or (batching and batching[0])
         assert tiling
@@ -47,14 +49,14 @@ class Workload:
         return replace(tiling, elements=(), counts=(math.ceil(wanted / largest),), is_large=True)
 
 
-def _in_both_layouts(op: str, point: Mapping[str, Any]) -> list[Workload]:
+def _make_both_layouts(op: str, point: Mapping[str, Any]) -> list[Workload]:
     return [
         Workload(op, "channels first", point),
-        Workload(op, "channels last", {**point, **_LAST}),
+        Workload(op, "channels last", {**point, **_CHANNELS_LAST}),
     ]
 
 
-def _ctc(classes: int, steps: int, labels: int) -> Workload:
+def _make_ctc(classes: int, steps: int, labels: int) -> Workload:
     point = {"steps": steps, "batch": 2, "classes": classes, "labels": labels, "reduction": "none"}
     return Workload("ctc_loss", f"{classes} classes", point, Tiling(_BY_SAMPLE))
 
@@ -68,13 +70,13 @@ WORKLOADS = [
     *(Workload(op, "", _ROWS) for op in ("relu", "gelu", "tanh", "add", "mul")),
     *(Workload("softmax", f"rows of {n}", {"length": n, "rows": 4}) for n in (1024, 8192)),
     *(Workload("layer_norm", f"rows of {n}", {"rows": 4, "cols": n}) for n in (1024, 8192)),
-    *_in_both_layouts(
+    *_make_both_layouts(
         "batch_norm", {"batch": 2, "channels": 128, "width": 512, "mode": "untracked"}
     ),
-    _ctc(classes=32, steps=256, labels=64),
-    _ctc(classes=1024, steps=128, labels=32),
+    _make_ctc(classes=32, steps=256, labels=64),
+    _make_ctc(classes=1024, steps=128, labels=32),
     Workload("matmul", "", {"m": 4, "k": 2048, "n": 2048}),
-    *_in_both_layouts("conv2d", _IMAGES),
+    *_make_both_layouts("conv2d", _IMAGES),
     Workload("lstm", "", {"steps": 8, "batch": 1, "features": 512, "hidden": 512}),
     _DENSE,
     *(

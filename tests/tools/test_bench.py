@@ -77,8 +77,8 @@ def test_bad_usage_is_refused(command, arguments, words):
 
 def test_every_workload_is_a_case_with_something_to_repeat():
     for workload in WORKLOADS:
-        operands = workload.case("bfloat16").operands
-        [count] = workload.tiled({name: 2 * o.size for name, o in operands.items()}, 2**29).counts
+        operands = workload.make_case("bfloat16").operands
+        [count] = workload.make_tiling({name: 2 * o.size for name, o in operands.items()}, 2**29).counts
         assert count > 500
 
 

@@ -13,7 +13,8 @@ import pytest
 from opcheck import UsageError
 from opcheck.backends import discovery
 from opcheck.backends.cupy import CupyBackend
-from opcheck.cli import doctor, listing
+from opcheck.cli import doctor as doctor_command
+from opcheck.tools import doctor
 from opcheck.tools.scaffold import ARRAYS, write_package
 
 ROOT = Path(__file__).parents[2]
@@ -99,7 +100,7 @@ def test_no_clash_goes_unsaid(plug, few_shipped, capsys):
     plug("honest")
     plug("posing", BACKEND.format(name="honest", neg="-x"))
     plug("a:b", package="odd")
-    broken = {name: text for name, state, text in listing.list_backends() if state == "broken"}
+    broken = {name: text for name, state, text in doctor.probe_backends() if state == "broken"}
     assert broken.keys() == {"twin", "cupy", "posing", "a:b"}
     assert "first (first:Mine) and second (second:Mine)" in broken["twin"]
     assert "hides that of with_cupy" in broken["cupy"]
@@ -113,7 +114,7 @@ def test_no_clash_goes_unsaid(plug, few_shipped, capsys):
 
 def test_an_entry_point_under_another_name_can_be_rerun(plug, few_shipped, command):
     plug("alias", BACKEND.format(name="real", neg="-x - 1"))
-    assert "named real in results" in listing.list_backends()[-1][2]
+    assert "named real in results" in doctor.probe_backends()[-1][2]
     failed = command("opcheck", "run", "-b", "alias", *NEG).results[0]
     assert (failed["backend"], failed["status"]) == ("real", "fail")
     again = command(*shlex.split(failed["rerun"]))

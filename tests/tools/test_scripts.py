@@ -20,10 +20,10 @@ from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan
-from opcheck.tools.repro.files import require_free, write_script
-from opcheck.tools.repro.scene import NoScript
-from opcheck.tools.repro.staging import staged
-from opcheck.tools.repro.text import drafts
+from opcheck.tools.repro.planning import staged
+from opcheck.tools.repro.rendering import drafts
+from opcheck.tools.repro.saving import require_free, write_script
+from opcheck.tools.repro.spec import NoScript
 
 PLAN = Plan.of()
 SMALL = "neg:float32:rows=5,cols=19,gradients=off"

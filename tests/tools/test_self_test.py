@@ -8,8 +8,8 @@ import pytest
 
 from opcheck.backends.discovery import SHIPPED
 from opcheck.backends.torch import flags
-from opcheck.tools.selftest import child
-from opcheck.tools.selftest.process import examine
+from opcheck.tools.selftest import rules as child
+from opcheck.tools.selftest.process import run_self_test
 from tests.core.test_known import ENTRY
 
 HEAD = """
@@ -267,7 +267,7 @@ def test_all_problems_come_at_once_even_past_a_crash_and_a_hang(command, written
 
 
 def test_a_death_in_setup_leaves_the_rules_that_need_no_device(written):
-    events = examine(written("ops = {'nag': abs}\ndef setup(self): os._exit(4)"), [], 60)
+    events = run_self_test(written("ops = {'nag': abs}\ndef setup(self): os._exit(4)"), [], 60)
     problems = [event for event in events if event.kind == "problem"]
     assert [event.rule for event in problems] == ["setup", "ops"]
     assert "status 4" in problems[0].text

@@ -18,8 +18,8 @@ from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
 from opcheck.core.graph import Node
 from opcheck.core.identities import IDENTITIES
 from opcheck.tools.repro.libraries import PARTS, Library, Torch, is_a
-from opcheck.tools.repro.scene import NoScript
 from opcheck.tools.repro.source import Code, Inexpressible, Source, quoted
+from opcheck.tools.repro.spec import NoScript
 
 BACKEND = "backend"
 _TORCH_KERNELS = "opcheck.backends.torch.kernels"

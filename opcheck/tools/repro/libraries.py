@@ -9,8 +9,8 @@ from opcheck.backends.arrays.backend import ArrayBackend, list_dtypes
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import CSR
 from opcheck.core.dtypes import get_dtype_name
-from opcheck.tools.repro.scene import NoScript
 from opcheck.tools.repro.source import Code, Source, quoted
+from opcheck.tools.repro.spec import NoScript
 
 PARTS = "opcheck.tools.repro.parts."
 # The flags under torch.backends that choose kernels or their precision, with PyTorch's defaults.

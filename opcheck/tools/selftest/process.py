@@ -12,14 +12,14 @@ from multiprocessing import Pipe
 from opcheck.core.errors import UsageError
 from opcheck.runner.forks import START_TIMEOUT
 from opcheck.runner.supervisor import run_supervised
-from opcheck.tools.selftest.child import CLASS, IMPORT, RULES, START, Event
+from opcheck.tools.selftest.rules import CLASS, IMPORT, RULES, START, Event
 
-_PROGRAM = "import sys; from opcheck.tools.selftest.child import main; main(sys.argv[1])"
+_PROGRAM = "import sys; from opcheck.tools.selftest.rules import main; main(sys.argv[1])"
 _EXCERPT = 600
 _GRACE = 10.0
 
 
-def examine(source: str, definitions: Sequence[str], timeout: float) -> list[Event]:
+def run_self_test(source: str, definitions: Sequence[str], timeout: float) -> list[Event]:
     """The problems, and the rules that were not tried. timeout: for each rule."""
     found: list[Event] = []
     left_out: set[str] = set()

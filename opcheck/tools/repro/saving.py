@@ -23,9 +23,9 @@ from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
 from opcheck.runner.supervisor import run_supervised
 from opcheck.tools.faults import Fault
-from opcheck.tools.repro.scene import MARK, NoScript, Scene
-from opcheck.tools.repro.staging import staged
-from opcheck.tools.repro.text import Draft, drafts
+from opcheck.tools.repro.planning import staged
+from opcheck.tools.repro.rendering import Draft, drafts
+from opcheck.tools.repro.spec import MARK, NoScript, Scene
 
 _MARK_IN_DATA = "written_by_opcheck"
 _IMPORTED = (*sys.stdlib_module_names, "torch", "numpy", "jax", "cupy", "ml_dtypes", "triton")
@@ -153,7 +153,7 @@ def _evidence(fault: Fault, status: int | None, printed: str, errors: str) -> st
         )
         lines = errors.splitlines()
         return next(
-            (x for x in reversed(lines) if cause in Fault.of(Finding("", "crash", x)).cause), ""
+            (x for x in reversed(lines) if cause in Fault.from_finding(Finding("", "crash", x)).cause), ""
         )
     lines = printed.splitlines()
     is_shown = any(line.startswith(f"{fault.tensor}: ") for line in lines)

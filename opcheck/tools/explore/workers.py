@@ -10,34 +10,26 @@ from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from typing import cast
 
-from threadpoolctl import threadpool_limits
-
 from opcheck.runner.cards import select_card
-from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
+from opcheck.runner.handles import launch_backends, make_handles
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.supervisor import exit_with_parent
-from opcheck.tools.explore.exploring import Explorer, Found, Tally
+from opcheck.tools.explore.search import Failure, Search, Tally
 
-Report = Callable[[int, Found | Tally], object]
-_GRACE = 20
+_STOP_SECONDS = 20
 
 
-def explore_here(
-    plan: Plan,
-    handles: Sequence[BackendHandle],
+def search_in_workers(
+    make_plan: Callable[[], Plan],
     items: Sequence[Item],
     seconds: float,
-    report: Callable[[Found | Tally], object],
-    stream: int = 0,
+    count: int,
+    report: Callable[[int, Failure | Tally], object],
 ) -> None:
-    with threadpool_limits(limits=1, user_api="blas"):
-        Explorer(plan, handles, report).explore(items, seconds, stream)
+    """Share the items among `count` workers, and report what each sends, with its number.
 
-
-def explore_in_workers(
-    planner: Callable[[], Plan], items: Sequence[Item], seconds: float, count: int, report: Report
-) -> None:
-    """planner: unlike a plan, it can be pickled. report: gets the worker's number too."""
+    make_plan: builds the plan in each worker, since a plan cannot be pickled.
+    """
     context, ops = multiprocessing.get_context("spawn"), list(dict.fromkeys(i.op for i in items))
     numbers: dict[Connection, int] = {}
     with ExitStack() as cleanup:
@@ -45,54 +37,54 @@ def explore_in_workers(
             # An op stays with one worker where it can, which then knows all its finds.
             own = set(ops[number % len(ops) :: count])
             ours, theirs = context.Pipe(duplex=False)
-            arguments = (planner, [i for i in items if i.op in own], seconds, number, theirs)
+            arguments = (make_plan, [i for i in items if i.op in own], seconds, number, theirs)
             worker = context.Process(target=_work, args=(*arguments, os.getpid()))
             with theirs:
                 worker.start()
-            cleanup.callback(_end, worker)
+            cleanup.callback(_stop, worker)
             numbers[cleanup.enter_context(ours)] = number
         while numbers:
             for connection in cast(list[Connection], wait(numbers)):
                 try:
-                    news = connection.recv()
+                    message = connection.recv()
                 except EOFError:
-                    news = "it died"
+                    message = "it died"
                 number = numbers[connection]
-                if isinstance(news, str):
+                if isinstance(message, str):
                     del numbers[connection]
-                    errors = {str(number): f"a worker ended early: {news}"} if news else {}
-                    news = Tally(errors=errors)
-                report(number, news)
+                    errors = {str(number): f"a worker ended early: {message}"} if message else {}
+                    message = Tally(errors=errors)
+                report(number, message)
 
 
-def _end(worker: BaseProcess) -> None:
+def _stop(worker: BaseProcess) -> None:
     worker.terminate()
-    worker.join(_GRACE)
+    worker.join(_STOP_SECONDS)
     worker.kill()
 
 
 def _work(
-    planner: Callable[[], Plan],
+    make_plan: Callable[[], Plan],
     items: list[Item],
     seconds: float,
     number: int,
     parent: Connection,
     parent_id: int,
 ) -> None:
-    """Its last message is the empty text, or what stopped it."""
+    """Run one worker's search. Its last message is a text: empty, or the error that stopped it."""
     exit_with_parent(parent_id)
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is the parent's to handle
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with suppress(KeyboardInterrupt, ConnectionError):
-        ending = ""
+        error = ""
         with ExitStack() as cleanup:
             try:
                 select_card(number)
-                plan = planner()
+                plan = make_plan()
                 handles = make_handles(launch_backends(plan, cleanup), plan)
-                explore_here(plan, handles, items, seconds, parent.send, number)
+                Search(plan, handles, parent.send).run(items, seconds, number)
             except Exception:
-                ending = traceback.format_exc(-3)
+                error = traceback.format_exc(-3)
             finally:
                 signal.signal(signal.SIGTERM, signal.SIG_IGN)  # the backends must be stopped
-        parent.send(ending)
+        parent.send(error)

@@ -12,8 +12,8 @@ from opcheck.core.call import Call
 from opcheck.core.case import ACCUMULATE, CSR, REPEAT, ROWS, SECOND, WRITE
 from opcheck.tools.repro.kernels import BACKEND, Kernels, slot
 from opcheck.tools.repro.libraries import PARTS, is_a, library_of
-from opcheck.tools.repro.scene import MARK, OTHER, NoScript, Scene, Test
 from opcheck.tools.repro.source import Source, indented, quoted
+from opcheck.tools.repro.spec import MARK, OTHER, NoScript, Scene, Test
 from opcheck.tools.repro.syntax import module_named
 
 _OWN_NAMES = """

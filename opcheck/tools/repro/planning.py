@@ -20,9 +20,9 @@ from opcheck.runner.handles import BackendHandle
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
-from opcheck.tools.faults import Fault, faults_in, main_fault
-from opcheck.tools.repro.limits import limits_of
-from opcheck.tools.repro.scene import OTHER, Course, NoScript, Scene, Test
+from opcheck.tools.faults import Fault, measure_faults, find_main_fault
+from opcheck.tools.repro.budgets import limits_of
+from opcheck.tools.repro.spec import OTHER, Course, NoScript, Scene, Test
 
 _SHRINK = "Add --shrink, which drops that if the fault does not need it"
 _REPORT = "Report the rerun command instead"
@@ -66,14 +66,14 @@ class _Recording(Job):
 
 def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> Iterator[Staged]:
     trial = Trial(plan.ops[case.op], case, plan.seed)
-    new = faults_in(failure, handle.known_issues)
-    main, _ = main_fault(failure, handle.known_issues)
+    new = measure_faults(failure, handle.known_issues)
+    main, _ = find_main_fault(failure, handle.known_issues)
     findings = sorted(
-        (f for f in failure.findings if Fault.of(f) in new), key=lambda f: Fault.of(f) != main
+        (f for f in failure.findings if Fault.from_finding(f) in new), key=lambda f: Fault.from_finding(f) != main
     )
     _require_stageable(case, failure, findings)
     findings = list(filter(_is_showable, findings))
-    fault = Fault.of(findings[0])
+    fault = Fault.from_finding(findings[0])
     findings = [f for f in findings if (f.symptom in _IN_BITS) == (fault.symptom in _IN_BITS)]
     runs = _runs(trial, failure, handle, plan)
     for call, outcome in _candidates(case, runs):
