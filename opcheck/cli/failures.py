@@ -10,6 +10,7 @@ import typer
 from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
+from opcheck.cli.front import stop_cleanly_on_signals
 from opcheck.cli.listing import format_call
 from opcheck.cli.options import (
     Backends,
@@ -27,7 +28,6 @@ from opcheck.cli.options import (
     Toggles,
     Workers,
 )
-from opcheck.cli.front import stop_cleanly_on_signals
 from opcheck.cli.printing import print_verdict
 from opcheck.core.errors import UsageError
 from opcheck.report.summary import CLEAN, WRONG

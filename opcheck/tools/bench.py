@@ -87,7 +87,9 @@ def _time_workload(
     for handle in handles:
         for kernel in handle.description.kernels(workload.op):
             job = Job("parity", trial, handle, kernel, plan.case_timeout)
-            verdict, seconds = (job.declined, {}) if job.declined else _judge_and_time(trial, job, tiling)
+            verdict, seconds = (
+                (job.declined, {}) if job.declined else _judge_and_time(trial, job, tiling)
+            )
             texts = [f"{finding.tensor}: {finding.text}" for finding in verdict.findings]
             yield Timing(
                 op=workload.op,

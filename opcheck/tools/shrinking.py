@@ -18,7 +18,7 @@ from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
-from opcheck.tools.faults import measure_faults, find_main_fault
+from opcheck.tools.faults import find_main_fault, measure_faults
 
 # Each try at a hang costs the timeout, so it is short until the last, which has the plan's.
 _HANG_TIMEOUT = 5.0

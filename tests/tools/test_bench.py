@@ -78,7 +78,9 @@ def test_bad_usage_is_refused(command, arguments, words):
 def test_every_workload_is_a_case_with_something_to_repeat():
     for workload in WORKLOADS:
         operands = workload.make_case("bfloat16").operands
-        [count] = workload.make_tiling({name: 2 * o.size for name, o in operands.items()}, 2**29).counts
+        [count] = workload.make_tiling(
+            {name: 2 * o.size for name, o in operands.items()}, 2**29
+        ).counts
         assert count > 500
 
 

@@ -9,6 +9,7 @@ import tomllib
 from pathlib import Path
 
 import pytest
+import typer
 
 from opcheck import UsageError
 from opcheck.backends import discovery
@@ -78,7 +79,9 @@ def test_each_broken_plugin_is_named_with_its_error_and_breaks_no_other(
     for name, (source, _) in BROKEN.items():
         plug(name, source)
     plug("sound")
-    assert doctor.examine() == 0
+    with pytest.raises(typer.Exit) as end:
+        doctor_command.doctor()
+    assert end.value.exit_code == 0
     output = capsys.readouterr().out
     rows = {line.split()[1]: line for line in output.splitlines() if line.startswith("backend ")}
     for name, (_, words) in BROKEN.items():

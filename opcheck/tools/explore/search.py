@@ -173,14 +173,15 @@ class Search:
         return max((r.budget_used or 0 for r in results if r.status is Status.PASS), default=0)
 
     def _investigate(self, check: str, case: Case, result: Result) -> tuple[str, Result]:
-        """Confirm, shrink and report a failure if it is new. Return the label and result to count."""
+        """Confirm, shrink and report a new failure. Return the label and the result to count."""
         handle, plan = self._handles[result.backend], self._plan
         failure = self._make_failure(case, result, result.message)
         kind, faults = failure.kind, measure_faults(result, handle.known_issues)
         if self._is_duplicate(failure, faults) or self._shrinks[kind] >= _MAX_SHRINKS_PER_KIND:
             return label_of(result), result
         handle = handle.with_kernel(case.op, result.kernel) if result.kernel else handle
-        if max(faults.values()) < CLEAR_ERROR and not self._fails_on_other_data(check, case, handle):
+        is_clear = max(faults.values()) >= CLEAR_ERROR
+        if not (is_clear or self._fails_on_other_data(check, case, handle)):
             return NEAR_MISSES, result
         may_be_only_slow = kind.fault.cause == HUNG and not plan.timeout
         if not may_be_only_slow:

@@ -20,7 +20,7 @@ from opcheck.runner.handles import BackendHandle
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
-from opcheck.tools.faults import Fault, measure_faults, find_main_fault
+from opcheck.tools.faults import Fault, find_main_fault, measure_faults
 from opcheck.tools.repro.budgets import limits_of
 from opcheck.tools.repro.spec import OTHER, Course, NoScript, Scene, Test
 
@@ -69,7 +69,8 @@ def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> It
     new = measure_faults(failure, handle.known_issues)
     main, _ = find_main_fault(failure, handle.known_issues)
     findings = sorted(
-        (f for f in failure.findings if Fault.from_finding(f) in new), key=lambda f: Fault.from_finding(f) != main
+        (f for f in failure.findings if Fault.from_finding(f) in new),
+        key=lambda f: Fault.from_finding(f) != main,
     )
     _require_stageable(case, failure, findings)
     findings = list(filter(_is_showable, findings))

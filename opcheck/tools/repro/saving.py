@@ -153,7 +153,12 @@ def _evidence(fault: Fault, status: int | None, printed: str, errors: str) -> st
         )
         lines = errors.splitlines()
         return next(
-            (x for x in reversed(lines) if cause in Fault.from_finding(Finding("", "crash", x)).cause), ""
+            (
+                x
+                for x in reversed(lines)
+                if cause in Fault.from_finding(Finding("", "crash", x)).cause
+            ),
+            "",
         )
     lines = printed.splitlines()
     is_shown = any(line.startswith(f"{fault.tensor}: ") for line in lines)
