@@ -7,7 +7,7 @@ from shlex import quote
 from typing import NamedTuple
 
 from opcheck.backends.cupy import compiler
-from opcheck.backends.discovery import SHIPPED, hidden_by, installed
+from opcheck.backends.discovery import SHIPPED, describe_hidden, list_installed
 from opcheck.core import gpus
 from opcheck.core.errors import UsageError
 from opcheck.core.installation import (
@@ -68,10 +68,11 @@ def examine_machine() -> Diagnosis:
 
 def probe_backends() -> list[Row]:
     """Load each installed backend in a process of its own, so that none can harm another."""
+    names = list_installed()
     with ExitStack() as cleanup:
-        processes = [cleanup.enter_context(closing(BackendProcess(name))) for name in installed()]
+        processes = [cleanup.enter_context(closing(BackendProcess(name))) for name in names]
         rows = list(map(_probe_backend, processes))
-    return rows + [(name, BROKEN, text) for name in installed() if (text := hidden_by(name))]
+    return rows + [(name, BROKEN, text) for name in names if (text := describe_hidden(name))]
 
 
 def _probe_backend(process: BackendProcess) -> Row:
