@@ -1,27 +1,25 @@
 """Ops, backends, checks, toggles and calls as lines of text."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack, closing
+from contextlib import closing
 from dataclasses import dataclass
 
-from opcheck.backends.discovery import describe_hidden, list_installed, validate
+from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
 from opcheck.cases.data import make_inputs
 from opcheck.checks import CHECKS
 from opcheck.core.call import Buffer
 from opcheck.core.case import GRAPH, Case, substitute
-from opcheck.core.errors import UsageError
 from opcheck.core.toggles import SHIPPED_TOGGLES, index_toggles
 from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.ops import OPS
-from opcheck.runner.child import CANNOT_RUN
 from opcheck.runner.definitions import load_op_packages
 from opcheck.runner.process import BackendProcess
 from opcheck.runner.settings import users_toggles
+from opcheck.tools.doctor import probe_backends
 
-Rows = list[tuple[str, ...]]
-READY, MISSING, BROKEN = "ready", "missing", "broken"
+Rows = Sequence[tuple[str, ...]]
 
 
 def print_rows(rows: Rows) -> None:
@@ -39,30 +37,6 @@ def _ops() -> Rows:
 def _blocks() -> Rows:
     ops = shipped_blocks()
     return [(name, ",".join(op.spec.dtypes), SUMMARIES[name]) for name, op in ops.items()]
-
-
-def list_backends() -> Rows:
-    """Each loads in a process of its own, so none can harm another."""
-    with ExitStack() as cleanup:
-        processes = [
-            cleanup.enter_context(closing(BackendProcess(name))) for name in list_installed()
-        ]
-        rows = list(map(_backend_row, processes))
-    return rows + [
-        (name, BROKEN, text) for name in list_installed() if (text := describe_hidden(name))
-    ]
-
-
-def _backend_row(process: BackendProcess) -> tuple[str, ...]:
-    source = process.source
-    try:
-        description = process.description
-    except UsageError as error:
-        text = str(error).splitlines()[0].removeprefix(f"the backend {source} ")
-        reason = text.removeprefix(f"{CANNOT_RUN}: ")
-        return source, BROKEN if reason == text else MISSING, reason
-    alias = "" if description.name == source else f"named {description.name} in results"
-    return source, READY, ", ".join(filter(None, [alias, description.facts]))
 
 
 def _checks() -> Rows:
@@ -90,7 +64,7 @@ def toggles_of(backends: Sequence[str] = ()) -> Rows:
 LISTS: dict[str, Callable[[], Rows]] = {
     "ops": _ops,
     "blocks": _blocks,
-    "backends": list_backends,
+    "backends": probe_backends,
     "checks": _checks,
     "toggles": toggles_of,
 }

@@ -12,10 +12,10 @@ import pytest
 from packaging.requirements import Requirement
 
 import bootstrap
-from opcheck.cli import doctor
 from opcheck.core import installation
 from opcheck.core.installation import Torch
 from opcheck.reference.primitives import functions
+from opcheck.tools import doctor
 from tests.machines import machine as machine
 
 ROOT = Path(__file__).parents[2]
@@ -138,12 +138,12 @@ def test_the_requirements_admit_what_torchs_builds_pin(extra, pins):
 def test_advice_follows_torchs_cuda_and_pins_torch(machine, install, cuda, torch, extra):
     machine.add_nvidia(cuda)
     install(torch)
-    for advice in (installation.explain_cupy(), doctor._jax_advice([])[1]):
+    for advice in (installation.explain_cupy(), doctor._advise_on_jax([])[1]):
         *start, requirement, pin = shlex.split(advice.partition("un: ")[2])
         assert start[:4] == [sys.executable, "-m", "pip", "install"]
         assert (requirement.endswith(f"[{extra}]"), pin) == (True, f"torch=={torch.version}")
-    assert doctor._jax_advice([])[0].endswith(f"[jax]' torch=={torch.version}")
-    assert doctor._jax_advice(["jax", "jax-cuda13-plugin"]) == []
+    assert doctor._advise_on_jax([])[0].endswith(f"[jax]' torch=={torch.version}")
+    assert doctor._advise_on_jax(["jax", "jax-cuda13-plugin"]) == []
 
 
 def test_no_extra_is_offered_beside_a_torch_that_the_driver_cannot_run(machine, install):
@@ -236,10 +236,10 @@ def test_the_installed_torch_is_read_as_it_describes_itself():
     assert str(torch.__version__).startswith(found.version)
 
 
-@pytest.mark.parametrize(("state", "status"), [("missing", 1), ("ready", 0)])
-def test_the_doctor_fails_if_no_backend_can_use_the_gpu(machine, monkeypatch, state, status):
+@pytest.mark.parametrize(("state", "is_healthy"), [("missing", False), ("ready", True)])
+def test_the_doctor_fails_if_no_backend_can_use_the_gpu(machine, monkeypatch, state, is_healthy):
     rows = [("torch-cpu", "ready", ""), ("torch-cuda", state, ""), ("cupy", "missing", "")]
-    monkeypatch.setattr(doctor, "list_backends", lambda: rows)
-    assert doctor.examine() == 0
+    monkeypatch.setattr(doctor, "probe_backends", lambda: rows)
+    assert doctor.examine_machine().is_healthy
     machine.add_amd()
-    assert doctor.examine() == status
+    assert doctor.examine_machine().is_healthy == is_healthy

@@ -10,7 +10,7 @@ from opcheck.core.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.process import BackendProcess
-from opcheck.tools.selftest.process import examine
+from opcheck.tools.selftest.process import run_self_test
 from tests.helpers import cases
 
 
@@ -56,7 +56,7 @@ def test_it_recovers_when_the_forking_process_dies_too(backend_file):
         assert process.execute(call_of("abs")).error is None
 
 
-@pytest.mark.parametrize("start", [BackendProcess, lambda source: examine(source, (), 60)])
+@pytest.mark.parametrize("start", [BackendProcess, lambda source: run_self_test(source, (), 60)])
 def test_a_system_without_fork_is_refused(monkeypatch, start):
     monkeypatch.delattr(os, "fork")
     with pytest.raises(UsageError, match="WSL"):
