@@ -4,15 +4,18 @@ import shlex
 import signal
 import subprocess
 import sys
+from importlib.resources import files
 from pathlib import Path
 
 import pytest
 
 from opcheck.blocks.shipped import shipped_blocks
 from opcheck.checks import CHECKS
+from opcheck.core import known
 from opcheck.reference.ops import OPS
 from opcheck.report.summary import planned
-from tests.core.test_known import ENTRY, SHIPPED, SHIPPED_FILE
+from opcheck.runner.plan import load_catalogue
+from tests.support.known_issues import ENTRY
 
 NEG = ("--op", "neg", "--dtype", "float32", "--check", "parity")
 SUITES = ("--pyargs", "opcheck.suites", "-q")
@@ -76,7 +79,9 @@ def test_a_sample_of_the_default_run_is_clean(command):
 
     # Whatever was excused on this processor must be PyTorch's fault on this processor.
     matched = {name for result in results for name in result.get("known", "").split()}
-    scripts = {SHIPPED_FILE.parent / issue.script for issue in SHIPPED if issue.name in matched}
+    path = Path(str(files("opcheck.backends.torch") / "known.toml"))
+    shipped = known.load(path, load_catalogue(), CHECKS)
+    scripts = {path.parent / issue.script for issue in shipped if issue.name in matched}
     assert unproven(scripts) == []
 
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.runs import result, write
+from tests.support.results import result
 
 WORKFLOW = (Path(__file__).parents[2] / "examples" / "github-workflow.yml").read_text()
 OLD_FAULT = [result("fail"), result(op="abs")]
@@ -22,7 +22,7 @@ def step(name):
 
 
 @pytest.fixture
-def on_main(tmp_path):
+def on_main(tmp_path, write_results):
     """Gives whether the job passes. The cache is saved only if it does, as by a plain `if`."""
     script = textwrap.dedent(step("Merge the shards").partition("run: |\n")[2])
     script = f'opcheck() {{ "{sys.executable}" -m opcheck "$@"; }}\n{script}'
@@ -35,7 +35,7 @@ def on_main(tmp_path):
         (job / "shards").mkdir(parents=True)
         if cache.exists():
             shutil.copytree(cache, job / "reports")
-        write(job / "shards" / "1.jsonl", results, plan)
+        write_results(job / "shards" / "1.jsonl", results, plan)
         environment = os.environ | {"ACCEPT": str(accept).lower()}
         if subprocess.run(["bash", "-ec", script], cwd=job, env=environment).returncode:
             return False

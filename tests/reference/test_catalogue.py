@@ -12,7 +12,6 @@ from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA, native
 from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
-from tests.helpers import cases, on_kernel
 
 OWN_SIGNATURE = ("dot", "slice", "dequantize", "lstm", "gru", "rnn_tanh", "rnn_relu")
 COUNTERPARTS = {
@@ -84,11 +83,11 @@ BACKEND = TorchCuda() if torch.cuda.is_available() else TorchCpu()
 
 
 @pytest.mark.parametrize("op", [op for op in OPS if None not in BACKEND.kernels(op)])
-def test_a_kernel_is_what_its_name_says(op):
+def test_a_kernel_is_what_its_name_says(op, op_cases, on_kernel):
     marks = {kernel: MARKS[kernel] for kernel in BACKEND.kernels(op) if kernel in MARKS}
     ran = set()
     for dtype in ("float32", "float16"):
-        for case in cases(op, dtype)[:14:2]:
+        for case in op_cases(op, dtype)[:14:2]:
             call = Evaluation(OPS[op], case, 0).call
             for kernel in BACKEND.kernels(op):
                 with profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profiled:

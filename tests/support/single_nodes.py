@@ -1,4 +1,4 @@
-"""Each op that can be a node, as a block of its own: opcheck run --block tests/single_nodes.py"""
+"""Each op that can be a node, as a block of its own. `opcheck run --block` takes this file."""
 
 import opcheck
 from opcheck.cases.data import make_inputs

@@ -1,15 +1,6 @@
-"""Results files that are made by hand, and the commands that read them, in this process."""
+"""Results and headers as a results file holds them, made by hand."""
 
-import json
-import sys
 from collections import Counter
-from contextlib import redirect_stderr, redirect_stdout
-from io import BytesIO, TextIOWrapper
-from unittest.mock import patch
-
-import pytest
-
-from opcheck.cli import main
 
 PICTURE = {"shape": [2, 3], "map": ["004", "012"], "histogram": [3, 0, 0, 0, 1, 0, 1, *[0] * 7, 1]}
 
@@ -38,21 +29,3 @@ def lines_of(results, plan=None, device="cpu", **header):
     environment = {"backends": {name: {"device": device, "lib": "1.0"} for name in backends}}
     first = {"format": 1, "started": "2026-01-01T00:00:00+00:00", "plan": whole}
     return [first | {"environment": environment} | header, *results]
-
-
-def write(path, results, plan=None, **header):
-    path.write_text("".join(json.dumps(line) + "\n" for line in lines_of(results, plan, **header)))
-    return path
-
-
-def opcheck(*arguments):
-    """Its exit status and its output."""
-    output = TextIOWrapper(BytesIO(), encoding="utf-8", write_through=True)
-    with (
-        patch.object(sys, "argv", ["opcheck", *map(str, arguments)]),
-        redirect_stdout(output),
-        redirect_stderr(output),
-        pytest.raises(SystemExit) as end,
-    ):
-        main()
-    return end.value.code, output.buffer.getvalue().decode()

@@ -3,10 +3,9 @@
 import pytest
 
 from opcheck.blocks.shipped import shipped_blocks
-from tests.backends.test_cupy_emulated import EMULATED, cache, emulate, pytestmark, script
-from tests.faulty_blocks import IN_CAPTURES, IN_CUPY, backend_text
+from tests.emulator.scripts import EMULATED
+from tests.support.faulty_blocks import IN_CAPTURES, IN_CUPY, backend_text
 
-__all__ = ["cache", "emulate", "pytestmark", "script"]
 FAULTS = IN_CAPTURES | IN_CUPY
 
 

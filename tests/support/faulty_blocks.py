@@ -155,6 +155,6 @@ def planted(fault, backend):
 
 def backend_text(fault, module, name):
     return (
-        f"from {module} import {name}\nfrom tests.faulty_blocks import planted\n"
+        f"from {module} import {name}\nfrom tests.support.faulty_blocks import planted\n"
         f"Faulty = planted({fault!r}, {name})\n"
     )

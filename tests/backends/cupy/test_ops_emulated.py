@@ -1,49 +1,15 @@
 """The kernels of the backend `cupy`, run on the CPU by tests/emulator and judged as usual."""
 
 import shutil
-import textwrap
-from pathlib import Path
 
 import pytest
 
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.ops import KERNELS
 from opcheck.reference.ops import OPS
+from tests.emulator.scripts import EMULATED, PRELUDE
 
-pytestmark = pytest.mark.skipif(not shutil.which("g++"), reason="needs g++ 12 or newer")
-ROOT = Path(__file__).parents[2]
-EMULATED = f"{ROOT / 'tests/emulator/backend.py'}:Emulated"
 FAMILIES = sorted({op.spec.family for op in OPS.values()})
-PRELUDE = """
-import sys
-from tests.emulator.backend import *
-from opcheck.backends.cupy import generator
-from opcheck.backends.cupy.formulas import assign, computed
-from opcheck.backends.cupy.staging import staging
-from opcheck.backends.cupy.tensor import empty
-"""
-
-
-@pytest.fixture(scope="module")
-def cache(tmp_path_factory):
-    return tmp_path_factory.getbasetemp().parent / "emulated-kernels"
-
-
-@pytest.fixture
-def emulate(command, cache):
-    def run(*arguments, module="opcheck"):
-        return command(module, *arguments, OPCHECK_CACHE_DIR=str(cache), PYTHONPATH=str(ROOT))
-
-    return run
-
-
-@pytest.fixture
-def script(emulate, tmp_path):
-    def run(text):
-        (tmp_path / "script.py").write_text(PRELUDE + textwrap.dedent(text))
-        return emulate("script", module="runpy")
-
-    return run
 
 
 def test_it_has_every_op():

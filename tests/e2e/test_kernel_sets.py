@@ -17,7 +17,6 @@ from benchmarks.witnesses import errors_of, proof
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.known import excused
 from opcheck.reference.ops import OPS
-from tests.helpers import failure_of, findings_of
 
 SOUND = sound_kernels()
 BATCH_OF = {name: batch for batch in batches() for name in faults_in(batch)}
@@ -93,7 +92,7 @@ def test_the_faults_cover_every_kind_and_family():
 
 
 @pytest.mark.parametrize("op", ["tanh", "gelu", "mul", "softmax", "matmul", "conv2d", "ctc_loss"])
-def test_one_percent_on_a_gradient_fails_even_in_bfloat16(op):
+def test_one_percent_on_a_gradient_fails_even_in_bfloat16(op, findings_of, failure_of):
     kernel = one_percent_off(rounded_once(TORCH_FUNCTIONS[op]))
     findings = findings_of(failure_of(op, kernel, dtypes="bfloat16", level="quick"))
     assert any(tensor.startswith("grad.") and symptom == "value" for tensor, symptom in findings)
