@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import opcheck
-from tests.helpers import failure_of, findings_of
 
 QUICK = {"level": "quick", "dtypes": ["float32", "bfloat16"]}
 
@@ -29,7 +28,7 @@ def test_a_forward_only_numpy_kernel_passes_without_gradients():
     assert {result.status for result in results if result.check == "parity"} == {"pass"}
 
 
-def test_numpy_kernels_get_real_views_and_guard_bands():
+def test_numpy_kernels_get_real_views_and_guard_bands(failure_of):
     def flat(x):
         return silu(np.lib.stride_tricks.as_strided(x, [x.size], [x.itemsize])).reshape(x.shape)
 
@@ -45,7 +44,7 @@ def test_numpy_kernels_get_real_views_and_guard_bands():
     assert "never wrote" in str(failure)
 
 
-def test_a_hand_written_backward_pass_on_numpy_arrays():
+def test_a_hand_written_backward_pass_on_numpy_arrays(failure_of, findings_of):
     results = opcheck.check("silu", silu, arrays="numpy", backward=silu_backward, **QUICK)
     assert {"parity", "modes"} <= {result.check for result in results if result.status == "pass"}
     failure = failure_of("silu", silu, arrays="numpy", backward=lambda g, x: g * silu(x), **QUICK)
@@ -64,7 +63,7 @@ def linear_backward(g, x, weight, bias=None):
 
 
 @pytest.mark.parametrize("by_name", [False, True])
-def test_a_hand_written_backward_pass_on_tensors(by_name):
+def test_a_hand_written_backward_pass_on_tensors(by_name, failure_of, findings_of):
     def backward(*arguments, factor=1, **keywords):
         to_input, to_weight, to_bias = linear_backward(*arguments, **keywords)
         found = {"input": to_input, "weight": to_weight * factor, "bias": to_bias}
@@ -90,11 +89,11 @@ def test_a_backward_pass_may_ask_for_the_output():
         (lambda g, x: (g, g), "2 gradients"),
     ],
 )
-def test_gradients_that_fit_no_argument_are_named(backward, words):
+def test_gradients_that_fit_no_argument_are_named(backward, words, failure_of):
     assert words in str(failure_of("silu", silu, arrays="numpy", backward=backward, **QUICK))
 
 
-def test_an_array_of_another_library_is_no_answer():
+def test_an_array_of_another_library_is_no_answer(failure_of):
     failure = failure_of("silu", lambda x: torch.zeros(x.shape), arrays="numpy", **QUICK)
     assert "returned torch.Tensor" in str(failure)
 

@@ -10,7 +10,6 @@ import torch.nn.functional as F
 import opcheck
 from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch import flags
-from tests.helpers import failure_of, findings_of
 
 QUICK = {"dtypes": "float32", "level": "quick"}
 
@@ -33,7 +32,7 @@ def test_it_returns_the_results_and_what_was_not_run():
     assert re.fullmatch(rf"<\d+ pass; not run: {left_out}>", repr(results))
 
 
-def test_extensions_run_on_request():
+def test_extensions_run_on_request(failure_of):
     failure = failure_of("maximum", torch.maximum, extensions=True, **QUICK)
     assert all("operand=" in result.id for result in failure.results if result.fails())
 
@@ -74,7 +73,7 @@ def test_any_ordinary_signature_needs_no_adapter(kernel):
     assert any("eps=0.25" in result.id and result.status == "pass" for result in results)
 
 
-def test_a_wrong_default_fails():
+def test_a_wrong_default_fails(findings_of, failure_of):
     def kernel(x, negative_slope=0.1):
         return F.leaky_relu(x, negative_slope)
 
@@ -112,12 +111,12 @@ class RaisesBackward(torch.autograd.Function):
         (lambda x: 2 * x, {("output", "value"), ("grad.input", "value")}),
     ],
 )
-def test_each_symptom_fails(kernel, findings):
+def test_each_symptom_fails(kernel, findings, failure_of, findings_of):
     failure = failure_of("clone", kernel, where="*:rows=5,cols=19", **QUICK)
     assert findings_of(failure) == findings
 
 
-def test_a_write_between_the_elements_of_state_fails():
+def test_a_write_between_the_elements_of_state_fails(failure_of, findings_of):
     def kernel(x, mean, *args, **kwargs):
         y = F.batch_norm(x, mean, *args, **kwargs)
         mean.data.as_strided((2,), (1,))[1] = 0
@@ -129,12 +128,12 @@ def test_a_write_between_the_elements_of_state_fails():
     assert findings_of(failure) == {("running_mean", "side-effect")}
 
 
-def test_a_kernel_cannot_bend_the_reference_by_changing_its_input():
+def test_a_kernel_cannot_bend_the_reference_by_changing_its_input(failure_of, findings_of):
     failure = failure_of("clone", lambda x: x.detach().zero_(), gradients=False, **QUICK)
     assert ("output", "value") in findings_of(failure)
 
 
-def test_forward_only_kernels_say_so():
+def test_forward_only_kernels_say_so(failure_of):
     def kernel(x):
         return x.detach().relu()
 
@@ -143,7 +142,7 @@ def test_forward_only_kernels_say_so():
 
 
 @pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
-def test_gradients_are_checked_whatever_the_callers_mode(mode):
+def test_gradients_are_checked_whatever_the_callers_mode(mode, failure_of, findings_of):
     with mode():
         failure = failure_of("clone", lambda x: x + (x - x.detach()).nan_to_num(0), **QUICK)
     assert ("grad.input", "value") in findings_of(failure)
@@ -162,7 +161,7 @@ def refusing(x):
         (torch.relu, "*cols=0*", "where="),
     ],
 )
-def test_checking_nothing_is_a_failure(kernel, where, words):
+def test_checking_nothing_is_a_failure(kernel, where, words, failure_of):
     failure = failure_of("relu", kernel, where=where, **QUICK)
     assert isinstance(failure, AssertionError)
     assert "nothing was checked" in str(failure)
@@ -176,7 +175,7 @@ def test_refused_cases_are_unsupported():
     assert {result.status for result in results} == {"pass", "unsupported"}
 
 
-def test_mixed_dtypes_take_a_right_answer_or_an_error():
+def test_mixed_dtypes_take_a_right_answer_or_an_error(failure_of):
     def misreading(a, b):
         return a @ (b if a.dtype == b.dtype else b.view(torch.int16).to(a.dtype))
 
@@ -189,7 +188,7 @@ def test_mixed_dtypes_take_a_right_answer_or_an_error():
     assert all("mixed=true" in result_id for result_id in failed)
 
 
-def test_invalid_calls_must_raise():
+def test_invalid_calls_must_raise(failure_of, findings_of):
     def lenient(x, dim):
         return x.softmax(dim % x.ndim if x.ndim else 0)
 
@@ -199,7 +198,7 @@ def test_invalid_calls_must_raise():
     assert findings_of(failure) == {("forward", "accepted")}
 
 
-def test_imprecise_fails_only_when_strict():
+def test_imprecise_fails_only_when_strict(failure_of):
     def kernel(x):
         return x.tanh() * (1 + 2**-19)
 
@@ -207,7 +206,7 @@ def test_imprecise_fails_only_when_strict():
     assert "IMPRECISE" in str(failure_of("tanh", kernel, strict=True, **QUICK))
 
 
-def test_a_hopeless_kernel_is_not_run_to_the_end():
+def test_a_hopeless_kernel_is_not_run_to_the_end(failure_of):
     failure = failure_of("exp", torch.sin, dtypes="float32")
     assert sum(result.fails() for result in failure.results) == 12
     assert any("float32 cases" in key for key in failure.results.not_run)

@@ -7,33 +7,14 @@ import torch.nn.functional as F
 
 import opcheck
 from benchmarks.kernels.fused import LAYERS
-from tests.helpers import findings_of
-
-
-def normal(*shape, dtype=torch.float32, seed=0, learns=True):
-    x = torch.randn(shape, generator=torch.Generator().manual_seed(seed))
-    return x.to(dtype).requires_grad_(learns)
-
-
-def plain(case):
-    return not case.layouts
-
-
-def failure_of(*arguments, **options):
-    with pytest.raises(opcheck.CheckFailed) as raised:
-        opcheck.compare(*arguments, **options)
-    return raised.value
-
-
-def refusal_of(*arguments, **options):
-    with pytest.raises(opcheck.UsageError) as raised:
-        opcheck.compare(*arguments, **options)
-    return str(raised.value)
+from tests.support.tensors import normal, plain
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
-def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(name, dtype):
+def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(
+    name, dtype, findings_of, compare_failure
+):
     layer = LAYERS[name]
     inputs = layer.inputs(dtype)
     for label, kernel in layer.sound.items():
@@ -43,7 +24,7 @@ def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(name, dtype):
     for fault, kernel in layer.faulty.items():
         where = "*up@*" if fault == "strides_ignored" else plain
         assert findings_of(
-            failure_of(kernel, layer.reference, *inputs, checks="parity", where=where)
+            compare_failure(kernel, layer.reference, *inputs, checks="parity", where=where)
         )
 
 
@@ -95,7 +76,9 @@ REFERENCES = {
     list(zip(REFERENCES, cycle([torch.bfloat16, torch.float32, torch.float64]))),
     ids=str,
 )
-def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(name, dtype):
+def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(
+    name, dtype, findings_of, compare_failure
+):
     function, shapes = REFERENCES[name]
     inputs = [normal(*shape, dtype=dtype, seed=seed) for seed, shape in enumerate(shapes)]
     options = {"checks": "parity", "where": plain}
@@ -107,32 +90,34 @@ def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(name, dtype
         y, *others = function(*inputs) if name == "routed" else [function(*inputs)]
         return y * min(1 + 2000 * torch.finfo(dtype).eps, 1.1), *others
 
-    assert findings_of(failure_of(scaled, function, *inputs, level="quick", **options))
+    assert findings_of(compare_failure(scaled, function, *inputs, level="quick", **options))
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_kernel_may_hold_the_peak_constant_where_the_reference_does_not(dtype):
+def test_a_kernel_may_hold_the_peak_constant_where_the_reference_does_not(
+    dtype, compare_failure, findings_of
+):
     def reference(x):
         powers = (x - x.max(-1, keepdim=True).values).exp()
         return powers / powers.sum(-1, keepdim=True)
 
     x, options = normal(20, 9, dtype=dtype), {"checks": "parity", "where": plain}
     assert opcheck.compare(lambda x: x.softmax(-1), reference, x, strict=True, **options)
-    failure = failure_of(lambda x: x - x.amax().detach(), lambda x: x - x.amax(), x, **options)
+    failure = compare_failure(lambda x: x - x.amax().detach(), lambda x: x - x.amax(), x, **options)
     assert findings_of(failure) == {("grad.x", "value")}
 
 
-def test_a_wrong_index_fails_where_the_choice_is_clear():
-    x, options = normal(50, 9, learns=False), {"checks": "parity", "gradients": False}
-    failure = failure_of(lambda x: x[:, :-1].argmax(1), lambda x: x.argmax(1), x, **options)
+def test_a_wrong_index_fails_where_the_choice_is_clear(compare_failure, findings_of):
+    x, options = normal(50, 9, requires_grad=False), {"checks": "parity", "gradients": False}
+    failure = compare_failure(lambda x: x[:, :-1].argmax(1), lambda x: x.argmax(1), x, **options)
     assert findings_of(failure) == {("output", "value")}
 
 
-def test_tensors_on_the_way_are_limited():
+def test_tensors_on_the_way_are_limited(compare_refusal):
     def gram(x):
         return (x[:, None] * x).sum(0)
 
-    assert "[2049, 2049], over the limit of 4,194,304" in refusal_of(gram, gram, normal(2049))
+    assert "[2049, 2049], over the limit of 4,194,304" in compare_refusal(gram, gram, normal(2049))
     seen = []
     options = {"checks": "parity", "sizes": {"n": 5}, "level": "quick"}
     opcheck.compare(
@@ -141,7 +126,7 @@ def test_tensors_on_the_way_are_limited():
     assert max(seen) < 2048
 
 
-def test_tuples_keywords_integers_and_nested_inputs():
+def test_tuples_keywords_integers_and_nested_inputs(findings_of, compare_failure):
     def reference(table, ids, *, parts, scale=1.0, seed=0):
         rows = table[ids] * scale + parts["shift"][0]
         return {"rows": rows, "more": (None, ids + seed, rows > 0)}
@@ -154,11 +139,11 @@ def test_tuples_keywords_integers_and_nested_inputs():
     def ignoring(table, ids, scale, **others):
         return reference(table, ids, **others)
 
-    found = findings_of(failure_of(ignoring, reference, table, ids, level="quick", **keywords))
+    found = findings_of(compare_failure(ignoring, reference, table, ids, level="quick", **keywords))
     assert {("output.2", "value"), ("grad.table", "value")} <= found
 
 
-def test_layouts_are_tried_and_the_given_strides_are_kept():
+def test_layouts_are_tried_and_the_given_strides_are_kept(compare_failure):
     seen = []
 
     def kernel(x):
@@ -174,10 +159,10 @@ def test_layouts_are_tried_and_the_given_strides_are_kept():
     def flat(x):
         return x.as_strided(x.shape, (x.shape[1], 1)).exp()
 
-    assert "@" in str(failure_of(flat, torch.exp, normal(4, 6))).splitlines()[2]
+    assert "@" in str(compare_failure(flat, torch.exp, normal(4, 6))).splitlines()[2]
 
 
-def test_the_usual_checks_run():
+def test_the_usual_checks_run(compare_failure, findings_of):
     cache = {}
 
     def stale(x):
@@ -188,13 +173,15 @@ def test_the_usual_checks_run():
         x.data.zero_()
         return y
 
-    x = normal(4, 6, learns=False)
-    assert "stale" in str(failure_of(stale, torch.exp, x, gradients=False, where="*after_data"))
-    failure = failure_of(overwriting, torch.exp, x, gradients=False, checks="memory")
+    x = normal(4, 6, requires_grad=False)
+    assert "stale" in str(
+        compare_failure(stale, torch.exp, x, gradients=False, where="*after_data")
+    )
+    failure = compare_failure(overwriting, torch.exp, x, gradients=False, checks="memory")
     assert ("input0", "side-effect") in findings_of(failure)
 
 
-def test_second_derivatives_on_request():
+def test_second_derivatives_on_request(compare_failure, findings_of):
     class Exp(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -210,21 +197,21 @@ def test_second_derivatives_on_request():
 
     assert opcheck.compare(reference, reference, normal(3, 4), checks="second")[0].status == "pass"
     assert "second" in opcheck.compare(Exp.apply, torch.exp, normal(3, 4), level="quick").not_run
-    failure = failure_of(Exp.apply, torch.exp, normal(3, 4), checks="second")
+    failure = compare_failure(Exp.apply, torch.exp, normal(3, 4), checks="second")
     assert ("grad.grad.input0", "missing") in findings_of(failure)
 
 
-def test_inputs_that_the_reference_writes_are_judged():
+def test_inputs_that_the_reference_writes_are_judged(compare_failure, findings_of):
     def reference(x, residual):
         residual += x
 
     def doubled(x, residual):
         residual += 2 * x
 
-    x, residual = (normal(4, 6, seed=seed, learns=False) for seed in range(2))
+    x, residual = (normal(4, 6, seed=seed, requires_grad=False) for seed in range(2))
     before = residual.clone()
     assert opcheck.compare(reference, reference, x, residual, gradients=False, level="quick")
-    failure = failure_of(doubled, reference, x, residual, gradients=False, level="quick")
+    failure = compare_failure(doubled, reference, x, residual, gradients=False, level="quick")
     assert findings_of(failure) == {("residual", "value")}
     assert torch.equal(residual, before)
 
@@ -237,18 +224,20 @@ def test_a_module_as_the_reference_is_left_as_it_was():
     assert reference.weight.grad is None
 
 
-def test_gradients_of_unmarked_inputs_are_checked_where_the_kernel_gives_them():
-    x = normal(4, 6, learns=False)
-    failure = failure_of(lambda x: x * x.detach(), torch.square, x, level="quick")
+def test_gradients_of_unmarked_inputs_are_checked_where_the_kernel_gives_them(
+    compare_failure, findings_of
+):
+    x = normal(4, 6, requires_grad=False)
+    failure = compare_failure(lambda x: x * x.detach(), torch.square, x, level="quick")
     assert findings_of(failure) == {("grad.input0", "value")}
     with pytest.warns(UserWarning, match="no gradient of input0"):
         results = opcheck.compare(lambda x: x.detach() ** 2, torch.square, x, level="quick")
     assert "gradients of input0" in results.not_run
-    failure = failure_of(lambda x: x.detach() ** 2, torch.square, normal(4, 6), level="quick")
+    failure = compare_failure(lambda x: x.detach() ** 2, torch.square, normal(4, 6), level="quick")
     assert ("grad.input0", "missing") in findings_of(failure)
 
 
-def test_other_dtypes_and_a_declared_precision():
+def test_other_dtypes_and_a_declared_precision(compare_failure):
     def halved(a, b):
         return (a.half() @ b.half()).to(a.dtype)
 
@@ -258,12 +247,12 @@ def test_other_dtypes_and_a_declared_precision():
         torch.mm, torch.mm, *inputs, dtypes=["float64", torch.half], **options
     )
     assert {result.dtype for result in results} == {"float64", "float16"}
-    assert "behaves like" in str(failure_of(halved, torch.mm, *inputs, **options))
+    assert "behaves like" in str(compare_failure(halved, torch.mm, *inputs, **options))
     declared = opcheck.Precision(matmul_input="float16", accumulator="float16")
     assert opcheck.compare(halved, torch.mm, *inputs, precision=declared, **options)
 
 
-def test_a_fault_from_row_257_on_is_found_and_shrunk():
+def test_a_fault_from_row_257_on_is_found_and_shrunk(compare_failure):
     def kernel(x, labels):
         losses = F.cross_entropy(x, labels, reduction="none")
         return torch.cat([losses[:256], losses[256:] * 1.01])
@@ -274,11 +263,11 @@ def test_a_fault_from_row_257_on_is_found_and_shrunk():
     inputs = normal(20, 7), torch.arange(20) % 7
     options = {"checks": "parity", "level": "quick", "sizes": {"rows": 20, "classes": 7}}
     assert opcheck.compare(reference, reference, *inputs, **options)
-    text = str(failure_of(kernel, reference, *inputs, **options))
+    text = str(compare_failure(kernel, reference, *inputs, **options))
     assert "passes with 256 rows, fails with 257" in text
     small = text.partition("shrunk:")[2].partition("where='")[2].partition("'")[0]
     assert "rows=257" in small
-    assert len(failure_of(kernel, reference, *inputs, where=small, **options).results) == 1
+    assert len(compare_failure(kernel, reference, *inputs, where=small, **options).results) == 1
 
 
 def test_a_known_issue_names_the_kernel(tmp_path):
@@ -314,8 +303,8 @@ def _twice(x: torch.Tensor) -> torch.Tensor:
         (lambda x: x[x * 3 > x + x + x], "depend on a rounded value"),
     ],
 )
-def test_what_cannot_be_modelled_is_named_with_its_line(reference, words):
-    text = refusal_of(reference, reference, normal(8, 8))
+def test_what_cannot_be_modelled_is_named_with_its_line(reference, words, compare_refusal):
+    text = compare_refusal(reference, reference, normal(8, 8))
     assert "cannot model" in text
     assert words in text
     assert "test_compare.py" in text
@@ -341,13 +330,15 @@ def test_what_cannot_be_modelled_is_named_with_its_line(reference, words):
         ((torch.exp, lambda x: x.view(3), normal(3)), {"sizes": {"n": 3}}, "takes no n but 3"),
     ],
 )
-def test_bad_input_is_refused_with_its_fix(arguments, options, words):
-    assert words in refusal_of(*arguments, **options)
+def test_bad_input_is_refused_with_its_fix(arguments, options, words, compare_refusal):
+    assert words in compare_refusal(*arguments, **options)
 
 
-def test_a_comparison_that_tells_nothing_fails():
+def test_a_comparison_that_tells_nothing_fails(compare_failure):
     def cancelling(x):
         return (x + 2**20) - 2**20
 
-    failure = failure_of(cancelling, cancelling, normal(50, dtype=torch.bfloat16), gradients=False)
+    failure = compare_failure(
+        cancelling, cancelling, normal(50, dtype=torch.bfloat16), gradients=False
+    )
     assert "zeros would pass too" in str(failure)

@@ -12,7 +12,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import opcheck
 from opcheck.backends.torch import TorchBackend
-from tests.api.test_compare import failure_of, normal
+from tests.support.faulty_compiler import Compiler, compiled, tanh
+from tests.support.tensors import normal
 
 QUICK = {"level": "quick", "checks": "parity", "gradients": False}
 
@@ -20,31 +21,6 @@ QUICK = {"level": "quick", "checks": "parity", "gradients": False}
 @pytest.fixture(autouse=True)
 def fresh_dynamo():
     torch.compiler.reset()
-
-
-class Compiler:
-    """Its graphs are off by 1% from the one numbered `wrong_from` on."""
-
-    def __init__(self, wrong_from=sys.maxsize):
-        self.wrong_from, self.graphs, self.runs = wrong_from, 0, 0
-
-    def __call__(self, graph, inputs):
-        factor = 1.01 if self.graphs >= self.wrong_from else 1
-        self.graphs += 1
-
-        def run(*arguments):
-            self.runs += 1
-            return [y * factor for y in graph(*arguments)]
-
-        return run
-
-
-def tanh(x):
-    return x.tanh()
-
-
-def compiled(wrong_from=sys.maxsize, function=tanh):
-    return torch.compile(function, backend=Compiler(wrong_from), dynamic=False)
 
 
 def through_compare(kernel):
@@ -111,45 +87,45 @@ def test_a_fault_past_the_eighth_recompile_is_found(way):
         lambda: torch.compiler.set_stance("default", force_backend="eager"),
     ],
 )
-def test_the_callers_settings_hide_no_fault_and_come_back(setting):
+def test_the_callers_settings_hide_no_fault_and_come_back(setting, compare_failure):
     with setting():
         before = settings()
         assert opcheck.compare(compiled(), tanh, normal(5), **QUICK)
-        failure_of(compiled(wrong_from=0), tanh, normal(5), **QUICK)
+        compare_failure(compiled(wrong_from=0), tanh, normal(5), **QUICK)
         assert settings() == before
 
 
-def test_a_compiler_that_raises_fails_though_errors_are_suppressed():
+def test_a_compiler_that_raises_fails_though_errors_are_suppressed(compare_failure):
     def broken(graph, inputs):
         raise ValueError("no code for this")
 
     with config.patch(suppress_errors=True):
-        failure = failure_of(torch.compile(tanh, backend=broken), tanh, normal(5), **QUICK)
+        failure = compare_failure(torch.compile(tanh, backend=broken), tanh, normal(5), **QUICK)
     assert "no code for this" in str(failure)
 
 
 @pytest.mark.parametrize("cause", ["limit", "mode"])
-def test_a_frame_that_dynamo_had_given_up_on_is_compiled_again(cause):
+def test_a_frame_that_dynamo_had_given_up_on_is_compiled_again(cause, compare_failure):
     compiler = Compiler(wrong_from=0)
     kernel = torch.compile(tanh, backend=compiler, dynamic=False)
     with config.patch(recompile_limit=0) if cause == "limit" else FlopCounterMode(display=False):
         kernel(torch.ones(3))
     assert compiler.runs == 0
-    failure_of(kernel, tanh, normal(5), **QUICK)
+    compare_failure(kernel, tanh, normal(5), **QUICK)
 
 
-def test_a_declined_case_leaves_the_later_ones_compiled():
+def test_a_declined_case_leaves_the_later_ones_compiled(compare_failure):
     def picky(x):
         if x.dtype is torch.float64:
             raise NotImplementedError
         return x.tanh()
 
     options = QUICK | {"dtypes": ["float64", "float32"]}
-    failure = failure_of(compiled(0, picky), tanh, normal(5), **options)
+    failure = compare_failure(compiled(0, picky), tanh, normal(5), **options)
     assert {r.status for r in failure.results if r.dtype == "float32"} == {"fail"}
 
 
-def test_a_kernel_that_dynamo_cannot_trace_fails_and_a_graph_break_does_not():
+def test_a_kernel_that_dynamo_cannot_trace_fails_and_a_graph_break_does_not(compare_failure):
     def in_a_loop(x):
         for _ in range(1):
             torch._dynamo.graph_break()
@@ -161,18 +137,18 @@ def test_a_kernel_that_dynamo_cannot_trace_fails_and_a_graph_break_does_not():
 
     assert opcheck.compare(compiled(function=resumed), tanh, normal(5), **QUICK)
     assert opcheck.compare(compiled(function=lambda x: x), torch.clone, normal(5), **QUICK)
-    failure = failure_of(compiled(function=in_a_loop), tanh, normal(5), **QUICK)
+    failure = compare_failure(compiled(function=in_a_loop), tanh, normal(5), **QUICK)
     assert "ran eagerly: Dynamo gave up on in_a_loop" in str(failure)
 
 
-def test_a_dispatch_mode_that_makes_dynamo_skip_fails_the_call():
+def test_a_dispatch_mode_that_makes_dynamo_skip_fails_the_call(compare_failure):
     kernel = compiled()
 
     def counted(x):
         with FlopCounterMode(display=False):
             return kernel(x)
 
-    assert "TorchDispatchMode is active" in str(failure_of(counted, tanh, normal(5), **QUICK))
+    assert "TorchDispatchMode is active" in str(compare_failure(counted, tanh, normal(5), **QUICK))
 
 
 def test_every_check_runs_the_compiled_code_beside_a_compiled_reference():

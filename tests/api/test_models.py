@@ -8,34 +8,7 @@ from torch import nn
 
 import opcheck
 from opcheck.backends.torch import TorchBackend
-from tests.api.test_compare_modules import judged
-
-UNCHECKED = ["dropout", "Odd", "fft_fft", "abs"]
-
-
-class Odd(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx, x):
-        return x * 2
-
-    @staticmethod
-    def backward(ctx, g):
-        return g * 2
-
-
-class Net(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.stem = nn.Sequential(nn.Conv2d(3, 4, 3), nn.BatchNorm2d(4), nn.ReLU(inplace=True))
-        self.memory = nn.LSTM(4, 6, batch_first=True)
-        self.first, self.second, self.wide = nn.LayerNorm(6), nn.LayerNorm(6), nn.LayerNorm(96)
-        self.drop = nn.Dropout()
-
-    def forward(self, image, shift=0.0):
-        x = self.memory(self.stem(image).flatten(2).mT)[0].contiguous()
-        x = self.second(self.first(x) * 50 + shift)
-        x = F.mish(self.wide(x.reshape(len(x), -1)), inplace=True)
-        return {"scores": 1 - Odd.apply(self.drop(x)), "noise": torch.fft.fft(x.detach()).abs()}
+from tests.support.modules import UNCHECKED, Net, Odd
 
 
 @pytest.fixture
@@ -44,16 +17,10 @@ def net():
     return Net(), torch.randn(2, 3, 6, 6).to(memory_format=torch.channels_last)
 
 
-def failure_of(*arguments, **options):
-    with pytest.raises(opcheck.CheckFailed) as raised:
-        opcheck.check_model(*arguments, **options)
-    return raised.value
-
-
-def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
+def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net, model_failure):
     model, image = net
     before, random = {k: x.clone() for k, x in model.state_dict().items()}, torch.get_rng_state()
-    gaps = str(failure_of(model, image, shift=0.5))
+    gaps = str(model_failure(model, image, shift=0.5))
     assert "not checked: Odd in (the model): it has no reference" in gaps
     assert "not checked: dropout in drop: its mask is random" in gaps
     assert "not checked: fft_fft in (the model): cannot model" in gaps
@@ -74,19 +41,19 @@ def test_each_distinct_call_is_checked_and_the_gaps_are_listed(net):
     assert not any(module._forward_hooks for module in model.modules())
 
 
-def test_the_first_wrong_layer_is_named(net):
+def test_the_first_wrong_layer_is_named(net, model_failure):
     def wide_rows_off(x, shape, weight, bias, eps):
         return F.layer_norm(x, shape, weight, bias, eps) * (1.001 if shape[0] > 64 else 1)
 
-    failure = failure_of(*net, kernels={"layer_norm": wide_rows_off})
+    failure = model_failure(*net, kernels={"layer_norm": wide_rows_off})
     assert str(failure).startswith("the first layer that is wrong: wide (layer_norm)")
 
 
-def test_a_fault_in_the_models_own_values_is_found_in_a_repeated_call(net):
+def test_a_fault_in_the_models_own_values_is_found_in_a_repeated_call(net, model_failure):
     def kernel(input, normalized_shape, weight, bias, eps):
         return F.layer_norm(input.clamp(-20, 20), normalized_shape, weight, bias, eps)
 
-    failure = failure_of(*net, kernels={"layer_norm": kernel})
+    failure = model_failure(*net, kernels={"layer_norm": kernel})
     assert "the first layer that is wrong: second" in str(failure)
     assert opcheck.check_model(
         *net, kernels={"layer_norm": kernel}, every_call=False, skip=UNCHECKED
@@ -95,7 +62,7 @@ def test_a_fault_in_the_models_own_values_is_found_in_a_repeated_call(net):
     assert [*results.layers.values()] == [["0"], ["1"]]
 
 
-def test_a_backend_gets_the_models_calls_with_their_upstream_layouts(net):
+def test_a_backend_gets_the_models_calls_with_their_upstream_layouts(net, model_failure):
     class Relu(torch.autograd.Function):
         @staticmethod
         def forward(ctx, x):
@@ -110,7 +77,7 @@ def test_a_backend_gets_the_models_calls_with_their_upstream_layouts(net):
     class Acme(TorchBackend):
         name, ops = "acme", {"conv2d": F.conv2d, "relu": Relu.apply}
 
-    failure = failure_of(*net, backend=Acme)
+    failure = model_failure(*net, backend=Acme)
     assert "the first layer that is wrong: stem.2 (relu)" in str(failure)
     assert {result.status for result in failure.results} == {"pass", "fail", "unsupported"}
 
@@ -130,9 +97,9 @@ def test_a_call_over_the_limit_is_cut_and_says_so(monkeypatch):
     assert "axes of 1,000 cut to 63" in result.note
 
 
-def test_a_step_that_checks_nothing_fails(net):
-    assert "nothing was checked" in str(failure_of(nn.Identity(), torch.ones(3)))
-    assert "makes no call of gelu" in str(failure_of(*net, kernels={"gelu": F.gelu}))
+def test_a_step_that_checks_nothing_fails(net, model_failure):
+    assert "nothing was checked" in str(model_failure(nn.Identity(), torch.ones(3)))
+    assert "makes no call of gelu" in str(model_failure(*net, kernels={"gelu": F.gelu}))
 
 
 @pytest.mark.parametrize(
@@ -153,7 +120,7 @@ def test_bad_input_is_refused(model, options, words):
 
 
 @pytest.mark.parametrize("page", ["compare", "models"])
-def test_the_manuals_second_example_passes(page):
+def test_the_manuals_second_example_passes(page, judged):
     text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text("utf-8")
     *setup, call = re.findall(r"(?s)```python\n(.*?)\n```", text)[1].splitlines()
     names = {"__name__": "example"}

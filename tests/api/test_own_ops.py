@@ -9,7 +9,6 @@ from scipy import special
 
 import opcheck
 from opcheck.reference.definition import USERS_OPS
-from tests.helpers import failure_of, findings_of
 
 MATRIX = {"x": ("rows", "cols")}
 SIZES = {"rows": 4, "cols": 6}
@@ -64,7 +63,7 @@ def test_an_op_gets_every_check_and_stays_a_numpy_function(quadratic):
     ],
     ids=["option", "default", "gradient", "size"],
 )
-def test_faults_in_its_kernels_are_caught(quadratic, kernel, tensor):
+def test_faults_in_its_kernels_are_caught(quadratic, kernel, tensor, findings_of, failure_of):
     assert (tensor, "value") in findings_of(failure_of("quadratic", kernel, **QUICK))
 
 
@@ -103,7 +102,7 @@ PAIRS = {
 
 @pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("name", PAIRS)
-def test_numpy_code_is_a_reference_with_gradients(name):
+def test_numpy_code_is_a_reference_with_gradients(name, findings_of, failure_of):
     reference, kernel = PAIRS[name]
     define(reference)
     results = opcheck.check("mine", kernel, checks="parity", **QUICK)
@@ -111,7 +110,7 @@ def test_numpy_code_is_a_reference_with_gradients(name):
     assert findings_of(failure_of("mine", lambda x: kernel(x + 0.25 * x), checks="parity", **QUICK))
 
 
-def test_indices_stay_within_a_size_and_values_within_a_range():
+def test_indices_stay_within_a_size_and_values_within_a_range(failure_of):
     inputs = {
         "p": opcheck.Input(("rows", "cols"), between=(0.01, 1)),
         "labels": opcheck.Input(("rows",), dtype="int64", between=(0, "cols")),

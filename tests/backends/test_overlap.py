@@ -5,7 +5,6 @@ from contextlib import closing
 import pytest
 
 from opcheck.runner.process import BackendProcess
-from tests.runner.test_process import call_of
 
 # `sin` loses the device, which shows only at the next wait or as an error in `cos`.
 BACKEND = """
@@ -35,7 +34,7 @@ class Queue(Backend, Overlapping):
 
 
 @pytest.fixture
-def outcomes_of(tmp_path):
+def outcomes_of(tmp_path, call_of):
     (tmp_path / "queued.py").write_text(BACKEND)
     with closing(BackendProcess(f"{tmp_path / 'queued.py'}:Queue")) as process:
         yield lambda ops: process.begin([call_of(op) for op in ops.split()])()

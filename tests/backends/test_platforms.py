@@ -18,8 +18,6 @@ from opcheck.backends.torch.kernels import libraries
 from opcheck.backends.torch.shipped import TorchCuda
 from opcheck.reference.ops import OPS
 from opcheck.runner import sanitizer
-from tests.helpers import failure_of
-from tests.machines import machine as machine
 
 GUARDS = {"checks": "memory", "dtypes": "float32", "level": "quick"}
 
@@ -111,7 +109,7 @@ def test_mps_is_described_as_itself(monkeypatch):
         streams.side_stream(torch.device("mps"))
 
 
-def test_a_device_without_float64_declines_it(monkeypatch):
+def test_a_device_without_float64_declines_it(monkeypatch, failure_of):
     monkeypatch.setattr(devices, "has_float64", lambda device: False)
     options = {"checks": "parity", "level": "quick"}
     assert opcheck.check("exp", torch.exp, dtypes="float32", **options)
@@ -189,7 +187,7 @@ def without_glibc(request, monkeypatch):
     heap.can_poison_heap.cache_clear()
 
 
-def test_without_glibc_pytorchs_kernels_are_still_guarded(without_glibc):
+def test_without_glibc_pytorchs_kernels_are_still_guarded(without_glibc, failure_of):
     def leaves_one_unwritten(input):
         output = torch.empty(input.numel(), dtype=input.dtype)
         output[1:] = -input.flatten()[1:]
@@ -200,7 +198,7 @@ def test_without_glibc_pytorchs_kernels_are_still_guarded(without_glibc):
     assert "allocated and never wrote" in str(failure_of("neg", leaves_one_unwritten, **options))
 
 
-def test_without_glibc_numpys_guards_are_refused(without_glibc):
+def test_without_glibc_numpys_guards_are_refused(without_glibc, failure_of):
     options = GUARDS | {"where": "*ordeal=guards*", "arrays": "numpy", "gradients": False}
     assert "only under glibc's malloc" in str(failure_of("neg", np.negative, **options))
 

@@ -1,7 +1,6 @@
 """Saved blocks."""
 
 import json
-import math
 import re
 import shutil
 from pathlib import Path
@@ -14,42 +13,21 @@ import opcheck
 from opcheck.blocks import storage
 from opcheck.blocks.block import definition_of
 from opcheck.blocks.shipped import SHIPPED
-from tests.helpers import copy_of
 
 # Written once, and never again: every later version must open it.
 FORMAT_1 = Path(__file__).parents[1] / "saved" / "format1.json"
 
 
-def mixed():
-    @opcheck.block(
-        {"x": ("n", 2, 5), "mask": opcheck.Input(("n", 1, 5), dtype="bool")}, sizes={"n": 3}
-    )
-    def mixed(b, x, mask):
-        y = b.conv1d(b.where(mask, x, 0.5), b.parameter("weight", (2, 2, 1)))
-        statistics = (b.state(name, (2,), dtype="float32") for name in ("mean", "var"))
-        left, right = b.split(b.batch_norm(y, *statistics, training=b.training), 1, 1)
-        return b.cat([right, b.clamp(left, -math.inf, 1)], 1), x[..., ::2]
-
-    return mixed
-
-
-def inputs(dtype):
-    rng = np.random.default_rng(0)
-    return rng.normal(size=(4, 2, 5)).astype(dtype), rng.random((4, 1, 5)) < 0.5
-
-
-def bits(arrays):
-    return {name: (x.dtype, x.shape, x.tobytes()) for name, x in arrays.items()}
-
-
 @pytest.mark.parametrize("dtype", [np.float32, np.float16, ml_dtypes.bfloat16])
-def test_a_loaded_block_gives_the_same_bits(tmp_path, dtype):
+def test_a_loaded_block_gives_the_same_bits(tmp_path, dtype, mixed, mixed_inputs, bits):
     block = mixed()
-    block.run(*inputs(dtype), training=True)
+    block.run(*mixed_inputs(dtype), training=True)
     block.save(tmp_path / "new" / "mixed.json")
     loaded = opcheck.load_block(tmp_path / "new" / "mixed.json")
     for training in (False, True):
-        ours, theirs = (each.run(*inputs(dtype), training=training) for each in (block, loaded))
+        ours, theirs = (
+            each.run(*mixed_inputs(dtype), training=training) for each in (block, loaded)
+        )
         assert bits(ours) == bits(theirs)
         assert bits(block.parameters) == bits(loaded.parameters)
     assert sorted(path.name for path in (tmp_path / "new").iterdir()) == [
@@ -58,7 +36,7 @@ def test_a_loaded_block_gives_the_same_bits(tmp_path, dtype):
     ]
 
 
-def test_every_shipped_block_comes_back_as_it_was(tmp_path):
+def test_every_shipped_block_comes_back_as_it_was(tmp_path, copy_of):
     for shipped in SHIPPED:
         block = copy_of(shipped)
         block.save(tmp_path / "block.json")
@@ -67,7 +45,7 @@ def test_every_shipped_block_comes_back_as_it_was(tmp_path):
             assert loaded.summary(training=training) == block.summary(training=training)
 
 
-def test_format_1_opens_and_is_checked_with_its_own_parameters():
+def test_format_1_opens_and_is_checked_with_its_own_parameters(mixed):
     block = opcheck.load_block(FORMAT_1)
     assert block.summary(training=True) == mixed().summary(training=True)
     case = definition_of(block).op().space.case("", "float32", {})
@@ -83,10 +61,10 @@ def saved(tmp_path):
 
 
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
-def test_it_opens_as_editors_and_formatters_save_it(saved, encoding):
+def test_it_opens_as_editors_and_formatters_save_it(saved, encoding, mixed_inputs, bits):
     text = json.dumps(json.loads(saved.read_text()), sort_keys=True, indent="\t")
     saved.write_bytes(text.replace("\n", "\r\n").encode(encoding))
-    x = inputs(np.float32)
+    x = mixed_inputs(np.float32)
     assert bits(opcheck.load_block(saved).run(*x)) == bits(opcheck.load_block(FORMAT_1).run(*x))
 
 
@@ -159,7 +137,7 @@ def test_damaged_tensors_are_refused(saved, damage, words):
         opcheck.load_block(saved)
 
 
-def test_a_save_that_fails_loses_nothing(saved, monkeypatch):
+def test_a_save_that_fails_loses_nothing(saved, monkeypatch, mixed, mixed_inputs):
     before, write = {path: path.read_bytes() for path in saved.parent.iterdir()}, Path.write_bytes
 
     def full_disk(path, data):
@@ -169,7 +147,7 @@ def test_a_save_that_fails_loses_nothing(saved, monkeypatch):
 
     monkeypatch.setattr(Path, "write_bytes", full_disk)
     block = mixed()
-    block.run(*inputs(np.float16))
+    block.run(*mixed_inputs(np.float16))
     with pytest.raises(opcheck.UsageError, match="No space left"):
         block.save(saved)
     assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before

@@ -20,23 +20,12 @@ from opcheck.checks.trial import Trial
 from opcheck.core import toggles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Plan
-from tests import faulty_blocks, single_nodes
-from tests.helpers import copy_of, failure_of, findings_of
+from tests.support import faulty_blocks, single_nodes
+from tests.support.blocks import stem
 
 BY_NAME = {block.name: block for block in SHIPPED}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "test_my_block.py"
 X = np.random.default_rng(0).normal(size=(3, 4, 6, 7)).astype(np.float32)
-
-
-def stem():
-    @opcheck.block({"x": ("batch", 4, 6, 7)}, sizes={"batch": 3})
-    def stem(b, x):
-        y = b.conv2d(x, b.parameter("weight", (5, x.shape[1], 3, 3)))
-        return b.relu(
-            b.batch_norm(y, b.state("mean", (5,)), b.state("var", (5,)), training=b.training)
-        )
-
-    return stem
 
 
 def test_every_check_that_applies_runs_on_a_block():
@@ -67,7 +56,7 @@ def test_mixed_precision_is_declared_and_costs_accuracy():
     assert result.observed["error_growth"] > 1000
 
 
-def test_narrow_products_fail_unless_mixed_precision_is_on(monkeypatch):
+def test_narrow_products_fail_unless_mixed_precision_is_on(monkeypatch, failure_of):
     def narrow(x, weight, bias):
         return KERNELS["matmul"](x.half(), weight.half().T).float() + bias
 
@@ -102,7 +91,7 @@ def test_each_shipped_block_tells_a_wrong_answer_and_its_ids_lead_back(name):
         ]
 
 
-def test_a_block_that_ran_unoptimised_is_no_pass(monkeypatch):
+def test_a_block_that_ran_unoptimised_is_no_pass(monkeypatch, failure_of, findings_of):
     monkeypatch.setattr(TorchBlocks, "optimised", lambda self, graph: graph)
     failure = failure_of(stem(), None, dtypes="float32", level="quick")
     assert findings_of(failure) == {
@@ -114,7 +103,7 @@ def test_a_block_that_ran_unoptimised_is_no_pass(monkeypatch):
     assert findings_of(failure) == {("OPCHECK_LAYOUT", "unoptimised")}
 
 
-def test_a_wrong_batch_norm_axis_is_caught_and_named(monkeypatch):
+def test_a_wrong_batch_norm_axis_is_caught_and_named(monkeypatch, failure_of, findings_of):
     monkeypatch.setattr(TorchBlocks, "optimised", TorchBlocks.optimised)
     faulty_blocks.wrong_axis(TorchBlocks)
     failure = failure_of(
@@ -124,7 +113,7 @@ def test_a_wrong_batch_norm_axis_is_caught_and_named(monkeypatch):
     assert "the first node that goes wrong: batch_norm_1" in str(failure)
 
 
-def test_a_wrong_backward_pass_names_its_node(monkeypatch):
+def test_a_wrong_backward_pass_names_its_node(monkeypatch, failure_of, findings_of):
     def gelu(x):
         return (y := torch.nn.functional.gelu(x)) + 0.01 * (y - y.detach())
 
@@ -198,7 +187,7 @@ def test_an_inner_node_can_be_read_and_training_updates_the_state():
     np.testing.assert_allclose(block.parameters["mean"], wanted, atol=1e-5)
 
 
-def test_a_block_takes_a_sparse_input():
+def test_a_block_takes_a_sparse_input(copy_of):
     block, x = copy_of(BY_NAME["usage_sparse"]), np.float32([[0, 2, 0], [0, 0, 0]])
     got = block.run(x, np.array([1, 1]), read="sparse_linear_1")["sparse_linear_1"]
     np.testing.assert_allclose(got, x @ block.parameters["weight"].T)

@@ -24,7 +24,6 @@ from opcheck.core.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.ids import parse_id
-from tests.helpers import cases
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 ONE_OP_PER_SPACE = list({op.space: name for name, op in OPS.items()}.values())
@@ -97,10 +96,12 @@ def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
 
 
 @pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
-def test_each_level_holds_the_one_below_and_every_declared_value(op):
-    quick, standard, full = (cases(op, "float16", level) for level in ("quick", "standard", "full"))
+def test_each_level_holds_the_one_below_and_every_declared_value(op, op_cases):
+    quick, standard, full = (
+        op_cases(op, "float16", level) for level in ("quick", "standard", "full")
+    )
     assert {c.id for c in quick} < {c.id for c in standard} < {c.id for c in full}
-    every_dtype = [case for dtype in OPS[op].spec.dtypes for case in cases(op, dtype)] + standard
+    every_dtype = [case for dtype in OPS[op].spec.dtypes for case in op_cases(op, dtype)] + standard
     space = OPS[op].space
     for name, option in space.options.items():
         assert {case.params[name] for case in every_dtype} == {*option.crossed, *option.apart}
@@ -113,9 +114,9 @@ def test_each_level_holds_the_one_below_and_every_declared_value(op):
 
 
 @pytest.mark.parametrize("op", ["add", "conv2d", "batch_norm", "lstm", "ctc_loss"])
-def test_a_layout_in_an_id_is_really_there(op):
+def test_a_layout_in_an_id_is_really_there(op, op_cases):
     seen = set()
-    for case in cases(op, "bfloat16", "standard"):
+    for case in op_cases(op, "bfloat16", "standard"):
         buffers = make_inputs(case, 0) if case.layouts else {}
         for name, layout in case.layouts.items():
             own = [b for key, b in buffers.items() if key.partition(".")[0] == name]
@@ -131,11 +132,11 @@ BESIDE_VALUES = {"sparse", "axes", "dropout_p", "error_if_nonfinite"}
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_each_optional_argument_changes_the_reference_somewhere(op):
+def test_each_optional_argument_changes_the_reference_somewhere(op, op_cases):
     parameters = OPS[op].spec.signature.parameters.values()
     defaults = {p.name: p.default for p in parameters if p.default is not p.empty}
     idle = defaults.keys() - BESIDE_VALUES
-    for case in cases(op, "float16", "standard") if idle else ():
+    for case in op_cases(op, "float16", "standard") if idle else ():
         for name in idle & case.arguments.keys():
             without = replace(case, arguments=case.arguments | {name: defaults[name]})
             if case.arguments[name] != defaults[name] and answers(op, case) != answers(op, without):
@@ -144,13 +145,13 @@ def test_each_optional_argument_changes_the_reference_somewhere(op):
 
 
 @pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
-def test_each_option_value_makes_another_call(op):
+def test_each_option_value_makes_another_call(op, op_cases):
     for name, option in OPS[op].space.options.items():
         for value in option.crossed[1:] + option.apart:
             pairs = (
                 (case, OPS[op].space.case(op, dtype, {**case.params, name: option.usual}))
                 for dtype in ("float16", *OPS[op].spec.dtypes)
-                for case in cases(op, dtype, "standard")
+                for case in op_cases(op, dtype, "standard")
                 if case.params[name] == value
             )
             assert any(usual is None or made(case) != made(usual) for case, usual in pairs), (
@@ -178,9 +179,9 @@ def answers(op, case):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op):
+def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op, op_cases):
     refused = 0
-    for case in cases(op, "bfloat16")[::3] + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
+    for case in op_cases(op, "bfloat16")[::3] + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
         trial = Trial(OPS[op], case, 0)
         reference = trial.evaluation
         names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]
@@ -205,10 +206,10 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
     assert refused >= 10 or op == "zeros_like"
 
 
-def test_a_new_option_renames_no_case_and_changes_no_data():
+def test_a_new_option_renames_no_case_and_changes_no_data(op_cases):
     space = OPS["layer_norm"].space
     grown = replace(space, options={"new": Option(False, True), **space.options})
-    before = {case.id: case for case in cases("layer_norm", "float32", "standard")}
+    before = {case.id: case for case in op_cases("layer_norm", "float32", "standard")}
     after = {
         case.id: case for case in generate_parity_cases(grown, "layer_norm", "float32", "standard")
     }
@@ -222,20 +223,20 @@ def test_a_new_option_renames_no_case_and_changes_no_data():
         )
 
 
-def test_the_seed_changes_the_data():
-    first, second = (make_inputs(cases("relu")[0], seed)["input"].base for seed in (0, 1))
+def test_the_seed_changes_the_data(op_cases):
+    first, second = (make_inputs(op_cases("relu")[0], seed)["input"].base for seed in (0, 1))
     assert not np.array_equal(first, second)
 
 
-def test_edges_hold_every_pair_of_special_values():
-    case = next(case for case in cases("hypot", "float32") if case.values == "edges")
+def test_edges_hold_every_pair_of_special_values(op_cases):
+    case = next(case for case in op_cases("hypot", "float32") if case.values == "edges")
     a, b = (buffer.base.view("u4").tolist() for buffer in make_inputs(case, 0).values())
     assert len(set(zip(a, b, strict=True))) == len(set(a)) ** 2 > 1600
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("float16", 63488), ("bfloat16", 65280)])
-def test_full_holds_every_finite_16_bit_value(dtype, count):
-    [case] = [case for case in cases("exp", dtype, "full") if case.values == "every"]
+def test_full_holds_every_finite_16_bit_value(dtype, count, op_cases):
+    [case] = [case for case in op_cases("exp", dtype, "full") if case.values == "every"]
     base = make_inputs(case, 0)["input"].base
     assert np.isfinite(to_float64(base)).all()
     assert np.unique(base.view("u2")).size == count

@@ -12,7 +12,6 @@ from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.stacking import stack_triggers
 from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
-from tests.helpers import failure_of, findings_of
 
 QUICK = {"level": "quick", "dtypes": "float32", "checks": "parity"}
 
@@ -32,7 +31,7 @@ def test_a_round_deals_every_pattern():
     assert {point["values"] for point in points("softmax", "float32")} >= set(patterns)
 
 
-def test_a_fault_that_needs_a_long_row_a_view_and_an_option_is_caught():
+def test_a_fault_that_needs_a_long_row_a_view_and_an_option_is_caught(failure_of):
     def layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
         is_hit = x.shape[-1] > 1024 and not x.is_contiguous() and eps > 1e-5
         exact = rounded_once(F.layer_norm)
@@ -53,7 +52,9 @@ def test_quick_has_a_gradient_mode_for_each_op_with_gradients(dtype):
     assert [op.spec.name for op in lacking if has_modes(op, "standard")] == []
 
 
-def test_a_gradient_that_multiplies_by_its_mask_fails_on_an_infinite_upstream():
+def test_a_gradient_that_multiplies_by_its_mask_fails_on_an_infinite_upstream(
+    findings_of, failure_of
+):
     def multiplying(condition, a, b):
         chosen = torch.where(condition, a, b).detach()
         return chosen + ((a - a.detach()) * condition + (b - b.detach()) * ~condition)

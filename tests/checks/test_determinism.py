@@ -8,7 +8,6 @@ import torch
 import opcheck
 from benchmarks.kernels.parts import with_gradient
 from opcheck.backends.torch.kernels import KERNELS
-from tests.helpers import failure_of, findings_of
 
 OPTIONS = {"checks": "determinism", "dtypes": "float32", "level": "quick"}
 RUN = ("opcheck", "run", "--op", "neg", "--dtype", "float32", "--check", "determinism")
@@ -42,7 +41,7 @@ def varying_state(input, mean, variance, **options):
         ("batch_norm", varying_state, "running_mean"),
     ],
 )
-def test_varying_bits_fail_unless_declared(op, kernel, tensor):
+def test_varying_bits_fail_unless_declared(op, kernel, tensor, failure_of, findings_of):
     failure = failure_of(op, kernel, **OPTIONS)
     assert findings_of(failure) == {(tensor, "varies")}
     assert "deterministic=False" in str(failure)
@@ -51,13 +50,13 @@ def test_varying_bits_fail_unless_declared(op, kernel, tensor):
     assert not torch.are_deterministic_algorithms_enabled()
 
 
-def test_a_declaration_is_void_in_the_callers_deterministic_mode(deterministic_mode):
+def test_a_declaration_is_void_in_the_callers_deterministic_mode(deterministic_mode, failure_of):
     failure = failure_of("neg", lambda x: jitter(-x), deterministic=False, **OPTIONS)
     assert "in deterministic mode" in str(failure)
     assert torch.are_deterministic_algorithms_enabled()
 
 
-def test_a_kernel_that_goes_wrong_only_in_deterministic_mode_fails():
+def test_a_kernel_that_goes_wrong_only_in_deterministic_mode_fails(failure_of):
     def neg(x):
         return -x if not torch.are_deterministic_algorithms_enabled() else x[None].neg().item()
 

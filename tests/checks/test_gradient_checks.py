@@ -5,7 +5,6 @@ import torch
 from torch.autograd.function import once_differentiable
 
 import opcheck
-from tests.helpers import failure_of, findings_of
 
 OPTIONS = {"dtypes": "float32", "where": lambda case: case.values == "normal"}
 
@@ -92,7 +91,7 @@ def static_gradient():
         ("clone", static_gradient(), {"repeat"}, "value"),
     ],
 )
-def test_a_fault_in_a_mode_fails_in_that_mode(op, kernel, modes, finding):
+def test_a_fault_in_a_mode_fails_in_that_mode(op, kernel, modes, finding, failure_of, findings_of):
     failure = failure_of(op, kernel, checks="modes", **OPTIONS)
     failed = {r.id.rpartition("gradients=")[2] for r in failure.results if r.fails()}
     assert {mode for mode in failed if not mode.startswith("accumulate_")} == modes
@@ -108,7 +107,7 @@ def test_a_sound_backward_pass_is_right_in_every_mode_and_twice():
     assert taken == {("modes", "pass"), ("second", "pass")}
 
 
-def test_a_wrong_second_derivative_fails():
+def test_a_wrong_second_derivative_fails(failure_of, findings_of):
     def detaches(ctx, g):
         a, b = ctx.saved_tensors
         return g * b.detach(), g * a

@@ -19,7 +19,6 @@ from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
-from tests.helpers import failure_of
 
 LIMIT = 2**16
 LARGE = [
@@ -80,7 +79,7 @@ def test_an_offset_that_overflows_fails(op, kernel, tensor):
         assert "right by itself" in verdict.note
 
 
-def test_they_skip_visibly_where_memory_is_short():
+def test_they_skip_visibly_where_memory_is_short(failure_of):
     failure = failure_of("tanh", torch.tanh, checks="large", level="full", dtypes="float16")
     assert [result.status for result in failure.results] == ["unsupported"] * 2
     assert "memory is short" in str(failure)

@@ -10,7 +10,6 @@ from opcheck.backends.torch.kernels import KERNELS
 from opcheck.checks import CHECKS
 from opcheck.judge import masks
 from opcheck.reference.ops import OPS
-from tests.helpers import failure_of, findings_of
 
 OPTIONS = {"checks": "random", "dtypes": "float16"}
 
@@ -55,7 +54,7 @@ def last_column_kept(x, p=0.5):
         (last_column_kept, "at position"),
     ],
 )
-def test_bad_masks_fail(kernel, words):
+def test_bad_masks_fail(kernel, words, failure_of, findings_of):
     failure = failure_of("dropout", kernel, **OPTIONS)
     assert findings_of(failure) == {("output", "randomness")}
     assert any(words in result.message for result in failure.results)
@@ -65,11 +64,11 @@ def test_bad_masks_fail(kernel, words):
     ("kernel", "tensor"),
     [(lambda x, p=0.5: F.dropout(x, p) * (1 - p), "output"), (other_mask_backward, "grad.input")],
 )
-def test_the_rest_must_fit_the_mask(kernel, tensor):
+def test_the_rest_must_fit_the_mask(kernel, tensor, findings_of, failure_of):
     assert (tensor, "value") in findings_of(failure_of("dropout", kernel, **OPTIONS))
 
 
-def test_a_mask_must_be_shared_along_its_axes():
+def test_a_mask_must_be_shared_along_its_axes(failure_of):
     failure = failure_of(
         "dropout", lambda x, p=0.5, axes=(): F.dropout(x, p), extensions=True, **OPTIONS
     )
@@ -80,7 +79,7 @@ def test_a_mask_must_be_shared_along_its_axes():
 @pytest.mark.parametrize(
     ("op", "rate"), [("gru", "dropout"), ("scaled_dot_product_attention", "dropout_p")]
 )
-def test_dropout_inside_a_layer_is_held_to_its_rate(op, rate):
+def test_dropout_inside_a_layer_is_held_to_its_rate(op, rate, findings_of, failure_of):
     def halved(*args, **kwargs):
         return KERNELS[op](*args, **kwargs | {rate: kwargs[rate] / 2})
 

@@ -17,7 +17,6 @@ from opcheck.cases.settings import process_of, settings_of
 from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles
 from opcheck.report.observations import observations
 from opcheck.runner.settings import parse_toggle, read_settings
-from tests.helpers import failure_of, findings_of
 
 OPTIONS = {"checks": "toggles", "dtypes": "float32"}
 RUN = ("opcheck", "run", "--op", "exp", "--dtype", "float32", "--check", "toggles")
@@ -62,7 +61,7 @@ def test_every_level_tries_every_value_in_few_processes():
         assert len({process_of(row, toggles) for row in rows} - {()}) == most
 
 
-def test_a_toggle_may_change_what_it_declares_and_no_more():
+def test_a_toggle_may_change_what_it_declares_and_no_more(failure_of, findings_of):
     kernel = exp_that_is(rounded_twice, "FAST")
     ordinary = {"where": lambda case: case.values == "normal", **OPTIONS}
     results = opcheck.check("exp", kernel, toggles=[live("FAST")], **ordinary)
@@ -75,14 +74,14 @@ def test_a_toggle_may_change_what_it_declares_and_no_more():
 
 
 @pytest.mark.parametrize("cause", ["B", "AD", "ACD", "ABCDE"])
-def test_a_failure_names_the_smallest_setting(cause):
+def test_a_failure_names_the_smallest_setting(cause, failure_of):
     kernel = exp_that_is(lambda x: x.exp() + 1, *cause)
     failure = failure_of("exp", kernel, toggles=map(live, "ABCDE"), where="*+A=1,+B*", **OPTIONS)
     named = {re.search("causes it: (.*)", r.note)[1] for r in failure.results if r.fails()}
     assert named == {" ".join(f"{name}=1" for name in cause)}
 
 
-def test_a_kernel_that_is_always_wrong_is_not_blamed_on_a_toggle():
+def test_a_kernel_that_is_always_wrong_is_not_blamed_on_a_toggle(failure_of):
     def kernel(x):
         return x.exp() + 1 + int(os.environ.get("A", 0))
 
@@ -90,7 +89,7 @@ def test_a_kernel_that_is_always_wrong_is_not_blamed_on_a_toggle():
     assert "wrong without any toggle too" in str(failure)
 
 
-def test_an_idle_toggle_is_not_credited_with_a_kernels_own_garbage():
+def test_an_idle_toggle_is_not_credited_with_a_kernels_own_garbage(failure_of):
     def kernel(x):
         garbage = torch.nan if "A" in os.environ else 1
         return x.exp() + (garbage if x.shape == (5, 33) else 0)
@@ -99,7 +98,7 @@ def test_an_idle_toggle_is_not_credited_with_a_kernels_own_garbage():
     assert observations(failure.results) == ["A=1: changed nothing"]
 
 
-def test_the_environment_and_the_flags_are_restored(monkeypatch):
+def test_the_environment_and_the_flags_are_restored(monkeypatch, failure_of):
     monkeypatch.setenv("A", "mine")
     before, seen = dict(os.environ), set()
 
@@ -126,7 +125,7 @@ def test_a_kernel_may_read_tf32_through_the_older_getters(matmul_flag, flag):
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
-def test_a_toggle_without_effect_is_never_a_pass():
+def test_a_toggle_without_effect_is_never_a_pass(failure_of):
     failure = failure_of("exp", torch.exp, toggles=[live("IDLE")], where="*,+IDLE=1", **OPTIONS)
     assert {result.status for result in failure.results} == {"inconclusive"}
     assert "nothing was checked" in str(failure)

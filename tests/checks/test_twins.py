@@ -10,7 +10,6 @@ import torch
 
 import opcheck
 from benchmarks.kernels.faults import faults_in
-from tests.helpers import failure_of
 
 
 class Caught(NamedTuple):
@@ -67,9 +66,8 @@ ON_CUDA = [
     Caught("cuda_dropout_seed_ignored", "determinism", "seeded", "same seed"),
     Caught("cuda_dropout_one_mask_for_ever", "determinism", "seeded", "no new seed"),
 ]
-ON_GPU = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
 TWINS = [pytest.param(caught, id=caught.name) for caught in ON_HOST]
-TWINS += [pytest.param(c, id=f"{c.name}-{c.check}", marks=ON_GPU) for c in ON_CUDA]
+TWINS += [pytest.param(c, id=f"{c.name}-{c.check}", marks=pytest.mark.gpu) for c in ON_CUDA]
 
 # It keeps the card busy until its input is closed.
 SPINNER = """
@@ -101,15 +99,19 @@ def options(caught):
     return {"device": FAULTS[caught.name].device, "dtypes": dtypes, "gradients": caught.gradients}
 
 
-def results_of_faulty(caught):
-    fault = FAULTS[caught.name]
-    return failure_of(
-        fault.op,
-        fault.kernel(True),
-        checks=caught.check,
-        where=lambda case: (case.ordeal or "").startswith(caught.ordeal),
-        **options(caught),
-    ).results
+@pytest.fixture(scope="module")
+def results_of_faulty(failure_of):
+    def run(caught):
+        fault = FAULTS[caught.name]
+        return failure_of(
+            fault.op,
+            fault.kernel(True),
+            checks=caught.check,
+            where=lambda case: (case.ordeal or "").startswith(caught.ordeal),
+            **options(caught),
+        ).results
+
+    return run
 
 
 def test_every_fault_has_an_ordeal():
@@ -117,12 +119,12 @@ def test_every_fault_has_an_ordeal():
 
 
 @pytest.mark.parametrize("caught", TWINS)
-def test_the_fault_fails_its_ordeal(caught):
+def test_the_fault_fails_its_ordeal(caught, results_of_faulty):
     assert any(caught.words in r.message for r in results_of_faulty(caught) if r.fails())
 
 
-@ON_GPU
-def test_stream_faults_fail_every_case_on_a_crowded_card(crowded_card):
+@pytest.mark.gpu
+def test_stream_faults_fail_every_case_on_a_crowded_card(crowded_card, results_of_faulty):
     for caught in [c for c in ON_CUDA if c.ordeal == "side_stream"] * 8:
         for result in results_of_faulty(caught):
             assert result.fails(), caught.name

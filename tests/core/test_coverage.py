@@ -10,8 +10,7 @@ import torch
 import opcheck
 from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch.kernels import KERNELS
-from tests import runs
-from tests.helpers import failure_of
+from tests.support.results import result
 
 QUICK = {"level": "quick", "dtypes": "float32"}
 
@@ -82,7 +81,7 @@ def test_a_reference_with_a_finite_gradient_judges_the_masked_row(masked_row):
     assert set(results[0].judged) == {"output", "grad.q", "grad.k", "grad.v"}
 
 
-def test_a_function_with_no_backward_pass_needs_gradients_false():
+def test_a_function_with_no_backward_pass_needs_gradients_false(failure_of):
     text = str(failure_of("tanh", ForwardOnlyTanh.apply, **QUICK))
     assert "not checked: grad.input of tanh in float32: the backward pass never ran" in text
     assert "pass gradients=False" in text
@@ -96,18 +95,18 @@ def test_compare_needs_a_backward_pass_for_inputs_that_require_a_gradient():
     assert opcheck.compare(ForwardOnlyTanh.apply, torch.tanh, x.detach())
 
 
-def test_a_numpy_function_needs_a_backward_pass_unless_its_op_has_no_gradient():
+def test_a_numpy_function_needs_a_backward_pass_unless_its_op_has_no_gradient(failure_of):
     assert "gradients=False" in str(failure_of("neg", np.negative, arrays="numpy", **QUICK))
     assert opcheck.check("neg", np.negative, arrays="numpy", gradients=False, **QUICK)
     assert opcheck.check("logical_not", np.logical_not, arrays="numpy", **QUICK)
 
 
-def test_declining_every_input_that_requires_a_gradient_is_not_green():
+def test_declining_every_input_that_requires_a_gradient_is_not_green(failure_of):
     kernel = declining(lambda x: x.requires_grad, torch.tanh)
     assert "grad.input of tanh" in str(failure_of("tanh", kernel, **QUICK))
 
 
-def test_a_dtype_that_is_declined_fails_if_it_is_named_and_is_listed_if_not():
+def test_a_dtype_that_is_declined_fails_if_it_is_named_and_is_listed_if_not(failure_of):
     kernel = declining(lambda x: x.dtype == torch.float16, torch.tanh)
     text = str(failure_of("tanh", kernel, level="quick", dtypes=["float16", "float32"]))
     assert "not checked: tanh in float16: NotImplementedError: not this one" in text
@@ -120,7 +119,7 @@ def test_compare_fails_a_named_dtype_that_is_declined():
     assert "in float16" in refusal_of(kernel, torch.tanh, x, dtypes=["float32", "float16"])
 
 
-def test_a_filter_that_leaves_a_named_dtype_no_case_fails():
+def test_a_filter_that_leaves_a_named_dtype_no_case_fails(failure_of):
     options = {"level": "quick", "dtypes": ["float16", "float32"]}
     text = str(failure_of("tanh", torch.tanh, where="*float32*", **options))
     assert "tanh in float16: where= leaves no case" in text
@@ -142,7 +141,7 @@ def test_zeros_do_not_pass_in_a_dtype_whose_cases_are_all_inconclusive():
 
 @pytest.mark.parametrize("gradients", [True, False])
 @pytest.mark.parametrize("count", [lambda x, dim: x.numel(), lambda x, dim: x.size(dim)])
-def test_a_softmax_of_single_elements_is_not_green(gradients, count):
+def test_a_softmax_of_single_elements_is_not_green(gradients, count, failure_of):
     def kernel(x, dim):
         if x.ndim and count(x, dim) != 1:
             raise NotImplementedError
@@ -153,7 +152,7 @@ def test_a_softmax_of_single_elements_is_not_green(gradients, count):
     assert "declines the cases that could have shown a fault" in text
 
 
-def test_a_failure_on_an_answer_of_nan_judges_nothing():
+def test_a_failure_on_an_answer_of_nan_judges_nothing(failure_of):
     def ones(x, dim):
         if x.numel() != 1:
             raise NotImplementedError
@@ -219,7 +218,7 @@ def test_a_mask_of_minus_infinity_is_no_undefined_gradient():
     assert opcheck.compare(masked, masked, x, mask, level="quick")
 
 
-def test_a_path_with_no_backward_pass_is_not_made_up_for_by_another():
+def test_a_path_with_no_backward_pass_is_not_made_up_for_by_another(failure_of):
     def kernel(x):
         return ForwardOnlyTanh.apply(x) if x.numel() > 64 else x.tanh()
 
@@ -257,7 +256,7 @@ def test_a_check_that_is_named_must_reach_a_verdict():
 
 
 @pytest.mark.parametrize("stage", ["forward", "backward", "neither"])
-def test_a_toggle_that_is_named_must_be_taken_with_gradients(stage):
+def test_a_toggle_that_is_named_must_be_taken_with_gradients(stage, failure_of):
     def negate(x, at):
         if stage == at and os.environ.get("ACME_FAST"):
             raise NotImplementedError("no fast path")
@@ -273,7 +272,7 @@ def test_a_toggle_that_is_named_must_be_taken_with_gradients(stage):
         assert "not checked: the toggle ACME_FAST=1 of neg: NotImplementedError" in text
 
 
-def test_a_known_exception_judges_nothing(tmp_path):
+def test_a_known_exception_judges_nothing(tmp_path, failure_of):
     def raising(x):
         raise RuntimeError("no")
 
@@ -311,7 +310,7 @@ def test_the_outputs_of_a_forward_only_op_are_still_judged(command, backend_file
     assert {f["tensor"] for r in done.results for f in r.get("findings", ())} <= {"output"}
 
 
-def test_a_named_op_that_the_backend_lacks_fails_in_every_output(command, signs_backend):
+def test_a_named_op_that_the_backend_lacks_fails_in_every_output(command, signs_backend, cli):
     source = signs_backend("{'neg': np.negative}")
     done = run(command, "-b", source, "--op", "softmax", "--op", "neg")
     assert done.status == 1
@@ -320,7 +319,7 @@ def test_a_named_op_that_the_backend_lacks_fails_in_every_output(command, signs_
         assert "not checked: softmax: the backend does not list this op" in text
     verdict = ElementTree.parse(folder / "junit.xml").find(".//testcase[@name='verdict']/failure")
     assert "not checked on own: softmax" in verdict.get("message")
-    assert runs.opcheck("report", folder, "--out", done.folder / "again")[0] == 1
+    assert cli("report", folder, "--out", done.folder / "again")[0] == 1
 
 
 def test_a_glob_asks_for_the_ops_on_offer_and_for_at_least_one(command, signs_backend):
@@ -359,20 +358,24 @@ def test_a_shard_fails_on_a_gradient_that_it_never_judged(command, numpy_backend
     ("cause", "sample", "status"),
     [("zeros-pass", None, 1), ("zeros-pass", 1, 0), ("no-backward", 1, 1)],
 )
-def test_a_sample_may_miss_the_telling_cases_of_a_tensor(tmp_path, cause, sample, status):
-    result = runs.result("inconclusive", judged=["output"], unjudged={"grad.input": cause})
-    path = runs.write(tmp_path / "in.jsonl", [result], {"sample": sample})
-    found, output = runs.opcheck("report", path, "--out", tmp_path / "out")
+def test_a_sample_may_miss_the_telling_cases_of_a_tensor(
+    tmp_path, cause, sample, status, write_results, cli
+):
+    unjudged = result("inconclusive", judged=["output"], unjudged={"grad.input": cause})
+    path = write_results(tmp_path / "in.jsonl", [unjudged], {"sample": sample})
+    found, output = cli("report", path, "--out", tmp_path / "out")
     assert found == status
     assert "grad.input of neg in float32" in output.splitlines()[-1]
 
 
-def test_a_baseline_that_excuses_a_failure_excuses_nothing_that_went_unjudged(tmp_path):
+def test_a_baseline_that_excuses_a_failure_excuses_nothing_that_went_unjudged(
+    tmp_path, write_results, cli
+):
     lacking = {"judged": ["output"], "unjudged": {"grad.input": "no-backward"}}
     raising = {"symptom": "exception", "tensor": "forward", "unjudged": {"output": "raised"}}
     for fields, status in ((lacking, 1), (raising, 1), ({"judged": ["output", "grad.input"]}, 0)):
-        path = runs.write(tmp_path / "in.jsonl", [runs.result("fail", **fields)])
-        assert runs.opcheck("diff", path, path)[0] == status
+        path = write_results(tmp_path / "in.jsonl", [result("fail", **fields)])
+        assert cli("diff", path, path)[0] == status
 
 
 def test_a_bad_declaration_is_refused(command, numpy_backend):

@@ -3,7 +3,6 @@
 import pytest
 
 from opcheck.core import gpus
-from tests.machines import machine as machine
 
 VENDORS = {"add_nvidia": "NVIDIA", "add_amd": "AMD", "add_intel": "Intel"}
 

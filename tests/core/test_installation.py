@@ -16,7 +16,6 @@ from opcheck.core import installation
 from opcheck.core.installation import Torch
 from opcheck.reference.primitives import functions
 from opcheck.tools import doctor
-from tests.machines import machine as machine
 
 ROOT = Path(__file__).parents[2]
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]

@@ -15,19 +15,8 @@ from opcheck.core import known
 from opcheck.core.userfiles import MAX_BYTES
 from opcheck.reference.ops import OPS
 from opcheck.runner.plan import load_catalogue
-from tests.helpers import failure_of
+from tests.support.known_issues import ENTRY
 
-ENTRY = """format = 1
-
-[[issue]]
-name = "scaled"
-ops = ["neg"]
-dtypes = ["float32"]
-symptoms = ["value"]
-tensors = ["output", "grad.*"]
-ceiling = 0.03
-reason = "It is 1% off — for now."
-"""
 NEWER = ENTRY.replace("format = 1", "format = 2")
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
 SHIPPED = known.load(SHIPPED_FILE, load_catalogue(), CHECKS)
@@ -54,7 +43,7 @@ def test_covered_cases_still_run_and_are_marked(options):
 @pytest.mark.parametrize(
     "kernel", [lambda x: x * -0.9, lambda x: slightly_off(x).double(), lambda x: x * torch.nan]
 )
-def test_a_larger_error_or_another_symptom_fails(options, kernel):
+def test_a_larger_error_or_another_symptom_fails(options, kernel, failure_of):
     assert any(result.fails() for result in failure_of("neg", kernel, **options()).results)
 
 
@@ -71,12 +60,12 @@ def test_a_larger_error_or_another_symptom_fails(options, kernel):
         ("ceiling", 'device = "*H100*"\nceiling'),
     ],
 )
-def test_an_entry_covers_only_what_it_names(options, change):
+def test_an_entry_covers_only_what_it_names(options, change, failure_of):
     failure = failure_of("neg", slightly_off, **options(ENTRY.replace(*change)))
     assert any(result.fails() for result in failure.results)
 
 
-def test_an_entry_that_no_longer_matches_fails(options):
+def test_an_entry_that_no_longer_matches_fails(options, failure_of):
     assert "scaled no longer occurs" in str(failure_of("neg", torch.neg, **options()))
 
 
@@ -149,7 +138,7 @@ def test_a_bad_file_is_refused_with_its_cause(options, text, words):
         known.load(options(text)["known"], OPS, CHECKS)
 
 
-def test_shipped_entries_never_apply_to_a_users_function():
+def test_shipped_entries_never_apply_to_a_users_function(failure_of):
     def accumulating_in_bfloat16(x, shape, weight=None, bias=None, eps=1e-5):
         y = F.layer_norm(x, shape, weight, None, eps)
         return y if bias is None else torch.stack([row + bias for row in y])

@@ -13,7 +13,6 @@ from hypothesis import strategies as st
 
 import opcheck
 from opcheck.tools.expect.case_globs import cover
-from tests.helpers import failure_of
 
 SAVED = Path(__file__).parents[1] / "saved"
 KERNELS = """
@@ -154,7 +153,7 @@ def spoilt(y, value, count=1):
 
 
 @pytest.mark.parametrize("factor", [0, -1, 1e-9, 1e9, torch.nan, torch.inf])
-def test_no_ceiling_excuses_an_answer_that_is_no_nearer_than_zeros(entry, factor):
+def test_no_ceiling_excuses_an_answer_that_is_no_nearer_than_zeros(entry, factor, failure_of):
     options = USUAL | {"known": entry(BROAD, version=1)}
     assert opcheck.check("neg", lambda x: spoilt(-x, 1e9), **options)[0].known == "it"
     failure = failure_of("neg", lambda x: -x * factor, **options)
@@ -177,7 +176,7 @@ def test_compare_and_check_model_hold_their_entries_too(entry):
         opcheck.check_model(model, x, kernels={"tanh": lambda x: x * 0}, known=known)
 
 
-def test_a_known_nan_does_not_excuse_the_other_elements(entry):
+def test_a_known_nan_does_not_excuse_the_other_elements(entry, failure_of):
     options = USUAL | {"known": entry('symptoms = "nonfinite"', version=1), "gradients": False}
     options["where"] = "*:rows=5,cols=19,gradients=off"
     assert opcheck.check("neg", lambda x: spoilt(-x, torch.nan), **options)[0].known == "it"
@@ -186,7 +185,7 @@ def test_a_known_nan_does_not_excuse_the_other_elements(entry):
     assert failure_of("neg", lambda x: x * torch.nan, **options)
 
 
-def test_no_ceiling_excuses_state_that_is_left_as_it_was(entry):
+def test_no_ceiling_excuses_state_that_is_left_as_it_was(entry, failure_of):
     def batch_norm(rate):
         def kernel(x, mean, var, weight=None, bias=None, training=False, momentum=0.1, eps=1e-5):
             return F.batch_norm(x, mean, var, weight, bias, training, momentum * rate, eps)
@@ -204,7 +203,7 @@ def test_no_ceiling_excuses_state_that_is_left_as_it_was(entry):
     ("bound", "words"),
     [("wrong_elements = 8", "more than 8 elements"), ("wrong_share = 0.1", "more than 0.1 of")],
 )
-def test_an_entry_bounds_how_much_of_a_tensor_is_wrong(entry, bound, words):
+def test_an_entry_bounds_how_much_of_a_tensor_is_wrong(entry, bound, words, failure_of):
     options = USUAL | {"known": entry(f"{BROAD}; {bound}")}
     assert opcheck.check("neg", lambda x: spoilt(-x, 1.0, 8), **options)[0].known == "it"
     assert words in str(failure_of("neg", lambda x: spoilt(-x, 1.0, 10), **options))
@@ -226,7 +225,7 @@ def summed_in_its_dtype(x, dim):
         ("length=4097,rows=3,values=constant", -1, "no nearer to the exact one than zeros"),
     ],
 )
-def test_an_entry_with_a_precision_is_judged_by_it(entry, case, factor, words):
+def test_an_entry_with_a_precision_is_judged_by_it(entry, case, factor, words, failure_of):
     known = entry('symptoms = "value"; precision = { accumulator = "tested" }', "cumsum")
     options = {"checks": "parity", "dtypes": "bfloat16", "known": known, "gradients": False}
     options["where"] = f"cumsum:bfloat16:{case},gradients=off"
@@ -237,7 +236,7 @@ def test_an_entry_with_a_precision_is_judged_by_it(entry, case, factor, words):
     assert words in str(failure)
 
 
-def test_a_known_error_in_one_run_of_a_case_hides_no_fault_in_another(entry):
+def test_a_known_error_in_one_run_of_a_case_hides_no_fault_in_another(entry, failure_of):
     def tanh(shares_its_output):
         kept = []
 
@@ -273,7 +272,7 @@ def test_the_globs_that_expect_writes_match_the_failures_and_no_other_case(wante
     assert len(globs) <= len(wanted)
 
 
-def test_a_gradient_that_is_known_to_be_missing_in_every_case_is_not_checked(entry):
+def test_a_gradient_that_is_known_to_be_missing_in_every_case_is_not_checked(entry, failure_of):
     known = entry('symptoms = "missing"; tensors = "grad.other"', "mul")
     options = {"dtypes": "float32", "checks": "parity", "level": "quick", "known": known}
 

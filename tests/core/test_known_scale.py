@@ -12,7 +12,7 @@ from opcheck.core.result import Result
 from opcheck.core.userfiles import read_toml
 from opcheck.reference.ops import OPS
 from opcheck.runner.settings import read_settings
-from tests.runs import opcheck, result, write
+from tests.support.results import result
 
 COUNT = 15_000
 ENTRY = """
@@ -65,9 +65,9 @@ def test_the_work_of_a_run_grows_with_entries_plus_results(large_file, work):
     assert work["__eq__"] + work["concerns"] + work["fnmatchcase"] < COUNT
 
 
-def test_so_does_that_of_expect(large_file, work, here):
+def test_so_does_that_of_expect(large_file, work, here, cli, write_results):
     size = large_file.stat().st_size
-    status, output = opcheck("expect", write(here / "run", FAILURES))
+    status, output = cli("expect", write_results(here / "run", FAILURES))
     assert (status, f"{COUNT - len(FAILURES)} removed" in output) == (0, True)
     assert work["__eq__"] + work["concerns"] + work["fnmatchcase"] < 5 * COUNT
     assert work["loads"] < 2 * size
@@ -80,11 +80,13 @@ def test_a_whole_run_names_a_few_of_the_stale_entries(large_file, command, numpy
     assert "14,997 more known issues no longer occur" in run.output
 
 
-def test_an_entry_of_many_comments_and_false_headings_is_parsed_once(here, work):
+def test_an_entry_of_many_comments_and_false_headings_is_parsed_once(
+    here, work, cli, write_results
+):
     reason = "'''\n" + "[[issue]]\n# a\n\n" * 5000 + "'''"
     text = "format = 1\n" + "# b\n" * 5000 + ENTRY.format(0).replace('"x"', reason) + "\n" * 5000
     (here / known.FILE_NAME).write_text(text)
-    assert opcheck("expect", write(here / "run", FAILURES[:1]))[0] == 0
+    assert cli("expect", write_results(here / "run", FAILURES[:1]))[0] == 0
     assert work["loads"] < 3 * len(text)
 
 

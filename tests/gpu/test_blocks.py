@@ -7,12 +7,10 @@ import numpy as np
 import pytest
 
 import opcheck
-from tests.blocks.test_block_files import bits, inputs, mixed
-from tests.blocks.test_blocks import stem
-from tests.faulty_blocks import IN_CAPTURES, IN_CUPY, IN_PASSES, backend_text
-from tests.gpu.test_cupy import VISIBLE, pytestmark
+from tests.support.blocks import stem
+from tests.support.faulty_blocks import IN_CAPTURES, IN_CUPY, IN_PASSES, backend_text
 
-__all__ = ["pytestmark"]
+pytestmark = pytest.mark.gpu("cupy")
 ROOT = Path(__file__).parents[2]
 
 
@@ -28,7 +26,7 @@ def test_each_planted_fault_is_caught(command, tmp_path, module, name, faults):
     def output(fault):
         (tmp_path / f"{fault}.py").write_text(backend_text(fault, module, name))
         words = ("repro", f"faulty:{faults[fault][0]}", "-b", f"{fault}.py:Faulty")
-        return command("opcheck", *words, PYTHONPATH=str(ROOT), **VISIBLE).output
+        return command("opcheck", *words, PYTHONPATH=str(ROOT)).output
 
     with ThreadPoolExecutor() as pool:
         for (_, words), text in zip(faults.values(), pool.map(output, faults), strict=True):
@@ -43,7 +41,7 @@ def test_the_fault_of_graphed_callables_is_found(command):
         "--check=replay",
         "--level=standard",
     )
-    run = command("opcheck", "run", "-b", "torch-cuda", *selection, **VISIBLE)
+    run = command("opcheck", "run", "-b", "torch-cuda", *selection)
     known = {r["id"].partition("ordeal=")[2]: r["known"] for r in run.results if "known" in r}
     assert (run.status, known) == (
         0,
@@ -55,16 +53,18 @@ def test_the_fault_of_graphed_callables_is_found(command):
 
 
 def test_every_op_can_be_captured_or_is_left_out(command):
-    blocks = ("--block", ROOT / "tests" / "single_nodes.py")
-    run = command("opcheck", "run", "-b", "torch-cuda", "-b", "cupy", *blocks, **VISIBLE)
+    blocks = ("--block", ROOT / "tests" / "support" / "single_nodes.py")
+    run = command("opcheck", "run", "-b", "torch-cuda", "-b", "cupy", *blocks)
     assert (run.status, run.statuses <= {"pass", "imprecise"}) == (0, True), run.output
 
 
 @pytest.mark.parametrize("backend", ["cupy", "torch-cuda"])
-def test_a_loaded_block_gives_the_same_bits_with_every_optimisation(backend, tmp_path, monkeypatch):
+def test_a_loaded_block_gives_the_same_bits_with_every_optimisation(
+    backend, tmp_path, monkeypatch, mixed, mixed_inputs, bits
+):
     for name in ("FUSION", "LAYOUT", "CUDA_GRAPHS"):
         monkeypatch.setenv(f"OPCHECK_{name}", "1")
-    block, x = mixed(), inputs(np.float16)
+    block, x = mixed(), mixed_inputs(np.float16)
     block.run(*x, backend=backend)
     block.save(tmp_path / "mixed.json")
     loaded = opcheck.load_block(tmp_path / "mixed.json")
@@ -83,8 +83,6 @@ def test_a_kernel_that_waits_within_a_capture_costs_only_its_own_cases(command, 
         "{'tanh': lambda x: (x.sum().item(), x.tanh())[1], 'dropout': torch.nn.functional.dropout}"
     )
     selection = ("--op=block_graphs_tanh", "--op=block_graphs_dropout", "--dtype=float32", "-n", 0)
-    run = command(
-        "opcheck", "run", "-b", backend_file(ops, "device = 'cuda'"), *selection, **VISIBLE
-    )
+    run = command("opcheck", "run", "-b", backend_file(ops, "device = 'cuda'"), *selection)
     wrong = {(r["op"], "GRAPHS" in r["id"]) for r in run.results if r["status"] != "pass"}
     assert (wrong, "in the node tanh_1" in run.output) == ({("block_graphs_tanh", True)}, True)

@@ -1,6 +1,5 @@
 """What only a GPU can show."""
 
-import os
 import shutil
 from pathlib import Path
 
@@ -9,15 +8,16 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from tests.helpers import failure_of, findings_of
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.gpu
 ON_GPU = {"device": "cuda", "level": "quick"}
 STRICT = opcheck.Precision()
 
 
 @pytest.mark.parametrize(("op", "kernel"), [("matmul", torch.matmul), ("conv2d", F.conv2d)])
-def test_real_tf32_passes_as_read_from_the_flags_and_fails_undeclared(matmul_flag, op, kernel):
+def test_real_tf32_passes_as_read_from_the_flags_and_fails_undeclared(
+    matmul_flag, op, kernel, failure_of
+):
     matmul_flag("fp32_precision", "tf32")
     options = {"device": "cuda", "dtypes": "float32", "checks": "parity"}
     assert opcheck.check(op, kernel, **options)
@@ -25,7 +25,7 @@ def test_real_tf32_passes_as_read_from_the_flags_and_fails_undeclared(matmul_fla
     assert "behaves like TF32" in str(failure)
 
 
-def test_real_float16_accumulation_passes_as_read_and_fails_undeclared(matmul_flag):
+def test_real_float16_accumulation_passes_as_read_and_fails_undeclared(matmul_flag, failure_of):
     matmul_flag("allow_fp16_accumulation", True)
     assert opcheck.check("matmul", torch.matmul, device="cuda", dtypes="float16")
     failure = failure_of("matmul", torch.matmul, dtypes="float16", precision=STRICT, **ON_GPU)
@@ -39,21 +39,20 @@ def test_stock_kernels_pass_under_default_flags():
     assert opcheck.check("conv2d", F.conv2d, device="cuda", dtypes=dtypes, deterministic=False)
 
 
-def test_a_result_left_on_the_host_fails():
+def test_a_result_left_on_the_host_fails(failure_of, findings_of):
     failure = failure_of("relu", lambda x: x.cpu().relu(), **ON_GPU)
     assert findings_of(failure) == {("forward", "missing")}
 
 
-def test_operands_on_two_devices_must_raise():
+def test_operands_on_two_devices_must_raise(failure_of):
     assert opcheck.check("mul", torch.mul, checks="invalid", **ON_GPU)
     failure = failure_of("mul", lambda a, b: a * b.cuda(), checks="invalid", **ON_GPU)
     assert "two_devices" in str(failure)
 
 
 def on_gpu(command, *arguments):
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES", "0")
     root = str(Path(__file__).parents[2])
-    return command("opcheck", "run", *arguments, CUDA_VISIBLE_DEVICES=visible, PYTHONPATH=root)
+    return command("opcheck", "run", *arguments, PYTHONPATH=root)
 
 
 def neg_after(backend_file, mischief):

@@ -1,6 +1,5 @@
 """What only a GPU can show of the backend `cupy`."""
 
-import os
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
@@ -8,13 +7,11 @@ import numpy as np
 import pytest
 
 from opcheck.backends.cupy import device, generator
-from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.cupy.ops import KERNELS
 from opcheck.backends.cupy.staging import staging
 from tests.emulator.census import KERNEL_NAMES
 
-pytestmark = pytest.mark.skipif(Cupy().missing() is not None, reason="needs CuPy and a GPU")
-VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+pytestmark = pytest.mark.gpu("cupy")
 WITH_EVERY_KERNEL = """
     add sum cumsum softmax layer_norm batch_norm matmul conv2d conv_transpose1d max_pool2d
     avg_pool2d embedding embedding_bag ctc_loss dropout gru
@@ -61,7 +58,7 @@ def test_every_kernel_is_clean_under_the_sanitizer(command, tmp_path, tool):
     ]
 
     def sanitized(words):
-        variables = {"OPCHECK_CACHE_DIR": str(tmp_path), **VISIBLE}
+        variables = {"OPCHECK_CACHE_DIR": str(tmp_path)}
         return command("opcheck", *words, "--strict", "--sanitizer", tool, **variables)
 
     with ThreadPoolExecutor() as pool:
@@ -81,6 +78,6 @@ def test_a_bad_index_costs_its_own_case(command, tmp_path):
         "class Wild(Cupy):\n    name, ops = 'wild', {'neg': neg}\n"
     )
     selection = ("--op=neg", "--dtype=float32", "--check=parity")
-    run = command("opcheck", "run", "-b", "wild.py:Wild", *selection, **VISIBLE)
+    run = command("opcheck", "run", "-b", "wild.py:Wild", *selection)
     [crashed] = [result for result in run.results if result["status"] != "pass"]
     assert (crashed["status"], crashed["id"][-14:]) == ("crash", "rows=5,cols=33")

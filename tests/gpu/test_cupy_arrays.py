@@ -1,18 +1,15 @@
 """Kernels on CuPy's arrays: planted faults in RawKernels, beside their sound twins."""
 
-import os
 from functools import cache
 
 import numpy as np
 import pytest
 
 import opcheck
-from opcheck.backends.cupy import CupyBackend, device
-from tests.helpers import failure_of, findings_of
+from opcheck.backends.cupy import device
 
-pytestmark = pytest.mark.skipif(CupyBackend().missing() is not None, reason="needs CuPy and a GPU")
+pytestmark = pytest.mark.gpu("cupy")
 cp = device.cupy
-VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
 OPTIONS = {"arrays": "cupy", "device": "cuda", "dtypes": "float32"}
 SOURCE = """
 extern "C" __global__ void neg(float* y, const float* x, long long first, long long end) {
@@ -61,9 +58,13 @@ def on_default_stream(x, waits, is_awaited):
     return y
 
 
-def failures(kernel, **options):
-    failure = failure_of("neg", kernel, **{"backward": backward} | OPTIONS | options)
-    return [result for result in failure.results if result.fails()], failure
+@pytest.fixture(scope="module")
+def failures(failure_of):
+    def run(kernel, **options):
+        failure = failure_of("neg", kernel, **{"backward": backward} | OPTIONS | options)
+        return [result for result in failure.results if result.fails()], failure
+
+    return run
 
 
 def test_a_sound_kernel_passes_every_ordeal():
@@ -80,25 +81,27 @@ def test_a_kernel_that_orders_another_stream_passes():
     assert {result.status for result in results if "=side_stream" in result.id} == {"pass"}
 
 
-def test_ignored_strides_fail_on_views_alone():
+def test_ignored_strides_fail_on_views_alone(failures):
     failed, _ = failures(ignoring_strides, checks="parity", level="quick")
     assert all("input@" in result.id for result in failed)
     assert any("input@transposed" in result.id for result in failed)
 
 
-def test_an_unwritten_tail_is_traced_to_the_allocation():
+def test_an_unwritten_tail_is_traced_to_the_allocation(failures):
     _, failure = failures(lambda x: neg(x, more=-1), checks="memory", where="*=guards")
     assert "memory that it allocated and never wrote" in str(failure)
 
 
 @pytest.mark.parametrize(("fault", "side"), [({"more": 1}, "after"), ({"first": -1}, "before")])
-def test_a_write_outside_the_output_is_seen_though_the_answer_is_right(fault, side):
+def test_a_write_outside_the_output_is_seen_though_the_answer_is_right(
+    fault, side, findings_of, failures
+):
     _, failure = failures(lambda x: neg(x, **fault), checks="memory", where="*=guards")
     assert findings_of(failure) == {("allocation", "out-of-bounds")}
     assert f"bytes {side} its own" in str(failure)
 
 
-def test_a_write_past_the_end_of_a_gradient_is_seen():
+def test_a_write_past_the_end_of_a_gradient_is_seen(findings_of, failures):
     wild = {"backward": lambda grad, x: neg(grad, more=1)}
     _, failure = failures(sound, checks="memory", where="*=guards", **wild)
     assert findings_of(failure) == {("allocation", "out-of-bounds")}
@@ -108,7 +111,7 @@ def test_a_write_past_the_end_of_a_gradient_is_seen():
     ("waits", "is_awaited", "cause"),
     [(False, True, "slow producer"), (True, False, "default stream is held up")],
 )
-def test_work_on_the_wrong_stream_fails(waits, is_awaited, cause):
+def test_work_on_the_wrong_stream_fails(waits, is_awaited, cause, failures):
     def astray(x):
         return on_default_stream(x, waits, is_awaited)
 
@@ -116,12 +119,12 @@ def test_work_on_the_wrong_stream_fails(waits, is_awaited, cause):
     assert cause in str(failure)
 
 
-def test_a_wrong_backward_pass_fails_on_the_gradient_alone():
+def test_a_wrong_backward_pass_fails_on_the_gradient_alone(findings_of, failures):
     _, failure = failures(sound, backward=lambda grad, x: neg(x), checks="parity", level="quick")
     assert {tensor for tensor, _ in findings_of(failure)} == {"grad.input"}
 
 
-def test_a_result_on_the_host_is_refused():
+def test_a_result_on_the_host_is_refused(failures):
     _, failure = failures(lambda x: -x.get(), checks="parity", level="quick")
     assert "on their device" in str(failure)
 
@@ -133,7 +136,7 @@ def test_cupys_own_functions_pass_in_each_dtype(dtype):
     assert {result.status for result in results if result.check == "memory"} == {"pass"}
 
 
-def test_subnormals_may_be_flushed():
+def test_subnormals_may_be_flushed(failure_of):
     options = OPTIONS | {"gradients": False, "checks": "parity", "where": "*values=*"}
     assert opcheck.check("square", cp.square, **options)
     assert failure_of("square", cp.square, precision=opcheck.Precision(), **options)
@@ -169,7 +172,7 @@ def test_a_lost_device_costs_its_own_case(command, tmp_path):
         "    name, ops, backward = 'wild', {'neg': neg}, {'neg': lambda grad, x: -grad}\n"
     )
     selection = ("--op=neg", "--dtype=float32", "--check=parity")
-    run = command("opcheck", "run", "-b", "wild.py:Wild", *selection, **VISIBLE)
+    run = command("opcheck", "run", "-b", "wild.py:Wild", *selection)
     [crashed] = [result for result in run.results if result["status"] != "pass"]
     assert (crashed["status"], crashed["id"][-14:]) == ("crash", "rows=5,cols=33")
     assert "the device was lost" in crashed["findings"][0]["text"]
@@ -179,6 +182,6 @@ def test_a_new_backend_on_cupy_passes(command):
     assert command("opcheck", "new-backend", "mine", "--arrays", "cupy").status == 0
     source = "mine/src/mine/__init__.py:MineBackend"
     for words in (["doctor"], ["run", "--op=silu", "-n", 4]):
-        run = command("opcheck", *words, "-b", source, **VISIBLE)
+        run = command("opcheck", *words, "-b", source)
         assert run.status == 0, run.output
     assert {result["status"] for result in run.results if "=guards" in result["id"]} == {"pass"}

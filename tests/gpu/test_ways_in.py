@@ -1,6 +1,5 @@
 """`compare`, `check_model` and a failure's script, with tensors on a GPU."""
 
-import os
 from contextlib import nullcontext
 
 import pytest
@@ -10,21 +9,16 @@ from torch import nn
 
 import opcheck
 from benchmarks.kernels.fused import LAYERS
-from tests.api.test_compare import failure_of, normal
-from tests.api.test_compare_modules import FEW, HOLDERS, STOCK, Norm, describe, judged, stock
-from tests.api.test_compiled_kernels import compiled
-from tests.api.test_model_gaps import after_linear
-from tests.api.test_models import UNCHECKED, Net
-from tests.helpers import findings_of
-from tests.tools.test_scripts import alone
+from tests.support.faulty_compiler import compiled
+from tests.support.modules import HOLDERS, STOCK, UNCHECKED, Net, Norm, after_linear, stock
+from tests.support.tensors import FEW, normal
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
-VISIBLE = {"CUDA_VISIBLE_DEVICES": os.environ.get("CUDA_VISIBLE_DEVICES", "0")}
+pytestmark = pytest.mark.gpu
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
-def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(name, dtype):
+def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(name, dtype, findings_of):
     layer = LAYERS[name]
     inputs = layer.inputs(dtype, "cuda")
     for kernel in layer.sound.values():
@@ -58,7 +52,7 @@ def test_a_model_passes_and_its_first_wrong_layer_is_named():
     ],
 )
 def test_a_fault_shrinks_and_its_script_fails_by_itself(
-    command, tmp_path, module, base, library, device
+    command, tmp_path, module, base, library, device, run_standalone
 ):
     pytest.importorskip(library)
     kernel = (
@@ -71,21 +65,23 @@ def test_a_fault_shrinks_and_its_script_fails_by_itself(
     )
     case = "acme:parity:neg:float32:rows=1025,cols=19,gradients=off"
     options = "-b", "acme.py:Acme", "--shrink", "--script", "bug.py"
-    done = command("opcheck", "repro", case, *options, **VISIBLE)
+    done = command("opcheck", "repro", case, *options)
     assert done.status == 1, done.output
     assert "passes with 256 rows, fails with 257" in done.output
-    shown = alone(tmp_path / "bug.py", tmp_path)
+    shown = run_standalone(tmp_path / "bug.py", tmp_path)
     assert (shown.returncode, shown.stdout[:16]) == (1, "output: 1 of 257"), shown.stderr
     (tmp_path / "mine.py").write_text(kernel.replace("1.01", "1"))
-    assert alone(tmp_path / "bug.py", tmp_path).returncode == 0
+    assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
 
 
 def on_gpu(*shape, dtype=torch.float32):
-    return normal(*shape, dtype=dtype, learns=False).cuda().requires_grad_()
+    return normal(*shape, dtype=dtype, requires_grad=False).cuda().requires_grad_()
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
-def test_a_norm_is_judged_against_pytorchs_module(dtype):
+def test_a_norm_is_judged_against_pytorchs_module(
+    dtype, describe, judged, compare_failure, findings_of
+):
     x, reference = on_gpu(8, 4096, dtype=dtype), stock(4096).to("cuda", dtype)
     kernel = Norm(4096).to("cuda", dtype)
     before = describe(kernel), describe(reference)
@@ -93,21 +89,23 @@ def test_a_norm_is_judged_against_pytorchs_module(dtype):
     assert (describe(kernel), describe(reference)) == before
     assert opcheck.compare(reference, stock(4096).to(dtype), x, **FEW)
     assert opcheck.compare(kernel, reference.requires_grad_(False), x, gradients=False, **FEW)
-    failure = failure_of(Norm(4096, factor=-100).to("cuda", dtype), reference, x, **FEW)
+    failure = compare_failure(Norm(4096, factor=-100).to("cuda", dtype), reference, x, **FEW)
     assert findings_of(failure) == {("grad.weight", "value")}
 
 
-def test_buffers_on_a_gpu_are_judged_and_left_as_they_were():
+def test_buffers_on_a_gpu_are_judged_and_left_as_they_were(
+    describe, judged, compare_failure, findings_of
+):
     kernel, reference, x = nn.BatchNorm2d(6).cuda(), nn.BatchNorm2d(6).cuda(), on_gpu(4, 6, 5, 5)
     before = describe(kernel), describe(reference)
     assert "running_var" in judged(opcheck.compare(kernel, reference, x, level="quick"))
     assert (describe(kernel), describe(reference)) == before
-    failure = failure_of(nn.BatchNorm2d(6, momentum=0.2).cuda(), reference, x, **FEW)
+    failure = compare_failure(nn.BatchNorm2d(6, momentum=0.2).cuda(), reference, x, **FEW)
     assert findings_of(failure) == {("running_mean", "value"), ("running_var", "value")}
 
 
 @pytest.mark.parametrize("name", STOCK)
-def test_pytorchs_modules_pass_against_their_copies(name):
+def test_pytorchs_modules_pass_against_their_copies(name, describe):
     build, x = STOCK[name]
     torch.manual_seed(0)
     kernel, reference = build().cuda(), build().cuda()
@@ -119,19 +117,23 @@ def test_pytorchs_modules_pass_against_their_copies(name):
     assert describe(kernel) == before
 
 
-def test_a_checkpointed_module_is_judged_on_the_backward_thread():
+def test_a_checkpointed_module_is_judged_on_the_backward_thread(findings_of, compare_failure):
     hold, x = HOLDERS["checkpoint"], on_gpu(4, 6)
     assert opcheck.compare(hold(Norm().cuda()), stock().cuda(), x, level="quick")
-    assert findings_of(failure_of(hold(Norm(factor=2).cuda()), stock().cuda(), x, **FEW))
+    assert findings_of(compare_failure(hold(Norm(factor=2).cuda()), stock().cuda(), x, **FEW))
 
 
-def test_a_module_under_inductor_passes_and_a_planted_fault_fails():
+def test_a_module_under_inductor_passes_and_a_planted_fault_fails(
+    judged, findings_of, compare_failure
+):
     x, options = on_gpu(8, 64), {"level": "quick", "checks": ["parity", "modes"]}
     kernel = torch.compile(Norm(64).cuda())
     kernel(x).sum().backward()
     assert "grad.weight" in judged(opcheck.compare(kernel, stock(64).cuda(), x, **options))
     faulty = torch.compile(Norm(64, factor=2).cuda())
-    assert findings_of(failure_of(faulty, stock(64).cuda(), x, **FEW)) == {("grad.weight", "value")}
+    assert findings_of(compare_failure(faulty, stock(64).cuda(), x, **FEW)) == {
+        ("grad.weight", "value")
+    }
 
 
 @pytest.mark.parametrize("wrong_from", [9, 10**6])
@@ -153,7 +155,7 @@ def test_a_compiled_backward_pass_has_no_limit_on_its_own_thread(wrong_from):
         assert opcheck.compare(Tanh.apply, torch.tanh, on_gpu(5), **options)
 
 
-def test_a_triton_launch_needs_a_skip_or_a_function_with_a_reference():
+def test_a_triton_launch_needs_a_skip_or_a_function_with_a_reference(judged):
     triton = pytest.importorskip("triton")
     global tl
     tl = triton.language
@@ -185,7 +187,7 @@ def test_a_triton_launch_needs_a_skip_or_a_function_with_a_reference():
         check(Double.apply, references={Double: lambda x: 3 * x})
 
 
-def test_llamas_layers_pass_and_its_model_needs_no_skip():
+def test_llamas_layers_pass_and_its_model_needs_no_skip(judged):
     llama = pytest.importorskip("transformers.models.llama.modeling_llama")
     sizes = {"hidden_size": 32, "intermediate_size": 48, "num_attention_heads": 2}
     config, x = llama.LlamaConfig(vocab_size=50, num_hidden_layers=1, **sizes), on_gpu(2, 5, 32)

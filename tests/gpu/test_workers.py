@@ -16,7 +16,7 @@ from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.workers import WORKING_BYTES
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA GPU")
+pytestmark = pytest.mark.gpu
 alone = pytest.mark.skipif(
     "PYTEST_XDIST_WORKER" in os.environ, reason="needs the card to itself, so run it without -n"
 )

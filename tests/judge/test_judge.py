@@ -19,7 +19,6 @@ from opcheck.core.precision import Precision
 from opcheck.judge.budget import Budget
 from opcheck.judge.wording import locate_errors
 from opcheck.reference.ops import OPS
-from tests.helpers import failure_of
 
 INF, NAN = np.inf, np.nan
 
@@ -138,7 +137,9 @@ def flushing_exp(x):
         ),
     ],
 )
-def test_a_failure_names_the_precision_that_then_passes(op, kernel, dtype, words, precision):
+def test_a_failure_names_the_precision_that_then_passes(
+    op, kernel, dtype, words, precision, failure_of
+):
     options = {"dtypes": dtype, "level": "quick"}
     message = str(failure_of(op, kernel, **options))
     assert f"behaves like {words};" in message
@@ -146,13 +147,13 @@ def test_a_failure_names_the_precision_that_then_passes(op, kernel, dtype, words
     assert opcheck.check(op, kernel, precision=precision, **options)
 
 
-def test_declaring_tf32_excuses_no_other_fault():
+def test_declaring_tf32_excuses_no_other_fault(failure_of):
     kernel = forward_by(lambda a, b: a @ b * 1.01, torch.matmul)
     options = {"dtypes": "float32", "level": "quick", "precision": Precision(matmul_input="tf32")}
     assert failure_of("matmul", kernel, **options).results[0].status == "fail"
 
 
-def test_a_message_says_got_wanted_allowed_where_and_how_to_rerun():
+def test_a_message_says_got_wanted_allowed_where_and_how_to_rerun(failure_of):
     def kernel(x):
         return F.relu(x) + (torch.arange(x.shape[-1]) >= 16)
 
@@ -225,7 +226,7 @@ def test_a_subnormal_float64_result_keeps_its_budget():
     assert statuses == ["pass", "fail"]
 
 
-def test_errors_build_up_in_ctc_where_its_frames_repeat():
+def test_errors_build_up_in_ctc_where_its_frames_repeat(failure_of):
     def is_constant(case):
         return case.values == "constant"
 

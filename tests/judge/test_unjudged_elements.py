@@ -8,10 +8,10 @@ from opcheck.cases.generate import generate_parity_cases
 from opcheck.checks.trial import Trial
 from opcheck.core.precision import Precision
 from opcheck.reference.ops import OPS
-from tests.reference.test_tied_indices import fails, normal, passes
+from tests.support.ties import normal
 
 
-def test_the_least_number_of_a_signed_type_is_judged():
+def test_the_least_number_of_a_signed_type_is_judged(passes, fails):
     def quantise(x):
         return (x * 64).clamp(-128, 127).to(torch.int8)
 
@@ -23,7 +23,7 @@ def test_the_least_number_of_a_signed_type_is_judged():
     fails(wraps, quantise, x)
 
 
-def test_the_greatest_int64_as_a_sentinel_is_judged():
+def test_the_greatest_int64_as_a_sentinel_is_judged(passes, fails):
     def marked(x, sentinel=2**63 - 1):
         return torch.where(x > 1, sentinel, torch.arange(len(x)))
 
@@ -31,7 +31,7 @@ def test_the_greatest_int64_as_a_sentinel_is_judged():
     fails(lambda x: marked(x, 2**31 - 1), marked, normal(50))
 
 
-def test_a_doubtful_rounding_beside_a_maximum_is_judged():
+def test_a_doubtful_rounding_beside_a_maximum_is_judged(passes, fails):
     def steps(x):
         return x * (100 / x.abs().amax(-1, keepdim=True))
 
@@ -47,7 +47,7 @@ def test_a_doubtful_rounding_beside_a_maximum_is_judged():
     fails(garbage_halfway, quantise, x)
 
 
-def test_a_gradient_near_overflow_is_right_or_not_finite():
+def test_a_gradient_near_overflow_is_right_or_not_finite(passes, fails):
     def with_gradient_times(factor):
         def kernel(x, scale):
             x = x.clone()

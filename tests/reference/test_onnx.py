@@ -11,7 +11,7 @@ import pytest
 from onnx.backend.test.case.node import collect_testcases
 
 from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_INTEGERS, round_to, to_float64
-from tests.onnx_nodes import NODES, Beyond, beyond, ours
+from tests.support.onnx_nodes import NODES, Beyond, beyond, ours
 
 FIGURES = Path(__file__).parents[2] / "docs" / "figures.md"
 SMALL_INTEGERS = ("int8", "int16", "uint8", "uint16", "uint32", "uint64")

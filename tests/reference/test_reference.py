@@ -17,7 +17,6 @@ from opcheck.reference.engine import as_var
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.reference.primitives import functions
-from tests.helpers import on_kernel
 
 # Elsewhere PyTorch has conventions and faults of its own, which the judge's tests cover.
 TAME = ("normal", "positive", "broad", "masked")
@@ -29,7 +28,7 @@ def tame_cases(op, level="quick", check="parity"):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_agrees_with_torch_in_float64(op):
+def test_agrees_with_torch_in_float64(op, on_kernel):
     compared, backend = 0, TorchCpu()
     # The last of several kernels takes every call.
     kernel = list(backend.kernels(op))[-1 if op.startswith(("conv", "lstm", "scaled")) else 0]

@@ -10,8 +10,7 @@ from opcheck.backends.torch.function import FunctionBackend
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.reference.definition import OPS, USERS_OPS
-from tests.helpers import failure_of, findings_of
-from tests.reference.test_tied_indices import fails, normal, order, passes, tied
+from tests.support.ties import normal, order, tied
 
 
 def shares_of(hits, way):
@@ -102,7 +101,7 @@ def test_the_catalogue(op, words, way, dtype):
 
 
 @pytest.mark.parametrize("way", ["last", "all", "none"])
-def test_a_default_check_meets_ties(way):
+def test_a_default_check_meets_ties(way, findings_of, failure_of):
     kernel, options = kernel_of("maximum", way), {"dtypes": "float32", "level": "quick"}
     options["where"] = lambda case: case.params["operand"] == "tensor"
     if way in SOUND:
@@ -182,7 +181,7 @@ COMPARED = {
 
 @pytest.mark.parametrize("way", SOUND + FAULTY)
 @pytest.mark.parametrize("name", COMPARED)
-def test_compare(name, way):
+def test_compare(name, way, passes, fails):
     reference, kernel, shapes = COMPARED[name]
     inputs = [(tied(*shape, levels=4, seed=n) + 1.5) / 2 for n, shape in enumerate(shapes)]
     inputs = [x.requires_grad_() for x in inputs]
@@ -192,7 +191,7 @@ def test_compare(name, way):
 
 
 @pytest.mark.parametrize("way", ["last", "even", "all", "none"])
-def test_ties_that_only_rounding_makes(way):
+def test_ties_that_only_rounding_makes(way, passes, fails):
     x, y = (normal(200, 9, dtype=torch.bfloat16, seed=n).div(8).add(1) for n in (1, 2))
     (passes if way in SOUND else fails)(
         lambda x, y: Greatest.apply(x * y, way),
@@ -203,7 +202,7 @@ def test_ties_that_only_rounding_makes(way):
     )
 
 
-def test_one_tie_among_many_rows_is_enough():
+def test_one_tie_among_many_rows_is_enough(passes, fails):
     x = normal(500, 9)
     x[123, :2] = 5
     reference, x = (lambda x: x.amax(-1)), x.requires_grad_()
@@ -212,7 +211,7 @@ def test_one_tie_among_many_rows_is_enough():
 
 
 @pytest.mark.parametrize("way", ["last", "uneven", "all", "none"])
-def test_second_derivatives_follow_the_same_shares(way):
+def test_second_derivatives_follow_the_same_shares(way, passes, fails):
     def kernel(x):
         return Greatest.apply(x.tanh(), way).square()
 
@@ -225,7 +224,7 @@ def test_second_derivatives_follow_the_same_shares(way):
 
 
 @pytest.mark.parametrize("way", ["first", "any", "all", "none"])
-def test_ops_in_numpys_style(way):
+def test_ops_in_numpys_style(way, findings_of, failure_of):
     @opcheck.op({"x": ("rows", 40)}, sizes={"rows": 5}, dtypes=["float32"])
     def tied_peak(x):
         return np.max(x, axis=-1) + np.where(x > x[:, :1], x, x[:, :1])[:, 1]

@@ -5,34 +5,7 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
-from tests.helpers import failure_of
-
-
-def is_as_given(case):
-    return not case.layouts and case.params.get("scale", "given") == "given"
-
-
-FORWARD = {"checks": "parity", "level": "quick", "gradients": False, "where": is_as_given}
-
-
-def tied(*shape, levels=3, dtype=torch.float32, seed=0):
-    """Few distinct values, zero among them."""
-    generator = torch.Generator().manual_seed(seed)
-    return (torch.randint(levels, shape, generator=generator) - levels + 1).to(dtype)
-
-
-def normal(*shape, dtype=torch.float32, seed=1):
-    return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).to(dtype)
-
-
-def order(x, way, descending=True):
-    """Sort along the last axis, with equal values in the first, the last or a shuffled order."""
-    n = x.shape[-1]
-    keys = {"first": torch.arange(n), "last": -torch.arange(n), "any": normal(*x.shape)}[way]
-    before = keys.expand(x.shape).argsort(-1)
-    return before.gather(
-        -1, x.gather(-1, before).argsort(dim=-1, descending=descending, stable=True)
-    )
+from tests.support.ties import FORWARD, normal, order, tied
 
 
 def picked(x, way, part, descending=True):
@@ -56,18 +29,6 @@ def pooled(x, way):
 def halved(x, way):
     values, ids = picked(x.unflatten(-1, (2, 6)), way, 0)
     return values, ids + torch.tensor([0, 6])
-
-
-def passes(kernel, reference, *inputs, **options):
-    results = opcheck.compare(kernel, reference, *inputs, **FORWARD | options)
-    assert {result.status for result in results} == {"pass"}
-    assert not any(result.unjudged for result in results)
-
-
-def fails(kernel, reference, *inputs, **options):
-    with pytest.raises(opcheck.CheckFailed) as raised:
-        opcheck.compare(kernel, reference, *inputs, **FORWARD | options)
-    assert raised.value.results[0].status == "fail"
 
 
 # Each is a reference, and a kernel that takes the way to break ties. The last result is the index.
@@ -120,14 +81,14 @@ def plain(reference):
 
 @pytest.mark.parametrize("way", ["first", "last", "any"])
 @pytest.mark.parametrize("name", PICKS)
-def test_every_valid_index_passes(name, way):
+def test_every_valid_index_passes(name, way, passes):
     reference, kernel = PICKS[name]
     passes(lambda x: as_returned(kernel(x, way)), plain(reference), tied(3, 5, 12))
 
 
 @pytest.mark.parametrize("garbage", [-12345, 10**6])
 @pytest.mark.parametrize("name", PICKS)
-def test_one_index_out_of_range_fails(name, garbage):
+def test_one_index_out_of_range_fails(name, garbage, fails):
     reference, sound = PICKS[name]
 
     def kernel(x):
@@ -139,7 +100,7 @@ def test_one_index_out_of_range_fails(name, garbage):
 
 
 @pytest.mark.parametrize("name", [name for name in PICKS if name != "column"])
-def test_an_index_of_a_value_that_does_not_tie_fails(name):
+def test_an_index_of_a_value_that_does_not_tie_fails(name, fails):
     reference, sound = PICKS[name]
 
     def kernel(x):
@@ -149,7 +110,7 @@ def test_an_index_of_a_value_that_does_not_tie_fails(name):
 
 
 @pytest.mark.parametrize("name", ["topk", "unsorted", "sort", "sliced", "looked_up"])
-def test_an_index_that_repeats_fails(name):
+def test_an_index_that_repeats_fails(name, fails):
     reference, sound = PICKS[name]
 
     def kernel(x):
@@ -160,7 +121,7 @@ def test_an_index_that_repeats_fails(name):
     fails(kernel, plain(reference), torch.ones(3, 5, 12))
 
 
-def test_a_topk_in_any_order_must_hold_the_clear_winner():
+def test_a_topk_in_any_order_must_hold_the_clear_winner(passes, fails):
     x = torch.tensor([[9.0, 1, 1, 1, 0]])
 
     def reference(x):
@@ -171,7 +132,7 @@ def test_a_topk_in_any_order_must_hold_the_clear_winner():
 
 
 @pytest.mark.parametrize("computed", [lambda x: x, torch.sigmoid], ids=["given", "computed"])
-def test_a_stable_sort_leaves_no_choice(computed):
+def test_a_stable_sort_leaves_no_choice(computed, passes, fails):
     def reference(x):
         return computed(x).argsort(dim=-1, descending=True, stable=True)
 
@@ -189,7 +150,7 @@ def test_a_stable_sort_leaves_no_choice(computed):
     ],
     ids=["long", "masked", "integers", "nan"],
 )
-def test_ties_among_unusual_values(x):
+def test_ties_among_unusual_values(x, passes, fails):
     passes(lambda x: order(x, "any")[:, :3], lambda x: x.topk(3).indices, x)
     passes(lambda x: order(x, "any")[:, 0] + 2, lambda x: x.argmax(1) + 2, x)
     fails(lambda x: order(x, "any")[:, [0, 1, 1]], lambda x: x.topk(3).indices, x)
@@ -210,7 +171,7 @@ def routing(logits):
 
 @pytest.mark.parametrize("wide", [False, True])
 @pytest.mark.parametrize("way", ["first", "last", "any"])
-def test_routing_with_near_ties_in_bfloat16(way, wide):
+def test_routing_with_near_ties_in_bfloat16(way, wide, passes):
     logits = (normal(64, 32, dtype=torch.bfloat16) / 4).requires_grad_()
     passes(
         lambda x: route(x, lambda p: order(p, way)[:, :4], wide), routing, logits, gradients=True
@@ -218,7 +179,7 @@ def test_routing_with_near_ties_in_bfloat16(way, wide):
 
 
 @pytest.mark.parametrize("columns", [[0, 1, 2, 2], [0, 1, 2, 20]])
-def test_wrong_routing_at_near_ties_fails(columns):
+def test_wrong_routing_at_near_ties_fails(columns, fails):
     def choose(scores):
         top, ids = picked(scores, "first", slice(None))
         return torch.where(top[:, 2:3] == top[:, 3:4], ids[:, columns], ids[:, :4])
@@ -243,7 +204,7 @@ GATHERS = {
 
 
 @pytest.mark.parametrize("name", GATHERS)
-def test_what_is_gathered_must_follow_some_valid_index(name):
+def test_what_is_gathered_must_follow_some_valid_index(name, passes, fails):
     use, choose = GATHERS[name]
     inputs = (tied(20, 8, levels=5) + 9).requires_grad_(), normal(8, 6).requires_grad_()
     k = choose(inputs[0]).shape[1]
@@ -263,7 +224,7 @@ def test_what_is_gathered_must_follow_some_valid_index(name):
     fails(wrong, reference, *inputs)
 
 
-def test_weights_must_belong_to_the_indices_that_are_returned():
+def test_weights_must_belong_to_the_indices_that_are_returned(passes, fails):
     def kernel(x, y, way):
         return y.gather(1, order(x, way)[:, :2]), order(x, "last")[:, :2]
 
@@ -275,7 +236,7 @@ def test_weights_must_belong_to_the_indices_that_are_returned():
     fails(lambda x, y: kernel(x, y, "first"), reference, tied(9, 8), normal(9, 8))
 
 
-def test_routing_within_the_best_groups():
+def test_routing_within_the_best_groups(passes, fails):
     def grouped(x, choose):
         groups = choose(x.view(-1, 4, 4).amax(-1), 2)
         mask = torch.zeros(len(x), 4, dtype=torch.bool).scatter(1, groups, True)
@@ -289,7 +250,7 @@ def test_routing_within_the_best_groups():
     fails(lambda x: order(x, "any")[:, :3], reference, x)
 
 
-def test_what_cannot_be_traced_to_its_choices_is_not_judged():
+def test_what_cannot_be_traced_to_its_choices_is_not_judged(passes):
     def total(y, ids):
         return y.gather(1, ids).sum()
 
@@ -306,7 +267,7 @@ def test_what_cannot_be_traced_to_its_choices_is_not_judged():
     assert {result.status for result in raised.value.results} == {"inconclusive"}
 
 
-def test_the_catalogue_judges_pooling_indices_at_ties():
+def test_the_catalogue_judges_pooling_indices_at_ties(failure_of):
     def last(input, output_size, return_indices):
         y, ids = F.adaptive_max_pool1d(input.flip(-1), output_size, True)
         return y.flip(-1), input.shape[-1] - 1 - ids.flip(-1)

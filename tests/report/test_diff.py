@@ -2,7 +2,7 @@
 
 import pytest
 
-from tests.runs import PICTURE, opcheck, result, write
+from tests.support.results import PICTURE, result
 
 OTHER = result(op="abs")
 KNOWN = {"known": "entry"}
@@ -66,21 +66,22 @@ def wrong(error, lost):
         (result("crash", **KNOWN), result("imprecise"), 0, "fixes"),
     ],
 )
-def test_each_change_is_listed_and_judged(here, old, new, status, heading):
+def test_each_change_is_listed_and_judged(here, old, new, status, heading, write_results, cli):
     sides = [
-        write(here / name, [OTHER, *filter(None, [r])]) for name, r in (("a", old), ("b", new))
+        write_results(here / name, [OTHER, *filter(None, [r])])
+        for name, r in (("a", old), ("b", new))
     ]
-    code, output = opcheck("diff", *sides)
+    code, output = cli("diff", *sides)
     *listed, verdict = output.splitlines()
     assert (code, verdict.startswith("OK")) == (status, status == 0)
     assert listed[:1] == ([f"{heading}: 1"] if heading else [])
     assert all("acme:parity:neg:float32:rows=5" in line for line in listed[1:])
 
 
-def test_growth_within_the_budget_fails_a_strict_run_on_the_same_data(here):
-    old, grown = write(here / "a", [result()]), [result(budget_used=0.9)]
-    assert opcheck("diff", old, write(here / "b", grown, {"strict": True}))[0] == 1
-    assert opcheck("diff", old, write(here / "b", grown, {"strict": True, "seed": 1}))[0] == 0
+def test_growth_within_the_budget_fails_a_strict_run_on_the_same_data(here, write_results, cli):
+    old, grown = write_results(here / "a", [result()]), [result(budget_used=0.9)]
+    assert cli("diff", old, write_results(here / "b", grown, {"strict": True}))[0] == 1
+    assert cli("diff", old, write_results(here / "b", grown, {"strict": True, "seed": 1}))[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -94,13 +95,16 @@ def test_growth_within_the_budget_fails_a_strict_run_on_the_same_data(here):
         (result("inconclusive"), False),
     ],
 )
-def test_what_chance_explains_is_no_regression_of_a_kernel_that_may_vary(here, new, is_luck):
-    old = write(here / "a", [OTHER, result(op=new["op"], check=new["check"])])
+def test_what_chance_explains_is_no_regression_of_a_kernel_that_may_vary(
+    here, new, is_luck, write_results, cli
+):
+    old = write_results(here / "a", [OTHER, result(op=new["op"], check=new["check"])])
     graphs = {"block_a": {"": "neg_1 = neg(input=x) -> float32[3]"}}
     for varying, status in (("n?g", int(not is_luck)), ("abs", 1)):
         plan = {"nondeterministic": {"acme": [varying]}}
         assert (
-            opcheck("diff", old, write(here / "b", [OTHER, new], plan, graphs=graphs))[0] == status
+            cli("diff", old, write_results(here / "b", [OTHER, new], plan, graphs=graphs))[0]
+            == status
         )
 
 
@@ -113,23 +117,25 @@ def test_what_chance_explains_is_no_regression_of_a_kernel_that_may_vary(here, n
         (1e9, "modes", "value", 1),
     ],
 )
-def test_nor_is_it_whether_garbage_repeats(here, error, check, symptom, status):
+def test_nor_is_it_whether_garbage_repeats(here, error, check, symptom, status, write_results, cli):
     wrong = result("fail", error=error)
-    old = write(here / "a", [wrong, result(check=check)])
+    old = write_results(here / "a", [wrong, result(check=check)])
     assert (
-        opcheck(
-            "diff", old, write(here / "b", [wrong, result("fail", check=check, symptom=symptom)])
+        cli(
+            "diff",
+            old,
+            write_results(here / "b", [wrong, result("fail", check=check, symptom=symptom)]),
         )[0]
         == status
     )
 
 
-def test_garbage_in_one_call_does_not_excuse_a_wrong_answer_in_another(here):
+def test_garbage_in_one_call_does_not_excuse_a_wrong_answer_in_another(here, write_results, cli):
     garbage, other = result("fail", error=1e9), {"check": "memory", "case": "rows=9,ordeal=guards"}
-    old = write(here / "a", [garbage, result(**other)])
+    old = write_results(here / "a", [garbage, result(**other)])
     for error, status in ((None, 0), (0.5, 1)):
-        new = write(here / "b", [garbage, result("fail", error=error, **other)])
-        assert opcheck("diff", old, new)[0] == status
+        new = write_results(here / "b", [garbage, result("fail", error=error, **other)])
+        assert cli("diff", old, new)[0] == status
 
 
 @pytest.mark.parametrize("plan", [{"seed": 1}, {"nondeterministic": {"acme": ["neg"]}}])
@@ -142,14 +148,16 @@ def test_garbage_in_one_call_does_not_excuse_a_wrong_answer_in_another(here):
         (ONE_WRONG, ALL_WRONG, 1),
     ],
 )
-def test_errors_that_may_scatter_are_held_to_the_worst_of_their_op(here, plan, old, new, status):
+def test_errors_that_may_scatter_are_held_to_the_worst_of_their_op(
+    here, plan, old, new, status, write_results, cli
+):
     worst = result("fail", case="rows=6", error=0.01)
-    write(here / "a", [worst, result("fail", **old)])
-    write(here / "b", [worst, result("fail", **new)], plan)
-    assert opcheck("diff", "a", "b")[0] == status
+    write_results(here / "a", [worst, result("fail", **old)])
+    write_results(here / "b", [worst, result("fail", **new)], plan)
+    assert cli("diff", "a", "b")[0] == status
 
 
-def test_a_large_error_in_one_tensor_hides_no_growth_in_another(here):
+def test_a_large_error_in_one_tensor_hides_no_growth_in_another(here, cli, write_results):
     def both(error):
         [output], [gradient] = (
             result("fail", **fields)["findings"]
@@ -157,50 +165,54 @@ def test_a_large_error_in_one_tensor_hides_no_growth_in_another(here):
         )
         return [result("fail", findings=[output, gradient])]
 
-    status, output = opcheck("diff", write(here / "a", both(0.01)), write(here / "b", both(0.5)))
+    status, output = cli(
+        "diff", write_results(here / "a", both(0.01)), write_results(here / "b", both(0.5))
+    )
     assert (status, "grad.input from a relative error of 0.01 to 0.5" in output) == (1, True)
 
 
 @pytest.mark.parametrize(("cause", "status"), [("undefined", 0), ("forward-only", 1)])
-def test_on_other_data_a_tensor_is_lost_only_by_the_kernels_doing(here, cause, status):
+def test_on_other_data_a_tensor_is_lost_only_by_the_kernels_doing(
+    here, cause, status, write_results, cli
+):
     same = result(case="rows=6", **BOTH)
-    write(here / "a", [same, result(**BOTH)])
+    write_results(here / "a", [same, result(**BOTH)])
     lacking = result(judged=["output"], unjudged={"grad.input": cause})
-    code, output = opcheck("diff", "a", write(here / "b", [same, lacking], {"seed": 1}))
+    code, output = cli("diff", "a", write_results(here / "b", [same, lacking], {"seed": 1}))
     assert (code, "without grad.input" in output) == (status, bool(status))
 
 
-def test_a_backend_that_is_gone_is_lost_coverage(here):
-    old = write(here / "a", [result(), result(backend="other")])
-    status, output = opcheck("diff", old, write(here / "b", [result()]))
+def test_a_backend_that_is_gone_is_lost_coverage(here, write_results, cli):
+    old = write_results(here / "a", [result(), result(backend="other")])
+    status, output = cli("diff", old, write_results(here / "b", [result()]))
     assert (status, "other:parity:neg:float32:rows=5: pass -> not run" in output) == (1, True)
 
 
-def test_each_machine_is_compared_with_its_own_past(here):
+def test_each_machine_is_compared_with_its_own_past(here, write_results, cli):
     for side in ("old", "new"):
         (here / side).mkdir()
-    write(here / "old" / "1.jsonl", [result("fail")], device="A100")
-    write(here / "old" / "2.jsonl", [result()], device="H100")
-    write(here / "new" / "1.jsonl", [result("fail")], device="H100")
-    write(here / "new" / "2.jsonl", [result("fail")], device="A100")
-    status, output = opcheck("diff", "old", "new")
+    write_results(here / "old" / "1.jsonl", [result("fail")], device="A100")
+    write_results(here / "old" / "2.jsonl", [result()], device="H100")
+    write_results(here / "new" / "1.jsonl", [result("fail")], device="H100")
+    write_results(here / "new" / "2.jsonl", [result("fail")], device="A100")
+    status, output = cli("diff", "old", "new")
     assert (status, output.count("rows=5"), "on acme (H100)" in output) == (1, 1, True)
 
 
-def test_an_incomplete_run_is_no_verdict(here):
-    whole = write(here / "a", [result(), OTHER])
+def test_an_incomplete_run_is_no_verdict(here, write_results, cli):
+    whole = write_results(here / "a", [result(), OTHER])
     (here / "b").write_bytes(whole.read_bytes()[:-9])
-    assert opcheck("diff", "a", "b")[0] == 3
-    status, output = opcheck("diff", "b", "a")
+    assert cli("diff", "a", "b")[0] == 3
+    status, output = cli("diff", "b", "a")
     assert (status, "the baseline is incomplete" in output) == (0, True)
 
 
-def test_a_long_list_shows_every_op_and_all_of_it_on_request(here):
+def test_a_long_list_shows_every_op_and_all_of_it_on_request(here, write_results, cli):
     cases = [{"case": f"rows={n}"} for n in range(60)] + [{"op": "abs"}]
-    write(here / "a", [result(**case) for case in cases])
-    write(here / "b", [result("fail", **case) for case in cases])
-    assert ":abs:" in opcheck("diff", "a", "b")[1]
-    assert [opcheck("diff", "a", "b", *more)[1].count("-> fail") for more in ([], ["--all"])] == [
+    write_results(here / "a", [result(**case) for case in cases])
+    write_results(here / "b", [result("fail", **case) for case in cases])
+    assert ":abs:" in cli("diff", "a", "b")[1]
+    assert [cli("diff", "a", "b", *more)[1].count("-> fail") for more in ([], ["--all"])] == [
         40,
         61,
     ]

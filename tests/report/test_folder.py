@@ -11,9 +11,8 @@ import pytest
 from opcheck import UsageError
 from opcheck.core.userfiles import replacing
 from opcheck.report.folder import lock_folder, require_replaceable
-from tests.processes import DEADLINE, background, wait_until
-from tests.runner.test_scale import shard
-from tests.runs import opcheck, result, write
+from tests.support.deadline import DEADLINE
+from tests.support.results import result
 
 SAVED = Path(__file__).parents[1] / "saved"
 REPORT = ["summary.md", "index.html", "junit.xml", "results.jsonl"]
@@ -53,13 +52,13 @@ def ids_in(path):
 
 
 @pytest.mark.parametrize("name", REPORT)
-def test_report_refuses_to_replace_a_file_of_the_users(here, reports, name):
+def test_report_refuses_to_replace_a_file_of_the_users(here, reports, name, cli, write_results):
     (reports / name).write_text(USERS[name])
-    status, output = opcheck("report", write(here / "run", [result()]))
+    status, output = cli("report", write_results(here / "run", [result()]))
     assert (status, f"{name} exists" in output, "another --out" in output) == (2, True, True)
     assert contents(reports) == {name: USERS[name].encode()}
     (reports / name).rename(reports / f"my-{name}")
-    assert [opcheck("report", "run")[0] for _ in range(2)] == [0, 0]
+    assert [cli("report", "run")[0] for _ in range(2)] == [0, 0]
 
 
 @pytest.mark.parametrize(
@@ -84,22 +83,24 @@ def test_what_the_first_release_wrote_is_replaced(command, signs_backend, report
     require_replaceable(reports, USERS)
 
 
-def test_one_command_writes_a_folder_at_a_time(command, numpy_backend, here):
+def test_one_command_writes_a_folder_at_a_time(
+    command, numpy_backend, here, background, wait_until, write_results, cli
+):
     source = numpy_backend("{'neg': wait}", "backward = {'neg': lambda g, x: -g}", WAITING)
     with background(here, *RUN, source) as first:
         wait_until((here / "began").exists)
-        report = ("opcheck", "report", write(here / "other", [result()]))
+        report = ("opcheck", "report", write_results(here / "other", [result()]))
         for line in ((*RUN, source), (*PYTEST, source), (*BENCH, source), report):
             second = command(*line)
             assert second.status in (2, 4), second.output
             assert "another opcheck is writing" in second.output
-        assert opcheck(*report[1:], "--out", "elsewhere")[0] == 0
+        assert cli(*report[1:], "--out", "elsewhere")[0] == 0
         (here / "go").touch()
         assert first.wait(DEADLINE) == 0
-    assert opcheck("report", "reports")[0] == 0
+    assert cli("report", "reports")[0] == 0
 
 
-def test_a_killed_run_does_not_block_the_next(numpy_backend, here):
+def test_a_killed_run_does_not_block_the_next(numpy_backend, here, background, wait_until):
     source = numpy_backend("{'neg': wait}", "", WAITING)
     with background(here, *RUN, source):
         wait_until((here / "began").exists)
@@ -107,29 +108,31 @@ def test_a_killed_run_does_not_block_the_next(numpy_backend, here):
         require_replaceable(here / "reports", REPORT)
 
 
-def test_the_stored_results_are_shown_without_losing_the_last_run(here, reports):
-    last = write(reports / "results.jsonl", [result()]).read_bytes()
-    stored = write(here / "gpu", [result(backend="gpu")]).read_bytes()
+def test_the_stored_results_are_shown_without_losing_the_last_run(
+    here, reports, write_results, cli
+):
+    last = write_results(reports / "results.jsonl", [result()]).read_bytes()
+    stored = write_results(here / "gpu", [result(backend="gpu")]).read_bytes()
     (reports / "gpu.jsonl.xz").write_bytes(lzma.compress(stored))
     for _ in range(2):
-        status, output = opcheck("report", "reports/gpu.jsonl.xz")
+        status, output = cli("report", "reports/gpu.jsonl.xz")
         assert (status, "reports/merged.jsonl" in output) == (0, True)
         assert (reports / "results.jsonl").read_bytes() == last
     assert ids_in(reports / "merged.jsonl") == [result(backend="gpu")["id"]]
     assert "gpu" in (reports / "summary.md").read_text("utf-8")
 
 
-def test_a_run_that_is_merged_with_others_stays_as_it_is(here, reports):
-    own = shard(reports, 1, "results").read_bytes()
-    assert opcheck("report", "reports", shard(here, 2), shard(here, 3))[0] == 0
+def test_a_run_that_is_merged_with_others_stays_as_it_is(here, reports, write_shard, cli):
+    own = write_shard(reports, 1, "results").read_bytes()
+    assert cli("report", "reports", write_shard(here, 2), write_shard(here, 3))[0] == 0
     assert (reports / "results.jsonl").read_bytes() == own
     assert len(ids_in(reports / "merged.jsonl")) == 3
 
 
-def test_a_merged_file_of_the_users_is_not_replaced(here, reports):
-    write(reports / "results.jsonl", [result()])
-    own = write(reports / "merged.jsonl", [result(op="abs")]).read_bytes()
-    status, output = opcheck("report", "reports", "reports/merged.jsonl")
+def test_a_merged_file_of_the_users_is_not_replaced(here, reports, write_results, cli):
+    write_results(reports / "results.jsonl", [result()])
+    own = write_results(reports / "merged.jsonl", [result(op="abs")]).read_bytes()
+    status, output = cli("report", "reports", "reports/merged.jsonl")
     assert (status, "merged.jsonl exists" in output) == (2, True)
     assert (reports / "merged.jsonl").read_bytes() == own
 
@@ -142,15 +145,17 @@ def test_a_merged_file_of_the_users_is_not_replaced(here, reports):
         ("shards", ".", "merged.jsonl"),
     ],
 )
-def test_each_merge_of_shards_is_of_their_latest_results(here, shards, named, merged):
+def test_each_merge_of_shards_is_of_their_latest_results(
+    here, shards, named, merged, write_shard, cli
+):
     for number in (1, 2, 3):
         (here / shards / str(number)).mkdir(parents=True)
-        shard(here / shards / str(number), number, "results")
+        write_shard(here / shards / str(number), number, "results")
     last = here / shards / "3" / "results.jsonl"
     shutil.copy(last, last.with_name("baseline.jsonl"))
-    assert opcheck("report", named)[0] == 0
+    assert cli("report", named)[0] == 0
     last.write_text(last.read_text().replace('"pass"', '"fail"'))
-    assert opcheck("report", named)[0] == 1
+    assert cli("report", named)[0] == 1
     assert len(ids_in(here / "reports" / merged)) == 3
 
 
@@ -163,10 +168,10 @@ def test_each_merge_of_shards_is_of_their_latest_results(here, shards, named, me
     ],
 )
 @pytest.mark.parametrize("text", ["import numpy\n", "[project]\nname = 'mine'\n"])
-def test_the_other_commands_leave_a_users_file_alone(here, line, text):
-    write(here / "run", [result("fail")])
+def test_the_other_commands_leave_a_users_file_alone(here, line, text, write_results, cli):
+    write_results(here / "run", [result("fail")])
     (here / "mine.py").write_text(text)
-    status, output = opcheck(*line.split(), "mine.py")
+    status, output = cli(*line.split(), "mine.py")
     assert (status, "mine.py" in output, (here / "mine.py").read_text()) == (2, True, text)
 
 

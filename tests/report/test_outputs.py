@@ -6,7 +6,7 @@ from xml.etree import ElementTree
 import pytest
 from markdown_it import MarkdownIt
 
-from tests.runs import opcheck, result, write
+from tests.support.results import result
 
 HOSTILE = "</x>]]><img src=x> ``` `a` | [l](http://x) @all\n````\n# h \x00\x1b\udcff"
 RESULTS = [
@@ -52,24 +52,24 @@ def outcomes(folder):
     return {name: tag for name, tag in found.items() if tag != "system-out"}
 
 
-def test_junit_passes_only_what_passed(here):
-    opcheck("report", write(here / "run", RESULTS))
+def test_junit_passes_only_what_passed(here, cli, write_results):
+    cli("report", write_results(here / "run", RESULTS))
     assert outcomes(here) == {
         "verdict": "failure",
         "abs": "failure",
         "exp": "skipped",
         "sin": "skipped",
     }
-    opcheck("report", "run", "--baseline", "run")
+    cli("report", "run", "--baseline", "run")
     assert outcomes(here) == dict.fromkeys(("abs", "exp", "sin"), "skipped")
-    opcheck("report", write(here / "run", RESULTS[4:], {"strict": True}))
+    cli("report", write_results(here / "run", RESULTS[4:], {"strict": True}))
     assert outcomes(here) == {"verdict": "failure", "cos": "failure"}
 
 
-def test_junit_fails_on_what_no_case_shows(here):
-    opcheck("report", write(here / "run", RESULTS[:1], {"cases": {"neg:float32": 1}}))
+def test_junit_fails_on_what_no_case_shows(here, cli, write_results):
+    cli("report", write_results(here / "run", RESULTS[:1], {"cases": {"neg:float32": 1}}))
     assert outcomes(here) == {"verdict": "error", "neg": "error"}
-    opcheck("report", write(here / "run", RESULTS[2:3]))
+    cli("report", write_results(here / "run", RESULTS[2:3]))
     assert outcomes(here) == {"verdict": "failure", "exp": "failure"}
 
 
@@ -90,32 +90,36 @@ def test_junit_fails_on_what_no_case_shows(here):
         (result(op="exp", judged=["output"], unjudged={"grad.input": "no-backward"}), {}, ["exp"]),
     ],
 )
-def test_junit_fails_what_was_asked_for_and_not_judged(here, left_out, named, failing):
+def test_junit_fails_what_was_asked_for_and_not_judged(
+    here, left_out, named, failing, cli, write_results
+):
     plan = {"named": {"ops": [], "dtypes": [], "checks": []} | named}
-    status, _ = opcheck("report", write(here / "run", [result(), left_out], plan))
+    status, _ = cli("report", write_results(here / "run", [result(), left_out], plan))
     found = outcomes(here)
     assert status == bool(failing)
     assert [name for name in found if found[name] == "failure"] == ["verdict"] * status + failing
 
 
-def test_junit_fails_the_test_that_is_worse_than_in_the_baseline(here):
-    write(here / "old", [result(), result(case="rows=6"), result(op="abs")])
-    write(here / "new", [result(), result("unsupported", case="rows=6"), result(op="abs")])
-    opcheck("report", "new", "--baseline", "old")
+def test_junit_fails_the_test_that_is_worse_than_in_the_baseline(here, write_results, cli):
+    write_results(here / "old", [result(), result(case="rows=6"), result(op="abs")])
+    write_results(here / "new", [result(), result("unsupported", case="rows=6"), result(op="abs")])
+    cli("report", "new", "--baseline", "old")
     assert outcomes(here) == {"verdict": "failure", "neg": "failure"}
 
 
-def test_junits_verdict_names_all_that_was_left_out(here):
+def test_junits_verdict_names_all_that_was_left_out(here, cli, write_results):
     results = [result(), result("unsupported", "exp", note="it has no exp")]
-    status, output = opcheck("report", write(here / "run", results, dropped={"cupy": "no CuPy"}))
+    status, output = cli(
+        "report", write_results(here / "run", results, dropped={"cupy": "no CuPy"})
+    )
     text = ElementTree.parse(here / "reports" / "junit.xml").find(".//*[@name='verdict']")[0].text
     assert (status, "it has no exp" in text, "cupy: no CuPy" in text) == (0, True, True)
     assert all(line in output for line in text.splitlines())
 
 
-def test_junit_adds_up_the_times_of_the_cases(here):
+def test_junit_adds_up_the_times_of_the_cases(here, cli, write_results):
     results = [result(seconds=0.25), result(case="rows=6", seconds=1), result(op="abs", seconds=2)]
-    opcheck("report", write(here / "run", results))
+    cli("report", write_results(here / "run", results))
     root = ElementTree.parse(here / "reports" / "junit.xml").getroot()
     times = [element.get("time") for element in (root, root[1], *root[1])]
     assert times == ["3.250", "3.250", "1.250", "2.000"]
@@ -129,10 +133,12 @@ def test_a_run_records_the_time_that_its_kernels_take(command, signs_backend, tm
     assert float(root.get("time")) >= 0.05 * passes.count("pass") > 0
 
 
-def test_a_backends_text_stays_text_in_both(here):
-    write(here / "old", [result(backend=HOSTILE, op="abs", case=HOSTILE)])
-    write(here / "run", [result("fail", HOSTILE, backend=HOSTILE, text=HOSTILE)], device=HOSTILE)
-    assert opcheck("report", "run", "--baseline", "old")[0] == 1
+def test_a_backends_text_stays_text_in_both(here, write_results, cli):
+    write_results(here / "old", [result(backend=HOSTILE, op="abs", case=HOSTILE)])
+    write_results(
+        here / "run", [result("fail", HOSTILE, backend=HOSTILE, text=HOSTILE)], device=HOSTILE
+    )
+    assert cli("report", "run", "--baseline", "old")[0] == 1
     root = ElementTree.parse(here / "reports" / "junit.xml").getroot()
     assert "<img src=x>" in root.findall(".//failure")[1].text
     tokens = (
@@ -145,10 +151,10 @@ def test_a_backends_text_stays_text_in_both(here):
     assert sum(token.type == "td_open" for token in tokens) == 4
 
 
-def test_the_summary_fits_a_comment_however_much_fails(here):
-    opcheck(
+def test_the_summary_fits_a_comment_however_much_fails(here, cli, write_results):
+    cli(
         "report",
-        write(here / "run", [result("fail", f"op{n}", text="x" * 9000) for n in range(99)]),
+        write_results(here / "run", [result("fail", f"op{n}", text="x" * 9000) for n in range(99)]),
     )
     text = (here / "reports" / "summary.md").read_text("utf-8")
     assert (len(text) < 65_536, "New failures: 99" in text, "84 more kinds" in text) == (True,) * 3

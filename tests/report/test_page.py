@@ -6,7 +6,7 @@ from urllib.parse import quote
 
 import pytest
 
-from tests.runs import PICTURE, opcheck, result, write
+from tests.support.results import PICTURE, result
 
 pytest.importorskip("playwright")
 from playwright.sync_api import expect
@@ -38,21 +38,25 @@ GRAPHS = {"block_a": {"": GRAPH.format(""), "F=1": GRAPH.format("fused, giving n
 VIEWS = "grid failures changes cases determinism toggles blocks accuracy timings known environment"
 
 
-def report_on(folder, results, old, name="acme", **header):
-    bench = {
-        "format": 1,
-        "started": name,
-        "seed": 0,
-        "size": 512,
-        "backends": {name: {"device": name}},
-    }
-    timing = dict.fromkeys(("op", "workload", "dtype", "backend", "case"), name)
-    timing |= {"status": "pass", "seconds": {"forward": 0.00125}}
-    (folder / "bench").write_text(f"{json.dumps(bench)}\n{json.dumps(timing)}\n")
-    write(folder / "run", results, **header)
-    with chdir(folder):
-        opcheck("report", "run", "bench", "--baseline", write(folder / "old", old))
-    return (folder / "reports" / "index.html").as_uri()
+@pytest.fixture(scope="module")
+def report_on(write_results, cli):
+    def run(folder, results, old, name="acme", **header):
+        bench = {
+            "format": 1,
+            "started": name,
+            "seed": 0,
+            "size": 512,
+            "backends": {name: {"device": name}},
+        }
+        timing = dict.fromkeys(("op", "workload", "dtype", "backend", "case"), name)
+        timing |= {"status": "pass", "seconds": {"forward": 0.00125}}
+        (folder / "bench").write_text(f"{json.dumps(bench)}\n{json.dumps(timing)}\n")
+        write_results(folder / "run", results, **header)
+        with chdir(folder):
+            cli("report", "run", "bench", "--baseline", write_results(folder / "old", old))
+        return (folder / "reports" / "index.html").as_uri()
+
+    return run
 
 
 @pytest.fixture(scope="module")
@@ -62,7 +66,7 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-def address(tmp_path_factory):
+def address(tmp_path_factory, report_on):
     folder = tmp_path_factory.mktemp("page")
     plan = {
         "cases": dict.fromkeys((f"{r['op']}:{r['dtype']}" for r in RESULTS), 0) | {"cos:float32": 1}
@@ -232,7 +236,7 @@ def test_no_view_is_wider_than_a_phone(page, address):
     assert widths == dict.fromkeys(VIEWS.split(), 360)
 
 
-def test_names_and_messages_stay_text(page, tmp_path):
+def test_names_and_messages_stay_text(page, tmp_path, report_on):
     names = dict.fromkeys(("op", "case", "dtype", "backend"), HOSTILE)
     texts = dict.fromkeys(("tensor", "symptom", "text", "note", "rerun"), HOSTILE)
     observed = {HOSTILE: HOSTILE, "default": HOSTILE, "deterministic": HOSTILE}

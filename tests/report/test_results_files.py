@@ -18,7 +18,7 @@ from opcheck.judge.pictures import draw_picture
 from opcheck.report import lines, reading
 from opcheck.report.outputs import publish
 from opcheck.report.reading import read_report
-from tests.runs import PICTURE, lines_of, opcheck, result, write
+from tests.support.results import PICTURE, lines_of, result
 
 SAVED = Path(__file__).parents[1] / "saved" / "results1.jsonl"
 RESULTS = [
@@ -60,35 +60,35 @@ def test_a_file_that_is_cut_anywhere_opens_up_to_there_and_is_incomplete(tmp_pat
 
 
 @pytest.mark.parametrize("pack", [lzma.compress, gzip.compress])
-def test_so_does_a_packed_one(tmp_path, pack):
+def test_so_does_a_packed_one(tmp_path, pack, write_results):
     many = [result(case=f"rows={n**5}") for n in range(3000)]
-    data = pack(write(tmp_path / "whole", many).read_bytes())
+    data = pack(write_results(tmp_path / "whole", many).read_bytes())
     report = read(tmp_path, data[: len(data) // 2])
     assert report.exit_status == 3
     assert 500 < len(report.runs[0].results) < 3000
     assert "cut off" in report.runs[0].errors[0]
 
 
-def test_it_stays_incomplete_when_it_is_stored_again(here):
+def test_it_stays_incomplete_when_it_is_stored_again(here, cli):
     (here / "cut").write_bytes(DATA[:-9])
-    assert opcheck("report", "cut")[0] == 3
-    status, output = opcheck("report", "reports", "--out", "again")
+    assert cli("report", "cut")[0] == 3
+    status, output = cli("report", "reports", "--out", "again")
     assert (status, "cut off at line 4" in output, "2 of 3 cases ran" in output) == (3, True, True)
 
 
-def test_a_report_leaves_its_only_input_as_it_is(here):
+def test_a_report_leaves_its_only_input_as_it_is(here, cli):
     (here / "reports").mkdir()
     (here / "reports" / "results.jsonl").write_bytes(DATA[:-9])
-    assert opcheck("report", "reports")[0] == 3
+    assert cli("report", "reports")[0] == 3
     assert (here / "reports" / "results.jsonl").read_bytes() == DATA[:-9]
     assert (here / "reports" / "index.html").exists()
 
 
 @pytest.mark.parametrize("data", [b"", DATA[:40]])
-def test_a_file_with_no_header_is_an_incomplete_run(here, data):
+def test_a_file_with_no_header_is_an_incomplete_run(here, data, cli, write_results):
     (here / "empty").write_bytes(data)
-    assert opcheck("report", "empty")[0] == 3
-    assert opcheck("report", "empty", write(here / "good", [result()]))[0] == 3
+    assert cli("report", "empty")[0] == 3
+    assert cli("report", "empty", write_results(here / "good", [result()]))[0] == 3
 
 
 def test_a_result_that_comes_twice_does_not_stand_in_for_a_lost_one(tmp_path):
@@ -140,8 +140,8 @@ def test_the_first_format_opens_whole():
     assert (report.gaps, report.runs[0].header["graphs"]) == ([], header["graphs"])
 
 
-def test_the_first_format_is_stored_as_the_second_with_all_its_results(here):
-    opcheck("report", SAVED)
+def test_the_first_format_is_stored_as_the_second_with_all_its_results(here, cli):
+    cli("report", SAVED)
     header, *stored = map(json.loads, (here / "reports" / "results.jsonl").read_text().splitlines())
     assert header["format"] == 2
     assert stored == list(map(json.loads, SAVED.read_text().splitlines()[1:]))

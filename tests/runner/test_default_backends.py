@@ -8,8 +8,6 @@ import pytest
 from opcheck import UsageError
 from opcheck.runner import handles
 from opcheck.runner.plan import Plan
-from tests import runs
-from tests.machines import machine as machine
 
 
 @pytest.fixture
@@ -50,12 +48,12 @@ def test_a_gpu_that_no_backend_can_use_is_an_error(machine, launch, vendor):
         launch(["torch-cpu"])
 
 
-def test_without_a_gpu_each_output_names_the_dropped_backends(command):
+def test_without_a_gpu_each_output_names_the_dropped_backends(command, cli):
     done = command("opcheck", "run", "-n", 0, "--op", "neg", "--dtype", "int32", "--sample", 1)
     assert done.status == 0
     folder = done.folder / "reports"
     texts = [done.output, done.page, (folder / "summary.md").read_text()]
     texts.append("".join(ElementTree.parse(folder / "junit.xml").getroot().itertext()))
-    texts.append(runs.opcheck("report", folder, "--out", done.folder / "again")[1])
+    texts.append(cli("report", folder, "--out", done.folder / "again")[1])
     for backend in ("torch-cuda", "cupy"):
         assert all(f"not run: {backend}: no GPU is visible" in text for text in texts)

@@ -9,15 +9,7 @@ import numpy as np
 import pytest
 
 from opcheck.runner.process import BackendProcess
-from tests.processes import (
-    DEADLINE,
-    assert_all_end,
-    background,
-    descendants_of,
-    parent_of,
-    wait_until,
-)
-from tests.runner.test_process import call_of
+from tests.support.deadline import DEADLINE
 
 pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="it reads /proc")
 
@@ -90,7 +82,7 @@ def pids_in(path):
         "with_sleepers(np.negative)",
     ],
 )
-def test_each_call_gets_the_answer_of_the_process_that_was_asked(backend, kernel):
+def test_each_call_gets_the_answer_of_the_process_that_was_asked(backend, kernel, call_of):
     calls = [call_of(op) for op in ("neg", "abs", "neg", "abs", "abs")]
     with closing(BackendProcess(backend(kernel))) as process:
         outcomes = process.begin(calls)() + [process.execute(call) for call in calls]
@@ -117,14 +109,18 @@ def test_a_wrong_kernel_is_not_saved_by_a_copy_that_is_right(command, backend):
     ("ending", "timeout", "words"),
     [("hang", 2, "hung"), ("lambda x: os.abort()", 10 * DEADLINE, "Aborted")],
 )
-def test_a_death_is_seen_while_copies_hold_the_pipes(backend, tmp_path, ending, timeout, words):
+def test_a_death_is_seen_while_copies_hold_the_pipes(
+    backend, tmp_path, ending, timeout, words, call_of, assert_all_end
+):
     with closing(BackendProcess(backend(f"with_sleepers({ending})"))) as process:
         assert words in process.execute(call_of("neg"), timeout).error.message
         assert_all_end(pids_in(tmp_path / "sleepers"))
         assert process.execute(call_of("abs")).error is None
 
 
-def test_what_a_sound_kernel_started_lives_as_long_as_its_backend(backend, tmp_path):
+def test_what_a_sound_kernel_started_lives_as_long_as_its_backend(
+    backend, tmp_path, call_of, parent_of, assert_all_end
+):
     with closing(BackendProcess(backend("with_sleepers(np.negative)"))) as process:
         assert [process.execute(call_of(op)).error for op in ("neg", "abs")] == [None, None]
         sleepers = pids_in(tmp_path / "sleepers")
@@ -132,9 +128,13 @@ def test_what_a_sound_kernel_started_lives_as_long_as_its_backend(backend, tmp_p
     assert_all_end(sleepers)
 
 
-def wait_for_a_hang(controller, folder):
-    wait_until(lambda: pids_in(folder / "hanging") or controller.poll() is not None)
-    assert controller.poll() is None, (folder / "log").read_text()
+@pytest.fixture(scope="module")
+def wait_for_a_hang(wait_until):
+    def run(controller, folder):
+        wait_until(lambda: pids_in(folder / "hanging") or controller.poll() is not None)
+        assert controller.poll() is None, (folder / "log").read_text()
+
+    return run
 
 
 SUITE = "--pyargs opcheck.suites --import-mode=importlib --opcheck-op=neg --opcheck-timeout=900"
@@ -154,7 +154,9 @@ RUN = "opcheck run --op=neg --timeout=900"
         ("opcheck explore --op=neg --timeout=900 -n2 -b", os.kill),
     ],
 )
-def test_nothing_outlives_a_killed_controller(backend, tmp_path, line, kill):
+def test_nothing_outlives_a_killed_controller(
+    backend, tmp_path, line, kill, background, descendants_of, assert_all_end, wait_for_a_hang
+):
     with background(tmp_path, *line.split(), backend("with_sleepers(hang)")) as controller:
         wait_for_a_hang(controller, tmp_path)
         below = descendants_of(controller.pid)
@@ -163,7 +165,9 @@ def test_nothing_outlives_a_killed_controller(backend, tmp_path, line, kill):
 
 
 @pytest.mark.parametrize("line", ["opcheck doctor --timeout=900 -b", f"{RUN} -n0 -b"])
-def test_nor_a_backend_that_hangs_while_it_loads(numpy_backend, tmp_path, line):
+def test_nor_a_backend_that_hangs_while_it_loads(
+    numpy_backend, tmp_path, line, background, descendants_of, assert_all_end, wait_for_a_hang
+):
     source = numpy_backend("{'neg': np.negative}", "setup = with_sleepers(hang)", TOOLS)
     with background(tmp_path, *line.split(), source) as controller:
         wait_for_a_hang(controller, tmp_path)
@@ -172,7 +176,9 @@ def test_nor_a_backend_that_hangs_while_it_loads(numpy_backend, tmp_path, line):
         assert_all_end(below)
 
 
-def test_nor_a_killed_worker(backend, tmp_path):
+def test_nor_a_killed_worker(
+    backend, tmp_path, background, parent_of, descendants_of, assert_all_end, wait_for_a_hang
+):
     line = f"pytest -n1 --max-worker-restart=0 {SUITE}"
     with background(tmp_path, *line.split(), backend("with_sleepers(hang)")) as controller:
         wait_for_a_hang(controller, tmp_path)
@@ -184,7 +190,9 @@ def test_nor_a_killed_worker(backend, tmp_path):
     assert "incomplete" in (tmp_path / "log").read_text()
 
 
-def test_nor_the_script_that_repro_is_trying(backend, tmp_path):
+def test_nor_the_script_that_repro_is_trying(
+    backend, tmp_path, background, descendants_of, assert_all_end, wait_for_a_hang
+):
     source = backend("lambda x: with_sleepers(hang)(x) if '.opcheck-' in sys.argv[0] else x")
     line = "opcheck repro own:parity:neg:float32: --script bug.py --timeout=900 -b"
     with background(tmp_path, *line.split(), source) as controller:
@@ -196,7 +204,7 @@ def test_nor_the_script_that_repro_is_trying(backend, tmp_path):
 
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 0)])
 def test_a_signal_to_the_whole_group_gives_a_report_and_blames_no_kernel(
-    backend, tmp_path, number, workers
+    backend, tmp_path, number, workers, background, descendants_of, assert_all_end, wait_for_a_hang
 ):
     source = backend("with_sleepers(hang)")
     with background(tmp_path, *RUN.split(), "-n", workers, "-b", source) as controller:

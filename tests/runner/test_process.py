@@ -7,18 +7,11 @@ import pytest
 
 from opcheck import UsageError
 from opcheck.core.precision import Precision
-from opcheck.reference.evaluation import Evaluation
-from opcheck.reference.ops import OPS
 from opcheck.runner.process import BackendProcess
 from opcheck.tools.selftest.process import run_self_test
-from tests.helpers import cases
 
 
-def call_of(op):
-    return Evaluation(OPS[op], cases(op, "float32")[0], seed=0).call
-
-
-def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
+def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file, call_of):
     source = backend_file('{"neg": lambda x: ctypes.PyDLL(None).sleep(600), "abs": torch.abs}')
     with closing(BackendProcess(source)) as process:
         error = process.execute(call_of("neg"), timeout=1).error
@@ -28,7 +21,9 @@ def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file):
         assert process.execute(call_of("abs")).error is None
 
 
-def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file, monkeypatch):
+def test_it_is_another_process_with_fixed_threads_and_its_own_flags(
+    backend_file, monkeypatch, call_of
+):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     body = (
         "torch.backends.mkldnn.matmul.fp32_precision = 'bf16'\n"
@@ -40,7 +35,7 @@ def test_it_is_another_process_with_fixed_threads_and_its_own_flags(backend_file
         assert process.execute(call_of("matmul")).precision == Precision()
 
 
-def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file):
+def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file, call_of):
     source = backend_file('{"neg": lambda x: os.abort(), "abs": torch.abs}')
     batches = [("abs", "neg", "abs"), ("neg",), ("abs", "abs")]
     with closing(BackendProcess(source)) as process:
@@ -49,7 +44,7 @@ def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file):
     assert crashes == [[False, True], [True], [False, False]]
 
 
-def test_it_recovers_when_the_forking_process_dies_too(backend_file):
+def test_it_recovers_when_the_forking_process_dies_too(backend_file, call_of):
     kernel = "lambda x: [os.kill(pid, 9) for pid in (os.getppid(), os.getpid())]"
     with closing(BackendProcess(backend_file(f'{{"neg": {kernel}, "abs": torch.abs}}'))) as process:
         assert process.execute(call_of("neg")).error.kind == "crash"

@@ -16,7 +16,7 @@ from opcheck.report.summary import Summary, planned
 from opcheck.runner import cards
 from opcheck.runner.plan import Plan
 from opcheck.runner.shards import Shard
-from tests.runs import opcheck, result, write
+from tests.support.results import result
 
 OPS = ["neg", "abs", "exp"]
 STALE = """format = 1
@@ -28,13 +28,6 @@ symptoms = ["value"]
 ceiling = 9
 reason = "x"
 """
-
-
-def shard(folder, number, name=None, plan=None, count=3, **header):
-    shards = {"of": count, "held": [number], "toggles": [], "finds": ""}
-    shards["items"] = [f"{op}:float32" for op in OPS]
-    path = folder / f"{name or number}.jsonl"
-    return write(path, [result(op=OPS[number - 1])], {"shards": shards} | (plan or {}), **header)
 
 
 def stored(folder):
@@ -85,9 +78,11 @@ def test_shards_with_nothing_in_them_pass_but_not_together(command, signs_backen
         ("no float32", ["neg"], [], 0),
     ],
 )
-def test_a_shard_fails_on_a_named_op_that_no_other_can_check(here, note, ops, dtypes, status):
+def test_a_shard_fails_on_a_named_op_that_no_other_can_check(
+    here, note, ops, dtypes, status, write_shard
+):
     named = {"named": {"ops": ops, "dtypes": dtypes, "checks": []}}
-    header = json.loads(shard(here, 1, plan=named).read_text().splitlines()[0])
+    header = json.loads(write_shard(here, 1, plan=named).read_text().splitlines()[0])
     declined = Result.from_json(result("unsupported", note=note))
     assert Report([Summary(header, [declined])]).exit_status == status
 
@@ -105,12 +100,12 @@ def test_a_bad_shard_is_refused(text):
         Shard.parse(text)
 
 
-def test_a_missing_shard_is_named_and_can_be_added_later(here):
-    status, output = opcheck("report", shard(here, 1), shard(here, 3))
+def test_a_missing_shard_is_named_and_can_be_added_later(here, cli, write_shard):
+    status, output = cli("report", write_shard(here, 1), write_shard(here, 3))
     assert (status, "no results of shard 2/3" in output) == (3, True)
     assert "its shard is missing" in (here / "reports" / "index.html").read_text("utf-8")
-    assert opcheck("report", "reports")[0] == 3
-    assert opcheck("report", "reports", shard(here, 2))[0] == 0
+    assert cli("report", "reports")[0] == 3
+    assert cli("report", "reports", write_shard(here, 2))[0] == 0
     assert len(stored(here / "reports")) == 4
 
 
@@ -123,10 +118,10 @@ def test_a_missing_shard_is_named_and_can_be_added_later(here):
         ({"environment": {"backends": {"acme": {"lib": "2.0"}}}}, "lib of acme"),
     ],
 )
-def test_a_foreign_shard_is_named_with_what_differs(here, change, words):
-    files = [shard(here, 3, "odd", **change), shard(here, 1), shard(here, 2)]
-    for more in ([], [shard(here, 3)]):
-        status, output = opcheck("report", *files, *more)
+def test_a_foreign_shard_is_named_with_what_differs(here, change, words, write_shard, cli):
+    files = [write_shard(here, 3, "odd", **change), write_shard(here, 1), write_shard(here, 2)]
+    for more in ([], [write_shard(here, 3)]):
+        status, output = cli("report", *files, *more)
         assert (status, "odd.jsonl is foreign" in output, f"in its {words}" in output) == (
             3,
             True,
@@ -134,36 +129,38 @@ def test_a_foreign_shard_is_named_with_what_differs(here, change, words):
         )
 
 
-def test_a_copy_of_a_shard_counts_once_and_a_second_try_is_refused(here):
-    files = [shard(here, number) for number in (1, 2, 3)]
-    assert opcheck("report", *files, shard(here, 2, "copy"))[0] == 0
-    status, output = opcheck("report", *files, shard(here, 2, "retry", started="later"))
+def test_a_copy_of_a_shard_counts_once_and_a_second_try_is_refused(here, write_shard, cli):
+    files = [write_shard(here, number) for number in (1, 2, 3)]
+    assert cli("report", *files, write_shard(here, 2, "copy"))[0] == 0
+    status, output = cli("report", *files, write_shard(here, 2, "retry", started="later"))
     assert (status, "retry.jsonl came before" in output) == (3, True)
 
 
-def test_shards_may_run_on_different_devices_and_be_joined_with_cat(here):
-    files = [shard(here, number, device=f"card {number % 2}") for number in (1, 2, 3)]
+def test_shards_may_run_on_different_devices_and_be_joined_with_cat(here, write_shard, cli):
+    files = [write_shard(here, number, device=f"card {number % 2}") for number in (1, 2, 3)]
     (here / "all").write_text("".join(file.read_text() for file in files))
-    status, output = opcheck("report", "all")
+    status, output = cli("report", "all")
     assert (status, "acme: device card 0 | card 1" in output) == (0, True)
 
 
-def test_machines_stand_side_by_side_and_stay_so(here):
+def test_machines_stand_side_by_side_and_stay_so(here, write_shard, write_results, cli):
     files = [
-        shard(here, n, f"{card}{n}", device=card) for card in ("A100", "H100") for n in (1, 2, 3)
+        write_shard(here, n, f"{card}{n}", device=card)
+        for card in ("A100", "H100")
+        for n in (1, 2, 3)
     ]
-    files.append(write(here / "other", [result("fail", backend="jax")]))
-    status, output = opcheck("report", *files)
+    files.append(write_results(here / "other", [result("fail", backend="jax")]))
+    status, output = cli("report", *files)
     assert status == 1
     assert all(
         text in output for text in ("acme (A100): 3 pass", "acme (H100): 3 pass", "jax: 1 fail")
     )
-    assert opcheck("report", "reports") == (1, output)
+    assert cli("report", "reports") == (1, output)
 
 
-def test_a_shard_loses_no_coverage_that_lies_in_the_others(here):
-    baseline = read_baseline(write(here / "old", [result(op=op) for op in (*OPS, "sin")]))
-    header, line = map(json.loads, shard(here, 1).read_text().splitlines())
+def test_a_shard_loses_no_coverage_that_lies_in_the_others(here, write_results, write_shard):
+    baseline = read_baseline(write_results(here / "old", [result(op=op) for op in (*OPS, "sin")]))
+    header, line = map(json.loads, write_shard(here, 1).read_text().splitlines())
     report = Report([Summary(header, [Result.from_json(line)])], baseline)
     assert [change.result.op for change in report.changes] == ["sin"]
 

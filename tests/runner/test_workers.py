@@ -16,7 +16,6 @@ from opcheck.runner import cards
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.workers import WORKING_BYTES, fit_workers
-from tests.machines import machine as machine
 
 CONTEXT = 2**29
 PROCESS = CONTEXT + WORKING_BYTES

@@ -5,7 +5,7 @@ import tomllib
 import pytest
 
 from opcheck.reference.ops import OPS
-from tests.runs import opcheck, result, write
+from tests.support.results import result
 
 EDITED = """\
 # Ours.
@@ -83,10 +83,10 @@ def test_thirty_broken_ops_are_green_on_day_one_and_the_list_only_shrinks(
 @pytest.mark.parametrize(
     ("encoding", "end"), [("utf-8", "\n"), ("utf-8-sig", "\r\n"), ("utf-16", "\r\n")]
 )
-def test_comments_and_edits_stay_and_the_file_is_sorted(here, encoding, end):
+def test_comments_and_edits_stay_and_the_file_is_sorted(here, encoding, end, cli, write_results):
     path = here / "opcheck-known.toml"
     path.write_bytes(EDITED.replace("\n", end).encode(encoding))
-    status, output = opcheck("expect", write(here / "run", NOW))
+    status, output = cli("expect", write_results(here / "run", NOW))
     head, tanh, gone, elsewhere, tail = (
         EDITED[EDITED.index(start) : EDITED.index(stop) if stop else None]
         for start, stop in (
@@ -100,27 +100,27 @@ def test_comments_and_edits_stay_and_the_file_is_sorted(here, encoding, end):
     wanted = head + elsewhere + tanh.replace('"float16", ', "") + tail
     assert (status, path.read_bytes()) == (0, wanted.replace("\n", end).encode(encoding))
     assert all(line in output for line in gone.splitlines())
-    assert (opcheck("expect", "run")[1].strip(), path.read_bytes().decode(encoding)) == (
+    assert (cli("expect", "run")[1].strip(), path.read_bytes().decode(encoding)) == (
         "opcheck-known.toml: 0 added, 0 removed, 0 narrowed",
         wanted.replace("\n", end),
     )
 
 
-def test_it_grows_only_on_request(here):
-    opcheck("expect", write(here / "run", [result()]))
-    write(here / "run", [result("fail")])
-    assert (opcheck("expect", "run")[0], entries(here)) == (1, {})
-    assert (opcheck("expect", "run", "--add")[0], list(entries(here))) == (0, ["acme-neg"])
-    write(here / "run", [result("fail", error=0.5)])
-    assert (opcheck("expect", "run")[0], entries(here)["acme-neg"]["ceiling"]) == (1, 0.02)
-    assert (opcheck("expect", "run", "--add")[0], len(entries(here))) == (0, 2)
+def test_it_grows_only_on_request(here, cli, write_results):
+    cli("expect", write_results(here / "run", [result()]))
+    write_results(here / "run", [result("fail")])
+    assert (cli("expect", "run")[0], entries(here)) == (1, {})
+    assert (cli("expect", "run", "--add")[0], list(entries(here))) == (0, ["acme-neg"])
+    write_results(here / "run", [result("fail", error=0.5)])
+    assert (cli("expect", "run")[0], entries(here)["acme-neg"]["ceiling"]) == (1, 0.02)
+    assert (cli("expect", "run", "--add")[0], len(entries(here))) == (0, 2)
 
 
-def test_an_entry_is_as_narrow_as_the_failures(here):
+def test_an_entry_is_as_narrow_as_the_failures(here, cli, write_results):
     strided = [result("fail", case=f"rows={n},input@stepped", kernel="fast") for n in range(5)]
     few = [result("fail", "abs", "rows=257", check="memory", symptom="out-of-bounds", error=None)]
     plan = {"level": "standard", "kernels": {"acme": {"neg": ["fast"]}}}
-    assert opcheck("expect", write(here / "run", strided + few, plan))[0] == 0
+    assert cli("expect", write_results(here / "run", strided + few, plan))[0] == 0
     neg, out = entries(here)["acme-neg"], entries(here)["acme-abs-out-of-bounds"]
     assert (neg["cases"], neg["kernels"], neg["level"]) == (
         ["*input@stepped*"],
@@ -130,18 +130,18 @@ def test_an_entry_is_as_narrow_as_the_failures(here):
     assert (out["cases"], out["checks"], "ceiling" in out) == (["rows=257"], ["memory"], False)
 
 
-def test_any_text_and_an_op_of_ones_own_give_a_file_that_loads(here):
+def test_any_text_and_an_op_of_ones_own_give_a_file_that_loads(here, cli, write_results):
     text = '"""\\ \x7f\x00\udcff\U0001f600\n[[issue]]'
     failure = result("fail", "mine", "a[0]*", tensor="x[1]", text=text)
-    assert opcheck("expect", write(here / "run", [failure]))[0] == 0
+    assert cli("expect", write_results(here / "run", [failure]))[0] == 0
     assert entries(here)["acme-mine"]["custom"] is True
-    assert opcheck("expect", write(here / "run", [result()]))[0] == 0
+    assert cli("expect", write_results(here / "run", [result()]))[0] == 0
     assert list(entries(here)) == ["acme-mine"]
 
 
-def test_only_what_other_files_excuse_is_passed_over(here):
+def test_only_what_other_files_excuse_is_passed_over(here, cli, write_results):
     results = [result("fail", known="shipped"), result("fail", "abs", known="deleted")]
-    opcheck("expect", write(here / "run", results, known_in={"deleted": "opcheck-known.toml"}))
+    cli("expect", write_results(here / "run", results, known_in={"deleted": "opcheck-known.toml"}))
     assert list(entries(here)) == ["acme-abs"]
 
 
@@ -158,7 +158,10 @@ def test_only_what_other_files_excuse_is_passed_over(here):
         ),
     ],
 )
-def test_no_entry_goes_without_evidence(here, text, plan, status):
+def test_no_entry_goes_without_evidence(here, text, plan, status, cli, write_results):
     (here / "opcheck-known.toml").write_text(text, "utf-8")
     before = entries(here)
-    assert (opcheck("expect", write(here / "run", NOW, plan))[0], entries(here)) == (status, before)
+    assert (cli("expect", write_results(here / "run", NOW, plan))[0], entries(here)) == (
+        status,
+        before,
+    )

@@ -1,6 +1,5 @@
 import os
 import runpy
-import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
@@ -34,16 +33,6 @@ def softmax(x, dim):
     y = torch.softmax(x, dim)
     return torch.cat([y[:256], y[256:] * 1.01])
 """
-
-
-def alone(script, tmp_path):
-    """Runs it where importing opcheck fails."""
-    (tmp_path / "barrier").mkdir(exist_ok=True)
-    (tmp_path / "barrier" / "opcheck.py").write_text("raise ImportError('no opcheck here')")
-    environment = os.environ | {"PYTHONPATH": str(tmp_path / "barrier")}
-    return subprocess.run(
-        [sys.executable, "-B", script], env=environment, capture_output=True, text=True, cwd="/"
-    )
 
 
 def written(source, result_id, tmp_path, **options):
@@ -90,7 +79,9 @@ def _own_state(monkeypatch):
     sys.modules.pop("planted", None)
 
 
-def test_a_fault_from_row_257_on_shrinks_and_its_script_fails_by_itself(command, tmp_path):
+def test_a_fault_from_row_257_on_shrinks_and_its_script_fails_by_itself(
+    command, tmp_path, run_standalone
+):
     (tmp_path / "mine.py").write_text(FROM_ROW_257)
     (tmp_path / "acme.py").write_text(
         "from mine import softmax\nfrom opcheck.backends.torch import TorchBackend\n"
@@ -103,11 +94,11 @@ def test_a_fault_from_row_257_on_shrinks_and_its_script_fails_by_itself(command,
     assert "passes with 256 rows, fails with 257" in done.output
     assert "from mine import softmax" in (tmp_path / "bug.py").read_text()
 
-    faulty = alone(tmp_path / "bug.py", tmp_path)
+    faulty = run_standalone(tmp_path / "bug.py", tmp_path)
     assert (faulty.returncode, faulty.stderr) == (1, "")
     assert faulty.stdout.startswith("output: 1 of 257 elements are wrong. At [256, 0]")
     (tmp_path / "mine.py").write_text(FROM_ROW_257.replace(" * 1.01", ""))
-    assert alone(tmp_path / "bug.py", tmp_path).returncode == 0
+    assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
 
 
 STALE = """
@@ -147,25 +138,27 @@ SCENES = {
 
 
 @pytest.mark.parametrize("scene", SCENES)
-def test_a_script_shows_the_fault_until_it_is_mended(scene, numpy_backend, tmp_path):
+def test_a_script_shows_the_fault_until_it_is_mended(
+    scene, numpy_backend, tmp_path, run_standalone
+):
     kernel, result_id = SCENES[scene]
     before = f"FAST, IDLE = map(os.environ.get, ['FAST', 'IDLE']){STALE}{SHARED}{PAST_THE_END}"
     body = "toggles = [opcheck.Toggle('IDLE', may_change='nothing')]"
     source = numpy_backend(f"{{'neg': {kernel}}}", body, before)
     assert written(source, result_id, tmp_path, timeout=1 if scene == "hang" else None)
     numpy_backend("{'neg': lambda x: -x}", body)
-    mended = alone(tmp_path / "bug.py", tmp_path)
+    mended = run_standalone(tmp_path / "bug.py", tmp_path)
     assert (mended.returncode, mended.stdout) == (0, "The fault does not show.\n"), mended.stderr
 
 
 @pytest.mark.parametrize("mode", ["on", "accumulate", "accumulate_without_input"])
-def test_a_hand_written_backward_pass_is_run(mode, numpy_backend, tmp_path):
+def test_a_hand_written_backward_pass_is_run(mode, numpy_backend, tmp_path, run_standalone):
     ops, check = "{'mul': lambda a, b: a * b}", "parity" if mode == "on" else "modes"
     source = numpy_backend(ops, "backward = {'mul': lambda g, a, b: (g * b, g * b)}")
     printed = written(source, f"{check}:mul:bfloat16:rows=5,cols=19,gradients={mode}", tmp_path)
     assert printed.startswith("grad.other: ")
     numpy_backend(ops, "backward = {'mul': lambda g, a, b: {'other': g * a}}")
-    assert alone(tmp_path / "bug.py", tmp_path).returncode == 0
+    assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
 
 
 def test_the_backends_own_hooks_are_kept(numpy_backend, tmp_path):

@@ -10,7 +10,7 @@ from opcheck.backends.discovery import SHIPPED
 from opcheck.backends.torch import flags
 from opcheck.tools.selftest import rules as child
 from opcheck.tools.selftest.process import run_self_test
-from tests.core.test_known import ENTRY
+from tests.support.known_issues import ENTRY
 
 HEAD = """
 import ctypes, functools, os, time

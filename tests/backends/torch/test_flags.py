@@ -87,7 +87,7 @@ def list_changed_states():
 
 
 def run_fresh(program):
-    command = [sys.executable, "-c", f"from tests.backends.test_flags import *\n{program}"]
+    command = [sys.executable, "-c", f"from {__name__} import *\n{program}"]
     done = subprocess.run(command, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout.strip()
@@ -117,10 +117,8 @@ def check_with_tf32(device):
     assert flags.tf32_state() == "tf32/tf32/tf32"
 
 
-@pytest.mark.parametrize("device", ["cpu", "cuda"])
+@pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_check_leaves_the_callers_precision(device):
-    if device == "cuda" and not torch.cuda.is_available():
-        pytest.skip("needs a CUDA GPU")
     run_fresh(f"check_with_tf32({device!r})")
 
 

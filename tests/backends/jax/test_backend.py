@@ -16,9 +16,8 @@ from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.reference.ops import OPS
-from tests.helpers import failure_of, findings_of
 
-ROOT = Path(__file__).parents[2]
+ROOT = Path(__file__).parents[3]
 PACKAGE = ROOT / "opcheck" / "backends" / "jax"
 ON_JAX = {"arrays": "jax", "device": "cpu", "dtypes": "float32", "level": "quick"}
 
@@ -73,7 +72,7 @@ def with_slope(slope):
         (lambda x: jnp.tanh(x) if x.sum() else x, ("forward", "exception")),
     ],
 )
-def test_planted_faults_fail(kernel, finding):
+def test_planted_faults_fail(kernel, finding, failure_of, findings_of):
     failure = failure_of("tanh", kernel, **usual("tanh", checks=["parity", "second"]))
     assert finding in findings_of(failure)
 
@@ -87,7 +86,7 @@ def test_state_is_a_ref_that_is_updated_once_for_each_call():
     assert passed(opcheck.check("batch_norm", batch_norm, **options)) == {"modes", "second"}
 
 
-def test_state_that_is_left_alone_fails():
+def test_state_that_is_left_alone_fails(failure_of, findings_of):
     def forgetful(x, mean, variance, weight, bias, training):
         return KERNELS["batch_norm"](x, mean, jax.new_ref(variance[...]), weight, bias, training)
 
@@ -102,7 +101,9 @@ def dropout_with(key):
     return dropout
 
 
-def test_next_key_is_fresh_and_repeats_after_a_seed_where_a_fixed_key_fails():
+def test_next_key_is_fresh_and_repeats_after_a_seed_where_a_fixed_key_fails(
+    failure_of, findings_of
+):
     options = ON_JAX | {"checks": "random", "where": lambda case: case.params["rate"] == 0.5}
     assert passed(opcheck.check("dropout", dropout_with(next_key), **options)) == {"random"}
     failure = failure_of("dropout", dropout_with(lambda: jax.random.key(0)), **options)

@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import opcheck
 from opcheck.backends.torch.kernels import KERNELS
-from tests.helpers import failure_of, findings_of
 
 QUICK = {"dtypes": "float32", "level": "quick", "checks": "parity"}
 
@@ -57,6 +56,6 @@ def past_the_last_row(input, rows):
         ),
     ],
 )
-def test_planted_faults_fail(op, kernel, finding):
+def test_planted_faults_fail(op, kernel, finding, findings_of, failure_of):
     options = QUICK | ({"level": "standard", "where": "*lazy*"} if op == "sgd" else {})
     assert finding in findings_of(failure_of(op, kernel, **options))
