@@ -29,10 +29,11 @@ from opcheck.backends.torch.tensors import upload
 from opcheck.cases.generate import CaseGenerator
 from opcheck.core.call import Call
 from opcheck.core.case import Case, substitute
+from opcheck.core.options import Options
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.execution import run_cases
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 
 GRADIENT_INPUTS = 4096
 SCALED = {"tanh": 2**17, "sum": 2**17, "softmax": 2**17, "layer_norm": 2**16, "conv2d": 2**15}
@@ -97,7 +98,7 @@ def by_hand(call: Call) -> Callable[[], None]:
 
 def checked(op: str, cases: list[Case], backends: int = 1) -> None:
     """With the making of the data, the reference and the budgets."""
-    plan, backend = Plan.of(ops=[op]), FunctionBackend(op, KERNELS[op], "cpu", None)
+    plan, backend = make_plan(Options(ops=[op])), FunctionBackend(op, KERNELS[op], "cpu", None)
     handles = [wrap_backend(backend, plan, lambda result_id, _: result_id)] * backends
     list(run_cases([("parity", case) for case in cases], handles, plan))
 

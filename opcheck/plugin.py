@@ -3,12 +3,14 @@
 import os
 import re
 from collections.abc import Generator, Iterable, Sequence
+from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import pytest
 
 from opcheck.core.errors import UsageError
+from opcheck.core.options import DECLARATIONS, Options
 
 if TYPE_CHECKING:
     from opcheck.runner.session import ItemRun, Session
@@ -19,36 +21,20 @@ _ITEM_RUN = pytest.StashKey["ItemRun"]()
 _NODE_ID = re.compile(r"::test_opcheck_op\[(?:process(\d+)|(\w+)-(\w+))(?:-\d+of\d+)?\]$")
 # The phase of a report that only carries results, from the middle of a test.
 _INTERIM: Any = "opcheck"
-_REPEATABLE = {
-    "backend": "a backend's name, or file.py:Class (default: those for a GPU, or else torch-cpu)",
-    "op": "an op's name or a glob (default: all)",
-    "block": "a file with blocks of your own: file.py, file.py:name or file.json",
-    "define": "a file with ops of your own",
-    "dtype": "a dtype (default: all)",
-    "check": "a check (default: all)",
-    "known": "a known-issues file",
-    "toggle": "a further toggle, as NAME=A,B",
-}
+_FLAGS = {name: option for name, option in DECLARATIONS.items() if option.flag.in_pytest}
+# These only adjust a run, so they may be given where no opcheck suite is collected.
+_ADJUSTING = ("level", "sample", "seed", "strict", "timeout", "out")
 
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     group = parser.getgroup("opcheck")
-    for name, text in _REPEATABLE.items():
-        group.addoption(
-            f"--opcheck-{name}", action="append", default=[], help=f"{text}; repeatable"
-        )
-    group.addoption("--opcheck-level", help="quick (default), standard or full")
-    group.addoption("--opcheck-sample", type=int, help="the most cases of a check, op and dtype")
-    group.addoption("--opcheck-seed", type=int, help="seeds the data (default: 0)")
-    group.addoption(
-        "--opcheck-strict", action="store_true", default=None, help="`imprecise` results fail too"
-    )
-    group.addoption("--opcheck-timeout", type=float, help="seconds for a case (default: 120)")
-    group.addoption("--opcheck-sanitize", action="store_true", help="run under compute-sanitizer")
-    group.addoption("--opcheck-sanitizer", help="the same with this tool (default: memcheck)")
-    group.addoption("--opcheck-finds", type=Path, help="saved finds (default: opcheck-finds.toml)")
-    group.addoption("--opcheck-shard", help="only this machine's part of the plan, as I/N")
-    group.addoption("--opcheck-out", help="folder for results and the report (default: reports)")
+    for name, option in _FLAGS.items():
+        parsing: dict[str, Any] = {"action": "store_true"}
+        if option.flag_type is not bool:
+            action = "append" if option.is_repeatable else "store"
+            parsing = {"action": action, "type": option.flag_type, "metavar": option.flag.metavar}
+        flag = f"--opcheck-{option.flag.name}"
+        group.addoption(flag, dest=f"opcheck_{name}", default=None, help=option.help, **parsing)
 
 
 def pytest_configure(config: pytest.Config) -> None:
@@ -66,6 +52,9 @@ def pytest_xdist_setupnodes(config: pytest.Config) -> None:
 
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
+    """Hand a worker the validated options, if the controller has them by now."""
+    if session := node.config.stash.get(SESSION, None):
+        node.workerinput["opcheck_options"] = asdict(session.plan.options)
     if node.gateway.spec.popen:
         node.workerinput["opcheck_controller"] = os.getpid()
 
@@ -196,21 +185,30 @@ def _items_in(node_ids: Iterable[str]) -> list[tuple[str, str]]:
     return [(match[2], match[3]) for match in map(_NODE_ID.search, node_ids) if match and match[2]]
 
 
+def _get_flags(config: pytest.Config) -> dict[str, Any]:
+    return {name: config.getoption(f"opcheck_{name}") for name in _FLAGS}
+
+
 def _is_asked_for(config: pytest.Config) -> bool:
-    names = (*_REPEATABLE, "sanitize", "sanitizer", "finds", "shard")
-    return any(config.getoption(f"opcheck_{name}") for name in names)
+    return any(value for name, value in _get_flags(config).items() if name not in _ADJUSTING)
 
 
 def _session(config: pytest.Config) -> "Session":
     if SESSION not in config.stash:
+        import msgspec
+
         from opcheck.runner.cards import select_card
-        from opcheck.runner.options import Options
+        from opcheck.runner.plan import make_plan
         from opcheck.runner.session import Session
+        from opcheck.runner.settings import resolve_options
         from opcheck.runner.supervisor import exit_with_parent
 
         try:
-            options = Options.of_pytest(config.option).with_settings()
-            config.stash[SESSION] = Session(options.plan(), options.folder.absolute())
+            if handed := getattr(config, "workerinput", {}).get("opcheck_options"):
+                options = msgspec.convert(handed, Options)
+            else:
+                options = resolve_options(_get_flags(config))
+            config.stash[SESSION] = Session(make_plan(options), Path(options.out).absolute())
         except UsageError as error:
             raise pytest.UsageError(f"opcheck: {error}") from None
         if worker := getattr(config, "workerinput", None):

@@ -7,9 +7,10 @@ from os import PathLike
 from pkgutil import resolve_name
 from typing import Any
 
-from opcheck.api.running import Options, Results, get_source_name, parse_names, run_checks
+from opcheck.api.running import CallOptions, Results, get_source_name, parse_names, run_checks
 from opcheck.backends.base import Backend, Kernel
 from opcheck.blocks.block import Block, definition_of
+from opcheck.blocks.sources import users_blocks
 from opcheck.core.case import Case
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.errors import UsageError, require
@@ -17,7 +18,7 @@ from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import Toggle
 from opcheck.reference.definition import ALL_OPS, USERS_OPS
-from opcheck.runner.definitions import load_op_packages
+from opcheck.runner.catalogue import load_op_packages
 
 _LIBRARIES = {
     "numpy": "opcheck.backends:NumpyBackend",
@@ -71,7 +72,7 @@ def check(
     require("library for arrays=", arrays, ["torch", *_LIBRARIES])
     if not (backward is None or (callable(backward) and gradients)):
         raise UsageError("backward= takes a function, and does not go with gradients=False")
-    options = Options.of(
+    options = CallOptions.parse(
         level=level,
         seed=seed,
         precision=precision,
@@ -88,14 +89,14 @@ def check(
         if arrays != "torch" or backward:
             raise UsageError("a block is checked on PyTorch's functions. Use `opcheck run --block`")
         usual = definition_of(op).dtypes if dtypes is None else dtypes
-        plan = options.plan(blocks=[op], dtypes=parse_names("dtypes", usual))
+        plan = options.make_plan(own_ops=users_blocks([op]), dtypes=parse_names("dtypes", usual))
         words = [op.name]
     else:
         spec = _spec_of(op, kernel)
         usual = (
             [name for name in DEFAULT_FLOATS if name in spec.dtypes] if dtypes is None else dtypes
         )
-        plan = options.plan(ops=[spec.name], dtypes=parse_names("dtypes", usual))
+        plan = options.make_plan(ops=[spec.name], dtypes=parse_names("dtypes", usual))
         words = [repr(spec.name), get_source_name(kernel, "kernel")]
     words += [] if arrays == "torch" else [f"arrays={arrays!r}"]
     words += [f"backward={get_source_name(backward, 'backward')}"] if backward else []
@@ -135,7 +136,7 @@ def _backend(
     kernel: Kernel | None,
     backward: Kernel | None,
     device: str | None,
-    options: Options,
+    options: CallOptions,
 ) -> Backend:
     declared = options.precision
     if arrays == "torch":

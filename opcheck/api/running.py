@@ -3,11 +3,10 @@
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import closing, suppress
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from os import PathLike
-from pathlib import Path
-from typing import Any
+from os import fspath
+from typing import Any, Self
 
 from opcheck.backends.base import HOST, Backend
 from opcheck.checks import CHECKS
@@ -15,16 +14,18 @@ from opcheck.core.case import Case
 from opcheck.core.coverage import Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
 from opcheck.core.known import Index, stale
+from opcheck.core.options import Options
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status, Unjudged
 from opcheck.core.spec import COMPARED
 from opcheck.core.toggles import Toggle
+from opcheck.reference.definition import Op
 from opcheck.report.summary import counts_text, examples, stale_text
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Item, Plan, list_items
+from opcheck.runner.plan import Item, Plan, list_items, make_plan
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 from opcheck.tools.shrinking import shrink
 
@@ -32,6 +33,10 @@ from opcheck.tools.shrinking import shrink
 _ENOUGH_FAILURES = 12
 _OF_GRADIENTS = ("modes", "second")
 SAFE_CHECKS = [name for name, entry in CHECKS.items() if entry.in_process]
+_IN_RERUNS = (
+    *("level", "seed", "precision", "deterministic"),
+    *("toggles", "gradients", "checks", "extensions"),
+)
 _ADVICE = (
     "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
     "where=. To accept a fault for now, list it in a file given as known=."
@@ -67,25 +72,27 @@ class Results(list[Result]):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Options:
-    """As `opcheck.check` describes them."""
+class CallOptions(Options):
+    """A run's options, and those that only a call from Python has. See `opcheck.check`."""
 
     level: str = "standard"
-    seed: int = 0
     precision: Precision | None = None
     deterministic: bool = True
-    toggles: tuple[Toggle, ...] = ()
-    known: str | PathLike[str] | None = None
     where: Callable[[Case], object] | str | None = None
     gradients: bool = True
-    checks: tuple[str, ...] | None = None
     extensions: bool = False
-    strict: bool = False
 
     @classmethod
-    def of(cls, toggles: object = (), checks: object = None, **others: Any) -> "Options":
-        named = None if checks is None else tuple(parse_names("checks", checks))
-        own = cls(toggles=_own_toggles(toggles), checks=named, **others)
+    def parse(
+        cls, toggles: object = (), checks: Any = None, known: Any = None, **others: Any
+    ) -> Self:
+        """Validate a call's keyword arguments."""
+        own = cls(
+            toggles=_parse_toggles(toggles),
+            checks=() if checks is None else tuple(parse_names("checks", checks)),
+            known=() if known is None else (fspath(known),),
+            **others,
+        )
         if not (own.where is None or isinstance(own.where, str) or callable(own.where)):
             raise UsageError(
                 f"where= takes a function of a case, or a glob on its id, not {own.where!r}"
@@ -95,42 +102,40 @@ class Options:
         for name in ("deterministic", "gradients", "strict"):
             if not isinstance(value := getattr(own, name), bool):
                 raise UsageError(f"{name}= takes True or False, not {value!r}")
-        if own.toggles and named and "toggles" not in named:
+        if own.toggles and own.checks and "toggles" not in own.checks:
             raise UsageError("toggles= is given, but would not be tried. Add 'toggles' to checks=")
         return own
 
-    def plan(self, usual_checks: Sequence[str] = SAFE_CHECKS, **selection: Any) -> Plan:
-        return Plan.of(
-            checks=self.checks or usual_checks,
-            level=self.level,
-            seed=self.seed,
-            strict=self.strict,
-            known_files=[] if self.known is None else [Path(self.known)],
-            **selection,
-        )
+    def make_plan(
+        self,
+        default_checks: Sequence[str] = SAFE_CHECKS,
+        own_ops: Mapping[str, Op] = {},
+        **selection: Any,
+    ) -> Plan:
+        """Plan the call. selection: further options, such as `ops` and `dtypes`."""
+        return make_plan(replace(self, **selection), default_checks, own_ops)
 
     def keeps(self, case: Case) -> bool:
+        """True if the case passes the `where=` filter."""
         if isinstance(self.where, str):
             return fnmatchcase(case.id, self.where)
         return self.where is None or bool(self.where(case))
 
-    @property
-    def words(self) -> list[str]:
-        """As source text, those that are unusual and that a case's rerun needs."""
-        values = ((field, getattr(self, field.name)) for field in fields(self))
+    def format_arguments(self) -> list[str]:
+        """Write, as source text, the arguments that a rerun needs and that are not defaults."""
         return [
-            re.sub(r"\b(?=(Precision|Toggle)\()", "opcheck.", f"{field.name}={value!r}")
-            for field, value in values
-            if value != field.default and field.name not in ("known", "where", "strict")
+            re.sub(r"\b(?=(Precision|Toggle)\()", "opcheck.", f"{name}={getattr(self, name)!r}")
+            for name in _IN_RERUNS
+            if getattr(self, name) != getattr(CallOptions, name)
         ]
 
 
 def run_checks(
-    plan: Plan, backend: Backend, options: Options, call: str, not_run: Mapping[str, str] = {}
+    plan: Plan, backend: Backend, options: CallOptions, call: str, not_run: Mapping[str, str] = {}
 ) -> Results:
     """call: as source text, without the options and the closing bracket."""
     __tracebackhide__ = True
-    opening = ", ".join([call, *options.words])
+    opening = ", ".join([call, *options.format_arguments()])
     backend.toggles = options.toggles
     handle = wrap_backend(
         backend, plan, lambda _, case: f"{opening}, dtypes={_dtypes_of(case)}, where={case.id!r})"
@@ -156,7 +161,7 @@ def run_checks(
 
 
 def select_cases(
-    plan: Plan, item: Item, handle: BackendHandle, options: Options, not_run: dict[str, str]
+    plan: Plan, item: Item, handle: BackendHandle, options: CallOptions, not_run: dict[str, str]
 ) -> list[tuple[str, Case]]:
     """Each with the name of its check. `not_run` gains what is left out."""
     cases = _selected(plan, item, handle, options)
@@ -186,7 +191,7 @@ def _dtypes_of(case: Case) -> list[str]:
     return [case.dtype, *filter(None, [case.other_dtype])]
 
 
-def _own_toggles(given: object) -> tuple[Toggle, ...]:
+def _parse_toggles(given: object) -> tuple[Toggle, ...]:
     toggles = tuple(given) if isinstance(given, Iterable) else (given,)
     for toggle in toggles:
         if not isinstance(toggle, Toggle):
@@ -209,7 +214,7 @@ def parse_names(argument: str, given: Any) -> list[str]:
 
 
 def _selected(
-    plan: Plan, item: Item, handle: BackendHandle, options: Options
+    plan: Plan, item: Item, handle: BackendHandle, options: CallOptions
 ) -> list[tuple[str, Case]]:
     cases = list_shared_cases(plan, item, PRIMARY) + list_toggled_cases(plan, item, PRIMARY, handle)
     if not options.gradients:
@@ -237,7 +242,7 @@ def _run_until_decided(
     with closing(run_cases(cases, [handle], plan)) as running:
         for done, ((_, case), result) in enumerate(zip(cases, running, strict=True), start=1):
             results.append(result)
-            failures += [(case, result)] * result.fails(plan.strict)
+            failures += [(case, result)] * result.fails(plan.options.strict)
             is_decided = len(failures) == _ENOUGH_FAILURES or result.status is Status.CRASH
             if is_decided and done < len(cases):
                 left = f"{len(cases) - done} {result.dtype} cases"
@@ -247,9 +252,14 @@ def _run_until_decided(
 
 
 def _failure_text(
-    case: Case, first: Result, handle: BackendHandle, plan: Plan, options: Options, results: Results
+    case: Case,
+    first: Result,
+    handle: BackendHandle,
+    plan: Plan,
+    options: CallOptions,
+    results: Results,
 ) -> str:
-    failures = [result for result in results if result.fails(plan.strict)]
+    failures = [result for result in results if result.fails(plan.options.strict)]
     parts = [f"{case.op}: {results!r}", examples(failures, 4)]
     if all(result.status is not Status.CRASH for result in results):
         small = shrink(first.check, case, handle, plan, first, where=options.keeps)
@@ -258,17 +268,16 @@ def _failure_text(
     return "\n\n".join([*parts, _ADVICE])
 
 
-def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
+def _require_coverage(plan: Plan, options: CallOptions, results: Results) -> None:
     __tracebackhide__ = True
     op = plan.items[0].op
-    toggles = [toggle.name for toggle in options.toggles]
     parity = [result for result in results if result.check == "parity"]
     # In each dtype, the first case of `compare` is the call as the user gave it.
     firsts = {result.dtype: result.id for result in reversed(parity)}
     own = list(firsts.values()) if op.startswith(COMPARED) and options.where is None else []
-    request = replace(plan.request, checks=options.checks or (), toggles=toggles, own_cases=own)
+    request = replace(plan.request, own_cases=own)
     coverage = measure_coverage(results, request)
-    results.not_run |= {each.name or each.handle: each.why for each in coverage.not_offered}
+    results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
     lines = [_describe(shortfall, options) for shortfall in coverage.unjudged]
     # A case's id, as in a rerun, is itself a choice of dtype.
     if results and not str(options.where).startswith(f"{op}:"):
@@ -284,7 +293,7 @@ def _require_coverage(plan: Plan, options: Options, results: Results) -> None:
         raise CheckFailed("\n".join([f"{op}: {results!r}", *lines]), results)
 
 
-def _describe(shortfall: Shortfall, options: Options) -> str:
+def _describe(shortfall: Shortfall, options: CallOptions) -> str:
     is_the_references = shortfall.cause in (Unjudged.UNDEFINED, Unjudged.ZEROS_PASS)
     if is_the_references and shortfall.op.startswith(COMPARED):
         return shortfall.describe({Lack.TENSOR: _MEND_THE_REFERENCE})
@@ -297,6 +306,6 @@ def _require_no_stale_issue(plan: Plan, handle: BackendHandle, results: Results)
     op = plan.items[0].op
     left_out = [item for item in list_items(plan.ops) if item not in plan.items]
     ran = {(result.op, result.dtype) for result in results}
-    unmatched = stale(handle.known_issues, results, plan.level, plan.checks, ran, left_out)
+    unmatched = stale(handle.known_issues, results, plan.options.level, plan.checks, ran, left_out)
     if unmatched:
         raise CheckFailed(f"{op}: " + "\n".join(stale_text(i.name) for i in unmatched), results)

@@ -14,9 +14,9 @@ from opcheck.core.case import GRAPH, Case, substitute
 from opcheck.core.toggles import SHIPPED_TOGGLES, index_toggles
 from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.ops import OPS
-from opcheck.runner.definitions import load_op_packages
+from opcheck.runner.catalogue import load_op_packages
 from opcheck.runner.process import BackendProcess
-from opcheck.runner.settings import users_toggles
+from opcheck.runner.settings import resolve_options
 from opcheck.tools.doctor import probe_backends
 
 Rows = Sequence[tuple[str, ...]]
@@ -57,7 +57,7 @@ def toggles_of(backends: Sequence[str] = ()) -> Rows:
             f"may change {toggle.may_change}",
             "in a fresh process" if toggle.fresh else "",
         )
-        for toggle in index_toggles([*toggles, *users_toggles()]).values()
+        for toggle in index_toggles([*toggles, *resolve_options({}, ["toggles"]).toggles]).values()
     ]
 
 

@@ -1,47 +1,49 @@
-"""The options that several commands share."""
+"""Derives a command's flags from the declarations in `core.options`."""
 
+from collections.abc import Callable, Collection
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
+from opcheck.core.options import DECLARATIONS
+from opcheck.runner.settings import resolve_options
+
+Command = Callable[..., None]
 Names = list[str] | None
-Seed = Annotated[int, Option(metavar="N", help="Seeds the data. The cases stay the same.")]
-Strict = Annotated[bool, Option("--strict", help="`imprecise` results fail too.")]
-Known = Annotated[
-    Names, Option(metavar="FILE", help="Known issues. Repeatable. Default: opcheck-known.toml.")
-]
-Blocks = Annotated[
-    Names,
-    Option(metavar="FILE", help="Your blocks: file.py, file.py:name or file.json. Repeatable."),
-]
-Toggles = Annotated[
-    Names,
-    Option("--toggle", metavar="NAME=A,B", help="A further toggle and its values. Repeatable."),
-]
-Timeout = Annotated[
-    float | None, Option(metavar="SECONDS", help="The most that one case may take. Default: 120.")
-]
-Sanitize = Annotated[bool, Option("--sanitize", help="Run the backends under compute-sanitizer.")]
-Sanitizer = Annotated[
-    str | None,
-    Option(metavar="TOOL", help="The same with memcheck, racecheck, initcheck or synccheck."),
-]
-Definitions = Annotated[
-    Names, Option("--define", metavar="FILE", help="A file with ops of your own. Repeatable.")
-]
-Finds = Annotated[
-    Path | None, Option(metavar="FILE", help="The saved finds. Default: opcheck-finds.toml.")
-]
-Workers = Annotated[str, Option("--workers", "-n", metavar="N", help="Parallel workers, or auto.")]
-Ops = Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")]
-Dtypes = Annotated[Names, Option(metavar="NAME", help="Only these dtypes. Repeatable.")]
-_BACKEND_HELP = "A name or file.py:Class. Repeatable. Default: those for a GPU, or else torch-cpu."
-Backends = Annotated[Names, Option("--backend", "-b", metavar="NAME", help=_BACKEND_HELP)]
-Out = Annotated[
-    Path | None, Option(metavar="DIR", help="For results and the report. Default: reports.")
-]
 BaselineFile = Annotated[
     Path | None,
     Option("--baseline", metavar="RESULTS", help="Fail only on what is worse than in these."),
 ]
+
+
+def with_options(*names: str, settings: Collection[str] = ()) -> Callable[[Command], Command]:
+    """Give a command the flags of these options. It receives them as one argument, `options`.
+
+    settings: the options that it takes from pyproject.toml where no flag is given.
+    """
+
+    def decorate(command: Command) -> Command:
+        @wraps(command)
+        def run(**arguments: Any) -> None:
+            flags = {name: arguments.pop(name) for name in names}
+            command(options=resolve_options(flags, settings), **arguments)
+
+        own = [p for p in signature(command).parameters.values() if p.name != "options"]
+        flags = [_make_parameter(name, name in settings) for name in names]
+        run.__signature__ = Signature([*own, *flags])  # type: ignore[attr-defined]
+        return run
+
+    return decorate
+
+
+def _make_parameter(name: str, has_setting: bool) -> Parameter:
+    """Make the parameter from which typer builds an option's flag. None means it was not given."""
+    option = DECLARATIONS[name]
+    flag, kind = option.flag, Names if option.is_repeatable else option.flag_type | None
+    negation = f"/--no-{flag.name}" if has_setting and option.flag_type is bool else ""
+    spellings = filter(None, [f"--{flag.name}{negation}", flag.short])
+    annotation = Annotated[kind, Option(*spellings, metavar=flag.metavar, help=option.help)]  # type: ignore[valid-type]
+    return Parameter(name, Parameter.KEYWORD_ONLY, default=None, annotation=annotation)

@@ -1,91 +1,171 @@
-"""`opcheck run`."""
+"""Pytest on the shipped suites, behind a progress bar and a closing summary."""
 
+import os
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from importlib.resources import files
+from io import StringIO
+from pathlib import Path
+from time import monotonic
 from typing import Annotated
 
+import pytest
 import typer
-from typer import Option
+from rich import progress
+from rich.console import Console
 
-from opcheck.cli.front import run_suites
-from opcheck.cli.options import (
-    Backends,
-    BaselineFile,
-    Blocks,
-    Definitions,
-    Dtypes,
-    Finds,
-    Known,
-    Names,
-    Ops,
-    Out,
-    Sanitize,
-    Sanitizer,
-    Timeout,
-    Toggles,
-)
-from opcheck.runner.options import Options
+from opcheck.cli.options import BaselineFile, with_options
+from opcheck.cli.printing import print_report
+from opcheck.core.options import DECLARATIONS, Options
+from opcheck.plugin import SESSION
+from opcheck.report.reading import read_baseline
+from opcheck.report.summary import INCOMPLETE
+from opcheck.runner import bytecode
+from opcheck.runner.plan import Plan, make_plan
+from opcheck.runner.record import Record
+from opcheck.runner.session import Session
+from opcheck.runner.settings import SETTINGS
+from opcheck.runner.workers import cores, count_workers, fit_workers
+
+_LOG_EVERY_SECONDS = 30
+# For the report to be written. After that, a further signal is not ignored.
+_GRACE_SECONDS = 10
+
 
 commands = typer.Typer()
 
 
 @commands.command()
+@with_options(*DECLARATIONS, settings=SETTINGS)
 def run(
-    backend: Backends = None,
-    op: Ops = None,
-    block: Blocks = None,
-    define: Definitions = None,
-    dtype: Dtypes = None,
-    check: Annotated[Names, Option(metavar="NAME", help="Only these checks. Repeatable.")] = None,
-    workers: Annotated[
-        str | None, Option("--workers", "-n", metavar="N", help="Parallel workers. Default: auto.")
-    ] = None,
-    level: Annotated[
-        str | None, Option(metavar="NAME", help="quick (the default), standard or full.")
-    ] = None,
-    sample: Annotated[
-        int | None, Option(metavar="N", help="At most N cases of each check, op and dtype.")
-    ] = None,
-    seed: Annotated[
-        int | None, Option(metavar="N", help="Seeds the data, and not the cases. Default: 0.")
-    ] = None,
-    strict: Annotated[bool | None, Option(help="`imprecise` results fail too.")] = None,
-    known: Known = None,
-    finds: Finds = None,
-    toggle: Toggles = None,
-    timeout: Timeout = None,
-    sanitize: Sanitize = False,
-    sanitizer: Sanitizer = None,
-    shard: Annotated[
-        str | None, Option(metavar="I/N", help="Only this machine's part of the plan, as in 2/4.")
-    ] = None,
+    options: Options,
     baseline: BaselineFile = None,
-    out: Out = None,
     allow_confirmed: Annotated[
         bool,
-        Option(
+        typer.Option(
             "--allow-confirmed",
             help="Exit with 0 if every failure is PyTorch's or JAX's, by its own second opinion.",
         ),
     ] = False,
 ) -> None:
     """Check backends, and write the results and a report. pyproject.toml may hold the options."""
-    options = Options(
-        backends=backend,
-        ops=op,
-        blocks=block,
-        define=define,
-        dtypes=dtype,
-        checks=check,
-        known=known,
-        toggles=toggle,
-        level=level,
-        sample=sample,
-        seed=seed,
-        strict=strict,
-        finds=finds,
-        timeout=timeout,
-        sanitizer=sanitizer or sanitize,
-        shard=shard,
-        workers=workers,
-        out=out,
-    )
-    raise typer.Exit(run_suites(options.with_settings(), baseline, allow_confirmed))
+    raise typer.Exit(_run_suites(make_plan(options), baseline, allow_confirmed))
+
+
+def _run_suites(plan: Plan, baseline: Path | None, allow_confirmed: bool) -> int:
+    workers = str(plan.options.workers)
+    count = count_workers(workers, len(plan.shard_items))
+    session = Session(plan, Path(plan.options.out), read_baseline(baseline) if baseline else None)
+    stop_cleanly_on_signals()
+    cleanup = ExitStack()
+    try:
+        count = fit_workers(count, workers, plan, session.pools)
+        if count > 1 and bytecode.is_missing():
+            cleanup.enter_context(bytecode.shared(min(count, cores())))
+        # The workers take these backends without choosing again. They load while the workers start.
+        session.plan = plan.with_options(backends=[pool.primary.source for pool in session.pools])
+        arguments = ["-p", "xdist.plugin", f"-n{count}", "--dist=worksteal"] if count > 1 else []
+        with _progress(session):
+            status, output = _pytest(session, arguments)
+        if session.refusal:
+            raise session.refusal
+        if status not in (
+            pytest.ExitCode.OK,
+            pytest.ExitCode.TESTS_FAILED,
+            pytest.ExitCode.INTERRUPTED,
+        ):
+            print(output, file=sys.stderr)
+    except KeyboardInterrupt:
+        pass  # outside pytest, which catches its own
+    finally:
+        with cleanup:
+            report = session.finish()
+    if report is None:
+        print("opcheck: the run ended before its first case", file=sys.stderr)
+        return INCOMPLETE
+    return print_report(report, session.page, allow_confirmed)
+
+
+def stop_cleanly_on_signals() -> None:
+    """A cancelled CI job is like Ctrl-C."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, _interrupt)
+
+
+def _interrupt(*_: object) -> None:
+    """Stop the run, and let a later signal end the process if the report takes too long.
+
+    `timeout` and CI runners signal twice in a row, and the report has yet to be written.
+    """
+    first = monotonic()
+
+    def end_unless_repeated(number: int, _: object) -> None:
+        if monotonic() - first > _GRACE_SECONDS:
+            signal.signal(number, signal.SIG_DFL)
+            signal.raise_signal(number)
+
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, end_unless_repeated)
+    raise KeyboardInterrupt
+
+
+def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
+    """Run the suites untouched by the folder's or the shell's pytest settings and plugins."""
+
+    class Handover:
+        def pytest_configure(self, config: pytest.Config) -> None:
+            config.stash[SESSION] = session
+
+    for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
+        os.environ.pop(name, None)
+    os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
+    # Or else glibc returns each freed array to the system, and the next one faults its pages in.
+    for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_"):
+        os.environ.setdefault(name, str(2**25))
+    os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**28))
+    # Workers use one BLAS thread, but its import would start a spinning one for each core.
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"
+    suites = Path(str(files("opcheck.suites") / "test_ops.py"))
+    isolation = ["-c", os.devnull, f"--rootdir={suites.parent}", "--noconftest", "--assert=plain"]
+    isolation += ["-p", "no:cacheprovider", "-p", "opcheck.plugin", "--import-mode=importlib"]
+    isolation += ["-p", "no:unraisableexception"]  # it ends each process with full collections
+    with redirect_stdout(StringIO()) as output:
+        status = pytest.main([str(suites), *isolation, "--tb=native", *arguments], [Handover()])
+    return status, output.getvalue()
+
+
+@contextmanager
+def _progress(session: Session) -> Iterator[None]:
+    # pytest redirects the process's own stderr while tests run.
+    with open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream:
+        console, last_logged = Console(file=stream), monotonic()
+        bar = progress.Progress(
+            progress.BarColumn(),
+            progress.MofNCompleteColumn(),
+            progress.TimeElapsedColumn(),
+            progress.TextColumn("{task.description}"),
+            console=console,
+            transient=True,
+            disable=not console.is_terminal,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        task, done, failed = bar.add_task("", total=None), 0, 0
+
+        def advance(record: Record) -> None:
+            nonlocal done, failed, last_logged
+            failed += sum(
+                result.fails(session.plan.options.strict) for result in record.results[done:]
+            )
+            done = len(record.results)
+            text = f"{failed} failed" if failed else ""
+            bar.update(task, total=record.planned, completed=done, description=text)
+            if not console.is_terminal and monotonic() - last_logged > _LOG_EVERY_SECONDS:
+                last_logged = monotonic()
+                console.print(f"{done:,} of {record.planned:,} cases, {failed:,} failed")
+
+        session.on_progress = advance
+        with bar:
+            yield

@@ -1,8 +1,9 @@
 """Environment variables that change how a backend computes."""
 
 import re
-from collections.abc import Iterable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any
 
 from opcheck.core.errors import UsageError, require
 
@@ -85,3 +86,26 @@ FOR_GPUS = (
 )
 FOR_CPUS = (DETERMINISTIC, CPU_CAPABILITY, ONEDNN_ISA, THREADS)
 SHIPPED_TOGGLES = index_toggles(FOR_GPUS + FOR_CPUS) | FOR_BLOCKS
+
+
+def make_toggle(name: str, fields: Mapping[str, Any]) -> Toggle:
+    """Make a user's toggle. With a shipped toggle's name, it keeps the fields that are left out."""
+    for key in fields:
+        require(f"key of {name}", key, ("values", "may_change", "fresh"))
+    return replace(SHIPPED_TOGGLES.get(name) or Toggle(name), **fields)
+
+
+def parse_toggle(text: str) -> Toggle:
+    """Parse NAME=A,B or NAME:may_change=A,B, as given after `--toggle`."""
+    head, equals, values = text.partition("=")
+    if not equals:
+        raise UsageError(f"give the toggle {text!r} its values, as in {head or 'NAME'}=0,1")
+    name, colon, may_change = head.partition(":")
+    promise = {"may_change": may_change} if colon else {}
+    return make_toggle(name, {"values": values.split(","), **promise})
+
+
+def format_toggle(toggle: Toggle) -> str:
+    """Write a toggle as `parse_toggle` reads it."""
+    promise = "" if toggle.may_change == ROUNDING else f":{toggle.may_change}"
+    return f"{toggle.name}{promise}={','.join(map(str, toggle.values))}"

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from dataclasses import replace
 from functools import cache, partial
 from time import monotonic
 from typing import NamedTuple
@@ -12,10 +13,11 @@ from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
 from opcheck.core.result import Result
+from opcheck.core.toggles import SHIPPED_TOGGLES
 from opcheck.judge.verdict import Judge
-from opcheck.runner.handles import BackendHandle
+from opcheck.runner.handles import BackendHandle, make_handles
 from opcheck.runner.job import Job
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import Plan, SavedCase
 from opcheck.runner.pool import Pool
 
 # Switching between processes costs as much as a small case, so those go over in batches. A batch
@@ -57,6 +59,17 @@ def run_cases(
             yield from _results(last, diagnose_known)
             last = batch
         yield from _results(last, diagnose_known)
+
+
+def run_finds(finds: Iterable[SavedCase], pools: list[Pool], plan: Plan) -> Iterator[Result]:
+    """Run saved cases, each with its own seed."""
+    for check, case, seed in finds:
+        seeded = plan.with_options(seed=seed)
+        # A backend declines a shipped toggle that it does not offer.
+        own = tuple(pair for pair in case.setting if pair[0] not in SHIPPED_TOGGLES)
+        handles = [handle.with_toggles_from(own) for handle in make_handles(pools, seeded)]
+        for result in run_cases([(check, case)], handles, seeded):
+            yield replace(result, find_seed=seed)
 
 
 def _results(batch: list[_Task], diagnose_known: bool) -> Iterator[Result]:
@@ -104,7 +117,7 @@ def _trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str
         if trial and (check, case.bare_id) == (trial[0], trial[1].case.bare_id):
             trial = check, trial[1].of(case)
         else:
-            trial = check, Trial(plan.ops[case.op], case, plan.seed)
+            trial = check, Trial(plan.ops[case.op], case, plan.options.seed)
             if case.is_given:
                 judges[case.data_id] = trial[1].judge = judges.pop(case.data_id, trial[1].judge)
                 if len(judges) > _MOST_JUDGES:

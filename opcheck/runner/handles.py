@@ -14,14 +14,13 @@ from opcheck.checks import CHECKS
 from opcheck.core import gpus, known
 from opcheck.core.case import Case, Setting
 from opcheck.core.errors import UsageError, require, unknown_name
-from opcheck.core.toggles import Toggle, index_toggles
+from opcheck.core.toggles import Toggle, format_toggle, index_toggles
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.child import CANNOT_RUN, Description
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.sanitizer import TOOLS
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
-from opcheck.runner.settings import format_toggle
 
 _FOR_GPUS = ("torch-cuda", "cupy")
 
@@ -73,8 +72,8 @@ def launch_backends(
         cleanup.callback(pool.close)
         return pool
 
-    if plan.backends:
-        return list(map(start, plan.backends))
+    if plan.options.backends:
+        return list(map(start, plan.options.backends))
     if not (vendor := gpus.find_gpu()):
         for source in _FOR_GPUS:
             on_drop(source, "no GPU is visible on this machine")
@@ -124,7 +123,10 @@ def _handle(pool: Pool, plan: Plan) -> BackendHandle:
         *(known.load(path, plan.ops, CHECKS, source in SHIPPED) if path else ()),
     ]
     return BackendHandle(
-        replace(description, toggles=index_toggles([*description.toggles.values(), *plan.toggles])),
+        replace(
+            description,
+            toggles=index_toggles([*description.toggles.values(), *plan.options.toggles]),
+        ),
         pool,
         known.Index(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_rerun, plan, ["-b", source] if source != description.name else []),
@@ -149,12 +151,12 @@ def _validate(description: Description, plan: Plan) -> None:
 
 def _rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
     words = ["opcheck", "repro", result_id, *backend]
-    words += [word for source in plan.blocks if case.graph for word in ("--block", source)]
-    words += [word for path in plan.definitions for word in ("--define", path)]
-    words += ["--seed", str(plan.seed)] if plan.seed else []
-    words += ["--timeout", f"{plan.timeout:g}"] if plan.timeout else []
+    words += [word for source in plan.options.blocks if case.graph for word in ("--block", source)]
+    words += [word for path in plan.options.define for word in ("--define", path)]
+    words += ["--seed", str(plan.options.seed)] if plan.options.seed else []
+    words += ["--timeout", f"{plan.options.timeout:g}"] if plan.options.timeout else []
     words += ["--sanitize"] if plan.sanitizer else []
     words += ["--sanitizer", plan.sanitizer] if plan.sanitizer in TOOLS[1:] else []
-    for toggle in plan.toggles:
+    for toggle in plan.options.toggles:
         words += ["--toggle", format_toggle(toggle)] if toggle.name in dict(case.setting) else []
     return join(words)

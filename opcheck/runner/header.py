@@ -11,10 +11,9 @@ from opcheck.cases.blocks import combine_optimisations
 from opcheck.checks import parity
 from opcheck.core.case import format_setting
 from opcheck.core.known import Scope
-from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle
+from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle, format_toggle
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Item, Plan
-from opcheck.runner.settings import format_toggle
 from opcheck.runner.shards import digest
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 
@@ -49,22 +48,22 @@ def header_of(
     backends = [handle.description for handle in handles]
     ops = dict.fromkeys(item.op for item in counts)
     toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}
-    scope = Scope(plan.level, plan.checks, counts, ())
+    scope = Scope(plan.options.level, plan.checks, counts, ())
     issues = [i for handle in handles for i in handle.known_issues if scope.touches(i)]
     return {
         "started": started,
         "plan": {
             "backends": [backend.name for backend in backends],
             "checks": plan.checks,
-            "level": plan.level,
-            "sample": plan.sample,
-            "seed": plan.seed,
-            "strict": plan.strict,
+            "level": plan.options.level,
+            "sample": plan.options.sample,
+            "seed": plan.options.seed,
+            "strict": plan.options.strict,
             "sanitizer": plan.sanitizer,
             "shards": _shards(plan),
             "cases": {":".join(item): own[0] for item, own in counts.items()},
             "finds": {
-                "file": plan.finds_file and str(plan.finds_file),
+                "file": plan.options.finds,
                 "cases": sum(len(plan.get_finds(item)) for item in counts),
                 "unknown": plan.unknown_finds,
             },
@@ -102,7 +101,7 @@ def _shards(plan: Plan) -> dict[str, Any] | None:
         "of": plan.shard.of,
         "held": [plan.shard.number],
         "items": [":".join(item) for item in plan.items],
-        "toggles": sorted(map(format_toggle, plan.toggles)),
+        "toggles": sorted(map(format_toggle, plan.options.toggles)),
         "finds": digest(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
     }
 

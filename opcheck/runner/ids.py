@@ -14,7 +14,7 @@ from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.identities import IDENTITIES
 from opcheck.core.toggles import CUDA_GRAPHS
 from opcheck.reference.definition import Op
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 
 
 class Named(NamedTuple):

@@ -1,206 +1,183 @@
-"""What the user asked for, validated."""
+"""The plan of a run: the options, resolved into the ops, dtypes, checks and cases to run."""
 
-from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from pathlib import Path
 from random import Random
-from typing import NamedTuple
+from typing import Any, NamedTuple, Self
 
 from opcheck.backends.discovery import validate
-from opcheck.blocks.block import Block
 from opcheck.blocks.passes import parse_toggle
-from opcheck.blocks.shipped import shipped_blocks
 from opcheck.blocks.sources import users_blocks
 from opcheck.checks import CHECKS
-from opcheck.core import known
+from opcheck.core import finds, known
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.coverage import Request
 from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require, unknown_name
-from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
-from opcheck.reference.definition import USERS_OPS, Op
-from opcheck.reference.ops import OPS
-from opcheck.runner.definitions import load_definitions
+from opcheck.core.options import DECLARATIONS, Options
+from opcheck.core.toggles import FOR_BLOCKS
+from opcheck.reference.definition import Op
+from opcheck.runner.catalogue import load_catalogue, load_definitions
+from opcheck.runner.ids import parse_id
 from opcheck.runner.process import TIMEOUT
 from opcheck.runner.sanitizer import SLOWDOWN, TOOLS
 from opcheck.runner.shards import Shard
 
-MAX_TIMEOUT = 24 * 60 * 60
+# Each case with the name of its check.
+Cases = list[tuple[str, Case]]
+# These are not declared with the options, since listing them imports NumPy.
+_CHOICES: dict[str, Collection[str]] = {
+    "dtypes": TESTABLE_DTYPES,
+    "checks": CHECKS,
+    "level": LEVELS,
+    "sanitizer": TOOLS,
+}
 
 
 class Item(NamedTuple):
-    """The unit of work: its cases' references and budgets serve every backend."""
+    """One op in one dtype. The references and budgets of its cases serve every backend."""
 
     op: str
     dtype: str
 
 
-class Saved(NamedTuple):
-    """A find, with the seed that showed it."""
+class SavedCase(NamedTuple):
+    """A failure that `opcheck explore` found, with the seed that showed it."""
 
     check: str
     case: Case
     seed: int
 
 
-def load_catalogue() -> dict[str, Op]:
-    """With the user's ops and the shipped blocks."""
-    return OPS | USERS_OPS | shipped_blocks()
+@dataclass(frozen=True)
+class Plan:
+    """What a run will check.
+
+    ops: every op that has a name, selected or not.
+    items: the selected ops and dtypes, those of other shards included.
+    request: what the user named, and so must be judged.
+    finds: the selected saved cases. unknown_finds: the ops in their file that have no name here.
+    """
+
+    options: Options
+    ops: Mapping[str, Op]
+    items: tuple[Item, ...]
+    checks: tuple[str, ...]
+    request: Request
+    known_issues: tuple[known.KnownIssue, ...]
+    shard: Shard | None
+    finds: tuple[SavedCase, ...] = ()
+    unknown_finds: tuple[str, ...] = ()
+
+    def with_options(self, **changes: Any) -> Self:
+        """Return the same selection under other options, such as another seed or backend."""
+        return replace(self, options=replace(self.options, **changes))
+
+    @property
+    def shard_items(self) -> list[Item]:
+        return [item for item in self.items if not self.shard or self.shard.holds(*item)]
+
+    @property
+    def sanitizer(self) -> str | None:
+        """The tool of compute-sanitizer that the backends run under, if any."""
+        return self.options.sanitizer or (TOOLS[0] if self.options.sanitize else None)
+
+    @property
+    def case_timeout(self) -> float:
+        return self.options.timeout or TIMEOUT * (SLOWDOWN if self.sanitizer else 1)
+
+    def list_cases(self, item: Item, checks: Sequence[str]) -> Cases:
+        """List an item's cases for those of the checks that are the same on every backend."""
+        level = self.options.level
+        cases = [
+            (check, case)
+            for check in checks
+            if check in self.checks and not CHECKS[check].by_backend
+            for case in CHECKS[check].cases(self.ops[item.op], item.dtype, level)
+        ]
+        # A kernel is never called in a dtype that the user left out, and below full in one other.
+        others = (case.other_dtype for _, case in cases if case.other_dtype)
+        chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
+        wanted = (None, *chosen[: None if level == "full" else 1])
+        return self.sample_cases([pair for pair in cases if pair[1].other_dtype in wanted])
+
+    def get_finds(self, item: Item) -> list[SavedCase]:
+        return [find for find in self.finds if (find.case.op, find.case.dtype) == item]
+
+    def without_finds(self, cases: Cases) -> Cases:
+        """Drop each case that has the id of a find, since the find runs in its place."""
+        found = {(find.check, find.case.id) for find in self.finds}
+        return [pair for pair in cases if (pair[0], pair[1].id) not in found] if found else cases
+
+    def sample_cases(self, cases: Cases) -> Cases:
+        """Apply `--sample`: keep each check's first, usual case, and others that the seed picks."""
+        if self.options.sample is None:
+            return cases
+        kept = []
+        for check in dict.fromkeys(check for check, _ in cases):
+            first, *others = (index for index, pair in enumerate(cases) if pair[0] == check)
+            Random(f"{self.options.seed} {check} {cases[first][1].id}").shuffle(others)
+            kept += [first, *others[: self.options.sample - 1]]
+        return [cases[index] for index in sorted(kept)]
+
+
+def make_plan(
+    options: Options, default_checks: Collection[str] = CHECKS, own_ops: Mapping[str, Op] = {}
+) -> Plan:
+    """Load the files that the options name, and select what they ask for.
+
+    own_ops: ops that no catalogue holds. Like the user's blocks, they are selected, and then no
+        other op is unless the options name it.
+    """
+    _validate(options)
+    load_definitions(options.define)
+    own = users_blocks(options.blocks) | dict(own_ops)
+    ops, named = load_catalogue() | own, [*options.ops, *own]
+    checks = tuple(name for name in CHECKS if name in (options.checks or default_checks))
+    plan = Plan(
+        options,
+        ops,
+        _select_items(ops, named or ["*"], options.dtypes, checks, options.level),
+        checks,
+        Request(named, options.dtypes, options.checks, [each.name for each in options.toggles]),
+        tuple(issue for path in options.known for issue in known.load(Path(path), ops, CHECKS)),
+        None if options.shard is None else Shard.parse(options.shard),
+    )
+    return plan if options.finds is None else _add_finds(plan, Path(options.finds))
+
+
+def require_choices(option: str, values: Iterable[str]) -> None:
+    """Refuse a value that is not among the option's choices, if it has any."""
+    for value in values if option in _CHOICES else ():
+        require(DECLARATIONS[option].flag.name, value, _CHOICES[option])
 
 
 def list_items(ops: Mapping[str, Op]) -> list[Item]:
     return [Item(name, dtype) for name, op in ops.items() for dtype in op.spec.dtypes]
 
 
-@dataclass(frozen=True)
-class Plan:
-    """ops: all that have a name, selected or not. blocks: the files with the user's blocks.
-
-    toggles: the user's own. timeout: as the user gave it. sanitizer: the tool to run under.
-    definitions: the files with the user's ops. sample: the most cases of a check in an item.
-    finds: the selected ones of `finds_file`. unknown_finds: the ops in it that have no name here.
-    items: those of all shards. request: what was named, and so must be judged.
-    """
-
-    ops: Mapping[str, Op]
-    blocks: tuple[str, ...]
-    definitions: tuple[str, ...]
-    backends: tuple[str, ...]
-    items: tuple[Item, ...]
-    checks: tuple[str, ...]
-    level: str
-    sample: int | None
-    seed: int
-    strict: bool
-    known_issues: tuple[known.KnownIssue, ...]
-    toggles: tuple[Toggle, ...]
-    timeout: float | None
-    sanitizer: str | None
-    request: Request
-    shard: Shard | None = None
-    finds_file: Path | None = None
-    finds: tuple[Saved, ...] = ()
-    unknown_finds: tuple[str, ...] = ()
-
-    @classmethod
-    def of(
-        cls,
-        *,
-        backends: Sequence[str] = (),
-        ops: Sequence[str] = (),
-        blocks: Sequence[str | Block] = (),
-        definitions: Sequence[str] = (),
-        unlisted: Mapping[str, Op] = {},
-        dtypes: Sequence[str] = (),
-        checks: Sequence[str] = (),
-        level: str = "quick",
-        sample: int | None = None,
-        seed: int = 0,
-        strict: bool = False,
-        known_files: Iterable[str | Path] = (),
-        toggles: Iterable[Toggle] = (),
-        timeout: float | None = None,
-        sanitizer: str | bool = False,
-        shard: str | None = None,
-    ) -> "Plan":
-        """An empty list selects everything, and for backends the default ones.
-
-        With blocks or `unlisted` ops, which no catalogue holds, only those and `ops` are selected.
-        """
-        for source in backends:
-            validate(source)
-        for kind, given, valid in (("dtype", dtypes, TESTABLE_DTYPES), ("check", checks, CHECKS)):
-            for name in given:
-                require(kind, name, valid)
-        if type(seed) is not int or seed < 0:
-            raise UsageError(f"the seed must be a whole number from 0 up, not {seed!r}")
-        if timeout is not None and not 0 < timeout <= MAX_TIMEOUT:
-            raise UsageError(f"the timeout must be over 0 and at most {MAX_TIMEOUT:,} seconds")
-        if sample is not None and sample < 1:
-            raise UsageError(f"a sample must hold at least 1 case, not {sample}")
-        tool = TOOLS[0] if sanitizer is True else sanitizer
-        chosen = tuple(name for name in CHECKS if not checks or name in checks)
-        declared = index_toggles(toggles)
-        for name in declared.keys() & FOR_BLOCKS.keys():
-            for value in declared[name].values:
-                parse_toggle(name, str(value))
-        load_definitions(definitions)
-        own = users_blocks(blocks) | dict(unlisted)
-        named, patterns = load_catalogue() | own, [*ops, *own] or ["*"]
-        # An op that is made for one call has just the dtypes that the call asks for.
-        named_dtypes = [*dtypes, *(dtype for op in unlisted.values() for dtype in op.spec.dtypes)]
-        return cls(
-            ops=named,
-            blocks=tuple(source for source in blocks if isinstance(source, str)),
-            definitions=tuple(definitions),
-            backends=tuple(dict.fromkeys(backends)),
-            items=_items(named, patterns, dtypes, chosen, require("level", level, LEVELS)),
-            checks=chosen,
-            level=level,
-            sample=sample,
-            seed=seed,
-            strict=strict,
-            known_issues=tuple(
-                i for path in known_files for i in known.load(Path(path), named, CHECKS)
-            ),
-            toggles=tuple(declared.values()),
-            timeout=timeout,
-            sanitizer=require("sanitizer", tool, TOOLS) if tool else None,
-            request=Request([*ops, *own], named_dtypes, tuple(checks), tuple(declared)),
-            shard=None if shard is None else Shard.parse(shard),
-        )
-
-    @property
-    def own_items(self) -> list[Item]:
-        return [item for item in self.items if not self.shard or self.shard.holds(*item)]
-
-    @property
-    def case_timeout(self) -> float:
-        return self.timeout or TIMEOUT * (SLOWDOWN if self.sanitizer else 1)
-
-    def cases(self, item: Item, checks: Sequence[str]) -> list[tuple[str, Case]]:
-        """Those that all backends share, each with the name of its check."""
-        cases = [
-            (check, case)
-            for check in checks
-            if check in self.checks and not CHECKS[check].by_backend
-            for case in CHECKS[check].cases(self.ops[item.op], item.dtype, self.level)
-        ]
-        # A kernel is never called in a dtype that the user left out, and below full in one other.
-        others = (case.other_dtype for _, case in cases if case.other_dtype)
-        chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
-        wanted = (None, *chosen[: None if self.level == "full" else 1])
-        return self.sampled([(check, case) for check, case in cases if case.other_dtype in wanted])
-
-    def get_finds(self, item: Item) -> list[Saved]:
-        return [find for find in self.finds if (find.case.op, find.case.dtype) == item]
-
-    def without_finds(self, cases: list[tuple[str, Case]]) -> list[tuple[str, Case]]:
-        """A find stands for the level's case with its id."""
-        found = {(find.check, find.case.id) for find in self.finds}
-        return [pair for pair in cases if (pair[0], pair[1].id) not in found] if found else cases
-
-    def sampled(self, cases: list[tuple[str, Case]]) -> list[tuple[str, Case]]:
-        """Of each check: its first case, which is the usual one, and others that the seed picks."""
-        if self.sample is None:
-            return cases
-        kept = []
-        for check in dict.fromkeys(check for check, _ in cases):
-            first, *others = (index for index, pair in enumerate(cases) if pair[0] == check)
-            Random(f"{self.seed} {check} {cases[first][1].id}").shuffle(others)
-            kept += [first, *others[: self.sample - 1]]
-        return [cases[index] for index in sorted(kept)]
+def _validate(options: Options) -> None:
+    for source in options.backends:
+        validate(source)
+    require_choices("dtypes", options.dtypes)
+    require_choices("checks", options.checks)
+    require_choices("level", [options.level])
+    require_choices("sanitizer", filter(None, [options.sanitizer]))
+    for toggle in options.toggles:
+        for value in toggle.values if toggle.name in FOR_BLOCKS else ():
+            parse_toggle(toggle.name, str(value))
 
 
-def _items(
+def _select_items(
     ops: Mapping[str, Op],
     patterns: Sequence[str],
     dtypes: Sequence[str],
     checks: Sequence[str],
     level: str,
 ) -> tuple[Item, ...]:
-    """Each pattern and each dtype must select something: a typo must not shrink the run."""
+    """Select items, and refuse a pattern or dtype that selects none: it may be a typo."""
     chosen: set[Item] = set()
     for pattern in patterns:
         named = [item for item in list_items(ops) if fnmatchcase(item.op, pattern)]
@@ -230,3 +207,23 @@ def _items(
                 f"no selected op has cases in {dtype}. `opcheck list ops` shows dtypes"
             )
     return tuple(item for item in list_items(ops) if item in chosen)
+
+
+def _add_finds(plan: Plan, path: Path) -> Plan:
+    """Return the plan with those of a file's finds that it selects."""
+    saved, unknown = {}, dict[str, None]()
+    for number, find in enumerate(finds.load(path), start=1):
+        check, op, dtype, _ = find.case.split(":")
+        try:
+            require("check", check, CHECKS)
+            if op not in plan.ops:
+                unknown[op] = None
+                continue
+            require("dtype", dtype, TESTABLE_DTYPES)
+            require(f"dtype of {op}", dtype, plan.ops[op].spec.dtypes)
+            if check in plan.checks and (op, dtype) in plan.items:
+                case = parse_id(f":{find.case}", plan.ops).case
+                saved[check, case.id, find.seed] = SavedCase(check, case, find.seed)
+        except UsageError as error:
+            raise UsageError(f"{path}, find {number}: {error}") from None
+    return replace(plan, finds=tuple(saved.values()), unknown_finds=tuple(unknown))

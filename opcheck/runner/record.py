@@ -79,9 +79,9 @@ class Record:
             own = (r for r in self.results if r.backend == handle.description.name)
             for issue, _ in find_matches(handle.known_issues, own):
                 issues.pop(id(issue), None)
-        scope = Scope(plan.level, plan.checks, ran, left_out)
+        scope = Scope(plan.options.level, plan.checks, ran, left_out)
         # A sample may well miss an entry's cases.
-        return [] if plan.sample else list(filter(scope.holds, issues.values()))
+        return [] if plan.options.sample else list(filter(scope.holds, issues.values()))
 
     @cached_property
     def _header(self) -> dict[str, Any]:

@@ -15,8 +15,7 @@ from opcheck.core.result import Result, Status, checked_something
 from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE, lines_of
 from opcheck.report.summary import counts_text, examples
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
-from opcheck.runner.execution import run_cases
-from opcheck.runner.finds import run_finds
+from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
@@ -35,7 +34,7 @@ class Session:
 
     def __init__(self, plan: Plan, folder: Path, baseline: "Baseline | None" = None) -> None:
         self.plan, self.folder, self._baseline = plan, folder, baseline
-        self.selected = plan.own_items
+        self.selected = plan.shard_items
         self.record: Record | None = None
         self.report: Report | None = None
         self.refusal: UsageError | None = None
@@ -163,7 +162,9 @@ class ItemRun:
 
     @property
     def failure(self) -> str | None:
-        failures = [result for result in self._results if result.fails(self._session.plan.strict)]
+        failures = [
+            result for result in self._results if result.fails(self._session.plan.options.strict)
+        ]
         return f"{counts_text(self._results)}\n\n{examples(failures, 3)}" if failures else None
 
     @property

@@ -1,114 +1,114 @@
-"""The settings in pyproject.toml, and the user's own toggles."""
+"""Reads `[tool.opcheck]` in pyproject.toml, and combines it with the flags that were given."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from opcheck.checks import CHECKS
-from opcheck.core.case import LEVELS
-from opcheck.core.dtypes import TESTABLE_DTYPES
+import msgspec
+
+from opcheck.core import finds, known
 from opcheck.core.errors import UsageError, require
-from opcheck.core.toggles import ROUNDING, SHIPPED_TOGGLES, Toggle
+from opcheck.core.options import DECLARATIONS, Options
+from opcheck.core.toggles import index_toggles, make_toggle, parse_toggle
 from opcheck.core.userfiles import read_toml
+from opcheck.runner.plan import require_choices
 
-CONFIG_FILE = "pyproject.toml"
-_EXAMPLE = 'MY_FAST_PATH = ["0", "1"]'
-_LISTS = ("backends", "ops", "blocks", "define", "dtypes", "checks", "known")
-_TEXT, _WHOLE = ((str,), "a quoted text"), ((int,), "a whole number, without quotes")
-_SINGLES: dict[str, tuple[tuple[type, ...], str]] = {
-    "level": _TEXT,
-    "sample": _WHOLE,
-    "seed": _WHOLE,
-    "strict": ((bool,), "true or false, without quotes"),
-    "finds": _TEXT,
-    "timeout": ((int, float), "a number of seconds, without quotes"),
-    "workers": ((int, str), 'a whole number, or "auto"'),
-    "out": _TEXT,
+SETTINGS = tuple(name for name, option in DECLARATIONS.items() if option.flag.in_settings)
+_DEFAULT_FILES = {"known": known.FILE_NAME, "finds": finds.FILE_NAME}
+_EXPECTED: dict[object, str] = {
+    Sequence[str]: "a quoted text, or a list of them",
+    int | str: 'a whole number, or "auto"',
+    str: "a quoted text",
+    int: "a whole number, without quotes",
+    float: "a number of seconds, without quotes",
+    bool: "true or false, without quotes",
 }
-_NAMES = {"dtypes": TESTABLE_DTYPES, "checks": tuple(CHECKS), "level": LEVELS}
-_PATHS = ("blocks", "define", "known", "finds", "out")
 
 
-def project_file(folder: Path) -> Path | None:
-    """The nearest pyproject.toml, in the folder or above it."""
-    paths = (parent / CONFIG_FILE for parent in (folder, *folder.parents))
-    return next(filter(Path.is_file, paths), None)
+def resolve_options(flags: Mapping[str, Any], settings: Collection[str] = SETTINGS) -> Options:
+    """Return the options, each from its flag, or else its setting, or else its default.
+
+    flags: by option, the parsed value. None or an empty list if the flag was not given.
+    settings: the options that the caller takes from the project's files.
+    """
+    given = {name: value for name, value in flags.items() if value not in (None, [], ())}
+    # Together, ops and blocks say what is checked, so either flag replaces both settings.
+    replaced = {"ops", "blocks"} if given.keys() & {"ops", "blocks"} else set()
+    project = _find_default_files() | read_settings(Path.cwd()) if settings else {}
+    stored = {name: project[name] for name in project.keys() & set(settings) - replaced}
+    chosen = stored | given
+    if "toggles" in given and "toggles" not in (chosen.get("checks") or ["toggles"]):
+        raise UsageError("a toggle is given, but would not be tried. Add the check toggles")
+    toggles = [*stored.get("toggles", ()), *map(parse_toggle, given.get("toggles", ()))]
+    chosen["toggles"] = index_toggles(toggles).values()
+    for name in chosen:
+        if DECLARATIONS[name].is_repeatable:
+            chosen[name] = tuple(dict.fromkeys(chosen[name]))
+    return Options(**chosen)
 
 
 def locate_in_project(name: str) -> Path:
-    """Beside the nearest pyproject.toml, or else in the current folder."""
-    project = project_file(Path.cwd())
+    """Return the path of a file beside the nearest pyproject.toml, or else in this folder."""
+    project = _find_pyproject(Path.cwd())
     return Path(os.path.relpath(project.with_name(name)) if project else name)
 
 
 def read_settings(folder: Path) -> dict[str, Any]:
-    """[tool.opcheck] of the nearest pyproject.toml. Its paths now lead from the current folder."""
-    path = project_file(folder)
+    """Return the nearest pyproject.toml's settings, with paths relative to the current folder."""
+    path = _find_pyproject(folder)
     if path is None:
         return {}
     tools = read_toml(path, "settings", only_with="opcheck").get("tool", {})
     try:
-        table = _table("tool.opcheck", _table("tool", tools).get("opcheck", {}))
-        return {key: _setting(key, value, path.parent) for key, value in table.items()}
+        table = _require_table("tool.opcheck", _require_table("tool", tools).get("opcheck", {}))
+        return {key: _parse_setting(key, value, path.parent) for key, value in table.items()}
     except UsageError as error:
         raise UsageError(f"{path}: {error}") from None
 
 
-def _setting(key: str, value: Any, folder: Path) -> Any:
-    require("key in [tool.opcheck]", key, (*_LISTS, *_SINGLES, "toggles"))
+def _find_pyproject(folder: Path) -> Path | None:
+    paths = (parent / "pyproject.toml" for parent in (folder, *folder.parents))
+    return next(filter(Path.is_file, paths), None)
+
+
+def _find_default_files() -> dict[str, Any]:
+    paths = {name: locate_in_project(file) for name, file in _DEFAULT_FILES.items()}
+    return {
+        name: [str(path)] if DECLARATIONS[name].is_repeatable else str(path)
+        for name, path in paths.items()
+        if path.exists()
+    }
+
+
+def _parse_setting(key: str, value: Any, folder: Path) -> Any:
+    option = DECLARATIONS[require("key in [tool.opcheck]", key, SETTINGS)]
     if key == "toggles":
         return [
-            _toggle(name, entry if isinstance(entry, dict) else {"values": entry})
-            for name, entry in _table("tool.opcheck.toggles", value).items()
+            make_toggle(name, entry if isinstance(entry, dict) else {"values": entry})
+            for name, entry in _require_table("tool.opcheck.toggles", value).items()
         ]
-    items = value if key in _LISTS and isinstance(value, list) else [value]
-    kinds, words = _SINGLES.get(key, ((str,), "a quoted text, or a list of them"))
-    if any(type(item) not in kinds or "\0" in str(item) for item in items):
-        raise UsageError(f"{key} must be {words}, not {value!r:.80}")
-    for item in items if key in _NAMES else ():
-        require(key.removesuffix("s"), item, _NAMES[key])
-    items = [
-        os.path.relpath(folder / item) if key in _PATHS or _is_in_a_file(key, item) else item
-        for item in items
-    ]
-    return items if key in _LISTS else items[0]
+    items = value if option.is_repeatable and isinstance(value, list) else [value]
+    try:
+        msgspec.convert(items if option.is_repeatable else value, option.annotation)
+        is_valid = not any("\0" in str(item) for item in items)
+    except msgspec.ValidationError:
+        is_valid = False
+    if not is_valid:
+        expected = _EXPECTED.get(option.annotation) or _EXPECTED[option.flag_type]
+        raise UsageError(f"{key} must be {expected}, not {value!r:.80}")
+    require_choices(key, items)
+    items = [os.path.relpath(folder / item) if _is_path(key, item) else item for item in items]
+    return items if option.is_repeatable else items[0]
 
 
-def _is_in_a_file(key: str, item: object) -> bool:
-    return key == "backends" and ":" in str(item)
+def _is_path(key: str, item: Any) -> bool:
+    return DECLARATIONS[key].flag.is_path or (key == "backends" and ":" in item)
 
 
-def users_toggles(texts: Sequence[str] = (), checks: Sequence[str] = ()) -> list[Toggle]:
-    if texts and checks and "toggles" not in checks:
-        raise UsageError("a toggle is given, but would not be tried. Add the check toggles")
-    return [*read_settings(Path.cwd()).get("toggles", ()), *map(parse_toggle, texts)]
-
-
-def parse_toggle(text: str) -> Toggle:
-    """From NAME=A,B or NAME:may_change=A,B."""
-    head, equals, values = text.partition("=")
-    if not equals:
-        raise UsageError(f"give the toggle {text!r} its values, as in {head or 'NAME'}=0,1")
-    name, colon, may_change = head.partition(":")
-    return _toggle(
-        name, {"values": values.split(",")} | ({"may_change": may_change} if colon else {})
-    )
-
-
-def format_toggle(toggle: Toggle) -> str:
-    promise = "" if toggle.may_change == ROUNDING else f":{toggle.may_change}"
-    return f"{toggle.name}{promise}={','.join(map(str, toggle.values))}"
-
-
-def _table(name: str, value: object) -> dict[str, Any]:
+def _require_table(name: str, value: object) -> dict[str, Any]:
     if not isinstance(value, dict):
-        raise UsageError(f"{name} must be a table. Under [tool.opcheck.toggles], write {_EXAMPLE}")
+        raise UsageError(
+            f'{name} must be a table. Under [tool.opcheck.toggles], write MY_FAST_PATH = ["0", "1"]'
+        )
     return value
-
-
-def _toggle(name: str, fields: dict[str, Any]) -> Toggle:
-    """A shipped toggle keeps whatever the user leaves out."""
-    for key in fields:
-        require(f"key of {name}", key, ("values", "may_change", "fresh"))
-    return Toggle(**vars(SHIPPED_TOGGLES.get(name) or Toggle(name)) | fields)

@@ -8,17 +8,15 @@ from typing import NamedTuple
 from opcheck.cases.blocks import list_block_settings
 from opcheck.cases.settings import process_of, settings_of
 from opcheck.checks import determinism, replay, toggles
-from opcheck.core.case import Case, Setting
+from opcheck.core.case import Setting
 from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.runner.handles import BackendHandle
-from opcheck.runner.plan import Item, Plan
+from opcheck.runner.plan import Cases, Item, Plan
 
 # The processes that a backend is run in. After these come one for each setting that needs one.
 PRIMARY, SECOND = 0, 1
 _MANY_WORKERS = 4
 _PARTS_AT_FULL, _PARTS_OF_A_ROW = 2, 3
-
-Cases = list[tuple[str, Case]]
 
 
 class WorkUnit(NamedTuple):
@@ -54,8 +52,8 @@ def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> l
         op = plan.ops[item.op]
         return op.parts, 2 * len(op.space.sizes) + len(op.space.options)
 
-    items = plan.own_items
-    splits = workers >= _MANY_WORKERS and plan.level != "quick"
+    items = plan.shard_items
+    splits = workers >= _MANY_WORKERS and plan.options.level != "quick"
     usual = [
         WorkUnit(item, PRIMARY, part, parts)
         for item in (sorted(items, key=cost, reverse=True) if workers > 1 else items)
@@ -68,7 +66,7 @@ def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> l
         # A row of toggles has all of the blocks too, and may wait for the card at each launch.
         is_row = any(len(setting) > 1 for setting in settings)
         processes[number] = max(processes.get(number, 1), _PARTS_OF_A_ROW if is_row else 1)
-    least = _PARTS_AT_FULL if plan.level == "full" else 1
+    least = _PARTS_AT_FULL if plan.options.level == "full" else 1
     further = [
         WorkUnit(None, number, part, parts)
         for number in sorted(processes.keys() - {PRIMARY})
@@ -85,13 +83,13 @@ def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
     if process > SECOND:
         return []
     checks = ["determinism"] if process == SECOND else plan.checks
-    cases = plan.without_finds(plan.cases(item, checks))
+    cases = plan.without_finds(plan.list_cases(item, checks))
     return [pair for pair in cases if determinism.needs_process(pair[1]) == (process == SECOND)]
 
 
 def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:
     """Those that depend on the backend's toggles."""
-    op, backend, level = plan.ops[item.op], handle.description, plan.level
+    op, backend, level = plan.ops[item.op], handle.description, plan.options.level
     is_block = op.spec.is_block
     under = partial(toggles.block_cases_under, backend.toggles) if is_block else toggles.cases_under
     cases = [
@@ -104,7 +102,7 @@ def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHand
     if "replay" in plan.checks and process == PRIMARY and backend.captures:
         replays = replay.cases_on(backend.toggles, backend.captures, op, item.dtype, level)
         found += [("replay", case) for case in replays]
-    return plan.without_finds(plan.sampled(found))
+    return plan.without_finds(plan.sample_cases(found))
 
 
 def _settings(
@@ -112,7 +110,7 @@ def _settings(
 ) -> dict[int, list[Setting]]:
     if "toggles" not in plan.checks:
         return {}
-    return _by_process(tuple(handle.description.toggles.values()), plan.level, of_blocks)
+    return _by_process(tuple(handle.description.toggles.values()), plan.options.level, of_blocks)
 
 
 @cache

@@ -9,12 +9,13 @@ import sys
 import pytest
 
 from opcheck import UsageError
+from opcheck.core.options import Options
 from opcheck.core.result import Result
 from opcheck.report.overall import Report
 from opcheck.report.reading import read_baseline
 from opcheck.report.summary import Summary, planned
 from opcheck.runner import cards
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 from opcheck.runner.shards import Shard
 from tests.support.results import result
 
@@ -88,7 +89,7 @@ def test_a_shard_fails_on_a_named_op_that_no_other_can_check(
 
 
 def test_the_split_is_even_and_never_changes():
-    items = Plan.of().items
+    items = make_plan(Options()).items
     sizes = [sum(Shard(number, 4).holds(*item) for item in items) for number in range(1, 5)]
     assert (sum(sizes), min(sizes) > len(items) / 5) == (len(items), True)
     assert [n for n in range(1, 1001) if Shard(n, 1000).holds("neg", "float32")] == [673]

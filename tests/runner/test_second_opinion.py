@@ -8,7 +8,7 @@ import pytest
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.core.result import Finding, Result, Status
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 from opcheck.runner.process import HUNG, TIMEOUT
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
 

@@ -3,7 +3,8 @@
 import pytest
 
 from opcheck import UsageError
-from opcheck.runner.options import Options
+from opcheck.core.options import Options
+from opcheck.runner.settings import resolve_options
 
 SETTINGS = """[tool.opcheck]
 backends = ["own.py:Own"]
@@ -25,12 +26,13 @@ def test_paths_lead_from_the_file_and_given_options_win(here, monkeypatch, encod
     (here / "pyproject.toml").write_bytes(SETTINGS.replace("\n", end).encode(encoding))
     (here / "sub").mkdir()
     monkeypatch.chdir("sub")
-    assert Options(blocks=["mine.py"], checks=[], seed=0, strict=False).with_settings() == Options(
-        backends=["../own.py:Own"],
-        blocks=["mine.py"],
-        dtypes=["float32"],
-        checks=["parity"],
-        known=["known.toml"],
+    flags = {"blocks": ["mine.py"], "checks": [], "seed": 0, "strict": False, "level": None}
+    assert resolve_options(flags) == Options(
+        backends=("../own.py:Own",),
+        blocks=("mine.py",),
+        dtypes=("float32",),
+        checks=("parity",),
+        known=("known.toml",),
         seed=0,
         strict=False,
         workers=2,
@@ -72,4 +74,4 @@ def test_the_command_and_pytest_both_follow_them(command, signs_backend, tmp_pat
 def test_a_bad_setting_is_refused_with_its_file(here, line, words):
     (here / "pyproject.toml").write_text(f"[tool.opcheck]\n{line}")
     with pytest.raises(UsageError, match=f"pyproject.toml: .*{words}"):
-        Options().with_settings()
+        resolve_options({})

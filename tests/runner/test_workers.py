@@ -12,14 +12,15 @@ from opcheck.backends import driver
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.driver import CardMemory
+from opcheck.core.options import Options
 from opcheck.runner import cards
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.workers import WORKING_BYTES, fit_workers
 
 CONTEXT = 2**29
 PROCESS = CONTEXT + WORKING_BYTES
-ALL, PARITY = Plan.of(), Plan.of(checks=["parity"])
+ALL, PARITY = make_plan(Options()), make_plan(Options(checks=["parity"]))
 
 
 @pytest.fixture

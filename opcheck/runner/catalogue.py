@@ -1,4 +1,4 @@
-"""Loads the user's ops: from the files after `--define`, and from installed packages."""
+"""The ops that have a name: the shipped ones, installed packages' and those of `--define`."""
 
 import runpy
 import sys
@@ -8,11 +8,19 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
+from opcheck.blocks.shipped import shipped_blocks
 from opcheck.core.errors import UsageError
-from opcheck.reference.definition import USERS_OPS
+from opcheck.reference.definition import USERS_OPS, Op
+from opcheck.reference.ops import OPS
+
+
+def load_catalogue() -> dict[str, Op]:
+    """Return the shipped ops, the user's that are loaded so far, and the shipped blocks."""
+    return OPS | USERS_OPS | shipped_blocks()
 
 
 def load_definitions(paths: Iterable[str]) -> None:
+    """Register the ops of installed packages, and then those that these files define."""
     load_op_packages()
     for path in dict.fromkeys(paths):
         if not (path.endswith(".py") and Path(path).is_file()):
@@ -31,7 +39,7 @@ def load_definitions(paths: Iterable[str]) -> None:
 
 @cache
 def load_op_packages() -> dict[str, str]:
-    """Imports the modules in the group `opcheck.ops`. One that fails breaks no other."""
+    """Import the entry points of the group `opcheck.ops`. Return the errors of those that fail."""
     errors = {}
     for point in entry_points(group="opcheck.ops"):
         try:
