@@ -6,8 +6,9 @@ from xml.etree import ElementTree
 import pytest
 
 from opcheck import UsageError
+from opcheck.core.options import Options
 from opcheck.runner import handles
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 
 
 @pytest.fixture
@@ -29,7 +30,9 @@ def launch(monkeypatch):
 
         monkeypatch.setattr(handles, "Pool", Pool)
         dropped = {}
-        pools = handles.launch_backends(Plan.of(), ExitStack(), on_drop=dropped.__setitem__)
+        pools = handles.launch_backends(
+            make_plan(Options()), ExitStack(), on_drop=dropped.__setitem__
+        )
         return [pool.source for pool in pools], dropped
 
     return run
