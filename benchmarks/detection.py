@@ -15,7 +15,7 @@ from benchmarks.peers import COMPARISONS, gradcheck_rejects, ordinary_cases
 from benchmarks.processes import TOO_SLOW, each_apart
 from opcheck.core.case import LEVELS
 from opcheck.reference.evaluation import Evaluation
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 
 PEERS = (*COMPARISONS, "gradcheck")
 

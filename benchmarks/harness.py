@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opcheck.api.running import Options, select_cases, wrap_backend
+from opcheck.api.running import CallOptions, select_cases, wrap_backend
 from opcheck.backends.base import Backend
 from opcheck.core.case import Case
 from opcheck.core.result import Result
@@ -16,8 +16,8 @@ class Harness:
     def __init__(
         self, op: str, dtypes: Sequence[str], sample: int | None = None, **options: Any
     ) -> None:
-        self._options = Options.of(**options)
-        self.plan = self._options.plan(ops=[op], dtypes=dtypes, sample=sample)
+        self._options = CallOptions.parse(**options)
+        self.plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample)
 
     def results(self, backend: Backend) -> Iterator[tuple[Case, Result]]:
         handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)

@@ -13,7 +13,7 @@ from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
 from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
 from opcheck.checks import CHECKS
 from opcheck.core import known
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 
 # The ops that PyTorch has as functions.
 TORCH_FUNCTIONS = {name: native(name) for name in (*AS_THEY_ARE, *TENSORS_ONLY, *SCALAR_ON_RIGHT)}

@@ -7,30 +7,30 @@ import typer
 from typer import Option
 
 from opcheck.cli.listing import print_rows
-from opcheck.cli.options import Backends, Names, Ops, Seed, Timeout
+from opcheck.cli.options import Names, with_options
+from opcheck.core.options import Options
 from opcheck.core.result import Status
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
 from opcheck.report.timings import table
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 from opcheck.tools.bench import BenchRun, run_bench
 
 commands = typer.Typer()
 
 
 @commands.command()
+@with_options("backends", "seed", "timeout")
 def bench(
-    backend: Backends = None,
-    op: Ops = None,
+    options: Options,
+    op: Annotated[Names, Option(metavar="GLOB", help="Only these ops. Repeatable.")] = None,
     dtype: Annotated[
         Names, Option(metavar="NAME", help="Repeatable. Default: float32 and float16.")
     ] = None,
     size: Annotated[int, Option(metavar="MIB", help="Of each workload's largest input.")] = 512,
-    seed: Seed = 0,
-    timeout: Timeout = None,
     out: Annotated[Path, Option(metavar="DIR", help="For bench.jsonl.")] = Path("reports"),
 ) -> None:
     """Time the kernels that give the right answer, backend beside backend."""
-    plan = Plan.of(backends=backend or (), seed=seed, timeout=timeout)
+    plan = make_plan(options)
     raise typer.Exit(_print_timings(run_bench(plan, op or (), dtype or (), size, out)))
 
 

@@ -9,10 +9,11 @@ import typer
 from typer import Argument, Option
 
 from opcheck.cli.listing import print_rows
-from opcheck.cli.options import Definitions, Names
+from opcheck.cli.options import with_options
 from opcheck.core.errors import UsageError
+from opcheck.core.options import Options
 from opcheck.report.summary import CLEAN, WRONG
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import Plan, make_plan
 from opcheck.tools.doctor import examine_machine
 from opcheck.tools.scaffold import ARRAYS, write_package
 from opcheck.tools.selftest.process import run_self_test
@@ -22,22 +23,13 @@ commands = typer.Typer()
 
 
 @commands.command()
-def doctor(
-    backend: Annotated[
-        Names,
-        Option("--backend", "-b", metavar="NAME", help="A name or file.py:Class. Repeatable."),
-    ] = None,
-    define: Definitions = None,
-    timeout: Annotated[
-        float | None,
-        Option(metavar="SECONDS", help="The most that one rule may take. Default: 120."),
-    ] = None,
-) -> None:
+@with_options("backends", "define", "timeout")
+def doctor(options: Options) -> None:
     """Say what is installed and what works here, or with -b what a backend's class gets wrong."""
-    if backend:
-        plan = Plan.of(backends=backend, definitions=define or (), timeout=timeout)
-        raise typer.Exit(max(_print_self_test(source, plan) for source in plan.backends))
-    if define or timeout is not None:
+    if options.backends:
+        plan = make_plan(options)
+        raise typer.Exit(max(_print_self_test(source, plan) for source in options.backends))
+    if options.define or options.timeout is not None:
         raise UsageError("--define and --timeout go with `doctor -b BACKEND` only")
     rows, advice, is_healthy = examine_machine()
     print_rows(rows)
@@ -58,11 +50,11 @@ def new_backend(
 
 
 def _print_self_test(source: str, plan: Plan) -> int:
-    if events := run_self_test(source, plan.definitions, plan.case_timeout):
+    if events := run_self_test(source, plan.options.define, plan.case_timeout):
         print(_format_events(source, events), flush=True)
         return WRONG
     run = ["opcheck", "run", "-b", source]
-    run += [word for path in plan.definitions for word in ("--define", path)]
+    run += [word for path in plan.options.define for word in ("--define", path)]
     print(f"{source}: no problem in its class. To check its kernels: {join(run)}")
     return CLEAN
 

@@ -1,7 +1,6 @@
 """The commands that find failures, and deal with one at a time."""
 
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated
@@ -10,57 +9,43 @@ import typer
 from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
-from opcheck.cli.front import stop_cleanly_on_signals
 from opcheck.cli.listing import format_call
-from opcheck.cli.options import (
-    Backends,
-    Blocks,
-    Definitions,
-    Dtypes,
-    Finds,
-    Known,
-    Ops,
-    Sanitize,
-    Sanitizer,
-    Seed,
-    Strict,
-    Timeout,
-    Toggles,
-    Workers,
-)
+from opcheck.cli.options import with_options
 from opcheck.cli.printing import print_verdict
+from opcheck.cli.run import stop_cleanly_on_signals
 from opcheck.core.errors import UsageError
+from opcheck.core.options import Options
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import launch_backends, make_handles
 from opcheck.runner.ids import parse_id
-from opcheck.runner.options import Options
+from opcheck.runner.plan import make_plan
 from opcheck.tools import shrinking
 from opcheck.tools.repro import saving as files
 from opcheck.tools.repro.spec import NoScript
 
 _TRIES, _SECONDS = 400, 120
+# The options that a command takes from pyproject.toml too. A rerun command leaves out the seed 0,
+# so `repro` must not take a seed from there.
+_REPRO_SETTINGS = ("blocks", "define", "known", "timeout", "toggles")
+_EXPLORE_SETTINGS = (
+    *("backends", "ops", "blocks", "define", "dtypes"),
+    *("known", "finds", "strict", "timeout"),
+)
 
 commands = typer.Typer()
 
 
 @commands.command()
+@with_options(*_REPRO_SETTINGS, "seed", "strict", "sanitize", "sanitizer", settings=_REPRO_SETTINGS)
 def repro(
+    options: Options,
     result_id: Annotated[
         str, Argument(metavar="ID", help="An id from a run. Sizes may be edited.")
     ],
     backend: Annotated[
         str | None, Option("--backend", "-b", metavar="NAME", help="Instead of the id's backend.")
     ] = None,
-    block: Blocks = None,
-    define: Definitions = None,
-    seed: Seed = 0,
-    strict: Strict = False,
-    known: Known = None,
-    toggle: Toggles = None,
-    timeout: Timeout = None,
-    sanitize: Sanitize = False,
-    sanitizer: Sanitizer = None,
     shrink: Annotated[
         bool, Option("--shrink", help="Go on to the smallest case that fails in the same way.")
     ] = False,
@@ -72,23 +57,13 @@ def repro(
     """Run one case again, showing its call, what the kernel prints and the verdict."""
     if script:
         files.require_free(script)
-    # The seed comes from the rerun command alone, which leaves out 0.
-    options = Options(
-        blocks=block,
-        define=define,
-        known=known,
-        toggles=toggle,
-        seed=seed,
-        timeout=timeout,
-        sanitizer=sanitizer or sanitize,
-    )
-    plan = options.with_settings("blocks", "define", "known", "timeout").bare_plan()
+    plan, seed, strict = make_plan(options), options.seed, options.strict
     name, kernel, check, case = parse_id(result_id, plan.ops)
     try:
         validate(backend or name)
     except UsageError as error:
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
-    plan = replace(plan, backends=(backend or name,))
+    plan = plan.with_options(backends=(backend or name,))
     with ExitStack() as cleanup:
         [handle] = make_handles(launch_backends(plan, cleanup, echo=True), plan)
         # With another backend than the id's, the id's kernel means nothing.
@@ -123,38 +98,15 @@ def repro(
 
 
 @commands.command()
+@with_options(*_EXPLORE_SETTINGS, "workers", "seed", settings=(*_EXPLORE_SETTINGS, "toggles"))
 def explore(
+    options: Options,
     time: Annotated[float, Option(metavar="SECONDS", help="How long to search.")] = 60,
-    backend: Backends = None,
-    op: Ops = None,
-    block: Blocks = None,
-    define: Definitions = None,
-    dtype: Dtypes = None,
-    workers: Workers = "auto",
-    seed: Annotated[int, Option(metavar="N", help="Seeds the search and the data.")] = 0,
-    strict: Strict = False,
-    known: Known = None,
-    finds: Finds = None,
-    timeout: Timeout = None,
 ) -> None:
     """Search ops' sizes, options, layouts and values for failures. Shrink and save each."""
-    options = Options(
-        backends=backend,
-        ops=op,
-        blocks=block,
-        define=define,
-        dtypes=dtype,
-        known=known,
-        finds=finds,
-        seed=seed,
-        strict=strict or None,
-        timeout=timeout,
-    ).with_settings(
-        "backends", "ops", "blocks", "define", "dtypes", "known", "finds", "strict", "timeout"
-    )
     from opcheck.tools.explore.session import run_search  # Hypothesis is slow to import
 
     stop_cleanly_on_signals()
-    verdict, status = run_search(options, time, workers)
+    verdict, status = run_search(options, time)
     print_verdict(verdict, status != CLEAN)
     raise typer.Exit(status)

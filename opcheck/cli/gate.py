@@ -10,10 +10,11 @@ from typer import Argument, Option
 
 from opcheck.blocks.shipped import shipped_blocks
 from opcheck.checks import CHECKS
-from opcheck.cli.options import BaselineFile, Out
+from opcheck.cli.options import BaselineFile, with_options
 from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, print_verdict
 from opcheck.core.errors import Incomplete
 from opcheck.core.known import FILE_NAME
+from opcheck.core.options import Options
 from opcheck.reference.ops import OPS
 from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.outputs import publish, store
@@ -21,24 +22,24 @@ from opcheck.report.reading import read_baseline, read_report
 from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE
 from opcheck.report.searching import files_at
 from opcheck.report.summary import CLEAN, WRONG, examples
-from opcheck.runner.options import Options
 from opcheck.runner.plan import list_items
-from opcheck.runner.settings import locate_in_project
+from opcheck.runner.settings import locate_in_project, resolve_options
 from opcheck.tools.expect.expecting import update
 
 commands = typer.Typer()
 
 
 @commands.command()
+@with_options("out", settings=["out"])
 def report(
+    options: Options,
     results: Annotated[
         list[Path], Argument(metavar="RESULTS...", help="Files of results or timings, or folders.")
     ],
     baseline: BaselineFile = None,
-    out: Out = None,
 ) -> None:
     """Merge shards, set machines side by side, and write the results and the report."""
-    folder = Options(out=out).with_settings("out").folder
+    folder = Path(options.out)
     require_replaceable(folder, REPORT_FILES)
     files = files_at(results, folder)
     with lock_folder(folder):
@@ -81,9 +82,9 @@ def expect(
     ] = False,
 ) -> None:
     """Accept a run's failures as known issues, and remove those that no longer occur."""
-    options = Options(known=[str(known)] if known else None).with_settings("known", "out")
+    options = resolve_options({"known": known and [str(known)]}, ["known", "out"])
     path = Path(options.known[0]) if options.known else locate_in_project(FILE_NAME)
-    run = read_report(results or [options.folder / RESULTS_FILE])
+    run = read_report(results or [Path(options.out, RESULTS_FILE)])
     if run.gaps:
         raise Incomplete(f"{path} is left as it is. The run is incomplete: {'; '.join(run.gaps)}")
     done = update(path, run, list_items(OPS | shipped_blocks()), CHECKS, may_grow=add)

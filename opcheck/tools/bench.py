@@ -51,7 +51,12 @@ def run_bench(
         handles = make_handles(launch_backends(plan, cleanup), plan)
         backends = {h.description.name: h.description.environment for h in handles}
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        header = {"started": started, "seed": plan.seed, "size": mebibytes, "backends": backends}
+        header = {
+            "started": started,
+            "seed": plan.options.seed,
+            "size": mebibytes,
+            "backends": backends,
+        }
         cleanup.enter_context(lock_folder(folder))
         file = TimingsFile(folder, header)
         run = BenchRun([handle.description for handle in handles], file.path)
@@ -81,7 +86,7 @@ def _select_workloads(ops: Sequence[str], dtypes: Sequence[str]) -> list[tuple[W
 def _time_workload(
     workload: Workload, dtype: str, handles: Sequence[BackendHandle], plan: Plan, mebibytes: int
 ) -> Iterator[Timing]:
-    trial = Trial(OPS[workload.op], workload.make_case(dtype), plan.seed)
+    trial = Trial(OPS[workload.op], workload.make_case(dtype), plan.options.seed)
     sizes = {name: buffer.base.nbytes for name, buffer in trial.evaluation.inputs.items()}
     tiling = workload.make_tiling(sizes, mebibytes * 2**20)
     for handle in handles:

@@ -70,7 +70,9 @@ def shrink(
     kernel = failure.kernel if failure else handle.description.kernels(case.op)[0]
 
     def job(check: str, case: Case, timeout: float = plan.case_timeout) -> Job:
-        return Job(check, Trial(plan.ops[case.op], case, plan.seed), handle, kernel, timeout)
+        return Job(
+            check, Trial(plan.ops[case.op], case, plan.options.seed), handle, kernel, timeout
+        )
 
     with threadpool_limits(limits=1, user_api="blas"):
         given = Shrunk(check, case, failure or job(check, case).run(diagnose_known=True))

@@ -18,8 +18,8 @@ from opcheck.core import known
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Result, Status
 from opcheck.judge import masks
 from opcheck.judge.pictures import count_wrong
+from opcheck.runner.catalogue import load_catalogue
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import load_catalogue
 
 OPS = load_catalogue()
 FILES = {

@@ -18,8 +18,9 @@ from opcheck.cases.blocks import list_block_settings
 from opcheck.checks import CHECKS, parity, replay
 from opcheck.checks.trial import Trial
 from opcheck.core import toggles
+from opcheck.core.options import Options
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 from tests.support import faulty_blocks, single_nodes
 from tests.support.blocks import stem
 
@@ -151,7 +152,7 @@ def test_nor_does_the_order_in_which_gradients_add_up():
 @pytest.mark.parametrize(("residue", "status"), [(1, "pass"), (1e4, "fail")])
 def test_a_product_less_itself_may_leave_its_rounding_error_and_no_more(residue, status):
     block = opcheck.block({"x": (9, 9)})(lambda b, x: (square := x * x) - square)
-    plan = Plan.of(blocks=[block])
+    plan = make_plan(Options(blocks=[block]))
     op = plan.ops[plan.items[0].op]
     trial = Trial(op, parity.cases(op, "float32", "quick")[0], seed=0)
     x = trial.evaluation.inputs["x"].view()
@@ -311,7 +312,7 @@ def test_a_backend_without_captures_checks_nothing_by_replay(command):
 )
 def test_a_bad_source_is_refused(source, words):
     with pytest.raises(opcheck.UsageError, match=words):
-        Plan.of(blocks=[source])
+        make_plan(Options(blocks=[source]))
 
 
 def test_rounded_operands_may_carry_a_remainder_over_a_multiple(command):

@@ -14,11 +14,12 @@ from opcheck.backends.torch.kernels import KERNELS
 from opcheck.checks import CHECKS, large
 from opcheck.checks.trial import Trial
 from opcheck.core.call import ExecutionError, Outcome
+from opcheck.core.options import Options
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 
 LIMIT = 2**16
 LARGE = [
@@ -113,7 +114,7 @@ def test_they_take_turns_on_a_card(tmp_path, cards, together):
             description, SimpleNamespace(execute=execute, forward_only=()), [], str
         )
         case = CHECKS["large"].cases(OPS["tanh"], "float16", "full")[0]
-        list(run_cases([("large", case)], [handle], Plan.of()))
+        list(run_cases([("large", case)], [handle], make_plan(Options())))
 
     threads = [threading.Thread(target=work, args=card) for card in cards]
     for step in (threading.Thread.start, threading.Thread.join):

@@ -14,9 +14,9 @@ import opcheck
 from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import process_of, settings_of
-from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles
+from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles, parse_toggle
 from opcheck.report.observations import observations
-from opcheck.runner.settings import parse_toggle, read_settings
+from opcheck.runner.settings import read_settings
 
 OPTIONS = {"checks": "toggles", "dtypes": "float32"}
 RUN = ("opcheck", "run", "--op", "exp", "--dtype", "float32", "--check", "toggles")

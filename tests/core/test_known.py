@@ -14,7 +14,7 @@ from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.core.userfiles import MAX_BYTES
 from opcheck.reference.ops import OPS
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 from tests.support.known_issues import ENTRY
 
 NEWER = ENTRY.replace("format = 1", "format = 2")

@@ -14,7 +14,7 @@ from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.reference.ops import OPS
 from opcheck.report.summary import planned
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 from tests.support.known_issues import ENTRY
 
 NEG = ("--op", "neg", "--dtype", "float32", "--check", "parity")

@@ -13,18 +13,19 @@ from opcheck.backends.discovery import load
 from opcheck.backends.torch import TorchBackend
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
+from opcheck.core.options import Options
 from opcheck.core.result import Finding, Status
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 from opcheck.tools.repro.planning import staged
 from opcheck.tools.repro.rendering import drafts
 from opcheck.tools.repro.saving import require_free, write_script
 from opcheck.tools.repro.spec import NoScript
 
-PLAN = Plan.of()
+PLAN = make_plan(Options())
 SMALL = "neg:float32:rows=5,cols=19,gradients=off"
 FROM_ROW_257 = """
 import torch

@@ -7,13 +7,14 @@ import pytest
 
 from opcheck import Toggle
 from opcheck.backends import NumpyBackend
+from opcheck.core.options import Options
 from opcheck.runner.child import describe
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 from opcheck.tools.shrinking import shrink
 
-PLAN = Plan.of()
+PLAN = make_plan(Options())
 
 
 def negation_wrong_if(is_wrong):

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 
 from opcheck.api.running import (
     SAFE_CHECKS,
-    Options,
+    CallOptions,
     Results,
     get_source_name,
     parse_names,
@@ -83,7 +83,7 @@ def compare(
     __tracebackhide__ = True
     if not (callable(kernel) and callable(reference)):
         raise UsageError("give two functions and then their inputs: compare(kernel, reference, x)")
-    options = Options.of(
+    options = CallOptions.parse(
         level=level,
         seed=seed,
         precision=precision,
@@ -120,8 +120,8 @@ def compare(
             compared.try_out(dtype, gradients)
         op = compared.make_op(name, chosen)
         space = replace(state.add_given_values(op.space), generator=make_generator_class(given))
-        plan = options.plan(
-            _DEFAULT_CHECKS, unlisted={name: replace(op, space=space)}, dtypes=chosen
+        plan = options.make_plan(
+            _DEFAULT_CHECKS, own_ops={name: replace(op, space=space)}, dtypes=chosen
         )
         backend = FunctionBackend(name, run, str(device), precision, deterministic)
         try:
@@ -191,13 +191,13 @@ def _describe_modes(kernel: object, reference: object) -> list[str]:
 
 
 def _require_unambiguous_keywords(
-    reference: object, options: Options, kwargs: object, keywords: Mapping[str, Any]
+    reference: object, options: CallOptions, kwargs: object, keywords: Mapping[str, Any]
 ) -> None:
     """Refuse a keyword that could be meant either for `compare` or for the two functions."""
     if not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise UsageError("kwargs= takes a dict of keyword arguments, such as {'seed': 3}")
     ours, theirs = compare.__kwdefaults__ or {}, list_parameter_names(reference)
-    for name in (word.partition("=")[0] for word in options.words):
+    for name in (word.partition("=")[0] for word in options.format_arguments()):
         if name in theirs and name not in kwargs:
             raise UsageError(
                 f"{name}= is an option of compare, and a parameter of the reference too. "

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from opcheck.api.running import Options
+from opcheck.api.running import CallOptions
 from opcheck.api.torch.captures import Captures
 from opcheck.api.torch.gaps import Skips
 from opcheck.api.torch.layers import LayerChecker, ModelResults
@@ -55,11 +55,11 @@ def check_model(
     """
     __tracebackhide__ = True
     _require_eager(model)
-    options = Options.of(
+    options = CallOptions.parse(
         seed=seed, precision=precision, known=known, gradients=gradients, strict=strict
     )
     chosen, named = _choose_backend(backend, kernels, precision), _name_references(references)
-    plan, kwargs = options.plan(["parity"]), {**kwargs, **keywords}
+    plan, kwargs = options.make_plan(["parity"]), {**kwargs, **keywords}
     checker = LayerChecker(
         plan, kernels, named, chosen, Skips(skip), precision, gradients, every_call
     )

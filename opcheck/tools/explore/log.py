@@ -99,7 +99,7 @@ class SearchLog:
             backend, _, case = result.id.partition(":")
             note = f"{backend}: {failure.kind.fault.tensor}, {failure.kind.fault.symptom}"
             try:
-                finds.save(self._file, finds.Find(case, self._plan.seed, note))
+                finds.save(self._file, finds.Find(case, self._plan.options.seed, note))
                 self._saved += 1
             except UsageError as error:
                 self._tally.errors["saving"] = f"not all finds were saved: {error}"

@@ -18,8 +18,7 @@ from opcheck.core.case import OFF, ON, Case
 from opcheck.core.errors import UsageError
 from opcheck.core.result import Result, Status
 from opcheck.report.summary import label_of
-from opcheck.runner.execution import run_cases
-from opcheck.runner.finds import run_finds
+from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
 from opcheck.runner.job import Job
@@ -102,7 +101,7 @@ class Search:
 
     def run(self, items: Sequence[Item], seconds: float, worker: int = 0) -> None:
         """Visit the ops in turn. Each `worker` number draws other cases from the same seed."""
-        rng, dtypes = Random(f"{self._plan.seed} {worker}"), dict[str, list[str]]()
+        rng, dtypes = Random(f"{self._plan.options.seed} {worker}"), dict[str, list[str]]()
         for item in rng.sample(items, len(items)):
             dtypes.setdefault(item.op, []).append(item.dtype)
         visit_seconds = max(seconds / _VISITS_PER_OP / len(items), _MIN_VISIT_SECONDS)
@@ -127,7 +126,7 @@ class Search:
         pools = [h.runs_in for h in self._handles.values() if isinstance(h.runs_in, Pool)]
         for find in (find for item in items for find in self._plan.get_finds(item)):
             for result in run_finds([find], pools, self._plan):
-                if result.fails(self._plan.strict):
+                if result.fails(self._plan.options.strict):
                     self._keep(self._make_failure(find.case, result, result.message))
 
     def _visit(self, item: Item, examples: int, end: float, seed: int) -> None:
@@ -151,7 +150,10 @@ class Search:
             except UsageError:  # it could not be saved or rerun
                 return None
             self._tried.add(case.id)
-            trial, timeout = Trial(op, case, self._plan.seed), self._plan.timeout or _FIRST_TIMEOUT
+            trial, timeout = (
+                Trial(op, case, self._plan.options.seed),
+                self._plan.options.timeout or _FIRST_TIMEOUT,
+            )
             results = [
                 Job(check, trial, handle, kernel, timeout).run_undiagnosed()
                 for handle in self._handles.values()
@@ -164,7 +166,7 @@ class Search:
         tally.cases[item.op] += 1
         for result in results:
             label = label_of(result)
-            if result.fails(self._plan.strict):
+            if result.fails(self._plan.options.strict):
                 label, result = self._investigate(check, case, result)
             tally.labels[result.backend, label] += 1
             tally.known.update((result.known or "").split())
@@ -183,13 +185,13 @@ class Search:
         is_clear = max(faults.values()) >= CLEAR_ERROR
         if not (is_clear or self._fails_on_other_data(check, case, handle)):
             return NEAR_MISSES, result
-        may_be_only_slow = kind.fault.cause == HUNG and not plan.timeout
+        may_be_only_slow = kind.fault.cause == HUNG and not plan.options.timeout
         if not may_be_only_slow:
             self._report(replace(failure, is_final=False))
         assert isinstance(handle.runs_in, Pool)
         handle.runs_in.renew()
         [again] = run_cases([(check, case)], [handle], plan)
-        if again.fails(plan.strict):
+        if again.fails(plan.options.strict):
             small = shrink(
                 check, case, handle, plan, again, tries=_SHRINK_TRIES, seconds=_SHRINK_SECONDS
             )
@@ -216,9 +218,13 @@ class Search:
 
         Among so many cases, a sound kernel's rounding errors now and then just pass a limit.
         """
-        seeds = range(self._plan.seed + 1, self._plan.seed + 1 + _OTHER_SEEDS)
-        runs = (run_cases([(check, case)], [handle], replace(self._plan, seed=n)) for n in seeds)
-        return sum(r.fails(self._plan.strict) for run in runs for r in run) > _OTHER_SEEDS / 2
+        seeds = range(self._plan.options.seed + 1, self._plan.options.seed + 1 + _OTHER_SEEDS)
+        runs = (
+            run_cases([(check, case)], [handle], self._plan.with_options(seed=n)) for n in seeds
+        )
+        return (
+            sum(r.fails(self._plan.options.strict) for run in runs for r in run) > _OTHER_SEEDS / 2
+        )
 
     def _make_failure(self, case: Case, result: Result, message: str) -> Failure:
         fault, _ = find_main_fault(result, self._handles[result.backend].known_issues)

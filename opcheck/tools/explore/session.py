@@ -8,11 +8,11 @@ from pathlib import Path
 
 from opcheck.core import finds
 from opcheck.core.errors import UsageError
-from opcheck.runner.finds import locate_finds_file, with_finds
+from opcheck.core.options import Options
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.job import find_reason_to_decline
-from opcheck.runner.options import Options
-from opcheck.runner.plan import Item, Plan
+from opcheck.runner.plan import Item, Plan, make_plan
+from opcheck.runner.settings import locate_in_project
 from opcheck.runner.workers import count_workers, fit_workers
 from opcheck.tools.explore.log import SearchLog
 from opcheck.tools.explore.search import Search
@@ -23,11 +23,11 @@ MAX_SECONDS = 7 * 24 * 60 * 60
 _SECONDS_WORTH_WORKERS = 20
 
 
-def run_search(options: Options, seconds: float, workers: str) -> tuple[str, int]:
+def run_search(options: Options, seconds: float) -> tuple[str, int]:
     """Search until the time is up or Ctrl-C. Return the verdict's line and the exit status."""
     if not 0 < seconds <= MAX_SECONDS:
         raise UsageError(f"--time must be over 0 and at most {MAX_SECONDS:,} seconds")
-    file = Path(options.finds or locate_finds_file())
+    file, workers = Path(options.finds or locate_in_project(finds.FILE_NAME)), str(options.workers)
     finds.require_writable(file)
     plan = _make_plan(options, file)
     count_workers(workers, 1)  # a bad one is refused before the backends load
@@ -50,8 +50,7 @@ def run_search(options: Options, seconds: float, workers: str) -> tuple[str, int
 
 
 def _make_plan(options: Options, finds_file: Path) -> Plan:
-    plan = options.bare_plan()
-    return with_finds(plan, finds_file) if finds_file.exists() else plan
+    return make_plan(replace(options, finds=str(finds_file) if finds_file.exists() else None))
 
 
 def _is_offered(item: Item, plan: Plan, handles: Sequence[BackendHandle]) -> bool:

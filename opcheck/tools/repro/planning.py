@@ -65,7 +65,7 @@ class _Recording(Job):
 
 
 def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> Iterator[Staged]:
-    trial = Trial(plan.ops[case.op], case, plan.seed)
+    trial = Trial(plan.ops[case.op], case, plan.options.seed)
     new = measure_faults(failure, handle.known_issues)
     main, _ = find_main_fault(failure, handle.known_issues)
     findings = sorted(
@@ -85,7 +85,7 @@ def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> It
         precision = outcome.precision
         if PRECISION not in (handle.description.toggles[n].may_change for n, _ in case.setting):
             precision = runs[0][1].precision
-        is_lenient = failure.status is not Status.IMPRECISE and not plan.strict
+        is_lenient = failure.status is not Status.IMPRECISE and not plan.options.strict
         tests, expected = _tests(trial, call, outcome, findings, precision, is_lenient)
         is_in_form = any(
             f.symptom in ("shape", "missing") and GRADIENT not in f.tensor for f in findings

@@ -15,7 +15,7 @@ from opcheck.checks import CHECKS
 from opcheck.core import known
 from opcheck.core.errors import UsageError, unknown_name
 from opcheck.reference.definition import ALL_OPS
-from opcheck.runner.plan import load_catalogue
+from opcheck.runner.catalogue import load_catalogue
 from opcheck.tools.selftest.candidate import Candidate, kind_of
 
 _LIKENESS = 0.8

@@ -10,9 +10,9 @@ from typing import Literal, NamedTuple
 from opcheck.backends import declarations
 from opcheck.backends.discovery import NoSuchClass, load_class
 from opcheck.core.errors import UsageError
+from opcheck.runner.catalogue import load_definitions
 from opcheck.runner.child import format_error
 from opcheck.runner.copies import guard_against_copies
-from opcheck.runner.definitions import load_definitions
 from opcheck.tools.selftest import calls, members, methods, signatures, transfers
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule
 

@@ -13,10 +13,11 @@ import opcheck
 from opcheck.backends.torch.compiled import TorchCompile
 from opcheck.backends.torch.inductor import NOT_COMPILED, Compiled
 from opcheck.backends.torch.kernels import TRACEABLE
+from opcheck.core.options import Options
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import make_plan
 
 
 @pytest.fixture
@@ -37,9 +38,9 @@ def graphs(monkeypatch):
 
 
 def results_of(backend, op, *checks):
-    plan = Plan.of(ops=[op], dtypes=["float32"], checks=checks or ["parity"], sample=1)
+    plan = make_plan(Options(ops=[op], dtypes=["float32"], checks=checks or ["parity"], sample=1))
     handle = BackendHandle(describe(backend), backend, [], lambda *_: "")
-    return list(run_cases(plan.cases(plan.items[0], plan.checks), [handle], plan))
+    return list(run_cases(plan.list_cases(plan.items[0], plan.checks), [handle], plan))
 
 
 def doubled(x):
