@@ -4,7 +4,7 @@ import hashlib
 import json
 import math
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import ExitStack
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
@@ -15,10 +15,11 @@ import numpy as np
 import safetensors.numpy
 
 from opcheck.blocks import tracing
-from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input
+from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, BlockDefinition, Input
 from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array, numpy_dtype
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
+from opcheck.core.operand import UNBOUNDED
 from opcheck.core.userfiles import read_json
 
 T = TypeVar("T")
@@ -42,8 +43,7 @@ def save(
         "dtype": dtype,
         "sha256": hashlib.sha256(tensors).hexdigest(),
         "tensors": [
-            {key: field for key in _TENSOR_KEYS if (field := getattr(value, key)) is not None}
-            for value in dict.fromkeys(v for graph in graphs.values() for v in graph.inputs)
+            _encode_tensor(x) for x in dict.fromkeys(v for g in graphs.values() for v in g.inputs)
         ],
         TRAINING: _encoded_graph(graphs[TRAINING]),
     }
@@ -56,16 +56,17 @@ def save(
     _write({path.with_suffix(".safetensors"): tensors, path: text})
 
 
-def load(path: Path) -> Definition:
+def load(path: Path, trace: Callable[[BlockDefinition, str, str], Graph]) -> BlockDefinition:
     """The block is traced from the file as from a function, which checks every node."""
     document = read_json(path, "a block", MAX_JSON_BYTES)
     try:
         definition = _definition(_typed("the file", document, dict))
-        graphs = [definition.graph(definition.dtypes[0], mode, {}) for mode in MODES]
-        definition.values.update(_tensors(path.with_suffix(".safetensors"), document.get("sha256")))
-        for value in (v for graph in graphs for v in graph.inputs if v.role != "input"):
-            x = definition.values.get(value.name)
-            if x is None or (x.shape, x.dtype.name) != (value.shape, value.dtype):
+        graphs = [trace(definition, definition.usual_dtype, mode) for mode in MODES]
+        definition.parameters.update(
+            _tensors(path.with_suffix(".safetensors"), document.get("sha256"))
+        )
+        for value in (v for graph in graphs for v in graph.inputs if v.is_owned):
+            if definition.find_parameter(value) is None:
                 raise UsageError(f"its safetensors file has no {value.name} as {value.type_text}")
     except RecursionError:
         raise UsageError(f"{path}: an argument is nested too deeply") from None
@@ -87,6 +88,15 @@ def _write(files: Mapping[Path, bytes]) -> None:
                 draft.replace(path)
     except OSError as error:
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another place") from None
+
+
+def _encode_tensor(value: Value) -> dict[str, Any]:
+    between = None if value.domain == UNBOUNDED else value.domain
+    storage = value.sparse and value.sparse.storage
+    fields = (value.name, value.kind, value.shape, value.dtype, between, value.scale, storage)
+    return {
+        key: field for key, field in zip(_TENSOR_KEYS, fields, strict=True) if field is not None
+    }
 
 
 def _encoded_graph(graph: Graph) -> dict[str, Any]:
@@ -121,36 +131,33 @@ def _decoded(argument: Any, tensor: Any) -> Any:
     return argument
 
 
-def _definition(document: dict[str, Any]) -> Definition:
+def _definition(document: dict[str, Any]) -> BlockDefinition:
     if (version := _typed("format", document.get("format"), int)) != FORMAT:
         raise UsageError(
             f"it has format {version}, and this opcheck reads {FORMAT}. Upgrade opcheck"
         )
     _keys("the file", document, ("format", "name", "dtype", "sha256", "tensors", *MODES))
     tensors = {k: _value(k, v) for k, v in _by_name("tensors", document.get("tensors")).items()}
-    inputs = {
-        name: Input(v.shape, dtype=v.dtype, between=v.between, sparse=v.sparse)
-        for name, v in tensors.items()
-        if v.role == "input"
-    }
+    inputs = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Input)}
     if not inputs:
         raise UsageError("none of its tensors has the role input")
     graphs = {mode: _graph(mode, document.get(mode, document.get(TRAINING))) for mode in MODES}
     dtype = require("dtype", _typed("dtype", document.get("dtype"), str), TESTABLE_FLOATS)
     name = tracing.require_name(_typed("name", document.get("name"), str))
-    return Definition(name, partial(_replayed, tensors, graphs), inputs, {}, (dtype,))
+    return BlockDefinition(name, partial(_replayed, tensors, graphs), inputs, {}, (dtype,))
 
 
-def _value(name: str, entry: Any) -> Value:
-    fields = _keys(name, entry, _TENSOR_KEYS)
-    require(
-        f"role of {name}", _typed("role", entry.get("role"), str), ("input", "parameter", "state")
-    )
+def _value(name: str, entry: Any) -> Input | Value:
+    role = _typed("role", _keys(name, entry, _TENSOR_KEYS).get("role"), str)
+    require(f"role of {name}", role, ("input", "parameter", "state"))
     dtype = _typed(f"the dtype of {name}", entry.get("dtype"), str)
-    if entry["role"] != "input" and (entry.get("sparse") or dtype not in FLOAT_DTYPES):
+    shape, between = tracing.require_shape(name, entry.get("shape")), entry.get("between")
+    if role == "input":
+        return Input(shape, dtype=dtype, between=between, sparse=entry.get("sparse"))
+    if entry.get("sparse") or dtype not in FLOAT_DTYPES:
         raise UsageError(f"{name} is no input, so it must be dense and of a floating-point type")
-    shape = tracing.require_shape(name, fields.pop("shape", None))
-    return Value(shape=shape, **fields)
+    domain = UNBOUNDED if between is None else between
+    return Value(shape, entry["role"], dtype, entry.get("scale", 1.0), domain, name=name)
 
 
 def _graph(mode: str, entry: Any) -> dict[str, Any]:
@@ -176,11 +183,14 @@ def _graph(mode: str, entry: Any) -> dict[str, Any]:
 
 
 def _replayed(
-    tensors: Mapping[str, Value], graphs: Mapping[str, Any], tracer: tracing.Tracer, *inputs: Any
+    tensors: Mapping[str, Input | Value],
+    graphs: Mapping[str, Any],
+    tracer: tracing.Tracer,
+    *inputs: Any,
 ) -> Any:
     given = iter(inputs)
     symbols = {
-        name: next(given) if value.role == "input" else tracing.declare(tracer, value)
+        name: next(given) if isinstance(value, Input) else tracing.declare(tracer, value)
         for name, value in tensors.items()
     }
 

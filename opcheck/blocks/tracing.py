@@ -12,7 +12,8 @@ import numpy as np
 
 from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_DTYPES, Shape
 from opcheck.core.errors import UsageError, require
-from opcheck.core.graph import HELPERS, Graph, Node, Role, Value
+from opcheck.core.graph import HELPERS, Graph, Node, Value
+from opcheck.core.operand import UNBOUNDED, Role
 from opcheck.core.spec import OpSpec
 
 MAX_NODES, MAX_TENSORS, MAX_RANK = 2000, 1000, 8
@@ -136,7 +137,8 @@ class Tracer:
         self, name: str, shape: Shape, role: Role, dtype: str | None, between: Any, scale: float
     ) -> Symbol:
         dtype = require(f"dtype of {name}", dtype or self.dtype, FLOAT_DTYPES)
-        return declare(self, Value(name, shape, dtype, role, between, scale))
+        domain = UNBOUNDED if between is None else between
+        return declare(self, Value(shape, role, dtype, scale, domain, name=name))
 
 
 # These are no methods, since the names of a tracer's methods are the user's.
@@ -145,7 +147,7 @@ class Tracer:
 def declare(tracer: Tracer, value: Value) -> Symbol:
     name = require_name(value.name)
     require(f"dtype of {name}", value.dtype, TESTABLE_DTYPES)
-    value = replace(value, between=_checked_bounds(name, value.between))
+    value = replace(value, domain=_require_bounds(name, value.domain))
     if not (isinstance(value.scale, int | float) and 0 <= value.scale < math.inf):
         raise UsageError(f"the scale of {name} must be a finite number from 0 up")
     known = tracer._tensors.setdefault(name, value)
@@ -188,10 +190,10 @@ def require_shape(name: str, shape: Any) -> Shape:
     return tuple(map(int, shape))
 
 
-def _checked_bounds(name: str, bounds: Any) -> tuple[float, float] | None:
+def _require_bounds(name: str, bounds: Any) -> tuple[float, float]:
     match bounds:
-        case None:
-            return None
+        case _ if bounds is UNBOUNDED:
+            return UNBOUNDED
         case (int() | float() as low, int() | float() as high) if -1e18 < low <= high < 1e18:
             return low, high
     raise UsageError(f"`between` of {name} must be two finite numbers, the lower one first")
@@ -209,13 +211,16 @@ def _traced(tracer: Tracer, op: OpSpec, name: str | None, /, *args: Any, **kwarg
         types = tracer._infer(node, list(tracer._nodes.values()))
     except (TypeError, UsageError) as error:
         raise UsageError(f"{name}: {error}. It is called as {op.name}{op.signature}") from None
-    if not isinstance(types, list):
-        outputs: tuple[Value, ...] = (Value(name, *types),)
-    else:
-        outputs = tuple(Value(f"{name}.{index}", *own) for index, own in enumerate(types))
+    is_list = isinstance(types, list)
+    named = (
+        {f"{name}.{index}": own for index, own in enumerate(types)} if is_list else {name: types}
+    )
+    outputs = tuple(
+        Value(shape, "result", dtype, name=key) for key, (shape, dtype) in named.items()
+    )
     tracer._nodes[name] = replace(node, outputs=outputs)
     symbols = tuple(Symbol(tracer, value) for value in outputs)
-    return symbols if isinstance(types, list) else symbols[0]
+    return symbols if is_list else symbols[0]
 
 
 def _argument(tracer: Tracer, given: Any, depth: int = 0) -> Any:

@@ -2,84 +2,84 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, ClassVar
 
 import numpy as np
 
 from opcheck.cases.generate import CaseGenerator
-from opcheck.core.case import Operand
 from opcheck.core.dtypes import (
-    FLOAT_DTYPES,
     FORMATS,
     INTEGER_DTYPES,
     Array,
-    Shape,
     get_dtype_name,
     max_or_zero,
     round_to,
     to_float64,
 )
+from opcheck.core.operand import Operand
 
 # Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
 SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}
 _MOST_FROZEN = 8
 
 
-@dataclass(frozen=True, eq=False)
-class Given:
-    """geometry: its strides and offset, unless it is contiguous. updated: the call writes it.
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Given(Operand):
+    """An operand whose values come from one of the user's tensors. Make it with `from_array`.
 
-    is_captured: it is no argument, but a parameter, a buffer or the like. Cases keep its layout
-        and its scale, and vary only the lengths in `free_lengths`.
+    source: a host copy of that tensor.
+    is_captured: it is a parameter, a buffer or the like, and no argument. Cases keep its layout
+        and its scale, and vary only the axis lengths in `free_lengths`.
     """
 
-    values: Array
-    geometry: tuple[Shape, int] | None = None
-    requires_grad: bool = False
-    updated: bool = False
-    on_host: bool = False
+    dtype: str
+    source: Array = field(repr=False)
     is_captured: bool = False
     free_lengths: frozenset[int] = frozenset()
 
-    @property
-    def dtype(self) -> str:
-        return get_dtype_name(self.values.dtype)
+    @classmethod
+    def from_array(cls, source: Array, **fields: Any) -> "Given":
+        dtype = get_dtype_name(source.dtype)
+        return cls(source.shape, dtype=dtype, source=source, prepare=lambda *_: source, **fields)
 
-    def operand(
-        self, lengths: Mapping[int, int] = {}, dtype: str = "", scale: float = 1
-    ) -> Operand:
-        """lengths: what each axis of some length becomes."""
+    def vary(self, lengths: Mapping[int, int], dtype: str, scale: float = 1) -> Operand:
+        """Return the operand at other sizes, dtype and scale. Its values are computed on demand.
+
+        lengths: maps the length of an axis to its new length.
+        """
         if self.is_captured:
             lengths = {n: lengths[n] for n in lengths if n in self.free_lengths}
-        shape = tuple(lengths.get(n, n) for n in self.values.shape)
-        return Operand(
-            shape,
-            "data",
-            dtype or self.dtype,
-            prepare=lambda *_: self.at(lengths) * scale,
-            on_host=self.on_host,
-            requires_grad=self.requires_grad,
-            updated=self.updated,
-            geometry=self.geometry if shape == self.values.shape else None,
+        shape = tuple(lengths.get(n, n) for n in self.shape)
+        return replace(
+            self,
+            shape=shape,
+            dtype=dtype,
+            prepare=lambda *_: self._resample(lengths) * scale,
+            geometry=self.geometry if shape == self.shape else None,
         )
 
-    def at(self, lengths: Mapping[int, int]) -> Array:
-        values = self.values
+    def resize(self, lengths: Mapping[int, int]) -> "Given":
+        """Return a resampled copy, which no longer holds the original array in memory."""
+        source = round_to(self._resample(lengths), self.dtype)
+        geometry = self.geometry if source.shape == self.shape else None
+        return replace(
+            self, shape=source.shape, source=source, prepare=lambda *_: source, geometry=geometry
+        )
+
+    def _resample(self, lengths: Mapping[int, int]) -> Array:
+        values = self.source
         for axis, n in enumerate(values.shape):
-            values = values.take(_picks(n, lengths[n]), axis) if lengths.get(n, n) != n else values
+            if lengths.get(n, n) != n:
+                values = values.take(_pick_indices(n, lengths[n]), axis)
         values = to_float64(values)
         if self.dtype in INTEGER_DTYPES and values.size:
             # Whole numbers that fit an axis which has shrunk may well be indices into it.
             for before, after in lengths.items():
-                if after <= self.values.max() < before:
+                if after <= values.max() < before:
                     values = np.where(values >= 0, values % after, values)
         return values
-
-    def resized(self, lengths: Mapping[int, int]) -> "Given":
-        values = round_to(self.at(lengths), self.dtype)
-        return replace(self, values=values, geometry=self.operand(lengths).geometry)
 
 
 class GivenCaseGenerator(CaseGenerator):
@@ -109,7 +109,7 @@ def make_generator_class(tensors: Mapping[str, Given]) -> type:
 
 def choose_main_dtype(tensors: Mapping[str, Given]) -> str:
     """Return the coarsest floating-point type, or int64. Captured and 0-d tensors come last."""
-    floats = [x for x in tensors.values() if x.dtype in FLOAT_DTYPES]
+    floats = [x for x in tensors.values() if x.is_float]
     if not floats:
         return "int64"
     return max(floats, key=_rank).dtype
@@ -117,24 +117,24 @@ def choose_main_dtype(tensors: Mapping[str, Given]) -> str:
 
 def _rank(x: Given) -> tuple[bool, bool, bool, float]:
     is_weight = x.is_captured and x.requires_grad
-    return bool(x.values.ndim), not x.is_captured, is_weight, FORMATS[x.dtype].unit
+    return bool(x.ndim), not x.is_captured, is_weight, FORMATS[x.dtype].unit
 
 
 def find_activations(tensors: Mapping[str, Given]) -> set[str]:
     """The largest of those that are no probabilities, tables of sines or the like."""
-    free = {name: x.values.size for name, x in tensors.items() if _is_unbounded(x)}
+    free = {name: x.size for name, x in tensors.items() if _is_unbounded(x)}
     return {name for name, size in free.items() if size == max(free.values())}
 
 
 def _is_unbounded(x: Given) -> bool:
-    if x.dtype not in FLOAT_DTYPES or x.is_captured:
+    if not x.is_float or x.is_captured:
         return False
-    values = to_float64(x.values)
+    values = to_float64(x.source)
     values = values[np.isfinite(values)]
     return max_or_zero(np.abs(values)) > 1 and bool(values.min() < 0 < values.max())
 
 
-def _picks(before: int, after: int) -> Array:
+def _pick_indices(before: int, after: int) -> Array:
     """The first ones, and then all of them shuffled, so that no period hides a wrong index."""
     rng = np.random.default_rng(before)
     rounds = [rng.permutation(before) for _ in range(math.ceil(after / before) - 1)]

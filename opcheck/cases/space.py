@@ -13,7 +13,6 @@ from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, layout_applies
 from opcheck.core.case import (
     ACCUMULATE,
     FILLED,
-    GRAPH,
     MODES,
     OFF,
     ON,
@@ -25,12 +24,12 @@ from opcheck.core.case import (
     WITHOUT,
     Arguments,
     Case,
-    Operand,
     find_leaves,
     format_value,
 )
 from opcheck.core.dtypes import FLOAT_DTYPES
 from opcheck.core.errors import UsageError, require
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tiling
 
 MAX_ELEMENTS = 2**22
@@ -94,13 +93,14 @@ class Space:
     sizes: Mapping[str, Size]
     options: Mapping[str, Option]
     values: tuple[str, ...] = ()
-    invalid: InvalidCalls = field(default_factory=dict)
+    invalid: InvalidCalls | None = field(default_factory=dict)
     bulk: int = 2**16
     large: tuple[LargeCase, ...] = ()
     layouts_apart: tuple[str, ...] = ()
     samples: Tiling | None = None
     generator: type | None = None
     is_given: bool = False
+    allows_mixed_dtypes: bool = False
 
     @cached_property
     def batching(self) -> tuple[Tiling, Point] | None:
@@ -134,7 +134,7 @@ class Space:
             layouts=built.layouts(point),
             gradients=point.get("gradients", ON),
             extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
-            may_refuse=is_mixed and not (self.is_given or GRAPH in built.arguments),
+            may_refuse=is_mixed and not (self.is_given or self.allows_mixed_dtypes),
             identity=point.get("identity"),
             large=point.get("large"),
             ordeal=point.get("ordeal"),
@@ -145,6 +145,8 @@ class Space:
         return _built(self, dtype, *map(point.get, self.usual, self.usual.values()))
 
     def invalid_cases(self, op: str, dtype: str) -> list[Case]:
+        if self.invalid is None:
+            return []
         usual = self.case(op, dtype, {})
         assert usual is not None, f"the usual point of {op} must be valid"
         params = Params(dtype=dtype, **usual.params)
@@ -273,7 +275,9 @@ class Built:
             own = find_leaves({name: self.arguments.get(name)}, Operand)
             dense = [operand for _, operand in own if not operand.sparse]
             # Repeating values would undo an operand's structure, and state must be writable.
-            spoils = layout in REPEATING and any(o.prepare or o.is_state for o in dense)
+            spoils = layout in REPEATING and any(
+                o.prepare or o.holds_indices or o.is_state for o in dense
+            )
             self._taken[name, layout] = not spoils and any(
                 layout_applies(layout, o.shape) for o in dense
             )

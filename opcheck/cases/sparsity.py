@@ -7,8 +7,8 @@ from numpy.random import Generator
 from scipy import sparse
 
 from opcheck.core.call import Entries, Sparse
-from opcheck.core.case import ROWS, Sparsity
 from opcheck.core.dtypes import Array, Shape, to_float64
+from opcheck.core.operand import ROWS, Sparsity
 
 
 def draw_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.core.case import ORDINARY, Operand
+from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import (
     ALL_DTYPES,
     DEFAULT_FLOATS,
@@ -20,6 +20,7 @@ from opcheck.core.dtypes import (
     numpy_dtype,
     to_float64,
 )
+from opcheck.core.operand import Operand
 
 # Squares of these leave float16's range but stay within that of each type's accumulator.
 _LARGE = {"float16": 2.0**10, "bfloat16": 2.0**40, "float32": 2.0**40, "float64": 2.0**200}
@@ -47,7 +48,12 @@ class Draw:
         if self.operand.coarse:
             return to_float64(self.rng.integers(-1, 2, shape))
         if self.dtype in INTEGER_DTYPES:
-            return to_float64(self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape))
+            if not self.operand.holds_indices:
+                return to_float64(
+                    self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape)
+                )
+            self.rng.integers(-9, 10, shape)  # Unused, but the data of stored ids depends on it.
+            return to_float64(self.rng.integers(int(low), int(high) + 1, shape))
         if math.isfinite(high):
             return self.rng.uniform(low, high, shape)
         if math.isfinite(low):

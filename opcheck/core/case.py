@@ -1,15 +1,13 @@
 """A case: the description of one call of an op. It holds no data."""
 
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, Literal, TypeVar
+from typing import Any, TypeVar
 from urllib.parse import quote
 
-from numpy.random import Generator
-
-from opcheck.core.dtypes import FLOAT_DTYPES, Array, Shape
+from opcheck.core.dtypes import FLOAT_DTYPES
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase
 
 LEVELS = ("quick", "standard", "full")
@@ -43,58 +41,10 @@ STEPS, HELD_STEPS, MICRO_BATCHES, TWICE, CHANGES = SEQUENCES = (
 FILLED = "filled"
 REPEATING = ("expanded", FILLED)
 
-CSR, ROWS, DENSE = "csr", "rows", "dense"
-
 T = TypeVar("T")
 Arguments = dict[str, Any]
 # Toggles by name, each with its value.
 Setting = tuple[tuple[str, str], ...]
-
-
-@dataclass(frozen=True)
-class Sparsity:
-    """storage: CSR, or ROWS for whole rows. power_law: a few rows hold most of the entries."""
-
-    storage: str
-    density: float
-    power_law: bool = False
-
-
-@dataclass(frozen=True)
-class Operand:
-    """A tensor argument.
-
-    role: "data" takes the case's hard values, "parameter" keeps ordinary ones, "state" is
-        updated by the op, and "constant" gets no gradient.
-    prepare: turns the drawn values into the final ones, for operands with structure.
-    coarse: its ordinary values are -1, 0 and 1, so that many are zero or equal.
-    requires_grad: False for data or a parameter that gets no gradient.
-    updated: the op writes it, though it is data.
-    shard: which device holds it, counting round those that the backend has.
-    geometry: its strides and offset, where a case names no layout and it is not contiguous.
-    """
-
-    shape: Shape
-    role: Literal["data", "parameter", "state", "constant"] = "data"
-    dtype: str | None = None
-    scale: float = 1.0
-    domain: tuple[float, float] = (-math.inf, math.inf)
-    prepare: Callable[[Array, Generator], Array] | None = None
-    on_host: bool = False
-    coarse: bool = False
-    requires_grad: bool = True
-    updated: bool = False
-    shard: int = 0
-    sparse: Sparsity | None = None
-    geometry: tuple[Shape, int] | None = None
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def is_state(self) -> bool:
-        return self.updated or self.role == "state"
 
 
 @dataclass(frozen=True, eq=False)

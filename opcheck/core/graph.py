@@ -1,6 +1,5 @@
 """Values, nodes and graphs. They hold no data, and cross process boundaries."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -8,49 +7,41 @@ from functools import cached_property
 from typing import Literal
 
 from opcheck.core.case import Arguments, find_leaves
-from opcheck.core.dtypes import FLOAT_DTYPES, Shape
+from opcheck.core.operand import Operand
 from opcheck.core.spec import OpSpec
 
 # The ops that passes insert.
 HELPERS = ("cast", "permute", "reshape")
 
-Role = Literal["input", "parameter", "state"]
 Purpose = Literal["casts", "transposes", "weight_transposes"]
 
 
 @dataclass(frozen=True, repr=False)
-class Value:
-    """A tensor. With no `role` it is a node's result, and the further fields do not apply.
+class Value(Operand):
+    """A tensor in a graph: an operand with a name and a definite dtype."""
 
-    between, scale: what its values are drawn from. sparse: its storage.
-    """
-
-    name: str
-    shape: Shape
-    dtype: str
-    role: Role | None = None
-    between: tuple[float, float] | None = None
-    scale: float = 1.0
-    sparse: str | None = None
+    dtype: str = ""
+    name: str = ""
 
     def __repr__(self) -> str:
         return self.name
 
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
+    def __hash__(self) -> int:
+        return hash(self.name)
 
     @property
-    def size(self) -> int:
-        return math.prod(self.shape)
+    def kind(self) -> str:
+        """The word for its role in a graph's text and in a saved block."""
+        return {"data": "input", "constant": "input", "result": "value"}.get(self.role, self.role)
 
     @property
-    def is_float(self) -> bool:
-        return self.dtype in FLOAT_DTYPES
+    def is_owned(self) -> bool:
+        """True for a parameter or state, which the block holds from call to call."""
+        return self.role in ("parameter", "state")
 
     @property
     def type_text(self) -> str:
-        return f"{self.dtype}{list(self.shape)}{f' {self.sparse}' if self.sparse else ''}"
+        return f"{self.dtype}{list(self.shape)}{f' {self.sparse.storage}' if self.sparse else ''}"
 
 
 @dataclass(frozen=True, eq=False)
@@ -158,7 +149,7 @@ class Graph:
 
     @cached_property
     def text(self) -> str:
-        lines = [f"{value.role or 'value'} {value}: {value.type_text}" for value in self.inputs]
+        lines = [f"{value.kind} {value}: {value.type_text}" for value in self.inputs]
         lines += [line for step in self.steps for line in step.lines()]
         return "\n".join([*lines, f"return {', '.join(value.name for value in self.outputs)}"])
 

@@ -37,6 +37,9 @@ class Op:
         `rate` is the chance of that, and their argument `axes`, if any, those that share a mask.
     not_covered: PyTorch's arguments and forms that no case has.
     parts: how many workers share a dtype's cases, where one would keep the others waiting.
+    shows_masks: False if the outputs of `probes` do not reveal the masks, as with whole models.
+    has_many_near_ties: it is so deep that only exact ties can be followed one by one.
+    is_traced_per_dtype: more than the tensors changes with the dtype, so a call cannot be cast.
     """
 
     spec: OpSpec
@@ -48,6 +51,9 @@ class Op:
     probes: Space | None = None
     not_covered: tuple[str, ...] = ()
     parts: int = 1
+    shows_masks: bool = True
+    has_many_near_ties: bool = False
+    is_traced_per_dtype: bool = False
 
 
 OPS: dict[str, Op] = {}

@@ -1,12 +1,14 @@
 """The shapes and dtypes of a node's results, and the calls that cannot be nodes."""
 
 from collections.abc import Sequence
+from contextvars import copy_context
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from opcheck.cases.space import MAX_ELEMENTS
-from opcheck.core.case import substitute
+from opcheck.core.case import Arguments, Case, substitute
 from opcheck.core.dtypes import (
     TESTABLE_DTYPES,
     TESTABLE_FLOATS,
@@ -16,14 +18,28 @@ from opcheck.core.dtypes import (
 )
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Node
-from opcheck.reference.definition import ALL_OPS
+from opcheck.reference.definition import ALL_OPS, CallContext, call_context
 from opcheck.reference.engine import Var
-from opcheck.reference.frontends.graph import evaluate_node, list_outputs, make_node_case
 from opcheck.reference.primitives.sparse import SparseVar
 
 Type = tuple[Shape, str]
 _MOST_REMEMBERED = 2**14
 _shapes: dict[str, list[Shape] | Shape] = {}
+
+
+def make_node_case(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
+    """As much of one as an op's rules look at."""
+    return Case(node.op.name, dtype, {}, (), node.arguments, gradients=gradients)
+
+
+def evaluate_node(node: Node, arguments: Arguments) -> Any:
+    context = copy_context()
+    context.run(call_context.set, CallContext({n: v.dtype for n, v in node.operands.items()}))
+    return context.run(ALL_OPS[node.op.name].maths, **arguments)
+
+
+def list_outputs(returned: Any) -> list[Var]:
+    return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
 def infer_types(node: Node, earlier: Sequence[Node]) -> Type | list[Type]:

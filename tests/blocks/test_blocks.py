@@ -12,19 +12,20 @@ import opcheck
 from opcheck.backends.torch.blocks import TorchBlocks
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.backends.torch.shipped import TorchCpu
-from opcheck.blocks.shipped import SHIPPED, shipped_blocks
+from opcheck.blocks.shipped import SHIPPED
 from opcheck.blocks.tracing import MAX_NODES
 from opcheck.cases.blocks import list_block_settings
 from opcheck.checks import CHECKS, parity, replay
 from opcheck.checks.trial import Trial
 from opcheck.core import toggles
 from opcheck.core.options import Options
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
 from tests.support import faulty_blocks, single_nodes
 from tests.support.blocks import stem
 
-BY_NAME = {block.name: block for block in SHIPPED}
+BY_NAME = {block.name: opcheck.Block(**vars(block)) for block in SHIPPED}
 EXAMPLE = Path(__file__).parents[2] / "examples" / "test_my_block.py"
 X = np.random.default_rng(0).normal(size=(3, 4, 6, 7)).astype(np.float32)
 
@@ -72,9 +73,9 @@ def test_each_op_is_right_as_a_node(op):
     assert result.status == "pass"
 
 
-@pytest.mark.parametrize("name", shipped_blocks())
+@pytest.mark.parametrize("name", load_shipped_blocks())
 def test_each_shipped_block_tells_a_wrong_answer_and_its_ids_lead_back(name):
-    op = shipped_blocks()[name]
+    op = load_shipped_blocks()[name]
     dtype = "float32" if "float32" in op.spec.dtypes else op.spec.dtypes[0]
     trial = Trial(op, parity.cases(op, dtype, "quick")[0], 0)
     outcome = TorchCpu().execute(trial.evaluation.call)

@@ -9,12 +9,13 @@ from hypothesis import strategies as st
 
 import opcheck
 from opcheck.blocks import layouts
-from opcheck.blocks.block import definition_of
 from opcheck.blocks.passes import Optimisations, fusion, optimise
-from opcheck.blocks.shipped import SHIPPED, shipped_blocks
+from opcheck.blocks.shipped import SHIPPED
 from opcheck.blocks.shipped.random_graphs import random_graph
 from opcheck.core.graph import Group
+from opcheck.core.operand import UNBOUNDED
 from opcheck.reference.engine import Var, as_var, backpropagate
+from opcheck.reference.frontends.blocks import load_shipped_blocks, trace_block
 from opcheck.reference.frontends.graph import ReferenceInterpreter
 from opcheck.reference.ops import OPS
 
@@ -58,8 +59,7 @@ def test_the_layouts_have_their_usual_names():
 
 def graph_of(block, chosen=Optimisations(), dtype="float32"):  # noqa: B008
     block = next(b for b in SHIPPED if b.name == block) if isinstance(block, str) else block
-    definition = definition_of(block)
-    return optimise(definition.graph(dtype, "training", definition.usual_sizes), chosen)
+    return optimise(trace_block(block, dtype, "training", block.usual_sizes), chosen)
 
 
 class Typed(ReferenceInterpreter):
@@ -76,7 +76,10 @@ def meaning(graph):
     """Outputs, gradients and state, in exact arithmetic."""
     rng = np.random.default_rng(0)
     inputs = [
-        Var(rng.uniform(*(v.between or (-1, 1)), (1, *v.shape)), requires_grad=v.role != "state")
+        Var(
+            rng.uniform(*((-1, 1) if v.domain == UNBOUNDED else v.domain), (1, *v.shape)),
+            requires_grad=v.role != "state",
+        )
         for v in graph.inputs
     ]
     outputs = Typed(graph).run(graph, inputs)
@@ -188,7 +191,7 @@ def test_every_fusable_op_is_fused_in_some_shipped_block():
     steps = [step for name in names for step in graph_of(name, FUSION).steps]
     found = {node.op.name for step in steps if isinstance(step, Group) for node in step.body.nodes}
     assert found == {name for name, op in OPS.items() if op.spec.rules.fuses}
-    assert len(shipped_blocks()) == len(SHIPPED)
+    assert len(load_shipped_blocks()) == len(SHIPPED)
 
 
 def test_what_needs_the_host_stays_out_of_a_capture():

@@ -3,8 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from opcheck.blocks.block import Block
-from opcheck.blocks.definition import Definition, Input
+from opcheck.blocks.definition import BlockDefinition, Input, parse_inputs
 from opcheck.cases.space import Size
 from opcheck.core.dtypes import DEFAULT_FLOATS
 
@@ -28,7 +27,7 @@ IMAGES = {
 }
 
 
-class Blocks(list[Block]):
+class Blocks(list[BlockDefinition]):
     """One group. Its name opens those of its blocks."""
 
     def __init__(self, group: str) -> None:
@@ -42,13 +41,13 @@ class Blocks(list[Block]):
         sizes: Mapping[str, Size] | None = None,
         **inputs: Sequence[int | str] | Input,
     ) -> Callable[[Function], Function]:
-        given = {k: v if isinstance(v, Input) else Input(v) for k, v in inputs.items()}
+        given = parse_inputs(inputs)
         used = {k: v for k, v in SIZES.items() if any(k in x.shape for x in given.values())}
 
         def register(function: Function) -> Function:
             function.__doc__ = summary or function.__doc__
             full_name = f"{self._group}_{name or function.__name__}"
-            self.append(Block(Definition(full_name, function, given, sizes or used, dtypes)))
+            self.append(BlockDefinition(full_name, function, given, sizes or used, dtypes))
             return function
 
         return register

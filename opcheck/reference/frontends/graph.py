@@ -1,6 +1,5 @@
 """A block's maths: each node's, under the arithmetic of that node's own type."""
 
-from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,13 @@ from opcheck.core.case import GRAPH, Arguments, Case, find_leaves, substitute
 from opcheck.core.dtypes import FORMATS, any_nonzero, promote_dtypes
 from opcheck.core.graph import Graph, Node, Value
 from opcheck.core.result import GRADIENT
-from opcheck.reference.definition import ALL_OPS, CallContext, call_context
+from opcheck.reference.definition import ALL_OPS
 from opcheck.reference.engine import Var, align, arithmetic, using
+from opcheck.reference.inference import evaluate_node, list_outputs, make_node_case
 from opcheck.reference.primitives.choices import allow_overflow, detach, map_gradient, store
 
 
-def block_maths(**arguments: Any) -> Var | list[Var]:
+def evaluate_graph(**arguments: Any) -> Var | list[Var]:
     """The casts of mixed precision only add noise, so the exact answer is the same with them."""
     graph = optimise(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
     outputs = ReferenceInterpreter(graph).run(
@@ -26,11 +26,7 @@ def block_maths(**arguments: Any) -> Var | list[Var]:
     return outputs if outputs[1:] else outputs[0]
 
 
-def result_dtypes(case: Case) -> list[str]:
-    return [value.dtype for value in case.graph.outputs]
-
-
-def sparse_gradients(case: Case) -> dict[str, str]:
+def find_sparse_gradients(case: Case) -> dict[str, str]:
     """A gradient keeps its storage only if no other is added to it."""
     graph: Graph = case.graph
     found: dict[str, str] = {}
@@ -40,21 +36,6 @@ def sparse_gradients(case: Case) -> dict[str, str]:
             value = node.operands[tensor.removeprefix(GRADIENT)]
             found |= {GRADIENT + value.name: storage} if graph.uses[value] == 1 else {}
     return found
-
-
-def make_node_case(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
-    """As much of one as an op's rules look at."""
-    return Case(node.op.name, dtype, {}, (), node.arguments, gradients=gradients)
-
-
-def evaluate_node(node: Node, arguments: Arguments) -> Any:
-    context = copy_context()
-    context.run(call_context.set, CallContext({n: v.dtype for n, v in node.operands.items()}))
-    return context.run(ALL_OPS[node.op.name].maths, **arguments)
-
-
-def list_outputs(returned: Any) -> list[Var]:
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
 
 
 class ReferenceInterpreter(Interpreter):

@@ -1,4 +1,4 @@
-"""`opcheck.block` and what it gives."""
+"""`opcheck.block`, `opcheck.load_block`, and the `Block` that they return."""
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -13,48 +13,48 @@ import numpy as np
 from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.blocks import storage
-from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, Definition, Input, inputs_of
+from opcheck.blocks.definition import (
+    INFERENCE,
+    MODES,
+    TRAINING,
+    BlockDefinition,
+    Input,
+    parse_inputs,
+)
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.blocks.tracing import require_name
 from opcheck.cases.data import make_rng
 from opcheck.cases.space import Size
 from opcheck.cases.sparsity import find_entries
-from opcheck.cases.values import Draw, draw_values
+from opcheck.cases.values import Draw
 from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.core.call import Buffer, Call
-from opcheck.core.case import GRAPH, ORDINARY
+from opcheck.core.case import GRAPH
 from opcheck.core.dtypes import DEFAULT_FLOATS, TESTABLE_FLOATS, Array, round_to
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.core.toggles import FOR_BLOCKS
+from opcheck.reference.frontends.blocks import trace_block
 
 _RESERVED_SIZES = ("mode", "dtype", "values", "gradients", "invalid", "identity", "large", "ordeal")
 _MOST_SIZE = 2**22
 
 
-class Block:
-    """A function over catalogue ops, with parameters and state. docs/blocks.md describes it."""
+class Block(BlockDefinition):
+    """A function over catalogue ops, with parameters and state. docs/blocks.md describes it.
 
-    def __init__(self, definition: Definition) -> None:
-        """Users make one with `opcheck.block` or `opcheck.load_block`."""
-        self._definition = definition
-        self._last: tuple[Sequence[Value], str] | None = None
+    `run` and `save` draw whatever is not yet in `parameters`.
+    """
 
-    @property
-    def name(self) -> str:
-        return self._definition.name
-
-    @property
-    def parameters(self) -> dict[str, Array]:
-        """Parameters and state by name. `run` and `save` draw those that are not set yet."""
-        return self._definition.values
+    # The inputs and the dtype of the last run, for which `summary` and `save` trace the block.
+    _last_run: tuple[Sequence[Value], str] | None = None
 
     def summary(self, *, training: bool = False, setting: Mapping[str, str] = {}) -> str:
         """Its nodes and shapes, after the passes of a setting such as {"OPCHECK_LAYOUT": "1"}."""
         for name in setting:
             require("toggle of blocks", name, FOR_BLOCKS)
-        graph = self._graph(TRAINING if training else INFERENCE)
+        graph = self._trace(TRAINING if training else INFERENCE, *self._current_inputs)
         return optimise(
             graph, Optimisations.from_variables({k: str(v) for k, v in setting.items()})
         ).text
@@ -70,13 +70,13 @@ class Block:
 
         Returns the outputs, and the nodes' results that `read` names. Training updates the state.
         """
-        arrays = dict(zip(self._definition.inputs, map(np.asarray, inputs), strict=False))
-        if len(inputs) != len(self._definition.inputs):
-            raise UsageError(f"{self.name} takes {', '.join(self._definition.inputs)}: give each")
-        traced_for = self._fitted(arrays)
-        graph = self._graph(TRAINING if training else INFERENCE, traced_for)
-        arrays |= self._values_for([graph])
-        self._last = traced_for
+        arrays = dict(zip(self.inputs, map(np.asarray, inputs), strict=False))
+        if len(inputs) != len(self.inputs):
+            raise UsageError(f"{self.name} takes {', '.join(self.inputs)}: give each")
+        values, dtype = self._fit_inputs(arrays)
+        graph = self._trace(TRAINING if training else INFERENCE, values, dtype)
+        arrays |= self._fill_parameters([graph])
+        self._last_run = values, dtype
         inner = {value.name: value for node in graph.nodes for value in node.outputs}
         wanted = [
             require("node", name, inner) for name in ([read] if isinstance(read, str) else read)
@@ -87,7 +87,7 @@ class Block:
         graph = replace(graph, outputs=(*graph.outputs, *(inner[name] for name in wanted)))
         buffers = {value.name: _buffer(value, arrays[value.name]) for value in graph.inputs}
         spec = OpSpec(self.name, BLOCKS, Signature())
-        outcome = _backend(backend).execute(Call(spec, traced_for[1], {**buffers, GRAPH: graph}))
+        outcome = _backend(backend).execute(Call(spec, dtype, {**buffers, GRAPH: graph}))
         if outcome.error:
             raise RuntimeError(f"{self.name} fails on {backend}: {outcome.error.message}")
         self.parameters.update({name: buffers[name].view(x) for name, x in outcome.state.items()})
@@ -95,61 +95,56 @@ class Block:
 
     def save(self, path: str | PathLike[str]) -> None:
         """Writes NAME.json and NAME.safetensors, for the last run's inputs or the usual ones."""
-        graphs = {mode: self._graph(mode) for mode in MODES}
-        values = self._values_for(graphs.values())
-        storage.save(Path(path), self.name, self._traced_for[1], graphs, values)
+        inputs, dtype = self._current_inputs
+        graphs = {mode: self._trace(mode, inputs, dtype) for mode in MODES}
+        values = self._fill_parameters(graphs.values())
+        storage.save(Path(path), self.name, dtype, graphs, values)
 
     def __call__(self, tracer: Any, *inputs: Any) -> Any:
         """Within another block. Parameters of one name are shared."""
-        return self._definition.function(tracer, *inputs)
+        return self.function(tracer, *inputs)
 
     def __repr__(self) -> str:
-        return f"<block {self.name}({', '.join(self._definition.inputs)})>"
+        return f"<block {self.name}({', '.join(self.inputs)})>"
 
     @property
-    def _traced_for(self) -> tuple[Sequence[Value], str]:
-        own = self._definition
-        return self._last or (own.input_values(own.usual_dtype, own.usual_sizes), own.usual_dtype)
+    def _current_inputs(self) -> tuple[Sequence[Value], str]:
+        dtype = self.usual_dtype
+        return self._last_run or (self.bind_inputs(dtype, self.usual_sizes), dtype)
 
-    def _graph(self, mode: str, traced_for: tuple[Sequence[Value], str] | None = None) -> Graph:
-        """It is traced each time, since the function may have changed."""
-        own, (inputs, dtype) = self._definition, traced_for or self._traced_for
-        sizes = own.usual_sizes | {
+    def _trace(self, mode: str, inputs: Sequence[Value], dtype: str) -> Graph:
+        """Trace the function anew, since what it does may have changed."""
+        sizes = self.usual_sizes | {
             name: n
-            for given, value in zip(own.inputs.values(), inputs, strict=True)
+            for given, value in zip(self.inputs.values(), inputs, strict=True)
             for name, n in zip(given.shape, value.shape, strict=False)
             if isinstance(name, str)
         }
-        return own.traced(inputs, dtype, mode, sizes)
+        return trace_block(self, dtype, mode, sizes, inputs)
 
-    def _fitted(self, arrays: Mapping[str, Array]) -> tuple[Sequence[Value], str]:
-        """The inputs as they are given, and the dtype that they imply."""
-        own, (usual, dtype) = self._definition, self._traced_for
-        free = (x.dtype.name for name, x in arrays.items() if not own.inputs[name].dtype)
-        dtype = require(f"dtype of {self.name}", next(free, dtype), own.dtypes)
+    def _fit_inputs(self, arrays: Mapping[str, Array]) -> tuple[Sequence[Value], str]:
+        """Return the inputs with the arrays' shapes and dtypes, and the dtype that they imply."""
+        usual, dtype = self._current_inputs
+        free = (x.dtype.name for name, x in arrays.items() if not self.inputs[name].dtype)
+        dtype = require(f"dtype of {self.name}", next(free, dtype), self.dtypes)
         pairs = zip(usual, arrays.values(), strict=True)
         return [replace(value, shape=x.shape, dtype=x.dtype.name) for value, x in pairs], dtype
 
-    def _values_for(self, graphs: Iterable[Graph]) -> dict[str, Array]:
-        values = {}
-        for value in (v for graph in graphs for v in graph.inputs if v.role != "input"):
-            draw = Draw(
-                self._definition.operand(value), value.dtype, make_rng(self.name, value.name)
-            )
-            given = self.parameters.get(value.name)
-            x = (
-                round_to(draw_values(draw, ORDINARY), value.dtype)
-                if given is None
-                else np.asarray(given)
-            )
+    def _fill_parameters(self, graphs: Iterable[Graph]) -> dict[str, Array]:
+        """Return the graphs' parameters and state, after drawing those that are not set."""
+        arrays = {}
+        for value in (v for graph in graphs for v in graph.inputs if v.is_owned):
+            if (given := self.parameters.get(value.name)) is None:
+                draw = Draw(value, value.dtype, make_rng(self.name, value.name))
+                given = round_to(draw.ordinary(), value.dtype)
+            x = arrays[value.name] = np.asarray(given)
             if (x.shape, x.dtype.name) != (value.shape, value.dtype):
                 raise UsageError(
                     f"{value.name} is {x.dtype.name}{list(x.shape)}, and these inputs need "
                     f"{value.type_text}. Give inputs like the first, or clear `parameters`"
                 )
-            values[value.name] = x
-        self.parameters.update(values)
-        return values
+        self.parameters.update(arrays)
+        return arrays
 
 
 def block(
@@ -171,30 +166,26 @@ def block(
                 f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}, and be named "
                 f"other than {', '.join(_RESERVED_SIZES)}"
             )
-    given = inputs_of(inputs)
+    given = parse_inputs(inputs)
     ranges = {name: Size(n, least=1, most=max(4 * n + 1, 33)) for name, n in sizes.items()}
     names = [dtypes] if isinstance(dtypes, str) else list(dtypes) or [""]
     chosen = tuple(require("dtype", name, TESTABLE_FLOATS) for name in dict.fromkeys(names))
 
     def decorate(function: Callable[..., Any]) -> Block:
         name = require_name(getattr(function, "__name__", "").strip("<>"))
-        return Block(Definition(name, function, given, ranges, chosen))
+        return Block(name, function, given, ranges, chosen)
 
     return decorate
 
 
 def load_block(path: str | PathLike[str]) -> Block:
     """From the JSON file that `Block.save` wrote, and the safetensors file beside it."""
-    return Block(storage.load(Path(path)))
-
-
-def definition_of(given: Block) -> Definition:
-    return given._definition
+    return Block(**vars(storage.load(Path(path), trace_block)))
 
 
 def _buffer(value: Value, x: Array) -> Buffer:
-    entries = find_entries(value.sparse, x) if value.sparse else None
-    return lay_out(x, CONTIGUOUS, is_state=value.role == "state", entries=entries)
+    entries = find_entries(value.sparse.storage, x) if value.sparse else None
+    return lay_out(x, CONTIGUOUS, is_state=value.is_state, entries=entries)
 
 
 @cache
