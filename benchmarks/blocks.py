@@ -15,10 +15,10 @@ from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.backends.torch.shipped import TorchCuda
 from opcheck.backends.torch.streams import seconds_on
-from opcheck.blocks.block import definition_of
 from opcheck.core.call import Call
 from opcheck.core.case import GRAPH
 from opcheck.core.precision import Precision
+from opcheck.reference.frontends.blocks import trace_block
 
 CHAIN_BYTES, LAYERS, WIDTH, STEPS = 2**29, 10, 64, 200
 GPU = torch.device("cuda")
@@ -63,7 +63,7 @@ def require_close(got, wanted):
 def fusion(dtype):
     x = torch.randn(CHAIN_BYTES // dtype.itemsize, dtype=dtype, device=GPU)
     block = opcheck.block({"x": tuple(x.shape)})(chain)
-    graph = definition_of(block).graph(str(dtype).removeprefix("torch."), "inference", {})
+    graph = trace_block(block, str(dtype).removeprefix("torch."), "inference", {})
     assert len(graph.nodes) == 8
     compiled, target = torch.compile(lambda x: chain(torch, x), fullgraph=True), torch.empty_like(x)
     runs = {
@@ -97,7 +97,7 @@ def wall_seconds(step):
 
 
 def replay(training):
-    graph = definition_of(small).graph("float32", "inference", {})
+    graph = trace_block(small, "float32", "inference", {})
     assert len(graph.nodes) == 30
     tensors = [torch.randn(value.shape, device=GPU) / 8 for value in graph.inputs]
     tensors = [x.requires_grad_(training) for x in tensors]

@@ -6,11 +6,11 @@ from typing import TYPE_CHECKING, Any
 from opcheck.core.errors import CheckFailed, UsageError
 
 if TYPE_CHECKING:
+    from opcheck.api.block import Block, block, load_block
     from opcheck.api.checking import check
     from opcheck.api.defining import op
     from opcheck.api.torch.comparing import compare
     from opcheck.api.torch.models import check_model
-    from opcheck.blocks.block import Block, block, load_block
     from opcheck.blocks.definition import Input
     from opcheck.core.precision import Precision
     from opcheck.core.toggles import Toggle
@@ -38,7 +38,7 @@ _LAZY = {
     "op": "opcheck.api.defining",
     "Precision": "opcheck.core.precision",
     "Toggle": "opcheck.core.toggles",
-    **dict.fromkeys(("Block", "block", "load_block"), "opcheck.blocks.block"),
+    **dict.fromkeys(("Block", "block", "load_block"), "opcheck.api.block"),
     "Input": "opcheck.blocks.definition",
 }
 

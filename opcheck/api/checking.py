@@ -7,10 +7,9 @@ from os import PathLike
 from pkgutil import resolve_name
 from typing import Any
 
+from opcheck.api.block import Block
 from opcheck.api.running import CallOptions, Results, get_source_name, parse_names, run_checks
 from opcheck.backends.base import Backend, Kernel
-from opcheck.blocks.block import Block, definition_of
-from opcheck.blocks.sources import users_blocks
 from opcheck.core.case import Case
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.errors import UsageError, require
@@ -18,6 +17,7 @@ from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import Toggle
 from opcheck.reference.definition import ALL_OPS, USERS_OPS
+from opcheck.reference.frontends.blocks import load_user_blocks
 from opcheck.runner.catalogue import load_op_packages
 
 _LIBRARIES = {
@@ -88,8 +88,10 @@ def check(
     if isinstance(op, Block) and kernel is None:
         if arrays != "torch" or backward:
             raise UsageError("a block is checked on PyTorch's functions. Use `opcheck run --block`")
-        usual = definition_of(op).dtypes if dtypes is None else dtypes
-        plan = options.make_plan(own_ops=users_blocks([op]), dtypes=parse_names("dtypes", usual))
+        usual = op.dtypes if dtypes is None else dtypes
+        plan = options.make_plan(
+            own_ops=load_user_blocks([op]), dtypes=parse_names("dtypes", usual)
+        )
         words = [op.name]
     else:
         spec = _spec_of(op, kernel)

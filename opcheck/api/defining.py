@@ -10,12 +10,12 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opcheck.blocks.definition import PREFIX, Input, inputs_of, operand_of, value_of
+from opcheck.blocks.definition import BLOCK_PREFIX, Input, parse_inputs
 from opcheck.blocks.tracing import require_name
 from opcheck.cases.data import make_inputs
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
 from opcheck.cases.values import PATTERNS
-from opcheck.core.case import ORDINARY, Arguments, Case, Operand, format_value, substitute
+from opcheck.core.case import ORDINARY, Arguments, Case, format_value, substitute
 from opcheck.core.dtypes import (
     DEFAULT_FLOATS,
     FLOAT_DTYPES,
@@ -25,6 +25,7 @@ from opcheck.core.dtypes import (
     to_float64,
 )
 from opcheck.core.errors import Unmodelled, UsageError, require
+from opcheck.core.operand import Operand
 from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op, call_context
 from opcheck.reference.engine import Var
@@ -63,7 +64,7 @@ def op(
         require_size_name(name, also_taken=list(options))
         if type(n) is not int or not 0 < n <= _MAX_SIZE:
             raise UsageError(f"the size {name} must be a whole number from 1 to {_MAX_SIZE:,}")
-    described = inputs_of(inputs)
+    described = parse_inputs(inputs)
     patterns = tuple(require("values", name, PATTERNS) for name in _list_names(values))
     chosen = tuple(require("dtype", name, TESTABLE_FLOATS) for name in _list_names(dtypes) or [""])
 
@@ -91,8 +92,10 @@ class _UserOp:
     options: Mapping[str, Option]
 
     def make_op(self, name: str, values: tuple[str, ...], dtypes: tuple[str, ...]) -> Op:
-        if name in OPS or name.startswith((PREFIX, COMPARED)):
-            raise UsageError(f"the name is taken, as are all that begin {PREFIX} or {COMPARED}")
+        if name in OPS or name.startswith((BLOCK_PREFIX, COMPARED)):
+            raise UsageError(
+                f"the name is taken, as are all that begin {BLOCK_PREFIX} or {COMPARED}"
+            )
         if any(given.between for given in self.inputs.values()):  # it would leave their ranges
             values = tuple(pattern for pattern in values if not PATTERNS[pattern].everywhere)
         parameters = inspect.signature(self.function).parameters.values()
@@ -181,19 +184,18 @@ def _find_output_kinds(own: _UserOp, forms: tuple[Any, ...], others: tuple[Any, 
 
 
 def _make_operand(name: str, given: Input, p: Params) -> Operand:
-    value = value_of(name, given, p.dtype, {k: v for k, v in vars(p).items() if type(v) is int})
+    value = given.bind(name, p.dtype, {k: v for k, v in vars(p).items() if type(v) is int})
     require(f"dtype of {name}", value.dtype, TESTABLE_DTYPES)
     if value.sparse:
         raise UsageError(f"{name} cannot be sparse: the function takes NumPy arrays")
-    if value.between is None:
-        return operand_of(value)
-    is_pair = isinstance(value.between, tuple) and all(
-        isinstance(n, int | float) for n in value.between
-    )
-    if not (is_pair and -math.inf < value.between[0] <= value.between[1]):
+    if given.between is None:
+        return value
+    bounds = value.domain
+    is_pair = isinstance(bounds, tuple) and all(isinstance(n, int | float) for n in bounds)
+    if not (is_pair and -math.inf < bounds[0] <= bounds[1]):
         raise UsageError(f"`between` of {name} must be a finite number and then a greater one")
     # As a parameter it keeps to its range, which hard values do not.
-    return operand_of(replace(value, role="parameter" if value.is_float else "input"))
+    return replace(value, role="parameter") if value.is_float else value
 
 
 def _make_options(

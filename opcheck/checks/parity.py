@@ -9,8 +9,9 @@ from opcheck.cases.sparsity import densify
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, verdict_on
 from opcheck.core.call import Executor, Outcome, Returned, Sparse
-from opcheck.core.case import DENSE, SECOND, UPSTREAM, Case
+from opcheck.core.case import SECOND, UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name, to_float64
+from opcheck.core.operand import DENSE
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation

@@ -103,7 +103,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 def _steps(trial: Trial, cases: Sequence[Case]) -> list[Trial]:
     """Each has new inputs. In turn they get new parameters and state too, and else they share."""
     op, seed = trial.evaluation.op, trial.evaluation.seed
-    own = [value.name for value in trial.case.graph.inputs if value.role != "input"]
+    own = [value.name for value in trial.case.graph.inputs if value.is_owned]
     shared = {
         n: trial.evaluation.inputs[n] for n in own if trial.case.ordeal not in (STEPS, CHANGES)
     }

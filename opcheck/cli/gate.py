@@ -8,13 +8,13 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
-from opcheck.blocks.shipped import shipped_blocks
 from opcheck.checks import CHECKS
 from opcheck.cli.options import BaselineFile, with_options
 from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, print_verdict
 from opcheck.core.errors import Incomplete
 from opcheck.core.known import FILE_NAME
 from opcheck.core.options import Options
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.outputs import publish, store
@@ -87,7 +87,7 @@ def expect(
     run = read_report(results or [Path(options.out, RESULTS_FILE)])
     if run.gaps:
         raise Incomplete(f"{path} is left as it is. The run is incomplete: {'; '.join(run.gaps)}")
-    done = update(path, run, list_items(OPS | shipped_blocks()), CHECKS, may_grow=add)
+    done = update(path, run, list_items(OPS | load_shipped_blocks()), CHECKS, may_grow=add)
     for text in done.removed:
         print(f"removed, as it no longer occurs:\n{indent(text, '  ')}")
     for words, names in (("narrowed", done.narrowed), ("added", done.added)):

@@ -6,13 +6,14 @@ from dataclasses import dataclass
 
 from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import Optimisations, optimise
-from opcheck.blocks.shipped import SUMMARIES, shipped_blocks
+from opcheck.blocks.shipped import SUMMARIES
 from opcheck.cases.data import make_inputs
 from opcheck.checks import CHECKS
 from opcheck.core.call import Buffer
 from opcheck.core.case import GRAPH, Case, substitute
 from opcheck.core.toggles import SHIPPED_TOGGLES, index_toggles
 from opcheck.reference.definition import USERS_OPS
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.runner.catalogue import load_op_packages
 from opcheck.runner.process import BackendProcess
@@ -35,7 +36,7 @@ def _ops() -> Rows:
 
 
 def _blocks() -> Rows:
-    ops = shipped_blocks()
+    ops = load_shipped_blocks()
     return [(name, ",".join(op.spec.dtypes), SUMMARIES[name]) for name, op in ops.items()]
 
 

@@ -8,15 +8,15 @@ from functools import cache
 from importlib.metadata import entry_points
 from pathlib import Path
 
-from opcheck.blocks.shipped import shipped_blocks
 from opcheck.core.errors import UsageError
 from opcheck.reference.definition import USERS_OPS, Op
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 
 
 def load_catalogue() -> dict[str, Op]:
     """Return the shipped ops, the user's that are loaded so far, and the shipped blocks."""
-    return OPS | USERS_OPS | shipped_blocks()
+    return OPS | USERS_OPS | load_shipped_blocks()
 
 
 def load_definitions(paths: Iterable[str]) -> None:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from typing import NamedTuple
 
-from opcheck.blocks.definition import PREFIX
+from opcheck.blocks.definition import BLOCK_PREFIX
 from opcheck.cases.further import mode_applies
 from opcheck.cases.settings import split_setting
 from opcheck.cases.space import Space
@@ -33,7 +33,7 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
         raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
     subject, check, name, dtype, words = parts
     require("check", check, CHECKS)
-    if name.startswith(PREFIX) and name not in ops:
+    if name.startswith(BLOCK_PREFIX) and name not in ops:
         raise UsageError(
             f"{unknown_name('block', name, ops)}\nA block of your own needs: --block FILE"
         )

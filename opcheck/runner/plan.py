@@ -9,7 +9,6 @@ from typing import Any, NamedTuple, Self
 
 from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import parse_toggle
-from opcheck.blocks.sources import users_blocks
 from opcheck.checks import CHECKS
 from opcheck.core import finds, known
 from opcheck.core.case import LEVELS, Case
@@ -19,6 +18,7 @@ from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.options import DECLARATIONS, Options
 from opcheck.core.toggles import FOR_BLOCKS
 from opcheck.reference.definition import Op
+from opcheck.reference.frontends.blocks import load_user_blocks
 from opcheck.runner.catalogue import load_catalogue, load_definitions
 from opcheck.runner.ids import parse_id
 from opcheck.runner.process import TIMEOUT
@@ -133,7 +133,7 @@ def make_plan(
     """
     _validate(options)
     load_definitions(options.define)
-    own = users_blocks(options.blocks) | dict(own_ops)
+    own = load_user_blocks(options.blocks) | dict(own_ops)
     ops, named = load_catalogue() | own, [*options.ops, *own]
     checks = tuple(name for name in CHECKS if name in (options.checks or default_checks))
     plan = Plan(

@@ -9,9 +9,9 @@ from pathlib import Path
 
 import pytest
 
-from opcheck.blocks.shipped import shipped_blocks
 from opcheck.checks import CHECKS
 from opcheck.core import known
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.report.summary import planned
 from opcheck.runner.catalogue import load_catalogue
@@ -65,7 +65,7 @@ def test_a_sample_of_the_default_run_is_clean(command):
     assert len({result["id"] for result in results}) == sum(planned(header["plan"]).values())
     assert {result["op"] for result in results if result["status"] == "pass"} == {
         *OPS,
-        *shipped_blocks(),
+        *load_shipped_blocks(),
     }
     assert all(
         result.keys() >= {"id", "op", "backend", "dtype", "check", "status"} for result in results
@@ -282,7 +282,7 @@ def test_lists_put_the_name_first(command):
         return [line.split()[:2] for line in command("opcheck", "list", what).output.splitlines()]
 
     assert [name for name, _ in names("ops")] == list(OPS)
-    assert [name for name, _ in names("blocks")] == list(shipped_blocks())
+    assert [name for name, _ in names("blocks")] == list(load_shipped_blocks())
     assert [name for name, _ in names("checks")] == list(CHECKS)
     assert names("backends") == [
         ["torch-cpu", "ready"],

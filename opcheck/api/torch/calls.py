@@ -72,9 +72,8 @@ def make_catalogue_case(
         given[name] = replace(given[name], requires_grad=False, updated=name in spec.rules.state)
     dtype = choose_main_dtype(given)
     dtype = dtype if dtype in TESTABLE_FLOATS else next(iter(given.values())).dtype
-    operands = {name: x.operand() for name, x in given.items()}
     op = OPS[spec.name]
-    case = _make_case(call, number, spec.name, dtype, substitute(arguments, operands))
+    case = _make_case(call, number, spec.name, dtype, substitute(arguments, given))
     wanted = [
         (tuple(lengths.get(n, n) for n in y.shape), dtype_name(y.dtype)) for y in call.outputs
     ]
@@ -175,8 +174,7 @@ def _make_compared_case(
     compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
     op = compared.make_op(name, (compared.dtype,))
-    operands = {name: x.operand() for name, x in compared.tensors.items()}
-    case = _make_case(call, number, name, compared.dtype, operands)
+    case = _make_case(call, number, name, compared.dtype, compared.tensors)
     return CallCase(op, case, device, kernel, ", ".join(_list_changes(call, lengths)))
 
 
@@ -190,7 +188,7 @@ def _copy_within_limit(
 ) -> tuple[dict[str, Given], dict[int, int]]:
     given = {name: given_of(name, x, device) for name, x in tensors.items()}
     lengths = _choose_cuts([x.shape for x in tensors.values()], [y.shape for y in outputs])
-    return {name: x.resized(lengths) if lengths else x for name, x in given.items()}, lengths
+    return {name: x.resize(lengths) if lengths else x for name, x in given.items()}, lengths
 
 
 def _choose_cuts(

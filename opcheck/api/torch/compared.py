@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
-from opcheck.core.case import Arguments, Case, Operand
+from opcheck.core.case import Arguments, Case
 from opcheck.core.dtypes import (
     FLOAT_DTYPES,
     FORMATS,
@@ -25,6 +25,7 @@ from opcheck.core.dtypes import (
     to_float64,
 )
 from opcheck.core.errors import Unmodelled, UsageError
+from opcheck.core.operand import Operand
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
@@ -153,7 +154,7 @@ class TorchReference:
         self, dtype: str, lengths: Mapping[int, int], scale: str
     ) -> dict[str, Operand]:
         return {
-            name: x.operand(
+            name: x.vary(
                 lengths,
                 dtype if x.dtype == self.dtype else x.dtype,
                 SCALES[scale] if name in self._scaled else 1,

@@ -18,9 +18,10 @@ from opcheck.api.torch.translation import translate_call
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.core.case import GUARDS, Arguments, Case, Operand
+from opcheck.core.case import GUARDS, Arguments, Case
 from opcheck.core.coverage import Lack, Request, Shortfall, measure_coverage
 from opcheck.core.errors import UsageError
+from opcheck.core.operand import Operand
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status
 from opcheck.core.spec import OpSpec

@@ -26,8 +26,9 @@ from opcheck.api.torch.tensors import can_be_operand, given_of
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.errors import UsageError
+from opcheck.core.operand import Operand
 from opcheck.core.wording import abbreviate
 
 MAX_PARAMETERS = 1024

@@ -33,9 +33,9 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     is_contiguous = not x.numel() or (x.is_contiguous() and not offset)
     if not is_contiguous and _find_last_offset(x) > _MAX_SPAN:
         raise UsageError(f"{name} is a view that spans over {_MAX_SPAN:,} elements. Pass a clone")
-    return Given(
+    return Given.from_array(
         values.view(numpy_dtype(dtype)),
-        None if is_contiguous else (tuple(x.stride()), offset),
+        geometry=None if is_contiguous else (tuple(x.stride()), offset),
         requires_grad=x.requires_grad,
         on_host=x.device != device,
     )

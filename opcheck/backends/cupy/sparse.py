@@ -7,8 +7,8 @@ from opcheck.backends.cupy.arrays import reshaped
 from opcheck.backends.cupy.formulas import computed
 from opcheck.backends.cupy.indexing import added_at, taken
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.case import CSR, ROWS
 from opcheck.core.dtypes import Shape
+from opcheck.core.operand import CSR, ROWS
 
 
 @dataclass(frozen=True)

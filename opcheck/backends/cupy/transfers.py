@@ -9,8 +9,8 @@ from opcheck.backends.cupy.sparse import SparseTensor
 from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.call import Buffer, Entries, Returned, Sparse
-from opcheck.core.case import ROWS
 from opcheck.core.dtypes import Array, get_dtype_name
+from opcheck.core.operand import ROWS
 
 
 @dataclass(frozen=True)

@@ -10,8 +10,8 @@ from torch import Tensor
 
 from opcheck.backends.torch.staging import BITS, staging
 from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
-from opcheck.core.case import CSR, ROWS
 from opcheck.core.dtypes import Array, get_dtype_name, numpy_dtype
+from opcheck.core.operand import CSR, ROWS
 
 
 def upload(buffer: Buffer, device: torch.device) -> tuple[Tensor, Tensor]:

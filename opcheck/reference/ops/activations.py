@@ -6,8 +6,9 @@ from collections.abc import Callable
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.dtypes import DEFAULT_FLOATS, DEFAULT_NUMBERS
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using

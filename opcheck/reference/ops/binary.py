@@ -11,7 +11,7 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Space, select_unusual, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.dtypes import (
     DEFAULT_DTYPES,
     DEFAULT_NUMBERS,
@@ -20,6 +20,7 @@ from opcheck.core.dtypes import (
     Array,
     Shape,
 )
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, as_var

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.case import DENSE, ROWS, Arguments, Case, Operand
+from opcheck.core.case import Arguments, Case
+from opcheck.core.operand import DENSE, ROWS, Operand
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.sparse import FILLING, chosen_rows, retained, stored_as

@@ -3,8 +3,9 @@
 import numpy as np
 
 from opcheck.cases.space import Option, Params, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.dtypes import Shape
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space, select_unusual
-from opcheck.core.case import Operand, find_leaves
+from opcheck.core.case import find_leaves
 from opcheck.core.dtypes import Shape
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic

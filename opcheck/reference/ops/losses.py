@@ -8,8 +8,9 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.dtypes import Array
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, as_var, using

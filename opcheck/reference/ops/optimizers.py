@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.case import DENSE, ROWS, Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.dtypes import HALF_DTYPES
+from opcheck.core.operand import DENSE, ROWS, Operand
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.sparse import stored_as

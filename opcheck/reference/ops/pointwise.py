@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
 from opcheck.core.dtypes import (
     DEFAULT_DTYPES,
     DEFAULT_NUMBERS,
@@ -16,6 +16,7 @@ from opcheck.core.dtypes import (
     INTEGER_DTYPES,
     Array,
 )
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, arithmetic, as_var, using

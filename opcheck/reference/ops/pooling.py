@@ -7,8 +7,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space
-from opcheck.core.case import Arguments, Case, Operand
+from opcheck.core.case import Arguments, Case
 from opcheck.core.dtypes import Array
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, as_var, using

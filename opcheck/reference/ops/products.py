@@ -4,7 +4,8 @@ import math
 from typing import Any
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var

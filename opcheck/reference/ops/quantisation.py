@@ -5,7 +5,8 @@ import math
 import numpy as np
 
 from opcheck.cases.space import Option, Params, space
-from opcheck.core.case import Arguments, Operand
+from opcheck.core.case import Arguments
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, as_var, using

@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space, select_unusual
-from opcheck.core.case import Arguments, Case, Operand
+from opcheck.core.case import Arguments, Case
 from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, using

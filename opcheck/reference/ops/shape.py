@@ -9,8 +9,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Space
-from opcheck.core.case import TWO_DEVICES, Arguments, Operand
+from opcheck.core.case import TWO_DEVICES, Arguments
 from opcheck.core.dtypes import DEFAULT_DTYPES, Shape
+from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var

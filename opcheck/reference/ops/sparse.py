@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.case import CSR, DENSE, ROWS, Arguments, Case, Operand, Sparsity
+from opcheck.core.case import Arguments, Case
 from opcheck.core.dtypes import Shape
+from opcheck.core.operand import CSR, DENSE, ROWS, Operand, Sparsity
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.products import VALUES, weight_scale

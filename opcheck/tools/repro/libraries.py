@@ -7,8 +7,8 @@ from typing import Any
 
 from opcheck.backends.arrays.backend import ArrayBackend, list_dtypes
 from opcheck.core.call import Buffer, Call
-from opcheck.core.case import CSR
 from opcheck.core.dtypes import get_dtype_name
+from opcheck.core.operand import CSR
 from opcheck.tools.repro.source import Code, Source, quoted
 from opcheck.tools.repro.spec import NoScript
 

@@ -10,8 +10,9 @@ import numpy as np
 from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome
-from opcheck.core.case import DENSE, FRESH, GUARDS, HELD, SEEDED_FRESH, SEQUENCES, UPSTREAM, Case
+from opcheck.core.case import FRESH, GUARDS, HELD, SEEDED_FRESH, SEQUENCES, UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name
+from opcheck.core.operand import DENSE
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Finding, Result, Status
 from opcheck.core.toggles import PRECISION

@@ -9,7 +9,8 @@ from typing import NamedTuple
 
 from opcheck.backends.base import Backend
 from opcheck.core.call import Call
-from opcheck.core.case import ACCUMULATE, CSR, REPEAT, ROWS, SECOND, WRITE
+from opcheck.core.case import ACCUMULATE, REPEAT, SECOND, WRITE
+from opcheck.core.operand import CSR, ROWS
 from opcheck.tools.repro.kernels import BACKEND, Kernels, slot
 from opcheck.tools.repro.libraries import PARTS, is_a, library_of
 from opcheck.tools.repro.source import Source, indented, quoted

@@ -2,7 +2,7 @@
 
 import pytest
 
-from opcheck.blocks.shipped import shipped_blocks
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from tests.emulator.scripts import EMULATED
 from tests.support.faulty_blocks import IN_CAPTURES, IN_CUPY, backend_text
 
@@ -15,7 +15,7 @@ def test_each_block_is_right_eager_optimised_and_replayed(emulate, group):
     selection = (f"--op=block_{group}_*", f"--dtype={dtype}", "--sample=2")
     run = emulate("run", "-b", EMULATED, *selection, "--strict", "-n", 0)
     assert run.status == 0, run.output
-    wanted = {name for name in shipped_blocks() if name.startswith(f"block_{group}_")}
+    wanted = {name for name in load_shipped_blocks() if name.startswith(f"block_{group}_")}
     for check in ("parity", "toggles", "replay"):
         assert {
             r["op"] for r in run.results if (r["check"], r["status"]) == (check, "pass")
@@ -66,7 +66,7 @@ def test_generated_kernels_are_right_on_random_graphs(script):
         from hypothesis import given, settings, strategies as st
         import opcheck
         from opcheck.backends.base import execute_call
-        from opcheck.blocks.block import definition_of
+        from opcheck.reference.frontends.blocks import make_block_op, trace_block
         from opcheck.blocks.shipped.random_graphs import random_graph
         from opcheck.checks import parity
         from opcheck.checks.trial import Trial
@@ -76,7 +76,7 @@ def test_generated_kernels_are_right_on_random_graphs(script):
         def check(shape, seed):
             inputs = {"row": shape[-1:], "column": (*shape[:-1], 1), "x": shape}
             block = opcheck.block(inputs)(lambda b, *xs: random_graph(b, xs, Random(seed), 14))
-            op = definition_of(block).op()
+            op = make_block_op(block)
             trial = Trial(op, op.space.case("block", "float32", {"@x": "stepped"}), 0)
             call = replace(trial.evaluation.call, setting={"OPCHECK_FUSION": "1"})
             outcome = execute_call(Emulated(), call)

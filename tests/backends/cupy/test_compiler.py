@@ -10,9 +10,9 @@ from packaging.version import Version
 
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
-from opcheck.blocks.shipped import shipped_blocks
 from opcheck.core.dtypes import DEFAULT_DTYPES
 from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from tests.emulator.census import KERNEL_NAMES, launched
 
@@ -92,7 +92,7 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty, op_cas
 @pytest.mark.parametrize("dtype", ["float16", "float64"])
 def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch, hasty):
     monkeypatch.setenv("OPCHECK_FUSION", "1")
-    blocks = {name: op for name, op in shipped_blocks().items() if "_fusion_" in name}
+    blocks = {name: op for name, op in load_shipped_blocks().items() if "_fusion_" in name}
     sources = launched(
         call for name, op in blocks.items() for call in calls(op, [op.space.case(name, dtype, {})])
     )
