@@ -8,7 +8,7 @@ from opcheck.core.case import Setting
 from opcheck.core.toggles import NOTHING, SHIPPED_TOGGLES, Toggle
 
 
-def settings_of(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
+def list_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
     """Each value alone, which tells what it does, and then rows in which all pairs of values meet.
 
     To save processes, `quick` has no pairs, and runs shipped toggles together where it can.
@@ -26,7 +26,7 @@ def settings_of(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
     return list(dict.fromkeys(tuple(sorted(row.items())) for row in alone + rows if row))
 
 
-def process_of(setting: Setting, toggles: Mapping[str, Toggle]) -> Setting:
+def select_startup_setting(setting: Setting, toggles: Mapping[str, Toggle]) -> Setting:
     """The part of a setting that a process must be started with."""
     return tuple((name, value) for name, value in setting if toggles[name].fresh)
 

@@ -2,10 +2,13 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
-from opcheck.checks import (
+# Importing a module registers its scenarios, in this order.
+from opcheck.checks import (  # noqa: F401
     determinism,
     gradients,
+    guards,
     identities,
     invalid,
     large,
@@ -15,90 +18,107 @@ from opcheck.checks import (
     replay,
     toggles,
 )
+from opcheck.checks.scenario import get_scenario, list_scenario_cases, run_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor
-from opcheck.core.case import OFF, ON, SECOND, SEQUENCES, Case
+from opcheck.core.case import OFF, ON, SECOND, Case
 from opcheck.core.result import Verdict
 from opcheck.reference.definition import Op
 
 
 @dataclass(frozen=True)
 class Check:
-    """in_process: whether it is safe in the caller's process, where nothing contains a crash.
+    """One question about a kernel.
 
+    claims: true for a case whose id has this check's keyword, such as `invalid=`.
+    in_process: it is safe in the caller's process, where nothing contains a crash.
     plain: it makes just the case's own call, which may therefore be started early.
     by_backend: its cases depend on the backend's toggles.
     """
 
     summary: str
-    cases: Callable[[Op, str, str], list[Case]]
+    list_cases: Callable[[Op, str, str], list[Case]]
     run: Callable[[Trial, Executor], Verdict]
+    claims: Callable[[Case], object] = lambda case: False
     in_process: bool = True
-    plain: bool = True
+    plain: bool = False
     by_backend: bool = False
+
+
+def _has_scenario(check: str, case: Case) -> bool:
+    return get_scenario(case.ordeal).check == check
+
+
+def _make_scenario_check(name: str, summary: str) -> Check:
+    list_cases = partial(list_scenario_cases, name)
+    return Check(summary, list_cases, run_scenario, claims=partial(_has_scenario, name))
 
 
 CHECKS = {
     "parity": Check(
         "outputs, gradients and state are within budget of the reference",
-        parity.cases,
+        parity.list_cases,
         parity.run_with_evidence,
+        plain=True,
     ),
     "modes": Check(
-        "gradients are right when written, accumulated or frozen", gradients.mode_cases, parity.run
+        "gradients are right when written, accumulated or frozen",
+        gradients.list_mode_cases,
+        parity.run,
+        # Under a setting, a block's gradient modes belong to `toggles`.
+        claims=lambda c: c.gradients not in (ON, OFF, SECOND) and not (c.graph and c.setting),
+        plain=True,
     ),
-    "second": Check("second derivatives are right", gradients.second_cases, gradients.run_second),
+    "second": Check(
+        "second derivatives are right",
+        gradients.list_second_cases,
+        gradients.run_second,
+        claims=lambda case: case.gradients == SECOND,
+        plain=True,
+    ),
     "identities": Check(
-        "other ways to the same answer agree", identities.cases, identities.run, plain=False
+        "other ways to the same answer agree",
+        identities.list_cases,
+        identities.run,
+        claims=lambda case: case.identity,
     ),
     "random": Check(
-        "dropout masks are fair, fresh and repeatable",
-        randomness.cases,
-        randomness.run,
-        plain=False,
+        "dropout masks are fair, fresh and repeatable", randomness.list_cases, randomness.run
     ),
-    "determinism": Check(
-        "the same call gives the same bits", determinism.cases, determinism.run, plain=False
-    ),
-    "memory": Check(
-        "a call keeps to its own memory, data and stream", memory.cases, memory.run, plain=False
-    ),
+    "determinism": _make_scenario_check("determinism", "the same call gives the same bits"),
+    "memory": _make_scenario_check("memory", "a call keeps to its own memory, data and stream"),
     "toggles": Check(
         "environment variables change only what they declare",
-        toggles.cases,
+        toggles.list_cases,
         toggles.run,
-        plain=False,
+        claims=lambda case: case.setting and not _has_scenario("replay", case),
         by_backend=True,
     ),
     "replay": Check(
         "a block's CUDA graphs give what it gives eagerly, step after step",
-        replay.cases,
-        replay.run,
-        plain=False,
+        replay.list_cases,
+        run_scenario,
+        claims=partial(_has_scenario, "replay"),
         by_backend=True,
     ),
-    "invalid": Check("invalid calls raise", invalid.cases, invalid.run, in_process=False),
+    "invalid": Check(
+        "invalid calls raise",
+        invalid.list_cases,
+        invalid.run,
+        claims=lambda case: case.invalid,
+        in_process=False,
+        plain=True,
+    ),
     "large": Check(
         "tensors past 2^31 and 2^32 elements are right (level full)",
-        large.cases,
+        large.list_cases,
         large.run,
+        claims=lambda case: case.large,
         in_process=False,
-        plain=False,
     ),
 }
 
 
-def checks_for(case: Case) -> list[str]:
-    """The checks that the keywords in a case's id belong to."""
-    marks = {
-        "invalid": case.invalid,
-        "large": case.large,
-        "identities": case.identity,
-        "determinism": case.ordeal in determinism.ORDEALS,
-        "memory": case.ordeal and case.ordeal not in (*determinism.ORDEALS, *SEQUENCES),
-        "replay": case.ordeal in SEQUENCES,
-        "toggles": case.setting and case.ordeal not in SEQUENCES,
-        "second": case.gradients == SECOND,
-        "modes": case.gradients not in (ON, OFF, SECOND) and not (case.graph and case.setting),
-    }
-    return [name for name, mark in marks.items() if mark]
+def find_checks(case: Case) -> list[str]:
+    """List the checks that the keywords in a case's id belong to."""
+    return [name for name, check in CHECKS.items() if check.claims(case)]

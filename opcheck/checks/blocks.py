@@ -12,7 +12,7 @@ from opcheck.core.graph import Graph
 from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 
 
-def proven(
+def require_optimisations(
     verdict: Verdict, runs: Sequence[tuple[Call, Outcome]], offered: Collection[str]
 ) -> Verdict:
     """With the counts of its most optimised run, and failed if a run did not do as it was told."""
@@ -25,7 +25,7 @@ def proven(
         )
         if len(due) > most:
             counts, most = outcome.counts, len(due)
-        if not any(run.error and run.error.stage == "forward" for run in outcome.runs):
+        if not any(run.error and run.error.stage == "forward" for run in outcome.all_runs):
             findings |= {
                 name: Finding(name, "unoptimised", f"the block ran with no {count} counted")
                 for name, count in due.items()
@@ -38,9 +38,7 @@ def proven(
     return replace(verdict, counts=counts or None)
 
 
-def with_first_wrong_node(
-    verdict: Verdict, trial: Trial, check: Callable[[Trial], Verdict]
-) -> Verdict:
+def add_node_search(verdict: Verdict, trial: Trial, check: Callable[[Trial], Verdict]) -> Verdict:
     """Bisects over the block's first nodes, with the same check, data and setting."""
     graph: Graph = trial.case.graph
     reference = trial.evaluation

@@ -1,151 +1,251 @@
 """Does the same call give the same bits?"""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from opcheck.cases import ordeals
-from opcheck.cases.generate import generate_cases
-from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal, variation
+from opcheck.cases.generate import CaseGenerator
+from opcheck.cases.space import Point, Space
+from opcheck.checks import parity
+from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
 from opcheck.checks.trial import Trial
+from opcheck.checks.verdicts import PASSED, add_cause, is_refusal, make_failure
 from opcheck.core.call import Call, Executor, Outcome
-from opcheck.core.case import BATCH, BUSY, FRESH, REPEATS, SEEDED, SEEDED_FRESH, STRICT, Case
+from opcheck.core.case import OFF
 from opcheck.core.dtypes import to_float64
 from opcheck.core.result import Status, Verdict
+from opcheck.core.steps import (
+    Backward,
+    Forward,
+    KeepBusy,
+    Read,
+    Release,
+    Steps,
+    Upload,
+    name_extremes,
+    repeat_runs,
+    run_once,
+)
 from opcheck.core.toggles import DETERMINISTIC
-from opcheck.judge.bits import name_tensors
+from opcheck.judge.bits import describe_differences, name_tensors
 from opcheck.reference.definition import Op
 
-ORDEALS = (REPEATS, STRICT, BUSY, FRESH, BATCH, SEEDED, SEEDED_FRESH)
-_RUNS = 3
-_SAMPLES = 64
-_WHEN = {
-    REPEATS: "from run to run",
-    STRICT: "from run to run",
-    BUSY: "while another stream keeps the device busy",
-    FRESH: "from process to process",
-}
+_BATCH_SIZE = 64
 _DECLARE = (
     "If that is meant, list the op in the backend's `nondeterministic`, or give opcheck.check "
     "deterministic=False"
 )
 
 
-def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    name = op.spec.name
-    random = generate_cases(ordeals.seeded, op.probes, name, dtype, level) if op.probes else []
-    return generate_cases(ordeals.determinism, op.space, name, dtype, level) + random
+def find_variation(runs: list[Outcome], call: Call) -> dict[str, str]:
+    """Describe each tensor in which some run differs from the first."""
+    found: dict[str, str] = {}
+    for run in reversed(runs[1:]):
+        found |= describe_differences(runs[0], run, call)
+    return found
 
 
-def needs_process(case: Case) -> bool:
-    return case.ordeal in (FRESH, SEEDED_FRESH)
+@register
+class Repeats(Scenario):
+    """Three runs must agree. An op that is declared to vary must do so in deterministic mode."""
 
+    name, check = "repeats", "determinism"
+    steps = repeat_runs([None] * 3)
+    when = "from run to run"
 
-def run(trial: Trial, backend: Executor) -> Verdict:
-    if trial.case.ordeal == BATCH:
-        return _batch_invariance(trial, backend)
-    if trial.case.ordeal in (SEEDED, SEEDED_FRESH):
-        return _seeded(trial, backend)
-    return _repeated(trial, backend)
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        grow, bulk = generator.grow, generator.space.bulk
+        varied = [grow(p, bulk // 3) for p in generator.cover(generator.options, "repeats")]
+        yield [grow({}, bulk // 8), *varied * generator.is_primary_dtype]
+        yield [grow({}, bulk, multiple=8), *list_long_points(generator), *varied]
+        others = [*vary_main_layout(generator, "full repeats"), *generator.isolated_options()]
+        yield [grow({}, 4 * bulk), *(grow(point, bulk // 4, multiple=8) for point in others)]
 
-
-def _repeated(trial: Trial, backend: Executor) -> Verdict:
-    call, ordeal = trial.evaluation.call, str(trial.case.ordeal)
-    has_mode = DETERMINISTIC.name in backend.toggles
-    if ordeal == STRICT and not has_mode:
-        return Verdict(status=Status.UNSUPPORTED, note="the backend has no deterministic mode")
-    count = 2 if needs_process(trial.case) else _RUNS
-    usual_count = 1 if ordeal == STRICT else count
-    usual = _runs(trial, backend, usual_count, mode=None)
-    if verdict := cut_short(trial, usual, usual_count):
-        return verdict
-    observed = {}
-    if ordeal != STRICT:
-        varying = variation(usual.runs, call)
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        call = replace(self.make_call(trial), setting={DETERMINISTIC.name: None})
+        usual, verdict = self.execute(call, trial, backend)
+        if verdict:
+            return verdict
+        varying = find_variation(usual.all_runs, call)
         if usual.switches.get(DETERMINISTIC.name) == "on":
-            return _in_deterministic_mode(varying, _WHEN[ordeal], {})
-        if varying or backend.may_vary:
-            observed["default"] = f"varies: {', '.join(varying)}" if varying else "repeats"
-        if varying and not backend.may_vary:
-            verdict = failure("varies", varying, f"the bits vary {_WHEN[ordeal]}. {_DECLARE}")
+            return self._judge_in_mode(varying, {})
+        if not (varying or backend.may_vary):
+            return PASSED
+        observed = {"default": _summarise(varying)}
+        if not backend.may_vary:
+            verdict = make_failure("varies", varying, f"the bits vary {self.when}. {_DECLARE}")
             return replace(verdict, observed=observed)
-        if not (backend.may_vary and has_mode):
-            return replace(PASSED, observed=observed or None)
+        if DETERMINISTIC.name not in backend.toggles:
+            return replace(PASSED, observed=observed)
+        return self._run_in_mode(trial, backend, usual, observed)
 
-    strict = _runs(trial, backend, count, mode="1")
-    if is_refusal(strict.error) and strict.error != usual.error:
-        return replace(PASSED, observed=observed | {"deterministic": "refuses"})
-    if verdict := cut_short(trial, strict, count):
-        return explained(verdict, "the call goes wrong in deterministic mode")
-    return _in_deterministic_mode(variation(strict.runs, call), _WHEN[ordeal], observed)
+    def _run_in_mode(
+        self, trial: Trial, backend: Executor, usual: Outcome, observed: dict[str, str]
+    ) -> Verdict:
+        """Take the steps in deterministic mode, where a kernel must repeat or refuse."""
+        call = replace(self.make_call(trial), setting={DETERMINISTIC.name: "1"})
+        strict, verdict = self.execute(call, trial, backend)
+        error = strict.all_runs[0].error
+        if is_refusal(error) and error != usual.error:
+            return replace(PASSED, observed=observed | {"deterministic": "refuses"})
+        if verdict:
+            return add_cause(verdict, "the call goes wrong in deterministic mode")
+        return self._judge_in_mode(find_variation(strict.all_runs, call), observed)
 
-
-def _in_deterministic_mode(varying: dict[str, str], when: str, observed: dict[str, str]) -> Verdict:
-    if not varying:
-        return replace(PASSED, observed=observed | {"deterministic": "repeats"})
-    note = (
-        f"the bits vary {when} in deterministic mode ({DETERMINISTIC.name}=1), where a kernel "
-        "must repeat, or refuse with NotImplementedError"
-    )
-    observed = observed | {"deterministic": f"varies: {', '.join(varying)}"}
-    return replace(failure("varies", varying, note), observed=observed)
-
-
-def _runs(trial: Trial, backend: Executor, count: int, mode: str | None) -> Outcome:
-    call = replace(trial.evaluation.call, setting={DETERMINISTIC.name: mode})
-    if needs_process(trial.case):
-        return _in_two_processes(call, backend)
-    ordeal = "busy" if trial.case.ordeal == BUSY else None
-    return backend.execute(replace(call, seeds=(None,) * count, ordeal=ordeal))
+    def _judge_in_mode(self, varying: dict[str, str], observed: dict[str, str]) -> Verdict:
+        note = (
+            f"the bits vary {self.when} in deterministic mode ({DETERMINISTIC.name}=1), where a "
+            "kernel must repeat, or refuse with NotImplementedError"
+        )
+        verdict = make_failure("varies", varying, note) if varying else PASSED
+        return replace(verdict, observed=observed | {"deterministic": _summarise(varying)})
 
 
-def _in_two_processes(call: Call, backend: Executor) -> Outcome:
-    first = backend.execute(call)
-    if first.error and first.error.stage == "forward":
-        return first
-    return replace(first, further=[backend.execute(replace(call, fresh=True))])
+def _summarise(varying: dict[str, str]) -> str:
+    return f"varies: {', '.join(varying)}" if varying else "repeats"
 
 
-def _seeded(trial: Trial, backend: Executor) -> Verdict:
-    call, seed = trial.evaluation.call, trial.evaluation.seed % 2**31
-    if needs_process(trial.case):
-        outcome, count = _in_two_processes(replace(call, seeds=(seed,)), backend), 2
-    else:
-        outcome, count = backend.execute(replace(call, seeds=(seed, seed, None, None))), 4
-    if verdict := cut_short(trial, outcome, count):
-        return verdict
-    name = call.op.outputs[0]
-    masks = [
-        to_float64(name_tensors(run, call).get(name, np.zeros(0))) == 0 for run in outcome.runs
-    ]
-    varying = variation(outcome.runs[:2], call)
-    if backend.may_vary and call.graph:
-        varying = {tensor: text for tensor, text in varying.items() if tensor.startswith(name)}
-    elif backend.may_vary and np.array_equal(masks[0], masks[1]):
-        varying = {}
-    if varying:
-        return failure("varies", varying, "the same seed gives other results")
-    if not call.graph and any(map(np.array_equal, masks[1:], masks[2:])):
-        return failure("randomness", {name: "a call with no new seed drops the same values again"})
-    return PASSED
+@register
+class Deterministic(Repeats):
+    """Three runs in deterministic mode, whether or not the op is declared to vary."""
+
+    name = "deterministic"
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield [generator.grow({}, generator.space.bulk // 8)]
+        yield []
+        yield [generator.grow({}, 4 * generator.space.bulk)]
+
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        if DETERMINISTIC.name not in backend.toggles:
+            return Verdict(status=Status.UNSUPPORTED, note="the backend has no deterministic mode")
+        usual = backend.execute(replace(trial.evaluation.call, setting={DETERMINISTIC.name: None}))
+        return parity.judge_incomplete(trial, usual) or self._run_in_mode(trial, backend, usual, {})
 
 
-def _batch_invariance(trial: Trial, backend: Executor) -> Verdict:
-    """A property, and no failure: most fast kernels choose their order of summation by size."""
-    call, batching = trial.evaluation.call, trial.evaluation.op.space.batching
-    assert batching is not None
-    alone = backend.execute(replace(call, seeds=(None, None)))
-    if verdict := cut_short(trial, alone, 2):
-        return verdict
-    if variation(alone.runs, call):
-        return Verdict(status=Status.INCONCLUSIVE, note="the sample varies even by itself")
-    tiling = replace(batching[0], elements=(), counts=(_SAMPLES,), is_large=False)
-    batch = backend.execute(replace(call, tiling=tiling))
-    if verdict := cut_short(trial, batch, 2):
-        return verdict
-    same = all(
-        np.array_equal(to_float64(a), to_float64(b), equal_nan=True)  # type: ignore[arg-type]
-        for end in batch.runs
-        for a, b in zip(alone.outputs, end.outputs, strict=False)
-    )
-    return replace(PASSED, observed={"batch": "invariant" if same else "not invariant"})
+@register
+class Fresh(Repeats):
+    """One run in the backend's usual process, and one in a process that was started apart."""
+
+    name, when = "fresh", "from process to process"
+    steps, needs_process = (), True
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield [generator.grow({}, generator.space.bulk // 32, multiple=8)]
+        yield []
+        yield [generator.grow({}, generator.space.bulk)]
+
+
+def _run_busy(run: str) -> Steps:
+    return Upload(run), KeepBusy(), Forward(run), KeepBusy(), Backward(run), Read(run), Release(run)
+
+
+@register
+class Busy(Repeats):
+    """One quiet run, and two beside another stream's work."""
+
+    name, when = "busy", "while another stream keeps the device busy"
+    steps = (*run_once("quiet"), *_run_busy("busy 1"), *_run_busy("busy 2"))
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield []
+        yield [generator.grow({}, generator.space.bulk, multiple=8)]
+        yield [generator.grow({}, 4 * generator.space.bulk)]
+
+
+@register
+class Batch(Scenario):
+    """Reports whether a sample gives the same bits alone and in a batch.
+
+    That is a property and no failure: most fast kernels choose their order of summation by size.
+    """
+
+    name, check = "batch", "determinism"
+    steps = repeat_runs([None] * 2)
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        if generator.space.batching is None:
+            return
+        yield []
+        tiling, options = generator.space.batching
+
+        def count_samples(point: Point) -> int:
+            case = generator.make_case(point)
+            operands = case.operands.items() if case else ()
+            return next(
+                (o.shape[t.axes[0]] for name, o in operands if (t := tiling.find_tile(name))), 0
+            )
+
+        point = generator.grow(options, generator.space.bulk, multiple=8) | {"gradients": OFF}
+        shrunk = (point | {name: 1} for name in generator.space.sizes)
+        yield sorted(filter(count_samples, (point, *shrunk)), key=count_samples)[:1]
+
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        call, batching = trial.evaluation.call, trial.evaluation.op.space.batching
+        assert batching is not None
+        alone, verdict = self.execute(self.make_call(trial), trial, backend)
+        if verdict:
+            return verdict
+        if find_variation(alone.all_runs, call):
+            return Verdict(status=Status.INCONCLUSIVE, note="the sample varies even by itself")
+        tiling = replace(batching[0], elements=(), counts=(_BATCH_SIZE,), is_large=False)
+        batch = backend.execute(replace(call, tiling=tiling))
+        if verdict := parity.judge_incomplete(trial, batch, name_extremes(_BATCH_SIZE)):
+            return verdict
+        same = all(
+            np.array_equal(to_float64(a), to_float64(b), equal_nan=True)  # type: ignore[arg-type]
+            for extreme in batch.all_runs
+            for a, b in zip(alone.runs["1"].outputs, extreme.outputs, strict=False)
+        )
+        return replace(PASSED, observed={"batch": "invariant" if same else "not invariant"})
+
+
+@register
+class Seeded(Scenario):
+    """A random call must repeat under the same seed, and draw a new mask without one."""
+
+    name, check = "seeded", "determinism"
+
+    def get_space(self, op: Op) -> Space | None:
+        return op.probes
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield [generator.grow({}, generator.space.bulk // 4, multiple=8)]
+
+    def list_steps(self, seed: int) -> Steps:
+        seeded = run_once("seeded", seed=seed) + run_once("seeded again", seed=seed)
+        return seeded + run_once("unseeded") + run_once("unseeded again")
+
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        call = replace(trial.evaluation.call, steps=self.list_steps(trial.evaluation.seed % 2**31))
+        outcome, verdict = self.execute(call, trial, backend)
+        if verdict:
+            return verdict
+        name, runs = call.op.outputs[0], outcome.all_runs
+        masks = [to_float64(name_tensors(run, call).get(name, np.zeros(0))) == 0 for run in runs]
+        varying = find_variation(runs[:2], call)
+        if backend.may_vary and call.graph:  # a block's output does not show its masks
+            varying = {tensor: text for tensor, text in varying.items() if tensor.startswith(name)}
+        elif backend.may_vary and np.array_equal(masks[0], masks[1]):
+            varying = {}
+        if varying:
+            return make_failure("varies", varying, "the same seed gives other results")
+        if not call.graph and any(map(np.array_equal, masks[1:], masks[2:])):
+            text = "a call with no new seed drops the same values again"
+            return make_failure("randomness", {name: text})
+        return PASSED
+
+
+@register
+class SeededFresh(Seeded):
+    """A random call must repeat under the same seed in another process."""
+
+    name, needs_process = "seeded_fresh", True
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield []
+        yield from super().list_points(generator)
+
+    def list_steps(self, seed: int) -> Steps:
+        return run_once("seeded", seed=seed)

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.checks.trial import Trial
+from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.core.call import FORWARD_ONLY, ExecutionError, Outcome
 from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import (
@@ -32,9 +32,11 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     # A known issue may excuse these in every case, and their values were never seen.
     uncompared = {f.tensor for f in verdict.findings if f.symptom in ("missing", "shape")}
     judged, unjudged = dict[str, None](), dict[str, str]()
-    is_declined = _find_obstacle("", verdict, outcome.error) is Unjudged.DECLINED
-    for name in _list_essential_tensors(reference) if is_declined else _list_tensors(reference):
-        obstacle = _find_obstacle(name, verdict, outcome.error)
+    call_obstacle = _find_call_obstacle(verdict, outcome.error)
+    gradient_obstacle = call_obstacle or _find_gradient_obstacle(outcome.error)
+    is_declined = call_obstacle is Unjudged.DECLINED
+    for name in _list_essential_tensors(reference) if is_declined else list_due_tensors(reference):
+        obstacle = gradient_obstacle if name.startswith(GRADIENT) else call_obstacle
         exact, label = trial.judge.exact(name), _strip_list_index(name, reference)
         cause = obstacle or (verdict.unjudged or {}).get(name)
         if name in uncompared:
@@ -57,18 +59,12 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     return replace(verdict, judged=tuple(judged), unjudged=rest or None)
 
 
-def _list_tensors(reference: Evaluation) -> list[str]:
-    states = [name for name, buffer in reference.inputs.items() if buffer.is_state]
-    with_gradients = reference.case.grad_operands if reference.call.upstream else []
-    return [*reference.outputs, *states, *(GRADIENT + name for name in with_gradients)]
-
-
 def _list_essential_tensors(reference: Evaluation) -> list[str]:
     """List the first result and the usual call's first gradient, which every form of an op has.
 
     A kernel may decline a whole form, such as a tensor exponent, and then owes none of its tensors.
     """
-    first, *others = _list_tensors(reference)
+    first, *others = list_due_tensors(reference)
     case = reference.case
     usual = case if case.is_given else reference.op.space.case(case.op, case.dtype, {}) or case
     return [
@@ -87,14 +83,17 @@ def _strip_list_index(name: str, reference: Evaluation) -> str:
     )
 
 
-def _find_obstacle(name: str, verdict: Verdict, error: ExecutionError | None) -> Unjudged | None:
-    """Return what kept a tensor from being compared at all."""
+def _find_call_obstacle(verdict: Verdict, error: ExecutionError | None) -> Unjudged | None:
+    """Return what kept all of the call's tensors from being compared."""
     if error and error.stage == "forward" and verdict.status is Status.UNSUPPORTED:
         return Unjudged.DECLINED
     is_malformed = any(f.tensor == "forward" or f.symptom == "shape" for f in verdict.findings)
-    if is_malformed or verdict.status is Status.CRASH:
-        return Unjudged.RAISED
-    if not (error and name.startswith(GRADIENT)):
+    return Unjudged.RAISED if is_malformed or verdict.status is Status.CRASH else None
+
+
+def _find_gradient_obstacle(error: ExecutionError | None) -> Unjudged | None:
+    """Return what kept the gradients from being compared, after a complete forward pass."""
+    if error is None:
         return None
     if error == FORWARD_ONLY:
         return Unjudged.FORWARD_ONLY

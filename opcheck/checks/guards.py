@@ -1,21 +1,29 @@
 """Does a kernel stay within its buffers, leave its inputs alone and write all of its outputs?"""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from zlib import crc32
 
 import numpy as np
 
+from opcheck.cases.generate import CaseGenerator
+from opcheck.cases.space import Point
+from opcheck.cases.stacking import stack_triggers
 from opcheck.checks import parity
-from opcheck.checks.runs import PASSED, cut_short
-from opcheck.checks.trial import Trial, worst
+from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
+from opcheck.checks.trial import Trial
+from opcheck.checks.verdicts import PASSED, combine_verdicts
 from opcheck.core.call import Buffer, Call, Executor, Outcome
+from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import Array, all_finite, any_nonzero, to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge.bits import describe_difference, describe_differences, name_tensors
 
 # A multiple of every alignment, so that the kernel takes the same path as without bands.
 _BAND_BYTES = 1024
+# One past a warp, a vector and most tiles.
+_RAGGED = 33
 # As floats of any type: NaN, and huge numbers of either sign, which max and min do not ignore.
 _NAN, _HUGE = 0xFF, (0x7B, 0xFB)
 _CAUSES = (
@@ -24,45 +32,72 @@ _CAUSES = (
 )
 
 
-def run(trial: Trial, backend: Executor) -> Verdict:
-    """A sound kernel's answer does not depend on the poison, so most cases need no reference."""
-    call, outcomes = trial.evaluation.call, []
-    findings: dict[tuple[str, str], Finding] = {}
-    huge = _HUGE[crc32(trial.case.id.encode()) % 2]
-    for poison in (_NAN, huge):
-        outcome, found = _poisoned(call, backend, poison, poison)
-        if verdict := cut_short(trial, outcome):
+@register
+class Guards(Scenario):
+    """Two runs, each with another poison around the inputs and in what the kernel allocates."""
+
+    name, check = "guards", "memory"
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        options, sizes, bulk = generator.options, generator.space.sizes, generator.space.bulk
+        ordinary = {"values": ORDINARY}
+        ragged = generator.grow({}, bulk // 64)
+        yield [{}, ragged, *stack_triggers(generator, "quick guards", 1 / 16, ordinary)]
+
+        apart = list(generator.isolated_options())
+        yield [
+            *({name: _RAGGED} for name, size in sizes.items() if size.most >= _RAGGED),
+            *({name: 0} for name, size in sizes.items() if size.least == 0),
+            *generator.cover(options | generator.crossed_layouts, "guards"),
+            *(row for point in apart for row in generator.cover(options, "", point)[:2]),
+            *stack_triggers(generator, "guards", 1 / 4, ordinary),
+            generator.grow({}, bulk // 16),
+        ]
+
+        varied = vary_main_layout(generator, "full memory")
+        aligned = [generator.grow(point, bulk // 16, multiple=8) for point in varied]
+        yield [*aligned, *apart, *list_long_points(generator), generator.grow({}, bulk)]
+
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        """Compare the runs, and ask the reference only if they differ or are not finite."""
+        call, outcomes = trial.evaluation.call, []
+        findings: dict[tuple[str, str], Finding] = {}
+        huge = _HUGE[crc32(trial.case.id.encode()) % 2]
+        for poison in (_NAN, huge):
+            outcome, found = _run_poisoned(call, backend, poison, poison)
+            if verdict := parity.judge_incomplete(trial, outcome):
+                return verdict
+            findings = {(finding.tensor, finding.symptom): finding for finding in found} | findings
+            outcomes.append(outcome)
+
+        verdict = PASSED
+        finite = all(all_finite(to_float64(x)) for x in name_tensors(outcomes[0], call).values())
+        if not finite or describe_differences(outcomes[0], outcomes[1], call):
+            verdict = combine_verdicts(parity.judge_outcome(trial, outcome) for outcome in outcomes)
+        if verdict.status is Status.FAIL:
+            verdict = replace(verdict, diagnose=partial(_diagnose, call, backend, huge))
+        if not findings and verdict.status is not Status.FAIL and outcomes[0].bands is None:
+            note = "the backend does not poison the memory that the kernel allocates"
+            return Verdict(status=Status.UNSUPPORTED, note=note)
+        if not findings:
             return verdict
-        if outcome.bands is None:
-            return Verdict(status=Status.UNSUPPORTED, note="the backend does not poison memory")
-        findings = {(finding.tensor, finding.symptom): finding for finding in found} | findings
-        outcomes.append(outcome)
-
-    verdict = PASSED
-    finite = all(all_finite(to_float64(x)) for x in name_tensors(outcomes[0], call).values())
-    if not finite or describe_differences(outcomes[0], outcomes[1], call):
-        verdict = worst(parity.judged(trial, outcome) for outcome in outcomes)
-    if verdict.status is Status.FAIL:
-        verdict = replace(verdict, diagnose=partial(_cause, call, backend, huge))
-    if not findings:
-        return verdict
-    verdict = verdict if verdict.status is Status.FAIL else Verdict(status=Status.FAIL)
-    return replace(verdict, findings=(*findings.values(), *verdict.findings))
+        verdict = verdict if verdict.status is Status.FAIL else Verdict(status=Status.FAIL)
+        return replace(verdict, findings=(*findings.values(), *verdict.findings))
 
 
-def _poisoned(
+def _run_poisoned(
     call: Call, backend: Executor, around: int, within: int
 ) -> tuple[Outcome, list[Finding]]:
-    """With one poison around the inputs, and one in what the kernel allocates."""
-    banded = {name: _banded(buffer, around) for name, buffer in call.all_buffers.items()}
+    """Run with the poison `around` the inputs, and the poison `within` what the kernel gets."""
+    banded = {name: _add_bands(buffer, around) for name, buffer in call.all_buffers.items()}
     outcome = backend.execute(replace(call.with_buffers(banded), poison=within))
-    return _without_bands(outcome, call, banded), _trespasses(outcome, banded)
+    return _remove_bands(outcome, call, banded), _find_stray_writes(outcome, banded)
 
 
-def _cause(call: Call, backend: Executor, huge: int) -> str:
-    """Changes one poison at a time, to see which one the kernel reads."""
+def _diagnose(call: Call, backend: Executor, huge: int) -> str:
+    """Change one poison at a time, to see which one the kernel reads."""
     first, *others = (
-        _poisoned(call, backend, *two)[0] for two in ((_NAN, _NAN), (huge, _NAN), (_NAN, huge))
+        _run_poisoned(call, backend, *two)[0] for two in ((_NAN, _NAN), (huge, _NAN), (_NAN, huge))
     )
     causes = [
         cause
@@ -72,8 +107,8 @@ def _cause(call: Call, backend: Executor, huge: int) -> str:
     return ", or ".join(causes) or "it is wrong whatever the poison"
 
 
-def _banded(buffer: Buffer, poison: int) -> Buffer:
-    """With poison before, after and between its elements."""
+def _add_bands(buffer: Buffer, poison: int) -> Buffer:
+    """Return the buffer with poison before, after and between its elements."""
     if buffer.entries:
         return buffer
     dtype, band = buffer.base.dtype, _BAND_BYTES // buffer.base.itemsize
@@ -85,7 +120,8 @@ def _banded(buffer: Buffer, poison: int) -> Buffer:
     return banded
 
 
-def _without_bands(outcome: Outcome, call: Call, banded: dict[str, Buffer]) -> Outcome:
+def _remove_bands(outcome: Outcome, call: Call, banded: dict[str, Buffer]) -> Outcome:
+    """Put the updated state back into the layout that the reference knows."""
     if not outcome.state:
         return outcome
     buffers, state = call.buffers, {}
@@ -95,14 +131,18 @@ def _without_bands(outcome: Outcome, call: Call, banded: dict[str, Buffer]) -> O
     return replace(outcome, state=state)
 
 
-def _trespasses(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
+def _find_stray_writes(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
     findings = []
     for name, after in (outcome.memory | outcome.state).items():
         buffer = banded[name]
         if buffer.entries:
             before = buffer.view()[buffer.entries.indices]
         else:
-            before, outside, after = buffer.view(), _written(buffer, after), buffer.view(after)
+            before, outside, after = (
+                buffer.view(),
+                _describe_writes_outside(buffer, after),
+                buffer.view(after),
+            )
             findings += [Finding(name, "out-of-bounds", outside)] if outside else []
         if not buffer.is_state and (text := describe_difference(before, after)):
             findings.append(Finding(name, "side-effect", f"the kernel changed it: {text}"))
@@ -115,8 +155,8 @@ def _trespasses(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
     return findings
 
 
-def _written(buffer: Buffer, after: Array) -> str | None:
-    """Where memory that is not the tensor's was written."""
+def _describe_writes_outside(buffer: Buffer, after: Array) -> str | None:
+    """Say where the kernel wrote to memory that is not the tensor's, if it did."""
     changed = buffer.written_outside(after)
     if not changed.size:
         return None

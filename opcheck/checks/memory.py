@@ -1,175 +1,244 @@
-"""Is a call's answer its own, whatever other calls and streams do around it?"""
+"""Is a call's answer its own, whatever other calls and streams do around it?
 
+These are the scenarios of the check `memory`, beside the one in `guards.py`.
+"""
+
+from collections.abc import Iterator
 from dataclasses import replace
 
-import numpy as np
-
-from opcheck.cases import ordeals
-from opcheck.cases.data import make_inputs, make_upstream
-from opcheck.cases.generate import generate_cases
-from opcheck.cases.sparsity import find_entries, make_entry_mask
-from opcheck.cases.views import refill
-from opcheck.checks import guards, parity
-from opcheck.checks.runs import PASSED, cut_short, explained, failure
-from opcheck.checks.trial import Trial, worst
-from opcheck.core.call import Buffer, Call, Executor
-from opcheck.core.case import (
-    AFTER_DATA,
-    AFTER_DTYPE,
-    AFTER_OPTION,
-    AFTER_STRIDES,
-    GUARDS,
-    HELD,
-    SIDE_STREAM,
-    Case,
-)
-from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name, round_to, to_float64
+from opcheck.cases.generate import CaseGenerator
+from opcheck.cases.space import Point
+from opcheck.checks import parity
+from opcheck.checks.other_calls import change_data, change_dtype, change_option, make_contiguous
+from opcheck.checks.scenario import Scenario, register
+from opcheck.checks.trial import Trial
+from opcheck.checks.verdicts import PASSED, add_cause, combine_verdicts, make_failure
+from opcheck.core.call import Call, Executor, Outcome
+from opcheck.core.case import OFF, Case
+from opcheck.core.dtypes import DEFAULT_FLOATS, DEFAULT_INTEGERS
 from opcheck.core.result import Status, Verdict
-from opcheck.judge.bits import describe_differences
-from opcheck.reference.definition import Op
-from opcheck.reference.evaluation import Evaluation
-
-_CHANGED = {
-    AFTER_DATA: "other data in the same tensors",
-    AFTER_STRIDES: "other strides over the same memory",
-    AFTER_DTYPE: "another dtype in the same memory",
-    AFTER_OPTION: "the same tensors and another option",
-}
-_STREAM_CAUSES = (
-    "it is wrong on a side stream",
-    "it is wrong behind a slow producer, so some of its work is not ordered on the current stream",
-    "it is wrong while the default stream is held up, so it leaves some of its work there",
+from opcheck.core.steps import (
+    Backward,
+    DelayInputs,
+    Forward,
+    Read,
+    RunStalled,
+    TimeLaunch,
+    Upload,
+    UseSideStream,
+    run_once,
 )
+from opcheck.judge.bits import describe_differences
+
+_STREAM_CAUSES = {
+    "stalled": "it is wrong while the default stream is held up, so it leaves some of its work "
+    "there",
+    "late": "it is wrong behind a slow producer, so some of its work is not ordered on the current "
+    "stream",
+    "side": "it is wrong on a side stream",
+}
 
 
-def cases(op: Op, dtype: str, level: str) -> list[Case]:
-    found = generate_cases(ordeals.memory, op.space, op.spec.name, dtype, level)
-    return [case for case in found if case.other_dtype in (None, *op.spec.dtypes)]
+@register
+class Held(Scenario):
+    """Results are read again after later calls, and another call comes between the two passes."""
 
-
-def run(trial: Trial, backend: Executor) -> Verdict:
-    runs = {GUARDS: guards.run, HELD: _held, SIDE_STREAM: _on_side_stream}
-    return runs.get(str(trial.case.ordeal), _alternated)(trial, backend)
-
-
-def _held(trial: Trial, backend: Executor) -> Verdict:
-    call = trial.evaluation.call
-    outcome = backend.execute(replace(call, ordeal="held", other=_with_other_data(trial)))
-    if verdict := cut_short(trial, outcome, 3):
-        return verdict
-    first, held, interleaved = outcome.runs
-    if changed := describe_differences(first, held, call):
-        return failure("overwritten", changed, "a later call changed what this one had returned")
-    if not describe_differences(first, interleaved, call):
-        return PASSED
-    verdict = parity.judged(trial, first)
-    if verdict.status is Status.FAIL:
-        return worst([verdict, parity.judged(trial, interleaved)])
-    cause = "it is wrong when another call comes between its forward and its backward pass"
-    return explained(parity.judged(trial, interleaved), cause)
-
-
-def _alternated(trial: Trial, backend: Executor) -> Verdict:
-    """The other call, this one, and both again. Only this one has a reference."""
-    call, (kind, _, detail) = trial.evaluation.call, str(trial.case.ordeal).partition(".")
-    other = _other_call(trial, kind, detail)
-    outcome = backend.execute(replace(call, ordeal="alternating", other=other))
-    if verdict := cut_short(trial, replace(outcome, further=outcome.further[:1]), 2):
-        return verdict
-    first, second, *others = outcome.runs
-    judged = [first, second] if describe_differences(first, second, call) else [first]
-    verdict = worst(parity.judged(trial, run) for run in judged)
-    refusal = next((run.error for run in others if run.error and not run.outputs), None)
-    if refusal and verdict.status is Status.PASS:
-        note = f"the kernel does not take the call before it: {refusal.message}"
-        return Verdict(status=Status.UNSUPPORTED, note=note)
-    if verdict.status is not Status.FAIL:
-        return verdict
-
-    def diagnose() -> str:
-        if parity.judged(trial, backend.execute(call)).status is Status.FAIL:
-            return "it is wrong in a plain call too"
-        return f"it is wrong after a call with {_CHANGED[kind]}: a cache or plan is stale"
-
-    return replace(verdict, diagnose=diagnose)
-
-
-def _on_side_stream(trial: Trial, backend: Executor) -> Verdict:
-    call = trial.evaluation.call
-    outcome = backend.execute(replace(call, ordeal="side_stream"))
-    if verdict := cut_short(trial, outcome, 1 + len(_STREAM_CAUSES)):
-        return verdict
-    plain, *on_side = outcome.runs
-    verdicts = [
-        explained(parity.judged(trial, run), cause)
-        for run, cause in reversed(list(zip(on_side, _STREAM_CAUSES, strict=True)))
-        if describe_differences(plain, run, call)
-    ]
-    verdict = worst([PASSED, *verdicts])
-    if (
-        verdict.status is Status.FAIL
-        and (alone := parity.judged(trial, plain)).status is Status.FAIL
-    ):
-        return worst([alone, replace(verdict, note=alone.note, diagnose=alone.diagnose)])
-    return verdict
-
-
-def _other_call(trial: Trial, kind: str, detail: str) -> Call:
-    reference, case = trial.evaluation, trial.case
-    call = reference.call
-    if kind == AFTER_DATA:
-        return _with_other_data(trial, detail)
-    if kind == AFTER_OPTION:
-        point = {name: value for name, value in case.params.items() if name != detail}
-        usual = reference.op.space.case(case.op, case.dtype, point | {"gradients": case.gradients})
-        other = Evaluation(reference.op, usual or case, reference.seed).call
-        ours = {name: (b.shape, b.base.dtype) for name, b in call.buffers.items()}
-        fitting = [n for n, b in other.buffers.items() if (b.shape, b.base.dtype) == ours.get(n)]
-        return other.with_buffers({name: call.buffers[name] for name in fitting})
-    dtype = detail or case.dtype
-    if call.graph and detail:  # its graph is another too
-        traced = reference.op.space.case(case.op, dtype, dict(case.params))
-        return Evaluation(reference.op, traced or case, reference.seed).call
-    buffers = {
-        name: _dense(buffer, dtype if get_dtype_name(buffer.base.dtype) == case.dtype else None)
-        for name, buffer in call.all_buffers.items()
-    }
-    return replace(call.with_buffers(buffers), dtype=dtype)
-
-
-def _with_other_data(trial: Trial, only: str = "") -> Call:
-    """In one argument, or else in all and in the upstream gradients."""
-    call, case, seed = trial.evaluation.call, trial.case.bare, trial.evaluation.seed + 1
-    buffers = make_inputs(case, seed)
-    if case.is_given:  # the seed does not change them
-        buffers = {name: _halved(buffer) for name, buffer in buffers.items()}
-    for name, buffer in call.all_buffers.items():
-        if buffer.entries and not case.is_given:
-            buffers[name] = _moved_entries(buffer)
-        elif name not in buffers:
-            dtype = get_dtype_name(buffer.base.dtype)
-            buffers[name] = make_upstream(case, seed, name, buffer.shape, dtype)
-    chosen = {name: b for name, b in buffers.items() if only in ("", name.partition(".")[0])}
-    return call.with_buffers(chosen)
-
-
-def _moved_entries(buffer: Buffer) -> Buffer:
-    """As many entries in other places, since a kept analysis may be known by their number."""
-    assert buffer.entries is not None
-    stored = np.roll(make_entry_mask(buffer.entries, buffer.shape), 1, 0)
-    moved = refill(buffer, np.roll(buffer.view(), 1, 0))
-    return replace(moved, entries=find_entries(buffer.entries.storage, stored))
-
-
-def _dense(buffer: Buffer, dtype: str | None) -> Buffer:
-    values = round_to(to_float64(buffer.view()), dtype) if dtype else buffer.view()
-    return refill(buffer, values)
-
-
-def _halved(buffer: Buffer) -> Buffer:
-    dtype = get_dtype_name(buffer.base.dtype)
-    return (
-        replace(buffer, base=round_to(to_float64(buffer.base) / 2, dtype))
-        if dtype in FLOAT_DTYPES
-        else buffer
+    name, check = "held", "memory"
+    steps = (
+        *(Upload("first"), Upload("interleaved"), Upload("other", "other")),
+        *(Forward("first"), Backward("first"), Read("first")),
+        *(Forward("interleaved"), Forward("other"), Backward("other")),
+        Read("first", name="held"),
+        *(Backward("interleaved"), Read("interleaved")),
     )
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield [{}]
+        yield [generator.option_cover[0]]
+        yield generator.cover(generator.options, "full memory")
+
+    def make_call(self, trial: Trial) -> Call:
+        return replace(super().make_call(trial), others={"other": change_data(trial)})
+
+    def judge(self, trial: Trial, outcome: Outcome) -> Verdict:
+        call, runs = trial.evaluation.call, outcome.runs
+        if changed := describe_differences(runs["first"], runs["held"], call):
+            note = "a later call changed what this one had returned"
+            return make_failure("overwritten", changed, note)
+        if not describe_differences(runs["first"], runs["interleaved"], call):
+            return PASSED
+        first = parity.judge_outcome(trial, runs["first"])
+        interleaved = parity.judge_outcome(trial, runs["interleaved"])
+        if first.status is Status.FAIL:
+            return combine_verdicts([first, interleaved])
+        cause = "it is wrong when another call comes between its forward and its backward pass"
+        return add_cause(interleaved, cause)
+
+
+class _Alternation(Scenario):
+    """Another call, this one, and both again, all in the same memory. Finds stale caches.
+
+    change: what the other call differs in, for the failure's cause.
+    """
+
+    check = "memory"
+    change: str
+    steps = (
+        *run_once("other 1", "other", "reused"),
+        *run_once("1", memory="reused"),
+        *run_once("other 2", "other", "reused"),
+        *run_once("2", memory="reused"),
+    )
+
+    def make_other_call(self, trial: Trial, variant: str) -> Call:
+        raise NotImplementedError
+
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        """Judge this call's runs alone, since the other call has no reference."""
+        call, other = (
+            trial.evaluation.call,
+            self.make_other_call(trial, self.get_variant(trial.case)),
+        )
+        outcome = backend.execute(replace(call, steps=self.steps, others={"other": other}))
+        if verdict := parity.judge_incomplete(trial, outcome, ("1", "2")):
+            return verdict
+        first, second = outcome.runs["1"], outcome.runs["2"]
+        distinct = [first, second] if describe_differences(first, second, call) else [first]
+        verdict = combine_verdicts(parity.judge_outcome(trial, run) for run in distinct)
+        refusal = next((r.error for r in outcome.all_runs if r.error and not r.outputs), None)
+        if refusal and verdict.status is Status.PASS:
+            note = f"the kernel does not take the call before it: {refusal.message}"
+            return Verdict(status=Status.UNSUPPORTED, note=note)
+        if verdict.status is not Status.FAIL:
+            return verdict
+
+        def diagnose() -> str:
+            if parity.run(trial, backend).status is Status.FAIL:
+                return "it is wrong in a plain call too"
+            return f"it is wrong after a call with {self.change}: a cache or plan is stale"
+
+        return replace(verdict, diagnose=diagnose)
+
+
+@register
+class AfterData(_Alternation):
+    """A variant names the only argument whose data changes."""
+
+    name, change = "after_data", "other data in the same tensors"
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        usual = generator.make_case({})
+        names = dict.fromkeys(name.partition(".")[0] for name in (usual.operands if usual else ()))
+        each = [
+            self.name_variant(n) for n in names if len(names) > 1 and f"@{n}" in generator.layouts
+        ]
+        # Inference keeps packed weights and folded statistics.
+        inference = [point | {"gradients": OFF} for point in each if generator.grad_arguments]
+        points = [*each, *generator.option_cover, *inference]
+        yield [{}, *points * generator.is_primary_dtype]
+        yield points
+        yield generator.cover(generator.options, "full memory")
+
+    def make_other_call(self, trial: Trial, variant: str) -> Call:
+        return change_data(trial, only=variant)
+
+
+@register
+class AfterDtype(_Alternation):
+    """The variant names the other dtype."""
+
+    name, change = "after_dtype", "another dtype in the same memory"
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        dtype = generator.dtype
+        kin = next((kind for kind in (DEFAULT_FLOATS, DEFAULT_INTEGERS) if dtype in kind), ())
+        # The first is the dtype that this one is most easily taken for.
+        points = [self.name_variant(kin[kin.index(dtype) ^ step]) for step in range(1, len(kin))]
+        yield from (points * generator.is_primary_dtype, points)
+
+    def get_other_dtype(self, case: Case) -> str | None:
+        return self.get_variant(case)
+
+    def make_other_call(self, trial: Trial, variant: str) -> Call:
+        return change_dtype(trial, variant)
+
+
+@register
+class AfterStrides(_Alternation):
+    name, change = "after_strides", "other strides over the same memory"
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        points = []
+        for operand in [name for name in generator.layouts if name != "@upstream"][:2]:
+            # A layout may make no difference to a shape, as transposing a vector does not.
+            choices = [{operand: "transposed"}, {operand: "stepped"}]
+            points += [p for p in choices if (case := generator.make_case(p)) and case.layouts][:1]
+        yield from (points * generator.is_primary_dtype, points)
+
+    def make_other_call(self, trial: Trial, variant: str) -> Call:
+        return make_contiguous(trial.evaluation.call)
+
+
+@register
+class AfterOption(_Alternation):
+    """The variant names the option, which has its usual value in the other call."""
+
+    name, change = "after_option", "the same tensors and another option"
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        def describe_tensors(point: Point) -> object:
+            case = generator.make_case(point)
+            return case and {name: (o.shape, o.dtype) for name, o in case.operands.items()}
+
+        usual = describe_tensors({})
+        by_option = [
+            [
+                self.name_variant(name) | {name: v}
+                for v in values
+                if describe_tensors({name: v}) == usual
+            ]
+            for name, (_, *values) in generator.options.items()
+        ]
+        equal = [point | generator.equal_sizes() for points in by_option for point in points[:2]]
+        yield equal * generator.is_primary_dtype
+        yield [*equal, *(points[0] for points in by_option if points)]
+        yield [point for points in by_option for point in points]
+
+    def make_other_call(self, trial: Trial, variant: str) -> Call:
+        return change_option(trial, variant)
+
+
+@register
+class SideStream(Scenario):
+    """Work on the wrong stream comes too early for late inputs, or too late if that one stalls."""
+
+    name, check = "side_stream", "memory"
+    steps = (
+        *run_once("default"),
+        UseSideStream(),
+        *(Upload("side"), Upload("late"), Upload("stalled")),
+        *(TimeLaunch("side"), Read("side")),
+        *(DelayInputs("late"), Forward("late")),
+        *(DelayInputs("late", upstream=True), Backward("late"), Read("late")),
+        RunStalled("stalled"),
+    )
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield [{}]
+        yield [generator.grow({}, generator.space.bulk // 16)]
+        yield generator.cover(generator.options, "full memory")
+
+    def judge(self, trial: Trial, outcome: Outcome) -> Verdict:
+        default = outcome.runs["default"]
+        verdicts = [
+            add_cause(parity.judge_outcome(trial, outcome.runs[name]), cause)
+            for name, cause in _STREAM_CAUSES.items()
+            if describe_differences(default, outcome.runs[name], trial.evaluation.call)
+        ]
+        verdict = combine_verdicts([PASSED, *verdicts])
+        if verdict.status is not Status.FAIL:
+            return verdict
+        alone = parity.judge_outcome(trial, default)
+        if alone.status is not Status.FAIL:
+            return verdict
+        return combine_verdicts([alone, replace(verdict, note=alone.note, diagnose=alone.diagnose)])

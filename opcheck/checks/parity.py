@@ -1,15 +1,18 @@
 """Do the outputs, gradients and updated state agree with the reference?"""
 
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
 
-from opcheck.cases.generate import generate_parity_cases
+from opcheck.cases.generate import CaseGenerator, generate_parity_cases
+from opcheck.cases.space import Point
 from opcheck.cases.sparsity import densify
 from opcheck.checks.evidence import record_evidence
-from opcheck.checks.trial import Trial, verdict_on
-from opcheck.core.call import Executor, Outcome, Returned, Sparse
-from opcheck.core.case import SECOND, UPSTREAM, Case
+from opcheck.checks.trial import Trial, list_due_tensors
+from opcheck.checks.verdicts import judge_error
+from opcheck.core.call import ExecutionError, Executor, Outcome, Returned, Sparse
+from opcheck.core.case import UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name, to_float64
 from opcheck.core.operand import DENSE
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
@@ -17,51 +20,77 @@ from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 
 
-def cases(op: Op, dtype: str, level: str) -> list[Case]:
+def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
     return generate_parity_cases(op.space, op.spec.name, dtype, level)
 
 
+def list_points_around(generator: CaseGenerator, held: Point) -> Iterator[list[Point]]:
+    """Yield by level, all with `held`: the usual case, every option value, and every pair."""
+    options = generator.options
+    yield [held, *(point | held for point in generator.option_cover[:2])]
+    yield [generator.small_sizes() | held, *generator.cover(options, "around", held)]
+    yield generator.cover(options, "around", held, lambda a, b: True)
+
+
 def run(trial: Trial, backend: Executor) -> Verdict:
-    return judged(trial, backend.execute(trial.evaluation.call))
+    return judge_outcome(trial, backend.execute(trial.evaluation.call))
 
 
 def run_with_evidence(trial: Trial, backend: Executor) -> Verdict:
     """Run the case, and name the tensors that it judged."""
     outcome = backend.execute(trial.evaluation.call)
-    return record_evidence(judged(trial, outcome), trial, outcome)
+    return record_evidence(judge_outcome(trial, outcome), trial, outcome)
 
 
-def judged(trial: Trial, outcome: Outcome) -> Verdict:
+def judge_outcome(trial: Trial, outcome: Outcome) -> Verdict:
+    """Hold one run to the reference's budget."""
     error = outcome.error
     if error and error.kind == "exception" and trial.case.may_refuse:
         error = replace(error, kind="unsupported", message=f"mixed dtypes: {error.message}")
     if error and (error.stage == "forward" or error.kind == "crash"):
-        return verdict_on(error)
+        return judge_error(error)
 
-    answer, findings = comparable(trial.evaluation, outcome)
+    answer, findings = collect_answer(trial.evaluation, outcome)
     verdict = trial.judge.verdict(answer, outcome.precision)
     failed = verdict.status is Status.FAIL
     if error and error.kind != "unsupported":
-        findings += verdict_on(error).findings
+        findings += judge_error(error).findings
     if findings:
         findings += verdict.findings if failed else ()
-        whole = Verdict(status=Status.FAIL, findings=tuple(findings), diagnose=verdict.diagnose)
+        combined = Verdict(status=Status.FAIL, findings=tuple(findings), diagnose=verdict.diagnose)
     elif error and not failed:
-        whole = verdict_on(error)
+        combined = judge_error(error)
     else:
         return verdict
-    return replace(whole, unjudged=verdict.unjudged)
+    return replace(combined, unjudged=verdict.unjudged)
 
 
-def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array], list[Finding]]:
-    """The tensors whose values can be judged, and what is wrong in form."""
+def judge_incomplete(trial: Trial, outcome: Outcome, names: Sequence[str] = ()) -> Verdict | None:
+    """Return a verdict if the named runs, or the only run, stopped early or are missing.
+
+    The runs of a kernel that has no backward pass count as complete.
+    """
+    runs = [outcome.runs[name] for name in names if name in outcome.runs]
+    for run in runs or [outcome]:
+        if run.error and (run.error.kind, run.error.stage) != ("unsupported", "backward"):
+            return judge_outcome(trial, run)
+    if len(runs) < len(names):
+        text = f"the backend made {len(runs) or 1} of the {len(names)} runs that this case needs"
+        return judge_error(ExecutionError("unsupported", text))
+    return None
+
+
+def collect_answer(
+    reference: Evaluation, outcome: Outcome
+) -> tuple[dict[str, Array], list[Finding]]:
+    """Return the tensors whose values can be judged, and findings on everything but values."""
     names = reference.outputs
     if len(outcome.outputs) != len(names):
         text = f"returned {len(outcome.outputs)} tensors, wanted {len(names)}: {', '.join(names)}"
         return {}, [Finding("forward", "missing", text)]
-    answer, findings = {}, _side_effects(reference, outcome)
+    answer, findings = {}, _find_side_effects(reference, outcome)
     sparse = reference.op.sparse_results(reference.case)
-    for name, got in _due(reference, outcome).items():
+    for name, got in _collect_due(reference, outcome).items():
         shape, dtype = reference.shape(name), reference.dtype(name)
         if got is None:
             # Autograd engines give no gradient where it is zero by construction.
@@ -90,27 +119,23 @@ def comparable(reference: Evaluation, outcome: Outcome) -> tuple[dict[str, Array
     return answer, findings
 
 
-def _due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned | None]:
-    """The call says what must come back, so that a backend cannot pass by leaving something out."""
-    names, upstream = reference.outputs, reference.call.upstream
-    tensors: dict[str, Returned | None] = dict(zip(names, outcome.outputs, strict=True))
+def _collect_due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned | None]:
+    """Return each tensor that is due, or None where the backend left it out."""
+    names = reference.outputs
+    returned = {GRADIENT + name: gradient for name, gradient in outcome.gradients.items()}
+    for key, gradient in outcome.second.items():
+        name = key if isinstance(key, str) else f"{UPSTREAM}.{names[key]}"
+        returned[SECOND_GRADIENT + name] = gradient
+    returned |= zip(names, outcome.outputs, strict=True)
     for name, buffer in reference.inputs.items():
         if buffer.is_state:
-            tensors[name] = buffer.view(outcome.state.get(name, buffer.base))
+            returned[name] = buffer.view(outcome.state.get(name, buffer.base))
     shapes_fit = [y.shape for y in outcome.outputs] == list(map(reference.shape, names))
-    if upstream and shapes_fit and not outcome.error:
-        learning = reference.case.grad_operands
-        tensors |= {GRADIENT + name: outcome.gradients.get(name) for name in learning}
-        if reference.case.gradients == SECOND:
-            keys: dict[str | int, str] = {name: name for name in learning}
-            keys |= {i: f"{UPSTREAM}.{name}" for i, name in enumerate(names) if upstream[i]}
-            tensors |= {
-                SECOND_GRADIENT + name: outcome.second.get(key) for key, name in keys.items()
-            }
-    return tensors
+    due = list_due_tensors(reference, with_gradients=shapes_fit and not outcome.error)
+    return {name: returned.get(name) for name in due}
 
 
-def _side_effects(reference: Evaluation, outcome: Outcome) -> list[Finding]:
+def _find_side_effects(reference: Evaluation, outcome: Outcome) -> list[Finding]:
     findings = []
     for name, buffer in reference.inputs.items():
         if buffer.is_state and buffer.written_outside(outcome.state.get(name, buffer.base)).size:

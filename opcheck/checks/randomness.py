@@ -1,67 +1,89 @@
 """Are random masks fair, fresh and repeatable, and is the rest right for the mask drawn?"""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
 
-from opcheck.cases import further
-from opcheck.cases.generate import generate_cases
+from opcheck.cases.generate import CaseGenerator, generate_cases
+from opcheck.cases.space import Point
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor, Outcome, Sparse
 from opcheck.core.case import Case
 from opcheck.core.dtypes import Array, to_float64
 from opcheck.core.result import Finding, Status, Verdict
+from opcheck.core.steps import run_once
 from opcheck.judge import masks
 from opcheck.reference.definition import Op
 
+# Each run, and what is added to the case's seed before it. With None, the generator goes on.
+_SEEDS = {"first": 0, "next": None, "other seed": 1, "first again": 0, "next again": None}
 
-def cases(op: Op, dtype: str, level: str) -> list[Case]:
+
+def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
     # A block's output does not show its masks.
     if op.probes is None or op.spec.is_block:
         return []
-    return generate_cases(further.random_masks, op.probes, op.spec.name, dtype, level)
+    return generate_cases(_list_points, op.probes, op.spec.name, dtype, level)
+
+
+def _list_points(generator: CaseGenerator) -> Iterator[list[Point]]:
+    options, bulk = generator.options, generator.space.bulk
+    main_layouts = dict(list(generator.crossed_layouts.items())[:1])
+    varied = [{}, *generator.cover(options | main_layouts, "random"), *generator.isolated_options()]
+    aligned = [generator.grow(point, bulk // 4, multiple=8) for point in varied]
+    # Masks for 16-bit data are often drawn with fewer bits.
+    every = generator.is_primary_dtype or generator.dtype == "float16"
+    yield [*aligned, generator.grow({}, bulk)] if every else aligned[:1]
+    yield [*aligned, generator.grow({}, bulk)]
+    yield [generator.grow({}, 4 * bulk, multiple) for multiple in (1, 8)]
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
     reference, case = trial.evaluation, trial.case
-    name = reference.outputs[0]
-    undropped = reference.exact(name)
-    seed = reference.seed % 2**31
-    outcome = backend.execute(replace(reference.call, seeds=(seed, None, seed + 1, seed, None)))
-    outcome = next((run for run in outcome.runs if run.error), outcome)
-    drawn = [_kept(run, undropped) for run in outcome.runs]
-    kept = np.array([mask for mask in drawn if mask is not None])
-    if drawn[0] is None:
-        return parity.judged(trial, outcome)
+    output, seed = reference.outputs[0], reference.seed % 2**31
+    undropped = reference.exact(output)
+    runs = (run_once(name, seed=None if n is None else seed + n) for name, n in _SEEDS.items())
+    outcome = backend.execute(replace(reference.call, steps=sum(runs, ())))
+    judged = next((run for run in outcome.all_runs if run.error), outcome.all_runs[0])
+    if (mask := _read_mask(judged, undropped)) is None:
+        return parity.judge_outcome(trial, judged)
 
     # Parity under the mask shows the scaling, and that the backward pass used the same mask.
-    verdict = parity.judged(Trial(reference.op, case, reference.seed, drawn[0]), outcome)
-    if verdict.status is Status.UNSUPPORTED or outcome.error:
+    verdict = parity.judge_outcome(Trial(reference.op, case, reference.seed, mask), judged)
+    if verdict.status is Status.UNSUPPORTED or judged.error:
         return verdict
-    if len(kept) != 5:
-        texts = ["a later call did not return what the first did"]
-    else:
-        axes = {axis % undropped.ndim for axis in case.arguments.get("axes", ())}
-        own = (..., *(slice(1 if axis in axes else None) for axis in range(undropped.ndim)))
-        fresh, seen = kept[:3][own], (undropped != 0)[own]
-        texts = list(masks.find_faults(fresh, seen, case.params["rate"]))
-        if (kept != kept[own]).any():
-            texts.append(f"the mask is not shared along the axes {sorted(axes)}")
-        if (kept[:2] != kept[3:]).any():
-            texts.append("the same seed gives other masks")
-        if not (
-            texts or verdict.findings or masks.can_detect_repeats(fresh, seen, case.params["rate"])
-        ):
-            return Verdict(status=Status.INCONCLUSIVE, note="the masks are too small to tell")
+    drawn = {name: _read_mask(run, undropped) for name, run in outcome.runs.items()}
+    kept = {name: mask for name, mask in drawn.items() if mask is not None}
+    texts, is_conclusive = _test_masks(kept, undropped, case)
+    if not (texts or verdict.findings or is_conclusive):
+        return Verdict(status=Status.INCONCLUSIVE, note="the masks are too small to tell")
     if not texts:
         return verdict
-    findings = tuple(Finding(name, "randomness", text) for text in texts)
+    findings = tuple(Finding(output, "randomness", text) for text in texts)
     failed = verdict.status is Status.FAIL
     return Verdict(status=Status.FAIL, findings=findings + (verdict.findings if failed else ()))
 
 
-def _kept(outcome: Outcome, undropped: Array) -> Array | None:
+def _test_masks(kept: dict[str, Array], undropped: Array, case: Case) -> tuple[list[str], bool]:
+    """Return what is wrong with the runs' masks, and whether they are large enough to tell."""
+    if kept.keys() != _SEEDS.keys():
+        return ["a later call did not return what the first did"], True
+    axes = {axis % undropped.ndim for axis in case.arguments.get("axes", ())}
+    own = (..., *(slice(1 if axis in axes else None) for axis in range(undropped.ndim)))
+    fresh = np.array([kept[name] for name in ("first", "next", "other seed")])[own]
+    seen, rate = (undropped != 0)[own], case.params["rate"]
+    texts = list(masks.find_faults(fresh, seen, rate))
+    if any((mask != mask[own]).any() for mask in kept.values()):
+        texts.append(f"the mask is not shared along the axes {sorted(axes)}")
+    if any((kept[name] != kept[f"{name} again"]).any() for name in ("first", "next")):
+        texts.append("the same seed gives other masks")
+    return texts, masks.can_detect_repeats(fresh, seen, rate)
+
+
+def _read_mask(outcome: Outcome, undropped: Array) -> Array | None:
+    """Return where the run kept a value, or None if its output is malformed."""
     output = outcome.outputs[0] if outcome.outputs else None
     if output is None or isinstance(output, Sparse) or output.shape != undropped.shape:
         return None

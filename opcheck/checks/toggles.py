@@ -8,13 +8,13 @@ from itertools import combinations
 import numpy as np
 
 from opcheck.blocks.passes import Optimisations, list_expected_counts
-from opcheck.cases import ordeals
 from opcheck.cases.blocks import combine_optimisations
-from opcheck.cases.further import mode_applies
-from opcheck.cases.generate import generate_cases
+from opcheck.cases.generate import CaseGenerator, generate_cases
+from opcheck.cases.space import Point
 from opcheck.checks import parity
-from opcheck.checks.runs import PASSED, cut_short, explained, failure, is_refusal
+from opcheck.checks.gradients import is_mode_applicable
 from opcheck.checks.trial import Trial
+from opcheck.checks.verdicts import PASSED, add_cause, is_refusal, make_failure
 from opcheck.core.call import Executor, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
@@ -46,37 +46,46 @@ _SEARCHED_IN_FULL = 2
 _suspects: dict[Setting, Setting] = {}
 
 
-def cases(op: Op, dtype: str, level: str) -> list[Case]:
+def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
     """Without a setting, since those depend on the backend."""
     if op.spec.is_block:
-        return parity.cases(op, dtype, "quick")[:1]
-    return generate_cases(ordeals.toggled, op.space, op.spec.name, dtype, level)
+        return parity.list_cases(op, dtype, "quick")[:1]
+    return generate_cases(_list_points, op.space, op.spec.name, dtype, level)
 
 
-def cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
+def _list_points(generator: CaseGenerator) -> Iterator[list[Point]]:
+    bulk = generator.space.bulk
+    # Aligned sizes reach tensor cores and whole vectors, and ragged ones the tails.
+    yield [generator.grow({}, bulk // 32, multiple=8)]
+    yield [generator.option_cover[0]]
+    # Past the size at which a CPU's kernels use several threads.
+    yield [generator.grow({}, bulk * 5 // 8)]
+
+
+def list_cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
     """A toggle that we do not ship may select a whole other kernel, so it gets parity's cases."""
     shipped, is_alone = SHIPPED_TOGGLES.get(setting[0][0]), len(setting) == 1
     if is_alone and shipped is None:
-        found = cases(op, dtype, level) + parity.cases(op, dtype, "quick")
+        found = list_cases(op, dtype, level) + parity.list_cases(op, dtype, "quick")
     elif is_alone and shipped and shipped.fresh:  # its value gets the rest in a combination
-        found = cases(op, dtype, LEVELS[max(LEVELS.index(level) - 1, 0)])
+        found = list_cases(op, dtype, LEVELS[max(LEVELS.index(level) - 1, 0)])
     else:
-        found = cases(op, dtype, level)
+        found = list_cases(op, dtype, level)
     return [replace(case, setting=setting) for case in {c.id: c for c in found}.values()]
 
 
-def block_cases_under(
+def list_block_cases_under(
     toggles: Mapping[str, Toggle], setting: Setting, op: Op, dtype: str, level: str
 ) -> list[Case]:
     """All optimisations together get parity's cases and the gradient modes too."""
-    found, only_optimises = cases(op, dtype, level), set(dict(setting)) <= set(FOR_BLOCKS)
+    found, only_optimises = list_cases(op, dtype, level), set(dict(setting)) <= set(FOR_BLOCKS)
     if setting == combine_optimisations(toggles) and level != "quick":
         first = found[0].grad_operands[:1] if found[0].grad_operands[1:] else []
         modes = [ACCUMULATE, WRITE, REPEAT, *(WITHOUT + name for name in first)]
         with_modes = (replace(found[0], gradients=mode) for mode in modes if found[0].grad_operands)
-        found = parity.cases(op, dtype, level) + list(filter(mode_applies, with_modes))
+        found = parity.list_cases(op, dtype, level) + list(filter(is_mode_applicable, with_modes))
     elif only_optimises and level != "quick":
-        found = found + [c for c in parity.cases(op, dtype, level) if c.gradients == OFF]
+        found = found + [c for c in parity.list_cases(op, dtype, level) if c.gradients == OFF]
     if only_optimises:  # where it leaves the graph as it is, there is nothing to compare
         found = [
             case
@@ -90,12 +99,12 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     setting = trial.case.setting
     untouched = replace(trial.evaluation.call, setting=dict.fromkeys(dict(setting)))
     usual = backend.execute(untouched)
-    if verdict := cut_short(trial, usual):
+    if verdict := parity.judge_incomplete(trial, usual):
         return verdict
     verdict = _compared(trial, backend, usual, setting)
     if verdict.status not in WRONG_STATUSES:
         return verdict
-    new = _symptoms(verdict) - _symptoms(parity.judged(trial, usual))
+    new = _symptoms(verdict) - _symptoms(parity.judge_outcome(trial, usual))
     if not new:
         # Such a kernel may well return other garbage each time, which is no effect of the setting.
         return replace(
@@ -124,7 +133,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
     error = outcome.error if outcome.error != usual.error else None
     if error and DETERMINISTIC.name in call.setting and is_refusal(error):
         return Verdict(status=Status.UNSUPPORTED, note=error.message)
-    if verdict := cut_short(trial, outcome):
+    if verdict := parity.judge_incomplete(trial, outcome):
         return verdict
 
     observed: dict[str, str | float] = {
@@ -146,9 +155,11 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
         return replace(PASSED, observed=observed) if observed else idle
 
     observed["bits"] = ANYWAY if backend.may_vary else "changed"
-    verdict = parity.judged(trial, outcome)
+    verdict = parity.judge_outcome(trial, outcome)
     if promises == {NOTHING} and not backend.may_vary and verdict.status not in WRONG_STATUSES:
-        verdict = explained(failure("toggle", changed), "the toggle is declared to change nothing")
+        verdict = add_cause(
+            make_failure("toggle", changed), "the toggle is declared to change nothing"
+        )
     if "precision" in observed and (growth := _error_growth(trial, usual, outcome)):
         observed["error_growth"] = growth
     # With no backward pass under either setting, all that there is to compare is right.
@@ -159,7 +170,7 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
 
 def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | None:
     """The RMS error with the setting over that without it, for the tensor where it grows most."""
-    before, after = (parity.comparable(trial.evaluation, o)[0] for o in (usual, toggled))
+    before, after = (parity.collect_answer(trial.evaluation, o)[0] for o in (usual, toggled))
     with np.errstate(all="ignore"):
         ratios = [
             np.linalg.norm(after[name] - exact) / np.linalg.norm(before[name] - exact)

@@ -1,19 +1,23 @@
-"""What all checks and backends share for one case."""
+"""A case with its data, its reference answer and its judge, which all backends share."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from copy import copy
-from dataclasses import replace
 
-from opcheck.core.call import Buffer, ExecutionError
-from opcheck.core.case import Case
+from opcheck.core.call import Buffer
+from opcheck.core.case import SECOND, UPSTREAM, Case
 from opcheck.core.dtypes import Array
-from opcheck.core.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.judge.verdict import Judge
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 
 
 class Trial:
+    """One case, ready to be run and judged. The reference is computed only when it is needed.
+
+    kept: the dropout mask that the reference is to use. given: inputs that are not drawn.
+    """
+
     def __init__(
         self,
         op: Op,
@@ -26,42 +30,21 @@ class Trial:
         self.evaluation = Evaluation(op, case.bare, seed, kept, given)
         self.judge = Judge(self.evaluation, case.dtype)
 
-    def of(self, case: Case) -> "Trial":
-        """For the same call under other conditions."""
+    def with_case(self, case: Case) -> "Trial":
+        """Share the data and the reference with a case that differs in scenario or setting."""
         trial = copy(self)
         trial.case = case
         return trial
 
 
-def verdict_on(error: ExecutionError) -> Verdict:
-    if error.kind == "unsupported":
-        return Verdict(status=Status.UNSUPPORTED, note=error.message)
-    crashed = error.kind == "crash"
-    symptom = "missing" if error.kind == "malformed" else error.kind
-    finding = Finding(error.stage, symptom, error.message)
-    return Verdict(status=Status.CRASH if crashed else Status.FAIL, findings=(finding,))
-
-
-def gave_no_answer(verdict: Verdict) -> bool:
-    """True if the kernel declined, raised or crashed. Wrong values may be a known issue's."""
-    is_stopped = any(f.symptom not in ("value", "nonfinite") for f in verdict.findings)
-    return is_stopped or verdict.status is Status.UNSUPPORTED
-
-
-def worst(verdicts: Iterable[Verdict]) -> Verdict:
-    """Return the worst verdict, with each tensor's worst finding of each symptom in any failure.
-
-    A pass needs every part to pass, and a known fault in one part must not hide another's.
-    """
-    order = [*(status for status in Status if status is not Status.PASS), Status.PASS]
-    ranked = sorted(verdicts, key=lambda v: (order.index(v.status), -(v.budget_used or 0)))
-    findings = {(finding.tensor, finding.symptom): finding for finding in ranked[0].findings}
-    failures = [verdict for verdict in ranked[1:] if verdict.status in WRONG_STATUSES]
-    for finding in (finding for verdict in failures for finding in verdict.findings):
-        key = finding.tensor, finding.symptom
-        findings[key] = max(findings.get(key, finding), finding, key=_severity)
-    return replace(ranked[0], findings=tuple(findings.values())) if failures else ranked[0]
-
-
-def _severity(finding: Finding) -> tuple[bool, float]:
-    return (finding.lost or 0) > MOSTLY, finding.error or 0
+def list_due_tensors(reference: Evaluation, with_gradients: bool = True) -> list[str]:
+    """List what the call must return, so that a backend cannot pass by leaving something out."""
+    outputs, upstream = reference.outputs, reference.call.upstream
+    names = [*outputs, *(name for name, buffer in reference.inputs.items() if buffer.is_state)]
+    if upstream and with_gradients:
+        inputs = reference.case.grad_operands
+        names += [GRADIENT + name for name in inputs]
+        if reference.case.gradients == SECOND:
+            given = [f"{UPSTREAM}.{name}" for i, name in enumerate(outputs) if upstream[i]]
+            names += [SECOND_GRADIENT + name for name in (*inputs, *given)]
+    return names

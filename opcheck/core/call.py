@@ -11,6 +11,7 @@ from opcheck.core.dtypes import Array, Shape
 from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
+from opcheck.core.steps import Seed, Steps, Upload
 from opcheck.core.tiling import Tiling
 from opcheck.core.toggles import Toggle
 
@@ -74,22 +75,21 @@ class Buffer:
 
 @dataclass(frozen=True)
 class Call:
-    """An op with its arguments.
+    """An op with its arguments, and how to run it.
 
     upstream: if gradients are wanted, one for each output, or None where that is no float.
-    mode: how gradients are taken, as in `Case.gradients`. With MICRO_BATCHES they add up from
-        step to step.
+    mode: how gradients are taken, as in `Case.mode`. With MICRO_BATCHES they add up over runs.
     initial_gradients: by input, what its gradient holds at first (ACCUMULATE), or the upstream
         gradient of its gradient (SECOND).
     kernel: which of the backend's kernels for this op, if it has several.
-    identity: the other way by which to compute it, and `helpers`: the ops that it may call.
-    seeds: one run for each, after seeding the random generator unless it is None.
-    ordeal: a sequence of runs that the backend makes, in which `other` or `steps` take part.
-        Steps that hold the very same buffer share its tensor.
-    poison: the byte that fills whatever memory the kernel gets. All buffers are then read back.
+    identity: the other way by which to compute the op. helpers: the ops which that may call.
     setting: the toggles to set. Their state is read back, and with None they are only read.
-    fresh: it is for a process other than the backend's usual one.
-    timed: a tiled call is timed too.
+    fresh: run it in a process other than the backend's usual one.
+
+    A call makes one run, unless it has one of these:
+    steps: a scenario's sequence of runs, in which the calls in `others` may take part.
+    tiling: repeat the tensors on the device. With `timed`, time the passes too.
+    poison: fill all memory that the kernel gets with this byte, and read every buffer back.
     """
 
     op: OpSpec
@@ -102,15 +102,13 @@ class Call:
     kernel: str | None = None
     identity: str | None = None
     helpers: Mapping[str, OpSpec] = field(default_factory=dict)
-    seeds: tuple[int | None, ...] = (None,)
-    tiling: Tiling | None = None
-    ordeal: str | None = None
-    other: "Call | None" = None
-    steps: tuple["Call", ...] = ()
-    poison: int | None = None
     setting: Mapping[str, str | None] = field(default_factory=dict)
     fresh: bool = False
+    steps: Steps = ()
+    others: Mapping[str, "Call"] = field(default_factory=dict)
+    tiling: Tiling | None = None
     timed: bool = False
+    poison: int | None = None
 
     @property
     def buffers(self) -> dict[str, Buffer]:
@@ -122,7 +120,12 @@ class Call:
 
     @property
     def is_plain(self) -> bool:
-        return self.mode == ON and not (self.ordeal or self.setting or self.poison)
+        """True for one ordinary run with no toggles."""
+        return self.mode == ON and not (self.steps or self.setting or self.poison)
+
+    @property
+    def is_seeded(self) -> bool:
+        return any(isinstance(step, Seed) for step in self.steps)
 
     @property
     def is_spread(self) -> bool:
@@ -133,6 +136,10 @@ class Call:
     def all_buffers(self) -> dict[str, Buffer]:
         """With the upstream gradients, named by their position as in `upstream.0`."""
         return self.buffers | dict(find_leaves({UPSTREAM: list(self.upstream)}, Buffer))
+
+    def get_call(self, upload: Upload) -> "Call":
+        """Return the call whose tensors a step uploads."""
+        return self if upload.call is None else self.others[upload.call]
 
     def with_buffers(self, by_name: Mapping[str, Buffer]) -> "Call":
         upstream = substitute({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]
@@ -146,8 +153,7 @@ class Call:
             upstream=(),
             mode=ON,
             initial_gradients={},
-            other=self.other and self.other.without_gradients(),
-            steps=tuple(step.without_gradients() for step in self.steps),
+            others={name: other.without_gradients() for name, other in self.others.items()},
         )
 
 
@@ -176,8 +182,8 @@ class Outcome:
     """What a backend obtained. `state` holds whole base buffers; a missing gradient is None.
 
     second: second derivatives, by input and by the position of an upstream gradient.
-    further: the later runs of a call with several seeds, or of an ordeal. For a tiled call, this
-        outcome holds each element's least value among the repeats, and the next the greatest.
+    runs: for a call with steps or a tiling, the outcome of each run by name. This outcome then
+        holds no tensors, and its `error` is the first among theirs.
     memory, bands: after a call with poison, the buffers that are no state, and the guard bands.
     switches: the state of the call's toggles, where the backend can tell.
     seconds: how long it took. alarms: what a sanitizer reported meanwhile.
@@ -191,7 +197,7 @@ class Outcome:
     second: dict[str | int, Returned | None] = field(default_factory=dict)
     state: dict[str, Array] = field(default_factory=dict)
     error: ExecutionError | None = None
-    further: list["Outcome"] = field(default_factory=list)
+    runs: dict[str, "Outcome"] = field(default_factory=dict)
     memory: dict[str, Array] = field(default_factory=dict)
     bands: Bands | None = None
     switches: dict[str, str] = field(default_factory=dict)
@@ -205,8 +211,20 @@ class Outcome:
         return self.error is not None and self.error.kind == "crash"
 
     @property
-    def runs(self) -> list["Outcome"]:
-        return [self, *self.further]
+    def all_runs(self) -> list["Outcome"]:
+        """The named runs, or this outcome itself if it has none."""
+        return [*self.runs.values()] or [self]
+
+    @staticmethod
+    def combine(runs: dict[str, "Outcome"]) -> "Outcome":
+        """Gather a call's runs into one outcome. A crash stands for them all."""
+        crash = next((run for run in runs.values() if run.is_crash), None)
+        errors = (run.error for run in runs.values() if run.error)
+        return crash or Outcome(error=next(errors, None), runs=runs)
+
+    def set_precision(self, precision: Precision) -> None:
+        for outcome in (self, *self.runs.values()):
+            outcome.precision = precision
 
 
 class Executor(Protocol):

@@ -15,7 +15,9 @@ from opcheck.reference.ops import OPS
 
 def verdicts(op, name, **changed):
     backend = type("Changed", (TorchBackend,), {"ops": KERNELS | changed})()
-    chosen = [c for c in identities.cases(OPS[op], "float64", "standard") if c.identity == name]
+    chosen = [
+        c for c in identities.list_cases(OPS[op], "float64", "standard") if c.identity == name
+    ]
     return [identities.run(Trial(OPS[op], case, 0), backend) for case in chosen]
 
 

@@ -26,7 +26,7 @@ LARGE = [
     case
     for op in {op.space: op for op in OPS.values()}.values()
     for dtype in op.spec.dtypes
-    for case in CHECKS["large"].cases(op, dtype, "full")
+    for case in CHECKS["large"].list_cases(op, dtype, "full")
 ]
 
 
@@ -72,7 +72,7 @@ def wrapped_backward(x):
     ],
 )
 def test_an_offset_that_overflows_fails(op, kernel, tensor):
-    both = CHECKS["large"].cases(OPS[op], "float16", "full")
+    both = CHECKS["large"].list_cases(OPS[op], "float16", "full")
     assert len(both) == 2
     for case in both:
         verdict = verdict_scaled_down(case, kernel)
@@ -113,7 +113,7 @@ def test_they_take_turns_on_a_card(tmp_path, cards, together):
         handle = BackendHandle(
             description, SimpleNamespace(execute=execute, forward_only=()), [], str
         )
-        case = CHECKS["large"].cases(OPS["tanh"], "float16", "full")[0]
+        case = CHECKS["large"].list_cases(OPS["tanh"], "float16", "full")[0]
         list(run_cases([("large", case)], [handle], make_plan(Options())))
 
     threads = [threading.Thread(target=work, args=card) for card in cards]

@@ -104,12 +104,14 @@ def test_independent_draws_never_fail():
 
 def test_a_whole_run_has_under_one_false_alarm_in_a_million():
     count = sum(
-        len(CHECKS["random"].cases(op, d, "full")) for op in OPS.values() for d in op.spec.dtypes
+        len(CHECKS["random"].list_cases(op, d, "full"))
+        for op in OPS.values()
+        for d in op.spec.dtypes
     )
     assert 0 < count * 4 * masks.FALSE_ALARM < 1e-6  # attention has four kernels
 
 
 def test_a_filter_finds_every_size_and_option_in_random_cases_too():
     for op in OPS.values():
-        for case in CHECKS["random"].cases(op, "float32", "quick"):
+        for case in CHECKS["random"].list_cases(op, "float32", "quick"):
             assert case.params.keys() >= op.space.usual.keys()

@@ -13,7 +13,7 @@ from hypothesis import strategies as st
 import opcheck
 from opcheck import Toggle
 from opcheck.backends.torch import flags
-from opcheck.cases.settings import process_of, settings_of
+from opcheck.cases.settings import list_settings, select_startup_setting
 from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles, parse_toggle
 from opcheck.report.observations import observations
 from opcheck.runner.settings import read_settings
@@ -45,7 +45,7 @@ def test_every_value_runs_alone_and_meets_every_other(shapes):
     toggles = index_toggles(
         Toggle(f"T{i}", [*range(n)], fresh=f) for i, (n, f) in enumerate(shapes)
     )
-    rows = [dict(setting) for setting in settings_of(toggles, "standard")]
+    rows = [dict(setting) for setting in list_settings(toggles, "standard")]
     assert all({t.name: value} in rows for t in toggles.values() for value in t.values)
     for a, b in combinations(toggles.values(), 2):
         seen = {(row.get(a.name), row.get(b.name)) for row in [{}, *rows]}
@@ -56,9 +56,9 @@ def test_every_value_runs_alone_and_meets_every_other(shapes):
 def test_every_level_tries_every_value_in_few_processes():
     toggles = index_toggles(FOR_GPUS)
     for level, most in (("quick", 2), ("standard", 5), ("full", 5)):
-        rows = settings_of(toggles, level)
+        rows = list_settings(toggles, level)
         assert {name for row in rows for name, _ in row} == set(toggles)
-        assert len({process_of(row, toggles) for row in rows} - {()}) == most
+        assert len({select_startup_setting(row, toggles) for row in rows} - {()}) == most
 
 
 def test_a_toggle_may_change_what_it_declares_and_no_more(failure_of, findings_of):

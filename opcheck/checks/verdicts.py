@@ -1,0 +1,62 @@
+"""Builds and combines the verdicts that checks give."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+
+from opcheck.core.call import ExecutionError
+from opcheck.core.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
+
+PASSED = Verdict(status=Status.PASS)
+
+
+def make_failure(symptom: str, texts: Mapping[str, str], note: str | None = None) -> Verdict:
+    """Return a failure with one finding for each tensor that `texts` describes."""
+    findings = tuple(Finding(name, symptom, text) for name, text in texts.items())
+    return Verdict(status=Status.FAIL, findings=findings, note=note)
+
+
+def add_cause(verdict: Verdict, cause: str) -> Verdict:
+    """Give a failure its cause, in place of the search for a precision that would explain it."""
+    failed = verdict.status in WRONG_STATUSES
+    return replace(verdict, note=cause, diagnose=None) if failed else verdict
+
+
+def is_refusal(error: ExecutionError | None) -> bool:
+    """True if the kernel refused to run in deterministic mode."""
+    if error is None or error.kind not in ("unsupported", "exception"):
+        return False
+    return error.kind == "unsupported" or "determinis" in error.message.lower()
+
+
+def judge_error(error: ExecutionError) -> Verdict:
+    if error.kind == "unsupported":
+        return Verdict(status=Status.UNSUPPORTED, note=error.message)
+    crashed = error.kind == "crash"
+    symptom = "missing" if error.kind == "malformed" else error.kind
+    finding = Finding(error.stage, symptom, error.message)
+    return Verdict(status=Status.CRASH if crashed else Status.FAIL, findings=(finding,))
+
+
+def gave_no_answer(verdict: Verdict) -> bool:
+    """True if the kernel declined, raised or crashed. Wrong values may be a known issue's."""
+    is_stopped = any(f.symptom not in ("value", "nonfinite") for f in verdict.findings)
+    return is_stopped or verdict.status is Status.UNSUPPORTED
+
+
+def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict:
+    """Return the worst verdict, with each tensor's worst finding of each symptom in any failure.
+
+    A pass needs every part to pass, and a known fault in one part must not hide another's.
+    """
+    order = [*(status for status in Status if status is not Status.PASS), Status.PASS]
+    ranked = sorted(verdicts, key=lambda v: (order.index(v.status), -(v.budget_used or 0)))
+    findings = {(finding.tensor, finding.symptom): finding for finding in ranked[0].findings}
+    failures = [verdict for verdict in ranked[1:] if verdict.status in WRONG_STATUSES]
+    for finding in (finding for verdict in failures for finding in verdict.findings):
+        key = finding.tensor, finding.symptom
+        findings[key] = max(findings.get(key, finding), finding, key=_severity)
+    return replace(ranked[0], findings=tuple(findings.values())) if failures else ranked[0]
+
+
+def _severity(finding: Finding) -> tuple[bool, float]:
+    return (finding.lost or 0) > MOSTLY, finding.error or 0
