@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from opcheck.backends.base import HOST, Backend
 from opcheck.checks import CHECKS
+from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.core.case import Case
 from opcheck.core.coverage import Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
@@ -168,9 +169,11 @@ def select_cases(
     if not options.extensions and any(case.extension for _, case in cases):
         not_run["extensions"] = "pass extensions=True"
         cases = [pair for pair in cases if not pair[1].extension]
-    if handle.description.card == HOST and any(case.needs_streams for _, case in cases):
+    if handle.description.card == HOST and any(
+        get_scenario(case.ordeal).needs_streams for _, case in cases
+    ):
         not_run["streams"] = "check on a GPU"
-        cases = [pair for pair in cases if not pair[1].needs_streams]
+        cases = [pair for pair in cases if not get_scenario(pair[1].ordeal).needs_streams]
     return cases
 
 
@@ -188,7 +191,7 @@ def get_source_name(function: object, otherwise: str) -> str:
 
 
 def _dtypes_of(case: Case) -> list[str]:
-    return [case.dtype, *filter(None, [case.other_dtype])]
+    return [case.dtype, *filter(None, [get_other_dtype(case)])]
 
 
 def _parse_toggles(given: object) -> tuple[Toggle, ...]:

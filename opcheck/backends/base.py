@@ -5,7 +5,6 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
-from dataclasses import replace
 from fnmatch import fnmatchcase
 from os import PathLike
 from typing import Any
@@ -133,17 +132,9 @@ def _execute(backend: Backend, call: Call) -> Outcome:
     if not any(fnmatchcase(name, glob) for name in names for glob in backend.forward_only):
         return backend.execute(call)
     outcome = backend.execute(call.without_gradients())
-    for run in outcome.runs:
+    for run in (outcome, *outcome.runs.values()):
         run.error = run.error or FORWARD_ONLY
     return outcome
-
-
-def folded(runs: Sequence[Outcome], precision: Precision) -> Outcome:
-    """A call's runs as one outcome. A crash stands for them all."""
-    for run in runs:
-        run.precision = precision
-    fatal = next((run for run in runs if run.is_crash), None)
-    return fatal or replace(runs[0], further=list(runs[1:]))
 
 
 def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:

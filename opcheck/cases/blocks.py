@@ -6,7 +6,7 @@ from itertools import product
 from typing import Any
 
 from opcheck.cases.generate import CaseGenerator
-from opcheck.cases.settings import settings_of
+from opcheck.cases.settings import list_settings
 from opcheck.cases.space import Point
 from opcheck.cases.views import CONTIGUOUS, VIEWS
 from opcheck.core.case import OFF, UPSTREAM, Setting
@@ -77,7 +77,7 @@ def list_block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setti
     choices = [[(), *(((name, str(v)),) for v in toggle.values)] for name, toggle in own.items()]
     every = [sum(parts, ()) for parts in product(*choices)]
     whole = [s for s in every if set(combine_optimisations(toggles)) <= set(s)]
-    others = settings_of({name: t for name, t in toggles.items() if name not in own}, level)
+    others = list_settings({name: t for name, t in toggles.items() if name not in own}, level)
     users = [s for s in others if len(s) == 1 and s[0][0] not in SHIPPED_TOGGLES]
     if level == "quick":
         found = whole[:2] + users

@@ -24,17 +24,8 @@ MODES = (ON, OFF, SECOND, WRITE, ACCUMULATE, REPEAT)
 WITHOUT, ONLY = "without_", "only_"
 REPEATED_CALLS = 3
 
-# What a case is put through, beyond one plain call. docs/consistency.md describes the ordeals.
-REPEATS, STRICT, BUSY, FRESH, BATCH = "repeats", "deterministic", "busy", "fresh", "batch"
-SEEDED, SEEDED_FRESH = "seeded", "seeded_fresh"
-GUARDS, HELD, SIDE_STREAM = "guards", "held", "side_stream"
-# These may go on with a dot and what changes: an argument, a dtype or an option.
-AFTER_DATA, AFTER_STRIDES = "after_data", "after_strides"
-AFTER_DTYPE, AFTER_OPTION = "after_dtype", "after_option"
-# Sequences of a block's steps. docs/blocks.md describes them.
-STEPS, HELD_STEPS, MICRO_BATCHES, TWICE, CHANGES = SEQUENCES = (
-    *("steps", "held_steps", "micro_batches", "twice", "changes"),
-)
+# The mode of a block's calls whose gradients add up from one to the next.
+MICRO_BATCHES = "micro_batches"
 
 # The layouts that repeat values. FILLED is one number seen at every index, which is what
 # `y.sum().backward()` hands to a kernel.
@@ -126,16 +117,6 @@ class Case:
         """The part of `gradients` that says which operands get none, if there is one."""
         words = self.gradients.removeprefix(f"{ACCUMULATE}_")
         return words if words.startswith((WITHOUT, ONLY)) else ""
-
-    @property
-    def needs_streams(self) -> bool:
-        return self.ordeal in (BUSY, SIDE_STREAM)
-
-    @property
-    def other_dtype(self) -> str | None:
-        """The dtype in which the op is called too."""
-        kind, _, dtype = (self.ordeal or "").partition(".")
-        return dtype if kind == AFTER_DTYPE else None
 
     @cached_property
     def operands(self) -> dict[str, Operand]:

@@ -115,7 +115,7 @@ def _trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str
     judges: dict[str, Judge] = {}
     for check, case in cases:
         if trial and (check, case.bare_id) == (trial[0], trial[1].case.bare_id):
-            trial = check, trial[1].of(case)
+            trial = check, trial[1].with_case(case)
         else:
             trial = check, Trial(plan.ops[case.op], case, plan.options.seed)
             if case.is_given:

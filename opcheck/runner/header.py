@@ -110,7 +110,7 @@ def _graphs(plan: Plan, block: str, toggles: Mapping[str, Toggle]) -> dict[str, 
     """As written, under the empty key, and then under each setting that changes it."""
     dtypes = [item.dtype for item in plan.items if item.op == block]
     dtype = "float32" if "float32" in dtypes else dtypes[0]
-    graph = parity.cases(plan.ops[block], dtype, "quick")[0].graph
+    graph = parity.list_cases(plan.ops[block], dtype, "quick")[0].graph
     alone = [((name, str(t.values[0])),) for name, t in FOR_BLOCKS.items() if name in toggles]
     settings = {graph.text: ""}
     for setting in (

@@ -5,11 +5,12 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from opcheck.blocks.definition import BLOCK_PREFIX
-from opcheck.cases.further import mode_applies
 from opcheck.cases.settings import split_setting
 from opcheck.cases.space import Space
-from opcheck.checks import CHECKS, checks_for
-from opcheck.core.case import SEEDED, SEEDED_FRESH, Case, format_value
+from opcheck.checks import CHECKS, find_checks
+from opcheck.checks.gradients import is_mode_applicable
+from opcheck.checks.scenario import get_scenario
+from opcheck.core.case import Case, format_value
 from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.identities import IDENTITIES
 from opcheck.core.toggles import CUDA_GRAPHS
@@ -46,7 +47,7 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
         cases = (
             c
             for own in ("determinism", "memory", "replay")
-            for c in CHECKS[own].cases(op, dtype, "full")
+            for c in CHECKS[own].list_cases(op, dtype, "full")
         )
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
     require_judgeable(op, check, case)
@@ -55,8 +56,7 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
 
 
 def choose_space(op: Op, check: str, ordeal: str | None) -> Space:
-    is_random = check == "random" or ordeal in (SEEDED, SEEDED_FRESH)
-    space = op.probes if is_random or (check == "replay" and op.probes) else op.space
+    space = op.probes if check == "random" else get_scenario(ordeal).get_space(op)
     if space is None or (check == "random" and op.spec.is_block):
         raise UsageError(f"{op.spec.name} is not random. Use the check parity")
     return space
@@ -64,7 +64,7 @@ def choose_space(op: Op, check: str, ordeal: str | None) -> Space:
 
 def require_judgeable(op: Op, check: str, case: Case) -> None:
     """Refuses a case that the check cannot judge."""
-    if checks_for(case) != ([] if check in ("parity", "random") else [check]):
+    if find_checks(case) != ([] if check in ("parity", "random") else [check]):
         raise UsageError(
             f"these settings do not go with the check {check}. The checks modes and second need "
             "gradients=MODE, identities needs identity=NAME, determinism and memory need "
@@ -73,7 +73,7 @@ def require_judgeable(op: Op, check: str, case: Case) -> None:
         )
     if check == "replay" and dict(case.setting).get(CUDA_GRAPHS.name, "0") == "0":
         raise UsageError(f"the check replay needs +{CUDA_GRAPHS.name}=1")
-    if not mode_applies(case) or (check == "second" and op.gradient_projections):
+    if not is_mode_applicable(case) or (check == "second" and op.gradient_projections):
         raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
     if case.identity:
         own = {key: identity for key, identity in IDENTITIES.items() if case.op in identity.ops}

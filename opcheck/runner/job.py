@@ -9,9 +9,10 @@ from dataclasses import replace
 from pathlib import Path
 
 from opcheck.backends.base import HOST, execute_call
-from opcheck.cases.settings import process_of
+from opcheck.cases.settings import select_startup_setting
 from opcheck.checks import CHECKS
-from opcheck.checks.blocks import proven, with_first_wrong_node
+from opcheck.checks.blocks import add_node_search, require_optimisations
+from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
@@ -73,7 +74,7 @@ class Job:
         if not isinstance(pool, Pool):
             return execute_call(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
-        variables = process_of(setting, self.toggles)
+        variables = select_startup_setting(setting, self.toggles)
         process = pool.other(variables) if variables or call.fresh else pool.primary
         return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
 
@@ -89,12 +90,12 @@ class Job:
         if self._alarms:
             verdict = _alarmed(verdict, self._alarms)
         if self._block_runs:
-            verdict = proven(verdict, self._block_runs, self.toggles)
+            verdict = require_optimisations(verdict, self._block_runs, self.toggles)
             # Each try at a crash may cost a process and the timeout.
             wrong = WRONG_STATUSES if diagnose_known else (Status.FAIL,)
             if verdict.status in wrong and verdict.findings[0].symptom != "unoptimised":
                 check = CHECKS[self._check].run
-                verdict = with_first_wrong_node(verdict, self._trial, lambda cut: check(cut, self))
+                verdict = add_node_search(verdict, self._trial, lambda cut: check(cut, self))
         # The search for a cause does not count against the case's time.
         self._spent, self._is_decided, self.early = 0, True, lambda: None
         return verdict
@@ -130,7 +131,8 @@ def find_reason_to_decline(backend: Description, case: Case) -> str | None:
         return f"the backend has no toggle {', '.join(lacking)}"
     if case.extension and not backend.extensions:
         return "the call is beyond PyTorch's signature"
-    return "only a GPU has streams" if case.needs_streams and backend.card == HOST else None
+    needs_streams = get_scenario(case.ordeal).needs_streams
+    return "only a GPU has streams" if needs_streams and backend.card == HOST else None
 
 
 def _may_vary(backend: Description, case: Case, kernel: str | None) -> bool:

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, Self
 from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import parse_toggle
 from opcheck.checks import CHECKS
+from opcheck.checks.scenario import get_other_dtype
 from opcheck.core import finds, known
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.coverage import Request
@@ -95,13 +96,13 @@ class Plan:
             (check, case)
             for check in checks
             if check in self.checks and not CHECKS[check].by_backend
-            for case in CHECKS[check].cases(self.ops[item.op], item.dtype, level)
+            for case in CHECKS[check].list_cases(self.ops[item.op], item.dtype, level)
         ]
         # A kernel is never called in a dtype that the user left out, and below full in one other.
-        others = (case.other_dtype for _, case in cases if case.other_dtype)
+        others = filter(None, (get_other_dtype(case) for _, case in cases))
         chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
         wanted = (None, *chosen[: None if level == "full" else 1])
-        return self.sample_cases([pair for pair in cases if pair[1].other_dtype in wanted])
+        return self.sample_cases([pair for pair in cases if get_other_dtype(pair[1]) in wanted])
 
     def get_finds(self, item: Item) -> list[SavedCase]:
         return [find for find in self.finds if (find.case.op, find.case.dtype) == item]
@@ -193,7 +194,7 @@ def _select_items(
             item
             for item in typed
             if "parity" in checks
-            or any(CHECKS[c].cases(ops[item.op], item.dtype, level) for c in checks)
+            or any(CHECKS[c].list_cases(ops[item.op], item.dtype, level) for c in checks)
         ]
         if not checked:
             raise UsageError(

@@ -10,13 +10,14 @@ from functools import cached_property
 from typing import Any, NamedTuple
 
 from opcheck.checks import parity
-from opcheck.checks.runs import variation
+from opcheck.checks.determinism import find_variation
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome, Returned, Sparse
 from opcheck.core.case import GRAPH, UPSTREAM
 from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name, round_to, to_float64
 from opcheck.core.errors import UsageError
 from opcheck.core.result import WRONG_STATUSES, Result, Status
+from opcheck.core.steps import repeat_runs
 from opcheck.reference.evaluation import Evaluation
 from opcheck.runner.process import HUNG, BackendProcess
 
@@ -67,13 +68,13 @@ class SecondOpinion:
             most_general = self._process.description.kernels(trial.case.op)[-1]
         except UsageError as error:
             return f"cannot be asked: {error}"
-        call = replace(_widen_call(reference), kernel=most_general, seeds=(None, None))
+        call = replace(_widen_call(reference), kernel=most_general, steps=repeat_runs([None] * 2))
         outcome = self._process.execute(call, self._timeout)
         if outcome.error:
             return f"cannot make this call: {outcome.error.message.splitlines()[0]}"
-        if variation(outcome.runs, call):
+        if find_variation(outcome.all_runs, call):
             return "does not repeat its own answer"
-        verdict = parity.judged(trial, _narrow_outcome(outcome, reference))
+        verdict = parity.judge_outcome(trial, _narrow_outcome(outcome.all_runs[0], reference))
         if verdict.status in (Status.PASS, Status.INCONCLUSIVE):
             return None
         return "differs from the reference too, so either may be wrong"

@@ -6,8 +6,9 @@ from itertools import groupby
 from typing import NamedTuple
 
 from opcheck.cases.blocks import list_block_settings
-from opcheck.cases.settings import process_of, settings_of
-from opcheck.checks import determinism, replay, toggles
+from opcheck.cases.settings import list_settings, select_startup_setting
+from opcheck.checks import replay, toggles
+from opcheck.checks.scenario import get_scenario, list_checks_needing_process
 from opcheck.core.case import Setting
 from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.runner.handles import BackendHandle
@@ -61,7 +62,8 @@ def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> l
         for part in range(parts)
     ]
     # A shard with no item needs a test too, to write its results file.
-    processes: dict[int, int] = {SECOND: 1} if "determinism" in plan.checks or not items else {}
+    needs_second = not items or set(list_checks_needing_process()) & set(plan.checks)
+    processes: dict[int, int] = {SECOND: 1} if needs_second else {}
     for number, settings in (pair for s in handles for pair in _settings(plan, s).items()):
         # A row of toggles has all of the blocks too, and may wait for the card at each launch.
         is_row = any(len(setting) > 1 for setting in settings)
@@ -82,16 +84,21 @@ def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
     """Those that are the same for every backend."""
     if process > SECOND:
         return []
-    checks = ["determinism"] if process == SECOND else plan.checks
+    checks = list_checks_needing_process() if process == SECOND else plan.checks
     cases = plan.without_finds(plan.list_cases(item, checks))
-    return [pair for pair in cases if determinism.needs_process(pair[1]) == (process == SECOND)]
+    is_second = process == SECOND
+    return [pair for pair in cases if get_scenario(pair[1].ordeal).needs_process == is_second]
 
 
 def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:
     """Those that depend on the backend's toggles."""
     op, backend, level = plan.ops[item.op], handle.description, plan.options.level
     is_block = op.spec.is_block
-    under = partial(toggles.block_cases_under, backend.toggles) if is_block else toggles.cases_under
+    under = (
+        partial(toggles.list_block_cases_under, backend.toggles)
+        if is_block
+        else toggles.list_cases_under
+    )
     cases = [
         case
         for setting in _settings(plan, handle, is_block).get(process, ())
@@ -100,7 +107,7 @@ def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHand
     # A call's settings follow each other, so that they share its reference.
     found = [("toggles", case) for case in sorted(cases, key=lambda case: case.bare_id)]
     if "replay" in plan.checks and process == PRIMARY and backend.captures:
-        replays = replay.cases_on(backend.toggles, backend.captures, op, item.dtype, level)
+        replays = replay.list_cases_on(backend.toggles, backend.captures, op, item.dtype, level)
         found += [("replay", case) for case in replays]
     return plan.without_finds(plan.sample_cases(found))
 
@@ -119,8 +126,10 @@ def _by_process(
 ) -> dict[int, list[Setting]]:
     """Blocks use the processes of the ops."""
     named = index_toggles(declared)
-    for_ops = settings_of({name: t for name, t in named.items() if name not in FOR_BLOCKS}, level)
-    groups: dict[Setting, list[Setting]] = {process_of(setting, named): [] for setting in for_ops}
+    for_ops = list_settings({name: t for name, t in named.items() if name not in FOR_BLOCKS}, level)
+    groups: dict[Setting, list[Setting]] = {
+        select_startup_setting(setting, named): [] for setting in for_ops
+    }
     for setting in list_block_settings(named, level) if of_blocks else for_ops:
-        groups.setdefault(process_of(setting, named), []).append(setting)
+        groups.setdefault(select_startup_setting(setting, named), []).append(setting)
     return {PRIMARY: groups.pop((), []), **dict(enumerate(groups.values(), SECOND + 1))}

@@ -11,7 +11,8 @@ from pathlib import Path
 from threadpoolctl import threadpool_limits
 
 from opcheck.checks import parity
-from opcheck.checks.trial import Trial, worst
+from opcheck.checks.trial import Trial
+from opcheck.checks.verdicts import combine_verdicts
 from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import UsageError, require
 from opcheck.core.result import Status, Verdict
@@ -116,13 +117,13 @@ def _judge_and_time(trial: Trial, job: Job, tiling: Tiling) -> tuple[Verdict, di
     """Judge the small case, and if it is right, time and judge it at full size."""
     call = trial.evaluation.call
     small = job.execute(call)
-    if (verdict := parity.judged(trial, small)).status not in _CORRECT:
+    if (verdict := parity.judge_outcome(trial, small)).status not in _CORRECT:
         return verdict, {}
     large = job.execute(replace(call, tiling=tiling, timed=True))
     # The gradient of an operand that all repeats share is judged in the small case alone.
     shared = {name: g for name, g in small.gradients.items() if not tiling.find_tile(name)}
-    ends = (replace(end, gradients=shared | end.gradients) for end in large.runs)
-    verdict = worst([verdict, *(parity.judged(trial, end) for end in ends)])
+    ends = (replace(end, gradients=shared | end.gradients) for end in large.all_runs)
+    verdict = combine_verdicts([verdict, *(parity.judge_outcome(trial, end) for end in ends)])
     if verdict.status in _CORRECT and not large.timings:
         return Verdict(status=Status.UNSUPPORTED, note="the backend times nothing"), {}
     return verdict, large.timings

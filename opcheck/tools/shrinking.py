@@ -8,9 +8,9 @@ from time import monotonic
 from threadpoolctl import threadpool_limits
 
 from opcheck.cases.space import MAX_ELEMENTS, Point
-from opcheck.checks import checks_for
+from opcheck.checks import find_checks
 from opcheck.checks.trial import Trial
-from opcheck.core.case import OFF, ON, ORDINARY, SEQUENCES, Case, format_value
+from opcheck.core.case import OFF, ON, ORDINARY, Case, format_value
 from opcheck.core.result import GRADIENT, Result, Status
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import choose_space, require_judgeable
@@ -181,7 +181,7 @@ class _Search:
         if case.large:
             found[f"large={case.large.name}"] = {"large": None}
         # Only a new process tells a plain failure from one that earlier calls have caused.
-        if case.ordeal and self._pool and (space is self._op.space or case.ordeal in SEQUENCES):
+        if case.ordeal and self._pool and (space is self._op.space or self._check == "replay"):
             found[f"ordeal={case.ordeal}"] = {"ordeal": None}
         if case.setting[1:]:
             found["the toggles"] = {f"+{name}": None for name, _ in case.setting}
@@ -211,7 +211,7 @@ class _Search:
             return None
         setting = tuple(pair for pair in old.setting if f"+{pair[0]}" not in change)
         try:
-            marked = checks_for(replace(old, setting=setting, **_marks(point)))
+            marked = find_checks(replace(old, setting=setting, **_marks(point)))
             check = marked[0] if marked else "random" if self._check == "random" else "parity"
             case = choose_space(self._op, check, point["ordeal"]).case(old.op, old.dtype, point)
             if case is None or (case := replace(case, setting=setting)).id == old.id:

@@ -117,14 +117,14 @@ def result_of(issue, check, case, *findings):
 
 @cache
 def cases_of(check, op, dtype, level):
-    return CHECKS[check].cases(OPS[op], dtype, level)
+    return CHECKS[check].list_cases(OPS[op], dtype, level)
 
 
 def list_items(issue):
     return [(op, t) for op in OPS for t in OPS[op].spec.dtypes if issue.concerns(op, t)]
 
 
-def settings_of(issue):
+def list_settings(issue):
     """The toggles that the entry's globs name, since only a backend adds those to a case."""
     words = [glob.replace("*", ",").split(",") for glob in issue.cases]
     return {tuple(tuple(w[1:].split("=")) for w in own if w.startswith("+")) for own in words}
@@ -144,7 +144,7 @@ def covered_cases(issue):
             own = [
                 case
                 for plain in cases_of(check, op, dtype, level)
-                for case in (replace(plain, setting=setting) for setting in settings_of(issue))
+                for case in (replace(plain, setting=setting) for setting in list_settings(issue))
                 if issue.names_case(result_of(issue, check, case))
             ]
             own.sort(key=lambda case: sum(operand.size for operand in case.operands.values()))

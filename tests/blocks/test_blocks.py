@@ -77,16 +77,17 @@ def test_each_op_is_right_as_a_node(op):
 def test_each_shipped_block_tells_a_wrong_answer_and_its_ids_lead_back(name):
     op = load_shipped_blocks()[name]
     dtype = "float32" if "float32" in op.spec.dtypes else op.spec.dtypes[0]
-    trial = Trial(op, parity.cases(op, dtype, "quick")[0], 0)
+    trial = Trial(op, parity.list_cases(op, dtype, "quick")[0], 0)
     outcome = TorchCpu().execute(trial.evaluation.call)
     outcome.gradients = {
         key: 1.02 * g if isinstance(g, np.ndarray) else g for key, g in outcome.gradients.items()
     }
-    assert "value" in {finding.symptom for finding in parity.judged(trial, outcome).findings}
+    assert "value" in {finding.symptom for finding in parity.judge_outcome(trial, outcome).findings}
     found = {
-        check: CHECKS[check].cases(op, dtype, "standard") for check in ("parity", "determinism")
+        check: CHECKS[check].list_cases(op, dtype, "standard")
+        for check in ("parity", "determinism")
     }
-    found["replay"] = replay.cases_on(toggles.FOR_BLOCKS, ["1"], op, dtype, "standard")
+    found["replay"] = replay.list_cases_on(toggles.FOR_BLOCKS, ["1"], op, dtype, "standard")
     for check, cases in found.items():
         assert [parse_id(f"b:{check}:{case.id}").case.graph for case in cases] == [
             c.graph for c in cases
@@ -155,7 +156,7 @@ def test_a_product_less_itself_may_leave_its_rounding_error_and_no_more(residue,
     block = opcheck.block({"x": (9, 9)})(lambda b, x: (square := x * x) - square)
     plan = make_plan(Options(blocks=[block]))
     op = plan.ops[plan.items[0].op]
-    trial = Trial(op, parity.cases(op, "float32", "quick")[0], seed=0)
+    trial = Trial(op, parity.list_cases(op, "float32", "quick")[0], seed=0)
     x = trial.evaluation.inputs["x"].view()
     answer = {"output": residue * (x.astype(float) ** 2 - x * x)}
     assert trial.judge.verdict(answer, opcheck.Precision()).status == status

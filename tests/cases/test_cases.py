@@ -84,7 +84,9 @@ def test_a_ladder_has_its_rungs():
 @pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
 def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
     every = [
-        (n, case) for n, check in CHECKS.items() for case in check.cases(OPS[op], "float16", "full")
+        (n, case)
+        for n, check in CHECKS.items()
+        for case in check.list_cases(OPS[op], "float16", "full")
     ]
     setting = (("A", ":4096:8,+B=$x %41"), ("B", ""))
     every = [(n, replace(case, setting=setting) if n == "toggles" else case) for n, case in every]
@@ -181,7 +183,9 @@ def answers(op, case):
 @pytest.mark.parametrize("op", OPS)
 def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op, op_cases):
     refused = 0
-    for case in op_cases(op, "bfloat16")[::3] + CHECKS["modes"].cases(OPS[op], "bfloat16", "quick"):
+    for case in op_cases(op, "bfloat16")[::3] + CHECKS["modes"].list_cases(
+        OPS[op], "bfloat16", "quick"
+    ):
         trial = Trial(OPS[op], case, 0)
         reference = trial.evaluation
         names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]

@@ -46,7 +46,7 @@ def test_a_fault_that_needs_a_long_row_a_view_and_an_option_is_caught(failure_of
 @pytest.mark.parametrize("dtype", ["float64", "float32", "float16", "bfloat16"])
 def test_quick_has_a_gradient_mode_for_each_op_with_gradients(dtype):
     def has_modes(op, level):
-        return bool(CHECKS["modes"].cases(op, dtype, level))
+        return bool(CHECKS["modes"].list_cases(op, dtype, level))
 
     lacking = [op for op in OPS.values() if dtype in op.spec.dtypes and not has_modes(op, "quick")]
     assert [op.spec.name for op in lacking if has_modes(op, "standard")] == []

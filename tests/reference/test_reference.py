@@ -11,7 +11,7 @@ from scipy import special
 from benchmarks.kernels.natives import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import CHECKS
-from opcheck.checks.parity import comparable
+from opcheck.checks.parity import collect_answer
 from opcheck.core.dtypes import to_float64
 from opcheck.reference.engine import as_var
 from opcheck.reference.evaluation import Evaluation
@@ -23,7 +23,7 @@ TAME = ("normal", "positive", "broad", "masked")
 
 
 def tame_cases(op, level="quick", check="parity"):
-    every = CHECKS[check].cases(OPS[op], "float64", level)
+    every = CHECKS[check].list_cases(OPS[op], "float64", level)
     return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 
@@ -41,7 +41,7 @@ def test_agrees_with_torch_in_float64(op, on_kernel):
         outcome = on_kernel(backend, kernel).execute(reference.call)
         if (outcome.error and outcome.error.kind == "unsupported") or is_known_fault(case):
             continue
-        tensors, findings = comparable(reference, outcome)
+        tensors, findings = collect_answer(reference, outcome)
         assert (outcome.error, findings) == (None, []), case.id
         for name, got in tensors.items():
             exact = reference.exact(name)

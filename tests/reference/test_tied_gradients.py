@@ -86,7 +86,7 @@ CASES = [
 ]
 
 
-def verdict_on(op, words, dtype, kernel):
+def judge_error(op, words, dtype, kernel):
     case = OPS[op].space.parse(op, dtype, words)
     return parity.run(Trial(OPS[op], case, 0), FunctionBackend(op, kernel, "cpu", None))
 
@@ -95,7 +95,7 @@ def verdict_on(op, words, dtype, kernel):
 @pytest.mark.parametrize("way", SOUND + FAULTY)
 @pytest.mark.parametrize(("op", "words"), CASES)
 def test_the_catalogue(op, words, way, dtype):
-    verdict = verdict_on(op, words, dtype, kernel_of(op, way))
+    verdict = judge_error(op, words, dtype, kernel_of(op, way))
     assert (verdict.status, verdict.unjudged) == ("pass" if way in SOUND else "fail", None)
     assert all(finding.tensor.startswith("grad.") for finding in verdict.findings)
 
@@ -123,7 +123,7 @@ def test_a_default_check_meets_ties(way, findings_of, failure_of):
 )
 def test_the_slope_at_a_kink_lies_between_those_beside_it(op, function, sound, faulty):
     for slope in (*sound, *faulty):
-        verdict = verdict_on(
+        verdict = judge_error(
             op, "values=ties", "float32", lambda x, s=slope: torch.where(x == 0, s * x, function(x))
         )
         assert verdict.status == ("pass" if slope in sound else "fail"), slope

@@ -35,7 +35,7 @@ def failure_in(case, symptom="value", text="wrong", **fields):
 
 
 def usual_trial(op="neg"):
-    return Trial(OPS[op], CHECKS["parity"].cases(OPS[op], "float32", "quick")[0], 0)
+    return Trial(OPS[op], CHECKS["parity"].list_cases(OPS[op], "float32", "quick")[0], 0)
 
 
 def test_every_op_and_block_can_be_confirmed(opinion):
@@ -43,14 +43,14 @@ def test_every_op_and_block_can_be_confirmed(opinion):
     for op in OPS.values():
         dtype = next(d for d in ("bfloat16", "float16", *op.spec.dtypes) if d in op.spec.dtypes)
         for check in ("parity", "modes"):
-            for case in CHECKS[check].cases(op, dtype, "quick")[:1]:
+            for case in CHECKS[check].list_cases(op, dtype, "quick")[:1]:
                 result = opinion.review(failure_in(case), Trial(op, case, 0))
                 unconfirmed |= {} if result.confirmed else {case.id: result.note}
     assert unconfirmed == {}
 
 
 def test_second_derivatives_can_be_confirmed(opinion):
-    case = CHECKS["second"].cases(OPS["tanh"], "bfloat16", "quick")[0]
+    case = CHECKS["second"].list_cases(OPS["tanh"], "bfloat16", "quick")[0]
     assert opinion.review(failure_in(case), Trial(OPS["tanh"], case, 0)).confirmed
 
 

@@ -56,7 +56,9 @@ def status_here(backend, result_id, tmp_path):
     [result] = run_cases([(check, case)], [handle], PLAN)
     reference = Trial(PLAN.ops[case.op], case, 0).evaluation
     outcome = backend.execute(replace(reference.call, kernel=kernel, identity=None))
-    every = tuple(Finding(name, "value", "") for name in parity.comparable(reference, outcome)[0])
+    every = tuple(
+        Finding(name, "value", "") for name in parity.collect_answer(reference, outcome)[0]
+    )
     failure = replace(result, status=Status.IMPRECISE, findings=result.findings or every)
     stage = next(staged(case, failure, handle, PLAN))
     draft = drafts(stage.scene, tmp_path, backend)[0]

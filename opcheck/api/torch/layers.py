@@ -18,7 +18,8 @@ from opcheck.api.torch.translation import translate_call
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.core.case import GUARDS, Arguments, Case
+from opcheck.checks.guards import Guards
+from opcheck.core.case import Arguments, Case
 from opcheck.core.coverage import Lack, Request, Shortfall, measure_coverage
 from opcheck.core.errors import UsageError
 from opcheck.core.operand import Operand
@@ -184,7 +185,7 @@ def _run_case(case: Case, handle: BackendHandle, plan: Plan, is_users: bool) -> 
     """Run parity. The user's code must also leave its inputs and the memory round them alone."""
     found = list(run_cases([("parity", case)], [handle], plan))
     if is_users and any(result.status is not Status.UNSUPPORTED for result in found):
-        guarded = run_cases([("memory", replace(case, ordeal=GUARDS))], [handle], plan)
+        guarded = run_cases([("memory", replace(case, ordeal=Guards.name))], [handle], plan)
         seen = {finding.kind for result in found for finding in result.findings}
         found += [r for r in guarded if {finding.kind for finding in r.findings} - seen]
     return found

@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 
 from opcheck.backends.arrays.rig import ArrayRig
-from opcheck.backends.base import HOST, Backend, Kernel, classify_exception, folded
+from opcheck.backends.base import HOST, Backend, Kernel, classify_exception
 from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.blocks import precision_of
-from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, has_compiler
+from opcheck.backends.steps import play
 from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import Array, Shape, get_dtype_name
 from opcheck.core.precision import Precision
@@ -81,10 +81,11 @@ class ArrayBackend(Backend):
             _require_offered(call, self.card())
             with self.scope(call.op, list_dtypes(call)):
                 precision = self._precision_of(call)
-                outcome = folded(runs_of(self._rig(self._function_for(call)), call), precision)
+                outcome = play(self._rig(self._function_for(call)), call)
+                outcome.set_precision(precision)
         except Exception as error:
             outcome = Outcome(error=classify_exception(error, in_backward=False))
-        has_raised = any(run.error and run.error.kind == "exception" for run in outcome.runs)
+        has_raised = any(run.error and run.error.kind == "exception" for run in outcome.all_runs)
         return Outcome(error=lost) if has_raised and (lost := self._loss()) else outcome
 
     def _loss(self) -> ExecutionError | None:
@@ -122,7 +123,7 @@ class ArrayBackend(Backend):
 
 
 def list_dtypes(call: Call) -> set[str]:
-    calls = filter(None, (call, call.other, *call.steps))
+    calls = call, *call.others.values()
     given = {get_dtype_name(b.base.dtype) for each in calls for b in each.all_buffers.values()}
     nodes = call.graph.nodes if call.graph else ()
     return given | {value.dtype for node in nodes for value in node.outputs}

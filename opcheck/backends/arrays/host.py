@@ -53,7 +53,7 @@ class NumpyBackend(ArrayBackend):
 
     def execute(self, call: Call) -> Outcome:
         """It leaves the caller's random state as it was, and expects overflows and NaN."""
-        state = np.random.get_state() if set(call.seeds) != {None} else None
+        state = np.random.get_state() if call.is_seeded else None
         try:
             with np.errstate(all="ignore"):
                 return super().execute(call)

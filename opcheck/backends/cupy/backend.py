@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 
 from opcheck.backends import driver
-from opcheck.backends.base import Backend, classify_exception, folded
+from opcheck.backends.base import Backend, classify_exception
 from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.cupy import compiler, device, flags
 from opcheck.backends.cupy.arrays import fill
@@ -16,8 +16,8 @@ from opcheck.backends.cupy.rig import CupyRig
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import empty
 from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run, timings_of
-from opcheck.backends.ordeals import runs_of
 from opcheck.backends.overlap import Overlapping
+from opcheck.backends.steps import combine_extremes, play
 from opcheck.blocks.passes import parse_toggle
 from opcheck.core import toggles
 from opcheck.core.call import Call, ExecutionError, Outcome
@@ -114,12 +114,14 @@ class Cupy(Backend, Overlapping):
             else:
                 function = bind_kernel(self, call, self.kernels(call.op.name)[None], {})
             tiling = call.tiling
-            runs = _tiled(function, call, tiling) if tiling else runs_of(CupyRig(function), call)
+            outcome = _tiled(function, call, tiling) if tiling else play(CupyRig(function), call)
         except Exception as error:
-            runs = [Outcome(error=classify_exception(error, in_backward=False))]
+            outcome = Outcome(error=classify_exception(error, in_backward=False))
         if blocks:
-            runs[0].counts = dict(sum((Counter(run.counts) for run in runs), blocks.counts))
-        return folded(runs, precision)
+            counts = (Counter(run.counts) for run in outcome.all_runs)
+            outcome.counts = dict(sum(counts, blocks.counts))
+        outcome.set_precision(precision)
+        return outcome
 
     @cached_property
     def block_runner(self) -> CupyBlocks:
@@ -144,7 +146,7 @@ class Cupy(Backend, Overlapping):
         return None
 
 
-def _tiled(function: Function, call: Call, tiling: Tiling) -> list[Outcome]:
+def _tiled(function: Function, call: Call, tiling: Tiling) -> Outcome:
     def both_ends(count: int) -> list[Outcome]:
         run = tiled_run(function, call, tiling, count).forward().backward()
         least, greatest = extremes_of(run, tiling, count)
@@ -153,10 +155,10 @@ def _tiled(function: Function, call: Call, tiling: Tiling) -> list[Outcome]:
         return [least, greatest]
 
     if not tiling.is_large:
-        return [end for count in tiling.counts for end in both_ends(count)]
+        return combine_extremes(tiling.counts, both_ends)
     with room_for(call, tiling) as shortage:
-        ends = [end for count in tiling.counts for end in both_ends(count)]
-    if any(end.is_crash for end in ends):  # within a run, that can only be a lack of memory
+        ends = combine_extremes(tiling.counts, both_ends)
+    if ends.is_crash:  # within a run, that can only be a lack of memory
         raise shortage
     return ends
 

@@ -11,7 +11,7 @@ from opcheck.backends.arrays.invocation import Run
 from opcheck.backends.arrays.rig import ArrayRig
 from opcheck.backends.cupy import device, streams
 from opcheck.backends.cupy.bands import BAND, MOST_GUARDED, trespasses
-from opcheck.backends.ordeals import NAN_BYTE, whole
+from opcheck.backends.steps import NAN_BYTE, whole
 from opcheck.core.call import Bands, Call, Outcome
 from opcheck.core.dtypes import FLOAT_DTYPES, Array, get_dtype_name
 

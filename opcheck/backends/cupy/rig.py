@@ -15,7 +15,7 @@ from opcheck.backends.cupy.ops.products import matmul
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.transfers import upload
-from opcheck.backends.ordeals import NAN_BYTE, whole
+from opcheck.backends.steps import NAN_BYTE, whole
 from opcheck.core.call import Bands, Call, Outcome
 from opcheck.core.dtypes import FLOAT_DTYPES
 

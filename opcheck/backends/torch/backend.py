@@ -8,11 +8,11 @@ from typing import Any
 
 import torch
 
-from opcheck.backends.base import Backend, Kernel, classify_exception, folded
+from opcheck.backends.base import Backend, Kernel, classify_exception
 from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.driver import sleep_while_waiting
-from opcheck.backends.ordeals import runs_of
 from opcheck.backends.programs import Programs, has_compiler
+from opcheck.backends.steps import combine_extremes, play
 from opcheck.backends.torch import devices, flags, switches
 from opcheck.backends.torch.blocks import TorchBlocks
 from opcheck.backends.torch.dynamo import compile_watch
@@ -102,10 +102,11 @@ class TorchBackend(Backend):
             torch.inference_mode(False),
             torch.set_grad_enabled(bool(call.upstream)),
             torch.autograd.set_multithreading_enabled(not call.is_plain),
-            _own_generator(device) if set(call.seeds) != {None} else nullcontext(),
+            _own_generator(device) if call.is_seeded else nullcontext(),
         ):
-            runs = self._block_runs(call, precision) if call.graph else self._runs(call, device)
-        return folded(runs, precision)
+            outcome = self._block_runs(call, precision) if call.graph else self._runs(call, device)
+        outcome.set_precision(precision)
+        return outcome
 
     @cached_property
     def _device(self) -> torch.device:
@@ -126,18 +127,18 @@ class TorchBackend(Backend):
         """Of an op's kernels the last, which is the most general."""
         return {op: [*self.kernels(op).values()][-1] for op in self.ops}
 
-    def _block_runs(self, call: Call, precision: Precision) -> list[Outcome]:
+    def _block_runs(self, call: Call, precision: Precision) -> Outcome:
         try:
             function = self.block_runner.function_for(call, precision)
             if self._programs:
                 function = self._programs.of_block(call.op.name, self._node_kernels(), torch.detach)
-            runs = runs_of(TorchRig(function, self._device), call)
+            outcome = play(TorchRig(function, self._device), call)
         except Exception as error:
-            return [Outcome(error=classify_exception(error, in_backward=False))]
-        runs[0].counts = dict(+self.block_runner.counts)
-        return runs
+            return Outcome(error=classify_exception(error, in_backward=False))
+        outcome.counts = dict(+self.block_runner.counts)
+        return outcome
 
-    def _runs(self, call: Call, device: torch.device) -> list[Outcome]:
+    def _runs(self, call: Call, device: torch.device) -> Outcome:
         kernels = self.kernels(call.op.name)
         kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
         variant = kernel if isinstance(kernel, Variant) else Variant(kernel)
@@ -147,9 +148,9 @@ class TorchBackend(Backend):
             with variant.settings():
                 if call.tiling:
                     return _tiled(function, variant, call, call.tiling, device)
-                return runs_of(TorchRig(function, device), call)
+                return play(TorchRig(function, device), call)
         except Exception as error:
-            return [Outcome(error=classify_exception(error, in_backward=False))]
+            return Outcome(error=classify_exception(error, in_backward=False))
 
     def _settled(self, spread: bool) -> ExecutionError | None:
         """Waits for the results. After an illegal access or an assert, every CUDA call fails."""
@@ -175,11 +176,11 @@ def _uses_float64(call: Call) -> bool:
 
 def _tiled(
     function: Function, variant: Variant, call: Call, tiling: Tiling, device: torch.device
-) -> list[Outcome]:
+) -> Outcome:
     if tiling.is_large and variant.no_large:
         raise NotImplementedError(variant.no_large)
     with room_for(call, tiling, device) if tiling.is_large else nullcontext():
-        return [end for count in tiling.counts for end in run_tiled(function, call, count, device)]
+        return combine_extremes(tiling.counts, lambda n: run_tiled(function, call, n, device))
 
 
 def _own_generator(device: torch.device) -> AbstractContextManager[Any]:

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import torch
 
 from opcheck.backends.binding import Function
-from opcheck.backends.ordeals import NAN_BYTE, whole
+from opcheck.backends.steps import NAN_BYTE, whole
 from opcheck.backends.torch import streams
 from opcheck.backends.torch.invocation import Run
 from opcheck.backends.torch.poison import Arena, poison_cached_blocks, poisoned_allocator

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from threadpoolctl import threadpool_limits
 
 from opcheck.cases.space import Point
-from opcheck.checks import checks_for
+from opcheck.checks import find_checks
 from opcheck.checks.trial import Trial
 from opcheck.core.case import OFF, ON, Case
 from opcheck.core.errors import UsageError
@@ -144,7 +144,7 @@ class Search:
             case = op.space.case(*item, point)
             if case is None or (name := case.id) in self._tried:
                 return None
-            check = next(iter(checks_for(case)), "parity")
+            check = next(iter(find_checks(case)), "parity")
             try:
                 parse_id(f":{check}:{case.id}", self._plan.ops)
             except UsageError:  # it could not be saved or rerun

@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.checks import CHECKS, parity
+from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome
-from opcheck.core.case import FRESH, GUARDS, HELD, SEEDED_FRESH, SEQUENCES, UPSTREAM, Case
+from opcheck.core.case import UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name
 from opcheck.core.operand import DENSE
 from opcheck.core.precision import Precision
@@ -49,7 +50,7 @@ class Staged(NamedTuple):
     def data(self, has_strides: bool) -> dict[str, Array]:
         call, data = self.scene.call, dict(self.expected)
         own = self.scene.buffers(call)
-        others = self.scene.buffers(call.other) if call.other else {}
+        others = self.scene.buffers(call.others["other"]) if call.others else {}
         for name, buffer in own.items():
             data |= _stored(name, buffer, has_strides, 0)
         for name, buffer in others.items():  # its memory is used again for the call itself
@@ -83,6 +84,7 @@ def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> It
             raise NoScript(f"opcheck itself repeats the case on the device. {_SHRINK}")
         if call.is_spread:
             raise NoScript(f"it needs several GPUs. {_REPORT}")
+        outcome = outcome.runs.get("1") or outcome.all_runs[0]
         precision = outcome.precision
         if PRECISION not in (handle.description.toggles[n].may_change for n, _ in case.setting):
             precision = runs[0][1].precision
@@ -112,7 +114,7 @@ def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> It
 
 
 def _require_stageable(case: Case, failure: Result, findings: list[Finding]) -> None:
-    if case.ordeal in SEQUENCES:
+    if failure.check == "replay":
         raise NoScript(f"opcheck itself captures the block's CUDA graphs. {_SHRINK}")
     if failure.check == "random" and findings[0].symptom not in _BY_ITSELF:
         raise NoScript(_REFUSALS["randomness"])
@@ -140,14 +142,14 @@ def _runs(
 
 def _candidates(case: Case, runs: list[tuple[Call, Outcome]]) -> list[tuple[Call, Outcome]]:
     """A check ends with the call that fails, but tries each poison, and the setting's absence."""
-    if case.ordeal == GUARDS:
+    if case.ordeal == "guards":
         return runs
     return ([run for run in runs if any(run[0].setting.values())] or runs)[-1:]
 
 
 def _course(case: Case, fault: Fault) -> Course:
     if fault.symptom == "varies":
-        return "processes" if case.ordeal in (FRESH, SEEDED_FRESH) else "repeats"
+        return "processes" if get_scenario(case.ordeal).needs_process else "repeats"
     by_symptom: dict[str, Course] = {
         "accepted": "raises",
         "toggle": "toggled",
@@ -157,7 +159,7 @@ def _course(case: Case, fault: Fault) -> Course:
         return by_symptom[fault.symptom]
     if case.invalid:
         return "raises"
-    if case.ordeal == HELD:
+    if case.ordeal == "held":
         return "interleaved"
     return "after" if (case.ordeal or "").startswith("after_") else "once"
 
@@ -188,7 +190,7 @@ def _tests(
             got = (
                 None
                 if call.poison and outcome.state
-                else parity.comparable(reference, outcome)[0].get(name)
+                else parity.collect_answer(reference, outcome)[0].get(name)
             )
             arrays, overall = limits_of(trial, name, precision, got, is_lenient)
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}

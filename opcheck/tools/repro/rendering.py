@@ -11,6 +11,7 @@ from opcheck.backends.base import Backend
 from opcheck.core.call import Call
 from opcheck.core.case import ACCUMULATE, REPEAT, SECOND, WRITE
 from opcheck.core.operand import CSR, ROWS
+from opcheck.core.steps import Seed
 from opcheck.tools.repro.kernels import BACKEND, Kernels, slot
 from opcheck.tools.repro.libraries import PARTS, is_a, library_of
 from opcheck.tools.repro.source import Source, indented, quoted
@@ -80,8 +81,8 @@ class _Script:
     def draft(self) -> Draft:
         scene, source, call = self._scene, self._source, self._call
         functions = [*self._functions("", call)]
-        if call.other:
-            functions += self._functions("other_", call.other)
+        if call.others:
+            functions += self._functions("other_", call.others["other"])
         if self._is_by_hand and scene.runs_backward:
             body = indented(self._kernels.backward_body(call))
             functions.append(f"def backward(t, upstream, output):\n{body}")
@@ -171,7 +172,7 @@ class _Script:
             lines.append(f"held = [{BACKEND}.switched(*pair) for pair in TOGGLES.items()]")
             lines.append("for flags in held:\n    flags.__enter__()")
         if _overrides(self._backend, "compile"):
-            for prefix, own in {"": call, "other_": call.other}.items():
+            for prefix, own in {"": call, "other_": call.others.get("other")}.items():
                 arguments = (
                     own and f"{BACKEND}.compile, {prefix}kernel, {source.of([*own.buffers])}"
                 )
@@ -201,7 +202,7 @@ class _Script:
         return f"{function}({kernel or prefix + 'kernel'}, {tensors or prefix + 'inputs()'})"
 
     def _seeding(self) -> list[str]:
-        seed = self._call.seeds[0]
+        seed = next((step.number for step in self._call.steps if isinstance(step, Seed)), None)
         return [] if seed is None else [self._library.seeding(self._source, seed)]
 
     def _compared_runs(self, names: str) -> Iterator[str]:

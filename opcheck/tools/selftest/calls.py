@@ -12,6 +12,7 @@ from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.checks import randomness
 from opcheck.core.call import Call, Outcome
 from opcheck.core.dtypes import Shape
+from opcheck.core.steps import repeat_runs
 from opcheck.judge.bits import describe_differences
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
@@ -132,9 +133,9 @@ def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
         backend.seed(number)
     require_transfers(backend)
     for name in sorted(random, key=lambda name: name != "dropout"):
-        case = randomness.cases(random[name], "float32", "quick")[0].forward_only()
-        call = replace(Evaluation(random[name], case, 0).call, seeds=(1, 1, 2))
-        runs = candidate.variant().execute(call).runs
+        case = randomness.list_cases(random[name], "float32", "quick")[0].forward_only()
+        call = replace(Evaluation(random[name], case, 0).call, steps=repeat_runs([1, 1, 2]))
+        runs = candidate.variant().execute(call).all_runs
         if any(run.error for run in runs):  # a run reports what the kernel does
             continue
         if not np.array_equal(*(run.outputs[0] == 0 for run in runs[:2])):

@@ -80,7 +80,7 @@ def test_generated_kernels_are_right_on_random_graphs(script):
             trial = Trial(op, op.space.case("block", "float32", {"@x": "stepped"}), 0)
             call = replace(trial.evaluation.call, setting={"OPCHECK_FUSION": "1"})
             outcome = execute_call(Emulated(), call)
-            verdict = parity.judged(trial, outcome)
+            verdict = parity.judge_outcome(trial, outcome)
             assert not verdict.findings, (verdict, block.summary(setting=call.setting))
             print(verdict.status, "fused" in outcome.counts)
 

@@ -113,7 +113,7 @@ def test_repeats_on_a_diagonal_are_right(script):
         from opcheck.checks.trial import Trial
         from opcheck.reference.ops import OPS
 
-        [case] = large.cases(OPS["lstm"], "float32", "full")
+        [case] = large.list_cases(OPS["lstm"], "float32", "full")
         few = replace(case.large, tiling=replace(case.large.tiling, counts=(3,)))
         case = OPS["lstm"].space.case("lstm", "float32", {**few.point, "steps": 3, "large": few})
         print(large.run(Trial(OPS["lstm"], case, 0), Emulated()).status)

@@ -24,7 +24,7 @@ ON_JAX = {"arrays": "jax", "device": "cpu", "dtypes": "float32", "level": "quick
 
 def usual(op, **options):
     """The arguments of `check` for the calls at the usual sizes, which compile only once."""
-    first = CHECKS["parity"].cases(OPS[op], "float32", "quick")[0]
+    first = CHECKS["parity"].list_cases(OPS[op], "float32", "quick")[0]
     return ON_JAX | {"where": lambda case: case.params == first.params} | options
 
 
