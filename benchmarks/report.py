@@ -15,9 +15,11 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from time import monotonic
 
+from msgspec import structs
+
 from benchmarks.browser import chromium
+from opcheck.core.files.results import write_merged
 from opcheck.report.reading import read_report
-from opcheck.report.results import write_runs
 from opcheck.report.summary import Summary
 
 STORED = Path(__file__).parents[1] / "reports" / "torch-cuda.jsonl.xz"
@@ -39,8 +41,8 @@ def write_results(run: Summary, count: int, all_fail: bool, path: Path) -> None:
         for head, _, settings in [result.id.rpartition(":")]
     ]
     cases = Counter(f"{result.op}:{result.dtype}" for result in results)
-    plan = {**run.plan, "cases": cases, "toggled": {}, "kernels": {}}
-    write_runs(path, [({**run.header, "plan": plan}, results)], {})
+    plan = structs.replace(run.plan, cases=cases, toggled={}, kernels={})
+    write_merged(path, [(structs.replace(run.header, plan=plan), results)])
 
 
 def plain_table(results: str, page: str) -> None:

@@ -7,11 +7,12 @@ from pathlib import Path
 from rich.console import Console
 
 from opcheck.core.result import Result
+from opcheck.core.result_text import format_failures
 from opcheck.core.wording import abbreviate
 from opcheck.report.changes import KINDS, listed
 from opcheck.report.columns import Column
 from opcheck.report.overall import Report
-from opcheck.report.summary import CLEAN, examples
+from opcheck.report.summary import CLEAN
 from opcheck.runner.second_opinion import LIBRARIES
 
 MOST_CHANGES = 40
@@ -21,7 +22,7 @@ def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> i
     """Print the report, and return the exit status."""
     for column in report.columns:
         print(f"{column.label}: {', '.join(map(' '.join, column.environment.items()))}")
-    for text in filter(None, [*report.first_errors, examples(report.new_failures)]):
+    for text in filter(None, [*report.first_errors, format_failures(report.new_failures)]):
         print(f"\n{text}\n")
     print_changes(report, MOST_CHANGES)
     print(*report.closing_lines(), f"report: {page}", sep="\n")

@@ -1,4 +1,4 @@
-"""Holds back Python's garbage collector."""
+"""Pauses Python's garbage collector."""
 
 import gc
 from collections.abc import Iterator
@@ -6,7 +6,7 @@ from contextlib import contextmanager
 
 
 @contextmanager
-def no_collections() -> Iterator[None]:
+def gc_disabled() -> Iterator[None]:
     was_enabled = gc.isenabled()
     gc.disable()
     try:
@@ -17,9 +17,9 @@ def no_collections() -> Iterator[None]:
 
 
 @contextmanager
-def lasting() -> Iterator[None]:
-    """No collection runs inside, and no later one walks what exists by its end."""
-    with no_collections():
+def gc_frozen() -> Iterator[None]:
+    """Disable the collector, and on exit exempt all live objects from later collections."""
+    with gc_disabled():
         try:
             yield
         finally:

@@ -1,16 +1,26 @@
 """The verdict on one case, for one backend and one check."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from enum import StrEnum
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
+from msgspec import Meta
+
+from opcheck.core.errors import unknown_name
+from opcheck.core.files.validation import Count, Finite, convert
+
+# A gradient is named after its tensor, with these prefixes.
 GRADIENT = "grad."
 SECOND_GRADIENT = GRADIENT * 2
 # A relative error beyond this is garbage, which differs from run to run.
 GARBAGE = 1e3
 # An answer with more than this share of its elements lost is no better than zeros.
 MOSTLY = 0.5
+# One sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.
+CANCELLED = 1 / 64
+# The largest error of an element in each bar of a histogram, as a multiple of its allowance.
+HISTOGRAM_BOUNDS = tuple(2.0**exponent for exponent in range(-5, 9))
 SYMPTOMS = (
     "value",
     "nonfinite",
@@ -34,7 +44,7 @@ SYMPTOMS = (
 
 
 class Status(StrEnum):
-    """From the worst to the least informative."""
+    """A case's outcome. The members go from the worst to the least informative."""
 
     CRASH = "crash"
     FAIL = "fail"
@@ -64,13 +74,22 @@ UNTELLING_STATUSES = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
 _STRICTLY_WRONG = (*WRONG_STATUSES, Status.IMPRECISE)
 
 
+# An observed integer stays one, and must be small enough to be printed as a float.
+Observation = str | Annotated[int, Meta(ge=0, le=2**63 - 1)] | Finite
+
+
 @dataclass(frozen=True)
 class Picture:
     """Where a tensor's errors lie, and how large they are. docs/results.md gives the scales."""
 
-    shape: Sequence[int]
+    shape: Sequence[Count]
     map: Sequence[str]
-    histogram: Sequence[int]
+    histogram: Sequence[Count]
+
+    def count_wrong(self, allowances: float = 1) -> tuple[int, int]:
+        """Return how many elements err by over so many allowances, and how many there are."""
+        first_bar = HISTOGRAM_BOUNDS.index(allowances) + 1
+        return sum(self.histogram[first_bar:]), sum(self.histogram)
 
 
 @dataclass(frozen=True)
@@ -79,64 +98,67 @@ class Finding:
 
     error: the largest relative error, which a known issue's ceiling bounds.
     lost: the share of the elements that are no nearer to their exact values than zero is.
-    budget_under: the share of its budget that it uses under each precision of a known issue.
-    rejudge: computes that, from the fields of the precision to change. Results do not keep it.
+    budget_under: the share of its budget that the tensor uses under each known issue's precision.
+    rejudge: computes such a share, from the fields of `Precision` to change. It is never stored.
     """
 
     tensor: str
     symptom: str
     text: str
-    error: float | None = None
+    error: Finite | None = None
     picture: Picture | None = field(default=None, repr=False, compare=False)
-    lost: float | None = None
-    budget_under: Mapping[str, float] | None = field(default=None, compare=False)
+    lost: Finite | None = None
+    budget_under: Mapping[str, Finite] | None = field(default=None, compare=False)
     rejudge: Callable[[Mapping[str, Any]], float] | None = field(
         default=None, repr=False, compare=False
     )
 
     @property
     def kind(self) -> tuple[str, str]:
-        """Its tensor and symptom. Whether garbage happens to be finite tells nothing."""
+        """The tensor and the symptom. A NaN counts as a wrong value, as garbage may be either."""
         return self.tensor, "value" if self.symptom == "nonfinite" else self.symptom
 
-    def to_json(self) -> dict[str, Any]:
-        fields = {key: value for key, value in vars(self).items() if value is not None}
-        return fields | ({"picture": vars(self.picture)} if self.picture else {})
+    @property
+    def first_line(self) -> str:
+        """The part of the text that a known issue's `messages` are matched against."""
+        return self.text.strip().partition("\n")[0]
 
-    @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Finding":
-        picture = fields.get("picture")
-        typed: dict[str, Any] = {"picture": picture and Picture(**picture)}
-        return cls(**fields | typed)
+    def to_json(self) -> dict[str, Any]:
+        stored = {key: value for key, value in vars(self).items() if value is not None}
+        return stored | ({"picture": vars(self.picture)} if self.picture else {})
 
 
 @dataclass(frozen=True, kw_only=True)
 class Verdict:
-    """observed: properties that are neither right nor wrong.
+    """What a check concludes about one case.
 
-    counts: what a block's run did.
+    observed: properties that are neither right nor wrong, such as whether the bits repeat.
+    counts: what a block's run did, such as its kernel launches.
     judged, unjudged: the tensors that this case could have shown to be wrong, and why it could
         not for the others. A tensor whose answer is all zeros or all ones is in neither.
-    diagnose: gives the opening of the note. It is costly, so a known failure goes without.
+    diagnose: looks for a failure's cause. That is costly, so a known failure goes without.
     """
 
     status: Status
-    budget_used: float | None = None
+    budget_used: Finite | None = None
     findings: tuple[Finding, ...] = ()
     note: str | None = None
-    observed: Mapping[str, str | float] | None = None
-    counts: Mapping[str, int] | None = None
-    judged: Sequence[str] = ()
-    unjudged: Mapping[str, str] | None = None
+    observed: Mapping[str, Observation] | None = None
+    counts: Mapping[str, Count] | None = None
+    judged: tuple[str, ...] = ()
+    unjudged: Mapping[str, Unjudged] | None = None
     diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 
-    def diagnosed(self, wanted: bool = True) -> Self:
+    def with_diagnosis(self, wanted: bool = True) -> Self:
+        """Return a copy without `diagnose`, whose answer opens the note if it is wanted."""
         lines = [self.diagnose() if self.diagnose and wanted else None, self.note]
         return replace(self, note="\n".join(filter(None, lines)) or None, diagnose=None)
 
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Verdict):
+    """A verdict, and the case that it is about. Its fields are a line of the results file."""
+
     id: str
     op: str
     backend: str
@@ -146,32 +168,35 @@ class Result(Verdict):
     known: str | None = None
     rerun: str | None = None
     # Only a saved find has a seed of its own.
-    find_seed: int | None = None
+    find_seed: Count | None = None
     # Whether the library's own float64 code sides with the reference. None if it was not asked.
     confirmed: bool | None = None
     # The time from the worker's previous result to this one.
-    seconds: float | None = field(default=None, repr=False, compare=False)
+    seconds: Finite | None = field(default=None, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        fields = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
+        stored = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
         if self.findings:
-            fields["findings"] = [finding.to_json() for finding in self.findings]
-        return fields
+            stored["findings"] = [finding.to_json() for finding in self.findings]
+        return stored
 
     @classmethod
-    def from_json(cls, fields: dict[str, Any]) -> "Result":
-        findings = tuple(map(Finding.from_json, fields.get("findings") or ()))
-        typed: dict[str, Any] = {"status": Status(fields["status"]), "findings": findings}
-        typed["judged"] = tuple(fields.get("judged", ()))
-        return cls(**fields | typed)
+    def from_json(cls, stored: dict[str, Any]) -> Self:
+        """Validate a parsed line of the results file, and return its result."""
+        result = convert(stored, cls, "the result")
+        _refuse_unknown_keys(stored, Result)
+        for finding in stored.get("findings", ()):
+            _refuse_unknown_keys(finding, Finding)
+            _refuse_unknown_keys(finding.get("picture") or {}, Picture)
+        return result
 
     @property
     def settings(self) -> str:
-        """The last part of its id."""
+        """The last part of the id, such as "rows=5,cols=19"."""
         return self.id.rpartition(":")[2]
 
     def fails(self, strict: bool = False) -> bool:
-        """Whether this result makes a run fail."""
+        """True if this result makes a run fail."""
         return self.status in (_STRICTLY_WRONG if strict else WRONG_STATUSES) and not self.known
 
     @property
@@ -185,6 +210,15 @@ class Result(Verdict):
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())
         return f"{self.status.upper()} {self.id}{body}"
+
+
+_KEYS = {kind: {each.name for each in fields(kind)} for kind in (Result, Finding, Picture)}
+
+
+def _refuse_unknown_keys(stored: dict[str, Any], kind: type[Any]) -> None:
+    """Refuse a mistyped key, which msgspec passes over when it reads a dataclass."""
+    if not stored.keys() <= _KEYS[kind]:
+        raise unknown_name("key", min(stored.keys() - _KEYS[kind])[:80], sorted(_KEYS[kind]))
 
 
 def checked_something(results: Sequence[Result]) -> bool:

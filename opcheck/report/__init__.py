@@ -1,1 +1,1 @@
-"""Known issues, the results file, the closing summary and the HTML page."""
+"""Reads results files, gives the verdict on them, and writes the page, JUnit and Markdown."""

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from opcheck.core.errors import UsageError
-from opcheck.report.folder import require_replaceable
-from opcheck.report.results import BASELINE_FILE, RESULTS_FILE, write_merge
+from opcheck.core.files.folder import BASELINE_FILE, RESULTS_FILE, require_replaceable
+from opcheck.core.files.results import write_merged
 from opcheck.report.summary import Summary
 
 
@@ -38,7 +38,7 @@ class Baseline:
                 draft.replace(kept)
                 results.unlink()
             elif self.searched and self.searched.samefile(folder):
-                write_merge(kept, self.runs)
+                write_merged(kept, [(run.header, run.results) for run in self.runs])
             elif self._would_grow_by(folder) and not self._find_among_files(kept):
                 raise UsageError(
                     f"{folder} lies in the baseline {self.searched}, so this run would become "

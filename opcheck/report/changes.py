@@ -11,10 +11,11 @@ from opcheck.core.result import (
     Status,
     Unjudged,
 )
+from opcheck.core.result_text import get_label, interleave
 from opcheck.core.wording import abbreviate
 from opcheck.report.columns import Column
 from opcheck.report.growth import EarlierErrors, describe_shares, has_grown_within_budget
-from opcheck.report.summary import NOT_RUN, label_of, spread_over_ops
+from opcheck.report.summary import NOT_RUN
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
 _COMPARING_BITS = ("toggles", "determinism", "memory", "replay")
@@ -43,7 +44,7 @@ class Change(NamedTuple):
     @property
     def text(self) -> str:
         """From what to what."""
-        sides = [label_of(side) if side else NOT_RUN for side in (self.old, self.new)]
+        sides = [get_label(side) if side else NOT_RUN for side in (self.old, self.new)]
         return ", ".join(filter(None, [" -> ".join(sides), self.detail]))
 
 
@@ -68,7 +69,7 @@ def counts_of(changes: Sequence[Change]) -> str:
 
 def listed(changes: Sequence[Change], kind: str, most: int | None) -> tuple[list[Change], int]:
     """Some of that kind, regressions first and each op before any op's second, and their count."""
-    own = spread_over_ops([c for c in changes if c.kind == kind], lambda c: (c.column, c.result.op))
+    own = interleave([c for c in changes if c.kind == kind], lambda c: (c.column, c.result.op))
     return sorted(own, key=lambda change: not change.is_regression)[:most], len(own)
 
 
@@ -84,7 +85,7 @@ def _counterpart(column: Column, old: Sequence[Column]) -> Column | None:
 
 def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
     before = {(result.id, result.find_seed): result for result in (old.results if old else ())}
-    has_same_data = old is not None and old.run.plan["seed"] == new.run.plan["seed"]
+    has_same_data = old is not None and old.run.plan.seed == new.run.plan.seed
     garbage = {_call_of(result) for result in before.values() if _is_garbage(result)}
     erratic = {call[:3] for call in garbage}
     errors = EarlierErrors(before.values())
@@ -101,8 +102,8 @@ def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
                 yield change
     # A case that has become a saved find, or has ceased to be one, still runs.
     ran = {result.id for result in new.results} if before else set()
-    shards, cases = new.run.shards, new.run.plan["cases"]
-    elsewhere = set(shards["items"]) - cases.keys() if shards else set()
+    shards, cases = new.run.shards, new.run.plan.cases
+    elsewhere = set(shards.items) - cases.keys() if shards else set()
     for result in before.values():
         is_elsewhere = result.id in ran or f"{result.op}:{result.dtype}" in elsewhere
         if _was_checked(result) and not is_elsewhere:

@@ -8,7 +8,8 @@ from functools import cached_property, partial
 
 from opcheck.core.coverage import Coverage
 from opcheck.core.result import Result
-from opcheck.report.summary import NOT_RUN, Summary, counted
+from opcheck.core.result_text import count_labels
+from opcheck.report.summary import NOT_RUN, Summary
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class Column:
 
     @property
     def environment(self) -> Mapping[str, str]:
-        return self.run.environment_of(self.backend)
+        return self.run.get_environment(self.backend)
 
     @property
     def coverage(self) -> Coverage:
@@ -31,21 +32,22 @@ class Column:
 
     @property
     def strict(self) -> bool:
-        return self.run.plan["strict"]
+        return self.run.plan.strict
 
     @property
     def scope(self) -> str:
         """Its plan, in a few words."""
         plan = self.run.plan
-        words = [f"{key} {plan[key]}" for key in ("level", "sample", "seed") if plan.get(key)]
-        words += ["strict"] * plan["strict"]
-        return ", ".join(words + [f"under {plan.get('sanitizer')}"] * bool(plan.get("sanitizer")))
+        values = {"level": plan.level, "sample": plan.sample, "seed": plan.seed}
+        words = [f"{key} {value}" for key, value in values.items() if value]
+        words += ["strict"] * plan.strict + [f"under {plan.sanitizer}"] * bool(plan.sanitizer)
+        return ", ".join(words)
 
     @cached_property
     def varying(self) -> set[tuple[str, str | None]]:
         """The ops and kernels that it declares to vary, and the blocks that hold such an op."""
-        globs = self.run.plan.get("nondeterministic", {}).get(self.backend, ())
-        graphs = self.run.header.get("graphs", {})
+        globs = self.run.plan.nondeterministic.get(self.backend, ())
+        graphs = self.run.header.graphs
 
         def varies(op: str, kernel: str | None) -> bool:
             nodes = set(re.findall(r" = (\w+)\(", graphs.get(op, {}).get("", "")))
@@ -60,11 +62,11 @@ class Column:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        return with_not_run(counted(self.results), self.planned)
+        return with_not_run(count_labels(self.results), self.planned)
 
     @cached_property
     def planned(self) -> int:
-        return sum(count for place, count in self.run.due.items() if place[1] == self.backend)
+        return sum(count for place, count in self.run.planned.items() if place[1] == self.backend)
 
 
 def with_not_run(counts: dict[str, int], planned: int) -> dict[str, int]:
@@ -91,10 +93,10 @@ def _marks(backend: str, runs: Sequence[Summary]) -> list[str]:
 
 def _facts(backend: str, first: Summary) -> Iterator[Callable[[Summary], str]]:
     def of_backend(key: str, run: Summary) -> str:
-        return f"{key} {run.environment_of(backend).get(key)}".removeprefix("device ")
+        return f"{key} {run.get_environment(backend).get(key)}".removeprefix("device ")
 
     def of_plan(key: str, run: Summary) -> str:
-        return f"{key} {run.plan.get(key)}"
+        return f"{key} {getattr(run.plan, key)}"
 
-    yield from (partial(of_backend, key) for key in ("device", *first.environment_of(backend)))
+    yield from (partial(of_backend, key) for key in ("device", *first.get_environment(backend)))
     yield from (partial(of_plan, key) for key in ("level", "seed", "sample"))

@@ -4,8 +4,8 @@ from collections import defaultdict
 from typing import NamedTuple
 
 from opcheck.core.result import Result
+from opcheck.core.result_text import get_label, sort_worst_first
 from opcheck.report.overall import Report
-from opcheck.report.summary import label_of, worst_first
 
 TIERS = NEW, OLD, KNOWN, IMPRECISE = (
     "New failures",
@@ -48,7 +48,7 @@ class Group(NamedTuple):
 
     @property
     def labels(self) -> list[str]:
-        return list(dict.fromkeys(map(label_of, self.results)))
+        return list(dict.fromkeys(map(get_label, self.results)))
 
     @property
     def dtypes(self) -> list[str]:
@@ -74,6 +74,6 @@ def grouped_failures(report: Report) -> dict[str, list[Group]]:
     tiers: dict[str, list[Group]] = defaultdict(list)
     for number, key in enumerate(sorted(members, key=lambda k: (TIERS.index(k[0]), k))):
         tiers[key[0]].append(
-            Group(number, *key[1:], worst_first(members[key]), list(backends[key]))
+            Group(number, *key[1:], sort_worst_first(members[key]), list(backends[key]))
         )
     return dict(tiers)

@@ -7,9 +7,10 @@ from functools import cached_property
 from opcheck.core.coverage import Shortfall
 from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
+from opcheck.core.result_text import count_labels, format_label_counts, get_label
 from opcheck.report.columns import Column, with_not_run
 from opcheck.report.overall import Report
-from opcheck.report.summary import NOT_RUN, counted, label_of, text_of
+from opcheck.report.summary import NOT_RUN
 
 # An op, and one of its kernels or None for all of them.
 Row = tuple[str, str | None]
@@ -29,7 +30,7 @@ class Cell:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        return with_not_run(counted(self.results), self.planned)
+        return with_not_run(count_labels(self.results), self.planned)
 
     @cached_property
     def label(self) -> str:
@@ -45,7 +46,7 @@ class Cell:
     @property
     def share(self) -> float | None:
         """The most budget that a case with its label used."""
-        shares = (r.budget_used for r in self.results if label_of(r) == self.label)
+        shares = (r.budget_used for r in self.results if get_label(r) == self.label)
         return max((share for share in shares if share is not None), default=None)
 
     @property
@@ -59,7 +60,7 @@ class Cell:
         if self.is_missing:
             return "not run: its shard is missing"
         lacking = (f"not checked: {each.subject}" for each in self.unjudged if each.subject)
-        return "; ".join([text_of(self.counts), *lacking])
+        return "; ".join([format_label_counts(self.counts), *lacking])
 
 
 class Grid:
@@ -93,10 +94,10 @@ class Grid:
             return [self._cells[op, each][column, dtype] for each in dict.fromkeys((None, kernel))]
 
         run = column.run
-        for item in run.shards["items"] if run.shards and shows_missing else ():
+        for item in run.shards.items if run.shards and shows_missing else ():
             op, _, dtype = item.rpartition(":")
-            self._cells[op, None][column, dtype].is_missing = item not in run.plan["cases"]
-        for (op, backend, kernel, dtype), count in run.due.items():
+            self._cells[op, None][column, dtype].is_missing = item not in run.plan.cases
+        for (op, backend, kernel, dtype), count in run.planned.items():
             for cell in cells_of(op, kernel, dtype) if backend == column.backend and count else ():
                 cell.planned += count
         for result in column.results:

@@ -11,8 +11,8 @@ _GROWTH = 2
 _GROWTH_OVER_WORST = 4
 # Correct rounding alone uses up to a ninth of a budget, by the luck of the data.
 _LEAST_SHARE = 0.25
-# The first bars of a histogram whose elements are over their allowance, and over 4 times that.
-_BAR_OVER, _BAR_FAR_OVER = 6, 8
+# An element is far off if it errs by over this many allowances.
+_FAR_OFF = 4
 
 
 class EarlierErrors:
@@ -66,9 +66,9 @@ def _describe_extent(old: Finding, new: Finding, peers: Sequence[Finding], facto
     was_inaccurate = all(p.symptom == "value" and (p.error or 1) < 1 and not p.lost for p in peers)
     if was_inaccurate and new.symptom == "nonfinite":
         return f"from a relative error of {old.error:.2g} to NaN or infinity"
-    most = max(_count_wrong(peer, _BAR_OVER) for peer in peers)
-    if old.picture and _count_wrong(new, _BAR_FAR_OVER) > factor * max(most, 1):
-        counts = (_count_wrong(side, _BAR_OVER) for side in (old, new))
+    most = max(_count_wrong(peer) for peer in peers)
+    if old.picture and _count_wrong(new, _FAR_OFF) > factor * max(most, 1):
+        counts = (_count_wrong(side) for side in (old, new))
         return "from {:,} wrong elements to {:,}".format(*counts)
     lost = max(peer.lost or 0 for peer in peers)
     if old.lost is not None and (new.lost or 0) > max(MOSTLY, factor * lost):
@@ -76,5 +76,5 @@ def _describe_extent(old: Finding, new: Finding, peers: Sequence[Finding], facto
     return ""
 
 
-def _count_wrong(finding: Finding, first_bar: int) -> int:
-    return sum(finding.picture.histogram[first_bar:]) if finding.picture else 0
+def _count_wrong(finding: Finding, allowances: float = 1) -> int:
+    return finding.picture.count_wrong(allowances)[0] if finding.picture else 0

@@ -6,11 +6,12 @@ from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
 from opcheck.core.result import UNTELLING_STATUSES
+from opcheck.core.result_text import format_failures, format_label_counts
 from opcheck.report.changes import Change
 from opcheck.report.grid import Cell, Grid
 from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
-from opcheck.report.summary import NOT_RUN, examples, text_of
+from opcheck.report.summary import NOT_RUN
 
 _NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
@@ -66,11 +67,11 @@ def _outcome(
 ) -> Element:
     if new := [result for result in cell.results if id(result) in report.new_ones]:
         outcome = Element("failure", message=cell.text)
-        outcome.text = examples(new, _EXAMPLES)[:_LONGEST]
+        outcome.text = format_failures(new, _EXAMPLES)[:_LONGEST]
     elif NOT_RUN in (cell.label, *cell.counts):
         outcome = Element("error", message=cell.text)
     elif cell.unjudged:
-        outcome = Element("failure", message=f"not checked: {text_of(cell.counts)}")
+        outcome = Element("failure", message=f"not checked: {format_label_counts(cell.counts)}")
         outcome.text = "\n".join(each.describe(ADVICE) for each in cell.unjudged)[:_LONGEST]
     elif regressions:
         outcome = Element("failure", message=f"worse than the baseline: {cell.text}")

@@ -1,4 +1,4 @@
-"""The lines of a JSONL file, however it was packed, saved or cut off."""
+"""Reads the lines of a JSONL file that may be compressed, in a zip archive, or cut off."""
 
 import bz2
 import gzip
@@ -8,100 +8,94 @@ import lzma
 import zipfile
 import zlib
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack
 from pathlib import Path
-from typing import IO, Any
+from typing import Any
 
 from opcheck.core.errors import UsageError
-from opcheck.core.userfiles import encoding_of
 
 MAX_LINE, MAX_SIZE = 2**26, 2**32
-# Stands for the line, and all after it, at which a file is cut off.
-CUT = object()
-_PACKERS: dict[bytes, Callable[..., Any]] = {
+SUFFIXES = (".jsonl", ".jsonl.xz", ".jsonl.gz", ".jsonl.bz2")
+_DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\xfd7zXZ": lzma.open,
     b"\x1f\x8b": gzip.open,
     b"BZh": bz2.open,
 }
 _ZIP, _ZSTD = b"PK\x03\x04", b"\x28\xb5\x2f\xfd"
-_DAMAGE = (
-    OSError,
-    lzma.LZMAError,
-    zlib.error,
-    zipfile.BadZipFile,
-    NotImplementedError,
-    RuntimeError,
+# zipfile raises RuntimeError for an encrypted member or an unknown method.
+_UNPACKING_ERRORS = (OSError, RuntimeError, lzma.LZMAError, zlib.error, zipfile.BadZipFile)
+# A key whose value is null counts as left out.
+_DECODER = json.JSONDecoder(
+    object_hook=lambda table: (
+        {k: v for k, v in table.items() if v is not None} if None in table.values() else table
+    )
 )
 
-Lines = Iterator[tuple[int, Any]]
+
+class CutOff(Exception):
+    """The file ends early. The argument is the number of the first line that is not whole."""
 
 
-def documents_in(path: Path) -> Iterator[Lines]:
-    """The file's own lines, with their numbers, or those of each JSONL file in a zip archive."""
+def open_members(path: Path) -> Iterator[Any]:
+    """Open the file itself or, if it is a zip archive, each JSONL file in it, as bytes."""
     try:
-        file = path.open("rb")
+        with path.open("rb") as file:
+            if not file.peek(8).startswith(_ZIP):
+                yield file
+                return
+            with zipfile.ZipFile(file) as archive:
+                names = [n for n in archive.namelist() if "__MACOSX" not in n]
+                if not (names := [name for name in names if name.endswith(SUFFIXES)]):
+                    raise UsageError("the archive holds no .jsonl file")
+                yield from map(archive.open, names)
     except OSError as error:
         raise UsageError(f"cannot read it: {error.strerror}") from None
-    with file, ExitStack() as cleanup:
-        if not file.peek(8).startswith(_ZIP):
-            yield _parsed(file)
-            return
-        try:
-            archive = cleanup.enter_context(zipfile.ZipFile(file))
-            names = [n for n in archive.namelist() if is_jsonl(n) and "__MACOSX" not in n]
-            members = [cleanup.enter_context(archive.open(name)) for name in names]
-        except _DAMAGE as error:
-            raise UsageError(f"cannot unpack it: {error}") from None
-        if not members:
-            raise UsageError("the archive holds no .jsonl file")
-        yield from map(_parsed, members)
+    except _UNPACKING_ERRORS as error:
+        raise UsageError(f"cannot unpack it: {error}") from None
 
 
-def is_jsonl(name: str) -> bool:
-    return name.endswith((".jsonl", ".jsonl.xz", ".jsonl.gz", ".jsonl.bz2"))
-
-
-def _parsed(file: Any) -> Lines:
-    lines = _lines(file)
+def parse_lines(file: Any) -> Iterator[tuple[int, Any]]:
+    """Yield each line's number and JSON value. Raise CutOff if the last line is not whole."""
+    lines = _read_lines(file)
     for number, line in lines:
         try:
-            yield number, CUT if line is None else json.loads(line.lstrip("\ufeff"))
+            yield number, _DECODER.decode(line)
         except RecursionError:
             raise UsageError(f"line {number} is nested too deeply to be a result") from None
         except ValueError as error:
-            assert line is not None
-            if not line.lstrip("\ufeff \t").startswith(("{", "\0")) or next(lines, None):
-                raise UsageError(
-                    f"line {number} is damaged or is no JSON ({str(error).partition(':')[0]}). "
-                    "Each line must be one whole object, as opcheck wrote it"
-                ) from None
-            yield number, CUT
+            # After a power cut, the end of a file may be zeros.
+            if line.lstrip().startswith(("{", "\0")) and next(lines, None) is None:
+                raise CutOff(number) from None
+            raise UsageError(
+                f"line {number} is damaged or is no JSON ({str(error).partition(':')[0]}). "
+                "Each line must be one whole object, as opcheck wrote it"
+            ) from None
 
 
-def _lines(file: Any) -> Iterator[tuple[int, str | None]]:
-    """None, if a compressed file ends early."""
+def _read_lines(file: Any) -> Iterator[tuple[int, str]]:
+    """Yield the number and the text of each line that is not blank."""
     number = size = 0
     try:
-        text = _decoded(file)
-        while line := text.readline(MAX_LINE + 1):
-            number, size = number + 1, size + len(line)
-            if len(line) > MAX_LINE or size > MAX_SIZE:
-                raise UsageError(
-                    f"it is over the limit of {MAX_SIZE:,} characters, or {MAX_LINE:,} in a line"
-                )
-            if not line.isspace():
-                yield number, line
+        file = _decompress(file)
+        encoding = json.detect_encoding(file.peek(8))
+        with io.TextIOWrapper(file, encoding, errors="replace") as text:
+            while line := text.readline(MAX_LINE + 1):
+                number, size = number + 1, size + len(line)
+                if len(line) > MAX_LINE or size > MAX_SIZE:
+                    limits = f"{MAX_SIZE:,} characters, or {MAX_LINE:,} in a line"
+                    raise UsageError(f"it is over the limit of {limits}")
+                if not line.isspace():
+                    yield number, line.lstrip("\ufeff")  # `cat` leaves each file's BOM in
     except EOFError:
-        yield number + 1, None
-    except _DAMAGE as error:
+        raise CutOff(number + 1) from None
+    except _UNPACKING_ERRORS as error:
         raise UsageError(f"it is damaged after line {number}: {error}") from None
 
 
-def _decoded(file: Any) -> IO[str]:
+def _decompress(file: Any) -> Any:
     start = file.peek(8)
     if start.startswith(_ZSTD):
         raise UsageError("it is packed with zstd. Unpack it first, or use xz, gzip, bzip2 or zip")
-    file = next(
-        (unpack(file) for magic, unpack in _PACKERS.items() if start.startswith(magic)), file
-    )
-    return io.TextIOWrapper(file, encoding_of(file.peek(8)), errors="replace")
+    for magic, decompress in _DECOMPRESSORS.items():
+        if start.startswith(magic):
+            return decompress(file)
+    return file

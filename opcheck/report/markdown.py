@@ -3,11 +3,12 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from opcheck.core.result_text import interleave
 from opcheck.core.wording import abbreviate
 from opcheck.report.changes import KINDS, NEW, listed
 from opcheck.report.failures import Group
 from opcheck.report.overall import Report
-from opcheck.report.summary import SIGNS, spread_over_ops
+from opcheck.report.summary import SIGNS
 
 # Together these keep it within the 65,536 characters of a comment on GitHub.
 _MOST_GROUPS, _MOST_CHANGES, _MOST_COLUMNS = 15, 10, 20
@@ -22,7 +23,7 @@ def markdown_of(report: Report, new: list[Group]) -> str:
         parts += ["### Not checked", _fenced("\n".join(report.omissions), _LONGEST_LIST)]
     if new:
         parts.append(f"### New failures: {len(report.new_failures):,}")
-    for group in spread_over_ops(new, lambda group: group.op)[:_MOST_GROUPS]:
+    for group in interleave(new, lambda group: group.op)[:_MOST_GROUPS]:
         title = f"{_code(group.op)}, {_code(group.symptoms)}: {len(group.results):,}"
         parts += [
             f"{title} on {_code(abbreviate(group.backends))}",

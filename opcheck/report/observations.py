@@ -67,7 +67,7 @@ class Effect(NamedTuple):
         return "; ".join(str(word) for word in words if word) or nothing
 
 
-def observations(results: Sequence[Result]) -> list[str]:
+def list_observations(results: Sequence[Result]) -> list[str]:
     habits, groups = habits_in(results), defaultdict(list)
     for habit in sorted((habit for habit in habits if habit.varies), key=lambda h: h.words):
         groups[habit.words].append(f"{habit.op} ({', '.join(habit.tensors)})")

@@ -33,7 +33,7 @@ def summarise_unjudged(column: Column) -> str | None:
 
 def summarise_left_out(columns: Sequence[Column]) -> list[str]:
     """Give the sentences that follow a clean verdict."""
-    dropped = dict.fromkeys(name for column in columns for name in column.run.dropped)
+    dropped = dict.fromkeys(name for column in columns for name in column.run.header.dropped)
     return [f"Not run here: {', '.join(dropped)}"] * bool(dropped) + [
         f"Left out on {column.label}: {_name_first(column.coverage.not_offered)}"
         for column in columns
@@ -43,7 +43,7 @@ def summarise_left_out(columns: Sequence[Column]) -> list[str]:
 
 def list_omissions(columns: Sequence[Column]) -> list[str]:
     """Give a line, with the reason, for each dropped backend and for all that went unjudged."""
-    dropped = (pair for column in columns for pair in column.run.dropped.items())
+    dropped = (pair for column in columns for pair in column.run.header.dropped.items())
     lines = [f"not run: {name}: {reason}" for name, reason in dict.fromkeys(dropped)]
     for column in columns:
         unjudged = [shortfall.describe(ADVICE) for shortfall in column.coverage.unjudged]

@@ -3,24 +3,25 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from opcheck.core.userfiles import replacing
-from opcheck.report.failures import NEW, grouped_failures
-from opcheck.report.folder import is_merge, require_replaceable
-from opcheck.report.grid import Grid
-from opcheck.report.junit import junit_of
-from opcheck.report.markdown import markdown_of
-from opcheck.report.overall import Report
-from opcheck.report.page import page_of
-from opcheck.report.results import (
+from opcheck.core.files.editable import open_atomically
+from opcheck.core.files.folder import (
     JUNIT_FILE,
     MARKDOWN_FILE,
     MERGED_FILE,
     PAGE_FILE,
     RESULTS_FILE,
-    write_merge,
+    TIMINGS_FILE,
+    is_merge,
+    require_replaceable,
 )
+from opcheck.core.files.results import write_merged
+from opcheck.report.failures import NEW, grouped_failures
+from opcheck.report.grid import Grid
+from opcheck.report.junit import junit_of
+from opcheck.report.markdown import markdown_of
+from opcheck.report.overall import Report
+from opcheck.report.page import page_of
 from opcheck.report.searching import is_searched
-from opcheck.report.timings import TIMINGS_FILE
 
 
 def publish(report: Report, folder: Path) -> None:
@@ -32,7 +33,7 @@ def publish(report: Report, folder: Path) -> None:
     }
     require_replaceable(folder, texts)  # one may have appeared during the run
     for name, text in texts.items():
-        with replacing(folder / name, "the report") as file:
+        with open_atomically(folder / name, "the report") as file:
             file.write(text.encode(errors="replace"))
 
 
@@ -57,5 +58,5 @@ def store(report: Report, folder: Path, named: Sequence[Path], files: Sequence[P
     is_taken = results.exists() and not is_merge(results)
     target = merged if is_taken or is_in_input else results
     require_replaceable(folder, [target.name])
-    write_merge(target, report.runs)
+    write_merged(target, [(run.header, run.results) for run in report.runs])
     return target

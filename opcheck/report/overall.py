@@ -4,21 +4,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
+from opcheck.core.known.matching import describe_stale
 from opcheck.core.result import Result, checked_something
+from opcheck.core.result_text import format_counts
 from opcheck.report.baseline import Baseline
 from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
 from opcheck.report.columns import Column, columns_of
-from opcheck.report.observations import observations
+from opcheck.report.observations import list_observations
 from opcheck.report.omissions import list_omissions, summarise_left_out, summarise_unjudged
-from opcheck.report.summary import (
-    CLEAN,
-    INCOMPLETE,
-    SHRINK_HINT,
-    WRONG,
-    Summary,
-    counts_text,
-    stale_text,
-)
+from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, Summary
 from opcheck.report.timings import Bench
 
 _MOST_ERRORS = _MOST_STALE = 3
@@ -43,6 +37,10 @@ class Report:
         return (
             changes_between(columns_of(self.baseline.runs), self.columns) if self.baseline else []
         )
+
+    @cached_property
+    def regressions(self) -> list[Change]:
+        return [change for change in self.changes if change.is_regression]
 
     @cached_property
     def planned(self) -> int:
@@ -90,8 +88,8 @@ class Report:
             problems.append(f"{len(self.failures):,} of {self.planned:,} cases failed")
         problems += filter(None, map(summarise_unjudged, self.columns))
         for run in self.runs:
-            stale = run.stale("own") if self.minds_stale_entries else ()
-            problems += map(stale_text, stale[:_MOST_STALE])
+            stale = run.stale.own if self.minds_stale_entries else ()
+            problems += map(describe_stale, stale[:_MOST_STALE])
             if rest := len(stale[_MOST_STALE:]):
                 problems.append(f"{rest:,} more known issues no longer occur")
         return problems
@@ -116,7 +114,7 @@ class Report:
             text += f", where {len(self.failures):,} failed too" if self.failures else ""
         if shards := self.runs[0].shards:
             is_idle = not all(checked_something(column.results) for column in self.columns)
-            text += f", in shard {shards['held'][0]}/{shards['of']}"
+            text += f", in shard {shards.held[0]}/{shards.of}"
             text += ", which checked nothing on some backend" if is_idle else ""
             text += ". `opcheck report` gives the verdict on all shards"
         return ". ".join([text, *summarise_left_out(self.columns)])
@@ -129,7 +127,7 @@ class Report:
     def closing_lines(self) -> list[str]:
         lines = []
         for column in self.columns:
-            lines.append(f"{column.label}: {counts_text(column.results)}")
-            lines += [f"  {text}" for text in observations(column.results)]
+            lines.append(f"{column.label}: {format_counts(column.results)}")
+            lines += [f"  {text}" for text in list_observations(column.results)]
         lines += [line for run in self.runs for line in run.notes] + self.omissions
         return lines + [SHRINK_HINT] * bool(self.new_failures)

@@ -1,17 +1,21 @@
-"""Which files a folder stands for, when a user names it as results."""
+"""Finds the results files in the folders that a user names."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from opcheck.core.errors import UsageError
-from opcheck.report.folder import is_merge
-from opcheck.report.lines import is_jsonl
-from opcheck.report.results import BASELINE_FILE, MERGED_FILE, RESULTS_FILE
-from opcheck.report.timings import TIMINGS_FILE
+from opcheck.core.files.folder import (
+    BASELINE_FILE,
+    MERGED_FILE,
+    RESULTS_FILE,
+    TIMINGS_FILE,
+    is_merge,
+)
+from opcheck.report.lines import SUFFIXES
 
 
-def files_at(paths: Iterable[Path], out: Path | None = None) -> list[Path]:
-    """A folder stands for its results.jsonl, or else for each JSONL file in it, at any depth.
+def find_files(paths: Iterable[Path], out: Path | None = None) -> list[Path]:
+    """Replace each folder by its results.jsonl, or else by every JSONL file below it.
 
     out: the folder that the merge will go to. A search does not take the last merge from there.
     """
@@ -19,7 +23,9 @@ def files_at(paths: Iterable[Path], out: Path | None = None) -> list[Path]:
     for path in paths:
         own = [path]
         if is_searched(path):
-            own = sorted(p for p in path.rglob("[!.]*") if is_jsonl(p.name) and p.is_file())
+            own = sorted(
+                p for p in path.rglob("[!.]*") if p.name.endswith(SUFFIXES) and p.is_file()
+            )
             own = [file for file in own if not _is_derived(file, own, out)]
             if not own:
                 raise UsageError(f"{path} holds no {RESULTS_FILE}. Name a run's --out")

@@ -8,11 +8,11 @@ import pytest
 # In a process of its own, since what is frozen is never collected.
 PROGRAM = """
 import contextlib, gc, weakref
-from opcheck.core.collector import lasting
+from opcheck.core.collector import gc_frozen
 class Cycle:
     def __init__(self): self.me = self
 {before}
-with contextlib.suppress(ZeroDivisionError), lasting():
+with contextlib.suppress(ZeroDivisionError), gc_frozen():
     inside, old = gc.isenabled(), weakref.ref(Cycle())
     1 / 0
 new = weakref.ref(Cycle())

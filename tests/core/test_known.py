@@ -11,15 +11,15 @@ import torch.nn.functional as F
 
 import opcheck
 from opcheck.checks import CHECKS
-from opcheck.core import known
-from opcheck.core.userfiles import MAX_BYTES
+from opcheck.core.files.editable import MAX_BYTES
+from opcheck.core.known.file import load_issues
 from opcheck.reference.ops import OPS
 from opcheck.runner.catalogue import load_catalogue
 from tests.support.known_issues import ENTRY
 
 NEWER = ENTRY.replace("format = 1", "format = 2")
 SHIPPED_FILE = Path(str(files("opcheck.backends.torch") / "known.toml"))
-SHIPPED = known.load(SHIPPED_FILE, load_catalogue(), CHECKS)
+SHIPPED = load_issues(SHIPPED_FILE, load_catalogue(), CHECKS)
 
 
 @pytest.fixture
@@ -90,8 +90,8 @@ def test_an_entry_is_not_stale_in_a_run_too_narrow_to_tell(options):
     ],
 )
 def test_the_file_reads_the_same_however_it_was_saved(options, data):
-    plain = known.load(options()["known"], OPS, CHECKS)
-    assert known.load(options(data)["known"], OPS, CHECKS) == plain != []
+    plain = load_issues(options()["known"], OPS, CHECKS)
+    assert load_issues(options(data)["known"], OPS, CHECKS) == plain != []
 
 
 @pytest.mark.parametrize(
@@ -135,7 +135,7 @@ def test_the_file_reads_the_same_however_it_was_saved(options, data):
 )
 def test_a_bad_file_is_refused_with_its_cause(options, text, words):
     with pytest.raises(opcheck.UsageError, match=re.escape(words)):
-        known.load(options(text)["known"], OPS, CHECKS)
+        load_issues(options(text)["known"], OPS, CHECKS)
 
 
 def test_shipped_entries_never_apply_to_a_users_function(failure_of):
@@ -150,7 +150,7 @@ def test_shipped_entries_never_apply_to_a_users_function(failure_of):
 
 
 def test_every_shipped_entry_has_a_script_that_needs_no_opcheck():
-    issues = SHIPPED + known.load(
+    issues = SHIPPED + load_issues(
         SHIPPED_FILE.with_stem("known_compiled"), load_catalogue(), CHECKS
     )
     scripts = {SHIPPED_FILE.parent / issue.script for issue in issues}

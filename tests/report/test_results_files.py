@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from opcheck import UsageError
 from opcheck.judge.pictures import draw_picture
-from opcheck.report import lines, reading
+from opcheck.report import lines, parsing
 from opcheck.report.outputs import publish
 from opcheck.report.reading import read_report
 from tests.support.results import PICTURE, lines_of, result
@@ -125,7 +125,7 @@ def test_a_bad_file_is_refused_with_its_cause(tmp_path, data, words):
 
 @pytest.mark.parametrize(
     ("module", "limit", "value"),
-    [(lines, "MAX_LINE", 100), (lines, "MAX_SIZE", 600), (reading, "MAX_RESULTS", 2)],
+    [(lines, "MAX_LINE", 100), (lines, "MAX_SIZE", 600), (parsing, "MAX_RESULTS", 2)],
 )
 def test_the_limits_hold(tmp_path, monkeypatch, module, limit, value):
     monkeypatch.setattr(module, limit, value)
@@ -137,7 +137,7 @@ def test_the_first_format_opens_whole():
     header, *saved = map(json.loads, SAVED.read_text().splitlines())
     report = read_report([SAVED])
     assert [r.to_json() for r in report.runs[0].results] == saved
-    assert (report.gaps, report.runs[0].header["graphs"]) == ([], header["graphs"])
+    assert (report.gaps, report.runs[0].header.graphs) == ([], header["graphs"])
 
 
 def test_the_first_format_is_stored_as_the_second_with_all_its_results(here, cli):

@@ -12,6 +12,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup
 
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES
+from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
 from opcheck.judge.budget import ERROR_CAP
 from opcheck.report import timings
@@ -22,7 +23,7 @@ from opcheck.report.observations import effects_in, habits_in
 from opcheck.report.overall import Report
 from opcheck.report.page import views
 from opcheck.report.page.packs import packed, packs_of
-from opcheck.report.summary import LABELS, NOT_RUN, SIGNS
+from opcheck.report.summary import NOT_RUN, SIGNS
 
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")
@@ -34,7 +35,7 @@ _MOST_CHANGES = 200
 def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str:
     columns = report.columns
     # Of several runs, that with the most passes stands.
-    drawn = (pair for run in report.runs for pair in run.header.get("graphs", {}).items())
+    drawn = (pair for run in report.runs for pair in run.header.graphs.items())
     graphs = dict(sorted(drawn, key=lambda pair: len(pair[1])))
     blocks = list(views.block_rows(grid, graphs))
     is_empty = {"changes": not report.baseline, "blocks": not blocks, "timings": not report.benches}
@@ -48,16 +49,14 @@ def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str
             columns=columns,
             signs=SIGNS,
             mood="incomplete" if report.gaps else "wrong" if report.problems else "clean",
-            started=_moment(max(run.header["started"] for run in report.runs)),
+            started=_moment(max(run.header.started for run in report.runs)),
             tiles=views.tiles_of(report),
             views={name: title for name, title in titles.items() if not is_empty.get(name)},
             filters={
                 "backend": [column.label for column in columns],
                 "dtype": dict.fromkeys(dtype for own in grid.dtypes.values() for dtype in own),
                 "status": [*_STATUS_SETS, *SIGNS],
-                "check": dict.fromkeys(
-                    check for run in report.runs for check in run.plan["checks"]
-                ),
+                "check": dict.fromkeys(check for run in report.runs for check in run.plan.checks),
             },
             grid=grid,
             failures=failures,
@@ -67,7 +66,8 @@ def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str
             blocks=blocks,
             accuracy=list(views.accuracy_rows(grid)),
             timings=[
-                (b, timings.table(b.timings, list(b.header["backends"]))) for b in report.benches
+                (b, timings.build_timings_table(b.timings, list(b.header.backends)))
+                for b in report.benches
             ],
             known=views.known_entries(report),
             facts=_facts(report, failures),
@@ -85,7 +85,7 @@ def _facts(report: Report, failures: dict[str, list[Group]]) -> dict[str, Any]:
     is_worse = any(change.is_regression for change in report.changes)
     return {
         "columns": [
-            {"label": column.label, "known": list(column.run.header.get("known", {}).items())}
+            {"label": column.label, "known": list(column.run.header.known.items())}
             for column in report.columns
         ],
         "first_view": "failures" if NEW in failures else "changes" if is_worse else "grid",

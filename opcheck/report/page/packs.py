@@ -7,10 +7,10 @@ from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
 from opcheck.core.result import Result
+from opcheck.core.result_text import get_label, sort_worst_first
 from opcheck.report.columns import Column
 from opcheck.report.failures import Group
 from opcheck.report.grid import Grid
-from opcheck.report.summary import label_of, worst_first
 
 # Of each op, backend and dtype.
 _MOST_PICTURED = 20
@@ -39,7 +39,7 @@ def packs_of(grid: Grid, columns: Iterable[Column], groups: Iterable[Group]) -> 
 
 def _rows(results: list[Result], column: int, groups: Mapping[int, int]) -> Iterator[list[Any]]:
     """As `casesOf` in data.js reads them."""
-    pictured = set(map(id, worst_first(r for r in results if r.findings)[:_MOST_PICTURED]))
+    pictured = set(map(id, sort_worst_first(r for r in results if r.findings)[:_MOST_PICTURED]))
     for result in results:
         details = {key: value for key in _DETAILS if (value := getattr(result, key)) is not None}
         if id(result) in pictured:
@@ -50,4 +50,4 @@ def _rows(results: list[Result], column: int, groups: Mapping[int, int]) -> Iter
             ]
             details["is_abridged"] = any(finding.picture for finding in result.findings)
         place = [column, result.id, result.dtype, result.check, result.kernel]
-        yield [*place, label_of(result), result.budget_used, groups.get(id(result)), details]
+        yield [*place, get_label(result), result.budget_used, groups.get(id(result)), details]

@@ -5,10 +5,11 @@ from collections.abc import Iterator, Mapping
 from statistics import median_high
 from typing import NamedTuple
 
+from opcheck.core.result_text import KNOWN
 from opcheck.report.columns import Column
 from opcheck.report.grid import Cell, Grid
 from opcheck.report.overall import Report
-from opcheck.report.summary import KNOWN, NOT_RUN
+from opcheck.report.summary import NOT_RUN
 
 
 class Tile(NamedTuple):
@@ -90,13 +91,13 @@ def tiles_of(report: Report) -> list[Tile]:
 def known_entries(report: Report) -> list[Entry]:
     entries = []
     for column in report.columns:
-        reasons = column.run.header.get("known", {})
+        reasons = column.run.header.known
         cases = Counter(name for r in column.results if r.known for name in r.known.split())
         entries += [Entry(n, column.label, count, reasons.get(n, "")) for n, count in cases.items()]
     for run in report.runs:
         labels = ", ".join(column.label for column in report.columns if column.run is run)
-        reasons = run.header.get("known", {})
-        stale = (*run.stale("own"), *run.stale("shipped"))
+        reasons = run.header.known
+        stale = (*run.stale.own, *run.stale.shipped)
         entries += [Entry(name, labels, 0, reasons.get(name, "")) for name in stale]
     return sorted(entries, key=lambda entry: (entry.cases > 0, entry))
 

@@ -7,11 +7,14 @@ from dataclasses import dataclass, replace
 from itertools import count
 from pathlib import Path
 
-from opcheck.core import known
+from msgspec import structs
+
 from opcheck.core.errors import UsageError
-from opcheck.core.known import KnownIssue
+from opcheck.core.files.editable import MAX_BYTES, read_text, read_toml, rewrite_text
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.file import parse_issues
+from opcheck.core.known.matching import IssueIndex, Scope, find_matches, find_unexcused
 from opcheck.core.result import Result, Unjudged
-from opcheck.core.userfiles import MAX_BYTES, read_toml, rewrite, text_of
 from opcheck.report.columns import Column
 from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
@@ -44,8 +47,8 @@ def update(
     """catalogue: the shipped ops, each with each dtype. checks: the names of all."""
     shipped = {op for op, _ in catalogue}
     document = read_toml(path, _HOLDS) if path.exists() else {}
-    issues = known.issues_in(document, path, shipped, checks) if document else []
-    old = text_of(path, _HOLDS) if path.exists() else ""
+    issues = parse_issues(document, path, shipped, checks) if document else []
+    old = read_text(path, _HOLDS) if path.exists() else ""
     try:
         text = Text.of(old, document)
     except UsageError as error:
@@ -69,8 +72,8 @@ def update(
         raise UsageError(f"{path} would be too long. Give each backend a file of its own")
     written = issues
     if new != old:
-        written = known.issues_in(tomllib.loads(new), path, shipped, checks)
-        rewrite(path, _HOLDS, lambda _: new)
+        written = parse_issues(tomllib.loads(new), path, shipped, checks)
+        rewrite_text(path, _HOLDS, new)
     before = {issue.name: entry for issue, entry in zip(issues, text.entries, strict=True)}
     left = {column: _uncovered(column, written, path) for column in report.columns}
     return Update(
@@ -98,20 +101,20 @@ class _Evidence:
         self, report: Report, catalogue: Collection[Item], issues: Sequence[KnownIssue]
     ) -> None:
         # By the name of an entry: the runs that it applies to, and where it occurs in them.
-        self._scopes: dict[str, list[known.Scope]] = defaultdict(list)
+        self._scopes: dict[str, list[Scope]] = defaultdict(list)
         self._occurrences: dict[str, set[Item]] = defaultdict(set)
         for column in report.columns:
             own, plan = _applicable(issues, column), column.run.plan
-            for issue, result in known.find_matches(own, column.results):
+            for issue, result in find_matches(own, column.results):
                 self._occurrences[issue.name].add((result.op, result.dtype))
             ran = {(result.op, result.dtype) for result in column.results}
-            scope = known.Scope(plan["level"], plan["checks"], ran, set(catalogue) - ran)
-            for issue in () if plan.get("sample") else own:
+            scope = Scope(plan.level, plan.checks, ran, set(catalogue) - ran)
+            for issue in () if plan.sample else own:
                 self._scopes[issue.name].append(scope)
 
     def is_stale(self, issue: KnownIssue) -> bool:
         """True if it occurs nowhere, and some run would have shown it."""
-        occurs = any(issue.concerns(*item) for item in self._occurrences[issue.name])
+        occurs = any(issue.matches_op(*item) for item in self._occurrences[issue.name])
         return not occurs and any(scope.holds(issue) for scope in self._scopes[issue.name])
 
 
@@ -120,14 +123,14 @@ def _narrowed(entry: Entry, issue: KnownIssue, evidence: _Evidence) -> Entry:
     for key in ("ops", "dtypes"):
         listed = getattr(issue, key)
         if key in entry.fields and len(listed) > 1:
-            alone = {name: replace(issue, **{key: (name,)}) for name in listed}  # type: ignore[arg-type]
+            alone = {name: structs.replace(issue, **{key: (name,)}) for name in listed}
             left = [name for name in listed if not evidence.is_stale(alone[name])]
             entry = entry.with_list(key, left) if 0 < len(left) < len(listed) else entry
     return entry
 
 
-def _applicable(issues: Sequence[KnownIssue], column: Column) -> known.Index:
-    return known.Index(i for i in issues if i.applies_to(column.backend, column.environment))
+def _applicable(issues: Sequence[KnownIssue], column: Column) -> IssueIndex:
+    return IssueIndex(i for i in issues if i.applies_to(column.backend, column.environment))
 
 
 def _uncovered(column: Column, issues: Sequence[KnownIssue], path: Path) -> list[Result]:
@@ -135,7 +138,7 @@ def _uncovered(column: Column, issues: Sequence[KnownIssue], path: Path) -> list
 
     The file may have changed since the run, so what it excused then is judged again.
     """
-    files, own = column.run.header.get("known_in", {}), _applicable(issues, column)
+    files, own = column.run.header.known_in, _applicable(issues, column)
     own_names, found = {issue.name for issue in own}, []
     for result in column.results:
         names = (result.known or "").split()
@@ -143,6 +146,6 @@ def _uncovered(column: Column, issues: Sequence[KnownIssue], path: Path) -> list
         is_excused_elsewhere = ours < set(names) and ours <= own_names
         if result.findings and not is_excused_elsewhere:
             bare = with_diagnosis(replace(result, known=None))
-            if bare.fails(column.strict) and (findings := known.unexcused(bare, own)):
+            if bare.fails(column.strict) and (findings := find_unexcused(bare, own)):
                 found.append(replace(bare, findings=tuple(findings)))
     return found

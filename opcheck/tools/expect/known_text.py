@@ -10,8 +10,8 @@ from itertools import pairwise
 from typing import Any, Self
 
 from opcheck.core.errors import UsageError
-from opcheck.core.known import FORMAT
-from opcheck.core.userfiles import COMMENT_OR_STRING
+from opcheck.core.files.editable import COMMENT_OR_STRING
+from opcheck.core.known.file import FORMAT
 
 _OPENING = f"""\
 format = {FORMAT}

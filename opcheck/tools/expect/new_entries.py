@@ -8,13 +8,12 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from opcheck.core.known import split_finding
-from opcheck.core.known_entry import TESTED, first_line
+from opcheck.core.known.entry import TESTED
+from opcheck.core.known.matching import split_finding
 from opcheck.core.result import GARBAGE, MOSTLY, Finding, Result, Status
+from opcheck.core.result_text import sort_worst_first
 from opcheck.judge.budget import ERROR_CAP
-from opcheck.judge.pictures import count_wrong
 from opcheck.report.columns import Column
-from opcheck.report.summary import worst_first
 from opcheck.tools.expect.case_globs import cover
 
 # Room for other data. An element with no right digit varies more.
@@ -65,7 +64,7 @@ def new_entries(
     for column, results in failures.items():
         for result in column.results:
             everything[column.backend, result.op].append(result)
-        for result in worst_first(results):
+        for result in sort_worst_first(results):
             for finding in result.findings:
                 is_garbage = _may_be_garbage(finding)
                 for part in split_finding(finding):
@@ -73,7 +72,7 @@ def new_entries(
                     group = groups[column.backend, result.op][kind]
                     group.results.append(result)
                     group.findings.append(part)
-                    group.levels.add(column.run.plan["level"])
+                    group.levels.add(column.run.plan.level)
     for (backend, op), kinds in sorted(groups.items()):
         _join_chance_kinds(kinds)
         for kind, group in sorted(kinds.items()):
@@ -102,7 +101,7 @@ def _may_be_garbage(finding: Finding) -> bool:
         return False
     is_far = finding.symptom == "nonfinite" or (finding.error or 0) > 1 / 4
     if finding.lost is None:  # results in format 1 do not say
-        wrong, every = count_wrong(finding.picture) if finding.picture else (1, 1)
+        wrong, every = finding.picture.count_wrong() if finding.picture else (1, 1)
         if wrong < MOSTLY * every:
             return False
         worst = re.match(r"got ([-+.\de]+), wanted ([-+.\de]+),", finding.text)
@@ -189,7 +188,7 @@ def _what(kind: str, findings: list[Finding]) -> dict[str, Any]:
 
 def _extent(findings: list[Finding]) -> dict[str, float]:
     """Bound the number and the share of wrong elements, where either would stop anything."""
-    counts = [count_wrong(finding.picture) for finding in findings if finding.picture]
+    counts = [finding.picture.count_wrong() for finding in findings if finding.picture]
     # With none, a tensor failed as a whole, and other data may put any number outside.
     if len(counts) < len(findings) or not all(wrong for wrong, _ in counts):
         return {}
@@ -203,7 +202,7 @@ def _extent(findings: list[Finding]) -> dict[str, float]:
 
 def _messages(findings: list[Finding]) -> list[str]:
     """Return each message up to its first number, or only the type if there are many."""
-    lines = {first_line(finding)[:_LONGEST_MESSAGE] for finding in findings}
+    lines = {finding.first_line[:_LONGEST_MESSAGE] for finding in findings}
     openings = {re.split(r"[-[(]*\b\d", line)[0] for line in lines}
     if len(openings) > _MOST_MESSAGES:
         openings = {"".join(opening.partition(":")[:2]) for opening in openings}
@@ -222,4 +221,4 @@ def _round_up(number: float) -> float:
 
 def _reason(result: Result, finding: Finding) -> str:
     case = f"{result.check}:{result.dtype}:{result.settings}"
-    return f"As in {case}, {finding.tensor}: {first_line(finding)}"[:_LONGEST_REASON]
+    return f"As in {case}, {finding.tensor}: {finding.first_line}"[:_LONGEST_REASON]

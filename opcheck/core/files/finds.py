@@ -12,7 +12,13 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.core.errors import UsageError, require
-from opcheck.core.userfiles import MAX_BYTES, read_toml, require_format, rewrite
+from opcheck.core.files.editable import (
+    MAX_BYTES,
+    read_text,
+    read_toml,
+    require_entries,
+    rewrite_text,
+)
 
 FORMAT = 1
 FILE_NAME = "opcheck-finds.toml"
@@ -63,7 +69,8 @@ def save(path: Path, find: Find) -> None:
     with FileLock(Path(tempfile.gettempdir()) / f"opcheck-{os.getuid()}-{name}.lock"):
         saved = load(path) if path.exists() else []
         if find not in saved:
-            rewrite(path, "finds", lambda text: _with(find, text, saved, path))
+            text = read_text(path, "finds") if path.exists() else ""
+            rewrite_text(path, "finds", _with(find, text, saved, path))
 
 
 def require_writable(path: Path) -> None:
@@ -100,7 +107,7 @@ def _finds_in(document: dict[str, Any], path: Path) -> list[Find]:
     """An empty file has none."""
     place = str(path)
     try:
-        entries = require_format(document, FORMAT, "find") if document else []
+        entries = require_entries(document, "find", FORMAT) if document else []
         if len(entries) > MAX_FINDS:
             raise UsageError(f"it has over {MAX_FINDS:,} finds. Remove some")
         finds = []

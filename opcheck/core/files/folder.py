@@ -6,19 +6,12 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
-from filelock import FileLock, Timeout
-
 from opcheck.core.errors import UsageError
-from opcheck.report.results import (
-    BASELINE_FILE,
-    JUNIT_FILE,
-    MARKDOWN_FILE,
-    MERGED_FILE,
-    PAGE_FILE,
-    RESULTS_FILE,
-)
-from opcheck.report.timings import TIMINGS_FILE
 
+RESULTS_FILE, BASELINE_FILE, MERGED_FILE = "results.jsonl", "baseline.jsonl", "merged.jsonl"
+PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE = "index.html", "junit.xml", "summary.md"
+REPORT_FILES = (PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE)
+TIMINGS_FILE = "bench.jsonl"
 _LOCK_FILE = ".opcheck.lock"
 _OPENING_BYTES = 2048
 # A run that is killed before its first result leaves an empty file.
@@ -39,6 +32,8 @@ _OPENINGS = {
 @contextmanager
 def lock_folder(folder: Path) -> Iterator[None]:
     """Create the folder, and keep other commands out. The system unlocks it if its holder dies."""
+    from filelock import FileLock, Timeout  # slow to import, and workers never lock
+
     lock = FileLock(folder / _LOCK_FILE)
     try:
         folder.mkdir(parents=True, exist_ok=True)

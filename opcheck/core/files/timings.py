@@ -1,0 +1,55 @@
+"""Writes the timings file of `opcheck bench`: a header line, and then a line for each timing."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+
+import msgspec
+
+from opcheck.core.errors import UsageError
+from opcheck.core.files.folder import TIMINGS_FILE
+from opcheck.core.files.header import Stored
+from opcheck.core.files.validation import Count, Finite
+from opcheck.core.result import Status
+
+FORMAT = 1
+
+
+class TimingsHeader(Stored):
+    started: str
+    seed: Count
+    size: Count  # of the inputs, in MiB
+    backends: Mapping[str, Mapping[str, str]]  # each one's environment
+
+
+class Timing(Stored, kw_only=True, omit_defaults=True):
+    """How long one kernel took for one workload. A wrong kernel has no `seconds`."""
+
+    op: str
+    workload: str
+    dtype: str
+    backend: str
+    kernel: str | None = None
+    case: str  # the small case, of which `repeats` copies were timed as one call
+    repeats: Count = 0
+    status: Status
+    note: str | None = None
+    known: str | None = None
+    seconds: Mapping[str, Finite] = {}  # by pass
+    dense: tuple[str, str] | None = None  # the op and the workload of a sparse one's dense twin
+
+
+class TimingsFile:
+    def __init__(self, folder: Path, header: TimingsHeader) -> None:
+        self.path = folder / TIMINGS_FILE
+        fields = {"format": FORMAT, **msgspec.structs.asdict(header)}
+        try:
+            self.path.write_text(json.dumps(fields) + "\n")
+        except OSError as error:
+            message = f"cannot write timings to {folder}: {error.strerror}. Choose another folder"
+            raise UsageError(message) from None
+
+    def append(self, timing: Timing) -> None:
+        with self.path.open("a") as file:
+            # A time may be a NumPy float, which msgspec does not know.
+            file.write(json.dumps(msgspec.to_builtins(timing, enc_hook=float)) + "\n")
