@@ -12,16 +12,22 @@ from opcheck.checks import CHECKS
 from opcheck.cli.options import BaselineFile, with_options
 from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, print_verdict
 from opcheck.core.errors import Incomplete
-from opcheck.core.known import FILE_NAME
+from opcheck.core.files.folder import (
+    PAGE_FILE,
+    REPORT_FILES,
+    RESULTS_FILE,
+    lock_folder,
+    require_replaceable,
+)
+from opcheck.core.known.file import FILE_NAME
 from opcheck.core.options import Options
+from opcheck.core.result_text import format_failures
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
-from opcheck.report.folder import lock_folder, require_replaceable
 from opcheck.report.outputs import publish, store
 from opcheck.report.reading import read_baseline, read_report
-from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE
-from opcheck.report.searching import files_at
-from opcheck.report.summary import CLEAN, WRONG, examples
+from opcheck.report.searching import find_files
+from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.plan import list_items
 from opcheck.runner.settings import locate_in_project, resolve_options
 from opcheck.tools.expect.expecting import update
@@ -41,7 +47,7 @@ def report(
     """Merge shards, set machines side by side, and write the results and the report."""
     folder = Path(options.out)
     require_replaceable(folder, REPORT_FILES)
-    files = files_at(results, folder)
+    files = find_files(results, folder)
     with lock_folder(folder):
         merged = read_report(files, read_baseline(baseline) if baseline else None)
         stored = store(merged, folder, results, files)
@@ -96,7 +102,7 @@ def expect(
     counts = f"{len(done.added)} added, {len(done.removed)} removed, {len(done.narrowed)} narrowed"
     print(f"{path}: {counts}")
     if done.left:
-        print(f"\n{examples(done.left)}\n")
+        print(f"\n{format_failures(done.left)}\n")
         print_verdict(
             f"FAILED: no entry covers {len(done.left):,} of the failures. Mend them, or give --add",
             is_bad=True,

@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-
 from opcheck.core.collector import gc_frozen
 from opcheck.core.errors import UsageError, unknown_name
 from opcheck.core.files import results, timings

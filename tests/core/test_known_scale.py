@@ -7,9 +7,13 @@ import pytest
 
 from opcheck import UsageError
 from opcheck.checks import CHECKS
-from opcheck.core import finds, known, known_entry
+from opcheck.core.files import finds
+from opcheck.core.files.editable import read_toml
+from opcheck.core.known import globs
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.file import FILE_NAME, load_issues
+from opcheck.core.known.matching import IssueIndex, apply_known_issues, find_stale
 from opcheck.core.result import Result
-from opcheck.core.userfiles import read_toml
 from opcheck.reference.ops import OPS
 from opcheck.runner.settings import read_settings
 from tests.support.results import result
@@ -30,7 +34,7 @@ FAILURES = [result("fail", case=f"rows={rows},cols=3") for rows in range(0, COUN
 
 @pytest.fixture
 def large_file(here):
-    path = here / known.FILE_NAME
+    path = here / FILE_NAME
     path.write_text("format = 1\n" + "".join(map(ENTRY.format, range(COUNT))))
     return path
 
@@ -49,27 +53,27 @@ def work(monkeypatch):
 
         monkeypatch.setattr(owner, name, counted)
 
-    count(known.KnownIssue, "__eq__")
-    count(known.KnownIssue, "concerns")
-    count(known_entry, "fnmatchcase")
+    count(KnownIssue, "__eq__")
+    count(KnownIssue, "matches_op")
+    count(globs, "fnmatchcase")
     count(tomllib, "loads", len)
     return counts
 
 
 def test_the_work_of_a_run_grows_with_entries_plus_results(large_file, work):
-    issues = known.Index(known.load(large_file, OPS, CHECKS))
-    results = [known.excused(Result.from_json(fields), issues) for fields in FAILURES]
+    issues = IssueIndex(load_issues(large_file, OPS, CHECKS))
+    results = [apply_known_issues(Result.from_json(fields), issues) for fields in FAILURES]
     assert [r.known for r in results] == [f"e{rows:05}" for rows in range(0, COUNT, 150)]
-    stale = known.stale(issues, results, "quick", ["parity"], [("neg", "float32")], [])
+    stale = find_stale(issues, results, "quick", ["parity"], [("neg", "float32")], [])
     assert len(stale) == COUNT - len(results)
-    assert work["__eq__"] + work["concerns"] + work["fnmatchcase"] < COUNT
+    assert work["__eq__"] + work["matches_op"] + work["fnmatchcase"] < COUNT
 
 
 def test_so_does_that_of_expect(large_file, work, here, cli, write_results):
     size = large_file.stat().st_size
     status, output = cli("expect", write_results(here / "run", FAILURES))
     assert (status, f"{COUNT - len(FAILURES)} removed" in output) == (0, True)
-    assert work["__eq__"] + work["concerns"] + work["fnmatchcase"] < 5 * COUNT
+    assert work["__eq__"] + work["matches_op"] + work["fnmatchcase"] < 5 * COUNT
     assert work["loads"] < 2 * size
 
 
@@ -85,13 +89,13 @@ def test_an_entry_of_many_comments_and_false_headings_is_parsed_once(
 ):
     reason = "'''\n" + "[[issue]]\n# a\n\n" * 5000 + "'''"
     text = "format = 1\n" + "# b\n" * 5000 + ENTRY.format(0).replace('"x"', reason) + "\n" * 5000
-    (here / known.FILE_NAME).write_text(text)
+    (here / FILE_NAME).write_text(text)
     assert cli("expect", write_results(here / "run", FAILURES[:1]))[0] == 0
     assert work["loads"] < 3 * len(text)
 
 
 READERS = {
-    known.FILE_NAME: lambda path: known.load(path, OPS, CHECKS),
+    FILE_NAME: lambda path: load_issues(path, OPS, CHECKS),
     finds.FILE_NAME: finds.load,
     "pyproject.toml": lambda path: read_settings(path.parent),
 }

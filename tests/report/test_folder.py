@@ -9,8 +9,8 @@ from pathlib import Path
 import pytest
 
 from opcheck import UsageError
-from opcheck.core.userfiles import replacing
-from opcheck.report.folder import lock_folder, require_replaceable
+from opcheck.core.files.editable import open_atomically
+from opcheck.core.files.folder import lock_folder, require_replaceable
 from tests.support.deadline import DEADLINE
 from tests.support.results import result
 
@@ -184,6 +184,9 @@ def test_a_file_that_appears_during_the_run_is_kept_too(command, signs_backend, 
 
 def test_no_device_or_pipe_is_replaced_by_a_file(here):
     os.mkfifo(here / "pipe")
-    with pytest.raises(UsageError, match="no regular file"), replacing(here / "pipe", "entries"):
+    with (
+        pytest.raises(UsageError, match="no regular file"),
+        open_atomically(here / "pipe", "entries"),
+    ):
         pass
     assert (here / "pipe").is_fifo()
