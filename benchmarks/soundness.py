@@ -25,7 +25,7 @@ from opcheck.backends.base import Backend
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.core.dtypes import DEFAULT_FLOATS
-from opcheck.core.known import excused
+from opcheck.core.known.matching import apply_known_issues
 from opcheck.reference.ops import OPS
 
 
@@ -88,7 +88,7 @@ def tally_of(group: str, name: str, options: argparse.Namespace) -> Tally:
             sound.op, sound.dtypes, options.sample, level=level, seed=seed, checks=checks
         )
         for _, result in harness.results(backend):
-            result = excused(result, FLOAT64_FAULTS) if sound.inherits else result
+            result = apply_known_issues(result, FLOAT64_FAULTS) if sound.inherits else result
             status = "known" if result.known else result.status.value
             tally.statuses[status] += 1
             tally.parity[status] += result.check == "parity"

@@ -11,9 +11,10 @@ from packaging.specifiers import SpecifierSet
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
 from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
-from opcheck.core import known
 from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_FLOATS, DEFAULT_NUMBERS
 from opcheck.core.identities import IDENTITIES
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.file import load_issues
 from opcheck.reference.definition import Op
 from opcheck.reference.ops import OPS
 
@@ -96,7 +97,7 @@ def catalogue() -> str:
     return "\n".join(lines) + "\n"
 
 
-def newest_on_a_cpu(issue: known.KnownIssue) -> str:
+def newest_on_a_cpu(issue: KnownIssue) -> str:
     [(library, wanted)] = issue.versions.items()
     name, versions = ON_A_CPU[library]
     return f"{name} {list(SpecifierSet(wanted).filter(versions))[-1]}"
@@ -105,7 +106,7 @@ def newest_on_a_cpu(issue: known.KnownIssue) -> str:
 def scripts_in(file: str, on_a_gpu: str) -> dict[Path, set[str]]:
     """With the devices and versions on which each excuses something."""
     scripts: dict[Path, set[str]] = {}
-    for issue in known.load(DOCS / BACKENDS / file, [*OPS, *SUMMARIES], CHECKS):
+    for issue in load_issues(DOCS / BACKENDS / file, [*OPS, *SUMMARIES], CHECKS):
         on_cpu = issue.backends == ("torch-cpu",) or issue.device.startswith("cpu")
         on_gpu = issue.backends == ("torch-cuda",) or issue.device.startswith(("[!c]", "NVIDIA"))
         seen = scripts.setdefault((BACKENDS / file).parent / str(issue.script), set())

@@ -1,6 +1,6 @@
-from opcheck.core.collector import lasting
+from opcheck.core.collector import gc_frozen
 
-with lasting():
+with gc_frozen():
     from opcheck.cli import main
 
 if __name__ == "__main__":

@@ -12,7 +12,7 @@ from benchmarks.kernels.parts import Kernel
 from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
 from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
 from opcheck.checks import CHECKS
-from opcheck.core import known
+from opcheck.core.known.file import load_issues
 from opcheck.runner.catalogue import load_catalogue
 
 # The ops that PyTorch has as functions.
@@ -49,7 +49,7 @@ TORCH_FUNCTIONS |= {
 # The proven faults that PyTorch has in float64 too, and so passes on to a rounded result.
 FLOAT64_FAULTS = [
     issue
-    for issue in known.load(
+    for issue in load_issues(
         Path(str(files("opcheck.backends.torch") / "known.toml")), load_catalogue(), CHECKS
     )
     if "float64" in issue.dtypes

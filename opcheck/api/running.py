@@ -14,14 +14,14 @@ from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.core.case import Case
 from opcheck.core.coverage import Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
-from opcheck.core.known import Index, stale
+from opcheck.core.known.matching import IssueIndex, describe_stale, find_stale
 from opcheck.core.options import Options
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status, Unjudged
+from opcheck.core.result_text import format_counts, format_failures
 from opcheck.core.spec import COMPARED
 from opcheck.core.toggles import Toggle
 from opcheck.reference.definition import Op
-from opcheck.report.summary import counts_text, examples, stale_text
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
@@ -69,7 +69,7 @@ class Results(list[Result]):
 
     def __repr__(self) -> str:
         left_out = f"; not run: {', '.join(self.not_run)}" if self.not_run else ""
-        return f"<{counts_text(self)}{left_out}>"
+        return f"<{format_counts(self)}{left_out}>"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -182,7 +182,7 @@ def wrap_backend(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]
         raise UsageError(f"cannot check on {getattr(backend, 'device', None) or 'it'}: {reason}")
     description = describe(backend)
     issues = [i for i in plan.known_issues if i.applies_to(backend.name, description.environment)]
-    return BackendHandle(description, backend, Index(issues), rerun)
+    return BackendHandle(description, backend, IssueIndex(issues), rerun)
 
 
 def get_source_name(function: object, otherwise: str) -> str:
@@ -263,7 +263,7 @@ def _failure_text(
     results: Results,
 ) -> str:
     failures = [result for result in results if result.fails(plan.options.strict)]
-    parts = [f"{case.op}: {results!r}", examples(failures, 4)]
+    parts = [f"{case.op}: {results!r}", format_failures(failures, 4)]
     if all(result.status is not Status.CRASH for result in results):
         small = shrink(first.check, case, handle, plan, first, where=options.keeps)
         if small.case is not case or small.boundary:
@@ -309,6 +309,8 @@ def _require_no_stale_issue(plan: Plan, handle: BackendHandle, results: Results)
     op = plan.items[0].op
     left_out = [item for item in list_items(plan.ops) if item not in plan.items]
     ran = {(result.op, result.dtype) for result in results}
-    unmatched = stale(handle.known_issues, results, plan.options.level, plan.checks, ran, left_out)
+    unmatched = find_stale(
+        handle.known_issues, results, plan.options.level, plan.checks, ran, left_out
+    )
     if unmatched:
-        raise CheckFailed(f"{op}: " + "\n".join(stale_text(i.name) for i in unmatched), results)
+        raise CheckFailed(f"{op}: " + "\n".join(describe_stale(i.name) for i in unmatched), results)

@@ -15,7 +15,7 @@ from opcheck.blocks.interpreter import Interpreter, Tensor
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.core.call import Call
 from opcheck.core.case import GRAPH, Arguments
-from opcheck.core.collector import no_collections
+from opcheck.core.collector import gc_disabled
 from opcheck.core.graph import Graph, Group, Node
 from opcheck.core.precision import Precision
 from opcheck.core.toggles import FOR_BLOCKS
@@ -171,7 +171,7 @@ class BlockRunner(Interpreter):
 
         self.counts = each
         try:
-            with no_collections():  # one might free an old CUDA graph, which spoils a capture
+            with gc_disabled():  # one might free an old CUDA graph, which spoils a capture
                 own.append(self.capture(graph, body, inputs))
         finally:
             self.counts = before

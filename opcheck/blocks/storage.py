@@ -18,9 +18,9 @@ from opcheck.blocks import tracing
 from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, BlockDefinition, Input
 from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array, numpy_dtype
 from opcheck.core.errors import UsageError, require
+from opcheck.core.files.editable import read_json
 from opcheck.core.graph import Graph, Value
 from opcheck.core.operand import UNBOUNDED
-from opcheck.core.userfiles import read_json
 
 T = TypeVar("T")
 

@@ -31,7 +31,7 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     reference, wrong = trial.evaluation, {finding.tensor for finding in verdict.findings}
     # A known issue may excuse these in every case, and their values were never seen.
     uncompared = {f.tensor for f in verdict.findings if f.symptom in ("missing", "shape")}
-    judged, unjudged = dict[str, None](), dict[str, str]()
+    judged, unjudged = dict[str, None](), dict[str, Unjudged]()
     call_obstacle = _find_call_obstacle(verdict, outcome.error)
     gradient_obstacle = call_obstacle or _find_gradient_obstacle(outcome.error)
     is_declined = call_obstacle is Unjudged.DECLINED

@@ -11,7 +11,7 @@ from opcheck.cli.options import Names, with_options
 from opcheck.core.options import Options
 from opcheck.core.result import Status
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG
-from opcheck.report.timings import table
+from opcheck.report.timings import build_timings_table
 from opcheck.runner.plan import make_plan
 from opcheck.tools.bench import BenchRun, run_bench
 
@@ -38,7 +38,7 @@ def _print_timings(run: BenchRun) -> int:
     """Print the table and the kernels that were wrong, and return the exit status."""
     for backend in run.backends:
         print(f"{backend.name}: {backend.facts}")
-    print_rows(table(run.timings, [backend.name for backend in run.backends]))
+    print_rows(build_timings_table(run.timings, [backend.name for backend in run.backends]))
     wrong = [timing for timing in run.timings if timing.status in (Status.FAIL, Status.CRASH)]
     for timing in wrong:
         kernel = f"/{timing.kernel}" if timing.kernel else ""

@@ -143,8 +143,8 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
     if not _is_offered(parity):
         return
     judged = {name for result in parity for name in result.judged}
-    causes: dict[str, dict[str, Result]] = defaultdict(dict)
-    due: dict[str, dict[str, Result]] = defaultdict(dict)
+    causes: dict[str, dict[Unjudged, Result]] = defaultdict(dict)
+    due: dict[str, dict[Unjudged, Result]] = defaultdict(dict)
     for result in parity:
         is_own = result.id in request.own_cases
         for name, cause in (result.unjudged or {}).items():
@@ -153,7 +153,7 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
             elif is_own or cause != Unjudged.ZERO_INPUT:
                 causes[name].setdefault(cause, result)
     causes = {name: own for name, own in causes.items() if name not in judged} | due
-    by_cause: dict[str, list[str]] = defaultdict(list)
+    by_cause: dict[Unjudged, list[str]] = defaultdict(list)
     for name, own in causes.items():
         by_cause[min(own, key=list(_EXPLANATIONS).index)].append(name)
     op, kernel, dtypes = parity[0].op, parity[0].kernel, (parity[0].dtype,)

@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
-from opcheck.core.result import MOSTLY
+from opcheck.core.result import CANCELLED, MOSTLY
 from opcheck.judge.budget import Budget
 
 # With fewer elements than this, all of a tensor's sums can cancel by chance.
@@ -16,8 +16,6 @@ _NO_NEARER = 0.995
 _TELLING = 1 / 4
 # Among few elements, a smaller relative error may be the rounding of a sum that cancels.
 _BEYOND_ROUNDING = 1 / 4
-# One sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.
-CANCELLED = 1 / 64
 _NEGATED_WITHIN = 1 / 64
 
 

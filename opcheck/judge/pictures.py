@@ -3,12 +3,12 @@
 import numpy as np
 
 from opcheck.core.dtypes import Array
-from opcheck.core.result import Picture
+from opcheck.core.result import HISTOGRAM_BOUNDS, Picture
 
 _MOST_ROWS, _MOST_COLUMNS = 16, 48
 # The largest share of its allowance that an element of each level, or in each bar, has.
 _LEVELS = (1 / 8, 1, 4, 32)
-_BARS = 2.0 ** np.arange(-5, 9)
+_BARS = np.array(HISTOGRAM_BOUNDS)
 
 
 def draw_picture(shares: Array) -> Picture:
@@ -20,9 +20,3 @@ def draw_picture(shares: Array) -> Picture:
     rows = ["".join(map(str, row)) for row in np.searchsorted(_LEVELS, worst).tolist()]
     histogram = np.bincount(np.searchsorted(_BARS, shares.ravel()), minlength=len(_BARS) + 1)
     return Picture(list(shares.shape), rows, histogram.tolist())
-
-
-def count_wrong(picture: Picture) -> tuple[int, int]:
-    """Return how many elements are outside their allowance, and how many there are in all."""
-    first_wrong_bar = int(np.searchsorted(_BARS, 1, side="right"))
-    return sum(picture.histogram[first_wrong_bar:]), sum(picture.histogram)

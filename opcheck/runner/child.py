@@ -25,7 +25,7 @@ from opcheck.backends.base import Backend, execute_call
 from opcheck.backends.discovery import SHIPPED, find_known_issues, load
 from opcheck.backends.overlap import Overlapping, execute_overlapped
 from opcheck.core.call import Call
-from opcheck.core.collector import lasting
+from opcheck.core.collector import gc_frozen
 from opcheck.core.errors import UsageError
 from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.runner import wire
@@ -185,7 +185,7 @@ def main(descriptor: str, parent: str, source: str, *wrapper: str) -> None:
     faulthandler.enable()
     # Only these are known to touch no GPU on import, which a fork could then not use.
     if source in SHIPPED and not wrapper:
-        with lasting(), suppress(Exception):  # the fork will say why
+        with gc_frozen(), suppress(Exception):  # the fork will say why
             resolve_name(SHIPPED[source])
     control = Connection(int(descriptor))
     with suppress(EOFError, ConnectionError):

@@ -11,9 +11,12 @@ from shlex import join
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.discovery import SHIPPED
 from opcheck.checks import CHECKS
-from opcheck.core import gpus, known
+from opcheck.core import gpus
 from opcheck.core.case import Case, Setting
 from opcheck.core.errors import UsageError, require, unknown_name
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.file import load_issues
+from opcheck.core.known.matching import IssueIndex
 from opcheck.core.toggles import Toggle, format_toggle, index_toggles
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.child import CANNOT_RUN, Description
@@ -35,7 +38,7 @@ class BackendHandle:
 
     description: Description
     runs_in: Pool | Backend
-    known_issues: list[known.KnownIssue]
+    known_issues: list[KnownIssue]
     rerun: Callable[[str, Case], str]
     second_opinion: SecondOpinion | None = None
 
@@ -120,7 +123,7 @@ def _handle(pool: Pool, plan: Plan) -> BackendHandle:
     path = description.known_issues
     issues = [
         *plan.known_issues,
-        *(known.load(path, plan.ops, CHECKS, source in SHIPPED) if path else ()),
+        *(load_issues(path, plan.ops, CHECKS, source in SHIPPED) if path else ()),
     ]
     return BackendHandle(
         replace(
@@ -128,7 +131,7 @@ def _handle(pool: Pool, plan: Plan) -> BackendHandle:
             toggles=index_toggles([*description.toggles.values(), *plan.options.toggles]),
         ),
         pool,
-        known.Index(i for i in issues if i.applies_to(description.name, description.environment)),
+        IssueIndex(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_rerun, plan, ["-b", source] if source != description.name else []),
         SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
     )

@@ -4,13 +4,21 @@ import os
 import platform
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from importlib.metadata import PackageNotFoundError, version
-from typing import Any
 
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.cases.blocks import combine_optimisations
 from opcheck.checks import parity
 from opcheck.core.case import format_setting
-from opcheck.core.known import Scope
+from opcheck.core.files.header import (
+    Environment,
+    FindsSummary,
+    Header,
+    Named,
+    Shards,
+    StoredPlan,
+    StoredToggle,
+)
+from opcheck.core.known.matching import Scope
 from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle, format_toggle
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Item, Plan
@@ -43,67 +51,71 @@ def header_of(
     counts: Mapping[Item, list[int]],
     started: str,
     dropped: Mapping[str, str] = {},
-) -> dict[str, Any]:
+) -> Header:
     """dropped: by name, why each default backend is not in the run."""
     backends = [handle.description for handle in handles]
     ops = dict.fromkeys(item.op for item in counts)
     toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}
     scope = Scope(plan.options.level, plan.checks, counts, ())
     issues = [i for handle in handles for i in handle.known_issues if scope.touches(i)]
-    return {
-        "started": started,
-        "plan": {
-            "backends": [backend.name for backend in backends],
-            "checks": plan.checks,
-            "level": plan.options.level,
-            "sample": plan.options.sample,
-            "seed": plan.options.seed,
-            "strict": plan.options.strict,
-            "sanitizer": plan.sanitizer,
-            "shards": _shards(plan),
-            "cases": {":".join(item): own[0] for item, own in counts.items()},
-            "finds": {
-                "file": plan.options.finds,
-                "cases": sum(len(plan.get_finds(item)) for item in counts),
-                "unknown": plan.unknown_finds,
-            },
-            "toggled": {
+    request = plan.request
+    return Header(
+        started=started,
+        plan=StoredPlan(
+            backends=[backend.name for backend in backends],
+            checks=plan.checks,
+            level=plan.options.level,
+            sample=plan.options.sample,
+            seed=plan.options.seed,
+            strict=plan.options.strict,
+            sanitizer=plan.sanitizer,
+            shards=_shards(plan),
+            cases={":".join(item): own[0] for item, own in counts.items()},
+            finds=FindsSummary(
+                file=plan.options.finds,
+                cases=sum(len(plan.get_finds(item)) for item in counts),
+                unknown=plan.unknown_finds,
+            ),
+            toggled={
                 backend.name: {":".join(item): own[index] for item, own in counts.items()}
                 for index, backend in enumerate(backends, start=1)
             },
-            "toggles": {b.name: [vars(t) for t in b.toggles.values()] for b in backends},
-            "nondeterministic": {b.name: b.nondeterministic for b in backends},
-            "named": {
-                key: getattr(plan.request, key) for key in ("ops", "dtypes", "checks", "toggles")
+            toggles={
+                b.name: [StoredToggle(**vars(t)) for t in b.toggles.values()] for b in backends
             },
-            "missing_dtypes": {b.name: b.missing_dtypes for b in backends},
-            "kernels": {
-                b.name: {op: b.kernels(op) for op in ops if any(b.kernels(op))} for b in backends
+            nondeterministic={b.name: b.nondeterministic for b in backends},
+            named=Named(request.ops, request.dtypes, request.checks, request.toggles),
+            missing_dtypes={b.name: b.missing_dtypes for b in backends},
+            kernels={
+                b.name: {op: list(filter(None, b.kernels(op))) for op in ops if any(b.kernels(op))}
+                for b in backends
             },
-        },
-        "environment": {
-            **{name: _version(name) for name in ("opcheck", "numpy", "scipy")},
-            "python": platform.python_version(),
-            "platform": f"{platform.system()} {platform.machine()}",
-            "backends": {backend.name: backend.environment for backend in backends},
-            "inherited": _inherited(toggles),
-        },
-        "dropped": dict(dropped),
-        "known": {issue.name: issue.reason for issue in issues},
-        "known_in": {issue.name: issue.file for issue in issues if not issue.shipped},
-        "graphs": {op: _graphs(plan, op, toggles) for op in ops if plan.ops[op].spec.is_block},
-    }
+        ),
+        environment=Environment(
+            opcheck=_version("opcheck"),
+            numpy=_version("numpy"),
+            scipy=_version("scipy"),
+            python=platform.python_version(),
+            platform=f"{platform.system()} {platform.machine()}",
+            backends={backend.name: backend.environment for backend in backends},
+            inherited=_inherited(toggles),
+        ),
+        dropped=dict(dropped),
+        known={issue.name: issue.reason for issue in issues},
+        known_in={issue.name: issue.file for issue in issues if not issue.shipped},
+        graphs={op: _graphs(plan, op, toggles) for op in ops if plan.ops[op].spec.is_block},
+    )
 
 
-def _shards(plan: Plan) -> dict[str, Any] | None:
+def _shards(plan: Plan) -> Shards | None:
     """With what all shards must agree on, beyond the plan's other fields."""
-    return plan.shard and {
-        "of": plan.shard.of,
-        "held": [plan.shard.number],
-        "items": [":".join(item) for item in plan.items],
-        "toggles": sorted(map(format_toggle, plan.options.toggles)),
-        "finds": digest(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
-    }
+    return plan.shard and Shards(
+        of=plan.shard.of,
+        held=[plan.shard.number],
+        items=[":".join(item) for item in plan.items],
+        toggles=sorted(map(format_toggle, plan.options.toggles)),
+        finds=digest(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
+    )
 
 
 def _graphs(plan: Plan, block: str, toggles: Mapping[str, Toggle]) -> dict[str, str]:

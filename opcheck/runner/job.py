@@ -17,7 +17,7 @@ from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
 from opcheck.core.coverage import NOT_LISTED
-from opcheck.core.known import excused
+from opcheck.core.known.matching import apply_known_issues
 from opcheck.core.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
 from opcheck.runner.handles import BackendHandle
@@ -114,8 +114,10 @@ class Job:
         )
         if not result.findings:
             return result
-        result = excused(replace(result, rerun=handle.rerun(result.id, case)), handle.known_issues)
-        return result.diagnosed(diagnose_known or not result.known)
+        result = apply_known_issues(
+            replace(result, rerun=handle.rerun(result.id, case)), handle.known_issues
+        )
+        return result.with_diagnosis(diagnose_known or not result.known)
 
 
 def find_reason_to_decline(backend: Description, case: Case) -> str | None:

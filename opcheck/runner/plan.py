@@ -11,11 +11,13 @@ from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import parse_toggle
 from opcheck.checks import CHECKS
 from opcheck.checks.scenario import get_other_dtype
-from opcheck.core import finds, known
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.coverage import Request
 from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require, unknown_name
+from opcheck.core.files import finds
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.file import load_issues
 from opcheck.core.options import DECLARATIONS, Options
 from opcheck.core.toggles import FOR_BLOCKS
 from opcheck.reference.definition import Op
@@ -67,7 +69,7 @@ class Plan:
     items: tuple[Item, ...]
     checks: tuple[str, ...]
     request: Request
-    known_issues: tuple[known.KnownIssue, ...]
+    known_issues: tuple[KnownIssue, ...]
     shard: Shard | None
     finds: tuple[SavedCase, ...] = ()
     unknown_finds: tuple[str, ...] = ()
@@ -143,7 +145,7 @@ def make_plan(
         _select_items(ops, named or ["*"], options.dtypes, checks, options.level),
         checks,
         Request(named, options.dtypes, options.checks, [each.name for each in options.toggles]),
-        tuple(issue for path in options.known for issue in known.load(Path(path), ops, CHECKS)),
+        tuple(issue for path in options.known for issue in load_issues(Path(path), ops, CHECKS)),
         None if options.shard is None else Shard.parse(options.shard),
     )
     return plan if options.finds is None else _add_finds(plan, Path(options.finds))

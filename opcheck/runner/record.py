@@ -5,17 +5,19 @@ from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
-from opcheck.core.known import KnownIssue, Scope, find_matches
+from msgspec.structs import replace
+
+from opcheck.core.files.header import Header, Unmatched, join_facts
+from opcheck.core.files.results import ResultsFile, decode_results
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.matching import Scope, find_matches
 from opcheck.core.result import Result
 from opcheck.report.baseline import Baseline
-from opcheck.report.merging import joined
 from opcheck.report.outputs import publish
 from opcheck.report.overall import Report
-from opcheck.report.reading import timings_in
-from opcheck.report.results import ResultsFile, results_in
-from opcheck.report.summary import Summary, planned
+from opcheck.report.reading import read_timings
+from opcheck.report.summary import Summary
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.header import counted, header_of
 from opcheck.runner.plan import Item, Plan, list_items
@@ -44,27 +46,26 @@ class Record:
 
     @cached_property
     def planned(self) -> int:
-        return sum(planned(self._header["plan"]).values())
+        return sum(self._header.plan.count_results().values())
 
     def add(self, lines: str) -> None:
         """lines: results as the file holds them."""
-        self.results += results_in(lines)
+        self.results += decode_results(lines)
         self._file.append(lines)
 
     def finish(self, baseline: Baseline | None) -> Report:
         self._file.append("")
-        header: dict[str, Any] = self._header | ({"errors": self.errors} if self.errors else {})
+        header = replace(self._header, errors=self.errors or None)
         if unmatched := self._unmatched():
-            header["unmatched"] = {
-                "own": [issue.name for issue in unmatched if not issue.shipped],
-                "shipped": [issue.name for issue in unmatched if issue.shipped],
-            }
+            own = [issue.name for issue in unmatched if not issue.shipped]
+            shipped = [issue.name for issue in unmatched if issue.shipped]
+            header = replace(header, unmatched=Unmatched(own, shipped))
         if self.environments:
-            seen = joined([json.loads(text) for text in self.environments])
-            header["environment"] = header["environment"] | {"backends": seen}
+            seen = join_facts([json.loads(text) for text in self.environments])
+            header = replace(header, environment=replace(header.environment, backends=seen))
         if header != self._header:
             self._file.replace_header(header)
-        report = Report([Summary(header, self.results)], baseline, timings_in(self.folder))
+        report = Report([Summary(header, self.results)], baseline, read_timings(self.folder))
         publish(report, self.folder)
         return report
 
@@ -84,7 +85,7 @@ class Record:
         return [] if plan.options.sample else list(filter(scope.holds, issues.values()))
 
     @cached_property
-    def _header(self) -> dict[str, Any]:
+    def _header(self) -> Header:
         """Counting the cases takes seconds, so it waits until the workers are busy."""
         for item in self._items[len(self._counts) :]:  # it may have been interrupted
             self._counts[item] = counted(self._plan, self._handles, item, self._processes)

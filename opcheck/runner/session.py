@@ -11,9 +11,10 @@ from time import monotonic
 from typing import TYPE_CHECKING
 
 from opcheck.core.errors import UsageError
+from opcheck.core.files.folder import PAGE_FILE, REPORT_FILES, RESULTS_FILE
+from opcheck.core.files.results import encode_results
 from opcheck.core.result import Result, Status, checked_something
-from opcheck.report.results import PAGE_FILE, REPORT_FILES, RESULTS_FILE, lines_of
-from opcheck.report.summary import counts_text, examples
+from opcheck.core.result_text import format_counts, format_failures
 from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
 from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
@@ -86,7 +87,7 @@ class Session:
 
     def begin(self, processes: set[int]) -> "Record":
         # Workers need neither these nor their libraries.
-        from opcheck.report.folder import lock_folder, require_replaceable
+        from opcheck.core.files.folder import lock_folder, require_replaceable
         from opcheck.runner.record import Record
 
         if self.record is None:
@@ -152,7 +153,7 @@ class ItemRun:
 
     def unsent(self) -> str:
         results, self._sent = self._results[self._sent :], len(self._results)
-        return lines_of(results)
+        return encode_results(results)
 
     @property
     def environments(self) -> str:
@@ -165,12 +166,16 @@ class ItemRun:
         failures = [
             result for result in self._results if result.fails(self._session.plan.options.strict)
         ]
-        return f"{counts_text(self._results)}\n\n{examples(failures, 3)}" if failures else None
+        return (
+            f"{format_counts(self._results)}\n\n{format_failures(failures, 3)}"
+            if failures
+            else None
+        )
 
     @property
     def reason_to_skip(self) -> str | None:
         results = self._results
-        return None if checked_something(results) else f"nothing checked: {counts_text(results)}"
+        return None if checked_something(results) else f"nothing checked: {format_counts(results)}"
 
 
 def _timed(results: Iterable[Result]) -> Iterator[Result]:

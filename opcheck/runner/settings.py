@@ -7,15 +7,16 @@ from typing import Any
 
 import msgspec
 
-from opcheck.core import finds, known
 from opcheck.core.errors import UsageError, require
+from opcheck.core.files import finds
+from opcheck.core.files.editable import read_toml
+from opcheck.core.known.file import FILE_NAME
 from opcheck.core.options import DECLARATIONS, Options
 from opcheck.core.toggles import index_toggles, make_toggle, parse_toggle
-from opcheck.core.userfiles import read_toml
 from opcheck.runner.plan import require_choices
 
 SETTINGS = tuple(name for name, option in DECLARATIONS.items() if option.flag.in_settings)
-_DEFAULT_FILES = {"known": known.FILE_NAME, "finds": finds.FILE_NAME}
+_DEFAULT_FILES = {"known": FILE_NAME, "finds": finds.FILE_NAME}
 _EXPECTED: dict[object, str] = {
     Sequence[str]: "a quoted text, or a list of them",
     int | str: 'a whole number, or "auto"',

@@ -5,7 +5,7 @@ import re
 from typing import NamedTuple
 
 from opcheck.core.errors import UsageError
-from opcheck.report.results import MAX_SHARDS
+from opcheck.core.files.header import MAX_SHARDS
 
 
 class Shard(NamedTuple):

@@ -15,11 +15,11 @@ from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import combine_verdicts
 from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import UsageError, require
+from opcheck.core.files.folder import TIMINGS_FILE, lock_folder, require_replaceable
+from opcheck.core.files.timings import Timing, TimingsFile, TimingsHeader
 from opcheck.core.result import Status, Verdict
 from opcheck.core.tiling import Tiling
 from opcheck.reference.ops import OPS
-from opcheck.report.folder import lock_folder, require_replaceable
-from opcheck.report.timings import TIMINGS_FILE, Timing, TimingsFile
 from opcheck.runner.child import Description
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.job import Job
@@ -52,12 +52,7 @@ def run_bench(
         handles = make_handles(launch_backends(plan, cleanup), plan)
         backends = {h.description.name: h.description.environment for h in handles}
         started = datetime.now(UTC).isoformat(timespec="seconds")
-        header = {
-            "started": started,
-            "seed": plan.options.seed,
-            "size": mebibytes,
-            "backends": backends,
-        }
+        header = TimingsHeader(started, plan.options.seed, mebibytes, backends)
         cleanup.enter_context(lock_folder(folder))
         file = TimingsFile(folder, header)
         run = BenchRun([handle.description for handle in handles], file.path)

@@ -5,7 +5,8 @@ import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from opcheck.core.known import KnownIssue, unexcused
+from opcheck.core.known.entry import KnownIssue
+from opcheck.core.known.matching import find_unexcused
 from opcheck.core.result import Finding, Result
 
 # An error of this many budgets is no accident of the data. A sound kernel stays far below 1, and
@@ -42,7 +43,7 @@ def measure_faults(result: Result, issues: Sequence[KnownIssue]) -> dict[Fault, 
     used = result.budget_used or math.inf
     return {
         Fault.from_finding(finding): used * (finding.error / largest) if finding.error else math.inf
-        for finding in unexcused(result, issues) or result.findings
+        for finding in find_unexcused(result, issues) or result.findings
     }
 
 

@@ -8,22 +8,23 @@ from importlib.resources import files
 from pathlib import Path
 from random import Random
 
+import msgspec
 import numpy as np
 import pytest
 
 from opcheck import Precision
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
-from opcheck.core import known
+from opcheck.core.known.file import load_issues
+from opcheck.core.known.matching import IssueIndex, apply_known_issues
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Result, Status
 from opcheck.judge import masks
-from opcheck.judge.pictures import count_wrong
 from opcheck.runner.catalogue import load_catalogue
 from opcheck.runner.ids import parse_id
 
 OPS = load_catalogue()
 FILES = {
-    file: known.load(Path(str(files("opcheck.backends") / file)), OPS, CHECKS)
+    file: load_issues(Path(str(files("opcheck.backends") / file)), OPS, CHECKS)
     for file in ("torch/known.toml", "torch/known_compiled.toml", "jax/known.toml")
 }
 BACKENDS = {
@@ -96,10 +97,10 @@ def beside(file, issue):
         own = [
             other
             for other in FILES[file]
-            if replace(other, versions={}).applies_to(backend, {"device": device})
+            if msgspec.structs.replace(other, versions={}).applies_to(backend, {"device": device})
         ]
         if issue in own:
-            yield known.Index(own)
+            yield IssueIndex(own)
 
 
 def result_of(issue, check, case, *findings):
@@ -121,7 +122,7 @@ def cases_of(check, op, dtype, level):
 
 
 def list_items(issue):
-    return [(op, t) for op in OPS for t in OPS[op].spec.dtypes if issue.concerns(op, t)]
+    return [(op, t) for op in OPS for t in OPS[op].spec.dtypes if issue.matches_op(op, t)]
 
 
 def list_settings(issue):
@@ -135,7 +136,7 @@ def covered_cases(issue):
     check, items = (issue.checks or ["parity"])[0], list_items(issue)
     if issue.name in EXPLORED:
         case = parse_id(f":{check}:{EXPLORED[issue.name]}").case
-        assert issue.names_case(result_of(issue, check, case))
+        assert issue.matches_case(result_of(issue, check, case))
         return check, [case]
     Random(issue.name).shuffle(items)
     found = []
@@ -145,7 +146,7 @@ def covered_cases(issue):
                 case
                 for plain in cases_of(check, op, dtype, level)
                 for case in (replace(plain, setting=setting) for setting in list_settings(issue))
-                if issue.names_case(result_of(issue, check, case))
+                if issue.matches_case(result_of(issue, check, case))
             ]
             own.sort(key=lambda case: sum(operand.size for operand in case.operands.values()))
             small = [c for c in own if max(o.size for o in c.operands.values()) <= MOST_ELEMENTS]
@@ -192,15 +193,15 @@ def test_zeros_the_answer_negated_and_nan_still_fail_where_an_entry_applies(file
     for issues in beside(file, issue):
         others = [other for other in issues if not other.garbage]
         for kind, result in planted:
-            excuse = known.excused(result, others).known
+            excuse = apply_known_issues(result, others).known
             assert not excuse or is_a_stray(kind, result), (kind, excuse, result.message)
     if issue.garbage and issue.messages != ("*",):  # its garbage is of one kind
-        assert not any(known.excused(r, [issue]).known for kind, r in planted if kind != "NaN")
+        assert not any(apply_known_issues(r, [issue]).known for kind, r in planted if kind != "NaN")
 
 
 def is_a_stray(kind, result):
     """Where NaN is wrong in very few elements, it cannot be told from their overflow."""
-    return kind == "NaN" and count_wrong(result.findings[0].picture)[0] <= 4
+    return kind == "NaN" and result.findings[0].picture.count_wrong()[0] <= 4
 
 
 @pytest.mark.parametrize("file", FILES)
@@ -219,7 +220,7 @@ def test_an_entry_with_no_bound_on_the_error_is_held_to_its_cases(file, issue):
         return
     for op, dtype in list_items(issue)[:6]:
         cases = cases_of("parity", op, dtype, "standard")
-        named = [case for case in cases if issue.names_case(result_of(issue, "parity", case))]
+        named = [case for case in cases if issue.matches_case(result_of(issue, "parity", case))]
         assert cases[0] not in named
         assert len(named) <= len(cases) * 0.6
 
@@ -230,11 +231,11 @@ def test_zeros_fail_in_the_cases_that_an_entry_for_garbage_does_not_name(file, i
     spared = (
         case
         for case in cases_of("parity", op, dtype, "standard")
-        if not issue.names_case(result_of(issue, "parity", case))
+        if not issue.matches_case(result_of(issue, "parity", case))
     )
     planted = next(filter(None, (list(plant(issue, "parity", case)) for case in spared)))
     for issues in beside(file, issue):
-        assert not any(known.excused(result, issues).known for _, result in planted)
+        assert not any(apply_known_issues(result, issues).known for _, result in planted)
 
 
 @pytest.mark.parametrize(("file", "issue"), entries(lambda issue: "random" in issue.checks))
@@ -245,7 +246,7 @@ def test_an_entry_for_a_flawed_mask_does_not_excuse_an_output_of_zeros(file, iss
     def excuse(kept):
         [text] = masks.find_faults(kept, np.ones((), bool), 0.5)
         result = result_of(issue, check, case, Finding("output", "randomness", text))
-        return known.excused(result, [issue]).known
+        return apply_known_issues(result, [issue]).known
 
     assert (excuse(halves), excuse(np.zeros_like(halves))) == (issue.name, None)
 
@@ -268,4 +269,4 @@ def test_the_answer_negated_fails_where_even_the_declared_budget_lets_zeros_pass
     [issue] = [i for i in FILES["torch/known.toml"] if i.name == "layer-norm-16-bit-sums"]
     case = parse_id(":parity:layer_norm:bfloat16:rows=4097,cols=3,values=positive").case
     negated = [result for kind, result in plant(issue, "parity", case) if kind == "negated"]
-    assert [known.excused(result, [issue]).known for result in negated] == [None, None]
+    assert [apply_known_issues(result, [issue]).known for result in negated] == [None, None]

@@ -15,7 +15,7 @@ from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import list_settings, select_startup_setting
 from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles, parse_toggle
-from opcheck.report.observations import observations
+from opcheck.report.observations import list_observations
 from opcheck.runner.settings import read_settings
 
 OPTIONS = {"checks": "toggles", "dtypes": "float32"}
@@ -95,7 +95,7 @@ def test_an_idle_toggle_is_not_credited_with_a_kernels_own_garbage(failure_of):
         return x.exp() + (garbage if x.shape == (5, 33) else 0)
 
     failure = failure_of("exp", kernel, toggles=[live("A")], where="*,+A=1", **OPTIONS)
-    assert observations(failure.results) == ["A=1: changed nothing"]
+    assert list_observations(failure.results) == ["A=1: changed nothing"]
 
 
 def test_the_environment_and_the_flags_are_restored(monkeypatch, failure_of):

@@ -15,7 +15,7 @@ from benchmarks.kernels.parts import one_percent_off, rounded_once
 from benchmarks.kernels.sound import sound_kernels
 from benchmarks.witnesses import errors_of, proof
 from opcheck.core.dtypes import DEFAULT_FLOATS
-from opcheck.core.known import excused
+from opcheck.core.known.matching import apply_known_issues
 from opcheck.reference.ops import OPS
 
 SOUND = sound_kernels()
@@ -34,7 +34,7 @@ def test_float64_rounded_once_passes(op):
     try:
         results = opcheck.check(op, kernel, dtypes=dtypes, level="quick")
     except opcheck.CheckFailed as failure:
-        results = [excused(result, FLOAT64_FAULTS) for result in failure.results]
+        results = [apply_known_issues(result, FLOAT64_FAULTS) for result in failure.results]
     assert [result.message for result in results if result.fails()] == []
     assert {result.dtype for result in results if result.status == "pass"} == set(dtypes)
     assert sum(result.status == "inconclusive" for result in results) <= len(results) / 20

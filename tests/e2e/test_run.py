@@ -10,10 +10,11 @@ from pathlib import Path
 import pytest
 
 from opcheck.checks import CHECKS
-from opcheck.core import known
+from opcheck.core.files.header import StoredPlan
+from opcheck.core.files.validation import convert
+from opcheck.core.known.file import load_issues
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
-from opcheck.report.summary import planned
 from opcheck.runner.catalogue import load_catalogue
 from tests.support.known_issues import ENTRY
 
@@ -62,7 +63,9 @@ def test_a_sample_of_the_default_run_is_clean(command):
     header, *results = run.lines
     assert header["format"] == 2
     assert header["plan"]["backends"] == ["torch-cpu"]
-    assert len({result["id"] for result in results}) == sum(planned(header["plan"]).values())
+    assert len({result["id"] for result in results}) == sum(
+        convert(header["plan"], StoredPlan).count_results().values()
+    )
     assert {result["op"] for result in results if result["status"] == "pass"} == {
         *OPS,
         *load_shipped_blocks(),
@@ -72,7 +75,7 @@ def test_a_sample_of_the_default_run_is_clean(command):
     )
     assert sum(result["status"] == "inconclusive" for result in results) < len(results) / 100
     assert {(r["op"], r.get("kernel")) for r in results if r["status"] == "pass"} == {
-        (op, kernel) for op, _, kernel, _ in planned(header["plan"])
+        (op, kernel) for op, _, kernel, _ in convert(header["plan"], StoredPlan).count_results()
     }
     assert any(r.get("known") == "fused-sgd-16-bit" for r in results)
     assert all(f">{op}</th>" in run.page for op in OPS)
@@ -80,7 +83,7 @@ def test_a_sample_of_the_default_run_is_clean(command):
     # Whatever was excused on this processor must be PyTorch's fault on this processor.
     matched = {name for result in results for name in result.get("known", "").split()}
     path = Path(str(files("opcheck.backends.torch") / "known.toml"))
-    shipped = known.load(path, load_catalogue(), CHECKS)
+    shipped = load_issues(path, load_catalogue(), CHECKS)
     scripts = {path.parent / issue.script for issue in shipped if issue.name in matched}
     assert unproven(scripts) == []
 

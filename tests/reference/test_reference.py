@@ -55,7 +55,7 @@ def test_agrees_with_torch_in_float64(op, on_kernel):
 
 def is_known_fault(case):
     return any(
-        issue.concerns(case.op, case.dtype)
+        issue.matches_op(case.op, case.dtype)
         and issue.kernels == ("*",)
         and case.gradients in (["second"] if issue.checks == ("second",) else [case.gradients])
         and any(fnmatchcase(case.id.rpartition(":")[2], pattern) for pattern in issue.cases)

@@ -8,7 +8,8 @@ import time
 
 import pytest
 
-from opcheck.report.summary import planned
+from opcheck.core.files.header import StoredPlan
+from opcheck.core.files.validation import convert
 
 PARITY = ("--dtype", "float32", "--check", "parity")
 ODD_ONE = "x.shape == (5, 33)"
@@ -36,7 +37,10 @@ def test_a_segfault_a_hang_and_a_sound_op_give_crash_crash_and_pass(command, bar
     run = command("opcheck", "run", "-b", source, *ops, "--dtype", "int32", "--timeout", 0.5)
     ran = {(r["op"], r["status"]) for r in run.results if r["status"] != "unsupported"}
     assert ran == {("eq", "crash"), ("ne", "crash"), ("logical_not", "pass")}
-    assert (run.status, len(run.results)) == (1, sum(planned(run.lines[0]["plan"]).values()))
+    assert (run.status, len(run.results)) == (
+        1,
+        sum(convert(run.lines[0]["plan"], StoredPlan).count_results().values()),
+    )
     # It knows no ordeals, which must not pass for having come through them.
     declined = [r for r in run.results if r["op"] == "logical_not" and "=guards" in r["id"]]
     assert {result["status"] for result in declined} == {"unsupported"}
@@ -55,7 +59,9 @@ def test_each_kind_of_death_is_named_and_costs_its_own_case(command, backend_fil
         assert result["id"].endswith("rows=5,cols=33")
         assert words in result["findings"][0]["text"]
         assert result["rerun"].endswith("--timeout 3")
-    assert len(run.results) == sum(planned(run.lines[0]["plan"]).values())
+    assert len(run.results) == sum(
+        convert(run.lines[0]["plan"], StoredPlan).count_results().values()
+    )
 
 
 def test_the_timeout_bounds_all_the_calls_of_a_case_together(command, signs_backend):

@@ -9,11 +9,13 @@ import sys
 import pytest
 
 from opcheck import UsageError
+from opcheck.core.files.header import Header, StoredPlan
+from opcheck.core.files.validation import convert
 from opcheck.core.options import Options
 from opcheck.core.result import Result
 from opcheck.report.overall import Report
 from opcheck.report.reading import read_baseline
-from opcheck.report.summary import Summary, planned
+from opcheck.report.summary import Summary
 from opcheck.runner import cards
 from opcheck.runner.plan import make_plan
 from opcheck.runner.shards import Shard
@@ -56,7 +58,10 @@ def test_four_shards_give_the_ids_and_statuses_of_one_run(command, signs_backend
 
     assert outcomes(results) == outcomes(whole.results)
     assert whole.statuses >= {"pass", "fail", "unsupported"}
-    assert planned(header["plan"]) == planned(whole.lines[0]["plan"])
+    assert (
+        convert(header["plan"], StoredPlan).count_results()
+        == convert(whole.lines[0]["plan"], StoredPlan).count_results()
+    )
     assert (merged.status, merged.output.splitlines()[-1]) == (1, whole.output.splitlines()[-1])
     assert ("gone no longer" in merged.output, "real no longer" in merged.output) == (True, False)
 
@@ -85,7 +90,8 @@ def test_a_shard_fails_on_a_named_op_that_no_other_can_check(
     named = {"named": {"ops": ops, "dtypes": dtypes, "checks": []}}
     header = json.loads(write_shard(here, 1, plan=named).read_text().splitlines()[0])
     declined = Result.from_json(result("unsupported", note=note))
-    assert Report([Summary(header, [declined])]).exit_status == status
+    del header["format"]
+    assert Report([Summary(convert(header, Header), [declined])]).exit_status == status
 
 
 def test_the_split_is_even_and_never_changes():
@@ -162,7 +168,8 @@ def test_machines_stand_side_by_side_and_stay_so(here, write_shard, write_result
 def test_a_shard_loses_no_coverage_that_lies_in_the_others(here, write_results, write_shard):
     baseline = read_baseline(write_results(here / "old", [result(op=op) for op in (*OPS, "sin")]))
     header, line = map(json.loads, write_shard(here, 1).read_text().splitlines())
-    report = Report([Summary(header, [Result.from_json(line)])], baseline)
+    del header["format"]
+    report = Report([Summary(convert(header, Header), [Result.from_json(line)])], baseline)
     assert [change.result.op for change in report.changes] == ["sin"]
 
 

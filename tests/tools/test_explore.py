@@ -7,8 +7,8 @@ from pathlib import Path
 import pytest
 
 from opcheck import UsageError
-from opcheck.core import finds
-from opcheck.core.finds import Find
+from opcheck.core.files import finds
+from opcheck.core.files.finds import Find
 
 FORMAT_1 = Path(__file__).parents[1] / "saved" / "finds1.toml"
 # No rung of a ladder lies in this range.

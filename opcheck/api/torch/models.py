@@ -16,8 +16,8 @@ from opcheck.backends.base import Backend
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.core.errors import CheckFailed, UsageError, require
 from opcheck.core.precision import Precision
+from opcheck.core.result_text import format_counts, format_failures
 from opcheck.reference.ops import OPS
-from opcheck.report.summary import counts_text, examples
 
 _REFERENCES = (
     "references= takes functions by autograd Function or custom op: {MyFunction: my_maths}"
@@ -129,7 +129,7 @@ def _require_no_failure(results: ModelResults, strict: bool) -> None:
     __tracebackhide__ = True
     if failures := [result for result in results if result.fails(strict)]:
         first = f"the first layer that is wrong: {results.layers[failures[0].id][0]}"
-        parts = [f"{first} ({failures[0].op}). {results!r}", examples(failures, 4)]
+        parts = [f"{first} ({failures[0].op}). {results!r}", format_failures(failures, 4)]
         raise CheckFailed(
             "\n\n".join([*parts, "\n".join(results.describe_gaps())]).strip(), results
         )
@@ -150,4 +150,4 @@ def _require_all_judged(checker: LayerChecker, called: set[str]) -> None:
     if checker.gaps and is_excusable:
         lines.append(f"To go without, pass {checker.skips.suggest(checker.gaps, checker.judged)}")
     if lines:
-        raise CheckFailed("\n".join([*lines, f"<{counts_text(results)}>"]), results)
+        raise CheckFailed("\n".join([*lines, f"<{format_counts(results)}>"]), results)

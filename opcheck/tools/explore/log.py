@@ -5,19 +5,12 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from time import monotonic
 
-from opcheck.core import finds
 from opcheck.core.errors import UsageError
+from opcheck.core.files import finds
+from opcheck.core.result_text import LABELS, format_label_counts
 from opcheck.core.wording import abbreviate
 from opcheck.report.omissions import ADVICE
-from opcheck.report.summary import (
-    CLEAN,
-    INCOMPLETE,
-    LABELS,
-    SHRINK_HINT,
-    WRONG,
-    text_of,
-    unknown_finds_text,
-)
+from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, describe_unknown_finds
 from opcheck.runner.child import Description
 from opcheck.runner.plan import Item, Plan
 from opcheck.tools.explore.coverage import extract_evidence, find_unjudged
@@ -110,7 +103,8 @@ class SearchLog:
         tally, selected = self._tally, dict.fromkeys(item.op for item in self._plan.items)
         for backend in self._backends:
             counts = {label: tally.labels[backend.name, label] for label in (*LABELS, NEAR_MISSES)}
-            yield f"{backend.name}: {text_of({label: n for label, n in counts.items() if n})}"
+            seen = {label: n for label, n in counts.items() if n}
+            yield f"{backend.name}: {format_label_counts(seen)}"
         yield from (f"  known: {name} ({n:,})" for name, n in sorted(tally.known.items()))
         yield f"tried {tally.cases.total():,} cases, of {len(tally.cases)} of {len(selected)} ops"
         checked, offered = {result.op for result in tally.evidence.values()}, self._offered_ops
@@ -121,7 +115,7 @@ class SearchLog:
         }
         yield from (f"  {why}: {abbreviate(ops, _MAX_NAMED)}" for why, ops in gaps.items() if ops)
         if self._plan.unknown_finds:
-            yield unknown_finds_text(self._file, self._plan.unknown_finds)
+            yield describe_unknown_finds(self._file, self._plan.unknown_finds)
 
 
 def _print_failure(failure: Failure) -> None:

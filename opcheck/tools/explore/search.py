@@ -17,7 +17,7 @@ from opcheck.checks.trial import Trial
 from opcheck.core.case import OFF, ON, Case
 from opcheck.core.errors import UsageError
 from opcheck.core.result import Result, Status
-from opcheck.report.summary import label_of
+from opcheck.core.result_text import get_label
 from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
@@ -165,7 +165,7 @@ class Search:
             return None
         tally.cases[item.op] += 1
         for result in results:
-            label = label_of(result)
+            label = get_label(result)
             if result.fails(self._plan.options.strict):
                 label, result = self._investigate(check, case, result)
             tally.labels[result.backend, label] += 1
@@ -180,7 +180,7 @@ class Search:
         failure = self._make_failure(case, result, result.message)
         kind, faults = failure.kind, measure_faults(result, handle.known_issues)
         if self._is_duplicate(failure, faults) or self._shrinks[kind] >= _MAX_SHRINKS_PER_KIND:
-            return label_of(result), result
+            return get_label(result), result
         handle = handle.with_kernel(case.op, result.kernel) if result.kernel else handle
         is_clear = max(faults.values()) >= CLEAR_ERROR
         if not (is_clear or self._fails_on_other_data(check, case, handle)):
@@ -197,11 +197,11 @@ class Search:
             )
             self._keep(self._make_failure(small.case, small.result, small.message))
         elif may_be_only_slow:
-            return label_of(again), again
+            return get_label(again), again
         else:
             self._keep(replace(failure, is_repeatable=False))
         self._shrinks[kind] += 1
-        return label_of(result), result
+        return get_label(result), result
 
     def _is_duplicate(self, failure: Failure, faults: dict[Fault, float]) -> bool:
         """True if an earlier failure of this kernel has one of the faults, on fewer conditions."""

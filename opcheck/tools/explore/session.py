@@ -6,8 +6,8 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from opcheck.core import finds
 from opcheck.core.errors import UsageError
+from opcheck.core.files import finds
 from opcheck.core.options import Options
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.job import find_reason_to_decline

@@ -12,8 +12,8 @@ from typing import Any
 from opcheck.backends import ArrayBackend, NumpyBackend, declarations
 from opcheck.backends.discovery import SHIPPED, find_known_issues, find_name_mistakes
 from opcheck.checks import CHECKS
-from opcheck.core import known
 from opcheck.core.errors import UsageError, unknown_name
+from opcheck.core.known.file import load_issues
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.catalogue import load_catalogue
 from opcheck.tools.selftest.candidate import Candidate, kind_of
@@ -109,7 +109,7 @@ def known_issues(candidate: Candidate) -> Iterator[str]:
     if not hasattr(backend, "name") or not (path := find_known_issues(backend)):
         return
     try:
-        issues = known.load(path, load_catalogue(), CHECKS, candidate.source in SHIPPED)
+        issues = load_issues(path, load_catalogue(), CHECKS, candidate.source in SHIPPED)
     except UsageError as error:
         where = "" if path.is_file() else ". The path starts at the folder of the class's file"
         yield f"{str(error).removesuffix('.')}{where}"

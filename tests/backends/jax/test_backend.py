@@ -14,7 +14,7 @@ from opcheck.backends.jax import JaxBackend, next_key
 from opcheck.backends.jax.kernels import KERNELS
 from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
-from opcheck.core import known
+from opcheck.core.known.file import load_issues
 from opcheck.reference.ops import OPS
 
 ROOT = Path(__file__).parents[3]
@@ -209,7 +209,7 @@ def test_a_sample_of_the_shipped_backend_passes(command):
 
 
 def test_every_known_issue_has_a_script_that_needs_no_opcheck():
-    issues = known.load(PACKAGE / "known.toml", [*OPS, *SUMMARIES], CHECKS)
+    issues = load_issues(PACKAGE / "known.toml", [*OPS, *SUMMARIES], CHECKS)
     scripts = {PACKAGE / issue.script for issue in issues}
     assert scripts == set((PACKAGE / "proofs").glob("*.py"))
     assert all(issue.versions for issue in issues)
