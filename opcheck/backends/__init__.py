@@ -1,7 +1,6 @@
 """Implementations under test. docs/backends.md says which class to derive from."""
 
-from opcheck.backends.arrays.backend import ArrayBackend
-from opcheck.backends.arrays.host import NumpyBackend
+from opcheck.backends.arrays.backend import ArrayBackend, NumpyBackend
 from opcheck.backends.base import Backend, Kernel
 from opcheck.core.gpus import find_gpu
 from opcheck.core.spec import OpSpec

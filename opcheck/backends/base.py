@@ -20,8 +20,9 @@ HOST = "host"
 # At 0, each tensor of the backend `cupy` gets an allocation of its own.
 POOL_VARIABLE = "OPCHECK_MEMORY_POOL"
 _LONGEST_MESSAGE = 2000
+_RAN_OUT = "it ran out of memory: "
 _OUT_OF_MEMORY = re.compile(
-    r"^OutOfMemory|^\w*Error: .*(out of memory|can't allocate memory|bad_alloc)"
+    r"^OutOfMemory|^\w*Error: .*([Oo]ut of memory|can't allocate memory|bad_alloc)"
 )
 
 
@@ -95,6 +96,10 @@ class Backend(ABC):
         """Names the device's memory on this machine. Large cases take turns on each."""
         return HOST
 
+    def measure_free_memory(self) -> int | None:
+        """Return the bytes that are free on its card, or None if that is unknown."""
+        return None
+
     def kernels(self, op: str) -> dict[str | None, Kernel]:
         """An op's kernels by name. A lone one has none."""
         entry = self.ops.get(op, {})
@@ -137,6 +142,11 @@ def _execute(backend: Backend, call: Call) -> Outcome:
     return outcome
 
 
+def list_general_kernels(backend: Backend) -> dict[str, Kernel]:
+    """Return each op's most general kernel, which is the last one that the backend lists."""
+    return {op: [*backend.kernels(op).values()][-1] for op in backend.ops}
+
+
 def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:
     text = f"{type(error).__name__}: {error}"[:_LONGEST_MESSAGE]
     text = "\n".join([text, *getattr(error, "__notes__", ())[:1]])
@@ -149,8 +159,12 @@ def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:
         return ExecutionError("crash", text, stage)
     # As a crash, since the process may well be holding on to what it took.
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
-        return ExecutionError("crash", f"it ran out of memory: {text}", stage)
+        return ExecutionError("crash", _RAN_OUT + text, stage)
     return ExecutionError("exception", text, stage)
+
+
+def is_out_of_memory(error: ExecutionError | None) -> bool:
+    return error is not None and error.message.startswith(_RAN_OUT)
 
 
 @contextmanager

@@ -4,7 +4,7 @@ import gc
 import os
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 from weakref import ref
@@ -70,14 +70,11 @@ class Capture(ABC):
 class BlockRunner(Interpreter):
     """One for each backend, since captures outlast calls."""
 
-    def __init__(self, backend: Backend) -> None:
-        self.backend, self.counts = backend, Counter[str]()
+    def __init__(self, backend: Backend, kernels: Mapping[str, Kernel]) -> None:
+        self.backend, self.kernels, self.counts = backend, kernels, Counter[str]()
         self._toggles = [toggle.name for toggle in (*backend.common_toggles(), *backend.toggles)]
         self._captures: dict[object, list[Capture]] = {}
         self._chosen, self._flags = Optimisations(), tuple[object, ...]()
-
-    @abstractmethod
-    def kernel(self, op: str) -> Kernel: ...
 
     @abstractmethod
     def dense(self, x: Tensor) -> Tensor:
@@ -106,7 +103,7 @@ class BlockRunner(Interpreter):
     def optimised(self, graph: Graph) -> Graph:
         return optimise(graph, self._chosen)
 
-    def function_for(self, call: Call, precision: Precision) -> Function:
+    def begin_call(self, call: Call, precision: Precision) -> Function:
         """It starts the counts anew."""
         self._chosen = self.chosen
         if self._chosen.capture and call.poison is not None:
@@ -117,18 +114,17 @@ class BlockRunner(Interpreter):
         self._flags = precision, *map(os.environ.get, self._toggles)
         return self._called
 
-    def precision(self, call: Call) -> Precision:
-        assert call.graph is not None
+    def read_precision(self, graph: Graph) -> Precision:
         chosen = Optimisations(amp=self.chosen.amp)
-        graph = optimise(call.graph, chosen)
+        graph = optimise(graph, chosen)
         has_casts = any(node.purpose for node in graph.nodes)
         return replace(
-            precision_of(self.backend, graph), autocast=chosen.amp if has_casts else None
+            merge_precisions(self.backend, graph), autocast=chosen.amp if has_casts else None
         )
 
     def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
         try:
-            outputs = flatten(invoke(self.kernel(node.op.name), node.op.signature, arguments))
+            outputs = flatten(invoke(self.kernels[node.op.name], node.op.signature, arguments))
         except Exception as error:
             error.add_note(f"in the node {node.name}")
             raise
@@ -180,7 +176,7 @@ class BlockRunner(Interpreter):
         return own[-1]
 
 
-def precision_of(backend: Backend, graph: Graph) -> Precision:
+def merge_precisions(backend: Backend, graph: Graph) -> Precision:
     """Whatever any of its nodes declares."""
     fields: dict[str, Any] = {}
     for op, dtype in {(node.op, node.outputs[0].dtype) for node in graph.nodes}:

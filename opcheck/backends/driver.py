@@ -10,6 +10,9 @@ from opcheck.core.gpus import load_driver
 
 # Set in a process that runs under compute-sanitizer.
 SANITIZER_VARIABLE = "OPCHECK_UNDER_SANITIZER"
+GIB = 2**30
+# Device memory that is left to the other workers on a card.
+HEADROOM = 4 * GIB
 _BLOCKING_SYNC = 4
 # After its time, a hold-up lasts so many of this process's time slices, with a pause after each.
 _TURNS, _PAUSE = 3, 0.001

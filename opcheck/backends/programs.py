@@ -55,8 +55,11 @@ class Program:
 class Programs:
     """Runs a backend's kernels through its `compile`, which sees a recent program only once."""
 
-    def __init__(self, backend: Backend, is_tensor: Callable[[object], bool]) -> None:
-        self._is_tensor, self._compiled = is_tensor, lru_cache(_MOST_COMPILED)(backend.compile)
+    def __init__(
+        self, backend: Backend, is_tensor: Callable[[object], bool], detach: Kernel
+    ) -> None:
+        self._is_tensor, self._detach = is_tensor, detach
+        self._compiled = lru_cache(_MOST_COMPILED)(backend.compile)
 
     def invoke(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> Any:
         tensors = {name: x for name, x in _items(arguments) if self._is_tensor(x)}
@@ -66,12 +69,12 @@ class Programs:
         # An identity takes what `split` gives for a list, however short.
         return outputs[0] if len(outputs) == 1 and op.name != "split" else outputs
 
-    def of_block(self, name: str, kernels: Mapping[str, Kernel], detached: Kernel) -> Function:
-        """detached: gives a tensor without its history."""
+    def bind_block(self, name: str, kernels: Mapping[str, Kernel]) -> Function:
+        """Return a function that runs a block's whole graph as one program."""
 
         def run(arguments: Arguments) -> list[Any]:
             graph: Graph = arguments[GRAPH]
-            program = _program_of(name, graph, kernels, detached)
+            program = _program_of(name, graph, kernels, self._detach)
             return self._compiled(program)(*(arguments[value.name] for value in graph.inputs))
 
         return run

@@ -106,7 +106,7 @@ def test_mps_is_described_as_itself(monkeypatch):
     assert mps.precision(OPS["matmul"].spec, "float32") == opcheck.Precision(flush_to_zero=True)
     assert not devices.has_float64(torch.device("mps"))
     with pytest.raises(NotImplementedError, match="only CUDA's streams"):
-        streams.side_stream(torch.device("mps"))
+        streams.get_side_stream(torch.device("mps"))
 
 
 def test_a_device_without_float64_declines_it(monkeypatch, failure_of):

@@ -14,7 +14,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from opcheck.backends import driver
-from opcheck.backends.cupy import compiler, device, rig
+from opcheck.backends.cupy import adapter, compiler, device
 from opcheck.backends.cupy.backend import Cupy
 
 HERE = Path(__file__).parent
@@ -145,7 +145,7 @@ device.cupy = SimpleNamespace(
     ),
 )
 compiler.compiled, compiler.nvrtc_version = compiled, files_digest
-driver.hold_up, rig.LOAD_SIZE = nothing, 8
+driver.hold_up, adapter.LOAD_SIZE = nothing, 8
 device.read_card_uuid = lambda: os.urandom(16).hex()
 
 

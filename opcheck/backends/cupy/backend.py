@@ -1,32 +1,28 @@
 """The backend `cupy`."""
 
-from collections import Counter
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import cache, cached_property
 
 from opcheck.backends import driver
-from opcheck.backends.base import Backend, classify_exception
-from opcheck.backends.binding import Function, bind_kernel
+from opcheck.backends.base import Backend, list_general_kernels
 from opcheck.backends.cupy import compiler, device, flags
+from opcheck.backends.cupy.adapter import CupyAdapter
 from opcheck.backends.cupy.arrays import fill
 from opcheck.backends.cupy.blocks import CupyBlocks
 from opcheck.backends.cupy.ops import KERNELS
-from opcheck.backends.cupy.rig import CupyRig
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import empty
-from opcheck.backends.cupy.tiles import extremes_of, room_for, tiled_run, timings_of
+from opcheck.backends.execution import execute
 from opcheck.backends.overlap import Overlapping
-from opcheck.backends.steps import combine_extremes, play
 from opcheck.blocks.passes import parse_toggle
 from opcheck.core import toggles
-from opcheck.core.call import Call, ExecutionError, Outcome
+from opcheck.core.call import Call, Outcome
 from opcheck.core.dtypes import Array
 from opcheck.core.errors import require
 from opcheck.core.installation import explain_cupy
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
-from opcheck.core.tiling import Tiling
 
 _LEAST_CAPABILITY = 80
 _FLAGS = (toggles.TF32.name, toggles.TRUE_FP16.name)
@@ -96,36 +92,15 @@ class Cupy(Backend, Overlapping):
         return device.read_card_uuid()
 
     def execute(self, call: Call) -> Outcome:
-        outcome = self.launch(call)
-        return Outcome(error=lost) if (lost := self.settle()) else outcome
-
-    def launch(self, call: Call) -> Outcome:
-        if call.is_spread:
-            return Outcome(error=ExecutionError("unsupported", "it keeps all shards on one GPU"))
-        if call.dtype not in call.op.dtypes:
-            return Outcome(
-                error=ExecutionError("unsupported", f"it has no kernel for {call.dtype}")
-            )
-        blocks = self.block_runner if call.graph else None
-        precision = blocks.precision(call) if blocks else self.precision(call.op, call.dtype)
-        try:
-            if blocks:
-                function = blocks.function_for(call, precision)
-            else:
-                function = bind_kernel(self, call, self.kernels(call.op.name)[None], {})
-            tiling = call.tiling
-            outcome = _tiled(function, call, tiling) if tiling else play(CupyRig(function), call)
-        except Exception as error:
-            outcome = Outcome(error=classify_exception(error, in_backward=False))
-        if blocks:
-            counts = (Counter(run.counts) for run in outcome.all_runs)
-            outcome.counts = dict(sum(counts, blocks.counts))
-        outcome.set_precision(precision)
-        return outcome
+        return execute(self._adapter, call)
 
     @cached_property
     def block_runner(self) -> CupyBlocks:
-        return CupyBlocks(self)
+        return CupyBlocks(self, list_general_kernels(self))
+
+    @cached_property
+    def _adapter(self) -> CupyAdapter:
+        return CupyAdapter(self, self.block_runner)
 
     def mark(self) -> Array | None:
         try:
@@ -135,32 +110,6 @@ class Cupy(Backend, Overlapping):
         except RuntimeError:  # the device is lost already
             return None
         return None if staging.is_full else host
-
-    def settle(self) -> ExecutionError | None:
-        try:
-            device.finish()
-        except RuntimeError as error:
-            staging.deliver()
-            return device.lost(error)
-        staging.release()
-        return None
-
-
-def _tiled(function: Function, call: Call, tiling: Tiling) -> Outcome:
-    def both_ends(count: int) -> list[Outcome]:
-        run = tiled_run(function, call, tiling, count).forward().backward()
-        least, greatest = extremes_of(run, tiling, count)
-        least.timings = timings_of(run) if call.timed else {}
-        least.error = run.error
-        return [least, greatest]
-
-    if not tiling.is_large:
-        return combine_extremes(tiling.counts, both_ends)
-    with room_for(call, tiling) as shortage:
-        ends = combine_extremes(tiling.counts, both_ends)
-    if ends.is_crash:  # within a run, that can only be a lack of memory
-        raise shortage
-    return ends
 
 
 @cache

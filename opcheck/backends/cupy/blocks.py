@@ -3,7 +3,6 @@
 from collections import Counter
 from collections.abc import Sequence
 
-from opcheck.backends.base import Kernel
 from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.cupy import device, generator
 from opcheck.backends.cupy.arrays import copy, fill, in_order
@@ -23,9 +22,6 @@ from opcheck.core.graph import Graph
 
 
 class CupyBlocks(BlockRunner):
-    def kernel(self, op: str) -> Kernel:
-        return self.backend.kernels(op)[None]
-
     def permute(self, x: Tensor, order: Order) -> Tensor:
         return permute(x, order)
 

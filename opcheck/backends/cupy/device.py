@@ -15,8 +15,9 @@ from opcheck.backends import driver
 from opcheck.backends.base import POOL_VARIABLE
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
-from opcheck.core.call import ExecutionError
+from opcheck.backends.timing import measure_median_seconds
 from opcheck.core.installation import explain_cupy, explain_gpu_error
+from opcheck.core.tiling import Tiling
 
 cupy: Any = None
 try:
@@ -92,8 +93,30 @@ def explain_unusable(error: Exception) -> str:
     return explain_cupy() or explain_gpu_error("CuPy", error)
 
 
-def lost(error: RuntimeError) -> ExecutionError:
-    return ExecutionError("crash", f"the device was lost: {str(error).splitlines()[0]}")
+def measure_free_memory() -> int:
+    cupy.get_default_memory_pool().free_all_blocks()
+    return cupy.cuda.runtime.memGetInfo()[0]
+
+
+@contextmanager
+def limit_memory(limit: int, tiling: Tiling) -> Iterator[None]:
+    """Let CuPy's pool take at most `limit` more bytes, and give them back afterwards."""
+    pool = cupy.get_default_memory_pool()
+    before = pool.get_limit()
+    pool.set_limit(size=limit + pool.total_bytes())
+    try:
+        yield
+    finally:
+        pool.set_limit(size=before)
+        pool.free_all_blocks()
+
+
+def measure_seconds(work: Callable[[], object]) -> float:
+    def seconds_between(start: Any, end: Any) -> float:
+        end.synchronize()
+        return cupy.cuda.get_elapsed_time(start, end) / 1000
+
+    return measure_median_seconds(work, record_event, seconds_between)
 
 
 def get_stream() -> Any:

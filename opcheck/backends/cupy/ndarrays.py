@@ -5,16 +5,15 @@ from functools import cached_property
 from typing import Any
 
 from opcheck.backends.arrays.backend import ArrayBackend
-from opcheck.backends.arrays.rig import ArrayRig
-from opcheck.backends.binding import Function
 from opcheck.backends.cupy import device as gpu
-from opcheck.backends.cupy.ndarray_rig import NdarrayRig
-from opcheck.core.call import Call, Outcome
+from opcheck.backends.cupy.ndarray_adapter import NdarrayAdapter
 from opcheck.core.dtypes import Array, Shape
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 
 _DEVICE = re.compile(r"cuda(:[0-9]{1,4})?")
+# `cupy.array` copies through pinned memory, which CuPy then keeps.
+_MOST_PINNED_BYTES = 2**26
 
 
 class CupyBackend(ArrayBackend):
@@ -24,7 +23,6 @@ class CupyBackend(ArrayBackend):
     """
 
     device: str | None = None
-    _callers_generator: Any = None
 
     def missing(self) -> str | None:
         named = "cuda" if self.device is None else self.device
@@ -65,9 +63,17 @@ class CupyBackend(ArrayBackend):
         with self._gpu:
             return gpu.read_card_uuid()
 
+    def measure_free_memory(self) -> int:
+        with self._gpu:
+            return gpu.measure_free_memory()
+
     def upload(self, array: Array) -> Any:
         with self._gpu:
-            return gpu.cupy.array(array)
+            if array.nbytes < _MOST_PINNED_BYTES:
+                return gpu.cupy.array(array)
+            tensor = gpu.cupy.empty(array.shape, array.dtype)
+            tensor.set(array)
+            return tensor
 
     def download(self, tensor: Any) -> Array:
         return tensor.get()
@@ -81,27 +87,13 @@ class CupyBackend(ArrayBackend):
         return gpu.cupy.ndarray(shape, memory.dtype, start, tuple(s * size for s in strides))
 
     def seed(self, number: int) -> None:
-        """For the functions of `cupy.random`."""
-        random = gpu.cupy.random
+        """Seed the functions of `cupy.random`."""
         with self._gpu:
-            self._callers_generator = self._callers_generator or random.get_random_state()
-            random.set_random_state(random.RandomState(number))
+            gpu.cupy.random.set_random_state(gpu.cupy.random.RandomState(number))
 
-    def execute(self, call: Call) -> Outcome:
-        """It leaves the caller's current device and random state as they were."""
-        try:
-            with self._gpu:
-                outcome = super().execute(call)
-                if self._callers_generator:
-                    gpu.cupy.random.set_random_state(self._callers_generator)
-                    self._callers_generator = None
-                gpu.finish()
-        except RuntimeError as error:
-            return Outcome(error=gpu.lost(error))
-        return outcome
-
-    def _rig(self, function: Function) -> ArrayRig:
-        return NdarrayRig(self, function)
+    @cached_property
+    def _adapter(self) -> NdarrayAdapter:
+        return NdarrayAdapter(self, self._gpu)
 
     @cached_property
     def _gpu(self) -> Any:

@@ -17,12 +17,8 @@ from opcheck.core.graph import HELPERS, Graph, Node
 
 class TorchBlocks(BlockRunner):
     def __init__(self, backend: Backend, kernels: Mapping[str, Kernel]) -> None:
-        super().__init__(backend)
-        # PyTorch's stand in for the helpers that a backend does not list.
-        self._kernels = {name: KERNELS[name] for name in HELPERS} | dict(kernels)
-
-    def kernel(self, op: str) -> Kernel:
-        return self._kernels[op]
+        # PyTorch's kernels stand in for the helpers that a backend does not list.
+        super().__init__(backend, {name: KERNELS[name] for name in HELPERS} | dict(kernels))
 
     def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
         if node.op.family == "recurrent":  # cuDNN's layers move their weights, which must stay put

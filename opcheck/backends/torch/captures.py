@@ -12,7 +12,7 @@ from torch.autograd.function import once_differentiable
 
 from opcheck.backends.base import LibraryCorrupted
 from opcheck.backends.blocks import Body, Capture
-from opcheck.backends.torch.passes import start_of
+from opcheck.backends.torch.tape import make_root
 from opcheck.core.graph import Graph
 
 T = TypeVar("T")
@@ -76,7 +76,7 @@ class TorchCapture(_OnTensors):
 
     def _record(self, body: Body) -> None:
         def gradients(tensors: list[Tensor], outputs: list[Tensor]) -> dict[int, Tensor | None]:
-            start = start_of([outputs[index] for index in self._live], self._upstream)
+            start = make_root([outputs[index] for index in self._live], self._upstream)
             wanted = [tensors[index] for index in self._learning]
             # What the forward pass saved must outlive a backward pass, since another may follow.
             found = torch.autograd.grad(start, wanted, retain_graph=True, allow_unused=True)

@@ -2,12 +2,14 @@
 
 import os
 import platform
+from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from opcheck.backends.base import HOST
 from opcheck.backends.driver import SANITIZER_VARIABLE
+from opcheck.backends.timing import measure_host_seconds, measure_median_seconds
 from opcheck.core import gpus
 from opcheck.core.installation import explain_gpu_error, explain_torch
 
@@ -83,3 +85,19 @@ def measure_free_memory(device: torch.device) -> int | None:
     """Return the bytes that other processes could still take, where PyTorch can tell."""
     module: Any = torch.get_device_module(device)
     return module.mem_get_info(device)[0] if hasattr(module, "mem_get_info") else None
+
+
+def measure_seconds(device: torch.device, work: Callable[[], object]) -> float:
+    if device.type == "cpu":
+        return measure_host_seconds(work)
+
+    def record_event() -> torch.Event:
+        event = torch.Event(device, enable_timing=True)
+        event.record(torch.accelerator.current_stream(device))
+        return event
+
+    def seconds_between(start: torch.Event, end: torch.Event) -> float:
+        end.synchronize()
+        return start.elapsed_time(end) / 1000
+
+    return measure_median_seconds(work, record_event, seconds_between)

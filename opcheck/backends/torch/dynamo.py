@@ -13,6 +13,7 @@ from typing import Any
 
 import torch
 
+from opcheck.backends.torch.variants import override_attribute
 from opcheck.core.call import ExecutionError, Outcome
 
 _SETTINGS = {
@@ -83,7 +84,7 @@ class CompileWatch:
             stack.enter_context(torch.compiler.set_stance("default"))
             stack.enter_context(on_compiled_call(self._start_afresh))
             hook = partialmethod(convert, CatchErrorsWrapper.__call__)
-            stack.enter_context(_replaced(CatchErrorsWrapper, "__call__", hook))
+            stack.enter_context(override_attribute(CatchErrorsWrapper, "__call__", hook))
             stack.callback(set_guard_complete_hook, set_guard_complete_hook(self._note_lookup))
             yield
 
@@ -146,7 +147,7 @@ def on_compiled_call(notify: Callable[[], None]) -> AbstractContextManager[objec
             notify()
         return original(callback)
 
-    return _replaced(eval_frame, "_callback_from_stance", choose_callback)
+    return override_attribute(eval_frame, "_callback_from_stance", choose_callback)
 
 
 def _is_dynamo_loaded() -> bool:
@@ -165,13 +166,3 @@ def _strict_settings() -> Iterator[None]:
     # A backward pass that reuses its saved tensors' memory refuses `retain_graph`.
     with config.patch(_SETTINGS), autograd_config.patch(donated_buffer=False):
         yield
-
-
-@contextmanager
-def _replaced(owner: object, name: str, value: object) -> Iterator[None]:
-    original = getattr(owner, name)
-    setattr(owner, name, value)
-    try:
-        yield
-    finally:
-        setattr(owner, name, original)

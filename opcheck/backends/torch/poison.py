@@ -1,4 +1,4 @@
-"""Fills the memory that a kernel gets with poison, and lays guard bands round what it allocates."""
+"""Gets poison and guard bands into the memory that PyTorch hands to a kernel."""
 
 import threading
 from collections.abc import Iterator
@@ -6,20 +6,14 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
+from opcheck.backends.arena import BAND, Arena
 from opcheck.backends.heap import poison_heap
-from opcheck.backends.torch.staging import bytes_at
-from opcheck.backends.torch.tensors import download_dense
-from opcheck.core.call import Bands
+from opcheck.backends.torch.staging import view_bytes_at
 
-# A multiple of every alignment that an allocator gives.
-_BAND = 1024
-_CHUNK = 2**18
-# An unrolled recurrence allocates thousands of times, and in the same few places.
-_MOST_GUARDED = 128
+_CHUNK_BYTES = 2**18
 _internals: Any = torch._C
 # A key that nothing else uses. Unlike a dispatch mode, it reaches into native kernels and custom
 # ops, and makes neither them nor torch.compile take another path.
@@ -27,70 +21,66 @@ _KEY_NAME = "TESTING_ONLY_GenericMode"
 _KEY = _internals._dispatch_key_parse(_KEY_NAME)
 
 
-class Arena:
-    """Memory that is handed out once, so that whatever lies between two allocations is a band."""
+class _Relocator:
+    """Moves newly allocated tensors into an arena."""
 
     # Not thread-local, since autograd runs a GPU's backward pass on a thread of its own.
-    current: "Arena | None" = None
-    _turn = threading.RLock()
+    current: "_Relocator | None" = None
+    lock = threading.RLock()
 
-    def __init__(self, poison: int, device: torch.device) -> None:
-        self._poison, self._device = poison, device
-        self._free: dict[object, Tensor] = {}
-        self._allocations: list[str] = []
-        self._bands: list[Tensor] = []
+    def __init__(self, arena: Arena, device: torch.device) -> None:
+        self._arena, self._device = arena, device
+        self._unused: dict[object, Tensor] = {}
 
-    @contextmanager
-    def serving(self) -> Iterator[None]:
-        """Whatever `empty` and its kin allocate, in Python or in C++."""
-        _register()
-        with Arena._turn, _internals._IncludeDispatchKeyGuard(_KEY):
-            Arena.current = self
-            try:
-                yield
-            finally:
-                Arena.current = None
-
-    def rehomed(self, tensor: Tensor) -> Tensor:
+    def relocate(self, tensor: Tensor) -> Tensor:
         if not self._takes(tensor):
             return tensor
         size = tensor.untyped_storage().nbytes()
-        span = _BAND + -(-size // _BAND) * _BAND
-        # A chunk is filled on the stream that uses it.
-        stream = torch.cuda.current_stream(tensor.device) if tensor.is_cuda else None
-        free = self._free.get(stream)
-        if free is None or len(free) < span + _BAND:
-            length = max(_CHUNK, span + _BAND)
-            free = torch.full((length,), self._poison, dtype=torch.uint8, device=tensor.device)
-        self._free[stream], start = free[span + _BAND :], int(free.storage_offset()) + _BAND
-        self._bands += [free[:_BAND], free[_BAND + size : 2 * _BAND + size]]
-        self._allocations.append(f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}")
-        memory = free.untyped_storage()[start : start + size]
+        description = f"{str(tensor.dtype).removeprefix('torch.')} {list(tensor.shape)}"
+        block = self._arena.allocate(size, self._allocate_poisoned, description)
+        start = int(block.storage_offset())
+        memory = block.untyped_storage()[start : start + size]
         return tensor.set_(memory, 0, tensor.shape, tensor.stride())
-
-    def bands(self) -> Bands:
-        if not self._bands:
-            return Bands([], np.zeros((0, 2), int))
-        written = (torch.stack(self._bands) != self._poison).sum(1)
-        return Bands(self._allocations, download_dense(written.view(-1, 2)))
 
     def _takes(self, tensor: Tensor) -> bool:
         if type(tensor) is not Tensor or tensor.layout is not torch.strided or not tensor.numel():
             return False
-        if tensor.device != self._device or len(self._allocations) == _MOST_GUARDED:
+        if tensor.device != self._device or self._arena.is_full:
             return False
         return not (tensor.is_cuda and torch.cuda.is_current_stream_capturing())
 
+    def _allocate_poisoned(self, size: int) -> Tensor:
+        """Cut an aligned block from a chunk, which is filled once, on the stream that uses it."""
+        stream = torch.cuda.current_stream(self._device) if self._device.type == "cuda" else None
+        span, unused = -(-size // BAND) * BAND, self._unused.get(stream)
+        if unused is None or len(unused) < span:
+            shape = (max(_CHUNK_BYTES, span),)
+            unused = torch.full(shape, self._arena.poison, dtype=torch.uint8, device=self._device)
+        self._unused[stream] = unused[span:]
+        return unused[:size]
 
-def poisoned_allocator(poison: int, device: torch.device) -> AbstractContextManager[None]:
-    """For the memory that bypasses `empty`, such as the outputs of PyTorch's pointwise kernels."""
+
+@contextmanager
+def guard_allocations(arena: Arena, device: torch.device) -> Iterator[None]:
+    """Send whatever `empty` and its kin allocate to the arena, from Python or from C++."""
+    _register_hooks()
+    with _Relocator.lock, _internals._IncludeDispatchKeyGuard(_KEY):
+        _Relocator.current = _Relocator(arena, device)
+        try:
+            yield
+        finally:
+            _Relocator.current = None
+
+
+def poison_allocator(poison: int, device: torch.device) -> AbstractContextManager[None]:
+    """Poison the memory that bypasses `empty`, such as the outputs of pointwise kernels."""
     if device.type == "cuda":
-        poison_cached_blocks(poison, device)
+        _poison_cached_blocks(poison, device)
     return poison_heap(poison) if device.type == "cpu" else nullcontext()
 
 
-def poison_cached_blocks(poison: int, device: torch.device) -> None:
-    """Those that PyTorch's allocator would hand out next on the current stream."""
+def _poison_cached_blocks(poison: int, device: torch.device) -> None:
+    """Fill the free blocks that PyTorch's allocator would hand out on the current stream."""
     own = (device.index, torch.cuda.current_stream(device).cuda_stream, (0, 0))
     segments = []
     with suppress(RuntimeError):  # other allocators keep no such record
@@ -100,12 +90,12 @@ def poison_cached_blocks(poison: int, device: torch.device) -> None:
             continue
         for block in segment["blocks"]:
             if block["state"] == "inactive":
-                bytes_at(block["address"], block["size"], device).fill_(poison)
+                view_bytes_at(block["address"], block["size"], device).fill_(poison)
 
 
 @cache
-def _register() -> list[torch.library.Library]:
-    """The registrations last as long as these objects."""
+def _register_hooks() -> list[torch.library.Library]:
+    """Hook the allocating ops. The registrations last as long as the returned objects."""
     others, aten = (torch.library.Library(space, "IMPL", _KEY_NAME) for space in ("_", "aten"))
     others.fallback(torch.library.fallthrough_kernel)
     for op in (torch.ops.aten.empty.memory_format, torch.ops.aten.empty_strided.default):
@@ -115,6 +105,6 @@ def _register() -> list[torch.library.Library]:
 
 def _allocate(op: Any, *args: Any, **kwargs: Any) -> Tensor:
     with _internals._ExcludeDispatchKeyGuard(_internals.DispatchKeySet(_KEY)):
-        tensor = op(*args, **kwargs)
+        tensor, relocator = op(*args, **kwargs), _Relocator.current
         is_traced = _internals._len_torch_dispatch_stack() > 0
-        return tensor if is_traced or Arena.current is None else Arena.current.rehomed(tensor)
+        return tensor if is_traced or relocator is None else relocator.relocate(tensor)

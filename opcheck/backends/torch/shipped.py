@@ -11,7 +11,6 @@ from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
 from opcheck.blocks.passes import CALLABLES
-from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.dtypes import HALF_DTYPES, Array
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
@@ -29,12 +28,10 @@ class _Shipped(TorchBackend):
     extensions = True
     known_issues = "known.toml"
 
-    def _node_kernels(self) -> Mapping[str, Kernel]:
-        """As in a model, PyTorch chooses among its kernels."""
-        general = super()._node_kernels()
-        return {
-            op: KERNELS[op] if isinstance(self.ops[op], Mapping) else general[op] for op in general
-        }
+    def _list_block_kernels(self) -> Mapping[str, Kernel]:
+        """Let PyTorch choose among an op's kernels, as it does in a model."""
+        several = [op for op in KERNELS if isinstance(self.ops.get(op), Mapping)]
+        return {**super()._list_block_kernels(), **{op: KERNELS[op] for op in several}}
 
 
 class TorchCpu(_Shipped):
@@ -67,14 +64,8 @@ class TorchCuda(_Shipped, Overlapping):
     def captures(self) -> Sequence[str]:
         return ["1", CALLABLES] if can_capture() else []
 
-    def launch(self, call: Call) -> Outcome:
-        return self._launched(call)
-
     def mark(self) -> Array | None:
         try:
             return staging.mark(self._device)
         except RuntimeError:  # the device is lost already
             return None
-
-    def settle(self) -> ExecutionError | None:
-        return self._settled(spread=False)

@@ -19,7 +19,7 @@ _ALIGNMENT = 64
 BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def bytes_at(address: int, size: int, device: torch.device) -> Tensor:
+def view_bytes_at(address: int, size: int, device: torch.device) -> Tensor:
     place = {"data": (address, False), "shape": (size,), "typestr": "|u1", "version": 2}
     return torch.as_tensor(SimpleNamespace(__cuda_array_interface__=place), device=device)
 
@@ -68,7 +68,7 @@ class _Staging(threading.local):
         if self._device is None and device.type == "cuda":
             self._pinned = torch.empty(_BYTES, dtype=torch.uint8, device="cpu", pin_memory=True)
             with torch.cuda.device(device):
-                mapped = bytes_at(self._pinned.data_ptr(), _BYTES, device)
+                mapped = view_bytes_at(self._pinned.data_ptr(), _BYTES, device)
             self._device = device
             self._views = {
                 size: (self._pinned.view(bits).numpy(), mapped.view(bits))

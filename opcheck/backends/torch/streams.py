@@ -1,69 +1,64 @@
-"""Keeps CUDA streams waiting or busy, and times them."""
+"""Keeps PyTorch's CUDA streams waiting or busy."""
 
-from collections.abc import Callable, Sequence
-from functools import cache
-from time import perf_counter
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 
 import torch
 from torch import Tensor
 
 from opcheck.backends import driver
-from opcheck.backends.timing import measure_median_seconds
+from opcheck.backends.adapter import Streams
 
 # A product of this size takes a large card a few hundred microseconds.
 _LOAD_SIZE, _LOAD_PRODUCTS = 2048, 3
 
 
+class TorchStreams(Streams):
+    def __init__(self, device: torch.device) -> None:
+        self._device, self._side = device, get_side_stream(device)
+
+    @contextmanager
+    def side_stream(self) -> Iterator[None]:
+        with self._branch():
+            yield
+        # Work that comes too late must still find its tensors alive.
+        wait_for(self._side)
+        wait_for(torch.cuda.default_stream(self._device))
+
+    def keep_busy(self) -> None:
+        with self._branch():
+            x = torch.ones(_LOAD_SIZE, _LOAD_SIZE, dtype=torch.float64, device=self._device)
+            for _ in range(_LOAD_PRODUCTS):
+                torch.mm(x, x)
+
+    def hold_up(self, seconds: float, default_stream: bool = False) -> None:
+        current = torch.cuda.current_stream(self._device)
+        wait_for(current)
+        stalled = torch.cuda.default_stream(self._device) if default_stream else current
+        with torch.cuda.device(self._device):
+            driver.hold_up(stalled.cuda_stream, seconds)
+
+    def blank(self, memory: Tensor) -> Callable[[], object]:
+        values = memory.clone()
+        memory.fill_(torch.nan if memory.is_floating_point() else 0)
+        return partial(memory.copy_, values)
+
+    def _branch(self) -> torch.cuda.StreamContext:
+        """Switch to the side stream, which first waits for the current stream's work so far."""
+        self._side.wait_stream(torch.cuda.current_stream(self._device))
+        return torch.cuda.stream(self._side)
+
+
 @cache
-def side_stream(device: torch.device) -> torch.cuda.Stream:
+def get_side_stream(device: torch.device) -> torch.cuda.Stream:
     if device.type != "cuda":
         raise NotImplementedError(f"opcheck drives only CUDA's streams, and not {device.type}'s")
     return torch.cuda.Stream(device)
 
 
-def hold_up(stream: torch.cuda.Stream, seconds: float) -> None:
-    with torch.cuda.device(stream.device):
-        driver.hold_up(stream.cuda_stream, seconds)
-
-
-def produce_slowly(tensors: Sequence[Tensor], stream: torch.cuda.Stream, seconds: float) -> None:
-    tensors = [tensor for tensor in tensors if tensor.device == stream.device]
-    real = [tensor.clone() for tensor in tensors]
-    for tensor in tensors:
-        tensor.fill_(torch.nan if tensor.is_floating_point() else 0)
-    wait_for(stream)
-    hold_up(stream, seconds)
-    for tensor, values in zip(tensors, real, strict=True):
-        tensor.copy_(values)
-
-
-def keep_busy(device: torch.device) -> None:
-    side = side_stream(device)
-    side.wait_stream(torch.cuda.current_stream(device))
-    with torch.cuda.stream(side):
-        x = torch.ones(_LOAD_SIZE, _LOAD_SIZE, dtype=torch.float64, device=device)
-        for _ in range(_LOAD_PRODUCTS):
-            torch.mm(x, x)
-
-
 def wait_for(stream: torch.cuda.Stream) -> None:
-    """Unlike synchronize, this leaves the core to other workers."""
+    """Wait for a stream. Unlike `synchronize`, this leaves the core to other workers."""
     done = torch.cuda.Event(blocking=True)
     done.record(stream)
     done.synchronize()
-
-
-def seconds_on(device: torch.device, run: Callable[[], object]) -> float:
-    if device.type == "cpu":
-        return measure_median_seconds(run, perf_counter, lambda start, end: end - start)
-
-    def now() -> torch.Event:
-        event = torch.Event(device, enable_timing=True)
-        event.record(torch.accelerator.current_stream(device))
-        return event
-
-    def between(start: torch.Event, end: torch.Event) -> float:
-        end.synchronize()
-        return start.elapsed_time(end) / 1000
-
-    return measure_median_seconds(run, now, between)

@@ -1,75 +1,56 @@
 """Moves buffers into PyTorch and tensors out of it, bit for bit."""
 
 import warnings
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from opcheck.backends.adapter import Upload
 from opcheck.backends.torch.staging import BITS, staging
-from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
+from opcheck.core.call import Buffer, Entries, Returned, Sparse
 from opcheck.core.dtypes import Array, get_dtype_name, numpy_dtype
 from opcheck.core.operand import CSR, ROWS
 
 
-def upload(buffer: Buffer, device: torch.device) -> tuple[Tensor, Tensor]:
-    """A private copy of the buffer's memory, or of a sparse one's values, and the tensor on it."""
-    device = _home(buffer, device)
+def upload(buffer: Buffer, device: torch.device, slot: Tensor | None = None) -> Upload:
+    """Copy a buffer to the device, into the bytes of `slot` if that is given."""
+    device = choose_device(buffer, device)
     if buffer.entries:
-        sparse = _sparse(buffer, buffer.entries, device)
-        values = sparse._values() if buffer.entries.storage == ROWS else sparse.values()
-        return values, sparse.detach().requires_grad_(buffer.needs_gradient)
-    base = _copied(buffer.base, device)
-    return base, _viewed(base, buffer)
+        tensor = _upload_sparse(buffer, buffer.entries, device)
+        memory = tensor._values() if buffer.entries.storage == ROWS else tensor.values()
+    else:
+        memory = _upload_array(buffer.base, device)
+        if slot is not None:
+            memory = slot[: buffer.base.nbytes].view(memory.dtype).copy_(memory)
+        tensor = memory.as_strided(buffer.shape, buffer.strides, buffer.offset)
+    return Upload(buffer, memory, tensor.detach().requires_grad_(buffer.needs_gradient))
 
 
-class Slots:
-    """Uploads into the same memory for each name, and keeps the very same tensor where it can."""
-
-    def __init__(self, calls: Sequence[Call], device: torch.device) -> None:
-        self._calls, self._device = calls, device
-        self._last: dict[str, tuple[Buffer, Tensor, Tensor]] = {}
-        self._memory: dict[str, Tensor] = {}
-
-    def upload(self, name: str, buffer: Buffer) -> tuple[Tensor, Tensor]:
-        if buffer.entries:
-            return upload(buffer, self._device)
-        device = _home(buffer, self._device)
-        if name not in self._memory or self._memory[name].device != device:
-            size = max(call.all_buffers.get(name, buffer).base.nbytes for call in self._calls)
-            self._memory[name] = torch.empty(size, dtype=torch.uint8, device=device)
-            self._last.pop(name, None)
-        last = self._last.get(name)
-        # A kernel may move a tensor elsewhere, as cuDNN's layers do with their weights.
-        if last and _form(last[0]) == _form(buffer) and _shares_memory(*last[1:]):
-            _, base, view = last
-            view.grad = None
-            is_there = not last[0].is_state and last[0].base.tobytes() == buffer.base.tobytes()
-        else:
-            base = self._memory[name][: buffer.base.nbytes].view(_dtype(buffer.base))
-            view, is_there = _viewed(base, buffer), False
-        # If the data stays, so does its version. It is restored anyway, in case a kernel wrote it.
-        (base.data if is_there else base).copy_(_copied(buffer.base, device))
-        self._last[name] = buffer, base, view
-        return base, view
+def overwrite(upload: Upload, buffer: Buffer) -> bool:
+    memory = upload.memory
+    # A kernel may move a tensor elsewhere, as cuDNN's layers do with their weights.
+    if memory.untyped_storage().data_ptr() != upload.tensor.untyped_storage().data_ptr():
+        return False
+    upload.tensor.grad = None
+    # If the data stays, so does its version. It is restored anyway, in case a kernel wrote it.
+    is_same = not buffer.is_state and upload.buffer.base.tobytes() == buffer.base.tobytes()
+    (memory.data if is_same else memory).copy_(_upload_array(buffer.base, memory.device))
+    return True
 
 
-class Shared:
-    """Uploads each buffer once, however many calls hold it."""
-
-    def __init__(self, device: torch.device) -> None:
-        self._device, self._uploaded = device, dict[int, tuple[Tensor, Tensor]]()
-
-    def upload(self, name: str, buffer: Buffer) -> tuple[Tensor, Tensor]:
-        if id(buffer) not in self._uploaded:
-            self._uploaded[id(buffer)] = upload(buffer, self._device)
-        return self._uploaded[id(buffer)]
+def choose_device(buffer: Buffer, device: torch.device) -> torch.device:
+    """Return where a buffer belongs, for a backend that computes on `device`."""
+    if buffer.on_host:
+        return torch.device("cpu")
+    if buffer.shard:
+        index = ((device.index or 0) + buffer.shard) % torch.cuda.device_count()
+        return torch.device("cuda", index)
+    return device
 
 
 def download(tensor: Tensor) -> Returned:
-    """From a GPU, the values are there once the staging memory is released."""
+    """Copy a dense or sparse tensor to the host. From a GPU, `staging.release` fills it."""
     if tensor.layout is torch.strided:
         return download_dense(tensor)
     tensor = tensor.detach()
@@ -86,50 +67,20 @@ def download_dense(tensor: Tensor) -> Array:
     if tensor.is_complex():
         return tensor.numpy(force=True).copy()
     bits = tensor.detach().resolve_neg().view(BITS[tensor.itemsize])
-    return staging.download(bits).view(_numpy_dtype(tensor.dtype))
+    return staging.download(bits).view(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
 
 
-def _home(buffer: Buffer, device: torch.device) -> torch.device:
-    if buffer.on_host:
-        return torch.device("cpu")
-    if buffer.shard:
-        return torch.device(
-            "cuda", ((device.index or 0) + buffer.shard) % torch.cuda.device_count()
-        )
-    return device
+def _upload_array(array: Array, device: torch.device) -> Tensor:
+    bits = staging.upload(array.view(f"i{array.itemsize}"), device)
+    return bits.view(getattr(torch, get_dtype_name(array.dtype)))
 
 
-def _viewed(base: Tensor, buffer: Buffer) -> Tensor:
-    view = base.as_strided(buffer.shape, buffer.strides, buffer.offset)
-    return view.detach().requires_grad_(buffer.needs_gradient)
-
-
-def _form(b: Buffer) -> tuple[object, ...]:
-    return b.base.dtype, b.base.size, b.shape, b.strides, b.offset, b.needs_gradient
-
-
-def _shares_memory(a: Tensor, b: Tensor) -> bool:
-    return a.untyped_storage().data_ptr() == b.untyped_storage().data_ptr()
-
-
-def _dtype(array: Array) -> torch.dtype:
-    return getattr(torch, get_dtype_name(array.dtype))
-
-
-def _numpy_dtype(dtype: torch.dtype) -> np.dtype[Any]:
-    return numpy_dtype(str(dtype).removeprefix("torch."))
-
-
-def _copied(array: Array, device: torch.device) -> Tensor:
-    return staging.upload(array.view(f"i{array.itemsize}"), device).view(_dtype(array))
-
-
-def _sparse(buffer: Buffer, entries: Entries, device: torch.device) -> Tensor:
-    values, rows = _copied(buffer.view()[entries.indices], device), entries.indices[0]
+def _upload_sparse(buffer: Buffer, entries: Entries, device: torch.device) -> Tensor:
+    values, rows = _upload_array(buffer.view()[entries.indices], device), entries.indices[0]
     with warnings.catch_warnings(action="ignore"):  # CSR is announced as being in beta
         if entries.storage == ROWS:
-            index = _copied(rows, device)[None]
+            index = _upload_array(rows, device)[None]
             return torch.sparse_coo_tensor(index, values, buffer.shape, is_coalesced=True)
-        starts = _copied(np.searchsorted(rows, np.arange(buffer.shape[0] + 1)), device)
-        columns = _copied(entries.indices[1], device)
+        starts = _upload_array(np.searchsorted(rows, np.arange(buffer.shape[0] + 1)), device)
+        columns = _upload_array(entries.indices[1], device)
         return torch.sparse_csr_tensor(starts, columns, values, buffer.shape)

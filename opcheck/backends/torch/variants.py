@@ -25,11 +25,11 @@ class Variant:
 
 
 @contextmanager
-def override_attribute(owner: object, flag: str, value: bool) -> Iterator[None]:
-    """PyTorch's own `flags()` raises once `fp32_precision` has been set."""
-    before = getattr(owner, flag)
-    setattr(owner, flag, value)
+def override_attribute(owner: object, name: str, value: object) -> Iterator[None]:
+    """Set an attribute for a while. PyTorch's own `flags()` raises once `fp32_precision` is set."""
+    before = getattr(owner, name)
+    setattr(owner, name, value)
     try:
         yield
     finally:
-        setattr(owner, flag, before)
+        setattr(owner, name, before)

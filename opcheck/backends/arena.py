@@ -1,0 +1,48 @@
+"""Guard bands around what a kernel allocates."""
+
+from collections.abc import Callable, Sequence
+
+import numpy as np
+
+from opcheck.backends.tape import Tensor
+from opcheck.core.call import Bands
+from opcheck.core.dtypes import Array
+
+# Bytes in a band: a multiple of every alignment that a kernel may count on.
+BAND = 1024
+# A float of any type that is made of this byte is NaN.
+NAN_BYTE = 0xFF
+# An unrolled recurrence allocates thousands of times, and in the same few places.
+_MOST_GUARDED = 128
+
+
+class Arena:
+    """Places allocations between guard bands, and afterwards finds the bands that were written.
+
+    An adapter hooks its library's allocator, and sends each allocation here.
+    """
+
+    def __init__(self, poison: int) -> None:
+        self.poison = poison
+        self._descriptions: list[str] = []
+        self._bands: list[Tensor] = []
+
+    @property
+    def is_full(self) -> bool:
+        """True if the bands of further allocations will not be inspected."""
+        return len(self._descriptions) == _MOST_GUARDED
+
+    def allocate(
+        self, size: int, allocate_poisoned: Callable[[int], Tensor], description: str = ""
+    ) -> Tensor:
+        """Return `size` bytes of poison, as a slice of what `allocate_poisoned(length)` gives."""
+        block = allocate_poisoned(BAND + size + BAND)
+        if not self.is_full:
+            self._descriptions.append(description or f"{size:,} bytes")
+            self._bands += [block[:BAND], block[BAND + size :]]
+        return block[BAND : BAND + size]
+
+    def inspect(self, count_unequal: Callable[[Sequence[Tensor], int], Array]) -> Bands:
+        """Count the bytes that the kernel wrote before and after each allocation."""
+        written = count_unequal(self._bands, self.poison) if self._bands else np.zeros(0, int)
+        return Bands(self._descriptions, written.reshape(-1, 2))

@@ -1,0 +1,122 @@
+"""Gradients on any library's arrays, from its `vjp` or from a hand-written backward pass."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+
+from opcheck.backends.adapter import Upload
+from opcheck.backends.arrays.library import ArrayLibrary, Vjp
+from opcheck.backends.base import Kernel, MalformedResult
+from opcheck.backends.binding import Function
+from opcheck.backends.handwritten import call_backward
+from opcheck.backends.tape import Gradients, SecondDerivatives, Tape, Tensor, Upstream
+from opcheck.core.call import Buffer, Call
+from opcheck.core.case import substitute
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
+
+
+class ArrayTape(Tape):
+    """Gradients are plain values here, so the library's `+` accumulates them."""
+
+    def __init__(
+        self,
+        library: ArrayLibrary,
+        upload: Callable[[Buffer], Upload],
+        function: Function,
+        call: Call,
+        buffers: Mapping[str, Buffer],
+        tensors: dict[str, Tensor],
+    ) -> None:
+        super().__init__(function, call, buffers, tensors)
+        self._library, self._upload = library, upload
+        self._handwritten = None if call.identity else library.backward.get(call.op.name)
+        self._vjp: Vjp | None = None
+
+    def forward(self) -> list[Tensor]:
+        outputs, self._vjp = self._trace(list(self.inputs.values()))
+        for output in outputs:
+            self._require_tensor(output, "returned")
+        return outputs
+
+    def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
+        return self._name_gradients(self._pull_back(self._vjp, upstream))
+
+    def accumulate(
+        self, upstream: Upstream, totals: Gradients, keep_graph: bool = False
+    ) -> Gradients:
+        found = self.vjp(upstream)
+        return totals | {
+            name: totals[name] + g if name in totals else g for name, g in found.items()
+        }
+
+    def differentiate_twice(
+        self, upstream: Upstream, directions: Gradients
+    ) -> tuple[Gradients, SecondDerivatives]:
+        """Trace the forward pass again, on copies of the state as it was at first."""
+        if self._vjp is None:
+            raise NotImplementedError("the kernel has no backward pass")
+        self.tensors |= {n: self._upload(b).tensor for n, b in self.buffers.items() if b.is_state}
+        count = len(self.inputs)
+
+        def compute_gradients(*tensors: Tensor) -> list[Tensor]:
+            vjp = self._trace(tensors[:count])[1]
+            return list(self._pull_back(vjp, dict(zip(upstream, tensors[count:], strict=True))))
+
+        sources = [*(self.tensors[name] for name in self.inputs), *upstream.values()]
+        found = None if self._handwritten else self._library.vjp(compute_gradients, sources)
+        if found is None:
+            raise NotImplementedError("its gradients cannot be differentiated")
+        gradients, second_vjp = found
+        keys: list[str | int] = [*self.inputs, *upstream]
+        second = zip(keys, second_vjp(list(directions.values())), strict=True)
+        return self._name_gradients(gradients), {key: g for key, g in second if g is not None}
+
+    def _trace(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Vjp | None]:
+        """Call the kernel with these inputs. Return its outputs, and its backward pass if any."""
+
+        def call_kernel(*given: Tensor) -> list[Tensor]:
+            return self.call_kernel(self._with_inputs(given))
+
+        if self._handwritten:
+            outputs = call_kernel(*inputs)
+            return outputs, partial(self._call_backward, self._handwritten, inputs, outputs)
+        if self.call.upstream and (found := self._library.vjp(call_kernel, inputs)):
+            return found
+        return call_kernel(*inputs), None
+
+    def _with_inputs(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
+        return self.tensors | dict(zip(self.inputs, inputs, strict=True))
+
+    def _pull_back(self, vjp: Vjp | None, upstream: Upstream) -> Sequence[Tensor | None]:
+        if vjp is None:
+            raise NotImplementedError("the kernel has no backward pass")
+        return vjp([upstream.get(index) for index in range(len(self.call.upstream))])
+
+    def _call_backward(
+        self,
+        backward: Kernel,
+        inputs: Sequence[Tensor],
+        outputs: list[Tensor],
+        upstream: Sequence[Tensor | None],
+    ) -> list[Tensor | None]:
+        floats = [
+            name
+            for name, buffer in self.buffers.items()
+            if get_dtype_name(buffer.base.dtype) in FLOAT_DTYPES and not buffer.is_state
+        ]
+        arguments = substitute(self.call.arguments, self._with_inputs(inputs))
+        returned = outputs if outputs[1:] else outputs[0]
+        found = call_backward(backward, self.call.op, arguments, floats, returned, upstream)
+        return [found.get(name) for name in self.inputs]
+
+    def _name_gradients(self, gradients: Sequence[Tensor | None]) -> Gradients:
+        named = {n: g for n, g in zip(self.inputs, gradients, strict=True) if g is not None}
+        for name, gradient in named.items():
+            self._require_tensor(gradient, f"the gradient of {name} is")
+        return named
+
+    def _require_tensor(self, value: object, subject: str) -> None:
+        if not self._library.is_tensor(value):
+            kind = f"{type(value).__module__}.{type(value).__name__}".removeprefix("builtins.")
+            raise MalformedResult(
+                f"{subject} {kind}, wanted an array like its inputs, on their device"
+            )

@@ -1,0 +1,209 @@
+"""One run of a call on any library: upload, forward, backward in each gradient mode, download."""
+
+from dataclasses import replace
+from typing import Self
+
+from opcheck.backends.adapter import Adapter
+from opcheck.backends.arena import NAN_BYTE, Arena
+from opcheck.backends.base import classify_exception
+from opcheck.backends.binding import Function
+from opcheck.backends.tape import Gradients, SecondDerivatives, Tensor
+from opcheck.backends.uploads import Uploader
+from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
+from opcheck.core.case import (
+    ACCUMULATE,
+    MICRO_BATCHES,
+    REPEAT,
+    REPEATED_CALLS,
+    SECOND,
+    UPSTREAM,
+    WRITE,
+)
+from opcheck.core.dtypes import get_dtype_name, ignore_float_errors, round_to, to_float64
+
+# The mode WRITE first runs backward on the upstream gradients times this. Whatever is left over
+# from that pass then has the wrong sign, size and mantissa.
+_DECOY_FACTOR = -3
+
+
+class Run:
+    """A call's tensors on the device, and its passes, between which a scenario may do other things.
+
+    An exception ends the run early and is kept in `error`. All uploads come first and all downloads
+    last: a copy between two kernels would end the process's time slice on a shared card.
+    """
+
+    def __init__(
+        self, adapter: Adapter, function: Function, call: Call, uploader: Uploader | None = None
+    ) -> None:
+        """uploader: places the call's buffers. By default each gets fresh memory."""
+        upload = uploader or (lambda name, buffer: adapter.upload(buffer))
+        buffers = call.buffers
+        self._adapter, self._call = adapter, call
+        self.uploads = {name: upload(name, buffer) for name, buffer in buffers.items()}
+        self._upstream_uploads = {
+            index: upload(f"{UPSTREAM}.{index}", buffer)
+            for index, buffer in enumerate(call.upstream)
+            if buffer
+        }
+        self.upstream = {index: each.tensor for index, each in self._upstream_uploads.items()}
+        self._initial = {n: adapter.upload(b).tensor for n, b in call.initial_gradients.items()}
+        self._decoys = {
+            index: adapter.upload(_make_decoy(each.buffer)).tensor
+            for index, each in self._upstream_uploads.items()
+            if call.mode == WRITE
+        }
+        tensors = {name: each.tensor for name, each in self.uploads.items()}
+        self.tape = adapter.make_tape(function, call, buffers, tensors)
+        self.outputs: list[Tensor] | None = None
+        self.gradients: Gradients = {}
+        self._second: SecondDerivatives = {}
+        self.error: ExecutionError | None = None
+
+    def forward(self) -> Self:
+        try:
+            self.outputs = self.tape.forward()
+        except Exception as error:
+            self.error = classify_exception(error, in_backward=False)
+        return self
+
+    def backward(self) -> Self:
+        """Take the gradients in the call's mode, if it has upstream gradients."""
+        if self.outputs is None:
+            return self
+        try:
+            if self._upstream_fits(self.outputs):
+                self.gradients = _MODES.get(self._call.mode, Run._take_once)(self)
+            self.gradients |= self.tape.find_frozen_gradients()
+        except Exception as error:
+            self.error = classify_exception(error, in_backward=True)
+        return self
+
+    def read(self) -> Outcome:
+        """Download the results. After an error in the backward pass there are still outputs."""
+        adapter, outcome = self._adapter, Outcome(error=self.error)
+        if self.outputs is None:
+            return outcome
+        is_poisoned = self._call.poison is not None
+        for name, upload in self.uploads.items():
+            if upload.buffer.is_state:
+                outcome.state[name] = adapter.download_memory(upload)
+            elif is_poisoned:
+                outcome.memory[name] = adapter.download_memory(upload)
+        if is_poisoned:
+            for index, upload in self._upstream_uploads.items():
+                outcome.memory[f"{UPSTREAM}.{index}"] = adapter.download_memory(upload)
+        outcome.outputs = [adapter.download(output) for output in self.outputs]
+        outcome.gradients = {name: adapter.download(g) for name, g in self.gradients.items()}
+        outcome.second = {key: adapter.download(g) for key, g in self._second.items()}
+        return outcome
+
+    def finish(self) -> Outcome:
+        return self.forward().backward().read()
+
+    def _upstream_fits(self, outputs: list[Tensor]) -> bool:
+        """False without upstream gradients, or if an output has a wrong shape."""
+        if not self.upstream or len(outputs) != len(self._call.upstream):
+            return False
+        return all(tuple(g.shape) == tuple(outputs[i].shape) for i, g in self.upstream.items())
+
+    # Streams
+
+    def delay_inputs(self, seconds: float, upstream: bool = False) -> None:
+        """Until the current stream has waited that long, the inputs hold NaN, or integer zeros.
+
+        upstream: delay the upstream gradients instead, if there are any.
+        """
+        if upstream and not self.upstream:
+            return
+        streams = self._adapter.streams
+        uploads = self._upstream_uploads.values() if upstream else self.uploads.values()
+        local = [each for each in uploads if not (each.buffer.on_host or each.buffer.shard)]
+        restorers = [streams.blank(each.memory) for each in local if each.buffer.base.size]
+        streams.hold_up(seconds)
+        for restore in restorers:
+            restore()
+
+    def finish_stalled(self, seconds: float) -> Outcome:
+        """Finish in poisoned memory while the default stream is held up."""
+        with self._adapter.poison_allocations(Arena(NAN_BYTE), resizable=True):
+            self._adapter.streams.hold_up(seconds, default_stream=True)
+            return self.finish()
+
+    # Gradient modes
+
+    def _take_once(self) -> Gradients:
+        return self.tape.vjp(self.upstream)
+
+    def _take_after_decoy(self) -> Gradients:
+        """Run backward twice: the second pass must write its gradients, not add to the first."""
+        self.tape.vjp(self._decoys, keep_graph=True)
+        return self.tape.vjp(self.upstream)
+
+    def _accumulate_twice(self) -> Gradients:
+        """Run backward twice, onto gradients that already hold something."""
+        totals = self.tape.accumulate(self.upstream, self._initial, keep_graph=True)
+        return self.tape.accumulate(self.upstream, totals, keep_graph=True)
+
+    def _accumulate_over_calls(self) -> Gradients:
+        """Run forward and backward several times, onto gradients that start empty."""
+        totals = self.tape.accumulate(self.upstream, {})
+        for _ in range(REPEATED_CALLS - 1):
+            self.outputs = self.tape.forward()
+            totals = self.tape.accumulate(self.upstream, totals)
+        return totals
+
+    def _accumulate_over_runs(self) -> Gradients:
+        """Run backward onto the gradients that earlier runs left on the same uploads."""
+        earlier = {
+            n: each.gradient for n, each in self.uploads.items() if each.gradient is not None
+        }
+        totals = self.tape.accumulate(self.upstream, earlier)
+        for name, total in totals.items():
+            self.uploads[name].gradient = total
+        return totals
+
+    def _differentiate_twice(self) -> Gradients:
+        gradients, self._second = self.tape.differentiate_twice(self.upstream, self._initial)
+        return gradients
+
+
+# Any other mode differs from ON only in which inputs require a gradient.
+_MODES = {
+    WRITE: Run._take_after_decoy,
+    ACCUMULATE: Run._accumulate_twice,
+    REPEAT: Run._accumulate_over_calls,
+    MICRO_BATCHES: Run._accumulate_over_runs,
+    SECOND: Run._differentiate_twice,
+}
+
+
+def run_poisoned(adapter: Adapter, function: Function, call: Call, poison: int) -> Outcome:
+    """Make a whole run with poison in what it allocates, and guard bands around that.
+
+    The outcome has no `bands` if the adapter cannot reach the library's allocations.
+    """
+
+    def attempt(resizable: bool) -> Outcome:
+        run, arena = Run(adapter, function, call), Arena(poison)
+        if any(upload.memory is None for upload in run.uploads.values()):
+            raise NotImplementedError("its arrays have no strides, and so no guard bands")
+        with adapter.poison_allocations(arena, resizable):
+            run.forward().backward()
+        outcome = run.read()
+        if adapter.poisons_allocations:
+            outcome.bands = arena.inspect(adapter.count_unequal)
+        return outcome
+
+    outcome = attempt(resizable=False)
+    # An allocation between bands cannot grow, which a kernel has every right to ask of it.
+    if outcome.error and "not resizable" in outcome.error.message:
+        return attempt(resizable=True)
+    return outcome
+
+
+@ignore_float_errors
+def _make_decoy(upstream: Buffer) -> Buffer:
+    """Scale on the host, so that the layout stays and the library needs no product."""
+    scaled = _DECOY_FACTOR * to_float64(upstream.base)
+    return replace(upstream, base=round_to(scaled, get_dtype_name(upstream.base.dtype)))

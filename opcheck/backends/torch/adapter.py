@@ -1,0 +1,178 @@
+"""The adapter for PyTorch."""
+
+import gc
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from functools import cached_property
+
+import torch
+from torch import Tensor
+
+from opcheck.backends.adapter import Adapter, Upload
+from opcheck.backends.arena import Arena
+from opcheck.backends.base import Backend, Kernel
+from opcheck.backends.binding import Function
+from opcheck.backends.blocks import BlockRunner
+from opcheck.backends.repeats import CHUNK, RepeatLayout
+from opcheck.backends.torch import devices, poison, streams, tensors
+from opcheck.backends.torch.kernels.shapes import MOVES
+from opcheck.backends.torch.staging import staging
+from opcheck.backends.torch.tape import TorchTape
+from opcheck.backends.torch.variants import Variant, override_attribute
+from opcheck.core.call import Buffer, Call
+from opcheck.core.dtypes import Array, Shape
+from opcheck.core.tiling import Tiling
+
+
+class TorchAdapter(Adapter):
+    device: torch.device
+    stand_ins = MOVES
+    overwrite = staticmethod(tensors.overwrite)
+    download = staticmethod(tensors.download)
+
+    def __init__(self, backend: Backend, device: torch.device, block_runner: BlockRunner) -> None:
+        super().__init__(backend)
+        self.device, self.block_runner = device, block_runner
+        self.is_tensor, self.detach = torch.is_tensor, torch.detach
+        self._is_on_cuda = device.type == "cuda"
+        self._has_used_other_gpus = False
+
+    def find_obstacle(self, call: Call) -> str | None:
+        if call.two_devices and self.device.type == "cpu":
+            return "a CPU backend has no second device"
+        if call.is_spread and not (self._is_on_cuda and torch.cuda.device_count() > 1):
+            return "the shards need a second GPU"
+        if not devices.has_float64(self.device) and _uses_float64(call):
+            return f"{self.device} has no float64"
+        return None
+
+    @contextmanager
+    def scope(self, call: Call) -> Iterator[None]:
+        # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
+        # backward pass to autograd's own thread is slow, so the many plain calls go without.
+        with (
+            torch.inference_mode(False),
+            torch.set_grad_enabled(bool(call.upstream)),
+            torch.autograd.set_multithreading_enabled(not call.is_plain),
+            self._fork_generators() if call.is_seeded else nullcontext(),
+        ):
+            yield
+
+    def select_kernel(self, kernel: Kernel, call: Call) -> AbstractContextManager[object]:
+        if not isinstance(kernel, Variant):
+            return nullcontext()
+        if kernel.no_large and call.tiling and call.tiling.is_large:
+            raise NotImplementedError(kernel.no_large)
+        return kernel.settings()
+
+    def seed(self, number: int) -> None:
+        torch.default_generator.manual_seed(number)
+        if self.device.type != "cpu":
+            with torch.accelerator.device_index(self.device.index):
+                torch.get_device_module(self.device).manual_seed(number)
+
+    def make_tape(
+        self,
+        function: Function,
+        call: Call,
+        buffers: Mapping[str, Buffer],
+        tensors: dict[str, Tensor],
+    ) -> TorchTape:
+        tape = TorchTape(function, call, buffers, tensors)
+        tape.device = self.device
+        return tape
+
+    def synchronize(self, after_exception: bool) -> None:
+        if not self._is_on_cuda:
+            if self.device.type != "cpu":
+                devices.synchronize(self.device)
+            return
+        used = range(torch.cuda.device_count()) if self._has_used_other_gpus else [self.device]
+        self._has_used_other_gpus = False
+        try:
+            streams.wait_for(torch.cuda.current_stream(self.device))
+            for device in used:
+                torch.cuda.synchronize(device)
+        finally:
+            staging.release()
+
+    def upload(self, buffer: Buffer, slot: Tensor | None = None) -> Upload:
+        self._has_used_other_gpus |= bool(buffer.shard)
+        return tensors.upload(buffer, self.device, slot)
+
+    def reserve(self, buffer: Buffer, size: int) -> Tensor:
+        return torch.empty(
+            size, dtype=torch.uint8, device=tensors.choose_device(buffer, self.device)
+        )
+
+    def download_memory(self, upload: Upload) -> Array:
+        is_sparse_state = upload.buffer.entries and upload.buffer.is_state
+        memory = upload.tensor.to_dense().flatten() if is_sparse_state else upload.memory
+        return tensors.download_dense(memory)
+
+    @contextmanager
+    def poison_allocations(self, arena: Arena, resizable: bool = False) -> Iterator[None]:
+        with (
+            poison.poison_allocator(arena.poison, self.device),
+            nullcontext() if resizable else poison.guard_allocations(arena, self.device),
+        ):
+            yield
+
+    def count_unequal(self, bands: Sequence[Tensor], poison: int) -> Array:
+        return tensors.download_dense((torch.stack(list(bands)) != poison).sum(1))
+
+    @cached_property
+    def streams(self) -> streams.TorchStreams:
+        return streams.TorchStreams(self.device)
+
+    def upload_tiled(self, buffer: Buffer, layout: RepeatLayout) -> Upload:
+        small = self.upload(buffer).tensor.detach()
+        memory = small.new_zeros(layout.size) if layout.has_gaps else small.new_empty(layout.size)
+        memory.as_strided(*layout.places).copy_(small.reshape(layout.single))
+        large = memory.as_strided(*layout.large).detach()
+        return Upload(buffer, memory, large.requires_grad_(buffer.needs_gradient))
+
+    def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
+        chunks = large.detach().reshape(split).chunk(large.numel() // CHUNK + 1, axes[0])
+        least = torch.stack([chunk.amin(axes) for chunk in chunks]).amin(0)
+        greatest = torch.stack([chunk.amax(axes) for chunk in chunks]).amax(0)
+        return tensors.download_dense(least), tensors.download_dense(greatest)
+
+    def measure_free_memory(self) -> int | None:
+        if not self._is_on_cuda:
+            return None
+        torch.cuda.empty_cache()
+        return torch.cuda.mem_get_info(self.device)[0]
+
+    @contextmanager
+    def limit_memory(self, limit: int, tiling: Tiling) -> Iterator[None]:
+        with ExitStack() as stack:
+            if self._is_on_cuda:
+                index, total = self.device.index, torch.cuda.mem_get_info(self.device)[1]
+                before = torch.cuda.get_per_process_memory_fraction(index)
+                allowed = (limit + torch.cuda.memory_reserved(index)) / total
+                stack.callback(self._free_cached_memory)
+                stack.callback(torch.cuda.set_per_process_memory_fraction, before, index)
+                torch.cuda.set_per_process_memory_fraction(min(before, allowed), index)
+                stack.enter_context(
+                    override_attribute(torch.backends.cudnn, "benchmark", tiling.autotune)
+                )
+            yield
+
+    def measure_seconds(self, work: Callable[[], object]) -> float:
+        return devices.measure_seconds(self.device, work)
+
+    def _free_cached_memory(self) -> None:
+        torch.cuda.synchronize(self.device)  # raises if the device is lost, before any freeing
+        gc.collect()
+        torch.cuda.empty_cache()
+
+    def _fork_generators(self) -> AbstractContextManager[object]:
+        if self.device.type == "cpu":
+            return torch.random.fork_rng(devices=[])
+        return torch.random.fork_rng(devices=[self.device], device_type=self.device.type)
+
+
+def _uses_float64(call: Call) -> bool:
+    buffers = call.all_buffers.values()
+    return call.dtype == "float64" or any(buffer.base.dtype == "float64" for buffer in buffers)
