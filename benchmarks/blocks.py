@@ -13,8 +13,8 @@ from opcheck.backends.cupy.autograd import backpropagate, make_leaf
 from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
+from opcheck.backends.torch.devices import measure_seconds
 from opcheck.backends.torch.shipped import TorchCuda
-from opcheck.backends.torch.streams import seconds_on
 from opcheck.core.call import Call
 from opcheck.core.case import GRAPH
 from opcheck.core.precision import Precision
@@ -50,7 +50,7 @@ def for_cupy(x):
 def runner(backend, graph, tensors, **setting):
     """The block on these tensors, as the checks run it."""
     with patch.dict(os.environ, setting):
-        function = type(backend)().block_runner.function_for(Call(None, "", {}), Precision())
+        function = type(backend)().block_runner.begin_call(Call(None, "", {}), Precision())
     arguments = {value.name: x for value, x in zip(graph.inputs, tensors, strict=True)}
     return lambda: function({GRAPH: graph, **arguments})[0]
 
@@ -75,7 +75,7 @@ def fusion(dtype):
     }
     for run in list(runs.values())[1:]:
         require_close(run()[-4096:], chain(torch, x[-4096:]))
-    seconds = {name: seconds_on(GPU, run) for name, run in runs.items()}
+    seconds = {name: measure_seconds(GPU, run) for name, run in runs.items()}
     print(f"8 pointwise ops on {CHAIN_BYTES >> 20} MiB of {dtype}")
     for name, time in seconds.items():
         rate, share = 2 * CHAIN_BYTES / time / 1e9, seconds["copy"] / time

@@ -75,7 +75,9 @@ COMPARISONS = {
 def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
     """In its default mode. The call is in float64, as gradcheck needs."""
     learning = [name for name, b in call.buffers.items() if b.needs_gradient and not b.entries]
-    fixed = {name: upload(b, torch.device(device))[1].detach() for name, b in call.buffers.items()}
+    fixed = {
+        name: upload(b, torch.device(device)).tensor.detach() for name, b in call.buffers.items()
+    }
 
     def function(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
         own = {name: x.clone() for name, x in fixed.items() if name not in learning}

@@ -69,8 +69,8 @@ def one_op() -> None:
 
 def by_hand(call: Call) -> Callable[[], None]:
     """The test alone: its tensors are made beforehand."""
-    tensors = {name: upload(b, torch.device("cpu"))[1] for name, b in call.buffers.items()}
-    upstream = [b and upload(b, torch.device("cpu"))[1] for b in call.upstream]
+    tensors = {name: upload(b, torch.device("cpu")).tensor for name, b in call.buffers.items()}
+    upstream = [b and upload(b, torch.device("cpu")).tensor for b in call.upstream]
     state = [name for name, buffer in call.buffers.items() if buffer.is_state]
 
     def results(own: dict[str, Tensor]) -> list[Tensor]:

@@ -7,8 +7,7 @@ from itertools import takewhile
 
 from opcheck.backends import driver
 from opcheck.backends.base import HOST, Backend
-from opcheck.backends.driver import CardMemory
-from opcheck.backends.room import HEADROOM
+from opcheck.backends.driver import HEADROOM, CardMemory
 from opcheck.core.gpus import VISIBLE, compute_capabilities
 from opcheck.runner.process import BackendProcess
 

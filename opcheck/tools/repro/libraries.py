@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from functools import reduce
 from typing import Any
 
-from opcheck.backends.arrays.backend import ArrayBackend, list_dtypes
+from opcheck.backends.arrays.adapter import list_dtypes
+from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.core.call import Buffer, Call
 from opcheck.core.dtypes import get_dtype_name
 from opcheck.core.operand import CSR

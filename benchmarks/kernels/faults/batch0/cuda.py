@@ -33,7 +33,7 @@ from benchmarks.kernels.faults.batch0.parts import (
 )
 from benchmarks.kernels.parts import Kernel
 from benchmarks.kernels.witness import Probe, distance, randn
-from opcheck.backends.torch.streams import side_stream
+from opcheck.backends.torch.streams import get_side_stream
 
 on_cuda = partial(fault, device="cuda", dtypes=("float32",))
 in_poison = partial(witnesses.in_poison, device="cuda")
@@ -185,7 +185,7 @@ def cuda_sum_missing_barrier(faulty: bool) -> Kernel:
 def idle_and_busy(probe: Probe) -> float:
     x = randn(8, 4096).cuda()
     idle = probe.kernel(x, 1)
-    witnesses.hold_up(side_stream(x.device))  # the one that the kernel watches
+    witnesses.hold_up(get_side_stream(x.device))  # the one that the kernel watches
     return distance(probe.kernel(x, 1), idle)
 
 
@@ -194,7 +194,7 @@ def cuda_sum_order_depends_on_load(faulty: bool) -> Kernel:
     """It takes the atomic path only while some other stream has work to do."""
 
     def kernel(x: Tensor, dim: Any = None, keepdim: bool = False) -> Tensor:
-        return summed(atomic=faulty and not side_stream(x.device).query())(x, dim, keepdim)
+        return summed(atomic=faulty and not get_side_stream(x.device).query())(x, dim, keepdim)
 
     return kernel
 
