@@ -36,5 +36,5 @@ def launched(calls):
         for call in calls:
             Cupy().launch(call)
             staging.release()
-    generator._state.cache_clear()
+    generator._get_state.cache_clear()
     return sources

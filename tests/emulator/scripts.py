@@ -7,7 +7,7 @@ PRELUDE = """
 import sys
 from tests.emulator.backend import *
 from opcheck.backends.cupy import generator
-from opcheck.backends.cupy.formulas import assign, computed
+from opcheck.backends.cupy.formulas import assign, evaluate
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import empty
 """

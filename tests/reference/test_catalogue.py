@@ -8,7 +8,7 @@ import torch
 from torch.profiler import profile
 
 from docs import generate
-from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA, native
+from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA, get_native
 from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
@@ -16,7 +16,7 @@ from opcheck.reference.ops import OPS
 OWN_SIGNATURE = ("dot", "slice", "dequantize", "lstm", "gru", "rnn_tanh", "rnn_relu")
 COUNTERPARTS = {
     **{
-        name: native(name)
+        name: get_native(name)
         for name in OPS
         if hasattr(torch, name) or hasattr(torch.nn.functional, name)
     },

@@ -74,10 +74,10 @@ def frozen_mask(runner):
     @wrapped(runner, "run_group")
     def _(real, *arguments):
         if runner.__name__ == "TorchBlocks":
-            from torch.random import fork_rng as forked
+            from torch.random import fork_rng as fork_state
         else:
-            from opcheck.backends.cupy.generator import forked
-        with forked():
+            from opcheck.backends.cupy.generator import fork_state
+        with fork_state():
             return real(*arguments)
 
 

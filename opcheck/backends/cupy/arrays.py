@@ -5,7 +5,7 @@ from itertools import accumulate, pairwise
 
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch_each
-from opcheck.backends.cupy.formulas import assign, computed
+from opcheck.backends.cupy.formulas import assign, evaluate
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import Shape
 
@@ -27,21 +27,21 @@ def zeros(shape: Shape, dtype: str) -> Tensor:
     return fill(empty(shape, dtype), 0)
 
 
-def in_order(x: Tensor, order: Shape | None = None) -> Tensor:
+def make_dense(x: Tensor, order: Shape | None = None) -> Tensor:
     """Without gaps, and by default contiguous."""
     return x if x.is_dense(order) else copy(empty(x.shape, x.dtype, order), x)
 
 
-def reshaped(x: Tensor, shape: Shape) -> Tensor:
-    return x.try_view(shape) or reshaped(in_order(x), shape)
+def view_or_copy(x: Tensor, shape: Shape) -> Tensor:
+    return x.try_view(shape) or view_or_copy(make_dense(x), shape)
 
 
-def converted(x: Tensor, dtype: str) -> Tensor:
-    return x if x.dtype == dtype else computed("x", dtype, x=x)
+def convert(x: Tensor, dtype: str) -> Tensor:
+    return x if x.dtype == dtype else evaluate("x", dtype, x=x)
 
 
-def flat_indices(index: Tensor) -> Tensor:
-    return in_order(reshaped(converted(index, "int64"), (index.size,)))
+def flatten_indices(index: Tensor) -> Tensor:
+    return make_dense(view_or_copy(convert(index, "int64"), (index.size,)))
 
 
 def arange(count: int) -> Tensor:
@@ -50,17 +50,17 @@ def arange(count: int) -> Tensor:
     return numbers
 
 
-def pieces(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
+def split_views(x: Tensor, sizes: Sequence[int], axis: int) -> list[Tensor]:
     return [x.along(axis, slice(*ends)) for ends in pairwise(accumulate(sizes, initial=0))]
 
 
-def joined(parts: Sequence[Tensor], axis: int = 0, dtype: str | None = None) -> Tensor:
+def concat(parts: Sequence[Tensor], axis: int = 0, dtype: str | None = None) -> Tensor:
     sizes = [part.shape[axis] for part in parts]
-    whole = empty(resized(parts[0].shape, axis, sum(sizes)), dtype or parts[0].dtype)
-    for place, part in zip(pieces(whole, sizes, axis), parts, strict=True):
+    whole = empty(replace_axis(parts[0].shape, axis, sum(sizes)), dtype or parts[0].dtype)
+    for place, part in zip(split_views(whole, sizes, axis), parts, strict=True):
         copy(place, part)
     return whole
 
 
-def resized(shape: Shape, axis: int, *sizes: int) -> Shape:
+def replace_axis(shape: Shape, axis: int, *sizes: int) -> Shape:
     return (*shape[:axis], *sizes, *shape[axis + 1 :])

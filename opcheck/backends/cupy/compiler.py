@@ -44,82 +44,82 @@ class CompileError(RuntimeError):
 
 
 @cache
-def nvrtc_version() -> str:
+def get_nvrtc_version() -> str:
     """Raises ImportError or RuntimeError if NVRTC is not installed."""
-    return "{}.{}".format(*_checked(_nvrtc().nvrtcVersion()))
+    return "{}.{}".format(*_check_status(_import_nvrtc().nvrtcVersion()))
 
 
-def cache_folder() -> Path:
+def get_cache_folder() -> Path:
     if chosen := os.environ.get(CACHE_VARIABLE):
         return Path(chosen)
     return Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")) / "opcheck"
 
 
-def binary_of(source: Source, architecture: str) -> Binary:
+def load_binary(source: Source, architecture: str) -> Binary:
     """One process compiles while the others wait. A folder that cannot be written keeps nothing."""
-    key = _digest(repr((source, architecture, _toolchain())).encode()).decode()
-    path = cache_folder() / "kernels" / f"{source.name}-{key}"
+    key = _hash(repr((source, architecture, _hash_toolchain())).encode()).decode()
+    path = get_cache_folder() / "kernels" / f"{source.name}-{key}"
     if binary := _read(path):
         return binary
     with suppress(OSError):
         path.parent.mkdir(parents=True, exist_ok=True)
         with FileLock(path.with_name(f"{key[:2]}.lock")):
             if not (binary := _read(path)):
-                binary = compiled(source, architecture)
+                binary = compile_source(source, architecture)
                 _write(path, binary)
-    return binary or compiled(source, architecture)
+    return binary or compile_source(source, architecture)
 
 
-def compiled(source: Source, architecture: str) -> Binary:
-    nvrtc, files, entry = _nvrtc(), _files(), source.entry.encode()
-    [program] = _checked(
+def compile_source(source: Source, architecture: str) -> Binary:
+    nvrtc, files, entry = _import_nvrtc(), _read_sources(), source.entry.encode()
+    [program] = _check_status(
         nvrtc.nvrtcCreateProgram(
             source.text.encode(), b"generated.cu", len(files), list(files.values()), list(files)
         )
     )
     try:
-        _checked(nvrtc.nvrtcAddNameExpression(program, entry))
+        _check_status(nvrtc.nvrtcAddNameExpression(program, entry))
         options = [option.encode() for option in (*_OPTIONS, f"--gpu-architecture={architecture}")]
-        if _checked(nvrtc.nvrtcVersion()) >= _CACHING_NVRTC:
+        if _check_status(nvrtc.nvrtcVersion()) >= _CACHING_NVRTC:
             options.append(b"--no-cache")
         if nvrtc.nvrtcCompileProgram(program, len(options), options)[0]:
-            log = _fetched(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
+            log = _fetch_bytes(program, "ProgramLog").rstrip(b"\0").decode(errors="replace")
             raise CompileError(f"{source.entry} does not compile for {architecture}:\n{log}")
-        [symbol] = _checked(nvrtc.nvrtcGetLoweredName(program, entry))
-        return Binary(symbol.decode(), _fetched(program, "CUBIN"))
+        [symbol] = _check_status(nvrtc.nvrtcGetLoweredName(program, entry))
+        return Binary(symbol.decode(), _fetch_bytes(program, "CUBIN"))
     finally:
         nvrtc.nvrtcDestroyProgram(program)
 
 
-def _nvrtc() -> Any:
+def _import_nvrtc() -> Any:
     return import_module("cuda.bindings.nvrtc")
 
 
-def _checked(returned: tuple[Any, ...]) -> list[Any]:
+def _check_status(returned: tuple[Any, ...]) -> list[Any]:
     status, *values = returned
     if status:
         raise CompileError(f"NVRTC failed: {status.name}")
     return values
 
 
-def _fetched(program: object, what: str) -> bytes:
-    [size] = _checked(getattr(_nvrtc(), f"nvrtcGet{what}Size")(program))
+def _fetch_bytes(program: object, what: str) -> bytes:
+    [size] = _check_status(getattr(_import_nvrtc(), f"nvrtcGet{what}Size")(program))
     data = bytearray(size)
-    _checked(getattr(_nvrtc(), f"nvrtcGet{what}")(program, data))
+    _check_status(getattr(_import_nvrtc(), f"nvrtcGet{what}")(program, data))
     return bytes(data)
 
 
 @cache
-def _files() -> dict[bytes, bytes]:
+def _read_sources() -> dict[bytes, bytes]:
     return {path.name.encode(): path.read_bytes() for path in sorted(FOLDER.glob("*.cu*"))}
 
 
 @cache
-def _toolchain() -> bytes:
-    return _digest(repr((_files(), _OPTIONS, nvrtc_version())).encode())
+def _hash_toolchain() -> bytes:
+    return _hash(repr((_read_sources(), _OPTIONS, get_nvrtc_version())).encode())
 
 
-def _digest(data: bytes) -> bytes:
+def _hash(data: bytes) -> bytes:
     return hashlib.blake2b(data, digest_size=16).hexdigest().encode()
 
 
@@ -127,7 +127,7 @@ def _read(path: Path) -> Binary | None:
     """None too if the file is damaged, or is still being written."""
     with suppress(OSError):
         digest, _, content = path.read_bytes().partition(b"\n")
-        if digest == _digest(content):
+        if digest == _hash(content):
             symbol, _, cubin = content.partition(b"\n")
             return Binary(symbol.decode(), cubin)
     return None
@@ -135,4 +135,4 @@ def _read(path: Path) -> Binary | None:
 
 def _write(path: Path, binary: Binary) -> None:
     content = binary.symbol.encode() + b"\n" + binary.cubin
-    path.write_bytes(_digest(content) + b"\n" + content)
+    path.write_bytes(_hash(content) + b"\n" + content)

@@ -13,7 +13,7 @@ import numpy as np
 
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import THREADS, launch, launch_each, pack
-from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
+from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, next_power_of_two
 from opcheck.backends.cupy.tensor import (
     ITEMSIZES,
     Tensor,
@@ -29,8 +29,8 @@ Value = Tensor | float
 
 # A reduction is split until it has about this many blocks. The number is not the card's own, so
 # that every card adds in the same order.
-_ENOUGH_BLOCKS = 2048
-_LEAST_TERMS = 16
+_TARGET_BLOCKS = 2048
+_MIN_TERMS = 16
 _FORMULA = """struct Formula {{
   using T = {compute};
   using Inputs = Types<{inputs}>;
@@ -43,7 +43,7 @@ _FORMULA = """struct Formula {{
 }};"""
 
 
-class _Form(NamedTuple):
+class _Operand(NamedTuple):
     """All that a plan needs to know of a tensor."""
 
     name: str
@@ -56,7 +56,7 @@ class _Form(NamedTuple):
 class _Formula(NamedTuple):
     statements: str
     compute: str
-    inputs: tuple[_Form, ...]
+    inputs: tuple[_Operand, ...]
     scalars: tuple[str, ...]
 
     def code(self, outputs: Mapping[str, str], repeated: Sequence[bool]) -> str:
@@ -74,16 +74,16 @@ class _Formula(NamedTuple):
         )
 
 
-def computed(expression: str, dtype: str, /, **operands: Value) -> Tensor:
+def evaluate(expression: str, dtype: str, /, **operands: Value) -> Tensor:
     """A new tensor, laid out as the first operand that has its shape."""
-    result = empty_for(dtype, *operands.values())
+    result = allocate_result(dtype, *operands.values())
     assign(f"result = {expression}", {"result": result}, **operands)
     return result
 
 
-def empty_for(dtype: str, *operands: Value) -> Tensor:
+def allocate_result(dtype: str, *operands: Value) -> Tensor:
     tensors = [x for x in operands if isinstance(x, Tensor)]
-    shape = _joint_shape(*[x.shape for x in tensors])
+    shape = _broadcast_shapes(*[x.shape for x in tensors])
     model = next((x for x in tensors if x.shape == shape and 0 not in x.strides), None)
     return empty(shape, dtype, model.order if model else None)
 
@@ -92,18 +92,18 @@ def assign(
     statements: str, targets: Mapping[str, Tensor], compute: str = "bool", /, **operands: Value
 ) -> None:
     """The targets have one shape, and may be operands too. `T` is at least `compute`."""
-    outputs = tuple(_form(*pair) for pair in targets.items())
+    outputs = tuple(_describe_operand(*pair) for pair in targets.items())
     dtypes = [compute, *(form.dtype for form in outputs)]
-    formula, tensors, scalars = _formula(statements, operands, dtypes)
-    source, layout, vectors, threads = _map_plan(formula, outputs)
+    formula, tensors, scalars = _build_formula(statements, operands, dtypes)
+    source, layout, vectors, threads = _plan_map(formula, outputs)
     launch_each(source, threads, *tensors, *targets.values(), layout, vectors, *scalars, 0)
 
 
-def summed(term: str, axes: Sequence[int], /, **operands: Value) -> Tensor:
-    return reduced([term], axes, **operands)[0]
+def reduce_sum(term: str, axes: Sequence[int], /, **operands: Value) -> Tensor:
+    return reduce_terms([term], axes, **operands)[0]
 
 
-def reduced(
+def reduce_terms(
     terms: Sequence[str],
     axes: Sequence[int],
     combine: str = "Sum",
@@ -116,31 +116,31 @@ def reduced(
     Memory is read in the order of the first operand, which should be the largest.
     """
     statements = "; ".join(f"term{n} = {term}" for n, term in enumerate(terms))
-    formula, tensors, scalars = _formula(statements, operands, [compute])
-    shape = _joint_shape(*[x.shape for x in operands.values() if isinstance(x, Tensor)])
-    plan = _reduction_plan(formula, len(terms), shape, tuple(axes), combine)
+    formula, tensors, scalars = _build_formula(statements, operands, [compute])
+    shape = _broadcast_shapes(*[x.shape for x in operands.values() if isinstance(x, Tensor)])
+    plan = _plan_reduction(formula, len(terms), shape, tuple(axes), combine)
     totals = empty((plan.parts, len(terms), plan.kept), formula.compute)
     launch(plan.source, plan.blocks, totals, *tensors, plan.loops, *scalars, 0, parts=plan.parts)
     if plan.parts > 1:
-        [totals] = reduced(["x"], [0], combine, x=totals)
+        [totals] = reduce_terms(["x"], [0], combine, x=totals)
     return [totals.strided(plan.shape, plan.strides, n * plan.kept) for n in range(len(terms))]
 
 
-def _form(name: str, x: Tensor) -> _Form:
-    return _Form(name, x.dtype, x.shape, x.strides, x.address % VECTOR_BYTES)
+def _describe_operand(name: str, x: Tensor) -> _Operand:
+    return _Operand(name, x.dtype, x.shape, x.strides, x.address % VECTOR_BYTES)
 
 
-def _formula(
+def _build_formula(
     statements: str, operands: Mapping[str, Value], dtypes: list[str]
 ) -> tuple[_Formula, list[Tensor], list[float]]:
     """Of the operands that the statements name."""
-    words = _words(statements)
+    words = _find_names(statements)
     tensors = {k: x for k, x in operands.items() if k in words and isinstance(x, Tensor)}
     numbers = {k: x for k, x in operands.items() if k in words and not isinstance(x, Tensor)}
     compute = get_compute_dtype(promote_dtypes(dtypes + [x.dtype for x in tensors.values()]))
     if compute not in FLOAT_DTYPES and any(isinstance(x, float) for x in numbers.values()):
         compute = "float64"
-    forms = tuple(_form(*pair) for pair in tensors.items())
+    forms = tuple(_describe_operand(*pair) for pair in tensors.items())
     scalars: list[float] = [
         float(x) if compute in FLOAT_DTYPES else int(x) for x in numbers.values()
     ]
@@ -148,21 +148,23 @@ def _formula(
 
 
 @cache
-def _words(statements: str) -> frozenset[str]:
+def _find_names(statements: str) -> frozenset[str]:
     return frozenset(re.findall(r"\w+", statements))
 
 
 @lru_cache(maxsize=1024)
-def _joint_shape(*shapes: Shape) -> Shape:
+def _broadcast_shapes(*shapes: Shape) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
-def _vector_width(forms: Sequence[_Form]) -> int:
+def _choose_vector_width(forms: Sequence[_Operand]) -> int:
     sizes = {ITEMSIZES[form.dtype] for form in forms}
     return 2 if 8 in sizes else 8 if 2 in sizes else 4
 
 
-def _repeated(forms: Sequence[_Form], width: int, along: Layout, *others: Layout) -> list[bool]:
+def _find_repeated(
+    forms: Sequence[_Operand], width: int, along: Layout, *others: Layout
+) -> list[bool]:
     """Which tensors stand still along the vectors. Nothing, if some tensor allows no vectors."""
     for n, form in enumerate(forms):
         size, step = ITEMSIZES[form.dtype], along.strides[0][n]
@@ -176,19 +178,22 @@ def _repeated(forms: Sequence[_Form], width: int, along: Layout, *others: Layout
 
 
 @lru_cache(maxsize=1024)
-def _map_plan(formula: _Formula, outputs: tuple[_Form, ...]) -> tuple[Source, bytes, int, int]:
+def _plan_map(formula: _Formula, outputs: tuple[_Operand, ...]) -> tuple[Source, bytes, int, int]:
     forms, shape = formula.inputs + outputs, outputs[0].shape
     strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
-    layout, width = Layout.of(shape, strides, sort_axes(outputs[0].strides)), _vector_width(forms)
+    layout, width = (
+        Layout.merge_axes(shape, strides, sort_axes(outputs[0].strides)),
+        _choose_vector_width(forms),
+    )
     fits = layout.sizes[0] >= width and (len(layout.sizes) == 1 or layout.sizes[0] % width == 0)
-    repeated = _repeated(forms, width, layout) if fits else []
+    repeated = _find_repeated(forms, width, layout) if fits else []
     vectors = layout.length // width if repeated else 0
     code = formula.code({f.name: f.dtype for f in outputs}, repeated or [False] * len(forms))
     source = Source("map.cu", f"map<Formula, {width}>", code)
     return source, layout.packed, vectors, layout.length - vectors * (width - 1)
 
 
-class _Reduction(NamedTuple):
+class _ReductionPlan(NamedTuple):
     source: Source
     loops: bytes
     kept: int
@@ -199,30 +204,32 @@ class _Reduction(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _reduction_plan(
+def _plan_reduction(
     formula: _Formula, terms: int, shape: Shape, axes: Shape, combine: str
-) -> _Reduction:
+) -> _ReductionPlan:
     forms = formula.inputs
     strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
     order = sort_axes(strides[0])
-    kept = Layout.of(shape, strides, [axis for axis in order if axis not in axes])
-    reduced = Layout.of(shape, strides, [axis for axis in order if axis in axes])
-    along_kept = kept.pace(0) < reduced.pace(0)
+    kept = Layout.merge_axes(shape, strides, [axis for axis in order if axis not in axes])
+    reduced = Layout.merge_axes(shape, strides, [axis for axis in order if axis in axes])
+    along_kept = kept.get_fastest_stride(0) < reduced.get_fastest_stride(0)
     along, other = (kept, reduced) if along_kept else (reduced, kept)
-    width = _vector_width(forms)
-    repeated = _repeated(forms, width, along, other) if along.sizes[0] % width == 0 else []
+    width = _choose_vector_width(forms)
+    repeated = _find_repeated(forms, width, along, other) if along.sizes[0] % width == 0 else []
     width = width if repeated else 1
 
     kept_steps = kept.length // (width if along_kept else 1)
     steps = reduced.length // (1 if along_kept else width)
-    sharers = min(power_of_two(steps // 4), 8 if along_kept else THREADS)
-    sharers = max(sharers, THREADS // power_of_two(kept_steps))
+    sharers = min(next_power_of_two(steps // 4), 8 if along_kept else THREADS)
+    sharers = max(sharers, THREADS // next_power_of_two(kept_steps))
     blocks = -(-kept_steps * sharers // THREADS)
-    parts = max(min(_ENOUGH_BLOCKS // max(blocks, 1), steps // (sharers * _LEAST_TERMS)), 1)
+    parts = max(min(_TARGET_BLOCKS // max(blocks, 1), steps // (sharers * _MIN_TERMS)), 1)
 
     outputs = {f"term{n}": formula.compute for n in range(terms)}
     code = formula.code(outputs, repeated or [False] * len(forms))
     source = Source("reduce.cu", f"reduce<Formula, {combine}, {width}>", code)
     left = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
     loops = pack([kept.packed, reduced.packed, along_kept, sharers])
-    return _Reduction(source, loops, kept.length, blocks, parts, left, dense_strides(left, order))
+    return _ReductionPlan(
+        source, loops, kept.length, blocks, parts, left, dense_strides(left, order)
+    )

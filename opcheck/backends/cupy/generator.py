@@ -12,17 +12,17 @@ from opcheck.backends.cupy.formulas import assign
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import Shape
 
-_ELEMENTS_A_THREAD = 4
+_ELEMENTS_PER_THREAD = 4
 
 
 def seed(number: int) -> None:
-    _start(_state(), number)
+    _reset(_get_state(), number)
 
 
-def kept(shape: Shape, rate: float) -> Tensor:
+def draw_mask(shape: Shape, rate: float) -> Tensor:
     """A new mask in which each element is false with the chance `rate`."""
-    mask, state = empty(shape, "bool"), _state()
-    threads = -(-mask.size // _ELEMENTS_A_THREAD)
+    mask, state = empty(shape, "bool"), _get_state()
+    threads = -(-mask.size // _ELEMENTS_PER_THREAD)
     source = Source("random.cu", "draw_mask")
     device.launch_each(source, threads, mask, state, mask.size, round(rate * 2**32))
     assign("draws = before + 1", {"draws": state[1]}, before=state[1])
@@ -30,23 +30,23 @@ def kept(shape: Shape, rate: float) -> Tensor:
 
 
 @contextmanager
-def forked() -> Iterator[None]:
+def fork_state() -> Iterator[None]:
     """The masks drawn within are drawn again afterwards."""
-    before = copy(empty((2,), "int64"), _state())
+    before = copy(empty((2,), "int64"), _get_state())
     try:
         yield
     finally:
-        copy(_state(), before)
+        copy(_get_state(), before)
 
 
 @cache
-def _state() -> Tensor:
+def _get_state() -> Tensor:
     """The seed, and how many masks have been drawn."""
     with device.use_allocator(device.allocate_from_pool):
-        return _start(empty((2,), "int64"), secrets.randbits(63))
+        return _reset(empty((2,), "int64"), secrets.randbits(63))
 
 
-def _start(state: Tensor, number: int) -> Tensor:
+def _reset(state: Tensor, number: int) -> Tensor:
     fill(state[0], number)
     fill(state[1], 0)
     return state

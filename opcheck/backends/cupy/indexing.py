@@ -2,19 +2,19 @@
 
 from typing import NamedTuple
 
-from opcheck.backends.cupy.arrays import arange, resized
+from opcheck.backends.cupy.arrays import arange, replace_axis
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch_each
-from opcheck.backends.cupy.formulas import computed
-from opcheck.backends.cupy.layout import Layout, coordinate
-from opcheck.backends.cupy.rows import running_sums
+from opcheck.backends.cupy.formulas import evaluate
+from opcheck.backends.cupy.layout import Layout, unit_strides
+from opcheck.backends.cupy.rows import prefix_sum
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import Shape
 
 _FILE = "indexing.cu"
 _FIRST_RUN = 64
-NOTHING = -1
+NO_INDEX = -1
 
 
 class Segments(NamedTuple):
@@ -24,31 +24,33 @@ class Segments(NamedTuple):
     picks: Tensor
 
 
-def gathered(x: Tensor, axis: int, index: Tensor) -> Tensor:
+def gather(x: Tensor, axis: int, index: Tensor) -> Tensor:
     """The index has as many axes as `x`, and along the others its size or 1."""
-    y = empty(resized(x.shape, axis, index.shape[axis]), x.dtype)
-    layout = Layout.of(y.shape, [y.strides, _without(x, axis), index.broadcast(y.shape).strides])
+    y = empty(replace_axis(x.shape, axis, index.shape[axis]), x.dtype)
+    layout = Layout.merge_axes(
+        y.shape, [y.strides, _zero_stride(x, axis), index.broadcast(y.shape).strides]
+    )
     source = Source(_FILE, f"gather<{x.bits().dtype}>")
     launch_each(source, y.size, y, x, index, layout.packed, x.shape[axis], x.strides[axis])
     return y
 
 
-def taken(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
-    return gathered(x, axis, as_axis(index, axis, x.ndim))
+def take_slices(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
+    return gather(x, axis, view_along_axis(index, axis, x.ndim))
 
 
-def as_axis(vector: Tensor, axis: int, rank: int) -> Tensor:
+def view_along_axis(vector: Tensor, axis: int, rank: int) -> Tensor:
     return vector[(*[None] * axis, slice(None), *[None] * (rank - axis - 1))]
 
 
-def ranks(keys: Tensor, values: Tensor) -> Tensor:
+def search_sorted(keys: Tensor, values: Tensor) -> Tensor:
     """For each value, how many of the sorted keys are below it."""
     found = empty(values.shape, "int64")
     launch_each(Source(_FILE, "ranks"), values.size, found, keys, values, keys.size, values.size)
     return found
 
 
-def stably_sorted(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
+def sort_stably(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     """The keys, which lie below the limit, and the place that each came from."""
     count, run = keys.size, _FIRST_RUN
     now, spare = ((empty((count,), "int64"), empty((count,), "int64")) for _ in range(2))
@@ -59,51 +61,53 @@ def stably_sorted(keys: Tensor, limit: int) -> tuple[Tensor, Tensor]:
     return now
 
 
-def grouped(index: Tensor, size: int) -> Segments:
+def group_by_index(index: Tensor, size: int) -> Segments:
     """For each value below `size`, the places where the index has it."""
-    keys, places = stably_sorted(index, size)
-    return Segments(ranks(keys, arange(size + 1)), places)
+    keys, places = sort_stably(index, size)
+    return Segments(search_sorted(keys, arange(size + 1)), places)
 
 
-def hits(index: Tensor, size: int) -> Tensor:
-    starts = grouped(index, size).starts
-    return computed("end - start", "int64", end=starts[1:], start=starts[:-1])
+def bincount(index: Tensor, size: int) -> Tensor:
+    starts = group_by_index(index, size).starts
+    return evaluate("end - start", "int64", end=starts[1:], start=starts[:-1])
 
 
 def nonzero(flags: Tensor) -> Tensor:
     """Waits for the device, since the size of the result depends on the values."""
-    totals = running_sums(computed("x != 0", "int64", x=flags), 0)
+    totals = prefix_sum(evaluate("x != 0", "int64", x=flags), 0)
     count = int(staging.read(totals[-1])) if flags.size else 0
-    return ranks(totals, arange(count + 1)[1:])
+    return search_sorted(totals, arange(count + 1)[1:])
 
 
-def segment_sums(
+def segment_sum(
     x: Tensor, segments: Segments, axis: int = 0, weights: Tensor | None = None, dtype: str = ""
 ) -> Tensor:
     """weights: one for each pick, contiguous and of the type of `x`."""
     dtype = dtype or x.dtype
-    return _by_segment(f"segment_sums<{x.dtype}, {dtype}>", dtype, x, segments, axis, weights)
+    return _reduce_segments(f"segment_sums<{x.dtype}, {dtype}>", dtype, x, segments, axis, weights)
 
 
-def segment_peaks(x: Tensor, segments: Segments) -> Tensor:
+def segment_argmax(x: Tensor, segments: Segments) -> Tensor:
     """The number of the pick with the greatest value, or NOTHING."""
-    return _by_segment(f"segment_peaks<{x.dtype}>", "int64", x, segments, 0, None)
+    return _reduce_segments(f"segment_peaks<{x.dtype}>", "int64", x, segments, 0, None)
 
 
-def added_at(x: Tensor, index: Tensor, size: int, axis: int = 0, dtype: str = "") -> Tensor:
+def scatter_add(x: Tensor, index: Tensor, size: int, axis: int = 0, dtype: str = "") -> Tensor:
     """Slice i of `x` goes into slice index[i] of zeros."""
-    return segment_sums(x, grouped(index, size), axis, dtype=dtype)
+    return segment_sum(x, group_by_index(index, size), axis, dtype=dtype)
 
 
-def _by_segment(
+def _reduce_segments(
     entry: str, dtype: str, x: Tensor, segments: Segments, axis: int, weights: Tensor | None
 ) -> Tensor:
-    y = empty(resized(x.shape, axis, segments.starts.size - 1), dtype)
-    layout = Layout.of(y.shape, [y.strides, _without(x, axis), coordinate(axis, x.ndim)])
-    picking = (x.shape[axis], x.strides[axis], segments.picks.size, NOTHING)
+    y = empty(replace_axis(x.shape, axis, segments.starts.size - 1), dtype)
+    layout = Layout.merge_axes(
+        y.shape, [y.strides, _zero_stride(x, axis), unit_strides(axis, x.ndim)]
+    )
+    picking = (x.shape[axis], x.strides[axis], segments.picks.size, NO_INDEX)
     launch_each(Source(_FILE, entry), y.size, y, x, segments, weights, layout.packed, picking)
     return y
 
 
-def _without(x: Tensor, axis: int) -> Shape:
-    return resized(x.strides, axis, 0)
+def _zero_stride(x: Tensor, axis: int) -> Shape:
+    return replace_axis(x.strides, axis, 0)

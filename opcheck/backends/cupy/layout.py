@@ -19,7 +19,7 @@ class Layout(NamedTuple):
     strides: tuple[Shape, ...]
 
     @classmethod
-    def of(
+    def merge_axes(
         cls, shape: Shape, strides: Sequence[Shape], axes: Iterable[int] | None = None
     ) -> "Layout":
         """Over some axes, the slowest first, or else over all as the first tensor has them.
@@ -49,7 +49,7 @@ class Layout(NamedTuple):
         gaps = bytes(8 * spare), bytes(8 * spare * len(self.strides[0]))
         return pack([self.length, len(self.sizes), self.sizes, gaps[0], self.strides, gaps[1]])
 
-    def pace(self, tensor: int) -> float:
+    def get_fastest_stride(self, tensor: int) -> float:
         """How far apart the fastest axis lies in a tensor. Infinite if it does not move there."""
         return abs(self.strides[0][tensor]) or math.inf
 
@@ -57,10 +57,10 @@ class Layout(NamedTuple):
         return all(steps[tensor] % elements == 0 for steps in self.strides[first_axis:])
 
 
-def coordinate(axis: int, rank: int) -> Shape:
+def unit_strides(axis: int, rank: int) -> Shape:
     """The strides whose offset is the index along one axis."""
     return tuple(int(each == axis) for each in range(rank))
 
 
-def power_of_two(at_least: int) -> int:
+def next_power_of_two(at_least: int) -> int:
     return 1 << max(at_least - 1, 0).bit_length()

@@ -8,7 +8,7 @@ from opcheck.backends.cupy import flags
 from opcheck.backends.cupy.arrays import copy
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch, pack
-from opcheck.backends.cupy.formulas import summed
+from opcheck.backends.cupy.formulas import reduce_sum
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout
 from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import Shape
@@ -17,7 +17,7 @@ from opcheck.core.dtypes import Shape
 POINT_BITS = 60
 _SHARED_BYTES = {64: 58 * 1024, 128: 96 * 1024}
 # A deep product of few tiles is split into about this many blocks, whatever the card.
-_ENOUGH_BLOCKS, _LEAST_PART, _PART_MULTIPLE = 264, 256, 32
+_TARGET_BLOCKS, _MIN_PART, _PART_MULTIPLE = 264, 256, 32
 
 
 class Axis(NamedTuple):
@@ -66,7 +66,7 @@ def multiply(
     dtype = left.dtype
     reduced = flags.uses_tf32(dtype) or flags.sums_in_float16(dtype)
     aligned = left.address % VECTOR_BYTES == 0, right.address % VECTOR_BYTES == 0
-    plan = _planned(geometry, dtype, reduced, aligned, out.is_dense(out.order))
+    plan = _plan_launch(geometry, dtype, reduced, aligned, out.is_dense(out.order))
     target = empty((plan.parts, out.size), get_compute_dtype(dtype)) if plan.parts > 1 else out
     launch(
         plan.source,
@@ -78,7 +78,7 @@ def multiply(
         shared=plan.shared,
     )
     if plan.parts > 1:
-        copy(out, summed("x", [0], x=target).strided(out.shape, out.strides))
+        copy(out, reduce_sum("x", [0], x=target).strided(out.shape, out.strides))
     return out
 
 
@@ -88,12 +88,12 @@ def contract(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = Non
     The bias is added along axes that `left` lacks.
     """
     tensors = (left, right, out, bias or out.strided((1,) * out.ndim, out.strides))
-    geometry = _contraction(*((x.shape, x.strides) for x in tensors))
+    geometry = _classify_axes(*((x.shape, x.strides) for x in tensors))
     return multiply(out, left, right, geometry, bias)
 
 
 @lru_cache(maxsize=256)
-def _contraction(*tensors: tuple[Shape, Shape]) -> Geometry:
+def _classify_axes(*tensors: tuple[Shape, Shape]) -> Geometry:
     kinds: dict[tuple[bool, ...], list[Axis]] = {}
     for axis in range(len(tensors[0][0])):
         sizes = [shape[axis] for shape, _ in tensors]
@@ -105,37 +105,37 @@ def _contraction(*tensors: tuple[Shape, Shape]) -> Geometry:
     return Geometry(batch, rows, columns, depth)
 
 
-def _layout(axes: Sequence[Axis], *members: str, led_by: str = "") -> Layout:
+def _merge_axes(axes: Sequence[Axis], *members: str, led_by: str = "") -> Layout:
     """In the order in which the tensor that leads has the axes."""
     ordered = sorted(axes, key=lambda axis: -(abs(getattr(axis, led_by or members[0])) or 2**63))
     strides = [tuple(getattr(axis, member) for axis in ordered) for member in members]
-    return Layout.of(tuple(axis.size for axis in ordered), strides, range(len(ordered)))
+    return Layout.merge_axes(tuple(axis.size for axis in ordered), strides, range(len(ordered)))
 
 
-def _reading(
+def _choose_loads(
     own: tuple[str, ...], lines: Sequence[Axis], geometry: Geometry, chunk: int
 ) -> tuple[bool, bool]:
     """Whether an operand lies along the depth, and whether it can be read in whole chunks."""
-    across, depth = _layout(lines, *own), _layout(geometry.depth, *own, led_by="left")
-    along_depth = depth.pace(0) <= across.pace(0)
+    across, depth = _merge_axes(lines, *own), _merge_axes(geometry.depth, *own, led_by="left")
+    along_depth = depth.get_fastest_stride(0) <= across.get_fastest_stride(0)
     fast, slow = (depth, across) if along_depth else (across, depth)
     step, *point = fast.strides[0]
-    others = (slow, _layout(geometry.batch, own[0]))
+    others = (slow, _merge_axes(geometry.batch, own[0]))
     aligned = fast.is_aligned(0, chunk, 1) and all(o.is_aligned(0, chunk) for o in others)
     return along_depth, aligned and step == 1 and not any(point) and fast.sizes[0] % chunk == 0
 
 
 @lru_cache(maxsize=256)
-def _planned(
+def _plan_launch(
     geometry: Geometry, dtype: str, reduced: bool, aligned: tuple[bool, bool], may_split: bool
 ) -> _Plan:
-    rows = _layout(geometry.rows, "left", "point", "out")
-    columns = _layout(geometry.columns, "right", "out", "bias")
-    depth = _layout(geometry.depth, "left", "point", "right")
-    batch = _layout(geometry.batch, "left", "right", "out", "bias")
+    rows = _merge_axes(geometry.rows, "left", "point", "out")
+    columns = _merge_axes(geometry.columns, "right", "out", "bias")
+    depth = _merge_axes(geometry.depth, "left", "point", "right")
+    batch = _merge_axes(geometry.batch, "left", "right", "out", "bias")
     window, chunk = geometry.window, VECTOR_BYTES // ITEMSIZES[dtype]
-    left_along_depth, left_chunks = _reading(("left", "point"), geometry.rows, geometry, chunk)
-    right_along_depth, right_chunks = _reading(("right",), geometry.columns, geometry, chunk)
+    left_along_depth, left_chunks = _choose_loads(("left", "point"), geometry.rows, geometry, chunk)
+    right_along_depth, right_chunks = _choose_loads(("right",), geometry.columns, geometry, chunk)
 
     left_chunks &= aligned[0] and window.first_offset % chunk == 0
     left = f"Operand<{left_along_depth:d}, {left_chunks:d}, {window.guards > 0:d}>"
@@ -147,7 +147,7 @@ def _planned(
         in_float16 = reduced and dtype == "float16"
         math, threads = f"TensorCores<{dtype}, {side}, {in_float16:d}>", 128
     tiles = batch.length * -(-rows.length // side) * -(-columns.length // side)
-    parts = min(_ENOUGH_BLOCKS // max(tiles, 1), depth.length // _LEAST_PART) if may_split else 1
+    parts = min(_TARGET_BLOCKS // max(tiles, 1), depth.length // _MIN_PART) if may_split else 1
     part_depth = -(-max(depth.length, 1) // (max(parts, 1) * _PART_MULTIPLE)) * _PART_MULTIPLE
 
     within = 4 << POINT_BITS
@@ -160,6 +160,6 @@ def _planned(
         threads,
         _SHARED_BYTES[side],
         pack([rows.packed, columns.packed, depth.packed, batch.packed, bounds, start]),
-        rows.pace(2) < columns.pace(1),
+        rows.get_fastest_stride(2) < columns.get_fastest_stride(1),
         part_depth,
     )

@@ -5,15 +5,15 @@ from typing import Any
 
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch
-from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, power_of_two
+from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout, next_power_of_two
 from opcheck.backends.cupy.tensor import Tensor, empty, sort_axes
 from opcheck.core.dtypes import FLOAT_DTYPES
 
-_MOST_LANES, _LEAST_THREADS, _HELD_VECTORS = 512, 128, 4
+_MAX_LANES, _MIN_THREADS, _HELD_VECTORS = 512, 128, 4
 _SCAN_STRETCH = 64
 
 
-def over_rows(
+def launch_over_rows(
     file: str, kernel: str, options: str, tensors: Sequence[Tensor], axis: int, *arguments: Any
 ) -> None:
     """For kernels whose template takes the type, the vector width, the vectors held, and options.
@@ -21,36 +21,36 @@ def over_rows(
     Rows are numbered in the order of the first tensor.
     """
     first = tensors[0]
-    starts, length = _starts(tensors, axis), first.shape[axis]
+    starts, length = _locate_rows(tensors, axis), first.shape[axis]
     width = VECTOR_BYTES // first.itemsize
     allows_vectors = all(
         x.strides[axis] == 1 and x.address % VECTOR_BYTES == 0 and starts.is_aligned(n, width)
         for n, x in enumerate(tensors)
     )
     width = width if allows_vectors and length % width == 0 else 1
-    lanes = min(power_of_two(-(-length // (width * _HELD_VECTORS))), _MOST_LANES)
+    lanes = min(next_power_of_two(-(-length // (width * _HELD_VECTORS))), _MAX_LANES)
     held = _HELD_VECTORS if width > 1 and length <= lanes * width * _HELD_VECTORS else 0
     source = Source(file, f"{kernel}<{first.dtype}, {width}, {held}, {options}>")
     _launch(source, tensors, axis, starts, lanes, *arguments)
 
 
-def running_sums(x: Tensor, axis: int, backwards: bool = False) -> Tensor:
+def prefix_sum(x: Tensor, axis: int, backwards: bool = False) -> Tensor:
     y = empty(x.shape, x.dtype if x.dtype in FLOAT_DTYPES else "int64")
     tensors = [t.along(axis, slice(None, None, -1 if backwards else 1)) for t in (y, x)]
-    lanes = min(power_of_two(x.shape[axis] // _SCAN_STRETCH), _MOST_LANES)
+    lanes = min(next_power_of_two(x.shape[axis] // _SCAN_STRETCH), _MAX_LANES)
     source = Source("scan.cu", f"running_sum<{x.dtype}, {y.dtype}>")
-    _launch(source, tensors, axis, _starts(tensors, axis), lanes)
+    _launch(source, tensors, axis, _locate_rows(tensors, axis), lanes)
     return y
 
 
-def _starts(tensors: Sequence[Tensor], axis: int) -> Layout:
+def _locate_rows(tensors: Sequence[Tensor], axis: int) -> Layout:
     others = [other for other in sort_axes(tensors[0].strides) if other != axis]
-    return Layout.of(tensors[0].shape, [x.strides for x in tensors], others)
+    return Layout.merge_axes(tensors[0].shape, [x.strides for x in tensors], others)
 
 
 def _launch(
     source: Source, tensors: Sequence[Tensor], axis: int, starts: Layout, lanes: int, *rest: Any
 ) -> None:
-    threads, steps = max(lanes, _LEAST_THREADS), [x.strides[axis] for x in tensors]
+    threads, steps = max(lanes, _MIN_THREADS), [x.strides[axis] for x in tensors]
     rows = (tensors, starts.packed, steps, tensors[0].shape[axis], lanes)
     launch(source, -(-starts.length * lanes // threads), rows, *rest, threads=threads)

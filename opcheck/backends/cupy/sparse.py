@@ -3,9 +3,9 @@
 import math
 from dataclasses import dataclass, replace
 
-from opcheck.backends.cupy.arrays import reshaped
-from opcheck.backends.cupy.formulas import computed
-from opcheck.backends.cupy.indexing import added_at, taken
+from opcheck.backends.cupy.arrays import view_or_copy
+from opcheck.backends.cupy.formulas import evaluate
+from opcheck.backends.cupy.indexing import scatter_add, take_slices
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.dtypes import Shape
 from opcheck.core.operand import CSR, ROWS
@@ -37,22 +37,24 @@ class SparseTensor:
         """With one axis for the places."""
         return (math.prod(self.shape),) if self.columns else self.shape
 
-    def places(self) -> Tensor:
+    def linear_indices(self) -> Tensor:
         if self.columns is None:
             return self.rows
         width = self.shape[1]
-        return computed("row * width + at", "int64", row=self.rows, width=width, at=self.columns)
+        return evaluate("row * width + at", "int64", row=self.rows, width=width, at=self.columns)
 
-    def holding(self, values: Tensor) -> "SparseTensor":
+    def with_values(self, values: Tensor) -> "SparseTensor":
         return replace(self, values=values)
 
-    def dense(self) -> Tensor:
-        return reshaped(added_at(self.values, self.places(), self.flat_shape[0]), self.shape)
+    def to_dense(self) -> Tensor:
+        return view_or_copy(
+            scatter_add(self.values, self.linear_indices(), self.flat_shape[0]), self.shape
+        )
 
-    def picked_from(self, dense: Tensor) -> Tensor:
+    def gather_stored(self, dense: Tensor) -> Tensor:
         """A dense tensor's values at the places that this one stores."""
-        return taken(reshaped(dense, self.flat_shape), self.places())
+        return take_slices(view_or_copy(dense, self.flat_shape), self.linear_indices())
 
 
-def densely(x: Tensor | SparseTensor) -> Tensor:
-    return x.dense() if isinstance(x, SparseTensor) else x
+def densify(x: Tensor | SparseTensor) -> Tensor:
+    return x.to_dense() if isinstance(x, SparseTensor) else x

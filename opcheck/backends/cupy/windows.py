@@ -12,7 +12,7 @@ from opcheck.backends.cupy.product import POINT_BITS, Axis, Geometry, Window, mu
 from opcheck.backends.cupy.tensor import Tensor
 
 
-class Slide(NamedTuple):
+class ConvAxis(NamedTuple):
     """Along one axis, tap k of output o reads place o * stride + k * dilation - padding."""
 
     stride: int
@@ -21,15 +21,21 @@ class Slide(NamedTuple):
 
 
 def convolve(
-    out: Tensor, image: Tensor, weight: Tensor, slides: Sequence[Slide], bias: Tensor | None = None
+    out: Tensor,
+    image: Tensor,
+    weight: Tensor,
+    slides: Sequence[ConvAxis],
+    bias: Tensor | None = None,
 ) -> None:
     """bias: (group, output)."""
-    multiply(out, image, weight, _geometry(out, image, weight, slides, bias), bias)
+    multiply(out, image, weight, _build_geometry(out, image, weight, slides, bias), bias)
 
 
-def correlate(to_weight: Tensor, image: Tensor, g: Tensor, slides: Sequence[Slide]) -> None:
+def correlate_for_weight(
+    to_weight: Tensor, image: Tensor, g: Tensor, slides: Sequence[ConvAxis]
+) -> None:
     """The gradient of the weight: the same product, with the weight and the output exchanged."""
-    batch, pixels, outputs, taps, window = _geometry(g, image, to_weight, slides, None)
+    batch, pixels, outputs, taps, window = _build_geometry(g, image, to_weight, slides, None)
     groups = (
         tuple(a._replace(right=a.out, out=a.right) for a in axes)
         for axes in (batch, taps, outputs, pixels)
@@ -38,8 +44,8 @@ def correlate(to_weight: Tensor, image: Tensor, g: Tensor, slides: Sequence[Slid
     multiply(to_weight, image, g, Geometry(batch, rows, columns, depth, window))
 
 
-def spread(
-    image: Tensor, g: Tensor, weight: Tensor, slides: Sequence[Slide], bias: Tensor | None = None
+def convolve_transposed(
+    image: Tensor, g: Tensor, weight: Tensor, slides: Sequence[ConvAxis], bias: Tensor | None = None
 ) -> None:
     """The gradient of the image, which is the transposed convolution.
 
@@ -47,7 +53,7 @@ def spread(
     """
     turned = weight.permute((0, 2, 1, *range(3, weight.ndim)))
     phases = [
-        [_phase(start, taps, slide) for start in range(min(slide.stride, n))]
+        [_plan_phase(start, taps, slide) for start in range(min(slide.stride, n))]
         for n, taps, slide in zip(image.shape[3:], weight.shape[3:], slides, strict=True)
     ]
     whole = (slice(None),) * 3
@@ -56,16 +62,16 @@ def spread(
         convolve(image[(*whole, *places)], g, turned[(*whole, *taps)], own, bias)
 
 
-def _phase(start: int, taps: int, slide: Slide) -> tuple[slice, slice, Slide]:
+def _plan_phase(start: int, taps: int, slide: ConvAxis) -> tuple[slice, slice, ConvAxis]:
     stride, padding, dilation = slide
     first = next((k for k in range(taps) if (start + padding - k * dilation) % stride == 0), taps)
     gap = stride // math.gcd(stride, dilation)
-    own = Slide(1, (first * dilation - start - padding) // stride, -gap * dilation // stride)
+    own = ConvAxis(1, (first * dilation - start - padding) // stride, -gap * dilation // stride)
     return slice(start, None, stride), slice(first, None, gap), own
 
 
-def _geometry(
-    out: Tensor, image: Tensor, weight: Tensor, slides: Sequence[Slide], bias: Tensor | None
+def _build_geometry(
+    out: Tensor, image: Tensor, weight: Tensor, slides: Sequence[ConvAxis], bias: Tensor | None
 ) -> Geometry:
     x, w, y, b = image.strides, weight.strides, out.strides, bias.strides if bias else (0, 0)
     pixels = [Axis(out.shape[0], left=x[0], out=y[0])]

@@ -45,8 +45,8 @@ def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(scri
         from opcheck.blocks.shipped import shipped_blocks
         from opcheck.reference.evaluation import Evaluation
 
-        built, real = [], compiler.binary_of
-        compiler.binary_of = lambda source, card: (built.append(source), real(source, card))[1]
+        built, real = [], compiler.load_binary
+        compiler.load_binary = lambda source, card: (built.append(source), real(source, card))[1]
         for name in ("block_fusion_order", "block_fusion_slices"):
             op = shipped_blocks()[name]
             for point in ({}, {}, {"batch": 5, "width": 11}, {"gradients": "accumulate"}):

@@ -32,7 +32,7 @@ def cache(tmp_path, monkeypatch):
 def hasty(monkeypatch):
     """With fewer optimisations and no line numbers, it takes under half the time."""
     options = [option for option in compiler._OPTIONS if option != "--generate-line-info"]
-    if Version(compiler.nvrtc_version()) >= Version("12.9"):
+    if Version(compiler.get_nvrtc_version()) >= Version("12.9"):
         options.append("--Ofast-compile=mid")
     monkeypatch.setattr(compiler, "_OPTIONS", tuple(options))
 
@@ -57,7 +57,7 @@ def joined(formulas):
 
 
 def kernels_in(source):
-    cubin = compiler.compiled(source, "sm_90").cubin
+    cubin = compiler.compile_source(source, "sm_90").cubin
     assert cubin.startswith(b"\x7fELF")
     return len(set(re.findall(rb"\.text\.(_Z\d+%b\w+)" % source.name.encode(), cubin)))
 
@@ -103,7 +103,7 @@ def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch, hasty):
 
 def test_they_compile_for_the_oldest_architecture_too():
     entry = "product<TensorCores<bfloat16, 64, 0>, Operand<0, 1, 1>, Operand<1, 0, 0>, 65536>"
-    assert compiler.compiled(Source("product.cu", entry), "sm_80").cubin
+    assert compiler.compile_source(Source("product.cu", entry), "sm_80").cubin
 
 
 def test_no_kernel_uses_an_atomic():
@@ -113,34 +113,36 @@ def test_no_kernel_uses_an_atomic():
 
 def test_a_mistake_is_shown_with_its_line():
     with pytest.raises(compiler.CompileError, match=r'generated.cu\(2\).*"nothing" is undefined'):
-        compiler.binary_of(SMALL._replace(generated="int x = nothing;"), "sm_90")
+        compiler.load_binary(SMALL._replace(generated="int x = nothing;"), "sm_90")
 
 
 def test_processes_that_start_together_compile_once():
     program = (
-        "import time; from opcheck.backends.cupy import compiler as c; real = c.compiled\n"
-        "c.compiled = lambda *a: (print('compiled'), time.sleep(1), real(*a))[2]\n"
-        "print(len(c.binary_of(c.Source('indexing.cu', 'count_up'), 'sm_90').cubin))"
+        "import time; from opcheck.backends.cupy import compiler as c; real = c.compile_source\n"
+        "c.compile_source = lambda *a: (print('compiled'), time.sleep(1), real(*a))[2]\n"
+        "print(len(c.load_binary(c.Source('indexing.cu', 'count_up'), 'sm_90').cubin))"
     )
     command = [sys.executable, "-c", program]
     processes = [subprocess.Popen(command, stdout=subprocess.PIPE, text=True) for _ in range(3)]
     words = [word for process in processes for word in process.communicate()[0].split()]
-    assert sorted(words) == [str(len(compiler.compiled(SMALL, "sm_90").cubin))] * 3 + ["compiled"]
+    assert sorted(words) == [str(len(compiler.compile_source(SMALL, "sm_90").cubin))] * 3 + [
+        "compiled"
+    ]
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: b"", bytes.swapcase])
 def test_a_damaged_file_is_compiled_anew(cache, damage):
-    binary = compiler.binary_of(SMALL, "sm_90")
+    binary = compiler.load_binary(SMALL, "sm_90")
     [path] = cache.glob("count_up-*")
     whole = path.read_bytes()
     path.write_bytes(damage(whole))
-    assert (compiler.binary_of(SMALL, "sm_90"), path.read_bytes()) == (binary, whole)
+    assert (compiler.load_binary(SMALL, "sm_90"), path.read_bytes()) == (binary, whole)
 
 
 def test_each_architecture_has_its_own_file():
-    assert compiler.binary_of(SMALL, "sm_80") != compiler.binary_of(SMALL, "sm_90")
+    assert compiler.load_binary(SMALL, "sm_80") != compiler.load_binary(SMALL, "sm_90")
 
 
 def test_a_folder_that_cannot_be_written_costs_only_time(cache):
     cache.write_text("a file in the folder's place")
-    assert compiler.binary_of(SMALL, "sm_90") == compiler.compiled(SMALL, "sm_90")
+    assert compiler.load_binary(SMALL, "sm_90") == compiler.compile_source(SMALL, "sm_90")

@@ -74,9 +74,9 @@ def test_a_fault_in_a_kernel_shows(emulate, tmp_path, case, file, sound, faulty,
 @pytest.mark.parametrize(
     ("kernel", "ordeal"),
     [
-        ("computed('-x + 0 * y', x.dtype, x=x, y=empty(x.shape, x.dtype))", "guards"),
+        ("evaluate('-x + 0 * y', x.dtype, x=x, y=empty(x.shape, x.dtype))", "guards"),
         ("(assign('y = -x', {'y': y}, x=x), y)[1] if (y := kept(x.shape, x.dtype)) else 0", "held"),
-        ("seen.setdefault((x.address, x.shape), computed('-x', x.dtype, x=x))", "after_data"),
+        ("seen.setdefault((x.address, x.shape), evaluate('-x', x.dtype, x=x))", "after_data"),
     ],
 )
 def test_its_ordeals_catch_their_faults(emulate, tmp_path, kernel, ordeal):
@@ -94,7 +94,7 @@ def test_the_generator_is_philox_and_nothing_imports_torch(script):
         for n, word in enumerate((0x6627E8D5, 0xE169C58D, 0xBC57AC4C, 0x9B00DBD8)):
             for threshold, is_kept in ((word, True), (word + 1, False)):
                 generator.seed(0)
-                assert staging.read(generator.kept((4,), threshold / 2**32))[n] == is_kept
+                assert staging.read(generator.draw_mask((4,), threshold / 2**32))[n] == is_kept
         print("torch" in sys.modules)
     """)
     assert (run.status, run.output) == (0, "False\n")

@@ -47,7 +47,7 @@ def test_a_view_is_reshaped_just_where_numpy_needs_no_copy(view, data):
 @given(views())
 def test_a_merged_loop_pairs_the_same_elements(view):
     x, array = view
-    layout = Layout.of(x.shape, [x.strides, dense_strides(x.shape)])
+    layout = Layout.merge_axes(x.shape, [x.strides, dense_strides(x.shape)])
     own, numbers = (
         addresses(Tensor(start, None, "uint8", layout.sizes, strides)).ravel()
         for start, strides in zip((x.address, 0), zip(*layout.strides, strict=True), strict=True)
@@ -58,4 +58,4 @@ def test_a_merged_loop_pairs_the_same_elements(view):
 def test_too_many_axes_are_declared():
     shape = (2,) * (MAX_RANK + 1)
     with pytest.raises(NotImplementedError, match="more than 8 axes"):
-        Layout.of(shape, [dense_strides(shape), dense_strides(shape)[::-1]])
+        Layout.merge_axes(shape, [dense_strides(shape), dense_strides(shape)[::-1]])

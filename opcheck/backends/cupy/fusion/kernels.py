@@ -8,14 +8,14 @@ from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import THREADS, launch, pack
 from opcheck.backends.cupy.formulas import assign
-from opcheck.backends.cupy.fusion.program import Formula, program_of
+from opcheck.backends.cupy.fusion.program import Formula, lower_group
 from opcheck.backends.cupy.fusion.writer import Index, Load, Table, Writer
-from opcheck.backends.cupy.layout import power_of_two
+from opcheck.backends.cupy.layout import next_power_of_two
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import Shape
 from opcheck.core.graph import Graph, Value
 
-_TERMS_A_LANE = 4
+_TERMS_PER_LANE = 4
 _GROUP = """struct Group {{
   using T = {compute};
   using Outputs = Types<{outputs}>;
@@ -42,23 +42,23 @@ class _Pass(NamedTuple):
     @property
     def is_map(self) -> bool:
         """Whether it goes element by element, which the kernel of single ops does fastest."""
-        steps = program_of(self.body).steps.values()
+        steps = lower_group(self.body).steps.values()
         shapes = {value.shape for value in (*self.targets, *self.seeds)}
         return len(shapes) == 1 and all(isinstance(step, Formula) for step in steps)
 
 
 def run_fused(body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
-    outputs = _launched(_Pass(body, body.outputs), inputs)
+    outputs = _launch_pass(_Pass(body, body.outputs), inputs)
     learning = frozenset(v for v, x in zip(body.inputs, inputs, strict=True) if requires_grad(x))
-    live = _live_outputs(body, learning)
+    live = _find_differentiable_outputs(body, learning)
 
     def pull(*upstream: Tensor | None, onto: Sequence[Tensor | None]) -> list[Tensor | None]:
         seeds = {value: g for value, g in zip(live, upstream, strict=True) if g}
-        reached = program_of(body).upstream(set(seeds)) & learning
+        reached = lower_group(body).upstream(set(seeds)) & learning
         before = dict(zip(body.inputs, onto, strict=True))
         targets = tuple(value for value in body.inputs if value in reached)
         seeds |= {value: g for value in targets if (g := before[value])}
-        found = _launched(_Pass(body, targets, tuple(seeds)), [*inputs, *seeds.values()])
+        found = _launch_pass(_Pass(body, targets, tuple(seeds)), [*inputs, *seeds.values()])
         return list((before | dict(zip(targets, found, strict=True))).values())
 
     by_value = dict(zip(body.outputs, outputs, strict=True))
@@ -67,44 +67,44 @@ def run_fused(body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 @lru_cache(maxsize=256)
-def _live_outputs(body: Graph, learning: frozenset[Value]) -> list[Value]:
-    found = program_of(body).downstream(set(learning))
+def _find_differentiable_outputs(body: Graph, learning: frozenset[Value]) -> list[Value]:
+    found = lower_group(body).downstream(set(learning))
     return [value for value in body.outputs if value in found]
 
 
-def _launched(wanted: _Pass, tensors: Sequence[Tensor]) -> list[Tensor]:
+def _launch_pass(wanted: _Pass, tensors: Sequence[Tensor]) -> list[Tensor]:
     if not wanted.targets:
         return []
     if not wanted.is_map:
         outputs = [empty(value.shape, value.dtype) for value in wanted.targets]
-        source, blocks, packed = _gathering(wanted, tuple(x.strides for x in tensors))
+        source, blocks, packed = _generate_gather(wanted, tuple(x.strides for x in tensors))
         launch(source, blocks, *tensors, *outputs, packed)
         return outputs
-    shape, (statements, scalars) = wanted.targets[0].shape, _mapping(wanted)
+    shape, (statements, scalars) = wanted.targets[0].shape, _generate_map(wanted)
     order = next((x.order for x in tensors if x.shape == shape and 0 not in x.strides), None)
     targets = {f"y{n}": empty(shape, value.dtype, order) for n, value in enumerate(wanted.targets)}
     operands = {f"t{n}": x for n, x in enumerate(tensors)}
-    assign(statements, targets, program_of(wanted.body).compute, **operands, **scalars)
+    assign(statements, targets, lower_group(wanted.body).compute, **operands, **scalars)
     return list(targets.values())
 
 
-def _writer(wanted: _Pass, load: Load, scalars: Table, numbers: Table | None) -> Writer:
+def _build_writer(wanted: _Pass, load: Load, scalars: Table, numbers: Table | None) -> Writer:
     inputs = {value: n for n, value in enumerate(wanted.body.inputs)}
     seeds = {value: n for n, value in enumerate(wanted.seeds, len(inputs))}
-    return Writer(program_of(wanted.body), inputs, seeds, load, scalars, numbers)
+    return Writer(lower_group(wanted.body), inputs, seeds, load, scalars, numbers)
 
 
 @lru_cache(maxsize=256)
-def _mapping(wanted: _Pass) -> tuple[str, dict[str, float]]:
+def _generate_map(wanted: _Pass) -> tuple[str, dict[str, float]]:
     scalars = Table("s{}")
-    writer = _writer(wanted, lambda n, _: f"t{n}", scalars, None)
+    writer = _build_writer(wanted, lambda n, _: f"t{n}", scalars, None)
     write = writer.gradient if wanted.seeds else writer.value
     results = [f"y{n} = {write(value, ())};" for n, value in enumerate(wanted.targets)]
     return "\n    ".join(writer.lines + results), dict(scalars.values())
 
 
 @lru_cache(maxsize=256)
-def _gathering(wanted: _Pass, strides: tuple[Shape, ...]) -> tuple[Source, int, bytes]:
+def _generate_gather(wanted: _Pass, strides: tuple[Shape, ...]) -> tuple[Source, int, bytes]:
     """The source, its blocks of threads, and its arguments after the tensors."""
     scalars, numbers = Table("T(s[{}])"), Table("n[{}]")
 
@@ -119,14 +119,14 @@ def _gathering(wanted: _Pass, strides: tuple[Shape, ...]) -> tuple[Source, int, 
 
     lines, parts = [], []
     for part, target in enumerate(wanted.targets):
-        writer = _writer(wanted, load, scalars, numbers)
+        writer = _build_writer(wanted, load, scalars, numbers)
         write = writer.gradient if wanted.seeds else writer.value
         result = write(target, writer.unravelled("element", target))
         lines += [f"if (part == {part}) {{", *writer.lines, f"return {result};", "}"]
-        lanes = min(power_of_two(writer.terms // _TERMS_A_LANE), THREADS)
+        lanes = min(next_power_of_two(writer.terms // _TERMS_PER_LANE), THREADS)
         parts.append((-(-target.size * lanes // THREADS), target.size, lanes))
     code = _GROUP.format(
-        compute=program_of(wanted.body).compute,
+        compute=lower_group(wanted.body).compute,
         outputs=", ".join(value.dtype for value in wanted.targets),
         inputs=len(wanted.sources),
         numbers=len(numbers),

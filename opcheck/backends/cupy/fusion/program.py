@@ -65,15 +65,15 @@ class Program(NamedTuple):
 
 
 @lru_cache(maxsize=256)
-def program_of(body: Graph) -> Program:
-    steps = {step.result: step for node in body.nodes for step in _lowered(node)}
+def lower_group(body: Graph) -> Program:
+    steps = {step.result: step for node in body.nodes for step in _lower_node(node)}
     dtypes = [v.dtype for node in body.nodes for v in (*node.read.values(), *node.outputs)]
     uses = Counter(value for node in body.nodes for value in node.read.values())
     shared = frozenset(value for value, count in uses.items() if count > 1)
     return Program(steps, get_compute_dtype(promote_dtypes(["float32", *dtypes])), shared)
 
 
-def _lowered(node: Node) -> Iterator[Step]:
+def _lower_node(node: Node) -> Iterator[Step]:
     name, arguments, [y] = node.op.name, node.arguments, node.outputs
     x = node.inputs[0]
     if name in TERMS:

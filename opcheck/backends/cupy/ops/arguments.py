@@ -19,7 +19,7 @@ def need_shape(x: Tensor | None, shape: Shape, name: str) -> None:
         raise ValueError(f"{name} must have the shape {shape}, not {x.shape}")
 
 
-def axis_of(dim: int, rank: int) -> int:
+def wrap_axis(dim: int, rank: int) -> int:
     """Counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
     count = max(rank, 1)
     if not -count <= dim < count:
@@ -27,15 +27,15 @@ def axis_of(dim: int, rank: int) -> int:
     return dim % count
 
 
-def axes_of(dim: Axes, rank: int) -> Shape:
+def wrap_axes(dim: Axes, rank: int) -> Shape:
     """None stands for all."""
     dims = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
-    axes = tuple(axis_of(each, rank) for each in dims)
+    axes = tuple(wrap_axis(each, rank) for each in dims)
     need(len(set(axes)) == len(axes), f"the axes {dim} name one twice")
     return axes if rank else ()
 
 
-def per_axis(value: PerAxis, rank: int, name: str, least: int = 1) -> Shape:
+def expand_tuple(value: PerAxis, rank: int, name: str, least: int = 1) -> Shape:
     values = (value,) * rank if isinstance(value, int) else tuple(value)
     need(len(values) == rank, f"{name} must be one number, or {rank} of them")
     need(min(values) >= least, f"{name} must be at least {least}, not {value}")

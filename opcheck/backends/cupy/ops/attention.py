@@ -7,12 +7,12 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opcheck.backends.cupy import generator
-from opcheck.backends.cupy.arrays import arange, converted, copy
+from opcheck.backends.cupy.arrays import arange, convert, copy
 from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
-from opcheck.backends.cupy.formulas import Value, computed
+from opcheck.backends.cupy.formulas import Value, evaluate
 from opcheck.backends.cupy.ops.arguments import need
-from opcheck.backends.cupy.ops.dropout import scale_for
-from opcheck.backends.cupy.ops.reductions import softmax_rows, through_softmax
+from opcheck.backends.cupy.ops.dropout import compute_dropout_scale
+from opcheck.backends.cupy.ops.reductions import softmax_backward, softmax_forward
 from opcheck.backends.cupy.ops.shape import broadcast_to, reshape
 from opcheck.backends.cupy.product import contract
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
@@ -22,7 +22,7 @@ _SCORES_AT_ONCE = 2**27
 _ALL = slice(None)
 
 
-def _product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
+def _multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     """a @ b.T over (sample, head, member), summed along the members if `out` has one."""
     if out is None:
         out = empty((*a.shape[:4], b.shape[3]), a.dtype)
@@ -30,7 +30,7 @@ def _product(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
     return out
 
 
-def _turned(x: Tensor) -> Tensor:
+def _transpose(x: Tensor) -> Tensor:
     return x.permute((0, 1, 2, 4, 3))
 
 
@@ -51,7 +51,7 @@ class _Attention:
         y = empty((*self.query.shape[:4], self.value.shape[4]), dtype)
         for part, query, key, value in self._parts():
             weights = self._dropped(self._weights(part, query, key), part)
-            copy(y[part], _product(weights, _turned(value)))
+            copy(y[part], _multiply(weights, _transpose(value)))
         return y
 
     def backward(self, g: Tensor) -> list[Tensor | None]:
@@ -62,16 +62,18 @@ class _Attention:
             else None
         )
         for part, query, key, value in self._parts():
-            weights, upstream = self._weights(part, query, key), converted(g[part], query.dtype)
-            to_scores = through_softmax(self._dropped(_product(upstream, value), part), weights, 4)
+            weights, upstream = self._weights(part, query, key), convert(g[part], query.dtype)
+            to_scores = softmax_backward(
+                self._dropped(_multiply(upstream, value), part), weights, 4
+            )
             if to_mask:
                 copy(to_mask[part], to_scores)
-            to_scores = computed("a * b", query.dtype, a=to_scores, b=self.scale)
-            factors = [(to_scores, key), (_turned(to_scores), query)]
-            factors.append((_turned(self._dropped(weights, part)), upstream))
+            to_scores = evaluate("a * b", query.dtype, a=to_scores, b=self.scale)
+            factors = [(to_scores, key), (_transpose(to_scores), query)]
+            factors.append((_transpose(self._dropped(weights, part)), upstream))
             for gradient, (a, b) in zip(found, factors, strict=True):
                 own = gradient[part]
-                copy(own, _product(a, _turned(b), empty(own.shape, query.dtype)))
+                copy(own, _multiply(a, _transpose(b), empty(own.shape, query.dtype)))
         return [*found, to_mask]
 
     def _parts(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
@@ -81,11 +83,11 @@ class _Attention:
         step = max(_SCORES_AT_ONCE // max(scores, 1), 1)
         for start in range(0, self.query.shape[0], step):
             part = slice(start, start + step)
-            query, key, value = (converted(x[part], exact) for x in tensors)
+            query, key, value = (convert(x[part], exact) for x in tensors)
             yield part, query, key, value
 
     def _weights(self, part: slice, query: Tensor, key: Tensor) -> Tensor:
-        scores, expression = _product(query, key), "x * scale"
+        scores, expression = _multiply(query, key), "x * scale"
         operands: dict[str, Value] = {"x": scores, "scale": self.scale}
         if self.mask:
             operands["mask"] = self.mask[part]
@@ -93,14 +95,14 @@ class _Attention:
             expression = "mask ? x * scale : -infinity<T>()" if is_bool else "x * scale + mask"
         if self.is_causal:
             rows, columns = arange(scores.shape[3])[:, None], arange(scores.shape[4])
-            operands["seen"] = computed("j <= i", "bool", i=rows, j=columns)
+            operands["seen"] = evaluate("j <= i", "bool", i=rows, j=columns)
             expression = f"seen ? ({expression}) : -infinity<T>()"
-        return softmax_rows(computed(expression, scores.dtype, **operands), 4, blind_zero=True)
+        return softmax_forward(evaluate(expression, scores.dtype, **operands), 4, blind_zero=True)
 
     def _dropped(self, x: Tensor, part: slice) -> Tensor:
         if self.kept is None:
             return x
-        return computed("x * (kept * gain)", x.dtype, x=x, kept=self.kept[part], gain=self.gain)
+        return evaluate("x * (kept * gain)", x.dtype, x=x, kept=self.kept[part], gain=self.gain)
 
 
 def scaled_dot_product_attention(
@@ -131,8 +133,12 @@ def scaled_dot_product_attention(
         broadcast_to(attn_mask, (*query.shape[:-1], key.shape[-2])), members
     )
     tensors = [by_head(query, members), by_head(key, 1), by_head(value, 1)]
-    gain = scale_for(dropout_p)
-    kept = generator.kept((*tensors[0].shape[:4], key.shape[-2]), dropout_p) if dropout_p else None
+    gain = compute_dropout_scale(dropout_p)
+    kept = (
+        generator.draw_mask((*tensors[0].shape[:4], key.shape[-2]), dropout_p)
+        if dropout_p
+        else None
+    )
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     attention = _Attention(tensors[0], tensors[1], tensors[2], mask, kept, is_causal, scale, gain)
     y = attention.forward(promote_dtypes(x.dtype for x in tensors))

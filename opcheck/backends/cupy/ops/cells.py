@@ -37,7 +37,7 @@ GRU = Cell(
 )
 
 
-def lstm(clips: bool, clips_nan: bool) -> Cell:
+def build_lstm(clips: bool, clips_nan: bool) -> Cell:
     """Clipping is to the operands `low` and `high`."""
     clipped = f"clamp({'sum != sum ? low : sum' if clips_nan else 'sum'}, low, high)"
     return Cell(

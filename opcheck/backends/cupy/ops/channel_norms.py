@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import reshaped
+from opcheck.backends.cupy.arrays import view_or_copy
 from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
-from opcheck.backends.cupy.formulas import Value, assign, computed, reduced, summed
+from opcheck.backends.cupy.formulas import Value, assign, evaluate, reduce_sum, reduce_terms
 from opcheck.backends.cupy.ops.arguments import need, need_shape
-from opcheck.backends.cupy.ops.reductions import count_along, moments, total_of
+from opcheck.backends.cupy.ops.reductions import add_all, compute_moments, count_along
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.tensor import Tensor, get_compute_dtype
 from opcheck.core.dtypes import Shape
@@ -16,7 +16,7 @@ from opcheck.core.dtypes import Shape
 _SCALE = "rsqrt(squares / count + eps)"
 
 
-class _Running(NamedTuple):
+class _RunningStats(NamedTuple):
     """is_used: the statistics come from here, and not from the data."""
 
     mean: Tensor | None = None
@@ -25,16 +25,16 @@ class _Running(NamedTuple):
     is_used: bool = False
 
 
-def _statistics(
-    shards: Sequence[Tensor], axes: Shape, by_channel: Shape, running: _Running
+def _compute_statistics(
+    shards: Sequence[Tensor], axes: Shape, by_channel: Shape, running: _RunningStats
 ) -> tuple[Tensor, Tensor, int]:
     """The mean, a sum of squares, and what divides that. Updates the running statistics."""
-    states = [reshaped(state, by_channel) for state in running[:2] if isinstance(state, Tensor)]
+    states = [view_or_copy(state, by_channel) for state in running[:2] if isinstance(state, Tensor)]
     if running.is_used:
         need(len(states) == 2, "inference needs the running mean and variance")
         return states[0], states[1], 1
     count = sum(count_along(x, axes) for x in shards)
-    mean, squares = moments(shards, axes)
+    mean, squares = compute_moments(shards, axes)
     if states and count and mean.size:
         need(len(states) == 2, "the running mean and variance go together")
         for state, seen, divisor in zip(states, (mean, squares), (1, count - 1), strict=True):
@@ -43,46 +43,48 @@ def _statistics(
                 "state = (1 - momentum) * before + momentum * (seen / divisor)",
                 {"state": state},
                 before=state,
-                seen=summed("x", [0], x=seen) if samples > 1 else seen,
+                seen=reduce_sum("x", [0], x=seen) if samples > 1 else seen,
                 momentum=running.momentum,
                 divisor=divisor * samples,
             )
     return mean, squares, count or 1
 
 
-def _normalised(
+def _normalise(
     shards: Sequence[Tensor],
     axes: Shape,
     channels: Shape,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
-    running: _Running,
+    running: _RunningStats,
 ) -> list[Tensor]:
     """channels: the sizes of the axes after the first that the parameters span."""
     dtype, rank = shards[0].dtype, shards[0].ndim
     need(all(x.shape[1:] == shards[0].shape[1:] for x in shards), "the shards differ in shape")
     by_channel, exact = (1, *channels, *[1] * (rank - 1 - len(channels))), get_compute_dtype(dtype)
     weight, bias = (t and reshape(t, by_channel) for t in (weight, bias))
-    mean, squares, count = _statistics(shards, axes, by_channel, running)
+    mean, squares, count = _compute_statistics(shards, axes, by_channel, running)
     spread: dict[str, Value] = {"squares": squares, "count": count, "eps": eps}
-    gain = computed(f"{_SCALE} * factor", exact, **spread, factor=weight or 1)
+    gain = evaluate(f"{_SCALE} * factor", exact, **spread, factor=weight or 1)
     outputs = [
-        computed("(x - mean) * gain + bias", dtype, x=x, mean=mean, gain=gain, bias=bias or 0)
+        evaluate("(x - mean) * gain + bias", dtype, x=x, mean=mean, gain=gain, bias=bias or 0)
         for x in shards
     ]
 
     def pull(*upstream: Tensor | None) -> list[Tensor | None]:
-        pairs = [(x, g or computed("0", dtype, x=x)) for x, g in zip(shards, upstream, strict=True)]
+        pairs = [(x, g or evaluate("0", dtype, x=x)) for x, g in zip(shards, upstream, strict=True)]
         # One pass along the axes that statistics and parameters both lack serves every gradient.
         shared = [axis for axis in axes if by_channel[axis] == 1]
-        sums = [reduced(["g * (x - mean)", "g"], shared, x=x, g=g, mean=mean) for x, g in pairs]
-        centred, to_bias = map(total_of, zip(*sums, strict=True))
-        scale = computed(_SCALE, exact, **spread)
-        to_weight = computed("a * b", exact, a=centred, b=scale)
+        sums = [
+            reduce_terms(["g * (x - mean)", "g"], shared, x=x, g=g, mean=mean) for x, g in pairs
+        ]
+        centred, to_bias = map(add_all, zip(*sums, strict=True))
+        scale = evaluate(_SCALE, exact, **spread)
+        to_weight = evaluate("a * b", exact, a=centred, b=scale)
         terms: dict[str, Value] = {"gain": gain, "mean": mean}
         if not running.is_used:
-            terms["shift"], terms["stretch"] = reduced(
+            terms["shift"], terms["stretch"] = reduce_terms(
                 ["to_bias * gain / count", "to_weight * gain / count * scale"],
                 [axis for axis in axes if axis not in shared],
                 **{"to_bias": to_bias, "to_weight": to_weight, "gain": gain, "scale": scale},
@@ -90,7 +92,7 @@ def _normalised(
             )
         slope = "g * gain" + ("" if running.is_used else " - shift - (x - mean) * stretch")
         found = [
-            computed(slope, dtype, x=x, g=g, **terms) if requires_grad(x) else None
+            evaluate(slope, dtype, x=x, g=g, **terms) if requires_grad(x) else None
             for x, g in pairs
         ]
         return [*found, to_weight, to_bias]
@@ -98,25 +100,25 @@ def _normalised(
     return record_joint_vjp(outputs, [*shards, weight, bias], pull)
 
 
-def _channels(input: Tensor, **by_channel: Tensor | None) -> Shape:
+def _check_channels(input: Tensor, **by_channel: Tensor | None) -> Shape:
     need(input.ndim >= 2, "the input needs a batch and a channel axis")
     for name, tensor in by_channel.items():
         need_shape(tensor, input.shape[1:2], name)
     return input.shape[1:2]
 
 
-def _tracked(
+def _normalise_channels(
     shards: Sequence[Tensor],
     over_batch: bool,
-    running: _Running,
+    running: _RunningStats,
     weight: Tensor | None,
     bias: Tensor | None,
     eps: float,
 ) -> list[Tensor]:
     states = {"running_mean": running.mean, "running_var": running.variance}
-    channels = _channels(shards[0], weight=weight, bias=bias, **states)
+    channels = _check_channels(shards[0], weight=weight, bias=bias, **states)
     axes = (*[0] * over_batch, *range(2, shards[0].ndim))
-    return _normalised(shards, axes, channels, weight, bias, eps, running)
+    return _normalise(shards, axes, channels, weight, bias, eps, running)
 
 
 def batch_norm(
@@ -129,8 +131,8 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    running = _Running(running_mean, running_var, momentum, not training)
-    return _tracked([input], True, running, weight, bias, eps)[0]
+    running = _RunningStats(running_mean, running_var, momentum, not training)
+    return _normalise_channels([input], True, running, weight, bias, eps)[0]
 
 
 def sync_batch_norm(
@@ -142,7 +144,9 @@ def sync_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> list[Tensor]:
-    return _tracked(inputs, True, _Running(running_mean, running_var, momentum), weight, bias, eps)
+    return _normalise_channels(
+        inputs, True, _RunningStats(running_mean, running_var, momentum), weight, bias, eps
+    )
 
 
 def instance_norm(
@@ -155,8 +159,8 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    running = _Running(running_mean, running_var, momentum, not use_input_stats)
-    return _tracked([input], False, running, weight, bias, eps)[0]
+    running = _RunningStats(running_mean, running_var, momentum, not use_input_stats)
+    return _normalise_channels([input], False, running, weight, bias, eps)[0]
 
 
 def group_norm(
@@ -166,11 +170,11 @@ def group_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    [count] = _channels(input, weight=weight, bias=bias)
+    [count] = _check_channels(input, weight=weight, bias=bias)
     need(num_groups > 0 and count % num_groups == 0, "the groups must divide the channels")
     channels = (num_groups, count // num_groups)
     x = reshape(input, (input.shape[0], *channels, *input.shape[2:]))
-    [y] = _normalised([x], tuple(range(2, x.ndim)), channels, weight, bias, eps, _Running())
+    [y] = _normalise([x], tuple(range(2, x.ndim)), channels, weight, bias, eps, _RunningStats())
     return reshape(y, input.shape)
 
 

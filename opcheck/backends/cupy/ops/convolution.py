@@ -4,18 +4,23 @@ from collections.abc import Sequence
 from functools import partial
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import in_order, reshaped, resized
+from opcheck.backends.cupy.arrays import make_dense, replace_axis, view_or_copy
 from opcheck.backends.cupy.autograd import record_vjps
-from opcheck.backends.cupy.formulas import summed
-from opcheck.backends.cupy.ops.arguments import PerAxis, need, need_shape, per_axis
+from opcheck.backends.cupy.formulas import reduce_sum
+from opcheck.backends.cupy.ops.arguments import PerAxis, expand_tuple, need, need_shape
 from opcheck.backends.cupy.ops.pointwise import as_dtype
 from opcheck.backends.cupy.ops.shape import squeeze, unsqueeze
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.backends.cupy.windows import Slide, convolve, correlate, spread
+from opcheck.backends.cupy.windows import (
+    ConvAxis,
+    convolve,
+    convolve_transposed,
+    correlate_for_weight,
+)
 from opcheck.core.dtypes import Shape, promote_dtypes
 
 
-def image_order(x: Tensor) -> Shape | None:
+def _find_channels_last(x: Tensor) -> Shape | None:
     """Channels last, or else None."""
     is_last = x.shape[1] > 1 and x.strides[1] == 1 and any(n > 1 for n in x.shape[2:])
     return (0, *range(2, x.ndim), 1) if is_last else None
@@ -33,17 +38,17 @@ def convolution(
 ) -> Tensor:
     _check_ranks(rank, input, weight, groups)
     need(input.shape[-rank - 1] == groups * weight.shape[1], "the weight has other input channels")
-    strides, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
+    strides, gaps = expand_tuple(stride, rank, "stride"), expand_tuple(dilation, rank, "dilation")
     reaches = [gap * (taps - 1) for gap, taps in zip(gaps, weight.shape[2:], strict=True)]
     if isinstance(padding, str):
         need(padding == "valid" or (padding, max(strides)) == ("same", 1), "padding cannot be so")
         margins = reaches if padding == "same" else [0] * rank
     else:
-        margins = [2 * width for width in per_axis(padding, rank, "padding", least=0)]
+        margins = [2 * width for width in expand_tuple(padding, rank, "padding", least=0)]
     axes = list(zip(input.shape[-rank:], margins, reaches, strides, gaps, strict=True))
     extents = [(n + margin - reach - 1) // step + 1 for n, margin, reach, step, _ in axes]
-    slides = [Slide(step, margin // 2, gap) for _, margin, _, step, gap in axes]
-    return _layer(input, weight, bias, (weight.shape[0], *extents), slides, groups, False)
+    slides = [ConvAxis(step, margin // 2, gap) for _, margin, _, step, gap in axes]
+    return _run_convolution(input, weight, bias, (weight.shape[0], *extents), slides, groups, False)
 
 
 def transposed_convolution(
@@ -59,15 +64,17 @@ def transposed_convolution(
 ) -> Tensor:
     _check_ranks(rank, input, weight, groups)
     need(input.shape[-rank - 1] == weight.shape[0], "the weight has other input channels")
-    strides, gaps = per_axis(stride, rank, "stride"), per_axis(dilation, rank, "dilation")
-    slides = list(map(Slide, strides, per_axis(padding, rank, "padding", least=0), gaps))
-    extras, extents = per_axis(output_padding, rank, "output_padding", least=0), []
+    strides, gaps = expand_tuple(stride, rank, "stride"), expand_tuple(dilation, rank, "dilation")
+    slides = list(map(ConvAxis, strides, expand_tuple(padding, rank, "padding", least=0), gaps))
+    extras, extents = expand_tuple(output_padding, rank, "output_padding", least=0), []
     for n, taps, extra, (step, margin, gap) in zip(
         input.shape[-rank:], weight.shape[2:], extras, slides, strict=True
     ):
         need(extra < max(step, gap), "output_padding must be below the stride or the dilation")
         extents.append((n - 1) * step + gap * (taps - 1) + 1 - 2 * margin + extra)
-    return _layer(input, weight, bias, (groups * weight.shape[1], *extents), slides, groups, True)
+    return _run_convolution(
+        input, weight, bias, (groups * weight.shape[1], *extents), slides, groups, True
+    )
 
 
 def _check_ranks(rank: int, input: Tensor, weight: Tensor, groups: int) -> None:
@@ -76,23 +83,27 @@ def _check_ranks(rank: int, input: Tensor, weight: Tensor, groups: int) -> None:
     need(groups > 0 and weight.shape[0] % groups == 0, "the groups must divide the channels")
 
 
-def _layer(
+def _run_convolution(
     input: Tensor,
     weight: Tensor,
     bias: Tensor | None,
     sample: Shape,
-    slides: Sequence[Slide],
+    slides: Sequence[ConvAxis],
     groups: int,
     transposed: bool,
 ) -> Tensor:
     """sample: the shape of one sample of the output."""
     if input.ndim < weight.ndim:
         return squeeze(
-            _layer(unsqueeze(input, 0), weight, bias, sample, slides, groups, transposed), 0
+            _run_convolution(unsqueeze(input, 0), weight, bias, sample, slides, groups, transposed),
+            0,
         )
     need(min(sample[1:]) > 0, "the kernel is larger than the padded input")
     need_shape(bias, sample[:1], "bias")
-    dtype, order = promote_dtypes(x.dtype for x in (input, weight, bias) if x), image_order(input)
+    dtype, order = (
+        promote_dtypes(x.dtype for x in (input, weight, bias) if x),
+        _find_channels_last(input),
+    )
     input, weight, bias = (
         as_dtype(input, dtype),
         as_dtype(weight, dtype),
@@ -100,11 +111,11 @@ def _layer(
     )
 
     def by_group(x: Tensor, axis: int = 1) -> Tensor:
-        return reshaped(x, resized(x.shape, axis, groups, x.shape[axis] // groups))
+        return view_or_copy(x, replace_axis(x.shape, axis, groups, x.shape[axis] // groups))
 
     # The weight is small, and is read in whole vectors only if it lies as the image does.
-    taps = by_group(in_order(weight, order) if order else weight, 0)
-    ahead, back = (spread, convolve) if transposed else (convolve, spread)
+    taps = by_group(make_dense(weight, order) if order else weight, 0)
+    ahead, back = (convolve_transposed, convolve) if transposed else (convolve, convolve_transposed)
     y = empty((input.shape[0], *sample), dtype, order)
     ahead(by_group(y), by_group(input), taps, slides, bias and by_group(bias, 0))
 
@@ -116,11 +127,11 @@ def _layer(
     def to_weight(g: Tensor) -> Tensor:
         gradient = empty(weight.shape, dtype, order)
         image, output = (g, input) if transposed else (input, g)
-        correlate(by_group(gradient, 0), by_group(image), by_group(output), slides)
+        correlate_for_weight(by_group(gradient, 0), by_group(image), by_group(output), slides)
         return gradient
 
     def to_bias(g: Tensor) -> Tensor:
-        return reshaped(summed("g", (0, *range(2, g.ndim)), g=g), sample[:1])
+        return view_or_copy(reduce_sum("g", (0, *range(2, g.ndim)), g=g), sample[:1])
 
     return record_vjps(y, (input, to_input), (weight, to_weight), (bias, to_bias))
 

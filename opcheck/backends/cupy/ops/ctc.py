@@ -5,18 +5,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from opcheck.backends.cupy import device
-from opcheck.backends.cupy.arrays import converted, in_order, zeros
+from opcheck.backends.cupy.arrays import convert, make_dense, zeros
 from opcheck.backends.cupy.autograd import record_vjps, requires_grad
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.ops.arguments import need
-from opcheck.backends.cupy.ops.losses import loss_of
-from opcheck.backends.cupy.ops.selection import checked_indices
+from opcheck.backends.cupy.ops.losses import compute_loss
+from opcheck.backends.cupy.ops.selection import check_indices
 from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import Array
 
 Lengths = Tensor | Sequence[int]
-_WARP, _MOST_THREADS = 32, 1024
+_WARP, _MAX_THREADS = 32, 1024
 
 
 def ctc_loss(
@@ -31,18 +31,20 @@ def ctc_loss(
     need(log_probs.ndim == 3, "log_probs must have 3 axes")
     steps, batch, classes = log_probs.shape
     need(0 <= blank < classes, f"blank must lie below {classes}")
-    frames, counts = _on_host(input_lengths, batch), _on_host(target_lengths, batch)
+    frames, counts = _read_lengths(input_lengths, batch), _read_lengths(target_lengths, batch)
     need(frames.max(initial=0) <= steps, f"an input length is over {steps}")
-    table = staging.upload(np.stack([_first_labels(targets, counts), frames, counts]))
-    labels = checked_indices(as_device_tensor(targets))
-    losses = _losses(log_probs, labels, table, 2 * int(counts.max(initial=0)) + 1, blank)
+    table = staging.upload(np.stack([_find_label_offsets(targets, counts), frames, counts]))
+    labels = check_indices(as_device_tensor(targets))
+    losses = _compute_losses(log_probs, labels, table, 2 * int(counts.max(initial=0)) + 1, blank)
     share = "1 / larger(n, T(1))" if reduction == "mean" else "1"
     row = [f"isinf(x) && forgives ? 0 : {value} * ({share})" for value in ("x", "T(1)")]
     operands = {"x": losses, "n": table[2]}
-    return loss_of(row, {**operands, "forgives": zero_infinity}, reduction, batch, log_probs.dtype)
+    return compute_loss(
+        row, {**operands, "forgives": zero_infinity}, reduction, batch, log_probs.dtype
+    )
 
 
-def _on_host(lengths: Lengths, batch: int) -> Array:
+def _read_lengths(lengths: Lengths, batch: int) -> Array:
     """Lengths on the device are waited for, since they decide the size of the launch."""
     values = np.array(staging.read(lengths) if isinstance(lengths, Tensor) else lengths, np.int64)
     need(values.shape == (batch,), f"there must be {batch} lengths")
@@ -50,7 +52,7 @@ def _on_host(lengths: Lengths, batch: int) -> Array:
     return values
 
 
-def _first_labels(targets: Tensor, counts: Array) -> Array:
+def _find_label_offsets(targets: Tensor, counts: Array) -> Array:
     if targets.ndim == 1:
         need(targets.size == counts.sum(), "the target lengths must add up to the targets")
         return np.cumsum(counts) - counts
@@ -59,7 +61,9 @@ def _first_labels(targets: Tensor, counts: Array) -> Array:
     return np.arange(len(counts)) * targets.shape[1]
 
 
-def _losses(log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank: int) -> Tensor:
+def _compute_losses(
+    log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank: int
+) -> Tensor:
     (steps, batch, _), dtype = log_probs.shape, log_probs.dtype
     losses = empty((batch,), get_compute_dtype(dtype))
     shared = states * (2 * losses.itemsize + 4)
@@ -70,13 +74,13 @@ def _losses(log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank
     )
     problem = (log_probs, log_probs.strides, labels, table[0], table[1], table[2])
     ctc = (problem, log_probs.shape, states, blank, losses, shares)
-    block = {"threads": min(-(-states // _WARP) * _WARP, _MOST_THREADS), "shared": shared}
+    block = {"threads": min(-(-states // _WARP) * _WARP, _MAX_THREADS), "shared": shared}
     device.launch(Source("ctc.cu", f"ctc_forward<{dtype}>"), batch, ctc, **block)
 
     def pull(g: Tensor) -> Tensor:
         gradient = zeros(log_probs.shape, dtype)
         scratch = empty((batch, steps, states), losses.dtype), empty((batch, states), "int32")
-        arguments = (ctc, scratch, in_order(converted(g, losses.dtype)), gradient)
+        arguments = (ctc, scratch, make_dense(convert(g, losses.dtype)), gradient)
         device.launch(Source("ctc.cu", f"ctc_visits<{dtype}>"), batch, arguments, **block)
         device.launch_each(
             Source("ctc.cu", f"ctc_gradient<{dtype}>"), batch * steps * _WARP, arguments

@@ -3,13 +3,13 @@
 import math
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import converted, copy, reshaped
+from opcheck.backends.cupy.arrays import convert, copy, view_or_copy
 from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
-from opcheck.backends.cupy.formulas import reduced
+from opcheck.backends.cupy.formulas import reduce_terms
 from opcheck.backends.cupy.layout import VECTOR_BYTES
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.shape import reshape
-from opcheck.backends.cupy.rows import over_rows
+from opcheck.backends.cupy.rows import launch_over_rows
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import FORMATS, Shape, promote_dtypes
 
@@ -21,17 +21,17 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return _by_rows(input, tuple(normalized_shape), weight, bias, eps, centred=True)
+    return _normalise_rows(input, tuple(normalized_shape), weight, bias, eps, centred=True)
 
 
 def rms_norm(
     input: Tensor, normalized_shape: Shape, weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
     eps = 2 * FORMATS[get_compute_dtype(input.dtype)].unit if eps is None else eps
-    return _by_rows(input, tuple(normalized_shape), weight, None, eps, centred=False)
+    return _normalise_rows(input, tuple(normalized_shape), weight, None, eps, centred=False)
 
 
-def _by_rows(
+def _normalise_rows(
     input: Tensor,
     shape: Shape,
     weight: Tensor | None,
@@ -46,12 +46,12 @@ def _by_rows(
     x = reshape(input, (math.prod(input.shape[:outer]), math.prod(shape)))
     kind = promote_dtypes(t.dtype for t in (x, weight, bias) if t)
     options = f"{kind}, {int(centred)}"
-    gain, shift = (t and _for_vectors(converted(t, kind)) for t in (weight, bias))
+    gain, shift = (t and _align_for_vectors(convert(t, kind)) for t in (weight, bias))
     means, scales = (empty((x.shape[0], 1), get_compute_dtype(x.dtype)) for _ in range(2))
 
     def run(kernel: str, *tensors: Tensor) -> Tensor:
         result, given = empty(x.shape, x.dtype), (means, scales, gain, shift, float(eps))
-        over_rows("layer_norm.cu", kernel, options, [result, *tensors], 1, given)
+        launch_over_rows("layer_norm.cu", kernel, options, [result, *tensors], 1, given)
         return result
 
     def pull(g: Tensor) -> list[Tensor | None]:
@@ -59,14 +59,14 @@ def _by_rows(
         if not (requires_grad(weight) or requires_grad(bias)):
             return [to_input, None, None]
         terms = ["g * ((x - mean) * scale)", "g"]
-        sums = reduced(terms, [0], x=x, g=g, mean=means, scale=scales)
-        return [to_input, *(reshaped(total, shape) for total in sums)]
+        sums = reduce_terms(terms, [0], x=x, g=g, mean=means, scale=scales)
+        return [to_input, *(view_or_copy(total, shape) for total in sums)]
 
     [y] = record_joint_vjp([run("layer_norm_forward", x)], [x, weight, bias], pull)
     return reshape(y, input.shape)
 
 
-def _for_vectors(x: Tensor) -> Tensor:
+def _align_for_vectors(x: Tensor) -> Tensor:
     fits = x.is_dense() and x.address % VECTOR_BYTES == 0
     return x if fits else copy(empty(x.shape, x.dtype), x)
 

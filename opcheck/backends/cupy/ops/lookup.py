@@ -1,23 +1,23 @@
 """Embedding tables."""
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import arange, fill, joined
+from opcheck.backends.cupy.arrays import arange, concat, fill
 from opcheck.backends.cupy.autograd import Gradient, record_vjps
-from opcheck.backends.cupy.formulas import assign, computed, summed
+from opcheck.backends.cupy.formulas import assign, evaluate, reduce_sum
 from opcheck.backends.cupy.indexing import (
-    NOTHING,
+    NO_INDEX,
     Segments,
-    added_at,
-    gathered,
-    hits,
-    ranks,
-    segment_peaks,
-    segment_sums,
-    taken,
+    bincount,
+    gather,
+    scatter_add,
+    search_sorted,
+    segment_argmax,
+    segment_sum,
+    take_slices,
 )
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.pointwise import mul, where
-from opcheck.backends.cupy.ops.selection import checked_indices
+from opcheck.backends.cupy.ops.selection import check_indices
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.sparse import SparseTensor
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
@@ -25,11 +25,11 @@ from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 _MODES = ("sum", "mean", "max")
 
 
-def _padding_row(weight: Tensor, padding_idx: int | None) -> int:
+def _find_padding_row(weight: Tensor, padding_idx: int | None) -> int:
     need(weight.ndim == 2, "the weight must be a matrix")
     rows = weight.shape[0]
     need(padding_idx is None or -rows <= padding_idx < rows, f"padding_idx must lie below {rows}")
-    return NOTHING if padding_idx is None else padding_idx % rows
+    return NO_INDEX if padding_idx is None else padding_idx % rows
 
 
 def embedding(
@@ -41,37 +41,39 @@ def embedding(
     scale_grad_by_freq: bool = False,
     sparse: bool = False,
 ) -> Tensor:
-    index, padding = checked_indices(input), _padding_row(weight, padding_idx)
+    index, padding = check_indices(input), _find_padding_row(weight, padding_idx)
     rows = weight.shape[0]
     need(not (sparse and scale_grad_by_freq), "a sparse gradient cannot be scaled by frequency")
     if max_norm is not None:
         assign(
             "const T cut = most / (pow(total, 1 / p) + T(1e-7)); y = used && cut < 1 ? x * cut : x",
             {"y": weight},
-            total=summed("pow(fabs(x), p)", [1], x=weight, p=norm_type),
+            total=reduce_sum("pow(fabs(x), p)", [1], x=weight, p=norm_type),
             x=weight,
-            used=hits(index, rows)[:, None],
+            used=bincount(index, rows)[:, None],
             p=norm_type,
             most=max_norm,
         )
 
     def pull(g: Tensor) -> Gradient:
         if sparse:
-            real = computed("row != padding", "bool", row=index, padding=padding)[:, None]
+            real = evaluate("row != padding", "bool", row=index, padding=padding)[:, None]
             return SparseTensor(
-                weight.shape, computed("real ? g : 0", g.dtype, g=g, real=real), index
+                weight.shape, evaluate("real ? g : 0", g.dtype, g=g, real=real), index
             )
-        total = added_at(
+        total = scatter_add(
             g, index, rows, dtype=get_compute_dtype(g.dtype) if scale_grad_by_freq else ""
         )
-        if padding != NOTHING:
+        if padding != NO_INDEX:
             fill(total[padding], 0)
         if scale_grad_by_freq:
-            return computed("x / larger(n, T(1))", g.dtype, x=total, n=hits(index, rows)[:, None])
+            return evaluate(
+                "x / larger(n, T(1))", g.dtype, x=total, n=bincount(index, rows)[:, None]
+            )
         return total
 
     return reshape(
-        record_vjps(taken(weight, index), (weight, pull)), (*input.shape, weight.shape[1])
+        record_vjps(take_slices(weight, index), (weight, pull)), (*input.shape, weight.shape[1])
     )
 
 
@@ -92,45 +94,45 @@ def embedding_bag(
     need(
         input.ndim == (1 if offsets else 2), "the input must be a matrix, or a vector with offsets"
     )
-    index, count, dtype = checked_indices(input), input.size, weight.dtype
+    index, count, dtype = check_indices(input), input.size, weight.dtype
     terms = embedding(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq, sparse)
     if offsets:
-        firsts = checked_indices(offsets)[: offsets.size - include_last_offset]
-        starts = joined([firsts, fill(empty((1,), "int64"), count)])
+        firsts = check_indices(offsets)[: offsets.size - include_last_offset]
+        starts = concat([firsts, fill(empty((1,), "int64"), count)])
     else:
-        starts = computed("a * b", "int64", a=arange(input.shape[0] + 1), b=input.shape[1])
-    numbers, padding = arange(count + 1), _padding_row(weight, padding_idx)
-    picks = computed("row == padding ? -1 : j", "int64", row=index, padding=padding, j=numbers[:-1])
+        starts = evaluate("a * b", "int64", a=arange(input.shape[0] + 1), b=input.shape[1])
+    numbers, padding = arange(count + 1), _find_padding_row(weight, padding_idx)
+    picks = evaluate("row == padding ? -1 : j", "int64", row=index, padding=padding, j=numbers[:-1])
     bags = Segments(starts, picks)
     if per_sample_weights:
         need(mode == "sum", "per_sample_weights need the mode sum")
         need_shape(per_sample_weights, input.shape, "per_sample_weights")
-        real = computed("pick >= 0", "bool", pick=picks[:, None])
+        real = evaluate("pick >= 0", "bool", pick=picks[:, None])
         terms = mul(where(real, terms, 0), reshape(per_sample_weights, (count, 1)))
 
     def by_pick(x: Tensor) -> Tensor:
-        return taken(x, ranks(starts[1:], numbers[1:]))
+        return take_slices(x, search_sorted(starts[1:], numbers[1:]))
 
     if mode == "max":
-        best = segment_peaks(terms, bags)
-        row = computed("best < 0 ? count : best", "int64", best=best, count=count)
-        y = gathered(joined([terms, fill(empty((1, weight.shape[1]), dtype), 0)]), 0, row)
+        best = segment_argmax(terms, bags)
+        row = evaluate("best < 0 ? count : best", "int64", best=best, count=count)
+        y = gather(concat([terms, fill(empty((1, weight.shape[1]), dtype), 0)]), 0, row)
 
         def pull(g: Tensor) -> Tensor:
-            won = computed("best == j", "bool", best=by_pick(best), j=numbers[:-1, None])
-            return computed("won ? g : 0", dtype, g=by_pick(g), won=won)
+            won = evaluate("best == j", "bool", best=by_pick(best), j=numbers[:-1, None])
+            return evaluate("won ? g : 0", dtype, g=by_pick(g), won=won)
 
         return record_vjps(y, (terms, pull))
     y = record_vjps(
-        segment_sums(terms, bags, dtype=get_compute_dtype(dtype) if mode == "mean" else ""),
-        (terms, lambda g: computed("pick < 0 ? 0 : g", dtype, g=by_pick(g), pick=picks[:, None])),
+        segment_sum(terms, bags, dtype=get_compute_dtype(dtype) if mode == "mean" else ""),
+        (terms, lambda g: evaluate("pick < 0 ? 0 : g", dtype, g=by_pick(g), pick=picks[:, None])),
     )
     if mode == "sum":
         return y
-    sizes = segment_sums(fill(empty((), y.dtype), 1).broadcast((count, 1)), bags)
-    means = computed("x / larger(n, T(1))", dtype, x=y, n=sizes)
+    sizes = segment_sum(fill(empty((), y.dtype), 1).broadcast((count, 1)), bags)
+    means = evaluate("x / larger(n, T(1))", dtype, x=y, n=sizes)
     return record_vjps(
-        means, (y, lambda g: computed("x / larger(n, T(1))", sizes.dtype, x=g, n=sizes))
+        means, (y, lambda g: evaluate("x / larger(n, T(1))", sizes.dtype, x=g, n=sizes))
     )
 
 

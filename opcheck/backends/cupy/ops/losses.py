@@ -4,22 +4,22 @@ from collections.abc import Mapping, Sequence
 from functools import partial
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import arange, reshaped, resized
+from opcheck.backends.cupy.arrays import arange, replace_axis, view_or_copy
 from opcheck.backends.cupy.autograd import record_vjps
-from opcheck.backends.cupy.formulas import Value, computed, reduced, summed
-from opcheck.backends.cupy.indexing import as_axis
+from opcheck.backends.cupy.formulas import Value, evaluate, reduce_sum, reduce_terms
+from opcheck.backends.cupy.indexing import view_along_axis
 from opcheck.backends.cupy.ops.arguments import need, need_shape
-from opcheck.backends.cupy.ops.reductions import log_partition
+from opcheck.backends.cupy.ops.reductions import split_logsumexp
 from opcheck.backends.cupy.ops.shape import squeeze
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.dtypes import INDEX_DTYPES
 
 _REDUCTIONS = ("none", "mean", "sum")
 # Labels are compared as float32.
-_MOST_CLASSES = 2**24
+_MAX_CLASSES = 2**24
 
 
-def loss_of(
+def compute_loss(
     row: Sequence[str],
     operands: Mapping[str, Value],
     reduction: str,
@@ -36,21 +36,21 @@ def loss_of(
     rank = max(x.ndim for x in operands.values() if isinstance(x, Tensor))
     axes = always if reduction == "none" else range(rank)
     if axes or reduction != "none":
-        y = computed("x / n", dtype, x=summed(term, axes, **operands), n=divisor)
+        y = evaluate("x / n", dtype, x=reduce_sum(term, axes, **operands), n=divisor)
     else:
-        y = computed(term, dtype, **operands)
+        y = evaluate(term, dtype, **operands)
 
     def pull(x: Tensor, slope: str, g: Tensor) -> Tensor:
         # The mean of no terms is NaN, and depends on nothing.
         scaled = f"divisor == 0 ? 0 : g / divisor * ({slope})"
-        return computed(scaled, x.dtype, **operands, g=g, divisor=divisor)
+        return evaluate(scaled, x.dtype, **operands, g=g, divisor=divisor)
 
     pairs = zip(operands.values(), slopes, strict=False)
     pulls = [(x, partial(pull, x, slope)) for x, slope in pairs if isinstance(x, Tensor)]
     return squeeze(record_vjps(y, *pulls), axes)
 
 
-def _distance(
+def _distance_loss(
     row: Sequence[str],
     input: Tensor,
     target: Tensor,
@@ -60,8 +60,10 @@ def _distance(
 ) -> Tensor:
     need_shape(target, input.shape, "target")
     need_shape(weight, input.shape, "weight")
-    count = summed("x", range(weight.ndim), x=weight) if weight else input.size
-    return loss_of(row, {"x": input, "t": target, "w": weight or 1}, reduction, count, input.dtype)
+    count = reduce_sum("x", range(weight.ndim), x=weight) if weight else input.size
+    return compute_loss(
+        row, {"x": input, "t": target, "w": weight or 1}, reduction, count, input.dtype
+    )
 
 
 def binary_cross_entropy_with_logits(
@@ -81,7 +83,7 @@ def binary_cross_entropy_with_logits(
     factors = {"w": weight, "yes": pos_weight}
     operands: dict[str, Value] = {"x": input, "t": target}
     operands |= {name: x.broadcast(input.shape) if x else 1 for name, x in factors.items()}
-    return loss_of(row, operands, reduction, input.size, input.dtype)
+    return compute_loss(row, operands, reduction, input.size, input.dtype)
 
 
 def cross_entropy(
@@ -98,34 +100,38 @@ def cross_entropy(
     axis = min(input.ndim - 1, 1)
     classes, cost = input.shape[axis], "(rest - (x - peak))"
     need_shape(weight, (classes,), "weight")
-    operands: dict[str, Value] = {"x": input, "t": target, **log_partition(input, (axis,))}
-    operands |= {"w": as_axis(weight, axis, input.ndim) if weight else 1}
+    operands: dict[str, Value] = {"x": input, "t": target, **split_logsumexp(input, (axis,))}
+    operands |= {"w": view_along_axis(weight, axis, input.ndim) if weight else 1}
     operands |= {"sharp": 1 - label_smoothing, "even": label_smoothing / classes}
     count: Value = input.size // classes
     if target.dtype in INDEX_DTYPES:
-        need_shape(target, resized(input.shape, axis), "target")
-        if classes > _MOST_CLASSES:
-            raise NotImplementedError(f"there are more than {_MOST_CLASSES:,} classes")
-        labels = reshaped(target, resized(input.shape, axis, 1))
-        labels = computed(
+        need_shape(target, replace_axis(input.shape, axis), "target")
+        if classes > _MAX_CLASSES:
+            raise NotImplementedError(f"there are more than {_MAX_CLASSES:,} classes")
+        labels = view_or_copy(target, replace_axis(input.shape, axis, 1))
+        labels = evaluate(
             "t == ignored ? -1 : checked(t, n)", "int32", t=labels, ignored=ignore_index, n=classes
         )
-        operands |= {"t": labels, "own": as_axis(arange(classes), axis, input.ndim)}
+        operands |= {"t": labels, "own": view_along_axis(arange(classes), axis, input.ndim)}
         share = "(t < 0 ? 0 : w * ((t == own) * sharp + even))"
-        count = reduced(["w * (t == own)"], range(input.ndim), "Sum", input.dtype, **operands)[0]
+        count = reduce_terms(["w * (t == own)"], range(input.ndim), "Sum", input.dtype, **operands)[
+            0
+        ]
     else:
         need_shape(target, input.shape, "target")
         share = "(w * (t * sharp + even))"
-    [operands["shares"]] = reduced([share], [axis], "Sum", input.dtype, **operands)
+    [operands["shares"]] = reduce_terms([share], [axis], "Sum", input.dtype, **operands)
     # A class that is masked with -inf costs nothing unless it has a share.
     term = f"{share} == 0 ? 0 : {share} * {cost}"
     row = (term, f"exp(-{cost}) * shares - {share}", f"w * sharp * {cost}")
-    return loss_of(row, operands, reduction, count, input.dtype, [axis])
+    return compute_loss(row, operands, reduction, count, input.dtype, [axis])
 
 
 LOSSES: dict[str, Kernel] = {
-    "mse_loss": partial(_distance, ("w * square(x - t)", "2 * w * (x - t)", "2 * w * (t - x)")),
-    "l1_loss": partial(_distance, ("w * fabs(x - t)", "w * sign(x - t)", "w * sign(t - x)")),
+    "mse_loss": partial(
+        _distance_loss, ("w * square(x - t)", "2 * w * (x - t)", "2 * w * (t - x)")
+    ),
+    "l1_loss": partial(_distance_loss, ("w * fabs(x - t)", "w * sign(x - t)", "w * sign(t - x)")),
     "binary_cross_entropy_with_logits": binary_cross_entropy_with_logits,
     "cross_entropy": cross_entropy,
 }

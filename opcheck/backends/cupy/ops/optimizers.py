@@ -5,9 +5,9 @@ from functools import partial
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.formulas import Value, assign
-from opcheck.backends.cupy.indexing import as_axis, hits
+from opcheck.backends.cupy.indexing import bincount, view_along_axis
 from opcheck.backends.cupy.ops.arguments import need
-from opcheck.backends.cupy.sparse import SparseTensor, densely
+from opcheck.backends.cupy.sparse import SparseTensor, densify
 from opcheck.backends.cupy.tensor import Tensor
 
 Tensors = Sequence[Tensor]
@@ -18,7 +18,7 @@ Rule = Callable[[int], tuple[str, Mapping[str, float]]]
 _DECAY = "if (decay != 0) g += decay * w;"
 
 
-def _step(
+def _apply_steps(
     rule: Rule,
     params: Tensors,
     grads: Gradients,
@@ -43,9 +43,11 @@ def _step(
         update, scalars = rule(step + done + 1)
         targets = {name: tensors[n] for name, tensors in lists.items()}
         operands: dict[str, Value] = {f"old_{name}": x for name, x in targets.items()}
-        operands |= {"gradient": densely(gradient), "sense": -1 if maximize else 1, "stored": 1}
+        operands |= {"gradient": densify(gradient), "sense": -1 if maximize else 1, "stored": 1}
         if lazy and isinstance(gradient, SparseTensor):
-            operands["stored"] = as_axis(hits(gradient.rows, shapes[n][0]), 0, len(shapes[n]))
+            operands["stored"] = view_along_axis(
+                bincount(gradient.rows, shapes[n][0]), 0, len(shapes[n])
+            )
         assign(
             f"{opening}if (stored) {{ T g = sense * gradient; {update}; }} {closing}",
             targets | ({"rounded": params[n]} if masters else {}),
@@ -78,7 +80,7 @@ def sgd(
     def rule(number: int) -> tuple[str, Mapping[str, float]]:
         return update, scalars | {"undamped": 1 - dampening, "is_first": number == 1}
 
-    _step(rule, params, grads, {"buffer": momentum_buffers}, maximize, step, masters, lazy)
+    _apply_steps(rule, params, grads, {"buffer": momentum_buffers}, maximize, step, masters, lazy)
 
 
 def adam(
@@ -111,7 +113,7 @@ def adam(
         return update, scalars | {"rate": lr / first, "root": second**0.5}
 
     states = {"first": exp_avgs, "second": exp_avg_sqs, "peak": max_exp_avg_sqs}
-    _step(rule, params, grads, states, maximize, step, masters, lazy)
+    _apply_steps(rule, params, grads, states, maximize, step, masters, lazy)
 
 
 OPTIMIZERS: dict[str, Kernel] = {

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.arrays import copy, fill
 from opcheck.backends.cupy.autograd import record_vjps
-from opcheck.backends.cupy.formulas import Value, computed, empty_for
+from opcheck.backends.cupy.formulas import Value, allocate_result, evaluate
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor
@@ -16,7 +16,7 @@ from opcheck.core.dtypes import FLOAT_DTYPES, promote_dtypes
 _SELU_SCALE, _SELU_ALPHA = 1.0507009873554804934, 1.6732632423543772848
 
 # The value, and then the gradients of x and of b. g is the upstream gradient.
-TABLE: dict[str, tuple[str, ...]] = {
+EXPRESSIONS: dict[str, tuple[str, ...]] = {
     "abs": ("magnitude(x)", "g * sign(x)"),
     "neg": ("-x", "-g"),
     "sign": ("sign(x)",),
@@ -125,27 +125,27 @@ class Term(NamedTuple):
     is_predicate: bool = False
 
 
-def _term(name: str, /, **operands: Any) -> Term:
-    need(name in TABLE, f"there is no op {name}")
-    return Term(TABLE[name], operands)
+def _build_term(name: str, /, **operands: Any) -> Term:
+    need(name in EXPRESSIONS, f"there is no op {name}")
+    return Term(EXPRESSIONS[name], operands)
 
 
-def differentiable(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
+def apply_formula(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
     value, *slopes = row
     dtype = promote_dtypes(x.dtype for x in operands.values() if isinstance(x, Tensor))
     if dtype not in FLOAT_DTYPES and any(isinstance(x, float) for x in operands.values()):
         dtype = "float32"
 
     def pull(slope: str, g: Tensor) -> Tensor:
-        return g if slope == "g" else computed(slope, dtype, g=g, **operands)
+        return g if slope == "g" else evaluate(slope, dtype, g=g, **operands)
 
     pulls = [(x, partial(pull, slope)) for x, slope in zip(operands.values(), slopes, strict=False)]
-    return record_vjps(computed(value, dtype, **operands), *pulls)
+    return record_vjps(evaluate(value, dtype, **operands), *pulls)
 
 
 def cast(input: Tensor, dtype: str) -> Tensor:
     need(dtype in ITEMSIZES, f"there is no dtype {dtype!r}")
-    y = copy(empty_for(dtype, input), input)
+    y = copy(allocate_result(dtype, input), input)
     return record_vjps(y, (input, lambda g: g)) if dtype in FLOAT_DTYPES else y
 
 
@@ -165,68 +165,77 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     return POINTWISE["leaky_relu"](input, slopes)
 
 
-def _sum(input: Any, other: Any, *, alpha: float = 1) -> Term:
+def _build_add(input: Any, other: Any, *, alpha: float = 1) -> Term:
     if alpha == 1:
         return Term(("x + b", "g", "g"), {"x": input, "b": other})
-    return _term("add", x=input, b=other, alpha=alpha)
+    return _build_term("add", x=input, b=other, alpha=alpha)
 
 
-def _clamp(input: Any, min: Any = None, max: Any = None) -> Term:
+def _build_clamp(input: Any, min: Any = None, max: Any = None) -> Term:
     if min is not None and max is not None:
-        return _term("between", x=input, b=min, high=max)
+        return _build_term("between", x=input, b=min, high=max)
     if min is not None:
-        return _term("at_least", x=input, b=min)
+        return _build_term("at_least", x=input, b=min)
     need(max is not None, "clamp needs min or max")
-    return _term("at_most", x=input, b=max)
+    return _build_term("at_most", x=input, b=max)
 
 
-def _unary(name: str) -> Callable[..., Term]:
-    return lambda input: _term(name, x=input)
+def _define_unary(name: str) -> Callable[..., Term]:
+    return lambda input: _build_term(name, x=input)
 
 
-def _binary(name: str) -> Callable[..., Term]:
-    return lambda input, other: _term(name, x=input, b=other)
+def _define_binary(name: str) -> Callable[..., Term]:
+    return lambda input, other: _build_term(name, x=input, b=other)
 
 
-def _predicate(expression: str) -> Callable[..., Term]:
+def _define_predicate(expression: str) -> Callable[..., Term]:
     return lambda input, other: Term([expression], {"x": input, "b": other}, is_predicate=True)
 
 
-def _kernel(term_of: Callable[..., Term]) -> Kernel:
+def _build_kernel(term_of: Callable[..., Term]) -> Kernel:
     @wraps(term_of)
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
         row, operands, is_predicate = term_of(*args, **kwargs)
         return (
-            computed(row[0], "bool", **operands) if is_predicate else differentiable(row, operands)
+            evaluate(row[0], "bool", **operands) if is_predicate else apply_formula(row, operands)
         )
 
     return kernel
 
 
 TERMS: dict[str, Callable[..., Term]] = {
-    **{name: _unary(name) for name in _UNARY},
-    **{name: _binary(name) for name in ("mul", "pow", "remainder", "maximum", "minimum", "hypot")},
-    **{name: _predicate(expression) for name, expression in PREDICATES.items()},
-    "add": _sum,
-    "clamp": _clamp,
-    "where": lambda condition, input, other: _term("where", x=input, b=other, condition=condition),
+    **{name: _define_unary(name) for name in _UNARY},
+    **{
+        name: _define_binary(name)
+        for name in ("mul", "pow", "remainder", "maximum", "minimum", "hypot")
+    },
+    **{name: _define_predicate(expression) for name, expression in PREDICATES.items()},
+    "add": _build_add,
+    "clamp": _build_clamp,
+    "where": lambda condition, input, other: _build_term(
+        "where", x=input, b=other, condition=condition
+    ),
     "logical_not": lambda input: Term(["!x"], {"x": input}, is_predicate=True),
-    "smooth_l1": lambda input, beta=1.0: _term("smooth_l1", x=input, beta=beta),
-    "leaky_relu": lambda input, negative_slope=0.01: _term("leaky_relu", x=input, b=negative_slope),
-    "elu": lambda input, alpha=1.0: _term("elu", x=input, alpha=alpha, scale=1),
-    "selu": lambda input: _term("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
-    "gelu": lambda input, approximate="none": _term(f"gelu_{approximate}", x=input),
-    "softplus": lambda input, beta=1.0, threshold=20.0: _term(
+    "smooth_l1": lambda input, beta=1.0: _build_term("smooth_l1", x=input, beta=beta),
+    "leaky_relu": lambda input, negative_slope=0.01: _build_term(
+        "leaky_relu", x=input, b=negative_slope
+    ),
+    "elu": lambda input, alpha=1.0: _build_term("elu", x=input, alpha=alpha, scale=1),
+    "selu": lambda input: _build_term("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
+    "gelu": lambda input, approximate="none": _build_term(f"gelu_{approximate}", x=input),
+    "softplus": lambda input, beta=1.0, threshold=20.0: _build_term(
         "softplus", x=input, beta=beta, threshold=threshold
     ),
-    "sub": lambda input, other, alpha=1: _sum(input, other, alpha=-alpha),
-    "div": lambda input, other, rounding_mode=None: _term(f"div_{rounding_mode}", x=input, b=other),
+    "sub": lambda input, other, alpha=1: _build_add(input, other, alpha=-alpha),
+    "div": lambda input, other, rounding_mode=None: _build_term(
+        f"div_{rounding_mode}", x=input, b=other
+    ),
 }
 POINTWISE: dict[str, Kernel] = {
-    **{name: _kernel(term_of) for name, term_of in TERMS.items()},
+    **{name: _build_kernel(term_of) for name, term_of in TERMS.items()},
     **{kernel.__name__: kernel for kernel in (add_n, cast, prelu)},
     "clone": lambda input: cast(input, input.dtype),
-    "zeros_like": lambda input: fill(empty_for(input.dtype, input), 0),
-    "ones_like": lambda input: fill(empty_for(input.dtype, input), 1),
+    "zeros_like": lambda input: fill(allocate_result(input.dtype, input), 0),
+    "ones_like": lambda input: fill(allocate_result(input.dtype, input), 1),
 }
 add, mul, where = POINTWISE["add"], POINTWISE["mul"], POINTWISE["where"]

@@ -8,8 +8,8 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.autograd import record_vjps
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch_each
-from opcheck.backends.cupy.layout import Layout, coordinate
-from opcheck.backends.cupy.ops.arguments import PerAxis, need, per_axis
+from opcheck.backends.cupy.layout import Layout, unit_strides
+from opcheck.backends.cupy.ops.arguments import PerAxis, expand_tuple, need
 from opcheck.backends.cupy.tensor import Tensor, empty
 
 OutputSize = int | Sequence[int | None]
@@ -27,13 +27,13 @@ class _Windows(NamedTuple):
     dilation: int = 1
 
 
-def _extents(input: Tensor, rank: int) -> Sequence[int]:
+def _check_extents(input: Tensor, rank: int) -> Sequence[int]:
     need(input.ndim - rank in (1, 2), f"the input must have {rank + 1} or {rank + 2} axes")
     need(min(input.shape[-rank:]) > 0, "a pooled axis is empty")
     return input.shape[-rank:]
 
 
-def _sliding(
+def _plan_sliding(
     input: Tensor,
     rank: int,
     kernel_size: PerAxis,
@@ -44,11 +44,11 @@ def _sliding(
 ) -> list[_Windows]:
     windows = []
     for n, taps, step, margin, gap in zip(
-        _extents(input, rank),
-        per_axis(kernel_size, rank, "kernel_size"),
-        per_axis(kernel_size if stride is None else stride, rank, "stride"),
-        per_axis(padding, rank, "padding", least=0),
-        per_axis(dilation, rank, "dilation"),
+        _check_extents(input, rank),
+        expand_tuple(kernel_size, rank, "kernel_size"),
+        expand_tuple(kernel_size if stride is None else stride, rank, "stride"),
+        expand_tuple(padding, rank, "padding", least=0),
+        expand_tuple(dilation, rank, "dilation"),
         strict=True,
     ):
         reach = gap * (taps - 1) + 1
@@ -62,14 +62,14 @@ def _sliding(
     return windows
 
 
-def _adaptive(input: Tensor, rank: int, output_size: OutputSize) -> list[_Windows]:
-    extents = _extents(input, rank)
+def _plan_adaptive(input: Tensor, rank: int, output_size: OutputSize) -> list[_Windows]:
+    extents = _check_extents(input, rank)
     wanted = (output_size,) * rank if isinstance(output_size, int) else output_size
     sizes = [n if size is None else size for n, size in zip(extents, wanted, strict=True)]
-    return list(map(_Windows, extents, per_axis(sizes, rank, "output_size")))
+    return list(map(_Windows, extents, expand_tuple(sizes, rank, "output_size")))
 
 
-def _pooled(
+def _pool(
     x: Tensor, windows: list[_Windows], is_max: bool, counts_padding: bool = False, divisor: int = 0
 ) -> tuple[Tensor, Tensor | None]:
     rank, shape, dtype, order = len(windows), x.shape, x.dtype, x.order
@@ -81,8 +81,8 @@ def _pooled(
         by_plane = [(*t.strides[:planes], *[0] * rank) for t in (source, places or source)]
         # An absent axis has one place, whose coordinate is 0.
         axes = [-1] * (3 - rank) + list(range(planes, target.ndim))
-        coordinates = [coordinate(axis, target.ndim) for axis in axes]
-        layout = Layout.of(target.shape, [target.strides, *by_plane, *coordinates])
+        coordinates = [unit_strides(axis, target.ndim) for axis in axes]
+        layout = Layout.merge_axes(target.shape, [target.strides, *by_plane, *coordinates])
         steps = [(_Windows(1, 1, 1), 0)] * (3 - rank)
         steps += zip(windows, source.strides[planes:], strict=True)
         launch_each(
@@ -98,8 +98,8 @@ def _pooled(
     ), places
 
 
-def _maxima(x: Tensor, windows: list[_Windows], return_indices: bool) -> Pooled:
-    y, places = _pooled(x, windows, is_max=True)
+def _pool_maxima(x: Tensor, windows: list[_Windows], return_indices: bool) -> Pooled:
+    y, places = _pool(x, windows, is_max=True)
     return (y, places) if places and return_indices else y
 
 
@@ -113,8 +113,8 @@ def max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Pooled:
-    windows = _sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
-    return _maxima(input, windows, return_indices)
+    windows = _plan_sliding(input, rank, kernel_size, stride, padding, dilation, ceil_mode)
+    return _pool_maxima(input, windows, return_indices)
 
 
 def avg_pool(
@@ -128,18 +128,18 @@ def avg_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     need(divisor_override != 0, "the divisor must not be zero")
-    windows = _sliding(input, rank, kernel_size, stride, padding, 1, ceil_mode)
-    return _pooled(input, windows, False, count_include_pad, divisor_override or 0)[0]
+    windows = _plan_sliding(input, rank, kernel_size, stride, padding, 1, ceil_mode)
+    return _pool(input, windows, False, count_include_pad, divisor_override or 0)[0]
 
 
 def adaptive_max_pool(
     rank: int, input: Tensor, output_size: OutputSize, return_indices: bool = False
 ) -> Pooled:
-    return _maxima(input, _adaptive(input, rank, output_size), return_indices)
+    return _pool_maxima(input, _plan_adaptive(input, rank, output_size), return_indices)
 
 
 def adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tensor:
-    return _pooled(input, _adaptive(input, rank, output_size), is_max=False)[0]
+    return _pool(input, _plan_adaptive(input, rank, output_size), is_max=False)[0]
 
 
 _KINDS: list[Kernel] = [max_pool, avg_pool, adaptive_max_pool, adaptive_avg_pool]

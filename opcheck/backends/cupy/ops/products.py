@@ -6,9 +6,9 @@ import numpy as np
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.autograd import record_vjps
-from opcheck.backends.cupy.ops.arguments import axes_of, need, need_shape
+from opcheck.backends.cupy.ops.arguments import need, need_shape, wrap_axes
 from opcheck.backends.cupy.ops.pointwise import as_dtype, mul
-from opcheck.backends.cupy.ops.shape import permute, reshape, swapped, unsqueeze
+from opcheck.backends.cupy.ops.shape import permute, reshape, swap_axes, unsqueeze
 from opcheck.backends.cupy.product import contract
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import promote_dtypes
@@ -16,7 +16,7 @@ from opcheck.core.dtypes import promote_dtypes
 Contraction = int | tuple[Sequence[int], Sequence[int]]
 
 
-def contraction(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) -> Tensor:
+def _contract_last_axes(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) -> Tensor:
     """The sum of a * b along their last `depth` axes, which the result lacks."""
     dtype, rank = promote_dtypes(x.dtype for x in (a, b, bias) if x), max(a.ndim, b.ndim)
 
@@ -39,16 +39,16 @@ def contraction(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) ->
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     need(input.ndim and other.ndim, "matmul needs at least one axis on either side")
     if other.ndim == 1:
-        return contraction(input, other, 1)
+        return _contract_last_axes(input, other, 1)
     if input.ndim == 1:
-        return contraction(input, swapped(other), 1)
-    return contraction(unsqueeze(input, -2), unsqueeze(swapped(other), -3), 1)
+        return _contract_last_axes(input, swap_axes(other), 1)
+    return _contract_last_axes(unsqueeze(input, -2), unsqueeze(swap_axes(other), -3), 1)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     need(input.ndim and weight.ndim == 2, "linear needs an input with an axis, and a matrix")
     need_shape(bias, weight.shape[:1], "bias")
-    return contraction(unsqueeze(input, -2), weight, 1, bias and unsqueeze(bias, 1))
+    return _contract_last_axes(unsqueeze(input, -2), weight, 1, bias and unsqueeze(bias, 1))
 
 
 def tensordot(a: Tensor, b: Tensor, dims: Contraction = 2) -> Tensor:
@@ -56,12 +56,12 @@ def tensordot(a: Tensor, b: Tensor, dims: Contraction = 2) -> Tensor:
     need(len(left) == len(right), "both sides must name as many axes")
 
     def summed_last(x: Tensor, dims: Sequence[int]) -> Tensor:
-        axes = axes_of(dims, x.ndim)
+        axes = wrap_axes(dims, x.ndim)
         return permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
 
     a, b, depth = summed_last(a, left), summed_last(b, right), len(left)
     free = a.ndim - depth
-    return contraction(
+    return _contract_last_axes(
         reshape(a, (*a.shape[:free], *[1] * (b.ndim - depth), *a.shape[free:])), b, depth
     )
 

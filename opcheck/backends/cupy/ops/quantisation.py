@@ -1,8 +1,8 @@
 """Quantisation to 8 bits, and back."""
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import reshaped
-from opcheck.backends.cupy.formulas import computed, reduced
+from opcheck.backends.cupy.arrays import view_or_copy
+from opcheck.backends.cupy.formulas import evaluate, reduce_terms
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.tensor import Tensor
 
@@ -22,7 +22,7 @@ _SCHEMES = {
 }
 
 
-def _scheme(
+def _get_scheme(
     dtype: str, low: Tensor | None, high: Tensor | None
 ) -> tuple[tuple[str, str], str, str]:
     need(dtype in _SCHEMES, f"the levels must be int8 or uint8, not {dtype}")
@@ -34,19 +34,20 @@ def _scheme(
 def quantize(
     input: Tensor, low: Tensor | None = None, high: Tensor | None = None, dtype: str = "int8"
 ) -> tuple[Tensor, Tensor, Tensor]:
-    ends, level, _ = _scheme(dtype, low, high)
+    ends, level, _ = _get_scheme(dtype, low, high)
     if low is None or high is None:
         need(input.size, "an empty tensor has no range")
         depth, high = (
-            reshaped(x, ()) for x in reduced(["-x", "x"], range(input.ndim), "Max", x=input)
+            view_or_copy(x, ())
+            for x in reduce_terms(["-x", "x"], range(input.ndim), "Max", x=input)
         )
-        low = computed("-x", depth.dtype, x=depth)
-    least, most = (computed(end, input.dtype, low=low, high=high) for end in ends)
-    return computed(level, dtype, x=input, low=least, high=most), least, most
+        low = evaluate("-x", depth.dtype, x=depth)
+    least, most = (evaluate(end, input.dtype, low=low, high=high) for end in ends)
+    return evaluate(level, dtype, x=input, low=least, high=most), least, most
 
 
 def dequantize(input: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return computed(_scheme(input.dtype, low, high)[2], low.dtype, x=input, low=low, high=high)
+    return evaluate(_get_scheme(input.dtype, low, high)[2], low.dtype, x=input, low=low, high=high)
 
 
 QUANTISATION: dict[str, Kernel] = {"quantize": quantize, "dequantize": dequantize}

@@ -12,13 +12,13 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.cells import Cell
 from opcheck.backends.cupy.ops.dropout import dropout as dropped
 from opcheck.backends.cupy.ops.pointwise import where
-from opcheck.backends.cupy.ops.shape import cat, split, squeeze, swapped, unsqueeze
+from opcheck.backends.cupy.ops.shape import cat, split, squeeze, swap_axes, unsqueeze
 from opcheck.backends.cupy.ops.sweep import Sweep
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor
 
 
-def _stack(
+def _run_layers(
     cell: Cell,
     options: Mapping[str, float],
     input: Tensor,
@@ -34,7 +34,7 @@ def _stack(
     proj_size: int = 0,
 ) -> tuple[Tensor, ...]:
     need(input.ndim == 3, "the input must have 3 axes")
-    x = swapped(input, 0, 1) if batch_first else input
+    x = swap_axes(input, 0, 1) if batch_first else input
     (steps, batch, _), directions, kinds = x.shape, 1 + bidirectional, 2 + bool(proj_size)
     sweeps = num_layers * directions
     need(len(weights) == sweeps * kinds, f"there must be {sweeps * kinds} weights")
@@ -48,9 +48,9 @@ def _stack(
     for bias in biases or ():
         need_shape(bias, (gates,), "a bias")
     starts = [
-        _by_sweep(s, (sweeps, batch, n)) for s, n in zip(initial, (width, hidden), strict=False)
+        _split_state(s, (sweeps, batch, n)) for s, n in zip(initial, (width, hidden), strict=False)
     ]
-    live = _live(lengths, steps, batch)
+    live = _build_length_mask(lengths, steps, batch)
     x, finals = where(live, x, 0) if live else x, []
 
     for layer in range(num_layers):
@@ -66,15 +66,15 @@ def _stack(
             outputs.append(where(live, output, 0) if live else output)
             finals.append([unsqueeze(state, 0) for state in states])
         x = cat(outputs, 2) if bidirectional else outputs[0]
-    return swapped(x, 0, 1) if batch_first else x, *map(cat, zip(*finals, strict=True))
+    return swap_axes(x, 0, 1) if batch_first else x, *map(cat, zip(*finals, strict=True))
 
 
-def _by_sweep(state: Tensor | None, shape: tuple[int, int, int]) -> Sequence[Tensor | None]:
+def _split_state(state: Tensor | None, shape: tuple[int, int, int]) -> Sequence[Tensor | None]:
     need_shape(state, shape, "an initial state")
     return [squeeze(part, 0) for part in split(state, 1)] if state else [None] * shape[0]
 
 
-def _live(lengths: Sequence[int] | None, steps: int, batch: int) -> Tensor | None:
+def _build_length_mask(lengths: Sequence[int] | None, steps: int, batch: int) -> Tensor | None:
     if lengths is None:
         return None
     fits = len(lengths) == batch and all(0 <= length <= steps for length in lengths)
@@ -82,7 +82,7 @@ def _live(lengths: Sequence[int] | None, steps: int, batch: int) -> Tensor | Non
     return staging.upload(np.arange(steps)[:, None, None] < np.reshape(lengths, (batch, 1)))
 
 
-def _one_state(
+def _run_without_cell_state(
     cell: Cell,
     input: Tensor,
     weights: Sequence[Tensor],
@@ -90,7 +90,7 @@ def _one_state(
     h0: Tensor | None = None,
     **layers: Any,
 ) -> tuple[Tensor, ...]:
-    return _stack(cell, {}, input, weights, biases, [h0], **layers)
+    return _run_layers(cell, {}, input, weights, biases, [h0], **layers)
 
 
 def lstm(
@@ -105,13 +105,13 @@ def lstm(
     **layers: Any,
 ) -> tuple[Tensor, ...]:
     bounds = dict(zip(("low", "high"), clip, strict=True)) if clip else {}
-    cell = cells.lstm(bool(clip), clip_nan)
-    return _stack(cell, bounds, input, weights, biases, [h0, c0], **layers)
+    cell = cells.build_lstm(bool(clip), clip_nan)
+    return _run_layers(cell, bounds, input, weights, biases, [h0, c0], **layers)
 
 
 RECURRENT: dict[str, Kernel] = {
-    "rnn_tanh": partial(_one_state, cells.TANH),
-    "rnn_relu": partial(_one_state, cells.RELU),
-    "gru": partial(_one_state, cells.GRU),
+    "rnn_tanh": partial(_run_without_cell_state, cells.TANH),
+    "rnn_relu": partial(_run_without_cell_state, cells.RELU),
+    "gru": partial(_run_without_cell_state, cells.GRU),
     "lstm": lstm,
 }

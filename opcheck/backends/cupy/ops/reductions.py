@@ -5,12 +5,18 @@ from collections.abc import Sequence
 from functools import reduce
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import converted
+from opcheck.backends.cupy.arrays import convert
 from opcheck.backends.cupy.autograd import record_vjps
-from opcheck.backends.cupy.formulas import assign, computed, empty_for, reduced, summed
-from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
+from opcheck.backends.cupy.formulas import (
+    allocate_result,
+    assign,
+    evaluate,
+    reduce_sum,
+    reduce_terms,
+)
+from opcheck.backends.cupy.ops.arguments import Axes, need, wrap_axes, wrap_axis
 from opcheck.backends.cupy.ops.shape import reshape, squeeze
-from opcheck.backends.cupy.rows import over_rows, running_sums
+from opcheck.backends.cupy.rows import launch_over_rows, prefix_sum
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.dtypes import FLOAT_DTYPES, Shape
 
@@ -21,15 +27,15 @@ def count_along(x: Tensor, axes: Sequence[int]) -> int:
     return math.prod(x.shape[axis] for axis in axes)
 
 
-def greatest(x: Tensor, axes: Sequence[int]) -> Tensor:
-    return reduced(["x"], axes, "Max", x=x)[0]
+def _reduce_max(x: Tensor, axes: Sequence[int]) -> Tensor:
+    return reduce_terms(["x"], axes, "Max", x=x)[0]
 
 
-def total_of(parts: Sequence[Tensor]) -> Tensor:
-    return reduce(lambda a, b: computed("a + b", a.dtype, a=a, b=b), parts)
+def add_all(parts: Sequence[Tensor]) -> Tensor:
+    return reduce(lambda a, b: evaluate("a + b", a.dtype, a=a, b=b), parts)
 
 
-def moments(shards: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
+def compute_moments(shards: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
     """The mean, and the sum of the squared distances from it, over all the shards.
 
     One pass sums the distances from the mean of a sample, which is so near that nothing cancels.
@@ -38,10 +44,10 @@ def moments(shards: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
     for axis in axes:
         step = count_along(sample, axes) // _SAMPLE
         sample = sample.along(axis, slice(None, None, step)) if step > 1 else sample
-    near = summed("x * share", axes, x=sample, share=1 / (count_along(sample, axes) or 1))
-    sums = [reduced(["x - near", "square(x - near)"], axes, x=x, near=near) for x in shards]
-    first, second = map(total_of, zip(*sums, strict=True))
-    mean, squares = empty_for(near.dtype, near), empty_for(near.dtype, near)
+    near = reduce_sum("x * share", axes, x=sample, share=1 / (count_along(sample, axes) or 1))
+    sums = [reduce_terms(["x - near", "square(x - near)"], axes, x=x, near=near) for x in shards]
+    first, second = map(add_all, zip(*sums, strict=True))
+    mean, squares = allocate_result(near.dtype, near), allocate_result(near.dtype, near)
     assign(
         "mean = near + first / n; squares = larger(second - first * (first / n), T(0))",
         {"mean": mean, "squares": squares},
@@ -51,94 +57,94 @@ def moments(shards: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
     return mean, squares
 
 
-def _in_shape(y: Tensor, axes: Shape, keepdim: bool) -> Tensor:
+def _apply_keepdim(y: Tensor, axes: Shape, keepdim: bool) -> Tensor:
     return y if keepdim else squeeze(y, axes)
 
 
-def total(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    axes, shape = axes_of(dim, input.ndim), input.shape
+def sum_along(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
+    axes, shape = wrap_axes(dim, input.ndim), input.shape
     dtype = input.dtype if input.dtype in FLOAT_DTYPES else "int64"
-    y = converted(reduced(["x"], axes, "Sum", dtype, x=input)[0], dtype)
-    return _in_shape(record_vjps(y, (input, lambda g: g.broadcast(shape))), axes, keepdim)
+    y = convert(reduce_terms(["x"], axes, "Sum", dtype, x=input)[0], dtype)
+    return _apply_keepdim(record_vjps(y, (input, lambda g: g.broadcast(shape))), axes, keepdim)
 
 
 def mean(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    axes, shape, dtype = axes_of(dim, input.ndim), input.shape, input.dtype
+    axes, shape, dtype = wrap_axes(dim, input.ndim), input.shape, input.dtype
     n = count_along(input, axes)
-    y = computed("x / n", dtype, x=summed("x", axes, x=input), n=n)
-    y = record_vjps(y, (input, lambda g: computed("x / n", dtype, x=g, n=n).broadcast(shape)))
-    return _in_shape(y, axes, keepdim)
+    y = evaluate("x / n", dtype, x=reduce_sum("x", axes, x=input), n=n)
+    y = record_vjps(y, (input, lambda g: evaluate("x / n", dtype, x=g, n=n).broadcast(shape)))
+    return _apply_keepdim(y, axes, keepdim)
 
 
 def amax(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
-    axes = axes_of(dim, input.ndim)
+    axes = wrap_axes(dim, input.ndim)
     need(count_along(input, axes), "an empty axis has no greatest element")
-    y = converted(greatest(input, axes), input.dtype)
+    y = convert(_reduce_max(input, axes), input.dtype)
 
     def pull(g: Tensor) -> Tensor:
-        ties = summed("x == y", axes, x=input, y=y)
-        return computed("x == y ? g / ties : 0", g.dtype, x=input, y=y, g=g, ties=ties)
+        ties = reduce_sum("x == y", axes, x=input, y=y)
+        return evaluate("x == y ? g / ties : 0", g.dtype, x=input, y=y, g=g, ties=ties)
 
-    return _in_shape(record_vjps(y, (input, pull)), axes, keepdim)
+    return _apply_keepdim(record_vjps(y, (input, pull)), axes, keepdim)
 
 
 def var(input: Tensor, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
-    axes = axes_of(dim, input.ndim)
+    axes = wrap_axes(dim, input.ndim)
     n = max(count_along(input, axes) - correction, 0)
-    mean, squares = moments([input], axes)
+    mean, squares = compute_moments([input], axes)
 
     def pull(g: Tensor) -> Tensor:
-        return computed("2 * g / n * (x - mean)", g.dtype, x=input, mean=mean, g=g, n=n)
+        return evaluate("2 * g / n * (x - mean)", g.dtype, x=input, mean=mean, g=g, n=n)
 
-    y = record_vjps(computed("x / n", input.dtype, x=squares, n=n), (input, pull))
-    return _in_shape(y, axes, keepdim)
+    y = record_vjps(evaluate("x / n", input.dtype, x=squares, n=n), (input, pull))
+    return _apply_keepdim(y, axes, keepdim)
 
 
-def log_partition(x: Tensor, axes: Shape) -> dict[str, Tensor]:
+def split_logsumexp(x: Tensor, axes: Shape) -> dict[str, Tensor]:
     """`logsumexp` as `peak + rest`, whose sum would lose the digits of `rest`."""
-    peak = greatest(x, axes)
-    peak = computed("isinf(x) ? 0 : x", peak.dtype, x=peak)
-    powers = summed("exp(x - peak)", axes, x=x, peak=peak)
-    return {"peak": peak, "rest": computed("log(x)", peak.dtype, x=powers)}
+    peak = _reduce_max(x, axes)
+    peak = evaluate("isinf(x) ? 0 : x", peak.dtype, x=peak)
+    powers = reduce_sum("exp(x - peak)", axes, x=x, peak=peak)
+    return {"peak": peak, "rest": evaluate("log(x)", peak.dtype, x=powers)}
 
 
 def logsumexp(input: Tensor, dim: Axes, keepdim: bool = False) -> Tensor:
-    axes = axes_of(dim, input.ndim)
-    parts = log_partition(input, axes)
+    axes = wrap_axes(dim, input.ndim)
+    parts = split_logsumexp(input, axes)
     y = record_vjps(
-        computed("peak + rest", input.dtype, **parts),
-        (input, lambda g: computed("g * exp(x - peak - rest)", g.dtype, x=input, g=g, **parts)),
+        evaluate("peak + rest", input.dtype, **parts),
+        (input, lambda g: evaluate("g * exp(x - peak - rest)", g.dtype, x=input, g=g, **parts)),
     )
-    return _in_shape(y, axes, keepdim)
+    return _apply_keepdim(y, axes, keepdim)
 
 
 def cumsum(input: Tensor, dim: int) -> Tensor:
-    axis = axis_of(dim, input.ndim)
+    axis = wrap_axis(dim, input.ndim)
     x = reshape(input, input.shape or (1,))
-    y = record_vjps(running_sums(x, axis), (x, lambda g: running_sums(g, axis, backwards=True)))
+    y = record_vjps(prefix_sum(x, axis), (x, lambda g: prefix_sum(g, axis, backwards=True)))
     return reshape(y, input.shape)
 
 
-def softmax_rows(x: Tensor, axis: int, log: bool = False, blind_zero: bool = False) -> Tensor:
-    y = empty_for(x.dtype, x)
-    over_rows("softmax.cu", "softmax_forward", str(int(log)), [y, x], axis, blind_zero)
+def softmax_forward(x: Tensor, axis: int, log: bool = False, blind_zero: bool = False) -> Tensor:
+    y = allocate_result(x.dtype, x)
+    launch_over_rows("softmax.cu", "softmax_forward", str(int(log)), [y, x], axis, blind_zero)
     return y
 
 
-def through_softmax(g: Tensor, y: Tensor, axis: int, log: bool = False) -> Tensor:
-    to_input = empty_for(y.dtype, y)
-    over_rows("softmax.cu", "softmax_backward", str(int(log)), [to_input, y, g], axis)
+def softmax_backward(g: Tensor, y: Tensor, axis: int, log: bool = False) -> Tensor:
+    to_input = allocate_result(y.dtype, y)
+    launch_over_rows("softmax.cu", "softmax_backward", str(int(log)), [to_input, y, g], axis)
     return to_input
 
 
 def _softmax(input: Tensor, dim: int, log: bool) -> Tensor:
-    axis, x = axis_of(dim, input.ndim), input if input.ndim else reshape(input, (1,))
-    y = softmax_rows(x, axis, log)
-    return reshape(record_vjps(y, (x, lambda g: through_softmax(g, y, axis, log))), input.shape)
+    axis, x = wrap_axis(dim, input.ndim), input if input.ndim else reshape(input, (1,))
+    y = softmax_forward(x, axis, log)
+    return reshape(record_vjps(y, (x, lambda g: softmax_backward(g, y, axis, log))), input.shape)
 
 
 REDUCTIONS: dict[str, Kernel] = {
-    "sum": total,
+    "sum": sum_along,
     "mean": mean,
     "amax": amax,
     "var": var,

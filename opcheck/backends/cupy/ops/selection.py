@@ -3,12 +3,12 @@
 from collections.abc import Sequence
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import arange, copy, fill, flat_indices, resized
+from opcheck.backends.cupy.arrays import arange, copy, fill, flatten_indices, replace_axis
 from opcheck.backends.cupy.autograd import record_vjps
-from opcheck.backends.cupy.formulas import computed
-from opcheck.backends.cupy.indexing import added_at, taken
-from opcheck.backends.cupy.ops.arguments import axis_of, need, need_shape
-from opcheck.backends.cupy.ops.shape import sliced
+from opcheck.backends.cupy.formulas import evaluate
+from opcheck.backends.cupy.indexing import scatter_add, take_slices
+from opcheck.backends.cupy.ops.arguments import need, need_shape, wrap_axis
+from opcheck.backends.cupy.ops.shape import slice_axes
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import INDEX_DTYPES
 
@@ -20,35 +20,42 @@ _PADDINGS = {
 }
 
 
-def checked_indices(index: Tensor) -> Tensor:
+def check_indices(index: Tensor) -> Tensor:
     need(index.dtype in INDEX_DTYPES, f"indices must be integers, not {index.dtype}")
-    return flat_indices(index)
+    return flatten_indices(index)
 
 
 def take(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
     size = x.shape[axis]
-    return record_vjps(taken(x, index, axis), (x, lambda g: added_at(g, index, size, axis)))
+    return record_vjps(
+        take_slices(x, index, axis), (x, lambda g: scatter_add(g, index, size, axis))
+    )
 
 
 def add_at(x: Tensor, index: Tensor, size: int, axis: int = 0, dtype: str = "") -> Tensor:
-    return record_vjps(added_at(x, index, size, axis, dtype), (x, lambda g: taken(g, index, axis)))
+    return record_vjps(
+        scatter_add(x, index, size, axis, dtype), (x, lambda g: take_slices(g, index, axis))
+    )
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     need(index.ndim <= 1, "the index must be a vector")
-    return take(input, checked_indices(index), axis_of(dim, input.ndim))
+    return take(input, check_indices(index), wrap_axis(dim, input.ndim))
 
 
 def index_add(
     input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1
 ) -> Tensor:
-    axis, places = axis_of(dim, input.ndim), checked_indices(index)
-    need_shape(source, resized(input.shape, axis, index.size), "source")
-    sums = added_at(source, places, input.shape[axis], axis, get_compute_dtype(source.dtype))
+    axis, places = wrap_axis(dim, input.ndim), check_indices(index)
+    need_shape(source, replace_axis(input.shape, axis, index.size), "source")
+    sums = scatter_add(source, places, input.shape[axis], axis, get_compute_dtype(source.dtype))
     return record_vjps(
-        computed("x + alpha * sums", input.dtype, x=input, alpha=alpha, sums=sums),
+        evaluate("x + alpha * sums", input.dtype, x=input, alpha=alpha, sums=sums),
         (input, lambda g: g),
-        (source, lambda g: computed("g * alpha", g.dtype, g=taken(g, places, axis), alpha=alpha)),
+        (
+            source,
+            lambda g: evaluate("g * alpha", g.dtype, g=take_slices(g, places, axis), alpha=alpha),
+        ),
     )
 
 
@@ -59,24 +66,24 @@ def pad(
     widths = [(0, 0)] * (input.ndim - len(pad) // 2)
     widths += reversed(list(zip(pad[::2], pad[1::2], strict=True)))
     if mode == "constant":
-        return _bordered(input, widths, value or 0)
+        return _pad_constant(input, widths, value or 0)
     need(mode in _PADDINGS, f"there is no padding mode {mode!r}")
     for axis, (low, high) in enumerate(widths):
         if low or high:
             n = input.shape[axis]
             need(mode != "reflect" or max(low, high) < n, f"an axis of {n} reflects only {n - 1}")
             need(n > 0 and n + low + high >= 0, f"an axis of {n} cannot be padded so")
-            steps = computed("i - low", "int64", i=arange(n + low + high), low=low)
-            input = take(input, computed(_PADDINGS[mode], "int64", i=steps, n=n), axis)
+            steps = evaluate("i - low", "int64", i=arange(n + low + high), low=low)
+            input = take(input, evaluate(_PADDINGS[mode], "int64", i=steps, n=n), axis)
     return input
 
 
-def _bordered(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
+def _pad_constant(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
     """A negative width cuts."""
     shape = tuple(n + low + high for n, (low, high) in zip(x.shape, widths, strict=True))
     need(min(shape, default=0) >= 0, "the negative widths cut off more than there is")
     if any(min(pair) < 0 for pair in widths):
-        x = sliced(
+        x = slice_axes(
             x, [max(-low, 0) for low, _ in widths], [min(high, 0) or None for _, high in widths]
         )
     starts = [max(low, 0) for low, _ in widths]

@@ -5,9 +5,16 @@ from collections.abc import Callable, Sequence
 from itertools import starmap, zip_longest
 
 from opcheck.backends.base import Kernel
-from opcheck.backends.cupy.arrays import copy, joined, pieces, reshaped, resized, zeros
+from opcheck.backends.cupy.arrays import (
+    concat,
+    copy,
+    replace_axis,
+    split_views,
+    view_or_copy,
+    zeros,
+)
 from opcheck.backends.cupy.autograd import record_joint_vjp, record_vjps
-from opcheck.backends.cupy.ops.arguments import Axes, axes_of, axis_of, need
+from opcheck.backends.cupy.ops.arguments import Axes, need, wrap_axes, wrap_axis
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.core.dtypes import Shape, promote_dtypes
 
@@ -19,40 +26,40 @@ def reshape(input: Tensor, shape: Sequence[int]) -> Tensor:
     full = tuple(input.size // known if n == -1 and known else n for n in shape)
     fits = list(shape).count(-1) <= 1 and min(full, default=0) >= 0
     need(fits and math.prod(full) == input.size, f"{before} cannot take the shape {tuple(shape)}")
-    return record_vjps(reshaped(input, full), (input, lambda g: reshaped(g, before)))
+    return record_vjps(view_or_copy(input, full), (input, lambda g: view_or_copy(g, before)))
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
     shape = input.shape or (1,)
-    start, stop = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim) + 1
+    start, stop = wrap_axis(start_dim, input.ndim), wrap_axis(end_dim, input.ndim) + 1
     need(start < stop, "start_dim comes after end_dim")
     return reshape(input, (*shape[:start], math.prod(shape[start:stop]), *shape[stop:]))
 
 
 def squeeze(input: Tensor, dim: Axes = None) -> Tensor:
-    axes = axes_of(dim, input.ndim)
+    axes = wrap_axes(dim, input.ndim)
     return reshape(input, [n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes])
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
-    axis = axis_of(dim, input.ndim + 1)
+    axis = wrap_axis(dim, input.ndim + 1)
     return reshape(input, (*input.shape[:axis], 1, *input.shape[axis:]))
 
 
 def permute(input: Tensor, dims: Sequence[int]) -> Tensor:
     need(len(dims) == input.ndim, f"dims must name all {input.ndim} axes")
-    axes = axes_of(dims, input.ndim)
+    axes = wrap_axes(dims, input.ndim)
     back = [axes.index(axis) for axis in range(input.ndim)]
     return record_vjps(input.permute(axes), (input, lambda g: g.permute(back)))
 
 
-def swapped(x: Tensor, a: int = -2, b: int = -1) -> Tensor:
+def swap_axes(x: Tensor, a: int = -2, b: int = -1) -> Tensor:
     axes = list(range(x.ndim))
     axes[a], axes[b] = axes[b], axes[a]
     return permute(x, axes)
 
 
-def part_of(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
+def _take_view(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
     shape = x.shape
 
     def pull(g: Tensor) -> Tensor:
@@ -63,19 +70,19 @@ def part_of(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
     return record_vjps(view(x), (x, pull))
 
 
-def sliced(input: Tensor, begin: Bounds, end: Bounds, step: Bounds = ()) -> Tensor:
+def slice_axes(input: Tensor, begin: Bounds, end: Bounds, step: Bounds = ()) -> Tensor:
     index = tuple(starmap(slice, zip_longest(begin, end, step)))
     need(len(index) <= input.ndim, f"there are {len(index)} bounds for {input.ndim} axes")
-    return part_of(input, lambda x: x[index])
+    return _take_view(input, lambda x: x[index])
 
 
 def slice_like(input: Tensor, like: Tensor, dims: Axes = None) -> Tensor:
     ends = list(input.shape)
     for dim in range(input.ndim) if dims is None else [dims] if isinstance(dims, int) else dims:
-        axis, wanted = axis_of(dim, input.ndim), like.shape[axis_of(dim, like.ndim)]
+        axis, wanted = wrap_axis(dim, input.ndim), like.shape[wrap_axis(dim, like.ndim)]
         need(wanted <= ends[axis], f"`like` is longer than the input along axis {dim}")
         ends[axis] = wanted
-    return sliced(input, (), ends)
+    return slice_axes(input, (), ends)
 
 
 def broadcast_to(input: Tensor, shape: Shape) -> Tensor:
@@ -84,35 +91,37 @@ def broadcast_to(input: Tensor, shape: Shape) -> Tensor:
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     need(tensors and tensors[0].ndim, "cat needs tensors with at least one axis")
-    axis = axis_of(dim, tensors[0].ndim)
-    need(len({resized(x.shape, axis, 0) for x in tensors}) == 1, "the other axes must be equal")
+    axis = wrap_axis(dim, tensors[0].ndim)
+    need(
+        len({replace_axis(x.shape, axis, 0) for x in tensors}) == 1, "the other axes must be equal"
+    )
     y, sizes = (
-        joined(tensors, axis, promote_dtypes(x.dtype for x in tensors)),
+        concat(tensors, axis, promote_dtypes(x.dtype for x in tensors)),
         [x.shape[axis] for x in tensors],
     )
-    return record_joint_vjp([y], tensors, lambda g: pieces(g, sizes, axis))[0]
+    return record_joint_vjp([y], tensors, lambda g: split_views(g, sizes, axis))[0]
 
 
 def split(
     tensor: Tensor, split_size_or_sections: int | Sequence[int], dim: int = 0
 ) -> list[Tensor]:
-    axis = axis_of(dim, tensor.ndim)
+    axis = wrap_axis(dim, tensor.ndim)
     sizes, length = split_size_or_sections, tensor.shape[axis]
     if isinstance(sizes, int):
         need(sizes > 0, "the size of the pieces must be positive")
         sizes = [min(sizes, length - start) for start in range(0, length or 1, sizes)]
     need(sum(sizes) == length and min(sizes) >= 0, f"the sections must add up to {length}")
-    parts = pieces(tensor, sizes, axis)
+    parts = split_views(tensor, sizes, axis)
 
     def pull(*upstream: Tensor | None) -> list[Tensor]:
         pairs = zip(upstream, parts, strict=True)
-        return [joined([g or zeros(part.shape, part.dtype) for g, part in pairs], axis)]
+        return [concat([g or zeros(part.shape, part.dtype) for g, part in pairs], axis)]
 
     return record_joint_vjp(parts, [tensor], pull)
 
 
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
-    axes = axes_of(dims, input.ndim)
+    axes = wrap_axes(dims, input.ndim)
     index = tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(input.ndim))
     return record_vjps(
         copy(empty(input.shape, input.dtype), input[index]), (input, lambda g: g[index])
@@ -143,10 +152,19 @@ def _is_dcr(order: str) -> bool:
     return order == "dcr"
 
 
-_NAMESAKES: list[Kernel] = [reshape, flatten, squeeze, unsqueeze, permute, slice_like, cat, split]
-_NAMESAKES += [flip, depth_to_space, space_to_depth]
+_NAMED_AS_OPS: list[Kernel] = [
+    reshape,
+    flatten,
+    squeeze,
+    unsqueeze,
+    permute,
+    slice_like,
+    cat,
+    split,
+]
+_NAMED_AS_OPS += [flip, depth_to_space, space_to_depth]
 SHAPE: dict[str, Kernel] = {
-    **{kernel.__name__: kernel for kernel in _NAMESAKES},
-    "slice": sliced,
+    **{kernel.__name__: kernel for kernel in _NAMED_AS_OPS},
+    "slice": slice_axes,
     "broadcast_like": lambda input, like: broadcast_to(input, like.shape),
 }

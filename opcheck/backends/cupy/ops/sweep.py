@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from opcheck.backends.cupy.arrays import reshaped, zeros
+from opcheck.backends.cupy.arrays import view_or_copy, zeros
 from opcheck.backends.cupy.autograd import record_joint_vjp, requires_grad
-from opcheck.backends.cupy.formulas import Value, assign, computed
+from opcheck.backends.cupy.formulas import Value, assign, evaluate
 from opcheck.backends.cupy.ops.cells import Cell
 from opcheck.backends.cupy.product import contract
 from opcheck.backends.cupy.tensor import Tensor, empty
@@ -14,7 +14,7 @@ from opcheck.backends.cupy.tensor import Tensor, empty
 _GRADIENT = "const T g = from_output + from_next + past"
 
 
-def _times(x: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
+def _apply_linear(x: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None) -> Tensor:
     """out = x @ weight.T + bias"""
     leading, whole = (slice(None),) * (x.ndim - 1), slice(None)
     absent = (None,) * len(leading)
@@ -23,19 +23,19 @@ def _times(x: Tensor, weight: Tensor, out: Tensor, bias: Tensor | None = None) -
     return out
 
 
-def _outer_sum(g: Tensor, x: Tensor) -> Tensor:
+def _compute_weight_gradient(g: Tensor, x: Tensor) -> Tensor:
     """The gradient of such a weight, over all steps and samples."""
     total = empty((1, 1, g.shape[2], x.shape[2]), g.dtype)
     return contract(total, x[:, :, None], g[:, :, :, None])[0, 0]
 
 
-def _gates(name: str, x: Tensor, count: int) -> dict[str, Tensor]:
+def _split_gates(name: str, x: Tensor, count: int) -> dict[str, Tensor]:
     """Each with the steps on its first axis."""
     width = x.shape[2] // count
     return {f"{name}{n}": x[:, :, n * width : (n + 1) * width] for n in range(count)}
 
 
-def _at(t: int, by_step: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def _select_step(t: int, by_step: Mapping[str, Tensor]) -> dict[str, Tensor]:
     return {k: x.strided(x.shape[1:], x.strides[1:], t * x.strides[0]) for k, x in by_step.items()}
 
 
@@ -86,8 +86,8 @@ class _Pass:
         self._h = self._by_step(width, extra=1)
         self._c = self._by_step(self._hidden, extra=1) if self._cell.has_memory else None
         self._out = self._by_step(self._hidden) if self._projection else self._h[1:]
-        self._read = _gates("x", self._parts[0], self._cell.gates) | self._live
-        self._read |= _gates("h", self._parts[1], self._cell.gates)
+        self._read = _split_gates("x", self._parts[0], self._cell.gates) | self._live
+        self._read |= _split_gates("h", self._parts[1], self._cell.gates)
         self._read |= {"c": self._c} if self._c else {}
         self._read |= {} if self._projection else {"h": self._h}
 
@@ -106,17 +106,19 @@ class _Pass:
 
     def _forward(self) -> None:
         cell, h = self._cell, self._h
-        _times(self._x, self._from_input, self._parts[0], self._biases[0])
+        _apply_linear(self._x, self._from_input, self._parts[0], self._biases[0])
         idle = f"out = {0 if self._projection else 'h'}" + "; new_c = c" * cell.has_memory
         statements = self._unless_idle(f"{cell.shared}; {cell.forward}", idle)
         written = {"out": self._out} | ({"new_c": self._c[1:]} if self._c else {})
         for t in range(self._x.shape[0]):
-            _times(h[t], self._from_hidden, self._parts[1][t], self._biases[1])
-            assign(statements, _at(t, written), **_at(t, self._read), **self._options)
+            _apply_linear(h[t], self._from_hidden, self._parts[1][t], self._biases[1])
+            assign(
+                statements, _select_step(t, written), **_select_step(t, self._read), **self._options
+            )
             if self._projection:
-                _times(self._out[t], self._projection, h[t + 1])
+                _apply_linear(self._out[t], self._projection, h[t + 1])
                 if self._live:
-                    carried = _at(t, self._live) | {"now": h[t + 1], "before": h[t]}
+                    carried = _select_step(t, self._live) | {"now": h[t + 1], "before": h[t]}
                     assign("h = live ? now : before", {"h": h[t + 1]}, **carried)
 
     def _backward(
@@ -126,8 +128,8 @@ class _Pass:
         cell, dtype, (gates, width) = self._cell, self._x.dtype, self._from_hidden.shape
         to_x_part = self._by_step(gates)
         to_h_part = self._by_step(gates) if cell.splits else to_x_part
-        written = _gates("to_x", to_x_part, cell.gates)
-        written |= _gates("to_h", to_h_part, cell.gates) if cell.splits else {}
+        written = _split_gates("to_x", to_x_part, cell.gates)
+        written |= _split_gates("to_h", to_h_part, cell.gates) if cell.splits else {}
         sides: dict[str, Value] = {"from_next": to_h or 0, "past": 0}
         upstream = (upstream or zeros((), dtype).broadcast((steps, batch, width)))[self._turn]
         to_state, through = empty((batch, self._hidden), dtype), empty((batch, width), dtype)
@@ -136,17 +138,20 @@ class _Pass:
         to_new_c: Value = to_c or 0
         turned = self._from_hidden.permute((1, 0))
         for t in reversed(range(steps)):
-            sides["from_output"], targets = upstream[t], _at(t, written) | {"to_state": to_state}
+            sides["from_output"], targets = (
+                upstream[t],
+                _select_step(t, written) | {"to_state": to_state},
+            )
             given, past = sides, to_state
             if self._projection and to_projected:
                 given, past = self._through_projection(t, sides, to_projected[t], self._projection)
             elif cell.has_memory and self._live:
                 past = targets["to_past"] = empty((batch, width), dtype)
-            operands = _at(t, self._read) | given | {"to_new_c": to_new_c, **self._options}
+            operands = _select_step(t, self._read) | given | {"to_new_c": to_new_c, **self._options}
             assign(statements, targets, **operands)
             carries = self._live or not cell.has_memory
             sides = {
-                "from_next": _times(to_h_part[t], turned, through),
+                "from_next": _apply_linear(to_h_part[t], turned, through),
                 "past": past if carries else 0,
             }
             to_new_c = to_state
@@ -154,20 +159,27 @@ class _Pass:
         to_input = None
         if requires_grad(self._inputs[0]):
             to_input = self._by_step(self._x.shape[2])
-            to_input = _times(to_x_part, self._from_input.permute((1, 0)), to_input)[self._turn]
-        found = [to_input, _outer_sum(to_x_part, self._x), _outer_sum(to_h_part, self._h[:-1])]
-        found += [_outer_sum(to_projected, self._out)] if to_projected else []
-        found += [
-            reshaped(part[self._turn], (steps * batch, gates)) for part in (to_x_part, to_h_part)
+            to_input = _apply_linear(to_x_part, self._from_input.permute((1, 0)), to_input)[
+                self._turn
+            ]
+        found = [
+            to_input,
+            _compute_weight_gradient(to_x_part, self._x),
+            _compute_weight_gradient(to_h_part, self._h[:-1]),
         ]
-        found.append(computed("from_next + past", dtype, **sides))
+        found += [_compute_weight_gradient(to_projected, self._out)] if to_projected else []
+        found += [
+            view_or_copy(part[self._turn], (steps * batch, gates))
+            for part in (to_x_part, to_h_part)
+        ]
+        found.append(evaluate("from_next + past", dtype, **sides))
         return found + [to_state] * cell.has_memory
 
     def _through_projection(
         self, t: int, sides: Mapping[str, Value], to_projected: Tensor, projection: Tensor
     ) -> tuple[dict[str, Value], Tensor]:
         """The gradient of the cell's output, and what passes the step by."""
-        past, live = empty(to_projected.shape, to_projected.dtype), _at(t, self._live)
+        past, live = empty(to_projected.shape, to_projected.dtype), _select_step(t, self._live)
         assign(
             f"{_GRADIENT}; inner = live ? g : 0; outer = live ? 0 : g",
             {"inner": to_projected, "outer": past},
@@ -175,7 +187,7 @@ class _Pass:
             live=live.get("live", 1),
         )
         g = empty((past.shape[0], self._hidden), past.dtype)
-        _times(to_projected, projection.permute((1, 0)), g)
+        _apply_linear(to_projected, projection.permute((1, 0)), g)
         return {"from_output": g, "from_next": 0, "past": 0}, past
 
     def _backward_statements(self, gates: list[str]) -> str:

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jax import Array, nn
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import require, wide
+from opcheck.backends.jax.kernels.common import require, widen
 from opcheck.backends.jax.kernels.dropout import dropout
 
-_CUDNN_MOST_DIM = 128
+_CUDNN_MAX_DIM = 128
 
 
 def _require_heads(query: Array, key: Array, enable_gqa: bool) -> None:
@@ -20,7 +20,7 @@ def _require_heads(query: Array, key: Array, enable_gqa: bool) -> None:
     require(enable_gqa or heads == shared, f"{heads} heads on {shared} need enable_gqa")
 
 
-def _of_the_library(
+def _call_library(
     implementation: Literal["xla", "cudnn"],
     query: Array,
     key: Array,
@@ -59,11 +59,11 @@ def _of_the_library(
 def _require_cudnn(query: Array) -> None:
     if jax.default_backend() != "gpu" or query.dtype.itemsize != 2:
         raise NotImplementedError("cuDNN's attention needs a GPU and a 16-bit type")
-    if query.shape[-1] % 8 or query.shape[-1] > _CUDNN_MOST_DIM or not query.size:
+    if query.shape[-1] % 8 or query.shape[-1] > _CUDNN_MAX_DIM or not query.size:
         raise NotImplementedError("cuDNN's attention needs queries, of 8, 16, ... 128 numbers")
 
 
-def _composed(
+def _compose_attention(
     query: Array,
     key: Array,
     value: Array,
@@ -75,20 +75,20 @@ def _composed(
     enable_gqa: bool = False,
 ) -> Array:
     _require_heads(query, key, enable_gqa)
-    key, value = (jnp.repeat(wide(x), query.shape[-3] // x.shape[-3], -3) for x in (key, value))
-    scores = wide(query) @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
+    key, value = (jnp.repeat(widen(x), query.shape[-3] // x.shape[-3], -3) for x in (key, value))
+    scores = widen(query) @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
     if is_causal:
         scores = jnp.where(jnp.tri(query.shape[-2], key.shape[-2], dtype=bool), scores, -jnp.inf)
     if attn_mask is not None:
         is_bool = attn_mask.dtype == bool
-        scores = jnp.where(attn_mask, scores, -jnp.inf) if is_bool else scores + wide(attn_mask)
+        scores = jnp.where(attn_mask, scores, -jnp.inf) if is_bool else scores + widen(attn_mask)
     is_blind = (scores == -jnp.inf).all(-1, keepdims=True)
     weights = jnp.where(is_blind, 0, nn.softmax(jnp.where(is_blind, 0, scores)))
     return (dropout(weights, dropout_p) @ value).astype(query.dtype)
 
 
 VARIANTS: dict[str, Kernel] = {
-    "cudnn": partial(_of_the_library, "cudnn"),
-    "xla": partial(_of_the_library, "xla"),
-    "composed": _composed,
+    "cudnn": partial(_call_library, "cudnn"),
+    "xla": partial(_call_library, "xla"),
+    "composed": _compose_attention,
 }

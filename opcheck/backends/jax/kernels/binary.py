@@ -9,7 +9,7 @@ from jax.typing import ArrayLike
 from opcheck.backends import Kernel
 
 
-def _scaled(other: ArrayLike, alpha: float) -> ArrayLike:
+def _scale(other: ArrayLike, alpha: float) -> ArrayLike:
     return other if alpha == 1 else other * alpha
 
 
@@ -21,8 +21,8 @@ def _div(input: ArrayLike, other: ArrayLike, rounding_mode: str | None = None) -
 
 
 KERNELS: dict[str, Kernel] = {
-    "add": lambda input, other, alpha=1: jnp.add(input, _scaled(other, alpha)),
-    "sub": lambda input, other, alpha=1: jnp.subtract(input, _scaled(other, alpha)),
+    "add": lambda input, other, alpha=1: jnp.add(input, _scale(other, alpha)),
+    "sub": lambda input, other, alpha=1: jnp.subtract(input, _scale(other, alpha)),
     "mul": jnp.multiply,
     "div": _div,
     "pow": jnp.power,

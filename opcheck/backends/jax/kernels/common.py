@@ -11,11 +11,11 @@ State = Any
 PerAxis = int | Sequence[int]
 
 
-def wide(x: Array) -> Array:
+def widen(x: Array) -> Array:
     return x.astype(jnp.promote_types(x.dtype, jnp.float32))
 
 
-def norm(x: Array, order: Any) -> Array:
+def vector_norm(x: Array, order: Any) -> Array:
     """Along the last axis. JAX takes any order, though it is annotated for whole ones."""
     return jnp.linalg.vector_norm(x, axis=-1, ord=order)
 
@@ -34,12 +34,12 @@ def require_shape(name: str, x: State | None, shape: Sequence[int]) -> None:
         require(x.shape == tuple(shape), f"{name} has the shape {x.shape}, not {tuple(shape)}")
 
 
-def axis_of(dim: int, rank: int) -> int:
+def wrap_axis(dim: int, rank: int) -> int:
     """As in PyTorch, a 0-d tensor has the axes 0 and -1."""
     rank = max(rank, 1)
     require(-rank <= dim < rank, f"the axis {dim} is out of range for {rank} dimensions")
     return dim % rank
 
 
-def per_axis(value: PerAxis, rank: int) -> tuple[int, ...]:
+def expand_tuple(value: PerAxis, rank: int) -> tuple[int, ...]:
     return (value,) * rank if isinstance(value, int) else tuple(value)

@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import PerAxis, per_axis, require
-from opcheck.backends.jax.kernels.products import biased
+from opcheck.backends.jax.kernels.common import PerAxis, expand_tuple, require
+from opcheck.backends.jax.kernels.products import add_bias
 
 
 def _convolve(
@@ -23,13 +23,13 @@ def _convolve(
     y = lax.conv_general_dilated(
         input,
         weight,
-        per_axis(stride, rank),
-        padding if isinstance(padding, str) else [(p, p) for p in per_axis(padding, rank)],
-        rhs_dilation=per_axis(dilation, rank),
+        expand_tuple(stride, rank),
+        padding if isinstance(padding, str) else [(p, p) for p in expand_tuple(padding, rank)],
+        rhs_dilation=expand_tuple(dilation, rank),
         feature_group_count=groups,
     )
     require(all(y.shape[2:]), f"the kernel {weight.shape} is larger than the input {input.shape}")
-    return biased(y, bias, -rank - 1)
+    return add_bias(y, bias, -rank - 1)
 
 
 def _convolve_transposed(
@@ -47,7 +47,7 @@ def _convolve_transposed(
     if input.ndim < weight.ndim:
         return _convolve_transposed(input[None], weight, bias, *options)[0]
     (inputs, outputs, *kernel), rank = weight.shape, weight.ndim - 2
-    strides, margins, extra, gaps = (per_axis(o, rank) for o in (*options[:3], dilation))
+    strides, margins, extra, gaps = (expand_tuple(o, rank) for o in (*options[:3], dilation))
     fits = all(e < max(s, g) for e, s, g in zip(extra, strides, gaps, strict=True))
     require(fits, "output_padding must be less than the stride or the dilation")
     require(min(strides) > 0, "strides must be positive")
@@ -56,7 +56,7 @@ def _convolve_transposed(
     ends = [g * (k - 1) - m for g, k, m in zip(gaps, kernel, margins, strict=True)]
     widths = [(end, end + more) for end, more in zip(ends, extra, strict=True)]
     y = lax.conv_general_dilated(input, taps, [1] * rank, widths, strides, gaps, None, groups)
-    return biased(y, bias, -rank - 1)
+    return add_bias(y, bias, -rank - 1)
 
 
 KERNELS: dict[str, Kernel] = {

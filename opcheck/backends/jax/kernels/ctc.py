@@ -6,8 +6,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from opcheck.backends.jax.kernels.common import require, require_shape, wide
-from opcheck.backends.jax.kernels.losses import reduced
+from opcheck.backends.jax.kernels.common import require, require_shape, widen
+from opcheck.backends.jax.kernels.losses import apply_reduction
 
 Lengths = Array | Sequence[int]
 
@@ -18,7 +18,7 @@ def _log_add(terms: Array) -> Array:
     return jnp.where(is_void, -jnp.inf, jax.nn.logsumexp(jnp.where(is_void, 0, terms), 0))
 
 
-def _within(frames: Array, steps: int) -> Array:
+def _check_lengths(frames: Array, steps: int) -> Array:
     """A compiled program can raise only from a callback, which valid lengths never reach."""
 
     def refuse(lengths: Array) -> None:
@@ -30,7 +30,7 @@ def _within(frames: Array, steps: int) -> Array:
     )
 
 
-def _with_blanks(targets: Array, counts: Array, blank: int, most: int) -> Array:
+def _insert_blanks(targets: Array, counts: Array, blank: int, most: int) -> Array:
     """Each sample's path: up to `most` labels, with a blank before, between and after them."""
     places = jnp.arange(min(targets.shape[-1], most))
     if targets.ndim == 1:
@@ -52,10 +52,10 @@ def ctc_loss(
     frames, counts = (jnp.asarray(n, jnp.int32) for n in (input_lengths, target_lengths))
     require(0 <= blank < classes, f"the blank {blank} is none of {classes} classes")
     require_shape("input_lengths", frames, [batch])
-    live = jnp.arange(steps)[:, None, None] < _within(frames, steps)[:, None]
-    path = _with_blanks(targets, counts, blank, steps)
+    live = jnp.arange(steps)[:, None, None] < _check_lengths(frames, steps)[:, None]
+    path = _insert_blanks(targets, counts, blank, steps)
     may_skip = path != jnp.roll(path, 2, axis=1)
-    emitted = jnp.take_along_axis(jnp.where(live, wide(log_probs), 0), path[None], -1)
+    emitted = jnp.take_along_axis(jnp.where(live, widen(log_probs), 0), path[None], -1)
 
     def step(alpha: Array, now: tuple[Array, Array]) -> tuple[Array, None]:
         before = jnp.pad(alpha, [(0, 0), (2, 0)], constant_values=-jnp.inf)
@@ -69,4 +69,4 @@ def ctc_loss(
     losses = -_log_add(jnp.where(is_end, alpha, -jnp.inf).T)
     losses = jnp.where(losses == jnp.inf, 0, losses) if zero_infinity else losses
     losses = losses / jnp.maximum(counts, 1) if reduction == "mean" else losses
-    return reduced(losses, reduction, batch).astype(log_probs.dtype)
+    return apply_reduction(losses, reduction, batch).astype(log_probs.dtype)

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import State, norm, store, wide
+from opcheck.backends.jax.kernels.common import State, store, vector_norm, widen
 
 
 def _clip_grad_norm(
@@ -14,8 +14,8 @@ def _clip_grad_norm(
 ) -> Array:
     if error_if_nonfinite:
         raise NotImplementedError("under jit, values raise no errors")
-    values = [wide(gradient[...]) for gradient in grads]
-    total = norm(jnp.concatenate(values, axis=None), norm_type)
+    values = [widen(gradient[...]) for gradient in grads]
+    total = vector_norm(jnp.concatenate(values, axis=None), norm_type)
     scale = jnp.minimum(max_norm / (total + 1e-6), 1)
     for gradient, value in zip(grads, values, strict=True):
         store(gradient, value * scale)
@@ -25,7 +25,7 @@ def _clip_grad_norm(
 def _aggregate(shards: list[Array], rows: Array | None = None) -> Array:
     if rows is not None:
         raise NotImplementedError("the result would be sparse")
-    return reduce(lax.add, map(wide, shards)).astype(shards[0].dtype)
+    return reduce(lax.add, map(widen, shards)).astype(shards[0].dtype)
 
 
 KERNELS: dict[str, Kernel] = {"clip_grad_norm": _clip_grad_norm, "aggregate": _aggregate}

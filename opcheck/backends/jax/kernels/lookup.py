@@ -5,19 +5,19 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import State, norm, require, store, wide
+from opcheck.backends.jax.kernels.common import State, require, store, vector_norm, widen
 
 
 @jax.custom_jvp
-def _standing_in(table: Array, values: Array, slopes: Array) -> Array:
+def _route_gradient(table: Array, values: Array, slopes: Array) -> Array:
     """`values`, whose gradient goes to `table`, times `slopes`."""
     return values
 
 
-_standing_in.defjvps(lambda tangent, _, table, values, slopes: tangent * slopes, None, None)
+_route_gradient.defjvps(lambda tangent, _, table, values, slopes: tangent * slopes, None, None)
 
 
-def _table(
+def _prepare_table(
     index: Array,
     weight: State,
     padding_idx: int | None,
@@ -27,11 +27,11 @@ def _table(
 ) -> Array:
     """As a lookup sees it: with the rows in use cut to `max_norm`."""
     require(jnp.issubdtype(index.dtype, jnp.integer), f"indices cannot be {index.dtype}")
-    table, rows = wide(weight[...]), weight.shape[0]
+    table, rows = widen(weight[...]), weight.shape[0]
     values, slopes = lax.stop_gradient(table), jnp.ones((rows, 1), table.dtype)
     hits = jnp.bincount(index.ravel(), length=rows)[:, None]
     if max_norm is not None:
-        norms = norm(values, norm_type)[:, None]
+        norms = vector_norm(values, norm_type)[:, None]
         is_cut = (hits > 0) & (norms > max_norm)
         values = jnp.where(is_cut, values * (max_norm / (norms + 1e-7)), values)
         store(weight, values)
@@ -40,7 +40,7 @@ def _table(
     if padding_idx is not None:
         require(-rows <= padding_idx < rows, f"padding_idx {padding_idx} is none of {rows} rows")
         slopes = slopes.at[padding_idx].set(0)
-    return _standing_in(table, values, slopes)
+    return _route_gradient(table, values, slopes)
 
 
 def _embedding(
@@ -51,7 +51,7 @@ def _embedding(
     norm_type: float = 2.0,
     scale_grad_by_freq: bool = False,
 ) -> Array:
-    table = _table(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    table = _prepare_table(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
     return jnp.take(table, input, axis=0).astype(weight.dtype)
 
 
@@ -69,7 +69,7 @@ def _embedding_bag(
     padding_idx: int | None = None,
 ) -> Array:
     require(mode in ("sum", "mean", "max"), f"mode must be sum, mean or max, not {mode!r}")
-    table = _table(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    table = _prepare_table(input, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
     starts = jnp.arange(len(input)) * input.shape[-1] if offsets is None else offsets
     index, bags = input.ravel(), len(starts) - include_last_offset
     bag = jnp.searchsorted(starts[:bags], jnp.arange(index.size), "right") - 1
@@ -78,7 +78,7 @@ def _embedding_bag(
     terms = jnp.take(table, index, axis=0)
     counts = jax.ops.segment_sum(jnp.ones_like(bag), bag, bags)[:, None]
     if per_sample_weights is not None:
-        terms *= wide(per_sample_weights).reshape(-1, 1)
+        terms *= widen(per_sample_weights).reshape(-1, 1)
     if mode == "max":
         y = jnp.where(counts > 0, jax.ops.segment_max(terms, bag, bags), 0)
     else:

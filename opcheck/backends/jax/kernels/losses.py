@@ -6,17 +6,17 @@ import jax.numpy as jnp
 from jax import Array, nn
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import require, require_shape, wide
+from opcheck.backends.jax.kernels.common import require, require_shape, widen
 
 
-def reduced(losses: Array, reduction: str, count: Array | float) -> Array:
+def apply_reduction(losses: Array, reduction: str, count: Array | float) -> Array:
     require(reduction in ("mean", "sum", "none"), f"{reduction!r} is not mean, sum or none")
     if reduction == "none":
         return losses
     return losses.sum() / count if reduction == "mean" else losses.sum()
 
 
-def _distance(
+def _distance_loss(
     penalty: Kernel,
     input: Array,
     target: Array,
@@ -24,10 +24,12 @@ def _distance(
     reduction: str = "mean",
     weight: Array | None = None,
 ) -> Array:
-    losses = penalty(wide(input) - wide(target))
+    losses = penalty(widen(input) - widen(target))
     if weight is None:
-        return reduced(losses, reduction, losses.size).astype(input.dtype)
-    return reduced(losses * wide(weight), reduction, wide(weight).sum()).astype(input.dtype)
+        return apply_reduction(losses, reduction, losses.size).astype(input.dtype)
+    return apply_reduction(losses * widen(weight), reduction, widen(weight).sum()).astype(
+        input.dtype
+    )
 
 
 def _binary_cross_entropy_with_logits(
@@ -38,11 +40,11 @@ def _binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Array | None = None,
 ) -> Array:
-    x, wanted = wide(input), wide(target)
-    log_yes = nn.log_sigmoid(x) if pos_weight is None else nn.log_sigmoid(x) * wide(pos_weight)
+    x, wanted = widen(input), widen(target)
+    log_yes = nn.log_sigmoid(x) if pos_weight is None else nn.log_sigmoid(x) * widen(pos_weight)
     losses = -wanted * log_yes - (1 - wanted) * nn.log_sigmoid(-x)
-    losses = losses if weight is None else losses * wide(weight)
-    return reduced(losses, reduction, losses.size).astype(input.dtype)
+    losses = losses if weight is None else losses * widen(weight)
+    return apply_reduction(losses, reduction, losses.size).astype(input.dtype)
 
 
 def _cross_entropy(
@@ -56,13 +58,13 @@ def _cross_entropy(
 ) -> Array:
     require(0 <= label_smoothing <= 1, f"label_smoothing cannot be {label_smoothing}")
     axis = min(input.ndim - 1, 1)
-    costs, classes = -jnp.moveaxis(nn.log_softmax(wide(input), axis), axis, -1), input.shape[axis]
+    costs, classes = -jnp.moveaxis(nn.log_softmax(widen(input), axis), axis, -1), input.shape[axis]
     require_shape("the weight", weight, [classes])
-    shares = jnp.ones(classes, costs.dtype) if weight is None else wide(weight)
+    shares = jnp.ones(classes, costs.dtype) if weight is None else widen(weight)
     costs *= shares
     if jnp.issubdtype(target.dtype, jnp.floating):
         require_shape("the target", target, input.shape)
-        losses = (costs * jnp.moveaxis(wide(target), axis, -1)).sum(-1)
+        losses = (costs * jnp.moveaxis(widen(target), axis, -1)).sum(-1)
         is_counted, count = jnp.array(True), jnp.array(losses.size, losses.dtype)
     else:
         require_shape("the target", target, costs.shape[:-1])
@@ -72,12 +74,12 @@ def _cross_entropy(
         count = shares[labels].sum(where=is_counted)
     if label_smoothing:
         losses = losses * (1 - label_smoothing) + costs.mean(-1) * label_smoothing
-    return reduced(jnp.where(is_counted, losses, 0), reduction, count).astype(input.dtype)
+    return apply_reduction(jnp.where(is_counted, losses, 0), reduction, count).astype(input.dtype)
 
 
 KERNELS: dict[str, Kernel] = {
-    "mse_loss": partial(_distance, jnp.square),
-    "l1_loss": partial(_distance, jnp.abs),
+    "mse_loss": partial(_distance_loss, jnp.square),
+    "l1_loss": partial(_distance_loss, jnp.abs),
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
     "cross_entropy": _cross_entropy,
 }

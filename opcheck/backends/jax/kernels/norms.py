@@ -7,26 +7,28 @@ import jax.numpy as jnp
 from jax import Array, lax, nn
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import State, require, require_shape, store, wide
+from opcheck.backends.jax.kernels.common import State, require, require_shape, store, widen
 
 
-def _standardized(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
+def _standardize(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
     """With the mean and the variance, which `standardize` would take from the mean square."""
     mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
     return nn.standardize(x, axes, mean, variance, eps), mean, variance
 
 
-def _affine(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
-    x = x if weight is None else x * wide(weight).reshape(shape)
-    return x if bias is None else x + wide(bias).reshape(shape)
+def _apply_affine(
+    x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]
+) -> Array:
+    x = x if weight is None else x * widen(weight).reshape(shape)
+    return x if bias is None else x + widen(bias).reshape(shape)
 
 
-def _last_axes(input: Array, shape: Sequence[int]) -> tuple[int, ...]:
+def _find_last_axes(input: Array, shape: Sequence[int]) -> tuple[int, ...]:
     require(input.shape[-len(shape) :] == tuple(shape), f"{input.shape} does not end in {shape}")
     return tuple(range(-len(shape), 0))
 
 
-def _per_channel(input: Array) -> tuple[int, ...]:
+def _get_channel_shape(input: Array) -> tuple[int, ...]:
     return (input.shape[1], *[1] * (input.ndim - 2))
 
 
@@ -37,8 +39,8 @@ def _layer_norm(
     bias: Array | None = None,
     eps: float = 1e-5,
 ) -> Array:
-    normal, _, _ = _standardized(wide(input), _last_axes(input, normalized_shape), eps)
-    return _affine(normal, weight, bias, normalized_shape).astype(input.dtype)
+    normal, _, _ = _standardize(widen(input), _find_last_axes(input, normalized_shape), eps)
+    return _apply_affine(normal, weight, bias, normalized_shape).astype(input.dtype)
 
 
 def _rms_norm(
@@ -47,13 +49,13 @@ def _rms_norm(
     weight: Array | None = None,
     eps: float | None = None,
 ) -> Array:
-    x = wide(input)
-    square = jnp.square(x).mean(_last_axes(input, normalized_shape), keepdims=True)
+    x = widen(input)
+    square = jnp.square(x).mean(_find_last_axes(input, normalized_shape), keepdims=True)
     normal = x * lax.rsqrt(square + (jnp.finfo(x.dtype).eps if eps is None else eps))
-    return _affine(normal, weight, None, normalized_shape).astype(input.dtype)
+    return _apply_affine(normal, weight, None, normalized_shape).astype(input.dtype)
 
 
-def _tracking(
+def _standardize_and_track(
     input: Array,
     axes: tuple[int, ...],
     running: tuple[State | None, State | None],
@@ -62,19 +64,19 @@ def _tracking(
     eps: float,
 ) -> Array:
     """Standardized by its own statistics, which the running ones then follow, or by those."""
-    x, states = wide(input), [state for state in running if state is not None]
+    x, states = widen(input), [state for state in running if state is not None]
     for state in states:
         require_shape("a running statistic", state, input.shape[1:2])
     if not training:
         require(states, "inference needs running statistics")
-        mean, variance = (wide(state[...]).reshape(_per_channel(input)) for state in states)
+        mean, variance = (widen(state[...]).reshape(_get_channel_shape(input)) for state in states)
         return nn.standardize(x, axes, mean, variance, eps)
     if not x.size:
         return x
-    normal, mean, variance = _standardized(x, axes, eps)
+    normal, mean, variance = _standardize(x, axes, eps)
     count = math.prod(x.shape[axis] for axis in axes)
     for state, seen in zip(states, (mean, variance * (count / (count - 1))), strict=False):
-        store(state, (1 - momentum) * wide(state[...]) + momentum * seen.mean(0).ravel())
+        store(state, (1 - momentum) * widen(state[...]) + momentum * seen.mean(0).ravel())
     return normal
 
 
@@ -89,8 +91,10 @@ def _batch_norm(
     eps: float = 1e-5,
 ) -> Array:
     axes = (0, *range(2, input.ndim))
-    normal = _tracking(input, axes, (running_mean, running_var), training, momentum, eps)
-    return _affine(normal, weight, bias, _per_channel(input)).astype(input.dtype)
+    normal = _standardize_and_track(
+        input, axes, (running_mean, running_var), training, momentum, eps
+    )
+    return _apply_affine(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
 
 
 def _sync_batch_norm(
@@ -119,8 +123,10 @@ def _instance_norm(
     eps: float = 1e-5,
 ) -> Array:
     axes = tuple(range(2, input.ndim))
-    normal = _tracking(input, axes, (running_mean, running_var), use_input_stats, momentum, eps)
-    return _affine(normal, weight, bias, _per_channel(input)).astype(input.dtype)
+    normal = _standardize_and_track(
+        input, axes, (running_mean, running_var), use_input_stats, momentum, eps
+    )
+    return _apply_affine(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
 
 
 def _group_norm(
@@ -132,9 +138,9 @@ def _group_norm(
 ) -> Array:
     batch, channels, *spatial = input.shape
     require(channels % num_groups == 0, f"{channels} channels do not make {num_groups} groups")
-    x = wide(input).reshape(batch, num_groups, channels // num_groups * math.prod(spatial))
-    normal = _standardized(x, (2,), eps)[0].reshape(input.shape)
-    return _affine(normal, weight, bias, _per_channel(input)).astype(input.dtype)
+    x = widen(input).reshape(batch, num_groups, channels // num_groups * math.prod(spatial))
+    normal = _standardize(x, (2,), eps)[0].reshape(input.shape)
+    return _apply_affine(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
 
 
 KERNELS: dict[str, Kernel] = {

@@ -8,13 +8,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import State, require_shape, store, wide
+from opcheck.backends.jax.kernels.common import State, require_shape, store, widen
 
 # From the number of this step, a gradient, its weight and the state: the new weight and state.
 Rule = Callable[..., Sequence[Array]]
 
 
-def _stepped(
+def _apply_steps(
     rule: Rule,
     params: list[State],
     grads: list[Array],
@@ -24,10 +24,10 @@ def _stepped(
 ) -> None:
     for place, param in enumerate(params):
         refs = [own[place] for own in (masters or params, *states) if own]
-        values: Sequence[Array] = [wide(ref[...]) for ref in refs]
+        values: Sequence[Array] = [widen(ref[...]) for ref in refs]
         for number, gradient in enumerate(grads[place :: len(params)], start=done + 1):
             require_shape("a gradient", gradient, param.shape)
-            values = rule(number, wide(gradient), *values)
+            values = rule(number, widen(gradient), *values)
         for ref, value in zip(refs, values, strict=True):
             store(ref, value)
         if masters:
@@ -56,7 +56,7 @@ def _sgd(
         buffer = g if number == 1 else momentum * buffer + (1 - dampening) * g
         return [weight - lr * (g + momentum * buffer if nesterov else buffer), buffer]
 
-    _stepped(rule, params, grads, [momentum_buffers], step, masters)
+    _apply_steps(rule, params, grads, [momentum_buffers], step, masters)
 
 
 def _adam(
@@ -89,7 +89,7 @@ def _adam(
         spread = jnp.sqrt(squares[-1]) / math.sqrt(1 - betas[1] ** number) + eps
         return [weight - lr / (1 - betas[0] ** number) * (mean / spread), mean, *squares]
 
-    _stepped(rule, params, grads, [exp_avgs, exp_avg_sqs, max_exp_avg_sqs], step, masters)
+    _apply_steps(rule, params, grads, [exp_avgs, exp_avg_sqs, max_exp_avg_sqs], step, masters)
 
 
 KERNELS: dict[str, Kernel] = {

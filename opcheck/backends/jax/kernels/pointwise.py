@@ -5,7 +5,7 @@ from jax import Array, lax, nn
 from jax.scipy import special
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import require, wide
+from opcheck.backends.jax.kernels.common import require, widen
 
 _IN_NUMPY = """
     abs square sign floor ceil trunc round exp reciprocal sqrt cbrt expm1 log log2 log10 log1p
@@ -22,7 +22,7 @@ def _clamp(
 
 
 def _smooth_l1(input: Array, beta: float = 1.0) -> Array:
-    x = wide(input)
+    x = widen(input)
     is_near = abs(x) < beta
     near = jnp.where(is_near, x, 0)
     return jnp.where(is_near, 0.5 * near * near / beta, abs(x) - 0.5 * beta).astype(input.dtype)
@@ -31,12 +31,12 @@ def _smooth_l1(input: Array, beta: float = 1.0) -> Array:
 def _prelu(input: Array, weight: Array) -> Array:
     channels = input.shape[1] if input.ndim > 1 else 1
     require(weight.size in (1, channels), f"{weight.size} slopes do not fit {channels} channels")
-    slopes = wide(weight).reshape(-1, *[1] * (input.ndim - 2))
-    return nn.leaky_relu(wide(input), slopes).astype(input.dtype)
+    slopes = widen(weight).reshape(-1, *[1] * (input.ndim - 2))
+    return nn.leaky_relu(widen(input), slopes).astype(input.dtype)
 
 
 def _softplus(input: Array, beta: float = 1.0, threshold: float = 20.0) -> Array:
-    x = wide(input)
+    x = widen(input)
     return jnp.where(x * beta > threshold, x, nn.softplus(x * beta) / beta).astype(input.dtype)
 
 
@@ -49,7 +49,7 @@ KERNELS: dict[str, Kernel] = {
     "gamma": special.gamma,
     "lgamma": special.gammaln,
     "round_half_away": lambda input: lax.round(input, lax.RoundingMethod.AWAY_FROM_ZERO),
-    "rcbrt": lambda input: jnp.reciprocal(jnp.cbrt(wide(input))).astype(input.dtype),
+    "rcbrt": lambda input: jnp.reciprocal(jnp.cbrt(widen(input))).astype(input.dtype),
     "clone": jnp.copy,
     "clamp": _clamp,
     "smooth_l1": _smooth_l1,

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import PerAxis, per_axis, require, wide
+from opcheck.backends.jax.kernels.common import PerAxis, expand_tuple, require, widen
 
 OutputSize = int | Sequence[int | None]
 
@@ -39,17 +39,21 @@ class _Sliding(NamedTuple):
         return (self.places >= 0) & (self.places < self.length)
 
 
-def _extents(input: Array, rank: int) -> tuple[int, ...]:
+def _check_extents(input: Array, rank: int) -> tuple[int, ...]:
     require(input.ndim - rank in (1, 2), f"{rank}-D pooling cannot take the shape {input.shape}")
     return input.shape[-rank:]
 
 
-def _sliding(input: Array, rank: int, ceil_mode: bool, *options: PerAxis) -> list[_Sliding]:
-    axes = zip(_extents(input, rank), *(per_axis(option, rank) for option in options), strict=True)
+def _plan_sliding(input: Array, rank: int, ceil_mode: bool, *options: PerAxis) -> list[_Sliding]:
+    axes = zip(
+        _check_extents(input, rank),
+        *(expand_tuple(option, rank) for option in options),
+        strict=True,
+    )
     return [_Sliding._make((*axis, ceil_mode)) for axis in axes]
 
 
-def _reduced(x: Array, start: float, combine: Kernel, axes: list[_Sliding]) -> Array:
+def _reduce_windows(x: Array, start: float, combine: Kernel, axes: list[_Sliding]) -> Array:
     outer = x.ndim - len(axes)
     widths = [(a.margin, max(int(a.places.max()) + 1 - a.length, 0)) for a in axes]
     sizes, strides = [a.size for a in axes], [a.stride for a in axes]
@@ -58,13 +62,13 @@ def _reduced(x: Array, start: float, combine: Kernel, axes: list[_Sliding]) -> A
     )
 
 
-def _adaptive(
+def _plan_adaptive(
     input: Array, rank: int, output_size: OutputSize
 ) -> list[tuple[np.ndarray, np.ndarray]]:
     """For each axis, the places by window and tap, and which of them belong to the window."""
     sizes = (output_size,) * rank if isinstance(output_size, int) else output_size
     tables = []
-    for length, wanted in zip(_extents(input, rank), sizes, strict=True):
+    for length, wanted in zip(_check_extents(input, rank), sizes, strict=True):
         count = wanted or length
         require(count > 0, f"the output's size cannot be {count}")
         edges = np.arange(count + 1)[:, None] * length
@@ -74,7 +78,7 @@ def _adaptive(
     return tables
 
 
-def _gathered_maximum(
+def _gather_maxima(
     input: Array, tables: list[tuple[np.ndarray, np.ndarray]], return_indices: bool
 ) -> Array | tuple[Array, Array]:
     rank = len(tables)
@@ -89,7 +93,7 @@ def _gathered_maximum(
     flat_places, flat = flat_places.reshape(math.prod(shape), -1), lax.collapse(input, len(outer))
     taps = jnp.argmax(lax.stop_gradient(flat)[..., flat_places], axis=-1)
     indices = flat_places[jnp.arange(len(flat_places)), taps]
-    y = jnp.take_along_axis(wide(flat), indices, -1).astype(input.dtype).reshape(*outer, *shape)
+    y = jnp.take_along_axis(widen(flat), indices, -1).astype(input.dtype).reshape(*outer, *shape)
     return (y, indices.reshape(y.shape).astype(jnp.int64)) if return_indices else y
 
 
@@ -103,11 +107,13 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Array | tuple[Array, Array]:
-    axes = _sliding(input, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation)
+    axes = _plan_sliding(
+        input, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation
+    )
     # `reduce_window` gives no indices, and has no gradient for dilated windows.
     if return_indices or any(axis.gap > 1 for axis in axes):
-        return _gathered_maximum(input, [(a.places, a.is_real) for a in axes], return_indices)
-    return _reduced(input, -math.inf, lax.max, axes)
+        return _gather_maxima(input, [(a.places, a.is_real) for a in axes], return_indices)
+    return _reduce_windows(input, -math.inf, lax.max, axes)
 
 
 def _avg_pool(
@@ -120,21 +126,21 @@ def _avg_pool(
     count_include_pad: bool = True,
     divisor_override: int | None = None,
 ) -> Array:
-    axes = _sliding(input, rank, ceil_mode, kernel_size, stride or kernel_size, padding, 1)
+    axes = _plan_sliding(input, rank, ceil_mode, kernel_size, stride or kernel_size, padding, 1)
     counted = (a.places < a.length + a.margin if count_include_pad else a.is_real for a in axes)
     counts = divisor_override or reduce(np.multiply.outer, [taps.sum(1) for taps in counted])
-    sums = _reduced(wide(input), 0.0, lax.add, axes)
+    sums = _reduce_windows(widen(input), 0.0, lax.add, axes)
     return (sums / jnp.asarray(counts, sums.dtype)).astype(input.dtype)
 
 
 def _adaptive_max_pool(
     rank: int, input: Array, output_size: OutputSize, return_indices: bool = False
 ) -> Array | tuple[Array, Array]:
-    return _gathered_maximum(input, _adaptive(input, rank, output_size), return_indices)
+    return _gather_maxima(input, _plan_adaptive(input, rank, output_size), return_indices)
 
 
 def _adaptive_avg_pool(rank: int, input: Array, output_size: OutputSize) -> Array:
-    y, tables = wide(input), _adaptive(input, rank, output_size)
+    y, tables = widen(input), _plan_adaptive(input, rank, output_size)
     for places, is_real in tables:  # each axis moves to the end in its turn
         y = jnp.take(jnp.moveaxis(y, -rank, -1), places, -1, mode="clip").sum(-1, where=is_real)
     counts = reduce(np.multiply.outer, [is_real.sum(1) for _, is_real in tables])

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array, lax, nn
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import require, require_shape, wide
+from opcheck.backends.jax.kernels.common import require, require_shape, widen
 from opcheck.backends.jax.kernels.dropout import dropout as dropped
 
 States = tuple[Array, ...]
@@ -32,7 +32,7 @@ def _lstm_cell(
     return nn.sigmoid(read) * jnp.tanh(c), c
 
 
-def _sweep(
+def _run_direction(
     cell: Cell,
     x: Array,
     live: Array,
@@ -41,11 +41,11 @@ def _sweep(
     initial: Sequence[Array | None],
     reverse: bool,
 ) -> tuple[States, Array]:
-    w_input, w_hidden, *projection = map(wide, weights)
-    b_input, b_hidden = map(wide, biases) if biases else (0.0, 0.0)
+    w_input, w_hidden, *projection = map(widen, weights)
+    b_input, b_hidden = map(widen, biases) if biases else (0.0, 0.0)
     widths = (w_hidden.shape[1], len(w_hidden) // 4)
     first = tuple(
-        jnp.zeros((x.shape[1], width), x.dtype) if given is None else wide(given)
+        jnp.zeros((x.shape[1], width), x.dtype) if given is None else widen(given)
         for given, width in zip(initial, widths, strict=False)
     )
 
@@ -59,7 +59,7 @@ def _sweep(
     return lax.scan(step, first, (x @ w_input.T + b_input, live), reverse=reverse)
 
 
-def _layers(
+def _run_layers(
     cell: Cell,
     input: Array,
     weights: list[Array],
@@ -71,7 +71,7 @@ def _layers(
     lengths: Sequence[int] | None = None,
     dropout: float = 0.0,
 ) -> States:
-    x = wide(input).swapaxes(0, int(batch_first))
+    x = widen(input).swapaxes(0, int(batch_first))
     (steps, batch, _), directions = x.shape, 1 + bidirectional
     require(max(lengths or [0]) <= steps, f"a length exceeds the input's {steps} steps")
     sweeps = num_layers * directions
@@ -84,7 +84,7 @@ def _layers(
             at = layer * directions + direction
             own = weights[at * each :][:each], (biases or [])[2 * at :][:2]
             given = [state if state is None else state[at] for state in initial]
-            final, y = _sweep(cell, x, live, *own, given, reverse=direction == 1)
+            final, y = _run_direction(cell, x, live, *own, given, reverse=direction == 1)
             finals.append(final)
             outputs.append(y)
         x = jnp.concatenate(outputs, -1)
@@ -92,7 +92,7 @@ def _layers(
     return tuple(result.astype(input.dtype) for result in results)
 
 
-def _with_one_state(
+def _run_without_cell_state(
     cell: Cell,
     input: Array,
     weights: list[Array],
@@ -100,7 +100,7 @@ def _with_one_state(
     h0: Array | None = None,
     **options: Any,
 ) -> States:
-    return _layers(cell, input, weights, biases, [h0], **options)
+    return _run_layers(cell, input, weights, biases, [h0], **options)
 
 
 def _lstm(
@@ -116,12 +116,14 @@ def _lstm(
     **options: Any,
 ) -> States:
     """The weights' shapes say what `proj_size` does."""
-    return _layers(partial(_lstm_cell, clip, clip_nan), input, weights, biases, [h0, c0], **options)
+    return _run_layers(
+        partial(_lstm_cell, clip, clip_nan), input, weights, biases, [h0, c0], **options
+    )
 
 
 KERNELS: dict[str, Kernel] = {
-    "rnn_tanh": partial(_with_one_state, lambda x, h, _: (jnp.tanh(x + h),)),
-    "rnn_relu": partial(_with_one_state, lambda x, h, _: (nn.relu(x + h),)),
-    "gru": partial(_with_one_state, _gru_cell),
+    "rnn_tanh": partial(_run_without_cell_state, lambda x, h, _: (jnp.tanh(x + h),)),
+    "rnn_relu": partial(_run_without_cell_state, lambda x, h, _: (nn.relu(x + h),)),
+    "gru": partial(_run_without_cell_state, _gru_cell),
     "lstm": _lstm,
 }

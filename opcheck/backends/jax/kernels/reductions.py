@@ -11,32 +11,32 @@ from opcheck.backends import Kernel
 Axes = int | Sequence[int] | None
 
 
-def _along(function: Kernel, input: Array, dim: Axes, **options: object) -> Array:
+def _apply_along(function: Kernel, input: Array, dim: Axes, **options: object) -> Array:
     """JAX gives a 0-d array no axis."""
     y = function(jnp.atleast_1d(input), axis=dim, **options)
     return y if input.ndim else y.reshape(())
 
 
-def _reduced(function: Kernel, input: Array, dim: Axes = None, keepdim: bool = False) -> Array:
-    return _along(function, input, dim, keepdims=keepdim)
+def _reduce(function: Kernel, input: Array, dim: Axes = None, keepdim: bool = False) -> Array:
+    return _apply_along(function, input, dim, keepdims=keepdim)
 
 
 def _var(input: Array, dim: Axes = None, correction: float = 1, keepdim: bool = False) -> Array:
-    return _along(jnp.var, input, dim, correction=correction, keepdims=keepdim)
+    return _apply_along(jnp.var, input, dim, correction=correction, keepdims=keepdim)
 
 
 def _cumsum(input: Array, dim: int) -> Array:
     is_float = jnp.issubdtype(input.dtype, jnp.floating)
-    return _along(jnp.cumsum, input, dim, dtype=None if is_float else jnp.int64)
+    return _apply_along(jnp.cumsum, input, dim, dtype=None if is_float else jnp.int64)
 
 
 KERNELS: dict[str, Kernel] = {
-    "sum": partial(_reduced, jnp.sum),
-    "mean": partial(_reduced, jnp.mean),
-    "amax": partial(_reduced, jnp.max),
-    "logsumexp": partial(_reduced, nn.logsumexp),
-    "softmax": lambda input, dim: _along(nn.softmax, input, dim),
-    "log_softmax": lambda input, dim: _along(nn.log_softmax, input, dim),
+    "sum": partial(_reduce, jnp.sum),
+    "mean": partial(_reduce, jnp.mean),
+    "amax": partial(_reduce, jnp.max),
+    "logsumexp": partial(_reduce, nn.logsumexp),
+    "softmax": lambda input, dim: _apply_along(nn.softmax, input, dim),
+    "log_softmax": lambda input, dim: _apply_along(nn.log_softmax, input, dim),
     "var": _var,
     "cumsum": _cumsum,
 }

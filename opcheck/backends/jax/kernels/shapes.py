@@ -9,14 +9,14 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels.common import axis_of, require
+from opcheck.backends.jax.kernels.common import require, wrap_axis
 
 Bounds = Sequence[int | None]
 _PADDING = {"reflect": "reflect", "replicate": "edge", "circular": "wrap"}
 
 
 def _flatten(input: Array, start_dim: int = 0, end_dim: int = -1) -> Array:
-    start, end = axis_of(start_dim, input.ndim), axis_of(end_dim, input.ndim)
+    start, end = wrap_axis(start_dim, input.ndim), wrap_axis(end_dim, input.ndim)
     require(start <= end, f"start_dim {start_dim} lies after end_dim {end_dim}")
     return lax.collapse(jnp.atleast_1d(input), start, end + 1)
 
@@ -24,7 +24,7 @@ def _flatten(input: Array, start_dim: int = 0, end_dim: int = -1) -> Array:
 def _squeeze(input: Array, dim: int | Sequence[int] | None = None) -> Array:
     if dim is None:
         return jnp.squeeze(input)
-    axes = [axis_of(d, input.ndim) for d in ([dim] if isinstance(dim, int) else dim)]
+    axes = [wrap_axis(d, input.ndim) for d in ([dim] if isinstance(dim, int) else dim)]
     return jnp.squeeze(input, [axis for axis in axes if input.shape[axis : axis + 1] == (1,)])
 
 
@@ -38,7 +38,7 @@ def _slice(input: Array, begin: Bounds, end: Bounds, step: Bounds = ()) -> Array
 
 def _slice_like(input: Array, like: Array, dims: Sequence[int] | None = None) -> Array:
     for dim in range(input.ndim) if dims is None else dims:
-        input = lax.slice_in_dim(input, 0, like.shape[dim], axis=axis_of(dim, input.ndim))
+        input = lax.slice_in_dim(input, 0, like.shape[dim], axis=wrap_axis(dim, input.ndim))
     return input
 
 
@@ -57,7 +57,7 @@ def _index_select(input: Array, dim: int, index: Array) -> Array:
 
 
 def _index_add(input: Array, dim: int, index: Array, source: Array, alpha: float = 1) -> Array:
-    place = (*[slice(None)] * axis_of(dim, input.ndim), index)
+    place = (*[slice(None)] * wrap_axis(dim, input.ndim), index)
     return input.at[place].add(source if alpha == 1 else source * alpha)
 
 

@@ -10,12 +10,12 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.torch.kernels import libraries, optimizers, sharded
 from opcheck.backends.torch.kernels.composed import COMPOSED
 from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
-from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
+from opcheck.backends.torch.kernels.recurrent import LAYERS, run_recurrent
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.kernels.sparse import SPARSE
-from opcheck.backends.torch.kernels.unrolled import unrolled
+from opcheck.backends.torch.kernels.unrolled import unroll_recurrent
 
-AS_THEY_ARE = """
+NATIVE_OPS = """
     abs neg sign reciprocal square sqrt rsqrt exp expm1 log log2 log10 log1p sin cos tan asin acos
     atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg erf erfinv lgamma floor ceil trunc round
     logical_not clamp clone zeros_like ones_like
@@ -32,18 +32,18 @@ AS_THEY_ARE = """
 """.split()  # noqa: SIM905
 
 
-def native(name: str) -> Kernel:
+def get_native(name: str) -> Kernel:
     return getattr(F, name, None) or getattr(torch, name)
 
 
 # One function for each op, which leaves the choice of a kernel to PyTorch.
 KERNELS: dict[str, Kernel] = {
-    **{name: native(name) for name in AS_THEY_ARE},
+    **{name: get_native(name) for name in NATIVE_OPS},
     **ELEMENTWISE,
     **MOVES,
     **COMPOSED,
     **SPARSE,
-    **{name: partial(recurrent, name) for name in LAYERS},
+    **{name: partial(run_recurrent, name) for name in LAYERS},
     **{name: kernels["single"] for name, kernels in optimizers.VARIANTS.items()},
     "sync_batch_norm": sharded.sync_batch_norm,
     "aggregate": sharded.aggregate,
@@ -55,7 +55,7 @@ ON_CUDA: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.list_gpu_kernels
 # For Dynamo, which traces neither PyTorch's recurrent layers nor a choice of library.
 TRACEABLE: Table = {
     **KERNELS,
-    **{name: partial(unrolled, name) for name in LAYERS},
+    **{name: partial(unroll_recurrent, name) for name in LAYERS},
     **{
         name: {kind: kernels[kind] for kind in ("foreach", "single")}
         for name, kernels in optimizers.VARIANTS.items()

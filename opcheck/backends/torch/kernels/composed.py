@@ -31,7 +31,7 @@ def _dropout(
     return input * F.dropout(input.new_ones(shape), p, training)
 
 
-def _wide(tensor: Tensor) -> Tensor:
+def _widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -42,9 +42,9 @@ def _quantize(
         low, high = input.amin(), input.amax()
     if dtype == "int8":
         high = torch.maximum(low.abs(), high.abs())
-        low, shifted, levels, span = -high, _wide(input), 127, _wide(high)
+        low, shifted, levels, span = -high, _widen(input), 127, _widen(high)
     elif dtype == "uint8":
-        shifted, levels, span = _wide(input) - _wide(low), 255, _wide(high) - _wide(low)
+        shifted, levels, span = _widen(input) - _widen(low), 255, _widen(high) - _widen(low)
     else:
         raise ValueError(f"dtype must be int8 or uint8, not {dtype!r}")
     steps = (shifted * torch.where(span > 0, span.new_full((), levels) / span, 0)).clamp(
@@ -57,9 +57,9 @@ def _quantize(
 
 def _dequantize(input: Tensor, low: Tensor, high: Tensor) -> Tensor:
     if input.dtype is torch.int8:
-        y = input * (torch.maximum(_wide(low).abs(), _wide(high).abs()) / 127)
+        y = input * (torch.maximum(_widen(low).abs(), _widen(high).abs()) / 127)
     else:
-        y = input * ((_wide(high) - _wide(low)) / 255) + _wide(low)
+        y = input * ((_widen(high) - _widen(low)) / 255) + _widen(low)
     return y.to(low.dtype)
 
 

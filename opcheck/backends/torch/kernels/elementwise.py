@@ -13,7 +13,7 @@ TENSORS_ONLY = ("maximum", "minimum", "hypot", "logical_and", "logical_or", "log
 SCALAR_ON_RIGHT = ("remainder", "eq", "ne", "lt", "le", "gt", "ge")
 
 
-def _with_scalars(kernel: Kernel, takes_right: bool, input: Any, other: Any) -> Tensor:
+def _call_with_scalars(kernel: Kernel, takes_right: bool, input: Any, other: Any) -> Tensor:
     if not isinstance(input, Tensor):
         input = other.new_full((), input)
     elif not (isinstance(other, Tensor) or takes_right):
@@ -21,7 +21,7 @@ def _with_scalars(kernel: Kernel, takes_right: bool, input: Any, other: Any) -> 
     return kernel(input, other)
 
 
-def _widely(kernel: Kernel, input: Tensor, *options: Any) -> Tensor:
+def _call_widened(kernel: Kernel, input: Tensor, *options: Any) -> Tensor:
     """A composition in float32 at least, so that it rounds once as a fused kernel would."""
     return kernel(input.to(torch.promote_types(input.dtype, torch.float32)), *options).to(
         input.dtype
@@ -51,11 +51,11 @@ def _smooth_l1(input: Tensor, beta: float = 1.0) -> Tensor:
 
 
 ELEMENTWISE: dict[str, Kernel] = {
-    **{name: partial(_with_scalars, getattr(torch, name), False) for name in TENSORS_ONLY},
-    **{name: partial(_with_scalars, getattr(torch, name), True) for name in SCALAR_ON_RIGHT},
-    "cbrt": partial(_widely, _cbrt),
-    "rcbrt": partial(_widely, lambda x: _cbrt(x).reciprocal()),
-    "gamma": partial(_widely, _gamma),
+    **{name: partial(_call_with_scalars, getattr(torch, name), False) for name in TENSORS_ONLY},
+    **{name: partial(_call_with_scalars, getattr(torch, name), True) for name in SCALAR_ON_RIGHT},
+    "cbrt": partial(_call_widened, _cbrt),
+    "rcbrt": partial(_call_widened, lambda x: _cbrt(x).reciprocal()),
+    "gamma": partial(_call_widened, _gamma),
     "round_half_away": _round_half_away,
     "smooth_l1": _smooth_l1,
     "cast": lambda input, dtype: input.to(getattr(torch, dtype)),

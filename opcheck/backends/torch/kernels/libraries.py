@@ -16,7 +16,7 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch.devices import is_rocm
-from opcheck.backends.torch.kernels.recurrent import LAYERS, recurrent
+from opcheck.backends.torch.kernels.recurrent import LAYERS, run_recurrent
 from opcheck.backends.torch.variants import Variant, override_attribute
 
 _CONVOLUTIONS = [f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3)]
@@ -85,7 +85,7 @@ def _recurrent(kind: str, input: Tensor, weights: list[Tensor], **options: Any) 
         _require(
             torch.backends.mkldnn.is_available() and not options.keys() & {"lengths", "proj_size"}
         )
-    return recurrent(kind, input, weights, **options)
+    return run_recurrent(kind, input, weights, **options)
 
 
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Tensor:
@@ -111,12 +111,12 @@ def _attention(*args: Any, **kwargs: Any) -> Tensor:
             raise
 
 
-def _attentions(*names: str) -> dict[str, Kernel]:
+def _list_attention_kernels(*names: str) -> dict[str, Kernel]:
     return {name: Variant(_attention, partial(sdpa_kernel, _ATTENTION[name])) for name in names}
 
 
 @contextmanager
-def _without_libraries() -> Iterator[None]:
+def _disable_libraries() -> Iterator[None]:
     with (
         override_attribute(torch.backends.cudnn, "enabled", False),
         override_attribute(torch.backends.mkldnn, "enabled", False),
@@ -125,17 +125,17 @@ def _without_libraries() -> Iterator[None]:
         yield
 
 
-def _pairs(library: str, kernels: dict[str, Kernel]) -> dict[str, dict[str, Kernel]]:
+def _pair_with_native(library: str, kernels: dict[str, Kernel]) -> dict[str, dict[str, Kernel]]:
     def native(name: str) -> Variant:
-        function = partial(recurrent, name) if name in LAYERS else getattr(F, name)
-        return Variant(function, _without_libraries, _SAMPLE_BY_SAMPLE if "conv" in name else None)
+        function = partial(run_recurrent, name) if name in LAYERS else getattr(F, name)
+        return Variant(function, _disable_libraries, _SAMPLE_BY_SAMPLE if "conv" in name else None)
 
     return {name: {library: Variant(k), "native": native(name)} for name, k in kernels.items()}
 
 
 _SHARED: dict[str, Kernel] = {name: partial(_convolution, name) for name in _CONVOLUTIONS}
-ON_CPU = _pairs("onednn", _SHARED | {"lstm": partial(_recurrent, "lstm")}) | {
-    "scaled_dot_product_attention": _attentions("flash", "math")
+ON_CPU = _pair_with_native("onednn", _SHARED | {"lstm": partial(_recurrent, "lstm")}) | {
+    "scaled_dot_product_attention": _list_attention_kernels("flash", "math")
 }
 
 
@@ -144,5 +144,5 @@ def list_gpu_kernels() -> dict[str, dict[str, Kernel]]:
     kernels = _SHARED | {name: partial(_recurrent, name) for name in LAYERS}
     kernels |= {"batch_norm": _batch_norm, "ctc_loss": _ctc_loss}
     attentions = [name for name in _ATTENTION if not (is_rocm() and name == "cudnn")]
-    pairs = _pairs("miopen" if is_rocm() else "cudnn", kernels)
-    return pairs | {"scaled_dot_product_attention": _attentions(*attentions)}
+    pairs = _pair_with_native("miopen" if is_rocm() else "cudnn", kernels)
+    return pairs | {"scaled_dot_product_attention": _list_attention_kernels(*attentions)}

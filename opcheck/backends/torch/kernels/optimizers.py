@@ -19,7 +19,7 @@ Step = Callable[..., None]
 _REFUSED = re.compile("same dtype, device, and layout|check_fast_path_restrictions")
 
 
-def _over_steps(
+def _apply_steps(
     one: Step,
     first: int,
     params: Tensors,
@@ -49,7 +49,7 @@ def _over_steps(
         param.copy_(master)
 
 
-def _with_kernel(kernel: str, function: Kernel, *args: Any, **kwargs: Any) -> None:
+def _call_with_kernel(kernel: str, function: Kernel, *args: Any, **kwargs: Any) -> None:
     try:
         function(*args, **kwargs, foreach=kernel == "foreach", fused=kernel == "fused")
     except RuntimeError as error:
@@ -77,11 +77,13 @@ def _sgd(
         own = own if takes_sparse else [g.to_dense() for g in own]
         # PyTorch makes the buffers in the first step.
         made: list[Any] = list(buffers) if done else [None] * len(buffers)
-        _with_kernel(kernel, sgd, weights, own, made, has_sparse_grad=own[0].is_sparse, **options)
+        _call_with_kernel(
+            kernel, sgd, weights, own, made, has_sparse_grad=own[0].is_sparse, **options
+        )
         for buffer, new in zip(() if done else buffers, made, strict=False):
             buffer.copy_(new.to_dense())
 
-    _over_steps(one, step, params, grads, masters, lazy, momentum_buffers or [])
+    _apply_steps(one, step, params, grads, masters, lazy, momentum_buffers or [])
 
 
 def _adam(
@@ -107,10 +109,12 @@ def _adam(
     def one(done: int, weights: Tensors, own: Tensors, *state: Tensors) -> None:
         device = weights[0].device if kernel == "fused" or options["capturable"] else "cpu"
         counts = [torch.full((), float(done), device=device) for _ in weights]
-        _with_kernel(kernel, adam, weights, [g.to_dense() for g in own], *state, counts, **options)
+        _call_with_kernel(
+            kernel, adam, weights, [g.to_dense() for g in own], *state, counts, **options
+        )
 
     state = (exp_avgs, exp_avg_sqs, max_exp_avg_sqs or [])
-    _over_steps(one, step, params, grads, masters, lazy, *state)
+    _apply_steps(one, step, params, grads, masters, lazy, *state)
 
 
 def _clip_grad_norm(kernel: str, grads: Tensors, max_norm: float, **options: Any) -> Tensor:

@@ -11,7 +11,7 @@ from torch.nn.utils.rnn import pack_padded_sequence, pad_packed_sequence
 LAYERS = ("rnn_tanh", "rnn_relu", "lstm", "gru")
 
 
-def recurrent(
+def run_recurrent(
     kind: str,
     input: Tensor,
     weights: list[Tensor],
@@ -36,10 +36,10 @@ def recurrent(
     if input.is_cuda:  # cuDNN's wrapper refuses weights and states with other strides
         weights = [weight.contiguous() for weight in weights]
         h0, c0 = (state if state is None else state.contiguous() for state in (h0, c0))
-    layer = _layer(
+    layer = _build_module(
         kind, weights, biases, num_layers, bidirectional, batch_first, dropout, proj_size
     )
-    parameters = _named(layer, weights, biases)
+    parameters = _name_parameters(layer, weights, biases)
     states: Any = h0 if c0 is None else (h0, c0)
     if clip:
         return _clipped_lstm(layer, parameters, input, states, lengths, clip, clip_nan)
@@ -53,7 +53,7 @@ def recurrent(
     return (output, *final) if kind == "lstm" else (output, final)
 
 
-def _layer(
+def _build_module(
     kind: str,
     weights: list[Tensor],
     biases: list[Tensor] | None,
@@ -85,7 +85,7 @@ def _layer(
     )
 
 
-def _named(
+def _name_parameters(
     layer: nn.RNNBase, weights: list[Tensor], biases: list[Tensor] | None
 ) -> dict[str, Tensor]:
     sources = {"weight": iter(weights), "bias": iter(biases or ())}

@@ -41,7 +41,11 @@ def sync_batch_norm(
         for t, usual in zip(given, (0, 1, 1, 0), strict=True)
     )
     # Dynamo cannot trace those CUDA kernels.
-    normalise = _OnCuda.apply if first.is_cuda and not torch.compiler.is_compiling() else _composed
+    normalise = (
+        _CudaSyncBatchNorm.apply
+        if first.is_cuda and not torch.compiler.is_compiling()
+        else _compose_batch_norm
+    )
     outputs = normalise(mean, variance, gain, shift, momentum, eps, *inputs)
     for state, value in ((running_mean, mean), (running_var, variance)):
         if state is not None:
@@ -49,7 +53,7 @@ def sync_batch_norm(
     return list(outputs)
 
 
-def _composed(
+def _compose_batch_norm(
     running_mean: Tensor,
     running_var: Tensor,
     weight: Tensor,
@@ -71,18 +75,18 @@ def _composed(
     return [y.to(inputs[0].dtype) for y in outputs]
 
 
-def _dense(x: Tensor) -> Tensor:
+def _make_dense(x: Tensor) -> Tensor:
     formats = (torch.channels_last, torch.channels_last_3d)
     return x if any(x.is_contiguous(memory_format=f) for f in formats) else x.contiguous()
 
 
-class _OnCuda(torch.autograd.Function):
+class _CudaSyncBatchNorm(torch.autograd.Function):
     """The kernels of nn.SyncBatchNorm, with copies between devices in place of its collectives."""
 
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> tuple[Tensor, ...]:
         running_mean, running_var, weight, bias, momentum, eps, *shards = arguments
-        shards = [_dense(x) for x in shards]
+        shards = [_make_dense(x) for x in shards]
         filled = [x for x in shards if x.numel()]
         local = zip(*(torch.batch_norm_stats(x, eps) for x in filled), strict=True)
         means, scales = (torch.stack([t.to(weight.device) for t in each]) for each in local)
@@ -93,7 +97,7 @@ class _OnCuda(torch.autograd.Function):
         )
         ctx.save_for_backward(mean, scale, weight, counts, *shards)
         return tuple(
-            _aten.batch_norm_elemt(x, *_beside(x, weight, bias, mean, scale), eps)
+            _aten.batch_norm_elemt(x, *_move_beside(x, weight, bias, mean, scale), eps)
             if x.numel()
             else torch.empty_like(x)
             for x in shards
@@ -103,24 +107,24 @@ class _OnCuda(torch.autograd.Function):
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
         mean, scale, weight, counts, *shards = ctx.saved_tensors
-        pairs = [(_dense(g), x) for g, x in zip(upstream, shards, strict=True)]
+        pairs = [(_make_dense(g), x) for g, x in zip(upstream, shards, strict=True)]
         local = [
             _aten.batch_norm_backward_reduce(
-                g, x, *_beside(x, mean, scale, weight), True, True, True
+                g, x, *_move_beside(x, mean, scale, weight), True, True, True
             )
             for g, x in pairs
             if x.numel()
         ]
         sum_g, sum_g_centred, to_weight, to_bias = (
-            torch.stack(_beside(weight, *each)).sum(0) for each in zip(*local, strict=True)
+            torch.stack(_move_beside(weight, *each)).sum(0) for each in zip(*local, strict=True)
         )
         shared = (mean, scale, weight, sum_g, sum_g_centred, counts)
         to_shards = (
-            _aten.batch_norm_backward_elemt(g, x, *_beside(x, *shared)) if x.numel() else g
+            _aten.batch_norm_backward_elemt(g, x, *_move_beside(x, *shared)) if x.numel() else g
             for g, x in pairs
         )
         return None, None, to_weight, to_bias, None, None, *to_shards
 
 
-def _beside(x: Tensor, *tensors: Tensor) -> Any:
+def _move_beside(x: Tensor, *tensors: Tensor) -> Any:
     return [tensor.to(x.device) for tensor in tensors]

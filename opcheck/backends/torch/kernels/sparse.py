@@ -8,7 +8,7 @@ from torch import Tensor
 from opcheck.backends.base import Kernel
 
 
-def with_rows(index: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
+def _build_row_sparse(index: Tensor, values: Tensor, shape: torch.Size) -> Tensor:
     return torch.sparse_coo_tensor(index[None], values, shape, check_invariants=False)
 
 
@@ -17,7 +17,7 @@ def _add(input: Tensor, other: Tensor) -> Tensor:
     return other + input if other.layout is torch.strided else input + other
 
 
-class _Product(torch.autograd.Function):
+class _CsrProduct(torch.autograd.Function):
     """PyTorch's forward kernel, where it has no gradient for the CSR operand."""
 
     @staticmethod
@@ -38,7 +38,7 @@ def _dot(input: Tensor, other: Tensor, transpose: bool = False) -> Tensor:
     other = other.to_dense()
     if input.layout is torch.sparse_csr:
         if transpose or input.element_size() == 2:
-            return _Product.apply(input, other, transpose)  # type: ignore[no-untyped-call]
+            return _CsrProduct.apply(input, other, transpose)  # type: ignore[no-untyped-call]
         return torch.sparse.mm(input, other)
     rows, values = input.indices()[0], input.values()
     if transpose:
@@ -54,7 +54,7 @@ def _linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor
 def retain(input: Tensor, rows: Tensor) -> Tensor:
     stored = input.indices()[0]
     wanted = torch.isin(stored, rows)
-    return with_rows(stored[wanted], input.values()[wanted], input.shape)
+    return _build_row_sparse(stored[wanted], input.values()[wanted], input.shape)
 
 
 SPARSE: dict[str, Kernel] = {

@@ -5,11 +5,11 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # The compiler's time grows with the steps of all layers and directions.
-MOST_STEPS = 40
+MAX_COMPILED_STEPS = 40
 _GATES = {"rnn_tanh": 1, "rnn_relu": 1, "gru": 3, "lstm": 4}
 
 
-def unrolled(
+def unroll_recurrent(
     kind: str,
     input: Tensor,
     weights: list[Tensor],
@@ -31,10 +31,12 @@ def unrolled(
     count, hidden = num_layers * directions, len(weights[0]) // _GATES[kind]
     if lengths and (len(lengths) != batch or max(lengths) > steps):
         raise ValueError("the lengths do not fit the input")
-    h0 = _state(h0, x, (count, batch, proj_size or hidden))
-    c0 = _state(c0, x, (count, batch, hidden))
-    if steps * count > MOST_STEPS:
-        raise NotImplementedError(f"unrolling over {MOST_STEPS} steps takes too long to compile")
+    h0 = _build_initial_state(h0, x, (count, batch, proj_size or hidden))
+    c0 = _build_initial_state(c0, x, (count, batch, hidden))
+    if steps * count > MAX_COMPILED_STEPS:
+        raise NotImplementedError(
+            f"unrolling over {MAX_COMPILED_STEPS} steps takes too long to compile"
+        )
     limits = torch.tensor(lengths or [steps] * batch, device=x.device)
     live = (torch.arange(steps, device=x.device)[:, None] < limits)[..., None]
     x = torch.where(live, x, 0) if lengths else x
@@ -47,7 +49,7 @@ def unrolled(
             shifts = biases[2 * index : 2 * index + 2] if biases else [None, None]
             inputs, outputs = F.linear(x, own[0], shifts[0]), {}
             for t in range(steps) if index == first else reversed(range(steps)):
-                y, cell = _step(
+                y, cell = _run_cell(
                     kind, inputs[t], F.linear(h, own[1], shifts[1]), h, c, clip, clip_nan
                 )
                 y = F.linear(y, own[2]) if proj_size else y
@@ -62,13 +64,13 @@ def unrolled(
     return (x.transpose(0, 1) if batch_first else x, *[torch.stack(final) for final in finals])
 
 
-def _state(given: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor:
+def _build_initial_state(given: Tensor | None, x: Tensor, shape: tuple[int, ...]) -> Tensor:
     if given is not None and given.shape != shape:
         raise ValueError("an initial state does not fit the input and the weights")
     return x.new_zeros(shape) if given is None else given
 
 
-def _step(
+def _run_cell(
     kind: str,
     of_input: Tensor,
     of_state: Tensor,
