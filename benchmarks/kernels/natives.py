@@ -9,14 +9,16 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from benchmarks.kernels.parts import Kernel
-from opcheck.backends.torch.kernels import AS_THEY_ARE, ON_CPU, native
+from opcheck.backends.torch.kernels import NATIVE_OPS, ON_CPU, get_native
 from opcheck.backends.torch.kernels.elementwise import SCALAR_ON_RIGHT, TENSORS_ONLY
 from opcheck.checks import CHECKS
 from opcheck.core.known.file import load_issues
 from opcheck.runner.catalogue import load_catalogue
 
 # The ops that PyTorch has as functions.
-TORCH_FUNCTIONS = {name: native(name) for name in (*AS_THEY_ARE, *TENSORS_ONLY, *SCALAR_ON_RIGHT)}
+TORCH_FUNCTIONS = {
+    name: get_native(name) for name in (*NATIVE_OPS, *TENSORS_ONLY, *SCALAR_ON_RIGHT)
+}
 
 
 def _rms_norm(input: Tensor, shape: Any, weight: Any = None, eps: float | None = None) -> Tensor:

@@ -111,10 +111,10 @@ def _make_row(name: str, found: str | None, state: str = "installed") -> Row:
 
 def _probe_nvrtc() -> Row:
     try:
-        compiler.compiled(compiler.Source("indexing.cu", "count_up"), "sm_90")
+        compiler.compile_source(compiler.Source("indexing.cu", "count_up"), "sm_90")
     except (ImportError, RuntimeError) as error:
         return "NVRTC", MISSING, str(error).splitlines()[0]
-    return "NVRTC", READY, f"{compiler.nvrtc_version()}, and it compiles a kernel"
+    return "NVRTC", READY, f"{compiler.get_nvrtc_version()}, and it compiles a kernel"
 
 
 def _probe_sanitizer() -> Row:
@@ -125,7 +125,7 @@ def _probe_sanitizer() -> Row:
 
 
 def _probe_kernel_cache() -> Row:
-    folder = compiler.cache_folder().absolute()
+    folder = compiler.get_cache_folder().absolute()
     existing = next(path for path in (folder, *folder.parents) if os.path.exists(path))
     if existing.is_dir() and os.access(existing, os.W_OK | os.X_OK):
         return "kernel cache", READY, str(folder)

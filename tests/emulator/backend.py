@@ -57,7 +57,7 @@ def loaded(data, mode=ctypes.RTLD_LOCAL):
 @cache
 def runtime():
     ctypes.CDLL("libm.so.6", ctypes.RTLD_GLOBAL)
-    binary = compiler.binary_of(compiler.Source("runtime.cpp", "runtime"), "")
+    binary = compiler.load_binary(compiler.Source("runtime.cpp", "runtime"), "")
     return loaded(binary.cubin, ctypes.RTLD_GLOBAL)
 
 
@@ -144,7 +144,7 @@ device.cupy = SimpleNamespace(
         ),
     ),
 )
-compiler.compiled, compiler.nvrtc_version = compiled, files_digest
+compiler.compile_source, compiler.get_nvrtc_version = compiled, files_digest
 driver.hold_up, adapter.LOAD_SIZE = nothing, 8
 device.read_card_uuid = lambda: os.urandom(16).hex()
 

@@ -71,9 +71,9 @@ def test_every_kernel_is_clean_under_the_sanitizer(command, tmp_path, tool):
 def test_a_bad_index_costs_its_own_case(command, tmp_path):
     (tmp_path / "wild.py").write_text(
         "from opcheck.backends.cupy.backend import Cupy, KERNELS\n"
-        "from opcheck.backends.cupy.indexing import arange, taken\n"
+        "from opcheck.backends.cupy.indexing import arange, take_slices\n"
         "def neg(x):\n"
-        "    x.shape == (5, 33) and taken(x, arange(6))\n"
+        "    x.shape == (5, 33) and take_slices(x, arange(6))\n"
         "    return KERNELS['neg'](x)\n"
         "class Wild(Cupy):\n    name, ops = 'wild', {'neg': neg}\n"
     )

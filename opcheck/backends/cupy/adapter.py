@@ -13,11 +13,11 @@ from opcheck.backends.base import Backend
 from opcheck.backends.binding import Function
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.cupy import device, generator
-from opcheck.backends.cupy.arrays import converted, copy, fill, joined, reshaped
+from opcheck.backends.cupy.arrays import concat, convert, copy, fill, view_or_copy
 from opcheck.backends.cupy.autograd import backpropagate, make_leaf
-from opcheck.backends.cupy.formulas import computed, reduced
+from opcheck.backends.cupy.formulas import evaluate, reduce_terms
 from opcheck.backends.cupy.ops.products import matmul
-from opcheck.backends.cupy.sparse import SparseTensor, densely
+from opcheck.backends.cupy.sparse import SparseTensor, densify
 from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.streams import CupyStreams
 from opcheck.backends.cupy.tensor import Tensor, empty
@@ -52,7 +52,7 @@ class _Tape(Tape):
         before, seeds = device.launches, []
         for index, g in upstream.items():
             y = self._outputs[index]
-            seeds.append((y, g) if isinstance(y, Tensor) else (y.values, y.picked_from(g)))
+            seeds.append((y, g) if isinstance(y, Tensor) else (y.values, y.gather_stored(g)))
         onto = [
             (x, total) if isinstance(x := self.inputs[name], Tensor) else (x.values, total.values)
             for name, total in totals.items()
@@ -60,7 +60,7 @@ class _Tape(Tape):
         leaves = [x if isinstance(x, Tensor) else x.values for x in self.inputs.values()]
         found = zip(self.inputs.items(), backpropagate(seeds, leaves, onto), strict=True)
         totals = {
-            name: g if isinstance(x, Tensor) else x.holding(densely(g))
+            name: g if isinstance(x, Tensor) else x.with_values(densify(g))
             for (name, x), g in found
             if g
         }
@@ -148,7 +148,9 @@ class CupyAdapter(Adapter):
         if not (upload.buffer.entries and upload.buffer.is_state):
             return staging.download(upload.memory)
         values, rows = map(as_device_tensor, (upload.tensor.values, upload.tensor.rows))
-        return staging.download(SparseTensor(upload.tensor.shape, values, rows).dense()).reshape(-1)
+        return staging.download(SparseTensor(upload.tensor.shape, values, rows).to_dense()).reshape(
+            -1
+        )
 
     def poison_allocations(
         self, arena: Arena, resizable: bool = False
@@ -164,10 +166,10 @@ class CupyAdapter(Adapter):
         return device.use_allocator(allocate)
 
     def count_unequal(self, bands: Sequence[Tensor], poison: int) -> Array:
-        return (staging.read(joined(bands)).reshape(len(bands), -1) != poison).sum(1)
+        return (staging.read(concat(bands)).reshape(len(bands), -1) != poison).sum(1)
 
     def upload_tiled(self, buffer: Buffer, layout: RepeatLayout) -> Upload:
-        small = reshaped(self.upload(buffer).tensor, layout.single)
+        small = view_or_copy(self.upload(buffer).tensor, layout.single)
         memory = empty((layout.size,), small.dtype)
         if layout.has_gaps:
             fill(memory, 0)
@@ -180,12 +182,14 @@ class CupyAdapter(Adapter):
         # The minimum is the mirror image of the mirrored values' maximum. Integers are not
         # mirrored by -x, since CUDA 13.0 drops a negation from their maximum of three.
         mirror = "-x" if large.dtype in FLOAT_DTYPES else "~x"
-        chunks = _split_chunks(reshaped(densely(large), split), axes[0])
+        chunks = _split_chunks(view_or_copy(densify(large), split), axes[0])
         peaks = zip(
-            *(reduced([mirror, "x"], axes, "Max", x=chunk) for chunk in chunks), strict=True
+            *(reduce_terms([mirror, "x"], axes, "Max", x=chunk) for chunk in chunks), strict=True
         )
-        low, high = (reduced(["x"], axes, "Max", x=joined(parts, axes[0]))[0] for parts in peaks)
-        least, greatest = computed(mirror, large.dtype, x=low), converted(high, large.dtype)
+        low, high = (
+            reduce_terms(["x"], axes, "Max", x=concat(parts, axes[0]))[0] for parts in peaks
+        )
+        least, greatest = evaluate(mirror, large.dtype, x=low), convert(high, large.dtype)
         return staging.download(least), staging.download(greatest)
 
 

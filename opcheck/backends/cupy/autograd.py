@@ -5,9 +5,9 @@ from heapq import heappop, heappush
 from itertools import count
 from typing import Any
 
-from opcheck.backends.cupy.arrays import converted, joined, reshaped
-from opcheck.backends.cupy.formulas import computed, summed
-from opcheck.backends.cupy.sparse import SparseTensor, densely
+from opcheck.backends.cupy.arrays import concat, convert, view_or_copy
+from opcheck.backends.cupy.formulas import evaluate, reduce_sum
+from opcheck.backends.cupy.sparse import SparseTensor, densify
 from opcheck.backends.cupy.tensor import Tensor
 from opcheck.core.dtypes import Shape
 
@@ -82,9 +82,9 @@ def backpropagate(
     def taken(origin: tuple[_Node, int]) -> Tensor | None:
         node, position = origin
         if node not in arrived or (gradient := arrived[node][position]) is None:
-            return densely(earlier.pop(origin)) if origin in earlier else None
+            return densify(earlier.pop(origin)) if origin in earlier else None
         arrived[node][position] = None
-        return densely(gradient)
+        return densify(gradient)
 
     for output, upstream in seeds:
         if requires_grad(output):
@@ -94,7 +94,7 @@ def backpropagate(
         if node.pull is None:
             continue
         totals = {"onto": [x and taken(x[0]) for x in node.inputs]} if node.accumulates else {}
-        found = node.pull(*(g and densely(g) for g in arrived.pop(node)), **totals)
+        found = node.pull(*(g and densify(g) for g in arrived.pop(node)), **totals)
         for input, gradient in zip(node.inputs, found, strict=True):
             if input and gradient:
                 send(input[0], _fitted(gradient, *input[1:]))
@@ -107,8 +107,8 @@ def add_gradients(a: Gradient | None, b: Gradient) -> Gradient:
     if a is None:
         return b
     if isinstance(a, SparseTensor) and isinstance(b, SparseTensor):
-        return SparseTensor(a.shape, joined([a.values, b.values]), joined([a.rows, b.rows]))
-    return computed("a + b", a.dtype, a=densely(a), b=densely(b))
+        return SparseTensor(a.shape, concat([a.values, b.values]), concat([a.rows, b.rows]))
+    return evaluate("a + b", a.dtype, a=densify(a), b=densify(b))
 
 
 def _fitted(gradient: Gradient, shape: Shape, dtype: str) -> Gradient:
@@ -117,5 +117,5 @@ def _fitted(gradient: Gradient, shape: Shape, dtype: str) -> Gradient:
     if gradient.size != 1 and gradient.shape != shape:
         padded = (1,) * (gradient.ndim - len(shape)) + shape
         axes = [axis for axis, n in enumerate(padded) if n != gradient.shape[axis]]
-        gradient = summed("g", axes, g=gradient) if axes else gradient
-    return converted(reshaped(gradient, shape), dtype)
+        gradient = reduce_sum("g", axes, g=gradient) if axes else gradient
+    return convert(view_or_copy(gradient, shape), dtype)

@@ -38,7 +38,7 @@ class Cupy(Backend, Overlapping):
         if device.cupy is None:
             return device.explain_absence()
         try:
-            compiler.nvrtc_version()
+            compiler.get_nvrtc_version()
         except (ImportError, RuntimeError):
             return explain_cupy(has_nvrtc=False)
         try:
@@ -47,7 +47,7 @@ class Cupy(Backend, Overlapping):
                 return f"its kernels need compute capability 8.0, and the GPU has {capability / 10}"
             staging.read(fill(empty((), "int32"), 1))
         except compiler.CompileError as error:
-            return f"NVRTC {compiler.nvrtc_version()} fails: {error}"
+            return f"NVRTC {compiler.get_nvrtc_version()} fails: {error}"
         except Exception as error:
             return device.explain_unusable(error)
         return None
@@ -58,7 +58,7 @@ class Cupy(Backend, Overlapping):
     def environment(self) -> dict[str, str]:
         return {
             "cupy": device.cupy.__version__,
-            "nvrtc": compiler.nvrtc_version(),
+            "nvrtc": compiler.get_nvrtc_version(),
             "device": device.get_properties()["name"].decode(),
         }
 

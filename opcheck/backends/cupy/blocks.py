@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from opcheck.backends.blocks import BlockRunner, Body, Capture
 from opcheck.backends.cupy import device, generator
-from opcheck.backends.cupy.arrays import copy, fill, in_order
+from opcheck.backends.cupy.arrays import copy, fill, make_dense
 from opcheck.backends.cupy.autograd import (
     backpropagate,
     make_leaf,
@@ -15,7 +15,7 @@ from opcheck.backends.cupy.autograd import (
 )
 from opcheck.backends.cupy.fusion.kernels import run_fused
 from opcheck.backends.cupy.ops.shape import permute
-from opcheck.backends.cupy.sparse import densely
+from opcheck.backends.cupy.sparse import densify
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.blocks.layouts import Order
 from opcheck.core.graph import Graph
@@ -29,7 +29,7 @@ class CupyBlocks(BlockRunner):
         return x.alias()
 
     def dense(self, x: Tensor) -> Tensor:
-        return x if x.is_dense() else record_vjps(in_order(x), (x, lambda g: g))
+        return x if x.is_dense() else record_vjps(make_dense(x), (x, lambda g: g))
 
     def form(self, x: Tensor, with_address: bool) -> object:
         return x.strides, requires_grad(x), with_address and x.address
@@ -38,7 +38,7 @@ class CupyBlocks(BlockRunner):
         return run_fused(body, inputs)
 
     def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
-        with device.pause_launch_count(), generator.forked():
+        with device.pause_launch_count(), generator.fork_state():
             return CupyCapture(graph, body, inputs)
 
 
@@ -57,7 +57,7 @@ class CupyCapture(Capture):
         def pulled(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
             seeds = [(outputs[index], g) for index, g in self._upstream.items()]
             found = zip(learning, backpropagate(seeds, list(learning.values())), strict=True)
-            return {index: densely(gradient) for index, gradient in found if gradient}
+            return {index: densify(gradient) for index, gradient in found if gradient}
 
         # A first run loads the kernels, which a capture should not have to.
         outputs = body(self._inputs)

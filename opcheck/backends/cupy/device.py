@@ -234,7 +234,7 @@ _PACKERS: dict[type, Callable[[Any], bytes]] = {
 
 @cache
 def _loaded(source: Source, needs_much_shared: bool) -> Any:
-    binary, module = compiler.binary_of(source, get_architecture()), cupy.cuda.Module()
+    binary, module = compiler.load_binary(source, get_architecture()), cupy.cuda.Module()
     module.load(binary.cubin)
     function = module.get_function(binary.symbol)
     if needs_much_shared:
