@@ -1,4 +1,4 @@
-"""From a backend's toggles to the settings under which it is checked."""
+"""Chooses the settings, each a value for some toggles, under which a backend is checked."""
 
 from collections.abc import Mapping
 from urllib.parse import unquote
@@ -9,13 +9,13 @@ from opcheck.core.toggles import NOTHING, SHIPPED_TOGGLES, Toggle
 
 
 def list_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
-    """Each value alone, which tells what it does, and then rows in which all pairs of values meet.
+    """List each value alone, to show its effect, and then rows in which all pairs of values meet.
 
     To save processes, `quick` has no pairs, and runs shipped toggles together where it can.
     """
     factors = {name: [str(value) for value in toggle.values] for name, toggle in toggles.items()}
     if level == "quick":
-        shared = {name: factors[name] for name in factors if _may_share(toggles[name])}
+        shared = {name: factors[name] for name in factors if _may_share_process(toggles[name])}
         rows = build_cover(shared, lambda row: row, "toggles")
     else:
         shared, rows = {}, build_cover(factors, lambda row: row, "toggles", lambda a, b: True)
@@ -27,16 +27,16 @@ def list_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
 
 
 def select_startup_setting(setting: Setting, toggles: Mapping[str, Toggle]) -> Setting:
-    """The part of a setting that a process must be started with."""
+    """Return the part of a setting that a process must be started with."""
     return tuple((name, value) for name, value in setting if toggles[name].fresh)
 
 
 def split_setting(words: str) -> tuple[str, Setting]:
-    """The last part of an id without its setting, and that setting."""
+    """Split the last part of an id into the case's own words and the `+NAME=VALUE` setting."""
     rest, *toggles = f",{words}".split(",+")
     pairs = (toggle.partition("=") for toggle in toggles)
     return rest[1:], tuple(sorted({name: unquote(value) for name, _, value in pairs}.items()))
 
 
-def _may_share(toggle: Toggle) -> bool:
+def _may_share_process(toggle: Toggle) -> bool:
     return toggle.name in SHIPPED_TOGGLES and toggle.fresh and toggle.may_change != NOTHING

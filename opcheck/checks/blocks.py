@@ -15,14 +15,16 @@ from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 def require_optimisations(
     verdict: Verdict, runs: Sequence[tuple[Call, Outcome]], offered: Collection[str]
 ) -> Verdict:
-    """With the counts of its most optimised run, and failed if a run did not do as it was told."""
+    """Fail the verdict if a run's counts show that it skipped an optimisation of its setting.
+
+    The verdict also gets the counts of the most optimised run. offered: the backend's toggles.
+    """
     findings, counts, most = dict[str, Finding](), None, -1
     for call, outcome in runs:
         assert call.graph is not None
         setting = {name: value for name, value in call.setting.items() if value is not None}
-        due = list_expected_counts(
-            call.graph, Optimisations.from_variables({**os.environ, **setting}, offered)
-        )
+        chosen = Optimisations.from_variables({**os.environ, **setting}, offered)
+        due = list_expected_counts(call.graph, chosen)
         if len(due) > most:
             counts, most = outcome.counts, len(due)
         if not any(run.error and run.error.stage == "forward" for run in outcome.all_runs):
@@ -39,7 +41,7 @@ def require_optimisations(
 
 
 def add_node_search(verdict: Verdict, trial: Trial, check: Callable[[Trial], Verdict]) -> Verdict:
-    """Bisects over the block's first nodes, with the same check, data and setting."""
+    """Make a failure's diagnosis bisect the block for the first node that `check` finds wrong."""
     graph: Graph = trial.case.graph
     reference = trial.evaluation
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 
@@ -48,11 +49,11 @@ def find_variation(runs: list[Outcome], call: Call) -> dict[str, str]:
 
 @register
 class Repeats(Scenario):
-    """Three runs must agree. An op that is declared to vary must do so in deterministic mode."""
+    """Three runs must agree. For an op that is declared to vary, only in deterministic mode."""
 
     name, check = "repeats", "determinism"
     steps = repeat_runs([None] * 3)
-    when = "from run to run"
+    when = "from run to run"  # completes "the bits vary"
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
         grow, bulk = generator.grow, generator.space.bulk
@@ -222,18 +223,22 @@ class Seeded(Scenario):
         outcome, verdict = self.execute(call, trial, backend)
         if verdict:
             return verdict
-        name, runs = call.op.outputs[0], outcome.all_runs
-        masks = [to_float64(name_tensors(run, call).get(name, np.zeros(0))) == 0 for run in runs]
-        varying = find_variation(runs[:2], call)
-        if backend.may_vary and call.graph:  # a block's output does not show its masks
-            varying = {tensor: text for tensor, text in varying.items() if tensor.startswith(name)}
-        elif backend.may_vary and np.array_equal(masks[0], masks[1]):
+        output, shows_masks = call.op.outputs[0], trial.evaluation.op.shows_masks
+        masks = {
+            name: to_float64(name_tensors(run, call).get(output, np.zeros(0))) == 0
+            for name, run in outcome.runs.items()
+        }
+        varying = describe_differences(outcome.runs["seeded"], outcome.runs["seeded again"], call)
+        if backend.may_vary and not shows_masks:
+            varying = {name: text for name, text in varying.items() if name.startswith(output)}
+        elif backend.may_vary and np.array_equal(masks["seeded"], masks["seeded again"]):
             varying = {}
         if varying:
             return make_failure("varies", varying, "the same seed gives other results")
-        if not call.graph and any(map(np.array_equal, masks[1:], masks[2:])):
+        del masks["seeded"]  # each of the others must differ from the one before it
+        if shows_masks and any(np.array_equal(*pair) for pair in pairwise(masks.values())):
             text = "a call with no new seed drops the same values again"
-            return make_failure("randomness", {name: text})
+            return make_failure("randomness", {output: text})
         return PASSED
 
 

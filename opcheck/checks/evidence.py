@@ -1,4 +1,4 @@
-"""Which of a case's tensors could it have shown to be wrong?"""
+"""Records which tensors a parity case could have shown to be wrong. Coverage adds these up."""
 
 from dataclasses import replace
 

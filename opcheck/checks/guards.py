@@ -13,7 +13,7 @@ from opcheck.cases.stacking import stack_triggers
 from opcheck.checks import parity
 from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
 from opcheck.checks.trial import Trial
-from opcheck.checks.verdicts import PASSED, combine_verdicts
+from opcheck.checks.verdicts import PASSED, add_findings, combine_verdicts
 from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import Array, all_finite, any_nonzero, to_float64
@@ -76,13 +76,10 @@ class Guards(Scenario):
             verdict = combine_verdicts(parity.judge_outcome(trial, outcome) for outcome in outcomes)
         if verdict.status is Status.FAIL:
             verdict = replace(verdict, diagnose=partial(_diagnose, call, backend, huge))
-        if not findings and verdict.status is not Status.FAIL and outcomes[0].bands is None:
+        elif outcomes[0].bands is None:
             note = "the backend does not poison the memory that the kernel allocates"
-            return Verdict(status=Status.UNSUPPORTED, note=note)
-        if not findings:
-            return verdict
-        verdict = verdict if verdict.status is Status.FAIL else Verdict(status=Status.FAIL)
-        return replace(verdict, findings=(*findings.values(), *verdict.findings))
+            verdict = Verdict(status=Status.UNSUPPORTED, note=note)
+        return add_findings(verdict, list(findings.values()))
 
 
 def _run_poisoned(
@@ -132,23 +129,20 @@ def _remove_bands(outcome: Outcome, call: Call, banded: dict[str, Buffer]) -> Ou
 
 
 def _find_stray_writes(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:
+    """Find changed inputs, and writes into the guard bands of inputs and allocations."""
     findings = []
     for name, after in (outcome.memory | outcome.state).items():
         buffer = banded[name]
         if buffer.entries:
             before = buffer.view()[buffer.entries.indices]
         else:
-            before, outside, after = (
-                buffer.view(),
-                _describe_writes_outside(buffer, after),
-                buffer.view(after),
-            )
-            findings += [Finding(name, "out-of-bounds", outside)] if outside else []
+            if outside := _describe_writes_outside(buffer, after):
+                findings.append(Finding(name, "out-of-bounds", outside))
+            before, after = buffer.view(), buffer.view(after)
         if not buffer.is_state and (text := describe_difference(before, after)):
             findings.append(Finding(name, "side-effect", f"the kernel changed it: {text}"))
-    if outcome.bands is None or not any_nonzero(outcome.bands.written):
-        return findings
-    for index, side in np.argwhere(outcome.bands.written)[:1]:
+    if outcome.bands is not None and any_nonzero(outcome.bands.written):
+        index, side = np.argwhere(outcome.bands.written)[0]
         count, allocation = outcome.bands.written[index, side], outcome.bands.allocations[index]
         text = f"the kernel wrote {count} bytes {('before', 'after')[side]} its own {allocation}"
         findings.append(Finding("allocation", "out-of-bounds", text))

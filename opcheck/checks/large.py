@@ -14,7 +14,7 @@ from opcheck.core.case import Case
 from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import Op
 
-# So that a launch has whole blocks, and not only its tail, beyond the limit.
+# Extra repeats, so that whole thread blocks lie beyond the limit, and not only a launch's tail.
 _SPARE_REPEATS = 37
 # Big enough that a large case is not made of billions of tiny rows.
 _TILE_ELEMENTS = 2**12

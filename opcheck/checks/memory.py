@@ -122,7 +122,7 @@ class _Alternation(Scenario):
 
 @register
 class AfterData(_Alternation):
-    """A variant names the only argument whose data changes."""
+    """The other call has new data, in all tensors or only in the argument that a variant names."""
 
     name, change = "after_data", "other data in the same tensors"
 
@@ -145,7 +145,7 @@ class AfterData(_Alternation):
 
 @register
 class AfterDtype(_Alternation):
-    """The variant names the other dtype."""
+    """The other call has the dtype that the variant names."""
 
     name, change = "after_dtype", "another dtype in the same memory"
 
@@ -165,6 +165,8 @@ class AfterDtype(_Alternation):
 
 @register
 class AfterStrides(_Alternation):
+    """The other call has the same values in contiguous tensors."""
+
     name, change = "after_strides", "other strides over the same memory"
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
@@ -181,7 +183,7 @@ class AfterStrides(_Alternation):
 
 @register
 class AfterOption(_Alternation):
-    """The variant names the option, which has its usual value in the other call."""
+    """The other call has the usual value of the option that the variant names."""
 
     name, change = "after_option", "the same tensors and another option"
 
@@ -190,7 +192,7 @@ class AfterOption(_Alternation):
             case = generator.make_case(point)
             return case and {name: (o.shape, o.dtype) for name, o in case.operands.items()}
 
-        usual = describe_tensors({})
+        usual = describe_tensors({})  # only values that leave the tensors as they are will do
         by_option = [
             [
                 self.name_variant(name) | {name: v}
@@ -210,7 +212,10 @@ class AfterOption(_Alternation):
 
 @register
 class SideStream(Scenario):
-    """Work on the wrong stream comes too early for late inputs, or too late if that one stalls."""
+    """Runs on a side stream: a plain one, one with late inputs, and one beside a stalled stream.
+
+    Work that is left on the default stream comes too early in the second, or too late in the third.
+    """
 
     name, check = "side_stream", "memory"
     steps = (
@@ -241,4 +246,5 @@ class SideStream(Scenario):
         alone = parity.judge_outcome(trial, default)
         if alone.status is not Status.FAIL:
             return verdict
+        # It is wrong on the default stream too, so streams are not the cause.
         return combine_verdicts([alone, replace(verdict, note=alone.note, diagnose=alone.diagnose)])

@@ -43,7 +43,7 @@ def change_option(trial: Trial, option: str) -> Call:
 def change_dtype(trial: Trial, dtype: str) -> Call:
     """Return the call with its values converted to another dtype, in contiguous tensors."""
     reference, case, call = trial.evaluation, trial.case, trial.evaluation.call
-    if call.graph:  # a block is traced anew in each dtype
+    if reference.op.is_traced_per_dtype:
         traced = reference.op.space.case(case.op, dtype, dict(case.params))
         return Evaluation(reference.op, traced or case, reference.seed).call
     converted = {

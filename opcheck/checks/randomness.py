@@ -9,6 +9,7 @@ from opcheck.cases.generate import CaseGenerator, generate_cases
 from opcheck.cases.space import Point
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
+from opcheck.checks.verdicts import add_findings
 from opcheck.core.call import Executor, Outcome, Sparse
 from opcheck.core.case import Case
 from opcheck.core.dtypes import Array, to_float64
@@ -22,8 +23,7 @@ _SEEDS = {"first": 0, "next": None, "other seed": 1, "first again": 0, "next aga
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    # A block's output does not show its masks.
-    if op.probes is None or op.spec.is_block:
+    if op.probes is None or not op.shows_masks:
         return []
     return generate_cases(_list_points, op.probes, op.spec.name, dtype, level)
 
@@ -59,11 +59,7 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     texts, is_conclusive = _test_masks(kept, undropped, case)
     if not (texts or verdict.findings or is_conclusive):
         return Verdict(status=Status.INCONCLUSIVE, note="the masks are too small to tell")
-    if not texts:
-        return verdict
-    findings = tuple(Finding(output, "randomness", text) for text in texts)
-    failed = verdict.status is Status.FAIL
-    return Verdict(status=Status.FAIL, findings=findings + (verdict.findings if failed else ()))
+    return add_findings(verdict, [Finding(output, "randomness", text) for text in texts])
 
 
 def _test_masks(kept: dict[str, Array], undropped: Array, case: Case) -> tuple[list[str], bool]:

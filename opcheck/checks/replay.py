@@ -64,6 +64,7 @@ def list_cases_on(
 class _Sequence(Scenario):
     """Several steps of a block, each with new inputs, run eagerly and then from CUDA graphs.
 
+    A block's step is one forward and backward pass, and so one run of the scenario.
     shares: the steps share their parameters and state. Otherwise those are new too.
     when: the circumstances, for a failure's message.
     """
@@ -175,7 +176,7 @@ class _InTurn(_Sequence):
 
 
 @register
-class Steps(_InTurn):
+class TenSteps(_InTurn):
     name, length, when = "steps", 10, "with new inputs"
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:

@@ -22,14 +22,13 @@ from opcheck.reference.definition import Op
 
 # Enough terms into one place that many blocks of threads add to it at once.
 _COLLIDING = 4097
-_PROCESSES = ("usual process", "fresh process")
 
 
 class Scenario:
     """The cases, the steps and the verdict of one sequence of runs.
 
     check: the name of the check that its cases belong to.
-    needs_process: make the call, which must be of one run, in the usual and in a fresh process.
+    needs_process: take the steps again in a fresh process, whose runs are named "NAME again".
     """
 
     name = ""
@@ -68,13 +67,13 @@ class Scenario:
     ) -> tuple[Outcome, Verdict | None]:
         """Return the call's runs, and a verdict if they stopped too early to be compared."""
         outcome, names = backend.execute(call), list_run_names(call.steps)
-        if self.needs_process and not (outcome.error and outcome.error.stage == "forward"):
-            if verdict := parity.judge_incomplete(trial, outcome, names):
-                return outcome, verdict
-            both = outcome.all_runs[0], backend.execute(replace(call, fresh=True)).all_runs[0]
-            outcome = replace(outcome, runs=dict(zip(_PROCESSES, both, strict=True)))
-            names = list(_PROCESSES)
-        return outcome, parity.judge_incomplete(trial, outcome, names)
+        verdict = parity.judge_incomplete(trial, outcome, names)
+        if verdict or not self.needs_process:
+            return outcome, verdict
+        fresh = backend.execute(replace(call, fresh=True))
+        runs = dict(zip(names or ["1"], outcome.all_runs, strict=True))
+        runs |= {f"{name} again": fresh.runs.get(name, fresh) for name in runs}
+        return replace(outcome, runs=runs), parity.judge_incomplete(trial, fresh, names)
 
     def judge(self, trial: Trial, outcome: Outcome) -> Verdict:
         """Give the verdict on complete runs. By default, each must agree with the reference."""
@@ -135,7 +134,7 @@ def merge_scenarios(check: str, op: Op) -> dict[Space, Stages]:
 
 @cache
 def _make_stages(*scenarios: Scenario) -> Stages:
-    """Return the same object each time, since cases are cached by it."""
+    """Return the scenarios' points by level. Cached, since cases are cached by this object."""
     return partial(_merge_points, scenarios)
 
 

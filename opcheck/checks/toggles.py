@@ -14,7 +14,7 @@ from opcheck.cases.space import Point
 from opcheck.checks import parity
 from opcheck.checks.gradients import is_mode_applicable
 from opcheck.checks.trial import Trial
-from opcheck.checks.verdicts import PASSED, add_cause, is_refusal, make_failure
+from opcheck.checks.verdicts import PASSED, is_refusal, make_failure
 from opcheck.core.call import Executor, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
@@ -40,14 +40,15 @@ from opcheck.core.toggles import (
 from opcheck.judge.bits import describe_differences
 from opcheck.reference.definition import Op
 
-# Trying a subset may cost a process, so causes of more toggles are found by dropping one by one.
+# All subsets up to this size are tried. Each may cost a process, so beyond it toggles are dropped
+# one by one.
 _SEARCHED_IN_FULL = 2
 # The last cause found within each setting. The next failure most likely has the same one.
 _suspects: dict[Setting, Setting] = {}
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    """Without a setting, since those depend on the backend."""
+    """List the cases without their settings, which depend on the backend."""
     if op.spec.is_block:
         return parity.list_cases(op, dtype, "quick")[:1]
     return generate_cases(_list_points, op.space, op.spec.name, dtype, level)
@@ -63,9 +64,9 @@ def _list_points(generator: CaseGenerator) -> Iterator[list[Point]]:
 
 
 def list_cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[Case]:
-    """A toggle that we do not ship may select a whole other kernel, so it gets parity's cases."""
+    """List an op's cases for one setting."""
     shipped, is_alone = SHIPPED_TOGGLES.get(setting[0][0]), len(setting) == 1
-    if is_alone and shipped is None:
+    if is_alone and shipped is None:  # a user's toggle may select a whole other kernel
         found = list_cases(op, dtype, level) + parity.list_cases(op, dtype, "quick")
     elif is_alone and shipped and shipped.fresh:  # its value gets the rest in a combination
         found = list_cases(op, dtype, LEVELS[max(LEVELS.index(level) - 1, 0)])
@@ -77,7 +78,7 @@ def list_cases_under(setting: Setting, op: Op, dtype: str, level: str) -> list[C
 def list_block_cases_under(
     toggles: Mapping[str, Toggle], setting: Setting, op: Op, dtype: str, level: str
 ) -> list[Case]:
-    """All optimisations together get parity's cases and the gradient modes too."""
+    """List a block's cases for one setting. All optimisations together get the most."""
     found, only_optimises = list_cases(op, dtype, level), set(dict(setting)) <= set(FOR_BLOCKS)
     if setting == combine_optimisations(toggles) and level != "quick":
         first = found[0].grad_operands[:1] if found[0].grad_operands[1:] else []
@@ -87,47 +88,44 @@ def list_block_cases_under(
     elif only_optimises and level != "quick":
         found = found + [c for c in parity.list_cases(op, dtype, level) if c.gradients == OFF]
     if only_optimises:  # where it leaves the graph as it is, there is nothing to compare
-        found = [
-            case
-            for case in found
-            if list_expected_counts(case.graph, Optimisations.from_variables(dict(setting)))
-        ]
+        chosen = Optimisations.from_variables(dict(setting))
+        found = [case for case in found if list_expected_counts(case.graph, chosen)]
     return [replace(case, setting=setting) for case in found]
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
+    """Run the call under its setting and without it, and find the toggle at fault."""
     setting = trial.case.setting
     untouched = replace(trial.evaluation.call, setting=dict.fromkeys(dict(setting)))
     usual = backend.execute(untouched)
     if verdict := parity.judge_incomplete(trial, usual):
         return verdict
-    verdict = _compared(trial, backend, usual, setting)
+    verdict = _judge_setting(trial, backend, usual, setting)
     if verdict.status not in WRONG_STATUSES:
         return verdict
-    new = _symptoms(verdict) - _symptoms(parity.judge_outcome(trial, usual))
+    new = _collect_symptoms(verdict) - _collect_symptoms(parity.judge_outcome(trial, usual))
     if not new:
         # Such a kernel may well return other garbage each time, which is no effect of the setting.
-        return replace(
-            verdict, note="it is wrong without any toggle too", observed={"bits": ANYWAY}
-        )
+        note = "it is wrong without any toggle too"
+        return replace(verdict, note=note, observed={"bits": ANYWAY})
     is_toggle = verdict.findings[0].symptom == "toggle"
     if is_toggle and describe_differences(usual, backend.execute(untouched), untouched):
         return Verdict(status=Status.INCONCLUSIVE, note="the bits vary without any toggle too")
-    precision = verdict.diagnose
 
     @cache
     def fails(subset: Setting) -> bool:
-        return bool(_symptoms(_compared(trial, backend, usual, subset)) & new)
+        return bool(_collect_symptoms(_judge_setting(trial, backend, usual, subset)) & new)
 
     def diagnose() -> str:
-        cause = _smallest(setting, fails)
+        cause = _minimise_setting(setting, fails)
         lines = [f"the smallest setting that causes it: {format_setting(cause)}"]
-        return "\n".join(lines + ([precision()] if precision else []))
+        return "\n".join(lines + ([verdict.diagnose()] if verdict.diagnose else []))
 
     return replace(verdict, diagnose=diagnose)
 
 
-def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting) -> Verdict:
+def _judge_setting(trial: Trial, backend: Executor, usual: Outcome, setting: Setting) -> Verdict:
+    """Hold the run under a setting to what its toggles declare, and record what they changed."""
     call = replace(trial.evaluation.call, setting=dict(setting))
     outcome = backend.execute(call)
     error = outcome.error if outcome.error != usual.error else None
@@ -157,10 +155,8 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
     observed["bits"] = ANYWAY if backend.may_vary else "changed"
     verdict = parity.judge_outcome(trial, outcome)
     if promises == {NOTHING} and not backend.may_vary and verdict.status not in WRONG_STATUSES:
-        verdict = add_cause(
-            make_failure("toggle", changed), "the toggle is declared to change nothing"
-        )
-    if "precision" in observed and (growth := _error_growth(trial, usual, outcome)):
+        verdict = make_failure("toggle", changed, "the toggle is declared to change nothing")
+    if "precision" in observed and (growth := _measure_error_growth(trial, usual, outcome)):
         observed["error_growth"] = growth
     # With no backward pass under either setting, all that there is to compare is right.
     if verdict.status is Status.UNSUPPORTED and not error:
@@ -168,8 +164,8 @@ def _compared(trial: Trial, backend: Executor, usual: Outcome, setting: Setting)
     return replace(verdict, observed=observed)
 
 
-def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | None:
-    """The RMS error with the setting over that without it, for the tensor where it grows most."""
+def _measure_error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | None:
+    """Return the largest factor by which the setting grows a tensor's RMS error."""
     before, after = (parity.collect_answer(trial.evaluation, o)[0] for o in (usual, toggled))
     with np.errstate(all="ignore"):
         ratios = [
@@ -181,14 +177,15 @@ def _error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | Non
     return float(f"{max(finite):.2g}") if finite else None
 
 
-def _symptoms(verdict: Verdict) -> set[tuple[str, str]]:
+def _collect_symptoms(verdict: Verdict) -> set[tuple[str, str]]:
     return {f.kind for f in verdict.findings} if verdict.status in WRONG_STATUSES else set()
 
 
-def _smallest(setting: Setting, fails: Callable[[Setting], bool]) -> Setting:
+def _minimise_setting(setting: Setting, fails: Callable[[Setting], bool]) -> Setting:
+    """Find the smallest part of a setting that still fails."""
     suspect = _suspects.get(setting, setting)
     cause = suspect if suspect != setting and fails(suspect) else setting
-    cause = next(filter(fails, _few_of(cause)), cause)
+    cause = next(filter(fails, _list_small_subsets(cause)), cause)
     if len(cause) > _SEARCHED_IN_FULL + 1:
         for toggle in cause:
             rest = tuple(other for other in cause if other != toggle)
@@ -197,6 +194,6 @@ def _smallest(setting: Setting, fails: Callable[[Setting], bool]) -> Setting:
     return cause
 
 
-def _few_of(setting: Setting) -> Iterator[Setting]:
+def _list_small_subsets(setting: Setting) -> Iterator[Setting]:
     for count in range(1, min(_SEARCHED_IN_FULL + 1, len(setting))):
         yield from combinations(setting, count)

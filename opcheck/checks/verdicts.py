@@ -1,6 +1,6 @@
 """Builds and combines the verdicts that checks give."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opcheck.core.call import ExecutionError
@@ -13,6 +13,15 @@ def make_failure(symptom: str, texts: Mapping[str, str], note: str | None = None
     """Return a failure with one finding for each tensor that `texts` describes."""
     findings = tuple(Finding(name, symptom, text) for name, text in texts.items())
     return Verdict(status=Status.FAIL, findings=findings, note=note)
+
+
+def add_findings(verdict: Verdict, findings: Sequence[Finding]) -> Verdict:
+    """Return a failure that has these findings first, and then the verdict's own if it failed."""
+    if not findings:
+        return verdict
+    if verdict.status is not Status.FAIL:
+        return Verdict(status=Status.FAIL, findings=tuple(findings))
+    return replace(verdict, findings=(*findings, *verdict.findings))
 
 
 def add_cause(verdict: Verdict, cause: str) -> Verdict:
@@ -29,6 +38,7 @@ def is_refusal(error: ExecutionError | None) -> bool:
 
 
 def judge_error(error: ExecutionError) -> Verdict:
+    """Return the verdict on a call that stopped early."""
     if error.kind == "unsupported":
         return Verdict(status=Status.UNSUPPORTED, note=error.message)
     crashed = error.kind == "crash"
@@ -54,9 +64,9 @@ def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict:
     failures = [verdict for verdict in ranked[1:] if verdict.status in WRONG_STATUSES]
     for finding in (finding for verdict in failures for finding in verdict.findings):
         key = finding.tensor, finding.symptom
-        findings[key] = max(findings.get(key, finding), finding, key=_severity)
+        findings[key] = max(findings.get(key, finding), finding, key=_rank_severity)
     return replace(ranked[0], findings=tuple(findings.values())) if failures else ranked[0]
 
 
-def _severity(finding: Finding) -> tuple[bool, float]:
+def _rank_severity(finding: Finding) -> tuple[bool, float]:
     return (finding.lost or 0) > MOSTLY, finding.error or 0

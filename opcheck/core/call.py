@@ -15,12 +15,13 @@ from opcheck.core.steps import Seed, Steps, Upload
 from opcheck.core.tiling import Tiling
 from opcheck.core.toggles import Toggle
 
+# The keys of `Outcome.timings`.
 FORWARD, BOTH = "forward", "both"
 
 
 @dataclass(frozen=True)
 class Entries:
-    """Where a sparse tensor stores values: row numbers, then column numbers unless it has ROWS."""
+    """A sparse tensor's indices: row numbers, then column numbers unless `storage` is ROWS."""
 
     storage: str
     indices: tuple[Array, ...]
@@ -42,6 +43,7 @@ Returned = Array | Sparse
 class Buffer:
     """A tensor as a view of flat memory. Strides and offset count elements.
 
+    is_state: the op updates it in place. shard: which device holds it.
     entries: the backend is to make a sparse tensor of these elements. The others are zero.
     """
 
@@ -56,7 +58,7 @@ class Buffer:
     entries: Entries | None = None
 
     def view(self, base: Array | None = None) -> Array:
-        """The tensor's elements, in its own memory or in a copy of that memory."""
+        """Return the tensor's elements, in its own memory or in a copy of that memory."""
         base = self.base if base is None else base
         if 0 in self.shape:
             return np.empty(self.shape, base.dtype)
@@ -65,7 +67,7 @@ class Buffer:
         return np.ndarray(self.shape, base.dtype, base, self.offset * size, strides)
 
     def written_outside(self, after: Array) -> Array:
-        """Where a later copy of its memory differs, other than in the tensor's own elements."""
+        """Return the indices at which a later copy of the memory differs outside the tensor."""
         if after.tobytes() == self.base.tobytes():
             return np.empty(0, np.intp)
         restored, bits = after.copy(), f"u{after.itemsize}"
@@ -81,6 +83,7 @@ class Call:
     mode: how gradients are taken, as in `Case.mode`. With MICRO_BATCHES they add up over runs.
     initial_gradients: by input, what its gradient holds at first (ACCUMULATE), or the upstream
         gradient of its gradient (SECOND).
+    two_devices: the call is invalid, since its operands are to lie on different devices.
     kernel: which of the backend's kernels for this op, if it has several.
     identity: the other way by which to compute the op. helpers: the ops which that may call.
     setting: the toggles to set. Their state is read back, and with None they are only read.
@@ -129,12 +132,12 @@ class Call:
 
     @property
     def is_spread(self) -> bool:
-        """Over several devices."""
+        """True if the call's tensors lie on several devices."""
         return any(buffer.shard for buffer in self.buffers.values())
 
     @property
     def all_buffers(self) -> dict[str, Buffer]:
-        """With the upstream gradients, named by their position as in `upstream.0`."""
+        """The arguments' buffers, and the upstream gradients named by position: `upstream.0`."""
         return self.buffers | dict(find_leaves({UPSTREAM: list(self.upstream)}, Buffer))
 
     def get_call(self, upload: Upload) -> "Call":
@@ -147,14 +150,15 @@ class Call:
         return replace(self, arguments=arguments, upstream=tuple(upstream))
 
     def without_gradients(self) -> "Call":
-        frozen = {name: replace(b, needs_gradient=False) for name, b in self.buffers.items()}
-        return replace(
-            self.with_buffers(frozen),
-            upstream=(),
-            mode=ON,
-            initial_gradients={},
-            others={name: other.without_gradients() for name, other in self.others.items()},
-        )
+        """Return the forward pass alone. Calls that shared a buffer still share it."""
+        buffers = [b for call in (self, *self.others.values()) for b in call.buffers.values()]
+        frozen = {id(buffer): replace(buffer, needs_gradient=False) for buffer in buffers}
+
+        def freeze(call: Call) -> Call:
+            call = call.with_buffers({name: frozen[id(b)] for name, b in call.buffers.items()})
+            return replace(call, upstream=(), mode=ON, initial_gradients={})
+
+        return replace(freeze(self), others={name: freeze(c) for name, c in self.others.items()})
 
 
 @dataclass(frozen=True)
@@ -171,7 +175,10 @@ FORWARD_ONLY = ExecutionError("unsupported", "the backend lists it in `forward_o
 
 @dataclass(frozen=True)
 class Bands:
-    """What a kernel allocated, in words, and how many bytes it wrote before and after each."""
+    """The guard bands around what a kernel allocated.
+
+    allocations: a description of each. written: for each, the bytes changed before and after it.
+    """
 
     allocations: list[str]
     written: Array
@@ -179,32 +186,35 @@ class Bands:
 
 @dataclass
 class Outcome:
-    """What a backend obtained. `state` holds whole base buffers; a missing gradient is None.
+    """What a call gave. With steps or a tiling, its tensors are in `runs`.
 
+    gradients: by input, or None where the kernel gave none.
     second: second derivatives, by input and by the position of an upstream gradient.
-    runs: for a call with steps or a tiling, the outcome of each run by name. This outcome then
-        holds no tensors, and its `error` is the first among theirs.
-    memory, bands: after a call with poison, the buffers that are no state, and the guard bands.
+    state: the whole memory of each buffer that the op updates.
+    memory, bands: after a call with poison, the other buffers' memory, and the guard bands.
+    runs: each run's outcome by name. `error` is then the first among theirs.
     switches: the state of the call's toggles, where the backend can tell.
-    seconds: how long it took. alarms: what a sanitizer reported meanwhile.
-    timings: of a timed call, the seconds on the device for FORWARD and for BOTH passes.
+    timings: for a timed call, the seconds on the device of the FORWARD pass and of BOTH passes.
     counts: what a block's runs did, as docs/blocks.md lists it.
+    seconds: how long the call took. alarms: what a sanitizer reported meanwhile.
     """
 
+    # One run's results.
     precision: Precision = field(default_factory=Precision)
     outputs: list[Returned] = field(default_factory=list)
     gradients: dict[str, Returned | None] = field(default_factory=dict)
     second: dict[str | int, Returned | None] = field(default_factory=dict)
     state: dict[str, Array] = field(default_factory=dict)
-    error: ExecutionError | None = None
-    runs: dict[str, "Outcome"] = field(default_factory=dict)
     memory: dict[str, Array] = field(default_factory=dict)
     bands: Bands | None = None
+    error: ExecutionError | None = None
+    # Facts about the call as a whole.
+    runs: dict[str, "Outcome"] = field(default_factory=dict)
     switches: dict[str, str] = field(default_factory=dict)
-    seconds: float = 0
-    alarms: str = ""
     timings: dict[str, float] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
+    seconds: float = 0
+    alarms: str = ""
 
     @property
     def is_crash(self) -> bool:
@@ -235,6 +245,6 @@ class Executor(Protocol):
 
     @property
     def may_vary(self) -> bool:
-        """Whether it is declared non-deterministic."""
+        """True if the kernel is declared non-deterministic."""
 
     def execute(self, call: Call) -> Outcome: ...

@@ -10,6 +10,7 @@ Ops = Any
 Tensor = Any
 
 _RECURRENT = ("rnn_tanh", "rnn_relu", "lstm", "gru")
+# The ops that a route may call.
 HELPERS = """
     add batch_norm cat flatten flip linear mul pad relu reshape sigmoid slice split squeeze sub tanh
     unsqueeze zeros_like
@@ -18,7 +19,11 @@ HELPERS = """
 
 @dataclass(frozen=True)
 class Identity:
-    """route: takes the backend's ops, the op's name and its arguments. held: options it needs."""
+    """A way to compute some ops from others.
+
+    route: takes the backend's ops, the op's name and its arguments, and returns the op's results.
+    held: the option values that the route needs.
+    """
 
     summary: str
     ops: tuple[str, ...]
@@ -26,17 +31,19 @@ class Identity:
     held: Mapping[str, Any]
 
 
-def _cut(ops: Ops, x: Tensor, dim: int, start: int, stop: int) -> Tensor:
+def _slice(ops: Ops, x: Tensor, dim: int, start: int, stop: int) -> Tensor:
     return ops.slice(x, (*[None] * dim, start), (*[None] * dim, stop))
 
 
-def _packed_and_split(ops: Ops, tensors: list[Tensor]) -> list[Tensor]:
+def _pack_and_split(ops: Ops, tensors: list[Tensor]) -> list[Tensor]:
+    """Pass tensors through one flat vector, as a fused layer stores its parameters."""
     flat = ops.cat([ops.flatten(tensor) for tensor in tensors])
     parts = ops.split(flat, tuple(math.prod(tensor.shape) for tensor in tensors))
     return [ops.reshape(part, tuple(t.shape)) for part, t in zip(parts, tensors, strict=True)]
 
 
-def _cell(ops: Ops, kind: str, x: Tensor, h: Tensor, states: list[Tensor]) -> list[Tensor]:
+def _run_cell(ops: Ops, kind: str, x: Tensor, h: Tensor, states: list[Tensor]) -> list[Tensor]:
+    """Return the next states, given the linear maps `x` of the input and `h` of the state."""
     if kind == "gru":
         (xr, xz, xn), (hr, hz, hn) = (ops.split(t, t.shape[-1] // 3, -1) for t in (x, h))
         reset, keep = ops.sigmoid(ops.add(xr, hr)), ops.sigmoid(ops.add(xz, hz))
@@ -50,7 +57,7 @@ def _cell(ops: Ops, kind: str, x: Tensor, h: Tensor, states: list[Tensor]) -> li
     return [ops.mul(ops.sigmoid(read), ops.tanh(c)), c]
 
 
-def _unrolled(
+def _unroll(
     ops: Ops,
     kind: str,
     input: Tensor,
@@ -62,7 +69,7 @@ def _unrolled(
     proj_size: int = 0,
     **initial: Tensor,
 ) -> tuple[Tensor, ...]:
-    parameters = _packed_and_split(ops, weights + (biases or []))
+    parameters = _pack_and_split(ops, weights + (biases or []))
     next_weight, next_bias = iter(parameters), iter(parameters[len(weights) :])
     time = int(batch_first)
     steps = [ops.squeeze(x, time) for x in ops.split(input, 1, time)]
@@ -75,51 +82,54 @@ def _unrolled(
             from_input = [ops.linear(x, w_input, b_input) for x in steps[::order]]
             widths = (w_hidden.shape[1], w_hidden.shape[0] // 4)[: 1 + (kind == "lstm")]
             states = [
-                ops.squeeze(_cut(ops, given, 0, len(finals), len(finals) + 1), 0)
+                ops.squeeze(_slice(ops, given, 0, len(finals), len(finals) + 1), 0)
                 for given in initial.values()
-            ] or [ops.zeros_like(_cut(ops, from_input[0], 1, 0, width)) for width in widths]
+            ] or [ops.zeros_like(_slice(ops, from_input[0], 1, 0, width)) for width in widths]
             outputs = []
             for x in from_input:
-                states = _cell(ops, kind, x, ops.linear(states[0], w_hidden, b_hidden), states)
+                states = _run_cell(ops, kind, x, ops.linear(states[0], w_hidden, b_hidden), states)
                 states[0] = ops.linear(states[0], *projection) if projection else states[0]
                 outputs.append(states[0])
             sweeps.append(outputs[::order])
             finals.append(states)
         steps = [ops.cat(list(both), -1) for both in zip(*sweeps, strict=True)]
 
-    def stacked(tensors: Any, dim: int = 0) -> Tensor:
+    def stack(tensors: Any, dim: int = 0) -> Tensor:
         return ops.cat([ops.unsqueeze(tensor, dim) for tensor in tensors], dim)
 
-    return stacked(steps, time), *map(stacked, zip(*finals, strict=True))
+    return stack(steps, time), *map(stack, zip(*finals, strict=True))
 
 
-def _two_ways(ops: Ops, kind: str, input: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+def _run_two_ways(ops: Ops, kind: str, input: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
     del arguments["bidirectional"]
     time = (int(arguments.get("batch_first", False)),)
 
-    def one_way(x: Tensor, side: int) -> Any:
+    def run_side(x: Tensor, side: int) -> Any:
         own = dict(arguments)
         for name in own.keys() & {"weights", "biases"}:
             half = len(own[name]) // 2
             own[name] = own[name][side * half :][:half]
         for name in own.keys() & {"h0", "c0"}:
-            own[name] = _cut(ops, own[name], 0, side, side + 1)
+            own[name] = _slice(ops, own[name], 0, side, side + 1)
         return getattr(ops, kind)(x, **own)
 
-    (ahead, *first), (back, *second) = one_way(input, 0), one_way(ops.flip(input, time), 1)
+    (ahead, *first), (back, *second) = (
+        run_side(input, 0),
+        run_side(ops.flip(input, time), 1),
+    )
     states = (ops.cat(list(both)) for both in zip(first, second, strict=True))
     return ops.cat([ahead, ops.flip(back, time)], -1), *states
 
 
-def _alone(
+def _run_alone(
     ops: Ops, kind: str, input: Tensor, lengths: tuple[int, ...], **arguments: Any
 ) -> tuple[Tensor, ...]:
     time = int(arguments.get("batch_first", False))
     results = []
     for sample, length in enumerate(lengths):
-        x = _cut(ops, _cut(ops, input, 1 - time, sample, sample + 1), time, 0, length)
+        x = _slice(ops, _slice(ops, input, 1 - time, sample, sample + 1), time, 0, length)
         names = arguments.keys() & {"h0", "c0"}
-        initial = {name: _cut(ops, arguments[name], 1, sample, sample + 1) for name in names}
+        initial = {name: _slice(ops, arguments[name], 1, sample, sample + 1) for name in names}
         output, *states = getattr(ops, kind)(x, **arguments | initial)
         padding = (*[0] * (5 - 2 * time), input.shape[time] - length)
         results.append((ops.pad(output, padding), *states))
@@ -127,7 +137,7 @@ def _alone(
     return ops.cat(outputs, 1 - time), *(ops.cat(states, 1) for states in finals)
 
 
-def _whole_batch(ops: Ops, kind: str, inputs: list[Tensor], **arguments: Any) -> Any:
+def _join_shards(ops: Ops, kind: str, inputs: list[Tensor], **arguments: Any) -> Any:
     output = ops.batch_norm(ops.cat(inputs), **arguments, training=True)
     return ops.split(output, tuple(shard.shape[0] for shard in inputs))
 
@@ -136,19 +146,25 @@ IDENTITIES = {
     "unrolled": Identity(
         "its cell unrolled, on parameters packed into one vector and split again",
         _RECURRENT,
-        _unrolled,
+        _unroll,
         {"lengths": "full"},
     ),
     "two_ways": Identity(
         "a forward layer beside a forward layer on the flipped input",
         _RECURRENT,
-        _two_ways,
+        _run_two_ways,
         {"layers": 1, "bidirectional": True, "lengths": "full"},
     ),
     "alone": Identity(
-        "each sequence of the padded batch alone", _RECURRENT, _alone, {"lengths": "ragged"}
+        "each sequence of the padded batch alone",
+        _RECURRENT,
+        _run_alone,
+        {"lengths": "ragged"},
     ),
     "whole_batch": Identity(
-        "`batch_norm` over the joined shards", ("sync_batch_norm",), _whole_batch, {"spread": False}
+        "`batch_norm` over the joined shards",
+        ("sync_batch_norm",),
+        _join_shards,
+        {"spread": False},
     ),
 }

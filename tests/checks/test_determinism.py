@@ -1,4 +1,4 @@
-"""The check `determinism`. tests/checks/test_twins.py has its faults of order and of seeds."""
+"""The check `determinism`. test_planted_faults.py has its faults of order and of seeds."""
 
 import os
 

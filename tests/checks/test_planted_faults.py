@@ -114,12 +114,12 @@ def results_of_faulty(failure_of):
     return run
 
 
-def test_every_fault_has_an_ordeal():
+def test_every_fault_has_a_scenario():
     assert {caught.name for caught in ON_HOST + ON_CUDA} == FAULTS.keys()
 
 
 @pytest.mark.parametrize("caught", TWINS)
-def test_the_fault_fails_its_ordeal(caught, results_of_faulty):
+def test_the_fault_fails_its_scenario(caught, results_of_faulty):
     assert any(caught.words in r.message for r in results_of_faulty(caught) if r.fails())
 
 
@@ -132,7 +132,7 @@ def test_stream_faults_fail_every_case_on_a_crowded_card(crowded_card, results_o
 
 
 @pytest.mark.parametrize("caught", TWINS)
-def test_its_twin_passes_every_ordeal(caught):
+def test_its_twin_passes_every_scenario(caught):
     fault, checks = FAULTS[caught.name], {"determinism", "memory", caught.check}
     results = opcheck.check(fault.op, fault.kernel(False), checks=checks, **options(caught))
     assert any(r.status == "pass" and caught.ordeal in r.id for r in results)

@@ -1,0 +1,142 @@
+"""A scenario is defined once, and reaches every backend."""
+
+from contextlib import closing
+from dataclasses import replace
+from itertools import count, groupby
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+import opcheck
+from opcheck.checks import CHECKS, find_checks
+from opcheck.checks.scenario import SCENARIOS, Scenario, get_scenario
+from opcheck.checks.trial import Trial
+from opcheck.core.call import ExecutionError, Outcome
+from opcheck.core.steps import Backward, Forward, Read, Upload, list_run_names, repeat_runs
+from opcheck.reference.ops import OPS
+from opcheck.runner.ids import parse_id
+from opcheck.runner.plan import load_catalogue
+from opcheck.runner.process import BackendProcess
+from tests.emulator.scripts import EMULATED
+
+OPTIONS = {"checks": "memory", "dtypes": "float32", "level": "quick", "where": "*=nested"}
+
+
+class Nested(Scenario):
+    """Three forward passes, and their backward passes in reverse."""
+
+    name, check = "nested", "memory"
+    steps = (
+        *map(Upload, "abc"),
+        *map(Forward, "abc"),
+        *map(Backward, "cba"),
+        *map(Read, "abc"),
+    )
+
+
+@pytest.fixture
+def nested(monkeypatch):
+    monkeypatch.setitem(SCENARIOS, Nested.name, Nested())
+
+
+def make_trial(ordeal, op="neg"):
+    case = CHECKS["parity"].list_cases(OPS[op], "float32", "quick")[0]
+    return Trial(OPS[op], replace(case, ordeal=ordeal), 0)
+
+
+@pytest.mark.parametrize("arrays", ["torch", "numpy", "jax"])
+def test_a_new_scenario_runs_on_each_library(nested, failure_of, arrays):
+    calls = count(1)
+
+    def wrong_the_third_time(x):
+        return x + 0 if next(calls) == 3 else -x
+
+    options = OPTIONS | {"arrays": arrays}
+    if arrays != "torch":
+        options["backward"] = lambda g, x: -g
+    [result] = opcheck.check("neg", lambda x: -x, **options)
+    assert (result.status, result.id.rpartition(",")[2]) == ("pass", "ordeal=nested")
+    if arrays == "jax":  # under `jit`, Python runs only once
+        assert failure_of("neg", lambda x: x + 0, **options).results[0].status == "fail"
+    else:
+        assert failure_of("neg", wrong_the_third_time, **options).results[0].status == "fail"
+
+
+@pytest.mark.parametrize("source", ["torch-cpu", pytest.param(EMULATED, marks=pytest.mark.long)])
+def test_a_backends_process_needs_to_know_nothing_of_it(nested, source):
+    trial = make_trial("nested")
+    with closing(BackendProcess(source)) as process:
+        outcome = process.execute(Nested().make_call(trial))
+    assert list(outcome.runs) == ["a", "b", "c"]
+    assert all(run.gradients["input"] is not None for run in outcome.runs.values())
+    assert Nested().judge(trial, outcome).status == "pass"
+
+
+def test_its_id_names_it(nested):
+    named = parse_id("any:memory:neg:float32:ordeal=nested")
+    assert (get_scenario(named.case.ordeal).name, find_checks(named.case)) == ("nested", ["memory"])
+
+
+@pytest.mark.parametrize("name", ["repeats", "held", "after_data", "side_stream", "seeded_fresh"])
+def test_a_backend_that_ignores_the_steps_does_not_pass(name):
+    def execute(call):
+        return Outcome(outputs=[-call.arguments["input"].view()])
+
+    verdict = SCENARIOS[name].run(make_trial(name), SimpleNamespace(execute=execute))
+    assert verdict.status == "unsupported"
+    assert "runs that this case needs" in verdict.note
+
+
+def test_a_fresh_process_is_compared_with_the_usual_one():
+    def execute(call):
+        return Outcome(outputs=[np.full(3, call.fresh, np.float32)])
+
+    backend = SimpleNamespace(execute=execute, may_vary=False)
+    verdict = SCENARIOS["fresh"].run(make_trial("fresh"), backend)
+    assert [finding.symptom for finding in verdict.findings] == ["varies"]
+
+
+def test_an_error_in_any_run_shows_and_a_crash_stands_for_all():
+    raised, crashed = ExecutionError("exception", "no"), ExecutionError("crash", "lost")
+    runs = {"1": Outcome(), "2": Outcome(error=raised)}
+    assert (Outcome.combine(runs).error, Outcome.combine(runs).runs) == (raised, runs)
+    assert Outcome.combine(runs | {"3": Outcome(error=crashed)}) == Outcome(error=crashed)
+
+
+def test_repeated_runs_are_numbered():
+    assert list_run_names(repeat_runs([7, None, 7])) == ["1", "2", "3"]
+
+
+def test_only_steps_on_streams_need_a_gpu():
+    assert {name for name, each in SCENARIOS.items() if each.needs_streams} == {
+        "busy",
+        "side_stream",
+    }
+
+
+@pytest.mark.parametrize(("check", "first"), [("determinism", "repeats"), ("memory", "guards")])
+def test_the_usual_case_is_first_and_a_calls_scenarios_follow_each_other(check, first):
+    cases = CHECKS[check].list_cases(OPS["softmax"], "float32", "quick")
+    calls = [bare_id for bare_id, _ in groupby(case.bare_id for case in cases)]
+    assert cases[0].ordeal == first
+    assert calls.count(calls[0]) == 1 < sum(case.bare_id == calls[0] for case in cases)
+
+
+def test_every_scenario_has_cases_that_its_check_claims():
+    ops = load_catalogue()
+    seen = {
+        (get_scenario(case.ordeal).name, *find_checks(case))
+        for check in ("determinism", "memory", "replay")
+        for op in ("softmax", "dropout", "block_graphs_tanh")
+        for case in CHECKS[check].list_cases(ops[op], "float32", "standard")
+    }
+    assert seen == {(name, scenario.check) for name, scenario in SCENARIOS.items()}
+
+
+def test_calls_still_share_their_buffers_without_gradients():
+    call = make_trial(None).evaluation.call
+    frozen = replace(call, others={"a": call, "b": replace(call)}).without_gradients()
+    a, b = (other.buffers["input"] for other in frozen.others.values())
+    assert a is b
+    assert (a.needs_gradient, frozen.others["a"].upstream) == (False, ())
