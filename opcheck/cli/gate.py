@@ -30,7 +30,7 @@ from opcheck.report.searching import find_files
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.plan import list_items
 from opcheck.runner.settings import locate_in_project, resolve_options
-from opcheck.tools.expect.expecting import update
+from opcheck.tools.expect.update import update_known_issues
 
 commands = typer.Typer()
 
@@ -93,7 +93,9 @@ def expect(
     run = read_report(results or [Path(options.out, RESULTS_FILE)])
     if run.gaps:
         raise Incomplete(f"{path} is left as it is. The run is incomplete: {'; '.join(run.gaps)}")
-    done = update(path, run, list_items(OPS | load_shipped_blocks()), CHECKS, may_grow=add)
+    done = update_known_issues(
+        path, run, list_items(OPS | load_shipped_blocks()), CHECKS, may_grow=add
+    )
     for text in done.removed:
         print(f"removed, as it no longer occurs:\n{indent(text, '  ')}")
     for words, names in (("narrowed", done.narrowed), ("added", done.added)):
@@ -101,13 +103,11 @@ def expect(
             print(f"{words}: {name}")
     counts = f"{len(done.added)} added, {len(done.removed)} removed, {len(done.narrowed)} narrowed"
     print(f"{path}: {counts}")
-    if done.left:
-        print(f"\n{format_failures(done.left)}\n")
-        print_verdict(
-            f"FAILED: no entry covers {len(done.left):,} of the failures. Mend them, or give --add",
-            is_bad=True,
-        )
+    if done.uncovered:
+        print(f"\n{format_failures(done.uncovered)}\n")
+        problem = f"no entry covers {len(done.uncovered):,} of the failures"
+        print_verdict(f"FAILED: {problem}. Mend them, or give --add", is_bad=True)
     if done.unjudged:
         print("", *done.unjudged, sep="\n")
         print_verdict("FAILED: no entry can accept a kernel that never answers", is_bad=True)
-    raise typer.Exit(WRONG if done.left or done.unjudged else CLEAN)
+    raise typer.Exit(WRONG if done.uncovered or done.unjudged else CLEAN)

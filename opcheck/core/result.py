@@ -1,14 +1,13 @@
 """The verdict on one case, for one backend and one check."""
 
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
-from opcheck.core.errors import unknown_name
-from opcheck.core.files.validation import Count, Finite, convert
+from opcheck.core.files.validation import Count, Finite, convert, refuse_unknown_keys
 
 # A gradient is named after its tensor, with these prefixes.
 GRADIENT = "grad."
@@ -184,10 +183,9 @@ class Result(Verdict):
     def from_json(cls, stored: dict[str, Any]) -> Self:
         """Validate a parsed line of the results file, and return its result."""
         result = convert(stored, cls, "the result")
-        _refuse_unknown_keys(stored, Result)
         for finding in stored.get("findings", ()):
-            _refuse_unknown_keys(finding, Finding)
-            _refuse_unknown_keys(finding.get("picture") or {}, Picture)
+            refuse_unknown_keys(finding, Finding)
+            refuse_unknown_keys(finding.get("picture") or {}, Picture)
         return result
 
     @property
@@ -210,15 +208,6 @@ class Result(Verdict):
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())
         return f"{self.status.upper()} {self.id}{body}"
-
-
-_KEYS = {kind: {each.name for each in fields(kind)} for kind in (Result, Finding, Picture)}
-
-
-def _refuse_unknown_keys(stored: dict[str, Any], kind: type[Any]) -> None:
-    """Refuse a mistyped key, which msgspec passes over when it reads a dataclass."""
-    if not stored.keys() <= _KEYS[kind]:
-        raise unknown_name("key", min(stored.keys() - _KEYS[kind])[:80], sorted(_KEYS[kind]))
 
 
 def checked_something(results: Sequence[Result]) -> bool:

@@ -23,7 +23,7 @@ MAX_BYTES = 2**22
 _MAX_KEY_PARTS = 32
 _LONG_KEY = re.compile(rf"(?:\.[ \t]*+[\w-]++[ \t]*+){{{_MAX_KEY_PARTS}}}")
 # One that is never closed matches too, which keeps the search linear.
-COMMENT_OR_STRING = re.compile(
+_COMMENT_OR_STRING = re.compile(
     r"""\#[^\n]*+
     | \"\"\" (?: [^"\\]++ | \\. | "(?!"") )*+ "{0,5}
     | ''' (?: [^']++ | '(?!'') )*+ '{0,5}
@@ -66,6 +66,11 @@ def require_entries(document: dict[str, Any], key: str, newest: int) -> list[dic
     if not (isinstance(entries, list) and all(isinstance(table, dict) for table in entries)):
         raise UsageError(f"start each entry with [[{key}]], in double brackets")
     return entries
+
+
+def fits_limit(text: str) -> bool:
+    """True if a text can be read again, whether it is saved as UTF-8 or as UTF-16."""
+    return len(text.encode("utf-16")) <= MAX_BYTES
 
 
 def rewrite_text(path: Path, content: str, text: str) -> None:
@@ -123,7 +128,7 @@ def _decode(data: bytes, errors: str = "strict") -> str:
 
 
 def _refuse_long_keys(text: str) -> str:
-    bare = COMMENT_OR_STRING.sub(lambda match: "s" + "\n" * match[0].count("\n"), text)
+    bare = _COMMENT_OR_STRING.sub(lambda match: "s" + "\n" * match[0].count("\n"), text)
     if key := _LONG_KEY.search(bare):
         line = bare.count("\n", 0, key.start()) + 1
         raise UsageError(

@@ -1,76 +1,81 @@
-"""The file of saved finds, which users commit and edit. docs/failures.md gives its format."""
+"""The file of failures that `opcheck explore` found. docs/failures.md gives its format."""
 
 import hashlib
-import json
 import os
-import re
 import tempfile
 import tomllib
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from opcheck.core.errors import UsageError, require
+from opcheck.core.errors import UsageError
 from opcheck.core.files.editable import (
-    MAX_BYTES,
+    fits_limit,
     read_text,
     read_toml,
     require_entries,
     rewrite_text,
 )
+from opcheck.core.files.validation import Count, convert, errors_at
 
 FORMAT = 1
 FILE_NAME = "opcheck-finds.toml"
 MAX_FINDS = 1000
+_MAX_NOTE_LENGTH = 200
 _OPENING = f"""\
 format = {FORMAT}
 
 # Failures that `opcheck explore` found. `opcheck run` checks each of them on every backend.
 """
 _EXAMPLE = '"parity:softmax:float32:rows=3,length=257"'
-# With the comments just above it, which belong to it. Other comments match too, with no group,
-# so that a long block of them is passed over once and not again from each of its lines.
-_HEADING = re.compile(
-    r"^(?:[ \t]*#.*\n)*+([ \t]*\[\[[ \t]*find[ \t]*\]\])|^(?:[ \t]*#.*\n)++", re.MULTILINE
-)
-_LONGEST_NOTE = 200
 
 
 @dataclass(frozen=True, order=True)
 class Find:
-    """case: a result's id without its backend."""
+    """A case that has failed, and that every later run checks."""
 
-    case: str
-    seed: int = 0
+    case: str = ""  # a result's id without its backend
+    seed: Count = 0
     note: str = field(default="", compare=False)
-
-    @property
-    def op(self) -> str:
-        return self.case.split(":")[1]
-
-    @property
-    def text(self) -> str:
-        note = "".join(c if c.isprintable() else " " for c in self.note[:_LONGEST_NOTE])
-        fields = {"case": self.case, "seed": self.seed} | ({"note": note} if note else {})
-        lines = (f"{key} = {json.dumps(v, ensure_ascii=False)}\n" for key, v in fields.items())
-        return "[[find]]\n" + "".join(lines)
 
 
 def load(path: Path) -> list[Find]:
-    return _finds_in(read_toml(path, "finds"), path)
+    """Read the finds in a file. An empty file has none."""
+    document = read_toml(path, "finds")
+    with errors_at(path):
+        tables = require_entries(document, "find", FORMAT) if document else []
+        if len(tables) > MAX_FINDS:
+            raise UsageError(f"it has over {MAX_FINDS:,} finds. Remove some")
+    finds = []
+    for number, table in enumerate(tables, start=1):
+        with errors_at(f"{path}, find {number}"):
+            finds.append(_parse_find(table))
+    return finds
 
 
 def save(path: Path, find: Find) -> None:
-    """Adds it in its sorted place, and leaves every other byte as it is."""
-    from filelock import FileLock  # it is slow to import
+    """Add a find in its sorted place, and leave every other byte of the file as it is."""
+    # These are slow to import, and most runs only load finds.
+    from filelock import FileLock
+
+    from opcheck.core.files.toml_entries import format_entry, split_entries
 
     name = hashlib.blake2b(os.fsencode(path.resolve()), digest_size=8).hexdigest()
     with FileLock(Path(tempfile.gettempdir()) / f"opcheck-{os.getuid()}-{name}.lock"):
-        saved = load(path) if path.exists() else []
-        if find not in saved:
-            text = read_text(path, "finds") if path.exists() else ""
-            rewrite_text(path, "finds", _with(find, text, saved, path))
+        saved, text = (load(path), read_text(path, "finds")) if path.exists() else ([], "")
+        if find in saved:
+            return
+        with errors_at(path):
+            entries, gaps = split_entries(text if tomllib.loads(text) else _OPENING + text, "find")
+        note = "".join(c if c.isprintable() else " " for c in find.note[:_MAX_NOTE_LENGTH])
+        fields = {"case": find.case, "seed": find.seed} | ({"note": note} if note else {})
+        index = next((i for i, other in enumerate(saved) if find < other), len(saved))
+        entry = format_entry("find", fields)
+        gaps[index] += f"{entry}\n" if index < len(saved) else f"\n{entry}"
+        text = "".join(gap + entry for gap, entry in zip(gaps, [*entries, ""], strict=True))
+        if len(saved) >= MAX_FINDS or not fits_limit(text):
+            raise UsageError(f"{path} is full. Remove some finds, or give --finds another file")
+        rewrite_text(path, "finds", text)
 
 
 def require_writable(path: Path) -> None:
@@ -80,54 +85,9 @@ def require_writable(path: Path) -> None:
         raise UsageError(f"cannot save finds in {path}. Give --finds a file that can be written")
 
 
-def _with(find: Find, text: str, saved: list[Find], path: Path) -> str:
-    for longer in _insertions(find, text if tomllib.loads(text) else _OPENING + text, saved):
-        if len(saved) >= MAX_FINDS or len(longer.encode("utf-16")) > MAX_BYTES:
-            raise UsageError(f"{path} is full. Remove some finds, or give --finds another file")
-        try:
-            found = _finds_in(tomllib.loads(longer), path)
-        except ValueError:
-            continue
-        # What looks like a heading may be a line of someone's note.
-        if find in found and [vars(f) for f in found if f != find] == list(map(vars, saved)):
-            return longer
-    raise UsageError(f"cannot add to {path}. Start each of its entries with [[find]]")
-
-
-def _insertions(find: Find, text: str, saved: list[Find]) -> Iterator[str]:
-    headings = (match for match in _HEADING.finditer(text) if match[1])
-    for heading, other in zip(headings, saved, strict=False):
-        if find < other:
-            yield f"{text[: heading.start()]}{find.text}\n{text[heading.start() :]}"
-            break
-    yield text.removesuffix("\n") + f"\n\n{find.text}"
-
-
-def _finds_in(document: dict[str, Any], path: Path) -> list[Find]:
-    """An empty file has none."""
-    place = str(path)
-    try:
-        entries = require_entries(document, "find", FORMAT) if document else []
-        if len(entries) > MAX_FINDS:
-            raise UsageError(f"it has over {MAX_FINDS:,} finds. Remove some")
-        finds = []
-        for number, entry in enumerate(entries, start=1):
-            place = f"{path}, find {number}"
-            finds.append(_find(entry))
-    except UsageError as error:
-        raise UsageError(f"{place}: {error}") from None
-    return finds
-
-
-def _find(entry: dict[str, Any]) -> Find:
-    for key in entry:
-        require("key", key, ("case", "seed", "note"))
-    case, seed, note = entry.get("case"), entry.get("seed", 0), entry.get("note", "")
-    parts = case.strip().split(":") if isinstance(case, str) else []
+def _parse_find(table: dict[str, Any]) -> Find:
+    find = convert(table, Find)
+    parts = find.case.strip().split(":")
     if len(parts) not in (4, 5):
         raise UsageError(f"give its id, as in: case = {_EXAMPLE}")
-    if type(seed) is not int or seed < 0:
-        raise UsageError(f"seed must be a whole number from 0 up, without quotes: {seed!r}")
-    if not isinstance(note, str):
-        raise UsageError("note must be a quoted text")
-    return Find(":".join(parts[-4:]), seed, note)
+    return replace(find, case=":".join(parts[-4:]))

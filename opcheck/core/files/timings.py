@@ -26,7 +26,7 @@ class Timing(Stored, kw_only=True, omit_defaults=True):
     """How long one kernel took for one workload. A wrong kernel has no `seconds`."""
 
     op: str
-    workload: str
+    workload: str = ""
     dtype: str
     backend: str
     kernel: str | None = None

@@ -8,13 +8,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import is_dataclass
 from enum import EnumType
+from functools import cache
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import msgspec
 from msgspec import Meta
 
-from opcheck.core.errors import UsageError, require, unknown_name
+from opcheck.core.errors import UsageError, unknown_name
 
 T = TypeVar("T")
 
@@ -33,12 +34,20 @@ def convert(data: object, kind: type[T], name: str = "") -> T:
 
     name: what an error calls the whole, such as "the header".
     """
+    if isinstance(data, dict) and is_dataclass(kind):
+        refuse_unknown_keys(data, kind)
     try:
         return msgspec.convert(data, kind)
     except ValueError as error:
         if isinstance(error.__cause__, UsageError):  # from a struct's __post_init__
             raise error.__cause__ from None
         raise _explain(data, kind, name) from None
+
+
+def refuse_unknown_keys(table: dict[str, Any], kind: type[Any]) -> None:
+    """Refuse a mistyped key. msgspec does so only for a struct, and not for a dataclass."""
+    if not table.keys() <= (valid := _get_hints(kind)).keys():
+        raise unknown_name("key", next(k for k in table if k not in valid)[:_LONGEST_QUOTE], valid)
 
 
 @contextmanager
@@ -97,10 +106,13 @@ def _list_parts(value: Any, kind: Any, name: str) -> list[tuple[Any, Any, str]]:
         return [(v, arguments[1], f"{k[:_LONGEST_QUOTE]} in {name}") for k, v in value.items()]
     if not (is_dataclass(kind) or hasattr(kind, "__struct_fields__")):
         return []
-    hints = get_type_hints(kind, include_extras=True)
-    for key in value:
-        require("key", key[:_LONGEST_QUOTE], hints)
+    refuse_unknown_keys(value, kind)
     fields = msgspec.inspect.type_info(kind).fields  # type: ignore[attr-defined]
     if absent := " and ".join(f.name for f in fields if f.required and f.name not in value):
         raise UsageError(f"{name} lacks {absent}" if name else f"add {absent}")
-    return [(item, hints[key], key) for key, item in value.items()]
+    return [(item, _get_hints(kind)[key], key) for key, item in value.items()]
+
+
+@cache
+def _get_hints(kind: Any) -> dict[str, Any]:
+    return get_type_hints(kind, include_extras=True)

@@ -2,7 +2,6 @@
 
 import re
 from collections.abc import Collection, Iterable
-from dataclasses import fields
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
@@ -110,8 +109,6 @@ def _normalise_range(text: str) -> str:
 def _require_precision(table: Any) -> dict[str, str | bool]:
     if not (isinstance(table, dict) and table):
         raise UsageError('write precision as in: precision = { accumulator = "bfloat16" }')
-    for key in table:
-        require("field of precision", key, (field.name for field in fields(Precision)))
     convert({k: "float32" if v == TESTED else v for k, v in table.items()}, Precision)
     return table
 

@@ -1,4 +1,4 @@
-"""Writes the narrowest known issues that excuse a run's failures."""
+"""Proposes the narrowest known issues that excuse a run's failures."""
 
 import glob
 import math
@@ -14,19 +14,24 @@ from opcheck.core.result import GARBAGE, MOSTLY, Finding, Result, Status
 from opcheck.core.result_text import sort_worst_first
 from opcheck.judge.budget import ERROR_CAP
 from opcheck.report.columns import Column
-from opcheck.tools.expect.case_globs import cover
+from opcheck.tools.expect.case_globs import find_covering_globs
 
-# Room for other data. An element with no right digit varies more.
+# Bounds are this many times what was seen, for other data. Garbage varies more.
 _MARGIN, _GARBAGE_MARGIN = 2, 10
 # Other data may move a case across the limit if it uses between these shares of its budget.
 _NEAR_MISS, _NEAR_PASS = 0.5, 4
 # With more globs than this, listing the cases that pass is tried: there may be none.
-_MOST_GLOBS, _FEW_GLOBS = 8, 3
-_MOST_MESSAGES = 3
+_MANY_GLOBS, _FEW_GLOBS = 8, 3
+_MAX_MESSAGES = 3
 _LONGEST_MESSAGE, _LONGEST_REASON = 60, 200
-_TOLD_BY_MESSAGE = ("exception", "randomness", "missing", "dtype", "storage")
+_MATCHED_BY_MESSAGE = ("exception", "randomness", "missing", "dtype", "storage")
 # The kinds of wrong values that get separate entries. Any other symptom is a kind too.
-_VALUE, _NONFINITE, _GARBAGE, _SUMS = _OF_VALUES = ("value", "nonfinite", "garbage", "16-bit-sums")
+_VALUE, _NONFINITE, _GARBAGE, _SUMS = _VALUE_KINDS = (
+    "value",
+    "nonfinite",
+    "garbage",
+    "16-bit-sums",
+)
 
 
 @dataclass
@@ -38,8 +43,8 @@ class _Group:
     levels: set[str] = field(default_factory=set)
 
 
-def with_diagnosis(result: Result) -> Result:
-    """Return the result, with what its note says of a 16-bit accumulator put in its findings."""
+def add_accumulator_fit(result: Result) -> Result:
+    """If the note says that a 16-bit accumulator explains the errors, record so in the findings."""
     if f"behaves like a {result.dtype} accumulator" not in (result.note or ""):
         return result
     fits = {f"accumulator={result.dtype}": 1.0}
@@ -52,7 +57,7 @@ def with_diagnosis(result: Result) -> Result:
     return replace(result, findings=findings)
 
 
-def new_entries(
+def propose_entries(
     failures: Mapping[Column, Sequence[Result]], shipped: Collection[str]
 ) -> Iterator[dict[str, Any]]:
     """Yield the fields of an entry for each backend, op and kind of failure.
@@ -60,21 +65,21 @@ def new_entries(
     failures: by column, results that hold only the findings to excuse. shipped: names of ops.
     """
     groups: dict[tuple[str, str], dict[str, _Group]] = defaultdict(lambda: defaultdict(_Group))
-    everything: dict[tuple[str, str], list[Result]] = defaultdict(list)
+    all_results: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for column, results in failures.items():
         for result in column.results:
-            everything[column.backend, result.op].append(result)
+            all_results[column.backend, result.op].append(result)
         for result in sort_worst_first(results):
             for finding in result.findings:
                 is_garbage = _may_be_garbage(finding)
                 for part in split_finding(finding):
-                    kind = _GARBAGE if is_garbage else _kind_of(part, result.dtype)
+                    kind = _GARBAGE if is_garbage else _classify(part, result.dtype)
                     group = groups[column.backend, result.op][kind]
                     group.results.append(result)
                     group.findings.append(part)
                     group.levels.add(column.run.plan.level)
     for (backend, op), kinds in sorted(groups.items()):
-        _join_chance_kinds(kinds)
+        _merge_nans_into_huge_errors(kinds)
         for kind, group in sorted(kinds.items()):
             name = "-".join([backend, op, *[kind] * (kind != _VALUE)])
             fields = {
@@ -82,15 +87,22 @@ def new_entries(
                 "backends": [glob.escape(backend)],
                 "ops": [glob.escape(op)],
                 "custom": op not in shipped,
-                **_where(kind, kinds, everything[backend, op]),
-                **_what(kind, group.findings),
+                **_describe_location(kind, kinds, all_results[backend, op]),
+                **_describe_symptoms(kind, group.findings),
                 "level": next((name for name in ("standard", "full") if name in group.levels), ""),
-                "reason": _reason(group.results[0], group.findings[0]),
+                "reason": _format_reason(group.results[0], group.findings[0]),
             }
-            yield {key: value for key, value in fields.items() if value}
+            yield {key: _make_printable(value) for key, value in fields.items() if value}
 
 
-def _kind_of(finding: Finding, dtype: str) -> str:
+def _make_printable(value: Any) -> Any:
+    """Replace each unprintable character by "?", which in a glob still matches it."""
+    if isinstance(value, str):
+        return "".join(c if c.isprintable() else "?" for c in value)
+    return list(map(_make_printable, value)) if isinstance(value, list) else value
+
+
+def _classify(finding: Finding, dtype: str) -> str:
     fits = (finding.budget_under or {}).get(f"accumulator={dtype}", math.inf) <= 1
     return _SUMS if fits and finding.symptom == "value" else finding.symptom
 
@@ -110,15 +122,17 @@ def _may_be_garbage(finding: Finding) -> bool:
     return finding.lost > MOSTLY or (is_far and is_single)
 
 
-def _join_chance_kinds(kinds: dict[str, _Group]) -> None:
-    """Whether memory that nothing wrote happens to be finite tells nothing."""
-    if _VALUE in kinds and _largest_error(kinds[_VALUE].findings) > GARBAGE:
+def _merge_nans_into_huge_errors(kinds: dict[str, _Group]) -> None:
+    """Where errors are huge, count NaNs with them: unwritten memory is finite only by chance."""
+    if _VALUE in kinds and _find_largest_error(kinds[_VALUE].findings) > GARBAGE:
         other = kinds.pop(_NONFINITE, _Group())
         kinds[_VALUE].results += other.results
         kinds[_VALUE].findings += other.findings
 
 
-def _where(kind: str, kinds: Mapping[str, _Group], all_results: list[Result]) -> dict[str, Any]:
+def _describe_location(
+    kind: str, kinds: Mapping[str, _Group], all_results: list[Result]
+) -> dict[str, Any]:
     """Return the kernels, dtypes, checks and cases that failed."""
     failures = kinds[kind].results
     kernels, dtypes = {r.kernel for r in failures}, {r.dtype for r in failures}
@@ -133,26 +147,31 @@ def _where(kind: str, kinds: Mapping[str, _Group], all_results: list[Result]) ->
         return fields
     if kind == _VALUE and _SUMS in kinds:  # or it would come and go with the seed
         failures = failures + kinds[_SUMS].results
-    named = [
+    in_scope = [
         result
         for result in all_results
         if result.kernel in kernels and result.dtype in dtypes
         if "parity" in checks or result.check in checks
     ]
-    return fields | _cases(kind, failures, named)
+    return fields | _describe_cases(kind, failures, in_scope)
 
 
-def _cases(kind: str, failures: list[Result], named: list[Result]) -> dict[str, list[str]]:
-    """named: the results that the entry would cover if it listed no cases."""
+def _describe_cases(
+    kind: str, failures: list[Result], in_scope: list[Result]
+) -> dict[str, list[str]]:
+    """Return the `cases` or the `except_cases` that tell the failures from the other results.
+
+    in_scope: the results that the entry would cover if it listed no cases.
+    """
     failed = {result.settings for result in failures}
     if kind == _VALUE and any(
         (result.budget_used or ERROR_CAP) < _NEAR_PASS for result in failures
     ):
-        failed |= {r.settings for r in named if _NEAR_MISS < (r.budget_used or 0) < _NEAR_PASS}
-    spared = {result.settings for result in named if _is_free_of(kind, result)} - failed
-    globs = cover(failed, spared)
-    if kind != _GARBAGE and len(globs) > (_MOST_GLOBS if spared else _FEW_GLOBS):
-        exceptions = cover(spared, failed)
+        failed |= {r.settings for r in in_scope if _NEAR_MISS < (r.budget_used or 0) < _NEAR_PASS}
+    passed = {result.settings for result in in_scope if _is_free_of(kind, result)} - failed
+    globs = find_covering_globs(failed, passed)
+    if kind != _GARBAGE and len(globs) > (_MANY_GLOBS if passed else _FEW_GLOBS):
+        exceptions = find_covering_globs(passed, failed)
         if len(exceptions) < len(globs):
             return {"except_cases": exceptions}
     return {"cases": globs}
@@ -160,33 +179,33 @@ def _cases(kind: str, failures: list[Result], named: list[Result]) -> dict[str, 
 
 def _is_free_of(kind: str, result: Result) -> bool:
     """True if the case could have shown this kind of failure, and did not."""
-    if kind not in _OF_VALUES:
+    if kind not in _VALUE_KINDS:
         return result.status is not Status.UNSUPPORTED
     if kind == _VALUE and any(finding.error is not None for finding in result.findings):
         return False
     return result.budget_used is not None
 
 
-def _what(kind: str, findings: list[Finding]) -> dict[str, Any]:
+def _describe_symptoms(kind: str, findings: list[Finding]) -> dict[str, Any]:
     """Return the tensors and symptoms that failed, and bounds on how far."""
     symptoms = {finding.symptom for finding in findings}
     fields: dict[str, Any] = {
         "tensors": sorted({glob.escape(finding.tensor) for finding in findings}),
         "symptoms": sorted(symptoms),
-        "messages": _messages(findings) if kind in _TOLD_BY_MESSAGE else [],
+        "messages": _build_message_globs(findings) if kind in _MATCHED_BY_MESSAGE else [],
     }
     if kind == _SUMS:
         return fields | {"precision": {"accumulator": TESTED}}
     if "value" in symptoms:
-        error = _largest_error(findings)
+        error = _find_largest_error(findings)
         margin = _GARBAGE_MARGIN if kind == _GARBAGE or error > 1 else _MARGIN
         fields["ceiling"] = (
             ERROR_CAP if error > GARBAGE else _round_up(max(margin * error, 1 / ERROR_CAP))
         )
-    return fields | {"garbage": kind == _GARBAGE} | _extent(findings)
+    return fields | {"garbage": kind == _GARBAGE} | _bound_extent(findings)
 
 
-def _extent(findings: list[Finding]) -> dict[str, float]:
+def _bound_extent(findings: list[Finding]) -> dict[str, float]:
     """Bound the number and the share of wrong elements, where either would stop anything."""
     counts = [finding.picture.count_wrong() for finding in findings if finding.picture]
     # With none, a tensor failed as a whole, and other data may put any number outside.
@@ -200,16 +219,16 @@ def _extent(findings: list[Finding]) -> dict[str, float]:
     }
 
 
-def _messages(findings: list[Finding]) -> list[str]:
+def _build_message_globs(findings: list[Finding]) -> list[str]:
     """Return each message up to its first number, or only the type if there are many."""
     lines = {finding.first_line[:_LONGEST_MESSAGE] for finding in findings}
     openings = {re.split(r"[-[(]*\b\d", line)[0] for line in lines}
-    if len(openings) > _MOST_MESSAGES:
+    if len(openings) > _MAX_MESSAGES:
         openings = {"".join(opening.partition(":")[:2]) for opening in openings}
     return sorted(f"{glob.escape(opening)}*" for opening in openings)
 
 
-def _largest_error(findings: list[Finding]) -> float:
+def _find_largest_error(findings: list[Finding]) -> float:
     return max(finding.error or 0 for finding in findings)
 
 
@@ -219,6 +238,6 @@ def _round_up(number: float) -> float:
     return float(f"{math.ceil(number / 10.0**exponent)}e{exponent}")
 
 
-def _reason(result: Result, finding: Finding) -> str:
+def _format_reason(result: Result, finding: Finding) -> str:
     case = f"{result.check}:{result.dtype}:{result.settings}"
     return f"As in {case}, {finding.tensor}: {finding.first_line}"[:_LONGEST_REASON]
