@@ -1,4 +1,4 @@
-"""The cases and settings of blocks. Their ops have had the ladders and the hard values."""
+"""The cases and settings of blocks. Few are needed, since each op is checked by itself too."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
@@ -19,13 +19,15 @@ _FIRST_VIEWS = ("transposed", "stepped", "offset")
 
 
 class BlockCaseGenerator(CaseGenerator):
+    """Generates a few cases for a block, with no ladders of sizes and no hard values."""
+
     lag = 1
 
     def quick(self) -> Iterator[Point]:
         yield {}
         if self.dtype not in HALF_DTYPES:
             return
-        # In training, 16-bit rounding may leave a deep block's first gradients no telling budget.
+        # In training, 16-bit rounding can make a deep block's first gradients too noisy to judge.
         if "mode" in self.options:
             yield {"mode": self.options["mode"][-1]}
         # A gradient of a few elements may cancel to nearly zero by chance, so it gets more data.
@@ -51,38 +53,42 @@ class BlockCaseGenerator(CaseGenerator):
 
     @cached_property
     def grad_arguments(self) -> list[str]:
-        """The first and the last, since a model has hundreds."""
+        """Only the first and the last tensor with a gradient, since a model has hundreds."""
         names = self.single_option_cases[0].grad_operands
         return list(dict.fromkeys(names[:1] + names[-1:]))
 
     @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
-        """Of the inputs, and not of parameters or state."""
+        """The layouts of the inputs. Parameters and state stay contiguous."""
         operands = self.single_option_cases[0].operands
         names = [name for name, operand in operands.items() if operand.role in ("data", "constant")]
         return {f"@{name}": (CONTIGUOUS, *VIEWS) for name in (*names, UPSTREAM)}
 
 
 def combine_optimisations(toggles: Mapping[str, Toggle]) -> Setting:
-    """All of a backend's optimisations that leave the precision as it is."""
+    """Return the setting with all of a backend's optimisations that keep the precision."""
     return tuple((name, "1") for name in sorted(FOR_BLOCKS) if name in toggles and name != AMP.name)
 
 
 def list_block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setting]:
-    """Each optimisation alone, and all together, by themselves and in the rows of other toggles.
+    """Return each optimisation alone, all together, and all crossed with the other toggles.
 
-    Those rows are the ops', so that blocks need no process of their own.
+    The settings of the other toggles are those that ops get, so blocks need no extra process.
     """
     own = {name: toggles[name] for name in sorted(FOR_BLOCKS) if name in toggles}
     choices = [[(), *(((name, str(v)),) for v in toggle.values)] for name, toggle in own.items()]
     every = [sum(parts, ()) for parts in product(*choices)]
-    whole = [s for s in every if set(combine_optimisations(toggles)) <= set(s)]
+    combined = [s for s in every if set(combine_optimisations(toggles)) <= set(s)]
     others = list_settings({name: t for name, t in toggles.items() if name not in own}, level)
-    users = [s for s in others if len(s) == 1 and s[0][0] not in SHIPPED_TOGGLES]
+    user_settings = [s for s in others if len(s) == 1 and s[0][0] not in SHIPPED_TOGGLES]
     if level == "quick":
-        found = whole[:2] + users
+        found = combined[:2] + user_settings
     else:
-        crossed = [row + s for row in others if len(row) > 1 for s in ((), *(whole[1:] or whole))]
+        crossed = [
+            row + s for row in others if len(row) > 1 for s in ((), *(combined[1:] or combined))
+        ]
         alone = [s for s in every if len(s) == 1]
-        found = alone + whole + users + crossed + (every + others if level == "full" else [])
+        found = (
+            alone + combined + user_settings + crossed + (every + others if level == "full" else [])
+        )
     return list(dict.fromkeys(tuple(sorted(setting)) for setting in found if setting))

@@ -1,4 +1,4 @@
-"""A case's data. It depends only on the case's id and the seed."""
+"""Draws a case's tensors. They depend only on the case's id and the seed."""
 
 import hashlib
 
@@ -15,8 +15,9 @@ from opcheck.core.operand import Operand
 
 
 def make_rng(*key: object) -> Generator:
+    """Return a generator seeded by a hash of the key, the same in every process."""
     digest = hashlib.blake2b(repr(key).encode(), digest_size=16).digest()
-    # The words of one large number, lowest first, which NumPy would be slow to split up.
+    # The digest as 32-bit words, lowest first. NumPy is slow to split up one large integer.
     return Generator(PCG64(np.frombuffer(digest[::-1], "<u4").astype(np.uint32)))
 
 
@@ -43,6 +44,7 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
 
 
 def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
+    """Draw the upstream gradient of one output."""
     draw = Draw(Operand(shape, "parameter"), dtype, make_rng(case.data_id, seed, output))
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
     if layout != CONTIGUOUS and not layout_applies(layout, shape):
@@ -51,7 +53,7 @@ def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) 
 
 
 def initial_gradient_buffer(case: Case, seed: int, name: str) -> Buffer:
-    """Ordinary values in the shape and dtype of an operand."""
+    """Draw ordinary values in the shape and dtype of an operand, for its gradient to start from."""
     operand = case.operands[name]
     values = make_rng(case.data_id, seed, "companion", name).standard_normal(operand.shape)
     values = round_to(values, operand.dtype or case.dtype)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 
@@ -83,45 +83,42 @@ class Given(Operand):
 
 
 class GivenCaseGenerator(CaseGenerator):
-    """Makes the cases of a call that has captured tensors. A subclass names them."""
-
-    captured: ClassVar[Sequence[str]] = ()
+    """Generates the cases of a user's own call, which spare its captured tensors."""
 
     @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
-        """A module lays out its own weights, so its kernel may rely on their strides."""
-        every = CaseGenerator(self.space, self.dtype).layouts
-        return {name: views for name, views in every.items() if name[1:] not in self.captured}
+        """The layouts of arguments alone. A module's kernel may rely on its weights' strides."""
+        return {
+            key: views for key, views in super().layouts.items() if key[1:] not in self._captured
+        }
 
     @cached_property
     def grad_arguments(self) -> list[str]:
-        """Those that gradient modes freeze in turn: of many parameters, an even sample."""
-        every = CaseGenerator(self.space, self.dtype).grad_arguments
-        captured = [name for name in every if name in self.captured]
+        """The tensors that gradient modes freeze in turn. Of many parameters, an even sample."""
+        every = super().grad_arguments
+        captured = [name for name in every if name in self._captured]
         sample = captured[:: math.ceil(len(captured) / _MOST_FROZEN) or 1]
         return [name for name in every if name not in captured or name in sample]
 
-
-def make_generator_class(tensors: Mapping[str, Given]) -> type:
-    captured = [name for name, x in tensors.items() if x.is_captured]
-    return type(GivenCaseGenerator.__name__, (GivenCaseGenerator,), {"captured": captured})
+    @cached_property
+    def _captured(self) -> set[str]:
+        operands = (item for case in self.single_option_cases for item in case.operands.items())
+        return {name for name, x in operands if isinstance(x, Given) and x.is_captured}
 
 
 def choose_main_dtype(tensors: Mapping[str, Given]) -> str:
     """Return the coarsest floating-point type, or int64. Captured and 0-d tensors come last."""
+
+    def rank(x: Given) -> tuple[bool, bool, bool, float]:
+        is_weight = x.is_captured and x.requires_grad
+        return bool(x.ndim), not x.is_captured, is_weight, FORMATS[x.dtype].unit
+
     floats = [x for x in tensors.values() if x.is_float]
-    if not floats:
-        return "int64"
-    return max(floats, key=_rank).dtype
-
-
-def _rank(x: Given) -> tuple[bool, bool, bool, float]:
-    is_weight = x.is_captured and x.requires_grad
-    return bool(x.ndim), not x.is_captured, is_weight, FORMATS[x.dtype].unit
+    return max(floats, key=rank).dtype if floats else "int64"
 
 
 def find_activations(tensors: Mapping[str, Given]) -> set[str]:
-    """The largest of those that are no probabilities, tables of sines or the like."""
+    """Name the largest inputs that are safe to scale, unlike probabilities or tables of sines."""
     free = {name: x.size for name, x in tensors.items() if _is_unbounded(x)}
     return {name for name, size in free.items() if size == max(free.values())}
 
@@ -135,7 +132,7 @@ def _is_unbounded(x: Given) -> bool:
 
 
 def _pick_indices(before: int, after: int) -> Array:
-    """The first ones, and then all of them shuffled, so that no period hides a wrong index."""
+    """Return indices that resize an axis. Repeats are shuffled, so no period hides a bad index."""
     rng = np.random.default_rng(before)
     rounds = [rng.permutation(before) for _ in range(math.ceil(after / before) - 1)]
     return np.concatenate([np.arange(before), *rounds])[:after]

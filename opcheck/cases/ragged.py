@@ -9,7 +9,7 @@ from opcheck.core.dtypes import Array
 
 
 def make_ragged_lengths(batch: int, longest: int, shortest: int) -> tuple[int, ...]:
-    """Unsorted lengths that start with one in between, the longest and the shortest."""
+    """Return unsorted lengths that start with a middling one, the longest and the shortest."""
     span = max(longest - shortest, 0)
     first = (span - span // 2, span, 0) if batch > 1 else (span // 2,)
     extra = (*first, *(7 * i % (span + 1) for i in range(len(first), batch)))
@@ -19,7 +19,7 @@ def make_ragged_lengths(batch: int, longest: int, shortest: int) -> tuple[int, .
 def poison_padding(
     lengths: tuple[int, ...], time_axis: int, poison: float = np.nan
 ) -> Callable[[Array, Generator], Array]:
-    """Fills the padding of a tensor whose first two axes are time and batch, in either order."""
+    """Return an `Operand.prepare` that fills the padding. Axes 0 and 1 are time and batch."""
 
     def prepare(values: Array, rng: Generator) -> Array:
         padding = np.arange(values.shape[time_axis])[:, None] >= np.array(lengths)

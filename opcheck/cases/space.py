@@ -36,7 +36,7 @@ MAX_ELEMENTS = 2**22
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
 _KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "ordeal")
 
-# A point maps sizes and options, those keywords and "@argument" to what they are set to.
+# A point sets sizes and options by name, the `_KEYWORDS`, and layouts as "@argument".
 Point = dict[str, Any]
 # What a builder reads: the sizes and options as attributes, and `dtype`.
 Params = SimpleNamespace
@@ -46,9 +46,9 @@ InvalidCalls = Mapping[str, Callable[[Params], Arguments]]
 
 @dataclass(frozen=True)
 class Size:
-    """A dimension: its usual size, and the ends of its ladder at the standard level.
+    """A dimension: its usual size, and the least and the most that the standard level tries.
 
-    step: off its own ladder, it stays a multiple of this, which some kernels insist on.
+    step: unless it is the size being varied, it stays a multiple of this, as some kernels demand.
     """
 
     usual: int
@@ -76,17 +76,19 @@ class Option:
 
 @dataclass(frozen=True, eq=False)
 class Space:
-    """build: the op's arguments at a point, or None where the point makes no valid call.
+    """All the calls of an op that cases can be made from.
 
-    values: names of hard-value patterns.
-    invalid: by name, the arguments to change in the usual call so that it must raise.
+    build: returns the op's arguments at a point, or None where the point makes no valid call.
+    values: the names of the patterns of hard values that apply.
+    invalid: by name, the arguments to change in the usual call so that it must raise. With None,
+        not even tensors on two devices are tried.
     bulk: how many elements the data of the biggest standard cases should pass.
-    large: the large cases.
-    layouts_apart: layouts that kernels commonly die on. Like an option's `apart`, they would hide
+    layouts_apart: layouts that kernels commonly crash on. Like an option's `apart`, they would hide
         the other pairs of a case, so below `full` each comes alone.
-    samples: how the tensors grow with the batch, if no large case says so.
-    generator: the class that makes its cases, if that is not the usual one.
-    is_given: its operands hold the user's own values.
+    samples: how the tensors grow with the batch, if none of the `large` cases says so.
+    generator: a subclass of `CaseGenerator`, if the usual one does not suit.
+    is_given: the operands hold the user's own values, and the usual case is the user's own call.
+    allows_mixed_dtypes: kernels may not refuse a call for having several floating-point dtypes.
     """
 
     build: Builder
@@ -118,7 +120,7 @@ class Space:
         return {name: axis.usual for name, axis in axes.items()}
 
     def case(self, op: str, dtype: str, point: Point) -> Case | None:
-        """The case at a point. What the point leaves out is usual; idle layouts are dropped."""
+        """Return the case at a point. Omitted values are usual, and idle layouts are dropped."""
         built = self.build_at(dtype, point)
         if built is None:
             return None
@@ -131,7 +133,7 @@ class Space:
             changed=(*self.sizes, *built.changed),
             arguments=built.arguments,
             values=point.get("values", ORDINARY),
-            layouts=built.layouts(point),
+            layouts=built.select_layouts(point),
             gradients=point.get("gradients", ON),
             extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
             may_refuse=is_mixed and not (self.is_given or self.allows_mixed_dtypes),
@@ -141,8 +143,8 @@ class Space:
             is_given=self.is_given,
         )
 
-    def build_at(self, dtype: str, point: Point) -> "Built | None":
-        return _built(self, dtype, *map(point.get, self.usual, self.usual.values()))
+    def build_at(self, dtype: str, point: Point) -> "BuiltArguments | None":
+        return _build_cached(self, dtype, *map(point.get, self.usual, self.usual.values()))
 
     def invalid_cases(self, op: str, dtype: str) -> list[Case]:
         if self.invalid is None:
@@ -166,7 +168,7 @@ class Space:
         ]
 
     def parse(self, op: str, dtype: str, words: str) -> Case:
-        """The case that an id's last part describes, whether or not any level includes it."""
+        """Return the case that an id's last part describes, whether or not any level has it."""
         point: Point = {}
         for word in filter(None, words.split(",")):
             name, is_layout, layout = word.partition("@")
@@ -190,8 +192,8 @@ class Space:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
         arguments = dict.fromkeys(name.partition(".")[0] for name in case.operands)
         frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in arguments]
-        tuning = [f"{ACCUMULATE}_{WITHOUT}{name}" for name in arguments]
-        require("gradients", case.gradients, [*MODES, *frozen, *tuning])
+        accumulated = [f"{ACCUMULATE}_{WITHOUT}{name}" for name in arguments]
+        require("gradients", case.gradients, [*MODES, *frozen, *accumulated])
         if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
             raise UsageError(too_large)
         return case
@@ -233,7 +235,7 @@ def space(
 
 
 def require_size_name(name: object, also_taken: Sequence[str] = ()) -> None:
-    """A user's size or option becomes a word of each id."""
+    """Refuse a name for a user's size or option that could not be a word of a case's id."""
     taken = (*also_taken, "dtype", *_KEYWORDS)
     if not (isinstance(name, str) and _NAME.fullmatch(name)) or name in taken:
         raise UsageError(
@@ -243,22 +245,22 @@ def require_size_name(name: object, also_taken: Sequence[str] = ()) -> None:
 
 
 def select_unusual(p: Params, options: Mapping[str, Option]) -> Arguments:
-    """Options as arguments. Usual values stay out, so that a kernel's own defaults are checked."""
+    """Return only the options that are not as usual, so that a kernel's defaults are checked."""
     return {name: getattr(p, name) for name, o in options.items() if getattr(p, name) != o.usual}
 
 
-class Built:
-    """The arguments for some sizes and options. Many points share them, and covers try many."""
+class BuiltArguments:
+    """The arguments at some sizes and options. Points that differ in the rest share one."""
 
     def __init__(self, space: Space, params: Point, arguments: Arguments) -> None:
         self.params, self.arguments = params, arguments
         self.operands = dict(find_leaves(arguments, Operand))
         self.shapes = [operand.shape for operand in self.operands.values()]
         self.changed = [name for name, o in space.options.items() if params[name] != o.usual]
-        self._taken: dict[tuple[str, str], bool] = {}
+        self._accepted: dict[tuple[str, str], bool] = {}
 
-    def layouts(self, point: Point) -> dict[str, str]:
-        """Those of the point that make a difference."""
+    def select_layouts(self, point: Point) -> dict[str, str]:
+        """Return those of the point's layouts that change some tensor's strides."""
         return {
             key[1:]: layout
             for key, layout in point.items()
@@ -266,26 +268,26 @@ class Built:
             if (
                 point.get("gradients") != OFF
                 if key[1:] == UPSTREAM
-                else self._takes(key[1:], layout)
+                else self._accepts_layout(key[1:], layout)
             )
         }
 
-    def _takes(self, name: str, layout: str) -> bool:
-        if (name, layout) not in self._taken:
+    def _accepts_layout(self, name: str, layout: str) -> bool:
+        if (name, layout) not in self._accepted:
             own = find_leaves({name: self.arguments.get(name)}, Operand)
             dense = [operand for _, operand in own if not operand.sparse]
             # Repeating values would undo an operand's structure, and state must be writable.
             spoils = layout in REPEATING and any(
                 o.prepare or o.holds_indices or o.is_state for o in dense
             )
-            self._taken[name, layout] = not spoils and any(
+            self._accepted[name, layout] = not spoils and any(
                 layout_applies(layout, o.shape) for o in dense
             )
-        return self._taken[name, layout]
+        return self._accepted[name, layout]
 
 
 @lru_cache(maxsize=2048, typed=True)
-def _built(space: Space, dtype: str, *values: Any) -> Built | None:
+def _build_cached(space: Space, dtype: str, *values: Any) -> BuiltArguments | None:
     params = dict(zip(space.usual, values, strict=True))
     arguments = space.build(Params(dtype=dtype, **params))
-    return None if arguments is None else Built(space, params, arguments)
+    return None if arguments is None else BuiltArguments(space, params, arguments)

@@ -1,4 +1,4 @@
-"""Sparse operands, and sparse results, as SciPy holds them."""
+"""Draws the entries of sparse operands, and makes sparse results dense."""
 
 import math
 
@@ -22,7 +22,7 @@ def draw_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
 
 
 def find_entries(storage: str, dense: Array) -> Entries:
-    """Those that are not zero."""
+    """Return the entries, or the whole rows, that are not zero."""
     stored = dense != 0
     return Entries(
         storage, np.nonzero(stored.reshape(len(dense), -1).any(1) if storage == ROWS else stored)
@@ -36,7 +36,7 @@ def make_entry_mask(entries: Entries, shape: Shape) -> Array:
 
 
 def densify(tensor: Sparse) -> Array:
-    """In float64, so that adding up repeated entries brings no error of its own."""
+    """Return a dense float64 copy. In float64, adding up repeated entries brings no error."""
     indices, values = tensor.entries.indices, to_float64(tensor.values)
     leading, count = tensor.shape[: len(indices)], len(indices[0])
     places = np.ravel_multi_index(indices, leading) if count else indices[0]
@@ -45,6 +45,6 @@ def densify(tensor: Sparse) -> Array:
 
 
 def make_scatter_matrix(places: Array, size: int) -> sparse.csc_array:
-    """The matrix that adds row i of its operand into row places[i]."""
+    """Return the matrix that adds row i of its operand into row places[i]."""
     count = len(places)
     return sparse.csc_array((np.ones(count), places, np.arange(count + 1)), shape=(size, count))

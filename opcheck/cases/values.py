@@ -1,4 +1,4 @@
-"""Ordinary and hard values. Each pattern is aimed at one kind of fault."""
+"""Draws ordinary and hard values. Each pattern of hard values is aimed at one kind of fault."""
 
 import math
 from collections.abc import Callable
@@ -15,6 +15,7 @@ from opcheck.core.dtypes import (
     FLOAT_DTYPES,
     FORMATS,
     HALF_DTYPES,
+    INDEX_DTYPES,
     INTEGER_DTYPES,
     Array,
     numpy_dtype,
@@ -34,7 +35,7 @@ _INTEGER_BITS = {"int32": 30, "int64": 50}
 
 @dataclass(frozen=True)
 class Draw:
-    """One operand being filled. `position` counts the data operands before it."""
+    """The drawing of one operand. `position` counts the data operands before it."""
 
     operand: Operand
     dtype: str
@@ -42,18 +43,19 @@ class Draw:
     position: int = 0
 
     def ordinary(self) -> Array:
+        """Draw values within the operand's domain that are aimed at no fault."""
         shape, (low, high) = self.operand.shape, self.operand.domain
         if self.dtype == "bool":
             return to_float64(self.rng.integers(0, 2, shape))
         if self.operand.coarse:
             return to_float64(self.rng.integers(-1, 2, shape))
-        if self.dtype in INTEGER_DTYPES:
-            if not self.operand.holds_indices:
-                return to_float64(
-                    self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape)
-                )
+        if self.operand.holds_indices:
             self.rng.integers(-9, 10, shape)  # Unused, but the data of stored ids depends on it.
             return to_float64(self.rng.integers(int(low), int(high) + 1, shape))
+        # Quantised levels are made by `prepare`, after a draw of floats.
+        is_quantised = self.operand.prepare and self.dtype not in INDEX_DTYPES
+        if self.dtype in INTEGER_DTYPES and not is_quantised:
+            return to_float64(self.rng.integers(int(max(low, -9)), int(min(high, 9)) + 1, shape))
         if math.isfinite(high):
             return self.rng.uniform(low, high, shape)
         if math.isfinite(low):
@@ -63,7 +65,11 @@ class Draw:
 
 @dataclass(frozen=True)
 class Pattern:
-    """elements: how many the data needs for the pattern to show. everywhere: not only on data."""
+    """A way to draw hard values.
+
+    elements: how many the data needs for the pattern to show.
+    everywhere: it applies to operands of every role, and not only to data.
+    """
 
     fill: Callable[[Draw], Array]
     dtypes: tuple[str, ...] = DEFAULT_FLOATS
@@ -71,12 +77,12 @@ class Pattern:
     everywhere: bool = False
 
 
-def _positive(draw: Draw) -> Array:
+def _draw_positive(draw: Draw) -> Array:
     return draw.rng.uniform(0.5, 1.5, draw.operand.shape) * draw.operand.scale
 
 
-def _large(draw: Draw) -> Array:
-    """Only the first operand grows, so that products still fit."""
+def _draw_large(draw: Draw) -> Array:
+    """Draw huge values for the first operand alone, so that products still fit."""
     if draw.position:
         return draw.ordinary()
     if draw.dtype in INTEGER_DTYPES:
@@ -85,47 +91,52 @@ def _large(draw: Draw) -> Array:
     return (draw.ordinary() + draw.operand.scale) * _LARGE[draw.dtype]
 
 
-def _tiny(draw: Draw) -> Array:
+def _draw_tiny(draw: Draw) -> Array:
     return draw.ordinary() / (1 if draw.position else _LARGE[draw.dtype])
 
 
-def _sunken(draw: Draw) -> Array:
-    """Far below zero, to show a maximum that starts from 0, or from a narrower type's least."""
+def _draw_sunken(draw: Draw) -> Array:
+    """Draw far below zero, to expose a maximum that starts at 0 or at a narrower type's least."""
     depth = _LARGE_INTEGER.get(draw.dtype) or (2**10 if draw.dtype == "float64" else 2**7)
     return draw.ordinary() - depth
 
 
-def _holes(draw: Draw) -> Array:
-    """Infinities in the first operand. In the others zeros, which a kernel may skip."""
+def _draw_holes(draw: Draw) -> Array:
+    """Put infinities into the first operand, and zeros, which a kernel may skip, into the rest."""
     if not draw.position:
-        return _planted(math.inf, -math.inf)(draw)
+        return _plant(math.inf, -math.inf)(draw)
     return np.where(draw.rng.random(draw.operand.shape) < 0.5, 0, draw.ordinary())
 
 
-def _late_nan(draw: Draw) -> Array:
-    """A NaN in the first operand would hide that a later one is lost."""
-    return _planted(math.nan)(draw) if draw.position else draw.ordinary()
+def _draw_late_nan(draw: Draw) -> Array:
+    """Put a NaN into each operand but the first, whose NaN would hide the loss of a later one."""
+    return _plant(math.nan)(draw) if draw.position else draw.ordinary()
 
 
-def _spoilt_upstream(draw: Draw) -> Array:
-    """For an op with no parameters, whose gradient selects and must not multiply by a mask."""
-    return _planted(math.inf)(draw) if draw.operand.role == "parameter" else draw.ordinary()
+def _draw_spoilt_upstream(draw: Draw) -> Array:
+    """Put an infinity into the upstream gradient, to expose a product with a mask.
+
+    It suits only ops with no parameters, since the upstream gradient is drawn in that role.
+    """
+    return _plant(math.inf)(draw) if draw.operand.role == "parameter" else draw.ordinary()
 
 
-def _ties(draw: Draw) -> Array:
+def _draw_ties(draw: Draw) -> Array:
     halves = 2 if draw.dtype in FLOAT_DTYPES else 1
     return np.clip(draw.rng.integers(-6, 7, draw.operand.shape) / halves, *draw.operand.domain)
 
 
-def _near(draw: Draw) -> Array:
-    """Neighbouring numbers, which only a kernel with the type's full precision tells apart."""
+def _draw_near(draw: Draw) -> Array:
+    """Draw neighbouring numbers, which only a kernel with the type's full precision tells apart."""
     steps = draw.rng.integers(-2, 3, draw.operand.shape)
     if draw.dtype in INTEGER_DTYPES:
         return to_float64(_LARGE_INTEGER[draw.dtype] + steps)
     return 1.5 + steps * 2 * FORMATS[draw.dtype].unit
 
 
-def _planted(*specials: float) -> Callable[[Draw], Array]:
+def _plant(*specials: float) -> Callable[[Draw], Array]:
+    """Return a pattern that puts these special values at random places among ordinary ones."""
+
     def fill(draw: Draw) -> Array:
         values = np.array(draw.ordinary())
         if values.size:
@@ -135,15 +146,15 @@ def _planted(*specials: float) -> Callable[[Draw], Array]:
     return fill
 
 
-def _masked(draw: Draw) -> Array:
-    """-inf in a block that leads along every axis, and leaves no row without a finite number."""
+def _draw_masked(draw: Draw) -> Array:
+    """Put -inf into a block that leads along every axis, but leave each row a finite number."""
     values = np.array(draw.ordinary())
     values[tuple(slice(n * 3 // 4) for n in values.shape)] = -np.inf
     return values
 
 
-def _wide(draw: Draw) -> Array:
-    """Both signs, with exponents over the type's whole range or, for half of them, near 0."""
+def _draw_wide(draw: Draw) -> Array:
+    """Draw both signs, with exponents over the type's whole range or, for half of them, near 0."""
     shape = draw.operand.shape
     signs = draw.rng.choice([-1, 1], shape)
     if draw.dtype in INTEGER_DTYPES:
@@ -156,8 +167,8 @@ def _wide(draw: Draw) -> Array:
     return np.exp2(exponent) * signs
 
 
-def _edges(draw: Draw) -> Array:
-    """Every special value, and for two operands every pair of them."""
+def _draw_edges(draw: Draw) -> Array:
+    """Lay out every special value, so that two operands meet in every pair of them."""
     form = FORMATS[draw.dtype]
     unit, overflow = form.unit, math.log(form.largest)
     magnitudes = [0, 2 * unit * form.tiny, form.tiny, unit, 0.5 - unit / 2, 0.5, 1 - unit, 1]
@@ -168,38 +179,39 @@ def _edges(draw: Draw) -> Array:
     return edges[index % len(edges)].reshape(draw.operand.shape)
 
 
-def _every(draw: Draw) -> Array:
+def _draw_every(draw: Draw) -> Array:
+    """Shuffle all finite values of a 16-bit type."""
     every = to_float64(np.arange(2**16, dtype=np.uint16).view(numpy_dtype(draw.dtype)))
     return np.resize(draw.rng.permutation(every[np.isfinite(every)]), draw.operand.shape)
 
 
 PATTERNS = {
     ORDINARY: Pattern(Draw.ordinary, ALL_DTYPES),
-    "positive": Pattern(_positive, everywhere=True),
+    "positive": Pattern(_draw_positive, everywhere=True),
     "broad": Pattern(lambda draw: draw.ordinary() * 8, elements=256),
     "saturated": Pattern(lambda draw: draw.ordinary() * 1000, elements=64),
-    "large": Pattern(_large, DEFAULT_NUMBERS),
-    "tiny": Pattern(_tiny),
+    "large": Pattern(_draw_large, DEFAULT_NUMBERS),
+    "tiny": Pattern(_draw_tiny),
     "offset": Pattern(lambda draw: draw.ordinary() + _OFFSET[draw.dtype], elements=256),
-    "sunken": Pattern(_sunken, DEFAULT_NUMBERS, elements=64),
+    "sunken": Pattern(_draw_sunken, DEFAULT_NUMBERS, elements=64),
     "flat": Pattern(lambda draw: draw.ordinary() * 0.003),
     "constant": Pattern(lambda draw: np.full(draw.operand.shape, draw.rng.uniform(0.5, 1.5))),
-    "ties": Pattern(_ties, DEFAULT_NUMBERS, elements=128),
-    "near": Pattern(_near, DEFAULT_NUMBERS, elements=64),
-    "nan": Pattern(_planted(math.nan)),
-    "late_nan": Pattern(_late_nan),
-    "inf": Pattern(_planted(math.inf, -math.inf)),
-    "spoilt_upstream": Pattern(_spoilt_upstream, everywhere=True),
-    "holes": Pattern(_holes),
-    "masked": Pattern(_masked),
-    "wide": Pattern(_wide, DEFAULT_NUMBERS, elements=2048),
-    "edges": Pattern(_edges, elements=2048),
-    "every": Pattern(_every, HALF_DTYPES, elements=2**16),
+    "ties": Pattern(_draw_ties, DEFAULT_NUMBERS, elements=128),
+    "near": Pattern(_draw_near, DEFAULT_NUMBERS, elements=64),
+    "nan": Pattern(_plant(math.nan)),
+    "late_nan": Pattern(_draw_late_nan),
+    "inf": Pattern(_plant(math.inf, -math.inf)),
+    "spoilt_upstream": Pattern(_draw_spoilt_upstream, everywhere=True),
+    "holes": Pattern(_draw_holes),
+    "masked": Pattern(_draw_masked),
+    "wide": Pattern(_draw_wide, DEFAULT_NUMBERS, elements=2048),
+    "edges": Pattern(_draw_edges, elements=2048),
+    "every": Pattern(_draw_every, HALF_DTYPES, elements=2**16),
 }
 
 
 def draw_values(draw: Draw, pattern_name: str) -> Array:
-    """The operand's float64 values under a pattern."""
+    """Return the operand's float64 values under a pattern."""
     pattern, operand = PATTERNS[pattern_name], draw.operand
     hard = (operand.role == "data" or pattern.everywhere) and draw.dtype in pattern.dtypes
     values = to_float64(pattern.fill(draw) if hard else draw.ordinary())

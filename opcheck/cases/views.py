@@ -14,7 +14,7 @@ from opcheck.core.dtypes import Array, Shape
 
 CONTIGUOUS = "contiguous"
 VIEWS = ("transposed", "stepped", "padded", "offset", "expanded", "channels_last")
-# The first two axes, as attention's heads and positions often are. Only stacked cases have it.
+# The first two axes swapped, as attention's heads and positions often are. Only in stacked cases.
 SWAPPED = "swapped"
 
 _ROW_PADDING = 3
@@ -22,11 +22,11 @@ _ROW_PADDING = 3
 
 @lru_cache(maxsize=4096)
 def layout_applies(layout: str, shape: Shape) -> bool:
-    """Whether the layout differs from the contiguous one at this shape."""
+    """True if the layout differs from the contiguous one at this shape."""
     if math.prod(shape) == 0:
         return False
-    strides, offset = _geometry(layout, shape)
-    dense = _dense_strides(shape, range(len(shape)))
+    strides, offset = _compute_geometry(layout, shape)
+    dense = _compute_dense_strides(shape, range(len(shape)))
     return offset > 0 or any(
         n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True)
     )
@@ -37,7 +37,7 @@ def lay_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> B
 
     layout: a name, or strides and an offset. details: the buffer's other fields.
     """
-    strides, offset = _geometry(layout, values.shape) if isinstance(layout, str) else layout
+    strides, offset = _compute_geometry(layout, values.shape) if isinstance(layout, str) else layout
     if layout == CONTIGUOUS:
         return Buffer(values.flatten(), values.shape, strides, **details)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
@@ -51,23 +51,24 @@ def lay_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> B
 
 
 def find_layout(shape: Shape, strides: Shape) -> str | None:
-    """The name of the layout with these strides, if there is one."""
+    """Return the name of the layout with these strides, if there is one."""
 
     def fits(layout: str) -> bool:
-        pairs = zip(shape, strides, _geometry(layout, shape)[0], strict=True)
+        pairs = zip(shape, strides, _compute_geometry(layout, shape)[0], strict=True)
         return all(n == 1 or own == theirs for n, own, theirs in pairs)
 
     return next(filter(fits, (CONTIGUOUS, *VIEWS, SWAPPED, FILLED)), None)
 
 
 def refill(buffer: Buffer, values: Array) -> Buffer:
-    """The same operand, contiguous and with these values."""
+    """Return the same operand, contiguous and with these values."""
     dense = lay_out(values, CONTIGUOUS)
     return replace(buffer, base=dense.base, strides=dense.strides, offset=0)
 
 
 @lru_cache(maxsize=4096)
-def _geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
+def _compute_geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
+    """Return the strides and the offset, in elements, of a named layout."""
     axes = list(range(len(shape)))
     long_axes = [axis for axis in axes if shape[axis] > 1]
     if layout == "transposed" and len(long_axes) >= 2:
@@ -81,13 +82,15 @@ def _geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
         shape = (*shape[:-1], shape[-1] + _ROW_PADDING)
     elif layout == "expanded" and long_axes:
         shape = tuple(1 if axis == long_axes[0] else n for axis, n in enumerate(shape))
-        strides = _dense_strides(shape, axes)
+        strides = _compute_dense_strides(shape, axes)
         return tuple(0 if axis == long_axes[0] else s for axis, s in enumerate(strides)), 0
     step = {"stepped": 2, FILLED: 0}.get(layout, 1)
-    return tuple(step * stride for stride in _dense_strides(shape, axes)), int(layout == "offset")
+    return tuple(step * stride for stride in _compute_dense_strides(shape, axes)), int(
+        layout == "offset"
+    )
 
 
-def _dense_strides(shape: Shape, slowest_first: Sequence[int]) -> Shape:
+def _compute_dense_strides(shape: Shape, slowest_first: Sequence[int]) -> Shape:
     strides, stride = [0] * len(shape), 1
     for axis in reversed(slowest_first):
         strides[axis] = stride

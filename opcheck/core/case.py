@@ -42,15 +42,17 @@ Setting = tuple[tuple[str, str], ...]
 class Case:
     """One point in an op's space.
 
-    params: every size and option by name; `changed` names those that appear in the id.
+    params: every size and option by name. `changed` names those that appear in the id.
     arguments: the op's arguments, with an `Operand` for each tensor.
+    values: the pattern of hard values. layouts: by argument, a layout other than contiguous.
+    gradients: a mode such as "write", the frozen arguments as in "without_bias" or "only_input",
+        or both, as in "accumulate_without_bias".
     extension: the call goes beyond PyTorch's signature.
     may_refuse: an error is as good as a right answer, as with mixed dtypes.
     invalid: names what is wrong with a call that must raise.
-    gradients: one of MODES, or WITHOUT or ONLY and an argument's name, or ACCUMULATE and those.
     identity: names another way to the same answer.
-    ordeal, setting: the conditions of the call. They do not change its data.
-    is_given: its inputs are the user's own, and are not drawn.
+    ordeal, setting: the scenario and the toggles of the call. They do not change its data.
+    is_given: the inputs are the user's own, and are not drawn.
     """
 
     op: str
@@ -85,7 +87,7 @@ class Case:
 
     @cached_property
     def data_id(self) -> str:
-        """What seeds its data. Given inputs have the same answer in every layout."""
+        """The id that seeds the data. A user's inputs have the same answer in every layout."""
         if not self.is_given:
             return self.id
         repeating = {name: layout for name, layout in self.layouts.items() if layout in REPEATING}
@@ -97,11 +99,12 @@ class Case:
 
     @property
     def bare(self) -> "Case":
+        """The same case with no scenario and no setting."""
         return replace(self, ordeal=None, setting=()) if self.ordeal or self.setting else self
 
     @property
     def graph(self) -> Any:
-        """That of a block, or else None."""
+        """The block's graph, or None for a single op."""
         return self.arguments.get(GRAPH)
 
     def with_graph(self, graph: Any) -> "Case":
@@ -109,12 +112,12 @@ class Case:
 
     @property
     def mode(self) -> str:
-        """How the backend is to take the gradients."""
+        """How the backend takes the gradients: `gradients`, with any accumulation as ACCUMULATE."""
         return ACCUMULATE if self.gradients.startswith(ACCUMULATE) else self.gradients
 
     @property
     def frozen_part(self) -> str:
-        """The part of `gradients` that says which operands get none, if there is one."""
+        """The part of `gradients` that says which arguments get none, or else ""."""
         words = self.gradients.removeprefix(f"{ACCUMULATE}_")
         return words if words.startswith((WITHOUT, ONLY)) else ""
 
@@ -124,10 +127,8 @@ class Case:
 
     @cached_property
     def grad_operands(self) -> list[str]:
-        """The operands that get a gradient."""
-        return [
-            name for name, operand in self.operands.items() if self._requires_grad(name, operand)
-        ]
+        """The names of the operands that get a gradient."""
+        return [name for name, x in self.operands.items() if self._requires_grad(name, x)]
 
     def _requires_grad(self, name: str, operand: Operand) -> bool:
         argument, mode = name.partition(".")[0], self.frozen_part or self.gradients
@@ -140,26 +141,26 @@ class Case:
         return operand.requires_grad and operand.role in ("data", "parameter")
 
     def for_op(self, op: str) -> "Case":
-        """The same case of an op with the same space. What was worked out about it is kept."""
+        """Return this case for another op with the same space, and keep its cached properties."""
         case = object.__new__(Case)
         vars(case).update(vars(self), op=op, id=op + self.id.removeprefix(self.op))
         vars(case).pop("data_id", None)
         return case
 
-    def forward_only(self) -> "Case":
+    def without_gradients(self) -> "Case":
         layouts = {name: layout for name, layout in self.layouts.items() if name != UPSTREAM}
         return replace(self, gradients=OFF, layouts=layouts)
 
 
 def format_value(value: object) -> str:
-    """An option's value as it appears in an id, which a shell must leave alone."""
+    """Write an option's value for an id, with no character that a shell would act on."""
     if isinstance(value, tuple):
         return "x".join(format_value(part) for part in value) or "empty"
     return str(value).lower()
 
 
 def find_leaves(arguments: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[str, T]]:
-    """The arguments of one type by name. Items of a list are named as in `weights.0`."""
+    """Yield the arguments of one type by name. Items of a list are named as in `weights.0`."""
     for name, value in arguments.items():
         if isinstance(value, kind):
             yield name, value
@@ -168,7 +169,7 @@ def find_leaves(arguments: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[s
 
 
 def substitute(arguments: Mapping[str, Any], by_name: Mapping[str, Any]) -> Arguments:
-    """The arguments with the named leaves replaced."""
+    """Return the arguments with some replaced, named as `find_leaves` names them."""
     return {
         name: [by_name.get(f"{name}.{i}", item) for i, item in enumerate(value)]
         if isinstance(value, list)

@@ -17,47 +17,52 @@ Maths = Callable[..., Any]
 GradientProjection = Callable[[Var, Var], Var]
 
 
-def as_tested(case: Case) -> str:
-    return case.dtype
-
-
 def always_bool(case: Case) -> str:
     return "bool"
 
 
 @dataclass(frozen=True, eq=False)
 class Op:
-    """maths: takes a `Var` for each tensor, updates state in place, and returns the outputs: each
-        a `Var` or a list of them. Its docstring gives the op's conventions in the manual.
+    """Everything that opcheck knows of an op. Checks ask these fields, and never the op's name.
 
-    result_dtype: the outputs' dtype for a case, or each output's.
-    gradient_projections: for an input, what its gradient is mapped through to be compared.
+    maths: takes a `Var` for each tensor, updates state in place, and returns the outputs: each
+        a `Var` or a list of them. Its docstring gives the op's conventions in the manual.
+    result_dtype: for a case, the dtype of all outputs, or of each.
+    gradient_projections: by input, a function of (its gradient, the input) whose result is compared
+        in place of that gradient.
     sparse_results: for a case, the storage of each tensor that must come back sparse.
-    probes: random calls whose output is zero just where the mask dropped a value. Their option
-        `rate` is the chance of that, and their argument `axes`, if any, those that share a mask.
+    random_space: the calls in which dropout is on, if the op has any.
     not_covered: PyTorch's arguments and forms that no case has.
     parts: how many workers share a dtype's cases, where one would keep the others waiting.
-    shows_masks: False if the outputs of `probes` do not reveal the masks, as with whole models.
-    has_many_near_ties: it is so deep that only exact ties can be followed one by one.
+    shows_masks: in `random_space`, the output is zero just where the mask dropped a value. The
+        option `rate` is the chance of that, and the argument `axes`, if any, share one mask.
+    has_many_near_ties: the op is so deep that only exact ties can be followed one by one.
+    has_torch_reference: the maths is a user's PyTorch function, which may itself be at fault.
     is_traced_per_dtype: more than the tensors changes with the dtype, so a call cannot be cast.
     """
 
     spec: OpSpec
     maths: Maths
     space: Space
-    result_dtype: Callable[[Case], str | Sequence[str]] = as_tested
+    result_dtype: Callable[[Case], str | Sequence[str]] = lambda case: case.dtype
     gradient_projections: Mapping[str, GradientProjection] = field(default_factory=dict)
     sparse_results: Callable[[Case], Mapping[str, str]] = lambda case: {}
-    probes: Space | None = None
+    random_space: Space | None = None
     not_covered: tuple[str, ...] = ()
     parts: int = 1
     shows_masks: bool = True
     has_many_near_ties: bool = False
+    has_torch_reference: bool = False
     is_traced_per_dtype: bool = False
+
+    @property
+    def mask_probes(self) -> Space | None:
+        """The random calls from whose output the mask can be read, if there are any."""
+        return self.random_space if self.shows_masks else None
 
 
 OPS: dict[str, Op] = {}
-# Those that `opcheck.op` has defined in this process.
+# The ops that `opcheck.op` has defined in this process.
 USERS_OPS: dict[str, Op] = {}
 ALL_OPS = ChainMap(USERS_OPS, OPS)
 _ELEMENTWISE = Rules(layout="any", fuses="formula", promotes=True)
@@ -94,7 +99,8 @@ def op(
 ) -> Callable[[Maths], Maths]:
     """Add the decorated function to the catalogue. Its signature becomes the op's.
 
-    rules: those of its `Rules` that differ from its family's.
+    probes: becomes `Op.random_space`. details: the other fields of `Op`.
+    rules: the fields of `Rules` in which the op differs from its family.
     """
     if probes:  # so that a user's filter finds the same `params` in every case
         pinned = {key: Option(option.usual) for key, option in space.options.items()}
@@ -105,7 +111,7 @@ def op(
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         own = _FAMILY_RULES.get(family, Rules())._replace(**rules)
         spec = OpSpec(name or maths.__name__, family, signature, dtypes, outputs, own)
-        OPS[spec.name] = Op(spec, maths, space, probes=probes, **details)
+        OPS[spec.name] = Op(spec, maths, space, random_space=probes, **details)
         return maths
 
     return register

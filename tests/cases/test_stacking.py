@@ -27,7 +27,7 @@ def test_the_deal_depends_on_the_dtype_alone_and_more_rounds_keep_the_first():
 
 
 def test_a_round_deals_every_pattern():
-    patterns = CaseGenerator(OPS["softmax"].space, "float32").patterns()
+    patterns = CaseGenerator(OPS["softmax"].space, "float32").patterns
     assert {point["values"] for point in points("softmax", "float32")} >= set(patterns)
 
 

@@ -72,7 +72,9 @@ def make_block_op(block: BlockDefinition) -> Op:
         space,
         lambda case: [value.dtype for value in case.graph.outputs],
         sparse_results=find_sparse_gradients,
-        probes=replace(space, build=partial(_make_arguments, block, True)) if is_random else None,
+        random_space=replace(space, build=partial(_make_arguments, block, True))
+        if is_random
+        else None,
         shows_masks=False,
         has_many_near_ties=True,
         is_traced_per_dtype=True,
