@@ -19,7 +19,6 @@ from opcheck.core.options import Options
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status, Unjudged
 from opcheck.core.result_text import format_counts, format_failures
-from opcheck.core.spec import COMPARED
 from opcheck.core.toggles import Toggle
 from opcheck.reference.definition import Op
 from opcheck.runner.child import describe
@@ -221,7 +220,9 @@ def _selected(
 ) -> list[tuple[str, Case]]:
     cases = list_shared_cases(plan, item, PRIMARY) + list_toggled_cases(plan, item, PRIMARY, handle)
     if not options.gradients:
-        forward = ((name, case.forward_only()) for name, case in cases if name not in _OF_GRADIENTS)
+        forward = (
+            (name, case.without_gradients()) for name, case in cases if name not in _OF_GRADIENTS
+        )
         cases = list({(name, case.id): (name, case) for name, case in forward}.values())
     kept = [(name, case) for name, case in cases if options.keeps(case)]
     return kept or _named(plan, item, options.where)
@@ -274,14 +275,15 @@ def _failure_text(
 def _require_coverage(plan: Plan, options: CallOptions, results: Results) -> None:
     __tracebackhide__ = True
     op = plan.items[0].op
+    is_given = plan.ops[op].space.is_given
     parity = [result for result in results if result.check == "parity"]
     # In each dtype, the first case of `compare` is the call as the user gave it.
     firsts = {result.dtype: result.id for result in reversed(parity)}
-    own = list(firsts.values()) if op.startswith(COMPARED) and options.where is None else []
+    own = list(firsts.values()) if is_given and options.where is None else []
     request = replace(plan.request, own_cases=own)
     coverage = measure_coverage(results, request)
     results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
-    lines = [_describe(shortfall, options) for shortfall in coverage.unjudged]
+    lines = [_describe(shortfall, plan.ops[op], options) for shortfall in coverage.unjudged]
     # A case's id, as in a rerun, is itself a choice of dtype.
     if results and not str(options.where).startswith(f"{op}:"):
         lines += [
@@ -290,15 +292,15 @@ def _require_coverage(plan: Plan, options: CallOptions, results: Results) -> Non
             if options.where and all(result.dtype != dtype for result in results)
         ]
     # An op of the catalogue may well be constant, but here the cause is in the user's values.
-    if op.startswith(COMPARED) and parity and not (lines or any(r.judged for r in parity)):
+    if is_given and parity and not (lines or any(r.judged for r in parity)):
         lines.append(_ONLY_CONSTANTS)
     if lines:
         raise CheckFailed("\n".join([f"{op}: {results!r}", *lines]), results)
 
 
-def _describe(shortfall: Shortfall, options: CallOptions) -> str:
+def _describe(shortfall: Shortfall, op: Op, options: CallOptions) -> str:
     is_the_references = shortfall.cause in (Unjudged.UNDEFINED, Unjudged.ZEROS_PASS)
-    if is_the_references and shortfall.op.startswith(COMPARED):
+    if is_the_references and op.has_torch_reference:
         return shortfall.describe({Lack.TENSOR: _MEND_THE_REFERENCE})
     filtered = {Lack.EVERYTHING: "Loosen the where= filter"} if options.where else {}
     return shortfall.describe(_EXCUSES | filtered)

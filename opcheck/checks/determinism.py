@@ -60,7 +60,7 @@ class Repeats(Scenario):
         varied = [grow(p, bulk // 3) for p in generator.cover(generator.options, "repeats")]
         yield [grow({}, bulk // 8), *varied * generator.is_primary_dtype]
         yield [grow({}, bulk, multiple=8), *list_long_points(generator), *varied]
-        others = [*vary_main_layout(generator, "full repeats"), *generator.isolated_options()]
+        others = [*vary_main_layout(generator, "full repeats"), *generator.isolated_options]
         yield [grow({}, 4 * bulk), *(grow(point, bulk // 4, multiple=8) for point in others)]
 
     def run(self, trial: Trial, backend: Executor) -> Verdict:
@@ -209,7 +209,7 @@ class Seeded(Scenario):
     name, check = "seeded", "determinism"
 
     def get_space(self, op: Op) -> Space | None:
-        return op.probes
+        return op.random_space
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
         yield [generator.grow({}, generator.space.bulk // 4, multiple=8)]

@@ -17,7 +17,6 @@ from opcheck.core.dtypes import (
     to_float64,
 )
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
-from opcheck.core.spec import COMPARED
 from opcheck.reference.evaluation import Evaluation
 
 # Far above float64's noise, and far below any gradient that matters beside the largest one.
@@ -114,7 +113,7 @@ def _is_undefined(name: str, exact: Array, reference: Evaluation) -> bool:
         return not any_nonzero(~np.isnan(exact))
     if 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size:
         return True
-    if not reference.case.op.startswith(COMPARED):
+    if not reference.op.has_torch_reference:
         return False
     is_finite = np.isfinite(to_float64(reference.inputs[name.removeprefix(GRADIENT)].view()))
     has_nan_output = any(any_nonzero(np.isnan(reference.exact(each))) for each in reference.outputs)

@@ -49,8 +49,7 @@ def is_mode_applicable(case: Case) -> bool:
 def _list_cases(stages: Stages, op: Op, dtype: str, level: str) -> list[Case]:
     def gives_floats(case: Case) -> bool:
         dtypes = op.result_dtype(case)
-        first = dtypes if isinstance(dtypes, str) else dtypes[0]
-        return first in FLOAT_DTYPES or op.spec.is_block
+        return any(d in FLOAT_DTYPES for d in ([dtypes] if isinstance(dtypes, str) else dtypes))
 
     cases = generate_cases(stages, op.space, op.spec.name, dtype, level)
     return [case for case in cases if is_mode_applicable(case) and gives_floats(case)]
@@ -77,7 +76,7 @@ def _list_mode_points(generator: CaseGenerator) -> Iterator[list[Point]]:
         *alone,
         *extra,
         *generator.cover(factors, "modes"),
-        *generator.cover(generator.options, "adds", generator.small_sizes() | alone[0]),
+        *generator.cover(generator.options, "adds", generator.small_sizes | alone[0]),
         *stack_triggers(generator, "modes", 1 / 2, ordinary, [*modes, *tuning]),
     ]
     factors[next(iter(generator.layouts))] = ("contiguous", "channels_last")

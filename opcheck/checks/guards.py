@@ -44,7 +44,7 @@ class Guards(Scenario):
         ragged = generator.grow({}, bulk // 64)
         yield [{}, ragged, *stack_triggers(generator, "quick guards", 1 / 16, ordinary)]
 
-        apart = list(generator.isolated_options())
+        apart = generator.isolated_options
         yield [
             *({name: _RAGGED} for name, size in sizes.items() if size.most >= _RAGGED),
             *({name: 0} for name, size in sizes.items() if size.least == 0),

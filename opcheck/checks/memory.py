@@ -201,7 +201,7 @@ class AfterOption(_Alternation):
             ]
             for name, (_, *values) in generator.options.items()
         ]
-        equal = [point | generator.equal_sizes() for points in by_option for point in points[:2]]
+        equal = [point | generator.equal_sizes for points in by_option for point in points[:2]]
         yield equal * generator.is_primary_dtype
         yield [*equal, *(points[0] for points in by_option if points)]
         yield [point for points in by_option for point in points]

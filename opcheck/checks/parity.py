@@ -28,7 +28,7 @@ def list_points_around(generator: CaseGenerator, held: Point) -> Iterator[list[P
     """Yield by level, all with `held`: the usual case, every option value, and every pair."""
     options = generator.options
     yield [held, *(point | held for point in generator.option_cover[:2])]
-    yield [generator.small_sizes() | held, *generator.cover(options, "around", held)]
+    yield [generator.small_sizes | held, *generator.cover(options, "around", held)]
     yield generator.cover(options, "around", held, lambda a, b: True)
 
 

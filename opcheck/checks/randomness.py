@@ -23,15 +23,15 @@ _SEEDS = {"first": 0, "next": None, "other seed": 1, "first again": 0, "next aga
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    if op.probes is None or not op.shows_masks:
+    if op.mask_probes is None or not op.shows_masks:
         return []
-    return generate_cases(_list_points, op.probes, op.spec.name, dtype, level)
+    return generate_cases(_list_points, op.mask_probes, op.spec.name, dtype, level)
 
 
 def _list_points(generator: CaseGenerator) -> Iterator[list[Point]]:
     options, bulk = generator.options, generator.space.bulk
     main_layouts = dict(list(generator.crossed_layouts.items())[:1])
-    varied = [{}, *generator.cover(options | main_layouts, "random"), *generator.isolated_options()]
+    varied = [{}, *generator.cover(options | main_layouts, "random"), *generator.isolated_options]
     aligned = [generator.grow(point, bulk // 4, multiple=8) for point in varied]
     # Masks for 16-bit data are often drawn with fewer bits.
     every = generator.is_primary_dtype or generator.dtype == "float16"

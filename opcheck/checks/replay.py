@@ -74,7 +74,7 @@ class _Sequence(Scenario):
     when: str
 
     def get_space(self, op: Op) -> Space | None:
-        return (op.probes or op.space) if op.spec.is_block else None
+        return (op.random_space or op.space) if op.spec.is_block else None
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
         yield []
@@ -224,7 +224,7 @@ class Changes(_InTurn):
 
     def list_step_cases(self, trial: Trial) -> list[Case]:
         op, case, graph = trial.evaluation.op, trial.case, trial.case.graph
-        space, point = op.probes or op.space, dict(case.params)
+        space, point = op.random_space or op.space, dict(case.params)
         changed = [point | {name: point[name] + 1} for name in list(space.sizes)[:1]]
         changed += [point | {"gradients": OFF}]
         changed += [

@@ -56,8 +56,8 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
 
 
 def choose_space(op: Op, check: str, ordeal: str | None) -> Space:
-    space = op.probes if check == "random" else get_scenario(ordeal).get_space(op)
-    if space is None or (check == "random" and op.spec.is_block):
+    space = op.mask_probes if check == "random" else get_scenario(ordeal).get_space(op)
+    if space is None:
         raise UsageError(f"{op.spec.name} is not random. Use the check parity")
     return space
 

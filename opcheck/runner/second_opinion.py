@@ -99,7 +99,9 @@ def _widen_call(reference: Evaluation) -> Call:
         initial_gradients=_widen_buffers(call.initial_gradients),
         identity=None,
     )
-    if call.graph and (traced := reference.op.space.case(case.op, "float64", dict(case.params))):
+    if reference.op.is_traced_per_dtype and (
+        traced := reference.op.space.case(case.op, "float64", dict(case.params))
+    ):
         return replace(wide, arguments=wide.arguments | {GRAPH: traced.graph})
     return wide
 

@@ -99,6 +99,7 @@ class TorchReference:
             self._compute,
             Space(self._make_arguments, sizes, options, is_given=True),
             self._find_result_dtypes,
+            has_torch_reference=True,
         )
 
     def accepts_sizes(self, **sizes: int) -> bool:

@@ -32,7 +32,7 @@ from opcheck.api.torch.structure import ResultStructure
 from opcheck.api.torch.tensors import find_device, given_of
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
-from opcheck.cases.given import Given, make_generator_class
+from opcheck.cases.given import Given, GivenCaseGenerator
 from opcheck.cases.space import MAX_ELEMENTS, require_size_name
 from opcheck.core.case import Case
 from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS
@@ -119,7 +119,7 @@ def compare(
         for dtype in chosen:
             compared.try_out(dtype, gradients)
         op = compared.make_op(name, chosen)
-        space = replace(state.add_given_values(op.space), generator=make_generator_class(given))
+        space = replace(state.add_given_values(op.space), generator=GivenCaseGenerator)
         plan = options.make_plan(
             _DEFAULT_CHECKS, own_ops={name: replace(op, space=space)}, dtypes=chosen
         )

@@ -88,7 +88,7 @@ def _draw_point(op: Op, dtype: str) -> st.SearchStrategy[Point]:
     for name, (_, *views) in generator.layouts.items():
         odds = max(2, len(generator.layouts) - 1)
         axes[name] = _draw_mostly([CONTIGUOUS], [*views, *[FILLED] * (name == "@upstream")], odds)
-    axes["values"] = _draw_mostly([ORDINARY], generator.patterns(), odds=1)
+    axes["values"] = _draw_mostly([ORDINARY], generator.patterns, odds=1)
     frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in generator.grad_arguments]
     modes = [OFF, ACCUMULATE, WRITE, REPEAT, SECOND, *(frozen if frozen[2:] else ())]
     axes["gradients"] = _draw_mostly([ON], modes if generator.grad_arguments else (), odds=2)
@@ -117,7 +117,7 @@ def _draw_sizes(draw: st.DrawFn, generator: CaseGenerator, biggest: Point) -> Po
     space = generator.space
     share = draw(st.sampled_from(_SHARES_OF_BULK))
     max_volume = share * math.prod(biggest[name] for name in space.sizes)
-    point = {name: max(n, 1) for name, n in generator.small_sizes().items()}
+    point = {name: max(n, 1) for name, n in generator.small_sizes.items()}
     for index, name in enumerate(draw(st.permutations(list(space.sizes)))):
         size = space.sizes[name]
         others = math.prod(max(n, 1) for other, n in point.items() if other != name)

@@ -124,7 +124,7 @@ def compile(candidate: Candidate) -> Iterator[str]:
 
 @for_arrays
 def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
-    random = {name: op for name, op in candidate.ops.items() if op.probes}
+    random = {name: op for name, op in candidate.ops.items() if op.mask_probes}
     if not candidate.overrides("seed", ArrayBackend):
         if "dropout" in random:
             yield "dropout's masks cannot be checked without `seed`. Write: def seed(self, number)"
@@ -133,7 +133,7 @@ def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
         backend.seed(number)
     require_transfers(backend)
     for name in sorted(random, key=lambda name: name != "dropout"):
-        case = randomness.list_cases(random[name], "float32", "quick")[0].forward_only()
+        case = randomness.list_cases(random[name], "float32", "quick")[0].without_gradients()
         call = replace(Evaluation(random[name], case, 0).call, steps=repeat_runs([1, 1, 2]))
         runs = candidate.variant().execute(call).all_runs
         if any(run.error for run in runs):  # a run reports what the kernel does
