@@ -69,7 +69,7 @@ class Repeats(Scenario):
         if verdict:
             return verdict
         varying = find_variation(usual.all_runs, call)
-        if usual.switches.get(DETERMINISTIC.name) == "on":
+        if usual.toggle_states.get(DETERMINISTIC.name) == "on":
             return self._judge_in_mode(varying, {})
         if not (varying or backend.may_vary):
             return PASSED

@@ -151,7 +151,7 @@ def _find_stray_writes(outcome: Outcome, banded: dict[str, Buffer]) -> list[Find
 
 def _describe_writes_outside(buffer: Buffer, after: Array) -> str | None:
     """Say where the kernel wrote to memory that is not the tensor's, if it did."""
-    changed = buffer.written_outside(after)
+    changed = buffer.find_writes_outside(after)
     if not changed.size:
         return None
     end = len(after) - _BAND_BYTES // after.itemsize

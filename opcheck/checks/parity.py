@@ -138,9 +138,9 @@ def _collect_due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned 
 def _find_side_effects(reference: Evaluation, outcome: Outcome) -> list[Finding]:
     findings = []
     for name, buffer in reference.inputs.items():
-        if buffer.is_state and buffer.written_outside(outcome.state.get(name, buffer.base)).size:
+        if name in outcome.state and buffer.find_writes_outside(outcome.state[name]).size:
             findings.append(Finding(name, "side-effect", "memory between its elements was written"))
-        if not buffer.needs_gradient and outcome.gradients.get(name) is not None:
+        if not buffer.requires_grad and outcome.gradients.get(name) is not None:
             findings.append(
                 Finding(GRADIENT + name, "side-effect", "a frozen input got a gradient")
             )

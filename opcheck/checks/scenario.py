@@ -91,6 +91,8 @@ _PLAIN_CALL = Scenario()
 
 def register(kind: type[Scenario]) -> type[Scenario]:
     """Add a scenario to its check. A check's first scenario gives its first, usual case."""
+    if kind.name in SCENARIOS:
+        raise ValueError(f"{kind.__name__} needs a `name` of its own: {kind.name!r} is taken")
     SCENARIOS[kind.name] = kind()
     return kind
 

@@ -135,9 +135,9 @@ def _judge_setting(trial: Trial, backend: Executor, usual: Outcome, setting: Set
         return verdict
 
     observed: dict[str, str | float] = {
-        name: f"{usual.switches.get(name)} -> {state}"
-        for name, state in outcome.switches.items()
-        if state != usual.switches.get(name)
+        name: f"{usual.toggle_states.get(name)} -> {state}"
+        for name, state in outcome.toggle_states.items()
+        if state != usual.toggle_states.get(name)
     }
     if call.graph:
         due = list_expected_counts(call.graph, Optimisations.from_variables(dict(setting)))

@@ -51,7 +51,7 @@ class Buffer:
     shape: Shape
     strides: Shape
     offset: int = 0
-    needs_gradient: bool = False
+    requires_grad: bool = False
     is_state: bool = False
     on_host: bool = False
     shard: int = 0
@@ -66,7 +66,7 @@ class Buffer:
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, base.dtype, base, self.offset * size, strides)
 
-    def written_outside(self, after: Array) -> Array:
+    def find_writes_outside(self, after: Array) -> Array:
         """Return the indices at which a later copy of the memory differs outside the tensor."""
         if after.tobytes() == self.base.tobytes():
             return np.empty(0, np.intp)
@@ -131,7 +131,7 @@ class Call:
         return any(isinstance(step, Seed) for step in self.steps)
 
     @property
-    def is_spread(self) -> bool:
+    def is_multi_device(self) -> bool:
         """True if the call's tensors lie on several devices."""
         return any(buffer.shard for buffer in self.buffers.values())
 
@@ -152,7 +152,7 @@ class Call:
     def without_gradients(self) -> "Call":
         """Return the forward pass alone. Calls that shared a buffer still share it."""
         buffers = [b for call in (self, *self.others.values()) for b in call.buffers.values()]
-        frozen = {id(buffer): replace(buffer, needs_gradient=False) for buffer in buffers}
+        frozen = {id(buffer): replace(buffer, requires_grad=False) for buffer in buffers}
 
         def freeze(call: Call) -> Call:
             call = call.with_buffers({name: frozen[id(b)] for name, b in call.buffers.items()})
@@ -174,7 +174,7 @@ FORWARD_ONLY = ExecutionError("unsupported", "the backend lists it in `forward_o
 
 
 @dataclass(frozen=True)
-class Bands:
+class GuardBands:
     """The guard bands around what a kernel allocated.
 
     allocations: a description of each. written: for each, the bytes changed before and after it.
@@ -193,10 +193,10 @@ class Outcome:
     state: the whole memory of each buffer that the op updates.
     memory, bands: after a call with poison, the other buffers' memory, and the guard bands.
     runs: each run's outcome by name. `error` is then the first among theirs.
-    switches: the state of the call's toggles, where the backend can tell.
+    toggle_states: the state of the call's toggles, where the backend can tell.
     timings: for a timed call, the seconds on the device of the FORWARD pass and of BOTH passes.
     counts: what a block's runs did, as docs/blocks.md lists it.
-    seconds: how long the call took. alarms: what a sanitizer reported meanwhile.
+    seconds: how long the call took. sanitizer_report: what a sanitizer reported meanwhile.
     """
 
     # One run's results.
@@ -206,15 +206,15 @@ class Outcome:
     second: dict[str | int, Returned | None] = field(default_factory=dict)
     state: dict[str, Array] = field(default_factory=dict)
     memory: dict[str, Array] = field(default_factory=dict)
-    bands: Bands | None = None
+    bands: GuardBands | None = None
     error: ExecutionError | None = None
     # Facts about the call as a whole.
     runs: dict[str, "Outcome"] = field(default_factory=dict)
-    switches: dict[str, str] = field(default_factory=dict)
+    toggle_states: dict[str, str] = field(default_factory=dict)
     timings: dict[str, float] = field(default_factory=dict)
     counts: dict[str, int] = field(default_factory=dict)
     seconds: float = 0
-    alarms: str = ""
+    sanitizer_report: str = ""
 
     @property
     def is_crash(self) -> bool:

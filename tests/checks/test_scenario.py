@@ -1,6 +1,6 @@
 """A scenario is defined once, and reaches every backend."""
 
-from contextlib import closing
+from contextlib import closing, contextmanager
 from dataclasses import replace
 from itertools import count, groupby
 from types import SimpleNamespace
@@ -9,8 +9,10 @@ import numpy as np
 import pytest
 
 import opcheck
+from opcheck.backends import NumpyBackend
+from opcheck.backends.arrays.adapter import ArrayAdapter
 from opcheck.checks import CHECKS, find_checks
-from opcheck.checks.scenario import SCENARIOS, Scenario, get_scenario
+from opcheck.checks.scenario import SCENARIOS, Scenario, get_scenario, register
 from opcheck.checks.trial import Trial
 from opcheck.core.call import ExecutionError, Outcome
 from opcheck.core.steps import Backward, Forward, Read, Upload, list_run_names, repeat_runs
@@ -139,4 +141,88 @@ def test_calls_still_share_their_buffers_without_gradients():
     frozen = replace(call, others={"a": call, "b": replace(call)}).without_gradients()
     a, b = (other.buffers["input"] for other in frozen.others.values())
     assert a is b
-    assert (a.needs_gradient, frozen.others["a"].upstream) == (False, ())
+    assert (a.requires_grad, frozen.others["a"].upstream) == (False, ())
+
+
+def test_a_name_is_registered_once():
+    class Forgetful(type(SCENARIOS["held"])):
+        pass
+
+    with pytest.raises(ValueError, match="'held' is taken"):
+        register(Forgetful)
+
+
+class LoggedStreams:
+    """Stands in for CUDA streams, and logs their use between the kernel's passes."""
+
+    def __init__(self):
+        self.log = []
+
+    @contextmanager
+    def side_stream(self):
+        self.log.append("side")
+        yield
+        self.log.append("joined")
+
+    def keep_busy(self):
+        self.log.append("busy")
+
+    def hold_up(self, seconds, default_stream=False):
+        self.log.append("stall" if default_stream else "delay")
+
+    def blank(self, memory):
+        return lambda: None
+
+
+@pytest.fixture
+def run_on_streams(monkeypatch):
+    """Run a scenario on a kernel that is wrong right after one use of the streams."""
+    streams = LoggedStreams()
+    monkeypatch.setattr(ArrayAdapter, "streams", streams)
+
+    def run(name, wrong_after=None):
+        def forward(input):
+            is_wrong = streams.log[-1:] == [wrong_after]
+            streams.log.append("forward")
+            return input + 0 if is_wrong else -input
+
+        class Own(NumpyBackend):
+            name = "own"
+            ops = {"neg": forward}
+            backward = {"neg": lambda g, x: streams.log.append("backward") or -g}
+
+        backend = SimpleNamespace(execute=Own().execute, may_vary=False)
+        return SCENARIOS[name].run(make_trial(name), backend), " ".join(streams.log)
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("name", "log"),
+    [
+        ("busy", "forward backward" + " busy forward busy backward" * 2),
+        (
+            "side_stream",
+            "forward backward side forward backward delay forward delay backward "
+            "stall forward backward joined",
+        ),
+    ],
+)
+def test_streams_are_used_right_before_the_passes(run_on_streams, name, log):
+    verdict, logged = run_on_streams(name)
+    assert (verdict.status, logged) == ("pass", log)
+
+
+@pytest.mark.parametrize(
+    ("name", "wrong_after", "cause"),
+    [
+        ("busy", "busy", "keeps the device busy"),
+        ("side_stream", "side", "wrong on a side stream"),
+        ("side_stream", "delay", "behind a slow producer"),
+        ("side_stream", "stall", "default stream is held up"),
+    ],
+)
+def test_a_stream_fault_gets_the_cause_of_its_run(run_on_streams, name, wrong_after, cause):
+    verdict, _ = run_on_streams(name, wrong_after)
+    assert verdict.status == "fail"
+    assert cause in verdict.note
