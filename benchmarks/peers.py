@@ -74,7 +74,7 @@ COMPARISONS = {
 
 def gradcheck_rejects(kernel: Kernel, call: Call, device: str = "cpu") -> bool:
     """In its default mode. The call is in float64, as gradcheck needs."""
-    learning = [name for name, b in call.buffers.items() if b.needs_gradient and not b.entries]
+    learning = [name for name, b in call.buffers.items() if b.requires_grad and not b.entries]
     fixed = {
         name: upload(b, torch.device(device)).tensor.detach() for name, b in call.buffers.items()
     }

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from opcheck.backends.tape import Tensor
-from opcheck.core.call import Bands
+from opcheck.core.call import GuardBands
 from opcheck.core.dtypes import Array
 
 # Bytes in a band: a multiple of every alignment that a kernel may count on.
@@ -42,7 +42,7 @@ class Arena:
             self._bands += [block[:BAND], block[BAND + size :]]
         return block[BAND : BAND + size]
 
-    def inspect(self, count_unequal: Callable[[Sequence[Tensor], int], Array]) -> Bands:
+    def inspect(self, count_unequal: Callable[[Sequence[Tensor], int], Array]) -> GuardBands:
         """Count the bytes that the kernel wrote before and after each allocation."""
         written = count_unequal(self._bands, self.poison) if self._bands else np.zeros(0, int)
-        return Bands(self._descriptions, written.reshape(-1, 2))
+        return GuardBands(self._descriptions, written.reshape(-1, 2))

@@ -124,7 +124,7 @@ def execute_call(backend: Backend, call: Call) -> Outcome:
         except Exception as error:
             return Outcome(error=classify_exception(error, in_backward=False))
         outcome = _execute(backend, call)
-    outcome.switches = {name: str(state) for name, state in states.items() if state is not None}
+    outcome.toggle_states = {name: str(s) for name, s in states.items() if s is not None}
     return outcome
 
 

@@ -32,7 +32,7 @@ class Tape(ABC):
         tensors: dict[str, Tensor],
     ) -> None:
         self.function, self.call, self.buffers, self.tensors = function, call, buffers, tensors
-        self.inputs = {name: tensors[name] for name, b in buffers.items() if b.needs_gradient}
+        self.inputs = {name: tensors[name] for name, b in buffers.items() if b.requires_grad}
 
     def call_kernel(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         returned = self.function(substitute(self.call.arguments, tensors))

@@ -109,7 +109,7 @@ def _estimate_bytes(call: Call, tiling: Tiling) -> int:
     total = 0
     for name, buffer in call.all_buffers.items():
         if tile := _find_tile(tiling, name):
-            copies = 2 if buffer.needs_gradient or name not in call.buffers else 1
+            copies = 2 if buffer.requires_grad or name not in call.buffers else 1
             elements = math.prod(tile.grow_shape(buffer.shape, max(tiling.counts)))
             total += copies * elements * buffer.base.itemsize
     return max(total, max(tiling.elements, default=0) * numpy_dtype(call.dtype).itemsize)

@@ -51,4 +51,4 @@ class SharedBuffers:
 
 def _describe(b: Buffer) -> tuple[object, ...]:
     """Return all of a buffer but its data."""
-    return b.base.dtype, b.base.size, b.shape, b.strides, b.offset, b.needs_gradient
+    return b.base.dtype, b.base.size, b.shape, b.strides, b.offset, b.requires_grad

@@ -34,7 +34,7 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
         buffers[name] = lay_out(
             round_to(values, dtype),
             (layout == CONTIGUOUS and operand.geometry) or layout,
-            needs_gradient=name in case.grad_operands,
+            requires_grad=name in case.grad_operands,
             is_state=operand.is_state,
             on_host=operand.on_host,
             shard=operand.shard,

@@ -49,7 +49,7 @@ class Job:
         pool = self._handle.runs_in
         if isinstance(pool, Pool) and CHECKS[self._check].plain and not self.declined:
             call = self._trial.evaluation.call
-            return None if call.is_spread else (pool, self._for_kernel(call))
+            return None if call.is_multi_device else (pool, self._for_kernel(call))
         return None
 
     @property
@@ -63,7 +63,7 @@ class Job:
                 outcome = self._answer(self._for_kernel(call))
         self._spent += 0 if self._is_decided else outcome.seconds
         self._block_runs += [(call, outcome)] if call.graph and not self._is_decided else []
-        self._alarms = self._alarms or outcome.alarms
+        self._alarms = self._alarms or outcome.sanitizer_report
         return outcome
 
     def _for_kernel(self, call: Call) -> Call:

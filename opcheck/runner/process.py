@@ -134,7 +134,7 @@ class BackendProcess:
             if overlap:
                 return outcomes + self._one_by_one(calls[len(outcomes) :], timeout, death)
             crash = ExecutionError("crash", str(death))
-            outcomes.append(Outcome(error=crash, alarms=self._alarms(logged)))
+            outcomes.append(Outcome(error=crash, sanitizer_report=self._alarms(logged)))
         return outcomes
 
     def _one_by_one(self, calls: Sequence[Call], timeout: float, death: _Died) -> list[Outcome]:
@@ -147,7 +147,7 @@ class BackendProcess:
 
     def _outcome(self, timeout: float, logged: int) -> Outcome:
         outcome: Outcome = self._receive(timeout + _GRACE, logged)
-        outcome.alarms = self._alarms(logged)
+        outcome.sanitizer_report = self._alarms(logged)
         if outcome.is_crash:
             self._end(grace=0)
         return outcome

@@ -24,7 +24,7 @@ class Queue(Backend, Overlapping):
         if call.op.name == "tan" or (call.op.name == "exp" and self.launched > 1):
             os.abort()
         error = ExecutionError("exception", "no") if call.op.name == "cos" else None
-        return Outcome(error=error, switches={"waits": self.waits})
+        return Outcome(error=error, toggle_states={"waits": self.waits})
     def mark(self):
         return np.array([not self.lost])
     def settle(self):
@@ -47,7 +47,7 @@ def error_kinds(outcomes):
 def test_they_wait_once_and_after_each_error(outcomes_of):
     outcomes = outcomes_of("abs abs cos abs abs")
     assert error_kinds(outcomes) == [None, None, "exception", None, None]
-    assert [outcome.switches["waits"] for outcome in outcomes] == [0, 0, 0, 1, 1]
+    assert [outcome.toggle_states["waits"] for outcome in outcomes] == [0, 0, 0, 1, 1]
 
 
 @pytest.mark.parametrize("ops", ["abs sin", "abs sin abs abs", "abs sin cos abs", "abs tan abs"])

@@ -38,7 +38,11 @@ class ArrayAdapter(Adapter):
         if any(buffer.entries for buffer in buffers) or call.arguments.get("sparse"):
             return "a backend on arrays has no sparse tensors"
         has_host_tensor = call.op.family == "devices" and any(b.on_host for b in buffers)
-        if call.two_devices or call.is_spread or (has_host_tensor and self.backend.card() != HOST):
+        if (
+            call.two_devices
+            or call.is_multi_device
+            or (has_host_tensor and self.backend.card() != HOST)
+        ):
             return "a backend on arrays has no second device"
         return None
 

@@ -92,7 +92,7 @@ class CupyAdapter(Adapter):
         self.block_runner = block_runner
 
     def find_obstacle(self, call: Call) -> str | None:
-        if call.is_spread:
+        if call.is_multi_device:
             return "it keeps all shards on one GPU"
         return None if call.dtype in call.op.dtypes else f"it has no kernel for {call.dtype}"
 
@@ -115,7 +115,7 @@ class CupyAdapter(Adapter):
         staging.release()
 
     def upload(self, buffer: Buffer, slot: Tensor | None = None) -> Upload:
-        track = make_leaf if buffer.needs_gradient else Tensor.alias
+        track = make_leaf if buffer.requires_grad else Tensor.alias
         place = _place_on_host if buffer.on_host else staging.upload
         if buffer.entries is None:
             base = buffer.base
@@ -176,7 +176,7 @@ class CupyAdapter(Adapter):
         for chunk in _split_chunks(memory.strided(*layout.places), layout.axis):
             copy(chunk, small)
         large = memory.strided(*layout.large)
-        return Upload(buffer, memory, make_leaf(large) if buffer.needs_gradient else large)
+        return Upload(buffer, memory, make_leaf(large) if buffer.requires_grad else large)
 
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
         # The minimum is the mirror image of the mirrored values' maximum. Integers are not

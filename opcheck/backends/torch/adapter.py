@@ -40,7 +40,7 @@ class TorchAdapter(Adapter):
     def find_obstacle(self, call: Call) -> str | None:
         if call.two_devices and self.device.type == "cpu":
             return "a CPU backend has no second device"
-        if call.is_spread and not (self._is_on_cuda and torch.cuda.device_count() > 1):
+        if call.is_multi_device and not (self._is_on_cuda and torch.cuda.device_count() > 1):
             return "the shards need a second GPU"
         if not devices.has_float64(self.device) and _uses_float64(call):
             return f"{self.device} has no float64"
@@ -130,7 +130,7 @@ class TorchAdapter(Adapter):
         memory = small.new_zeros(layout.size) if layout.has_gaps else small.new_empty(layout.size)
         memory.as_strided(*layout.places).copy_(small.reshape(layout.single))
         large = memory.as_strided(*layout.large).detach()
-        return Upload(buffer, memory, large.requires_grad_(buffer.needs_gradient))
+        return Upload(buffer, memory, large.requires_grad_(buffer.requires_grad))
 
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
         chunks = large.detach().reshape(split).chunk(large.numel() // CHUNK + 1, axes[0])

@@ -24,7 +24,7 @@ def upload(buffer: Buffer, device: torch.device, slot: Tensor | None = None) -> 
         if slot is not None:
             memory = slot[: buffer.base.nbytes].view(memory.dtype).copy_(memory)
         tensor = memory.as_strided(buffer.shape, buffer.strides, buffer.offset)
-    return Upload(buffer, memory, tensor.detach().requires_grad_(buffer.needs_gradient))
+    return Upload(buffer, memory, tensor.detach().requires_grad_(buffer.requires_grad))
 
 
 def overwrite(upload: Upload, buffer: Buffer) -> bool:

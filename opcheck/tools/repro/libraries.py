@@ -162,7 +162,7 @@ class Torch(Library):
             made = self._made(
                 source, args, _geometry(buffer) | ({"on": "cpu"} if buffer.on_host else {})
             )
-        return made + ".requires_grad_()" * buffer.needs_gradient
+        return made + ".requires_grad_()" * buffer.requires_grad
 
     def seeding(self, source: Source, seed: int) -> str:
         return f"{source.imported('torch')}.manual_seed({seed})"

@@ -82,7 +82,7 @@ def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> It
     for call, outcome in _candidates(case, runs):
         if call.tiling:
             raise NoScript(f"opcheck itself repeats the case on the device. {_SHRINK}")
-        if call.is_spread:
+        if call.is_multi_device:
             raise NoScript(f"it needs several GPUs. {_REPORT}")
         outcome = outcome.runs.get("1") or outcome.all_runs[0]
         precision = outcome.precision

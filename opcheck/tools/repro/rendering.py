@@ -144,7 +144,7 @@ class _Script:
         yield f'DATA = dict({numpy}.load(Path(__file__).with_suffix(".npz")))'
         yield f"OUTPUTS = {source.of(scene.outputs)}"
         if "LEARNING" in source.declared:
-            learning = [name for name, buffer in call.buffers.items() if buffer.needs_gradient]
+            learning = [name for name, buffer in call.buffers.items() if buffer.requires_grad]
             yield f"LEARNING = {source.of(learning)}"
         kernel = None if call.graph else self._kernels.own(call)
         with kernel.settings() if is_a(kernel, "Variant") else ExitStack():  # type: ignore[union-attr]

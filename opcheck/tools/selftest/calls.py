@@ -161,7 +161,7 @@ def _lopsided(input: Any, other: Any) -> Any:
 def _addition(shape: Shape, start: int) -> Call:
     x, y, g = (counted(shape, start=start + step) for step in (0, 100, 1000))
     operands = {"input": x, "other": y}
-    arguments = {k: lay_out(v, CONTIGUOUS, needs_gradient=True) for k, v in operands.items()}
+    arguments = {k: lay_out(v, CONTIGUOUS, requires_grad=True) for k, v in operands.items()}
     return Call(OPS["add"].spec, "float32", arguments, (lay_out(g, CONTIGUOUS),))
 
 
