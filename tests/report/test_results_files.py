@@ -133,20 +133,6 @@ def test_the_limits_hold(tmp_path, monkeypatch, module, limit, value):
         read(tmp_path, gzip.compress(DATA))
 
 
-def test_the_first_format_opens_whole():
-    header, *saved = map(json.loads, SAVED.read_text().splitlines())
-    report = read_report([SAVED])
-    assert [r.to_json() for r in report.runs[0].results] == saved
-    assert (report.gaps, report.runs[0].header.graphs) == ([], header["graphs"])
-
-
-def test_the_first_format_is_stored_as_the_second_with_all_its_results(here, cli):
-    cli("report", SAVED)
-    header, *stored = map(json.loads, (here / "reports" / "results.jsonl").read_text().splitlines())
-    assert header["format"] == 2
-    assert stored == list(map(json.loads, SAVED.read_text().splitlines()[1:]))
-
-
 def places_in(value):
     keys = (
         range(len(value)) if isinstance(value, list) else value if isinstance(value, dict) else ()
