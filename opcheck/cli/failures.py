@@ -56,7 +56,7 @@ def repro(
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
     if script:
-        files.require_free(script)
+        files.require_writable(script)
     plan, seed, strict = make_plan(options), options.seed, options.strict
     name, kernel, check, case = parse_id(result_id, plan.ops)
     try:

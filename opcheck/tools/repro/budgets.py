@@ -9,12 +9,13 @@ from opcheck.judge.budget import WORST_LIMIT, Budget
 
 
 @ignore_float_errors
-def limits_of(
+def export_budget(
     trial: Trial, name: str, precision: Precision, got: Array | None, is_lenient: bool
 ) -> tuple[dict[str, Array], tuple[float, float] | None]:
-    """The arrays by kind, and limits on the whole tensor if no single element shows the fault.
+    """Return a tensor's budget as arrays by kind, and its limits on the RMS and the scale.
 
-    is_lenient: an `imprecise` kernel is to pass, as it does in a run.
+    The limits are None if a single element of `got` shows the fault clearly.
+    is_lenient: let an `imprecise` kernel pass, as it does in a run.
     """
     budget = trial.judge.budget(name, precision)
     if is_lenient and got is not None and got.size:
@@ -26,7 +27,7 @@ def limits_of(
         is_hidden = trial.evaluation.project(name, np.ones(budget.exact.shape)) == 0
     allowed = np.where(budget.unconstrained | is_hidden, np.inf, budget.allowed)
     arrays = {"exact": np.array(budget.exact), "allowed": allowed}
-    if (also := _alternatives(budget, allowed)).size:
+    if (also := _list_alternatives(budget, allowed)).size:
         arrays["also"] = also
     measure = budget.measure(got) if got is not None and got.size else None
     statistics = budget.statistics if measure and measure.test in ("rms", "scale") else None
@@ -40,17 +41,17 @@ def limits_of(
     return arrays, (float(f"{limits[0]:.4g}"), float(f"{limits[1]:.4g}"))
 
 
-def _alternatives(budget: Budget, allowed: Array) -> Array:
-    """Further right answers, each in the tensor's shape, and exact wherever it does not apply."""
-    exact, replays = budget.exact, budget.noisy
+def _list_alternatives(budget: Budget, allowed: Array) -> Array:
+    """Stack the other right answers. Each holds the exact value wherever it does not apply."""
+    exact, samples = budget.exact, budget.noisy
     if budget.dtype not in FORMATS:
-        found = list(np.unique(np.rint(replays), axis=0)) if exact.ndim else list(np.rint(replays))
+        found = list(np.unique(np.rint(samples), axis=0)) if exact.ndim else list(np.rint(samples))
     else:
         overflows = np.abs(exact) + allowed > FORMATS[budget.dtype].largest
         found = [np.where(overflows, np.copysign(np.inf, exact), exact)]
         for special in (np.nan, np.inf, -np.inf):
-            drawn = np.isnan(replays) if np.isnan(special) else replays == special
+            drawn = np.isnan(samples) if np.isnan(special) else samples == special
             found.append(np.where(drawn.any(0) | budget.may_be_nonfinite, special, exact))
-        found += [np.where(np.isfinite(exact), exact, replay) for replay in replays]
+        found += [np.where(np.isfinite(exact), exact, sample) for sample in samples]
     distinct = {np.asarray(x).tobytes(): x for x in found if not np.array_equal(x, exact, True)}
     return np.array(list(distinct.values()))

@@ -1,4 +1,4 @@
-"""How a script speaks to each library. These run in the backend's process, and read its state."""
+"""What differs between libraries, beside their templates. This reads the backend's live state."""
 
 import sys
 from collections.abc import Iterator
@@ -9,11 +9,9 @@ from opcheck.backends.arrays.adapter import list_dtypes
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.core.call import Buffer, Call
 from opcheck.core.dtypes import get_dtype_name
-from opcheck.core.operand import CSR
-from opcheck.tools.repro.source import Code, Source, quoted
+from opcheck.tools.repro.source import is_shipped, quote
 from opcheck.tools.repro.spec import NoScript
 
-PARTS = "opcheck.tools.repro.parts."
 # The flags under torch.backends that choose kernels or their precision, with PyTorch's defaults.
 _TORCH_FLAGS: dict[str, dict[str, list[object]]] = {
     "cpu": {
@@ -29,164 +27,129 @@ _TORCH_FLAGS: dict[str, dict[str, list[object]]] = {
         "cuda.matmul.allow_bf16_reduced_precision_reduction": [True],
     },
 }
-_ATTENTION = ("flash", "mem_efficient", "cudnn", "math")
+_ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 
 
 class Library:
-    """NumPy. parts: the modules in which a helper is looked for, in order."""
+    """How a script uses NumPy. The other libraries override what differs."""
 
-    parts: tuple[str, ...] = ("on_numpy", "on_arrays", "common")
+    template = "numpy"
     has_strides = True
-    # The variables that its backends set for themselves.
+    # The environment variables that its backends set for themselves.
     variables: tuple[str, ...] = ()
+    # The expression for a tensor without its history.
+    detach = "{}"
+    # The statement that waits for the tensors in `found`, and so notices a lost device.
+    synchronize = ""
+    # The decorator with which opcheck's base class compiles a kernel.
+    compiler = ""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
 
-    def flags(self, source: Source, call: Call) -> Iterator[str]:
-        """The lines that bring the library into the state that it now has."""
-        yield f'{source.imported("numpy", alias="np")}.seterr(all="ignore")'
+    def list_settings(self, call: Call) -> Iterator[str]:
+        """Yield the statements that put the library into the state that it now has."""
+        yield 'np.seterr(all="ignore")'
 
-    def dtype(self, source: Source, name: str) -> Code:
-        if name == "bfloat16":
-            return Code(f"{source.imported('ml_dtypes')}.bfloat16")
-        return Code(f"{source.imported('numpy', alias='np')}.{name}")
+    def format_tensor(self, name: str, buffer: Buffer) -> str:
+        """Return the expression that builds a tensor from the data stored under `name`."""
+        return f"tensor({self._format_arguments(name, buffer)})"
 
-    def tensor(self, source: Source, name: str, buffer: Buffer) -> str:
-        args = [name, self.dtype(source, get_dtype_name(buffer.base.dtype)), buffer.shape]
-        return self._made(source, args, _geometry(buffer) if self.has_strides else {})
+    def _format_dtype(self, name: str) -> str:
+        return "ml_dtypes.bfloat16" if name == "bfloat16" else f"np.{name}"
 
-    def seeding(self, source: Source, seed: int) -> str:
-        return f"{source.imported('numpy', alias='np')}.random.seed({seed})"
-
-    def detached(self, source: Source, x: str) -> str:
-        return x
-
-    def waiting(self, source: Source) -> Iterator[str]:
-        """Until the device is done with the tensors in `found`, or shows that it was lost."""
-        yield from ()
-
-    def compiler(self, source: Source) -> str | None:
-        """The decorator with which the backend's class in opcheck compiles a kernel."""
-        return None
-
-    def _made(self, source: Source, args: list[Any], kwargs: dict[str, Any]) -> str:
-        words = [*map(source.of, args), *(f"{k}={source.of(v)}" for k, v in kwargs.items())]
-        return f"{source.copied(PARTS + self.parts[0], 'tensor')}({', '.join(words)})"
+    def _format_arguments(self, name: str, buffer: Buffer) -> str:
+        dtype = self._format_dtype(get_dtype_name(buffer.base.dtype))
+        words = [quote(name), dtype, str(tuple(map(int, buffer.shape)))]
+        if self.has_strides and not buffer.entries:
+            words += [f"strides={tuple(map(int, buffer.strides))}"]
+            words += [f"offset={buffer.offset}"] if buffer.offset else []
+        return ", ".join(words)
 
 
 class Cupy(Library):
-    parts = ("on_cupy", "on_arrays", "common")
+    template = "cupy"
+    synchronize = "cupy.cuda.Device().synchronize()"
 
-    def flags(self, source: Source, call: Call) -> Iterator[str]:
+    def list_settings(self, call: Call) -> Iterator[str]:
         if index := (self.backend.device or "").partition(":")[2]:
-            yield f"{source.imported('cupy')}.cuda.Device({int(index)}).use()"
-
-    def seeding(self, source: Source, seed: int) -> str:
-        return f"{source.imported('cupy')}.random.seed({seed})"
-
-    def waiting(self, source: Source) -> Iterator[str]:
-        yield f"{source.imported('cupy')}.cuda.Device().synchronize()"
+            yield f"cupy.cuda.Device({int(index)}).use()"
 
 
 class Jax(Library):
-    parts = ("on_jax", "on_arrays", "common")
+    template = "jax"
     has_strides = False
     variables = ("XLA_FLAGS",)
+    detach = "jax.lax.stop_gradient({}[...])"
+    synchronize = "jax.block_until_ready(found)"
+    compiler = "jax.jit"
 
-    def flags(self, source: Source, call: Call) -> Iterator[str]:
-        jax, name = sys.modules["jax"], source.imported("jax")
+    def list_settings(self, call: Call) -> Iterator[str]:
+        if call.is_seeded:
+            raise NoScript("its random keys come from opcheck. Report the case's id instead")
+        jax = sys.modules["jax"]
         with self.backend.scope(call.op, list_dtypes(call)):
-            state = {"jax_enable_x64": jax.enable_x64.value}
-            state["jax_default_matmul_precision"] = jax.default_matmul_precision.value
+            if jax.enable_x64.value:
+                yield 'jax.config.update("jax_enable_x64", True)'
+            if precision := jax.default_matmul_precision.value:
+                yield f'jax.config.update("jax_default_matmul_precision", {quote(precision)})'
             device = jax.default_device.value
-        index = jax.local_devices(backend=device.platform).index(device)
-        state["jax_default_device"] = Code(f"{name}.devices({quoted(device.platform)})[{index}]")
-        for option, value in state.items():
-            if value:
-                yield f"{name}.config.update({quoted(option)}, {source.of(value)})"
+        platform, index = device.platform, jax.local_devices(backend=device.platform).index(device)
+        yield f'jax.config.update("jax_default_device", jax.devices({quote(platform)})[{index}])'
 
-    def tensor(self, source: Source, name: str, buffer: Buffer) -> str:
-        array = super().tensor(source, name, buffer)
-        return f"{source.imported('jax')}.new_ref({array})" if buffer.is_state else array
-
-    def seeding(self, source: Source, seed: int) -> str:
-        raise NoScript("its random keys come from opcheck. Report the case's id instead")
-
-    def detached(self, source: Source, x: str) -> str:
-        return f"{source.imported('jax')}.lax.stop_gradient({x}[...])"
-
-    def waiting(self, source: Source) -> Iterator[str]:
-        yield f"{source.imported('jax')}.block_until_ready(found)"
-
-    def compiler(self, source: Source) -> str | None:
-        return f"{source.imported('jax')}.jit"
+    def format_tensor(self, name: str, buffer: Buffer) -> str:
+        array = super().format_tensor(name, buffer)
+        return f"jax.new_ref({array})" if buffer.is_state else array
 
 
 class Torch(Library):
-    parts = ("on_torch", "common")
+    template = "torch"
+    detach = "{}.detach()"
 
-    def flags(self, source: Source, call: Call) -> Iterator[str]:
-        torch, name = sys.modules["torch"], source.imported("torch")
+    def __init__(self, backend: Any) -> None:
+        super().__init__(backend)
+        if str(backend.device).startswith("cuda"):
+            self.synchronize = "torch.cuda.synchronize(DEVICE)"
+        if is_a(backend, "TorchCompile"):
+            self.compiler = "torch.compile(fullgraph=True, dynamic=False)"
+
+    def list_settings(self, call: Call) -> Iterator[str]:
+        torch = sys.modules["torch"]
         kind, backends = torch.device(self.backend.device).type, torch.backends
-        yield f"DEVICE = {quoted(str(self.backend.device))}"
-        for flag, usual in _TORCH_FLAGS.get(kind, {}).items():
-            value = reduce(getattr, flag.split("."), backends)
-            if value not in usual:
-                yield f"{name}.backends.{flag} = {source.of(value)}"
+        yield f"DEVICE = {quote(str(self.backend.device))}"
+        for flag, defaults in _TORCH_FLAGS.get(kind, {}).items():
+            if (value := reduce(getattr, flag.split("."), backends)) not in defaults:
+                yield f"torch.backends.{flag} = {value!r}"
         if kind == "cuda":
             # The older flags, since a kernel that reads those raises once only the newer are set.
             switches = {"cuda.matmul": backends.cuda.matmul, "cudnn": backends.cudnn.conv}
             for owner, switch in switches.items():
-                yield f"{name}.backends.{owner}.allow_tf32 = {switch.fp32_precision == 'tf32'}"
+                yield f"torch.backends.{owner}.allow_tf32 = {switch.fp32_precision == 'tf32'}"
         if kind == "cpu" and not torch._C._get_nnpack_enabled():
-            yield f"{name}.backends.nnpack.set_flags(False)"
-        for kernel in _ATTENTION:
+            yield "torch.backends.nnpack.set_flags(False)"
+        for kernel in _ATTENTION_KERNELS:
             if not getattr(backends.cuda, f"{kernel}_sdp_enabled")():
-                yield f"{name}.backends.cuda.enable_{kernel}_sdp(False)"
+                yield f"torch.backends.cuda.enable_{kernel}_sdp(False)"
         if torch.are_deterministic_algorithms_enabled():
-            yield f"{name}.use_deterministic_algorithms(True)"
-        if self.compiler(source) and call.upstream:
-            functorch = source.imported("torch._functorch", "config", "functorch_config")
-            yield f"{functorch}.donated_buffer = False  # a backward pass may run twice"
+            yield "torch.use_deterministic_algorithms(True)"
+        if self.compiler and call.upstream:
+            yield "functorch_config.donated_buffer = False  # a backward pass may run twice"
 
-    def dtype(self, source: Source, name: str) -> Code:
-        return Code(f"{source.imported('torch')}.{name}")
+    def format_tensor(self, name: str, buffer: Buffer) -> str:
+        function = "sparse_tensor" if buffer.entries else "tensor"
+        arguments = self._format_arguments(name, buffer) + ', device="cpu"' * buffer.on_host
+        return f"{function}({arguments})" + ".requires_grad_()" * buffer.needs_gradient
 
-    def tensor(self, source: Source, name: str, buffer: Buffer) -> str:
-        args = [name, self.dtype(source, get_dtype_name(buffer.base.dtype)), buffer.shape]
-        if buffer.entries:
-            sparse = source.copied(PARTS + self.parts[0], "sparse")
-            made = str(source.call(sparse, args, {"is_csr": buffer.entries.storage == CSR}))
-        else:
-            made = self._made(
-                source, args, _geometry(buffer) | ({"on": "cpu"} if buffer.on_host else {})
-            )
-        return made + ".requires_grad_()" * buffer.requires_grad
-
-    def seeding(self, source: Source, seed: int) -> str:
-        return f"{source.imported('torch')}.manual_seed({seed})"
-
-    def detached(self, source: Source, x: str) -> str:
-        return f"{x}.detach()"
-
-    def waiting(self, source: Source) -> Iterator[str]:
-        if str(self.backend.device).startswith("cuda"):
-            yield f"{source.imported('torch')}.cuda.synchronize(DEVICE)"
-
-    def compiler(self, source: Source) -> str | None:
-        if not is_a(self.backend, "TorchCompile"):
-            return None
-        return f"{source.imported('torch')}.compile(fullgraph=True, dynamic=False)"
+    def _format_dtype(self, name: str) -> str:
+        return f"torch.{name}"
 
 
-def library_of(backend: Any) -> Library:
-    for name, library in {"TorchBackend": Torch, "JaxBackend": Jax, "CupyBackend": Cupy}.items():
-        if is_a(backend, name):
+def choose_library(backend: Any) -> Library:
+    libraries = {"Torch": Torch, "Jax": Jax, "Cupy": Cupy, "Numpy": Library}
+    for name, library in libraries.items():
+        if is_a(backend, f"{name}Backend"):
             return library(backend)
-    if is_a(backend, "NumpyBackend"):
-        return Library(backend)
-    if type(backend).__module__.startswith("opcheck."):
+    if is_shipped(type(backend)):
         raise NoScript(
             f"the kernels of the backend {backend.name} are part of opcheck. Report the case's "
             "rerun command to opcheck instead"
@@ -198,11 +161,6 @@ def library_of(backend: Any) -> Library:
     )
 
 
-def is_a(backend: object, name: str) -> bool:
-    """By name, since importing the class would import its library."""
-    classes = type(backend).__mro__
-    return any(c.__name__ == name and c.__module__.startswith("opcheck.") for c in classes)
-
-
-def _geometry(buffer: Buffer) -> dict[str, Any]:
-    return {"strides": buffer.strides} | ({"offset": buffer.offset} if buffer.offset else {})
+def is_a(value: object, name: str) -> bool:
+    """Like isinstance, for one of opcheck's classes by name, so that its library is not imported."""
+    return any(kind.__name__ == name and is_shipped(kind) for kind in type(value).__mro__)

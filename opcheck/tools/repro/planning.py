@@ -1,6 +1,7 @@
-"""From a failure to the scenes that may show it, each with its data."""
+"""Turns a failure into the specs of scripts that may show it, each with its data."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
 from typing import NamedTuple
@@ -8,14 +9,24 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.checks import CHECKS, parity
-from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome
-from opcheck.core.case import UPSTREAM, Case
+from opcheck.core.case import CSR, ROWS, UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name
-from opcheck.core.operand import DENSE
-from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Finding, Result, Status
+from opcheck.core.steps import (
+    Backward,
+    Forward,
+    Read,
+    RunStalled,
+    Step,
+    Steps,
+    StreamStep,
+    TimeLaunch,
+    Upload,
+    list_run_names,
+    run_once,
+)
 from opcheck.core.toggles import PRECISION
 from opcheck.runner.forks import THREADS
 from opcheck.runner.handles import BackendHandle
@@ -23,221 +34,225 @@ from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
 from opcheck.tools.faults import Fault, find_main_fault, measure_faults
-from opcheck.tools.repro.budgets import limits_of
-from opcheck.tools.repro.spec import OTHER, Course, NoScript, Scene, Test
+from opcheck.tools.repro.budgets import export_budget
+from opcheck.tools.repro.spec import REPORT_INSTEAD, Method, NoScript, ReproSpec, TensorCheck
 
-_SHRINK = "Add --shrink, which drops that if the fault does not need it"
-_REPORT = "Report the rerun command instead"
-_IN_VALUES = ("value", "nonfinite", "shape", "dtype", "missing")
-_IN_BITS = ("varies", "toggle", "overwritten")
-_BY_ITSELF = ("exception", "crash", "accepted")
+_SHRINK_INSTEAD = "Add --shrink, which drops that if the fault does not need it"
+# Symptoms, by how a script sees them.
+_AGAINST_THE_REFERENCE = ("value", "nonfinite", "shape", "dtype", "missing")
+_IN_MEMORY = ("side-effect", "out-of-bounds")
+_BETWEEN_RUNS: dict[str, Method] = {
+    "varies": "repeats",
+    "toggle": "toggles",
+    "overwritten": "rereads",
+}
+_IN_THE_CALL_ITSELF = ("exception", "crash", "accepted")
 _REFUSALS = {
-    "randomness": f"it takes opcheck's statistical tests of the masks to see. {_REPORT}",
-    "replay": f"opcheck itself captures the block's CUDA graphs. {_REPORT}",
-    "unoptimised": f"it is in opcheck's own counts of what a block did. {_REPORT}",
+    "randomness": f"it takes opcheck's statistical tests of the masks to see. {REPORT_INSTEAD}",
+    "replay": f"opcheck itself captures the block's CUDA graphs. {REPORT_INSTEAD}",
+    "unoptimised": f"it is in opcheck's own counts of what a block did. {REPORT_INSTEAD}",
     "sanitizer": "only the sanitizer sees it. Report the sanitizer's text above instead",
     "out-of-bounds": "it takes opcheck's allocator to see. On a GPU, --sanitize shows it too",
 }
+_TORCH_LAYOUTS = {CSR: "sparse_csr", ROWS: "sparse_coo"}
 
 
-class Staged(NamedTuple):
-    """fault: what the script must be seen to show. expected: the data beside the inputs."""
+class Attempt(NamedTuple):
+    """A script to try, the fault that it must show, and the arrays that its checks read."""
 
-    scene: Scene
+    spec: ReproSpec
     fault: Fault
     expected: dict[str, Array]
 
-    def data(self, has_strides: bool) -> dict[str, Array]:
-        call, data = self.scene.call, dict(self.expected)
-        own = self.scene.buffers(call)
-        others = self.scene.buffers(call.others["other"]) if call.others else {}
-        for name, buffer in own.items():
-            data |= _stored(name, buffer, has_strides, 0)
-        for name, buffer in others.items():  # its memory is used again for the call itself
-            data |= _stored(OTHER + name, buffer, has_strides, own.get(name, buffer).base.nbytes)
+    def collect_data(self, has_strides: bool) -> dict[str, Array]:
+        """Return the contents of the script's .npz file."""
+        calls = {prefix: self.spec.name_buffers(call) for prefix, call in self.spec.calls.items()}
+        data = dict(self.expected)
+        for prefix, buffers in calls.items():
+            for name, buffer in buffers.items():
+                # One call's memory may be used again for another's tensor of the same name.
+                size = max(other.get(name, buffer).base.nbytes for other in calls.values())
+                data |= _export_buffer(prefix + name, buffer, has_strides, size)
         return data
 
 
-class _Recording(Job):
-    runs: list[tuple[Call, Outcome]]
+class _RecordingJob(Job):
+    calls: list[tuple[Call, Outcome]]
 
     def execute(self, call: Call) -> Outcome:
-        self.runs.append((replace(call, kernel=self._kernel), outcome := super().execute(call)))
+        self.calls.append((replace(call, kernel=self._kernel), outcome := super().execute(call)))
         return outcome
 
 
-def staged(case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> Iterator[Staged]:
-    trial = Trial(plan.ops[case.op], case, plan.options.seed)
-    new = measure_faults(failure, handle.known_issues)
-    main, _ = find_main_fault(failure, handle.known_issues)
-    findings = sorted(
-        (f for f in failure.findings if Fault.from_finding(f) in new),
-        key=lambda f: Fault.from_finding(f) != main,
-    )
-    _require_stageable(case, failure, findings)
-    findings = list(filter(_is_showable, findings))
+def plan_attempts(
+    case: Case, failure: Result, handle: BackendHandle, plan: Plan
+) -> Iterator[Attempt]:
+    """Yield an attempt for each of the case's calls that may be the faulty one."""
+    trial, toggles = Trial(plan.ops[case.op], case, plan.options.seed), handle.description.toggles
+    findings = _select_findings(failure, handle)
     fault = Fault.from_finding(findings[0])
-    findings = [f for f in findings if (f.symptom in _IN_BITS) == (fault.symptom in _IN_BITS)]
-    runs = _runs(trial, failure, handle, plan)
-    for call, outcome in _candidates(case, runs):
-        if call.tiling:
-            raise NoScript(f"opcheck itself repeats the case on the device. {_SHRINK}")
-        if call.is_multi_device:
-            raise NoScript(f"it needs several GPUs. {_REPORT}")
-        outcome = outcome.runs.get("1") or outcome.all_runs[0]
-        precision = outcome.precision
-        if PRECISION not in (handle.description.toggles[n].may_change for n, _ in case.setting):
-            precision = runs[0][1].precision
-        is_lenient = failure.status is not Status.IMPRECISE and not plan.options.strict
-        tests, expected = _tests(trial, call, outcome, findings, precision, is_lenient)
-        is_in_form = any(
-            f.symptom in ("shape", "missing") and GRADIENT not in f.tensor for f in findings
-        )
-        needs_backward = fault.symptom == "crash" or any(
-            f.tensor.startswith((GRADIENT, "backward"))
-            or f.symptom in ("side-effect", "out-of-bounds", "overwritten")
-            for f in findings
-        )
-        inherited = {n: os.environ[n] for n in handle.description.toggles if n in os.environ}
-        scene = Scene(
-            summary=_summary(failure, findings, handle),
+    calls = _record_calls(trial, failure, handle, plan)
+    method = _BETWEEN_RUNS.get(fault.symptom, "raises" if case.invalid else "checks")
+    if method == "repeats" and any(call.fresh for call, _ in calls):
+        method = "processes"
+    # A toggle earns another budget only if it is declared to change the precision.
+    changes_precision = any(toggles[name].may_change == PRECISION for name, _ in case.setting)
+    is_lenient = failure.status is not Status.IMPRECISE and not plan.options.strict
+    inherited = {name: os.environ[name] for name in toggles if name in os.environ}
+    for call, outcome in _select_calls(calls):
+        runs_backward = bool(call.upstream) and _needs_backward(fault, findings)
+        steps = _select_steps(call, method, runs_backward)
+        run = outcome.runs.get(list_run_names(steps)[0], outcome)
+        run = replace(run, precision=(outcome if changes_precision else calls[0][1]).precision)
+        checks, expected = _make_checks(trial, call, run, findings, is_lenient)
+        spec = ReproSpec(
+            summary=_summarise(failure, findings, handle),
             call=call,
             outputs=[] if case.invalid else trial.evaluation.outputs,
-            course=_course(case, fault),
-            tests=tests,
-            runs_backward=bool(call.upstream) and needs_backward and not is_in_form,
+            steps=steps,
+            runs_backward=runs_backward,
+            method=method,
+            checks=checks,
+            compared=list(dict.fromkeys(_name_in_script(f.tensor, trial) for f in findings)),
             variables=inherited | {"OMP_NUM_THREADS": str(THREADS)},
             may_crash=fault.symptom == "crash",
             timeout=plan.case_timeout if fault.cause == HUNG else None,
         )
-        yield Staged(scene, replace(fault, tensor=_renamed(fault.tensor, trial)), expected)
+        yield Attempt(spec, replace(fault, tensor=_name_in_script(fault.tensor, trial)), expected)
 
 
-def _require_stageable(case: Case, failure: Result, findings: list[Finding]) -> None:
+def _select_findings(failure: Result, handle: BackendHandle) -> list[Finding]:
+    """List the new findings that one script can show together, the main one first."""
+    new = measure_faults(failure, handle.known_issues)
+    main, _ = find_main_fault(failure, handle.known_issues)
+    findings = [finding for finding in failure.findings if Fault.from_finding(finding) in new]
+    findings.sort(key=lambda finding: Fault.from_finding(finding) != main)
     if failure.check == "replay":
-        raise NoScript(f"opcheck itself captures the block's CUDA graphs. {_SHRINK}")
-    if failure.check == "random" and findings[0].symptom not in _BY_ITSELF:
+        raise NoScript(f"opcheck itself captures the block's CUDA graphs. {_SHRINK_INSTEAD}")
+    if failure.check == "random" and main.symptom not in _IN_THE_CALL_ITSELF:
         raise NoScript(_REFUSALS["randomness"])
-    if not any(map(_is_showable, findings)):
-        raise NoScript(_REFUSALS.get(findings[0].symptom, f"it takes opcheck to see. {_REPORT}"))
+    if not (findings := list(filter(_is_showable, findings))):
+        raise NoScript(_REFUSALS.get(main.symptom, f"it takes opcheck to see. {REPORT_INSTEAD}"))
+    compares_runs = findings[0].symptom in _BETWEEN_RUNS
+    return [finding for finding in findings if (finding.symptom in _BETWEEN_RUNS) == compares_runs]
 
 
 def _is_showable(finding: Finding) -> bool:
-    if finding.symptom in ("out-of-bounds", "side-effect"):
+    if finding.symptom in _IN_MEMORY:
         return finding.tensor != "allocation" and not finding.tensor.startswith(GRADIENT)
     return finding.symptom not in _REFUSALS
 
 
-def _runs(
+def _needs_backward(fault: Fault, findings: list[Finding]) -> bool:
+    """True if the findings may come from the backward pass, and the outputs allow one."""
+    if any(f.symptom in ("shape", "missing") and GRADIENT not in f.tensor for f in findings):
+        return False
+    return fault.symptom == "crash" or any(
+        f.tensor.startswith((GRADIENT, "backward")) or f.symptom in (*_IN_MEMORY, "overwritten")
+        for f in findings
+    )
+
+
+def _record_calls(
     trial: Trial, failure: Result, handle: BackendHandle, plan: Plan
 ) -> list[tuple[Call, Outcome]]:
-    """The calls that its check makes."""
+    """Run the failed check again, and list the calls that it makes."""
     if failure.status is Status.CRASH and CHECKS[failure.check].plain:  # a hang is costly to repeat
         return [(replace(trial.evaluation.call, kernel=failure.kernel), Outcome())]
-    job = _Recording(failure.check, trial, handle, failure.kernel, plan.case_timeout)
-    job.runs = []
+    job = _RecordingJob(failure.check, trial, handle, failure.kernel, plan.case_timeout)
+    job.calls = []
     job.run_undiagnosed()
-    return job.runs
+    return job.calls
 
 
-def _candidates(case: Case, runs: list[tuple[Call, Outcome]]) -> list[tuple[Call, Outcome]]:
-    """A check ends with the call that fails, but tries each poison, and the setting's absence."""
-    if case.ordeal == "guards":
-        return runs
-    return ([run for run in runs if any(run[0].setting.values())] or runs)[-1:]
+def _select_calls(calls: list[tuple[Call, Outcome]]) -> Iterator[tuple[Call, Outcome]]:
+    """Yield the calls that may be the faulty one.
+
+    A check ends with the call that fails. But it tries every poison, and after a call with toggles
+    it may make one without.
+    """
+    if all(call.poison is None for call, _ in calls):
+        calls = ([pair for pair in calls if any(pair[0].setting.values())] or calls)[-1:]
+    for call, outcome in calls:
+        if call.tiling:
+            raise NoScript(f"opcheck itself repeats the case on the device. {_SHRINK_INSTEAD}")
+        if call.is_spread:
+            raise NoScript(f"it needs several GPUs. {REPORT_INSTEAD}")
+        yield call, outcome
 
 
-def _course(case: Case, fault: Fault) -> Course:
-    if fault.symptom == "varies":
-        return "processes" if get_scenario(case.ordeal).needs_process else "repeats"
-    by_symptom: dict[str, Course] = {
-        "accepted": "raises",
-        "toggle": "toggled",
-        "overwritten": "held",
-    }
-    if fault.symptom in by_symptom:
-        return by_symptom[fault.symptom]
-    if case.invalid:
-        return "raises"
-    if case.ordeal == "held":
-        return "interleaved"
-    return "after" if (case.ordeal or "").startswith("after_") else "once"
+def _select_steps(call: Call, method: Method, runs_backward: bool) -> Steps:
+    """Return the call's steps on a single stream, reading only the runs that the method judges."""
+    steps = [part for step in call.steps or run_once("1") for part in _drop_streams(step)]
+    # Only the case's own call has a reference.
+    judged = {step.run for step in steps if isinstance(step, Upload) and step.call is None}
+    if method == "rereads":
+        reads = Counter(step.run for step in steps if isinstance(step, Read))
+        judged = {run for run in judged if reads[run] > 1}
+    steps = [step for step in steps if not isinstance(step, Read) or step.run in judged]
+    return tuple(step for step in steps if runs_backward or not isinstance(step, Backward))
 
 
-def _tests(
-    trial: Trial,
-    call: Call,
-    outcome: Outcome,
-    findings: list[Finding],
-    precision: Precision,
-    is_lenient: bool,
-) -> tuple[list[Test], dict[str, Array]]:
-    reference, tests, data = trial.evaluation, list[Test](), dict[str, Array]()
+def _drop_streams(step: Step) -> Steps:
+    if isinstance(step, TimeLaunch):
+        return Forward(step.run), Backward(step.run)
+    if isinstance(step, RunStalled):
+        return Forward(step.run), Backward(step.run), Read(step.run)
+    return () if isinstance(step, StreamStep) else (step,)
+
+
+def _make_checks(
+    trial: Trial, call: Call, run: Outcome, findings: list[Finding], is_lenient: bool
+) -> tuple[list[TensorCheck], dict[str, Array]]:
+    """Return the checks that look for the findings in one run, and the arrays that they read."""
+    reference, checks, data = trial.evaluation, list[TensorCheck](), dict[str, Array]()
+    projected = {GRADIENT + name for name in reference.op.gradient_projections}
     for finding in findings:
-        name, symptom = _renamed(finding.tensor, trial), finding.symptom
-        if symptom in _IN_BITS:
-            tests.append(Test("bits", name))
-        elif symptom == "storage":
-            wanted = reference.op.sparse_results(reference.case).get(name, DENSE)
-            tests.append(Test("storage", name, (wanted,)))
-        elif symptom in ("side-effect", "out-of-bounds"):
+        name, symptom = _name_in_script(finding.tensor, trial), finding.symptom
+        if symptom == "storage":
+            storage = reference.op.sparse_results(reference.case).get(name, "")
+            checks.append(TensorCheck("check_layout", name, (_TORCH_LAYOUTS.get(storage, "strided"),)))
+        elif symptom in _IN_MEMORY:
             buffer = call.all_buffers[finding.tensor]
             data[f"fixed.{name}"] = fixed = np.ones(buffer.base.shape, bool)
             buffer.view(fixed)[...] = not buffer.is_state
-            tests.append(Test("written", name))
-        elif symptom in _IN_VALUES and name not in ("forward", "backward"):
+            checks.append(TensorCheck("check_untouched", name))
+        elif symptom in _AGAINST_THE_REFERENCE and name not in ("forward", "backward"):
             # A state with guard bands no longer fits the reference's buffer.
-            got = (
-                None
-                if call.poison and outcome.state
-                else parity.collect_answer(reference, outcome)[0].get(name)
-            )
-            arrays, overall = limits_of(trial, name, precision, got, is_lenient)
+            got = {} if call.poison and run.state else parity.collect_answer(reference, run)[0]
+            arrays, limits = export_budget(trial, name, run.precision, got.get(name), is_lenient)
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}
-            has_lens = (
-                name.startswith(GRADIENT)
-                and name.removeprefix(GRADIENT) in reference.op.gradient_projections
-            )
-            tests.append(Test("logits" if has_lens else "values", name, (reference.dtype(name),)))
-            tests += [Test("overall", name, overall)] if overall and not has_lens else []
-    return list(dict.fromkeys(tests)), data
+            function = "check_logit_gradient" if name in projected else "check_values"
+            checks.append(TensorCheck(function, name, (reference.dtype(name),)))
+            if limits and name not in projected:
+                checks.append(TensorCheck("check_statistics", name, limits))
+    return list(dict.fromkeys(checks)), data
 
 
-def _renamed(tensor: str, trial: Trial) -> str:
-    """A script names an upstream gradient after its output, and a call by its position."""
+def _name_in_script(tensor: str, trial: Trial) -> str:
+    """Name an upstream gradient after its output, where a call names it by its position."""
     kind, _, place = tensor.partition(".")
     is_upstream = kind == UPSTREAM and place.isdecimal()
     return f"{UPSTREAM}.{trial.evaluation.outputs[int(place)]}" if is_upstream else tensor
 
 
-def _summary(failure: Result, findings: list[Finding], handle: BackendHandle) -> str:
-    facts = [f"  {finding.tensor}: {_first_line(finding)}" for finding in findings[:4]]
-    return "\n".join(
-        [
-            "It exits with 0 only if the fault is gone. Its data is in the .npz file beside it.",
-            "",
-            failure.id,
-            *facts,
-            f"Seen with {handle.description.facts}.",
-        ]
-    )
+def _summarise(failure: Result, findings: list[Finding], handle: BackendHandle) -> list[str]:
+    lines = (f"  {f.tensor}: {f.text}".partition("\n")[0].replace("±", "+/-") for f in findings[:4])
+    return [failure.id, *lines, f"Seen with {handle.description.facts}."]
 
 
-def _first_line(finding: Finding) -> str:
-    return finding.text.partition("\n")[0].replace("±", "+/-")
-
-
-def _stored(name: str, buffer: Buffer, has_strides: bool, least_bytes: int) -> dict[str, Array]:
+def _export_buffer(name: str, buffer: Buffer, has_strides: bool, size: int) -> dict[str, Array]:
+    """Return the arrays from which a script builds a tensor, in memory of `size` bytes or more."""
     if buffer.entries:
         indices = zip(("rows", "columns"), buffer.entries.indices, strict=False)
         places = {f"{kind}.{name}": index.astype(np.int64) for kind, index in indices}
-        return {name: _plain(buffer.view()[buffer.entries.indices]), **places}
+        return {name: _widen_bfloat16(buffer.view()[buffer.entries.indices]), **places}
     if not has_strides:
-        return {name: _plain(buffer.view().flatten())}
-    spare = max(-(-least_bytes // buffer.base.itemsize) - buffer.base.size, 0)
-    return {name: np.pad(_plain(buffer.base), (0, spare))}
+        return {name: _widen_bfloat16(buffer.view().flatten())}
+    spare = -(-size // buffer.base.itemsize) - buffer.base.size
+    return {name: np.pad(_widen_bfloat16(buffer.base), (0, spare))}
 
 
-def _plain(array: Array) -> Array:
-    """NumPy by itself has no bfloat16, and float32 holds it exactly."""
+def _widen_bfloat16(array: Array) -> Array:
+    """Return an array that NumPy can load by itself. float32 holds bfloat16 exactly."""
     return array.astype(np.float32) if get_dtype_name(array.dtype) == "bfloat16" else array

@@ -16,19 +16,20 @@ import numpy as np
 from opcheck.backends.base import Backend
 from opcheck.core.case import Case
 from opcheck.core.errors import UsageError
-from opcheck.core.result import Finding, Result
+from opcheck.core.result import Result
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
 from opcheck.runner.supervisor import run_supervised
-from opcheck.tools.faults import Fault
-from opcheck.tools.repro.planning import staged
-from opcheck.tools.repro.rendering import Draft, drafts
-from opcheck.tools.repro.spec import MARK, NoScript, Scene
+from opcheck.tools.faults import Fault, mask_numbers
+from opcheck.tools.repro.planning import plan_attempts
+from opcheck.tools.repro.rendering import Draft, render_drafts
+from opcheck.tools.repro.spec import MARK, REPORT_INSTEAD, NoScript, ReproSpec
 
 _MARK_IN_DATA = "written_by_opcheck"
-_IMPORTED = (*sys.stdlib_module_names, "torch", "numpy", "jax", "cupy", "ml_dtypes", "triton")
+# A script of one of these names would hide a module that it imports.
+_MODULES = (*sys.stdlib_module_names, "torch", "numpy", "jax", "cupy", "ml_dtypes", "triton")
 _START_SECONDS = 120
 _EXCERPT = 600
 _WITHOUT_OPCHECK = """
@@ -45,11 +46,11 @@ runpy.run_path(sys.argv.pop(1), run_name="__main__")
 """
 
 
-def require_free(path: Path) -> None:
-    """Only what an earlier `--script` wrote may be overwritten."""
+def require_writable(path: Path) -> None:
+    """Refuse a bad name for a script, or one that would overwrite files that are not opcheck's."""
     if path.suffix != ".py":
         raise UsageError(f"--script takes a Python file's name, such as bug.py, not {str(path)!r}")
-    if path.stem in _IMPORTED:
+    if path.stem in _MODULES:
         raise UsageError(f"{path} would hide the module {path.stem}. Choose another name")
     if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
         raise UsageError(f"cannot write {path}. Choose a folder that exists and can be written")
@@ -59,35 +60,35 @@ def require_free(path: Path) -> None:
 
 
 def write_script(path: Path, case: Case, failure: Result, handle: BackendHandle, plan: Plan) -> str:
-    """Gives what the script printed. Raises NoScript if none shows the failure."""
+    """Save a script that shows the failure, and return what it printed. Or raise NoScript."""
     assert isinstance(handle.runs_in, Pool)
-    folder, output = path.resolve().parent, ""
-    for stage in staged(case, failure, handle, plan):
-        answer = handle.runs_in.primary.ask(partial(_drafts_or_refusal, stage.scene, folder))
-        if isinstance(answer, str):
-            raise NoScript(answer)
-        for draft in answer:
-            with _scratch(path) as script:
+    last_try = ""
+    for attempt in plan_attempts(case, failure, handle, plan):
+        drafts = handle.runs_in.primary.ask(partial(_render, attempt.spec, path.resolve().parent))
+        if isinstance(drafts, str):
+            raise NoScript(drafts)
+        for draft in drafts:
+            with _make_scratch_file(path) as script:
                 script.write_text(draft.text, encoding="utf-8")
-                data: dict[str, Any] = stage.data(draft.has_strides) | {_MARK_IN_DATA: np.array(1)}
-                np.savez_compressed(script.with_suffix(".npz"), **data)
-                status, printed, errors = _run(script, handle, plan)
-                output = _evidence(stage.fault, status, printed, errors)
-                if output:
+                data: dict[str, Any] = attempt.collect_data(draft.has_strides)
+                np.savez_compressed(script.with_suffix(".npz"), **data, **{_MARK_IN_DATA: 1})
+                status, printed, errors = _run_alone(script, handle, plan)
+                if evidence := _find_evidence(attempt.fault, status, printed, errors):
                     script.with_suffix(".npz").replace(path.with_suffix(".npz"))
                     script.replace(path)
-                    return output
-                output = f"it exited with {status}: {(printed + errors).strip()[-_EXCERPT:]}"
-    needs = "ordeal=" + case.ordeal if case.ordeal else "opcheck's earlier calls, or on chance"
+                    return evidence
+                last_try = f"it exited with {status}: {(printed + errors).strip()[-_EXCERPT:]}"
+    needs = f"ordeal={case.ordeal}" if case.ordeal else "opcheck's earlier calls, or on chance"
     raise NoScript(
-        f"a script was tried by itself and did not show it, so it may depend on {needs}. Report "
-        f"the rerun command instead. When it was tried, {output}"
+        f"a script was tried by itself and did not show it, so it may depend on {needs}. "
+        f"{REPORT_INSTEAD}. When it was tried, {last_try}"
     )
 
 
-def _drafts_or_refusal(scene: Scene, folder: Path, backend: Backend) -> list[Draft] | str:
+def _render(spec: ReproSpec, folder: Path, backend: Backend) -> list[Draft] | str:
+    """Return the drafts, or the reason why there are none. This runs in the backend's process."""
     try:
-        return drafts(scene, folder, backend)
+        return render_drafts(spec, folder, backend)
     except NoScript as refusal:
         return str(refusal)
 
@@ -103,8 +104,8 @@ def _is_ours(file: Path) -> bool:
 
 
 @contextmanager
-def _scratch(path: Path) -> Iterator[Path]:
-    """Beside the script, so that the same relative paths hold."""
+def _make_scratch_file(path: Path) -> Iterator[Path]:
+    """Name a temporary script beside the real one, so that the same relative paths hold."""
     script = path.resolve().with_name(f".opcheck-{os.getpid()}.py")
     try:
         yield script
@@ -115,8 +116,8 @@ def _scratch(path: Path) -> Iterator[Path]:
         script.with_suffix(".npz").unlink(missing_ok=True)
 
 
-def _run(script: Path, handle: BackendHandle, plan: Plan) -> tuple[int | None, str, str]:
-    """With no toggle but those that it sets itself."""
+def _run_alone(script: Path, handle: BackendHandle, plan: Plan) -> tuple[int | None, str, str]:
+    """Run a script without opcheck or inherited toggles. Return its status, stdout and stderr."""
     environment = {k: v for k, v in os.environ.items() if k not in handle.description.toggles}
     environment["OMP_WAIT_POLICY"] = "PASSIVE"
     with run_supervised(
@@ -135,8 +136,8 @@ def _run(script: Path, handle: BackendHandle, plan: Plan) -> tuple[int | None, s
     return process.returncode, printed, errors
 
 
-def _evidence(fault: Fault, status: int | None, printed: str, errors: str) -> str:
-    """What shows that the script met this very fault, and did not just break. Empty if nothing."""
+def _find_evidence(fault: Fault, status: int | None, printed: str, errors: str) -> str:
+    """Return the text that shows that a script met this very fault and did not just break, if any."""
     if not status:
         return ""
     if fault.cause == HUNG:
@@ -148,18 +149,9 @@ def _evidence(fault: Fault, status: int | None, printed: str, errors: str) -> st
         return "" if "Traceback" in errors else f"it exits with {status}"
     if fault.cause:
         # A traceback names an error's module too, and a crash's cause has words before it.
-        cause = fault.cause.removeprefix("the device was lost: ").removeprefix(
-            "it ran out of memory: "
-        )
-        lines = errors.splitlines()
-        return next(
-            (
-                x
-                for x in reversed(lines)
-                if cause in Fault.from_finding(Finding("", "crash", x)).cause
-            ),
-            "",
-        )
+        cause = fault.cause.removeprefix("the device was lost: ")
+        cause = cause.removeprefix("it ran out of memory: ")
+        return next((x for x in reversed(errors.splitlines()) if cause in mask_numbers(x)), "")
     lines = printed.splitlines()
     is_shown = any(line.startswith(f"{fault.tensor}: ") for line in lines)
     return printed.strip()[-_EXCERPT * 4 :] if is_shown else ""

@@ -1,242 +1,217 @@
-"""Turns values into Python source, and gathers the imports and definitions that it needs."""
+"""Turns values into Python source, and gathers the imports and definitions that it needs.
+
+A script cannot import opcheck, so a shipped kernel is copied into it whole, with the globals that
+it reads. A user's kernel is imported from its own module.
+"""
 
 import ast
+import builtins
+import inspect
 import math
+import re
+import symtable
 import sys
 import textwrap
 from collections.abc import Iterable, Mapping, Sequence
+from contextvars import ContextVar
 from enum import Enum
 from functools import partial
-from importlib.util import find_spec
 from pathlib import Path
-from types import FunctionType
-from typing import Any
+from typing import Any, get_origin
 
 import numpy as np
 
-from opcheck.tools.repro.syntax import locals_in, module_named, with_globals, without_annotations
-
-WIDTH = 100
-# Where libraries offer their functions, and what users call those modules.
-_PUBLIC = {
-    **{"torch.nn.functional": "F", "torch": "", "torch.nn.attention": "attention"},
-    **{"jax.numpy": "jnp", "jax.nn": "", "jax.lax": "", "jax.scipy.special": ""},
-    **{"numpy": "np", "cupy": ""},
+# The names that templates, calls and copied kernels may use without importing them.
+IMPORTS = {
+    **{name: f"import {name}" for name in ("faulthandler", "os", "re", "subprocess", "sys")},
+    **{name: f"import {name}" for name in ("tempfile", "cupy", "jax", "ml_dtypes", "torch")},
+    "np": "import numpy as np",
+    "jnp": "import jax.numpy as jnp",
+    "F": "import torch.nn.functional as F",
+    "functorch_config": "from torch._functorch import config as functorch_config",
+    **{name: f"from contextlib import {name}" for name in ("ExitStack", "contextmanager")},
+    **{name: f"from contextlib import {name}" for name in ("nullcontext", "suppress")},
+    **{name: f"from functools import {name}" for name in ("partial", "reduce")},
+    "Any": "from typing import Any",
+    "ContextVar": "from contextvars import ContextVar",
+    "ModuleSpec": "from importlib.machinery import ModuleSpec",
+    "Path": "from pathlib import Path",
+    "SimpleNamespace": "from types import SimpleNamespace",
+    "import_module": "from importlib import import_module",
 }
+# The modules in which libraries offer their functions, and how a script spells each.
+_PUBLIC_MODULES = {
+    **{"torch.nn.functional": "F", "torch": "torch", "jax.numpy": "jnp"},
+    **{name: name for name in ("jax.nn", "jax.lax", "jax.scipy.special")},
+    **{"numpy": "np", "cupy": "cupy"},
+}
+_IMPORT_OF_OPCHECK = re.compile(rb"^\s*(from|import) opcheck\b", re.MULTILINE)
+_MAX_CALL_WIDTH = 76
 
 
 class Code(str):
-    """Source text, where any other text is a value."""
+    """Source text. Any other str is a value, and is quoted."""
 
 
 class Inexpressible(Exception):
-    """No source free of opcheck gives the value."""
+    """No source that is free of opcheck gives the value."""
 
 
-class Source:
-    """taken: the script's own names. linked: where to find names that a module only declares."""
+class Namespace:
+    """A script's globals, apart from those `reserved` for its templates.
 
-    def __init__(self, taken: Iterable[str], linked: Mapping[str, tuple[str, str]]) -> None:
-        self._linked, self._owners = linked, dict[str, object].fromkeys(taken)
-        self._names: dict[object, str] = {}
-        self.imports: list[str] = []
-        self.definitions: list[str] = []
+    folders: where the user's modules lie, which must be on `sys.path`.
+    """
+
+    def __init__(self, reserved: Iterable[str]) -> None:
+        self._values = dict[str, object].fromkeys([*reserved, *IMPORTS, *vars(builtins)], self)
+        self.imports: set[str] = set()
+        self.definitions: list[Code] = []
         self.folders: list[Path] = []
-        self.declared: set[str] = set()
 
-    def call(self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any] = {}) -> Code:
-        words = [*map(self.of, args), *(f"{key}={self.of(v)}" for key, v in kwargs.items())]
-        line = f"{function}({', '.join(words)})"
-        if len(line) > WIDTH - 24:
-            line = f"{function}(\n" + "".join(f"{indented(word)},\n" for word in words) + ")"
-        return Code(line)
+    def express(self, value: Any) -> Code:
+        """Return an expression for a value. Raise Inexpressible if there is none."""
+        return Code(self._express_data(value) or self._express_function(value))
 
-    def of(self, value: Any) -> str:
+    def format_call(
+        self, function: str, args: Sequence[Any], kwargs: Mapping[str, Any] = {}
+    ) -> Code:
+        """Return a call of `function`, which is source text, on values."""
+        _require_identifiers(kwargs)
+        words = [*map(self.express, args), *(f"{k}={self.express(v)}" for k, v in kwargs.items())]
+        function = f"({function})" if function.startswith("lambda ") else function
+        if len(line := f"{function}({', '.join(words)})") <= _MAX_CALL_WIDTH:
+            return Code(line)
+        return Code(f"{function}(\n" + "".join(f"{indent(word)},\n" for word in words) + ")")
+
+    def add_folder(self, module: str, file: Path) -> None:
+        """Make a module importable from its file, unless it is installed."""
+        folder = file.resolve().parents[module.count(".") + (file.stem == "__init__")]
+        is_standard = module.partition(".")[0] in sys.stdlib_module_names
+        if not (is_standard or folder.name.endswith("-packages") or folder in self.folders):
+            self.folders.append(folder)
+
+    def _express_data(self, value: Any) -> str | None:
         if isinstance(value, Code):
             return value
         if isinstance(value, Enum):
-            return f"{self.of(type(value))}.{value.name}"
+            return f"{self.express(type(value))}[{quote(value.name)}]"
         if isinstance(value, np.generic):
-            return self.of(value.item())
+            return self.express(value.item())
         if isinstance(value, float) and not math.isfinite(value):
             return f'float("{value}")'
         if type(value) is str:
-            return quoted(value)
-        if value is None or type(value) in (bool, int, float):
+            return quote(value)
+        if value is None or type(value) in (bool, int, float, re.Pattern):
             return repr(value)
         if type(value) is list:
-            return f"[{', '.join(map(self.of, value))}]"
+            return f"[{', '.join(map(self.express, value))}]"
         if isinstance(value, tuple):
-            return f"({', '.join(map(self.of, value))}{',' * (len(value) == 1)})"
+            return f"({', '.join(map(self.express, value))}{',' * (len(value) == 1)})"
         if type(value) is dict:
-            return "{" + ", ".join(f"{self.of(k)}: {self.of(v)}" for k, v in value.items()) + "}"
-        if type(value) is partial:
-            function = self.imported("functools", "partial")
-            return self.call(function, [value.func, *value.args], value.keywords)
-        return self._library(value) or self._own(value) or self._elsewhere(value)
+            items = (f"{self.express(k)}: {self.express(v)}" for k, v in value.items())
+            return f"{{{', '.join(items)}}}"
+        return f"ContextVar({quote(value.name)})" if type(value) is ContextVar else None
 
-    def imported(self, module: str, member: str = "", alias: str = "") -> str:
-        """The name that the script has for a module, or for one of its members."""
-        top = module.partition(".")[0]
-        if not (member or alias) and top != module:
-            self._add_import(f"import {module}")
-            return self.imported(top) + module.removeprefix(top)
-        if (key := (module, member)) not in self._names:
-            name = self._reserved(key, alias or member or module)
-            line = f"from {module} import {member}" if member else f"import {module}"
-            self._add_import(line if name == (member or module) else f"{line} as {name}")
-        return self._names[key]
-
-    def copied(self, module: str, name: str) -> str:
-        """The name that the script has for a global of one of opcheck's modules."""
-        statement = module_named(module).bindings.get(name)
-        if statement is None:
-            return name  # a built-in
-        if isinstance(statement, ast.Import | ast.ImportFrom):
-            origin, member, alias = _import_of(statement, name)
-            if _is_ours(origin):
-                return self.copied(origin, member)
-            return self.imported(origin, member, alias).partition(".")[0]
-        if isinstance(statement, ast.AnnAssign) and statement.value is None:
-            self.declared.add(name)
-            return self.copied(*self._linked[name]) if name in self._linked else name
-        if (module, statement) not in self._names:
-            self._names[module, statement] = name
-            for bound, own in module_named(module).bindings.items():
-                if own is statement:
-                    self._reserved((module, bound), bound)
-            for part in (statement, *module_named(module).attached_to(name)):
-                text = self._resolved(module, module_named(module).text_of(part))
-                self.definitions.append(text)
-        return self._names[module, name]
-
-    def _resolved(self, module: str, text: str) -> str:
-        text = without_annotations(text)
-        own = locals_in(text)
-
-        def renamed(name: str, attribute: str | None) -> tuple[str, bool]:
-            statement = module_named(module).bindings.get(name)
-            if attribute and isinstance(statement, ast.ImportFrom):
-                origin, member, _ = _import_of(statement, name)
-                if _is_ours(origin) and _is_module(f"{origin}.{member}"):
-                    copy = self.copied(f"{origin}.{member}", attribute)
-                    return self._alias(copy) if copy in own else copy, True
-            copy = self.copied(module, name)
-            return self._alias(copy) if copy != name and copy in own else copy, False
-
-        return with_globals(text, renamed)
-
-    def _alias(self, name: str) -> str:
-        """For where a local variable hides the name."""
-        if (key := ("alias", name)) not in self._names:
-            self.definitions.append(f"{self._reserved(key, name)} = {name}")
-        return self._names[key]
-
-    def _library(self, value: Any) -> str | None:
-        for module, alias in _PUBLIC.items():
+    def _express_function(self, function: Any) -> str:
+        if type(function) is partial:
+            return self.format_call("partial", [function.func, *function.args], function.keywords)
+        name = getattr(function, "__name__", "")
+        for module, spelling in _PUBLIC_MODULES.items():
             members = vars(sys.modules[module]) if module in sys.modules else {}
-            names = [name for name, member in members.items() if member is value]
-            usual = [name for name in names if name == getattr(value, "__name__", "")]
-            if public := [name for name in usual + names if not name.startswith("_")]:
-                return f"{self.imported(module, alias=alias)}.{public[0]}"
-        return None
-
-    def _own(self, value: Any) -> str | None:
-        module = getattr(value, "__module__", None) or ""
-        if not _is_ours(module):
-            return None
-        for name, member in vars(sys.modules[module]).items():
-            if member is value:
-                return self.copied(module, name)
-        if not isinstance(value, FunctionType):
-            raise Inexpressible(repr(value))
-        return self._nested(module, value)
-
-    def _nested(self, module: str, function: FunctionType) -> str:
-        """A lambda or an inner function, with the variables that it closes over."""
-        code, found = function.__code__, module_named(module)
-        parameters = code.co_varnames[: code.co_argcount]
-        nodes = (n for n in ast.walk(found.tree) if isinstance(n, ast.Lambda | ast.FunctionDef))
-        matches = [
-            node
-            for node in nodes
-            if (node.lineno, getattr(node, "name", "<lambda>"))
-            == (code.co_firstlineno, code.co_name)
-            and tuple(a.arg for a in (*node.args.posonlyargs, *node.args.args)) == parameters
-        ]
-        if len(matches) != 1:
+            names = [n for n, member in members.items() if member is function and n[0] != "_"]
+            if names:
+                return f"{spelling}.{name if name in names else names[0]}"
+        if name == "<lambda>" and is_shipped(function):
+            return self._copy(function, _read_lambda(function))
+        if not _is_global(function):
             raise Inexpressible(repr(function))
-        text, free = found.text_of(matches[0]), ", ".join(code.co_freevars)
-        if isinstance(matches[0], ast.FunctionDef):
-            maker = self._reserved(object(), f"make_{code.co_name.lstrip('_')}")
-            text = f"def {maker}({free}):\n{indented(text)}\n\n    return {code.co_name}"
-            self.definitions.append(self._resolved(module, text))
+        return self._bind(name, function)
+
+    def _bind(self, name: str, value: Any) -> str:
+        """Define a global, and return its name, which gains underscores if it is taken."""
+        while self._values.get(name, value) is not value:
+            name += "_"
+        if name not in self._values:
+            self._values[name] = value
+            self._define(name, value)
+        return name
+
+    def _define(self, name: str, value: Any) -> None:
+        if inspect.ismodule(value):
+            package, _, member = value.__name__.rpartition(".")
+            self._import(package, member, name)
+        elif get_origin(value) or value is Any:  # a type alias, which only annotations use
+            self.definitions.append(Code(f"{name} = Any"))
+        elif not _is_global(value):
+            self.definitions.append(Code(f"{name} = {self.express(value)}"))
+        elif is_shipped(value):
+            source = self._copy(value, inspect.getsource(value).rstrip())
+            source = re.sub(rf"^(def|class) {value.__name__}\b", rf"\1 {name}", source, flags=re.M)
+            self.definitions.append(Code(source))
         else:
-            maker = self._resolved(module, f"(lambda {free}: {text})" if free else f"({text})")
-            if not free:
-                return maker
-        return self.call(maker, [cell.cell_contents for cell in function.__closure__ or ()])
+            if file := getattr(sys.modules[value.__module__], "__file__", None):
+                if _IMPORT_OF_OPCHECK.search(Path(file).read_bytes()):
+                    raise Inexpressible(repr(value))
+                self.add_folder(value.__module__, Path(file))
+            self._import(value.__module__, value.__name__, name)
 
-    def _elsewhere(self, value: Any) -> str:
-        """In a module that does not import opcheck."""
-        name = getattr(value, "__name__", "")
-        module = sys.modules.get(getattr(value, "__module__", None) or "")
-        if module is None or getattr(module, name, None) is not value:
-            raise Inexpressible(repr(value))
-        if file := getattr(module, "__file__", None):
-            if file.endswith(".py") and _imports_ours(Path(file)):
-                raise Inexpressible(repr(value))
-            self.make_importable(module.__name__, Path(file))
-        return self.imported(module.__name__, name)
+    def _import(self, package: str, member: str, name: str) -> None:
+        _require_identifiers([*filter(None, package.split(".")), member])
+        statement = f"from {package} import {member}" if package else f"import {member}"
+        self.imports.add(statement if name == member else f"{statement} as {name}")
 
-    def make_importable(self, module: str, file: Path) -> None:
-        folder = file.resolve().parents[module.count(".") + (file.stem == "__init__")]
-        is_installed = module.partition(".")[0] in sys.stdlib_module_names
-        if not (is_installed or folder.name.endswith("-packages") or folder in self.folders):
-            self.folders.append(folder)
-
-    def _reserved(self, key: object, wanted: str) -> str:
-        while wanted in self._owners:
-            wanted += "_"
-        self._owners[wanted], self._names[key] = key, wanted
-        return wanted
-
-    def _add_import(self, line: str) -> None:
-        if line not in self.imports:
-            self.imports.append(line)
+    def _copy(self, function: Any, source: str) -> str:
+        """Bind the globals that a shipped function reads, and return its source for the script."""
+        module = vars(sys.modules[function.__module__])
+        for name in find_undefined_names(source):
+            if name not in IMPORTS and (bound := self._bind(name, module[name])) != name:
+                source = re.sub(rf"(?<![.\w]){name}\b", bound, source)
+        return source
 
 
-def quoted(text: str) -> str:
-    """Whatever the text holds, this is one literal of printable ASCII."""
+def find_undefined_names(source: str) -> list[str]:
+    """List the globals that the source reads and does not define, other than built-in ones."""
+    tables = [top := symtable.symtable(source, "", "exec")]
+    for table in tables:
+        tables += table.get_children()
+    read = (s.get_name() for table in tables for s in table.get_symbols() if s.is_global())
+    defined = {s.get_name() for s in top.get_symbols() if s.is_assigned() or s.is_imported()}
+    return [n for n in dict.fromkeys(read) if n not in {*defined, *vars(builtins), "__file__"}]
+
+
+def quote(text: str) -> str:
+    """Return one literal of printable ASCII, whatever the text holds."""
     literal = ascii(text)
     return f'"{literal[1:-1]}"' if '"' not in text and "'" not in text else literal
 
 
-def indented(text: str) -> str:
-    return textwrap.indent(text, "    ")
+def indent(code: str) -> Code:
+    return Code(textwrap.indent(code, "    "))
 
 
-def _is_ours(module: str) -> bool:
-    return module.partition(".")[0] == "opcheck"
+def is_shipped(value: object) -> bool:
+    """True for a function or class that opcheck defines."""
+    return str(getattr(value, "__module__", "")).partition(".")[0] == "opcheck"
 
 
-def _is_module(name: str) -> bool:
-    try:
-        return find_spec(name) is not None
-    except ModuleNotFoundError:
-        return False
+def _is_global(value: Any) -> bool:
+    """True for a function or class that its module holds under its own name."""
+    module = sys.modules.get(getattr(value, "__module__", None) or "")
+    return module is not None and getattr(module, getattr(value, "__name__", ""), None) is value
 
 
-def _import_of(statement: ast.Import | ast.ImportFrom, name: str) -> tuple[str, str, str]:
-    """The module, the member and the alias."""
-    alias = next(a for a in statement.names if name == (a.asname or a.name.partition(".")[0]))
-    if isinstance(statement, ast.Import):
-        return alias.name, "", alias.asname or ""
-    return str(statement.module), alias.name, alias.asname or ""
+def _read_lambda(function: Any) -> str:
+    """Return a lambda's own text, for which `inspect.getsource` gives the whole line."""
+    nodes = ast.walk(ast.parse(inspect.getsource(sys.modules[function.__module__])))
+    line = function.__code__.co_firstlineno
+    found = [node for node in nodes if isinstance(node, ast.Lambda) and node.lineno == line]
+    if len(found) != 1 or function.__closure__:
+        raise Inexpressible(repr(function))
+    return ast.unparse(found[0])
 
 
-def _imports_ours(file: Path) -> bool:
-    nodes = list(ast.walk(ast.parse(file.read_bytes())))
-    modules = [alias.name for node in nodes if isinstance(node, ast.Import) for alias in node.names]
-    modules += [node.module or "" for node in nodes if isinstance(node, ast.ImportFrom)]
-    return any(map(_is_ours, modules))
+def _require_identifiers(names: Iterable[str]) -> None:
+    for name in names:
+        if not name.isidentifier():
+            raise Inexpressible(f"the name {name!r}")

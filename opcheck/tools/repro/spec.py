@@ -1,60 +1,65 @@
-"""What a script is to do, whatever its library. It goes to the backend's process."""
+"""What a script is to do, whatever its library. It is sent to the backend's process."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import UPSTREAM
+from opcheck.core.steps import Steps
 
 # A script's first line. Only a file that has it is overwritten.
 MARK = "# Written by `opcheck repro --script`, which may overwrite it."
-COMPANION, OTHER = "companion", "other."
+REPORT_INSTEAD = "Report the rerun command instead"
 
-# once: a plain run. raises: one that must raise. repeats: the same run many times.
-# processes: the same run in another process. toggled: likewise, with the setting only there.
-# held: a run whose results are read again after the other call. interleaved: the other call
-# between the two passes. after: the other call first, in the same memory.
-Course = Literal[
-    "once", "raises", "repeats", "processes", "toggled", "held", "interleaved", "after"
-]
+# How a script decides. With "checks", it applies the spec's checks to each run. With "raises", the
+# call must raise. The others compare bits: of many runs, of one run before and after later calls,
+# of two processes, and of two processes of which only the second has the toggles.
+Method = Literal["checks", "raises", "repeats", "rereads", "processes", "toggles"]
 
 
 class NoScript(Exception):
-    """Why no script shows the failure, and what to do."""
+    """Why no script can show the failure, and what to do instead."""
 
 
-class Test(NamedTuple):
-    """kind: values, logits, overall, storage, written, or bits for a comparison of two runs."""
+class TensorCheck(NamedTuple):
+    """A call of one of the templates' `check_` functions."""
 
-    kind: str
+    function: str
     tensor: str
-    details: tuple[object, ...] = ()
+    arguments: tuple[object, ...] = ()
 
 
 @dataclass(frozen=True)
-class Scene:
-    """variables: the environment's, beside those of the call's setting.
-
-    timeout: after which the script is to end itself, if the fault is a hang.
-    """
-
-    summary: str
+class ReproSpec:
+    summary: list[str]
     call: Call
     outputs: list[str]
-    course: Course
-    tests: list[Test]
+    # The scenario's steps that a script can take. Only the runs that are to be judged are read.
+    steps: Steps
     runs_backward: bool
-    variables: Mapping[str, str] = field(default_factory=dict)
-    may_crash: bool = False
-    timeout: float | None = None
+    method: Method
+    checks: list[TensorCheck]
+    # The tensors whose bits are compared.
+    compared: list[str]
+    # The environment's variables, beside the call's toggles.
+    variables: Mapping[str, str]
+    may_crash: bool
+    # For a hang, the seconds after which the script ends itself.
+    timeout: float | None
 
-    def buffers(self, call: Call) -> dict[str, Buffer]:
-        """By the names that the script has for them."""
-        upstream = zip(self.outputs, call.upstream if self.runs_backward else (), strict=False)
-        initial_gradients = call.initial_gradients.items() if self.runs_backward else ()
+    @property
+    def calls(self) -> dict[str, Call]:
+        """The scenario's calls, by the prefix that their functions and data have in the script."""
+        return {"": self.call} | {f"{name}_": other for name, other in self.call.others.items()}
+
+    def name_buffers(self, call: Call) -> dict[str, Buffer]:
+        """Return the tensors that the script makes for a call, by their names there."""
+        if not self.runs_backward:
+            return call.buffers
+        upstream = zip(self.outputs, call.upstream, strict=False)
         return (
             call.buffers
             | {f"{UPSTREAM}.{name}": buffer for name, buffer in upstream if buffer}
-            | {f"{COMPANION}.{name}": buffer for name, buffer in initial_gradients}
+            | {f"initial.{name}": buffer for name, buffer in call.initial_gradients.items()}
         )
