@@ -1,4 +1,4 @@
-"""From a failing case to a small one that fails in the same way, and what passes next to it."""
+"""Shrinks a failing case to a small one with the same fault, and finds neighbours that pass."""
 
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -20,17 +20,20 @@ from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
 from opcheck.tools.faults import find_main_fault, measure_faults
 
-# Each try at a hang costs the timeout, so it is short until the last, which has the plan's.
+# Each try at a hang costs the timeout, so only the last try gets the plan's full one.
 _HANG_TIMEOUT = 5.0
 # A race may show in one run and hide in the next.
-_RUNS_OF_A_RACE = 3
+_RUNS_PER_RACE = 3
 _SMALL_PRIMES = (3, 5, 7, 11, 13)
+# With its toggles, these fields of a case decide which check it belongs to.
+_CHECK_FIELDS = ("gradients", "identity", "large", "ordeal")
 
 
 @dataclass(frozen=True)
 class Shrunk:
-    """check: that of the small case, which may need no ordeal, mode or toggle any more.
+    """The smallest failing case that was found.
 
+    check: the small case's, which differs if the fault needs no scenario, mode or toggle.
     boundary: a line for each neighbour that was seen to pass.
     is_smallest: False if the tries or the time ran out.
     """
@@ -61,50 +64,52 @@ def shrink(
     tries: int = 100,
     seconds: float = 10,
 ) -> Shrunk:
-    """A case that does not fail, or that nothing smaller stands for, comes back as it is.
+    """Find a smaller case with the same fault. If there is none, return the case as it is.
 
     failure: the case's result, if it has been run. Without it, the op's first kernel is tried.
-    where: the cases that may be run.
+    where: tells which cases may be run.
     tries, seconds: no try is started beyond these. One more run confirms what was found.
     """
     kernel = failure.kernel if failure else handle.description.kernels(case.op)[0]
 
-    def job(check: str, case: Case, timeout: float = plan.case_timeout) -> Job:
+    def make_job(check: str, case: Case, timeout: float = plan.case_timeout) -> Job:
         return Job(
             check, Trial(plan.ops[case.op], case, plan.options.seed), handle, kernel, timeout
         )
 
     with threadpool_limits(limits=1, user_api="blas"):
-        given = Shrunk(check, case, failure or job(check, case).run(diagnose_known=True))
+        given = Shrunk(check, case, failure or make_job(check, case).run(diagnose_known=True))
         # In the caller's process, a crash has left the device or the library unusable.
-        is_spoilt = given.result.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
-        if is_spoilt or case.invalid or not given.result.findings:
+        is_unusable = given.result.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
+        if is_unusable or case.invalid or not given.result.findings:
             return given
-        search = _Search(given, handle, plan, job, where, tries, monotonic() + seconds)
+        shrinker = _Shrinker(given, handle, plan, make_job, where, tries, monotonic() + seconds)
         # A kernel with a stale cache may fail a small case only because of the tries before it.
-        return search.run(isolated=False) or search.run(isolated=True) or search.fruitless()
+        return shrinker.run(isolated=False) or shrinker.run(isolated=True) or shrinker.give_up()
 
 
-class _Exhausted(Exception):
+class _OutOfTries(Exception):
     pass
 
 
-class _Search:
+class _Shrinker:
+    """A greedy search: it moves to each simpler case that still shows the fault."""
+
     def __init__(
         self,
         given: Shrunk,
         handle: BackendHandle,
         plan: Plan,
-        job: Callable[..., Job],
+        make_job: Callable[..., Job],
         where: Callable[[Case], object],
-        most_tries: int,
+        max_tries: int,
         deadline: float,
     ) -> None:
-        self._given, self._job, self._where = given, job, where
+        self._given, self._make_job, self._where = given, make_job, where
         self._op, self._issues = plan.ops[given.case.op], handle.known_issues
         self._pool = handle.runs_in if isinstance(handle.runs_in, Pool) else None
-        self._tries, self._most_tries, self._deadline = 0, most_tries, deadline
-        self._fault, self._clarity = find_main_fault(given.result, self._issues)
+        self._tries, self._max_tries, self._deadline = 0, max_tries, deadline
+        self._fault, self._threshold = find_main_fault(given.result, self._issues)
         self._timeout = plan.case_timeout
         if self._fault.cause == HUNG:
             self._timeout = min(self._timeout, _HANG_TIMEOUT)
@@ -113,69 +118,73 @@ class _Search:
         self._is_isolated = False
 
     def run(self, isolated: bool) -> Shrunk | None:
-        """None if what it found does not fail by itself."""
+        """Shrink, with a new process for each try if `isolated`.
+
+        Return None if the case that was found does not fail in a new process.
+        """
         if isolated and not self._pool:
             return None
         self._check, self._case = self._given.check, self._given.case
         self._results, self._is_isolated, is_smallest = {}, isolated, False
-        with suppress(_Exhausted):
+        with suppress(_OutOfTries):
             self._descend()
             is_smallest = True
         result = self._given.result
         if self._case is not self._given.case:
             if self._pool:
                 self._pool.renew()
-            result = self._job(self._check, self._case).run(diagnose_known=True)
-            if not self._shows_it(result):
+            result = self._make_job(self._check, self._case).run(diagnose_known=True)
+            if not self._shows_fault(result):
                 return None
-        boundary = "\n".join(self._boundary())
+        boundary = "\n".join(self._describe_boundary())
         return Shrunk(self._check, self._case, result, boundary, self._tries, is_smallest)
 
-    def fruitless(self) -> Shrunk:
+    def give_up(self) -> Shrunk:
         return replace(self._given, tries=self._tries, is_smallest=False)
 
     def _descend(self) -> None:
+        """Simplify the case and lower its sizes, until nothing changes any more."""
         # Sizes that do not matter go first, since they make every other try costly.
-        if not self._take({name: least for name, (_, least) in self._sizes().items()}):
-            for name, (_, least) in self._sizes().items():
-                self._take({name: least})
+        if not self._try_change({name: least for name, (_, least) in self._list_sizes().items()}):
+            for name, (_, least) in self._list_sizes().items():
+                self._try_change({name: least})
         searched: set[str] = set()
         before = None
         while before is not self._case:
             before = self._case
-            for change in list(self._simplifications().values()):
-                self._take(change)
+            for change in list(self._list_simplifications().values()):
+                self._try_change(change)
             if not self._fault.tensor.startswith(GRADIENT) and self._case.gradients == ON:
-                self._take({"gradients": OFF})
-            for name, (size, least) in self._sizes().items():
-                is_settled = name in searched and not self._take({name: size - 1})
+                self._try_change({"gradients": OFF})
+            for name, (size, least) in self._list_sizes().items():
+                is_settled = name in searched and not self._try_change({name: size - 1})
                 if not is_settled:
-                    self._lower(name, least)
+                    self._lower_size(name, least)
                 searched.add(name)
 
-    def _lower(self, name: str, least: int) -> None:
-        """Upwards, since what fails at a multiple or a tile's tail passes just above it."""
+    def _lower_size(self, name: str, least: int) -> None:
+        """Try sizes from the least upwards, since a fault at a multiple passes just above it."""
         low = least - 1
-        for rung in _rungs(self._case.params[name], least):
-            if self._take({name: rung}):
+        for size in _list_smaller_sizes(self._case.params[name], least):
+            if self._try_change({name: size}):
                 break
-            low = rung
+            low = size
         # Bisecting finds nothing unless the neighbour fails too, or is a size that the op refuses.
         neighbour = {name: self._case.params[name] - 1}
-        if not self._take(neighbour) and self._passes(neighbour):
+        if not self._try_change(neighbour) and self._passes(neighbour):
             return
         while (size := self._case.params[name]) - low > 1:
-            if not self._take({name: (middle := (low + size) // 2)}):
+            if not self._try_change({name: (middle := (low + size) // 2)}):
                 low = middle
 
-    def _sizes(self) -> dict[str, tuple[int, int]]:
-        """Those that can shrink, with how far. An empty tensor would fail in another way."""
+    def _list_sizes(self) -> dict[str, tuple[int, int]]:
+        """Map each size that can shrink to its value and its least. Zero would be another fault."""
         sizes = choose_space(self._op, self._check, self._case.ordeal).sizes
         found = {name: (self._case.params[name], max(s.least, 1)) for name, s in sizes.items()}
         return {name: (size, least) for name, (size, least) in found.items() if size > least}
 
-    def _simplifications(self) -> dict[str, Point]:
-        """By the words of the id that each takes out."""
+    def _list_simplifications(self) -> dict[str, Point]:
+        """Return the changes that simplify the case, by the words that each drops from its id."""
         case, space = self._case, choose_space(self._op, self._check, self._case.ordeal)
         found: dict[str, Point] = {}
         if case.large:
@@ -199,20 +208,20 @@ class _Search:
             if name in case.changed
         }
 
-    def _changed(self, change: Point) -> tuple[str, Case] | None:
-        """None if that makes no other case that has an id and may be run."""
+    def _apply_change(self, change: Point) -> tuple[str, Case] | None:
+        """Return the changed case and its check, if it is a new, valid case that may be run."""
         old = self._case
         point = {**old.params, **{f"@{name}": layout for name, layout in old.layouts.items()}}
-        point |= {key: getattr(old, key) for key in ("values", "gradients", "identity", "large")}
-        point |= {"ordeal": old.ordeal, **change}
+        point |= {key: getattr(old, key) for key in ("values", *_CHECK_FIELDS)} | change
         point = {key: value for key, value in point.items() if key[0] != "@" or value}
         # A large case's sizes and options are what keeps its repeats independent.
         if point["large"]:
             return None
         setting = tuple(pair for pair in old.setting if f"+{pair[0]}" not in change)
         try:
-            marked = find_checks(replace(old, setting=setting, **_marks(point)))
-            check = marked[0] if marked else "random" if self._check == "random" else "parity"
+            fields = {key: point[key] for key in _CHECK_FIELDS}
+            checks = find_checks(replace(old, setting=setting, **fields))
+            check = checks[0] if checks else "random" if self._check == "random" else "parity"
             case = choose_space(self._op, check, point["ordeal"]).case(old.op, old.dtype, point)
             if case is None or (case := replace(case, setting=setting)).id == old.id:
                 return None
@@ -222,67 +231,62 @@ class _Search:
         fits = sum(operand.size for operand in case.operands.values()) <= MAX_ELEMENTS
         return (check, case) if fits and self._where(case) else None
 
-    def _take(self, change: Point) -> bool:
-        """Moves on to the changed case, if that shows the fault."""
+    def _try_change(self, change: Point) -> bool:
+        """Move to the changed case if it shows the fault, and return whether it does."""
         sizes = choose_space(self._op, self._check, self._case.ordeal).sizes
         if any(change[name] < max(sizes[name].least, 1) for name in change.keys() & sizes.keys()):
             return False
-        if (changed := self._changed(change)) is None:
+        if (changed := self._apply_change(change)) is None:
             return False
         if (key := changed[1].id) not in self._results:
-            for _ in range(_RUNS_OF_A_RACE if self._fault.symptom == "varies" else 1):
-                self._results[key] = self._tried(*changed)
-                if not self._shows_it(self._results[key]):
+            for _ in range(_RUNS_PER_RACE if self._fault.symptom == "varies" else 1):
+                self._results[key] = self._run_case(*changed)
+                if not self._shows_fault(self._results[key]):
                     break
-        if shows_it := self._shows_it(self._results[key]):
+        if shows_fault := self._shows_fault(self._results[key]):
             self._check, self._case = changed
-        return shows_it
+        return shows_fault
 
-    def _tried(self, check: str, case: Case) -> Result | None:
-        if self._tries >= self._most_tries or monotonic() > self._deadline:
-            raise _Exhausted
+    def _run_case(self, check: str, case: Case) -> Result | None:
+        if self._tries >= self._max_tries or monotonic() > self._deadline:
+            raise _OutOfTries
         self._tries += 1
         if self._is_isolated and self._pool:
             self._pool.renew()
         try:
-            result = self._job(check, case, self._timeout).run_undiagnosed()
+            result = self._make_job(check, case, self._timeout).run_undiagnosed()
         except Exception:  # the reference of a user's op may not take these sizes
             return None
         if result.status is Status.CRASH and not self._pool:
-            raise _Exhausted
+            raise _OutOfTries
         return result
 
-    def _shows_it(self, result: Result | None) -> bool:
+    def _shows_fault(self, result: Result | None) -> bool:
         given = self._given.result
         if result is None or (result.status, result.known) != (given.status, given.known):
             return False
-        return measure_faults(result, self._issues).get(self._fault, 0) >= self._clarity
+        return measure_faults(result, self._issues).get(self._fault, 0) >= self._threshold
 
     def _passes(self, change: Point) -> bool:
-        """Whether the changed case has been run, and passed."""
-        changed = self._changed(change)
+        """True if the changed case has been run, and passed."""
+        changed = self._apply_change(change)
         result = self._results.get(changed[1].id) if changed else None
         return result is not None and result.status is Status.PASS
 
-    def _boundary(self) -> Iterator[str]:
-        for name, (size, least) in self._sizes().items():
-            below = (size - 1, *reversed(_rungs(size, least)))
+    def _describe_boundary(self) -> Iterator[str]:
+        for name, (size, least) in self._list_sizes().items():
+            below = (size - 1, *reversed(_list_smaller_sizes(size, least)))
             if passing := next((n for n in below if self._passes({name: n})), None):
                 amount = f"{passing} {name}" if name.endswith("s") and passing > 1 else None
                 yield f"passes with {amount or f'{name}={passing}'}, fails with {size}"
-        for words, change in self._simplifications().items():
+        for words, change in self._list_simplifications().items():
             if self._passes(change):
                 yield f"passes without {words}"
 
 
-def _marks(point: Point) -> Point:
-    """What decides which check a case belongs to, beside its setting."""
-    return {key: point[key] for key in ("gradients", "identity", "large", "ordeal")}
-
-
-def _rungs(size: int, least: int) -> list[int]:
-    """Smaller sizes: at and just past each tile, with this one's tail, and its small factors."""
+def _list_smaller_sizes(size: int, least: int) -> list[int]:
+    """List each power of two, plus one and plus this size's tail, and the size's small factors."""
     tiles = [2**k for k in range(size.bit_length())]
-    rungs = {least, *(n for tile in tiles for n in (tile, tile + 1, tile + size % tile))}
-    rungs |= {prime for prime in _SMALL_PRIMES if size % prime == 0}
-    return sorted(n for n in rungs if least <= n < size)
+    sizes = {least, *(n for tile in tiles for n in (tile, tile + 1, tile + size % tile))}
+    sizes |= {prime for prime in _SMALL_PRIMES if size % prime == 0}
+    return sorted(n for n in sizes if least <= n < size)

@@ -226,7 +226,7 @@ def written(tmp_path, monkeypatch):
 
 
 def told(source):
-    return [event for event in child.events(source) if event.kind not in ("began", "finished")]
+    return [event for event in rules.apply_rules(source) if event.kind not in ("began", "finished")]
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
@@ -293,7 +293,7 @@ def test_bad_usage_exits_2(command, arguments, words):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_backend_declares_nothing_wrong(name):
     """In this process, so without the rules that start it."""
-    events = child.events(name, left_out=[child.START])
+    events = rules.apply_rules(name, left_out=[child.START])
     assert [event for event in events if event.kind == "problem"] == []
 
 

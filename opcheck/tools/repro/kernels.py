@@ -97,7 +97,9 @@ class KernelWriter(Interpreter):
             if kernel := self.get_kernel(call) if op == call.op.name else general:
                 ops[op] = self._express_kernel(_unwrap_variant(kernel, op), op)
         table = self._namespace.format_call("SimpleNamespace", [], ops)
-        result = self._namespace.format_call(route, [Code("ops"), call.op.name], _name_tensors(call))
+        result = self._namespace.format_call(
+            route, [Code("ops"), call.op.name], _name_tensors(call)
+        )
         return f"ops = {table}\nreturn {result}"
 
     def _write_call(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> str:
@@ -108,7 +110,9 @@ class KernelWriter(Interpreter):
     def _express_kernel(self, kernel: Kernel, op: str) -> Code:
         for name, listed in self._backend.kernels(op).items():
             if listed is kernel:
-                return self._express(kernel, f"ops[{quote(op)}]" + (f"[{quote(name)}]" if name else ""))
+                return self._express(
+                    kernel, f"ops[{quote(op)}]" + (f"[{quote(name)}]" if name else "")
+                )
         return self._namespace.express(kernel)
 
     def _express(self, kernel: Kernel, member: str) -> Code:

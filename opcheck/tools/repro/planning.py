@@ -211,7 +211,9 @@ def _make_checks(
         name, symptom = _name_in_script(finding.tensor, trial), finding.symptom
         if symptom == "storage":
             storage = reference.op.sparse_results(reference.case).get(name, "")
-            checks.append(TensorCheck("check_layout", name, (_TORCH_LAYOUTS.get(storage, "strided"),)))
+            checks.append(
+                TensorCheck("check_layout", name, (_TORCH_LAYOUTS.get(storage, "strided"),))
+            )
         elif symptom in _IN_MEMORY:
             buffer = call.all_buffers[finding.tensor]
             data[f"fixed.{name}"] = fixed = np.ones(buffer.base.shape, bool)

@@ -123,11 +123,16 @@ class _Script:
             "spec": spec,
             "library": library,
             "modes": case,
-            "variables": {**spec.variables, **{n: os.environ[n] for n in library.variables if n in os.environ}},
+            "variables": {
+                **spec.variables,
+                **{n: os.environ[n] for n in library.variables if n in os.environ},
+            },
             "toggles": toggles,
             "settings": settings,
             "calls": [self._describe_call(prefix, own) for prefix, own in spec.calls.items()],
-            "backward_body": spec.runs_backward and is_by_hand and self._writer.write_backward(call),
+            "backward_body": spec.runs_backward
+            and is_by_hand
+            and self._writer.write_backward(call),
             # This comes after the kernels, since writing them tells whether the class is needed.
             "backend_class": self._writer.needs_class and self._locate_class(type(backend)),
             "has_switches": bool(toggles) and _overrides(backend, "switched"),
@@ -181,4 +186,6 @@ def _is_standard(statement: str) -> bool:
 
 def _make_relative(path: Path, folder: Path) -> str:
     """Return the path from the folder, unless the two share only the root."""
-    return os.path.relpath(path, folder) if len(os.path.commonpath([path, folder])) > 1 else str(path)
+    return (
+        os.path.relpath(path, folder) if len(os.path.commonpath([path, folder])) > 1 else str(path)
+    )

@@ -16,7 +16,7 @@ from opcheck.core.errors import UsageError, require
 
 ARRAYS = ("torch", "numpy", "jax", "cupy")
 _NAME = re.compile(r"[A-Za-z][A-Za-z0-9]*([-_][A-Za-z0-9]+)*")
-_LONGEST_NAME = 64
+_MAX_NAME_LENGTH = 64
 # Modules that a backend or its build may need, whether or not they are installed yet.
 _RESERVED = (
     *("cuda", "cupy", "cupyx", "jax", "jaxlib", "nvidia", "triton"),
@@ -25,12 +25,12 @@ _RESERVED = (
 
 
 def write_package(name: str, arrays: str) -> str:
-    """Into a new folder of that name. Gives the commands to run next."""
+    """Write the package into a new folder of that name, and return the commands to run next."""
     import jinja2  # no other command should wait for it
 
     require("value of --arrays", arrays, ARRAYS)
     module = name.lower().replace("-", "_")
-    _validate(name, module)
+    _require_free_name(name, module)
     words = "".join(word.capitalize() for word in module.split("_"))
     facts = {"name": name, "module": module, "arrays": arrays, "group": GROUP}
     facts["class_name"] = f"{words.removesuffix('Backend')}Backend" if words != "Backend" else words
@@ -47,26 +47,27 @@ def write_package(name: str, arrays: str) -> str:
         f"tests/test_{module}.py": "test.py",
     }
     texts = {path: templates.get_template(f"{t}.jinja").render(facts) for path, t in paths.items()}
-    _write(Path(name), texts)
+    _write_folder(Path(name), texts)
     commands = [f"pip install -e ./{name}", f"opcheck doctor -b {name}", f"opcheck run -b {name}"]
     lines = [f"Wrote {name}/. Its kernels go in {name}/src/{module}/__init__.py. Next:", ""]
     return "\n".join(lines + [f"  {command}" for command in [*commands, f"pytest {name}"]])
 
 
-def _validate(name: str, module: str) -> None:
-    if not (len(name) <= _LONGEST_NAME and _NAME.fullmatch(name)):
+def _require_free_name(name: str, module: str) -> None:
+    if not (len(name) <= _MAX_NAME_LENGTH and _NAME.fullmatch(name)):
         raise UsageError(
             f"{name[:100]!r} cannot name a backend. Give a name such as acme-gpu, and no path: a "
             f"letter, then letters and digits, with a single '-' or '_' between words, up to "
-            f"{_LONGEST_NAME} characters"
+            f"{_MAX_NAME_LENGTH} characters"
         )
     if os.path.lexists(name):
         raise UsageError(f"./{name} exists, and is left as it is. Move it, or choose another name")
-    if owner := _owner(name, module):
+    if owner := _find_owner(name, module):
         raise UsageError(f"{name} is taken by {owner}. Choose another name, such as my-{name}")
 
 
-def _owner(name: str, module: str) -> str | None:
+def _find_owner(name: str, module: str) -> str | None:
+    """Say what already has this name, if anything does."""
     canonical = canonicalize_name(name)
     if canonical in map(canonicalize_name, list_installed()):
         return "a backend"
@@ -79,8 +80,8 @@ def _owner(name: str, module: str) -> str | None:
     return None
 
 
-def _write(folder: Path, texts: dict[str, str]) -> None:
-    """All of it or nothing."""
+def _write_folder(folder: Path, texts: dict[str, str]) -> None:
+    """Write all the files or none."""
     try:
         folder.mkdir()
         try:

@@ -16,57 +16,59 @@ from opcheck.core.steps import repeat_runs
 from opcheck.judge.bits import describe_differences
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
-from opcheck.tools.selftest.candidate import Candidate, NotTried, kind_of
-from opcheck.tools.selftest.transfers import counted, for_arrays, in_scope, require_transfers
+from opcheck.tools.selftest.candidate import Candidate, NotTried, name_type
+from opcheck.tools.selftest.transfers import count_up, enter_scope, for_arrays, require_transfers
 
-_VJP = "Return (outputs, pull), where pull maps a gradient for each output to one for each input"
+_VJP_CONTRACT = (
+    "Return (outputs, pull), where pull maps a gradient for each output to one for each input"
+)
 
 
 @for_arrays
-def vjp(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
-    """All that is asked of the library's arrays is `+`, with which gradients add up."""
+def check_vjp(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
+    """Differentiate a linear function. It needs only `+`, with which gradients add up too."""
     if not (candidate.overrides("vjp", ArrayBackend) or backend.backward):
         return
     require_transfers(backend)
-    a, b, g, h = (counted((2, 3), start=start) for start in (1, 10, 100, 1000))
-    with in_scope(backend, "float32", "int32"):
+    a, b, g, h = (count_up((2, 3), start=start) for start in (1, 10, 100, 1000))
+    with enter_scope(backend, "float32", "int32"):
         inputs = [backend.upload(a), backend.upload(b)]
         try:
             inputs[0] + inputs[1]
         except TypeError:
-            yield f"gradients are added with `+`, which {kind_of(inputs[0])} lacks. Add `__add__`"
+            yield f"gradients are added with `+`, which {name_type(inputs[0])} lacks. Add `__add__`"
             return
         found: Any = backend.vjp(lambda x, y: [x + x + y, y + y + y], inputs)
         if found is None:
             return
         if not (_is_list(found, 2) and _is_list(found[0], 2) and callable(found[1])):
-            yield f"`vjp` of a function that gives a list of 2 returned {found!r:.80}. {_VJP}"
+            yield f"`vjp` of a function that gives a list of 2 returned {found!r:.80}. {_VJP_CONTRACT}"
             return
-        if not _are(backend, found[0], [2 * a + b, 3 * b]):
+        if not _have_values(backend, found[0], [2 * a + b, 3 * b]):
             yield "`vjp` returned other outputs than its function did. Return them in their order"
         for again, (p, q) in enumerate([(g, h), (h, g)]):
             try:
                 gradients = found[1]([backend.upload(p), backend.upload(q)])
-                fault = None if _are(backend, gradients, [2 * p, p + 3 * q]) else "is wrong"
+                fault = None if _have_values(backend, gradients, [2 * p, p + 3 * q]) else "is wrong"
             except Exception as error:
                 fault = f"raised {type(error).__name__}: {error}"
             if fault and again:
                 yield f"called again, the pull of `vjp` {fault}. Keep its graph, and no gradient"
             elif fault:
-                yield f"the pull of `vjp` {fault}, for [x + x + y, y + y + y]. {_VJP}"
+                yield f"the pull of `vjp` {fault}, for [x + x + y, y + y + y]. {_VJP_CONTRACT}"
                 return
-        yield from _with_integers(backend, inputs[0])
-        needs_it = any(op.spec.rules.constants for op in candidate.ops.values())
-        if needs_it or candidate.overrides("detached", ArrayBackend):
-            yield from _detached(backend, inputs[0])
+        yield from _check_integer_output(backend, inputs[0])
+        needs_detached = any(op.spec.rules.constants for op in candidate.ops.values())
+        if needs_detached or candidate.overrides("detached", ArrayBackend):
+            yield from _check_detached(backend, inputs[0])
 
 
-def _with_integers(backend: ArrayBackend, x: Any) -> Iterator[str]:
-    g = counted((2, 3))
+def _check_integer_output(backend: ArrayBackend, x: Any) -> Iterator[str]:
+    g = count_up((2, 3))
     try:
-        indices = backend.upload(counted((2, 3), "int32"))
+        indices = backend.upload(count_up((2, 3), "int32"))
         found = backend.vjp(lambda x: [x + x, indices], [x])
-        if found is None or _are(backend, found[1]([backend.upload(g), None]), [2 * g]):
+        if found is None or _have_values(backend, found[1]([backend.upload(g), None]), [2 * g]):
             return
         fault = "is wrong"
     except NotImplementedError:
@@ -76,29 +78,29 @@ def _with_integers(backend: ArrayBackend, x: Any) -> Iterator[str]:
     yield f"with an integer output, `vjp` {fault}. Skip an output whose gradient is None"
 
 
-def _detached(backend: ArrayBackend, x: Any) -> Iterator[str]:
-    g = counted((2, 3))
+def _check_detached(backend: ArrayBackend, x: Any) -> Iterator[str]:
+    g = count_up((2, 3))
     found = backend.vjp(lambda x: [x + backend.detached(x)], [x])
-    if found and not _are(backend, found[0], [2 * backend.download(x)]):
+    if found and not _have_values(backend, found[0], [2 * backend.download(x)]):
         yield "`detached` changes the values. Return the same ones"
-    elif found and not _are(backend, found[1]([backend.upload(g)]), [g]):
+    elif found and not _have_values(backend, found[1]([backend.upload(g)]), [g]):
         yield "gradients flow through `detached`. Write it with the library's stop-gradient"
 
 
-def compile(candidate: Candidate) -> Iterator[str]:
-    """One program is run on other data and other shapes, compiled and as it is."""
+def check_compile(candidate: Candidate) -> Iterator[str]:
+    """Compare one program, compiled and not, on changing data and shapes."""
     if not has_compiler(candidate.backend):
         return
-    members = {"ops": {"add": _lopsided}, "backward": {}}
-    plain = candidate.variant(**members, compile=Backend.compile)
-    compiled = candidate.variant(**members)
+    members = {"ops": {"add": _add_unevenly}, "backward": {}}
+    plain = candidate.copy_with(**members, compile=Backend.compile)
+    compiled = candidate.copy_with(**members)
     trials: list[tuple[str, Shape, int]] = [
         ("", (2, 3), 1),
         (" on other data", (2, 3), 50),
         (" on another shape", (1, 5), 1),
     ]
     for when, shape, start in trials:
-        call = _addition(shape, start)
+        call = _make_addition(shape, start)
         wanted, got = plain.execute(call), compiled.execute(call)
         if not isinstance(wanted, Outcome) or not wanted.outputs:
             raise NotTried("a call fails without `compile` too")
@@ -123,11 +125,11 @@ def compile(candidate: Candidate) -> Iterator[str]:
 
 
 @for_arrays
-def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
+def check_seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
     random = {name: op for name, op in candidate.ops.items() if op.mask_probes}
     if not candidate.overrides("seed", ArrayBackend):
         if "dropout" in random:
-            yield "dropout's masks cannot be checked without `seed`. Write: def seed(self, number)"
+            yield "dropout's masks cannot be checked without `seed`. Write: def check_seed(self, number)"
         return
     for number in (0, 2**31):
         backend.seed(number)
@@ -135,7 +137,7 @@ def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
     for name in sorted(random, key=lambda name: name != "dropout"):
         case = randomness.list_cases(random[name], "float32", "quick")[0].without_gradients()
         call = replace(Evaluation(random[name], case, 0).call, steps=repeat_runs([1, 1, 2]))
-        runs = candidate.variant().execute(call).all_runs
+        runs = candidate.copy_with().execute(call).all_runs
         if any(run.error for run in runs):  # a run reports what the kernel does
             continue
         if not np.array_equal(*(run.outputs[0] == 0 for run in runs[:2])):
@@ -145,21 +147,24 @@ def seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
         return
 
 
-def execute(candidate: Candidate) -> Iterator[str]:
+def check_execute(candidate: Candidate) -> Iterator[str]:
     owner = next(base for base in type(candidate.backend).__mro__ if "execute" in vars(base))
     if owner.__module__.startswith("opcheck."):
         return
-    outcome: object = candidate.variant(ops={"add": _lopsided}).execute(_addition((2, 3), 1))
+    outcome: object = candidate.copy_with(ops={"add": _add_unevenly}).execute(
+        _make_addition((2, 3), 1)
+    )
     if not isinstance(outcome, Outcome):
-        yield f"`execute` returned {kind_of(outcome)}. Return what super().execute(call) does"
+        yield f"`execute` returned {name_type(outcome)}. Return what super().execute(call) does"
 
 
-def _lopsided(input: Any, other: Any) -> Any:
+def _add_unevenly(input: Any, other: Any) -> Any:
+    """Return a sum in which swapped operands or gradients show."""
     return input + input + other
 
 
-def _addition(shape: Shape, start: int) -> Call:
-    x, y, g = (counted(shape, start=start + step) for step in (0, 100, 1000))
+def _make_addition(shape: Shape, start: int) -> Call:
+    x, y, g = (count_up(shape, start=start + step) for step in (0, 100, 1000))
     operands = {"input": x, "other": y}
     arguments = {k: lay_out(v, CONTIGUOUS, requires_grad=True) for k, v in operands.items()}
     return Call(OPS["add"].spec, "float32", arguments, (lay_out(g, CONTIGUOUS),))
@@ -169,7 +174,7 @@ def _is_list(value: Any, length: int) -> bool:
     return isinstance(value, list | tuple) and len(value) == length
 
 
-def _are(backend: ArrayBackend, tensors: Any, wanted: Sequence[Any]) -> bool:
+def _have_values(backend: ArrayBackend, tensors: Any, wanted: Sequence[Any]) -> bool:
     return _is_list(tensors, len(wanted)) and all(
         tensor is not None and np.array_equal(backend.download(tensor), values)
         for tensor, values in zip(tensors, wanted, strict=True)

@@ -15,20 +15,23 @@ class NotTried(Exception):
 
 @dataclass
 class Candidate:
-    """is_made: its `__init__` has run. is_ready: it can run here, and has been set up."""
+    """A backend under test.
+
+    is_initialised: its `__init__` has run. is_ready: it can run here, and has been set up.
+    """
 
     source: str
     backend: Backend
-    is_made: bool = False
+    is_initialised: bool = False
     is_ready: bool = False
 
     @property
     def ops(self) -> dict[str, Op]:
-        """Those that it lists soundly."""
+        """The known ops for which the backend has a well-formed entry."""
         listed = self.backend.ops if isinstance(self.backend.ops, Mapping) else {}
         return {op: ALL_OPS[op] for op in listed if op in ALL_OPS and is_entry(listed[op])}
 
-    def ready(self) -> Backend:
+    def require_ready(self) -> Backend:
         if not self.is_ready:
             raise NotTried("it does not start")
         return self.backend
@@ -36,18 +39,18 @@ class Candidate:
     def overrides(self, member: str, base: type) -> bool:
         return getattr(type(self.backend), member) is not getattr(base, member)
 
-    def variant(self, **members: Any) -> Backend:
-        """A copy with other class members."""
-        backend = self.ready()
+    def copy_with(self, **members: Any) -> Backend:
+        """Return a copy of the backend whose class has these members."""
+        backend = self.require_ready()
         copy: Backend = object.__new__(type(type(backend).__name__, (type(backend),), members))
         vars(copy).update({k: v for k, v in vars(backend).items() if k not in members})
         return copy
 
 
-# It gives each problem in words, with its fix.
+# A rule yields each problem that it finds, in words and with its fix.
 Rule = Callable[[Candidate], Iterator[str]]
 
 
-def kind_of(value: object) -> str:
+def name_type(value: object) -> str:
     name = f"{type(value).__module__}.{type(value).__name__}"
     return "None" if value is None else name.removeprefix("builtins.")

@@ -16,12 +16,12 @@ from opcheck.core.errors import UsageError, unknown_name
 from opcheck.core.known.file import load_issues
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.catalogue import load_catalogue
-from opcheck.tools.selftest.candidate import Candidate, kind_of
+from opcheck.tools.selftest.candidate import Candidate, name_type
 
-_LIKENESS = 0.8
+_MIN_SIMILARITY = 0.8
 
 
-def declared(candidate: Candidate) -> Iterator[str]:
+def check_types(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
     yield from find_name_mistakes(candidate.source, backend)
     yield from declarations.find_mistakes(backend)
@@ -31,16 +31,16 @@ def declared(candidate: Candidate) -> Iterator[str]:
         yield "`device` is ignored, since NumPy runs on the CPU. For a GPU, use CupyBackend"
 
 
-def spelling(candidate: Candidate) -> Iterator[str]:
-    """A member that the class's own code reads is its own, whatever it is called."""
-    own, inherited = _members(type(candidate.backend))
+def check_spelling(candidate: Candidate) -> Iterator[str]:
+    """Find misspelt members. One that the class's own code reads is not misspelt."""
+    own, inherited = _split_members(type(candidate.backend))
     own |= {name: value for name, value in vars(candidate.backend).items() if name not in inherited}
     unset = [name for name in inherited if name not in own and not name.startswith("_")]
-    read = {name for value in own.values() for name in _attributes_read(value)}
+    read = {name for value in own.values() for name in _list_attributes_read(value)}
     for name in own:
         if name in inherited or name in read or name.startswith("_"):
             continue
-        if nearest := get_close_matches(name.lower(), unset, 1, _LIKENESS):
+        if nearest := get_close_matches(name.lower(), unset, 1, _MIN_SIMILARITY):
             yield (
                 f"nothing reads `{name}`. Rename it to `{nearest[0]}`, or to `_{name}` if it is "
                 "your own"
@@ -49,9 +49,9 @@ def spelling(candidate: Candidate) -> Iterator[str]:
             yield f"nothing reads `{name}`, which only an ArrayBackend has. Remove it"
 
 
-def overrides(candidate: Candidate) -> Iterator[str]:
-    """Each method must take what opcheck passes to it."""
-    own, inherited = _members(type(candidate.backend))
+def check_overrides(candidate: Candidate) -> Iterator[str]:
+    """Check that each overriding method takes what opcheck passes to it."""
+    own, inherited = _split_members(type(candidate.backend))
     for name in own:
         if name.startswith("_") or not inspect.isfunction(inherited.get(name)):
             continue
@@ -61,7 +61,7 @@ def overrides(candidate: Candidate) -> Iterator[str]:
         method = own[name] if is_property else getattr(candidate.backend, name)
         if not callable(method):
             hint = ". Kernels belong in `ops`" if name == "kernels" else ""
-            yield f"`{name}` must be a method, not {kind_of(method)}. Write: {wanted}{hint}"
+            yield f"`{name}` must be a method, not {name_type(method)}. Write: {wanted}{hint}"
             continue
         try:
             inspect.signature(method, follow_wrapped=False).bind(*names[1:])
@@ -72,7 +72,7 @@ def overrides(candidate: Candidate) -> Iterator[str]:
                 yield f"`{name}` cannot be called (it has no `self`). Write: {wanted}"
 
 
-def ops(candidate: Candidate) -> Iterator[str]:
+def check_ops(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
     if not isinstance(backend.ops, Mapping):
         return
@@ -83,10 +83,10 @@ def ops(candidate: Candidate) -> Iterator[str]:
     for member in ("nondeterministic", "forward_only"):
         if declarations.is_list_of(globs := getattr(backend, member), str):
             for glob in globs:
-                yield from _unmatched(candidate, member, glob)
+                yield from _check_glob(candidate, member, glob)
 
 
-def backward(candidate: Candidate) -> Iterator[str]:
+def check_backward(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
     if not isinstance(backend, ArrayBackend):
         return
@@ -99,10 +99,10 @@ def backward(candidate: Candidate) -> Iterator[str]:
             fix = f"Rename it to {nearest[0]!r}" if nearest else "Add its kernel to `ops`"
             yield f"`backward` has {op!r}, which `ops` does not list. {fix}"
         if not callable(function):
-            yield f"backward[{op!r}] must be one function, not {kind_of(function)}"
+            yield f"backward[{op!r}] must be one function, not {name_type(function)}"
 
 
-def known_issues(candidate: Candidate) -> Iterator[str]:
+def check_known_issues(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
     if any("known_issues" in mistake for mistake in declarations.find_mistakes(backend)):
         return
@@ -123,19 +123,21 @@ def known_issues(candidate: Candidate) -> Iterator[str]:
             )
 
 
-def _unmatched(candidate: Candidate, member: str, glob: str) -> Iterator[str]:
-    of_op, slash, _ = glob.partition("/")
-    if not any(fnmatchcase(op, of_op) for op in ALL_OPS):
+def _check_glob(candidate: Candidate, member: str, glob: str) -> Iterator[str]:
+    op_glob, slash, _ = glob.partition("/")
+    if not any(fnmatchcase(op, op_glob) for op in ALL_OPS):
         yield str(unknown_name(f"op in `{member}`:", glob, ALL_OPS))
     elif slash:
-        entries = {op: candidate.backend.ops[op] for op in candidate.ops if fnmatchcase(op, of_op)}
+        entries = {
+            op: candidate.backend.ops[op] for op in candidate.ops if fnmatchcase(op, op_glob)
+        }
         names = [f"{op}/{k}" for op, e in entries.items() if isinstance(e, Mapping) for k in e]
         if entries and not any(fnmatchcase(name, glob) for name in names):
             yield str(unknown_name(f"kernel in `{member}`:", glob, names or entries))
 
 
-def _members(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:
-    """Those of the author's classes, and those of opcheck's."""
+def _split_members(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:
+    """Return the members that the author's classes define, and those that opcheck's do."""
     own: dict[str, Any] = {}
     inherited: dict[str, Any] = {}
     for base in reversed(kind.__mro__[:-1]):
@@ -146,11 +148,11 @@ def _members(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:
     return own, inherited
 
 
-def _attributes_read(member: object) -> Iterator[str]:
+def _list_attributes_read(member: object) -> Iterator[str]:
     for wrapper in ("fget", "func", "__func__", "__wrapped__", "__code__"):
         member = getattr(member, wrapper, member)
     if isinstance(member, CodeType):
         steps = dis.get_instructions(member)
         yield from (step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
         for inner in member.co_consts:
-            yield from _attributes_read(inner)
+            yield from _list_attributes_read(inner)

@@ -9,15 +9,15 @@ from opcheck.core.errors import UsageError
 from opcheck.core.precision import Precision
 from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.reference.ops import OPS
-from opcheck.tools.selftest.candidate import Candidate, NotTried, kind_of
+from opcheck.tools.selftest.candidate import Candidate, NotTried, name_type
 
 
-def start(candidate: Candidate) -> Iterator[str]:
-    if not candidate.is_made:
+def start_backend(candidate: Candidate) -> Iterator[str]:
+    if not candidate.is_initialised:
         raise NotTried("it does not start")
     reason: object = candidate.backend.missing()
     if not isinstance(reason, str | None):
-        yield _wrong("missing", reason, "the reason as text, or None if it can run")
+        yield _describe_return("missing", reason, "the reason as text, or None if it can run")
     elif reason:
         yield f"it cannot run here: {reason}"
     if not reason:
@@ -25,40 +25,42 @@ def start(candidate: Candidate) -> Iterator[str]:
         candidate.is_ready = True
 
 
-def environment(candidate: Candidate) -> Iterator[str]:
-    facts: object = candidate.ready().environment()
+def check_environment(candidate: Candidate) -> Iterator[str]:
+    facts: object = candidate.require_ready().environment()
     if not isinstance(facts, Mapping):
-        yield _wrong("environment", facts, 'a dict such as {"acme": "1.2", "device": "A1"}')
+        yield _describe_return(
+            "environment", facts, 'a dict such as {"acme": "1.2", "device": "A1"}'
+        )
 
 
-def precision(candidate: Candidate) -> Iterator[str]:
-    backend = candidate.ready()
+def check_precision(candidate: Candidate) -> Iterator[str]:
+    backend = candidate.require_ready()
     for spec in (op.spec for op in candidate.ops.values()):
         for dtype in spec.dtypes:
             declared: object = backend.precision(spec, dtype)
             if not isinstance(declared, Precision):
                 wanted = f"an opcheck.Precision, for {spec.name} in {dtype} too"
-                yield _wrong("precision", declared, wanted)
+                yield _describe_return("precision", declared, wanted)
                 return
 
 
-def card(candidate: Candidate) -> Iterator[str]:
-    name: object = candidate.ready().card()
+def check_card(candidate: Candidate) -> Iterator[str]:
+    name: object = candidate.require_ready().card()
     if not (isinstance(name, str) and name):
-        yield _wrong("card", name, "text that names the device")
+        yield _describe_return("card", name, "text that names the device")
 
 
-def captures(candidate: Candidate) -> Iterator[str]:
-    values = candidate.ready().captures()
+def check_captures(candidate: Candidate) -> Iterator[str]:
+    values = candidate.require_ready().captures()
     if not (values is None or is_list_of(values, str)):
-        yield _wrong("captures", values, "a list of texts")
+        yield _describe_return("captures", values, "a list of texts")
 
 
-def toggles(candidate: Candidate) -> Iterator[str]:
-    backend = candidate.ready()
+def check_toggles(candidate: Candidate) -> Iterator[str]:
+    backend = candidate.require_ready()
     common = backend.common_toggles()
     if not is_list_of(common, Toggle):
-        yield _wrong("common_toggles", common, "a list of opcheck.Toggle")
+        yield _describe_return("common_toggles", common, "a list of opcheck.Toggle")
         common = ()
     try:
         own = backend.toggles if is_list_of(backend.toggles, Toggle) else ()
@@ -69,21 +71,23 @@ def toggles(candidate: Candidate) -> Iterator[str]:
     for toggle in declared.values():
         state: object = backend.toggle_state(toggle.name)
         if not isinstance(state, str | None):
-            yield _wrong("toggle_state", state, "text, or None")
+            yield _describe_return("toggle_state", state, "text, or None")
             break
     for toggle in declared.values():
-        held: object = backend.switched(toggle.name, str(toggle.values[0]))
-        if not isinstance(held, AbstractContextManager):
-            yield _wrong("switched", held, f"a context manager, for {toggle.name} too")
+        context: object = backend.switched(toggle.name, str(toggle.values[0]))
+        if not isinstance(context, AbstractContextManager):
+            yield _describe_return("switched", context, f"a context manager, for {toggle.name} too")
             break
 
 
-def scope(candidate: Candidate) -> Iterator[str]:
-    if isinstance(candidate.backend, ArrayBackend) and candidate.ready():
-        held: object = candidate.backend.scope(OPS["add"].spec, {"float32"})
-        if not isinstance(held, AbstractContextManager):
-            yield _wrong("scope", held, "a context manager. A generator needs @contextmanager")
+def check_scope(candidate: Candidate) -> Iterator[str]:
+    if isinstance(candidate.backend, ArrayBackend) and candidate.require_ready():
+        context: object = candidate.backend.scope(OPS["add"].spec, {"float32"})
+        if not isinstance(context, AbstractContextManager):
+            yield _describe_return(
+                "scope", context, "a context manager. A generator needs @contextmanager"
+            )
 
 
-def _wrong(method: str, returned: object, wanted: str) -> str:
-    return f"`{method}` returned {kind_of(returned)}. Return {wanted}"
+def _describe_return(method: str, returned: object, wanted: str) -> str:
+    return f"`{method}` returned {name_type(returned)}. Return {wanted}"

@@ -1,10 +1,6 @@
-"""The program in which a backend's class is loaded and tried. It reports as it goes."""
+"""The rules of the self-test, in order, and what applying them reports."""
 
-import faulthandler
-import os
-import signal
 from collections.abc import Iterable, Iterator
-from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
 
 from opcheck.backends import declarations
@@ -12,7 +8,6 @@ from opcheck.backends.discovery import NoSuchClass, load_class
 from opcheck.core.errors import UsageError
 from opcheck.runner.catalogue import load_definitions
 from opcheck.runner.child import format_error
-from opcheck.runner.copies import guard_against_copies
 from opcheck.tools.selftest import calls, members, methods, signatures, transfers
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule
 
@@ -25,7 +20,7 @@ class Event(NamedTuple):
     text: str = ""
 
 
-def _made(candidate: Candidate) -> Iterator[str]:
+def _initialise(candidate: Candidate) -> Iterator[str]:
     kind = type(candidate.backend)
     yield from declarations.find_unimplemented(kind)
     try:
@@ -33,55 +28,41 @@ def _made(candidate: Candidate) -> Iterator[str]:
     except TypeError as error:
         yield f"{format_error(error)}\nIt is made with no arguments, so give each a default"
     else:
-        candidate.is_made = True
+        candidate.is_initialised = True
 
 
 RULES: dict[str, Rule] = {
-    CLASS: _made,
-    "members": members.declared,
-    "spelling": members.spelling,
-    "methods": members.overrides,
-    START: methods.start,
-    "ops": members.ops,
-    "signatures": signatures.kernels,
-    "backward": members.backward,
-    "backward's signatures": signatures.backward_passes,
-    "known issues": members.known_issues,
-    "environment": methods.environment,
-    "precision": methods.precision,
-    "card": methods.card,
-    "captures": methods.captures,
-    "toggles": methods.toggles,
-    "scope": methods.scope,
-    "upload and download": transfers.round_trips,
-    "copies": transfers.copies,
-    "is_tensor": transfers.tensors,
-    "view": transfers.views,
-    "vjp": calls.vjp,
-    "compile": calls.compile,
-    "seed": calls.seed,
-    "execute": calls.execute,
+    CLASS: _initialise,
+    "members": members.check_types,
+    "spelling": members.check_spelling,
+    "methods": members.check_overrides,
+    START: methods.start_backend,
+    "ops": members.check_ops,
+    "signatures": signatures.check_kernels,
+    "backward": members.check_backward,
+    "backward's signatures": signatures.check_backward_passes,
+    "known issues": members.check_known_issues,
+    "environment": methods.check_environment,
+    "precision": methods.check_precision,
+    "card": methods.check_card,
+    "captures": methods.check_captures,
+    "toggles": methods.check_toggles,
+    "scope": methods.check_scope,
+    "upload and download": transfers.check_round_trips,
+    "copies": transfers.check_copies,
+    "is_tensor": transfers.check_is_tensor,
+    "view": transfers.check_views,
+    "vjp": calls.check_vjp,
+    "compile": calls.check_compile,
+    "seed": calls.check_seed,
+    "execute": calls.check_execute,
 }
 
 
-def main(descriptor: str) -> None:
-    exit_if_copy = guard_against_copies()
-    faulthandler.enable()
-    # It prints the stack and dies of the signal, even inside C and if the parent is gone.
-    faulthandler.register(signal.SIGALRM, chain=True)
-    connection = Connection(int(descriptor))
-    source, definitions, left_out, timeout = connection.recv()
-    for event in events(source, definitions, left_out):
-        exit_if_copy()
-        if event.kind == "began":
-            signal.setitimer(signal.ITIMER_REAL, timeout)
-        connection.send(event)
-    os._exit(0)  # a thread that the backend has started must not hold it up
-
-
-def events(
+def apply_rules(
     source: str, definitions: Iterable[str] = (), left_out: Iterable[str] = ()
 ) -> Iterator[Event]:
+    """Load a backend's class and apply the rules in this process, telling of each as it begins."""
     yield Event("began", IMPORT)
     try:
         load_definitions(definitions)
@@ -89,18 +70,19 @@ def events(
     except NoSuchClass as error:
         yield Event("bad usage", IMPORT, str(error))
     except BaseException as error:
-        yield Event("problem", IMPORT, _words(error))
+        text = str(error) if isinstance(error, UsageError) else format_error(error)
+        yield Event("problem", IMPORT, text)
     else:
         # Without its abstract methods or its `__init__`, the rest can still be looked at.
         abstract, kind.__abstractmethods__ = kind.__abstractmethods__, frozenset()
         candidate = Candidate(source, object.__new__(kind))
         kind.__abstractmethods__ = abstract
         for name in (name for name in RULES if name not in left_out):
-            yield from _tried(name, candidate)
+            yield from _apply_rule(name, candidate)
     yield Event("finished")
 
 
-def _tried(name: str, candidate: Candidate) -> Iterator[Event]:
+def _apply_rule(name: str, candidate: Candidate) -> Iterator[Event]:
     yield Event("began", name)
     try:
         for problem in RULES[name](candidate):
@@ -109,7 +91,3 @@ def _tried(name: str, candidate: Candidate) -> Iterator[Event]:
         yield Event("not tried", name, str(reason))
     except (Exception, SystemExit) as error:
         yield Event("problem", name, f"it raised {format_error(error)}")
-
-
-def _words(error: BaseException) -> str:
-    return str(error) if isinstance(error, UsageError) else format_error(error)

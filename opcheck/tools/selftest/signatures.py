@@ -14,20 +14,20 @@ from opcheck.reference.definition import Op
 from opcheck.tools.selftest.candidate import Candidate
 
 
-def kernels(candidate: Candidate) -> Iterator[str]:
+def check_kernels(candidate: Candidate) -> Iterator[str]:
     for name, op in candidate.ops.items():
-        entry, calls = candidate.backend.ops[name], _calls(candidate, op)
+        entry, calls = candidate.backend.ops[name], _list_arguments(candidate, op)
         for label, kernel in entry.items() if isinstance(entry, Mapping) else [("", entry)]:
-            if error := _refusal(kernel, calls, partial(_forward, op)):
+            if error := _find_misfit(kernel, calls, partial(_call_forward, op)):
                 where = f"ops[{name!r}]" + (f"[{label!r}]" if label else "")
                 yield (
-                    f"{where} takes {_shown(kernel)}, which does not fit {name}"
+                    f"{where} takes {_read_bare_signature(kernel)}, which does not fit {name}"
                     f"{op.spec.signature}: {error}. Take those arguments, and raise "
                     "NotImplementedError for any value that it does not offer"
                 )
 
 
-def backward_passes(candidate: Candidate) -> Iterator[str]:
+def check_backward_passes(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
     if not (isinstance(backend, ArrayBackend) and isinstance(backend.backward, Mapping)):
         return
@@ -35,15 +35,17 @@ def backward_passes(candidate: Candidate) -> Iterator[str]:
         function = backend.backward.get(name)
         if not callable(function):
             continue
-        if error := _refusal(function, _calls(candidate, op), partial(_backward, op)):
+        if error := _find_misfit(
+            function, _list_arguments(candidate, op), partial(_call_backward, op)
+        ):
             yield (
-                f"backward[{name!r}] takes {_shown(function)}: {error}. It must take the "
+                f"backward[{name!r}] takes {_read_bare_signature(function)}: {error}. It must take the "
                 f"upstream gradient, and then {op.spec.signature}"
             )
 
 
-def _calls(candidate: Candidate, op: Op) -> list[Arguments]:
-    """They hold each value of each option."""
+def _list_arguments(candidate: Candidate, op: Op) -> list[Arguments]:
+    """List the arguments of the op's `quick` cases, which hold each value of each option."""
     cases = generate_parity_cases(op.space, op.spec.name, op.spec.dtypes[0], "quick")
     return [case.arguments for case in cases if _reaches_a_kernel(case, candidate.backend)]
 
@@ -55,18 +57,18 @@ def _reaches_a_kernel(case: Case, backend: Backend) -> bool:
     return backend.extensions or not case.extension
 
 
-def _forward(op: Op, kernel: Kernel, arguments: Arguments) -> None:
+def _call_forward(op: Op, kernel: Kernel, arguments: Arguments) -> None:
     invoke(kernel, op.spec.signature, arguments)
 
 
-def _backward(op: Op, function: Kernel, arguments: Arguments) -> None:
+def _call_backward(op: Op, function: Kernel, arguments: Arguments) -> None:
     call_backward(function, op.spec, arguments, [], None, [None])
 
 
-def _refusal(
+def _find_misfit(
     kernel: Kernel, calls: list[Arguments], make: Callable[[Kernel, Arguments], None]
 ) -> TypeError | None:
-    """Makes the calls as a run does, on a stand-in that has only the kernel's signature."""
+    """Make the calls as a run does, on a stand-in that has only the kernel's signature."""
     signature = Signature(get_parameters(kernel))
     # A decorator may supply some of the arguments itself.
     bind = signature.bind_partial if hasattr(kernel, "__wrapped__") else signature.bind
@@ -84,5 +86,5 @@ def _refusal(
     return None
 
 
-def _shown(kernel: Kernel) -> Signature:
+def _read_bare_signature(kernel: Kernel) -> Signature:
     return Signature([p.replace(annotation=Parameter.empty) for p in get_parameters(kernel)])
