@@ -162,5 +162,5 @@ def choose_library(backend: Any) -> Library:
 
 
 def is_a(value: object, name: str) -> bool:
-    """Like isinstance, for one of opcheck's classes by name, so that its library is not imported."""
+    """Test for one of opcheck's classes by name, since importing it would import its library."""
     return any(kind.__name__ == name and is_shipped(kind) for kind in type(value).__mro__)

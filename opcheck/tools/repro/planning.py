@@ -11,8 +11,9 @@ import numpy as np
 from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome
-from opcheck.core.case import CSR, ROWS, UPSTREAM, Case
+from opcheck.core.case import UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name
+from opcheck.core.operand import CSR, ROWS
 from opcheck.core.result import GRADIENT, Finding, Result, Status
 from opcheck.core.steps import (
     Backward,

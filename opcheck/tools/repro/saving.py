@@ -137,7 +137,7 @@ def _run_alone(script: Path, handle: BackendHandle, plan: Plan) -> tuple[int | N
 
 
 def _find_evidence(fault: Fault, status: int | None, printed: str, errors: str) -> str:
-    """Return the text that shows that a script met this very fault and did not just break, if any."""
+    """Return any text that shows that a script met this very fault, and did not just break."""
     if not status:
         return ""
     if fault.cause == HUNG:

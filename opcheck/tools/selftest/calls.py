@@ -19,7 +19,7 @@ from opcheck.reference.ops import OPS
 from opcheck.tools.selftest.candidate import Candidate, NotTried, name_type
 from opcheck.tools.selftest.transfers import count_up, enter_scope, for_arrays, require_transfers
 
-_VJP_CONTRACT = (
+_VJP_FIX = (
     "Return (outputs, pull), where pull maps a gradient for each output to one for each input"
 )
 
@@ -42,7 +42,7 @@ def check_vjp(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
         if found is None:
             return
         if not (_is_list(found, 2) and _is_list(found[0], 2) and callable(found[1])):
-            yield f"`vjp` of a function that gives a list of 2 returned {found!r:.80}. {_VJP_CONTRACT}"
+            yield f"`vjp` of a function that gives a list of 2 returned {found!r:.80}. {_VJP_FIX}"
             return
         if not _have_values(backend, found[0], [2 * a + b, 3 * b]):
             yield "`vjp` returned other outputs than its function did. Return them in their order"
@@ -55,7 +55,7 @@ def check_vjp(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
             if fault and again:
                 yield f"called again, the pull of `vjp` {fault}. Keep its graph, and no gradient"
             elif fault:
-                yield f"the pull of `vjp` {fault}, for [x + x + y, y + y + y]. {_VJP_CONTRACT}"
+                yield f"the pull of `vjp` {fault}, for [x + x + y, y + y + y]. {_VJP_FIX}"
                 return
         yield from _check_integer_output(backend, inputs[0])
         needs_detached = any(op.spec.rules.constants for op in candidate.ops.values())
@@ -129,7 +129,7 @@ def check_seed(candidate: Candidate, backend: ArrayBackend) -> Iterator[str]:
     random = {name: op for name, op in candidate.ops.items() if op.mask_probes}
     if not candidate.overrides("seed", ArrayBackend):
         if "dropout" in random:
-            yield "dropout's masks cannot be checked without `seed`. Write: def check_seed(self, number)"
+            yield "dropout's masks cannot be checked without `seed`. Write: def seed(self, number)"
         return
     for number in (0, 2**31):
         backend.seed(number)

@@ -17,7 +17,7 @@ def start_backend(candidate: Candidate) -> Iterator[str]:
         raise NotTried("it does not start")
     reason: object = candidate.backend.missing()
     if not isinstance(reason, str | None):
-        yield _describe_return("missing", reason, "the reason as text, or None if it can run")
+        yield _complain("missing", reason, "the reason as text, or None if it can run")
     elif reason:
         yield f"it cannot run here: {reason}"
     if not reason:
@@ -28,9 +28,7 @@ def start_backend(candidate: Candidate) -> Iterator[str]:
 def check_environment(candidate: Candidate) -> Iterator[str]:
     facts: object = candidate.require_ready().environment()
     if not isinstance(facts, Mapping):
-        yield _describe_return(
-            "environment", facts, 'a dict such as {"acme": "1.2", "device": "A1"}'
-        )
+        yield _complain("environment", facts, 'a dict such as {"acme": "1.2", "device": "A1"}')
 
 
 def check_precision(candidate: Candidate) -> Iterator[str]:
@@ -40,27 +38,27 @@ def check_precision(candidate: Candidate) -> Iterator[str]:
             declared: object = backend.precision(spec, dtype)
             if not isinstance(declared, Precision):
                 wanted = f"an opcheck.Precision, for {spec.name} in {dtype} too"
-                yield _describe_return("precision", declared, wanted)
+                yield _complain("precision", declared, wanted)
                 return
 
 
 def check_card(candidate: Candidate) -> Iterator[str]:
     name: object = candidate.require_ready().card()
     if not (isinstance(name, str) and name):
-        yield _describe_return("card", name, "text that names the device")
+        yield _complain("card", name, "text that names the device")
 
 
 def check_captures(candidate: Candidate) -> Iterator[str]:
     values = candidate.require_ready().captures()
     if not (values is None or is_list_of(values, str)):
-        yield _describe_return("captures", values, "a list of texts")
+        yield _complain("captures", values, "a list of texts")
 
 
 def check_toggles(candidate: Candidate) -> Iterator[str]:
     backend = candidate.require_ready()
     common = backend.common_toggles()
     if not is_list_of(common, Toggle):
-        yield _describe_return("common_toggles", common, "a list of opcheck.Toggle")
+        yield _complain("common_toggles", common, "a list of opcheck.Toggle")
         common = ()
     try:
         own = backend.toggles if is_list_of(backend.toggles, Toggle) else ()
@@ -71,12 +69,12 @@ def check_toggles(candidate: Candidate) -> Iterator[str]:
     for toggle in declared.values():
         state: object = backend.toggle_state(toggle.name)
         if not isinstance(state, str | None):
-            yield _describe_return("toggle_state", state, "text, or None")
+            yield _complain("toggle_state", state, "text, or None")
             break
     for toggle in declared.values():
         context: object = backend.switched(toggle.name, str(toggle.values[0]))
         if not isinstance(context, AbstractContextManager):
-            yield _describe_return("switched", context, f"a context manager, for {toggle.name} too")
+            yield _complain("switched", context, f"a context manager, for {toggle.name} too")
             break
 
 
@@ -84,10 +82,10 @@ def check_scope(candidate: Candidate) -> Iterator[str]:
     if isinstance(candidate.backend, ArrayBackend) and candidate.require_ready():
         context: object = candidate.backend.scope(OPS["add"].spec, {"float32"})
         if not isinstance(context, AbstractContextManager):
-            yield _describe_return(
+            yield _complain(
                 "scope", context, "a context manager. A generator needs @contextmanager"
             )
 
 
-def _describe_return(method: str, returned: object, wanted: str) -> str:
+def _complain(method: str, returned: object, wanted: str) -> str:
     return f"`{method}` returned {name_type(returned)}. Return {wanted}"

@@ -21,7 +21,7 @@ def check_kernels(candidate: Candidate) -> Iterator[str]:
             if error := _find_misfit(kernel, calls, partial(_call_forward, op)):
                 where = f"ops[{name!r}]" + (f"[{label!r}]" if label else "")
                 yield (
-                    f"{where} takes {_read_bare_signature(kernel)}, which does not fit {name}"
+                    f"{where} takes {_format_signature(kernel)}, which does not fit {name}"
                     f"{op.spec.signature}: {error}. Take those arguments, and raise "
                     "NotImplementedError for any value that it does not offer"
                 )
@@ -39,8 +39,8 @@ def check_backward_passes(candidate: Candidate) -> Iterator[str]:
             function, _list_arguments(candidate, op), partial(_call_backward, op)
         ):
             yield (
-                f"backward[{name!r}] takes {_read_bare_signature(function)}: {error}. It must take the "
-                f"upstream gradient, and then {op.spec.signature}"
+                f"backward[{name!r}] takes {_format_signature(function)}: {error}. It must take "
+                f"the upstream gradient, and then {op.spec.signature}"
             )
 
 
@@ -86,5 +86,5 @@ def _find_misfit(
     return None
 
 
-def _read_bare_signature(kernel: Kernel) -> Signature:
-    return Signature([p.replace(annotation=Parameter.empty) for p in get_parameters(kernel)])
+def _format_signature(kernel: Kernel) -> str:
+    return str(Signature([p.replace(annotation=Parameter.empty) for p in get_parameters(kernel)]))

@@ -1,17 +1,24 @@
+import ast
 import os
 import runpy
+import subprocess
 import sys
 from contextlib import ExitStack
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
+from opcheck.core.steps import run_once
+from ruff.__main__ import find_ruff_bin
 
 from opcheck import Toggle, UsageError
+from opcheck.backends import NumpyBackend
+from opcheck.backends.cupy import CupyBackend
 from opcheck.backends.discovery import load
 from opcheck.backends.torch import TorchBackend
-from opcheck.checks import parity
+from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.options import Options
 from opcheck.core.result import Finding, Status
@@ -20,9 +27,9 @@ from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
-from opcheck.tools.repro.planning import staged
-from opcheck.tools.repro.rendering import drafts
-from opcheck.tools.repro.saving import require_free, write_script
+from opcheck.tools.repro.planning import plan_attempts
+from opcheck.tools.repro.rendering import render_drafts
+from opcheck.tools.repro.saving import require_writable, write_script
 from opcheck.tools.repro.spec import NoScript
 
 PLAN = make_plan(Options())
@@ -36,50 +43,81 @@ def softmax(x, dim):
 """
 
 
-def written(source, result_id, tmp_path, **options):
-    plan = replace(PLAN, backends=(source,), **options)
+def write(source, result_id, tmp_path, **options):
+    """Write the script of a case that fails, and return what it printed when it was tried."""
+    plan = PLAN.with_options(backends=(source,), **options)
     _, _, check, case = parse_id(f"own:{result_id}")
     with ExitStack() as cleanup:
         [handle] = make_handles(launch_backends(plan, cleanup), plan)
-        [failure] = run_cases([(check, case)], [handle.with_toggles_from(case.setting)], plan)
+        handle = handle.with_toggles_from(case.setting)
+        [failure] = run_cases([(check, case)], [handle], plan)
         assert failure.fails()
-        return write_script(
-            tmp_path / "bug.py", case, failure, handle.with_toggles_from(case.setting), plan
-        )
+        printed = write_script(tmp_path / "bug.py", case, failure, handle, plan)
+    assert_clean(tmp_path / "bug.py")
+    return printed
 
 
-def status_here(backend, result_id, tmp_path):
-    """Of the script for all tensors of a case, wrong or not. It is run in this process."""
+def plan_here(backend, result_id, symptom="value"):
+    """Plan a script for a case's findings, or if it passes, for a symptom in all its tensors."""
     _, kernel, check, case = parse_id(result_id)
     handle = BackendHandle(describe(backend), backend, [], lambda *_: "")
     handle = handle.with_kernel(case.op, kernel) if kernel else handle
     [result] = run_cases([(check, case)], [handle], PLAN)
+    assert result.status is not Status.UNSUPPORTED, result.note
     reference = Trial(PLAN.ops[case.op], case, 0).evaluation
     outcome = backend.execute(replace(reference.call, kernel=kernel, identity=None))
     every = tuple(
-        Finding(name, "value", "") for name in parity.collect_answer(reference, outcome)[0]
+        Finding(name, symptom, "") for name in parity.collect_answer(reference, outcome)[0]
     )
     failure = replace(result, status=Status.IMPRECISE, findings=result.findings or every)
-    stage = next(staged(case, failure, handle, PLAN))
-    draft = drafts(stage.scene, tmp_path, backend)[0]
+    return next(plan_attempts(case, failure, handle, PLAN))
+
+
+def run_here(backend, result_id, tmp_path, symptom="value"):
+    """Run a case's script in this process, and return its exit status."""
+    attempt = plan_here(backend, result_id, symptom)
+    draft = render_drafts(attempt.spec, tmp_path, backend)[0]
     assert "import opcheck" not in draft.text
     assert "from opcheck" not in draft.text
     (tmp_path / "bug.py").write_text(draft.text)
-    np.savez(tmp_path / "bug.npz", **stage.data(draft.has_strides))
-    with pytest.raises(SystemExit) as end:
+    assert_clean(tmp_path / "bug.py")
+    np.savez(tmp_path / "bug.npz", **attempt.collect_data(draft.has_strides))
+    try:
         runpy.run_path(str(tmp_path / "bug.py"))
-    return end.value.code
+    except SystemExit as end:
+        return end.code
+    return 0
+
+
+def assert_clean(script):
+    """Templates escape the linter, so lint what they give. Ids and data may make long lines."""
+    options = [f"--config={Path(__file__).parents[2] / 'pyproject.toml'}", "--ignore=E501,I001"]
+    ruff = [find_ruff_bin(), "check", "--no-cache", *options, script]
+    done = subprocess.run(ruff, capture_output=True, text=True)
+    assert done.returncode == 0, done.stdout + done.stderr
 
 
 @pytest.fixture
 def _own_state(monkeypatch):
-    """A script sets variables, paths and flags for good."""
+    """Undo the variables, paths and flags that a script sets for good."""
     monkeypatch.setattr(os, "environ", dict(os.environ))
     monkeypatch.setattr(sys, "path", list(sys.path))
-    yield
+    with np.errstate():
+        yield
     torch.backends.mkldnn.enabled = True
     torch.backends.nnpack.set_flags(True)
     sys.modules.pop("planted", None)
+
+
+@pytest.fixture
+def jax_backend(_own_state):
+    jax, backend = pytest.importorskip("jax"), load("jax")
+    assert backend.missing() is None
+    names = ("jax_enable_x64", "jax_default_matmul_precision", "jax_default_device")
+    before = {name: getattr(jax.config, name) for name in names}
+    yield backend
+    for name, value in before.items():
+        jax.config.update(name, value)
 
 
 def test_a_fault_from_row_257_on_shrinks_and_its_script_fails_by_itself(
@@ -118,7 +156,7 @@ def past(x):
     return -x
 """
 ONE_BIT = "np.nextafter(-x, np.float32(9))"
-SCENES = {
+FAULTS = {
     "strides": ("lambda x: -x.ravel('K').reshape(x.shape)", f"parity:{SMALL},input@transposed"),
     "dtype": ("lambda x: -x.astype(float)", f"parity:{SMALL}"),
     "no tensor": ("lambda x: None", f"parity:{SMALL}"),
@@ -140,25 +178,27 @@ SCENES = {
 }
 
 
-@pytest.mark.parametrize("scene", SCENES)
+@pytest.mark.parametrize("fault", FAULTS)
 def test_a_script_shows_the_fault_until_it_is_mended(
-    scene, numpy_backend, tmp_path, run_standalone
+    fault, numpy_backend, tmp_path, run_standalone
 ):
-    kernel, result_id = SCENES[scene]
+    kernel, result_id = FAULTS[fault]
     before = f"FAST, IDLE = map(os.environ.get, ['FAST', 'IDLE']){STALE}{SHARED}{PAST_THE_END}"
     body = "toggles = [opcheck.Toggle('IDLE', may_change='nothing')]"
     source = numpy_backend(f"{{'neg': {kernel}}}", body, before)
-    assert written(source, result_id, tmp_path, timeout=1 if scene == "hang" else None)
+    assert write(source, result_id, tmp_path, timeout=1 if fault == "hang" else None)
     numpy_backend("{'neg': lambda x: -x}", body)
     mended = run_standalone(tmp_path / "bug.py", tmp_path)
     assert (mended.returncode, mended.stdout) == (0, "The fault does not show.\n"), mended.stderr
 
 
-@pytest.mark.parametrize("mode", ["on", "accumulate", "accumulate_without_input"])
+@pytest.mark.parametrize(
+    "mode", ["on", "write", "repeat", "accumulate", "accumulate_without_input"]
+)
 def test_a_hand_written_backward_pass_is_run(mode, numpy_backend, tmp_path, run_standalone):
     ops, check = "{'mul': lambda a, b: a * b}", "parity" if mode == "on" else "modes"
     source = numpy_backend(ops, "backward = {'mul': lambda g, a, b: (g * b, g * b)}")
-    printed = written(source, f"{check}:mul:bfloat16:rows=5,cols=19,gradients={mode}", tmp_path)
+    printed = write(source, f"{check}:mul:bfloat16:rows=5,cols=19,gradients={mode}", tmp_path)
     assert printed.startswith("grad.other: ")
     numpy_backend(ops, "backward = {'mul': lambda g, a, b: {'other': g * a}}")
     assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
@@ -174,17 +214,17 @@ def test_the_backends_own_hooks_are_kept(numpy_backend, tmp_path):
     flag += "    STATE.append(name)\n    yield\n    STATE.pop()"
     source = numpy_backend("{'neg': np.negative}", hooks, flag)
     toggles = (Toggle("FAST", fresh=False),)
-    printed = written(source, f"toggles:{SMALL},+FAST=1", tmp_path, toggles=toggles)
+    printed = write(source, f"toggles:{SMALL},+FAST=1", tmp_path, toggles=toggles)
     assert printed.startswith("output: 95 of 95 elements are wrong")
 
 
 def test_a_script_that_does_not_show_the_fault_is_not_written(numpy_backend, tmp_path):
     only_here = "lambda x: x if 'opcheck.core.call' in __import__('sys').modules else -x"
     with pytest.raises(NoScript, match="did not show it"):
-        written(numpy_backend(f"{{'neg': {only_here}}}"), f"parity:{SMALL}", tmp_path)
+        write(numpy_backend(f"{{'neg': {only_here}}}"), f"parity:{SMALL}", tmp_path)
     broken_there = "lambda x: x * opcheck.Precision().flush_to_zero"
     with pytest.raises(NoScript, match="AttributeError"):
-        written(numpy_backend(f"{{'neg': {broken_there}}}"), f"parity:{SMALL}", tmp_path)
+        write(numpy_backend(f"{{'neg': {broken_there}}}"), f"parity:{SMALL}", tmp_path)
     assert {path.name for path in tmp_path.iterdir()} <= {"own.py", "__pycache__"}
 
 
@@ -196,13 +236,13 @@ def test_a_backend_that_makes_its_own_calls_is_refused(bare_backend, command):
 
 
 def test_only_its_own_files_are_overwritten(numpy_backend, tmp_path):
-    written(numpy_backend("{'neg': lambda x: x}"), f"parity:{SMALL}", tmp_path)
-    require_free(tmp_path / "bug.py")
+    write(numpy_backend("{'neg': lambda x: x}"), f"parity:{SMALL}", tmp_path)
+    require_writable(tmp_path / "bug.py")
     np.savez(tmp_path / "weights.npz", np.ones(2))
     refusals = {"own.py": "did not write", "weights.py": "did not write", "random.py": "hide"}
     for name, words in (refusals | {"bug.txt": "Python file", "no/bug.py": "folder"}).items():
         with pytest.raises(UsageError, match=words):
-            require_free(tmp_path / name)
+            require_writable(tmp_path / name)
 
 
 @pytest.mark.usefixtures("_own_state")
@@ -222,11 +262,14 @@ def test_only_its_own_files_are_overwritten(numpy_backend, tmp_path):
         "torch-cpu:modes:linear:float32:gradients=write",
         "torch-cpu:memory:matmul:float32:input@transposed,ordeal=after_strides",
         "torch-cpu:memory:softmax:float32:ordeal=held",
+        "torch-cpu:memory:batch_norm:float32:ordeal=after_data",
+        "torch-cpu:memory:linear:float16:ordeal=after_dtype.float32",
+        "torch-cpu:memory:softmax:float32:ordeal=guards",
         "torch-cpu:toggles:block_layout_conv3d:float32:+OPCHECK_LAYOUT=1",
     ],
 )
 def test_a_sound_kernels_script_finds_no_fault(result_id, tmp_path):
-    assert status_here(load("torch-cpu"), result_id, tmp_path) == 0
+    assert run_here(load("torch-cpu"), result_id, tmp_path) == 0
 
 
 PLANTED = """
@@ -272,7 +315,7 @@ def test_a_faulty_kernels_script_says_what_is_wrong(result_id, words, tmp_path, 
     op = result_id.split(":")[1]
     members = {"name": "own", "ops": {op: getattr(__import__("planted"), op)}}
     try:
-        assert status_here(type("Own", (TorchBackend,), members)(), f"own:{result_id}", tmp_path)
+        assert run_here(type("Own", (TorchBackend,), members)(), f"own:{result_id}", tmp_path)
     finally:
         torch.use_deterministic_algorithms(False)
     assert words in capsys.readouterr().out
@@ -286,5 +329,91 @@ def test_a_script_on_jax_arrays(tmp_path):
         "class Own(JaxBackend):\n    name = 'own'\n"
         "    ops = {'square': lambda x: x * stop_gradient(x)}\n"
     )
-    printed = written(f"{tmp_path / 'own.py'}:Own", "parity:square:float64:", tmp_path)
+    printed = write(f"{tmp_path / 'own.py'}:Own", "parity:square:float64:", tmp_path)
     assert printed.startswith("grad.input: 95 of 95 elements are wrong")
+
+
+@pytest.mark.parametrize(
+    "result_id",
+    [
+        "parity:embedding:float32:",
+        "parity:rcbrt:bfloat16:",
+        "second:batch_norm:float64:gradients=second",
+        "modes:linear:float32:gradients=accumulate",
+        "modes:linear:float32:gradients=repeat",
+        "modes:linear:float32:gradients=write",
+        "memory:mul:float32:ordeal=after_data",
+        "parity:block_layout_conv3d:float32:",
+    ],
+)
+def test_a_sound_jax_kernels_script_finds_no_fault(result_id, jax_backend, tmp_path):
+    assert run_here(jax_backend, f"jax:{result_id}", tmp_path) == 0
+
+
+@pytest.mark.usefixtures("_own_state")
+@pytest.mark.parametrize(
+    ("result_id", "symptom"),
+    [
+        ("determinism:softmax:float32:ordeal=repeats", "varies"),
+        ("memory:softmax:float32:ordeal=held", "overwritten"),
+        ("parity:softmax:float32:", "crash"),
+    ],
+)
+def test_a_sound_kernel_passes_each_way_of_judging(result_id, symptom, tmp_path):
+    assert run_here(load("torch-cpu"), f"torch-cpu:{result_id}", tmp_path, symptom) == 0
+
+
+@pytest.mark.usefixtures("_own_state")
+def test_a_script_takes_whatever_steps_its_call_has(tmp_path):
+    """No scenario has this sequence, so the templates cannot know it."""
+    (tmp_path / "planted.py").write_text(
+        "CALLS = []\ndef neg(x):\n    CALLS.append(x)\n    return -x"
+    )
+    sys.path.insert(0, str(tmp_path))
+    planted = __import__("planted")
+    backend = type("Own", (NumpyBackend,), {"name": "own", "ops": {"neg": planted.neg}})()
+    attempt = plan_here(backend, f"own:parity:{SMALL}")
+    steps = (*run_once("a-1", memory="reused"), *run_once("b"), *run_once("c", memory="reused"))
+    [draft, _] = render_drafts(replace(attempt.spec, steps=steps), tmp_path, backend)
+    (tmp_path / "bug.py").write_text(draft.text)
+    np.savez(tmp_path / "bug.npz", **attempt.collect_data(draft.has_strides))
+    planted.CALLS.clear()
+    runpy.run_path(str(tmp_path / "bug.py"))
+    assert [x is planted.CALLS[0] for x in planted.CALLS] == [True, False, True]
+
+
+@pytest.mark.parametrize("symptom", ["value", "crash"])
+def test_a_script_on_cupy_arrays_lacks_no_name(symptom, tmp_path):
+    """It cannot run without a GPU, so it is planned on NumPy."""
+    members = {"name": "own", "ops": {"neg": np.negative}, "backward": {"neg": lambda g, x: -g}}
+    backend = type("Own", (CupyBackend,), members | {"device": "cuda:1", "__module__": __name__})()
+    for words in ("ordeal=guards", "ordeal=after_data"):
+        on_host = type("Own", (NumpyBackend,), members)()
+        attempt = plan_here(on_host, f"own:memory:neg:bfloat16:{words}", symptom)
+        (tmp_path / "bug.py").write_text(render_drafts(attempt.spec, tmp_path, backend)[0].text)
+        assert_clean(tmp_path / "bug.py")
+        assert "cupy.cuda.Device(1).use()" in (tmp_path / "bug.py").read_text()
+
+
+def test_an_invalid_call_must_raise(numpy_backend, tmp_path, run_standalone):
+    [case, *_] = CHECKS["invalid"].cases(PLAN.ops["softmax"], "float32", "quick")
+    source = numpy_backend("{'softmax': lambda x, dim: x}")
+    assert write(source, f"invalid:{case.id}", tmp_path).endswith("raised no error")
+    numpy_backend("{'softmax': lambda x, dim: x.sum(dim)}")
+    assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
+
+
+def test_the_users_text_stays_text(tmp_path, run_standalone):
+    text = "\"'''\\ {{ 1 }}\r\n\x0c\u2028open('ran', 'w') # é"
+    folder = tmp_path / 'it\'s "{{ a }}"\nfolder'
+    folder.mkdir()
+    (folder / "mine.py").write_text(f"def max(x):\n    raise ValueError({text!a})")
+    (folder / "own.py").write_text(
+        "from mine import max\nfrom opcheck.backends import NumpyBackend\n"
+        "class Own(NumpyBackend):\n    name, ops = 'own', {'neg': max}\n"
+        f"    def environment(self): return {{'device': {text!a}}}\n"
+    )
+    assert write(f"{folder / 'own.py'}:Own", f"parity:{SMALL}", tmp_path).startswith("ValueError")
+    script = (tmp_path / "bug.py").read_text("ascii")
+    assert "open" not in {node.id for node in ast.walk(ast.parse(script)) if type(node) is ast.Name}
+    assert "from mine import max as max_" in script

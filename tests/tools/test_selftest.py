@@ -8,7 +8,7 @@ import pytest
 
 from opcheck.backends.discovery import SHIPPED
 from opcheck.backends.torch import flags
-from opcheck.tools.selftest import rules as child
+from opcheck.tools.selftest import rules
 from opcheck.tools.selftest.process import run_self_test
 from tests.support.known_issues import ENTRY
 
@@ -238,7 +238,7 @@ def test_a_planted_mistake_is_named(written, mistake):
 
 
 def test_every_rule_has_a_planted_mistake():
-    assert {mistake[1] for mistake in MISTAKES} == set(child.RULES)
+    assert {mistake[1] for mistake in MISTAKES} == set(rules.RULES)
 
 
 @pytest.mark.parametrize(("body", "base"), SOUND)
@@ -293,7 +293,7 @@ def test_bad_usage_exits_2(command, arguments, words):
 @pytest.mark.parametrize("name", SHIPPED)
 def test_a_shipped_backend_declares_nothing_wrong(name):
     """In this process, so without the rules that start it."""
-    events = rules.apply_rules(name, left_out=[child.START])
+    events = rules.apply_rules(name, left_out=[rules.START])
     assert [event for event in events if event.kind == "problem"] == []
 
 
