@@ -1,6 +1,5 @@
-"""The commands that find failures, and deal with one at a time."""
+"""`opcheck repro` and `opcheck explore`."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated
@@ -17,14 +16,12 @@ from opcheck.core.errors import UsageError
 from opcheck.core.options import Options
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.execution import run_cases
-from opcheck.runner.handles import launch_backends, make_handles
+from opcheck.runner.handles import start_backends
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
 from opcheck.tools import shrinking
-from opcheck.tools.repro import saving as files
 from opcheck.tools.repro.spec import NoScript
 
-_TRIES, _SECONDS = 400, 120
 # The options that a command takes from pyproject.toml too. A rerun command leaves out the seed 0,
 # so `repro` must not take a seed from there.
 _REPRO_SETTINGS = ("blocks", "define", "known", "timeout", "toggles")
@@ -55,46 +52,47 @@ def repro(
     ] = None,
 ) -> None:
     """Run one case again, showing its call, what the kernel prints and the verdict."""
+    from opcheck.tools.repro.saving import require_writable, write_script  # Jinja is slow to import
+
     if script:
-        files.require_writable(script)
-    plan, seed, strict = make_plan(options), options.seed, options.strict
+        require_writable(script)
+    plan = make_plan(options)
     name, kernel, check, case = parse_id(result_id, plan.ops)
     try:
         validate(backend or name)
     except UsageError as error:
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
     plan = plan.with_options(backends=(backend or name,))
-    with ExitStack() as cleanup:
-        [handle] = make_handles(launch_backends(plan, cleanup, echo=True), plan)
+    with start_backends(plan, echo=True) as [handle]:
         # With another backend than the id's, the id's kernel means nothing.
         if kernel and handle.description.name == name:
             handle = handle.with_kernel(case.op, kernel)
         handle = handle.with_toggles_from(case.setting)
-        print(format_call(case, seed), flush=True)
+        print(format_call(case, options.seed), flush=True)
         results = list(run_cases([(check, case)], [handle], plan, diagnose_known=True))
         for result in results:
             print(result.message, flush=True)
             if result.budget_used is not None:
                 print(f"  budget used: {result.budget_used:.3g}", flush=True)
-        failures = sorted((r for r in results if r.findings), key=lambda r: not r.fails(strict))
-        if shrink and failures:
-            small = shrinking.shrink(
-                check, case, handle, plan, failures[0], tries=_TRIES, seconds=_SECONDS
-            )
-            print(f"\nshrunk in {small.tries} tries:\n{format_call(small.case, seed)}")
+        wrong = (result for result in results if result.findings)
+        failure = max(wrong, key=lambda result: result.fails(options.strict), default=None)
+        if shrink and failure:
+            small = shrinking.shrink(check, case, handle, plan, failure, tries=400, seconds=120)
+            print(f"\nshrunk in {small.tries} tries:\n{format_call(small.case, options.seed)}")
             print(small.message, flush=True)
-            case, failures = small.case, [small.result]
-        if script and failures:
+            case, failure = small.case, small.result
+        if script and failure:
             try:
-                printed = files.write_script(script, case, failures[0], handle, plan)
+                printed = write_script(script, case, failure, handle, plan)
             except NoScript as refusal:
                 raise UsageError(f"no script was written: {refusal}") from None
             print(f"\nwrote {script} and {script.with_suffix('.npz')}. Without opcheck, it fails:")
             print(indent(printed, "  "))
-        elif not failures and (script or shrink):
+        elif not failure and (script or shrink):
             print("nothing is wrong here, so there is nothing to shrink or to write a script for")
-    told_nothing = all(result.status in ("inconclusive", "unsupported") for result in results)
-    raise typer.Exit(WRONG if told_nothing or any(r.fails(strict) for r in results) else CLEAN)
+    is_unjudged = all(result.status in ("inconclusive", "unsupported") for result in results)
+    is_wrong = any(result.fails(options.strict) for result in results)
+    raise typer.Exit(WRONG if is_unjudged or is_wrong else CLEAN)
 
 
 @commands.command()
