@@ -33,7 +33,7 @@ class Fault:
 
 def mask_numbers(message: str) -> str:
     """Return a message's first line, with "#" for each address, number or shape."""
-    return re.sub(r"0x\w+|\d[\d, x]*", "#", message.partition("\n")[0])
+    return re.sub(r"0x\w+|\d[\d, x]*", "#", "".join(message.splitlines()[:1]))
 
 
 def measure_faults(result: Result, issues: Sequence[KnownIssue]) -> dict[Fault, float]:

@@ -10,7 +10,6 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from opcheck.core.steps import run_once
 from ruff.__main__ import find_ruff_bin
 
 from opcheck import Toggle, UsageError
@@ -22,6 +21,7 @@ from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.options import Options
 from opcheck.core.result import Finding, Status
+from opcheck.core.steps import run_once
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
@@ -162,6 +162,7 @@ FAULTS = {
     "no tensor": ("lambda x: None", f"parity:{SMALL}"),
     "exception": ("lambda x: x[7]", f"parity:{SMALL}"),
     "crash": ("lambda x: os.abort()", f"parity:{SMALL}"),
+    "crash with no backward pass": ("lambda x: os.abort()", "parity:neg:float32:"),
     "hang": ("lambda x: time.sleep(60)", f"parity:{SMALL}"),
     "toggle": ("lambda x: x if FAST == 'a\\'\"\\\\' else -x", f"toggles:{SMALL},+FAST=a%27%22%5C"),
     "idle toggle": (f"lambda x: {ONE_BIT} if IDLE else -x", f"toggles:{SMALL},+IDLE=1"),
@@ -363,6 +364,11 @@ def test_a_sound_kernel_passes_each_way_of_judging(result_id, symptom, tmp_path)
     assert run_here(load("torch-cpu"), f"torch-cpu:{result_id}", tmp_path, symptom) == 0
 
 
+def test_a_jax_script_that_may_crash_waits_for_the_device(jax_backend, tmp_path):
+    assert run_here(jax_backend, "jax:parity:batch_norm:float32:", tmp_path, "crash") == 0
+    assert "jax.block_until_ready" in (tmp_path / "bug.py").read_text()
+
+
 @pytest.mark.usefixtures("_own_state")
 def test_a_script_takes_whatever_steps_its_call_has(tmp_path):
     """No scenario has this sequence, so the templates cannot know it."""
@@ -396,7 +402,7 @@ def test_a_script_on_cupy_arrays_lacks_no_name(symptom, tmp_path):
 
 
 def test_an_invalid_call_must_raise(numpy_backend, tmp_path, run_standalone):
-    [case, *_] = CHECKS["invalid"].cases(PLAN.ops["softmax"], "float32", "quick")
+    [case, *_] = CHECKS["invalid"].list_cases(PLAN.ops["softmax"], "float32", "quick")
     source = numpy_backend("{'softmax': lambda x, dim: x}")
     assert write(source, f"invalid:{case.id}", tmp_path).endswith("raised no error")
     numpy_backend("{'softmax': lambda x, dim: x.sum(dim)}")

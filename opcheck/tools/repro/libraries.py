@@ -35,17 +35,22 @@ class Library:
 
     template = "numpy"
     has_strides = True
+    has_autograd = False
     # The environment variables that its backends set for themselves.
     variables: tuple[str, ...] = ()
     # The expression for a tensor without its history.
     detach = "{}"
-    # The statement that waits for the tensors in `found`, and so notices a lost device.
+    # The statement that waits for a run's tensors, and so notices a lost device.
     synchronize = ""
     # The decorator with which opcheck's base class compiles a kernel.
     compiler = ""
 
     def __init__(self, backend: Any) -> None:
         self.backend = backend
+
+    def has_backward_kernel(self, call: Call) -> bool:
+        """True if the call's backward pass is written by hand."""
+        return call.op.name in getattr(self.backend, "backward", {}) and not call.identity
 
     def list_settings(self, call: Call) -> Iterator[str]:
         """Yield the statements that put the library into the state that it now has."""
@@ -79,9 +84,10 @@ class Cupy(Library):
 class Jax(Library):
     template = "jax"
     has_strides = False
+    has_autograd = True
     variables = ("XLA_FLAGS",)
     detach = "jax.lax.stop_gradient({}[...])"
-    synchronize = "jax.block_until_ready(found)"
+    synchronize = "jax.block_until_ready(vars({run}))"
     compiler = "jax.jit"
 
     def list_settings(self, call: Call) -> Iterator[str]:
@@ -104,6 +110,7 @@ class Jax(Library):
 
 class Torch(Library):
     template = "torch"
+    has_autograd = True
     detach = "{}.detach()"
 
     def __init__(self, backend: Any) -> None:

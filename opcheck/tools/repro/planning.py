@@ -36,7 +36,14 @@ from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
 from opcheck.tools.faults import Fault, find_main_fault, measure_faults
 from opcheck.tools.repro.budgets import export_budget
-from opcheck.tools.repro.spec import REPORT_INSTEAD, Method, NoScript, ReproSpec, TensorCheck
+from opcheck.tools.repro.spec import (
+    REPORT_INSTEAD,
+    Method,
+    NoScript,
+    ReproSpec,
+    TensorCheck,
+    name_data,
+)
 
 _SHRINK_INSTEAD = "Add --shrink, which drops that if the fault does not need it"
 # Symptoms, by how a script sees them.
@@ -73,7 +80,7 @@ class Attempt(NamedTuple):
             for name, buffer in buffers.items():
                 # One call's memory may be used again for another's tensor of the same name.
                 size = max(other.get(name, buffer).base.nbytes for other in calls.values())
-                data |= _export_buffer(prefix + name, buffer, has_strides, size)
+                data |= _export_buffer(name_data(prefix, name), buffer, has_strides, size)
         return data
 
 
@@ -101,8 +108,7 @@ def plan_attempts(
     is_lenient = failure.status is not Status.IMPRECISE and not plan.options.strict
     inherited = {name: os.environ[name] for name in toggles if name in os.environ}
     for call, outcome in _select_calls(calls):
-        runs_backward = bool(call.upstream) and _needs_backward(fault, findings)
-        steps = _select_steps(call, method, runs_backward)
+        steps = _select_steps(call, method)
         run = outcome.runs.get(list_run_names(steps)[0], outcome)
         run = replace(run, precision=(outcome if changes_precision else calls[0][1]).precision)
         checks, expected = _make_checks(trial, call, run, findings, is_lenient)
@@ -111,10 +117,10 @@ def plan_attempts(
             call=call,
             outputs=[] if case.invalid else trial.evaluation.outputs,
             steps=steps,
-            runs_backward=runs_backward,
+            runs_backward=bool(call.upstream) and _needs_backward(fault, findings),
             method=method,
             checks=checks,
-            compared=list(dict.fromkeys(_name_in_script(f.tensor, trial) for f in findings)),
+            tensors=list(dict.fromkeys(_name_in_script(f.tensor, trial) for f in findings)),
             variables=inherited | {"OMP_NUM_THREADS": str(THREADS)},
             may_crash=fault.symptom == "crash",
             timeout=plan.case_timeout if fault.cause == HUNG else None,
@@ -182,7 +188,7 @@ def _select_calls(calls: list[tuple[Call, Outcome]]) -> Iterator[tuple[Call, Out
         yield call, outcome
 
 
-def _select_steps(call: Call, method: Method, runs_backward: bool) -> Steps:
+def _select_steps(call: Call, method: Method) -> Steps:
     """Return the call's steps on a single stream, reading only the runs that the method judges."""
     steps = [part for step in call.steps or run_once("1") for part in _drop_streams(step)]
     # Only the case's own call has a reference.
@@ -190,8 +196,7 @@ def _select_steps(call: Call, method: Method, runs_backward: bool) -> Steps:
     if method == "rereads":
         reads = Counter(step.run for step in steps if isinstance(step, Read))
         judged = {run for run in judged if reads[run] > 1}
-    steps = [step for step in steps if not isinstance(step, Read) or step.run in judged]
-    return tuple(step for step in steps if runs_backward or not isinstance(step, Backward))
+    return tuple(step for step in steps if not isinstance(step, Read) or step.run in judged)
 
 
 def _drop_streams(step: Step) -> Steps:

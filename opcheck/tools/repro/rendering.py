@@ -6,6 +6,7 @@ import os
 import re
 import sys
 from contextlib import nullcontext
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -17,6 +18,7 @@ from opcheck.backends.heap import poison_heap
 from opcheck.core import case
 from opcheck.core.call import Call
 from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
+from opcheck.core.result import GRADIENT
 from opcheck.core.steps import Steps, Upload, list_run_names
 from opcheck.tools.repro.kernels import KernelWriter
 from opcheck.tools.repro.libraries import Library, choose_library, is_a
@@ -29,7 +31,7 @@ from opcheck.tools.repro.source import (
     is_shipped,
     quote,
 )
-from opcheck.tools.repro.spec import MARK, REPORT_INSTEAD, NoScript, ReproSpec
+from opcheck.tools.repro.spec import MARK, REPORT_INSTEAD, NoScript, ReproSpec, name_data
 
 # The variables of script.py.jinja, which no kernel may be named.
 _SCRIPT_NAMES = """
@@ -52,6 +54,10 @@ def render_drafts(spec: ReproSpec, folder: Path, backend: Backend) -> list[Draft
     has_hooks = any(_overrides(backend, hook) for hook in ("setup", "switched", "compile"))
     through_class = [False] if is_shipped(type(backend)) else [True] if has_hooks else [False, True]
     library = choose_library(backend)
+    if not (library.has_autograd or library.has_backward_kernel(spec.call)):
+        if any(tensor.startswith((GRADIENT, "backward")) for tensor in spec.tensors):
+            raise NoScript(f"opcheck itself calls the backend's `vjp`. {REPORT_INSTEAD}")
+        spec = replace(spec, runs_backward=False)
     with apply_setting(backend, spec.call.setting):
         texts = [_Script(spec, folder, library, way).render() for way in through_class]
     return [Draft(text, library.has_strides) for text in dict.fromkeys(texts)]
@@ -108,7 +114,7 @@ class _Script:
     def _make_context(self) -> dict[str, Any]:
         spec, call, library = self._spec, self._spec.call, self._library
         backend, buffers = library.backend, call.buffers.items()
-        is_by_hand = call.op.name in getattr(backend, "backward", {}) and not call.identity
+        is_by_hand = spec.runs_backward and library.has_backward_kernel(call)
         # The script sets the flags behind a shipped backend's own toggles, and needs no variable.
         toggles = {
             name: value
@@ -130,9 +136,7 @@ class _Script:
             "toggles": toggles,
             "settings": settings,
             "calls": [self._describe_call(prefix, own) for prefix, own in spec.calls.items()],
-            "backward_body": spec.runs_backward
-            and is_by_hand
-            and self._writer.write_backward(call),
+            "backward_body": is_by_hand and self._writer.write_backward(call),
             # This comes after the kernels, since writing them tells whether the class is needed.
             "backend_class": self._writer.needs_class and self._locate_class(type(backend)),
             "has_switches": bool(toggles) and _overrides(backend, "switched"),
@@ -149,10 +153,13 @@ class _Script:
         }
 
     def _describe_call(self, prefix: str, call: Call) -> dict[str, Any]:
-        buffers = self._spec.name_buffers(call).items()
+        tensors = {
+            name: Code(self._library.format_tensor(name_data(prefix, name), buffer))
+            for name, buffer in self._spec.name_buffers(call).items()
+        }
         return {
             "prefix": Code(prefix),
-            "tensors": {n: Code(self._library.format_tensor(prefix + n, b)) for n, b in buffers},
+            "tensors": tensors,
             "arguments": list(call.buffers),
             "body": self._writer.write_forward(call),
         }

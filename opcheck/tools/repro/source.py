@@ -71,6 +71,8 @@ class Namespace:
 
     def express(self, value: Any) -> Code:
         """Return an expression for a value. Raise Inexpressible if there is none."""
+        if isinstance(value, Code):
+            return value
         return Code(self._express_data(value) or self._express_function(value))
 
     def format_call(
@@ -92,8 +94,6 @@ class Namespace:
             self.folders.append(folder)
 
     def _express_data(self, value: Any) -> str | None:
-        if isinstance(value, Code):
-            return value
         if isinstance(value, Enum):
             return f"{self.express(type(value))}[{quote(value.name)}]"
         if isinstance(value, np.generic):
@@ -134,7 +134,11 @@ class Namespace:
             name += "_"
         if name not in self._values:
             self._values[name] = value
-            self._define(name, value)
+            try:
+                self._define(name, value)
+            except Inexpressible:
+                del self._values[name]
+                raise
         return name
 
     def _define(self, name: str, value: Any) -> None:

@@ -40,8 +40,8 @@ class ReproSpec:
     runs_backward: bool
     method: Method
     checks: list[TensorCheck]
-    # The tensors whose bits are compared.
-    compared: list[str]
+    # The tensors that were wrong. A method that compares bits compares these.
+    tensors: list[str]
     # The environment's variables, beside the call's toggles.
     variables: Mapping[str, str]
     may_crash: bool
@@ -50,7 +50,7 @@ class ReproSpec:
 
     @property
     def calls(self) -> dict[str, Call]:
-        """The scenario's calls, by the prefix that their functions and data have in the script."""
+        """The scenario's calls, by the prefix that their functions have in the script."""
         return {"": self.call} | {f"{name}_": other for name, other in self.call.others.items()}
 
     def name_buffers(self, call: Call) -> dict[str, Buffer]:
@@ -63,3 +63,8 @@ class ReproSpec:
             | {f"{UPSTREAM}.{name}": buffer for name, buffer in upstream if buffer}
             | {f"initial.{name}": buffer for name, buffer in call.initial_gradients.items()}
         )
+
+
+def name_data(prefix: str, tensor: str) -> str:
+    """Return a tensor's key in the .npz file. No argument's name has a colon, so none can clash."""
+    return f"{prefix.removesuffix('_')}:{tensor}" if prefix else tensor
