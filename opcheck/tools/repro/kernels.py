@@ -57,7 +57,7 @@ class KernelWriter(Interpreter):
 
     def apply(self, node: Node, arguments: Arguments) -> list[Code]:
         if self._is_torch:
-            kernel = self._backend.block_runner.kernel(node.op.name)
+            kernel = self._backend.block_runner.kernels[node.op.name]
         else:
             *_, kernel = self._backend.kernels(node.op.name).values()
         call = self._write_call(kernel, node.op, arguments)
@@ -93,7 +93,7 @@ class KernelWriter(Interpreter):
         ops = {}
         for op in sorted({*used, call.op.name}):
             # As in a run: the backend's last and most general kernel, or else PyTorch's.
-            *_, general = stand_ins.get(op), *self._backend.kernels(op).values()
+            general = [stand_ins.get(op), *self._backend.kernels(op).values()][-1]
             if kernel := self.get_kernel(call) if op == call.op.name else general:
                 ops[op] = self._express_kernel(_unwrap_variant(kernel, op), op)
         table = self._namespace.format_call("SimpleNamespace", [], ops)

@@ -70,8 +70,8 @@ def write_script(path: Path, case: Case, failure: Result, handle: BackendHandle,
         for draft in drafts:
             with _make_scratch_file(path) as script:
                 script.write_text(draft.text, encoding="utf-8")
-                data: dict[str, Any] = attempt.collect_data(draft.has_strides)
-                np.savez_compressed(script.with_suffix(".npz"), **data, **{_MARK_IN_DATA: 1})
+                data: dict[str, Any] = {_MARK_IN_DATA: 1, **attempt.collect_data(draft.has_strides)}
+                np.savez_compressed(script.with_suffix(".npz"), **data)
                 status, printed, errors = _run_alone(script, handle, plan)
                 if evidence := _find_evidence(attempt.fault, status, printed, errors):
                     script.with_suffix(".npz").replace(path.with_suffix(".npz"))

@@ -45,7 +45,7 @@ def check_spelling(candidate: Candidate) -> Iterator[str]:
                 f"nothing reads `{name}`. Rename it to `{nearest[0]}`, or to `_{name}` if it is "
                 "your own"
             )
-        elif name in vars(ArrayBackend):
+        elif hasattr(ArrayBackend, name):
             yield f"nothing reads `{name}`, which only an ArrayBackend has. Remove it"
 
 
