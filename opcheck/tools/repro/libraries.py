@@ -145,7 +145,7 @@ class Torch(Library):
     def format_tensor(self, name: str, buffer: Buffer) -> str:
         function = "sparse_tensor" if buffer.entries else "tensor"
         arguments = self._format_arguments(name, buffer) + ', device="cpu"' * buffer.on_host
-        return f"{function}({arguments})" + ".requires_grad_()" * buffer.needs_gradient
+        return f"{function}({arguments})" + ".requires_grad_()" * buffer.requires_grad
 
     def _format_dtype(self, name: str) -> str:
         return f"torch.{name}"

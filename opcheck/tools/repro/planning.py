@@ -183,7 +183,7 @@ def _select_calls(calls: list[tuple[Call, Outcome]]) -> Iterator[tuple[Call, Out
     for call, outcome in calls:
         if call.tiling:
             raise NoScript(f"opcheck itself repeats the case on the device. {_SHRINK_INSTEAD}")
-        if call.is_spread:
+        if call.is_multi_device:
             raise NoScript(f"it needs several GPUs. {REPORT_INSTEAD}")
         yield call, outcome
 

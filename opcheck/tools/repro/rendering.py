@@ -141,7 +141,7 @@ class _Script:
             "backend_class": self._writer.needs_class and self._locate_class(type(backend)),
             "has_switches": bool(toggles) and _overrides(backend, "switched"),
             "has_compile_hook": _overrides(backend, "compile"),
-            "requires_grad": [name for name, buffer in buffers if buffer.needs_gradient],
+            "requires_grad": [name for name, buffer in buffers if buffer.requires_grad],
             "float_inputs": [
                 name
                 for name, buffer in buffers
