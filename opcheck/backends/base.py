@@ -116,16 +116,24 @@ def execute_call(backend: Backend, call: Call) -> Outcome:
         return _execute(backend, call)
     with ExitStack() as restore:
         try:
-            for name, value in call.setting.items():
-                if value is not None:
-                    restore.enter_context(_variable(name, value))
-                    restore.enter_context(backend.switched(name, value))
+            restore.enter_context(apply_setting(backend, call.setting))
             states = {name: backend.toggle_state(name) for name in call.setting}
         except Exception as error:
             return Outcome(error=classify_exception(error, in_backward=False))
         outcome = _execute(backend, call)
     outcome.toggle_states = {name: str(s) for name, s in states.items() if s is not None}
     return outcome
+
+
+@contextmanager
+def apply_setting(backend: Backend, setting: Mapping[str, str | None]) -> Iterator[None]:
+    """Hold the variables and the backend's flags of the toggles that have a value."""
+    with ExitStack() as restore:
+        for name, value in setting.items():
+            if value is not None:
+                restore.enter_context(_variable(name, value))
+                restore.enter_context(backend.switched(name, value))
+        yield
 
 
 def _execute(backend: Backend, call: Call) -> Outcome:

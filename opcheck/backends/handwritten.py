@@ -21,13 +21,8 @@ def call_backward(
     upstream: Sequence[Any],
 ) -> dict[str, Any]:
     """floats: the floating-point tensors that are no state. returned: what the forward pass did."""
-    first = Parameter(_GRADIENT, Parameter.POSITIONAL_ONLY)
-    ours = [first, *op.signature.parameters.values()]
-    given = {_GRADIENT: tuple(upstream) if upstream[1:] else upstream[0], **arguments}
-    if any(parameter.name == _OUTPUT for parameter in get_parameters(backward)):
-        ours.append(Parameter(_OUTPUT, Parameter.KEYWORD_ONLY))
-        given[_OUTPUT] = returned
-    args, kwargs = bind_arguments(backward, op.signature.replace(parameters=ours), given)
+    gradient = tuple(upstream) if upstream[1:] else upstream[0]
+    args, kwargs = bind_backward(backward, op, arguments, returned, gradient)
     found = backward(*args, **kwargs)
     if isinstance(found, Mapping):
         return _by_name(found, op)
@@ -40,6 +35,18 @@ def call_backward(
             "Return None for an argument that is absent, or a dict by the arguments' names"
         )
     return dict(zip(floats, gradients, strict=False))
+
+
+def bind_backward(
+    backward: Kernel, op: OpSpec, arguments: Arguments, returned: Any, gradient: Any
+) -> tuple[list[Any], Arguments]:
+    """Arrange the upstream gradient, the op's arguments and, if it is wanted, the output."""
+    ours = [Parameter(_GRADIENT, Parameter.POSITIONAL_ONLY), *op.signature.parameters.values()]
+    given = {_GRADIENT: gradient, **arguments}
+    if any(parameter.name == _OUTPUT for parameter in get_parameters(backward)):
+        ours.append(Parameter(_OUTPUT, Parameter.KEYWORD_ONLY))
+        given[_OUTPUT] = returned
+    return bind_arguments(backward, op.signature.replace(parameters=ours), given)
 
 
 def _by_name(found: Mapping[str, Any], op: OpSpec) -> dict[str, Any]:

@@ -8,13 +8,12 @@ from opcheck.backends import Kernel
 from opcheck.backends.jax.kernels.common import State, require, store, vector_norm, widen
 
 
-@jax.custom_jvp
 def _route_gradient(table: Array, values: Array, slopes: Array) -> Array:
     """`values`, whose gradient goes to `table`, times `slopes`."""
-    return values
-
-
-_route_gradient.defjvps(lambda tangent, _, table, values, slopes: tangent * slopes, None, None)
+    # Defined in here, so that a repro script that copies this function gets the derivative too.
+    function = jax.custom_jvp(lambda table, values, slopes: values)
+    function.defjvps(lambda tangent, _, table, values, slopes: tangent * slopes, None, None)
+    return function(table, values, slopes)
 
 
 def _prepare_table(
