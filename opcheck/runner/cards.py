@@ -1,4 +1,4 @@
-"""Spreads workers over the GPUs of their machine, and measures the room on those."""
+"""Spreads workers over the GPUs of their machine, and measures the free memory on those."""
 
 import os
 from collections.abc import Sequence
@@ -9,9 +9,9 @@ from opcheck.backends import driver
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.driver import HEADROOM, CardMemory
 from opcheck.core.gpus import VISIBLE, compute_capabilities
-from opcheck.runner.process import BackendProcess
+from opcheck.runner.process import BackendProcess, NoAnswer
 
-# Hands the controller's choice to its workers: for each, the place of its card among the visible.
+# Hands the controller's choice to its workers: for each, the index of its card among the visible.
 _ASSIGNED = "OPCHECK_WORKER_CARDS"
 
 
@@ -21,8 +21,8 @@ def assign_cards(places: Sequence[int]) -> None:
 
 
 def select_card(worker: int) -> None:
-    """The backends started from now on see it first, and the others after it."""
-    cards = _visible()
+    """Make the worker's card the first that backends started from now on see."""
+    cards = _list_visible_cards()
     if len(cards) > 1:
         assigned = [int(place) for place in os.environ.get(_ASSIGNED, "").split(",") if place]
         first = (assigned[worker % len(assigned)] if assigned else worker) % len(cards)
@@ -31,7 +31,7 @@ def select_card(worker: int) -> None:
 
 def is_on_gpu(process: BackendProcess) -> bool:
     """Wait for a backend to load, and say whether it runs on a GPU."""
-    return process.is_usable() and process.description.card != HOST
+    return not process.refusal and process.description.card != HOST
 
 
 def measure_cards(process: BackendProcess) -> dict[str, CardMemory]:
@@ -39,10 +39,10 @@ def measure_cards(process: BackendProcess) -> dict[str, CardMemory]:
 
     The backend's process is asked, since it has a context already.
     """
-    if not is_on_gpu(process):
-        return {}
-    answer = process.ask(_measure_in_backend)
-    return {} if isinstance(answer, str) else answer
+    with suppress(NoAnswer):
+        if is_on_gpu(process):
+            return process.ask(_measure_in_backend)
+    return {}
 
 
 def is_crowded(process: BackendProcess) -> bool:
@@ -59,15 +59,15 @@ def _measure_in_backend(backend: Backend) -> dict[str, CardMemory]:
     return {} if free is None else {backend.card(): CardMemory(free, driver.CONTEXT_BYTES)}
 
 
-def _visible() -> list[str]:
-    """CUDA ignores the list from its first invalid name on."""
+def _list_visible_cards() -> list[str]:
+    """Return the names of the visible cards. CUDA ignores all from the first invalid name on."""
     if VISIBLE not in os.environ:
-        return list(map(str, range(_count() or 0)))
+        return list(map(str, range(_count_cards() or 0)))
     names = (name.strip() for name in os.environ[VISIBLE].split(","))
     cards = list(takewhile(lambda name: name and not name.startswith("-"), names))
-    return cards[: _count()] if cards[1:] else cards
+    return cards[: _count_cards()] if cards[1:] else cards
 
 
-def _count() -> int | None:
+def _count_cards() -> int | None:
     capabilities = compute_capabilities()
     return None if capabilities is None else len(capabilities)

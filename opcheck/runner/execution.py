@@ -100,7 +100,7 @@ def _begin(batch: Sequence[Job], timeout: float) -> None:
         if plain := job.plain_call:
             ahead[plain[0]].append((job, plain[1]))
     for pool, own in ahead.items():
-        outcomes = pool.primary.begin([call for _, call in own], timeout)
+        outcomes = pool.primary.submit([call for _, call in own], timeout)
         for index, (job, _) in enumerate(own):
             job.early = partial(_if_made, outcomes, index)
 

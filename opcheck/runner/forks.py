@@ -1,4 +1,4 @@
-"""The process that runs `child.main`, and the one fork of it that is alive."""
+"""The parent's side of `child.main`: a process that imports a backend once, and then forks."""
 
 import os
 import subprocess
@@ -10,7 +10,7 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import IO
 
-from opcheck.runner.child import command
+from opcheck.runner.child import make_command
 from opcheck.runner.supervisor import kill_group, require_fork, stop
 
 # CPU rounding errors depend on the number of threads, so it is the same on every machine.
@@ -19,8 +19,11 @@ START_TIMEOUT = 600.0
 _KILL_TIMEOUT = 10.0
 
 
-class Forks:
-    """variables: set for it alone. wrapper: the command of a tool to run it under."""
+class ForkServer:
+    """Keeps at most one fork alive, and supervises it.
+
+    variables: added to its environment. wrapper: the command of a tool to run each fork under.
+    """
 
     def __init__(
         self,
@@ -45,7 +48,7 @@ class Forks:
         }
         with theirs:
             self._process = subprocess.Popen(
-                command("main", theirs.fileno(), os.getpid(), source, *wrapper),
+                make_command("main", theirs.fileno(), os.getpid(), source, *wrapper),
                 pass_fds=[theirs.fileno()],
                 env=environment,
                 stdin=subprocess.DEVNULL,
@@ -59,26 +62,28 @@ class Forks:
     def is_closed(self) -> bool:
         return self._control.closed
 
-    def ask_for_one(self) -> Connection:
+    def request_fork(self) -> Connection:
+        """Ask for a new fork, and return the connection to it without waiting."""
         ours, theirs = Pipe()
         with theirs, suppress(ConnectionError):
             send_handle(self._control, theirs.fileno(), self._process.pid)
         return ours
 
-    def await_it(self) -> bool:
-        self._fork = self._report(START_TIMEOUT)
+    def await_fork(self) -> bool:
+        """Wait for the requested fork. False if the server died or hung first."""
+        self._fork = self._receive(START_TIMEOUT)
         return self._fork is not None
 
-    def end_it(self, grace: float) -> int | None:
-        """Its exit status, if it ends by itself in time."""
+    def end_fork(self, grace: float) -> int | None:
+        """End the fork. Return its exit status if it ends by itself within `grace` seconds."""
         if self._fork is None:
             with suppress(subprocess.TimeoutExpired):
                 self._process.wait(grace)
             code = self._process.poll()
             self.close()
-        elif (code := self._report(grace)) is None:
+        elif (code := self._receive(grace)) is None:
             self._kill()
-            if self._report(_KILL_TIMEOUT) is None:
+            if self._receive(_KILL_TIMEOUT) is None:
                 self._control.close()  # so that a late status is never taken for an id
                 self.close()
         self._fork = None
@@ -86,10 +91,10 @@ class Forks:
 
     def close(self) -> None:
         if self._fork is None and not self.is_closed:
-            self._fork = self._report(0)
+            self._fork = self._receive(0)
         if self._fork is not None:
             self._kill()
-            self._report(_KILL_TIMEOUT)  # so that it is reaped, and its memory free
+            self._receive(_KILL_TIMEOUT)  # so that it is reaped, and its memory free
         self._control.close()
         stop(self._process)
 
@@ -98,8 +103,8 @@ class Forks:
             kill_group(self._fork)
         self._fork = None
 
-    def _report(self, timeout: float) -> int | None:
-        """The next number from the process: a fork's id, and later its exit status."""
+    def _receive(self, timeout: float) -> int | None:
+        """Receive the server's next number: a fork's id, and later its exit status."""
         with suppress(EOFError, ConnectionError):
             if self._control.poll(timeout):
                 return self._control.recv()

@@ -1,8 +1,8 @@
 """The backends of a run: started, described and paired with their known issues."""
 
 import sys
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -19,7 +19,7 @@ from opcheck.core.known.file import load_issues
 from opcheck.core.known.matching import IssueIndex
 from opcheck.core.toggles import Toggle, format_toggle, index_toggles
 from opcheck.reference.definition import ALL_OPS
-from opcheck.runner.child import CANNOT_RUN, Description
+from opcheck.runner.child import Description
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.sanitizer import TOOLS
@@ -59,6 +59,13 @@ def _print_dropped(backend: str, reason: str) -> None:
     print(f"not run: {backend}: {reason}", file=sys.stderr)
 
 
+@contextmanager
+def start_backends(plan: Plan, echo: bool = False) -> Iterator[list[BackendHandle]]:
+    """Start the plan's backends, give their handles once they have loaded, and stop them after."""
+    with ExitStack() as cleanup:
+        yield make_handles(launch_backends(plan, cleanup, echo), plan)
+
+
 def launch_backends(
     plan: Plan,
     cleanup: ExitStack,
@@ -82,7 +89,7 @@ def launch_backends(
             on_drop(source, "no GPU is visible on this machine")
         return [start("torch-cpu")]
     pools = {source: start(source) for source in _FOR_GPUS}
-    dropped = {source: why for source, pool in pools.items() if (why := _find_refusal(pool))}
+    dropped = {name: why.reason for name, pool in pools.items() if (why := pool.primary.refusal)}
     if len(dropped) == len(pools):
         reasons = "".join(f"\n  {source}: {why}" for source, why in dropped.items())
         raise UsageError(
@@ -93,19 +100,6 @@ def launch_backends(
         pools.pop(source).close()
         on_drop(source, why)
     return list(pools.values())
-
-
-def _find_refusal(pool: Pool) -> str | None:
-    """Wait for a backend to load, and return why it cannot run, if it cannot."""
-    try:
-        _ = pool.primary.description
-    except UsageError as error:
-        return (
-            str(error)
-            .removeprefix(f"the backend {pool.primary.source} ")
-            .removeprefix(f"{CANNOT_RUN}: ")
-        )
-    return None
 
 
 def make_handles(pools: list[Pool], plan: Plan) -> list[BackendHandle]:

@@ -75,7 +75,7 @@ class Job:
             return execute_call(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
         variables = select_startup_setting(setting, self.toggles)
-        process = pool.other(variables) if variables or call.fresh else pool.primary
+        process = pool.get_secondary(variables) if variables or call.fresh else pool.primary
         return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
 
     def run(self, diagnose_known: bool) -> Result:

@@ -1,6 +1,5 @@
-"""A backend's processes: its usual one, and a few that were started under some setting."""
+"""A backend's processes: its primary one, and a few that were started under some setting."""
 
-from collections.abc import Callable
 from functools import partial
 
 from opcheck.core.case import Setting
@@ -8,37 +7,37 @@ from opcheck.runner.cards import is_crowded
 from opcheck.runner.process import BackendProcess
 
 # Enough for a failing setting, a pair of its toggles, and each of those alone.
-_MOST_ALIVE = 4
+_MAX_SECONDARY = 4
 
 
 class Pool:
-    def __init__(self, source: str, echo: bool = False, tool: str | None = None) -> None:
-        self._start: Callable[..., BackendProcess] = partial(
-            BackendProcess, source, echo=echo, tool=tool
-        )
-        self.primary = self._start()
-        self._others: dict[Setting, BackendProcess] = {}
+    """Starts secondary processes on demand, and closes the least recently used to make room."""
 
-    def other(self, setting: Setting) -> BackendProcess:
-        """With an empty setting, a second process that is like the usual one."""
-        process = self._others.pop(setting, None)
-        if process is None and self._others and self._is_full():
-            self._others.pop(next(iter(self._others))).close()
-        self._others[setting] = process or self._start(setting)
-        return self._others[setting]
+    def __init__(self, source: str, echo: bool = False, tool: str | None = None) -> None:
+        self._start = partial(BackendProcess, source, echo=echo, tool=tool)
+        self.primary = self._start()
+        self._secondary: dict[Setting, BackendProcess] = {}
+
+    def get_secondary(self, setting: Setting) -> BackendProcess:
+        """Return the process for a setting. The empty setting gives a twin of the primary one."""
+        process = self._secondary.pop(setting, None)
+        if process is None and self._secondary and self._is_full():
+            self._secondary.pop(next(iter(self._secondary))).close()
+        self._secondary[setting] = process or self._start(setting)
+        return self._secondary[setting]
 
     def renew(self) -> None:
-        for process in (self.primary, *self._others.values()):
+        for process in (self.primary, *self._secondary.values()):
             process.renew()
 
-    def close_others(self) -> None:
-        while self._others:
-            self._others.popitem()[1].close()
+    def close_secondary(self) -> None:
+        while self._secondary:
+            self._secondary.popitem()[1].close()
 
     def close(self) -> None:
-        self.close_others()
+        self.close_secondary()
         self.primary.close()
 
     def _is_full(self) -> bool:
-        """The number of workers allows for one further process. More need a card with room."""
-        return len(self._others) == _MOST_ALIVE or is_crowded(self.primary)
+        # The number of workers allows for one secondary process. More need a card with room.
+        return len(self._secondary) == _MAX_SECONDARY or is_crowded(self.primary)

@@ -5,198 +5,214 @@ import signal
 import tempfile
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any, TypeVar
 
 from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.case import Setting
 from opcheck.core.errors import UsageError
 from opcheck.runner import sanitizer, wire
-from opcheck.runner.child import Description
-from opcheck.runner.forks import START_TIMEOUT, Forks
+from opcheck.runner.child import Batch, Description, Question, Refusal
+from opcheck.runner.forks import START_TIMEOUT, ForkServer
 
 TIMEOUT = 120.0
 HUNG = "it hung, or needs a longer --timeout"
-_GRACE = 10.0
-_EXCERPT = 1000
-_MOST_READ = 2**20
+_GRACE_SECONDS = 10.0
+_EXCERPT_LENGTH = 1000
+_MAX_LOG_BYTES = 2**20
 
 T = TypeVar("T")
 
 
-class _Died(Exception):
-    pass
+class NoAnswer(Exception):
+    """The child process died, hung or could not do what was asked. The message says which."""
 
 
 class BackendProcess:
-    """Starts at once and loads in the background.
+    """The parent's side of `child.serve`. The backend starts loading at once, in the background.
 
-    echo: what kernels print is shown. tool: that of the sanitizer to run under.
+    source: the backend's name or file.py:Class. With None, the process only answers `ask`.
+    setting: environment variables to start it with.
+    echo: show what kernels print. tool: the tool of compute-sanitizer to run under.
     """
 
     def __init__(
-        self, source: str, setting: Setting = (), echo: bool = False, tool: str | None = None
+        self, source: str | None, setting: Setting = (), echo: bool = False, tool: str | None = None
     ) -> None:
-        self.source, self._tool = source, tool
-        self._first_greeting: Description | str | None = None
-        self._last: Callable[[], object] = lambda: None
-        wrapper = sanitizer.command(tool) if tool else []
+        self.source, self._tool = source or "", tool
+        self._finish_last_batch: Callable[[], object] = lambda: None
+        wrapper = sanitizer.make_command(tool) if tool else []
         variables = (sanitizer.ENVIRONMENT if tool else {}) | dict(setting)
         # Appending, since the child shares the file's position.
         self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         log = None if echo and not tool else self._log
-        self._start = partial(Forks, source, variables, wrapper, log)
-        self._forks = self._start()
-        self._connection = self._forks.ask_for_one()
+        self._start_server = partial(ForkServer, self.source, variables, wrapper, log)
+        self._server = self._start_server()
+        self._connection = self._server.request_fork()
+
+    @property
+    def refusal(self) -> Refusal | None:
+        """Why the backend cannot be used, if so. Waits until it has loaded."""
+        return self._first_greeting if isinstance(self._first_greeting, Refusal) else None
 
     @property
     def description(self) -> Description:
-        """Raises UsageError if the backend cannot run here."""
-        if self._first_greeting is None:
-            try:
-                self._first_greeting = self._greeting(logged=0)
-            except _Died as death:
-                self._first_greeting = f"the backend {self.source} failed to load: {death}"
-            except UsageError as error:
-                self._first_greeting = str(error)
-        if isinstance(self._first_greeting, str):
-            raise UsageError(self._first_greeting)
+        """The backend's description, once it has loaded. Raises UsageError if it cannot run."""
+        if isinstance(self._first_greeting, Refusal):
+            raise UsageError(self._first_greeting.message)
         return self._first_greeting
 
-    def is_usable(self) -> bool:
-        try:
-            return bool(self.description)
-        except UsageError:
-            return False
-
     def execute(self, call: Call, timeout: float = TIMEOUT) -> Outcome:
-        return self.begin([call], timeout)()[0]
+        return self.submit([call], timeout)()[0]
 
-    def begin(self, calls: Sequence[Call], timeout: float = TIMEOUT) -> Callable[[], list[Outcome]]:
-        """Hands over calls once the last are answered. What it returns waits for the outcomes.
+    def submit(
+        self, calls: Sequence[Call], timeout: float = TIMEOUT
+    ) -> Callable[[], list[Outcome]]:
+        """Send calls once the last are answered, and return a function that awaits the outcomes.
 
-        Those end with the first crash, and the calls after it have not been made.
+        The outcomes end with the first crash, and the calls after it have not been made.
         """
-        self._last()
-        self._last = answer = cache(self._begin(calls, timeout, may_overlap=True))
-        return answer
+        self._finish_last_batch()
+        self._finish_last_batch = collect = cache(self._submit(calls, timeout, may_overlap=True))
+        return collect
 
-    def ask(self, question: Callable[[Any], T]) -> T | str:
-        """What a function that can be pickled gives for the backend, or in words why it cannot."""
-        self._last()
-        try:
-            self._revive()
-            logged = self._logged()
-            with suppress(ConnectionError):  # receiving will tell why
-                wire.send(self._connection, question)
-            return self._receive(START_TIMEOUT, logged)
-        except (_Died, UsageError) as death:
-            return str(death)
+    def ask(self, function: Callable[[Any], T], timeout: float = START_TIMEOUT) -> T:
+        """Call a picklable function on the backend, in its process. Raises NoAnswer on failure."""
+        self._finish_last_batch()
+        self._ensure_alive()
+        log_start = self._send(Question(function, timeout))
+        value, error = self._receive(timeout + _GRACE_SECONDS, log_start)
+        if error:
+            raise NoAnswer(error)
+        return value
 
     def renew(self) -> None:
-        """The next call is made in a process that has made no other."""
-        self._last()
-        if self.is_usable() and not self._connection.closed:
+        """Have the next call made in a process that has made no other."""
+        self._finish_last_batch()
+        if not (self.refusal or self._connection.closed):
             self._end(grace=0)
 
     def close(self) -> None:
-        self._forks.close()
+        self._server.close()
         self._connection.close()
         self._log.close()
 
-    def _begin(
+    @cached_property
+    def _first_greeting(self) -> Description | Refusal:
+        try:
+            return self._await_greeting(log_start=0)
+        except NoAnswer as death:
+            return Refusal.from_failure(self.source, death)
+
+    def _await_greeting(self, log_start: int) -> Description | Refusal:
+        greeting = self._receive(START_TIMEOUT if self._server.await_fork() else 0, log_start)
+        if alarms := self._read_alarms(log_start):
+            message = f"the sanitizer cannot watch the backend {self.source}:\n{alarms}"
+            greeting = Refusal(message, message)
+        if isinstance(greeting, Refusal):
+            self._end(grace=0)
+        return greeting
+
+    def _ensure_alive(self) -> None:
+        """Wait until the backend has loaded, in a new fork if the last one is dead."""
+        greeting = self._first_greeting
+        if self._connection.closed and not self.refusal:
+            if self._server.is_closed:
+                self._server = self._start_server()
+            log_start, self._connection = self._measure_log(), self._server.request_fork()
+            greeting = self._await_greeting(log_start)
+        if isinstance(greeting, Refusal):
+            raise NoAnswer(greeting.message)
+
+    def _submit(
         self, calls: Sequence[Call], timeout: float, may_overlap: bool
     ) -> Callable[[], list[Outcome]]:
         try:
-            overlap = self.description.overlaps and may_overlap and len(calls) > 1
-            self._revive()
-        except (_Died, UsageError) as death:
-            return partial(list, [Outcome(error=ExecutionError("crash", str(death)))])
-        answer = partial(self._outcomes, calls, timeout, overlap, self._logged())
-        with suppress(ConnectionError):  # receiving will tell why
-            wire.send(self._connection, (calls, timeout, overlap))
-        return answer
+            self._ensure_alive()
+        except NoAnswer as death:
+            return partial(list, [_make_crash(death)])
+        batch = Batch(calls, timeout, may_overlap and self.description.overlaps and len(calls) > 1)
+        return partial(self._collect, batch, self._send(batch))
 
-    def _revive(self) -> None:
-        if self._connection.closed:
-            self._forks = self._start() if self._forks.is_closed else self._forks
-            logged, self._connection = self._logged(), self._forks.ask_for_one()
-            self._greeting(logged)
-
-    def _outcomes(
-        self, calls: Sequence[Call], timeout: float, overlap: bool, logged: int
-    ) -> list[Outcome]:
+    def _collect(self, batch: Batch, log_start: int) -> list[Outcome]:
+        calls, timeout, overlap = batch
+        patience = timeout * (len(calls) if overlap else 1) + _GRACE_SECONDS
         outcomes: list[Outcome] = []
         try:
-            while len(outcomes) < len(calls) and not (outcomes and outcomes[-1].is_crash):
-                outcomes.append(self._outcome(timeout * (len(calls) if overlap else 1), logged))
-        except _Died as death:
+            for _ in calls:
+                outcomes.append(outcome := self._receive(patience, log_start))
+                outcome.sanitizer_report = self._read_alarms(log_start)
+                if outcome.is_crash:
+                    self._end(grace=0)
+                    break
+        except NoAnswer as death:
             if overlap:
-                return outcomes + self._one_by_one(calls[len(outcomes) :], timeout, death)
-            crash = ExecutionError("crash", str(death))
-            outcomes.append(Outcome(error=crash, sanitizer_report=self._alarms(logged)))
+                return outcomes + self._redo_one_by_one(calls[len(outcomes) :], timeout, death)
+            outcomes.append(_make_crash(death, self._read_alarms(log_start)))
         return outcomes
 
-    def _one_by_one(self, calls: Sequence[Call], timeout: float, death: _Died) -> list[Outcome]:
-        """Finds which of the calls that overlapped has ended the process."""
-        outcomes = self._begin(calls, timeout, may_overlap=False)()
+    def _redo_one_by_one(
+        self, calls: Sequence[Call], timeout: float, death: NoAnswer
+    ) -> list[Outcome]:
+        """Make overlapped calls again without overlap, to find the one that ended the process."""
+        outcomes = self._submit(calls, timeout, may_overlap=False)()
         if outcomes[-1].is_crash:
             return outcomes
         doubt = f"in one of the {len(calls)} calls that end with this one, and not when redone"
-        return [*outcomes[:-1], Outcome(error=ExecutionError("crash", f"{doubt}: {death}"))]
+        return [*outcomes[:-1], _make_crash(f"{doubt}: {death}")]
 
-    def _outcome(self, timeout: float, logged: int) -> Outcome:
-        outcome: Outcome = self._receive(timeout + _GRACE, logged)
-        outcome.sanitizer_report = self._alarms(logged)
-        if outcome.is_crash:
-            self._end(grace=0)
-        return outcome
+    def _send(self, request: Batch | Question) -> int:
+        """Send a request, and return where the output that it causes will begin in the log."""
+        log_start = self._measure_log()
+        with suppress(ConnectionError):  # receiving will tell why
+            wire.send(self._connection, request)
+        return log_start
 
-    def _alarms(self, logged: int) -> str:
-        return sanitizer.alarms_in(self._output(logged)) if self._tool else ""
-
-    def _logged(self) -> int:
-        return os.fstat(self._log.fileno()).st_size
-
-    def _output(self, start: int) -> str:
-        return os.pread(self._log.fileno(), _MOST_READ, start).decode(errors="replace")
-
-    def _greeting(self, logged: int) -> Description:
-        timeout = START_TIMEOUT if self._forks.await_it() else 0
-        greeting: Description | str = self._receive(timeout, logged)
-        if alarms := self._alarms(logged):
-            greeting = f"the sanitizer cannot watch the backend {self.source}:\n{alarms}"
-        if isinstance(greeting, str):
-            self._end(grace=0)
-            raise UsageError(greeting)
-        return greeting
-
-    def _receive(self, timeout: float, logged: int) -> Any:
+    def _receive(self, timeout: float, log_start: int) -> Any:
         with suppress(EOFError, ConnectionError):
             if wire.has_news(self._connection, timeout):
                 return self._connection.recv()
-        raise _Died(self._cause_of_death(logged))
+        raise NoAnswer(self._explain_death(log_start))
 
     def _end(self, grace: float) -> int | None:
-        code = self._forks.end_it(grace)
+        status = self._server.end_fork(grace)
         self._connection.close()
-        return code
+        return status
 
-    def _cause_of_death(self, logged: int) -> str:
-        code = self._end(_GRACE)
-        if code is None:
+    def _measure_log(self) -> int:
+        return os.fstat(self._log.fileno()).st_size
+
+    def _read_log(self, start: int) -> str:
+        return os.pread(self._log.fileno(), _MAX_LOG_BYTES, start).decode(errors="replace")
+
+    def _read_alarms(self, log_start: int) -> str:
+        return sanitizer.extract_alarms(self._read_log(log_start)) if self._tool else ""
+
+    def _explain_death(self, log_start: int) -> str:
+        status = self._end(_GRACE_SECONDS)
+        if status is None:
             return "the process stopped answering"
-        start = max(logged, self._logged() - _MOST_READ)
-        output = self._output(start).partition("\nExtension modules:")[0]
-        if code == -signal.SIGALRM:
+        if status == -signal.SIGALRM:
             cause = HUNG
-        elif code == -signal.SIGKILL:
+        elif status == -signal.SIGKILL:
             cause = "the process was killed, as happens when the machine runs out of memory"
-        elif code < 0:
-            cause = f"the process died: {signal.strsignal(-code)}"
+        elif status < 0:
+            cause = f"the process died: {signal.strsignal(-status)}"
         else:
-            cause = f"the process exited with status {code}"
-        # faulthandler puts the innermost frame first, where a traceback puts it last.
-        printed, marker, stack = output.rpartition("(most recent call first):")
-        excerpt = printed[-_EXCERPT:] + marker + stack[:_EXCERPT] if marker else output[-_EXCERPT:]
-        return f"{cause}\n{excerpt}".strip()
+            cause = f"the process exited with status {status}"
+        output = self._read_log(max(log_start, self._measure_log() - _MAX_LOG_BYTES))
+        return f"{cause}\n{_excerpt(output)}".strip()
+
+
+def _excerpt(output: str) -> str:
+    """Return the end of what a dead process printed, with the innermost frames of its stack."""
+    output = output.partition("\nExtension modules:")[0]
+    # faulthandler puts the innermost frame first, where a traceback puts it last.
+    printed, marker, stack = output.rpartition("(most recent call first):")
+    if not marker:
+        return output[-_EXCERPT_LENGTH:]
+    return printed[-_EXCERPT_LENGTH:] + marker + stack[:_EXCERPT_LENGTH]
+
+
+def _make_crash(cause: object, alarms: str = "") -> Outcome:
+    return Outcome(error=ExecutionError("crash", str(cause)), sanitizer_report=alarms)

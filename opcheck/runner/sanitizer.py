@@ -10,7 +10,7 @@ from opcheck.backends.driver import SANITIZER_VARIABLE
 from opcheck.core.errors import UsageError
 
 TOOLS = ("memcheck", "racecheck", "initcheck", "synccheck")
-# How many times as long a case may take under it, by default.
+# The default timeout is this many times as long under the sanitizer.
 SLOWDOWN = 5
 _PROGRAM = "compute-sanitizer"
 _LINE = re.compile(r"^={9} ?(.*)$", re.MULTILINE)
@@ -18,14 +18,15 @@ _CHATTER = ("COMPUTE-SANITIZER", "ERROR SUMMARY", "RACECHECK SUMMARY", "Saved ho
 _SHOWN_LINES = 8
 ENVIRONMENT = {
     SANITIZER_VARIABLE: "1",
-    # Or else each tensor is a part of some larger block, within which every access is legal.
+    # With a caching allocator, a tensor is part of a larger block, in which every access is legal.
     "PYTORCH_NO_CUDA_MEMORY_CACHING": "1",
     "XLA_PYTHON_CLIENT_ALLOCATOR": "platform",
     POOL_VARIABLE: "0",
 }
 
 
-def command(tool: str) -> list[str]:
+def make_command(tool: str) -> list[str]:
+    """Return the words that go before a program's command, to run it under the tool."""
     homes = filter(None, (os.environ.get("CUDA_HOME"), "/usr/local/cuda"))
     folders = [os.environ.get("PATH", ""), *(str(Path(home) / "bin") for home in homes)]
     program = shutil.which(_PROGRAM, path=os.pathsep.join(folders))
@@ -39,8 +40,8 @@ def command(tool: str) -> list[str]:
     return [program, "--tool", tool, "--print-limit", "0", "--launch-timeout", "0", *options]
 
 
-def alarms_in(output: str) -> str:
-    """The first report, since one bad launch gives one for each thread."""
+def extract_alarms(output: str) -> str:
+    """Return the first report in a process's output. One bad launch gives one for each thread."""
     lines = (line.rstrip() for line in _LINE.findall(output))
     text = "\n".join(line for line in lines if not line.strip().startswith(_CHATTER))
     first, *more = re.split(r"\n\n+", text.strip())

@@ -15,7 +15,7 @@ from opcheck.core.files.folder import PAGE_FILE, REPORT_FILES, RESULTS_FILE
 from opcheck.core.files.results import encode_results
 from opcheck.core.result import Result, Status, checked_something
 from opcheck.core.result_text import format_counts, format_failures
-from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
+from opcheck.runner.child import GC_THRESHOLD
 from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.plan import Plan
@@ -44,7 +44,7 @@ class Session:
         self.on_progress: Callable[[Record], object] = lambda record: None
         self._cleanup, self._folder_lock = ExitStack(), ExitStack()
         self._usual_thresholds = gc.get_threshold()
-        gc.set_threshold(ALLOCATIONS_A_COLLECTION)
+        gc.set_threshold(GC_THRESHOLD)
 
     @cached_property
     def pools(self) -> list[Pool]:
@@ -75,7 +75,7 @@ class Session:
                     yield from run_finds(finds, self.pools, self.plan)
         finally:
             for pool in self.pools:
-                pool.close_others()
+                pool.close_secondary()
 
     def select(self, items: Iterable[tuple[str, str]]) -> None:
         """Narrows the plan's items to those that pytest selected, if it selected any."""

@@ -8,6 +8,7 @@ import pytest
 from opcheck import UsageError
 from opcheck.core.options import Options
 from opcheck.runner import handles
+from opcheck.runner.child import Refusal
 from opcheck.runner.plan import make_plan
 
 
@@ -19,11 +20,7 @@ def launch(monkeypatch):
         class Pool:
             def __init__(self, source, *_):
                 self.primary, self.source = self, source
-
-            @property
-            def description(self):
-                if self.source not in usable:
-                    raise UsageError(f"the backend {self.source} cannot run here: mend it")
+                self.refusal = None if source in usable else Refusal("", "mend it", True)
 
             def close(self):
                 pass

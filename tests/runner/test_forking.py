@@ -85,7 +85,7 @@ def pids_in(path):
 def test_each_call_gets_the_answer_of_the_process_that_was_asked(backend, kernel, call_of):
     calls = [call_of(op) for op in ("neg", "abs", "neg", "abs", "abs")]
     with closing(BackendProcess(backend(kernel))) as process:
-        outcomes = process.begin(calls)() + [process.execute(call) for call in calls]
+        outcomes = process.submit(calls)() + [process.execute(call) for call in calls]
     for call, outcome in zip(calls * 2, outcomes, strict=True):
         x = call.buffers["input"].view()
         assert outcome.error is None

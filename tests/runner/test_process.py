@@ -2,12 +2,13 @@
 
 import os
 from contextlib import closing
+from functools import partial
 
 import pytest
 
 from opcheck import UsageError
 from opcheck.core.precision import Precision
-from opcheck.runner.process import BackendProcess
+from opcheck.runner.process import HUNG, BackendProcess, NoAnswer
 from opcheck.tools.selftest.process import run_self_test
 
 
@@ -39,7 +40,7 @@ def test_calls_begun_early_keep_their_own_outcomes_up_to_a_crash(backend_file, c
     source = backend_file('{"neg": lambda x: os.abort(), "abs": torch.abs}')
     batches = [("abs", "neg", "abs"), ("neg",), ("abs", "abs")]
     with closing(BackendProcess(source)) as process:
-        answers = [process.begin(list(map(call_of, batch))) for batch in batches]
+        answers = [process.submit(list(map(call_of, batch))) for batch in batches]
         crashes = [[outcome.is_crash for outcome in answer()] for answer in answers]
     assert crashes == [[False, True], [True], [False, False]]
 
@@ -56,3 +57,40 @@ def test_a_system_without_fork_is_refused(monkeypatch, start):
     monkeypatch.delattr(os, "fork")
     with pytest.raises(UsageError, match="WSL"):
         start("torch-cpu")
+
+
+def run_in_child(source):
+    """Gives a picklable question that evaluates the source, in a process with no backend."""
+    return partial(eval, source)
+
+
+def test_a_process_with_no_backend_answers_questions_and_outlives_bad_ones():
+    with closing(BackendProcess(None)) as process:
+        first = process.ask(run_in_child("__import__('os').getpid()"))
+        with pytest.raises(NoAnswer, match="ZeroDivisionError"):
+            process.ask(run_in_child("1 / 0"))
+        assert process.ask(run_in_child("__import__('os').getpid()")) == first != os.getpid()
+        with pytest.raises(NoAnswer, match=HUNG):
+            process.ask(run_in_child("__import__('time').sleep(600)"), timeout=0.1)
+        with pytest.raises(NoAnswer, match="exited with status 7"):
+            process.ask(run_in_child("__import__('os')._exit(7)"))
+        assert process.ask(run_in_child("__import__('os').getpid()")) != first
+
+
+@pytest.mark.parametrize(
+    ("body", "message", "reason", "is_missing"),
+    [
+        ("def missing(self): return 'no card'", "cannot run here: no card", "no card", True),
+        ("def setup(self): 1 / 0", "failed to load: Zero", "failed to load: Zero", False),
+    ],
+)
+def test_a_refusal_gives_its_reason_with_and_without_the_backends_name(
+    numpy_backend, call_of, body, message, reason, is_missing
+):
+    source = numpy_backend("{'neg': np.negative}", body)
+    with closing(BackendProcess(source)) as process:
+        assert process.refusal.reason.startswith(reason)
+        assert process.refusal.is_missing == is_missing
+        assert f"the backend {source} {message}" in process.execute(call_of("neg")).error.message
+        with pytest.raises(UsageError, match=message):
+            _ = process.description

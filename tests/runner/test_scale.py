@@ -186,7 +186,7 @@ def test_a_shard_loses_no_coverage_that_lies_in_the_others(here, write_results, 
     ],
 )
 def test_each_worker_gets_a_card_and_keeps_the_others(monkeypatch, visible, count, wanted):
-    monkeypatch.setattr(cards, "_count", lambda: count)
+    monkeypatch.setattr(cards, "_count_cards", lambda: count)
     for worker, order in enumerate(wanted):
         monkeypatch.setattr(
             os, "environ", {} if visible is None else {"CUDA_VISIBLE_DEVICES": visible}

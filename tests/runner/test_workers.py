@@ -33,7 +33,7 @@ def fit(machine, monkeypatch):
         memory = {str(place): CardMemory(size, CONTEXT) for place, size in enumerate(free)}
         processes = (
             SimpleNamespace(
-                is_usable=lambda: True, description=SimpleNamespace(card=card), ask=lambda _: memory
+                refusal=None, description=SimpleNamespace(card=card), ask=lambda _: memory
             )
             for card in backends
         )
@@ -79,7 +79,7 @@ def test_a_card_with_no_room_for_one_worker_is_refused(fit, text):
     [([4, 0, 6], "0", "02022"), ([99, 99], "0", "01" * 8), ([4, 0, 6], "1", "12121")],
 )
 def test_workers_go_to_the_cards_that_have_room(fit, monkeypatch, rooms, backends, firsts):
-    monkeypatch.setattr(cards, "_count", lambda: len(rooms))
+    monkeypatch.setattr(cards, "_count_cards", lambda: len(rooms))
     assert fit("auto", [room * PROCESS for room in rooms], ALL, backends) == len(firsts)
     for worker, first in enumerate(firsts):
         os.environ.pop("CUDA_VISIBLE_DEVICES", None)
@@ -125,7 +125,7 @@ def test_a_crowded_card_keeps_one_further_process(monkeypatch, is_crowded, alive
     monkeypatch.setattr("opcheck.runner.pool.is_crowded", lambda process: is_crowded)
     pool = Pool("any")
     for value in "123":
-        pool.other((("A", value),))
+        pool.get_secondary((("A", value),))
     assert len(started) == 1 + alive
 
 
