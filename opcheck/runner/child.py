@@ -29,7 +29,6 @@ from opcheck.core.call import Call, Outcome
 from opcheck.core.collector import gc_frozen
 from opcheck.core.errors import UsageError
 from opcheck.core.toggles import Toggle, index_toggles
-from opcheck.runner import wire
 from opcheck.runner.copies import guard_against_copies
 from opcheck.runner.supervisor import fork_and_supervise
 
@@ -175,7 +174,7 @@ def serve(descriptor: int | str, source: str) -> None:
     def send(message: object) -> None:
         exit_if_copy()
         signal.setitimer(signal.ITIMER_REAL, 0)  # sending may have to wait for the parent
-        wire.send(connection, message)
+        connection.send(message)
 
     with (
         Connection(int(descriptor)) as connection,

@@ -11,13 +11,15 @@ from typing import Any, TypeVar
 from opcheck.core.call import Call, ExecutionError, Outcome
 from opcheck.core.case import Setting
 from opcheck.core.errors import UsageError
-from opcheck.runner import sanitizer, wire
+from opcheck.runner import sanitizer
 from opcheck.runner.child import Batch, Description, Question, Refusal
 from opcheck.runner.forks import START_TIMEOUT, ForkServer
 
 TIMEOUT = 120.0
 HUNG = "it hung, or needs a longer --timeout"
 _GRACE_SECONDS = 10.0
+# The system counts milliseconds in 31 bits.
+_MAX_POLL_SECONDS = 2_000_000
 _EXCERPT_LENGTH = 1000
 _MAX_LOG_BYTES = 2**20
 
@@ -165,12 +167,12 @@ class BackendProcess:
         """Send a request, and return where the output that it causes will begin in the log."""
         log_start = self._measure_log()
         with suppress(ConnectionError):  # receiving will tell why
-            wire.send(self._connection, request)
+            self._connection.send(request)
         return log_start
 
     def _receive(self, timeout: float, log_start: int) -> Any:
         with suppress(EOFError, ConnectionError):
-            if wire.has_news(self._connection, timeout):
+            if self._connection.poll(min(timeout, _MAX_POLL_SECONDS)):
                 return self._connection.recv()
         raise NoAnswer(self._explain_death(log_start))
 
