@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from opcheck.runner.child import ALLOCATIONS_A_COLLECTION
+from opcheck.runner.child import GC_THRESHOLD
 
 pytest_plugins = [
     "tests.fixtures.backends",
@@ -20,7 +20,7 @@ pytest_plugins = [
 ]
 
 torch.set_num_threads(1)  # xdist workers share few cores
-gc.set_threshold(ALLOCATIONS_A_COLLECTION)
+gc.set_threshold(GC_THRESHOLD)
 
 
 def pytest_collection_finish():

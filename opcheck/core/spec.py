@@ -1,10 +1,8 @@
 """What backends and reports may know of an op."""
 
-import pickle
 from dataclasses import dataclass
-from functools import cache
 from inspect import Signature
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
 from opcheck.core.dtypes import DEFAULT_FLOATS
 
@@ -52,17 +50,3 @@ class OpSpec:
     @property
     def is_block(self) -> bool:
         return self.family == BLOCKS
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Each call to a child process carries one, and a signature is slow to take apart."""
-        return _unpacked, (_packed(self),)
-
-
-@cache
-def _packed(spec: OpSpec) -> bytes:
-    return pickle.dumps(vars(spec))
-
-
-@cache
-def _unpacked(data: bytes) -> OpSpec:
-    return OpSpec(**pickle.loads(data))

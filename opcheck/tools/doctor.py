@@ -19,7 +19,6 @@ from opcheck.core.installation import (
     read_version,
 )
 from opcheck.runner import sanitizer
-from opcheck.runner.child import CANNOT_RUN
 from opcheck.runner.process import BackendProcess
 
 READY, MISSING, BROKEN = "ready", "missing", "broken"
@@ -77,12 +76,9 @@ def probe_backends() -> list[Row]:
 
 def _probe_backend(process: BackendProcess) -> Row:
     source = process.source
-    try:
-        description = process.description
-    except UsageError as error:
-        text = str(error).splitlines()[0].removeprefix(f"the backend {source} ")
-        reason = text.removeprefix(f"{CANNOT_RUN}: ")
-        return source, BROKEN if reason == text else MISSING, reason
+    if refusal := process.refusal:
+        return source, MISSING if refusal.is_missing else BROKEN, refusal.reason.splitlines()[0]
+    description = process.description
     alias = "" if description.name == source else f"named {description.name} in results"
     return source, READY, ", ".join(filter(None, [alias, description.facts]))
 
@@ -119,7 +115,7 @@ def _probe_nvrtc() -> Row:
 
 def _probe_sanitizer() -> Row:
     try:
-        return "compute-sanitizer", "installed", sanitizer.command(sanitizer.TOOLS[0])[0]
+        return "compute-sanitizer", "installed", sanitizer.make_command(sanitizer.TOOLS[0])[0]
     except UsageError as error:
         return "compute-sanitizer", MISSING, str(error)
 

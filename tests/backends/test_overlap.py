@@ -37,7 +37,7 @@ class Queue(Backend, Overlapping):
 def outcomes_of(tmp_path, call_of):
     (tmp_path / "queued.py").write_text(BACKEND)
     with closing(BackendProcess(f"{tmp_path / 'queued.py'}:Queue")) as process:
-        yield lambda ops: process.begin([call_of(op) for op in ops.split()])()
+        yield lambda ops: process.submit([call_of(op) for op in ops.split()])()
 
 
 def error_kinds(outcomes):

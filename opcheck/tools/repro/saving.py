@@ -20,7 +20,7 @@ from opcheck.core.result import Result
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.process import HUNG
+from opcheck.runner.process import HUNG, NoAnswer
 from opcheck.runner.supervisor import run_supervised
 from opcheck.tools.faults import Fault, mask_numbers
 from opcheck.tools.repro.planning import plan_attempts
@@ -64,7 +64,11 @@ def write_script(path: Path, case: Case, failure: Result, handle: BackendHandle,
     assert isinstance(handle.runs_in, Pool)
     last_try = ""
     for attempt in plan_attempts(case, failure, handle, plan):
-        drafts = handle.runs_in.primary.ask(partial(_render, attempt.spec, path.resolve().parent))
+        render = partial(_render, attempt.spec, path.resolve().parent)
+        try:
+            drafts = handle.runs_in.primary.ask(render)
+        except NoAnswer as error:
+            raise NoScript(str(error)) from None
         if isinstance(drafts, str):
             raise NoScript(drafts)
         for draft in drafts:
