@@ -1,6 +1,5 @@
 """`opcheck repro` and `opcheck explore`."""
 
-from contextlib import ExitStack
 from pathlib import Path
 from textwrap import indent
 from typing import Annotated
@@ -17,7 +16,7 @@ from opcheck.core.errors import UsageError
 from opcheck.core.options import Options
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.execution import run_cases
-from opcheck.runner.handles import launch_backends, make_handles
+from opcheck.runner.handles import start_backends
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
 from opcheck.tools import shrinking
@@ -64,8 +63,7 @@ def repro(
     except UsageError as error:
         raise UsageError(f"{error}\nA backend in a file needs: -b file.py:Class") from None
     plan = plan.with_options(backends=(backend or name,))
-    with ExitStack() as cleanup:
-        [handle] = make_handles(launch_backends(plan, cleanup, echo=True), plan)
+    with start_backends(plan, echo=True) as [handle]:
         # With another backend than the id's, the id's kernel means nothing.
         if kernel and handle.description.name == name:
             handle = handle.with_kernel(case.op, kernel)

@@ -2,7 +2,6 @@
 
 import sys
 from collections.abc import Iterator, Sequence
-from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from fnmatch import fnmatchcase
@@ -21,7 +20,7 @@ from opcheck.core.result import Status, Verdict
 from opcheck.core.tiling import Tiling
 from opcheck.reference.ops import OPS
 from opcheck.runner.child import Description
-from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
+from opcheck.runner.handles import BackendHandle, start_backends
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
 from opcheck.tools.workloads import WORKLOADS, Workload
@@ -48,12 +47,10 @@ def run_bench(
     workloads = _select_workloads(ops, dtypes)
     require_replaceable(folder, [TIMINGS_FILE])
     # Idle BLAS threads would spin while a kernel is timed.
-    with threadpool_limits(1, "blas"), ExitStack() as cleanup:
-        handles = make_handles(launch_backends(plan, cleanup), plan)
+    with threadpool_limits(1, "blas"), start_backends(plan) as handles, lock_folder(folder):
         backends = {h.description.name: h.description.environment for h in handles}
         started = datetime.now(UTC).isoformat(timespec="seconds")
         header = TimingsHeader(started, plan.options.seed, mebibytes, backends)
-        cleanup.enter_context(lock_folder(folder))
         file = TimingsFile(folder, header)
         run = BenchRun([handle.description for handle in handles], file.path)
         try:

@@ -3,7 +3,6 @@ import os
 import runpy
 import subprocess
 import sys
-from contextlib import ExitStack
 from dataclasses import replace
 from pathlib import Path
 
@@ -24,7 +23,7 @@ from opcheck.core.result import Finding, Status
 from opcheck.core.steps import run_once
 from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
-from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
+from opcheck.runner.handles import BackendHandle, start_backends
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
 from opcheck.tools.repro.planning import plan_attempts
@@ -47,8 +46,7 @@ def write(source, result_id, tmp_path, **options):
     """Write the script of a case that fails, and return what it printed when it was tried."""
     plan = PLAN.with_options(backends=(source,), **options)
     _, _, check, case = parse_id(f"own:{result_id}")
-    with ExitStack() as cleanup:
-        [handle] = make_handles(launch_backends(plan, cleanup), plan)
+    with start_backends(plan) as [handle]:
         handle = handle.with_toggles_from(case.setting)
         [failure] = run_cases([(check, case)], [handle], plan)
         assert failure.fails()
@@ -77,11 +75,11 @@ def run_here(backend, result_id, tmp_path, symptom="value"):
     """Run a case's script in this process, and return its exit status."""
     attempt = plan_here(backend, result_id, symptom)
     draft = render_drafts(attempt.spec, tmp_path, backend)[0]
-    assert "import opcheck" not in draft.text
-    assert "from opcheck" not in draft.text
-    (tmp_path / "bug.py").write_text(draft.text)
+    assert "import opcheck" not in draft
+    assert "from opcheck" not in draft
+    (tmp_path / "bug.py").write_text(draft)
     assert_clean(tmp_path / "bug.py")
-    np.savez(tmp_path / "bug.npz", **attempt.collect_data(draft.has_strides))
+    np.savez(tmp_path / "bug.npz", **attempt.collect_data())
     try:
         runpy.run_path(str(tmp_path / "bug.py"))
     except SystemExit as end:
@@ -338,7 +336,7 @@ def test_a_script_on_jax_arrays(tmp_path):
     "result_id",
     [
         "parity:embedding:float32:",
-        "parity:rcbrt:bfloat16:",
+        "parity:rcbrt:bfloat16:input@stepped",
         "second:batch_norm:float64:gradients=second",
         "modes:linear:float32:gradients=accumulate",
         "modes:linear:float32:gradients=repeat",
@@ -381,8 +379,8 @@ def test_a_script_takes_whatever_steps_its_call_has(tmp_path):
     attempt = plan_here(backend, f"own:parity:{SMALL}")
     steps = (*run_once("a-1", memory="reused"), *run_once("b"), *run_once("c", memory="reused"))
     [draft, _] = render_drafts(replace(attempt.spec, steps=steps), tmp_path, backend)
-    (tmp_path / "bug.py").write_text(draft.text)
-    np.savez(tmp_path / "bug.npz", **attempt.collect_data(draft.has_strides))
+    (tmp_path / "bug.py").write_text(draft)
+    np.savez(tmp_path / "bug.npz", **attempt.collect_data())
     planted.CALLS.clear()
     runpy.run_path(str(tmp_path / "bug.py"))
     assert [x is planted.CALLS[0] for x in planted.CALLS] == [True, False, True]
@@ -396,7 +394,7 @@ def test_a_script_on_cupy_arrays_lacks_no_name(symptom, tmp_path):
     for words in ("ordeal=guards", "ordeal=after_data"):
         on_host = type("Own", (NumpyBackend,), members)()
         attempt = plan_here(on_host, f"own:memory:neg:bfloat16:{words}", symptom)
-        (tmp_path / "bug.py").write_text(render_drafts(attempt.spec, tmp_path, backend)[0].text)
+        (tmp_path / "bug.py").write_text(render_drafts(attempt.spec, tmp_path, backend)[0])
         assert_clean(tmp_path / "bug.py")
         assert "cupy.cuda.Device(1).use()" in (tmp_path / "bug.py").read_text()
 

@@ -84,6 +84,7 @@ MISTAKES = [
     ("ops = {'sofmax': abs}", "ops", "Nearest: softmax"),
     ("nondeterministic = ['index_ad']", "ops", "Nearest: index_add"),
     ("ops = {'neg': {'fast': abs}}\nnondeterministic = ['neg/fst']", "ops", "Nearest: neg/fast"),
+    ("missing_dtypes = {'ctc_los': ['float16']}", "ops", "Nearest: ctc_loss"),
     ("ops = {'softmax': lambda x: x}", "signatures", "does not fit softmax(input, dim)"),
     ("ops = {'neg': {'a': abs, 'b': lambda self, x: x}}", "signatures", "ops['neg']['b']"),
     ("ops = {'leaky_relu': lambda x: x}", "signatures", "negative_slope"),

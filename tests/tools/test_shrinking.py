@@ -1,5 +1,4 @@
 import os
-from contextlib import ExitStack
 from dataclasses import replace
 
 import numpy as np
@@ -9,7 +8,7 @@ from opcheck import Toggle
 from opcheck.backends import NumpyBackend
 from opcheck.core.options import Options
 from opcheck.runner.child import describe
-from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
+from opcheck.runner.handles import BackendHandle, start_backends
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
 from opcheck.tools.shrinking import shrink
@@ -33,8 +32,7 @@ def shrunk(kernel, words, op="neg", check="parity", members=(), **limits):
 def shrunk_in_a_child(source, result_id, timeout=None):
     plan = replace(PLAN, backends=(source,), timeout=timeout)
     _, _, check, case = parse_id(result_id)
-    with ExitStack() as cleanup:
-        [handle] = make_handles(launch_backends(plan, cleanup), plan)
+    with start_backends(plan) as [handle]:
         return shrink(check, case, handle, plan, seconds=600)
 
 

@@ -3,13 +3,16 @@
 A search draws few cases of each op and dtype, so a case that shows nothing is not held against it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 
 from opcheck.core.coverage import BACKWARD_CAUSES, Shortfall, measure_coverage
 from opcheck.core.result import Result, Status
 from opcheck.runner.child import Description
 from opcheck.runner.plan import Plan
+
+_make_result: Callable[..., Result] = partial(Result, id="", check="parity")
 
 
 def extract_evidence(result: Result) -> Result | None:
@@ -18,12 +21,10 @@ def extract_evidence(result: Result) -> Result | None:
     lacking = {name: cause for name, cause in causes if cause in BACKWARD_CAUSES}
     if not (result.judged or result.budget_used is not None or result.fails()):
         return None
-    return Result(
-        id="",
+    return _make_result(
         op=result.op,
         backend=result.backend,
         dtype=result.dtype,
-        check="parity",
         kernel=result.kernel,
         status=Status.PASS,
         budget_used=0,
@@ -44,16 +45,7 @@ def find_unjudged(evidence: Iterable[Result], plan: Plan, backend: Description) 
         if is_due and (op, dtype) not in items:
             is_listed = op in backend.ops or plan.ops[op].spec.is_block
             note = "no case was conclusive in this --time" if is_listed else "it is not in `ops`"
-            results.append(
-                Result(
-                    id="",
-                    op=op,
-                    backend=backend.name,
-                    dtype=dtype,
-                    check="parity",
-                    status=Status.UNSUPPORTED,
-                    note=note,
-                )
-            )
+            item = {"op": op, "backend": backend.name, "dtype": dtype}
+            results.append(_make_result(**item, status=Status.UNSUPPORTED, note=note))
     request = replace(plan.request, missing_dtypes=backend.missing_dtypes, is_sample=True)
     return measure_coverage(results, request).unjudged

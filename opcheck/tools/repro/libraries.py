@@ -33,8 +33,8 @@ _ATTENTION_KERNELS = ("flash", "mem_efficient", "cudnn", "math")
 class Library:
     """How a script uses NumPy. The other libraries override what differs."""
 
+    # The template whose helpers are added to the common ones, or replace them.
     template = "numpy"
-    has_strides = True
     has_autograd = False
     # The environment variables that its backends set for themselves.
     variables: tuple[str, ...] = ()
@@ -66,7 +66,7 @@ class Library:
     def _format_arguments(self, name: str, buffer: Buffer) -> str:
         dtype = self._format_dtype(get_dtype_name(buffer.base.dtype))
         words = [quote(name), dtype, str(tuple(map(int, buffer.shape)))]
-        if self.has_strides and not buffer.entries:
+        if not buffer.entries:
             words += [f"strides={tuple(map(int, buffer.strides))}"]
             words += [f"offset={buffer.offset}"] if buffer.offset else []
         return ", ".join(words)
@@ -83,7 +83,6 @@ class Cupy(Library):
 
 class Jax(Library):
     template = "jax"
-    has_strides = False
     has_autograd = True
     variables = ("XLA_FLAGS",)
     detach = "jax.lax.stop_gradient({}[...])"
@@ -104,7 +103,7 @@ class Jax(Library):
         yield f'jax.config.update("jax_default_device", jax.devices({quote(platform)})[{index}])'
 
     def format_tensor(self, name: str, buffer: Buffer) -> str:
-        array = super().format_tensor(name, buffer)
+        array = f"jnp.array({super().format_tensor(name, buffer)})"
         return f"jax.new_ref({array})" if buffer.is_state else array
 
 

@@ -15,19 +15,7 @@ from opcheck.core.case import UPSTREAM, Case
 from opcheck.core.dtypes import Array, get_dtype_name
 from opcheck.core.operand import CSR, ROWS
 from opcheck.core.result import GRADIENT, Finding, Result, Status
-from opcheck.core.steps import (
-    Backward,
-    Forward,
-    Read,
-    RunStalled,
-    Step,
-    Steps,
-    StreamStep,
-    TimeLaunch,
-    Upload,
-    list_run_names,
-    run_once,
-)
+from opcheck.core.steps import Read, Steps, StreamStep, Upload, list_run_names, run_once
 from opcheck.core.toggles import PRECISION
 from opcheck.runner.forks import THREADS
 from opcheck.runner.handles import BackendHandle
@@ -72,7 +60,7 @@ class Attempt(NamedTuple):
     fault: Fault
     expected: dict[str, Array]
 
-    def collect_data(self, has_strides: bool) -> dict[str, Array]:
+    def collect_data(self) -> dict[str, Array]:
         """Return the contents of the script's .npz file."""
         calls = {prefix: self.spec.name_buffers(call) for prefix, call in self.spec.calls.items()}
         data = dict(self.expected)
@@ -80,7 +68,7 @@ class Attempt(NamedTuple):
             for name, buffer in buffers.items():
                 # One call's memory may be used again for another's tensor of the same name.
                 size = max(other.get(name, buffer).base.nbytes for other in calls.values())
-                data |= _export_buffer(name_data(prefix, name), buffer, has_strides, size)
+                data |= _export_buffer(name_data(prefix, name), buffer, size)
         return data
 
 
@@ -109,7 +97,7 @@ def plan_attempts(
     inherited = {name: os.environ[name] for name in toggles if name in os.environ}
     for call, outcome in _select_calls(calls):
         steps = _select_steps(call, method)
-        run = outcome.runs.get(list_run_names(steps)[0], outcome)
+        run = outcome.runs.get(list_run_names(steps)[0], outcome.all_runs[0])
         run = replace(run, precision=(outcome if changes_precision else calls[0][1]).precision)
         checks, expected = _make_checks(trial, call, run, findings, is_lenient)
         spec = ReproSpec(
@@ -189,22 +177,16 @@ def _select_calls(calls: list[tuple[Call, Outcome]]) -> Iterator[tuple[Call, Out
 
 
 def _select_steps(call: Call, method: Method) -> Steps:
-    """Return the call's steps on a single stream, reading only the runs that the method judges."""
-    steps = [part for step in call.steps or run_once("1") for part in _drop_streams(step)]
+    """Return the steps that a script takes for a call, reading only the runs that it judges."""
+    # A script has one stream, so of a scenario with several it can only show a plain run's fault.
+    needs_streams = any(isinstance(step, StreamStep) for step in call.steps)
+    steps = call.steps if call.steps and not needs_streams else run_once("1")
     # Only the case's own call has a reference.
     judged = {step.run for step in steps if isinstance(step, Upload) and step.call is None}
     if method == "rereads":
         reads = Counter(step.run for step in steps if isinstance(step, Read))
         judged = {run for run in judged if reads[run] > 1}
     return tuple(step for step in steps if not isinstance(step, Read) or step.run in judged)
-
-
-def _drop_streams(step: Step) -> Steps:
-    if isinstance(step, TimeLaunch):
-        return Forward(step.run), Backward(step.run)
-    if isinstance(step, RunStalled):
-        return Forward(step.run), Backward(step.run), Read(step.run)
-    return () if isinstance(step, StreamStep) else (step,)
 
 
 def _make_checks(
@@ -249,14 +231,12 @@ def _summarise(failure: Result, findings: list[Finding], handle: BackendHandle) 
     return [failure.id, *lines, f"Seen with {handle.description.facts}."]
 
 
-def _export_buffer(name: str, buffer: Buffer, has_strides: bool, size: int) -> dict[str, Array]:
+def _export_buffer(name: str, buffer: Buffer, size: int) -> dict[str, Array]:
     """Return the arrays from which a script builds a tensor, in memory of `size` bytes or more."""
     if buffer.entries:
         indices = zip(("rows", "columns"), buffer.entries.indices, strict=False)
         places = {f"{kind}.{name}": index.astype(np.int64) for kind, index in indices}
         return {name: _widen_bfloat16(buffer.view()[buffer.entries.indices]), **places}
-    if not has_strides:
-        return {name: _widen_bfloat16(buffer.view().flatten())}
     spare = -(-size // buffer.base.itemsize) - buffer.base.size
     return {name: np.pad(_widen_bfloat16(buffer.base), (0, spare))}
 

@@ -8,7 +8,7 @@ import sys
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import jinja2
 from jinja2.nodes import Macro
@@ -42,14 +42,7 @@ _SCRIPT_NAMES = """
 _MIN_REPEATS = 50
 
 
-class Draft(NamedTuple):
-    """A script's text. With `has_strides` it needs each tensor's whole memory, not its elements."""
-
-    text: str
-    has_strides: bool
-
-
-def render_drafts(spec: ReproSpec, folder: Path, backend: Backend) -> list[Draft]:
+def render_drafts(spec: ReproSpec, folder: Path, backend: Backend) -> list[str]:
     """Return the scripts that may show the fault from `folder`, the plainest first."""
     has_hooks = any(_overrides(backend, hook) for hook in ("setup", "switched", "compile"))
     through_class = [False] if is_shipped(type(backend)) else [True] if has_hooks else [False, True]
@@ -59,8 +52,8 @@ def render_drafts(spec: ReproSpec, folder: Path, backend: Backend) -> list[Draft
             raise NoScript(f"opcheck itself calls the backend's `vjp`. {REPORT_INSTEAD}")
         spec = replace(spec, runs_backward=False)
     with apply_setting(backend, spec.call.setting):
-        texts = [_Script(spec, folder, library, way).render() for way in through_class]
-    return [Draft(text, library.has_strides) for text in dict.fromkeys(texts)]
+        texts = (_Script(spec, folder, library, way).render() for way in through_class)
+        return list(dict.fromkeys(texts))
 
 
 class _Script:

@@ -24,7 +24,7 @@ from opcheck.runner.process import HUNG, NoAnswer
 from opcheck.runner.supervisor import run_supervised
 from opcheck.tools.faults import Fault, mask_numbers
 from opcheck.tools.repro.planning import plan_attempts
-from opcheck.tools.repro.rendering import Draft, render_drafts
+from opcheck.tools.repro.rendering import render_drafts
 from opcheck.tools.repro.spec import MARK, REPORT_INSTEAD, NoScript, ReproSpec
 
 _MARK_IN_DATA = "written_by_opcheck"
@@ -71,10 +71,10 @@ def write_script(path: Path, case: Case, failure: Result, handle: BackendHandle,
             raise NoScript(str(error)) from None
         if isinstance(drafts, str):
             raise NoScript(drafts)
+        data: dict[str, Any] = {_MARK_IN_DATA: 1, **attempt.collect_data()}
         for draft in drafts:
             with _make_scratch_file(path) as script:
-                script.write_text(draft.text, encoding="utf-8")
-                data: dict[str, Any] = {_MARK_IN_DATA: 1, **attempt.collect_data(draft.has_strides)}
+                script.write_text(draft, encoding="utf-8")
                 np.savez_compressed(script.with_suffix(".npz"), **data)
                 status, printed, errors = _run_alone(script, handle, plan)
                 if evidence := _find_evidence(attempt.fault, status, printed, errors):
@@ -89,7 +89,7 @@ def write_script(path: Path, case: Case, failure: Result, handle: BackendHandle,
     )
 
 
-def _render(spec: ReproSpec, folder: Path, backend: Backend) -> list[Draft] | str:
+def _render(spec: ReproSpec, folder: Path, backend: Backend) -> list[str] | str:
     """Return the drafts, or the reason why there are none. This runs in the backend's process."""
     try:
         return render_drafts(spec, folder, backend)

@@ -80,8 +80,9 @@ def check_ops(candidate: Candidate) -> Iterator[str]:
         yield 'it has no ops, so nothing would be checked. List some: ops = {"relu": my_relu}'
     for op in (op for op in backend.ops if op not in ALL_OPS):
         yield f"{unknown_name('op in `ops`:', op, ALL_OPS)} An op of your own needs: --define FILE"
-    for member in ("nondeterministic", "forward_only"):
-        if declarations.is_list_of(globs := getattr(backend, member), str):
+    for member in ("nondeterministic", "forward_only", "missing_dtypes"):
+        globs = getattr(backend, member)
+        if declarations.is_list_of(list(globs) if isinstance(globs, Mapping) else globs, str):
             for glob in globs:
                 yield from _check_glob(candidate, member, glob)
 
@@ -125,7 +126,8 @@ def check_known_issues(candidate: Candidate) -> Iterator[str]:
 
 def _check_glob(candidate: Candidate, member: str, glob: str) -> Iterator[str]:
     op_glob, slash, _ = glob.partition("/")
-    if not any(fnmatchcase(op, op_glob) for op in ALL_OPS):
+    ops = load_catalogue() if member == "missing_dtypes" else ALL_OPS  # that may name blocks too
+    if not any(fnmatchcase(op, op_glob) for op in ops):
         yield str(unknown_name(f"op in `{member}`:", glob, ALL_OPS))
     elif slash:
         entries = {

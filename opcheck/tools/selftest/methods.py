@@ -82,9 +82,8 @@ def check_scope(candidate: Candidate) -> Iterator[str]:
     if isinstance(candidate.backend, ArrayBackend) and candidate.require_ready():
         context: object = candidate.backend.scope(OPS["add"].spec, {"float32"})
         if not isinstance(context, AbstractContextManager):
-            yield _complain(
-                "scope", context, "a context manager. A generator needs @contextmanager"
-            )
+            wanted = "a context manager. A generator needs @contextmanager"
+            yield _complain("scope", context, wanted)
 
 
 def _complain(method: str, returned: object, wanted: str) -> str:

@@ -1,85 +1,46 @@
-"""Runs the self-test in child processes, so that a crash or a hang costs only its own rule."""
+"""Runs the self-test in a child process, so that a crash or a hang costs only its own rule."""
 
-import os
-import signal
-import subprocess
-import sys
-import tempfile
-from collections.abc import Iterator, Sequence
-from contextlib import suppress
-from multiprocessing import Pipe
+from collections.abc import Sequence
+from contextlib import closing
+from functools import cache, partial
 
 from opcheck.core.errors import UsageError
 from opcheck.runner.forks import START_TIMEOUT
-from opcheck.runner.supervisor import run_supervised
-from opcheck.tools.selftest.rules import CLASS, IMPORT, RULES, START, Event
+from opcheck.runner.process import BackendProcess, NoAnswer
+from opcheck.tools.selftest.rules import CLASS, IMPORT, RULES, START, Event, apply_rules
 
-_PROGRAM = "import sys; from opcheck.tools.selftest.rules import main; main(sys.argv[1])"
-_EXCERPT = 600
-_GRACE = 10.0
+# In the child, one generator lives on from question to question.
+_get_events = cache(apply_rules)
 
 
 def run_self_test(source: str, definitions: Sequence[str], timeout: float) -> list[Event]:
-    """The problems, and the rules that were not tried. timeout: for each rule."""
+    """List a backend's problems, and the rules that were not tried. `timeout` is per rule."""
     found: list[Event] = []
-    left_out: set[str] = set()
-    while True:
-        rule = IMPORT
-        for event in _attempt(source, definitions, left_out, timeout):
+    rule, left_out = "", frozenset[str]()
+    with closing(BackendProcess(None)) as process:
+        while True:
+            question = partial(_take_event, source, tuple(definitions), left_out)
+            try:
+                event = process.ask(question, timeout if rule else START_TIMEOUT)
+            except NoAnswer as death:
+                cause = str(death).replace("it hung,", f"it hung for {timeout:g} s,", 1)
+                found.append(Event("problem", rule or IMPORT, cause))
+                if rule not in RULES:
+                    return found
+                # The next process makes and starts the backend again, unless that killed this one.
+                done = {*list(RULES)[: list(RULES).index(rule)]} - {CLASS, START}
+                rule, left_out = "", left_out | done | {rule}
+                continue
             if event.kind == "bad usage":
                 raise UsageError(event.text)
             if event.kind == "finished":
                 return found
-            rule = event.rule
             if event.kind != "began" and event not in found:
                 found.append(event)
-        if rule == IMPORT:
-            return found
-        # The next process must make and start the backend again, unless that is what kills it.
-        earlier = list(RULES)[: list(RULES).index(rule)]
-        left_out |= {rule, *earlier} - ({CLASS, START} - {rule})
+            rule = event.rule
 
 
-def _attempt(
-    source: str, definitions: Sequence[str], left_out: set[str], timeout: float
-) -> Iterator[Event]:
-    """If the process dies, that is the last problem."""
-    ours, theirs = Pipe()
-    with (
-        ours,
-        theirs,
-        tempfile.TemporaryFile("a+b") as log,
-        run_supervised(
-            [sys.executable, "-P", "-c", _PROGRAM, str(theirs.fileno())],
-            pass_fds=[theirs.fileno()],
-            env=os.environ | {"PYTHONPATH": os.pathsep.join(filter(None, sys.path))},
-            stdin=subprocess.DEVNULL,
-            stdout=log,
-            stderr=log,
-        ) as process,
-    ):
-        theirs.close()
-        rule, patience = IMPORT, START_TIMEOUT
-        with suppress(EOFError, ConnectionError):
-            ours.send((source, definitions, left_out, timeout))
-            while ours.poll(patience):
-                event: Event = ours.recv()
-                rule, patience = event.rule, timeout + _GRACE
-                yield event
-        with suppress(subprocess.TimeoutExpired):
-            process.wait(_GRACE)
-        log.seek(0)
-        yield Event("problem", rule, _death(process.poll(), log.read(), timeout))
-
-
-def _death(code: int | None, printed: bytes, timeout: float) -> str:
-    if code in (None, -signal.SIGALRM):
-        cause = f"it hung for {timeout:g} s, or needs a longer --timeout"
-    elif code is not None and code < 0:
-        cause = f"the process died: {signal.strsignal(-code)}"
-    else:
-        cause = f"the process exited with status {code}"
-    output = printed.decode(errors="replace").partition("\nExtension modules:")[0]
-    _, marker, stack = output.rpartition("(most recent call first):\n")
-    lines = stack.splitlines()[:3] if marker else output[-_EXCERPT:].splitlines()
-    return "\n".join([cause, *lines])
+def _take_event(
+    source: str, definitions: tuple[str, ...], left_out: frozenset[str], _: None
+) -> Event:
+    return next(_get_events(source, definitions, left_out))

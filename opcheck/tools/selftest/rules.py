@@ -1,10 +1,6 @@
 """The rules of the self-test, in order, and what applying them reports."""
 
-import faulthandler
-import os
-import signal
 from collections.abc import Iterable, Iterator
-from multiprocessing.connection import Connection
 from typing import Literal, NamedTuple
 
 from opcheck.backends import declarations
@@ -12,7 +8,6 @@ from opcheck.backends.discovery import NoSuchClass, load_class
 from opcheck.core.errors import UsageError
 from opcheck.runner.catalogue import load_definitions
 from opcheck.runner.child import format_error
-from opcheck.runner.copies import guard_against_copies
 from opcheck.tools.selftest import calls, members, methods, signatures, transfers
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule
 
@@ -62,21 +57,6 @@ RULES: dict[str, Rule] = {
     "seed": calls.check_seed,
     "execute": calls.check_execute,
 }
-
-
-def main(descriptor: str) -> None:
-    exit_if_copy = guard_against_copies()
-    faulthandler.enable()
-    # It prints the stack and dies of the signal, even inside C and if the parent is gone.
-    faulthandler.register(signal.SIGALRM, chain=True)
-    connection = Connection(int(descriptor))
-    source, definitions, left_out, timeout = connection.recv()
-    for event in apply_rules(source, definitions, left_out):
-        exit_if_copy()
-        if event.kind == "began":
-            signal.setitimer(signal.ITIMER_REAL, timeout)
-        connection.send(event)
-    os._exit(0)  # a thread that the backend has started must not hold it up
 
 
 def apply_rules(

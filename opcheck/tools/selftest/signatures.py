@@ -1,13 +1,12 @@
 """Rules on whether each kernel can take its op's arguments. No kernel is called."""
 
-from collections.abc import Callable, Iterator, Mapping
-from functools import partial
+from collections.abc import Iterable, Iterator, Mapping
 from inspect import Parameter, Signature
 from typing import Any
 
 from opcheck.backends import ArrayBackend, Backend, Kernel
-from opcheck.backends.binding import get_parameters, invoke
-from opcheck.backends.handwritten import call_backward
+from opcheck.backends.binding import bind_arguments, get_parameters
+from opcheck.backends.handwritten import bind_backward
 from opcheck.cases.generate import generate_parity_cases
 from opcheck.core.case import Arguments, Case
 from opcheck.reference.definition import Op
@@ -16,9 +15,10 @@ from opcheck.tools.selftest.candidate import Candidate
 
 def check_kernels(candidate: Candidate) -> Iterator[str]:
     for name, op in candidate.ops.items():
-        entry, calls = candidate.backend.ops[name], _list_arguments(candidate, op)
-        for label, kernel in entry.items() if isinstance(entry, Mapping) else [("", entry)]:
-            if error := _find_misfit(kernel, calls, partial(_call_forward, op)):
+        calls = _list_arguments(candidate, op)
+        for label, kernel in candidate.backend.kernels(name).items():
+            bound = (bind_arguments(kernel, op.spec.signature, call) for call in calls)
+            if error := _find_misfit(kernel, bound):
                 where = f"ops[{name!r}]" + (f"[{label!r}]" if label else "")
                 yield (
                     f"{where} takes {_format_signature(kernel)}, which does not fit {name}"
@@ -35,9 +35,9 @@ def check_backward_passes(candidate: Candidate) -> Iterator[str]:
         function = backend.backward.get(name)
         if not callable(function):
             continue
-        if error := _find_misfit(
-            function, _list_arguments(candidate, op), partial(_call_backward, op)
-        ):
+        calls = _list_arguments(candidate, op)
+        bound = (bind_backward(function, op.spec, call, None, None) for call in calls)
+        if error := _find_misfit(function, bound):
             yield (
                 f"backward[{name!r}] takes {_format_signature(function)}: {error}. It must take "
                 f"the upstream gradient, and then {op.spec.signature}"
@@ -57,30 +57,14 @@ def _reaches_a_kernel(case: Case, backend: Backend) -> bool:
     return backend.extensions or not case.extension
 
 
-def _call_forward(op: Op, kernel: Kernel, arguments: Arguments) -> None:
-    invoke(kernel, op.spec.signature, arguments)
-
-
-def _call_backward(op: Op, function: Kernel, arguments: Arguments) -> None:
-    call_backward(function, op.spec, arguments, [], None, [None])
-
-
-def _find_misfit(
-    kernel: Kernel, calls: list[Arguments], make: Callable[[Kernel, Arguments], None]
-) -> TypeError | None:
-    """Make the calls as a run does, on a stand-in that has only the kernel's signature."""
+def _find_misfit(kernel: Kernel, calls: Iterable[tuple[list[Any], Arguments]]) -> TypeError | None:
+    """Return the error that the first call would raise that does not fit the kernel's signature."""
     signature = Signature(get_parameters(kernel))
     # A decorator may supply some of the arguments itself.
     bind = signature.bind_partial if hasattr(kernel, "__wrapped__") else signature.bind
-
-    def stand_in(*args: Any, **kwargs: Any) -> list[Any]:
-        bind(*args, **kwargs)
-        return []
-
-    vars(stand_in)["__signature__"] = signature
     try:
-        for arguments in calls:
-            make(stand_in, arguments)
+        for args, kwargs in calls:
+            bind(*args, **kwargs)
     except TypeError as error:
         return error
     return None
