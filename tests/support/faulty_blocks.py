@@ -134,7 +134,7 @@ def confused_slices(runner):
     """Slices of one tensor share their start."""
     from opcheck.backends.cupy.fusion.writer import Writer
 
-    @wrapped(Writer, "_stepping")
+    @wrapped(Writer, "_name_start_and_step")
     def _(real, writer, step, axis):
         return real(writer, step._replace(result=step.source), axis)
 
@@ -144,8 +144,8 @@ def overwriting(runner):
     from opcheck.backends.cupy.fusion import kernels
 
     @wrapped(kernels, "record_joint_vjp")
-    def _(real, outputs, inputs, pull, accumulates):
-        return real(outputs, inputs, lambda *g, onto: pull(*g, onto=[None] * len(onto)), True)
+    def _(real, outputs, inputs, vjp, accumulates):
+        return real(outputs, inputs, lambda *g, onto: vjp(*g, onto=[None] * len(onto)), True)
 
 
 def planted(fault, backend):

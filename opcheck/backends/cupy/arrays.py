@@ -28,7 +28,7 @@ def zeros(shape: Shape, dtype: str) -> Tensor:
 
 
 def make_dense(x: Tensor, order: Shape | None = None) -> Tensor:
-    """Without gaps, and by default contiguous."""
+    """Return x without gaps and with its axes in `order`, copying only if it must."""
     return x if x.is_dense(order) else copy(empty(x.shape, x.dtype, order), x)
 
 

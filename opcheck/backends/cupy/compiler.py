@@ -19,7 +19,7 @@ _CACHING_NVRTC = [12, 9]
 
 
 class Source(NamedTuple):
-    """file: one in `cuda/`. entry: a kernel with its template arguments. generated: more code."""
+    """A file in `cuda/`, a kernel in it with its template arguments, and code to append."""
 
     file: str
     entry: str
@@ -45,7 +45,7 @@ class CompileError(RuntimeError):
 
 @cache
 def get_nvrtc_version() -> str:
-    """Raises ImportError or RuntimeError if NVRTC is not installed."""
+    """Return NVRTC's version, or raise ImportError or RuntimeError if it is not installed."""
     return "{}.{}".format(*_check_status(_import_nvrtc().nvrtcVersion()))
 
 
@@ -56,7 +56,10 @@ def get_cache_folder() -> Path:
 
 
 def load_binary(source: Source, architecture: str) -> Binary:
-    """One process compiles while the others wait. A folder that cannot be written keeps nothing."""
+    """Read a kernel from the disk cache, or compile it while other processes wait.
+
+    If the cache cannot be written, the kernel is compiled each time.
+    """
     key = _hash(repr((source, architecture, _hash_toolchain())).encode()).decode()
     path = get_cache_folder() / "kernels" / f"{source.name}-{key}"
     if binary := _read(path):
@@ -124,7 +127,7 @@ def _hash(data: bytes) -> bytes:
 
 
 def _read(path: Path) -> Binary | None:
-    """None too if the file is damaged, or is still being written."""
+    """Return a cached binary, or None if the file is absent, damaged or still being written."""
     with suppress(OSError):
         digest, _, content = path.read_bytes().partition(b"\n")
         if digest == _hash(content):

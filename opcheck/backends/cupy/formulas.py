@@ -44,7 +44,7 @@ _FORMULA = """struct Formula {{
 
 
 class _Operand(NamedTuple):
-    """All that a plan needs to know of a tensor."""
+    """The description of a tensor that launch plans are cached by."""
 
     name: str
     dtype: str
@@ -59,9 +59,9 @@ class _Formula(NamedTuple):
     inputs: tuple[_Operand, ...]
     scalars: tuple[str, ...]
 
-    def code(self, outputs: Mapping[str, str], repeated: Sequence[bool]) -> str:
+    def write_code(self, outputs: Mapping[str, str], repeated: Sequence[bool]) -> str:
         inputs = zip(self.inputs, repeated, strict=False)
-        names = [f"const T {form.name} = inputs_[{n}];" for n, form in enumerate(self.inputs)]
+        names = [f"const T {operand.name} = inputs_[{n}];" for n, operand in enumerate(self.inputs)]
         names += [f"const T {name} = scalars_[{n}];" for n, name in enumerate(self.scalars)]
         names += [f"T& {name} = outputs_[{n}];" for n, name in enumerate(outputs)]
         return _FORMULA.format(
@@ -75,7 +75,7 @@ class _Formula(NamedTuple):
 
 
 def evaluate(expression: str, dtype: str, /, **operands: Value) -> Tensor:
-    """A new tensor, laid out as the first operand that has its shape."""
+    """Evaluate an expression into a new tensor, laid out as the first operand of its shape."""
     result = allocate_result(dtype, *operands.values())
     assign(f"result = {expression}", {"result": result}, **operands)
     return result
@@ -91,9 +91,12 @@ def allocate_result(dtype: str, *operands: Value) -> Tensor:
 def assign(
     statements: str, targets: Mapping[str, Tensor], compute: str = "bool", /, **operands: Value
 ) -> None:
-    """The targets have one shape, and may be operands too. `T` is at least `compute`."""
+    """Run statements that write `targets`, in a type `T` that is at least as wide as `compute`.
+
+    The targets have one shape, and may be operands too.
+    """
     outputs = tuple(_describe_operand(*pair) for pair in targets.items())
-    dtypes = [compute, *(form.dtype for form in outputs)]
+    dtypes = [compute, *(operand.dtype for operand in outputs)]
     formula, tensors, scalars = _build_formula(statements, operands, dtypes)
     source, layout, vectors, threads = _plan_map(formula, outputs)
     launch_each(source, threads, *tensors, *targets.values(), layout, vectors, *scalars, 0)
@@ -111,9 +114,10 @@ def reduce_terms(
     /,
     **operands: Value,
 ) -> list[Tensor]:
-    """Each term's "Sum" or "Max", in `T` or else `compute`. The axes are kept, with size 1.
+    """Take the "Sum" or "Max" of each term, in a type that is at least as wide as `compute`.
 
-    Memory is read in the order of the first operand, which should be the largest.
+    The axes are kept, with size 1. Memory is read in the order of the first operand, which should
+    be the largest.
     """
     statements = "; ".join(f"term{n} = {term}" for n, term in enumerate(terms))
     formula, tensors, scalars = _build_formula(statements, operands, [compute])
@@ -133,18 +137,18 @@ def _describe_operand(name: str, x: Tensor) -> _Operand:
 def _build_formula(
     statements: str, operands: Mapping[str, Value], dtypes: list[str]
 ) -> tuple[_Formula, list[Tensor], list[float]]:
-    """Of the operands that the statements name."""
+    """Return the formula, and the tensors and scalars that its statements use."""
     words = _find_names(statements)
     tensors = {k: x for k, x in operands.items() if k in words and isinstance(x, Tensor)}
     numbers = {k: x for k, x in operands.items() if k in words and not isinstance(x, Tensor)}
     compute = get_compute_dtype(promote_dtypes(dtypes + [x.dtype for x in tensors.values()]))
     if compute not in FLOAT_DTYPES and any(isinstance(x, float) for x in numbers.values()):
         compute = "float64"
-    forms = tuple(_describe_operand(*pair) for pair in tensors.items())
+    inputs = tuple(_describe_operand(*pair) for pair in tensors.items())
     scalars: list[float] = [
         float(x) if compute in FLOAT_DTYPES else int(x) for x in numbers.values()
     ]
-    return _Formula(statements, compute, forms, tuple(numbers)), list(tensors.values()), scalars
+    return _Formula(statements, compute, inputs, tuple(numbers)), list(tensors.values()), scalars
 
 
 @cache
@@ -157,38 +161,38 @@ def _broadcast_shapes(*shapes: Shape) -> Shape:
     return np.broadcast_shapes(*shapes)
 
 
-def _choose_vector_width(forms: Sequence[_Operand]) -> int:
-    sizes = {ITEMSIZES[form.dtype] for form in forms}
+def _choose_vector_width(operands: Sequence[_Operand]) -> int:
+    sizes = {ITEMSIZES[operand.dtype] for operand in operands}
     return 2 if 8 in sizes else 8 if 2 in sizes else 4
 
 
 def _find_repeated(
-    forms: Sequence[_Operand], width: int, along: Layout, *others: Layout
+    xs: Sequence[_Operand], width: int, along: Layout, *others: Layout
 ) -> list[bool]:
-    """Which tensors stand still along the vectors. Nothing, if some tensor allows no vectors."""
-    for n, form in enumerate(forms):
-        size, step = ITEMSIZES[form.dtype], along.strides[0][n]
+    """Flag the tensors with stride 0 along the vectors, or return [] if vectors do not fit."""
+    for n, operand in enumerate(xs):
+        size, step = ITEMSIZES[operand.dtype], along.strides[0][n]
         elements = min(width, VECTOR_BYTES // size)
         aligned = along.is_aligned(n, elements, 1) and all(
             o.is_aligned(n, elements) for o in others
         )
-        if step and not (step == 1 and aligned and form.misalignment % (elements * size) == 0):
+        if step and not (step == 1 and aligned and operand.misalignment % (elements * size) == 0):
             return []
     return [step == 0 for step in along.strides[0]]
 
 
 @lru_cache(maxsize=1024)
 def _plan_map(formula: _Formula, outputs: tuple[_Operand, ...]) -> tuple[Source, bytes, int, int]:
-    forms, shape = formula.inputs + outputs, outputs[0].shape
-    strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
-    layout, width = (
-        Layout.merge_axes(shape, strides, sort_axes(outputs[0].strides)),
-        _choose_vector_width(forms),
-    )
+    operands, shape = formula.inputs + outputs, outputs[0].shape
+    strides = [broadcast_strides(operand.shape, operand.strides, shape) for operand in operands]
+    layout = Layout.merge_axes(shape, strides, sort_axes(outputs[0].strides))
+    width = _choose_vector_width(operands)
     fits = layout.sizes[0] >= width and (len(layout.sizes) == 1 or layout.sizes[0] % width == 0)
-    repeated = _find_repeated(forms, width, layout) if fits else []
+    repeated = _find_repeated(operands, width, layout) if fits else []
     vectors = layout.length // width if repeated else 0
-    code = formula.code({f.name: f.dtype for f in outputs}, repeated or [False] * len(forms))
+    code = formula.write_code(
+        {f.name: f.dtype for f in outputs}, repeated or [False] * len(operands)
+    )
     source = Source("map.cu", f"map<Formula, {width}>", code)
     return source, layout.packed, vectors, layout.length - vectors * (width - 1)
 
@@ -207,29 +211,28 @@ class _ReductionPlan(NamedTuple):
 def _plan_reduction(
     formula: _Formula, terms: int, shape: Shape, axes: Shape, combine: str
 ) -> _ReductionPlan:
-    forms = formula.inputs
-    strides = [broadcast_strides(form.shape, form.strides, shape) for form in forms]
+    operands = formula.inputs
+    strides = [broadcast_strides(operand.shape, operand.strides, shape) for operand in operands]
     order = sort_axes(strides[0])
     kept = Layout.merge_axes(shape, strides, [axis for axis in order if axis not in axes])
     reduced = Layout.merge_axes(shape, strides, [axis for axis in order if axis in axes])
     along_kept = kept.get_fastest_stride(0) < reduced.get_fastest_stride(0)
     along, other = (kept, reduced) if along_kept else (reduced, kept)
-    width = _choose_vector_width(forms)
-    repeated = _find_repeated(forms, width, along, other) if along.sizes[0] % width == 0 else []
+    width = _choose_vector_width(operands)
+    repeated = _find_repeated(operands, width, along, other) if along.sizes[0] % width == 0 else []
     width = width if repeated else 1
 
     kept_steps = kept.length // (width if along_kept else 1)
     steps = reduced.length // (1 if along_kept else width)
-    sharers = min(next_power_of_two(steps // 4), 8 if along_kept else THREADS)
-    sharers = max(sharers, THREADS // next_power_of_two(kept_steps))
-    blocks = -(-kept_steps * sharers // THREADS)
-    parts = max(min(_TARGET_BLOCKS // max(blocks, 1), steps // (sharers * _MIN_TERMS)), 1)
+    lanes = min(next_power_of_two(steps // 4), 8 if along_kept else THREADS)
+    lanes = max(lanes, THREADS // next_power_of_two(kept_steps))
+    blocks = -(-kept_steps * lanes // THREADS)
+    parts = max(min(_TARGET_BLOCKS // max(blocks, 1), steps // (lanes * _MIN_TERMS)), 1)
 
     outputs = {f"term{n}": formula.compute for n in range(terms)}
-    code = formula.code(outputs, repeated or [False] * len(forms))
+    code = formula.write_code(outputs, repeated or [False] * len(operands))
     source = Source("reduce.cu", f"reduce<Formula, {combine}, {width}>", code)
     left = tuple(1 if axis in axes else n for axis, n in enumerate(shape))
-    loops = pack([kept.packed, reduced.packed, along_kept, sharers])
-    return _ReductionPlan(
-        source, loops, kept.length, blocks, parts, left, dense_strides(left, order)
-    )
+    loops = pack([kept.packed, reduced.packed, along_kept, lanes])
+    left_strides = dense_strides(left, order)
+    return _ReductionPlan(source, loops, kept.length, blocks, parts, left, left_strides)

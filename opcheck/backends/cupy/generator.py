@@ -20,7 +20,7 @@ def seed(number: int) -> None:
 
 
 def draw_mask(shape: Shape, rate: float) -> Tensor:
-    """A new mask in which each element is false with the chance `rate`."""
+    """Draw a mask in which each element is false with the probability `rate`."""
     mask, state = empty(shape, "bool"), _get_state()
     threads = -(-mask.size // _ELEMENTS_PER_THREAD)
     source = Source("random.cu", "draw_mask")
@@ -31,7 +31,7 @@ def draw_mask(shape: Shape, rate: float) -> Tensor:
 
 @contextmanager
 def fork_state() -> Iterator[None]:
-    """The masks drawn within are drawn again afterwards."""
+    """Restore the generator's state on exit, so that the same masks are drawn again."""
     before = copy(empty((2,), "int64"), _get_state())
     try:
         yield
@@ -41,7 +41,7 @@ def fork_state() -> Iterator[None]:
 
 @cache
 def _get_state() -> Tensor:
-    """The seed, and how many masks have been drawn."""
+    """Return the two numbers on the device: the seed, and how many masks have been drawn."""
     with device.use_allocator(device.allocate_from_pool):
         return _reset(empty((2,), "int64"), secrets.randbits(63))
 

@@ -13,7 +13,7 @@ VECTOR_BYTES = 16
 
 
 class Layout(NamedTuple):
-    """By axis, the fastest first: its size, and its stride in each tensor."""
+    """A loop's axes, the fastest first: each one's size, and its stride in each tensor."""
 
     sizes: Shape
     strides: tuple[Shape, ...]
@@ -22,9 +22,9 @@ class Layout(NamedTuple):
     def merge_axes(
         cls, shape: Shape, strides: Sequence[Shape], axes: Iterable[int] | None = None
     ) -> "Layout":
-        """Over some axes, the slowest first, or else over all as the first tensor has them.
+        """Build a loop in which axes that are contiguous in every tensor become one.
 
-        Axes that follow each other in every tensor become one.
+        `axes` come slowest first. By default they are all, in the first tensor's order.
         """
         sizes: list[int] = []
         steps: list[Shape] = []
@@ -50,7 +50,7 @@ class Layout(NamedTuple):
         return pack([self.length, len(self.sizes), self.sizes, gaps[0], self.strides, gaps[1]])
 
     def get_fastest_stride(self, tensor: int) -> float:
-        """How far apart the fastest axis lies in a tensor. Infinite if it does not move there."""
+        """Return a tensor's stride along the fastest axis, or infinity if that is 0."""
         return abs(self.strides[0][tensor]) or math.inf
 
     def is_aligned(self, tensor: int, elements: int, first_axis: int = 0) -> bool:
@@ -58,7 +58,7 @@ class Layout(NamedTuple):
 
 
 def unit_strides(axis: int, rank: int) -> Shape:
-    """The strides whose offset is the index along one axis."""
+    """Return the strides under which an element's offset is its index along `axis`."""
     return tuple(int(each == axis) for each in range(rank))
 
 

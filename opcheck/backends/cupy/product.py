@@ -13,7 +13,8 @@ from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout
 from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, get_compute_dtype
 from opcheck.core.dtypes import Shape
 
-# The bits of a point that an image's axes may use. Above them lies the matrix's own edge.
+# A point packs an element's coordinates into one number, for the bounds test in operands.cuh.
+# An image's axes may use this many of its bits. The bits above test the matrix's own edge.
 POINT_BITS = 60
 _SHARED_BYTES = {64: 58 * 1024, 128: 96 * 1024}
 # A deep product of few tiles is split into about this many blocks, whatever the card.
@@ -21,7 +22,7 @@ _TARGET_BLOCKS, _MIN_PART, _PART_MULTIPLE = 264, 256, 32
 
 
 class Axis(NamedTuple):
-    """A size, and its stride in each tensor. point: its stride in the left one's coordinates."""
+    """An axis's size, and its stride in each tensor and in the left operand's point."""
 
     size: int
     left: int = 0
@@ -32,7 +33,7 @@ class Axis(NamedTuple):
 
 
 class Window(NamedTuple):
-    """Where the left operand is not padding, and where it begins. product.cu has the details."""
+    """The bounds of the left operand within its padding, and its start. See product.cu."""
 
     guards: int = 0
     extents: int = 0
@@ -62,11 +63,11 @@ class _Plan(NamedTuple):
 def multiply(
     out: Tensor, left: Tensor, right: Tensor, geometry: Geometry, bias: Tensor | None = None
 ) -> Tensor:
-    """All have one dtype, but that `out` may have the type of the sums."""
+    """Launch the product. All tensors have one dtype, but `out` may have the accumulator's."""
     dtype = left.dtype
-    reduced = flags.uses_tf32(dtype) or flags.sums_in_float16(dtype)
+    is_narrowed = flags.uses_tf32(dtype) or flags.sums_in_float16(dtype)
     aligned = left.address % VECTOR_BYTES == 0, right.address % VECTOR_BYTES == 0
-    plan = _plan_launch(geometry, dtype, reduced, aligned, out.is_dense(out.order))
+    plan = _plan_launch(geometry, dtype, is_narrowed, aligned, out.is_dense(out.order))
     target = empty((plan.parts, out.size), get_compute_dtype(dtype)) if plan.parts > 1 else out
     launch(
         plan.source,
@@ -83,7 +84,7 @@ def multiply(
 
 
 def contract(out: Tensor, left: Tensor, right: Tensor, bias: Tensor | None = None) -> Tensor:
-    """The sum of left * right along the axes where `out` has size 1. All have the same rank.
+    """Sum left * right along the axes where `out` has size 1. All have the same rank.
 
     The bias is added along axes that `left` lacks.
     """
@@ -106,7 +107,7 @@ def _classify_axes(*tensors: tuple[Shape, Shape]) -> Geometry:
 
 
 def _merge_axes(axes: Sequence[Axis], *members: str, led_by: str = "") -> Layout:
-    """In the order in which the tensor that leads has the axes."""
+    """Build a loop for the named tensors, in the memory order of `led_by` or the first."""
     ordered = sorted(axes, key=lambda axis: -(abs(getattr(axis, led_by or members[0])) or 2**63))
     strides = [tuple(getattr(axis, member) for axis in ordered) for member in members]
     return Layout.merge_axes(tuple(axis.size for axis in ordered), strides, range(len(ordered)))
@@ -115,7 +116,7 @@ def _merge_axes(axes: Sequence[Axis], *members: str, led_by: str = "") -> Layout
 def _choose_loads(
     own: tuple[str, ...], lines: Sequence[Axis], geometry: Geometry, chunk: int
 ) -> tuple[bool, bool]:
-    """Whether an operand lies along the depth, and whether it can be read in whole chunks."""
+    """Return whether an operand runs along the depth, and can be read 16 bytes at a time."""
     across, depth = _merge_axes(lines, *own), _merge_axes(geometry.depth, *own, led_by="left")
     along_depth = depth.get_fastest_stride(0) <= across.get_fastest_stride(0)
     fast, slow = (depth, across) if along_depth else (across, depth)
@@ -127,7 +128,7 @@ def _choose_loads(
 
 @lru_cache(maxsize=256)
 def _plan_launch(
-    geometry: Geometry, dtype: str, reduced: bool, aligned: tuple[bool, bool], may_split: bool
+    geometry: Geometry, dtype: str, is_narrowed: bool, aligned: tuple[bool, bool], may_split: bool
 ) -> _Plan:
     rows = _merge_axes(geometry.rows, "left", "point", "out")
     columns = _merge_axes(geometry.columns, "right", "out", "bias")
@@ -143,8 +144,8 @@ def _plan_launch(
 
     side = 128 if min(rows.length, columns.length) > 64 and dtype != "float64" else 64
     math, threads = f"Cores<{dtype}, {side}>", 256
-    if ITEMSIZES[dtype] == 2 or reduced:
-        in_float16 = reduced and dtype == "float16"
+    if ITEMSIZES[dtype] == 2 or is_narrowed:
+        in_float16 = is_narrowed and dtype == "float16"
         math, threads = f"TensorCores<{dtype}, {side}, {in_float16:d}>", 128
     tiles = batch.length * -(-rows.length // side) * -(-columns.length // side)
     parts = min(_TARGET_BLOCKS // max(tiles, 1), depth.length // _MIN_PART) if may_split else 1

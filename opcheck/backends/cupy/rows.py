@@ -16,9 +16,9 @@ _SCAN_STRETCH = 64
 def launch_over_rows(
     file: str, kernel: str, options: str, tensors: Sequence[Tensor], axis: int, *arguments: Any
 ) -> None:
-    """For kernels whose template takes the type, the vector width, the vectors held, and options.
+    """Launch a kernel whose template takes the type, vector width, vectors held, and options.
 
-    Rows are numbered in the order of the first tensor.
+    Rows are numbered in the memory order of the first tensor.
     """
     first = tensors[0]
     starts, length = _locate_rows(tensors, axis), first.shape[axis]

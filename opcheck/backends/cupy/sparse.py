@@ -13,9 +13,9 @@ from opcheck.core.operand import CSR, ROWS
 
 @dataclass(frozen=True)
 class SparseTensor:
-    """rows: of each value. With columns it is CSR, and starts says where each row begins.
+    """Values with their rows: CSR if there are `columns`, and `starts` is then the row pointer.
 
-    Without, a value is a whole row. Only gradients may repeat a row.
+    In a row-sparse tensor each value is a whole row. Only gradients may repeat a row.
     """
 
     shape: Shape
@@ -34,7 +34,7 @@ class SparseTensor:
 
     @property
     def flat_shape(self) -> Shape:
-        """With one axis for the places."""
+        """The shape whose first axis `linear_indices` index."""
         return (math.prod(self.shape),) if self.columns else self.shape
 
     def linear_indices(self) -> Tensor:
@@ -47,12 +47,11 @@ class SparseTensor:
         return replace(self, values=values)
 
     def to_dense(self) -> Tensor:
-        return view_or_copy(
-            scatter_add(self.values, self.linear_indices(), self.flat_shape[0]), self.shape
-        )
+        flat = scatter_add(self.values, self.linear_indices(), self.flat_shape[0])
+        return view_or_copy(flat, self.shape)
 
     def gather_stored(self, dense: Tensor) -> Tensor:
-        """A dense tensor's values at the places that this one stores."""
+        """Return a dense tensor's values at the positions that this one stores."""
         return take_slices(view_or_copy(dense, self.flat_shape), self.linear_indices())
 
 

@@ -1,6 +1,7 @@
-"""Convolutions as products, in whatever layout the tensors have.
+"""Convolutions as implicit matrix products, in whatever layout the tensors have.
 
-An image is (batch, group, channel, *space), and a weight is (group, output, input, *taps).
+An image is (batch, group, channel, *space), a weight is (group, output, input, *taps), and a bias
+is (group, output).
 """
 
 import math
@@ -21,49 +22,42 @@ class ConvAxis(NamedTuple):
 
 
 def convolve(
-    out: Tensor,
-    image: Tensor,
-    weight: Tensor,
-    slides: Sequence[ConvAxis],
-    bias: Tensor | None = None,
+    out: Tensor, image: Tensor, weight: Tensor, axes: Sequence[ConvAxis], bias: Tensor | None = None
 ) -> None:
-    """bias: (group, output)."""
-    multiply(out, image, weight, _build_geometry(out, image, weight, slides, bias), bias)
+    multiply(out, image, weight, _build_geometry(out, image, weight, axes, bias), bias)
 
 
-def correlate_for_weight(
-    to_weight: Tensor, image: Tensor, g: Tensor, slides: Sequence[ConvAxis]
-) -> None:
-    """The gradient of the weight: the same product, with the weight and the output exchanged."""
-    batch, pixels, outputs, taps, window = _build_geometry(g, image, to_weight, slides, None)
+def correlate(to_weight: Tensor, image: Tensor, g: Tensor, axes: Sequence[ConvAxis]) -> None:
+    """Compute the weight's gradient: the same product, with weight and output exchanged."""
+    batch, pixels, outputs, taps, window = _build_geometry(g, image, to_weight, axes, None)
     groups = (
-        tuple(a._replace(right=a.out, out=a.right) for a in axes)
-        for axes in (batch, taps, outputs, pixels)
+        tuple(a._replace(right=a.out, out=a.right) for a in group)
+        for group in (batch, taps, outputs, pixels)
     )
     batch, rows, columns, depth = groups
     multiply(to_weight, image, g, Geometry(batch, rows, columns, depth, window))
 
 
 def convolve_transposed(
-    image: Tensor, g: Tensor, weight: Tensor, slides: Sequence[ConvAxis], bias: Tensor | None = None
+    image: Tensor, g: Tensor, weight: Tensor, axes: Sequence[ConvAxis], bias: Tensor | None = None
 ) -> None:
-    """The gradient of the image, which is the transposed convolution.
+    """Compute a transposed convolution into `image`, which is also the image's gradient.
 
-    The places that are a stride apart are reached by the same taps, and so form a convolution.
+    Pixels that are a stride apart are reached by the same taps, and so form one convolution.
     """
-    turned = weight.permute((0, 2, 1, *range(3, weight.ndim)))
+    swapped = weight.permute((0, 2, 1, *range(3, weight.ndim)))
     phases = [
-        [_plan_phase(start, taps, slide) for start in range(min(slide.stride, n))]
-        for n, taps, slide in zip(image.shape[3:], weight.shape[3:], slides, strict=True)
+        [_plan_phase(start, taps, axis) for start in range(min(axis.stride, n))]
+        for n, taps, axis in zip(image.shape[3:], weight.shape[3:], axes, strict=True)
     ]
     whole = (slice(None),) * 3
     for phase in product(*phases):
         places, taps, own = zip(*phase, strict=True)
-        convolve(image[(*whole, *places)], g, turned[(*whole, *taps)], own, bias)
+        convolve(image[(*whole, *places)], g, swapped[(*whole, *taps)], own, bias)
 
 
-def _plan_phase(start: int, taps: int, slide: ConvAxis) -> tuple[slice, slice, ConvAxis]:
-    stride, padding, dilation = slide
+def _plan_phase(start: int, taps: int, axis: ConvAxis) -> tuple[slice, slice, ConvAxis]:
+    stride, padding, dilation = axis
     first = next((k for k in range(taps) if (start + padding - k * dilation) % stride == 0), taps)
     gap = stride // math.gcd(stride, dilation)
     own = ConvAxis(1, (first * dilation - start - padding) // stride, -gap * dilation // stride)
@@ -71,13 +65,13 @@ def _plan_phase(start: int, taps: int, slide: ConvAxis) -> tuple[slice, slice, C
 
 
 def _build_geometry(
-    out: Tensor, image: Tensor, weight: Tensor, slides: Sequence[ConvAxis], bias: Tensor | None
+    out: Tensor, image: Tensor, weight: Tensor, axes: Sequence[ConvAxis], bias: Tensor | None
 ) -> Geometry:
     x, w, y, b = image.strides, weight.strides, out.strides, bias.strides if bias else (0, 0)
     pixels = [Axis(out.shape[0], left=x[0], out=y[0])]
     taps = [Axis(weight.shape[2], left=x[2], right=w[2])]
     guards = extents = offset = point = shift = 0
-    for axis, (stride, padding, dilation) in enumerate(slides, start=3):
+    for axis, (stride, padding, dilation) in enumerate(axes, start=3):
         n, outputs, count = image.shape[axis], out.shape[axis], weight.shape[axis]
         reach = max(count - 1, 0) * dilation
         lowest, highest = min(reach, 0) - padding, (outputs - 1) * stride + max(reach, 0) - padding

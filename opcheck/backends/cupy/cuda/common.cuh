@@ -41,7 +41,7 @@ __device__ inline To convert(From x) {
 
 template <class T> __device__ inline T infinity() { return T(__uint_as_float(0x7f800000)); }
 
-// NaN wins both.
+// Maximum and minimum that propagate NaN.
 template <class T> __device__ inline T larger(T a, T b) { return a > b || a != a ? a : b; }
 template <class T> __device__ inline T smaller(T a, T b) { return a < b || a != a ? a : b; }
 
@@ -58,7 +58,7 @@ struct Max {
   template <class T> __device__ static T of(T a, T b) { return larger(a, b); }
 };
 
-// V neighbours, which move in as few instructions as possible.
+// A vector of V adjacent elements, which moves in as few instructions as possible.
 template <class S, int V>
 struct alignas(V * sizeof(S) < 16 ? V * sizeof(S) : 16) Pack {
   S items[V];
@@ -96,7 +96,7 @@ __device__ inline void store(S* target, const Pack<S, V>& pack) {
   UNROLL for (int w = 0; w < M::WORDS; ++w) ((typename M::W*)target)[w] = moving.words[w];
 }
 
-// Turns a flat index into N linear functions of its digits: mostly offsets into N tensors.
+// Turns a flat index into N linear functions of its coordinates: mostly offsets into N tensors.
 // The fastest axis comes first.
 template <int N>
 struct Layout {
@@ -116,7 +116,7 @@ struct Layout {
 
 __device__ inline int64 thread_index() { return int64(blockIdx.x) * blockDim.x + threadIdx.x; }
 
-// Where a loop of one element a thread is. False for the threads past its end.
+// Finds this thread's offsets in a loop of one element a thread. False past the loop's end.
 template <int N>
 __device__ inline bool locate(const Layout<N>& layout, int64 (&at)[N]) {
   if (thread_index() >= layout.count) return false;
@@ -130,7 +130,7 @@ __device__ inline int64 checked(int64 index, int64 size) {
   return index;
 }
 
-// Among each `lanes` neighbouring threads: a power of two. The whole block must call it.
+// Reduces each group of `lanes` adjacent threads, a power of two. The whole block must call it.
 template <class Combine, class T>
 __device__ inline T across_lanes(T x, int lanes) {
   UNROLL for (int gap = WARP / 2; gap; gap /= 2)

@@ -24,7 +24,7 @@ struct Ctc {
   }
 };
 
-// log(exp(a) + exp(b) + exp(c)), whose terms become their shares of the sum.
+// Returns log(exp(a) + exp(b) + exp(c)), and replaces each term by its share of the sum.
 template <class T>
 __device__ inline T log_add(T (&terms)[3]) {
   T peak = larger(terms[0], larger(terms[1], terms[2])), total = 0;
@@ -73,7 +73,7 @@ template <class S>
 struct CtcGradient {
   Ctc<S> ctc;
   Wide<S>* visits;  // by sample, frame and state: the share of all paths that pass there
-  // By sample and state: the next with its label, or one past all. It is negated but for the first.
+  // By sample and state: the next state with that label, or the count. Negated but for the first.
   int* repeats;
   const Wide<S>* upstream;
   S* gradient;  // contiguous and zero

@@ -53,7 +53,7 @@ template <class T> struct Scalar { int64 value; };
 template <> struct Scalar<float> { double value; };
 template <> struct Scalar<double> { double value; };
 
-// The last is spare, since C++ has no empty arrays.
+// The last element is spare, since C++ has no empty arrays.
 template <class F> using Scalars = Scalar<typename F::T>[F::SCALARS + 1];
 
 template <class F, int V>

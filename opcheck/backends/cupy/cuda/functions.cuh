@@ -15,7 +15,7 @@ __device__ inline T clamp(T x, T low, T high) { return smaller(larger(x, low), h
 
 __device__ inline double quick_reciprocal(double x) { return 1 / x; }
 
-// Nothing overflows, so the tail reaches into the subnormal numbers.
+// No exponential here overflows, so the sigmoid's tail reaches into the subnormal numbers.
 template <class T>
 __device__ inline T sigmoid(T x) {
   const T small = exp(-fabs(x));
@@ -28,7 +28,7 @@ __device__ inline T magnitude(T x) {
   else return x < 0 ? -x : x;
 }
 
-// With the sign of the divisor.
+// The remainder with the sign of the divisor.
 template <class T>
 __device__ inline T modulo(T a, T b) {
   T rest;

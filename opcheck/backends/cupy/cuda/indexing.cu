@@ -98,7 +98,7 @@ template <class S, class R>
 KERNEL(THREADS) segment_sums(BY_VALUE Segments<S, R> a) {
   int64 at[3] = {};
   if (!locate(a.layout, at)) return;
-  // In two levels, since the rounding errors of one long run of equal terms would all agree.
+  // Sums in two levels, since the rounding errors of one long run of equal terms would all agree.
   Wide<S> total = 0, recent = 0;
   a.each(at, [&](int64 j, Wide<S> x) {
     recent += a.weights ? widened(a.weights[j]) * x : x;

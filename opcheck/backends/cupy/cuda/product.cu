@@ -5,7 +5,7 @@
 // with those two swapped it is the gradient of the weight. No window is ever written out.
 #include "operands.cuh"
 
-// The places of this much depth are worked out at once.
+// Offsets are precomputed for this many steps of the depth at a time.
 constexpr int SPAN = 128;
 
 struct Product {
@@ -82,7 +82,7 @@ __global__ void __launch_bounds__(Math::BLOCK, 2) product(BY_VALUE Product a) {
   };
   place_span(0);
 
-  // The first rounds only fetch. From then on, the tiles of several steps are always on their way.
+  // The first rounds only fetch. From then on, the tiles of several steps are always in flight.
   Math math;
 #pragma unroll 1
   for (int ahead = 0; ahead < steps + STAGES - 1; ++ahead) {
@@ -103,7 +103,7 @@ __global__ void __launch_bounds__(Math::BLOCK, 2) product(BY_VALUE Product a) {
     if (ahead < steps) left.finish(next.left), right.finish(next.right);
   }
 
-  // Through shared memory, so that neighbouring threads write neighbours whatever the layout.
+  // The sums go through shared memory, so that the stores coalesce whatever the layout.
   __syncthreads();
   math.template each<typename Space::Left, typename Space::Right>(
       [&](int row, int column, Wide<S> sum) { space.sums[row][column] = sum; });

@@ -25,7 +25,7 @@ __device__ inline unsigned to_tf32(float x) {
   return bits;
 }
 
-// To within an ulp, where x and the result are normal numbers.
+// A fast reciprocal, right to within an ulp where x and the result are normal numbers.
 __device__ inline float quick_reciprocal(float x) {
   float y;
   asm("rcp.approx.ftz.f32 %0, %1;" : "=f"(y) : "f"(x));

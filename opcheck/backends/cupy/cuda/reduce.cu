@@ -12,7 +12,7 @@ struct Reduce {
   Scalars<F> scalars;
 };
 
-// Several vectors, whose addresses come first so that all of their loads can be under way together.
+// Takes in several vectors. Their addresses come first, so that all loads are in flight together.
 template <int COUNT, class Combine, class F, int N, class T, int V, int R>
 __device__ inline void take(const Reduce<F>& a, const int64 (&first)[N], int64 i, int64 step,
                             T (&totals)[V][R]) {

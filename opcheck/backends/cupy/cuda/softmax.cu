@@ -3,7 +3,7 @@
 
 struct Softmax {
   Rows<2> rows;      // the output and the input
-  int64 blind_zero;  // whether a row of -inf alone gives zeros, and not NaN
+  int64 blind_zero;  // whether a fully masked row, all -inf, gives zeros and not NaN
 };
 
 template <class S, int V, int HELD, bool LOG>

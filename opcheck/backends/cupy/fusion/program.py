@@ -15,7 +15,7 @@ from opcheck.core.graph import Graph, Node, Value
 
 
 class Formula(NamedTuple):
-    """Its operands broadcast to the result."""
+    """An elementwise step, whose operands broadcast to the result."""
 
     result: Value
     term: Term
@@ -36,31 +36,31 @@ Step = Formula | Slice | Reshape
 
 
 class Program(NamedTuple):
-    """compute: the type that all of it is computed in. shared: values with several uses."""
+    """A group's steps, the type that all are computed in, and the values with several uses."""
 
     steps: dict[Value, Step]
     compute: str
     shared: frozenset[Value]
 
-    def slopes(self, step: Step) -> list[tuple[Value, str]]:
-        """The values that its gradient goes to, each with the expression for that."""
+    def list_slopes(self, step: Step) -> list[tuple[Value, str]]:
+        """List the values that a step's gradient goes to, each with its expression."""
         if not isinstance(step, Formula):
             return [(step.source, "g")] * step.source.is_float
-        pairs = zip(step.term.operands.values(), step.term.row[1:], strict=False)
+        pairs = zip(step.term.operands.values(), step.term.expressions[1:], strict=False)
         return [(x, slope) for x, slope in pairs if isinstance(x, Value) and x.is_float]
 
-    def downstream(self, values: set[Value]) -> set[Value]:
-        """With all whose gradient goes to one of them."""
+    def find_downstream(self, values: set[Value]) -> set[Value]:
+        """Return the values, and all whose gradient flows to one of them."""
         found = set(values)
         for result, step in self.steps.items():
-            found |= {result} if any(x in found for x, _ in self.slopes(step)) else set()
+            found |= {result} if any(x in found for x, _ in self.list_slopes(step)) else set()
         return found
 
-    def upstream(self, values: set[Value]) -> set[Value]:
-        """With all that their gradient goes to."""
+    def find_upstream(self, values: set[Value]) -> set[Value]:
+        """Return the values, and all that their gradient flows to."""
         found = set(values)
         for result, step in reversed(self.steps.items()):
-            found |= {x for x, _ in self.slopes(step) if result in found}
+            found |= {x for x, _ in self.list_slopes(step) if result in found}
         return found
 
 
@@ -81,8 +81,8 @@ def _lower_node(node: Node) -> Iterator[Step]:
     elif name in ("zeros_like", "ones_like"):
         yield Formula(y, Term([str(int(name == "ones_like"))], {}))
     elif name == "cast":
-        row = [f"widened(convert<{y.dtype}>(x))", *["g"] * y.is_float]
-        yield Formula(y, Term(row, {"x": x}))
+        expressions = [f"widened(convert<{y.dtype}>(x))", *["g"] * y.is_float]
+        yield Formula(y, Term(expressions, {"x": x}))
     elif name in ("clone", "broadcast_like"):
         yield Formula(y, Term(["x", "g"], {"x": x}))
     elif name == "add_n":

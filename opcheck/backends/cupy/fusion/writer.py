@@ -15,7 +15,7 @@ from opcheck.core.graph import Value
 
 # An element's place along each axis, as C++.
 Index = tuple[str, ...]
-# From a tensor's position among the kernel's and an index, the C++ that reads it.
+# Maps the number of one of the kernel's tensors, and an index, to the C++ that reads the element.
 Load = Callable[[int, Index], str]
 
 
@@ -30,9 +30,10 @@ class Table(dict[Hashable, tuple[str, Any]]):
 
 
 class Writer:
-    """inputs, seeds: the tensors that hold a value, and a part of its gradient.
+    """Writes the lines of one kernel's body.
 
-    numbers: None if every tensor is read at the one element at hand, and indices are empty.
+    `inputs` and `seeds` number the tensors that hold a value and a part of its gradient.
+    `numbers` is None in an elementwise kernel, where every index is empty.
     """
 
     def __init__(
@@ -46,21 +47,21 @@ class Writer:
     ) -> None:
         self._program, self._inputs, self._seeds = program, inputs, seeds
         self._load, self._scalars, self._numbers = load, scalars, numbers
-        self._live = program.upstream(set(seeds))
+        self._live = program.find_upstream(set(seeds))
         self._known: ChainMap[Hashable, str] = ChainMap()
         self._loops, self.lines = 0, list[str]()
-        # The most terms that one of its outer loops adds up.
+        # The most terms that one outer loop adds up.
         self.terms = 1
 
-    def value(self, x: Value, index: Index) -> str:
+    def write_value(self, x: Value, index: Index) -> str:
         if (x, index) not in self._known:
             step = self._program.steps.get(x)
             if step is None:
                 found = self._let("T", self._load(self._inputs[x], index))
             elif isinstance(step, Formula):
-                found = self._evaluated(step, step.term.row[0], index)
+                found = self._evaluate(step, step.term.expressions[0], index)
             else:
-                found = self.value(step.source, self._in_source(step, index))
+                found = self.write_value(step.source, self._index_source(step, index))
             if step and x in self._program.shared:
                 # A factor that the compiler cannot see keeps a product from being contracted into
                 # one use and rounded for another, which would make `x - x` differ from zero.
@@ -68,17 +69,20 @@ class Writer:
             self._known[x, index] = found
         return self._known[x, index]
 
-    def gradient(self, x: Value, index: Index) -> str:
-        """Or this lane's share of it: lanes divide the outer loops, and the first adds the rest."""
+    def write_gradient(self, x: Value, index: Index) -> str:
+        """Write this lane's share of an element's gradient, and return its variable.
+
+        The lanes divide the outer loops among them, and the first adds all else.
+        """
         key = ("gradient", x, index, bool(self._loops))
         if key not in self._known:
             total = self._let("T", "0", mutable=True)
             for step in self._program.steps.values():
-                for source, slope in self._program.slopes(step):
+                for source, slope in self._program.list_slopes(step):
                     if source == x and step.result in self._live:
-                        with self._uses(step, x, index) as at:
-                            g = self.gradient(step.result, at)
-                            g = self._evaluated(step, slope, at, g) if slope != "g" else g
+                        with self._for_each_use(step, x, index) as at:
+                            g = self.write_gradient(step.result, at)
+                            g = self._evaluate(step, slope, at, g) if slope != "g" else g
                             self.lines.append(f"{total} += {g};")
             if x in self._seeds:  # last, so that terms which cancel do not take its bits with them
                 guard = "if (lane == 0) " if self._numbers is not None and not self._loops else ""
@@ -86,23 +90,23 @@ class Writer:
             self._known[key] = total
         return self._known[key]
 
-    def unravelled(self, flat: str, x: Value, axes: Sequence[int] | None = None) -> Index:
-        """An index from its position among the elements along some axes, and zero on the rest."""
+    def unravel(self, flat: str, x: Value, axes: Sequence[int] | None = None) -> Index:
+        """Turn a flat position along `axes` into an index, which is zero on the other axes."""
         long = [axis for axis in (range(x.ndim) if axes is None else axes) if x.shape[axis] != 1]
         index = ["0"] * x.ndim
         for axis in reversed(long[1:]):
-            index[axis] = self._let("int64", f"{flat} % {self._size(x, axis)}")
-            flat = self._let("int64", f"{flat} / {self._size(x, axis)}")
+            index[axis] = self._let("int64", f"{flat} % {self._name_size(x, axis)}")
+            flat = self._let("int64", f"{flat} / {self._name_size(x, axis)}")
         for axis in long[:1]:
             index[axis] = flat
         return tuple(index)
 
-    def _evaluated(self, step: Step, expression: str, index: Index, g: str = "0") -> str:
+    def _evaluate(self, step: Step, expression: str, index: Index, g: str = "0") -> str:
         assert isinstance(step, Formula)
         names = {"g": g}
         for name, x in step.term.operands.items():
             if isinstance(x, Value):
-                names[name] = self.value(x, self._broadcast_from(x, index))
+                names[name] = self.write_value(x, self._index_operand(x, index))
             else:
                 names[name] = self._scalars.name((step.result, name), x)
         bound = ", ".join(f"{name} = {text}" for name, text in names.items())
@@ -110,33 +114,36 @@ class Writer:
         self.lines.append(f"{{ [[maybe_unused]] const T {bound}; {result} = {expression}; }}")
         return result
 
-    def _broadcast_from(self, x: Value, index: Index) -> Index:
+    def _index_operand(self, x: Value, index: Index) -> Index:
         own = index[len(index) - x.ndim :] if index else ()
         return tuple("0" if n == 1 else place for n, place in zip(x.shape, own, strict=False))
 
-    def _in_source(self, step: Slice | Reshape, index: Index) -> Index:
+    def _index_source(self, step: Slice | Reshape, index: Index) -> Index:
         if isinstance(step, Reshape):
-            return self.unravelled(self._ravelled(step.result, index), step.source)
+            return self.unravel(self._ravel(step.result, index), step.source)
         return tuple(
-            self._let("int64", "{} + {} * {}".format(*self._stepping(step, axis), place))
+            self._let("int64", "{} + {} * {}".format(*self._name_start_and_step(step, axis), place))
             if self._is_cut(step, axis)
             else place
             for axis, place in enumerate(index)
         )
 
     @contextmanager
-    def _uses(self, step: Step, x: Value, index: Index) -> Iterator[Index]:
-        """The code within runs for each element of the step's result that uses this one."""
+    def _for_each_use(self, step: Step, x: Value, index: Index) -> Iterator[Index]:
+        """Repeat the enclosed code for each element of the step's result that uses this one."""
         y = step.result
         if isinstance(step, Reshape):
-            yield self.unravelled(self._ravelled(x, index), y)
+            yield self.unravel(self._ravel(x, index), y)
         elif isinstance(step, Slice):
             at, tests = list(index), ["true"]
             for axis in filter(lambda axis: self._is_cut(step, axis), range(y.ndim)):
-                start, stride = self._stepping(step, axis)
+                start, stride = self._name_start_and_step(step, axis)
                 gap = self._let("int64", f"{index[axis]} - {start}")
                 at[axis] = self._let("int64", f"{gap} / {stride}")
-                tests += [f"{gap} % {stride} == 0", f"uint64({at[axis]}) < {self._size(y, axis)}"]
+                tests += [
+                    f"{gap} % {stride} == 0",
+                    f"uint64({at[axis]}) < {self._name_size(y, axis)}",
+                ]
             with self._scope(f"if ({' && '.join(tests)})"):
                 yield tuple(at)
         elif x.shape == y.shape or self._numbers is None:
@@ -156,7 +163,7 @@ class Writer:
         count = self._numbers.name(("terms", y, *axes), terms)
         self._loops += 1
         with self._scope(f"for (int64 {turn} = {first}; {turn} < {count}; {turn} += {stride})"):
-            yield self.unravelled(turn, y, axes)
+            yield self.unravel(turn, y, axes)
         self._loops -= 1
 
     @contextmanager
@@ -176,21 +183,21 @@ class Writer:
             self._known[expression] = name
         return name
 
-    def _ravelled(self, x: Value, index: Index) -> str:
+    def _ravel(self, x: Value, index: Index) -> str:
         flat = "0"
         for axis, place in enumerate(index):
             if x.shape[axis] != 1:
-                flat = place if flat == "0" else f"({flat} * {self._size(x, axis)} + {place})"
+                flat = place if flat == "0" else f"({flat} * {self._name_size(x, axis)} + {place})"
         return self._let("int64", flat)
 
     def _is_cut(self, step: Slice, axis: int) -> bool:
         return step.picked[axis] != range(step.source.shape[axis])
 
-    def _size(self, x: Value, axis: int) -> str:
+    def _name_size(self, x: Value, axis: int) -> str:
         assert self._numbers is not None
         return self._numbers.name(("size", x, axis), x.shape[axis])
 
-    def _stepping(self, step: Slice, axis: int) -> tuple[str, str]:
+    def _name_start_and_step(self, step: Slice, axis: int) -> tuple[str, str]:
         assert self._numbers is not None
         picked, name = step.picked[axis], self._numbers.name
         start = name(("start", step.result, axis), picked.start)

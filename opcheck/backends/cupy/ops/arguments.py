@@ -20,7 +20,7 @@ def need_shape(x: Tensor | None, shape: Shape, name: str) -> None:
 
 
 def wrap_axis(dim: int, rank: int) -> int:
-    """Counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
+    """Return an axis counted from the front. As in PyTorch, a 0-d tensor has the axes 0 and -1."""
     count = max(rank, 1)
     if not -count <= dim < count:
         raise IndexError(f"a tensor with {rank} axes has no axis {dim}")
@@ -28,7 +28,7 @@ def wrap_axis(dim: int, rank: int) -> int:
 
 
 def wrap_axes(dim: Axes, rank: int) -> Shape:
-    """None stands for all."""
+    """Return axes counted from the front. None stands for all."""
     dims = range(rank) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = tuple(wrap_axis(each, rank) for each in dims)
     need(len(set(axes)) == len(axes), f"the axes {dim} name one twice")

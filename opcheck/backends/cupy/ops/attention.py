@@ -1,6 +1,4 @@
-"""Attention, from products and softmax. It keeps no weights, and makes them for a few samples at
-a time.
-"""
+"""Attention from products and softmax. Its weights are recomputed, a few samples at a time."""
 
 import math
 from collections.abc import Iterator
@@ -23,7 +21,7 @@ _ALL = slice(None)
 
 
 def _multiply(a: Tensor, b: Tensor, out: Tensor | None = None) -> Tensor:
-    """a @ b.T over (sample, head, member), summed along the members if `out` has one."""
+    """Return a @ b.T for each sample and head, summed over a group of heads if `out` has one."""
     if out is None:
         out = empty((*a.shape[:4], b.shape[3]), a.dtype)
     contract(out[(*[_ALL] * 5, None)], a[(*[_ALL] * 4, None)], b[(*[_ALL] * 3, None)])
@@ -36,7 +34,7 @@ def _transpose(x: Tensor) -> Tensor:
 
 @dataclass
 class _Attention:
-    """All tensors are (sample, key's head, query's head among those that share it, row, column)."""
+    """One call, with tensors as (sample, key head, query head in its group, row, column)."""
 
     query: Tensor
     key: Tensor
@@ -49,34 +47,31 @@ class _Attention:
 
     def forward(self, dtype: str) -> Tensor:
         y = empty((*self.query.shape[:4], self.value.shape[4]), dtype)
-        for part, query, key, value in self._parts():
-            weights = self._dropped(self._weights(part, query, key), part)
+        for part, query, key, value in self._split_batch():
+            weights = self._drop(self._compute_weights(part, query, key), part)
             copy(y[part], _multiply(weights, _transpose(value)))
         return y
 
     def backward(self, g: Tensor) -> list[Tensor | None]:
         found = [empty(x.shape, x.dtype) for x in (self.query, self.key, self.value)]
-        to_mask = (
-            empty(self.mask.shape, get_compute_dtype(g.dtype))
-            if self.mask and requires_grad(self.mask)
-            else None
-        )
-        for part, query, key, value in self._parts():
-            weights, upstream = self._weights(part, query, key), convert(g[part], query.dtype)
-            to_scores = softmax_backward(
-                self._dropped(_multiply(upstream, value), part), weights, 4
-            )
+        to_mask = None
+        if self.mask and requires_grad(self.mask):
+            to_mask = empty(self.mask.shape, get_compute_dtype(g.dtype))
+        for part, query, key, value in self._split_batch():
+            weights = self._compute_weights(part, query, key)
+            upstream = convert(g[part], query.dtype)
+            to_scores = softmax_backward(self._drop(_multiply(upstream, value), part), weights, 4)
             if to_mask:
                 copy(to_mask[part], to_scores)
             to_scores = evaluate("a * b", query.dtype, a=to_scores, b=self.scale)
             factors = [(to_scores, key), (_transpose(to_scores), query)]
-            factors.append((_transpose(self._dropped(weights, part)), upstream))
+            factors.append((_transpose(self._drop(weights, part)), upstream))
             for gradient, (a, b) in zip(found, factors, strict=True):
                 own = gradient[part]
                 copy(own, _multiply(a, _transpose(b), empty(own.shape, query.dtype)))
         return [*found, to_mask]
 
-    def _parts(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
+    def _split_batch(self) -> Iterator[tuple[slice, Tensor, Tensor, Tensor]]:
         tensors = (self.query, self.key, self.value)
         exact = get_compute_dtype(promote_dtypes(x.dtype for x in tensors))
         scores = math.prod(self.query.shape[1:4]) * self.key.shape[3]
@@ -86,7 +81,7 @@ class _Attention:
             query, key, value = (convert(x[part], exact) for x in tensors)
             yield part, query, key, value
 
-    def _weights(self, part: slice, query: Tensor, key: Tensor) -> Tensor:
+    def _compute_weights(self, part: slice, query: Tensor, key: Tensor) -> Tensor:
         scores, expression = _multiply(query, key), "x * scale"
         operands: dict[str, Value] = {"x": scores, "scale": self.scale}
         if self.mask:
@@ -97,9 +92,10 @@ class _Attention:
             rows, columns = arange(scores.shape[3])[:, None], arange(scores.shape[4])
             operands["seen"] = evaluate("j <= i", "bool", i=rows, j=columns)
             expression = f"seen ? ({expression}) : -infinity<T>()"
-        return softmax_forward(evaluate(expression, scores.dtype, **operands), 4, blind_zero=True)
+        logits = evaluate(expression, scores.dtype, **operands)
+        return softmax_forward(logits, 4, zeroes_masked_rows=True)
 
-    def _dropped(self, x: Tensor, part: slice) -> Tensor:
+    def _drop(self, x: Tensor, part: slice) -> Tensor:
         if self.kept is None:
             return x
         return evaluate("x * (kept * gain)", x.dtype, x=x, kept=self.kept[part], gain=self.gain)
@@ -126,21 +122,20 @@ def scaled_dot_product_attention(
         raise NotImplementedError("batch axes are not broadcast")
     samples, members = math.prod(query.shape[:-3]), heads // max(shared, 1)
 
-    def by_head(x: Tensor, members: int) -> Tensor:
+    def split_heads(x: Tensor, members: int) -> Tensor:
         return reshape(x, (samples, shared, members, *x.shape[-2:]))
 
-    mask = attn_mask and by_head(
-        broadcast_to(attn_mask, (*query.shape[:-1], key.shape[-2])), members
-    )
-    tensors = [by_head(query, members), by_head(key, 1), by_head(value, 1)]
+    mask = attn_mask and broadcast_to(attn_mask, (*query.shape[:-1], key.shape[-2]))
+    mask = mask and split_heads(mask, members)
+    tensors = [split_heads(query, members), split_heads(key, 1), split_heads(value, 1)]
     gain = compute_dropout_scale(dropout_p)
-    kept = (
-        generator.draw_mask((*tensors[0].shape[:4], key.shape[-2]), dropout_p)
-        if dropout_p
-        else None
-    )
+    scores_shape = (*tensors[0].shape[:4], key.shape[-2])
+    kept = generator.draw_mask(scores_shape, dropout_p) if dropout_p else None
     scale = query.shape[-1] ** -0.5 if scale is None else scale
     attention = _Attention(tensors[0], tensors[1], tensors[2], mask, kept, is_causal, scale, gain)
     y = attention.forward(promote_dtypes(x.dtype for x in tensors))
     [y] = record_joint_vjp([y], [*tensors, mask], attention.backward)
     return reshape(y, (*query.shape[:-1], value.shape[-1]))
+
+
+KERNELS = {"scaled_dot_product_attention": scaled_dot_product_attention}

@@ -1,16 +1,16 @@
 """The recurrent cells, as C++ statements.
 
 x0, x1, ... are the input's part of each gate, and h0, h1, ... the hidden state's. A step maps the
-states h and c to `out` and `new_c`. Its gradient maps g and to_new_c, the gradients of those two,
-to to_x0, ..., to to_h0, ... where these differ, and to `to_state`: the part for c, or else for h,
-that passes the hidden weight by.
+states h and c to `out` and `new_c`, whose gradients are g and to_new_c. The backward step writes
+to_x0, ..., then to_h0, ... if those differ, and `to_state`: the gradient of c, or else the part of
+h's gradient that does not go through the hidden weight.
 """
 
 from typing import NamedTuple
 
 
 class Cell(NamedTuple):
-    """shared: declarations for both passes. splits: the gates' two parts get other gradients."""
+    """A cell's code, of which `shared` opens both passes. `splits`: to_h0, ... are written."""
 
     gates: int
     shared: str
@@ -38,7 +38,7 @@ GRU = Cell(
 
 
 def build_lstm(clips: bool, clips_nan: bool) -> Cell:
-    """Clipping is to the operands `low` and `high`."""
+    """Build the LSTM cell, which may clip its state to the operands `low` and `high`."""
     clipped = f"clamp({'sum != sum ? low : sum' if clips_nan else 'sum'}, low, high)"
     return Cell(
         4,

@@ -17,7 +17,7 @@ _SCALE = "rsqrt(squares / count + eps)"
 
 
 class _RunningStats(NamedTuple):
-    """is_used: the statistics come from here, and not from the data."""
+    """Running statistics. With `is_used` they normalise the data, as in inference."""
 
     mean: Tensor | None = None
     variance: Tensor | None = None
@@ -28,7 +28,7 @@ class _RunningStats(NamedTuple):
 def _compute_statistics(
     shards: Sequence[Tensor], axes: Shape, by_channel: Shape, running: _RunningStats
 ) -> tuple[Tensor, Tensor, int]:
-    """The mean, a sum of squares, and what divides that. Updates the running statistics."""
+    """Return the mean, a sum of squares and its divisor, and update the running statistics."""
     states = [view_or_copy(state, by_channel) for state in running[:2] if isinstance(state, Tensor)]
     if running.is_used:
         need(len(states) == 2, "inference needs the running mean and variance")
@@ -59,28 +59,27 @@ def _normalise(
     eps: float,
     running: _RunningStats,
 ) -> list[Tensor]:
-    """channels: the sizes of the axes after the first that the parameters span."""
+    """Normalise along `axes`. The parameters span the axes from 1 on, with sizes `channels`."""
     dtype, rank = shards[0].dtype, shards[0].ndim
     need(all(x.shape[1:] == shards[0].shape[1:] for x in shards), "the shards differ in shape")
     by_channel, exact = (1, *channels, *[1] * (rank - 1 - len(channels))), get_compute_dtype(dtype)
     weight, bias = (t and reshape(t, by_channel) for t in (weight, bias))
     mean, squares, count = _compute_statistics(shards, axes, by_channel, running)
-    spread: dict[str, Value] = {"squares": squares, "count": count, "eps": eps}
-    gain = evaluate(f"{_SCALE} * factor", exact, **spread, factor=weight or 1)
+    variance: dict[str, Value] = {"squares": squares, "count": count, "eps": eps}
+    gain = evaluate(f"{_SCALE} * factor", exact, **variance, factor=weight or 1)
     outputs = [
         evaluate("(x - mean) * gain + bias", dtype, x=x, mean=mean, gain=gain, bias=bias or 0)
         for x in shards
     ]
 
-    def pull(*upstream: Tensor | None) -> list[Tensor | None]:
+    def vjp(*upstream: Tensor | None) -> list[Tensor | None]:
         pairs = [(x, g or evaluate("0", dtype, x=x)) for x, g in zip(shards, upstream, strict=True)]
         # One pass along the axes that statistics and parameters both lack serves every gradient.
         shared = [axis for axis in axes if by_channel[axis] == 1]
-        sums = [
-            reduce_terms(["g * (x - mean)", "g"], shared, x=x, g=g, mean=mean) for x, g in pairs
-        ]
+        products = ["g * (x - mean)", "g"]
+        sums = [reduce_terms(products, shared, x=x, g=g, mean=mean) for x, g in pairs]
         centred, to_bias = map(add_all, zip(*sums, strict=True))
-        scale = evaluate(_SCALE, exact, **spread)
+        scale = evaluate(_SCALE, exact, **variance)
         to_weight = evaluate("a * b", exact, a=centred, b=scale)
         terms: dict[str, Value] = {"gain": gain, "mean": mean}
         if not running.is_used:
@@ -97,7 +96,7 @@ def _normalise(
         ]
         return [*found, to_weight, to_bias]
 
-    return record_joint_vjp(outputs, [*shards, weight, bias], pull)
+    return record_joint_vjp(outputs, [*shards, weight, bias], vjp)
 
 
 def _check_channels(input: Tensor, **by_channel: Tensor | None) -> Shape:
@@ -144,9 +143,8 @@ def sync_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> list[Tensor]:
-    return _normalise_channels(
-        inputs, True, _RunningStats(running_mean, running_var, momentum), weight, bias, eps
-    )
+    running = _RunningStats(running_mean, running_var, momentum)
+    return _normalise_channels(inputs, True, running, weight, bias, eps)
 
 
 def instance_norm(
@@ -178,7 +176,7 @@ def group_norm(
     return reshape(y, input.shape)
 
 
-CHANNEL_NORMS: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     "batch_norm": batch_norm,
     "sync_batch_norm": sync_batch_norm,
     "instance_norm": instance_norm,

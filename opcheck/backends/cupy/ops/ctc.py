@@ -8,6 +8,7 @@ from opcheck.backends.cupy import device
 from opcheck.backends.cupy.arrays import convert, make_dense, zeros
 from opcheck.backends.cupy.autograd import record_vjps, requires_grad
 from opcheck.backends.cupy.compiler import Source
+from opcheck.backends.cupy.formulas import Value
 from opcheck.backends.cupy.ops.arguments import need
 from opcheck.backends.cupy.ops.losses import compute_loss
 from opcheck.backends.cupy.ops.selection import check_indices
@@ -35,17 +36,15 @@ def ctc_loss(
     need(frames.max(initial=0) <= steps, f"an input length is over {steps}")
     table = staging.upload(np.stack([_find_label_offsets(targets, counts), frames, counts]))
     labels = check_indices(as_device_tensor(targets))
-    losses = _compute_losses(log_probs, labels, table, 2 * int(counts.max(initial=0)) + 1, blank)
+    losses = _launch(log_probs, labels, table, 2 * int(counts.max(initial=0)) + 1, blank)
     share = "1 / larger(n, T(1))" if reduction == "mean" else "1"
-    row = [f"isinf(x) && forgives ? 0 : {value} * ({share})" for value in ("x", "T(1)")]
-    operands = {"x": losses, "n": table[2]}
-    return compute_loss(
-        row, {**operands, "forgives": zero_infinity}, reduction, batch, log_probs.dtype
-    )
+    terms = [f"isinf(x) && zero_infinity ? 0 : {value} * ({share})" for value in ("x", "T(1)")]
+    operands: dict[str, Value] = {"x": losses, "n": table[2], "zero_infinity": zero_infinity}
+    return compute_loss(terms, operands, reduction, batch, log_probs.dtype)
 
 
 def _read_lengths(lengths: Lengths, batch: int) -> Array:
-    """Lengths on the device are waited for, since they decide the size of the launch."""
+    """Return lengths on the host, waiting for the device if need be: they size the launch."""
     values = np.array(staging.read(lengths) if isinstance(lengths, Tensor) else lengths, np.int64)
     need(values.shape == (batch,), f"there must be {batch} lengths")
     need(values.min(initial=0) >= 0, "a length is negative")
@@ -61,9 +60,7 @@ def _find_label_offsets(targets: Tensor, counts: Array) -> Array:
     return np.arange(len(counts)) * targets.shape[1]
 
 
-def _compute_losses(
-    log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank: int
-) -> Tensor:
+def _launch(log_probs: Tensor, labels: Tensor, table: Tensor, states: int, blank: int) -> Tensor:
     (steps, batch, _), dtype = log_probs.shape, log_probs.dtype
     losses = empty((batch,), get_compute_dtype(dtype))
     shared = states * (2 * losses.itemsize + 4)
@@ -77,7 +74,7 @@ def _compute_losses(
     block = {"threads": min(-(-states // _WARP) * _WARP, _MAX_THREADS), "shared": shared}
     device.launch(Source("ctc.cu", f"ctc_forward<{dtype}>"), batch, ctc, **block)
 
-    def pull(g: Tensor) -> Tensor:
+    def vjp(g: Tensor) -> Tensor:
         gradient = zeros(log_probs.shape, dtype)
         scratch = empty((batch, steps, states), losses.dtype), empty((batch, states), "int32")
         arguments = (ctc, scratch, make_dense(convert(g, losses.dtype)), gradient)
@@ -87,4 +84,7 @@ def _compute_losses(
         )
         return gradient
 
-    return record_vjps(losses, (log_probs, pull))
+    return record_vjps(losses, (log_probs, vjp))
+
+
+KERNELS = {"ctc_loss": ctc_loss}

@@ -20,5 +20,8 @@ def dropout(
     if not (training and p):
         return input
     kept = generator.draw_mask(tuple(1 if a in shared else n for a, n in enumerate(input.shape)), p)
-    row = ("x * (kept * scale)", "g * (kept * scale)")
-    return apply_formula(row, {"x": input, "kept": kept, "scale": scale})
+    expressions = ("x * (kept * scale)", "g * (kept * scale)")
+    return apply_formula(expressions, {"x": input, "kept": kept, "scale": scale})
+
+
+KERNELS = {"dropout": dropout}

@@ -36,12 +36,11 @@ def clip_grad_norm(
     values = [as_device_tensor(g if isinstance(g, Tensor) else g.values) for g in grads]
     combine, term, root = _MAX_NORM if norm_type == math.inf else _P_NORM
     # In float64, where no power of a narrower number overflows.
-    parts = [
-        reduce_terms([term], range(x.ndim), combine, "float64", x=x, p=norm_type) for x in values
-    ]
-    [total] = reduce_terms(
-        ["x"], [0], combine, x=concat([view_or_copy(part, (1,)) for [part] in parts])
-    )
+    parts = []
+    for x in values:
+        [part] = reduce_terms([term], range(x.ndim), combine, "float64", x=x, p=norm_type)
+        parts.append(view_or_copy(part, (1,)))
+    [total] = reduce_terms(["x"], [0], combine, x=concat(parts))
     norm = evaluate(root, "float64", x=total[0], p=norm_type)
     if error_if_nonfinite:
         need(math.isfinite(staging.read(norm)), "the norm of the gradients is not finite")
@@ -65,4 +64,4 @@ def aggregate(shards: Sequence[DenseOrSparse], rows: Tensor | None = None) -> De
     return SparseTensor(dense.shape, take(dense, index), index)
 
 
-GATHERING: dict[str, Kernel] = {"clip_grad_norm": clip_grad_norm, "aggregate": aggregate}
+KERNELS: dict[str, Kernel] = {"clip_grad_norm": clip_grad_norm, "aggregate": aggregate}

@@ -44,9 +44,9 @@ def _normalise_rows(
     need_shape(weight, shape, "weight")
     need_shape(bias, shape, "bias")
     x = reshape(input, (math.prod(input.shape[:outer]), math.prod(shape)))
-    kind = promote_dtypes(t.dtype for t in (x, weight, bias) if t)
-    options = f"{kind}, {int(centred)}"
-    gain, shift = (t and _align_for_vectors(convert(t, kind)) for t in (weight, bias))
+    parameter_dtype = promote_dtypes(t.dtype for t in (x, weight, bias) if t)
+    options = f"{parameter_dtype}, {int(centred)}"
+    gain, shift = (t and _align_for_vectors(convert(t, parameter_dtype)) for t in (weight, bias))
     means, scales = (empty((x.shape[0], 1), get_compute_dtype(x.dtype)) for _ in range(2))
 
     def run(kernel: str, *tensors: Tensor) -> Tensor:
@@ -54,7 +54,7 @@ def _normalise_rows(
         launch_over_rows("layer_norm.cu", kernel, options, [result, *tensors], 1, given)
         return result
 
-    def pull(g: Tensor) -> list[Tensor | None]:
+    def vjp(g: Tensor) -> list[Tensor | None]:
         to_input = run("layer_norm_backward", x, g) if requires_grad(x) else None
         if not (requires_grad(weight) or requires_grad(bias)):
             return [to_input, None, None]
@@ -62,7 +62,7 @@ def _normalise_rows(
         sums = reduce_terms(terms, [0], x=x, g=g, mean=means, scale=scales)
         return [to_input, *(view_or_copy(total, shape) for total in sums)]
 
-    [y] = record_joint_vjp([run("layer_norm_forward", x)], [x, weight, bias], pull)
+    [y] = record_joint_vjp([run("layer_norm_forward", x)], [x, weight, bias], vjp)
     return reshape(y, input.shape)
 
 
@@ -71,4 +71,4 @@ def _align_for_vectors(x: Tensor) -> Tensor:
     return x if fits else copy(empty(x.shape, x.dtype), x)
 
 
-LAYER_NORMS: dict[str, Kernel] = {"layer_norm": layer_norm, "rms_norm": rms_norm}
+KERNELS: dict[str, Kernel] = {"layer_norm": layer_norm, "rms_norm": rms_norm}

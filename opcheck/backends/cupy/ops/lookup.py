@@ -32,6 +32,10 @@ def _find_padding_row(weight: Tensor, padding_idx: int | None) -> int:
     return NO_INDEX if padding_idx is None else padding_idx % rows
 
 
+def _divide_by_counts(x: Tensor, counts: Tensor, dtype: str) -> Tensor:
+    return evaluate("x / larger(n, T(1))", dtype, x=x, n=counts)
+
+
 def embedding(
     input: Tensor,
     weight: Tensor,
@@ -55,26 +59,21 @@ def embedding(
             most=max_norm,
         )
 
-    def pull(g: Tensor) -> Gradient:
+    def vjp(g: Tensor) -> Gradient:
         if sparse:
             real = evaluate("row != padding", "bool", row=index, padding=padding)[:, None]
-            return SparseTensor(
-                weight.shape, evaluate("real ? g : 0", g.dtype, g=g, real=real), index
-            )
-        total = scatter_add(
-            g, index, rows, dtype=get_compute_dtype(g.dtype) if scale_grad_by_freq else ""
-        )
+            values = evaluate("real ? g : 0", g.dtype, g=g, real=real)
+            return SparseTensor(weight.shape, values, index)
+        dtype = get_compute_dtype(g.dtype) if scale_grad_by_freq else g.dtype
+        total = scatter_add(g, index, rows, dtype=dtype)
         if padding != NO_INDEX:
             fill(total[padding], 0)
         if scale_grad_by_freq:
-            return evaluate(
-                "x / larger(n, T(1))", g.dtype, x=total, n=bincount(index, rows)[:, None]
-            )
+            return _divide_by_counts(total, bincount(index, rows)[:, None], g.dtype)
         return total
 
-    return reshape(
-        record_vjps(take_slices(weight, index), (weight, pull)), (*input.shape, weight.shape[1])
-    )
+    y = record_vjps(take_slices(weight, index), (weight, vjp))
+    return reshape(y, (*input.shape, weight.shape[1]))
 
 
 def embedding_bag(
@@ -110,7 +109,7 @@ def embedding_bag(
         real = evaluate("pick >= 0", "bool", pick=picks[:, None])
         terms = mul(where(real, terms, 0), reshape(per_sample_weights, (count, 1)))
 
-    def by_pick(x: Tensor) -> Tensor:
+    def per_pick(x: Tensor) -> Tensor:
         return take_slices(x, search_sorted(starts[1:], numbers[1:]))
 
     if mode == "max":
@@ -118,22 +117,20 @@ def embedding_bag(
         row = evaluate("best < 0 ? count : best", "int64", best=best, count=count)
         y = gather(concat([terms, fill(empty((1, weight.shape[1]), dtype), 0)]), 0, row)
 
-        def pull(g: Tensor) -> Tensor:
-            won = evaluate("best == j", "bool", best=by_pick(best), j=numbers[:-1, None])
-            return evaluate("won ? g : 0", dtype, g=by_pick(g), won=won)
+        def vjp(g: Tensor) -> Tensor:
+            won = evaluate("best == j", "bool", best=per_pick(best), j=numbers[:-1, None])
+            return evaluate("won ? g : 0", dtype, g=per_pick(g), won=won)
 
-        return record_vjps(y, (terms, pull))
+        return record_vjps(y, (terms, vjp))
     y = record_vjps(
         segment_sum(terms, bags, dtype=get_compute_dtype(dtype) if mode == "mean" else ""),
-        (terms, lambda g: evaluate("pick < 0 ? 0 : g", dtype, g=by_pick(g), pick=picks[:, None])),
+        (terms, lambda g: evaluate("pick < 0 ? 0 : g", dtype, g=per_pick(g), pick=picks[:, None])),
     )
     if mode == "sum":
         return y
     sizes = segment_sum(fill(empty((), y.dtype), 1).broadcast((count, 1)), bags)
-    means = evaluate("x / larger(n, T(1))", dtype, x=y, n=sizes)
-    return record_vjps(
-        means, (y, lambda g: evaluate("x / larger(n, T(1))", sizes.dtype, x=g, n=sizes))
-    )
+    means = _divide_by_counts(y, sizes, dtype)
+    return record_vjps(means, (y, lambda g: _divide_by_counts(g, sizes, sizes.dtype)))
 
 
-LOOKUP: dict[str, Kernel] = {"embedding": embedding, "embedding_bag": embedding_bag}
+KERNELS: dict[str, Kernel] = {"embedding": embedding, "embedding_bag": embedding_bag}

@@ -20,19 +20,19 @@ _MAX_CLASSES = 2**24
 
 
 def compute_loss(
-    row: Sequence[str],
+    expressions: Sequence[str],
     operands: Mapping[str, Value],
     reduction: str,
     count: Value,
     dtype: str,
     always: Sequence[int] = (),
 ) -> Tensor:
-    """row: a term, then its slope in each of the first operands. count: divides the mean.
+    """Evaluate and reduce a loss, given its term and then its slope in each leading operand.
 
-    always: the axes that are summed, and dropped, even without a reduction.
+    `count` divides the mean. The axes `always` are summed and dropped even without a reduction.
     """
     need(reduction in _REDUCTIONS, f"reduction must be one of {', '.join(_REDUCTIONS)}")
-    (term, *slopes), divisor = row, count if reduction == "mean" else 1
+    (term, *slopes), divisor = expressions, count if reduction == "mean" else 1
     rank = max(x.ndim for x in operands.values() if isinstance(x, Tensor))
     axes = always if reduction == "none" else range(rank)
     if axes or reduction != "none":
@@ -40,18 +40,18 @@ def compute_loss(
     else:
         y = evaluate(term, dtype, **operands)
 
-    def pull(x: Tensor, slope: str, g: Tensor) -> Tensor:
+    def vjp(x: Tensor, slope: str, g: Tensor) -> Tensor:
         # The mean of no terms is NaN, and depends on nothing.
         scaled = f"divisor == 0 ? 0 : g / divisor * ({slope})"
         return evaluate(scaled, x.dtype, **operands, g=g, divisor=divisor)
 
     pairs = zip(operands.values(), slopes, strict=False)
-    pulls = [(x, partial(pull, x, slope)) for x, slope in pairs if isinstance(x, Tensor)]
-    return squeeze(record_vjps(y, *pulls), axes)
+    vjps = [(x, partial(vjp, x, slope)) for x, slope in pairs if isinstance(x, Tensor)]
+    return squeeze(record_vjps(y, *vjps), axes)
 
 
-def _distance_loss(
-    row: Sequence[str],
+def _penalise(
+    expressions: Sequence[str],
     input: Tensor,
     target: Tensor,
     *,
@@ -61,9 +61,8 @@ def _distance_loss(
     need_shape(target, input.shape, "target")
     need_shape(weight, input.shape, "weight")
     count = reduce_sum("x", range(weight.ndim), x=weight) if weight else input.size
-    return compute_loss(
-        row, {"x": input, "t": target, "w": weight or 1}, reduction, count, input.dtype
-    )
+    operands: dict[str, Value] = {"x": input, "t": target, "w": weight or 1}
+    return compute_loss(expressions, operands, reduction, count, input.dtype)
 
 
 def binary_cross_entropy_with_logits(
@@ -75,15 +74,15 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     need_shape(target, input.shape, "target")
-    row = (
-        "w * (yes * t * softplus(-x) + (1 - t) * softplus(x))",
-        "w * ((1 - t) * sigmoid(x) - yes * t * sigmoid(-x))",
-        "w * (yes * softplus(-x) - softplus(x))",
+    expressions = (
+        "w * (pos_weight * t * softplus(-x) + (1 - t) * softplus(x))",
+        "w * ((1 - t) * sigmoid(x) - pos_weight * t * sigmoid(-x))",
+        "w * (pos_weight * softplus(-x) - softplus(x))",
     )
-    factors = {"w": weight, "yes": pos_weight}
+    factors = {"w": weight, "pos_weight": pos_weight}
     operands: dict[str, Value] = {"x": input, "t": target}
     operands |= {name: x.broadcast(input.shape) if x else 1 for name, x in factors.items()}
-    return compute_loss(row, operands, reduction, input.size, input.dtype)
+    return compute_loss(expressions, operands, reduction, input.size, input.dtype)
 
 
 def cross_entropy(
@@ -102,7 +101,7 @@ def cross_entropy(
     need_shape(weight, (classes,), "weight")
     operands: dict[str, Value] = {"x": input, "t": target, **split_logsumexp(input, (axis,))}
     operands |= {"w": view_along_axis(weight, axis, input.ndim) if weight else 1}
-    operands |= {"sharp": 1 - label_smoothing, "even": label_smoothing / classes}
+    operands |= {"confidence": 1 - label_smoothing, "smoothing": label_smoothing / classes}
     count: Value = input.size // classes
     if target.dtype in INDEX_DTYPES:
         need_shape(target, replace_axis(input.shape, axis), "target")
@@ -113,25 +112,22 @@ def cross_entropy(
             "t == ignored ? -1 : checked(t, n)", "int32", t=labels, ignored=ignore_index, n=classes
         )
         operands |= {"t": labels, "own": view_along_axis(arange(classes), axis, input.ndim)}
-        share = "(t < 0 ? 0 : w * ((t == own) * sharp + even))"
-        count = reduce_terms(["w * (t == own)"], range(input.ndim), "Sum", input.dtype, **operands)[
-            0
-        ]
+        share = "(t < 0 ? 0 : w * ((t == own) * confidence + smoothing))"
+        axes = range(input.ndim)
+        [count] = reduce_terms(["w * (t == own)"], axes, "Sum", input.dtype, **operands)
     else:
         need_shape(target, input.shape, "target")
-        share = "(w * (t * sharp + even))"
+        share = "(w * (t * confidence + smoothing))"
     [operands["shares"]] = reduce_terms([share], [axis], "Sum", input.dtype, **operands)
     # A class that is masked with -inf costs nothing unless it has a share.
     term = f"{share} == 0 ? 0 : {share} * {cost}"
-    row = (term, f"exp(-{cost}) * shares - {share}", f"w * sharp * {cost}")
-    return compute_loss(row, operands, reduction, count, input.dtype, [axis])
+    expressions = (term, f"exp(-{cost}) * shares - {share}", f"w * confidence * {cost}")
+    return compute_loss(expressions, operands, reduction, count, input.dtype, [axis])
 
 
-LOSSES: dict[str, Kernel] = {
-    "mse_loss": partial(
-        _distance_loss, ("w * square(x - t)", "2 * w * (x - t)", "2 * w * (t - x)")
-    ),
-    "l1_loss": partial(_distance_loss, ("w * fabs(x - t)", "w * sign(x - t)", "w * sign(t - x)")),
+KERNELS: dict[str, Kernel] = {
+    "mse_loss": partial(_penalise, ("w * square(x - t)", "2 * w * (x - t)", "2 * w * (t - x)")),
+    "l1_loss": partial(_penalise, ("w * fabs(x - t)", "w * sign(x - t)", "w * sign(t - x)")),
     "binary_cross_entropy_with_logits": binary_cross_entropy_with_logits,
     "cross_entropy": cross_entropy,
 }

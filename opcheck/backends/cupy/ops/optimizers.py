@@ -12,7 +12,7 @@ from opcheck.backends.cupy.tensor import Tensor
 
 Tensors = Sequence[Tensor]
 Gradients = Sequence[Tensor | SparseTensor]
-# From the number of a step: statements that update `w` and the states from `g`, and their scalars.
+# Maps a step's number to the statements that update `w` and the states from `g`, and their scalars.
 Rule = Callable[[int], tuple[str, Mapping[str, float]]]
 
 _DECAY = "if (decay != 0) g += decay * w;"
@@ -43,13 +43,12 @@ def _apply_steps(
         update, scalars = rule(step + done + 1)
         targets = {name: tensors[n] for name, tensors in lists.items()}
         operands: dict[str, Value] = {f"old_{name}": x for name, x in targets.items()}
-        operands |= {"gradient": densify(gradient), "sense": -1 if maximize else 1, "stored": 1}
+        operands |= {"gradient": densify(gradient), "direction": -1 if maximize else 1, "stored": 1}
         if lazy and isinstance(gradient, SparseTensor):
-            operands["stored"] = view_along_axis(
-                bincount(gradient.rows, shapes[n][0]), 0, len(shapes[n])
-            )
+            counts = bincount(gradient.rows, shapes[n][0])
+            operands["stored"] = view_along_axis(counts, 0, len(shapes[n]))
         assign(
-            f"{opening}if (stored) {{ T g = sense * gradient; {update}; }} {closing}",
+            f"{opening}if (stored) {{ T g = direction * gradient; {update}; }} {closing}",
             targets | ({"rounded": params[n]} if masters else {}),
             **operands,
             **scalars,
@@ -84,7 +83,7 @@ def sgd(
 
 
 def adam(
-    decouples: bool,
+    is_decoupled: bool,
     params: Tensors,
     grads: Gradients,
     exp_avgs: Tensors,
@@ -100,11 +99,11 @@ def adam(
     masters: Tensors | None = None,
     lazy: bool = False,
 ) -> None:
-    spread = "peak = larger(peak, second)" if max_exp_avg_sqs else "second"
-    update = f"""{"w *= shrink;" if decouples else _DECAY}
+    square = "peak = larger(peak, second)" if max_exp_avg_sqs else "second"
+    update = f"""{"w *= shrink;" if is_decoupled else _DECAY}
     first = beta1 * first + rest1 * g;
     second = beta2 * second + rest2 * g * g;
-    w -= rate * (first / (sqrt({spread}) / root + eps))"""
+    w -= rate * (first / (sqrt({square}) / root + eps))"""
     scalars = {"decay": weight_decay, "shrink": 1 - lr * weight_decay, "eps": eps}
     scalars |= {"beta1": betas[0], "rest1": 1 - betas[0], "beta2": betas[1], "rest2": 1 - betas[1]}
 
@@ -116,7 +115,7 @@ def adam(
     _apply_steps(rule, params, grads, states, maximize, step, masters, lazy)
 
 
-OPTIMIZERS: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     "sgd": sgd,
     "adam": partial(adam, False),
     "adamw": partial(adam, True, weight_decay=0.01),

@@ -107,6 +107,7 @@ EXPRESSIONS: dict[str, tuple[str, ...]] = {
 PREDICATES = {"eq": "x == b", "ne": "x != b", "lt": "x < b", "le": "x <= b", "gt": "x > b"}
 PREDICATES |= {"ge": "x >= b", "logical_and": "x && b", "logical_or": "x || b"}
 PREDICATES |= {"logical_xor": "!x != !b"}
+_BINARY = ("mul", "pow", "remainder", "maximum", "minimum", "hypot")
 _UNARY = """
     abs neg sign reciprocal square sqrt rsqrt cbrt rcbrt exp expm1 log log2 log10 log1p sin cos tan
     asin acos atan sinh cosh tanh asinh acosh atanh deg2rad rad2deg erf erfinv gamma lgamma floor
@@ -115,32 +116,32 @@ _UNARY = """
 
 
 class Term(NamedTuple):
-    """A row with its operands, which come in the order of its gradients.
+    """An op's expressions, with their operands in the order of the gradients.
 
-    They are numbers and tensors, or whatever stands for tensors in a fused group.
+    Operands are numbers and tensors, or the values that stand for tensors in a fused group.
     """
 
-    row: Sequence[str]
+    expressions: Sequence[str]
     operands: Mapping[str, Any]
     is_predicate: bool = False
 
 
-def _build_term(name: str, /, **operands: Any) -> Term:
+def _bind(name: str, /, **operands: Any) -> Term:
     need(name in EXPRESSIONS, f"there is no op {name}")
     return Term(EXPRESSIONS[name], operands)
 
 
-def apply_formula(row: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
-    value, *slopes = row
+def apply_formula(expressions: Sequence[str], operands: Mapping[str, Value]) -> Tensor:
+    value, *slopes = expressions
     dtype = promote_dtypes(x.dtype for x in operands.values() if isinstance(x, Tensor))
     if dtype not in FLOAT_DTYPES and any(isinstance(x, float) for x in operands.values()):
         dtype = "float32"
 
-    def pull(slope: str, g: Tensor) -> Tensor:
+    def vjp(slope: str, g: Tensor) -> Tensor:
         return g if slope == "g" else evaluate(slope, dtype, g=g, **operands)
 
-    pulls = [(x, partial(pull, slope)) for x, slope in zip(operands.values(), slopes, strict=False)]
-    return record_vjps(evaluate(value, dtype, **operands), *pulls)
+    vjps = [(x, partial(vjp, slope)) for x, slope in zip(operands.values(), slopes, strict=False)]
+    return record_vjps(evaluate(value, dtype, **operands), *vjps)
 
 
 def cast(input: Tensor, dtype: str) -> Tensor:
@@ -162,80 +163,71 @@ def prelu(input: Tensor, weight: Tensor) -> Tensor:
     channels = input.shape[1] if input.ndim > 1 else 1
     need(weight.size in (1, channels), f"the weight must have 1 or {channels} elements")
     slopes = reshape(weight, (weight.size, *[1] * (input.ndim - 2))[: input.ndim])
-    return POINTWISE["leaky_relu"](input, slopes)
+    return KERNELS["leaky_relu"](input, slopes)
 
 
 def _build_add(input: Any, other: Any, *, alpha: float = 1) -> Term:
     if alpha == 1:
         return Term(("x + b", "g", "g"), {"x": input, "b": other})
-    return _build_term("add", x=input, b=other, alpha=alpha)
+    return _bind("add", x=input, b=other, alpha=alpha)
 
 
 def _build_clamp(input: Any, min: Any = None, max: Any = None) -> Term:
     if min is not None and max is not None:
-        return _build_term("between", x=input, b=min, high=max)
+        return _bind("between", x=input, b=min, high=max)
     if min is not None:
-        return _build_term("at_least", x=input, b=min)
+        return _bind("at_least", x=input, b=min)
     need(max is not None, "clamp needs min or max")
-    return _build_term("at_most", x=input, b=max)
+    return _bind("at_most", x=input, b=max)
 
 
 def _define_unary(name: str) -> Callable[..., Term]:
-    return lambda input: _build_term(name, x=input)
+    return lambda input: _bind(name, x=input)
 
 
 def _define_binary(name: str) -> Callable[..., Term]:
-    return lambda input, other: _build_term(name, x=input, b=other)
+    return lambda input, other: _bind(name, x=input, b=other)
 
 
 def _define_predicate(expression: str) -> Callable[..., Term]:
     return lambda input, other: Term([expression], {"x": input, "b": other}, is_predicate=True)
 
 
-def _build_kernel(term_of: Callable[..., Term]) -> Kernel:
-    @wraps(term_of)
+def _build_kernel(build_term: Callable[..., Term]) -> Kernel:
+    @wraps(build_term)
     def kernel(*args: Any, **kwargs: Any) -> Tensor:
-        row, operands, is_predicate = term_of(*args, **kwargs)
-        return (
-            evaluate(row[0], "bool", **operands) if is_predicate else apply_formula(row, operands)
-        )
+        expressions, operands, is_predicate = build_term(*args, **kwargs)
+        if is_predicate:
+            return evaluate(expressions[0], "bool", **operands)
+        return apply_formula(expressions, operands)
 
     return kernel
 
 
 TERMS: dict[str, Callable[..., Term]] = {
     **{name: _define_unary(name) for name in _UNARY},
-    **{
-        name: _define_binary(name)
-        for name in ("mul", "pow", "remainder", "maximum", "minimum", "hypot")
-    },
+    **{name: _define_binary(name) for name in _BINARY},
     **{name: _define_predicate(expression) for name, expression in PREDICATES.items()},
     "add": _build_add,
     "clamp": _build_clamp,
-    "where": lambda condition, input, other: _build_term(
-        "where", x=input, b=other, condition=condition
-    ),
+    "where": lambda condition, input, other: _bind("where", x=input, b=other, condition=condition),
     "logical_not": lambda input: Term(["!x"], {"x": input}, is_predicate=True),
-    "smooth_l1": lambda input, beta=1.0: _build_term("smooth_l1", x=input, beta=beta),
-    "leaky_relu": lambda input, negative_slope=0.01: _build_term(
-        "leaky_relu", x=input, b=negative_slope
-    ),
-    "elu": lambda input, alpha=1.0: _build_term("elu", x=input, alpha=alpha, scale=1),
-    "selu": lambda input: _build_term("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
-    "gelu": lambda input, approximate="none": _build_term(f"gelu_{approximate}", x=input),
-    "softplus": lambda input, beta=1.0, threshold=20.0: _build_term(
+    "smooth_l1": lambda input, beta=1.0: _bind("smooth_l1", x=input, beta=beta),
+    "leaky_relu": lambda input, negative_slope=0.01: _bind("leaky_relu", x=input, b=negative_slope),
+    "elu": lambda input, alpha=1.0: _bind("elu", x=input, alpha=alpha, scale=1),
+    "selu": lambda input: _bind("elu", x=input, alpha=_SELU_ALPHA, scale=_SELU_SCALE),
+    "gelu": lambda input, approximate="none": _bind(f"gelu_{approximate}", x=input),
+    "softplus": lambda input, beta=1.0, threshold=20.0: _bind(
         "softplus", x=input, beta=beta, threshold=threshold
     ),
     "sub": lambda input, other, alpha=1: _build_add(input, other, alpha=-alpha),
-    "div": lambda input, other, rounding_mode=None: _build_term(
-        f"div_{rounding_mode}", x=input, b=other
-    ),
+    "div": lambda input, other, rounding_mode=None: _bind(f"div_{rounding_mode}", x=input, b=other),
 }
-POINTWISE: dict[str, Kernel] = {
-    **{name: _build_kernel(term_of) for name, term_of in TERMS.items()},
+KERNELS: dict[str, Kernel] = {
+    **{name: _build_kernel(build_term) for name, build_term in TERMS.items()},
     **{kernel.__name__: kernel for kernel in (add_n, cast, prelu)},
     "clone": lambda input: cast(input, input.dtype),
     "zeros_like": lambda input: fill(allocate_result(input.dtype, input), 0),
     "ones_like": lambda input: fill(allocate_result(input.dtype, input), 1),
 }
-add, mul, where = POINTWISE["add"], POINTWISE["mul"], POINTWISE["where"]
+add, mul, where = KERNELS["add"], KERNELS["mul"], KERNELS["where"]

@@ -17,7 +17,7 @@ Pooled = Tensor | tuple[Tensor, Tensor]
 
 
 class _Windows(NamedTuple):
-    """Along one axis. With no reach they are adaptive."""
+    """The windows along one axis. `reach` is their dilated extent, and 0 if they are adaptive."""
 
     size: int
     outputs: int
@@ -56,9 +56,8 @@ def _plan_sliding(
         outputs = (n + 2 * margin - reach + (step - 1 if ceil_mode else 0)) // step + 1
         need(outputs > 0, "the kernel is larger than the padded input")
         # No window starts in the padding at the end.
-        windows.append(
-            _Windows(n, min(outputs, -(-(n + margin) // step)), reach, step, margin, gap)
-        )
+        outputs = min(outputs, -(-(n + margin) // step))
+        windows.append(_Windows(n, outputs, reach, step, margin, gap))
     return windows
 
 
@@ -75,10 +74,10 @@ def _pool(
     rank, shape, dtype, order = len(windows), x.shape, x.dtype, x.order
     planes = x.ndim - rank
     y = empty((*shape[:planes], *(axis.outputs for axis in windows)), dtype, order)
-    places = empty(y.shape, "int64") if is_max else None
+    indices = empty(y.shape, "int64") if is_max else None
 
     def run(kernel: str, target: Tensor, source: Tensor) -> Tensor:
-        by_plane = [(*t.strides[:planes], *[0] * rank) for t in (source, places or source)]
+        by_plane = [(*t.strides[:planes], *[0] * rank) for t in (source, indices or source)]
         # An absent axis has one place, whose coordinate is 0.
         axes = [-1] * (3 - rank) + list(range(planes, target.ndim))
         coordinates = [unit_strides(axis, target.ndim) for axis in axes]
@@ -88,19 +87,18 @@ def _pool(
         launch_each(
             Source("pooling.cu", f"{kernel}<{dtype}, {int(is_max)}>"),
             target.size,
-            *(target, source, places, layout.packed, steps, counts_padding, divisor),
+            *(target, source, indices, layout.packed, steps, counts_padding, divisor),
         )
         return target
 
     run("pool_forward", y, x)
-    return record_vjps(
-        y, (x, lambda g: run("pool_backward", empty(shape, dtype, order), g))
-    ), places
+    y = record_vjps(y, (x, lambda g: run("pool_backward", empty(shape, dtype, order), g)))
+    return y, indices
 
 
 def _pool_maxima(x: Tensor, windows: list[_Windows], return_indices: bool) -> Pooled:
-    y, places = _pool(x, windows, is_max=True)
-    return (y, places) if places and return_indices else y
+    y, indices = _pool(x, windows, is_max=True)
+    return (y, indices) if indices and return_indices else y
 
 
 def max_pool(
@@ -143,6 +141,6 @@ def adaptive_avg_pool(rank: int, input: Tensor, output_size: OutputSize) -> Tens
 
 
 _KINDS: list[Kernel] = [max_pool, avg_pool, adaptive_max_pool, adaptive_avg_pool]
-POOLING: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     f"{kernel.__name__}{rank}d": partial(kernel, rank) for kernel in _KINDS for rank in (1, 2, 3)
 }

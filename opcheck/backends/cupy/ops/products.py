@@ -16,14 +16,14 @@ from opcheck.core.dtypes import promote_dtypes
 Contraction = int | tuple[Sequence[int], Sequence[int]]
 
 
-def _contract_last_axes(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) -> Tensor:
-    """The sum of a * b along their last `depth` axes, which the result lacks."""
+def _contract(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = None) -> Tensor:
+    """Sum a * b along their last `depth` axes, which the result lacks."""
     dtype, rank = promote_dtypes(x.dtype for x in (a, b, bias) if x), max(a.ndim, b.ndim)
 
-    def lined_up(x: Tensor) -> Tensor:
+    def align(x: Tensor) -> Tensor:
         return reshape(as_dtype(x, dtype), (1,) * (rank - x.ndim) + x.shape)
 
-    a, b, bias = lined_up(a), lined_up(b), bias and lined_up(bias)
+    a, b, bias = align(a), align(b), bias and align(bias)
     free = rank - depth
     need(a.shape[free:] == b.shape[free:], f"{a.shape[free:]} cannot meet {b.shape[free:]}")
     shape = np.broadcast_shapes(a.shape[:free], b.shape[:free])
@@ -39,31 +39,30 @@ def _contract_last_axes(a: Tensor, b: Tensor, depth: int, bias: Tensor | None = 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     need(input.ndim and other.ndim, "matmul needs at least one axis on either side")
     if other.ndim == 1:
-        return _contract_last_axes(input, other, 1)
+        return _contract(input, other, 1)
     if input.ndim == 1:
-        return _contract_last_axes(input, swap_axes(other), 1)
-    return _contract_last_axes(unsqueeze(input, -2), unsqueeze(swap_axes(other), -3), 1)
+        return _contract(input, swap_axes(other), 1)
+    return _contract(unsqueeze(input, -2), unsqueeze(swap_axes(other), -3), 1)
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     need(input.ndim and weight.ndim == 2, "linear needs an input with an axis, and a matrix")
     need_shape(bias, weight.shape[:1], "bias")
-    return _contract_last_axes(unsqueeze(input, -2), weight, 1, bias and unsqueeze(bias, 1))
+    return _contract(unsqueeze(input, -2), weight, 1, bias and unsqueeze(bias, 1))
 
 
 def tensordot(a: Tensor, b: Tensor, dims: Contraction = 2) -> Tensor:
     left, right = (range(-dims, 0), range(dims)) if isinstance(dims, int) else dims
     need(len(left) == len(right), "both sides must name as many axes")
 
-    def summed_last(x: Tensor, dims: Sequence[int]) -> Tensor:
+    def move_summed_axes_last(x: Tensor, dims: Sequence[int]) -> Tensor:
         axes = wrap_axes(dims, x.ndim)
         return permute(x, [*(axis for axis in range(x.ndim) if axis not in axes), *axes])
 
-    a, b, depth = summed_last(a, left), summed_last(b, right), len(left)
+    a, b, depth = move_summed_axes_last(a, left), move_summed_axes_last(b, right), len(left)
     free = a.ndim - depth
-    return _contract_last_axes(
-        reshape(a, (*a.shape[:free], *[1] * (b.ndim - depth), *a.shape[free:])), b, depth
-    )
+    a = reshape(a, (*a.shape[:free], *[1] * (b.ndim - depth), *a.shape[free:]))
+    return _contract(a, b, depth)
 
 
 def dot(input: Tensor, other: Tensor) -> Tensor:
@@ -72,7 +71,7 @@ def dot(input: Tensor, other: Tensor) -> Tensor:
     return tensordot(input, other, ((-1,), (max(other.ndim - 2, 0),)))
 
 
-PRODUCTS: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     "matmul": matmul,
     "linear": linear,
     "dot": dot,

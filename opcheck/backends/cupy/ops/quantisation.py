@@ -37,11 +37,9 @@ def quantize(
     ends, level, _ = _get_scheme(dtype, low, high)
     if low is None or high is None:
         need(input.size, "an empty tensor has no range")
-        depth, high = (
-            view_or_copy(x, ())
-            for x in reduce_terms(["-x", "x"], range(input.ndim), "Max", x=input)
-        )
-        low = evaluate("-x", depth.dtype, x=depth)
+        extremes = reduce_terms(["-x", "x"], range(input.ndim), "Max", x=input)
+        minus_low, high = (view_or_copy(x, ()) for x in extremes)
+        low = evaluate("-x", minus_low.dtype, x=minus_low)
     least, most = (evaluate(end, input.dtype, low=low, high=high) for end in ends)
     return evaluate(level, dtype, x=input, low=least, high=most), least, most
 
@@ -50,4 +48,4 @@ def dequantize(input: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return evaluate(_get_scheme(input.dtype, low, high)[2], low.dtype, x=input, low=low, high=high)
 
 
-QUANTISATION: dict[str, Kernel] = {"quantize": quantize, "dequantize": dequantize}
+KERNELS: dict[str, Kernel] = {"quantize": quantize, "dequantize": dequantize}

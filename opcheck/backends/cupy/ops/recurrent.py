@@ -1,4 +1,4 @@
-"""Recurrent layers: the stack of sweeps."""
+"""Stacks of recurrent layers. sweep.py runs each direction of each layer."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,7 +10,7 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.cupy.ops import cells
 from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.cells import Cell
-from opcheck.backends.cupy.ops.dropout import dropout as dropped
+from opcheck.backends.cupy.ops.dropout import dropout as apply_dropout
 from opcheck.backends.cupy.ops.pointwise import where
 from opcheck.backends.cupy.ops.shape import cat, split, squeeze, swap_axes, unsqueeze
 from opcheck.backends.cupy.ops.sweep import Sweep
@@ -54,7 +54,7 @@ def _run_layers(
     x, finals = where(live, x, 0) if live else x, []
 
     for layer in range(num_layers):
-        x, outputs = dropped(x, dropout) if layer else x, []
+        x, outputs = apply_dropout(x, dropout) if layer else x, []
         for n in range(layer * directions, (layer + 1) * directions):
             own = weights[n * kinds : (n + 1) * kinds]
             shapes = ((cell.gates * hidden, x.shape[2]), (gates, width), (width, hidden))
@@ -109,7 +109,7 @@ def lstm(
     return _run_layers(cell, bounds, input, weights, biases, [h0, c0], **layers)
 
 
-RECURRENT: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     "rnn_tanh": partial(_run_without_cell_state, cells.TANH),
     "rnn_relu": partial(_run_without_cell_state, cells.RELU),
     "gru": partial(_run_without_cell_state, cells.GRU),

@@ -36,7 +36,7 @@ def add_all(parts: Sequence[Tensor]) -> Tensor:
 
 
 def compute_moments(shards: Sequence[Tensor], axes: Shape) -> tuple[Tensor, Tensor]:
-    """The mean, and the sum of the squared distances from it, over all the shards.
+    """Return the mean, and the sum of squared distances from it, over all the shards.
 
     One pass sums the distances from the mean of a sample, which is so near that nothing cancels.
     """
@@ -81,11 +81,11 @@ def amax(input: Tensor, dim: Axes = None, keepdim: bool = False) -> Tensor:
     need(count_along(input, axes), "an empty axis has no greatest element")
     y = convert(_reduce_max(input, axes), input.dtype)
 
-    def pull(g: Tensor) -> Tensor:
+    def vjp(g: Tensor) -> Tensor:
         ties = reduce_sum("x == y", axes, x=input, y=y)
         return evaluate("x == y ? g / ties : 0", g.dtype, x=input, y=y, g=g, ties=ties)
 
-    return _apply_keepdim(record_vjps(y, (input, pull)), axes, keepdim)
+    return _apply_keepdim(record_vjps(y, (input, vjp)), axes, keepdim)
 
 
 def var(input: Tensor, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Tensor:
@@ -93,15 +93,15 @@ def var(input: Tensor, dim: Axes = None, *, correction: float = 1, keepdim: bool
     n = max(count_along(input, axes) - correction, 0)
     mean, squares = compute_moments([input], axes)
 
-    def pull(g: Tensor) -> Tensor:
+    def vjp(g: Tensor) -> Tensor:
         return evaluate("2 * g / n * (x - mean)", g.dtype, x=input, mean=mean, g=g, n=n)
 
-    y = record_vjps(evaluate("x / n", input.dtype, x=squares, n=n), (input, pull))
+    y = record_vjps(evaluate("x / n", input.dtype, x=squares, n=n), (input, vjp))
     return _apply_keepdim(y, axes, keepdim)
 
 
 def split_logsumexp(x: Tensor, axes: Shape) -> dict[str, Tensor]:
-    """`logsumexp` as `peak + rest`, whose sum would lose the digits of `rest`."""
+    """Return logsumexp as `peak` and `rest`, since their sum would lose the digits of `rest`."""
     peak = _reduce_max(x, axes)
     peak = evaluate("isinf(x) ? 0 : x", peak.dtype, x=peak)
     powers = reduce_sum("exp(x - peak)", axes, x=x, peak=peak)
@@ -125,9 +125,13 @@ def cumsum(input: Tensor, dim: int) -> Tensor:
     return reshape(y, input.shape)
 
 
-def softmax_forward(x: Tensor, axis: int, log: bool = False, blind_zero: bool = False) -> Tensor:
+def softmax_forward(
+    x: Tensor, axis: int, log: bool = False, zeroes_masked_rows: bool = False
+) -> Tensor:
     y = allocate_result(x.dtype, x)
-    launch_over_rows("softmax.cu", "softmax_forward", str(int(log)), [y, x], axis, blind_zero)
+    launch_over_rows(
+        "softmax.cu", "softmax_forward", str(int(log)), [y, x], axis, zeroes_masked_rows
+    )
     return y
 
 
@@ -143,7 +147,7 @@ def _softmax(input: Tensor, dim: int, log: bool) -> Tensor:
     return reshape(record_vjps(y, (x, lambda g: softmax_backward(g, y, axis, log))), input.shape)
 
 
-REDUCTIONS: dict[str, Kernel] = {
+KERNELS: dict[str, Kernel] = {
     "sum": sum_along,
     "mean": mean,
     "amax": amax,

@@ -1,4 +1,4 @@
-"""Picking slices by index, adding them into place, and padding, which is picking too."""
+"""Selecting and adding slices by index, and padding, which selects too."""
 
 from collections.abc import Sequence
 
@@ -27,15 +27,13 @@ def check_indices(index: Tensor) -> Tensor:
 
 def take(x: Tensor, index: Tensor, axis: int = 0) -> Tensor:
     size = x.shape[axis]
-    return record_vjps(
-        take_slices(x, index, axis), (x, lambda g: scatter_add(g, index, size, axis))
-    )
+    y = take_slices(x, index, axis)
+    return record_vjps(y, (x, lambda g: scatter_add(g, index, size, axis)))
 
 
 def add_at(x: Tensor, index: Tensor, size: int, axis: int = 0, dtype: str = "") -> Tensor:
-    return record_vjps(
-        scatter_add(x, index, size, axis, dtype), (x, lambda g: take_slices(g, index, axis))
-    )
+    y = scatter_add(x, index, size, axis, dtype)
+    return record_vjps(y, (x, lambda g: take_slices(g, index, axis)))
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
@@ -49,14 +47,12 @@ def index_add(
     axis, places = wrap_axis(dim, input.ndim), check_indices(index)
     need_shape(source, replace_axis(input.shape, axis, index.size), "source")
     sums = scatter_add(source, places, input.shape[axis], axis, get_compute_dtype(source.dtype))
-    return record_vjps(
-        evaluate("x + alpha * sums", input.dtype, x=input, alpha=alpha, sums=sums),
-        (input, lambda g: g),
-        (
-            source,
-            lambda g: evaluate("g * alpha", g.dtype, g=take_slices(g, places, axis), alpha=alpha),
-        ),
-    )
+    y = evaluate("x + alpha * sums", input.dtype, x=input, alpha=alpha, sums=sums)
+
+    def to_source(g: Tensor) -> Tensor:
+        return evaluate("g * alpha", g.dtype, g=take_slices(g, places, axis), alpha=alpha)
+
+    return record_vjps(y, (input, lambda g: g), (source, to_source))
 
 
 def pad(
@@ -79,13 +75,12 @@ def pad(
 
 
 def _pad_constant(x: Tensor, widths: Sequence[tuple[int, int]], value: float) -> Tensor:
-    """A negative width cuts."""
+    """Pad with a value. A negative width cuts."""
     shape = tuple(n + low + high for n, (low, high) in zip(x.shape, widths, strict=True))
     need(min(shape, default=0) >= 0, "the negative widths cut off more than there is")
     if any(min(pair) < 0 for pair in widths):
-        x = slice_axes(
-            x, [max(-low, 0) for low, _ in widths], [min(high, 0) or None for _, high in widths]
-        )
+        begin = [max(-low, 0) for low, _ in widths]
+        x = slice_axes(x, begin, [min(high, 0) or None for _, high in widths])
     starts = [max(low, 0) for low, _ in widths]
     inside = tuple(slice(start, start + n) for start, n in zip(starts, x.shape, strict=True))
     y = fill(empty(shape, x.dtype), value)
@@ -93,4 +88,4 @@ def _pad_constant(x: Tensor, widths: Sequence[tuple[int, int]], value: float) ->
     return record_vjps(y, (x, lambda g: g[inside]))
 
 
-SELECTION: dict[str, Kernel] = {"index_select": index_select, "index_add": index_add, "pad": pad}
+KERNELS: dict[str, Kernel] = {"index_select": index_select, "index_add": index_add, "pad": pad}

@@ -62,12 +62,12 @@ def swap_axes(x: Tensor, a: int = -2, b: int = -1) -> Tensor:
 def _take_view(x: Tensor, view: Callable[[Tensor], Tensor]) -> Tensor:
     shape = x.shape
 
-    def pull(g: Tensor) -> Tensor:
+    def vjp(g: Tensor) -> Tensor:
         whole = zeros(shape, g.dtype)
         copy(view(whole), g)
         return whole
 
-    return record_vjps(view(x), (x, pull))
+    return record_vjps(view(x), (x, vjp))
 
 
 def slice_axes(input: Tensor, begin: Bounds, end: Bounds, step: Bounds = ()) -> Tensor:
@@ -92,13 +92,10 @@ def broadcast_to(input: Tensor, shape: Shape) -> Tensor:
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     need(tensors and tensors[0].ndim, "cat needs tensors with at least one axis")
     axis = wrap_axis(dim, tensors[0].ndim)
-    need(
-        len({replace_axis(x.shape, axis, 0) for x in tensors}) == 1, "the other axes must be equal"
-    )
-    y, sizes = (
-        concat(tensors, axis, promote_dtypes(x.dtype for x in tensors)),
-        [x.shape[axis] for x in tensors],
-    )
+    others = {replace_axis(x.shape, axis, 0) for x in tensors}
+    need(len(others) == 1, "the other axes must be equal")
+    y = concat(tensors, axis, promote_dtypes(x.dtype for x in tensors))
+    sizes = [x.shape[axis] for x in tensors]
     return record_joint_vjp([y], tensors, lambda g: split_views(g, sizes, axis))[0]
 
 
@@ -113,19 +110,18 @@ def split(
     need(sum(sizes) == length and min(sizes) >= 0, f"the sections must add up to {length}")
     parts = split_views(tensor, sizes, axis)
 
-    def pull(*upstream: Tensor | None) -> list[Tensor]:
+    def vjp(*upstream: Tensor | None) -> list[Tensor]:
         pairs = zip(upstream, parts, strict=True)
         return [concat([g or zeros(part.shape, part.dtype) for g, part in pairs], axis)]
 
-    return record_joint_vjp(parts, [tensor], pull)
+    return record_joint_vjp(parts, [tensor], vjp)
 
 
 def flip(input: Tensor, dims: Sequence[int]) -> Tensor:
     axes = wrap_axes(dims, input.ndim)
     index = tuple(slice(None, None, -1 if axis in axes else 1) for axis in range(input.ndim))
-    return record_vjps(
-        copy(empty(input.shape, input.dtype), input[index]), (input, lambda g: g[index])
-    )
+    y = copy(empty(input.shape, input.dtype), input[index])
+    return record_vjps(y, (input, lambda g: g[index]))
 
 
 def depth_to_space(input: Tensor, block: int, order: str = "dcr") -> Tensor:
@@ -152,18 +148,9 @@ def _is_dcr(order: str) -> bool:
     return order == "dcr"
 
 
-_NAMED_AS_OPS: list[Kernel] = [
-    reshape,
-    flatten,
-    squeeze,
-    unsqueeze,
-    permute,
-    slice_like,
-    cat,
-    split,
-]
-_NAMED_AS_OPS += [flip, depth_to_space, space_to_depth]
-SHAPE: dict[str, Kernel] = {
+_NAMED_AS_OPS: list[Kernel] = [reshape, flatten, squeeze, unsqueeze, permute, slice_like, cat]
+_NAMED_AS_OPS += [split, flip, depth_to_space, space_to_depth]
+KERNELS: dict[str, Kernel] = {
     **{kernel.__name__: kernel for kernel in _NAMED_AS_OPS},
     "slice": slice_axes,
     "broadcast_like": lambda input, like: broadcast_to(input, like.shape),

@@ -29,25 +29,22 @@ DenseOrSparse = Tensor | SparseTensor
 
 
 def to_dense(x: DenseOrSparse) -> Tensor:
-    return (
-        record_vjps(x.to_dense(), (x.values, x.gather_stored)) if isinstance(x, SparseTensor) else x
-    )
+    return x if isinstance(x, Tensor) else record_vjps(x.to_dense(), (x.values, x.gather_stored))
 
 
 def sparse_sum(terms: Sequence[SparseTensor]) -> SparseTensor:
-    """Of one shape and storage. The result stores each place once, in order."""
+    """Add sparse tensors of one shape and storage. The result stores each position once, sorted."""
     first = terms[0]
-    places = concat([x.linear_indices() for x in terms])
-    ordered, _ = sort_stably(places, first.flat_shape[0])
+    positions = concat([x.linear_indices() for x in terms])
+    ordered, _ = sort_stably(positions, first.flat_shape[0])
     before = concat([fill(empty((1,), "int64"), NO_INDEX), ordered])[:-1]
     unique = take_slices(ordered, nonzero(evaluate("a != b", "bool", a=ordered, b=before)))
-    values = add_at(cat([x.values for x in terms]), search_sorted(unique, places), unique.size)
+    values = add_at(cat([x.values for x in terms]), search_sorted(unique, positions), unique.size)
     if first.columns is None:
         return SparseTensor(first.shape, values, unique)
     rows, columns = (evaluate(f"a {op} b", "int64", a=unique, b=first.shape[1]) for op in "/%")
-    return SparseTensor(
-        first.shape, values, rows, columns, search_sorted(rows, arange(first.shape[0] + 1))
-    )
+    starts = search_sorted(rows, arange(first.shape[0] + 1))
+    return SparseTensor(first.shape, values, rows, columns, starts)
 
 
 def sparse_add(input: DenseOrSparse, other: DenseOrSparse) -> DenseOrSparse:
@@ -74,7 +71,7 @@ def sparse_dot(input: SparseTensor, other: DenseOrSparse, transpose: bool = Fals
 def _multiply_csr(matrix: SparseTensor, columns: Tensor, dense: Tensor, transpose: bool) -> Tensor:
     values = make_dense(matrix.values)
 
-    def times(x: Tensor, transposed: bool) -> Tensor:
+    def multiply(x: Tensor, transposed: bool) -> Tensor:
         if matrix.starts and not transposed:
             return segment_sum(x, Segments(matrix.starts, columns), weights=values)
         starts, order = group_by_index(columns, matrix.shape[1])
@@ -83,12 +80,11 @@ def _multiply_csr(matrix: SparseTensor, columns: Tensor, dense: Tensor, transpos
 
     def to_values(g: Tensor) -> Tensor:
         by_row, by_column = (dense, g) if transpose else (g, dense)
-        return reduce_sum(
-            "a * b", [1], a=take_slices(by_row, matrix.rows), b=take_slices(by_column, columns)
-        )[:, 0]
+        a, b = take_slices(by_row, matrix.rows), take_slices(by_column, columns)
+        return reduce_sum("a * b", [1], a=a, b=b)[:, 0]
 
-    y = times(dense, transpose)
-    return record_vjps(y, (matrix.values, to_values), (dense, lambda g: times(g, not transpose)))
+    y = multiply(dense, transpose)
+    return record_vjps(y, (matrix.values, to_values), (dense, lambda g: multiply(g, not transpose)))
 
 
 def sparse_linear(input: SparseTensor, weight: DenseOrSparse, bias: Tensor | None = None) -> Tensor:
@@ -104,4 +100,4 @@ def sparse_retain(input: SparseTensor, rows: Tensor) -> SparseTensor:
 
 
 _NAMED_AS_OPS: list[Kernel] = [sparse_add, sparse_dot, sparse_linear, sparse_retain]
-SPARSE: dict[str, Kernel] = {kernel.__name__: kernel for kernel in _NAMED_AS_OPS}
+KERNELS: dict[str, Kernel] = {kernel.__name__: kernel for kernel in _NAMED_AS_OPS}

@@ -1,44 +1,11 @@
-"""Each op as JAX computes it, in the tested dtype. What JAX lacks is composed from what it has."""
+"""Each op as JAX computes it, or composed where JAX lacks it. Each module has its `KERNELS`."""
 
 from collections.abc import Mapping
+from importlib import import_module
+from pkgutil import iter_modules
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.kernels import (
-    attention,
-    binary,
-    convolution,
-    ctc,
-    dropout,
-    gradients,
-    lookup,
-    losses,
-    norms,
-    optimizers,
-    pointwise,
-    pooling,
-    products,
-    quantisation,
-    recurrent,
-    reductions,
-    shapes,
-)
 
-KERNELS: dict[str, Kernel | Mapping[str, Kernel]] = {
-    **pointwise.KERNELS,
-    **binary.KERNELS,
-    **reductions.KERNELS,
-    **lookup.KERNELS,
-    **shapes.KERNELS,
-    **products.KERNELS,
-    **convolution.KERNELS,
-    **pooling.KERNELS,
-    **norms.KERNELS,
-    **recurrent.KERNELS,
-    **losses.KERNELS,
-    **optimizers.KERNELS,
-    **quantisation.KERNELS,
-    **gradients.KERNELS,
-    "ctc_loss": ctc.ctc_loss,
-    "scaled_dot_product_attention": attention.VARIANTS,
-    "dropout": dropout.dropout,
-}
+KERNELS: dict[str, Kernel | Mapping[str, Kernel]] = {}
+for _module in iter_modules(__path__, f"{__name__}."):
+    KERNELS |= getattr(import_module(_module.name), "KERNELS", {})

@@ -49,11 +49,9 @@ def _call_library(
         implementation=implementation,
     ).swapaxes(-2, -3)
     # JAX masks with a large number, so a query that may see no key gets the mean of the values.
-    return (
-        jnp.where(attn_mask.any(-1, keepdims=True), y, 0)
-        if attn_mask is not None and is_bool
-        else y
-    )
+    if attn_mask is not None and is_bool:
+        return jnp.where(attn_mask.any(-1, keepdims=True), y, 0)
+    return y
 
 
 def _require_cudnn(query: Array) -> None:
@@ -82,13 +80,14 @@ def _compose_attention(
     if attn_mask is not None:
         is_bool = attn_mask.dtype == bool
         scores = jnp.where(attn_mask, scores, -jnp.inf) if is_bool else scores + widen(attn_mask)
-    is_blind = (scores == -jnp.inf).all(-1, keepdims=True)
-    weights = jnp.where(is_blind, 0, nn.softmax(jnp.where(is_blind, 0, scores)))
+    is_fully_masked = (scores == -jnp.inf).all(-1, keepdims=True)
+    weights = jnp.where(is_fully_masked, 0, nn.softmax(jnp.where(is_fully_masked, 0, scores)))
     return (dropout(weights, dropout_p) @ value).astype(query.dtype)
 
 
-VARIANTS: dict[str, Kernel] = {
+_VARIANTS: dict[str, Kernel] = {
     "cudnn": partial(_call_library, "cudnn"),
     "xla": partial(_call_library, "xla"),
     "composed": _compose_attention,
 }
+KERNELS = {"scaled_dot_product_attention": _VARIANTS}

@@ -1,4 +1,4 @@
-"""What compositions share: they compute in float32 at least and round once, as fused kernels do."""
+"""Helpers for compositions, which compute in at least float32 and round once, as if fused."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -16,7 +16,7 @@ def widen(x: Array) -> Array:
 
 
 def vector_norm(x: Array, order: Any) -> Array:
-    """Along the last axis. JAX takes any order, though it is annotated for whole ones."""
+    """Return the norm along the last axis. JAX takes any order, but is annotated for integers."""
     return jnp.linalg.vector_norm(x, axis=-1, ord=order)
 
 
@@ -35,7 +35,7 @@ def require_shape(name: str, x: State | None, shape: Sequence[int]) -> None:
 
 
 def wrap_axis(dim: int, rank: int) -> int:
-    """As in PyTorch, a 0-d tensor has the axes 0 and -1."""
+    """Return an axis counted from the front. As in PyTorch, a 0-d tensor has the axes 0 and -1."""
     rank = max(rank, 1)
     require(-rank <= dim < rank, f"the axis {dim} is out of range for {rank} dimensions")
     return dim % rank

@@ -42,7 +42,7 @@ def _convolve_transposed(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Array:
-    """`lax.conv_transpose` has no groups, so this does what it does."""
+    """Convolve a dilated input, as `lax.conv_transpose` does. That function has no groups."""
     options = (stride, padding, output_padding, groups, dilation)
     if input.ndim < weight.ndim:
         return _convolve_transposed(input[None], weight, bias, *options)[0]

@@ -13,13 +13,13 @@ Lengths = Array | Sequence[int]
 
 
 def _log_add(terms: Array) -> Array:
-    """Along the first axis. Unlike `logsumexp`, it has a gradient where all terms are -inf."""
+    """Return logsumexp along the first axis, with a gradient even where all terms are -inf."""
     is_void = (terms == -jnp.inf).all(0)
     return jnp.where(is_void, -jnp.inf, jax.nn.logsumexp(jnp.where(is_void, 0, terms), 0))
 
 
 def _check_lengths(frames: Array, steps: int) -> Array:
-    """A compiled program can raise only from a callback, which valid lengths never reach."""
+    """Return the lengths, or raise from a callback, the only way that a compiled program can."""
 
     def refuse(lengths: Array) -> None:
         raise ValueError(f"an input length of {lengths.max()} exceeds the {steps} frames")
@@ -31,7 +31,7 @@ def _check_lengths(frames: Array, steps: int) -> Array:
 
 
 def _insert_blanks(targets: Array, counts: Array, blank: int, most: int) -> Array:
-    """Each sample's path: up to `most` labels, with a blank before, between and after them."""
+    """Return each sample's first `most` labels, with a blank before, between and after them."""
     places = jnp.arange(min(targets.shape[-1], most))
     if targets.ndim == 1:
         targets = targets.at[(jnp.cumsum(counts) - counts)[:, None] + places].get(mode="clip")
@@ -70,3 +70,6 @@ def ctc_loss(
     losses = jnp.where(losses == jnp.inf, 0, losses) if zero_infinity else losses
     losses = losses / jnp.maximum(counts, 1) if reduction == "mean" else losses
     return apply_reduction(losses, reduction, batch).astype(log_probs.dtype)
+
+
+KERNELS = {"ctc_loss": ctc_loss}

@@ -18,3 +18,6 @@ def dropout(input: Array, p: float = 0.5, training: bool = True, axes: Sequence[
     shape = [1 if axis in shared else n for axis, n in enumerate(input.shape)]
     kept = jax.random.bernoulli(next_key(), 1 - p, shape)
     return jnp.where(kept, widen(input) / (1 - p or 1), 0).astype(input.dtype)
+
+
+KERNELS = {"dropout": dropout}

@@ -1,4 +1,4 @@
-"""What training does to whole lists of gradients."""
+"""Clipping and summing lists of gradients."""
 
 from functools import reduce
 

@@ -9,7 +9,7 @@ from opcheck.backends.jax.kernels.common import State, require, store, vector_no
 
 
 def _route_gradient(table: Array, values: Array, slopes: Array) -> Array:
-    """`values`, whose gradient goes to `table`, times `slopes`."""
+    """Return `values`, and send their gradient, times `slopes`, to `table`."""
     # Defined in here, so that a repro script that copies this function gets the derivative too.
     function = jax.custom_jvp(lambda table, values, slopes: values)
     function.defjvps(lambda tangent, _, table, values, slopes: tangent * slopes, None, None)
@@ -24,7 +24,7 @@ def _prepare_table(
     norm_type: float,
     scale_grad_by_freq: bool,
 ) -> Array:
-    """As a lookup sees it: with the rows in use cut to `max_norm`."""
+    """Return the table with the rows in use cut to `max_norm`, and its gradient scaled."""
     require(jnp.issubdtype(index.dtype, jnp.integer), f"indices cannot be {index.dtype}")
     table, rows = widen(weight[...]), weight.shape[0]
     values, slopes = lax.stop_gradient(table), jnp.ones((rows, 1), table.dtype)

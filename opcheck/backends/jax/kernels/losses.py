@@ -16,7 +16,7 @@ def apply_reduction(losses: Array, reduction: str, count: Array | float) -> Arra
     return losses.sum() / count if reduction == "mean" else losses.sum()
 
 
-def _distance_loss(
+def _penalise(
     penalty: Kernel,
     input: Array,
     target: Array,
@@ -25,11 +25,9 @@ def _distance_loss(
     weight: Array | None = None,
 ) -> Array:
     losses = penalty(widen(input) - widen(target))
-    if weight is None:
-        return apply_reduction(losses, reduction, losses.size).astype(input.dtype)
-    return apply_reduction(losses * widen(weight), reduction, widen(weight).sum()).astype(
-        input.dtype
-    )
+    count = losses.size if weight is None else widen(weight).sum()
+    losses = losses if weight is None else losses * widen(weight)
+    return apply_reduction(losses, reduction, count).astype(input.dtype)
 
 
 def _binary_cross_entropy_with_logits(
@@ -41,8 +39,10 @@ def _binary_cross_entropy_with_logits(
     pos_weight: Array | None = None,
 ) -> Array:
     x, wanted = widen(input), widen(target)
-    log_yes = nn.log_sigmoid(x) if pos_weight is None else nn.log_sigmoid(x) * widen(pos_weight)
-    losses = -wanted * log_yes - (1 - wanted) * nn.log_sigmoid(-x)
+    log_positive = (
+        nn.log_sigmoid(x) if pos_weight is None else nn.log_sigmoid(x) * widen(pos_weight)
+    )
+    losses = -wanted * log_positive - (1 - wanted) * nn.log_sigmoid(-x)
     losses = losses if weight is None else losses * widen(weight)
     return apply_reduction(losses, reduction, losses.size).astype(input.dtype)
 
@@ -78,8 +78,8 @@ def _cross_entropy(
 
 
 KERNELS: dict[str, Kernel] = {
-    "mse_loss": partial(_distance_loss, jnp.square),
-    "l1_loss": partial(_distance_loss, jnp.abs),
+    "mse_loss": partial(_penalise, jnp.square),
+    "l1_loss": partial(_penalise, jnp.abs),
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
     "cross_entropy": _cross_entropy,
 }

@@ -11,14 +11,12 @@ from opcheck.backends.jax.kernels.common import State, require, require_shape, s
 
 
 def _standardize(x: Array, axes: tuple[int, ...], eps: float) -> tuple[Array, Array, Array]:
-    """With the mean and the variance, which `standardize` would take from the mean square."""
+    """Return x standardized, its mean and its variance, which JAX would take as E[x²] - E[x]²."""
     mean, variance = x.mean(axes, keepdims=True), x.var(axes, keepdims=True)
     return nn.standardize(x, axes, mean, variance, eps), mean, variance
 
 
-def _apply_affine(
-    x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]
-) -> Array:
+def _scale_shift(x: Array, weight: Array | None, bias: Array | None, shape: Sequence[int]) -> Array:
     x = x if weight is None else x * widen(weight).reshape(shape)
     return x if bias is None else x + widen(bias).reshape(shape)
 
@@ -40,7 +38,7 @@ def _layer_norm(
     eps: float = 1e-5,
 ) -> Array:
     normal, _, _ = _standardize(widen(input), _find_last_axes(input, normalized_shape), eps)
-    return _apply_affine(normal, weight, bias, normalized_shape).astype(input.dtype)
+    return _scale_shift(normal, weight, bias, normalized_shape).astype(input.dtype)
 
 
 def _rms_norm(
@@ -52,7 +50,7 @@ def _rms_norm(
     x = widen(input)
     square = jnp.square(x).mean(_find_last_axes(input, normalized_shape), keepdims=True)
     normal = x * lax.rsqrt(square + (jnp.finfo(x.dtype).eps if eps is None else eps))
-    return _apply_affine(normal, weight, None, normalized_shape).astype(input.dtype)
+    return _scale_shift(normal, weight, None, normalized_shape).astype(input.dtype)
 
 
 def _standardize_and_track(
@@ -63,7 +61,7 @@ def _standardize_and_track(
     momentum: float,
     eps: float,
 ) -> Array:
-    """Standardized by its own statistics, which the running ones then follow, or by those."""
+    """Standardize by the running statistics, or in training by x's own, and update them."""
     x, states = widen(input), [state for state in running if state is not None]
     for state in states:
         require_shape("a running statistic", state, input.shape[1:2])
@@ -90,11 +88,9 @@ def _batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Array:
-    axes = (0, *range(2, input.ndim))
-    normal = _standardize_and_track(
-        input, axes, (running_mean, running_var), training, momentum, eps
-    )
-    return _apply_affine(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
+    axes, running = (0, *range(2, input.ndim)), (running_mean, running_var)
+    normal = _standardize_and_track(input, axes, running, training, momentum, eps)
+    return _scale_shift(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
 
 
 def _sync_batch_norm(
@@ -106,7 +102,7 @@ def _sync_batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Sequence[Array]:
-    """Under jit a sharded batch is one array, as here."""
+    """Normalise the shards as one array, which is what a sharded batch is under jit."""
     whole = jnp.concatenate(inputs)
     y = _batch_norm(whole, running_mean, running_var, weight, bias, True, momentum, eps)
     return lax.split(y, [len(shard) for shard in inputs])
@@ -122,11 +118,9 @@ def _instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Array:
-    axes = tuple(range(2, input.ndim))
-    normal = _standardize_and_track(
-        input, axes, (running_mean, running_var), use_input_stats, momentum, eps
-    )
-    return _apply_affine(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
+    axes, running = tuple(range(2, input.ndim)), (running_mean, running_var)
+    normal = _standardize_and_track(input, axes, running, use_input_stats, momentum, eps)
+    return _scale_shift(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
 
 
 def _group_norm(
@@ -140,7 +134,7 @@ def _group_norm(
     require(channels % num_groups == 0, f"{channels} channels do not make {num_groups} groups")
     x = widen(input).reshape(batch, num_groups, channels // num_groups * math.prod(spatial))
     normal = _standardize(x, (2,), eps)[0].reshape(input.shape)
-    return _apply_affine(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
+    return _scale_shift(normal, weight, bias, _get_channel_shape(input)).astype(input.dtype)
 
 
 KERNELS: dict[str, Kernel] = {

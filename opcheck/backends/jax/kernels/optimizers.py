@@ -10,7 +10,7 @@ from jax import Array
 from opcheck.backends import Kernel
 from opcheck.backends.jax.kernels.common import State, require_shape, store, widen
 
-# From the number of this step, a gradient, its weight and the state: the new weight and state.
+# Maps a step's number, a gradient, its weight and the state to the new weight and state.
 Rule = Callable[..., Sequence[Array]]
 
 
@@ -86,8 +86,8 @@ def _adam(
         mean = betas[0] * mean + (1 - betas[0]) * g
         square = betas[1] * square + (1 - betas[1]) * g * g
         squares = [square, *(jnp.maximum(old, square) for old in peak)]
-        spread = jnp.sqrt(squares[-1]) / math.sqrt(1 - betas[1] ** number) + eps
-        return [weight - lr / (1 - betas[0] ** number) * (mean / spread), mean, *squares]
+        denominator = jnp.sqrt(squares[-1]) / math.sqrt(1 - betas[1] ** number) + eps
+        return [weight - lr / (1 - betas[0] ** number) * (mean / denominator), mean, *squares]
 
     _apply_steps(rule, params, grads, [exp_avgs, exp_avg_sqs, max_exp_avg_sqs], step, masters)
 

@@ -27,10 +27,10 @@ class _Sliding(NamedTuple):
 
     @property
     def places(self) -> np.ndarray:
-        """By window and tap. Some lie in the padding."""
-        room = self.length + 2 * self.margin - self.gap * (self.size - 1) - 1
-        require(self.size > 0 and room >= 0, f"a kernel of {self.size} does not fit {self.length}")
-        starts = np.arange(0, room + (self.stride if self.ceil_mode else 1), self.stride)
+        """The input's index for each window and tap. Some lie in the padding."""
+        slack = self.length + 2 * self.margin - self.gap * (self.size - 1) - 1
+        require(self.size > 0 and slack >= 0, f"a kernel of {self.size} does not fit {self.length}")
+        starts = np.arange(0, slack + (self.stride if self.ceil_mode else 1), self.stride)
         starts = starts[starts < self.length + self.margin] - self.margin
         return starts[:, None] + self.gap * np.arange(self.size)
 
@@ -45,11 +45,8 @@ def _check_extents(input: Array, rank: int) -> tuple[int, ...]:
 
 
 def _plan_sliding(input: Array, rank: int, ceil_mode: bool, *options: PerAxis) -> list[_Sliding]:
-    axes = zip(
-        _check_extents(input, rank),
-        *(expand_tuple(option, rank) for option in options),
-        strict=True,
-    )
+    columns = (expand_tuple(option, rank) for option in options)
+    axes = zip(_check_extents(input, rank), *columns, strict=True)
     return [_Sliding._make((*axis, ceil_mode)) for axis in axes]
 
 
@@ -65,7 +62,7 @@ def _reduce_windows(x: Array, start: float, combine: Kernel, axes: list[_Sliding
 def _plan_adaptive(
     input: Array, rank: int, output_size: OutputSize
 ) -> list[tuple[np.ndarray, np.ndarray]]:
-    """For each axis, the places by window and tap, and which of them belong to the window."""
+    """Return, for each axis, the index for each window and tap, and if it is in the window."""
     sizes = (output_size,) * rank if isinstance(output_size, int) else output_size
     tables = []
     for length, wanted in zip(_check_extents(input, rank), sizes, strict=True):
@@ -107,9 +104,8 @@ def _max_pool(
     ceil_mode: bool = False,
     return_indices: bool = False,
 ) -> Array | tuple[Array, Array]:
-    axes = _plan_sliding(
-        input, rank, ceil_mode, kernel_size, stride or kernel_size, padding, dilation
-    )
+    stride = stride or kernel_size
+    axes = _plan_sliding(input, rank, ceil_mode, kernel_size, stride, padding, dilation)
     # `reduce_window` gives no indices, and has no gradient for dilated windows.
     if return_indices or any(axis.gap > 1 for axis in axes):
         return _gather_maxima(input, [(a.places, a.is_real) for a in axes], return_indices)

@@ -9,10 +9,10 @@ from jax import Array, lax, nn
 
 from opcheck.backends import Kernel
 from opcheck.backends.jax.kernels.common import require, require_shape, widen
-from opcheck.backends.jax.kernels.dropout import dropout as dropped
+from opcheck.backends.jax.kernels.dropout import dropout as apply_dropout
 
 States = tuple[Array, ...]
-# From the input's and the hidden state's gate values, and the states, to the new states.
+# Maps the input's and the hidden state's parts of the gates, and the states, to the new states.
 Cell = Callable[[Array, Array, States], States]
 
 
@@ -79,7 +79,7 @@ def _run_layers(
     live = jnp.arange(steps)[:, None, None] < jnp.array(lengths or [steps] * batch)[:, None]
     x, each, finals = jnp.where(live, x, 0), len(weights) // sweeps, []
     for layer in range(num_layers):
-        x, outputs = dropped(x, dropout, training=layer > 0), []
+        x, outputs = apply_dropout(x, dropout, training=layer > 0), []
         for direction in range(directions):
             at = layer * directions + direction
             own = weights[at * each :][:each], (biases or [])[2 * at :][:2]
@@ -115,10 +115,9 @@ def _lstm(
     clip_nan: bool = False,
     **options: Any,
 ) -> States:
-    """The weights' shapes say what `proj_size` does."""
-    return _run_layers(
-        partial(_lstm_cell, clip, clip_nan), input, weights, biases, [h0, c0], **options
-    )
+    """Run an LSTM. `proj_size` goes unused, since the weights' shapes imply it."""
+    cell = partial(_lstm_cell, clip, clip_nan)
+    return _run_layers(cell, input, weights, biases, [h0, c0], **options)
 
 
 KERNELS: dict[str, Kernel] = {

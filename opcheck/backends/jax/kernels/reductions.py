@@ -12,7 +12,7 @@ Axes = int | Sequence[int] | None
 
 
 def _apply_along(function: Kernel, input: Array, dim: Axes, **options: object) -> Array:
-    """JAX gives a 0-d array no axis."""
+    """Call a function along `dim`, which a 0-d tensor has in PyTorch and lacks in JAX."""
     y = function(jnp.atleast_1d(input), axis=dim, **options)
     return y if input.ndim else y.reshape(())
 

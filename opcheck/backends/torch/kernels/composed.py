@@ -31,7 +31,7 @@ def _dropout(
     return input * F.dropout(input.new_ones(shape), p, training)
 
 
-def _widen(tensor: Tensor) -> Tensor:
+def widen(tensor: Tensor) -> Tensor:
     return tensor.to(torch.promote_types(tensor.dtype, torch.float32))
 
 
@@ -42,14 +42,13 @@ def _quantize(
         low, high = input.amin(), input.amax()
     if dtype == "int8":
         high = torch.maximum(low.abs(), high.abs())
-        low, shifted, levels, span = -high, _widen(input), 127, _widen(high)
+        low, shifted, levels, span = -high, widen(input), 127, widen(high)
     elif dtype == "uint8":
-        shifted, levels, span = _widen(input) - _widen(low), 255, _widen(high) - _widen(low)
+        shifted, levels, span = widen(input) - widen(low), 255, widen(high) - widen(low)
     else:
         raise ValueError(f"dtype must be int8 or uint8, not {dtype!r}")
-    steps = (shifted * torch.where(span > 0, span.new_full((), levels) / span, 0)).clamp(
-        -levels * (dtype == "int8"), levels
-    )
+    scale = torch.where(span > 0, span.new_full((), levels) / span, 0)
+    steps = (shifted * scale).clamp(-levels * (dtype == "int8"), levels)
     whole = steps.trunc()
     rounded = whole + steps.sign() * ((steps - whole).abs() >= 0.5)
     return rounded.to(getattr(torch, dtype)), low, high
@@ -57,9 +56,9 @@ def _quantize(
 
 def _dequantize(input: Tensor, low: Tensor, high: Tensor) -> Tensor:
     if input.dtype is torch.int8:
-        y = input * (torch.maximum(_widen(low).abs(), _widen(high).abs()) / 127)
+        y = input * (torch.maximum(widen(low).abs(), widen(high).abs()) / 127)
     else:
-        y = input * ((_widen(high) - _widen(low)) / 255) + _widen(low)
+        y = input * ((widen(high) - widen(low)) / 255) + widen(low)
     return y.to(low.dtype)
 
 

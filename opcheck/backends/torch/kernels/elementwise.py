@@ -1,4 +1,4 @@
-"""Elementwise ops that PyTorch lacks, or takes fewer scalars for."""
+"""Elementwise ops that PyTorch lacks, or for which it refuses some scalar operands."""
 
 from functools import partial, reduce
 from typing import Any
@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from opcheck.backends.base import Kernel
+from opcheck.backends.torch.kernels.composed import widen
 
 TENSORS_ONLY = ("maximum", "minimum", "hypot", "logical_and", "logical_or", "logical_xor")
 SCALAR_ON_RIGHT = ("remainder", "eq", "ne", "lt", "le", "gt", "ge")
@@ -22,14 +23,12 @@ def _call_with_scalars(kernel: Kernel, takes_right: bool, input: Any, other: Any
 
 
 def _call_widened(kernel: Kernel, input: Tensor, *options: Any) -> Tensor:
-    """A composition in float32 at least, so that it rounds once as a fused kernel would."""
-    return kernel(input.to(torch.promote_types(input.dtype, torch.float32)), *options).to(
-        input.dtype
-    )
+    """Run a composition in at least float32, so that it rounds once as a fused kernel would."""
+    return kernel(widen(input), *options).to(input.dtype)
 
 
 def _cbrt(x: Tensor) -> Tensor:
-    """Without `abs`, whose second derivative makes each process import the compiler."""
+    """Take the cube root without `abs`, whose second derivative imports the whole compiler."""
     sign = torch.ones_like(x).copysign(x.detach())
     return (x * sign).pow(1 / 3) * sign
 

@@ -38,10 +38,10 @@ def _require(taken: bool) -> None:
 def _convolution(
     name: str, input: Tensor, weight: Tensor, bias: Any = None, **options: Any
 ) -> Tensor:
-    def per_axis(option: str, usual: int) -> list[int]:
+    def expand_option(option: str, usual: int) -> list[int]:
         value = options.get(option, usual)
         if value == "same":
-            reaches = zip(per_axis("dilation", 1), weight.shape[2:], strict=True)
+            reaches = zip(expand_option("dilation", 1), weight.shape[2:], strict=True)
             return [(gap * (size - 1) + 1) // 2 for gap, size in reaches]
         value = 0 if value == "valid" else value
         return [value] * (weight.ndim - 2) if isinstance(value, int) else list(value)
@@ -50,11 +50,11 @@ def _convolution(
         input if input.ndim == weight.ndim else input[None],
         weight,
         bias,
-        per_axis("stride", 1),
-        per_axis("padding", 0),
-        per_axis("dilation", 1),
+        expand_option("stride", 1),
+        expand_option("padding", 0),
+        expand_option("dilation", 1),
         "transpose" in name,
-        per_axis("output_padding", 0),
+        expand_option("output_padding", 0),
         options.get("groups", 1),
     )
     # oneDNN's transposed convolution has no name in Python.
@@ -89,7 +89,7 @@ def _recurrent(kind: str, input: Tensor, weights: list[Tensor], **options: Any) 
 
 
 def _ctc_loss(log_probs: Tensor, targets: Tensor, *lengths: Any, **options: Any) -> Tensor:
-    """cuDNN takes only concatenated int32 targets on the host, so other forms are converted."""
+    """Run the library's CTC, on the only targets that it takes: concatenated int32 on the host."""
     frames, counts = (n.tolist() if isinstance(n, Tensor) else list(n) for n in lengths)
     targets = targets.cpu()
     if targets.ndim == 2:
@@ -126,11 +126,13 @@ def _disable_libraries() -> Iterator[None]:
 
 
 def _pair_with_native(library: str, kernels: dict[str, Kernel]) -> dict[str, dict[str, Kernel]]:
-    def native(name: str) -> Variant:
+    def build_native(name: str) -> Variant:
         function = partial(run_recurrent, name) if name in LAYERS else getattr(F, name)
         return Variant(function, _disable_libraries, _SAMPLE_BY_SAMPLE if "conv" in name else None)
 
-    return {name: {library: Variant(k), "native": native(name)} for name, k in kernels.items()}
+    return {
+        name: {library: Variant(k), "native": build_native(name)} for name, k in kernels.items()
+    }
 
 
 _SHARED: dict[str, Kernel] = {name: partial(_convolution, name) for name in _CONVOLUTIONS}
@@ -140,7 +142,7 @@ ON_CPU = _pair_with_native("onednn", _SHARED | {"lstm": partial(_recurrent, "lst
 
 
 def list_gpu_kernels() -> dict[str, dict[str, Kernel]]:
-    """Return those of the device `cuda`, whose library is MIOpen on ROCm."""
+    """List the kernels for the device `cuda`. On ROCm the library is MIOpen, not cuDNN."""
     kernels = _SHARED | {name: partial(_recurrent, name) for name in LAYERS}
     kernels |= {"batch_norm": _batch_norm, "ctc_loss": _ctc_loss}
     attentions = [name for name in _ATTENTION if not (is_rocm() and name == "cudnn")]

@@ -20,7 +20,7 @@ _REFUSED = re.compile("same dtype, device, and layout|check_fast_path_restrictio
 
 
 def _apply_steps(
-    one: Step,
+    step_once: Step,
     first: int,
     params: Tensors,
     grads: Tensors,
@@ -36,12 +36,12 @@ def _apply_steps(
         if any(g.shape != w.shape for g, w in zip(own, weights, strict=True)):
             raise ValueError("a gradient's shape differs from its weight's")
         if not (lazy and own[0].is_sparse):
-            one(first + done, weights, own, *state)
+            step_once(first + done, weights, own, *state)
             continue
         rows = [g.coalesce().indices()[0] for g in own]
         wholes = (weights, *state)
         parts = [[t[r] for t, r in zip(tensors, rows, strict=False)] for tensors in wholes]
-        one(first + done, parts[0], [g.coalesce().values() for g in own], *parts[1:])
+        step_once(first + done, parts[0], [g.coalesce().values() for g in own], *parts[1:])
         for tensors, updated in zip(wholes, parts, strict=True):
             for tensor, own_rows, part in zip(tensors, rows, updated, strict=False):
                 tensor[own_rows] = part
@@ -49,7 +49,7 @@ def _apply_steps(
         param.copy_(master)
 
 
-def _call_with_kernel(kernel: str, function: Kernel, *args: Any, **kwargs: Any) -> None:
+def _dispatch(kernel: str, function: Kernel, *args: Any, **kwargs: Any) -> None:
     try:
         function(*args, **kwargs, foreach=kernel == "foreach", fused=kernel == "fused")
     except RuntimeError as error:
@@ -73,17 +73,15 @@ def _sgd(
     options |= {"nesterov": False, "maximize": False, **given}
     takes_sparse = kernel != "fused" and not (options["weight_decay"] or options["nesterov"])
 
-    def one(done: int, weights: Tensors, own: Tensors, buffers: Tensors) -> None:
+    def step_once(done: int, weights: Tensors, own: Tensors, buffers: Tensors) -> None:
         own = own if takes_sparse else [g.to_dense() for g in own]
         # PyTorch makes the buffers in the first step.
         made: list[Any] = list(buffers) if done else [None] * len(buffers)
-        _call_with_kernel(
-            kernel, sgd, weights, own, made, has_sparse_grad=own[0].is_sparse, **options
-        )
+        _dispatch(kernel, sgd, weights, own, made, has_sparse_grad=own[0].is_sparse, **options)
         for buffer, new in zip(() if done else buffers, made, strict=False):
             buffer.copy_(new.to_dense())
 
-    _apply_steps(one, step, params, grads, masters, lazy, momentum_buffers or [])
+    _apply_steps(step_once, step, params, grads, masters, lazy, momentum_buffers or [])
 
 
 def _adam(
@@ -106,15 +104,13 @@ def _adam(
     options |= {"amsgrad": len(max_exp_avg_sqs or ()) > 0, "decoupled_weight_decay": decoupled}
     options["capturable"] = torch.compiler.is_compiling()  # as Dynamo sets it for torch.optim.Adam
 
-    def one(done: int, weights: Tensors, own: Tensors, *state: Tensors) -> None:
+    def step_once(done: int, weights: Tensors, own: Tensors, *state: Tensors) -> None:
         device = weights[0].device if kernel == "fused" or options["capturable"] else "cpu"
         counts = [torch.full((), float(done), device=device) for _ in weights]
-        _call_with_kernel(
-            kernel, adam, weights, [g.to_dense() for g in own], *state, counts, **options
-        )
+        _dispatch(kernel, adam, weights, [g.to_dense() for g in own], *state, counts, **options)
 
     state = (exp_avgs, exp_avg_sqs, max_exp_avg_sqs or [])
-    _apply_steps(one, step, params, grads, masters, lazy, *state)
+    _apply_steps(step_once, step, params, grads, masters, lazy, *state)
 
 
 def _clip_grad_norm(kernel: str, grads: Tensors, max_norm: float, **options: Any) -> Tensor:

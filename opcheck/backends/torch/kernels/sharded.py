@@ -40,12 +40,9 @@ def sync_batch_norm(
         first.new_full((channels,), usual, dtype=wide) if t is None else t.to(wide).contiguous()
         for t, usual in zip(given, (0, 1, 1, 0), strict=True)
     )
-    # Dynamo cannot trace those CUDA kernels.
-    normalise = (
-        _CudaSyncBatchNorm.apply
-        if first.is_cuda and not torch.compiler.is_compiling()
-        else _compose_batch_norm
-    )
+    # Dynamo cannot trace SyncBatchNorm's CUDA kernels.
+    has_kernels = first.is_cuda and not torch.compiler.is_compiling()
+    normalise = _CudaSyncBatchNorm.apply if has_kernels else _compose_batch_norm
     outputs = normalise(mean, variance, gain, shift, momentum, eps, *inputs)
     for state, value in ((running_mean, mean), (running_var, variance)):
         if state is not None:

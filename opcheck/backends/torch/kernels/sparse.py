@@ -18,7 +18,7 @@ def _add(input: Tensor, other: Tensor) -> Tensor:
 
 
 class _CsrProduct(torch.autograd.Function):
-    """PyTorch's forward kernel, where it has no gradient for the CSR operand."""
+    """`torch.sparse.mm`, with the CSR operand's gradient for the calls where PyTorch has none."""
 
     @staticmethod
     def forward(ctx: Any, input: Tensor, other: Tensor, transpose: bool) -> Tensor:

@@ -1,4 +1,4 @@
-"""Recurrent layers step by step, as one must write them for Dynamo, which refuses `nn.LSTM`."""
+"""Recurrent layers step by step: for Dynamo, which refuses `nn.LSTM`, and for cell clipping."""
 
 import torch
 import torch.nn.functional as F
@@ -25,6 +25,7 @@ def unroll_recurrent(
     proj_size: int = 0,
     clip: tuple[float, float] | None = None,
     clip_nan: bool = False,
+    max_steps: float = MAX_COMPILED_STEPS,
 ) -> tuple[Tensor, ...]:
     x = input.transpose(0, 1) if batch_first else input
     (steps, batch, _), directions, each = x.shape, 1 + bidirectional, 3 if proj_size else 2
@@ -33,10 +34,8 @@ def unroll_recurrent(
         raise ValueError("the lengths do not fit the input")
     h0 = _build_initial_state(h0, x, (count, batch, proj_size or hidden))
     c0 = _build_initial_state(c0, x, (count, batch, hidden))
-    if steps * count > MAX_COMPILED_STEPS:
-        raise NotImplementedError(
-            f"unrolling over {MAX_COMPILED_STEPS} steps takes too long to compile"
-        )
+    if steps * count > max_steps:
+        raise NotImplementedError(f"unrolling over {max_steps} steps takes too long to compile")
     limits = torch.tensor(lengths or [steps] * batch, device=x.device)
     live = (torch.arange(steps, device=x.device)[:, None] < limits)[..., None]
     x = torch.where(live, x, 0) if lengths else x
@@ -46,12 +45,11 @@ def unroll_recurrent(
         x, sweeps = F.dropout(x, dropout) if first else x, []
         for index in range(first, first + directions):
             own, h, c = weights[each * index : each * (index + 1)], h0[index], c0[index]
-            shifts = biases[2 * index : 2 * index + 2] if biases else [None, None]
-            inputs, outputs = F.linear(x, own[0], shifts[0]), {}
+            own_biases = biases[2 * index : 2 * index + 2] if biases else [None, None]
+            inputs, outputs = F.linear(x, own[0], own_biases[0]), {}
             for t in range(steps) if index == first else reversed(range(steps)):
-                y, cell = _run_cell(
-                    kind, inputs[t], F.linear(h, own[1], shifts[1]), h, c, clip, clip_nan
-                )
+                from_state = F.linear(h, own[1], own_biases[1])
+                y, cell = _run_cell(kind, inputs[t], from_state, h, c, clip, clip_nan)
                 y = F.linear(y, own[2]) if proj_size else y
                 outputs[t] = torch.where(live[t], y, 0) if lengths else y
                 h = torch.where(live[t], y, h) if lengths else y
@@ -72,18 +70,18 @@ def _build_initial_state(given: Tensor | None, x: Tensor, shape: tuple[int, ...]
 
 def _run_cell(
     kind: str,
-    of_input: Tensor,
-    of_state: Tensor,
+    from_input: Tensor,
+    from_state: Tensor,
     h: Tensor,
     c: Tensor,
     clip: tuple[float, float] | None,
     clip_nan: bool,
 ) -> tuple[Tensor, Tensor]:
     if kind == "gru":
-        ours, theirs = of_input.chunk(3, -1), of_state.chunk(3, -1)
-        reset, keep = (ours[0] + theirs[0]).sigmoid(), (ours[1] + theirs[1]).sigmoid()
-        return (1 - keep) * (ours[2] + reset * theirs[2]).tanh() + keep * h, c
-    total = of_input + of_state
+        x_gates, h_gates = from_input.chunk(3, -1), from_state.chunk(3, -1)
+        reset, keep = (x_gates[0] + h_gates[0]).sigmoid(), (x_gates[1] + h_gates[1]).sigmoid()
+        return (1 - keep) * (x_gates[2] + reset * h_gates[2]).tanh() + keep * h, c
+    total = from_input + from_state
     if kind != "lstm":
         return total.tanh() if kind == "rnn_tanh" else total.relu(), c
     write, forget, new, read = total.chunk(4, -1)
