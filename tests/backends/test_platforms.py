@@ -162,7 +162,7 @@ def test_miopens_kernels_take_what_pytorch_gives_them(rocm, monkeypatch, op, cho
 
 @pytest.mark.parametrize(("dtype", "takes"), [(torch.float16, True), (torch.float64, False)])
 def test_miopens_recurrent_layers_take_their_dtypes(rocm, monkeypatch, dtype, takes):
-    monkeypatch.setattr(libraries, "recurrent", lambda *_: "taken")
+    monkeypatch.setattr(libraries, "run_recurrent", lambda *_: "taken")
     kernel = libraries.list_gpu_kernels()["gru"]["miopen"]
     input = SimpleNamespace(is_cuda=True, dtype=dtype, numel=lambda: 1)
     if takes:
