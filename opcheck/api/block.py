@@ -19,6 +19,7 @@ from opcheck.blocks.definition import (
     TRAINING,
     BlockDefinition,
     Input,
+    parse_dtypes,
     parse_inputs,
 )
 from opcheck.blocks.passes import Optimisations, optimise
@@ -30,7 +31,7 @@ from opcheck.cases.values import Draw
 from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import GRAPH
-from opcheck.core.dtypes import DEFAULT_FLOATS, TESTABLE_FLOATS, Array, round_to
+from opcheck.core.dtypes import DEFAULT_FLOATS, Array, round_to
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
@@ -38,7 +39,7 @@ from opcheck.core.toggles import FOR_BLOCKS
 from opcheck.reference.frontends.blocks import trace_block
 
 _RESERVED_SIZES = ("mode", "dtype", "values", "gradients", "invalid", "identity", "large", "ordeal")
-_MOST_SIZE = 2**22
+_MAX_SIZE = 2**22
 
 
 class Block(BlockDefinition):
@@ -51,13 +52,12 @@ class Block(BlockDefinition):
     _last_run: tuple[Sequence[Value], str] | None = None
 
     def summary(self, *, training: bool = False, setting: Mapping[str, str] = {}) -> str:
-        """Its nodes and shapes, after the passes of a setting such as {"OPCHECK_LAYOUT": "1"}."""
+        """List the nodes and shapes after a setting's passes, as in {"OPCHECK_LAYOUT": "1"}."""
         for name in setting:
             require("toggle of blocks", name, FOR_BLOCKS)
         graph = self._trace(TRAINING if training else INFERENCE, *self._current_inputs)
-        return optimise(
-            graph, Optimisations.from_variables({k: str(v) for k, v in setting.items()})
-        ).text
+        chosen = Optimisations.from_variables({k: str(v) for k, v in setting.items()})
+        return optimise(graph, chosen).text
 
     def run(
         self,
@@ -66,7 +66,7 @@ class Block(BlockDefinition):
         training: bool = False,
         read: Iterable[str] = (),
     ) -> dict[str, Array]:
-        """One forward pass on NumPy arrays, in this process and under its toggles.
+        """Make one forward pass on NumPy arrays, in this process and under its toggles.
 
         Returns the outputs, and the nodes' results that `read` names. Training updates the state.
         """
@@ -78,30 +78,27 @@ class Block(BlockDefinition):
         arrays |= self._fill_parameters([graph])
         self._last_run = values, dtype
         inner = {value.name: value for node in graph.nodes for value in node.outputs}
-        wanted = [
-            require("node", name, inner) for name in ([read] if isinstance(read, str) else read)
-        ]
-        names = (
-            [f"output.{n}" for n in range(len(graph.outputs))] if graph.outputs[1:] else ["output"]
-        )
+        wanted = [require("node", n, inner) for n in ([read] if isinstance(read, str) else read)]
+        count = len(graph.outputs)
+        names = [f"output.{n}" for n in range(count)] if count > 1 else ["output"]
         graph = replace(graph, outputs=(*graph.outputs, *(inner[name] for name in wanted)))
-        buffers = {value.name: _buffer(value, arrays[value.name]) for value in graph.inputs}
+        buffers = {value.name: _make_buffer(value, arrays[value.name]) for value in graph.inputs}
         spec = OpSpec(self.name, BLOCKS, Signature())
-        outcome = _backend(backend).execute(Call(spec, dtype, {**buffers, GRAPH: graph}))
+        outcome = _load_backend(backend).execute(Call(spec, dtype, {**buffers, GRAPH: graph}))
         if outcome.error:
             raise RuntimeError(f"{self.name} fails on {backend}: {outcome.error.message}")
         self.parameters.update({name: buffers[name].view(x) for name, x in outcome.state.items()})
         return dict(zip(names + wanted, outcome.outputs, strict=True))  # type: ignore[arg-type]
 
     def save(self, path: str | PathLike[str]) -> None:
-        """Writes NAME.json and NAME.safetensors, for the last run's inputs or the usual ones."""
+        """Write NAME.json and NAME.safetensors, for the last run's inputs or the usual ones."""
         inputs, dtype = self._current_inputs
         graphs = {mode: self._trace(mode, inputs, dtype) for mode in MODES}
         values = self._fill_parameters(graphs.values())
         storage.save(Path(path), self.name, dtype, graphs, values)
 
     def __call__(self, tracer: Any, *inputs: Any) -> Any:
-        """Within another block. Parameters of one name are shared."""
+        """Use this block within another. Parameters of one name are shared."""
         return self.function(tracer, *inputs)
 
     def __repr__(self) -> str:
@@ -153,7 +150,7 @@ def block(
     sizes: Mapping[str, int] = {},
     dtypes: Sequence[str] = DEFAULT_FLOATS,
 ) -> Callable[[Callable[..., Any]], Block]:
-    """Makes a block of a function that takes a tracer and then these inputs.
+    """Make a block of a function that takes a tracer and then these inputs.
 
     inputs: by name, a shape or an `opcheck.Input`.
     sizes: the usual value of each name in those shapes. Cases vary them.
@@ -161,15 +158,14 @@ def block(
     if not (isinstance(inputs, Mapping) and inputs and isinstance(sizes, Mapping)):
         raise UsageError('name its inputs, as in @opcheck.block({"x": ("n", 8)}, sizes={"n": 2})')
     for name, n in sizes.items():
-        if require_name(name) in _RESERVED_SIZES or type(n) is not int or not 0 < n <= _MOST_SIZE:
+        if require_name(name) in _RESERVED_SIZES or type(n) is not int or not 0 < n <= _MAX_SIZE:
             raise UsageError(
-                f"the size {name} must be a whole number from 1 to {_MOST_SIZE:,}, and be named "
+                f"the size {name} must be a whole number from 1 to {_MAX_SIZE:,}, and be named "
                 f"other than {', '.join(_RESERVED_SIZES)}"
             )
     given = parse_inputs(inputs)
     ranges = {name: Size(n, least=1, most=max(4 * n + 1, 33)) for name, n in sizes.items()}
-    names = [dtypes] if isinstance(dtypes, str) else list(dtypes) or [""]
-    chosen = tuple(require("dtype", name, TESTABLE_FLOATS) for name in dict.fromkeys(names))
+    chosen = parse_dtypes(dtypes)
 
     def decorate(function: Callable[..., Any]) -> Block:
         name = require_name(getattr(function, "__name__", "").strip("<>"))
@@ -179,17 +175,17 @@ def block(
 
 
 def load_block(path: str | PathLike[str]) -> Block:
-    """From the JSON file that `Block.save` wrote, and the safetensors file beside it."""
+    """Load the JSON file that `Block.save` wrote, and the safetensors file beside it."""
     return Block(**vars(storage.load(Path(path), trace_block)))
 
 
-def _buffer(value: Value, x: Array) -> Buffer:
+def _make_buffer(value: Value, x: Array) -> Buffer:
     entries = find_entries(value.sparse.storage, x) if value.sparse else None
     return lay_out(x, CONTIGUOUS, is_state=value.is_state, entries=entries)
 
 
 @cache
-def _backend(source: str) -> Backend:
+def _load_backend(source: str) -> Backend:
     backend = discovery.load(source)
     if reason := backend.missing() or (backend.captures() is None and "it runs no blocks"):
         raise UsageError(f"the backend {source} cannot run here: {reason}")

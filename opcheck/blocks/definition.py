@@ -6,7 +6,7 @@ from typing import Any
 
 from opcheck.blocks.tracing import require_name, require_shape
 from opcheck.cases.space import Size
-from opcheck.core.dtypes import FLOAT_DTYPES, Array
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Value
 from opcheck.core.operand import CSR, ROWS, UNBOUNDED, Role, Sparsity
@@ -59,6 +59,12 @@ def parse_inputs(described: Mapping[str, Sequence[int | str] | Input]) -> dict[s
         if not isinstance(given.shape, tuple | list):
             raise UsageError(f"the shape of {name} must be a tuple, such as (2, 8)")
     return inputs
+
+
+def parse_dtypes(dtypes: Sequence[str]) -> tuple[str, ...]:
+    """Validate the dtypes that a user's block or op is to be tested in."""
+    names = [dtypes] if isinstance(dtypes, str) else list(dict.fromkeys(dtypes)) or [""]
+    return tuple(require("dtype", name, TESTABLE_FLOATS) for name in names)
 
 
 @dataclass(eq=False, repr=False)

@@ -12,20 +12,21 @@ Tensor = Any
 
 
 class Interpreter(ABC):
+    """Walks a graph. A subclass supplies the three operations on its own kind of tensor."""
+
     def run(self, graph: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         tensors = {value.name: x for value, x in zip(graph.inputs, inputs, strict=True)}
         for step in graph.steps:
             given = [tensors[value.name] for value in step.inputs]
-            results = (
-                self.run_group(step, given)
-                if isinstance(step, Group)
-                else self.run_node(step, given)
-            )
+            if isinstance(step, Group):
+                results = self.run_group(step, given)
+            else:
+                results = self.run_node(step, given)
             tensors |= zip((value.name for value in step.outputs), results, strict=True)
         return [tensors[value.name] for value in graph.outputs]
 
     def run_node(self, node: Node, inputs: Sequence[Tensor]) -> list[Tensor]:
-        """A layout is honoured with views: the op sees channels first, with other strides."""
+        """Run one node. A layout is honoured with views: the op sees channels first, strided."""
         operands = dict(zip(node.operands, inputs, strict=True))
         operands |= {n: self.detach(operands[n]) for n in node.op.rules.constants if n in operands}
         if node.layout is None:
@@ -46,4 +47,4 @@ class Interpreter(ABC):
 
     @abstractmethod
     def detach(self, x: Tensor) -> Tensor:
-        """Without its history."""
+        """Return the tensor without its autograd history."""

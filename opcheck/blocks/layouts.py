@@ -13,7 +13,7 @@ _CHANNELS_FIRST = {3: "NCW", 4: "NCHW", 5: "NCDHW"}
 
 
 def channels_first(rank: int) -> Order:
-    """The identity."""
+    """Return the identity order."""
     return tuple(range(rank))
 
 
@@ -34,6 +34,7 @@ def invert(order: Order) -> Order:
 
 
 def format_order(order: Order) -> str:
+    """Name an order of image axes, as in "NHWC"."""
     return "".join(permute(_CHANNELS_FIRST[len(order)], order))
 
 
@@ -41,5 +42,5 @@ def parse_order(name: str) -> Order:
     return tuple(map(_CHANNELS_FIRST[len(name)].index, name))
 
 
-# By the rank of an image.
+# The name of the channels-last layout, by the rank of an image.
 CHANNELS_LAST = {rank: format_order(channels_last(rank)) for rank in _CHANNELS_FIRST}

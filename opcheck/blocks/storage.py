@@ -1,16 +1,18 @@
-"""A saved block: its graphs as JSON, and its parameters and state as safetensors."""
+"""Saves and loads a block: its graphs as JSON, and its parameters and state as safetensors."""
 
 import hashlib
 import json
 import math
 import os
-from collections.abc import Callable, Mapping
+from collections import Counter
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
 from graphlib import CycleError, TopologicalSorter
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, Literal
 
+import msgspec
 import numpy as np
 import safetensors.numpy
 
@@ -19,64 +21,95 @@ from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, BlockDefinitio
 from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array, numpy_dtype
 from opcheck.core.errors import UsageError, require
 from opcheck.core.files.editable import read_json
+from opcheck.core.files.header import Stored
+from opcheck.core.files.validation import convert, errors_at, require_readable
 from opcheck.core.graph import Graph, Value
 from opcheck.core.operand import UNBOUNDED
 
-T = TypeVar("T")
-
 FORMAT = 1
 MAX_JSON_BYTES, MAX_TENSOR_BYTES = 2**23, 2**30
-_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
-_TENSOR_KEYS = ("name", "role", "shape", "dtype", "between", "scale", "sparse")
-_KINDS = {dict: "an object", list: "a list", str: "a text", int: "a whole number"}
+_SAFETENSORS_DTYPES = {"F64": "float64", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+
+
+class _Tensor(Stored):
+    """An input, parameter or state. Tracing validates the fields that are `Any` here."""
+
+    name: str
+    role: Literal["input", "parameter", "state"]
+    shape: Any
+    dtype: str
+    between: Any = None
+    scale: Any = 1.0
+    sparse: Any = None
+
+
+class _Node(Stored):
+    name: str
+    op: str
+    arguments: dict[str, Any]
+
+
+class _Graph(Stored):
+    nodes: list[_Node]
+    outputs: list[str]
+
+
+class _File(Stored, kw_only=True):
+    """Tensors and nodes are in lists, since formatters sort the keys of an object."""
+
+    format: Annotated[int, msgspec.Meta(ge=1, description="a whole number from 1 up")]
+    name: str
+    dtype: str
+    sha256: str | None = None
+    tensors: list[_Tensor]
+    training: _Graph
+    inference: _Graph | None = None
 
 
 def save(
-    path: Path, name: str, dtype: str, graphs: Mapping[str, Graph], values: Mapping[str, Array]
+    path: Path, name: str, dtype: str, graphs: Mapping[str, Graph], arrays: Mapping[str, Array]
 ) -> None:
     if path.suffix != ".json":
         raise UsageError(f"{path} must end in .json, since the tensors go beside it")
-    tensors = safetensors.numpy.save({k: np.array(x, order="C") for k, x in values.items()})
-    document = {
-        "format": FORMAT,
-        "name": name,
-        "dtype": dtype,
-        "sha256": hashlib.sha256(tensors).hexdigest(),
-        "tensors": [
-            _encode_tensor(x) for x in dict.fromkeys(v for g in graphs.values() for v in g.inputs)
-        ],
-        TRAINING: _encoded_graph(graphs[TRAINING]),
-    }
-    if graphs[INFERENCE] != graphs[TRAINING]:
-        document[INFERENCE] = _encoded_graph(graphs[INFERENCE])
-    text = json.dumps(document, indent=1, allow_nan=False).encode()
-    if len(text) > MAX_JSON_BYTES or len(tensors) > MAX_TENSOR_BYTES:
+    data = safetensors.numpy.save({k: np.array(x, order="C") for k, x in arrays.items()})
+    training, inference = graphs[TRAINING], graphs[INFERENCE]
+    file = _File(
+        format=FORMAT,
+        name=name,
+        dtype=dtype,
+        sha256=hashlib.sha256(data).hexdigest(),
+        tensors=list(map(_encode_tensor, dict.fromkeys(training.inputs + inference.inputs))),
+        training=_encode_graph(training),
+        inference=None if inference == training else _encode_graph(inference),
+    )
+    text = json.dumps(file, indent=1, allow_nan=False, default=_select_set_fields).encode()
+    if len(text) > MAX_JSON_BYTES or len(data) > MAX_TENSOR_BYTES:
         limits = f"{MAX_JSON_BYTES:,} bytes of JSON and {MAX_TENSOR_BYTES:,} of tensors"
         raise UsageError(f"{name} is over the limits of {limits}. Split it")
-    _write({path.with_suffix(".safetensors"): tensors, path: text})
+    _write({path.with_suffix(".safetensors"): data, path: text})
 
 
 def load(path: Path, trace: Callable[[BlockDefinition, str, str], Graph]) -> BlockDefinition:
-    """The block is traced from the file as from a function, which checks every node."""
+    """Read a saved block, and validate every node by tracing it in each mode."""
     document = read_json(path, "a block", MAX_JSON_BYTES)
-    try:
-        definition = _definition(_typed("the file", document, dict))
-        graphs = [trace(definition, definition.usual_dtype, mode) for mode in MODES]
-        definition.parameters.update(
-            _tensors(path.with_suffix(".safetensors"), document.get("sha256"))
-        )
+    with errors_at(path):
+        version = convert(document, dict[str, Any], "the file").get("format")
+        require_readable(convert(version, int, "format"), FORMAT)
+        file = convert(document, _File, "the file")
+        try:
+            block = _define_block(file)
+            graphs = [trace(block, file.dtype, mode) for mode in MODES]
+        except RecursionError:
+            raise UsageError("an argument is nested too deeply") from None
+        block.parameters.update(_read_arrays(path.with_suffix(".safetensors"), file.sha256))
         for value in (v for graph in graphs for v in graph.inputs if v.is_owned):
-            if definition.find_parameter(value) is None:
+            if block.find_parameter(value) is None:
                 raise UsageError(f"its safetensors file has no {value.name} as {value.type_text}")
-    except RecursionError:
-        raise UsageError(f"{path}: an argument is nested too deeply") from None
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
-    return definition
+    return block
 
 
 def _write(files: Mapping[Path, bytes]) -> None:
-    """Earlier files are replaced only once both new ones are whole."""
+    """Write several files, and replace the earlier ones only once all new ones are whole."""
     drafts = {path: path.with_name(f".{path.name}.{os.getpid()}") for path in files}
     try:
         with ExitStack() as cleanup:
@@ -90,126 +123,120 @@ def _write(files: Mapping[Path, bytes]) -> None:
         raise UsageError(f"cannot write {path}: {error.strerror}. Choose another place") from None
 
 
-def _encode_tensor(value: Value) -> dict[str, Any]:
-    between = None if value.domain == UNBOUNDED else value.domain
-    storage = value.sparse and value.sparse.storage
-    fields = (value.name, value.kind, value.shape, value.dtype, between, value.scale, storage)
-    return {
-        key: field for key, field in zip(_TENSOR_KEYS, fields, strict=True) if field is not None
-    }
+def _select_set_fields(table: Stored) -> dict[str, Any]:
+    return {k: v for k, v in msgspec.structs.asdict(table).items() if v is not None}
 
 
-def _encoded_graph(graph: Graph) -> dict[str, Any]:
+def _encode_tensor(x: Value) -> _Tensor:
+    role: Any = x.kind
+    between = None if x.domain == UNBOUNDED else x.domain
+    return _Tensor(x.name, role, x.shape, x.dtype, between, x.scale, x.sparse and x.sparse.storage)
+
+
+def _encode_graph(graph: Graph) -> _Graph:
     nodes = [
-        {
-            "name": node.name,
-            "op": node.op.name,
-            "arguments": {k: _encoded(v) for k, v in node.arguments.items()},
-        }
+        _Node(node.name, node.op.name, {k: _encode(v) for k, v in node.arguments.items()})
         for node in graph.nodes
     ]
-    return {"nodes": nodes, "outputs": [value.name for value in graph.outputs]}
+    return _Graph(nodes, [value.name for value in graph.outputs])
 
 
-def _encoded(argument: Any) -> Any:
+def _encode(argument: Any) -> Any:
     if isinstance(argument, Value):
         return {"tensor": argument.name}
     if isinstance(argument, float) and not math.isfinite(argument):
         return {"float": str(argument)}
-    return list(map(_encoded, argument)) if isinstance(argument, tuple | list) else argument
+    return list(map(_encode, argument)) if isinstance(argument, tuple | list) else argument
 
 
-def _decoded(argument: Any, tensor: Any) -> Any:
-    """tensor: gives what a name stands for."""
+def _decode(argument: Any, look_up: Callable[[str], Any]) -> Any:
+    """Invert `_encode`. `look_up` returns the tensor that has a name."""
     match argument:
         case {"tensor": str(name)}:
-            return tensor(name)
+            return look_up(name)
         case {"float": "inf" | "-inf" | "nan" as text}:
             return float(text)
         case list():
-            return [_decoded(item, tensor) for item in argument]
+            return [_decode(item, look_up) for item in argument]
     return argument
 
 
-def _definition(document: dict[str, Any]) -> BlockDefinition:
-    if (version := _typed("format", document.get("format"), int)) != FORMAT:
-        raise UsageError(
-            f"it has format {version}, and this opcheck reads {FORMAT}. Upgrade opcheck"
+def _define_block(file: _File) -> BlockDefinition:
+    _require_distinct_names("tensors", file.tensors)
+    inputs = {
+        x.name: Input(
+            tracing.require_shape(x.name, x.shape),
+            dtype=x.dtype,
+            between=x.between,
+            sparse=x.sparse,
         )
-    _keys("the file", document, ("format", "name", "dtype", "sha256", "tensors", *MODES))
-    tensors = {k: _value(k, v) for k, v in _by_name("tensors", document.get("tensors")).items()}
-    inputs = {name: tensor for name, tensor in tensors.items() if isinstance(tensor, Input)}
+        for x in file.tensors
+        if x.role == "input"
+    }
     if not inputs:
         raise UsageError("none of its tensors has the role input")
-    graphs = {mode: _graph(mode, document.get(mode, document.get(TRAINING))) for mode in MODES}
-    dtype = require("dtype", _typed("dtype", document.get("dtype"), str), TESTABLE_FLOATS)
-    name = tracing.require_name(_typed("name", document.get("name"), str))
-    return BlockDefinition(name, partial(_replayed, tensors, graphs), inputs, {}, (dtype,))
+    for mode, graph in zip(MODES, (file.training, file.inference), strict=True):
+        if graph:
+            _require_distinct_names(f"nodes of {mode}", graph.nodes)
+            graph.nodes = _sort_nodes(graph.nodes)
+    name, dtype = tracing.require_name(file.name), require("dtype", file.dtype, TESTABLE_FLOATS)
+    return BlockDefinition(name, partial(_run_saved_graph, file), inputs, {}, (dtype,))
 
 
-def _value(name: str, entry: Any) -> Input | Value:
-    role = _typed("role", _keys(name, entry, _TENSOR_KEYS).get("role"), str)
-    require(f"role of {name}", role, ("input", "parameter", "state"))
-    dtype = _typed(f"the dtype of {name}", entry.get("dtype"), str)
-    shape, between = tracing.require_shape(name, entry.get("shape")), entry.get("between")
-    if role == "input":
-        return Input(shape, dtype=dtype, between=between, sparse=entry.get("sparse"))
-    if entry.get("sparse") or dtype not in FLOAT_DTYPES:
-        raise UsageError(f"{name} is no input, so it must be dense and of a floating-point type")
-    domain = UNBOUNDED if between is None else between
-    return Value(shape, entry["role"], dtype, entry.get("scale", 1.0), domain, name=name)
+def _require_distinct_names(what: str, entries: Sequence[_Tensor | _Node]) -> None:
+    for name, count in Counter(tracing.require_name(entry.name) for entry in entries).items():
+        if count > 1:
+            raise UsageError(f"{name!r} comes twice among the {what}. Rename or remove one")
 
 
-def _graph(mode: str, entry: Any) -> dict[str, Any]:
-    """With its nodes in an order in which they can run: that of the file, where it is one."""
-    nodes = _by_name(f"nodes of {mode}", _keys(mode, entry, ("nodes", "outputs")).get("nodes"))
-    needs: dict[str, list[str]] = {name: [] for name in nodes}
-    for name, node in nodes.items():
-        _typed(f"the op of {name}", _keys(name, node, ("name", "op", "arguments")).get("op"), str)
-        arguments = _typed(f"the arguments of {name}", node.get("arguments"), dict)
-        _decoded(
-            list(arguments.values()), lambda x, own=needs[name]: own.append(x.partition(".")[0])
-        )
+def _sort_nodes(nodes: list[_Node]) -> list[_Node]:
+    """Return the nodes in an order in which they can run: that of the file, if it is one."""
+    needs: dict[str, list[str]] = {}
+    for node in nodes:
+        used: list[str] = []
+        _decode(list(node.arguments.values()), used.append)
+        needs[node.name] = [name.partition(".")[0] for name in used]
     try:
         order = list(TopologicalSorter(needs).static_order())
     except CycleError as error:
         cycle = " -> ".join(error.args[1][:12])
         raise UsageError(f"its nodes form a cycle: {cycle}. Take out one of those uses") from None
-    places = {name: place for place, name in enumerate(nodes)}
-    if any(places.get(need, -1) > places[name] for name in nodes for need in needs[name]):
-        nodes = {name: nodes[name] for name in order if name in nodes}
-    outputs = _typed(f"outputs of {mode}", entry.get("outputs"), list)
-    return {"nodes": nodes, "outputs": [_typed("an output", name, str) for name in outputs]}
+    places = {name: place for place, name in enumerate(needs)}
+    if all(places.get(need, -1) < places[name] for name in needs for need in needs[name]):
+        return nodes
+    return [nodes[places[name]] for name in order if name in places]
 
 
-def _replayed(
-    tensors: Mapping[str, Input | Value],
-    graphs: Mapping[str, Any],
-    tracer: tracing.Tracer,
-    *inputs: Any,
-) -> Any:
+def _run_saved_graph(file: _File, tracer: tracing.Tracer, *inputs: Any) -> Any:
+    """Stand in for the function of a loaded block: call the file's nodes on the tracer."""
     given = iter(inputs)
     symbols = {
-        name: next(given) if isinstance(value, Input) else tracing.declare(tracer, value)
-        for name, value in tensors.items()
+        x.name: next(given) if x.role == "input" else _declare(tracer, x) for x in file.tensors
     }
 
-    def tensor(name: str) -> Any:
+    def look_up(name: str) -> Any:
         return symbols[name] if name in symbols else symbols[require("tensor", name, symbols)]
 
-    graph = graphs[TRAINING if tracer.training else INFERENCE]
-    for name, node in graph["nodes"].items():
-        if name in symbols:
+    graph = file.training if tracer.training else file.inference or file.training
+    for node in graph.nodes:
+        if (name := node.name) in symbols:
             raise UsageError(f"{name!r} names both a node and a tensor. Give each its own name")
-        arguments = {key: _decoded(value, tensor) for key, value in node["arguments"].items()}
-        made = tracing.trace_named_call(tracer, name, node["op"], arguments)
+        arguments = {key: _decode(value, look_up) for key, value in node.arguments.items()}
+        made = tracing.trace_call(tracer, node.op, name, **arguments)
         several = isinstance(made, tuple)
         symbols |= {f"{name}.{n}": y for n, y in enumerate(made)} if several else {name: made}
-    outputs = tuple(map(tensor, graph["outputs"]))
+    outputs = tuple(map(look_up, graph.outputs))
     return outputs[0] if len(outputs) == 1 else outputs
 
 
-def _tensors(path: Path, digest: object) -> dict[str, Array]:
+def _declare(tracer: tracing.Tracer, x: _Tensor) -> tracing.Symbol:
+    if x.sparse or x.dtype not in FLOAT_DTYPES:
+        raise UsageError(f"{x.name} is no input, so it must be dense and of a floating-point type")
+    role: Any = x.role
+    return tracing.declare_owned(tracer, x.name, x.shape, role, x.dtype, x.between, x.scale)
+
+
+def _read_arrays(path: Path, digest: str | None) -> dict[str, Array]:
     try:
         with path.open("rb") as file:
             if os.fstat(file.fileno()).st_size > MAX_TENSOR_BYTES:
@@ -227,33 +254,7 @@ def _tensors(path: Path, digest: object) -> dict[str, Array]:
             f"{path.name} is damaged, or is another block's. If you changed it, remove `sha256`"
         )
     return {
-        name: np.frombuffer(entry["data"], numpy_dtype(_DTYPES[entry["dtype"]])).reshape(
-            entry["shape"]
-        )
+        name: np.frombuffer(entry["data"], numpy_dtype(dtype)).reshape(entry["shape"])
         for name, entry in entries
-        if entry["dtype"] in _DTYPES
+        if (dtype := _SAFETENSORS_DTYPES.get(entry["dtype"]))
     }
-
-
-def _typed(what: str, value: Any, kind: type[T]) -> T:
-    if type(value) is not kind:
-        found = "missing" if value is None else json.dumps(value)[:40]
-        raise UsageError(f"{what} must be {_KINDS[kind]}, and is {found}")
-    return value
-
-
-def _by_name(what: str, entries: Any) -> dict[str, Any]:
-    """They are a list, since formatters sort an object's keys."""
-    found: dict[str, Any] = {}
-    for entry in _typed(what, entries, list):
-        name = _typed(f"each of the {what}", entry, dict).get("name")
-        name = tracing.require_name(_typed(f"the name of each of the {what}", name, str))
-        if found.setdefault(name, entry) is not entry:
-            raise UsageError(f"{name!r} comes twice among the {what}. Rename or remove one")
-    return found
-
-
-def _keys(what: str, entry: Any, valid: tuple[str, ...]) -> dict[str, Any]:
-    for key in _typed(what, entry, dict):
-        require(f"key of {what}", key, valid)
-    return entry

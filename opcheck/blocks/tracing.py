@@ -20,8 +20,8 @@ MAX_NODES, MAX_TENSORS, MAX_RANK = 2000, 1000, 8
 _MAX_NESTING = 3
 _NAME = re.compile(r"(?!(output|upstream|grad)$)[A-Za-z][A-Za-z0-9_]{0,63}")
 
-# From a node with no outputs yet and the nodes before it: its outputs' shapes and dtypes, in a
-# list if the op returns several.
+# Takes a node with no outputs yet, and the nodes before it. Returns its output's shape and dtype,
+# or a list of those if the op has several outputs.
 Inference = Callable[[Node, Sequence[Node]], Any]
 
 
@@ -37,15 +37,15 @@ class Symbol:
     def _apply(self, op: str, *others: Any) -> Any:
         return getattr(self._tracer, op)(self, *others)
 
-    def _apply_right(self, op: str, other: Any) -> Any:
+    def _apply_reflected(self, op: str, other: Any) -> Any:
         return getattr(self._tracer, op)(other, self)
 
     __neg__, __abs__ = partialmethod(_apply, "neg"), partialmethod(_apply, "abs")
-    __add__, __radd__ = partialmethod(_apply, "add"), partialmethod(_apply_right, "add")
-    __sub__, __rsub__ = partialmethod(_apply, "sub"), partialmethod(_apply_right, "sub")
-    __mul__, __rmul__ = partialmethod(_apply, "mul"), partialmethod(_apply_right, "mul")
-    __truediv__, __rtruediv__ = partialmethod(_apply, "div"), partialmethod(_apply_right, "div")
-    __pow__, __rpow__ = partialmethod(_apply, "pow"), partialmethod(_apply_right, "pow")
+    __add__, __radd__ = partialmethod(_apply, "add"), partialmethod(_apply_reflected, "add")
+    __sub__, __rsub__ = partialmethod(_apply, "sub"), partialmethod(_apply_reflected, "sub")
+    __mul__, __rmul__ = partialmethod(_apply, "mul"), partialmethod(_apply_reflected, "mul")
+    __truediv__, __rtruediv__ = partialmethod(_apply, "div"), partialmethod(_apply_reflected, "div")
+    __pow__, __rpow__ = partialmethod(_apply, "pow"), partialmethod(_apply_reflected, "pow")
     __lt__, __le__ = partialmethod(_apply, "lt"), partialmethod(_apply, "le")
     __gt__, __ge__ = partialmethod(_apply, "gt"), partialmethod(_apply, "ge")
     __matmul__ = partialmethod(_apply, "matmul")
@@ -77,7 +77,7 @@ class Symbol:
 
 
 class Tracer:
-    """What a block's function gets first. Each op of the catalogue is one of its methods.
+    """The first argument of a block's function. Each op of the catalogue is one of its methods.
 
     dtype: the type under test. training: whether the block is in training.
     sizes: the block's sizes by name.
@@ -106,16 +106,14 @@ class Tracer:
         between: tuple[float, float] | None = None,
         scale: float | None = None,
     ) -> Symbol:
-        """A tensor that gets a gradient. The same name gives the same one.
+        """Declare a tensor that gets a gradient. The same name gives the same one.
 
         Its values are uniform `between` two bounds, or else normal times `scale`, which by default
         keeps a product's result as large as its input.
         """
-        sizes = require_shape(name, shape)
-        usual = 1 / math.sqrt(max(math.prod(sizes[1:]), 1))
-        return self._own(
-            name, sizes, "parameter", dtype, between, usual if scale is None else scale
-        )
+        if scale is None:
+            scale = 1 / math.sqrt(max(math.prod(require_shape(name, shape)[1:]), 1))
+        return declare_owned(self, name, shape, "parameter", dtype, between, scale)
 
     def state(
         self,
@@ -125,26 +123,29 @@ class Tracer:
         dtype: str | None = None,
         between: tuple[float, float] = (0.5, 1.5),
     ) -> Symbol:
-        """A running statistic, which its op updates."""
-        return self._own(name, require_shape(name, shape), "state", dtype, between, 1.0)
+        """Declare a running statistic, which its op updates."""
+        return declare_owned(self, name, shape, "state", dtype, between, 1.0)
 
     def __getattr__(self, op: str) -> Callable[..., Any]:
         if op.startswith("_"):
             raise AttributeError(op)
-        return partial(_traced, self, self._specs[require("op", op, self._specs)], None)
-
-    def _own(
-        self, name: str, shape: Shape, role: Role, dtype: str | None, between: Any, scale: float
-    ) -> Symbol:
-        dtype = require(f"dtype of {name}", dtype or self.dtype, FLOAT_DTYPES)
-        domain = UNBOUNDED if between is None else between
-        return declare(self, Value(shape, role, dtype, scale, domain, name=name))
+        return partial(trace_call, self, require("op", op, self._specs), None)
 
 
-# These are no methods, since the names of a tracer's methods are the user's.
+# These are not methods, since every public name on a tracer may be the name of a user's op.
+
+
+def declare_owned(
+    tracer: Tracer, name: str, shape: Any, role: Role, dtype: str | None, between: Any, scale: float
+) -> Symbol:
+    """Add a parameter or state to the graph's inputs."""
+    dtype = require(f"dtype of {name}", dtype or tracer.dtype, FLOAT_DTYPES)
+    domain = UNBOUNDED if between is None else between
+    return declare(tracer, Value(require_shape(name, shape), role, dtype, scale, domain, name=name))
 
 
 def declare(tracer: Tracer, value: Value) -> Symbol:
+    """Add a tensor to the graph's inputs. Declaring the same one again shares it."""
     name = require_name(value.name)
     require(f"dtype of {name}", value.dtype, TESTABLE_DTYPES)
     value = replace(value, domain=_require_bounds(name, value.domain))
@@ -158,12 +159,8 @@ def declare(tracer: Tracer, value: Value) -> Symbol:
     return Symbol(tracer, value)
 
 
-def trace_named_call(tracer: Tracer, name: str, op: str, arguments: Mapping[str, Any]) -> Any:
-    spec = tracer._specs[require("op", op, tracer._specs)]
-    return _traced(tracer, spec, require_name(name), **arguments)
-
-
 def finish_graph(tracer: Tracer, returned: Any) -> Graph:
+    """Return the recorded graph, with what the block's function returned as its outputs."""
     results = list(returned) if isinstance(returned, tuple | list) else [returned]
     if not results or not all(isinstance(y, Symbol) and y._tracer is tracer for y in results):
         raise UsageError("a block must return one of its tensors, or a tuple of them")
@@ -199,7 +196,9 @@ def _require_bounds(name: str, bounds: Any) -> tuple[float, float]:
     raise UsageError(f"`between` of {name} must be two finite numbers, the lower one first")
 
 
-def _traced(tracer: Tracer, op: OpSpec, name: str | None, /, *args: Any, **kwargs: Any) -> Any:
+def trace_call(tracer: Tracer, op_name: str, name: str | None, /, *args: Any, **kwargs: Any) -> Any:
+    """Record a call as a node, and return its results' symbols. Without a name, one is made."""
+    op = tracer._specs.get(op_name) or tracer._specs[require("op", op_name, tracer._specs)]
     if len(tracer._nodes) == MAX_NODES:
         raise UsageError(f"a block may have {MAX_NODES:,} nodes. Split it")
     while name is None or name in tracer._nodes or name in tracer._tensors:
@@ -207,24 +206,22 @@ def _traced(tracer: Tracer, op: OpSpec, name: str | None, /, *args: Any, **kwarg
         name = f"{op.name}_{tracer._numbers[op.name]}"
     try:
         given = op.signature.bind(*args, **kwargs).arguments
-        node = Node(name, op, {key: _argument(tracer, value) for key, value in given.items()}, ())
+        node = Node(name, op, {key: _convert(tracer, value) for key, value in given.items()}, ())
         types = tracer._infer(node, list(tracer._nodes.values()))
     except (TypeError, UsageError) as error:
         raise UsageError(f"{name}: {error}. It is called as {op.name}{op.signature}") from None
-    is_list = isinstance(types, list)
-    named = (
-        {f"{name}.{index}": own for index, own in enumerate(types)} if is_list else {name: types}
-    )
-    outputs = tuple(
-        Value(shape, "result", dtype, name=key) for key, (shape, dtype) in named.items()
-    )
+    if isinstance(types, list):
+        names = [f"{name}.{index}" for index in range(len(types))]
+    else:
+        names, types = [name], [types]
+    outputs = tuple(Value(s, "result", d, name=n) for n, (s, d) in zip(names, types, strict=True))
     tracer._nodes[name] = replace(node, outputs=outputs)
     symbols = tuple(Symbol(tracer, value) for value in outputs)
-    return symbols if is_list else symbols[0]
+    return symbols[0] if names == [name] else symbols
 
 
-def _argument(tracer: Tracer, given: Any, depth: int = 0) -> Any:
-    """Tensors come alone or in a list. All else is a constant that a file can hold."""
+def _convert(tracer: Tracer, given: Any, depth: int = 0) -> Any:
+    """Convert an argument for a node: a tensor, a list of them, or a constant that JSON holds."""
     if isinstance(given, Symbol) and depth == 0:
         if given._tracer is not tracer:
             raise UsageError("a tensor is from another trace. Keep none between calls")
@@ -235,6 +232,6 @@ def _argument(tracer: Tracer, given: Any, depth: int = 0) -> Any:
         return given
     if isinstance(given, tuple | list) and depth < _MAX_NESTING:
         if given and depth == 0 and all(isinstance(item, Symbol) for item in given):
-            return [_argument(tracer, item) for item in given]
-        return tuple(_argument(tracer, item, depth + 1) for item in given)
+            return [_convert(tracer, item) for item in given]
+        return tuple(_convert(tracer, item, depth + 1) for item in given)
     raise UsageError(f"it cannot take this {type(given).__name__}. Make data an input or parameter")

@@ -41,9 +41,7 @@ class BlockCaseGenerator(CaseGenerator):
         yield {name: values[-1] for name, values in self.options.items()} | {"gradients": OFF}
         yield {name: size.least for name, size in sizes.items()}
         # Where sizes are equal, a wrong axis raises no error and gives wrong values.
-        yield {
-            name: _ALIGNED for name, size in sizes.items() if size.least <= _ALIGNED <= size.most
-        }
+        yield {name: _ALIGNED for name, size in sizes.items() if size.allows(_ALIGNED)}
         yield from (dict.fromkeys(self.layouts, view) for view in ("transposed", "stepped"))
 
     def full(self) -> Iterator[Point]:

@@ -52,7 +52,7 @@ def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) 
     return lay_out(round_to(draw_values(draw, case.values), dtype), layout)
 
 
-def initial_gradient_buffer(case: Case, seed: int, name: str) -> Buffer:
+def make_initial_gradient(case: Case, seed: int, name: str) -> Buffer:
     """Draw ordinary values in the shape and dtype of an operand, for its gradient to start from."""
     operand = case.operands[name]
     values = make_rng(case.data_id, seed, "companion", name).standard_normal(operand.shape)

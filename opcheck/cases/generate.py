@@ -70,7 +70,7 @@ class CaseGenerator(PointBuilder):
         yield {}
         yield self.small_sizes
         for name, size in self.space.sizes.items():
-            yield from ({name: n} for n in _QUICK_SIZES if size.least <= n <= size.most)
+            yield from ({name: n} for n in _QUICK_SIZES if size.allows(n))
             yield self.resize(name, min(size.most, _LONG)) | self.same_sign
         yield from self.cover(self.options | self.crossed_layouts, "quick")
         yield from (self.grow_for_pattern({"values": values}) for values in self.patterns)

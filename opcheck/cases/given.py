@@ -22,7 +22,7 @@ from opcheck.core.operand import Operand
 
 # Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
 SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}
-_MOST_FROZEN = 8
+_MAX_FROZEN = 8
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -97,7 +97,7 @@ class GivenCaseGenerator(CaseGenerator):
         """The tensors that gradient modes freeze in turn. Of many parameters, an even sample."""
         every = super().grad_arguments
         captured = [name for name in every if name in self._captured]
-        sample = captured[:: math.ceil(len(captured) / _MOST_FROZEN) or 1]
+        sample = captured[:: math.ceil(len(captured) / _MAX_FROZEN) or 1]
         return [name for name in every if name not in captured or name in sample]
 
     @cached_property

@@ -202,4 +202,4 @@ class PointBuilder:
         return max(map(math.prod, self.list_shapes(point)), default=0)
 
     def make_case(self, point: Point) -> Case | None:
-        return self.space.case("", self.dtype, point)
+        return self.space.make_case("", self.dtype, point)

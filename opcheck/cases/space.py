@@ -56,6 +56,9 @@ class Size:
     most: int = 4097
     step: int = 1
 
+    def allows(self, n: int) -> bool:
+        return self.least <= n <= self.most
+
 
 class Option:
     """Values that are crossed pairwise with everything else. The first is the usual one.
@@ -119,7 +122,7 @@ class Space:
         axes: dict[str, Size | Option] = {**self.sizes, **self.options}
         return {name: axis.usual for name, axis in axes.items()}
 
-    def case(self, op: str, dtype: str, point: Point) -> Case | None:
+    def make_case(self, op: str, dtype: str, point: Point) -> Case | None:
         """Return the case at a point. Omitted values are usual, and idle layouts are dropped."""
         built = self.build_at(dtype, point)
         if built is None:
@@ -146,10 +149,10 @@ class Space:
     def build_at(self, dtype: str, point: Point) -> "BuiltArguments | None":
         return _build_cached(self, dtype, *map(point.get, self.usual, self.usual.values()))
 
-    def invalid_cases(self, op: str, dtype: str) -> list[Case]:
+    def make_invalid_cases(self, op: str, dtype: str) -> list[Case]:
         if self.invalid is None:
             return []
-        usual = self.case(op, dtype, {})
+        usual = self.make_case(op, dtype, {})
         assert usual is not None, f"the usual point of {op} must be valid"
         params = Params(dtype=dtype, **usual.params)
         changes = {name: change(params) for name, change in self.invalid.items()}
@@ -178,13 +181,13 @@ class Space:
                 name, _, text = word.partition("=")
                 point[name] = self._parse_value(name, text, dtype)
         if "invalid" in point:
-            invalid = {str(case.invalid): case for case in self.invalid_cases(op, dtype)}
+            invalid = {str(case.invalid): case for case in self.make_invalid_cases(op, dtype)}
             return invalid[require("invalid call", point["invalid"], invalid)]
         too_large = f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes."
         # Broadcasts and products make results that are larger than any operand.
         if math.prod(sorted(point.get(name, 1) for name in self.sizes)[-2:]) > MAX_ELEMENTS:
             raise UsageError(too_large)
-        case = self.case(op, dtype, point)
+        case = self.make_case(op, dtype, point)
         if case is None:
             raise UsageError(f"{words!r} makes no valid call of {op}. Copy an id from a run.")
         for name in (key[1:] for key in point if key.startswith("@")):
@@ -277,12 +280,9 @@ class BuiltArguments:
             own = find_leaves({name: self.arguments.get(name)}, Operand)
             dense = [operand for _, operand in own if not operand.sparse]
             # Repeating values would undo an operand's structure, and state must be writable.
-            spoils = layout in REPEATING and any(
-                o.prepare or o.holds_indices or o.is_state for o in dense
-            )
-            self._accepted[name, layout] = not spoils and any(
-                layout_applies(layout, o.shape) for o in dense
-            )
+            is_fixed = any(o.prepare or o.holds_indices or o.is_state for o in dense)
+            applies = any(layout_applies(layout, o.shape) for o in dense)
+            self._accepted[name, layout] = applies and not (is_fixed and layout in REPEATING)
         return self._accepted[name, layout]
 
 

@@ -23,7 +23,7 @@ _TILE = 8
 _LONGEST = 2**13 + 3 * _TILE
 _TRIES = 4
 _ALREADY_LARGE = 4096
-_MOST_ALIGNED_VOLUME = 2**13
+_MAX_ALIGNED_VOLUME = 2**13
 
 
 def stack_triggers(
@@ -38,9 +38,8 @@ def stack_triggers(
     parts = (*generator.options.values(), generator.patterns, space.sizes, generator.layouts)
     count = round(rounds * sum(map(len, parts)))
     # Each dtype gets other cases, so that together they reach more triples.
-    points = _Dealer(generator, Random(f"{key} {generator.dtype}")).deal_points(
-        fixed, modes or [ON]
-    )
+    dealer = _Dealer(generator, Random(f"{key} {generator.dtype}"))
+    points = dealer.deal_points(fixed, modes or [ON])
     return islice(filter(generator.make_case, islice(points, _TRIES * count)), count)
 
 
@@ -103,7 +102,7 @@ class _Dealer:
         sizes, bulk = generator.space.sizes, generator.space.bulk
         aligned = generator.grow(point, bulk // 64, _TILE, most_volume=bulk // 16)
         for name in self._rng.sample(list(sizes), len(sizes)):
-            if math.prod(aligned.get(other, 1) for other in sizes) > _MOST_ALIGNED_VOLUME:
+            if math.prod(aligned.get(other, 1) for other in sizes) > _MAX_ALIGNED_VOLUME:
                 aligned[name] = generator.small_sizes[name]
         return aligned
 
@@ -121,19 +120,15 @@ class _Dealer:
             return point | generator.equal_sizes
         if kind == "small":
             name = rng.choice(list(sizes))
-            edges = [
-                n for n in (0, 1, 1, _TILE, _TILE) if sizes[name].least <= n <= sizes[name].most
-            ]
-            return generator.grow_for_pattern(point) | {
-                name: rng.choice(edges or [sizes[name].usual])
-            }
+            edges = [n for n in (0, 1, 1, _TILE, _TILE) if sizes[name].allows(n)]
+            n = rng.choice(edges or [sizes[name].usual])
+            return generator.grow_for_pattern(point) | {name: n}
         most = min(sizes[long].most, _LONGEST)
         n = rng.choice((most, rng.randint(most // 4 + 1, most)))
         # Whole vectors take another path than ragged rows.
         n -= n % _TILE if n > 2 * _TILE and rng.random() < 1 / 3 else 0
-        thinnest = generator.minimum_sizes
         others = {
-            name: max(thinnest[name], rng.choice((1, own, own)))
+            name: max(generator.minimum_sizes[name], rng.choice((1, own, own)))
             for name, own in generator.small_sizes.items()
         }
         return generator.lengthen(point | others, long, n)

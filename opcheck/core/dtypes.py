@@ -53,6 +53,8 @@ FLOAT_DTYPES = _select(lambda row: row.kind == "float")
 HALF_DTYPES = _select(lambda row: row.kind == "float" and row.bits == 16)
 INTEGER_DTYPES = _select(lambda row: row.kind == "integer")
 INDEX_DTYPES = _select(lambda row: row.kind == "integer" and row.bits >= 32)
+# NumPy lacks these, and the package ml_dtypes supplies them.
+ML_DTYPES = tuple(name for name in ALL_DTYPES if hasattr(ml_dtypes, name))
 # What a user may name as the dtype under test.
 TESTABLE_DTYPES = _select(lambda row: row.tested != "never")
 TESTABLE_FLOATS = _select(lambda row: row.tested != "never" and row.kind == "float")
@@ -139,8 +141,6 @@ def _read_format(name: str) -> Format:
 FORMATS = {name: _read_format(name) for name in FLOAT_DTYPES}
 # Products round their operands to TF32, but no tensor is stored in it, so it has no row.
 FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].largest)
-# Casts to the types that ml_dtypes adds go by way of float32.
-_CAST_ROUNDS_TWICE = frozenset(name for name in FLOAT_DTYPES if hasattr(ml_dtypes, name))
 
 
 def to_float64(array: Array) -> Array:
@@ -151,7 +151,7 @@ def to_float64(array: Array) -> Array:
 
 def round_to(values: Array, dtype: str) -> Array:
     """Convert float64 values to `dtype`, rounding only once."""
-    if dtype in _CAST_ROUNDS_TWICE:
+    if dtype in ML_DTYPES and dtype in FORMATS:  # their own casts round to float32 first
         values = FORMATS[dtype].round(values)
     return _cast(values, numpy_dtype(dtype))
 

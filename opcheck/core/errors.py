@@ -12,7 +12,7 @@ class UsageError(ValueError):
 
 
 class Incomplete(UsageError):
-    """The results that were given are not those of a whole run."""
+    """The given results files do not make up a whole run."""
 
 
 class Unmodelled(UsageError):
@@ -32,7 +32,7 @@ class CheckFailed(AssertionError):
 
 
 def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
-    """The error for a mistyped name, with the nearest valid ones."""
+    """Return the error for a mistyped name, which lists the nearest valid ones."""
     names = list(valid)
     few = len(names) <= _FEW_NAMES
     nearest = get_close_matches(str(name)[:100].lower(), names, n=3, cutoff=0.6 if few else 0.0)
@@ -45,6 +45,7 @@ def unknown_name(kind: str, name: object, valid: Iterable[str]) -> UsageError:
 
 
 def require(kind: str, name: str, valid: Iterable[str]) -> str:
+    """Return the name if it is valid, and else raise `unknown_name`."""
     names = list(valid)
     if name not in names:
         raise unknown_name(kind, name, names)

@@ -1,4 +1,4 @@
-"""Values, nodes and graphs. They hold no data, and cross process boundaries."""
+"""A block's graph: values, nodes and groups. They hold no data, and are sent to child processes."""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -46,9 +46,10 @@ class Value(Operand):
 
 @dataclass(frozen=True, eq=False)
 class Node:
-    """layout: the order of its images' axes, if they are not channels first.
+    """One call of an op.
 
-    purpose: why a pass inserted it, which is what it is counted as. A transpose is a copy.
+    layout: the order of its images' axes, such as "NHWC", if they are not channels first.
+    purpose: why a pass inserted it, which names the counter that it adds to. A transpose is a copy.
     """
 
     name: str
@@ -64,7 +65,7 @@ class Node:
 
     @cached_property
     def read(self) -> dict[str, Value]:
-        """The operands whose values matter."""
+        """The operands whose values matter, and not only their shapes."""
         return {k: v for k, v in self.operands.items() if k not in self.op.rules.shape_only}
 
     @property
@@ -85,10 +86,11 @@ class Node:
 
     @property
     def has_effects(self) -> bool:
-        """Such nodes must stay in their order."""
-        return self.is_random or self.is_given(self.op.rules.state)
+        """True if it draws random numbers or updates state, and so must keep its place in order."""
+        return self.is_random or self.has_any_argument(self.op.rules.state)
 
-    def is_given(self, names: Iterable[str]) -> bool:
+    def has_any_argument(self, names: Iterable[str]) -> bool:
+        """True if any of these arguments is set to something other than None, False or 0."""
         return any(self.arguments.get(name) for name in names)
 
     @property
@@ -96,7 +98,7 @@ class Node:
         words = ", ".join(f"{name}={value!r}" for name, value in self.arguments.items())
         return f"{self.op.name}({words})"
 
-    def lines(self) -> Iterator[str]:
+    def format_lines(self) -> Iterator[str]:
         types = ", ".join(value.type_text for value in self.outputs)
         marks = [self.layout, self.purpose and "inserted"]
         yield " ".join([f"{self.name} = {self.call_text} -> {types}", *filter(None, marks)])
@@ -117,9 +119,9 @@ class Group:
     def outputs(self) -> tuple[Value, ...]:
         return self.body.outputs
 
-    def lines(self) -> Iterator[str]:
+    def format_lines(self) -> Iterator[str]:
         yield f"{self.kind}, giving {', '.join(value.name for value in self.outputs)}:"
-        yield from (f"    {line}" for step in self.body.steps for line in step.lines())
+        yield from (f"    {line}" for step in self.body.steps for line in step.format_lines())
 
 
 Step = Node | Group
@@ -127,9 +129,10 @@ Step = Node | Group
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """Its steps are in an order in which they can run. Graphs with the same text are equal.
+    """Steps in an order in which they can run. Graphs with the same text are equal.
 
-    helpers: the specs of HELPERS. is_cut: it is the first nodes of a block.
+    helpers: the specs of the ops that passes insert.
+    is_cut: `cut` made it from the first nodes of a block.
     """
 
     inputs: tuple[Value, ...]
@@ -140,17 +143,18 @@ class Graph:
 
     @cached_property
     def nodes(self) -> list[Node]:
-        """Those within groups too."""
+        """All nodes, with those inside groups."""
         return [n for s in self.steps for n in (s.body.nodes if isinstance(s, Group) else [s])]
 
     @cached_property
     def uses(self) -> Counter[Value]:
+        """How often each value is an operand or an output."""
         return Counter([*self.outputs, *(value for node in self.nodes for value in node.inputs)])
 
     @cached_property
     def text(self) -> str:
         lines = [f"{value.kind} {value}: {value.type_text}" for value in self.inputs]
-        lines += [line for step in self.steps for line in step.lines()]
+        lines += [line for step in self.steps for line in step.format_lines()]
         return "\n".join([*lines, f"return {', '.join(value.name for value in self.outputs)}"])
 
     def __repr__(self) -> str:
@@ -163,13 +167,13 @@ class Graph:
         return hash(self.text)
 
     def cut(self, count: int) -> "Graph":
-        """The first nodes, with all of their results as outputs."""
+        """Return the graph of the first nodes, with all of their results as outputs."""
         nodes = tuple(self.nodes[:count])
         outputs = tuple(value for node in nodes for value in node.outputs)
         return replace(self, steps=nodes, outputs=outputs, is_cut=True)
 
     def make_group(self, kind: Literal["fused", "captured"], members: Sequence[Step]) -> Group:
-        """Some of its steps, with the values that they take from the rest and give to it."""
+        """Group some steps, with the values that they take from the rest and give to it."""
         made = [value for step in members for value in step.outputs]
         inside, own = set(members), set(made)
         taken = dict.fromkeys(v for step in members for v in step.inputs if v not in own)

@@ -38,5 +38,5 @@ class Precision:
         return self.storage or (dtype if dtype in FLOAT_DTYPES else "float64")
 
     def compute_type(self, dtype: str) -> str:
-        """The type in which library functions such as exp are evaluated."""
+        """Return the dtype in which library functions such as exp are evaluated."""
         return "float64" if self.storage_type(dtype) == "float64" else "float32"

@@ -1,4 +1,4 @@
-"""What backends and reports may know of an op."""
+"""What backends and reports may know of an op: its signature and rules, but not its maths."""
 
 from dataclasses import dataclass
 from inspect import Signature
@@ -6,24 +6,25 @@ from typing import Literal, NamedTuple
 
 from opcheck.core.dtypes import DEFAULT_FLOATS
 
+# The family of all blocks.
 BLOCKS = "blocks"
-# Begins the name of an op that `opcheck.compare` makes.
+# The prefix of the name of an op that `opcheck.compare` makes.
 COMPARED = "compare_"
 
 
 class Rules(NamedTuple):
     """How an op behaves as a node of a block. The tuples name arguments.
 
-    layout: it "leads" to channels last, "follows" an input that is there, takes "any" order of the
-        axes, or "permutes" them itself. With None its inputs go back to their own order.
-    amp: under mixed precision it runs in the "narrow" type, in "float32", in the "widest" of its
-        operands' types, or in the types that it was "traced" with.
-    fuses: as a "formula" or as a "view".
-    promotes: its floating-point operands may differ in type, and its result has the widest.
-    shape_only: their values are not read. constants: they get no gradient through it.
-    state: the op updates them. rate: that of dropout.
-    host_bound: given one, kernels go through the host, which a CUDA graph cannot hold.
-    barred: given one, it cannot be a node.
+    layout: "leads" moves to channels last, "follows" stays there if its input is, "any" takes any
+        order of the axes, and "permutes" changes that order. None needs inputs in their own order.
+    amp: the dtype under mixed precision: the "narrow" one, "float32", the "widest" of its
+        operands', or those that it was "traced" with.
+    fuses: how it joins a fused kernel: as a "formula" or as a "view".
+    promotes: its floating-point operands may differ in dtype, and its result has the widest.
+    shape_only: only the shapes of these are read. constants: these get no gradient through it.
+    state: the op updates these. rate: the argument that holds its dropout rate.
+    host_bound: with any of these set, kernels go through the host, which a CUDA graph cannot hold.
+    barred: with any of these set, it cannot be a node.
     """
 
     layout: Literal["leads", "follows", "any", "permutes"] | None = None
@@ -49,4 +50,5 @@ class OpSpec:
 
     @property
     def is_block(self) -> bool:
+        """True if its calls carry a graph, which the passes may optimise, and it has no kernel."""
         return self.family == BLOCKS

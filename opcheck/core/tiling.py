@@ -1,4 +1,4 @@
-"""A large case is a small one, repeated. Each repeat must give the small case's answer."""
+"""Describes large cases: a small case repeated, where each repeat must give the small answer."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -6,7 +6,7 @@ from typing import Any
 
 from opcheck.core.dtypes import Shape
 
-# The large case whose repeats lie along a batch axis.
+# The name of the first large case that `batched` declares.
 BATCHED = "31_bits"
 
 
@@ -15,14 +15,14 @@ class Tile:
     """How one tensor repeats.
 
     axes: the axis that grows. With two, the copies lie on the diagonal, among zeros.
-    blocks: how many parts of the first axis, such as gates, repeat each by itself.
+    blocks: how many parts the first axis has, such as gates, each of which repeats by itself.
     """
 
     axes: tuple[int, ...] = (0,)
     blocks: int = 1
 
     def split(self, shape: Shape, count: int) -> tuple[Shape, tuple[int, ...]]:
-        """The large tensor's shape with each repeat on an axis of its own, and those axes."""
+        """Return the large shape with the repeats on axes of their own, and those axes."""
         parts: list[int] = []
         repeats = []
         for axis, n in enumerate(shape):
@@ -41,12 +41,14 @@ class Tile:
 
 @dataclass(frozen=True)
 class Tiling:
-    """tiles: by argument, or by item of a list. Other tensors stay small, and get no gradient.
+    """How a small call is repeated into a large one.
 
+    tiles: by argument, or by item of a list. Other tensors stay small, and get no gradient.
     elements: the largest tensor passes each of these sizes in turn, in one process.
     counts: the numbers of repeats, which follow from `elements` where that is given.
     scaled: whole-number arguments that grow with the count.
-    is_large: it may need most of the device's memory.
+    autotune: cuDNN may benchmark its kernels for each size.
+    is_large: the call may need most of the device's memory.
     """
 
     tiles: Mapping[str, Tile]
@@ -76,7 +78,7 @@ class LargeCase:
 
 
 def batched(*operands: str, dtype: str = "float16", **point: Any) -> tuple[LargeCase, ...]:
-    """Past 2**31 and 2**32 elements, where these operands and the outputs share a batch axis.
+    """Declare cases past 2**31 and 2**32 elements. These operands and the outputs share a batch.
 
     float32 suits ops whose 16-bit kernels commonly fail the small case, and so never get further.
     """

@@ -1,4 +1,4 @@
-"""The shapes and dtypes of a node's results, and the calls that cannot be nodes."""
+"""Infers the shapes and dtypes of a node's results, and refuses calls that cannot be nodes."""
 
 from collections.abc import Sequence
 from contextvars import copy_context
@@ -23,40 +23,38 @@ from opcheck.reference.engine import Var
 from opcheck.reference.primitives.sparse import SparseVar
 
 Type = tuple[Shape, str]
-_MOST_REMEMBERED = 2**14
-_shapes: dict[str, list[Shape] | Shape] = {}
+_MAX_CACHED = 2**14
+_cached_shapes: dict[str, list[Shape] | Shape] = {}
 
 
 def make_node_case(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
-    """As much of one as an op's rules look at."""
+    """Return a stand-in case for a node, with just what an op's functions of a case look at."""
     return Case(node.op.name, dtype, {}, (), node.arguments, gradients=gradients)
 
 
 def evaluate_node(node: Node, arguments: Arguments) -> Any:
+    """Run the maths of a node's op, in a context that holds its operands' dtypes."""
     context = copy_context()
     context.run(call_context.set, CallContext({n: v.dtype for n, v in node.operands.items()}))
     return context.run(ALL_OPS[node.op.name].maths, **arguments)
 
 
-def list_outputs(returned: Any) -> list[Var]:
-    return list(returned) if isinstance(returned, tuple | list) else [returned]
-
-
 def infer_types(node: Node, earlier: Sequence[Node]) -> Type | list[Type]:
-    _require_fit(node, earlier)
-    declared = ALL_OPS[node.op.name].result_dtype(make_node_case(node, _operand_type(node)))
-    shapes = _shapes_of(node)
+    """Return the shape and dtype of the node's result, or a list of them if it has several."""
+    _require_valid_node(node, earlier)
+    declared = ALL_OPS[node.op.name].result_dtype(make_node_case(node, _infer_case_dtype(node)))
+    shapes = _infer_shapes(node)
     if isinstance(shapes, list):
         dtypes = [declared] * len(shapes) if isinstance(declared, str) else declared
         return list(zip(shapes, dtypes, strict=False))
     return shapes, declared if isinstance(declared, str) else declared[0]
 
 
-def _require_fit(node: Node, earlier: Sequence[Node]) -> None:
+def _require_valid_node(node: Node, earlier: Sequence[Node]) -> None:
     op, operands = node.op, node.operands
     if not operands:
         raise UsageError("none of its arguments is a tensor")
-    if barred := next((name for name in op.rules.barred if node.is_given([name])), None):
+    if barred := next((name for name in op.rules.barred if node.has_any_argument([name])), None):
         raise UsageError(f"with {barred} it updates its input or gives a sparse result")
     for name, value in operands.items():
         if (value.role == "state") != (name in op.rules.state):
@@ -72,8 +70,8 @@ def _require_fit(node: Node, earlier: Sequence[Node]) -> None:
             raise UsageError(f"kernels agree on its gradient only if {name} is from log_softmax")
 
 
-def _operand_type(node: Node) -> str:
-    """That of its data, as the dtype of a case is."""
+def _infer_case_dtype(node: Node) -> str:
+    """Return the dtype of the node's data, which plays the part of a case's dtype."""
     values = list(node.read.values()) or list(node.inputs)
     floats = [value for value in values if value.is_float]
     if node.op.rules.promotes:
@@ -93,19 +91,20 @@ def _operand_type(node: Node) -> str:
     return dtype
 
 
-def _shapes_of(node: Node) -> list[Shape] | Shape:
-    """Beyond broadcasting there are no rules for shapes: the maths is tried on zeros."""
+def _infer_shapes(node: Node) -> list[Shape] | Shape:
+    """Find the result shapes by broadcasting, or else by running the maths on zeros."""
     rules, shapes = node.op.rules, {name: value.shape for name, value in node.operands.items()}
     try:
         if rules.layout == "any":
-            _tried(replace(node, arguments=substitute(node.arguments, _numbers(node))))
+            scalars = {name: replace(value, shape=()) for name, value in node.operands.items()}
+            _run_on_zeros(replace(node, arguments=substitute(node.arguments, scalars)))
             return np.broadcast_shapes(*shapes.values())
         key = f"{node.op.name} {substitute(node.arguments, shapes)}"
-        if key not in _shapes:
-            if len(_shapes) == _MOST_REMEMBERED:
-                _shapes.clear()
-            _shapes[key] = _tried(node)
-        return _shapes[key]
+        if key not in _cached_shapes:
+            if len(_cached_shapes) == _MAX_CACHED:
+                _cached_shapes.clear()
+            _cached_shapes[key] = _run_on_zeros(node)
+        return _cached_shapes[key]
     except UsageError:
         raise
     except Exception as error:
@@ -113,12 +112,8 @@ def _shapes_of(node: Node) -> list[Shape] | Shape:
         raise UsageError(f"it does not take {given} with these options ({error})") from None
 
 
-def _numbers(node: Node) -> dict[str, object]:
-    return {name: replace(value, shape=()) for name, value in node.operands.items()}
-
-
 @ignore_float_errors
-def _tried(node: Node) -> list[Shape] | Shape:
+def _run_on_zeros(node: Node) -> list[Shape] | Shape:
     if any(value.size > MAX_ELEMENTS for value in node.inputs):
         raise UsageError(f"a tensor may hold {MAX_ELEMENTS:,} elements. Use smaller sizes")
     zeros = {name: Var(np.zeros((1, *value.shape))) for name, value in node.operands.items()}
@@ -127,7 +122,5 @@ def _tried(node: Node) -> list[Shape] | Shape:
         for name, value in node.operands.items()
         if value.sparse
     }
-    returned = evaluate_node(node, substitute(node.arguments, zeros))
-    return (
-        returned.shape if isinstance(returned, Var) else [y.shape for y in list_outputs(returned)]
-    )
+    y = evaluate_node(node, substitute(node.arguments, zeros))
+    return y.shape if isinstance(y, Var) else [each.shape for each in y]

@@ -48,7 +48,7 @@ def test_every_shipped_block_comes_back_as_it_was(tmp_path, copy_of):
 def test_format_1_opens_and_is_checked_with_its_own_parameters(mixed):
     block = opcheck.load_block(FORMAT_1)
     assert block.summary(training=True) == mixed().summary(training=True)
-    case = make_block_op(block).space.case("", "float32", {})
+    case = make_block_op(block).space.make_case("", "float32", {})
     assert (case.operands["weight"].prepare() == block.parameters["weight"]).all()
     assert {result.status for result in opcheck.check(block, level="quick")} == {"pass"}
 

@@ -179,11 +179,11 @@ def test_fusion_keeps_masks_in_their_order():
 def test_a_long_chain_is_cut_into_groups_and_integers_stay_out():
     @opcheck.block({"x": (3,), "n": opcheck.Input((3,), dtype="int64")})
     def long(b, x, n):
-        for _ in range(2 * fusion.MOST_NODES):
+        for _ in range(2 * fusion.MAX_NODES):
             x = b.sin(x)
         return x, -(n + 1)
 
-    assert list(map(len, groups(graph_of(long, FUSION)))) == [fusion.MOST_NODES] * 2
+    assert list(map(len, groups(graph_of(long, FUSION)))) == [fusion.MAX_NODES] * 2
 
 
 def test_every_fusable_op_is_fused_in_some_shipped_block():

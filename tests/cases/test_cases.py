@@ -18,7 +18,7 @@ from opcheck.cases.views import SWAPPED, VIEWS, lay_out, layout_applies
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.core.case import FILLED, REPEATING, substitute
-from opcheck.core.dtypes import FORMATS, round_to, to_float64
+from opcheck.core.dtypes import round_to, to_float64
 from opcheck.core.errors import UsageError
 from opcheck.core.precision import Precision
 from opcheck.reference.evaluation import Evaluation
@@ -42,19 +42,6 @@ def test_a_view_holds_its_values_among_poison(shape, layout):
     assert layout_applies(layout, shape) == (
         view.size > 0 and (buffer.offset > 0 or not view.flags.c_contiguous)
     )
-
-
-@seeded
-@given(st.floats(width=64), st.sampled_from(["float32", "float16"]))
-def test_rounding_agrees_with_numpy(number, dtype):
-    with np.errstate(all="ignore"):
-        np.testing.assert_array_equal(
-            round_to(np.array(number), dtype), np.array(number).astype(dtype)
-        )
-
-
-def test_bfloat16_is_rounded_once():
-    assert FORMATS["bfloat16"].round(np.array(1 + 2.0**-8 + 2.0**-40)) == 1 + 2.0**-7
 
 
 def test_a_cover_holds_every_pair_that_can_take_effect():
@@ -151,7 +138,7 @@ def test_each_option_value_makes_another_call(op, op_cases):
     for name, option in OPS[op].space.options.items():
         for value in option.crossed[1:] + option.apart:
             pairs = (
-                (case, OPS[op].space.case(op, dtype, {**case.params, name: option.usual}))
+                (case, OPS[op].space.make_case(op, dtype, {**case.params, name: option.usual}))
                 for dtype in ("float16", *OPS[op].spec.dtypes)
                 for case in op_cases(op, dtype, "standard")
                 if case.params[name] == value

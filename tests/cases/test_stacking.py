@@ -66,7 +66,7 @@ def test_a_gradient_that_multiplies_by_its_mask_fails_on_an_infinite_upstream(
 
 def test_a_nan_in_a_later_operand_alone_is_not_hidden():
     [op, *_] = [op for op in OPS.values() if "late_nan" in op.space.values]
-    case = op.space.case(op.spec.name, "float32", {"values": "late_nan"})
+    case = op.space.make_case(op.spec.name, "float32", {"values": "late_nan"})
     first, *later = make_inputs(case, 0).values()
     assert not np.isnan(first.view()).any()
     assert any(np.isnan(buffer.view()).any() for buffer in later)

@@ -1,4 +1,4 @@
-"""From the toggles in force to an optimised graph, and to what its run must show."""
+"""Optimises a graph as the toggles ask, and says what a run of that graph must have counted."""
 
 from collections.abc import Collection, Mapping
 from dataclasses import replace
@@ -18,7 +18,7 @@ CALLABLES = "callables"
 
 
 class Optimisations(NamedTuple):
-    """Each toggle's value, in the order of FOR_BLOCKS, or None where it is off."""
+    """The value of each toggle in FOR_BLOCKS, in that order, or None where it is off."""
 
     fusion: str | None = None
     layout: str | None = None
@@ -35,41 +35,41 @@ class Optimisations(NamedTuple):
 
 
 def parse_toggle(name: str, value: str | None) -> str | None:
-    """Refuses a value that the toggle does not take."""
+    """Return a block toggle's value, or None if it is off. Refuse one that it does not take."""
     valid = ["0", *map(str, FOR_BLOCKS[name].values), *[CALLABLES] * (name == CUDA_GRAPHS.name)]
     return None if require(f"value of {name}", value or "0", valid) == "0" else value
 
 
 @lru_cache(maxsize=64)
 def optimise(graph: Graph, chosen: Optimisations) -> Graph:
-    """Casts come first, so that the layout is carried through them and fusion takes them in."""
+    """Run the chosen passes. Casts come first, so that layout and fusion take them in."""
     graph = autocast(graph, chosen.amp) if chosen.amp else graph
     graph = to_channels_last(graph) if chosen.layout else graph
     graph = fuse(graph) if chosen.fusion else graph
-    return _captured(graph) if chosen.capture else graph
+    return _group_captures(graph) if chosen.capture else graph
 
 
 def list_expected_counts(graph: Graph, chosen: Optimisations) -> dict[str, str]:
-    """For each toggle that has something to do in the graph, the count that shows it done."""
+    """Name, for each toggle that changes this graph, the counter that shows that it did."""
     uncaptured = optimise(graph, chosen._replace(capture=None))
-    due = {
+    expected = {
         (FUSION.name, "fused"): any(isinstance(step, Group) for step in uncaptured.steps),
         (LAYOUT.name, "moved"): any(node.layout for node in uncaptured.nodes),
         (AMP.name, "casts"): any(node.purpose == "casts" for node in uncaptured.nodes),
         (CUDA_GRAPHS.name, "replays"): chosen.capture and count_captures(optimise(graph, chosen)),
     }
-    return dict(proof for proof, is_due in due.items() if is_due)
+    return dict(pair for pair, is_expected in expected.items() if is_expected)
 
 
 def count_captures(graph: Graph) -> int:
     return sum(isinstance(step, Group) and step.kind == "captured" for step in graph.steps)
 
 
-def _captured(graph: Graph) -> Graph:
-    """Each run of steps that need no host becomes one CUDA graph, and the rest stay eager."""
+def _group_captures(graph: Graph) -> Graph:
+    """Make one CUDA graph of each run of steps that need no host. The rest stay eager."""
 
     def is_capturable(step: Step) -> bool:
-        return isinstance(step, Group) or not step.is_given(step.op.rules.host_bound)
+        return isinstance(step, Group) or not step.has_any_argument(step.op.rules.host_bound)
 
     steps: list[Step] = []
     for capturable, run in groupby(graph.steps, is_capturable):

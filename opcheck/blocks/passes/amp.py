@@ -1,4 +1,4 @@
-"""Mixed precision: casts before each node, as its op's class says. Outputs keep their types."""
+"""Mixed precision: inserts casts before each node, by its op's rule. Outputs keep their dtypes."""
 
 from dataclasses import replace
 
@@ -13,14 +13,16 @@ def autocast(graph: Graph, narrow: str) -> Graph:
     current = {value: value for value in graph.inputs}
 
     def cast(x: Value, dtype: str) -> Value:
-        return x if x.dtype == dtype else rewrite.inserted("cast", x, x.shape, "casts", dtype=dtype)
+        return x if x.dtype == dtype else rewrite.insert("cast", x, x.shape, "casts", dtype=dtype)
 
     for node in graph.nodes:
         operands = {name: current[value] for name, value in node.operands.items()}
         floats = {name: value for name, value in node.read.items() if value.is_float}
         outputs = node.outputs
         if floats and node.op.name != "cast":
-            dtype = _type_for(node, promote_dtypes(operands[name].dtype for name in floats), narrow)
+            dtype = _choose_dtype(
+                node, promote_dtypes(operands[name].dtype for name in floats), narrow
+            )
             operands |= {name: cast(operands[name], dtype or x.dtype) for name, x in floats.items()}
             outputs = tuple(replace(y, dtype=dtype) if dtype and y.is_float else y for y in outputs)
         elif not node.read:  # it makes a tensor of its operand's type
@@ -28,12 +30,15 @@ def autocast(graph: Graph, narrow: str) -> Graph:
         arguments = substitute(node.arguments, operands)
         rewrite.nodes.append(replace(node, arguments=arguments, outputs=outputs))
         current |= zip(node.outputs, outputs, strict=True)
-    return rewrite.finished([cast(current[value], value.dtype) for value in graph.outputs])
+    return rewrite.finish([cast(current[value], value.dtype) for value in graph.outputs])
 
 
-def _type_for(node: Node, widest_now: str, narrow: str) -> str | None:
-    """None stands for the traced types. State is never cast, since its update would be lost."""
+def _choose_dtype(node: Node, widest: str, narrow: str) -> str | None:
+    """Return the dtype that a node runs in, or None to keep the traced ones.
+
+    A node with state keeps them, since an update of a cast copy would be lost.
+    """
     rules = node.op.rules
-    if rules.amp == "traced" or widest_now == "float64" or node.is_given(rules.state):
+    if rules.amp == "traced" or widest == "float64" or node.has_any_argument(rules.state):
         return None
-    return {"narrow": narrow, "float32": "float32", "widest": widest_now}[rules.amp]
+    return {"narrow": narrow, "float32": "float32", "widest": widest}[rules.amp]

@@ -1,4 +1,4 @@
-"""What the passes share that insert nodes."""
+"""Builds a new graph from an old one, for the passes that insert nodes."""
 
 from dataclasses import replace
 from typing import Any
@@ -8,17 +8,17 @@ from opcheck.core.graph import Graph, Node, Purpose, Value
 
 
 class Rewrite:
-    """A graph being made from another, node by node."""
+    """A graph under construction. A pass appends to `nodes`."""
 
     def __init__(self, graph: Graph) -> None:
         self.graph = graph
         self.nodes: list[Node] = []
         self._inserted: dict[tuple[object, ...], Value] = {}
 
-    def inserted(
+    def insert(
         self, op: str, x: Value, shape: Shape, purpose: Purpose | None, /, **options: Any
     ) -> Value:
-        """A helper op on `x`. All who ask for the same one share it."""
+        """Apply a helper op to `x`, and return its result. Equal requests share one node."""
         key = (op, x, bool(purpose), *options.values())
         if key not in self._inserted:
             # No name of the user's starts with an underscore.
@@ -31,7 +31,8 @@ class Rewrite:
         return self._inserted[key]
 
     def has_copy(self, op: str, x: Value, *options: Any) -> bool:
+        """True if this copy of `x` was already inserted, so that using it again is free."""
         return (op, x, True, *options) in self._inserted
 
-    def finished(self, outputs: list[Value]) -> Graph:
+    def finish(self, outputs: list[Value]) -> Graph:
         return replace(self.graph, steps=tuple(self.nodes), outputs=tuple(outputs))

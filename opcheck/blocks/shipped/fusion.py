@@ -1,4 +1,4 @@
-"""Blocks for fusion."""
+"""Blocks that exercise the fusion pass."""
 
 from random import Random
 
@@ -10,8 +10,10 @@ BLOCKS = Blocks("fusion")
 _NARROWER = {"float64": "float32", "float16": "bfloat16"}
 
 
-def _each(name: str, summary: str, ops: str, between: tuple[float, float] | None = None) -> None:
-    """Each op stands between two others, and has an output to itself."""
+def _add_chains(
+    name: str, summary: str, ops: str, between: tuple[float, float] | None = None
+) -> None:
+    """Add a block in which each op stands between two others, and has an output to itself."""
 
     @BLOCKS.add(name, summary, x=Input(ROWS, between=between), y=ROWS)
     def chains(b: B, x: T, y: T) -> T:
@@ -22,23 +24,23 @@ def _each(name: str, summary: str, ops: str, between: tuple[float, float] | None
         return outputs
 
 
-_each(
+_add_chains(
     "smooth",
     "each pointwise op that is smooth everywhere, within a chain",
     "neg square exp expm1 sin cos atan sinh cosh tanh asinh deg2rad rad2deg erf clone",
 )
-_each(
+_add_chains(
     "domains",
     "each pointwise op that has a pole or a domain, within a chain",
     "reciprocal sqrt rsqrt cbrt rcbrt log log2 log10 log1p tan asin acos atanh erfinv gamma lgamma",
     between=(0.1, 0.6),
 )
-_each(
+_add_chains(
     "steps",
     "each pointwise op that has steps or kinks, or is constant, within a chain",
     "abs sign floor ceil trunc round round_half_away smooth_l1 zeros_like ones_like",
 )
-_each(
+_add_chains(
     "activations",
     "each activation within a chain",
     "relu leaky_relu elu selu silu gelu sigmoid softsign softplus",
@@ -123,12 +125,12 @@ def slices(b: B, x: T) -> T:
     return t[:, 1:] - t[:, :-1] * 2
 
 
-def _random(seed: int) -> Function:
+def _make_random_block(seed: int) -> Function:
     return lambda b, *inputs: random_graph(b, inputs, Random(seed), 16)
 
 
 # Some other seeds give a gradient that is zero by construction, which no check can judge.
 for _seed in (2, 3, 7):
     BLOCKS.add(f"random{_seed}", "a random graph", x=IMAGES[2], y=IMAGES[2], row=("width",))(
-        _random(_seed)
+        _make_random_block(_seed)
     )

@@ -25,7 +25,9 @@ _ON_IMAGES: dict[str, Function] = {
     "global_pool": lambda b, x: b.adaptive_avg_pool2d(x, 1),
     "reflection_pad": lambda b, x: b.pad(x, (2, 1, 1, 0), "reflect"),
     "batch_norm": lambda b, x: parts.batch_norm(b, "norm", x),
-    "instance_norm": lambda b, x: b.instance_norm(x, *parts.tracked(b, "norm", x), b.training),
+    "instance_norm": lambda b, x: b.instance_norm(
+        x, *parts.declare_statistics(b, "norm", x), b.training
+    ),
     "prelu": lambda b, x: b.prelu(x, b.parameter("slopes", x.shape[1:2])),
 }
 

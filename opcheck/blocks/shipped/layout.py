@@ -5,7 +5,7 @@ from opcheck.blocks.shipped.parts import IMAGES, B, Blocks, T, batch_norm, conv,
 BLOCKS = Blocks("layout")
 
 
-def _in_dimensions(rank: int) -> None:
+def _add_blocks_of_rank(rank: int) -> None:
     shape, words = IMAGES[rank], f"in {rank}-D"
 
     @BLOCKS.add(f"conv{rank}d", f"a convolution {words}, itself the output", x=shape)
@@ -27,7 +27,7 @@ def _in_dimensions(rank: int) -> None:
 
 
 for _rank in IMAGES:
-    _in_dimensions(_rank)
+    _add_blocks_of_rank(_rank)
 
 
 @BLOCKS.add(x=IMAGES[2])

@@ -18,11 +18,11 @@ BLOCKS = Blocks("model")
 _CLASSES, _HEADS = 6, 2
 
 
-def _labels(*shape: int | str, least: int = 0) -> Input:
+def _make_labels(*shape: int | str, least: int = 0) -> Input:
     return Input(shape, dtype="int64", between=(least, _CLASSES - 1))
 
 
-@BLOCKS.add(x=ROWS, labels=_labels("batch"))
+@BLOCKS.add(x=ROWS, labels=_make_labels("batch"))
 def mlp(b: B, x: T, labels: T) -> T:
     """three layers with dropout, and their loss"""
     x = b.dropout(b.relu(linear(b, "first", x, 16)), 0.25, b.training)
@@ -30,14 +30,14 @@ def mlp(b: B, x: T, labels: T) -> T:
     return logits, b.cross_entropy(logits, labels)
 
 
-@BLOCKS.add(words=_labels("steps", "batch"))
+@BLOCKS.add(words=_make_labels("steps", "batch"))
 def language(b: B, words: T) -> T:
     """an embedding, an LSTM, and the embedding's table as the output weight"""
     table = b.parameter("table", (_CLASSES, 8), scale=1)
     return b.linear(lstm(b, b.embedding(words, table), 8)[0], table)
 
 
-@BLOCKS.add(x=("steps", *ROWS), labels=_labels("batch", 2, least=1))
+@BLOCKS.add(x=("steps", *ROWS), labels=_make_labels("batch", 2, least=1))
 def speech(b: B, x: T, labels: T) -> T:
     """a bidirectional LSTM and CTC"""
     steps, batch, _ = x.shape

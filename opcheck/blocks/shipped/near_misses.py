@@ -3,7 +3,7 @@
 Their axes are equally long, so that a wrong rewrite raises no error.
 """
 
-from opcheck.blocks.shipped.parts import B, Blocks, T, affine, batch_norm, conv, linear
+from opcheck.blocks.shipped.parts import B, Blocks, T, batch_norm, conv, declare_affine, linear
 
 BLOCKS = Blocks("near")
 _SQUARES = ("batch", 4, 4)
@@ -37,7 +37,7 @@ def attention(b: B, q: T, k: T, v: T) -> T:
 def norms(b: B, x: T) -> T:
     """softmax and layer norm written out, with two axes or the epsilon in another place"""
     powers, centred = b.exp(x), x - b.mean(x, -1, True)
-    weight, bias = affine(b, "norm", 4)
+    weight, bias = declare_affine(b, "norm", 4)
     return (
         powers / b.sum(powers, -2, True),
         b.log(b.softmax(x, -2)),

@@ -1,4 +1,4 @@
-"""What the shipped blocks are made of."""
+"""The sizes, layers and registry that the shipped blocks are made with."""
 
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
@@ -7,7 +7,7 @@ from opcheck.blocks.definition import BlockDefinition, Input, parse_inputs
 from opcheck.cases.space import Size
 from opcheck.core.dtypes import DEFAULT_FLOATS
 
-# A tracer, and one of its tensors.
+# Short aliases for annotations: B is a tracer, and T one of its tensors.
 B = Any
 T = Any
 Function = Callable[..., Any]
@@ -28,7 +28,7 @@ IMAGES = {
 
 
 class Blocks(list[BlockDefinition]):
-    """One group. Its name opens those of its blocks."""
+    """A group of shipped blocks, whose names begin with the group's."""
 
     def __init__(self, group: str) -> None:
         self._group = group
@@ -41,6 +41,7 @@ class Blocks(list[BlockDefinition]):
         sizes: Mapping[str, Size] | None = None,
         **inputs: Sequence[int | str] | Input,
     ) -> Callable[[Function], Function]:
+        """Return a decorator that adds a block. By default it varies the SIZES that it names."""
         given = parse_inputs(inputs)
         used = {k: v for k, v in SIZES.items() if any(k in x.shape for x in given.values())}
 
@@ -61,7 +62,7 @@ def linear(b: B, name: str, x: T, width: int) -> T:
 def conv(
     b: B, name: str, x: T, channels: int, size: int = 3, bias: bool = True, **options: Any
 ) -> T:
-    """It keeps the image's size, unless it has a stride."""
+    """Apply a convolution that keeps the image's size, unless it has a stride."""
     rank = x.ndim - 2
     weight = b.parameter(f"{name}_weight", (channels, x.shape[1], *[size] * rank))
     shift = b.parameter(f"{name}_bias", (channels,), scale=0.25) if bias else None
@@ -75,24 +76,24 @@ def conv_transpose(b: B, name: str, x: T, channels: int) -> T:
     return getattr(b, f"conv_transpose{rank}d")(x, weight, bias, stride=(1, 1, 2)[-rank:])
 
 
-def affine(b: B, name: str, size: int, dtype: str | None = None) -> tuple[T, T]:
+def declare_affine(b: B, name: str, size: int, dtype: str | None = None) -> tuple[T, T]:
     weight = b.parameter(f"{name}_weight", (size,), dtype=dtype, between=(0.5, 1.5))
     return weight, b.parameter(f"{name}_bias", (size,), dtype=dtype, scale=0.25)
 
 
-def tracked(b: B, name: str, x: T) -> tuple[T, ...]:
-    """A norm's statistics and parameters. As is usual, they are float32 beside 16-bit data."""
+def declare_statistics(b: B, name: str, x: T) -> tuple[T, ...]:
+    """Declare a norm's statistics and parameters: float32 beside 16-bit data, as is usual."""
     size, dtype = x.shape[1], "float64" if x.dtype == "float64" else "float32"
     mean = b.state(f"{name}_mean", (size,), dtype=dtype, between=(-0.5, 0.5))
-    return mean, b.state(f"{name}_var", (size,), dtype=dtype), *affine(b, name, size, dtype)
+    return mean, b.state(f"{name}_var", (size,), dtype=dtype), *declare_affine(b, name, size, dtype)
 
 
 def batch_norm(b: B, name: str, x: T) -> T:
-    return b.batch_norm(x, *tracked(b, name, x), training=b.training)
+    return b.batch_norm(x, *declare_statistics(b, name, x), training=b.training)
 
 
 def layer_norm(b: B, name: str, x: T) -> T:
-    return b.layer_norm(x, x.shape[-1:], *affine(b, name, x.shape[-1]))
+    return b.layer_norm(x, x.shape[-1:], *declare_affine(b, name, x.shape[-1]))
 
 
 def lstm(b: B, x: T, hidden: int, bidirectional: bool = False) -> T:

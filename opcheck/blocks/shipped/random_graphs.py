@@ -7,23 +7,23 @@ from random import Random
 from opcheck.blocks.shipped.parts import B, T, batch_norm, conv, conv_transpose
 from opcheck.core.errors import UsageError
 
-# None of them lets values grow far.
+# None of these ops lets values grow far.
 _UNARY = ("tanh", "sin", "sigmoid", "neg", "relu", "softsign", "silu", "abs")
 _BINARY = ("add", "sub", "mul", "maximum")
 
 
-def random_graph(b: B, inputs: Sequence[T], rng: Random, moves: int) -> list[T]:
-    """Returns what no other move used. A move that the shapes do not allow is left out."""
+def random_graph(b: B, inputs: Sequence[T], rng: Random, steps: int) -> list[T]:
+    """Apply random ops, and return the unused results. Ops that do not fit are skipped."""
     tensors, unused = list(inputs), dict[T, None]()
-    for number in range(moves):
+    for number in range(steps):
         x, y = tensors[-1 - min(rng.randrange(4), len(tensors) - 1)], rng.choice(tensors)
         with suppress(UsageError):
-            tensors.append(_move(b, f"layer{number}", x, y, rng))
+            tensors.append(_add_random_op(b, f"layer{number}", x, y, rng))
             unused = {t: None for t in unused if t is not x} | {tensors[-1]: None}
     return list(unused) or tensors[:1]
 
 
-def _move(b: B, name: str, x: T, y: T, rng: Random) -> T:
+def _add_random_op(b: B, name: str, x: T, y: T, rng: Random) -> T:
     kind, axis = rng.randrange(16), rng.randrange(x.ndim)
     before, is_image = (slice(None),) * axis, x.ndim in (3, 4, 5)
     if kind < 3:

@@ -1,4 +1,4 @@
-"""A block's maths: each node's, under the arithmetic of that node's own type."""
+"""The reference for a block: runs each node's maths under the arithmetic of that node's dtype."""
 
 from typing import Any
 
@@ -13,21 +13,20 @@ from opcheck.core.graph import Graph, Node, Value
 from opcheck.core.result import GRADIENT
 from opcheck.reference.definition import ALL_OPS
 from opcheck.reference.engine import Var, align, arithmetic, using
-from opcheck.reference.inference import evaluate_node, list_outputs, make_node_case
+from opcheck.reference.inference import evaluate_node, make_node_case
 from opcheck.reference.primitives.choices import allow_overflow, detach, map_gradient, store
 
 
 def evaluate_graph(**arguments: Any) -> Var | list[Var]:
-    """The casts of mixed precision only add noise, so the exact answer is the same with them."""
+    """The maths of every block. The casts of mixed precision change only its noise."""
     graph = optimise(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
-    outputs = ReferenceInterpreter(graph).run(
-        graph, [arguments[value.name] for value in graph.inputs]
-    )
+    inputs = [arguments[value.name] for value in graph.inputs]
+    outputs = ReferenceInterpreter(graph).run(graph, inputs)
     return outputs if outputs[1:] else outputs[0]
 
 
 def find_sparse_gradients(case: Case) -> dict[str, str]:
-    """A gradient keeps its storage only if no other is added to it."""
+    """Return the storage of each gradient that stays sparse, since no other is added to it."""
     graph: Graph = case.graph
     found: dict[str, str] = {}
     for node in graph.nodes:
@@ -45,18 +44,19 @@ class ReferenceInterpreter(Interpreter):
     def apply(self, node: Node, arguments: Arguments) -> list[Var]:
         floats = [y.dtype for y in node.outputs if y.is_float]
         dtype = floats[0] if floats else promote_dtypes(x.dtype for x in node.inputs)
-        taken = {
-            name: self._taken(x, node.operands[name], dtype)
+        operands = {
+            name: self._read_operand(x, node.operands[name], dtype)
             for name, x in find_leaves(arguments, Var)
             if name not in node.op.rules.state
         }
         with using(arithmetic().for_node(dtype, node.op.rules.amp in ("narrow", "traced"))):
             if node.op.name == "cast" and floats and node.inputs[0].is_float:
-                outputs = [_cast(taken["input"], node.inputs[0].dtype, dtype)]
+                outputs = [_cast(operands["input"], node.inputs[0].dtype, dtype)]
             else:
-                outputs = list_outputs(evaluate_node(node, substitute(arguments, taken)))
-            if node.op.name in ("add", "sub") and floats and taken:
-                outputs = [_with_residue(outputs[0], next(iter(taken.values())))]
+                y = evaluate_node(node, substitute(arguments, operands))
+                outputs = [y] if isinstance(y, Var) else list(y)
+            if node.op.name in ("add", "sub") and floats and operands:
+                outputs = [_add_residue(outputs[0], next(iter(operands.values())))]
             return list(map(allow_overflow, outputs))
 
     def permute(self, x: Var, order: Order) -> Var:
@@ -65,23 +65,23 @@ class ReferenceInterpreter(Interpreter):
     def detach(self, x: Var) -> Var:
         return detach(x)
 
-    def _taken(self, x: Var, value: Value, dtype: str) -> Var:
-        """Its gradient is rounded if it comes from a wider type, or if it is one of three or more.
+    def _read_operand(self, x: Var, value: Value, dtype: str) -> Var:
+        """Round the gradient of an operand if it comes from a wider dtype, or is one of 3 or more.
 
         Engines add those in any order, so two that cancel may first swallow the third.
         """
         if not (x.requires_grad and value.is_float and dtype in FORMATS):
             return x
-        if not (_rounds(dtype, value.dtype) or self._uses[value] > 2):
+        if not (_is_narrowing(dtype, value.dtype) or self._uses[value] > 2):
             return x
         with using(arithmetic().for_node(value.dtype)):
             return map_gradient(x, store)
 
 
-def _with_residue(total: Var, term: Var) -> Var:
-    """Where a rounded value cancels against itself, a fused kernel may leave its rounding error.
+def _add_residue(total: Var, term: Var) -> Var:
+    """Allow for the rounding error that a fused kernel leaves where a value cancels itself.
 
-    It may compute one of the two again and not round it, as in fma(a, b, -(a * b)).
+    The kernel may compute one of the two again and not round it, as in fma(a, b, -(a * b)).
     """
     samples, terms = align(total, term)
     if len(terms) == 1 or not any_nonzero(cancels := ~samples.any(0) & (terms != terms[:1]).any(0)):
@@ -92,9 +92,9 @@ def _with_residue(total: Var, term: Var) -> Var:
 
 
 def _cast(x: Var, before: str, after: str) -> Var:
-    """Rounding the exact value would make it jump where a kernel's own input differs by an ulp."""
-    return store(x) if _rounds(before, after) else x
+    """Model a cast as noise. Rounding the exact value would jump where an input is an ulp off."""
+    return store(x) if _is_narrowing(before, after) else x
 
 
-def _rounds(before: str, after: str) -> bool:
+def _is_narrowing(before: str, after: str) -> bool:
     return before != after and promote_dtypes((before, after)) != after
