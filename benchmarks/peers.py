@@ -34,7 +34,7 @@ def our_cases(op: Op, dtype: str, level: str = "standard") -> list[Case]:
 def ordinary_cases(op: Op, dtype: str) -> list[Case]:
     """Contiguous normal numbers under the usual options: at small odd sizes, and at round ones."""
     points = [{}, CaseGenerator(op.space, dtype).grow({}, _MEDIUM_ELEMENTS, multiple=8)]
-    return list(filter(None, (op.space.case(op.spec.name, dtype, point) for point in points)))
+    return list(filter(None, (op.space.make_case(op.spec.name, dtype, point) for point in points)))
 
 
 def is_not_close(backend: Backend, call: Call, **tolerances: float) -> bool:

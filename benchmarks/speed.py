@@ -121,7 +121,7 @@ def parity() -> None:
 
 def grown(op: str, dtype: str, elements: int) -> Case:
     space = OPS[op].space
-    return space.case(op, dtype, CaseGenerator(space, dtype).grow({}, elements))
+    return space.make_case(op, dtype, CaseGenerator(space, dtype).grow({}, elements))
 
 
 def gradients() -> None:
@@ -155,7 +155,7 @@ def scaling() -> None:
     for op, elements in SCALED.items():
         space, small = OPS[op].space, grown(op, "float32", elements)
         first = next(iter(space.sizes))
-        large = space.case(op, "float32", {**small.params, first: 10 * small.params[first]})
+        large = space.make_case(op, "float32", {**small.params, first: 10 * small.params[first]})
         (time, memory), (more_time, more_memory) = cost_of(small), cost_of(large)
         print(
             f"{op}, from {small.operands['input'].size} elements: "

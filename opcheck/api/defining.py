@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opcheck.blocks.definition import BLOCK_PREFIX, Input, parse_inputs
+from opcheck.blocks.definition import BLOCK_PREFIX, Input, parse_dtypes, parse_inputs
 from opcheck.blocks.tracing import require_name
 from opcheck.cases.data import make_inputs
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
@@ -20,7 +20,6 @@ from opcheck.core.dtypes import (
     DEFAULT_FLOATS,
     FLOAT_DTYPES,
     TESTABLE_DTYPES,
-    TESTABLE_FLOATS,
     ignore_float_errors,
     to_float64,
 )
@@ -66,7 +65,7 @@ def op(
             raise UsageError(f"the size {name} must be a whole number from 1 to {_MAX_SIZE:,}")
     described = parse_inputs(inputs)
     patterns = tuple(require("values", name, PATTERNS) for name in _list_names(values))
-    chosen = tuple(require("dtype", name, TESTABLE_FLOATS) for name in _list_names(dtypes) or [""])
+    chosen = parse_dtypes(dtypes)
 
     def decorate(function: Function) -> Function:
         name = require_name(getattr(function, "__name__", ""))

@@ -65,7 +65,7 @@ def _list_essential_tensors(reference: Evaluation) -> list[str]:
     """
     first, *others = list_due_tensors(reference)
     case = reference.case
-    usual = case if case.is_given else reference.op.space.case(case.op, case.dtype, {}) or case
+    usual = case if case.is_given else reference.op.space.make_case(case.op, case.dtype, {}) or case
     return [
         first,
         *(GRADIENT + name for name in usual.grad_operands[:1] if GRADIENT + name in others),

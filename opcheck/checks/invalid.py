@@ -9,7 +9,7 @@ from opcheck.reference.definition import Op
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    return op.space.invalid_cases(op.spec.name, dtype)
+    return op.space.make_invalid_cases(op.spec.name, dtype)
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:

@@ -33,7 +33,7 @@ def change_option(trial: Trial, option: str) -> Call:
     """Return the call with the option's usual value, on the same tensors wherever they fit."""
     reference, case, buffers = trial.evaluation, trial.case, trial.evaluation.call.buffers
     point = {name: value for name, value in case.params.items() if name != option}
-    usual = reference.op.space.case(case.op, case.dtype, point | {"gradients": case.gradients})
+    usual = reference.op.space.make_case(case.op, case.dtype, point | {"gradients": case.gradients})
     other = Evaluation(reference.op, usual or case, reference.seed).call
     ours = {name: (b.shape, b.base.dtype) for name, b in buffers.items()}
     fitting = [n for n, b in other.buffers.items() if (b.shape, b.base.dtype) == ours.get(n)]
@@ -44,7 +44,7 @@ def change_dtype(trial: Trial, dtype: str) -> Call:
     """Return the call with its values converted to another dtype, in contiguous tensors."""
     reference, case, call = trial.evaluation, trial.case, trial.evaluation.call
     if reference.op.is_traced_per_dtype:
-        traced = reference.op.space.case(case.op, dtype, dict(case.params))
+        traced = reference.op.space.make_case(case.op, dtype, dict(case.params))
         return Evaluation(reference.op, traced or case, reference.seed).call
     converted = {
         name: refill(buffer, round_to(to_float64(buffer.view()), dtype))

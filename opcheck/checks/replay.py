@@ -33,7 +33,7 @@ _Trials = dict[str, Trial]
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
     """List the cases without their settings, which depend on the backend."""
     found = (
-        space.case(op.spec.name, dtype, point)
+        space.make_case(op.spec.name, dtype, point)
         for space, stages in merge_scenarios("replay", op).items()
         # Not by `generate_cases`, which starts a block's other checks one level later.
         for point in chain(*islice(stages(CaseGenerator(space, dtype)), LEVELS.index(level) + 1))
@@ -234,8 +234,8 @@ class Changes(_InTurn):
             if value != point[name]
         ]
         kin = {"float16": "bfloat16", "float32": "float16"}.get(case.dtype, "float32")
-        found = [space.case(case.op, case.dtype, other) for other in changed]
-        found += [space.case(case.op, kin, point)] if kin in op.spec.dtypes else []
+        found = [space.make_case(case.op, case.dtype, other) for other in changed]
+        found += [space.make_case(case.op, kin, point)] if kin in op.spec.dtypes else []
         others = [
             other.with_graph(other.graph.cut(len(graph.nodes))) if graph.is_cut else other
             for other in filter(None, found)

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.cases.data import initial_gradient_buffer, make_inputs, make_upstream
+from opcheck.cases.data import make_initial_gradient, make_inputs, make_upstream
 from opcheck.cases.sparsity import make_entry_mask
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import (
@@ -187,7 +187,7 @@ class Evaluation:
     @cached_property
     def _initial_gradients(self) -> dict[str, Buffer]:
         names = self.case.grad_operands if self.case.mode in (ACCUMULATE, SECOND) else []
-        return {name: initial_gradient_buffer(self.case, self.seed, name) for name in names}
+        return {name: make_initial_gradient(self.case, self.seed, name) for name in names}
 
     @ignore_float_errors
     def _forward(self, rules: Arithmetic, recorder: Recorder | None = None) -> _Pass:

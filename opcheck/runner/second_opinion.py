@@ -100,7 +100,7 @@ def _widen_call(reference: Evaluation) -> Call:
         identity=None,
     )
     if reference.op.is_traced_per_dtype and (
-        traced := reference.op.space.case(case.op, "float64", dict(case.params))
+        traced := reference.op.space.make_case(case.op, "float64", dict(case.params))
     ):
         return replace(wide, arguments=wide.arguments | {GRAPH: traced.graph})
     return wide

@@ -222,7 +222,9 @@ class _Shrinker:
             fields = {key: point[key] for key in _CHECK_FIELDS}
             checks = find_checks(replace(old, setting=setting, **fields))
             check = checks[0] if checks else "random" if self._check == "random" else "parity"
-            case = choose_space(self._op, check, point["ordeal"]).case(old.op, old.dtype, point)
+            case = choose_space(self._op, check, point["ordeal"]).make_case(
+                old.op, old.dtype, point
+            )
             if case is None or (case := replace(case, setting=setting)).id == old.id:
                 return None
             require_judgeable(self._op, check, case)

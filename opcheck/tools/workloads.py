@@ -36,7 +36,7 @@ class Workload:
         space = OPS[self.op].space
         # As in mixed-precision training, and as cuDNN demands.
         wide = {"float32_parameters": dtype in HALF_DTYPES} if self.op == "batch_norm" else {}
-        case = space.case(self.op, dtype, {**self.point, **wide})
+        case = space.make_case(self.op, dtype, {**self.point, **wide})
         assert case is not None
         return case
 

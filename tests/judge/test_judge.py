@@ -216,7 +216,7 @@ def test_a_float64_kernel_that_rounds_less_than_the_reference_passes():
 
 
 def test_a_subnormal_float64_result_keeps_its_budget():
-    case = OPS["gamma"].space.case("gamma", "float64", {"rank": 0})
+    case = OPS["gamma"].space.make_case("gamma", "float64", {"rank": 0})
     at = replace(case.arguments["input"], prepare=lambda *_: np.array(-170.74))
     trial = Trial(OPS["gamma"], replace(case, arguments={"input": at}), seed=0)
     right = np.array(float(mpmath.gamma(-170.74)))

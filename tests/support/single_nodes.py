@@ -10,7 +10,7 @@ BARRED = "sgd adam adamw clip_grad_norm aggregate sparse_add sparse_retain".spli
 
 def alone(name):
     """On the data of its usual case."""
-    case = OPS[name].space.case(name, "float32", {})
+    case = OPS[name].space.make_case(name, "float32", {})
     names = {key: f"t{n}" for n, key in enumerate(case.operands)}
     inputs = {
         names[key]: opcheck.Input(o.shape, dtype=o.dtype, sparse=o.sparse and o.sparse.storage)

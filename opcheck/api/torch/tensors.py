@@ -8,7 +8,7 @@ from torch import Tensor
 
 from opcheck.api.torch.state import is_plain
 from opcheck.cases.given import Given
-from opcheck.core.dtypes import ALL_DTYPES, numpy_dtype
+from opcheck.core.dtypes import ALL_DTYPES, ML_DTYPES, numpy_dtype
 from opcheck.core.errors import UsageError
 from opcheck.reference.frontends.aten.operation import dtype_name
 
@@ -26,7 +26,9 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     if x.device not in (device, torch.device("cpu")):
         raise UsageError(f"{name} is on {x.device}, and others on {device}. Use one device")
     host = x.detach().resolve_neg().to("cpu", copy=True).contiguous()
-    values = (host.view(torch.int16) if dtype == "bfloat16" else host).numpy()
+    values = (
+        host.view(getattr(torch, f"int{8 * x.itemsize}")) if dtype in ML_DTYPES else host
+    ).numpy()
     if dtype == "int64" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
         raise UsageError(f"{name} holds whole numbers past 2**53, which the reference would round")
     offset = int(x.storage_offset()) % (_ALIGNMENT_BYTES // x.itemsize)

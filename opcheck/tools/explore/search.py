@@ -141,7 +141,7 @@ class Search:
         """Run a point's case. Return the most budget that a passing kernel used, if it was run."""
         op, name = self._plan.ops[item.op], item.op
         try:
-            case = op.space.case(*item, point)
+            case = op.space.make_case(*item, point)
             if case is None or (name := case.id) in self._tried:
                 return None
             check = next(iter(find_checks(case)), "parity")

@@ -55,5 +55,5 @@ def _make_plan(options: Options, finds_file: Path) -> Plan:
 
 def _is_offered(item: Item, plan: Plan, handles: Sequence[BackendHandle]) -> bool:
     """False if every backend declines the op's usual case in this dtype."""
-    usual = plan.ops[item.op].space.case(*item, {})
+    usual = plan.ops[item.op].space.make_case(*item, {})
     return not (usual and all(find_reason_to_decline(h.description, usual) for h in handles))

@@ -8,7 +8,7 @@ from typing import Any
 from opcheck.backends.arrays.adapter import list_dtypes
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.core.call import Buffer, Call
-from opcheck.core.dtypes import get_dtype_name
+from opcheck.core.dtypes import ML_DTYPES, get_dtype_name
 from opcheck.tools.repro.source import is_shipped, quote
 from opcheck.tools.repro.spec import NoScript
 
@@ -61,7 +61,7 @@ class Library:
         return f"tensor({self._format_arguments(name, buffer)})"
 
     def _format_dtype(self, name: str) -> str:
-        return "ml_dtypes.bfloat16" if name == "bfloat16" else f"np.{name}"
+        return f"ml_dtypes.{name}" if name in ML_DTYPES else f"np.{name}"
 
     def _format_arguments(self, name: str, buffer: Buffer) -> str:
         dtype = self._format_dtype(get_dtype_name(buffer.base.dtype))

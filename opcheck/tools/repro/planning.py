@@ -12,7 +12,7 @@ from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Buffer, Call, Outcome
 from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import Array, get_dtype_name
+from opcheck.core.dtypes import ML_DTYPES, Array, get_dtype_name
 from opcheck.core.operand import CSR, ROWS
 from opcheck.core.result import GRADIENT, Finding, Result, Status
 from opcheck.core.steps import Read, Steps, StreamStep, Upload, list_run_names, run_once
@@ -243,4 +243,4 @@ def _export_buffer(name: str, buffer: Buffer, size: int) -> dict[str, Array]:
 
 def _widen_bfloat16(array: Array) -> Array:
     """Return an array that NumPy can load by itself. float32 holds bfloat16 exactly."""
-    return array.astype(np.float32) if get_dtype_name(array.dtype) == "bfloat16" else array
+    return array.astype(np.float32) if get_dtype_name(array.dtype) in ML_DTYPES else array

@@ -50,7 +50,7 @@ def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(scri
         for name in ("block_fusion_order", "block_fusion_slices"):
             op = shipped_blocks()[name]
             for point in ({}, {}, {"batch": 5, "width": 11}, {"gradients": "accumulate"}):
-                call = Evaluation(op, op.space.case(name, "float32", point), 0).call
+                call = Evaluation(op, op.space.make_case(name, "float32", point), 0).call
                 before = len(built)
                 fusing = replace(call, setting={"OPCHECK_FUSION": "1"})
                 counts = execute_call(Emulated(), fusing).counts
@@ -77,7 +77,7 @@ def test_generated_kernels_are_right_on_random_graphs(script):
             inputs = {"row": shape[-1:], "column": (*shape[:-1], 1), "x": shape}
             block = opcheck.block(inputs)(lambda b, *xs: random_graph(b, xs, Random(seed), 14))
             op = make_block_op(block)
-            trial = Trial(op, op.space.case("block", "float32", {"@x": "stepped"}), 0)
+            trial = Trial(op, op.space.make_case("block", "float32", {"@x": "stepped"}), 0)
             call = replace(trial.evaluation.call, setting={"OPCHECK_FUSION": "1"})
             outcome = execute_call(Emulated(), call)
             verdict = parity.judge_outcome(trial, outcome)

@@ -69,7 +69,7 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty, op_cas
         call for name, op in ops.items() for call in calls(op, op_cases(name, dtype))
     )
     if op := ops.get("matmul"):
-        products = calls(op, [op.space.case("matmul", dtype, point) for point in PRODUCTS])
+        products = calls(op, [op.space.make_case("matmul", dtype, point) for point in PRODUCTS])
         sources |= launched(products)
         monkeypatch.setenv("OPCHECK_TF32", "1")
         monkeypatch.setenv("OPCHECK_TRUE_FP16", "1")
@@ -94,7 +94,9 @@ def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch, hasty):
     monkeypatch.setenv("OPCHECK_FUSION", "1")
     blocks = {name: op for name, op in load_shipped_blocks().items() if "_fusion_" in name}
     sources = launched(
-        call for name, op in blocks.items() for call in calls(op, [op.space.case(name, dtype, {})])
+        call
+        for name, op in blocks.items()
+        for call in calls(op, [op.space.make_case(name, dtype, {})])
     )
     for file in ("fused.cu", "map.cu"):
         own = sorted(source for source in sources if source.file == file)

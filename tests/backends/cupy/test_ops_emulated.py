@@ -115,7 +115,8 @@ def test_repeats_on_a_diagonal_are_right(script):
 
         [case] = large.list_cases(OPS["lstm"], "float32", "full")
         few = replace(case.large, tiling=replace(case.large.tiling, counts=(3,)))
-        case = OPS["lstm"].space.case("lstm", "float32", {**few.point, "steps": 3, "large": few})
+        point = {**few.point, "steps": 3, "large": few}
+        case = OPS["lstm"].space.make_case("lstm", "float32", point)
         print(large.run(Trial(OPS["lstm"], case, 0), Emulated()).status)
     """)
     assert run.output == "pass\n"
