@@ -66,20 +66,15 @@ def _list_essential_tensors(reference: Evaluation) -> list[str]:
     first, *others = list_due_tensors(reference)
     case = reference.case
     usual = case if case.is_given else reference.op.space.make_case(case.op, case.dtype, {}) or case
-    return [
-        first,
-        *(GRADIENT + name for name in usual.grad_operands[:1] if GRADIENT + name in others),
-    ]
+    gradients = [GRADIENT + name for name in usual.grad_operands[:1]]
+    return [first, *(name for name in gradients if name in others)]
 
 
 def _strip_list_index(name: str, reference: Evaluation) -> str:
     """Name the items of a list argument together, since its length varies from case to case."""
     stem = name.rpartition(".")[0]
-    return (
-        stem
-        if isinstance(reference.case.arguments.get(stem.removeprefix(GRADIENT)), list)
-        else name
-    )
+    argument = reference.case.arguments.get(stem.removeprefix(GRADIENT))
+    return stem if isinstance(argument, list) else name
 
 
 def _find_call_obstacle(verdict: Verdict, error: ExecutionError | None) -> Unjudged | None:

@@ -31,10 +31,10 @@ from opcheck.core.steps import (
 from opcheck.judge.bits import describe_differences
 
 _STREAM_CAUSES = {
-    "stalled": "it is wrong while the default stream is held up, so it leaves some of its work "
-    "there",
-    "late": "it is wrong behind a slow producer, so some of its work is not ordered on the current "
-    "stream",
+    "stalled": "it is wrong while the default stream is held up, "
+    "so it leaves some of its work there",
+    "late": "it is wrong behind a slow producer, "
+    "so some of its work is not ordered on the current stream",
     "side": "it is wrong on a side stream",
 }
 
@@ -95,10 +95,8 @@ class _Alternation(Scenario):
 
     def run(self, trial: Trial, backend: Executor) -> Verdict:
         """Judge this call's runs alone, since the other call has no reference."""
-        call, other = (
-            trial.evaluation.call,
-            self.make_other_call(trial, self.get_variant(trial.case)),
-        )
+        call = trial.evaluation.call
+        other = self.make_other_call(trial, self.get_variant(trial.case))
         outcome = backend.execute(replace(call, steps=self.steps, others={"other": other}))
         if verdict := parity.judge_incomplete(trial, outcome, ("1", "2")):
             return verdict
@@ -129,9 +127,8 @@ class AfterData(_Alternation):
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
         usual = generator.make_case({})
         names = dict.fromkeys(name.partition(".")[0] for name in (usual.operands if usual else ()))
-        each = [
-            self.name_variant(n) for n in names if len(names) > 1 and f"@{n}" in generator.layouts
-        ]
+        arguments = [name for name in names if f"@{name}" in generator.layouts]
+        each = [self.name_variant(name) for name in arguments if len(names) > 1]
         # Inference keeps packed weights and folded statistics.
         inference = [point | {"gradients": OFF} for point in each if generator.grad_arguments]
         points = [*each, *generator.option_cover, *inference]
@@ -193,14 +190,10 @@ class AfterOption(_Alternation):
             return case and {name: (o.shape, o.dtype) for name, o in case.operands.items()}
 
         usual = describe_tensors({})  # only values that leave the tensors as they are will do
-        by_option = [
-            [
-                self.name_variant(name) | {name: v}
-                for v in values
-                if describe_tensors({name: v}) == usual
-            ]
-            for name, (_, *values) in generator.options.items()
-        ]
+        by_option = []
+        for name, (_, *values) in generator.options.items():
+            suitable = (value for value in values if describe_tensors({name: value}) == usual)
+            by_option.append([self.name_variant(name) | {name: value} for value in suitable])
         equal = [point | generator.equal_sizes for points in by_option for point in points[:2]]
         yield equal * generator.is_primary_dtype
         yield [*equal, *(points[0] for points in by_option if points)]

@@ -26,7 +26,7 @@ from opcheck.core.toggles import AMP, CUDA_GRAPHS, Toggle
 from opcheck.judge.bits import describe_differences, name_tensors
 from opcheck.reference.definition import Op
 
-# A sequence's calls in order, each under the name of its run.
+# A trial for each of a block's steps, in order, under the name of its run.
 _Trials = dict[str, Trial]
 
 
@@ -85,6 +85,7 @@ class _Sequence(Scenario):
         return [trial.case] * self.length
 
     def list_steps(self, runs: Sequence[str]) -> Iterator[Step]:
+        """Yield the scenario's steps. By default, all runs are read after the last has ended."""
         yield from (Upload(run, run, "shared") for run in runs)
         yield from (step for run in runs for step in (Forward(run), Backward(run)))
         yield from map(Read, runs)
@@ -92,21 +93,21 @@ class _Sequence(Scenario):
     def make_step_call(self, step: Trial) -> Call:
         return step.evaluation.call
 
-    def list_needed_graphs(self, steps: _Trials) -> list[Graph]:
+    def list_needed_graphs(self, trials: _Trials) -> list[Graph]:
         """List a graph for each time that the backend has to capture it."""
-        kinds = {(step.case.graph, step.case.gradients) for step in steps.values()}
+        kinds = {(step.case.graph, step.case.gradients) for step in trials.values()}
         return [graph for graph, _ in kinds]
 
-    def list_terms(self, steps: _Trials, run: str, tensor: str) -> list[Trial]:
+    def list_terms(self, trials: _Trials, run: str, tensor: str) -> list[Trial]:
         """List the steps whose errors add up in a run's tensor. With none, it is not compared."""
-        return [steps[run]]
+        return [trials[run]]
 
     def run(self, trial: Trial, backend: Executor) -> Verdict:
-        steps, setting = self._make_trials(trial), dict(trial.case.setting)
+        trials, setting = self._make_trials(trial), dict(trial.case.setting)
         call = replace(
-            steps["step 1"].evaluation.call,
-            steps=(Seed(trial.evaluation.seed % 2**31), *self.list_steps(list(steps))),
-            others={run: self.make_step_call(step) for run, step in steps.items()},
+            trials["step 1"].evaluation.call,
+            steps=(Seed(trial.evaluation.seed % 2**31), *self.list_steps(list(trials))),
+            others={run: self.make_step_call(step) for run, step in trials.items()},
             setting=setting,
         )
         uncaptured = replace(call, setting=setting | {CUDA_GRAPHS.name: "0"})
@@ -114,26 +115,25 @@ class _Sequence(Scenario):
         if verdict:
             return add_cause(verdict, "it goes wrong without a capture too")
         replayed, verdict = self.execute(call, trial, backend)
-        verdict = verdict or self.compare(steps, eager, replayed)
+        verdict = verdict or self.compare(trials, eager, replayed)
         if verdict.status is not Status.PASS:
             return verdict
         chosen = Optimisations.from_variables({**os.environ, **setting}, backend.toggles)
-        needed = sum(count_captures(optimise(g, chosen)) for g in self.list_needed_graphs(steps))
+        needed = sum(count_captures(optimise(g, chosen)) for g in self.list_needed_graphs(trials))
         if (made := replayed.counts.get("captures", 0)) > needed:
-            text = (
-                f"it made {made} captures where {needed} would do, so its replays saw no new data"
-            )
-            return make_failure("unoptimised", {CUDA_GRAPHS.name: text})
+            text = f"it made {made} captures where {needed} would do"
+            texts = {CUDA_GRAPHS.name: f"{text}, so its replays saw no new data"}
+            return make_failure("unoptimised", texts)
         return verdict
 
-    def compare(self, steps: _Trials, eager: Outcome, replayed: Outcome) -> Verdict:
+    def compare(self, trials: _Trials, eager: Outcome, replayed: Outcome) -> Verdict:
         """Let bits move within the budget, as atomics or a kernel for other strides make them."""
         observed, zeros_pass = {"bits": "same"}, False
-        for run, step in steps.items():
+        for run, step in trials.items():
             ours, theirs, call = eager.runs[run], replayed.runs[run], step.evaluation.call
             wrong, wanted, got = {}, name_tensors(ours, call), name_tensors(theirs, call)
             for name, text in describe_differences(ours, theirs, call).items():
-                if not (terms := self.list_terms(steps, run, name)):
+                if not (terms := self.list_terms(trials, run, name)):
                     continue
                 observed["bits"] = "changed"
                 a, b = wanted.get(name), got.get(name)
@@ -149,7 +149,7 @@ class _Sequence(Scenario):
                 if not is_close.all():
                     wrong[name] = text
             if wrong:
-                note = f"{run} of {len(steps)} differs from the eager one {self.when}"
+                note = f"{run} of {len(trials)} differs from the eager one {self.when}"
                 return make_failure("replay", wrong, note)
         if zeros_pass:
             note = "the bits differ, and zeros would pass too"
@@ -197,10 +197,10 @@ class MicroBatches(_Sequence):
     def make_step_call(self, step: Trial) -> Call:
         return replace(step.evaluation.call, mode=MICRO_BATCHES)
 
-    def list_terms(self, steps: _Trials, run: str, tensor: str) -> list[Trial]:
+    def list_terms(self, trials: _Trials, run: str, tensor: str) -> list[Trial]:
         # Whether outputs outlast later steps is for `held_steps` to say.
-        is_output = tensor.partition(".")[0] in steps[run].evaluation.call.op.outputs
-        return [] if is_output else list(steps.values())
+        is_output = tensor.partition(".")[0] in trials[run].evaluation.call.op.outputs
+        return [] if is_output else list(trials.values())
 
 
 @register
@@ -212,13 +212,16 @@ class Twice(_Sequence):
         yield from map(Forward, runs)
         yield from (step for run in runs for step in (Backward(run), Read(run)))
 
-    def list_needed_graphs(self, steps: _Trials) -> list[Graph]:
-        return [step.case.graph for step in steps.values()]
+    def list_needed_graphs(self, trials: _Trials) -> list[Graph]:
+        return [step.case.graph for step in trials.values()]
 
 
 @register
 class Changes(_InTurn):
-    """The case before and after each of several others, which differ from it in one thing."""
+    """The case before and after each of several others, which differ from it in one thing.
+
+    The last of those is the block with an edited graph.
+    """
 
     name, when = "changes", "when shape, dtype, mode and graph change between steps"
 
@@ -243,10 +246,10 @@ class Changes(_InTurn):
         others.append(case.with_graph(_edit_graph(graph)))
         return [case, *(step for other in others for step in (other, case))]
 
-    def compare(self, steps: _Trials, eager: Outcome, replayed: Outcome) -> Verdict:
+    def compare(self, trials: _Trials, eager: Outcome, replayed: Outcome) -> Verdict:
         """Also hold the edited block to the reference, since a stale cache spoils both sides."""
-        verdict = super().compare(steps, eager, replayed)
-        *_, (run, edited), _ = steps.items()
+        verdict = super().compare(trials, eager, replayed)
+        run, edited = list(trials.items())[-2]
         if verdict.status is not Status.PASS or _is_random(edited):
             return verdict
         judged = parity.judge_outcome(edited, replayed.runs[run])
