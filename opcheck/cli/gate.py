@@ -1,4 +1,4 @@
-"""The commands that work on stored results."""
+"""`opcheck report`, `diff` and `expect`: the commands that work on stored results."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -10,7 +10,7 @@ from typer import Argument, Option
 
 from opcheck.checks import CHECKS
 from opcheck.cli.options import BaselineFile, with_options
-from opcheck.cli.printing import MOST_CHANGES, print_changes, print_report, print_verdict
+from opcheck.cli.printing import MAX_CHANGES, print_changes, print_report, print_verdict
 from opcheck.core.errors import Incomplete
 from opcheck.core.files.folder import (
     PAGE_FILE,
@@ -24,7 +24,7 @@ from opcheck.core.options import Options
 from opcheck.core.result_text import format_failures
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
-from opcheck.report.outputs import publish, store
+from opcheck.report.outputs import publish, store_results
 from opcheck.report.reading import read_baseline, read_report
 from opcheck.report.searching import find_files
 from opcheck.report.summary import CLEAN, WRONG
@@ -50,7 +50,7 @@ def report(
     files = find_files(results, folder)
     with lock_folder(folder):
         merged = read_report(files, read_baseline(baseline) if baseline else None)
-        stored = store(merged, folder, results, files)
+        stored = store_results(merged, folder, results, files)
         publish(merged, folder)
     if stored.name != RESULTS_FILE:
         print(f"merged results: {stored}")
@@ -62,14 +62,14 @@ def diff(
     old: Annotated[Path, Argument(metavar="OLD", help="A results file, or a folder.")],
     new: Annotated[Path, Argument(metavar="NEW")],
     every: Annotated[
-        bool, Option("--all", help=f"List every change, and not {MOST_CHANGES} of each kind.")
+        bool, Option("--all", help=f"List every change, and not {MAX_CHANGES} of each kind.")
     ] = False,
 ) -> None:
     """List new failures, lost coverage, errors that grew and fixes. Exit 1 on a regression."""
     compared = replace(
-        read_report([new], read_baseline(old, may_be_incomplete=True)), minds_stale_entries=False
+        read_report([new], read_baseline(old, may_be_incomplete=True)), fails_on_stale_entries=False
     )
-    print_changes(compared, None if every else MOST_CHANGES)
+    print_changes(compared, None if every else MAX_CHANGES)
     print_verdict(compared.verdict, bool(compared.problems))
     raise typer.Exit(compared.exit_status)
 

@@ -1,4 +1,4 @@
-"""A report, as the terminal shows it."""
+"""Prints a report on the terminal."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -9,13 +9,13 @@ from rich.console import Console
 from opcheck.core.result import Result
 from opcheck.core.result_text import format_failures
 from opcheck.core.wording import abbreviate
-from opcheck.report.changes import KINDS, listed
+from opcheck.report.changes import KINDS, select_changes
 from opcheck.report.columns import Column
 from opcheck.report.overall import Report
 from opcheck.report.summary import CLEAN
 from opcheck.runner.second_opinion import LIBRARIES
 
-MOST_CHANGES = 40
+MAX_CHANGES = 40
 
 
 def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> int:
@@ -24,7 +24,7 @@ def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> i
         print(f"{column.label}: {', '.join(map(' '.join, column.environment.items()))}")
     for text in filter(None, [*report.first_errors, format_failures(report.new_failures)]):
         print(f"\n{text}\n")
-    print_changes(report, MOST_CHANGES)
+    print_changes(report, MAX_CHANGES)
     print(*report.closing_lines(), f"report: {page}", sep="\n")
     print_verdict(report.verdict, bool(report.problems))
     for column in report.columns:
@@ -44,24 +44,24 @@ def _explain_second_opinions(column: Column) -> Iterator[str]:
     if confirmed:
         yield (
             f"opcheck found faults in {library.name}, as {column.label} runs it on this machine: "
-            f"{_list_ops(confirmed)}.\n{library.name}'s own float64 code, without its vendor "
+            f"{_format_ops(confirmed)}.\n{library.name}'s own float64 code, without its vendor "
             "kernels, agrees with opcheck's reference on each of those cases.\n"
         )
     if doubted:
         yield (
             f"{library.name}'s own float64 code does not confirm these failures of {column.label}, "
-            f"so the fault may be opcheck's: {_list_ops(doubted)}.\n"
+            f"so the fault may be opcheck's: {_format_ops(doubted)}.\n"
         )
 
 
-def _list_ops(failures: Sequence[Result]) -> str:
+def _format_ops(failures: Sequence[Result]) -> str:
     counts = Counter(f"{result.op} in {result.dtype}" for result in failures)
     return abbreviate([f"{name} ({count:,})" for name, count in counts.most_common()], 8)
 
 
-def print_changes(report: Report, most: int | None) -> None:
+def print_changes(report: Report, limit: int | None) -> None:
     for kind in KINDS:
-        shown, count = listed(report.changes, kind, most)
+        shown, count = select_changes(report.changes, kind, limit)
         if count:
             print(f"{kind}: {count:,}")
         for change in shown:

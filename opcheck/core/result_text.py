@@ -33,7 +33,7 @@ def format_label_counts(counts: Mapping[str, int]) -> str:
 
 
 def sort_worst_first(results: Iterable[Result]) -> list[Result]:
-    """Sort by label, with parity first as the plainest. The page's `sortWorstFirst` agrees."""
+    """Sort by label, with parity first as the plainest. The page's script does the same."""
     return sorted(
         results,
         key=lambda r: (LABELS.index(get_label(r)), r.check != "parity", -(r.budget_used or 0)),

@@ -15,21 +15,22 @@ from opcheck.report.summary import Summary
 class Baseline:
     """Earlier results, and where they came from.
 
-    files: by each file that was read, its modification time then.
+    mtimes: for each file that was read, its modification time before that.
     searched: the folder, if the baseline is whichever results lie below one.
     """
 
     name: str
     runs: Sequence[Summary]
-    files: Mapping[Path, int]
+    mtimes: Mapping[Path, int]
     searched: Path | None = None
 
     def keep_from(self, folder: Path) -> None:
-        """Save it as baseline.jsonl, if new results in this locked folder would take its place."""
+        """Keep the baseline as baseline.jsonl, if a run in this locked folder would replace it."""
         results, kept = folder / RESULTS_FILE, folder / BASELINE_FILE
+        is_inside = self.searched and folder.resolve().is_relative_to(self.searched.resolve())
         try:
             if read := self._find_among_files(results):
-                if results.stat().st_mtime_ns != self.files[read]:
+                if results.stat().st_mtime_ns != self.mtimes[read]:
                     raise UsageError(f"another opcheck has just written {results}. Try again")
                 require_replaceable(folder, [BASELINE_FILE])
                 # A rename would lose it where one of the two is a link to the other.
@@ -39,7 +40,7 @@ class Baseline:
                 results.unlink()
             elif self.searched and self.searched.samefile(folder):
                 write_merged(kept, [(run.header, run.results) for run in self.runs])
-            elif self._would_grow_by(folder) and not self._find_among_files(kept):
+            elif is_inside and not self._find_among_files(kept):
                 raise UsageError(
                     f"{folder} lies in the baseline {self.searched}, so this run would become "
                     "part of it. Choose another --out"
@@ -48,9 +49,4 @@ class Baseline:
             raise UsageError(f"cannot keep the baseline as {kept}: {error.strerror}") from None
 
     def _find_among_files(self, path: Path) -> Path | None:
-        return next((file for file in self.files if path.exists() and path.samefile(file)), None)
-
-    def _would_grow_by(self, folder: Path) -> bool:
-        return self.searched is not None and folder.resolve().is_relative_to(
-            self.searched.resolve()
-        )
+        return next((file for file in self.mtimes if path.exists() and path.samefile(file)), None)

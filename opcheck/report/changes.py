@@ -1,4 +1,4 @@
-"""What has changed between two sets of results, and which of that is a regression."""
+"""Compares results with a baseline, and decides which changes are regressions."""
 
 from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
@@ -14,24 +14,24 @@ from opcheck.core.result import (
 from opcheck.core.result_text import get_label, interleave
 from opcheck.core.wording import abbreviate
 from opcheck.report.columns import Column
-from opcheck.report.growth import EarlierErrors, describe_shares, has_grown_within_budget
+from opcheck.report.growth import BaselineErrors, describe_budget_use, has_grown_within_budget
 from opcheck.report.summary import NOT_RUN
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
-_COMPARING_BITS = ("toggles", "determinism", "memory", "replay")
-_WHATEVER_THE_DATA = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.FORWARD_ONLY)
+_BITWISE_CHECKS = ("toggles", "determinism", "memory", "replay")
+_CAUSES_ON_ANY_DATA = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.FORWARD_ONLY)
 
-# An op, a kernel, a dtype, and a case's settings without its ordeal and toggles.
+# An op, a kernel, a dtype, and a case's settings without its scenario and toggles.
 _Call = tuple[str, str | None, str, str]
 
 
 class Change(NamedTuple):
-    """old, new: None where that side lacks the case. column: the label of its backend."""
+    """A case whose result differs from the baseline's."""
 
     kind: str
     is_regression: bool
-    column: str
-    old: Result | None
+    column: str  # the column's label
+    old: Result | None  # None on a side that lacks the case
     new: Result | None
     detail: str = ""
 
@@ -43,18 +43,18 @@ class Change(NamedTuple):
 
     @property
     def text(self) -> str:
-        """From what to what."""
+        """The change in words, such as "pass -> fail"."""
         sides = [get_label(side) if side else NOT_RUN for side in (self.old, self.new)]
         return ", ".join(filter(None, [" -> ".join(sides), self.detail]))
 
 
-def changes_between(old: Sequence[Column], new: Sequence[Column]) -> list[Change]:
+def find_changes(old: Sequence[Column], new: Sequence[Column]) -> list[Change]:
     changes: list[Change] = []
     compared = set()
     for column in new:
-        earlier = _counterpart(column, old)
+        earlier = _find_counterpart(column, old)
         compared.add(earlier)
-        changes += _changes_in(earlier, column)
+        changes += _compare_columns(earlier, column)
     for column in old:
         if column not in compared:
             checked = filter(_was_checked, column.results)
@@ -62,39 +62,42 @@ def changes_between(old: Sequence[Column], new: Sequence[Column]) -> list[Change
     return changes
 
 
-def counts_of(changes: Sequence[Change]) -> str:
+def format_change_counts(changes: Sequence[Change]) -> str:
     counts = {kind: sum(change.kind == kind for change in changes) for kind in KINDS}
     return ", ".join(f"{kind}: {count:,}" for kind, count in counts.items() if count)
 
 
-def listed(changes: Sequence[Change], kind: str, most: int | None) -> tuple[list[Change], int]:
-    """Some of that kind, regressions first and each op before any op's second, and their count."""
+def select_changes(
+    changes: Sequence[Change], kind: str, limit: int | None
+) -> tuple[list[Change], int]:
+    """Return up to `limit` changes of a kind, regressions first, and how many there are in all."""
     own = interleave([c for c in changes if c.kind == kind], lambda c: (c.column, c.result.op))
-    return sorted(own, key=lambda change: not change.is_regression)[:most], len(own)
+    return sorted(own, key=lambda change: not change.is_regression)[:limit], len(own)
 
 
-def _counterpart(column: Column, old: Sequence[Column]) -> Column | None:
-    """Of the same backend, and if there are several, the one that is most like it."""
+def _find_counterpart(column: Column, old: Sequence[Column]) -> Column | None:
+    """Return the baseline's column of the same backend: of several, the most similar one."""
 
-    def likeness(other: Column) -> tuple[bool, bool, int]:
+    def rate_similarity(other: Column) -> tuple[bool, bool, int]:
         same = other.environment.items() & column.environment.items()
         return other.label == column.label, "device" in dict(same), len(same)
 
-    return max((c for c in old if c.backend == column.backend), key=likeness, default=None)
+    return max((c for c in old if c.backend == column.backend), key=rate_similarity, default=None)
 
 
-def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
+def _compare_columns(old: Column | None, new: Column) -> Iterator[Change]:
     before = {(result.id, result.find_seed): result for result in (old.results if old else ())}
     has_same_data = old is not None and old.run.plan.seed == new.run.plan.seed
-    garbage = {_call_of(result) for result in before.values() if _is_garbage(result)}
+    garbage = {_identify_call(result) for result in before.values() if _is_garbage(result)}
+    # A kernel that gives garbage passes or fails a comparison of two runs by chance.
     erratic = {call[:3] for call in garbage}
-    errors = EarlierErrors(before.values())
+    errors = BaselineErrors(before.values())
     for result in new.results:
         earlier = before.pop((result.id, result.find_seed), None)
         if earlier is None or not _was_checked(earlier):
             if result.fails(new.strict):
                 yield Change(NEW, True, new.label, earlier, result)
-        elif (result.op, result.kernel, result.dtype) not in erratic or not _is_chance_of_bits(
+        elif (result.op, result.kernel, result.dtype) not in erratic or not _only_compares_bits(
             result, garbage
         ):
             is_same_data = has_same_data or result.find_seed is not None
@@ -111,42 +114,44 @@ def _changes_in(old: Column | None, new: Column) -> Iterator[Change]:
 
 
 def _compare_case(
-    old: Result, new: Result, column: Column, has_same_data: bool, errors: EarlierErrors
+    old: Result, new: Result, column: Column, has_same_data: bool, errors: BaselineErrors
 ) -> Change | None:
+    """Return how one case has changed, if it has. The most serious change counts."""
+
     def change(kind: str, is_regression: bool = True, detail: str = "") -> Change:
         return Change(kind, is_regression, column.label, old, new, detail)
 
     fails, varies = new.fails(column.strict), (new.op, new.kernel) in column.varying
-    is_luck = varies and _is_luck(old, new)
+    is_chance = varies and _may_differ_by_chance(old, new)
     was_wrong, is_wrong = old.status in WRONG_STATUSES, new.status in WRONG_STATUSES
-    if not is_luck:
+    if not is_chance:
         # With no backward pass, a case whose output is mended turns `unsupported`.
         is_mended = old.findings and old.judged and new.judged
         if new.status in UNTELLING_STATUSES and not (old.status in UNTELLING_STATUSES or is_mended):
             return change(LOST)
         if is_wrong and not was_wrong and old.status not in UNTELLING_STATUSES:
             return change(NEW)
-        if is_wrong and was_wrong and _symptoms(new) - _symptoms(old) and not new.known:
+        if is_wrong and was_wrong and _get_symptoms(new) - _get_symptoms(old) and not new.known:
             return change(NEW, detail="with a further symptom")
         if fails and not old.fails(column.strict):
             return change(NEW)
-    if not (is_luck and new.known) and (lost := _find_lost_tensors(old, new, has_same_data)):
+    if not (is_chance and new.known) and (lost := _find_lost_tensors(old, new, has_same_data)):
         return change(LOST, detail=f"without {abbreviate(lost)}")
     if growth := errors.describe_growth(old, new, fails, has_same_data and not varies):
         return change(GREW, detail=growth)
-    if is_luck:
+    if is_chance:
         return None
     if was_wrong > is_wrong or (old.status, new.status) == (Status.IMPRECISE, Status.PASS):
         return change(FIXED, is_regression=False)
     if (old.status, new.status) == (Status.PASS, Status.IMPRECISE):
-        return change(GREW, detail=describe_shares(old, new))
+        return change(GREW, detail=describe_budget_use(old, new))
     if has_same_data and has_grown_within_budget(old, new):
-        return change(GREW, column.strict, describe_shares(old, new))
+        return change(GREW, column.strict, describe_budget_use(old, new))
     return None
 
 
 def _was_checked(result: Result) -> bool:
-    """A case whose backward pass is unsupported may still have judged the output."""
+    """True if the case judged anything, even only the output of a kernel with no backward pass."""
     return result.status not in UNTELLING_STATUSES or bool(result.judged)
 
 
@@ -158,26 +163,26 @@ def _find_lost_tensors(old: Result, new: Result, has_same_data: bool) -> list[st
     # A tensor that was wrong counted as judged even where its right answer tells nothing.
     if has_same_data and not old.findings and (new.judged or unjudged):
         return lost
-    return [name for name in lost if unjudged.get(name) in _WHATEVER_THE_DATA]
+    return [name for name in lost if unjudged.get(name) in _CAUSES_ON_ANY_DATA]
 
 
-def _symptoms(result: Result) -> set[tuple[str, str]]:
+def _get_symptoms(result: Result) -> set[tuple[str, str]]:
     return {finding.kind for finding in result.findings}
 
 
-def _is_luck(old: Result, new: Result) -> bool:
-    """For a kernel that is declared to vary: whether the same code may give either result.
+def _may_differ_by_chance(old: Result, new: Result) -> bool:
+    """True if a kernel that is declared to vary may give either result, with the same code.
 
     Its errors scatter around the budget, and its bits may happen to repeat.
     """
     if new.status is Status.INCONCLUSIVE:
-        return new.check in _COMPARING_BITS
+        return new.check in _BITWISE_CHECKS
     if new.status is Status.UNSUPPORTED:
         return False
-    is_same = (old.status, bool(old.known), _symptoms(old)) == (
+    is_same = (old.status, bool(old.known), _get_symptoms(old)) == (
         new.status,
         bool(new.known),
-        _symptoms(new),
+        _get_symptoms(new),
     )
     return is_same or bool(new.known) or (bool(old.known) and not new.findings)
 
@@ -186,17 +191,17 @@ def _is_garbage(result: Result) -> bool:
     return any(f.symptom == "varies" or (f.error or 0) > GARBAGE for f in result.findings)
 
 
-def _is_chance_of_bits(result: Result, garbage: Collection[_Call]) -> bool:
-    """For a kernel that gave garbage: True if the result shows only whether two runs agreed."""
-    if result.check not in _COMPARING_BITS or result.status is Status.UNSUPPORTED:
+def _only_compares_bits(result: Result, garbage: Collection[_Call]) -> bool:
+    """True if a result shows only whether two runs agreed, and not whether they were right."""
+    if result.check not in _BITWISE_CHECKS or result.status is Status.UNSUPPORTED:
         return False
     # A measured error is one against the reference, and not against another run.
     is_measured = any(f.kind[1] == "value" and f.error is not None for f in result.findings)
-    if is_measured and not result.known and _call_of(result) not in garbage:
+    if is_measured and not result.known and _identify_call(result) not in garbage:
         return False
     return all(finding.kind[1] in ("value", "varies") for finding in result.findings)
 
 
-def _call_of(result: Result) -> _Call:
+def _identify_call(result: Result) -> _Call:
     words = (word for word in result.settings.split(",") if not word.startswith(("ordeal=", "+")))
     return result.op, result.kernel, result.dtype, ",".join(words)

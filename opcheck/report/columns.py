@@ -1,19 +1,23 @@
-"""Each backend of each run, under a label that tells it from the others."""
+"""The columns of a report: each backend of each run, under a label of its own."""
 
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
-from functools import cached_property, partial
+from functools import cached_property
 
 from opcheck.core.coverage import Coverage
 from opcheck.core.result import Result
 from opcheck.core.result_text import count_labels
 from opcheck.report.summary import NOT_RUN, Summary
 
+_PLAN_KEYS = ("level", "seed", "sample")
+
 
 @dataclass(frozen=True, eq=False)
 class Column:
+    """One backend in one run."""
+
     label: str
     backend: str
     run: Summary
@@ -36,7 +40,7 @@ class Column:
 
     @property
     def scope(self) -> str:
-        """Its plan, in a few words."""
+        """The plan in a few words, such as "level quick, seed 3"."""
         plan = self.run.plan
         values = {"level": plan.level, "sample": plan.sample, "seed": plan.seed}
         words = [f"{key} {value}" for key, value in values.items() if value]
@@ -45,7 +49,7 @@ class Column:
 
     @cached_property
     def varying(self) -> set[tuple[str, str | None]]:
-        """The ops and kernels that it declares to vary, and the blocks that hold such an op."""
+        """The ops and kernels that are declared nondeterministic, and the blocks that hold one."""
         globs = self.run.plan.nondeterministic.get(self.backend, ())
         graphs = self.run.header.graphs
 
@@ -62,41 +66,34 @@ class Column:
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        return with_not_run(count_labels(self.results), self.planned)
+        return add_not_run(count_labels(self.results), self.planned)
 
     @cached_property
     def planned(self) -> int:
         return sum(count for place, count in self.run.planned.items() if place[1] == self.backend)
 
 
-def with_not_run(counts: dict[str, int], planned: int) -> dict[str, int]:
+def add_not_run(counts: dict[str, int], planned: int) -> dict[str, int]:
     absent = planned - sum(counts.values())
     return counts | {NOT_RUN: absent} if absent > 0 else counts
 
 
-def columns_of(runs: Sequence[Summary]) -> list[Column]:
+def build_columns(runs: Sequence[Summary]) -> list[Column]:
     labels: dict[tuple[Summary, str], str] = {}
     for backend in {name for run in runs for name in run.by_backend}:
         own = [run for run in runs if backend in run.by_backend]
-        marks = _marks(backend, own) if own[1:] else [""]
-        labels |= {(run, backend): backend + mark for run, mark in zip(own, marks, strict=True)}
+        suffixes = _choose_suffixes(backend, own) if own[1:] else [""]
+        labels |= {(run, backend): backend + end for run, end in zip(own, suffixes, strict=True)}
     return [Column(labels[run, name], name, run) for run in runs for name in run.by_backend]
 
 
-def _marks(backend: str, runs: Sequence[Summary]) -> list[str]:
-    """The first fact in which all the runs differ, or else their numbers."""
-    for fact in _facts(backend, runs[0]):
-        if len(set(marks := list(map(fact, runs)))) == len(runs):
-            return [f" ({mark})" for mark in marks]
-    return [f" ({number})" for number in range(1, len(runs) + 1)]
-
-
-def _facts(backend: str, first: Summary) -> Iterator[Callable[[Summary], str]]:
-    def of_backend(key: str, run: Summary) -> str:
-        return f"{key} {run.get_environment(backend).get(key)}".removeprefix("device ")
-
-    def of_plan(key: str, run: Summary) -> str:
-        return f"{key} {getattr(run.plan, key)}"
-
-    yield from (partial(of_backend, key) for key in ("device", *first.get_environment(backend)))
-    yield from (partial(of_plan, key) for key in ("level", "seed", "sample"))
+def _choose_suffixes(backend: str, runs: Sequence[Summary]) -> list[str]:
+    """Tell one backend's runs apart, by the first fact in which all differ or else by number."""
+    facts = [run.get_environment(backend) for run in runs]
+    candidates = [
+        *([f"{key} {own.get(key)}" for own in facts] for key in ("device", *facts[0])),
+        *([f"{key} {getattr(run.plan, key)}" for run in runs] for key in _PLAN_KEYS),
+        [str(number) for number in range(1, len(runs) + 1)],
+    ]
+    distinct = next(texts for texts in candidates if len(set(texts)) == len(runs))
+    return [f" ({fact.removeprefix('device ')})" for fact in distinct]

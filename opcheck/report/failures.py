@@ -1,4 +1,4 @@
-"""Failures, grouped by op and symptom."""
+"""Groups failures by op and symptom."""
 
 from collections import defaultdict
 from typing import NamedTuple
@@ -13,7 +13,7 @@ TIERS = NEW, OLD, KNOWN, IMPRECISE = (
     "Known issues",
     "Imprecise results",
 )
-# Where the run has found nothing more exact.
+# By symptom, the cause that the page gives where the run has diagnosed none.
 USUAL_CAUSES = {
     "imprecise": "The formula is right, but less accurate than a stable kernel's.",
     "value": "The values are off by more than rounding in the declared precision explains.",
@@ -37,14 +37,14 @@ USUAL_CAUSES = {
 }
 
 
-class Group(NamedTuple):
-    """results: the worst first. backends: the labels of their columns."""
+class FailureGroup(NamedTuple):
+    """The failures of one op that have the same symptoms."""
 
     number: int
     op: str
     symptoms: str
-    results: list[Result]
-    backends: list[str]
+    results: list[Result]  # the worst first
+    backends: list[str]  # the labels of their columns
 
     @property
     def labels(self) -> list[str]:
@@ -59,8 +59,8 @@ class Group(NamedTuple):
         return list(dict.fromkeys(f.tensor for result in self.results for f in result.findings))
 
 
-def grouped_failures(report: Report) -> dict[str, list[Group]]:
-    """By tier, without the empty ones."""
+def group_failures(report: Report) -> dict[str, list[FailureGroup]]:
+    """Return the groups under each of the `TIERS` that has any."""
     members: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
     backends: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
     for column in report.columns:
@@ -68,12 +68,12 @@ def grouped_failures(report: Report) -> dict[str, list[Group]]:
             if result.findings or result.fails(column.strict):
                 tier = OLD if result.fails(column.strict) else KNOWN if result.known else IMPRECISE
                 symptoms = " and ".join(sorted({finding.symptom for finding in result.findings}))
-                key = (NEW if id(result) in report.new_ones else tier, result.op, symptoms)
+                key = (NEW if id(result) in report.new_failure_ids else tier, result.op, symptoms)
                 members[key].append(result)
                 backends[key][column.label] = None
-    tiers: dict[str, list[Group]] = defaultdict(list)
+    tiers: dict[str, list[FailureGroup]] = defaultdict(list)
     for number, key in enumerate(sorted(members, key=lambda k: (TIERS.index(k[0]), k))):
         tiers[key[0]].append(
-            Group(number, *key[1:], sort_worst_first(members[key]), list(backends[key]))
+            FailureGroup(number, *key[1:], sort_worst_first(members[key]), list(backends[key]))
         )
     return dict(tiers)

@@ -1,4 +1,4 @@
-"""Results by op, backend and dtype."""
+"""The report's grid: results by op, backend and dtype."""
 
 from collections import defaultdict
 from dataclasses import dataclass, field
@@ -8,7 +8,7 @@ from opcheck.core.coverage import Shortfall
 from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
 from opcheck.core.result_text import count_labels, format_label_counts, get_label
-from opcheck.report.columns import Column, with_not_run
+from opcheck.report.columns import Column, add_not_run
 from opcheck.report.overall import Report
 from opcheck.report.summary import NOT_RUN
 
@@ -18,60 +18,60 @@ Row = tuple[str, str | None]
 
 @dataclass
 class Cell:
-    """is_missing: its shard is, so nobody has counted its cases.
-
-    unjudged: what was asked of it and not judged.
-    """
+    """The results of one op, or one of its kernels, on one backend in one dtype."""
 
     results: list[Result] = field(default_factory=list)
     planned: int = 0
-    is_missing: bool = False
-    unjudged: list[Shortfall] = field(default_factory=list)
+    is_shard_missing: bool = False  # then nobody has counted its cases
+    unjudged: list[Shortfall] = field(default_factory=list)  # asked for, and not judged
 
     @cached_property
     def counts(self) -> dict[str, int]:
-        return with_not_run(count_labels(self.results), self.planned)
+        return add_not_run(count_labels(self.results), self.planned)
 
     @cached_property
     def label(self) -> str:
         worst = next(iter(self.counts), NOT_RUN)
         if worst in WRONG_STATUSES:
             return worst
-        if NOT_RUN in self.counts or self.is_missing:
+        if NOT_RUN in self.counts or self.is_shard_missing:
             return NOT_RUN
         if not checked_something(self.results):
             return "inconclusive" if "inconclusive" in self.counts else "unsupported"
         return "inconclusive" if self.unjudged else worst
 
     @property
-    def share(self) -> float | None:
-        """The most budget that a case with its label used."""
+    def budget_used(self) -> float | None:
+        """The largest share of a budget that a case with the cell's label used."""
         shares = (r.budget_used for r in self.results if get_label(r) == self.label)
         return max((share for share in shares if share is not None), default=None)
 
     @property
-    def is_thin(self) -> bool:
-        """Whether it passes on the strength of a few of its cases."""
-        untelling = sum(self.counts.get(label, 0) for label in UNTELLING_STATUSES)
-        return self.label == "pass" and 2 * untelling > len(self.results)
+    def is_mostly_unchecked(self) -> bool:
+        """True if the cell passes, although most of its cases checked nothing."""
+        unchecked = sum(self.counts.get(label, 0) for label in UNTELLING_STATUSES)
+        return self.label == "pass" and 2 * unchecked > len(self.results)
 
     @property
     def text(self) -> str:
-        if self.is_missing:
+        if self.is_shard_missing:
             return "not run: its shard is missing"
         lacking = (f"not checked: {each.subject}" for each in self.unjudged if each.subject)
         return "; ".join([format_label_counts(self.counts), *lacking])
 
 
 class Grid:
-    """rows: each op, followed by its named kernels. dtypes: those that each column has."""
+    """A report's cells.
+
+    rows: each op, followed by its named kernels. dtypes: the dtypes that each column has.
+    """
 
     def __init__(self, report: Report) -> None:
         self._cells: dict[Row, dict[tuple[Column, str], Cell]] = defaultdict(
             lambda: defaultdict(Cell)
         )
         for column in report.columns:
-            self._fill(column, shows_missing=bool(report.misfits))
+            self._fill(column, shows_missing=bool(report.merge_errors))
         ops = {op: place for place, (op, kernel) in enumerate(self._cells) if not kernel}
         self.rows = {
             row: dict(self._cells[row])
@@ -90,18 +90,18 @@ class Grid:
         return {op: cells for (op, kernel), cells in self.rows.items() if kernel is None}
 
     def _fill(self, column: Column, shows_missing: bool) -> None:
-        def cells_of(op: str, kernel: str | None, dtype: str) -> list[Cell]:
+        def get_cells(op: str, kernel: str | None, dtype: str) -> list[Cell]:
             return [self._cells[op, each][column, dtype] for each in dict.fromkeys((None, kernel))]
 
         run = column.run
         for item in run.shards.items if run.shards and shows_missing else ():
             op, _, dtype = item.rpartition(":")
-            self._cells[op, None][column, dtype].is_missing = item not in run.plan.cases
+            self._cells[op, None][column, dtype].is_shard_missing = item not in run.plan.cases
         for (op, backend, kernel, dtype), count in run.planned.items():
-            for cell in cells_of(op, kernel, dtype) if backend == column.backend and count else ():
+            for cell in get_cells(op, kernel, dtype) if backend == column.backend and count else ():
                 cell.planned += count
         for result in column.results:
-            for cell in cells_of(result.op, result.kernel, result.dtype):
+            for cell in get_cells(result.op, result.kernel, result.dtype):
                 cell.results.append(result)
         for (op, kernel), cells in self._cells.items() if column.coverage.unjudged else ():
             for (own, dtype), cell in cells.items():

@@ -1,21 +1,21 @@
-"""Whether a case's errors have grown since the baseline, by more than chance explains."""
+"""Decides whether a case's errors have grown since the baseline by more than chance explains."""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 from opcheck.core.result import MOSTLY, Finding, Result, Status
 
-_GROWTH = 2
+_GROWTH_FACTOR = 2
 # Where the data or the kernel's bits differ, errors scatter. They are then held to this factor
 # over the worst that the tensor had in any case of its op, kernel and dtype.
-_GROWTH_OVER_WORST = 4
+_FACTOR_OVER_WORST = 4
 # Correct rounding alone uses up to a ninth of a budget, by the luck of the data.
-_LEAST_SHARE = 0.25
+_MIN_BUDGET_USED = 0.25
 # An element is far off if it errs by over this many allowances.
 _FAR_OFF = 4
 
 
-class EarlierErrors:
+class BaselineErrors:
     """The findings of one backend in the baseline."""
 
     def __init__(self, results: Iterable[Result]) -> None:
@@ -27,7 +27,7 @@ class EarlierErrors:
     def describe_growth(self, old: Result, new: Result, fails: bool, is_repeatable: bool) -> str:
         """Say how a tensor that was wrong has become worse. Return "" if none has.
 
-        fails: only the baseline could excuse the new result. A known issue has limits of its own.
+        fails: no known issue covers the new result. One that does has bounds of its own.
         is_repeatable: the same code would give the same errors again.
         """
         earlier = {finding.kind: finding for finding in old.findings}
@@ -36,11 +36,13 @@ class EarlierErrors:
             if not (before := earlier.get(finding.kind)):
                 continue
             every = self._findings[new.op, new.kernel, new.dtype, finding.kind]
-            peers, factor = ([before], _GROWTH) if is_repeatable else (every, _GROWTH_OVER_WORST)
+            peers, factor = (
+                ([before], _GROWTH_FACTOR) if is_repeatable else (every, _FACTOR_OVER_WORST)
+            )
             words = _describe_size(before, finding, peers, factor)
-            if words := words or (
-                _describe_extent(before, finding, peers, factor) if fails else ""
-            ):
+            if fails and not words:
+                words = _describe_extent(before, finding, peers, factor)
+            if words:
                 return f"{finding.tensor} {words}"
         return ""
 
@@ -48,10 +50,10 @@ class EarlierErrors:
 def has_grown_within_budget(old: Result, new: Result) -> bool:
     if new.status is not Status.PASS or old.budget_used is None:
         return False
-    return (new.budget_used or 0) > max(_GROWTH * old.budget_used, _LEAST_SHARE)
+    return (new.budget_used or 0) > max(_GROWTH_FACTOR * old.budget_used, _MIN_BUDGET_USED)
 
 
-def describe_shares(old: Result, new: Result) -> str:
+def describe_budget_use(old: Result, new: Result) -> str:
     return f"from {old.budget_used or 0:.0%} to {new.budget_used or 0:.0%} of the budget"
 
 

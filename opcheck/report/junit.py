@@ -1,4 +1,7 @@
-"""The report as JUnit XML. A test is an op and dtype on a backend: CI viewers choke on more."""
+"""Renders the report as JUnit XML.
+
+A test is an op in one dtype on one backend, since CI viewers choke on a test for each case.
+"""
 
 import re
 from collections import defaultdict
@@ -15,12 +18,12 @@ from opcheck.report.summary import NOT_RUN
 
 _NOT_IN_XML = re.compile("[^\t\n\r -\ud7ff\ue000-\ufffd\U00010000-\U0010ffff]")
 _TOTALS = {"failure": "failures", "error": "errors", "skipped": "skipped"}
-_EXAMPLES, _LONGEST = 3, 10_000
+_MAX_FAILURES, _MAX_LENGTH = 3, 10_000
 
 
-def junit_of(report: Report, grid: Grid) -> str:
+def render_junit(report: Report, grid: Grid) -> str:
     root = Element("testsuites", name="opcheck")
-    # It fails on all that no single test shows, such as a missing shard or lost coverage.
+    # This test fails on all that no other shows, such as a missing shard or lost coverage.
     whole = SubElement(root, "testsuite", name="opcheck")
     verdict = SubElement(whole, "testcase", classname="opcheck", name="verdict")
     verdict.set("time", "0.000")
@@ -29,24 +32,23 @@ def junit_of(report: Report, grid: Grid) -> str:
     outcome.text = "\n".join([report.verdict, *report.omissions])
     suites = {c: SubElement(root, "testsuite", name=c.label) for c in report.columns}
     regressions = defaultdict(list)
-    for change in report.changes:
-        if change.is_regression:
-            regressions[change.column, change.result.op, change.result.dtype].append(change)
+    for change in report.regressions:
+        regressions[change.column, change.result.op, change.result.dtype].append(change)
     for op, cells in grid.ops.items():
         for (column, dtype), cell in cells.items():
             # Viewers take the dots of a class's name for those of packages.
             names = {
                 "classname": f"{column.label.replace('.', '_')}.{op}",
                 "name": f"{op}[{dtype}]",
-                "time": _format_time(result.seconds or 0 for result in cell.results),
+                "time": _format_total_time(result.seconds or 0 for result in cell.results),
             }
             SubElement(suites[column], "testcase", names).append(
-                _outcome(cell, regressions[column.label, op, dtype], report, column.strict)
+                _build_outcome(cell, regressions[column.label, op, dtype], report, column.strict)
             )
     for parent in (root, *root):
         tests = parent.findall(".//testcase")
         parent.set("tests", str(len(tests)))
-        parent.set("time", _format_time(float(test.attrib["time"]) for test in tests))
+        parent.set("time", _format_total_time(float(test.attrib["time"]) for test in tests))
         parent.attrib |= {name: str(len(parent.findall(f".//{t}"))) for t, name in _TOTALS.items()}
     del root.attrib["skipped"]  # the schema of Jenkins' xUnit allows it only on a suite
     indent(root)
@@ -54,28 +56,26 @@ def junit_of(report: Report, grid: Grid) -> str:
     return '<?xml version="1.0" encoding="utf-8"?>\n' + _NOT_IN_XML.sub("\ufffd", text) + "\n"
 
 
-def _format_time(seconds: Iterable[float]) -> str:
-    """Add up the seconds. That schema allows three decimals."""
+def _format_total_time(seconds: Iterable[float]) -> str:
+    """Add up seconds, to the three decimals that Jenkins' xUnit schema allows."""
     return f"{sum(seconds):.3f}"
 
 
-def _outcome(
-    cell: Cell,
-    regressions: Sequence[Change],
-    report: Report,
-    strict: bool,
+def _build_outcome(
+    cell: Cell, regressions: Sequence[Change], report: Report, strict: bool
 ) -> Element:
-    if new := [result for result in cell.results if id(result) in report.new_ones]:
+    """Return the element that says whether a cell's test failed, was skipped or passed."""
+    if new := [result for result in cell.results if id(result) in report.new_failure_ids]:
         outcome = Element("failure", message=cell.text)
-        outcome.text = format_failures(new, _EXAMPLES)[:_LONGEST]
+        outcome.text = format_failures(new, _MAX_FAILURES)[:_MAX_LENGTH]
     elif NOT_RUN in (cell.label, *cell.counts):
         outcome = Element("error", message=cell.text)
     elif cell.unjudged:
         outcome = Element("failure", message=f"not checked: {format_label_counts(cell.counts)}")
-        outcome.text = "\n".join(each.describe(ADVICE) for each in cell.unjudged)[:_LONGEST]
+        outcome.text = "\n".join(each.describe(ADVICE) for each in cell.unjudged)[:_MAX_LENGTH]
     elif regressions:
         outcome = Element("failure", message=f"worse than the baseline: {cell.text}")
-        outcome.text = "\n".join(f"{c.result.id}: {c.text}" for c in regressions)[:_LONGEST]
+        outcome.text = "\n".join(f"{c.result.id}: {c.text}" for c in regressions)[:_MAX_LENGTH]
     elif any(result.fails(strict) for result in cell.results):
         outcome = Element("skipped", message=f"it fails in the baseline too: {cell.text}")
     elif cell.label in UNTELLING_STATUSES:

@@ -1,4 +1,4 @@
-"""What a backend's results show beside right and wrong: what varies, and what each toggle does."""
+"""Sums up what is neither right nor wrong: which ops vary, and what each toggle changes."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -10,18 +10,18 @@ from opcheck.core.result import UNTELLING_STATUSES, Result, Status
 from opcheck.core.toggles import ANYWAY
 from opcheck.core.wording import abbreviate
 
-_MOST_NAMED = 40
+_MAX_NAMED = 40
 
 
-class Habit(NamedTuple):
-    """How an op repeats. varies: in so many cases by default. modes: in deterministic mode."""
+class Repeatability(NamedTuple):
+    """Whether an op gives the same bits on every run."""
 
     op: str
     cases: int
-    varies: int
-    tensors: list[str]
-    modes: list[str]
-    batch: str | None
+    varies: int  # the cases that vary by default
+    tensors: list[str]  # the tensors that vary
+    modes: list[str]  # in deterministic mode: "repeats", "refuses" or "varies"
+    batch: str | None  # "invariant" if a sample's bits are the same alone and in a batch
     failed: int
 
     @property
@@ -30,7 +30,7 @@ class Habit(NamedTuple):
         return not is_steady or self.batch == "not invariant" or self.failed > 0
 
     @property
-    def words(self) -> str:
+    def heading(self) -> str:
         if "refuses" in self.modes:
             return "vary by default, and refuse some calls in deterministic mode"
         if self.modes == ["repeats"]:
@@ -38,22 +38,19 @@ class Habit(NamedTuple):
         return "vary"
 
 
-class Effect(NamedTuple):
-    """Of one value of a toggle. alone, together: its cases by itself, and with other toggles.
-
-    changed: the cases with other bits, and ops: their ops. growth: of the error.
-    """
+class ToggleEffect(NamedTuple):
+    """What one value of a toggle changes."""
 
     name: str
     setting: str
-    state: str | None
-    alone: int
-    together: int
-    changed: int
-    ops: list[str]
-    growth: float
+    state: str | None  # what the backend says that it switched
+    alone: int  # the cases with only this toggle
+    together: int  # the cases with other toggles too
+    changed: int  # the cases whose bits changed
+    ops: list[str]  # the ops of those cases
+    growth: float  # the largest factor by which an error grew
     failed: int
-    is_idle: bool
+    is_idle: bool  # True if it changed nothing at all
 
     @property
     def text(self) -> str:
@@ -68,25 +65,26 @@ class Effect(NamedTuple):
 
 
 def list_observations(results: Sequence[Result]) -> list[str]:
-    habits, groups = habits_in(results), defaultdict(list)
-    for habit in sorted((habit for habit in habits if habit.varies), key=lambda h: h.words):
-        groups[habit.words].append(f"{habit.op} ({', '.join(habit.tensors)})")
-    groups["not batch-invariant"] = [habit.op for habit in habits if habit.batch == "not invariant"]
+    """Return the closing summary's lines on one backend's determinism and toggles."""
+    rows, groups = summarise_determinism(results), defaultdict(list)
+    for row in sorted((row for row in rows if row.varies), key=lambda r: r.heading):
+        groups[row.heading].append(f"{row.op} ({', '.join(row.tensors)})")
+    groups["not batch-invariant"] = [row.op for row in rows if row.batch == "not invariant"]
     lines = [
-        f"{words}: {abbreviate(sorted(ops), _MOST_NAMED)}" for words, ops in groups.items() if ops
+        f"{words}: {abbreviate(sorted(ops), _MAX_NAMED)}" for words, ops in groups.items() if ops
     ]
-    return lines + [f"{effect.setting}: {effect.text}" for effect in effects_in(results)]
+    return lines + [f"{effect.setting}: {effect.text}" for effect in summarise_toggles(results)]
 
 
-def habits_in(results: Sequence[Result]) -> list[Habit]:
+def summarise_determinism(results: Sequence[Result]) -> list[Repeatability]:
     by_op = defaultdict(list)
     for result in results:
         if result.check == "determinism" and result.status not in UNTELLING_STATUSES:
             by_op[result.op].append(result)
-    return [_habit(op, by_op[op]) for op in sorted(by_op)]
+    return [_summarise_op(op, by_op[op]) for op in sorted(by_op)]
 
 
-def effects_in(results: Sequence[Result]) -> list[Effect]:
+def summarise_toggles(results: Sequence[Result]) -> list[ToggleEffect]:
     alone: dict[tuple[str, str], list[Result]] = defaultdict(list)
     together: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
@@ -94,33 +92,39 @@ def effects_in(results: Sequence[Result]) -> list[Effect]:
             setting = split_setting(result.settings)[1]
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
-    return [_effect(each, alone[each], together[each]) for each in sorted({*alone, *together})]
+    return [
+        _summarise_toggle(each, alone[each], together[each]) for each in sorted({*alone, *together})
+    ]
 
 
-def _habit(op: str, results: Sequence[Result]) -> Habit:
-    def seen(key: str) -> list[str]:
+def _summarise_op(op: str, results: Sequence[Result]) -> Repeatability:
+    def list_observed(key: str) -> list[str]:
         return [str(r.observed[key]) for r in results if r.observed and key in r.observed]
 
-    varying = [text.removeprefix("varies: ") for text in seen("default") if text != "repeats"]
-    return Habit(
+    varying = [
+        text.removeprefix("varies: ") for text in list_observed("default") if text != "repeats"
+    ]
+    return Repeatability(
         op,
         cases=len(results),
         varies=len(varying),
         tensors=sorted({tensor for text in varying for tensor in text.split(", ")}),
-        modes=sorted({text.partition(":")[0] for text in seen("deterministic")}),
-        batch=max(seen("batch"), default=None),
+        modes=sorted({text.partition(":")[0] for text in list_observed("deterministic")}),
+        batch=max(list_observed("batch"), default=None),
         failed=sum(result.fails() for result in results),
     )
 
 
-def _effect(toggle: tuple[str, str], alone: Sequence[Result], together: Sequence[Result]) -> Effect:
-    """Bits are credited to a toggle only where it ran alone."""
+def _summarise_toggle(
+    toggle: tuple[str, str], alone: Sequence[Result], together: Sequence[Result]
+) -> ToggleEffect:
+    """Sum up a toggle's cases. Changed bits are credited to it only where it ran alone."""
     name = toggle[0]
     states = (r.observed[name] for r in alone or together if r.observed and name in r.observed)
     changed = [r.op for r in alone if r.observed and r.observed.get("bits") == "changed"]
     growths = (r.observed.get("error_growth") for r in alone if r.observed)
-    telling = [result for result in alone if result.observed != {"bits": ANYWAY}]
-    return Effect(
+    own = [result for result in alone if result.observed != {"bits": ANYWAY}]
+    return ToggleEffect(
         name,
         format_setting((toggle,)),
         state=next(map(str, states), None),
@@ -129,6 +133,6 @@ def _effect(toggle: tuple[str, str], alone: Sequence[Result], together: Sequence
         changed=len(changed),
         ops=sorted(set(changed), key=lambda op: (op.startswith("block_"), op)),
         growth=max((growth for growth in growths if isinstance(growth, int | float)), default=0),
-        failed=sum(result.fails() for result in telling),
-        is_idle={result.status for result in telling} == {Status.INCONCLUSIVE},
+        failed=sum(result.fails() for result in own),
+        is_idle={result.status for result in own} == {Status.INCONCLUSIVE},
     )

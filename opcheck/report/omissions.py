@@ -1,4 +1,4 @@
-"""In words, what a report's runs did not check."""
+"""Says what a report's runs did not check, and what to do about it."""
 
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
@@ -18,38 +18,38 @@ ADVICE = {
     Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list it in its "
     "`missing_dtypes` or, for a gradient, its `forward_only`",
 }
-_MOST_LINES, _MOST_NAMES = 20, 12
+_MAX_LINES, _MAX_NAMES = 20, 12
 
 
 def summarise_unjudged(column: Column) -> str | None:
-    """Give the verdict's words for what was asked of a backend and not judged."""
+    """Return the verdict's words for what was asked of a backend and not judged."""
     shortfalls = column.coverage.unjudged
     if not shortfalls:
         return None
     if shortfalls[0].lack is Lack.EVERYTHING:
         return f"nothing was checked on {column.label}: no case was conclusive"
-    return f"not checked on {column.label}: {_name_first(shortfalls)}"
+    return f"not checked on {column.label}: {_abbreviate_subjects(shortfalls)}"
 
 
 def summarise_left_out(columns: Sequence[Column]) -> list[str]:
-    """Give the sentences that follow a clean verdict."""
+    """Return the sentences that follow a clean verdict."""
     dropped = dict.fromkeys(name for column in columns for name in column.run.header.dropped)
     return [f"Not run here: {', '.join(dropped)}"] * bool(dropped) + [
-        f"Left out on {column.label}: {_name_first(column.coverage.not_offered)}"
+        f"Left out on {column.label}: {_abbreviate_subjects(column.coverage.not_offered)}"
         for column in columns
         if column.coverage.not_offered
     ]
 
 
 def list_omissions(columns: Sequence[Column]) -> list[str]:
-    """Give a line, with the reason, for each dropped backend and for all that went unjudged."""
+    """Return a line, with the reason, for each dropped backend and for all that went unjudged."""
     dropped = (pair for column in columns for pair in column.run.header.dropped.items())
     lines = [f"not run: {name}: {reason}" for name, reason in dict.fromkeys(dropped)]
     for column in columns:
         unjudged = [shortfall.describe(ADVICE) for shortfall in column.coverage.unjudged]
         for own in (list(_list_not_offered(column)), unjudged):
-            rest = [f"... and {len(own) - _MOST_LINES:,} more"] * (len(own) > _MOST_LINES)
-            lines += [f"{column.label}: {line}" for line in own[:_MOST_LINES] + rest]
+            rest = [f"... and {len(own) - _MAX_LINES:,} more"] * (len(own) > _MAX_LINES)
+            lines += [f"{column.label}: {line}" for line in own[:_MAX_LINES] + rest]
     return lines
 
 
@@ -58,8 +58,8 @@ def _list_not_offered(column: Column) -> Iterator[str]:
     for shortfall in column.coverage.not_offered:
         by_reason[shortfall.why].append(shortfall.subject)
     for why, subjects in by_reason.items():
-        yield f"left out: {abbreviate(subjects, _MOST_NAMES, '; ')}: {why}"
+        yield f"left out: {abbreviate(subjects, _MAX_NAMES, '; ')}: {why}"
 
 
-def _name_first(shortfalls: Sequence[Shortfall]) -> str:
+def _abbreviate_subjects(shortfalls: Sequence[Shortfall]) -> str:
     return abbreviate([shortfall.subject for shortfall in shortfalls], 3, "; ")

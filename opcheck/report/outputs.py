@@ -1,6 +1,5 @@
-"""The files of a report."""
+"""Writes a report's files: the page, JUnit, Markdown and the merged results."""
 
-from collections.abc import Sequence
 from pathlib import Path
 
 from opcheck.core.files.editable import open_atomically
@@ -15,21 +14,22 @@ from opcheck.core.files.folder import (
     require_replaceable,
 )
 from opcheck.core.files.results import write_merged
-from opcheck.report.failures import NEW, grouped_failures
+from opcheck.report.failures import NEW, group_failures
 from opcheck.report.grid import Grid
-from opcheck.report.junit import junit_of
-from opcheck.report.markdown import markdown_of
+from opcheck.report.junit import render_junit
+from opcheck.report.markdown import render_markdown
 from opcheck.report.overall import Report
-from opcheck.report.page import page_of
+from opcheck.report.page import render_page
 from opcheck.report.searching import is_searched
 
 
 def publish(report: Report, folder: Path) -> None:
-    grid, failures = Grid(report), grouped_failures(report)
+    """Write index.html, junit.xml and summary.md in a locked folder."""
+    grid, failures = Grid(report), group_failures(report)
     texts = {
-        PAGE_FILE: page_of(report, grid, failures),
-        JUNIT_FILE: junit_of(report, grid),
-        MARKDOWN_FILE: markdown_of(report, failures.get(NEW, [])),
+        PAGE_FILE: render_page(report, grid, failures),
+        JUNIT_FILE: render_junit(report, grid),
+        MARKDOWN_FILE: render_markdown(report, failures.get(NEW, [])),
     }
     require_replaceable(folder, texts)  # one may have appeared during the run
     for name, text in texts.items():
@@ -37,10 +37,10 @@ def publish(report: Report, folder: Path) -> None:
             file.write(text.encode(errors="replace"))
 
 
-def store(report: Report, folder: Path, named: Sequence[Path], files: Sequence[Path]) -> Path:
+def store_results(report: Report, folder: Path, named: list[Path], files: list[Path]) -> Path:
     """Write the report's results as one file in a locked folder, and return its path.
 
-    named: as the user gave them. files: those that were read for them.
+    named: the paths that the user gave. files: the files that were read for those.
     """
     results, merged = folder / RESULTS_FILE, folder / MERGED_FILE
     sources = [file for file in files if file.name != TIMINGS_FILE]

@@ -8,35 +8,38 @@ from opcheck.core.known.matching import describe_stale
 from opcheck.core.result import Result, checked_something
 from opcheck.core.result_text import format_counts
 from opcheck.report.baseline import Baseline
-from opcheck.report.changes import FIXED, NEW, Change, changes_between, counts_of
-from opcheck.report.columns import Column, columns_of
+from opcheck.report.changes import NEW, Change, find_changes, format_change_counts
+from opcheck.report.columns import Column, build_columns
 from opcheck.report.observations import list_observations
 from opcheck.report.omissions import list_omissions, summarise_left_out, summarise_unjudged
 from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, Summary
 from opcheck.report.timings import Bench
 
-_MOST_ERRORS = _MOST_STALE = 3
+_MAX_ERRORS = _MAX_STALE = 3
 
 
 @dataclass(frozen=True, eq=False)
 class Report:
-    """misfits: what is wrong with the set of files that it was merged from."""
+    """Runs side by side, and the verdict on them.
+
+    merge_errors: what is wrong with the set of files, such as a missing shard.
+    """
 
     runs: Sequence[Summary]
     baseline: Baseline | None = None
     benches: Sequence[Bench] = ()
-    misfits: Sequence[str] = ()
-    minds_stale_entries: bool = True
+    merge_errors: Sequence[str] = ()
+    fails_on_stale_entries: bool = True
 
     @cached_property
     def columns(self) -> list[Column]:
-        return columns_of(self.runs)
+        return build_columns(self.runs)
 
     @cached_property
     def changes(self) -> list[Change]:
-        return (
-            changes_between(columns_of(self.baseline.runs), self.columns) if self.baseline else []
-        )
+        if not self.baseline:
+            return []
+        return find_changes(build_columns(self.baseline.runs), self.columns)
 
     @cached_property
     def regressions(self) -> list[Change]:
@@ -48,7 +51,7 @@ class Report:
 
     @cached_property
     def failures(self) -> list[Result]:
-        """Those that no known issue covers."""
+        """The failures that no known issue covers."""
         return [result for run in self.runs for result in run.failures]
 
     @cached_property
@@ -58,39 +61,38 @@ class Report:
         return [change.result for change in self.changes if change.kind == NEW]
 
     @cached_property
-    def fixes(self) -> list[Result]:
-        return [change.result for change in self.changes if change.kind == FIXED]
-
-    @cached_property
-    def new_ones(self) -> set[int]:
+    def new_failure_ids(self) -> set[int]:
         """The `id()` of each new failure, since two machines' results may be equal."""
         return set(map(id, self.new_failures))
 
     @property
     def first_errors(self) -> list[str]:
-        return [error for run in self.runs for error in run.errors][:_MOST_ERRORS]
+        return [error for run in self.runs for error in run.errors][:_MAX_ERRORS]
 
     @cached_property
     def gaps(self) -> list[str]:
+        """The reasons why the report is incomplete, if it is."""
         named = (
             f"{gap} in {run.source}" if self.runs[1:] else gap
             for run in self.runs
             for gap in run.gaps
         )
-        return [*self.misfits, *named]
+        return [*self.merge_errors, *named]
 
     @cached_property
     def problems(self) -> list[str]:
+        """The reasons why the verdict is FAILED. A clean report has none."""
         problems = [f"incomplete: {'; '.join(self.gaps)}"] if self.gaps else []
-        if self.baseline and (worse := [c for c in self.changes if c.is_regression]):
-            problems.append(f"worse than {self.baseline.name} ({counts_of(worse)})")
+        if self.baseline and self.regressions:
+            counts = format_change_counts(self.regressions)
+            problems.append(f"worse than {self.baseline.name} ({counts})")
         elif self.failures and not self.baseline:
             problems.append(f"{len(self.failures):,} of {self.planned:,} cases failed")
         problems += filter(None, map(summarise_unjudged, self.columns))
         for run in self.runs:
-            stale = run.stale.own if self.minds_stale_entries else ()
-            problems += map(describe_stale, stale[:_MOST_STALE])
-            if rest := len(stale[_MOST_STALE:]):
+            stale = run.stale.own if self.fails_on_stale_entries else ()
+            problems += map(describe_stale, stale[:_MAX_STALE])
+            if rest := len(stale[_MAX_STALE:]):
                 problems.append(f"{rest:,} more known issues no longer occur")
         return problems
 

@@ -19,7 +19,6 @@ from opcheck.report.summary import Summary
 from opcheck.report.timings import Bench
 
 MAX_RESULTS = 5_000_000
-# These take few values, so that sharing the strings saves much memory.
 _INTERNED = ("op", "backend", "dtype", "check")
 
 
@@ -82,10 +81,10 @@ class _Parser:
         run = fields.pop("run", 0)
         if type(run) is not int or not 0 <= run < len(self._runs):
             raise UsageError("its `run` is not in the header")
-        for key in _INTERNED:
-            if type(fields.get(key)) is str:
-                fields[key] = sys.intern(fields[key])
-        self._runs[run].results.append(Result.from_json(fields))
+        # Built anew, results share their keys and their commonest strings, and so are smaller.
+        values = vars(Result.from_json(fields))
+        values |= {key: sys.intern(values[key]) for key in _INTERNED}
+        self._runs[run].results.append(Result(**values))
 
     def _parse_header(self, fields: dict[str, Any]) -> None:
         is_bench = "size" in fields and "plan" not in fields

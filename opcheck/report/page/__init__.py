@@ -1,14 +1,15 @@
-"""The report as one HTML file that needs nothing else."""
+"""Renders the report as one HTML file that needs nothing else."""
 
 import hashlib
 import re
 from base64 import b64encode
+from collections import Counter
 from functools import partial
 from importlib.resources import files
 from typing import Any
 from urllib.parse import quote
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
 from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES
@@ -16,79 +17,80 @@ from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
 from opcheck.judge.budget import ERROR_CAP
 from opcheck.report import timings
-from opcheck.report.changes import KINDS, listed
-from opcheck.report.failures import NEW, USUAL_CAUSES, Group
+from opcheck.report.changes import KINDS, select_changes
+from opcheck.report.failures import NEW, USUAL_CAUSES, FailureGroup
 from opcheck.report.grid import Grid
-from opcheck.report.observations import effects_in, habits_in
+from opcheck.report.observations import summarise_determinism, summarise_toggles
 from opcheck.report.overall import Report
-from opcheck.report.page import views
-from opcheck.report.page.packs import packed, packs_of
+from opcheck.report.page import tables
+from opcheck.report.page.payload import compress, compress_cases
 from opcheck.report.summary import NOT_RUN, SIGNS
 
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")
 _VIEWS_AT_THE_END = {"timings": "Timings", "known": "Known issues", "environment": "Environment"}
 _STATUS_SETS = {"fail or crash": WRONG_STATUSES, "not checked": (*UNTELLING_STATUSES, NOT_RUN)}
-_MOST_CHANGES = 200
+_MAX_CHANGES = 200
 
 
-def page_of(report: Report, grid: Grid, failures: dict[str, list[Group]]) -> str:
+def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGroup]]) -> str:
     columns = report.columns
-    # Of several runs, that with the most passes stands.
+    # Where several runs have a block, the one with the most optimised graphs of it is shown.
     drawn = (pair for run in report.runs for pair in run.header.graphs.items())
     graphs = dict(sorted(drawn, key=lambda pair: len(pair[1])))
-    blocks = list(views.block_rows(grid, graphs))
+    blocks = list(tables.list_block_rows(grid, graphs))
     is_empty = {"changes": not report.baseline, "blocks": not blocks, "timings": not report.benches}
     titles = {name: name.capitalize() for name in _VIEWS} | _VIEWS_AT_THE_END
-    script = "\n".join(['"use strict";', *map(_source, _SCRIPTS)])
-    return (
-        _templates()
-        .get_template("page.html.jinja")
-        .render(
-            report=report,
-            columns=columns,
-            signs=SIGNS,
-            mood="incomplete" if report.gaps else "wrong" if report.problems else "clean",
-            started=_moment(max(run.header.started for run in report.runs)),
-            tiles=views.tiles_of(report),
-            views={name: title for name, title in titles.items() if not is_empty.get(name)},
-            filters={
-                "backend": [column.label for column in columns],
-                "dtype": dict.fromkeys(dtype for own in grid.dtypes.values() for dtype in own),
-                "status": [*_STATUS_SETS, *SIGNS],
-                "check": dict.fromkeys(check for run in report.runs for check in run.plan.checks),
-            },
-            grid=grid,
-            failures=failures,
-            changes={kind: listed(report.changes, kind, _MOST_CHANGES) for kind in KINDS},
-            determinism={column: habits_in(column.results) for column in columns},
-            toggles={column: effects_in(column.results) for column in columns},
-            blocks=blocks,
-            accuracy=list(views.accuracy_rows(grid)),
-            timings=[
-                (b, timings.build_timings_table(b.timings, list(b.header.backends)))
-                for b in report.benches
-            ],
-            known=views.known_entries(report),
-            facts=_facts(report, failures),
-            packs=packs_of(grid, columns, (group for own in failures.values() for group in own)),
-            graphs=packed(list(graphs.items())),
-            style=Markup(_source("style.css")),
-            script=Markup(script),
-            script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-        )
+    script = "\n".join(['"use strict";', *map(_read_asset, _SCRIPTS)])
+    return _load_template().render(
+        report=report,
+        columns=columns,
+        signs=SIGNS,
+        tone="incomplete" if report.gaps else "wrong" if report.problems else "clean",
+        started=_format_time(max(run.header.started for run in report.runs)),
+        totals=sum((Counter(column.counts) for column in columns), Counter[str]()),
+        views={name: title for name, title in titles.items() if not is_empty.get(name)},
+        filters={
+            "backend": [column.label for column in columns],
+            "dtype": dict.fromkeys(dtype for own in grid.dtypes.values() for dtype in own),
+            "status": [*_STATUS_SETS, *SIGNS],
+            "check": dict.fromkeys(check for run in report.runs for check in run.plan.checks),
+        },
+        grid=grid,
+        failures=failures,
+        changes={kind: select_changes(report.changes, kind, _MAX_CHANGES) for kind in KINDS},
+        determinism={column: summarise_determinism(column.results) for column in columns},
+        toggles={column: summarise_toggles(column.results) for column in columns},
+        blocks=blocks,
+        accuracy=list(tables.list_accuracy_rows(grid)),
+        timings=[
+            (b, timings.build_timings_table(b.timings, list(b.header.backends)))
+            for b in report.benches
+        ],
+        known=tables.list_known_issues(report),
+        facts=_collect_facts(report, failures),
+        compressed_cases=compress_cases(
+            grid, columns, (group for own in failures.values() for group in own)
+        ),
+        graphs=compress(list(graphs.items())),
+        style=Markup(_read_asset("style.css")),
+        script=Markup(script),
+        script_hash=b64encode(hashlib.sha256(script.encode()).digest()).decode(),
     )
 
 
-def _facts(report: Report, failures: dict[str, list[Group]]) -> dict[str, Any]:
-    """For the scripts."""
-    is_worse = any(change.is_regression for change in report.changes)
+def _collect_facts(report: Report, failures: dict[str, list[FailureGroup]]) -> dict[str, Any]:
+    """Return what the page's scripts know as `facts`."""
     return {
         "columns": [
             {"label": column.label, "known": list(column.run.header.known.items())}
             for column in report.columns
         ],
-        "first_view": "failures" if NEW in failures else "changes" if is_worse else "grid",
+        "first_view": "failures"
+        if NEW in failures
+        else "changes"
+        if report.regressions
+        else "grid",
         "signs": SIGNS,
         "ranks": {label: rank for rank, label in enumerate(LABELS)},
         "sets": _STATUS_SETS,
@@ -96,7 +98,7 @@ def _facts(report: Report, failures: dict[str, list[Group]]) -> dict[str, Any]:
     }
 
 
-def _templates() -> Environment:
+def _load_template() -> Template:
     templates = Environment(
         loader=PackageLoader(__name__, "."),
         autoescape=True,
@@ -109,24 +111,24 @@ def _templates() -> Environment:
         "cases": lambda count: f"{count:,} case{'s' * (count != 1)}",
         "css": lambda label: label.replace(" ", "-"),
         "short": lambda dtype: re.sub("loat|nt", "", dtype),
-        "share": _share_text,
-        "moment": _moment,
-        "few": abbreviate,
+        "share": _format_share,
+        "time": _format_time,
+        "abbreviate": abbreviate,
         "urlencode": partial(quote, safe="", errors="replace"),
     }
-    return templates
+    return templates.get_template("page.html.jinja")
 
 
-def _source(name: str) -> str:
+def _read_asset(name: str) -> str:
     return files(__name__).joinpath(name).read_text(encoding="utf-8")
 
 
-def _moment(text: str) -> str:
+def _format_time(text: str) -> str:
     return re.sub(r"T(\d\d:\d\d):\d\d\+00:00$", r" \1 UTC", text)
 
 
-def _share_text(share: float | None) -> str:
-    """As `shareText` in data.js."""
+def _format_share(share: float | None) -> str:
+    """Format a share of a budget as "40%", or beyond 1 as a factor. data.js does the same."""
     if share is None or share <= 1:
         return "" if share is None else f"{share:.0%}"
     times = f"{share:g}" if share < 1000 else re.sub(r"\+0?", "", f"{share:.0e}")

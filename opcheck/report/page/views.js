@@ -1,26 +1,28 @@
-// What is shown follows from the address, so that every state of the page is a link.
+// Shows what the address asks for, so that every state of the page is a link.
+// A function that shows a view returns whether anything in it matches the filters.
 
 const [filters, dialog] = ["filters", "case"].map((id) => document.getElementById(id));
-const fields = all("[name]", filters);
+const fields = selectAll("[name]", filters);
 const grid = document.querySelector(".grid");
-const gridHeads = all("th[data-dtype]", grid);
+const gridHeads = selectAll("th[data-dtype]", grid);
 const hiddenColumns = document.head.appendChild(element("style"));
+// The address that was last shown, without its open case.
 let shown = null;
 
-function wantedNow() {
+function readAddress() {
   const text = location.hash.slice(1);
   const wanted = Object.fromEntries(new URLSearchParams(text.includes("=") ? text : { view: text }));
-  if (!all("section").some((section) => section.id === wanted.view)) wanted.view = facts.first_view;
+  if (!selectAll("section").some((section) => section.id === wanted.view)) wanted.view = facts.first_view;
   return wanted;
 }
 
-function addressWith(changes) {
-  return `#${new URLSearchParams(Object.entries({ ...wantedNow(), ...changes }).filter(([, value]) => value))}`;
+function buildAddress(changes) {
+  return `#${new URLSearchParams(Object.entries({ ...readAddress(), ...changes }).filter(([, value]) => value))}`;
 }
 
-function go(changes, replaces = false) {
-  if (replaces) location.replace(addressWith(changes));
-  else location.hash = addressWith(changes);
+function navigate(changes, replaces = false) {
+  if (replaces) location.replace(buildAddress(changes));
+  else location.hash = buildAddress(changes);
 }
 
 function hasWords(node, { words }) {
@@ -34,7 +36,7 @@ function showGrid(wanted) {
     isShown(head) ? "" : `.grid td:nth-child(${index + 2}) { display: none; }`
   )).join("");
   for (const head of gridHeads) head.hidden = !isShown(head);
-  for (const head of all("th[colspan]", grid)) {
+  for (const head of selectAll("th[colspan]", grid)) {
     const count = gridHeads.filter((other) => !other.hidden && other.dataset.backend === head.dataset.backend).length;
     Object.assign(head, { colSpan: count || 1, hidden: !count });
   }
@@ -49,12 +51,12 @@ function showGrid(wanted) {
 }
 
 function showFailures(wanted, section) {
-  for (const group of all("details", section)) {
+  for (const group of selectAll("details", section)) {
     const has = (key, value) => !value || JSON.parse(group.dataset[key]).includes(value);
     group.hidden = !(hasWords(group, wanted) && has("backends", wanted.backend) && has("dtypes", wanted.dtype)
       && (!wanted.status || hasStatus(JSON.parse(group.dataset.statuses), wanted.status)));
   }
-  const tiers = all(".tier", section);
+  const tiers = selectAll(".tier", section);
   for (const tier of tiers) tier.hidden = !tier.querySelector("details:not([hidden])");
   return !tiers.length || tiers.some((tier) => !tier.hidden);
 }
@@ -63,21 +65,21 @@ async function showCases(wanted) {
   const [found, list] = ["found", "list"].map((id) => document.getElementById(id));
   const began = shown;
   found.textContent = "Unpacking the cases…";
-  const cases = await (wanted.op ? casesOf(wanted.op) : allCases());
+  const cases = await (wanted.op ? loadCases(wanted.op) : loadAllCases());
   if (shown !== began) return true;
-  const matching = cases.filter((each) => isWanted(each, wanted)).sort(worstFirst);
+  const matching = cases.filter((each) => matchesFilters(each, wanted)).sort(compareWorstFirst);
   const scope = wanted.op ? ` of ${[wanted.op, wanted.kernel].filter(Boolean).join("/")}` : "";
-  found.textContent = `${number(matching.length)} of the ${number(cases.length)} cases${scope}, the worst first.`;
+  found.textContent = `${formatNumber(matching.length)} of the ${formatNumber(cases.length)} cases${scope}, the worst first.`;
   if (wanted.status === "not run") found.textContent = "A case that did not run has no result. The grid shows where those are.";
-  list.replaceChildren(...(matching.length ? caseTable(matching) : []));
+  list.replaceChildren(...(matching.length ? renderCaseTable(matching) : []));
   // What had the focus, such as a cell of the grid, may be hidden now.
   if (!document.activeElement.offsetParent && !dialog.open) found.focus({ preventScroll: true });
   return true;
 }
 
 function showRows(wanted, section) {
-  const items = all("tbody tr, details", section);
-  for (const part of all("[data-backend]", section)) part.hidden = wanted.backend && part.dataset.backend !== wanted.backend;
+  const items = selectAll("tbody tr, details", section);
+  for (const part of selectAll("[data-backend]", section)) part.hidden = wanted.backend && part.dataset.backend !== wanted.backend;
   for (const item of items) {
     const isOtherDtype = wanted.dtype && item.dataset.dtype && item.dataset.dtype !== wanted.dtype;
     item.hidden = isOtherDtype || !hasWords(item, wanted);
@@ -88,22 +90,22 @@ function showRows(wanted, section) {
 async function showCase({ case: id, on }) {
   if (!id) return dialog.close();
   const isIt = (each) => each.id === id && (!on || each.column.label === on);
-  const found = (await casesOf(id.split(":")[2])).find(isIt) ?? (await allCases()).find(isIt);
-  dialog.lastElementChild.replaceChildren(found ? caseCard(found) : element("p", {}, `This report has no case ${id}`));
-  if (!dialog.open && wantedNow().case) dialog.showModal();
+  const found = (await loadCases(id.split(":")[2])).find(isIt) ?? (await loadAllCases()).find(isIt);
+  dialog.lastElementChild.replaceChildren(found ? renderCase(found) : element("p", {}, `This report has no case ${id}`));
+  if (!dialog.open && readAddress().case) dialog.showModal();
 }
 
 async function show() {
-  const { case: id, on, ...wanted } = wantedNow();
+  const { case: id, on, ...wanted } = readAddress();
   const state = JSON.stringify(wanted);
   showCase({ case: id, on });
   if (state === shown) return;
   shown = state;
   const section = document.getElementById(wanted.view);
   const offered = section.dataset.filters.split(" ");
-  for (const other of all("section")) other.hidden = other !== section;
-  for (const tab of all("nav a")) {
-    tab.href = addressWith({ view: tab.dataset.view, op: "", kernel: "", case: "", on: "" });
+  for (const other of selectAll("section")) other.hidden = other !== section;
+  for (const tab of selectAll("nav a")) {
+    tab.href = buildAddress({ view: tab.dataset.view, op: "", kernel: "", case: "", on: "" });
     if (tab.dataset.view === wanted.view) tab.setAttribute("aria-current", "page");
     else tab.removeAttribute("aria-current");
   }
@@ -118,18 +120,18 @@ async function show() {
   document.getElementById("unmatched").hidden = await view(wanted, section);
 }
 
-async function fill(details) {
+async function fillDetails(details) {
   const { op, group, block } = details.dataset;
   if (block) {
-    const graphs = new Map(await unpacked(document.getElementById("graphs")));
-    details.querySelector(".graphs").replaceChildren(...(graphs.has(block) ? graphsOf(graphs.get(block)) : []));
+    const graphs = new Map(await decompress(document.getElementById("graphs")));
+    details.querySelector(".graphs").replaceChildren(...(graphs.has(block) ? renderGraphs(graphs.get(block)) : []));
     return;
   }
-  const { backend, dtype } = wantedNow();
-  const cases = (await casesOf(op)).filter((each) => each.group === Number(group)).sort(worstFirst);
-  const example = cases.find((each) => isWanted(each, { backend, dtype, words: [] })) ?? cases[0];
-  const others = cases.length > 1 ? [element("h4", {}, `All ${number(cases.length)} cases`), ...caseTable(cases, 5)] : [];
-  details.lastElementChild.replaceChildren(caseCard(example), ...others);
+  const { backend, dtype } = readAddress();
+  const cases = (await loadCases(op)).filter((each) => each.group === Number(group)).sort(compareWorstFirst);
+  const example = cases.find((each) => matchesFilters(each, { backend, dtype, words: [] })) ?? cases[0];
+  const others = cases.length > 1 ? [element("h4", {}, `All ${formatNumber(cases.length)} cases`), ...renderCaseTable(cases, 5)] : [];
+  details.lastElementChild.replaceChildren(renderCase(example), ...others);
 }
 
 function makeTabStop(cell) {
@@ -139,7 +141,7 @@ function makeTabStop(cell) {
 
 function openCell(cell) {
   const { op, kernel } = cell.parentNode.dataset;
-  go({ view: "cases", op, kernel, ...gridHeads[cell.cellIndex - 1].dataset, q: "", status: "" });
+  navigate({ view: "cases", op, kernel, ...gridHeads[cell.cellIndex - 1].dataset, q: "", status: "" });
 }
 
 function moveInGrid(event) {
@@ -168,18 +170,18 @@ document.documentElement.classList.add("live");
 document.getElementById("theme").addEventListener("click", changeTheme);
 grid.addEventListener("click", ({ target }) => target.matches("td[title]") && openCell(target));
 grid.addEventListener("keydown", moveInGrid);
-dialog.addEventListener("close", () => wantedNow().case && !dialog.open && go({ case: "", on: "" }, true));
+dialog.addEventListener("close", () => readAddress().case && !dialog.open && navigate({ case: "", on: "" }, true));
 dialog.addEventListener("click", ({ target, offsetX: x, offsetY: y }) => {
   const isOutside = x < 0 || y < 0 || x > dialog.offsetWidth || y > dialog.offsetHeight;
   if (target === dialog && isOutside) dialog.close();
 });
-filters.addEventListener("input", ({ target }) => go({ [target.name]: target.value }, target.name === "q"));
-filters.addEventListener("reset", () => { location.hash = `view=${wantedNow().view}`; });
+filters.addEventListener("input", ({ target }) => navigate({ [target.name]: target.value }, target.name === "q"));
+filters.addEventListener("reset", () => { location.hash = `view=${readAddress().view}`; });
 filters.addEventListener("submit", (event) => {
   event.preventDefault();
-  go({ view: "cases" });
+  navigate({ view: "cases" });
 });
-document.addEventListener("toggle", ({ target }) => target.matches("details[open]") && fill(target), true);
+document.addEventListener("toggle", ({ target }) => target.matches("details[open]") && fillDetails(target), true);
 document.addEventListener("keydown", (event) => {
   if (event.key === "/" && !dialog.open && !filters.hidden && !event.target.matches("input")) {
     event.preventDefault();

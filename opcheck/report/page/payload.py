@@ -1,4 +1,4 @@
-"""The cases within the page. Each op's are packed apart, and unpacked only when they are shown."""
+"""Compresses the cases for the page: each op's apart, to be unpacked only when they are shown."""
 
 import gzip
 import json
@@ -9,37 +9,38 @@ from typing import Any
 from opcheck.core.result import Result
 from opcheck.core.result_text import get_label, sort_worst_first
 from opcheck.report.columns import Column
-from opcheck.report.failures import Group
+from opcheck.report.failures import FailureGroup
 from opcheck.report.grid import Grid
 
-# Of each op, backend and dtype.
-_MOST_PICTURED = 20
+# For each op, backend and dtype, only so many of the worst cases keep their pictures.
+_MAX_PICTURES = 20
 _DETAILS = ("note", "known", "rerun", "observed", "counts", "find_seed")
 
 
-def packed(value: object) -> str:
+def compress(value: object) -> str:
     text = json.dumps(value, separators=(",", ":"))
     return b64encode(gzip.compress(text.encode(), compresslevel=4, mtime=0)).decode()
 
 
-def packs_of(grid: Grid, columns: Iterable[Column], groups: Iterable[Group]) -> dict[str, str]:
-    places = {column: place for place, column in enumerate(columns)}
+def compress_cases(
+    grid: Grid, columns: Iterable[Column], groups: Iterable[FailureGroup]
+) -> dict[str, str]:
+    indices = {column: place for place, column in enumerate(columns)}
     numbers = {id(result): group.number for group in groups for result in group.results}
-    return {
-        op: packed(
-            [
-                row
-                for (column, _), cell in cells.items()
-                for row in _rows(cell.results, places[column], numbers)
-            ]
-        )
-        for op, cells in grid.ops.items()
-    }
+    compressed = {}
+    for op, cells in grid.ops.items():
+        rows: list[Any] = []
+        for (column, _), cell in cells.items():
+            rows += _list_rows(cell.results, indices[column], numbers)
+        compressed[op] = compress(rows)
+    return compressed
 
 
-def _rows(results: list[Result], column: int, groups: Mapping[int, int]) -> Iterator[list[Any]]:
-    """As `casesOf` in data.js reads them."""
-    pictured = set(map(id, sort_worst_first(r for r in results if r.findings)[:_MOST_PICTURED]))
+def _list_rows(
+    results: list[Result], column: int, groups: Mapping[int, int]
+) -> Iterator[list[Any]]:
+    """Yield a row for each case, in the form that `loadCases` in data.js reads."""
+    pictured = set(map(id, sort_worst_first(r for r in results if r.findings)[:_MAX_PICTURES]))
     for result in results:
         details = {key: value for key in _DETAILS if (value := getattr(result, key)) is not None}
         if id(result) in pictured:
