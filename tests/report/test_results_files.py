@@ -52,6 +52,12 @@ def test_each_ordinary_form_reads_the_same(tmp_path, pack, encoding, end):
     assert ([r.to_json() for r in report.runs[0].results], report.gaps) == (RESULTS, [])
 
 
+def test_a_key_that_is_null_counts_as_left_out(tmp_path):
+    data = DATA.replace(b"0.1}", b'0.1, "findings": null, "judged": null, "note": null}')
+    report = read(tmp_path, data.replace(b'"started"', b'"known": null, "started"'))
+    assert [result.to_json() for result in report.runs[0].results] == RESULTS
+
+
 def test_a_file_that_is_cut_anywhere_opens_up_to_there_and_is_incomplete(tmp_path):
     for length in range(DATA.index(b"\n"), len(DATA) - 1):
         report = read(tmp_path, DATA[:length])
@@ -103,6 +109,9 @@ def test_a_result_that_comes_twice_does_not_stand_in_for_a_lost_one(tmp_path):
         (DATA.replace(b'"format"', b'"fromat"'), "line 1: .*Nearest: format"),
         (DATA.replace(b'"level"', b'"levle"'), "line 1: .*Nearest: level"),
         (DATA.replace(b'"status"', b'"staus"'), "line 2: .*Nearest: status"),
+        (DATA.replace(b'"symptom"', b'"symtom"'), "line 3: .*Nearest: symptom"),
+        (DATA.replace(b'"error"', b'"eror"'), "line 3: .*Nearest: error"),
+        (DATA.replace(b'"map"', b'"mpa": 1, "map"'), "line 3: .*Nearest: map"),
         (DATA.replace(b'"pass"', b'"passed"'), "line 2: .*Nearest: pass"),
         (DATA.replace(b'"dtype": "float32", ', b""), "line 2: the result lacks dtype"),
         (DATA.replace(b"0.1}", b"NaN}"), "budget_used must be a finite number"),

@@ -60,7 +60,8 @@ def format_entry(key: str, fields: Mapping[str, Any]) -> str:
             table[name] = tomlkit.inline_table()
             table[name].update(value)
         elif isinstance(value, list):
-            items = tomlkit.item(value)
+            items = tomlkit.array()
+            items.extend(value)
             table[name] = items.multiline(len(f"{name} = {items.as_string()}") > _LINE_WIDTH)
         else:
             table[name] = value

@@ -44,7 +44,7 @@ def convert(data: object, kind: type[T], name: str = "") -> T:
         raise _explain(data, kind, name) from None
 
 
-def refuse_unknown_keys(table: dict[str, Any], kind: type[Any]) -> None:
+def refuse_unknown_keys(table: dict[str, Any], kind: Any) -> None:
     """Refuse a mistyped key. msgspec does so only for a struct, and not for a dataclass."""
     if not table.keys() <= (valid := _get_hints(kind)).keys():
         raise unknown_name("key", next(k for k in table if k not in valid)[:_LONGEST_QUOTE], valid)
