@@ -25,7 +25,7 @@ def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> i
     for text in filter(None, [*report.first_errors, format_failures(report.new_failures)]):
         print(f"\n{text}\n")
     print_changes(report, MAX_CHANGES)
-    print(*report.closing_lines(), f"report: {page}", sep="\n")
+    print(*report.list_closing_lines(), f"report: {page}", sep="\n")
     print_verdict(report.verdict, bool(report.problems))
     for column in report.columns:
         print(*_explain_second_opinions(column), sep="", end="")

@@ -13,11 +13,11 @@ from opcheck.core.files.validation import Count, Finite, convert, refuse_unknown
 GRADIENT = "grad."
 SECOND_GRADIENT = GRADIENT * 2
 # A relative error beyond this is garbage, which differs from run to run.
-GARBAGE = 1e3
+GARBAGE_ERROR = 1e3
 # An answer with more than this share of its elements lost is no better than zeros.
-MOSTLY = 0.5
+MAX_LOST_SHARE = 0.5
 # One sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.
-CANCELLED = 1 / 64
+CANCELLATION_LIMIT = 1 / 64
 # The largest error of an element in each bar of a histogram, as a multiple of its allowance.
 HISTOGRAM_BOUNDS = tuple(2.0**exponent for exponent in range(-5, 9))
 SYMPTOMS = (
@@ -69,7 +69,7 @@ class Unjudged(StrEnum):
 
 
 WRONG_STATUSES = (Status.FAIL, Status.CRASH)
-UNTELLING_STATUSES = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
+UNCHECKED_STATUSES = (Status.INCONCLUSIVE, Status.UNSUPPORTED)
 _STRICTLY_WRONG = (*WRONG_STATUSES, Status.IMPRECISE)
 
 
@@ -174,9 +174,11 @@ class Result(Verdict):
     seconds: Finite | None = field(default=None, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:
-        stored = {"id": self.id} | {k: v for k, v in vars(self).items() if v not in (None, ())}
-        if self.findings:
-            stored["findings"] = [finding.to_json() for finding in self.findings]
+        stored = {"id": self.id} | {k: v for k, v in vars(self).items() if v is not None}
+        stored["findings"] = [finding.to_json() for finding in self.findings]
+        for key in ("findings", "judged"):
+            if not stored[key]:
+                del stored[key]
         return stored
 
     @classmethod

@@ -4,8 +4,8 @@ from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
 from opcheck.core.result import (
-    GARBAGE,
-    UNTELLING_STATUSES,
+    GARBAGE_ERROR,
+    UNCHECKED_STATUSES,
     WRONG_STATUSES,
     Result,
     Status,
@@ -127,9 +127,9 @@ def _compare_case(
     if not is_chance:
         # With no backward pass, a case whose output is mended turns `unsupported`.
         is_mended = old.findings and old.judged and new.judged
-        if new.status in UNTELLING_STATUSES and not (old.status in UNTELLING_STATUSES or is_mended):
+        if new.status in UNCHECKED_STATUSES and not (old.status in UNCHECKED_STATUSES or is_mended):
             return change(LOST)
-        if is_wrong and not was_wrong and old.status not in UNTELLING_STATUSES:
+        if is_wrong and not was_wrong and old.status not in UNCHECKED_STATUSES:
             return change(NEW)
         if is_wrong and was_wrong and _get_symptoms(new) - _get_symptoms(old) and not new.known:
             return change(NEW, detail="with a further symptom")
@@ -152,7 +152,7 @@ def _compare_case(
 
 def _was_checked(result: Result) -> bool:
     """True if the case judged anything, even only the output of a kernel with no backward pass."""
-    return result.status not in UNTELLING_STATUSES or bool(result.judged)
+    return result.status not in UNCHECKED_STATUSES or bool(result.judged)
 
 
 def _find_lost_tensors(old: Result, new: Result, has_same_data: bool) -> list[str]:
@@ -188,7 +188,7 @@ def _may_differ_by_chance(old: Result, new: Result) -> bool:
 
 
 def _is_garbage(result: Result) -> bool:
-    return any(f.symptom == "varies" or (f.error or 0) > GARBAGE for f in result.findings)
+    return any(f.symptom == "varies" or (f.error or 0) > GARBAGE_ERROR for f in result.findings)
 
 
 def _only_compares_bits(result: Result, garbage: Collection[_Call]) -> bool:

@@ -6,7 +6,7 @@ from functools import cached_property
 
 from opcheck.core.coverage import Shortfall
 from opcheck.core.dtypes import TESTABLE_DTYPES
-from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES, Result, checked_something
+from opcheck.core.result import UNCHECKED_STATUSES, WRONG_STATUSES, Result, checked_something
 from opcheck.core.result_text import count_labels, format_label_counts, get_label
 from opcheck.report.columns import Column, add_not_run
 from opcheck.report.overall import Report
@@ -49,7 +49,7 @@ class Cell:
     @property
     def is_mostly_unchecked(self) -> bool:
         """True if the cell passes, although most of its cases checked nothing."""
-        unchecked = sum(self.counts.get(label, 0) for label in UNTELLING_STATUSES)
+        unchecked = sum(self.counts.get(label, 0) for label in UNCHECKED_STATUSES)
         return self.label == "pass" and 2 * unchecked > len(self.results)
 
     @property

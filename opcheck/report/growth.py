@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
-from opcheck.core.result import MOSTLY, Finding, Result, Status
+from opcheck.core.result import MAX_LOST_SHARE, Finding, Result, Status
 
 _GROWTH_FACTOR = 2
 # Where the data or the kernel's bits differ, errors scatter. They are then held to this factor
@@ -73,7 +73,7 @@ def _describe_extent(old: Finding, new: Finding, peers: Sequence[Finding], facto
         counts = (_count_wrong(side) for side in (old, new))
         return "from {:,} wrong elements to {:,}".format(*counts)
     lost = max(peer.lost or 0 for peer in peers)
-    if old.lost is not None and (new.lost or 0) > max(MOSTLY, factor * lost):
+    if old.lost is not None and (new.lost or 0) > max(MAX_LOST_SHARE, factor * lost):
         return "is now mostly no nearer to the answer than zeros are"
     return ""
 

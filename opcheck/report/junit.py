@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
-from opcheck.core.result import UNTELLING_STATUSES
+from opcheck.core.result import UNCHECKED_STATUSES
 from opcheck.core.result_text import format_failures, format_label_counts
 from opcheck.report.changes import Change
 from opcheck.report.grid import Cell, Grid
@@ -78,7 +78,7 @@ def _build_outcome(
         outcome.text = "\n".join(f"{c.result.id}: {c.text}" for c in regressions)[:_MAX_LENGTH]
     elif any(result.fails(strict) for result in cell.results):
         outcome = Element("skipped", message=f"it fails in the baseline too: {cell.text}")
-    elif cell.label in UNTELLING_STATUSES:
+    elif cell.label in UNCHECKED_STATUSES:
         outcome = Element("skipped", message=f"nothing was checked: {cell.text}")
     elif not cell.counts.keys() & {"pass", "imprecise"}:
         outcome = Element("skipped", message=f"known issues cover all of it: {cell.text}")

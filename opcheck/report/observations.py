@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opcheck.cases.settings import split_setting
 from opcheck.core.case import format_setting
-from opcheck.core.result import UNTELLING_STATUSES, Result, Status
+from opcheck.core.result import UNCHECKED_STATUSES, Result, Status
 from opcheck.core.toggles import ANYWAY
 from opcheck.core.wording import abbreviate
 
@@ -79,7 +79,7 @@ def list_observations(results: Sequence[Result]) -> list[str]:
 def summarise_determinism(results: Sequence[Result]) -> list[Repeatability]:
     by_op = defaultdict(list)
     for result in results:
-        if result.check == "determinism" and result.status not in UNTELLING_STATUSES:
+        if result.check == "determinism" and result.status not in UNCHECKED_STATUSES:
             by_op[result.op].append(result)
     return [_summarise_op(op, by_op[op]) for op in sorted(by_op)]
 

@@ -126,7 +126,7 @@ class Report:
         """A line for each dropped backend, and for all that was not offered or not judged."""
         return list_omissions(self.columns)
 
-    def closing_lines(self) -> list[str]:
+    def list_closing_lines(self) -> list[str]:
         lines = []
         for column in self.columns:
             lines.append(f"{column.label}: {format_counts(column.results)}")

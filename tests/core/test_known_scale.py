@@ -12,7 +12,7 @@ from opcheck.core.files.editable import read_toml
 from opcheck.core.known import globs
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.file import FILE_NAME, load_issues
-from opcheck.core.known.matching import IssueIndex, apply_known_issues, find_stale
+from opcheck.core.known.matching import IssueIndex, Scope, apply_known_issues, find_stale
 from opcheck.core.result import Result
 from opcheck.reference.ops import OPS
 from opcheck.runner.settings import read_settings
@@ -64,7 +64,7 @@ def test_the_work_of_a_run_grows_with_entries_plus_results(large_file, work):
     issues = IssueIndex(load_issues(large_file, OPS, CHECKS))
     results = [apply_known_issues(Result.from_json(fields), issues) for fields in FAILURES]
     assert [r.known for r in results] == [f"e{rows:05}" for rows in range(0, COUNT, 150)]
-    stale = find_stale(issues, results, "quick", ["parity"], [("neg", "float32")], [])
+    stale = find_stale(issues, results, Scope("quick", ["parity"], [("neg", "float32")], []))
     assert len(stale) == COUNT - len(results)
     assert work["__eq__"] + work["matches_op"] + work["fnmatchcase"] < COUNT
 

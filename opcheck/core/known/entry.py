@@ -14,7 +14,7 @@ from opcheck.core.case import LEVELS
 from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_DTYPES
 from opcheck.core.errors import require
 from opcheck.core.known.globs import Globs
-from opcheck.core.result import CANCELLED, MOSTLY, Finding, Result
+from opcheck.core.result import CANCELLATION_LIMIT, MAX_LOST_SHARE, Finding, Result
 
 # In an entry's `precision`, this stands for the dtype of the case.
 TESTED = "tested"
@@ -119,7 +119,7 @@ class KnownIssue(IssueFields, frozen=True, dict=True):
         used = (finding.budget_under or {}).get(precision) if is_rejudged else None
         wrong, size = finding.picture.count_wrong() if finding.picture else (0, 0)
         may_be_lost = self.garbage or used is not None or self._may_be_chance(finding, wrong)
-        if (finding.lost or 0) > MOSTLY and not may_be_lost:
+        if (finding.lost or 0) > MAX_LOST_SHARE and not may_be_lost:
             return "the answer is no nearer to the exact one than zeros, or than no update at all"
         if is_rejudged and (used is None or used > _MAX_BUDGETS):
             return f"the error is too large for {precision}"
@@ -146,7 +146,7 @@ class KnownIssue(IssueFields, frozen=True, dict=True):
             return False
         if finding.error is None:
             return self.is_limited_to_cases
-        return finding.error < CANCELLED and (self.ceiling or 1) < 1
+        return finding.error < CANCELLATION_LIMIT and (self.ceiling or 1) < 1
 
 
 @lru_cache(maxsize=2**12)

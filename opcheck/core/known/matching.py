@@ -132,15 +132,10 @@ class Scope:
 
 
 def find_stale(
-    issues: Iterable[KnownIssue],
-    results: Sequence[Result],
-    level: str,
-    checks: Sequence[str],
-    ran: Collection[Item],
-    left_out: Collection[Item],
+    issues: Iterable[KnownIssue], results: Sequence[Result], scope: Scope
 ) -> list[KnownIssue]:
     """Return the entries that matched nothing although the run held all that they name."""
-    due = list(filter(Scope(level, checks, ran, left_out).holds, issues))
+    due = list(filter(scope.holds, issues))
     matched = {id(issue) for issue, _ in find_matches(due, results)}
     return [issue for issue in due if id(issue) not in matched]
 

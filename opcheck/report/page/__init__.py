@@ -12,7 +12,7 @@ from urllib.parse import quote
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
-from opcheck.core.result import UNTELLING_STATUSES, WRONG_STATUSES
+from opcheck.core.result import UNCHECKED_STATUSES, WRONG_STATUSES
 from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
 from opcheck.judge.budget import ERROR_CAP
@@ -29,7 +29,7 @@ from opcheck.report.summary import NOT_RUN, SIGNS
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")
 _VIEWS_AT_THE_END = {"timings": "Timings", "known": "Known issues", "environment": "Environment"}
-_STATUS_SETS = {"fail or crash": WRONG_STATUSES, "not checked": (*UNTELLING_STATUSES, NOT_RUN)}
+_STATUS_SETS = {"fail or crash": WRONG_STATUSES, "not checked": (*UNCHECKED_STATUSES, NOT_RUN)}
 _MAX_CHANGES = 200
 
 

@@ -10,7 +10,7 @@ from typing import Any
 
 from opcheck.core.known.entry import TESTED
 from opcheck.core.known.matching import split_finding
-from opcheck.core.result import GARBAGE, MOSTLY, Finding, Result, Status
+from opcheck.core.result import GARBAGE_ERROR, MAX_LOST_SHARE, Finding, Result, Status
 from opcheck.core.result_text import sort_worst_first
 from opcheck.judge.budget import ERROR_CAP
 from opcheck.report.columns import Column
@@ -114,17 +114,17 @@ def _may_be_garbage(finding: Finding) -> bool:
     is_far = finding.symptom == "nonfinite" or (finding.error or 0) > 1 / 4
     if finding.lost is None:  # results in format 1 do not say
         wrong, every = finding.picture.count_wrong() if finding.picture else (1, 1)
-        if wrong < MOSTLY * every:
+        if wrong < MAX_LOST_SHARE * every:
             return False
         worst = re.match(r"got ([-+.\de]+), wanted ([-+.\de]+),", finding.text)
         return is_far or bool(worst and not 0.1 < float(worst[1]) / (float(worst[2]) or 1) < 1.9)
     is_single = finding.picture is not None and math.prod(finding.picture.shape) == 1
-    return finding.lost > MOSTLY or (is_far and is_single)
+    return finding.lost > MAX_LOST_SHARE or (is_far and is_single)
 
 
 def _merge_nans_into_huge_errors(kinds: dict[str, _Group]) -> None:
     """Where errors are huge, count NaNs with them: unwritten memory is finite only by chance."""
-    if _VALUE in kinds and _find_largest_error(kinds[_VALUE].findings) > GARBAGE:
+    if _VALUE in kinds and _find_largest_error(kinds[_VALUE].findings) > GARBAGE_ERROR:
         other = kinds.pop(_NONFINITE, _Group())
         kinds[_VALUE].results += other.results
         kinds[_VALUE].findings += other.findings
@@ -200,7 +200,7 @@ def _describe_symptoms(kind: str, findings: list[Finding]) -> dict[str, Any]:
         error = _find_largest_error(findings)
         margin = _GARBAGE_MARGIN if kind == _GARBAGE or error > 1 else _MARGIN
         fields["ceiling"] = (
-            ERROR_CAP if error > GARBAGE else _round_up(max(margin * error, 1 / ERROR_CAP))
+            ERROR_CAP if error > GARBAGE_ERROR else _round_up(max(margin * error, 1 / ERROR_CAP))
         )
     return fields | {"garbage": kind == _GARBAGE} | _bound_extent(findings)
 
