@@ -160,7 +160,7 @@ class _Reporting:
         session = self._config.stash.get(SESSION, None)
         if session and session.report:
             terminalreporter.section("opcheck")
-            for line in (*session.report.closing_lines(), session.report.verdict):
+            for line in (*session.report.list_closing_lines(), session.report.verdict):
                 terminalreporter.line(line)
             terminalreporter.line(f"report: {session.page}")
 

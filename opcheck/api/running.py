@@ -14,7 +14,7 @@ from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.core.case import Case
 from opcheck.core.coverage import Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
-from opcheck.core.known.matching import IssueIndex, describe_stale, find_stale
+from opcheck.core.known.matching import IssueIndex, Scope, describe_stale, find_stale
 from opcheck.core.options import Options
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status, Unjudged
@@ -311,8 +311,6 @@ def _require_no_stale_issue(plan: Plan, handle: BackendHandle, results: Results)
     op = plan.items[0].op
     left_out = [item for item in list_items(plan.ops) if item not in plan.items]
     ran = {(result.op, result.dtype) for result in results}
-    unmatched = find_stale(
-        handle.known_issues, results, plan.options.level, plan.checks, ran, left_out
-    )
-    if unmatched:
+    scope = Scope(plan.options.level, plan.checks, ran, left_out)
+    if unmatched := find_stale(handle.known_issues, results, scope):
         raise CheckFailed(f"{op}: " + "\n".join(describe_stale(i.name) for i in unmatched), results)

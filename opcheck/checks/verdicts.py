@@ -4,7 +4,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opcheck.core.call import ExecutionError
-from opcheck.core.result import MOSTLY, WRONG_STATUSES, Finding, Status, Verdict
+from opcheck.core.result import MAX_LOST_SHARE, WRONG_STATUSES, Finding, Status, Verdict
 
 PASSED = Verdict(status=Status.PASS)
 
@@ -69,4 +69,4 @@ def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict:
 
 
 def _rank_severity(finding: Finding) -> tuple[bool, float]:
-    return (finding.lost or 0) > MOSTLY, finding.error or 0
+    return (finding.lost or 0) > MAX_LOST_SHARE, finding.error or 0

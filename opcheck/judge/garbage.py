@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
-from opcheck.core.result import CANCELLED, MOSTLY
+from opcheck.core.result import CANCELLATION_LIMIT, MAX_LOST_SHARE
 from opcheck.judge.budget import Budget
 
 # With fewer elements than this, all of a tensor's sums can cancel by chance.
@@ -75,7 +75,7 @@ def _loss_against(start: Array, got: Array, budget: Budget, wrong: Array) -> Los
     if count < FEW:
         lost &= mimics | ~(relative < _BEYOND_ROUNDING)
     spoilt_zeros = wrong & ~telling & ~(relative < _NO_NEARER)
-    has_cancelled = (relative < CANCELLED) & (np.count_nonzero(lost & mimics) == 1)
+    has_cancelled = (relative < CANCELLATION_LIMIT) & (np.count_nonzero(lost & mimics) == 1)
     beyond_chance = spoilt_zeros | (lost & mimics & ~has_cancelled)
-    may_be_chance = count < FEW and share_of(beyond_chance) <= MOSTLY
+    may_be_chance = count < FEW and share_of(beyond_chance) <= MAX_LOST_SHARE
     return Loss(share_of(lost | spoilt_zeros), bool(may_be_chance))

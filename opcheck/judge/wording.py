@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.core.dtypes import Array
-from opcheck.core.result import MOSTLY, Finding
+from opcheck.core.result import MAX_LOST_SHARE, Finding
 from opcheck.judge.budget import ERROR_CAP, RMS_LIMIT, WORST_LIMIT, Budget, Measure
 from opcheck.judge.garbage import measure_loss, relative_errors
 from opcheck.judge.pictures import draw_picture
@@ -44,7 +44,7 @@ def describe_failure(
 
     loss = measure_loss(got, budget, shares > 1, before)
     # However wide another precision's budget is, it does not explain zeros.
-    is_explicable = error is not None and (loss.share <= MOSTLY or loss.may_be_chance)
+    is_explicable = error is not None and (loss.share <= MAX_LOST_SHARE or loss.may_be_chance)
     return Finding(
         name,
         symptom,

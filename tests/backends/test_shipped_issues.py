@@ -33,7 +33,7 @@ BACKENDS = {
     "jax/known.toml": {"cpu": "cpu", "gpu": "NVIDIA H100"},
 }
 # The faults whose own answers can be no better than zeros.
-GARBAGE = {
+GARBAGE_ERROR = {
     "torch/known.toml": """
         adaptive-avg-pool3d-16-bit-sums-overflow adaptive-max-pool-16-bit-indices
         adaptive-max-pool-16-bit-indices-gradient adaptive-pool-cuda-past-31-bits
@@ -206,7 +206,9 @@ def is_a_stray(kind, result):
 
 @pytest.mark.parametrize("file", FILES)
 def test_only_the_listed_faults_give_garbage(file):
-    assert {issue.name for issue in FILES[file] if issue.garbage} == set(GARBAGE[file].split())
+    assert {issue.name for issue in FILES[file] if issue.garbage} == set(
+        GARBAGE_ERROR[file].split()
+    )
 
 
 @pytest.mark.parametrize(
