@@ -82,11 +82,9 @@ def list_block_settings(toggles: Mapping[str, Toggle], level: str) -> list[Setti
     if level == "quick":
         found = combined[:2] + user_settings
     else:
-        crossed = [
-            row + s for row in others if len(row) > 1 for s in ((), *(combined[1:] or combined))
-        ]
+        additions = [(), *(combined[1:] or combined)]
+        crossed = [row + s for row in others if len(row) > 1 for s in additions]
         alone = [s for s in every if len(s) == 1]
-        found = (
-            alone + combined + user_settings + crossed + (every + others if level == "full" else [])
-        )
+        found = alone + combined + user_settings + crossed
+        found += every + others if level == "full" else []
     return list(dict.fromkeys(tuple(sorted(setting)) for setting in found if setting))

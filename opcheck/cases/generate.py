@@ -76,9 +76,8 @@ class CaseGenerator(PointBuilder):
         yield from (self.grow_for_pattern({"values": values}) for values in self.patterns)
         yield from self.isolated_options
         yield self.grow({}, self.space.bulk // 8)
-        yield from stack_triggers(
-            self, "quick", _QUICK_ROUNDS.get(self.dtype, 1), {}, self._gradient_mix
-        )
+        rounds = _QUICK_ROUNDS.get(self.dtype, 1)
+        yield from stack_triggers(self, "quick", rounds, {}, self._gradient_mix)
         if self.is_primary_dtype:
             yield from self._cover_dtype_independent_faults()
 

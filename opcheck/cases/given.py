@@ -1,4 +1,4 @@
-"""The user's own tensors as operands, as they are or at other sizes and scales."""
+"""Makes operands of the user's own tensors, as they are or at other sizes and scales."""
 
 import math
 from collections.abc import Mapping, Sequence
@@ -83,14 +83,13 @@ class Given(Operand):
 
 
 class GivenCaseGenerator(CaseGenerator):
-    """Generates the cases of a user's own call, which spare its captured tensors."""
+    """Generates the cases of a user's own call. Captured tensors get fewer than arguments."""
 
     @cached_property
     def layouts(self) -> dict[str, Sequence[Any]]:
         """The layouts of arguments alone. A module's kernel may rely on its weights' strides."""
-        return {
-            key: views for key, views in super().layouts.items() if key[1:] not in self._captured
-        }
+        every = super().layouts
+        return {key: views for key, views in every.items() if key[1:] not in self._captured}
 
     @cached_property
     def grad_arguments(self) -> list[str]:

@@ -50,10 +50,8 @@ class PointBuilder:
     @cached_property
     def grad_arguments(self) -> list[str]:
         """The arguments that get a gradient under some option value."""
-        cases = self.single_option_cases
-        return list(
-            dict.fromkeys(n.partition(".")[0] for case in cases for n in case.grad_operands)
-        )
+        names = (name for case in self.single_option_cases for name in case.grad_operands)
+        return list(dict.fromkeys(name.partition(".")[0] for name in names))
 
     @property
     def is_primary_dtype(self) -> bool:
@@ -102,10 +100,8 @@ class PointBuilder:
     def equal_sizes(self) -> Point:
         """Equal sizes, at which a wrong axis raises no error and cached plans may share a key."""
         sizes = self.space.sizes
-        n = max((size.step for size in sizes.values()), default=1)
-        return {
-            name: min(max(n, _EQUAL_SIZE, size.least), size.most) for name, size in sizes.items()
-        }
+        n = max([_EQUAL_SIZE, *(size.step for size in sizes.values())])
+        return {name: min(max(n, size.least), size.most) for name, size in sizes.items()}
 
     @cached_property
     def minimum_sizes(self) -> Point:
@@ -188,10 +184,8 @@ class PointBuilder:
             }
 
         # Each dtype gets other rows, so that together they reach more triples.
-        return [
-            {**row, **fixed}
-            for row in build_cover(free, select_effective, f"{key} {self.dtype}", crosses)
-        ]
+        rows = build_cover(free, select_effective, f"{key} {self.dtype}", crosses)
+        return [{**row, **fixed} for row in rows]
 
     def list_shapes(self, point: Point) -> list[Shape]:
         built = self.space.build_at(self.dtype, point)
