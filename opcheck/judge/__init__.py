@@ -1,1 +1,1 @@
-"""Budgets from replays of any origin, verdicts from budgets, and the words for a failure."""
+"""Error budgets from noise samples, verdicts from budgets, and the text of a failure."""

@@ -12,18 +12,18 @@ from opcheck.judge.wording import locate_errors
 
 
 def name_tensors(outcome: Outcome, call: Call) -> dict[str, Array]:
-    """Outputs, gradients and state, by name."""
+    """Return a run's outputs, gradients and state, by name."""
     names, buffers = call.op.outputs, call.buffers if outcome.state else {}
     if len(outcome.outputs) > len(names) == 1:
         names = tuple(f"{names[0]}.{index}" for index in range(len(outcome.outputs)))
     found: dict[str, Returned | None] = dict(zip(names, outcome.outputs, strict=False))
     found |= {GRADIENT + name: gradient for name, gradient in outcome.gradients.items()}
     found |= {name: buffers[name].view(base) for name, base in outcome.state.items()}
-    return {name: _dense(tensor) for name, tensor in found.items() if tensor is not None}
+    return {name: _to_dense(tensor) for name, tensor in found.items() if tensor is not None}
 
 
 def describe_differences(first: Outcome, second: Outcome, call: Call) -> dict[str, str]:
-    """In words, for each tensor that differs."""
+    """Describe each tensor that differs between two runs, by name."""
     ours, theirs = name_tensors(first, call), name_tensors(second, call)
     texts = {name: describe_difference(ours.get(name), theirs.get(name)) for name in ours | theirs}
     return {name: text for name, text in texts.items() if text}
@@ -43,8 +43,8 @@ def describe_difference(first: Array | None, second: Array | None) -> str | None
     return f"{before!r} became {after!r}{place}\n  {locate_errors(changed, 'different')}"
 
 
-def _dense(tensor: Returned) -> Array:
-    """The order of a sparse result's entries means nothing."""
+def _to_dense(tensor: Returned) -> Array:
+    """Make a sparse result dense, since the order of its entries means nothing."""
     if not isinstance(tensor, Sparse):
         return tensor
     with suppress(ValueError):  # its indices are out of range, which parity reports

@@ -11,34 +11,39 @@ from opcheck.core.dtypes import (
     Array,
     all_finite,
     any_nonzero,
+    equal_or_nan,
     ignore_float_errors,
     max_or_zero,
     numpy_dtype,
+    zero_nonfinite,
 )
 
-# In standard deviations of the replays: for any one element, and for the tensor's RMS.
+# In standard deviations of the noise samples: for any one element, and for the tensor's RMS.
 WORST_LIMIT = 16
 RMS_LIMIT = 2
-# How far a statistic of the whole tensor may stray, in standard deviations of the replays' own.
+# How far a statistic of the whole tensor may be off, in standard deviations of the samples' own.
 STATISTIC_LIMIT = 6
+# The scale error that rounding may cause, in unit roundoffs of the storage and the compute type.
 _STORAGE_BIAS = 0.1
 _LIBRARY_BIAS = 4
 # The reference is not exact to the last bit, and a 16-bit result is rounded from a float32 one.
 _HALF_ULP = 0.5 + 2.0**-10
-# A gradient that is not finite in more than this share of the replays is undefined.
+# A gradient that is not finite in more than this share of the noise samples is undefined.
 _FEW = 0.25
-# Within this factor of overflowing, replays leave a gradient undefined.
+# Within this factor of overflowing, noise samples leave a gradient undefined.
 _NEAR_OVERFLOW = 8
+# Ratios of errors stop here, so that they stay finite.
 ERROR_CAP = 1e30
-_LEAST = 5e-324
+_TINIEST = 5e-324
 
 Test = Literal["nonfinite", "worst", "rms", "scale"]
 
 
 class Measure(NamedTuple):
-    """`used` is the share of the budget, by the test that the answer does worst on.
+    """An answer's result in the test that it does worst on.
 
-    `shares` is each element's share of its own allowance. `got` and `limit` are the statistic.
+    used: the share of the budget. shares: each element's share of its own allowance.
+    got, limit: the statistic and its limit, in a test of the whole tensor.
     """
 
     used: float
@@ -50,7 +55,10 @@ class Measure(NamedTuple):
 
 
 class _Statistics(NamedTuple):
-    """scale_weights: those on z that give the least-squares s in: error = s * exact."""
+    """The limits on the whole tensor, over its `counted` elements, with z = error / sigma.
+
+    scale_weights: their dot product with z is the least-squares s in error = s * exact.
+    """
 
     counted: Array | slice
     rms_limit: float
@@ -59,57 +67,58 @@ class _Statistics(NamedTuple):
 
 
 @ignore_float_errors
-def rounding_share(got: Array, exact: Array, dtype: str, is_gradient: bool) -> float:
-    """The worst error over that of correct rounding. Up to 1, no replay is needed."""
+def compare_with_rounding(got: Array, exact: Array, dtype: str, is_gradient: bool) -> float:
+    """Return the worst error over that of correct rounding. Up to 1, no budget is needed."""
     if not any_nonzero(got != exact):
         return 0
     if dtype in FORMATS:
-        share = _half_ulps(got - exact, got, exact, dtype)
+        share = _count_half_ulps(got - exact, got, exact, dtype)
         if math.isfinite(share):  # then so is every element, and none is excused
             return min(share, ERROR_CAP)
-    undefined = _undefined(exact, dtype, is_gradient)
-    if dtype not in FORMATS and undefined.all():  # its budget will say that it is blind
+    undefined = _find_undefined(exact, dtype, is_gradient)
+    if dtype not in FORMATS and undefined.all():  # its budget will say that zeros pass too
         return ERROR_CAP
-    wrong = ~(_same(got, exact) | undefined) | _lost(got, exact, dtype)
+    wrong = ~(equal_or_nan(got, exact) | undefined) | _find_truncated(got, exact, dtype)
     if dtype not in FORMATS or not any_nonzero(wrong):
         return ERROR_CAP if any_nonzero(wrong) else 0
     got, exact = got[wrong], exact[wrong]
-    share = _half_ulps(_error(got, exact, dtype), got, exact, dtype)
+    share = _count_half_ulps(_compute_error(got, exact, dtype), got, exact, dtype)
     return share if share < ERROR_CAP else ERROR_CAP
 
 
 class Budget:
-    """`lanes[0]` is the exact tensor and the rest are replays. With none, it must be exact.
+    """The errors that a tensor may have, derived from its exact value and noise samples.
 
-    The first half of the replays are those in which all elements share a phase.
+    samples: the exact tensor, then the noise samples with a shared dither, then as many others.
+    With no noise samples, the answer must be correctly rounded.
     """
 
     def __init__(self, samples: Array, dtype: str, is_gradient: bool, compute_unit: float) -> None:
         self.exact, self.noisy, self.dtype = samples[0, ...], samples[1:], dtype
-        self._lanes, self._is_gradient, self._compute_unit = samples, is_gradient, compute_unit
+        self._samples, self._is_gradient, self._unit = samples, is_gradient, compute_unit
         # Most budgets are of finite floats throughout, and so need none of the masks.
-        self._is_plain = dtype in FORMATS and all_finite(samples)
+        self._is_finite = dtype in FORMATS and all_finite(samples)
 
     @cached_property
     def allowed(self) -> Array:
         """The largest error that each element may have."""
         if self.dtype not in FORMATS:
             return np.zeros_like(self.exact)
-        return self._sigma * WORST_LIMIT if len(self.noisy) else np.maximum(self._ulp / 2, _LEAST)
+        return self._sigma * WORST_LIMIT if len(self.noisy) else np.maximum(self._ulp / 2, _TINIEST)
 
     @cached_property
-    def zeros_use(self) -> float:
+    def used_by_zeros(self) -> float:
         """The share of the budget that an answer of all zeros would use."""
         return self.measure(np.zeros_like(self.exact)).used
 
     @cached_property
-    def is_blind(self) -> bool:
-        """Whether zeros would pass although zero is not the answer."""
+    def passes_zeros(self) -> bool:
+        """True if zeros would pass, although zero is not the answer."""
         answer = self._finite_exact
-        plain_to_see = np.abs(answer) > self.allowed
-        if any_nonzero(plain_to_see if self._is_plain else plain_to_see & ~self.unconstrained):
+        beyond_budget = np.abs(answer) > self.allowed
+        if any_nonzero(beyond_budget if self._is_finite else beyond_budget & ~self.unconstrained):
             return False
-        if self.zeros_use > 1:
+        if self.used_by_zeros > 1:
             return False
         if self.dtype not in FORMATS:
             return bool(answer.any()) and bool(self.unconstrained.all())
@@ -119,22 +128,24 @@ class Budget:
 
     @ignore_float_errors
     def measure(self, got: Array) -> Measure:
-        if self._is_plain and all_finite(error := np.asarray(got - self.exact)):
+        if self._is_finite and all_finite(error := np.asarray(got - self.exact)):
             return self._measure_finite(error)
-        settled = self.unconstrained | _same(got, self.exact)
+        accepted = self.unconstrained | equal_or_nan(got, self.exact)
         if self.dtype not in FORMATS:
-            # Replays stray far on purpose, and so may skip the integers between theirs.
-            drawn = np.rint(self._lanes)
-            wrong = ~(settled | ((drawn.min(0) <= got) & (got <= drawn.max(0))))
-            wrong |= _lost(got, self.exact, self.dtype)
+            # Branches amplify noise, so the samples may skip integers that lie between them.
+            drawn = np.rint(self._samples)
+            wrong = ~(accepted | ((drawn.min(0) <= got) & (got <= drawn.max(0))))
+            wrong |= _find_truncated(got, self.exact, self.dtype)
             return Measure(
                 ERROR_CAP * any_nonzero(wrong), "worst", wrong * ERROR_CAP, got - self.exact
             )
-        error = _error(got, self.exact, self.dtype)
+        error = _compute_error(got, self.exact, self.dtype)
         special = ~np.isfinite(error) | (np.isinf(got) & (got == self.noisy).any(0))
         special |= np.isinf(got) & self.may_be_nonfinite
-        if any_nonzero(special & ~settled):
-            wrong = special & ~(settled | _same(got, self.noisy).any(0) | self.may_be_nonfinite)
+        if any_nonzero(special & ~accepted):
+            wrong = special & ~(
+                accepted | equal_or_nan(got, self.noisy).any(0) | self.may_be_nonfinite
+            )
             if any_nonzero(wrong):
                 return Measure(ERROR_CAP, "nonfinite", wrong * ERROR_CAP, error)
         return self._measure_finite(np.where(special | self.unconstrained, 0, error))
@@ -145,20 +156,22 @@ class Budget:
         if not (len(self.noisy) and (statistics := self.statistics)):
             return worst
 
-        def whole(test: Test, got: float, limit: float) -> Measure:
+        def measure_statistic(test: Test, got: float, limit: float) -> Measure:
             return Measure(min(abs(got) / limit, ERROR_CAP), test, shares, error, got, limit)
 
         z = (error / self._sigma).ravel()[statistics.counted]
         if worst.used * WORST_LIMIT >= ERROR_CAP:
             z = z.clip(-ERROR_CAP, ERROR_CAP)
-        rms = whole("rms", _rms(z), statistics.rms_limit)
-        scale = whole("scale", float(z.dot(statistics.scale_weights)), statistics.scale_limit)
+        rms = measure_statistic("rms", _rms(z), statistics.rms_limit)
+        scale = measure_statistic(
+            "scale", float(z.dot(statistics.scale_weights)), statistics.scale_limit
+        )
         return max(worst, rms, scale, key=lambda measure: measure.used)
 
     @cached_property
     def unconstrained(self) -> Array:
-        """Where any answer is right."""
-        undefined = _undefined(self._lanes, self.dtype, self._is_gradient)
+        """The elements for which any answer is right."""
+        undefined = _find_undefined(self._samples, self.dtype, self._is_gradient)
         if self.dtype not in FORMATS:
             return np.asarray(undefined.any(0))
         # Overflow on the way may leave any number, unless the result itself is what overflows.
@@ -169,12 +182,12 @@ class Budget:
 
     @cached_property
     def may_be_nonfinite(self) -> Array:
-        """Where a gradient that is not finite is as good as the right one."""
+        """The elements for which a gradient that is not finite is as good as the right one."""
         return np.asarray(~np.isfinite(self.noisy).all(0) & self._is_gradient)
 
     @property
     def _finite_exact(self) -> Array:
-        return self.exact if self._is_plain else np.where(np.isfinite(self.exact), self.exact, 0)
+        return self.exact if self._is_finite else zero_nonfinite(self.exact)
 
     @property
     def _ulp(self) -> Array:
@@ -182,28 +195,30 @@ class Budget:
 
     @cached_property
     @ignore_float_errors
-    def _strays(self) -> tuple[Array, Array | int]:
-        """Each replay's deviation, zero where it is not finite, and how many were finite."""
-        strays = self.noisy - self.exact
-        if all_finite(strays):
-            return strays, max(len(strays), 1)
-        finite = np.isfinite(strays)
-        strays[~finite] = 0
-        return strays, np.maximum(finite.sum(0), 1)
+    def _deviations(self) -> tuple[Array, Array | int]:
+        """Each noise sample's error, zero where it is not finite, and how many were finite."""
+        deviations = self.noisy - self.exact
+        if all_finite(deviations):
+            return deviations, max(len(deviations), 1)
+        finite = np.isfinite(deviations)
+        deviations[~finite] = 0
+        return deviations, np.maximum(finite.sum(0), 1)
 
     @cached_property
     @ignore_float_errors
     def _sigma(self) -> Array:
-        return np.maximum(_spread(*self._strays), np.maximum(self._ulp / math.sqrt(12), _LEAST))
+        return np.maximum(
+            _rms_over_samples(*self._deviations), np.maximum(self._ulp / math.sqrt(12), _TINIEST)
+        )
 
     @property
     def _counted(self) -> Array | slice:
         """The elements of the statistics, in the flat tensor. Exact zeros would dilute them."""
         counted = np.abs(self.exact) <= FORMATS[self.dtype].largest
-        if not self._is_plain:
+        if not self._is_finite:
             counted &= ~self.unconstrained
         if any_nonzero(zero := self.exact == 0):
-            counted &= ~zero | self._strays[0].any(0)
+            counted &= ~zero | self._deviations[0].any(0)
         return slice(None) if np.count_nonzero(counted) == counted.size else counted.ravel()
 
     @cached_property
@@ -212,34 +227,34 @@ class Budget:
         signal = (self.exact / sigma).ravel()[counted]
         if not signal.size:
             return None
-        z = (self._strays[0] / sigma).reshape(len(self.noisy), -1)
+        z = (self._deviations[0] / sigma).reshape(len(self.noisy), -1)
         z = z if isinstance(counted, slice) else z.compress(counted, 1)
         weights = signal / max(float(signal.dot(signal)), 1)
         scale_limit = self._scale_limit(z, weights) + self._subnormal_bias(counted, weights)
         return _Statistics(counted, _rms_limit(z), weights, scale_limit)
 
     def _subnormal_bias(self, counted: Array | slice, weights: Array) -> float:
-        """A shared factor, such as a mean's 1/n, may be subnormal too, and half a step off."""
+        """Allow for a shared factor, such as a mean's 1/n, being subnormal and half a step off."""
         if not any_nonzero(subnormal := np.abs(self.exact) < FORMATS[self.dtype].tiny):
             return 0
         half_steps = np.where(subnormal, self._ulp / self._sigma / 2, 0)
         return float(np.abs(weights).dot(half_steps.ravel()[counted]))
 
-    def _scale_limit(self, replay_z: Array, weights: Array) -> float:
-        each = replay_z.dot(weights)
-        # Where values repeat, as when expanded, only replays with one phase stray as a whole.
+    def _scale_limit(self, noise_z: Array, weights: Array) -> float:
+        each = noise_z.dot(weights)
+        # Where values repeat, as when expanded, only a shared dither moves the whole tensor.
         shared, apart = each[: len(each) // 2], each[len(each) // 2 :]
         repeated = math.sqrt(max(shared.dot(shared) - apart.dot(apart), 0) / len(apart))
         own = max(_rms(each), repeated)
-        # Output rounding alone, which replays miss where they leave an element untouched.
+        # Output rounding alone, which noise samples miss where they leave an element untouched.
         floor = math.sqrt(weights.dot(weights))
-        bias = _STORAGE_BIAS * FORMATS[self.dtype].unit + _LIBRARY_BIAS * self._compute_unit
+        bias = _STORAGE_BIAS * FORMATS[self.dtype].unit + _LIBRARY_BIAS * self._unit
         return STATISTIC_LIMIT * max(own, floor) + bias
 
 
-def _rms_limit(replay_z: Array) -> float:
-    """Wider where few elements, or errors with one common cause, make the RMS itself vary."""
-    each = np.sqrt(np.vecdot(replay_z, replay_z) / replay_z.shape[1])
+def _rms_limit(noise_z: Array) -> float:
+    """Return the limit on the RMS of z. Few elements, or errors of one cause, make it vary more."""
+    each = np.sqrt(np.vecdot(noise_z, noise_z) / noise_z.shape[1])
     return RMS_LIMIT + STATISTIC_LIMIT * _rms(each - math.fsum(each.tolist()) / len(each))
 
 
@@ -247,41 +262,36 @@ def _rms(vector: Array) -> float:
     return math.sqrt(vector.dot(vector) / len(vector))
 
 
-def _spread(strays: Array, count: Array | int) -> Array:
-    """The RMS over the replays."""
+def _rms_over_samples(deviations: Array, count: Array | int) -> Array:
     try:
         with np.errstate(over="raise", under="raise"):
-            return np.sqrt(np.add.reduce(np.square(strays)) / count)
+            return np.sqrt(np.add.reduce(np.square(deviations)) / count)
     except FloatingPointError:  # squares of float64 deviations may overflow or vanish
-        largest = np.abs(strays).max(0, initial=_LEAST)
-        return largest * np.sqrt(np.square(strays / largest).sum(0) / count)
+        largest = np.abs(deviations).max(0, initial=_TINIEST)
+        return largest * np.sqrt(np.square(deviations / largest).sum(0) / count)
 
 
-def _half_ulps(error: Array, got: Array, exact: Array, dtype: str) -> float:
+def _count_half_ulps(error: Array, got: Array, exact: Array, dtype: str) -> float:
     ulp = FORMATS[dtype].ulp(np.minimum(np.abs(got), np.abs(exact)))
     return max_or_zero(np.abs(error) / ulp) / _HALF_ULP
 
 
-def _same(a: Array, b: Array) -> Array:
-    return (a == b) | (np.isnan(a) & np.isnan(b))
-
-
-def _undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:
-    """Gradients that are not finite, and integers that do not fit their type or the reference."""
+def _find_undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:
+    """Mark gradients that are not finite, and integers too large for their type or float64."""
     if dtype in FORMATS or dtype == "bool":
         return ~np.isfinite(exact) & is_gradient
     limits = np.iinfo(numpy_dtype(dtype))
     return ~((max(limits.min, -(2**53)) <= exact) & (exact <= min(limits.max, 2**53)))
 
 
-def _lost(got: Array, exact: Array, dtype: str) -> Array:
-    """Where an int64 is too large for the reference to give its digits, and the answer is not."""
+def _find_truncated(got: Array, exact: Array, dtype: str) -> Array:
+    """Mark answers under 2**32 for an int64 so large that float64 cannot give its digits."""
     size = np.abs(exact)
     return np.asarray((dtype == "int64") & (size > 2**54) & (size <= 2**63) & (abs(got) < 2**32))
 
 
-def _error(got: Array, exact: Array, dtype: str) -> Array:
-    """got - exact. An overflow is only as wrong as the exact value is short of overflowing."""
+def _compute_error(got: Array, exact: Array, dtype: str) -> Array:
+    """Return got - exact. An infinity is as wrong as the exact value is short of overflowing."""
     if not any_nonzero(np.isinf(got)):
         return got - exact
     largest = FORMATS[dtype].largest

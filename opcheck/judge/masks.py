@@ -1,4 +1,4 @@
-"""Whether random masks look like independent draws.
+"""Tests whether dropout masks look like independent draws.
 
 Each limit comes from Chernoff's, Hoeffding's or Azuma's inequality, so the false-alarm bound is no
 estimate.
@@ -19,29 +19,31 @@ _EACH_HALF = FALSE_ALARM / 2
 
 
 def find_faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
-    """`kept` holds one mask for each call. Only the elements under `seen` are known."""
+    """Describe each failed test. `kept` has a mask for each call, known only under `seen`."""
     seen = np.broadcast_to(seen, kept.shape)
     excess = np.where(seen, kept - (1 - rate), 0)
-    margin = _margin(kept)
+    margin = _compute_margin(kept)
 
-    def dropped(place: tuple[slice | int, ...]) -> str:
+    def format_drop_rate(place: tuple[slice | int, ...]) -> str:
         return f"{1 - kept[place][seen[place]].mean():.4g}"
 
-    if _surprise(kept[seen], 1 - rate) > math.log(2 / _EACH_HALF):
-        yield f"a share of {dropped(())} is dropped, wanted {rate:g}"
+    if _measure_surprise(kept[seen], 1 - rate) > math.log(2 / _EACH_HALF):
+        yield f"a share of {format_drop_rate(())} is dropped, wanted {rate:g}"
         return
     for axis in range(1, kept.ndim):
         others = tuple(other for other in range(kept.ndim) if other != axis)
         beyond = np.flatnonzero(np.abs(excess.sum(others)) > margin * np.sqrt(seen.sum(others)))
         if beyond.size:
-            share = dropped((*[slice(None)] * axis, int(beyond[0])))
+            share = format_drop_rate((*[slice(None)] * axis, int(beyond[0])))
             yield f"at position {beyond[0]} of axis {axis - 1}, a share of {share} is dropped"
 
     # The masks end to end, against themselves at every distance.
-    pairs = np.rint(_lagged(seen.astype(float)))
-    strays = np.abs(_lagged(excess)) / (max(rate, 1 - rate) * np.sqrt(np.maximum(pairs, 1)))
-    if strays.max(initial=0) > margin:
-        distance = int(strays.argmax()) + 1
+    pairs = np.rint(_autocorrelate(seen.astype(float)))
+    correlations = np.abs(_autocorrelate(excess)) / (
+        max(rate, 1 - rate) * np.sqrt(np.maximum(pairs, 1))
+    )
+    if correlations.max(initial=0) > margin:
+        distance = int(correlations.argmax()) + 1
         if distance % kept[0].size == 0:
             yield "one call's mask is like another's, in the next call or under another seed"
         else:
@@ -49,24 +51,24 @@ def find_faults(kept: Array, seen: Array, rate: float) -> Iterator[str]:
 
 
 def can_detect_repeats(kept: Array, seen: Array, rate: float) -> bool:
-    """Whether these masks are large enough to fail if all calls had drawn the same one."""
+    """True if these masks are large enough to fail if all calls had drawn the same one."""
     pairs = np.broadcast_to(seen, kept.shape)[1:].sum()
-    return bool(rate * (1 - rate) * math.sqrt(pairs) > max(rate, 1 - rate) * _margin(kept))
+    return bool(rate * (1 - rate) * math.sqrt(pairs) > max(rate, 1 - rate) * _compute_margin(kept))
 
 
-def _surprise(draws: Array, chance: float) -> float:
-    """So many draws, or a share further off on that side, have at most the chance exp(-this)."""
+def _measure_surprise(draws: Array, chance: float) -> float:
+    """Return s such that a share this far off, or further, has at most the chance exp(-s)."""
     counts = np.array([draws.sum(), draws.size - draws.sum()])
     return float(rel_entr(counts, draws.size * np.array([chance, 1 - chance])).sum())
 
 
-def _margin(kept: Array) -> float:
-    """A sum of n terms of range 1 may stray by this times sqrt(n)."""
+def _compute_margin(kept: Array) -> float:
+    """Return m such that a sum of n terms of range 1 may be off by m * sqrt(n)."""
     tests = kept.size + sum(kept.shape)
     return math.sqrt(math.log(2 * tests / _EACH_HALF) / 2)
 
 
-def _lagged(values: Array) -> Array:
-    """The sum of products of elements that lie 1, 2, 3, ... apart."""
+def _autocorrelate(values: Array) -> Array:
+    """Return the sums of products of the elements that lie 1, 2, 3, ... apart."""
     length = 1 << (2 * values.size).bit_length()
     return np.fft.irfft(np.abs(np.fft.rfft(values.ravel(), length)) ** 2)[1 : values.size]

@@ -1,20 +1,20 @@
-"""A wrong tensor's errors, made small enough to be stored with its result."""
+"""A map and a histogram of a wrong tensor's errors, small enough to store with its result."""
 
 import numpy as np
 
 from opcheck.core.dtypes import Array
 from opcheck.core.result import HISTOGRAM_BOUNDS, Picture
 
-_MOST_ROWS, _MOST_COLUMNS = 16, 48
+_MAX_ROWS, _MAX_COLUMNS = 16, 48
 # The largest share of its allowance that an element of each level, or in each bar, has.
 _LEVELS = (1 / 8, 1, 4, 32)
 _BARS = np.array(HISTOGRAM_BOUNDS)
 
 
 def draw_picture(shares: Array) -> Picture:
-    """shares: each element's error over its allowance."""
+    """Summarise `shares`, which is each element's error over its allowance."""
     worst = shares.reshape(-1, shares.shape[-1] if shares.ndim else 1)
-    for axis, most in enumerate((_MOST_ROWS, _MOST_COLUMNS)):
+    for axis, most in enumerate((_MAX_ROWS, _MAX_COLUMNS)):
         if (length := worst.shape[axis]) > most:
             worst = np.maximum.reduceat(worst, np.arange(most) * length // most, axis)
     rows = ["".join(map(str, row)) for row in np.searchsorted(_LEVELS, worst).tolist()]

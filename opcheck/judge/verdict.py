@@ -1,6 +1,6 @@
-"""From a kernel's tensors to a status."""
+"""Turns a kernel's tensors into a verdict, drawing as many noise samples as that takes."""
 
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
 from itertools import chain
@@ -11,17 +11,17 @@ import numpy as np
 from opcheck.core.dtypes import FORMATS, Array
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
-from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, rounding_share
+from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, compare_with_rounding
 from opcheck.judge.wording import describe_failure
 
 _BATCH = 8
-# A few replays underestimate some element's spread, so a near miss gets all of these.
+# A few noise samples underestimate some element's sigma, so a near miss gets all of these batches.
 _ALL_BATCHES = 4
 _SMALL = 4096
 _IMPRECISE_SLACK = 2**5
-# More replays do not rescue a miss by more than this, unless they flip a branch, or the noise is
-# float64's own last bit, which a few replays may all leave alone.
-_HOPELESS = 4
+# More samples do not rescue a miss by more than this, unless they flip a branch, or the noise is
+# float64's own last bit, which a few samples may all leave alone.
+_FAR_MISS = 4
 # Correct rounding is at most sqrt(3) standard deviations of itself.
 _ROUNDING_USES = 3**0.5 / WORST_LIMIT
 _AT_TIES = "the data has ties: what is wanted follows the valid choices that fit the answer best"
@@ -34,72 +34,80 @@ _INCONCLUSIVE = {
 Tensors = Mapping[str, Array]
 
 
-class Oracle(Protocol):
-    @property
-    def has_branches(self) -> bool:
-        """Whether a replay so far took a branch on a rounded value."""
-
+class Sampler(Protocol):
     def exact(self, tensor: str) -> Array: ...
 
-    def dtype(self, tensor: str) -> str: ...
-
-    def initial_value(self, tensor: str) -> Array | None: ...
-
     def draw_samples(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
-        """Each tensor's exact value, then `size` replays. The same arguments give the same."""
-
-    def follow(self, answer: Tensors, precision: Precision) -> "Follower | None":
-        """Guess the answer's choices at the ties that the first replays met. None without ties."""
+        """Return each tensor's exact value, then `size` noise samples. Repeatable."""
 
 
-class Follower(Oracle, Protocol):
-    """An oracle that makes a kernel's choices at ties."""
+class TieMatch(Sampler, Protocol):
+    """The reference under a kernel's choices at ties."""
 
     @property
     def undecided(self) -> Collection[str]:
         """The tensors that depend on choices which could not be inferred."""
 
-    def refine(self) -> "Follower":
+    def refine(self) -> "TieMatch":
         """Search for the valid choices that fit the kernel's answer best."""
 
-    def widen(self, tensors: Collection[str]) -> "Follower | None":
+    def widen(self, tensors: Collection[str]) -> "TieMatch | None":
         """Let these tensors vary with the choices that are still open. None if there are none."""
 
 
-class Judge:
-    """Judges answers to one case. Replays are drawn on demand, and shared by all backends."""
+class Oracle(Sampler, Protocol):
+    """What the judge needs of the reference."""
 
-    def __init__(self, oracle: Oracle, dtype: str, undecided: Collection[str] = ()) -> None:
-        self._oracle, self._dtype, self._undecided = oracle, dtype, undecided
+    # Whether a noise sample so far took a branch on a rounded value.
+    has_branches: bool
+
+    def dtype(self, tensor: str) -> str: ...
+
+    def initial_value(self, tensor: str) -> Array | None: ...
+
+    def match_ties(
+        self, answer: Tensors, precision: Precision, fits: Callable[[], bool]
+    ) -> TieMatch | None:
+        """Guess the answer's choices at ties. `fits` tells if it passes under the oracle's own."""
+
+
+class Judge:
+    """Judges answers to one case. Noise samples are drawn on demand, and shared by all backends."""
+
+    def __init__(self, oracle: Oracle, dtype: str, match: TieMatch | None = None) -> None:
+        self._oracle, self._dtype, self._match = oracle, dtype, match
+        self._sampler: Sampler = match or oracle
         self._batches: dict[tuple[Precision, float], list[Tensors]] = {}
         self._budgets: dict[tuple[str, Precision, float, int], Budget] = {}
 
     def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
-        """`answer` holds float64 copies of the kernel's tensors, with the right shapes."""
+        """Judge an answer: float64 copies of the kernel's tensors, with the right shapes."""
         answer = {name: got for name, got in answer.items() if got.size}
         shares: dict[str, float] = {}
         judged: dict[str, tuple[Budget, Measure]] = {}
         for name, got in answer.items():
-            if (share := self._rounding_share(name, got)) <= 1:
+            if (share := self._compare_with_rounding(name, got)) <= 1:
                 shares[name] = share * _ROUNDING_USES
                 continue
             self._draw(precision, 1)
-            if not judged and (follower := self._oracle.follow(answer, precision)):
-                return self._judge_choices(follower, answer, precision)
-            judged[name] = self._settle(name, got, precision)
+            if not (judged or self._match) and (found := self._judge_at_ties(answer, precision)):
+                return found
+            judged[name] = self._measure(name, got, precision)
             shares[name] = judged[name][1].used
         used = float(f"{max(shares.values()):.2g}") if shares else None
         over = {name: answer[name] for name, share in shares.items() if share > 1}
         unjudged = {
             name: cause
             for name, (budget, _) in judged.items()
-            if name not in over and (cause := self._find_blind_spot(name, budget))
-        } | {name: Unjudged.TIED for name in self._undecided if name not in over}
+            if name not in over and (cause := self._find_weakness(name, budget))
+        }
+        if self._match:
+            unjudged |= {name: Unjudged.TIED for name in self._match.undecided if name not in over}
         verdict = partial(Verdict, unjudged=unjudged or None)
         if not over:
             for cause, words in _INCONCLUSIVE.items():
-                if blind := [name for name in unjudged if unjudged[name] is cause]:
-                    note = f"{words}, for {', '.join(blind)}"
+                if names := [name for name in unjudged if unjudged[name] is cause]:
+                    note = f"{words}, for {', '.join(names)}"
                     return verdict(status=Status.INCONCLUSIVE, note=note)
             return verdict(status=Status.PASS, budget_used=used)
 
@@ -122,116 +130,119 @@ class Judge:
             return verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
         hints = (
             f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
-            for words, other in _alternatives(precision, self._dtype)
+            for words, other in _list_lower_precisions(precision, self._dtype)
             if all(self._explains(n, got, judged[n][0], other) for n, got in wrong.items())
         )
         diagnose = partial(next, hints, "no lower precision explains this")
         return verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
 
     def exact(self, name: str) -> Array:
-        """Return a tensor's exact value. Once there are replays, their first lane holds it."""
+        """Return a tensor's exact value. Once noise samples are drawn, it comes with them."""
         drawn = next((batches[0] for batches in self._batches.values() if batches), None)
-        return drawn[name][0, ...] if drawn else self._oracle.exact(name)
+        return drawn[name][0, ...] if drawn else self._sampler.exact(name)
 
     def allowed(self, name: str, precision: Precision) -> Array:
-        """The largest error that each element of a tensor may have."""
-        return self._budget(name, precision, 1, 1).allowed
+        """Return the largest error that each element of a tensor may have."""
+        return self._get_budget(name, precision, 1, 1).allowed
 
     def budget(self, name: str, precision: Precision, imprecise: bool = False) -> Budget:
-        """With all the replays that a near miss gets."""
-        return self._budget(name, precision, _IMPRECISE_SLACK if imprecise else 1, _ALL_BATCHES)
+        """Return a tensor's budget, from all the noise samples that a near miss gets."""
+        return self._get_budget(name, precision, _IMPRECISE_SLACK if imprecise else 1, _ALL_BATCHES)
 
-    def _judge_choices(self, follower: Follower, answer: Tensors, precision: Precision) -> Verdict:
-        """Judge an answer against the reference under the valid choices that fit it best."""
-        judge = Judge(follower, self._dtype)
+    def _judge_at_ties(self, answer: Tensors, precision: Precision) -> Verdict | None:
+        """Judge an answer under the valid choices that fit it best. None if no tie matters."""
+        find_own_misfits = partial(self._find_misfits, answer, precision)
+        match = self._oracle.match_ties(answer, precision, lambda: not find_own_misfits())
+        if match is None:
+            return None
+        judge = Judge(self._oracle, self._dtype, match)
         if not judge._find_misfits(answer, precision):
             return judge.verdict(answer, precision)
-        follower = follower.refine()
-        judge = Judge(follower, self._dtype)
-        if widened := follower.widen(judge._find_misfits(answer, precision)):
-            judge = Judge(widened, self._dtype, widened.undecided)
+        match = match.refine()
+        judge = Judge(self._oracle, self._dtype, match)
+        if widened := match.widen(judge._find_misfits(answer, precision)):
+            judge = Judge(self._oracle, self._dtype, widened)
         verdict = judge.verdict(answer, precision)
         return replace(verdict, note=_AT_TIES) if verdict.findings else verdict
 
     def _find_misfits(self, answer: Tensors, precision: Precision) -> list[str]:
-        """Return the tensors over their budget. A far miss gets no further replays here."""
+        """Return the tensors over their budget. A far miss gets no further noise samples here."""
 
         def is_over(name: str, got: Array) -> bool:
-            used = self._budget(name, precision, 1, 1).measure(got).used
-            return used > _HOPELESS or self._settle(name, got, precision)[1].used > 1
+            if self._compare_with_rounding(name, got) <= 1:
+                return False
+            used = self._get_budget(name, precision, 1, 1).measure(got).used
+            return used > _FAR_MISS or self._measure(name, got, precision)[1].used > 1
 
-        return [n for n, x in answer.items() if self._rounding_share(n, x) > 1 and is_over(n, x)]
+        return [name for name, got in answer.items() if is_over(name, got)]
 
-    def _rounding_share(self, name: str, got: Array) -> float:
+    def _compare_with_rounding(self, name: str, got: Array) -> float:
         dtype, is_gradient = self._oracle.dtype(name), name.startswith(GRADIENT)
-        return rounding_share(got, self.exact(name), dtype, is_gradient)
+        return compare_with_rounding(got, self.exact(name), dtype, is_gradient)
 
-    def _find_blind_spot(self, name: str, budget: Budget) -> Unjudged | None:
+    def _find_weakness(self, name: str, budget: Budget) -> Unjudged | None:
         """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
-        if budget.is_blind:
+        if budget.passes_zeros:
             return Unjudged.ZEROS_PASS
-        if self._may_idle(name, budget):
+        before = self._oracle.initial_value(name)
+        if (
+            before is not None
+            and budget.measure(before).used <= 1
+            and self._compare_with_rounding(name, before) > 1
+        ):
             return Unjudged.UNCHANGED_PASSES
-        return (
-            Unjudged.UNDEFINED
-            if 2 * np.count_nonzero(budget.unconstrained) >= budget.unconstrained.size
-            else None
-        )
+        is_half_undefined = 2 * np.count_nonzero(budget.unconstrained) >= budget.exact.size
+        return Unjudged.UNDEFINED if is_half_undefined else None
 
     def _rejudge(
         self, name: str, declared: Precision, got: Array, changes: Mapping[str, Any]
     ) -> float:
         """Return the share of its budget that `got` uses once these fields are changed."""
-        return self._settle(name, got, replace(declared, **changes))[1].used
-
-    def _may_idle(self, name: str, budget: Budget) -> bool:
-        """Whether a tensor that the op must change would pass unchanged."""
-        before = self._oracle.initial_value(name)
-        if before is None or budget.measure(before).used > 1:
-            return False
-        return rounding_share(before, budget.exact, budget.dtype, name.startswith(GRADIENT)) > 1
+        return self._measure(name, got, replace(declared, **changes))[1].used
 
     def _explains(
         self, name: str, got: Array, declared: Budget, precision: Precision, slack: float = 1
     ) -> bool:
-        budget, measure = self._settle(name, got, precision, slack)
+        """True if a tensor that misses its declared budget fits that of this precision."""
+        budget, measure = self._measure(name, got, precision, slack)
         # A budget so wide that it hardly tells this answer from zeros explains nothing.
-        telling = declared.zeros_use <= 1 or measure.used <= budget.zeros_use / _HOPELESS
-        return measure.used <= 1 and telling
+        beats_zeros = (
+            declared.used_by_zeros <= 1 or measure.used <= budget.used_by_zeros / _FAR_MISS
+        )
+        return measure.used <= 1 and beats_zeros
 
-    def _settle(
+    def _measure(
         self, name: str, got: Array, precision: Precision, slack: float = 1
     ) -> tuple[Budget, Measure]:
+        """Measure a tensor against one batch of noise samples, and after a near miss all."""
         for batches in (1, _ALL_BATCHES):
-            budget = self._budget(name, precision, slack, batches)
+            budget = self._get_budget(name, precision, slack, batches)
             measure = budget.measure(got)
             may_jump = self._oracle.has_branches or budget.dtype == "float64"
-            if measure.used <= 1 or (measure.used > _HOPELESS and not may_jump):
+            if measure.used <= 1 or (measure.used > _FAR_MISS and not may_jump):
                 break
         return budget, measure
 
     def _draw(self, precision: Precision, slack: float) -> list[Tensors]:
-        """Return the batches of replays so far, which are at least one."""
+        """Return the batches of noise samples so far, which are at least one."""
         drawn = self._batches.setdefault((precision, slack), [])
         if not drawn:
-            drawn.append(self._oracle.draw_samples(precision, slack, 0, _BATCH))
+            drawn.append(self._sampler.draw_samples(precision, slack, 0, _BATCH))
         return drawn
 
-    def _budget(self, name: str, precision: Precision, slack: float, batches: int) -> Budget:
+    def _get_budget(self, name: str, precision: Precision, slack: float, batches: int) -> Budget:
         key = (name, precision, slack, batches)
         if key not in self._budgets:
             drawn = self._draw(precision, slack)
             if batches > 1 and len(drawn) == 1:
-                # On small tensors a pass costs the same whatever its number of replays.
+                # On small tensors a pass costs the same whatever its number of samples.
                 small = sum(samples[0].size for samples in drawn[0].values()) < _SMALL
                 sizes = [_BATCH * (batches - 1)] if small else [_BATCH] * (batches - 1)
-                drawn += [
-                    self._oracle.draw_samples(precision, slack, *pair)
-                    for pair in enumerate(sizes, 1)
-                ]
+                for batch, size in enumerate(sizes, 1):
+                    drawn.append(self._sampler.draw_samples(precision, slack, batch, size))
             samples = drawn[0][name]
-            if batches > 1:
-                halves = [np.array_split(batch[name][1:], 2) for batch in drawn[:batches]]
+            if batches > 1:  # those with a shared dither stay in the first half
+                halves = [np.array_split(tensors[name][1:], 2) for tensors in drawn]
                 samples = np.concatenate([samples[:1], *chain(*zip(*halves, strict=True))])
             unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
             dtype = self._oracle.dtype(name)
@@ -239,8 +250,8 @@ class Judge:
         return self._budgets[key]
 
 
-def _alternatives(declared: Precision, dtype: str) -> Iterator[tuple[str, Precision]]:
-    """Precisions that a kernel may have used instead, the least drastic first."""
+def _list_lower_precisions(declared: Precision, dtype: str) -> Iterator[tuple[str, Precision]]:
+    """Yield the precisions that a kernel may have used instead, the least drastic first."""
     if dtype not in FORMATS:
         return
     narrower = {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(dtype, [])

@@ -9,7 +9,7 @@ import numpy as np
 from opcheck.core.dtypes import Array
 from opcheck.core.result import MAX_LOST_SHARE, Finding
 from opcheck.judge.budget import ERROR_CAP, RMS_LIMIT, WORST_LIMIT, Budget, Measure
-from opcheck.judge.garbage import measure_loss, relative_errors
+from opcheck.judge.garbage import measure_garbage, relative_errors
 from opcheck.judge.pictures import draw_picture
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
@@ -28,7 +28,7 @@ def describe_failure(
     rejudge: Rejudge | None = None,
 ) -> Finding:
     """Describe a tensor that is out of its budget. `before` is what it held before the call."""
-    lines = [_worst_element(got, budget, measure)]
+    lines = [_describe_worst(got, budget, measure)]
     symptom, shares, rest, error = "value", np.asarray(measure.shares), got, None
     if measure.test == "nonfinite":
         # The other elements are judged too, or one known NaN would excuse them all.
@@ -37,26 +37,26 @@ def describe_failure(
         measure = budget.measure(rest)
         shares = np.maximum(shares, measure.shares)
         if measure.used > 1:
-            lines.append(f"among the others: {_worst_element(got, budget, measure)}")
+            lines.append(f"among the others: {_describe_worst(got, budget, measure)}")
     if measure.used > 1:
         error = _relative_error(measure, budget.exact)
-        lines += _extent(measure, error)
+        lines += _describe_extent(measure, error)
 
-    loss = measure_loss(got, budget, shares > 1, before)
+    garbage = measure_garbage(got, budget, shares > 1, before)
     # However wide another precision's budget is, it does not explain zeros.
-    is_explicable = error is not None and (loss.share <= MAX_LOST_SHARE or loss.may_be_chance)
+    is_explicable = error is not None and (garbage.share <= MAX_LOST_SHARE or garbage.may_be_chance)
     return Finding(
         name,
         symptom,
         "\n  ".join(lines),
         error,
         draw_picture(shares),
-        lost=float(f"{loss.share:.4g}"),
+        lost=float(f"{garbage.share:.4g}"),
         rejudge=partial(rejudge, rest) if rejudge and is_explicable else None,
     )
 
 
-def _worst_element(got: Array, budget: Budget, measure: Measure) -> str:
+def _describe_worst(got: Array, budget: Budget, measure: Measure) -> str:
     index = np.unravel_index(np.argmax(measure.shares), got.shape)
     digits = ".17g" if budget.dtype == "float64" else ".10g"
     text = f"got {got[index]:{digits}}, wanted {budget.exact[index]:{digits}}"
@@ -65,7 +65,7 @@ def _worst_element(got: Array, budget: Budget, measure: Measure) -> str:
     return text + (f", at {[int(i) for i in index]}" if index else "")
 
 
-def _extent(measure: Measure, error: float) -> list[str]:
+def _describe_extent(measure: Measure, error: float) -> list[str]:
     lines = []
     if measure.test == "rms":
         lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
@@ -74,28 +74,29 @@ def _extent(measure: Measure, error: float) -> list[str]:
             f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
         )
     outside = measure.shares > 1
-    spread = locate_errors(outside) if outside.any() else locate_errors(_high(measure), "high")
+    spread = locate_errors(outside) if outside.any() else locate_errors(_find_high(measure), "high")
     return [*lines, f"{spread} (relative error {error:.2g})"]
 
 
 def locate_errors(wrong: Array, adjective: str = "wrong") -> str:
+    """Say how many elements are marked, and in which rows or columns if they cluster."""
     count = int(wrong.sum())
-    places = [_along(wrong, axis, count) for axis in range(wrong.ndim)] if count else []
+    places = [_locate_along(wrong, axis, count) for axis in range(wrong.ndim)] if count else []
     where = " and ".join(filter(None, places))
     return f"{count} of {wrong.size} elements are {adjective}{where and f', all in {where}'}"
 
 
-def _high(measure: Measure) -> Array:
+def _find_high(measure: Measure) -> Array:
     return np.asarray(measure.shares > RMS_LIMIT / WORST_LIMIT)
 
 
 def _relative_error(measure: Measure, exact: Array) -> float:
-    high = _high(measure)
+    high = _find_high(measure)
     relative = relative_errors(measure.error, exact)[high if high.any() else ~high]
     return float(f"{min(np.nan_to_num(relative).max(), ERROR_CAP):.3g}")
 
 
-def _along(wrong: Array, axis: int, count: int) -> str | None:
+def _locate_along(wrong: Array, axis: int, count: int) -> str | None:
     length = wrong.shape[axis]
     hit = np.flatnonzero(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
     first, last = int(hit[0]), int(hit[-1])

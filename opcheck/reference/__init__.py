@@ -1,1 +1,1 @@
-"""The oracle: each op's maths in NumPy float64, with gradients and replays of its rounding."""
+"""The oracle: each op's maths in NumPy float64, with gradients and samples of rounding noise."""

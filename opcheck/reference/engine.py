@@ -1,10 +1,9 @@
-"""Reverse-mode differentiation over arrays of lanes, and the primitives behind its operators."""
+"""The reference's tensor, its operators, and reverse-mode differentiation over them."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar, copy_context
-from functools import partial
 from heapq import heappop, heappush
 from itertools import count
 from operator import itemgetter
@@ -16,36 +15,38 @@ import numpy as np
 from opcheck.core.dtypes import Array, Shape, max_or_zero
 from opcheck.reference.arithmetic import EXACT, Arithmetic
 
+Dims = int | Sequence[int] | None
+
 _arithmetic = ContextVar("arithmetic", default=EXACT)
 _recording = ContextVar("recording", default=True)
-_births = count()
-_MOST_SERIAL_TERMS = 128
+_creation_order = count()
+_MAX_SERIAL_TERMS = 128
 _NUMBERS = (int, float)
-_EXACT_KINDS = (np.ndarray, np.bool_)
+_ARRAYS = (np.ndarray, np.bool_)
 arithmetic, is_recording = _arithmetic.get, _recording.get
 
 
 class Patch(NamedTuple):
-    """A gradient for part of a tensor. Patches are joined once, not padded with zeros each."""
+    """A gradient for part of a tensor. Patches are added up at once, without padding each."""
 
     where: tuple[Any, ...]
     gradient: "Var"
 
 
+# A vector-Jacobian product: maps a result's gradient to that of one operand.
 Vjp = Callable[["Var"], "Var | Patch"]
 
 
 class Var:
-    """A tensor. `lanes[0]` is its exact value; see `arithmetic` for the other lanes."""
+    """A tensor. `samples[0]` is its exact value, and the rest are its noise samples."""
 
-    __slots__ = ("__weakref__", "arithmetic", "birth", "requires_grad", "samples", "shape", "vjps")
+    __slots__ = ("__weakref__", "arithmetic", "order", "requires_grad", "samples", "shape", "vjps")
     __array_ufunc__ = None
     requires_grad: bool
 
     def __init__(
         self, samples: Array, *vjps: tuple["Var", Vjp], requires_grad: bool = False
     ) -> None:
-        """Each pull maps this tensor's gradient to that of one operand."""
         self.samples, self.shape = samples, samples.shape[1:]
         self.vjps: list[tuple[Var, Vjp]] = []
         if _recording.get():
@@ -55,7 +56,7 @@ class Var:
                     requires_grad = True
         self.requires_grad = requires_grad
         if requires_grad:
-            self.arithmetic, self.birth = arithmetic(), next(_births)
+            self.arithmetic, self.order = arithmetic(), next(_creation_order)
 
     @property
     def exact(self) -> Array:
@@ -66,8 +67,16 @@ class Var:
         return self.samples.ndim - 1
 
     @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+    @property
     def integers(self) -> Array:
         return self.exact.astype(np.int64)
+
+    def with_samples(self, samples: Array) -> "Var":
+        """Return a tensor with other values, whose gradient passes through to this one."""
+        return Var(samples, (self, lambda g: g))
 
     def __neg__(self) -> "Var":
         return Var(-self.samples, (self, lambda g: -g))
@@ -87,10 +96,10 @@ class Var:
     def __truediv__(self, other: "Value") -> "Var":
         divisor = as_var(other)
 
-        def to_divisor(g: Var) -> Var:
+        def divisor_vjp(g: Var) -> Var:
             return -g * (self / divisor / divisor)
 
-        return combine(np.divide, self, divisor, lambda g: g / divisor, to_divisor, library=True)
+        return combine(np.divide, self, divisor, lambda g: g / divisor, divisor_vjp, library=True)
 
     __radd__ = __add__
     __rmul__ = __mul__
@@ -102,10 +111,10 @@ class Var:
         return as_var(other) / self
 
     def __matmul__(self, other: "Var") -> "Var":
-        """A batched product of operands that have at least two axes."""
-        rules = arithmetic()
-        a, b = map(rules.round_matmul_operand, align(self, other))
-        samples = rules.round_sum(
+        """Multiply batches of matrices. Both operands have at least two axes."""
+        rounding = arithmetic()
+        a, b = map(rounding.round_matmul_operand, align(self, other))
+        samples = rounding.round_sum(
             a @ b, lambda: a[:1] ** 2 @ b[:1] ** 2, self.shape[-1], product=True
         )
         return Var(samples, (self, lambda g: g @ other.mT), (other, lambda g: self.mT @ g))
@@ -117,6 +126,9 @@ class Var:
     def reshape(self, *shape: int) -> "Var":
         samples = self.samples.reshape(len(self.samples), *shape)
         return Var(samples, (self, lambda g: g.reshape(*self.shape)))
+
+    def flatten(self) -> "Var":
+        return self.reshape(self.size)
 
     def moveaxis(self, source: int, target: int) -> "Var":
         samples = move_axis(self.samples, source % self.ndim + 1, target % self.ndim + 1)
@@ -132,40 +144,48 @@ class Var:
         return Var(self.samples.swapaxes(-1, -2), (self, lambda g: g.mT))
 
     def broadcast_to(self, shape: Shape) -> "Var":
-        samples = np.broadcast_to(_ranked(self.samples, len(shape)), (len(self.samples), *shape))
+        samples = np.broadcast_to(_pad_rank(self.samples, len(shape)), (len(self.samples), *shape))
         return Var(samples, (self, lambda g: g))
 
-    def axes(self, dim: int | Sequence[int] | None) -> tuple[int, ...]:
-        """Axes counted from the front. As in PyTorch, a 0-d tensor answers to 0 and -1."""
+    def axes(self, dim: Dims) -> tuple[int, ...]:
+        """Return `dim` as non-negative axes. As in PyTorch, a 0-d tensor accepts 0 and -1."""
         ndim = len(self.shape)
         if dim is None or ndim == 0:
             return tuple(range(ndim))
         return (dim % ndim,) if isinstance(dim, int) else tuple([axis % ndim for axis in dim])
 
-    def count(self, dim: int | Sequence[int] | None) -> int:
+    def sample_axes(self, dim: Dims) -> tuple[int, ...]:
+        """Return `dim` as axes of `samples`."""
+        return tuple([axis + 1 for axis in self.axes(dim)])
+
+    def count(self, dim: Dims) -> int:
+        """Return how many elements a reduction along `dim` combines."""
         return math.prod(map(self.shape.__getitem__, self.axes(dim)))
 
-    def sum(self, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> "Var":
-        axes, terms, samples = tuple([a + 1 for a in self.axes(dim)]), self.count(dim), self.samples
+    def sum(self, dim: Dims = None, keepdim: bool = False) -> "Var":
+        axes, terms, samples = self.sample_axes(dim), self.count(dim), self.samples
         if terms != 1:
-            add_up = partial(_added_up, axes=axes)
+            total = _sum_pairwise(samples, axes)
             samples = arithmetic().round_sum(
-                add_up(samples), lambda: add_up(self.samples[:1] ** 2), terms
+                total, lambda: _sum_pairwise(self.samples[:1] ** 2, axes), terms
             )
         return Var(samples, (self, lambda g: g.broadcast_to(self.shape))).as_reduced(dim, keepdim)
 
-    def as_reduced(self, dim: int | Sequence[int] | None, keepdim: bool) -> "Var":
-        """A reduction's result, whose reduced axes still have size 1, in its final shape."""
+    def mean(self, dim: Dims = None, keepdim: bool = False) -> "Var":
+        return self.sum(dim, keepdim) / self.count(dim)
+
+    def as_reduced(self, dim: Dims, keepdim: bool) -> "Var":
+        """Drop the size-1 axes that a reduction along `dim` has left, unless `keepdim`."""
         return self if keepdim else self.reshape(*self.exact.squeeze(self.axes(dim)).shape)
 
 
 Value = Var | float | Array
 
 
-def _added_up(x: Array, axes: Shape) -> Array:
-    """NumPy adds pairwise only along memory. Added one by one, equal terms all round one way."""
+def _sum_pairwise(x: Array, axes: Shape) -> Array:
+    """Sum pairwise along any axis. NumPy's own sums along strided axes drift on equal terms."""
     serial = [axis for axis in axes if x.strides[axis] != x.itemsize]
-    while math.prod([x.shape[axis] for axis in serial]) > _MOST_SERIAL_TERMS:
+    while math.prod([x.shape[axis] for axis in serial]) > _MAX_SERIAL_TERMS:
         longest = max(serial, key=x.shape.__getitem__)
         terms = x.swapaxes(0, longest)
         half = len(terms) // 2
@@ -178,55 +198,61 @@ def _added_up(x: Array, axes: Shape) -> Array:
 
 
 def as_var(value: Value) -> Var:
-    """A Python number is a constant that kernels may round; an array is exact."""
+    """Wrap a constant. Kernels may round a Python number, while an array counts as exact."""
     if isinstance(value, Var):
         return value
     samples = np.array(value, dtype=np.float64)[None]
-    return Var(samples if isinstance(value, _EXACT_KINDS) else arithmetic().round_constant(samples))
+    return Var(samples if isinstance(value, _ARRAYS) else arithmetic().round_constant(samples))
 
 
 def with_output_vjps(samples: Array, *vjps: tuple[Var, Callable[[Var, Var], Var]]) -> Var:
-    """A tensor whose pulls also take the tensor itself, as textbook derivatives do."""
+    """Make a tensor whose VJPs also receive the tensor itself, as textbook derivatives do."""
 
-    def bound(vjp: Callable[[Var, Var], Var]) -> Vjp:
+    def bind(vjp: Callable[[Var, Var], Var]) -> Vjp:
         return lambda g: vjp(g, itself())
 
-    y = Var(samples, *[(x, bound(vjp)) for x, vjp in vjps])
+    y = Var(samples, *[(x, bind(vjp)) for x, vjp in vjps])
     itself: Any = ref(y)  # a cycle would keep large arrays alive until a collection
     return y
 
 
+def detach(x: Var) -> Var:
+    return Var(x.samples)
+
+
+def map_gradient(x: Var, change: Callable[[Var], Var]) -> Var:
+    """Return `x` unchanged, and pass its gradient through `change`."""
+    return Var(x.samples, (x, change))
+
+
+def scale_exactly(x: Var, factor: Var) -> Var:
+    """Multiply by a constant without rounding, as by a mask or a sign."""
+    return Var(np.multiply(*align(x, factor)), (x, lambda g: scale_exactly(g, factor)))
+
+
 def align(*operands: Var) -> list[Array]:
-    """The operands' lanes at one rank, so that broadcasting leaves the lane axis in front."""
+    """Return the operands' samples at one rank, so that they broadcast behind the sample axis."""
     ndim = max([len(operand.shape) for operand in operands])
-    return [x.samples if len(x.shape) == ndim else _ranked(x.samples, ndim) for x in operands]
+    return [x.samples if len(x.shape) == ndim else _pad_rank(x.samples, ndim) for x in operands]
 
 
-def combine(
-    function: Callable[[Array, Array], Array],
-    a: Var,
-    b: Var,
-    to_a: Vjp,
-    to_b: Vjp,
-    library: bool = False,
-) -> Var:
-    samples = (
-        function(a.samples, b.samples) if len(a.shape) == len(b.shape) else function(*align(a, b))
-    )
-    return Var(arithmetic().store(samples, library), (a, to_a), (b, to_b))
+def combine(ufunc: np.ufunc, a: Var, b: Var, vjp_a: Vjp, vjp_b: Vjp, library: bool = False) -> Var:
+    """Apply a binary function element by element, and round its result."""
+    samples = ufunc(a.samples, b.samples) if len(a.shape) == len(b.shape) else ufunc(*align(a, b))
+    return Var(arithmetic().store(samples, library), (a, vjp_a), (b, vjp_b))
 
 
 def move_axis(samples: Array, source: int, target: int) -> Array:
-    """`np.moveaxis` for axes counted from the front, without its slow checks."""
+    """Move an axis as `np.moveaxis` does, without its slow checks. No axis may be negative."""
     order = list(range(samples.ndim))
     order.insert(target, order.pop(source))
     return samples.transpose(order)
 
 
 @contextmanager
-def using(rules: Arithmetic) -> Iterator[None]:
-    """Compute under other arithmetic. The backward pass of what is computed follows it."""
-    token = _arithmetic.set(rules)
+def using(rounding: Arithmetic) -> Iterator[None]:
+    """Compute with another arithmetic, which the backward pass of these steps then uses too."""
+    token = _arithmetic.set(rounding)
     try:
         yield
     finally:
@@ -236,7 +262,7 @@ def using(rules: Arithmetic) -> Iterator[None]:
 def backpropagate(
     seeds: Sequence[tuple[Var, Var]], inputs: Sequence[Var], differentiable: bool = False
 ) -> list[Var]:
-    """The gradient of each input, given pairs of an output and its upstream gradient."""
+    """Return the gradient of each input, given pairs of an output and its upstream gradient."""
     arriving: dict[Var, list[Var | Patch]] = {}
     queue: list[tuple[int, Var]] = []
 
@@ -245,7 +271,7 @@ def backpropagate(
             arriving[node].append(gradient)
         else:
             arriving[node] = [gradient]
-            heappush(queue, (-node.birth, node))
+            heappush(queue, (-node.order, node))
 
     for output, upstream in seeds:
         if output.requires_grad:
@@ -256,7 +282,7 @@ def backpropagate(
         while queue:
             _, node = heappop(queue)
             _arithmetic.set(node.arithmetic.backward)
-            gradient = _joined(arriving.pop(node), node.shape)
+            gradient = _accumulate(arriving.pop(node), node.shape)
             for operand, vjp in node.vjps:
                 send(operand, _unbroadcast(vjp(gradient), operand.shape))
             if not node.vjps:
@@ -267,7 +293,7 @@ def backpropagate(
     return [found.get(node) or as_var(np.zeros(node.shape)) for node in inputs]
 
 
-def _ranked(samples: Array, ndim: int) -> Array:
+def _pad_rank(samples: Array, ndim: int) -> Array:
     missing = ndim + 1 - samples.ndim
     return samples[(slice(None),) + (None,) * missing] if missing else samples
 
@@ -279,8 +305,8 @@ def _unbroadcast(gradient: Var | Patch, shape: Shape) -> Var | Patch:
     return gradient.sum([i for i, n in enumerate(padded) if n == 1], keepdim=True).reshape(*shape)
 
 
-def _joined(parts: list[Var | Patch], shape: Shape) -> Var:
-    """Whole gradients add up one by one in the storage type, as autograd engines add them."""
+def _accumulate(parts: list[Var | Patch], shape: Shape) -> Var:
+    """Add a tensor's gradients one by one in the storage type, as autograd engines do."""
     if len(parts) == 1 and isinstance(parts[0], Var):
         return parts[0]
     wholes = [part for part in parts if isinstance(part, Var)]
@@ -290,7 +316,7 @@ def _joined(parts: list[Var | Patch], shape: Shape) -> Var:
 
 
 def add_patches(patches: list[Patch], shape: Shape) -> Var:
-    """The sum of the patches, each in its place among zeros."""
+    """Add the patches into a tensor of zeros."""
     samples = np.zeros((max(len(patch.gradient.samples) for patch in patches), *shape))
     hits = np.zeros((1, *shape))
     for where, gradient in patches:
@@ -304,6 +330,4 @@ def add_patches(patches: list[Patch], shape: Shape) -> Var:
         return total
 
     samples = arithmetic().round_sum(samples, squares, hits) if max_or_zero(hits) > 1 else samples
-    return Var(
-        samples, *[(part, itemgetter(where[1:])) for where, part in patches if part.requires_grad]
-    )
+    return Var(samples, *[(part, itemgetter(at[1:])) for at, part in patches if part.requires_grad])

@@ -1,4 +1,4 @@
-"""The limit on each tensor that a user's reference makes, of which replays keep many copies."""
+"""The size limit on each tensor that a user's reference makes, since noise samples multiply it."""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -8,8 +8,8 @@ from contextvars import ContextVar
 from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.core.errors import UsageError
 
-# It admits 1,025 squared. The longer rungs of such an op would take minutes.
-_WHEN_VARIED = MAX_ELEMENTS // 2
+# This admits 1,025 squared. Larger sizes of such an op would take minutes.
+_WHEN_GROWN = MAX_ELEMENTS // 2
 _limit = ContextVar("limit", default=MAX_ELEMENTS)
 
 
@@ -23,8 +23,8 @@ def check_size(shape: Sequence[int]) -> None:
 
 @contextmanager
 def limit_sizes(has_grown: bool) -> Iterator[None]:
-    """has_grown: some size is above the one that the user chose."""
-    token = _limit.set(_WHEN_VARIED if has_grown else MAX_ELEMENTS)
+    """Tighten the limit if some size has grown beyond the one that the user chose."""
+    token = _limit.set(_WHEN_GROWN if has_grown else MAX_ELEMENTS)
     try:
         yield
     finally:

@@ -1,8 +1,8 @@
 """Runs a function that is written for NumPy arrays on `Var`s."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from functools import partial
+from itertools import accumulate
 from typing import Any, NoReturn
 
 import numpy as np
@@ -12,20 +12,27 @@ from scipy import special
 
 from opcheck.core.dtypes import Array, Shape, any_nonzero
 from opcheck.core.errors import Unmodelled
-from opcheck.reference.engine import Var, as_var
-from opcheck.reference.ops import OPS
+from opcheck.reference.engine import Dims, Var, as_var
+from opcheck.reference.ops import products, reductions
 from opcheck.reference.primitives import choices, functions
-from opcheck.reference.primitives.choices import allow_overflow, apply_step, either, store
+from opcheck.reference.primitives.allowances import allow_overflow, either, maybe_detach, store
+from opcheck.reference.primitives.choices import apply_step
 from opcheck.reference.primitives.shapes import concat, stack, take
 from opcheck.reference.primitives.softmax import log_add
 from opcheck.reference.primitives.ties import share_among, share_between
 from opcheck.reference.size_limit import check_size
+from opcheck.reference.ties.candidates import number_elements
 
 _LISTED = "docs/new-ops.md lists what a reference may use. For more, use opcheck.compare"
+# By NumPy function or ufunc, what runs in its place when an argument is `Traced`.
+RULES: dict[Any, Callable[..., Any]] = {}
 
 
 class Traced(NDArrayOperatorsMixin):
-    """kind: "f", "i" or "b", as in NumPy. tied: where the comparison that made it was a tie."""
+    """Stands in for an array, and redirects NumPy's functions to the reference's primitives.
+
+    kind: "f", "i" or "b", as in NumPy. tied: for a comparison's result, where its sides were equal.
+    """
 
     def __init__(self, var: Var, kind: str = "f", tied: Array | None = None) -> None:
         check_size(var.shape)
@@ -41,7 +48,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def size(self) -> int:
-        return math.prod(self.shape)
+        return self.var.size
 
     @property
     def dtype(self) -> np.dtype[Any]:
@@ -49,7 +56,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def T(self) -> Any:
-        return _moved(np.transpose, self)
+        return _move(np.transpose, self)
 
     @property
     def mT(self) -> "Traced":
@@ -62,7 +69,7 @@ class Traced(NDArrayOperatorsMixin):
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, index: Any) -> Any:
-        return _moved(np.ndarray.__getitem__, self, index)
+        return _move(np.ndarray.__getitem__, self, index)
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise Unmodelled("an assignment into an array", "Use np.where or np.concatenate")
@@ -77,10 +84,10 @@ class Traced(NDArrayOperatorsMixin):
 
     def __getattr__(self, name: str) -> Any:
         if name in ("reshape", "transpose", "flatten"):
-            return partial(_moved, getattr(np.ndarray, name), self)
+            return partial(_move, getattr(np.ndarray, name), self)
         if name.startswith("_"):
             raise AttributeError(name)
-        if getattr(np, name, None) not in _FUNCTIONS:
+        if (function := getattr(np, name, None)) not in RULES or isinstance(function, np.ufunc):
             raise Unmodelled(f"the method {name}", _LISTED)
         return partial(getattr(np, name), self)
 
@@ -91,34 +98,23 @@ class Traced(NDArrayOperatorsMixin):
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         kwargs.pop("out", None)  # `+=` binds its name to the result anyway
-        if method != "__call__" or kwargs or ufunc not in (*_ARITHMETIC, *_TESTS, *_LOGIC):
+        if method != "__call__" or kwargs or ufunc not in RULES:
             raise Unmodelled(f"this call of {ufunc.__name__}", _LISTED)
-        operands = list(map(_var, inputs))
-        check_size(_result_shape(ufunc, [x.shape for x in operands]))
-        if ufunc in _LOGIC:
-            if ufunc in (np.invert, *_BITWISE) and set(map(_kind, inputs)) != {"b"}:
-                raise Unmodelled(f"{ufunc.__name__} on numbers", "Use it on comparisons")
-            return Traced(apply_step(_LOGIC[ufunc], *operands), "b")
-        if ufunc in _TESTS:
-            return Traced(
-                apply_step(ufunc, *operands), "b", operands[0].exact == operands[-1].exact
-            )
-        if ufunc in _WHOLE and "f" not in map(_kind, inputs):  # indices stay exact
-            return Traced(apply_step(ufunc, *map(_exactly, inputs)), "i")
-        return Traced(allow_overflow(_ARITHMETIC[ufunc](*operands)))
+        check_size(_infer_shape(ufunc, list(map(np.shape, inputs))))
+        return RULES[ufunc](*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
-        if function not in _FUNCTIONS:
+        if function not in RULES:
             raise Unmodelled(f"np.{function.__name__}", _LISTED)
-        return _FUNCTIONS[function](*args, **kwargs)
+        return RULES[function](*args, **kwargs)
 
 
 def as_traced(value: Any) -> Traced:
-    return value if isinstance(value, Traced) else Traced(_var(value), _kind(value))
+    return value if isinstance(value, Traced) else Traced(_to_var(value), _get_kind(value))
 
 
-def _var(value: Any) -> Var:
-    """A kernel would round a table of constants, unless they are whole numbers."""
+def _to_var(value: Any) -> Var:
+    """Unwrap or convert a value. A kernel would round a table of constants, unless whole."""
     if isinstance(value, Traced):
         return value.var
     if isinstance(value, int | float):
@@ -127,26 +123,22 @@ def _var(value: Any) -> Var:
     return store(as_var(array)) if any_nonzero(array != np.rint(array)) else as_var(array)
 
 
-def _result_shape(ufunc: np.ufunc, shapes: list[Shape]) -> Shape:
+def _infer_shape(ufunc: np.ufunc, shapes: list[Shape]) -> Shape:
     if ufunc is not np.matmul:
         return np.broadcast_shapes(*shapes)
     a, b = shapes
     return (*np.broadcast_shapes(a[:-2], b[:-2]), *a[-2:-1], *b[1:][-1:])
 
 
-def _exactly(value: Any) -> Var:
-    return value.var if isinstance(value, Traced) else as_var(np.asarray(value))
-
-
-def _kind(value: Any) -> str:
+def _get_kind(value: Any) -> str:
     kind = value.kind if isinstance(value, Traced) else np.asarray(value).dtype.kind
     return "i" if kind == "u" else kind
 
 
-def _plain(value: Any) -> Any:
-    """An index, as NumPy takes it."""
+def _to_index(value: Any) -> Any:
+    """Convert an index to one that NumPy takes."""
     if isinstance(value, tuple):
-        return tuple(map(_plain, value))
+        return tuple(map(_to_index, value))
     if not isinstance(value, Traced):
         return value
     if value.kind != "i":
@@ -154,16 +146,50 @@ def _plain(value: Any) -> Any:
     return value.var.integers
 
 
-def _moved(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) -> Any:
-    """NumPy moves the elements' numbers, from 1 on. Where it writes a 0, the result is zero."""
-    parts = list(map(as_traced, arrays if isinstance(arrays, list | tuple) else [arrays]))
-    starts = np.cumsum([1, *(part.size for part in parts)])
-    places = [n + np.arange(p.size).reshape(p.shape) for n, p in zip(starts, parts, strict=False)]
-    given = (
-        list(map(np.asarray, places)) if isinstance(arrays, list | tuple) else np.asarray(places[0])
-    )
-    picks = function(given, *map(_plain, args), **{k: _plain(v) for k, v in kwargs.items()})
-    flat = concat([as_var(np.zeros(1)), *(part.var.reshape(part.size) for part in parts)], 0)
+def _compute(maths: Callable[..., Var], *inputs: Any) -> Traced:
+    return Traced(allow_overflow(maths(*map(_to_var, inputs))))
+
+
+def _call_library(ufunc: np.ufunc, *inputs: Any) -> Traced:
+    return _compute(getattr(functions, ufunc.__name__.replace("arc", "a")), *inputs)
+
+
+def _compute_with_integers(ufunc: np.ufunc, maths: Callable[..., Var], *inputs: Any) -> Traced:
+    """Keep integers exact, since they may be indices."""
+    operands = list(map(_to_var, inputs))
+    if "f" in map(_get_kind, inputs):
+        return Traced(allow_overflow(maths(*operands)))
+    exact = (x.var if isinstance(x, Traced) else np.asarray(x) for x in inputs)
+    return Traced(apply_step(ufunc, *exact), "i")
+
+
+def _compare(ufunc: np.ufunc, *inputs: Any) -> Traced:
+    a, b = map(_to_var, inputs)
+    return Traced(apply_step(ufunc, a, b), "b", a.exact == b.exact)
+
+
+def _test(ufunc: np.ufunc, *inputs: Any) -> Traced:
+    return Traced(apply_step(ufunc, *map(_to_var, inputs)), "b")
+
+
+def _combine_bits(ufunc: np.ufunc, logical: np.ufunc, *inputs: Any) -> Traced:
+    if set(map(_get_kind, inputs)) != {"b"}:
+        raise Unmodelled(f"{ufunc.__name__} on numbers", "Use it on comparisons")
+    return _test(logical, *inputs)
+
+
+def _move(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) -> Any:
+    """Apply a function that only moves elements, by running it on their numbers from 1 on.
+
+    Where it writes a 0, as `np.tril` does, the result is zero.
+    """
+    is_list = isinstance(arrays, list | tuple)
+    parts = list(map(as_traced, arrays if is_list else [arrays]))
+    starts = accumulate((part.size for part in parts), initial=1)
+    numbers = [np.asarray(next(starts) + number_elements(part.shape)) for part in parts]
+    options = {name: _to_index(value) for name, value in kwargs.items()}
+    picks = function(numbers if is_list else numbers[0], *map(_to_index, args), **options)
+    flat = concat([as_var(np.zeros(1)), *(part.var.flatten() for part in parts)], 0)
     kind = min((part.kind for part in parts), key="fib".index)
     if isinstance(picks, list | tuple):
         return [Traced(take(flat, np.asarray(each)), kind) for each in picks]
@@ -173,62 +199,56 @@ def _moved(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any)
 def _pad(array: Traced, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
     if mode not in ("constant", "edge", "reflect", "symmetric", "wrap"):
         raise Unmodelled(f"np.pad in the mode {mode}", _LISTED)
-    padded = _moved(np.pad, array, pad_width, mode)
+    padded = _move(np.pad, array, pad_width, mode)
     inside = np.pad(np.ones(array.shape, bool), pad_width, constant_values=mode != "constant")
     return _where(inside, padded, constant_values)
 
 
 def _where(condition: Any, x: Any, y: Any) -> Traced:
-    """At a tie between sides that agree, the gradient of either is right."""
-    test, a, b = as_traced(condition), _var(x), _var(y)
-    mask = test.var
-    if test.tied is not None and any_nonzero(kink := np.asarray(test.tied & (a.exact == b.exact))):
+    """Select. Where the branches meet at a tie of the condition, either one's gradient is right."""
+    traced, a, b = as_traced(condition), _to_var(x), _to_var(y)
+    mask, kind = traced.var, min(_get_kind(x), _get_kind(y), key="fib".index)
+    if traced.tied is None:
+        return Traced(choices.where(mask, a, b), kind)
+    if any_nonzero(kink := np.asarray(traced.tied & (a.exact == b.exact))):
         mask = mask.broadcast_to(kink.shape)
-        mask = either(mask, lambda: apply_step(np.logical_xor, test.var, kink))
-    chosen = choices.where(mask, a, b)
-    if test.tied is not None:
-        chosen = share_between(chosen, [a, b], 0.5, lambda: kink)
-    return Traced(chosen, min(_kind(x), _kind(y), key="fib".index))
+        mask = either(mask, lambda: apply_step(np.logical_xor, traced.var, kink))
+    return Traced(share_between(choices.where(mask, a, b), [a, b], 0.5, lambda: kink), kind)
 
 
-def _reduction(maths: Callable[[Var, Any, bool], Var]) -> Callable[..., Traced]:
-    def reduced(
-        a: Traced, axis: int | Sequence[int] | None = None, *, keepdims: bool = False
-    ) -> Any:
-        np.broadcast_to(0, a.shape).sum(axis)  # it refuses an axis that is not there
-        return Traced(allow_overflow(maths(a.var, axis, keepdims)))
-
-    return reduced
+def _reduce(
+    maths: Callable[..., Var], a: Traced, axis: Dims = None, *, keepdims: bool = False
+) -> Traced:
+    np.broadcast_to(0, a.shape).sum(axis)  # NumPy refuses an axis that is not there
+    return Traced(allow_overflow(maths(a.var, axis, keepdims)))
 
 
 def _amax(x: Var, axis: Any, keepdims: bool) -> Var:
     if not x.count(axis):
         raise ValueError("an empty axis has no extreme")
-    axes = x.axes(axis)
-    y, order = OPS["amax"].maths(input=x, dim=axis, keepdim=keepdims), [*range(x.ndim)]
-    order.sort(key=axes.__contains__)
+    y = reductions.amax(x, axis, keepdims)
+    order = sorted(range(x.ndim), key=x.axes(axis).__contains__)
     taps = x.permute(*order).reshape(*y.shape, x.count(axis))
-    places = partial(np.ndarray.reshape, np.arange(x.exact.size), taps.shape)
-    return choices.maybe_detach(share_among(y, taps, np.array(True), taps, places)[0])
+    offsets = partial(number_elements, taps.shape)
+    return maybe_detach(share_among(y, taps, np.array(True), taps, offsets)[0])
 
 
 def _variance(a: Traced, axis: Any = None, *, ddof: float = 0, keepdims: bool = False) -> Traced:
-    return Traced(OPS["var"].maths(input=a.var, dim=axis, correction=ddof, keepdim=keepdims))
+    return Traced(reductions.var(a.var, axis, correction=ddof, keepdim=keepdims))
 
 
 def _cumsum(a: Traced, axis: int | None = None) -> Traced:
-    x = a.var.reshape(a.size) if axis is None else a.var
-    return Traced(OPS["cumsum"].maths(input=x, dim=axis or 0))
+    return Traced(reductions.cumsum(a.var.flatten() if axis is None else a.var, axis or 0))
 
 
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     bounds = (min if a_min is None else a_min, max if a_max is None else a_max)
-    low, high = (None if bound is None else _var(bound) for bound in bounds)
-    return Traced(choices.clamp(_var(a), low, high))
+    low, high = (None if bound is None else _to_var(bound) for bound in bounds)
+    return Traced(choices.clamp(_to_var(a), low, high))
 
 
-def _of_pair(name: str, a: Var, b: Var) -> Var:
-    return OPS[name].maths(input=a, other=b)
+def _floor_divide(a: Var, b: Var) -> Var:
+    return apply_step(np.floor, a / b)
 
 
 def _log_add_exp(a: Var, b: Var) -> Var:
@@ -236,66 +256,55 @@ def _log_add_exp(a: Var, b: Var) -> Var:
     return log_add(stack(both))
 
 
-_AS_NAMED = "sqrt cbrt reciprocal exp expm1 log log2 log10 log1p sin cos tan sinh cosh tanh hypot"
-_ARITHMETIC: dict[Any, Callable[..., Var]] = {
-    np.add: Var.__add__,
-    np.subtract: Var.__sub__,
-    np.multiply: Var.__mul__,
-    np.divide: Var.__truediv__,
-    np.negative: Var.__neg__,
-    np.positive: lambda x: x,
-    np.square: lambda x: x * x,
-    np.power: functions.power,
-    np.exp2: lambda x: functions.power(as_var(2), x),
-    np.absolute: functions.absolute,
-    np.maximum: choices.maximum,
-    np.minimum: choices.minimum,
-    np.remainder: functions.remainder,
-    np.floor_divide: lambda a, b: apply_step(np.floor, a / b),
-    np.logaddexp: _log_add_exp,
-    np.matmul: partial(_of_pair, "matmul"),
-    **{step: partial(apply_step, step) for step in (np.sign, np.floor, np.ceil, np.trunc, np.rint)},
-    **{getattr(np, name): getattr(functions, name) for name in _AS_NAMED.split()},
-    **{
-        getattr(np, f"arc{name}"): getattr(functions, f"a{name}")
-        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh")
-    },
-    special.erf: functions.erf,
-    special.erfinv: functions.erfinv,
-    special.expit: functions.sigmoid,
-    special.log_expit: functions.log_sigmoid,
-    special.gamma: functions.gamma,
-    special.gammaln: functions.lgamma,
-    special.digamma: functions.digamma,
-}
-_WHOLE = {np.add, np.subtract, np.multiply, np.negative, np.floor_divide, np.remainder}
-_WHOLE |= {np.maximum, np.minimum, np.absolute}
-_TESTS = (np.less, np.less_equal, np.greater, np.greater_equal, np.equal, np.not_equal)
-_BITWISE = {np.bitwise_and: np.logical_and, np.bitwise_or: np.logical_or}
-_LOGIC: dict[Any, Any] = {
-    **_BITWISE,
-    np.invert: np.logical_not,
-    **{f: f for f in (np.logical_and, np.logical_or, np.logical_xor, np.logical_not)},
-    **{f: f for f in (np.isnan, np.isinf, np.isfinite)},
-}
-_MOVES = """
-    reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to flip roll repeat tile
-    take take_along_axis diagonal tril triu split array_split concatenate stack copy
-"""
-_FUNCTIONS: dict[Any, Callable[..., Any]] = {
-    **{
-        f: partial(_moved, f)
-        for f in (*map(vars(np).get, _MOVES.split()), sliding_window_view)
-        if f
-    },
-    **dict.fromkeys((np.max, np.amax), _reduction(_amax)),
-    **dict.fromkeys((np.min, np.amin), _reduction(lambda x, *rest: -_amax(-x, *rest))),
-    np.sum: _reduction(Var.sum),
-    np.mean: _reduction(lambda x, axis, keepdims: x.sum(axis, keepdims) / x.count(axis)),
+def _register(rule: Callable[..., Any], names: str) -> None:
+    """Give each of these NumPy functions a rule, which takes the function as its first argument."""
+    for function in (getattr(np, name) for name in names.split()):
+        RULES[function] = partial(rule, function)
+
+
+_register(_move, "reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to flip")
+_register(_move, "roll repeat tile take take_along_axis diagonal tril triu split array_split")
+_register(_move, "concatenate stack copy")
+_register(_compare, "less less_equal greater greater_equal equal not_equal")
+_register(_test, "logical_and logical_or logical_xor logical_not isnan isinf isfinite")
+_register(lambda step, x: _compute(partial(apply_step, step), x), "sign floor ceil trunc rint")
+_register(_call_library, "sqrt cbrt reciprocal exp expm1 log log2 log10 log1p hypot power")
+_register(_call_library, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh")
+RULES |= {
+    np.add: partial(_compute_with_integers, np.add, Var.__add__),
+    np.subtract: partial(_compute_with_integers, np.subtract, Var.__sub__),
+    np.multiply: partial(_compute_with_integers, np.multiply, Var.__mul__),
+    np.negative: partial(_compute_with_integers, np.negative, Var.__neg__),
+    np.absolute: partial(_compute_with_integers, np.absolute, functions.absolute),
+    np.maximum: partial(_compute_with_integers, np.maximum, choices.maximum),
+    np.minimum: partial(_compute_with_integers, np.minimum, choices.minimum),
+    np.remainder: partial(_compute_with_integers, np.remainder, functions.remainder),
+    np.floor_divide: partial(_compute_with_integers, np.floor_divide, _floor_divide),
+    np.divide: partial(_compute, Var.__truediv__),
+    np.positive: partial(_compute, lambda x: x),
+    np.square: partial(_compute, lambda x: x * x),
+    np.exp2: partial(_compute, lambda x: functions.power(as_var(2), x)),
+    np.logaddexp: partial(_compute, _log_add_exp),
+    np.matmul: partial(_compute, products.matmul),
+    special.erf: partial(_compute, functions.erf),
+    special.erfinv: partial(_compute, functions.erfinv),
+    special.expit: partial(_compute, functions.sigmoid),
+    special.log_expit: partial(_compute, functions.log_sigmoid),
+    special.gamma: partial(_compute, functions.gamma),
+    special.gammaln: partial(_compute, functions.lgamma),
+    special.digamma: partial(_compute, functions.digamma),
+    np.bitwise_and: partial(_combine_bits, np.bitwise_and, np.logical_and),
+    np.bitwise_or: partial(_combine_bits, np.bitwise_or, np.logical_or),
+    np.invert: partial(_combine_bits, np.invert, np.logical_not),
+    sliding_window_view: partial(_move, sliding_window_view),
+    **dict.fromkeys((np.max, np.amax), partial(_reduce, _amax)),
+    **dict.fromkeys((np.min, np.amin), partial(_reduce, lambda x, *rest: -_amax(-x, *rest))),
+    np.sum: partial(_reduce, Var.sum),
+    np.mean: partial(_reduce, Var.mean),
     np.var: _variance,
     np.std: lambda *args, **kwargs: Traced(functions.sqrt(_variance(*args, **kwargs).var)),
     np.cumsum: _cumsum,
-    np.dot: lambda a, b: Traced(_of_pair("dot", _var(a), _var(b))),
+    np.dot: lambda a, b: Traced(products.dot(_to_var(a), _to_var(b))),
     np.where: _where,
     np.clip: _clip,
     np.pad: _pad,

@@ -14,14 +14,8 @@ from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Value, Var, arithmetic, using
 from opcheck.reference.ops.elementwise import ANYWHERE, elementwise, unary_space, with_conventions
 from opcheck.reference.primitives import choices, functions
-from opcheck.reference.primitives.choices import (
-    apply_step,
-    either,
-    no_gradient_at,
-    select_by_sign,
-    store,
-    where,
-)
+from opcheck.reference.primitives.allowances import either, no_gradient_at, store
+from opcheck.reference.primitives.choices import apply_step, select_by_sign, where
 from opcheck.reference.primitives.functions import absolute, erf, exp, expm1, log, log1p, tanh
 
 VALUES = ("broad", "saturated", "tiny", "ties", "nan", "inf")

@@ -13,16 +13,15 @@ from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op
-from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.primitives.choices import (
+from opcheck.reference.engine import Var, arithmetic, map_gradient, using
+from opcheck.reference.primitives.allowances import (
     add_error,
-    map_gradient,
     no_gradient_at,
     or_nan,
     or_nan_gradient,
     store,
-    where,
 )
+from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.dropout import apply_dropout
 from opcheck.reference.primitives.functions import exp
 from opcheck.reference.primitives.shapes import take

@@ -26,7 +26,8 @@ from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, as_var
 from opcheck.reference.ops.elementwise import ANYWHERE, SIZES, elementwise, shape_at
 from opcheck.reference.primitives import choices, functions
-from opcheck.reference.primitives.choices import apply_step, store
+from opcheck.reference.primitives.allowances import store
+from opcheck.reference.primitives.choices import apply_step
 
 VALUES = ("positive", "large", "ties", "near", "wide", "edges")
 BROADCASTS = ("none", "row", "column", "left", "both", "0d")

@@ -12,9 +12,9 @@ from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Patch, Var, add_patches
+from opcheck.reference.engine import Patch, Var, add_patches, map_gradient
 from opcheck.reference.ops.products import VALUES, other_float, weight_scale
-from opcheck.reference.primitives.choices import map_gradient, or_nan, or_nan_gradient, spread_error
+from opcheck.reference.primitives.allowances import or_nan, or_nan_gradient, spread_error
 from opcheck.reference.primitives.shapes import pad, stack
 from opcheck.reference.primitives.windows import PerAxis, per_axis
 

@@ -14,7 +14,8 @@ from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, as_var, using
-from opcheck.reference.primitives.choices import or_nan, store, where
+from opcheck.reference.primitives.allowances import or_nan, store
+from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.shapes import gather, pad, stack
 from opcheck.reference.primitives.softmax import log_add, log_softmax_vjp
 

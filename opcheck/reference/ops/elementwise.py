@@ -14,7 +14,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic
-from opcheck.reference.primitives.choices import no_gradient_at, or_nan
+from opcheck.reference.primitives.allowances import no_gradient_at, or_nan
 
 ANYWHERE = (-math.inf, math.inf)
 WHOLE_DOMAIN = ("broad", "ties", "wide", "edges", "every")

@@ -13,15 +13,9 @@ from opcheck.core.operand import ROWS, Operand
 from opcheck.core.result import GRADIENT
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op, update_state
-from opcheck.reference.engine import Var
-from opcheck.reference.primitives.choices import (
-    detach,
-    map_gradient,
-    max_last_axis,
-    minimum,
-    or_nan,
-    where,
-)
+from opcheck.reference.engine import Var, detach, map_gradient
+from opcheck.reference.primitives.allowances import or_nan
+from opcheck.reference.primitives.choices import max_last_axis, minimum, where
 from opcheck.reference.primitives.shapes import scatter_add, take
 from opcheck.reference.primitives.statistics import norm
 from opcheck.reference.primitives.ties import share_among

@@ -13,9 +13,10 @@ from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Value, Var, arithmetic, as_var, using
+from opcheck.reference.engine import Value, Var, arithmetic, as_var, detach, map_gradient, using
 from opcheck.reference.ops.elementwise import SIZES, shape_at
-from opcheck.reference.primitives.choices import add_slope_error, detach, map_gradient, store, where
+from opcheck.reference.primitives.allowances import add_slope_error, store
+from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import absolute, log_sigmoid
 from opcheck.reference.primitives.shapes import gather, take
 from opcheck.reference.primitives.softmax import log_softmax

@@ -10,7 +10,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import call_context, op, update_state
 from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.primitives.choices import store
+from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.functions import rsqrt
 from opcheck.reference.primitives.shapes import concat, split_sizes
 from opcheck.reference.primitives.statistics import moments

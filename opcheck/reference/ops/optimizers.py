@@ -14,7 +14,8 @@ from opcheck.core.operand import DENSE, ROWS, Operand
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.sparse import stored_as
-from opcheck.reference.primitives.choices import add_error, maximum, store, where
+from opcheck.reference.primitives.allowances import add_error, store
+from opcheck.reference.primitives.choices import maximum, where
 from opcheck.reference.primitives.functions import sqrt
 from opcheck.reference.primitives.shapes import concat, split_sizes
 from opcheck.reference.primitives.sparse import SparseVar

@@ -29,7 +29,8 @@ from opcheck.reference.ops.elementwise import (
     unary_space,
 )
 from opcheck.reference.primitives import choices, functions
-from opcheck.reference.primitives.choices import apply_step, either, where
+from opcheck.reference.primitives.allowances import either, store
+from opcheck.reference.primitives.choices import apply_step, where
 
 POSITIVE = (0.0, math.inf)
 UNIT = (-1.0, 1.0)
@@ -189,7 +190,7 @@ def smooth_l1(input: Var, beta: float = 1.0) -> Var:
     near = where(inside, input, 0.0)
     with using(arithmetic().with_wide_range):
         quadratic = 0.5 * near * near / beta
-    return where(inside, choices.store(quadratic), size - 0.5 * beta)
+    return where(inside, store(quadratic), size - 0.5 * beta)
 
 
 @space(

@@ -14,7 +14,8 @@ from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.convolution import spatial_sizes
-from opcheck.reference.primitives.choices import max_last_axis, or_nan, store
+from opcheck.reference.primitives.allowances import or_nan, store
+from opcheck.reference.primitives.choices import max_last_axis
 from opcheck.reference.primitives.shapes import pad, take
 from opcheck.reference.primitives.ties import share_among
 from opcheck.reference.primitives.windows import (
@@ -23,9 +24,9 @@ from opcheck.reference.primitives.windows import (
     Windows,
     adaptive_windows,
     cross_tables,
+    locate_taps,
     per_axis,
     sliding_windows,
-    tap_places,
 )
 
 VALUES = {
@@ -37,7 +38,7 @@ VALUES = {
 def _taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
     """Each window's values with zeros for padding, their flat places, and which are real."""
     outer, extents = input.shape[: -len(windows)], input.shape[-len(windows) :]
-    places, real = tap_places(extents, windows)
+    places, real = locate_taps(extents, windows)
     flat = pad(input.reshape(*outer, math.prod(extents)), [(0, 1)])
     # Kernels add each window's gradient into place, and few windows overlap.
     with using(arithmetic().summing_in_storage):

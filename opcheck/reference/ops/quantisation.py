@@ -12,7 +12,8 @@ from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, as_var, using
 from opcheck.reference.ops.elementwise import SIZES, shape_at
 from opcheck.reference.ops.pointwise import round_half_away
-from opcheck.reference.primitives.choices import apply_step, clamp, maximum, store, where
+from opcheck.reference.primitives.allowances import store
+from opcheck.reference.primitives.choices import apply_step, clamp, maximum, where
 from opcheck.reference.primitives.functions import absolute
 
 LEVELS = {"int8": (-127, 127), "uint8": (0, 255)}

@@ -7,17 +7,10 @@ import numpy as np
 
 from opcheck.core.dtypes import Array
 from opcheck.reference.definition import Maths, op
-from opcheck.reference.engine import Var, arithmetic, as_var
+from opcheck.reference.engine import Var, arithmetic, as_var, detach, map_gradient
 from opcheck.reference.ops.recurrent_cases import probe_space, recurrent_space
-from opcheck.reference.primitives.choices import (
-    add_slope_error,
-    apply_step,
-    clamp,
-    detach,
-    map_gradient,
-    relu,
-    where,
-)
+from opcheck.reference.primitives.allowances import add_slope_error
+from opcheck.reference.primitives.choices import apply_step, clamp, relu, where
 from opcheck.reference.primitives.dropout import apply_dropout
 from opcheck.reference.primitives.functions import sigmoid, tanh
 from opcheck.reference.primitives.shapes import concat, repeat_for_steps, stack

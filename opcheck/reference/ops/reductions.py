@@ -10,10 +10,10 @@ from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.primitives.choices import scale_exactly, store
+from opcheck.reference.engine import Dims, Var, arithmetic, scale_exactly, using
+from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.shapes import slice_along
-from opcheck.reference.primitives.softmax import Axes, log_softmax, logsumexp, softmax
+from opcheck.reference.primitives.softmax import log_softmax, logsumexp, softmax
 from opcheck.reference.primitives.statistics import moments
 
 # `length` is the reduced axis wherever that lies, so that its ladder meets every kernel.
@@ -74,12 +74,12 @@ def _sum_dtype(case: Case) -> str:
 
 
 @op("reductions", sum_cases, dtypes=DEFAULT_DTYPES, result_dtype=_sum_dtype, not_covered=CASTING)
-def sum(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
+def sum(input: Var, dim: Dims = None, keepdim: bool = False) -> Var:
     return input.sum(dim, keepdim)
 
 
 @op("reductions", sum_cases, not_covered=CASTING)
-def mean(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
+def mean(input: Var, dim: Dims = None, keepdim: bool = False) -> Var:
     return input.sum(dim, keepdim) / input.count(dim)
 
 
@@ -93,7 +93,7 @@ op("reductions", axes_space(SOFTMAX_VALUES, named=True))(logsumexp)
     axes_space(("ties", "near", "large", "sunken", *NONFINITE), 1),
     dtypes=DEFAULT_DTYPES,
 )
-def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
+def amax(input: Var, dim: Dims = None, keepdim: bool = False) -> Var:
     """Equal maxima share the gradient evenly, as PyTorch documents."""
     axes = tuple(axis + 1 for axis in input.axes(dim))
     peak = input.samples.max(axes, keepdims=True)
@@ -104,7 +104,7 @@ def amax(input: Var, dim: Axes = None, keepdim: bool = False) -> Var:
 
 
 @op("reductions", axes_space((*SUM_VALUES, "flat"), correction=Option(1, 0, 1.5)))
-def var(input: Var, dim: Axes = None, *, correction: float = 1, keepdim: bool = False) -> Var:
+def var(input: Var, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Var:
     with using(arithmetic().with_wide_range):
         _, _, variance = moments(input, input.axes(dim), correction)
     return store(variance).as_reduced(dim, keepdim)

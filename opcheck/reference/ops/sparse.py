@@ -11,7 +11,8 @@ from opcheck.core.operand import CSR, DENSE, ROWS, Operand, Sparsity
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
 from opcheck.reference.ops.products import VALUES, weight_scale
-from opcheck.reference.primitives.choices import or_nan, where
+from opcheck.reference.primitives.allowances import or_nan
+from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.sparse import SparseVar, sparse_matmul
 
 FILLING: dict[str, Any] = {"density": Option(0.5, 1.0, 0.0), "power_law": Option(False, True)}

@@ -4,11 +4,12 @@ import numpy as np
 
 from opcheck.reference.definition import call_context
 from opcheck.reference.engine import Var
-from opcheck.reference.primitives.choices import no_gradient_at, or_nan, where
+from opcheck.reference.primitives.allowances import no_gradient_at, or_nan
+from opcheck.reference.primitives.choices import where
 
 
 def apply_dropout(x: Var, rate: float) -> Var:
-    """Before a mask has been seen, everything is kept and nothing is scaled."""
+    """Apply the kernel's mask. Until one has been seen, everything is kept and nothing scaled."""
     kept = call_context.get().kept
     if rate == 1:
         # A value that is not finite may be left out, or be multiplied by zero.

@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import partial
-from itertools import accumulate
+from itertools import accumulate, pairwise
 from operator import itemgetter
 from typing import Any
 
@@ -15,37 +14,27 @@ from opcheck.reference.engine import Var, arithmetic, move_axis, using
 
 
 def concat(parts: Sequence[Var], dim: int) -> Var:
-    axis, samples = dim % parts[0].ndim, max(len(part.samples) for part in parts)
-    ends = accumulate(part.shape[axis] for part in parts)
-
-    def piece(end: int, length: int, g: Var) -> Var:
-        return g[(*[slice(None)] * axis, slice(end - length, end))]
-
-    def in_all_lanes(x: Var) -> Array:
-        return (
-            x.samples
-            if len(x.samples) == samples
-            else np.broadcast_to(x.samples, (samples, *x.shape))
-        )
-
-    return Var(
-        np.concatenate(list(map(in_all_lanes, parts)), axis + 1),
-        *((p, partial(piece, end, p.shape[axis])) for p, end in zip(parts, ends, strict=True)),
-    )
+    axis, count = dim % parts[0].ndim, max(len(part.samples) for part in parts)
+    arrays = [
+        x.samples if len(x.samples) == count else np.broadcast_to(x.samples, (count, *x.shape))
+        for x in parts
+    ]
+    places = _slice_consecutively([part.shape[axis] for part in parts], axis)
+    return Var(np.concatenate(arrays, axis + 1), *zip(parts, map(itemgetter, places), strict=True))
 
 
 def split_sizes(x: Var, sizes: Sequence[int], dim: int) -> list[Var]:
-    ends = accumulate(sizes)
-    return [
-        x[slice_along(dim, x.ndim, slice(end - n, end))] for end, n in zip(ends, sizes, strict=True)
-    ]
+    return [x[place] for place in _slice_consecutively(sizes, dim % x.ndim)]
+
+
+def _slice_consecutively(sizes: Sequence[int], axis: int) -> list[Any]:
+    bounds = pairwise(accumulate(sizes, initial=0))
+    return [(*[slice(None)] * axis, slice(start, end)) for start, end in bounds]
 
 
 def stack(parts: Sequence[Var], dim: int = 0) -> Var:
-    shape = parts[0].shape
-    samples = np.empty(
-        (max(len(part.samples) for part in parts), *shape[:dim], len(parts), *shape[dim:])
-    )
+    shape, count = parts[0].shape, max(len(part.samples) for part in parts)
+    samples = np.empty((count, *shape[:dim], len(parts), *shape[dim:]))
     places: list[Any] = [(*[slice(None)] * dim, index) for index in range(len(parts))]
     for place, part in zip(places, parts, strict=True):
         samples[(slice(None), *place)] = part.samples
@@ -53,7 +42,7 @@ def stack(parts: Sequence[Var], dim: int = 0) -> Var:
 
 
 def repeat_for_steps(x: Var, times: int) -> Var:
-    """`x` for each of several steps, whose gradients a kernel may add up in the storage type."""
+    """Repeat `x` for each step of a loop. Kernels may sum its gradients in the storage type."""
     with using(arithmetic().summing_in_storage):
         return x.broadcast_to((times, *x.shape))
 
@@ -69,7 +58,7 @@ def pad(x: Var, widths: Sequence[tuple[int, int]], value: float = 0.0) -> Var:
 
 
 def take(x: Var, index: Array, dim: int = 0, repeats: int = 1) -> Var:
-    """Pick along an axis, whose place the axes of `index` take. `repeats` is as below."""
+    """Index an axis, as `np.take` does. `repeats` is for the backward pass: see `scatter_add`."""
     axis = dim % x.ndim
 
     def vjp(g: Var) -> Var:
@@ -80,7 +69,7 @@ def take(x: Var, index: Array, dim: int = 0, repeats: int = 1) -> Var:
 
 
 def scatter_add(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1) -> Var:
-    """Along an axis, add slice i into place index[i] among `size` places.
+    """Add slice i along `dim` into slice `index[i]` of a result that has `size` of them.
 
     repeats: how often one term may recur in a sum. Equal terms round alike, so their errors add up,
     and a run of them makes a large partial sum even if the total cancels.
@@ -103,8 +92,9 @@ def scatter_add(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1)
 def gather(x: Var, index: Array) -> Var:
     """Pick along the last axis. `index` broadcasts against the other axes."""
     rows = np.arange(math.prod(x.shape[:-1])).reshape(*x.shape[:-1], 1)
-    return take(x.reshape(x.exact.size), rows * x.shape[-1] + index)
+    return take(x.flatten(), rows * x.shape[-1] + index)
 
 
 def slice_along(dim: int, ndim: int, part: slice) -> tuple[slice, ...]:
+    """Return the index that takes this part of one axis."""
     return (*[slice(None)] * (dim % ndim), part)

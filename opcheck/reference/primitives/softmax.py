@@ -3,11 +3,10 @@
 import numpy as np
 
 from opcheck.core.dtypes import Array
-from opcheck.reference.engine import Var, arithmetic, using, with_output_vjps
-from opcheck.reference.primitives.choices import add_error, detach, either, where
+from opcheck.reference.engine import Dims, Var, arithmetic, detach, using, with_output_vjps
+from opcheck.reference.primitives.allowances import add_error, either
+from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import exp, log
-
-Axes = int | tuple[int, ...] | None
 
 
 def softmax(input: Var, dim: int) -> Var:
@@ -15,13 +14,11 @@ def softmax(input: Var, dim: int) -> Var:
     with using(arithmetic().with_wide_range):
         powers = exp(subtract_max(detach(input), dim))
         total = powers.sum(dim, keepdim=True)
-    # As exp(x - logsumexp(x)), a row is off by a common factor, which its gradient does not cancel.
-    factor = 1 + arithmetic().add_error(np.zeros_like(total.samples[:1]), lambda: _peak(input, dim))
-    total = Var(total.samples * factor)
+    # The form exp(x - logsumexp(x)) scales a row by an error, which its gradient does not cancel.
+    error = arithmetic().add_error(np.zeros_like(total.samples[:1]), lambda: _exact_max(input, dim))
+    total = Var(total.samples * (1 + error))
     y = _or_limit(powers / total, input, dim, at_infinity=1.0, elsewhere=0.0)
-    return with_output_vjps(
-        y.samples, (input, lambda g, y: y * (g - (g * y).sum(dim, keepdim=True)))
-    )
+    return with_output_vjps(y.samples, (input, lambda g, y: y * (g - (g * y).sum(dim, True))))
 
 
 def log_softmax(input: Var, dim: int) -> Var:
@@ -39,19 +36,17 @@ def log_softmax(input: Var, dim: int) -> Var:
     return with_output_vjps(y.samples, (input, lambda g, y: log_softmax_vjp(g, y, dim)))
 
 
-def logsumexp(input: Var, dim: Axes, keepdim: bool = False) -> Var:
-    peak = _peak(input, dim)
-    finite = np.isfinite(peak)
+def logsumexp(input: Var, dim: Dims, keepdim: bool = False) -> Var:
+    peak = _exact_max(input, dim)
     with using(arithmetic().with_wide_range):
-        base = Var(np.where(finite, peak, 0))
+        base = Var(np.where(np.isfinite(peak), peak, 0))
         total = log(exp(detach(input) - base).sum(dim, keepdim=True))
-    samples = (total + base).samples
-    y = with_output_vjps(samples, (input, lambda g, y: g * exp(input - y)))
+    y = with_output_vjps((total + base).samples, (input, lambda g, y: g * exp(input - y)))
     return y.as_reduced(dim, keepdim)
 
 
 def log_add(x: Var) -> Var:
-    """logsumexp over a short first axis. Terms of -inf get no gradient, even if all are."""
+    """Take logsumexp over a short first axis. Terms of -inf get no gradient, even if all are."""
     samples = np.logaddexp.reduce(x.samples, axis=1)
     # The logarithm of a sum that is at least 1 carries that sum's rounding.
     samples = arithmetic().store(arithmetic().add_error(samples, lambda: np.array(4.0)))
@@ -70,20 +65,19 @@ def log_softmax_vjp(g: Var, y: Var, dim: int) -> Var:
     return g - spread
 
 
-def _peak(x: Var, dim: Axes) -> Array:
-    return x.samples[:1].max(
-        tuple(axis + 1 for axis in x.axes(dim)), keepdims=True, initial=-np.inf
-    )
+def _exact_max(x: Var, dim: Dims) -> Array:
+    return x.samples[:1].max(x.sample_axes(dim), keepdims=True, initial=-np.inf)
 
 
 def _or_limit(y: Var, x: Var, dim: int, at_infinity: float, elsewhere: float) -> Var:
-    unbounded = np.isinf(_peak(x, dim))[0, ...]
+    """Accept the limit as well as NaN in each row whose maximum is infinite."""
+    unbounded = np.isinf(_exact_max(x, dim))[0, ...]
     if not unbounded.any():
         return y
     return either(y, lambda: where(unbounded, where(x.exact == np.inf, at_infinity, elsewhere), y))
 
 
 def subtract_max(x: Var, dim: int) -> Var:
-    """x - max(x). Kernels may scale first, as in exp2(x * log2(e) - max * log2(e))."""
-    peak = _peak(x, dim)
+    """Return x - max(x). Kernels may scale first, as in exp2(x * log2(e) - max * log2(e))."""
+    peak = _exact_max(x, dim)
     return add_error(x - Var(peak), lambda: peak)

@@ -9,7 +9,7 @@ from opcheck.reference.primitives.choices import where
 
 
 class SparseVar(Var):
-    """Only its stored entries get a gradient."""
+    """A dense tensor and the mask of its stored entries. Only those get a gradient."""
 
     __slots__ = ("stored",)
 
@@ -23,18 +23,18 @@ class SparseVar(Var):
 
 
 def sparse_matmul(a: SparseVar, b: Var) -> Var:
-    """Of two matrices. What `a` does not store takes no part, even beside a NaN."""
+    """Multiply two matrices. What `a` does not store takes no part, even beside a NaN."""
     pattern = sparse.csr_array(a.stored)
 
-    def times(left: Array, right: Array) -> Array:
+    def multiply(left: Array, right: Array) -> Array:
         matrix = sparse.csr_array((left[a.stored], pattern.indices, pattern.indptr), shape=a.shape)
         return matrix @ right
 
     count = max(len(a.samples), len(b.samples))
     lefts, rights = (np.broadcast_to(x.samples, (count, *x.shape)) for x in (a, b))
     samples = arithmetic().round_sum(
-        np.stack(list(map(times, lefts, rights))),
-        lambda: times(a.exact**2, b.exact**2)[None],
+        np.stack(list(map(multiply, lefts, rights))),
+        lambda: multiply(a.exact**2, b.exact**2)[None],
         a.stored.sum(1, keepdims=True),
         product=True,
     )

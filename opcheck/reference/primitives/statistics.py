@@ -6,24 +6,22 @@ from collections.abc import Sequence
 import numpy as np
 
 from opcheck.core.dtypes import any_nonzero
-from opcheck.reference.engine import Var, arithmetic, as_var, using
-from opcheck.reference.primitives.choices import add_error, detach, store
+from opcheck.reference.engine import Var, arithmetic, as_var, detach, using
+from opcheck.reference.primitives.allowances import add_error, either, store
 from opcheck.reference.primitives.functions import absolute, power
 
 
 def moments(x: Var, axes: Sequence[int], correction: float = 0) -> tuple[Var, Var, Var]:
-    """The mean, the centred input and the variance."""
-    mean = x.sum(axes, keepdim=True) / x.count(axes)
+    """Return the mean, the centred input and the variance."""
+    mean = x.mean(axes, keepdim=True)
     centred, freedom = x - mean, max(x.count(axes) - correction, 0)
     variance = (detach(centred) * detach(centred)).sum(axes, keepdim=True) / freedom
 
     # Welford's variance stays right even where the mean's rounding exceeds the spread.
     swamped = np.square(mean.samples - mean.samples[:1]) > variance.samples[:1]
     if any_nonzero(swamped):
-        samples = variance.samples
-        variance = Var(
-            arithmetic().either(samples, lambda: np.where(swamped, samples[:1], samples))
-        )
+        welford = Var(np.where(swamped, variance.samples[:1], variance.samples))
+        variance = either(variance, lambda: welford)
 
     # The variance's slope in the mean is zero. Textbook gradients leave that path out, and so
     # lose the cancellation of the mean's rounding error that it brings.
@@ -37,7 +35,7 @@ def moments(x: Var, axes: Sequence[int], correction: float = 0) -> tuple[Var, Va
 
 
 def norm(x: Var, order: float) -> Var:
-    """Along the last axis, with no gradient."""
+    """Return the norm along the last axis. It has no gradient."""
     sizes = absolute(detach(x))
     if order == math.inf:
         return Var(sizes.samples.max(-1, initial=0))

@@ -1,4 +1,4 @@
-"""Sites for the primitives that pick among values."""
+"""Records the ties of the primitives that pick among values, and imposes choices on them."""
 
 from collections.abc import Callable, Sequence
 
@@ -7,8 +7,8 @@ import numpy as np
 from opcheck.core.dtypes import Array, any_nonzero
 from opcheck.reference.engine import Var, align, arithmetic
 from opcheck.reference.primitives.shapes import concat, scatter_add, take
-from opcheck.reference.ties.candidates import find_ties, list_candidates
-from opcheck.reference.ties.sites import Recorder, Site, recorder
+from opcheck.reference.ties.candidates import Ties, find_ties, list_candidates, number_operands
+from opcheck.reference.ties.sites import Recorder, Site, current_recorder
 
 
 def share_between(
@@ -16,85 +16,79 @@ def share_between(
 ) -> Var:
     """Let two branches share the gradient of `y`, which is one of them element by element.
 
-    share: the first one's in the exact answer.
+    share: the first branch's in the exact answer.
     tied: where they meet exactly. By default they do wherever rounding cannot tell them apart.
     """
-    if not (y.requires_grad and (current := recorder.get())):
+    if not (y.requires_grad and (recorder := current_recorder.get())):
         return y
-    current.advance()
+    recorder.advance()
     if tied:
         hits = np.broadcast_to(tied()[..., None], (*y.shape, len(branches)))
-        splits, values = hits[..., 0], np.zeros(())
+        ties, is_shared = Ties(hits, hits), hits[..., 0]
     else:
         samples = np.stack(np.broadcast_arrays(*align(*branches)), -1)
-        hits, splits, values = _find_hits(current, samples, y.exact, np.array(True))
-    if not any_nonzero(hits.all(-1) & splits):
+        ties, is_shared = _find_shared_ties(recorder, samples, y.exact, True)
+    if not any_nonzero(ties.near.all(-1) & is_shared):
         return y
-    sizes = [x.exact.size for x in branches]
-    places = [
-        np.broadcast_to(end - n + np.arange(n).reshape(x.shape) if x.requires_grad else -1, y.shape)
-        for x, n, end in zip(branches, sizes, np.cumsum(sizes), strict=True)
-    ]
-    labels = np.arange(len(branches))
-    found = list_candidates(hits, np.stack(places, -1), labels, len(labels), splits, values)
-    site = current.add(found, has_index=False, has_gradient=True)
-    site.usual = share, 1 - share
-    return _redirect(y, branches, current, site)
+    offsets = np.stack(number_operands(branches, y.shape), -1)
+    site = recorder.add(list_candidates(ties, offsets, is_shared), False, has_gradient=True)
+    site.default_shares = share, 1 - share
+    return _redirect(y, branches, recorder, site)
 
 
 def share_among(
-    y: Var, taps: Var, real: Array, source: Var, places: Callable[[], Array], span: int = 0
+    y: Var, taps: Var, valid: Array, source: Var, offsets: Callable[[], Array], extent: int = 0
 ) -> tuple[Var, Var | None]:
-    """Let the real taps along the last axis share the gradient of `y`, which is the greatest.
+    """Let the valid taps along the last axis share the gradient of `y`, which is the greatest.
 
-    places: where each tap lies in the flat `source`.
-    span: for an op that returns indices, the size of the planes that they count in. Then the
+    offsets: where each tap lies in the flat `source`.
+    extent: for an op that returns indices, the size of the planes that they count in. Then the
     second result is the indices, if choices are imposed.
     """
-    if not ((y.requires_grad or span) and (current := recorder.get())):
+    if not ((y.requires_grad or extent) and (recorder := current_recorder.get())):
         return y, None
-    current.advance()
-    hits, splits, values = _find_hits(current, taps.samples, y.exact, real)
-    if not any_nonzero(hits.sum(-1) > 1):
+    recorder.advance()
+    ties, is_shared = _find_shared_ties(recorder, taps.samples, y.exact, valid)
+    if not any_nonzero(ties.near.sum(-1) > 1):
         return y, None
-    where = places()
-    found = list_candidates(hits, where, where % max(span, 1), span, splits, values)
-    site = current.add(found, span > 0, y.requires_grad)
-    indices = Var(current.indices(site).reshape(-1, *y.shape)) if span and current.choices else None
-    return _redirect(y, [source], current, site), indices
+    at = offsets()
+    candidates = list_candidates(ties, at, is_shared, at % max(extent, 1), extent)
+    site, indices = recorder.add(candidates, extent > 0, y.requires_grad), None
+    if extent and recorder.choices:
+        indices = Var(recorder.impose_indices(site).reshape(-1, *y.shape))
+    return _redirect(y, [source], recorder, site), indices
 
 
-def _find_hits(
-    current: Recorder, samples: Array, result: Array, real: Array
-) -> tuple[Array, Array, Array]:
-    """Return the candidates, the results whose gradient they share, and the exact values."""
-    values, margin, _ = current.measure(samples)
-    hits, splits = find_ties(values, margin, result, real), ~np.isnan(result)
-    if current.is_block:
-        # A deep graph is full of near ties. Its replays flip those, as they do a ReLU.
-        splits = splits & ~(hits & (values != result[..., None])).any(-1)
-    return hits, splits, values
+def _find_shared_ties(
+    recorder: Recorder, samples: Array, result: Array, valid: Array | bool
+) -> tuple[Ties, Array]:
+    """Return the ties, and the results whose gradient the tied values may share."""
+    values, margin, _ = recorder.measure(samples)
+    ties, is_shared = find_ties(values, margin, result, valid), ~np.isnan(result)
+    if recorder.has_many_near_ties:
+        # A deep graph is full of near ties. Its noise samples flip those, as they do a ReLU.
+        is_shared = is_shared & (ties.near == ties.exact).all(-1)
+    return ties, is_shared
 
 
-def _redirect(y: Var, operands: Sequence[Var], current: Recorder, site: Site) -> Var:
+def _redirect(y: Var, operands: Sequence[Var], recorder: Recorder, site: Site) -> Var:
     """Send the gradients of tied results along their edges, by the imposed shares."""
-    if not (current.choices and len(site.edges.member)):
+    if not (recorder.choices and site.edge_count):
         return y
-    outputs, places = site.edges.position, site.candidates.place[site.edges.member]
-    shares, pushes = current.choices.shares(site), current.choices.pushes.get(site.number)
-    is_tied = np.zeros(y.exact.size, bool)
+    outputs, offsets = site.edges.result, site.edge_offsets
+    shares, impulses = recorder.choices.shares(site), recorder.choices.impulses.get(site.number)
+    is_tied = np.zeros(y.size, bool)
     is_tied[outputs] = True
-    flat, live = concat([x.reshape(x.exact.size) for x in operands], 0), places >= 0
+    flat, live = concat([x.flatten() for x in operands], 0), offsets >= 0
 
     def vjp(g: Var) -> Var:
-        flows = take(g.reshape(len(is_tied)), outputs[live])
-        flows = _scale(flows, shares[live])
+        flows = _scale(take(g.flatten(), outputs[live]), shares[live])
         if site.upstream is None:
-            site.upstream = g.exact.ravel()
-            flows = flows if pushes is None else flows + Var(pushes[:, live])
-        return scatter_add(flows, places[live], flat.exact.size)
+            site.upstream = g.exact.ravel()[outputs]
+            flows = flows if impulses is None else flows + Var(impulses[:, live])
+        return scatter_add(flows, offsets[live], flat.size)
 
-    return Var(y.samples, (y, lambda g: _mask(g, is_tied.reshape(y.shape))), (flat, vjp))
+    return Var(y.samples, (y, lambda g: _zero_at(g, is_tied.reshape(y.shape))), (flat, vjp))
 
 
 def _scale(g: Var, shares: Array) -> Var:
@@ -104,5 +98,5 @@ def _scale(g: Var, shares: Array) -> Var:
     return Var(samples, (g, lambda h: _scale(h, shares)))
 
 
-def _mask(g: Var, dropped: Array) -> Var:
-    return Var(np.where(dropped, 0, g.samples), (g, lambda h: _mask(h, dropped)))
+def _zero_at(g: Var, mask: Array) -> Var:
+    return Var(np.where(mask, 0, g.samples), (g, lambda h: _zero_at(h, mask)))

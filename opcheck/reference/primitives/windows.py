@@ -18,25 +18,29 @@ def per_axis(value: PerAxis, rank: int) -> Shape:
 
 
 class Windows(NamedTuple):
-    """Along one axis, by output and tap. counted: inside the input or its padding."""
+    """The windows along one axis. Each table is indexed by output and tap.
+
+    places: the position that the tap reads. valid: that lies inside the input.
+    counted: it lies inside the input or its padding.
+    """
 
     places: Array
-    real: Array
+    valid: Array
     counted: Array
 
 
 @lru_cache(maxsize=256)
-def _fixed(n: int, size: int, step: int, margin: int, gap: int, ceil_mode: bool) -> Windows:
-    room = n + 2 * margin - gap * (size - 1) - 1
-    starts = np.arange(0, room + (step if ceil_mode else 1), step) - margin
-    places = starts[starts < n, None] + gap * np.arange(size)
-    return Windows(places, (places >= 0) & (places < n), places < n + margin)
+def _slide(n: int, size: int, stride: int, padding: int, dilation: int, ceil_mode: bool) -> Windows:
+    last_start = n + 2 * padding - dilation * (size - 1) - 1
+    starts = np.arange(0, last_start + (stride if ceil_mode else 1), stride) - padding
+    places = starts[starts < n, None] + dilation * np.arange(size)
+    return Windows(places, (places >= 0) & (places < n), places < n + padding)
 
 
 def sliding_windows(extents: Sequence[int], ceil_mode: bool, *options: Any) -> list[Windows]:
     size, stride, padding, dilation = options
     each = (per_axis(option, len(extents)) for option in (size, stride or size, padding, dilation))
-    return [_fixed(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(extents, *each, strict=True)]
+    return [_slide(n, k, s, p, d, ceil_mode) for n, k, s, p, d in zip(extents, *each, strict=True)]
 
 
 def adaptive_windows(extents: Sequence[int], output_size: OutputSize) -> list[Windows]:
@@ -51,16 +55,16 @@ def adaptive_windows(extents: Sequence[int], output_size: OutputSize) -> list[Wi
 
 
 def cross_tables(tables: Sequence[Array], join: Callable[[Array, Array], Array]) -> Array:
-    """One table for all axes, indexed by each axis's output, then by tap."""
+    """Combine a table for each axis into one, indexed by each axis's output and then by tap."""
 
-    def both(a: Array, b: Array) -> Array:
+    def cross(a: Array, b: Array) -> Array:
         return join(a[..., None, :, None], b[:, None, :]).reshape(*a.shape[:-1], len(b), -1)
 
-    return reduce(both, tables)
+    return reduce(cross, tables)
 
 
-def tap_places(extents: Sequence[int], windows: list[Windows]) -> tuple[Array, Array]:
-    """Return each tap's place in a flat plane, and whether it is real. Padding lies past it."""
+def locate_taps(extents: Sequence[int], windows: list[Windows]) -> tuple[Array, Array]:
+    """Return each tap's offset in a flat plane, and whether it is valid. Padding lies past it."""
     scaled = [w.places * math.prod(extents[axis + 1 :]) for axis, w in enumerate(windows)]
-    real = cross_tables([w.real for w in windows], np.logical_and)
-    return np.where(real, cross_tables(scaled, np.add), math.prod(extents)), real
+    valid = cross_tables([w.valid for w in windows], np.logical_and)
+    return np.where(valid, cross_tables(scaled, np.add), math.prod(extents)), valid

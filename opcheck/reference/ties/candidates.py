@@ -1,58 +1,63 @@
 """The elements that one call of a maximum, a top-k or the like may pick for each result."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import NamedTuple
+from itertools import accumulate
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.dtypes import Array, equal_or_nan
 
 NO_INDEX = -1
 _HUGE = 2.0**1020
 
 
 class Edges(NamedTuple):
-    """The ways along which tied gradients may flow, grouped by result.
+    """The pairs of a tied result and a candidate that may get its gradient, ordered by result."""
 
-    position: the result's. member: the candidate's number in `Candidates`.
-    """
-
-    position: Array
-    member: Array
+    result: Array
+    candidate: Array
 
 
 @dataclass(frozen=True, eq=False)
 class Candidates:
-    """Results are numbered by position. Position p may pick `count[p]` members from `start[p]` on.
+    """The candidates of one site. Result r may pick one of `count[r]` of them, from `start[r]` on.
 
-    By member: `value` is its exact value, `row` its window or sorted row, `label` the index that
-    the call returns for it, below `span`, and `place` its place in the call's flat operands, or -1
-    for a constant.
-    By position: `output` is its place in the flat result, and `splits` whether its candidates may
-    share its gradient.
+    By candidate:
+        row: its window, or its row of a sort.
+        index: what the call returns for it, which is below `extent`.
+        offset: where it lies in the call's operands, flat and end to end. -1 for a constant.
+        slope: at a kink, the derivative on its side. Elsewhere that is 1.
+        stable_group: in a stable sort, the same for candidates that must keep their order.
+    By result:
+        output: where it lies in the call's flat output.
+        shares_gradient: whether its candidates may share its gradient.
+        is_exact: whether it is tied even without rounding.
 
-    width: so many consecutive positions lie in one row, and must pick distinct members.
-    required: if they may come in any order, how many of each row's first members must be picked.
-    twin: for a stable sort, the same number for members that must keep their order.
+    width: so many consecutive results lie in one row, and must pick distinct candidates.
+    required: if those may come in any order, how many of each row's first candidates they include.
     """
 
     row: Array
-    label: Array
-    place: Array
+    index: Array
+    offset: Array
+    extent: int
     start: Array
     count: Array
     output: Array
-    splits: Array
-    span: int
-    value: Array
+    shares_gradient: Array
+    is_exact: Array
     width: int = 1
     required: Array | None = None
-    twin: Array | None = None
+    stable_group: Array | None = None
+    slope: Array | None = None
 
     @cached_property
-    def reach(self) -> tuple[Array, Array]:
-        """The first member that each position may pick, and how many, if the order is free."""
+    def ranges(self) -> tuple[Array, Array]:
+        """`start` and `count`, widened to all of a row's results if those may come in any order."""
         if self.required is None:
             return self.start, self.count
         first = self.start[:: self.width]
@@ -60,110 +65,135 @@ class Candidates:
         return first.repeat(self.width), count.repeat(self.width)
 
     @property
-    def contested(self) -> Array:
-        return self.reach[1] > 1
+    def has_choice(self) -> Array:
+        return self.ranges[1] > 1
 
-    @property
-    def is_exact(self) -> Array:
-        """The positions whose tie does not rest on rounding."""
-        ends = (self.start, self.start + self.count - 1)
-        first, last = (self.value.take(end, mode="clip") for end in ends)
-        return np.asarray((self.count > 1) & ~(first < last) & ~(first > last))
-
-    def pick(self, labels: Array | None = None) -> Array:
-        """Return a valid member for each position: the one with its label, if that is valid."""
-        first, count = self.reach
-        wanted = np.full(len(first), NO_INDEX) if labels is None else self._find(labels)
+    def pick(self, indices: Array | None = None) -> Array:
+        """Return a valid candidate for each result: the one with its index, if that is valid."""
+        first, count = self.ranges
+        wanted = np.full(len(first), NO_INDEX) if indices is None else self._look_up(indices)
         valid = (first <= wanted) & (wanted < first + count)
         if self.width == 1:
             return np.where(valid, wanted, first)
-        valid &= ~repeats(np.where(valid, wanted, NO_INDEX))
+        valid &= ~mark_repeats(np.where(valid, wanted, NO_INDEX))
         wanted, valid = wanted.reshape(-1, self.width), valid.reshape(-1, self.width)
-        row_start = np.arange(len(wanted))[:, None] * self.span
+        row_start = np.arange(len(wanted))[:, None] * self.extent
         if self.required is not None:
             optional = valid & (wanted - row_start >= self.required[:, None])
             valid &= ~optional | (optional.cumsum(1) <= self.width - self.required[:, None])
         taken = np.zeros(len(self.row), bool)
         taken[wanted[valid]] = True
-        left = np.argsort(taken.reshape(len(wanted), -1), axis=1, kind="stable") + row_start
-        filling = np.take_along_axis(left, np.maximum((~valid).cumsum(1) - 1, 0), 1)
-        picks = np.where(valid, wanted, filling).ravel()
-        if self.twin is not None:
-            picks[np.argsort(self.twin[picks], kind="stable")] = np.arange(len(picks))
+        unused = np.argsort(taken.reshape(len(wanted), -1), axis=1, kind="stable") + row_start
+        substitutes = np.take_along_axis(unused, np.maximum((~valid).cumsum(1) - 1, 0), 1)
+        picks = np.where(valid, wanted, substitutes).ravel()
+        if self.stable_group is not None:
+            picks[np.argsort(self.stable_group[picks], kind="stable")] = np.arange(len(picks))
         return picks
 
     def pick_last(self) -> Array:
-        """Return the members that a kernel picks if it prefers the last of equal elements."""
+        """Return the candidates that a kernel picks if it prefers the last of equal elements."""
+        last = self.start + self.count - 1
         if self.width == 1:
-            return np.asarray(self.start + self.count - 1)
-        mirrored = 2 * self.start + self.count - 1 - self.pick()
-        return self.pick(self.label[mirrored.clip(self.start, self.start + self.count - 1)])
+            return np.asarray(last)
+        return self.pick(self.index[(self.start + last - self.pick()).clip(self.start, last)])
 
-    def edges(self, picks: Array, most: int) -> Edges | None:
-        """List every candidate of each tied result. None if there are more than `most`."""
+    def rotate(self, picks: Array, steps: Array | int) -> Array:
+        """Move each result's pick on by so many candidates, wrapping round within its range."""
+        first, count = self.ranges
+        return np.asarray(first + (picks - first + steps) % count)
+
+    def list_edges(self, picks: Array, limit: int) -> Edges | None:
+        """List every candidate of each tied result. None if there are more than `limit`."""
         rank = np.arange(len(picks))
         if self.required is not None:
             rank[np.argsort(picks)] = rank.copy()
-        count = np.where((self.count > 1) & self.splits, self.count, 0)[rank]
-        if count.sum() > most:
+        count = np.where((self.count > 1) & self.shares_gradient, self.count, 0)[rank]
+        if count.sum() > limit:
             return None
-        position = np.arange(len(picks)).repeat(count)
-        offset = np.arange(len(position)) - (count.cumsum() - count)[position]
-        return Edges(position, self.start[rank][position] + offset)
+        result = np.arange(len(picks)).repeat(count)
+        nth = np.arange(len(result)) - (count.cumsum() - count)[result]
+        return Edges(result, self.start[rank][result] + nth)
 
-    def _find(self, labels: Array) -> Array:
-        keys, order = self._by_label
-        wanted = self.row[self.start] * self.span + labels
+    def _look_up(self, indices: Array) -> Array:
+        """Return the candidate with each result's index, or -1 if its row has none."""
+        keys, order = self._sorted_keys
+        wanted = self.row[self.start] * self.extent + indices
         found = np.minimum(np.searchsorted(keys, wanted), len(keys) - 1)
-        is_there = (keys[found] == wanted) & (labels >= 0) & (labels < self.span)
+        is_there = (keys[found] == wanted) & (indices >= 0) & (indices < self.extent)
         return np.where(is_there, order[found], NO_INDEX)
 
     @cached_property
-    def _by_label(self) -> tuple[Array, Array]:
-        keys = self.row * self.span + self.label
+    def _sorted_keys(self) -> tuple[Array, Array]:
+        keys = self.row * self.extent + self.index
         order = np.argsort(keys)
         return keys[order], order
 
 
-def repeats(numbers: Array) -> Array:
+class Ties(NamedTuple):
+    """Masks of the values that tie with a result: within rounding error, and exactly."""
+
+    near: Array
+    exact: Array
+
+
+def find_ties(values: Array, margin: Array, result: Array, valid: Array | bool = True) -> Ties:
+    """Compare the valid values along the last axis with the result that was picked from them."""
+    result = result[..., None]
+    near = exact = valid & equal_or_nan(values, result)
+    if margin.any():
+        # Two rounds, since a noisy neighbour can move the result by its own margin.
+        for _ in range(2):
+            slack = np.where(near, margin, 0).max(-1, keepdims=True, initial=0)
+            near = near | (valid & (np.abs(values - result) <= margin + slack))
+    return Ties(near, exact)
+
+
+def list_candidates(
+    ties: Ties,
+    offsets: Array,
+    shares_gradient: Array,
+    indices: Array | None = None,
+    extent: int = 0,
+) -> Candidates:
+    """Describe a site that picks one value along the last axis, by default indexed along it."""
+    hits, count = ties.near, ties.near.sum(-1).ravel()
+    if indices is None:
+        indices, extent = np.arange(hits.shape[-1]), hits.shape[-1]
+    return Candidates(
+        row=np.arange(len(count)).repeat(count),
+        index=np.broadcast_to(indices, hits.shape)[hits],
+        offset=np.broadcast_to(offsets, hits.shape)[hits],
+        extent=extent,
+        start=count.cumsum() - count,
+        count=count,
+        output=np.arange(len(count)),
+        shares_gradient=np.ravel(shares_gradient),
+        is_exact=ties.exact.sum(-1).ravel() > 1,
+    )
+
+
+def number_elements(shape: Sequence[int]) -> Array:
+    """Return each element's offset in a contiguous tensor of this shape."""
+    return np.arange(math.prod(shape)).reshape(shape)
+
+
+def number_operands(operands: Sequence[Any], shape: Sequence[int]) -> list[Array]:
+    """Return the `Candidates.offset` of each operand's elements, broadcast to `shape`."""
+    starts = accumulate((math.prod(x.shape) for x in operands), initial=0)
+    return [
+        np.broadcast_to(start + number_elements(x.shape) if x.requires_grad else -1, shape)
+        for x, start in zip(operands, starts, strict=False)
+    ]
+
+
+def mark_repeats(numbers: Array) -> Array:
     """Mark each number but -1 that has occurred before."""
     is_first = np.zeros(len(numbers), bool)
     is_first[np.unique(numbers, return_index=True)[1]] = True
     return ~is_first & (numbers != NO_INDEX)
 
 
-def finite_keys(values: Array) -> Array:
+def make_sort_keys(values: Array) -> Array:
     """Map values to finite ones in the same order, with NaN as the greatest."""
     scaled = values / 16 if np.abs(values[np.isfinite(values)]).max(initial=0) > _HUGE else values
     return np.nan_to_num(scaled, nan=4 * _HUGE, posinf=2 * _HUGE, neginf=-2 * _HUGE)
-
-
-def find_ties(values: Array, margin: Array, result: Array, real: Array) -> Array:
-    """Mark the real values along the last axis that rounding cannot tell from the result."""
-    result = result[..., None]
-    hits = real & ((values == result) | (np.isnan(values) & np.isnan(result)))
-    if margin.any():
-        # A second round, since a noisy neighbour can move the result by its own margin.
-        for _ in range(2):
-            slack = np.where(hits, margin, 0).max(-1, keepdims=True, initial=0)
-            hits = hits | (real & (np.abs(values - result) <= margin + slack))
-    return np.asarray(hits)
-
-
-def list_candidates(
-    hits: Array, places: Array, labels: Array, span: int, splits: Array, values: Array
-) -> Candidates:
-    """Describe a call that picks one of the hits along the last axis for each result."""
-    count = hits.sum(-1).ravel()
-    position = np.arange(len(count))
-    return Candidates(
-        row=position.repeat(count),
-        label=np.broadcast_to(labels, hits.shape)[hits],
-        place=np.broadcast_to(places, hits.shape)[hits],
-        start=count.cumsum() - count,
-        count=count,
-        output=position,
-        splits=np.ravel(splits),
-        span=span,
-        value=np.broadcast_to(values, hits.shape)[hits],
-    )

@@ -8,17 +8,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.dtypes import Array, zero_nonfinite
 from opcheck.reference.ties.candidates import Candidates, Edges
 
-# Times the largest error of 8 replays: about 8 standard deviations, or the judge's 16 for a pair.
+# Times the largest error of 8 noise samples: about 8 sigma, or the judge's 16 for a pair of values.
 _MARGIN = 5
-# A long row of equal values has the square of its length. Past this, gradients follow the indices.
-_MOST_EDGES = 2**22
+# A sort of n equal values has n² edges. Past this many, gradients follow the indices.
+_MAX_EDGES = 2**22
 
 
 class Margins(NamedTuple):
-    """By value: how far rounding may move it, and what it was in a replay with a shared phase."""
+    """Exact values, how far rounding may move each, and one noise sample with a shared dither."""
 
     values: Array
     margin: Array
@@ -27,65 +27,76 @@ class Margins(NamedTuple):
 
 @dataclass(eq=False)
 class Site:
-    """One call, numbered in the order of the forward pass.
+    """One call that picks among values, numbered in the order of the forward pass.
 
-    wanted: the indices that it is to give. Where none are imposed, those that it gave.
-    usual: by label, the shares that the reference gives by itself, unless they follow the index.
-    upstream: the exact gradient of its flat result, once a backward pass has reached it.
+    requested: the indices that it is to return. Where none are imposed, those that it returned.
+    default_shares: by index, the reference's own shares, unless all goes to the picked candidate.
+    upstream: the exact gradient that meets each edge, once a backward pass has come by.
     """
 
     number: int
     candidates: Candidates
     has_index: bool
     has_gradient: bool
-    wanted: Array | None
-    usual: Sequence[float] | None = None
+    requested: Array | None
+    default_shares: Sequence[float] | None = None
     upstream: Array | None = None
 
     @cached_property
     def picks(self) -> Array:
-        return self.candidates.pick(self.wanted)
+        return self.candidates.pick(self.requested)
 
     @property
-    def labels(self) -> Array:
-        return self.candidates.label[self.picks]
+    def indices(self) -> Array:
+        return self.candidates.index[self.picks]
 
     @cached_property
     def edges(self) -> Edges:
-        found = self.candidates.edges(self.picks, _MOST_EDGES) if self.has_gradient else None
+        found = self.candidates.list_edges(self.picks, _MAX_EDGES) if self.has_gradient else None
         return found or Edges(np.zeros(0, int), np.zeros(0, int))
 
     @property
+    def edge_count(self) -> int:
+        return len(self.edges.result)
+
+    @property
+    def edge_offsets(self) -> Array:
+        return self.candidates.offset[self.edges.candidate]
+
+    @property
+    def has_tied_index(self) -> bool:
+        return self.has_index and bool(self.candidates.has_choice.any())
+
+    @property
     def is_tied(self) -> bool:
-        return bool(len(self.edges.member) or (self.has_index and self.candidates.contested.any()))
+        return self.edge_count > 0 or self.has_tied_index
 
     def normalise(self, weights: Array) -> Array:
         """Scale the weights of the edges so that each result's add up to 1."""
-        position = self.edges.position
-        weights = np.where(np.bincount(position, weights)[position] > 0, weights, 1)
-        return np.asarray(weights / np.bincount(position, weights)[position])
+        result = self.edges.result
+        weights = np.where(np.bincount(result, weights)[result] > 0, weights, 1)
+        return np.asarray(weights / np.bincount(result, weights)[result])
 
-    def give_all_to(self, members: Array) -> Array:
-        return self.normalise(1.0 * (self.edges.member == members[self.edges.position]))
+    def give_all_to(self, picks: Array) -> Array:
+        return self.normalise(1.0 * (self.edges.candidate == picks[self.edges.result]))
 
 
 # Gives each edge's share of its result's gradient.
 Policy = Callable[[Site], Array]
 
 
-def share_as_usual(site: Site) -> Array:
-    if site.usual is None:
+def share_by_default(site: Site) -> Array:
+    if site.default_shares is None:
         return site.give_all_to(site.picks)
-    return site.normalise(np.take(site.usual, site.candidates.label[site.edges.member]))
+    return site.normalise(np.take(site.default_shares, site.candidates.index[site.edges.candidate]))
 
 
 def share_evenly(site: Site) -> Array:
-    return site.normalise(np.ones(len(site.edges.member)))
+    return site.normalise(np.ones(site.edge_count))
 
 
-# What kernels commonly do.
-POLICIES: tuple[Policy, ...] = (
-    share_as_usual,
+COMMON_POLICIES: tuple[Policy, ...] = (
+    share_by_default,
     share_evenly,
     lambda site: site.give_all_to(site.candidates.pick()),
     lambda site: site.give_all_to(site.candidates.pick_last()),
@@ -94,32 +105,34 @@ POLICIES: tuple[Policy, ...] = (
 
 @dataclass(frozen=True, eq=False)
 class Choices:
-    """What a pass is to choose. Arrays are given by the number of their site.
+    """What a pass is to choose. The mappings are by site number.
 
-    labels: the index for each position. One that is not valid is replaced by one that is.
-    unchecked: indices, or lanes of them, that are used as they are, to trace where they go.
-    pushes: lanes that are added to the gradient along each edge, to trace where it goes.
+    indices: the index for each result. One that is not valid is replaced by one that is.
+    unchecked: indices that are used as they are, to trace where they go.
+    impulses: values that are added to the gradient on each edge, to trace where it goes.
+
+    The last two may have a leading axis of variants, which takes the place of the noise samples.
     """
 
-    labels: Mapping[int, Array] = field(default_factory=dict)
+    indices: Mapping[int, Array] = field(default_factory=dict)
     unchecked: Mapping[int, Array] = field(default_factory=dict)
     shares: Policy = share_evenly
-    pushes: Mapping[int, Array] = field(default_factory=dict)
+    impulses: Mapping[int, Array] = field(default_factory=dict)
 
 
 class Recorder:
     """Collects the sites of one forward pass. Without choices, it leaves the pass as it is.
 
-    margins: by site, those of an earlier replay. Without them, this pass is to measure them.
+    margins: by site, those of an earlier noisy pass. Without them, this pass measures them.
     """
 
     def __init__(
-        self, choices: Choices | None, margins: dict[int, Margins] | None, is_block: bool
+        self, choices: Choices | None, margins: dict[int, Margins] | None, has_many_near_ties: bool
     ) -> None:
-        self.choices, self.margins, self.is_block = choices, margins or {}, is_block
-        self._is_measuring = margins is None
+        self.choices, self.has_many_near_ties = choices, has_many_near_ties
+        self.margins, self._is_measuring = margins or {}, margins is None
         self.sites: dict[int, Site] = {}
-        # Whether a replay returned another index than the exact pass.
+        # Whether some noise sample returned another index than the exact one.
         self.has_flipped = False
         self._number = -1
 
@@ -131,7 +144,7 @@ class Recorder:
         """Return the margins of the values that the current call picks among."""
         values, known = samples[0], self.margins.get(self._number)
         if self._is_measuring and len(samples) > 1:
-            margin = _MARGIN * np.nan_to_num(np.abs(samples[1:] - values).max(0), posinf=0)
+            margin = _MARGIN * zero_nonfinite(np.abs(samples[1:] - values).max(0))
             known = self.margins[self._number] = Margins(values.copy(), margin, samples[1].copy())
         if known is None or known.values.shape != values.shape:
             return Margins(values, np.zeros(()), values)
@@ -142,24 +155,24 @@ class Recorder:
         return Margins(values, np.where(changed, widest, known.margin), rounded)
 
     def add(self, candidates: Candidates, has_index: bool, has_gradient: bool) -> Site:
-        wanted = self._given(self.choices.labels, candidates) if self.choices else None
-        site = Site(self._number, candidates, has_index, has_gradient, wanted)
+        requested = self._select(self.choices.indices, candidates) if self.choices else None
+        site = Site(self._number, candidates, has_index, has_gradient, requested)
         self.sites[self._number] = site
         return site
 
-    def indices(self, site: Site) -> Array:
-        """Return the lanes of the flat indices that the call is to give."""
+    def impose_indices(self, site: Site) -> Array:
+        """Return the flat indices that the current call is to return, with a row per variant."""
         assert self.choices
-        labels = self._given(self.choices.unchecked, site.candidates)
-        samples = np.atleast_2d(site.labels if labels is None else labels)
-        found = np.empty(samples.shape)
-        found[:, site.candidates.output] = samples
+        unchecked = self._select(self.choices.unchecked, site.candidates)
+        variants = np.atleast_2d(site.indices if unchecked is None else unchecked)
+        found = np.empty(variants.shape)
+        found[:, site.candidates.output] = variants
         return found
 
-    def _given(self, arrays: Mapping[int, Array], candidates: Candidates) -> Array | None:
-        """A reference whose control flow follows an index may make other calls in another pass."""
-        given = arrays.get(self._number)
+    def _select(self, by_site: Mapping[int, Array], candidates: Candidates) -> Array | None:
+        """Return the current call's array, unless control flow has made it another call."""
+        given = by_site.get(self._number)
         return given if given is not None and given.shape[-1] == len(candidates.output) else None
 
 
-recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)
+current_recorder: ContextVar[Recorder | None] = ContextVar("recorder", default=None)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from functools import lru_cache, partial
-from itertools import accumulate
+from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -12,17 +12,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
-from opcheck.core.dtypes import Array
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
-from opcheck.reference.frontends.aten.mode import Rounding
-from opcheck.reference.frontends.aten.operation import dtype_name
-from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
-from opcheck.reference.frontends.aten.ties import Sites
-from opcheck.reference.ties.sites import recorder
+from opcheck.reference.frontends.aten.mode import RoundingMode
+from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, map_numpy
+from opcheck.reference.ties.sites import current_recorder
 
+# Each tensor that requires a gradient, with the `Var` that it stands for.
 Sources = list[tuple[Var, Tensor]]
 _EXITS = ("numpy", "__array__", "__dlpack__", "data_ptr")
 _EXTREMES = ("max", "min", "amax", "amin")
@@ -47,45 +46,43 @@ class Pass:
         inputs: Mapping[str, Var],
         dtypes: Mapping[str, str],
     ) -> list[Var]:
-        """function: takes the tensors by name."""
+        """Run `function`, which takes the tensors by name."""
+        recorder = current_recorder.get()
+        mode = RoundingMode(Context(self._shadows, self._dtype, recorder), self.seen)
         with torch.inference_mode(False), torch.enable_grad():
-            tensors = {name: self._tensor(x, dtypes[name]) for name, x in inputs.items()}
-            sites = Sites(current, self._shadows) if (current := recorder.get()) else None
-            with _plain_kernels(), _Watch(self._shadows, sites), self._rounding(sites):
+            tensors = {name: self._to_tensor(x, dtypes[name]) for name, x in inputs.items()}
+            with _use_plain_kernels(), _FunctionMode(self._shadows, mode), mode:
                 outputs = function(**tensors)
         self.dtypes = [dtype_name(y.dtype) for y in outputs]
-        found = self._wired(
-            outputs, [(inputs[n], x) for n, x in tensors.items() if x.requires_grad]
-        )
-        if current and current.has_flipped:
-            for y, var in zip(outputs, found, strict=True):
-                if not (y.is_floating_point() or y.dtype is torch.bool):
-                    var.samples = _open_where_doubtful(var.samples)
+        sources = [(inputs[name], x) for name, x in tensors.items() if x.requires_grad]
+        found = self._to_vars(outputs, sources)
+        for y, var in zip(outputs, found, strict=True):
+            is_integer = not (y.is_floating_point() or y.dtype is torch.bool)
+            if is_integer and recorder and recorder.has_flipped:
+                # NaN leaves a tied index open until the kernel's own choice is imposed.
+                var.samples = np.where(var.samples == var.samples[:1], var.samples, np.nan)
         for name, x in tensors.items():
             if (shadow := self._shadows.find(x)) and shadow.is_written:
                 self.written.append(name)
-                update_state(inputs[name], Var(self._shadows.samples(x).numpy()))
+                update_state(inputs[name], Var(self._shadows.read(x).numpy()))
         return found
 
-    def _tensor(self, x: Var, dtype: str) -> Tensor:
-        samples = torch.from_numpy(np.array(x.samples))
-        like = torch.empty(x.shape, device="meta")
-        tensor = self._shadows.made(like, getattr(torch, dtype), samples, dtype == self._dtype)
+    def _to_tensor(self, x: Var, dtype: str) -> Tensor:
+        like, samples = torch.empty(x.shape, device="meta"), torch.from_numpy(np.array(x.samples))
+        tensor = self._shadows.create(like, getattr(torch, dtype), samples, dtype == self._dtype)
         return tensor.requires_grad_(x.requires_grad)
 
-    def _wired(self, outputs: Sequence[Tensor], sources: Sources) -> list[Var]:
-        """Their gradients meet in one flat tensor, so that autograd gets them all at once."""
+    def _to_vars(self, outputs: Sequence[Tensor], sources: Sources) -> list[Var]:
+        """Wrap outputs. Their gradients meet in one flat tensor, so autograd gets all at once."""
         live = [y for y in outputs if y.requires_grad]
-        ends = list(accumulate(y.numel() for y in live))
-        places = [slice(end - y.numel(), end) for y, end in zip(live, ends, strict=True)]
-        back = lru_cache(1)(partial(self._backward, live, places, sources))
-        vjps = [(x, partial(_nth, back, index)) for index, (x, _) in enumerate(sources)]
-        joint, own = Var(np.broadcast_to(0.0, (1, max(ends, default=0))), *vjps), iter(places)
+        bounds = list(accumulate((y.numel() for y in live), initial=0))
+        places = list(starmap(slice, pairwise(bounds)))
+        backward = lru_cache(1)(partial(self._backward, live, places, sources))
+        vjps = [(x, partial(_select_gradient, backward, n)) for n, (x, _) in enumerate(sources)]
+        joint = Var(np.broadcast_to(0.0, (1, bounds[-1])), *vjps)
+        into_joint = ((joint, partial(_make_patch, place)) for place in places)
         return [
-            Var(
-                self._shadows.samples(y).numpy(),
-                *([(joint, partial(_placed, next(own)))] if y.requires_grad else []),
-            )
+            Var(self._shadows.read(y).numpy(), *[next(into_joint)] if y.requires_grad else [])
             for y in outputs
         ]
 
@@ -94,29 +91,25 @@ class Pass:
     ) -> list[Var]:
         inputs = [x for _, x in sources]
         parts = [joint[at].reshape(*y.shape) for y, at in zip(outputs, places, strict=True)]
+        mode = RoundingMode(Context(self._shadows, self._dtype, None), self.seen)
         with torch.inference_mode(False), torch.enable_grad():
-            upstream = [
-                self._tensor(g, dtype_name(y.dtype)) for g, y in zip(parts, outputs, strict=True)
-            ]
-            with torch.autograd.set_multithreading_enabled(False), self._rounding():
+            upstream = list(map(self._to_tensor, parts, [dtype_name(y.dtype) for y in outputs]))
+            with torch.autograd.set_multithreading_enabled(False), mode:
                 found = torch.autograd.grad(
                     outputs, inputs, upstream, True, is_recording(), allow_unused=True
                 )
-        zeros = map(partial(torch.zeros_like, requires_grad=False), inputs)
-        gradients = [zero if g is None else g for g, zero in zip(found, zeros, strict=True)]
-        return self._wired(
-            gradients, sources + list(zip(parts, upstream, strict=True)) * joint.requires_grad
-        )
-
-    def _rounding(self, sites: Sites | None = None) -> Rounding:
-        return Rounding(self._shadows, arithmetic(), self._dtype, self.seen, sites)
+        pairs = zip(found, inputs, strict=True)
+        gradients = [torch.zeros_like(x) if g is None else g for g, x in pairs]
+        if joint.requires_grad:
+            sources = [*sources, *zip(parts, upstream, strict=True)]
+        return self._to_vars(gradients, sources)
 
 
-class _Watch(TorchFunctionMode):
-    """Refuses the ways out of PyTorch, and treats an extreme as `choices.maybe_held` does."""
+class _FunctionMode(TorchFunctionMode):
+    """Sees each PyTorch function above autograd, to add hooks and to refuse ways out of PyTorch."""
 
-    def __init__(self, shadows: ShadowStorage, sites: Sites | None) -> None:
-        self._shadows, self._sites = shadows, sites
+    def __init__(self, shadows: ShadowStorage, mode: RoundingMode) -> None:
+        self._shadows, self._mode = shadows, mode
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -128,29 +121,27 @@ class _Watch(TorchFunctionMode):
             )
         if name == "aminmax" and "out" not in (kwargs or {}):  # each extreme has ties of its own
             given = {key: x for key, x in (kwargs or {}).items() if x is not None}
-            ends = [
-                self.__torch_function__(f, types, args, given) for f in (torch.amin, torch.amax)
-            ]
-            return torch.return_types.aminmax((ends[0], ends[1]))
+            low = self.__torch_function__(torch.amin, types, args, given)
+            high = self.__torch_function__(torch.amax, types, args, given)
+            return torch.return_types.aminmax((low, high))
         returned = func(*args, **kwargs or {})
-        if self._sites:
-            self._sites.hook_nodes()
-        if name in _EXTREMES:
-            for y in [returned] if isinstance(returned, Tensor) else returned:
-                if y.requires_grad:
-                    y.register_hook(partial(self._mirrored, arithmetic()))
+        self._mode.attach_redirections()
+        for y in list_tensors(returned) if name in _EXTREMES else ():
+            if y.requires_grad:
+                y.register_hook(partial(self._mirror_errors, arithmetic()))
         return returned
 
-    def _mirrored(self, rules: Arithmetic, gradient: Tensor | None) -> Tensor | None:
+    def _mirror_errors(self, rounding: Arithmetic, gradient: Tensor | None) -> Tensor | None:
+        """Treat the gradient of a maximum or minimum as `maybe_detach` does."""
         copy = None if gradient is None else gradient.clone()
         if copy is not None and (shadow := self._shadows.find(copy)):
-            shadow.memory = torch.from_numpy(rules.mirror_errors(shadow.memory.numpy()))
+            shadow.memory = map_numpy(rounding.mirror_errors, shadow.memory)
         return copy
 
 
 @contextmanager
-def _plain_kernels() -> Iterator[None]:
-    """Attention and recurrent layers then come as simpler operations."""
+def _use_plain_kernels() -> Iterator[None]:
+    """Make attention and recurrent layers run as simpler operations, not as fused kernels."""
     # The public flag cannot be set once PyTorch's own test utilities are imported.
     was_enabled = torch._C._get_mkldnn_enabled()
     torch._C._set_mkldnn_enabled(False)
@@ -161,14 +152,9 @@ def _plain_kernels() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(was_enabled)
 
 
-def _open_where_doubtful(indices: Array) -> Array:
-    """Leave a tied index open until the kernel's own choice is imposed. NaN frees it."""
-    return np.concatenate([indices[:1], np.where(indices[1:] == indices[:1], indices[1:], np.nan)])
+def _select_gradient(backward: Callable[[Var], list[Var]], index: int, g: Var) -> Var:
+    return backward(g)[index]
 
 
-def _nth(function: Callable[[Var], list[Var]], index: int, g: Var) -> Var:
-    return function(g)[index]
-
-
-def _placed(place: slice, g: Var) -> Patch:
-    return Patch((slice(None), place), g.reshape(place.stop - place.start))
+def _make_patch(place: slice, g: Var) -> Patch:
+    return Patch((slice(None), place), g.flatten())

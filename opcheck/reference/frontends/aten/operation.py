@@ -1,81 +1,111 @@
-"""One ATen call, redone in each lane."""
+"""One intercepted ATen call, and the ways to run it on the samples of its operands."""
 
-import math
-from collections.abc import Callable, Sequence
-from functools import cached_property, reduce
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_unflatten
+from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from opcheck.core.dtypes import FLOAT_DTYPES, Array
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, Array
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
-from opcheck.reference.engine import Var, using
-from opcheck.reference.frontends.aten.rules import SCATTERS
+from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
+from opcheck.reference.ties.sites import Recorder, Site
 
+# The float64 samples of each tensor that a call takes or returns.
 Samples = list[Tensor]
-# Gives the lanes of one of a call's tensors.
-Source = Callable[[Tensor], Tensor]
 
 
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
-class Operation:
-    """Its results are lists of float64 lanes, one for each tensor that the call returns."""
+def list_tensors(value: Any) -> list[Tensor]:
+    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
 
-    def __init__(
-        self, function: Any, args: Sequence[Any], kwargs: Any, shadows: ShadowStorage
-    ) -> None:
-        self.function, self.args, self.kwargs, self._shadows = function, args, kwargs, shadows
+
+class Context:
+    """What the ATen calls of one forward or backward pass share. `dtype` is the one under test."""
+
+    def __init__(self, shadows: ShadowStorage, dtype: str, recorder: Recorder | None) -> None:
+        self.shadows, self.dtype, self.recorder = shadows, dtype, recorder
+        self.rounding = arithmetic()
+        self.rounding_to = cache(partial(self.rounding.for_node, has_products=True))
+
+
+class Operation:
+    """An ATen function with its arguments."""
+
+    def __init__(self, function: Any, args: Sequence[Any], kwargs: Any, context: Context) -> None:
+        self.function, self.args, self.kwargs = function, args, kwargs
+        self.context, self.shadows = context, context.shadows
         self.name: str = function.overloadpacket.__name__
         self._leaves, self._structure = tree_flatten((args, kwargs))
-        if self.name in ("scatter", "scatter_reduce"):
-            reduction = next((leaf for leaf in self._leaves if isinstance(leaf, str)), None)
-            self.name = SCATTERS.get(reduction, "") if reduction else self.name
         self.tensors = [x for x in self._leaves if isinstance(x, Tensor)]
         self.floats = [x for x in self.tensors if x.is_floating_point()]
-        self.shadows = [shadow for x in self.tensors if (shadow := shadows.find(x))]
-        self.is_tested = any(shadow.is_tested for shadow in self.shadows)
+        self.operand_shadows = [shadow for x in self.tensors if (shadow := self.shadows.find(x))]
+        self.is_tested = any(shadow.is_tested for shadow in self.operand_shadows)
+        self.site: Site | None = None
+
+    @property
+    def arguments(self) -> dict[str, Any]:
+        """All arguments by name, with the defaults."""
+        schema = self.function._schema.arguments
+        given = {argument.name: value for argument, value in zip(schema, self.args, strict=False)}
+        return {argument.name: argument.default_value for argument in schema} | given | self.kwargs
+
+    @cached_property
+    def operands(self) -> Samples:
+        return [self.shadows.read(x) for x in self.tensors]
 
     @cached_property
     def exact(self) -> Any:
-        """What it returns in the exact lane, with PyTorch's own strides and errors."""
-        return self._in_lane(0, [self._shadows.samples(x) for x in self.tensors])
+        """What the call returns on exact values, with PyTorch's own strides and errors."""
+        return self._run_sample(0, self.operands)
 
     @cached_property
     def results(self) -> list[Tensor]:
-        return [y for y in tree_leaves(self.exact) if isinstance(y, Tensor)]
+        return list_tensors(self.exact)
+
+    @property
+    def gives_floats(self) -> bool:
+        return any(y.is_floating_point() or y.is_complex() for y in self.results)
 
     @cached_property
     def float_dtype(self) -> torch.dtype:
-        """That of its floating-point results, had it been run as it was called."""
+        """The dtype of the floating-point results that the caller expects."""
         if named := [d for d in self._leaves if isinstance(d, torch.dtype) and d.is_floating_point]:
             return named[0]
         dtypes = [x.dtype for x in self.floats if x.ndim] or [x.dtype for x in self.floats]
         return reduce(torch.promote_types, dtypes) if dtypes else torch.get_default_dtype()
 
-    def in_each_lane(
-        self, source: Source | None = None, numbers: Arithmetic | None = None
-    ) -> Samples:
-        """numbers: the arithmetic that rounds its Python numbers, as a branch sees them."""
-        given = [(source or self._shadows.samples)(x) for x in self.tensors]
-        constants = {
-            index: numbers.perturb(numbers.round_constant(np.array([leaf])))
-            for index, leaf in enumerate(self._leaves)
-            if numbers and isinstance(leaf, float)
-        }
-        count = max([1, *map(len, given), *map(len, constants.values())])
+    @property
+    def grid(self) -> str:
+        """The dtype to round to: the results' own, or the tested one if that is coarser.
+
+        Whatever descends from a tensor of the tested dtype is rounded to it, even where the
+        function computes in a wider one, since a sound kernel need not widen anything.
+        """
+        own = dtype_name(self.float_dtype)
+        names = (own, self.context.dtype) if self.is_tested else (own,)
+        units = {name: FORMATS[name].unit for name in names if name in FORMATS}
+        return max(units, key=units.__getitem__, default="float32")
+
+    @property
+    def rounding(self) -> Arithmetic:
+        return self.context.rounding_to(self.grid)
+
+    def run(self, operands: Samples | None = None, numbers: Mapping[int, Array] = {}) -> Samples:
+        """Run on each sample, without rounding. numbers: samples of Python numbers, by position."""
+        operands = operands or self.operands
+        count = max([1, *map(len, operands), *map(len, numbers.values())])
         found = [self.results]
         try:
-            for lane in range(1, count):
-                returned = self._in_lane(lane, given, constants)
-                found.append([y for y in tree_leaves(returned) if isinstance(y, Tensor)])
+            found += [list_tensors(self._run_sample(n, operands, numbers)) for n in range(1, count)]
             return [torch.stack(each).double() for each in zip(*found, strict=True)]
         except (RuntimeError, IndexError):
             raise Unmodelled(
@@ -83,53 +113,50 @@ class Operation:
                 "Keep the shape fixed, as torch.where does",
             ) from None
 
-    def by_maths(self, maths: Callable[..., Var], rules: Arithmetic) -> Samples:
-        leaves = [
-            Var(self._shadows.samples(x).numpy()) if isinstance(x, Tensor) else x
-            for x in self._leaves
-        ]
+    def run_perturbed(self, breaks_ties: bool = False) -> Samples:
+        """Run on the samples as branches see them, with Python numbers rounded as well."""
+        read, rounding = self.shadows.read_perturbed, self.rounding
+        operands = [read(x, self.context.rounding, breaks_ties) for x in self.tensors]
+        numbers = {
+            position: rounding.perturb(rounding.round_constant(np.array([leaf])))
+            for position, leaf in enumerate(self._leaves)
+            if self.floats and isinstance(leaf, float)
+        }
+        return self.run(operands, numbers)
+
+    def run_changed(self, change: Callable[[Tensor], Tensor]) -> list[Array]:
+        """Return the exact results' magnitudes, after this change to each float operand."""
+        pairs = zip(self.tensors, self.operands, strict=True)
+        operands = [change(own[:1]) if x.is_floating_point() else own for x, own in pairs]
+        return [np.abs(y.numpy())[None] for y in list_tensors(self._run_sample(0, operands))]
+
+    def run_maths(self, maths: Callable[..., Var]) -> Samples:
+        """Run the reference's own maths on the arguments, in place of PyTorch's function."""
+        own = iter(self.operands)
+        leaves = [Var(next(own).numpy()) if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = tree_unflatten(leaves, self._structure)
-        with using(rules):
+        with using(self.rounding):
             return [torch.from_numpy(np.array(maths(*args, **kwargs).samples, np.float64))]
 
-    def summed(self, rules: Arithmetic, is_product: bool, is_average: bool) -> Samples:
-        """The same call on squares gives each sum's sum of squares, and on ones its length."""
+    def wrap(self, samples: Samples, grid: str | None = None) -> Any:
+        """Return what the caller gets: tensors of its own dtypes, with these samples behind."""
+        own = iter(samples)
 
-        def operand(x: Tensor) -> Tensor:
-            samples = self._shadows.samples(x)
-            return _mapped(rules.round_matmul_operand, samples) if is_product else samples
+        def create(like: Tensor) -> Tensor:
+            dtype = self.float_dtype if like.is_floating_point() else like.dtype
+            y = self.shadows.create(like, dtype, next(own), self.is_tested)
+            self.shadows[y.untyped_storage()].grid = grid
+            return y
 
-        totals = self.in_each_lane(operand)
-        if not rules.is_rounded:
-            return totals
-        squares, counts = self._on(torch.square), self._on(torch.ones_like)
-        if is_average:
-            terms = self._window
-            squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
-        return [
-            torch.from_numpy(rules.round_sum(total.numpy(), q.view, np.abs(n), is_product))
-            for total, q, n in zip(totals, squares, counts, strict=True)
-        ]
+        return tree_map_only(Tensor, create, self.exact)
 
-    @property
-    def _window(self) -> float:
-        sizes = sorted(max(x.numel(), 1) for x in (self.floats[0], self.results[0]))
-        kernel = next((a for a in self.args if isinstance(a, list | tuple)), [1])
-        return sizes[1] / sizes[0] + 1 if "adaptive" in self.name else math.prod(kernel)
-
-    def _on(self, change: Callable[[Tensor], Tensor]) -> list[Array]:
-        exact = [self._shadows.samples(x)[:1] for x in self.tensors]
-        pairs = zip(self.tensors, exact, strict=True)
-        returned = self._in_lane(0, [change(e) if x.is_floating_point() else e for x, e in pairs])
-        return [np.abs(y.numpy())[None] for y in tree_leaves(returned) if isinstance(y, Tensor)]
-
-    def _in_lane(self, lane: int, given: Samples, constants: dict[int, Array] | None = None) -> Any:
-        own, leaves = iter(given), list[Any]()
-        for index, leaf in enumerate(self._leaves):
+    def _run_sample(self, n: int, operands: Samples, numbers: Mapping[int, Array] = {}) -> Any:
+        own, leaves = iter(operands), list[Any]()
+        for position, leaf in enumerate(self._leaves):
             if isinstance(leaf, Tensor):
-                leaves.append(self._operand(leaf, next(own), lane))
-            elif constants and index in constants:
-                leaves.append(float(constants[index][lane % len(constants[index])]))
+                leaves.append(self._select_sample(leaf, next(own), n))
+            elif position in numbers:
+                leaves.append(float(numbers[position][n % len(numbers[position])]))
             elif isinstance(leaf, torch.dtype) and dtype_name(leaf) in FLOAT_DTYPES:
                 leaves.append(torch.float64)
             else:
@@ -137,12 +164,8 @@ class Operation:
         args, kwargs = tree_unflatten(leaves, self._structure)
         return self.function(*args, **kwargs)
 
-    def _operand(self, x: Tensor, samples: Tensor, lane: int) -> Tensor:
+    def _select_sample(self, x: Tensor, samples: Tensor, n: int) -> Tensor:
         if x.is_floating_point():
-            return samples[lane % len(samples)]
+            return samples[n % len(samples)]
         # float64 would cut whole numbers past 2**53, such as those of a hash.
-        return samples[lane % len(samples)].to(x.dtype) if self._shadows.find(x) else x.cpu()
-
-
-def _mapped(function: Callable[[Array], Array], samples: Tensor) -> Tensor:
-    return torch.from_numpy(function(samples.numpy()))
+        return samples[n % len(samples)].to(x.dtype) if self.shadows.find(x) else x.cpu()

@@ -1,68 +1,71 @@
-"""How each ATen operation rounds, by name. Others are decomposed into these by PyTorch's table."""
+"""The registry of rules for ATen operations. PyTorch's table decomposes others into these."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcheck.reference.engine import Value, Var, arithmetic, as_var
-from opcheck.reference.ops import OPS
+from opcheck.reference.engine import Dims, Value, Var, arithmetic, as_var
+from opcheck.reference.frontends.aten import kinks, noise, ties
+from opcheck.reference.frontends.aten.kinks import Kinks
+from opcheck.reference.frontends.aten.operation import Operation
+from opcheck.reference.frontends.aten.sites import TieFinder
+from opcheck.reference.ops import OPS, reductions
 from opcheck.reference.primitives import choices, functions
 from opcheck.reference.primitives.softmax import log_softmax, logsumexp, softmax
 
-Dims = int | Sequence[int] | None
+
+class Rule(NamedTuple):
+    """How one ATen operation is modelled.
+
+    compute: runs it with rounding noise, as the functions of `noise` do.
+    compute_integers: does so where no result is a float, unless it `ranks`.
+    find_ties: lists what it may pick at ties, or the slopes that it may take at kinks.
+    ranks: it picks by comparing values, so even a call on exact integers has ties.
+    is_product: it sums products of one element from each floating-point operand.
+    """
+
+    compute: Callable[[Operation], Any] | None = None
+    compute_integers: Callable[[Operation], Any] = noise.step
+    find_ties: TieFinder | None = None
+    ranks: bool = False
+    is_product: bool = False
 
 
-def _names(text: str) -> frozenset[str]:
-    return frozenset(text.split())
+RULES: dict[str, Rule] = {}
 
 
-# They make no new number.
-MOVES = _names("""
-    abs neg clone cat stack flip roll repeat repeat_interleave index index_select gather take
-    embedding where masked_fill masked_select masked_scatter index_fill index_copy tril triu
-    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
-    replication_pad2d replication_pad3d scatter slice_scatter select_scatter diagonal_scatter
-    as_strided_scatter slice_backward select_backward diagonal_backward diag_embed im2col
-    pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d
-    upsample_nearest3d nan_to_num copysign zero eye zeros ones zeros_like ones_like new_zeros
-    new_ones empty empty_like empty_strided empty_permuted new_empty new_empty_strided
-    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
-    masked_scatter_backward _efficientzerotensor lift_fresh_copy fill full full_like new_full
-    scalar_tensor
-""")
-# Each element of the result is rounded once.
-ROUNDED = _names("arange linspace logspace")
-# The result jumps, so they are computed where replays stray further.
-STEPS = _names("floor ceil round trunc sign sgn heaviside floor_divide")
-# They pick among values, and any of several equal ones is right.
-RANKS = _names("""
-    amax amin aminmax max min argmax argmin topk sort kthvalue median nanmedian cummax cummin
-    max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d
-""")
-# They pick a side, on which a backward pass then branches.
-KINKS = _names("relu maximum minimum fmax fmin clamp clamp_min clamp_max")
-# Sums of products of one element from each floating-point operand.
-PRODUCTS = _names("mm bmm addbmm mv dot vdot _trilinear convolution convolution_backward")
-SUMS = _names("""
-    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
-    _upsample_nearest_exact3d_backward
-    sum cumsum trace put index_add scatter_add index_put _index_put_impl _unsafe_index_put
-    embedding_dense_backward unfold_backward col2im max_pool2d_with_indices_backward
-    max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward
-    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
-    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
-    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
-""")
-# Sums whose terms have weights of about one over their number.
-AVERAGES = _names("""
-    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
-    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
-""")
+def register(names: str, compute: Callable[[Operation], Any] | None = None, **more: Any) -> None:
+    """Give a rule to each of these operations. `more` are its other fields."""
+    RULES.update(dict.fromkeys(names.split(), Rule(compute, **more)))
 
 
-def _dims(dim: Dims) -> Any:
-    """To ATen, no axes mean all of them."""
+def register_maths(name: str, maths: Callable[..., Var]) -> None:
+    """Model an operation by the reference's own maths, which takes ATen's arguments."""
+    register(name, partial(noise.apply_maths, maths))
+
+
+def register_ranking(names: str, find_ties: TieFinder | None) -> None:
+    register(names, partial(noise.pick, breaks_ties=True), find_ties=find_ties, ranks=True)
+
+
+def register_kinks(
+    name: str, locate: Callable[..., Kinks], compute: Callable[[Operation], Any] | None = None
+) -> None:
+    """Register an activation. `locate` gives its kinks, from the arguments after its input."""
+    register(name, compute, find_ties=partial(kinks.find_kinks, locate))
+
+
+def get_rule(call: Operation) -> Rule:
+    """Return a call's rule. A scatter that reduces goes by a name such as `scatter_amax`."""
+    if call.name in ("scatter", "scatter_reduce") and (reduction := call.arguments.get("reduce")):
+        return RULES.get(f"scatter_{reduction}", Rule())
+    return RULES.get(call.name, Rule())
+
+
+def _read_dims(dim: Dims) -> Dims:
+    """To ATen, an empty list of axes means all of them."""
     return dim if isinstance(dim, int) else tuple(dim or ()) or None
 
 
@@ -73,60 +76,104 @@ def _div(a: Value, b: Value, rounding_mode: str | None = None) -> Var:
     return choices.apply_step(np.floor if rounding_mode == "floor" else np.trunc, quotient)
 
 
-def _mean(x: Var, dim: Dims = None, keepdim: bool = False, dtype: object = None) -> Var:
-    return x.sum(_dims(dim), keepdim) / x.count(_dims(dim))
-
-
 def _var(x: Var, dim: Dims = None, correction: float | None = None, keepdim: bool = False) -> Var:
     correction = 1 if correction is None else correction
-    return OPS["var"].maths(input=x, dim=_dims(dim), correction=correction, keepdim=keepdim)
+    return reductions.var(x, _read_dims(dim), correction=correction, keepdim=keepdim)
 
 
 def _prod(x: Var, dim: int | None = None, keepdim: bool = False, dtype: object = None) -> Var:
-    """Its relative errors add up as those of a sum do."""
-    samples = x.samples.prod(tuple(axis + 1 for axis in x.axes(dim)), keepdims=True)
+    """Multiply along an axis. The relative errors add up as the errors of a sum do."""
+    samples = x.samples.prod(x.sample_axes(dim), keepdims=True)
     rounded = arithmetic().round_sum(samples, lambda: samples[:1] ** 2, x.count(dim))
     return Var(rounded).as_reduced(dim, keepdim)
 
 
-def _of_catalogue(name: str, *parameters: str) -> Callable[..., Var]:
-    def maths(*args: Any, **kwargs: Any) -> Var:
-        return OPS[name].maths(**dict(zip(("input", *parameters), args, strict=False)), **kwargs)
-
-    return maths
+def _call_op(name: str, parameters: Sequence[str], *args: Any, **kwargs: Any) -> Var:
+    return OPS[name].maths(**dict(zip(parameters, args, strict=False)), **kwargs)
 
 
-# The reference's own maths, with ATen's arguments.
-MATHS: dict[str, Callable[..., Var]] = {
-    "add": lambda a, b, alpha=1: as_var(a) + as_var(b) * alpha,
-    "sub": lambda a, b, alpha=1: as_var(a) - as_var(b) * alpha,
-    "rsub": lambda a, b, alpha=1: as_var(b) - as_var(a) * alpha,
-    "mul": lambda a, b: as_var(a) * b,
-    "div": _div,
-    "remainder": lambda a, b: as_var(a) - _div(a, b, "floor") * b,
-    "fmod": lambda a, b: as_var(a) - _div(a, b, "trunc") * b,
-    "pow": lambda a, b: functions.power(as_var(a), as_var(b)),
-    "maximum": choices.maximum,
-    "minimum": choices.minimum,
-    "clamp": lambda x, min=None, max=None: choices.clamp(x, min, max),
-    "clamp_min": choices.maximum,
-    "clamp_max": choices.minimum,
-    "relu": choices.relu,
-    "mean": _mean,
-    "var": _var,
-    "prod": _prod,
-    "_softmax": lambda x, dim, half_to_float: softmax(x, dim),
-    "_log_softmax": lambda x, dim, half_to_float: log_softmax(x, dim),
-    "logsumexp": lambda x, dim, keepdim=False: logsumexp(x, _dims(dim), keepdim),
-    "gelu": _of_catalogue("gelu"),
-    "softplus": _of_catalogue("softplus", "beta", "threshold"),
-    **{
-        name: getattr(functions, name)
-        for name in _names("""
-            sqrt rsqrt reciprocal exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh
-            cosh tanh asinh acosh atanh erf erfinv lgamma digamma sigmoid hypot
-        """)
-    },
-}
-# By its `reduce` argument, the operation whose rule `scatter_reduce` and `scatter` follow.
-SCATTERS = {"sum": "sum", "add": "sum", "amax": "amax", "amin": "amin"}
+_MOVES = """
+    neg clone cat stack flip roll repeat repeat_interleave index index_select gather take
+    embedding masked_fill masked_select masked_scatter index_fill index_copy tril triu
+    constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
+    replication_pad2d replication_pad3d scatter slice_scatter select_scatter diagonal_scatter
+    as_strided_scatter slice_backward select_backward diagonal_backward diag_embed im2col
+    pixel_shuffle pixel_unshuffle channel_shuffle upsample_nearest1d upsample_nearest2d
+    upsample_nearest3d nan_to_num copysign zero eye zeros ones zeros_like ones_like new_zeros
+    new_ones empty empty_like empty_strided empty_permuted new_empty new_empty_strided
+    _upsample_nearest_exact1d _upsample_nearest_exact2d _upsample_nearest_exact3d
+    masked_scatter_backward _efficientzerotensor lift_fresh_copy fill full full_like new_full
+    scalar_tensor
+"""
+_SUMS = """
+    _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
+    _upsample_nearest_exact3d_backward scatter_add scatter_sum
+    sum cumsum trace put index_add index_put _index_put_impl _unsafe_index_put
+    embedding_dense_backward unfold_backward col2im max_pool2d_with_indices_backward
+    max_pool3d_with_indices_backward adaptive_max_pool2d_backward adaptive_max_pool3d_backward
+    reflection_pad1d_backward reflection_pad2d_backward reflection_pad3d_backward
+    replication_pad1d_backward replication_pad2d_backward replication_pad3d_backward
+    upsample_nearest1d_backward upsample_nearest2d_backward upsample_nearest3d_backward
+"""
+_AVERAGES = """
+    avg_pool2d avg_pool3d _adaptive_avg_pool2d _adaptive_avg_pool3d avg_pool2d_backward
+    avg_pool3d_backward _adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward
+"""
+_PRODUCTS = "mm bmm addbmm mv dot vdot _trilinear convolution convolution_backward"
+_POOLS = "max_pool2d_with_indices max_pool3d_with_indices adaptive_max_pool2d adaptive_max_pool3d"
+_FUNCTIONS = """
+    sqrt rsqrt reciprocal exp expm1 log log2 log10 log1p sin cos tan asin acos atan sinh cosh tanh
+    asinh acosh atanh erf erfinv lgamma digamma sigmoid hypot
+"""
+
+register(_MOVES, noise.move)
+register("_to_copy copy", noise.cast)
+register("arange linspace logspace", noise.round_once)
+register("floor ceil round trunc sign sgn heaviside floor_divide", noise.step)
+register(_SUMS, noise.add_up)
+register(_AVERAGES, partial(noise.add_up, is_average=True))
+register(_PRODUCTS, partial(noise.add_up, is_product=True), is_product=True)
+
+register_ranking("amax amin max min argmax argmin kthvalue median nanmedian", ties.find_along_axes)
+register_ranking("topk sort", ties.find_in_sort)
+register_ranking("cummax cummin", ties.find_running)
+register_ranking(_POOLS, ties.find_in_windows)
+register_ranking("scatter_amax scatter_amin", ties.find_in_scatter)
+register_ranking("aminmax", None)
+
+register("fmax fmin", noise.pick, find_ties=ties.find_elementwise)
+register("maximum", partial(noise.pick, maths=choices.maximum), find_ties=ties.find_elementwise)
+register("minimum", partial(noise.pick, maths=choices.minimum), find_ties=ties.find_elementwise)
+register("clamp", partial(noise.pick, maths=choices.clamp), find_ties=kinks.find_at_bounds)
+register("clamp_min", partial(noise.pick, maths=choices.maximum), find_ties=kinks.find_at_bounds)
+register("clamp_max", partial(noise.pick, maths=choices.minimum), find_ties=kinks.find_at_bounds)
+register("hardtanh", find_ties=kinks.find_at_bounds)
+register("where", noise.move, find_ties=kinks.find_in_where)
+register("lt le gt ge", compute_integers=noise.compare)
+register_kinks("relu", lambda: {0: (1, 0)}, partial(noise.pick, maths=choices.relu))
+register_kinks("abs", lambda: {0: (1, -1)}, noise.move)
+register_kinks("leaky_relu", lambda slope: {0: (1, slope)})
+register_kinks("threshold", lambda at, value: {at: (1, 0)} if value == at else {})
+register_kinks("softshrink", lambda at: {-at: (1, 0), at: (1, 0)} if at else {})
+register_kinks("elu", lambda alpha, scale, input_scale: {0: (scale, alpha * scale * input_scale)})
+register_kinks("hardsigmoid", lambda: {-3: (1 / 6, 0), 3: (1 / 6, 0)})
+register_kinks("hardswish", lambda: {-3: (-0.5, 0), 3: (1.5, 1)})
+
+register_maths("add", lambda a, b, alpha=1: as_var(a) + as_var(b) * alpha)
+register_maths("sub", lambda a, b, alpha=1: as_var(a) - as_var(b) * alpha)
+register_maths("rsub", lambda a, b, alpha=1: as_var(b) - as_var(a) * alpha)
+register_maths("mul", lambda a, b: as_var(a) * b)
+register_maths("div", _div)
+register_maths("remainder", lambda a, b: as_var(a) - _div(a, b, "floor") * b)
+register_maths("fmod", lambda a, b: as_var(a) - _div(a, b, "trunc") * b)
+register_maths("pow", lambda a, b: functions.power(as_var(a), as_var(b)))
+register_maths("mean", lambda x, dim=None, keepdim=False, **_: x.mean(_read_dims(dim), keepdim))
+register_maths("var", _var)
+register_maths("prod", _prod)
+register_maths("_softmax", lambda x, dim, half_to_float: softmax(x, dim))
+register_maths("_log_softmax", lambda x, dim, half_to_float: log_softmax(x, dim))
+register_maths("logsumexp", lambda x, dim, keepdim=False: logsumexp(x, _read_dims(dim), keepdim))
+register_maths("gelu", partial(_call_op, "gelu", ["input"]))
+register_maths("softplus", partial(_call_op, "softplus", ["input", "beta", "threshold"]))
+for _name in _FUNCTIONS.split():
+    register_maths(_name, getattr(functions, _name))

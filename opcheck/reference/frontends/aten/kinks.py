@@ -1,0 +1,68 @@
+"""Finds the elements that lie exactly at a kink, where any slope between its two sides is right."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+
+import numpy as np
+
+from opcheck.core.dtypes import Array, any_nonzero
+from opcheck.reference.frontends.aten.operation import Operation
+from opcheck.reference.frontends.aten.shadow_storage import view_as
+from opcheck.reference.frontends.aten.ties import find_elementwise
+from opcheck.reference.ties.candidates import (
+    Candidates,
+    Ties,
+    list_candidates,
+    number_elements,
+    number_operands,
+)
+from opcheck.reference.ties.sites import Recorder
+
+# By the position of each kink, the two slopes that meet there.
+Kinks = Mapping[float, tuple[float, float]]
+# Their second derivative jumps at the kink as well.
+CURVED = ("elu", "hardswish")
+
+
+def find_kinks(locate: Callable[..., Kinks], call: Operation, _: Recorder) -> Candidates | None:
+    """List an activation's slopes at its kinks, which `locate` gives for its other arguments."""
+    x, options = call.operands[0][0].numpy(), list(call.arguments.values())[1:]
+    kinks = {at: pair for at, pair in locate(*options).items() if pair[0] != pair[1]}
+    if not any(any_nonzero(x == at) for at in kinks):
+        return None
+    slopes = np.full((*x.shape, 2), np.nan)
+    for at, pair in kinks.items():
+        slopes[x == at] = pair
+    return _list_sides(~np.isnan(slopes[..., 0]), number_elements(x.shape)[..., None], slopes)
+
+
+def find_at_bounds(call: Operation, recorder: Recorder) -> Candidates | None:
+    """List the candidates of a clamp, whose bounds are all tensors or all numbers."""
+    if call.tensors[1:]:
+        return find_elementwise(call, recorder)
+    return find_kinks(_locate_bounds, call, recorder)
+
+
+def find_in_where(call: Operation, _: Recorder) -> Candidates | None:
+    """List both branches where they meet, if the condition compared equal values there."""
+    condition, (a, b) = call.tensors[0], call.operands[1:]
+    if not (shadow := call.shadows.find(condition)) or shadow.at_equality is None:
+        return None
+    is_kink = (view_as(shadow.at_equality, condition)[0].bool() & (a[0] == b[0])).numpy()
+    if not any_nonzero(is_kink):
+        return None
+    offsets = np.stack(number_operands(call.tensors, is_kink.shape)[1:], -1)
+    return _list_sides(is_kink, offsets, np.ones(offsets.shape))
+
+
+def _locate_bounds(*bounds: float | None) -> Kinks:
+    given = [bound for bound in bounds if bound is not None]
+    # Where the bounds meet or cross, the result is constant.
+    is_ordered = len(given) == 1 or given[0] < given[1]
+    return {bound: (1, 0) for bound in given if is_ordered and math.isfinite(bound)}
+
+
+def _list_sides(is_kink: Array, offsets: Array, slopes: Array) -> Candidates:
+    both = np.broadcast_to(is_kink[..., None], slopes.shape)
+    return replace(list_candidates(Ties(both, both), offsets, is_kink), slope=slopes[both])

@@ -1,0 +1,120 @@
+"""The rounding noise of each kind of ATen call. Each function returns what the caller gets."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from opcheck.core.dtypes import FORMATS, Array, any_nonzero
+from opcheck.reference.arithmetic import Arithmetic
+from opcheck.reference.engine import Var
+from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
+from opcheck.reference.frontends.aten.shadow_storage import lay_out_as, map_numpy
+from opcheck.reference.frontends.aten.sites import impose_indices
+
+
+def move(call: Operation) -> Any:
+    return call.wrap(call.run())
+
+
+def step(call: Operation) -> Any:
+    return call.wrap(call.run_perturbed())
+
+
+def compare(call: Operation) -> Any:
+    """Run a comparison, and note where its sides are equal: a `where` may have a kink there."""
+    y = step(call)
+    if any(x.requires_grad for x in call.tensors):
+        a, b = (call.shadows.read(x)[0] if isinstance(x, Tensor) else x for x in call.args)
+        call.shadows[y.untyped_storage()].at_equality = lay_out_as((a == b)[None], y)
+    return y
+
+
+def pick(
+    call: Operation, maths: Callable[..., Var] | None = None, breaks_ties: bool = False
+) -> Any:
+    """Pick among values. Indices come from perturbed samples, whose picks later branches see."""
+    perturbed = call.run_perturbed(breaks_ties)
+    plain = call.run_maths(maths) if maths else call.run()
+    each = zip(call.results, plain, perturbed, strict=True)
+    picked = [values if y.is_floating_point() else indices for y, values, indices in each]
+    returned = call.wrap(impose_indices(call, picked))
+    if call.site and call.site.candidates.required is not None:  # samples may differ in order
+        return returned
+    for y, samples in zip(list_tensors(returned), perturbed, strict=True):
+        call.shadows[y.untyped_storage()].perturbed = lay_out_as(samples, y)
+    return returned
+
+
+def apply_maths(maths: Callable[..., Var], call: Operation) -> Any:
+    return _wrap_rounded(call, call.run_maths(maths))
+
+
+def round_once(call: Operation) -> Any:
+    """Round each element of the results as a library function's."""
+    return _wrap_rounded(call, [map_numpy(call.rounding.store, y, True) for y in call.run()])
+
+
+def add_up(call: Operation, is_product: bool = False, is_average: bool = False) -> Any:
+    """Round sums. The same call on squares gives the sums of squares, and on ones the lengths."""
+    rounding, operands = call.rounding, call.operands
+    if is_product:
+        operands = [map_numpy(rounding.round_matmul_operand, x) for x in operands]
+    totals = call.run(operands)
+    if not rounding.is_rounded:
+        return _wrap_rounded(call, totals)
+    squares, counts = call.run_changed(torch.square), call.run_changed(torch.ones_like)
+    if is_average:
+        terms = _estimate_window(call)
+        squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
+    sums = zip(totals, squares, counts, strict=True)
+    rounded = [map_numpy(rounding.round_sum, y, q.view, n, is_product) for y, q, n in sums]
+    return _wrap_rounded(call, rounded)
+
+
+def cast(call: Operation) -> Any:
+    source = call.tensors[-1]
+    target = call.float_dtype = call.kwargs.get("dtype") or call.tensors[0].dtype
+    if dtype_name(target) not in FORMATS:  # float8, where the rounding is the point
+        perturbed = call.shadows.read_perturbed(source, call.context.rounding)
+        return call.wrap([perturbed.to(target).double()])
+    [samples], shadow = call.run(), call.shadows.find(source)
+    last_grid, is_float = shadow.grid if shadow else None, dtype_name(source.dtype) in FORMATS
+    is_wider = is_float and torch.promote_types(source.dtype, target) == target
+    if is_wider or last_grid == call.grid or _is_representable(samples, dtype_name(target)):
+        return call.wrap([samples], last_grid)
+    return _wrap_rounded(call, [map_numpy(call.rounding.store, samples)])
+
+
+def _estimate_window(call: Operation) -> float:
+    """Return about how many terms each sum of an average pooling, or its backward pass, has."""
+    smaller, larger = sorted(max(x.numel(), 1) for x in (call.floats[0], call.results[0]))
+    kernel = next((a for a in call.args if isinstance(a, list | tuple)), [1])
+    return larger / smaller + 1 if "adaptive" in call.name else math.prod(kernel)
+
+
+def _wrap_rounded(call: Operation, samples: Samples) -> Any:
+    """Wrap rounded results. Counts and positions stay exact, and overflows may be infinite."""
+    grid, dtype, exact = call.grid, dtype_name(call.float_dtype), [y[:1] for y in samples]
+    is_constant = not call.is_tested and all(len(x.memory) == 1 for x in call.operand_shadows)
+    if is_constant and all(_is_representable(y, grid) and y.equal(y.round()) for y in exact):
+        return call.wrap(exact)
+    if dtype in FORMATS and call.context.rounding.is_rounded:
+        samples = [map_numpy(_allow_overflow, y, dtype, call.context.rounding) for y in samples]
+    return call.wrap(samples, grid)
+
+
+def _is_representable(samples: Tensor, dtype: str) -> bool:
+    values = samples.numpy()
+    return len(values) == 1 and np.array_equal(FORMATS[dtype].round(values), values, True)
+
+
+def _allow_overflow(samples: Array, dtype: str, rounding: Arithmetic) -> Array:
+    exact = samples[:1]
+    beyond = np.isfinite(exact) & (np.abs(exact) > FORMATS[dtype].largest)
+    if not any_nonzero(beyond):
+        return samples
+    return rounding.either(samples, lambda: np.where(beyond, np.copysign(np.inf, exact), samples))
