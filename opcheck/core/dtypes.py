@@ -106,6 +106,15 @@ def max_or_zero(magnitudes: Array) -> float:
     return magnitudes.item(magnitudes.argmax()) if magnitudes.size else 0.0
 
 
+def equal_or_nan(a: Array, b: Array) -> Array:
+    """Mark the elements that are equal, or both NaN."""
+    return (a == b) | (np.isnan(a) & np.isnan(b))
+
+
+def zero_nonfinite(values: Array) -> Array:
+    return np.where(np.isfinite(values), values, 0)
+
+
 def binade(values: Array) -> Array:
     """Return the power of two at or below each float64 magnitude, or infinity if not finite."""
     return (np.asarray(values).view(_INT64) & _EXPONENT_BITS).view(_FLOAT64)

@@ -28,11 +28,12 @@ from opcheck.core.errors import Unmodelled, UsageError
 from opcheck.core.operand import Operand
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
-from opcheck.reference.arithmetic import EXACT, Arithmetic, Rounded
+from opcheck.reference.arithmetic import EXACT, Arithmetic
 from opcheck.reference.definition import Op, call_context
 from opcheck.reference.engine import Var, as_var, backpropagate, using
-from opcheck.reference.frontends.aten import rules
 from opcheck.reference.frontends.aten.bridge import Pass
+from opcheck.reference.frontends.aten.rules import RULES
+from opcheck.reference.rounding import Rounded
 from opcheck.reference.size_limit import limit_sizes
 
 _MAX_SIZE = 4097
@@ -196,7 +197,8 @@ def _choose_family(seen: set[str]) -> str:
     """Return the op family whose precision flags govern these ATen calls."""
     if "convolution" in seen:
         return "convolution"
-    return "products" if seen & rules.PRODUCTS else "compared"
+    has_products = any(RULES[name].is_product for name in seen & RULES.keys())
+    return "products" if has_products else "compared"
 
 
 def _locate_error(error: Exception) -> str:

@@ -12,9 +12,9 @@ from opcheck.core.dtypes import FORMATS, any_nonzero, promote_dtypes
 from opcheck.core.graph import Graph, Node, Value
 from opcheck.core.result import GRADIENT
 from opcheck.reference.definition import ALL_OPS
-from opcheck.reference.engine import Var, align, arithmetic, using
+from opcheck.reference.engine import Var, align, arithmetic, detach, map_gradient, using
 from opcheck.reference.inference import evaluate_node, make_node_case
-from opcheck.reference.primitives.choices import allow_overflow, detach, map_gradient, store
+from opcheck.reference.primitives.allowances import allow_overflow, store
 
 
 def evaluate_graph(**arguments: Any) -> Var | list[Var]:
