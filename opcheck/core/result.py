@@ -177,8 +177,8 @@ class Result(Verdict):
         stored = {"id": self.id} | {k: v for k, v in vars(self).items() if v is not None}
         stored["findings"] = [finding.to_json() for finding in self.findings]
         for key in ("findings", "judged"):
-            if not stored[key]:
-                del stored[key]
+            if not getattr(self, key):
+                stored.pop(key, None)
         return stored
 
     @classmethod

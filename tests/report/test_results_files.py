@@ -106,6 +106,7 @@ def test_a_result_that_comes_twice_does_not_stand_in_for_a_lost_one(tmp_path):
     ("data", "words"),
     [
         (DATA.replace(b'"format": 1', b'"format": 3, "new": 0'), "format 3, newer than 2. Upgrade"),
+        (DATA.replace(b'"format": 1', b'"format": 1.0'), "format must be a whole number"),
         (DATA.replace(b'"format"', b'"fromat"'), "line 1: .*Nearest: format"),
         (DATA.replace(b'"level"', b'"levle"'), "line 1: .*Nearest: level"),
         (DATA.replace(b'"status"', b'"staus"'), "line 2: .*Nearest: status"),

@@ -26,9 +26,10 @@ _MAX_BUDGETS = 2
 # With a precision and no ceiling. A very long 16-bit sum's budget can be thousands of answers.
 _DEFAULT_CEILING = 16
 
-_SHORT = "a quoted text, and not over 1,000 characters long"
-Glob = Annotated[str, Meta(max_length=1000, description=_SHORT)]
-Text = Annotated[str, Meta(min_length=1, max_length=1000, description=f"{_SHORT} or empty")]
+Glob = Annotated[str, Meta(max_length=1000, description="a quoted text, not over 1,000 characters")]
+Text = Annotated[
+    str, Meta(min_length=1, max_length=1000, description="a quoted text of 1 to 1,000 characters")
+]
 Texts = Annotated[
     tuple[Glob, ...], Meta(min_length=1, description="a quoted text, or a list of at least one")
 ]
