@@ -7,7 +7,7 @@ from typing import Annotated, Any, Self
 
 from msgspec import Meta
 
-from opcheck.core.files.validation import Count, Finite, convert, refuse_unknown_keys
+from opcheck.core.validation import Count, Finite, convert, refuse_unknown_keys
 
 # A gradient is named after its tensor, with these prefixes.
 GRADIENT = "grad."

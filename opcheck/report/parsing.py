@@ -12,8 +12,8 @@ from opcheck.core.errors import UsageError, unknown_name
 from opcheck.core.files import results, timings
 from opcheck.core.files.header import Header, MergedHeader
 from opcheck.core.files.timings import Timing, TimingsHeader
-from opcheck.core.files.validation import convert, errors_at, require_readable
 from opcheck.core.result import Result
+from opcheck.core.validation import convert, errors_at, require_readable
 from opcheck.report.lines import CutOff, open_members, parse_lines
 from opcheck.report.summary import Summary
 from opcheck.report.timings import Bench

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO, TypeVar
 
 from opcheck.core.errors import UsageError, require
-from opcheck.core.files.validation import require_readable
+from opcheck.core.validation import require_readable
 
 T = TypeVar("T")
 

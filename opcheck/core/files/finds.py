@@ -16,7 +16,7 @@ from opcheck.core.files.editable import (
     require_entries,
     rewrite_text,
 )
-from opcheck.core.files.validation import Count, convert, errors_at
+from opcheck.core.validation import Count, convert, errors_at
 
 FORMAT = 1
 FILE_NAME = "opcheck-finds.toml"

@@ -11,7 +11,7 @@ from msgspec import Struct
 
 from opcheck.core.case import LEVELS
 from opcheck.core.errors import UsageError, require
-from opcheck.core.files.validation import Count
+from opcheck.core.validation import Count
 
 MAX_SHARDS = 1000
 _SEPARATOR = " | "

@@ -9,8 +9,8 @@ import msgspec
 from opcheck.core.errors import UsageError
 from opcheck.core.files.folder import TIMINGS_FILE
 from opcheck.core.files.header import Stored
-from opcheck.core.files.validation import Count, Finite
 from opcheck.core.result import Status
+from opcheck.core.validation import Count, Finite
 
 FORMAT = 1
 

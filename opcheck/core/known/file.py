@@ -13,12 +13,12 @@ from opcheck.core.case import LEVELS
 from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.files.editable import read_toml, require_entries
-from opcheck.core.files.validation import convert, errors_at
 from opcheck.core.known.entry import TESTED, IssueFields, KnownIssue, Texts
 from opcheck.core.known.globs import Globs
 from opcheck.core.precision import Precision
 from opcheck.core.result import SYMPTOMS
 from opcheck.core.spec import COMPARED
+from opcheck.core.validation import convert, errors_at
 
 FORMAT = 2
 FILE_NAME = "opcheck-known.toml"

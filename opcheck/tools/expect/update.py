@@ -12,11 +12,11 @@ from msgspec import structs
 from opcheck.core.errors import UsageError
 from opcheck.core.files.editable import fits_limit, read_text, read_toml, rewrite_text
 from opcheck.core.files.toml_entries import format_entry, remove_items, set_format, split_entries
-from opcheck.core.files.validation import errors_at
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.file import FORMAT, parse_issues
 from opcheck.core.known.matching import IssueIndex, Item, Scope, find_matches, find_unexcused
 from opcheck.core.result import Result, Unjudged
+from opcheck.core.validation import errors_at
 from opcheck.report.columns import Column
 from opcheck.report.omissions import ADVICE
 from opcheck.report.overall import Report
