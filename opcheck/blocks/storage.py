@@ -22,9 +22,9 @@ from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array, numpy_dtyp
 from opcheck.core.errors import UsageError, require
 from opcheck.core.files.editable import read_json
 from opcheck.core.files.header import Stored
-from opcheck.core.files.validation import convert, errors_at, require_readable
 from opcheck.core.graph import Graph, Value
 from opcheck.core.operand import UNBOUNDED
+from opcheck.core.validation import convert, errors_at, require_readable
 
 FORMAT = 1
 MAX_JSON_BYTES, MAX_TENSOR_BYTES = 2**23, 2**30

@@ -9,8 +9,8 @@ import pytest
 from msgspec import Struct
 
 from opcheck import UsageError
-from opcheck.core.files.validation import Count, Finite, convert, errors_at
 from opcheck.core.result import Status
+from opcheck.core.validation import Count, Finite, convert, errors_at
 
 
 @dataclass

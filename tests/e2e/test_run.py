@@ -11,8 +11,8 @@ import pytest
 
 from opcheck.checks import CHECKS
 from opcheck.core.files.header import StoredPlan
-from opcheck.core.files.validation import convert
 from opcheck.core.known.file import load_issues
+from opcheck.core.validation import convert
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.runner.catalogue import load_catalogue

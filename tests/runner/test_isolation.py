@@ -9,7 +9,7 @@ import time
 import pytest
 
 from opcheck.core.files.header import StoredPlan
-from opcheck.core.files.validation import convert
+from opcheck.core.validation import convert
 
 PARITY = ("--dtype", "float32", "--check", "parity")
 ODD_ONE = "x.shape == (5, 33)"

@@ -10,9 +10,9 @@ import pytest
 
 from opcheck import UsageError
 from opcheck.core.files.header import Header, StoredPlan
-from opcheck.core.files.validation import convert
 from opcheck.core.options import Options
 from opcheck.core.result import Result
+from opcheck.core.validation import convert
 from opcheck.report.overall import Report
 from opcheck.report.reading import read_baseline
 from opcheck.report.summary import Summary
