@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready$(shell $(PYTHON) bootstrap.py --suffix)
 
-.PHONY: run test lint setup
+.PHONY: run test test-long lint setup
 
 run: $(READY)
 	$(BIN)/opcheck run --allow-confirmed $(ARGS)
@@ -11,10 +11,13 @@ run: $(READY)
 TUNING := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TOP_PAD_=33554432 \
 	MALLOC_TRIM_THRESHOLD_=268435456 OPENBLAS_NUM_THREADS=1
 
+test: MARKERS := not long
+test-long: MARKERS := long
+
 # Under PYTHONDONTWRITEBYTECODE, each process would compile the package anew.
-test: $(READY)
+test test-long: $(READY)
 	$(BIN)/python -m compileall -q opcheck suites tests/emulator
-	$(TUNING) $(BIN)/pytest -n auto --dist worksteal $(ARGS)
+	$(TUNING) $(BIN)/pytest -n auto --dist worksteal -m "$(MARKERS)" $(ARGS)
 
 lint: $(READY)
 	$(BIN)/ruff check .

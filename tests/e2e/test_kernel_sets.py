@@ -1,4 +1,7 @@
-"""A seeded share of both kernel sets. benchmarks/detection.py and soundness.py run all of them."""
+"""The sound kernels, each in one dtype, and a sample of the planted faults.
+
+benchmarks/soundness.py and detection.py run both sets in full.
+"""
 
 from random import Random
 
@@ -17,20 +20,21 @@ from benchmarks.witnesses import errors_of, proof
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.known.matching import apply_known_issues
 from opcheck.reference.ops import OPS
+from tests.support.sampling import mark_long_except
 
 SOUND = sound_kernels()
 BATCH_OF = {name: batch for batch in batches() for name in faults_in(batch)}
 FAULTS = {name: fault for batch in batches() for name, fault in faults_in(batch).items()}
-FOR_ANY_MACHINE = [name for name, fault in FAULTS.items() if fault.device != "cuda"]
+CATCHABLE = [name for name, f in FAULTS.items() if f.device != "cuda" and name not in MISSED]
 
 
-def share_of(names, count, seed=0):
+def sample(names, count, seed=0):
     return Random(seed).sample(list(names), min(count, len(names)))
 
 
-@pytest.mark.parametrize("op", share_of(TORCH_FUNCTIONS, 60))
+@pytest.mark.parametrize("op", mark_long_except(12, TORCH_FUNCTIONS))
 def test_float64_rounded_once_passes(op):
-    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), share_of(OPS[op].spec.dtypes, 1, op)
+    kernel, dtypes = rounded_once(TORCH_FUNCTIONS[op]), sample(OPS[op].spec.dtypes, 1, op)
     try:
         results = opcheck.check(op, kernel, dtypes=dtypes, level="quick")
     except opcheck.CheckFailed as failure:
@@ -40,9 +44,9 @@ def test_float64_rounded_once_passes(op):
     assert sum(result.status == "inconclusive" for result in results) <= len(results) / 20
 
 
-@pytest.mark.parametrize("name", share_of(SOUND, 36))
+@pytest.mark.parametrize("name", mark_long_except(8, SOUND))
 def test_other_algorithms_pass(name):
-    dtypes = share_of(DEFAULT_FLOATS, 1, name)
+    dtypes = sample(DEFAULT_FLOATS, 1, name)
     results = opcheck.check(*SOUND[name], dtypes=dtypes, level="quick")
     assert {result.dtype for result in results if result.status == "pass"} == set(dtypes)
 
@@ -74,7 +78,7 @@ def test_under_tf32_a_transform_may_leak_its_rounding_into_exact_zeros(cut, leak
     assert [result.status for result in results if result.check == "parity"] == [status]
 
 
-@pytest.mark.parametrize("name", share_of([n for n in FOR_ANY_MACHINE if n not in MISSED], 30))
+@pytest.mark.parametrize("name", mark_long_except(8, sample(CATCHABLE, 40)))
 def test_a_planted_fault_is_proven_and_caught_and_its_twin_is_not(name):
     if missing := FAULTS[name].missing():
         pytest.skip(f"needs {missing}")

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import pytest
 
+from opcheck.backends.torch.kernels import ON_CPU
 from opcheck.checks import CHECKS
 from opcheck.core.files.header import StoredPlan
 from opcheck.core.known.file import load_issues
@@ -57,8 +58,16 @@ def test_a_quick_run_finds_the_layer_norm_bug(command):
     assert any(f["tensor"] == "grad.bias" and f["error"] > 0.4 for f in findings)
 
 
-def test_a_sample_of_the_default_run_is_clean(command):
-    run = command("opcheck", "run", "-n", 2, "--sample", 2, "--allow-confirmed")
+def test_each_op_passes_its_usual_case(command):
+    selection = ("--dtype=float32", "--check=parity", "--sample=1")
+    run = command("opcheck", "run", "-n", 0, *selection)
+    assert run.status == 0, run.output
+    assert {result["op"] for result in run.results if result["status"] == "pass"} >= {*ON_CPU}
+
+
+@pytest.mark.long
+def test_the_default_run_is_clean(command):
+    run = command("opcheck", "run", "-n", 2, "--allow-confirmed")
     assert run.status == 0, run.output
     header, *results = run.lines
     assert header["format"] == 2
@@ -67,7 +76,7 @@ def test_a_sample_of_the_default_run_is_clean(command):
         convert(header["plan"], StoredPlan).count_results().values()
     )
     assert {result["op"] for result in results if result["status"] == "pass"} == {
-        *OPS,
+        *ON_CPU,
         *load_shipped_blocks(),
     }
     assert all(

@@ -1,16 +1,32 @@
-"""The results that the repository keeps."""
+"""The GPU results that the repository keeps, against today's reader, cases and known issues.
 
+A backend may lack ops, and the catalogue may grow, without any need for fresh results.
+"""
+
+from importlib.resources import files
 from pathlib import Path
+from random import Random
 
 import pytest
 
-from opcheck.backends.discovery import SHIPPED
-from opcheck.reference.ops import OPS
+from opcheck.backends.torch.shipped import TorchCpu
+from opcheck.checks import CHECKS, parity
+from opcheck.checks.trial import Trial
+from opcheck.core.known.file import load_issues
+from opcheck.core.known.matching import IssueIndex, find_matches
 from opcheck.report.outputs import publish
 from opcheck.report.reading import read_report
 from opcheck.report.summary import CLEAN
+from opcheck.runner.catalogue import load_catalogue
+from opcheck.runner.ids import parse_id
 
 STORED = sorted((Path(__file__).parents[2] / "reports").glob("*.jsonl.xz"))
+OPS = load_catalogue()
+KNOWN_ISSUES = {
+    "jax": "jax/known.toml",
+    "torch-compile": "torch/known_compiled.toml",
+    "torch-cuda": "torch/known.toml",
+}
 
 
 @pytest.fixture(scope="module")
@@ -19,20 +35,54 @@ def report():
 
 
 @pytest.fixture(scope="module")
-def results(report):
-    return next(column.results for column in report.columns if column.label == "torch-cuda")
+def columns(report):
+    return {column.label: column for column in report.columns}
 
 
-def test_each_backend_for_a_gpu_has_a_clean_run_of_all_ops_and_they_render(report, tmp_path):
-    assert {column.label for column in report.columns} == SHIPPED.keys() - {"torch-cpu"}
+@pytest.fixture(scope="module")
+def results(columns):
+    return columns["torch-cuda"].results
+
+
+def test_they_are_clean_and_render(report, columns, tmp_path):
+    assert columns.keys() == {"cupy", *KNOWN_ISSUES}
     assert report.exit_status == CLEAN
-    ops = {name for name, op in OPS.items() if "bfloat16" in op.spec.dtypes}
-    for column in report.columns:
-        assert column.environment["device"].startswith("NVIDIA")
-        assert {result.op for result in column.results} > ops
+    assert all(column.environment["device"].startswith("NVIDIA") for column in report.columns)
     assert sum(path.stat().st_size for path in STORED) < 2_000_000
     publish(report, tmp_path)
     assert (tmp_path / "index.html").stat().st_size < 5_000_000
+
+
+def test_the_ids_of_a_whole_quick_run_still_lead_to_their_cases(columns):
+    """The report offers `opcheck repro ID` for each."""
+    for result in Random(0).sample(columns["cupy"].results, 100):
+        named = parse_id(result.id, OPS)
+        assert result.id == f"cupy:{named.check}:{named.case.id}"
+
+
+@pytest.mark.parametrize("backend", KNOWN_ISSUES)
+def test_todays_known_issues_still_cover_each_stored_failure(columns, backend):
+    column = columns[backend]
+    issues = load_issues(Path(str(files("opcheck.backends") / KNOWN_ISSUES[backend])), OPS, CHECKS)
+    issues = IssueIndex(i for i in issues if i.applies_to(backend, column.environment))
+    failed = [result for result in column.results if result.status in ("fail", "crash")]
+    assert failed
+    assert {result.id for _, result in find_matches(issues, failed)} == {r.id for r in failed}
+
+
+def test_a_correctly_rounded_op_gets_its_stored_verdicts_today(columns):
+    """Each element is one product, so every processor gives the bits that the H100 gave.
+
+    Only the same data, reference and budgets then use the same share of the budget.
+    """
+    op = "leaky_relu"
+    stored = [r for r in columns["cupy"].results if (r.op, r.check) == (op, "parity")]
+    # The slope at the kink went unjudged when these were stored.
+    stored = [r for r in stored if r.budget_used and "values=ties" not in r.id]
+    for result in Random(0).sample(stored, 40):
+        verdict = parity.run(Trial(OPS[op], parse_id(result.id, OPS).case, 0), TorchCpu())
+        assert verdict.status == result.status, result.id
+        assert verdict.budget_used == pytest.approx(result.budget_used, rel=0.06), result.id
 
 
 @pytest.mark.parametrize(("op", "tensor"), [("conv2d", "grad.weight"), ("index_add", "output")])

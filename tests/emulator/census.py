@@ -30,11 +30,11 @@ def launched(calls):
     )
     with (
         patch.multiple(device, cupy=SimpleNamespace(cuda=cuda), _loaded=loaded),
-        patch.object(device, "most_shared_bytes", lambda: 2**16),
+        patch.object(device, "get_max_shared_bytes", lambda: 2**16),
         patch.object(staging, "read", lambda x: np.ones(x.shape, int)),
     ):
         for call in calls:
-            Cupy().launch(call)
+            Cupy().execute(call)
             staging.release()
     generator._get_state.cache_clear()
     return sources

@@ -48,8 +48,8 @@ def test_a_finding_names_no_version_in_which_it_is_mended():
     assert "2.13" not in row
 
 
-def test_both_backends_have_every_op():
-    assert ON_CPU.keys() == ON_CUDA.keys() == OPS.keys()
+def test_pytorch_has_the_same_ops_on_both_devices():
+    assert ON_CPU.keys() == ON_CUDA.keys() <= OPS.keys()
 
 
 def documented_arguments(function):
@@ -82,7 +82,7 @@ MARKS = {
 BACKEND = TorchCuda() if torch.cuda.is_available() else TorchCpu()
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if None not in BACKEND.kernels(op)])
+@pytest.mark.parametrize("op", [op for op in BACKEND.ops if None not in BACKEND.kernels(op)])
 def test_a_kernel_is_what_its_name_says(op, op_cases, on_kernel):
     marks = {kernel: MARKS[kernel] for kernel in BACKEND.kernels(op) if kernel in MARKS}
     ran = set()

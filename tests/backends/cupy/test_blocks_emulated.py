@@ -9,10 +9,11 @@ from tests.support.faulty_blocks import IN_CAPTURES, IN_CUPY, backend_text
 FAULTS = IN_CAPTURES | IN_CUPY
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("group", ["fusion", "layout", "mixed", "near", "usage", "graphs", "model"])
 def test_each_block_is_right_eager_optimised_and_replayed(emulate, group):
     dtype = "float16" if group == "mixed" else "float32"
-    selection = (f"--op=block_{group}_*", f"--dtype={dtype}", "--sample=2")
+    selection = (f"--op=block_{group}_*", f"--dtype={dtype}", "--sample=6")
     run = emulate("run", "-b", EMULATED, *selection, "--strict", "-n", 0)
     assert run.status == 0, run.output
     wanted = {name for name in load_shipped_blocks() if name.startswith(f"block_{group}_")}

@@ -10,6 +10,7 @@ from packaging.version import Version
 
 from opcheck.backends.cupy import compiler
 from opcheck.backends.cupy.compiler import Source
+from opcheck.backends.cupy.ops import KERNELS
 from opcheck.core.dtypes import DEFAULT_DTYPES
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.frontends.blocks import load_shipped_blocks
@@ -62,9 +63,20 @@ def kernels_in(source):
     return len(set(re.findall(rb"\.text\.(_Z\d+%b\w+)" % source.name.encode(), cubin)))
 
 
+def test_each_source_file_compiles_for_sm_90(hasty, op_cases):
+    names = ["mul", "sum", "cumsum", "softmax", "layer_norm", "matmul", "max_pool1d", "embedding"]
+    first = [op_cases(name, "float16")[0] for name in [*names, "ctc_loss"]]
+    first.append(OPS["dropout"].mask_probes.make_case("dropout", "float16", {}))
+    sources = launched(Evaluation(OPS[case.op], case, 0).call for case in first)
+    by_file = {source.file: source for source in sorted(sources)}
+    assert by_file.keys() == {path.name for path in compiler.FOLDER.glob("*.cu")} - {"fused.cu"}
+    assert all(kernels_in(source) == 1 for source in by_file.values())
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", DEFAULT_DTYPES)
 def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty, op_cases):
-    ops = {name: op for name, op in OPS.items() if dtype in op.spec.dtypes}
+    ops = {name: op for name, op in OPS.items() if name in KERNELS and dtype in op.spec.dtypes}
     sources = launched(
         call for name, op in ops.items() for call in calls(op, op_cases(name, dtype))
     )
@@ -79,9 +91,7 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty, op_cas
     # A formula is compiled once for each type that it computes in, whatever it loads and stores.
     formulas = {re.sub("Types<.*>", "", s.generated): s for s in sorted(sources) if s.generated}
     step = 20 if dtype in ("float32", "bfloat16") else 1  # float16's compute in float32 too
-    tiled = sorted(source for source in sources if source.file == "product.cu")
-    others = {source for source in sources if not source.generated} - {*tiled}
-    due = {*others, *tiled[::3], *list(formulas.values())[::step]} - done  # products are slow
+    due = {*(s for s in sources if not s.generated), *list(formulas.values())[::step]} - done
     for (_, is_formula), group in groupby(sorted(due), lambda s: (s.file, bool(s.generated))):
         group, size = list(group), FORMULAS_A_PROGRAM if is_formula else 1
         for batch in (group[n : n + size] for n in range(0, len(group), size)):

@@ -9,23 +9,35 @@ from opcheck.backends.cupy.ops import KERNELS
 from opcheck.reference.ops import OPS
 from tests.emulator.scripts import EMULATED, PRELUDE
 
-FAMILIES = sorted({op.spec.family for op in OPS.values()})
+FAMILIES = sorted({op.spec.family for name, op in OPS.items() if name in KERNELS})
 
 
-def test_it_has_every_op():
-    assert KERNELS.keys() == OPS.keys()
+def test_it_has_only_ops_of_the_catalogue():
+    assert {"add", "matmul", "ctc_loss"} <= KERNELS.keys() <= OPS.keys()
 
 
+def test_an_op_for_each_source_file_is_right(emulate):
+    ops = {"mul", "sum", "cumsum", "softmax", "layer_norm", "matmul", "max_pool1d", "embedding"}
+    ops |= {"ctc_loss", "dropout"}
+    selection = [*(f"--op={name}" for name in ops), "--check=parity", "--check=random"]
+    run = emulate(
+        "run", "-b", EMULATED, *selection, "--dtype=float16", "--sample=2", "--strict", "-n", 0
+    )
+    assert run.status == 0, run.output
+    assert {result["op"] for result in run.results if result["status"] == "pass"} == ops
+
+
+@pytest.mark.long
 @pytest.mark.parametrize("family", FAMILIES)
 def test_each_op_is_right(emulate, family):
-    ops = [name for name, op in OPS.items() if op.spec.family == family]
+    ops = [name for name in KERNELS if OPS[name].spec.family == family]
     dtypes = [
         "float16",
         *["float32"] * (family == "products"),
         *["int32"] * (family == "reductions"),
     ]
     selection = [f"--op={name}" for name in ops] + [f"--dtype={dtype}" for dtype in dtypes]
-    run = emulate("run", "-b", EMULATED, *selection, "--sample=6", "--strict", "-n", 0)
+    run = emulate("run", "-b", EMULATED, *selection, "--sample=24", "--strict", "-n", 0)
     assert run.status == 0, run.output
     passed = {r["op"] for r in run.results if (r["check"], r["status"]) == ("parity", "pass")}
     assert passed == set(ops)
