@@ -61,7 +61,7 @@ def notes(op: Op) -> str:
     if op.spec.outputs[1:]:
         parts.append(f"Outputs: {', '.join(f'`{output}`' for output in op.spec.outputs)}.")
     for device, table in (("CPU", ON_CPU), ("CUDA", ON_CUDA)):
-        if isinstance(kernels := table[name], dict):
+        if isinstance(kernels := table.get(name), dict):
             parts.append(f"{device} kernels: {', '.join(kernels)}.")
     if op.not_covered:
         words = (f"`{text}`" if text.isidentifier() else text for text in op.not_covered)

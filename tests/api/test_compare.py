@@ -1,4 +1,4 @@
-from itertools import cycle
+from itertools import product
 
 import numpy as np
 import pytest
@@ -7,6 +7,7 @@ import torch.nn.functional as F
 
 import opcheck
 from benchmarks.kernels.fused import LAYERS
+from tests.support.sampling import mark_long_except
 from tests.support.tensors import normal, plain
 
 
@@ -73,7 +74,7 @@ REFERENCES = {
 
 @pytest.mark.parametrize(
     ("name", "dtype"),
-    list(zip(REFERENCES, cycle([torch.bfloat16, torch.float32, torch.float64]))),
+    mark_long_except(12, product(REFERENCES, [torch.float64, torch.float32, torch.bfloat16])),
     ids=str,
 )
 def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(

@@ -24,6 +24,7 @@ from opcheck.core.precision import Precision
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.ids import parse_id
+from tests.support.sampling import mark_long_except
 
 seeded = settings(derandomize=True, deadline=None, database=None, max_examples=200)
 ONE_OP_PER_SPACE = list({op.space: name for name, op in OPS.items()}.values())
@@ -68,7 +69,7 @@ def test_a_ladder_has_its_rungs():
     assert min(make_ladder(Size(5, least=2), 64)) == 2
 
 
-@pytest.mark.parametrize("op", ONE_OP_PER_SPACE)
+@pytest.mark.parametrize("op", mark_long_except(12, ONE_OP_PER_SPACE))
 def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
     every = [
         (n, case)
@@ -77,7 +78,7 @@ def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
     ]
     setting = (("A", ":4096:8,+B=$x %41"), ("B", ""))
     every = [(n, replace(case, setting=setting) if n == "toggles" else case) for n, case in every]
-    for check, case in every[::3]:
+    for check, case in every:
         result_id = f"torch-cpu/native:{check}:{case.id}"
         assert shlex.quote(result_id) == result_id
         parsed = parse_id(result_id).case
@@ -167,12 +168,10 @@ def answers(op, case):
         return "the tensors no longer fit"
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", mark_long_except(16, OPS))
 def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(op, op_cases):
     refused = 0
-    for case in op_cases(op, "bfloat16")[::3] + CHECKS["modes"].list_cases(
-        OPS[op], "bfloat16", "quick"
-    ):
+    for case in op_cases(op, "bfloat16") + CHECKS["modes"].list_cases(OPS[op], "bfloat16", "quick"):
         trial = Trial(OPS[op], case, 0)
         reference = trial.evaluation
         names = [*reference.outputs, *(n for n, b in reference.inputs.items() if b.is_state)]

@@ -27,7 +27,7 @@ def tame_cases(op, level="quick", check="parity"):
     return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 
-@pytest.mark.parametrize("op", OPS)
+@pytest.mark.parametrize("op", [op for op in OPS if op in TorchCpu.ops])
 def test_agrees_with_torch_in_float64(op, on_kernel):
     compared, backend = 0, TorchCpu()
     # The last of several kernels takes every call.

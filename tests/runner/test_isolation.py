@@ -33,7 +33,7 @@ WATCHED=1 exec "$@"
 def test_a_segfault_a_hang_and_a_sound_op_give_crash_crash_and_pass(command, bare_backend):
     segfault, hang = (f"lambda *_: {end}" for end in list(ENDS.values())[:2])
     source = bare_backend(f"{{'eq': {segfault}, 'ne': {hang}, 'logical_not': lambda x: x == 0}}")
-    ops = ("--op", "eq", "--op", "ne", "--op", "logical_not", "--sample", 6)
+    ops = ("--op", "eq", "--op", "ne", "--op", "logical_not")
     run = command("opcheck", "run", "-b", source, *ops, "--dtype", "int32", "--timeout", 0.5)
     ran = {(r["op"], r["status"]) for r in run.results if r["status"] != "unsupported"}
     assert ran == {("eq", "crash"), ("ne", "crash"), ("logical_not", "pass")}
