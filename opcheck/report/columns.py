@@ -74,6 +74,7 @@ class Column:
 
 
 def add_not_run(counts: dict[str, int], planned: int) -> dict[str, int]:
+    """Add to the counts by label the planned cases that have no result."""
     absent = planned - sum(counts.values())
     return counts | {NOT_RUN: absent} if absent > 0 else counts
 

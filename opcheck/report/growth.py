@@ -36,9 +36,8 @@ class BaselineErrors:
             if not (before := earlier.get(finding.kind)):
                 continue
             every = self._findings[new.op, new.kernel, new.dtype, finding.kind]
-            peers, factor = (
-                ([before], _GROWTH_FACTOR) if is_repeatable else (every, _FACTOR_OVER_WORST)
-            )
+            peers = [before] if is_repeatable else every
+            factor = _GROWTH_FACTOR if is_repeatable else _FACTOR_OVER_WORST
             words = _describe_size(before, finding, peers, factor)
             if fails and not words:
                 words = _describe_extent(before, finding, peers, factor)
@@ -48,6 +47,7 @@ class BaselineErrors:
 
 
 def has_grown_within_budget(old: Result, new: Result) -> bool:
+    """True if a case still passes, but uses much more of its budget."""
     if new.status is not Status.PASS or old.budget_used is None:
         return False
     return (new.budget_used or 0) > max(_GROWTH_FACTOR * old.budget_used, _MIN_BUDGET_USED)
@@ -58,6 +58,7 @@ def describe_budget_use(old: Result, new: Result) -> str:
 
 
 def _describe_size(old: Finding, new: Finding, peers: Sequence[Finding], factor: int) -> str:
+    """Say how the relative error has grown, if it is over `factor` times every peer's."""
     # Where no digit was right, as with memory that was never written, the size is chance.
     if old.error and old.error < 1 and (new.error or 0) > factor * max(p.error or 0 for p in peers):
         return f"from a relative error of {old.error:.2g} to {new.error:.2g}"
@@ -65,6 +66,7 @@ def _describe_size(old: Finding, new: Finding, peers: Sequence[Finding], factor:
 
 
 def _describe_extent(old: Finding, new: Finding, peers: Sequence[Finding], factor: int) -> str:
+    """Say how the errors have spread: to NaN, to many more elements, or to most of the tensor."""
     was_inaccurate = all(p.symptom == "value" and (p.error or 1) < 1 and not p.lost for p in peers)
     if was_inaccurate and new.symptom == "nonfinite":
         return f"from a relative error of {old.error:.2g} to NaN or infinity"

@@ -123,6 +123,7 @@ def _summarise_toggle(
     states = (r.observed[name] for r in alone or together if r.observed and name in r.observed)
     changed = [r.op for r in alone if r.observed and r.observed.get("bits") == "changed"]
     growths = (r.observed.get("error_growth") for r in alone if r.observed)
+    # A kernel whose bits vary anyway says nothing about the toggle.
     own = [result for result in alone if result.observed != {"bits": ANYWAY}]
     return ToggleEffect(
         name,

@@ -157,6 +157,6 @@ def join_facts(tables: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         elif isinstance(values[0], Mapping):
             joined[key] = join_facts(values)
         else:
-            texts = {text for value in values for text in value.split(_SEPARATOR)}
+            texts = {text for value in values for text in str(value).split(_SEPARATOR)}
             joined[key] = _SEPARATOR.join(sorted(texts))
     return joined

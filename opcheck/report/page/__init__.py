@@ -6,6 +6,7 @@ from base64 import b64encode
 from collections import Counter
 from functools import partial
 from importlib.resources import files
+from itertools import chain
 from typing import Any
 from urllib.parse import quote
 
@@ -16,7 +17,6 @@ from opcheck.core.result import UNCHECKED_STATUSES, WRONG_STATUSES
 from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
 from opcheck.judge.budget import ERROR_CAP
-from opcheck.report import timings
 from opcheck.report.changes import KINDS, select_changes
 from opcheck.report.failures import NEW, USUAL_CAUSES, FailureGroup
 from opcheck.report.grid import Grid
@@ -25,6 +25,7 @@ from opcheck.report.overall import Report
 from opcheck.report.page import tables
 from opcheck.report.page.payload import compress, compress_cases
 from opcheck.report.summary import NOT_RUN, SIGNS
+from opcheck.report.timings import build_timings_table
 
 _SCRIPTS = ("data.js", "figures.js", "cases.js", "views.js")
 _VIEWS = ("grid", "failures", "changes", "cases", "determinism", "toggles", "blocks", "accuracy")
@@ -64,14 +65,11 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
         blocks=blocks,
         accuracy=list(tables.list_accuracy_rows(grid)),
         timings=[
-            (b, timings.build_timings_table(b.timings, list(b.header.backends)))
-            for b in report.benches
+            (b, build_timings_table(b.timings, list(b.header.backends))) for b in report.benches
         ],
         known=tables.list_known_issues(report),
         facts=_collect_facts(report, failures),
-        compressed_cases=compress_cases(
-            grid, columns, (group for own in failures.values() for group in own)
-        ),
+        compressed_cases=compress_cases(grid, columns, chain(*failures.values())),
         graphs=compress(list(graphs.items())),
         style=Markup(_read_asset("style.css")),
         script=Markup(script),
@@ -81,16 +79,13 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
 
 def _collect_facts(report: Report, failures: dict[str, list[FailureGroup]]) -> dict[str, Any]:
     """Return what the page's scripts know as `facts`."""
+    without_failures = "changes" if report.regressions else "grid"
     return {
         "columns": [
             {"label": column.label, "known": list(column.run.header.known.items())}
             for column in report.columns
         ],
-        "first_view": "failures"
-        if NEW in failures
-        else "changes"
-        if report.regressions
-        else "grid",
+        "first_view": "failures" if NEW in failures else without_failures,
         "signs": SIGNS,
         "ranks": {label: rank for rank, label in enumerate(LABELS)},
         "sets": _STATUS_SETS,
@@ -110,7 +105,7 @@ def _load_template() -> Template:
         "number": "{:,}".format,
         "cases": lambda count: f"{count:,} case{'s' * (count != 1)}",
         "css": lambda label: label.replace(" ", "-"),
-        "short": lambda dtype: re.sub("loat|nt", "", dtype),
+        "short": lambda dtype: re.sub("loat|nt", "", dtype),  # f32, bf16, i64
         "share": _format_share,
         "time": _format_time,
         "abbreviate": abbreviate,
