@@ -12,7 +12,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opcheck
-from opcheck.tools.expect.case_globs import cover
+from opcheck.tools.expect.case_globs import find_covering_globs
 
 SAVED = Path(__file__).parents[1] / "saved"
 KERNELS = """
@@ -267,7 +267,7 @@ CASES = st.sets(st.lists(WORDS, max_size=4, unique=True).map(",".join), max_size
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
 @given(CASES, CASES)
 def test_the_globs_that_expect_writes_match_the_failures_and_no_other_case(wanted, others):
-    globs = cover(wanted, others)
+    globs = find_covering_globs(wanted, others)
     assert {case for case in wanted | others if any(fnmatchcase(case, g) for g in globs)} == wanted
     assert len(globs) <= len(wanted)
 
