@@ -27,6 +27,8 @@ Finite = Annotated[
 _DESCRIPTIONS = {str: "a text", bool: "true or false", int: "a whole number", float: "a number"}
 _DESCRIPTIONS |= dict.fromkeys((list, tuple, Sequence), "a list")
 _LONGEST_QUOTE = 80
+# The second comes from a key or a name with a lone surrogate.
+_REFUSALS = (msgspec.ValidationError, UnicodeError)
 
 
 def convert(data: object, kind: type[T], name: str = "") -> T:
@@ -38,7 +40,7 @@ def convert(data: object, kind: type[T], name: str = "") -> T:
         refuse_unknown_keys(data, kind)
     try:
         return msgspec.convert(data, kind)
-    except ValueError as error:
+    except _REFUSALS as error:
         if isinstance(error.__cause__, UsageError):  # from a struct's __post_init__
             raise error.__cause__ from None
         raise _explain(data, kind, name) from None
@@ -73,7 +75,7 @@ def _explain(value: Any, hint: Any, name: str) -> UsageError:
     for part, part_hint, part_name in _list_parts(value, kind, name):
         try:
             msgspec.convert(part, part_hint)
-        except ValueError:
+        except _REFUSALS:
             return _explain(part, part_hint, part_name)
     message = f"{name or 'it'} must be {description}"
     if isinstance(value, str) and kind in (bool, int, float):
