@@ -9,14 +9,23 @@ from typing import Any
 
 from opcheck.backends.arena import Arena
 from opcheck.backends.base import Backend, Kernel
-from opcheck.backends.binding import Function
+from opcheck.backends.binding import Function, flatten
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.programs import Programs
 from opcheck.backends.repeats import RepeatLayout
-from opcheck.backends.tape import Tape, Tensor
 from opcheck.core.call import Buffer, Call, Returned
+from opcheck.core.case import substitute
 from opcheck.core.dtypes import Array, Shape
 from opcheck.core.tiling import Tiling
+
+# A tensor of whichever library is under test.
+Tensor = Any
+# By the position of the output. An output that is not floating-point has none.
+Upstream = Mapping[int, Tensor]
+# By the input's name. An input that got no gradient is left out.
+Gradients = dict[str, Tensor]
+# By the input's name, and by the position of an upstream gradient.
+SecondDerivatives = dict[str | int, Tensor]
 
 
 @dataclass
@@ -32,6 +41,46 @@ class Upload:
     memory: Tensor
     tensor: Tensor
     gradient: Tensor | None = None
+
+
+class Tape(ABC):
+    """Calls a kernel, and differentiates its latest forward pass with the library's own autograd.
+
+    tensors: the call's buffers on the device. inputs: those of them that require a gradient.
+    """
+
+    def __init__(
+        self, adapter: "Adapter", function: Function, call: Call, uploads: Mapping[str, Upload]
+    ) -> None:
+        self.adapter, self.function, self.call, self.uploads = adapter, function, call, uploads
+        self.tensors = {name: upload.tensor for name, upload in uploads.items()}
+        self.inputs = {name: u.tensor for name, u in uploads.items() if u.buffer.requires_grad}
+
+    def call_kernel(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
+        returned = self.function(substitute(self.call.arguments, tensors))
+        return flatten(returned) if self.call.op.outputs else []
+
+    @abstractmethod
+    def forward(self) -> list[Tensor]:
+        """Call the kernel and return its outputs. Raise MalformedResult if they are no tensors."""
+
+    @abstractmethod
+    def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
+        """Return the inputs' gradients. keep_graph: another backward pass follows."""
+
+    @abstractmethod
+    def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
+        """Add the inputs' gradients to `totals`, as the library does in training. Return them."""
+
+    def differentiate_twice(
+        self, upstream: Upstream, directions: Gradients
+    ) -> tuple[Gradients, SecondDerivatives]:
+        """Return the gradients, and their own vjp with `directions` as upstream gradients."""
+        raise NotImplementedError("its backward kernels have no derivatives of their own")
+
+    def find_frozen_gradients(self) -> Gradients:
+        """Return the gradients that the kernel left on tensors that require none."""
+        return {}
 
 
 class Streams(ABC):
@@ -59,17 +108,19 @@ class Adapter(ABC):
 
     A download may be filled as late as `synchronize`, so that a call waits for its device once.
 
-    device: what messages call the device.
+    tape_type: how the library differentiates.
+    device: the device, or what messages call it.
     stand_ins: kernels for the ops that an identity needs and the backend may lack.
     block_runner: runs blocks node by node, with optimisations. Without one they run as programs.
     poisons_allocations: whether `poison_allocations` reaches what kernels allocate.
+    is_tensor, detach: for programs. Those are traced, so `detach` must be the library's own.
     """
 
-    device: object = "the GPU"
+    tape_type: type[Tape]
+    device: Any = "its device"
     stand_ins: Mapping[str, Kernel] = {}
     block_runner: BlockRunner | None = None
     poisons_allocations = True
-    # A tensor's history is cut off by `detach`. Programs are traced, so it is the library's own.
     is_tensor: Callable[[object], bool]
     detach: Kernel
 
@@ -96,15 +147,6 @@ class Adapter(ABC):
 
     @abstractmethod
     def seed(self, number: int) -> None: ...
-
-    @abstractmethod
-    def make_tape(
-        self,
-        function: Function,
-        call: Call,
-        buffers: Mapping[str, Buffer],
-        tensors: dict[str, Tensor],
-    ) -> Tape: ...
 
     @abstractmethod
     def synchronize(self, after_exception: bool) -> None:
@@ -134,9 +176,7 @@ class Adapter(ABC):
     # Memory and stream scenarios
 
     @abstractmethod
-    def poison_allocations(
-        self, arena: Arena, resizable: bool = False
-    ) -> AbstractContextManager[object]:
+    def poison_allocations(self, arena: Arena, resizable: bool) -> AbstractContextManager[object]:
         """Fill what is allocated meanwhile with the arena's poison, between its bands if possible.
 
         resizable: do without bands where they would keep an allocation from growing.

@@ -1,10 +1,10 @@
 """Guard bands around what a kernel allocates."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
-from opcheck.backends.tape import Tensor
 from opcheck.core.call import GuardBands
 from opcheck.core.dtypes import Array
 
@@ -25,7 +25,7 @@ class Arena:
     def __init__(self, poison: int) -> None:
         self.poison = poison
         self._descriptions: list[str] = []
-        self._bands: list[Tensor] = []
+        self._bands: list[Any] = []
 
     @property
     def is_full(self) -> bool:
@@ -33,8 +33,8 @@ class Arena:
         return len(self._descriptions) == _MOST_GUARDED
 
     def allocate(
-        self, size: int, allocate_poisoned: Callable[[int], Tensor], description: str = ""
-    ) -> Tensor:
+        self, size: int, allocate_poisoned: Callable[[int], Any], description: str = ""
+    ) -> Any:
         """Return `size` bytes of poison, as a slice of what `allocate_poisoned(length)` gives."""
         block = allocate_poisoned(BAND + size + BAND)
         if not self.is_full:
@@ -42,7 +42,7 @@ class Arena:
             self._bands += [block[:BAND], block[BAND + size :]]
         return block[BAND : BAND + size]
 
-    def inspect(self, count_unequal: Callable[[Sequence[Tensor], int], Array]) -> GuardBands:
+    def inspect(self, count_unequal: Callable[[Sequence[Any], int], Array]) -> GuardBands:
         """Count the bytes that the kernel wrote before and after each allocation."""
         written = count_unequal(self._bands, self.poison) if self._bands else np.zeros(0, int)
         return GuardBands(self._descriptions, written.reshape(-1, 2))

@@ -17,7 +17,7 @@ from opcheck.core.toggles import Toggle
 Kernel = Callable[..., Any]
 
 HOST = "host"
-# At 0, each tensor of the backend `cupy` gets an allocation of its own.
+# If this variable is 0, each tensor of the backend `cupy` gets an allocation of its own.
 POOL_VARIABLE = "OPCHECK_MEMORY_POOL"
 _LONGEST_MESSAGE = 2000
 _RAN_OUT = "it ran out of memory: "
@@ -27,7 +27,7 @@ _OUT_OF_MEMORY = re.compile(
 
 
 class LibraryCorrupted(RuntimeError):
-    """It left a library in no state for further calls."""
+    """The kernel left its library unfit for further calls in this process."""
 
 
 class MalformedResult(Exception):
@@ -35,8 +35,9 @@ class MalformedResult(Exception):
 
 
 class Backend(ABC):
-    """name: what results call it: letters, digits, "-", "_" and ".".
+    """A set of kernels under test, and the way to run them.
 
+    name: what results call it: letters, digits, "-", "_" and ".".
     ops: the kernels by op name. An op that is not listed is `unsupported`. For an op
         with several kernels, a mapping of them by name.
     extensions: whether the kernels take calls beyond PyTorch's signatures.
@@ -58,42 +59,42 @@ class Backend(ABC):
     missing_dtypes: Mapping[str, Sequence[str]] = {}
 
     def missing(self) -> str | None:
-        """Why the backend cannot run on this machine and what would help, or None if it can."""
+        """Say why the backend cannot run on this machine and what would help, or return None."""
         return None
 
     def setup(self) -> None:  # noqa: B027
         """Set process-wide flags. Called once, in a process that the backend has to itself."""
 
     def environment(self) -> dict[str, str]:
-        """Library versions and the device. Known issues are matched against these."""
+        """Return library versions and the device. Known issues are matched against these."""
         return {}
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        """The arithmetic that the op uses under the flags now in force."""
+        """Return the arithmetic that the op uses under the flags now in force."""
         return Precision()
 
     def compile(self, program: Kernel) -> Kernel:
-        """Wraps each call of an op, and each whole block, as a function of its tensors alone."""
+        """Return what runs in place of a program: an op or a block as a function of tensors."""
         return program
 
     def common_toggles(self) -> Sequence[Toggle]:
-        """The shipped toggles that apply to its device."""
+        """Return the shipped toggles that apply to this backend's device."""
         return ()
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
-        """Holds the flags that a toggle stands for. The variable itself is already set."""
+        """Hold the flags that a toggle stands for. Its environment variable is already set."""
         return nullcontext()
 
     def toggle_state(self, name: str) -> str | None:
-        """What is now in force of the thing that a toggle controls, or None if that is unknown."""
+        """Read back what a toggle controls, or return None if that cannot be done."""
         return None
 
     def captures(self) -> Sequence[str] | None:
-        """The values of OPCHECK_CUDA_GRAPHS that `replay` tries. None if it runs no blocks."""
+        """List the values of OPCHECK_CUDA_GRAPHS to try, or return None to run no blocks."""
         return None
 
     def card(self) -> str:
-        """Names the device's memory on this machine. Large cases take turns on each."""
+        """Name the device on this machine. Large cases take turns on each device."""
         return HOST
 
     def measure_free_memory(self) -> int | None:
@@ -101,7 +102,7 @@ class Backend(ABC):
         return None
 
     def kernels(self, op: str) -> dict[str | None, Kernel]:
-        """An op's kernels by name. A lone one has none."""
+        """Return an op's kernels by name. The name of an op's only kernel is None."""
         entry = self.ops.get(op, {})
         return {None: entry} if callable(entry) else dict(entry.items())
 
@@ -111,16 +112,16 @@ class Backend(ABC):
 
 
 def execute_call(backend: Backend, call: Call) -> Outcome:
-    """Executes a call under its setting, and then restores the environment and the flags."""
+    """Execute a call under its toggles, and then restore the environment and the flags."""
     if not call.setting:
-        return _execute(backend, call)
+        return _execute_declared_passes(backend, call)
     with ExitStack() as restore:
         try:
             restore.enter_context(apply_setting(backend, call.setting))
             states = {name: backend.toggle_state(name) for name in call.setting}
         except Exception as error:
             return Outcome(error=classify_exception(error, in_backward=False))
-        outcome = _execute(backend, call)
+        outcome = _execute_declared_passes(backend, call)
     outcome.toggle_states = {name: str(s) for name, s in states.items() if s is not None}
     return outcome
 
@@ -131,12 +132,12 @@ def apply_setting(backend: Backend, setting: Mapping[str, str | None]) -> Iterat
     with ExitStack() as restore:
         for name, value in setting.items():
             if value is not None:
-                restore.enter_context(_variable(name, value))
+                restore.enter_context(_set_variable(name, value))
                 restore.enter_context(backend.switched(name, value))
         yield
 
 
-def _execute(backend: Backend, call: Call) -> Outcome:
+def _execute_declared_passes(backend: Backend, call: Call) -> Outcome:
     """Execute a call, and leave out the backward pass where the backend declares none."""
     if not (call.upstream and backend.forward_only):
         return backend.execute(call)
@@ -165,7 +166,7 @@ def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:
         return ExecutionError("unsupported", text, stage)
     if isinstance(error, LibraryCorrupted):
         return ExecutionError("crash", text, stage)
-    # As a crash, since the process may well be holding on to what it took.
+    # This counts as a crash, since the process may well be holding on to what it took.
     if isinstance(error, MemoryError) or _OUT_OF_MEMORY.search(text):
         return ExecutionError("crash", _RAN_OUT + text, stage)
     return ExecutionError("exception", text, stage)
@@ -176,7 +177,7 @@ def is_out_of_memory(error: ExecutionError | None) -> bool:
 
 
 @contextmanager
-def _variable(name: str, value: str) -> Iterator[None]:
+def _set_variable(name: str, value: str) -> Iterator[None]:
     before = os.environ.get(name)
     os.environ[name] = value
     try:

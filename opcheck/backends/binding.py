@@ -31,7 +31,10 @@ def bind_kernel(
     stand_ins: Mapping[str, Kernel],
     invoker: Invoker | None = None,
 ) -> Function:
-    """stand_ins: for the ops that the call's identity needs and the backend lacks."""
+    """Return a function of the op's arguments that calls the kernel, or the call's identity.
+
+    stand_ins: kernels for the ops that the identity needs and the backend lacks.
+    """
     invoker = invoker or (lambda kernel, op, arguments: invoke(kernel, op.signature, arguments))
     if call.identity is None:
         return partial(invoker, kernel, call.op)
@@ -47,7 +50,7 @@ def flatten(returned: Any) -> list[Any]:
 
 @dataclass(frozen=True)
 class _Ops:
-    """The backend's ops as attributes."""
+    """The backend's ops as attributes, for an identity to call."""
 
     _backend: Backend
     _call: Call
@@ -61,10 +64,10 @@ class _Ops:
         if kernel is None:
             raise NotImplementedError(f"this identity needs the op {name} too")
         if name == self._call.op.name:
-            return partial(self._called, self._kernel, self._call.op)
-        return partial(self._called, kernel, self._call.helpers[name])
+            return partial(self._invoke, self._kernel, self._call.op)
+        return partial(self._invoke, kernel, self._call.helpers[name])
 
-    def _called(self, kernel: Kernel, op: OpSpec, /, *args: Any, **kwargs: Any) -> Any:
+    def _invoke(self, kernel: Kernel, op: OpSpec, /, *args: Any, **kwargs: Any) -> Any:
         return self._invoker(kernel, op, op.signature.bind(*args, **kwargs).arguments)
 
 
@@ -76,10 +79,10 @@ def invoke(kernel: Kernel, signature: Signature, arguments: Arguments) -> Any:
 def bind_arguments(
     kernel: Kernel, signature: Signature, arguments: Arguments
 ) -> tuple[list[Any], Arguments]:
-    """Required arguments go by position, and optional ones by name if the kernel takes that name.
+    """Arrange an op's arguments as the kernel's positional and keyword arguments.
 
-    An argument that the case leaves out stays out, so that the kernel's own default is checked,
-    unless the kernel has no default for it.
+    Required ones go by position, and optional ones by name if the kernel takes that name. One that
+    the case leaves out stays out, so that the kernel's own default is checked, if it has one.
     """
     ours, theirs = list(signature.parameters.values()), get_parameters(kernel)
     values = {
@@ -89,7 +92,10 @@ def bind_arguments(
     named = {p.name: p for p in theirs if p.kind in (*_POSITIONAL, Parameter.KEYWORD_ONLY)}
     positional, passed = 0, []
     for index, parameter in enumerate(ours):
-        name, match = parameter.name, named.get(parameter.name) or _stand_in(index, ours, theirs)
+        name, match = (
+            parameter.name,
+            named.get(parameter.name) or _find_renamed(index, ours, theirs),
+        )
         if match is not None:
             needed = name in arguments or match.default is Parameter.empty
             by_name = match.name == name and match.kind is not Parameter.POSITIONAL_ONLY
@@ -108,23 +114,23 @@ def bind_arguments(
     return [values[name] for name in by_position], by_keyword
 
 
-def _stand_in(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Parameter | None:
-    """The kernel's parameter in the same place, if it has a name of its own."""
+def _find_renamed(index: int, ours: list[Parameter], theirs: list[Parameter]) -> Parameter | None:
+    """Return the kernel's parameter in the same position, if its name is none of the op's."""
     if index < len(theirs) and {ours[index].kind, theirs[index].kind} <= set(_POSITIONAL):
         return None if theirs[index].name in (p.name for p in ours) else theirs[index]
     return None
 
 
 def get_parameters(kernel: Callable[..., Any]) -> list[Parameter]:
-    """Remembered for the last kernel alone, which need not be hashable."""
+    """Return a kernel's parameters. Only the last kernel is cached, as it may be unhashable."""
     global _last
     last = _last
     if last[0] is not kernel:
-        last = _last = kernel, _inspected(kernel)
+        last = _last = kernel, _inspect_parameters(kernel)
     return last[1]
 
 
-def _inspected(kernel: Callable[..., Any]) -> list[Parameter]:
+def _inspect_parameters(kernel: Callable[..., Any]) -> list[Parameter]:
     try:
         # A module's own signature is only (*args, **kwargs).
         return list(inspect.signature(getattr(kernel, "forward", kernel)).parameters.values())

@@ -20,7 +20,7 @@ from opcheck.core.graph import Graph, Group, Node
 from opcheck.core.precision import Precision
 from opcheck.core.toggles import FOR_BLOCKS
 
-# Each keeps its buffers. Past this many, all are dropped before the next call.
+# Each capture keeps its buffers. Past this many, all are dropped before the next call.
 _MOST_CAPTURES = 16
 
 Body = Callable[[Sequence[Tensor]], list[Tensor]]
@@ -33,10 +33,10 @@ class Lease:
 
 
 class Capture(ABC):
-    """A forward and a backward graph on static buffers.
+    """A forward and a backward CUDA graph on static buffers.
 
     Parameters are read where they lie. All other tensors are copied in, and results and state out.
-    counts: what one forward replay stands for.
+    counts: the nodes, casts and so on that one replay of the forward graph runs.
     """
 
     counts: Counter[str]
@@ -49,15 +49,15 @@ class Capture(ABC):
 
     @abstractmethod
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
-        """Replays it, with a history that replays the backward pass. Counts each replay."""
+        """Replay the forward graph. The outputs' history replays the backward graph."""
 
     @property
     def is_free(self) -> bool:
         lease = self._lease()
         return lease is None or lease.is_redeemed
 
-    def leased(self) -> Lease:
-        """It lasts as long as the history of the outputs that keeps it."""
+    def lease(self) -> Lease:
+        """Claim the capture until the backward pass has run, or the outputs' history is freed."""
         self._lease = ref(lease := Lease())
         return lease
 
@@ -68,7 +68,7 @@ class Capture(ABC):
 
 
 class BlockRunner(Interpreter):
-    """One for each backend, since captures outlast calls."""
+    """Interprets a block's graph. Each backend keeps one, since captures outlast calls."""
 
     def __init__(self, backend: Backend, kernels: Mapping[str, Kernel]) -> None:
         self.backend, self.kernels, self.counts = backend, kernels, Counter[str]()
@@ -77,45 +77,44 @@ class BlockRunner(Interpreter):
         self._chosen, self._flags = Optimisations(), tuple[object, ...]()
 
     @abstractmethod
-    def dense(self, x: Tensor) -> Tensor:
-        """`x` itself if it is contiguous, and else a copy."""
+    def make_contiguous(self, x: Tensor) -> Tensor:
+        """Return `x` itself if it is contiguous, and else a copy."""
 
     @abstractmethod
-    def form(self, x: Tensor, with_address: bool) -> object:
-        """What a capture depends on beside shape and dtype: strides, and whether it learns."""
+    def make_capture_key(self, x: Tensor, with_address: bool) -> object:
+        """Return what a capture depends on beside shape and dtype: strides and requires_grad."""
 
     @abstractmethod
     def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
-        """body: runs the graph. Capturing uses up no random numbers and leaves the state alone."""
+        """Capture `body`, which runs the graph. Use up no random numbers, and change no state."""
 
-    def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run_fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         raise NotImplementedError("the backend does not fuse")
 
     def drop_captures(self) -> None:
         self._captures.clear()
         gc.collect()
 
-    @property
-    def chosen(self) -> Optimisations:
+    def read_optimisations(self) -> Optimisations:
         offered = [t.name for t in self.backend.common_toggles() if t.name in FOR_BLOCKS]
         return Optimisations.from_variables(os.environ, offered)
 
-    def optimised(self, graph: Graph) -> Graph:
+    def optimise(self, graph: Graph) -> Graph:
         return optimise(graph, self._chosen)
 
     def begin_call(self, call: Call, precision: Precision) -> Function:
-        """It starts the counts anew."""
-        self._chosen = self.chosen
+        """Reset the counts, and return the function that runs the call's block."""
+        self._chosen = self.read_optimisations()
         if self._chosen.capture and call.poison is not None:
             raise NotImplementedError("a capture's static buffers cannot be poisoned")
         if sum(map(len, self._captures.values())) > _MOST_CAPTURES:
             self.drop_captures()
         self.counts = Counter()
         self._flags = precision, *map(os.environ.get, self._toggles)
-        return self._called
+        return self._run_block
 
     def read_precision(self, graph: Graph) -> Precision:
-        chosen = Optimisations(amp=self.chosen.amp)
+        chosen = Optimisations(amp=self.read_optimisations().amp)
         graph = optimise(graph, chosen)
         has_casts = any(node.purpose for node in graph.nodes)
         return replace(
@@ -132,31 +131,33 @@ class BlockRunner(Interpreter):
         self.counts["moved"] += bool(node.layout)
         if node.purpose == "casts":
             self.counts["casts"] += 1
-        elif node.purpose and (copy := self.dense(outputs[0])) is not outputs[0]:
+        elif node.purpose and (copy := self.make_contiguous(outputs[0])) is not outputs[0]:
             self.counts[node.purpose] += 1
             return [copy]
         return outputs
 
     def run_group(self, group: Group, inputs: Sequence[Tensor]) -> list[Tensor]:
         if group.kind == "captured":
-            capture = self._free_capture(group.body, inputs)
+            capture = self._find_or_make_capture(group.body, inputs)
             self.counts.update(capture.counts)
             return capture(inputs, self.counts)
         nodes = group.body.nodes
-        outputs = self.fused(group.body, inputs)
+        outputs = self.run_fused(group.body, inputs)
         casts = sum(node.purpose == "casts" for node in nodes)
         self.counts.update(nodes=len(nodes), fused=len(nodes), casts=casts)
         self.counts["moved"] += sum(bool(node.layout) for node in nodes)
         return outputs
 
-    def _called(self, arguments: Arguments) -> list[Tensor]:
-        graph = self.optimised(arguments[GRAPH])
+    def _run_block(self, arguments: Arguments) -> list[Tensor]:
+        graph = self.optimise(arguments[GRAPH])
         return self.run(graph, [arguments[value.name] for value in graph.inputs])
 
-    def _free_capture(self, graph: Graph, inputs: Sequence[Tensor]) -> Capture:
-        """While one awaits its backward pass, another call gets another."""
-        forms = map(self.form, inputs, [value.role == "parameter" for value in graph.inputs])
-        own = self._captures.setdefault((graph, self._flags, *forms), [])
+    def _find_or_make_capture(self, graph: Graph, inputs: Sequence[Tensor]) -> Capture:
+        """Reuse a capture, or make a new one if all that fit still await their backward pass."""
+        keys = map(
+            self.make_capture_key, inputs, [value.role == "parameter" for value in graph.inputs]
+        )
+        own = self._captures.setdefault((graph, self._flags, *keys), [])
         if free := next((capture for capture in own if capture.is_free), None):
             return free
         before, each = self.counts, Counter[str]()
@@ -167,7 +168,7 @@ class BlockRunner(Interpreter):
 
         self.counts = each
         try:
-            with gc_disabled():  # one might free an old CUDA graph, which spoils a capture
+            with gc_disabled():  # a collection might free an old CUDA graph, which spoils a capture
                 own.append(self.capture(graph, body, inputs))
         finally:
             self.counts = before
@@ -177,7 +178,7 @@ class BlockRunner(Interpreter):
 
 
 def merge_precisions(backend: Backend, graph: Graph) -> Precision:
-    """Whatever any of its nodes declares."""
+    """Return a precision with everything that the backend declares for any of the nodes."""
     fields: dict[str, Any] = {}
     for op, dtype in {(node.op, node.outputs[0].dtype) for node in graph.nodes}:
         fields |= {k: v for k, v in vars(backend.precision(op, dtype)).items() if v}

@@ -1,4 +1,4 @@
-"""The mistakes in a backend's class with which no run can start, each in words with its fix."""
+"""Finds the mistakes in a backend's class that keep a run from starting, each with its fix."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -18,7 +18,7 @@ def is_name(value: object) -> TypeGuard[str]:
 
 
 def is_entry(entry: object) -> bool:
-    """Whether it can be a value of `ops`."""
+    """True for a valid value of `ops`: a kernel, or a mapping of kernels by name."""
     if isinstance(entry, Mapping):
         return bool(entry) and all(is_name(name) and callable(k) for name, k in entry.items())
     return callable(entry)

@@ -1,4 +1,4 @@
-"""From what follows `-b` to a backend: a shipped name, an entry point, or `file.py:Class`."""
+"""Finds the backend that `-b` names: a shipped one, an entry point, or `file.py:Class`."""
 
 import importlib.util
 import inspect
@@ -24,20 +24,20 @@ GROUP = "opcheck.backends"
 
 
 class NoSuchClass(UsageError):
-    """The mistake is in the command, and not in the file."""
+    """The file has no class of that name, so the mistake is in the command."""
 
 
 def list_installed() -> list[str]:
-    """The shipped backends' names, and then the plug-ins'. Nothing is imported."""
-    return [*SHIPPED, *sorted(_plugins().keys() - SHIPPED.keys())]
+    """List the shipped backends' names, and then the plug-ins'. Nothing is imported."""
+    return [*SHIPPED, *sorted(_find_plugins().keys() - SHIPPED.keys())]
 
 
 def describe_hidden(name: str) -> str | None:
-    """Which plug-ins cannot be reached because a shipped backend has their name, in words."""
-    if name not in SHIPPED or name not in _plugins():
+    """Say which plug-ins cannot be reached because a shipped backend has their name."""
+    if name not in SHIPPED or name not in _find_plugins():
         return None
     return (
-        f"{name} is the shipped backend, which hides that of {_packages(name)}. "
+        f"{name} is the shipped backend, which hides that of {_describe_packages(name)}. "
         "Give the entry point another name"
     )
 
@@ -62,7 +62,9 @@ def load_class(source: str) -> type[Backend]:
     if source in SHIPPED:
         found = resolve_name(SHIPPED[source])
     else:
-        found = points[0].load() if (points := _plugins().get(source)) else _from_file(source)
+        found = (
+            points[0].load() if (points := _find_plugins().get(source)) else _load_from_file(source)
+        )
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise UsageError(
             f"{source} is no backend, but {found!r:.100}. Name a class that derives from one such "
@@ -72,16 +74,17 @@ def load_class(source: str) -> type[Backend]:
 
 
 def find_name_mistakes(source: str, backend: Backend) -> Iterator[str]:
-    """Results go by the class's name, so they must not pass for another backend's."""
+    """Check the class's `name`, which results go by. It must not be another backend's."""
     name = getattr(backend, "name", None)
     if not declarations.is_name(name):
         yield f"it needs a `name` of {declarations.NAME_RULE}"
     elif name in SHIPPED and source != name:
         yield f"it is named {name!r}, as a shipped backend is. Give it its own name"
     elif name != source:
-        ours, theirs = (_plugins().get(key) for key in (source, name))
+        ours, theirs = (_find_plugins().get(key) for key in (source, name))
         if ours and theirs and ours[0].value != theirs[0].value:
-            yield f"it is named {name!r}, as the backend of {_packages(name)} is. Rename one"
+            packages = _describe_packages(name)
+            yield f"it is named {name!r}, as the backend of {packages} is. Rename one"
 
 
 def _refuse(source: str, *mistakes: Iterator[str]) -> None:
@@ -93,15 +96,15 @@ def _require_one(source: str) -> None:
     path, colon, _ = source.rpartition(":")
     if source in SHIPPED:
         return
-    if points := _plugins().get(source):
+    if points := _find_plugins().get(source):
         if not declarations.is_name(source):
             raise UsageError(
-                f"{_packages(source)} has an entry point named {source!r}. "
+                f"{_describe_packages(source)} has an entry point named {source!r}. "
                 f"Give it a name of {declarations.NAME_RULE}"
             )
         if len({point.value for point in points}) > 1:
             raise UsageError(
-                f"{source} names a backend in each of {_packages(source)}. "
+                f"{source} names a backend in each of {_describe_packages(source)}. "
                 "Uninstall one, or give its entry point another name"
             )
     elif source.endswith(".py"):
@@ -112,15 +115,15 @@ def _require_one(source: str) -> None:
         raise UsageError(f"{path!r} is not a Python file. Write a backend as path/to/file.py:Class")
 
 
-def _plugins() -> dict[str, list[EntryPoint]]:
+def _find_plugins() -> dict[str, list[EntryPoint]]:
     found: dict[str, list[EntryPoint]] = {}
     for point in entry_points(group=GROUP):
         found.setdefault(point.name, []).append(point)
     return found
 
 
-def _packages(name: str) -> str:
-    points = _plugins()[name]
+def _describe_packages(name: str) -> str:
+    points = _find_plugins()[name]
     return " and ".join(sorted(f"{p.dist.name if p.dist else '?'} ({p.value})" for p in points))
 
 
@@ -130,7 +133,7 @@ def _warn_once(text: str) -> None:
 
 
 def find_known_issues(backend: Backend) -> Path | None:
-    """A subclass of a shipped backend does not inherit its excuses."""
+    """Return a backend's known-issues file. A shipped backend's is not inherited."""
     owner = next(cls for cls in type(backend).__mro__ if "known_issues" in vars(cls))
     shipped = owner.__module__.startswith("opcheck.")
     if backend.known_issues is None or (shipped and backend.name not in SHIPPED):
@@ -138,7 +141,7 @@ def find_known_issues(backend: Backend) -> Path | None:
     return Path(inspect.getfile(owner)).parent / backend.known_issues
 
 
-def _from_file(source: str) -> object:
+def _load_from_file(source: str) -> object:
     text, _, class_name = source.rpartition(":")
     path = Path(text).resolve()
     spec = importlib.util.spec_from_file_location(f"opcheck_backend_{path.stem}", path)

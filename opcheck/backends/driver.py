@@ -49,23 +49,23 @@ def read_uuid(device: int) -> str:
 
 
 def hold_up(stream: int, seconds: float) -> None:
-    """The driver sleeps on the host. A spinning kernel would take the card from other workers.
+    """Stall a stream by a sleep on the host. A spinning kernel would take the card from others.
 
     On a shared card, a sleep alone can end before any other stream of this process has had its
     turn. A fill needs a turn too, so the fills between the sleeps keep the stream behind those.
     """
     handle, context = ctypes.c_void_p(stream), ctypes.c_void_p()
     _call("cuCtxGetCurrent", ctypes.byref(context))
-    word, sleep = _scratch_word(context.value), ctypes.CDLL(None).usleep
+    word, sleep = _get_scratch_word(context.value), ctypes.CDLL(None).usleep
     for pause in (seconds, *[_PAUSE] * _TURNS):
         _call("cuMemsetD32Async", word, 0, ctypes.c_size_t(1), handle)
         _call("cuLaunchHostFunc", handle, sleep, ctypes.c_void_p(int(pause * 1e6)))
 
 
 def sleep_while_waiting(device: int) -> None:
-    """By default the driver spins, and on a shared card most waits last for others' time slices."""
+    """Make waits block. By default they spin, on a shared card for others' whole time slices."""
     with suppress(NotImplementedError):
-        _driver().cuDevicePrimaryCtxSetFlags_v2(device, _BLOCKING_SYNC)
+        _get_driver().cuDevicePrimaryCtxSetFlags_v2(device, _BLOCKING_SYNC)
 
 
 def _read_attribute(device: int, attribute: int) -> int:
@@ -75,9 +75,9 @@ def _read_attribute(device: int, attribute: int) -> int:
 
 
 def _measure_free(device: int) -> int:
-    """Return 0 for a card on which this process cannot even get a context."""
+    """Return a card's free bytes, or 0 if this process cannot even get a context on it."""
     context, free, total = ctypes.c_void_p(), ctypes.c_size_t(), ctypes.c_size_t()
-    if _driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
+    if _get_driver().cuDevicePrimaryCtxRetain(ctypes.byref(context), device):
         return 0
     _call("cuCtxPushCurrent_v2", context)
     _call("cuMemGetInfo_v2", ctypes.byref(free), ctypes.byref(total))
@@ -87,19 +87,19 @@ def _measure_free(device: int) -> int:
 
 
 @cache
-def _scratch_word(context: int | None) -> ctypes.c_void_p:
-    """One for each context, which must be the current one."""
+def _get_scratch_word(context: int | None) -> ctypes.c_void_p:
+    """Return four bytes of device memory in this context, which must be the current one."""
     address = ctypes.c_void_p()
     _call("cuMemAlloc_v2", ctypes.byref(address), ctypes.c_size_t(4))
     return address
 
 
 def _call(function: str, *arguments: object) -> None:
-    if code := getattr(_driver(), function)(*arguments):
+    if code := getattr(_get_driver(), function)(*arguments):
         raise RuntimeError(f"{function} failed with CUDA error {code}")
 
 
-def _driver() -> ctypes.CDLL:
+def _get_driver() -> ctypes.CDLL:
     try:
         return load_driver()
     except OSError:

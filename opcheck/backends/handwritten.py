@@ -1,4 +1,4 @@
-"""Calls a hand-written backward pass, and finds whose gradients it has returned."""
+"""Calls a hand-written backward pass, and matches its results to the op's arguments."""
 
 from collections.abc import Mapping, Sequence
 from inspect import Parameter
@@ -20,12 +20,15 @@ def call_backward(
     returned: Any,
     upstream: Sequence[Any],
 ) -> dict[str, Any]:
-    """floats: the floating-point tensors that are no state. returned: what the forward pass did."""
+    """Call a hand-written backward pass, and return its gradients by the tensors' names.
+
+    floats: the floating-point tensors that are no state. returned: the forward pass's result.
+    """
     gradient = tuple(upstream) if upstream[1:] else upstream[0]
     args, kwargs = bind_backward(backward, op, arguments, returned, gradient)
     found = backward(*args, **kwargs)
     if isinstance(found, Mapping):
-        return _by_name(found, op)
+        return _spread_lists(found, op)
     gradients = flatten(found)
     if len(gradients) > len(floats):  # those of the arguments that this call leaves out
         gradients = [gradient for gradient in gradients if gradient is not None]
@@ -49,7 +52,7 @@ def bind_backward(
     return bind_arguments(backward, op.signature.replace(parameters=ours), given)
 
 
-def _by_name(found: Mapping[str, Any], op: OpSpec) -> dict[str, Any]:
+def _spread_lists(found: Mapping[str, Any], op: OpSpec) -> dict[str, Any]:
     gradients: dict[str, Any] = {}
     for name, given in found.items():
         if name not in op.signature.parameters:

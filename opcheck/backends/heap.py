@@ -31,7 +31,7 @@ def poison_heap(poison: int) -> Iterator[None]:
 
 @cache
 def can_poison_heap() -> bool:
-    """False on Windows, macOS and musl, and under another `malloc` such as jemalloc's."""
+    """True if poisoning works: not on Windows, macOS and musl, or under jemalloc."""
     for poison in (0x5A, 0xA5):
         with poison_heap(poison):
             if not (np.empty(_PROBE_BYTES, np.uint8) == poison).all():

@@ -16,7 +16,7 @@ _MOST_COMPILED = 64
 
 @dataclass(frozen=True)
 class _Slot:
-    """A tensor, by its place among the inputs and the results so far."""
+    """Stands for a tensor, by its place among the inputs and the results so far."""
 
     index: int
 
@@ -28,18 +28,18 @@ class _Step(NamedTuple):
 
 
 class Program:
-    """Called with tensors, it returns a list of them. It is plain enough for any tracer."""
+    """A list of kernel calls, as a function from tensors to tensors that any tracer can follow."""
 
     def __init__(self, name: str, steps: list[_Step], outputs: list[int] | None = None) -> None:
         self.name, self._steps, self._outputs = name, steps, outputs
-        # As text, since 1, 1.0 and True are equal, and NaN is not even equal to itself.
+        # The key is text, since 1, 1.0 and True are equal, and NaN is not even equal to itself.
         self._key = repr([(id(kernel), *rest) for kernel, *rest in steps]), repr(outputs)
 
     def __call__(self, *tensors: Any) -> list[Any]:
         values = list(tensors)
         for kernel, args, kwargs in self._steps:
-            by_name = {name: _filled(value, values) for name, value in kwargs.items()}
-            returned = kernel(*_filled(args, values), **by_name)
+            by_name = {name: _fill_slots(value, values) for name, value in kwargs.items()}
+            returned = kernel(*_fill_slots(args, values), **by_name)
             values += [] if returned is None else flatten(returned)
         if self._outputs is None:
             return values[len(tensors) :]
@@ -62,11 +62,12 @@ class Programs:
         self._compiled = lru_cache(_MOST_COMPILED)(backend.compile)
 
     def invoke(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> Any:
-        tensors = {name: x for name, x in _items(arguments) if self._is_tensor(x)}
+        """Call one kernel as a compiled program."""
+        tensors = {name: x for name, x in _list_arguments(arguments) if self._is_tensor(x)}
         slots = {name: _Slot(index) for index, name in enumerate(tensors)}
         step = _Step(kernel, *bind_arguments(kernel, op.signature, substitute(arguments, slots)))
         outputs = self._compiled(Program(op.name, [step]))(*tensors.values())
-        # An identity takes what `split` gives for a list, however short.
+        # Identities expect a list from `split`, even if it has one item.
         return outputs[0] if len(outputs) == 1 and op.name != "split" else outputs
 
     def bind_block(self, name: str, kernels: Mapping[str, Kernel]) -> Function:
@@ -74,7 +75,7 @@ class Programs:
 
         def run(arguments: Arguments) -> list[Any]:
             graph: Graph = arguments[GRAPH]
-            program = _program_of(name, graph, kernels, self._detach)
+            program = _build_program(name, graph, kernels, self._detach)
             return self._compiled(program)(*(arguments[value.name] for value in graph.inputs))
 
         return run
@@ -84,15 +85,15 @@ def has_compiler(backend: Backend) -> bool:
     return type(backend).compile is not Backend.compile
 
 
-def _program_of(
-    name: str, graph: Graph, kernels: Mapping[str, Kernel], detached: Kernel
+def _build_program(
+    name: str, graph: Graph, kernels: Mapping[str, Kernel], detach: Kernel
 ) -> Program:
     places = {value.name: index for index, value in enumerate(graph.inputs)}
     steps, count = [], len(places)
     for node in graph.nodes:
         slots = {key: _Slot(places[value.name]) for key, value in node.operands.items()}
         for key in (key for key in node.op.rules.constants if key in slots):
-            steps.append(_Step(detached, [slots[key]], {}))
+            steps.append(_Step(detach, [slots[key]], {}))
             slots[key], count = _Slot(count), count + 1
         kernel, arguments = kernels[node.op.name], substitute(node.arguments, slots)
         steps.append(_Step(kernel, *bind_arguments(kernel, node.op.signature, arguments)))
@@ -101,13 +102,13 @@ def _program_of(
     return Program(name, steps, [places[value.name] for value in graph.outputs])
 
 
-def _items(arguments: Arguments) -> Iterable[tuple[str, object]]:
+def _list_arguments(arguments: Arguments) -> Iterable[tuple[str, object]]:
     lists = {name: value for name, value in arguments.items() if isinstance(value, list)}
     spread = {f"{name}.{i}": item for name, own in lists.items() for i, item in enumerate(own)}
     return (arguments | spread).items()
 
 
-def _filled(value: Any, tensors: list[Any]) -> Any:
+def _fill_slots(value: Any, tensors: list[Any]) -> Any:
     if isinstance(value, list):
-        return [_filled(item, tensors) for item in value]
+        return [_fill_slots(item, tensors) for item in value]
     return tensors[value.index] if isinstance(value, _Slot) else value

@@ -3,11 +3,10 @@
 from dataclasses import replace
 from typing import Self
 
-from opcheck.backends.adapter import Adapter
+from opcheck.backends.adapter import Adapter, Gradients, SecondDerivatives, Tensor
 from opcheck.backends.arena import NAN_BYTE, Arena
 from opcheck.backends.base import classify_exception
 from opcheck.backends.binding import Function
-from opcheck.backends.tape import Gradients, SecondDerivatives, Tensor
 from opcheck.backends.uploads import Uploader
 from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
 from opcheck.core.case import (
@@ -38,9 +37,8 @@ class Run:
     ) -> None:
         """uploader: places the call's buffers. By default each gets fresh memory."""
         upload = uploader or (lambda name, buffer: adapter.upload(buffer))
-        buffers = call.buffers
         self._adapter, self._call = adapter, call
-        self.uploads = {name: upload(name, buffer) for name, buffer in buffers.items()}
+        self.uploads = {name: upload(name, buffer) for name, buffer in call.buffers.items()}
         self._upstream_uploads = {
             index: upload(f"{UPSTREAM}.{index}", buffer)
             for index, buffer in enumerate(call.upstream)
@@ -53,8 +51,7 @@ class Run:
             for index, each in self._upstream_uploads.items()
             if call.mode == WRITE
         }
-        tensors = {name: each.tensor for name, each in self.uploads.items()}
-        self.tape = adapter.make_tape(function, call, buffers, tensors)
+        self.tape = adapter.tape_type(adapter, function, call, self.uploads)
         self.outputs: list[Tensor] | None = None
         self.gradients: Gradients = {}
         self._second: SecondDerivatives = {}
@@ -147,10 +144,10 @@ class Run:
 
     def _accumulate_over_calls(self) -> Gradients:
         """Run forward and backward several times, onto gradients that start empty."""
-        totals = self.tape.accumulate(self.upstream, {})
+        totals = self.tape.accumulate(self.upstream, {}, keep_graph=False)
         for _ in range(REPEATED_CALLS - 1):
             self.outputs = self.tape.forward()
-            totals = self.tape.accumulate(self.upstream, totals)
+            totals = self.tape.accumulate(self.upstream, totals, keep_graph=False)
         return totals
 
     def _accumulate_over_runs(self) -> Gradients:
@@ -158,7 +155,7 @@ class Run:
         earlier = {
             n: each.gradient for n, each in self.uploads.items() if each.gradient is not None
         }
-        totals = self.tape.accumulate(self.upstream, earlier)
+        totals = self.tape.accumulate(self.upstream, earlier, keep_graph=False)
         for name, total in totals.items():
             self.uploads[name].gradient = total
         return totals

@@ -4,13 +4,12 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from opcheck.backends.adapter import Adapter, Upload
+from opcheck.backends.adapter import Adapter, Tensor, Upload
 from opcheck.backends.base import classify_exception, is_out_of_memory
 from opcheck.backends.binding import Function
 from opcheck.backends.driver import GIB, HEADROOM
 from opcheck.backends.repeats import lay_out_repeats
 from opcheck.backends.run import Run
-from opcheck.backends.tape import Tensor
 from opcheck.core.call import BOTH, FORWARD, Buffer, Call, Outcome
 from opcheck.core.case import UPSTREAM
 from opcheck.core.dtypes import Array, numpy_dtype

@@ -12,6 +12,7 @@ import torch
 import opcheck
 from opcheck.backends import heap
 from opcheck.backends.discovery import load
+from opcheck.backends.execution import settle
 from opcheck.backends.torch import TorchBackend, devices, flags, streams
 from opcheck.backends.torch.compiled import TorchCompile
 from opcheck.backends.torch.kernels import libraries
@@ -123,7 +124,7 @@ def test_an_error_that_comes_with_the_wait_is_a_crash(monkeypatch, device):
         raise RuntimeError("page fault")
 
     monkeypatch.setattr(getattr(torch, device), "synchronize", fail)
-    assert backend_on(device)._settled(spread=False).message == "the device was lost: page fault"
+    assert settle(backend_on(device)._adapter).message == "the device was lost: page fault"
 
 
 def test_rocm_is_described_as_itself(rocm, monkeypatch):

@@ -67,7 +67,7 @@ def failures(failure_of):
     return run
 
 
-def test_a_sound_kernel_passes_every_ordeal():
+def test_a_sound_kernel_passes_every_scenario():
     results = opcheck.check("neg", sound, backward=backward, strict=True, **OPTIONS)
     for words in ("=guards", "=side_stream", "=busy", "=held", "=after_data", "input@stepped"):
         assert {result.status for result in results if words in result.id} == {"pass"}, words
@@ -117,6 +117,26 @@ def test_work_on_the_wrong_stream_fails(waits, is_awaited, cause, failures):
 
     _, failure = failures(astray, checks="memory", where="*=side_stream")
     assert cause in str(failure)
+
+
+@pytest.mark.long
+def test_an_offset_of_32_bits_fails_only_past_its_range(failure_of):
+    source = SOURCE.replace("float", "short").replace("-x[i]", "x[(unsigned)i] ^ 0x8000")
+    narrow = cp.RawKernel(source, "neg")
+
+    def wrapping(x):
+        y = cp.empty(x.shape, x.dtype)
+        narrow((y.size // 256 + 1,), (256,), (y, x, np.int64(0), np.int64(y.size)))
+        return y
+
+    options = {"dtypes": "float16", "checks": "large", "level": "full"}
+    results = failure_of(
+        "neg", wrapping, backward=lambda grad, x: -grad, **OPTIONS | options
+    ).results
+    assert {r.id.rpartition("large=")[2][:7]: r.status for r in results} == {
+        "31_bits": "pass",
+        "32_bits": "fail",
+    }
 
 
 def test_a_wrong_backward_pass_fails_on_the_gradient_alone(findings_of, failures):

@@ -1,20 +1,18 @@
 """The adapter for any library, on the documented members of `ArrayBackend` alone."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
 
 import numpy as np
 
-from opcheck.backends.adapter import Adapter, Upload
+from opcheck.backends.adapter import Adapter, Tensor, Upload
 from opcheck.backends.arena import Arena
 from opcheck.backends.arrays.library import ArrayLibrary
 from opcheck.backends.arrays.tape import ArrayTape
 from opcheck.backends.base import HOST
-from opcheck.backends.binding import Function
 from opcheck.backends.repeats import RepeatLayout
-from opcheck.backends.tape import Tensor
 from opcheck.core.call import Buffer, Call
 from opcheck.core.dtypes import Array, Shape, get_dtype_name, ignore_float_errors
 
@@ -26,12 +24,12 @@ class ArrayAdapter(Adapter):
     """Large tensors are built and compared on the host, since the members offer no arithmetic."""
 
     backend: ArrayLibrary
+    tape_type = ArrayTape
     poisons_allocations = False
 
     def __init__(self, backend: ArrayLibrary) -> None:
         super().__init__(backend)
         self.is_tensor, self.detach = backend.is_tensor, backend.detached
-        self.device = "its device"
 
     def find_obstacle(self, call: Call) -> str | None:
         buffers = call.buffers.values()
@@ -51,15 +49,6 @@ class ArrayAdapter(Adapter):
 
     def seed(self, number: int) -> None:
         self.backend.seed(number)
-
-    def make_tape(
-        self,
-        function: Function,
-        call: Call,
-        buffers: Mapping[str, Buffer],
-        tensors: dict[str, Tensor],
-    ) -> ArrayTape:
-        return ArrayTape(self.backend, self.upload, function, call, buffers, tensors)
 
     def synchronize(self, after_exception: bool) -> None:
         """Downloads have waited already. A lost GPU shows by failing every later call."""
@@ -101,9 +90,7 @@ class ArrayAdapter(Adapter):
         upload.buffer.view(base)[...] = self.download(upload.tensor)
         return base
 
-    def poison_allocations(
-        self, arena: Arena, resizable: bool = False
-    ) -> AbstractContextManager[object]:
+    def poison_allocations(self, arena: Arena, resizable: bool) -> AbstractContextManager[object]:
         return nullcontext()
 
     def upload_tiled(self, buffer: Buffer, layout: RepeatLayout) -> Upload:

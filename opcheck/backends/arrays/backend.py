@@ -77,7 +77,7 @@ class NumpyAdapter(ArrayAdapter):
                 np.random.set_state(state)
 
     @contextmanager
-    def poison_allocations(self, arena: Arena, resizable: bool = False) -> Iterator[None]:
+    def poison_allocations(self, arena: Arena, resizable: bool) -> Iterator[None]:
         if not can_poison_heap():
             raise NotImplementedError(
                 "NumPy's memory can be poisoned only under glibc's malloc. Run this case on Linux"

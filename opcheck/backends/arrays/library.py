@@ -4,8 +4,8 @@ from abc import abstractmethod
 from collections.abc import Callable, Mapping, Sequence, Set
 from contextlib import AbstractContextManager, nullcontext
 
+from opcheck.backends.adapter import Tensor
 from opcheck.backends.base import Backend, Kernel
-from opcheck.backends.tape import Tensor
 from opcheck.core.dtypes import Array, Shape
 from opcheck.core.spec import OpSpec
 

@@ -1,15 +1,13 @@
 """Gradients on any library's arrays, from its `vjp` or from a hand-written backward pass."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from functools import partial
+from typing import cast
 
-from opcheck.backends.adapter import Upload
+from opcheck.backends.adapter import Gradients, SecondDerivatives, Tape, Tensor, Upstream
 from opcheck.backends.arrays.library import ArrayLibrary, Vjp
 from opcheck.backends.base import Kernel, MalformedResult
-from opcheck.backends.binding import Function
 from opcheck.backends.handwritten import call_backward
-from opcheck.backends.tape import Gradients, SecondDerivatives, Tape, Tensor, Upstream
-from opcheck.core.call import Buffer, Call
 from opcheck.core.case import substitute
 from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
 
@@ -17,19 +15,15 @@ from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
 class ArrayTape(Tape):
     """Gradients are plain values here, so the library's `+` accumulates them."""
 
-    def __init__(
-        self,
-        library: ArrayLibrary,
-        upload: Callable[[Buffer], Upload],
-        function: Function,
-        call: Call,
-        buffers: Mapping[str, Buffer],
-        tensors: dict[str, Tensor],
-    ) -> None:
-        super().__init__(function, call, buffers, tensors)
-        self._library, self._upload = library, upload
-        self._handwritten = None if call.identity else library.backward.get(call.op.name)
-        self._vjp: Vjp | None = None
+    _vjp: Vjp | None = None
+
+    @property
+    def _library(self) -> ArrayLibrary:
+        return cast(ArrayLibrary, self.adapter.backend)
+
+    @property
+    def _handwritten(self) -> Kernel | None:
+        return None if self.call.identity else self._library.backward.get(self.call.op.name)
 
     def forward(self) -> list[Tensor]:
         outputs, self._vjp = self._trace(list(self.inputs.values()))
@@ -40,9 +34,7 @@ class ArrayTape(Tape):
     def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
         return self._name_gradients(self._pull_back(self._vjp, upstream))
 
-    def accumulate(
-        self, upstream: Upstream, totals: Gradients, keep_graph: bool = False
-    ) -> Gradients:
+    def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
         found = self.vjp(upstream)
         return totals | {
             name: totals[name] + g if name in totals else g for name, g in found.items()
@@ -54,7 +46,9 @@ class ArrayTape(Tape):
         """Trace the forward pass again, on copies of the state as it was at first."""
         if self._vjp is None:
             raise NotImplementedError("the kernel has no backward pass")
-        self.tensors |= {n: self._upload(b).tensor for n, b in self.buffers.items() if b.is_state}
+        for name, upload in self.uploads.items():
+            if upload.buffer.is_state:
+                self.tensors[name] = self.adapter.upload(upload.buffer).tensor
         count = len(self.inputs)
 
         def compute_gradients(*tensors: Tensor) -> list[Tensor]:
@@ -100,8 +94,8 @@ class ArrayTape(Tape):
     ) -> list[Tensor | None]:
         floats = [
             name
-            for name, buffer in self.buffers.items()
-            if get_dtype_name(buffer.base.dtype) in FLOAT_DTYPES and not buffer.is_state
+            for name, each in self.uploads.items()
+            if get_dtype_name(each.buffer.base.dtype) in FLOAT_DTYPES and not each.buffer.is_state
         ]
         arguments = substitute(self.call.arguments, self._with_inputs(inputs))
         returned = outputs if outputs[1:] else outputs[0]

@@ -10,7 +10,7 @@ __all__ = ["CupyBackend"]
 
 
 def __getattr__(name: str) -> Any:
-    """Importing CuPy is slow, and the compiler in this package needs none."""
+    """Import `CupyBackend` on demand: CuPy is slow to import, and our compiler does without."""
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(import_module(f"{__name__}.ndarrays"), name)

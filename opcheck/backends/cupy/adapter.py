@@ -1,16 +1,15 @@
 """The adapter for the shipped backend's own tensors."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from functools import partial
 
 import numpy as np
 
-from opcheck.backends.adapter import Adapter, Upload
+from opcheck.backends.adapter import Adapter, Gradients, Tape, Upload, Upstream
 from opcheck.backends.arena import Arena
 from opcheck.backends.base import Backend
-from opcheck.backends.binding import Function
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.cupy import device, generator
 from opcheck.backends.cupy.arrays import concat, convert, copy, fill, view_or_copy
@@ -22,7 +21,6 @@ from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.streams import CupyStreams
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.repeats import CHUNK, RepeatLayout
-from opcheck.backends.tape import Gradients, Tape, Upstream
 from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
 from opcheck.core.dtypes import FLOAT_DTYPES, Array, Shape, get_dtype_name
 from opcheck.core.operand import ROWS
@@ -34,21 +32,18 @@ LOAD_SIZE = 2048
 class _Tape(Tape):
     """A sparse tensor is differentiated through its stored values."""
 
-    runner: BlockRunner
     _outputs: list[Tensor | SparseTensor]
 
     def forward(self) -> list[Tensor | SparseTensor]:
         before = device.launches
         self._outputs = self.call_kernel(self.tensors)
-        self.runner.counts["kernels"] += device.launches - before
+        self._count_launches(before)
         return self._outputs
 
     def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
-        return self.accumulate(upstream, {})
+        return self.accumulate(upstream, {}, keep_graph)
 
-    def accumulate(
-        self, upstream: Upstream, totals: Gradients, keep_graph: bool = False
-    ) -> Gradients:
+    def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
         before, seeds = device.launches, []
         for index, g in upstream.items():
             y = self._outputs[index]
@@ -64,8 +59,12 @@ class _Tape(Tape):
             for (name, x), g in found
             if g
         }
-        self.runner.counts["kernels"] += device.launches - before
+        self._count_launches(before)
         return totals
+
+    def _count_launches(self, before: int) -> None:
+        if self.call.graph and self.adapter.block_runner:
+            self.adapter.block_runner.counts["kernels"] += device.launches - before
 
 
 class _Streams(CupyStreams):
@@ -80,7 +79,7 @@ class _Streams(CupyStreams):
 
 
 class CupyAdapter(Adapter):
-    block_runner: BlockRunner
+    tape_type = _Tape
     streams = _Streams()
     seed = staticmethod(generator.seed)
     measure_free_memory = staticmethod(device.measure_free_memory)
@@ -89,23 +88,12 @@ class CupyAdapter(Adapter):
 
     def __init__(self, backend: Backend, block_runner: BlockRunner) -> None:
         super().__init__(backend)
-        self.block_runner = block_runner
+        self.device, self.block_runner = "the GPU", block_runner
 
     def find_obstacle(self, call: Call) -> str | None:
         if call.is_multi_device:
             return "it keeps all shards on one GPU"
         return None if call.dtype in call.op.dtypes else f"it has no kernel for {call.dtype}"
-
-    def make_tape(
-        self,
-        function: Function,
-        call: Call,
-        buffers: Mapping[str, Buffer],
-        tensors: dict[str, Tensor],
-    ) -> Tape:
-        tape = _Tape(function, call, buffers, tensors)
-        tape.runner = self.block_runner
-        return tape
 
     def synchronize(self, after_exception: bool) -> None:
         try:
@@ -152,9 +140,7 @@ class CupyAdapter(Adapter):
             -1
         )
 
-    def poison_allocations(
-        self, arena: Arena, resizable: bool = False
-    ) -> AbstractContextManager[object]:
+    def poison_allocations(self, arena: Arena, resizable: bool) -> AbstractContextManager[object]:
         def allocate_poisoned(size: int) -> Tensor:
             block = Tensor(*device.allocate_from_pool(size), "uint8", (size,), (1,))
             return fill(block, arena.poison)

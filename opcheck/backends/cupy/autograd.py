@@ -16,18 +16,18 @@ Vjp = Callable[[Tensor], Gradient]
 # From the outputs' gradients to the inputs'. None stands for zeros.
 JointVjp = Callable[..., Sequence[Gradient | None]]
 
-_births = count()
+_serial_numbers = count()
 
 
 class _Node:
-    """It refers to no tensor but through its pull, so that unneeded ones are freed at once."""
+    """An op in the graph. Only its vjp refers to tensors, so unneeded ones are freed at once."""
 
     def __init__(
-        self, inputs: Sequence[Any], pull: JointVjp | None, outputs: int, accumulates: bool = False
+        self, inputs: Sequence[Any], vjp: JointVjp | None, outputs: int, accumulates: bool = False
     ) -> None:
         self.accumulates = accumulates
         self.inputs = [(x.origin, x.shape, x.dtype) if requires_grad(x) else None for x in inputs]
-        self.pull, self.outputs, self.birth = pull, outputs, next(_births)
+        self.vjp, self.outputs, self.serial_number = vjp, outputs, next(_serial_numbers)
 
 
 def requires_grad(x: object) -> bool:
@@ -40,23 +40,24 @@ def make_leaf(x: Tensor) -> Tensor:
     return tracked
 
 
-def record_vjps(y: Tensor, *pulls: tuple[object, Vjp]) -> Tensor:
-    """`y` with its history. A pull's result is summed over broadcast axes and cast, as needed."""
-    live = [(x, pull) for x, pull in pulls if requires_grad(x)]
-    own = [pull for _, pull in live]
-    return record_joint_vjp([y], [x for x, _ in live], lambda g: [pull(g) for pull in own])[0]
+def record_vjps(y: Tensor, *vjps: tuple[object, Vjp]) -> Tensor:
+    """Return `y` with a history: a vjp for each input. Results are unbroadcast and cast."""
+    live = [(x, vjp) for x, vjp in vjps if requires_grad(x)]
+    own = [vjp for _, vjp in live]
+    return record_joint_vjp([y], [x for x, _ in live], lambda g: [vjp(g) for vjp in own])[0]
 
 
 def record_joint_vjp(
-    outputs: Sequence[Tensor], inputs: Sequence[Any], pull: JointVjp, accumulates: bool = False
+    outputs: Sequence[Tensor], inputs: Sequence[Any], vjp: JointVjp, accumulates: bool = False
 ) -> list[Tensor]:
-    """The results are new objects, so that a pull may refer to the outputs without a cycle.
+    """Return the outputs with a history: one vjp that gives all the inputs' gradients.
 
-    accumulates: the pull gets `onto`, each input's gradient so far, and returns the new totals.
+    They are new objects, so that the vjp may refer to the outputs without a reference cycle.
+    accumulates: the vjp gets `onto`, each input's gradient so far, and returns the new totals.
     """
     tracked = [y.alias() for y in outputs]
     if any(map(requires_grad, inputs)):
-        node = _Node(inputs, pull, len(outputs), accumulates)
+        node = _Node(inputs, vjp, len(outputs), accumulates)
         for position, y in enumerate(tracked):
             y.origin = node, position
     return tracked
@@ -67,7 +68,10 @@ def backpropagate(
     leaves: Sequence[Tensor],
     onto: Sequence[tuple[Tensor, Gradient]] = (),
 ) -> list[Gradient | None]:
-    """seeds: outputs, each with its upstream gradient. onto: leaves, each with one to add to."""
+    """Return the leaves' gradients.
+
+    seeds: outputs, each with its upstream gradient. onto: leaves, each with a gradient to add to.
+    """
     earlier = {x.origin: gradient for x, gradient in onto}
     arrived: dict[_Node, list[Gradient | None]] = {}
     queue: list[tuple[int, _Node]] = []
@@ -76,10 +80,10 @@ def backpropagate(
         node, position = origin
         if node not in arrived:
             arrived[node] = [None] * node.outputs
-            heappush(queue, (-node.birth, node))
+            heappush(queue, (-node.serial_number, node))
         arrived[node][position] = add_gradients(arrived[node][position], gradient)
 
-    def taken(origin: tuple[_Node, int]) -> Tensor | None:
+    def take_total(origin: tuple[_Node, int]) -> Tensor | None:
         node, position = origin
         if node not in arrived or (gradient := arrived[node][position]) is None:
             return densify(earlier.pop(origin)) if origin in earlier else None
@@ -91,13 +95,13 @@ def backpropagate(
             send(output.origin, upstream)
     while queue:
         _, node = heappop(queue)
-        if node.pull is None:
+        if node.vjp is None:
             continue
-        totals = {"onto": [x and taken(x[0]) for x in node.inputs]} if node.accumulates else {}
-        found = node.pull(*(g and densify(g) for g in arrived.pop(node)), **totals)
+        totals = {"onto": [x and take_total(x[0]) for x in node.inputs]} if node.accumulates else {}
+        found = node.vjp(*(g and densify(g) for g in arrived.pop(node)), **totals)
         for input, gradient in zip(node.inputs, found, strict=True):
             if input and gradient:
-                send(input[0], _fitted(gradient, *input[1:]))
+                send(input[0], _fit_to_input(gradient, *input[1:]))
     for origin, total in earlier.items():
         send(origin, total)
     return [arrived.get(x.origin[0], [None])[0] for x in leaves]
@@ -111,7 +115,7 @@ def add_gradients(a: Gradient | None, b: Gradient) -> Gradient:
     return evaluate("a + b", a.dtype, a=densify(a), b=densify(b))
 
 
-def _fitted(gradient: Gradient, shape: Shape, dtype: str) -> Gradient:
+def _fit_to_input(gradient: Gradient, shape: Shape, dtype: str) -> Gradient:
     if isinstance(gradient, SparseTensor):
         return gradient
     if gradient.size != 1 and gradient.shape != shape:

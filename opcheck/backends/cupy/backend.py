@@ -1,4 +1,4 @@
-"""The backend `cupy`."""
+"""The shipped backend `cupy`: opcheck's own CUDA kernels, which CuPy loads and launches."""
 
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -63,10 +63,10 @@ class Cupy(Backend, Overlapping):
         }
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        return flags.precision(op.family, dtype)
+        return flags.read_precision(op.family, dtype)
 
     def common_toggles(self) -> Sequence[toggles.Toggle]:
-        """Its deterministic mode is its only one."""
+        """Include deterministic mode, in which this backend always is."""
         for_ops = toggles.TF32, toggles.TRUE_FP16, toggles.DETERMINISTIC, toggles.LAUNCH_BLOCKING
         return *for_ops, *toggles.FOR_BLOCKS.values()
 
@@ -74,7 +74,7 @@ class Cupy(Backend, Overlapping):
         return ["1"]
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
-        """The flags are read on each call. Reading them now refuses other values."""
+        """Only validate the value, since kernels read their flags on each call."""
         if name == toggles.CUDA_GRAPHS.name:
             require(f"value of {name}", value, ["0", *self.captures()])
         if name in toggles.FOR_BLOCKS:
@@ -86,7 +86,7 @@ class Cupy(Backend, Overlapping):
             return "on" if flags.is_on(name) else "off"
         if name == toggles.DETERMINISTIC.name:
             return "on"
-        return _launches() if name == toggles.LAUNCH_BLOCKING.name else None
+        return _probe_launch_mode() if name == toggles.LAUNCH_BLOCKING.name else None
 
     def card(self) -> str:
         return device.read_card_uuid()
@@ -113,7 +113,7 @@ class Cupy(Backend, Overlapping):
 
 
 @cache
-def _launches() -> str:
+def _probe_launch_mode() -> str:
     x = fill(empty((), "int32"), 1)
     driver.hold_up(device.get_stream().ptr, _PROBE_SECONDS)
     fill(x, 1)

@@ -28,13 +28,13 @@ class CupyBlocks(BlockRunner):
     def detach(self, x: Tensor) -> Tensor:
         return x.alias()
 
-    def dense(self, x: Tensor) -> Tensor:
+    def make_contiguous(self, x: Tensor) -> Tensor:
         return x if x.is_dense() else record_vjps(make_dense(x), (x, lambda g: g))
 
-    def form(self, x: Tensor, with_address: bool) -> object:
+    def make_capture_key(self, x: Tensor, with_address: bool) -> object:
         return x.strides, requires_grad(x), with_address and x.address
 
-    def fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
+    def run_fused(self, body: Graph, inputs: Sequence[Tensor]) -> list[Tensor]:
         return run_fused(body, inputs)
 
     def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
@@ -46,17 +46,19 @@ class CupyCapture(Capture):
     def __init__(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> None:
         super().__init__(graph)
         static = (
-            _cloned(x) if index in self.copied else x.alias() for index, x in enumerate(inputs)
+            _clone(x) if index in self.copied else x.alias() for index, x in enumerate(inputs)
         )
         self._inputs = [
             make_leaf(y) if requires_grad(x) else y for x, y in zip(inputs, static, strict=True)
         ]
         self._memory: list[object] = []
-        learning = {index: x for index, x in enumerate(self._inputs) if requires_grad(x)}
+        differentiable = {index: x for index, x in enumerate(self._inputs) if requires_grad(x)}
 
-        def pulled(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
+        def run_backward(outputs: Sequence[Tensor]) -> dict[int, Tensor]:
             seeds = [(outputs[index], g) for index, g in self._upstream.items()]
-            found = zip(learning, backpropagate(seeds, list(learning.values())), strict=True)
+            found = zip(
+                differentiable, backpropagate(seeds, list(differentiable.values())), strict=True
+            )
             return {index: densify(gradient) for index, gradient in found if gradient}
 
         # A first run loads the kernels, which a capture should not have to.
@@ -66,12 +68,12 @@ class CupyCapture(Capture):
             for index, y in enumerate(outputs)
             if requires_grad(y)
         }
-        pulled(outputs)
+        run_backward(outputs)
         self._forward, self._outputs = device.capture_graph(
             lambda: body(self._inputs), self._memory
         )
         if self._upstream:
-            backward = device.capture_graph(lambda: pulled(self._outputs), self._memory)
+            backward = device.capture_graph(lambda: run_backward(self._outputs), self._memory)
             self._backward, self._gradients = backward
 
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
@@ -81,20 +83,20 @@ class CupyCapture(Capture):
         counts["replays"] += 1
         for index in self.states:
             copy(inputs[index], self._inputs[index])
-        outputs, lease = list(map(_cloned, self._outputs)), self.leased()
+        outputs, lease = list(map(_clone, self._outputs)), self.lease()
 
-        def pull(*upstream: Tensor | None) -> list[Tensor | None]:
+        def vjp(*upstream: Tensor | None) -> list[Tensor | None]:
             self.redeem(lease)
             for static, g in zip(self._upstream.values(), upstream, strict=True):
                 copy(static, g) if g else fill(static, 0)
             self._backward.launch()
             counts["replays"] += 1
-            return [(g := self._gradients.get(i)) and _cloned(g) for i in range(len(self._inputs))]
+            return [(g := self._gradients.get(i)) and _clone(g) for i in range(len(self._inputs))]
 
-        tracked = record_joint_vjp([outputs[index] for index in self._upstream], inputs, pull)
+        tracked = record_joint_vjp([outputs[index] for index in self._upstream], inputs, vjp)
         by_index = dict(zip(self._upstream, tracked, strict=True))
         return [by_index.get(index, y) for index, y in enumerate(outputs)]
 
 
-def _cloned(x: Tensor) -> Tensor:
+def _clone(x: Tensor) -> Tensor:
     return copy(empty(x.shape, x.dtype, x.order), x)

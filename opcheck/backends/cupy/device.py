@@ -31,9 +31,9 @@ THREADS = 256
 _MOST_BLOCKS = 2**31 - 1
 _MAX_DYNAMIC_SHARED_BYTES = 8
 _USUAL_SHARED_BYTES = 48 * 1024
-_WHOLE, _REAL = struct.Struct("q").pack, struct.Struct("d").pack
+_pack_int, _pack_float = struct.Struct("q").pack, struct.Struct("d").pack
 
-# From a size in bytes, an address and the object that keeps it valid.
+# Takes a size in bytes. Returns an address, and the object that keeps it valid.
 Allocator = Callable[[int], tuple[int, object]]
 
 
@@ -124,21 +124,21 @@ def get_stream() -> Any:
 
 
 def record_event() -> Any:
-    """At the present end of the current stream."""
+    """Return an event at the present end of the current stream."""
     marker = cupy.cuda.Event()
     marker.record()
     return marker
 
 
 def wait() -> None:
-    """For the current stream. Unlike synchronize, this leaves the core to other workers."""
+    """Wait for the current stream. Unlike `synchronize`, this leaves the core to other workers."""
     done = cupy.cuda.Event(block=True, disable_timing=True)
     done.record()
     done.synchronize()
 
 
 def finish() -> None:
-    """Waits for all streams. After an illegal access or a bad index, this raises RuntimeError."""
+    """Wait for all streams. After an illegal access or a bad index, this raises RuntimeError."""
     wait()
     cupy.cuda.Device().synchronize()
 
@@ -154,16 +154,16 @@ def pause_launch_count() -> Iterator[None]:
 
 
 def capture_graph(work: Callable[[], T], keep: list[object]) -> tuple[Any, T]:
-    """A CUDA graph of its launches, none of which runs now. keep: gets the memory that it uses."""
+    """Record the launches of `work` without running them. keep: gets the graph's memory."""
     global is_capturing
 
-    def kept(size: int) -> tuple[int, object]:
+    def allocate_and_keep(size: int) -> tuple[int, object]:
         address, memory = allocate_from_pool(size)
         keep.append(memory)
         return address, memory
 
-    own = _capture_stream()
-    with own, use_allocator(kept):
+    own = _get_capture_stream()
+    with own, use_allocator(allocate_and_keep):
         own.begin_capture()
         is_capturing = True
         try:
@@ -175,7 +175,7 @@ def capture_graph(work: Callable[[], T], keep: list[object]) -> tuple[Any, T]:
 
 
 @cache
-def _capture_stream() -> Any:
+def _get_capture_stream() -> Any:
     return cupy.cuda.Stream(non_blocking=True)
 
 
@@ -187,8 +187,9 @@ def launch(
     threads: int = THREADS,
     shared: int = 0,
 ) -> None:
-    """On the current stream. parts: the grid's second axis. shared: bytes of shared memory.
+    """Launch a kernel on the current stream.
 
+    parts: the grid's second axis. shared: bytes of shared memory.
     The arguments become the members of the kernel's struct: a tensor its address, None a null
     pointer, and a list its items.
     """
@@ -198,42 +199,42 @@ def launch(
     packed = np.void(pack(arguments))
     if blocks:
         launches += 1
-        _loaded(source, shared > _USUAL_SHARED_BYTES)(
+        _load_function(source, shared > _USUAL_SHARED_BYTES)(
             (blocks, parts), (threads,), (packed,), shared
         )
 
 
 def launch_each(source: Source, count: int, *arguments: Any) -> None:
-    """With a thread for each of `count` things."""
+    """Launch a kernel with one thread for each of `count` items."""
     launch(source, -(-count // THREADS), *arguments)
 
 
 def pack(arguments: Iterable[Any]) -> bytes:
-    return b"".join(map(_packed, arguments))
+    return b"".join(map(_pack_one, arguments))
 
 
-def _packed(argument: Any) -> bytes:
+def _pack_one(argument: Any) -> bytes:
     if packer := _PACKERS.get(type(argument)):
         return packer(argument)
     if isinstance(argument, tuple):
         return pack(argument)
     if argument.on_host:
         raise ValueError("a tensor is on the host, and the others are on the GPU")
-    return _WHOLE(argument.address)
+    return _pack_int(argument.address)
 
 
 _PACKERS: dict[type, Callable[[Any], bytes]] = {
     bytes: bytes,
-    int: _WHOLE,
-    bool: _WHOLE,
-    float: _REAL,
+    int: _pack_int,
+    bool: _pack_int,
+    float: _pack_float,
     list: pack,
-    NoneType: lambda _: _WHOLE(0),
+    NoneType: lambda _: _pack_int(0),
 }
 
 
 @cache
-def _loaded(source: Source, needs_much_shared: bool) -> Any:
+def _load_function(source: Source, needs_much_shared: bool) -> Any:
     binary, module = compiler.load_binary(source, get_architecture()), cupy.cuda.Module()
     module.load(binary.cubin)
     function = module.get_function(binary.symbol)

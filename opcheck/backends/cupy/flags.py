@@ -21,7 +21,7 @@ def sums_in_float16(dtype: str) -> bool:
     return dtype == "float16" and is_on(TRUE_FP16.name)
 
 
-def precision(family: str, dtype: str) -> Precision:
+def read_precision(family: str, dtype: str) -> Precision:
     if family not in _WITH_PRODUCTS:
         return Precision()
     return Precision(

@@ -37,7 +37,7 @@ class NdarrayAdapter(ArrayAdapter):
 
     def __init__(self, backend: ArrayLibrary, gpu: Any) -> None:
         super().__init__(backend)
-        self._gpu, self.device = gpu, "the GPU"
+        self._gpu = gpu
 
     @contextmanager
     def scope(self, call: Call) -> Iterator[None]:
@@ -52,9 +52,7 @@ class NdarrayAdapter(ArrayAdapter):
         with self._gpu:
             device.finish()
 
-    def poison_allocations(
-        self, arena: Arena, resizable: bool = False
-    ) -> AbstractContextManager[object]:
+    def poison_allocations(self, arena: Arena, resizable: bool) -> AbstractContextManager[object]:
         cupy, allocate_plain = device.cupy, device.cupy.cuda.get_allocator()
 
         def allocate_poisoned(size: int) -> Any:

@@ -56,7 +56,7 @@ class CupyBackend(ArrayBackend):
             }
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        """CuPy compiles every kernel with -ftz=true, a RawKernel too."""
+        """Declare flush-to-zero: CuPy compiles every kernel with -ftz=true, a RawKernel too."""
         return Precision(flush_to_zero=True)
 
     def card(self) -> str:

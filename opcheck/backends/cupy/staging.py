@@ -28,7 +28,7 @@ class _Staging:
         return len(self._blocks) > 1
 
     def reserve(self, shape: Shape, dtype: str) -> tuple[Array, Tensor]:
-        """The same memory as the host and as the device see it, until the next `release`."""
+        """Return pinned memory as the host and the device see it, valid until `release`."""
         if device.is_capturing:
             raise RuntimeError("this op goes through the host, which a CUDA graph cannot hold")
         size = math.prod(shape) * numpy_dtype(dtype).itemsize
@@ -48,33 +48,32 @@ class _Staging:
         return copy(target or empty(mapped.shape, mapped.dtype), mapped)
 
     def download(self, x: Tensor) -> Array:
-        """The array is filled by the next `deliver`."""
+        """Start a copy to the host. The array is filled by the next `deliver`."""
         host, mapped = self.reserve(x.shape, x.dtype)
         copy(mapped, as_device_tensor(x))
         self._arriving.append((np.empty_like(host), host))
         return self._arriving[-1][0]
 
     def read(self, x: Tensor) -> Array:
-        """Waits for the values."""
+        """Copy to the host, and wait for the values."""
         host, mapped = self.reserve(x.shape, x.dtype)
         copy(mapped, as_device_tensor(x))
         device.wait()
         return host.copy()
 
     def deliver(self) -> None:
-        """Only once the downloads are done."""
+        """Fill the downloaded arrays. Their copies must have finished."""
         for array, host in self._arriving:
             array[...] = host
         self._arriving = []
 
     def release(self) -> None:
-        """Only once the device is idle."""
-        self.deliver()
+        """Free the pinned memory for reuse. The device must be idle."""
         self._blocks, self._used = self._blocks[:1], 0
 
 
 def as_device_tensor(x: Tensor) -> Tensor:
-    """For ops that take tensors on the host too: kernels can read and write those."""
+    """Let kernels use a host tensor, which is pinned. For ops that take such tensors."""
     if not x.on_host:
         return x
     view = x.alias()

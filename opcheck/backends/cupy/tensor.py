@@ -12,7 +12,7 @@ ITEMSIZES = {name: row.bits // 8 for name, row in DTYPE_TABLE.items()}
 
 
 class Tensor:
-    """Strides count elements, and may be zero or negative.
+    """A tensor of the backend `cupy`. Strides count elements, and may be zero or negative.
 
     memory: keeps the address valid. origin: for autograd, a node and which of its outputs this is.
     """
@@ -59,7 +59,7 @@ class Tensor:
         return self.strided(self.shape, self.strides)
 
     def bits(self) -> "Tensor":
-        """As integers, which a kernel moves unchanged."""
+        """View the elements as integers, which a kernel moves unchanged."""
         view = self.alias()
         view.dtype = f"int{8 * self.itemsize}"
         return view
@@ -90,20 +90,20 @@ class Tensor:
         return self.strided((*shape, *self.shape[axis:]), (*strides, *self.strides[axis:]), offset)
 
     def try_view(self, shape: Shape) -> "Tensor | None":
-        """In another shape, if that needs no copy."""
-        strides = _reshaped_strides(self.shape, self.strides, shape)
+        """Return a view in another shape, or None if that needs a copy."""
+        strides = _find_view_strides(self.shape, self.strides, shape)
         return None if strides is None else self.strided(shape, strides)
 
 
 def empty(shape: Shape, dtype: str, order: Shape | None = None) -> Tensor:
-    """order: of the axes in memory, the slowest first."""
+    """Allocate a dense tensor. order: its axes in memory, the slowest first."""
     address, memory = device.allocate(math.prod(shape) * ITEMSIZES[dtype])
     return Tensor(address, memory, dtype, shape, dense_strides(shape, order))
 
 
 @lru_cache(maxsize=1024)
 def sort_axes(strides: Shape) -> Shape:
-    """The axes from the slowest to the fastest."""
+    """Return the axes from the slowest to the fastest."""
     return tuple(sorted(range(len(strides)), key=lambda axis: -(abs(strides[axis]) or math.inf)))
 
 
@@ -126,13 +126,13 @@ def broadcast_strides(shape: Shape, strides: Shape, target: Shape) -> Shape:
 
 
 def get_compute_dtype(dtype: str) -> str:
-    """The type in which a dtype is computed."""
+    """Return the type in which kernels compute on tensors of this dtype."""
     if ITEMSIZES[dtype] >= 4:
         return dtype
     return "float32" if dtype in FLOAT_DTYPES else "int32"
 
 
-def _reshaped_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
+def _find_view_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
     if 0 in shape:
         return dense_strides(target)
     old = [(n, stride) for n, stride in zip(shape, strides, strict=True) if n != 1]

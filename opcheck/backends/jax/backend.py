@@ -10,9 +10,9 @@ import numpy as np
 
 from opcheck import Precision, Toggle, UsageError
 from opcheck.backends import ArrayBackend, Kernel, OpSpec
-from opcheck.backends.jax.devices import device_named
+from opcheck.backends.jax.devices import find_device
 from opcheck.backends.jax.library import IMPORT_ERROR, jax
-from opcheck.backends.jax.state import Cell, purely, value_of
+from opcheck.backends.jax.state import Cell, run_pure, unwrap
 
 _TF32 = Toggle("OPCHECK_TF32", may_change="precision", fresh=False)
 # By the start of `jax_default_matmul_precision`, for the settings that name their operands' type.
@@ -57,12 +57,12 @@ class JaxBackend(ArrayBackend):
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         return Precision(
-            matmul_input=self._matmul_input() if dtype == "float32" else None,
+            matmul_input=self._read_matmul_input() if dtype == "float32" else None,
             flush_to_zero=self._device.platform != "gpu",
         )
 
     def common_toggles(self) -> Sequence[Toggle]:
-        """None in a caller's process, whose settings they might contradict."""
+        """Offer TF32 on a GPU, but not in a caller's process, whose settings come first."""
         is_offered = self._has_own_process and self._device.platform == "gpu"
         return [_TF32] if is_offered else []
 
@@ -72,11 +72,11 @@ class JaxBackend(ArrayBackend):
         return nullcontext()
 
     def toggle_state(self, name: str) -> str | None:
-        return (self._matmul_input() or "float32") if name == _TF32.name else None
+        return (self._read_matmul_input() or "float32") if name == _TF32.name else None
 
     @contextmanager
     def scope(self, op: OpSpec, dtypes: Set[str]) -> Iterator[None]:
-        """64-bit types are on only where they are needed, since they change what `jnp` makes."""
+        """Turn on 64-bit types only where they are needed, since they change what `jnp` makes."""
         is_counting = dtypes.isdisjoint(("float32", "float16", "bfloat16"))
         may_widen = is_counting or op.name == "cast" or "indices" in op.outputs
         is_wide = may_widen or not dtypes.isdisjoint(("float64", "int64"))
@@ -100,7 +100,7 @@ class JaxBackend(ArrayBackend):
         return Cell(self.upload(array))
 
     def download(self, tensor: Any) -> np.ndarray:
-        return np.array(value_of(tensor))
+        return np.array(unwrap(tensor))
 
     def is_tensor(self, value: object) -> bool:
         return isinstance(value, jax.Array | Cell)
@@ -114,12 +114,12 @@ class JaxBackend(ArrayBackend):
     def compile(self, program: Kernel) -> Kernel:
         @cache
         def jitted(states: tuple[int, ...]) -> Kernel:
-            return jax.jit(partial(purely, program, states))
+            return jax.jit(partial(run_pure, program, states))
 
         def run(*tensors: Any) -> list[Any]:
             states = tuple(place for place, x in enumerate(tensors) if isinstance(x, Cell))
             bits = self._generator.integers(2**32, size=2, dtype=np.uint32)
-            outputs, values = jitted(states)(bits, *map(value_of, tensors))
+            outputs, values = jitted(states)(bits, *map(unwrap, tensors))
             for place, value in zip(states, values, strict=True):
                 tensors[place].value = value
                 self._written.append(tensors[place])
@@ -130,7 +130,7 @@ class JaxBackend(ArrayBackend):
     def vjp(
         self, function: Callable[..., list[Any]], inputs: Sequence[Any]
     ) -> tuple[list[Any], Callable[[Sequence[Any]], Sequence[Any]]]:
-        """Cells hold tracers meanwhile, so their values leave as auxiliary outputs."""
+        """Call `jax.vjp`. Cells hold tracers meanwhile, so their values leave as `aux` outputs."""
         start = len(self._written)
 
         def traced(*arrays: Any) -> tuple[list[Any], list[Any]]:
@@ -140,14 +140,14 @@ class JaxBackend(ArrayBackend):
                     cell.value, tensors[place] = arrays[place], cell
             return function(*tensors), [cell.value for cell in self._written[start:]]
 
-        outputs, pull, values = jax.vjp(traced, *map(value_of, inputs), has_aux=True)
+        outputs, jax_vjp, values = jax.vjp(traced, *map(unwrap, inputs), has_aux=True)
         for cell, value in zip(self._written[start:], values, strict=True):
             cell.value = value
-        return outputs, lambda upstream: pull(list(map(_cotangent, upstream, outputs)))
+        return outputs, lambda upstream: jax_vjp(list(map(_make_cotangent, upstream, outputs)))
 
     @cached_property
     def _device(self) -> Any:
-        return device_named(self.device)
+        return find_device(self.device)
 
     @cached_property
     def _generator(self) -> np.random.Generator:
@@ -157,7 +157,7 @@ class JaxBackend(ArrayBackend):
     def _written(self) -> list[Cell]:
         return []
 
-    def _matmul_input(self) -> str | None:
+    def _read_matmul_input(self) -> str | None:
         setting, kind = jax.default_matmul_precision.value or "default", self._device.platform
         for start, cut in _ALGORITHMS.items():
             if setting.startswith(start):
@@ -167,8 +167,8 @@ class JaxBackend(ArrayBackend):
         return "tf32" if kind == "gpu" else "bfloat16"
 
 
-def _cotangent(gradient: Any, output: Any) -> Any:
-    """One that JAX takes even if the output's dtype is wrong, which is reported by itself."""
+def _make_cotangent(gradient: Any, output: Any) -> Any:
+    """Fit an upstream gradient to its output's dtype. A wrong dtype is reported by itself."""
     if not jax.numpy.issubdtype(output.dtype, np.floating):
         return np.zeros(output.shape, jax.float0)
     return jax.numpy.zeros_like(output) if gradient is None else gradient.astype(output.dtype)

@@ -12,8 +12,8 @@ from opcheck.backends.jax.library import jax
 _NAME = re.compile(r"([a-z]\w*)(?::(\d{1,4}))?")
 
 
-def device_named(name: object) -> Any:
-    """With None, JAX's default one. The first call of a process starts JAX's devices."""
+def find_device(name: object) -> Any:
+    """Return the named device, or JAX's default. A process's first call starts JAX's devices."""
     if name is None:
         name = jax.default_device.value
         if isinstance(name, jax.Device):
@@ -25,7 +25,7 @@ def device_named(name: object) -> Any:
         )
     platform, index = match.groups() if match else (None, None)
     try:
-        with _frugal():
+        with _limit_xla_resources():
             devices = jax.local_devices(backend=platform)
     except (RuntimeError, AssertionError) as error:  # the latter if JAX_PLATFORMS leaves it none
         cause = str(error).partition("\n")[0].rstrip(".")
@@ -39,8 +39,8 @@ def device_named(name: object) -> Any:
 
 
 @contextmanager
-def _frugal() -> Iterator[None]:
-    """XLA reads these once, as it starts. It would take 3/4 of a card, and a thread per core."""
+def _limit_xla_resources() -> Iterator[None]:
+    """Keep XLA, as it starts, from taking 3/4 of a card and a thread for each core."""
     wanted = {
         "XLA_PYTHON_CLIENT_PREALLOCATE": "false",
         "PJRT_NPROC": os.environ.get("OMP_NUM_THREADS"),

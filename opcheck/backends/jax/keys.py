@@ -12,7 +12,7 @@ _source: ContextVar[tuple[Any, Iterator[int]]] = ContextVar("source")
 
 
 def next_key() -> Any:
-    """A key that is new on each call of the kernel, and repeats after the backend is seeded.
+    """Return a key that is new on each call of the kernel, and repeats after the backend is seeded.
 
     Call it outside any `jax.jit` or loop body of your own, and pass the key in.
     """
@@ -24,8 +24,8 @@ def next_key() -> Any:
 
 
 @contextmanager
-def keys_from(bits: Any) -> Iterator[None]:
-    """bits: two uint32, which the compiled program takes as an argument."""
+def supply_keys(bits: Any) -> Iterator[None]:
+    """Derive `next_key()` from two uint32, which the compiled program takes as an argument."""
     token = _source.set((bits, count()))
     try:
         yield

@@ -24,7 +24,7 @@ class Jax(JaxBackend):
     known_issues = "known.toml"
 
     def missing(self) -> str | None:
-        """Looking for the device starts XLA, which reads its flags then. The user's own win."""
+        # Looking for the device starts XLA, which reads its flags then. The user's own flags win.
         os.environ["XLA_FLAGS"] = f"{_NO_TUNING} {os.environ.get('XLA_FLAGS', '')}"
         if reason := super().missing():
             return reason

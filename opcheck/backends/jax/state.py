@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from opcheck.backends import Kernel
-from opcheck.backends.jax.keys import keys_from
+from opcheck.backends.jax.keys import supply_keys
 from opcheck.backends.jax.library import jax
 
 
@@ -19,16 +19,16 @@ class Cell:
         return self.value[index]
 
 
-def value_of(tensor: Any) -> Any:
+def unwrap(tensor: Any) -> Any:
     return tensor.value if isinstance(tensor, Cell) else tensor
 
 
-def purely(
+def run_pure(
     program: Kernel, states: Sequence[int], bits: Any, *arrays: Any
 ) -> tuple[list[Any], list[Any]]:
-    """Its outputs, and what it left in the arrays at the places `states`."""
+    """Run a program without side effects. Return its outputs, and the new value of each state."""
     tensors = [jax.new_ref(x) if place in states else x for place, x in enumerate(arrays)]
-    with keys_from(bits):
+    with supply_keys(bits):
         outputs = program(*tensors)
     outputs = [y[...] if isinstance(y, jax.Ref) else y for y in outputs]
     return outputs, [jax.lax.stop_gradient(jax.freeze(tensors[place])) for place in states]

@@ -1,7 +1,7 @@
 """The adapter for PyTorch."""
 
 import gc
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import cached_property
 
@@ -11,7 +11,6 @@ from torch import Tensor
 from opcheck.backends.adapter import Adapter, Upload
 from opcheck.backends.arena import Arena
 from opcheck.backends.base import Backend, Kernel
-from opcheck.backends.binding import Function
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.repeats import CHUNK, RepeatLayout
 from opcheck.backends.torch import devices, poison, streams, tensors
@@ -25,6 +24,7 @@ from opcheck.core.tiling import Tiling
 
 
 class TorchAdapter(Adapter):
+    tape_type = TorchTape
     device: torch.device
     stand_ins = MOVES
     overwrite = staticmethod(tensors.overwrite)
@@ -71,17 +71,6 @@ class TorchAdapter(Adapter):
             with torch.accelerator.device_index(self.device.index):
                 torch.get_device_module(self.device).manual_seed(number)
 
-    def make_tape(
-        self,
-        function: Function,
-        call: Call,
-        buffers: Mapping[str, Buffer],
-        tensors: dict[str, Tensor],
-    ) -> TorchTape:
-        tape = TorchTape(function, call, buffers, tensors)
-        tape.device = self.device
-        return tape
-
     def synchronize(self, after_exception: bool) -> None:
         if not self._is_on_cuda:
             if self.device.type != "cpu":
@@ -111,7 +100,7 @@ class TorchAdapter(Adapter):
         return tensors.download_dense(memory)
 
     @contextmanager
-    def poison_allocations(self, arena: Arena, resizable: bool = False) -> Iterator[None]:
+    def poison_allocations(self, arena: Arena, resizable: bool) -> Iterator[None]:
         with (
             poison.poison_allocator(arena.poison, self.device),
             nullcontext() if resizable else poison.guard_allocations(arena, self.device),

@@ -13,7 +13,7 @@ from opcheck.backends.programs import has_compiler
 from opcheck.backends.torch import devices, flags, switches
 from opcheck.backends.torch.adapter import TorchAdapter
 from opcheck.backends.torch.blocks import TorchBlocks
-from opcheck.backends.torch.dynamo import compile_watch
+from opcheck.backends.torch.dynamo import compile_watch, explain_disabled
 from opcheck.core.call import Call, Outcome
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
@@ -30,7 +30,7 @@ class TorchBackend(Backend):
             device = torch.device(self.device)
         except (RuntimeError, TypeError):
             return f"{self.device!r} is not a PyTorch device. Use one such as 'cpu' or 'cuda:0'"
-        return devices.explain_unusable(device)
+        return devices.explain_unusable(device) or explain_disabled()
 
     def setup(self) -> None:
         flags.set_strict()
@@ -41,18 +41,18 @@ class TorchBackend(Backend):
         return {"torch": str(torch.__version__)} | devices.describe(self._device)
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        return flags.read(self._device.type, op.family, dtype)
+        return flags.read_precision(self._device.type, op.family, dtype)
 
     def common_toggles(self) -> Sequence[Toggle]:
-        """A compiler optimises blocks in its own way."""
-        toggles = switches.toggles_for(self._device)
+        """Leave out the blocks' optimisations if a compiler makes its own."""
+        toggles = switches.list_toggles(self._device)
         return [t for t in toggles if t.name not in FOR_BLOCKS] if has_compiler(self) else toggles
 
     def switched(self, name: str, value: str) -> AbstractContextManager[object]:
-        return switches.held(name, value, self._device.type)
+        return switches.hold_toggle(name, value, self._device.type)
 
     def toggle_state(self, name: str) -> str | None:
-        return switches.state(name, self._device)
+        return switches.read_state(name, self._device)
 
     def captures(self) -> Sequence[str]:
         return ["1"] if devices.can_capture() and not has_compiler(self) else []

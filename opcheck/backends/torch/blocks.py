@@ -32,22 +32,19 @@ class TorchBlocks(BlockRunner):
     def detach(self, x: Tensor) -> Tensor:
         return x.detach()
 
-    def dense(self, x: Tensor) -> Tensor:
+    def make_contiguous(self, x: Tensor) -> Tensor:
         return x.contiguous()
 
-    def form(self, x: Tensor, with_address: bool) -> object:
-        return (
-            x.stride(),
-            x.requires_grad and torch.is_grad_enabled(),
-            with_address and x.data_ptr(),
-        )
+    def make_capture_key(self, x: Tensor, with_address: bool) -> object:
+        needs_history = x.requires_grad and torch.is_grad_enabled()
+        return x.stride(), needs_history, with_address and x.data_ptr()
 
     def capture(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> Capture:
-        kind = GraphedCallable if self.chosen.capture == CALLABLES else TorchCapture
+        kind = GraphedCallable if self._chosen.capture == CALLABLES else TorchCapture
         with torch.cuda.device(inputs[0].device), torch.random.fork_rng([inputs[0].device]):
             return kind(graph, body, inputs)
 
     def drop_captures(self) -> None:
-        """Each has a pool of its own, which nothing else could use."""
+        """Also free the captures' private memory pools, which nothing else could use."""
         super().drop_captures()
         torch.cuda.empty_cache()

@@ -18,34 +18,36 @@ from opcheck.core.graph import Graph
 T = TypeVar("T")
 
 
-class _OnTensors(Capture):
+class _TensorCapture(Capture):
     def __init__(self, graph: Graph, inputs: Sequence[Tensor]) -> None:
         super().__init__(graph)
-        self._learning = [
+        self._differentiable = [
             i for i, x in enumerate(inputs) if x.requires_grad and torch.is_grad_enabled()
         ]
         self._inputs = [
             x.detach().clone() if i in self.copied else x.detach() for i, x in enumerate(inputs)
         ]
 
-    def _leaves(self) -> list[Tensor]:
-        return [x.detach().requires_grad_(i in self._learning) for i, x in enumerate(self._inputs)]
+    def _make_leaves(self) -> list[Tensor]:
+        return [
+            x.detach().requires_grad_(i in self._differentiable) for i, x in enumerate(self._inputs)
+        ]
 
-    def _return_state(self, inputs: Sequence[Tensor]) -> None:
+    def _copy_state_out(self, inputs: Sequence[Tensor]) -> None:
         for index in self.states:
             inputs[index].copy_(self._inputs[index])
 
 
-class TorchCapture(_OnTensors):
+class TorchCapture(_TensorCapture):
     def __init__(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> None:
         super().__init__(graph, inputs)
         self._forward, self._backward = torch.cuda.CUDAGraph(), torch.cuda.CUDAGraph()
-        main, side = torch.cuda.current_stream(), _capture_stream(inputs[0].device)
+        main, side = torch.cuda.current_stream(), _get_capture_stream(inputs[0].device)
         side.wait_stream(main)
         try:
             with (
                 torch.cuda.stream(side),
-                torch.set_grad_enabled(bool(self._learning)),
+                torch.set_grad_enabled(bool(self._differentiable)),
                 torch.autograd.set_multithreading_enabled(False),
             ):
                 self._record(body)
@@ -63,7 +65,7 @@ class TorchCapture(_OnTensors):
             self._inputs[index].copy_(inputs[index])
         self._forward.replay()
         counts["replays"] += 1
-        self._return_state(inputs)
+        self._copy_state_out(inputs)
         return [y.clone() for y in self._outputs]
 
     def backward(self, upstream: Sequence[Tensor], counts: Counter[str]) -> list[Tensor | None]:
@@ -75,34 +77,36 @@ class TorchCapture(_OnTensors):
         return [found.get(index) for index in range(len(self._inputs))]
 
     def _record(self, body: Body) -> None:
-        def gradients(tensors: list[Tensor], outputs: list[Tensor]) -> dict[int, Tensor | None]:
+        def run_backward(tensors: list[Tensor], outputs: list[Tensor]) -> dict[int, Tensor | None]:
             start = make_root([outputs[index] for index in self._live], self._upstream)
-            wanted = [tensors[index] for index in self._learning]
+            wanted = [tensors[index] for index in self._differentiable]
             # What the forward pass saved must outlive a backward pass, since another may follow.
             found = torch.autograd.grad(start, wanted, retain_graph=True, allow_unused=True)
-            return dict(zip(self._learning, found, strict=True))
+            return dict(zip(self._differentiable, found, strict=True))
 
         # A first run lets the libraries make their plans and workspaces, which a capture forbids.
-        outputs = body(tensors := self._leaves())
+        outputs = body(tensors := self._make_leaves())
         self._live = [index for index, y in enumerate(outputs) if y.requires_grad]
         self._upstream = [
             torch.zeros_like(outputs[index], memory_format=torch.contiguous_format)
             for index in self._live
         ]
         if self._live:
-            gradients(tensors, outputs)
-        tensors = self._leaves()
-        outputs = _captured(self._forward, None, lambda: body(tensors))
+            run_backward(tensors, outputs)
+        tensors = self._make_leaves()
+        outputs = _capture_into(self._forward, None, lambda: body(tensors))
         self._outputs = [y.detach() for y in outputs]
         if self._live:
             pool = self._forward.pool()
-            self._gradients = _captured(self._backward, pool, lambda: gradients(tensors, outputs))
+            self._gradients = _capture_into(
+                self._backward, pool, lambda: run_backward(tensors, outputs)
+            )
 
 
 class _Replay(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, capture: TorchCapture, counts: Counter[str], *inputs: Tensor) -> Any:
-        ctx.capture, ctx.counts, ctx.lease = capture, counts, capture.leased()
+        ctx.capture, ctx.counts, ctx.lease = capture, counts, capture.lease()
         outputs = capture.forward(inputs, counts)
         ctx.mark_non_differentiable(*(y for i, y in enumerate(outputs) if i not in capture._live))
         return tuple(outputs)
@@ -114,32 +118,32 @@ class _Replay(torch.autograd.Function):
         return None, None, *ctx.capture.backward(upstream, ctx.counts)
 
 
-class GraphedCallable(_OnTensors):
-    """What it returns is handed on as it is, since that is what is being checked."""
+class GraphedCallable(_TensorCapture):
+    """`make_graphed_callables`. Its outputs are not copied, since they are what is checked."""
 
     def __init__(self, graph: Graph, body: Body, inputs: Sequence[Tensor]) -> None:
         super().__init__(graph, inputs)
         with warnings.catch_warnings(action="ignore"):  # about empty graphs and leaves' streams
             self._callable: Any = torch.cuda.make_graphed_callables(
                 lambda *tensors: tuple(body(tensors)),
-                tuple(self._leaves()),
+                tuple(self._make_leaves()),
                 allow_unused_input=True,
             )
 
     def __call__(self, inputs: Sequence[Tensor], counts: Counter[str]) -> list[Tensor]:
         outputs = list(self._callable(*inputs))
         counts["replays"] += 1
-        self._return_state(inputs)
+        self._copy_state_out(inputs)
         return outputs
 
 
 @cache
-def _capture_stream(device: torch.device) -> torch.cuda.Stream:
+def _get_capture_stream(device: torch.device) -> torch.cuda.Stream:
     return torch.cuda.Stream(device)
 
 
-def _captured(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], T]) -> T:
-    """Unlike `torch.cuda.graph`, this neither waits for the device nor empties the cache."""
+def _capture_into(graph: torch.cuda.CUDAGraph, pool: Any, work: Callable[[], T]) -> T:
+    """Capture `work`. Unlike `torch.cuda.graph`, neither wait nor empty the allocator's cache."""
     graph.capture_begin(pool=pool)
     try:
         result = work()

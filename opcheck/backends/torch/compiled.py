@@ -21,7 +21,7 @@ from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import Toggle
 
-# The others are for vendors' libraries alone, which the eager backends try.
+# The other toggles concern only vendors' libraries, and the eager backends try those.
 _TOGGLES = (
     "OPCHECK_DETERMINISTIC",
     "OPCHECK_TF32",
@@ -51,7 +51,7 @@ class TorchCompile(TorchBackend):
         if self.device == "cpu" and gpus.find_gpu():
             reason = explain_torch() or "PyTorch sees no GPU"
             return f"{reason}. To check the CPU instead, set {gpus.VISIBLE}="
-        return super().missing() or self._missing_tool() or self._why_eager()
+        return super().missing() or self._explain_missing_tool() or self._explain_eager()
 
     def setup(self) -> None:
         from torch._functorch import config
@@ -69,7 +69,7 @@ class TorchCompile(TorchBackend):
         return facts
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        """Triton builds CUDA's maths library to flush subnormal numbers."""
+        """Declare flush-to-zero on a GPU, where Triton builds CUDA's maths library that way."""
         declared = super().precision(op, dtype)
         return replace(declared, flush_to_zero=True) if self.device == "cuda" else declared
 
@@ -79,7 +79,7 @@ class TorchCompile(TorchBackend):
     def compile(self, program: Kernel) -> Kernel:
         return Compiled(program, self.device)
 
-    def _missing_tool(self) -> str | None:
+    def _explain_missing_tool(self) -> str | None:
         if self.device == "cpu":
             compiler = os.environ.get("CXX", "clang++" if sys.platform == "darwin" else "g++")
             lack = f"Inductor needs the C++ compiler {compiler}. Install it, or name another in CXX"
@@ -93,8 +93,8 @@ class TorchCompile(TorchBackend):
             return "Triton needs a C compiler. Install gcc, or name another in CC"
         return None
 
-    def _why_eager(self) -> str | None:
-        """Any other way to eager execution fails each case instead."""
+    def _explain_eager(self) -> str | None:
+        """Name a variable that turns the compiler off. Other ways to run eagerly fail each case."""
         for name in ("TORCHDYNAMO_DISABLE", "TORCH_COMPILE_DISABLE"):
             if os.environ.get(name) == "1":
                 return f"{name}=1 turns the compiler off. Unset it"

@@ -4,6 +4,7 @@ Dynamo has no public way to report that it gave up on a frame, so this hooks two
 while a kernel runs. It imports Dynamo only if something else has.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -16,20 +17,20 @@ import torch
 from opcheck.backends.torch.variants import override_attribute
 from opcheck.core.call import ExecutionError, Outcome
 
-_SETTINGS = {
+# Past these limits, or after an error, Dynamo would run a function eagerly.
+NEVER_EAGER = {
     "recompile_limit": sys.maxsize,
     "accumulated_recompile_limit": sys.maxsize,
-    # For a limit that the kernel sets itself.
-    "fail_on_recompile_limit_hit": True,
     "suppress_errors": False,
-    "disable": False,
 }
+# A kernel may also set a limit of its own, and its caller may have turned Dynamo off.
+_SETTINGS = NEVER_EAGER | {"fail_on_recompile_limit_hit": True, "disable": False}
 _UNTRACEABLE = (
     "Dynamo gave up on {}. Compile it with fullgraph=True to see why, or check the plain function"
 )
 _UNDER_A_MODE = "Dynamo skips {} while a TorchDispatchMode is active. Check it outside the mode"
 # The hooks and the stance belong to the whole process.
-_turn = threading.RLock()
+_lock = threading.RLock()
 
 
 class CompileWatch:
@@ -49,7 +50,7 @@ class CompileWatch:
         with self.watching():
             self._ran_compiled, self._eager_cause = False, None
             outcome = launch()
-            cause = None if self._ran_compiled else self._eager_cause
+            cause = None if self._ran_compiled else self._eager_cause or explain_disabled()
         if cause and not outcome.error:
             message = f"the compiled kernel ran eagerly: {cause}"
             return Outcome(error=ExecutionError("exception", message))
@@ -62,14 +63,14 @@ class CompileWatch:
         try:
             yield
         finally:
-            with _turn:
+            with _lock:
                 if self._has_compiled:
                     _drop_compiled_code()
                 self._has_compiled = False
 
     @contextmanager
     def watching(self) -> Iterator[None]:
-        """Within this, Dynamo has no limits and gives up on no frame for good."""
+        """Lift Dynamo's limits for a while, and keep it from giving up on a frame for good."""
         if not _is_dynamo_loaded():
             yield
             return
@@ -79,7 +80,7 @@ class CompileWatch:
         def convert(wrapper: Any, original: Any, frame: Any, *args: Any) -> Any:
             return self._convert_frame(frame.f_code, lambda: original(wrapper, frame, *args))
 
-        with _turn, ExitStack() as stack:
+        with _lock, ExitStack() as stack:
             stack.enter_context(_strict_settings())
             stack.enter_context(torch.compiler.set_stance("default"))
             stack.enter_context(on_compiled_call(self._start_afresh))
@@ -127,10 +128,24 @@ class CompileWatch:
 compile_watch = CompileWatch()
 
 
+def explain_disabled() -> str | None:
+    """Say so if TORCHDYNAMO_DISABLE has made a call of `torch.compile` return the plain function.
+
+    Nothing marks such a function. The only trace is a module that `torch.compile` imports.
+    """
+    was_called = "torch._inductor.compiler_bisector" in sys.modules
+    if was_called and os.environ.get("TORCHDYNAMO_DISABLE") == "1":
+        return (
+            "TORCHDYNAMO_DISABLE=1 makes torch.compile return the plain function, so what it "
+            "compiles would go unchecked. Unset it"
+        )
+    return None
+
+
 @contextmanager
 def force_eager() -> Iterator[None]:
     """Run compiled functions as plain ones, and leave no mark on Dynamo's caches."""
-    with _turn, torch.compiler.set_stance("force_eager") if _is_dynamo_loaded() else nullcontext():
+    with _lock, torch.compiler.set_stance("force_eager") if _is_dynamo_loaded() else nullcontext():
         yield
 
 

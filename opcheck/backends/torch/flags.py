@@ -22,8 +22,8 @@ _CUDA_SWITCHES = (("cuda", "matmul"), ("cuda", "conv"), ("cuda", "rnn"))
 _CPU_MATMUL = ("mkldnn", "matmul")
 
 
-def _switches(device_type: str) -> dict[str, Any]:
-    """By op family, the object whose `fp32_precision` governs it."""
+def _map_switches(device_type: str) -> dict[str, Any]:
+    """Return, by op family, the object whose `fp32_precision` governs it."""
     backends: Any = torch.backends
     library = backends.cudnn if device_type == "cuda" else backends.mkldnn
     matmul = backends.cuda.matmul if device_type == "cuda" else backends.mkldnn.matmul
@@ -31,20 +31,20 @@ def _switches(device_type: str) -> dict[str, Any]:
     return switches | dict.fromkeys(("products", "attention", "sparse"), matmul)
 
 
-def tf32_state(device_type: str = "cuda") -> str:
+def describe_tf32(device_type: str = "cuda") -> str:
     """Return the precision of a GPU's products, convolutions and recurrent layers."""
     if device_type == "xpu":
         return "tf32" if torch.backends.mkldnn.allow_tf32 else "ieee"
     return "/".join(_get(*switch) for switch in _CUDA_SWITCHES)
 
 
-def xpu_tf32(on: bool) -> AbstractContextManager[None]:
-    """One flag governs all of oneDNN's kernels for Intel's GPUs."""
+def hold_xpu_tf32(on: bool) -> AbstractContextManager[None]:
+    """Turn TF32 on or off on Intel's GPUs, where one flag governs all of oneDNN's kernels."""
     return override_attribute(torch.backends.mkldnn, "allow_tf32", on)
 
 
 @contextmanager
-def tf32(on: bool) -> Iterator[None]:
+def hold_tf32(on: bool) -> Iterator[None]:
     """Turn CUDA's TF32 on or off, and afterwards put back every flag as it was stored."""
     stored, wanted = _read_stored(), "tf32" if on else "ieee"
     with ExitStack() as restore:
@@ -101,11 +101,11 @@ def _older_cudnn_flag_agrees() -> bool:
 
 
 def set_strict() -> None:
-    """No TF32, and no 16-bit accumulation."""
+    """Turn off TF32 and 16-bit accumulation."""
     torch.backends.cuda.matmul.allow_tf32 = torch.backends.cudnn.allow_tf32 = False
     if torch.backends.mkldnn.allow_tf32:  # only a build for Intel's GPUs has it
         torch.backends.mkldnn.allow_tf32 = False  # type: ignore[assignment]
-    for switch in (*_switches("cpu").values(), *_switches("cuda").values()):
+    for switch in (*_map_switches("cpu").values(), *_map_switches("cuda").values()):
         switch.fp32_precision = "ieee"
     matmul = torch.backends.cuda.matmul
     matmul.allow_fp16_accumulation = False
@@ -113,10 +113,10 @@ def set_strict() -> None:
     matmul.allow_bf16_reduced_precision_reduction = False
 
 
-def read(device_type: str, family: str, dtype: str) -> Precision:
-    switches = _switches(device_type)
+def read_precision(device_type: str, family: str, dtype: str) -> Precision:
+    switches = _map_switches(device_type)
     if device_type == "xpu":
-        is_cut = family in switches and dtype == "float32" and tf32_state("xpu") == "tf32"
+        is_cut = family in switches and dtype == "float32" and describe_tf32("xpu") == "tf32"
         return Precision(matmul_input="tf32" if is_cut else None)
     if device_type not in ("cpu", "cuda"):  # Metal's specification lets it flush subnormal numbers
         return Precision(flush_to_zero=device_type == "mps")
@@ -142,6 +142,6 @@ def read(device_type: str, family: str, dtype: str) -> Precision:
 
 
 def _flushes_subnormals() -> bool:
-    """`torch.set_flush_denormal` has no getter. It sets a mode of this thread's processor."""
+    """True if this thread flushes subnormals. `torch.set_flush_denormal` has no getter."""
     smallest_normal = float(torch.finfo(torch.float64).tiny)
     return smallest_normal / 4 * 4 == 0

@@ -20,7 +20,7 @@ from opcheck.core.toggles import CUDNN, DETERMINISTIC, PRECISION, Toggle
 
 
 class FunctionBackend(TorchBackend):
-    """It runs under the caller's flags, but for the length of a call that has a setting."""
+    """A backend of one kernel, which runs under the caller's flags unless a call sets toggles."""
 
     name = "function"
 
@@ -43,7 +43,7 @@ class FunctionBackend(TorchBackend):
         return self._declared or super().precision(op, dtype)
 
     def common_toggles(self) -> Sequence[Toggle]:
-        """None that would contradict the caller, or put PyTorch's fallback kernels on trial."""
+        """Leave out toggles that contradict the caller, or only test PyTorch's fallback kernels."""
         return [
             toggle
             for toggle in super().common_toggles()
@@ -54,6 +54,8 @@ class FunctionBackend(TorchBackend):
 
 
 def with_backward(op: OpSpec, forward: Kernel, backward: Kernel) -> Kernel:
+    """Join a forward pass and a hand-written backward pass into one differentiable kernel."""
+
     def kernel(*args: Any, **kwargs: Any) -> Any:
         arguments = op.signature.bind(*args, **kwargs).arguments
         tensors = dict(find_leaves(arguments, Tensor))
@@ -63,23 +65,23 @@ def with_backward(op: OpSpec, forward: Kernel, backward: Kernel) -> Kernel:
         detached = substitute(arguments, {name: x.detach() for name, x in tensors.items()})
         outputs = flatten(invoke(forward, op.signature, detached))
 
-        def pull(upstream: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
+        def vjp(upstream: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
             returned = outputs if outputs[1:] else outputs[0]
             found = call_backward(backward, op, detached, floats, returned, upstream)
             return tuple(found.get(name) for name in tensors)
 
-        return _ByHand.apply(outputs, pull, *tensors.values())  # type: ignore[no-untyped-call]
+        return _HandwrittenBackward.apply(outputs, vjp, *tensors.values())  # type: ignore[no-untyped-call]
 
     return kernel
 
 
-class _ByHand(torch.autograd.Function):
+class _HandwrittenBackward(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, outputs: list[Any], pull: Kernel, *inputs: Tensor) -> tuple[Any, ...]:
-        ctx.pull = pull
+    def forward(ctx: Any, outputs: list[Any], vjp: Kernel, *inputs: Tensor) -> tuple[Any, ...]:
+        ctx.vjp = vjp
         return tuple(y.detach() if isinstance(y, Tensor) else y for y in outputs)
 
     @staticmethod
     @once_differentiable
     def backward(ctx: Any, *upstream: Tensor) -> tuple[Tensor | None, ...]:
-        return None, None, *ctx.pull(upstream)
+        return None, None, *ctx.vjp(upstream)

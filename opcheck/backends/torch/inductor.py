@@ -1,7 +1,6 @@
 """Compiles a program with Dynamo and Inductor, and refuses to run it in any other way."""
 
 import re
-import sys
 import weakref
 from collections.abc import Callable, Sequence
 from types import FunctionType
@@ -11,13 +10,8 @@ import torch
 from torch import Tensor
 
 from opcheck.backends.base import Kernel
+from opcheck.backends.torch.dynamo import NEVER_EAGER
 
-_DYNAMO = {
-    # Past these limits, or after an error, Dynamo would run the function eagerly.
-    "recompile_limit": sys.maxsize,
-    "accumulated_recompile_limit": sys.maxsize,
-    "suppress_errors": False,
-}
 # Every core has a worker already, and a pool of compilers would outlive a process that crashes.
 _INDUCTOR = {"compile_threads": 1}
 _RAISED = re.compile(r"Observed exception.*?raised exception (\w+)([^\n]*)", re.DOTALL)
@@ -30,7 +24,7 @@ NOT_COMPILED = (
 
 
 class Compiled:
-    """One function for all of a program's calls, so that Dynamo's guards are checked too."""
+    """A compiled program. One function serves all its calls, so Dynamo's guards are checked too."""
 
     def __init__(self, program: Kernel, device: str) -> None:
         from torch._dynamo.eval_frame import remove_from_cache
@@ -49,10 +43,10 @@ class Compiled:
 
         before = self._inductor.runs
         try:
-            with config.patch(_DYNAMO):
+            with config.patch(NEVER_EAGER):
                 outputs, _ = self._function(self._program, self._device, *tensors)
         except (exc.Unsupported, exc.UserError) as error:
-            raise _explained(str(error)) from None
+            raise _translate_error(str(error)) from None
         except exc.BackendCompilerFailed as error:
             # The backward pass is traced only there.
             if isinstance(error.inner_exception, GuardOnDataDependentSymNode):
@@ -88,8 +82,8 @@ def _entry(program: Kernel, device: str, *tensors: Tensor) -> tuple[list[Tensor]
     return program(*tensors), torch.empty(0, device=device)
 
 
-def _explained(message: str) -> Exception:
-    """Dynamo reports an error that the kernel itself raised as something that it cannot trace."""
+def _translate_error(message: str) -> Exception:
+    """Tell a kernel's own error from untraceable code. Dynamo reports both as the latter."""
     if raised := _RAISED.match(message):
         kind, text = raised[1], quoted[2] if (quoted := _QUOTED.search(raised[2])) else raised[2]
         if kind == NotImplementedError.__name__:

@@ -55,7 +55,7 @@ class TorchCuda(_Shipped, Overlapping):
     """.split()
 
     def precision(self, op: OpSpec, dtype: str) -> Precision:
-        """NVIDIA's libraries, unlike kernels that only read PyTorch's flags, obey this variable."""
+        """Honour NVIDIA_TF32_OVERRIDE, which NVIDIA's libraries obey and users' kernels may not."""
         declared = super().precision(op, dtype)
         if os.environ.get(TF32_OVERRIDE.name) == "0" and not is_rocm():
             return replace(declared, matmul_input=None)

@@ -25,7 +25,7 @@ def view_bytes_at(address: int, size: int, device: torch.device) -> Tensor:
 
 
 class _Staging(threading.local):
-    """It moves integers, so that every bit stays as it is."""
+    """A thread's pinned memory. Tensors pass through it as integers, so that every bit stays."""
 
     def __init__(self) -> None:
         self._device: torch.device | None = None
@@ -40,7 +40,7 @@ class _Staging(threading.local):
         return (mapped if bits.ndim == 1 else mapped.view(bits.shape)).add(0)
 
     def download(self, bits: Tensor) -> Array:
-        """From a GPU, the array is filled by `release`."""
+        """Start a copy to the host. From a GPU, the array is filled by `release`."""
         if not self._takes(bits.nbytes, bits.device):
             return bits.to("cpu", copy=True).numpy()
         host, mapped = self._reserve(bits.numel(), bits.itemsize)
@@ -50,7 +50,7 @@ class _Staging(threading.local):
         return array
 
     def mark(self, device: torch.device) -> Array | None:
-        """Turns true once the stream gets this far, and can be read even if the device is lost."""
+        """Return a flag that turns true once the stream gets this far, readable after any crash."""
         if not self._takes(1, device):
             return None
         host, mapped = self._reserve(1, 1)
@@ -59,7 +59,7 @@ class _Staging(threading.local):
         return host
 
     def release(self) -> None:
-        """Only once the device is idle."""
+        """Fill the downloads and free the memory for reuse. The device must be idle."""
         for array, host in self._arriving:
             array[:] = host
         self._used, self._arriving = 0, []
@@ -78,7 +78,7 @@ class _Staging(threading.local):
         return device == self._device and self._is_mapped and 0 < size <= _BYTES - self._used
 
     def _reserve(self, count: int, itemsize: int) -> tuple[Array, Tensor]:
-        """The same memory, as the host and as the device see it."""
+        """Return a piece of the pinned memory, as the host sees it and as the device does."""
         host, mapped = self._views[itemsize]
         start = self._used // itemsize
         self._used += -(-count * itemsize // _ALIGNMENT) * _ALIGNMENT

@@ -29,8 +29,8 @@ _NVIDIA_ONLY = (toggles.TF32_OVERRIDE, toggles.LAUNCH_BLOCKING)
 _SLEEP_CYCLES = 2**20
 
 
-def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
-    """Instruction sets are only ever lowered, since a processor dies of one that it lacks."""
+def list_toggles(device: torch.device) -> tuple[Toggle, ...]:
+    """List the toggles for a device. Instruction sets are only lowered, as raising one crashes."""
     for_blocks = (toggles.LAYOUT, toggles.AMP)
     if device.type == "cuda":
         for_ops = [t for t in toggles.FOR_GPUS if not (devices.is_rocm() and t in _NVIDIA_ONLY)]
@@ -50,10 +50,10 @@ def toggles_for(device: torch.device) -> tuple[Toggle, ...]:
     return (toggles.DETERMINISTIC, *lower.get(capability, ()), toggles.THREADS, *for_blocks)
 
 
-def held(name: str, value: str, device_type: str) -> AbstractContextManager[object]:
+def hold_toggle(name: str, value: str, device_type: str) -> AbstractContextManager[object]:
     holders: dict[str, Callable[[bool], AbstractContextManager[object]]] = {
-        toggles.TF32.name: flags.xpu_tf32 if device_type == "xpu" else flags.tf32,
-        toggles.DETERMINISTIC.name: _deterministic,
+        toggles.TF32.name: flags.hold_xpu_tf32 if device_type == "xpu" else flags.hold_tf32,
+        toggles.DETERMINISTIC.name: _hold_deterministic,
         **{name: partial(override_attribute, *flag) for name, flag in _FLAGS.items()},
     }
     if name not in holders:
@@ -61,32 +61,32 @@ def held(name: str, value: str, device_type: str) -> AbstractContextManager[obje
     return holders[name](require(f"value of {name}", value, ("0", "1")) == "1")
 
 
-def state(name: str, device: torch.device) -> str | None:
+def read_state(name: str, device: torch.device) -> str | None:
     if name in _FLAGS:
-        return _word(getattr(*_FLAGS[name]))
+        return _format_flag(getattr(*_FLAGS[name]))
     readers: dict[str, Callable[[], object]] = {
-        toggles.DETERMINISTIC.name: lambda: _word(torch.get_deterministic_debug_mode() == 2),
-        toggles.TF32.name: partial(flags.tf32_state, device.type),
+        toggles.DETERMINISTIC.name: lambda: _format_flag(torch.get_deterministic_debug_mode() == 2),
+        toggles.TF32.name: partial(flags.describe_tf32, device.type),
         toggles.CPU_CAPABILITY.name: torch.backends.cpu.get_cpu_capability,
-        toggles.ONEDNN_ISA.name: _onednn_isa,
+        toggles.ONEDNN_ISA.name: _probe_onednn_isa,
         toggles.THREADS.name: torch.get_num_threads,
     }
     if device.type == "cuda":
         readers |= {
-            toggles.TF32_OVERRIDE.name: lambda: _tf32_offer(device),
-            toggles.CUBLAS_WORKSPACE.name: lambda: _cublas_workspace(device),
-            toggles.LAUNCH_BLOCKING.name: lambda: _launches(device),
+            toggles.TF32_OVERRIDE.name: lambda: _probe_tf32(device),
+            toggles.CUBLAS_WORKSPACE.name: lambda: _probe_cublas_workspace(device),
+            toggles.LAUNCH_BLOCKING.name: lambda: _probe_launch_mode(device),
         }
     found = readers[name]() if name in readers else None
     return None if found is None else str(found)
 
 
-def _word(on: bool) -> str:
+def _format_flag(on: bool) -> str:
     return "on" if on else "off"
 
 
 @contextmanager
-def _deterministic(on: bool) -> Iterator[None]:
+def _hold_deterministic(on: bool) -> Iterator[None]:
     before = torch.are_deterministic_algorithms_enabled()
     only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
     # The public function would import the compiler, which takes seconds, and overwrite its flag.
@@ -104,8 +104,8 @@ def _deterministic(on: bool) -> Iterator[None]:
 
 
 @cache
-def _onednn_isa() -> str | None:
-    """oneDNN prints it, the first time that it is verbose."""
+def _probe_onednn_isa() -> str | None:
+    """Read oneDNN's instruction set from what it prints the first time that it is verbose."""
     if not _backends.mkldnn.is_available():
         return None
     with tempfile.TemporaryFile() as log, ExitStack() as restore:
@@ -120,15 +120,15 @@ def _onednn_isa() -> str | None:
 
 
 @cache
-def _tf32_offer(device: torch.device) -> str:
+def _probe_tf32(device: torch.device) -> str:
     x = torch.full((256, 256), 1 + 2.0**-15, dtype=torch.float32, device=device)
-    with flags.tf32(on=True):
+    with flags.hold_tf32(on=True):
         return "TF32 on request" if (x @ x)[0, 0].item() == 256 else "no TF32"
 
 
 @cache
-def _cublas_workspace(device: torch.device) -> str:
-    """PyTorch allocates one for each new stream."""
+def _probe_cublas_workspace(device: torch.device) -> str:
+    """Measure the cuBLAS workspace that PyTorch allocates for a new stream."""
     with torch.cuda.stream(torch.cuda.Stream(device)):
         x = torch.ones(2, 2, device=device)
         before = torch.cuda.memory_allocated(device)
@@ -137,7 +137,7 @@ def _cublas_workspace(device: torch.device) -> str:
 
 
 @cache
-def _launches(device: torch.device) -> str:
+def _probe_launch_mode(device: torch.device) -> str:
     with torch.cuda.device(device):
         for _ in range(8):
             torch.cuda._sleep(_SLEEP_CYCLES)

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from opcheck.backends.adapter import Gradients, SecondDerivatives, Tape, Upstream
 from opcheck.backends.base import MalformedResult
-from opcheck.backends.tape import Gradients, SecondDerivatives, Tape, Upstream
 
 _NO_SECOND_DERIVATIVE = re.compile(
     "derivative for .* is not implemented|once_differentiable|not currently support double backward"
@@ -41,25 +41,22 @@ def make_root(outputs: Sequence[Tensor], upstream: Sequence[Tensor]) -> Tensor:
 class TorchTape(Tape):
     """Accumulation is autograd's own, into each input's `.grad`."""
 
-    device: torch.device
     _outputs: list[Tensor]
 
     def forward(self) -> list[Tensor]:
-        outputs = self.call_kernel(self.tensors)
+        outputs, device = self.call_kernel(self.tensors), self.adapter.device
         for output in outputs:
             if not isinstance(output, Tensor):
                 raise MalformedResult(f"returned {type(output).__name__}, wanted a tensor")
-            if output.device.type != self.device.type:
-                raise MalformedResult(f"returned a tensor on {output.device}, not {self.device}")
+            if output.device.type != device.type:
+                raise MalformedResult(f"returned a tensor on {output.device}, not {device}")
         self._outputs = outputs
         return outputs
 
     def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
         return self._take_gradients(self._match_outputs(upstream), retain_graph=keep_graph)
 
-    def accumulate(
-        self, upstream: Upstream, totals: Gradients, keep_graph: bool = False
-    ) -> Gradients:
+    def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
         for name, total in totals.items():
             if self.inputs[name].grad is not total:
                 self.inputs[name].grad = total

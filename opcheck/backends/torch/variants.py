@@ -10,9 +10,10 @@ from opcheck.backends.base import Kernel
 
 @dataclass(frozen=True)
 class Variant:
-    """settings: the backend holds them over the backward pass too.
+    """A kernel with the flags that select it.
 
-    no_large: why large cases are beyond it, if they are.
+    settings: holds those flags. The backend holds them over the backward pass too.
+    no_large: why the kernel cannot take large cases, if it cannot.
     """
 
     function: Kernel

@@ -70,8 +70,8 @@ def in_a_fork(*steps):
 
 
 def switch_tf32(on):
-    with flags.tf32(on):
-        assert flags.tf32_state() == "/".join(["tf32" if on else "ieee"] * 3)
+    with flags.hold_tf32(on):
+        assert flags.describe_tf32() == "/".join(["tf32" if on else "ieee"] * 3)
         assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is on
 
 
@@ -103,18 +103,18 @@ assert in_a_fork("put('cuda', 'conv', 'tf32')") != in_a_fork("put('cuda', 'all',
 
 def check_with_tf32(device):
     torch.backends.fp32_precision = "ieee"
-    before, seen = flags.tf32_state(), set()
+    before, seen = flags.describe_tf32(), set()
 
     def kernel(input, other):
-        seen.add(flags.tf32_state())
+        seen.add(flags.describe_tf32())
         return input @ other
 
     options = {"checks": "toggles", "dtypes": "float32", "level": "quick"}
     opcheck.check("matmul", kernel, device=device, toggles=[TF32], **options)
     assert seen == {before, "tf32/tf32/tf32"}
-    assert flags.tf32_state() == before
+    assert flags.describe_tf32() == before
     torch.backends.fp32_precision = "tf32"
-    assert flags.tf32_state() == "tf32/tf32/tf32"
+    assert flags.describe_tf32() == "tf32/tf32/tf32"
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -131,7 +131,7 @@ def test_deterministic_mode_leaves_its_flags_and_the_compilers(monkeypatch, mode
     monkeypatch.setitem(sys.modules, "torch._inductor.config", Config)
     torch._C._set_deterministic_algorithms(mode, warn_only=warns)
     try:
-        with switches.held("OPCHECK_DETERMINISTIC", value, "cpu"):
+        with switches.hold_toggle("OPCHECK_DETERMINISTIC", value, "cpu"):
             assert torch.get_deterministic_debug_mode() == 2 * int(value)
             assert Config.deterministic == int(value)
         assert torch.are_deterministic_algorithms_enabled() == mode
