@@ -214,10 +214,12 @@ def test_a_hopeless_kernel_is_not_run_to_the_end(failure_of):
 
 def test_precision_is_read_from_the_flags_and_they_are_left_alone(matmul_flag):
     matmul_flag("fp32_precision", "tf32")
-    assert flags.read("cuda", "products", "float32") == opcheck.Precision(matmul_input="tf32")
-    assert flags.read("cuda", "pointwise", "float32") == opcheck.Precision()
-    assert flags.read("cuda", "products", "float16").partial_sums == "float16"
-    assert flags.read("cpu", "products", "float32") == opcheck.Precision()
+    assert flags.read_precision("cuda", "products", "float32") == opcheck.Precision(
+        matmul_input="tf32"
+    )
+    assert flags.read_precision("cuda", "pointwise", "float32") == opcheck.Precision()
+    assert flags.read_precision("cuda", "products", "float16").partial_sums == "float16"
+    assert flags.read_precision("cpu", "products", "float32") == opcheck.Precision()
     opcheck.check("relu", torch.relu, **QUICK)
     assert torch.backends.cuda.matmul.fp32_precision == "tf32"
 

@@ -107,7 +107,7 @@ def test_a_block_that_ran_unoptimised_is_no_pass(monkeypatch, failure_of, findin
 
 
 def test_a_wrong_batch_norm_axis_is_caught_and_named(monkeypatch, failure_of, findings_of):
-    monkeypatch.setattr(TorchBlocks, "optimised", TorchBlocks.optimised)
+    monkeypatch.setattr(TorchBlocks, "optimise", TorchBlocks.optimise)
     faulty_blocks.wrong_axis(TorchBlocks)
     failure = failure_of(
         BY_NAME["layout_chain"], None, dtypes="float32", where="*width=8,+*LAYOUT=1"

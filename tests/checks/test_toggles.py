@@ -116,11 +116,11 @@ def test_the_environment_and_the_flags_are_restored(monkeypatch, failure_of):
 @pytest.mark.parametrize("flag", ["none", "tf32"])
 def test_a_kernel_may_read_tf32_through_the_older_getters(matmul_flag, flag):
     matmul_flag("fp32_precision", flag)
-    before = flags.tf32_state()
+    before = flags.describe_tf32()
     for on in (True, False):
-        with flags.tf32(on):
+        with flags.hold_tf32(on):
             assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is on
-        assert (flags.tf32_state(), torch.backends.cudnn.allow_tf32) == (before, True)
+        assert (flags.describe_tf32(), torch.backends.cudnn.allow_tf32) == (before, True)
     matmul_flag("fp32_precision", "none")
     assert not torch.backends.cuda.matmul.allow_tf32
 

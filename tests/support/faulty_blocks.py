@@ -95,7 +95,7 @@ def stale_mode(runner):
     """It takes any capture that has the same inputs."""
     first = {}
 
-    @wrapped(runner, "_free_capture")
+    @wrapped(runner, "_find_or_make_capture")
     def _(real, self, graph, inputs):
         return real(self, first.setdefault(graph.inputs, graph), inputs)
 
@@ -105,13 +105,13 @@ def always_captures(runner):
 
 
 def never_captures(runner):
-    runner.optimised = lambda self, graph: graph
+    runner.optimise = lambda self, graph: graph
 
 
 def wrong_axis(runner):
     """Batch norm gets channels-last data, and still takes axis 1 for the channels."""
 
-    @wrapped(runner, "optimised")
+    @wrapped(runner, "optimise")
     def _(real, *arguments):
         graph = real(*arguments)
         nodes = [replace(n, layout=None) if n.op.name == "batch_norm" else n for n in graph.nodes]
@@ -123,7 +123,7 @@ def escaping_outputs(runner):
 
     @wrapped(blocks.CupyCapture, "__call__")
     def _(real, *arguments):
-        blocks._cloned = lambda x: x.alias()
+        blocks._clone = lambda x: x.alias()
         return real(*arguments)
 
 

@@ -76,7 +76,9 @@ class KernelWriter(Interpreter):
         return Code(self._library.detach.format(x))
 
     def _write_block(self, graph: Graph) -> str:
-        chosen = self._backend.block_runner.chosen if self._is_torch else Optimisations()
+        chosen = (
+            self._backend.block_runner.read_optimisations() if self._is_torch else Optimisations()
+        )
         if chosen.capture or chosen.fusion:
             raise NoScript(
                 "opcheck itself captures the block's CUDA graphs. Add --shrink, which drops that "

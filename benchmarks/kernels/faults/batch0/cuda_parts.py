@@ -28,7 +28,7 @@ _BLOCK = 256
 def _function(name: str) -> Any:
     """CuPy's own compiler would flush subnormal numbers to zero."""
     source = WholeSource("", name, Path(__file__).with_suffix(".cu").read_text())
-    return device._loaded(source, False)
+    return device._load_function(source, False)
 
 
 def launch(name: str, threads: int, *arguments: Tensor | int, stream: Any = None) -> None:
