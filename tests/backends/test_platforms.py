@@ -71,7 +71,7 @@ def test_the_sanitizer_is_refused_on_other_vendors_cards(rocm, sanitized, device
 
 def test_torch_compile_takes_the_cpu_beside_a_gpu_only_when_told(machine, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(TorchCompile, "_missing_tool", lambda self: None)
+    monkeypatch.setattr(TorchCompile, "_explain_missing_tool", lambda self: None)
     assert TorchCompile().missing() is None
     machine.add_nvidia("12.4")
     assert "To check the CPU instead" in TorchCompile().missing()
