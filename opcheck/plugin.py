@@ -2,7 +2,8 @@
 
 import os
 import re
-from collections.abc import Generator, Iterable, Sequence
+from collections.abc import Callable, Generator, Iterable, Sequence
+from contextlib import ExitStack
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -13,13 +14,17 @@ from opcheck.core.errors import UsageError
 from opcheck.core.options import DECLARATIONS, Options
 
 if TYPE_CHECKING:
-    from opcheck.runner.session import ItemRun, Session
+    from opcheck.report.baseline import Baseline
+    from opcheck.report.overall import Report
+    from opcheck.runner.record import Recorder
+    from opcheck.runner.session import Session, UnitRun
 
-SESSION = pytest.StashKey["Session"]()
-_ITEM_RUN = pytest.StashKey["ItemRun"]()
-# Under xdist the controller sees only node ids.
-_NODE_ID = re.compile(r"::test_opcheck_op\[(?:process(\d+)|(\w+)-(\w+))(?:-\d+of\d+)?\]$")
-# The phase of a report that only carries results, from the middle of a test.
+_SESSION = pytest.StashKey["Session"]()
+# Under xdist the controller sees only node ids. These end in the name of a work unit.
+_NODE_ID = re.compile(
+    r"::test_opcheck_op\[(?:process(?P<process>\d+)|(?P<op>\w+)-(?P<dtype>\w+))(?:-\d+of\d+)?\]$"
+)
+# The phase of a test report that only carries results, from the middle of a test.
 _INTERIM: Any = "opcheck"
 _FLAGS = {name: option for name, option in DECLARATIONS.items() if option.flag.in_pytest}
 # These only adjust a run, so they may be given where no opcheck suite is collected.
@@ -38,7 +43,8 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 def pytest_configure(config: pytest.Config) -> None:
-    config.pluginmanager.register(_Reporting(config), "opcheck-reporting")
+    if not any(isinstance(plugin, Controller) for plugin in config.pluginmanager.get_plugins()):
+        config.pluginmanager.register(Controller(), "opcheck-controller")
 
 
 @pytest.hookimpl(optionalhook=True)
@@ -53,7 +59,7 @@ def pytest_xdist_setupnodes(config: pytest.Config) -> None:
 @pytest.hookimpl(optionalhook=True)
 def pytest_configure_node(node: Any) -> None:
     """Hand a worker the validated options, if the controller has them by now."""
-    if session := node.config.stash.get(SESSION, None):
+    if session := node.config.stash.get(_SESSION, None):
         node.workerinput["opcheck_options"] = asdict(session.plan.options)
     if node.gateway.spec.popen:
         node.workerinput["opcheck_controller"] = os.getpid()
@@ -61,60 +67,48 @@ def pytest_configure_node(node: Any) -> None:
 
 def pytest_sessionstart(session: pytest.Session) -> None:
     if _is_asked_for(session.config):
-        _session(session.config)  # a mistyped name is refused before any work starts
+        _get_session(session.config)  # a mistyped name is refused before any work starts
 
 
 def pytest_generate_tests(metafunc: pytest.Metafunc) -> None:
     if "opcheck_item" in metafunc.fixturenames:
         workers = getattr(metafunc.config, "workerinput", {}).get("workercount", 1)
-        shares = _session(metafunc.config).shares(workers)
-        metafunc.parametrize("opcheck_item", shares, ids=str, indirect=True)
+        units = _get_session(metafunc.config).list_units(workers)
+        metafunc.parametrize("opcheck_item", units, ids=str, indirect=True)
 
 
 @pytest.hookimpl(wrapper=True)
 def pytest_collection_modifyitems(
     config: pytest.Config, items: list[pytest.Item]
 ) -> Generator[None, Any, Any]:
-    """The tests of further processes serve whichever ops `-k` selects, so it must not see them."""
+    """Hide the tests of secondary processes from `-k`, as they serve whichever ops it selects."""
     found = ((index, item, _NODE_ID.search(item.nodeid)) for index, item in enumerate(items))
-    further = {item: index for index, item, match in found if match and match[1]}
-    had_ops = bool(_items_in(item.nodeid for item in items))
-    items[:] = [item for item in items if item not in further]
+    hidden = {item: index for index, item, match in found if match and match["process"]}
+    had_ops = bool(_parse_items(item.nodeid for item in items))
+    items[:] = [item for item in items if item not in hidden]
     result = yield
-    selected = _items_in(item.nodeid for item in items)
-    if selected or (further and not had_ops):
-        _session(config).select(selected)
-        for item, index in further.items():
+    selected = _parse_items(item.nodeid for item in items)
+    if selected or (hidden and not had_ops):
+        _get_session(config).select(selected)
+        for item, index in hidden.items():
             items.insert(index, item)
     return result
 
 
 @pytest.fixture
-def opcheck_item(request: pytest.FixtureRequest) -> "ItemRun":
-    """One share of the selection. For opcheck's own suites."""
-    from opcheck.runner.session import ItemRun
+def opcheck_item(request: pytest.FixtureRequest) -> "UnitRun":
+    """One work unit of the selection. For opcheck's own suites."""
+    from opcheck.runner.session import UnitRun
 
     node = request.node
 
-    def send(payload: str) -> None:
+    def send(*payload: str | None) -> None:
         report = pytest.TestReport(
             node.nodeid, node.location, {}, "passed", None, _INTERIM, opcheck_payload=payload
         )
         node.ihook.pytest_runtest_logreport(report=report)
 
-    run = node.stash[_ITEM_RUN] = ItemRun(_session(request.config), request.param, send)
-    return run
-
-
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item: pytest.Item) -> Generator[None, Any, Any]:
-    report = yield
-    if report.when == "call" and _ITEM_RUN in item.stash:
-        run = item.stash[_ITEM_RUN]
-        report.opcheck_payload = run.unsent() if run.is_finished else None
-        report.opcheck_environments = run.environments if run.is_finished else None
-        del item.stash[_ITEM_RUN]
-    return report
+    return UnitRun(_get_session(request.config), request.param, send)
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -122,67 +116,118 @@ def pytest_report_teststatus(report: pytest.TestReport) -> tuple[str, str, str] 
     return ("", "", "") if report.when == _INTERIM else None
 
 
-class _Reporting:
-    """The hooks of the process that writes results: xdist's controller, or the only process."""
+class Controller:
+    """Writes the results and the report, in xdist's controller or in the only process.
 
-    def __init__(self, config: pytest.Config) -> None:
+    `opcheck run` makes its own, with the session, and hands it to pytest.
+    refusal: the error that kept the run from starting. on_progress: called as results arrive.
+    """
+
+    def __init__(
+        self, session: "Session | None" = None, baseline: "Baseline | None" = None
+    ) -> None:
+        self._session, self._baseline = session, baseline
+        self._recorder: Recorder | None = None
+        self._complete_tests: set[str] = set()
+        self._folder_lock = ExitStack()
+        self.report: Report | None = None
+        self.refusal: UsageError | None = None
+        self.on_progress: Callable[[Recorder], object] = lambda recorder: None
+
+    def pytest_configure(self, config: pytest.Config) -> None:
         self._config = config
-        self._is_worker = hasattr(config, "workerinput")
-        self._began = False
+        if self._session:
+            config.stash[_SESSION] = self._session
 
     def pytest_collection_finish(self, session: pytest.Session) -> None:
-        self._begin(item.nodeid for item in session.items)
+        self._begin([item.nodeid for item in session.items])
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_xdist_node_collection_finished(self, ids: Sequence[str]) -> None:
         self._begin(ids)
-        if self._began:
-            _session(self._config).stop_backends()  # the workers have their own
+        if self._recorder:
+            _get_session(self._config).stop_backends()  # the workers have their own
 
     def pytest_runtest_logreport(self, report: pytest.TestReport) -> None:
-        if self._began and _NODE_ID.search(report.nodeid):
-            if environments := vars(report).pop("opcheck_environments", None):
-                _session(self._config).receive_environments(environments)
-            if (payload := vars(report).pop("opcheck_payload", None)) is not None:
-                _session(self._config).receive(payload)
-            elif report.failed:
-                _session(self._config).receive_error(f"{report.nodeid}: {report.longreprtext}")
+        if not (self._recorder and _NODE_ID.search(report.nodeid)):
+            return
+        if report.when == _INTERIM:
+            lines, environments = vars(report).pop("opcheck_payload")
+            self._recorder.add(lines, environments)
+            if environments:
+                self._complete_tests.add(report.nodeid)
+            self.on_progress(self._recorder)
+        elif report.failed and report.nodeid not in self._complete_tests:
+            self._recorder.errors.append(f"{report.nodeid}: {report.longreprtext}")
 
     def pytest_sessionfinish(self, session: pytest.Session) -> None:
+        self._session = self._config.stash.get(_SESSION, None)
         try:
-            report = self._config.stash[SESSION].finish() if SESSION in self._config.stash else None
+            self.finish()
         except UsageError as error:
             pytest.exit(f"opcheck: {error}", pytest.ExitCode.USAGE_ERROR)
-        if report and report.problems and session.exitstatus == pytest.ExitCode.OK:
+        if self.report and self.report.problems and session.exitstatus == pytest.ExitCode.OK:
             session.exitstatus = pytest.ExitCode.TESTS_FAILED
 
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
-        session = self._config.stash.get(SESSION, None)
-        if session and session.report:
-            terminalreporter.section("opcheck")
-            for line in (*session.report.list_closing_lines(), session.report.verdict):
-                terminalreporter.line(line)
-            terminalreporter.line(f"report: {session.page}")
+        if self.report:
+            from opcheck.core.files.folder import PAGE_FILE
 
-    def _begin(self, node_ids: Iterable[str]) -> None:
-        if self._began or self._is_worker or self._config.option.collectonly:
+            terminalreporter.section("opcheck")
+            for line in (*self.report.list_closing_lines(), self.report.verdict):
+                terminalreporter.line(line)
+            terminalreporter.line(f"report: {self._folder / PAGE_FILE}")
+
+    def finish(self) -> None:
+        """Stop the backends and, if the run began, write its report. Safe to call again."""
+        if self._session:
+            self._session.close()
+        with self._folder_lock:
+            if self._recorder and not self.report:
+                from opcheck.report.outputs import publish
+                from opcheck.report.overall import Report
+                from opcheck.report.reading import read_timings
+                from opcheck.report.summary import Summary
+
+                run = Summary(self._recorder.finish(), self._recorder.results)
+                report = Report([run], self._baseline, read_timings(self._folder))
+                publish(report, self._folder)
+                self.report = report
+
+    def _begin(self, node_ids: Sequence[str]) -> None:
+        config = self._config
+        if self._recorder or hasattr(config, "workerinput") or config.option.collectonly:
             return
-        ids = list(node_ids)
-        processes = {int(match[1] or 0) for match in map(_NODE_ID.search, ids) if match}
+        matches = filter(None, map(_NODE_ID.search, node_ids))
         try:
-            if processes:
-                _session(self._config).select(_items_in(ids))
-                _session(self._config).begin(processes)
-                self._began = True
-            elif _is_asked_for(self._config):
+            if processes := {int(match["process"] or 0) for match in matches}:
+                _get_session(config).select(_parse_items(node_ids))
+                self._start_recording(_get_session(config), processes)
+            elif self._session or _is_asked_for(config):
                 raise UsageError("no opcheck suite was collected. Add: --pyargs opcheck.suites")
         except UsageError as error:
-            _session(self._config).refusal = error
+            self.refusal = error
             pytest.exit(f"opcheck: {error}", pytest.ExitCode.USAGE_ERROR)
 
+    def _start_recording(self, session: "Session", processes: set[int]) -> None:
+        from opcheck.core.files import folder
+        from opcheck.runner.record import Recorder
 
-def _items_in(node_ids: Iterable[str]) -> list[tuple[str, str]]:
-    return [(match[2], match[3]) for match in map(_NODE_ID.search, node_ids) if match and match[2]]
+        _ = session.handles  # a backend that cannot run must leave the folder as it is
+        out = Path(session.plan.options.out)
+        # A user's other tests may change the current folder.
+        self._folder = out if self._session else self._config.invocation_params.dir / out
+        folder.require_replaceable(self._folder, (folder.RESULTS_FILE, *folder.REPORT_FILES))
+        self._folder_lock.enter_context(folder.lock_folder(self._folder))
+        if self._baseline:
+            self._baseline.keep_from(self._folder)
+        self._recorder = Recorder(session, processes, self._folder)
+
+
+def _parse_items(node_ids: Iterable[str]) -> list[tuple[str, str]]:
+    """Return the op and the dtype of each test that has them."""
+    matches = filter(None, map(_NODE_ID.search, node_ids))
+    return [(match["op"], match["dtype"]) for match in matches if match["op"]]
 
 
 def _get_flags(config: pytest.Config) -> dict[str, Any]:
@@ -193,8 +238,9 @@ def _is_asked_for(config: pytest.Config) -> bool:
     return any(value for name, value in _get_flags(config).items() if name not in _ADJUSTING)
 
 
-def _session(config: pytest.Config) -> "Session":
-    if SESSION not in config.stash:
+def _get_session(config: pytest.Config) -> "Session":
+    """Return this process's session. The first call makes it, and imports the runner."""
+    if _SESSION not in config.stash:
         import msgspec
 
         from opcheck.runner.cards import select_card
@@ -208,11 +254,11 @@ def _session(config: pytest.Config) -> "Session":
                 options = msgspec.convert(handed, Options)
             else:
                 options = resolve_options(_get_flags(config))
-            config.stash[SESSION] = Session(make_plan(options), Path(options.out).absolute())
+            config.stash[_SESSION] = Session(make_plan(options))
         except UsageError as error:
             raise pytest.UsageError(f"opcheck: {error}") from None
         if worker := getattr(config, "workerinput", None):
             select_card(int(re.sub(r"\D", "", worker["workerid"]) or 0))
             if worker.get("opcheck_controller") == os.getppid():
                 exit_with_parent(os.getppid())
-    return config.stash[SESSION]
+    return config.stash[_SESSION]

@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 import pytest
 
 if TYPE_CHECKING:
-    from opcheck.runner.session import ItemRun
+    from opcheck.runner.session import UnitRun
 
 
-def test_opcheck_op(opcheck_item: "ItemRun") -> None:
+def test_opcheck_op(opcheck_item: "UnitRun") -> None:
     opcheck_item.run()
     if failure := opcheck_item.failure:
         pytest.fail(failure, pytrace=False)

@@ -1,4 +1,4 @@
-"""Pytest on the shipped suites, behind a progress bar and a closing summary."""
+"""`opcheck run`: pytest on the shipped suite, behind a progress bar and a closing summary."""
 
 import os
 import signal
@@ -18,19 +18,20 @@ from rich.console import Console
 
 from opcheck.cli.options import BaselineFile, with_options
 from opcheck.cli.printing import print_report
+from opcheck.core.files.folder import PAGE_FILE
 from opcheck.core.options import DECLARATIONS, Options
-from opcheck.plugin import SESSION
+from opcheck.plugin import Controller
 from opcheck.report.reading import read_baseline
 from opcheck.report.summary import INCOMPLETE
 from opcheck.runner import bytecode
 from opcheck.runner.plan import Plan, make_plan
-from opcheck.runner.record import Record
+from opcheck.runner.record import Recorder
 from opcheck.runner.session import Session
 from opcheck.runner.settings import SETTINGS
-from opcheck.runner.workers import cores, count_workers, fit_workers
+from opcheck.runner.workers import count_cores, count_workers, fit_workers
 
 _LOG_EVERY_SECONDS = 30
-# For the report to be written. After that, a further signal is not ignored.
+# After a first signal, further ones are ignored for this long, while the report is written.
 _GRACE_SECONDS = 10
 
 
@@ -57,39 +58,37 @@ def run(
 def _run_suites(plan: Plan, baseline: Path | None, allow_confirmed: bool) -> int:
     workers = str(plan.options.workers)
     count = count_workers(workers, len(plan.shard_items))
-    session = Session(plan, Path(plan.options.out), read_baseline(baseline) if baseline else None)
+    earlier = read_baseline(baseline) if baseline else None
+    session = Session(plan)
+    controller = Controller(session, earlier)
     stop_cleanly_on_signals()
     cleanup = ExitStack()
     try:
         count = fit_workers(count, workers, plan, session.pools)
         if count > 1 and bytecode.is_missing():
-            cleanup.enter_context(bytecode.shared(min(count, cores())))
+            cleanup.enter_context(bytecode.share(min(count, count_cores())))
         # The workers take these backends without choosing again. They load while the workers start.
         session.plan = plan.with_options(backends=[pool.primary.source for pool in session.pools])
         arguments = ["-p", "xdist.plugin", f"-n{count}", "--dist=worksteal"] if count > 1 else []
-        with _progress(session):
-            status, output = _pytest(session, arguments)
-        if session.refusal:
-            raise session.refusal
-        if status not in (
-            pytest.ExitCode.OK,
-            pytest.ExitCode.TESTS_FAILED,
-            pytest.ExitCode.INTERRUPTED,
-        ):
+        with _show_progress(controller, plan.options.strict):
+            status, output = _run_pytest(controller, arguments)
+        if controller.refusal:
+            raise controller.refusal
+        if status > pytest.ExitCode.INTERRUPTED:  # pytest itself went wrong
             print(output, file=sys.stderr)
     except KeyboardInterrupt:
         pass  # outside pytest, which catches its own
     finally:
         with cleanup:
-            report = session.finish()
-    if report is None:
+            controller.finish()
+    if controller.report is None:
         print("opcheck: the run ended before its first case", file=sys.stderr)
         return INCOMPLETE
-    return print_report(report, session.page, allow_confirmed)
+    return print_report(controller.report, Path(plan.options.out, PAGE_FILE), allow_confirmed)
 
 
 def stop_cleanly_on_signals() -> None:
-    """A cancelled CI job is like Ctrl-C."""
+    """Treat SIGTERM, with which CI cancels a job, like Ctrl-C: the results so far are kept."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
 
@@ -111,17 +110,12 @@ def _interrupt(*_: object) -> None:
     raise KeyboardInterrupt
 
 
-def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
+def _run_pytest(controller: Controller, arguments: list[str]) -> tuple[int, str]:
     """Run the suites untouched by the folder's or the shell's pytest settings and plugins."""
-
-    class Handover:
-        def pytest_configure(self, config: pytest.Config) -> None:
-            config.stash[SESSION] = session
-
     for name in ("PYTEST_ADDOPTS", "PYTEST_PLUGINS"):
         os.environ.pop(name, None)
     os.environ["PYTEST_DISABLE_PLUGIN_AUTOLOAD"] = "1"
-    # Or else glibc returns each freed array to the system, and the next one faults its pages in.
+    # By default glibc returns each freed array to the system, and the next faults its pages in.
     for name in ("MALLOC_MMAP_THRESHOLD_", "MALLOC_TOP_PAD_"):
         os.environ.setdefault(name, str(2**25))
     os.environ.setdefault("MALLOC_TRIM_THRESHOLD_", str(2**28))
@@ -132,12 +126,12 @@ def _pytest(session: Session, arguments: list[str]) -> tuple[int, str]:
     isolation += ["-p", "no:cacheprovider", "-p", "opcheck.plugin", "--import-mode=importlib"]
     isolation += ["-p", "no:unraisableexception"]  # it ends each process with full collections
     with redirect_stdout(StringIO()) as output:
-        status = pytest.main([str(suites), *isolation, "--tb=native", *arguments], [Handover()])
+        status = pytest.main([str(suites), *isolation, "--tb=native", *arguments], [controller])
     return status, output.getvalue()
 
 
 @contextmanager
-def _progress(session: Session) -> Iterator[None]:
+def _show_progress(controller: Controller, strict: bool) -> Iterator[None]:
     # pytest redirects the process's own stderr while tests run.
     with open(os.dup(sys.stderr.fileno()), "w", errors="replace") as stream:
         console, last_logged = Console(file=stream), monotonic()
@@ -154,18 +148,16 @@ def _progress(session: Session) -> Iterator[None]:
         )
         task, done, failed = bar.add_task("", total=None), 0, 0
 
-        def advance(record: Record) -> None:
+        def advance(recorder: Recorder) -> None:
             nonlocal done, failed, last_logged
-            failed += sum(
-                result.fails(session.plan.options.strict) for result in record.results[done:]
-            )
-            done = len(record.results)
+            failed += sum(result.fails(strict) for result in recorder.results[done:])
+            done = len(recorder.results)
             text = f"{failed} failed" if failed else ""
-            bar.update(task, total=record.planned, completed=done, description=text)
+            bar.update(task, total=recorder.planned, completed=done, description=text)
             if not console.is_terminal and monotonic() - last_logged > _LOG_EVERY_SECONDS:
                 last_logged = monotonic()
-                console.print(f"{done:,} of {record.planned:,} cases, {failed:,} failed")
+                console.print(f"{done:,} of {recorder.planned:,} cases, {failed:,} failed")
 
-        session.on_progress = advance
+        controller.on_progress = advance
         with bar:
             yield

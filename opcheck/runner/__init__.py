@@ -1,1 +1,1 @@
-"""The plan, the child processes in which backends run, and the record of a run."""
+"""From options to a results file: the plan, its work units, and the processes that run them."""

@@ -1,4 +1,8 @@
-"""Spares a run's processes from each compiling the same libraries."""
+"""Spares a run's processes from each compiling the same libraries.
+
+Many container images have no bytecode and forbid writing any. Each worker and each backend process
+then spends several seconds of CPU time on compiling NumPy, SciPy and PyTorch.
+"""
 
 import os
 import subprocess
@@ -14,14 +18,14 @@ _FOLDER, _NO_WRITING = "PYTHONPYCACHEPREFIX", "PYTHONDONTWRITEBYTECODE"
 
 
 def is_missing() -> bool:
-    """As in many container images, where compiling then takes most of each start."""
+    """True if the installed libraries have no bytecode, to judge by NumPy's."""
     return not os.path.exists(cache_from_source(np.__file__))
 
 
 @contextmanager
-def shared(cores: int) -> Iterator[None]:
-    """The processes that are started meanwhile keep their bytecode in one temporary folder."""
-    usual = {name: os.environ.pop(name) for name in (_FOLDER, _NO_WRITING) if name in os.environ}
+def share(cores: int) -> Iterator[None]:
+    """Have the processes that are started meanwhile keep their bytecode in a temporary folder."""
+    before = {name: os.environ.pop(name) for name in (_FOLDER, _NO_WRITING) if name in os.environ}
     try:
         with TemporaryDirectory(prefix="opcheck-", ignore_cleanup_errors=True) as folder:
             os.environ[_FOLDER] = folder
@@ -29,18 +33,18 @@ def shared(cores: int) -> Iterator[None]:
             yield
     finally:
         os.environ.pop(_FOLDER, None)
-        os.environ.update(usual)
+        os.environ.update(before)
 
 
 def _compile_what_is_loaded(cores: int) -> None:
-    """Workers import these modules all at the same time, so none would profit from another."""
-    sources = _loaded_sources()
+    """Compile this process's modules now. Workers import them all at once, too late to share."""
+    sources = _list_loaded_sources()
     command = [sys.executable, "-P", "-S", "-m", "py_compile", "--quiet"]
     with ExitStack() as compilers:
         for core in range(cores):
             compilers.enter_context(subprocess.Popen([*command, *sources[core::cores]]))
 
 
-def _loaded_sources() -> list[str]:
+def _list_loaded_sources() -> list[str]:
     files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
     return sorted({file for file in files if file and file.endswith(".py")})

@@ -5,7 +5,6 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 from time import monotonic
-from typing import NamedTuple
 
 from threadpoolctl import ThreadpoolController
 
@@ -19,23 +18,14 @@ from opcheck.runner.handles import BackendHandle, make_handles
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan, SavedCase
 from opcheck.runner.pool import Pool
+from opcheck.runner.process import BackendProcess
 
-# Switching between processes costs as much as a small case, so those go over in batches. A batch
-# shrinks if it is slow, which keeps results coming, and ends once it holds this much data.
-_MOST_JOBS, _MOST_SECONDS, _MOST_ELEMENTS = 32, 0.5, 2**14
-# Cases on given data share the budgets of so many recent calls.
-_MOST_JUDGES = 4
-_thread_pools = cache(ThreadpoolController)
-
-
-class _Task(NamedTuple):
-    job: Job
-    trial: Trial
-    handle: BackendHandle
-
-    def finish(self, diagnose_known: bool) -> Result:
-        result, opinion = self.job.run(diagnose_known), self.handle.second_opinion
-        return opinion.review(result, self.trial) if opinion else result
+# Switching between processes costs as much as a small case, so those are submitted in batches. A
+# batch shrinks if it is slow, which keeps results coming, and ends once it holds this much data.
+_MAX_JOBS, _MAX_SECONDS, _MAX_ELEMENTS = 32, 0.5, 2**14
+# Cases on a user's own data share the budgets of this many recent calls.
+_MAX_JUDGES = 4
+_get_thread_pools = cache(ThreadpoolController)
 
 
 def run_cases(
@@ -44,21 +34,22 @@ def run_cases(
     plan: Plan,
     diagnose_known: bool = False,
 ) -> Generator[Result, None, None]:
-    tasks = (
-        _Task(Job(check, trial, handle, kernel, plan.case_timeout), trial, handle)
-        for check, trial in _trials(cases, plan)
+    """Run each case, given with its check's name, on each kernel of each backend, in order."""
+    jobs = (
+        Job(check, trial, handle, kernel, plan.case_timeout)
+        for check, trial in _make_trials(cases, plan)
         for handle in handles
         for kernel in handle.description.kernels(trial.case.op)
     )
     # The reference's products are small, and idle BLAS threads would spin on others' cores.
-    with _thread_pools().limit(limits=1, user_api="blas"):
-        last: list[_Task] = []
+    with _get_thread_pools().limit(limits=1, user_api="blas"):
+        last: list[Job] = []
         # The sanitizer's output could not be told apart within a batch.
-        for batch in _batches(tasks, 1 if plan.sanitizer else _MOST_JOBS):
-            _begin([task.job for task in batch], plan.case_timeout)
-            yield from _results(last, diagnose_known)
+        for batch in _make_batches(jobs, 1 if plan.sanitizer else _MAX_JOBS):
+            _submit_early_calls(batch, plan.case_timeout)
+            yield from _run_and_release(last, diagnose_known)
             last = batch
-        yield from _results(last, diagnose_known)
+        yield from _run_and_release(last, diagnose_known)
 
 
 def run_finds(finds: Iterable[SavedCase], pools: list[Pool], plan: Plan) -> Iterator[Result]:
@@ -72,45 +63,46 @@ def run_finds(finds: Iterable[SavedCase], pools: list[Pool], plan: Plan) -> Iter
             yield replace(result, find_seed=seed)
 
 
-def _results(batch: list[_Task], diagnose_known: bool) -> Iterator[Result]:
-    """Each job is let go at once, so that the next reuses its memory while that is in the cache."""
+def _run_and_release(batch: list[Job], diagnose_known: bool) -> Iterator[Result]:
+    """Run each job and drop it, so that the next reuses its memory while that is in the cache."""
     while batch:
-        yield batch.pop(0).finish(diagnose_known)
+        yield batch.pop(0).run(diagnose_known)
 
 
-def _batches(tasks: Iterable[_Task], most: int) -> Iterator[list[_Task]]:
-    batch: list[_Task] = []
+def _make_batches(jobs: Iterable[Job], max_length: int) -> Iterator[list[Job]]:
+    batch: list[Job] = []
     length, elements = 1, 0
-    for task in tasks:
-        batch.append(task)
-        elements += task.job.size
-        if len(batch) >= length or elements > _MOST_ELEMENTS:
+    for job in jobs:
+        batch.append(job)
+        elements += job.size
+        if len(batch) >= length or elements > _MAX_ELEMENTS:
             began = monotonic()
             yield batch
-            length = (
-                min(2 * length, most) if monotonic() - began < _MOST_SECONDS else length // 4 + 1
-            )
+            is_quick = monotonic() - began < _MAX_SECONDS
+            length = min(2 * length, max_length) if is_quick else length // 4 + 1
             batch, elements = [], 0
     yield batch
 
 
-def _begin(batch: Sequence[Job], timeout: float) -> None:
-    ahead: dict[Pool, list[tuple[Job, Call]]] = defaultdict(list)
+def _submit_early_calls(batch: Sequence[Job], timeout: float) -> None:
+    by_process: dict[BackendProcess, dict[Job, Call]] = defaultdict(dict)
     for job in batch:
-        if plain := job.plain_call:
-            ahead[plain[0]].append((job, plain[1]))
-    for pool, own in ahead.items():
-        outcomes = pool.primary.submit([call for _, call in own], timeout)
-        for index, (job, _) in enumerate(own):
-            job.early = partial(_if_made, outcomes, index)
+        if early := job.early_call:
+            by_process[early[0]][job] = early[1]
+    for process, calls in by_process.items():
+        await_outcomes = process.submit(list(calls.values()), timeout)
+        for index, job in enumerate(calls):
+            job.await_early_outcome = partial(_pick_outcome, await_outcomes, index)
 
 
-def _if_made(outcomes: Callable[[], list[Outcome]], index: int) -> Outcome | None:
-    return outcomes()[index] if index < len(outcomes()) else None
+def _pick_outcome(await_outcomes: Callable[[], list[Outcome]], index: int) -> Outcome | None:
+    """Return one outcome of a batch, or None if a crash kept its call from being made."""
+    outcomes = await_outcomes()
+    return outcomes[index] if index < len(outcomes) else None
 
 
-def _trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str, Trial]]:
-    """Neighbours that make the same call share its data and its reference."""
+def _make_trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str, Trial]]:
+    """Make each case's trial. Neighbours that make the same call share its data and reference."""
     trial = None
     judges: dict[str, Judge] = {}
     for check, case in cases:
@@ -120,6 +112,6 @@ def _trials(cases: Iterable[tuple[str, Case]], plan: Plan) -> Iterator[tuple[str
             trial = check, Trial(plan.ops[case.op], case, plan.options.seed)
             if case.is_given:
                 judges[case.data_id] = trial[1].judge = judges.pop(case.data_id, trial[1].judge)
-                if len(judges) > _MOST_JUDGES:
+                if len(judges) > _MAX_JUDGES:
                     del judges[next(iter(judges))]
         yield trial

@@ -30,28 +30,28 @@ _FOR_GPUS = ("torch-cuda", "cupy")
 
 @dataclass(frozen=True)
 class BackendHandle:
-    """runs_in: its child processes, or the backend itself if it runs in this one.
+    """A backend that is ready to run cases.
 
-    rerun: from a result's id and its case, what to type to see that result again.
-    second_opinion: whom to ask about a new failure, for a shipped backend of a third party.
+    runs_in: its child processes, or the backend itself if it runs in this process.
+    format_rerun: from a result's id and its case, what to type to see that result again.
+    second_opinion: asks the library about a new failure. Only PyTorch's and JAX's have one.
     """
 
     description: Description
     runs_in: Pool | Backend
     known_issues: list[KnownIssue]
-    rerun: Callable[[str, Case], str]
+    format_rerun: Callable[[str, Case], str]
     second_opinion: SecondOpinion | None = None
 
     def with_kernel(self, op: str, kernel: str) -> "BackendHandle":
+        """Return a handle that runs only this kernel of this op."""
         require(f"kernel of {op}", kernel, filter(None, self.description.kernels(op)))
         return replace(self, description=replace(self.description, ops={op: (kernel,)}))
 
     def with_toggles_from(self, setting: Setting) -> "BackendHandle":
-        """With any variable of the setting that nobody declared as an ordinary toggle."""
-        toggles = (
-            index_toggles(Toggle(name, [value]) for name, value in setting)
-            | self.description.toggles
-        )
+        """Return a handle on which each undeclared variable of the setting is a toggle too."""
+        toggles = index_toggles(Toggle(name, [value]) for name, value in setting)
+        toggles |= self.description.toggles
         return replace(self, description=replace(self.description, toggles=toggles))
 
 
@@ -96,22 +96,22 @@ def launch_backends(
             f"this machine has an {vendor} GPU, and no GPU backend can run on it:{reasons}\n"
             "To check the CPU instead, give -b torch-cpu"
         )
-    for source, why in dropped.items():
+    for source, reason in dropped.items():
         pools.pop(source).close()
-        on_drop(source, why)
+        on_drop(source, reason)
     return list(pools.values())
 
 
 def make_handles(pools: list[Pool], plan: Plan) -> list[BackendHandle]:
-    """Waits until each backend has loaded."""
-    handles = [_handle(pool, plan) for pool in pools]
+    """Wait until each backend has loaded, and add the plan's toggles and known issues to it."""
+    handles = [_make_handle(pool, plan) for pool in pools]
     names = [handle.description.name for handle in handles]
     if twice := next((name for name in names if names.count(name) > 1), None):
         raise UsageError(f"two backends are named {twice!r}. Give each class its own `name`")
     return handles
 
 
-def _handle(pool: Pool, plan: Plan) -> BackendHandle:
+def _make_handle(pool: Pool, plan: Plan) -> BackendHandle:
     source, description = pool.primary.source, pool.primary.description
     _validate(description, plan)
     path = description.known_issues
@@ -119,14 +119,12 @@ def _handle(pool: Pool, plan: Plan) -> BackendHandle:
         *plan.known_issues,
         *(load_issues(path, plan.ops, CHECKS, source in SHIPPED) if path else ()),
     ]
+    toggles = index_toggles([*description.toggles.values(), *plan.options.toggles])
     return BackendHandle(
-        replace(
-            description,
-            toggles=index_toggles([*description.toggles.values(), *plan.options.toggles]),
-        ),
+        replace(description, toggles=toggles),
         pool,
         IssueIndex(i for i in issues if i.applies_to(description.name, description.environment)),
-        partial(_rerun, plan, ["-b", source] if source != description.name else []),
+        partial(_format_rerun, plan, ["-b", source] if source != description.name else []),
         SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
     )
 
@@ -146,14 +144,15 @@ def _validate(description: Description, plan: Plan) -> None:
         )
 
 
-def _rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
+def _format_rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
+    options = plan.options
     words = ["opcheck", "repro", result_id, *backend]
-    words += [word for source in plan.options.blocks if case.graph for word in ("--block", source)]
-    words += [word for path in plan.options.define for word in ("--define", path)]
-    words += ["--seed", str(plan.options.seed)] if plan.options.seed else []
-    words += ["--timeout", f"{plan.options.timeout:g}"] if plan.options.timeout else []
+    words += [word for source in options.blocks if case.graph for word in ("--block", source)]
+    words += [word for path in options.define for word in ("--define", path)]
+    words += ["--seed", str(options.seed)] if options.seed else []
+    words += ["--timeout", f"{options.timeout:g}"] if options.timeout else []
     words += ["--sanitize"] if plan.sanitizer else []
     words += ["--sanitizer", plan.sanitizer] if plan.sanitizer in TOOLS[1:] else []
-    for toggle in plan.options.toggles:
+    for toggle in options.toggles:
         words += ["--toggle", format_toggle(toggle)] if toggle.name in dict(case.setting) else []
     return join(words)

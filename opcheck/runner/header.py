@@ -2,8 +2,7 @@
 
 import os
 import platform
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from importlib.metadata import PackageNotFoundError, version
+from collections.abc import Collection, Iterable, Mapping
 
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.cases.blocks import combine_optimisations
@@ -18,41 +17,28 @@ from opcheck.core.files.header import (
     StoredPlan,
     StoredToggle,
 )
+from opcheck.core.installation import read_version
 from opcheck.core.known.matching import Scope
-from opcheck.core.toggles import FOR_BLOCKS, SHIPPED_TOGGLES, Toggle, format_toggle
-from opcheck.runner.handles import BackendHandle
+from opcheck.core.toggles import FOR_BLOCKS, KNOWN_VARIABLES, Toggle, format_toggle
 from opcheck.runner.plan import Item, Plan
-from opcheck.runner.shards import digest
+from opcheck.runner.session import Session
+from opcheck.runner.shards import hash_text
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 
-# No toggles, but they too change which kernels run, or where.
-_OTHER_VARIABLES = """
-    CUDA_VISIBLE_DEVICES CUDA_MODULE_LOADING CUBLAS_EMULATION_STRATEGY CUBLASLT_WORKSPACE_SIZE
-    PYTORCH_ALLOC_CONF PYTORCH_CUDA_ALLOC_CONF PYTORCH_NO_CUDA_MEMORY_CACHING PYTHONHASHSEED
-    TORCH_ALLOW_TF32_CUBLAS_OVERRIDE TORCH_BLAS_PREFER_CUBLASLT TORCH_CUDNN_V8_API_DISABLED
-    DNNL_MAX_CPU_ISA ONEDNN_DEFAULT_FPMATH_MODE MKL_CBWR MKL_ENABLE_INSTRUCTIONS TRITON_F32_DEFAULT
-""".split()  # noqa: SIM905
 
-
-def counted(
-    plan: Plan, handles: Sequence[BackendHandle], item: Item, processes: Collection[int]
-) -> list[int]:
-    """The cases that all backends share, and then each one's own."""
+def count_cases(session: Session, item: Item, processes: Collection[int]) -> list[int]:
+    """Count an item's cases: those that all backends share, and then each backend's own."""
+    plan = session.plan
     shared = sum(len(list_shared_cases(plan, item, process)) for process in processes)
     return [shared + len(plan.get_finds(item)) * (PRIMARY in processes)] + [
         sum(len(list_toggled_cases(plan, item, process, handle)) for process in processes)
-        for handle in handles
+        for handle in session.handles
     ]
 
 
-def header_of(
-    plan: Plan,
-    handles: Sequence[BackendHandle],
-    counts: Mapping[Item, list[int]],
-    started: str,
-    dropped: Mapping[str, str] = {},
-) -> Header:
-    """dropped: by name, why each default backend is not in the run."""
+def make_header(session: Session, counts: Mapping[Item, list[int]], started: str) -> Header:
+    """Make the header. counts: what `count_cases` gives for each selected item."""
+    plan, handles = session.plan, session.handles
     backends = [handle.description for handle in handles]
     ops = dict.fromkeys(item.op for item in counts)
     toggles = {name: toggle for backend in backends for name, toggle in backend.toggles.items()}
@@ -69,7 +55,7 @@ def header_of(
             seed=plan.options.seed,
             strict=plan.options.strict,
             sanitizer=plan.sanitizer,
-            shards=_shards(plan),
+            shards=_describe_shard(plan),
             cases={":".join(item): own[0] for item, own in counts.items()},
             finds=FindsSummary(
                 file=plan.options.finds,
@@ -92,55 +78,47 @@ def header_of(
             },
         ),
         environment=Environment(
-            opcheck=_version("opcheck"),
-            numpy=_version("numpy"),
-            scipy=_version("scipy"),
+            opcheck=read_version("opcheck") or "not installed",
+            numpy=read_version("numpy") or "not installed",
+            scipy=read_version("scipy") or "not installed",
             python=platform.python_version(),
             platform=f"{platform.system()} {platform.machine()}",
             backends={backend.name: backend.environment for backend in backends},
-            inherited=_inherited(toggles),
+            inherited=_read_inherited(toggles),
         ),
-        dropped=dict(dropped),
+        dropped=session.dropped,
         known={issue.name: issue.reason for issue in issues},
         known_in={issue.name: issue.file for issue in issues if not issue.shipped},
-        graphs={op: _graphs(plan, op, toggles) for op in ops if plan.ops[op].spec.is_block},
+        graphs={op: _format_graphs(plan, op, toggles) for op in ops if plan.ops[op].spec.is_block},
     )
 
 
-def _shards(plan: Plan) -> Shards | None:
-    """With what all shards must agree on, beyond the plan's other fields."""
+def _describe_shard(plan: Plan) -> Shards | None:
+    """Describe the shard, with what all shards must agree on beyond the plan's other fields."""
     return plan.shard and Shards(
         of=plan.shard.of,
         held=[plan.shard.number],
         items=[":".join(item) for item in plan.items],
         toggles=sorted(map(format_toggle, plan.options.toggles)),
-        finds=digest(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
+        finds=hash_text(repr(sorted((f.check, f.case.id, f.seed) for f in plan.finds))),
     )
 
 
-def _graphs(plan: Plan, block: str, toggles: Mapping[str, Toggle]) -> dict[str, str]:
-    """As written, under the empty key, and then under each setting that changes it."""
+def _format_graphs(plan: Plan, block: str, toggles: Mapping[str, Toggle]) -> dict[str, str]:
+    """Format a block's graph as written, under the empty key, and as each setting changes it."""
     dtypes = [item.dtype for item in plan.items if item.op == block]
     dtype = "float32" if "float32" in dtypes else dtypes[0]
     graph = parity.list_cases(plan.ops[block], dtype, "quick")[0].graph
     alone = [((name, str(t.values[0])),) for name, t in FOR_BLOCKS.items() if name in toggles]
     settings = {graph.text: ""}
-    for setting in (
-        [*alone, combine_optimisations(toggles)] if {"toggles", "replay"} & set(plan.checks) else ()
-    ):
+    is_optimised = {"toggles", "replay"} & set(plan.checks)
+    for setting in [*alone, combine_optimisations(toggles)] if is_optimised else ():
         text = optimise(graph, Optimisations.from_variables(dict(setting))).text
         settings.setdefault(text, format_setting(setting))
     return {setting: text for text, setting in settings.items()}
 
 
-def _inherited(toggles: Iterable[str]) -> dict[str, str]:
-    """Only by name, since results are passed around and an environment holds secrets."""
-    names = {*toggles, *SHIPPED_TOGGLES, *_OTHER_VARIABLES}
+def _read_inherited(toggles: Iterable[str]) -> dict[str, str]:
+    """Read only known variables, since results are shared and an environment holds secrets."""
+    names = {*toggles, *KNOWN_VARIABLES}
     return {name: os.environ[name] for name in sorted(names) if name in os.environ}
-
-
-def _version(package: str) -> str:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return "not installed"

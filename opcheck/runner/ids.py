@@ -1,4 +1,4 @@
-"""From a result's id back to its case."""
+"""Parses a result's id back into its case."""
 
 from collections.abc import Mapping
 from dataclasses import replace
@@ -18,21 +18,20 @@ from opcheck.reference.definition import Op
 from opcheck.runner.catalogue import load_catalogue
 
 
-class Named(NamedTuple):
-    """What a result's id names."""
-
+class ParsedId(NamedTuple):
     backend: str
     kernel: str | None
     check: str
     case: Case
 
 
-def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
+def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> ParsedId:
+    """Parse backend:check:op:dtype:settings. ops: by default the catalogue."""
     ops = ops or load_catalogue()
     parts = result_id.strip().split(":")
     if len(parts) != 5:
         raise UsageError(f"{result_id!r} is no id. An id reads backend:check:op:dtype:settings")
-    subject, check, name, dtype, words = parts
+    owner, check, name, dtype, words = parts
     require("check", check, CHECKS)
     if name.startswith(BLOCK_PREFIX) and name not in ops:
         raise UsageError(
@@ -51,11 +50,12 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> Named:
         )
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
     require_judgeable(op, check, case)
-    backend, _, kernel = subject.partition("/")
-    return Named(backend, kernel or None, check, case)
+    backend, _, kernel = owner.partition("/")
+    return ParsedId(backend, kernel or None, check, case)
 
 
 def choose_space(op: Op, check: str, ordeal: str | None) -> Space:
+    """Return the space that a check, under a scenario if given, draws the op's cases from."""
     space = op.mask_probes if check == "random" else get_scenario(ordeal).get_space(op)
     if space is None:
         raise UsageError(f"{op.spec.name} is not random. Use the check parity")
@@ -63,7 +63,7 @@ def choose_space(op: Op, check: str, ordeal: str | None) -> Space:
 
 
 def require_judgeable(op: Op, check: str, case: Case) -> None:
-    """Refuses a case that the check cannot judge."""
+    """Refuse a case that the check cannot judge."""
     if find_checks(case) != ([] if check in ("parity", "random") else [check]):
         raise UsageError(
             f"these settings do not go with the check {check}. The checks modes and second need "

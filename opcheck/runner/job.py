@@ -22,85 +22,71 @@ from opcheck.core.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.pool import Pool
+from opcheck.runner.process import BackendProcess
 
-_LEAST_TIMEOUT = 1e-3
+_MIN_TIMEOUT = 1e-3
 
 
 class Job:
-    """The executor that a check sees."""
+    """Runs a check on one case and kernel. To the check, it is the `Executor` that makes calls.
+
+    timeout: the seconds that all of the case's calls may take together.
+    """
 
     def __init__(
         self, check: str, trial: Trial, handle: BackendHandle, kernel: str | None, timeout: float
     ) -> None:
         self._check, self._trial, self._handle, self._kernel = check, trial, handle, kernel
         self._timeout, self._spent, self._is_decided = timeout, 0.0, False
-        # The outcome of its one call, if that was handed over ahead and has been made.
-        self.early: Callable[[], Outcome | None] = lambda: None
-        self._alarms = ""
+        # Gives the outcome of the job's only call, if that was submitted early and has been made.
+        self.await_early_outcome: Callable[[], Outcome | None] = lambda: None
+        self._sanitizer_report = ""
+        self._block_runs: list[tuple[Call, Outcome]] = []
         backend, case = handle.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
         reason = find_reason_to_decline(backend, case)
         self.declined = Verdict(status=Status.UNSUPPORTED, note=reason) if reason else None
-        self._block_runs: list[tuple[Call, Outcome]] = []
 
     @property
-    def plain_call(self) -> tuple[Pool, Call] | None:
-        """Its only call and where that goes, if it may be made ahead."""
+    def early_call(self) -> tuple[BackendProcess, Call] | None:
+        """The job's only call and its process, if it may be submitted before the job runs."""
         pool = self._handle.runs_in
         if isinstance(pool, Pool) and CHECKS[self._check].plain and not self.declined:
             call = self._trial.evaluation.call
-            return None if call.is_multi_device else (pool, self._for_kernel(call))
+            return None if call.is_multi_device else (pool.primary, self._with_kernel(call))
         return None
 
     @property
     def size(self) -> int:
         return sum(operand.size for operand in self._trial.case.operands.values())
 
-    def execute(self, call: Call) -> Outcome:
-        if (outcome := self.early()) is None:
-            is_large = call.tiling and call.tiling.is_large
-            with _turn_on(self._handle.description.card) if is_large else nullcontext():
-                outcome = self._answer(self._for_kernel(call))
-        self._spent += 0 if self._is_decided else outcome.seconds
-        self._block_runs += [(call, outcome)] if call.graph and not self._is_decided else []
-        self._alarms = self._alarms or outcome.sanitizer_report
-        return outcome
-
-    def _for_kernel(self, call: Call) -> Call:
-        return replace(call, kernel=self._kernel) if self._kernel else call
-
-    def _answer(self, call: Call) -> Outcome:
-        pool = self._handle.runs_in
-        if not isinstance(pool, Pool):
-            return execute_call(pool, call)
-        setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
-        variables = select_startup_setting(setting, self.toggles)
-        process = pool.get_secondary(variables) if variables or call.fresh else pool.primary
-        return process.execute(call, max(self._timeout - self._spent, _LEAST_TIMEOUT))
-
     def run(self, diagnose_known: bool) -> Result:
-        return self.make_result(self._verdict(diagnose_known), diagnose_known)
+        """Return the result, with a new failure's cause and the library's second opinion on it.
+
+        diagnose_known: search for the cause of a known failure too.
+        """
+        result = self.make_result(self._judge(diagnose_known), diagnose_known)
+        opinion = self._handle.second_opinion
+        return opinion.review(result, self._trial) if opinion else result
 
     def run_undiagnosed(self) -> Result:
-        """Without the search for a failure's cause, which may cost many calls."""
-        return self.make_result(replace(self._verdict(diagnose_known=False), diagnose=None))
+        """Return the result without the search for a failure's cause, which may cost many calls."""
+        return self.make_result(replace(self._judge(diagnose_known=False), diagnose=None))
 
-    def _verdict(self, diagnose_known: bool) -> Verdict:
-        verdict = self.declined or CHECKS[self._check].run(self._trial, self)
-        if self._alarms:
-            verdict = _alarmed(verdict, self._alarms)
-        if self._block_runs:
-            verdict = require_optimisations(verdict, self._block_runs, self.toggles)
-            # Each try at a crash may cost a process and the timeout.
-            wrong = WRONG_STATUSES if diagnose_known else (Status.FAIL,)
-            if verdict.status in wrong and verdict.findings[0].symptom != "unoptimised":
-                check = CHECKS[self._check].run
-                verdict = add_node_search(verdict, self._trial, lambda cut: check(cut, self))
+    def execute(self, call: Call) -> Outcome:
+        if (outcome := self.await_early_outcome()) is None:
+            is_large = call.tiling and call.tiling.is_large
+            with _lock_card(self._handle.description.card) if is_large else nullcontext():
+                outcome = self._execute_now(self._with_kernel(call))
         # The search for a cause does not count against the case's time.
-        self._spent, self._is_decided, self.early = 0, True, lambda: None
-        return verdict
+        if not self._is_decided:
+            self._spent += outcome.seconds
+            self._block_runs += [(call, outcome)] if call.graph else []
+        self._sanitizer_report = self._sanitizer_report or outcome.sanitizer_report
+        return outcome
 
     def make_result(self, verdict: Verdict, diagnose_known: bool = False) -> Result:
+        """Give a verdict its id and its rerun command, and apply the known issues to it."""
         case, handle, kernel = self._trial.case, self._handle, self._kernel
         backend = handle.description.name
         result = Result(
@@ -115,12 +101,39 @@ class Job:
         if not result.findings:
             return result
         result = apply_known_issues(
-            replace(result, rerun=handle.rerun(result.id, case)), handle.known_issues
+            replace(result, rerun=handle.format_rerun(result.id, case)), handle.known_issues
         )
         return result.with_diagnosis(diagnose_known or not result.known)
 
+    def _judge(self, diagnose_known: bool) -> Verdict:
+        run_check = CHECKS[self._check].run
+        verdict = self.declined or run_check(self._trial, self)
+        if self._sanitizer_report:
+            verdict = _add_sanitizer_finding(verdict, self._sanitizer_report)
+        if self._block_runs:
+            verdict = require_optimisations(verdict, self._block_runs, self.toggles)
+            # Each try at a crash may cost a process and the timeout.
+            wrong = WRONG_STATUSES if diagnose_known else (Status.FAIL,)
+            if verdict.status in wrong and verdict.findings[0].symptom != "unoptimised":
+                verdict = add_node_search(verdict, self._trial, lambda cut: run_check(cut, self))
+        self._spent, self._is_decided, self.await_early_outcome = 0, True, lambda: None
+        return verdict
+
+    def _with_kernel(self, call: Call) -> Call:
+        return replace(call, kernel=self._kernel) if self._kernel else call
+
+    def _execute_now(self, call: Call) -> Outcome:
+        pool = self._handle.runs_in
+        if not isinstance(pool, Pool):
+            return execute_call(pool, call)
+        setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
+        variables = select_startup_setting(setting, self.toggles)
+        process = pool.get_secondary(variables) if variables or call.fresh else pool.primary
+        return process.execute(call, max(self._timeout - self._spent, _MIN_TIMEOUT))
+
 
 def find_reason_to_decline(backend: Description, case: Case) -> str | None:
+    """Return why the backend cannot take the case, if its description alone shows that."""
     if case.graph:
         lacking = dict.fromkeys(n.op.name for n in case.graph.nodes if n.op.name not in backend.ops)
         if backend.captures is None:
@@ -138,22 +151,22 @@ def find_reason_to_decline(backend: Description, case: Case) -> str | None:
 
 
 def _may_vary(backend: Description, case: Case, kernel: str | None) -> bool:
-    """A block's node may run on any of its op's kernels."""
+    """True if the case's bits may vary. A block's node may run on any of its op's kernels."""
     if not case.graph:
         return backend.may_vary(case.op, kernel)
     ops = {node.op.name for node in case.graph.nodes}
     return any(backend.may_vary(op, each) for op in ops for each in backend.kernels(op))
 
 
-def _alarmed(verdict: Verdict, alarms: str) -> Verdict:
-    finding = Finding("device", "sanitizer", alarms)
+def _add_sanitizer_finding(verdict: Verdict, report: str) -> Verdict:
+    finding = Finding("device", "sanitizer", report)
     if verdict.status in WRONG_STATUSES:
         return replace(verdict, findings=(finding, *verdict.findings))
     return Verdict(status=Status.FAIL, findings=(finding,))
 
 
-def _turn_on(card: str) -> AbstractContextManager[object]:
-    """Shared by all of this user's workers and runs. The system frees it if its holder dies."""
+def _lock_card(card: str) -> AbstractContextManager[object]:
+    """Lock a card against this user's other large cases. The lock is freed if its holder dies."""
     from filelock import FileLock  # it is slow to import, and only large cases need it
 
     name = hashlib.blake2b(f"{os.getuid()} {card}".encode(), digest_size=8).hexdigest()

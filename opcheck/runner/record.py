@@ -1,7 +1,6 @@
-"""Keeps the account of one run: what was planned, what was reported, and the files for both."""
+"""Collects the results of all workers, and writes them to the results file."""
 
 import json
-from collections.abc import Mapping, Sequence
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -13,80 +12,77 @@ from opcheck.core.files.results import ResultsFile, decode_results
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.matching import Scope, find_matches
 from opcheck.core.result import Result
-from opcheck.report.baseline import Baseline
-from opcheck.report.outputs import publish
-from opcheck.report.overall import Report
-from opcheck.report.reading import read_timings
-from opcheck.report.summary import Summary
-from opcheck.runner.handles import BackendHandle
-from opcheck.runner.header import counted, header_of
-from opcheck.runner.plan import Item, Plan, list_items
+from opcheck.runner.header import count_cases, make_header
+from opcheck.runner.plan import Item, list_items
+from opcheck.runner.session import Session
 
 
-class Record:
-    def __init__(
-        self,
-        plan: Plan,
-        handles: Sequence[BackendHandle],
-        items: Sequence[Item],
-        processes: set[int],
-        folder: Path,
-        dropped: Mapping[str, str],
-    ) -> None:
-        """items, processes: those of the plan that pytest selected."""
-        self._items, self._processes, self._dropped = items, processes, dropped
-        self._plan, self._handles, self.folder = plan, handles, folder
+class Recorder:
+    """The results of a run so far. Making one empties the results file in `folder`.
+
+    processes: the numbers of those that pytest selected work units for.
+    errors: what kept work units from giving all of their results.
+    """
+
+    def __init__(self, session: Session, processes: set[int], folder: Path) -> None:
+        self._session, self._processes = session, processes
         self.results: list[Result] = []
         self.errors: list[str] = []
-        # Those of the backends as each worker found them, in JSON.
-        self.environments: dict[str, None] = {}
+        self._environments: dict[str, None] = {}
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._counts: dict[Item, list[int]] = {}
         self._file = ResultsFile(folder, lambda: self._header)
 
     @cached_property
     def planned(self) -> int:
+        """The number of results that a complete run has."""
         return sum(self._header.plan.count_results().values())
 
-    def add(self, lines: str) -> None:
-        """lines: results as the file holds them."""
+    def add(self, lines: str, environments: str | None) -> None:
+        """Record what a `UnitRun` sent."""
         self.results += decode_results(lines)
         self._file.append(lines)
+        if environments:
+            self._environments[environments] = None
 
-    def finish(self, baseline: Baseline | None) -> Report:
+    def finish(self) -> Header:
+        """Add to the file's header what is known only at the end, and return it."""
         self._file.append("")
         header = replace(self._header, errors=self.errors or None)
-        if unmatched := self._unmatched():
+        if unmatched := self._find_unmatched_issues():
             own = [issue.name for issue in unmatched if not issue.shipped]
             shipped = [issue.name for issue in unmatched if issue.shipped]
             header = replace(header, unmatched=Unmatched(own, shipped))
-        if self.environments:
-            seen = join_facts([json.loads(text) for text in self.environments])
+        if self._environments:
+            seen = join_facts([json.loads(text) for text in self._environments])
             header = replace(header, environment=replace(header.environment, backends=seen))
         if header != self._header:
             self._file.replace_header(header)
-        report = Report([Summary(header, self.results)], baseline, read_timings(self.folder))
-        publish(report, self.folder)
-        return report
+        return header
 
-    def _unmatched(self) -> list[KnownIssue]:
-        """A shard answers for the whole plan. An entry is stale if no shard has matched it."""
-        plan = self._plan
+    def _find_unmatched_issues(self) -> list[KnownIssue]:
+        """List the known issues that should have occurred in the plan, and did not occur here.
+
+        A shard answers for the whole plan: an entry is stale once every shard has listed it.
+        """
+        plan, handles = self._session.plan, self._session.handles
+        if plan.options.sample:  # a sample may well miss an entry's cases
+            return []
         ran = set(plan.items) if plan.shard else {(r.op, r.dtype) for r in self.results}
         left_out = [item for item in list_items(plan.ops) if item not in ran]
         # An entry given for the whole run is stale only if it occurs on none of its backends.
-        issues = {id(i): i for handle in self._handles for i in handle.known_issues}
-        for handle in self._handles:
+        issues = {id(issue): issue for handle in handles for issue in handle.known_issues}
+        for handle in handles:
             own = (r for r in self.results if r.backend == handle.description.name)
             for issue, _ in find_matches(handle.known_issues, own):
                 issues.pop(id(issue), None)
         scope = Scope(plan.options.level, plan.checks, ran, left_out)
-        # A sample may well miss an entry's cases.
-        return [] if plan.options.sample else list(filter(scope.holds, issues.values()))
+        return list(filter(scope.holds, issues.values()))
 
     @cached_property
     def _header(self) -> Header:
-        """Counting the cases takes seconds, so it waits until the workers are busy."""
-        for item in self._items[len(self._counts) :]:  # it may have been interrupted
-            self._counts[item] = counted(self._plan, self._handles, item, self._processes)
-        return header_of(self._plan, self._handles, self._counts, self._started, self._dropped)
+        """Made on first use, when the workers are busy, since counting the cases takes seconds."""
+        session = self._session
+        for item in session.selected[len(self._counts) :]:  # it may have been interrupted
+            self._counts[item] = count_cases(session, item, self._processes)
+        return make_header(session, self._counts, self._started)

@@ -23,7 +23,7 @@ from opcheck.runner.process import HUNG, BackendProcess
 
 
 class Library(NamedTuple):
-    """plain_backend: the shipped backend that runs the library with the least vendor code."""
+    """A third party's library, and the shipped backend that runs it with least vendor code."""
 
     name: str
     plain_backend: str
@@ -39,7 +39,7 @@ _EXHAUSTION = (HUNG, "out of memory", "Killed")
 
 
 class SecondOpinion:
-    """Its process starts with the first failure, so that a clean run pays nothing."""
+    """Reviews one backend's failures. A process starts at the first, so clean runs pay nothing."""
 
     def __init__(self, library: Library, timeout: float) -> None:
         self._library, self._timeout = library, timeout
@@ -92,16 +92,15 @@ def _rule_out(result: Result, trial: Trial) -> str | None:
 
 def _widen_call(reference: Evaluation) -> Call:
     """Return the same call, on the same values, in float64."""
-    call, case = reference.call, reference.case
+    op, call, case = reference.op, reference.call, reference.case
     wide = replace(
         call.with_buffers(_widen_buffers(call.all_buffers)),
         dtype="float64" if call.dtype in FLOAT_DTYPES else call.dtype,
         initial_gradients=_widen_buffers(call.initial_gradients),
         identity=None,
     )
-    if reference.op.is_traced_per_dtype and (
-        traced := reference.op.space.make_case(case.op, "float64", dict(case.params))
-    ):
+    traced = op.is_traced_per_dtype and op.space.make_case(case.op, "float64", dict(case.params))
+    if traced:
         return replace(wide, arguments=wide.arguments | {GRAPH: traced.graph})
     return wide
 

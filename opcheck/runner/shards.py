@@ -9,6 +9,8 @@ from opcheck.core.files.header import MAX_SHARDS
 
 
 class Shard(NamedTuple):
+    """Part `number` of `of`, counted from 1."""
+
     number: int
     of: int
 
@@ -23,9 +25,9 @@ class Shard(NamedTuple):
         return cls(int(match[1]), int(match[2]))
 
     def holds(self, op: str, dtype: str) -> bool:
-        """It depends on nothing else, so a new op moves no other to another machine."""
-        return int(digest(f"{op}:{dtype}"), 16) % self.of == self.number - 1
+        """True if the item is this shard's. Only its name decides, so a new op moves no other."""
+        return int(hash_text(f"{op}:{dtype}"), 16) % self.of == self.number - 1
 
 
-def digest(text: str) -> str:
+def hash_text(text: str) -> str:
     return hashlib.blake2b(text.encode(errors="replace"), digest_size=8).hexdigest()

@@ -58,9 +58,8 @@ def fork_and_supervise(parent: int, on_start: Callable[[int], object]) -> int | 
 
 def require_fork() -> None:
     if not hasattr(os, "fork"):
-        from opcheck.core.errors import (
-            UsageError,  # as a script, this file cannot import the package
-        )
+        # As a script, this file cannot import the package.
+        from opcheck.core.errors import UsageError
 
         raise UsageError(
             "this command runs backends in forked processes, which Windows lacks. Run it under "

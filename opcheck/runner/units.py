@@ -1,4 +1,4 @@
-"""Divides a plan into pytest items, so that few processes are started and few are alive at once."""
+"""Divides a plan into work units, so that few processes are started and few are alive at once."""
 
 from collections.abc import Sequence
 from functools import cache, partial
@@ -14,16 +14,18 @@ from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Cases, Item, Plan
 
-# The processes that a backend is run in. After these come one for each setting that needs one.
-PRIMARY, SECOND = 0, 1
+# A backend's processes are numbered: its primary one, a twin of that, and then one for each
+# setting that needs a fresh process.
+PRIMARY, TWIN = 0, 1
+# With fewer workers than this, no work unit is split into parts.
 _MANY_WORKERS = 4
-_PARTS_AT_FULL, _PARTS_OF_A_ROW = 2, 3
+_PARTS_AT_FULL, _PARTS_OF_A_COMBINATION = 2, 3
 
 
 class WorkUnit(NamedTuple):
-    """One pytest item: an item's cases in the usual process, or every `parts`-th of them.
+    """One pytest test: an item's cases in the primary process, or every `parts`-th of them.
 
-    With no item: what the selected items, or every `parts`-th of them, need of a further process.
+    With no item, it holds the cases of a secondary process, for every `parts`-th selected item.
     """
 
     item: Item | None
@@ -31,8 +33,8 @@ class WorkUnit(NamedTuple):
     part: int = 0
     parts: int = 1
 
-    def own(self, cases: Cases) -> Cases:
-        """The cases of one call stay together."""
+    def take_part(self, cases: Cases) -> Cases:
+        """Return this unit's part of an item's cases. Those that make one call stay together."""
         if self.parts == 1 or self.item is None:
             return cases
         calls = [list(group) for _, group in groupby(cases, lambda pair: pair[1].bare_id)]
@@ -44,65 +46,56 @@ class WorkUnit(NamedTuple):
 
 
 def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> list[WorkUnit]:
-    """The work in runs of equal length and cost, each with its costliest first.
+    """List the work units in one stretch per worker, of equal cost and with the costliest first.
 
-    xdist gives each worker one such run, and lets idle workers take from the ends of others.
+    xdist gives each worker one such stretch, and lets idle workers take from the ends of others.
     """
+    may_split = workers >= _MANY_WORKERS and plan.options.level != "quick"
 
-    def cost(item: Item) -> tuple[int, int]:
+    def estimate_cost(item: Item) -> tuple[int, int]:
         op = plan.ops[item.op]
         return op.parts, 2 * len(op.space.sizes) + len(op.space.options)
 
-    items = plan.shard_items
-    splits = workers >= _MANY_WORKERS and plan.options.level != "quick"
-    usual = [
-        WorkUnit(item, PRIMARY, part, parts)
-        for item in (sorted(items, key=cost, reverse=True) if workers > 1 else items)
-        for parts in [plan.ops[item.op].parts if splits else 1]
-        for part in range(parts)
-    ]
-    # A shard with no item needs a test too, to write its results file.
-    needs_second = not items or set(list_checks_needing_process()) & set(plan.checks)
-    processes: dict[int, int] = {SECOND: 1} if needs_second else {}
-    for number, settings in (pair for s in handles for pair in _settings(plan, s).items()):
-        # A row of toggles has all of the blocks too, and may wait for the card at each launch.
-        is_row = any(len(setting) > 1 for setting in settings)
-        processes[number] = max(processes.get(number, 1), _PARTS_OF_A_ROW if is_row else 1)
-    least = _PARTS_AT_FULL if plan.options.level == "full" else 1
-    further = [
-        WorkUnit(None, number, part, parts)
-        for number in sorted(processes.keys() - {PRIMARY})
-        for parts in [max(processes[number], least) if splits else 1]
-        for part in range(parts)
-    ]
-    ordered = further + usual if workers > 1 else usual + further
-    # xdist's longer runs are the last ones.
-    return [share for hand in reversed(range(workers)) for share in ordered[hand::workers]]
+    def split(item: Item | None, process: int, parts: int) -> list[WorkUnit]:
+        parts = parts if may_split else 1
+        return [WorkUnit(item, process, part, parts) for part in range(parts)]
+
+    items = (
+        sorted(plan.shard_items, key=estimate_cost, reverse=True)
+        if workers > 1
+        else plan.shard_items
+    )
+    primary = [unit for item in items for unit in split(item, PRIMARY, plan.ops[item.op].parts)]
+    parts = _count_secondary_parts(plan, handles)
+    secondary = [unit for number in sorted(parts) for unit in split(None, number, parts[number])]
+    ordered = secondary + primary if workers > 1 else primary + secondary
+    # xdist's longer stretches are the last ones.
+    return [unit for worker in reversed(range(workers)) for unit in ordered[worker::workers]]
 
 
 def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
-    """Those that are the same for every backend."""
-    if process > SECOND:
+    """List the cases of an item in one process that are the same for every backend."""
+    if process > TWIN:
         return []
-    checks = list_checks_needing_process() if process == SECOND else plan.checks
+    checks = list_checks_needing_process() if process == TWIN else plan.checks
     cases = plan.without_finds(plan.list_cases(item, checks))
-    is_second = process == SECOND
-    return [pair for pair in cases if get_scenario(pair[1].ordeal).needs_process == is_second]
+    is_twin = process == TWIN
+    return [pair for pair in cases if get_scenario(pair[1].ordeal).needs_process == is_twin]
 
 
 def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:
-    """Those that depend on the backend's toggles."""
+    """List the cases of an item in one process that depend on the backend's toggles."""
     op, backend, level = plan.ops[item.op], handle.description, plan.options.level
     is_block = op.spec.is_block
-    under = (
+    list_under = (
         partial(toggles.list_block_cases_under, backend.toggles)
         if is_block
         else toggles.list_cases_under
     )
     cases = [
         case
-        for setting in _settings(plan, handle, is_block).get(process, ())
-        for case in under(setting, op, item.dtype, level)
+        for setting in _group_settings(plan, handle, is_block).get(process, ())
+        for case in list_under(setting, op, item.dtype, level)
     ]
     # A call's settings follow each other, so that they share its reference.
     found = [("toggles", case) for case in sorted(cases, key=lambda case: case.bare_id)]
@@ -112,24 +105,42 @@ def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHand
     return plan.without_finds(plan.sample_cases(found))
 
 
-def _settings(
+def _count_secondary_parts(plan: Plan, handles: Sequence[BackendHandle]) -> dict[int, int]:
+    """Return, by the number of each secondary process, the parts that its work is worth."""
+    least = _PARTS_AT_FULL if plan.options.level == "full" else 1
+    # A shard with no item needs a test too, to write its results file.
+    needs_twin = not plan.shard_items or set(list_checks_needing_process()) & set(plan.checks)
+    parts = {TWIN: least} if needs_twin else {}
+    for handle in handles:
+        for number, settings in _group_settings(plan, handle).items():
+            # A combination of toggles has all blocks too, and may wait for the card at each launch.
+            is_slow = any(len(setting) > 1 for setting in settings)
+            parts[number] = max(parts.get(number, least), _PARTS_OF_A_COMBINATION if is_slow else 1)
+    parts.pop(PRIMARY, None)
+    return parts
+
+
+def _group_settings(
     plan: Plan, handle: BackendHandle, of_blocks: bool = False
 ) -> dict[int, list[Setting]]:
+    """Return the settings of a backend's toggles, by the number of the process that runs them."""
     if "toggles" not in plan.checks:
         return {}
-    return _by_process(tuple(handle.description.toggles.values()), plan.options.level, of_blocks)
+    return _assign_settings(
+        tuple(handle.description.toggles.values()), plan.options.level, of_blocks
+    )
 
 
 @cache
-def _by_process(
+def _assign_settings(
     declared: tuple[Toggle, ...], level: str, of_blocks: bool
 ) -> dict[int, list[Setting]]:
-    """Blocks use the processes of the ops."""
     named = index_toggles(declared)
     for_ops = list_settings({name: t for name, t in named.items() if name not in FOR_BLOCKS}, level)
+    # Blocks share the processes of the ops, so those are numbered first.
     groups: dict[Setting, list[Setting]] = {
         select_startup_setting(setting, named): [] for setting in for_ops
     }
     for setting in list_block_settings(named, level) if of_blocks else for_ops:
         groups.setdefault(select_startup_setting(setting, named), []).append(setting)
-    return {PRIMARY: groups.pop((), []), **dict(enumerate(groups.values(), SECOND + 1))}
+    return {PRIMARY: groups.pop((), []), **dict(enumerate(groups.values(), TWIN + 1))}

@@ -13,22 +13,23 @@ from opcheck.runner.pool import Pool
 
 MAX_WORKERS = 256
 # Each worker brings a copy of the backend's libraries and, on a GPU, a context.
-_MOST_AUTO_WORKERS = 16
+_MAX_AUTO_WORKERS = 16
 _ITEMS_WORTH_A_WORKER = 4
 _MIB = 2**20
 # What a process takes on a card beyond its context: libraries' kernels, workspaces and tensors.
 WORKING_BYTES = 512 * _MIB
-# For these a worker starts a further process of each backend, beside its usual one.
-_CHECKS_IN_FURTHER_PROCESSES = {"determinism", "toggles"}
+# For these a worker starts a secondary process of each backend, beside its primary one.
+_CHECKS_WITH_SECONDARY_PROCESSES = {"determinism", "toggles"}
 
 
-def cores() -> int:
+def count_cores() -> int:
     return len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
 
 
 def count_workers(text: str, items: int) -> int:
+    """Return how many workers to start for this many items. text: what follows -n."""
     if text == "auto":
-        return min(cores(), _MOST_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
+        return min(count_cores(), _MAX_AUTO_WORKERS, -(-items // _ITEMS_WORTH_A_WORKER))
     if not (text.isdecimal() and len(text) < 9 and int(text) <= MAX_WORKERS):
         raise UsageError(f"-n takes auto or a number from 0 to {MAX_WORKERS}, not {text!r}")
     return min(int(text), items)
@@ -47,21 +48,22 @@ def fit_workers(count: int, text: str, plan: Plan, pools: Sequence[Pool]) -> int
         return count
     names, memory = list(cards), list(cards.values())
     own = [names.index(card) if (card := p.description.card) in names else 0 for p in on_gpu]
-    further = own if _CHECKS_IN_FURTHER_PROCESSES.intersection(plan.checks) else []
-    places = _place_workers(count, own + further, memory, WORKING_BYTES if text == "auto" else 0)
+    secondary = own if _CHECKS_WITH_SECONDARY_PROCESSES.intersection(plan.checks) else []
+    places = _place_workers(count, own + secondary, memory, WORKING_BYTES if text == "auto" else 0)
     if count > 1 and len(places) < count:
         most = max(len(places), 1)
-        room = f"{_describe(memory)}, and a worker starts {len(own + further)}"
+        room = f"{_describe_memory(memory)}, and a worker starts {len(own + secondary)}"
         if text != "auto":
             raise UsageError(f"-n {text} does not fit: {room}. Drop -n, or give at most {most}")
         print(f"opcheck: running {most} of {count} workers: {room}", file=sys.stderr)
         count = most
-    # A single worker is the controller itself, whose usual processes are there already.
-    if count <= 1 and not _has_room(further, memory, working=0):
+    # A single worker is the controller itself, whose primary processes are there already.
+    if count <= 1 and not _has_room(secondary, memory, working=0):
         raise UsageError(
-            f"there is no room for this run: {_describe(memory)}, and the checks determinism and "
-            f"toggles start {len(further)} more. End a program that uses the GPU, choose another "
-            f"card with {gpus.VISIBLE}, or run fewer backends with -b or other checks with --check"
+            f"there is no room for this run: {_describe_memory(memory)}, and the checks "
+            f"determinism and toggles start {len(secondary)} more. End a program that uses the "
+            f"GPU, choose another card with {gpus.VISIBLE}, or run fewer backends with -b or "
+            "other checks with --check"
         )
     if len(cards) > 1:
         assign_cards(places)
@@ -94,7 +96,7 @@ def _has_room(processes: list[int], cards: list[CardMemory], working: int) -> bo
     )
 
 
-def _describe(cards: list[CardMemory]) -> str:
+def _describe_memory(cards: list[CardMemory]) -> str:
     free = " and ".join(f"{card.free // _MIB:,}" for card in cards)
     owner = "the GPUs have" if cards[1:] else "the GPU has"
     return f"{owner} {free} MiB free, each process needs {cards[0].context // _MIB:,} MiB or more"
