@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -10,12 +11,17 @@ from opcheck.core.case import Arguments
 from opcheck.core.dtypes import DEFAULT_FLOATS, DEFAULT_NUMBERS
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
-from opcheck.reference.definition import Maths, op
+from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, using
-from opcheck.reference.ops.elementwise import ANYWHERE, elementwise, unary_space, with_conventions
-from opcheck.reference.primitives import choices, functions
+from opcheck.reference.ops.elementwise import (
+    ANYWHERE,
+    apply_conventions,
+    elementwise,
+    make_unary_space,
+)
+from opcheck.reference.primitives import functions
 from opcheck.reference.primitives.allowances import either, no_gradient_at, store
-from opcheck.reference.primitives.choices import apply_step, select_by_sign, where
+from opcheck.reference.primitives.choices import apply_step, relu, select_by_sign, where
 from opcheck.reference.primitives.functions import absolute, erf, exp, expm1, log, log1p, tanh
 
 VALUES = ("broad", "saturated", "tiny", "ties", "nan", "inf")
@@ -23,21 +29,17 @@ SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
 
 
-def activation(
-    dtypes: tuple[str, ...] = DEFAULT_FLOATS, **options: Option
-) -> Callable[[Maths], Maths]:
-    return elementwise(
-        "activations", unary_space(ANYWHERE, VALUES, False, **options), dtypes=dtypes
-    )
+def activation(dtypes: tuple[str, ...] = DEFAULT_FLOATS, **options: Option) -> Callable[..., Any]:
+    cases = make_unary_space(ANYWHERE, VALUES, False, **options)
+    return elementwise("activations", cases, dtypes=dtypes)
 
 
-def _limit(y: Var, x: Var, at: float, limit: Value) -> Var:
+def _set_limit(y: Var, x: Var, at: float, limit: Value) -> Var:
+    """Give `y` its limit where `x` is this infinity, at which the formula gives NaN."""
     return where(x.exact == at, limit, y)
 
 
-@activation(DEFAULT_NUMBERS)
-def relu(input: Var) -> Var:
-    return choices.relu(input)
+activation(DEFAULT_NUMBERS)(relu)
 
 
 @activation(negative_slope=Option(0.01, 0.25, 3.0, -0.5))
@@ -66,7 +68,7 @@ def prelu_cases(p: Params) -> Arguments:
 @op("activations", prelu_cases, rules={"layout": "follows", "promotes": False})
 def prelu(input: Var, weight: Var) -> Var:
     slopes = weight.reshape(*weight.shape, *[1] * (input.ndim - 2))
-    return with_conventions(leaky_relu(input, slopes), [input])
+    return apply_conventions(leaky_relu(input, slopes), [input])
 
 
 @activation(alpha=Option(1.0, 0.25, 3.0))
@@ -82,15 +84,15 @@ def selu(input: Var) -> Var:
 
 @activation()
 def sigmoid(input: Var) -> Var:
-    def textbook() -> Var:
+    def compute_textbook_form() -> Var:
         return Var(arithmetic().flush_subnormals((1 / (1 + exp(-input))).samples))
 
-    return either(functions.sigmoid(input), textbook)
+    return either(functions.sigmoid(input), compute_textbook_form)
 
 
 @activation()
 def silu(input: Var) -> Var:
-    return _limit(input * functions.sigmoid(input), input, -math.inf, 0.0)
+    return _set_limit(input * functions.sigmoid(input), input, -math.inf, 0.0)
 
 
 @activation(approximate=Option("none", "tanh"))
@@ -101,13 +103,13 @@ def gelu(input: Var, *, approximate: str = "none") -> Var:
             gate = tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * (x * x * x)))
         else:
             gate = erf(x * math.sqrt(0.5))
-    return _limit(0.5 * x * (1 + gate), x, -math.inf, 0.0)
+    return _set_limit(0.5 * x * (1 + gate), x, -math.inf, 0.0)
 
 
 @activation()
 def softsign(input: Var) -> Var:
     y = input / (1 + absolute(input))
-    return _limit(_limit(y, input, math.inf, 1.0), input, -math.inf, -1.0)
+    return _set_limit(_set_limit(y, input, math.inf, 1.0), input, -math.inf, -1.0)
 
 
 @activation(beta=Option(1.0, 0.25, 4.0), threshold=Option(20.0, 1.5))

@@ -14,6 +14,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, map_gradient, using
+from opcheck.reference.ops.common import omit_unset
 from opcheck.reference.primitives.allowances import (
     add_error,
     no_gradient_at,
@@ -27,7 +28,7 @@ from opcheck.reference.primitives.functions import exp
 from opcheck.reference.primitives.shapes import take
 from opcheck.reference.primitives.softmax import subtract_max
 
-NEVER = np.array(-np.inf)
+MASKED = np.array(-np.inf)
 SIZES: dict[str, Any] = {
     "batch": Size(2, most=33),
     "queries": Size(5, most=257),
@@ -35,7 +36,7 @@ SIZES: dict[str, Any] = {
     "dim": Size(8, least=1, most=257, step=8),
 }
 MISALIGNED = ("offset", "padded")
-# Of the query, and of the key and value.
+# How many heads the query has, and how many the key and value.
 HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1))
 
 _TILES = dict.fromkeys(("query", "key", "value"), Tile())
@@ -52,37 +53,37 @@ LARGE = (
 )
 
 
-def _even(keys: int) -> Array:
+def _mark_even(keys: int) -> Array:
     return np.arange(keys) % 2 == 0
 
 
-def _garbage(keys: Array, rng: Generator) -> Array:
-    """Hidden keys with scores that a mask of a large finite number lets through."""
-    return np.where(_even(keys.shape[-2])[:, None], keys, keys * 2**12)
+def _inflate_hidden_keys(keys: Array, rng: Generator) -> Array:
+    """Give hidden keys scores so large that a mask of a large finite number lets them through."""
+    return np.where(_mark_even(keys.shape[-2])[:, None], keys, keys * 2**12)
 
 
-def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
+def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     batch, _, queries, keys = shape
 
-    def allowed(values: Array, rng: Generator) -> Array:
+    def draw_allowed(values: Array, rng: Generator) -> Array:
         mask = rng.random(values.shape) < 0.6
         np.put_along_axis(mask, rng.integers(0, keys, (*values.shape[:-1], 1)), True, -1)
         mask[..., :1, :] &= kind != "empty_row"
         return mask
 
-    def leading(values: Array, rng: Generator) -> Array:
+    def mask_leading_keys(values: Array, rng: Generator) -> Array:
         return np.where(np.arange(keys) < keys * 3 // 4, -np.inf, values)
 
     if kind in ("additive", "shared"):
         return Operand(shape if kind == "additive" else (1, *shape[1:]), "parameter")
     if kind == "garbage":
         return Operand(
-            (queries, keys), "constant", "bool", prepare=lambda x, _: 0 * x + _even(keys)
+            (queries, keys), "constant", "bool", prepare=lambda x, _: 0 * x + _mark_even(keys)
         )
     if kind == "leading":
-        return Operand(shape[2:], "constant", prepare=leading)
+        return Operand(shape[2:], "constant", prepare=mask_leading_keys)
     own = (batch, 1, 1, keys) if kind == "padding" else (queries, keys)
-    return Operand(own, "constant", "bool", prepare=allowed)
+    return Operand(own, "constant", "bool", prepare=draw_allowed)
 
 
 @space(
@@ -115,21 +116,21 @@ def _mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     layouts_apart=MISALIGNED,
 )
 def attention_cases(p: Params) -> Arguments | None:
-    (heads, shared), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
+    (heads, kv_heads), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
     outer = (p.batch,) * p.batched
     if not keys or (not p.batched and p.mask in ("padding", "additive", "shared")):
         return None
     value_dim = p.dim if p.value_dim == "same" else p.dim + 8
     domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
-    spoil = _garbage if p.mask == "garbage" else None
-    given = {"scale": p.scale, "enable_gqa": heads != shared, "is_causal": "causal" in p.mask}
+    prepare_key = _inflate_hidden_keys if p.mask == "garbage" else None
+    given = {"scale": p.scale, "enable_gqa": heads != kv_heads, "is_causal": "causal" in p.mask}
     if p.mask != "none" and "causal" not in p.mask:
-        given["attn_mask"] = _mask(p.mask, (p.batch, heads, p.queries, keys))
+        given["attn_mask"] = _make_mask(p.mask, (p.batch, heads, p.queries, keys))
     return {
         "query": Operand((*outer, heads, p.queries, p.dim)),
-        "key": Operand((*outer, shared, keys, p.dim), "parameter", prepare=spoil),
-        "value": Operand((*outer, shared, keys, value_dim), "parameter", domain=domain),
-    } | {name: value for name, value in given.items() if value}
+        "key": Operand((*outer, kv_heads, keys, p.dim), "parameter", prepare=prepare_key),
+        "value": Operand((*outer, kv_heads, keys, value_dim), "parameter", domain=domain),
+    } | omit_unset(given)
 
 
 @space(
@@ -144,17 +145,14 @@ def attention_cases(p: Params) -> Arguments | None:
     layouts_apart=MISALIGNED,
 )
 def attention_probes(p: Params) -> Arguments | None:
-    """With unit vectors for values, the output is the weights themselves."""
+    """Use unit vectors as values, so that the output is the attention weights themselves."""
     arguments = attention_cases.build(Params(**vars(p) | {"keys": min(p.keys, p.dim)}))
     assert arguments is not None
+    query = replace(arguments["query"], scale=0.25)
     value = replace(
         arguments["value"], prepare=lambda x, _: np.zeros(x.shape) + np.eye(*x.shape[-2:])
     )
-    return arguments | {
-        "query": replace(arguments["query"], scale=0.25),
-        "value": value,
-        "dropout_p": p.rate,
-    }
+    return arguments | {"query": query, "value": value, "dropout_p": p.rate}
 
 
 @op("attention", attention_cases, probes=attention_probes, parts=8, not_covered=("nested tensors",))
@@ -174,22 +172,22 @@ def scaled_dot_product_attention(
         heads = np.arange(query.shape[-3]) // (query.shape[-3] // key.shape[-3])
         key, value = take(key, heads, -3), take(value, heads, -3)
     # Kernels differ in whether a NaN query reaches the keys that it may not see.
-    spoilt = np.array(np.isnan(query.exact).any((-2, -1), keepdims=True))
-    key, value = no_gradient_at(key, spoilt), no_gradient_at(value, spoilt)
+    has_nan = np.array(np.isnan(query.exact).any((-2, -1), keepdims=True))
+    key, value = no_gradient_at(key, has_nan), no_gradient_at(value, has_nan)
     query = no_gradient_at(query, np.array(np.isnan(query.exact).any(-1, keepdims=True)))
     with using(arithmetic().with_wide_range):
         scores = query @ key.mT * (1 / math.sqrt(query.shape[-1]) if scale is None else scale)
         if is_causal:
-            scores = where(np.tri(*scores.shape[-2:]), scores, NEVER)
+            scores = where(np.tri(*scores.shape[-2:]), scores, MASKED)
         if attn_mask is not None:
             is_bool = call_context.get().dtypes.get("attn_mask") == "bool"
-            scores = where(attn_mask, scores, NEVER) if is_bool else scores + attn_mask
-        blind = (scores.exact == -np.inf).all(-1, keepdims=True)
-        gaps = subtract_max(where(blind, 0.0, scores), -1)
+            scores = where(attn_mask, scores, MASKED) if is_bool else scores + attn_mask
+        sees_nothing = (scores.exact == -np.inf).all(-1, keepdims=True)
+        gaps = subtract_max(where(sees_nothing, 0.0, scores), -1)
     weights = exp(gaps)
     # Dividing last gives the backward pass of the fused kernels, which starts from the output.
     y = apply_dropout(store(weights), dropout_p) @ value / weights.sum(-1, keepdim=True)
     # They also compute the weights again, from a rounded logsumexp of the scores.
-    peak = np.abs(np.where(blind, 0, scores.exact.max(-1, keepdims=True)))
+    peak = np.abs(np.where(sees_nothing, 0, scores.exact.max(-1, keepdims=True)))
     y = map_gradient(y, lambda g: add_error(g, lambda: 2 * peak * g.samples[:1]))
-    return or_nan(where(blind, 0.0, or_nan_gradient(y, blind)), blind)
+    return or_nan(where(sees_nothing, 0.0, or_nan_gradient(y, sees_nothing)), sees_nothing)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
+from functools import partial, reduce
 from operator import add as plus
 from typing import Any
 
@@ -24,7 +24,8 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, as_var
-from opcheck.reference.ops.elementwise import ANYWHERE, SIZES, elementwise, shape_at
+from opcheck.reference.ops.common import RANK, SIZES, make_shape
+from opcheck.reference.ops.elementwise import ANYWHERE, elementwise
 from opcheck.reference.primitives import choices, functions
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.choices import apply_step
@@ -34,30 +35,28 @@ BROADCASTS = ("none", "row", "column", "left", "both", "0d")
 # In a case of mixed dtypes, the second operand's. The result keeps the tested dtype.
 NARROWER = {"float64": "float32", "float32": "bfloat16", "int64": "int32", "int32": "bool"}
 WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
-RANK = Option(2, 1, 4, apart=(0,))
 
 
-def broadcast_shapes(p: Params) -> tuple[Shape, Shape]:
-    whole = shape_at(p)
-    row, column = whole[-1:], (*whole[:-1], 1)[: len(whole)]
+def make_shapes(p: Params) -> tuple[Shape, Shape]:
+    full = make_shape(p)
+    row, column = full[-1:], (*full[:-1], 1)[: len(full)]
     return {
-        "none": (whole, whole),
-        "row": (whole, row),
-        "column": (whole, column),
-        "left": (row, whole),
+        "none": (full, full),
+        "row": (full, row),
+        "column": (full, column),
+        "left": (row, full),
         "both": (column, row),
-        "0d": (whole, ()),
+        "0d": (full, ()),
     }[p.broadcast]
 
 
-def _just_beside(values: Array, rng: Generator) -> Array:
-    """By less than the type of the other operand can tell: 2**-30 in float64, 2**-15 in float32."""
-    return values * (
-        1 + rng.choice([0, 2.0**-15, -(2.0**-15), 2.0**-30, -(2.0**-30)], values.shape)
-    )
+def _move_slightly(values: Array, rng: Generator) -> Array:
+    """Move values by less than the narrower operand's dtype can tell apart."""
+    steps = [0, 2.0**-15, -(2.0**-15), 2.0**-30, -(2.0**-30)]  # for float32, and for float64
+    return values * (1 + rng.choice(steps, values.shape))
 
 
-def binary_space(
+def make_binary_space(
     scalar_sides: tuple[str, ...],
     *,
     second: str = "other",
@@ -69,21 +68,22 @@ def binary_space(
     mixed: tuple[str, ...] = ("narrower",),
     **options: Option,
 ) -> Space:
-    """`scalar_sides` names where PyTorch takes a Python number. Elsewhere it is an extension."""
+    """Return the cases of an op on two operands, each a tensor or one of the `scalars`.
+
+    scalar_sides: where PyTorch takes a Python number. Elsewhere that is an extension.
+    """
     sides = {"left": "input", "right": second}
     numbers = {f"{side}_{value}": (side, value) for side in sides for value in scalars}
     native = tuple(name for name, (side, _) in numbers.items() if side in scalar_sides)
-    beyond = tuple(name for name in numbers if name not in native)
+    extensions = tuple(name for name in numbers if name not in native)
 
     def build(p: Params) -> Arguments | None:
-        left, right = broadcast_shapes(p)
+        left, right = make_shapes(p)
         other = Operand(right, coarse=coarse)
         if divides and p.dtype in INTEGER_DTYPES:
             other = replace(other, prepare=lambda values, rng: np.where(values == 0, 7, values))
-        arguments: Arguments = {
-            "input": Operand(left, domain=first_domain, coarse=coarse),
-            second: other,
-        }
+        first = Operand(left, domain=first_domain, coarse=coarse)
+        arguments: Arguments = {"input": first, second: other}
         if p.operand == "narrower":
             if p.dtype in ("bool", "int32") or not left:
                 return None
@@ -92,7 +92,7 @@ def binary_space(
             # A 0-d tensor does not widen the other.
             if p.dtype not in WIDER or not right:
                 return None
-            arguments[second] = replace(other, dtype=WIDER[p.dtype], prepare=_just_beside)
+            arguments[second] = replace(other, dtype=WIDER[p.dtype], prepare=_move_slightly)
         elif p.operand != "tensor":
             side, value = numbers[p.operand]
             if first_domain != ANYWHERE and side == "right" and value == int(value):
@@ -109,37 +109,40 @@ def binary_space(
     axes = {
         "rank": RANK,
         "broadcast": Option(*BROADCASTS),
-        "operand": Option("tensor", apart=(*mixed, *native), extensions=beyond),
+        "operand": Option("tensor", apart=(*mixed, *native), extensions=extensions),
     }
     mismatch = {"shapes": lambda p: {second: Operand((p.rows, p.cols + 1))}}
     return Space(build, SIZES, axes | options, values, mismatch, large=batched("input", second))
 
 
-def binary(name: str, maths: Callable[[Var, Var], Var], cases: Space, **details: Any) -> None:
+def define(name: str, maths: Callable[[Var, Var], Var], cases: Space, **details: Any) -> None:
     register = elementwise("binary", cases, name=name, **details)
     register(lambda input, other: maths(as_var(input), as_var(other)))
 
 
-def predicate(name: str, test: Callable[[Array, Array], Array], cases: Space) -> None:
+def define_predicate(name: str, test: Callable[[Value, Value], Var], cases: Space) -> None:
     register = op("binary", cases, name=name, dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
-    register(lambda input, other: apply_step(test, input, other))
+    register(lambda input, other: test(input, other))
 
 
-def _equal(input: Value, other: Value) -> Var:
-    # As two branches, so that in a block some replay finds rounded neighbours equal.
-    sides = (apply_step(test, input, other).samples for test in (np.greater_equal, np.less_equal))
-    return Var(np.multiply(*sides))
+def _equal(a: Value, b: Value) -> Var:
+    # Two comparisons, so that in a block some noise sample finds rounded neighbours equal.
+    at_least, at_most = apply_step(np.greater_equal, a, b), apply_step(np.less_equal, a, b)
+    return Var(at_least.samples * at_most.samples)
 
 
 BOTH_SIDES = ("left", "right")
-SCALED = binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
+SCALED = make_binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
 # Products of "near" integers would wrap around.
-PRODUCTS = binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
-TENSORS = binary_space(())
-COMPARED = binary_space(("right",), coarse=True, scalars=(1, -0.5), mixed=("narrower", "wider"))
-LOGICAL = binary_space((), coarse=True, scalars=(0, -0.5))
-DIVIDED = binary_space(BOTH_SIDES, rounding_mode=Option(None, apart=("floor", "trunc")))
-POWERS = binary_space(
+PRODUCTS = make_binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
+TENSORS = make_binary_space(())
+COMPARED = make_binary_space(
+    ("right",), coarse=True, scalars=(1, -0.5), mixed=("narrower", "wider")
+)
+LOGICAL = make_binary_space((), coarse=True, scalars=(0, -0.5))
+DIVIDED = make_binary_space(BOTH_SIDES, rounding_mode=Option(None, apart=("floor", "trunc")))
+MODULI = make_binary_space(("right",), divides=True, scalars=(3, -3, -0.5))
+POWERS = make_binary_space(
     BOTH_SIDES,
     second="exponent",
     first_domain=(0, math.inf),
@@ -172,27 +175,19 @@ def pow(input: Value, exponent: Value) -> Var:
     return functions.power(as_var(input), as_var(exponent))
 
 
-binary("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
-binary(
-    "remainder",
-    functions.remainder,
-    binary_space(("right",), divides=True, scalars=(3, -3, -0.5)),
-    dtypes=DEFAULT_NUMBERS,
-)
-binary("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DEFAULT_DTYPES)
-binary("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DEFAULT_DTYPES)
-binary("hypot", functions.hypot, TENSORS)
-op("binary", COMPARED, name="eq", dtypes=DEFAULT_DTYPES, result_dtype=always_bool)(_equal)
-op("binary", COMPARED, name="ne", dtypes=DEFAULT_DTYPES, result_dtype=always_bool)(
-    lambda input, other: Var(1 - _equal(input, other).samples)
-)
-predicate("lt", np.less, COMPARED)
-predicate("le", np.less_equal, COMPARED)
-predicate("gt", np.greater, COMPARED)
-predicate("ge", np.greater_equal, COMPARED)
-predicate("logical_and", np.logical_and, LOGICAL)
-predicate("logical_or", np.logical_or, LOGICAL)
-predicate("logical_xor", np.logical_xor, LOGICAL)
+define("mul", Var.__mul__, PRODUCTS, exact_at_infinity=True, dtypes=DEFAULT_NUMBERS)
+define("remainder", functions.remainder, MODULI, dtypes=DEFAULT_NUMBERS)
+define("maximum", choices.maximum, TENSORS, exact_at_infinity=True, dtypes=DEFAULT_DTYPES)
+define("minimum", choices.minimum, TENSORS, exact_at_infinity=True, dtypes=DEFAULT_DTYPES)
+define("hypot", functions.hypot, TENSORS)
+define_predicate("eq", _equal, COMPARED)
+define_predicate("ne", lambda a, b: Var(1 - _equal(a, b).samples), COMPARED)
+define_predicate("lt", partial(apply_step, np.less), COMPARED)
+define_predicate("le", partial(apply_step, np.less_equal), COMPARED)
+define_predicate("gt", partial(apply_step, np.greater), COMPARED)
+define_predicate("ge", partial(apply_step, np.greater_equal), COMPARED)
+for _name in ("logical_and", "logical_or", "logical_xor"):
+    define_predicate(_name, partial(apply_step, getattr(np, _name)), LOGICAL)
 
 
 @space(
@@ -205,7 +200,7 @@ predicate("logical_xor", np.logical_xor, LOGICAL)
     large=batched("inputs", count=2),
 )
 def add_n_cases(p: Params) -> Arguments:
-    return {"inputs": [Operand(shape_at(p))] * p.count}
+    return {"inputs": [Operand(make_shape(p))] * p.count}
 
 
 @elementwise("binary", add_n_cases, dtypes=DEFAULT_NUMBERS)
@@ -225,8 +220,8 @@ def add_n(inputs: list[Var]) -> Var:
     large=batched("condition", "input", "other"),
 )
 def where_cases(p: Params) -> Arguments:
-    left, right = broadcast_shapes(p)
-    mask = shape_at(p)[-1:] if p.mask == "row" else shape_at(p)
+    left, right = make_shapes(p)
+    mask = make_shape(p)[-1:] if p.mask == "row" else make_shape(p)
     arguments: Arguments = {
         "condition": Operand(mask, "constant", "bool"),
         "input": Operand(left),

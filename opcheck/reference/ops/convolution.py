@@ -13,7 +13,8 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Patch, Var, add_patches, map_gradient
-from opcheck.reference.ops.products import VALUES, other_float, weight_scale
+from opcheck.reference.ops.common import get_init_scale, get_narrower_float, make_spatial_sizes
+from opcheck.reference.ops.products import VALUES
 from opcheck.reference.primitives.allowances import or_nan, or_nan_gradient, spread_error
 from opcheck.reference.primitives.shapes import pad, stack
 from opcheck.reference.primitives.windows import PerAxis, per_axis
@@ -27,15 +28,9 @@ AUTOTUNED = LargeCase(
 )
 
 
-def spatial_sizes(rank: int) -> dict[str, Size]:
-    longest = {1: 4097, 2: 1025, 3: 257}[rank]
-    usual = list({"depth": 3, "height": 5, "width": 7}.items())[-rank:]
-    return {name: Size(n, least=1, most=longest) for name, n in usual}
-
-
-def _extents(p: Params, rank: int, transposed: bool) -> list[int]:
-    """An axis that would leave no output grows to the shortest valid length."""
-    extents = [getattr(p, name) for name in spatial_sizes(rank)]
+def _choose_extents(p: Params, rank: int, transposed: bool) -> list[int]:
+    """Return the spatial sizes. One that would leave no output grows to the least valid size."""
+    extents = [getattr(p, name) for name in make_spatial_sizes(rank)]
     if p.padding == "same":
         return extents
     options = (p.kernel, p.dilation, 0 if p.padding == "valid" else p.padding, p.stride)
@@ -46,22 +41,22 @@ def _extents(p: Params, rank: int, transposed: bool) -> list[int]:
     ]
 
 
-def convolution_space(rank: int, transposed: bool) -> Space:
-    def uneven(*values: int) -> tuple[int, ...]:
+def make_convolution_space(rank: int, transposed: bool) -> Space:
+    def per_rank(*values: int) -> tuple[int, ...]:
         return values[-rank:]
 
     def build(p: Params) -> Arguments | None:
         groups, inputs, outputs = p.groups, p.inputs, p.outputs
         if groups in ("depthwise", "multiplier"):
             groups, inputs, outputs = inputs, 1, 1 if p.groups == "depthwise" else 2
-        if (p.padding == "same" and p.stride != 1) or (p.mixed and not other_float(p)):
+        if (p.padding == "same" and p.stride != 1) or (p.mixed and not get_narrower_float(p)):
             return None
         kernel = per_axis(p.kernel, rank)
         weight = Operand(
             (*((groups * inputs, outputs) if transposed else (groups * outputs, inputs)), *kernel),
             "parameter",
-            other_float(p) if p.mixed else None,
-            weight_scale(inputs * math.prod(kernel)),
+            get_narrower_float(p),
+            get_init_scale(inputs * math.prod(kernel)),
         )
         given = {"stride": p.stride, "padding": p.padding, "dilation": p.dilation, "groups": groups}
         if transposed and p.output_padding:
@@ -70,27 +65,29 @@ def convolution_space(rank: int, transposed: bool) -> Space:
             if not any(given["output_padding"]):
                 return None
         defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
-        shape = (p.batch, groups * inputs, *_extents(p, rank, transposed))
+        shape = (p.batch, groups * inputs, *_choose_extents(p, rank, transposed))
         return {
             "input": Operand(shape[not p.batched :]),
             "weight": weight,
             "bias": Operand((groups * outputs,), "parameter") if p.bias else None,
         } | {name: value for name, value in given.items() if value != defaults.get(name)}
 
-    spatial = spatial_sizes(rank)
+    spatial = make_spatial_sizes(rank)
     most = spatial["width"].most // 4 + 1
     sizes = {
         "batch": Size(2, most=most),
         "inputs": Size(3, least=1, most=most),
         "outputs": Size(4, least=1, most=most),
     } | spatial
-    margins = (0, 1, uneven(1, 0, 2))
+    paddings = (0, 1, per_rank(1, 0, 2))
     options = {
         # Transposed windows make far more outputs, so their ladders climb with fewer taps.
-        "kernel": Option(*(2,) * (transposed and rank > 1), 3, 1, uneven(1, 3, 2), uneven(2, 1, 5)),
-        "stride": Option(1, 2, uneven(2, 1, 3)),
-        "padding": Option(*margins) if transposed else Option(*margins, "same", apart=("valid",)),
-        "dilation": Option(1, uneven(1, 2, 3)),
+        "kernel": Option(
+            *(2,) * (transposed and rank > 1), 3, 1, per_rank(1, 3, 2), per_rank(2, 1, 5)
+        ),
+        "stride": Option(1, 2, per_rank(2, 1, 3)),
+        "padding": Option(*paddings) if transposed else Option(*paddings, "same", apart=("valid",)),
+        "dilation": Option(1, per_rank(1, 2, 3)),
         "groups": Option(1, 2, "depthwise", "multiplier"),
         "bias": Option(True, False),
         "batched": Option(True, apart=(False,)),
@@ -110,18 +107,13 @@ def convolution_space(rank: int, transposed: bool) -> Space:
             "weight": Operand((p.outputs, p.inputs, *[9] * rank))
         }
     large = batched("input", padding=1) + ((AUTOTUNED,) if rank == 2 and not transposed else ())
-    return Space(
-        build, sizes, options, VALUES, invalid, 2**16 // 2 ** (rank - 1 + transposed), large
-    )
+    bulk = 2**16 // 2 ** (rank - 1 + transposed)
+    return Space(build, sizes, options, VALUES, invalid, bulk, large)
 
 
-def _spoilt(input: Var) -> Array:
-    """Winograd, FFT and zero-padded tiles spread a non-finite input beyond its own windows."""
+def _find_nonfinite(input: Var) -> Array:
+    """Mark samples with a non-finite input, which Winograd, FFT and padded tiles spread about."""
     return np.array(~np.isfinite(input.exact).all(tuple(range(1, input.ndim)), keepdims=True))
-
-
-def _transformed(x: Var) -> Var:
-    return map_gradient(x, spread_error)
 
 
 def convolve(
@@ -137,26 +129,27 @@ def convolve(
     if input.ndim < weight.ndim:
         return convolve(input[None], weight, bias, stride, padding, dilation, groups)[0]
     (outputs, inputs, *kernel), rank, batch = weight.shape, weight.ndim - 2, input.shape[0]
-    strides, gaps = per_axis(stride, rank), per_axis(dilation, rank)
-    reach = [gap * (k - 1) for gap, k in zip(gaps, kernel, strict=True)]
+    strides, dilations = per_axis(stride, rank), per_axis(dilation, rank)
+    reach = [d * (k - 1) for d, k in zip(dilations, kernel, strict=True)]
     if isinstance(padding, str):
         widths = [(r // 2, r - r // 2) if padding == "same" else (0, 0) for r in reach]
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
-    spoilt, (input, weight) = _spoilt(input), map(_transformed, (input, weight))
-    x, weight = pad(input, widths).moveaxis(0, 1), or_nan_gradient(weight, np.array(spoilt.any()))
+    nonfinite = _find_nonfinite(input)
+    input, weight = map_gradient(input, spread_error), map_gradient(weight, spread_error)
+    x = pad(input, widths).moveaxis(0, 1)
+    weight = or_nan_gradient(weight, np.array(nonfinite.any()))
     windows = [
-        [slice(tap * gap, n - r + tap * gap, step) for tap in range(k)]
-        for k, gap, step, r, n in zip(kernel, gaps, strides, reach, x.shape[2:], strict=True)
+        [slice(tap * d, n - r + tap * d, step) for tap in range(k)]
+        for k, d, step, r, n in zip(kernel, dilations, strides, reach, x.shape[2:], strict=True)
     ]
     columns = stack([x[(..., *window)] for window in product(*windows)], 1)
     extents, terms = columns.shape[3:], inputs * math.prod(kernel)
-    y = weight.reshape(groups, outputs // groups, terms) @ columns.reshape(
-        groups, terms, batch * math.prod(extents)
-    )
+    filters = weight.reshape(groups, outputs // groups, terms)
+    y = filters @ columns.reshape(groups, terms, batch * math.prod(extents))
     y = spread_error(y).reshape(outputs, batch, *extents).moveaxis(0, 1)
     y = y if bias is None else y + bias.reshape(outputs, *[1] * rank)
-    return or_nan(y, spoilt)
+    return or_nan(y, nonfinite)
 
 
 def convolve_transposed(
@@ -169,37 +162,34 @@ def convolve_transposed(
     groups: int = 1,
     dilation: PerAxis = 1,
 ) -> Var:
-    """Inputs that are not finite are as in the convolutions."""
+    """A sample with a non-finite input may be NaN anywhere, as in the convolutions."""
     options = (stride, padding, output_padding, groups, dilation)
     if input.ndim < weight.ndim:
         return convolve_transposed(input[None], weight, bias, *options)[0]
     (inputs, outputs, *kernel), (batch, _, *extents) = weight.shape, input.shape
-    rank, spoilt = len(kernel), _spoilt(input)
-    strides, margins, extra, gaps = (per_axis(o, rank) for o in (*options[:3], dilation))
-    weight = or_nan_gradient(weight, np.array(spoilt.any()))
+    rank, nonfinite = len(kernel), _find_nonfinite(input)
+    strides, paddings, extra, dilations = (per_axis(o, rank) for o in (*options[:3], dilation))
+    weight = or_nan_gradient(weight, np.array(nonfinite.any()))
     taps = weight.reshape(groups, inputs // groups, outputs * math.prod(kernel)).mT
     x = input.moveaxis(0, 1).reshape(groups, inputs // groups, batch * math.prod(extents))
     columns = (taps @ x).reshape(groups * outputs, math.prod(kernel), batch, *extents)
     spans = [(n - 1) * step + 1 for n, step in zip(extents, strides, strict=True)]
     windows = [
-        [slice(tap * gap, tap * gap + span, step) for tap in range(k)]
-        for k, gap, step, span in zip(kernel, gaps, strides, spans, strict=True)
+        [slice(tap * d, tap * d + span, step) for tap in range(k)]
+        for k, d, step, span in zip(kernel, dilations, strides, spans, strict=True)
     ]
-    whole = [own[-1].stop + more for own, more in zip(windows, extra, strict=True)]
+    full = [own[-1].stop + more for own, more in zip(windows, extra, strict=True)]
     patches = [
         Patch((slice(None), ..., *window), columns[:, tap])
         for tap, window in enumerate(product(*windows))
     ]
-    y = add_patches(patches, (groups * outputs, batch, *whole)).moveaxis(0, 1)
-    y = y[(..., *(slice(margin, n - margin) for margin, n in zip(margins, whole, strict=True)))]
-    return or_nan(y if bias is None else y + bias.reshape(groups * outputs, *[1] * rank), spoilt)
+    y = add_patches(patches, (groups * outputs, batch, *full)).moveaxis(0, 1)
+    y = y[(..., *(slice(margin, n - margin) for margin, n in zip(paddings, full, strict=True)))]
+    y = y if bias is None else y + bias.reshape(groups * outputs, *[1] * rank)
+    return or_nan(y, nonfinite)
 
 
-for _kind, _maths in (("", convolve), ("_transpose", convolve_transposed)):
-    for _rank in (1, 2, 3):
-        op(
-            "convolution",
-            convolution_space(_rank, bool(_kind)),
-            name=f"conv{_kind}{_rank}d",
-            parts=2,
-        )(_maths)
+for _transposed, _rank in product((False, True), (1, 2, 3)):
+    _name = f"conv{'_transpose' * _transposed}{_rank}d"
+    _register = op("convolution", make_convolution_space(_rank, _transposed), name=_name, parts=2)
+    _register(convolve_transposed if _transposed else convolve)

@@ -1,4 +1,4 @@
-"""Dropout. Parity covers the calls that are not random, and the probes the rest."""
+"""Dropout. Its cases are the calls that are not random, and its probes the random ones."""
 
 import numpy as np
 
@@ -9,13 +9,13 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
-from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.reference.ops.common import RANK, SIZES, make_shape, omit_unset
 from opcheck.reference.primitives.dropout import apply_dropout
 
 
 @space(
     **SIZES,
-    rank=Option(2, 1, 4, apart=(0,)),
+    rank=RANK,
     mode=Option("inference", "inference_at_1", "keep_all", "drop_all"),
     values=("large", "tiny"),
     invalid={"rate": lambda p: {"p": 1.5}, "negative_rate": lambda p: {"p": -0.25}},
@@ -28,7 +28,7 @@ def dropout_cases(p: Params) -> Arguments:
         "keep_all": {"p": 0.0},
         "drop_all": {"p": 1.0},
     }
-    return {"input": Operand(shape_at(p)), **modes[p.mode]}
+    return {"input": Operand(make_shape(p)), **modes[p.mode]}
 
 
 @space(
@@ -40,13 +40,13 @@ def dropout_cases(p: Params) -> Arguments:
     bulk=2**17,
 )
 def dropout_probes(p: Params) -> Arguments:
-    shape = (3, p.rows, 2, p.cols, 2) if p.axes else shape_at(p)
+    shape = (3, p.rows, 2, p.cols, 2) if p.axes else make_shape(p)
     input = Operand(shape, prepare=lambda x, _: x + np.copysign(0.5, x))
     given = {"p": p.rate != 0.5 and p.rate, "axes": p.axes}
-    return {"input": input} | {name: value for name, value in given.items() if value}
+    return {"input": input} | omit_unset(given)
 
 
 @op("random", dropout_cases, probes=dropout_probes)
 def dropout(input: Var, p: float = 0.5, training: bool = True, *, axes: Shape = ()) -> Var:
-    """The extension `axes` names those along which the mask is shared."""
+    """The extension `axes` names the axes along which the mask is shared."""
     return apply_dropout(input, p) if training and p else input[...]

@@ -7,51 +7,38 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.cases.space import Option, Params, Size, Space, select_unusual
+from opcheck.cases.space import Option, Params, Space, select_unusual
 from opcheck.core.case import find_leaves
-from opcheck.core.dtypes import Shape
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic
+from opcheck.reference.ops.common import SIZES, make_shape
 from opcheck.reference.primitives.allowances import no_gradient_at, or_nan
 
 ANYWHERE = (-math.inf, math.inf)
 WHOLE_DOMAIN = ("broad", "ties", "wide", "edges", "every")
-SIZES: dict[str, Any] = {"rows": Size(5, most=257), "cols": Size(19)}
-
-
-def shape_at(p: Params) -> Shape:
-    shape: Shape = (2, 3, 2, p.rows, p.cols)
-    return shape[len(shape) - p.rank :]
 
 
 @cache
-def unary_space(
+def make_unary_space(
     domain: tuple[float, float] = ANYWHERE,
     values: tuple[str, ...] = WHOLE_DOMAIN,
     coarse: bool = False,
     **options: Option,
 ) -> Space:
-    """One tensor. The options are the op's arguments, passed unless they are the usual ones."""
+    """Return the cases of an op on one tensor. The options are its other arguments."""
 
     def build(p: Params) -> dict[str, Any]:
-        return {
-            "input": Operand(shape_at(p), domain=domain, coarse=coarse),
-            **select_unusual(p, options),
-        }
+        input = Operand(make_shape(p), domain=domain, coarse=coarse)
+        return {"input": input} | select_unusual(p, options)
 
-    return Space(
-        build,
-        SIZES,
-        {"rank": Option(2, 1, 4, apart=(0, 5)), **options},
-        values,
-        large=batched("input"),
-    )
+    rank = Option(2, 1, 4, apart=(0, 5))
+    return Space(build, SIZES, {"rank": rank, **options}, values, large=batched("input"))
 
 
-def with_conventions(y: Var, inputs: list[Var], exact_at_infinity: bool = False) -> Var:
-    """No gradient is judged where an input or the output is NaN or overflows.
+def apply_conventions(y: Var, inputs: list[Var], exact_at_infinity: bool = False) -> Var:
+    """Leave the gradient unjudged where an input or the output is NaN or overflows.
 
     At an infinite input NaN is as good as the limit, unless the op is `exact_at_infinity`: it only
     selects, or masking relies on its limit.
@@ -65,15 +52,15 @@ def with_conventions(y: Var, inputs: list[Var], exact_at_infinity: bool = False)
 def elementwise(
     family: str, space: Space, *, exact_at_infinity: bool = False, **details: Any
 ) -> Callable[[Maths], Maths]:
-    """Like `op`, for maths whose tensors all broadcast together."""
+    """Register an op whose tensors all broadcast together, under `apply_conventions`."""
 
     def register(maths: Maths) -> Maths:
         @wraps(maths)
-        def conventional(**arguments: Any) -> Var:
+        def apply(**arguments: Any) -> Var:
             inputs = [x for _, x in find_leaves(arguments, Var)]
-            return with_conventions(maths(**arguments), inputs, exact_at_infinity)
+            return apply_conventions(maths(**arguments), inputs, exact_at_infinity)
 
-        op(family, space, **details)(conventional)
+        op(family, space, **details)(apply)
         return maths
 
     return register

@@ -45,9 +45,8 @@ def pad_cases(p: Params) -> Arguments | None:
     widths = map(min, wanted.get(p.widths, most), most if not constant else [9] * len(most))
     shape = (p.batch, 2, *extents)[not p.batched :]
     value = {"value": -1.5 if p.dtype in FLOAT_DTYPES else 1} if p.value else {}
-    return {"input": Operand(shape), "pad": tuple(widths)} | (
-        value if constant else {"mode": p.mode}
-    )
+    options = value if constant else {"mode": p.mode}
+    return {"input": Operand(shape), "pad": tuple(widths)} | options
 
 
 @op(
@@ -69,7 +68,7 @@ def pad(input: Var, pad: Shape, mode: str = "constant", value: float | None = No
         return shapes.take(input.reshape(*outer, math.prod(extents)), places, -1)
 
 
-def blocks_space(to_space: bool) -> Space:
+def make_block_space(to_space: bool) -> Space:
     @space(
         batch=Size(2, most=257),
         channels=Size(3, least=1, most=257),
@@ -89,10 +88,12 @@ def blocks_space(to_space: bool) -> Space:
     return cases
 
 
-@op("shape", blocks_space(to_space=True), dtypes=DEFAULT_DTYPES)
+@op("shape", make_block_space(to_space=True), dtypes=DEFAULT_DTYPES)
 def depth_to_space(input: Var, block: int, order: str = "dcr") -> Var:
-    """On (N, C, H, W). The channel index is (row, column, channel) in the order `"dcr"`, and
-    (channel, row, column) in `"crd"`, which is `pixel_shuffle`.
+    """Moves channels of an (N, C, H, W) tensor into blocks of rows and columns.
+
+    The channel index is (row, column, channel) in the order `"dcr"`, and (channel, row, column) in
+    `"crd"`, which is `pixel_shuffle`.
     """
     n, depth, h, w = input.shape
     c = depth // block**2
@@ -103,7 +104,7 @@ def depth_to_space(input: Var, block: int, order: str = "dcr") -> Var:
     return y.reshape(n, c, h * block, w * block)
 
 
-@op("shape", blocks_space(to_space=False), dtypes=DEFAULT_DTYPES)
+@op("shape", make_block_space(to_space=False), dtypes=DEFAULT_DTYPES)
 def space_to_depth(input: Var, block: int, order: str = "dcr") -> Var:
     """The inverse of `depth_to_space`."""
     n, c, h, w = input.shape

@@ -11,7 +11,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
-from opcheck.reference.ops.lookup import indices
+from opcheck.reference.ops.common import make_indices
 from opcheck.reference.ops.shape import VALUES
 from opcheck.reference.primitives import shapes
 
@@ -25,7 +25,8 @@ INDEXED: dict[str, Any] = {
 }
 
 
-def _indexed(p: Params, n: int) -> tuple[Shape, int]:
+def _lay_out(p: Params, n: int) -> tuple[Shape, int]:
+    """Return a shape whose indexed axis has `n` elements, and that axis."""
     return {
         "first": ((n, p.width), 0),
         "last": ((p.width, n), -1),
@@ -34,17 +35,21 @@ def _indexed(p: Params, n: int) -> tuple[Shape, int]:
     }[p.axis]
 
 
-def _picking(p: Params) -> Arguments:
-    shape, dim = _indexed(p, p.rows)
-    return {"input": Operand(shape), "dim": dim, "index": indices((p.picks,), p.rows, p.index)}
+def _build_selection(p: Params) -> Arguments:
+    shape, dim = _lay_out(p, p.rows)
+    index = make_indices((p.picks,), p.rows, p.index)
+    return {"input": Operand(shape), "dim": dim, "index": index}
 
 
 select_cases = space(
     **INDEXED,
     values=(*VALUES, "positive"),
-    invalid={"axis": lambda p: {"dim": 2}, "index_rank": lambda p: {"index": indices((2, 2), 2)}},
+    invalid={
+        "axis": lambda p: {"dim": 2},
+        "index_rank": lambda p: {"index": make_indices((2, 2), 2)},
+    },
     large=batched("input", dtype="float32", axis="last"),
-)(_picking)
+)(_build_selection)
 
 
 @op("shape", select_cases, dtypes=DEFAULT_DTYPES)
@@ -61,7 +66,7 @@ def index_select(input: Var, dim: int, index: Var) -> Var:
 )
 def index_add_cases(p: Params) -> Arguments:
     scaled = {} if p.alpha == 1 else {"alpha": p.alpha}
-    return _picking(p) | {"source": Operand(_indexed(p, p.picks)[0]), **scaled}
+    return _build_selection(p) | {"source": Operand(_lay_out(p, p.picks)[0]), **scaled}
 
 
 @op("shape", index_add_cases, dtypes=DEFAULT_NUMBERS)

@@ -1,6 +1,5 @@
 """Embedding tables."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -14,12 +13,14 @@ from opcheck.core.result import GRADIENT
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var, detach, map_gradient
+from opcheck.reference.ops.common import make_indices, omit_unset
 from opcheck.reference.primitives.allowances import or_nan
 from opcheck.reference.primitives.choices import max_last_axis, minimum, where
 from opcheck.reference.primitives.shapes import scatter_add, take
 from opcheck.reference.primitives.statistics import norm
 from opcheck.reference.primitives.ties import share_among
 
+# In a `one_row` case, so many lookups hit that row.
 HITS = 20_000
 TABLE: dict[str, Any] = {
     "rows": Size(5, least=2, most=1025),
@@ -39,28 +40,24 @@ INVALID = {
 }
 
 
-def indices(shape: Shape, rows: int, dtype: str = "int64") -> Operand:
-    return Operand(shape, "constant", dtype, prepare=lambda x, rng: rng.integers(0, rows, x.shape))
-
-
-def _table(p: Params, shape: Shape) -> Arguments | None:
+def _build_arguments(p: Params, shape: Shape) -> Arguments | None:
     if p.sparse and p.scale_grad_by_freq:  # PyTorch refuses the pair
         return None
     given = {name: getattr(p, name) for name in ("padding_idx", "scale_grad_by_freq", "sparse")}
     given |= {"max_norm": p.norm_type and 1.5, "norm_type": p.norm_type != 2 and p.norm_type}
     return {
-        "input": indices(shape, 1 if p.one_row else p.rows, p.index),
+        "input": make_indices(shape, 1 if p.one_row else p.rows, p.index),
         "weight": Operand((p.rows, p.width), updated=bool(p.norm_type)),
-    } | {name: value for name, value in given.items() if value}
+    } | omit_unset(given)
 
 
-def _sparse_gradient(case: Case) -> dict[str, str]:
-    # Added into a dense buffer, it is dense.
+def _find_sparse_results(case: Case) -> dict[str, str]:
+    # A sparse gradient that is added into a dense one comes back dense.
     is_sparse = case.arguments.get("sparse") and case.mode != ACCUMULATE
     return {GRADIENT + "weight": ROWS} if is_sparse else {}
 
 
-def _looked_up(
+def _prepare_table(
     index: Array,
     weight: Var,
     padding_idx: int | None,
@@ -68,15 +65,14 @@ def _looked_up(
     norm_type: float,
     scale_grad_by_freq: bool,
 ) -> Var:
-    """The table as a lookup sees it: with the rows in use cut to `max_norm`."""
+    """Renormalise the rows in use to `max_norm`, and apply the options of the gradient."""
     hits = np.bincount(index.ravel(), minlength=weight.shape[0])[:, None]
     if max_norm is not None:
         scale = minimum(max_norm / (norm(weight, norm_type)[:, None] + 1e-7), 1.0)
         # A row whose norm is NaN may be left alone.
-        spoilt = (hits > 0) & np.isnan(scale.exact)
-        update_state(
-            weight, or_nan(where((hits > 0) & ~spoilt, detach(weight) * scale, weight), spoilt)
-        )
+        has_nan = (hits > 0) & np.isnan(scale.exact)
+        scaled = where((hits > 0) & ~has_nan, detach(weight) * scale, weight)
+        update_state(weight, or_nan(scaled, has_nan))
     if scale_grad_by_freq:
         weight = map_gradient(weight, lambda g: g / np.maximum(hits, 1))
     if padding_idx is None:
@@ -92,10 +88,10 @@ def _looked_up(
     large=batched("input", width=200),
 )
 def embedding_cases(p: Params) -> Arguments | None:
-    return _table(p, (HITS,) if p.one_row else (2, 3, p.lookups)[3 - p.rank :])
+    return _build_arguments(p, (HITS,) if p.one_row else (2, 3, p.lookups)[3 - p.rank :])
 
 
-@op("lookup", embedding_cases, sparse_results=_sparse_gradient)
+@op("lookup", embedding_cases, sparse_results=_find_sparse_results)
 def embedding(
     input: Var,
     weight: Var,
@@ -107,9 +103,8 @@ def embedding(
 ) -> Var:
     """With `sparse`, the weight's gradient must be row-sparse."""
     index = input.integers
-    return take(
-        _looked_up(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq), index
-    )
+    table = _prepare_table(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    return take(table, index)
 
 
 @space(
@@ -125,19 +120,19 @@ def embedding_bag_cases(p: Params) -> Arguments | None:
     longest = HITS // p.bags if p.one_row else p.length
     lengths = (longest,) * p.bags if p.one_row else make_ragged_lengths(p.bags, longest, 0)
     shape = (p.bags, longest) if p.form == "matrix" else (sum(lengths),)
-    arguments = _table(p, shape)
+    arguments = _build_arguments(p, shape)
     if arguments is None or (p.mode == "max" and (p.sparse or p.scale_grad_by_freq)):
         return None
     if p.form != "matrix":
         starts = np.cumsum((0, *lengths))[: p.bags + (p.form == "last_offset")]
-        arguments["offsets"] = replace(indices(starts.shape, 1, p.index), prepare=lambda *_: starts)
+        arguments["offsets"] = Operand(starts.shape, "constant", p.index, prepare=lambda *_: starts)
     if p.mode == "weighted":
         arguments["per_sample_weights"] = Operand(shape, "parameter")
     arguments |= {"include_last_offset": True} if p.form == "last_offset" else {}
     return arguments | ({} if p.mode == "mean" else {"mode": p.mode.replace("weighted", "sum")})
 
 
-@op("lookup", embedding_bag_cases, sparse_results=_sparse_gradient)
+@op("lookup", embedding_bag_cases, sparse_results=_find_sparse_results)
 def embedding_bag(
     input: Var,
     weight: Var,
@@ -155,7 +150,7 @@ def embedding_bag(
     index, rows = input.integers.ravel(), weight.shape[0]
     starts = np.arange(input.shape[0]) * input.shape[-1] if offsets is None else offsets.integers
     bags = len(starts) - include_last_offset
-    table = _looked_up(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
+    table = _prepare_table(index, weight, padding_idx, max_norm, norm_type, scale_grad_by_freq)
     used = np.flatnonzero(index != (-1 if padding_idx is None else padding_idx % rows))
     index, bag = index[used], np.searchsorted(starts[:bags], used, "right") - 1
     counts = np.bincount(bag, minlength=bags)[:, None]
@@ -164,13 +159,13 @@ def embedding_bag(
         members = np.zeros((bags, rows), bool)
         members[bag, index] = True
         order = np.argsort(~members, axis=1, kind="stable")[:, : members.sum(1).max(initial=0)]
-        taps, real = take(table, order).mT, np.take_along_axis(members, order, 1)[:, None]
-        places = order[:, None] * table.shape[1] + np.arange(table.shape[1])[:, None]
-        peak, _ = share_among(max_last_axis(taps, real)[0], taps, real, table, lambda: places)
+        taps, valid = take(table, order).mT, np.take_along_axis(members, order, 1)[:, None]
+        flat = order[:, None] * table.shape[1] + np.arange(table.shape[1])[:, None]
+        peak, _ = share_among(max_last_axis(taps, valid)[0], taps, valid, table, lambda: flat)
         return where(counts > 0, peak, 0.0)
     repeats = int(np.bincount(bag * rows + index).max(initial=1))
     terms = take(table, index, repeats=repeats)
     if per_sample_weights is not None:
-        terms = terms * take(per_sample_weights.reshape(input.exact.size, 1), used)
+        terms = terms * take(per_sample_weights.reshape(input.size, 1), used)
     total = scatter_add(terms, bag, bags, repeats=repeats)
     return total / np.maximum(counts, 1) if mode == "mean" else total

@@ -1,4 +1,4 @@
-"""Loss functions, but for CTC."""
+"""Loss functions. CTC has a module of its own."""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -14,7 +14,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Value, Var, arithmetic, as_var, detach, map_gradient, using
-from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.reference.ops.common import RANK, SIZES, make_shape, omit_unset
 from opcheck.reference.primitives.allowances import add_slope_error, store
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import absolute, log_sigmoid
@@ -37,7 +37,7 @@ SHARED: dict[str, Any] = {
 }
 PAIRED: dict[str, Any] = {
     **SIZES,
-    "rank": Option(2, 1, 4, apart=(0,)),
+    "rank": RANK,
     "invalid": {
         "shapes": lambda p: {"target": Operand((p.rows, p.cols + 1))},
         "reduction": lambda p: {"reduction": "median"},
@@ -46,12 +46,12 @@ PAIRED: dict[str, Any] = {
 }
 
 
-def _options(p: Params, weight: Operand) -> Arguments:
+def _build_options(p: Params, weight: Operand) -> Arguments:
     reduction = {} if p.reduction == "mean" else {"reduction": p.reduction}
     return reduction | ({"weight": weight} if p.weight else {})
 
 
-def _reduced(losses: Var, reduction: str, count: Value) -> Var:
+def _reduce(losses: Var, reduction: str, count: Value) -> Var:
     if reduction == "none":
         return store(losses)
     # Each loss's share of the upstream gradient may be stored, though it is subnormal.
@@ -63,23 +63,23 @@ def _reduced(losses: Var, reduction: str, count: Value) -> Var:
 
 @space(**PAIRED, values=("positive", "offset", "tiny", "ties", "nan", "inf"))
 def distance_cases(p: Params) -> Arguments:
-    shape = shape_at(p)
+    shape = make_shape(p)
     weight = Operand(shape, "constant", domain=WEIGHTS)
-    return {"input": Operand(shape), "target": Operand(shape)} | _options(p, weight)
+    return {"input": Operand(shape), "target": Operand(shape)} | _build_options(p, weight)
 
 
-def _distance(name: str, penalty: Callable[[Var], Var]) -> None:
+def _define_distance(name: str, penalty: Callable[[Var], Var]) -> None:
     @op("losses", distance_cases, name=name, not_covered=DEPRECATED)
     def loss(input: Var, target: Var, *, reduction: str = "mean", weight: Var | None = None) -> Var:
         """With a weight, the mean divides by the sum of the weights."""
         losses = penalty(input - target)
         if weight is None:
-            return _reduced(losses, reduction, input.exact.size)
-        return _reduced(losses * weight, reduction, weight.sum())
+            return _reduce(losses, reduction, input.size)
+        return _reduce(losses * weight, reduction, weight.sum())
 
 
-_distance("mse_loss", lambda gap: gap * gap)
-_distance("l1_loss", absolute)
+_define_distance("mse_loss", lambda gap: gap * gap)
+_define_distance("l1_loss", absolute)
 
 
 @space(
@@ -89,12 +89,12 @@ _distance("l1_loss", absolute)
     values=("broad", "saturated", "tiny", "ties", "nan"),
 )
 def binary_cases(p: Params) -> Arguments:
-    shape, hard = shape_at(p), p.target == "hard"
+    shape, hard = make_shape(p), p.target == "hard"
     weight = Operand(shape[-1:], "constant", domain=WEIGHTS)
     target = Operand(
         shape, "parameter", domain=(0, 1), prepare=lambda x, _: np.rint(x) if hard else x
     )
-    arguments = {"input": Operand(shape), "target": target} | _options(p, weight)
+    arguments = {"input": Operand(shape), "target": target} | _build_options(p, weight)
     return arguments | ({"pos_weight": weight} if p.pos_weight else {})
 
 
@@ -108,14 +108,14 @@ def binary_cross_entropy_with_logits(
     pos_weight: Var | None = None,
 ) -> Var:
     log_yes = log_sigmoid(input)
-    # As a difference it cancels, and so do the common formulas.
+    # This difference cancels, and so do the common formulas.
     log_no = store(log_yes) - input
     losses = -(target * (log_yes if pos_weight is None else log_yes * pos_weight))
     losses = losses - (1 - target) * log_no
     if pos_weight is not None:
         # The common gradient starts from pos_weight * target + 1, and keeps that sum's rounding.
         losses = add_slope_error(losses, input, detach(pos_weight) * detach(target) + 1)
-    return _reduced(losses if weight is None else losses * weight, reduction, input.exact.size)
+    return _reduce(losses if weight is None else losses * weight, reduction, input.size)
 
 
 @space(
@@ -134,33 +134,31 @@ def binary_cross_entropy_with_logits(
     },
 )
 def cross_entropy_cases(p: Params) -> Arguments | None:
-    outer, inner = {"matrix": ((p.rows,), ()), "image": ((p.rows,), (2, 3)), "unbatched": ((), ())}[
-        p.form
-    ]
+    forms = {"matrix": ((p.rows,), ()), "image": ((p.rows,), (2, 3)), "unbatched": ((), ())}
+    outer, inner = forms[p.form]
     shape = (*outer, p.classes, *inner)
 
-    def labelled(values: Array, rng: Generator) -> Array:
+    def draw_labels(values: Array, rng: Generator) -> Array:
         labels = rng.integers(0, p.classes, values.shape)
         other = {"ignored": IGNORED, "ignored_class": 1}.get(p.target, labels)
         return np.where(np.arange(labels.size).reshape(labels.shape) % 3 == 1, other, labels)
 
-    def normalised(values: Array, rng: Generator) -> Array:
+    def normalise(values: Array, rng: Generator) -> Array:
         return values / values.sum(len(outer), keepdims=True)
 
-    target = Operand((*outer, *inner), "constant", "int64", prepare=labelled)
+    target = Operand((*outer, *inner), "constant", "int64", prepare=draw_labels)
     if p.target == "probabilities":
-        target = Operand(shape, "parameter", domain=(0, 1), prepare=normalised)
+        target = Operand(shape, "parameter", domain=(0, 1), prepare=normalise)
     given = {"label_smoothing": p.label_smoothing, "ignore_index": int(p.target == "ignored_class")}
-    arguments = {"input": Operand(shape), "target": target} | {k: v for k, v in given.items() if v}
+    arguments = {"input": Operand(shape), "target": target} | omit_unset(given)
     weight = Operand((p.classes,), "constant", domain=WEIGHTS)
+    arguments |= _build_options(p, weight)
     if not p.mixed:
-        return arguments | _options(p, weight)
+        return arguments
     # With these, PyTorch's result has a type that holds both.
     if p.target == "probabilities" or p.label_smoothing:
         return None
-    return (
-        arguments | _options(p, weight) | {"weight": replace(weight, dtype=_OTHER_FLOAT[p.dtype])}
-    )
+    return arguments | {"weight": replace(weight, dtype=_OTHER_FLOAT[p.dtype])}
 
 
 @op("losses", cross_entropy_cases, not_covered=DEPRECATED)
@@ -181,17 +179,14 @@ def cross_entropy(
             wanted = target.moveaxis(axis, -1)
             if label_smoothing:
                 wanted = wanted * (1 - label_smoothing) + label_smoothing / classes
-            losses, count = (costs * wanted).sum(-1), as_var(input.exact.size / classes)
+            losses, count = (costs * wanted).sum(-1), as_var(input.size / classes)
         else:
             counted = np.array(target.exact != ignore_index)
             labels = np.where(counted, target.integers, 0)
             losses = gather(costs, labels[..., None])[..., 0]
             if label_smoothing:
-                losses = losses * (1 - label_smoothing) + costs.sum(-1) * (
-                    label_smoothing / classes
-                )
-            shares = (
-                as_var(counted) if weight is None else where(counted, take(weight, labels), 0.0)
-            )
-            losses, count = where(counted, losses, 0.0), shares.sum()
-    return _reduced(losses, reduction, count)
+                floor = label_smoothing / classes
+                losses = losses * (1 - label_smoothing) + costs.sum(-1) * floor
+            shares = counted if weight is None else where(counted, take(weight, labels), 0.0)
+            losses, count = where(counted, losses, 0.0), as_var(shares).sum()
+    return _reduce(losses, reduction, count)

@@ -23,11 +23,7 @@ SHARED: dict[str, Any] = {
 }
 
 
-def _but(axes: dict[str, Any], **changes: Any) -> dict[str, Any]:
-    return axes | changes
-
-
-def _affine_arguments(p: Params, shape: Shape) -> Arguments | None:
+def _build_affine(p: Params, shape: Shape) -> Arguments | None:
     if p.float32_parameters and p.dtype not in HALF_DTYPES:
         return None
     parameter = Operand(shape, "parameter", "float32" if p.float32_parameters else None)
@@ -37,7 +33,7 @@ def _affine_arguments(p: Params, shape: Shape) -> Arguments | None:
     return arguments | ({} if p.eps == 1e-5 else {"eps": p.eps})
 
 
-def _affine(x: Var, weight: Var | None, bias: Var | None, shape: Shape) -> Var:
+def _scale_and_shift(x: Var, weight: Var | None, bias: Var | None, shape: Shape) -> Var:
     x = x if weight is None else x * weight.reshape(*shape)
     return x if bias is None else x + bias.reshape(*shape)
 
@@ -55,18 +51,18 @@ BY_ROWS: dict[str, Any] = {
 }
 
 
-def _rows(p: Params) -> Arguments | None:
+def _build_by_rows(p: Params) -> Arguments | None:
     outer, inner = {
         "last": ((p.rows,), (p.cols,)),
         "batched": ((2, p.rows), (p.cols,)),
         "two": ((p.rows, 2), (3, p.cols)),
         "all": ((), (p.cols,)),
     }[p.axes]
-    affine = _affine_arguments(p, inner)
+    affine = _build_affine(p, inner)
     return affine and {"input": Operand((*outer, *inner)), "normalized_shape": inner} | affine
 
 
-@op("normalisation", space(**BY_ROWS, **SHARED)(_rows))
+@op("normalisation", space(**BY_ROWS, **SHARED)(_build_by_rows))
 def layer_norm(
     input: Var,
     normalized_shape: Shape,
@@ -77,12 +73,12 @@ def layer_norm(
     with using(arithmetic().with_wide_range):
         _, centred, variance = moments(input, range(-len(normalized_shape), 0))
         normal = centred * rsqrt(variance + eps)
-    return _affine(store(normal), weight, bias, normalized_shape)
+    return _scale_and_shift(store(normal), weight, bias, normalized_shape)
 
 
-@space(**_but(BY_ROWS | SHARED, affine=Option("weight", "none")))
+@space(**dict[str, Any](BY_ROWS | SHARED, affine=Option("weight", "none")))
 def rms_norm_cases(p: Params) -> Arguments | None:
-    arguments = _rows(p)
+    arguments = _build_by_rows(p)
     return arguments and {name: value for name, value in arguments.items() if name != "bias"}
 
 
@@ -96,24 +92,24 @@ def rms_norm(
         eps = 2 * FORMATS["float64" if dtype == "float64" else "float32"].unit
     axes = range(-len(normalized_shape), 0)
     with using(arithmetic().with_wide_range):
-        normal = input * rsqrt((input * input).sum(axes, keepdim=True) / input.count(axes) + eps)
-    return _affine(store(normal), weight, None, normalized_shape)
+        normal = input * rsqrt((input * input).mean(axes, keepdim=True) + eps)
+    return _scale_and_shift(store(normal), weight, None, normalized_shape)
 
 
-def _spatial(p: Params) -> Shape:
+def _make_spatial(p: Params) -> Shape:
     return {2: (), 3: (p.width,), 4: (2, p.width), 5: (2, 2, p.width)}[p.rank]
 
 
-def _per_channel(x: Var) -> Shape:
+def _make_channel_shape(x: Var) -> Shape:
     return (x.shape[1], *[1] * (x.ndim - 2))
 
 
-def _tracking(p: Params) -> Arguments | None:
-    """The arguments beside the input, for a layer with running statistics."""
+def _build_running_stats(p: Params) -> Arguments | None:
+    """Return the arguments beside the input, for a layer with running statistics."""
     dtype, tracked = "float32" if p.float32_parameters else None, p.mode != "untracked"
     mean = Operand((p.channels,), "state", dtype)
     variance = Operand((p.channels,), "state", dtype, domain=(0, math.inf))
-    affine = _affine_arguments(p, (p.channels,))
+    affine = _build_affine(p, (p.channels,))
     return affine and {
         "running_mean": mean if tracked else None,
         "running_var": variance if tracked else None,
@@ -145,10 +141,11 @@ NO_STATISTICS = {"running_mean": None, "running_var": None}
     large=batched("input", mode="inference"),
 )
 def batch_norm_cases(p: Params) -> Arguments | None:
-    tracking, training = _tracking(p), p.mode != "inference"
-    if tracking is None or (training and p.batch * math.prod(_spatial(p)) == 1):
+    tracking, training = _build_running_stats(p), p.mode != "inference"
+    if tracking is None or (training and p.batch * math.prod(_make_spatial(p)) == 1):
         return None
-    return {"input": Operand((p.batch, p.channels, *_spatial(p))), "training": training, **tracking}
+    shape = (p.batch, p.channels, *_make_spatial(p))
+    return {"input": Operand(shape), "training": training, **tracking}
 
 
 @op("normalisation", batch_norm_cases, rules={"layout": "follows"})
@@ -164,9 +161,9 @@ def batch_norm(
 ) -> Var:
     """An empty batch leaves the running statistics alone."""
     channels, axes = input.shape[1], (0, *range(2, input.ndim))
-    shape, count = _per_channel(input), input.count(axes)
+    shape, count = _make_channel_shape(input), input.count(axes)
     if count == 0:
-        return _affine(input, weight, bias, shape)
+        return _scale_and_shift(input, weight, bias, shape)
     with using(arithmetic().with_wide_range):
         if training:
             mean, centred, variance = moments(input, axes)
@@ -181,11 +178,11 @@ def batch_norm(
     if training and running_mean is not None and running_var is not None:
         for state, seen in ((running_mean, mean), (running_var, unbiased)):
             update_state(state, (1 - momentum) * state + momentum * seen.reshape(channels))
-    return _affine(store(normal), weight, bias, shape)
+    return _scale_and_shift(store(normal), weight, bias, shape)
 
 
 @space(
-    **_but(
+    **dict[str, Any](
         BY_CHANNELS, batch=Size(2, 1, 1025), width=Size(7, 1), mode=Option("training", "untracked")
     ),
     shards=Option((1, 1), (1,), (1, 2, 1, 3), (2, 0, 1)),
@@ -194,7 +191,7 @@ def batch_norm(
     bulk=2**15,
 )
 def sync_batch_norm_cases(p: Params) -> Arguments | None:
-    tracking, rest = _tracking(p), (p.channels, *_spatial(p))
+    tracking, rest = _build_running_stats(p), (p.channels, *_make_spatial(p))
     if tracking is None or sum(p.shards) * p.batch * math.prod(rest[1:]) == 1:
         return None
     shards = [Operand((n * p.batch, *rest), shard=i * p.spread) for i, n in enumerate(p.shards)]
@@ -217,7 +214,7 @@ def sync_batch_norm(
 
 
 @space(
-    **_but(
+    **dict[str, Any](
         BY_CHANNELS,
         batch=Size(3, 1, 1025),
         width=Size(7, 1),
@@ -228,11 +225,11 @@ def sync_batch_norm(
     large=batched("input"),
 )
 def instance_norm_cases(p: Params) -> Arguments | None:
-    tracking, inference = _tracking(p), p.mode == "inference"
-    if tracking is None or (not inference and math.prod(_spatial(p)) == 1):
+    tracking, inference = _build_running_stats(p), p.mode == "inference"
+    if tracking is None or (not inference and math.prod(_make_spatial(p)) == 1):
         return None
     mode = {"use_input_stats": False} if inference else {}
-    return {"input": Operand((p.batch, p.channels, *_spatial(p))), **tracking, **mode}
+    return {"input": Operand((p.batch, p.channels, *_make_spatial(p))), **tracking, **mode}
 
 
 @op("normalisation", instance_norm_cases)
@@ -246,7 +243,7 @@ def instance_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Var:
-    # It is batch norm on one sample that has every instance as a channel.
+    # This is batch norm on one sample that has every instance as a channel.
     batch, channels, *spatial = input.shape
     mean, variance, gain, shift = (
         None if x is None else x.broadcast_to((batch, channels)).reshape(batch * channels)
@@ -256,7 +253,7 @@ def instance_norm(
     y = batch_norm(x, mean, variance, gain, shift, use_input_stats, momentum, eps)
     for state, each in ((running_mean, mean), (running_var, variance)):
         if use_input_stats and state is not None and each is not None:
-            update_state(state, each.reshape(batch, channels).sum(0) / batch)
+            update_state(state, each.reshape(batch, channels).mean(0))
     return y.reshape(*input.shape)
 
 
@@ -275,8 +272,8 @@ def instance_norm(
     large=batched("input"),
 )
 def group_norm_cases(p: Params) -> Arguments | None:
-    shape = (p.batch, p.groups * p.members, *_spatial(p))
-    affine = _affine_arguments(p, shape[1:2])
+    shape = (p.batch, p.groups * p.members, *_make_spatial(p))
+    affine = _build_affine(p, shape[1:2])
     if affine is None or math.prod(shape) == p.groups:  # PyTorch refuses one lone value per group
         return None
     return {"input": Operand(shape), "num_groups": p.groups, **affine}
@@ -292,4 +289,4 @@ def group_norm(
 ) -> Var:
     size = math.prod(input.shape[1:]) // num_groups
     normal = layer_norm(input.reshape(input.shape[0], num_groups, size), (size,), eps=eps)
-    return _affine(normal.reshape(*input.shape), weight, bias, _per_channel(input))
+    return _scale_and_shift(normal.reshape(*input.shape), weight, bias, _make_channel_shape(input))

@@ -13,7 +13,8 @@ from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.operand import DENSE, ROWS, Operand
 from opcheck.reference.definition import op, update_state
 from opcheck.reference.engine import Var, arithmetic, as_var, using
-from opcheck.reference.ops.sparse import stored_as
+from opcheck.reference.ops.common import omit_unset
+from opcheck.reference.ops.sparse import HALF_FILLED, make_operand
 from opcheck.reference.primitives.allowances import add_error, store
 from opcheck.reference.primitives.choices import maximum, where
 from opcheck.reference.primitives.functions import sqrt
@@ -22,7 +23,7 @@ from opcheck.reference.primitives.sparse import SparseVar
 
 Tensors = list[Var]
 # From the number of this step, a weight, its gradient and its state: the new weight and state.
-Rule = Callable[..., tuple[Var, ...]]
+Step = Callable[..., tuple[Var, ...]]
 
 NOT_COVERED = ("differentiable", "a tensor as `lr`", "gradients that repeat a row")
 SHARED: dict[str, Any] = {
@@ -31,7 +32,7 @@ SHARED: dict[str, Any] = {
     # One launch of PyTorch's multi-tensor kernels takes at most 64 pairs.
     "tensors": Option(2, 1, apart=(66,)),
     "steps": Option(2, 1, 4),
-    # By the last, one of Adam's two corrections has become 1.
+    # By step 400, one of Adam's two corrections has become 1.
     "step": Option(0, 7, 400),
     "lr": Option(0.25, None),
     "weight_decay": Option(None, 0.125),
@@ -43,44 +44,32 @@ SHARED: dict[str, Any] = {
 }
 
 
-def _arguments(p: Params, state: dict[str, Operand], *options: str) -> Arguments | None:
-    """`state` holds a model of each kind of state tensor."""
+def _build_arguments(p: Params, state: dict[str, Operand], *options: str) -> Arguments | None:
+    """Return an optimizer's arguments. `state` has a template for each list of state tensors."""
     narrow = p.dtype in HALF_DTYPES
     # In 16 bits the default rate would leave the weights as they are.
     if (p.masters and not narrow) or (p.lr is None and narrow and not p.masters):
         return None
-    shapes = [(p.rows, p.length), (2, 3, 2, p.rows), *[(i % 5 + 1,) for i in range(p.tensors)]][
-        : p.tensors
-    ]
-    filling, storage = Params(density=0.5, power_law=False), DENSE if p.gradient == DENSE else ROWS
-    # Away from zero, so that their squares do not vanish in float16.
-    grads = [
-        stored_as(
-            storage, shape, filling, requires_grad=False, prepare=lambda x, _: x + np.copysign(1, x)
-        )
-        for shape in shapes
-    ]
-    if p.masters:  # they are there for updates that 16 bits would lose
+    small = [(i % 5 + 1,) for i in range(p.tensors)]
+    shapes = [(p.rows, p.length), (2, 3, 2, p.rows), *small][: p.tensors]
+    storage = DENSE if p.gradient == DENSE else ROWS
+    # Gradients keep away from zero, so that their squares do not vanish in float16.
+    details = {"requires_grad": False, "prepare": lambda x, _: x + np.copysign(1, x)}
+    grads = [make_operand(storage, shape, HALF_FILLED, **details) for shape in shapes]
+    if p.masters:  # master weights are there for updates that 16 bits would lose
         grads[-1] = replace(grads[-1], scale=2**-12, prepare=None)
     state = state | ({"masters": Operand((), "state")} if p.masters else {})
     dtype = "float32" if p.masters else None
-    given = {
-        name: getattr(p, name) for name in ("step", "lr", "weight_decay", "maximize", *options)
-    }
+    given = {n: getattr(p, n) for n in ("step", "lr", "weight_decay", "maximize", *options)}
     given["lazy"] = p.gradient == "lazy"
-    return {
-        "params": [Operand(shape, "state") for shape in shapes],
-        "grads": grads * p.steps,
-        **{
-            name: [replace(s, shape=shape, dtype=dtype) for shape in shapes]
-            for name, s in state.items()
-        },
-        **{name: value for name, value in given.items() if value},
-    }
+    arguments = {"params": [Operand(shape, "state") for shape in shapes], "grads": grads * p.steps}
+    for name, template in state.items():
+        arguments[name] = [replace(template, shape=shape, dtype=dtype) for shape in shapes]
+    return arguments | omit_unset(given)
 
 
-def _stepped(
-    rule: Rule,
+def _run_steps(
+    take_step: Step,
     params: Tensors,
     grads: Tensors,
     states: list[Tensors | None],
@@ -88,31 +77,32 @@ def _stepped(
     masters: Tensors | None,
     lazy: bool,
 ) -> None:
-    def joined(tensors: Tensors) -> Var:
-        return concat([tensor.reshape(tensor.exact.size) for tensor in tensors], 0)
+    """Take a step for each set of gradients, on all tensors end to end, and update the state."""
+
+    def join(tensors: Tensors) -> Var:
+        return concat([tensor.flatten() for tensor in tensors], 0)
 
     lists = [tensors for tensors in (masters or params, *states) if tensors]
-    values = [joined(tensors) for tensors in lists]
+    values = [join(tensors) for tensors in lists]
     with using(arithmetic().in_accumulator if masters else arithmetic()):
         starts = arithmetic().repeat_dither(range(0, len(grads), len(params)))
         for step, start in enumerate(starts, start=done + 1):
             own = grads[start : start + len(params)]
-            new = list(rule(step, values[0], joined(own), *values[1:]))
+            new = list(take_step(step, values[0], join(own), *values[1:]))
             if lazy and (masks := [g.stored.ravel() for g in own if isinstance(g, SparseVar)]):
-                new = [
-                    where(np.concatenate(masks), *pair) for pair in zip(new, values, strict=True)
-                ]
+                is_stored = np.concatenate(masks)
+                new = [where(is_stored, *pair) for pair in zip(new, values, strict=True)]
             values = new
     for tensors, value in zip(lists, values, strict=True):
-        parts = split_sizes(value, [tensor.exact.size for tensor in tensors], 0)
+        parts = split_sizes(value, [tensor.size for tensor in tensors], 0)
         for tensor, part in zip(tensors, parts, strict=True):
             update_state(tensor, part.reshape(*tensor.shape))
     for param, master in zip(params, masters or (), strict=False):
         update_state(param, store(master))
 
 
-def _complement(beta: float, power: int = 1) -> Var:
-    """1 - beta**power, where a kernel may have taken beta as a float32."""
+def _one_minus(beta: float, power: int = 1) -> Var:
+    """Return 1 - beta**power, where a kernel may have taken beta as a float32."""
     return add_error(as_var(1 - beta**power), lambda: np.array(power * beta**power))
 
 
@@ -127,7 +117,7 @@ def sgd_cases(p: Params) -> Arguments | None:
     if p.nesterov and (p.dampening or not p.momentum):
         return None
     state = {"momentum_buffers": Operand((), "state")} if p.momentum else {}
-    return _arguments(p, state, "momentum", "dampening", "nesterov")
+    return _build_arguments(p, state, "momentum", "dampening", "nesterov")
 
 
 @op("optimizers", sgd_cases, outputs=(), not_covered=NOT_COVERED)
@@ -148,7 +138,7 @@ def sgd(
 ) -> None:
     """The very first step sets the buffers to the gradient, whatever they held."""
 
-    def rule(number: int, weight: Var, g: Var, buffer: Var | None = None) -> tuple[Var, ...]:
+    def take_step(number: int, weight: Var, g: Var, buffer: Var | None = None) -> tuple[Var, ...]:
         g = -g if maximize else g
         g = g + weight_decay * weight if weight_decay else g
         if buffer is None:
@@ -156,7 +146,7 @@ def sgd(
         buffer = g if number == 1 else momentum * buffer + (1 - dampening) * g
         return weight - lr * (g + momentum * buffer if nesterov else buffer), buffer
 
-    _stepped(rule, params, grads, [momentum_buffers], step, masters, lazy)
+    _run_steps(take_step, params, grads, [momentum_buffers], step, masters, lazy)
 
 
 @space(
@@ -172,10 +162,12 @@ def adam_cases(p: Params) -> Arguments | None:
     mean = Operand((), "state", prepare=zero)
     square = replace(mean, domain=(0, math.inf), scale=1 if p.step else 2**-8)
     state = {"exp_avgs": mean if p.step else replace(mean, scale=2**-4), "exp_avg_sqs": square}
-    return _arguments(p, state | ({"max_exp_avg_sqs": square} if p.amsgrad else {}), "betas", "eps")
+    return _build_arguments(
+        p, state | ({"max_exp_avg_sqs": square} if p.amsgrad else {}), "betas", "eps"
+    )
 
 
-def _adam(name: str, usual_decay: float) -> None:
+def _define_adam(name: str, usual_decay: float) -> None:
     @op("optimizers", adam_cases, name=name, outputs=(), not_covered=(*NOT_COVERED, "capturable"))
     def adam(
         params: Tensors,
@@ -193,9 +185,9 @@ def _adam(name: str, usual_decay: float) -> None:
         masters: Tensors | None = None,
         lazy: bool = False,
     ) -> None:
-        """With `max_exp_avg_sqs` it is AMSGrad."""
+        """Giving `max_exp_avg_sqs` selects AMSGrad."""
 
-        def rule(
+        def take_step(
             number: int, weight: Var, g: Var, mean: Var, square: Var, peak: Var | None = None
         ) -> tuple[Var, ...]:
             g = -g if maximize else g
@@ -203,15 +195,17 @@ def _adam(name: str, usual_decay: float) -> None:
                 weight = weight * (1 - lr * weight_decay)
             elif weight_decay:
                 g = g + weight_decay * weight
-            mean = betas[0] * mean + _complement(betas[0]) * g
-            square = betas[1] * square + _complement(betas[1]) * g * g
+            mean = betas[0] * mean + _one_minus(betas[0]) * g
+            square = betas[1] * square + _one_minus(betas[1]) * g * g
             peaks = () if peak is None else (maximum(peak, square),)
-            first, second = (_complement(beta, number) for beta in betas)
+            first, second = (_one_minus(beta, number) for beta in betas)
             spread = sqrt((*peaks, square)[0]) / sqrt(second) + eps
             return weight - lr / first * (mean / spread), mean, square, *peaks
 
-        _stepped(rule, params, grads, [exp_avgs, exp_avg_sqs, max_exp_avg_sqs], step, masters, lazy)
+        _run_steps(
+            take_step, params, grads, [exp_avgs, exp_avg_sqs, max_exp_avg_sqs], step, masters, lazy
+        )
 
 
-_adam("adam", 0)
-_adam("adamw", 0.01)
+_define_adam("adam", 0)
+_define_adam("adamw", 0.01)

@@ -20,49 +20,47 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import always_bool, op
 from opcheck.reference.engine import Value, Var, arithmetic, as_var, using
-from opcheck.reference.ops.elementwise import (
-    ANYWHERE,
-    SIZES,
-    WHOLE_DOMAIN,
-    elementwise,
-    shape_at,
-    unary_space,
-)
+from opcheck.reference.ops.common import RANK, SIZES, make_shape
+from opcheck.reference.ops.elementwise import ANYWHERE, WHOLE_DOMAIN, elementwise, make_unary_space
 from opcheck.reference.primitives import choices, functions
 from opcheck.reference.primitives.allowances import either, store
 from opcheck.reference.primitives.choices import apply_step, where
 
 POSITIVE = (0.0, math.inf)
 UNIT = (-1.0, 1.0)
+# In a block under mixed precision, these ops stay in float32.
 SENSITIVE = {"amp": "float32"}
-FILLING = {"shape_only": ("input",)}
-PLACEMENT = ("dtype", "layout", "device", "requires_grad", "memory_format")
+FILLING: dict[str, Any] = {
+    "dtypes": DEFAULT_DTYPES,
+    "not_covered": ("dtype", "layout", "device", "requires_grad", "memory_format"),
+    "rules": {"shape_only": ("input",)},
+}
 
 
-def unary(
+def define(
     name: str,
     maths: Callable[[Var], Var],
     domain: tuple[float, float] = ANYWHERE,
     doc: str | None = None,
     **details: Any,
 ) -> None:
-    """`domain` bounds the ordinary values. Hard values also go beyond it, where NaN is due."""
+    """Register an op. Ordinary values lie in `domain`, and hard ones also beyond, to give NaN."""
 
-    def named(input: Var) -> Var:
+    def apply(input: Var) -> Var:
         return maths(input)
 
-    named.__doc__ = doc
-    elementwise("pointwise", unary_space(domain), name=name, **details)(named)
+    apply.__doc__ = doc
+    elementwise("pointwise", make_unary_space(domain), name=name, **details)(apply)
 
 
-def exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
-    unary(name, maths, exact_at_infinity=True, **details)
+def define_exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
+    """Register an op that must give the IEEE answer at an infinite input."""
+    define(name, maths, exact_at_infinity=True, **details)
 
 
 def _sign(x: Var) -> Var:
-    return either(
-        apply_step(np.sign, x), lambda: apply_step(lambda v: np.sign(np.nan_to_num(v)), x)
-    )
+    y = apply_step(np.sign, x)
+    return either(y, lambda: apply_step(lambda v: np.sign(np.nan_to_num(v)), x))
 
 
 def round_half_away(x: Array) -> Array:
@@ -70,69 +68,61 @@ def round_half_away(x: Array) -> Array:
     return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
-exact("abs", functions.absolute, dtypes=DEFAULT_NUMBERS)
-exact("neg", lambda x: -x, dtypes=DEFAULT_NUMBERS)
-exact("sign", _sign, dtypes=DEFAULT_NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy.")
-exact("floor", lambda x: apply_step(np.floor, x))
-exact("ceil", lambda x: apply_step(np.ceil, x))
-exact("trunc", lambda x: apply_step(np.trunc, x))
-exact("round", lambda x: apply_step(np.rint, x), not_covered=("decimals",))
-exact("round_half_away", lambda x: apply_step(round_half_away, x), doc="Ties go away from zero.")
-exact("clone", lambda x: x[...], dtypes=DEFAULT_DTYPES, not_covered=("memory_format",))
-exact(
-    "zeros_like",
-    lambda x: as_var(np.zeros(x.shape)),
-    dtypes=DEFAULT_DTYPES,
-    not_covered=PLACEMENT,
-    rules=FILLING,
+define_exact("abs", functions.absolute, dtypes=DEFAULT_NUMBERS)
+define_exact("neg", lambda x: -x, dtypes=DEFAULT_NUMBERS)
+define_exact(
+    "sign", _sign, dtypes=DEFAULT_NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy."
 )
-exact(
-    "ones_like",
-    lambda x: as_var(np.ones(x.shape)),
-    dtypes=DEFAULT_DTYPES,
-    not_covered=PLACEMENT,
-    rules=FILLING,
+define_exact("floor", lambda x: apply_step(np.floor, x))
+define_exact("ceil", lambda x: apply_step(np.ceil, x))
+define_exact("trunc", lambda x: apply_step(np.trunc, x))
+define_exact("round", lambda x: apply_step(np.rint, x), not_covered=("decimals",))
+define_exact(
+    "round_half_away", lambda x: apply_step(round_half_away, x), doc="Ties go away from zero."
 )
-exact("exp", functions.exp, rules=SENSITIVE)
-unary("square", lambda x: x * x, dtypes=DEFAULT_NUMBERS, rules=SENSITIVE)
-unary("reciprocal", functions.reciprocal, rules=SENSITIVE)
-unary("sqrt", functions.sqrt, POSITIVE)
-unary("rsqrt", functions.rsqrt, POSITIVE, rules=SENSITIVE)
-unary("cbrt", functions.cbrt, doc="The real cube root.")
-unary(
+define_exact("clone", lambda x: x[...], dtypes=DEFAULT_DTYPES, not_covered=("memory_format",))
+define_exact("zeros_like", lambda x: as_var(np.zeros(x.shape)), **FILLING)
+define_exact("ones_like", lambda x: as_var(np.ones(x.shape)), **FILLING)
+define_exact("exp", functions.exp, rules=SENSITIVE)
+define("square", lambda x: x * x, dtypes=DEFAULT_NUMBERS, rules=SENSITIVE)
+define("reciprocal", functions.reciprocal, rules=SENSITIVE)
+define("sqrt", functions.sqrt, POSITIVE)
+define("rsqrt", functions.rsqrt, POSITIVE, rules=SENSITIVE)
+define("cbrt", functions.cbrt, doc="The real cube root.")
+define(
     "rcbrt", lambda x: functions.reciprocal(functions.cbrt(x)), doc="1 / `cbrt`.", rules=SENSITIVE
 )
-unary("expm1", functions.expm1, rules=SENSITIVE)
-unary("log", functions.log, POSITIVE, rules=SENSITIVE)
-unary("log2", functions.log2, POSITIVE, rules=SENSITIVE)
-unary("log10", functions.log10, POSITIVE, rules=SENSITIVE)
-unary("log1p", functions.log1p, (-1.0, math.inf), rules=SENSITIVE)
-unary("sin", functions.sin)
-unary("cos", functions.cos)
-unary("tan", functions.tan, rules=SENSITIVE)
-unary("asin", functions.asin, UNIT, rules=SENSITIVE)
-unary("acos", functions.acos, UNIT, rules=SENSITIVE)
-unary("atan", functions.atan)
-unary("sinh", functions.sinh, rules=SENSITIVE)
-unary("cosh", functions.cosh, rules=SENSITIVE)
-unary("tanh", functions.tanh)
-unary("asinh", functions.asinh)
-unary("acosh", functions.acosh, (1.0, math.inf), rules=SENSITIVE)
-unary("atanh", functions.atanh, UNIT, rules=SENSITIVE)
-unary("deg2rad", lambda x: x * (math.pi / 180))
-unary("rad2deg", lambda x: x * (180 / math.pi))
-unary("erf", functions.erf)
-unary("erfinv", functions.erfinv, UNIT, rules=SENSITIVE)
-unary(
+define("expm1", functions.expm1, rules=SENSITIVE)
+define("log", functions.log, POSITIVE, rules=SENSITIVE)
+define("log2", functions.log2, POSITIVE, rules=SENSITIVE)
+define("log10", functions.log10, POSITIVE, rules=SENSITIVE)
+define("log1p", functions.log1p, (-1.0, math.inf), rules=SENSITIVE)
+define("sin", functions.sin)
+define("cos", functions.cos)
+define("tan", functions.tan, rules=SENSITIVE)
+define("asin", functions.asin, UNIT, rules=SENSITIVE)
+define("acos", functions.acos, UNIT, rules=SENSITIVE)
+define("atan", functions.atan)
+define("sinh", functions.sinh, rules=SENSITIVE)
+define("cosh", functions.cosh, rules=SENSITIVE)
+define("tanh", functions.tanh)
+define("asinh", functions.asinh)
+define("acosh", functions.acosh, (1.0, math.inf), rules=SENSITIVE)
+define("atanh", functions.atanh, UNIT, rules=SENSITIVE)
+define("deg2rad", lambda x: x * (math.pi / 180))
+define("rad2deg", lambda x: x * (180 / math.pi))
+define("erf", functions.erf)
+define("erfinv", functions.erfinv, UNIT, rules=SENSITIVE)
+define(
     "gamma",
     functions.gamma,
     doc="The gamma function, with NaN at negative integers.",
     rules=SENSITIVE,
 )
-unary("lgamma", functions.lgamma, rules=SENSITIVE)
+define("lgamma", functions.lgamma, rules=SENSITIVE)
 
 
-@op("pointwise", unary_space(coarse=True), dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
+@op("pointwise", make_unary_space(coarse=True), dtypes=DEFAULT_DTYPES, result_dtype=always_bool)
 def logical_not(input: Var) -> Var:
     return apply_step(np.logical_not, input)
 
@@ -152,7 +142,7 @@ BOUNDS = {
 
 @space(
     **SIZES,
-    rank=Option(2, 1, 4, apart=(0,)),
+    rank=RANK,
     bounds=Option(
         "both",
         "min",
@@ -167,7 +157,7 @@ BOUNDS = {
     large=batched("input"),
 )
 def clamp_cases(p: Params) -> Arguments | None:
-    shape = shape_at(p)
+    shape = make_shape(p)
     if p.bounds == "tensors":
         low, high = Operand(shape[-1:], domain=(-2, 0)), Operand(shape, "parameter", domain=(0, 2))
         return {"input": Operand(shape), "min": low, "max": high}
@@ -182,7 +172,7 @@ def clamp(input: Var, min: Value | None = None, max: Value | None = None) -> Var
     return choices.clamp(input, min, max)
 
 
-@elementwise("pointwise", unary_space(beta=Option(1.0, 0.25, 3.0)))
+@elementwise("pointwise", make_unary_space(beta=Option(1.0, 0.25, 3.0)))
 def smooth_l1(input: Var, beta: float = 1.0) -> Var:
     """x² / (2 beta) where abs(x) < beta, and else abs(x) - beta / 2."""
     size = functions.absolute(input)
@@ -195,13 +185,13 @@ def smooth_l1(input: Var, beta: float = 1.0) -> Var:
 
 @space(
     **SIZES,
-    rank=Option(2, 1, 4, apart=(0,)),
+    rank=RANK,
     to=Option(*DEFAULT_DTYPES),
     values=(*WHOLE_DOMAIN, "large"),
     large=batched("input", to="bfloat16"),
 )
 def cast_cases(p: Params) -> Arguments:
-    return {"input": Operand(shape_at(p)), "dtype": p.to}
+    return {"input": Operand(make_shape(p)), "dtype": p.to}
 
 
 @elementwise(
@@ -212,14 +202,15 @@ def cast_cases(p: Params) -> Arguments:
     result_dtype=lambda case: case.arguments["dtype"],
 )
 def cast(input: Var, dtype: str) -> Var:
-    """`dtype` is a name such as `"float16"`. Floats round to nearest even, directly or by way of
-    float32. Integers truncate.
+    """Converts to `dtype`, which is a name such as `"float16"`.
+
+    Floats round to nearest even, directly or by way of float32. Integers truncate.
     """
     if dtype not in FLOAT_DTYPES:
         return apply_step(np.trunc if dtype in INTEGER_DTYPES else lambda x: x != 0, input)
     form = FORMATS[dtype]
     direct = form.round(input.samples)
     twice = form.round(FORMATS["float32"].round(input.samples))
-    y = Var(direct, (input, lambda g: g))
+    y = input.with_samples(direct)
     same = dtype == "float64" or np.array_equal(direct, twice, equal_nan=True)
     return y if same else either(y, lambda: Var(twice))

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from inspect import Signature, signature
 from typing import Any
 
 import numpy as np
@@ -13,7 +14,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, as_var, using
-from opcheck.reference.ops.convolution import spatial_sizes
+from opcheck.reference.ops.common import make_spatial_sizes
 from opcheck.reference.primitives.allowances import or_nan, store
 from opcheck.reference.primitives.choices import max_last_axis
 from opcheck.reference.primitives.shapes import pad, take
@@ -35,27 +36,27 @@ VALUES = {
 }
 
 
-def _taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
-    """Each window's values with zeros for padding, their flat places, and which are real."""
+def _gather_taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
+    """Return each window's values with zeros for padding, their offsets, and which are valid."""
     outer, extents = input.shape[: -len(windows)], input.shape[-len(windows) :]
-    places, real = locate_taps(extents, windows)
+    places, valid = locate_taps(extents, windows)
     flat = pad(input.reshape(*outer, math.prod(extents)), [(0, 1)])
     # Kernels add each window's gradient into place, and few windows overlap.
     with using(arithmetic().summing_in_storage):
-        return take(flat, places, -1), places, real
+        return take(flat, places, -1), places, valid
 
 
 def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | tuple[Var, Var]:
-    values, places, real = _taps(input, windows)
-    y, tap, is_tied = max_last_axis(values, real)
-    span = math.prod(input.shape[-len(windows) :])
+    values, places, valid = _gather_taps(input, windows)
+    y, tap, is_tied = max_last_axis(values, valid)
+    extent = math.prod(input.shape[-len(windows) :])
 
-    def in_input() -> Array:
-        planes = np.arange(0, input.exact.size, span)
+    def locate_in_input() -> Array:
+        planes = np.arange(0, input.size, extent)
         return planes.reshape(*input.shape[: -len(windows)], *[1] * places.ndim) + places
 
     with using(arithmetic().summing_in_storage):
-        y, imposed = share_among(y, values, real, input, in_input, span * return_indices)
+        y, imposed = share_among(y, values, valid, input, locate_in_input, extent * return_indices)
     if not return_indices:
         return y
     chosen = np.take_along_axis(np.broadcast_to(places, values.shape), tap[..., None], -1)[..., 0]
@@ -64,47 +65,46 @@ def _maximum(input: Var, windows: list[Windows], return_indices: bool) -> Var | 
 
 
 def _average(input: Var, windows: list[Windows], with_padding: bool, divisor: int | None) -> Var:
-    values, _, real = _taps(input, windows)
-    counted = cross_tables([w.counted for w in windows], np.logical_and) if with_padding else real
+    values, _, valid = _gather_taps(input, windows)
+    counted = cross_tables([w.counted for w in windows], np.logical_and) if with_padding else valid
     # Kernels may round the divisor, or its reciprocal, which scales all windows alike.
     return values.sum(-1) / store(as_var(np.array(divisor or counted.sum(-1))))
 
 
-def pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
-    def uneven(*values: int | None) -> tuple[int | None, ...]:
+def make_pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
+    def per_rank(*values: int | None) -> tuple[int | None, ...]:
         return values[-rank:]
 
     own = {
-        "kernel_size": Option(3, 2, uneven(1, 3, 4), "global", *[17] * (rank == 1)),
-        "stride": Option(None, 1, 2, uneven(2, 1, 3)),
-        "padding": Option(0, 1, uneven(0, 1, 2)),
+        "kernel_size": Option(3, 2, per_rank(1, 3, 4), "global", *[17] * (rank == 1)),
+        "stride": Option(None, 1, 2, per_rank(2, 1, 3)),
+        "padding": Option(0, 1, per_rank(0, 1, 2)),
         "ceil_mode": Option(False, True),
     }
     if adaptive:
         # With many divisors, many a window's bound is a whole number, which a ratio may miss.
-        other = uneven(2, None, 3) if rank > 1 else 42
-        own = {"output_size": Option(2, 1, uneven(1, 3, 4), 9, other)}
+        other = per_rank(2, None, 3) if rank > 1 else 42
+        own = {"output_size": Option(2, 1, per_rank(1, 3, 4), 9, other)}
     elif kind == "max":
-        own["dilation"] = Option(1, uneven(1, 3, 2))
+        own["dilation"] = Option(1, per_rank(1, 3, 2))
     else:
         own["count_include_pad"] = Option(True, False)
         own |= {"divisor_override": Option(None, 5)} if rank > 1 else {}
     own |= {"return_indices": Option(False, True)} if kind == "max" else {}
-    required, spatial = next(iter(own)), spatial_sizes(rank)
+    required, spatial = next(iter(own)), make_spatial_sizes(rank)
 
     def build(p: Params) -> Arguments | None:
         extents = [getattr(p, name) for name in spatial]
         given = {name: getattr(p, name) for name in own}
         if not adaptive:
             given[required] = tuple(extents) if p.kernel_size == "global" else p.kernel_size
-            options = (given[required], p.stride, p.padding, given.get("dilation", 1))
-            sizes, margins, gaps = (per_axis(options[i], rank) for i in (0, 2, 3))
-            if any(2 * margin > size for margin, size in zip(margins, sizes, strict=True)):
+            options = (given[required], p.padding, given.get("dilation", 1))
+            sizes, paddings, dilations = (per_axis(option, rank) for option in options)
+            if any(2 * margin > size for margin, size in zip(paddings, sizes, strict=True)):
                 return None
             # An axis grows to the kernel's reach, so that no window holds padding alone.
-            extents = [
-                max(n, d * (k - 1) + 1) for n, k, d in zip(extents, sizes, gaps, strict=True)
-            ]
+            axes = zip(extents, sizes, dilations, strict=True)
+            extents = [max(n, d * (k - 1) + 1) for n, k, d in axes]
         unusual = {name: v for name, v in given.items() if v != own[name].usual or name == required}
         return {"input": Operand((p.batch, p.channels, *extents)[not p.batched :]), **unusual}
 
@@ -119,12 +119,12 @@ def pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
     return Space(build, sizes, options, VALUES[kind], invalid, 2**15, batched("input"))
 
 
-def _register(rank: int) -> None:
+def _define_pools(rank: int) -> None:
     def pooling(kind: str, adaptive: bool = False) -> Callable[..., Any]:
         name = f"{'adaptive_' * adaptive}{kind}_pool{rank}d"
         outputs = ("output", "indices")[: 1 + (kind == "max")]
-        cases = pooling_space(kind, rank, adaptive)
-        return op("pooling", cases, name=name, outputs=outputs, result_dtype=_with_indices)
+        cases = make_pooling_space(kind, rank, adaptive)
+        return op("pooling", cases, name=name, outputs=outputs, result_dtype=_get_result_dtypes)
 
     @pooling("max")
     def max_pool(
@@ -137,9 +137,8 @@ def _register(rank: int) -> None:
         return_indices: bool = False,
     ) -> Var | tuple[Var, Var]:
         """At a tie, any equal element may give the index, and they may share the gradient."""
-        windows = sliding_windows(
-            input.shape[-rank:], ceil_mode, kernel_size, stride, padding, dilation
-        )
+        options = (kernel_size, stride, padding, dilation)
+        windows = sliding_windows(input.shape[-rank:], ceil_mode, *options)
         return _maximum(input, windows, return_indices)
 
     def avg_pool(
@@ -154,17 +153,10 @@ def _register(rank: int) -> None:
         windows = sliding_windows(input.shape[-rank:], ceil_mode, kernel_size, stride, padding, 1)
         return _average(input, windows, count_include_pad, divisor_override)
 
-    def avg_pool1d(
-        input: Var,
-        kernel_size: PerAxis,
-        stride: PerAxis | None = None,
-        padding: PerAxis = 0,
-        ceil_mode: bool = False,
-        count_include_pad: bool = True,
-    ) -> Var:
-        return avg_pool(input, kernel_size, stride, padding, ceil_mode, count_include_pad)
-
-    pooling("avg")(avg_pool if rank > 1 else avg_pool1d)
+    if rank == 1:  # PyTorch's has no `divisor_override`
+        parameters = list(signature(avg_pool).parameters.values())
+        avg_pool.__signature__ = Signature(parameters[:-1])  # type: ignore[attr-defined]
+    pooling("avg")(avg_pool)
 
     @pooling("avg", adaptive=True)
     def adaptive_avg_pool(input: Var, output_size: OutputSize) -> Var:
@@ -178,9 +170,9 @@ def _register(rank: int) -> None:
         return _maximum(input, adaptive_windows(input.shape[-rank:], output_size), return_indices)
 
 
-def _with_indices(case: Case) -> tuple[str, str]:
+def _get_result_dtypes(case: Case) -> tuple[str, str]:
     return case.dtype, "int64"
 
 
 for _rank in (1, 2, 3):
-    _register(_rank)
+    _define_pools(_rank)

@@ -1,6 +1,5 @@
 """Matrix products."""
 
-import math
 from typing import Any
 
 from opcheck.cases.space import Option, Params, Size, space
@@ -9,17 +8,9 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var
+from opcheck.reference.ops.common import get_init_scale, get_narrower_float
 
 VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
-
-
-def other_float(p: Params) -> str | None:
-    """For cases of mixed dtypes, a type that promotes to the tested one."""
-    return {"float64": "float32", "float32": "float16"}.get(p.dtype)
-
-
-def weight_scale(fan_in: int) -> float:
-    return 1 / math.sqrt(max(fan_in, 1))
 
 
 @space(
@@ -52,17 +43,16 @@ def matmul_cases(p: Params) -> Arguments | None:
         "bmv": ((3, m, k), (k,)),
         "dot": ((k,), (k,)),
     }[p.form]
-    if p.mixed and not other_float(p):
+    if p.mixed and not get_narrower_float(p):
         return None
-    other = Operand(right, dtype=other_float(p) if p.mixed else None, scale=weight_scale(k))
+    other = Operand(right, dtype=get_narrower_float(p), scale=get_init_scale(k))
     return {"input": Operand(left), "other": other}
 
 
 @op("products", matmul_cases)
 def matmul(input: Var, other: Var) -> Var:
-    product = (input[None] if input.ndim == 1 else input) @ (
-        other[:, None] if other.ndim == 1 else other
-    )
+    left = input[None] if input.ndim == 1 else input
+    product = left @ (other[:, None] if other.ndim == 1 else other)
     product = product[..., 0, :] if input.ndim == 1 else product
     return product[..., 0] if other.ndim == 1 else product
 
@@ -82,12 +72,12 @@ def matmul(input: Var, other: Var) -> Var:
     large=batched("input"),
 )
 def linear_cases(p: Params) -> Arguments | None:
-    if p.mixed and not other_float(p):
+    dtype = get_narrower_float(p)
+    if p.mixed and not dtype:
         return None
-    dtype = other_float(p) if p.mixed else None
     return {
         "input": Operand((2, 3, p.rows, p.inputs)[-p.rank :]),
-        "weight": Operand((p.outputs, p.inputs), "parameter", dtype, weight_scale(p.inputs)),
+        "weight": Operand((p.outputs, p.inputs), "parameter", dtype, get_init_scale(p.inputs)),
         "bias": Operand((p.outputs,), "parameter") if p.bias else None,
     }
 
@@ -115,10 +105,8 @@ SIZES: dict[str, Any] = {"m": Size(5, most=1025), "k": Size(19), "n": Size(7, mo
 def dot_cases(p: Params) -> Arguments:
     left, right = p.ranks
     other = (p.k,) if right == 1 else (2, p.k, p.n)[3 - right :]
-    return {
-        "input": Operand((2, 3, p.m, p.k)[4 - left :]),
-        "other": Operand(other, scale=weight_scale(p.k)),
-    }
+    input = (2, 3, p.m, p.k)[4 - left :]
+    return {"input": Operand(input), "other": Operand(other, scale=get_init_scale(p.k))}
 
 
 @op("products", dot_cases)
@@ -152,7 +140,7 @@ def tensordot_cases(p: Params) -> Arguments:
         "negative": ((m, k, 2), (n, k), ((-2,), (-1,))),
         "empty": ((m,), (2, n), ((), ())),
     }[p.axes]
-    arguments = {"a": Operand(a), "b": Operand(b, scale=weight_scale(k))}
+    arguments = {"a": Operand(a), "b": Operand(b, scale=get_init_scale(k))}
     return arguments | ({} if dims == 2 else {"dims": dims})
 
 

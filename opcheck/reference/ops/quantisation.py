@@ -10,7 +10,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, as_var, using
-from opcheck.reference.ops.elementwise import SIZES, shape_at
+from opcheck.reference.ops.common import RANK, SIZES, make_shape
 from opcheck.reference.ops.pointwise import round_half_away
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.choices import apply_step, clamp, maximum, where
@@ -22,15 +22,12 @@ RANGES = {"skewed": (-1.5, 2.0), "negative": (-3.0, 0.5), "empty": (0.0, 0.0)}
 RANGES["narrow"] = (-(2.0**-13), 2.0**-12)
 # With one unit to a level, halves are exact ties.
 WHOLE = {"int8": (-127.0, 3.0), "uint8": (-3.0, 252.0)}
-RANK = Option(2, 1, 4, apart=(0,))
 
 
-def _range(p: Params) -> Arguments:
+def _build_range(p: Params) -> Arguments:
     ends = RANGES.get(p.range) or WHOLE[p.to]
-    return {
-        name: Operand((), "constant", domain=(end, end))
-        for name, end in zip(("low", "high"), ends, strict=True)
-    }
+    low, high = (Operand((), "constant", domain=(end, end)) for end in ends)
+    return {"low": low, "high": high}
 
 
 @space(
@@ -42,10 +39,11 @@ def _range(p: Params) -> Arguments:
     invalid={"dtype": lambda p: {"dtype": "int16"}},
 )
 def quantize_cases(p: Params) -> Arguments | None:
-    shape = shape_at(p)
+    shape = make_shape(p)
     if p.range == "data" and not math.prod(shape):
         return None
-    given = ({} if p.range == "data" else _range(p)) | ({} if p.to == "int8" else {"dtype": p.to})
+    given = {} if p.range == "data" else _build_range(p)
+    given |= {} if p.to == "int8" else {"dtype": p.to}
     halves = (lambda x, _: np.rint(x * 8) / 2) if p.range == "whole" else None
     return {"input": Operand(shape, prepare=halves, requires_grad=False), **given}
 
@@ -60,6 +58,7 @@ def quantize(
     input: Var, low: Var | None = None, high: Var | None = None, dtype: str = "int8"
 ) -> tuple[Var, Var, Var]:
     """Maps the range of two 0-d tensors, or else of the data, to levels, with ties away from zero.
+
     `"uint8"` maps it to 0 to 255. `"int8"` widens it to be symmetric, and maps it to ±127. An empty
     range gives 0. Returns the levels, and the range that they stand for.
     """
@@ -88,9 +87,9 @@ def quantize(
 def dequantize_cases(p: Params) -> Arguments:
     least, most = LEVELS[p.to]
     levels = Operand(
-        shape_at(p), dtype=p.to, prepare=lambda x, rng: rng.integers(least, most + 1, x.shape)
+        make_shape(p), dtype=p.to, prepare=lambda x, rng: rng.integers(least, most + 1, x.shape)
     )
-    return {"input": levels, **_range(p)}
+    return {"input": levels, **_build_range(p)}
 
 
 @op("quantisation", dequantize_cases)

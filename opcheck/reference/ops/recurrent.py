@@ -8,19 +8,19 @@ import numpy as np
 from opcheck.core.dtypes import Array
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic, as_var, detach, map_gradient
-from opcheck.reference.ops.recurrent_cases import probe_space, recurrent_space
+from opcheck.reference.ops.recurrent_cases import make_probe_space, make_recurrent_space
 from opcheck.reference.primitives.allowances import add_slope_error
 from opcheck.reference.primitives.choices import apply_step, clamp, relu, where
 from opcheck.reference.primitives.dropout import apply_dropout
 from opcheck.reference.primitives.functions import sigmoid, tanh
-from opcheck.reference.primitives.shapes import concat, repeat_for_steps, stack
+from opcheck.reference.primitives.shapes import concat, repeat_for_steps, split_sizes, stack
 
 States = tuple[Var, ...]
 # A cell maps the input's and the hidden state's gate values, and the states, to the new states.
 Cell = Callable[[Var, Var, States], States]
 
 
-def _unrolled(
+def _run_layers(
     cell: Cell,
     input: Var,
     weights: list[Var],
@@ -37,10 +37,10 @@ def _unrolled(
     live = np.arange(steps)[:, None, None] < np.reshape(lengths or [steps] * batch, (batch, 1))
     x, finals = where(live, x, 0.0), []
     if lengths:  # sorting by length sends gradients through atomic additions, which flush
-        initial = tuple(s and map_gradient(s, _underflowing) for s in initial)
+        initial = tuple(s and map_gradient(s, _flush_subnormals) for s in initial)
 
-    def of_layer(tensors: list[Var], layer: int) -> list[Var]:
-        """Each kind of parameter, with the directions on a new first axis."""
+    def stack_directions(tensors: list[Var], layer: int) -> list[Var]:
+        """Return each kind of a layer's parameters, with the directions on a new first axis."""
         per_layer = len(tensors) // num_layers
         own, kinds = tensors[layer * per_layer :][:per_layer], per_layer // directions
         return [stack(own[kind::kinds]) for kind in range(kinds)]
@@ -49,24 +49,24 @@ def _unrolled(
     live = np.stack([live, live[::-1]][:directions], 1)
     for layer in range(num_layers):
         if layer and dropout:
-            x = apply_dropout(x.moveaxis(0, int(batch_first)), dropout).moveaxis(
-                0, int(batch_first)
-            )
+            time = int(batch_first)  # the mask is laid out as the caller's input is
+            x = apply_dropout(x.moveaxis(0, time), dropout).moveaxis(0, time)
         given = [s and s[layer * directions : (layer + 1) * directions] for s in initial]
         both_ways = stack([x, x[::-1]][:directions], 1)
-        own_biases = [bias[:, None] for bias in of_layer(biases, layer)] if biases else None
-        y, final = _sweep(cell, both_ways, live, of_layer(weights, layer), own_biases, given)
+        own_weights = stack_directions(weights, layer)
+        own_biases = [b[:, None] for b in stack_directions(biases, layer)] if biases else None
+        y, final = _run_layer(cell, both_ways, live, own_weights, own_biases, given)
         x = concat([y[:, 0], y[::-1, 1]], -1) if bidirectional else y[:, 0]
         finals.append(final)
     states = (concat(layers, 0) for layers in zip(*finals, strict=True))
     return (x.moveaxis(0, 1) if batch_first else x, *states)
 
 
-def _underflowing(x: Var) -> Var:
-    return Var(arithmetic().flush_subnormals(x.samples), (x, lambda g: g))
+def _flush_subnormals(x: Var) -> Var:
+    return x.with_samples(arithmetic().flush_subnormals(x.samples))
 
 
-def _sweep(
+def _run_layer(
     cell: Cell,
     x: Var,
     live: Array,
@@ -74,7 +74,7 @@ def _sweep(
     biases: list[Var] | None,
     initial: list[Var | None],
 ) -> tuple[Var, States]:
-    """One layer. `x` and `live` are indexed by step, direction and sample."""
+    """Run one layer over time. `x` and `live` are indexed by step, direction and batch entry."""
     w_input, w_hidden, *projection = (weight.mT for weight in weights)
     steps, directions, batch, _ = x.shape
     widths = (w_hidden.shape[1], w_hidden.shape[2] // 4)
@@ -96,22 +96,21 @@ def _sweep(
     return where(live, stack(outputs), 0.0), states
 
 
-def _gates(x: Var, count: int) -> list[Var]:
-    width = x.shape[-1] // count
-    return [x[..., i * width : (i + 1) * width] for i in range(count)]
+def _split_gates(x: Var, count: int) -> list[Var]:
+    return split_sizes(x, [x.shape[-1] // count] * count, -1)
 
 
-def _gru_cell(from_input: Var, from_hidden: Var, states: States) -> States:
+def _step_gru(from_input: Var, from_hidden: Var, states: States) -> States:
     split = 2 * states[0].shape[-1]
     gates = from_input[..., :split] + from_hidden[..., :split]
     opened = sigmoid(gates)
     # 1 - keep may be a sigmoid of its own, whose slope is lost where it rounds to 1.
-    reset, keep = _gates(add_slope_error(opened, gates, 1 - detach(opened)), 2)
+    reset, keep = _split_gates(add_slope_error(opened, gates, 1 - detach(opened)), 2)
     new = tanh(from_input[..., split:] + reset * from_hidden[..., split:])
     return (new + keep * (states[0] - new),)
 
 
-def _lstm_cell(
+def _step_lstm(
     clip: tuple[float, float] | None,
     clip_nan: bool,
     from_input: Var,
@@ -119,30 +118,30 @@ def _lstm_cell(
     states: States,
 ) -> States:
     gates, width = from_input + from_hidden, states[1].shape[-1]
-    write, forget, _, read = _gates(sigmoid(gates), 4)
+    write, forget, _, read = _split_gates(sigmoid(gates), 4)
     c = forget * states[1] + write * tanh(gates[..., 2 * width : 3 * width])
     if clip:
         c = clamp(where(apply_step(np.isnan, c), clip[0], c) if clip_nan else c, *clip)
     return read * tanh(c), c
 
 
-def _layer(
+def _register_layer(
     name: str, gates: int, values: tuple[str, ...], *states: str
 ) -> Callable[[Maths], Maths]:
-    cases = recurrent_space(gates, values)
+    cases = make_recurrent_space(gates, values)
     return op(
         "recurrent",
         cases,
         name=name,
         outputs=("output", *states),
-        probes=probe_space(cases, gates),
+        probes=make_probe_space(cases, gates),
         parts=2,
         not_covered=("unbatched input",),
     )
 
 
-def _one_state_layer(name: str, cell: Cell, gates: int, values: tuple[str, ...]) -> None:
-    @_layer(name, gates, values, "h_n")
+def _define_layer(name: str, cell: Cell, gates: int, values: tuple[str, ...]) -> None:
+    @_register_layer(name, gates, values, "h_n")
     def layer(
         input: Var,
         weights: list[Var],
@@ -156,16 +155,16 @@ def _one_state_layer(name: str, cell: Cell, gates: int, values: tuple[str, ...])
         dropout: float = 0.0,
     ) -> States:
         shared = (num_layers, bidirectional, batch_first, lengths, dropout)
-        return _unrolled(cell, input, weights, biases, (h0,), *shared)
+        return _run_layers(cell, input, weights, biases, (h0,), *shared)
 
 
 BOUNDED_VALUES = ("broad", "saturated", "nan")
-_one_state_layer("rnn_tanh", lambda x, h, _: (tanh(x + h),), 1, BOUNDED_VALUES)
-_one_state_layer("rnn_relu", lambda x, h, _: (relu(x + h),), 1, ("broad", "nan"))
-_one_state_layer("gru", _gru_cell, 3, BOUNDED_VALUES)
+_define_layer("rnn_tanh", lambda x, h, _: (tanh(x + h),), 1, BOUNDED_VALUES)
+_define_layer("rnn_relu", lambda x, h, _: (relu(x + h),), 1, ("broad", "nan"))
+_define_layer("gru", _step_gru, 3, BOUNDED_VALUES)
 
 
-@_layer("lstm", 4, BOUNDED_VALUES, "h_n", "c_n")
+@_register_layer("lstm", 4, BOUNDED_VALUES, "h_n", "c_n")
 def lstm(
     input: Var,
     weights: list[Var],
@@ -184,4 +183,5 @@ def lstm(
 ) -> States:
     assert weights[1].shape[1] == (proj_size or weights[1].shape[0] // 4), "proj_size must fit"
     shared = (num_layers, bidirectional, batch_first, lengths, dropout)
-    return _unrolled(partial(_lstm_cell, clip, clip_nan), input, weights, biases, (h0, c0), *shared)
+    cell = partial(_step_lstm, clip, clip_nan)
+    return _run_layers(cell, input, weights, biases, (h0, c0), *shared)

@@ -10,9 +10,9 @@ from opcheck.core.case import Arguments
 from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling
-from opcheck.reference.ops.products import weight_scale
+from opcheck.reference.ops.common import get_init_scale
 
-# Neither fits float32.
+# Neither bound is exact in float32.
 CLIP = (-0.3, 0.45)
 # By number of gates, the biases that make a cell pass its input on and remember nothing.
 _TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
@@ -34,7 +34,7 @@ WIDE = LargeCase(
 )
 
 
-def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
+def make_recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
     is_lstm = gates == 4
 
     def build(p: Params) -> Arguments | None:
@@ -58,7 +58,7 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         stacked = (p.layers * directions, p.batch)
         arguments: Arguments = {
             "input": Operand((*sequence, p.features), prepare=padding),
-            "weights": [Operand(s, "parameter", scale=weight_scale(2 * s[1])) for s in shapes],
+            "weights": [Operand(s, "parameter", scale=get_init_scale(2 * s[1])) for s in shapes],
             "biases": [Operand((gates * p.hidden,), "parameter", scale=0.25)] * (2 * stacked[0]),
             "h0": Operand((*stacked, width), "parameter"),
             "num_layers": p.layers > 1 and p.layers,
@@ -102,33 +102,31 @@ def recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
     return Space(build, sizes, options, values, invalid, 2**13, large, samples=_SAMPLES)
 
 
-def probe_space(layers: Space, gates: int) -> Space:
-    """Two layers, of which the second is zero just where its input was dropped."""
+def make_probe_space(layers: Space, gates: int) -> Space:
+    """Return cases of two layers, whose output is zero just where dropout hit between them."""
 
-    def fixed(operand: Operand, values: Array) -> Operand:
+    def fix(operand: Operand, values: Array) -> Operand:
         return replace(operand, prepare=lambda *_: values)
 
-    def small_and_positive(operand: Operand) -> Operand:
+    def shrink(operand: Operand) -> Operand:
+        """Draw small positive values, so that no gate saturates and no output is zero."""
         fan_in = operand.shape[-1] if len(operand.shape) == 2 else 1
         return replace(operand, prepare=lambda x, rng: rng.uniform(0.25, 0.75, x.shape) / fan_in)
 
     def build(p: Params) -> Arguments | None:
         arguments = layers.build(p)
         assert arguments is not None
-        weights, biases = (
-            list(map(small_and_positive, arguments[n])) for n in ("weights", "biases")
-        )
+        weights, biases = (list(map(shrink, arguments[n])) for n in ("weights", "biases"))
         for side, at in enumerate(range(len(weights) // 2, len(weights), 2)):
             identity = np.zeros(weights[at].shape)
-            identity[(gates > 1) * 2 * p.hidden :][: p.hidden] = np.eye(
-                p.hidden, identity.shape[1], side * p.hidden
-            )
+            new_gate = identity[(gates > 1) * 2 * p.hidden :][: p.hidden]
+            new_gate[:] = np.eye(p.hidden, identity.shape[1], side * p.hidden)
             opened = np.repeat(_TRANSPARENT[gates], p.hidden)
-            weights[at], biases[at] = fixed(weights[at], identity), fixed(biases[at], opened)
+            weights[at], biases[at] = fix(weights[at], identity), fix(biases[at], opened)
             # cuDNN draws a mask for each direction, and the output shows only half of each.
             weights[at] = replace(weights[at], requires_grad=not p.bidirectional)
             for tensors in (weights, biases):
-                tensors[at + 1] = fixed(tensors[at + 1], np.zeros(tensors[at + 1].shape))
+                tensors[at + 1] = fix(tensors[at + 1], np.zeros(tensors[at + 1].shape))
         input = replace(arguments["input"], domain=(0.5, 1.5))
         return arguments | {"input": input, "weights": weights, "biases": biases, "dropout": p.rate}
 

@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
 from itertools import starmap, zip_longest
 from typing import Any
 
@@ -15,7 +14,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var
-from opcheck.reference.ops.elementwise import SIZES
+from opcheck.reference.ops.common import SIZES
 from opcheck.reference.primitives import shapes
 
 VALUES = ("wide", "nan")
@@ -26,7 +25,7 @@ Bounds = Sequence[int | None]
 Form = Callable[[Shape], Any]
 
 
-def moving(
+def shape_op(
     invalid: dict[str, Arguments],
     large: str | None = None,
     argument: str = "input",
@@ -34,7 +33,7 @@ def moving(
     rules: Mapping[str, Any] = {},
     **forms: Form,
 ) -> Callable[[Maths], Maths]:
-    """An op on a tensor of 0 to 6 dimensions. `large` names a form that keeps the batch axis."""
+    """Register an op on a tensor of 0 to 6 axes. `large` is a form that keeps the batch axis."""
 
     def build(p: Params) -> Arguments | None:
         shape = (2, 3, 1, 2, p.rows, p.cols)[6 - p.rank :]
@@ -43,26 +42,17 @@ def moving(
 
     has_0d = any(isinstance(form(()), dict) for form in forms.values())
     options = {"rank": Option(2, 1, 4, apart=(*[0] * has_0d, 3, 5, 6)), "form": Option(*forms)}
-    changes = {key: partial(_whatever, change) for key, change in invalid.items()}
+    changes: Any = {key: lambda p, change=change: change for key, change in invalid.items()}
     tiled = batched(argument, form=large) if large else ()
-    return op(
-        "shape",
-        Space(build, SIZES, options, VALUES, changes, large=tiled),
-        name=name,
-        dtypes=DEFAULT_DTYPES,
-        rules=rules,
-    )
+    cases = Space(build, SIZES, options, VALUES, changes, large=tiled)
+    return op("shape", cases, name=name, dtypes=DEFAULT_DTYPES, rules=rules)
 
 
-def _whatever(change: Arguments, p: Params) -> Arguments:
-    return change
-
-
-def _like(shape: Sequence[int]) -> Operand:
+def _make_like(shape: Sequence[int]) -> Operand:
     return Operand(tuple(shape), "constant")
 
 
-@moving(
+@shape_op(
     {"size": {"shape": (7, 2)}, "two_unknowns": {"shape": (-1, -1)}},
     reversed=lambda s: {"shape": s[::-1]},
     flat=lambda s: {"shape": (-1,)},
@@ -73,7 +63,7 @@ def reshape(input: Var, shape: Shape) -> Var:
     return input.reshape(*input.exact.reshape(shape).shape)
 
 
-@moving(
+@shape_op(
     {"axis": {"start_dim": 2}, "crossed": {"start_dim": 1, "end_dim": 0}},
     all=lambda s: {},
     inner=lambda s: len(s) > 1 and {"start_dim": 1},
@@ -87,7 +77,7 @@ def flatten(input: Var, start_dim: int = 0, end_dim: int = -1) -> Var:
     return input.reshape(*shape[:start], math.prod(shape[start:stop]), *shape[stop:])
 
 
-@moving(
+@shape_op(
     {"axis": {"dim": 4}},
     all=lambda s: {"input": Operand((1, *s, 1)[: 6 if s else 0])},
     first=lambda s: {"input": Operand((1, *s, 1)[:6]), "dim": 0},
@@ -100,7 +90,7 @@ def squeeze(input: Var, dim: int | Shape | None = None) -> Var:
     return input.reshape(*(n for axis, n in enumerate(input.shape) if n != 1 or axis not in axes))
 
 
-@moving(
+@shape_op(
     {"axis": {"dim": 3}, "negative_axis": {"dim": -4}},
     first=lambda s: {"dim": 0},
     last=lambda s: {"dim": -1},
@@ -111,7 +101,7 @@ def unsqueeze(input: Var, dim: int) -> Var:
     return input.reshape(*np.expand_dims(input.exact, dim).shape)
 
 
-@moving(
+@shape_op(
     {"repeated_axis": {"dims": (0, 0)}, "too_few": {"dims": (0,)}},
     reversed=lambda s: {"dims": tuple(range(len(s)))[::-1]},
     rotated=lambda s: {"dims": tuple(range(-1, len(s) - 1))},
@@ -122,36 +112,35 @@ def permute(input: Var, dims: Shape) -> Var:
     return input.permute(*dims)
 
 
-def _each(s: Shape, begin: int | None, end: int | None, step: int | None = None) -> Arguments:
-    """The bounds on the last two axes."""
+def _slice_last_two(
+    s: Shape, begin: int | None, end: int | None, step: int | None = None
+) -> Arguments:
     bounds = {"begin": begin, "end": end} | ({"step": step} if step else {})
-    return {
-        name: (None, None, None, None, value, value)[6 - len(s) :] for name, value in bounds.items()
-    }
+    return {name: (None, None, None, None, x, x)[6 - len(s) :] for name, x in bounds.items()}
 
 
-@moving(
+@shape_op(
     {"zero_step": {"step": (1, 0)}, "too_many": {"begin": (0, 0, 0), "end": (1, 1, 1)}},
     large="columns",
     name="slice",
-    inside=lambda s: _each(s, 1, -1),
-    beyond=lambda s: _each(s, -3, 10_000),
-    stepped=lambda s: _each(s, 1, None, 2),
-    backwards=lambda s: _each(s, -2, None, -3),
+    inside=lambda s: _slice_last_two(s, 1, -1),
+    beyond=lambda s: _slice_last_two(s, -3, 10_000),
+    stepped=lambda s: _slice_last_two(s, 1, None, 2),
+    backwards=lambda s: _slice_last_two(s, -2, None, -3),
     leading=lambda s: s and {"begin": (None,), "end": (2,)},
     columns=lambda s: len(s) > 1 and {"begin": (None, 1), "end": (None, None), "step": (1, 2)},
     rules=VIEW,
 )
-def sliced(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
+def slice_axes(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
     """Python's `begin:end:step` on each leading axis. Each is a tuple of numbers or None."""
     return input[(*starmap(slice, zip_longest(begin, end, step)), ...)]
 
 
-@moving(
-    {"larger": {"like": _like((5, 20))}, "axis": {"dims": (2,)}},
-    all=lambda s: {"like": _like([n - n // 3 for n in s])},
-    last=lambda s: s and {"like": _like([n // 2 for n in s]), "dims": (-1,)},
-    first=lambda s: s and {"like": _like([(s[0] + 1) // 2]), "dims": (0,)},
+@shape_op(
+    {"larger": {"like": _make_like((5, 20))}, "axis": {"dims": (2,)}},
+    all=lambda s: {"like": _make_like([n - n // 3 for n in s])},
+    last=lambda s: s and {"like": _make_like([n // 2 for n in s]), "dims": (-1,)},
+    first=lambda s: s and {"like": _make_like([(s[0] + 1) // 2]), "dims": (0,)},
     rules=VIEW_LIKE,
 )
 def slice_like(input: Var, like: Var, dims: Shape | None = None) -> Var:
@@ -161,12 +150,12 @@ def slice_like(input: Var, like: Var, dims: Shape | None = None) -> Var:
     return input[...]
 
 
-@moving(
+@shape_op(
     {"shapes": {"input": Operand((2, 19))}},
-    rows=lambda s: {"input": Operand(s[-1:]), "like": _like(s)},
-    columns=lambda s: s and {"input": Operand((*s[:-1], 1)), "like": _like(s)},
-    number=lambda s: {"input": Operand(()), "like": _like(s)},
-    same=lambda s: {"like": _like(s)},
+    rows=lambda s: {"input": Operand(s[-1:]), "like": _make_like(s)},
+    columns=lambda s: s and {"input": Operand((*s[:-1], 1)), "like": _make_like(s)},
+    number=lambda s: {"input": Operand(()), "like": _make_like(s)},
+    same=lambda s: {"like": _make_like(s)},
     rules=VIEW_LIKE,
 )
 def broadcast_like(input: Var, like: Var) -> Var:
@@ -174,13 +163,13 @@ def broadcast_like(input: Var, like: Var) -> Var:
     return input.broadcast_to(like.shape)
 
 
-def _parts(s: Shape, dim: int, *sizes: int) -> Arguments:
+def _make_parts(s: Shape, dim: int, *sizes: int) -> Arguments:
     axis = dim % len(s)
     parts = [Operand((*s[:axis], n, *s[axis + 1 :])) for n in (s[dim], *sizes)]
     return {"tensors": parts} | ({"dim": dim} if dim else {})
 
 
-@moving(
+@shape_op(
     {
         "shapes": {"tensors": [Operand((2, 3)), Operand((2, 4))]},
         "axis": {"dim": 2},
@@ -188,18 +177,18 @@ def _parts(s: Shape, dim: int, *sizes: int) -> Arguments:
     },
     large="last",
     argument="tensors",
-    leading=lambda s: s and _parts(s, 0, 2),
-    last=lambda s: s and _parts(s, -1, 1, 0, 8),
-    inner=lambda s: len(s) > 2 and _parts(s, 1, 3, 1),
-    one=lambda s: s and _parts(s, 0),
-    many=lambda s: s and 0 < math.prod(s) < 200 and _parts(s, -1, *[1, 2] * 70),
+    leading=lambda s: s and _make_parts(s, 0, 2),
+    last=lambda s: s and _make_parts(s, -1, 1, 0, 8),
+    inner=lambda s: len(s) > 2 and _make_parts(s, 1, 3, 1),
+    one=lambda s: s and _make_parts(s, 0),
+    many=lambda s: s and 0 < math.prod(s) < 200 and _make_parts(s, -1, *[1, 2] * 70),
     rules={"promotes": True},
 )
 def cat(tensors: list[Var], dim: int = 0) -> Var:
     return shapes.concat(tensors, dim)
 
 
-@moving(
+@shape_op(
     {"sections": {"split_size_or_sections": (1, 2)}, "axis": {"dim": 2}},
     argument="tensor",
     uneven=lambda s: s and {"split_size_or_sections": s[0] // 3 + 1},
@@ -215,7 +204,7 @@ def split(tensor: Var, split_size_or_sections: int | Shape, dim: int = 0) -> lis
     return shapes.split_sizes(tensor, size, dim)
 
 
-@moving(
+@shape_op(
     {"axis": {"dims": (2,)}, "repeated_axis": {"dims": (0, 0)}},
     large="last",
     last=lambda s: {"dims": (-1,)},
