@@ -74,7 +74,7 @@ class Mutation:
 @contextmanager
 def _loading(edit: Callable[[compiler.Source], compiler.Source]) -> Iterator[None]:
     load: Any = device._load_function
-    with patch.object(device, "_loaded", lambda source, *more: load(edit(source), *more)):
+    with patch.object(device, "_load_function", lambda source, *more: load(edit(source), *more)):
         yield
 
 

@@ -29,7 +29,7 @@ def launched(calls):
         alloc_pinned_memory=lambda size: np.zeros(size, np.uint8),
     )
     with (
-        patch.multiple(device, cupy=SimpleNamespace(cuda=cuda), _loaded=loaded),
+        patch.multiple(device, cupy=SimpleNamespace(cuda=cuda), _load_function=loaded),
         patch.object(device, "get_max_shared_bytes", lambda: 2**16),
         patch.object(staging, "read", lambda x: np.ones(x.shape, int)),
     ):
