@@ -253,6 +253,7 @@ def test_an_entry_for_a_flawed_mask_does_not_excuse_an_output_of_zeros(file, iss
     assert (excuse(halves), excuse(np.zeros_like(halves))) == (issue.name, None)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_patched", [False, True])
 def test_pytorchs_index_add_is_known_as_it_is_and_fails_once_it_returns_zeros(
     command, tmp_path, is_patched

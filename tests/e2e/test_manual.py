@@ -27,6 +27,7 @@ def test_every_link_leads_somewhere():
     assert broken == []
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", ["check", "compare", "models"])
 def test_a_pages_first_example_is_short_and_passes(command, tmp_path, name):
     code = re.search(r"(?s)```python\n(.*?)```", (ROOT / "docs" / f"{name}.md").read_text("utf-8"))[

@@ -88,17 +88,20 @@ def test_a_first_backend(shell):
     shell(SHELL["backends.0"], FEW)
 
 
+@pytest.mark.long
 def test_a_new_backends_package(shell, tmp_path):
     shell(SHELL["backends.1"].replace("pip install -e", INSTALL), FEW)
     written = tomllib.loads((tmp_path / "my-card" / "pyproject.toml").read_text())["project"]
     assert written["entry-points"] == tomllib.loads(TOML["backends.0"])["project"]["entry-points"]
 
 
+@pytest.mark.long
 def test_blocks(shell, tmp_path):
     (tmp_path / "my_blocks.py").write_text(f"import opcheck\n{PYTHON['blocks.0']}")
     assert "block_layout_" in shell(SHELL["blocks.0"], FEW)[-1]
 
 
+@pytest.mark.long
 def test_an_op_of_ones_own(shell, tmp_path):
     definitions = PYTHON["new-ops.0"].partition("opcheck.check(")[0]
     (tmp_path / "my_ops.py").write_text(definitions)
@@ -107,6 +110,7 @@ def test_an_op_of_ones_own(shell, tmp_path):
     shell(SHELL["new-ops.0"], FEW)
 
 
+@pytest.mark.long
 def test_shards_and_baselines(shell):
     shard, report = SHELL["ci.0"].splitlines()
     shell("opcheck run --out main", ON_ACME | {"ops": ["neg", "softmax"]})
@@ -131,6 +135,7 @@ def test_settings(shell, tmp_path):
     assert re.search(r'"level": ?"standard"', results)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("is_in_a_file", [False, True])
 def test_toggles(shell, tmp_path, is_in_a_file):
     shell("true", ON_ACME | {"ops": "neg", "checks": ["parity", "toggles"], "sample": 99})
@@ -142,6 +147,7 @@ def test_toggles(shell, tmp_path, is_in_a_file):
     assert "MY_FAST_PATH=1" in output
 
 
+@pytest.mark.long
 def test_from_a_failure_to_a_script(shell, tmp_path):
     (tmp_path / "acme.py").write_text(FAULTY)
     text = SHELL["failures.0"].replace(" ID ", f" {FAILING_ID} ").replace("--time 60", "--time 1")
@@ -157,6 +163,7 @@ def test_a_saved_find_is_run(shell, tmp_path):
     assert f"acme:{find['case']}" in (tmp_path / "reports" / "results.jsonl").read_text()
 
 
+@pytest.mark.long
 def test_a_known_issue_excuses_its_fault(shell, tmp_path):
     kernel = "lambda x, dim: (x + (x - x.detach()) * 0.01).softmax(dim)"
     (tmp_path / "acme.py").write_text(f"{ACME}Acme.ops['softmax'] = {kernel}\n")
@@ -167,6 +174,7 @@ def test_a_known_issue_excuses_its_fault(shell, tmp_path):
     assert "softmax-long-rows" in shell(repro)[0]
 
 
+@pytest.mark.long
 def test_known_issues_are_written_from_a_run(shell, tmp_path):
     (tmp_path / "acme.py").unlink()
     for name in ("pyproject.toml", "src/acme/__init__.py"):
@@ -194,6 +202,7 @@ def test_torch_compile(shell):
     shell(SHELL["torch-compile.0"].replace("fusion_*", "fusion_order"), FEW)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "backend", ["torch-cpu", pytest.param("torch-cuda", marks=pytest.mark.gpu)]
 )

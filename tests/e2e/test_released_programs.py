@@ -6,7 +6,7 @@ import torch
 import opcheck
 from tests.support.released_manual import FILES, PYTHON
 
-GPU, CUPY = pytest.mark.gpu, pytest.mark.gpu("cupy")
+GPU, CUPY, LONG = pytest.mark.gpu, pytest.mark.gpu("cupy"), pytest.mark.long
 README = """
 import torch
 my_layer_norm = torch.nn.functional.layer_norm
@@ -39,21 +39,21 @@ PROGRAMS = [
     around("blocks.0", "import opcheck\n", "opcheck.check(stem, dtypes='float32', level='quick')"),
     around("blocks.1", STEM, LOADED, CUPY),
     around("blocks.1", STEM, LOADED, edit=('"cupy"', '"torch-cpu"')),
-    around("check.0"),
+    around("check.0", marks=LONG),
     around("check.1"),
     around("compare.0"),
     around("consistency.0", INDEX_ADD, edit=("False)", "False, level='quick')")),
-    around("jax.0", edit=NO_SECOND),
+    around("jax.0", edit=NO_SECOND, marks=LONG),
     around("models.0"),
-    around("new-ops.0"),
+    around("new-ops.0", marks=LONG),
 ]
 BACKENDS = [
     around("backends.0", after="Shown = Acme"),
     around("backends.1", after="Shown = Host"),
     around("backends.2", after="Shown = Card", marks=CUPY),
     around("backends.3", MYLIB, "Shown = Mine"),
-    around("backends.4", COMPILER, "Shown = Compiled"),
-    around("toggles.0", TOGGLED, "Shown = Acme"),
+    around("backends.4", COMPILER, "Shown = Compiled", LONG),
+    around("toggles.0", TOGGLED, "Shown = Acme", LONG),
 ]
 EXAMPLES = {
     "test_cupy_kernel.py": CUPY,
@@ -88,6 +88,7 @@ def test_a_backend_passes(command, tmp_path, source):
     assert any(r["status"] == "pass" and len(r["judged"]) == 2 for r in run.results)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", [pytest.param(n, marks=marks) for n, marks in EXAMPLES.items()])
 def test_an_example_passes(command, tmp_path, name):
     (tmp_path / name).write_text(FILES[f"examples/{name}"], "utf-8")
@@ -95,6 +96,7 @@ def test_an_example_passes(command, tmp_path, name):
     assert (run.status, "skipped" in run.output) == (0, False), run.output
 
 
+@pytest.mark.long
 def test_the_example_backend_passes(command, tmp_path):
     (tmp_path / "acme.py").write_text(FILES["examples/acme/src/acme/__init__.py"], "utf-8")
     run = command("opcheck", "run", "-b", "acme.py:Acme", "--dtype=float16", "--sample=2", "-n0")

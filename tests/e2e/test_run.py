@@ -51,6 +51,7 @@ def test_only_an_assertion_or_a_crash_proves_a_fault(tmp_path):
     assert unproven(tmp_path / f"{name}.py" for name in texts) == ["right", "broken"]
 
 
+@pytest.mark.long
 def test_a_quick_run_finds_the_layer_norm_bug(command):
     run = command("opcheck", "run", "--op=layer_norm", "--dtype=bfloat16", "-n", 0)
     assert run.status == 0, run.output
@@ -170,6 +171,7 @@ def test_a_broken_backend_exits_2(command, numpy_backend, options, words):
     assert words in run.output
 
 
+@pytest.mark.long
 def test_a_run_that_checked_nothing_is_not_green(command):
     source = f"{EXAMPLES / 'acme/src/acme/__init__.py'}:Acme"
     run = command("opcheck", "run", "-b", source, "-b", "torch-cpu", *NEG)
@@ -195,6 +197,7 @@ def test_an_interrupted_run_keeps_its_results_and_exits_3(
     assert '<td class="not-run' in run.page
 
 
+@pytest.mark.long
 def test_strict_and_known_issues_decide_the_exit_status(command, backend_file, tmp_path):
     (tmp_path / "known.toml").write_text(ENTRY, encoding="utf-8")
     source = backend_file('{"neg": lambda x: x * -0.99}', 'known_issues = "known.toml"')
@@ -213,6 +216,7 @@ def test_strict_and_known_issues_decide_the_exit_status(command, backend_file, t
     assert [command("opcheck", *selection, *extra).status for extra in ([], ["--strict"])] == [0, 1]
 
 
+@pytest.mark.long
 def test_a_subclass_does_not_inherit_shipped_entries(command, tmp_path):
     (tmp_path / "mine.py").write_text(
         "from opcheck.backends.torch.shipped import TorchCpu\n"
@@ -250,6 +254,7 @@ def test_the_folders_pytest_settings_are_ignored(command, tmp_path):
     assert (run.status, run.statuses) == (0, {"pass"})
 
 
+@pytest.mark.long
 def test_pytest_gives_the_same_results_with_and_without_xdist(command):
     def outcomes(run):
         assert run.status == 0, run.output
@@ -263,6 +268,7 @@ def test_pytest_gives_the_same_results_with_and_without_xdist(command):
     assert outcomes(command("pytest", *SUITES, *options)) == front
 
 
+@pytest.mark.long
 def test_pytest_shows_failures_and_refuses_bad_usage(command, signs_backend):
     source = signs_backend('{"neg": abs}')
     run = command("pytest", *SUITES, f"--opcheck-backend={source}", *PARITY, "-k", "neg", "-n", 2)
@@ -305,6 +311,7 @@ def test_lists_put_the_name_first(command):
     ]
 
 
+@pytest.mark.long
 def test_each_kernel_is_checked_named_and_can_be_rerun_alone(command, backend_file):
     source = backend_file('{"neg": {"sound": torch.neg, "off": lambda x: x * -1.01}}')
     run = command("opcheck", "run", "-b", source, *NEG)
@@ -329,6 +336,7 @@ def test_kernels_with_bad_names_are_refused(command, numpy_backend):
     assert "a dict of functions by name" in run.output
 
 
+@pytest.mark.long
 def test_workers_that_share_an_op_lose_no_case(command):
     selection = ("--op", "conv1d", "--dtype", "float64", "--level", "standard", "--check", "modes")
     options = [

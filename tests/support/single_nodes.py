@@ -1,6 +1,7 @@
-"""Each op that can be a node, as a block of its own. `opcheck run --block` takes this file."""
+"""Each of PyTorch's ops that can be a node, as a block of its own, for `opcheck run --block`."""
 
 import opcheck
+from opcheck.backends.torch.kernels import KERNELS
 from opcheck.cases.data import make_inputs
 from opcheck.core.case import substitute
 from opcheck.reference.ops import OPS
@@ -40,6 +41,6 @@ def only_dequantize(b, x):
     return b.dequantize(*b.quantize(x))
 
 
-BLOCKS = {name: alone(name) for name in OPS if name not in [*BARRED, "dequantize"]}
+BLOCKS = {name: alone(name) for name in KERNELS if name not in [*BARRED, "dequantize"]}
 BLOCKS["dequantize"] = only_dequantize
 globals().update({f"only_{name}": block for name, block in BLOCKS.items()})

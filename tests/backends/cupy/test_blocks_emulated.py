@@ -5,6 +5,7 @@ import pytest
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from tests.emulator.scripts import EMULATED
 from tests.support.faulty_blocks import IN_CAPTURES, IN_CUPY, backend_text
+from tests.support.sampling import mark_long_except
 
 FAULTS = IN_CAPTURES | IN_CUPY
 
@@ -23,6 +24,7 @@ def test_each_block_is_right_eager_optimised_and_replayed(emulate, group):
         } == wanted
 
 
+@pytest.mark.long
 def test_so_is_each_gradient_mode_and_sequence(emulate):
     names = ("fusion_slices", "fusion_order", "usage_twice", "graphs_dropout")
     selection = [*(f"--op=block_{name}" for name in names), "--dtype=float32", "--level=standard"]
@@ -30,7 +32,7 @@ def test_so_is_each_gradient_mode_and_sequence(emulate):
     assert (run.status, run.statuses) == (0, {"pass"}), run.output
 
 
-@pytest.mark.parametrize("fault", FAULTS)
+@pytest.mark.parametrize("fault", mark_long_except(3, FAULTS))
 def test_a_planted_fault_is_caught(emulate, tmp_path, fault):
     case, words = FAULTS[fault]
     (tmp_path / "faulty.py").write_text(backend_text(fault, "tests.emulator.backend", "Emulated"))
@@ -60,6 +62,7 @@ def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(scri
     assert run.output.splitlines() == ["2 2", "2 0", "2 0", "3 1"] * 2
 
 
+@pytest.mark.long
 def test_generated_kernels_are_right_on_random_graphs(script):
     run = script("""
         from dataclasses import replace

@@ -47,6 +47,7 @@ def test_each_op_is_right(emulate, family):
     assert declined <= {"second"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     "case",
     [
@@ -112,12 +113,14 @@ def test_the_generator_is_philox_and_nothing_imports_torch(script):
     assert (run.status, run.output) == (0, "False\n")
 
 
+@pytest.mark.long
 def test_tiled_cases_are_right_and_timed(emulate):
     arguments = ("--op", "batch_norm", "--op", "add", "--dtype", "float16", "--size", 1)
     run = emulate("bench", "-b", EMULATED, *arguments)
     assert (run.status, run.output.count(" ms")) == (0, 6), run.output
 
 
+@pytest.mark.long
 def test_repeats_on_a_diagonal_are_right(script):
     run = script("""
         from dataclasses import replace
