@@ -133,6 +133,7 @@ def test_it_can_be_a_node_of_a_block(quadratic):
     assert "quadratic(x=x, a=2.0) -> float32[3, 4]" in layer.summary()
 
 
+@pytest.mark.long
 def test_a_run_takes_it_from_a_file(command, tmp_path):
     (tmp_path / "ops.py").write_text(SOURCE)
     (tmp_path / "b.py").write_text(

@@ -287,6 +287,7 @@ def test_bad_use_is_refused_with_its_cause(use, words):
         use()
 
 
+@pytest.mark.long
 def test_the_command_checks_a_users_block_and_its_rerun_fails_again(command, backend_file):
     ops = (
         "{'conv2d': torch.conv2d, 'batch_norm': torch.nn.functional.batch_norm, 'relu': torch.abs}"

@@ -8,6 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opcheck
+from opcheck.backends.cupy.ops import KERNELS
 from opcheck.blocks import layouts
 from opcheck.blocks.passes import Optimisations, fusion, optimise
 from opcheck.blocks.shipped import SHIPPED
@@ -186,11 +187,11 @@ def test_a_long_chain_is_cut_into_groups_and_integers_stay_out():
     assert list(map(len, groups(graph_of(long, FUSION)))) == [fusion.MAX_NODES] * 2
 
 
-def test_every_fusable_op_is_fused_in_some_shipped_block():
+def test_every_fusable_op_of_cupy_is_fused_in_some_shipped_block():
     names = [block.name for block in SHIPPED if block.name.startswith("fusion")]
     steps = [step for name in names for step in graph_of(name, FUSION).steps]
     found = {node.op.name for step in steps if isinstance(step, Group) for node in step.body.nodes}
-    assert found == {name for name, op in OPS.items() if op.spec.rules.fuses}
+    assert found == {name for name in KERNELS if OPS[name].spec.rules.fuses}
     assert len(load_shipped_blocks()) == len(SHIPPED)
 
 

@@ -64,6 +64,7 @@ def test_a_kernel_that_goes_wrong_only_in_deterministic_mode_fails(failure_of):
     assert [r.id.rpartition("=")[2] for r in failure.results if r.fails()] == ["deterministic"]
 
 
+@pytest.mark.long
 def test_in_deterministic_mode_a_declared_op_must_repeat_or_refuse(command, backend_file):
     kernel = f"lambda x: -x if torch.are_deterministic_algorithms_enabled() else -{JITTER}"
     refusing = f"lambda x: torch.ones(1).put_(torch.tensor([0]), torch.ones(1)) * -{JITTER}"
@@ -111,6 +112,7 @@ def test_what_needs_a_fresh_process_is_listed_as_not_run():
     assert not any("fresh" in result.id for result in results)
 
 
+@pytest.mark.long
 def test_masks_that_repeat_under_a_seed_in_one_process_only_fail(command, backend_file):
     body = (
         "def own(x, p=0.5):\n"

@@ -192,6 +192,7 @@ def test_a_backend_that_cannot_start_under_a_toggle_crashes_there_alone(command,
     assert "smallest setting that causes it: A=1" in run.output
 
 
+@pytest.mark.long
 def test_the_state_of_the_shipped_toggles_is_read_back(command):
     run = command(*RUN, OPCHECK_DETERMINISTIC="1")
     assert run.status == 0
@@ -222,6 +223,7 @@ def test_toggles_are_read_from_the_nearest_pyproject(tmp_path, encoding, end):
     ]
 
 
+@pytest.mark.long
 def test_the_list_has_the_shipped_toggles_and_the_users(command, tmp_path):
     (tmp_path / "pyproject.toml").write_text(CONFIG, encoding="utf-8")
     names = [line.split()[0] for line in command("opcheck", "list", "toggles").output.splitlines()]

@@ -64,6 +64,7 @@ def failing_ops(finished):
     return {r["op"] for r in finished.results if r.get("findings") and not r.get("known")}
 
 
+@pytest.mark.long
 def test_expect_accepts_the_faults_that_it_saw_and_none_worse(run, command, tmp_path):
     assert run().status == 1
     assert command("opcheck", "expect").status == 0
@@ -81,6 +82,7 @@ def test_expect_accepts_the_faults_that_it_saw_and_none_worse(run, command, tmp_
     assert "does not excuse output: more than 2 elements are wrong" in worse.output
 
 
+@pytest.mark.long
 def test_the_broad_entries_of_format_1_excuse_nothing_worse(run, command, tmp_path):
     shutil.copy(SAVED / "known1.toml", tmp_path / "opcheck-known.toml")
     assert not any("cases" in entry for entry in entries_in(tmp_path).values())
@@ -99,6 +101,7 @@ def test_the_broad_entries_of_format_1_excuse_nothing_worse(run, command, tmp_pa
     assert run().status == 0
 
 
+@pytest.mark.long
 def test_results_in_format_1_give_entries_that_hold(run, command, tmp_path):
     assert command("opcheck", "expect", SAVED / "failures1.jsonl.xz").status == 0
     # Garbage is accepted only in tensors of one element.

@@ -7,6 +7,9 @@ import numpy as np
 import pytest
 
 import opcheck
+from opcheck.backends.cupy.backend import Cupy
+from opcheck.backends.torch.shipped import TorchCuda
+from tests.support import single_nodes
 from tests.support.blocks import stem
 from tests.support.faulty_blocks import IN_CAPTURES, IN_CUPY, IN_PASSES, backend_text
 
@@ -52,9 +55,11 @@ def test_the_fault_of_graphed_callables_is_found(command):
     )
 
 
-def test_every_op_can_be_captured_or_is_left_out(command):
-    blocks = ("--block", ROOT / "tests" / "support" / "single_nodes.py")
-    run = command("opcheck", "run", "-b", "torch-cuda", "-b", "cupy", *blocks)
+@pytest.mark.parametrize("backend", [TorchCuda, Cupy], ids=lambda backend: backend.name)
+def test_every_op_can_be_captured_or_is_left_out(command, tmp_path, backend):
+    names = [f"only_{op}" for op in single_nodes.BLOCKS if op in backend.ops]
+    (tmp_path / "own.py").write_text(f"from {single_nodes.__name__} import {', '.join(names)}")
+    run = command("opcheck", "run", "-b", backend.name, "--block=own.py", PYTHONPATH=str(ROOT))
     assert (run.status, run.statuses <= {"pass", "imprecise"}) == (0, True), run.output
 
 

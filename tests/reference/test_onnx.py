@@ -45,6 +45,7 @@ def compare(case, translation):
         np.testing.assert_allclose(to_float64(y), to_float64(expected), rtol=rtol, atol=case.atol)
 
 
+@pytest.mark.long
 def test_every_node_case_of_an_op_in_common_passes():
     with warnings.catch_warnings(action="ignore"):
         cases = [case for case in collect_testcases(None) if len(case.model.graph.node) == 1]

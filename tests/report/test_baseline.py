@@ -30,6 +30,7 @@ def judge(cli, write_results):
     return run
 
 
+@pytest.mark.long
 def test_a_broken_kernel_fails_each_time_until_it_is_mended(command, signs_backend, tmp_path):
     def run(neg, *more):
         selection = ("--op=neg", "--dtype=float32", "--check=parity", "--sample=4", "-n0")
@@ -46,6 +47,7 @@ def test_a_broken_kernel_fails_each_time_until_it_is_mended(command, signs_backe
     assert run("np.negative", "--baseline", "reports").status == 0
 
 
+@pytest.mark.long
 def test_zeros_do_not_pass_for_the_smaller_fault_of_the_baseline(command, numpy_backend):
     def run(neg, *more):
         body = "backward = {'neg': lambda g, x: -g}"

@@ -164,6 +164,7 @@ def test_nothing_outlives_a_killed_controller(
         assert_all_end(below + pids_in(tmp_path / "sleepers"))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("line", ["opcheck doctor --timeout=900 -b", f"{RUN} -n0 -b"])
 def test_nor_a_backend_that_hangs_while_it_loads(
     numpy_backend, tmp_path, line, background, descendants_of, assert_all_end, wait_for_a_hang
@@ -176,6 +177,7 @@ def test_nor_a_backend_that_hangs_while_it_loads(
         assert_all_end(below)
 
 
+@pytest.mark.long
 def test_nor_a_killed_worker(
     backend, tmp_path, background, parent_of, descendants_of, assert_all_end, wait_for_a_hang
 ):
@@ -190,6 +192,7 @@ def test_nor_a_killed_worker(
     assert "incomplete" in (tmp_path / "log").read_text()
 
 
+@pytest.mark.long
 def test_nor_the_script_that_repro_is_trying(
     backend, tmp_path, background, descendants_of, assert_all_end, wait_for_a_hang
 ):
@@ -202,6 +205,7 @@ def test_nor_the_script_that_repro_is_trying(
         assert_all_end(below)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("number", "workers"), [(signal.SIGINT, 2), (signal.SIGTERM, 0)])
 def test_a_signal_to_the_whole_group_gives_a_report_and_blames_no_kernel(
     backend, tmp_path, number, workers, background, descendants_of, assert_all_end, wait_for_a_hang

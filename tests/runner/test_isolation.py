@@ -30,6 +30,7 @@ WATCHED=1 exec "$@"
 """
 
 
+@pytest.mark.long
 def test_a_segfault_a_hang_and_a_sound_op_give_crash_crash_and_pass(command, bare_backend):
     segfault, hang = (f"lambda *_: {end}" for end in list(ENDS.values())[:2])
     source = bare_backend(f"{{'eq': {segfault}, 'ne': {hang}, 'logical_not': lambda x: x == 0}}")
@@ -64,6 +65,7 @@ def test_each_kind_of_death_is_named_and_costs_its_own_case(command, backend_fil
     )
 
 
+@pytest.mark.long
 def test_the_timeout_bounds_all_the_calls_of_a_case_together(command, signs_backend):
     source = signs_backend("{'neg': lambda x: time.sleep(1.2) or -x}")
     case = "neg:float32:rows=5,cols=19"

@@ -37,6 +37,7 @@ def stored(folder):
     return [json.loads(line) for line in (folder / "results.jsonl").read_text().splitlines()]
 
 
+@pytest.mark.long
 def test_four_shards_give_the_ids_and_statuses_of_one_run(command, signs_backend, tmp_path):
     ops = "{'neg': np.abs, 'abs': np.abs, 'tanh': np.tanh, 'exp': lambda x: 1 // 0}"
     (tmp_path / "opcheck-known.toml").write_text(
@@ -66,6 +67,7 @@ def test_four_shards_give_the_ids_and_statuses_of_one_run(command, signs_backend
     assert ("gone no longer" in merged.output, "real no longer" in merged.output) == (True, False)
 
 
+@pytest.mark.long
 def test_shards_with_nothing_in_them_pass_but_not_together(command, signs_backend):
     selection = ("-b", signs_backend("{}"), "--op=ne[g]", "--dtype=float32", "--check=parity")
     for number in (1, 2):
@@ -218,6 +220,7 @@ def test_the_workers_backends_see_their_own_card_and_the_header_says_so(command,
     )
 
 
+@pytest.mark.long
 def test_remote_workers_give_the_results_of_local_ones(command, signs_backend, tmp_path):
     body = "def environment(self): return {'device': os.environ.get('MACHINE', 'here')}"
     backend = signs_backend("{'neg': np.negative, 'abs': np.negative}", body)

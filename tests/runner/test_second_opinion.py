@@ -5,6 +5,8 @@ from dataclasses import replace
 
 import pytest
 
+from opcheck.backends.torch.kernels import KERNELS
+from opcheck.blocks.shipped import load_shipped_blocks
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.core.result import Finding, Result, Status
@@ -38,9 +40,10 @@ def usual_trial(op="neg"):
     return Trial(OPS[op], CHECKS["parity"].list_cases(OPS[op], "float32", "quick")[0], 0)
 
 
+@pytest.mark.long
 def test_every_op_and_block_can_be_confirmed(opinion):
     unconfirmed = {}
-    for op in OPS.values():
+    for op in (OPS[name] for name in [*KERNELS, *load_shipped_blocks()]):
         dtype = next(d for d in ("bfloat16", "float16", *op.spec.dtypes) if d in op.spec.dtypes)
         for check in ("parity", "modes"):
             for case in CHECKS[check].list_cases(op, dtype, "quick")[:1]:

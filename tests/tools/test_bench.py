@@ -16,6 +16,7 @@ def timings_of(run):
     return lines
 
 
+@pytest.mark.long
 def test_it_sets_backends_side_by_side_and_sparse_beside_dense(command, backend_file):
     backends = ("-b", "torch-cpu", "-b", backend_file('{"relu": torch.relu}'))
     run = command("opcheck", "bench", *backends, "--op", "relu", "--op", "sparse_*", *SMALL)
@@ -32,6 +33,7 @@ def test_it_sets_backends_side_by_side_and_sparse_beside_dense(command, backend_
     assert {timing["status"] for timing in rest if timing["backend"] == "acme"} == {"unsupported"}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("where", ["[0]", "[40:41]"])
 def test_a_kernel_that_is_wrong_when_small_or_large_gets_no_time(command, backend_file, where):
     body = f"@staticmethod\ndef scale(x):\n    s = torch.ones_like(x); s{where} = 2; return s"
@@ -92,6 +94,7 @@ def test_the_median_leaves_out_the_first_runs():
     assert seconds == 3
 
 
+@pytest.mark.long
 def test_the_doctor_tries_things_out(command, tmp_path):
     (tmp_path / "file").touch()
     run = command("opcheck", "doctor", OPCHECK_CACHE_DIR=str(tmp_path / "file" / "below"))

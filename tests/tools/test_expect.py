@@ -53,6 +53,7 @@ def entries(folder):
     return {entry["name"]: entry for entry in tomllib.loads(text).get("issue", [])}
 
 
+@pytest.mark.long
 def test_thirty_broken_ops_are_green_on_day_one_and_the_list_only_shrinks(
     command, numpy_backend, tmp_path
 ):

@@ -37,6 +37,7 @@ def interrupted_after(search, words):
         return output
 
 
+@pytest.mark.long
 def test_a_fault_that_no_fixed_case_finds_is_found_saved_and_run(numpy_backend, command, tmp_path):
     source = numpy_backend(OFF_THE_LADDER, BACKWARD)
     run = ("opcheck", "run", "-b", source, *NEG, "--level", "standard")
@@ -69,6 +70,7 @@ def test_a_fault_that_no_fixed_case_finds_is_found_saved_and_run(numpy_backend, 
     assert (tmp_path / "opcheck-finds.toml").read_bytes() == saved
 
 
+@pytest.mark.long
 def test_workers_search_a_sound_backend_and_say_what_they_covered(signs_backend, command, tmp_path):
     source = signs_backend("{'neg': np.negative, 'abs': np.abs}")
     ops = ("--op", "[ae][bx][sp]")

@@ -115,6 +115,7 @@ def test_no_clash_goes_unsaid(plug, few_shipped, capsys):
     assert "hides that of with_cupy" in capsys.readouterr().err
 
 
+@pytest.mark.long
 def test_an_entry_point_under_another_name_can_be_rerun(plug, few_shipped, command):
     plug("alias", BACKEND.format(name="real", neg="-x - 1"))
     assert "named real in results" in doctor.probe_backends()[-1][2]
@@ -124,6 +125,7 @@ def test_an_entry_point_under_another_name_can_be_rerun(plug, few_shipped, comma
     assert (again.status, "FAIL real:parity:neg" in again.output) == (1, True)
 
 
+@pytest.mark.long
 def test_a_new_backend_installs_with_no_index_and_its_own_tests_pass(site, command, tmp_path):
     made = command("opcheck", "new-backend", "My-card_2", "--arrays", "numpy")
     assert (made.status, "pip install -e ./My-card_2" in made.output) == (0, True)
@@ -145,6 +147,7 @@ def test_each_kind_of_new_backend_is_short_and_fetches_no_opcheck(site, arrays):
     assert project["entry-points"] == {discovery.GROUP: {"mine": "mine:MineBackend"}}
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("arrays", ["torch", "jax"])
 def test_a_new_backend_that_differentiates_passes(site, command, arrays):
     write_package("mine", arrays)
@@ -156,6 +159,7 @@ def test_a_new_backend_that_differentiates_passes(site, command, arrays):
     assert {r["status"] for r in run.results if r["check"] == "parity"} == {"pass"}
 
 
+@pytest.mark.long
 def test_the_example_backend_installs_and_passes(site, command, tmp_path):
     pip_install(shutil.copytree(ROOT / "examples" / "acme", tmp_path / "copy"), site)
     run = command("opcheck", "run", "-b", "acme", "--op=softmax", "--dtype=float16", "-n", 0)

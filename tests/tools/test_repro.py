@@ -118,6 +118,7 @@ def jax_backend(_own_state):
         jax.config.update(name, value)
 
 
+@pytest.mark.long
 def test_a_fault_from_row_257_on_shrinks_and_its_script_fails_by_itself(
     command, tmp_path, run_standalone
 ):

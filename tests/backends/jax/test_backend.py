@@ -192,6 +192,7 @@ def test_it_has_only_dense_ops_of_the_catalogue():
     assert {"add", "matmul", "ctc_loss"} <= KERNELS.keys() <= dense
 
 
+@pytest.mark.long
 def test_a_sample_of_the_shipped_backend_passes(command):
     ops = [
         "gelu",

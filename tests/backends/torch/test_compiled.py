@@ -47,6 +47,7 @@ def doubled(x):
     return [2 * x]
 
 
+@pytest.mark.long
 def test_an_op_passes_and_a_fault_planted_in_inductor_fails(backend):
     results = results_of(backend, "relu", "parity", "modes", "second", "memory")
     statuses = {result.check: result.status for result in results}
