@@ -183,6 +183,7 @@ def plant(issue, check, case):
                 yield kind, result_of(issue, check, case, *verdict.findings)
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("file", "issue"), entries())
 def test_zeros_the_answer_negated_and_nan_still_fail_where_an_entry_applies(file, issue):
     check, cases = covered_cases(issue)

@@ -85,17 +85,17 @@ def test_a_fault_in_a_kernel_shows(emulate, tmp_path, case, file, sound, faulty,
 
 
 @pytest.mark.parametrize(
-    ("kernel", "ordeal"),
+    ("kernel", "scenario"),
     [
         ("evaluate('-x + 0 * y', x.dtype, x=x, y=empty(x.shape, x.dtype))", "guards"),
         ("(assign('y = -x', {'y': y}, x=x), y)[1] if (y := kept(x.shape, x.dtype)) else 0", "held"),
         ("seen.setdefault((x.address, x.shape), evaluate('-x', x.dtype, x=x))", "after_data"),
     ],
 )
-def test_its_ordeals_catch_their_faults(emulate, tmp_path, kernel, ordeal):
+def test_its_scenarios_catch_their_faults(emulate, tmp_path, kernel, scenario):
     body = f"class Faulty(Emulated):\n    ops = {{'neg': lambda x: {kernel}}}"
     (tmp_path / "faulty.py").write_text(f"{PRELUDE}kept, seen = cache(empty), {{}}\n{body}")
-    case = f"emulated:memory:neg:float16:gradients=off,ordeal={ordeal}"
+    case = f"emulated:memory:neg:float16:gradients=off,ordeal={scenario}"
     run = emulate("repro", case, "-b", "faulty.py:Faulty")
     assert "FAIL" in run.output, run.output
     assert "Error" not in run.output
