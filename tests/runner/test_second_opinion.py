@@ -6,10 +6,10 @@ from dataclasses import replace
 import pytest
 
 from opcheck.backends.torch.kernels import KERNELS
-from opcheck.blocks.shipped import load_shipped_blocks
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.core.result import Finding, Result, Status
+from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.runner.catalogue import load_catalogue
 from opcheck.runner.process import HUNG, TIMEOUT
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
