@@ -6,17 +6,21 @@ from fnmatch import fnmatchcase
 import mpmath
 import numpy as np
 import pytest
+import torch
 from scipy import special
 
+import opcheck
 from benchmarks.kernels.natives import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import CHECKS
 from opcheck.checks.parity import collect_answer
 from opcheck.core.dtypes import to_float64
-from opcheck.reference.engine import as_var
+from opcheck.reference.definition import USERS_OPS
+from opcheck.reference.engine import as_var, detach, map_gradient
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.reference.primitives import functions
+from opcheck.reference.primitives.choices import where
 
 # Elsewhere PyTorch has conventions and faults of its own, which the judge's tests cover.
 TAME = ("normal", "positive", "broad", "masked")
@@ -67,26 +71,35 @@ def is_known_fault(case):
 NO_DERIVATIVE = {"padding_idx", "max_norm", "scale_grad_by_freq"}
 
 
-@pytest.mark.parametrize("order", [1, 2])
-@pytest.mark.parametrize("op", [n for n in OPS if tame_cases(n, "standard", "modes")])
-def test_derivatives_agree_with_finite_differences(op, order):
-    near_poles = OPS[op].spec.family in ("pointwise", "binary")
+def list_derivative_cases(name, order):
+    """Where no run checks second derivatives, the reference still has them."""
+    if order == 1:
+        return tame_cases(name)
+    usual = [case for case in tame_cases(name) if case.gradients == "on"]
+    return tame_cases(name, "standard", "second") or [replace(c, gradients="second") for c in usual]
+
+
+def compare_with_finite_differences(op, order):
+    """Assert that the op's derivatives of this order are right, and return how many were tried."""
+    near_poles = op.spec.family in ("pointwise", "binary")
     rng, step, compared = np.random.default_rng(0), 1e-7, 0
-    for case in tame_cases(op) if order == 1 else tame_cases(op, "standard", "second"):
+    if order == 2:  # second derivatives are those of the true gradient
+        op = replace(op, gradient_projections={})
+    for case in list_derivative_cases(op.spec.name, order):
         # Among many elements, one is bound to lie within a step of a pole or a jump.
-        small = max(operand.size for operand in case.operands.values()) < (
-            200 if near_poles else 1500
-        )
-        reference = Evaluation(OPS[op], case, seed=2)
-        if not (small and case.values == "normal" and reference.call.upstream):
+        largest = max(operand.size for operand in case.operands.values())
+        if largest >= (200 if near_poles else 1500) or case.values != "normal":
             continue
-        if reference.dtype(reference.outputs[0]) != "float64" or NO_DERIVATIVE & {*case.arguments}:
+        reference = Evaluation(op, case, seed=2)
+        if not reference.call.upstream or NO_DERIVATIVE & {*case.arguments}:
+            continue
+        if reference.dtype(reference.outputs[0]) != "float64":
             continue
         # The weights of the sum whose slope is taken.
-        weights = dict(zip(reference.outputs, reference.call.upstream, strict=True))
+        weights = upstream = read_buffers(reference.outputs, reference.call.upstream)
         if order == 2:
-            weights = {f"grad.{name}": b for name, b in reference.call.initial_gradients.items()}
-        weights = {name: to_float64(buffer.view()) for name, buffer in weights.items() if buffer}
+            initial = reference.call.initial_gradients
+            weights = read_buffers([f"grad.{name}" for name in initial], initial.values())
         slopes = ["grad." * order + name for name in case.grad_operands]
         if not all(np.isfinite(reference.exact(name)).all() for name in (*weights, *slopes)):
             continue
@@ -100,9 +113,18 @@ def test_derivatives_agree_with_finite_differences(op, order):
             error = abs(terms.sum() - change / (2 * step))
             assert error <= 1e-5 * (1 + np.abs(terms).sum()), (case.id, name)
             compared += 1
-    assert compared >= (
-        3 if order == 1 else not OPS[op].gradient_projections and OPS[op].spec.family != "sparse"
-    )
+        if order == 2:
+            # The sum is linear in the upstream gradients. A linear op has no other second slope.
+            total = sum((w * reference.exact(n)).sum() for n, w in weights.items())
+            terms = [g * reference.exact(f"grad.grad.upstream.{n}") for n, g in upstream.items()]
+            error = abs(sum(x.sum() for x in terms) - total)
+            assert error <= 1e-9 * (1 + sum(np.abs(x).sum() for x in terms)), case.id
+    return compared
+
+
+def read_buffers(names, buffers):
+    pairs = zip(names, buffers, strict=True)
+    return {name: to_float64(buffer.view()) for name, buffer in pairs if buffer}
 
 
 def moved(reference, name, change):
@@ -111,6 +133,37 @@ def moved(reference, name, change):
     if name in reference.op.gradient_projections:  # CTC's gradient is that of the logits
         other._values[name] = special.log_softmax(other._values[name], -1)
     return other
+
+
+@pytest.mark.parametrize("order", [1, 2])
+@pytest.mark.parametrize("op", [n for n in OPS if tame_cases(n, "standard", "modes")])
+def test_derivatives_agree_with_finite_differences(op, order):
+    assert compare_with_finite_differences(OPS[op], order) >= (3 if order == 1 else 1)
+
+
+def scale_second_pass(y, first_input):
+    """Only the derivative of the gradients by the upstream gradient is off."""
+    return map_gradient(y, lambda g: map_gradient(g, lambda h: h * 1.001))
+
+
+def add_curvature(y, first_input):
+    """Only the derivative of the gradients by the input is off."""
+    zero = where(np.isfinite(first_input.exact), first_input - detach(first_input), 0.0)
+    return y + (zero * zero).sum()
+
+
+@pytest.mark.parametrize("plant", [scale_second_pass, add_curvature])
+@pytest.mark.parametrize(
+    "name", ["ctc_loss", "sparse_add", "sparse_dot", "sparse_linear", "sparse_retain"]
+)
+def test_finite_differences_notice_a_wrong_second_derivative(name, plant):
+    def maths(**arguments):
+        return plant(OPS[name].maths(**arguments), next(iter(arguments.values())))
+
+    faulty = replace(OPS[name], maths=maths)
+    assert compare_with_finite_differences(faulty, 1)
+    with pytest.raises(AssertionError, match=f"{name}:float64"):
+        compare_with_finite_differences(faulty, 2)
 
 
 def signed(low, high):
@@ -177,3 +230,21 @@ def test_ctc_is_the_sum_over_all_alignments():
             as_var(log_probs), as_var(np.array([[1, 1, 2]])), [5], [3], 0, "sum"
         )
     assert loss.exact == pytest.approx(-np.log(probability), rel=1e-12)
+
+
+def test_logaddexp_in_a_users_op_has_second_derivatives():
+    @opcheck.op({"a": ("n",), "b": ("n",)}, sizes={"n": 5}, dtypes=["float32"])
+    def log_sum(a, b):
+        return np.logaddexp(a, b)
+
+    def detaches_its_weights(a, b):
+        y, weight = torch.logaddexp(a, b).detach(), (a - b).sigmoid().detach()
+        return y + weight * (a - a.detach()) + (1 - weight) * (b - b.detach())
+
+    options = {"checks": "second", "level": "standard"}
+    try:
+        assert opcheck.check("log_sum", lambda a, b: torch.logaddexp(a, b), **options)
+        with pytest.raises(opcheck.CheckFailed, match=r"grad\.grad\.a"):
+            opcheck.check("log_sum", detaches_its_weights, **options)
+    finally:
+        del USERS_OPS["log_sum"]

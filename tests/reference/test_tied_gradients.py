@@ -240,3 +240,24 @@ def test_ops_in_numpys_style(way, findings_of, failure_of):
             assert ("grad.x", "value") in findings_of(failure_of("tied_peak", kernel, **options))
     finally:
         del USERS_OPS["tied_peak"]
+
+
+@pytest.mark.parametrize("way", ["first", "last", "negative"])
+def test_an_operand_whose_gradient_nobody_asks_for_takes_no_other(way, passes, fails):
+    floor = tied(7, seed=1)
+    (passes if way in SOUND else fails)(
+        lambda x: maximum(floor, x, way),
+        lambda x: torch.maximum(floor.clone().requires_grad_(), x),
+        tied(9, 7).requires_grad_(),
+        gradients=True,
+    )
+
+
+@pytest.mark.parametrize("way", ["last", "all"])
+def test_a_clamp_in_place_has_ties_too(way, passes, fails):
+    (passes if way in SOUND else fails)(
+        lambda x, low: maximum(x, low, way),
+        lambda x, low: x.clone().clamp_(min=low),
+        *(tied(9, 7, seed=n).requires_grad_() for n in (0, 1)),
+        gradients=True,
+    )

@@ -283,3 +283,24 @@ def test_the_catalogue_judges_pooling_indices_at_ties(failure_of):
     opcheck.check("adaptive_max_pool1d", last, **options)
     failure = failure_of("adaptive_max_pool1d", garbage_at_ties, **options)
     assert "indices: got -12345" in str(failure)
+
+
+@pytest.mark.parametrize(
+    ("row", "status"), [((1, 1, 1 - 2**-8), "inconclusive"), ((1 - 2**-8, 1, 1 - 2**-8), "pass")]
+)
+def test_a_tie_is_exact_if_the_best_value_repeats_whatever_lies_near_it(row, status):
+    """A sum hides the choices. Only those that rounding alone leaves open count as its noise."""
+
+    def reference(x, y):
+        return y.gather(1, (x * 3).argmax(1, keepdim=True)).sum()
+
+    def kernel(x, y):
+        ids = torch.where(normal(30, 1) > 0, 1, 0)
+        return y.gather(1, ids).sum()
+
+    inputs = torch.tensor(row, dtype=torch.bfloat16).repeat(30, 1), normal(30, 3).add(4).bfloat16()
+    try:
+        results = opcheck.compare(kernel, reference, *inputs, **FORWARD)
+    except opcheck.CheckFailed as failure:
+        results = failure.results
+    assert {result.status for result in results} == {status}

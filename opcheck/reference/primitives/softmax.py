@@ -51,12 +51,12 @@ def log_add(x: Var) -> Var:
     # The logarithm of a sum that is at least 1 carries that sum's rounding.
     samples = arithmetic().store(arithmetic().add_error(samples, lambda: np.array(4.0)))
 
-    def vjp(g: Var) -> Var:
+    def vjp(g: Var, y: Var) -> Var:
         absent = x.samples == -np.inf
         gaps = arithmetic().store(np.where(absent, 0, x.samples - samples[:, None]))
-        return g * exp(Var(np.where(absent, -np.inf, gaps)))
+        return g * exp(Var(np.where(absent, -np.inf, gaps), (x, lambda h: h), (y, lambda h: -h)))
 
-    return Var(samples, (x, vjp))
+    return with_output_vjps(samples, (x, vjp))
 
 
 def log_softmax_vjp(g: Var, y: Var, dim: int) -> Var:

@@ -154,7 +154,6 @@ register_kinks("relu", lambda: {0: (1, 0)}, partial(noise.pick, maths=choices.re
 register_kinks("abs", lambda: {0: (1, -1)}, noise.move)
 register_kinks("leaky_relu", lambda slope: {0: (1, slope)})
 register_kinks("threshold", lambda at, value: {at: (1, 0)} if value == at else {})
-register_kinks("softshrink", lambda at: {-at: (1, 0), at: (1, 0)} if at else {})
 register_kinks("elu", lambda alpha, scale, input_scale: {0: (scale, alpha * scale * input_scale)})
 register_kinks("hardsigmoid", lambda: {-3: (1 / 6, 0), 3: (1 / 6, 0)})
 register_kinks("hardswish", lambda: {-3: (-0.5, 0), 3: (1.5, 1)})

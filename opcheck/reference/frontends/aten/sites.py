@@ -93,7 +93,7 @@ class Redirection:
             )
         offsets, gradients, slots = site.edge_offsets, list(found), iter(self._slots)
         for size, requires_grad in self._operands:
-            # An operand may require a gradient that nobody asks for, as a captured parameter does.
+            # A tensor that the reference itself made may require a gradient that nobody asks for.
             if requires_grad and (gradient := found[slot := next(slots)]) is not None:
                 own = np.flatnonzero((offsets >= 0) & (offsets < size))
                 index, terms = torch.from_numpy(offsets[own]), flows[torch.from_numpy(own)]
