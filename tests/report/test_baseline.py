@@ -108,15 +108,15 @@ def test_an_error_cannot_grow_a_little_each_time(here, reports, write_results, j
 def test_a_killed_run_does_not_become_the_baseline(reports, kill, write_results):
     write_results(reports / "baseline.jsonl", BROKEN)
     kill(write_results(reports / "results.jsonl", GOOD))
-    assert list(read_baseline(reports).files) == [reports / "baseline.jsonl"]
+    assert list(read_baseline(reports).mtimes) == [reports / "baseline.jsonl"]
     write_results(reports / "results.jsonl", GOOD)
-    assert list(read_baseline(reports).files) == [reports / "results.jsonl"]
+    assert list(read_baseline(reports).mtimes) == [reports / "results.jsonl"]
 
 
 def test_nor_does_a_shard_that_has_a_fix(reports, write_results, write_shard):
     write_results(reports / "baseline.jsonl", [*BROKEN, result(op="exp")])
     write_shard(reports, 1, "results")
-    assert list(read_baseline(reports).files) == [reports / "baseline.jsonl"]
+    assert list(read_baseline(reports).mtimes) == [reports / "baseline.jsonl"]
 
 
 def test_an_unfinished_run_is_refused_as_a_baseline(here, write_results, judge):
