@@ -288,6 +288,47 @@ class Square(torch.autograd.Function):
 def square(x):
     return Square.apply(x)
 
+class Sin(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        Sin.last = x.detach()
+        return x.sin()
+
+    @staticmethod
+    def backward(ctx, g):
+        return g * Sin.last.cos()
+
+def sin(x):
+    return Sin.apply(x)
+
+class Neg(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx, x):
+        ctx.total = 0
+        return -x
+
+    @staticmethod
+    def backward(ctx, g):
+        ctx.total = ctx.total - g
+        return ctx.total
+
+def neg(x):
+    return Neg.apply(x)
+
+class Clone(torch.autograd.Function):
+    workspace = torch.empty(5, 19)
+
+    @staticmethod
+    def forward(ctx, x):
+        return x.clone()
+
+    @staticmethod
+    def backward(ctx, g):
+        return Clone.workspace.copy_(g)[:]
+
+def clone(x):
+    return Clone.apply(x)
+
 def batch_norm(x, mean, variance, **options):
     return torch.nn.functional.batch_norm(x, mean, variance.clone(), **options)
 
@@ -304,6 +345,10 @@ def relu(x):
     ("result_id", "words"),
     [
         ("second:square:float32:gradients=second", "grad.grad.input: "),
+        ("modes:neg:float32:gradients=write", "grad.input: "),
+        ("modes:neg:float32:gradients=accumulate", "grad.input: "),
+        ("modes:clone:float32:rows=5,cols=19,gradients=repeat", "grad.input: "),
+        ("memory:sin:float32:ordeal=held", "grad.input: "),
         ("parity:batch_norm:float32:", "running_var: "),
         ("parity:exp:float16:rows=64,cols=64,gradients=off", "the RMS error is"),
         ("toggles:relu:float32:+OPCHECK_DETERMINISTIC=1", "output: "),
