@@ -73,9 +73,8 @@ def shrink(
     kernel = failure.kernel if failure else handle.description.kernels(case.op)[0]
 
     def make_job(check: str, case: Case, timeout: float = plan.case_timeout) -> Job:
-        return Job(
-            check, Trial(plan.ops[case.op], case, plan.options.seed), handle, kernel, timeout
-        )
+        trial = Trial(plan.ops[case.op], case, plan.options.seed)
+        return Job(check, trial, handle, kernel, timeout)
 
     with threadpool_limits(limits=1, user_api="blas"):
         given = Shrunk(check, case, failure or make_job(check, case).run(diagnose_known=True))
@@ -89,7 +88,7 @@ def shrink(
 
 
 class _OutOfTries(Exception):
-    pass
+    """The tries or the time have run out, or a crash has left no process to try in."""
 
 
 class _Shrinker:
@@ -163,7 +162,7 @@ class _Shrinker:
                 searched.add(name)
 
     def _lower_size(self, name: str, least: int) -> None:
-        """Try sizes from the least upwards, since a fault at a multiple passes just above it."""
+        """Try sizes from the least upwards: a fault at multiples of 64 shows at 64, not at 65."""
         low = least - 1
         for size in _list_smaller_sizes(self._case.params[name], least):
             if self._try_change({name: size}):
@@ -222,9 +221,8 @@ class _Shrinker:
             fields = {key: point[key] for key in _CHECK_FIELDS}
             checks = find_checks(replace(old, setting=setting, **fields))
             check = checks[0] if checks else "random" if self._check == "random" else "parity"
-            case = choose_space(self._op, check, point["ordeal"]).make_case(
-                old.op, old.dtype, point
-            )
+            space = choose_space(self._op, check, point["ordeal"])
+            case = space.make_case(old.op, old.dtype, point)
             if case is None or (case := replace(case, setting=setting)).id == old.id:
                 return None
             require_judgeable(self._op, check, case)

@@ -1,4 +1,4 @@
-"""`opcheck bench` and `opcheck doctor`."""
+"""`opcheck bench`."""
 
 import json
 
@@ -92,13 +92,3 @@ def test_the_median_leaves_out_the_first_runs():
         lambda: clock.append(clock[-1] + next(costs)), lambda: clock[-1], lambda a, b: b - a
     )
     assert seconds == 3
-
-
-@pytest.mark.long
-def test_the_doctor_tries_things_out(command, tmp_path):
-    (tmp_path / "file").touch()
-    run = command("opcheck", "doctor", OPCHECK_CACHE_DIR=str(tmp_path / "file" / "below"))
-    rows = {" ".join(line.split()[:3]) for line in run.output.splitlines()}
-    assert {"backend torch-cpu ready", "backend cupy missing", "kernel cache missing"} <= rows
-    assert "and it compiles a kernel" in run.output
-    assert (run.status, "JAX installed jax" in rows) == (0, True)

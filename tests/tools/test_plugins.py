@@ -9,12 +9,10 @@ import tomllib
 from pathlib import Path
 
 import pytest
-import typer
 
 from opcheck import UsageError
 from opcheck.backends import discovery
 from opcheck.backends.cupy import CupyBackend
-from opcheck.cli import doctor as doctor_command
 from opcheck.tools import doctor
 from opcheck.tools.scaffold import ARRAYS, write_package
 
@@ -74,15 +72,13 @@ def pip_install(folder, site):
 
 
 def test_each_broken_plugin_is_named_with_its_error_and_breaks_no_other(
-    plug, few_shipped, command, capsys
+    plug, few_shipped, command, cli
 ):
     for name, (source, _) in BROKEN.items():
         plug(name, source)
     plug("sound")
-    with pytest.raises(typer.Exit) as end:
-        doctor_command.doctor()
-    assert end.value.exit_code == 0
-    output = capsys.readouterr().out
+    status, output = cli("doctor")
+    assert status == 0
     rows = {line.split()[1]: line for line in output.splitlines() if line.startswith("backend ")}
     for name, (_, words) in BROKEN.items():
         assert (rows[name].split()[2], words in rows[name]) == ("broken", True), output

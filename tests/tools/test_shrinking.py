@@ -1,5 +1,4 @@
 import os
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -30,7 +29,7 @@ def shrunk(kernel, words, op="neg", check="parity", members=(), **limits):
 
 
 def shrunk_in_a_child(source, result_id, timeout=None):
-    plan = replace(PLAN, backends=(source,), timeout=timeout)
+    plan = PLAN.with_options(backends=(source,), timeout=timeout)
     _, _, check, case = parse_id(result_id)
     with start_backends(plan) as [handle]:
         return shrink(check, case, handle, plan, seconds=600)

@@ -5,6 +5,7 @@ import numpy as np
 from opcheck.checks.trial import Trial
 from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
 from opcheck.core.precision import Precision
+from opcheck.core.result import GRADIENT
 from opcheck.judge.budget import WORST_LIMIT, Budget
 
 
@@ -14,7 +15,8 @@ def export_budget(
 ) -> tuple[dict[str, Array], tuple[float, float] | None]:
     """Return a tensor's budget as arrays by kind, and its limits on the RMS and the scale.
 
-    The limits are None if a single element of `got` shows the fault clearly.
+    The arrays are "exact", "allowed", "also" (other right answers) and "counted" (the elements
+    that the limits are on). There are no limits if one element of `got` shows the fault clearly.
     is_lenient: let an `imprecise` kernel pass, as it does in a run.
     """
     budget = trial.judge.budget(name, precision)
@@ -23,7 +25,7 @@ def export_budget(
         budget = wide if wide.measure(got).used > 1 else budget
     # What the reference hides of a tensor, such as the gaps of a sparse one, is not compared.
     is_hidden = np.zeros(budget.exact.shape, bool)
-    if name.removeprefix("grad.") not in trial.evaluation.op.gradient_projections:
+    if name.removeprefix(GRADIENT) not in trial.evaluation.op.gradient_projections:
         is_hidden = trial.evaluation.project(name, np.ones(budget.exact.shape)) == 0
     allowed = np.where(budget.unconstrained | is_hidden, np.inf, budget.allowed)
     arrays = {"exact": np.array(budget.exact), "allowed": allowed}

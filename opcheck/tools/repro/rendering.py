@@ -57,6 +57,8 @@ def render_drafts(spec: ReproSpec, folder: Path, backend: Backend) -> list[str]:
 
 
 class _Script:
+    """One draft. Each macro of the helper templates defines a function that it may need."""
+
     def __init__(
         self, spec: ReproSpec, folder: Path, library: Library, through_class: bool
     ) -> None:
@@ -114,6 +116,7 @@ class _Script:
             for name, value in call.setting.items()
             if value is not None and not (is_shipped(type(backend)) and name.startswith("OPCHECK_"))
         }
+        own_variables = {n: os.environ[n] for n in library.variables if n in os.environ}
         kernel: Any = None if call.graph else self._writer.get_kernel(call)
         with kernel.settings() if is_a(kernel, "Variant") else nullcontext():
             settings = list(map(Code, library.list_settings(call)))
@@ -122,10 +125,7 @@ class _Script:
             "spec": spec,
             "library": library,
             "modes": case,
-            "variables": {
-                **spec.variables,
-                **{n: os.environ[n] for n in library.variables if n in os.environ},
-            },
+            "variables": {**spec.variables, **own_variables},
             "toggles": toggles,
             "settings": settings,
             "calls": [self._describe_call(prefix, own) for prefix, own in spec.calls.items()],
@@ -186,6 +186,5 @@ def _is_standard(statement: str) -> bool:
 
 def _make_relative(path: Path, folder: Path) -> str:
     """Return the path from the folder, unless the two share only the root."""
-    return (
-        os.path.relpath(path, folder) if len(os.path.commonpath([path, folder])) > 1 else str(path)
-    )
+    is_near = len(os.path.commonpath([path, folder])) > 1
+    return os.path.relpath(path, folder) if is_near else str(path)

@@ -151,9 +151,8 @@ def check_execute(candidate: Candidate) -> Iterator[str]:
     owner = next(base for base in type(candidate.backend).__mro__ if "execute" in vars(base))
     if owner.__module__.startswith("opcheck."):
         return
-    outcome: object = candidate.copy_with(ops={"add": _add_unevenly}).execute(
-        _make_addition((2, 3), 1)
-    )
+    backend = candidate.copy_with(ops={"add": _add_unevenly})
+    outcome: object = backend.execute(_make_addition((2, 3), 1))
     if not isinstance(outcome, Outcome):
         yield f"`execute` returned {name_type(outcome)}. Return what super().execute(call) does"
 

@@ -126,16 +126,14 @@ def check_known_issues(candidate: Candidate) -> Iterator[str]:
 
 def _check_glob(candidate: Candidate, member: str, glob: str) -> Iterator[str]:
     op_glob, slash, _ = glob.partition("/")
-    ops = load_catalogue() if member == "missing_dtypes" else ALL_OPS  # that may name blocks too
+    ops = load_catalogue() if member == "missing_dtypes" else ALL_OPS  # it can also name blocks
     if not any(fnmatchcase(op, op_glob) for op in ops):
         yield str(unknown_name(f"op in `{member}`:", glob, ALL_OPS))
     elif slash:
-        entries = {
-            op: candidate.backend.ops[op] for op in candidate.ops if fnmatchcase(op, op_glob)
-        }
-        names = [f"{op}/{k}" for op, e in entries.items() if isinstance(e, Mapping) for k in e]
-        if entries and not any(fnmatchcase(name, glob) for name in names):
-            yield str(unknown_name(f"kernel in `{member}`:", glob, names or entries))
+        listed = [op for op in candidate.ops if fnmatchcase(op, op_glob)]
+        names = [f"{op}/{k}" for op in listed for k in candidate.backend.kernels(op) if k]
+        if listed and not any(fnmatchcase(name, glob) for name in names):
+            yield str(unknown_name(f"kernel in `{member}`:", glob, names or listed))
 
 
 def _split_members(kind: type) -> tuple[dict[str, Any], dict[str, Any]]:

@@ -15,6 +15,8 @@ IMPORT, CLASS, START = "import", "class", "setup"
 
 
 class Event(NamedTuple):
+    """A step of the self-test. After a crash, the last event tells which rule was running."""
+
     kind: Literal["began", "problem", "not tried", "bad usage", "finished"]
     rule: str = ""
     text: str = ""
