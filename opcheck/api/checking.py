@@ -88,31 +88,28 @@ def check(
     if isinstance(op, Block) and kernel is None:
         if arrays != "torch" or backward:
             raise UsageError("a block is checked on PyTorch's functions. Use `opcheck run --block`")
-        usual = op.dtypes if dtypes is None else dtypes
-        plan = options.make_plan(
-            own_ops=load_user_blocks([op]), dtypes=parse_names("dtypes", usual)
-        )
+        chosen = parse_names("dtypes", op.dtypes if dtypes is None else dtypes)
+        plan = options.make_plan(own_ops=load_user_blocks([op]), dtypes=chosen)
         words = [op.name]
     else:
-        spec = _spec_of(op, kernel)
-        usual = (
-            [name for name in DEFAULT_FLOATS if name in spec.dtypes] if dtypes is None else dtypes
-        )
-        plan = options.make_plan(ops=[spec.name], dtypes=parse_names("dtypes", usual))
+        spec = _find_spec(op, kernel)
+        floats = [name for name in DEFAULT_FLOATS if name in spec.dtypes]
+        chosen = parse_names("dtypes", floats if dtypes is None else dtypes)
+        plan = options.make_plan(ops=[spec.name], dtypes=chosen)
         words = [repr(spec.name), get_source_name(kernel, "kernel")]
     words += [] if arrays == "torch" else [f"arrays={arrays!r}"]
     words += [f"backward={get_source_name(backward, 'backward')}"] if backward else []
     words += [] if device is None else [f"device={str(device)!r}"]
     spec = plan.ops[plan.items[0].op].spec
     place = None if device is None else str(device)
-    backend = _backend(arrays, spec, kernel, backward, place, options)
+    backend = _make_backend(arrays, spec, kernel, backward, place, options)
     if dtypes is None:  # the default asks only for those that the kernel takes
         plan = replace(plan, request=replace(plan.request, dtypes=()))
-    with _compile_scope(arrays):
+    with _watch_compiles(arrays):
         return run_checks(plan, backend, options, f"opcheck.check({', '.join(words)}")
 
 
-def _compile_scope(arrays: str) -> AbstractContextManager[None]:
+def _watch_compiles(arrays: str) -> AbstractContextManager[None]:
     if arrays != "torch":
         return nullcontext()
     from opcheck.backends.torch.dynamo import compile_watch
@@ -120,7 +117,7 @@ def _compile_scope(arrays: str) -> AbstractContextManager[None]:
     return compile_watch.scope()
 
 
-def _spec_of(op: object, kernel: object) -> OpSpec:
+def _find_spec(op: object, kernel: object) -> OpSpec:
     name = getattr(op, "__name__", None)
     if callable(op) and isinstance(name, str) and name in USERS_OPS:
         op = name
@@ -132,7 +129,7 @@ def _spec_of(op: object, kernel: object) -> OpSpec:
     return ALL_OPS[require("op", op, ALL_OPS)].spec
 
 
-def _backend(
+def _make_backend(
     arrays: str,
     op: OpSpec,
     kernel: Kernel | None,

@@ -1,4 +1,4 @@
-"""What the ways in share: their options, a run in the caller's process, and its verdict."""
+"""What `check` and `compare` share: their options, a run in this process, and its verdict."""
 
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -12,7 +12,7 @@ from opcheck.backends.base import HOST, Backend
 from opcheck.checks import CHECKS
 from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.core.case import Case
-from opcheck.core.coverage import Lack, Shortfall, measure_coverage
+from opcheck.core.coverage import GRADIENT_CHECKS, Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
 from opcheck.core.known.matching import IssueIndex, Scope, describe_stale, find_stale
 from opcheck.core.options import Options
@@ -25,13 +25,13 @@ from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Item, Plan, list_items, make_plan
+from opcheck.runner.plan import Cases, Item, Plan, list_items, make_plan
+from opcheck.runner.spelling import find_read_variables, require_spelling
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 from opcheck.tools.shrinking import shrink
 
 # A failing case costs several times a passing one, and by now the verdict is in.
 _ENOUGH_FAILURES = 12
-_OF_GRADIENTS = ("modes", "second")
 SAFE_CHECKS = [name for name, entry in CHECKS.items() if entry.in_process]
 _IN_RERUNS = (
     *("level", "seed", "precision", "deterministic"),
@@ -48,14 +48,11 @@ _EXCUSES = {
     Lack.BACKWARD: "If that is meant, pass gradients=False",
     Lack.TENSOR: "To go without, leave it out with a narrower dtypes= or where=, or with "
     "gradients=False",
+    Lack.VALUES: "Give other values",
 }
 _MEND_THE_REFERENCE = (
     "Give inputs and a reference with a finite, stable answer, such as one that masks a row before "
     "its softmax and not after. To go without, take requires_grad off that input, or narrow dtypes="
-)
-_ONLY_CONSTANTS = (
-    "nothing was checked: on these inputs the reference gives only zeros or ones, so a kernel that "
-    "computes nothing would pass. Give other values"
 )
 
 
@@ -133,14 +130,21 @@ class CallOptions(Options):
 def run_checks(
     plan: Plan, backend: Backend, options: CallOptions, call: str, not_run: Mapping[str, str] = {}
 ) -> Results:
-    """call: as source text, without the options and the closing bracket."""
+    """Run the plan on a backend in this process, and raise CheckFailed unless all is well.
+
+    call: the user's call as source text, without the options and the closing bracket.
+    not_run: what the caller has left out, and how to get it.
+    """
     __tracebackhide__ = True
     opening = ", ".join([call, *options.format_arguments()])
-    backend.toggles = options.toggles
-    handle = wrap_backend(
-        backend, plan, lambda _, case: f"{opening}, dtypes={_dtypes_of(case)}, where={case.id!r})"
-    )
-    handle = replace(handle, description=replace(handle.description, extensions=options.extensions))
+
+    def format_rerun(_: str, case: Case) -> str:
+        dtypes = [case.dtype, *filter(None, [get_other_dtype(case)])]
+        return f"{opening}, dtypes={dtypes}, where={case.id!r})"
+
+    require_spelling(plan.request.toggles, find_read=find_read_variables)
+    backend.toggles, backend.extensions = options.toggles, options.extensions
+    handle = wrap_backend(backend, plan, format_rerun)
     left_out = {
         c: f"add it to checks=: {CHECKS[c].summary}" for c in CHECKS if c not in plan.checks
     }
@@ -153,7 +157,7 @@ def run_checks(
         failure = _run_until_decided(cases, handle, plan, results)
         first = first or failure
     if first:
-        raise CheckFailed(_failure_text(*first, handle, plan, options, results), results)
+        raise CheckFailed(_describe_failures(*first, handle, plan, options, results), results)
     _require_coverage(plan, options, results)
     if options.where is None and options.gradients:
         _require_no_stale_issue(plan, handle, results)
@@ -162,21 +166,25 @@ def run_checks(
 
 def select_cases(
     plan: Plan, item: Item, handle: BackendHandle, options: CallOptions, not_run: dict[str, str]
-) -> list[tuple[str, Case]]:
-    """Each with the name of its check. `not_run` gains what is left out."""
-    cases = _selected(plan, item, handle, options)
-    if not options.extensions and any(case.extension for _, case in cases):
-        not_run["extensions"] = "pass extensions=True"
-        cases = [pair for pair in cases if not pair[1].extension]
-    if handle.description.card == HOST and any(
-        get_scenario(case.ordeal).needs_streams for _, case in cases
-    ):
-        not_run["streams"] = "check on a GPU"
-        cases = [pair for pair in cases if not get_scenario(pair[1].ordeal).needs_streams]
-    return cases
+) -> Cases:
+    """List the cases of an item that the call asks for. `not_run` gains what is left out."""
+    cases = list_shared_cases(plan, item, PRIMARY) + list_toggled_cases(plan, item, PRIMARY, handle)
+    if not options.gradients:
+        forward = [(c, case.without_gradients()) for c, case in cases if c not in GRADIENT_CHECKS]
+        cases = list({(check, case.id): (check, case) for check, case in forward}.values())
+    kept, selected = [(check, case) for check, case in cases if options.keeps(case)], []
+    for check, case in kept or _parse_case(plan, item, options.where):
+        if case.extension and not options.extensions:
+            not_run["extensions"] = "pass extensions=True"
+        elif get_scenario(case.ordeal).needs_streams and handle.description.card == HOST:
+            not_run["streams"] = "check on a GPU"
+        else:
+            selected.append((check, case))
+    return selected
 
 
 def wrap_backend(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) -> BackendHandle:
+    """Return a handle to a backend that runs in this process."""
     if reason := backend.missing():
         raise UsageError(f"cannot check on {getattr(backend, 'device', None) or 'it'}: {reason}")
     description = describe(backend)
@@ -185,12 +193,9 @@ def wrap_backend(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]
 
 
 def get_source_name(function: object, otherwise: str) -> str:
+    """Return the name by which source text would call a function."""
     name = getattr(function, "__name__", "")
     return name if isinstance(name, str) and name.isidentifier() else otherwise
-
-
-def _dtypes_of(case: Case) -> list[str]:
-    return [case.dtype, *filter(None, [get_other_dtype(case)])]
 
 
 def _parse_toggles(given: object) -> tuple[Toggle, ...]:
@@ -207,6 +212,7 @@ def _parse_toggles(given: object) -> tuple[Toggle, ...]:
 
 
 def parse_names(argument: str, given: Any) -> list[str]:
+    """Return the names in an argument that takes one or several, such as `dtypes=`."""
     items = given if isinstance(given, Iterable) and not isinstance(given, str) else [given]
     # NumPy's and JAX's scalar types are classes.
     names = [str(getattr(item, "__name__", item)).removeprefix("torch.") for item in items]
@@ -215,21 +221,8 @@ def parse_names(argument: str, given: Any) -> list[str]:
     return names
 
 
-def _selected(
-    plan: Plan, item: Item, handle: BackendHandle, options: CallOptions
-) -> list[tuple[str, Case]]:
-    cases = list_shared_cases(plan, item, PRIMARY) + list_toggled_cases(plan, item, PRIMARY, handle)
-    if not options.gradients:
-        forward = (
-            (name, case.without_gradients()) for name, case in cases if name not in _OF_GRADIENTS
-        )
-        cases = list({(name, case.id): (name, case) for name, case in forward}.values())
-    kept = [(name, case) for name, case in cases if options.keeps(case)]
-    return kept or _named(plan, item, options.where)
-
-
-def _named(plan: Plan, item: Item, where: object) -> list[tuple[str, Case]]:
-    """The case with this very id, such as a shrunk one, though the level does not hold it."""
+def _parse_case(plan: Plan, item: Item, where: object) -> Cases:
+    """Return the case whose id `where` is, such as a shrunk one, which no level need hold."""
     if not (isinstance(where, str) and where.startswith(f"{item.op}:{item.dtype}:")):
         return []
     for check in plan.checks:
@@ -239,9 +232,9 @@ def _named(plan: Plan, item: Item, where: object) -> list[tuple[str, Case]]:
 
 
 def _run_until_decided(
-    cases: Sequence[tuple[str, Case]], handle: BackendHandle, plan: Plan, results: Results
+    cases: Cases, handle: BackendHandle, plan: Plan, results: Results
 ) -> tuple[Case, Result] | None:
-    """Gives the first failure."""
+    """Add the cases' results to `results` until enough fail, and return the first failure."""
     failures: list[tuple[Case, Result]] = []
     with closing(run_cases(cases, [handle], plan)) as running:
         for done, ((_, case), result) in enumerate(zip(cases, running, strict=True), start=1):
@@ -255,7 +248,7 @@ def _run_until_decided(
     return failures[0] if failures else None
 
 
-def _failure_text(
+def _describe_failures(
     case: Case,
     first: Result,
     handle: BackendHandle,
@@ -274,31 +267,28 @@ def _failure_text(
 
 def _require_coverage(plan: Plan, options: CallOptions, results: Results) -> None:
     __tracebackhide__ = True
-    op = plan.items[0].op
-    is_given = plan.ops[op].space.is_given
-    parity = [result for result in results if result.check == "parity"]
-    # In each dtype, the first case of `compare` is the call as the user gave it.
-    firsts = {result.dtype: result.id for result in reversed(parity)}
-    own = list(firsts.values()) if is_given and options.where is None else []
-    request = replace(plan.request, own_cases=own)
+    name, where = plan.items[0].op, options.where
+    op = plan.ops[name]
+    request = replace(
+        plan.request,
+        is_given=op.space.is_given,
+        own_cases=_list_own_cases(plan, options) if op.space.is_given and where is None else (),
+        # A case's id, as in a rerun, is itself a choice of dtype.
+        is_filtered=bool(where) and not str(where).startswith(f"{name}:"),
+    )
     coverage = measure_coverage(results, request)
     results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
-    lines = [_describe(shortfall, plan.ops[op], options) for shortfall in coverage.unjudged]
-    # A case's id, as in a rerun, is itself a choice of dtype.
-    if results and not str(options.where).startswith(f"{op}:"):
-        lines += [
-            f"not checked: {op} in {dtype}: where= leaves no case. {_EXCUSES[Lack.DTYPE]}"
-            for dtype in plan.request.dtypes
-            if options.where and all(result.dtype != dtype for result in results)
-        ]
-    # An op of the catalogue may well be constant, but here the cause is in the user's values.
-    if is_given and parity and not (lines or any(r.judged for r in parity)):
-        lines.append(_ONLY_CONSTANTS)
-    if lines:
-        raise CheckFailed("\n".join([f"{op}: {results!r}", *lines]), results)
+    if lines := [_describe_shortfall(each, op, options) for each in coverage.unjudged]:
+        raise CheckFailed("\n".join([f"{name}: {results!r}", *lines]), results)
 
 
-def _describe(shortfall: Shortfall, op: Op, options: CallOptions) -> str:
+def _list_own_cases(plan: Plan, options: CallOptions) -> list[str]:
+    """List the ids of the call as the user gave it, in each dtype: the space's usual case."""
+    cases = filter(None, (plan.ops[item.op].space.make_case(*item, {}) for item in plan.items))
+    return [(case if options.gradients else case.without_gradients()).id for case in cases]
+
+
+def _describe_shortfall(shortfall: Shortfall, op: Op, options: CallOptions) -> str:
     is_the_references = shortfall.cause in (Unjudged.UNDEFINED, Unjudged.ZEROS_PASS)
     if is_the_references and op.has_torch_reference:
         return shortfall.describe({Lack.TENSOR: _MEND_THE_REFERENCE})

@@ -7,7 +7,7 @@ from enum import Enum, auto
 from fnmatch import fnmatchcase
 
 from opcheck.core.dtypes import TESTABLE_DTYPES
-from opcheck.core.result import Result, Status, Unjudged, checked_something
+from opcheck.core.result import GRADIENT, Result, Status, Unjudged, checked_something
 from opcheck.core.wording import abbreviate
 
 _EXPLANATIONS: dict[str, str] = {
@@ -26,6 +26,8 @@ _EXPLANATIONS: dict[str, str] = {
     "formula. Give that input other values",
 }
 BACKWARD_CAUSES = (Unjudged.NO_BACKWARD_METHOD, Unjudged.NO_BACKWARD)
+# Without parity, these checks answer for the gradients.
+GRADIENT_CHECKS = ("modes", "second")
 # Other sizes and scales do not make up for these in the very call that the user gave.
 _DUE_IN_OWN_CASES = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.UNDEFINED)
 _LONGEST_NOTE = 200
@@ -38,7 +40,9 @@ class Request:
     """What the user named. A default names nothing, and so asks only for what is on offer.
 
     ops: names or globs. missing_dtypes: as the backend declares them.
-    own_cases: the ids of the results on the user's own inputs.
+    is_given: the op's inputs hold the user's own values.
+    own_cases: the ids of the cases that are the user's own call.
+    is_filtered: `where=` selects the cases, and so may leave none of a dtype.
     is_sample: only some cases were asked for, and the telling ones may be among the others.
     """
 
@@ -47,8 +51,15 @@ class Request:
     checks: Sequence[str] = ()
     toggles: Sequence[str] = ()
     missing_dtypes: Mapping[str, Sequence[str]] = field(default_factory=dict)
+    is_given: bool = False
     own_cases: Collection[str] = ()
+    is_filtered: bool = False
     is_sample: bool = False
+
+    @property
+    def evidence_checks(self) -> tuple[str, ...]:
+        """The checks whose results name the tensors that they judged."""
+        return ("parity",) if not self.checks or "parity" in self.checks else GRADIENT_CHECKS
 
 
 class Lack(Enum):
@@ -61,6 +72,7 @@ class Lack(Enum):
     TOGGLE = auto()
     BACKWARD = auto()
     TENSOR = auto()
+    VALUES = auto()
 
 
 @dataclass(frozen=True)
@@ -81,7 +93,7 @@ class Shortfall:
 
     @property
     def subject(self) -> str:
-        """Name it, as in "grad.weight of linear in float16"."""
+        """What went unjudged, such as "grad.weight of linear in float16"."""
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
         part = (
             f"the {self.lack.name.lower()} {self.name}"
@@ -98,14 +110,17 @@ class Shortfall:
         return is_of_op and is_of_kernel and dtype in (self.dtypes or [dtype])
 
     def describe(self, advice: Mapping[Lack, str]) -> str:
-        """advice: for each lack, what to do, in the words of the caller's way in."""
+        """Say what went unjudged and why. advice: for each lack, the caller's words for its fix."""
         opening = f"not checked: {self.subject}" if self.subject else "nothing was checked"
         return f"{opening}: {self.why}. {advice.get(self.lack, '')}".strip()
 
 
 @dataclass(frozen=True)
 class Coverage:
-    """unjudged: asked for, so each one fails the run. not_offered: only to be named."""
+    """What one backend's results leave out.
+
+    unjudged: it was asked for, so each one fails the run. not_offered: it is only to be named.
+    """
 
     unjudged: list[Shortfall]
     not_offered: list[Shortfall]
@@ -132,22 +147,24 @@ def measure_coverage(
         for shortfall, is_asked in wholes:
             (unjudged if is_asked else not_offered).append(shortfall)
         unjudged += [] if unjudged else _find_idle_selections(results, offered, request)
+        unjudged += _find_filtered_dtypes(by_op, request)
+        unjudged += [] if unjudged else _find_constant_answers(results, request)
     else:
         unjudged += _find_untaken_in_shard(by_op, request)
     return Coverage(_merge_dtypes(unjudged), _merge_dtypes(not_offered))
 
 
 def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
-    """results: of one kernel of an op, in one dtype."""
-    parity = [result for result in results if result.check == "parity"]
-    if not _is_offered(parity):
+    """Yield the tensors that no case judged, in the results of one kernel, op and dtype."""
+    evidence = [result for result in results if result.check in request.evidence_checks]
+    judged = {name for result in evidence for name in result.judged}
+    if not (judged or _is_offered(evidence)):
         return
-    judged = {name for result in parity for name in result.judged}
     causes: dict[str, dict[Unjudged, Result]] = defaultdict(dict)
     due: dict[str, dict[Unjudged, Result]] = defaultdict(dict)
-    for result in parity:
-        is_own = result.id in request.own_cases
-        for name, cause in (result.unjudged or {}).items():
+    for result in evidence:
+        is_own = result.id.split(":", 2)[-1] in request.own_cases
+        for name, cause in _list_causes(result):
             if cause == Unjudged.NO_BACKWARD_METHOD or (is_own and cause in _DUE_IN_OWN_CASES):
                 due[name].setdefault(cause, result)
             elif is_own or cause != Unjudged.ZERO_INPUT:
@@ -156,11 +173,22 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
     by_cause: dict[Unjudged, list[str]] = defaultdict(list)
     for name, own in causes.items():
         by_cause[min(own, key=list(_EXPLANATIONS).index)].append(name)
-    op, kernel, dtypes = parity[0].op, parity[0].kernel, (parity[0].dtype,)
+    op, kernel, dtypes = results[0].op, results[0].kernel, (results[0].dtype,)
     for cause, names in by_cause.items():
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
         lack = Lack.BACKWARD if cause in BACKWARD_CAUSES else Lack.TENSOR
         yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
+
+
+def _list_causes(result: Result) -> list[tuple[str, Unjudged]]:
+    """List the tensors that a result's check asks for and left unjudged, each with its cause."""
+    return [
+        (name, cause)
+        for name, cause in (result.unjudged or {}).items()
+        if result.check == "parity" or name.startswith(GRADIENT)
+        # A kernel that declines `second` may well have a first backward pass.
+        if not (result.check == "second" and cause == Unjudged.NO_BACKWARD)
+    ]
 
 
 def _find_untaken(
@@ -241,6 +269,27 @@ def _find_idle_selections(
             yield Shortfall(Lack.DTYPE, _quote_note(own), dtypes=(dtype,))
 
 
+def _find_filtered_dtypes(
+    by_op: Mapping[str, list[Result]], request: Request
+) -> Iterator[Shortfall]:
+    """Yield each named dtype in which the filter left an op no case."""
+    for op, results in by_op.items() if request.is_filtered else ():
+        for dtype in request.dtypes:
+            if all(result.dtype != dtype for result in results):
+                yield Shortfall(Lack.DTYPE, "where= leaves no case", op, dtypes=(dtype,))
+
+
+def _find_constant_answers(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
+    """Yield a shortfall if the user's values judged nothing. A catalogue op may be constant."""
+    evidence = [result for result in results if result.check in request.evidence_checks]
+    if request.is_given and evidence and not any(result.judged for result in evidence):
+        yield Shortfall(
+            Lack.VALUES,
+            "on these inputs the reference gives only zeros or ones, so a kernel that computes "
+            "nothing would pass",
+        )
+
+
 def _is_offered(results: Sequence[Result]) -> bool:
     """True if the kernel took some case that has data."""
     parity = (result for result in results if result.check == "parity")
@@ -250,10 +299,14 @@ def _is_offered(results: Sequence[Result]) -> bool:
 
 def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Request) -> bool:
     """True if the backend or the user has said that these tensors would go unjudged."""
-    is_chance = shortfall.lack is Lack.TENSOR and any(result.judged for result in results)
+    judged = [name for result in results for name in result.judged]
+    # A sample may miss a tensor's telling cases, and so may a run without the catalogue's parity.
+    is_chance = request.is_sample and bool(judged)
+    if not (request.is_given or "parity" in request.evidence_checks):
+        is_chance |= any(name.startswith(GRADIENT) for name in judged)
     return (
         shortfall.cause == Unjudged.FORWARD_ONLY
-        or (request.is_sample and is_chance)
+        or (is_chance and shortfall.lack is Lack.TENSOR)
         or _is_declared_missing(shortfall.op, shortfall.dtypes[0], request)
     )
 

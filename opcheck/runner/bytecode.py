@@ -38,13 +38,13 @@ def share(cores: int) -> Iterator[None]:
 
 def _compile_what_is_loaded(cores: int) -> None:
     """Compile this process's modules now. Workers import them all at once, too late to share."""
-    sources = _list_loaded_sources()
+    sources = list_loaded_sources()
     command = [sys.executable, "-P", "-S", "-m", "py_compile", "--quiet"]
     with ExitStack() as compilers:
         for core in range(cores):
             compilers.enter_context(subprocess.Popen([*command, *sources[core::cores]]))
 
 
-def _list_loaded_sources() -> list[str]:
+def list_loaded_sources() -> list[str]:
     files = (getattr(module, "__dict__", {}).get("__file__") for module in [*sys.modules.values()])
-    return sorted({file for file in files if file and file.endswith(".py")})
+    return sorted({file for file in files if isinstance(file, str) and file.endswith(".py")})

@@ -11,6 +11,7 @@ from threadpoolctl import ThreadpoolController
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
+from opcheck.core.coverage import GRADIENT_CHECKS
 from opcheck.core.result import Result
 from opcheck.core.toggles import SHIPPED_TOGGLES
 from opcheck.judge.verdict import Judge
@@ -35,8 +36,9 @@ def run_cases(
     diagnose_known: bool = False,
 ) -> Generator[Result, None, None]:
     """Run each case, given with its check's name, on each kernel of each backend, in order."""
+    stand_ins = () if "parity" in plan.checks else GRADIENT_CHECKS
     jobs = (
-        Job(check, trial, handle, kernel, plan.case_timeout)
+        Job(check, trial, handle, kernel, plan.case_timeout, adds_evidence=check in stand_ins)
         for check, trial in _make_trials(cases, plan)
         for handle in handles
         for kernel in handle.description.kernels(trial.case.op)

@@ -2,7 +2,7 @@
 
 import sys
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
 from functools import partial
@@ -17,13 +17,15 @@ from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.file import load_issues
 from opcheck.core.known.matching import IssueIndex
-from opcheck.core.toggles import Toggle, format_toggle, index_toggles
+from opcheck.core.toggles import SHIPPED_TOGGLES, Toggle, format_toggle, index_toggles
 from opcheck.reference.definition import ALL_OPS
 from opcheck.runner.child import Description
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
+from opcheck.runner.process import NoAnswer
 from opcheck.runner.sanitizer import TOOLS
 from opcheck.runner.second_opinion import LIBRARIES, SecondOpinion
+from opcheck.runner.spelling import find_read_variables, require_spelling
 
 _FOR_GPUS = ("torch-cuda", "cupy")
 
@@ -114,6 +116,10 @@ def make_handles(pools: list[Pool], plan: Plan) -> list[BackendHandle]:
 def _make_handle(pool: Pool, plan: Plan) -> BackendHandle:
     source, description = pool.primary.source, pool.primary.description
     _validate(description, plan)
+    with suppress(NoAnswer):  # if the process cannot be revived, its cases will say so
+        find_read = partial(pool.primary.ask, find_read_variables)
+        require_spelling(description.toggles.keys() - SHIPPED_TOGGLES.keys(), (), find_read)
+        require_spelling(plan.request.toggles, description.toggles, find_read)
     path = description.known_issues
     issues = [
         *plan.known_issues,

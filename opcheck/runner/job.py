@@ -12,6 +12,7 @@ from opcheck.backends.base import HOST, execute_call
 from opcheck.cases.settings import select_startup_setting
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import add_node_search, require_optimisations
+from opcheck.checks.evidence import record_evidence
 from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
@@ -31,16 +32,24 @@ class Job:
     """Runs a check on one case and kernel. To the check, it is the `Executor` that makes calls.
 
     timeout: the seconds that all of the case's calls may take together.
+    adds_evidence: name the tensors that the check's one call judged, as parity does by itself.
     """
 
     def __init__(
-        self, check: str, trial: Trial, handle: BackendHandle, kernel: str | None, timeout: float
+        self,
+        check: str,
+        trial: Trial,
+        handle: BackendHandle,
+        kernel: str | None,
+        timeout: float,
+        adds_evidence: bool = False,
     ) -> None:
         self._check, self._trial, self._handle, self._kernel = check, trial, handle, kernel
         self._timeout, self._spent, self._is_decided = timeout, 0.0, False
         # Gives the outcome of the job's only call, if that was submitted early and has been made.
         self.await_early_outcome: Callable[[], Outcome | None] = lambda: None
-        self._sanitizer_report = ""
+        self._adds_evidence, self._sanitizer_report = adds_evidence, ""
+        self._last_outcome: Outcome | None = None
         self._block_runs: list[tuple[Call, Outcome]] = []
         backend, case = handle.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
@@ -80,7 +89,7 @@ class Job:
                 outcome = self._execute_now(self._with_kernel(call))
         # The search for a cause does not count against the case's time.
         if not self._is_decided:
-            self._spent += outcome.seconds
+            self._spent, self._last_outcome = self._spent + outcome.seconds, outcome
             self._block_runs += [(call, outcome)] if call.graph else []
         self._sanitizer_report = self._sanitizer_report or outcome.sanitizer_report
         return outcome
@@ -108,6 +117,8 @@ class Job:
     def _judge(self, diagnose_known: bool) -> Verdict:
         run_check = CHECKS[self._check].run
         verdict = self.declined or run_check(self._trial, self)
+        if self._adds_evidence and self._last_outcome:
+            verdict = record_evidence(verdict, self._trial, self._last_outcome)
         if self._sanitizer_report:
             verdict = _add_sanitizer_finding(verdict, self._sanitizer_report)
         if self._block_runs:

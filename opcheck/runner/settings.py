@@ -14,6 +14,7 @@ from opcheck.core.known.file import FILE_NAME
 from opcheck.core.options import DECLARATIONS, Options
 from opcheck.core.toggles import index_toggles, make_toggle, parse_toggle
 from opcheck.runner.plan import require_choices
+from opcheck.runner.spelling import require_spelling
 
 SETTINGS = tuple(name for name, option in DECLARATIONS.items() if option.flag.in_settings)
 _DEFAULT_FILES = {"known": FILE_NAME, "finds": finds.FILE_NAME}
@@ -41,8 +42,9 @@ def resolve_options(flags: Mapping[str, Any], settings: Collection[str] = SETTIN
     chosen = stored | given
     if "toggles" in given and "toggles" not in (chosen.get("checks") or ["toggles"]):
         raise UsageError("a toggle is given, but would not be tried. Add the check toggles")
-    toggles = [*stored.get("toggles", ()), *map(parse_toggle, given.get("toggles", ()))]
-    chosen["toggles"] = index_toggles(toggles).values()
+    in_file, in_flags = stored.get("toggles", []), [*map(parse_toggle, given.get("toggles", ()))]
+    require_spelling(index_toggles(in_flags), index_toggles(in_file))
+    chosen["toggles"] = index_toggles(in_file + in_flags).values()
     for name in chosen:
         if DECLARATIONS[name].is_repeatable:
             chosen[name] = tuple(dict.fromkeys(chosen[name]))

@@ -1,6 +1,8 @@
 """Green means checked: each way to pass unjudged, beside a sound twin that stays green."""
 
+import itertools
 import os
+import re
 from xml.etree import ElementTree
 
 import numpy as np
@@ -10,6 +12,8 @@ import torch
 import opcheck
 from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch.kernels import KERNELS
+from opcheck.core.coverage import Request, measure_coverage
+from opcheck.core.result import Result
 from tests.support.results import result
 
 QUICK = {"level": "quick", "dtypes": "float32"}
@@ -283,6 +287,49 @@ def test_a_known_exception_judges_nothing(tmp_path, failure_of):
     failure = failure_of("neg", raising, known=known, checks="parity", **QUICK)
     assert "neg" in str(failure)
     assert not any(result.judged for result in failure.results)
+
+
+@pytest.mark.parametrize("check", ["modes", "second"])
+def test_without_parity_a_gradient_that_the_reference_gives_as_nan_is_not_green(masked_row, check):
+    options = {"checks": check, "level": "quick"}
+    text = refusal_of(stable_attention, attention, *masked_row, **options)
+    assert re.search(r"not checked: .*grad\.k.* in float32: the reference gives NaN", text)
+    assert opcheck.compare(stable_attention, stable_attention, *masked_row, **options)
+
+
+@pytest.mark.parametrize("check", ["modes", "second"])
+def test_without_parity_a_backward_pass_is_asked_of_every_path(check, failure_of):
+    def kernel(x):
+        return ForwardOnlyTanh.apply(x) if next(calls) % 2 else x.tanh()
+
+    calls, options = itertools.count(), {"checks": check, "dtypes": "float32"}
+    text = str(failure_of("tanh", kernel, **options))
+    assert re.search("not checked: grad.input.* the backward pass never ran", text)
+    assert opcheck.check("tanh", torch.tanh, checks=check, **QUICK)
+
+
+def test_without_parity_a_kernel_of_constants_is_not_green():
+    x = -torch.linspace(0.1, 0.9, 12).requires_grad_()
+    options = {"checks": "second", "level": "quick"}
+    assert "only zeros or ones" in refusal_of(lambda x: x * 0, torch.relu, x, **options)
+
+
+def test_the_users_own_call_is_known_by_its_id_and_not_by_its_place():
+    declined = result("unsupported", case="n=3", unjudged={"output": "declined"})
+    results = list(map(Result.from_json, [result("pass", judged=["output"]), declined]))
+    assert not measure_coverage(results, Request(own_cases=["neg:float32:n=4"])).unjudged
+    [shortfall] = measure_coverage(results, Request(own_cases=["neg:float32:n=3"])).unjudged
+    assert shortfall.subject == "output of neg in float32"
+
+
+@pytest.mark.parametrize(("declared", "status"), [("[]", 1), ("['abs']", 0)])
+def test_modes_ask_for_the_gradient_of_each_op_on_offer(command, numpy_backend, declared, status):
+    body = f"backward = {{'neg': lambda g, x: -g}}\nforward_only = {declared}"
+    source = numpy_backend("{'neg': np.negative, 'abs': np.abs}", body)
+    options = ("--op", "[na][eb][gs]", "--dtype", "float32", "--check", "modes")
+    done = command("opcheck", "run", "-n", "0", "-b", source, *options)
+    assert done.status == status
+    assert ("not checked: grad.input of abs in float32" in done.output) == bool(status)
 
 
 def run(command, *arguments):

@@ -14,7 +14,7 @@ from opcheck.runner import bytecode
 def test_processes_share_bytecode_and_leave_none_behind(monkeypatch):
     monkeypatch.setenv("PYTHONDONTWRITEBYTECODE", "1")
     before = dict(os.environ)
-    monkeypatch.setattr(bytecode, "_list_loaded_sources", lambda: [np.__file__])
+    monkeypatch.setattr(bytecode, "list_loaded_sources", lambda: [np.__file__])
     with bytecode.share(cores=1):
         folder = Path(os.environ["PYTHONPYCACHEPREFIX"])
         subprocess.run([sys.executable, "-c", "import colorsys"], check=True)

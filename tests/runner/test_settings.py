@@ -1,11 +1,20 @@
 """[tool.opcheck] in pyproject.toml."""
 
+import re
+from dataclasses import asdict
+from pathlib import Path
+
+import execnet
+import msgspec
 import pytest
 
 from opcheck import UsageError
-from opcheck.core.options import Options
+from opcheck.core.options import DECLARATIONS, Options
+from opcheck.core.toggles import Toggle
+from opcheck.runner.settings import SETTINGS as KEYS
 from opcheck.runner.settings import resolve_options
 
+ROOT = Path(__file__).parents[2]
 SETTINGS = """[tool.opcheck]
 backends = ["own.py:Own"]
 ops = ["neg", "abs"]
@@ -69,9 +78,51 @@ def test_the_command_and_pytest_both_follow_them(command, signs_backend, tmp_pat
         ("strict = 'yes'", "true or false"),
         ("ops = [1]", "a list of them"),
         ("out = ['a']", "a quoted text"),
+        ('out = "a\\u0000"', "a quoted text"),
+        ("finds = 1", "a quoted text"),
+        ("sample = 1.5", "a whole number"),
+        ("timeout = '5'", "a number of seconds"),
+        ("workers = 1.5", '"auto"'),
+        ("shard = '1/2'", "unknown key"),
     ],
 )
 def test_a_bad_setting_is_refused_with_its_file(here, line, words):
     (here / "pyproject.toml").write_text(f"[tool.opcheck]\n{line}")
     with pytest.raises(UsageError, match=f"pyproject.toml: .*{words}"):
         resolve_options({})
+
+
+def test_toggles_add_up_and_the_usual_files_are_found(here):
+    (here / "pyproject.toml").write_text("[tool.opcheck.toggles]\nA = [1]\nB = [1]")
+    for name in ("opcheck-known.toml", "opcheck-finds.toml"):
+        (here / name).touch()
+    assert resolve_options({"toggles": ["B=2", "C=3"]}) == Options(
+        toggles=(Toggle("A", ["1"]), Toggle("B", ["2"]), Toggle("C", ["3"])),
+        known=("opcheck-known.toml",),
+        finds="opcheck-finds.toml",
+    )
+    assert resolve_options({}, settings=["seed"]) == Options()
+
+
+def test_a_toggle_flag_is_refused_if_the_settings_leave_out_its_check(here):
+    (here / "pyproject.toml").write_text("[tool.opcheck]\nchecks = 'parity'\ntoggles.A = [1]")
+    assert resolve_options({}).toggles
+    with pytest.raises(UsageError, match="Add the check toggles"):
+        resolve_options({"toggles": ["B=1"]})
+
+
+def test_every_option_reaches_a_worker_as_it_was():
+    texts = {name: ["a b", "-c"] for name, option in DECLARATIONS.items() if option.is_repeatable}
+    toggle = Toggle("A", ["x,y", "é"], may_change="nothing", fresh=False)
+    options = Options(**texts | {"toggles": [toggle]}, timeout=1.5, finds="f", sanitize=True)
+    sent = execnet.gateway_base.loads(execnet.gateway_base.dumps(asdict(options)))
+    assert msgspec.convert(sent, Options) == options
+
+
+def test_the_manual_names_every_flag_and_setting():
+    usage, ci = ((ROOT / "docs" / name).read_text() for name in ("usage.md", "ci.md"))
+    for name, option in DECLARATIONS.items():
+        flag = option.flag
+        assert (flag.short or f"--{flag.name}") in usage
+        assert bool(re.search(rf"`(--opcheck)?-{flag.name}`", usage)) == flag.in_pytest
+        assert (f"`{name}`" in ci.partition("| key |")[2].partition("\n\n")[0]) == (name in KEYS)
