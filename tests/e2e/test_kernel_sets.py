@@ -17,6 +17,7 @@ from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
 from benchmarks.kernels.parts import one_percent_off, rounded_once
 from benchmarks.kernels.sound import sound_kernels
 from benchmarks.witnesses import errors_of, proof
+from opcheck.backends.cupy import compiler
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.known.matching import apply_known_issues
 from opcheck.reference.ops import OPS
@@ -84,6 +85,12 @@ def test_a_planted_fault_is_proven_and_caught_and_its_twin_is_not(name):
         pytest.skip(f"needs {missing}")
     assert proof(*(errors_of(BATCH_OF[name], name, faulty) for faulty in (False, True)))[0]
     assert caught_at("quick", FAULTS[name]) or caught_at("standard", FAULTS[name])
+
+
+def test_each_mutation_finds_its_text_in_the_cuda_source():
+    source = "".join(path.read_text() for path in compiler.FOLDER.iterdir())
+    mutations = {name: fault for name, fault in FAULTS.items() if isinstance(fault, Mutation)}
+    assert [name for name, fault in mutations.items() if fault.old not in source] == []
 
 
 def test_the_faults_cover_every_kind_and_family():
