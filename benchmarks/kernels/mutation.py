@@ -60,13 +60,13 @@ class Mutation:
         kind = "opcheck.backends.cupy.backend:Cupy" if on_gpu else "tests.emulator.backend:Emulated"
         backend = resolve_name(kind)()
         if faulty:
-            backend.launch = self._planted(backend.launch)
+            backend.execute = self._planted(backend.execute)
         return backend
 
-    def _planted(self, launch: Callable[[Call], Outcome]) -> Callable[[Call], Outcome]:
+    def _planted(self, execute: Callable[[Call], Outcome]) -> Callable[[Call], Outcome]:
         def faulty(call: Call) -> Outcome:
             with _loading(lambda source: _edited(source, self.old, self.new)):
-                return launch(call)
+                return execute(call)
 
         return faulty
 
