@@ -14,7 +14,7 @@ from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.core.case import Case
 from opcheck.core.coverage import GRADIENT_CHECKS, Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
-from opcheck.core.known.matching import IssueIndex, Scope, describe_stale, find_stale
+from opcheck.core.known.matching import IssueIndex, describe_stale, find_stale
 from opcheck.core.options import Options
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result, Status, Unjudged
@@ -25,7 +25,7 @@ from opcheck.runner.child import describe
 from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.ids import parse_id
-from opcheck.runner.plan import Cases, Item, Plan, list_items, make_plan
+from opcheck.runner.plan import Cases, Item, Plan, make_plan
 from opcheck.runner.spelling import find_read_variables, require_spelling
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 from opcheck.tools.shrinking import shrink
@@ -298,9 +298,6 @@ def _describe_shortfall(shortfall: Shortfall, op: Op, options: CallOptions) -> s
 
 def _require_no_stale_issue(plan: Plan, handle: BackendHandle, results: Results) -> None:
     __tracebackhide__ = True
-    op = plan.items[0].op
-    left_out = [item for item in list_items(plan.ops) if item not in plan.items]
-    ran = {(result.op, result.dtype) for result in results}
-    scope = Scope(plan.options.level, plan.checks, ran, left_out)
-    if unmatched := find_stale(handle.known_issues, results, scope):
-        raise CheckFailed(f"{op}: " + "\n".join(describe_stale(i.name) for i in unmatched), results)
+    scope = plan.make_scope({(result.op, result.dtype) for result in results})
+    if stale := [describe_stale(i.name) for i in find_stale(handle.known_issues, results, scope)]:
+        raise CheckFailed(f"{plan.items[0].op}: " + "\n".join(stale), results)

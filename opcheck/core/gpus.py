@@ -45,7 +45,7 @@ def is_hidden(vendor: str) -> bool:
     return any(value is not None and value.strip()[:1] in ("", "-") for value in values)
 
 
-def cuda_version() -> str | None:
+def read_cuda_version() -> str | None:
     """Return the newest CUDA that NVIDIA's driver can run, or None without a driver."""
     version = ctypes.c_int()
     with suppress(OSError):
@@ -53,12 +53,12 @@ def cuda_version() -> str | None:
     return f"{version.value // 1000}.{version.value % 1000 // 10}" if version.value else None
 
 
-def compute_capabilities() -> list[int] | None:
-    """Return one for each visible NVIDIA GPU, such as 90. None if the driver cannot be asked.
+def read_compute_capabilities() -> list[int] | None:
+    """Return each visible NVIDIA GPU's compute capability, such as 90. None without a driver.
 
     Another process asks, since one that has started the driver cannot fork.
     """
-    if not cuda_version():
+    if not read_cuda_version():
         return None
     answer = subprocess.run([sys.executable, "-I", "-S", __file__], capture_output=True, text=True)
     return None if answer.returncode else [int(word) for word in answer.stdout.split()]
@@ -74,10 +74,10 @@ def _has_nvidia() -> bool:
     if any(ROOT.glob("dev/nvidia[0-9]*")):
         return True
     # A card that NVIDIA's driver or VFIO holds, with no device file here, is somebody else's.
-    drivers = [(card / "driver").resolve().name for card in _pci_cards(NVIDIA)]
+    drivers = [(card / "driver").resolve().name for card in _list_pci_cards(NVIDIA)]
     if any(name not in ("nvidia", "vfio-pci") for name in drivers):
         return True
-    return bool(compute_capabilities())  # WSL and Jetson have no such files
+    return bool(read_compute_capabilities())  # WSL and Jetson have no such files
 
 
 def _has_amd() -> bool:
@@ -88,13 +88,13 @@ def _has_amd() -> bool:
 
 
 def _has_intel() -> bool:
-    """Intel's built-in graphics are always on PCI bus 0."""
-    cards = [card for card in _pci_cards(INTEL) if not card.name.startswith("0000:00:")]
+    """True for a discrete card. Intel's built-in graphics are always on PCI bus 0."""
+    cards = [card for card in _list_pci_cards(INTEL) if not card.name.startswith("0000:00:")]
     nodes = (node for card in cards for node in card.glob("drm/renderD*"))
     return any((ROOT / "dev/dri" / node.name).exists() for node in nodes)
 
 
-def _pci_cards(vendor: str) -> list[Path]:
+def _list_pci_cards(vendor: str) -> list[Path]:
     return [
         device
         for device in ROOT.glob("sys/bus/pci/devices/*")

@@ -33,7 +33,7 @@ _LAST_FOR_CUDA_12 = "2.10.0"
 class Choice:
     """What to install for a machine.
 
-    extra: that of opcheck for the GPU. torch: its version, if not the one in constraints.txt.
+    extra: opcheck's extra for the GPU. torch: PyTorch's version, if not the one in constraints.txt.
     build: the name of one of PyTorch's own indexes, if PyPI's build does not fit.
     """
 
@@ -66,7 +66,7 @@ def choose_packages() -> Choice:
         return Choice()
     if cuda >= 13:
         return Choice(_EXTRAS[13])
-    is_old = min(gpus.compute_capabilities() or [_VOLTA]) < _VOLTA
+    is_old = min(gpus.read_compute_capabilities() or [_VOLTA]) < _VOLTA
     return Choice(_EXTRAS[12], _LAST_FOR_CUDA_12, "cu126" if is_old else None)
 
 
@@ -91,7 +91,7 @@ def choose_extra() -> str | None:
     A CUDA build of PyTorch pins NVIDIA's packages, so only the extra for its CUDA resolves.
     """
     newest, torch = _find_newest_cuda(), read_torch()
-    wanted = _major(torch.cuda) if torch and torch.cuda else min(newest, max(_EXTRAS))
+    wanted = _parse_major(torch.cuda) if torch and torch.cuda else min(newest, max(_EXTRAS))
     return _EXTRAS.get(wanted) if wanted <= newest else None
 
 
@@ -134,8 +134,8 @@ def explain_torch() -> str | None:
     if not (torch.hip if vendor == gpus.AMD else torch.cuda):
         lacks = kind.partition(" ")[0]
         return f"torch {torch.version} was built without {lacks}. Use {other}"
-    needed, driver = _major(torch.cuda), gpus.cuda_version()
-    if vendor == gpus.NVIDIA and needed > _major(driver):
+    needed, driver = _parse_major(torch.cuda), gpus.read_cuda_version()
+    if vendor == gpus.NVIDIA and needed > _parse_major(driver):
         newer = _OLDEST_DRIVER.get(needed, f"one for CUDA {needed}")
         return (
             f"torch {torch.version} is built for CUDA {torch.cuda}, and the driver runs only "
@@ -155,10 +155,8 @@ def explain_cupy(has_nvrtc: bool = True) -> str | None:
         return reason
     if not (extra := choose_extra()):
         return explain_torch() or "opcheck has no extra for the CUDA that this torch is built for"
-    builds, install = (
-        [name for name in CUPY_BUILDS if read_version(name)],
-        format_extra_install(extra),
-    )
+    builds = [name for name in CUPY_BUILDS if read_version(name)]
+    install = format_extra_install(extra)
     if not builds:
         return f"CuPy is not installed. Run: {install}"
     anew = f"Run: {join([sys.executable, '-m', 'pip', 'uninstall', *builds])} && {install}"
@@ -191,8 +189,8 @@ def _explain_driver(vendor: str | None) -> str | None:
         return f"{gpus.VISIBLE}={os.environ[gpus.VISIBLE]!r} hides every GPU. Unset it"
     if vendor is None:
         return "no GPU was found. Check nvidia-smi, and that a container is given the GPU"
-    cuda, oldest = gpus.cuda_version(), min(_EXTRAS)
-    if _major(cuda) >= oldest:
+    cuda, oldest = gpus.read_cuda_version(), min(_EXTRAS)
+    if _parse_major(cuda) >= oldest:
         return None
     cause = f"runs only CUDA {cuda}" if cuda else "library libcuda.so.1 cannot be loaded"
     return f"NVIDIA's driver {cause}. Install the driver {_OLDEST_DRIVER[oldest]} or newer"
@@ -200,11 +198,11 @@ def _explain_driver(vendor: str | None) -> str | None:
 
 def _find_newest_cuda() -> int:
     """Return the newest major version that the driver and all cards can run, or 0 if too old."""
-    driver = _major(gpus.cuda_version())
+    driver = _parse_major(gpus.read_cuda_version())
     if driver < min(_EXTRAS):
         return 0
-    return 12 if min(gpus.compute_capabilities() or [_TURING]) < _TURING else driver
+    return 12 if min(gpus.read_compute_capabilities() or [_TURING]) < _TURING else driver
 
 
-def _major(cuda: str | None) -> int:
+def _parse_major(cuda: str | None) -> int:
     return int(cuda.partition(".")[0]) if cuda else 0

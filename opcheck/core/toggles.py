@@ -8,7 +8,7 @@ from typing import Any
 from opcheck.core.errors import UsageError, require
 
 NOTHING, ROUNDING, PRECISION = CHANGES = ("nothing", "rounding", "precision")
-# What is observed of bits that differ, but not because of a setting.
+# A result's `observed["bits"]` if the bits differ, and would without the setting too.
 ANYWAY = "vary anyway"
 MAX_TOGGLES, MAX_VALUES, MAX_VALUE_LENGTH = 32, 16, 1000
 _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
@@ -16,8 +16,9 @@ _NAME = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,127}")
 
 @dataclass(frozen=True)
 class Toggle:
-    """values: each is compared with leaving the variable as it was inherited.
+    """An environment variable to try, and what it is allowed to change.
 
+    values: each is compared with leaving the variable as it was inherited.
     may_change: "nothing", "rounding", or the "precision" that the backend declares.
     fresh: whether it is read once per process, so that each value needs a process of its own.
     """
@@ -34,7 +35,7 @@ class Toggle:
                 f"{self.name!r} is no variable's name. Use up to 128 letters, digits and '_'"
             )
         given = self.values if isinstance(self.values, list | tuple) else [self.values]
-        values = tuple(dict.fromkeys(_value_text(self.name, value) for value in given))
+        values = tuple(dict.fromkeys(_format_value(self.name, value) for value in given))
         if not 0 < len(values) <= MAX_VALUES:
             raise UsageError(f"{self.name} needs from 1 to {MAX_VALUES} values")
         require(f"may_change of {self.name}", self.may_change, CHANGES)
@@ -43,7 +44,7 @@ class Toggle:
         object.__setattr__(self, "values", values)
 
 
-def _value_text(name: str, value: object) -> str:
+def _format_value(name: str, value: object) -> str:
     text = str(value)
     if type(value) not in (str, int) or not text.isprintable() or len(text) > MAX_VALUE_LENGTH:
         raise UsageError(
@@ -54,7 +55,7 @@ def _value_text(name: str, value: object) -> str:
 
 
 def index_toggles(toggles: Iterable[Toggle]) -> dict[str, Toggle]:
-    """A later toggle replaces an earlier one of its name."""
+    """Return toggles by name. A later one replaces an earlier one of the same name."""
     named = {toggle.name: toggle for toggle in toggles}
     if len(named) > MAX_TOGGLES:
         raise UsageError(f"{len(named)} toggles are over the limit of {MAX_TOGGLES}. Drop some")

@@ -8,7 +8,7 @@ from itertools import takewhile
 from opcheck.backends import driver
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.driver import HEADROOM, CardMemory
-from opcheck.core.gpus import VISIBLE, compute_capabilities
+from opcheck.core.gpus import VISIBLE, read_compute_capabilities
 from opcheck.runner.process import BackendProcess, NoAnswer
 
 # Hands the controller's choice to its workers: for each, the index of its card among the visible.
@@ -69,5 +69,5 @@ def _list_visible_cards() -> list[str]:
 
 
 def _count_cards() -> int | None:
-    capabilities = compute_capabilities()
+    capabilities = read_compute_capabilities()
     return None if capabilities is None else len(capabilities)

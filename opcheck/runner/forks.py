@@ -10,8 +10,9 @@ from multiprocessing.connection import Connection
 from multiprocessing.reduction import send_handle
 from typing import IO
 
+from opcheck.core.errors import UsageError
 from opcheck.runner.child import make_command
-from opcheck.runner.supervisor import kill_group, require_fork, stop
+from opcheck.runner.supervisor import kill_group
 
 # CPU rounding errors depend on the number of threads, so it is the same on every machine.
 THREADS = 2
@@ -32,7 +33,11 @@ class ForkServer:
         wrapper: Sequence[str],
         log: IO[bytes] | None,
     ) -> None:
-        require_fork()
+        if not hasattr(os, "fork"):
+            raise UsageError(
+                "this command runs backends in forked processes, which Windows lacks. Run it under "
+                "WSL, or call opcheck.check or opcheck.compare from Python"
+            )
         self._control, theirs = Pipe()
         self._fork: int | None = None
         threads = variables.get("OMP_NUM_THREADS", str(THREADS))
@@ -96,7 +101,11 @@ class ForkServer:
             self._kill()
             self._receive(_KILL_TIMEOUT)  # so that it is reaped, and its memory free
         self._control.close()
-        stop(self._process)
+        self._process.terminate()  # it kills what it supervises first
+        with suppress(subprocess.TimeoutExpired):
+            self._process.wait(_KILL_TIMEOUT)
+        self._process.kill()
+        self._process.wait()
 
     def _kill(self) -> None:
         if self._fork is not None:

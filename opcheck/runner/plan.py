@@ -18,8 +18,10 @@ from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.files import finds
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.file import load_issues
+from opcheck.core.known.matching import Scope
 from opcheck.core.options import DECLARATIONS, Options
 from opcheck.core.toggles import FOR_BLOCKS
+from opcheck.core.validation import errors_at
 from opcheck.reference.definition import Op
 from opcheck.reference.frontends.blocks import load_user_blocks
 from opcheck.runner.catalogue import load_catalogue, load_definitions
@@ -105,6 +107,11 @@ class Plan:
         chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
         wanted = (None, *chosen[: None if level == "full" else 1])
         return self.sample_cases([pair for pair in cases if get_other_dtype(pair[1]) in wanted])
+
+    def make_scope(self, ran: Collection[tuple[str, str]]) -> Scope:
+        """Return the scope of a run of these items, which decides the known issues it can test."""
+        left_out = [item for item in list_items(self.ops) if item not in ran]
+        return Scope(self.options.level, self.checks, ran, left_out)
 
     def get_finds(self, item: Item) -> list[SavedCase]:
         return [find for find in self.finds if (find.case.op, find.case.dtype) == item]
@@ -217,7 +224,7 @@ def _add_finds(plan: Plan, path: Path) -> Plan:
     saved, unknown = {}, dict[str, None]()
     for number, find in enumerate(finds.load(path), start=1):
         check, op, dtype, _ = find.case.split(":")
-        try:
+        with errors_at(f"{path}, find {number}"):
             require("check", check, CHECKS)
             if op not in plan.ops:
                 unknown[op] = None
@@ -227,6 +234,4 @@ def _add_finds(plan: Plan, path: Path) -> Plan:
             if check in plan.checks and (op, dtype) in plan.items:
                 case = parse_id(f":{find.case}", plan.ops).case
                 saved[check, case.id, find.seed] = SavedCase(check, case, find.seed)
-        except UsageError as error:
-            raise UsageError(f"{path}, find {number}: {error}") from None
     return replace(plan, finds=tuple(saved.values()), unknown_finds=tuple(unknown))

@@ -2,10 +2,11 @@
 
 import os
 import signal
-import tempfile
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+import subprocess
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import closing, suppress
 from functools import cache, cached_property, partial
+from tempfile import TemporaryFile
 from typing import Any, TypeVar
 
 from opcheck.core.call import Call, ExecutionError, Outcome
@@ -46,7 +47,7 @@ class BackendProcess:
         wrapper = sanitizer.make_command(tool) if tool else []
         variables = (sanitizer.ENVIRONMENT if tool else {}) | dict(setting)
         # Appending, since the child shares the file's position.
-        self._log = tempfile.TemporaryFile("a+b", buffering=0)  # noqa: SIM115
+        self._log = TemporaryFile("a+b", buffering=0)  # noqa: SIM115
         log = None if echo and not tool else self._log
         self._start_server = partial(ForkServer, self.source, variables, wrapper, log)
         self._server = self._start_server()
@@ -203,10 +204,32 @@ class BackendProcess:
         else:
             cause = f"the process exited with status {status}"
         output = self._read_log(max(log_start, self._measure_log() - _MAX_LOG_BYTES))
-        return f"{cause}\n{_excerpt(output)}".strip()
+        return f"{cause}\n{_cut_excerpt(output)}".strip()
 
 
-def _excerpt(output: str) -> str:
+def run_supervised(
+    command: Sequence[str], environment: Mapping[str, str], timeout: float
+) -> tuple[int, str, str]:
+    """Run a program and kill all that it leaves behind. Return its status, stdout and stderr.
+
+    Raises NoAnswer if it does not end in time.
+    """
+    with closing(BackendProcess(None)) as process:
+        return process.ask(partial(_run_program, command, environment), timeout)
+
+
+def _run_program(
+    command: Sequence[str], environment: Mapping[str, str], _backend: None
+) -> tuple[int, str, str]:
+    # Files and not pipes, which a process that it leaves behind would hold open.
+    with TemporaryFile("w+", errors="replace") as out, TemporaryFile("w+", errors="replace") as err:
+        status = subprocess.run(command, env=environment, stdout=out, stderr=err).returncode
+        out.seek(0)
+        err.seek(0)
+        return status, out.read(), err.read()
+
+
+def _cut_excerpt(output: str) -> str:
     """Return the end of what a dead process printed, with the innermost frames of its stack."""
     output = output.partition("\nExtension modules:")[0]
     # faulthandler puts the innermost frame first, where a traceback puts it last.

@@ -10,10 +10,10 @@ from msgspec.structs import replace
 from opcheck.core.files.header import Header, Unmatched, join_facts
 from opcheck.core.files.results import ResultsFile, decode_results
 from opcheck.core.known.entry import KnownIssue
-from opcheck.core.known.matching import Scope, find_matches
+from opcheck.core.known.matching import find_matches
 from opcheck.core.result import Result
 from opcheck.runner.header import count_cases, make_header
-from opcheck.runner.plan import Item, list_items
+from opcheck.runner.plan import Item
 from opcheck.runner.session import Session
 
 
@@ -69,15 +69,13 @@ class Recorder:
         if plan.options.sample:  # a sample may well miss an entry's cases
             return []
         ran = set(plan.items) if plan.shard else {(r.op, r.dtype) for r in self.results}
-        left_out = [item for item in list_items(plan.ops) if item not in ran]
         # An entry given for the whole run is stale only if it occurs on none of its backends.
         issues = {id(issue): issue for handle in handles for issue in handle.known_issues}
         for handle in handles:
             own = (r for r in self.results if r.backend == handle.description.name)
             for issue, _ in find_matches(handle.known_issues, own):
                 issues.pop(id(issue), None)
-        scope = Scope(plan.options.level, plan.checks, ran, left_out)
-        return list(filter(scope.holds, issues.values()))
+        return list(filter(plan.make_scope(ran).holds, issues.values()))
 
     @cached_property
     def _header(self) -> Header:

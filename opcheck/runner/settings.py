@@ -1,11 +1,9 @@
 """Reads `[tool.opcheck]` in pyproject.toml, and combines it with the flags that were given."""
 
 import os
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any
-
-import msgspec
 
 from opcheck.core.errors import UsageError, require
 from opcheck.core.files import finds
@@ -13,19 +11,12 @@ from opcheck.core.files.editable import read_toml
 from opcheck.core.known.file import FILE_NAME
 from opcheck.core.options import DECLARATIONS, Options
 from opcheck.core.toggles import index_toggles, make_toggle, parse_toggle
+from opcheck.core.validation import convert, errors_at
 from opcheck.runner.plan import require_choices
 from opcheck.runner.spelling import require_spelling
 
 SETTINGS = tuple(name for name, option in DECLARATIONS.items() if option.flag.in_settings)
 _DEFAULT_FILES = {"known": FILE_NAME, "finds": finds.FILE_NAME}
-_EXPECTED: dict[object, str] = {
-    Sequence[str]: "a quoted text, or a list of them",
-    int | str: 'a whole number, or "auto"',
-    str: "a quoted text",
-    int: "a whole number, without quotes",
-    float: "a number of seconds, without quotes",
-    bool: "true or false, without quotes",
-}
 
 
 def resolve_options(flags: Mapping[str, Any], settings: Collection[str] = SETTINGS) -> Options:
@@ -63,11 +54,9 @@ def read_settings(folder: Path) -> dict[str, Any]:
     if path is None:
         return {}
     tools = read_toml(path, "settings", only_with="opcheck").get("tool", {})
-    try:
+    with errors_at(path):
         table = _require_table("tool.opcheck", _require_table("tool", tools).get("opcheck", {}))
         return {key: _parse_setting(key, value, path.parent) for key, value in table.items()}
-    except UsageError as error:
-        raise UsageError(f"{path}: {error}") from None
 
 
 def _find_pyproject(folder: Path) -> Path | None:
@@ -92,14 +81,9 @@ def _parse_setting(key: str, value: Any, folder: Path) -> Any:
             for name, entry in _require_table("tool.opcheck.toggles", value).items()
         ]
     items = value if option.is_repeatable and isinstance(value, list) else [value]
-    try:
-        msgspec.convert(items if option.is_repeatable else value, option.annotation)
-        is_valid = not any("\0" in str(item) for item in items)
-    except msgspec.ValidationError:
-        is_valid = False
-    if not is_valid:
-        expected = _EXPECTED.get(option.annotation) or _EXPECTED[option.flag_type]
-        raise UsageError(f"{key} must be {expected}, not {value!r:.80}")
+    convert(items if option.is_repeatable else value, option.annotation, key)
+    if any("\0" in str(item) for item in items):
+        raise UsageError(f"{key} must be a text with no NUL character: {value!r:.80}")
     require_choices(key, items)
     items = [os.path.relpath(folder / item) if _is_path(key, item) else item for item in items]
     return items if option.is_repeatable else items[0]

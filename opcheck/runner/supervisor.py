@@ -1,23 +1,19 @@
 """Runs a kernel in a process that leaves nothing behind, however its parent ends.
 
 The supervisor is a process of its own, so a kernel that hangs with the GIL cannot hold it up.
-This file also runs as a script, and imports only the standard library.
 """
 
 import ctypes
 import os
 import signal
-import subprocess
 import sys
 import threading
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
 
 _POLL_SECONDS = 0.2
-_STOP_TIMEOUT = 10.0
 _PR_SET_CHILD_SUBREAPER = 36
 
 
@@ -56,44 +52,11 @@ def fork_and_supervise(parent: int, on_start: Callable[[int], object]) -> int | 
     return os.waitstatus_to_exitcode(ended[1])
 
 
-def require_fork() -> None:
-    if not hasattr(os, "fork"):
-        # As a script, this file cannot import the package.
-        from opcheck.core.errors import UsageError
-
-        raise UsageError(
-            "this command runs backends in forked processes, which Windows lacks. Run it under "
-            "WSL, or call opcheck.check or opcheck.compare from Python"
-        )
-
-
 def kill_group(leader: int) -> None:
     """Kill a process and its group, which it may not have founded yet."""
     for kill in (os.kill, os.killpg):
         with suppress(ProcessLookupError, PermissionError):
             kill(leader, signal.SIGKILL)
-
-
-def stop(supervisor: subprocess.Popen[Any]) -> None:
-    """End a supervisor, after it has killed what it supervises."""
-    supervisor.terminate()
-    with suppress(subprocess.TimeoutExpired):
-        supervisor.wait(_STOP_TIMEOUT)
-    supervisor.kill()
-    supervisor.wait()
-
-
-@contextmanager
-def run_supervised(command: Sequence[str], **options: Any) -> Iterator[subprocess.Popen[Any]]:
-    """Start a command under a supervisor that ends with its status. `options` are Popen's."""
-    require_fork()
-    supervised = [sys.executable, "-P", "-S", __file__, str(os.getpid()), *command]
-    # In a group of its own, it survives a kill of ours and can clean up.
-    with subprocess.Popen(supervised, process_group=0, **options) as process:
-        try:
-            yield process
-        finally:
-            stop(process)
 
 
 def exit_with_parent(parent: int) -> None:
@@ -126,21 +89,3 @@ def _find_children() -> list[int]:
             if int((process / "stat").read_bytes().rpartition(b")")[2].split()[1]) == os.getpid():
                 children.append(int(process.name))
     return children
-
-
-def _supervise_command(parent: str, *command: str) -> None:
-    import resource  # Windows has none, and `opcheck.check` imports this module there too
-
-    status = fork_and_supervise(int(parent), lambda _: None)
-    if status is None:
-        os.execv(command[0], command)
-    if status < 0:
-        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # the core that matters is the command's
-        if -status != signal.SIGKILL:
-            signal.signal(-status, signal.SIG_DFL)
-        signal.raise_signal(-status)
-    sys.exit(status)
-
-
-if __name__ == "__main__":
-    _supervise_command(*sys.argv[1:])

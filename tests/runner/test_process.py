@@ -1,6 +1,8 @@
 """A backend's child process."""
 
 import os
+import signal
+import sys
 from contextlib import closing
 from functools import partial
 
@@ -8,7 +10,7 @@ import pytest
 
 from opcheck import UsageError
 from opcheck.core.precision import Precision
-from opcheck.runner.process import HUNG, BackendProcess, NoAnswer
+from opcheck.runner.process import HUNG, BackendProcess, NoAnswer, run_supervised
 from opcheck.tools.selftest.process import run_self_test
 
 
@@ -94,3 +96,21 @@ def test_a_refusal_gives_its_reason_with_and_without_the_backends_name(
         assert f"the backend {source} {message}" in process.execute(call_of("neg")).error.message
         with pytest.raises(UsageError, match=message):
             _ = process.description
+
+
+def test_a_supervised_program_gives_its_output_and_leaves_nothing_behind():
+    program = (
+        "import os, subprocess, sys\n"
+        "child = subprocess.Popen([sys.executable, '-c', 'import time; time.sleep(600)'])\n"
+        "print(child.pid, flush=True); os.write(2, os.environb[b'SAID'] + b'\\xff'); os.abort()"
+    )
+    status, printed, errors = run_supervised(
+        [sys.executable, "-c", program], os.environ | {"SAID": "no"}, 600
+    )
+    assert (status, errors) == (-signal.SIGABRT, "no\ufffd")
+    with pytest.raises(ProcessLookupError):
+        os.kill(int(printed), 0)
+    with pytest.raises(NoAnswer, match=HUNG):
+        run_supervised(
+            [sys.executable, "-c", "import time; time.sleep(600)"], dict(os.environ), 0.1
+        )

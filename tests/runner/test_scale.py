@@ -198,7 +198,7 @@ def test_each_worker_gets_a_card_and_keeps_the_others(monkeypatch, visible, coun
 
 
 @pytest.mark.skipif(
-    bool(cards.compute_capabilities()), reason="the driver would not know these GPUs"
+    bool(cards.read_compute_capabilities()), reason="the driver would not know these GPUs"
 )
 def test_the_workers_backends_see_their_own_card_and_the_header_says_so(command, signs_backend):
     body = "def environment(self): return {'device': os.environ['CUDA_VISIBLE_DEVICES']}"
