@@ -38,7 +38,7 @@ class Diagnosis(NamedTuple):
 
 
 def examine_machine() -> Diagnosis:
-    vendor, cuda, backends = gpus.find_gpu(), gpus.cuda_version(), probe_backends()
+    vendor, cuda, backends = gpus.find_gpu(), gpus.read_cuda_version(), probe_backends()
     cupy, jax = _read_versions(CUPY_BUILDS), _read_versions(_JAX_PACKAGES)
     versions = {
         "python": platform.python_version(),

@@ -2,7 +2,6 @@
 
 import os
 import signal
-import subprocess
 import sys
 import zipfile
 from collections.abc import Iterator
@@ -20,8 +19,7 @@ from opcheck.core.result import Result
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.process import HUNG, NoAnswer
-from opcheck.runner.supervisor import run_supervised
+from opcheck.runner.process import HUNG, NoAnswer, run_supervised
 from opcheck.tools.faults import Fault, mask_numbers
 from opcheck.tools.repro.planning import plan_attempts
 from opcheck.tools.repro.rendering import render_drafts
@@ -124,20 +122,11 @@ def _run_alone(script: Path, handle: BackendHandle, plan: Plan) -> tuple[int | N
     """Run a script without opcheck or inherited toggles. Return its status, stdout and stderr."""
     environment = {k: v for k, v in os.environ.items() if k not in handle.description.toggles}
     environment["OMP_WAIT_POLICY"] = "PASSIVE"
-    with run_supervised(
-        [sys.executable, "-P", "-c", _WITHOUT_OPCHECK, str(script)],
-        env=environment,
-        stdin=subprocess.DEVNULL,
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        errors="replace",
-    ) as process:
-        try:
-            printed, errors = process.communicate(timeout=_START_SECONDS + plan.case_timeout)
-        except subprocess.TimeoutExpired:
-            return None, "", "it did not end in time"
-    return process.returncode, printed, errors
+    command = [sys.executable, "-P", "-c", _WITHOUT_OPCHECK, str(script)]
+    try:
+        return run_supervised(command, environment, _START_SECONDS + plan.case_timeout)
+    except NoAnswer:
+        return None, "", "it did not end in time"
 
 
 def _find_evidence(fault: Fault, status: int | None, printed: str, errors: str) -> str:
