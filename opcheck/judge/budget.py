@@ -230,17 +230,17 @@ class Budget:
         z = (self._deviations[0] / sigma).reshape(len(self.noisy), -1)
         z = z if isinstance(counted, slice) else z.compress(counted, 1)
         weights = signal / max(float(signal.dot(signal)), 1)
-        scale_limit = self._scale_limit(z, weights) + self._subnormal_bias(counted, weights)
-        return _Statistics(counted, _rms_limit(z), weights, scale_limit)
+        scale_limit = self._bound_scale(z, weights) + self._bound_subnormal_bias(counted, weights)
+        return _Statistics(counted, _bound_rms(z), weights, scale_limit)
 
-    def _subnormal_bias(self, counted: Array | slice, weights: Array) -> float:
+    def _bound_subnormal_bias(self, counted: Array | slice, weights: Array) -> float:
         """Allow for a shared factor, such as a mean's 1/n, being subnormal and half a step off."""
         if not any_nonzero(subnormal := np.abs(self.exact) < FORMATS[self.dtype].tiny):
             return 0
         half_steps = np.where(subnormal, self._ulp / self._sigma / 2, 0)
         return float(np.abs(weights).dot(half_steps.ravel()[counted]))
 
-    def _scale_limit(self, noise_z: Array, weights: Array) -> float:
+    def _bound_scale(self, noise_z: Array, weights: Array) -> float:
         each = noise_z.dot(weights)
         # Where values repeat, as when expanded, only a shared dither moves the whole tensor.
         shared, apart = each[: len(each) // 2], each[len(each) // 2 :]
@@ -252,7 +252,7 @@ class Budget:
         return STATISTIC_LIMIT * max(own, floor) + bias
 
 
-def _rms_limit(noise_z: Array) -> float:
+def _bound_rms(noise_z: Array) -> float:
     """Return the limit on the RMS of z. Few elements, or errors of one cause, make it vary more."""
     each = np.sqrt(np.vecdot(noise_z, noise_z) / noise_z.shape[1])
     return RMS_LIMIT + STATISTIC_LIMIT * _rms(each - math.fsum(each.tolist()) / len(each))

@@ -41,7 +41,7 @@ def measure_garbage(got: Array, budget: Budget, wrong: Array, before: Array | No
 
 
 @ignore_float_errors
-def relative_errors(error: Array, exact: Array) -> Array:
+def normalise_errors(error: Array, exact: Array) -> Array:
     """Divide each error by its element's size or the tensor's typical one, whichever is greater."""
     size = np.abs(zero_nonfinite(exact))
     nonzero = size[size > 0]
@@ -71,7 +71,7 @@ def _compare_with(baseline: Array, got: Array, budget: Budget, wrong: Array) -> 
     if budget.dtype not in FORMATS:  # an index that is off by one is no better than any other
         return Garbage(measure_share(np.asarray(wrong)), False)
     # The comparisons are negated so that a NaN counts as lost.
-    relative = relative_errors(error, exact)
+    relative = normalise_errors(error, exact)
     lost = is_distinct & ~(error < distance * _NO_NEARER)
     if count < FEW:
         lost &= is_trivial | ~(relative < _BEYOND_ROUNDING)

@@ -9,7 +9,7 @@ import numpy as np
 from opcheck.core.dtypes import Array
 from opcheck.core.result import MAX_LOST_SHARE, Finding
 from opcheck.judge.budget import ERROR_CAP, RMS_LIMIT, WORST_LIMIT, Budget, Measure
-from opcheck.judge.garbage import measure_garbage, relative_errors
+from opcheck.judge.garbage import measure_garbage, normalise_errors
 from opcheck.judge.pictures import draw_picture
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
@@ -39,7 +39,7 @@ def describe_failure(
         if measure.used > 1:
             lines.append(f"among the others: {_describe_worst(got, budget, measure)}")
     if measure.used > 1:
-        error = _relative_error(measure, budget.exact)
+        error = _summarise_error(measure, budget.exact)
         lines += _describe_extent(measure, error)
 
     garbage = measure_garbage(got, budget, shares > 1, before)
@@ -87,12 +87,14 @@ def locate_errors(wrong: Array, adjective: str = "wrong") -> str:
 
 
 def _find_high(measure: Measure) -> Array:
+    """Mark the elements whose error is above the limit on the RMS."""
     return np.asarray(measure.shares > RMS_LIMIT / WORST_LIMIT)
 
 
-def _relative_error(measure: Measure, exact: Array) -> float:
+def _summarise_error(measure: Measure, exact: Array) -> float:
+    """Return the largest relative error among the elements that are high, or else among all."""
     high = _find_high(measure)
-    relative = relative_errors(measure.error, exact)[high if high.any() else ~high]
+    relative = normalise_errors(measure.error, exact)[high if high.any() else ~high]
     return float(f"{min(np.nan_to_num(relative).max(), ERROR_CAP):.3g}")
 
 

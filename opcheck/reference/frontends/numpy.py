@@ -87,9 +87,10 @@ class Traced(NDArrayOperatorsMixin):
             return partial(_move, getattr(np.ndarray, name), self)
         if name.startswith("_"):
             raise AttributeError(name)
-        if (function := getattr(np, name, None)) not in RULES or isinstance(function, np.ufunc):
+        function: Any = getattr(np, name, None)
+        if function not in RULES or isinstance(function, np.ufunc):
             raise Unmodelled(f"the method {name}", _LISTED)
-        return partial(getattr(np, name), self)
+        return partial(function, self)
 
     def astype(self, dtype: Any) -> "Traced":
         if np.dtype(dtype).kind != "f":

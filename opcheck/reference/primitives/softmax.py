@@ -1,9 +1,19 @@
 """The softmaxes. They are primitives, since kernels take their gradient from the rounded output."""
 
+from functools import partial
+
 import numpy as np
 
 from opcheck.core.dtypes import Array
-from opcheck.reference.engine import Dims, Var, arithmetic, detach, using, with_output_vjps
+from opcheck.reference.engine import (
+    Dims,
+    Var,
+    arithmetic,
+    detach,
+    is_recording,
+    using,
+    with_output_vjps,
+)
 from opcheck.reference.primitives.allowances import add_error, either
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import exp, log
@@ -18,7 +28,7 @@ def softmax(input: Var, dim: int) -> Var:
     error = arithmetic().add_error(np.zeros_like(total.samples[:1]), lambda: _exact_max(input, dim))
     total = Var(total.samples * (1 + error))
     y = _or_limit(powers / total, input, dim, at_infinity=1.0, elsewhere=0.0)
-    return with_output_vjps(y.samples, (input, lambda g, y: y * (g - (g * y).sum(dim, True))))
+    return with_output_vjps(y.samples, (input, lambda g, y: _softmax_vjp(g, y, dim)))
 
 
 def log_softmax(input: Var, dim: int) -> Var:
@@ -51,12 +61,19 @@ def log_add(x: Var) -> Var:
     # The logarithm of a sum that is at least 1 carries that sum's rounding.
     samples = arithmetic().store(arithmetic().add_error(samples, lambda: np.array(4.0)))
 
-    def vjp(g: Var, y: Var) -> Var:
+    def vjp(g: Var) -> Var:
         absent = x.samples == -np.inf
         gaps = arithmetic().store(np.where(absent, 0, x.samples - samples[:, None]))
-        return g * exp(Var(np.where(absent, -np.inf, gaps), (x, lambda h: h), (y, lambda h: -h)))
+        weights = exp(Var(np.where(absent, -np.inf, gaps)))
+        if is_recording():  # the weights are a softmax, whose derivative is this one's second
+            weights = with_output_vjps(weights.samples, (x, partial(_softmax_vjp, dim=0)))
+        return g * weights
 
-    return with_output_vjps(samples, (x, vjp))
+    return Var(samples, (x, vjp))
+
+
+def _softmax_vjp(g: Var, y: Var, dim: int) -> Var:
+    return y * (g - (g * y).sum(dim, keepdim=True))
 
 
 def log_softmax_vjp(g: Var, y: Var, dim: int) -> Var:

@@ -140,10 +140,10 @@ def _measure_jacobian(
         while weights := list(islice(variants, probe.variants_at_once)):
             impulses = np.zeros((len(weights), len(upstream)))
             impulses[:, live[first]] = np.array(weights) * scale
-            values = probe.run_variants(
-                replace(choices, impulses=_split_by_site(sites, impulses)), len(weights)
-            )
-            yield from (values - base.values)[:, elements] / scale
+            excited = replace(choices, impulses=_split_by_site(sites, impulses))
+            yield from (probe.run_variants(excited, len(weights)) - base.values)[
+                :, elements
+            ] / scale
 
     found = sparse.csr_array((len(wanted), columns))
     tried = [groups for groups in _GROUPS if 3 * groups < columns]

@@ -1,4 +1,4 @@
-"""The statuses, the budget's rules at non-finite values, and the words of a failure."""
+"""The statuses, and the words of a failure."""
 
 from dataclasses import replace
 from fractions import Fraction
@@ -16,47 +16,12 @@ from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.precision import Precision
-from opcheck.judge.budget import Budget
 from opcheck.judge.wording import locate_errors
 from opcheck.reference.ops import OPS
-
-INF, NAN = np.inf, np.nan
 
 
 def trial_of(op, dtype, words):
     return Trial(OPS[op], OPS[op].space.parse(op, dtype, words), seed=0)
-
-
-def budget_of(exact, *replays, dtype="float16", is_gradient=False):
-    return Budget(
-        np.array([[exact], *([replay] for replay in replays)]), dtype, is_gradient, 2**-24
-    )
-
-
-@pytest.mark.parametrize(
-    ("budget", "got", "passes"),
-    [
-        (budget_of(NAN), NAN, True),
-        (budget_of(NAN), 0.0, False),
-        (budget_of(NAN), INF, False),
-        (budget_of(1.0, 1.0), NAN, False),
-        (budget_of(INF), -INF, False),
-        (budget_of(INF), NAN, False),
-        (budget_of(INF, NAN), NAN, True),
-        (budget_of(7e4, 7e4), INF, True),
-        (budget_of(7e4, 7e4), -INF, False),
-        (budget_of(6e4, 6e4), INF, False),
-        (budget_of(NAN, is_gradient=True), 3.0, True),
-        (budget_of(1.0, NAN, is_gradient=True), 3.0, True),
-        (budget_of(1.0, 1.0, is_gradient=True), NAN, False),
-        (budget_of(1.0), 1 + 2**-10, False),
-        (budget_of(1.0, 1.0006), 1 + 2**-10, True),
-        (budget_of(2.0**25 + 1, dtype="int32"), 2.0**25, False),
-        (budget_of(2.0**40, dtype="int32"), 0.0, True),
-    ],
-)
-def test_single_elements(budget, got, passes):
-    assert (budget.measure(np.array([got])).used <= 1) == passes
 
 
 @pytest.mark.parametrize(

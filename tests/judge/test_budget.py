@@ -1,4 +1,4 @@
-"""Where the reference leaves room, garbage must not hide in it."""
+"""The budget's rules at non-finite values and integers. No garbage may hide in them."""
 
 import numpy as np
 import pytest
@@ -7,8 +7,41 @@ import torch
 from opcheck.cases.generate import generate_parity_cases
 from opcheck.checks.trial import Trial
 from opcheck.core.precision import Precision
+from opcheck.judge.budget import Budget
 from opcheck.reference.ops import OPS
 from tests.support.ties import normal
+
+INF, NAN = np.inf, np.nan
+
+
+def budget_of(exact, *noisy, dtype="float16", is_gradient=False):
+    return Budget(np.array([[exact], *([sample] for sample in noisy)]), dtype, is_gradient, 2**-24)
+
+
+@pytest.mark.parametrize(
+    ("budget", "got", "passes"),
+    [
+        (budget_of(NAN), NAN, True),
+        (budget_of(NAN), 0.0, False),
+        (budget_of(NAN), INF, False),
+        (budget_of(1.0, 1.0), NAN, False),
+        (budget_of(INF), -INF, False),
+        (budget_of(INF), NAN, False),
+        (budget_of(INF, NAN), NAN, True),
+        (budget_of(7e4, 7e4), INF, True),
+        (budget_of(7e4, 7e4), -INF, False),
+        (budget_of(6e4, 6e4), INF, False),
+        (budget_of(NAN, is_gradient=True), 3.0, True),
+        (budget_of(1.0, NAN, is_gradient=True), 3.0, True),
+        (budget_of(1.0, 1.0, is_gradient=True), NAN, False),
+        (budget_of(1.0), 1 + 2**-10, False),
+        (budget_of(1.0, 1.0006), 1 + 2**-10, True),
+        (budget_of(2.0**25 + 1, dtype="int32"), 2.0**25, False),
+        (budget_of(2.0**40, dtype="int32"), 0.0, True),
+    ],
+)
+def test_single_elements(budget, got, passes):
+    assert (budget.measure(np.array([got])).used <= 1) == passes
 
 
 def test_the_least_number_of_a_signed_type_is_judged(passes, fails):
