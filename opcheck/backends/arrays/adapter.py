@@ -116,7 +116,7 @@ class ArrayAdapter(Adapter):
     def measure_free_memory(self) -> int | None:
         """Return what the backend reports, up to half of the host's memory, which holds copies."""
         free = self.backend.measure_free_memory()
-        if free is None:
+        if free is None or not hasattr(os, "sysconf"):  # Windows lacks it
             return None
         return min(free, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 
