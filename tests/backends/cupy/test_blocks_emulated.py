@@ -45,13 +45,13 @@ def test_a_group_is_one_kernel_each_way_and_its_second_use_compiles_nothing(scri
     run = script("""
         from dataclasses import replace
         from opcheck.backends.base import execute_call
-        from opcheck.blocks.shipped import shipped_blocks
+        from opcheck.reference.frontends.blocks import load_shipped_blocks
         from opcheck.reference.evaluation import Evaluation
 
         built, real = [], compiler.load_binary
         compiler.load_binary = lambda source, card: (built.append(source), real(source, card))[1]
         for name in ("block_fusion_order", "block_fusion_slices"):
-            op = shipped_blocks()[name]
+            op = load_shipped_blocks()[name]
             for point in ({}, {}, {"batch": 5, "width": 11}, {"gradients": "accumulate"}):
                 call = Evaluation(op, op.space.make_case(name, "float32", point), 0).call
                 before = len(built)
