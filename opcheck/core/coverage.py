@@ -164,7 +164,9 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
     due: dict[str, dict[Unjudged, Result]] = defaultdict(dict)
     for result in evidence:
         is_own = result.id.split(":", 2)[-1] in request.own_cases
-        for name, cause in _list_causes(result):
+        for name, cause in (result.unjudged or {}).items():
+            if result.check != "parity" and not name.startswith(GRADIENT):
+                continue
             if cause == Unjudged.NO_BACKWARD_METHOD or (is_own and cause in _DUE_IN_OWN_CASES):
                 due[name].setdefault(cause, result)
             elif is_own or cause != Unjudged.ZERO_INPUT:
@@ -178,17 +180,6 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
         lack = Lack.BACKWARD if cause in BACKWARD_CAUSES else Lack.TENSOR
         yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
-
-
-def _list_causes(result: Result) -> list[tuple[str, Unjudged]]:
-    """List the tensors that a result's check asks for and left unjudged, each with its cause."""
-    return [
-        (name, cause)
-        for name, cause in (result.unjudged or {}).items()
-        if result.check == "parity" or name.startswith(GRADIENT)
-        # A kernel that declines `second` may well have a first backward pass.
-        if not (result.check == "second" and cause == Unjudged.NO_BACKWARD)
-    ]
 
 
 def _find_untaken(

@@ -12,7 +12,7 @@ from opcheck.backends.base import HOST, execute_call
 from opcheck.cases.settings import select_startup_setting
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import add_node_search, require_optimisations
-from opcheck.checks.evidence import record_evidence
+from opcheck.checks.evidence import record_mode_evidence
 from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
@@ -86,7 +86,7 @@ class Job:
         if (outcome := self.await_early_outcome()) is None:
             is_large = call.tiling and call.tiling.is_large
             with _lock_card(self._handle.description.card) if is_large else nullcontext():
-                outcome = self._execute_now(self._with_kernel(call))
+                outcome = self._execute_now(call)
         # The search for a cause does not count against the case's time.
         if not self._is_decided:
             self._spent, self._last_outcome = self._spent + outcome.seconds, outcome
@@ -118,7 +118,9 @@ class Job:
         run_check = CHECKS[self._check].run
         verdict = self.declined or run_check(self._trial, self)
         if self._adds_evidence and self._last_outcome:
-            verdict = record_evidence(verdict, self._trial, self._last_outcome)
+            verdict = record_mode_evidence(
+                verdict, self._trial, self._last_outcome, self._execute_now
+            )
         if self._sanitizer_report:
             verdict = _add_sanitizer_finding(verdict, self._sanitizer_report)
         if self._block_runs:
@@ -134,7 +136,7 @@ class Job:
         return replace(call, kernel=self._kernel) if self._kernel else call
 
     def _execute_now(self, call: Call) -> Outcome:
-        pool = self._handle.runs_in
+        call, pool = self._with_kernel(call), self._handle.runs_in
         if not isinstance(pool, Pool):
             return execute_call(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)

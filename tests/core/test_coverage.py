@@ -1,6 +1,5 @@
 """Green means checked: each way to pass unjudged, beside a sound twin that stays green."""
 
-import itertools
 import os
 import re
 from xml.etree import ElementTree
@@ -300,12 +299,23 @@ def test_without_parity_a_gradient_that_the_reference_gives_as_nan_is_not_green(
 @pytest.mark.parametrize("check", ["modes", "second"])
 def test_without_parity_a_backward_pass_is_asked_of_every_path(check, failure_of):
     def kernel(x):
-        return ForwardOnlyTanh.apply(x) if next(calls) % 2 else x.tanh()
+        return ForwardOnlyTanh.apply(x) if x.numel() > 64 else x.tanh()
 
-    calls, options = itertools.count(), {"checks": check, "dtypes": "float32"}
+    options = {"checks": check, "dtypes": "float32"}
     text = str(failure_of("tanh", kernel, **options))
     assert re.search("not checked: grad.input.* the backward pass never ran", text)
     assert opcheck.check("tanh", torch.tanh, checks=check, **QUICK)
+
+
+@pytest.mark.parametrize("backward", ["{'neg': lambda g, x: -g}", "{}"])
+def test_declining_second_derivatives_is_told_from_having_no_backward_pass(
+    command, numpy_backend, backward
+):
+    source = numpy_backend("{'neg': np.negative}", f"backward = {backward}")
+    options = ("--op", "neg", "--dtype", "float32", "--check", "second")
+    done = command("opcheck", "run", "-n", "0", "-b", source, *options)
+    assert done.statuses == {"unsupported"}
+    assert ("the backward pass never ran" in done.output) == (backward == "{}")
 
 
 def test_without_parity_a_kernel_of_constants_is_not_green():
