@@ -1,12 +1,14 @@
 """Records which tensors a parity case could have shown to be wrong. Coverage adds these up."""
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from opcheck.checks.trial import Trial, list_due_tensors
-from opcheck.core.call import FORWARD_ONLY, ExecutionError, Outcome
-from opcheck.core.case import ORDINARY
+from opcheck.core.call import FORWARD_ONLY, Call, ExecutionError, Outcome
+from opcheck.core.case import ON, ORDINARY
+from opcheck.core.coverage import BACKWARD_CAUSES
 from opcheck.core.dtypes import (
     FORMATS,
     Array,
@@ -16,7 +18,7 @@ from opcheck.core.dtypes import (
     max_or_zero,
     to_float64,
 )
-from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Status, Unjudged, Verdict
 from opcheck.reference.evaluation import Evaluation
 
 # Far above float64's noise, and far below any gradient that matters beside the largest one.
@@ -58,6 +60,21 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     return replace(verdict, judged=tuple(judged), unjudged=rest or None)
 
 
+def record_mode_evidence(
+    verdict: Verdict, trial: Trial, outcome: Outcome, execute: Callable[[Call], Outcome]
+) -> Verdict:
+    """Record the evidence of a case of `modes` or `second`, unless only its mode was declined.
+
+    A kernel that cannot accumulate, or differentiate twice, may well have a backward pass.
+    """
+    if _find_gradient_obstacle(outcome.error) in BACKWARD_CAUSES:
+        reference = trial.evaluation
+        plain = Evaluation(reference.op, replace(reference.case, gradients=ON), reference.seed)
+        if not execute(plain.call).error:
+            return verdict
+    return record_evidence(verdict, trial, outcome)
+
+
 def _list_essential_tensors(reference: Evaluation) -> list[str]:
     """List the first result and the usual call's first gradient, which every form of an op has.
 
@@ -73,7 +90,9 @@ def _list_essential_tensors(reference: Evaluation) -> list[str]:
 def _strip_list_index(name: str, reference: Evaluation) -> str:
     """Name the items of a list argument together, since its length varies from case to case."""
     stem = name.rpartition(".")[0]
-    argument = reference.case.arguments.get(stem.removeprefix(GRADIENT))
+    argument = reference.case.arguments.get(
+        stem.removeprefix(SECOND_GRADIENT).removeprefix(GRADIENT)
+    )
     return stem if isinstance(argument, list) else name
 
 
@@ -108,7 +127,7 @@ def _is_undefined(name: str, exact: Array, reference: Evaluation) -> bool:
         return not any_nonzero(~np.isnan(exact))
     if 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size:
         return True
-    if not reference.op.has_torch_reference:
+    if not reference.op.has_torch_reference or name.startswith(SECOND_GRADIENT):
         return False
     is_finite = np.isfinite(to_float64(reference.inputs[name.removeprefix(GRADIENT)].view()))
     has_nan_output = any(any_nonzero(np.isnan(reference.exact(each))) for each in reference.outputs)
