@@ -94,7 +94,7 @@ def _read_lines(file: Any) -> Iterator[tuple[int, str]]:
 def _decompress(file: Any) -> Any:
     start = file.peek(8)
     if start.startswith(_ZSTD):
-        raise UsageError("it is compress with zstd. Unpack it first, or use xz, gzip, bzip2 or zip")
+        raise UsageError("it is packed with zstd. Unpack it first, or use xz, gzip, bzip2 or zip")
     for magic, decompress in _DECOMPRESSORS.items():
         if start.startswith(magic):
             return decompress(file)

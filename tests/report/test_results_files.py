@@ -122,7 +122,7 @@ def test_a_result_that_comes_twice_does_not_stand_in_for_a_lost_one(tmp_path):
         (b"<!doctype html>", "no JSON"),
         (b"[1]", "no results file"),
         (b"[" * 10**5, "nested too deeply"),
-        (b"\x28\xb5\x2f\xfd....", "zstd"),
+        (b"\x28\xb5\x2f\xfd....", "it is packed with zstd"),
         (zipped(DATA)[:50], "cannot unpack"),
         (lzma.compress(DATA)[:20] + b"x" * 300, "damaged"),
     ],
