@@ -82,6 +82,7 @@ def test_the_command_and_pytest_both_follow_them(command, signs_backend, tmp_pat
         ("finds = 1", "must be a text"),
         ("sample = 1.5", "a whole number"),
         ("timeout = '5'", "a number, without quotes"),
+        pytest.param(f"timeout = {2 * 10**308}", "timeout must be a number", id="huge-timeout"),
         ("workers = 1.5", "a whole number or a text"),
         ("shard = '1/2'", "unknown key"),
     ],
