@@ -107,3 +107,17 @@ def test_a_curved_kink_keeps_its_second_derivative_beside_other_ties(passes):
 
     inputs = with_kinks_at(0), with_kinks_at(1)
     passes(kernel, reference, *inputs, gradients=True, checks="second", level="standard")
+
+
+def test_a_write_through_a_view_keeps_its_own_slope_beside_other_kinks(passes, fails):
+    def make(clamp, factor=1):
+        def function(x):
+            y = x * 1
+            y[:, :5].relu_()
+            return clamp(y) + (x - x.detach()) * (factor - 1)
+
+        return function
+
+    reference, x = make(lambda y: y.clamp(-1, 6)), with_kinks_at(0, 6)
+    passes(make(lambda y: F.hardtanh(y, -1, 6)), reference, x, gradients=True)
+    fails(make(lambda y: F.hardtanh(y, -1, 6), factor=1.1), reference, x, gradients=True)
