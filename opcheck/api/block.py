@@ -25,7 +25,7 @@ from opcheck.blocks.definition import (
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.blocks.tracing import require_name
 from opcheck.cases.data import make_rng
-from opcheck.cases.space import Size
+from opcheck.cases.space import MAX_ELEMENTS, Size, require_size_name
 from opcheck.cases.sparsity import find_entries
 from opcheck.cases.values import Draw
 from opcheck.cases.views import CONTIGUOUS, lay_out
@@ -37,9 +37,6 @@ from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.core.toggles import FOR_BLOCKS
 from opcheck.reference.frontends.blocks import trace_block
-
-_RESERVED_SIZES = ("mode", "dtype", "values", "gradients", "invalid", "identity", "large", "ordeal")
-_MAX_SIZE = 2**22
 
 
 class Block(BlockDefinition):
@@ -158,11 +155,9 @@ def block(
     if not (isinstance(inputs, Mapping) and inputs and isinstance(sizes, Mapping)):
         raise UsageError('name its inputs, as in @opcheck.block({"x": ("n", 8)}, sizes={"n": 2})')
     for name, n in sizes.items():
-        if require_name(name) in _RESERVED_SIZES or type(n) is not int or not 0 < n <= _MAX_SIZE:
-            raise UsageError(
-                f"the size {name} must be a whole number from 1 to {_MAX_SIZE:,}, and be named "
-                f"other than {', '.join(_RESERVED_SIZES)}"
-            )
+        require_size_name(require_name(name), also_taken=["mode"])
+        if type(n) is not int or not 0 < n <= MAX_ELEMENTS:
+            raise UsageError(f"the size {name} must be a whole number from 1 to {MAX_ELEMENTS:,}")
     given = parse_inputs(inputs)
     ranges = {name: Size(n, least=1, most=max(4 * n + 1, 33)) for name, n in sizes.items()}
     chosen = parse_dtypes(dtypes)

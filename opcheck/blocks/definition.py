@@ -97,6 +97,5 @@ class BlockDefinition:
     def find_parameter(self, value: Value) -> Array | None:
         """Return the array that is set for this tensor, if it has the tensor's shape and dtype."""
         x = self.parameters.get(value.name)
-        return (
-            x if x is not None and (x.shape, x.dtype.name) == (value.shape, value.dtype) else None
-        )
+        fits = x is not None and (x.shape, x.dtype.name) == (value.shape, value.dtype)
+        return x if fits else None

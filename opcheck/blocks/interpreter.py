@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import Any
 
-from opcheck.blocks.layouts import Order, invert, parse_order
+from opcheck.blocks.layouts import Order, channels_last, invert
 from opcheck.core.case import Arguments, substitute
 from opcheck.core.graph import Graph, Group, Node
 
@@ -31,13 +31,13 @@ class Interpreter(ABC):
         operands |= {n: self.detach(operands[n]) for n in node.op.rules.constants if n in operands}
         if node.layout is None:
             return self.apply(node, substitute(node.arguments, operands))
-        order = parse_order(node.layout)
+        order = channels_last(len(node.layout))
         operands |= {name: self.permute(operands[name], invert(order)) for name in node.images}
         results = self.apply(node, substitute(node.arguments, operands))
         return [self.permute(y, order) for y in results]
 
     def run_group(self, group: Group, inputs: Sequence[Tensor]) -> list[Tensor]:
-        return self.run(group.body, inputs)
+        return self.run(group, inputs)
 
     @abstractmethod
     def apply(self, node: Node, arguments: Arguments) -> list[Tensor]: ...

@@ -198,7 +198,7 @@ def _require_bounds(name: str, bounds: Any) -> tuple[float, float]:
 
 def trace_call(tracer: Tracer, op_name: str, name: str | None, /, *args: Any, **kwargs: Any) -> Any:
     """Record a call as a node, and return its results' symbols. Without a name, one is made."""
-    op = tracer._specs.get(op_name) or tracer._specs[require("op", op_name, tracer._specs)]
+    op = tracer._specs[require("op", op_name, tracer._specs)]
     if len(tracer._nodes) == MAX_NODES:
         raise UsageError(f"a block may have {MAX_NODES:,} nodes. Split it")
     while name is None or name in tracer._nodes or name in tracer._tensors:

@@ -36,12 +36,10 @@ def build_cover(
                 # The greedy choice may be the invalid one, so later tries are random or plain.
                 if tries < _GREEDY_TRIES:
                     row[name] = max(shuffle(factors[name]), key=lambda v: gain((name, v), row))
+                elif tries % 2 and rng.random() < 0.8:
+                    row[name] = factors[name][0]
                 else:
-                    row[name] = (
-                        factors[name][0]
-                        if tries % 2 and rng.random() < 0.8
-                        else rng.choice(factors[name])
-                    )
+                    row[name] = rng.choice(factors[name])
             taken = select_effective(row)
             if taken is not None and all(choice in taken.items() for choice in fixed):
                 return taken

@@ -77,7 +77,7 @@ class Given(Operand):
         if self.dtype in INTEGER_DTYPES and values.size:
             # Whole numbers that fit an axis which has shrunk may well be indices into it.
             for before, after in lengths.items():
-                if after <= values.max() < before:
+                if after <= self.source.max() < before:
                     values = np.where(values >= 0, values % after, values)
         return values
 

@@ -24,9 +24,9 @@ def draw_entries(sparsity: Sparsity, shape: Shape, rng: Generator) -> Entries:
 def find_entries(storage: str, dense: Array) -> Entries:
     """Return the entries, or the whole rows, that are not zero."""
     stored = dense != 0
-    return Entries(
-        storage, np.nonzero(stored.reshape(len(dense), -1).any(1) if storage == ROWS else stored)
-    )
+    if storage == ROWS:
+        stored = stored.reshape(len(dense), -1).any(1)
+    return Entries(storage, np.nonzero(stored))
 
 
 def make_entry_mask(entries: Entries, shape: Shape) -> Array:

@@ -160,9 +160,8 @@ def _draw_wide(draw: Draw) -> Array:
     if draw.dtype in INTEGER_DTYPES:
         return np.floor(np.exp2(draw.rng.uniform(0, _INTEGER_BITS[draw.dtype], shape))) * signs
     form = FORMATS[draw.dtype]
-    anywhere = draw.rng.uniform(
-        math.log2(2 * form.unit * form.tiny), math.log2(form.largest), shape
-    )
+    smallest = 2 * form.unit * form.tiny
+    anywhere = draw.rng.uniform(math.log2(smallest), math.log2(form.largest), shape)
     exponent = np.where(draw.rng.random(shape) < 0.5, anywhere, draw.rng.uniform(-14, 10, shape))
     return np.exp2(exponent) * signs
 

@@ -85,9 +85,8 @@ def _compute_geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
         strides = _compute_dense_strides(shape, axes)
         return tuple(0 if axis == long_axes[0] else s for axis, s in enumerate(strides)), 0
     step = {"stepped": 2, FILLED: 0}.get(layout, 1)
-    return tuple(step * stride for stride in _compute_dense_strides(shape, axes)), int(
-        layout == "offset"
-    )
+    offset = 1 if layout == "offset" else 0
+    return tuple(step * stride for stride in _compute_dense_strides(shape, axes)), offset
 
 
 def _compute_dense_strides(shape: Shape, slowest_first: Sequence[int]) -> Shape:

@@ -141,7 +141,7 @@ class Case:
         return operand.requires_grad and operand.role in ("data", "parameter")
 
     def for_op(self, op: str) -> "Case":
-        """Return this case for another op with the same space, and keep its cached properties."""
+        """Return this case for another op with the same space. It is faster than `replace`."""
         case = object.__new__(Case)
         vars(case).update(vars(self), op=op, id=op + self.id.removeprefix(self.op))
         vars(case).pop("data_id", None)

@@ -14,6 +14,7 @@ from opcheck.core.spec import OpSpec
 HELPERS = ("cast", "permute", "reshape")
 
 Purpose = Literal["casts", "transposes", "weight_transposes"]
+GroupKind = Literal["fused", "captured"]
 
 
 @dataclass(frozen=True, repr=False)
@@ -48,7 +49,7 @@ class Value(Operand):
 class Node:
     """One call of an op.
 
-    layout: the order of its images' axes, such as "NHWC", if they are not channels first.
+    layout: the name of its images' order, such as "NHWC", if a pass moved them to channels last.
     purpose: why a pass inserted it, which names the counter that it adds to. A transpose is a copy.
     """
 
@@ -104,29 +105,6 @@ class Node:
         yield " ".join([f"{self.name} = {self.call_text} -> {types}", *filter(None, marks)])
 
 
-@dataclass(frozen=True, eq=False)
-class Group:
-    """Nodes that run as one kernel, or as one CUDA graph."""
-
-    kind: Literal["fused", "captured"]
-    body: "Graph"
-
-    @property
-    def inputs(self) -> tuple[Value, ...]:
-        return self.body.inputs
-
-    @property
-    def outputs(self) -> tuple[Value, ...]:
-        return self.body.outputs
-
-    def format_lines(self) -> Iterator[str]:
-        yield f"{self.kind}, giving {', '.join(value.name for value in self.outputs)}:"
-        yield from (f"    {line}" for step in self.body.steps for line in step.format_lines())
-
-
-Step = Node | Group
-
-
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """Steps in an order in which they can run. Graphs with the same text are equal.
@@ -136,7 +114,7 @@ class Graph:
     """
 
     inputs: tuple[Value, ...]
-    steps: tuple[Step, ...]
+    steps: tuple["Step", ...]
     outputs: tuple[Value, ...]
     helpers: Mapping[str, OpSpec] = field(default_factory=dict)
     is_cut: bool = False
@@ -144,7 +122,7 @@ class Graph:
     @cached_property
     def nodes(self) -> list[Node]:
         """All nodes, with those inside groups."""
-        return [n for s in self.steps for n in (s.body.nodes if isinstance(s, Group) else [s])]
+        return [n for s in self.steps for n in (s.nodes if isinstance(s, Group) else [s])]
 
     @cached_property
     def uses(self) -> Counter[Value]:
@@ -172,11 +150,25 @@ class Graph:
         outputs = tuple(value for node in nodes for value in node.outputs)
         return replace(self, steps=nodes, outputs=outputs, is_cut=True)
 
-    def make_group(self, kind: Literal["fused", "captured"], members: Sequence[Step]) -> Group:
+    def make_group(self, kind: GroupKind, members: Sequence["Step"]) -> "Group":
         """Group some steps, with the values that they take from the rest and give to it."""
         made = [value for step in members for value in step.outputs]
         inside, own = set(members), set(made)
         taken = dict.fromkeys(v for step in members for v in step.inputs if v not in own)
         wanted = {v for step in self.steps if step not in inside for v in step.inputs}
         given = tuple(value for value in made if value in wanted or value in self.outputs)
-        return Group(kind, Graph(tuple(taken), tuple(members), given))
+        return Group(tuple(taken), tuple(members), given, kind=kind)
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Group(Graph):
+    """A graph within a graph, which runs as one kernel or as one CUDA graph."""
+
+    kind: GroupKind
+
+    def format_lines(self) -> Iterator[str]:
+        yield f"{self.kind}, giving {', '.join(value.name for value in self.outputs)}:"
+        yield from (f"    {line}" for step in self.steps for line in step.format_lines())
+
+
+Step = Node | Group

@@ -129,7 +129,7 @@ class CallContext:
     kept: Array | None = None
 
 
-call_context = ContextVar("circumstances", default=CallContext())  # noqa: B039
+call_context = ContextVar("call_context", default=CallContext())  # noqa: B039
 
 
 def update_state(state: Var, value: Var) -> None:

@@ -18,13 +18,14 @@ from opcheck.core.dtypes import (
 )
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Node
+from opcheck.core.spec import OpSpec
 from opcheck.reference.definition import ALL_OPS, CallContext, call_context
 from opcheck.reference.engine import Var
 from opcheck.reference.primitives.sparse import SparseVar
 
 Type = tuple[Shape, str]
 _MAX_CACHED = 2**14
-_cached_shapes: dict[str, list[Shape] | Shape] = {}
+_cached_shapes: dict[tuple[OpSpec, str], list[Shape] | Shape] = {}
 
 
 def make_node_case(node: Node, dtype: str, gradients: str = Case.gradients) -> Case:
@@ -54,8 +55,9 @@ def _require_valid_node(node: Node, earlier: Sequence[Node]) -> None:
     op, operands = node.op, node.operands
     if not operands:
         raise UsageError("none of its arguments is a tensor")
-    if barred := next((name for name in op.rules.barred if node.has_any_argument([name])), None):
-        raise UsageError(f"with {barred} it updates its input or gives a sparse result")
+    for name in op.rules.barred:
+        if node.arguments.get(name):
+            raise UsageError(f"with {name} it updates its input or gives a sparse result")
     for name, value in operands.items():
         if (value.role == "state") != (name in op.rules.state):
             raise UsageError(f"state goes to running statistics, and only there, not so {name}")
@@ -99,7 +101,8 @@ def _infer_shapes(node: Node) -> list[Shape] | Shape:
             scalars = {name: replace(value, shape=()) for name, value in node.operands.items()}
             _run_on_zeros(replace(node, arguments=substitute(node.arguments, scalars)))
             return np.broadcast_shapes(*shapes.values())
-        key = f"{node.op.name} {substitute(node.arguments, shapes)}"
+        # By spec and not by name, since a user may define an op again.
+        key = node.op, str(substitute(node.arguments, shapes))
         if key not in _cached_shapes:
             if len(_cached_shapes) == _MAX_CACHED:
                 _cached_shapes.clear()

@@ -19,6 +19,7 @@ from opcheck.checks import CHECKS, parity, replay
 from opcheck.checks.trial import Trial
 from opcheck.core import toggles
 from opcheck.core.options import Options
+from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
@@ -269,6 +270,7 @@ def test_a_bad_block_is_refused_with_its_cause(function, words):
         (lambda: opcheck.block({"x": 3}), "must be a tuple"),
         (lambda: opcheck.block({"x": ("n",)})(lambda b, x: x).summary(), "unknown size 'n'"),
         (lambda: opcheck.block({"x": ("n",)}, sizes={"n": 0}), "from 1 to"),
+        (lambda: opcheck.block({"x": ("mode",)}, sizes={"mode": 2}), "cannot name a size"),
         (lambda: opcheck.block({"x": (2,)}, dtypes="int32"), "unknown dtype"),
         (lambda: opcheck.block({"x": (2,)})(lambda x: x).summary(), "a tracer and then x"),
         (lambda: opcheck.check(opcheck.block({"x": (2**12, 2**12)})(lambda b, x: -x)), "smaller"),
@@ -322,3 +324,15 @@ def test_rounded_operands_may_carry_a_remainder_over_a_multiple(command):
     case = "modes:block_fusion_binary:bfloat16:batch=3,width=7,gradients=accumulate_without_row"
     run = command("opcheck", "repro", f"torch-cpu:{case}", "--seed", 1)
     assert (run.status, "PASS" in run.output) == (0, True), run.output
+
+
+def test_a_block_takes_the_shapes_of_an_op_that_was_defined_again(request):
+    request.addfinalizer(lambda: USERS_OPS.pop("summed"))
+    block = opcheck.block({"x": (2, 3)})(lambda b, x: b.summed(x))
+    for axis, shape in ((0, "[3]"), (1, "[2]")):
+
+        @opcheck.op({"x": (2, 3)})
+        def summed(x):
+            return np.sum(x, axis)  # noqa: B023
+
+        assert f"-> float32{shape}" in block.summary()

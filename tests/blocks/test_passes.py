@@ -36,26 +36,23 @@ def orders(count):
 def test_composing_is_permuting_twice(pair):
     first, then = pair
     x = np.empty(range(2, 2 + len(first)))
-    assert x.transpose(first).transpose(then).shape == x.transpose(layouts.compose(*pair)).shape
+    assert x.transpose(first).transpose(then).shape == x.transpose(layouts.permute(*pair)).shape
 
 
 @SEEDED
 @given(orders(3))
 def test_orders_form_a_group(triple):
-    (a, b, c), compose = triple, layouts.compose
+    (a, b, c), compose = triple, layouts.permute
     identity = layouts.channels_first(len(a))
     assert compose(compose(a, b), c) == compose(a, compose(b, c))
     assert compose(a, layouts.invert(a)) == compose(layouts.invert(a), a) == identity
     assert compose(a, identity) == compose(identity, a) == a
-    if 3 <= len(a) <= 5:
-        assert layouts.parse_order(layouts.format_order(a)) == a
 
 
-def test_the_layouts_have_their_usual_names():
-    kinds = (layouts.channels_first, layouts.channels_last, lambda rank: (*range(1, rank), 0))
-    assert [layouts.format_order(kind(rank)) for kind in kinds for rank in (3, 4, 5)] == [
-        *("NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC", "CWN", "CHWN", "CDHWN")
-    ]
+def test_the_name_of_channels_last_spells_its_order():
+    for first in ("NCW", "NCHW", "NCDHW"):
+        order = layouts.channels_last(len(first))
+        assert layouts.CHANNELS_LAST[len(first)] == "".join(first[axis] for axis in order)
 
 
 def graph_of(block, chosen=Optimisations(), dtype="float32"):  # noqa: B008
@@ -154,7 +151,7 @@ def test_mixed_operands_give_float32():
 
 
 def groups(graph):
-    return [[n.name for n in step.body.nodes] for step in graph.steps if isinstance(step, Group)]
+    return [[n.name for n in step.nodes] for step in graph.steps if isinstance(step, Group)]
 
 
 def test_fusion_makes_no_cycle():
@@ -190,7 +187,7 @@ def test_a_long_chain_is_cut_into_groups_and_integers_stay_out():
 def test_every_fusable_op_of_cupy_is_fused_in_some_shipped_block():
     names = [block.name for block in SHIPPED if block.name.startswith("fusion")]
     steps = [step for name in names for step in graph_of(name, FUSION).steps]
-    found = {node.op.name for step in steps if isinstance(step, Group) for node in step.body.nodes}
+    found = {node.op.name for step in steps if isinstance(step, Group) for node in step.nodes}
     assert found == {name for name in KERNELS if OPS[name].spec.rules.fuses}
     assert len(load_shipped_blocks()) == len(SHIPPED)
 

@@ -48,3 +48,12 @@ def test_a_given_tensor_keeps_its_values_and_can_be_varied():
 def test_quantised_levels_keep_the_data_that_stored_ids_stand_for():
     case = OPS["dequantize"].space.parse("dequantize", "float16", "rows=5,cols=19")
     assert make_inputs(case, 0)["input"].base[:3].tolist() == [71, -64, 24]
+
+
+def test_only_integers_that_fitted_a_shrunken_axis_are_wrapped_into_it():
+    def shrink(numbers, lengths):
+        return draw(Given.from_array(np.array(numbers)).resize(lengths)).tolist()
+
+    assert shrink([99, 17, -1], {100: 10, 20: 5}) == [9, 7, -1]
+    # The last one is cut off, and shows that these are no indices into the axis of 100.
+    assert shrink([50, 60, 500], {3: 2, 100: 10}) == [50, 60]

@@ -74,5 +74,5 @@ def _group_captures(graph: Graph) -> Graph:
     steps: list[Step] = []
     for capturable, run in groupby(graph.steps, is_capturable):
         group = graph.make_group("captured", list(run))
-        steps += [group] if capturable and group.outputs else group.body.steps
+        steps += [group] if capturable and group.outputs else group.steps
     return replace(graph, steps=tuple(steps))

@@ -20,9 +20,8 @@ def autocast(graph: Graph, narrow: str) -> Graph:
         floats = {name: value for name, value in node.read.items() if value.is_float}
         outputs = node.outputs
         if floats and node.op.name != "cast":
-            dtype = _choose_dtype(
-                node, promote_dtypes(operands[name].dtype for name in floats), narrow
-            )
+            widest = promote_dtypes(operands[name].dtype for name in floats)
+            dtype = _choose_dtype(node, widest, narrow)
             operands |= {name: cast(operands[name], dtype or x.dtype) for name, x in floats.items()}
             outputs = tuple(replace(y, dtype=dtype) if dtype and y.is_float else y for y in outputs)
         elif not node.read:  # it makes a tensor of its operand's type

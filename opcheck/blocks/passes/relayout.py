@@ -8,7 +8,6 @@ from opcheck.blocks.layouts import (
     Order,
     channels_first,
     channels_last,
-    compose,
     invert,
     permute,
 )
@@ -34,9 +33,8 @@ def to_channels_last(graph: Graph) -> Graph:
 
 def _is_convertible(node: Node) -> bool:
     """True for a convolution with a batch axis. Without one it has no channels-last layout."""
-    return (
-        node.op.rules.layout == "leads" and len({node.operands[n].ndim for n in node.images}) == 1
-    )
+    is_convolution = node.op.rules.layout == "leads"
+    return is_convolution and node.operands["input"].ndim == node.operands["weight"].ndim
 
 
 def _has_long_axes(x: Value) -> bool:
@@ -56,9 +54,7 @@ class _Relayout(Rewrite):
                 self._absorb_permute(node)
             elif rule == "any":
                 self._carry_order(node)
-            elif _is_convertible(node) or (
-                rule == "follows" and self._is_channels_last(node.operands["input"])
-            ):
+            elif _is_convertible(node) or (rule == "follows" and self._has_channels_last(node)):
                 self._convert(node)
             else:
                 self._emit(node, {})
@@ -68,7 +64,7 @@ class _Relayout(Rewrite):
         """Fold a `permute` node into the recorded order, and emit nothing."""
         [y], place = node.outputs, self._places[node.operands["input"]]
         dims = tuple(axis % y.ndim for axis in node.arguments["dims"])
-        self._places[y] = place._replace(order=compose(invert(dims), place.order))
+        self._places[y] = place._replace(order=permute(invert(dims), place.order))
 
     def _convert(self, node: Node) -> None:
         """Emit a node in channels last."""
@@ -119,7 +115,7 @@ class _Relayout(Rewrite):
     def _reorder(self, x: Value, order: Order, purpose: Purpose | None) -> Value:
         """Return the value in an order, by an inserted `permute` if it is in another."""
         value, now, is_moved = self._places[x]
-        dims = compose(invert(now), order)
+        dims = permute(invert(now), order)
         if dims == channels_first(x.ndim):
             return value
         purpose = purpose or ("transposes" if is_moved else None)
@@ -130,7 +126,8 @@ class _Relayout(Rewrite):
         value, now, _ = self._places[x]
         if x.ndim < len(order) or now == order or not _has_long_axes(x):
             return False
-        return not self.has_copy("permute", value, compose(invert(now), order))
+        return not self.has_copy("permute", value, permute(invert(now), order))
 
-    def _is_channels_last(self, x: Value) -> bool:
+    def _has_channels_last(self, node: Node) -> bool:
+        x = node.operands["input"]
         return x.ndim in CHANNELS_LAST and self._places[x].order == channels_last(x.ndim)

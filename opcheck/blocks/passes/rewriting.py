@@ -23,9 +23,8 @@ class Rewrite:
         if key not in self._inserted:
             # No name of the user's starts with an underscore.
             name = f"_{op}_{len(self.graph.nodes) + len(self._inserted)}"
-            y = self._inserted[key] = Value(
-                shape, "result", options.get("dtype", x.dtype), name=name
-            )
+            dtype = options.get("dtype", x.dtype)
+            y = self._inserted[key] = Value(shape, "result", dtype, name=name)
             arguments = {"input": x, **options}
             self.nodes.append(Node(name, self.graph.helpers[op], arguments, (y,), None, purpose))
         return self._inserted[key]

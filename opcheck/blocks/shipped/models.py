@@ -43,10 +43,8 @@ def speech(b: B, x: T, labels: T) -> T:
     steps, batch, _ = x.shape
     logits = linear(b, "output", lstm(b, x, 4, bidirectional=True)[0], _CLASSES)
     logits = logits if b.dtype == "float64" else b.cast(logits, "float32")
-    frames, counts = (
-        [max(steps - n % 2, 3) for n in range(batch)],
-        [2 - n % 2 for n in range(batch)],
-    )
+    frames = [max(steps - n % 2, 3) for n in range(batch)]
+    counts = [2 - n % 2 for n in range(batch)]
     return b.ctc_loss(b.log_softmax(logits, -1), labels, frames, counts, reduction="none")
 
 
@@ -83,12 +81,9 @@ def resnet18(b: B, x: T) -> T:
 
     x = b.max_pool2d(b.relu(layer("stem", x, b.sizes["filters"], 7, 2)), 3, 2, 1)
     for unit in range(8):
-        channels, stride = (
-            b.sizes["filters"] * b.sizes["growth"] ** (unit // 2),
-            2 if unit in (2, 4, 6) else 1,
-        )
-        y = layer(
-            f"unit{unit}b", b.relu(layer(f"unit{unit}a", x, channels, 3, stride)), channels, 3
-        )
+        channels = b.sizes["filters"] * b.sizes["growth"] ** (unit // 2)
+        stride = 2 if unit in (2, 4, 6) else 1
+        y = b.relu(layer(f"unit{unit}a", x, channels, 3, stride))
+        y = layer(f"unit{unit}b", y, channels, 3)
         x = b.relu(y + (layer(f"unit{unit}c", x, channels, 1, 2) if stride == 2 else x))
     return linear(b, "head", b.flatten(b.adaptive_avg_pool2d(x, 1), 1), _CLASSES)

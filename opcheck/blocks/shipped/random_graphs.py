@@ -41,9 +41,8 @@ def _add_random_op(b: B, name: str, x: T, y: T, rng: Random) -> T:
     if kind == 8:
         return b.softmax(x, axis)
     if kind == 9:
-        return x * b.parameter(
-            f"{name}_gain", x.shape[axis : axis + 1] + (1,) * (x.ndim - axis - 1), scale=1
-        )
+        shape = (x.shape[axis],) + (1,) * (x.ndim - axis - 1)
+        return x * b.parameter(f"{name}_gain", shape, scale=1)
     if kind in (10, 11) and is_image:
         return rng.choice((conv, conv, conv_transpose))(b, name, x, x.shape[1])
     if kind == 12 and is_image and x.shape[0] * x.shape[-1] > 3:

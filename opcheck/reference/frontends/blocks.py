@@ -1,5 +1,7 @@
 """Traces blocks over the catalogue, and makes each an op that is checked like any other."""
 
+import runpy
+import sys
 import traceback
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -10,12 +12,11 @@ from pathlib import Path
 from opcheck.blocks import storage, tracing
 from opcheck.blocks.definition import BLOCK_PREFIX, MODES, TRAINING, BlockDefinition
 from opcheck.blocks.shipped import SHIPPED
-from opcheck.blocks.sources import find_blocks
 from opcheck.cases.blocks import BlockCaseGenerator
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
 from opcheck.core.case import GRAPH, Arguments
 from opcheck.core.dtypes import to_float64
-from opcheck.core.errors import UsageError
+from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op
@@ -23,7 +24,6 @@ from opcheck.reference.frontends.graph import evaluate_graph, find_sparse_gradie
 from opcheck.reference.inference import infer_types
 from opcheck.reference.ops import OPS
 
-_SPECS = {name: op.spec for name, op in OPS.items()}
 _BULK = 2**13
 
 
@@ -41,7 +41,7 @@ def trace_block(
     except TypeError:
         wanted = f"a tracer and then {', '.join(block.inputs)}"
         raise UsageError(f"the function of the block {block.name} must take {wanted}") from None
-    specs = _SPECS | {name: op.spec for name, op in USERS_OPS.items()}
+    specs = {name: op.spec for name, op in (OPS | USERS_OPS).items()}
     tracer = tracing.Tracer(specs, infer_types, dtype, mode == TRAINING, sizes)
     try:
         symbols = [tracing.declare(tracer, value) for value in inputs]
@@ -57,7 +57,7 @@ def make_block_op(block: BlockDefinition) -> Op:
     )
     is_random = any(node.is_random for node in (*training.nodes, *inference.nodes))
     space = Space(
-        partial(_make_arguments, block, False),
+        partial(_make_arguments, block),
         block.sizes,
         {} if training == inference else {"mode": Option(*MODES)},
         invalid=None,  # tracing refuses them
@@ -65,6 +65,7 @@ def make_block_op(block: BlockDefinition) -> Op:
         generator=BlockCaseGenerator,
         allows_mixed_dtypes=True,
     )
+    with_dropout = replace(space, build=partial(_make_arguments, block, keeps_dropout=True))
     inputs = Signature([Parameter(name, Parameter.POSITIONAL_ONLY) for name in block.inputs])
     return Op(
         OpSpec(BLOCK_PREFIX + block.name, BLOCKS, inputs, block.dtypes),
@@ -72,9 +73,7 @@ def make_block_op(block: BlockDefinition) -> Op:
         space,
         lambda case: [value.dtype for value in case.graph.outputs],
         sparse_results=find_sparse_gradients,
-        random_space=replace(space, build=partial(_make_arguments, block, True))
-        if is_random
-        else None,
+        random_space=with_dropout if is_random else None,
         shows_masks=False,
         has_many_near_ties=True,
         is_traced_per_dtype=True,
@@ -105,13 +104,21 @@ def load_user_blocks(sources: Iterable[str | BlockDefinition]) -> dict[str, Op]:
 
 
 def _read_source(source: str | BlockDefinition) -> list[BlockDefinition]:
+    """Return a source's blocks. A Python file is run, and gives the named one or else all."""
     if not isinstance(source, str):
         return [source]
-    return (
-        [storage.load(Path(source), trace_block)]
-        if source.endswith(".json")
-        else find_blocks(source)
-    )
+    if source.endswith(".json"):
+        return [storage.load(Path(source), trace_block)]
+    file, _, name = (source, "", "") if source.endswith(".py") else source.rpartition(":")
+    if not (file.endswith(".py") and Path(file).is_file()):
+        raise UsageError(f"{source!r} is no block. Give file.py, file.py:name or a saved file.json")
+    sys.path.insert(0, str(Path(file).resolve().parent))  # as for a script
+    blocks = {k: v for k, v in runpy.run_path(file).items() if isinstance(v, BlockDefinition)}
+    if not blocks:
+        raise UsageError(f"{file} has no block. Put @opcheck.block(...) on a function")
+    if name:
+        return [blocks[require(f"block in {file}", name, blocks)]]
+    return list(dict.fromkeys(blocks.values()))
 
 
 def _make_validated_op(block: BlockDefinition) -> Op:
@@ -125,7 +132,9 @@ def _make_validated_op(block: BlockDefinition) -> Op:
     return op
 
 
-def _make_arguments(block: BlockDefinition, keeps_dropout: bool, p: Params) -> Arguments | None:
+def _make_arguments(
+    block: BlockDefinition, p: Params, keeps_dropout: bool = False
+) -> Arguments | None:
     sizes = {name: getattr(p, name) for name in block.sizes}
     try:
         graph = trace_block(block, p.dtype, getattr(p, "mode", TRAINING), sizes)

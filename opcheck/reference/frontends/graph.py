@@ -18,7 +18,7 @@ from opcheck.reference.primitives.allowances import allow_overflow, store
 
 
 def evaluate_graph(**arguments: Any) -> Var | list[Var]:
-    """The maths of every block. The casts of mixed precision change only its noise."""
+    """Compute any block. Mixed precision's casts add noise, and leave the exact answer alone."""
     graph = optimise(arguments[GRAPH], Optimisations(amp=arithmetic().precision.autocast))
     inputs = [arguments[value.name] for value in graph.inputs]
     outputs = ReferenceInterpreter(graph).run(graph, inputs)
