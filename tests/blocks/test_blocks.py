@@ -96,7 +96,7 @@ def test_each_shipped_block_tells_a_wrong_answer_and_its_ids_lead_back(name):
 
 
 def test_a_block_that_ran_unoptimised_is_no_pass(monkeypatch, failure_of, findings_of):
-    monkeypatch.setattr(TorchBlocks, "optimised", lambda self, graph: graph)
+    monkeypatch.setattr(TorchBlocks, "optimise", lambda self, graph: graph)
     failure = failure_of(stem(), None, dtypes="float32", level="quick")
     assert findings_of(failure) == {
         ("OPCHECK_LAYOUT", "unoptimised"),

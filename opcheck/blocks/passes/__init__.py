@@ -29,12 +29,11 @@ class Optimisations(NamedTuple):
     def from_variables(
         cls, variables: Mapping[str, str], offered: Collection[str] = FOR_BLOCKS
     ) -> "Optimisations":
-        return cls(
-            *(parse_toggle(n, variables.get(n)) if n in offered else None for n in FOR_BLOCKS)
-        )
+        chosen = (variables.get(name) if name in offered else None for name in FOR_BLOCKS)
+        return cls(*map(parse_block_toggle, FOR_BLOCKS, chosen))
 
 
-def parse_toggle(name: str, value: str | None) -> str | None:
+def parse_block_toggle(name: str, value: str | None) -> str | None:
     """Return a block toggle's value, or None if it is off. Refuse one that it does not take."""
     valid = ["0", *map(str, FOR_BLOCKS[name].values), *[CALLABLES] * (name == CUDA_GRAPHS.name)]
     return None if require(f"value of {name}", value or "0", valid) == "0" else value
