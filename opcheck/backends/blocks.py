@@ -138,11 +138,11 @@ class BlockRunner(Interpreter):
 
     def run_group(self, group: Group, inputs: Sequence[Tensor]) -> list[Tensor]:
         if group.kind == "captured":
-            capture = self._find_or_make_capture(group.body, inputs)
+            capture = self._find_or_make_capture(group, inputs)
             self.counts.update(capture.counts)
             return capture(inputs, self.counts)
-        nodes = group.body.nodes
-        outputs = self.run_fused(group.body, inputs)
+        nodes = group.nodes
+        outputs = self.run_fused(group, inputs)
         casts = sum(node.purpose == "casts" for node in nodes)
         self.counts.update(nodes=len(nodes), fused=len(nodes), casts=casts)
         self.counts["moved"] += sum(bool(node.layout) for node in nodes)

@@ -23,7 +23,7 @@ _SEEDS = {"first": 0, "next": None, "other seed": 1, "first again": 0, "next aga
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    if op.mask_probes is None or not op.shows_masks:
+    if op.mask_probes is None:
         return []
     return generate_cases(_list_points, op.mask_probes, op.spec.name, dtype, level)
 

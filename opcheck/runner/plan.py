@@ -8,7 +8,7 @@ from random import Random
 from typing import Any, NamedTuple, Self
 
 from opcheck.backends.discovery import validate
-from opcheck.blocks.passes import parse_toggle
+from opcheck.blocks.passes import parse_block_toggle
 from opcheck.checks import CHECKS
 from opcheck.checks.scenario import get_other_dtype
 from opcheck.core.case import LEVELS, Case
@@ -177,7 +177,7 @@ def _validate(options: Options) -> None:
     require_choices("sanitizer", filter(None, [options.sanitizer]))
     for toggle in options.toggles:
         for value in toggle.values if toggle.name in FOR_BLOCKS else ():
-            parse_toggle(toggle.name, str(value))
+            parse_block_toggle(toggle.name, str(value))
 
 
 def _select_items(

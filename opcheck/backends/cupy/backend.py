@@ -15,7 +15,7 @@ from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import empty
 from opcheck.backends.execution import execute
 from opcheck.backends.overlap import Overlapping
-from opcheck.blocks.passes import parse_toggle
+from opcheck.blocks.passes import parse_block_toggle
 from opcheck.core import toggles
 from opcheck.core.call import Call, Outcome
 from opcheck.core.dtypes import Array
@@ -78,7 +78,7 @@ class Cupy(Backend, Overlapping):
         if name == toggles.CUDA_GRAPHS.name:
             require(f"value of {name}", value, ["0", *self.captures()])
         if name in toggles.FOR_BLOCKS:
-            return nullcontext(parse_toggle(name, value))
+            return nullcontext(parse_block_toggle(name, value))
         return nullcontext(name in _FLAGS and flags.is_on(name))
 
     def toggle_state(self, name: str) -> str | None:

@@ -14,7 +14,7 @@ import torch
 
 from opcheck.backends.torch import devices, flags
 from opcheck.backends.torch.variants import override_attribute
-from opcheck.blocks.passes import parse_toggle
+from opcheck.blocks.passes import parse_block_toggle
 from opcheck.core import toggles
 from opcheck.core.errors import require
 from opcheck.core.toggles import Toggle
@@ -57,7 +57,7 @@ def hold_toggle(name: str, value: str, device_type: str) -> AbstractContextManag
         **{name: partial(override_attribute, *flag) for name, flag in _FLAGS.items()},
     }
     if name not in holders:
-        return nullcontext(name in toggles.FOR_BLOCKS and parse_toggle(name, value))
+        return nullcontext(name in toggles.FOR_BLOCKS and parse_block_toggle(name, value))
     return holders[name](require(f"value of {name}", value, ("0", "1")) == "1")
 
 
