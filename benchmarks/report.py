@@ -30,7 +30,7 @@ _PAINTED = "() => new Promise(done => requestAnimationFrame(() => setTimeout(don
 
 
 def write_results(run: Summary, count: int, all_fail: bool, path: Path) -> None:
-    """Named kernels count as the op's only one."""
+    """Write `count` copies of a run's results, under new ids and without their kernels' names."""
     source = (
         [replace(r, known=None) for r in run.results if r.findings] if all_fail else run.results
     )
@@ -45,7 +45,7 @@ def write_results(run: Summary, count: int, all_fail: bool, path: Path) -> None:
     write_merged(path, [(structs.replace(run.header, plan=plan), results)])
 
 
-def plain_table(results: str, page: str) -> None:
+def write_plain_table(results: str, page: str) -> None:
     with open(results) as file:
         _, *lines = map(json.loads, file)
     rows = (
@@ -58,8 +58,8 @@ def plain_table(results: str, page: str) -> None:
     )
 
 
-def measured(*arguments: object) -> tuple[float, float]:
-    """Seconds and megabytes of a Python process."""
+def measure_process(*arguments: object) -> tuple[float, float]:
+    """Run Python with these arguments, and return its seconds and its peak megabytes."""
     began = monotonic()
     process = subprocess.Popen([sys.executable, *map(str, arguments)], stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
@@ -67,7 +67,7 @@ def measured(*arguments: object) -> tuple[float, float]:
     return monotonic() - began, usage.ru_maxrss / 1000
 
 
-def opened(path: Path, searches: bool) -> str:
+def time_page(path: Path, searches: bool) -> str:
     with chromium() as browser:
         page = browser.new_page()
         page.set_default_timeout(600_000)
@@ -87,15 +87,15 @@ def main() -> None:
         results, ours, theirs = (Path(name, n) for n in ("in.jsonl", "index.html", "plain.html"))
         for count, all_fail in LOADS:
             # In a process of its own, since a child's peak memory starts at its parent's.
-            measured("-m", __spec__.name, "write", count, int(all_fail), results)
+            measure_process("-m", __spec__.name, "write", count, int(all_fail), results)
             print(f"{count:,} results{', all failing' * all_fail}:")
             for who, page, arguments in (
                 ("opcheck", ours, ("opcheck", "report", results, "--out", name)),
                 ("the peer", theirs, (__spec__.name, "peer", results, theirs)),
             ):
-                seconds, memory = measured("-m", *arguments)
+                seconds, memory = measure_process("-m", *arguments)
                 is_opened = page is ours or count <= _MOST_ROWS_TO_OPEN
-                shown = opened(page, searches=page is ours) if is_opened else "not opened"
+                shown = time_page(page, searches=page is ours) if is_opened else "not opened"
                 size = page.stat().st_size / 1e6
                 print(f"  {who}: {seconds:.1f} s and {memory:,.0f} MB of memory")
                 print(f"    a page of {size:.1f} MB, {shown}")
@@ -106,6 +106,6 @@ if __name__ == "__main__":
         case ["write", count, all_fail, path]:
             write_results(read_report([STORED]).runs[0], int(count), all_fail == "1", Path(path))
         case ["peer", results, page]:
-            plain_table(results, page)
+            write_plain_table(results, page)
         case _:
             main()

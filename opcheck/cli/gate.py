@@ -16,6 +16,7 @@ from opcheck.core.files.folder import (
     PAGE_FILE,
     REPORT_FILES,
     RESULTS_FILE,
+    find_files,
     lock_folder,
     require_replaceable,
 )
@@ -26,7 +27,6 @@ from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.report.outputs import publish, store_results
 from opcheck.report.reading import read_baseline, read_report
-from opcheck.report.searching import find_files
 from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.plan import list_items
 from opcheck.runner.settings import locate_in_project, resolve_options

@@ -9,7 +9,7 @@ from rich.console import Console
 from opcheck.core.result import Result
 from opcheck.core.result_text import format_failures
 from opcheck.core.wording import abbreviate
-from opcheck.report.changes import KINDS, select_changes
+from opcheck.report.changes import select_changes
 from opcheck.report.columns import Column
 from opcheck.report.overall import Report
 from opcheck.report.summary import CLEAN
@@ -60,10 +60,8 @@ def _format_ops(failures: Sequence[Result]) -> str:
 
 
 def print_changes(report: Report, limit: int | None) -> None:
-    for kind in KINDS:
-        shown, count = select_changes(report.changes, kind, limit)
-        if count:
-            print(f"{kind}: {count:,}")
+    for kind, shown, count in select_changes(report.changes, limit):
+        print(f"{kind}: {count:,}")
         for change in shown:
             place = "" if change.column == change.result.backend else f" on {change.column}"
             print(f"  {change.result.id}{place}: {change.text}")

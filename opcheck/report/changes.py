@@ -68,11 +68,13 @@ def format_change_counts(changes: Sequence[Change]) -> str:
 
 
 def select_changes(
-    changes: Sequence[Change], kind: str, limit: int | None
-) -> tuple[list[Change], int]:
-    """Return up to `limit` changes of a kind, regressions first, and how many there are in all."""
-    own = interleave([c for c in changes if c.kind == kind], lambda c: (c.column, c.result.op))
-    return sorted(own, key=lambda change: not change.is_regression)[:limit], len(own)
+    changes: Sequence[Change], limit: int | None
+) -> Iterator[tuple[str, list[Change], int]]:
+    """Yield each kind that occurs, up to `limit` of its changes, and how many it has in all."""
+    for kind in KINDS:
+        own = interleave([c for c in changes if c.kind == kind], lambda c: (c.column, c.result.op))
+        if own:
+            yield kind, sorted(own, key=lambda change: not change.is_regression)[:limit], len(own)
 
 
 def _find_counterpart(column: Column, old: Sequence[Column]) -> Column | None:
@@ -179,12 +181,11 @@ def _may_differ_by_chance(old: Result, new: Result) -> bool:
         return new.check in _BITWISE_CHECKS
     if new.status is Status.UNSUPPORTED:
         return False
-    is_same = (old.status, bool(old.known), _get_symptoms(old)) == (
-        new.status,
-        bool(new.known),
-        _get_symptoms(new),
-    )
-    return is_same or bool(new.known) or (bool(old.known) and not new.findings)
+    if new.known:
+        return True
+    if old.known:
+        return not new.findings
+    return old.status is new.status and _get_symptoms(old) == _get_symptoms(new)
 
 
 def _is_garbage(result: Result) -> bool:

@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from functools import cached_property
 
-from opcheck.core.coverage import Coverage
+from msgspec.structs import asdict
+
+from opcheck.core.coverage import Coverage, Request, measure_coverage
 from opcheck.core.result import Result
 from opcheck.core.result_text import count_labels
 from opcheck.report.summary import NOT_RUN, Summary
@@ -22,17 +24,26 @@ class Column:
     backend: str
     run: Summary
 
-    @property
+    @cached_property
     def results(self) -> list[Result]:
-        return self.run.by_backend[self.backend]
+        return [result for result in self.run.results if result.backend == self.backend]
 
     @property
     def environment(self) -> Mapping[str, str]:
         return self.run.get_environment(self.backend)
 
-    @property
+    @cached_property
     def coverage(self) -> Coverage:
-        return self.run.coverage.get(self.backend, Coverage([], []))
+        """What went unjudged. An incomplete run cannot tell: the rest might judge anything."""
+        if self.run.gaps:
+            return Coverage([], [])
+        plan = self.run.plan
+        request = Request(
+            **asdict(plan.named),
+            missing_dtypes=plan.missing_dtypes.get(self.backend, {}),
+            is_sample=bool(plan.sample),
+        )
+        return measure_coverage(self.results, request, is_whole=not plan.shards)
 
     @property
     def strict(self) -> bool:
@@ -80,16 +91,18 @@ def add_not_run(counts: dict[str, int], planned: int) -> dict[str, int]:
 
 
 def build_columns(runs: Sequence[Summary]) -> list[Column]:
-    labels: dict[tuple[Summary, str], str] = {}
-    for backend in {name for run in runs for name in run.by_backend}:
-        own = [run for run in runs if backend in run.by_backend]
-        suffixes = _choose_suffixes(backend, own) if own[1:] else [""]
-        labels |= {(run, backend): backend + end for run, end in zip(own, suffixes, strict=True)}
-    return [Column(labels[run, name], name, run) for run in runs for name in run.by_backend]
+    return [
+        Column(_choose_label(backend, run, runs), backend, run)
+        for run in runs
+        for backend in dict.fromkeys(run.plan.backends)
+    ]
 
 
-def _choose_suffixes(backend: str, runs: Sequence[Summary]) -> list[str]:
+def _choose_label(backend: str, own_run: Summary, all_runs: Sequence[Summary]) -> str:
     """Tell one backend's runs apart, by the first fact in which all differ or else by number."""
+    runs = [run for run in all_runs if backend in run.plan.backends]
+    if len(runs) == 1:
+        return backend
     facts = [run.get_environment(backend) for run in runs]
     candidates = [
         *([f"{key} {own.get(key)}" for own in facts] for key in ("device", *facts[0])),
@@ -97,4 +110,4 @@ def _choose_suffixes(backend: str, runs: Sequence[Summary]) -> list[str]:
         [str(number) for number in range(1, len(runs) + 1)],
     ]
     distinct = next(texts for texts in candidates if len(set(texts)) == len(runs))
-    return [f" ({fact.removeprefix('device ')})" for fact in distinct]
+    return f"{backend} ({distinct[runs.index(own_run)].removeprefix('device ')})"

@@ -12,9 +12,9 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.core.errors import UsageError
+from opcheck.core.files.folder import JSONL_SUFFIXES
 
 MAX_LINE, MAX_SIZE = 2**26, 2**32
-SUFFIXES = (".jsonl", ".jsonl.xz", ".jsonl.gz", ".jsonl.bz2")
 _DECOMPRESSORS: dict[bytes, Callable[..., Any]] = {
     b"\xfd7zXZ": lzma.open,
     b"\x1f\x8b": gzip.open,
@@ -44,7 +44,7 @@ def open_members(path: Path) -> Iterator[Any]:
                 return
             with zipfile.ZipFile(file) as archive:
                 names = [n for n in archive.namelist() if "__MACOSX" not in n]
-                if not (names := [name for name in names if name.endswith(SUFFIXES)]):
+                if not (names := [name for name in names if name.endswith(JSONL_SUFFIXES)]):
                     raise UsageError("the archive holds no .jsonl file")
                 yield from map(archive.open, names)
     except OSError as error:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 
 from opcheck.core.result_text import interleave
 from opcheck.core.wording import abbreviate
-from opcheck.report.changes import KINDS, NEW, select_changes
+from opcheck.report.changes import NEW, select_changes
 from opcheck.report.failures import FailureGroup
 from opcheck.report.overall import Report
 from opcheck.report.summary import SIGNS
@@ -30,9 +30,8 @@ def render_markdown(report: Report, new_failures: list[FailureGroup]) -> str:
         ]
     if rest := len(new_failures[_MAX_GROUPS:]):
         parts.append(f"The report has {rest:,} more kinds of failure.")
-    for kind in KINDS:
-        shown, count = select_changes(report.changes, kind, _MAX_CHANGES)
-        if count and kind != NEW:
+    for kind, shown, count in select_changes(report.changes, _MAX_CHANGES):
+        if kind != NEW:
             lines = [f"- {_format_code(change.result.id)}: {change.text}" for change in shown]
             lines += [f"- and {count - len(shown):,} more"] if count > len(shown) else []
             parts += [f"### {kind.capitalize()}: {count:,}", "\n".join(lines)]

@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import NamedTuple
 
 from opcheck.cases.settings import split_setting
 from opcheck.core.case import format_setting
@@ -13,16 +12,21 @@ from opcheck.core.wording import abbreviate
 _MAX_NAMED = 40
 
 
-class Repeatability(NamedTuple):
-    """Whether an op gives the same bits on every run."""
+class Repeatability:
+    """Whether an op gives the same bits on every run, by its results of the check determinism."""
 
-    op: str
-    cases: int
-    varies: int  # the cases that vary by default
-    tensors: list[str]  # the tensors that vary
-    modes: list[str]  # in deterministic mode: "repeats", "refuses" or "varies"
-    batch: str | None  # "invariant" if a sample's bits are the same alone and in a batch
-    failed: int
+    def __init__(self, op: str, results: Sequence[Result]) -> None:
+        by_default = _list_observed(results, "default")
+        varying = [text.removeprefix("varies: ") for text in by_default if text != "repeats"]
+        self.op = op
+        self.cases = len(results)
+        self.varies = len(varying)  # the cases that vary by default
+        self.tensors = sorted({tensor for text in varying for tensor in text.split(", ")})
+        # In deterministic mode: "repeats", "refuses" or "varies".
+        self.modes = sorted({t.partition(":")[0] for t in _list_observed(results, "deterministic")})
+        # "invariant" if a sample's bits are the same alone and in a batch.
+        self.batch = max(_list_observed(results, "batch"), default=None)
+        self.failed = sum(result.fails() for result in results)
 
     @property
     def is_notable(self) -> bool:
@@ -38,19 +42,30 @@ class Repeatability(NamedTuple):
         return "vary"
 
 
-class ToggleEffect(NamedTuple):
-    """What one value of a toggle changes."""
+class ToggleEffect:
+    """What one value of a toggle changes, in the cases that set it alone or together with others.
 
-    name: str
-    setting: str
-    state: str | None  # what the backend says that it switched
-    alone: int  # the cases with only this toggle
-    together: int  # the cases with other toggles too
-    changed: int  # the cases whose bits changed
-    ops: list[str]  # the ops of those cases
-    growth: float  # the largest factor by which an error grew
-    failed: int
-    is_idle: bool  # True if it changed nothing at all
+    Changed bits and larger errors are credited to it only where it ran alone.
+    """
+
+    def __init__(
+        self, toggle: tuple[str, str], alone: Sequence[Result], together: Sequence[Result]
+    ) -> None:
+        changed = [r.op for r in alone if r.observed and r.observed.get("bits") == "changed"]
+        growths = (r.observed.get("error_growth") for r in alone if r.observed)
+        # A kernel whose bits vary anyway says nothing about the toggle.
+        own = [result for result in alone if result.observed != {"bits": ANYWAY}]
+        self.name = toggle[0]
+        self.setting = format_setting((toggle,))
+        # What the backend says that it switched.
+        self.state = next(iter(_list_observed(alone or together, self.name)), None)
+        self.alone, self.together = len(alone), len(together)
+        self.changed = len(changed)  # the cases whose bits changed
+        self.ops = sorted(set(changed), key=lambda op: (op.startswith("block_"), op))
+        # The largest factor by which an error grew.
+        self.growth = max((each for each in growths if isinstance(each, int | float)), default=0)
+        self.failed = sum(result.fails() for result in own)
+        self.is_idle = {result.status for result in own} == {Status.INCONCLUSIVE}
 
     @property
     def text(self) -> str:
@@ -81,7 +96,7 @@ def summarise_determinism(results: Sequence[Result]) -> list[Repeatability]:
     for result in results:
         if result.check == "determinism" and result.status not in UNCHECKED_STATUSES:
             by_op[result.op].append(result)
-    return [_summarise_op(op, by_op[op]) for op in sorted(by_op)]
+    return [Repeatability(op, by_op[op]) for op in sorted(by_op)]
 
 
 def summarise_toggles(results: Sequence[Result]) -> list[ToggleEffect]:
@@ -92,48 +107,8 @@ def summarise_toggles(results: Sequence[Result]) -> list[ToggleEffect]:
             setting = split_setting(result.settings)[1]
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
-    return [
-        _summarise_toggle(each, alone[each], together[each]) for each in sorted({*alone, *together})
-    ]
+    return [ToggleEffect(each, alone[each], together[each]) for each in sorted({*alone, *together})]
 
 
-def _summarise_op(op: str, results: Sequence[Result]) -> Repeatability:
-    def list_observed(key: str) -> list[str]:
-        return [str(r.observed[key]) for r in results if r.observed and key in r.observed]
-
-    varying = [
-        text.removeprefix("varies: ") for text in list_observed("default") if text != "repeats"
-    ]
-    return Repeatability(
-        op,
-        cases=len(results),
-        varies=len(varying),
-        tensors=sorted({tensor for text in varying for tensor in text.split(", ")}),
-        modes=sorted({text.partition(":")[0] for text in list_observed("deterministic")}),
-        batch=max(list_observed("batch"), default=None),
-        failed=sum(result.fails() for result in results),
-    )
-
-
-def _summarise_toggle(
-    toggle: tuple[str, str], alone: Sequence[Result], together: Sequence[Result]
-) -> ToggleEffect:
-    """Sum up a toggle's cases. Changed bits are credited to it only where it ran alone."""
-    name = toggle[0]
-    states = (r.observed[name] for r in alone or together if r.observed and name in r.observed)
-    changed = [r.op for r in alone if r.observed and r.observed.get("bits") == "changed"]
-    growths = (r.observed.get("error_growth") for r in alone if r.observed)
-    # A kernel whose bits vary anyway says nothing about the toggle.
-    own = [result for result in alone if result.observed != {"bits": ANYWAY}]
-    return ToggleEffect(
-        name,
-        format_setting((toggle,)),
-        state=next(map(str, states), None),
-        alone=len(alone),
-        together=len(together),
-        changed=len(changed),
-        ops=sorted(set(changed), key=lambda op: (op.startswith("block_"), op)),
-        growth=max((growth for growth in growths if isinstance(growth, int | float)), default=0),
-        failed=sum(result.fails() for result in own),
-        is_idle={result.status for result in own} == {Status.INCONCLUSIVE},
-    )
+def _list_observed(results: Sequence[Result], key: str) -> list[str]:
+    return [str(r.observed[key]) for r in results if r.observed and key in r.observed]

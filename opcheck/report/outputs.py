@@ -11,6 +11,7 @@ from opcheck.core.files.folder import (
     RESULTS_FILE,
     TIMINGS_FILE,
     is_merge,
+    is_searched,
     require_replaceable,
 )
 from opcheck.core.files.results import write_merged
@@ -20,7 +21,6 @@ from opcheck.report.junit import render_junit
 from opcheck.report.markdown import render_markdown
 from opcheck.report.overall import Report
 from opcheck.report.page import render_page
-from opcheck.report.searching import is_searched
 
 
 def publish(report: Report, folder: Path) -> None:

@@ -91,12 +91,12 @@ class _Parser:
         version = fields.pop("format", None)
         fields.pop("merged", None)
         require_readable(version, timings.FORMAT if is_bench else results.FORMAT)
-        if version is not None and (type(version) is not int or version < 1):
-            raise UsageError(f"format must be a whole number from 1 up: {version!r:.80}")
         if version is None:
             if "plan" in fields and (mistyped := fields.keys() - Header.__struct_fields__):
                 raise unknown_name("key", min(mistyped)[:80], ["format", *Header.__struct_fields__])
             raise UsageError('it is no results file: those begin with a header that has a "format"')
+        if type(version) is not int or version < 1:
+            raise UsageError(f"format must be a whole number from 1 up: {version!r:.80}")
         self._runs, self._bench = [], None
         if is_bench:
             self._bench = Bench(convert(fields, TimingsHeader, "the header"), [])

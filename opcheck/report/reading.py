@@ -7,12 +7,17 @@ from contextlib import suppress
 from pathlib import Path
 
 from opcheck.core.errors import Incomplete, UsageError
-from opcheck.core.files.folder import BASELINE_FILE, RESULTS_FILE, TIMINGS_FILE
+from opcheck.core.files.folder import (
+    BASELINE_FILE,
+    RESULTS_FILE,
+    TIMINGS_FILE,
+    find_files,
+    is_searched,
+)
 from opcheck.report.baseline import Baseline
 from opcheck.report.merging import merge_shards
 from opcheck.report.overall import Report
 from opcheck.report.parsing import Contents, parse_files
-from opcheck.report.searching import find_files, is_searched
 from opcheck.report.summary import Summary
 from opcheck.report.timings import Bench
 

@@ -1,11 +1,10 @@
-"""One run's header and results, and what follows from them: failures, gaps and coverage."""
+"""One run's header and results, and what follows from them: its failures and its gaps."""
 
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
-from opcheck.core.coverage import Coverage, Request, measure_coverage
 from opcheck.core.files.header import Header, ResultKey, Shards, StoredPlan, Unmatched
 from opcheck.core.result import Result
 from opcheck.core.result_text import LABELS, format_counts
@@ -54,16 +53,12 @@ class Summary:
         return self.header.environment.backends.get(backend, {})
 
     @cached_property
-    def by_backend(self) -> dict[str, list[Result]]:
-        return {name: [r for r in self.results if r.backend == name] for name in self.plan.backends}
-
-    @cached_property
     def planned(self) -> dict[ResultKey, int]:
         return self.plan.count_results()
 
     @cached_property
     def failures(self) -> list[Result]:
-        return [result for result in self.results if result.fails(self.header.plan.strict)]
+        return [result for result in self.results if result.fails(self.plan.strict)]
 
     @cached_property
     def gaps(self) -> list[str]:
@@ -78,22 +73,6 @@ class Summary:
             f"results that come twice, or are not in the plan: {extra:,}": extra,
         }
         return [text for text, applies in gaps.items() if applies]
-
-    @cached_property
-    def coverage(self) -> dict[str, Coverage]:
-        """Each backend's coverage. An incomplete run has none: the rest might judge anything."""
-        named, coverage = self.plan.named, {}
-        for backend, results in () if self.gaps else self.by_backend.items():
-            request = Request(
-                named.ops,
-                named.dtypes,
-                named.checks,
-                named.toggles,
-                missing_dtypes=self.plan.missing_dtypes.get(backend, {}),
-                is_sample=bool(self.plan.sample),
-            )
-            coverage[backend] = measure_coverage(results, request, is_whole=not self.shards)
-        return coverage
 
     @property
     def notes(self) -> list[str]:

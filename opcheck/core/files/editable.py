@@ -8,15 +8,13 @@ import os
 import re
 import shutil
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
 from opcheck.core.errors import UsageError, require
 from opcheck.core.validation import require_readable
-
-T = TypeVar("T")
 
 MAX_BYTES = 2**22
 # The parser's time grows with the square of a dotted key's length.
@@ -35,23 +33,21 @@ _COMMENT_OR_STRING = re.compile(
 
 def read_toml(path: Path, content: str, only_with: str = "") -> dict[str, Any]:
     """Parse a TOML file. One that lacks the word `only_with` is not ours, and counts as empty."""
-
-    def parse(data: bytes) -> dict[str, Any]:
-        is_ours = only_with in _decode(data, errors="replace")
-        return tomllib.loads(_refuse_long_keys(_decode(data))) if is_ours else {}
-
-    return _read(path, content, MAX_BYTES, parse)
+    with _reading(path, content) as data:
+        if only_with not in _decode(data, errors="replace"):
+            return {}
+        return tomllib.loads(_refuse_long_keys(_decode(data)))
 
 
 def read_json(path: Path, content: str, max_bytes: int) -> Any:
     """Parse a JSON file, and refuse a key that comes twice."""
-    return _read(
-        path, content, max_bytes, lambda data: json.loads(data, object_pairs_hook=_refuse_repeats)
-    )
+    with _reading(path, content, max_bytes) as data:
+        return json.loads(data, object_pairs_hook=_refuse_repeats)
 
 
 def read_text(path: Path, content: str) -> str:
-    return _read(path, content, MAX_BYTES, _decode)
+    with _reading(path, content) as data:
+        return _decode(data)
 
 
 def require_entries(document: dict[str, Any], key: str, newest: int) -> list[dict[str, Any]]:
@@ -104,13 +100,15 @@ def open_atomically(path: Path, content: str) -> Iterator[BinaryIO]:
             draft.unlink()
 
 
-def _read(path: Path, content: str, max_bytes: int, parse: Callable[[bytes], T]) -> T:
+@contextmanager
+def _reading(path: Path, content: str, max_bytes: int = MAX_BYTES) -> Iterator[bytes]:
+    """Give a file's bytes, and turn an error in reading or parsing them into a UsageError."""
     try:
         with path.open("rb") as file:
             data = file.read(max_bytes + 1)
         if len(data) > max_bytes:
             raise UsageError(f"it is over the limit of {max_bytes:,} bytes. Make it shorter")
-        return parse(data)
+        yield data
     except OSError as error:
         raise UsageError(f"cannot read {content} from {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:

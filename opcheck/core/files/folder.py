@@ -1,8 +1,11 @@
-"""The folder of `--out`: one command writes it at a time, and replaces only opcheck's files."""
+"""A folder of results: which of its files are read, and which may be replaced.
+
+One command writes it at a time, and replaces only opcheck's own files.
+"""
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
@@ -12,6 +15,7 @@ RESULTS_FILE, BASELINE_FILE, MERGED_FILE = "results.jsonl", "baseline.jsonl", "m
 PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE = "index.html", "junit.xml", "summary.md"
 REPORT_FILES = (PAGE_FILE, JUNIT_FILE, MARKDOWN_FILE)
 TIMINGS_FILE = "bench.jsonl"
+JSONL_SUFFIXES = (".jsonl", ".jsonl.xz", ".jsonl.gz", ".jsonl.bz2")
 _LOCK_FILE = ".opcheck.lock"
 _OPENING_BYTES = 2048
 # A run that is killed before its first result leaves an empty file.
@@ -35,21 +39,28 @@ def lock_folder(folder: Path) -> Iterator[None]:
     from filelock import FileLock, Timeout  # slow to import, and workers never lock
 
     lock = FileLock(folder / _LOCK_FILE)
-    try:
+    with writing_to(folder, "results"):
         folder.mkdir(parents=True, exist_ok=True)
-        lock.acquire(timeout=0)
-    except Timeout:
-        raise UsageError(
-            f"another opcheck is writing to {folder}. Wait for it, or choose another --out"
-        ) from None
-    except OSError as error:
-        raise UsageError(
-            f"cannot write results to {folder}: {error.strerror}. Choose another --out"
-        ) from None
+        try:
+            lock.acquire(timeout=0)
+        except Timeout:
+            raise UsageError(
+                f"another opcheck is writing to {folder}. Wait for it, or choose another --out"
+            ) from None
     try:
         yield
     finally:
         lock.release()
+
+
+@contextmanager
+def writing_to(folder: Path, content: str) -> Iterator[None]:
+    """Turn an OSError into a UsageError that names the folder, and what was to be written there."""
+    try:
+        yield
+    except OSError as error:
+        message = f"cannot write {content} to {folder}: {error.strerror}. Choose another --out"
+        raise UsageError(message) from None
 
 
 def require_replaceable(folder: Path, names: Iterable[str]) -> None:
@@ -65,6 +76,42 @@ def require_replaceable(folder: Path, names: Iterable[str]) -> None:
 def is_merge(path: Path) -> bool:
     """True if `opcheck report` wrote these results, from other files."""
     return _begins_with(path, _MERGE)
+
+
+def find_files(paths: Iterable[Path], out: Path | None = None) -> list[Path]:
+    """Replace each folder by its results.jsonl, or else by every JSONL file below it.
+
+    out: the folder that the merge will go to. A search does not take the last merge from there.
+    """
+    files: dict[Path, Path] = {}
+    for path in paths:
+        own = [path]
+        if is_searched(path):
+            own = sorted(
+                p for p in path.rglob("[!.]*") if p.name.endswith(JSONL_SUFFIXES) and p.is_file()
+            )
+            own = [file for file in own if not _is_derived(file, own, out)]
+            if not own:
+                raise UsageError(f"{path} holds no {RESULTS_FILE}. Name a run's --out")
+        elif path.is_dir():
+            own = list(filter(Path.exists, (path / RESULTS_FILE, path / TIMINGS_FILE)))
+        files |= {file.resolve(): file for file in own}
+    return list(files.values())
+
+
+def is_searched(path: Path) -> bool:
+    """True for a folder that stands for all the results below it."""
+    return path.is_dir() and not (path / RESULTS_FILE).is_file()
+
+
+def _is_derived(file: Path, found: Sequence[Path], out: Path | None) -> bool:
+    """True for a run's kept baseline, and for an earlier merge of the other files found."""
+    if file.name == BASELINE_FILE:
+        return file.with_name(RESULTS_FILE) in found
+    if file.name != MERGED_FILE or not (found[1:] and is_merge(file)):
+        return False
+    is_above_others = any(other != file and other.is_relative_to(file.parent) for other in found)
+    return is_above_others or (out is not None and file.parent.resolve() == out.resolve())
 
 
 def _begins_with(path: Path, pattern: bytes) -> bool:

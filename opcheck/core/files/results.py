@@ -8,9 +8,8 @@ from typing import Any
 
 import msgspec
 
-from opcheck.core.errors import UsageError
 from opcheck.core.files.editable import open_atomically
-from opcheck.core.files.folder import REPORT_FILES, RESULTS_FILE
+from opcheck.core.files.folder import REPORT_FILES, RESULTS_FILE, writing_to
 from opcheck.core.files.header import Header, MergedHeader, MergedPlan, join_environments
 from opcheck.core.result import Result
 
@@ -24,22 +23,17 @@ class ResultsFile:
 
     def __init__(self, folder: Path, get_header: Callable[[], Header]) -> None:
         self.path, self._get_header = folder / RESULTS_FILE, get_header
-        self._has_header = False
-        try:
+        with writing_to(folder, "results"):
             # An earlier report must not pass for this run's, should this run be killed.
             for name in REPORT_FILES:
                 (folder / name).unlink(missing_ok=True)
             self.path.write_text("")
-        except OSError as error:
-            message = f"cannot write results to {folder}: {error.strerror}. Choose another folder"
-            raise UsageError(message) from None
 
     def append(self, lines: str) -> None:
         """Append lines that `encode_results` made."""
         with self.path.open("a", encoding="ascii") as file:
-            if not self._has_header:
+            if file.tell() == 0:
                 file.write(_encode_header(self._get_header()))
-                self._has_header = True
             file.write(lines)
 
     def replace_header(self, header: Header) -> None:

@@ -6,8 +6,7 @@ from pathlib import Path
 
 import msgspec
 
-from opcheck.core.errors import UsageError
-from opcheck.core.files.folder import TIMINGS_FILE
+from opcheck.core.files.folder import TIMINGS_FILE, writing_to
 from opcheck.core.files.header import Stored
 from opcheck.core.result import Status
 from opcheck.core.validation import Count, Finite
@@ -43,11 +42,8 @@ class TimingsFile:
     def __init__(self, folder: Path, header: TimingsHeader) -> None:
         self.path = folder / TIMINGS_FILE
         fields = {"format": FORMAT, **msgspec.structs.asdict(header)}
-        try:
+        with writing_to(folder, "timings"):
             self.path.write_text(json.dumps(fields) + "\n")
-        except OSError as error:
-            message = f"cannot write timings to {folder}: {error.strerror}. Choose another folder"
-            raise UsageError(message) from None
 
     def append(self, timing: Timing) -> None:
         with self.path.open("a") as file:

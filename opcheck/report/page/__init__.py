@@ -17,7 +17,7 @@ from opcheck.core.result import UNCHECKED_STATUSES, WRONG_STATUSES
 from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
 from opcheck.judge.budget import ERROR_CAP
-from opcheck.report.changes import KINDS, select_changes
+from opcheck.report.changes import FIXED, select_changes
 from opcheck.report.failures import NEW, USUAL_CAUSES, FailureGroup
 from opcheck.report.grid import Grid
 from opcheck.report.observations import summarise_determinism, summarise_toggles
@@ -59,7 +59,8 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
         },
         grid=grid,
         failures=failures,
-        changes={kind: select_changes(report.changes, kind, _MAX_CHANGES) for kind in KINDS},
+        changes=select_changes(report.changes, _MAX_CHANGES),
+        fixes=sum(change.kind == FIXED for change in report.changes),
         determinism={column: summarise_determinism(column.results) for column in columns},
         toggles={column: summarise_toggles(column.results) for column in columns},
         blocks=blocks,
