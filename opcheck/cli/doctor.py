@@ -16,8 +16,7 @@ from opcheck.report.summary import CLEAN, WRONG
 from opcheck.runner.plan import Plan, make_plan
 from opcheck.tools.doctor import examine_machine
 from opcheck.tools.scaffold import ARRAYS, write_package
-from opcheck.tools.selftest.process import run_self_test
-from opcheck.tools.selftest.rules import IMPORT, Event
+from opcheck.tools.selftest.rules import IMPORT, Event, run_self_test
 
 commands = typer.Typer()
 

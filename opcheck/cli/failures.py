@@ -77,7 +77,7 @@ def repro(
         wrong = (result for result in results if result.findings)
         failure = max(wrong, key=lambda result: result.fails(options.strict), default=None)
         if shrink and failure:
-            small = shrinking.shrink(check, case, handle, plan, failure, tries=400, seconds=120)
+            small = shrinking.shrink(case, failure, handle, plan, tries=400, seconds=120)
             print(f"\nshrunk in {small.tries} tries:\n{format_call(small.case, options.seed)}")
             print(small.message, flush=True)
             case, failure = small.case, small.result

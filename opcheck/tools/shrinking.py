@@ -33,12 +33,11 @@ _CHECK_FIELDS = ("gradients", "identity", "large", "ordeal")
 class Shrunk:
     """The smallest failing case that was found.
 
-    check: the small case's, which differs if the fault needs no scenario, mode or toggle.
+    result: may be of another check, if the fault needs no scenario, mode or toggle.
     boundary: a line for each neighbour that was seen to pass.
     is_smallest: False if the tries or the time ran out.
     """
 
-    check: str
     case: Case
     result: Result
     boundary: str = ""
@@ -54,11 +53,10 @@ class Shrunk:
 
 
 def shrink(
-    check: str,
     case: Case,
+    failure: Result,
     handle: BackendHandle,
     plan: Plan,
-    failure: Result | None = None,
     *,
     where: Callable[[Case], object] = lambda case: True,
     tries: int = 100,
@@ -66,25 +64,19 @@ def shrink(
 ) -> Shrunk:
     """Find a smaller case with the same fault. If there is none, return the case as it is.
 
-    failure: the case's result, if it has been run. Without it, the op's first kernel is tried.
     where: tells which cases may be run.
     tries, seconds: no try is started beyond these. One more run confirms what was found.
     """
-    kernel = failure.kernel if failure else handle.description.kernels(case.op)[0]
-
-    def make_job(check: str, case: Case, timeout: float = plan.case_timeout) -> Job:
-        trial = Trial(plan.ops[case.op], case, plan.options.seed)
-        return Job(check, trial, handle, kernel, timeout)
-
+    given = Shrunk(case, failure)
+    # In the caller's process, a crash has left the device or the library unusable.
+    is_unusable = failure.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
+    if is_unusable or case.invalid or not failure.findings:
+        return given
+    shrinker = _Shrinker(given, handle, plan, where, tries, monotonic() + seconds)
     with threadpool_limits(limits=1, user_api="blas"):
-        given = Shrunk(check, case, failure or make_job(check, case).run(diagnose_known=True))
-        # In the caller's process, a crash has left the device or the library unusable.
-        is_unusable = given.result.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
-        if is_unusable or case.invalid or not given.result.findings:
-            return given
-        shrinker = _Shrinker(given, handle, plan, make_job, where, tries, monotonic() + seconds)
         # A kernel with a stale cache may fail a small case only because of the tries before it.
-        return shrinker.run(isolated=False) or shrinker.run(isolated=True) or shrinker.give_up()
+        small = shrinker.run(isolated=False) or shrinker.run(isolated=True)
+    return small or replace(given, tries=shrinker.tries, is_smallest=False)
 
 
 class _OutOfTries(Exception):
@@ -99,22 +91,18 @@ class _Shrinker:
         given: Shrunk,
         handle: BackendHandle,
         plan: Plan,
-        make_job: Callable[..., Job],
         where: Callable[[Case], object],
         max_tries: int,
         deadline: float,
     ) -> None:
-        self._given, self._make_job, self._where = given, make_job, where
-        self._op, self._issues = plan.ops[given.case.op], handle.known_issues
+        self._given, self._handle, self._plan, self._where = given, handle, plan, where
+        self._op = plan.ops[given.case.op]
         self._pool = handle.runs_in if isinstance(handle.runs_in, Pool) else None
-        self._tries, self._max_tries, self._deadline = 0, max_tries, deadline
-        self._fault, self._threshold = find_main_fault(given.result, self._issues)
+        self.tries, self._max_tries, self._deadline = 0, max_tries, deadline
+        self._fault, self._threshold = find_main_fault(given.result, handle.known_issues)
         self._timeout = plan.case_timeout
         if self._fault.cause == HUNG:
             self._timeout = min(self._timeout, _HANG_TIMEOUT)
-        self._check, self._case = given.check, given.case
-        self._results: dict[str, Result | None] = {}
-        self._is_isolated = False
 
     def run(self, isolated: bool) -> Shrunk | None:
         """Shrink, with a new process for each try if `isolated`.
@@ -123,8 +111,9 @@ class _Shrinker:
         """
         if isolated and not self._pool:
             return None
-        self._check, self._case = self._given.check, self._given.case
-        self._results, self._is_isolated, is_smallest = {}, isolated, False
+        self._check, self._case = self._given.result.check, self._given.case
+        self._results: dict[str, Result | None] = {}
+        self._is_isolated, is_smallest = isolated, False
         with suppress(_OutOfTries):
             self._descend()
             is_smallest = True
@@ -132,14 +121,16 @@ class _Shrinker:
         if self._case is not self._given.case:
             if self._pool:
                 self._pool.renew()
-            result = self._make_job(self._check, self._case).run(diagnose_known=True)
+            job = self._make_job(self._check, self._case, self._plan.case_timeout)
+            result = job.run(diagnose_known=True)
             if not self._shows_fault(result):
                 return None
         boundary = "\n".join(self._describe_boundary())
-        return Shrunk(self._check, self._case, result, boundary, self._tries, is_smallest)
+        return Shrunk(self._case, result, boundary, self.tries, is_smallest)
 
-    def give_up(self) -> Shrunk:
-        return replace(self._given, tries=self._tries, is_smallest=False)
+    def _make_job(self, check: str, case: Case, timeout: float) -> Job:
+        trial = Trial(self._op, case, self._plan.options.seed)
+        return Job(check, trial, self._handle, self._given.result.kernel, timeout)
 
     def _descend(self) -> None:
         """Simplify the case and lower its sizes, until nothing changes any more."""
@@ -248,9 +239,9 @@ class _Shrinker:
         return shows_fault
 
     def _run_case(self, check: str, case: Case) -> Result | None:
-        if self._tries >= self._max_tries or monotonic() > self._deadline:
+        if self.tries >= self._max_tries or monotonic() > self._deadline:
             raise _OutOfTries
-        self._tries += 1
+        self.tries += 1
         if self._is_isolated and self._pool:
             self._pool.renew()
         try:
@@ -265,7 +256,8 @@ class _Shrinker:
         given = self._given.result
         if result is None or (result.status, result.known) != (given.status, given.known):
             return False
-        return measure_faults(result, self._issues).get(self._fault, 0) >= self._threshold
+        faults = measure_faults(result, self._handle.known_issues)
+        return faults.get(self._fault, 0) >= self._threshold
 
     def _passes(self, change: Point) -> bool:
         """True if the changed case has been run, and passed."""

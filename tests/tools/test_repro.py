@@ -204,6 +204,17 @@ def test_a_hand_written_backward_pass_is_run(mode, numpy_backend, tmp_path, run_
     assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
 
 
+def test_a_kernel_that_ignores_its_seed_fails_until_it_is_mended(
+    numpy_backend, tmp_path, run_standalone
+):
+    ops = "{'dropout': lambda x, p=0.5, training=True: x * (draw(x.shape) > p) * 2}"
+    source = numpy_backend(ops, before="draw = np.random.default_rng().random")
+    printed = write(source, "determinism:dropout:float32:gradients=off,ordeal=seeded", tmp_path)
+    assert "from run to run" in printed
+    numpy_backend(ops, before="draw = np.random.random")
+    assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
+
+
 def test_the_backends_own_hooks_are_kept(numpy_backend, tmp_path):
     hooks = (
         "def setup(self): STATE.append('ready')\n"
@@ -400,6 +411,7 @@ def test_a_sound_jax_kernels_script_finds_no_fault(result_id, jax_backend, tmp_p
     ("result_id", "symptom"),
     [
         ("determinism:softmax:float32:ordeal=repeats", "varies"),
+        ("determinism:dropout:float32:ordeal=seeded", "varies"),
         ("memory:softmax:float32:ordeal=held", "overwritten"),
         ("parity:softmax:float32:", "crash"),
     ],
@@ -443,6 +455,19 @@ def test_a_script_on_cupy_arrays_lacks_no_name(symptom, tmp_path):
         (tmp_path / "bug.py").write_text(render_drafts(attempt.spec, tmp_path, backend)[0])
         assert_clean(tmp_path / "bug.py")
         assert "cupy.cuda.Device(1).use()" in (tmp_path / "bug.py").read_text()
+
+
+@pytest.mark.parametrize("symptom", ["value", "crash"])
+def test_a_script_on_torch_cuda_lacks_no_name(symptom, tmp_path):
+    """It cannot run without a GPU, so it is planned on the CPU."""
+    attempt = plan_here(
+        load("torch-cpu"), "torch-cpu:memory:softmax:float32:ordeal=guards", symptom
+    )
+    [draft] = render_drafts(attempt.spec, tmp_path, load("torch-cuda"))
+    (tmp_path / "bug.py").write_text(draft)
+    assert_clean(tmp_path / "bug.py")
+    assert "torch.backends.cudnn.allow_tf32 = " in draft
+    assert ("torch.cuda.synchronize(DEVICE)" in draft) == (symptom == "crash")
 
 
 def test_an_invalid_call_must_raise(numpy_backend, tmp_path, run_standalone):

@@ -9,7 +9,7 @@ import pytest
 from opcheck.backends.discovery import SHIPPED
 from opcheck.backends.torch import flags
 from opcheck.tools.selftest import rules
-from opcheck.tools.selftest.process import run_self_test
+from opcheck.tools.selftest.rules import run_self_test
 from tests.support.known_issues import ENTRY
 
 HEAD = """

@@ -7,6 +7,7 @@ from opcheck import Toggle
 from opcheck.backends import NumpyBackend
 from opcheck.core.options import Options
 from opcheck.runner.child import describe
+from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle, start_backends
 from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
@@ -23,7 +24,8 @@ def shrunk(kernel, words, op="neg", check="parity", members=(), **limits):
     backend = type("Own", (NumpyBackend,), {"name": "own", "ops": {op: kernel}, **dict(members)})()
     handle = BackendHandle(describe(backend), backend, [], lambda result_id, case: result_id)
     case = parse_id(f"own:{check}:{op}:float32:{words}").case
-    small = shrink(check, case, handle, PLAN, **{"seconds": 600} | limits)
+    [result] = run_cases([(check, case)], [handle], PLAN)
+    small = shrink(case, result, handle, PLAN, **{"seconds": 600} | limits)
     assert parse_id(small.result.id).case.id == small.case.id
     return small
 
@@ -32,7 +34,8 @@ def shrunk_in_a_child(source, result_id, timeout=None):
     plan = PLAN.with_options(backends=(source,), timeout=timeout)
     _, _, check, case = parse_id(result_id)
     with start_backends(plan) as [handle]:
-        return shrink(check, case, handle, plan, seconds=600)
+        [result] = run_cases([(check, case)], [handle], plan)
+        return shrink(case, result, handle, plan, seconds=600)
 
 
 @pytest.mark.parametrize(
@@ -87,7 +90,7 @@ def test_needless_toggles_and_modes_go():
     toggles = {"toggles": [Toggle(name, fresh=False) for name in ("FAST", "IDLE")]}
     kernel = negation_wrong_if(lambda x: "FAST" in os.environ)
     small = shrunk(kernel, "rows=5,cols=19,+FAST=1,+IDLE=1", check="toggles", members=toggles)
-    assert (small.check, small.case.setting) == ("toggles", (("FAST", "1"),))
+    assert (small.result.check, small.case.setting) == ("toggles", (("FAST", "1"),))
 
     backward = {"backward": {"neg": lambda gradient, x: gradient}}
     small = shrunk(np.negative, "rows=5,cols=19,gradients=repeat", check="modes", members=backward)

@@ -2,25 +2,32 @@
 
 import sys
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from time import monotonic
 
+from opcheck.core.coverage import Shortfall, measure_coverage
 from opcheck.core.errors import UsageError
 from opcheck.core.files import finds
+from opcheck.core.result import Result, Status
 from opcheck.core.result_text import LABELS, format_label_counts
 from opcheck.core.wording import abbreviate
 from opcheck.report.omissions import ADVICE
 from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, describe_unknown_finds
 from opcheck.runner.child import Description
 from opcheck.runner.plan import Item, Plan
-from opcheck.tools.explore.coverage import extract_evidence, find_unjudged
 from opcheck.tools.explore.search import NEAR_MISSES, Failure, Tally
 
 _MAX_NAMED = 12
 _PROGRESS_SECONDS = 30
+_NOT_CONCLUSIVE = "no case was conclusive in this --time"
+_make_unsupported = partial(Result, id="", check="parity", status=Status.UNSUPPORTED)
 
 
 class SearchLog:
+    """Gathers what all of a search's workers report."""
+
     def __init__(self, plan: Plan, finds_file: Path) -> None:
         self._plan, self._file = plan, finds_file
         self._backends: Sequence[Description] = ()
@@ -70,10 +77,9 @@ class SearchLog:
 
     def _report_unjudged(self) -> list[str]:
         """Print what was asked for and not judged, and return the verdict's words for it."""
-        failed = (extract_evidence(failure.result) for failure in self._failures.values())
-        evidence, problems = [*self._tally.evidence.values(), *filter(None, failed)], []
+        problems = []
         for backend in self._backends:
-            unjudged = find_unjudged(evidence, self._plan, backend)
+            unjudged = self._find_unjudged(backend)
             for shortfall in unjudged[:_MAX_NAMED]:
                 print(f"{backend.name}: {shortfall.describe(ADVICE)}")
             if subjects := abbreviate([shortfall.subject for shortfall in unjudged], 3, "; "):
@@ -81,6 +87,22 @@ class SearchLog:
             elif unjudged:
                 problems.append(f"nothing was checked on {backend.name}")
         return problems
+
+    def _find_unjudged(self, backend: Description) -> list[Shortfall]:
+        """List what was asked of a backend, and what the search did not judge."""
+        plan, name = self._plan, backend.name
+        results = [result for result in self._tally.evidence.values() if result.backend == name]
+        items = {(result.op, result.dtype) for result in results}
+        ops, dtypes = {op for op, _ in items}, {dtype for _, dtype in items}
+        for op, dtype in plan.items:
+            # The time may well end before an op that was not named has had each dtype.
+            is_due = op in plan.request.ops or op not in ops or dtype not in dtypes
+            if is_due and (op, dtype) not in items:
+                is_listed = op in backend.ops or plan.ops[op].spec.is_block
+                note = _NOT_CONCLUSIVE if is_listed else "it is not in `ops`"
+                results.append(_make_unsupported(op=op, backend=name, dtype=dtype, note=note))
+        request = replace(plan.request, missing_dtypes=backend.missing_dtypes, is_sample=True)
+        return measure_coverage(results, request).unjudged
 
     def _save(self, failure: Failure) -> bool:
         """Record a failure, in the finds file too if it is repeatable. Return whether it is new."""
@@ -97,6 +119,7 @@ class SearchLog:
             except UsageError as error:
                 self._tally.errors["saving"] = f"not all finds were saved: {error}"
         self._failures[key] = failure
+        self._tally.add_evidence(result)  # no tally counts a saved find, or an interrupted case
         return True
 
     def _describe_coverage(self) -> Iterator[str]:

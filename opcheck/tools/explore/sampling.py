@@ -89,8 +89,9 @@ def _draw_point(op: Op, dtype: str) -> st.SearchStrategy[Point]:
         odds = max(2, len(generator.layouts) - 1)
         axes[name] = _draw_mostly([CONTIGUOUS], [*views, *[FILLED] * (name == "@upstream")], odds)
     axes["values"] = _draw_mostly([ORDINARY], generator.patterns, odds=1)
-    frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in generator.grad_arguments]
-    modes = [OFF, ACCUMULATE, WRITE, REPEAT, SECOND, *(frozen if frozen[2:] else ())]
+    modes = [OFF, ACCUMULATE, WRITE, REPEAT, SECOND]
+    if len(generator.grad_arguments) > 1:  # with only one, these would be ON and OFF again
+        modes += [prefix + name for prefix in (WITHOUT, ONLY) for name in generator.grad_arguments]
     axes["gradients"] = _draw_mostly([ON], modes if generator.grad_arguments else (), odds=2)
     sizes = _draw_sizes(generator, space.usual | generator.grow({}, space.bulk))
     parts = st.tuples(st.fixed_dictionaries(axes), sizes)
@@ -100,9 +101,9 @@ def _draw_point(op: Op, dtype: str) -> st.SearchStrategy[Point]:
 def _make_judgeable(point: Point, space: Space) -> Point:
     """Pair an option that kernels may refuse with mild values only, as the fixed cases do."""
     is_apart = any(point[name] in option.apart for name, option in space.options.items())
-    return (
-        point | {"values": ORDINARY} if is_apart and point["values"] not in MILD_VALUES else point
-    )
+    if is_apart and point["values"] not in MILD_VALUES:
+        return point | {"values": ORDINARY}
+    return point
 
 
 def _draw_mostly(usual: Sequence[Any], others: Sequence[Any], odds: int) -> st.SearchStrategy[Any]:

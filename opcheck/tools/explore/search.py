@@ -15,6 +15,7 @@ from opcheck.cases.space import Point
 from opcheck.checks import find_checks
 from opcheck.checks.trial import Trial
 from opcheck.core.case import OFF, ON, Case
+from opcheck.core.coverage import BACKWARD_CAUSES
 from opcheck.core.errors import UsageError
 from opcheck.core.result import Result, Status
 from opcheck.core.result_text import get_label
@@ -25,7 +26,6 @@ from opcheck.runner.job import Job
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import HUNG
-from opcheck.tools.explore.coverage import extract_evidence
 from opcheck.tools.explore.sampling import climb, keep_hypothesis_files_private
 from opcheck.tools.faults import CLEAR_ERROR, Fault, find_main_fault, measure_faults
 from opcheck.tools.shrinking import shrink
@@ -75,7 +75,7 @@ class Tally:
     cases: Counter[str] = field(default_factory=Counter)  # by op
     labels: Counter[tuple[str, str]] = field(default_factory=Counter)  # by backend and label
     known: Counter[str] = field(default_factory=Counter)  # by known issue
-    evidence: dict[str, Result] = field(default_factory=dict)  # by repr, to drop duplicates
+    evidence: dict[str, Result] = field(default_factory=dict)  # what was judged, by its repr
     errors: dict[str, str] = field(default_factory=dict)  # the first of each op or worker
 
     def add(self, other: "Tally") -> None:
@@ -84,6 +84,30 @@ class Tally:
         self.known += other.known
         self.evidence |= other.evidence
         self.errors = other.errors | self.errors
+
+    def add_evidence(self, result: Result) -> None:
+        """Keep only what a result judged, which many cases share, for `measure_coverage`.
+
+        A search draws few cases of each op and dtype, so one that shows nothing is just left out.
+        """
+        if not (result.judged or result.budget_used is not None or result.fails()):
+            return
+        causes = (result.unjudged or {}).items()
+        lacking = {name: cause for name, cause in causes if cause in BACKWARD_CAUSES}
+        evidence = Result(
+            id="",
+            op=result.op,
+            backend=result.backend,
+            dtype=result.dtype,
+            check="parity",
+            kernel=result.kernel,
+            status=Status.PASS,
+            budget_used=0,
+            note=result.note if lacking else None,
+            judged=result.judged,
+            unjudged=lacking,
+        )
+        self.evidence[repr(evidence)] = evidence
 
 
 Report = Callable[[Failure | Tally], object]
@@ -94,6 +118,7 @@ class Search:
 
     def __init__(self, plan: Plan, handles: Sequence[BackendHandle], report: Report) -> None:
         self._plan, self._report = plan, report
+        self._seed, self._strict = plan.options.seed, plan.options.strict
         self._handles = {handle.description.name: handle for handle in handles}
         self._tried: set[str] = set()
         self._failures: list[Failure] = []
@@ -101,7 +126,7 @@ class Search:
 
     def run(self, items: Sequence[Item], seconds: float, worker: int = 0) -> None:
         """Visit the ops in turn. Each `worker` number draws other cases from the same seed."""
-        rng, dtypes = Random(f"{self._plan.options.seed} {worker}"), dict[str, list[str]]()
+        rng, dtypes = Random(f"{self._seed} {worker}"), dict[str, list[str]]()
         for item in rng.sample(items, len(items)):
             dtypes.setdefault(item.op, []).append(item.dtype)
         visit_seconds = max(seconds / _VISITS_PER_OP / len(items), _MIN_VISIT_SECONDS)
@@ -126,7 +151,7 @@ class Search:
         pools = [h.runs_in for h in self._handles.values() if isinstance(h.runs_in, Pool)]
         for find in (find for item in items for find in self._plan.get_finds(item)):
             for result in run_finds([find], pools, self._plan):
-                if result.fails(self._plan.options.strict):
+                if result.fails(self._strict):
                     self._keep(self._make_failure(find.case, result, result.message))
 
     def _visit(self, item: Item, examples: int, end: float, seed: int) -> None:
@@ -138,7 +163,10 @@ class Search:
             self._report(tally)
 
     def _try_point(self, item: Item, tally: Tally, point: Point) -> float | None:
-        """Run a point's case. Return the most budget that a passing kernel used, if it was run."""
+        """Run a point's case. Return the most budget that a passing kernel used, if it was run.
+
+        Unlike `run_cases`, this seeks no cause or second opinion: most failures here are repeats.
+        """
         op, name = self._plan.ops[item.op], item.op
         try:
             case = op.space.make_case(*item, point)
@@ -150,10 +178,8 @@ class Search:
             except UsageError:  # it could not be saved or rerun
                 return None
             self._tried.add(case.id)
-            trial, timeout = (
-                Trial(op, case, self._plan.options.seed),
-                self._plan.options.timeout or _FIRST_TIMEOUT,
-            )
+            trial = Trial(op, case, self._seed)
+            timeout = self._plan.options.timeout or _FIRST_TIMEOUT
             results = [
                 Job(check, trial, handle, kernel, timeout).run_undiagnosed()
                 for handle in self._handles.values()
@@ -166,12 +192,11 @@ class Search:
         tally.cases[item.op] += 1
         for result in results:
             label = get_label(result)
-            if result.fails(self._plan.options.strict):
+            if result.fails(self._strict):
                 label, result = self._investigate(check, case, result)
             tally.labels[result.backend, label] += 1
             tally.known.update((result.known or "").split())
-            if evidence := extract_evidence(result):
-                tally.evidence[repr(evidence)] = evidence
+            tally.add_evidence(result)
         return max((r.budget_used or 0 for r in results if r.status is Status.PASS), default=0)
 
     def _investigate(self, check: str, case: Case, result: Result) -> tuple[str, Result]:
@@ -191,10 +216,8 @@ class Search:
         assert isinstance(handle.runs_in, Pool)
         handle.runs_in.renew()
         [again] = run_cases([(check, case)], [handle], plan)
-        if again.fails(plan.options.strict):
-            small = shrink(
-                check, case, handle, plan, again, tries=_SHRINK_TRIES, seconds=_SHRINK_SECONDS
-            )
+        if again.fails(self._strict):
+            small = shrink(case, again, handle, plan, tries=_SHRINK_TRIES, seconds=_SHRINK_SECONDS)
             self._keep(self._make_failure(small.case, small.result, small.message))
         elif may_be_only_slow:
             return get_label(again), again
@@ -218,13 +241,10 @@ class Search:
 
         Among so many cases, a sound kernel's rounding errors now and then just pass a limit.
         """
-        seeds = range(self._plan.options.seed + 1, self._plan.options.seed + 1 + _OTHER_SEEDS)
-        runs = (
-            run_cases([(check, case)], [handle], self._plan.with_options(seed=n)) for n in seeds
-        )
-        return (
-            sum(r.fails(self._plan.options.strict) for run in runs for r in run) > _OTHER_SEEDS / 2
-        )
+        seeds = range(self._seed + 1, self._seed + 1 + _OTHER_SEEDS)
+        plans = (self._plan.with_options(seed=seed) for seed in seeds)
+        results = (r for plan in plans for r in run_cases([(check, case)], [handle], plan))
+        return sum(result.fails(self._strict) for result in results) > _OTHER_SEEDS / 2
 
     def _make_failure(self, case: Case, result: Result, message: str) -> Failure:
         fault, _ = find_main_fault(result, self._handles[result.backend].known_issues)

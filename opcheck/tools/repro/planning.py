@@ -4,6 +4,7 @@ import os
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -15,7 +16,7 @@ from opcheck.core.case import UPSTREAM, Case
 from opcheck.core.dtypes import ML_DTYPES, Array, get_dtype_name
 from opcheck.core.operand import CSR, ROWS
 from opcheck.core.result import GRADIENT, Finding, Result, Status
-from opcheck.core.steps import Read, Steps, StreamStep, Upload, list_run_names, run_once
+from opcheck.core.steps import Read, Seed, Steps, StreamStep, Upload, list_run_names, run_once
 from opcheck.core.toggles import PRECISION
 from opcheck.runner.forks import THREADS
 from opcheck.runner.handles import BackendHandle
@@ -45,7 +46,6 @@ _BETWEEN_RUNS: dict[str, Method] = {
 _IN_THE_CALL_ITSELF = ("exception", "crash", "accepted")
 _REFUSALS = {
     "randomness": f"it takes opcheck's statistical tests of the masks to see. {REPORT_INSTEAD}",
-    "replay": f"opcheck itself captures the block's CUDA graphs. {REPORT_INSTEAD}",
     "unoptimised": f"it is in opcheck's own counts of what a block did. {REPORT_INSTEAD}",
     "sanitizer": "only the sanitizer sees it. Report the sanitizer's text above instead",
     "out-of-bounds": "it takes opcheck's allocator to see. On a GPU, --sanitize shows it too",
@@ -183,6 +183,9 @@ def _select_steps(call: Call, method: Method) -> Steps:
     steps = call.steps if call.steps and not needs_streams else run_once("1")
     # Only the case's own call has a reference.
     judged = {step.run for step in steps if isinstance(step, Upload) and step.call is None}
+    if call.is_seeded:  # a run without a seed rightly draws other masks
+        seeded = (step for before, step in pairwise(steps) if isinstance(before, Seed))
+        judged &= {step.run for step in seeded if isinstance(step, Upload)}
     if method == "rereads":
         reads = Counter(step.run for step in steps if isinstance(step, Read))
         judged = {run for run in judged if reads[run] > 1}

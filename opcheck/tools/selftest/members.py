@@ -1,20 +1,25 @@
-"""Rules on the members that a class declares. They need no device."""
+"""Rules on the members that a class declares. No kernel is called, so they need no device."""
 
 import dis
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from difflib import get_close_matches
 from fnmatch import fnmatchcase
 from functools import cached_property
+from inspect import Parameter, Signature
 from types import CodeType
 from typing import Any
 
-from opcheck.backends import ArrayBackend, NumpyBackend, declarations
+from opcheck.backends import ArrayBackend, Backend, Kernel, NumpyBackend, declarations
+from opcheck.backends.binding import bind_arguments, get_parameters
 from opcheck.backends.discovery import SHIPPED, find_known_issues, find_name_mistakes
+from opcheck.backends.handwritten import bind_backward
+from opcheck.cases.generate import generate_parity_cases
 from opcheck.checks import CHECKS
+from opcheck.core.case import Arguments, Case
 from opcheck.core.errors import UsageError, unknown_name
 from opcheck.core.known.file import load_issues
-from opcheck.reference.definition import ALL_OPS
+from opcheck.reference.definition import ALL_OPS, Op
 from opcheck.runner.catalogue import load_catalogue
 from opcheck.tools.selftest.candidate import Candidate, name_type
 
@@ -103,6 +108,37 @@ def check_backward(candidate: Candidate) -> Iterator[str]:
             yield f"backward[{op!r}] must be one function, not {name_type(function)}"
 
 
+def check_kernel_signatures(candidate: Candidate) -> Iterator[str]:
+    for name, op in candidate.ops.items():
+        calls = _list_arguments(candidate, op)
+        for label, kernel in candidate.backend.kernels(name).items():
+            bound = (bind_arguments(kernel, op.spec.signature, call) for call in calls)
+            if error := _find_misfit(kernel, bound):
+                where = f"ops[{name!r}]" + (f"[{label!r}]" if label else "")
+                yield (
+                    f"{where} takes {_format_signature(kernel)}, which does not fit {name}"
+                    f"{op.spec.signature}: {error}. Take those arguments, and raise "
+                    "NotImplementedError for any value that it does not offer"
+                )
+
+
+def check_backward_signatures(candidate: Candidate) -> Iterator[str]:
+    backend = candidate.backend
+    if not (isinstance(backend, ArrayBackend) and isinstance(backend.backward, Mapping)):
+        return
+    for name, op in candidate.ops.items():
+        function = backend.backward.get(name)
+        if not callable(function):
+            continue
+        calls = _list_arguments(candidate, op)
+        bound = (bind_backward(function, op.spec, call, None, None) for call in calls)
+        if error := _find_misfit(function, bound):
+            yield (
+                f"backward[{name!r}] takes {_format_signature(function)}: {error}. It must take "
+                f"the upstream gradient, and then {op.spec.signature}"
+            )
+
+
 def check_known_issues(candidate: Candidate) -> Iterator[str]:
     backend = candidate.backend
     if any("known_issues" in mistake for mistake in declarations.find_mistakes(backend)):
@@ -156,3 +192,33 @@ def _list_attributes_read(member: object) -> Iterator[str]:
         yield from (step.argval for step in steps if step.opname in ("LOAD_ATTR", "LOAD_METHOD"))
         for inner in member.co_consts:
             yield from _list_attributes_read(inner)
+
+
+def _list_arguments(candidate: Candidate, op: Op) -> list[Arguments]:
+    """List the arguments of the op's `quick` cases, which hold each value of each option."""
+    cases = generate_parity_cases(op.space, op.spec.name, op.spec.dtypes[0], "quick")
+    return [case.arguments for case in cases if _reaches_a_kernel(case, candidate.backend)]
+
+
+def _reaches_a_kernel(case: Case, backend: Backend) -> bool:
+    is_sparse = case.arguments.get("sparse") or any(x.sparse for x in case.operands.values())
+    if is_sparse and isinstance(backend, ArrayBackend):
+        return False
+    return backend.extensions or not case.extension
+
+
+def _find_misfit(kernel: Kernel, calls: Iterable[tuple[list[Any], Arguments]]) -> TypeError | None:
+    """Return the error that the first call would raise that does not fit the kernel's signature."""
+    signature = Signature(get_parameters(kernel))
+    # A decorator may supply some of the arguments itself.
+    bind = signature.bind_partial if hasattr(kernel, "__wrapped__") else signature.bind
+    try:
+        for args, kwargs in calls:
+            bind(*args, **kwargs)
+    except TypeError as error:
+        return error
+    return None
+
+
+def _format_signature(kernel: Kernel) -> str:
+    return str(Signature([p.replace(annotation=Parameter.empty) for p in get_parameters(kernel)]))

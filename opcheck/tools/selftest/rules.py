@@ -1,6 +1,8 @@
-"""The rules of the self-test, in order, and what applying them reports."""
+"""The self-test's rules, and the child process in which a crash or a hang costs only one rule."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import closing
+from functools import cache, partial
 from typing import Literal, NamedTuple
 
 from opcheck.backends import declarations
@@ -8,7 +10,9 @@ from opcheck.backends.discovery import NoSuchClass, load_class
 from opcheck.core.errors import UsageError
 from opcheck.runner.catalogue import load_definitions
 from opcheck.runner.child import format_error
-from opcheck.tools.selftest import calls, members, methods, signatures, transfers
+from opcheck.runner.forks import START_TIMEOUT
+from opcheck.runner.process import BackendProcess, NoAnswer
+from opcheck.tools.selftest import calls, members, methods, transfers
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule
 
 IMPORT, CLASS, START = "import", "class", "setup"
@@ -40,9 +44,9 @@ RULES: dict[str, Rule] = {
     "methods": members.check_overrides,
     START: methods.start_backend,
     "ops": members.check_ops,
-    "signatures": signatures.check_kernels,
+    "signatures": members.check_kernel_signatures,
     "backward": members.check_backward,
-    "backward's signatures": signatures.check_backward_passes,
+    "backward's signatures": members.check_backward_signatures,
     "known issues": members.check_known_issues,
     "environment": methods.check_environment,
     "precision": methods.check_precision,
@@ -59,6 +63,39 @@ RULES: dict[str, Rule] = {
     "seed": calls.check_seed,
     "execute": calls.check_execute,
 }
+
+
+def run_self_test(source: str, definitions: Sequence[str], timeout: float) -> list[Event]:
+    """List a backend's problems, and the rules that were not tried. `timeout` is per rule."""
+    found: list[Event] = []
+    rule, left_out = "", frozenset[str]()
+    with closing(BackendProcess(None)) as process:
+        while True:
+            question = partial(_take_event, source, tuple(definitions), left_out)
+            try:
+                event = process.ask(question, timeout if rule else START_TIMEOUT)
+            except NoAnswer as death:
+                cause = str(death).replace("it hung,", f"it hung for {timeout:g} s,", 1)
+                found.append(Event("problem", rule or IMPORT, cause))
+                if rule not in RULES:
+                    return found
+                # The next process makes and starts the backend again, unless that killed this one.
+                done = {*list(RULES)[: list(RULES).index(rule)]} - {CLASS, START}
+                rule, left_out = "", left_out | done | {rule}
+                continue
+            if event.kind == "bad usage":
+                raise UsageError(event.text)
+            if event.kind == "finished":
+                return found
+            if event.kind != "began" and event not in found:
+                found.append(event)
+            rule = event.rule
+
+
+def _take_event(
+    source: str, definitions: tuple[str, ...], left_out: frozenset[str], _: None
+) -> Event:
+    return next(_get_events(source, definitions, left_out))
 
 
 def apply_rules(
@@ -93,3 +130,7 @@ def _apply_rule(name: str, candidate: Candidate) -> Iterator[Event]:
         yield Event("not tried", name, str(reason))
     except (Exception, SystemExit) as error:
         yield Event("problem", name, f"it raised {format_error(error)}")
+
+
+# In the child, one generator lives on from question to question.
+_get_events = cache(apply_rules)
