@@ -259,7 +259,7 @@ def _describe_failures(
     failures = [result for result in results if result.fails(plan.options.strict)]
     parts = [f"{case.op}: {results!r}", format_failures(failures, 4)]
     if all(result.status is not Status.CRASH for result in results):
-        small = shrink(first.check, case, handle, plan, first, where=options.keeps)
+        small = shrink(case, first, handle, plan, where=options.keeps)
         if small.case is not case or small.boundary:
             parts.append(f"The first of these, shrunk:\n{small.message}")
     return "\n\n".join([*parts, _ADVICE])

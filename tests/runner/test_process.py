@@ -11,7 +11,7 @@ import pytest
 from opcheck import UsageError
 from opcheck.core.precision import Precision
 from opcheck.runner.process import HUNG, BackendProcess, NoAnswer, run_supervised
-from opcheck.tools.selftest.process import run_self_test
+from opcheck.tools.selftest.rules import run_self_test
 
 
 def test_a_hang_inside_c_is_ended_and_the_process_replaced(backend_file, call_of):
