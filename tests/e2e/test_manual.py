@@ -1,6 +1,7 @@
 """The manual's links, and the examples that open its pages."""
 
 import re
+from importlib import import_module
 from pathlib import Path
 
 import pytest
@@ -36,3 +37,11 @@ def test_a_pages_first_example_is_short_and_passes(command, tmp_path, name):
     (tmp_path / "example.py").write_text(code, "utf-8")
     run = command("example")
     assert (run.status, len(list(filter(None, code.splitlines()))) <= 5) == (0, True), run.output
+
+
+def test_the_code_that_the_development_page_names_exists():
+    text = (ROOT / "docs" / "development.md").read_text("utf-8")
+    named = [pair for pair in re.findall(r"`(\w+/[\w/]+)\.(\w+)`", text) if pair[1] != "py"]
+    assert len(named) > 20
+    for path, name in named:
+        assert hasattr(import_module(f"opcheck.{path.replace('/', '.')}"), name), (path, name)
