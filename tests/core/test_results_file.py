@@ -3,7 +3,9 @@
 import numpy as np
 import pytest
 
-from opcheck.core.files.results import decode_results, encode_results
+from opcheck import UsageError
+from opcheck.core.files.results import ResultsFile, decode_results, encode_results
+from opcheck.core.files.timings import TimingsFile, TimingsHeader
 from opcheck.core.result import Finding, Picture, Result, Status
 
 CASE = {"id": "a:parity:neg:float32:", "op": "neg", "backend": "a", "dtype": "float32"}
@@ -34,3 +36,10 @@ def test_a_number_that_is_not_finite_is_refused_and_never_stored_as_null(number)
 def test_a_picture_counts_the_elements_beyond_a_multiple_of_their_allowance():
     picture = Picture([15], [], [1] * 15)
     assert (picture.count_wrong(), picture.count_wrong(4)) == ((9, 15), (7, 15))
+
+
+def test_a_file_that_cannot_be_begun_is_refused_with_the_fix(tmp_path):
+    with pytest.raises(UsageError, match=r"cannot write results to .*absent: .* another --out"):
+        ResultsFile(tmp_path / "absent", pytest.fail)
+    with pytest.raises(UsageError, match=r"cannot write timings to .*absent: .* another --out"):
+        TimingsFile(tmp_path / "absent", TimingsHeader("now", 0, 1, {}))
