@@ -113,6 +113,7 @@ class Adapter(ABC):
     stand_ins: kernels for the ops that an identity needs and the backend may lack.
     block_runner: runs blocks node by node, with optimisations. Without one they run as programs.
     poisons_allocations: whether `poison_allocations` reaches what kernels allocate.
+    tiles_on_host: whether large tensors are built and compared in the host's memory.
     is_tensor, detach: for programs. Those are traced, so `detach` must be the library's own.
     """
 
@@ -121,6 +122,7 @@ class Adapter(ABC):
     stand_ins: Mapping[str, Kernel] = {}
     block_runner: BlockRunner | None = None
     poisons_allocations = True
+    tiles_on_host = False
     is_tensor: Callable[[object], bool]
     detach: Kernel
 
@@ -200,9 +202,9 @@ class Adapter(ABC):
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
         """Reshape to `split`, and return the minimum and maximum over `axes`. A NaN wins both."""
 
-    @abstractmethod
     def measure_free_memory(self) -> int | None:
-        """Return the bytes that a large case could get, or None if that is unknown."""
+        """Return the bytes that a large case could get on the device, or None if unknown."""
+        return self.backend.measure_free_memory()
 
     def limit_memory(self, limit: int, tiling: Tiling) -> AbstractContextManager[object]:
         """Let the library take at most `limit` more bytes, and give them back afterwards."""

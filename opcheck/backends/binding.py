@@ -92,10 +92,8 @@ def bind_arguments(
     named = {p.name: p for p in theirs if p.kind in (*_POSITIONAL, Parameter.KEYWORD_ONLY)}
     positional, passed = 0, []
     for index, parameter in enumerate(ours):
-        name, match = (
-            parameter.name,
-            named.get(parameter.name) or _find_renamed(index, ours, theirs),
-        )
+        name = parameter.name
+        match = named.get(name) or _find_renamed(index, ours, theirs)
         if match is not None:
             needed = name in arguments or match.default is Parameter.empty
             by_name = match.name == name and match.kind is not Parameter.POSITIONAL_ONLY

@@ -117,9 +117,8 @@ class BlockRunner(Interpreter):
         chosen = Optimisations(amp=self.read_optimisations().amp)
         graph = optimise(graph, chosen)
         has_casts = any(node.purpose for node in graph.nodes)
-        return replace(
-            merge_precisions(self.backend, graph), autocast=chosen.amp if has_casts else None
-        )
+        precision = merge_precisions(self.backend, graph)
+        return replace(precision, autocast=chosen.amp if has_casts else None)
 
     def apply(self, node: Node, arguments: Arguments) -> list[Tensor]:
         try:
@@ -154,9 +153,8 @@ class BlockRunner(Interpreter):
 
     def _find_or_make_capture(self, graph: Graph, inputs: Sequence[Tensor]) -> Capture:
         """Reuse a capture, or make a new one if all that fit still await their backward pass."""
-        keys = map(
-            self.make_capture_key, inputs, [value.role == "parameter" for value in graph.inputs]
-        )
+        is_parameter = [value.role == "parameter" for value in graph.inputs]
+        keys = map(self.make_capture_key, inputs, is_parameter)
         own = self._captures.setdefault((graph, self._flags, *keys), [])
         if free := next((capture for capture in own if capture.is_free), None):
             return free

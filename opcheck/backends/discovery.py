@@ -61,10 +61,10 @@ def load_class(source: str) -> type[Backend]:
     _require_one(source)
     if source in SHIPPED:
         found = resolve_name(SHIPPED[source])
+    elif points := _find_plugins().get(source):
+        found = points[0].load()
     else:
-        found = (
-            points[0].load() if (points := _find_plugins().get(source)) else _load_from_file(source)
-        )
+        found = _load_from_file(source)
     if not (isinstance(found, type) and issubclass(found, Backend)):
         raise UsageError(
             f"{source} is no backend, but {found!r:.100}. Name a class that derives from one such "
@@ -93,6 +93,7 @@ def _refuse(source: str, *mistakes: Iterator[str]) -> None:
 
 
 def _require_one(source: str) -> None:
+    """Refuse a source that names no backend, or more than one."""
     path, colon, _ = source.rpartition(":")
     if source in SHIPPED:
         return

@@ -17,13 +17,14 @@ def call_backward(
     op: OpSpec,
     arguments: Arguments,
     floats: Sequence[str],
-    returned: Any,
+    outputs: list[Any],
     upstream: Sequence[Any],
 ) -> dict[str, Any]:
     """Call a hand-written backward pass, and return its gradients by the tensors' names.
 
-    floats: the floating-point tensors that are no state. returned: the forward pass's result.
+    floats: the floating-point tensors that are no state. outputs: those of the forward pass.
     """
+    returned = outputs if outputs[1:] else outputs[0]
     gradient = tuple(upstream) if upstream[1:] else upstream[0]
     args, kwargs = bind_backward(backward, op, arguments, returned, gradient)
     found = backward(*args, **kwargs)

@@ -99,7 +99,7 @@ class Run:
         return self.forward().backward().read()
 
     def _upstream_fits(self, outputs: list[Tensor]) -> bool:
-        """False without upstream gradients, or if an output has a wrong shape."""
+        """False without upstream gradients, or for a wrong output shape, which fails anyway."""
         if not self.upstream or len(outputs) != len(self._call.upstream):
             return False
         return all(tuple(g.shape) == tuple(outputs[i].shape) for i, g in self.upstream.items())

@@ -5,9 +5,10 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from opcheck.backends.adapter import Adapter, Tensor, Upload
-from opcheck.backends.base import classify_exception, is_out_of_memory
+from opcheck.backends.base import HOST, classify_exception, is_out_of_memory
 from opcheck.backends.binding import Function
 from opcheck.backends.driver import GIB, HEADROOM
+from opcheck.backends.host_memory import measure_host_memory
 from opcheck.backends.repeats import lay_out_repeats
 from opcheck.backends.run import Run
 from opcheck.core.call import BOTH, FORWARD, Buffer, Call, Outcome
@@ -41,8 +42,7 @@ def run_tiled(adapter: Adapter, function: Function, call: Call, tiling: Tiling) 
 
     if not tiling.is_large:
         return run_each_count()
-    free = adapter.measure_free_memory()
-    limit = _DEFAULT_LIMIT if free is None else free - HEADROOM
+    limit = _measure_limit(adapter)
     short = f"memory is short: {max(limit, 0) / GIB:.0f} GiB may be used on {adapter.device}"
     if (needed := _estimate_bytes(call, tiling)) > limit:
         raise NotImplementedError(f"{short}, and the tensors take {needed / GIB:.0f} GiB")
@@ -51,6 +51,18 @@ def run_tiled(adapter: Adapter, function: Function, call: Call, tiling: Tiling) 
     if is_out_of_memory(outcome.error):
         raise NotImplementedError(f"{short}, and the kernel wants more")
     return outcome
+
+
+def _measure_limit(adapter: Adapter) -> int:
+    """Return the bytes that a large case's tensors may take."""
+    free = adapter.measure_free_memory()
+    limit = _DEFAULT_LIMIT if free is None else free - HEADROOM
+    uses_host = free is None or adapter.tiles_on_host
+    if not uses_host or (available := measure_host_memory()) is None:
+        return limit
+    # The host holds up to two copies of a tensor in transit, and a third if it is the device too.
+    copies = 3 if adapter.backend.card() == HOST else 2
+    return min(limit, available // copies)
 
 
 def _run(

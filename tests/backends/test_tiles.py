@@ -6,8 +6,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from opcheck.backends import ArrayBackend, NumpyBackend
-from opcheck.backends.driver import HEADROOM
+from opcheck.backends import ArrayBackend, NumpyBackend, tiles
+from opcheck.backends.driver import GIB, HEADROOM
 from opcheck.backends.repeats import lay_out_repeats
 from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
@@ -56,11 +56,26 @@ def test_an_offset_that_wraps_fails_and_its_twin_passes(base, case):
         assert "right by itself" in verdict.note
 
 
-def test_the_limit_is_2_gib_unless_the_backend_measures_its_memory():
+def test_the_limit_is_2_gib_unless_the_backend_measures_its_memory(monkeypatch):
+    monkeypatch.setattr(tiles, "measure_host_memory", lambda: 64 * GIB)
     assert "2 GiB may be used" in judge(make_backend(), elements=2**31).note
     verdict = judge(make_backend(measure_free_memory=lambda self: HEADROOM + LIMIT))
     assert verdict.status == "unsupported"
     assert "0 GiB may be used" in verdict.note
+
+
+@pytest.mark.parametrize(
+    ("card", "free", "copies"), [("host", None, 3), ("host", 80 * GIB, 3), ("gpu", 80 * GIB, 2)]
+)
+def test_the_hosts_memory_must_hold_the_copies(monkeypatch, card, free, copies):
+    backend = make_backend(card=lambda self: card, measure_free_memory=lambda self: free)
+    monkeypatch.setattr(tiles, "_estimate_bytes", lambda call, tiling: GIB)
+    monkeypatch.setattr(tiles, "measure_host_memory", lambda: copies * GIB)
+    assert judge(backend).status == "pass"
+    monkeypatch.setattr(tiles, "measure_host_memory", lambda: copies * GIB - 1)
+    verdict = judge(backend)
+    assert verdict.status == "unsupported"
+    assert "memory is short" in verdict.note
 
 
 def test_a_kernel_that_runs_out_of_memory_is_unsupported():

@@ -1,6 +1,5 @@
 """The adapter for any library, on the documented members of `ArrayBackend` alone."""
 
-import os
 from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import replace
@@ -26,6 +25,7 @@ class ArrayAdapter(Adapter):
     backend: ArrayLibrary
     tape_type = ArrayTape
     poisons_allocations = False
+    tiles_on_host = True
 
     def __init__(self, backend: ArrayLibrary) -> None:
         super().__init__(backend)
@@ -112,13 +112,6 @@ class ArrayAdapter(Adapter):
         ends = [reduce(bits, axes) for bits in views for reduce in (np.min, np.max)]
         candidates = np.stack([end.view(values.dtype) for end in ends])
         return candidates.min(0), candidates.max(0)
-
-    def measure_free_memory(self) -> int | None:
-        """Return what the backend reports, up to half of the host's memory, which holds copies."""
-        free = self.backend.measure_free_memory()
-        if free is None or not hasattr(os, "sysconf"):  # Windows lacks it
-            return None
-        return min(free, os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") // 2)
 
 
 def list_dtypes(call: Call) -> set[str]:

@@ -98,8 +98,7 @@ class ArrayTape(Tape):
             if get_dtype_name(each.buffer.base.dtype) in FLOAT_DTYPES and not each.buffer.is_state
         ]
         arguments = substitute(self.call.arguments, self._with_inputs(inputs))
-        returned = outputs if outputs[1:] else outputs[0]
-        found = call_backward(backward, self.call.op, arguments, floats, returned, upstream)
+        found = call_backward(backward, self.call.op, arguments, floats, outputs, upstream)
         return [found.get(name) for name in self.inputs]
 
     def _name_gradients(self, gradients: Sequence[Tensor | None]) -> Gradients:

@@ -136,9 +136,8 @@ class CupyAdapter(Adapter):
         if not (upload.buffer.entries and upload.buffer.is_state):
             return staging.download(upload.memory)
         values, rows = map(as_device_tensor, (upload.tensor.values, upload.tensor.rows))
-        return staging.download(SparseTensor(upload.tensor.shape, values, rows).to_dense()).reshape(
-            -1
-        )
+        dense = SparseTensor(upload.tensor.shape, values, rows).to_dense()
+        return staging.download(dense).reshape(-1)
 
     def poison_allocations(self, arena: Arena, resizable: bool) -> AbstractContextManager[object]:
         def allocate_poisoned(size: int) -> Tensor:

@@ -27,13 +27,13 @@ class TorchAdapter(Adapter):
     tape_type = TorchTape
     device: torch.device
     stand_ins = MOVES
+    is_tensor, detach = staticmethod(torch.is_tensor), staticmethod(torch.detach)
     overwrite = staticmethod(tensors.overwrite)
     download = staticmethod(tensors.download)
 
     def __init__(self, backend: Backend, device: torch.device, block_runner: BlockRunner) -> None:
         super().__init__(backend)
         self.device, self.block_runner = device, block_runner
-        self.is_tensor, self.detach = torch.is_tensor, torch.detach
         self._is_on_cuda = device.type == "cuda"
         self._has_used_other_gpus = False
 
@@ -90,9 +90,8 @@ class TorchAdapter(Adapter):
         return tensors.upload(buffer, self.device, slot)
 
     def reserve(self, buffer: Buffer, size: int) -> Tensor:
-        return torch.empty(
-            size, dtype=torch.uint8, device=tensors.choose_device(buffer, self.device)
-        )
+        device = tensors.choose_device(buffer, self.device)
+        return torch.empty(size, dtype=torch.uint8, device=device)
 
     def download_memory(self, upload: Upload) -> Array:
         is_sparse_state = upload.buffer.entries and upload.buffer.is_state

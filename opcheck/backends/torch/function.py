@@ -66,8 +66,7 @@ def with_backward(op: OpSpec, forward: Kernel, backward: Kernel) -> Kernel:
         outputs = flatten(invoke(forward, op.signature, detached))
 
         def vjp(upstream: Sequence[Tensor]) -> tuple[Tensor | None, ...]:
-            returned = outputs if outputs[1:] else outputs[0]
-            found = call_backward(backward, op, detached, floats, returned, upstream)
+            found = call_backward(backward, op, detached, floats, outputs, upstream)
             return tuple(found.get(name) for name in tensors)
 
         return _HandwrittenBackward.apply(outputs, vjp, *tensors.values())  # type: ignore[no-untyped-call]
