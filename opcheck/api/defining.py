@@ -70,10 +70,9 @@ def op(
     def decorate(function: Function) -> Function:
         name = require_name(getattr(function, "__name__", ""))
         try:
-            own = _UserOp(
-                function, described, dict(sizes), _make_options(function, described, options)
-            )
-            USERS_OPS[name] = own.make_op(name, patterns, chosen)
+            parsed = _make_options(function, described, options)
+            user_op = _UserOp(function, described, dict(sizes), parsed)
+            USERS_OPS[name] = user_op.make_op(name, patterns, chosen)
         except UsageError as error:
             raise UsageError(f"the op {name}: {error}") from error
         return function
@@ -101,24 +100,23 @@ class _UserOp:
         signature = inspect.Signature([p.replace(annotation=p.empty) for p in parameters])
         ranges = {key: Size(n) for key, n in self.sizes.items()}
         space = Space(self._try_arguments, ranges, self.options, values)
-        own = Op(
-            OpSpec(name, FAMILY, signature, dtypes), self._compute, space, self._find_result_dtypes
-        )
-        self._require_traceable(own)
-        return own
+        spec = OpSpec(name, FAMILY, signature, dtypes)
+        made = Op(spec, self._compute, space, self._find_result_dtypes)
+        self._require_traceable(made)
+        return made
 
-    def _require_traceable(self, own: Op) -> None:
+    def _require_traceable(self, made: Op) -> None:
         """Refuse a function whose traced answer differs from its answer on plain arrays."""
-        usual = Params(dtype="float64", **own.space.usual)
+        usual = Params(dtype="float64", **made.space.usual)
         changes = [{name: x} for name, o in self.options.items() for x in o.crossed[1:]]
         for change in [{}, *changes]:
             arguments = self._make_arguments(Params(**vars(usual) | change))
-            case = Case(own.spec.name, "float64", {}, (), arguments, ORDINARY)
+            case = Case(made.spec.name, "float64", {}, (), arguments, ORDINARY)
             arrays = {name: buffer.view() for name, buffer in make_inputs(case, 0).items()}
             try:
                 with np.errstate(all="ignore"):
                     wanted = _list_outputs(self._call(substitute(arguments, arrays)))
-                reference = Evaluation(own, case, 0)
+                reference = Evaluation(made, case, 0)
                 got = [reference.exact(name) for name in reference.outputs]
             except UsageError:
                 raise
@@ -173,13 +171,13 @@ class _UserOp:
 
 @lru_cache(maxsize=1024, typed=True)
 @ignore_float_errors
-def _find_output_kinds(own: _UserOp, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
+def _find_output_kinds(made: _UserOp, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
     """Return the NumPy dtype kind of each output, by running the function on zeros."""
     zeros = {name: Var(np.zeros((1, *shape))) for name, shape, _ in forms}
     if sum(x.exact.size for x in zeros.values()) > MAX_ELEMENTS:
         raise UsageError(f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes")
     dtypes = {name: dtype for name, _, dtype in forms}
-    return [y.kind for y in own._trace(zeros | dict(others), dtypes)]
+    return [y.kind for y in made._trace(zeros | dict(others), dtypes)]
 
 
 def _make_operand(name: str, given: Input, p: Params) -> Operand:
@@ -215,10 +213,8 @@ def _make_options(
         default = parameters[name].default
         if not (isinstance(values, list | tuple) and 0 < len(values) <= _MAX_VALUES):
             raise UsageError(f"the option {name} needs a list of 1 to {_MAX_VALUES} values")
-        tried = [
-            *values,
-            *([] if default is inspect.Parameter.empty or default in values else [default]),
-        ]
+        is_covered = default is inspect.Parameter.empty or default in values
+        tried = values if is_covered else [*values, default]
         labels = [format_value(value) for value in tried if _is_simple(value)]
         if len(set(filter(_LABEL.fullmatch, labels))) != len(tried):
             raise UsageError(

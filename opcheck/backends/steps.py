@@ -21,55 +21,42 @@ def play(adapter: Adapter, function: Function, call: Call) -> Outcome:
         return run_poisoned(adapter, function, call, call.poison)
     if not call.steps:
         return Run(adapter, function, call).finish()
-    player = _Player(adapter, function, call)
-    with player.scope:
+    runs: dict[str, Run] = {}
+    outcomes: dict[str, Outcome] = {}
+    delay = _LEAST_DELAY
+    uploaders = {
+        "reused": ReusedMemory(adapter, [call, *call.others.values()]).upload,
+        "shared": SharedBuffers(adapter).upload,
+    }
+    with ExitStack() as scope:
         for step in call.steps:
-            player.take(step)
-    return Outcome.combine(player.outcomes)
-
-
-class _Player:
-    """The state that lasts from step to step."""
-
-    def __init__(self, adapter: Adapter, function: Function, call: Call) -> None:
-        self.scope = ExitStack()
-        self.outcomes: dict[str, Outcome] = {}
-        self._adapter, self._function, self._call = adapter, function, call
-        self._runs: dict[str, Run] = {}
-        self._uploaders = {
-            "reused": ReusedMemory(adapter, [call, *call.others.values()]).upload,
-            "shared": SharedBuffers(adapter).upload,
-        }
-        self._delay = _LEAST_DELAY
-
-    def take(self, step: steps.Step) -> None:
-        adapter, runs = self._adapter, self._runs
-        match step:
-            case steps.Upload(run):
-                uploader = self._uploaders.get(step.memory)
-                runs[run] = Run(adapter, self._function, self._call.get_call(step), uploader)
-            case steps.Forward(run):
-                runs[run].forward()
-            case steps.Backward(run):
-                runs[run].backward()
-            case steps.Read(run, name):
-                self.outcomes[name or run] = runs[run].read()
-            case steps.Release(run):
-                del runs[run]
-            case steps.Seed(number):
-                adapter.seed(number)
-            case steps.KeepBusy():
-                adapter.streams.keep_busy()
-            case steps.UseSideStream():
-                self.scope.enter_context(adapter.streams.side_stream())
-            case steps.TimeLaunch(run):
-                began = perf_counter()
-                runs[run].forward().backward()
-                delay = _DELAY_FACTOR * (perf_counter() - began)
-                self._delay = min(max(delay, _LEAST_DELAY), _MOST_DELAY)
-            case steps.DelayInputs(run, upstream):
-                runs[run].delay_inputs(self._delay, upstream)
-            case steps.RunStalled(run):
-                self.outcomes[run] = runs[run].finish_stalled(self._delay)
-            case _:
-                assert_never(step)
+            match step:
+                case steps.Upload(run, other, memory):
+                    uploaded = call if other is None else call.others[other]
+                    runs[run] = Run(adapter, function, uploaded, uploaders.get(memory))
+                case steps.Forward(run):
+                    runs[run].forward()
+                case steps.Backward(run):
+                    runs[run].backward()
+                case steps.Read(run, name):
+                    outcomes[name or run] = runs[run].read()
+                case steps.Release(run):
+                    del runs[run]
+                case steps.Seed(number):
+                    adapter.seed(number)
+                case steps.KeepBusy():
+                    adapter.streams.keep_busy()
+                case steps.UseSideStream():
+                    scope.enter_context(adapter.streams.side_stream())
+                case steps.TimeLaunch(run):
+                    began = perf_counter()
+                    runs[run].forward().backward()
+                    seconds = perf_counter() - began
+                    delay = min(max(_DELAY_FACTOR * seconds, _LEAST_DELAY), _MOST_DELAY)
+                case steps.DelayInputs(run, upstream):
+                    runs[run].delay_inputs(delay, upstream)
+                case steps.RunStalled(run):
+                    outcomes[run] = runs[run].finish_stalled(delay)
+                case _:
+                    assert_never(step)
+    return Outcome.combine(outcomes)

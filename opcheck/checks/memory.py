@@ -6,16 +6,27 @@ These are the scenarios of the check `memory`, beside the one in `guards.py`.
 from collections.abc import Iterator
 from dataclasses import replace
 
+import numpy as np
+
+from opcheck.cases.data import make_inputs, make_upstream
 from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.space import Point
+from opcheck.cases.sparsity import find_entries, make_entry_mask
+from opcheck.cases.views import refill
 from opcheck.checks import parity
-from opcheck.checks.other_calls import change_data, change_dtype, change_option, make_contiguous
 from opcheck.checks.scenario import Scenario, register
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_cause, combine_verdicts, make_failure
-from opcheck.core.call import Call, Executor, Outcome
+from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.case import OFF, Case
-from opcheck.core.dtypes import DEFAULT_FLOATS, DEFAULT_INTEGERS
+from opcheck.core.dtypes import (
+    DEFAULT_FLOATS,
+    DEFAULT_INTEGERS,
+    FLOAT_DTYPES,
+    get_dtype_name,
+    round_to,
+    to_float64,
+)
 from opcheck.core.result import Status, Verdict
 from opcheck.core.steps import (
     Backward,
@@ -29,6 +40,7 @@ from opcheck.core.steps import (
     run_once,
 )
 from opcheck.judge.bits import describe_differences
+from opcheck.reference.evaluation import Evaluation
 
 _STREAM_CAUSES = {
     "stalled": "it is wrong while the default stream is held up, "
@@ -58,7 +70,7 @@ class Held(Scenario):
         yield generator.cover(generator.options, "full memory")
 
     def make_call(self, trial: Trial) -> Call:
-        return replace(super().make_call(trial), others={"other": change_data(trial)})
+        return replace(super().make_call(trial), others={"other": _change_data(trial)})
 
     def judge(self, trial: Trial, outcome: Outcome) -> Verdict:
         call, runs = trial.evaluation.call, outcome.runs
@@ -89,6 +101,13 @@ class _Alternation(Scenario):
         *run_once("other 2", "other", "reused"),
         *run_once("2", memory="reused"),
     )
+
+    def name_variant(self, variant: str) -> Point:
+        """Return the part of a point that selects a variant of this scenario."""
+        return {"ordeal": f"{self.name}.{variant}"}
+
+    def get_variant(self, case: Case) -> str:
+        return str(case.ordeal).partition(".")[2]
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
         raise NotImplementedError
@@ -137,12 +156,12 @@ class AfterData(_Alternation):
         yield generator.cover(generator.options, "full memory")
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
-        return change_data(trial, only=variant)
+        return _change_data(trial, only=variant)
 
 
 @register
 class AfterDtype(_Alternation):
-    """The other call has the dtype that the variant names."""
+    """The other call has the same values, contiguous, in the dtype that the variant names."""
 
     name, change = "after_dtype", "another dtype in the same memory"
 
@@ -157,7 +176,16 @@ class AfterDtype(_Alternation):
         return self.get_variant(case)
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
-        return change_dtype(trial, variant)
+        reference, case, call = trial.evaluation, trial.case, trial.evaluation.call
+        if reference.op.is_traced_per_dtype:
+            traced = reference.op.space.make_case(case.op, variant, dict(case.params))
+            return Evaluation(reference.op, traced or case, reference.seed).call
+        converted = {
+            name: refill(buffer, round_to(to_float64(buffer.view()), variant))
+            for name, buffer in call.all_buffers.items()
+            if get_dtype_name(buffer.base.dtype) == case.dtype
+        }
+        return replace(_make_contiguous(call).with_buffers(converted), dtype=variant)
 
 
 @register
@@ -175,7 +203,7 @@ class AfterStrides(_Alternation):
         yield from (points * generator.is_primary_dtype, points)
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
-        return make_contiguous(trial.evaluation.call)
+        return _make_contiguous(trial.evaluation.call)
 
 
 @register
@@ -200,7 +228,15 @@ class AfterOption(_Alternation):
         yield [point for points in by_option for point in points]
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
-        return change_option(trial, variant)
+        """Return that call, on the same tensors wherever they fit."""
+        reference, case, buffers = trial.evaluation, trial.case, trial.evaluation.call.buffers
+        point = {name: value for name, value in case.params.items() if name != variant}
+        point["gradients"] = case.gradients
+        usual = reference.op.space.make_case(case.op, case.dtype, point)
+        other = Evaluation(reference.op, usual or case, reference.seed).call
+        forms = {name: (b.shape, b.base.dtype) for name, b in buffers.items()}
+        fitting = [n for n, b in other.buffers.items() if (b.shape, b.base.dtype) == forms.get(n)]
+        return other.with_buffers({name: buffers[name] for name in fitting})
 
 
 @register
@@ -241,3 +277,38 @@ class SideStream(Scenario):
             return verdict
         # It is wrong on the default stream too, so streams are not the cause.
         return combine_verdicts([alone, replace(verdict, note=alone.note, diagnose=alone.diagnose)])
+
+
+def _change_data(trial: Trial, only: str = "") -> Call:
+    """Return the call with new data in the argument `only`, or else in all of its tensors."""
+    call, case, seed = trial.evaluation.call, trial.case.bare, trial.evaluation.seed + 1
+    buffers = make_inputs(case, seed)
+    if case.is_given:  # the seed does not change them
+        buffers = {name: _halve(buffer) for name, buffer in buffers.items()}
+    for name, buffer in call.all_buffers.items():
+        if buffer.entries and not case.is_given:
+            buffers[name] = _move_entries(buffer)
+        elif name not in buffers:
+            dtype = get_dtype_name(buffer.base.dtype)
+            buffers[name] = make_upstream(case, seed, name, buffer.shape, dtype)
+    chosen = {name: b for name, b in buffers.items() if only in ("", name.partition(".")[0])}
+    return call.with_buffers(chosen)
+
+
+def _make_contiguous(call: Call) -> Call:
+    return call.with_buffers({name: refill(b, b.view()) for name, b in call.all_buffers.items()})
+
+
+def _move_entries(buffer: Buffer) -> Buffer:
+    """Move a sparse tensor's entries but keep their number, by which a cache may know it."""
+    assert buffer.entries is not None
+    stored = np.roll(make_entry_mask(buffer.entries, buffer.shape), 1, 0)
+    moved = refill(buffer, np.roll(buffer.view(), 1, 0))
+    return replace(moved, entries=find_entries(buffer.entries.storage, stored))
+
+
+def _halve(buffer: Buffer) -> Buffer:
+    dtype = get_dtype_name(buffer.base.dtype)
+    if dtype not in FLOAT_DTYPES:
+        return buffer
+    return replace(buffer, base=round_to(to_float64(buffer.base) / 2, dtype))

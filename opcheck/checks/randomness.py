@@ -67,11 +67,12 @@ def _test_masks(kept: dict[str, Array], undropped: Array, case: Case) -> tuple[l
     if kept.keys() != _SEEDS.keys():
         return ["a later call did not return what the first did"], True
     axes = {axis % undropped.ndim for axis in case.arguments.get("axes", ())}
-    own = (..., *(slice(1 if axis in axes else None) for axis in range(undropped.ndim)))
-    fresh = np.array([kept[name] for name in ("first", "next", "other seed")])[own]
-    seen, rate = (undropped != 0)[own], case.params["rate"]
+    # Selects one copy of a mask that is shared along those axes.
+    unshared = (..., *(slice(1 if axis in axes else None) for axis in range(undropped.ndim)))
+    fresh = np.array([kept[name] for name in ("first", "next", "other seed")])[unshared]
+    seen, rate = (undropped != 0)[unshared], case.params["rate"]
     texts = list(masks.find_faults(fresh, seen, rate))
-    if any((mask != mask[own]).any() for mask in kept.values()):
+    if any((mask != mask[unshared]).any() for mask in kept.values()):
         texts.append(f"the mask is not shared along the axes {sorted(axes)}")
     if any((kept[name] != kept[f"{name} again"]).any() for name in ("first", "next")):
         texts.append("the same seed gives other masks")

@@ -46,11 +46,11 @@ def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
 def list_cases_on(
     toggles: Mapping[str, Toggle], captures: Sequence[str], op: Op, dtype: str, level: str
 ) -> list[Case]:
-    """List a backend's cases, given its values of OPCHECK_CUDA_GRAPHS with its own way first."""
+    """List a backend's cases, given its values of OPCHECK_CUDA_GRAPHS with its usual way first."""
     if CUDA_GRAPHS.name not in toggles or not (found := list_cases(op, dtype, level)):
         return []
-    own: Setting = ((CUDA_GRAPHS.name, captures[0]),)
-    planned = [(case, own) for case in found]
+    usual: Setting = ((CUDA_GRAPHS.name, captures[0]),)
+    planned = [(case, usual) for case in found]
     if level != "quick":
         mixed = [(AMP.name, str(AMP.values[0]))] * (AMP.name in toggles)
         planned += [(found[0], tuple(sorted((*combine_optimisations(toggles), *mixed))))]
@@ -130,9 +130,9 @@ class _Sequence(Scenario):
         """Let bits move within the budget, as atomics or a kernel for other strides make them."""
         observed, zeros_pass = {"bits": "same"}, False
         for run, step in trials.items():
-            ours, theirs, call = eager.runs[run], replayed.runs[run], step.evaluation.call
-            wrong, wanted, got = {}, name_tensors(ours, call), name_tensors(theirs, call)
-            for name, text in describe_differences(ours, theirs, call).items():
+            usual, captured, call = eager.runs[run], replayed.runs[run], step.evaluation.call
+            wrong, wanted, got = {}, name_tensors(usual, call), name_tensors(captured, call)
+            for name, text in describe_differences(usual, captured, call).items():
                 if not (terms := self.list_terms(trials, run, name)):
                     continue
                 observed["bits"] = "changed"
@@ -142,7 +142,7 @@ class _Sequence(Scenario):
                     continue
                 # A gradient that nothing reaches is zero in some engines, and absent in others.
                 a, b = (np.zeros(()) if x is None else to_float64(x) for x in (a, b))
-                allowed = sum(_compute_allowance(term, name, ours.precision) for term in terms)
+                allowed = sum(_compute_allowance(term, name, usual.precision) for term in terms)
                 with np.errstate(invalid="ignore"):
                     is_close = (np.abs(a - b) <= allowed) | (a == b) | np.isnan(a) & np.isnan(b)
                     zeros_pass |= bool(a.any() and (np.abs(a) <= allowed).all())
@@ -158,8 +158,8 @@ class _Sequence(Scenario):
 
     def _make_trials(self, trial: Trial) -> _Trials:
         reference = trial.evaluation
-        own = [value.name for value in trial.case.graph.inputs if value.is_owned]
-        shared = {name: reference.inputs[name] for name in own if self.shares}
+        owned = [value.name for value in trial.case.graph.inputs if value.is_owned]
+        shared = {name: reference.inputs[name] for name in owned if self.shares}
         return {
             f"step {index + 1}": Trial(reference.op, case, reference.seed + index, given=shared)
             for index, case in enumerate(self.list_step_cases(trial))
@@ -181,7 +181,8 @@ class TenSteps(_InTurn):
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
         yield [{}]
-        yield [_select_inference(generator) | {"gradients": OFF}]
+        # The usual point comes again, so that its other sequences come first.
+        yield [{}, _select_inference(generator) | {"gradients": OFF}]
         yield [_select_inference(generator)]
 
 

@@ -48,13 +48,6 @@ class Scenario:
         """Yield its points at `quick`, then those that `standard` adds, then those of `full`."""
         yield [{}]
 
-    def name_variant(self, variant: str) -> Point:
-        """Return the part of a point that selects a variant of this scenario."""
-        return {"ordeal": f"{self.name}.{variant}"}
-
-    def get_variant(self, case: Case) -> str:
-        return str(case.ordeal).partition(".")[2]
-
     def get_other_dtype(self, case: Case) -> str | None:
         """Return the dtype in which the kernel is called beside the case's own, if any."""
         return None

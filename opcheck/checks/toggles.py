@@ -185,15 +185,12 @@ def _minimise_setting(setting: Setting, fails: Callable[[Setting], bool]) -> Set
     """Find the smallest part of a setting that still fails."""
     suspect = _suspects.get(setting, setting)
     cause = suspect if suspect != setting and fails(suspect) else setting
-    cause = next(filter(fails, _list_small_subsets(cause)), cause)
+    counts = range(1, min(_SEARCHED_IN_FULL + 1, len(cause)))
+    subsets = [subset for count in counts for subset in combinations(cause, count)]
+    cause = next(filter(fails, subsets), cause)
     if len(cause) > _SEARCHED_IN_FULL + 1:
         for toggle in cause:
             rest = tuple(other for other in cause if other != toggle)
             cause = rest if fails(rest) else cause
     _suspects[setting] = cause
     return cause
-
-
-def _list_small_subsets(setting: Setting) -> Iterator[Setting]:
-    for count in range(1, min(_SEARCHED_IN_FULL + 1, len(setting))):
-        yield from combinations(setting, count)

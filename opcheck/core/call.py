@@ -11,7 +11,7 @@ from opcheck.core.dtypes import Array, Shape
 from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
-from opcheck.core.steps import Seed, Steps, Upload
+from opcheck.core.steps import Seed, Steps
 from opcheck.core.tiling import Tiling
 from opcheck.core.toggles import Toggle
 
@@ -139,10 +139,6 @@ class Call:
     def all_buffers(self) -> dict[str, Buffer]:
         """The arguments' buffers, and the upstream gradients named by position: `upstream.0`."""
         return self.buffers | dict(find_leaves({UPSTREAM: list(self.upstream)}, Buffer))
-
-    def get_call(self, upload: Upload) -> "Call":
-        """Return the call whose tensors a step uploads."""
-        return self if upload.call is None else self.others[upload.call]
 
     def with_buffers(self, by_name: Mapping[str, Buffer]) -> "Call":
         upstream = substitute({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]

@@ -69,6 +69,7 @@ def _unroll(
     proj_size: int = 0,
     **initial: Tensor,
 ) -> tuple[Tensor, ...]:
+    """Run a recurrent op step by step. initial: its `h0` and `c0`, if it has them."""
     parameters = _pack_and_split(ops, weights + (biases or []))
     next_weight, next_bias = iter(parameters), iter(parameters[len(weights) :])
     time = int(batch_first)
@@ -101,22 +102,21 @@ def _unroll(
 
 
 def _run_two_ways(ops: Ops, kind: str, input: Tensor, **arguments: Any) -> tuple[Tensor, ...]:
+    """Run a bidirectional layer as two one-way layers, the second on the flipped input."""
     del arguments["bidirectional"]
     time = (int(arguments.get("batch_first", False)),)
 
     def run_side(x: Tensor, side: int) -> Any:
-        own = dict(arguments)
-        for name in own.keys() & {"weights", "biases"}:
-            half = len(own[name]) // 2
-            own[name] = own[name][side * half :][:half]
-        for name in own.keys() & {"h0", "c0"}:
-            own[name] = _slice(ops, own[name], 0, side, side + 1)
-        return getattr(ops, kind)(x, **own)
+        halves = dict(arguments)
+        for name in halves.keys() & {"weights", "biases"}:
+            half = len(halves[name]) // 2
+            halves[name] = halves[name][side * half :][:half]
+        for name in halves.keys() & {"h0", "c0"}:
+            halves[name] = _slice(ops, halves[name], 0, side, side + 1)
+        return getattr(ops, kind)(x, **halves)
 
-    (ahead, *first), (back, *second) = (
-        run_side(input, 0),
-        run_side(ops.flip(input, time), 1),
-    )
+    ahead, *first = run_side(input, 0)
+    back, *second = run_side(ops.flip(input, time), 1)
     states = (ops.cat(list(both)) for both in zip(first, second, strict=True))
     return ops.cat([ahead, ops.flip(back, time)], -1), *states
 

@@ -125,6 +125,14 @@ def test_the_usual_case_is_first_and_a_calls_scenarios_follow_each_other(check, 
     assert calls.count(calls[0]) == 1 < sum(case.bare_id == calls[0] for case in cases)
 
 
+def test_a_blocks_sequences_come_before_its_inference_steps():
+    cases = CHECKS["replay"].list_cases(
+        load_catalogue()["block_graphs_tanh"], "float32", "standard"
+    )
+    usual = ["steps", "held_steps", "micro_batches", "twice", "changes"]
+    assert [case.ordeal for case in cases] == [*usual, "steps"]
+
+
 def test_every_scenario_has_cases_that_its_check_claims():
     ops = load_catalogue()
     seen = {

@@ -1,17 +1,22 @@
-"""Flattens a call's nested arguments into tensors by name."""
+"""Flattens a call: its nested arguments into tensors by name, and its result into a list."""
 
 import inspect
 import keyword
 import re
-from collections.abc import Callable, Container, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from opcheck.backends.base import MalformedResult
 from opcheck.core.case import GRAPH, UPSTREAM
 from opcheck.core.errors import UsageError
+from opcheck.core.wording import abbreviate
+
+# Takes its tensors by name, and returns a flat list.
+FlatFunction = Callable[..., list[Any]]
 
 MAX_TENSORS = 64
 _RESERVED_NAMES = (UPSTREAM, GRAPH, "output", "self")
@@ -28,14 +33,17 @@ class CallTemplate:
             paths, self._structure = pytree.tree_flatten_with_path((tuple(args), dict(kwargs)))
         except RecursionError:
             raise UsageError("the arguments are nested too deeply, or hold themselves") from None
-        positional, self.tensors = _list_positional_names(function), dict[str, Tensor]()
+        self._parameters = read_parameters(function)
+        self.tensors: dict[str, Tensor] = {}
         self._leaves: list[Any] = []
         self._names: dict[int, str] = {}
+        # By the inputs' shapes, since a reference may return less at some sizes.
+        self._wanted_results: dict[object, list[str]] = {}
         for index, ((_, *path), leaf) in enumerate(paths):
             self._leaves.append(None if isinstance(leaf, Tensor) else leaf)
             if isinstance(leaf, Tensor):
                 twin = next((name for name, x in self.tensors.items() if x is leaf), None)
-                self._names[index] = twin or self._name_tensor(path, positional)
+                self._names[index] = twin or self._name_tensor(path)
                 self.tensors[self._names[index]] = leaf
             if len(self.tensors) > MAX_TENSORS:
                 raise UsageError(f"a call may have {MAX_TENSORS} tensors. Pass fewer")
@@ -44,20 +52,51 @@ class CallTemplate:
     def non_tensors(self) -> list[Any]:
         return [leaf for leaf in self._leaves if leaf is not None]
 
-    def call(self, function: Callable[..., Any], tensors: Mapping[str, Tensor]) -> Any:
+    def wrap(self, function: Callable[..., Any]) -> FlatFunction:
+        return lambda **tensors: flatten_outputs(self._call(function, tensors))
+
+    def wrap_reference(self, reference: Callable[..., Any]) -> FlatFunction:
+        """Wrap a function, and note the dict keys of its result and the places of its Nones."""
+
+        def call(**tensors: Tensor) -> list[Any]:
+            returned = self._call(reference, tensors)
+            self._wanted_results[self._list_shapes(tensors)] = list(_describe_leaves(returned))
+            return flatten_outputs(returned)
+
+        return call
+
+    def wrap_kernel(self, kernel: Callable[..., Any]) -> FlatFunction:
+        """Wrap a function, and hold its result to the structure of the reference's."""
+
+        def call(**tensors: Tensor) -> list[Any]:
+            shapes, noted = self._list_shapes(tensors), self._wanted_results
+            returned = self._call(kernel, tensors)
+            outputs, got = flatten_outputs(returned), list(_describe_leaves(returned))
+            wanted = noted.get(shapes) or next(iter(noted.values()), got)
+            # One that works in place may return its input, or what its launch returned.
+            made = {id(y) for y in outputs if isinstance(y, Tensor)} - {*map(id, tensors.values())}
+            if wanted == ["None"] and not made:
+                return []
+            if got != wanted:
+                raise MalformedResult(
+                    f"returned ({abbreviate(got, 12)}), wanted ({abbreviate(wanted, 12)})"
+                )
+            return outputs
+
+        return call
+
+    def _call(self, function: Callable[..., Any], tensors: Mapping[str, Tensor]) -> Any:
         leaves = [tensors.get(self._names.get(i, ""), x) for i, x in enumerate(self._leaves)]
         args, kwargs = pytree.tree_unflatten(leaves, self._structure)
         return function(*args, **kwargs)
 
-    def wrap(self, function: Callable[..., Any]) -> Callable[..., list[Any]]:
-        """Return a function that takes the tensors by name, and returns a flat list."""
-        return lambda **tensors: flatten_outputs(self.call(function, tensors))
+    def _list_shapes(self, tensors: Mapping[str, Tensor]) -> object:
+        return tuple(tensors[name].shape for name in self.tensors)
 
-    def _name_tensor(self, path: list[Any], positional: list[str]) -> str:
-        first, *rest = (
-            getattr(key, "idx", None) if hasattr(key, "idx") else _format_key(key) for key in path
-        )
-        if isinstance(first, int):
+    def _name_tensor(self, path: list[Any]) -> str:
+        first, *rest = map(_read_key, path)
+        if hasattr(path[0], "idx"):
+            positional = [p.name for p in self._parameters if p.kind < p.VAR_POSITIONAL]
             first = positional[first] if first < len(positional) else f"input{first}"
         return make_name("_".join(map(str, [first, *rest])), self.tensors, "input")
 
@@ -80,19 +119,25 @@ def flatten_outputs(returned: Any) -> list[Any]:
     return [] if returned is None else [returned]
 
 
-def list_parameter_names(function: object) -> list[str]:
-    return [parameter.name for parameter in _read_parameters(function)]
-
-
-def _read_parameters(function: Any) -> list[inspect.Parameter]:
+def read_parameters(function: Any) -> list[inspect.Parameter]:
     with suppress(TypeError, ValueError):  # built-in functions have no signature
         return list(inspect.signature(getattr(function, "forward", function)).parameters.values())
     return []
 
 
-def _list_positional_names(function: object) -> list[str]:
-    return [p.name for p in _read_parameters(function) if p.kind < p.VAR_POSITIONAL]
+def _read_key(key: Any) -> Any:
+    """Return the index, dict key or attribute name in one step of a pytree path."""
+    return next((getattr(key, name) for name in ("idx", "key", "name") if hasattr(key, name)), "")
 
 
-def _format_key(key: Any) -> str:
-    return str(getattr(key, "key", getattr(key, "name", "")))
+def _describe_leaves(returned: Any, keys: str = "") -> Iterator[str]:
+    """Yield a word for each leaf, after the keys that lead to it. Lists and tuples add none."""
+    if isinstance(returned, Mapping):
+        for key in sorted(returned, key=str):
+            inner = f"{keys}{format(key)!r}: " if isinstance(key, str) else f"{keys}{key!r}: "
+            yield from list(_describe_leaves(returned[key], inner)) or [f"{inner}empty"]
+    elif isinstance(returned, tuple | list):
+        for item in returned:
+            yield from _describe_leaves(item, keys)
+    else:
+        yield keys + ("None" if returned is None else "tensor")

@@ -14,9 +14,7 @@ from opcheck.api.torch.arguments import CallTemplate
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import find_kernel_gradients
 from opcheck.api.torch.recording import RecordedCall
-from opcheck.api.torch.state import imitate
-from opcheck.api.torch.structure import ResultStructure
-from opcheck.api.torch.tensors import find_device, given_of
+from opcheck.api.torch.tensors import find_device, imitate, make_given
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.dynamo import force_eager
@@ -50,11 +48,7 @@ class CallCase:
 
 
 def make_catalogue_case(
-    call: RecordedCall,
-    number: int,
-    spec: OpSpec,
-    arguments: Arguments,
-    with_gradients: Collection[str] = (),
+    call: RecordedCall, spec: OpSpec, arguments: Arguments, with_gradients: Collection[str]
 ) -> CallCase | None:
     """Return the call as a case of a catalogue op, or None if that op computes something else.
 
@@ -65,15 +59,13 @@ def make_catalogue_case(
         if spec.family == "random":
             raise UsageError("its mask is random. Check the op with opcheck.check, or call eval()")
         arguments, has_dropout = arguments | {spec.rules.rate: 0.0}, True
-    device = find_device(list(tensors.values()))
-    given, lengths = _copy_within_limit(tensors, call.outputs, device)
-    given |= {name: replace(given[name], requires_grad=True) for name in with_gradients}
+    given, lengths = _copy_within_limit(tensors, call.outputs, with_gradients)
     for name in given.keys() & {*spec.rules.state, *spec.rules.constants}:
         given[name] = replace(given[name], requires_grad=False, updated=name in spec.rules.state)
     dtype = choose_main_dtype(given)
     dtype = dtype if dtype in TESTABLE_FLOATS else next(iter(given.values())).dtype
     op = OPS[spec.name]
-    case = _make_case(call, number, spec.name, dtype, substitute(arguments, given))
+    case = _make_case(call, spec.name, dtype, substitute(arguments, given))
     wanted = [
         (tuple(lengths.get(n, n) for n in y.shape), dtype_name(y.dtype)) for y in call.outputs
     ]
@@ -85,11 +77,13 @@ def make_catalogue_case(
     if dtype not in spec.dtypes or [d for _, d in got] != [d for _, d in wanted]:
         return None
     change = ", ".join(["without dropout"] * has_dropout + _list_changes(call, lengths))
-    call_case = CallCase(op, case, device, change=change, has_dropout=has_dropout)
+    call_case = CallCase(
+        op, case, find_device(tensors.values()), change=change, has_dropout=has_dropout
+    )
     return call_case if got == wanted or lengths else None
 
 
-def make_function_case(call: RecordedCall, number: int) -> CallCase:
+def make_function_case(call: RecordedCall) -> CallCase:
     """Make a PyTorch function its own reference. Raises UsageError if it cannot be modelled."""
     template = CallTemplate(call.function, call.args, call.kwargs)
     function = template.wrap(call.function)
@@ -104,27 +98,25 @@ def make_function_case(call: RecordedCall, number: int) -> CallCase:
         }
         return function(**tensors | written) or list(written.values())[:1]
 
-    return _make_compared_case(call, number, template, kernel, kernel)
+    return _make_compared_case(call, template, kernel, kernel)
 
 
-def make_custom_case(
-    call: RecordedCall, number: int, reference: Kernel, finds_gradients: bool
-) -> CallCase:
+def make_custom_case(call: RecordedCall, reference: Kernel, finds_gradients: bool) -> CallCase:
     """Pair an autograd Function or a custom op with its reference.
 
     finds_gradients: the model takes no gradient from it, so all that it gives are judged.
     """
     template = CallTemplate(reference, call.args, call.kwargs)
-    structure, tensors = ResultStructure(template), template.tensors
+    tensors = template.tensors
 
     def call_as_recorded(function: Kernel, /, **copies: Tensor) -> list[Any]:
         return function(**{name: imitate(x, tensors[name]) for name, x in copies.items()})
 
     function = getattr(call.function, "apply", call.function)
-    ours = partial(call_as_recorded, structure.wrap_kernel(function))
-    theirs = partial(call_as_recorded, force_eager()(structure.wrap_reference(reference)))
-    given, _ = _copy_within_limit(tensors, call.outputs, find_device(list(tensors.values())))
-    updated = [name for name, x in TorchReference(theirs, given).tensors.items() if x.updated]
+    actual = partial(call_as_recorded, template.wrap_kernel(function))
+    expected = partial(call_as_recorded, force_eager()(template.wrap_reference(reference)))
+    given, _ = _copy_within_limit(tensors, call.outputs)
+    updated = [name for name, x in TorchReference(expected, given).tensors.items() if x.updated]
     returned = [name for name, x in tensors.items() if x in set(call.returned_in_place)]
     extra = [name for name in updated if tensors[name].requires_grad and name not in returned]
 
@@ -133,22 +125,20 @@ def make_custom_case(
         clones = {name: arguments[name].clone() for name in [*returned, *extra]}
         return [*function(**arguments | clones), *(clones[name] for name in extra)]
 
-    kernel, with_gradients = partial(call_on_clones, ours), []
+    kernel, with_gradients = partial(call_on_clones, actual), []
     if finds_gradients:
         floats = [n for n, x in tensors.items() if x.is_floating_point()]
         free = [name for name in floats if name in returned or name not in updated]
         with_gradients = find_kernel_gradients(kernel, tensors, free)
     return _make_compared_case(
-        call, number, template, kernel, partial(call_on_clones, theirs), with_gradients
+        call, template, kernel, partial(call_on_clones, expected), with_gradients
     )
 
 
 def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel | None) -> list[str]:
     """Return the tensors that a kernel gives gradients, or for a backend the first that can."""
-    tensors, fixed = (
-        dict(find_leaves(arguments, Tensor)),
-        {*spec.rules.state, *spec.rules.constants},
-    )
+    tensors = dict(find_leaves(arguments, Tensor))
+    fixed = {*spec.rules.state, *spec.rules.constants}
     floats = [name for name, x in tensors.items() if x.is_floating_point() and name not in fixed]
     if kernel is None:
         return floats[:1]
@@ -161,46 +151,47 @@ def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel |
 
 def _make_compared_case(
     call: RecordedCall,
-    number: int,
     template: CallTemplate,
     kernel: Kernel,
     reference: Kernel,
     with_gradients: Collection[str] = (),
 ) -> CallCase:
-    device = find_device(list(template.tensors.values()))
-    given, lengths = _copy_within_limit(template.tensors, call.outputs, device)
-    given |= {name: replace(given[name], requires_grad=True) for name in with_gradients}
+    device = find_device(template.tensors.values())
+    given, lengths = _copy_within_limit(template.tensors, call.outputs, with_gradients)
     compared = TorchReference(reference, given)
     compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
     op = compared.make_op(name, (compared.dtype,))
-    case = _make_case(call, number, name, compared.dtype, compared.tensors)
+    case = _make_case(call, name, compared.dtype, compared.tensors)
     return CallCase(op, case, device, kernel, ", ".join(_list_changes(call, lengths)))
 
 
-def _make_case(call: RecordedCall, number: int, op: str, dtype: str, arguments: Arguments) -> Case:
+def _make_case(call: RecordedCall, op: str, dtype: str, arguments: Arguments) -> Case:
     layouts = {} if call.upstream == CONTIGUOUS else {UPSTREAM: call.upstream}
-    return Case(op, dtype, {"call": number}, ("call",), arguments, layouts=layouts, is_given=True)
+    return Case(
+        op, dtype, {"call": call.number}, ("call",), arguments, layouts=layouts, is_given=True
+    )
 
 
 def _copy_within_limit(
-    tensors: Mapping[str, Tensor], outputs: Sequence[Tensor], device: torch.device
+    tensors: Mapping[str, Tensor], outputs: Sequence[Tensor], with_gradients: Collection[str] = ()
 ) -> tuple[dict[str, Given], dict[int, int]]:
-    given = {name: given_of(name, x, device) for name, x in tensors.items()}
+    """Return the tensors as operands, and the new length of each axis that had to be cut."""
+    device = find_device(tensors.values())
+    given = {name: make_given(name, x, device) for name, x in tensors.items()}
+    given |= {name: replace(given[name], requires_grad=True) for name in with_gradients}
     lengths = _choose_cuts([x.shape for x in tensors.values()], [y.shape for y in outputs])
     return {name: x.resize(lengths) if lengths else x for name, x in given.items()}, lengths
 
 
-def _choose_cuts(
-    inputs: Sequence[Sequence[int]], outputs: Sequence[Sequence[int]]
-) -> dict[int, int]:
+def _choose_cuts(inputs: Sequence[torch.Size], outputs: Sequence[torch.Size]) -> dict[int, int]:
     """Return shorter lengths for a call over the size limit: of the batch, or else the longest."""
 
     def fits(lengths: Mapping[int, int]) -> bool:
-        sizes = (
-            sum(math.prod(lengths.get(n, n) for n in s) for s in own) for own in (inputs, outputs)
+        return all(
+            sum(math.prod(lengths.get(n, n) for n in shape) for shape in shapes) <= MAX_ELEMENTS
+            for shapes in (inputs, outputs)
         )
-        return max(sizes) <= MAX_ELEMENTS
 
     batch, lengths = next((shape[0] for shape in inputs if shape), 1), dict[int, int]()
     while not fits(lengths):

@@ -3,8 +3,8 @@
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, suppress
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from types import CodeType, FunctionType, MethodType
@@ -12,7 +12,8 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from opcheck.api.torch.state import preserve
+from opcheck.api.torch.snapshots import SavedAttributes, SavedTensor
+from opcheck.api.torch.tensors import is_plain
 from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.core.errors import UsageError
 
@@ -36,6 +37,9 @@ class CapturedTensor:
 
     names: within its outermost module, or else its variable's. paths: those with the variable's.
     is_saved: it is a parameter or a persistent buffer.
+    passed_as: the name of the input that is this very weight, if there is one.
+    is_read, is_written: what the last trial run did with it. A change of shape is no write.
+    is_reassigned: that run put another tensor in its place, or gave it other memory.
     """
 
     tensor: Tensor
@@ -44,10 +48,19 @@ class CapturedTensor:
     places: list[Place] = field(default_factory=list)
     is_saved: bool = False
     in_module: bool = False
+    passed_as: str | None = None
+    is_read: bool = False
+    is_written: bool = False
+    is_reassigned: bool = False
 
     @property
     def name(self) -> str:
         return self.names[0]
+
+    @property
+    def is_active(self) -> bool:
+        """True if it matters to the call. A cache that the call only replaces does not."""
+        return self.is_read or (self.is_written and (self.is_saved or not self.is_reassigned))
 
     def install(self, value: Tensor) -> None:
         for place in self.places:
@@ -56,6 +69,18 @@ class CapturedTensor:
     def find_successor(self, value: Tensor) -> Any:
         """Return what has replaced `value` in one of its places, or else `value`."""
         return next((now for place in self.places if (now := place.get()) is not value), value)
+
+
+@contextmanager
+def installed(values: Mapping[CapturedTensor, Tensor]) -> Iterator[None]:
+    """Put each value in the places of a captured tensor, and that tensor back on exit."""
+    try:
+        for captured, x in values.items():
+            captured.install(x)
+        yield
+    finally:
+        for captured in values:
+            captured.install(captured.tensor)
 
 
 @dataclass(frozen=True)
@@ -101,8 +126,27 @@ class Captures:
     def tensors(self) -> list[CapturedTensor]:
         return list(self._tensors.values())
 
-    def preserve(self) -> AbstractContextManager[None]:
-        return preserve(self.modules.values(), [own.tensor for own in self.tensors])
+    @property
+    def active(self) -> list[CapturedTensor]:
+        return [captured for captured in self.tensors if captured.is_active]
+
+    @contextmanager
+    def preserve(self) -> Iterator[None]:
+        """Restore the modules and tensors on exit, and hide their `.grad` until then."""
+        tensors = [captured.tensor for captured in self.tensors]
+        attributes = SavedAttributes(self.modules.values())
+        snapshots = [SavedTensor(x) for x in tensors if is_plain(x)]
+        gradients = {x: x.grad for x in tensors if x.is_leaf}
+        for x in gradients:
+            x.grad = None
+        try:
+            yield
+        finally:
+            attributes.restore()
+            for snapshot in snapshots:
+                snapshot.restore()
+            for x, gradient in gradients.items():
+                x.grad = gradient
 
     def search(self, roots: Iterable[object]) -> None:
         waiting = deque[_Found]()
@@ -129,32 +173,33 @@ class Captures:
         is_weight = route.module_depth is not None or tensor.requires_grad
         if not is_weight and tensor.numel() > MAX_ELEMENTS:  # such as a data set
             return
-        own = self._tensors.setdefault(id(tensor), CapturedTensor(tensor))
-        own.places.append(place)
-        if route.is_saved or not own.is_saved:
-            at = len(own.names) if own.is_saved == route.is_saved else 0
-            own.names.insert(at, route.name)
-            own.paths.insert(at, ".".join(route.path))
-        own.is_saved |= route.is_saved
-        own.in_module |= route.module_depth is not None
+        captured = self._tensors.setdefault(id(tensor), CapturedTensor(tensor))
+        captured.places.append(place)
+        if route.is_saved or not captured.is_saved:
+            at = len(captured.names) if captured.is_saved == route.is_saved else 0
+            captured.names.insert(at, route.name)
+            captured.paths.insert(at, ".".join(route.path))
+        captured.is_saved |= route.is_saved
+        captured.in_module |= route.module_depth is not None
 
     def _list_members(self, module: nn.Module, route: _Route) -> Iterator[_Found]:
-        self.modules[id(module)], own = module, vars(module)
+        self.modules[id(module)] = module
+        members = vars(module)
         depth = len(route.path) if route.module_depth is None else route.module_depth
         route = _Route(route.path, depth)
-        for name, child in own["_modules"].items():
+        for name, child in members["_modules"].items():
             yield child, None, route if name == "_orig_mod" else route.extend(name)
-        if "_orig_mod" in dict(own["_modules"].items()):  # the wrapper that torch.compile makes
+        if "_orig_mod" in dict(members["_modules"].items()):  # the wrapper that torch.compile makes
             return
-        for table in (own["_parameters"], own["_buffers"]):
+        for table in (members["_parameters"], members["_buffers"]):
             for name, x in table.items():
-                is_saved = name not in own["_non_persistent_buffers_set"]
+                is_saved = name not in members["_non_persistent_buffers_set"]
                 inner = replace(route.extend(name), is_saved=is_saved)
-                if x is None and is_saved and table is own["_buffers"]:
+                if x is None and is_saved and table is members["_buffers"]:
                     self.empty_buffers[inner.name] = _locate_item(table, name)
                 yield x, _locate_item(table, name), inner
-        for name in [name for name in own if name not in _MODULE_INTERNALS]:
-            yield own[name], _locate_item(own, name), route.extend(name)
+        for name in [name for name in members if name not in _MODULE_INTERNALS]:
+            yield members[name], _locate_item(members, name), route.extend(name)
         yield inspect.getattr_static(module, "forward"), None, _Route()
 
 
@@ -170,8 +215,8 @@ def _list_held(value: Any, place: Place | None, route: _Route) -> Iterator[_Foun
     elif isinstance(value, partial):
         yield value.func, None, route
         yield value.keywords, None, route
-        own = Place(lambda: value.args, partial(_set_partial_arguments, value))
-        yield value.args, own, route.extend("argument")
+        arguments = Place(lambda: value.args, partial(_set_partial_arguments, value))
+        yield value.args, arguments, route.extend("argument")
     elif type(value) in (dict, list) and len(value) <= _MAX_ITEMS:
         for key, item in list(value.items() if isinstance(value, dict) else enumerate(value)):
             yield item, _locate_item(value, key), route.extend(key)
@@ -192,11 +237,8 @@ def _list_variables(function: Any, route: _Route) -> Iterator[_Found]:
         with suppress(ValueError):  # it is not assigned yet
             yield cell.cell_contents, _locate_attribute(cell, "cell_contents"), start.extend(name)
     for name in sorted(names & function.__globals__.keys()):
-        yield (
-            function.__globals__[name],
-            _locate_item(function.__globals__, name),
-            start.extend(name),
-        )
+        place = _locate_item(function.__globals__, name)
+        yield place.get(), place, start.extend(name)
     defaults = function.__defaults__ or ()
     optional = code.co_varnames[code.co_argcount - len(defaults) : code.co_argcount]
     for index, name in enumerate(optional):
@@ -208,21 +250,20 @@ def _list_variables(function: Any, route: _Route) -> Iterator[_Found]:
 def _list_attributes(value: object, route: _Route) -> Iterator[_Found]:
     """Yield only the attributes that the code mentions, so that the search stays small."""
     try:
-        own = vars(value)
+        members = vars(value)
     except TypeError:
         return
-    if _is_library(own.get("__name__") if type(value) is type(sys) else None):
+    if _is_library(members.get("__name__") if type(value) is type(sys) else None):
         return
     if callable(value) and not isinstance(value, type):
         call = type(value).__call__
         names = _list_names(getattr(call, "__code__", None))
         route = replace(route, attributes=route.attributes | names)
         yield call, None, route
-    for name in sorted(route.attributes & own.keys()):
-        place = (
-            _locate_attribute(value, name) if isinstance(value, type) else _locate_item(own, name)
-        )
-        yield own[name], place, route.extend(name)
+    for name in sorted(route.attributes & members.keys()):
+        is_class = isinstance(value, type)  # whose `__dict__` is read-only
+        place = _locate_attribute(value, name) if is_class else _locate_item(members, name)
+        yield members[name], place, route.extend(name)
 
 
 def _list_names(code: CodeType | None) -> frozenset[str]:

@@ -1,7 +1,7 @@
 """Makes an op out of a PyTorch reference and the user's inputs."""
 
 import traceback
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import cache
 from inspect import Parameter, Signature
@@ -13,6 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from opcheck.api.torch.arguments import FlatFunction
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
 from opcheck.core.case import Arguments, Case
@@ -56,17 +57,13 @@ class _DryRun(NamedTuple):
 class TorchReference:
     """A PyTorch reference with its inputs. It is run once on construction.
 
-    reference: takes the tensors by name.
     sizes: by name, a length. Cases vary every axis of that length.
     """
 
     def __init__(
-        self,
-        reference: Callable[..., list[Any]],
-        tensors: Mapping[str, Given],
-        sizes: Mapping[str, int] = {},
+        self, function: FlatFunction, tensors: Mapping[str, Given], sizes: Mapping[str, int] = {}
     ) -> None:
-        self._reference, self.tensors, self._sizes = reference, dict(tensors), sizes
+        self.function, self.tensors, self._sizes = function, dict(tensors), sizes
         self.dtype, self._scaled = choose_main_dtype(tensors), find_activations(tensors)
         self._try_cached = cache(self._try)
         first = self.try_out(self.dtype, with_gradients=False)
@@ -104,9 +101,7 @@ class TorchReference:
         )
 
     def accepts_sizes(self, **sizes: int) -> bool:
-        return (
-            self._make_arguments(Params(dtype=self.dtype, **{**self._sizes, **sizes})) is not None
-        )
+        return self._try_params(self.dtype, {**self._sizes, **sizes}) is not None
 
     def _compute(self, **inputs: Var) -> Var | list[Var]:
         dtypes = call_context.get().dtypes
@@ -115,7 +110,7 @@ class TorchReference:
         return outputs[0] if len(outputs) == 1 else outputs
 
     def _call_reference(self, **tensors: Tensor) -> list[Tensor]:
-        outputs = self._reference(**tensors)
+        outputs = self.function(**tensors)
         for y in outputs:
             if not isinstance(y, Tensor):
                 raise UsageError(f"the reference returns a {type(y).__name__}. Return only tensors")
@@ -170,12 +165,7 @@ class TorchReference:
     ) -> _DryRun:
         dtypes, run = {name: str(o.dtype) for name, o in operands.items()}, Pass(dtype)
         with using(rules):
-            inputs = {
-                name: Var(
-                    _prepare_values(o)[None], requires_grad=with_gradients and o.requires_grad
-                )
-                for name, o in operands.items()
-            }
+            inputs = {name: _make_var(o, with_gradients) for name, o in operands.items()}
             outputs = run(self._call_reference, inputs, dtypes)
             if tracked := [x for x in inputs.values() if x.requires_grad]:
                 backpropagate([(y, as_var(np.ones(y.shape))) for y in outputs], tracked)
@@ -188,9 +178,10 @@ class TorchReference:
         return _DryRun(run.dtypes, run.written, run.seen, fits)
 
 
-def _prepare_values(operand: Operand) -> Any:
+def _make_var(operand: Operand, with_gradients: bool) -> Var:
     prepare: Any = operand.prepare
-    return to_float64(round_to(prepare(), str(operand.dtype)))
+    values = to_float64(round_to(prepare(), str(operand.dtype)))
+    return Var(values[None], requires_grad=with_gradients and operand.requires_grad)
 
 
 def _choose_family(seen: set[str]) -> str:
@@ -203,7 +194,7 @@ def _choose_family(seen: set[str]) -> str:
 
 def _locate_error(error: Exception) -> str:
     """Return the last line of the traceback that lies in the user's own code."""
-    frames = traceback.extract_tb(error.__traceback__)
-    own = [frame for frame in frames if not frame.filename.startswith(_LIBRARIES)]
-    own = [frame for frame in own if "numpy" not in Path(frame.filename).parts]
-    return f"\n  at {own[-1].filename}:{own[-1].lineno}: {own[-1].line}".rstrip(": ") if own else ""
+    for frame in reversed(traceback.extract_tb(error.__traceback__)):
+        if not (frame.filename.startswith(_LIBRARIES) or "numpy" in Path(frame.filename).parts):
+            return f"\n  at {frame.filename}:{frame.lineno}: {frame.line}".rstrip(": ")
+    return ""

@@ -1,7 +1,6 @@
 """`opcheck.compare`: any function against the user's own PyTorch reference."""
 
 import re
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from difflib import get_close_matches
@@ -18,24 +17,18 @@ from opcheck.api.running import (
     parse_names,
     run_checks,
 )
-from opcheck.api.torch.arguments import CallTemplate, list_parameter_names
+from opcheck.api.torch.arguments import CallTemplate, FlatFunction, read_parameters
 from opcheck.api.torch.compared import TorchReference
-from opcheck.api.torch.gradients import (
-    Function,
-    find_kernel_gradients,
-    require_no_dropped_gradient,
-    require_no_gradient_through_writes,
-)
-from opcheck.api.torch.parameters import OPTION, SharedState
+from opcheck.api.torch.gradients import choose_gradients
+from opcheck.api.torch.parameters import STATE_OPTION, SharedState
 from opcheck.api.torch.probing import probe_kernel, probe_reference
-from opcheck.api.torch.structure import ResultStructure
-from opcheck.api.torch.tensors import find_device, given_of
+from opcheck.api.torch.tensors import find_device, make_given
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.cases.given import Given, GivenCaseGenerator
 from opcheck.cases.space import MAX_ELEMENTS, require_size_name
 from opcheck.core.case import Case
-from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS
+from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import CheckFailed, UsageError, require
 from opcheck.core.precision import Precision
 from opcheck.core.spec import COMPARED
@@ -43,10 +36,6 @@ from opcheck.core.toggles import Toggle
 
 # Few hand-written backward passes are meant to be differentiated, and fewer say so.
 _DEFAULT_CHECKS = [name for name in SAFE_CHECKS if name != "second"]
-_NO_GRADIENT_WARNING = (
-    "the kernel gives no gradient of {}, so none is checked. Set requires_grad on the inputs that "
-    "must get one, or pass gradients=False"
-)
 
 
 def compare(
@@ -98,23 +87,27 @@ def compare(
     _require_unambiguous_keywords(reference, options, kwargs, keywords)
     template = CallTemplate(reference, inputs, {**kwargs, **keywords})
     tensors = _require_size_limit(template.tensors)
-    device, structure = find_device(list(tensors.values())), ResultStructure(template)
-    given = {name: given_of(name, x, device) for name, x in tensors.items()}
+    device = find_device(tensors.values())
+    given = {name: make_given(name, x, device) for name, x in tensors.items()}
     sizes = _validate_sizes(sizes, tensors)
-    theirs = probe_reference(template.wrap(reference), [reference, *template.non_tensors], given)
-    ours = probe_kernel(template.wrap(kernel), [kernel, *template.non_tensors], tensors)
+    reference_probe = probe_reference(reference, template, given)
+    kernel_probe = probe_kernel(kernel, template)
     are_modules = isinstance(kernel, nn.Module) and isinstance(reference, nn.Module)
-    state = SharedState(ours, theirs, tensors, gradients, are_modules)
+    state = SharedState(kernel_probe, reference_probe, tensors, gradients, are_modules)
     given |= state.make_given(device)
     names = [get_source_name(kernel, "kernel"), get_source_name(reference, "reference")]
     name = COMPARED + re.sub(r"\W", "_", names[0], flags=re.ASCII)
     words = [*names, "...", *([f"sizes={dict(sizes)!r}"] if sizes else [])]
 
-    with ours.captures.preserve(), theirs.captures.preserve(), compile_watch.scope():
-        run = state.bind_kernel(structure.wrap_kernel(kernel))
-        expected = state.bind_reference(structure.wrap_reference(reference))
-        compared = _compare_at_sizes(expected, given, sizes)
-        not_run = _choose_gradients(compared, run, expected, tensors, state) if gradients else {}
+    with (
+        kernel_probe.captures.preserve(),
+        reference_probe.captures.preserve(),
+        compile_watch.scope(),
+    ):
+        run = state.bind_kernel(template.wrap_kernel(kernel))
+        expected = state.bind_reference(template.wrap_reference(reference))
+        compared = _make_reference(expected, given, sizes)
+        not_run = choose_gradients(run, compared, tensors, state) if gradients else {}
         chosen = _choose_dtypes(dtypes, compared.dtype)
         for dtype in chosen:
             compared.try_out(dtype, gradients)
@@ -133,15 +126,14 @@ def compare(
             failure.args = ("\n\n".join([str(failure), *hints]),)
             raise
         finally:
-            template.tensors.clear()  # caches of cases outlive the call
-            compared.tensors.clear()
-            state.clear()
+            for held in (template.tensors, compared.tensors, state.tensors):
+                held.clear()  # caches of cases outlive the call, and these may be on a GPU
 
 
-def _compare_at_sizes(
-    reference: Function, given: Mapping[str, Given], sizes: Mapping[str, int]
+def _make_reference(
+    reference: FlatFunction, given: Mapping[str, Given], sizes: Mapping[str, int]
 ) -> TorchReference:
-    """Make the op. A size varies parameters' axes too, if the reference takes it no other way."""
+    """Model the reference. A size varies parameters' axes too, if it is taken no other way."""
     compared = TorchReference(reference, given, sizes)
     has_captured = any(x.is_captured for x in given.values())
     for name, n in sizes.items():
@@ -155,39 +147,9 @@ def _compare_at_sizes(
     return compared
 
 
-def _choose_gradients(
-    compared: TorchReference,
-    kernel: Function,
-    reference: Function,
-    inputs: Mapping[str, Tensor],
-    state: SharedState,
-) -> dict[str, str]:
-    """Mark the inputs whose gradients are judged, and return what is left out."""
-    given = compared.tensors
-    marked = [name for name, x in inputs.items() if x.requires_grad]
-    require_no_gradient_through_writes(reference, given, [*marked, *state.with_gradients])
-    free = [
-        name for name in inputs if given[name].dtype in FLOAT_DTYPES and not given[name].updated
-    ]
-    if marked or not free:
-        return {}
-    offered = find_kernel_gradients(
-        kernel, {**inputs, **state.tensors}, [*free, *state.with_gradients]
-    )
-    given |= {name: replace(given[name], requires_grad=True) for name in free if name in offered}
-    lacking = [name for name in free if name not in offered]
-    if not lacking:
-        return {}
-    if offered:
-        require_no_dropped_gradient(reference, given, lacking)
-    elif not state.with_gradients:
-        warnings.warn(_NO_GRADIENT_WARNING.format(", ".join(lacking)), stacklevel=3)
-    return {f"gradients of {', '.join(lacking)}": "the kernel gives none"}
-
-
 def _describe_modes(kernel: object, reference: object) -> list[str]:
-    modes = [own.training for own in (kernel, reference) if isinstance(own, nn.Module)]
-    return ["One module is in training mode, and the other in eval mode."] * (len({*modes}) > 1)
+    modes = {each.training for each in (kernel, reference) if isinstance(each, nn.Module)}
+    return ["One module is in training mode, and the other in eval mode."] * (len(modes) > 1)
 
 
 def _require_unambiguous_keywords(
@@ -196,17 +158,17 @@ def _require_unambiguous_keywords(
     """Refuse a keyword that could be meant either for `compare` or for the two functions."""
     if not (isinstance(kwargs, Mapping) and all(isinstance(key, str) for key in kwargs)):
         raise UsageError("kwargs= takes a dict of keyword arguments, such as {'seed': 3}")
-    ours, theirs = compare.__kwdefaults__ or {}, list_parameter_names(reference)
+    parameters = {parameter.name for parameter in read_parameters(reference)}
     for name in (word.partition("=")[0] for word in options.format_arguments()):
-        if name in theirs and name not in kwargs:
+        if name in parameters and name not in kwargs:
             raise UsageError(
                 f"{name}= is an option of compare, and a parameter of the reference too. "
                 f"Pass the reference's as kwargs={{{name!r}: ...}}"
             )
-    for name in keywords.keys() - set(theirs):
+    for name in keywords.keys() - parameters:
         if name == "device":
             raise UsageError("compare has no device=. It uses the device that the inputs are on")
-        if nearest := get_close_matches(name, ours, 1, cutoff=0.8):
+        if nearest := get_close_matches(name, compare.__kwdefaults__ or {}, 1, cutoff=0.8):
             raise UsageError(
                 f"unknown option {name!r}. Nearest: {nearest[0]}. If it is meant for the "
                 f"functions, pass kwargs={{{name!r}: ...}}"
@@ -229,7 +191,7 @@ def _validate_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, i
         raise UsageError("sizes= takes lengths by name, such as {'rows': x.shape[0]}")
     lengths = sorted({n for x in tensors.values() for n in x.shape if n > 1})
     for name, n in sizes.items():
-        require_size_name(name, also_taken=["scale", OPTION])
+        require_size_name(name, also_taken=["scale", STATE_OPTION])
         if type(n) is not int or n not in lengths or list(sizes.values()).count(n) > 1:
             raise UsageError(
                 f"the size {name} must be the length of some axes, and of no other size. "
@@ -238,7 +200,7 @@ def _validate_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, i
     return dict(sizes)
 
 
-def _choose_dtypes(dtypes: object, own: str) -> tuple[str, ...]:
-    names = [own] if dtypes is None else parse_names("dtypes", dtypes)
-    valid = TESTABLE_FLOATS if own in TESTABLE_FLOATS else [own]
+def _choose_dtypes(dtypes: object, given: str) -> tuple[str, ...]:
+    names = [given] if dtypes is None else parse_names("dtypes", dtypes)
+    valid = TESTABLE_FLOATS if given in TESTABLE_FLOATS else [given]
     return tuple(require("dtype for these inputs", name, valid) for name in dict.fromkeys(names))

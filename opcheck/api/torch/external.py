@@ -8,9 +8,8 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage, nn
 from torch.utils import _python_dispatch as dispatch
-from torch.utils._pytree import tree_leaves
 
-from opcheck.api.torch.state import is_plain
+from opcheck.api.torch.tensors import is_plain, list_tensors
 
 Where = TypeVar("Where")
 
@@ -44,7 +43,7 @@ class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         returned, name = func(*args, **kwargs or {}), func.overloadpacket.__name__
-        has_data = any(isinstance(x, Tensor) and x.numel() for x in tree_leaves((args, kwargs)))
+        has_data = any(x.numel() for x in list_tensors((args, kwargs)))
         if not self.note_allocation(name, returned) and has_data and not func.is_view:
             self.layers += [self._locate()] if isinstance(returned, Tensor | tuple | list) else []
         return returned

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import wraps
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch.utils.checkpoint import CheckpointFunction
@@ -13,22 +14,18 @@ from torch.utils.checkpoint import CheckpointFunction
 def intercept_functions(handle: Callable[..., Any]) -> Iterator[None]:
     """Pass each `Function.apply` to `handle`, also through an alias that was taken earlier."""
     function: Any = torch.autograd.Function
-    own = vars(function)["apply"]
-    if isinstance(own, classmethod):  # it is written in Python, and calls that of its base
-        base: Any = torch.autograd.function._SingleLevelFunction
-        with _set_on_class(
-            base, "apply", _wrap_apply(handle, vars(torch._C._FunctionBase)["apply"])
-        ):
+    apply = vars(function)["apply"]
+    if isinstance(apply, classmethod):  # it is written in Python, and calls that of its base
+        wrapped = _wrap_apply(handle, vars(torch._C._FunctionBase)["apply"])
+        with patch.object(torch.autograd.function._SingleLevelFunction, "apply", wrapped):
             yield
         return
     # An earlier alias of a built-in `apply` bypasses the class, but it still looks `forward` up.
-    forwards = {cls: cls.forward for cls in _list_subclasses(function) - {CheckpointFunction}}
-    with ExitStack() as restore:
-        restore.enter_context(_set_on_class(function, "apply", _wrap_apply(handle, own)))
+    subclasses = _list_subclasses(function) - {CheckpointFunction}
+    forwards = {cls: _wrap_forward(handle, cls, cls.forward) for cls in subclasses}
+    with patch.object(function, "apply", _wrap_apply(handle, apply)), ExitStack() as patches:
         for cls, forward in forwards.items():
-            restore.enter_context(
-                _set_on_class(cls, "forward", _wrap_forward(handle, cls, forward))
-            )
+            patches.enter_context(patch.object(cls, "forward", forward))
         yield
 
 
@@ -58,16 +55,3 @@ def _wrap_forward(handle: Callable[..., Any], cls: type, forward: Callable[..., 
 def _list_subclasses(cls: type) -> set[Any]:
     direct: list[type] = cls.__subclasses__()
     return {found for sub in direct for found in (sub, *_list_subclasses(sub))}
-
-
-@contextmanager
-def _set_on_class(cls: type, name: str, value: object) -> Iterator[None]:
-    before = vars(cls).get(name)
-    setattr(cls, name, value)
-    try:
-        yield
-    finally:
-        if before is None:
-            delattr(cls, name)
-        else:
-            setattr(cls, name, before)

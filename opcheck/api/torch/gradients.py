@@ -1,27 +1,66 @@
 """Decides which tensors' gradients are judged, and refuses where one would be left out unseen."""
 
 import re
-from collections.abc import Callable, Mapping, Sequence
+import warnings
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from opcheck.api.torch.arguments import FlatFunction
 from opcheck.api.torch.compared import TorchReference
-from opcheck.api.torch.tensors import find_leaves
+from opcheck.api.torch.parameters import SharedState
+from opcheck.api.torch.tensors import find_grad_leaves
 from opcheck.backends.torch.dynamo import compile_watch
-from opcheck.cases.given import Given
 from opcheck.core.errors import UsageError
 from opcheck.core.wording import abbreviate
 
-Function = Callable[..., list[Any]]
-
 _NO_BACKWARD = re.compile("no autograd formula|must implement|derivative for .* is not implemented")
+_NO_GRADIENT_WARNING = (
+    "the kernel gives no gradient of {}, so none is checked. Set requires_grad on the inputs that "
+    "must get one, or pass gradients=False"
+)
+
+
+def choose_gradients(
+    kernel: FlatFunction,
+    reference: TorchReference,
+    inputs: Mapping[str, Tensor],
+    state: SharedState,
+) -> dict[str, str]:
+    """Mark the reference's inputs whose gradients are judged, and return what is left out.
+
+    They are the inputs with requires_grad, or with none such, all that the kernel gives a gradient.
+    """
+    given = reference.tensors
+    marked = [name for name, x in inputs.items() if x.requires_grad]
+    _require_no_gradient_through_writes(reference, [*marked, *state.with_gradients])
+    floats = [name for name in inputs if given[name].is_float and not given[name].updated]
+    if marked or not floats:
+        return {}
+    tensors = {**inputs, **state.tensors}
+    offered = find_kernel_gradients(kernel, tensors, [*floats, *state.with_gradients])
+    given |= {name: replace(given[name], requires_grad=True) for name in floats if name in offered}
+    absent = [name for name in floats if name not in offered]
+    if not absent:
+        return {}
+    if offered and (dropped := _find_reference_gradients(reference, absent)):
+        judged = [name for name, x in given.items() if x.requires_grad]
+        raise UsageError(
+            f"the kernel gives gradients of {abbreviate(judged)}, but none of "
+            f"{abbreviate(dropped)}. Which are meant? Set requires_grad on the inputs that must "
+            "get one. If none must, detach them in the reference, or pass gradients=False"
+        )
+    if not (offered or state.with_gradients):
+        warnings.warn(_NO_GRADIENT_WARNING.format(", ".join(absent)), stacklevel=3)
+    return {f"gradients of {', '.join(absent)}": "the kernel gives none"}
 
 
 def find_kernel_gradients(
-    kernel: Function, tensors: Mapping[str, Tensor], floats: Sequence[str]
+    kernel: FlatFunction, tensors: Mapping[str, Tensor], floats: Sequence[str]
 ) -> list[str]:
     """Return those of `floats` that the kernel gives a gradient."""
     found = _differentiate(kernel, tensors, floats)
@@ -30,73 +69,57 @@ def find_kernel_gradients(
     return found or []
 
 
-def require_no_dropped_gradient(
-    reference: Function, tensors: Mapping[str, Given], lacking: Sequence[str]
-) -> None:
-    """Refuse a kernel that gives some gradients, if it lacks one that the reference has."""
-    if dropped := _find_reference_gradients(reference, tensors, lacking):
-        given = [name for name, x in tensors.items() if x.requires_grad]
-        raise UsageError(
-            f"the kernel gives gradients of {abbreviate(given)}, but none of "
-            f"{abbreviate(dropped)}. Which are "
-            "meant? Set requires_grad on the inputs that must get one. If none must, detach them "
-            "in the reference, or pass gradients=False"
-        )
-
-
-def require_no_gradient_through_writes(
-    reference: Function, tensors: Mapping[str, Given], marked: Sequence[str]
-) -> None:
-    """Refuse a reference whose gradients pass through a tensor that it writes in place."""
-    written, found = [name for name, x in tensors.items() if x.updated], list[str]()
-
-    def trace(**arguments: Tensor) -> list[Any]:
-        leaves = {name: arguments[name].detach().requires_grad_() for name in marked}
-        own = arguments | {name: x.clone() for name, x in leaves.items()}
-        before = {name: own[name].grad_fn for name in written}
-        outputs = reference(**own)
-        reached = find_leaves(outputs)
-        for name in written:
-            is_lost = own[name].grad_fn is not before[name] and own[name] not in set(outputs)
-            found.extend([name] if is_lost or leaves.get(name) in reached else [])
-        return [torch.zeros(())]
-
-    if written and marked:
-        TorchReference(trace, tensors)
-    if found:
-        raise UsageError(
-            f"the reference writes {abbreviate(found)} in place, and a gradient through "
-            "that would not be "
-            "judged. Have both functions work on a clone and return it, or pass gradients=False"
-        )
-
-
 def lacks_backward(error: Exception) -> bool:
     return isinstance(error, NotImplementedError) or bool(_NO_BACKWARD.search(str(error)))
 
 
-def _find_reference_gradients(
-    reference: Function, tensors: Mapping[str, Given], floats: Sequence[str]
-) -> list[str]:
+def _require_no_gradient_through_writes(reference: TorchReference, marked: Sequence[str]) -> None:
+    """Refuse a reference whose gradients pass through a tensor that it writes in place."""
+    written, found = [name for name, x in reference.tensors.items() if x.updated], list[str]()
+
+    def trace(**arguments: Tensor) -> list[Any]:
+        leaves = {name: arguments[name].detach().requires_grad_() for name in marked}
+        arguments |= {name: x.clone() for name, x in leaves.items()}
+        before = {name: arguments[name].grad_fn for name in written}
+        outputs = reference.function(**arguments)
+        reached = find_grad_leaves(outputs)
+        for name in written:
+            x = arguments[name]
+            is_lost = x.grad_fn is not before[name] and x not in set(outputs)
+            if is_lost or leaves.get(name) in reached:
+                found.append(name)
+        return [torch.zeros(())]
+
+    if written and marked:
+        TorchReference(trace, reference.tensors)
+    if found:
+        raise UsageError(
+            f"the reference writes {abbreviate(found)} in place, and a gradient through that would "
+            "not be judged. Have both functions work on a clone and return it, or pass "
+            "gradients=False"
+        )
+
+
+def _find_reference_gradients(reference: TorchReference, floats: Sequence[str]) -> list[str]:
     found = list[str]()
 
     def trace(**arguments: Tensor) -> list[Any]:
         marked = {name: arguments[name].detach().requires_grad_() for name in floats}
-        outputs = reference(**arguments | marked)
-        leaves = find_leaves(outputs)
+        outputs = reference.function(**arguments | marked)
+        leaves = find_grad_leaves(outputs)
         found.extend(name for name, x in marked.items() if x in leaves)
         return outputs
 
     # PyTorch refuses requires_grad on some inputs, such as a loss's weights.
     with suppress(UsageError):
-        TorchReference(trace, tensors)
+        TorchReference(trace, reference.tensors)
         return found
     alone = floats if len(floats) > 1 else ()
-    return [name for name in alone if _find_reference_gradients(reference, tensors, [name])]
+    return [name for name in alone if _find_reference_gradients(reference, [name])]
 
 
 def _differentiate(
-    kernel: Function, tensors: Mapping[str, Tensor], floats: Sequence[str]
+    kernel: FlatFunction, tensors: Mapping[str, Tensor], floats: Sequence[str]
 ) -> list[str] | None:
     """Return the `floats` that get a gradient, or None if the kernel refuses any of them."""
     with torch.inference_mode(False), torch.enable_grad(), compile_watch.watching():

@@ -1,6 +1,6 @@
 """Checks each recorded call of a model, and keeps account of what could not be judged."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -12,8 +12,8 @@ from opcheck.api.torch.calls import (
     make_custom_case,
     make_function_case,
 )
-from opcheck.api.torch.gaps import Gap, Skips, name_layers
-from opcheck.api.torch.recording import Layer, RecordedCall, Step
+from opcheck.api.torch.gaps import Gaps, name_layers
+from opcheck.api.torch.recording import RecordedCall, Recorder
 from opcheck.api.torch.translation import translate_call
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.torch.function import FunctionBackend
@@ -45,17 +45,17 @@ class ModelResults(Results):
     lacking: by the name of a function that the catalogue lacks, the layers that call it.
     """
 
-    def __init__(self) -> None:
-        super().__init__({})
+    def __init__(self, not_run: dict[str, str]) -> None:
+        super().__init__(not_run)
         self.layers: dict[str, list[str]] = {}
         self.lacking: dict[str, list[str]] = {}
         self._rows: list[str] = []
 
     def __str__(self) -> str:
-        lacking = [
+        uncatalogued = [
             f"not in the catalogue: {n}, in {name_layers(x)}" for n, x in self.lacking.items()
         ]
-        return "\n".join([*self._rows, *lacking, *self.describe_gaps(), repr(self)])
+        return "\n".join([*self._rows, *uncatalogued, *self.describe_gaps(), repr(self)])
 
     def describe_gaps(self) -> list[str]:
         return [f"not checked: {what}: {why}" for what, why in self.not_run.items()]
@@ -65,7 +65,6 @@ class ModelResults(Results):
 class LayerChecker:
     """Checks the calls of a step, with the arguments of `check_model`.
 
-    gaps: what was neither judged nor skipped.
     judged: the names of the calls and ops that were judged.
     """
 
@@ -73,84 +72,67 @@ class LayerChecker:
     kernels: Mapping[str, Kernel]
     references: Mapping[str, Kernel]
     backend: Backend | None
-    skips: Skips
+    gaps: Gaps
     precision: Precision | None
     gradients: bool
     every_call: bool | None
-    results: ModelResults = field(default_factory=ModelResults)
-    gaps: list[Gap] = field(default_factory=list)
+    results: ModelResults
     judged: set[str] = field(default_factory=set)
 
-    def check_step(self, step: Step) -> None:
-        self._add_gap("external kernel", step.external, _EXTERNAL)
-        self._add_gap("compiled function", step.compiled, _COMPILED)
-        differentiated = {call.name for call in step.calls if call.requires_grad}
-        for number, call in enumerate(self._merge_repeats(step.calls), start=1):
+    def check_step(self, step: Recorder) -> None:
+        self.gaps.add("external kernel", step.external.layers, _EXTERNAL)
+        self.gaps.add("compiled function", step.compiled, _COMPILED)
+        differentiated = {call.name for call in step.calls.values() if call.requires_grad}
+        for number, call in enumerate(self._merge_repeats(step.calls.values()), start=1):
             op = None if call.is_custom else translate_call(call)
             names = {call.name, call.name.strip("_"), *([op[0].name] if op else [])}
-            layers = self._drop_skipped(call.name, names, call.layers)
+            call.number, call.layers = number, self.gaps.drop_skipped(call.name, names, call.layers)
+            if not call.layers:
+                continue
             # A backward pass that this step never takes is still the user's code.
             is_taken = bool(differentiated) if self.backend and op else call.name in differentiated
             try:
-                if layers:
-                    own = replace(call, layers=layers)
-                    call_case = self._make_case(own, number, op, self.gradients and not is_taken)
-                    self._check(own, call_case, names)
+                self._check(call, self._make_case(call, op, self.gradients and not is_taken), names)
             except UsageError as error:
-                self._add_gap(call.name, layers, " ".join(str(error).split()))
+                self.gaps.add(call.name, call.layers, " ".join(str(error).split()))
 
-    def _merge_repeats(self, calls: Sequence[RecordedCall]) -> list[RecordedCall]:
+    def _merge_repeats(self, calls: Iterable[RecordedCall]) -> list[RecordedCall]:
         """Merge PyTorch's own calls that differ only in their values, unless `every_call`."""
         merged: dict[object, RecordedCall] = {}
         for call in calls:
             op = translate_call(call)
             is_given = op is not None and (bool(self.backend) or op[0].name in self.kernels)
-            key = (
-                call
-                if self.every_call or is_given or call.name in self.references
-                else call.signature_key
-            )
+            is_distinct = self.every_call or is_given or call.name in self.references
+            key = call if is_distinct else call.signature_key
             merged.setdefault(key, replace(call, layers=[])).layers.extend(call.layers)
         return list(merged.values())
 
-    def _drop_skipped(self, name: str, names: set[str], layers: Sequence[Layer]) -> list[Layer]:
-        kept, skipped = self.skips.split(names, layers)
-        if skipped:
-            self.results.not_run[Gap(name, skipped, "").subject] = "it is in skip="
-        return kept
-
-    def _add_gap(self, name: str, layers: Sequence[Layer], why: str) -> None:
-        if kept := self._drop_skipped(name, {name}, layers):
-            self.gaps.append(gap := Gap(name, kept, why))
-            self.results.not_run[gap.subject] = why
-
     def _make_case(
-        self,
-        call: RecordedCall,
-        number: int,
-        op: tuple[OpSpec, Arguments] | None,
-        finds_gradients: bool,
+        self, call: RecordedCall, op: tuple[OpSpec, Arguments] | None, finds_gradients: bool
     ) -> CallCase:
-        """Return the call as a case, or raise UsageError with the reason why it cannot be one."""
+        """Return the call as a case, or raise UsageError with the reason why it cannot be one.
+
+        finds_gradients: the model takes no gradient from it, so ask the kernel which it gives.
+        """
         if call.is_custom:
             if call.name not in self.references:
                 raise UsageError(
                     f"it has no reference. Give references={{{call.name!r}: function}}"
                 )
-            return make_custom_case(call, number, self.references[call.name], finds_gradients)
+            return make_custom_case(call, self.references[call.name], finds_gradients)
         name = op[0].name if op else call.name.strip("_")
         if op:
             finds_gradients &= bool(self.backend) or name in self.kernels
             kernel = self.kernels.get(name)
             with_gradients = find_gradients_to_judge(*op, kernel) if finds_gradients else []
-            if found := make_catalogue_case(call, number, *op, with_gradients):
+            if found := make_catalogue_case(call, *op, with_gradients):
                 return found
-        lacking = f"{call.name} in this form" if op else call.name
-        self.results.lacking.setdefault(lacking, []).extend(layer.name for layer in call.layers)
+        label = f"{call.name} in this form" if op else call.name
+        self.results.lacking.setdefault(label, []).extend(layer.name for layer in call.layers)
         if self.backend or name in self.kernels:
             whose = "a backend" if self.backend else "the kernel"
             raise UsageError(f"the catalogue has no such call, so {whose} cannot be given it")
-        return make_function_case(call, number)
+        return make_function_case(call)
 
     def _check(self, call: RecordedCall, call_case: CallCase, names: set[str]) -> None:
         case, layers = call_case.case, [layer.name for layer in call.layers]
@@ -172,13 +154,13 @@ class LayerChecker:
 
         coverage = measure_coverage(found, Request([case.op], [case.dtype]))
         if coverage.unjudged:
-            self._add_gap(call.name, call.layers, "; ".join(map(_explain, coverage.unjudged)))
+            self.gaps.add(call.name, call.layers, "; ".join(map(_explain, coverage.unjudged)))
         elif any(result.judged for result in found):
             self.judged |= names
         for shortfall in () if coverage.unjudged else coverage.not_offered:
             self.results.not_run[shortfall.subject] = shortfall.why
         if call_case.has_dropout:
-            self._add_gap("dropout", call.layers, _DROPOUT)
+            self.gaps.add("dropout", call.layers, _DROPOUT)
 
 
 def _run_case(case: Case, handle: BackendHandle, plan: Plan, is_users: bool) -> list[Result]:

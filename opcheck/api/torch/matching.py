@@ -1,156 +1,135 @@
 """Finds the reference's counterpart of each parameter and buffer of the kernel."""
 
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import product
 
-import torch
-from torch import Tensor, nn
+from torch import nn
 
-from opcheck.api.torch.captures import CapturedTensor
-from opcheck.api.torch.probing import Usage
-from opcheck.api.torch.state import is_plain, is_uniform
+from opcheck.api.torch.captures import CapturedTensor, Captures
+from opcheck.api.torch.probing import Probe
+from opcheck.api.torch.tensors import have_equal_values, is_uniform
 from opcheck.core.errors import UsageError
 from opcheck.core.wording import abbreviate
 
+Tensors = Sequence[CapturedTensor]
+# Maps tensors of the kernel to their counterparts in the reference.
+Matches = dict[CapturedTensor, CapturedTensor]
 Key = Callable[[CapturedTensor], Iterable[Hashable]]
 
 OR_FREEZE = "To go without a gradient, call requires_grad_(False) on it or pass gradients=False"
 _PRIVATE = "Register a private cache with persistent=False"
 # From the surest sign to the weakest, which is for a layer inside a wrapper.
 _KEYS: tuple[Key, ...] = (
-    lambda own: [id(own.tensor)],
-    lambda own: own.paths,
-    lambda own: own.names,
-    lambda own: [name.rpartition(".")[2] for name in own.names],
+    lambda captured: [id(captured.tensor)],
+    lambda captured: captured.paths,
+    lambda captured: captured.names,
+    lambda captured: [name.rpartition(".")[2] for name in captured.names],
 )
 
 
-def match_tensors(
-    kernel: Usage, reference: Usage, are_modules: bool
-) -> dict[CapturedTensor, CapturedTensor]:
-    """Map each tensor of the kernel to its counterpart in the reference.
+def match_tensors(kernel: Captures, reference: Captures, are_modules: bool) -> Matches:
+    """Match the tensors by identity and by name, first those that both functions use.
 
     are_modules: both are modules, so a tensor that neither uses here may matter in another case.
     """
-    ours, theirs = kernel.captures.tensors, reference.captures.tensors
     # A closure may reach more than it uses, such as the other side's module.
-    rounds = [(kernel.active, reference.active), (ours, reference.active), (kernel.active, theirs)]
-    pairs: dict[CapturedTensor, CapturedTensor] = {}
-    for left, right in rounds:
-        for key in _KEYS:
-            _match_by(key, left, right, pairs)
+    rounds = [
+        (kernel.active, reference.active),
+        (kernel.tensors, reference.active),
+        (kernel.active, reference.tensors),
+    ]
+    matches: Matches = {}
+    for (in_kernel, in_reference), key in product(rounds, _KEYS):
+        _match_by(key, in_kernel, in_reference, matches)
     if are_modules:
-        _match_by(lambda own: own.names if own.is_saved else [], ours, theirs, pairs)
-    return pairs
-
-
-def find_input(own: CapturedTensor, inputs: Mapping[str, Tensor]) -> str | None:
-    """Return the name under which a captured weight is passed as an input too, if it is."""
-    is_weight = own.in_module or own.tensor.requires_grad
-    return next((name for name, x in inputs.items() if x is own.tensor and is_weight), None)
+        in_kernel = [captured for captured in kernel.tensors if captured.is_saved]
+        in_reference = [captured for captured in reference.tensors if captured.is_saved]
+        _match_by(lambda captured: captured.names, in_kernel, in_reference, matches)
+    return matches
 
 
 def require_counterparts(
-    kernel: Usage,
-    reference: Usage,
-    matches: Mapping[CapturedTensor, CapturedTensor],
-    inputs: Mapping[str, Tensor],
-    gradients: bool,
+    kernel: Probe, reference: Probe, matches: Matches, gradients: bool
 ) -> None:
     """Refuse a gradient or a piece of state that only one of the functions has."""
-    sides = {"kernel": kernel, "reference": reference}
-    alike = [(a, b) for a, b in matches.items() if find_input(a, inputs) == find_input(b, inputs)]
-    matched = {own for pair in alike for own in pair}
-    unmatched = {
-        side: [own for own in usage.active if not (own in matched or find_input(own, inputs))]
-        for side, usage in sides.items()
-    }
+    matched = {c for a, b in matches.items() if a.passed_as == b.passed_as for c in (a, b)}
+    in_kernel = [c for c in kernel.captures.active if not (c in matched or c.passed_as)]
+    in_reference = [c for c in reference.captures.active if not (c in matched or c.passed_as)]
 
-    def refuse(is_lacking: Callable[[str, CapturedTensor], bool], what: str, fix: str) -> None:
-        names = {
-            side: [own.name for own in unmatched[side] if is_lacking(side, own)] for side in sides
-        }
-        if parts := [f"only the {side} has {abbreviate(x, 8)}" for side, x in names.items() if x]:
+    def refuse(subject: str, is_at_fault: Callable[[CapturedTensor], bool], fix: str) -> None:
+        parts = [
+            f"only the {side} has {abbreviate(names, 8)}"
+            for side, unmatched in (("kernel", in_kernel), ("reference", in_reference))
+            if (names := [captured.name for captured in unmatched if is_at_fault(captured)])
+        ]
+        if parts:
             raise UsageError(
-                f"{what} cannot be compared: {', and '.join(parts)}. Give both functions "
+                f"{subject} cannot be compared: {', and '.join(parts)}. Give both functions "
                 f"tensors of the same names, tied alike, or pass them as inputs. {fix}"
             )
 
-    def is_state(side: str, own: CapturedTensor) -> bool:
-        if own not in sides[side].written or own.name.rpartition(".")[2].startswith("_"):
+    def is_state(captured: CapturedTensor) -> bool:
+        if not captured.is_written or captured.name.rpartition(".")[2].startswith("_"):
             return False
-        return own.is_saved or (side == "reference" and not own.in_module)
+        return captured.is_saved or (captured in in_reference and not captured.in_module)
 
-    def is_renamed_weight(side: str, own: CapturedTensor) -> bool:
-        others = unmatched["kernel" if side == "reference" else "reference"]
-        return _is_uniform_weight(own) and any(
-            _is_uniform_weight(x) and x.tensor.shape == own.tensor.shape for x in others
-        )
+    def is_renamed_weight(captured: CapturedTensor) -> bool:
+        others = in_kernel if captured in in_reference else in_reference
+        shapes = (other.tensor.shape for other in others if _is_uniform_weight(other))
+        return _is_uniform_weight(captured) and captured.tensor.shape in shapes
 
     if gradients:
-        refuse(lambda _, own: own.tensor.requires_grad, "some gradients", OR_FREEZE)
-        _require_no_hidden_leaf(sides)
-    refuse(is_state, "some of the state that the call changes", _PRIVATE)
-    refuse(is_renamed_weight, "weights whose elements are all equal", "Or give them other values")
+        refuse("some gradients", lambda captured: captured.tensor.requires_grad, OR_FREEZE)
+        _require_no_hidden_leaf("kernel", kernel)
+        _require_no_hidden_leaf("reference", reference)
+    refuse("some of the state that the call changes", is_state, _PRIVATE)
+    refuse("weights whose elements are all equal", is_renamed_weight, "Or give them other values")
     if names := sorted(kernel.resized ^ reference.resized):
         raise UsageError(
             f"only one of the functions gives {abbreviate(names)} a new shape. {_PRIVATE}"
         )
 
 
-def require_same_ties(
-    kernel: Usage, reference: Usage, pairs: Mapping[CapturedTensor, CapturedTensor]
-) -> None:
-    for ours, theirs in pairs.items():
-        for own, other, usage in ((ours, theirs, reference), (theirs, ours, kernel)):
-            rivals = usage.active if len(set(own.names)) > 1 else []
-            if any(x is not other and x.is_saved and x.name in own.names for x in rivals):
-                raise UsageError(
-                    f"{abbreviate(own.names)} are tied in only one of the functions. Tie "
-                    "them in both"
-                )
+def require_same_ties(tied: CapturedTensor, counterpart: CapturedTensor, other: Captures) -> None:
+    """Refuse a tensor with several names, if the other function has separate ones under those."""
+    rivals = other.active if len(set(tied.names)) > 1 else []
+    if any(c is not counterpart and c.is_saved and c.name in tied.names for c in rivals):
+        raise UsageError(
+            f"{abbreviate(tied.names)} are tied in only one of the functions. Tie them in both"
+        )
 
 
-def have_equal_values(a: Tensor, b: Tensor) -> bool:
-    if a is b or not (is_plain(a) and is_plain(b) and a.shape == b.shape):
-        return a is b
-    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
-    a, b = (x.detach().to("cpu", wide) for x in (a, b))
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
-
-
-def _match_by(
-    key: Key,
-    ours: Sequence[CapturedTensor],
-    theirs: Sequence[CapturedTensor],
-    pairs: dict[CapturedTensor, CapturedTensor],
-) -> None:
+def _match_by(key: Key, in_kernel: Tensors, in_reference: Tensors, matches: Matches) -> None:
     """Add the pairs that share a key. Where several do, their values must tell them apart."""
-    groups = defaultdict[Hashable, tuple[list[CapturedTensor], list[CapturedTensor]]](
-        lambda: ([], [])
-    )
-    for side, (tensors, taken) in enumerate([(ours, set(pairs)), (theirs, set(pairs.values()))]):
-        for own in (own for own in tensors if own not in taken):
-            for word in dict.fromkeys(key(own)):
-                groups[word][side].append(own)
-    for left, right in groups.values():
-        found = [(a, b) for a in left for b in right]
+    taken = {*matches, *matches.values()}
+    kernel_groups = _group_by(key, [captured for captured in in_kernel if captured not in taken])
+    reference_groups = _group_by(key, [c for c in in_reference if c not in taken])
+    for word, group in kernel_groups.items():
+        found = list(product(group, reference_groups[word]))
         if len(found) > 1:
             found = [(a, b) for a, b in found if have_equal_values(a.tensor, b.tensor)]
         for a, b in found:
             is_unique = sum(a is c or b is d for c, d in found) == 1
-            if is_unique and a not in pairs and b not in pairs.values():
-                pairs[a] = b
+            if is_unique and a not in matches and b not in matches.values():
+                matches[a] = b
 
 
-def _is_uniform_weight(own: CapturedTensor) -> bool:
-    return isinstance(own.tensor, nn.Parameter) and is_uniform(own.tensor)
+def _group_by(key: Key, tensors: Tensors) -> defaultdict[Hashable, list[CapturedTensor]]:
+    groups = defaultdict(list)
+    for captured in tensors:
+        for word in dict.fromkeys(key(captured)):
+            groups[word].append(captured)
+    return groups
 
 
-def _require_no_hidden_leaf(sides: Mapping[str, Usage]) -> None:
-    for side, usage in sides.items():
-        if shapes := sorted(str(list(x.shape)) for x in usage.leaves):
-            raise UsageError(
-                f"the {side} uses a tensor with requires_grad, of shape {abbreviate(shapes)}, that "
-                f"opcheck cannot reach. Pass it as an input. {OR_FREEZE}"
-            )
+def _is_uniform_weight(captured: CapturedTensor) -> bool:
+    return isinstance(captured.tensor, nn.Parameter) and is_uniform(captured.tensor)
+
+
+def _require_no_hidden_leaf(side: str, probe: Probe) -> None:
+    if shapes := sorted(str(list(x.shape)) for x in probe.hidden_leaves):
+        raise UsageError(
+            f"the {side} uses a tensor with requires_grad, of shape {abbreviate(shapes)}, that "
+            f"opcheck cannot reach. Pass it as an input. {OR_FREEZE}"
+        )

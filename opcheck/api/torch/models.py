@@ -8,7 +8,7 @@ import torch
 
 from opcheck.api.running import CallOptions
 from opcheck.api.torch.captures import Captures
-from opcheck.api.torch.gaps import Skips
+from opcheck.api.torch.gaps import Gaps
 from opcheck.api.torch.layers import LayerChecker, ModelResults
 from opcheck.api.torch.recording import keep_random_state, name_function, record_step
 from opcheck.backends import discovery
@@ -60,8 +60,10 @@ def check_model(
     )
     chosen, named = _choose_backend(backend, kernels, precision), _name_references(references)
     plan, kwargs = options.make_plan(["parity"]), {**kwargs, **keywords}
+    gaps = Gaps(skip)
+    results = ModelResults(gaps.not_run)
     checker = LayerChecker(
-        plan, kernels, named, chosen, Skips(skip), precision, gradients, every_call
+        plan, kernels, named, chosen, gaps, precision, gradients, every_call, results
     )
     keeps_all = bool(kernels or named or chosen) if every_call is None else every_call
     if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
@@ -72,9 +74,9 @@ def check_model(
         # The calls were cast as they were recorded.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             checker.check_step(step)
-    _require_no_failure(checker.results, strict)
-    _require_all_judged(checker, {call.name for call in step.calls})
-    return checker.results
+    _require_no_failure(results, strict)
+    _require_all_judged(checker, {call.name for call in step.calls.values()})
+    return results
 
 
 def _require_eager(model: object) -> None:
@@ -146,8 +148,8 @@ def _require_all_judged(checker: LayerChecker, called: set[str]) -> None:
     if not (checker.judged or lines):
         lines.append("nothing was checked")
     is_excusable = not lines
-    lines += dict.fromkeys(f"not checked: {gap.subject}: {gap.why}" for gap in checker.gaps)
-    if checker.gaps and is_excusable:
-        lines.append(f"To go without, pass {checker.skips.suggest(checker.gaps, checker.judged)}")
+    lines += dict.fromkeys(checker.gaps.complaints)
+    if checker.gaps.complaints and is_excusable:
+        lines.append(f"To go without, pass {checker.gaps.suggest_skip(checker.judged)}")
     if lines:
         raise CheckFailed("\n".join([*lines, f"<{format_counts(results)}>"]), results)

@@ -2,27 +2,32 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from opcheck.api.torch.arguments import make_name
-from opcheck.api.torch.binding import Binding, Slot
+from opcheck.api.torch.arguments import FlatFunction, make_name
+from opcheck.api.torch.binding import Slot, call_with_slots
 from opcheck.api.torch.captures import CapturedTensor, Place
-from opcheck.api.torch.gradients import Function
 from opcheck.api.torch.matching import (
     OR_FREEZE,
-    find_input,
-    have_equal_values,
     match_tensors,
     require_counterparts,
     require_same_ties,
 )
-from opcheck.api.torch.probing import Usage
-from opcheck.api.torch.state import SavedAttributes, is_plain, is_uniform, vary_uniform
-from opcheck.api.torch.tensors import can_be_operand, given_of
+from opcheck.api.torch.probing import Probe
+from opcheck.api.torch.snapshots import SavedAttributes
+from opcheck.api.torch.tensors import (
+    can_be_operand,
+    have_equal_values,
+    is_plain,
+    is_uniform,
+    make_given,
+    vary_uniform,
+)
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
@@ -32,23 +37,30 @@ from opcheck.core.operand import Operand
 from opcheck.core.wording import abbreviate
 
 MAX_PARAMETERS = 1024
-OPTION = "state_dict"
+STATE_OPTION = "state_dict"
 _LOAD = "Copy them over first: kernel.load_state_dict(reference.state_dict())"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Pair:
     """A tensor of the kernel and the reference's, and what the cases need of them."""
 
     kernel: CapturedTensor
     reference: CapturedTensor
-    is_used: bool
     requires_grad: bool
-    is_state: bool
+
+    @property
+    def is_used(self) -> bool:
+        return any(c.is_read or c.is_written for c in (self.kernel, self.reference))
+
+    @property
+    def is_state(self) -> bool:
+        # A kernel that writes a weight is found as one that writes an input is.
+        return self.reference.is_written or (self.kernel.is_written and not self.requires_grad)
 
     @property
     def is_parameter(self) -> bool:
-        return any(isinstance(own.tensor, nn.Parameter) for own in (self.kernel, self.reference))
+        return any(isinstance(c.tensor, nn.Parameter) for c in (self.kernel, self.reference))
 
     @property
     def is_saved(self) -> bool:
@@ -56,9 +68,9 @@ class _Pair:
 
     @property
     def is_varied(self) -> bool:
-        return self.is_count or (
-            (self.is_saved or self.requires_grad) and is_uniform(self.kernel.tensor)
-        )
+        """True if its values would hide faults, so that the cases get others."""
+        is_weight = self.is_saved or self.requires_grad
+        return self.is_count or (is_weight and is_uniform(self.kernel.tensor))
 
     @property
     def is_count(self) -> bool:
@@ -68,14 +80,21 @@ class _Pair:
 
     @property
     def is_required(self) -> bool:
+        """True if the cases must hold it, whatever its size."""
         return self.is_used and (self.requires_grad or self.is_state or self.is_varied)
 
     def have_equal_values(self) -> bool:
-        """A reference may hold its weights in a wider type. Its tables must agree exactly."""
-        ours, theirs = self.kernel.tensor, self.reference.tensor
-        may_round = (self.is_parameter or self.requires_grad or self.is_state) and is_plain(theirs)
-        may_round &= ours.is_floating_point() and theirs.is_floating_point()
-        return have_equal_values(ours, theirs.to(ours.dtype) if may_round else theirs)
+        """Compare weights in the kernel's dtype, which may be narrower, and tables exactly."""
+        actual, wanted = self.kernel.tensor, self.reference.tensor
+        may_round = (self.is_parameter or self.requires_grad or self.is_state) and is_plain(wanted)
+        may_round &= actual.is_floating_point() and wanted.is_floating_point()
+        return have_equal_values(actual, wanted.to(actual.dtype) if may_round else wanted)
+
+    def copy_values(self, seed: int) -> Tensor:
+        x = self.kernel.tensor
+        if not self.is_varied:
+            return x.detach().clone()
+        return x.detach() + 2 if self.is_count else vary_uniform(x, seed)
 
 
 class SharedState:
@@ -83,47 +102,47 @@ class SharedState:
 
     Raises UsageError where a gradient or a piece of state could not be judged.
 
-    hints: what may explain a failure.
+    tensors: a copy of each, on its device. hints: what may explain a failure.
     """
 
     def __init__(
         self,
-        kernel: Usage,
-        reference: Usage,
+        kernel: Probe,
+        reference: Probe,
         inputs: Mapping[str, Tensor],
         gradients: bool,
         are_modules: bool,
     ) -> None:
-        self._kernel, self._reference, self._inputs = kernel, reference, inputs
-        self._gradients = gradients
+        self._kernel, self._reference = kernel, reference
         self.hints: list[str] = []
-        matches = match_tensors(kernel, reference, are_modules)
-        require_counterparts(kernel, reference, matches, inputs, gradients)
-        pairs = [self._make_pair(a, b) for a, b in matches.items() if not self._is_left_out(a, b)]
+        matches = match_tensors(kernel.captures, reference.captures, are_modules)
+        require_counterparts(kernel, reference, matches, gradients)
+        pairs = [
+            _make_pair(*match, gradients)
+            for match in matches.items()
+            if not any(map(_is_judged_elsewhere, match))
+        ]
         self._pairs: dict[str, _Pair] = {}
-        for pair in self._keep_within_limit(self._keep_equal(pairs)):
-            self._pairs[make_name(pair.reference.name, [*inputs, *self._pairs], "module_")] = pair
-        self.tensors = {
-            name: self._copy_values(i, p) for i, (name, p) in enumerate(self._pairs.items())
-        }
+        self.tensors: dict[str, Tensor] = {}
+        for seed, pair in enumerate(_keep_within_limit(self._keep_equal(pairs), inputs.values())):
+            require_same_ties(pair.kernel, pair.reference, reference.captures)
+            require_same_ties(pair.reference, pair.kernel, kernel.captures)
+            name = make_name(pair.reference.name, [*inputs, *self._pairs], "module_")
+            self._pairs[name], self.tensors[name] = pair, pair.copy_values(seed)
         if varied := [name for name, pair in self._pairs.items() if pair.is_varied]:
             self.hints.append(
                 f"{abbreviate(varied)}: all elements were equal, so both functions got "
-                f"varied values, except in cases with {OPTION}=given."
+                f"varied values, except in cases with {STATE_OPTION}=given."
             )
 
     @property
     def with_gradients(self) -> list[str]:
         return [name for name, pair in self._pairs.items() if pair.requires_grad]
 
-    def clear(self) -> None:
-        """Let go of the copies, which may be on a GPU."""
-        self.tensors.clear()
-
     def make_given(self, device: torch.device) -> dict[str, Given]:
         return {
             name: replace(
-                given_of(name, self.tensors[name], device),
+                make_given(name, self.tensors[name], device),
                 requires_grad=pair.requires_grad,
                 updated=pair.is_state,
                 is_captured=True,
@@ -138,127 +157,107 @@ class SharedState:
 
         def build(params: Params) -> Arguments | None:
             arguments = space.build(params)
-            if arguments is None or getattr(params, OPTION) != "given":
+            if arguments is None or getattr(params, STATE_OPTION) != "given":
                 return arguments
             return arguments | {n: _fill(arguments[n], value) for n, value in values.items()}
 
-        options = {**space.options, OPTION: Option("varied", apart=("given",))}
+        options = {**space.options, STATE_OPTION: Option("varied", apart=("given",))}
         return replace(space, build=build, options=options) if values else space
 
-    def bind_kernel(self, function: Function) -> Function:
-        slots = self._find_inputs(self._kernel)
-        for name, p in self._pairs.items():
-            is_reassigned = p.is_state and p.kernel in self._kernel.reassigned
-            slots[name] = Slot(p.kernel, None, is_reassigned, p.is_state)
-        return Binding(function, slots, resized=_find_resized(self._kernel))
+    def bind_kernel(self, function: FlatFunction) -> FlatFunction:
+        slots = _find_input_slots(self._kernel)
+        slots |= {name: Slot(p.kernel, is_state=p.is_state) for name, p in self._pairs.items()}
+        return partial(call_with_slots, function, slots, {}, _find_resized(self._kernel))
 
-    def bind_reference(self, function: Function) -> Function:
+    def bind_reference(self, function: FlatFunction) -> FlatFunction:
         """Bind the reference. Each call starts from the same attributes, so no cache affects it."""
-        usage, slots = self._reference, self._find_inputs(self._reference)
-        for name, p in self._pairs.items():
-            dtype = p.reference.tensor.dtype
-            is_reassigned = p.is_state and p.reference in usage.reassigned
-            other = None if dtype == p.kernel.tensor.dtype else dtype
-            slots[name] = Slot(p.reference, other, is_reassigned, p.is_state)
+        captures, slots = self._reference.captures, _find_input_slots(self._reference)
+        for name, pair in self._pairs.items():
+            dtype = pair.reference.tensor.dtype
+            other_dtype = None if dtype == pair.kernel.tensor.dtype else dtype
+            slots[name] = Slot(pair.reference, other_dtype, pair.is_state)
         taken = {slot.captured for slot in slots.values()}
-        others = [own for own in usage.active if own not in taken and is_plain(own.tensor)]
-        constants = {own: own.tensor.detach().cpu() for own in others}
-        binding = Binding(function, slots, constants, _find_resized(usage))
-        attributes = SavedAttributes(usage.captures.modules.values())
+        others = [c for c in captures.active if c not in taken and is_plain(c.tensor)]
+        constants = {captured: captured.tensor.detach().cpu() for captured in others}
+        resized = _find_resized(self._reference)
+        attributes = SavedAttributes(captures.modules.values())
 
         def call(**tensors: Tensor) -> list[Any]:
             attributes.restore()
             try:
                 with force_eager():
-                    return binding(**tensors)
+                    return call_with_slots(function, slots, constants, resized, **tensors)
             finally:
                 attributes.restore()
 
         return call
 
-    def _make_pair(self, ours: CapturedTensor, theirs: CapturedTensor) -> _Pair:
-        is_used = any(
-            own in usage.read or own in usage.written
-            for own, usage in ((ours, self._kernel), (theirs, self._reference))
-        )
-        requires_grad = self._gradients and (
-            ours.tensor.requires_grad or theirs.tensor.requires_grad
-        )
-        # A kernel that writes a weight is found as one that writes an input is.
-        is_state = theirs in self._reference.written or (
-            ours in self._kernel.written and not requires_grad
-        )
-        if requires_grad and is_used and not ours.tensor.requires_grad:
-            raise UsageError(
-                f"{theirs.name} has requires_grad in the reference and not in the kernel, so its "
-                "gradient cannot be compared. Set it in both or in neither"
-            )
-        return _Pair(ours, theirs, is_used, requires_grad, is_state)
-
-    def _is_left_out(self, ours: CapturedTensor, theirs: CapturedTensor) -> bool:
-        """True if the two are judged as an input or an output, or are caches that change shape."""
-        return any(
-            find_input(own, self._inputs) or own in usage.reassigned - usage.written
-            for own, usage in ((ours, self._kernel), (theirs, self._reference))
-        )
-
-    def _find_inputs(self, usage: Usage) -> dict[str, Slot]:
-        """Return the slots of tensors that the function holds, and that are passed to it too."""
-        return {name: Slot(own) for own in usage.active if (name := find_input(own, self._inputs))}
-
-    def _keep_equal(self, pairs: Iterable[_Pair]) -> list[_Pair]:
+    def _keep_equal(self, pairs: list[_Pair]) -> list[_Pair]:
         """Return the pairs with equal values. Constants that differ stay with their functions."""
-        equal, unequal = list[_Pair](), list[_Pair]()
-        for pair in pairs:
-            (equal if pair.have_equal_values() else unequal).append(pair)
-        unequal = [pair for pair in unequal if pair.is_used]
-        for pair in (p for p in unequal if p.requires_grad or (p.is_state and p.is_saved)):
-            ours, theirs = list(pair.kernel.tensor.shape), list(pair.reference.tensor.shape)
-            if ours != theirs:
+        equal = [pair for pair in pairs if pair.have_equal_values()]
+        unequal = [pair for pair in pairs if pair.is_used and pair not in equal]
+        judged = [p for p in unequal if p.requires_grad or (p.is_state and p.is_saved)]
+        for pair in judged:
+            shape, wanted = list(pair.kernel.tensor.shape), list(pair.reference.tensor.shape)
+            if shape != wanted:
                 raise UsageError(
-                    f"{pair.reference.name} is {ours} in the kernel and {theirs} in the reference. "
-                    "Pass it as an input, and rearrange it inside one of the functions"
+                    f"{pair.reference.name} is {shape} in the kernel and {wanted} in the "
+                    "reference. Pass it as an input, and rearrange it inside one of the functions"
                 )
-        text = (
-            f"{abbreviate([p.reference.name for p in unequal])}: the two functions hold other "
-            "values"
-        )
-        if any(p.requires_grad or (p.is_state and p.is_saved) for p in unequal):
+        names = abbreviate([pair.reference.name for pair in unequal])
+        text = f"{names}: the two functions hold other values"
+        if judged:
             raise UsageError(f"{text}. {_LOAD}")
-        self.hints += [f"{text}. If that is not meant: {_LOAD.lower()}"] if unequal else []
+        if unequal:
+            self.hints.append(f"{text}. If that is not meant: {_LOAD.lower()}")
         return equal
 
-    def _keep_within_limit(self, pairs: list[_Pair]) -> list[_Pair]:
-        """Keep all that must be judged, and other weights while there is room for sizes to grow."""
-        chosen = [pair for pair in pairs if pair.is_required]
-        count = sum(x.numel() for x in (*self._inputs.values(), *(p.kernel.tensor for p in chosen)))
-        if count > MAX_ELEMENTS or len(chosen) > MAX_PARAMETERS:
-            largest = max(chosen, key=lambda pair: pair.kernel.tensor.numel()).reference.name
-            raise UsageError(
-                f"with {len(chosen):,} parameters and buffers the call holds {count:,} elements. "
-                f"The limits are {MAX_PARAMETERS:,} and {MAX_ELEMENTS:,}. Build the modules "
-                f"smaller, or pass fewer rows. The largest is {largest}. {OR_FREEZE}"
-            )
-        others = [p for p in pairs if p.is_saved and not p.is_required]
-        others = [pair for pair in others if can_be_operand(pair.kernel.tensor)]
-        for pair in sorted(others, key=lambda pair: pair.kernel.tensor.numel()):
-            count += pair.kernel.tensor.numel()
-            chosen += [pair] if count <= MAX_ELEMENTS // 2 and len(chosen) < MAX_PARAMETERS else []
-        kept = {pair.kernel for pair in chosen}
-        require_same_ties(self._kernel, self._reference, {p.kernel: p.reference for p in chosen})
-        return [pair for pair in pairs if pair.kernel in kept]
 
-    def _copy_values(self, number: int, pair: _Pair) -> Tensor:
-        x = pair.kernel.tensor
-        if not pair.is_varied:
-            return x.detach().clone()
-        return x.detach() + 2 if pair.is_count else vary_uniform(x, number)
+def _make_pair(kernel: CapturedTensor, reference: CapturedTensor, gradients: bool) -> _Pair:
+    requires_grad = gradients and (kernel.tensor.requires_grad or reference.tensor.requires_grad)
+    pair = _Pair(kernel, reference, requires_grad)
+    if requires_grad and pair.is_used and not kernel.tensor.requires_grad:
+        raise UsageError(
+            f"{reference.name} has requires_grad in the reference and not in the kernel, so its "
+            "gradient cannot be compared. Set it in both or in neither"
+        )
+    return pair
+
+
+def _is_judged_elsewhere(captured: CapturedTensor) -> bool:
+    """True for an input, and for a tensor that changes shape: that is an output, or a cache."""
+    return bool(captured.passed_as) or (captured.is_reassigned and not captured.is_written)
+
+
+def _keep_within_limit(pairs: list[_Pair], inputs: Iterable[Tensor]) -> list[_Pair]:
+    """Keep all that must be judged, and other weights while there is room for sizes to grow."""
+    chosen = [pair for pair in pairs if pair.is_required]
+    count = sum(x.numel() for x in (*inputs, *(pair.kernel.tensor for pair in chosen)))
+    if count > MAX_ELEMENTS or len(chosen) > MAX_PARAMETERS:
+        largest = max(chosen, key=lambda pair: pair.kernel.tensor.numel()).reference.name
+        raise UsageError(
+            f"with {len(chosen):,} parameters and buffers the call holds {count:,} elements. "
+            f"The limits are {MAX_PARAMETERS:,} and {MAX_ELEMENTS:,}. Build the modules "
+            f"smaller, or pass fewer rows. The largest is {largest}. {OR_FREEZE}"
+        )
+    others = [p for p in pairs if p.is_saved and not p.is_required]
+    others = [pair for pair in others if can_be_operand(pair.kernel.tensor)]
+    for pair in sorted(others, key=lambda pair: pair.kernel.tensor.numel()):
+        count += pair.kernel.tensor.numel()
+        if count <= MAX_ELEMENTS // 2 and len(chosen) < MAX_PARAMETERS:
+            chosen.append(pair)
+    return [pair for pair in pairs if pair in chosen]
 
 
 def _fill(operand: Operand, value: float) -> Operand:
     return replace(operand, prepare=lambda *_: np.full(operand.shape, value, np.float64))
 
 
-def _find_resized(usage: Usage) -> list[Place]:
-    places = {own.name: own.places[0] for own in usage.captures.tensors if own.is_saved}
-    return [(places | usage.captures.empty_buffers)[name] for name in sorted(usage.resized)]
+def _find_input_slots(probe: Probe) -> dict[str, Slot]:
+    """Return the slots of tensors that the function holds, and that are passed to it too."""
+    return {c.passed_as: Slot(c) for c in probe.captures.active if c.passed_as}
+
+
+def _find_resized(probe: Probe) -> list[Place]:
+    places = {c.name: c.places[0] for c in probe.captures.tensors if c.is_saved}
+    return [(places | probe.captures.empty_buffers)[name] for name in sorted(probe.resized)]

@@ -10,13 +10,20 @@ import torch
 from torch import Tensor, nn
 from torch.nn.modules.module import register_module_forward_pre_hook
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
-from opcheck.api.torch.captures import CapturedTensor, Captures
+from opcheck.api.torch.arguments import CallTemplate, FlatFunction
+from opcheck.api.torch.captures import CapturedTensor, Captures, installed
 from opcheck.api.torch.compared import TorchReference
-from opcheck.api.torch.gradients import Function
-from opcheck.api.torch.state import SavedTensor, imitate, is_plain
-from opcheck.api.torch.tensors import can_be_operand, copy_with_layout, find_leaves, given_of
+from opcheck.api.torch.snapshots import SavedTensor
+from opcheck.api.torch.tensors import (
+    can_be_operand,
+    copy_with_layout,
+    find_grad_leaves,
+    imitate,
+    is_plain,
+    list_tensors,
+    make_given,
+)
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
 from opcheck.cases.space import MAX_ELEMENTS
@@ -26,113 +33,99 @@ _METADATA = ("__get__", "size", "dim", "numel", "stride", "is_contiguous", "is_f
 
 
 @dataclass
-class Usage:
-    """What one call did with the tensors that its function holds.
+class Probe:
+    """What a trial run showed, beside what it noted on each of the captured tensors.
 
-    reassigned: those of `written` that it replaced, or gave other memory.
     resized: the names of the persistent buffers that it gave a new shape, or a first one.
-    leaves: other tensors with requires_grad that its outputs depend on.
-    unknown_modules: those that it called, and that the search had not found.
+    hidden_leaves: tensors with requires_grad that its outputs depend on, and that were not found.
+    unknown_modules: those that it called, and that were not found.
     """
 
     captures: Captures
-    read: set[CapturedTensor] = field(default_factory=set)
-    written: set[CapturedTensor] = field(default_factory=set)
-    reassigned: set[CapturedTensor] = field(default_factory=set)
     resized: set[str] = field(default_factory=set)
-    leaves: set[Tensor] = field(default_factory=set)
+    hidden_leaves: set[Tensor] = field(default_factory=set)
     unknown_modules: dict[int, nn.Module] = field(default_factory=dict)
     error: UsageError | None = None
 
-    @property
-    def active(self) -> list[CapturedTensor]:
-        """The tensors that matter to the call. A cache that it only replaces does not."""
-        kept = {own for own in self.written if own.is_saved or own not in self.reassigned}
-        return [own for own in self.captures.tensors if own in self.read or own in kept]
 
-
-def probe_kernel(
-    function: Function, roots: Sequence[object], inputs: Mapping[str, Tensor]
-) -> Usage:
+def probe_kernel(kernel: Callable[..., Any], template: CallTemplate) -> Probe:
     """Run the kernel on its device. If it raises, the cases will show that."""
 
-    def run(usage: Usage) -> None:
-        copies = {name: copy_with_layout(x) for name, x in inputs.items()}
+    def run(probe: Probe) -> None:
+        copies = {name: copy_with_layout(x) for name, x in template.tensors.items()}
         with suppress(Exception), torch.enable_grad():
-            _observe(function, copies, {own: own.tensor for own in usage.captures.tensors}, usage)
+            _observe(template.wrap(kernel), copies, {}, probe)
 
-    return _probe(roots, run)
+    return _run_probe(kernel, template, run)
 
 
 def probe_reference(
-    function: Function, roots: Sequence[object], inputs: Mapping[str, Given]
-) -> Usage:
+    reference: Callable[..., Any], template: CallTemplate, inputs: Mapping[str, Given]
+) -> Probe:
     """Run the reference as the cases will: on the CPU, with its writes kept in shadow storage."""
 
-    def run(usage: Usage) -> None:
-        tensors, cpu = usage.captures.tensors, torch.device("cpu")
-        small = [own for own in tensors if own.tensor.numel() <= MAX_ELEMENTS]
-        slots = {f"held {i}": own for i, own in enumerate(small) if can_be_operand(own.tensor)}
-        given = {
-            name: replace(given_of(name, own.tensor.detach().cpu(), cpu), is_captured=True)
-            for name, own in slots.items()
-        }
+    def run(probe: Probe) -> None:
+        small = [c for c in probe.captures.tensors if c.tensor.numel() <= MAX_ELEMENTS]
+        slots = {f"held {i}": c for i, c in enumerate(small) if can_be_operand(c.tensor)}
+        given = dict(inputs)
+        for name, captured in slots.items():
+            x = captured.tensor.detach().cpu()
+            given[name] = replace(make_given(name, x, x.device), is_captured=True)
 
         def observe(**arguments: Tensor) -> list[Any]:
-            values = {own: own.tensor for own in tensors}
-            values |= {
-                own: imitate(arguments[name].detach(), own.tensor) for name, own in slots.items()
-            }
-            # The first tensor is for a reference that only reassigns its buffers.
-            return [torch.zeros(()), *_observe(function, arguments, values, usage)]
+            stand_ins = {c: imitate(arguments[n].detach(), c.tensor) for n, c in slots.items()}
+            outputs = _observe(template.wrap(reference), arguments, stand_ins, probe)
+            return [torch.zeros(()), *outputs]  # one that only reassigns buffers has no output
 
         try:
-            compared = TorchReference(observe, {**inputs, **given})
-        except UsageError as error:
-            usage.error = error
+            tensors = TorchReference(observe, given).tensors
+        except UsageError as error:  # the next run, with more modules found, may succeed
+            probe.error = error
         else:
-            usage.written |= {own for name, own in slots.items() if compared.tensors[name].updated}
+            for name, captured in slots.items():
+                captured.is_written |= tensors[name].updated
 
-    usage = _probe(roots, run)
-    if usage.error:
-        raise usage.error
-    return usage
+    probe = _run_probe(reference, template, run)
+    if probe.error:
+        raise probe.error
+    return probe
 
 
-def _probe(roots: Sequence[object], run: Callable[[Usage], None]) -> Usage:
-    captures = Captures(roots)
+def _run_probe(function: object, template: CallTemplate, run: Callable[[Probe], None]) -> Probe:
+    """Make a trial run, and more of them if it reaches something that the search had missed."""
+    captures = Captures([function, *template.non_tensors])
+    input_names = {id(x): name for name, x in template.tensors.items()}
 
-    def run_once() -> Usage:
-        usage = Usage(captures)
-        with (
-            torch.inference_mode(False),
-            force_eager(),
-            captures.preserve(),
-            _watch_modules(usage),
-        ):
-            run(usage)
-        return usage
+    def run_once() -> Probe:
+        for captured in captures.tensors:
+            captured.is_read = captured.is_written = captured.is_reassigned = False
+            if captured.in_module or captured.tensor.requires_grad:
+                captured.passed_as = input_names.get(id(captured.tensor))
+        probe = Probe(captures)
+        with torch.inference_mode(False), force_eager(), captures.preserve(), _watch_modules(probe):
+            run(probe)
+        return probe
 
     first = run_once()
-    if not (first.unknown_modules or first.leaves):
+    if not (first.unknown_modules or first.hidden_leaves):
         return first
     # What a function makes anew on each call is no state of its own.
     last = run_once()
-    persistent = [own for key, own in last.unknown_modules.items() if key in first.unknown_modules]
-    if persistent:
+    if persistent := [m for key, m in last.unknown_modules.items() if key in first.unknown_modules]:
         captures.search(persistent)
         first, last = last, run_once()
-    last.leaves &= first.leaves
+    last.hidden_leaves &= first.hidden_leaves
     return last
 
 
 @contextmanager
-def _watch_modules(usage: Usage) -> Iterator[None]:
-    known = dict(usage.captures.modules)
+def _watch_modules(probe: Probe) -> Iterator[None]:
+    """Note each unknown module that is called, and restore it on exit."""
+    known = dict(probe.captures.modules)
 
     def note(module: nn.Module, _: object) -> None:
         if id(module) not in known:
-            usage.unknown_modules[id(module)] = module
+            probe.unknown_modules[id(module)] = module
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 captures = Captures([module])
                 stack.enter_context(captures.preserve())
@@ -144,53 +137,51 @@ def _watch_modules(usage: Usage) -> Iterator[None]:
 
 
 class _ReadWatch(TorchFunctionMode):
-    def __init__(self, values: Mapping[CapturedTensor, Tensor], read: set[CapturedTensor]) -> None:
+    """Marks a captured tensor as read when a function gets the value that stands in its place."""
+
+    def __init__(self, values: Mapping[CapturedTensor, Tensor]) -> None:
         super().__init__()
-        self._by_id, self._read = {id(x): own for own, x in values.items()}, read
+        self._by_id = {id(x): captured for captured, x in values.items()}
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
         returned = func(*args, **kwargs or {})
         if isinstance(returned, Tensor) or getattr(func, "__name__", "") not in _METADATA:
-            given = map(id, tree_leaves((args, kwargs)))
-            self._read.update(self._by_id[key] for key in given if key in self._by_id)
+            for key in self._by_id.keys() & map(id, list_tensors((args, kwargs))):
+                self._by_id[key].is_read = True
         return returned
 
 
 def _observe(
-    function: Function,
+    function: FlatFunction,
     arguments: Mapping[str, Tensor],
-    values: Mapping[CapturedTensor, Tensor],
-    usage: Usage,
+    stand_ins: Mapping[CapturedTensor, Tensor],
+    probe: Probe,
 ) -> list[Any]:
-    """Call the function with `values` in the places of its tensors, and fill in `usage`."""
+    """Call the function with stand-ins for some of its tensors, and note what it does to all."""
+    values = {c: stand_ins.get(c, c.tensor) for c in probe.captures.tensors}
     with torch._C._DisableTorchDispatch():
-        saved = {own: SavedTensor(x) for own, x in values.items() if is_plain(x)}
-    shapes = {own: x.shape for own, x in values.items() if own in saved}
-    empty = usage.captures.empty_buffers
-    try:
-        for own, x in values.items():
-            own.install(x)
-        with _ReadWatch(values, usage.read) if values else nullcontext():
+        snapshots = {captured: SavedTensor(x) for captured, x in values.items() if is_plain(x)}
+    shapes = {captured: values[captured].shape for captured in snapshots}
+    empty = probe.captures.empty_buffers
+    with installed(values):
+        with _ReadWatch(values) if values else nullcontext():
             outputs = function(**arguments)
-        usage.resized |= {name for name, place in empty.items() if place.get() is not None}
-        for own, before in saved.items():
-            now = own.find_successor(values[own])
+        probe.resized |= {name for name, place in empty.items() if place.get() is not None}
+        for captured, before in snapshots.items():
+            now = captured.find_successor(values[captured])
             with torch._C._DisableTorchDispatch():
-                if before.has_other_values():
-                    usage.written.add(own)
-            if now is not values[own] or before.has_moved():
-                usage.written.add(own)
-                usage.reassigned.add(own)
-            if getattr(now, "shape", None) != shapes[own]:
-                usage.written.discard(own)
-                usage.resized |= {own.name} if own.is_saved else set()
-    finally:
-        for own in values:
-            own.install(own.tensor)
-    leaves = find_leaves(outputs, values.values()) | {y for y in outputs if isinstance(y, Tensor)}
-    usage.read |= {own for own, x in values.items() if x in leaves}
-    usage.leaves = {x for x in leaves if x.requires_grad and x.is_leaf}
-    usage.leaves -= {*values.values(), *arguments.values()}
+                captured.is_written |= before.has_other_values()
+            if now is not values[captured] or before.has_moved():
+                captured.is_written = captured.is_reassigned = True
+            if getattr(now, "shape", None) != shapes[captured]:
+                captured.is_written = False
+                probe.resized |= {captured.name} if captured.is_saved else set()
+    reached = find_grad_leaves(outputs, values.values())
+    reached |= {y for y in outputs if isinstance(y, Tensor)}
+    for captured, x in values.items():
+        captured.is_read |= x in reached
+    probe.hidden_leaves = {x for x in reached if x.requires_grad and x.is_leaf}
+    probe.hidden_leaves -= {*values.values(), *arguments.values()}
     return outputs

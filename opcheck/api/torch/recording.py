@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves, tree_map_only
+from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
 
 from opcheck.api.torch.arguments import flatten_outputs
@@ -17,8 +17,16 @@ from opcheck.api.torch.captures import Captures
 from opcheck.api.torch.external import ExternalWatch
 from opcheck.api.torch.functions import intercept_functions
 from opcheck.api.torch.gradients import lacks_backward
-from opcheck.api.torch.state import imitate, is_uniform, vary_uniform
-from opcheck.api.torch.tensors import copy_with_layout, find_device, find_leaves, is_dense
+from opcheck.api.torch.tensors import (
+    copy_with_layout,
+    find_device,
+    find_grad_leaves,
+    imitate,
+    is_dense,
+    is_uniform,
+    list_tensors,
+    vary_uniform,
+)
 from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
 from opcheck.cases.views import CONTIGUOUS, find_layout
 from opcheck.core.errors import UsageError
@@ -52,6 +60,7 @@ class RecordedCall:
     returned_in_place: the copies of those tensors that it wrote and returned.
     is_varied: some weight's elements were all equal, so its copy has other values.
     signature_key: equal for calls that differ only in their values.
+    number: its place among the calls that are checked, which its case's id shows.
     """
 
     function: Callable[..., Any]
@@ -64,6 +73,7 @@ class RecordedCall:
     returned_in_place: list[Tensor] = field(default_factory=list)
     is_varied: bool = False
     signature_key: object = None
+    number: int = 0
 
     @property
     def name(self) -> str:
@@ -75,19 +85,7 @@ class RecordedCall:
 
     @property
     def requires_grad(self) -> bool:
-        return any(x.requires_grad for x in _list_tensors((self.args, self.kwargs)))
-
-
-@dataclass
-class Step:
-    """One forward and backward pass of a model.
-
-    external, compiled: the layers that ran code whose calls cannot be recorded.
-    """
-
-    calls: list[RecordedCall]
-    external: list[Layer]
-    compiled: list[Layer]
+        return any(x.requires_grad for x in list_tensors((self.args, self.kwargs)))
 
 
 def name_function(function: object) -> str:
@@ -104,7 +102,7 @@ def record_step(
     kwargs: Mapping[str, Any],
     gradients: bool,
     keeps_all: bool,
-) -> Step:
+) -> "Recorder":
     """Run the model on copies of its inputs. The caller restores its tensors.
 
     keeps_all: calls that differ only in their values are distinct too.
@@ -112,7 +110,7 @@ def record_step(
     # The caller's no_grad must not hide a wrong backward pass.
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), keep_random_state(model):
         _replace_inference_tensors(model)
-        recorder = _Recorder(model, keeps_all)
+        recorder = Recorder(model, keeps_all)
         args, kwargs = tree_map_only(Tensor, cache(_copy_input), (args, kwargs))
         with force_eager():
             with recorder.recording(model):
@@ -120,7 +118,7 @@ def record_step(
             outputs = [y for y in flatten_outputs(returned) if isinstance(y, Tensor)]
             recorder.external.note_reads(outputs)
             _run_backward([y for y in outputs if y.grad_fn])
-    return Step(list(recorder.calls.values()), recorder.external.layers, recorder.compiled)
+    return recorder
 
 
 def keep_random_state(model: nn.Module) -> AbstractContextManager[Any]:
@@ -129,7 +127,12 @@ def keep_random_state(model: nn.Module) -> AbstractContextManager[Any]:
     return torch.random.fork_rng(devices, device_type=device.type if devices else "cuda")
 
 
-class _Recorder(TorchFunctionMode):
+class Recorder(TorchFunctionMode):
+    """Records a model's outermost calls of PyTorch functions, custom ops and autograd Functions.
+
+    external.layers, compiled: the layers that ran code whose calls cannot be recorded.
+    """
+
     def __init__(self, model: nn.Module, keeps_all: bool) -> None:
         super().__init__()
         self.calls: dict[object, RecordedCall] = {}
@@ -166,10 +169,11 @@ class _Recorder(TorchFunctionMode):
     def _note_changes(self, module: nn.Module, nested: object) -> None:
         """Look at a layer's boundaries too, so that an external write is put down to its layer."""
         if not self._is_inside_call:
-            self.external.note_changes([*_list_tensors(nested), *module.buffers(recurse=False)])
+            self.external.note_changes([*list_tensors(nested), *module.buffers(recurse=False)])
 
     def _note_compiled(self) -> None:
-        self.compiled += [] if self._is_inside_call else [self._stack[-1]]
+        if not self._is_inside_call:
+            self.compiled.append(self._stack[-1])
 
     def _apply(self, cls: type, apply: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if cls is CheckpointFunction:  # it would hide the gradients of the calls inside
@@ -181,7 +185,7 @@ class _Recorder(TorchFunctionMode):
 
     def _call(self, function: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
         if self._is_inside_call:
-            self.external.forget(_list_tensors((args, kwargs)))
+            self.external.forget(list_tensors((args, kwargs)))
             return run(*args, **kwargs)
         self._is_inside_call = True
         try:
@@ -191,7 +195,7 @@ class _Recorder(TorchFunctionMode):
             self._is_inside_call = False
 
     def _record(self, function: Any, run: Any, args: Sequence[Any], kwargs: Any) -> Any:
-        name, tensors = name_function(function), _list_tensors((args, kwargs))
+        name, tensors = name_function(function), list_tensors((args, kwargs))
         is_custom = _is_custom(function)
         if not tensors or (name.startswith((*_FILLS, "__get__", "__set__")) and not is_custom):
             returned = run(*args, **kwargs)
@@ -237,18 +241,16 @@ class _Recorder(TorchFunctionMode):
 
 def _replace_inference_tensors(model: nn.Module) -> None:
     """Copy the tensors that were made under inference_mode: those take no gradient or write."""
-    for own in Captures([model]).tensors:
-        if own.in_module and (x := own.tensor).is_inference():
-            copy = x.detach().clone()
-            own.install(
-                nn.Parameter(copy, x.requires_grad) if isinstance(x, nn.Parameter) else copy
-            )
+    for captured in Captures([model]).tensors:
+        if captured.in_module and (x := captured.tensor).is_inference():
+            copy, is_parameter = x.detach().clone(), isinstance(x, nn.Parameter)
+            captured.install(nn.Parameter(copy, x.requires_grad) if is_parameter else copy)
 
 
 def _run_backward(ends: list[Tensor]) -> None:
     """Run the backward pass, to see the upstream gradients' layouts. No `.grad` is written."""
     try:
-        if leaves := list(find_leaves(ends)):
+        if leaves := list(find_grad_leaves(ends)):
             upstream = list(map(torch.randn_like, ends))
             torch.autograd.grad(ends, leaves, upstream, retain_graph=True, allow_unused=True)
     except Exception as error:
@@ -261,10 +263,6 @@ def _run_backward(ends: list[Tensor]) -> None:
 
 def _is_custom(function: object) -> bool:
     return isinstance(function, type) or "::" in name_function(function)
-
-
-def _list_tensors(nested: object) -> list[Tensor]:
-    return [x for x in tree_leaves(nested) if isinstance(x, Tensor)]
 
 
 def _describe_tensor(x: Tensor) -> object:

@@ -1,12 +1,12 @@
-"""Takes copies of the user's tensors, with their strides."""
+"""Inspects and copies the user's tensors."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
-from opcheck.api.torch.state import is_plain
 from opcheck.cases.given import Given
 from opcheck.core.dtypes import ALL_DTYPES, ML_DTYPES, numpy_dtype
 from opcheck.core.errors import UsageError
@@ -17,18 +17,19 @@ _ALIGNMENT_BYTES = 256
 _MAX_SPAN = 2**26
 
 
-def given_of(name: str, x: Tensor, device: torch.device) -> Given:
+def make_given(name: str, x: Tensor, device: torch.device) -> Given:
+    """Copy a tensor to the host, as an operand with the same strides and alignment."""
     dtype = dtype_name(x.dtype)
-    if dtype not in ALL_DTYPES or x.layout is not torch.strided or x.is_nested or x.is_meta:
+    if dtype not in ALL_DTYPES or not is_dense(x) or x.is_meta:
         raise UsageError(
             f"{name} must be a dense tensor with data, of one of {', '.join(ALL_DTYPES)}"
         )
     if x.device not in (device, torch.device("cpu")):
         raise UsageError(f"{name} is on {x.device}, and others on {device}. Use one device")
     host = x.detach().resolve_neg().to("cpu", copy=True).contiguous()
-    values = (
-        host.view(getattr(torch, f"int{8 * x.itemsize}")) if dtype in ML_DTYPES else host
-    ).numpy()
+    if dtype in ML_DTYPES:  # PyTorch converts no such type to NumPy, so its bits travel as integers
+        host = host.view(getattr(torch, f"int{8 * x.itemsize}"))
+    values = host.numpy()
     if dtype == "int64" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
         raise UsageError(f"{name} holds whole numbers past 2**53, which the reference would round")
     offset = int(x.storage_offset()) % (_ALIGNMENT_BYTES // x.itemsize)
@@ -43,18 +44,71 @@ def given_of(name: str, x: Tensor, device: torch.device) -> Given:
     )
 
 
-def find_device(tensors: list[Tensor]) -> torch.device:
+def list_tensors(nested: object) -> list[Tensor]:
+    return [x for x in tree_leaves(nested) if isinstance(x, Tensor)]
+
+
+def find_device(tensors: Iterable[Tensor]) -> torch.device:
     return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
 
 
 def can_be_operand(x: Tensor) -> bool:
     """True if a case can hold a tensor of this kind."""
-    is_exact = x.dtype is not torch.int64 or not is_plain(x) or not (x.abs() > 2**53).any()
-    return is_plain(x) and dtype_name(x.dtype) in ALL_DTYPES and is_exact
+    if not (is_plain(x) and dtype_name(x.dtype) in ALL_DTYPES):
+        return False
+    return x.dtype is not torch.int64 or not (x.abs() > 2**53).any()
 
 
 def is_dense(x: Tensor) -> bool:
     return x.layout is torch.strided and not x.is_nested
+
+
+def imitate(copy: Tensor, original: Tensor) -> Tensor:
+    """Give a copy the attributes that libraries keep on a weight, and make it a Parameter."""
+    vars(copy).update(vars(original))
+    if isinstance(original, nn.Parameter):
+        vars(copy)["_is_param"] = True
+    return copy
+
+
+def is_plain(x: Tensor) -> bool:
+    """True for a dense tensor with data, of no subclass but `Parameter`."""
+    return type(x) in (Tensor, nn.Parameter) and is_dense(x) and not (x.is_meta or x.is_quantized)
+
+
+def shares_memory(a: Tensor, b: Tensor) -> bool:
+    """True if both are the very same elements."""
+    if a.untyped_storage() is not b.untyped_storage():
+        return False
+    return (a.storage_offset(), a.shape, a.stride()) == (b.storage_offset(), b.shape, b.stride())
+
+
+def is_uniform(x: Tensor) -> bool:
+    """True for weights such as a norm's ones and zeros, on which a wrong index does no harm."""
+    if not (is_plain(x) and x.is_floating_point() and x.itemsize > 1 and x.numel()):
+        return False
+    least, most = x.detach().min().item(), x.detach().max().item()
+    return least == most and abs(most) < torch.inf and (x.numel() > 1 or most in (0, 1))
+
+
+def vary_uniform(x: Tensor, seed: int) -> Tensor:
+    """Return values near those of a uniform tensor. Every fourth element keeps its own."""
+    generator = torch.Generator().manual_seed(seed)
+    steps = torch.empty(x.shape, dtype=torch.float32, device="cpu")
+    steps.uniform_(0.125, 0.5, generator=generator)
+    value = x.detach().max().item()
+    if value or isinstance(x, nn.Parameter):  # a buffer of zeros may be a variance
+        steps *= torch.randint(2, x.shape, generator=generator, device="cpu") * 2 - 1
+    steps.view(-1)[3::4] = 0
+    return torch.empty_like(x).copy_(value + steps * (value or 1))
+
+
+def have_equal_values(a: Tensor, b: Tensor) -> bool:
+    if a is b or not (is_plain(a) and is_plain(b) and a.shape == b.shape):
+        return a is b
+    wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
+    a, b = (x.detach().to("cpu", wide) for x in (a, b))
+    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
 
 
 def copy_with_layout(x: Tensor) -> Tensor:
@@ -72,21 +126,21 @@ def _find_last_offset(x: Tensor) -> int:
     return sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
 
 
-def _list_nodes_behind(outputs: Iterable[Tensor], stops: Container[Any] = ()) -> list[Any]:
-    """Return the nodes of the autograd graph, but for those that lie only behind `stops`."""
-    seen: dict[Any, None] = {}
-    waiting = [y.grad_fn for y in outputs]
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen[node] = None
-            waiting += [] if node in stops else [earlier for earlier, _ in node.next_functions]
-    return list(seen)
-
-
-def find_leaves(outputs: Iterable[object], known: Iterable[Tensor] = ()) -> set[Tensor]:
+def find_grad_leaves(outputs: Iterable[object], known: Iterable[Tensor] = ()) -> set[Tensor]:
     """Return the tensors that would get a gradient, without looking behind the known ones."""
     ends = [y for y in outputs if isinstance(y, Tensor) and y.requires_grad]
     stops = {x.grad_fn: x for x in known if x.grad_fn}
-    nodes = _list_nodes_behind(ends, stops)
-    found = {stops[node] if node in stops else getattr(node, "variable", None) for node in nodes}
-    return {x for x in found if x is not None} | {y for y in ends if y.is_leaf}
+    leaves = {y for y in ends if y.is_leaf}
+    waiting: list[Any] = [y.grad_fn for y in ends]
+    seen = {None}
+    while waiting:
+        if (node := waiting.pop()) in seen:
+            continue
+        seen.add(node)
+        if node in stops:
+            leaves.add(stops[node])
+        elif type(node).__name__ == "AccumulateGrad":
+            leaves.add(node.variable)
+        else:
+            waiting += [earlier for earlier, _ in node.next_functions]
+    return leaves

@@ -1,6 +1,7 @@
 """Translates a recorded call of a PyTorch function into the call of a catalogue op."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -33,15 +34,15 @@ def translate_call(call: RecordedCall) -> tuple[OpSpec, Arguments] | None:
     if not (is_method or any(getattr(owner, name, None) is call.function for owner in owners)):
         return None
     try:
-        translator = _find_translator(name.strip("_"), call)
-        name, arguments = (
-            translator(*call.args, **call.kwargs) if translator else _bind_to_signature(call)
-        )
+        if translator := _find_translator(name.strip("_"), call):
+            name, arguments = translator(*call.args, **call.kwargs)
+        else:
+            name, arguments = _bind_to_signature(call)
     except (TypeError, LookupError):
         return None
     spec = OPS[name].spec
     if call.autocast and spec.rules.amp in ("narrow", "float32") and call.outputs:
-        cast = _make_autocast(call.outputs[0].dtype, spec)
+        cast = partial(_autocast, call.outputs[0].dtype, spec)
         arguments = {key: tree_map_only(Tensor, cast, x) for key, x in arguments.items()}
     return spec, {key: _normalise_sequence(value) for key, value in arguments.items()}
 
@@ -66,13 +67,11 @@ def _bind_to_signature(call: RecordedCall) -> Translation:
 
 
 def _find_translator(name: str, call: RecordedCall) -> Callable[..., Translation] | None:
-    def result() -> Tensor:
-        return call.outputs[0]
-
+    outputs = call.outputs
     if name in _CASTS:
-        return lambda x, *_, **__: ("cast", {"input": x, "dtype": dtype_name(result().dtype)})
+        return lambda x, *_, **__: ("cast", {"input": x, "dtype": dtype_name(outputs[0].dtype)})
     if name in ("reshape", "reshape_as"):
-        return lambda x, *_, **__: ("reshape", {"input": x, "shape": result().shape})
+        return lambda x, *_, **__: ("reshape", {"input": x, "shape": outputs[0].shape})
     if name in _RECURRENT:
         return lambda *args: (name, _translate_recurrent(*args))
     if name == "flip" and all(isinstance(dim, int) for dim in call.args[1:] or [None]):
@@ -85,7 +84,8 @@ def _find_translator(name: str, call: RecordedCall) -> Callable[..., Translation
 def _translate_addmm(bias: Tensor, a: Tensor, b: Tensor) -> Translation:
     if bias.shape != b.shape[1:]:
         raise LookupError("addmm")
-    return "linear", {"input": a, "weight": _copy_requires_grad(b, b.detach().T), "bias": bias}
+    weight = b.detach().T.requires_grad_(b.requires_grad)
+    return "linear", {"input": a, "weight": weight, "bias": bias}
 
 
 def _translate_recurrent(
@@ -115,22 +115,11 @@ def _translate_recurrent(
     }
 
 
-def _make_autocast(dtype: torch.dtype, spec: OpSpec) -> Callable[[Tensor], Tensor]:
-    """Return autocast's cast. A norm keeps its float32 parameters beside a narrower input."""
-
-    def cast(x: Tensor) -> Tensor:
-        stays = spec.family == "normalisation" and x.dtype is torch.float32
-        return (
-            x
-            if stays or not x.is_floating_point()
-            else _copy_requires_grad(x, x.detach().to(dtype))
-        )
-
-    return cast
-
-
-def _copy_requires_grad(original: Tensor, x: Tensor) -> Tensor:
-    return x.requires_grad_(original.requires_grad)
+def _autocast(dtype: torch.dtype, spec: OpSpec, x: Tensor) -> Tensor:
+    """Cast as autocast does. A norm keeps its float32 parameters beside a narrower input."""
+    if not x.is_floating_point() or (spec.family == "normalisation" and x.dtype is torch.float32):
+        return x
+    return x.detach().to(dtype).requires_grad_(x.requires_grad)
 
 
 def _normalise_sequence(value: Any) -> Any:
