@@ -22,9 +22,12 @@ KINKS = {
     "leaky_relu": (lambda x: F.leaky_relu(x, 0.25), 0, (0.25, 1)),
     "threshold": (lambda x: F.threshold(x, 1, 1), 1, (0, 1)),
     "selu": (F.selu, 0, SELU_SLOPES),
+    "softshrink": (F.softshrink, -0.5, (1, 0)),
     "hardsigmoid": (F.hardsigmoid, 3, (1 / 6, 0)),
     "hardswish": (F.hardswish, -3, (0, -0.5)),
     "where": (lambda x: torch.where(x > 0, x, x / 4), 0, (0.25, 1)),
+    "where_of_a_result": (lambda x: torch.where((y := x * 2) > 0, y * 2, y), 0, (2, 4)),
+    "where_of_a_constant": (lambda x: torch.where(x > 0, x, 0), 0, (0, 1)),
 }
 
 
@@ -71,6 +74,33 @@ def test_hardtanh_and_clamp_are_right_for_each_other(dtype, passes):
 )
 def test_no_slope_is_free_where_there_is_no_kink(reference, at, slope, fails):
     fails(with_slope(reference, at, slope), reference, with_kinks_at(at, 0), gradients=True)
+
+
+def test_a_straight_through_gradient_must_stop_where_it_is_clipped(passes, fails):
+    def reference(x):
+        return torch.where(x.round().clamp(max=2) < 2, x, x.detach())
+
+    passes(reference, reference, with_kinks_at(), gradients=True)
+    fails(torch.clone, reference, with_kinks_at(), gradients=True)
+
+
+def test_a_closed_gate_passes_no_gradient_to_a_zero(fails):
+    def make(is_open):
+        return lambda gate, x: torch.where(is_open(gate, 0), x, 0) + gate
+
+    gate = with_kinks_at(0)
+    x = (gate.detach() * 2).requires_grad_()
+    fails(make(torch.ge), make(torch.gt), gate, x, gradients=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_softshrink_has_a_backward_pass(dtype, passes, fails):
+    def reference(x):
+        return F.softshrink(x, 0.3)
+
+    x = with_kinks_at(0.3, -0.3, dtype=dtype)
+    passes(reference, reference, x, gradients=True)
+    fails(lambda x: reference(x) + (x - x.detach()) / 8, reference, x, gradients=True)
 
 
 def test_a_summed_gradient_must_follow_the_same_slopes(passes, fails):

@@ -21,8 +21,9 @@ def test_every_aten_rule_is_for_an_operation_that_exists():
 
 def test_a_new_aten_rule_makes_an_operation_usable(compare_refusal, passes, fails):
     x = normal(5, 7).requires_grad_()
-    assert "softshrink_backward" in compare_refusal(F.softshrink, F.softshrink, x)
     with patch.dict(rules.RULES):
+        del rules.RULES["softshrink_backward"]
+        assert "softshrink_backward" in compare_refusal(F.softshrink, F.softshrink, x)
         rules.register("softshrink_backward", noise.move)
         passes(F.softshrink, F.softshrink, x, gradients=True)
         fails(lambda x: F.softshrink(x) + x - x.detach(), F.softshrink, x, gradients=True)

@@ -1,10 +1,11 @@
 """Finds the elements that lie exactly at a kink, where any slope between its two sides is right."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
+from torch import Tensor
 
 from opcheck.core.dtypes import Array, any_nonzero
 from opcheck.reference.frontends.aten.operation import Operation
@@ -50,10 +51,26 @@ def find_in_where(call: Operation, _: Recorder) -> Candidates | None:
     if not (shadow := call.shadows.find(condition)) or shadow.at_equality is None:
         return None
     is_kink = (view_as(shadow.at_equality, condition)[0].bool() & (a[0] == b[0])).numpy()
-    if not any_nonzero(is_kink):
+    # Branches that do not depend on what was compared meet by chance, or everywhere, as those of
+    # `where(rounded < limit, x, x.detach())` do. That is no kink: the condition alone decides.
+    if not (any_nonzero(is_kink) and _depends_on(call.tensors[1:], shadow.compared)):
         return None
     offsets = np.stack(number_operands(call.tensors, is_kink.shape)[1:], -1)
     return _list_sides(is_kink, offsets, np.ones(offsets.shape))
+
+
+def _depends_on(results: Sequence[Tensor], sources: Sequence[Tensor]) -> bool:
+    """True if one of the results is one of the sources, or autograd leads from it to one."""
+    leaves, nodes = set(sources), {x.grad_fn for x in sources}
+    pending, visited = [y.grad_fn for y in results], set()
+    while pending:
+        if (node := pending.pop()) is None or node in visited:
+            continue
+        if node in nodes or getattr(node, "variable", None) in leaves:
+            return True
+        visited.add(node)
+        pending += [parent for parent, _ in node.next_functions]
+    return not leaves.isdisjoint(results)
 
 
 def _locate_bounds(*bounds: float | None) -> Kinks:

@@ -24,12 +24,19 @@ def step(call: Operation) -> Any:
     return call.wrap(call.run_perturbed())
 
 
+def mask_gradient(call: Operation) -> Any:
+    """Zero a gradient where a branch does. Elsewhere it keeps its own noise, not amplified."""
+    [perturbed] = call.run_perturbed()
+    return call.wrap([torch.where(perturbed == 0, 0, call.operands[0])])
+
+
 def compare(call: Operation) -> Any:
     """Run a comparison, and note where its sides are equal: a `where` may have a kink there."""
     y = step(call)
     if any(x.requires_grad for x in call.tensors):
         a, b = (call.shadows.read(x)[0] if isinstance(x, Tensor) else x for x in call.args)
-        call.shadows[y.untyped_storage()].at_equality = lay_out_as((a == b)[None], y)
+        shadow = call.shadows[y.untyped_storage()]
+        shadow.compared, shadow.at_equality = call.tensors, lay_out_as((a == b)[None], y)
     return y
 
 

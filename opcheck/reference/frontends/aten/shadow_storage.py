@@ -4,7 +4,7 @@ The function sees tensors of its own dtypes, on the CPU. Samples belong to a sto
 and writes in place need no rules.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -27,7 +27,7 @@ class Shadow:
     is_tested: it descends from a tensor of the dtype under test.
     is_own: the function made the storage, so it may be written.
     grid: the dtype that it was last rounded to.
-    at_equality: for the result of a comparison, where the two sides were equal.
+    compared, at_equality: for the result of a comparison, its sides and where they were equal.
     """
 
     memory: Tensor
@@ -35,6 +35,7 @@ class Shadow:
     is_own: bool = False
     grid: str | None = None
     perturbed: Tensor | None = None
+    compared: Sequence[Tensor] = ()
     at_equality: Tensor | None = None
     is_written: bool = False
 
