@@ -152,13 +152,20 @@ def run_checks(
     if {"determinism", "toggles"} & set(plan.checks):
         results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
     first: tuple[Case, Result] | None = None
+    without_parity = []
     for item in plan.items:
         cases = select_cases(plan, item, handle, options, results.not_run)
-        failure = _run_until_decided(cases, handle, plan, results)
+        # If `where=` leaves parity no case, other checks must answer for the gradients.
+        checks = tuple(dict.fromkeys(check for check, _ in cases))
+        if options.where and cases and "parity" in plan.checks and "parity" not in checks:
+            without_parity.append(item.dtype)
+            results.not_run[f"parity in {item.dtype}"] = "loosen the where= filter"
+        own = replace(plan, checks=checks) if item.dtype in without_parity else plan
+        failure = _run_until_decided(cases, handle, own, results)
         first = first or failure
     if first:
         raise CheckFailed(_describe_failures(*first, handle, plan, options, results), results)
-    _require_coverage(plan, options, results)
+    _require_coverage(plan, options, results, without_parity)
     if options.where is None and options.gradients:
         _require_no_stale_issue(plan, handle, results)
     return results
@@ -265,7 +272,9 @@ def _describe_failures(
     return "\n\n".join([*parts, _ADVICE])
 
 
-def _require_coverage(plan: Plan, options: CallOptions, results: Results) -> None:
+def _require_coverage(
+    plan: Plan, options: CallOptions, results: Results, without_parity: list[str]
+) -> None:
     __tracebackhide__ = True
     name, where = plan.items[0].op, options.where
     op = plan.ops[name]
@@ -275,6 +284,7 @@ def _require_coverage(plan: Plan, options: CallOptions, results: Results) -> Non
         own_cases=_list_own_cases(plan, options) if op.space.is_given and where is None else (),
         # A case's id, as in a rerun, is itself a choice of dtype.
         is_filtered=bool(where) and not str(where).startswith(f"{name}:"),
+        without_parity=without_parity,
     )
     coverage = measure_coverage(results, request)
     results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}

@@ -43,6 +43,7 @@ class Request:
     is_given: the op's inputs hold the user's own values.
     own_cases: the ids of the cases that are the user's own call.
     is_filtered: `where=` selects the cases, and so may leave none of a dtype.
+    without_parity: the dtypes in which `where=` leaves parity no case.
     is_sample: only some cases were asked for, and the telling ones may be among the others.
     """
 
@@ -54,12 +55,15 @@ class Request:
     is_given: bool = False
     own_cases: Collection[str] = ()
     is_filtered: bool = False
+    without_parity: Collection[str] = ()
     is_sample: bool = False
 
-    @property
-    def evidence_checks(self) -> tuple[str, ...]:
-        """The checks whose results name the tensors that they judged."""
-        return ("parity",) if not self.checks or "parity" in self.checks else GRADIENT_CHECKS
+    def has_parity(self, dtype: str) -> bool:
+        return (not self.checks or "parity" in self.checks) and dtype not in self.without_parity
+
+    def is_evidence(self, result: Result) -> bool:
+        """True if the result names the tensors that it judged."""
+        return result.check in (("parity",) if self.has_parity(result.dtype) else GRADIENT_CHECKS)
 
 
 class Lack(Enum):
@@ -156,7 +160,7 @@ def measure_coverage(
 
 def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
     """Yield the tensors that no case judged, in the results of one kernel, op and dtype."""
-    evidence = [result for result in results if result.check in request.evidence_checks]
+    evidence = [result for result in results if request.is_evidence(result)]
     judged = {name for result in evidence for name in result.judged}
     if not (judged or _is_offered(evidence)):
         return
@@ -272,7 +276,7 @@ def _find_filtered_dtypes(
 
 def _find_constant_answers(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
     """Yield a shortfall if the user's values judged nothing. A catalogue op may be constant."""
-    evidence = [result for result in results if result.check in request.evidence_checks]
+    evidence = [result for result in results if request.is_evidence(result)]
     if request.is_given and evidence and not any(result.judged for result in evidence):
         yield Shortfall(
             Lack.VALUES,
@@ -293,7 +297,7 @@ def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Reques
     judged = [name for result in results for name in result.judged]
     # A sample may miss a tensor's telling cases, and so may a run without the catalogue's parity.
     is_chance = request.is_sample and bool(judged)
-    if not (request.is_given or "parity" in request.evidence_checks):
+    if not (request.is_given or request.has_parity(shortfall.dtypes[0])):
         is_chance |= any(name.startswith(GRADIENT) for name in judged)
     return (
         shortfall.cause == Unjudged.FORWARD_ONLY

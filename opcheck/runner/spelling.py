@@ -12,7 +12,7 @@ from os.path import commonprefix
 from pathlib import Path
 
 from opcheck.core.errors import UsageError
-from opcheck.core.toggles import KNOWN_VARIABLES
+from opcheck.core.toggles import KNOWN_VARIABLES, SHIPPED_TOGGLES
 from opcheck.runner.bytecode import list_loaded_sources
 
 # Shorter names are alike by chance, as MATH and PATH are.
@@ -46,18 +46,26 @@ def require_spelling(
                 )
 
 
-def _is_typo(one: str, other: str) -> bool:
-    """True if the names differ by at most one added, changed or swapped character.
+def _is_typo(name: str, known: str) -> bool:
+    """True if the names are one slip apart, and are unlikely to be two variables.
 
-    Names that differ in a number or a one-letter word, as TILE_M and TILE_N do, are siblings.
+    Real siblings differ in a number, in one changed letter (FWD and BWD), in a letter at the edge
+    of a word (MMA and WMMA), or in the order of an abbreviation's letters (BSHD and BHSD).
     """
-    start = len(commonprefix([one, other]))  # noqa: RUF071
-    end = len(commonprefix([one[start:][::-1], other[start:][::-1]]))  # noqa: RUF071
-    ours, theirs = one[start : len(one) - end], other[start : len(other) - end]
-    if len(ours) == 2 and ours == theirs[::-1]:
+    start = len(commonprefix([name, known]))  # noqa: RUF071
+    end = len(commonprefix([name[start:][::-1], known[start:][::-1]]))  # noqa: RUF071
+    before, after = known[:start], known[len(known) - end :]
+    typed, meant = name[start : len(name) - end], known[start : len(known) - end]
+    if typed + meant in ("", "_"):
         return True
-    skeletons = {re.sub(r"\d+|(?<![A-Z])[A-Z](?![A-Z])", "", name) for name in (one, other)}
-    return one == other or (max(len(ours), len(theirs)) == 1 and len(skeletons) == 2)
+    is_swapped = len(typed) == 2 and typed == meant[::-1]
+    is_added_or_dropped = len(typed + meant) == 1
+    if known in SHIPPED_TOGGLES and "_" in before:  # these have no siblings under their prefix
+        return is_swapped or is_added_or_dropped or len(typed) == len(meant) == 1
+    is_inside_word = (before[-1:] + typed + meant + after[:1]).isalpha() and bool(before and after)
+    word = before.rpartition("_")[2] + meant + after.partition("_")[0]
+    is_abbreviation = not set(word) & set("AEIOU")
+    return (is_swapped or is_added_or_dropped) and is_inside_word and not is_abbreviation
 
 
 @cache

@@ -307,6 +307,30 @@ def test_without_parity_a_backward_pass_is_asked_of_every_path(check, failure_of
     assert opcheck.check("tanh", torch.tanh, checks=check, **QUICK)
 
 
+@pytest.mark.parametrize("whole", [None, "float64"])
+def test_a_filter_that_leaves_parity_no_case_still_asks_for_the_gradients(whole, failure_of):
+    def kernel(x):
+        is_forward_only = x.numel() > 64 and x.dtype == torch.float32
+        return ForwardOnlyTanh.apply(x) if is_forward_only else x.tanh()
+
+    def where(case):
+        return case.dtype == whole or case.gradients == "accumulate"
+
+    dtypes = ["float32", whole] if whole else "float32"
+    options = {"checks": ["parity", "modes"], "dtypes": dtypes, "where": where}
+    text = str(failure_of("tanh", kernel, **options))
+    assert "not checked: grad.input of tanh in float32: the backward pass never ran" in text
+    assert "parity in float32" in opcheck.check("tanh", torch.tanh, **options).not_run
+
+
+def test_a_filter_that_leaves_parity_no_case_does_not_hide_a_nan_gradient(masked_row):
+    options = {"where": "*gradients=accumulate*", "level": "quick"}
+    assert "the reference gives NaN" in refusal_of(
+        stable_attention, attention, *masked_row, **options
+    )
+    assert opcheck.compare(stable_attention, stable_attention, *masked_row, **options)
+
+
 @pytest.mark.parametrize("backward", ["{'neg': lambda g, x: -g}", "{}"])
 def test_declining_second_derivatives_is_told_from_having_no_backward_pass(
     command, numpy_backend, backward

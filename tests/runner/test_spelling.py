@@ -8,7 +8,7 @@ import opcheck
 from opcheck import UsageError
 from opcheck.core.toggles import KNOWN_VARIABLES
 from opcheck.runner.settings import resolve_options
-from opcheck.runner.spelling import require_spelling
+from opcheck.runner.spelling import find_read_variables, require_spelling
 
 DECLARED = ["ACME_FAST_PATH", "ACME_TILE_M", "ACME_SM80", "PATH"]
 
@@ -18,9 +18,10 @@ DECLARED = ["ACME_FAST_PATH", "ACME_TILE_M", "ACME_SM80", "PATH"]
     [
         ("ACME_FAST_PTH", "ACME_FAST_PATH"),
         ("ACME_FASTPATH", "ACME_FAST_PATH"),
-        ("ACME_FAST_PATHS", "ACME_FAST_PATH"),
+        ("ACME_FAST_PATTH", "ACME_FAST_PATH"),
         ("ACME_FSAT_PATH", "ACME_FAST_PATH"),
-        ("ACME_FAST_PARH", "ACME_FAST_PATH"),
+        ("OPCHECK_AUTOTUME", "OPCHECK_AUTOTUNE"),
+        ("OPCHEK_TF32", "OPCHECK_TF32"),
         ("acme_fast_path", "ACME_FAST_PATH"),
         ("OPCHECK_TF23", "OPCHECK_TF32"),
         ("OMP_NUM_THREAD", "OMP_NUM_THREADS"),
@@ -39,6 +40,37 @@ def test_a_near_miss_is_refused_unless_both_are_given_together(name, nearest):
 )
 def test_a_sibling_is_no_typo(name):
     require_spelling([name], DECLARED)
+
+
+@pytest.mark.parametrize(
+    "pair",
+    [
+        ("MY_KERNEL_V1", "MY_KERNEL_V2"),
+        ("MY_KERNEL_V12", "MY_KERNEL_V21"),
+        ("MY_FUSED_FWD", "MY_FUSED_BWD"),
+        ("MY_FAST_GEMM", "MY_FAST_GEMV"),
+        ("MY_FAST_GELU", "MY_FAST_RELU"),
+        ("MY_USE_MMA", "MY_USE_WMMA"),
+        ("MY_FUSED_ADAM", "MY_FUSED_ADAMW"),
+        ("MY_GEMM_NT", "MY_GEMM_TN"),
+        ("MY_BSHD_LAYOUT", "MY_BHSD_LAYOUT"),
+        ("NCCL_DEBUG", "RCCL_DEBUG"),
+        ("OMP_NUM_THREADS", "KMP_NUM_THREADS"),
+    ],
+)
+def test_a_real_variable_is_taken_beside_its_sibling(pair):
+    for name, declared in (pair, pair[::-1]):
+        require_spelling([name], [declared])
+
+
+def test_the_libraries_variables_are_no_typos_of_those_that_pytorch_reads():
+    names = """
+        CUDA_LAUNCH_BLOCKING MKL_NUM_THREADS NVIDIA_TF32_OVERRIDE OPENBLAS_NUM_THREADS CUPY_TF32
+        HIP_LAUNCH_BLOCKING TORCH_CUDNN_V8_API_ENABLED TRITON_INTERPRET XLA_FLAGS NCCL_ALGO
+        CUDA_DEVICE_MAX_CONNECTIONS CUDNN_CONV_WSCAP_DBG MKL_DYNAMIC OMP_DYNAMIC
+    """
+    for name in names.split():
+        require_spelling([name], find_read=find_read_variables)
 
 
 def test_a_flag_is_held_against_the_settings(here):
