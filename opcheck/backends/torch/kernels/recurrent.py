@@ -21,13 +21,15 @@ def run_recurrent(
     h0: Tensor | None = None,
     c0: Tensor | None = None,
     *,
+    num_layers: int = 1,
+    bidirectional: bool = False,
+    batch_first: bool = False,
     lengths: tuple[int, ...] | None = None,
+    dropout: float = 0.0,
+    proj_size: int = 0,
     clip: tuple[float, float] | None = None,
     clip_nan: bool = False,
-    **options: Any,
 ) -> tuple[Tensor, ...]:
-    """Run a stack of layers. The other options are those of `nn.RNNBase`."""
-    batch_first = options.get("batch_first", False)
     steps = input.shape[int(batch_first)]
     if lengths and max(lengths) > steps:  # packing does not check this
         raise ValueError(f"a length of {max(lengths)} exceeds the input's {steps} steps")
@@ -36,6 +38,9 @@ def run_recurrent(
     if input.is_cuda:  # cuDNN's wrapper refuses weights and states with other strides
         weights = [weight.contiguous() for weight in weights]
         h0, c0 = (state if state is None else state.contiguous() for state in (h0, c0))
+    options: dict[str, Any] = {"num_layers": num_layers, "bidirectional": bidirectional}
+    options |= {"batch_first": batch_first, "dropout": dropout}
+    options |= {"proj_size": proj_size} if kind == "lstm" else {}
     layer = _build_module(kind, weights, biases is not None, options)
     if clip:  # PyTorch has no cell clipping
         options |= {"lengths": lengths, "clip": clip, "clip_nan": clip_nan, "max_steps": math.inf}
