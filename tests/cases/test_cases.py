@@ -180,6 +180,8 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
             exact, dtype = reference.exact(name), reference.dtype(name)
             # A float64 residue of terms that cancel is as good as zero.
             sure = np.isfinite(exact) & (np.abs(exact) < 1e15)
+            if name == "grad.input" and case.params.get("bounds") == "from_zero":
+                sure &= reference.inputs["input"].view() != 0  # at clamp's kink, zero is right too
             for idle in (np.zeros(exact.shape), reference.initial_value(name)):
                 if (
                     idle is None
