@@ -9,7 +9,10 @@ from tests.support.released_manual import FILES, PYTHON
 GPU, CUPY, LONG = pytest.mark.gpu, pytest.mark.gpu("cupy"), pytest.mark.long
 README = """
 import torch
-my_layer_norm = torch.nn.functional.layer_norm
+def my_layer_norm(x, shape, weight=None, bias=None, eps=1e-5):
+    # PyTorch's own second derivative raises with a bias and no weight.
+    weight = torch.ones_like(bias) if weight is None and bias is not None else weight
+    return torch.nn.functional.layer_norm(x, shape, weight, bias, eps)
 def my_reference(x, weight): return x.tanh() * weight
 def my_fused_op(x, weight): return weight * x.tanh()
 x, weight = (torch.randn(s, device="cuda", requires_grad=True) for s in [(5, 19), (19,)])
