@@ -22,7 +22,7 @@ _STACK_BYTES, CONTEXT_BYTES = 2**10, 2**28
 
 
 class CardMemory(NamedTuple):
-    """In bytes. context: what a process takes before it allocates anything."""
+    """A card's memory in bytes. context: what a process takes before it allocates anything."""
 
     free: int
     context: int

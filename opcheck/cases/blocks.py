@@ -51,7 +51,7 @@ class BlockCaseGenerator(CaseGenerator):
 
     @cached_property
     def grad_arguments(self) -> list[str]:
-        """Only the first and the last tensor with a gradient, since a model has hundreds."""
+        """The first and the last tensor with a gradient. A model has too many to try all."""
         names = self.single_option_cases[0].grad_operands
         return list(dict.fromkeys(names[:1] + names[-1:]))
 

@@ -36,7 +36,7 @@ class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
 
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
-        """Else PyTorch imports Dynamo on the first call."""
+        """Return False, or PyTorch would import Dynamo on the first call."""
         return False
 
     def __torch_dispatch__(

@@ -45,6 +45,6 @@ class TorchBlocks(BlockRunner):
             return kind(graph, body, inputs)
 
     def drop_captures(self) -> None:
-        """Also free the captures' private memory pools, which nothing else could use."""
+        """Drop the captures and free their private memory pools, which nothing else can use."""
         super().drop_captures()
         torch.cuda.empty_cache()

@@ -27,7 +27,11 @@ _NOBODY, _SEVERAL = -1, -2
 
 
 class _Evidence(NamedTuple):
-    """By alternative and unit, the squared error and whether it fits. By element, its unit."""
+    """How well each alternative explains the kernel's answer.
+
+    cost, fits: by alternative and unit, the squared error and whether it is within budget.
+    owner: by element of the answer, its unit.
+    """
 
     cost: Array
     fits: Array
