@@ -11,6 +11,7 @@ from tests.support.sampling import mark_long_except
 from tests.support.tensors import normal, plain
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
 def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(
@@ -72,6 +73,7 @@ REFERENCES = {
 }
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("name", "dtype"),
     mark_long_except(12, product(REFERENCES, [torch.float64, torch.float32, torch.bfloat16])),

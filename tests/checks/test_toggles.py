@@ -138,6 +138,7 @@ def test_check_refuses_a_toggle_that_it_would_not_try():
         opcheck.check("exp", torch.exp, toggles=[live("A")], checks="parity")
 
 
+@pytest.mark.long
 def test_fresh_toggles_get_one_process_each_and_a_failure_can_be_rerun(
     command, bare_backend, tmp_path
 ):

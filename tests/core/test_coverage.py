@@ -383,6 +383,7 @@ def test_a_forward_only_backend_must_say_so(command, numpy_backend):
     assert '<td class="inconclusive' not in done.page
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(("kernel", "status"), [("-x.detach()", 0), ("x.detach().clone()", 1)])
 def test_the_outputs_of_a_forward_only_op_are_still_judged(command, backend_file, kernel, status):
     source = backend_file(f"{{'neg': lambda x: {kernel}}}", "forward_only = ['n*']")

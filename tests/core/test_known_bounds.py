@@ -120,6 +120,7 @@ def test_expect_says_that_a_kernel_which_always_raises_cannot_be_accepted(run, c
     assert run(WORSE["always raises"]).status == 1
 
 
+@pytest.mark.long
 def test_expect_states_the_precision_of_a_16_bit_sum_which_holds_on_other_data(
     run, command, tmp_path
 ):

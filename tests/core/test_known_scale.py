@@ -69,6 +69,7 @@ def test_the_work_of_a_run_grows_with_entries_plus_results(large_file, work):
     assert work["__eq__"] + work["matches_op"] + work["fnmatchcase"] < COUNT
 
 
+@pytest.mark.long
 def test_so_does_that_of_expect(large_file, work, here, cli, write_results):
     size = large_file.stat().st_size
     status, output = cli("expect", write_results(here / "run", FAILURES))

@@ -84,6 +84,7 @@ def test_the_makefile_has_its_targets():
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 
 
+@pytest.mark.long
 def test_a_first_backend(shell):
     shell(SHELL["backends.0"], FEW)
 

@@ -59,6 +59,7 @@ def test_a_quick_run_finds_the_layer_norm_bug(command):
     assert any(f["tensor"] == "grad.bias" and f["error"] > 0.4 for f in findings)
 
 
+@pytest.mark.long
 def test_each_op_passes_its_usual_case(command):
     selection = ("--dtype=float32", "--check=parity", "--sample=1")
     run = command("opcheck", "run", "-n", 0, *selection)
@@ -114,6 +115,7 @@ def test_a_failure_exits_1_and_its_rerun_command_shows_it_again(command, backend
     assert command("opcheck", "repro", failed["id"], "-b", "torch-cpu").status == 0
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("arguments", "words"),
     [
@@ -152,6 +154,7 @@ def test_bad_usage_exits_2_and_keeps_earlier_results(command, tmp_path, argument
     assert "Traceback" not in run.output
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "words"),
     [

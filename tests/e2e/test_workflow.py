@@ -47,6 +47,7 @@ def on_main(tmp_path, write_results):
     return run
 
 
+@pytest.mark.long
 def test_a_failing_backend_gets_a_baseline_when_asked_and_keeps_it(on_main):
     assert [on_main(OLD_FAULT) for _ in range(2)] == [False, False]
     assert not on_main(OLD_FAULT, accept=True, plan={"cases": {"neg:float32": 1}})

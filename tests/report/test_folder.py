@@ -61,6 +61,7 @@ def test_report_refuses_to_replace_a_file_of_the_users(here, reports, name, cli,
     assert [cli("report", "run")[0] for _ in range(2)] == [0, 0]
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("line", "name"),
     [*((RUN, name) for name in REPORT), (PYTEST, "summary.md"), (BENCH, "bench.jsonl")],
@@ -83,6 +84,7 @@ def test_what_the_first_release_wrote_is_replaced(command, signs_backend, report
     require_replaceable(reports, USERS)
 
 
+@pytest.mark.long
 def test_one_command_writes_a_folder_at_a_time(
     command, numpy_backend, here, background, wait_until, write_results, cli
 ):

@@ -142,6 +142,7 @@ SUITE += " --opcheck-backend"
 RUN = "opcheck run --op=neg --timeout=900"
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("line", "kill"),
     [

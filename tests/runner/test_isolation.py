@@ -74,6 +74,7 @@ def test_the_timeout_bounds_all_the_calls_of_a_case_together(command, signs_back
         assert (run.status, "longer --timeout" in run.output) == (status, bool(status))
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("workers", ["1", "2"])
 def test_results_are_written_from_the_middle_of_an_op_and_outlast_a_cancellation(
     signs_backend, tmp_path, workers

@@ -87,6 +87,7 @@ def run_planted(command, tmp_path):
     return run
 
 
+@pytest.mark.long
 def test_a_confirmed_failure_fails_the_run_unless_it_is_allowed(run_planted):
     assert run_planted("[torch.float32]").status == 1
     done = run_planted("[torch.float32]", "--allow-confirmed")

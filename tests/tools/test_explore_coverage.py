@@ -11,6 +11,7 @@ def neg(x):
 """
 
 
+@pytest.mark.long
 @pytest.mark.parametrize(
     ("options", "body", "words"),
     [
