@@ -21,6 +21,11 @@ def list_mode_cases(op: Op, dtype: str, level: str) -> list[Case]:
     return _list_cases(_list_mode_points, op, dtype, level)
 
 
+def list_usual_mode_cases(op: Op, dtype: str) -> list[Case]:
+    """List the op's usual call in one mode, which `quick` otherwise leaves to parity."""
+    return _list_cases(_list_usual_point, op, dtype, "quick")
+
+
 def list_second_cases(op: Op, dtype: str, level: str) -> list[Case]:
     # Where a gradient is judged through a projection, kernels disagree on the first one already.
     return [] if op.gradient_projections else _list_cases(_list_second_points, op, dtype, level)
@@ -53,6 +58,11 @@ def _list_cases(stages: Stages, op: Op, dtype: str, level: str) -> list[Case]:
 
     cases = generate_cases(stages, op.space, op.spec.name, dtype, level)
     return [case for case in cases if is_mode_applicable(case) and gives_floats(case)]
+
+
+def _list_usual_point(generator: CaseGenerator) -> Iterator[list[Point]]:
+    if generator.grad_arguments:
+        yield [{"gradients": WRITE}]
 
 
 def _list_mode_points(generator: CaseGenerator) -> Iterator[list[Point]]:

@@ -468,3 +468,10 @@ def test_a_bad_declaration_is_refused(command, numpy_backend):
     ):
         done = run(command, "-b", numpy_backend("{'neg': np.negative}", body), "--op", "neg")
         assert (done.status, words in done.output) == (2, True)
+
+
+def test_modes_alone_judge_a_gradient_in_a_dtype_whose_only_drawn_case_is_nan(failure_of):
+    options = {"dtypes": "float64", "level": "quick", "checks": "modes"}
+    results = opcheck.check("clamp", torch.clamp, **options)
+    assert {result.judged for result in results} == {("output", "grad.input"), ()}
+    assert failure_of("clamp", lambda *a, **k: torch.clamp(*a, **k).detach(), **options)
