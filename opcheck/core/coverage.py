@@ -299,6 +299,9 @@ def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Reques
     is_chance = request.is_sample and bool(judged)
     if not (request.is_given or request.has_parity(shortfall.dtypes[0])):
         is_chance |= any(name.startswith(GRADIENT) for name in judged)
+        # A dtype that takes only trivial cases here counts as not offered, unless it was named.
+        is_named = shortfall.dtypes[0] in request.dtypes
+        is_chance |= shortfall.cause == Unjudged.DECLINED and not is_named
     return (
         shortfall.cause == Unjudged.FORWARD_ONLY
         or (is_chance and shortfall.lack is Lack.TENSOR)

@@ -475,3 +475,13 @@ def test_modes_alone_judge_a_gradient_in_a_dtype_whose_only_drawn_case_is_nan(fa
     results = opcheck.check("clamp", torch.clamp, **options)
     assert {result.judged for result in results} == {("output", "grad.input"), ()}
     assert failure_of("clamp", lambda *a, **k: torch.clamp(*a, **k).detach(), **options)
+
+
+@pytest.mark.long
+def test_modes_alone_name_a_declined_dtype_and_fail_only_if_it_was_asked_for(command):
+    """On a CPU, PyTorch takes CSR operands in bfloat16 only if they store nothing."""
+    options = ("opcheck", "run", "-n0", "--op=sparse_dot", "--check=modes")
+    run = command(*options)
+    assert (run.status, "grad.input of sparse_dot in bfloat16" in run.output) == (0, True)
+    run = command(*options, "--dtype=bfloat16")
+    assert (run.status != 0, "not checked" in run.output) == (True, True)
