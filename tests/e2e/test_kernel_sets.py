@@ -3,6 +3,8 @@
 benchmarks/soundness.py and detection.py run both sets in full.
 """
 
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
 from random import Random
 
 import pytest
@@ -79,12 +81,20 @@ def test_under_tf32_a_transform_may_leak_its_rounding_into_exact_zeros(cut, leak
     assert [result.status for result in results if result.check == "parity"] == [status]
 
 
-@pytest.mark.parametrize("name", mark_long_except(8, sample(CATCHABLE, 40)))
-def test_a_planted_fault_is_proven_and_caught_and_its_twin_is_not(name):
+def prove_and_catch(name):
     if missing := FAULTS[name].missing():
         pytest.skip(f"needs {missing}")
     assert proof(*(errors_of(BATCH_OF[name], name, faulty) for faulty in (False, True)))[0]
     assert caught_at("quick", FAULTS[name]) or caught_at("standard", FAULTS[name])
+
+
+@pytest.mark.parametrize("name", mark_long_except(8, sample(CATCHABLE, 40)))
+def test_a_planted_fault_is_proven_and_caught_and_its_twin_is_not(name):
+    if not isinstance(FAULTS[name], Mutation):
+        return prove_and_catch(name)
+    # A mutation loads the emulator, which changes its process for good.
+    with ProcessPoolExecutor(1, get_context("spawn")) as child:
+        return child.submit(prove_and_catch, name).result()
 
 
 def test_each_mutation_finds_its_text_in_the_cuda_source():
