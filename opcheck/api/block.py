@@ -29,9 +29,10 @@ from opcheck.cases.space import MAX_ELEMENTS, Size, require_size_name
 from opcheck.cases.sparsity import find_entries
 from opcheck.cases.values import Draw
 from opcheck.cases.views import CONTIGUOUS, lay_out
+from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import GRAPH
-from opcheck.core.dtypes import DEFAULT_FLOATS, Array, round_to
+from opcheck.core.dtypes import DEFAULT_FLOATS, round_to
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec

@@ -13,9 +13,9 @@ from opcheck.backends.binding import Function, flatten
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.programs import Programs
 from opcheck.backends.repeats import RepeatLayout
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call, Returned
 from opcheck.core.case import substitute
-from opcheck.core.dtypes import Array, Shape
 from opcheck.core.tiling import Tiling
 
 # A tensor of whichever library is under test.

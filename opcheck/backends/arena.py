@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
+from opcheck.core.arrays import Array
 from opcheck.core.call import GuardBands
-from opcheck.core.dtypes import Array
 
 # Bytes in a band: a multiple of every alignment that a kernel may count on.
 BAND = 1024

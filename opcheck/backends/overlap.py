@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator
 
 from opcheck.backends import execution
 from opcheck.backends.adapter import Adapter
+from opcheck.core.arrays import Array
 from opcheck.core.call import Call, ExecutionError, Outcome
-from opcheck.core.dtypes import Array
 
 
 class Overlapping(ABC):

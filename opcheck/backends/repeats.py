@@ -4,8 +4,8 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from opcheck.core.arrays import Shape
 from opcheck.core.call import Buffer
-from opcheck.core.dtypes import Shape
 from opcheck.core.tiling import Tile
 
 # Most elements that one launch of ours touches, so that it does not rely on 64-bit offsets itself.

@@ -11,9 +11,10 @@ from opcheck.backends.driver import GIB, HEADROOM
 from opcheck.backends.host_memory import measure_host_memory
 from opcheck.backends.repeats import lay_out_repeats
 from opcheck.backends.run import Run
+from opcheck.core.arrays import Array
 from opcheck.core.call import BOTH, FORWARD, Buffer, Call, Outcome
 from opcheck.core.case import UPSTREAM
-from opcheck.core.dtypes import Array, numpy_dtype
+from opcheck.core.dtypes import numpy_dtype
 from opcheck.core.steps import name_extremes
 from opcheck.core.tiling import Tile, Tiling
 

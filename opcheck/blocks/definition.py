@@ -6,7 +6,8 @@ from typing import Any
 
 from opcheck.blocks.tracing import require_name, require_shape
 from opcheck.cases.space import Size
-from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Value
 from opcheck.core.operand import CSR, ROWS, UNBOUNDED, Role, Sparsity

@@ -18,7 +18,8 @@ import safetensors.numpy
 
 from opcheck.blocks import tracing
 from opcheck.blocks.definition import INFERENCE, MODES, TRAINING, BlockDefinition, Input
-from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, Array, numpy_dtype
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_FLOATS, numpy_dtype
 from opcheck.core.errors import UsageError, require
 from opcheck.core.files.editable import read_json
 from opcheck.core.files.header import Stored

@@ -10,7 +10,8 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_DTYPES, Shape
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import FLOAT_DTYPES, TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import HELPERS, Graph, Node, Value
 from opcheck.core.operand import UNBOUNDED, Role

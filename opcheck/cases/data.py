@@ -8,9 +8,10 @@ from numpy.random import PCG64, Generator
 from opcheck.cases.sparsity import draw_entries, make_entry_mask
 from opcheck.cases.values import Draw, draw_values
 from opcheck.cases.views import CONTIGUOUS, lay_out, layout_applies
+from opcheck.core.arrays import Shape
 from opcheck.core.call import Buffer
 from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import Shape, round_to
+from opcheck.core.dtypes import round_to
 from opcheck.core.operand import Operand
 
 

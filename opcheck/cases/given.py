@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.generate import CaseGenerator
+from opcheck.core.arrays import Array
 from opcheck.core.dtypes import (
     FORMATS,
     INTEGER_DTYPES,
-    Array,
     get_dtype_name,
     max_or_zero,
     round_to,

@@ -11,8 +11,8 @@ from opcheck.cases.cover import build_cover
 from opcheck.cases.space import Point, Space
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, VIEWS
+from opcheck.core.arrays import Shape
 from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import Shape
 
 Factors = Mapping[str, Sequence[Any]]
 

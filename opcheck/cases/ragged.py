@@ -5,7 +5,7 @@ from collections.abc import Callable
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 
 
 def make_ragged_lengths(batch: int, longest: int, shortest: int) -> tuple[int, ...]:

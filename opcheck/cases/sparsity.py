@@ -6,8 +6,9 @@ import numpy as np
 from numpy.random import Generator
 from scipy import sparse
 
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Entries, Sparse
-from opcheck.core.dtypes import Array, Shape, to_float64
+from opcheck.core.dtypes import to_float64
 from opcheck.core.operand import ROWS, Sparsity
 
 

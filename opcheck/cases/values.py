@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from opcheck.core.arrays import Array
 from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import (
     ALL_DTYPES,
@@ -17,7 +18,6 @@ from opcheck.core.dtypes import (
     HALF_DTYPES,
     INDEX_DTYPES,
     INTEGER_DTYPES,
-    Array,
     numpy_dtype,
     to_float64,
 )

@@ -8,9 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer
 from opcheck.core.case import FILLED
-from opcheck.core.dtypes import Array, Shape
 
 CONTIGUOUS = "contiguous"
 VIEWS = ("transposed", "stepped", "padded", "offset", "expanded", "channels_last")

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 
 from opcheck.checks.trial import Trial, list_due_tensors
+from opcheck.core.arrays import Array
 from opcheck.core.call import FORWARD_ONLY, Call, ExecutionError, Outcome
 from opcheck.core.case import ON, ORDINARY
 from opcheck.core.coverage import BACKWARD_CAUSES
 from opcheck.core.dtypes import (
     FORMATS,
-    Array,
     all_finite,
     any_nonzero,
     get_dtype_name,

@@ -14,9 +14,10 @@ from opcheck.checks import parity
 from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_findings, combine_verdicts
+from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.case import ORDINARY
-from opcheck.core.dtypes import Array, all_finite, any_nonzero, to_float64
+from opcheck.core.dtypes import all_finite, any_nonzero, to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge.bits import describe_difference, describe_differences, name_tensors
 

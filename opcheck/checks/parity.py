@@ -11,9 +11,10 @@ from opcheck.cases.sparsity import densify
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.checks.verdicts import judge_error
+from opcheck.core.arrays import Array
 from opcheck.core.call import ExecutionError, Executor, Outcome, Returned, Sparse
 from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import Array, get_dtype_name, to_float64
+from opcheck.core.dtypes import get_dtype_name, to_float64
 from opcheck.core.operand import DENSE
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 from opcheck.reference.definition import Op

@@ -10,9 +10,10 @@ from opcheck.cases.space import Point
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import add_findings
+from opcheck.core.arrays import Array
 from opcheck.core.call import Executor, Outcome, Sparse
 from opcheck.core.case import Case
-from opcheck.core.dtypes import Array, to_float64
+from opcheck.core.dtypes import to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.core.steps import run_once
 from opcheck.judge import masks

@@ -15,9 +15,10 @@ from opcheck.checks import parity
 from opcheck.checks.scenario import Scenario, merge_scenarios, register
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_cause, make_failure
+from opcheck.core.arrays import Array
 from opcheck.core.call import Call, Executor, Outcome
 from opcheck.core.case import LEVELS, MICRO_BATCHES, OFF, Case, Setting
-from opcheck.core.dtypes import Array, to_float64
+from opcheck.core.dtypes import to_float64
 from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.result import Status, Verdict

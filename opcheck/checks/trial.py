@@ -3,9 +3,9 @@
 from collections.abc import Mapping
 from copy import copy
 
+from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer
 from opcheck.core.case import SECOND, UPSTREAM, Case
-from opcheck.core.dtypes import Array
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.judge.verdict import Judge
 from opcheck.reference.definition import Op

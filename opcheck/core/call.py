@@ -6,8 +6,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import GRAPH, ON, UPSTREAM, Arguments, find_leaves, substitute
-from opcheck.core.dtypes import Array, Shape
 from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, TypeVar
 from urllib.parse import quote
 
+from opcheck.core.arrays import Device
 from opcheck.core.dtypes import FLOAT_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase
@@ -124,6 +125,11 @@ class Case:
     @cached_property
     def operands(self) -> dict[str, Operand]:
         return dict(find_leaves(self.arguments, Operand))
+
+    @cached_property
+    def device(self) -> Device | None:
+        """Where the data of a large case lies and is judged. None means NumPy, on the host."""
+        return next((x.device for x in self.operands.values() if x.device), None)
 
     @cached_property
     def grad_operands(self) -> list[str]:

@@ -3,6 +3,7 @@
 To add a dtype, add a row to `DTYPE_TABLE`. Code elsewhere asks a group and lists no names.
 """
 
+import math
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from functools import cache
@@ -10,10 +11,8 @@ from typing import Any, Literal, NamedTuple
 
 import ml_dtypes
 import numpy as np
-from numpy.typing import NDArray
 
-Array = NDArray[Any]
-Shape = tuple[int, ...]
+from opcheck.core.arrays import Array, DeviceArray, as_array
 
 
 class DType(NamedTuple):
@@ -94,16 +93,25 @@ def get_dtype_name(dtype: np.dtype[Any]) -> str:
 
 
 def any_nonzero(values: Array) -> bool:
-    return bool(np.count_nonzero(values))
+    return bool(values.any() if isinstance(values, DeviceArray) else np.count_nonzero(values))
 
 
 def all_finite(values: Array) -> bool:
+    if isinstance(values, DeviceArray):
+        return math.isfinite(values.max_magnitude())
     return bool(np.count_nonzero(np.isfinite(values)) == values.size)
 
 
 def max_or_zero(magnitudes: Array) -> float:
     """Return the greatest value: NaN if there is one, and zero for an empty array."""
+    if isinstance(magnitudes, DeviceArray):
+        return magnitudes.max_magnitude()
     return magnitudes.item(magnitudes.argmax()) if magnitudes.size else 0.0
+
+
+def max_magnitude(values: Array) -> float:
+    """Return the greatest absolute value, as `max_or_zero` does. On a device it is one pass."""
+    return max_or_zero(values if isinstance(values, DeviceArray) else np.abs(values))
 
 
 def equal_or_nan(a: Array, b: Array) -> Array:
@@ -117,6 +125,8 @@ def zero_nonfinite(values: Array) -> Array:
 
 def binade(values: Array) -> Array:
     """Return the power of two at or below each float64 magnitude, or infinity if not finite."""
+    if isinstance(values, DeviceArray):  # there they may be float32
+        return values.binade()
     return (np.asarray(values).view(_INT64) & _EXPONENT_BITS).view(_FLOAT64)
 
 
@@ -137,7 +147,7 @@ class Format:
         step = self.ulp(values)
         rounded = np.rint(values / step) * step
         if max_or_zero(np.abs(rounded)) <= self.largest:
-            return np.asarray(rounded)
+            return as_array(rounded)
         rounded = np.where(np.isfinite(values), rounded, values)
         return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
 
@@ -154,17 +164,20 @@ FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].l
 
 def to_float64(array: Array) -> Array:
     """Convert any array to float64, with no warning for a kernel's signalling NaNs."""
+    if isinstance(array, DeviceArray):
+        return array.astype(_FLOAT64, copy=False)
     is_float64 = type(array) is np.ndarray and array.dtype == _FLOAT64
     return array if is_float64 else _cast(array, _FLOAT64)
 
 
 def round_to(values: Array, dtype: str) -> Array:
-    """Convert float64 values to `dtype`, rounding only once."""
-    if dtype in ML_DTYPES and dtype in FORMATS:  # their own casts round to float32 first
+    """Convert values to `dtype`, rounding only once."""
+    # The casts of ml_dtypes round to float32 first.
+    if dtype in ML_DTYPES and dtype in FORMATS and values.dtype == _FLOAT64:
         values = FORMATS[dtype].round(values)
     return _cast(values, numpy_dtype(dtype))
 
 
 @ignore_float_errors
 def _cast(values: Array, dtype: np.dtype[Any]) -> Array:
-    return np.array(values, dtype)
+    return values.astype(dtype) if isinstance(values, DeviceArray) else np.array(values, dtype)

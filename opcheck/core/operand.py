@@ -11,7 +11,8 @@ from typing import Literal
 
 from numpy.random import Generator
 
-from opcheck.core.dtypes import FLOAT_DTYPES, INTEGER_DTYPES, Array, Shape
+from opcheck.core.arrays import Array, Device, Shape
+from opcheck.core.dtypes import FLOAT_DTYPES, INTEGER_DTYPES
 
 # Storage formats. ROWS holds some whole rows, as an embedding's gradient does.
 CSR, ROWS, DENSE = "csr", "rows", "dense"
@@ -43,6 +44,7 @@ class Operand:
     updated: the op writes it in place, though its role is "data".
     shard: the index of the device that holds it, modulo the number of devices.
     geometry: its strides and offset where the case names no layout. None means contiguous.
+    device: in a large case, where its data lies and is judged. None means NumPy, on the host.
     """
 
     shape: Shape
@@ -58,6 +60,7 @@ class Operand:
     shard: int = 0
     sparse: Sparsity | None = None
     geometry: tuple[Shape, int] | None = None
+    device: Device | None = None
 
     @property
     def ndim(self) -> int:

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 # The name of the first large case that `batched` declares.
 BATCHED = "31_bits"

@@ -5,8 +5,9 @@ from contextlib import suppress
 import numpy as np
 
 from opcheck.cases.sparsity import densify
+from opcheck.core.arrays import Array
 from opcheck.core.call import Call, Outcome, Returned, Sparse
-from opcheck.core.dtypes import Array, to_float64
+from opcheck.core.dtypes import to_float64
 from opcheck.core.result import GRADIENT
 from opcheck.judge.wording import locate_errors
 

@@ -6,9 +6,9 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
+from opcheck.core.arrays import Array
 from opcheck.core.dtypes import (
     FORMATS,
-    Array,
     all_finite,
     any_nonzero,
     equal_or_nan,

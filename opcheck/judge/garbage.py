@@ -4,7 +4,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors, zero_nonfinite
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS, ignore_float_errors, zero_nonfinite
 from opcheck.core.result import CANCELLATION_LIMIT, MAX_LOST_SHARE
 from opcheck.judge.budget import Budget
 

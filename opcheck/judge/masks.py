@@ -10,7 +10,7 @@ from collections.abc import Iterator
 import numpy as np
 from scipy.special import rel_entr
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 
 # The most that the chance can be that sound masks fail one case.
 FALSE_ALARM = 1e-10

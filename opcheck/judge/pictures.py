@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.core.result import HISTOGRAM_BOUNDS, Picture
 
 _MAX_ROWS, _MAX_COLUMNS = 16, 48

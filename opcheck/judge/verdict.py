@@ -8,7 +8,8 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, compare_with_rounding

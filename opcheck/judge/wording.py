@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.core.result import MAX_LOST_SHARE, Finding
 from opcheck.judge.budget import ERROR_CAP, RMS_LIMIT, WORST_LIMIT, Budget, Measure
 from opcheck.judge.garbage import measure_garbage, normalise_errors

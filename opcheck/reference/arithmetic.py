@@ -10,7 +10,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.core.precision import Precision
 
 

@@ -8,8 +8,9 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opcheck.cases.space import Option, Space
+from opcheck.core.arrays import Array
 from opcheck.core.case import Case
-from opcheck.core.dtypes import DEFAULT_FLOATS, Array
+from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.spec import OpSpec, Rules
 from opcheck.reference.engine import Var
 

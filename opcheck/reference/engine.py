@@ -12,7 +12,8 @@ from weakref import ref
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, Shape, max_or_zero
+from opcheck.core.arrays import Array, Shape
+from opcheck.core.dtypes import max_or_zero
 from opcheck.reference.arithmetic import EXACT, Arithmetic
 
 Dims = int | Sequence[int] | None

@@ -11,6 +11,7 @@ import numpy as np
 
 from opcheck.cases.data import make_initial_gradient, make_inputs, make_upstream
 from opcheck.cases.sparsity import make_entry_mask
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import (
     ACCUMULATE,
@@ -23,7 +24,7 @@ from opcheck.core.case import (
     find_leaves,
     substitute,
 )
-from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, Array, Shape, ignore_float_errors, to_float64
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, ignore_float_errors, to_float64
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.arithmetic import EXACT, Arithmetic

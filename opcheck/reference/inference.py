@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import MAX_ELEMENTS
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments, Case, substitute
 from opcheck.core.dtypes import (
     TESTABLE_DTYPES,
     TESTABLE_FLOATS,
-    Shape,
     ignore_float_errors,
     promote_dtypes,
 )

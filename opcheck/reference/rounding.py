@@ -15,16 +15,8 @@ from typing import ClassVar
 
 import numpy as np
 
-from opcheck.core.dtypes import (
-    FORMATS,
-    Array,
-    Format,
-    Shape,
-    all_finite,
-    any_nonzero,
-    binade,
-    max_or_zero,
-)
+from opcheck.core.arrays import Array, Shape
+from opcheck.core.dtypes import FORMATS, Format, all_finite, any_nonzero, binade, max_or_zero
 from opcheck.core.precision import Precision
 from opcheck.reference.arithmetic import Arithmetic
 

@@ -12,8 +12,9 @@ from opcheck.backends.arrays.library import ArrayLibrary
 from opcheck.backends.arrays.tape import ArrayTape
 from opcheck.backends.base import HOST
 from opcheck.backends.repeats import RepeatLayout
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call
-from opcheck.core.dtypes import Array, Shape, get_dtype_name, ignore_float_errors
+from opcheck.core.dtypes import get_dtype_name, ignore_float_errors
 
 # An array cannot change its dtype or size, so a slot holds one for each pair of those.
 Slot = dict[tuple[object, int], Tensor]

@@ -12,8 +12,8 @@ from opcheck.backends.arrays.library import ArrayLibrary
 from opcheck.backends.execution import execute
 from opcheck.backends.heap import can_poison_heap, poison_heap
 from opcheck.backends.timing import measure_host_seconds
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call, Outcome
-from opcheck.core.dtypes import Array, Shape
 
 # NumPy keeps this many freed buffers of each size below this, where glibc never sees them.
 _CACHED_BUFFERS, _SMALL_BYTES = 7, 1024

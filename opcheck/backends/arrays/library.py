@@ -6,7 +6,7 @@ from contextlib import AbstractContextManager, nullcontext
 
 from opcheck.backends.adapter import Tensor
 from opcheck.backends.base import Backend, Kernel
-from opcheck.core.dtypes import Array, Shape
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.spec import OpSpec
 
 # From each output's upstream gradient, or None where that is no float, to each input's gradient.

@@ -21,8 +21,9 @@ from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.streams import CupyStreams
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.repeats import CHUNK, RepeatLayout
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
-from opcheck.core.dtypes import FLOAT_DTYPES, Array, Shape, get_dtype_name
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
 from opcheck.core.operand import ROWS
 
 # A product of this size fills a large card for about a millisecond.

@@ -7,7 +7,7 @@ from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.device import launch_each
 from opcheck.backends.cupy.formulas import assign, evaluate
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 
 def copy(target: Tensor, source: Tensor) -> Tensor:

@@ -9,7 +9,7 @@ from opcheck.backends.cupy.arrays import concat, convert, view_or_copy
 from opcheck.backends.cupy.formulas import evaluate, reduce_sum
 from opcheck.backends.cupy.sparse import SparseTensor, densify
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 Gradient = Tensor | SparseTensor
 Vjp = Callable[[Tensor], Gradient]

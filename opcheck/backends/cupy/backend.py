@@ -17,8 +17,8 @@ from opcheck.backends.execution import execute
 from opcheck.backends.overlap import Overlapping
 from opcheck.blocks.passes import parse_block_toggle
 from opcheck.core import toggles
+from opcheck.core.arrays import Array
 from opcheck.core.call import Call, Outcome
-from opcheck.core.dtypes import Array
 from opcheck.core.errors import require
 from opcheck.core.installation import explain_cupy
 from opcheck.core.precision import Precision

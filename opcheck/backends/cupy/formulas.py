@@ -23,7 +23,8 @@ from opcheck.backends.cupy.tensor import (
     get_compute_dtype,
     sort_axes,
 )
-from opcheck.core.dtypes import FLOAT_DTYPES, Shape, promote_dtypes
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import FLOAT_DTYPES, promote_dtypes
 
 Value = Tensor | float
 

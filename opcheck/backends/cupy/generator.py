@@ -10,7 +10,7 @@ from opcheck.backends.cupy.arrays import copy, fill
 from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.formulas import assign
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 _ELEMENTS_PER_THREAD = 4
 

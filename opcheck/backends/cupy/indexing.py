@@ -10,7 +10,7 @@ from opcheck.backends.cupy.layout import Layout, unit_strides
 from opcheck.backends.cupy.rows import prefix_sum
 from opcheck.backends.cupy.staging import staging
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 _FILE = "indexing.cu"
 _FIRST_RUN = 64

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from opcheck.backends.cupy.device import pack
 from opcheck.backends.cupy.tensor import sort_axes
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 MAX_RANK = 8
 VECTOR_BYTES = 16

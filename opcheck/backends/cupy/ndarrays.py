@@ -13,8 +13,9 @@ from opcheck.backends.arrays.adapter import ArrayAdapter
 from opcheck.backends.arrays.backend import ArrayBackend
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.streams import CupyStreams, get_spare_stream
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Call
-from opcheck.core.dtypes import FLOAT_DTYPES, Array, Shape, get_dtype_name
+from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 

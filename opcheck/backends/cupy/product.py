@@ -11,7 +11,7 @@ from opcheck.backends.cupy.device import launch, pack
 from opcheck.backends.cupy.formulas import reduce_sum
 from opcheck.backends.cupy.layout import VECTOR_BYTES, Layout
 from opcheck.backends.cupy.tensor import ITEMSIZES, Tensor, empty, get_compute_dtype
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 # A point packs an element's coordinates into one number, for the bounds test in operands.cuh.
 # An image's axes may use this many of its bits. The bits above test the matrix's own edge.

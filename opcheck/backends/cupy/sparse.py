@@ -7,7 +7,7 @@ from opcheck.backends.cupy.arrays import view_or_copy
 from opcheck.backends.cupy.formulas import evaluate
 from opcheck.backends.cupy.indexing import scatter_add, take_slices
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 from opcheck.core.operand import CSR, ROWS
 
 

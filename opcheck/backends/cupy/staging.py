@@ -11,7 +11,8 @@ import numpy as np
 from opcheck.backends.cupy import device
 from opcheck.backends.cupy.arrays import copy
 from opcheck.backends.cupy.tensor import Tensor, dense_strides, empty
-from opcheck.core.dtypes import Array, Shape, get_dtype_name, numpy_dtype
+from opcheck.core.arrays import Array, Shape
+from opcheck.core.dtypes import get_dtype_name, numpy_dtype
 
 _BLOCK_BYTES = 2**24
 _ALIGNMENT = 256

@@ -6,7 +6,8 @@ from functools import lru_cache
 from typing import Any
 
 from opcheck.backends.cupy import device
-from opcheck.core.dtypes import DTYPE_TABLE, FLOAT_DTYPES, Shape
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import DTYPE_TABLE, FLOAT_DTYPES
 
 ITEMSIZES = {name: row.bits // 8 for name, row in DTYPE_TABLE.items()}
 

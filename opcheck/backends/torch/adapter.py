@@ -18,8 +18,8 @@ from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.staging import staging
 from opcheck.backends.torch.tape import TorchTape
 from opcheck.backends.torch.variants import Variant, override_attribute
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call
-from opcheck.core.dtypes import Array, Shape
 from opcheck.core.tiling import Tiling
 
 

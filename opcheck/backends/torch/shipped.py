@@ -11,7 +11,8 @@ from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
 from opcheck.backends.torch.staging import staging
 from opcheck.blocks.passes import CALLABLES
-from opcheck.core.dtypes import HALF_DTYPES, Array
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
 from opcheck.core.toggles import TF32_OVERRIDE

@@ -12,11 +12,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
+from opcheck.core.torch.array import BITS
 
 _BYTES = 2**24
 _ALIGNMENT = 64
-BITS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def view_bytes_at(address: int, size: int, device: torch.device) -> Tensor:

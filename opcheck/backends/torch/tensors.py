@@ -7,10 +7,12 @@ import torch
 from torch import Tensor
 
 from opcheck.backends.adapter import Upload
-from opcheck.backends.torch.staging import BITS, staging
+from opcheck.backends.torch.staging import staging
+from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer, Entries, Returned, Sparse
-from opcheck.core.dtypes import Array, get_dtype_name, numpy_dtype
+from opcheck.core.dtypes import get_dtype_name, numpy_dtype
 from opcheck.core.operand import CSR, ROWS
+from opcheck.core.torch.array import BITS
 
 
 def upload(buffer: Buffer, device: torch.device, slot: Tensor | None = None) -> Upload:

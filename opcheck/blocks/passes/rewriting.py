@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 from opcheck.core.graph import Graph, Node, Purpose, Value
 
 

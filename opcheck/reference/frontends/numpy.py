@@ -10,7 +10,8 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
-from opcheck.core.dtypes import Array, Shape, any_nonzero
+from opcheck.core.arrays import Array, Shape
+from opcheck.core.dtypes import any_nonzero
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.engine import Dims, Var, as_var
 from opcheck.reference.ops import products, reductions

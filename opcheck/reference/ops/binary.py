@@ -11,15 +11,9 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Space, select_unusual, space
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import (
-    DEFAULT_DTYPES,
-    DEFAULT_NUMBERS,
-    FLOAT_DTYPES,
-    INTEGER_DTYPES,
-    Array,
-    Shape,
-)
+from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_NUMBERS, FLOAT_DTYPES, INTEGER_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import always_bool, op

@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from opcheck.cases.space import Option, Params, Size
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import Shape
 from opcheck.core.operand import Operand
 
 RANK = Option(2, 1, 4, apart=(0,))

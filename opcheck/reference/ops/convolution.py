@@ -7,8 +7,8 @@ from itertools import product
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
-from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
 from opcheck.reference.definition import op

@@ -9,8 +9,8 @@ from scipy import special
 
 from opcheck.cases.ragged import make_ragged_lengths, poison_padding
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, as_var, using

@@ -3,8 +3,8 @@
 import numpy as np
 
 from opcheck.cases.space import Option, Params, space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import Shape
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op

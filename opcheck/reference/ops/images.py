@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space, space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, Shape
+from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op

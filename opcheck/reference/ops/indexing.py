@@ -5,8 +5,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_NUMBERS, Shape
+from opcheck.core.dtypes import DEFAULT_DTYPES, DEFAULT_NUMBERS
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op

@@ -6,8 +6,8 @@ import numpy as np
 
 from opcheck.cases.ragged import make_ragged_lengths
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import ACCUMULATE, Arguments, Case
-from opcheck.core.dtypes import Array, Shape
 from opcheck.core.operand import ROWS, Operand
 from opcheck.core.result import GRADIENT
 from opcheck.core.tiling import batched

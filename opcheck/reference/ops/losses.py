@@ -8,8 +8,8 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op

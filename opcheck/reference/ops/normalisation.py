@@ -4,8 +4,9 @@ import math
 from typing import Any
 
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import FORMATS, HALF_DTYPES, Shape
+from opcheck.core.dtypes import FORMATS, HALF_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import call_context, op, update_state

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, space
+from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import (
     DEFAULT_DTYPES,
@@ -14,7 +15,6 @@ from opcheck.core.dtypes import (
     FLOAT_DTYPES,
     FORMATS,
     INTEGER_DTYPES,
-    Array,
 )
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched

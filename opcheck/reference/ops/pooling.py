@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments, Case
-from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op

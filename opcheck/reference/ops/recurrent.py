@@ -5,7 +5,7 @@ from functools import partial
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.definition import Maths, op
 from opcheck.reference.engine import Var, arithmetic, as_var, detach, map_gradient
 from opcheck.reference.ops.recurrent_cases import make_probe_space, make_recurrent_space

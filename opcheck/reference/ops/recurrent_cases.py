@@ -6,8 +6,8 @@ import numpy as np
 
 from opcheck.cases.ragged import make_ragged_lengths, poison_padding
 from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
-from opcheck.core.dtypes import Array
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling
 from opcheck.reference.ops.common import get_init_scale

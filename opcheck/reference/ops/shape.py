@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import TWO_DEVICES, Arguments
-from opcheck.core.dtypes import DEFAULT_DTYPES, Shape
+from opcheck.core.dtypes import DEFAULT_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import Maths, op

@@ -6,8 +6,9 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments, Case
-from opcheck.core.dtypes import Shape, all_finite
+from opcheck.core.dtypes import all_finite
 from opcheck.core.operand import CSR, DENSE, ROWS, Operand, Sparsity
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var

@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, any_nonzero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.engine import Var, align, arithmetic, as_var, map_gradient, scale_exactly
 
 # Covers the noise that a result already carries.

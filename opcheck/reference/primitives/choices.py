@@ -4,7 +4,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, any_nonzero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.engine import Value, Var, align, arithmetic, as_var, scale_exactly
 from opcheck.reference.primitives.allowances import either
 from opcheck.reference.primitives.ties import share_between

@@ -9,7 +9,8 @@ import scipy
 from packaging.version import Version
 from scipy import special
 
-from opcheck.core.dtypes import Array, zero_nonfinite
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import zero_nonfinite
 from opcheck.core.errors import UsageError
 from opcheck.reference.engine import Value, Var, align, arithmetic, combine, with_output_vjps
 from opcheck.reference.primitives.allowances import either

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 
 from opcheck.cases.sparsity import make_scatter_matrix
-from opcheck.core.dtypes import Array, max_or_zero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import max_or_zero
 from opcheck.reference.engine import Var, arithmetic, move_axis, using
 
 

@@ -4,7 +4,7 @@ from functools import partial
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.engine import (
     Dims,
     Var,

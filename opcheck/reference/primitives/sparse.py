@@ -3,7 +3,7 @@
 import numpy as np
 from scipy import sparse
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.engine import Var, arithmetic
 from opcheck.reference.primitives.choices import where
 

@@ -4,7 +4,8 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, any_nonzero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.engine import Var, align, arithmetic
 from opcheck.reference.primitives.shapes import concat, scatter_add, take
 from opcheck.reference.ties.candidates import Ties, find_ties, list_candidates, number_operands

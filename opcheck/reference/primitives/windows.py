@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, Shape
+from opcheck.core.arrays import Array, Shape
 
 PerAxis = int | tuple[int, ...]
 OutputSize = int | tuple[int | None, ...]

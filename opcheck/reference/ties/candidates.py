@@ -9,7 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, equal_or_nan
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import equal_or_nan
 
 NO_INDEX = -1
 _HUGE = 2.0**1020

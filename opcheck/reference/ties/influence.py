@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.ties.probe import ExactPass, Probe
 from opcheck.reference.ties.search import MAX_CANDIDATES
 from opcheck.reference.ties.shares import draw_shares

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors, zero_nonfinite
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS, ignore_float_errors, zero_nonfinite
 from opcheck.core.precision import Precision
 from opcheck.reference.arithmetic import EXACT
 from opcheck.reference.ties.influence import (

@@ -9,7 +9,8 @@ from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS, Array, equal_or_nan, max_or_zero, zero_nonfinite
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS, equal_or_nan, max_or_zero, zero_nonfinite
 from opcheck.core.errors import Unmodelled
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.ties.candidates import NO_INDEX, mark_repeats
 from opcheck.reference.ties.probe import Probe
 from opcheck.reference.ties.sites import Choices, Site

@@ -15,7 +15,8 @@ from scipy.optimize import nnls
 from scipy.sparse import csr_array
 from scipy.sparse.csgraph import min_weight_full_bipartite_matching
 
-from opcheck.core.dtypes import Array, max_or_zero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import max_or_zero
 from opcheck.reference.ties.candidates import NO_INDEX
 from opcheck.reference.ties.probe import FIT_LIMIT, Probe
 from opcheck.reference.ties.sites import Choices, Site

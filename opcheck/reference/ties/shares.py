@@ -14,7 +14,8 @@ from scipy import sparse
 from scipy.optimize import linprog
 from scipy.sparse.csgraph import connected_components
 
-from opcheck.core.dtypes import Array, max_or_zero, zero_nonfinite
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import max_or_zero, zero_nonfinite
 from opcheck.reference.ties.probe import FIT_LIMIT, ExactPass, Probe
 from opcheck.reference.ties.sites import COMMON_POLICIES, Choices, Policy, Site
 

@@ -8,7 +8,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opcheck.core.dtypes import Array, zero_nonfinite
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import zero_nonfinite
 from opcheck.reference.ties.candidates import Candidates, Edges
 
 # Times the largest error of 8 noise samples: about 8 sigma, or the judge's 16 for a pair of values.

@@ -3,7 +3,8 @@
 import numpy as np
 
 from opcheck.checks.trial import Trial
-from opcheck.core.dtypes import FORMATS, Array, ignore_float_errors
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS, ignore_float_errors
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT
 from opcheck.judge.budget import WORST_LIMIT, Budget

@@ -11,9 +11,10 @@ import numpy as np
 
 from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
+from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer, Call, Outcome
 from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import ML_DTYPES, Array, get_dtype_name
+from opcheck.core.dtypes import ML_DTYPES, get_dtype_name
 from opcheck.core.operand import CSR, ROWS
 from opcheck.core.result import GRADIENT, Finding, Result, Status
 from opcheck.core.steps import Read, Seed, Steps, StreamStep, Upload, list_run_names, run_once

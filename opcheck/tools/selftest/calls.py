@@ -10,8 +10,8 @@ from opcheck.backends import ArrayBackend, Backend
 from opcheck.backends.programs import has_compiler
 from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.checks import randomness
+from opcheck.core.arrays import Shape
 from opcheck.core.call import Call, Outcome
-from opcheck.core.dtypes import Shape
 from opcheck.core.steps import repeat_runs
 from opcheck.judge.bits import describe_differences
 from opcheck.reference.evaluation import Evaluation

@@ -10,8 +10,9 @@ import numpy as np
 
 from opcheck.backends import ArrayBackend
 from opcheck.cases.views import CONTIGUOUS, VIEWS, lay_out
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import FILLED
-from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, Array, Shape, numpy_dtype
+from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, numpy_dtype
 from opcheck.reference.ops import OPS
 from opcheck.tools.selftest.candidate import Candidate, NotTried, Rule, name_type
 

@@ -12,7 +12,7 @@ from opcheck.backends.cupy.fusion.program import Formula, lower_group
 from opcheck.backends.cupy.fusion.writer import Index, Load, Table, Writer
 from opcheck.backends.cupy.layout import next_power_of_two
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 from opcheck.core.graph import Graph, Value
 
 _TERMS_PER_LANE = 4

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 Axes = int | Sequence[int] | None
 PerAxis = int | Sequence[int]

@@ -11,7 +11,7 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.reductions import add_all, compute_moments, count_along
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.tensor import Tensor, get_compute_dtype
-from opcheck.core.dtypes import Shape
+from opcheck.core.arrays import Shape
 
 _SCALE = "rsqrt(squares / count + eps)"
 

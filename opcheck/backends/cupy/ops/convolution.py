@@ -12,7 +12,8 @@ from opcheck.backends.cupy.ops.pointwise import as_dtype
 from opcheck.backends.cupy.ops.shape import squeeze, unsqueeze
 from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.cupy.windows import ConvAxis, convolve, convolve_transposed, correlate
-from opcheck.core.dtypes import Shape, promote_dtypes
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import promote_dtypes
 
 
 def _find_channels_last(x: Tensor) -> Shape | None:

@@ -14,7 +14,7 @@ from opcheck.backends.cupy.ops.losses import compute_loss
 from opcheck.backends.cupy.ops.selection import check_indices
 from opcheck.backends.cupy.staging import as_device_tensor, staging
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 
 Lengths = Tensor | Sequence[int]
 _WARP, _MAX_THREADS = 32, 1024

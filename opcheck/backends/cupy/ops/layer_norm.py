@@ -11,7 +11,8 @@ from opcheck.backends.cupy.ops.arguments import need, need_shape
 from opcheck.backends.cupy.ops.shape import reshape
 from opcheck.backends.cupy.rows import launch_over_rows
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
-from opcheck.core.dtypes import FORMATS, Shape, promote_dtypes
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import FORMATS, promote_dtypes
 
 
 def layer_norm(

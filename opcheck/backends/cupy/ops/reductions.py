@@ -18,7 +18,8 @@ from opcheck.backends.cupy.ops.arguments import Axes, need, wrap_axes, wrap_axis
 from opcheck.backends.cupy.ops.shape import reshape, squeeze
 from opcheck.backends.cupy.rows import launch_over_rows, prefix_sum
 from opcheck.backends.cupy.tensor import Tensor
-from opcheck.core.dtypes import FLOAT_DTYPES, Shape
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import FLOAT_DTYPES
 
 _SAMPLE = 128
 

@@ -16,7 +16,8 @@ from opcheck.backends.cupy.arrays import (
 from opcheck.backends.cupy.autograd import record_joint_vjp, record_vjps
 from opcheck.backends.cupy.ops.arguments import Axes, need, wrap_axes, wrap_axis
 from opcheck.backends.cupy.tensor import Tensor, empty
-from opcheck.core.dtypes import Shape, promote_dtypes
+from opcheck.core.arrays import Shape
+from opcheck.core.dtypes import promote_dtypes
 
 Bounds = Sequence[int | None]
 

@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from opcheck.core.dtypes import Array, any_nonzero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.frontends.aten.operation import Operation
 from opcheck.reference.frontends.aten.shadow_storage import view_as
 from opcheck.reference.frontends.aten.ties import find_elementwise

@@ -8,7 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.core.dtypes import FORMATS, Array, any_nonzero
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS, any_nonzero
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors

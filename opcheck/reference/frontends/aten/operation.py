@@ -9,7 +9,8 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
-from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, Array
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var, arithmetic, using

@@ -12,7 +12,7 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor, UntypedStorage
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.arithmetic import Arithmetic
 
 # Far below any rounding but float64's own.

@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.frontends.aten.kinks import CURVED
 from opcheck.reference.frontends.aten.operation import Operation, Samples
 from opcheck.reference.ties.candidates import Candidates

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from opcheck.core.dtypes import Array
+from opcheck.core.arrays import Array
 from opcheck.reference.engine import Var, align
 from opcheck.reference.frontends.aten.operation import Operation
 from opcheck.reference.primitives.shapes import concat

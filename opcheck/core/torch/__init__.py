@@ -1,0 +1,1 @@
+"""The arrays of large cases, in PyTorch's memory."""
