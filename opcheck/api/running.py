@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 from os import fspath
 from typing import Any, Self
 
+from opcheck.api.progress import report_progress
 from opcheck.backends.base import HOST, Backend
 from opcheck.checks import CHECKS
 from opcheck.checks.scenario import get_other_dtype, get_scenario
@@ -244,8 +245,10 @@ def _run_until_decided(
     """Add the cases' results to `results` until enough fail, and return the first failure."""
     failures: list[tuple[Case, Result]] = []
     with closing(run_cases(cases, [handle], plan)) as running:
-        for done, ((_, case), result) in enumerate(zip(cases, running, strict=True), start=1):
-            results.append(result)
+        for done, (check, case) in enumerate(cases, start=1):
+            what = f"{check} {case.id.split(':', 2)[2]}"
+            report_progress(f"case {done} of {len(cases)} in {case.dtype}: {what}")
+            results.append(result := next(running))
             failures += [(case, result)] * result.fails(plan.options.strict)
             is_decided = len(failures) == _ENOUGH_FAILURES or result.status is Status.CRASH
             if is_decided and done < len(cases):
@@ -266,6 +269,7 @@ def _describe_failures(
     failures = [result for result in results if result.fails(plan.options.strict)]
     parts = [f"{case.op}: {results!r}", format_failures(failures, 4)]
     if all(result.status is not Status.CRASH for result in results):
+        report_progress("shrinking the first failure")
         small = shrink(case, first, handle, plan, where=options.keeps)
         if small.case is not case or small.boundary:
             parts.append(f"The first of these, shrunk:\n{small.message}")

@@ -9,6 +9,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
+from opcheck.api.progress import show_progress
 from opcheck.api.running import (
     SAFE_CHECKS,
     CallOptions,
@@ -103,6 +104,7 @@ def compare(
         kernel_probe.captures.preserve(),
         reference_probe.captures.preserve(),
         compile_watch.scope(),
+        show_progress("opcheck.compare"),
     ):
         run = state.bind_kernel(template.wrap_kernel(kernel))
         expected = state.bind_reference(template.wrap_reference(reference))
