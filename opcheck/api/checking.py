@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import Any
 
 from opcheck.api.block import Block
+from opcheck.api.progress import show_progress
 from opcheck.api.running import CallOptions, Results, get_source_name, parse_names, run_checks
 from opcheck.backends.base import Backend, Kernel
 from opcheck.core.case import Case
@@ -105,7 +106,7 @@ def check(
     backend = _make_backend(arrays, spec, kernel, backward, place, options)
     if dtypes is None:  # the default asks only for those that the kernel takes
         plan = replace(plan, request=replace(plan.request, dtypes=()))
-    with _watch_compiles(arrays):
+    with _watch_compiles(arrays), show_progress("opcheck.check"):
         return run_checks(plan, backend, options, f"opcheck.check({', '.join(words)}")
 
 
