@@ -47,6 +47,8 @@ class Backend(ABC):
     toggles: its own environment variables.
     forward_only: the ops that have no backward pass, as globs on `op` or on `op/kernel`.
     missing_dtypes: by a glob on `op`, the dtypes that its kernels are not meant for.
+    takes_torch_arrays: whether `execute` takes the buffers of a large case, which lie in PyTorch's
+        memory. If not, they are copied to the host first.
     """
 
     name: str
@@ -57,6 +59,7 @@ class Backend(ABC):
     toggles: Sequence[Toggle] = ()
     forward_only: Sequence[str] = ()
     missing_dtypes: Mapping[str, Sequence[str]] = {}
+    takes_torch_arrays: bool = False
 
     def missing(self) -> str | None:
         """Say why the backend cannot run on this machine and what would help, or return None."""

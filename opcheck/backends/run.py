@@ -8,6 +8,7 @@ from opcheck.backends.arena import NAN_BYTE, Arena
 from opcheck.backends.base import classify_exception
 from opcheck.backends.binding import Function
 from opcheck.backends.uploads import Uploader
+from opcheck.cases.data import scale_to
 from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
@@ -18,7 +19,7 @@ from opcheck.core.case import (
     UPSTREAM,
     WRITE,
 )
-from opcheck.core.dtypes import get_dtype_name, ignore_float_errors, round_to, to_float64
+from opcheck.core.dtypes import get_dtype_name
 
 # The mode WRITE first runs backward on the upstream gradients times this. Whatever is left over
 # from that pass then has the wrong sign, size and mantissa.
@@ -199,8 +200,7 @@ def run_poisoned(adapter: Adapter, function: Function, call: Call, poison: int) 
     return outcome
 
 
-@ignore_float_errors
 def _make_decoy(upstream: Buffer) -> Buffer:
-    """Scale on the host, so that the layout stays and the library needs no product."""
-    scaled = _DECOY_FACTOR * to_float64(upstream.base)
-    return replace(upstream, base=round_to(scaled, get_dtype_name(upstream.base.dtype)))
+    """Scale the buffer, so that the layout stays and the library needs no product."""
+    base = upstream.base
+    return replace(upstream, base=scale_to(base, get_dtype_name(base.dtype), _DECOY_FACTOR))

@@ -53,6 +53,8 @@ def play(adapter: Adapter, function: Function, call: Call) -> Outcome:
                     runs[run].forward().backward()
                     seconds = perf_counter() - began
                     delay = min(max(_DELAY_FACTOR * seconds, _LEAST_DELAY), _MOST_DELAY)
+                    if call.device:  # a large case runs far longer than its launch takes
+                        delay = _MOST_DELAY
                 case steps.DelayInputs(run, upstream):
                     runs[run].delay_inputs(delay, upstream)
                 case steps.RunStalled(run):

@@ -1,6 +1,7 @@
 """Draws a case's tensors. They depend only on the case's id and the seed."""
 
 import hashlib
+from typing import Any
 
 import numpy as np
 from numpy.random import PCG64, Generator
@@ -8,10 +9,17 @@ from numpy.random import PCG64, Generator
 from opcheck.cases.sparsity import draw_entries, make_entry_mask
 from opcheck.cases.values import Draw, draw_values
 from opcheck.cases.views import CONTIGUOUS, lay_out, layout_applies
-from opcheck.core.arrays import Shape
+from opcheck.core.arrays import Array, Device, DeviceArray, Shape, move_to
 from opcheck.core.call import Buffer
-from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import round_to
+from opcheck.core.case import ORDINARY, UPSTREAM, Case
+from opcheck.core.dtypes import (
+    get_dtype_name,
+    ignore_float_errors,
+    numpy_dtype,
+    promote_dtypes,
+    round_to,
+    to_float64,
+)
 from opcheck.core.operand import Operand
 
 
@@ -26,14 +34,16 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
     rng, position, buffers = make_rng(case.data_id, seed), 0, {}
     for name, operand in case.operands.items():
         dtype = operand.dtype or case.dtype
-        values, entries = draw_values(Draw(operand, dtype, rng, position), case.values), None
+        prepare: Any = operand.prepare
+        draw, entries = Draw(operand, dtype, rng, position), None
+        values = prepare() if case.is_given else draw_values(draw, case.values)
         position += operand.role == "data"
         layout = case.layouts.get(name.partition(".")[0], CONTIGUOUS)
         if operand.sparse:
             entries, layout = draw_entries(operand.sparse, operand.shape, rng), CONTIGUOUS
             values = np.where(make_entry_mask(entries, operand.shape), values, 0)
         buffers[name] = lay_out(
-            round_to(values, dtype),
+            _place(values, dtype, None if operand.on_host else case.device),
             (layout == CONTIGUOUS and operand.geometry) or layout,
             requires_grad=name in case.grad_operands,
             is_state=operand.is_state,
@@ -46,16 +56,44 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
 
 def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
     """Draw the upstream gradient of one output."""
-    draw = Draw(Operand(shape, "parameter"), dtype, make_rng(case.data_id, seed, output))
+    rng = make_rng(case.data_id, seed, output)
+    if case.device and case.values == ORDINARY:
+        values = _draw_on_device(case.device, shape, dtype, rng)
+    else:
+        values = draw_values(Draw(Operand(shape, "parameter"), dtype, rng), case.values)
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
     if layout != CONTIGUOUS and not layout_applies(layout, shape):
         layout = "offset"  # the one view that even a single number has
-    return lay_out(round_to(draw_values(draw, case.values), dtype), layout)
+    return lay_out(_place(values, dtype, case.device), layout)
 
 
 def make_initial_gradient(case: Case, seed: int, name: str) -> Buffer:
     """Draw ordinary values in the shape and dtype of an operand, for its gradient to start from."""
-    operand = case.operands[name]
-    values = make_rng(case.data_id, seed, "companion", name).standard_normal(operand.shape)
-    values = round_to(values, operand.dtype or case.dtype)
+    operand, rng = case.operands[name], make_rng(case.data_id, seed, "companion", name)
+    dtype = operand.dtype or case.dtype
+    if case.device and not operand.on_host:
+        values = _draw_on_device(case.device, operand.shape, dtype, rng)
+    else:
+        values = round_to(rng.standard_normal(operand.shape), dtype)
     return lay_out(values, CONTIGUOUS, on_host=operand.on_host, shard=operand.shard)
+
+
+@ignore_float_errors
+def scale_to(values: Array, dtype: str, factor: float = 1) -> Array:
+    """Multiply values and round them to `dtype`. If that changes nothing, they are not copied."""
+    if factor == 1:
+        return values if values.dtype == numpy_dtype(dtype) else round_to(values, dtype)
+    if not isinstance(values, DeviceArray):
+        return round_to(to_float64(values) * factor, dtype)
+    wider = promote_dtypes([get_dtype_name(values.dtype), dtype])
+    return scale_to(scale_to(values, wider) * factor, dtype)
+
+
+def _place(values: Array, dtype: str, device: Device | None) -> Array:
+    return move_to(device, scale_to(values, dtype))
+
+
+def _draw_on_device(device: Device, shape: Shape, dtype: str, rng: Generator) -> Array:
+    """Draw standard normal values. Generators are coarse in 16 bits, so those are rounded."""
+    drawn = numpy_dtype(promote_dtypes([dtype, "float32"]))
+    return scale_to(device.draw_normal(shape, drawn, int(rng.integers(2**63))), dtype)

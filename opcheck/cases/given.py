@@ -8,15 +8,23 @@ from typing import Any
 
 import numpy as np
 
+from opcheck.cases.data import scale_to
 from opcheck.cases.generate import CaseGenerator
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import (
+    HOST_PIECE,
+    LARGE_ELEMENTS,
+    Array,
+    Device,
+    get_device,
+    move_to,
+    split_into_pieces,
+)
 from opcheck.core.dtypes import (
     FORMATS,
     INTEGER_DTYPES,
     get_dtype_name,
-    max_or_zero,
-    round_to,
-    to_float64,
+    ignore_float_errors,
+    zero_nonfinite,
 )
 from opcheck.core.operand import Operand
 
@@ -29,13 +37,16 @@ _MAX_FROZEN = 8
 class Given(Operand):
     """An operand whose values come from one of the user's tensors. Make it with `from_array`.
 
-    source: a host copy of that tensor.
+    source: a host copy of that tensor. A large one stays on its device, and is never written,
+        since it may be the user's own memory.
+    origin: the device of that tensor, where large versions of it are made.
     is_captured: it is a parameter, a buffer or the like, and no argument. Cases keep its layout
         and its scale, and vary only the axis lengths in `free_lengths`.
     """
 
     dtype: str
     source: Array = field(repr=False)
+    origin: Device | None = None
     is_captured: bool = False
     free_lengths: frozenset[int] = frozenset()
 
@@ -56,28 +67,31 @@ class Given(Operand):
             self,
             shape=shape,
             dtype=dtype,
-            prepare=lambda *_: self._resample(lengths) * scale,
+            prepare=lambda *_: scale_to(self._resample(lengths), dtype, scale),
             geometry=self.geometry if shape == self.shape else None,
         )
 
     def resize(self, lengths: Mapping[int, int]) -> "Given":
         """Return a resampled copy, which no longer holds the original array in memory."""
-        source = round_to(self._resample(lengths), self.dtype)
+        source = self._resample(lengths).copy()
         geometry = self.geometry if source.shape == self.shape else None
         return replace(
             self, shape=source.shape, source=source, prepare=lambda *_: source, geometry=geometry
         )
 
     def _resample(self, lengths: Mapping[int, int]) -> Array:
-        values = self.source
-        for axis, n in enumerate(values.shape):
-            if lengths.get(n, n) != n:
-                values = values.take(_pick_indices(n, lengths[n]), axis)
-        values = to_float64(values)
+        """Return the values at these lengths: on the host, unless there are many of them."""
+        shape = tuple(lengths.get(n, n) for n in self.source.shape)
+        device = self.origin if math.prod(shape) > LARGE_ELEMENTS else None
+        cut: Any = (..., *map(slice, shape))
+        values = move_to(device, self.source[cut])
+        for axis, (before, after) in enumerate(zip(self.source.shape, shape, strict=True)):
+            if after > before:
+                values = values.take(_pick_indices(before, after), axis)
         if self.dtype in INTEGER_DTYPES and values.size:
             # Whole numbers that fit an axis which has shrunk may well be indices into it.
             for before, after in lengths.items():
-                if after <= self.source.max() < before:
+                if after < before and after <= self.source.max() < before:
                     values = np.where(values >= 0, values % after, values)
         return values
 
@@ -122,16 +136,22 @@ def find_activations(tensors: Mapping[str, Given]) -> set[str]:
     return {name for name, size in free.items() if size == max(free.values())}
 
 
+@ignore_float_errors
 def _is_unbounded(x: Given) -> bool:
-    if not x.is_float or x.is_captured:
+    """True if the finite values have both signs, and some lie beyond 1."""
+    if not (x.is_float and x.source.size) or x.is_captured:
         return False
-    values = to_float64(x.source)
-    values = values[np.isfinite(values)]
-    return max_or_zero(np.abs(values)) > 1 and bool(values.min() < 0 < values.max())
+    device, least, most = get_device(x.source), 0.0, 0.0
+    for piece in split_into_pieces(x.source.shape, device.piece_size if device else HOST_PIECE):
+        values = zero_nonfinite(x.source[piece])
+        least, most = min(least, float(values.min())), max(most, float(values.max()))
+        if least < 0 < most and max(-least, most) > 1:
+            return True
+    return False
 
 
 def _pick_indices(before: int, after: int) -> Array:
-    """Return indices that resize an axis. Repeats are shuffled, so no period hides a bad index."""
+    """Return indices that extend an axis. Repeats are shuffled, so no period hides a bad index."""
     rng = np.random.default_rng(before)
     rounds = [rng.permutation(before) for _ in range(math.ceil(after / before) - 1)]
     return np.concatenate([np.arange(before), *rounds])[:after]

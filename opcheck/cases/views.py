@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.core.arrays import Array, Shape
+from opcheck.core.arrays import Array, DeviceArray, Shape
 from opcheck.core.call import Buffer
 from opcheck.core.case import FILLED
 
@@ -35,19 +35,33 @@ def layout_applies(layout: str, shape: Shape) -> bool:
 def lay_out(values: Array, layout: str | tuple[Shape, int], **details: Any) -> Buffer:
     """Place values in a buffer whose gaps are poisoned. Repeating layouts drop some values.
 
+    On a device, the buffer shares the memory of values that are laid out that way already.
+
     layout: a name, or strides and an offset. details: the buffer's other fields.
     """
     strides, offset = _compute_geometry(layout, values.shape) if isinstance(layout, str) else layout
-    if layout == CONTIGUOUS:
+    if layout == CONTIGUOUS and not isinstance(values, DeviceArray):
         return Buffer(values.flatten(), values.shape, strides, **details)
     extent = 1 + sum((n - 1) * stride for n, stride in zip(values.shape, strides, strict=True))
+    length = offset + extent if values.size else 0
+    if isinstance(values, DeviceArray) and length == values.size and _has_strides(values, strides):
+        return Buffer(values.as_strided((length,), (1,), 0), values.shape, strides, **details)
     # Integers may be indices: a kernel that reads a gap should be wrong, and not crash its caller.
     poison = 1 if values.dtype.kind in "biu" else np.nan
-    base = np.full(offset + extent if values.size else 0, poison, values.dtype)
+    base = np.full_like(values, poison, shape=(length,))
     buffer = Buffer(base, values.shape, strides, offset, **details)
-    first = (..., *[slice(None) if stride else slice(1) for stride in strides])
-    buffer.view()[first] = values[first]
+    buffer.write(values)
     return buffer
+
+
+def _has_strides(values: Array, strides: Shape) -> bool:
+    """True if the values fill their memory with these strides, with no gap and no repeat."""
+    own = tuple(stride // values.itemsize for stride in values.strides)
+    axes = sorted(range(values.ndim), key=lambda axis: -own[axis])
+    dense = _compute_dense_strides(values.shape, axes)
+    return all(
+        n == 1 or a == b == c for n, a, b, c in zip(values.shape, own, strides, dense, strict=True)
+    )
 
 
 def find_layout(shape: Shape, strides: Shape) -> str | None:

@@ -14,7 +14,7 @@ from opcheck.checks import parity
 from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_findings, combine_verdicts
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, DeviceArray, get_device, move_to
 from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import all_finite, any_nonzero, to_float64
@@ -72,7 +72,7 @@ class Guards(Scenario):
             outcomes.append(outcome)
 
         verdict = PASSED
-        finite = all(all_finite(to_float64(x)) for x in name_tensors(outcomes[0], call).values())
+        finite = all(map(_is_finite, name_tensors(outcomes[0], call).values()))
         if not finite or describe_differences(outcomes[0], outcomes[1], call):
             verdict = combine_verdicts(parity.judge_outcome(trial, outcome) for outcome in outcomes)
         if verdict.status is Status.FAIL:
@@ -81,6 +81,12 @@ class Guards(Scenario):
             note = "the backend does not poison the memory that the kernel allocates"
             verdict = Verdict(status=Status.UNSUPPORTED, note=note)
         return add_findings(verdict, list(findings.values()))
+
+
+def _is_finite(values: Array) -> bool:
+    if isinstance(values, DeviceArray):
+        return all_finite(values)
+    return all_finite(to_float64(values))
 
 
 def _run_poisoned(
@@ -110,23 +116,23 @@ def _add_bands(buffer: Buffer, poison: int) -> Buffer:
     if buffer.entries:
         return buffer
     dtype, band = buffer.base.dtype, _BAND_BYTES // buffer.base.itemsize
-    base = np.frombuffer(bytearray([poison]) * (buffer.base.nbytes + 2 * _BAND_BYTES), dtype)
+    base = np.full(buffer.base.nbytes + 2 * _BAND_BYTES, poison, np.uint8, like=buffer.base).view(
+        dtype
+    )
     if dtype.kind in "biu":  # as an index it should give a wrong answer, and no crash
         base[...] = poison == _NAN
     banded = replace(buffer, base=base, offset=buffer.offset + band)
-    banded.view()[...] = buffer.view()
+    banded.write(buffer.view())
     return banded
 
 
 def _remove_bands(outcome: Outcome, call: Call, banded: dict[str, Buffer]) -> Outcome:
-    """Put the updated state back into the layout that the reference knows."""
-    if not outcome.state:
-        return outcome
-    buffers, state = call.buffers, {}
+    """Put the updated state back into the layout that the reference knows, and drop the rest."""
+    buffers, state = call.buffers if outcome.state else {}, {}
     for name, after in outcome.state.items():
-        state[name] = buffers[name].base.copy()
-        buffers[name].view(state[name])[...] = banded[name].view(after)
-    return replace(outcome, state=state)
+        state[name] = move_to(get_device(after), buffers[name].base).copy()
+        buffers[name].write(banded[name].view(after), state[name])
+    return replace(outcome, state=state, memory={})
 
 
 def _find_stray_writes(outcome: Outcome, banded: dict[str, Buffer]) -> list[Finding]:

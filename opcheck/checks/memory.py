@@ -8,7 +8,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from opcheck.cases.data import make_inputs, make_upstream
+from opcheck.cases.data import make_inputs, make_upstream, scale_to
 from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.space import Point
 from opcheck.cases.sparsity import find_entries, make_entry_mask
@@ -24,8 +24,6 @@ from opcheck.core.dtypes import (
     DEFAULT_INTEGERS,
     FLOAT_DTYPES,
     get_dtype_name,
-    round_to,
-    to_float64,
 )
 from opcheck.core.result import Status, Verdict
 from opcheck.core.steps import (
@@ -181,7 +179,7 @@ class AfterDtype(_Alternation):
             traced = reference.op.space.make_case(case.op, variant, dict(case.params))
             return Evaluation(reference.op, traced or case, reference.seed).call
         converted = {
-            name: refill(buffer, round_to(to_float64(buffer.view()), variant))
+            name: refill(buffer, scale_to(buffer.view(), variant))
             for name, buffer in call.all_buffers.items()
             if get_dtype_name(buffer.base.dtype) == case.dtype
         }
@@ -311,4 +309,4 @@ def _halve(buffer: Buffer) -> Buffer:
     dtype = get_dtype_name(buffer.base.dtype)
     if dtype not in FLOAT_DTYPES:
         return buffer
-    return replace(buffer, base=round_to(to_float64(buffer.base) / 2, dtype))
+    return replace(buffer, base=scale_to(buffer.base, dtype, 0.5))

@@ -6,7 +6,8 @@ from typing import Literal, Protocol
 
 import numpy as np
 
-from opcheck.core.arrays import Array, Shape
+from opcheck.core.arrays import Array, Device, DeviceArray, Shape, get_device, move_to
+from opcheck.core.bits import have_same_bits, mark_changes
 from opcheck.core.case import GRAPH, ON, UPSTREAM, Arguments, find_leaves, substitute
 from opcheck.core.graph import Graph
 from opcheck.core.precision import Precision
@@ -43,6 +44,7 @@ Returned = Array | Sparse
 class Buffer:
     """A tensor as a view of flat memory. Strides and offset count elements.
 
+    base: in a large case it lies on the case's device, and may be the user's own memory.
     is_state: the op updates it in place. shard: which device holds it.
     entries: the backend is to make a sparse tensor of these elements. The others are zero.
     """
@@ -61,18 +63,25 @@ class Buffer:
         """Return the tensor's elements, in its own memory or in a copy of that memory."""
         base = self.base if base is None else base
         if 0 in self.shape:
-            return np.empty(self.shape, base.dtype)
+            return np.empty_like(base, shape=self.shape)
+        if isinstance(base, DeviceArray):
+            return base.as_strided(self.shape, self.strides, self.offset)
         size = base.itemsize
         strides = [stride * size for stride in self.strides]
         return np.ndarray(self.shape, base.dtype, base, self.offset * size, strides)
 
+    def write(self, values: Array, base: Array | None = None) -> None:
+        """Set the elements that `view` gives. Along an axis of stride 0, the first value wins."""
+        first = (..., *[slice(None) if stride else slice(1) for stride in self.strides])
+        self.view(base)[first] = values[first]
+
     def find_writes_outside(self, after: Array) -> Array:
         """Return the indices at which a later copy of the memory differs outside the tensor."""
-        if after.tobytes() == self.base.tobytes():
+        if have_same_bits(after, self.base):
             return np.empty(0, np.intp)
-        restored, bits = after.copy(), f"u{after.itemsize}"
-        self.view(restored)[...] = self.view()
-        return np.flatnonzero(restored.view(bits) != self.base.view(bits))
+        restored = move_to(get_device(self.base), after).copy()
+        self.write(self.view(), restored)
+        return np.flatnonzero(mark_changes(restored, self.base))
 
 
 @dataclass(frozen=True)
@@ -118,6 +127,12 @@ class Call:
         return dict(find_leaves(self.arguments, Buffer))
 
     @property
+    def device(self) -> Device | None:
+        """Where the buffers of a large case lie, and its results belong. None means the host."""
+        devices = (get_device(buffer.base) for _, buffer in find_leaves(self.arguments, Buffer))
+        return next(filter(None, devices), None)
+
+    @property
     def graph(self) -> Graph | None:
         return self.arguments.get(GRAPH)
 
@@ -144,6 +159,22 @@ class Call:
         upstream = substitute({UPSTREAM: list(self.upstream)}, by_name)[UPSTREAM]
         arguments = substitute(self.arguments, by_name)
         return replace(self, arguments=arguments, upstream=tuple(upstream))
+
+    def to_host(self) -> "Call":
+        """Return the call with NumPy's arrays alone. Calls that shared a buffer still share it."""
+        moved: dict[int, Buffer] = {}
+
+        def move_buffers(buffers: Mapping[str, Buffer]) -> dict[str, Buffer]:
+            for buffer in buffers.values():
+                if id(buffer) not in moved:
+                    moved[id(buffer)] = replace(buffer, base=move_to(None, buffer.base))
+            return {name: moved[id(buffer)] for name, buffer in buffers.items()}
+
+        def move(call: Call) -> Call:
+            call = call.with_buffers(move_buffers(call.all_buffers))
+            return replace(call, initial_gradients=move_buffers(call.initial_gradients))
+
+        return replace(move(self), others={name: move(c) for name, c in self.others.items()})
 
     def without_gradients(self) -> "Call":
         """Return the forward pass alone. Calls that shared a buffer still share it."""

@@ -6,6 +6,7 @@ import numpy as np
 
 from opcheck.cases.sparsity import densify
 from opcheck.core.arrays import Array
+from opcheck.core.bits import have_same_bits, mark_changes
 from opcheck.core.call import Call, Outcome, Returned, Sparse
 from opcheck.core.dtypes import to_float64
 from opcheck.core.result import GRADIENT
@@ -35,9 +36,9 @@ def describe_difference(first: Array | None, second: Array | None) -> str | None
         return "it is missing from one run"
     if (first.shape, first.dtype) != (second.shape, second.dtype):
         return f"{first.dtype} {list(first.shape)} became {second.dtype} {list(second.shape)}"
-    if first.tobytes() == second.tobytes():
+    if have_same_bits(first, second):
         return None
-    changed = np.asarray(first.view(f"V{first.itemsize}") != second.view(f"V{first.itemsize}"))
+    changed = mark_changes(first, second)
     index = np.unravel_index(np.argmax(changed), changed.shape)
     before, after = (float(to_float64(tensor[index])) for tensor in (first, second))
     place = f" at {[int(i) for i in index]}" if index else ""

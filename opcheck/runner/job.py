@@ -62,7 +62,8 @@ class Job:
         pool = self._handle.runs_in
         if isinstance(pool, Pool) and CHECKS[self._check].plain and not self.declined:
             call = self._trial.evaluation.call
-            return None if call.is_multi_device else (pool.primary, self._with_kernel(call))
+            if not (call.is_multi_device or self._trial.case.device):
+                return pool.primary, self._with_kernel(call)
         return None
 
     @property
@@ -137,6 +138,8 @@ class Job:
 
     def _execute_now(self, call: Call) -> Outcome:
         call, pool = self._with_kernel(call), self._handle.runs_in
+        if self._trial.case.device and (isinstance(pool, Pool) or not pool.takes_torch_arrays):
+            call = call.to_host()
         if not isinstance(pool, Pool):
             return execute_call(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)

@@ -7,37 +7,45 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from opcheck.backends.torch.devices import has_float64
 from opcheck.cases.given import Given
-from opcheck.core.dtypes import ALL_DTYPES, ML_DTYPES, numpy_dtype
+from opcheck.core.arrays import LARGE_ELEMENTS, split_into_pieces, to_host
+from opcheck.core.dtypes import ALL_DTYPES
 from opcheck.core.errors import UsageError
+from opcheck.core.torch.array import TorchDevice, wrap
 from opcheck.reference.frontends.aten.operation import dtype_name
 
 # An offset matters only for its alignment.
 _ALIGNMENT_BYTES = 256
-_MAX_SPAN = 2**26
+# A case holds a view's gaps too. The narrowest slices of fused projections stay within the ratio.
+_MAX_SPAN, _MAX_SPAN_RATIO = 2**26, 256
+_CPU = torch.device("cpu")
 
 
 def make_given(name: str, x: Tensor, device: torch.device) -> Given:
-    """Copy a tensor to the host, as an operand with the same strides and alignment."""
+    """Make an operand with a tensor's values, strides and alignment.
+
+    A small tensor is copied to the host. A large one is not copied, and must stay as it is.
+    """
     dtype = dtype_name(x.dtype)
     if dtype not in ALL_DTYPES or not is_dense(x) or x.is_meta:
         raise UsageError(
             f"{name} must be a dense tensor with data, of one of {', '.join(ALL_DTYPES)}"
         )
-    if x.device not in (device, torch.device("cpu")):
+    if x.device not in (device, _CPU):
         raise UsageError(f"{name} is on {x.device}, and others on {device}. Use one device")
-    host = x.detach().resolve_neg().to("cpu", copy=True).contiguous()
-    if dtype in ML_DTYPES:  # PyTorch converts no such type to NumPy, so its bits travel as integers
-        host = host.view(getattr(torch, f"int{8 * x.itemsize}"))
-    values = host.numpy()
-    if dtype == "int64" and values.size and max(-int(values.min()), int(values.max())) > 2**53:
+    if _exceeds_float64(x):
         raise UsageError(f"{name} holds whole numbers past 2**53, which the reference would round")
     offset = int(x.storage_offset()) % (_ALIGNMENT_BYTES // x.itemsize)
     is_contiguous = not x.numel() or (x.is_contiguous() and not offset)
-    if not is_contiguous and _find_last_offset(x) > _MAX_SPAN:
-        raise UsageError(f"{name} is a view that spans over {_MAX_SPAN:,} elements. Pass a clone")
+    limit = max(_MAX_SPAN, _MAX_SPAN_RATIO * x.numel())
+    if not is_contiguous and _find_last_offset(x) > limit:
+        raise UsageError(f"{name} is a view that spans over {limit:,} elements. Pass a clone")
+    origin = TorchDevice(x.device if has_float64(x.device) else _CPU)
+    values = wrap(x.detach().as_subclass(Tensor).resolve_neg())
     return Given.from_array(
-        values.view(numpy_dtype(dtype)),
+        origin.put(values) if x.numel() > LARGE_ELEMENTS else to_host(values).copy(),
+        origin=origin,
         geometry=None if is_contiguous else (tuple(x.stride()), offset),
         requires_grad=x.requires_grad,
         on_host=x.device != device,
@@ -49,14 +57,24 @@ def list_tensors(nested: object) -> list[Tensor]:
 
 
 def find_device(tensors: Iterable[Tensor]) -> torch.device:
-    return next((x.device for x in tensors if x.device.type != "cpu"), torch.device("cpu"))
+    return next((x.device for x in tensors if x.device.type != "cpu"), _CPU)
 
 
 def can_be_operand(x: Tensor) -> bool:
     """True if a case can hold a tensor of this kind."""
-    if not (is_plain(x) and dtype_name(x.dtype) in ALL_DTYPES):
+    return is_plain(x) and dtype_name(x.dtype) in ALL_DTYPES and not _exceeds_float64(x)
+
+
+def _exceeds_float64(x: Tensor) -> bool:
+    """True if the tensor holds whole numbers that float64 would round."""
+    if x.dtype is not torch.int64 or not x.numel():
         return False
-    return x.dtype is not torch.int64 or not (x.abs() > 2**53).any()
+    return max(-int(x.min()), int(x.max())) > 2**53
+
+
+def _choose_work_device(x: Tensor) -> torch.device:
+    """Return the host for a small tensor, so that results do not depend on the device."""
+    return x.device if x.numel() > LARGE_ELEMENTS and has_float64(x.device) else _CPU
 
 
 def is_dense(x: Tensor) -> bool:
@@ -93,22 +111,29 @@ def is_uniform(x: Tensor) -> bool:
 
 def vary_uniform(x: Tensor, seed: int) -> Tensor:
     """Return values near those of a uniform tensor. Every fourth element keeps its own."""
-    generator = torch.Generator().manual_seed(seed)
-    steps = torch.empty(x.shape, dtype=torch.float32, device="cpu")
+    device = _choose_work_device(x)
+    generator = torch.Generator(device).manual_seed(seed)
+    steps = torch.empty(x.shape, dtype=torch.float32, device=device)
     steps.uniform_(0.125, 0.5, generator=generator)
     value = x.detach().max().item()
     if value or isinstance(x, nn.Parameter):  # a buffer of zeros may be a variance
-        steps *= torch.randint(2, x.shape, generator=generator, device="cpu") * 2 - 1
+        steps *= (
+            torch.randint(2, x.shape, generator=generator, dtype=torch.int8, device=device) * 2 - 1
+        )
     steps.view(-1)[3::4] = 0
-    return torch.empty_like(x).copy_(value + steps * (value or 1))
+    return torch.empty_like(x).copy_(steps.mul_(value or 1).add_(value))
 
 
 def have_equal_values(a: Tensor, b: Tensor) -> bool:
     if a is b or not (is_plain(a) and is_plain(b) and a.shape == b.shape):
         return a is b
     wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
-    a, b = (x.detach().to("cpu", wide) for x in (a, b))
-    return torch.allclose(a, b, rtol=0, atol=0, equal_nan=True)
+    device = _choose_work_device(a)
+    for piece in split_into_pieces(a.shape, TorchDevice(device).piece_size):
+        first, second = (x.detach()[piece].to(device).to(wide) for x in (a, b))
+        if not torch.allclose(first, second, rtol=0, atol=0, equal_nan=True):
+            return False
+    return True
 
 
 def copy_with_layout(x: Tensor) -> Tensor:

@@ -18,8 +18,8 @@ from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.staging import staging
 from opcheck.backends.torch.tape import TorchTape
 from opcheck.backends.torch.variants import Variant, override_attribute
-from opcheck.core.arrays import Array, Shape
-from opcheck.core.call import Buffer, Call
+from opcheck.core.arrays import Array, Device, Shape, get_device
+from opcheck.core.call import Buffer, Call, Returned
 from opcheck.core.tiling import Tiling
 
 
@@ -29,13 +29,13 @@ class TorchAdapter(Adapter):
     stand_ins = MOVES
     is_tensor, detach = staticmethod(torch.is_tensor), staticmethod(torch.detach)
     overwrite = staticmethod(tensors.overwrite)
-    download = staticmethod(tensors.download)
 
     def __init__(self, backend: Backend, device: torch.device, block_runner: BlockRunner) -> None:
         super().__init__(backend)
         self.device, self.block_runner = device, block_runner
         self._is_on_cuda = device.type == "cuda"
         self._has_used_other_gpus = False
+        self._download_target: Device | None = None
 
     def find_obstacle(self, call: Call) -> str | None:
         if call.two_devices and self.device.type == "cpu":
@@ -48,6 +48,7 @@ class TorchAdapter(Adapter):
 
     @contextmanager
     def scope(self, call: Call) -> Iterator[None]:
+        self._download_target = call.device
         # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
         # backward pass to autograd's own thread is slow, so the many plain calls go without.
         with (
@@ -93,10 +94,13 @@ class TorchAdapter(Adapter):
         device = tensors.choose_device(buffer, self.device)
         return torch.empty(size, dtype=torch.uint8, device=device)
 
+    def download(self, tensor: Tensor) -> Returned:
+        return tensors.download(tensor, self._download_target)
+
     def download_memory(self, upload: Upload) -> Array:
         is_sparse_state = upload.buffer.entries and upload.buffer.is_state
         memory = upload.tensor.to_dense().flatten() if is_sparse_state else upload.memory
-        return tensors.download_dense(memory)
+        return tensors.download_dense(memory, get_device(upload.buffer.base))
 
     @contextmanager
     def poison_allocations(self, arena: Arena, resizable: bool) -> Iterator[None]:

@@ -24,6 +24,7 @@ class TorchBackend(Backend):
     """Give a subclass a `name`, a `device` and its `ops`."""
 
     device: str = "cpu"
+    takes_torch_arrays = True
 
     def missing(self) -> str | None:
         try:

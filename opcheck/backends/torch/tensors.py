@@ -8,11 +8,12 @@ from torch import Tensor
 
 from opcheck.backends.adapter import Upload
 from opcheck.backends.torch.staging import staging
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, Device, DeviceArray
+from opcheck.core.bits import have_same_bits
 from opcheck.core.call import Buffer, Entries, Returned, Sparse
 from opcheck.core.dtypes import get_dtype_name, numpy_dtype
 from opcheck.core.operand import CSR, ROWS
-from opcheck.core.torch.array import BITS
+from opcheck.core.torch.array import BITS, to_tensor, wrap
 
 
 def upload(buffer: Buffer, device: torch.device, slot: Tensor | None = None) -> Upload:
@@ -22,7 +23,7 @@ def upload(buffer: Buffer, device: torch.device, slot: Tensor | None = None) -> 
         tensor = _upload_sparse(buffer, buffer.entries, device)
         memory = tensor._values() if buffer.entries.storage == ROWS else tensor.values()
     else:
-        memory = _upload_array(buffer.base, device)
+        memory = _upload_array(buffer.base, device, copy=slot is None)
         if slot is not None:
             memory = slot[: buffer.base.nbytes].view(memory.dtype).copy_(memory)
         tensor = memory.as_strided(buffer.shape, buffer.strides, buffer.offset)
@@ -36,8 +37,10 @@ def overwrite(upload: Upload, buffer: Buffer) -> bool:
         return False
     upload.tensor.grad = None
     # If the data stays, so does its version. It is restored anyway, in case a kernel wrote it.
-    is_same = not buffer.is_state and upload.buffer.base.tobytes() == buffer.base.tobytes()
-    (memory.data if is_same else memory).copy_(_upload_array(buffer.base, memory.device))
+    is_same = not buffer.is_state and have_same_bits(upload.buffer.base, buffer.base)
+    (memory.data if is_same else memory).copy_(
+        _upload_array(buffer.base, memory.device, copy=False)
+    )
     return True
 
 
@@ -51,10 +54,13 @@ def choose_device(buffer: Buffer, device: torch.device) -> torch.device:
     return device
 
 
-def download(tensor: Tensor) -> Returned:
-    """Copy a dense or sparse tensor to the host. From a GPU, `staging.release` fills it."""
+def download(tensor: Tensor, target: Device | None = None) -> Returned:
+    """Copy a tensor to a large case's device, or else to the host, where sparse ones always go.
+
+    From a GPU to the host, `staging.release` fills the copy.
+    """
     if tensor.layout is torch.strided:
-        return download_dense(tensor)
+        return download_dense(tensor, target)
     tensor = tensor.detach()
     storage = {torch.sparse_csr: CSR}.get(tensor.layout, str(tensor.layout).removeprefix("torch."))
     if tensor.layout is not torch.sparse_coo:
@@ -65,14 +71,22 @@ def download(tensor: Tensor) -> Returned:
     return Sparse(tuple(tensor.shape), entries, download_dense(tensor._values()))
 
 
-def download_dense(tensor: Tensor) -> Array:
+def download_dense(tensor: Tensor, target: Device | None = None) -> Array:
     if tensor.is_complex():
         return tensor.numpy(force=True).copy()
     bits = tensor.detach().resolve_neg().view(BITS[tensor.itemsize])
-    return staging.download(bits).view(numpy_dtype(str(tensor.dtype).removeprefix("torch.")))
+    dtype = numpy_dtype(str(tensor.dtype).removeprefix("torch."))
+    if target is None:
+        return staging.download(bits).view(dtype)
+    copy = torch.empty(bits.shape, dtype=bits.dtype, device=bits.device)
+    copy.copy_(bits)
+    return target.put(wrap(copy)).view(dtype)
 
 
-def _upload_array(array: Array, device: torch.device) -> Tensor:
+def _upload_array(array: Array, device: torch.device, copy: bool = True) -> Tensor:
+    """Return an array as a tensor on the device. Without `copy`, it may be the array's memory."""
+    if isinstance(array, DeviceArray):
+        return to_tensor(array).to(device, copy=copy)
     bits = staging.upload(array.view(f"i{array.itemsize}"), device)
     return bits.view(getattr(torch, get_dtype_name(array.dtype)))
 
