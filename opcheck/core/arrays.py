@@ -61,6 +61,9 @@ class DeviceArray(NDArrayOperatorsMixin):
     def to_host(self) -> Array:
         raise NotImplementedError
 
+    def as_strided(self, shape: Shape, strides: Shape, offset: int) -> Array:
+        raise NotImplementedError
+
     def any(self) -> Any:
         raise NotImplementedError
 
