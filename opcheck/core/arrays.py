@@ -119,7 +119,7 @@ def elementwise(function: Callable[P, Array]) -> Callable[P, Array]:
     """Mark a function whose result depends on its array arguments element by element.
 
     On a GPU it is compiled into one kernel, and on a CPU it runs in pieces, so it needs no large
-    temporary array. Its other arguments must be hashable, its result is of floats, and it may ask
+    temporary array. Python numbers and other hashable arguments are compiled in, its result has floats on a device, and it may ask
     `any_nonzero` and `all_finite` only to skip work that would change nothing.
     """
 

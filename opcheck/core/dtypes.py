@@ -114,6 +114,13 @@ def max_magnitude(values: Array) -> float:
     return max_or_zero(values if isinstance(values, DeviceArray) else np.abs(values))
 
 
+def any_beyond(values: Array, limit: float) -> bool:
+    """True if some magnitude is over the limit. On a device that mostly takes one pass."""
+    if isinstance(values, DeviceArray) and not math.isnan(most := values.max_magnitude()):
+        return most > limit
+    return any_nonzero(np.abs(values) > limit)
+
+
 def equal_or_nan(a: Array, b: Array) -> Array:
     """Mark the elements that are equal, or both NaN."""
     return (a == b) | (np.isnan(a) & np.isnan(b))

@@ -23,6 +23,22 @@ class Unmodelled(UsageError):
         self.what = what
 
 
+class DoesNotFit(UsageError):
+    """A case needs more memory than its device has free. `needed` counts bytes."""
+
+    def __init__(self, device: object, needed: int | None = None, free: int | None = None) -> None:
+        amounts = f"ran out of memory on {device}"
+        if needed and free is not None:
+            amounts = (
+                f"needs at least {needed / 1e9:,.1f} GB on {device}, and {free / 1e9:,.1f} GB "
+                "are free"
+            )
+        super().__init__(
+            f"judging this call {amounts}. Free some memory, use a larger device, or pass fewer rows"
+        )
+        self.needed = needed
+
+
 class CheckFailed(AssertionError):
     """A kernel failed, or nothing was checked. `results` holds every result obtained."""
 

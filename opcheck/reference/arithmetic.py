@@ -14,6 +14,10 @@ from opcheck.core.arrays import Array
 from opcheck.core.precision import Precision
 
 
+class NeedsFloat64(BaseException):
+    """A pass on float32 samples has met a float64 constant. No user's handler may catch this."""
+
+
 class Arithmetic:
     """Exact arithmetic: float64 as NumPy does it. The docstrings say what `Rounded` does."""
 

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opcheck.cases.space import Option, Space
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Case
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.spec import OpSpec, Rules
@@ -29,6 +29,7 @@ class Op:
     maths: takes a `Var` for each tensor, updates state in place, and returns the outputs: each
         a `Var` or a list of them. Its docstring gives the op's conventions in the manual.
     result_dtype: for a case, the dtype of all outputs, or of each.
+    result_shapes: for a large case, the outputs' shapes by name, if they are known without a pass.
     gradient_projections: by input, a function of (its gradient, the input) whose result is compared
         in place of that gradient.
     sparse_results: for a case, the storage of each tensor that must come back sparse.
@@ -52,6 +53,7 @@ class Op:
     not_covered: tuple[str, ...] = ()
     parts: int = 1
     shows_masks: bool = True
+    result_shapes: Callable[[Case], Mapping[str, Shape] | None] = lambda case: None
     has_many_near_ties: bool = False
     has_torch_reference: bool = False
     is_traced_per_dtype: bool = False

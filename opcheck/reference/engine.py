@@ -12,7 +12,7 @@ from weakref import ref
 
 import numpy as np
 
-from opcheck.core.arrays import Array, Shape
+from opcheck.core.arrays import Array, Shape, get_device
 from opcheck.core.dtypes import max_or_zero
 from opcheck.reference.arithmetic import EXACT, Arithmetic
 
@@ -78,6 +78,10 @@ class Var:
     def with_samples(self, samples: Array) -> "Var":
         """Return a tensor with other values, whose gradient passes through to this one."""
         return Var(samples, (self, lambda g: g))
+
+    def collect(self, parts: list["Var | Patch"]) -> "Var":
+        """Return this tensor's gradient, given those that have arrived from its uses."""
+        return _accumulate(parts, self.shape)
 
     def __neg__(self) -> "Var":
         return Var(-self.samples, (self, lambda g: -g))
@@ -185,6 +189,8 @@ Value = Var | float | Array
 
 def _sum_pairwise(x: Array, axes: Shape) -> Array:
     """Sum pairwise along any axis. NumPy's own sums along strided axes drift on equal terms."""
+    if get_device(x):  # PyTorch adds in a tree along every axis
+        return x.sum(axes, keepdims=True)
     serial = [axis for axis in axes if x.strides[axis] != x.itemsize]
     while math.prod([x.shape[axis] for axis in serial]) > _MAX_SERIAL_TERMS:
         longest = max(serial, key=x.shape.__getitem__)
@@ -283,7 +289,7 @@ def backpropagate(
         while queue:
             _, node = heappop(queue)
             _arithmetic.set(node.arithmetic.backward)
-            gradient = _accumulate(arriving.pop(node), node.shape)
+            gradient = node.collect(arriving.pop(node))
             for operand, vjp in node.vjps:
                 send(operand, _unbroadcast(vjp(gradient), operand.shape))
             if not node.vjps:

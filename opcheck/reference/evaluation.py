@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
+from dataclasses import replace
 from functools import cache, cached_property, reduce
 from operator import add
 from random import Random
@@ -11,7 +12,7 @@ import numpy as np
 
 from opcheck.cases.data import make_initial_gradient, make_inputs, make_upstream
 from opcheck.cases.sparsity import make_entry_mask
-from opcheck.core.arrays import Array, Shape
+from opcheck.core.arrays import Array, Shape, move_to
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import (
     ACCUMULATE,
@@ -27,7 +28,7 @@ from opcheck.core.case import (
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, ignore_float_errors, to_float64
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
-from opcheck.reference.arithmetic import EXACT, Arithmetic
+from opcheck.reference.arithmetic import EXACT, Arithmetic, NeedsFloat64
 from opcheck.reference.definition import CallContext, Op, call_context
 from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, using
 from opcheck.reference.primitives.allowances import store
@@ -35,6 +36,7 @@ from opcheck.reference.primitives.sparse import SparseVar
 from opcheck.reference.rounding import BRANCHED, Rounded
 from opcheck.reference.ties.matching import TieMatch, match_ties
 from opcheck.reference.ties.sites import Recorder, current_recorder
+from opcheck.reference.width import fits_float32, to_samples
 
 
 class _Pass(NamedTuple):
@@ -42,6 +44,7 @@ class _Pass(NamedTuple):
     inputs: dict[str, Var]
     outputs: dict[str, Var]
     state: dict[str, Var]
+    width: str
 
 
 class Evaluation:
@@ -51,6 +54,8 @@ class Evaluation:
     Second derivatives are `grad.grad.` and an input, or `grad.grad.upstream.` and an output.
 
     kept: the random mask that the kernel drew. given: inputs to use in place of generated ones.
+
+    A large case has a `device`. It keeps no values but its inputs, so each answer costs a pass.
     """
 
     def __init__(
@@ -63,7 +68,7 @@ class Evaluation:
     ) -> None:
         self.op, self.case, self.seed = op, case, seed
         self.inputs = {**make_inputs(case, seed), **given}
-        self._values = {name: to_float64(buffer.view()) for name, buffer in self.inputs.items()}
+        self.device, self._allows_float32 = case.device, True
         self._entry_masks = {
             n: make_entry_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
         }
@@ -74,10 +79,12 @@ class Evaluation:
 
     @cached_property
     def outputs(self) -> list[str]:
-        return list(self._exact_pass.outputs)
+        return list(self._output_shapes)
 
     def exact(self, tensor: str) -> Array:
         """Return an exact value. The backward pass is lazy, since noise samples include it."""
+        if self.device:
+            return self._run_large(Precision(), lambda _: EXACT, GRADIENT in tensor)[tensor][0, ...]
         if tensor.startswith(GRADIENT):
             return self._exact_gradients[tensor].exact
         return (self._exact_pass.outputs.get(tensor) or self._exact_pass.state[tensor]).exact
@@ -86,12 +93,12 @@ class Evaluation:
         """Return what a tensor held before the call, or None if the call creates it."""
         filled = self._initial_gradients.get(tensor.removeprefix(GRADIENT))
         if filled and tensor.startswith(GRADIENT) and self.case.mode == ACCUMULATE:
-            return to_float64(filled.view())
-        return self._values.get(tensor)
+            return self._widen(filled.view())
+        return self._widen(self.inputs[tensor].view()) if tensor in self.inputs else None
 
     def shape(self, tensor: str) -> Shape:
         name = _strip_gradient_prefix(tensor)
-        return (self.inputs.get(name) or self._exact_pass.outputs[name]).shape
+        return self.inputs[name].shape if name in self.inputs else self._output_shapes[name]
 
     def dtype(self, tensor: str) -> str:
         return self._dtypes[_strip_gradient_prefix(tensor)]
@@ -128,29 +135,39 @@ class Evaluation:
             recorder = self._recorders[precision] = Recorder(None, None, self.has_many_near_ties)
         rng = Random(f"{self.case.data_id} {self.seed} {batch}")
         rounding = Rounded.from_precision(precision, self.case.dtype, rng, size, slack)
-        tensors = self.run(rounding, recorder, with_gradients=True)
-        self.has_branches |= BRANCHED in rounding.events
-        for name, samples in tensors.items():
-            form = FORMATS.get(self.dtype(name))
-            is_narrower = form and form.unit > rounding.storage.unit
-            if is_narrower and (len(samples) > 1 or GRADIENT in name):
-                own = Rounded.from_precision(Precision(), self.dtype(name), rng, size)
-                tensors[name] = own.store(samples)
-        return tensors
+        return self._store_narrower(self.run(rounding, recorder, with_gradients=True), rounding)
+
+    @ignore_float_errors
+    def draw_sample(self, precision: Precision, slack: float, number: int) -> dict[str, Array]:
+        """Return each tensor's exact value and one noise sample, for a large case."""
+        made: list[Rounded] = []
+
+        def make_rounding(unit: float) -> Rounded:
+            rng = Random(f"{self.case.data_id} {self.seed} {number}")
+            made[:] = [Rounded.from_precision(precision, self.case.dtype, rng, 1, slack, unit, number)]
+            return made[0]
+
+        return self._store_narrower(self._run_large(precision, make_rounding, True), made[0])
 
     def run(
-        self, rounding: Arithmetic, recorder: Recorder | None, with_gradients: bool
+        self,
+        rounding: Arithmetic,
+        recorder: Recorder | None,
+        with_gradients: bool,
+        width: str = "float64",
     ) -> dict[str, Array]:
-        """Run the reference once, and return each tensor's samples."""
-        forward = self._forward(rounding, recorder)
+        """Run the reference once, and return each tensor's samples, in the dtype `width`."""
+        forward = self._forward(rounding, recorder, width)
         found = forward.outputs | forward.state
         found |= self._backward(forward) if with_gradients else {}
-        return {name: x.samples for name, x in found.items()}
+        return {name: move_to(self.device, x.samples) for name, x in found.items()}
 
     def match_ties(
         self, answer: Mapping[str, Array], precision: Precision, fits: Callable[[], bool]
     ) -> TieMatch | None:
         """Guess the answer's choices at the ties that the first batch of noise samples met."""
+        if self.device:
+            return None
         return match_ties(self, self._recorders[precision], answer, precision, fits)
 
     def project(self, tensor: str, got: Array) -> Array:
@@ -161,7 +178,50 @@ class Evaluation:
         if name == tensor or not (projection := self.op.gradient_projections.get(name)):
             return got
         with np.errstate(all="ignore"):
-            return projection(as_var(got), as_var(self._values[name])).exact
+            return projection(as_var(got), as_var(self._widen(self.inputs[name].view()))).exact
+
+    def _run_large(
+        self,
+        precision: Precision,
+        make_rounding: Callable[[float], Arithmetic],
+        with_gradients: bool,
+    ) -> dict[str, Array]:
+        """Run in float32 where that is wide enough. `make_rounding` gets the unit roundoff."""
+        inputs = (buffer.view() for buffer in self.inputs.values())
+        if self._allows_float32 and fits_float32(precision.storage_type(self.case.dtype), inputs):
+            try:
+                rounding = make_rounding(FORMATS["float32"].unit)
+                return self.run(rounding, None, with_gradients, "float32")
+            except NeedsFloat64:
+                self._allows_float32 = False
+        return self.run(make_rounding(FORMATS["float64"].unit), None, with_gradients)
+
+    def _store_narrower(self, tensors: dict[str, Array], rounding: Rounded) -> dict[str, Array]:
+        """Round the tensors whose own dtype is narrower than the pass's, and note its branches."""
+        self.has_branches |= BRANCHED in rounding.events
+        for name, samples in tensors.items():
+            form = FORMATS.get(self.dtype(name))
+            is_narrower = form and form.unit > rounding.storage.unit
+            if is_narrower and (len(samples) > 1 or GRADIENT in name):
+                own = replace(rounding, precision=Precision(), slack=1).for_node(self.dtype(name))
+                tensors[name] = own.store(samples)
+        return tensors
+
+    def _widen(self, values: Array) -> Array:
+        """Convert a small tensor to float64. The judge converts a large one piece by piece."""
+        return self.device.put(values) if self.device else to_float64(values)
+
+    def _to_var(self, buffer: Buffer, width: str, requires_grad: bool = False) -> Var:
+        return Var(to_samples(buffer.view(), self.device, width), requires_grad=requires_grad)
+
+    @cached_property
+    def _output_shapes(self) -> Mapping[str, Shape]:
+        if not self.device:
+            return {name: y.shape for name, y in self._exact_pass.outputs.items()}
+        if (known := self.op.result_shapes(self.case)) is not None:
+            return known
+        found = self._run_large(Precision(), lambda _: EXACT, with_gradients=False)
+        return {name: y.shape[1:] for name, y in found.items() if name not in self.inputs}
 
     @cached_property
     def _dtypes(self) -> dict[str, str]:
@@ -196,13 +256,16 @@ class Evaluation:
         return {name: make_initial_gradient(self.case, self.seed, name) for name in names}
 
     @ignore_float_errors
-    def _forward(self, rounding: Arithmetic, recorder: Recorder | None = None) -> _Pass:
+    def _forward(
+        self, rounding: Arithmetic, recorder: Recorder | None = None, width: str = "float64"
+    ) -> _Pass:
         with using(rounding):
             inputs = {
                 name: Var(
-                    rounding.load(values[None]), requires_grad=name in self.case.grad_operands
+                    rounding.load(to_samples(buffer.view(), self.device, width)),
+                    requires_grad=name in self.case.grad_operands,
                 )
-                for name, values in self._values.items()
+                for name, buffer in self.inputs.items()
             }
             passed = inputs | {
                 n: SparseVar(inputs[n], mask) for n, mask in self._entry_masks.items()
@@ -214,7 +277,7 @@ class Evaluation:
         several = returned if isinstance(returned, tuple) else (returned,)
         outputs = dict(find_leaves(dict(zip(self.op.spec.outputs, several, strict=False)), Var))
         state = {name: passed[name] for name, buffer in self.inputs.items() if buffer.is_state}
-        return _Pass(rounding, inputs, outputs, state)
+        return _Pass(rounding, inputs, outputs, state, width)
 
     @ignore_float_errors
     def _backward(self, forward: _Pass) -> dict[str, Var]:
@@ -222,13 +285,13 @@ class Evaluation:
             return {}
         mode = self.case.mode
         upstream = {
-            name: Var(to_float64(buffer.view())[None], requires_grad=mode == SECOND)
+            name: self._to_var(buffer, forward.width, requires_grad=mode == SECOND)
             for name, buffer in zip(forward.outputs, self._upstream, strict=True)
             if buffer
         }
         seeds = [(forward.outputs[name], gradient) for name, gradient in upstream.items()]
         inputs = {name: forward.inputs[name] for name in self.case.grad_operands}
-        initial = {n: as_var(to_float64(b.view())) for n, b in self._initial_gradients.items()}
+        initial = {n: self._to_var(b, forward.width) for n, b in self._initial_gradients.items()}
         with using(forward.rounding):
             first, second = _differentiate(seeds, inputs, differentiable=mode == SECOND), {}
             if mode == SECOND:

@@ -4,6 +4,9 @@ A noise sample rounds to the type's real grid, shifted by a random dither. In th
 samples all elements share one dither, so equal values get equal errors, as they do in a kernel on
 constant or saturated data. In the other half each element has its own, so that no two errors
 cancel by luck.
+
+A small case draws its samples side by side in NumPy arrays, and a large one draws them one at a
+time on its device. `grids` holds the arithmetic on each element.
 """
 
 import math
@@ -15,9 +18,10 @@ from typing import ClassVar
 
 import numpy as np
 
-from opcheck.core.arrays import Array, Shape
-from opcheck.core.dtypes import FORMATS, Format, all_finite, any_nonzero, binade, max_or_zero
+from opcheck.core.arrays import Array, Device, Shape, as_array, get_device
+from opcheck.core.dtypes import FORMATS, HALF_DTYPES, any_beyond, max_magnitude, to_float64, zero_nonfinite, Format, all_finite, any_nonzero, binade, max_or_zero
 from opcheck.core.precision import Precision
+from opcheck.reference import grids
 from opcheck.reference.arithmetic import Arithmetic
 
 # In `Rounded.events`: a branch was taken on a rounded value.
@@ -29,17 +33,23 @@ _COVERED_EXPONENT = 4
 _BRANCH_NOISE_GAIN = 8
 # Equivalent formulas for a derivative differ by small factors in where they overflow.
 _OVERFLOW_MARGIN = 8
-_SPLIT_PARTS = 16
 _POOL_BITS = 18
-# What each term may add to the relative error of the reference's own squared sums.
-_OWN_ERROR = 2.0**-51
-# Grid steps are powers of two, so a noise level is on average rounded down by about this much.
-_BINADE_LOSS = 1.5
+# Nearer to zero than any float32 number.
+_BELOW_ZERO = 2.0**-200
+_FLOAT64_UNIT = FORMATS["float64"].unit
+# A single noise sample plays the part of one in a batch of this many.
+CYCLE = 8
+# Tensor cores' truncation is left out where it stays this far below the result's own rounding.
+_NEGLIGIBLE = 2**-6
 
 
 @dataclass(frozen=True)
 class Rounded(Arithmetic):
-    """Arithmetic that draws `noise_samples` noise samples side by side, from one random stream."""
+    """Arithmetic that draws `noise_samples` noise samples side by side, from one random stream.
+
+    truncates: its products may run on tensor cores. sample_unit: that of the samples' own dtype.
+    first: the number of the first of these samples, if they are drawn one at a time.
+    """
 
     is_rounded: ClassVar[bool] = True
     rng: Random
@@ -51,6 +61,9 @@ class Rounded(Arithmetic):
     partial_sums: Format | None
     flush_below: float
     slack: float
+    truncates: bool = False
+    sample_unit: float = _FLOAT64_UNIT
+    first: int = 0
     precision: Precision = field(default_factory=Precision)
     is_backward: bool = False
     is_node: bool = False
@@ -58,28 +71,40 @@ class Rounded(Arithmetic):
 
     @classmethod
     def from_precision(
-        cls, precision: Precision, dtype: str, rng: Random, noise_samples: int, slack: float = 1
+        cls,
+        precision: Precision,
+        dtype: str,
+        rng: Random,
+        noise_samples: int,
+        slack: float = 1,
+        sample_unit: float = _FLOAT64_UNIT,
+        first: int = 0,
     ) -> "Rounded":
         """`slack` coarsens float32 and float64 arithmetic, and never TF32 or 16-bit rounding."""
-        coarsen = partial(_coarsen, slack)
+        coarsen = partial(_coarsen, slack, sample_unit)
         storage, compute = precision.storage_type(dtype), precision.compute_type(dtype)
         matmul_input = precision.matmul_input if storage == "float32" else None
+        accumulator = precision.accumulator or compute
+        is_narrow = bool(matmul_input) or dtype in HALF_DTYPES or storage in HALF_DTYPES
         return cls(
             rng,
             noise_samples,
             storage=coarsen(storage),
             compute=coarsen(compute),
-            accumulator=coarsen(precision.accumulator or compute),
+            accumulator=coarsen(accumulator),
             matmul_input=coarsen(matmul_input) if matmul_input else None,
             partial_sums=coarsen(precision.partial_sums) if precision.partial_sums else None,
             flush_below=FORMATS[compute].tiny if precision.flush_to_zero else 0,
             slack=slack,
+            truncates=is_narrow and accumulator == "float32",
+            sample_unit=sample_unit,
+            first=first,
             precision=precision,
         )
 
     def for_node(self, dtype: str, has_products: bool = False) -> "Rounded":
         own = self.precision if has_products else replace(self.precision, accumulator=None)
-        node = Rounded.from_precision(own, dtype, self.rng, self.noise_samples, self.slack)
+        node = Rounded.from_precision(own, dtype, self.rng, self.noise_samples, self.slack, self.sample_unit, self.first)
         return replace(node, events=self.events, is_node=True, is_backward=self.is_backward)
 
     def load(self, x: Array) -> Array:
@@ -88,16 +113,11 @@ class Rounded(Arithmetic):
     def store(self, x: Array, library: bool = False) -> Array:
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * self.compute.unit
         exact = x[:1]
-        size = binade(exact)
-        # The sign makes rounding symmetric about zero, and leaves exact zeros alone.
-        step = np.maximum(size, self.storage.tiny)
-        step *= 2 * unit
-        step *= np.sign(exact)
-        x = self.load(self._round_to_grid(x, step))
+        x = self.load(self._round(x, grids.find_storage_step, exact, self.storage.tiny, unit))
         limit = self.storage.largest / _OVERFLOW_MARGIN
-        if self.is_backward and max_or_zero(size) > limit:
+        if self.is_backward and not max_magnitude(exact) <= limit:
             # The textbook formula for this derivative overflows here, so no answer is wrong.
-            return self.either(x, lambda: np.where(size > limit, np.nan, x))
+            return self.either(x, lambda: np.where(binade(exact) > limit, np.nan, x))
         return x
 
     def round_constant(self, x: Array) -> Array:
@@ -106,71 +126,58 @@ class Rounded(Arithmetic):
     def round_sum(
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
     ) -> Array:
-        exact, sum_of_squares = x[:1], squares()
-        square, unit = np.square(exact), self.accumulator.unit
-        # The RMS of a running sum, in any order of the terms.
-        running = np.sqrt(square / 3 + sum_of_squares / 2)
-        # Terms that agree to within the running sum's ulp all round the same way.
-        tolerance = (2 * unit * count) ** 2 + _OWN_ERROR * (count + 32)
-        alike = count * sum_of_squares - square <= tolerance * square
-        roundings = np.sqrt(count)
-        if any_nonzero(alike):
-            roundings = np.where(alike, np.maximum(roundings, count / 4), roundings)
-        noise = unit * roundings * running
-        if product and self.partial_sums:
-            parts = np.sqrt(np.minimum(count, _SPLIT_PARTS))
-            noise = np.hypot(noise, self.partial_sums.unit * parts * running)
-        x = self._round_to_grid(x, np.copysign(binade(noise), exact) * (2 * _BINADE_LOSS))
-        infinite = np.isinf(exact)
-        if any_nonzero(infinite):  # compensated and transformed sums turn an infinity into NaN
+        exact, unit = x[:1], self.accumulator.unit
+        terms = (exact, squares(), np.float64(count) if isinstance(count, int) else count)
+        parts_unit = self.partial_sums.unit if product and self.partial_sums else 0
+        truncates = product and self._is_truncation_visible(terms[2])
+        x = self._round(
+            x, grids.find_sum_step, *terms, unit, parts_unit, truncates, self.sample_unit
+        )
+        if truncates:
+            x = grids.truncate_sum(x, self._list_truncation_shares(x.ndim), *terms)
+        # Compensated and transformed sums turn an infinity into NaN.
+        if not all_finite(exact) and any_nonzero(infinite := np.isinf(exact)):
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
         return self.store(x)
 
     def round_matmul_operand(self, x: Array) -> Array:
-        if self.matmul_input is None:
+        if (cut := self.matmul_input) is None:
             return x
         # Tensor cores may truncate, which biases every element the same way.
-        bias = 1 + self._draw_shared_dither(x.ndim) * (4 * self.matmul_input.unit)
+        bias = 1 + self._draw_shared_dither(x.ndim) * (4 * cut.unit)
         bias[0] = 1
-        return self._round_to_grid(x, self.matmul_input.ulp(x[:1]) * np.sign(x[:1])) * bias
+        return self._round(x, grids.find_storage_step, x[:1], cut.tiny, cut.unit) * bias
 
     def add_error(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
         size = scale()
-        if relative and not any_nonzero(np.abs(size) > _COVERED_EXPONENT):
+        if relative and not any_beyond(size, _COVERED_EXPONENT):
             return x
-        noise = size * self.compute.unit
-        noise = noise * x[:1] if relative else noise
-        # A subnormal noise has no binade, and still counts beside a tiny float64.
-        step = np.maximum(binade(noise), np.minimum(np.abs(noise), FORMATS["float64"].tiny))
-        return self._round_to_grid(x, step * (2 * _BINADE_LOSS))
+        factor = x[:1] if relative else 1.0
+        return self._round(x, grids.find_error_step, size, factor, self.compute.unit)
 
     def spread_error(self, x: Array) -> Array:
         if self.slack == 1 or not (finite := np.abs(x[0][np.isfinite(x[0])])).size:
             return x
         # Under TF32 it is the transformed operands that are rounded, so that error is spread too.
         coarser = max(self.matmul_input.unit / self.compute.unit, 1) if self.matmul_input else 1
-        return self.add_error(x, lambda: np.full(x[:1].shape, finite.mean() * coarser))
+        return self.add_error(x, lambda: np.full_like(x[:1], finite.mean() * coarser))
 
     def perturb(self, x: Array) -> Array:
         if len(x) == 1:
             return x
         self.events.add(BRANCHED)
-        error = x - x[:1]
+        gain: Array | int = _BRANCH_NOISE_GAIN
         if self.is_node:
             # A stored value may land right on a threshold, and so flip one of two comparisons
             # there: each is perturbed independently. Whole numbers come from earlier branches.
             gain = np.sign(self._draw_shared_dither(x.ndim)) * _BRANCH_NOISE_GAIN
-            perturbed = np.where(x == np.rint(x), x, x[:1] + gain * error)
-        else:
-            perturbed = x[:1] + _BRANCH_NOISE_GAIN * error
-        perturbed = self._keep_flushed_zeros(x, perturbed)
-        return perturbed if all_finite(error) else np.where(np.isfinite(error), perturbed, x)
+        return self._keep_flushed_zeros(x, grids.amplify_error(x, x[:1], gain, self.is_node))
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
-        return np.where(_mark_every(2, 1 + self.noise_samples, x.ndim), other(), x)
+        return np.where(_mark_every(2, self.first, self.noise_samples, x.ndim), other(), x)
 
     def rarely(self, x: Array, other: Array) -> Array:
-        return np.where(_mark_every(8, 1 + self.noise_samples, x.ndim), other, x)
+        return np.where(_mark_every(CYCLE, self.first, self.noise_samples, x.ndim), other, x)
 
     def choose_randomly(self, chosen: Array, tied: Array) -> Array:
         if not any_nonzero(tied):
@@ -183,6 +190,8 @@ class Rounded(Arithmetic):
 
     def jitter(self, x: Array, share: float) -> Array:
         self.events.add(BRANCHED)
+        if device := get_device(x):
+            return self._order_ties(x, share, device)
         samples = x * (1 + 2 * share * self._draw_dither((1 + self.noise_samples, *x.shape[1:])))
         samples[0] = x[0]
         return samples
@@ -221,8 +230,35 @@ class Rounded(Arithmetic):
         return replace(self, accumulator=self.storage)
 
     def _flush(self, x: Array, below: float) -> Array:
-        small = (np.abs(x) < below) & (x != 0)
+        small = grids.mark_subnormals(x, below)
         return self.either(x, lambda: np.where(small, x * 0, x)) if any_nonzero(small) else x
+
+    def _is_truncation_visible(self, count: Array | np.float64) -> bool:
+        if not self.truncates:
+            return False
+        rounding = (self.matmul_input or self.storage).unit
+        return max_or_zero(as_array(count)) * FORMATS["float32"].unit > rounding * _NEGLIGIBLE
+
+    def _list_truncation_shares(self, ndim: int) -> Array:
+        """Spread the samples evenly over the range of what tensor cores lose."""
+        shares = (np.arange(self.first - 1, self.first + self.noise_samples) % 4 + 0.5) / 4
+        shares[0] = 0
+        return shares.reshape(-1, *[1] * (ndim - 1))
+
+    def _order_ties(self, x: Array, share: float, device: Device) -> Array:
+        """Let equal values, zeros too, rank by position in either direction or at random.
+
+        A large case's choices at ties are not inferred, so its samples must make the common ones.
+        """
+        shape = (1, *x.shape[1:])
+        if self.first % 4 < 2:
+            places = np.arange(x[0].size, like=x).reshape(shape) / x[0].size
+            order = 1 - places if self.first % 2 else places
+        else:
+            order = device.draw_uniform(shape, "float64", self.rng.getrandbits(63))
+        last = to_float64(x[-1:])
+        moved = last - zero_nonfinite(np.abs(last) * share + _BELOW_ZERO) * order
+        return np.concatenate([to_float64(x[:1]), moved])
 
     def _draw_dither(self, shape: Shape) -> Array:
         count, pool = _get_pool(shape)
@@ -232,21 +268,23 @@ class Rounded(Arithmetic):
     def _draw_shared_dither(self, ndim: int) -> Array:
         return self._draw_dither((1 + self.noise_samples,) + (1,) * (ndim - 1))
 
-    def _round_to_grid(self, x: Array, step: Array) -> Array:
-        """Round each noise sample to a dithered grid. A zero or non-finite step changes nothing."""
-        # One array goes from the position on the grid to the rounding error, in place.
-        error = x / step
-        in_place = error if len(error) > 1 else None
-        error = np.add(error, self._draw_shared_dither(x.ndim), out=in_place)
-        independent = error[1 + self.noise_samples // 2 :]
-        independent += self._draw_dither(independent.shape)
-        error -= np.rint(error)
-        error *= step
-        error[0] = 0
-        if not all_finite(error):
-            error[~np.isfinite(error)] = 0
-        # Subtracting keeps the sign of a zero.
-        return self._keep_flushed_zeros(x, np.subtract(x, error, out=error))
+    def _round(self, x: Array, find_step: Callable[..., Array], *args: object) -> Array:
+        """Round each noise sample to a dithered grid, whose step is `find_step(*args)`."""
+        shared, rows = self._draw_shared_dither(x.ndim), 1 + self.noise_samples
+        is_noisy = _mark_noisy(rows, x.ndim)
+        if (device := get_device(x)) is None and self.noise_samples > 1:
+            own = self._draw_dither((rows - 1 - self.noise_samples // 2, *x.shape[1:]))
+        elif self.first % CYCLE < CYCLE // 2:
+            own = np.zeros((1,) * x.ndim)
+        elif device is None:
+            own = self._draw_dither((1, *x.shape[1:]))
+        else:
+            # The sum of a row's and a column's dither is as good as one for each element.
+            shape, seed = (1, *x.shape[1:]), self.rng.getrandbits(62)
+            shared = device.draw_uniform((*shape[:-1], 1), x.dtype, seed)
+            own = device.draw_uniform(shape[-1:], x.dtype, seed + 1)
+        rounded = grids.round_to_grid(x, shared, own, is_noisy, find_step, *args)
+        return self._keep_flushed_zeros(x, rounded)
 
     def _keep_flushed_zeros(self, x: Array, noisy: Array) -> Array:
         """Keep noise off flushed values, since a pole or a test for zero sees an exact zero."""
@@ -254,16 +292,24 @@ class Rounded(Arithmetic):
 
 
 @cache
-def _coarsen(slack: float, name: str) -> Format:
-    # The float64 reference is as inexact as the kernel, so that type loses one more bit.
-    factor = {"float32": slack, "float64": 2 * slack}.get(name, 1)
-    return replace(FORMATS[name], unit=FORMATS[name].unit * factor)
+def _coarsen(slack: float, sample_unit: float, name: str) -> Format:
+    form = FORMATS[name]
+    factor = slack if name in ("float32", "float64") else 1
+    # In the samples' own type the reference is as inexact as the kernel, so it loses one more bit.
+    return replace(form, unit=form.unit * factor * (2 if form.unit == sample_unit else 1))
 
 
 @cache
-def _mark_every(period: int, samples: int, ndim: int) -> Array:
-    """Return a mask of the samples 1, 1 + period, and so on."""
-    return np.arange(samples).reshape(-1, *[1] * (ndim - 1)) % period == 1
+def _mark_every(period: int, first: int, noise_samples: int, ndim: int) -> Array:
+    """Return a mask of the rows of the noise samples 0, `period`, and so on."""
+    marked = np.arange(first - 1, first + noise_samples) % period == 0
+    marked[0] = False
+    return marked.reshape(-1, *[1] * (ndim - 1))
+
+
+@cache
+def _mark_noisy(rows: int, ndim: int) -> Array:
+    return np.arange(rows).clip(0.0, 1.0).reshape(-1, *[1] * (ndim - 1))
 
 
 def _is_representable(number: float, unit: float) -> bool:

@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opcheck
+from opcheck.core.torch.tf32 import hold_tf32
 from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import list_settings, select_startup_setting
@@ -118,7 +119,7 @@ def test_a_kernel_may_read_tf32_through_the_older_getters(matmul_flag, flag):
     matmul_flag("fp32_precision", flag)
     before = flags.describe_tf32()
     for on in (True, False):
-        with flags.hold_tf32(on):
+        with hold_tf32(on):
             assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is on
         assert (flags.describe_tf32(), torch.backends.cudnn.allow_tf32) == (before, True)
     matmul_flag("fp32_precision", "none")

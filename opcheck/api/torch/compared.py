@@ -1,5 +1,6 @@
 """Makes an op out of a PyTorch reference and the user's inputs."""
 
+import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
@@ -14,6 +15,8 @@ import torch
 from torch import Tensor
 
 from opcheck.api.torch.arguments import FlatFunction
+from opcheck.api.torch.dry_runs import DryRun, DryRunner, TooLarge
+from opcheck.core.arrays import Shape
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
 from opcheck.core.case import Arguments, Case
@@ -38,46 +41,42 @@ from opcheck.reference.rounding import Rounded
 from opcheck.reference.size_limit import limit_sizes
 
 _MAX_SIZE = 4097
+# Sizes grow while no tensor passes this, which admits 1,025 squared, or twice the given one.
+_MAX_GROWN = 2**21
+_CPU = torch.device("cpu")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
-
-
-class _DryRun(NamedTuple):
-    """What one run of the reference showed.
-
-    dtypes: of its outputs. written: the inputs that it changed. seen: the ATen calls that it made.
-    fits: every input and output is finite in its own dtype.
-    """
-
-    dtypes: list[str]
-    written: list[str]
-    seen: set[str]
-    fits: bool
 
 
 class TorchReference:
     """A PyTorch reference with its inputs. It is run once on construction.
 
     sizes: by name, a length. Cases vary every axis of that length.
+    device: that of the user's tensors, on which large cases are judged.
     """
 
     def __init__(
-        self, function: FlatFunction, tensors: Mapping[str, Given], sizes: Mapping[str, int] = {}
+        self,
+        function: FlatFunction,
+        tensors: Mapping[str, Given],
+        sizes: Mapping[str, int] = {},
+        device: torch.device = _CPU,
     ) -> None:
         self.function, self.tensors, self._sizes = function, dict(tensors), sizes
         self.dtype, self._scaled = choose_main_dtype(tensors), find_activations(tensors)
-        self._try_cached = cache(self._try)
+        self.device, self._try_cached = device, cache(self._try)
+        self._runner = DryRunner(self._call_reference, device)
         first = self.try_out(self.dtype, with_gradients=False)
         if not (first.dtypes or first.written):
             raise UsageError("the reference returns no tensor and changes none of its inputs")
         for name in first.written:
             self.tensors[name] = replace(self.tensors[name], updated=True, requires_grad=False)
-        self._first = first
+        self.tensors, self._first = first.place(self.tensors), first
 
-    def try_out(self, dtype: str, with_gradients: bool) -> _DryRun:
+    def try_out(self, dtype: str, with_gradients: bool) -> DryRun:
         """Run the reference once with noise, so that its errors show before any case runs."""
-        noisy = Rounded.from_precision(Precision(), dtype, Random(0), noise_samples=2)
+        operands = self._make_operands(dtype, {}, "given")
         try:
-            return self._run(self._make_operands(dtype, {}, "given"), dtype, noisy, with_gradients)
+            return self._runner.run(operands, dtype, is_noisy=True, with_gradients=with_gradients)
         except Unmodelled as error:
             raise UsageError(f"{error}{_locate_error(error)}") from None
         except UsageError:
@@ -97,6 +96,7 @@ class TorchReference:
             self._compute,
             Space(self._make_arguments, sizes, options, is_given=True),
             self._find_result_dtypes,
+            result_shapes=self._find_result_shapes,
             has_torch_reference=True,
         )
 
@@ -124,26 +124,32 @@ class TorchReference:
         tried = self._try_params(case.dtype, case.params)
         return tried.dtypes if tried and tried.dtypes else [case.dtype]
 
+    def _find_result_shapes(self, case: Case) -> dict[str, Shape] | None:
+        if (tried := self._try_params(case.dtype, case.params)) is None:
+            return None
+        if len(tried.shapes) == 1:
+            return {"output": tried.shapes[0]}
+        return {f"output.{index}": shape for index, shape in enumerate(tried.shapes)}
+
     def _make_arguments(self, p: Params) -> Arguments | None:
         params = vars(p)
-        if self._try_params(p.dtype, params) is None:
+        if (tried := self._try_params(p.dtype, params)) is None:
             return None
         lengths = {n: params[key] for key, n in self._sizes.items()}
-        return dict(self._make_operands(p.dtype, lengths, params.get("scale", "given")))
+        return tried.place(self._make_operands(p.dtype, lengths, params.get("scale", "given")))
 
-    def _try_params(self, dtype: str, params: Mapping[str, Any]) -> _DryRun | None:
+    def _try_params(self, dtype: str, params: Mapping[str, Any]) -> DryRun | None:
         lengths = tuple((n, params[key]) for key, n in self._sizes.items())
         return self._try_cached(dtype, lengths, params.get("scale", "given"))
 
-    def _try(self, dtype: str, lengths: tuple[tuple[int, int], ...], scale: str) -> _DryRun | None:
+    def _try(self, dtype: str, lengths: tuple[tuple[int, int], ...], scale: str) -> DryRun | None:
         """Return None if the reference refuses such inputs, or overflows once they are scaled."""
         operands = self._make_operands(dtype, dict(lengths), scale)
-        if sum(operand.size for operand in operands.values()) > MAX_ELEMENTS:
-            return None
+        has_grown = any(after > before for before, after in lengths)
+        most = max(_MAX_GROWN, self._first.largest * 2) if has_grown else math.inf
         try:
-            with limit_sizes(any(after > before for before, after in lengths)):
-                tried = self._run(operands, dtype, EXACT, with_gradients=False)
-        except Exception:
+            tried = self._runner.run(operands, dtype, most=most)
+        except (Exception, TooLarge):
             return None
         return tried if tried.fits or scale == "given" else None
 
@@ -158,30 +164,6 @@ class TorchReference:
             )
             for name, x in self.tensors.items()
         }
-
-    @ignore_float_errors
-    def _run(
-        self, operands: Mapping[str, Operand], dtype: str, rules: Arithmetic, with_gradients: bool
-    ) -> _DryRun:
-        dtypes, run = {name: str(o.dtype) for name, o in operands.items()}, Pass(dtype)
-        with using(rules):
-            inputs = {name: _make_var(o, with_gradients) for name, o in operands.items()}
-            outputs = run(self._call_reference, inputs, dtypes)
-            if tracked := [x for x in inputs.values() if x.requires_grad]:
-                backpropagate([(y, as_var(np.ones(y.shape))) for y in outputs], tracked)
-        every = zip([*inputs.values(), *outputs], [*dtypes.values(), *run.dtypes], strict=True)
-        fits = all(
-            max_or_zero(np.abs(x.exact)) <= FORMATS[d].largest
-            for x, d in every
-            if d in FLOAT_DTYPES
-        )
-        return _DryRun(run.dtypes, run.written, run.seen, fits)
-
-
-def _make_var(operand: Operand, with_gradients: bool) -> Var:
-    prepare: Any = operand.prepare
-    values = to_float64(round_to(prepare(), str(operand.dtype)))
-    return Var(values[None], requires_grad=with_gradients and operand.requires_grad)
 
 
 def _choose_family(seen: set[str]) -> str:

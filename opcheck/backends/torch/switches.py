@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.backends.torch import devices, flags
 from opcheck.backends.torch.variants import override_attribute
 from opcheck.blocks.passes import parse_block_toggle
@@ -52,7 +53,7 @@ def list_toggles(device: torch.device) -> tuple[Toggle, ...]:
 
 def hold_toggle(name: str, value: str, device_type: str) -> AbstractContextManager[object]:
     holders: dict[str, Callable[[bool], AbstractContextManager[object]]] = {
-        toggles.TF32.name: flags.hold_xpu_tf32 if device_type == "xpu" else flags.hold_tf32,
+        toggles.TF32.name: flags.hold_xpu_tf32 if device_type == "xpu" else hold_tf32,
         toggles.DETERMINISTIC.name: _hold_deterministic,
         **{name: partial(override_attribute, *flag) for name, flag in _FLAGS.items()},
     }
@@ -122,7 +123,7 @@ def _probe_onednn_isa() -> str | None:
 @cache
 def _probe_tf32(device: torch.device) -> str:
     x = torch.full((256, 256), 1 + 2.0**-15, dtype=torch.float32, device=device)
-    with flags.hold_tf32(on=True):
+    with hold_tf32(on=True):
         return "TF32 on request" if (x @ x)[0, 0].item() == 256 else "no TF32"
 
 

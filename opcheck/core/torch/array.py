@@ -206,8 +206,8 @@ class TorchArray(DeviceArray):
         return wrap(bits.view(self.tensor.dtype))
 
     def run_elementwise(self, function: Callable[..., Array], args: tuple[Any, ...]) -> Array:
-        is_array = [isinstance(x, np.ndarray | TorchArray) for x in args]
-        arrays = self._convert_operands([x for x, a in zip(args, is_array, strict=True) if a])
+        is_array = [isinstance(x, np.ndarray | np.generic | TorchArray) for x in args]
+        arrays = self._convert_operands([x for x, a in zip(args, is_array, strict=True) if a], True)
 
         def fill_in(values: Any) -> list[Any]:
             own = iter(values)

@@ -21,6 +21,8 @@ _FORMULAS = {
     "square": "{0} * {0}",
     "absolute": "::fabs({})",
     "sqrt": "::sqrt({})",
+    "exp": "::exp({})",
+    "log": "::log({})",
     "rint": "::rint({})",
     "hypot": "::hypot({}, {})",
     "copysign": "::copysign({}, {})",

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 import numpy as np
 
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, as_array
 from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.engine import Value, Var, align, arithmetic, as_var, scale_exactly
 from opcheck.reference.primitives.allowances import either
@@ -14,7 +14,7 @@ _ZERO = Var(np.zeros(1))
 
 
 def where(condition: Var | Array, a: Value, b: Value) -> Var:
-    mask = condition if isinstance(condition, Var) else Var(np.array(condition, bool)[None])
+    mask = condition if isinstance(condition, Var) else Var(as_array(condition).astype(bool)[None])
     first, second = as_var(a), as_var(b)
     return Var(
         np.where(*align(mask, first, second)),

@@ -9,7 +9,7 @@ import scipy
 from packaging.version import Version
 from scipy import special
 
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, elementwise
 from opcheck.core.dtypes import zero_nonfinite
 from opcheck.core.errors import UsageError
 from opcheck.reference.engine import Value, Var, align, arithmetic, combine, with_output_vjps
@@ -61,6 +61,12 @@ def _digamma_terms(x: Array) -> Array:
     return 8 + np.where(x < 0, reflected, 0)
 
 
+@elementwise
+def _sigmoid(x: Array) -> Array:
+    y: Array = np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))
+    return y
+
+
 def _gamma(x: Array) -> Array:
     """Compute gamma. SciPy's own gives zero where the result is subnormal."""
     direct = np.where(x == -np.inf, np.nan, special.gamma(x))
@@ -107,7 +113,7 @@ digamma = _define(special.digamma, lambda x, y: trigamma(x), terms=_digamma_term
 gamma = _define(_gamma, lambda x, y: y * digamma(x), _log_gamma_terms)
 lgamma = _define(_log_gamma, lambda x, y: digamma(x), terms=_log_gamma_terms)
 sigmoid = _define(
-    lambda x: arithmetic().flush_subnormals(np.exp(np.minimum(x, 0)) / (1 + np.exp(-np.abs(x)))),
+    lambda x: arithmetic().flush_subnormals(_sigmoid(x)),
     lambda x, y: (1 - y) * y,
     lambda x: np.minimum(x, 0),
 )

@@ -31,6 +31,12 @@ def softmax(input: Var, dim: int) -> Var:
     return with_output_vjps(y.samples, (input, lambda g, y: _softmax_vjp(g, y, dim)))
 
 
+def safe_softmax(input: Var, dim: int) -> Var:
+    """Like `softmax`, but a row of -inf gives zeros, as in PyTorch's attention."""
+    y, is_masked = softmax(input, dim), _exact_max(input, dim)[0, ...] == -np.inf
+    return where(is_masked, 0.0, y) if is_masked.any() else y
+
+
 def log_softmax(input: Var, dim: int) -> Var:
     """Rows that are not finite are as in `softmax`."""
     with using(arithmetic().with_wide_range):

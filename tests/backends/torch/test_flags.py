@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import opcheck
+from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.backends.torch import flags, switches
 from opcheck.core.toggles import TF32
 
@@ -70,7 +71,7 @@ def in_a_fork(*steps):
 
 
 def switch_tf32(on):
-    with flags.hold_tf32(on):
+    with hold_tf32(on):
         assert flags.describe_tf32() == "/".join(["tf32" if on else "ieee"] * 3)
         assert torch.backends.cuda.matmul.allow_tf32 is torch.backends.cudnn.allow_tf32 is on
 

@@ -1,7 +1,8 @@
 """Calls a PyTorch function on `Var`s, so that it can be the maths of an op."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
 from itertools import accumulate, pairwise, starmap
 from typing import Any
@@ -12,13 +13,16 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
+from opcheck.core.arrays import Array, get_device
 from opcheck.core.errors import Unmodelled
+from opcheck.core.torch.array import TorchDevice, to_tensor
+from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 from opcheck.reference.frontends.aten.mode import RoundingMode
 from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
-from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, map_numpy
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
 from opcheck.reference.ties.sites import current_recorder
 
 # Each tensor that requires a gradient, with the `Var` that it stands for.
@@ -35,7 +39,7 @@ class Pass:
     """
 
     def __init__(self, dtype: str) -> None:
-        self._dtype, self._shadows = dtype, ShadowStorage()
+        self._dtype, self._shadows, self._keeps_graph = dtype, ShadowStorage(), True
         self.seen: set[str] = set()
         self.dtypes: list[str] = []
         self.written: list[str] = []
@@ -48,8 +52,13 @@ class Pass:
     ) -> list[Var]:
         """Run `function`, which takes the tensors by name."""
         recorder = current_recorder.get()
-        mode = RoundingMode(Context(self._shadows, self._dtype, recorder), self.seen)
-        with torch.inference_mode(False), torch.enable_grad():
+        if large := [to_tensor(x.samples) for x in inputs.values() if get_device(x.samples)]:
+            narrowest = min((x.dtype for x in large), key=lambda dtype: dtype.itemsize)
+            self._shadows = ShadowStorage(TorchDevice(large[0].device), narrowest)
+            self._keeps_graph = False
+        context = Context(self._shadows, self._dtype, recorder)
+        mode = RoundingMode(context, self.seen)
+        with torch.inference_mode(False), torch.enable_grad(), self._hold_flags():
             tensors = {name: self._to_tensor(x, dtypes[name]) for name, x in inputs.items()}
             with _use_plain_kernels(), _FunctionMode(self._shadows, mode), mode:
                 outputs = function(**tensors)
@@ -58,51 +67,66 @@ class Pass:
         found = self._to_vars(outputs, sources)
         for y, var in zip(outputs, found, strict=True):
             is_integer = not (y.is_floating_point() or y.dtype is torch.bool)
-            if is_integer and recorder and recorder.has_flipped:
+            if is_integer and (recorder or context).has_flipped:
                 # NaN leaves a tied index open until the kernel's own choice is imposed.
                 var.samples = np.where(var.samples == var.samples[:1], var.samples, np.nan)
         for name, x in tensors.items():
             if (shadow := self._shadows.find(x)) and shadow.is_written:
                 self.written.append(name)
-                update_state(inputs[name], Var(self._shadows.read(x).numpy()))
+                update_state(inputs[name], Var(self._read(x)))
         return found
 
+    def _hold_flags(self) -> AbstractContextManager[object]:
+        return _compute_reproducibly() if self._shadows.device else nullcontext()
+
+    def _read(self, x: Tensor) -> Array:
+        samples = self._shadows.read(x)
+        is_mask = samples.dtype is torch.bool
+        return self._shadows.to_array(samples.to(self._shadows.dtype) if is_mask else samples)
+
     def _to_tensor(self, x: Var, dtype: str) -> Tensor:
-        like, samples = torch.empty(x.shape, device="meta"), torch.from_numpy(np.array(x.samples))
+        like, samples = torch.empty(x.shape, device="meta"), self._shadows.from_array(x.samples)
         tensor = self._shadows.create(like, getattr(torch, dtype), samples, dtype == self._dtype)
         return tensor.requires_grad_(x.requires_grad)
 
     def _to_vars(self, outputs: Sequence[Tensor], sources: Sources) -> list[Var]:
-        """Wrap outputs. Their gradients meet in one flat tensor, so autograd gets all at once."""
-        live = [y for y in outputs if y.requires_grad]
-        bounds = list(accumulate((y.numel() for y in live), initial=0))
-        places = list(starmap(slice, pairwise(bounds)))
-        backward = lru_cache(1)(partial(self._backward, live, places, sources))
+        """Wrap outputs. Their gradients meet in one node, so autograd gets all at once."""
+        backward = lru_cache(1)(partial(self._backward, outputs, sources))
         vjps = [(x, partial(_select_gradient, backward, n)) for n, (x, _) in enumerate(sources)]
-        joint = Var(np.broadcast_to(0.0, (1, bounds[-1])), *vjps)
-        into_joint = ((joint, partial(_make_patch, place)) for place in places)
+        joint = _Joint(np.zeros(1), *vjps)
         return [
-            Var(self._shadows.read(y).numpy(), *[next(into_joint)] if y.requires_grad else [])
-            for y in outputs
+            Var(self._read(y), *[(joint, partial(Patch, (n,)))] if y.requires_grad else [])
+            for n, y in enumerate(outputs)
         ]
 
-    def _backward(
-        self, outputs: list[Tensor], places: list[slice], sources: Sources, joint: Var
-    ) -> list[Var]:
-        inputs = [x for _, x in sources]
-        parts = [joint[at].reshape(*y.shape) for y, at in zip(outputs, places, strict=True)]
+    def _backward(self, outputs: Sequence[Tensor], sources: Sources, joint: "_Joint") -> list[Var]:
+        inputs, parts = [x for _, x in sources], list(joint.gradients.values())
+        outputs = [outputs[n] for n in joint.gradients]
         mode = RoundingMode(Context(self._shadows, self._dtype, None), self.seen)
-        with torch.inference_mode(False), torch.enable_grad():
+        # A large pass frees its saved tensors on the way, unless second derivatives follow.
+        self._keeps_graph |= is_recording()
+        with torch.inference_mode(False), torch.enable_grad(), self._hold_flags():
             upstream = list(map(self._to_tensor, parts, [dtype_name(y.dtype) for y in outputs]))
             with torch.autograd.set_multithreading_enabled(False), mode:
                 found = torch.autograd.grad(
-                    outputs, inputs, upstream, True, is_recording(), allow_unused=True
+                    outputs, inputs, upstream, self._keeps_graph, is_recording(), allow_unused=True
                 )
         pairs = zip(found, inputs, strict=True)
-        gradients = [torch.zeros_like(x) if g is None else g for g, x in pairs]
-        if joint.requires_grad:
-            sources = [*sources, *zip(parts, upstream, strict=True)]
-        return self._to_vars(gradients, sources)
+        gradients = [x.new_zeros(x.shape) if g is None else g for g, x in pairs]
+        tracked = [(part, g) for part, g in zip(parts, upstream, strict=True) if part.requires_grad]
+        return self._to_vars(gradients, [*sources, *tracked])
+
+
+class _Joint(Var):
+    """Stands for all outputs of a pass. As a gradient, it holds theirs by position."""
+
+    gradients: dict[int, Var]
+
+    def collect(self, parts: list[Var | Patch]) -> Var:
+        joint = _Joint(self.samples)
+        patches = [part for part in parts if isinstance(part, Patch)]
+        joint.gradients = dict(sorted((where[0], gradient) for where, gradient in patches))
+        return joint
 
 
 class _FunctionMode(TorchFunctionMode):
@@ -119,6 +143,9 @@ class _FunctionMode(TorchFunctionMode):
                 f"what is computed outside PyTorch, after Tensor.{name}()",
                 "Write the reference in PyTorch's operations, or in NumPy's with @opcheck.op",
             )
+        if name == "tolist" and self._shadows.device:  # it would read the tensor's unused memory
+            with torch._C._DisableTorchDispatch():
+                return self._shadows.read(args[0])[0].to(args[0].dtype).tolist()
         if name == "aminmax" and "out" not in (kwargs or {}):  # each extreme has ties of its own
             given = {key: x for key, x in (kwargs or {}).items() if x is not None}
             low = self.__torch_function__(torch.amin, types, args, given)
@@ -135,7 +162,8 @@ class _FunctionMode(TorchFunctionMode):
         """Treat the gradient of a maximum or minimum as `maybe_detach` does."""
         copy = None if gradient is None else gradient.clone()
         if copy is not None and (shadow := self._shadows.find(copy)):
-            shadow.memory = map_numpy(rounding.mirror_errors, shadow.memory)
+            with torch._C._DisableTorchDispatch():
+                shadow.memory = self._shadows.apply(rounding.mirror_errors, shadow.memory)
         return copy
 
 
@@ -152,9 +180,25 @@ def _use_plain_kernels() -> Iterator[None]:
         torch._C._set_mkldnn_enabled(was_enabled)
 
 
-def _select_gradient(backward: Callable[[Var], list[Var]], index: int, g: Var) -> Var:
+@contextmanager
+def _compute_reproducibly() -> Iterator[None]:
+    """Keep a large pass in full precision and its sums off atomics, whatever the caller has set."""
+    internals: Any = torch._C
+    was_on = torch.are_deterministic_algorithms_enabled()
+    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
+    with ExitStack() as stack:
+        stack.enter_context(hold_tf32(False))
+        stack.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", ".*determinis")
+        for name in ("deterministic_fill_uninitialized_memory", "cudnn_benchmark", "mkldnn_enabled"):
+            change = getattr(internals, f"_set_{name}")
+            stack.callback(change, getattr(internals, f"_get_{name}")())
+            change(False)
+        # The public function imports Inductor, which takes seconds.
+        stack.callback(internals._set_deterministic_algorithms, was_on, warn_only=only_warned)
+        internals._set_deterministic_algorithms(True, warn_only=True)
+        yield
+
+
+def _select_gradient(backward: Callable[[Any], list[Var]], index: int, g: Var) -> Var:
     return backward(g)[index]
-
-
-def _make_patch(place: slice, g: Var) -> Patch:
-    return Patch((slice(None), place), g.flatten())

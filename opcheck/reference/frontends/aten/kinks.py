@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, elementwise
 from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.frontends.aten.operation import Operation
 from opcheck.reference.frontends.aten.shadow_storage import view_as
@@ -25,6 +25,7 @@ from opcheck.reference.ties.sites import Recorder
 Kinks = Mapping[float, tuple[float, float]]
 # Their second derivative jumps at the kink as well.
 CURVED = ("elu", "hardswish")
+_NEAR_ZERO = 2.0**-120
 
 
 def find_kinks(locate: Callable[..., Kinks], call: Operation, _: Recorder) -> Candidates | None:
@@ -48,16 +49,52 @@ def find_at_bounds(call: Operation, recorder: Recorder) -> Candidates | None:
 
 def find_in_where(call: Operation, _: Recorder) -> Candidates | None:
     """List both branches where they meet, if the condition compared equal values there."""
+    if (found := _find_kinks_of_where(call)) is None:
+        return None
+    is_kink = found.numpy()
+    offsets = np.stack(number_operands(call.tensors, is_kink.shape)[1:], -1)
+    return _list_sides(is_kink, offsets, np.ones(offsets.shape))
+
+
+def take_either_side(call: Operation) -> None:
+    """Send a large case's noise sample to one side of each kink, and the next to the other.
+
+    The kernel's slopes are not inferred at that size. Any between the two sides then passes.
+    """
+    rounding, shadows = call.context.rounding, call.shadows
+    if not (rounding.is_rounded and any(x.requires_grad for x in call.tensors)):
+        return
+    if not (shadow := shadows.find(call.tensors[0])):
+        return
+    if call.name == "where":
+        is_kink = _find_kinks_of_where(call)
+        if is_kink is not None and is_kink.shape == call.tensors[0].shape:
+            condition = shadows.to_array(call.operands[0])
+            sides = rounding.either(condition, lambda: condition ^ shadows.to_array(is_kink))
+            shadows.write(call.tensors[0], shadows.from_array(sides), is_tested=False)
+            del call.operands
+    elif not shadow.is_picked:  # the zeros of a ReLU must stay zeros to its own backward pass
+        shadows.read_perturbed(call.tensors[0], rounding)
+        assert shadow.perturbed is not None
+        x, below = shadows.to_array(shadow.perturbed), np.array([[0.0], [-1.0]])
+        side = rounding.either(below, lambda: -below)
+        shadow.perturbed = shadows.from_array(_nudge(x, side, float(np.finfo(x.dtype).eps)))
+
+
+@elementwise
+def _nudge(x: Array, side: Array, eps: float) -> Array:
+    moved: Array = x + side * (np.abs(x) * (2 * eps) + _NEAR_ZERO)
+    return np.where(np.isfinite(x), moved, x)
+
+
+def _find_kinks_of_where(call: Operation) -> Tensor | None:
     condition, (a, b) = call.tensors[0], call.operands[1:]
     if not (shadow := call.shadows.find(condition)) or shadow.at_equality is None:
         return None
-    is_kink = (view_as(shadow.at_equality, condition)[0].bool() & (a[0] == b[0])).numpy()
+    is_kink = view_as(shadow.at_equality, condition)[0].bool() & (a[0] == b[0])
     # Branches that do not depend on what was compared meet by chance, or everywhere, as those of
     # `where(rounded < limit, x, x.detach())` do. That is no kink: the condition alone decides.
-    if not (any_nonzero(is_kink) and _depends_on(call.tensors[1:], shadow.compared)):
-        return None
-    offsets = np.stack(number_operands(call.tensors, is_kink.shape)[1:], -1)
-    return _list_sides(is_kink, offsets, np.ones(offsets.shape))
+    return is_kink if is_kink.any() and _depends_on(call.tensors[1:], shadow.compared) else None
 
 
 def _depends_on(results: Sequence[Tensor], sources: Sequence[Tensor]) -> bool:

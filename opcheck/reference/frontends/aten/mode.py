@@ -12,11 +12,11 @@ from torch.utils._pytree import tree_map_only
 
 from opcheck.core.dtypes import ignore_float_errors
 from opcheck.core.errors import Unmodelled
-from opcheck.reference.frontends.aten import noise
+from opcheck.reference.frontends.aten import kinks, noise
+from opcheck.reference.frontends.aten.footprint import watch_size
 from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, record_site
-from opcheck.reference.size_limit import check_size
 
 aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
@@ -58,12 +58,11 @@ class RoundingMode(TorchDispatchMode):
             return function(*args, **kwargs)
         if function._schema.is_mutable:
             return self._run_in_place(call)
-        for y in call.results:
-            check_size(y.shape)
+        watch_size(call)
         rule = get_rule(call)
         involves_floats = call.operand_shadows or call.floats or call.gives_floats
         if not (call.results and (involves_floats or rule.ranks)):
-            return call.exact
+            return call.wrap(call.run()) if call.shadows.device and call.results else call.exact
         if call.gives_floats and not call.floats and call.kwargs.get("dtype") is None:
             call = self._convert_integers(call)
         self._seen.add(call.name)
@@ -73,6 +72,8 @@ class RoundingMode(TorchDispatchMode):
         recorder = self._context.recorder
         if recorder and rule.find_ties and (rule.ranks or not self._decomposing):
             call.site = record_site(call, rule.find_ties, recorder)
+        elif call.shadows.device and rule.find_ties and not (rule.ranks or self._decomposing):
+            kinks.take_either_side(call)
         compute = rule.compute if call.gives_floats or rule.ranks else rule.compute_integers
         returned = (compute or self._run_without_rule)(call)
         if recorder and recorder.choices and call.site and call.site.edge_count:
@@ -124,6 +125,7 @@ class RoundingMode(TorchDispatchMode):
         decomposition = decomposition_table.get(call.function)
         if decomposition is None or call.function in self._decomposing:
             return NotImplemented
+        call.release_exact()
         self._decomposing.append(call.function)
         try:
             with self:

@@ -1,24 +1,31 @@
 """The rounding noise of each kind of ATen call. Each function returns what the caller gets."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import nullcontext
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from opcheck.core.arrays import Array
-from opcheck.core.dtypes import FORMATS, any_nonzero
+from opcheck.core.arrays import Array, as_array
+from opcheck.core.dtypes import FORMATS, any_beyond, any_nonzero, equal_or_nan, round_to
+from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
-from opcheck.reference.frontends.aten.shadow_storage import lay_out_as, map_numpy
+from opcheck.reference.frontends.aten.shadow_storage import lay_out_as
 from opcheck.reference.frontends.aten.sites import impose_indices
 
 
 def move(call: Operation) -> Any:
     return call.wrap(call.run())
+
+
+def clone(call: Operation) -> Any:
+    return call.wrap(call.operands)
 
 
 def step(call: Operation) -> Any:
@@ -53,7 +60,10 @@ def pick(
     if call.site and call.site.candidates.required is not None:  # samples may differ in order
         return returned
     for y, samples in zip(list_tensors(returned), perturbed, strict=True):
-        call.shadows[y.untyped_storage()].perturbed = lay_out_as(samples, y)
+        shadow = call.shadows[y.untyped_storage()]
+        shadow.perturbed, shadow.is_picked = lay_out_as(samples, y), True
+        if call.shadows.device and not y.is_floating_point():
+            call.context.has_flipped |= not samples[-1].equal(samples[0])
     return returned
 
 
@@ -63,23 +73,27 @@ def apply_maths(maths: Callable[..., Var], call: Operation) -> Any:
 
 def round_once(call: Operation) -> Any:
     """Round each element of the results as a library function's."""
-    return _wrap_rounded(call, [map_numpy(call.rounding.store, y, True) for y in call.run()])
+    store = call.rounding.store
+    return _wrap_rounded(call, [call.shadows.apply(store, y, True) for y in call.run()])
 
 
 def add_up(call: Operation, is_product: bool = False, is_average: bool = False) -> Any:
     """Round sums. The same call on squares gives the sums of squares, and on ones the lengths."""
-    rounding, operands = call.rounding, call.operands
+    rounding, operands, apply = call.rounding, call.operands, call.shadows.apply
     if is_product:
-        operands = [map_numpy(rounding.round_matmul_operand, x) for x in operands]
+        operands = [apply(rounding.round_matmul_operand, x) for x in operands]
     totals = call.run(operands)
     if not rounding.is_rounded:
         return _wrap_rounded(call, totals)
-    squares, counts = call.run_changed(torch.square), call.run_changed(torch.ones_like)
+    call.release_exact()
+    # The noise needs only the size of these sums, so float32 products may take the fast way.
+    with hold_tf32(True) if is_product and call.shadows.place.type == "cuda" else nullcontext():
+        squares, counts = call.run_changed(torch.square), _count_terms(call)
     if is_average:
         terms = _estimate_window(call)
         squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
     sums = zip(totals, squares, counts, strict=True)
-    rounded = [map_numpy(rounding.round_sum, y, q.view, n, is_product) for y, q, n in sums]
+    rounded = [apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums]
     return _wrap_rounded(call, rounded)
 
 
@@ -88,13 +102,23 @@ def cast(call: Operation) -> Any:
     target = call.float_dtype = call.kwargs.get("dtype") or call.tensors[0].dtype
     if dtype_name(target) not in FORMATS:  # float8, where the rounding is the point
         perturbed = call.shadows.read_perturbed(source, call.context.rounding)
-        return call.wrap([perturbed.to(target).double()])
-    [samples], shadow = call.run(), call.shadows.find(source)
+        return call.wrap([perturbed.to(target).to(call.shadows.dtype)])
+    keeps_values = call.name == "_to_copy" and source.is_floating_point()
+    [samples], shadow = call.operands if keeps_values else call.run(), call.shadows.find(source)
     last_grid, is_float = shadow.grid if shadow else None, dtype_name(source.dtype) in FORMATS
     is_wider = is_float and torch.promote_types(source.dtype, target) == target
-    if is_wider or last_grid == call.grid or _is_representable(samples, dtype_name(target)):
+    if is_wider or last_grid == call.grid or _is_representable(call, samples, dtype_name(target)):
         return call.wrap([samples], last_grid)
-    return _wrap_rounded(call, [map_numpy(call.rounding.store, samples)])
+    return _wrap_rounded(call, [call.shadows.apply(call.rounding.store, samples)])
+
+
+def _count_terms(call: Operation) -> Sequence[Array | int]:
+    """Return how many terms each sum has. The usual calls need no run to tell."""
+    if call.name in ("mm", "bmm", "mv", "dot"):
+        return [call.tensors[0].shape[-1]]
+    if call.name == "sum":
+        return [call.tensors[0].numel() // max(call.results[0].numel(), 1)]
+    return call.run_changed(torch.ones_like)
 
 
 def _estimate_window(call: Operation) -> float:
@@ -108,20 +132,25 @@ def _wrap_rounded(call: Operation, samples: Samples) -> Any:
     """Wrap rounded results. Counts and positions stay exact, and overflows may be infinite."""
     grid, dtype, exact = call.grid, dtype_name(call.float_dtype), [y[:1] for y in samples]
     is_constant = not call.is_tested and all(len(x.memory) == 1 for x in call.operand_shadows)
-    if is_constant and all(_is_representable(y, grid) and y.equal(y.round()) for y in exact):
+    if is_constant and all(y.equal(y.round()) and _is_representable(call, y, grid) for y in exact):
         return call.wrap(exact)
     if dtype in FORMATS and call.context.rounding.is_rounded:
-        samples = [map_numpy(_allow_overflow, y, dtype, call.context.rounding) for y in samples]
+        rounding = call.context.rounding
+        samples = [call.shadows.apply(_allow_overflow, y, dtype, rounding) for y in samples]
     return call.wrap(samples, grid)
 
 
-def _is_representable(samples: Tensor, dtype: str) -> bool:
-    values = samples.numpy()
-    return len(values) == 1 and np.array_equal(FORMATS[dtype].round(values), values, True)
+def _is_representable(call: Operation, samples: Tensor, dtype: str) -> bool:
+    if len(samples) > 1:
+        return False
+    values = call.shadows.to_array(samples)
+    return not any_nonzero(~equal_or_nan(round_to(values, dtype).astype(values.dtype), values))
 
 
 def _allow_overflow(samples: Array, dtype: str, rounding: Arithmetic) -> Array:
     exact = samples[:1]
+    if not any_beyond(exact, FORMATS[dtype].largest):
+        return samples
     beyond = np.isfinite(exact) & (np.abs(exact) > FORMATS[dtype].largest)
     if not any_nonzero(beyond):
         return samples

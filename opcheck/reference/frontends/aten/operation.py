@@ -14,11 +14,16 @@ from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.frontends.aten.indices import INDEX_CHECKS
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
 from opcheck.reference.ties.sites import Recorder, Site
 
-# The float64 samples of each tensor that a call takes or returns.
+# The samples of each tensor that a call takes or returns.
 Samples = list[Tensor]
+# What large calls have returned, without data, by their functions and their arguments' forms.
+_outlines: dict[object, Any] = {}
+_MAX_OUTLINES = 4096
+_VALUE_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
 def dtype_name(dtype: torch.dtype) -> str:
@@ -30,12 +35,16 @@ def list_tensors(value: Any) -> list[Tensor]:
 
 
 class Context:
-    """What the ATen calls of one forward or backward pass share. `dtype` is the one under test."""
+    """What the ATen calls of one forward or backward pass share. `dtype` is the one under test.
+
+    has_flipped: in a large case, a noise sample has picked another index than the exact one.
+    """
 
     def __init__(self, shadows: ShadowStorage, dtype: str, recorder: Recorder | None) -> None:
         self.shadows, self.dtype, self.recorder = shadows, dtype, recorder
         self.rounding = arithmetic()
         self.rounding_to = cache(partial(self.rounding.for_node, has_products=True))
+        self.has_flipped = False
 
 
 class Operation:
@@ -69,8 +78,24 @@ class Operation:
         return self._run_sample(0, self.operands)
 
     @cached_property
+    def outline(self) -> Any:
+        """What the call returns. In a large case only the shapes and strides can be relied on.
+
+        There they are remembered, which spares most calls a run whose values nobody needs.
+        """
+        if not self.shadows.device:
+            return self.exact
+        forms = [_describe(leaf) for leaf in self._leaves]
+        key = (self.function, self._structure, self.shadows.device, self.shadows.dtype, *forms)
+        if key not in _outlines or _VALUE_DEPENDENT.intersection(self.function.tags):
+            if len(_outlines) >= _MAX_OUTLINES:
+                _outlines.clear()
+            _outlines[key] = tree_map_only(Tensor, _drop_data, self.exact)
+        return _outlines[key]
+
+    @cached_property
     def results(self) -> list[Tensor]:
-        return list_tensors(self.exact)
+        return list_tensors(self.outline)
 
     @property
     def gives_floats(self) -> bool:
@@ -104,10 +129,12 @@ class Operation:
         """Run on each sample, without rounding. numbers: samples of Python numbers, by position."""
         operands = operands or self.operands
         count = max([1, *map(len, operands), *map(len, numbers.values())])
-        found = [self.results]
+        found = [list_tensors(self.exact)]
         try:
             found += [list_tensors(self._run_sample(n, operands, numbers)) for n in range(1, count)]
-            return [torch.stack(each).double() for each in zip(*found, strict=True)]
+            return [self._stack(each) for each in zip(*found, strict=True)]
+        except torch.OutOfMemoryError:
+            raise
         except (RuntimeError, IndexError):
             raise Unmodelled(
                 f"{self.function}, whose shape or indices depend on a rounded value",
@@ -129,19 +156,29 @@ class Operation:
         """Return the exact results' magnitudes, after this change to each float operand."""
         pairs = zip(self.tensors, self.operands, strict=True)
         operands = [change(own[:1]) if x.is_floating_point() else own for x, own in pairs]
-        return [np.abs(y.numpy())[None] for y in list_tensors(self._run_sample(0, operands))]
+        found = list_tensors(self._run_sample(0, operands))
+        return [self.shadows.to_array(self._stack([y]).abs()) for y in found]
 
     def run_maths(self, maths: Callable[..., Var]) -> Samples:
         """Run the reference's own maths on the arguments, in place of PyTorch's function."""
-        own = iter(self.operands)
-        leaves = [Var(next(own).numpy()) if isinstance(x, Tensor) else x for x in self._leaves]
+        shadows = self.shadows
+        own = (Var(shadows.to_array(x.to(shadows.dtype))) for x in self.operands)
+        leaves = [next(own) if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = tree_unflatten(leaves, self._structure)
+        self.release_exact()
         with using(self.rounding):
-            return [torch.from_numpy(np.array(maths(*args, **kwargs).samples, np.float64))]
+            return [shadows.from_array(maths(*args, **kwargs).samples)]
+
+    def release_exact(self) -> None:
+        """Free a large call's exact results, once only their outline is needed."""
+        if self.shadows.device:
+            vars(self).pop("exact", None)
 
     def wrap(self, samples: Samples, grid: str | None = None) -> Any:
         """Return what the caller gets: tensors of its own dtypes, with these samples behind."""
-        own = iter(samples)
+        # Memory that has been written once is written in place, so no result may share it.
+        may_share = not any(shadow.is_written for shadow in self.operand_shadows)
+        own = iter(samples if may_share else map(torch.clone, samples))
 
         def create(like: Tensor) -> Tensor:
             dtype = self.float_dtype if like.is_floating_point() else like.dtype
@@ -149,7 +186,12 @@ class Operation:
             self.shadows[y.untyped_storage()].grid = grid
             return y
 
-        return tree_map_only(Tensor, create, self.exact)
+        return tree_map_only(Tensor, create, self.outline)
+
+    def _stack(self, rows: Sequence[Tensor]) -> Tensor:
+        stacked = torch.stack(list(rows)) if rows[1:] else rows[0][None]
+        is_wide = stacked.dtype is torch.float64
+        return stacked if is_wide else stacked.to(self.shadows.choose_dtype(stacked.dtype))
 
     def _run_sample(self, n: int, operands: Samples, numbers: Mapping[int, Array] = {}) -> Any:
         own, leaves = iter(operands), list[Any]()
@@ -159,14 +201,28 @@ class Operation:
             elif position in numbers:
                 leaves.append(float(numbers[position][n % len(numbers[position])]))
             elif isinstance(leaf, torch.dtype) and dtype_name(leaf) in FLOAT_DTYPES:
-                leaves.append(torch.float64)
+                leaves.append(self.shadows.dtype)
             else:
-                leaves.append(torch.device("cpu") if isinstance(leaf, torch.device) else leaf)
+                leaves.append(self.shadows.place if isinstance(leaf, torch.device) else leaf)
         args, kwargs = tree_unflatten(leaves, self._structure)
+        if self.shadows.device and (check := INDEX_CHECKS.get(self.name)):
+            check(*args, **kwargs)
         return self.function(*args, **kwargs)
 
     def _select_sample(self, x: Tensor, samples: Tensor, n: int) -> Tensor:
         if x.is_floating_point():
             return samples[n % len(samples)]
         # float64 would cut whole numbers past 2**53, such as those of a hash.
-        return samples[n % len(samples)].to(x.dtype) if self.shadows.find(x) else x.cpu()
+        if self.shadows.find(x):
+            return samples[n % len(samples)].to(x.dtype)
+        return x.to(self.shadows.place)
+
+
+def _describe(leaf: object) -> object:
+    if isinstance(leaf, Tensor):
+        return leaf.dtype, leaf.shape, leaf.stride()
+    return type(leaf), leaf
+
+
+def _drop_data(x: Tensor) -> Tensor:
+    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")

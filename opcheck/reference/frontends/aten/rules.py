@@ -13,7 +13,7 @@ from opcheck.reference.frontends.aten.operation import Operation
 from opcheck.reference.frontends.aten.sites import TieFinder
 from opcheck.reference.ops import OPS, reductions
 from opcheck.reference.primitives import choices, functions
-from opcheck.reference.primitives.softmax import log_softmax, logsumexp, softmax
+from opcheck.reference.primitives.softmax import log_softmax, logsumexp, safe_softmax, softmax
 
 
 class Rule(NamedTuple):
@@ -93,7 +93,7 @@ def _call_op(name: str, parameters: Sequence[str], *args: Any, **kwargs: Any) ->
 
 
 _MOVES = """
-    neg clone cat stack flip roll repeat repeat_interleave index index_select gather take
+    neg cat stack flip roll repeat repeat_interleave index index_select gather take
     embedding masked_fill masked_select masked_scatter index_fill index_copy tril triu
     constant_pad_nd reflection_pad1d reflection_pad2d reflection_pad3d replication_pad1d
     replication_pad2d replication_pad3d scatter slice_scatter select_scatter diagonal_scatter
@@ -127,6 +127,7 @@ _FUNCTIONS = """
 """
 
 register(_MOVES, noise.move)
+register("clone", noise.clone)
 register("_to_copy copy", noise.cast)
 register("arange linspace logspace", noise.round_once)
 register("floor ceil round trunc sign sgn heaviside floor_divide", noise.step)
@@ -172,6 +173,7 @@ register_maths("mean", lambda x, dim=None, keepdim=False, **_: x.mean(_read_dims
 register_maths("var", _var)
 register_maths("prod", _prod)
 register_maths("_softmax", lambda x, dim, half_to_float: softmax(x, dim))
+register_maths("_safe_softmax", lambda x, dim, dtype=None: safe_softmax(x, dim))
 register_maths("_log_softmax", lambda x, dim, half_to_float: log_softmax(x, dim))
 register_maths("logsumexp", lambda x, dim, keepdim=False: logsumexp(x, _read_dims(dim), keepdim))
 register_maths("gelu", partial(_call_op, "gelu", ["input"]))

@@ -1,7 +1,8 @@
-"""The float64 samples behind each tensor of a PyTorch function.
+"""The samples behind each tensor of a PyTorch function.
 
-The function sees tensors of its own dtypes, on the CPU. Samples belong to a storage, so that views
-and writes in place need no rules.
+The function sees tensors of its own dtypes, on the CPU, wherever the samples lie. So it makes the
+same ATen calls for every device. Samples belong to a storage, so that views and writes in place
+need no rules.
 """
 
 from collections.abc import Callable, Sequence
@@ -13,10 +14,16 @@ import torch
 from torch import Tensor, UntypedStorage
 
 from opcheck.core.arrays import Array
-from opcheck.reference.arithmetic import Arithmetic
+from opcheck.core.torch.array import TorchDevice, to_tensor, wrap
+from opcheck.reference.arithmetic import Arithmetic, NeedsFloat64
 
 # Far below any rounding but float64's own.
 _TIE_BREAK = 2.0**-48
+# Below float32's rounding, and wide enough to order many millions of equal values in float64.
+_LARGE_TIE_BREAK = 2.0**-25
+# A few functions, such as torch.tensor, read a tensor's memory unseen. In a large case, only
+# tensors up to this size hold their values: the memory of the others is never touched.
+_MAX_FILLED = 2**12
 
 
 @dataclass
@@ -27,6 +34,7 @@ class Shadow:
     is_tested: it descends from a tensor of the dtype under test.
     is_own: the function made the storage, so it may be written.
     grid: the dtype that it was last rounded to.
+    is_picked: its `perturbed` came from the call that picked its values.
     compared, at_equality: for the result of a comparison, its sides and where they were equal.
     """
 
@@ -35,21 +43,54 @@ class Shadow:
     is_own: bool = False
     grid: str | None = None
     perturbed: Tensor | None = None
+    is_picked: bool = False
     compared: Sequence[Tensor] = ()
     at_equality: Tensor | None = None
     is_written: bool = False
 
 
 class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
-    """The shadows of one pass, by the storage that they belong to."""
+    """The shadows of one pass, by the storage that they belong to.
+
+    device: where a large case's samples lie. dtype: that of the samples of floats.
+    """
+
+    def __init__(
+        self, device: TorchDevice | None = None, dtype: torch.dtype = torch.float64
+    ) -> None:
+        super().__init__()
+        self.device, self.dtype = device, dtype
+        self.place = device.device if device else torch.device("cpu")
 
     def find(self, x: Tensor) -> Shadow | None:
         return self.get(x.untyped_storage())
 
+    def count_elements(self) -> int:
+        """Return how many elements the live tensors have. Those that share samples count once."""
+        return sum({s.memory.data_ptr(): s.memory.shape[1] for s in self.values()}.values())
+
+    def choose_dtype(self, dtype: torch.dtype) -> torch.dtype:
+        """Return the dtype of the samples of a tensor that has this dtype."""
+        if dtype.is_floating_point:
+            return self.dtype
+        return torch.bool if self.device and dtype is torch.bool else torch.float64
+
+    def to_array(self, samples: Tensor) -> Array:
+        return wrap(samples) if self.device else samples.numpy()
+
+    def from_array(self, samples: Array) -> Tensor:
+        return to_tensor(samples).to(self.place)
+
+    def apply(self, function: Callable[..., Array], samples: Tensor, *args: Any) -> Tensor:
+        """Call a function of the rounding model, which takes and returns arrays."""
+        return self.from_array(function(self.to_array(samples), *args))
+
     def read(self, x: Tensor) -> Tensor:
         """Return a tensor's samples. One with no shadow is exact."""
-        shadow = self.find(x)
-        return view_as(shadow.memory, x) if shadow else x.detach().to("cpu", torch.float64)[None]
+        if shadow := self.find(x):
+            return view_as(shadow.memory, x)
+        self._require_width(x.dtype)
+        return x.detach().to(self.place).to(self.choose_dtype(x.dtype))[None]
 
     def read_perturbed(self, x: Tensor, rounding: Arithmetic, breaks_ties: bool = False) -> Tensor:
         """Return the samples to branch on. They are kept, so a backward pass branches alike."""
@@ -57,15 +98,21 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         if shadow is None or not x.is_floating_point():
             return self.read(x)
         if shadow.perturbed is None:
-            shadow.perturbed = map_numpy(rounding.perturb, shadow.memory)
+            shadow.perturbed = self.apply(rounding.perturb, shadow.memory)
         if breaks_ties:
-            shadow.perturbed = map_numpy(rounding.jitter, shadow.perturbed, _TIE_BREAK)
+            share = _LARGE_TIE_BREAK if self.device else _TIE_BREAK
+            shadow.perturbed = self.apply(rounding.jitter, shadow.perturbed, share)
         return view_as(shadow.perturbed, x)
 
     def create(self, like: Tensor, dtype: torch.dtype, samples: Tensor, is_tested: bool) -> Tensor:
-        """Make a tensor with these samples, and with the strides of `like` if those are dense."""
-        x = torch.empty_like(like, dtype=dtype, device="cpu").copy_(samples[0])
-        self[x.untyped_storage()] = Shadow(lay_out_as(samples, x), is_tested, is_own=True)
+        """Make a tensor with the strides of `like`, if those are dense. It may share `samples`."""
+        if not is_tested:
+            self._require_width(dtype)
+        x = torch.empty_like(like, dtype=dtype, device="cpu")
+        if self._is_filled(x):
+            x.copy_(samples[0])
+        memory = lay_out_as(samples.to(self.choose_dtype(dtype)), x)
+        self[x.untyped_storage()] = Shadow(memory, is_tested, is_own=True)
         return x
 
     def write(self, x: Tensor, samples: Tensor, is_tested: bool) -> None:
@@ -73,21 +120,35 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         storage = x.untyped_storage()
         if (shadow := self.find(x)) is None:
             whole = x.detach().as_strided([storage.nbytes() // x.itemsize], [1], 0)
-            shadow = self[storage] = Shadow(whole.to("cpu", torch.float64, copy=True)[None])
-        samples = samples.clone()
+            shadow = self[storage] = Shadow(self.read(whole))
+        if shadow.is_written:
+            samples = samples.clone()  # they may overlap the target
         if len(samples) > len(shadow.memory):
             shadow.memory = shadow.memory.repeat(len(samples), 1)
+        elif not shadow.is_written:  # so far it may share its memory
+            shadow.memory = shadow.memory.clone()
         view_as(shadow.memory, x).copy_(samples)
         shadow.is_tested |= is_tested
         shadow.grid = shadow.perturbed = shadow.at_equality = None
-        shadow.is_written = True
-        if shadow.is_own:
+        shadow.is_written, shadow.is_picked = True, False
+        if shadow.is_own and self._is_filled(x):
             x.detach().copy_(samples[0])
+
+    def _is_filled(self, x: Tensor) -> bool:
+        return not self.device or x.untyped_storage().nbytes() <= _MAX_FILLED * x.itemsize
+
+    def _require_width(self, dtype: torch.dtype) -> None:
+        if dtype is torch.float64 and self.dtype is not dtype:
+            raise NeedsFloat64
 
 
 def lay_out_as(samples: Tensor, x: Tensor) -> Tensor:
-    """Copy the samples of a dense tensor into memory that has its strides."""
-    memory = torch.empty((len(samples), x.numel()), dtype=torch.float64, device="cpu")
+    """Return the samples of a dense tensor in memory with its strides, copying only if need be."""
+    shape, strides = (len(samples), x.numel()), (x.numel(), *x.stride())
+    pairs = zip(samples.shape, samples.stride(), strides, strict=False)
+    if samples.shape[1:] == x.shape and all(n == 1 or own == due for n, own, due in pairs):
+        return samples.as_strided(shape, (x.numel(), 1))
+    memory = samples.new_empty(shape)
     view_as(memory, x).copy_(samples)
     return memory
 
@@ -95,8 +156,4 @@ def lay_out_as(samples: Tensor, x: Tensor) -> Tensor:
 def view_as(memory: Tensor, x: Tensor) -> Tensor:
     """View a storage's samples with the shape, strides and offset of one of its tensors."""
     shape, strides = (len(memory), *x.shape), (memory.shape[1], *x.stride())
-    return memory.as_strided(shape, strides, x.storage_offset())
-
-
-def map_numpy(function: Callable[..., Array], samples: Tensor, *args: Any) -> Tensor:
-    return torch.from_numpy(function(samples.numpy(), *args))
+    return memory.as_strided(shape, strides, memory.storage_offset() + x.storage_offset())

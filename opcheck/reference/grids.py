@@ -1,0 +1,127 @@
+"""The rounding model's arithmetic on one element: how coarse a grid is, and rounding to it.
+
+On a GPU each `elementwise` function becomes one kernel, together with the functions that it calls.
+"""
+
+from collections.abc import Callable
+
+import numpy as np
+
+from opcheck.core.arrays import Array, elementwise
+from opcheck.core.dtypes import FORMATS, all_finite, any_nonzero, binade
+
+# Grid steps are powers of two, so a noise level is on average rounded down by about this much.
+_BINADE_LOSS = 1.5
+_SPLIT_PARTS = 16
+# No sound kernel adds more terms than this one after another: a float32 sum would stall.
+_MAX_SERIAL_TERMS = 2**20
+# What each term may add to the relative error of the reference's own squared sums in float64,
+# and that error as a whole in float32, where products of squares use TF32.
+_OWN_ERROR, _OWN_FLOAT32_ERROR = 2.0**-51, 2.0**-8
+# What a tensor core loses for each term, in float32's unit roundoff of the running sum. It cuts
+# the sum of each 8 or 16 terms towards zero, and before that each term, a bit or two further down.
+# These are half of Ampere's worst case, and about Hopper's.
+_CUT_FROM_SUM, _CUT_FROM_TERM = 0.045, 0.18
+_FLOAT32_UNIT = FORMATS["float32"].unit
+
+
+@elementwise
+def round_to_grid(
+    x: Array,
+    shared: Array,
+    own: Array,
+    is_noisy: Array,
+    find_step: Callable[..., Array],
+    *args: object,
+) -> Array:
+    """Round to a grid that two dithers shift. A zero or non-finite step changes nothing.
+
+    own: the second dither. In NumPy it covers only the last rows.
+    """
+    step = find_step(*args)
+    # One array goes from the position on the grid to the rounding error, in place.
+    error: Array = x / step + shared
+    if isinstance(own, np.ndarray):
+        error[-len(own) :] += own
+    else:
+        error = error + own
+    error -= np.rint(error)
+    error *= step
+    error *= is_noisy
+    if not all_finite(error):
+        error = np.where(np.isfinite(error), error, 0)
+    # Subtracting keeps the sign of a zero.
+    return np.subtract(x, error, out=error)
+
+
+def find_storage_step(exact: Array, tiny: float, unit: float) -> Array:
+    """The sign makes rounding symmetric about zero, and leaves exact zeros alone."""
+    step: Array = np.maximum(binade(exact), tiny)
+    step *= 2 * unit
+    step *= np.sign(exact)
+    return step
+
+
+def find_error_step(size: Array, factor: Array | float, unit: float) -> Array:
+    noise = size * unit * factor
+    # A subnormal noise has no binade, and still counts beside a tiny float64.
+    step: Array = np.maximum(binade(noise), np.minimum(np.abs(noise), FORMATS["float64"].tiny))
+    return step * (2 * _BINADE_LOSS)
+
+
+def find_sum_step(
+    exact: Array,
+    sum_of_squares: Array,
+    count: Array,
+    unit: float,
+    parts_unit: float,
+    truncates: bool,
+    sample_unit: float,
+) -> Array:
+    """Return the step whose rounding error is that of a sum of `count` terms, in any order.
+
+    parts_unit: that of the partial results of a split product, or zero.
+    """
+    square, serial = np.square(exact), np.minimum(count, _MAX_SERIAL_TERMS)
+    # The RMS of a running sum.
+    running = np.sqrt(square / 3 + sum_of_squares / 2)
+    # Terms that agree to within the running sum's ulp all round the same way.
+    own_error = _OWN_FLOAT32_ERROR if sample_unit == _FLOAT32_UNIT else _OWN_ERROR * (count + 32)
+    tolerance = np.square(2 * unit * serial) + own_error
+    alike = count * sum_of_squares - square <= tolerance * square
+    roundings = np.sqrt(serial)
+    if any_nonzero(alike):
+        roundings = np.where(alike, np.maximum(roundings, serial / 4), roundings)
+    noise = unit * roundings * running
+    if parts_unit:
+        noise = np.hypot(noise, parts_unit * np.sqrt(np.minimum(count, _SPLIT_PARTS)) * running)
+    if truncates:  # the loss follows the running sum, which wanders off its straight line
+        wandering = np.sqrt(sum_of_squares / 12)
+        noise = np.hypot(noise, _CUT_FROM_SUM * _FLOAT32_UNIT * serial * wandering)
+    step: Array = np.copysign(binade(noise), exact)
+    return step * (2 * _BINADE_LOSS)
+
+
+@elementwise
+def truncate_sum(x: Array, share: Array, exact: Array, sum_of_squares: Array, count: Array) -> Array:
+    """Shrink a product by a share of what tensor cores lose, which grows with its depth."""
+    # The cuts from terms of either sign cancel. This is 1 for equal terms, and near 0 for mixed.
+    one_sidedness = np.minimum(np.abs(exact) / np.sqrt(count * sum_of_squares), 1)
+    per_term = (_CUT_FROM_SUM + _CUT_FROM_TERM * one_sidedness) * _FLOAT32_UNIT
+    loss = share * (per_term * np.minimum(count, _MAX_SERIAL_TERMS) * (exact / 2))
+    return np.where(np.isfinite(loss), x - loss, x)
+
+
+@elementwise
+def amplify_error(x: Array, exact: Array, gain: Array | int, spares_integers: bool) -> Array:
+    error = x - exact
+    amplified: Array = exact + gain * error
+    if spares_integers:
+        amplified = np.where(x == np.rint(x), x, amplified)
+    return amplified if all_finite(error) else np.where(np.isfinite(error), amplified, x)
+
+
+@elementwise
+def mark_subnormals(x: Array, below: float) -> Array:
+    marked: Array = (np.abs(x) < below) & (x != 0)
+    return marked
