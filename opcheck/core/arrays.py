@@ -119,8 +119,8 @@ def elementwise(function: Callable[P, Array]) -> Callable[P, Array]:
     """Mark a function whose result depends on its array arguments element by element.
 
     On a GPU it is compiled into one kernel, and on a CPU it runs in pieces, so it needs no large
-    temporary array. Python numbers and other hashable arguments are compiled in, its result has floats on a device, and it may ask
-    `any_nonzero` and `all_finite` only to skip work that would change nothing.
+    temporary array. Python numbers and other hashable arguments are compiled in. On a device its
+    result is of floats. It may ask `any_nonzero` and `all_finite` only to skip idle work.
     """
 
     @wraps(function)

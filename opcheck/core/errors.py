@@ -34,7 +34,7 @@ class DoesNotFit(UsageError):
                 "are free"
             )
         super().__init__(
-            f"judging this call {amounts}. Free some memory, use a larger device, or pass fewer rows"
+            f"judging this call {amounts}. Free some memory, use a larger device or pass fewer rows"
         )
         self.needed = needed
 

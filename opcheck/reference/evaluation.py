@@ -144,7 +144,9 @@ class Evaluation:
 
         def make_rounding(unit: float) -> Rounded:
             rng = Random(f"{self.case.data_id} {self.seed} {number}")
-            made[:] = [Rounded.from_precision(precision, self.case.dtype, rng, 1, slack, unit, number)]
+            made[:] = [
+                Rounded.from_precision(precision, self.case.dtype, rng, 1, slack, unit, number)
+            ]
             return made[0]
 
         return self._store_narrower(self._run_large(precision, make_rounding, True), made[0])

@@ -103,7 +103,9 @@ def find_sum_step(
 
 
 @elementwise
-def truncate_sum(x: Array, share: Array, exact: Array, sum_of_squares: Array, count: Array) -> Array:
+def truncate_sum(
+    x: Array, share: Array, exact: Array, sum_of_squares: Array, count: Array
+) -> Array:
     """Shrink a product by a share of what tensor cores lose, which grows with its depth."""
     # The cuts from terms of either sign cancel. This is 1 for equal terms, and near 0 for mixed.
     one_sidedness = np.minimum(np.abs(exact) / np.sqrt(count * sum_of_squares), 1)

@@ -14,12 +14,24 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from random import Random
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from opcheck.core.arrays import Array, Device, Shape, as_array, get_device
-from opcheck.core.dtypes import FORMATS, HALF_DTYPES, any_beyond, max_magnitude, to_float64, zero_nonfinite, Format, all_finite, any_nonzero, binade, max_or_zero
+from opcheck.core.dtypes import (
+    FORMATS,
+    HALF_DTYPES,
+    Format,
+    all_finite,
+    any_beyond,
+    any_nonzero,
+    binade,
+    max_magnitude,
+    max_or_zero,
+    to_float64,
+    zero_nonfinite,
+)
 from opcheck.core.precision import Precision
 from opcheck.reference import grids
 from opcheck.reference.arithmetic import Arithmetic
@@ -104,7 +116,9 @@ class Rounded(Arithmetic):
 
     def for_node(self, dtype: str, has_products: bool = False) -> "Rounded":
         own = self.precision if has_products else replace(self.precision, accumulator=None)
-        node = Rounded.from_precision(own, dtype, self.rng, self.noise_samples, self.slack, self.sample_unit, self.first)
+        node = Rounded.from_precision(
+            own, dtype, self.rng, self.noise_samples, self.slack, self.sample_unit, self.first
+        )
         return replace(node, events=self.events, is_node=True, is_backward=self.is_backward)
 
     def load(self, x: Array) -> Array:
@@ -127,9 +141,11 @@ class Rounded(Arithmetic):
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
     ) -> Array:
         exact, unit = x[:1], self.accumulator.unit
-        terms = (exact, squares(), np.float64(count) if isinstance(count, int) else count)
+        # As a NumPy scalar, the count is an argument of the fused kernel and not a constant in it.
+        counts: Any = np.float64(count) if isinstance(count, int) else count
+        terms = (exact, squares(), counts)
         parts_unit = self.partial_sums.unit if product and self.partial_sums else 0
-        truncates = product and self._is_truncation_visible(terms[2])
+        truncates = product and self._is_truncation_visible(counts)
         x = self._round(
             x, grids.find_sum_step, *terms, unit, parts_unit, truncates, self.sample_unit
         )
@@ -233,7 +249,7 @@ class Rounded(Arithmetic):
         small = grids.mark_subnormals(x, below)
         return self.either(x, lambda: np.where(small, x * 0, x)) if any_nonzero(small) else x
 
-    def _is_truncation_visible(self, count: Array | np.float64) -> bool:
+    def _is_truncation_visible(self, count: Array) -> bool:
         if not self.truncates:
             return False
         rounding = (self.matmul_input or self.storage).unit
@@ -281,7 +297,7 @@ class Rounded(Arithmetic):
         else:
             # The sum of a row's and a column's dither is as good as one for each element.
             shape, seed = (1, *x.shape[1:]), self.rng.getrandbits(62)
-            shared = device.draw_uniform((*shape[:-1], 1), x.dtype, seed)
+            shared = device.draw_uniform((rows, *shape[1:-1], 1)[: x.ndim], x.dtype, seed)
             own = device.draw_uniform(shape[-1:], x.dtype, seed + 1)
         rounded = grids.round_to_grid(x, shared, own, is_noisy, find_step, *args)
         return self._keep_flushed_zeros(x, rounded)

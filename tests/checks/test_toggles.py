@@ -11,11 +11,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opcheck
-from opcheck.core.torch.tf32 import hold_tf32
 from opcheck import Toggle
 from opcheck.backends.torch import flags
 from opcheck.cases.settings import list_settings, select_startup_setting
 from opcheck.core.toggles import FOR_GPUS, SHIPPED_TOGGLES, index_toggles, parse_toggle
+from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.report.observations import list_observations
 from opcheck.runner.settings import read_settings
 

@@ -116,7 +116,13 @@ def make_custom_case(call: RecordedCall, reference: Kernel, finds_gradients: boo
     actual = partial(call_as_recorded, template.wrap_kernel(function))
     expected = partial(call_as_recorded, force_eager()(template.wrap_reference(reference)))
     given, _ = _copy_within_limit(tensors, call.outputs)
-    updated = [name for name, x in TorchReference(expected, given).tensors.items() if x.updated]
+    updated = [
+        name
+        for name, x in TorchReference(
+            expected, given, find_device(tensors.values())
+        ).tensors.items()
+        if x.updated
+    ]
     returned = [name for name, x in tensors.items() if x in set(call.returned_in_place)]
     extra = [name for name in updated if tensors[name].requires_grad and name not in returned]
 
@@ -158,7 +164,7 @@ def _make_compared_case(
 ) -> CallCase:
     device = find_device(template.tensors.values())
     given, lengths = _copy_within_limit(template.tensors, call.outputs, with_gradients)
-    compared = TorchReference(reference, given)
+    compared = TorchReference(reference, given, device)
     compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
     op = compared.make_op(name, (compared.dtype,))

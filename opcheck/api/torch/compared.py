@@ -7,43 +7,28 @@ from dataclasses import replace
 from functools import cache
 from inspect import Parameter, Signature
 from pathlib import Path
-from random import Random
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from opcheck.api.torch.arguments import FlatFunction
 from opcheck.api.torch.dry_runs import DryRun, DryRunner, TooLarge
-from opcheck.core.arrays import Shape
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
-from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space
+from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments, Case
-from opcheck.core.dtypes import (
-    FLOAT_DTYPES,
-    FORMATS,
-    ignore_float_errors,
-    max_or_zero,
-    round_to,
-    to_float64,
-)
 from opcheck.core.errors import Unmodelled, UsageError
 from opcheck.core.operand import Operand
-from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
-from opcheck.reference.arithmetic import EXACT, Arithmetic
 from opcheck.reference.definition import Op, call_context
-from opcheck.reference.engine import Var, as_var, backpropagate, using
+from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.frontends.aten.rules import RULES
-from opcheck.reference.rounding import Rounded
-from opcheck.reference.size_limit import limit_sizes
 
 _MAX_SIZE = 4097
 # Sizes grow while no tensor passes this, which admits 1,025 squared, or twice the given one.
 _MAX_GROWN = 2**21
-_CPU = torch.device("cpu")
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
@@ -58,8 +43,8 @@ class TorchReference:
         self,
         function: FlatFunction,
         tensors: Mapping[str, Given],
+        device: torch.device,
         sizes: Mapping[str, int] = {},
-        device: torch.device = _CPU,
     ) -> None:
         self.function, self.tensors, self._sizes = function, dict(tensors), sizes
         self.dtype, self._scaled = choose_main_dtype(tensors), find_activations(tensors)

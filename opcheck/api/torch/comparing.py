@@ -7,6 +7,7 @@ from difflib import get_close_matches
 from os import PathLike
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from opcheck.api.progress import show_progress
@@ -108,7 +109,7 @@ def compare(
     ):
         run = state.bind_kernel(template.wrap_kernel(kernel))
         expected = state.bind_reference(template.wrap_reference(reference))
-        compared = _make_reference(expected, given, sizes)
+        compared = _make_reference(expected, given, device, sizes)
         not_run = choose_gradients(run, compared, tensors, state) if gradients else {}
         chosen = _choose_dtypes(dtypes, compared.dtype)
         for dtype in chosen:
@@ -133,17 +134,20 @@ def compare(
 
 
 def _make_reference(
-    reference: FlatFunction, given: Mapping[str, Given], sizes: Mapping[str, int]
+    reference: FlatFunction,
+    given: Mapping[str, Given],
+    device: torch.device,
+    sizes: Mapping[str, int],
 ) -> TorchReference:
     """Model the reference. A size varies parameters' axes too, if it is taken no other way."""
-    compared = TorchReference(reference, given, sizes)
+    compared = TorchReference(reference, given, device, sizes)
     has_captured = any(x.is_captured for x in given.values())
     for name, n in sizes.items():
         # An axis of one would broadcast against any parameter.
         others = {max(n // 2, 1 + has_captured), n + 1, 2 * n} - {n}
         if has_captured and not any(compared.accepts_sizes(**{name: other}) for other in others):
             given = {k: replace(x, free_lengths=x.free_lengths | {n}) for k, x in given.items()}
-            compared = TorchReference(reference, given, sizes)
+            compared = TorchReference(reference, given, device, sizes)
         if not any(compared.accepts_sizes(**{name: other}) for other in others):
             raise UsageError(f"the reference takes no {name} but {n}. Take that out of sizes=")
     return compared

@@ -36,7 +36,7 @@ class DryRun(NamedTuple):
 
     dtypes, shapes: of its outputs. written: the inputs that it changed.
     seen: the ATen calls that it made. fits: every input and output is finite in its own dtype.
-    largest: the number of elements in its largest tensor. device: where to judge it, if it is large.
+    largest: the elements of its largest tensor. device: where to judge it, if it is large.
     """
 
     dtypes: list[str]

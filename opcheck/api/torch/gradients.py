@@ -91,7 +91,7 @@ def _require_no_gradient_through_writes(reference: TorchReference, marked: Seque
         return [torch.zeros(())]
 
     if written and marked:
-        TorchReference(trace, reference.tensors)
+        TorchReference(trace, reference.tensors, reference.device)
     if found:
         raise UsageError(
             f"the reference writes {abbreviate(found)} in place, and a gradient through that would "
@@ -112,7 +112,7 @@ def _find_reference_gradients(reference: TorchReference, floats: Sequence[str]) 
 
     # PyTorch refuses requires_grad on some inputs, such as a loss's weights.
     with suppress(UsageError):
-        TorchReference(trace, reference.tensors)
+        TorchReference(trace, reference.tensors, reference.device)
         return found
     alone = floats if len(floats) > 1 else ()
     return [name for name in alone if _find_reference_gradients(reference, [name])]

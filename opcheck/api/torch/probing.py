@@ -18,6 +18,7 @@ from opcheck.api.torch.snapshots import SavedTensor
 from opcheck.api.torch.tensors import (
     can_be_operand,
     copy_with_layout,
+    find_device,
     find_grad_leaves,
     imitate,
     is_plain,
@@ -78,7 +79,7 @@ def probe_reference(
             return [torch.zeros(()), *outputs]  # one that only reassigns buffers has no output
 
         try:
-            tensors = TorchReference(observe, given).tensors
+            tensors = TorchReference(observe, given, find_device(template.tensors.values())).tensors
         except UsageError as error:  # the next run, with more modules found, may succeed
             probe.error = error
         else:

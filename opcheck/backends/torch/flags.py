@@ -1,7 +1,6 @@
 """Sets PyTorch's precision flags and reads them back."""
 
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from contextlib import AbstractContextManager
 from typing import Any
 
 import torch
@@ -32,8 +31,6 @@ def describe_tf32(device_type: str = "cuda") -> str:
 def hold_xpu_tf32(on: bool) -> AbstractContextManager[None]:
     """Turn TF32 on or off on Intel's GPUs, where one flag governs all of oneDNN's kernels."""
     return override_attribute(torch.backends.mkldnn, "allow_tf32", on)
-
-
 
 
 def set_strict() -> None:

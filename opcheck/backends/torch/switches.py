@@ -12,13 +12,13 @@ from typing import Any
 
 import torch
 
-from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.backends.torch import devices, flags
 from opcheck.backends.torch.variants import override_attribute
 from opcheck.blocks.passes import parse_block_toggle
 from opcheck.core import toggles
 from opcheck.core.errors import require
 from opcheck.core.toggles import Toggle
+from opcheck.core.torch.tf32 import hold_tf32
 
 _backends: Any = torch.backends
 _FLAGS = {

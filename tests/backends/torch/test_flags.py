@@ -9,9 +9,9 @@ import pytest
 import torch
 
 import opcheck
-from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.backends.torch import flags, switches
 from opcheck.core.toggles import TF32
+from opcheck.core.torch.tf32 import hold_tf32
 
 get, put = torch._C._get_fp32_precision_getter, torch._C._set_fp32_precision_setter
 PARENTS = [("generic", "all"), ("cuda", "all"), ("mkldnn", "all")]

@@ -4,7 +4,6 @@ import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
-from itertools import accumulate, pairwise, starmap
 from typing import Any
 
 import numpy as np
@@ -190,7 +189,11 @@ def _compute_reproducibly() -> Iterator[None]:
         stack.enter_context(hold_tf32(False))
         stack.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", ".*determinis")
-        for name in ("deterministic_fill_uninitialized_memory", "cudnn_benchmark", "mkldnn_enabled"):
+        for name in (
+            "deterministic_fill_uninitialized_memory",
+            "cudnn_benchmark",
+            "mkldnn_enabled",
+        ):
             change = getattr(internals, f"_set_{name}")
             stack.callback(change, getattr(internals, f"_get_{name}")())
             change(False)

@@ -93,7 +93,9 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
         terms = _estimate_window(call)
         squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
     sums = zip(totals, squares, counts, strict=True)
-    rounded = [apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums]
+    rounded = [
+        apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums
+    ]
     return _wrap_rounded(call, rounded)
 
 
