@@ -7,8 +7,10 @@ import torch.nn.functional as F
 from torch import nn
 
 import opcheck
+from opcheck.api.torch.recording import record_step
+from opcheck.api.torch.tensors import list_tensors
 from opcheck.backends.torch import TorchBackend
-from tests.support.modules import UNCHECKED, Net, Odd
+from tests.support.modules import UNCHECKED, Apply, Net, Odd
 
 
 @pytest.fixture
@@ -127,3 +129,35 @@ def test_the_manuals_second_example_passes(page, judged):
     torch.manual_seed(0)
     exec("\n".join(setup), names)
     assert len(judged(eval(call, names))) > 2
+
+
+def test_recording_copies_a_tensor_once_and_only_for_the_calls_that_are_checked():
+    class Block(nn.Linear):
+        def forward(self, x):
+            return F.gelu(x) + x @ self.weight.T
+
+    def record(kept):
+        calls = record_step(model, [torch.randn(3, 8)], {}, True, lambda c: c.name in kept).calls
+        held = {x.untyped_storage() for call in calls for x in list_tensors(call.args)}
+        return [call.name for call in calls], held - {x.untyped_storage() for x in weights}
+
+    model = nn.Sequential(*(Block(8, 8) for _ in range(5)))
+    weights = list(model.parameters())
+    model[0].register_forward_pre_hook(lambda _, args: args[0].requires_grad_())
+    names, copies = record([])
+    assert names == ["gelu", "matmul", "add"]
+    assert len(copies) == 3
+    names, copies = record(["gelu"])
+    assert names == ["gelu", "matmul", "add", *["gelu"] * 4]
+    assert len(copies) == 7
+
+
+def test_a_tensor_that_changes_between_two_calls_is_recorded_with_each_value():
+    def twice(x):
+        return x.tanh() + x.mul_(2).tanh()
+
+    x = torch.randn(3, 8)
+    calls = record_step(Apply(twice), [x], {}, False, lambda _: True).calls
+    first, second = (call.args[0] for call in calls if call.name == "tanh")
+    assert torch.equal(first, x)
+    assert torch.equal(second, 2 * x)

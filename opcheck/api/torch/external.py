@@ -6,7 +6,7 @@ from typing import Any, Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
-from torch import Tensor, UntypedStorage, nn
+from torch import Tensor, UntypedStorage
 from torch.utils import _python_dispatch as dispatch
 
 from opcheck.api.torch.tensors import is_plain, list_tensors
@@ -15,7 +15,8 @@ Where = TypeVar("Where")
 
 # Triton, CuPy and NumPy get a tensor's memory through these.
 _EXITS = ("data_ptr", "numpy", "__array__", "__dlpack__")
-_CHECKSUM_WORDS = 2**22
+# A prime, so that a tensor's own rows do not line up with a checksum's.
+_ROW_WORDS = 4099
 
 
 class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
@@ -87,21 +88,26 @@ class ExternalWatch(dispatch.TorchDispatchMode, Generic[Where]):
         for storage in _list_storages(tensors):
             self._checksums[storage] = _compute_checksum(storage)
 
+    def get_checksum(self, x: Tensor) -> int | None:
+        """Return the checksum that the tensor's memory had when it was last seen."""
+        return next(map(self._checksums.get, _list_storages([x])), None)
+
     def forget(self, tensors: Iterable[Tensor]) -> None:
         for storage in _list_storages(tensors):
             self._checksums.pop(storage, None)
 
 
 def _list_storages(tensors: Iterable[Tensor]) -> set[UntypedStorage]:
-    """Parameters are left out: they are large, and a step leaves them alone."""
     with torch._C.DisableTorchFunction():
-        plain = (x for x in tensors if is_plain(x) and not isinstance(x, nn.Parameter))
-        return {x.untyped_storage() for x in plain}
+        return {x.untyped_storage() for x in tensors if is_plain(x)}
 
 
 def _compute_checksum(storage: UntypedStorage) -> int:
-    """Return a sum of running sums, as Fletcher's is, which depends on the words' order too."""
+    """Add up the memory by rows and by columns, so that words which move show too."""
     dtype = torch.uint8 if storage.nbytes() % 4 else torch.int32
     words = torch.empty(0, dtype=dtype, device=storage.device).set_(storage)
-    sums = [part.cumsum(0, dtype=torch.int64).sum() for part in words.split(_CHECKSUM_WORDS)]
-    return hash(tuple(torch.stack(sums).tolist()))
+    if whole := len(words) // _ROW_WORDS * _ROW_WORDS:
+        rows = words[:whole].view(-1, _ROW_WORDS)
+        # These sums wrap round, since a wider type would need a copy.
+        words = torch.cat([rows.sum(0, dtype=dtype), rows.sum(1, dtype=dtype), words[whole:]])
+    return hash(words.cpu().numpy().tobytes())

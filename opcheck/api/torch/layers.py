@@ -1,9 +1,10 @@
 """Checks each recorded call of a model, and keeps account of what could not be judged."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from opcheck.api.progress import report_progress
 from opcheck.api.running import Results, wrap_backend
 from opcheck.api.torch.calls import (
     CallCase,
@@ -82,13 +83,16 @@ class LayerChecker:
     def check_step(self, step: Recorder) -> None:
         self.gaps.add("external kernel", step.external.layers, _EXTERNAL)
         self.gaps.add("compiled function", step.compiled, _COMPILED)
-        differentiated = {call.name for call in step.calls.values() if call.requires_grad}
-        for number, call in enumerate(self._merge_repeats(step.calls.values()), start=1):
+        differentiated = {call.name for call in step.calls if call.requires_grad}
+        count = len(step.calls)
+        for number in range(1, count + 1):
+            call = step.calls.pop(0)  # which frees the copies that the last one held
             op = None if call.is_custom else translate_call(call)
             names = {call.name, call.name.strip("_"), *([op[0].name] if op else [])}
             call.number, call.layers = number, self.gaps.drop_skipped(call.name, names, call.layers)
             if not call.layers:
                 continue
+            report_progress(f"call {number} of {count}: {call.name} in {call.layers[0].name}")
             # A backward pass that this step never takes is still the user's code.
             is_taken = bool(differentiated) if self.backend and op else call.name in differentiated
             try:
@@ -96,16 +100,13 @@ class LayerChecker:
             except UsageError as error:
                 self.gaps.add(call.name, call.layers, " ".join(str(error).split()))
 
-    def _merge_repeats(self, calls: Iterable[RecordedCall]) -> list[RecordedCall]:
-        """Merge PyTorch's own calls that differ only in their values, unless `every_call`."""
-        merged: dict[object, RecordedCall] = {}
-        for call in calls:
-            op = translate_call(call)
-            is_given = op is not None and (bool(self.backend) or op[0].name in self.kernels)
-            is_distinct = self.every_call or is_given or call.name in self.references
-            key = call if is_distinct else call.signature_key
-            merged.setdefault(key, replace(call, layers=[])).layers.extend(call.layers)
-        return list(merged.values())
+    def keeps_repeats(self, call: RecordedCall) -> bool:
+        """True if the calls that differ from this one only in their values are to be checked."""
+        if self.every_call is not None:
+            return self.every_call
+        op = translate_call(call) if self.backend or self.kernels else None
+        is_given = op is not None and (bool(self.backend) or op[0].name in self.kernels)
+        return is_given or call.name in self.references
 
     def _make_case(
         self, call: RecordedCall, op: tuple[OpSpec, Arguments] | None, finds_gradients: bool

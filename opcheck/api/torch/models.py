@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from opcheck.api.progress import report_progress, show_progress
 from opcheck.api.running import CallOptions
 from opcheck.api.torch.captures import Captures
 from opcheck.api.torch.gaps import Gaps
@@ -65,17 +66,18 @@ def check_model(
     checker = LayerChecker(
         plan, kernels, named, chosen, gaps, precision, gradients, every_call, results
     )
-    keeps_all = bool(kernels or named or chosen) if every_call is None else every_call
     if any(map(torch.nn.parameter.is_lazy, [*model.parameters(), *model.buffers()])):
         with torch.no_grad(), keep_random_state(model):
             model(*inputs, **kwargs)
-    with Captures([model]).preserve(), compile_watch.scope():
-        step = record_step(model, inputs, kwargs, gradients, keeps_all)
+    with show_progress("opcheck.check_model"), Captures([model]).preserve(), compile_watch.scope():
+        report_progress("recording one step")
+        step = record_step(model, inputs, kwargs, gradients, checker.keeps_repeats)
+        called = {call.name for call in step.calls}
         # The calls were cast as they were recorded.
         with torch.autocast("cpu", enabled=False), torch.autocast("cuda", enabled=False):
             checker.check_step(step)
     _require_no_failure(results, strict)
-    _require_all_judged(checker, {call.name for call in step.calls.values()})
+    _require_all_judged(checker, called)
     return results
 
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import CheckpointFunction
+from torch.utils.weak import WeakIdKeyDictionary
 
 from opcheck.api.torch.arguments import flatten_outputs
 from opcheck.api.torch.captures import Captures
@@ -23,6 +24,7 @@ from opcheck.api.torch.tensors import (
     find_grad_leaves,
     imitate,
     is_dense,
+    is_plain,
     is_uniform,
     list_tensors,
     vary_uniform,
@@ -59,7 +61,6 @@ class RecordedCall:
     upstream: the layout of the gradient that came back to it.
     returned_in_place: the copies of those tensors that it wrote and returned.
     is_varied: some weight's elements were all equal, so its copy has other values.
-    signature_key: equal for calls that differ only in their values.
     number: its place among the calls that are checked, which its case's id shows.
     """
 
@@ -72,7 +73,6 @@ class RecordedCall:
     upstream: str = CONTIGUOUS
     returned_in_place: list[Tensor] = field(default_factory=list)
     is_varied: bool = False
-    signature_key: object = None
     number: int = 0
 
     @property
@@ -101,16 +101,16 @@ def record_step(
     args: Sequence[Any],
     kwargs: Mapping[str, Any],
     gradients: bool,
-    keeps_all: bool,
+    keeps_repeats: Callable[[RecordedCall], bool],
 ) -> "Recorder":
     """Run the model on copies of its inputs. The caller restores its tensors.
 
-    keeps_all: calls that differ only in their values are distinct too.
+    keeps_repeats: says of a call whether those that differ from it only in values are distinct.
     """
     # The caller's no_grad must not hide a wrong backward pass.
     with torch.inference_mode(False), torch.set_grad_enabled(gradients), keep_random_state(model):
         _replace_inference_tensors(model)
-        recorder = Recorder(model, keeps_all)
+        recorder = Recorder(model, keeps_repeats)
         args, kwargs = tree_map_only(Tensor, cache(_copy_input), (args, kwargs))
         with force_eager():
             with recorder.recording(model):
@@ -133,13 +133,19 @@ class Recorder(TorchFunctionMode):
     external.layers, compiled: the layers that ran code whose calls cannot be recorded.
     """
 
-    def __init__(self, model: nn.Module, keeps_all: bool) -> None:
+    def __init__(self, model: nn.Module, keeps_repeats: Callable[[RecordedCall], bool]) -> None:
         super().__init__()
-        self.calls: dict[object, RecordedCall] = {}
+        self.calls: list[RecordedCall] = []
         self.compiled: list[Layer] = []
-        self._stack, self._keeps_all, self._is_inside_call = [Layer(_ROOT_LAYER)], keeps_all, False
+        self._stack, self._is_inside_call = [Layer(_ROOT_LAYER)], False
+        self._keeps_repeats = keeps_repeats
+        # By function and arguments' form, the call that stands for its repeats too.
+        self._merged: dict[object, RecordedCall] = {}
+        # By a tensor of the step, its last copy and the checksum that it had then.
+        self._copies = WeakIdKeyDictionary()
         self.external = ExternalWatch(lambda: self._stack[-1])
         self._weights = {*model.parameters(), *(x for x in model.buffers() if x.numel() > 1)}
+        self._parameter_memory = {x.untyped_storage() for x in model.parameters() if is_plain(x)}
 
     @contextmanager
     def recording(self, model: nn.Module) -> Iterator[None]:
@@ -150,8 +156,11 @@ class Recorder(TorchFunctionMode):
                 stack.enter_context(module.register_forward_hook(self._leave, always_call=True))
             stack.enter_context(intercept_functions(self._apply))
             stack.enter_context(on_compiled_call(self._note_compiled))
+            self.external.note_changes(model.parameters())
             with self.external, self:
                 yield
+            self.external.note_changes(model.parameters())
+            self._copies.clear()
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
@@ -169,7 +178,8 @@ class Recorder(TorchFunctionMode):
     def _note_changes(self, module: nn.Module, nested: object) -> None:
         """Look at a layer's boundaries too, so that an external write is put down to its layer."""
         if not self._is_inside_call:
-            self.external.note_changes([*list_tensors(nested), *module.buffers(recurse=False)])
+            own = [*module.parameters(recurse=False), *module.buffers(recurse=False)]
+            self.external.note_changes([*list_tensors(nested), *own])
 
     def _note_compiled(self) -> None:
         if not self._is_inside_call:
@@ -202,13 +212,13 @@ class Recorder(TorchFunctionMode):
             self.external.note_allocation(name, returned)
             return returned
         self.external.note_function(name)
-        form = repr(tree_map_only(Tensor, _describe_tensor, (args, kwargs)))
-        key = len(self.calls) if self._keeps_all else (function, form)
-        copies = {} if key in self.calls else {x: _copy_argument(x) for x in tensors}
+        self.external.note_changes(tensors)
+        key = function, repr(tree_map_only(Tensor, _describe_tensor, (args, kwargs)))
+        call = self._merged.get(key)
+        copies = {} if call else {x: self._copy_argument(x) for x in tensors}
         # Looked for now, since the call may write them.
         uniform = [x for x in copies if self._is_uniform_weight(x)]
         versions = list(map(_read_version, tensors))
-        self.external.note_changes(tensors)
         returned = run(*args, **kwargs)
         outputs = [y for y in flatten_outputs(returned) if isinstance(y, Tensor)]
         self.external.accept_changes([*tensors, *outputs])
@@ -217,7 +227,7 @@ class Recorder(TorchFunctionMode):
         if not (is_custom or written) and all(_is_view(y, tensors) for y in outputs):
             return returned  # it has computed nothing
         self.external.note_reads(tensors)
-        if copies:
+        if call is None:
             for seed, x in enumerate(uniform):
                 like = x if isinstance(x, nn.Parameter) else copies[x]
                 varied = vary_uniform(like, seed).requires_grad_(copies[x].requires_grad)
@@ -228,12 +238,28 @@ class Recorder(TorchFunctionMode):
             call.outputs = [_make_empty(y) for y in outputs if not y.is_nested]
             call.autocast = torch.is_autocast_enabled(find_device(tensors).type)
             call.returned_in_place = [copies[y] for y in outputs if y in written]
-            call.is_varied, call.signature_key = bool(uniform), (function, form)
-            self.calls[key] = call
+            call.is_varied = bool(uniform)
+            self.calls.append(call)
+            if not self._keeps_repeats(call):
+                self._merged[key] = call
             if outputs and outputs[0].grad_fn:
                 outputs[0].register_hook(partial(_note_layout, call))
-        self.calls[key].layers.append(self._stack[-1])
+        call.layers.append(self._stack[-1])
         return returned
+
+    def _copy_argument(self, x: Tensor) -> Tensor:
+        """Copy a call's argument. A parameter needs no copy, and equal values share one."""
+        if isinstance(x, nn.Parameter) or (
+            is_plain(x) and x.untyped_storage() in self._parameter_memory
+        ):
+            copy = x
+        else:
+            state = self.external.get_checksum(x), _describe_tensor(x)
+            before, copy = self._copies.get(x, (None, x))
+            if state[0] is None or state != before:
+                copy = copy_with_layout(x)
+                self._copies[x] = state, copy
+        return imitate(copy.detach().requires_grad_(x.requires_grad and torch.is_grad_enabled()), x)
 
     def _is_uniform_weight(self, x: Tensor) -> bool:
         return (x in self._weights or (x.requires_grad and x.numel() > 1)) and is_uniform(x)
@@ -282,12 +308,6 @@ def _copy_input(x: Tensor) -> Tensor:
     """Copy an input. One with a history gets one again, so that the model may write it."""
     copy = copy_with_layout(x).requires_grad_(x.requires_grad)
     return copy if x.is_leaf else copy.clone()
-
-
-def _copy_argument(x: Tensor) -> Tensor:
-    """Copy a call's argument, unless it is a parameter, which a step leaves alone."""
-    copy = x.detach() if isinstance(x, nn.Parameter) else copy_with_layout(x)
-    return imitate(copy.requires_grad_(x.requires_grad and torch.is_grad_enabled()), x)
 
 
 def _is_view(y: Tensor, inputs: list[Tensor]) -> bool:
