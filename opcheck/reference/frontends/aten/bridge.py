@@ -22,6 +22,7 @@ from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 from opcheck.reference.frontends.aten.mode import RoundingMode
 from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
+from opcheck.reference.frontends.aten.slice_memory import SampleMemory
 from opcheck.reference.ties.sites import current_recorder
 
 # Each tensor that requires a gradient, with the `Var` that it stands for.
@@ -162,7 +163,8 @@ class _FunctionMode(TorchFunctionMode):
         copy = None if gradient is None else gradient.clone()
         if copy is not None and (shadow := self._shadows.find(copy)):
             with torch._C._DisableTorchDispatch():
-                shadow.memory = self._shadows.apply(rounding.mirror_errors, shadow.memory)
+                mirrored = self._shadows.apply(rounding.mirror_errors, shadow.memory.read())
+            shadow.memory = SampleMemory(mirrored)
         return copy
 
 

@@ -17,6 +17,7 @@ from opcheck.reference.frontends.aten.footprint import watch_size
 from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, record_site
+from opcheck.reference.frontends.aten.slices import SLICE_RULES, SliceRules
 
 aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
@@ -53,6 +54,10 @@ class RoundingMode(TorchDispatchMode):
             with self:  # these arrive only from decompositions
                 return function.decompose(*args, **kwargs)
         _require_modelled(function, args, kwargs)
+        if on_slices := SLICE_RULES.get(function):
+            found = on_slices(SliceRules(self._context.shadows, self._dispatch), *args, **kwargs)
+            if found is not NotImplemented:
+                return found
         call = Operation(function, args, kwargs, self._context)
         if function.is_view or torch.Tag.inplace_view in function.tags or call.name in _VIEWS:
             return function(*args, **kwargs)
@@ -118,7 +123,7 @@ class RoundingMode(TorchDispatchMode):
             # The target is what gets the autograd node.
             self._unattached |= {r: target for r, result in self._unattached.items() if result is y}
             cast = y if target.dtype == y.dtype else self._cast(target.dtype, y)
-            call.shadows.write(target, call.shadows.read(cast), call.is_tested)
+            call.shadows.write(target, call.shadows.read_lasting(cast), call.is_tested)
         return tuple(outs) if outs[1:] else outs[0] if outs else call.args[0]
 
     def _decompose(self, call: Operation) -> Any:

@@ -177,7 +177,7 @@ class Operation:
     def wrap(self, samples: Samples, grid: str | None = None) -> Any:
         """Return what the caller gets: tensors of its own dtypes, with these samples behind."""
         # Memory that has been written once is written in place, so no result may share it.
-        may_share = not any(shadow.is_written for shadow in self.operand_shadows)
+        may_share = not any(shadow.memory.may_change for shadow in self.operand_shadows)
         own = iter(samples if may_share else map(torch.clone, samples))
 
         def create(like: Tensor) -> Tensor:

@@ -16,6 +16,7 @@ from torch import Tensor, UntypedStorage
 from opcheck.core.arrays import Array
 from opcheck.core.torch.array import TorchDevice, to_tensor, wrap
 from opcheck.reference.arithmetic import Arithmetic, NeedsFloat64
+from opcheck.reference.frontends.aten.slice_memory import Region, SampleMemory, Write
 
 # Far below any rounding but float64's own.
 _TIE_BREAK = 2.0**-48
@@ -38,7 +39,7 @@ class Shadow:
     compared, at_equality: for the result of a comparison, its sides and where they were equal.
     """
 
-    memory: Tensor
+    memory: SampleMemory
     is_tested: bool = False
     is_own: bool = False
     grid: str | None = None
@@ -67,7 +68,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
 
     def count_elements(self) -> int:
         """Return how many elements the live tensors have. Those that share samples count once."""
-        return sum({s.memory.data_ptr(): s.memory.shape[1] for s in self.values()}.values())
+        return sum(dict(shadow.memory.allocation for shadow in self.values()).values())
 
     def choose_dtype(self, dtype: torch.dtype) -> torch.dtype:
         """Return the dtype of the samples of a tensor that has this dtype."""
@@ -88,9 +89,14 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
     def read(self, x: Tensor) -> Tensor:
         """Return a tensor's samples. One with no shadow is exact."""
         if shadow := self.find(x):
-            return view_as(shadow.memory, x)
+            return view_as(shadow.memory.read(), x)
         self._require_width(x.dtype)
         return x.detach().to(self.place).to(self.choose_dtype(x.dtype))[None]
+
+    def read_lasting(self, x: Tensor) -> Tensor:
+        """Return a tensor's samples in memory that no later write changes."""
+        samples, shadow = self.read(x), self.find(x)
+        return samples.clone() if shadow and shadow.memory.may_change else samples
 
     def read_perturbed(self, x: Tensor, rounding: Arithmetic, breaks_ties: bool = False) -> Tensor:
         """Return the samples to branch on. They are kept, so a backward pass branches alike."""
@@ -98,7 +104,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         if shadow is None or not x.is_floating_point():
             return self.read(x)
         if shadow.perturbed is None:
-            shadow.perturbed = self.apply(rounding.perturb, shadow.memory)
+            shadow.perturbed = self.apply(rounding.perturb, shadow.memory.read())
         if breaks_ties:
             share = _LARGE_TIE_BREAK if self.device else _TIE_BREAK
             shadow.perturbed = self.apply(rounding.jitter, shadow.perturbed, share)
@@ -112,22 +118,30 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         if self._is_filled(x):
             x.copy_(samples[0])
         memory = lay_out_as(samples.to(self.choose_dtype(dtype)), x)
-        self[x.untyped_storage()] = Shadow(memory, is_tested, is_own=True)
+        self[x.untyped_storage()] = Shadow(SampleMemory(memory), is_tested, is_own=True)
         return x
 
+    def attach_zeros(self, x: Tensor, like: Tensor) -> Tensor:
+        """Make a new tensor hold zeros that descend from `like`, and return it."""
+        zeros = torch.zeros((), dtype=self.dtype, device=self.place).expand(1, x.numel())
+        is_tested = self[like.untyped_storage()].is_tested
+        self[x.untyped_storage()] = Shadow(SampleMemory(zeros, True), is_tested, is_own=True)
+        return x.zero_() if self._is_filled(x) else x
+
+    def attach_copy(self, x: Tensor, source: Tensor) -> None:
+        """Make a new tensor a copy of one with the same strides. Both fill their storages."""
+        shadow = self[source.untyped_storage()]
+        self[x.untyped_storage()] = Shadow(shadow.memory.copy(), shadow.is_tested, is_own=True)
+        if self._is_filled(x):
+            x.detach().copy_(source)
+
     def write(self, x: Tensor, samples: Tensor, is_tested: bool) -> None:
-        """Write in place. Of a tensor from outside the function, only the shadow changes."""
+        """Write lasting samples. Of a tensor from outside the function, only the shadow changes."""
         storage = x.untyped_storage()
         if (shadow := self.find(x)) is None:
             whole = x.detach().as_strided([storage.nbytes() // x.itemsize], [1], 0)
-            shadow = self[storage] = Shadow(self.read(whole))
-        if shadow.is_written:
-            samples = samples.clone()  # they may overlap the target
-        if len(samples) > len(shadow.memory):
-            shadow.memory = shadow.memory.repeat(len(samples), 1)
-        elif not shadow.is_written:  # so far it may share its memory
-            shadow.memory = shadow.memory.clone()
-        view_as(shadow.memory, x).copy_(samples)
+            shadow = self[storage] = Shadow(SampleMemory(self.read(whole)))
+        shadow.memory.write(Write(Region.locate(x), samples))
         shadow.is_tested |= is_tested
         shadow.grid = shadow.perturbed = shadow.at_equality = None
         shadow.is_written, shadow.is_picked = True, False
@@ -155,5 +169,4 @@ def lay_out_as(samples: Tensor, x: Tensor) -> Tensor:
 
 def view_as(memory: Tensor, x: Tensor) -> Tensor:
     """View a storage's samples with the shape, strides and offset of one of its tensors."""
-    shape, strides = (len(memory), *x.shape), (memory.shape[1], *x.stride())
-    return memory.as_strided(shape, strides, memory.storage_offset() + x.storage_offset())
+    return Region.locate(x).view(memory)
