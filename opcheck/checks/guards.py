@@ -84,9 +84,7 @@ class Guards(Scenario):
 
 
 def _is_finite(values: Array) -> bool:
-    if isinstance(values, DeviceArray):
-        return all_finite(values)
-    return all_finite(to_float64(values))
+    return all_finite(values if isinstance(values, DeviceArray) else to_float64(values))
 
 
 def _run_poisoned(

@@ -6,6 +6,7 @@ import tempfile
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from opcheck.backends.base import HOST, execute_call
@@ -22,6 +23,7 @@ from opcheck.core.known.matching import apply_known_issues
 from opcheck.core.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
 from opcheck.runner.handles import BackendHandle
+from opcheck.runner.integrity import DeviceDamaged, execute_beside_oracle, refuse_when_out_of_memory
 from opcheck.runner.pool import Pool
 from opcheck.runner.process import BackendProcess
 
@@ -62,8 +64,7 @@ class Job:
         pool = self._handle.runs_in
         if isinstance(pool, Pool) and CHECKS[self._check].plain and not self.declined:
             call = self._trial.evaluation.call
-            if not (call.is_multi_device or self._trial.case.device):
-                return pool.primary, self._with_kernel(call)
+            return None if call.is_multi_device else (pool.primary, self._with_kernel(call))
         return None
 
     @property
@@ -75,13 +76,13 @@ class Job:
 
         diagnose_known: search for the cause of a known failure too.
         """
-        result = self.make_result(self._judge(diagnose_known), diagnose_known)
+        result = self._reach_result(diagnose_known, diagnose=True)
         opinion = self._handle.second_opinion
         return opinion.review(result, self._trial) if opinion else result
 
     def run_undiagnosed(self) -> Result:
         """Return the result without the search for a failure's cause, which may cost many calls."""
-        return self.make_result(replace(self._judge(diagnose_known=False), diagnose=None))
+        return self._reach_result(diagnose_known=False, diagnose=False)
 
     def execute(self, call: Call) -> Outcome:
         if (outcome := self.await_early_outcome()) is None:
@@ -115,6 +116,15 @@ class Job:
         )
         return result.with_diagnosis(diagnose_known or not result.known)
 
+    def _reach_result(self, diagnose_known: bool, diagnose: bool) -> Result:
+        try:
+            with refuse_when_out_of_memory(self._trial.case.device):
+                verdict = self._judge(diagnose_known)
+                verdict = verdict if diagnose else replace(verdict, diagnose=None)
+                return self.make_result(verdict, diagnose_known)
+        except DeviceDamaged as damage:
+            return self.make_result(damage.verdict)
+
     def _judge(self, diagnose_known: bool) -> Verdict:
         run_check = CHECKS[self._check].run
         verdict = self.declined or run_check(self._trial, self)
@@ -138,8 +148,14 @@ class Job:
 
     def _execute_now(self, call: Call) -> Outcome:
         call, pool = self._with_kernel(call), self._handle.runs_in
-        if self._trial.case.device and (isinstance(pool, Pool) or not pool.takes_torch_arrays):
+        if not self._trial.case.device:
+            return self._send(call)
+        if isinstance(pool, Pool) or not pool.takes_torch_arrays:
             call = call.to_host()
+        return execute_beside_oracle(partial(self._send, call))
+
+    def _send(self, call: Call) -> Outcome:
+        pool = self._handle.runs_in
         if not isinstance(pool, Pool):
             return execute_call(pool, call)
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from opcheck.backends.torch.devices import has_float64
 from opcheck.cases.given import Given
 from opcheck.core.arrays import LARGE_ELEMENTS, split_into_pieces, to_host
 from opcheck.core.dtypes import ALL_DTYPES
@@ -41,7 +40,7 @@ def make_given(name: str, x: Tensor, device: torch.device) -> Given:
     limit = max(_MAX_SPAN, _MAX_SPAN_RATIO * x.numel())
     if not is_contiguous and _find_last_offset(x) > limit:
         raise UsageError(f"{name} is a view that spans over {limit:,} elements. Pass a clone")
-    origin = TorchDevice(x.device if has_float64(x.device) else _CPU)
+    origin = TorchDevice(x.device if x.is_cuda else _CPU)
     values = wrap(x.detach().as_subclass(Tensor).resolve_neg())
     return Given.from_array(
         origin.put(values) if x.numel() > LARGE_ELEMENTS else to_host(values).copy(),
@@ -73,8 +72,8 @@ def _exceeds_float64(x: Tensor) -> bool:
 
 
 def _choose_work_device(x: Tensor) -> torch.device:
-    """Return the host for a small tensor, so that results do not depend on the device."""
-    return x.device if x.numel() > LARGE_ELEMENTS and has_float64(x.device) else _CPU
+    """Return the CUDA device of a large tensor. Any other is worked on by the CPU."""
+    return x.device if x.numel() > LARGE_ELEMENTS and x.is_cuda else _CPU
 
 
 def is_dense(x: Tensor) -> bool:

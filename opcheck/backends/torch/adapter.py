@@ -35,7 +35,9 @@ class TorchAdapter(Adapter):
         self.device, self.block_runner = device, block_runner
         self._is_on_cuda = device.type == "cuda"
         self._has_used_other_gpus = False
+        # Of a large call that is being made: where its results go, and the size of its buffers.
         self._download_target: Device | None = None
+        self._large_bytes = 0
 
     def find_obstacle(self, call: Call) -> str | None:
         if call.two_devices and self.device.type == "cpu":
@@ -49,6 +51,8 @@ class TorchAdapter(Adapter):
     @contextmanager
     def scope(self, call: Call) -> Iterator[None]:
         self._download_target = call.device
+        large = call.all_buffers.values() if self._download_target else ()
+        self._large_bytes = sum(buffer.base.nbytes for buffer in large)
         # The caller of `opcheck.check` may be inside no_grad or inference_mode. Handing the
         # backward pass to autograd's own thread is slow, so the many plain calls go without.
         with (
@@ -105,7 +109,7 @@ class TorchAdapter(Adapter):
     @contextmanager
     def poison_allocations(self, arena: Arena, resizable: bool) -> Iterator[None]:
         with (
-            poison.poison_allocator(arena.poison, self.device),
+            poison.poison_allocator(arena.poison, self.device, self._large_bytes),
             nullcontext() if resizable else poison.guard_allocations(arena, self.device),
         ):
             yield

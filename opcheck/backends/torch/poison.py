@@ -1,5 +1,6 @@
 """Gets poison and guard bands into the memory that PyTorch hands to a kernel."""
 
+import sys
 import threading
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
@@ -14,6 +15,8 @@ from opcheck.backends.heap import poison_heap
 from opcheck.backends.torch.staging import view_bytes_at
 
 _CHUNK_BYTES = 2**18
+# Far more than a small call takes from one block. A large case may have left tens of GB cached.
+_SMALL_CALL_BYTES = 2**28
 _internals: Any = torch._C
 # A key that nothing else uses. Unlike a dispatch mode, it reaches into native kernels and custom
 # ops, and makes neither them nor torch.compile take another path.
@@ -72,15 +75,27 @@ def guard_allocations(arena: Arena, device: torch.device) -> Iterator[None]:
             _Relocator.current = None
 
 
-def poison_allocator(poison: int, device: torch.device) -> AbstractContextManager[None]:
-    """Poison the memory that bypasses `empty`, such as the outputs of pointwise kernels."""
+def poison_allocator(
+    poison: int, device: torch.device, large_bytes: int = 0
+) -> AbstractContextManager[None]:
+    """Poison the memory that bypasses `empty`, such as the outputs of pointwise kernels.
+
+    large_bytes: the size of a large call's buffers, and 0 for a small call.
+    """
     if device.type == "cuda":
-        _poison_cached_blocks(poison, device)
+        # What the allocator has to get from the driver meanwhile has no poison, so stock it first.
+        with suppress(torch.OutOfMemoryError):
+            torch.empty(2 * large_bytes, dtype=torch.uint8, device=device)
+        _poison_cached_blocks(poison, device, sys.maxsize if large_bytes else _SMALL_CALL_BYTES)
     return poison_heap(poison) if device.type == "cpu" else nullcontext()
 
 
-def _poison_cached_blocks(poison: int, device: torch.device) -> None:
-    """Fill the free blocks that PyTorch's allocator would hand out on the current stream."""
+def _poison_cached_blocks(poison: int, device: torch.device, limit: int) -> None:
+    """Fill the free blocks that PyTorch's allocator would hand out on the current stream.
+
+    limit: the most bytes to fill of each block. The allocator cuts pieces from a block's start.
+    """
+    word = int.from_bytes([poison] * 8, signed=True)
     own = (device.index, torch.cuda.current_stream(device).cuda_stream, (0, 0))
     segments = []
     with suppress(RuntimeError):  # other allocators keep no such record
@@ -90,7 +105,8 @@ def _poison_cached_blocks(poison: int, device: torch.device) -> None:
             continue
         for block in segment["blocks"]:
             if block["state"] == "inactive":
-                view_bytes_at(block["address"], block["size"], device).fill_(poison)
+                memory = view_bytes_at(block["address"], min(block["size"], limit), device)
+                memory.view(torch.int64).fill_(word)
 
 
 @cache
