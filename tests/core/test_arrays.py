@@ -38,6 +38,7 @@ EXPRESSIONS = {
     "histogram": lambda x: np.bincount(np.searchsorted(np.array([-1.0, 1]), x.ravel())),
     "median": lambda x: x - np.median(x),
     "bits": lambda x: view_bits(round_to(x, "bfloat16")),
+    "wrapping sums": lambda x: view_bits(round_to(x, "bfloat16")).sum(0, dtype=np.int16),
     "formats": lambda x: FORMATS["float16"].round(x) + binade(x) + to_float64(x > 0),
 }
 

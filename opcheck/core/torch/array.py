@@ -11,6 +11,7 @@ from numpy.typing import DTypeLike
 from torch import Tensor
 
 from opcheck.core.arrays import HOST_PIECE, Array, DeviceArray, Shape, split_into_pieces
+from opcheck.core.checksums import track
 from opcheck.core.dtypes import get_dtype_name, numpy_dtype
 from opcheck.core.torch.functions import FUNCTIONS, GIVE_FLOATS, TAKE_NUMBERS, UFUNCS
 from opcheck.core.torch.fusion import run_fused
@@ -90,10 +91,11 @@ class TorchArray(DeviceArray):
     array. As in NumPy, a reduction to one number gives a scalar on the host.
     """
 
-    __slots__ = ("tensor",)
+    __slots__ = ("__weakref__", "tensor")
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor = tensor
+        track(self)
 
     def __repr__(self) -> str:
         return f"<{self.dtype} {list(self.shape)} on {self.tensor.device}>"

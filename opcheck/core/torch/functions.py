@@ -84,10 +84,12 @@ def _count_nonzero(x: Tensor) -> int:
     return int(sum(map(torch.count_nonzero, x.reshape(-1).split(_COUNTED_AT_ONCE))))
 
 
-def _sum(x: Tensor, axis: Axes = None, keepdims: bool = False) -> Tensor:
+def _sum(
+    x: Tensor, axis: Axes = None, keepdims: bool = False, dtype: torch.dtype | None = None
+) -> Tensor:
     if x.dtype is torch.bool and axis is None and not keepdims:
         return torch.tensor(_count_nonzero(x))
-    return _reduce(torch.sum, x, axis, keepdims)
+    return _reduce(partial(torch.sum, dtype=dtype), x, axis, keepdims)
 
 
 def _make_like(
