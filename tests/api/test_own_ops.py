@@ -1,5 +1,6 @@
 import os
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -108,6 +109,33 @@ def test_numpy_code_is_a_reference_with_gradients(name, findings_of, failure_of)
     results = opcheck.check("mine", kernel, checks="parity", **QUICK)
     assert results[0].status == "pass"
     assert findings_of(failure_of("mine", lambda x: kernel(x + 0.25 * x), checks="parity", **QUICK))
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [lambda x, mask: mask >= 1, lambda x, mask: mask == 1, lambda x, mask: x == x],
+    ids=["mask", "equal mask", "equal"],
+)
+def test_branches_that_meet_by_chance_have_no_kink(condition, findings_of, failure_of):
+    def kernel(x, mask, slope_at_zero=1):
+        return torch.where(x == 0, slope_at_zero * x, x) * condition(x, mask)
+
+    inputs = {**MATRIX, "mask": opcheck.Input(MATRIX["x"], dtype="int64", between=(0, 1))}
+    define(lambda x, mask: np.where(condition(x, mask), x, 0), inputs)
+    options = {"checks": "parity", **QUICK}
+    assert opcheck.check("mine", kernel, **options)
+    failure = failure_of("mine", partial(kernel, slope_at_zero=0), **options)
+    assert findings_of(failure) == {("grad.x", "value")}
+
+
+@pytest.mark.parametrize("slope", [0.25, 0.5, 1, 2])
+@pytest.mark.parametrize("side", [lambda x: x, lambda x: 2 * x], ids=["x", "2x"])
+def test_a_kink_takes_the_slopes_between_its_sides(side, slope, failure_of):
+    def kernel(x):
+        return torch.where(x == 0, slope * x, F.leaky_relu(x, 0.25))
+
+    define(lambda x: np.where(side(x) > 0, x, 0.25 * x))
+    assert (opcheck.check if slope <= 1 else failure_of)("mine", kernel, checks="parity", **QUICK)
 
 
 def test_indices_stay_within_a_size_and_values_within_a_range(failure_of):

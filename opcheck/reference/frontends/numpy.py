@@ -1,6 +1,6 @@
 """Runs a function that is written for NumPy arrays on `Var`s."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from itertools import accumulate
 from typing import Any, NoReturn
@@ -10,7 +10,7 @@ from numpy.lib.mixins import NDArrayOperatorsMixin
 from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
-from opcheck.core.arrays import Array, Shape
+from opcheck.core.arrays import Shape
 from opcheck.core.dtypes import any_nonzero
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.engine import Dims, Var, as_var
@@ -32,12 +32,12 @@ RULES: dict[Any, Callable[..., Any]] = {}
 class Traced(NDArrayOperatorsMixin):
     """Stands in for an array, and redirects NumPy's functions to the reference's primitives.
 
-    kind: "f", "i" or "b", as in NumPy. tied: for a comparison's result, where its sides were equal.
+    kind: "f", "i" or "b", as in NumPy. sides: for the result of <, <=, > or >=, what it compared.
     """
 
-    def __init__(self, var: Var, kind: str = "f", tied: Array | None = None) -> None:
+    def __init__(self, var: Var, kind: str = "f", sides: Sequence[Var] = ()) -> None:
         check_size(var.shape)
-        self.var, self.kind, self.tied = var, kind, tied
+        self.var, self.kind, self.sides = var, kind, sides
 
     @property
     def shape(self) -> Shape:
@@ -167,7 +167,7 @@ def _compute_with_integers(ufunc: np.ufunc, maths: Callable[..., Var], *inputs: 
 
 def _compare(ufunc: np.ufunc, *inputs: Any) -> Traced:
     a, b = map(_to_var, inputs)
-    return Traced(apply_step(ufunc, a, b), "b", a.exact == b.exact)
+    return Traced(apply_step(ufunc, a, b), "b", (a, b))
 
 
 def _test(ufunc: np.ufunc, *inputs: Any) -> Traced:
@@ -210,12 +210,24 @@ def _where(condition: Any, x: Any, y: Any) -> Traced:
     """Select. Where the branches meet at a tie of the condition, either one's gradient is right."""
     traced, a, b = as_traced(condition), _to_var(x), _to_var(y)
     mask, kind = traced.var, min(_get_kind(x), _get_kind(y), key="fib".index)
-    if traced.tied is None:
+    # Branches that share no input with what was compared, as under a mask, meet only by chance.
+    if not (traced.sides and _find_inputs(*traced.sides) & _find_inputs(a, b)):
         return Traced(choices.where(mask, a, b), kind)
-    if any_nonzero(kink := np.asarray(traced.tied & (a.exact == b.exact))):
+    left, right = traced.sides
+    if any_nonzero(kink := np.asarray((left.exact == right.exact) & (a.exact == b.exact))):
         mask = mask.broadcast_to(kink.shape)
         mask = either(mask, lambda: apply_step(np.logical_xor, traced.var, kink))
     return Traced(share_between(choices.where(mask, a, b), [a, b], 0.5, lambda: kink), kind)
+
+
+def _find_inputs(*results: Var) -> set[Var]:
+    """Return the inputs that the gradients of these results reach."""
+    pending, reached = [y for y in results if y.requires_grad], set[Var]()
+    while pending:
+        if (y := pending.pop()) not in reached:
+            reached.add(y)
+            pending += [operand for operand, _ in y.vjps]
+    return {x for x in reached if not x.vjps}
 
 
 def _reduce(
@@ -267,7 +279,8 @@ def _register(rule: Callable[..., Any], names: str) -> None:
 _register(_move, "reshape ravel transpose swapaxes moveaxis squeeze expand_dims broadcast_to flip")
 _register(_move, "roll repeat tile take take_along_axis diagonal tril triu split array_split")
 _register(_move, "concatenate stack copy")
-_register(_compare, "less less_equal greater greater_equal equal not_equal")
+_register(_compare, "less less_equal greater greater_equal")
+_register(_test, "equal not_equal")
 _register(_test, "logical_and logical_or logical_xor logical_not isnan isinf isfinite")
 _register(lambda step, x: _compute(partial(apply_step, step), x), "sign floor ceil trunc rint")
 _register(_call_library, "sqrt cbrt reciprocal exp expm1 log log2 log10 log1p hypot power")
