@@ -1,6 +1,6 @@
 """One module per question. A check gives the cases for an op, and a verdict on each."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import partial
 
@@ -34,6 +34,7 @@ class Check:
     in_process: it is safe in the caller's process, where nothing contains a crash.
     plain: it makes just the case's own call, which may therefore be started early.
     by_backend: its cases depend on the backend's toggles.
+    list_without_parity: lists its cases for a run that has no parity, if it needs others then.
     """
 
     summary: str
@@ -43,6 +44,12 @@ class Check:
     in_process: bool = True
     plain: bool = False
     by_backend: bool = False
+    list_without_parity: Callable[[Op, str, str], list[Case]] | None = None
+
+    def select_cases(self, op: Op, dtype: str, level: str, checks: Collection[str]) -> list[Case]:
+        """List its cases for a run of these checks."""
+        alone = None if "parity" in checks else self.list_without_parity
+        return (alone or self.list_cases)(op, dtype, level)
 
 
 def _has_scenario(check: str, case: Case) -> bool:
@@ -68,6 +75,7 @@ CHECKS = {
         # Under a setting, a block's gradient modes belong to `toggles`.
         claims=lambda c: c.gradients not in (ON, OFF, SECOND) and not (c.graph and c.setting),
         plain=True,
+        list_without_parity=gradients.list_mode_cases_without_parity,
     ),
     "second": Check(
         "second derivatives are right",

@@ -21,9 +21,11 @@ def list_mode_cases(op: Op, dtype: str, level: str) -> list[Case]:
     return _list_cases(_list_mode_points, op, dtype, level)
 
 
-def list_usual_mode_cases(op: Op, dtype: str) -> list[Case]:
-    """List the op's usual call in one mode, which `quick` otherwise leaves to parity."""
-    return _list_cases(_list_usual_point, op, dtype, "quick")
+def list_mode_cases_without_parity(op: Op, dtype: str, level: str) -> list[Case]:
+    """List the cases with the op's usual call, since a dtype's few others may judge no gradient."""
+    cases = list_mode_cases(op, dtype, level)
+    usual = _list_cases(_list_usual_point, op, dtype, "quick") if cases else []
+    return [case for case in usual if all(case.id != other.id for other in cases)] + cases
 
 
 def list_second_cases(op: Op, dtype: str, level: str) -> list[Case]:

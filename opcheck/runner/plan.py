@@ -10,7 +10,6 @@ from typing import Any, NamedTuple, Self
 from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import parse_block_toggle
 from opcheck.checks import CHECKS
-from opcheck.checks.gradients import list_usual_mode_cases
 from opcheck.checks.scenario import get_other_dtype
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.coverage import Request
@@ -96,17 +95,13 @@ class Plan:
 
     def list_cases(self, item: Item, checks: Sequence[str]) -> Cases:
         """List an item's cases for those of the checks that are the same on every backend."""
-        level = self.options.level
+        op, level = self.ops[item.op], self.options.level
         cases = [
             (check, case)
             for check in checks
             if check in self.checks and not CHECKS[check].by_backend
-            for case in CHECKS[check].list_cases(self.ops[item.op], item.dtype, level)
+            for case in CHECKS[check].select_cases(op, item.dtype, level, self.checks)
         ]
-        if "parity" not in self.checks and (drawn := [c.id for k, c in cases if k == "modes"]):
-            # They answer for the gradients now, and a dtype's few drawn cases may show none.
-            usual = list_usual_mode_cases(self.ops[item.op], item.dtype)
-            cases = [("modes", case) for case in usual if case.id not in drawn] + cases
         # A kernel is never called in a dtype that the user left out, and below full in one other.
         others = filter(None, (get_other_dtype(case) for _, case in cases))
         chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
