@@ -15,6 +15,7 @@ from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import make_handles
 from opcheck.runner.plan import make_plan
 from opcheck.runner.pool import Pool
+from opcheck.runner.units import PRIMARY, list_shared_cases
 from opcheck.runner.workers import WORKING_BYTES
 
 pytestmark = pytest.mark.gpu
@@ -84,16 +85,16 @@ def test_a_card_without_room_gives_the_cause_and_the_fix(command, leave_room, co
 @pytest.mark.parametrize("backend", ["torch-cuda", "cupy"])
 def test_a_process_takes_about_what_is_allowed_for(backend):
     ops = ["conv2d", "lstm", "matmul", "scaled_dot_product_attention", "sparse_dot", "lgamma"]
-    plan = make_plan(
-        Options(ops=ops, checks=["parity", "memory"], dtypes=["float16", "float32"], sample=2)
-    )
+    # No sample: each thread and stream on which a case uses cuBLAS keeps a workspace for good.
+    checks = ["parity", "determinism", "memory"]
+    plan = make_plan(Options(ops=ops, checks=checks, dtypes=["float16", "float32"]))
     before = measure_settled_free()
     with closing(Pool(backend)) as pool:
         handles = make_handles([pool], plan)
         card = cards.measure_cards(pool.primary)[handles[0].description.card]
         bare = before - card.free
         for item in plan.items:
-            assert list(run_cases(plan.list_cases(item, plan.checks), handles, plan))
+            assert list(run_cases(list_shared_cases(plan, item, PRIMARY), handles, plan))
         used = before - torch.cuda.mem_get_info()[0]
     print(f"{backend}: {bare // MIB} MiB at first, {used // MIB} in use, {card.context // MIB}")
     assert bare > 0.7 * card.context
