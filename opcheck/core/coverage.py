@@ -62,7 +62,7 @@ class Request:
         return (not self.checks or "parity" in self.checks) and dtype not in self.without_parity
 
     def is_evidence(self, result: Result) -> bool:
-        """True if the result names the tensors that it judged."""
+        """True if the result's check is the one that holds tensors to the reference."""
         return result.check in (("parity",) if self.has_parity(result.dtype) else GRADIENT_CHECKS)
 
 
@@ -142,8 +142,10 @@ def measure_coverage(
     for own in by_op.values():
         for in_dtype in _group(own, "dtype").values():
             for of_kernel in _group(in_dtype, "kernel").values():
-                for shortfall in _find_unjudged_tensors(of_kernel, request):
-                    is_excused = _is_excused(shortfall, of_kernel, request)
+                # Failing those, any check shows at least whether the backward pass ran.
+                evidence = list(filter(request.is_evidence, of_kernel)) or of_kernel
+                for shortfall in _find_unjudged_tensors(evidence, request):
+                    is_excused = _is_excused(shortfall, evidence, request)
                     (not_offered if is_excused else unjudged).append(shortfall)
     if is_whole:
         offered = {op for op, own in by_op.items() if _is_offered(own)}
@@ -158,9 +160,8 @@ def measure_coverage(
     return Coverage(_merge_dtypes(unjudged), _merge_dtypes(not_offered))
 
 
-def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Iterator[Shortfall]:
+def _find_unjudged_tensors(evidence: Sequence[Result], request: Request) -> Iterator[Shortfall]:
     """Yield the tensors that no case judged, in the results of one kernel, op and dtype."""
-    evidence = [result for result in results if request.is_evidence(result)]
     judged = {name for result in evidence for name in result.judged}
     if not (judged or _is_offered(evidence)):
         return
@@ -179,7 +180,7 @@ def _find_unjudged_tensors(results: Sequence[Result], request: Request) -> Itera
     by_cause: dict[Unjudged, list[str]] = defaultdict(list)
     for name, own in causes.items():
         by_cause[min(own, key=list(_EXPLANATIONS).index)].append(name)
-    op, kernel, dtypes = results[0].op, results[0].kernel, (results[0].dtype,)
+    op, kernel, dtypes = evidence[0].op, evidence[0].kernel, (evidence[0].dtype,)
     for cause, names in by_cause.items():
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
         lack = Lack.BACKWARD if cause in BACKWARD_CAUSES else Lack.TENSOR

@@ -251,3 +251,15 @@ def test_bad_arguments_are_refused(op, options, words):
 def test_a_mistyped_precision_is_refused():
     with pytest.raises(opcheck.UsageError, match="Nearest: float16"):
         opcheck.Precision(accumulator="flot16")
+
+
+@pytest.mark.filterwarnings("error:grad and param do not obey")
+@pytest.mark.parametrize("layout", ["transposed", "channels_last", "stepped"])
+def test_gradients_are_added_into_the_layout_that_autograd_would_give_them(layout, request):
+    torch.set_warn_always(True)  # or it warns once in a process
+    request.addfinalizer(partial(torch.set_warn_always, False))
+    x = torch.linspace(-2, 2, 120).view(2, 3, 4, 5)
+    views = {"transposed": x.mT, "stepped": x.mT[..., ::2]}
+    x = views.get(layout, x.to(memory_format=torch.channels_last)).requires_grad_()
+    results = opcheck.compare(torch.tanh, torch.tanh, x, checks="modes", where="*=accumulate")
+    assert {result.status for result in results} == {"pass"}

@@ -237,14 +237,17 @@ def test_compare_fails_a_kernel_that_declines_the_users_own_call():
 
 
 def test_a_gradient_that_an_input_of_zeros_makes_zero_is_not_green():
-    def lora(x, down, up, factor=1):
-        return x + x @ ScaleGradient.apply(down, factor) @ up
+    def lora(x, down, up):
+        return x + x @ down @ up
+
+    def kernel(x, down, up):
+        return lora(x, ScaleGradient.apply(down, -100), up)
 
     def inputs(scale):
         x, down = torch.linspace(-2, 2, 30).view(5, 6), torch.linspace(-1, 2, 12).view(6, 2)
         return [each.requires_grad_() for each in (x, down, down.T.detach() * scale)]
 
-    text = refusal_of(lambda *tensors: lora(*tensors, -100), lora, *inputs(0), level="quick")
+    text = refusal_of(kernel, lora, *inputs(0), level="quick")
     assert "grad.down of compare_kernel in float32: an input is all zeros" in text
     assert opcheck.compare(lora, lora, *inputs(1), level="quick")
 
@@ -342,6 +345,41 @@ def test_declining_second_derivatives_is_told_from_having_no_backward_pass(
     assert ("the backward pass never ran" in done.output) == (backward == "{}")
 
 
+_NO_GRADIENT = {
+    "no method": ForwardOnlyTanh.apply,
+    "detached": lambda x: x.detach().tanh(),
+    "declining": declining(lambda x: x.requires_grad, torch.tanh),
+}
+
+
+@pytest.mark.parametrize("kernel", _NO_GRADIENT)
+@pytest.mark.parametrize("check", ["memory", "determinism", "toggles"])
+def test_any_check_alone_asks_for_a_backward_pass(check, kernel, failure_of):
+    options = {"checks": check, **QUICK}
+    failure = failure_of("tanh", _NO_GRADIENT[kernel], **options)
+    assert re.search("gradients=False|nothing was checked", str(failure))
+    assert opcheck.check("tanh", _NO_GRADIENT[kernel], gradients=False, **options)
+    assert opcheck.check("tanh", torch.tanh, **options)[0].judged == ("grad.input",)
+
+
+def test_a_check_alone_asks_for_each_gradient_but_those_that_are_always_zero():
+    x, options = torch.linspace(-2, 2, 12).requires_grad_(), {"checks": "determinism"}
+    y = x.detach().flip(0).requires_grad_()
+    text = refusal_of(lambda x, y: x * y.detach(), lambda x, y: x * y, x, y, **options)
+    assert re.search(r"not checked: grad.y .* never ran \(the kernel gives no gradient\)", text)
+    assert opcheck.compare(lambda x: x.detach().floor(), torch.floor, x, **options)
+
+
+def test_a_filter_that_leaves_only_memory_cases_asks_for_a_backward_pass(failure_of):
+    text = str(failure_of("tanh", ForwardOnlyTanh.apply, where="*=held", **QUICK))
+    assert "not checked: grad.input of tanh in float32: the backward pass never ran" in text
+
+
+def test_other_checks_do_not_make_up_for_what_modes_leave_unjudged(masked_row):
+    options = {"checks": ["modes", "determinism"], "level": "quick"}
+    assert "gives NaN" in refusal_of(stable_attention, attention, *masked_row, **options)
+
+
 def test_without_parity_a_kernel_of_constants_is_not_green():
     x = -torch.linspace(0.1, 0.9, 12).requires_grad_()
     options = {"checks": "second", "level": "quick"}
@@ -356,11 +394,14 @@ def test_the_users_own_call_is_known_by_its_id_and_not_by_its_place():
     assert shortfall.subject == "output of neg in float32"
 
 
+@pytest.mark.parametrize("check", ["modes", "memory"])
 @pytest.mark.parametrize(("declared", "status"), [("[]", 1), ("['abs']", 0)])
-def test_modes_ask_for_the_gradient_of_each_op_on_offer(command, numpy_backend, declared, status):
+def test_a_check_asks_for_the_gradient_of_each_op_on_offer(
+    command, numpy_backend, check, declared, status
+):
     body = f"backward = {{'neg': lambda g, x: -g}}\nforward_only = {declared}"
     source = numpy_backend("{'neg': np.negative, 'abs': np.abs}", body)
-    options = ("--op", "[na][eb][gs]", "--dtype", "float32", "--check", "modes")
+    options = ("--op", "[na][eb][gs]", "--dtype", "float32", "--check", check)
     done = command("opcheck", "run", "-n", "0", "-b", source, *options)
     assert done.status == status
     assert ("not checked: grad.input of abs in float32" in done.output) == bool(status)

@@ -1,12 +1,15 @@
 """`opcheck bench`."""
 
 import json
+from pathlib import Path
 
 import pytest
 
 from opcheck.backends.timing import measure_median_seconds
+from opcheck.report.reading import read_timings
 from opcheck.tools.workloads import WORKLOADS
 
+SAVED = Path(__file__).parents[1] / "saved"
 SMALL = ("--dtype", "float32", "--size", 1)
 
 
@@ -92,3 +95,14 @@ def test_the_median_leaves_out_the_first_runs():
         lambda: clock.append(clock[-1] + next(costs)), lambda: clock[-1], lambda a, b: b - a
     )
     assert seconds == 3
+
+
+@pytest.mark.parametrize(("end", "words"), [(-9, "cut off at line"), (9, "cut off in its first")])
+def test_timings_that_are_cut_off_are_named(tmp_path, cli, capsys, end, words):
+    whole = (SAVED / "bench1.jsonl").read_text()
+    (tmp_path / "bench.jsonl").write_text(whole[:end])
+    kept = [timing for bench in read_timings(tmp_path) for timing in bench.timings]
+    assert len(kept) == max(whole[:end].count("\n") - 1, 0)
+    assert words in capsys.readouterr().err
+    status, output = cli("report", SAVED / "results1.jsonl", tmp_path / "bench.jsonl")
+    assert (status, words in output) == (3, True)
