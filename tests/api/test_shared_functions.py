@@ -69,6 +69,11 @@ def test_it_is_refused_by_name_unless_gradients_are_off(x, name, requires_grad, 
     assert opcheck.compare(*arguments, gradients=False, **QUICK)
 
 
+def test_it_is_refused_in_a_large_case(x, compare_refusal, monkeypatch):
+    monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0)
+    assert "Function Square" in compare_refusal(wrong_square, wrong_square, x, **QUICK)
+
+
 def test_it_is_refused_in_a_compiled_kernel(x, compare_refusal):
     kernel = torch.compile(lambda x: wrong_square(x), backend="eager")
     assert "Function Square" in compare_refusal(kernel, wrong_square, x, **QUICK)

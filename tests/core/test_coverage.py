@@ -362,7 +362,9 @@ def test_any_check_alone_asks_for_a_backward_pass(check, kernel, failure_of):
     assert opcheck.check("tanh", torch.tanh, **options)[0].judged == ("grad.input",)
 
 
-def test_a_check_alone_asks_for_each_gradient_but_those_that_are_always_zero():
+@pytest.mark.parametrize("large", [0, 2**18])
+def test_a_check_alone_asks_for_each_gradient_that_is_not_always_zero(large, monkeypatch):
+    monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", large)
     x, options = torch.linspace(-2, 2, 12).requires_grad_(), {"checks": "determinism"}
     y = x.detach().flip(0).requires_grad_()
     text = refusal_of(lambda x, y: x * y.detach(), lambda x, y: x * y, x, y, **options)
