@@ -18,7 +18,14 @@ from opcheck.core.dtypes import (
     max_or_zero,
     to_float64,
 )
-from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Status, Unjudged, Verdict
+from opcheck.core.result import (
+    GRADIENT,
+    SECOND_GRADIENT,
+    UNCHECKED_STATUSES,
+    Status,
+    Unjudged,
+    Verdict,
+)
 from opcheck.reference.evaluation import Evaluation
 
 # Far above float64's noise, and far below any gradient that matters beside the largest one.
@@ -73,6 +80,28 @@ def record_mode_evidence(
         if not execute(plain.call).error:
             return verdict
     return record_evidence(verdict, trial, outcome)
+
+
+def record_backward_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict:
+    """Record which gradients the kernel gave to a check that asks its own question of them."""
+    reference, runs = trial.evaluation, outcome.all_runs
+    error = runs[-1].error  # an earlier run may be of another call
+    obstacle = _find_call_obstacle(verdict, error) or _find_gradient_obstacle(error)
+    is_declined = obstacle is Unjudged.DECLINED
+    given = {GRADIENT + n for run in runs for n, g in run.gradients.items() if g is not None}
+    judged, unjudged = dict[str, None](), dict[str, Unjudged]()
+    due = _list_essential_tensors(reference) if is_declined else list_due_tensors(reference)
+    for name in (name for name in due if name.startswith(GRADIENT)):
+        label = _strip_list_index(name, reference)
+        if name in given and not obstacle:
+            judged |= {} if verdict.status in UNCHECKED_STATUSES else {label: None}
+        elif verdict.status is Status.CRASH:  # the reference's device may be lost too
+            unjudged[label] = Unjudged.RAISED
+        elif _is_informative(trial.judge.exact(name), reference.dtype(name)):
+            unjudged[label] = obstacle or Unjudged.NO_BACKWARD
+    if unjudged and not (verdict.note or verdict.findings):
+        verdict = replace(verdict, note=error.message if error else "the kernel gives no gradient")
+    return replace(verdict, judged=tuple(judged), unjudged=unjudged or None)
 
 
 def _list_essential_tensors(reference: Evaluation) -> list[str]:

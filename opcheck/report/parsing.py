@@ -28,7 +28,7 @@ class Contents:
 
     runs: list[Summary] = field(default_factory=list)
     benches: list[Bench] = field(default_factory=list)
-    empty_files: list[str] = field(default_factory=list)  # a message for each
+    gaps: list[str] = field(default_factory=list)  # a message for each cut that no run records
     line_count: int = 0  # without the headers
     mtime_ns: int = 0  # of the last file, from before it was read
 
@@ -64,9 +64,11 @@ class _Parser:
         except CutOff as cut:
             for run in self._runs:
                 run.header.errors = [*run.errors, f"its file is cut off at line {cut.args[0]:,}"]
+            if self._bench:
+                self._contents.gaps.append(f"{self._path} is cut off at line {cut.args[0]:,}")
         if not (self._runs or self._bench):
             message = f"{self._path} is empty, or is cut off in its first line"
-            self._contents.empty_files.append(message)
+            self._contents.gaps.append(message)
 
     def _parse_line(self, fields: Any) -> None:
         if not isinstance(fields, dict):

@@ -30,9 +30,13 @@ def read_timings(folder: Path) -> list[Bench]:
     """Read a folder's timings, if it has any. Damaged ones must not cost a run its report."""
     if (path := folder / TIMINGS_FILE).exists():
         try:
-            return parse_files([path]).benches
+            contents = parse_files([path])
         except UsageError as error:
             print(f"opcheck: the report has no timings: {error}", file=sys.stderr)
+        else:
+            for gap in contents.gaps:
+                print(f"opcheck: the report lacks timings: {gap}", file=sys.stderr)
+            return contents.benches
     return []
 
 
@@ -44,7 +48,7 @@ def read_baseline(path: Path, may_be_incomplete: bool = False) -> Baseline:
     for file in (file for file in named if file.name != TIMINGS_FILE):
         chosen, own = _choose_baseline(file)
         contents.runs += own.runs
-        contents.empty_files += own.empty_files
+        contents.gaps += own.gaps
         mtimes[chosen] = own.mtime_ns
     try:
         report = _build_report(contents, path)
@@ -53,7 +57,7 @@ def read_baseline(path: Path, may_be_incomplete: bool = False) -> Baseline:
     if report.gaps:
         text = f"the baseline is incomplete: {'; '.join(report.gaps)}"
         # Missing shards are in order, since a shard is compared with its own part.
-        if not may_be_incomplete and (contents.empty_files or any(r.gaps for r in report.runs)):
+        if not may_be_incomplete and (contents.gaps or any(r.gaps for r in report.runs)):
             raise UsageError(f"{text}. Choose the results of a run that finished")
         print(f"opcheck: {text}", file=sys.stderr)
     name = next(iter(mtimes)) if len(mtimes) == 1 and list(mtimes) != named[:1] else path
@@ -97,8 +101,8 @@ def _is_worse(runs: Sequence[Summary], others: Sequence[Summary]) -> bool:
 
 def _build_report(contents: Contents, first: Path, baseline: Baseline | None = None) -> Report:
     if not contents.runs:
-        if contents.empty_files:
-            raise Incomplete(contents.empty_files[0])
+        if contents.gaps:
+            raise Incomplete(contents.gaps[0])
         raise UsageError(f"{first} holds only timings. Name a run's results too")
     runs, errors = merge_shards(contents.runs)
-    return Report(runs, baseline, contents.benches, [*contents.empty_files, *errors])
+    return Report(runs, baseline, contents.benches, [*contents.gaps, *errors])

@@ -14,7 +14,6 @@ from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
 from opcheck.core.checksums import Checksums
-from opcheck.core.coverage import GRADIENT_CHECKS
 from opcheck.core.result import Result, Status
 from opcheck.core.toggles import SHIPPED_TOGGLES
 from opcheck.judge.verdict import Judge
@@ -113,7 +112,7 @@ class _Runner:
         return [(h, kernel) for h in self._handles for kernel in h.description.kernels(case.op)]
 
     def _make_job(self, check: str, trial: Trial, handle: BackendHandle, kernel: str | None) -> Job:
-        adds_evidence = check in GRADIENT_CHECKS and "parity" not in self._plan.checks
+        adds_evidence = "parity" not in self._plan.checks
         return Job(check, trial, handle, kernel, self._plan.case_timeout, adds_evidence)
 
     def _make_trial(self, check: str, case: Case) -> Trial:

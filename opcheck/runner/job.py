@@ -13,12 +13,12 @@ from opcheck.backends.base import HOST, execute_call
 from opcheck.cases.settings import select_startup_setting
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import add_node_search, require_optimisations
-from opcheck.checks.evidence import record_mode_evidence
+from opcheck.checks.evidence import record_backward_evidence, record_mode_evidence
 from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
-from opcheck.core.coverage import NOT_LISTED
+from opcheck.core.coverage import GRADIENT_CHECKS, NOT_LISTED
 from opcheck.core.known.matching import apply_known_issues
 from opcheck.core.result import WRONG_STATUSES, Finding, Result, Status, Verdict
 from opcheck.runner.child import Description
@@ -34,7 +34,7 @@ class Job:
     """Runs a check on one case and kernel. To the check, it is the `Executor` that makes calls.
 
     timeout: the seconds that all of the case's calls may take together.
-    adds_evidence: name the tensors that the check's one call judged, as parity does by itself.
+    adds_evidence: name the tensors that the check's first call judged, as parity does by itself.
     """
 
     def __init__(
@@ -51,7 +51,7 @@ class Job:
         # Gives the outcome of the job's only call, if that was submitted early and has been made.
         self.await_early_outcome: Callable[[], Outcome | None] = lambda: None
         self._adds_evidence, self._sanitizer_report = adds_evidence, ""
-        self._last_outcome: Outcome | None = None
+        self._first_outcome: Outcome | None = None
         self._block_runs: list[tuple[Call, Outcome]] = []
         backend, case = handle.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
@@ -91,7 +91,9 @@ class Job:
                 outcome = self._execute_now(call)
         # The search for a cause does not count against the case's time.
         if not self._is_decided:
-            self._spent, self._last_outcome = self._spent + outcome.seconds, outcome
+            self._spent += outcome.seconds
+            if self._adds_evidence:
+                self._first_outcome = self._first_outcome or outcome
             self._block_runs += [(call, outcome)] if call.graph else []
         self._sanitizer_report = self._sanitizer_report or outcome.sanitizer_report
         return outcome
@@ -128,10 +130,10 @@ class Job:
     def _judge(self, diagnose_known: bool) -> Verdict:
         run_check = CHECKS[self._check].run
         verdict = self.declined or run_check(self._trial, self)
-        if self._adds_evidence and self._last_outcome:
-            verdict = record_mode_evidence(
-                verdict, self._trial, self._last_outcome, self._execute_now
-            )
+        if (first := self._first_outcome) and self._check in GRADIENT_CHECKS:
+            verdict = record_mode_evidence(verdict, self._trial, first, self._execute_now)
+        elif first and not self._trial.case.invalid:
+            verdict = record_backward_evidence(verdict, self._trial, first)
         if self._sanitizer_report:
             verdict = _add_sanitizer_finding(verdict, self._sanitizer_report)
         if self._block_runs:

@@ -58,6 +58,12 @@ class _StraightThrough(torch.autograd.Function):
         return g
 
 
+class _OtherSte(_StraightThrough):
+    @staticmethod
+    def backward(ctx, g):
+        return g.clone()
+
+
 REFERENCES = {
     "attention": (_masked_attention, [(2, 9, 8)] * 3),
     "sdpa": (lambda *x: F.scaled_dot_product_attention(*x, is_causal=True), [(1, 2, 9, 8)] * 3),
@@ -87,10 +93,12 @@ def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(
     options = {"checks": "parity", "where": plain}
     # PyTorch's fused attention has a short polynomial for exp.
     right = ("pass", "imprecise") if name == "sdpa" else ("pass",)
-    assert opcheck.compare(function, function, *inputs, **options)[0].status in right
+    # The two sides may not share a Function.
+    kernel = (lambda x, y: _OtherSte.apply(x * y)) if name == "own_backward" else function
+    assert opcheck.compare(kernel, function, *inputs, **options)[0].status in right
 
     def scaled(*inputs):
-        y, *others = function(*inputs) if name == "routed" else [function(*inputs)]
+        y, *others = kernel(*inputs) if name == "routed" else [kernel(*inputs)]
         return y * min(1 + 2000 * torch.finfo(dtype).eps, 1.1), *others
 
     assert findings_of(compare_failure(scaled, function, *inputs, level="quick", **options))

@@ -14,6 +14,7 @@ from opcheck.api.torch.arguments import CallTemplate
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import find_kernel_gradients
 from opcheck.api.torch.recording import RecordedCall
+from opcheck.api.torch.shared_functions import refuse_shared_functions
 from opcheck.api.torch.tensors import find_device, imitate, make_given
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flatten, invoke
@@ -165,7 +166,8 @@ def _make_compared_case(
     device = find_device(template.tensors.values())
     given, lengths = _copy_within_limit(template.tensors, call.outputs, with_gradients)
     compared = TorchReference(reference, given, device)
-    compared.try_out(compared.dtype, with_gradients=True)
+    with refuse_shared_functions(kernel, compared, template.tensors):
+        compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
     op = compared.make_op(name, (compared.dtype,))
     case = _make_case(call, name, compared.dtype, compared.tensors)

@@ -24,6 +24,7 @@ from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import choose_gradients
 from opcheck.api.torch.parameters import STATE_OPTION, SharedState
 from opcheck.api.torch.probing import probe_kernel, probe_reference
+from opcheck.api.torch.shared_functions import refuse_shared_functions
 from opcheck.api.torch.tensors import find_device, make_given
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
@@ -112,8 +113,9 @@ def compare(
         compared = _make_reference(expected, given, device, sizes)
         not_run = choose_gradients(run, compared, tensors, state) if gradients else {}
         chosen = _choose_dtypes(dtypes, compared.dtype)
-        for dtype in chosen:
-            compared.try_out(dtype, gradients)
+        with refuse_shared_functions(run, compared, tensors | state.tensors):
+            for dtype in chosen:
+                compared.try_out(dtype, gradients)
         op = compared.make_op(name, chosen)
         space = replace(state.add_given_values(op.space), generator=GivenCaseGenerator)
         plan = options.make_plan(

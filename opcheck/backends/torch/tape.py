@@ -59,7 +59,7 @@ class TorchTape(Tape):
     def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
         for name, total in totals.items():
             if self.inputs[name].grad is not total:
-                self.inputs[name].grad = total
+                self.inputs[name].grad = _lay_out_as_gradient(total, self.inputs[name])
         upstream = self._match_outputs(upstream)
         if not keep_graph:
             # Autograd may keep the very tensor that the kernel returns as `.grad`. That may be a
@@ -108,6 +108,14 @@ class TorchTape(Tape):
             return {}
         found = torch.autograd.grad(root, list(self.inputs.values()), allow_unused=True, **options)
         return {name: g for name, g in zip(self.inputs, found, strict=True) if g is not None}
+
+
+def _lay_out_as_gradient(total: Tensor, x: Tensor) -> Tensor:
+    """Give a contiguous gradient the strides of `x` if those leave no gaps, as autograd does."""
+    if x.is_contiguous():
+        return total
+    like = torch.empty_like(x)
+    return like.copy_(total) if like.stride() == x.stride() else total
 
 
 def _read_gradients(tensors: dict[Any, Tensor]) -> dict[Any, Tensor]:
