@@ -151,11 +151,11 @@ class TorchReference:
         }
 
 
-def _choose_family(seen: set[str]) -> str:
+def _choose_family(seen: Mapping[str, int]) -> str:
     """Return the op family whose precision flags govern these ATen calls."""
     if "convolution" in seen:
         return "convolution"
-    has_products = any(RULES[name].is_product for name in seen & RULES.keys())
+    has_products = any(RULES[name].is_product for name in RULES.keys() & seen)
     return "products" if has_products else "compared"
 
 

@@ -1,6 +1,7 @@
 """Single runs of a PyTorch reference, which show what it returns and where it must be judged."""
 
 import math
+from collections import Counter
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from contextvars import copy_context
@@ -35,14 +36,14 @@ class DryRun(NamedTuple):
     """What one run of the reference showed.
 
     dtypes, shapes: of its outputs. written: the inputs that it changed.
-    seen: the ATen calls that it made. fits: every input and output is finite in its own dtype.
+    seen: counts its ATen calls by name. fits: every input and output is finite in its own dtype.
     largest: the elements of its largest tensor. device: where to judge it, if it is large.
     """
 
     dtypes: list[str]
     shapes: list[Shape]
     written: list[str]
-    seen: set[str]
+    seen: Counter[str]
     fits: bool
     largest: int
     device: Device | None
@@ -85,7 +86,7 @@ class DryRunner:
             with suppress(TooLarge):
                 return attempt.run(None, min(most, LARGE_ELEMENTS))
         found = attempt.run(self._device, most)
-        ranks = any(RULES[name].ranks for name in found.seen & RULES.keys())
+        ranks = any(RULES[name].ranks for name in RULES.keys() & found.seen)
         stays = ranks and found.largest <= LARGE_ELEMENTS * _ROOM_FOR_TIES
         return found._replace(device=None) if stays else found
 

@@ -1,6 +1,7 @@
 """Calls a PyTorch function on `Var`s, so that it can be the maths of an op."""
 
 import warnings
+from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
 from functools import lru_cache, partial
@@ -34,13 +35,13 @@ _EXTREMES = ("max", "min", "amax", "amin")
 class Pass:
     """One forward pass under the current arithmetic, and the backward passes through it.
 
-    dtype: the one under test. After a call, `seen` names its operations, `dtypes` are its
+    dtype: the one under test. After a call, `seen` counts its operations, `dtypes` are its
     outputs', and `written` names the inputs that it changed.
     """
 
     def __init__(self, dtype: str) -> None:
         self._dtype, self._shadows, self._keeps_graph = dtype, ShadowStorage(), True
-        self.seen: set[str] = set()
+        self.seen = Counter[str]()
         self.dtypes: list[str] = []
         self.written: list[str] = []
 

@@ -1,20 +1,20 @@
 """Intercepts each ATen call of a PyTorch function, forward or backward, and applies its rule."""
 
+from collections import Counter
 from collections.abc import Sequence
-from functools import partial
+from functools import cache, partial
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_map_only
 
 from opcheck.core.dtypes import ignore_float_errors
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.frontends.aten import kinks, noise
 from opcheck.reference.frontends.aten.footprint import watch_size
-from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors
+from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors, map_tensors
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, record_site
 from opcheck.reference.frontends.aten.slices import SLICE_RULES, SliceRules
@@ -26,9 +26,9 @@ _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh
 
 
 class RoundingMode(TorchDispatchMode):
-    """Redoes ATen calls on shadow storage, and adds their names to `seen`."""
+    """Redoes ATen calls on shadow storage, and counts them by name in `seen`."""
 
-    def __init__(self, context: Context, seen: set[str]) -> None:
+    def __init__(self, context: Context, seen: Counter[str]) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
         self._context, self._seen = context, seen
         self._decomposing: list[object] = []
@@ -50,7 +50,7 @@ class RoundingMode(TorchDispatchMode):
         if function.namespace == "prims":
             with self:
                 return function.impl_aten(*args, **kwargs)
-        if function.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+        if _is_composite(function):
             with self:  # these arrive only from decompositions
                 return function.decompose(*args, **kwargs)
         _require_modelled(function, args, kwargs)
@@ -58,9 +58,9 @@ class RoundingMode(TorchDispatchMode):
             found = on_slices(SliceRules(self._context.shadows, self._dispatch), *args, **kwargs)
             if found is not NotImplemented:
                 return found
-        call = Operation(function, args, kwargs, self._context)
-        if function.is_view or torch.Tag.inplace_view in function.tags or call.name in _VIEWS:
+        if _is_view(function):
             return function(*args, **kwargs)
+        call = Operation(function, args, kwargs, self._context)
         if function._schema.is_mutable:
             return self._run_in_place(call)
         watch_size(call)
@@ -70,7 +70,7 @@ class RoundingMode(TorchDispatchMode):
             return call.wrap(call.run()) if call.shadows.device and call.results else call.exact
         if call.gives_floats and not call.floats and call.kwargs.get("dtype") is None:
             call = self._convert_integers(call)
-        self._seen.add(call.name)
+        self._seen[call.name] += 1
         return self._apply(rule, call)
 
     def _apply(self, rule: Rule, call: Operation) -> Any:
@@ -98,7 +98,7 @@ class RoundingMode(TorchDispatchMode):
         if not call.tensors:
             kwargs = call.kwargs | {"dtype": call.float_dtype}
             return Operation(call.function, call.args, kwargs, self._context)
-        args = tree_map_only(Tensor, partial(self._cast, call.float_dtype), call.args)
+        args = map_tensors(partial(self._cast, call.float_dtype), call.args)
         return Operation(call.function, args, call.kwargs, self._context)
 
     def _cast(self, dtype: torch.dtype, x: Tensor) -> Tensor:
@@ -139,6 +139,18 @@ class RoundingMode(TorchDispatchMode):
             return NotImplemented
         finally:
             self._decomposing.pop()
+
+
+@cache
+def _is_composite(function: Any) -> bool:
+    key = torch._C.DispatchKey.CompositeImplicitAutograd
+    return bool(function.has_kernel_for_dispatch_key(key))
+
+
+@cache
+def _is_view(function: Any) -> bool:
+    is_declared = function.is_view or torch.Tag.inplace_view in function.tags
+    return is_declared or function.overloadpacket.__name__ in _VIEWS
 
 
 def _require_modelled(function: Any, args: Sequence[Any], kwargs: Any) -> None:

@@ -1,13 +1,12 @@
 """One intercepted ATen call, and the ways to run it on the samples of its operands."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from functools import cache, cached_property, partial, reduce
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils._pytree import tree_flatten, tree_leaves, tree_map_only, tree_unflatten
 
 from opcheck.core.arrays import Array
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
@@ -23,15 +22,40 @@ Samples = list[Tensor]
 # What large calls have returned, without data, by their functions and their arguments' forms.
 _outlines: dict[object, Any] = {}
 _MAX_OUTLINES = 4096
+# ATen's arguments and results nest in nothing else, and pytree is far slower.
+_SEQUENCES = (list, tuple)
 _VALUE_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 
 
+@cache
 def dtype_name(dtype: torch.dtype) -> str:
     return str(dtype).removeprefix("torch.")
 
 
 def list_tensors(value: Any) -> list[Tensor]:
-    return [x for x in tree_leaves(value) if isinstance(x, Tensor)]
+    return [x for x in _list_leaves([value]) if isinstance(x, Tensor)]
+
+
+def map_tensors(change: Callable[[Tensor], Any], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if isinstance(value, _SEQUENCES):
+        return type(value)([map_tensors(change, each) for each in value])
+    return value
+
+
+def _list_leaves(values: Iterable[Any]) -> list[Any]:
+    leaves = []
+    for value in values:
+        if isinstance(value, _SEQUENCES):
+            leaves += _list_leaves(value)
+        else:
+            leaves.append(value)
+    return leaves
+
+
+def _fill_in(value: Any, leaves: Iterator[Any]) -> Any:
+    return [_fill_in(x, leaves) for x in value] if isinstance(value, _SEQUENCES) else next(leaves)
 
 
 class Context:
@@ -54,7 +78,7 @@ class Operation:
         self.function, self.args, self.kwargs = function, args, kwargs
         self.context, self.shadows = context, context.shadows
         self.name: str = function.overloadpacket.__name__
-        self._leaves, self._structure = tree_flatten((args, kwargs))
+        self._leaves = _list_leaves([*args, *kwargs.values()])
         self.tensors = [x for x in self._leaves if isinstance(x, Tensor)]
         self.floats = [x for x in self.tensors if x.is_floating_point()]
         self.operand_shadows = [shadow for x in self.tensors if (shadow := self.shadows.find(x))]
@@ -85,12 +109,12 @@ class Operation:
         """
         if not self.shadows.device:
             return self.exact
-        forms = [_describe(leaf) for leaf in self._leaves]
-        key = (self.function, self._structure, self.shadows.device, self.shadows.dtype, *forms)
+        forms = _describe([*self.args, *self.kwargs.items()])
+        key = (self.function, self.shadows.place, self.shadows.dtype, forms)
         if key not in _outlines or _VALUE_DEPENDENT.intersection(self.function.tags):
             if len(_outlines) >= _MAX_OUTLINES:
                 _outlines.clear()
-            _outlines[key] = tree_map_only(Tensor, _drop_data, self.exact)
+            _outlines[key] = map_tensors(_drop_data, self.exact)
         return _outlines[key]
 
     @cached_property
@@ -117,9 +141,7 @@ class Operation:
         function computes in a wider one, since a sound kernel need not widen anything.
         """
         own = dtype_name(self.float_dtype)
-        names = (own, self.context.dtype) if self.is_tested else (own,)
-        units = {name: FORMATS[name].unit for name in names if name in FORMATS}
-        return max(units, key=units.__getitem__, default="float32")
+        return _choose_coarser(own, self.context.dtype if self.is_tested else own)
 
     @property
     def rounding(self) -> Arithmetic:
@@ -164,7 +186,7 @@ class Operation:
         shadows = self.shadows
         own = (Var(shadows.to_array(x.to(shadows.dtype))) for x in self.operands)
         leaves = [next(own) if isinstance(x, Tensor) else x for x in self._leaves]
-        args, kwargs = tree_unflatten(leaves, self._structure)
+        args, kwargs = self._nest(leaves)
         self.release_exact()
         with using(self.rounding):
             return [shadows.from_array(maths(*args, **kwargs).samples)]
@@ -186,7 +208,7 @@ class Operation:
             self.shadows[y.untyped_storage()].grid = grid
             return y
 
-        return tree_map_only(Tensor, create, self.outline)
+        return map_tensors(create, self.outline)
 
     def _stack(self, rows: Sequence[Tensor]) -> Tensor:
         stacked = torch.stack(list(rows)) if rows[1:] else rows[0][None]
@@ -204,10 +226,16 @@ class Operation:
                 leaves.append(self.shadows.dtype)
             else:
                 leaves.append(self.shadows.place if isinstance(leaf, torch.device) else leaf)
-        args, kwargs = tree_unflatten(leaves, self._structure)
+        args, kwargs = self._nest(leaves)
         if self.shadows.device and (check := INDEX_CHECKS.get(self.name)):
             check(*args, **kwargs)
         return self.function(*args, **kwargs)
+
+    def _nest(self, leaves: Iterable[Any]) -> tuple[list[Any], dict[str, Any]]:
+        """Return the arguments and the keyword arguments, with other leaves."""
+        own = iter(leaves)
+        args = _fill_in(self.args, own)
+        return args, {name: _fill_in(value, own) for name, value in self.kwargs.items()}
 
     def _select_sample(self, x: Tensor, samples: Tensor, n: int) -> Tensor:
         if x.is_floating_point():
@@ -218,10 +246,16 @@ class Operation:
         return x.to(self.shadows.place)
 
 
-def _describe(leaf: object) -> object:
-    if isinstance(leaf, Tensor):
-        return leaf.dtype, leaf.shape, leaf.stride()
-    return type(leaf), leaf
+@cache
+def _choose_coarser(*names: str) -> str:
+    units = {name: FORMATS[name].unit for name in names if name in FORMATS}
+    return max(units, key=units.__getitem__, default="float32")
+
+
+def _describe(value: object) -> object:
+    if isinstance(value, Tensor):
+        return value.dtype, value.shape, value.stride()
+    return tuple(map(_describe, value)) if isinstance(value, _SEQUENCES) else (type(value), value)
 
 
 def _drop_data(x: Tensor) -> Tensor:
