@@ -1,7 +1,7 @@
 """What `check` and `compare` share: their options, a run in this process, and its verdict."""
 
 import re
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
@@ -13,7 +13,7 @@ from opcheck.backends.base import HOST, Backend
 from opcheck.checks import CHECKS
 from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.core.case import Case
-from opcheck.core.coverage import GRADIENT_CHECKS, Lack, Shortfall, measure_coverage
+from opcheck.core.coverage import GRADIENT_CHECKS, Lack, Request, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, UsageError
 from opcheck.core.known.matching import IssueIndex, describe_stale, find_stale
 from opcheck.core.options import Options
@@ -29,7 +29,7 @@ from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import Cases, Item, Plan, make_plan
 from opcheck.runner.spelling import find_read_variables, require_spelling
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
-from opcheck.tools.shrinking import shrink
+from opcheck.tools.shrinking import Shrunk, shrink
 
 # A failing case costs several times a passing one, and by now the verdict is in.
 _ENOUGH_FAILURES = 12
@@ -128,8 +128,70 @@ class CallOptions(Options):
         ]
 
 
+class Schedule:
+    """Lists and runs the cases of one call. That of a large call differs in each step."""
+
+    def __init__(
+        self, plan: Plan, handle: BackendHandle, options: CallOptions, results: Results
+    ) -> None:
+        self.plan, self.handle, self.options, self.results = plan, handle, options, results
+
+    def list_stages(self, item: Item) -> Iterator[tuple[str, Cases]]:
+        """Yield the cases that the call asks for, in parts. Words after "case 3" name each part."""
+        cases = self.filter_cases(self.list_cases(item))
+        yield "", self.drop_unwanted(cases or parse_case(self.plan, item, self.options.where))
+
+    def list_cases(self, item: Item) -> Cases:
+        shared = list_shared_cases(self.plan, item, PRIMARY)
+        return shared + list_toggled_cases(self.plan, item, PRIMARY, self.handle)
+
+    def filter_cases(self, cases: Cases) -> Cases:
+        """Apply `gradients=` and `where=`."""
+        if not self.options.gradients:
+            forward = [(c, x.without_gradients()) for c, x in cases if c not in GRADIENT_CHECKS]
+            cases = list({(check, case.id): (check, case) for check, case in forward}.values())
+        return [(check, case) for check, case in cases if self.options.keeps(case)]
+
+    def drop_unwanted(self, cases: Cases) -> Cases:
+        """Drop the cases that need an option or a GPU, and name them in `not_run`."""
+        selected, not_run = [], self.results.not_run
+        for check, case in cases:
+            if case.extension and not self.options.extensions:
+                not_run["extensions"] = "pass extensions=True"
+            elif get_scenario(case.ordeal).needs_streams and self.handle.description.card == HOST:
+                not_run["streams"] = "check on a GPU"
+            else:
+                selected.append((check, case))
+        return selected
+
+    def run(self, cases: Cases, plan: Plan) -> Generator[Result | None, None, None]:
+        """Yield each case's result, or None for one that `not_run` has gained."""
+        return run_cases(cases, [self.handle], plan)
+
+    def is_costly(self, case: Case) -> bool:
+        """True if a failure of this case is to end the run."""
+        return False
+
+    def shrink(self, case: Case, failure: Result) -> Shrunk:
+        report_progress("shrinking the first failure")
+        return shrink(case, failure, self.handle, self.plan, where=self.options.keeps)
+
+    def explain(self, case: Case, failure: Result) -> list[str]:
+        """Return further paragraphs on the first failure."""
+        return []
+
+    def find_other_shortfalls(self, request: Request) -> list[Shortfall]:
+        """List what went unjudged, though the results as a whole cover the request."""
+        return []
+
+
 def run_checks(
-    plan: Plan, backend: Backend, options: CallOptions, call: str, not_run: Mapping[str, str] = {}
+    plan: Plan,
+    backend: Backend,
+    options: CallOptions,
+    call: str,
+    not_run: Mapping[str, str] = {},
+    make_schedule: Callable[[Plan, BackendHandle, CallOptions, Results], Schedule] = Schedule,
 ) -> Results:
     """Run the plan on a backend in this process, and raise CheckFailed unless all is well.
 
@@ -152,43 +214,29 @@ def run_checks(
     results = Results(left_out | dict(not_run))
     if {"determinism", "toggles"} & set(plan.checks):
         results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
-    first: tuple[Case, Result] | None = None
-    without_parity = []
+    schedule = make_schedule(plan, handle, options, results)
+    failures, without_parity = list[tuple[Case, Result]](), []
     for item in plan.items:
-        cases = select_cases(plan, item, handle, options, results.not_run)
-        # If `where=` leaves parity no case, other checks must answer for the gradients.
-        checks = tuple(dict.fromkeys(check for check, _ in cases))
-        if options.where and cases and "parity" in plan.checks and "parity" not in checks:
+        checks, own = dict[str, None](), plan
+        for stage, cases in schedule.list_stages(item):
+            checks |= dict.fromkeys(check for check, _ in cases)
+            # If `where=` leaves parity no case, other checks must answer for the gradients.
+            lacks_parity = options.where and "parity" in plan.checks and "parity" not in checks
+            own = replace(plan, checks=tuple(checks)) if lacks_parity and checks else plan
+            if _run_until_decided(schedule, stage, cases, own, failures):
+                break
+        if own is not plan:
             without_parity.append(item.dtype)
             results.not_run[f"parity in {item.dtype}"] = "loosen the where= filter"
-        own = replace(plan, checks=checks) if item.dtype in without_parity else plan
-        failure = _run_until_decided(cases, handle, own, results)
-        first = first or failure
-    if first:
-        raise CheckFailed(_describe_failures(*first, handle, plan, options, results), results)
-    _require_coverage(plan, options, results, without_parity)
+        # Such a crash may have damaged the user's tensors, which large cases do not copy.
+        if any(case.device and result.status is Status.CRASH for case, result in failures):
+            break
+    if failures:
+        raise CheckFailed(_describe_failures(*failures[0], schedule), results)
+    _require_coverage(schedule, without_parity)
     if options.where is None and options.gradients:
         _require_no_stale_issue(plan, handle, results)
     return results
-
-
-def select_cases(
-    plan: Plan, item: Item, handle: BackendHandle, options: CallOptions, not_run: dict[str, str]
-) -> Cases:
-    """List the cases of an item that the call asks for. `not_run` gains what is left out."""
-    cases = list_shared_cases(plan, item, PRIMARY) + list_toggled_cases(plan, item, PRIMARY, handle)
-    if not options.gradients:
-        forward = [(c, case.without_gradients()) for c, case in cases if c not in GRADIENT_CHECKS]
-        cases = list({(check, case.id): (check, case) for check, case in forward}.values())
-    kept, selected = [(check, case) for check, case in cases if options.keeps(case)], []
-    for check, case in kept or _parse_case(plan, item, options.where):
-        if case.extension and not options.extensions:
-            not_run["extensions"] = "pass extensions=True"
-        elif get_scenario(case.ordeal).needs_streams and handle.description.card == HOST:
-            not_run["streams"] = "check on a GPU"
-        else:
-            selected.append((check, case))
-    return selected
 
 
 def wrap_backend(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]) -> BackendHandle:
@@ -229,7 +277,7 @@ def parse_names(argument: str, given: Any) -> list[str]:
     return names
 
 
-def _parse_case(plan: Plan, item: Item, where: object) -> Cases:
+def parse_case(plan: Plan, item: Item, where: object) -> Cases:
     """Return the case whose id `where` is, such as a shrunk one, which no level need hold."""
     if not (isinstance(where, str) and where.startswith(f"{item.op}:{item.dtype}:")):
         return []
@@ -240,46 +288,42 @@ def _parse_case(plan: Plan, item: Item, where: object) -> Cases:
 
 
 def _run_until_decided(
-    cases: Cases, handle: BackendHandle, plan: Plan, results: Results
-) -> tuple[Case, Result] | None:
-    """Add the cases' results to `results` until enough fail, and return the first failure."""
-    failures: list[tuple[Case, Result]] = []
-    with closing(run_cases(cases, [handle], plan)) as running:
+    schedule: Schedule, stage: str, cases: Cases, plan: Plan, failures: list[tuple[Case, Result]]
+) -> bool:
+    """Run cases of one dtype and add to `failures`. Return True once enough have failed."""
+    results, before = schedule.results, len(failures)
+    with closing(schedule.run(cases, plan)) as running:
         for done, (check, case) in enumerate(cases, start=1):
             what = f"{check} {case.id.split(':', 2)[2]}"
-            report_progress(f"case {done} of {len(cases)} in {case.dtype}: {what}")
-            results.append(result := next(running))
-            failures += [(case, result)] * result.fails(plan.options.strict)
-            is_decided = len(failures) == _ENOUGH_FAILURES or result.status is Status.CRASH
-            if is_decided and done < len(cases):
-                left = f"{len(cases) - done} {result.dtype} cases"
-                results.not_run[left] = "mend the failures first"
-                break
-    return failures[0] if failures else None
+            report_progress(f"case {done} of {len(cases)}{stage} in {case.dtype}: {what}")
+            if (result := next(running)) is None:
+                continue
+            results.append(result)
+            has_failed = result.fails(plan.options.strict)
+            failures += [(case, result)] * has_failed
+            is_enough = len(failures) - before == _ENOUGH_FAILURES or schedule.is_costly(case)
+            if (has_failed and is_enough) or result.status is Status.CRASH:
+                if stage or done < len(cases):
+                    left = "the other" if stage else len(cases) - done
+                    results.not_run[f"{left} {result.dtype} cases"] = "mend the failures first"
+                return True
+    return False
 
 
-def _describe_failures(
-    case: Case,
-    first: Result,
-    handle: BackendHandle,
-    plan: Plan,
-    options: CallOptions,
-    results: Results,
-) -> str:
-    failures = [result for result in results if result.fails(plan.options.strict)]
+def _describe_failures(case: Case, first: Result, schedule: Schedule) -> str:
+    results = schedule.results
+    failures = [result for result in results if result.fails(schedule.options.strict)]
     parts = [f"{case.op}: {results!r}", format_failures(failures, 4)]
     if all(result.status is not Status.CRASH for result in results):
-        report_progress("shrinking the first failure")
-        small = shrink(case, first, handle, plan, where=options.keeps)
+        small = schedule.shrink(case, first)
         if small.case is not case or small.boundary:
             parts.append(f"The first of these, shrunk:\n{small.message}")
-    return "\n\n".join([*parts, _ADVICE])
+    return "\n\n".join([*parts, *schedule.explain(case, first), _ADVICE])
 
 
-def _require_coverage(
-    plan: Plan, options: CallOptions, results: Results, without_parity: list[str]
-) -> None:
+def _require_coverage(schedule: Schedule, without_parity: list[str]) -> None:
     __tracebackhide__ = True
+    plan, options, results = schedule.plan, schedule.options, schedule.results
     name, where = plan.items[0].op, options.where
     op = plan.ops[name]
     request = replace(
@@ -291,8 +335,9 @@ def _require_coverage(
         without_parity=without_parity,
     )
     coverage = measure_coverage(results, request)
+    unjudged = coverage.unjudged or schedule.find_other_shortfalls(request)
     results.not_run |= {each.name or each.subject: each.why for each in coverage.not_offered}
-    if lines := [_describe_shortfall(each, op, options) for each in coverage.unjudged]:
+    if lines := [_describe_shortfall(each, op, options) for each in unjudged]:
         raise CheckFailed("\n".join([f"{name}: {results!r}", *lines]), results)
 
 

@@ -6,7 +6,7 @@ from itertools import chain, islice
 from typing import Any, ClassVar
 
 from opcheck.cases.points import Factors, PointBuilder
-from opcheck.cases.space import Point, Size, Space
+from opcheck.cases.space import Point, Size, Space, forget_built_arguments
 from opcheck.cases.stacking import stack_triggers
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS
@@ -46,6 +46,13 @@ def _generate_unnamed(stages: Stages, space: Space, dtype: str, level: str) -> l
 def _get_generator(space: Space, dtype: str) -> "CaseGenerator":
     """Return the generator of a space. Cached, so that all checks share what it works out."""
     return (space.generator or CaseGenerator)(space, dtype)
+
+
+def forget_cases() -> None:
+    """Empty the caches of cases, which would keep a user's tensors alive."""
+    _generate_unnamed.cache_clear()
+    _get_generator.cache_clear()
+    forget_built_arguments()
 
 
 def _list_parity_stages(generator: "CaseGenerator") -> Iterator[Iterator[Point]]:

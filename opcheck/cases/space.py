@@ -49,12 +49,14 @@ class Size:
     """A dimension: its usual size, and the least and the most that the standard level tries.
 
     step: unless it is the size being varied, it stays a multiple of this, as some kernels demand.
+    is_implicit: it is an axis of a user's call that opcheck may cut. Ids name it only if it is cut.
     """
 
     usual: int
     least: int = 0
     most: int = 4097
     step: int = 1
+    is_implicit: bool = False
 
     def allows(self, n: int) -> bool:
         return self.least <= n <= self.most
@@ -89,7 +91,7 @@ class Space:
     layouts_apart: layouts that kernels commonly crash on. Like an option's `apart`, they would hide
         the other pairs of a case, so below `full` each comes alone.
     samples: how the tensors grow with the batch, if none of the `large` cases says so.
-    generator: a subclass of `CaseGenerator`, if the usual one does not suit.
+    generator: makes a `CaseGenerator` from the space and a dtype, if the usual one does not suit.
     is_given: the operands hold the user's own values, and the usual case is the user's own call.
     allows_mixed_dtypes: kernels may not refuse a call for having several floating-point dtypes.
     """
@@ -103,7 +105,7 @@ class Space:
     large: tuple[LargeCase, ...] = ()
     layouts_apart: tuple[str, ...] = ()
     samples: Tiling | None = None
-    generator: type | None = None
+    generator: Callable[["Space", str], Any] | None = None
     is_given: bool = False
     allows_mixed_dtypes: bool = False
 
@@ -133,7 +135,7 @@ class Space:
             op=op,
             dtype=dtype,
             params=built.params,
-            changed=(*self.sizes, *built.changed),
+            changed=(*built.named_sizes, *built.changed),
             arguments=built.arguments,
             values=point.get("values", ORDINARY),
             layouts=built.select_layouts(point),
@@ -183,9 +185,11 @@ class Space:
         if "invalid" in point:
             invalid = {str(case.invalid): case for case in self.make_invalid_cases(op, dtype)}
             return invalid[require("invalid call", point["invalid"], invalid)]
+        # A user's own reference decides for itself which sizes it has room for.
+        most = math.inf if self.is_given else MAX_ELEMENTS
         too_large = f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes."
         # Broadcasts and products make results that are larger than any operand.
-        if math.prod(sorted(point.get(name, 1) for name in self.sizes)[-2:]) > MAX_ELEMENTS:
+        if math.prod(sorted(point.get(name, 1) for name in self.sizes)[-2:]) > most:
             raise UsageError(too_large)
         case = self.make_case(op, dtype, point)
         if case is None:
@@ -197,7 +201,7 @@ class Space:
         frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in arguments]
         accumulated = [f"{ACCUMULATE}_{WITHOUT}{name}" for name in arguments]
         require("gradients", case.gradients, [*MODES, *frozen, *accumulated])
-        if sum(operand.size for operand in case.operands.values()) > MAX_ELEMENTS:
+        if sum(operand.size for operand in case.operands.values()) > most:
             raise UsageError(too_large)
         return case
 
@@ -259,6 +263,9 @@ class BuiltArguments:
         self.params, self.arguments = params, arguments
         self.operands = dict(find_leaves(arguments, Operand))
         self.shapes = [operand.shape for operand in self.operands.values()]
+        self.named_sizes = [
+            name for name, s in space.sizes.items() if not s.is_implicit or params[name] != s.usual
+        ]
         self.changed = [name for name, o in space.options.items() if params[name] != o.usual]
         self._accepted: dict[tuple[str, str], bool] = {}
 
@@ -291,3 +298,6 @@ def _build_cached(space: Space, dtype: str, *values: Any) -> BuiltArguments | No
     params = dict(zip(space.usual, values, strict=True))
     arguments = space.build(Params(dtype=dtype, **params))
     return None if arguments is None else BuiltArguments(space, params, arguments)
+
+
+forget_built_arguments = _build_cached.cache_clear

@@ -1,12 +1,13 @@
 """Shrinks a failing case to a small one with the same fault, and finds neighbours that pass."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from time import monotonic
 
 from threadpoolctl import threadpool_limits
 
+from opcheck.cases.large_calls import list_cut_lengths
 from opcheck.cases.space import MAX_ELEMENTS, Point
 from opcheck.checks import find_checks
 from opcheck.checks.trial import Trial
@@ -61,18 +62,20 @@ def shrink(
     where: Callable[[Case], object] = lambda case: True,
     tries: int = 100,
     seconds: float = 10,
+    least: Mapping[str, int] = {},
 ) -> Shrunk:
     """Find a smaller case with the same fault. If there is none, return the case as it is.
 
     where: tells which cases may be run.
     tries, seconds: no try is started beyond these. One more run confirms what was found.
+    least: the sizes that may only be halved and doubled, since they keep a tile, and their least.
     """
     given = Shrunk(case, failure)
     # In the caller's process, a crash has left the device or the library unusable.
     is_unusable = failure.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
     if is_unusable or case.invalid or not failure.findings:
         return given
-    shrinker = _Shrinker(given, handle, plan, where, tries, monotonic() + seconds)
+    shrinker = _Shrinker(given, handle, plan, where, tries, monotonic() + seconds, least)
     with threadpool_limits(limits=1, user_api="blas"):
         # A kernel with a stale cache may fail a small case only because of the tries before it.
         small = shrinker.run(isolated=False) or shrinker.run(isolated=True)
@@ -94,7 +97,9 @@ class _Shrinker:
         where: Callable[[Case], object],
         max_tries: int,
         deadline: float,
+        tiled: Mapping[str, int],
     ) -> None:
+        self._tiled = tiled
         self._given, self._handle, self._plan, self._where = given, handle, plan, where
         self._op = plan.ops[given.case.op]
         self._pool = handle.runs_in if isinstance(handle.runs_in, Pool) else None
@@ -147,7 +152,12 @@ class _Shrinker:
             if not self._fault.tensor.startswith(GRADIENT) and self._case.gradients == ON:
                 self._try_change({"gradients": OFF})
             for name, (size, least) in self._list_sizes().items():
-                is_settled = name in searched and not self._try_change({name: size - 1})
+                below = (
+                    self._list_lower_values(name, size, least)[-1]
+                    if name in self._tiled
+                    else size - 1
+                )
+                is_settled = name in searched and not self._try_change({name: below})
                 if not is_settled:
                     self._lower_size(name, least)
                 searched.add(name)
@@ -155,10 +165,12 @@ class _Shrinker:
     def _lower_size(self, name: str, least: int) -> None:
         """Try sizes from the least upwards: a fault at multiples of 64 shows at 64, not at 65."""
         low = least - 1
-        for size in _list_smaller_sizes(self._case.params[name], least):
+        for size in self._list_lower_values(name, self._case.params[name], least):
             if self._try_change({name: size}):
                 break
             low = size
+        if name in self._tiled:
+            return
         # Bisecting finds nothing unless the neighbour fails too, or is a size that the op refuses.
         neighbour = {name: self._case.params[name] - 1}
         if not self._try_change(neighbour) and self._passes(neighbour):
@@ -167,10 +179,16 @@ class _Shrinker:
             if not self._try_change({name: (middle := (low + size) // 2)}):
                 low = middle
 
+    def _list_lower_values(self, name: str, size: int, least: int) -> list[int]:
+        if name not in self._tiled:
+            return _list_smaller_sizes(size, least)
+        return [least, *(n for n in list_cut_lengths(size, 1) if n > least)]
+
     def _list_sizes(self) -> dict[str, tuple[int, int]]:
         """Map each size that can shrink to its value and its least. Zero would be another fault."""
         sizes = choose_space(self._op, self._check, self._case.ordeal).sizes
-        found = {name: (self._case.params[name], max(s.least, 1)) for name, s in sizes.items()}
+        lowest = {name: max(size.least, 1) for name, size in sizes.items()} | dict(self._tiled)
+        found = {name: (self._case.params[name], least) for name, least in lowest.items()}
         return {name: (size, least) for name, (size, least) in found.items() if size > least}
 
     def _list_simplifications(self) -> dict[str, Point]:
@@ -219,7 +237,7 @@ class _Shrinker:
             require_judgeable(self._op, check, case)
         except Exception:  # a user's op may refuse a point in any way
             return None
-        fits = sum(operand.size for operand in case.operands.values()) <= MAX_ELEMENTS
+        fits = case.is_given or sum(x.size for x in case.operands.values()) <= MAX_ELEMENTS
         return (check, case) if fits and self._where(case) else None
 
     def _try_change(self, change: Point) -> bool:
@@ -267,10 +285,13 @@ class _Shrinker:
 
     def _describe_boundary(self) -> Iterator[str]:
         for name, (size, least) in self._list_sizes().items():
-            below = (size - 1, *reversed(_list_smaller_sizes(size, least)))
+            neighbour = [] if name in self._tiled else [size - 1]
+            below = (*neighbour, *reversed(self._list_lower_values(name, size, least)))
             if passing := next((n for n in below if self._passes({name: n})), None):
-                amount = f"{passing} {name}" if name.endswith("s") and passing > 1 else None
-                yield f"passes with {amount or f'{name}={passing}'}, fails with {size}"
+                if name.endswith("s") and passing > 1:
+                    yield f"passes with {passing:,} {name}, fails with {size:,}"
+                else:
+                    yield f"passes with {name}={passing}, fails with {size}"
         for words, change in self._list_simplifications().items():
             if self._passes(change):
                 yield f"passes without {words}"

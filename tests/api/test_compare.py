@@ -124,11 +124,10 @@ def test_a_wrong_index_fails_where_the_choice_is_clear(compare_failure, findings
     assert findings_of(failure) == {("output", "value")}
 
 
-def test_tensors_on_the_way_are_limited(compare_refusal):
+def test_a_small_calls_sizes_grow_only_while_the_tensors_on_the_way_stay_small():
     def gram(x):
         return (x[:, None] * x).sum(0)
 
-    assert "[2049, 2049], over the limit of 4,194,304" in compare_refusal(gram, gram, normal(2049))
     seen = []
     options = {"checks": "parity", "sizes": {"n": 5}, "level": "quick"}
     opcheck.compare(
@@ -327,7 +326,7 @@ def test_what_cannot_be_modelled_is_named_with_its_line(reference, words, compar
         ((torch.exp, "exp", normal(3)), {}, "two functions"),
         ((torch.exp, torch.exp), {}, "no input is a PyTorch tensor"),
         ((torch.exp, torch.exp, np.ones(3)), {}, "no input is a PyTorch tensor"),
-        ((torch.exp, torch.exp, torch.zeros(1).expand(2**23)), {}, "over the limit of 4,194,304"),
+        ((torch.exp, torch.exp, torch.zeros(1).expand(2**42)), {}, "needs at least"),
         ((torch.exp, torch.exp, torch.ones(3, dtype=torch.cfloat)), {}, "dense tensor"),
         ((torch.exp, torch.mm, normal(3)), {}, "the reference fails"),
         ((torch.exp, lambda x: 3.0, normal(3)), {}, "returns a float"),

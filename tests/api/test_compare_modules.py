@@ -349,10 +349,10 @@ def test_the_users_own_zeros_are_a_case_too(compare_failure):
     assert all("state_dict=given" in result.id for result in failure.results if result.fails())
 
 
-def test_weights_over_the_limit_are_refused_unless_they_are_frozen(monkeypatch, compare_refusal):
-    monkeypatch.setattr("opcheck.api.torch.parameters.MAX_ELEMENTS", 50)
+def test_too_many_weights_are_refused_unless_they_are_frozen(monkeypatch, compare_refusal):
+    monkeypatch.setattr("opcheck.api.torch.parameters.MAX_PARAMETERS", 1)
     layer, x = nn.Linear(6, 20), normal(4, 6)
-    assert "The largest is weight" in compare_refusal(layer, layer, x)
+    assert "holds 2 parameters and buffers" in compare_refusal(layer, layer, x)
     assert opcheck.compare(layer.requires_grad_(False), layer, x, **FEW)
 
 

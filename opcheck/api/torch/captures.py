@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -14,11 +14,11 @@ from torch import Tensor, nn
 
 from opcheck.api.torch.snapshots import SavedAttributes, SavedTensor
 from opcheck.api.torch.tensors import is_plain
-from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.core.errors import UsageError
 
 # Past these the search stops. A trial run still notices any module or gradient that it missed.
 _MAX_DEPTH, _MAX_ITEMS, _MAX_VALUES = 8, 1024, 100_000
+_BULKY = 2**22
 _LIBRARIES = {"torch", "numpy", "triton", "opcheck", *sys.stdlib_module_names}
 _MODULE_INTERNALS = frozenset(vars(nn.Module()))
 
@@ -61,6 +61,12 @@ class CapturedTensor:
     def is_active(self) -> bool:
         """True if it matters to the call. A cache that the call only replaces does not."""
         return self.is_read or (self.is_written and (self.is_saved or not self.is_reassigned))
+
+    @property
+    def is_bulky(self) -> bool:
+        """True for a very large tensor that calls seldom write, unlike a module's buffer."""
+        is_buffer = self.in_module and not isinstance(self.tensor, nn.Parameter)
+        return self.tensor.numel() > _BULKY and not is_buffer
 
     def install(self, value: Tensor) -> None:
         for place in self.places:
@@ -131,11 +137,18 @@ class Captures:
         return [captured for captured in self.tensors if captured.is_active]
 
     @contextmanager
-    def preserve(self) -> Iterator[None]:
-        """Restore the modules and tensors on exit, and hide their `.grad` until then."""
+    def preserve(self, copied: Collection[CapturedTensor] = ()) -> Iterator[None]:
+        """Restore the modules and tensors on exit, and hide their `.grad` until then.
+
+        copied: bulky tensors whose values are restored too, at the cost of a copy.
+        """
         tensors = [captured.tensor for captured in self.tensors]
         attributes = SavedAttributes(self.modules.values())
-        snapshots = [SavedTensor(x) for x in tensors if is_plain(x)]
+        snapshots = [
+            SavedTensor(c.tensor, keeps_values=c in copied or not c.is_bulky)
+            for c in self.tensors
+            if is_plain(c.tensor)
+        ]
         gradients = {x: x.grad for x in tensors if x.is_leaf}
         for x in gradients:
             x.grad = None
@@ -170,9 +183,6 @@ class Captures:
             raise UsageError(
                 f"{route.name} belongs to a lazy module, and has no shape yet. Call the module once"
             )
-        is_weight = route.module_depth is not None or tensor.requires_grad
-        if not is_weight and tensor.numel() > MAX_ELEMENTS:  # such as a data set
-            return
         captured = self._tensors.setdefault(id(tensor), CapturedTensor(tensor))
         captured.places.append(place)
         if route.is_saved or not captured.is_saved:

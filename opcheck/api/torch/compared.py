@@ -4,7 +4,6 @@ import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
-from functools import cache
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
@@ -14,11 +13,12 @@ from torch import Tensor
 
 from opcheck.api.torch.arguments import FlatFunction
 from opcheck.api.torch.dry_runs import DryRun, DryRunner, TooLarge
+from opcheck.backends.base import classify_exception, is_out_of_memory
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
 from opcheck.cases.space import Option, Params, Size, Space
 from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments, Case
-from opcheck.core.errors import Unmodelled, UsageError
+from opcheck.core.errors import DoesNotFit, Unmodelled, UsageError
 from opcheck.core.operand import Operand
 from opcheck.core.spec import OpSpec
 from opcheck.reference.definition import Op, call_context
@@ -26,9 +26,10 @@ from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.frontends.aten.rules import RULES
 
-_MAX_SIZE = 4097
+MAX_SIZE = 4097
 # Sizes grow while no tensor passes this, which admits 1,025 squared, or twice the given one.
-_MAX_GROWN = 2**21
+MAX_GROWN = 2**21
+NO_ROOM = "it needs more memory than is free"
 _LIBRARIES = (str(Path(torch.__file__).parent), str(Path(__file__).parents[2]))
 
 
@@ -37,6 +38,8 @@ class TorchReference:
 
     sizes: by name, a length. Cases vary every axis of that length.
     device: that of the user's tensors, on which large cases are judged.
+    max_grown: the most elements of a tensor, once a size has grown past the given one.
+    left_out: the sizes that were asked for and did not fit the memory, as in `Results.not_run`.
     """
 
     def __init__(
@@ -46,38 +49,49 @@ class TorchReference:
         device: torch.device,
         sizes: Mapping[str, int] = {},
     ) -> None:
-        self.function, self.tensors, self._sizes = function, dict(tensors), sizes
+        self.function, self.tensors, self.sizes = function, dict(tensors), dict(sizes)
         self.dtype, self._scaled = choose_main_dtype(tensors), find_activations(tensors)
-        self.device, self._try_cached = device, cache(self._try)
+        self.device, self.left_out = device, dict[str, str]()
+        # By dtype, lengths and scale: each run, and each limit that one is known to pass.
+        self._runs, self._passed = dict[object, DryRun | None](), dict[object, float]()
         self._runner = DryRunner(self._call_reference, device)
         first = self.try_out(self.dtype, with_gradients=False)
         if not (first.dtypes or first.written):
             raise UsageError("the reference returns no tensor and changes none of its inputs")
         for name in first.written:
             self.tensors[name] = replace(self.tensors[name], updated=True, requires_grad=False)
-        self.tensors, self._first = first.place(self.tensors), first
+        self.tensors, self.first_run = first.place(self.tensors), first
+        self.max_grown: float = max(MAX_GROWN, 2 * first.largest)
+
+    @property
+    def has_products(self) -> bool:
+        return _choose_family(self.first_run.seen) != "compared"
 
     def try_out(self, dtype: str, with_gradients: bool) -> DryRun:
         """Run the reference once with noise, so that its errors show before any case runs."""
-        operands = self._make_operands(dtype, {}, "given")
+        operands = self.make_operands(dtype, {})
         try:
-            return self._runner.run(operands, dtype, is_noisy=True, with_gradients=with_gradients)
+            run = self._runner.run(operands, dtype, is_noisy=True, with_gradients=with_gradients)
         except Unmodelled as error:
             raise UsageError(f"{error}{_locate_error(error)}") from None
         except UsageError:
             raise
         except Exception as error:
+            if ran_out_of_memory(error):
+                raise DoesNotFit(self.device) from None
             text = f"{type(error).__name__}: {error}{_locate_error(error)}"
             raise UsageError(f"the reference fails on these inputs in {dtype}: {text}") from error
+        self._runs.setdefault((dtype, frozenset(), "given"), run)
+        return run
 
     def make_op(self, name: str, dtypes: tuple[str, ...]) -> Op:
-        sizes = {key: Size(n, 1, max(n, _MAX_SIZE)) for key, n in self._sizes.items()}
+        sizes = {key: Size(n, 1, max(n, MAX_SIZE)) for key, n in self.sizes.items()}
         given, *others = SCALES
         options = {"scale": Option(given, apart=tuple(others))} if self._scaled else {}
         taken = Signature([Parameter(key, Parameter.KEYWORD_ONLY) for key in self.tensors])
-        outputs = ("output",) if self._first.dtypes else ()
+        outputs = ("output",) if self.first_run.dtypes else ()
         return Op(
-            OpSpec(name, _choose_family(self._first.seen), taken, dtypes, outputs),
+            OpSpec(name, _choose_family(self.first_run.seen), taken, dtypes, outputs),
             self._compute,
             Space(self._make_arguments, sizes, options, is_given=True),
             self._find_result_dtypes,
@@ -86,7 +100,46 @@ class TorchReference:
         )
 
     def accepts_sizes(self, **sizes: int) -> bool:
-        return self._try_params(self.dtype, {**self._sizes, **sizes}) is not None
+        return self.try_sizes(self.dtype, self.sizes | sizes) is not None
+
+    def try_sizes(
+        self, dtype: str, params: Mapping[str, Any], most: float = math.inf
+    ) -> DryRun | None:
+        """Run the reference at a case's sizes and scale, unless that has been done before.
+
+        Return None if it refuses such inputs, overflows once they are scaled, does not fit the
+        memory, or makes a tensor of over `most` elements.
+        """
+        lengths, scale = self._find_lengths(params), params.get("scale", "given")
+        if any(after > before for before, after in lengths.items()):
+            most = min(most, self.max_grown)
+        key = dtype, frozenset(lengths.items()), scale
+        if key not in self._runs and self._passed.get(key, 0) < most:
+            try:
+                run = self._runner.run(self.make_operands(dtype, lengths, scale), dtype, most=most)
+                self._runs[key] = run if run.fits or scale == "given" else None
+            except TooLarge:
+                self._passed[key] = most
+            except Exception as error:
+                self._runs[key] = None
+                if ran_out_of_memory(error):
+                    words = [f"{k}={params[k]}" for k, n in self.sizes.items() if n in lengths]
+                    words += [f"scale={scale}"] * (scale != "given")
+                    self.left_out[f"{','.join(words)} in {dtype}"] = NO_ROOM
+        found = self._runs.get(key)
+        return found if found and found.largest <= most else None
+
+    def make_operands(
+        self, dtype: str, lengths: Mapping[int, int], scale: str = "given"
+    ) -> dict[str, Operand]:
+        return {
+            name: x.vary(
+                lengths,
+                dtype if x.dtype == self.dtype else x.dtype,
+                SCALES[scale] if name in self._scaled else 1,
+            )
+            for name, x in self.tensors.items()
+        }
 
     def _compute(self, **inputs: Var) -> Var | list[Var]:
         dtypes = call_context.get().dtypes
@@ -106,11 +159,11 @@ class TorchReference:
         return outputs
 
     def _find_result_dtypes(self, case: Case) -> list[str]:
-        tried = self._try_params(case.dtype, case.params)
+        tried = self.try_sizes(case.dtype, case.params)
         return tried.dtypes if tried and tried.dtypes else [case.dtype]
 
     def _find_result_shapes(self, case: Case) -> dict[str, Shape] | None:
-        if (tried := self._try_params(case.dtype, case.params)) is None:
+        if (tried := self.try_sizes(case.dtype, case.params)) is None:
             return None
         if len(tried.shapes) == 1:
             return {"output": tried.shapes[0]}
@@ -118,37 +171,18 @@ class TorchReference:
 
     def _make_arguments(self, p: Params) -> Arguments | None:
         params = vars(p)
-        if (tried := self._try_params(p.dtype, params)) is None:
+        if (tried := self.try_sizes(p.dtype, params)) is None:
             return None
-        lengths = {n: params[key] for key, n in self._sizes.items()}
-        return tried.place(self._make_operands(p.dtype, lengths, params.get("scale", "given")))
+        lengths = self._find_lengths(params)
+        return tried.place(self.make_operands(p.dtype, lengths, params.get("scale", "given")))
 
-    def _try_params(self, dtype: str, params: Mapping[str, Any]) -> DryRun | None:
-        lengths = tuple((n, params[key]) for key, n in self._sizes.items())
-        return self._try_cached(dtype, lengths, params.get("scale", "given"))
+    def _find_lengths(self, params: Mapping[str, Any]) -> dict[int, int]:
+        """Map each of the user's lengths that these sizes change to its new length."""
+        return {n: params[key] for key, n in self.sizes.items() if params[key] != n}
 
-    def _try(self, dtype: str, lengths: tuple[tuple[int, int], ...], scale: str) -> DryRun | None:
-        """Return None if the reference refuses such inputs, or overflows once they are scaled."""
-        operands = self._make_operands(dtype, dict(lengths), scale)
-        has_grown = any(after > before for before, after in lengths)
-        most = max(_MAX_GROWN, self._first.largest * 2) if has_grown else math.inf
-        try:
-            tried = self._runner.run(operands, dtype, most=most)
-        except (Exception, TooLarge):
-            return None
-        return tried if tried.fits or scale == "given" else None
 
-    def _make_operands(
-        self, dtype: str, lengths: Mapping[int, int], scale: str
-    ) -> dict[str, Operand]:
-        return {
-            name: x.vary(
-                lengths,
-                dtype if x.dtype == self.dtype else x.dtype,
-                SCALES[scale] if name in self._scaled else 1,
-            )
-            for name, x in self.tensors.items()
-        }
+def ran_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, DoesNotFit) or is_out_of_memory(classify_exception(error, False))
 
 
 def _choose_family(seen: Mapping[str, int]) -> str:

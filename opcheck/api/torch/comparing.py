@@ -1,41 +1,52 @@
 """`opcheck.compare`: any function against the user's own PyTorch reference."""
 
+import gc
 import re
-from collections.abc import Callable, Iterable, Mapping
+import sys
+import traceback
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from difflib import get_close_matches
+from functools import partial
 from os import PathLike
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from opcheck.api.progress import show_progress
+from opcheck.api.progress import report_progress, show_progress
 from opcheck.api.running import (
     SAFE_CHECKS,
     CallOptions,
     Results,
+    Schedule,
     get_source_name,
     parse_names,
     run_checks,
 )
 from opcheck.api.torch.arguments import CallTemplate, FlatFunction, read_parameters
-from opcheck.api.torch.compared import TorchReference
+from opcheck.api.torch.compared import TorchReference, ran_out_of_memory
 from opcheck.api.torch.gradients import choose_gradients
 from opcheck.api.torch.parameters import STATE_OPTION, SharedState
 from opcheck.api.torch.probing import probe_kernel, probe_reference
 from opcheck.api.torch.shared_functions import refuse_shared_functions
+from opcheck.api.torch.sized_runs import LargeCall, LargeSchedule
+from opcheck.api.torch.smaller_versions import is_costly
 from opcheck.api.torch.tensors import find_device, make_given
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
+from opcheck.cases.generate import forget_cases
 from opcheck.cases.given import Given, GivenCaseGenerator
-from opcheck.cases.space import MAX_ELEMENTS, require_size_name
+from opcheck.cases.space import require_size_name
+from opcheck.core.arrays import LARGE_ELEMENTS
 from opcheck.core.case import Case
 from opcheck.core.dtypes import TESTABLE_FLOATS
-from opcheck.core.errors import CheckFailed, UsageError, require
+from opcheck.core.errors import CheckFailed, DoesNotFit, UsageError, require
 from opcheck.core.precision import Precision
 from opcheck.core.spec import COMPARED
 from opcheck.core.toggles import Toggle
+from opcheck.runner.integrity import forbid_stray_writes
 
 # Few hand-written backward passes are meant to be differentiated, and fewer say so.
 _DEFAULT_CHECKS = [name for name in SAFE_CHECKS if name != "second"]
@@ -89,12 +100,29 @@ def compare(
     )
     _require_unambiguous_keywords(reference, options, kwargs, keywords)
     template = CallTemplate(reference, inputs, {**kwargs, **keywords})
-    tensors = _require_size_limit(template.tensors)
+    if not template.tensors:
+        raise UsageError("no input is a PyTorch tensor. Call it as: compare(kernel, reference, x)")
+    sizes = _validate_sizes(sizes, template.tensors)
+    with show_progress("opcheck.compare"), _releasing_memory(template):
+        return _run_comparison(kernel, reference, template, options, dtypes, sizes)
+
+
+def _run_comparison(
+    kernel: Callable[..., Any],
+    reference: Callable[..., Any],
+    template: CallTemplate,
+    options: CallOptions,
+    dtypes: object,
+    sizes: Mapping[str, int],
+) -> Results:
+    __tracebackhide__ = True
+    tensors, gradients = template.tensors, options.gradients
     device = find_device(tensors.values())
     given = {name: make_given(name, x, device) for name, x in tensors.items()}
-    sizes = _validate_sizes(sizes, tensors)
+    report_progress("trying out both functions")
     reference_probe = probe_reference(reference, template, given)
-    kernel_probe = probe_kernel(kernel, template)
+    with forbid_stray_writes():
+        kernel_probe = probe_kernel(kernel, template)
     are_modules = isinstance(kernel, nn.Module) and isinstance(reference, nn.Module)
     state = SharedState(kernel_probe, reference_probe, tensors, gradients, are_modules)
     given |= state.make_given(device)
@@ -103,10 +131,9 @@ def compare(
     words = [*names, "...", *([f"sizes={dict(sizes)!r}"] if sizes else [])]
 
     with (
-        kernel_probe.captures.preserve(),
+        kernel_probe.captures.preserve(copied=kernel_probe.captures.active),
         reference_probe.captures.preserve(),
         compile_watch.scope(),
-        show_progress("opcheck.compare"),
     ):
         run = state.bind_kernel(template.wrap_kernel(kernel))
         expected = state.bind_reference(template.wrap_reference(reference))
@@ -116,23 +143,52 @@ def compare(
         with refuse_shared_functions(run, compared, tensors | state.tensors):
             for dtype in chosen:
                 compared.try_out(dtype, gradients)
+        large = None
+        if is_costly(compared.first_run):
+            large = LargeCall(compared, run, template.non_tensors, gradients)
         op = compared.make_op(name, chosen)
         space = replace(state.add_given_values(op.space), generator=GivenCaseGenerator)
-        plan = options.make_plan(
-            _DEFAULT_CHECKS, own_ops={name: replace(op, space=space)}, dtypes=chosen
-        )
-        backend = FunctionBackend(name, run, str(device), precision, deterministic)
+        op = replace(op, space=large.adapt_space(space) if large else space)
+        plan = options.make_plan(_DEFAULT_CHECKS, own_ops={name: op}, dtypes=chosen)
+        backend = FunctionBackend(name, run, str(device), options.precision, options.deterministic)
+        call = f"opcheck.compare({', '.join(words)}"
+        schedule = partial(LargeSchedule, large) if large else Schedule
         try:
-            return run_checks(
-                plan, backend, options, f"opcheck.compare({', '.join(words)}", not_run
-            )
+            results = run_checks(plan, backend, options, call, not_run, schedule)
         except CheckFailed as failure:
             hints = [*state.hints, *_describe_modes(kernel, reference)]
             failure.args = ("\n\n".join([str(failure), *hints]),)
             raise
-        finally:
-            for held in (template.tensors, compared.tensors, state.tensors):
-                held.clear()  # caches of cases outlive the call, and these may be on a GPU
+    results.not_run |= compared.left_out
+    return results
+
+
+@contextmanager
+def _releasing_memory(template: CallTemplate) -> Iterator[None]:
+    """Let go of every tensor on exit, and raise DoesNotFit if memory has run out on the way."""
+    __tracebackhide__ = True
+    device = find_device(template.tensors.values())
+    is_large = any(x.numel() > LARGE_ELEMENTS for x in template.tensors.values())
+    is_worth_it, outer = is_large or device.type != "cpu", sys.exception()
+    try:
+        yield
+    except BaseException as error:
+        # A caller may keep the exception, as pytest does, and with it the frames' variables.
+        cause: BaseException | None = error
+        while is_worth_it and cause and cause is not outer:
+            traceback.clear_frames(cause.__traceback__)
+            cause = cause.__context__
+        if isinstance(error, Exception) and ran_out_of_memory(error):
+            raise error if isinstance(error, DoesNotFit) else DoesNotFit(device) from None
+        raise
+    finally:
+        template.tensors.clear()
+        forget_cases()
+        if is_worth_it:
+            gc.collect()
+        if device.type == "cuda":
+            with suppress(RuntimeError):  # a crash may have lost the device
+                torch.cuda.empty_cache()
 
 
 def _make_reference(
@@ -146,7 +202,7 @@ def _make_reference(
     has_captured = any(x.is_captured for x in given.values())
     for name, n in sizes.items():
         # An axis of one would broadcast against any parameter.
-        others = {max(n // 2, 1 + has_captured), n + 1, 2 * n} - {n}
+        others = [other for other in (max(n // 2, 1 + has_captured), n + 1, 2 * n) if other != n]
         if has_captured and not any(compared.accepts_sizes(**{name: other}) for other in others):
             given = {k: replace(x, free_lengths=x.free_lengths | {n}) for k, x in given.items()}
             compared = TorchReference(reference, given, device, sizes)
@@ -181,17 +237,6 @@ def _require_unambiguous_keywords(
                 f"unknown option {name!r}. Nearest: {nearest[0]}. If it is meant for the "
                 f"functions, pass kwargs={{{name!r}: ...}}"
             )
-
-
-def _require_size_limit(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    if not tensors:
-        raise UsageError("no input is a PyTorch tensor. Call it as: compare(kernel, reference, x)")
-    if (count := sum(x.numel() for x in tensors.values())) > MAX_ELEMENTS:
-        raise UsageError(
-            f"the inputs hold {count:,} elements, over the limit of {MAX_ELEMENTS:,}. Pass fewer "
-            "rows: most faults are plainer on small inputs"
-        )
-    return tensors
 
 
 def _validate_sizes(sizes: object, tensors: Mapping[str, Tensor]) -> dict[str, int]:

@@ -3,7 +3,6 @@
 import re
 import warnings
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,12 +10,13 @@ import torch
 from torch import Tensor
 
 from opcheck.api.torch.arguments import FlatFunction
-from opcheck.api.torch.compared import TorchReference
+from opcheck.api.torch.compared import TorchReference, ran_out_of_memory
 from opcheck.api.torch.parameters import SharedState
 from opcheck.api.torch.tensors import find_grad_leaves
 from opcheck.backends.torch.dynamo import compile_watch
-from opcheck.core.errors import UsageError
+from opcheck.core.errors import DoesNotFit, UsageError
 from opcheck.core.wording import abbreviate
+from opcheck.runner.integrity import forbid_stray_writes
 
 _NO_BACKWARD = re.compile("no autograd formula|must implement|derivative for .* is not implemented")
 _NO_GRADIENT_WARNING = (
@@ -59,6 +59,7 @@ def choose_gradients(
     return {f"gradients of {', '.join(absent)}": "the kernel gives none"}
 
 
+@forbid_stray_writes()
 def find_kernel_gradients(
     kernel: FlatFunction, tensors: Mapping[str, Tensor], floats: Sequence[str]
 ) -> list[str]:
@@ -111,11 +112,14 @@ def _find_reference_gradients(reference: TorchReference, floats: Sequence[str]) 
         return outputs
 
     # PyTorch refuses requires_grad on some inputs, such as a loss's weights.
-    with suppress(UsageError):
+    try:
         TorchReference(trace, reference.tensors, reference.device)
-        return found
-    alone = floats if len(floats) > 1 else ()
-    return [name for name in alone if _find_reference_gradients(reference, [name])]
+    except DoesNotFit:
+        raise
+    except UsageError:
+        alone = floats if len(floats) > 1 else ()
+        return [name for name in alone if _find_reference_gradients(reference, [name])]
+    return found
 
 
 def _differentiate(
@@ -126,8 +130,9 @@ def _differentiate(
         copies = {n: x.detach().clone().requires_grad_(n in floats) for n, x in tensors.items()}
         try:
             outputs = [y for y in kernel(**copies) if isinstance(y, Tensor) and y.requires_grad]
-        except Exception:  # as when it calls .numpy(). If it fails without gradients, cases show it
-            return None
+        except Exception as error:
+            # As when it calls .numpy(). If it fails without gradients, the cases show that.
+            return list(floats) if ran_out_of_memory(error) else None
         if not (outputs and floats):
             return []
         try:

@@ -30,13 +30,17 @@ from opcheck.api.torch.tensors import (
 )
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
-from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Space
+from opcheck.cases.space import Option, Params, Space
+from opcheck.core.arrays import LARGE_ELEMENTS, Array, move_to
 from opcheck.core.case import Arguments
+from opcheck.core.dtypes import round_to
 from opcheck.core.errors import UsageError
 from opcheck.core.operand import Operand
 from opcheck.core.wording import abbreviate
 
 MAX_PARAMETERS = 1024
+# Cases hold small frozen weights while the call has no more elements than this.
+_MAX_WITH_FROZEN = 2**21
 STATE_OPTION = "state_dict"
 _LOAD = "Copy them over first: kernel.load_state_dict(reference.state_dict())"
 
@@ -81,7 +85,10 @@ class _Pair:
     @property
     def is_required(self) -> bool:
         """True if the cases must hold it, whatever its size."""
-        return self.is_used and (self.requires_grad or self.is_state or self.is_varied)
+        # As an operand, a large weight is judged where it lies, and a write to it is found.
+        x = self.kernel.tensor
+        is_large = x.numel() > LARGE_ELEMENTS and self.is_saved and can_be_operand(x)
+        return self.is_used and (self.requires_grad or self.is_state or self.is_varied or is_large)
 
     def have_equal_values(self) -> bool:
         """Compare weights in the kernel's dtype, which may be narrower, and tables exactly."""
@@ -90,10 +97,10 @@ class _Pair:
         may_round &= actual.is_floating_point() and wanted.is_floating_point()
         return have_equal_values(actual, wanted.to(actual.dtype) if may_round else wanted)
 
-    def copy_values(self, seed: int) -> Tensor:
+    def make_values(self, seed: int) -> Tensor:
         x = self.kernel.tensor
         if not self.is_varied:
-            return x.detach().clone()
+            return x.detach()
         return x.detach() + 2 if self.is_count else vary_uniform(x, seed)
 
 
@@ -102,7 +109,8 @@ class SharedState:
 
     Raises UsageError where a gradient or a piece of state could not be judged.
 
-    tensors: a copy of each, on its device. hints: what may explain a failure.
+    tensors: the values of each, on its device. They may be the user's own, and must not be written.
+    hints: what may explain a failure.
     """
 
     def __init__(
@@ -128,7 +136,7 @@ class SharedState:
             require_same_ties(pair.kernel, pair.reference, reference.captures)
             require_same_ties(pair.reference, pair.kernel, kernel.captures)
             name = make_name(pair.reference.name, [*inputs, *self._pairs], "module_")
-            self._pairs[name], self.tensors[name] = pair, pair.copy_values(seed)
+            self._pairs[name], self.tensors[name] = pair, pair.make_values(seed)
         if varied := [name for name, pair in self._pairs.items() if pair.is_varied]:
             self.hints.append(
                 f"{abbreviate(varied)}: all elements were equal, so both functions got "
@@ -178,7 +186,7 @@ class SharedState:
             slots[name] = Slot(pair.reference, other_dtype, pair.is_state)
         taken = {slot.captured for slot in slots.values()}
         others = [c for c in captures.active if c not in taken and is_plain(c.tensor)]
-        constants = {captured: captured.tensor.detach().cpu() for captured in others}
+        constants = {captured: _place_constant(captured.tensor) for captured in others}
         resized = _find_resized(self._reference)
         attributes = SavedAttributes(captures.modules.values())
 
@@ -232,25 +240,33 @@ def _is_judged_elsewhere(captured: CapturedTensor) -> bool:
 def _keep_within_limit(pairs: list[_Pair], inputs: Iterable[Tensor]) -> list[_Pair]:
     """Keep all that must be judged, and other weights while there is room for sizes to grow."""
     chosen = [pair for pair in pairs if pair.is_required]
-    count = sum(x.numel() for x in (*inputs, *(pair.kernel.tensor for pair in chosen)))
-    if count > MAX_ELEMENTS or len(chosen) > MAX_PARAMETERS:
-        largest = max(chosen, key=lambda pair: pair.kernel.tensor.numel()).reference.name
+    if len(chosen) > MAX_PARAMETERS:
         raise UsageError(
-            f"with {len(chosen):,} parameters and buffers the call holds {count:,} elements. "
-            f"The limits are {MAX_PARAMETERS:,} and {MAX_ELEMENTS:,}. Build the modules "
-            f"smaller, or pass fewer rows. The largest is {largest}. {OR_FREEZE}"
+            f"the call holds {len(chosen):,} parameters and buffers, over the limit of "
+            f"{MAX_PARAMETERS:,}. Compare the layers one by one. {OR_FREEZE}"
         )
+    count = sum(x.numel() for x in (*inputs, *(pair.kernel.tensor for pair in chosen)))
     others = [p for p in pairs if p.is_saved and not p.is_required]
     others = [pair for pair in others if can_be_operand(pair.kernel.tensor)]
     for pair in sorted(others, key=lambda pair: pair.kernel.tensor.numel()):
         count += pair.kernel.tensor.numel()
-        if count <= MAX_ELEMENTS // 2 and len(chosen) < MAX_PARAMETERS:
+        if count <= _MAX_WITH_FROZEN and len(chosen) < MAX_PARAMETERS:
             chosen.append(pair)
     return [pair for pair in pairs if pair in chosen]
 
 
+def _place_constant(x: Tensor) -> Tensor:
+    """Return a small tensor on the host, where small cases read it. A large one stays."""
+    return x.detach() if x.numel() > LARGE_ELEMENTS else x.detach().cpu()
+
+
 def _fill(operand: Operand, value: float) -> Operand:
-    return replace(operand, prepare=lambda *_: np.full(operand.shape, value, np.float64))
+    def make_values(*_: object) -> Array:
+        return np.broadcast_to(
+            move_to(operand.device, round_to(np.array(value), str(operand.dtype))), operand.shape
+        )
+
+    return replace(operand, prepare=make_values)
 
 
 def _find_input_slots(probe: Probe) -> dict[str, Slot]:

@@ -27,7 +27,7 @@ from opcheck.api.torch.tensors import (
 )
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
-from opcheck.cases.space import MAX_ELEMENTS
+from opcheck.core.arrays import LARGE_ELEMENTS
 from opcheck.core.errors import UsageError
 
 _METADATA = ("__get__", "size", "dim", "numel", "stride", "is_contiguous", "is_floating_point")
@@ -54,8 +54,14 @@ def probe_kernel(kernel: Callable[..., Any], template: CallTemplate) -> Probe:
 
     def run(probe: Probe) -> None:
         copies = {name: copy_with_layout(x) for name, x in template.tensors.items()}
-        with suppress(Exception), torch.enable_grad():
-            _observe(template.wrap(kernel), copies, {}, probe)
+        values = {captured: captured.tensor for captured in probe.captures.tensors}
+        snapshots = {c: SavedTensor(x) for c, x in values.items() if is_plain(x)}
+        try:
+            with suppress(Exception), torch.enable_grad():
+                _observe(template.wrap(kernel), copies, values, snapshots, probe)
+        finally:
+            for snapshot in snapshots.values():
+                snapshot.restore()
 
     return _run_probe(kernel, template, run)
 
@@ -63,33 +69,51 @@ def probe_kernel(kernel: Callable[..., Any], template: CallTemplate) -> Probe:
 def probe_reference(
     reference: Callable[..., Any], template: CallTemplate, inputs: Mapping[str, Given]
 ) -> Probe:
-    """Run the reference as the cases will: on the CPU, with its writes kept in shadow storage."""
+    """Run the reference as the cases will, with its writes kept in shadow storage."""
+    device = find_device(template.tensors.values())
 
     def run(probe: Probe) -> None:
-        small = [c for c in probe.captures.tensors if c.tensor.numel() <= MAX_ELEMENTS]
-        slots = {f"held {i}": c for i, c in enumerate(small) if can_be_operand(c.tensor)}
-        given = dict(inputs)
+        # A closure may reach far more than it uses, so its large tensors join once they are read.
+        is_module = isinstance(reference, nn.Module)
+        tensors = [c for c in probe.captures.tensors if can_be_operand(c.tensor)]
+        later = [c for c in tensors if _is_large(c.tensor) and not (is_module and c.in_module)]
+        run_with([c for c in tensors if c not in later], probe)
+        if any(captured.is_read for captured in later):
+            run_with([c for c in tensors if c not in later or c.is_read], probe)
+
+    def run_with(tensors: Sequence[CapturedTensor], probe: Probe) -> None:
+        slots, given = {f"held {i}": c for i, c in enumerate(tensors)}, dict(inputs)
         for name, captured in slots.items():
-            x = captured.tensor.detach().cpu()
+            x = captured.tensor.detach()
             given[name] = replace(make_given(name, x, x.device), is_captured=True)
 
         def observe(**arguments: Tensor) -> list[Any]:
-            stand_ins = {c: imitate(arguments[n].detach(), c.tensor) for n, c in slots.items()}
-            outputs = _observe(template.wrap(reference), arguments, stand_ins, probe)
+            values = {c: c.tensor for c in probe.captures.tensors}
+            values |= {c: imitate(arguments[n].detach(), c.tensor) for n, c in slots.items()}
+            with torch._C._DisableTorchDispatch():
+                # Writes to a large tensor show in its shadow alone.
+                plain = {c: x for c, x in values.items() if is_plain(x)}
+                snapshots = {c: SavedTensor(x, not _is_large(x)) for c, x in plain.items()}
+            outputs = _observe(template.wrap(reference), arguments, values, snapshots, probe)
             return [torch.zeros(()), *outputs]  # one that only reassigns buffers has no output
 
+        probe.error = None
         try:
-            tensors = TorchReference(observe, given, find_device(template.tensors.values())).tensors
+            found = TorchReference(observe, given, device).tensors
         except UsageError as error:  # the next run, with more modules found, may succeed
             probe.error = error
         else:
             for name, captured in slots.items():
-                captured.is_written |= tensors[name].updated
+                captured.is_written |= found[name].updated
 
     probe = _run_probe(reference, template, run)
     if probe.error:
         raise probe.error
     return probe
+
+
+def _is_large(x: Tensor) -> bool:
+    return x.numel() > LARGE_ELEMENTS
 
 
 def _run_probe(function: object, template: CallTemplate, run: Callable[[Probe], None]) -> Probe:
@@ -129,7 +153,7 @@ def _watch_modules(probe: Probe) -> Iterator[None]:
             probe.unknown_modules[id(module)] = module
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
                 captures = Captures([module])
-                stack.enter_context(captures.preserve())
+                stack.enter_context(captures.preserve(copied=captures.tensors))
             known.update(captures.modules)
 
     with ExitStack() as stack, register_module_forward_pre_hook(note), warnings.catch_warnings():
@@ -157,13 +181,11 @@ class _ReadWatch(TorchFunctionMode):
 def _observe(
     function: FlatFunction,
     arguments: Mapping[str, Tensor],
-    stand_ins: Mapping[CapturedTensor, Tensor],
+    values: Mapping[CapturedTensor, Tensor],
+    snapshots: Mapping[CapturedTensor, SavedTensor],
     probe: Probe,
 ) -> list[Any]:
-    """Call the function with stand-ins for some of its tensors, and note what it does to all."""
-    values = {c: stand_ins.get(c, c.tensor) for c in probe.captures.tensors}
-    with torch._C._DisableTorchDispatch():
-        snapshots = {captured: SavedTensor(x) for captured, x in values.items() if is_plain(x)}
+    """Call the function with `values` in place of its tensors, and note what it does to them."""
     shapes = {captured: values[captured].shape for captured in snapshots}
     empty = probe.captures.empty_buffers
     with installed(values):

@@ -7,7 +7,6 @@ import torch
 from torch import Tensor, nn
 
 from opcheck.api.torch.tensors import shares_memory
-from opcheck.cases.space import MAX_ELEMENTS
 
 
 class SavedAttributes:
@@ -26,12 +25,11 @@ class SavedAttributes:
 
 
 class SavedTensor:
-    """A snapshot of a tensor's memory and values. A very large parameter's values are not kept."""
+    """A snapshot of where a tensor's memory lies, and with `keeps_values` of what it holds."""
 
-    def __init__(self, tensor: Tensor) -> None:
+    def __init__(self, tensor: Tensor, keeps_values: bool = True) -> None:
         self._tensor, self._alias = tensor, tensor.detach()
-        is_copied = tensor.numel() <= MAX_ELEMENTS or not isinstance(tensor, nn.Parameter)
-        self._values = self._alias.clone() if is_copied else None
+        self._values = self._alias.clone() if keeps_values else None
 
     def has_moved(self) -> bool:
         """True after `resize_`, or an assignment to `.data`."""
@@ -56,4 +54,6 @@ def _is_builtin(container: object) -> bool:
 
 
 def _view_as_bytes(x: Tensor) -> Tensor:
-    return x.clone(memory_format=torch.contiguous_format).view(-1).view(torch.uint8)
+    return (
+        x.resolve_conj().resolve_neg().contiguous().as_strided([x.numel()], [1]).view(torch.uint8)
+    )

@@ -1,0 +1,61 @@
+"""The cases of a large call: few at the user's own shape, and most on a smaller version."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from opcheck.cases.given import GivenCaseGenerator
+from opcheck.cases.space import Point, Space
+from opcheck.core.case import UPSTREAM, Case
+
+_VIEWS = ("padded", "offset")
+
+
+@dataclass(frozen=True)
+class SmallerCaseGenerator(GivenCaseGenerator):
+    """Picks points around a smaller version of a call, as if the user had given that.
+
+    space: that of the smaller version. whole: that of the call, in which the cases have their ids.
+    version: the smaller version's point in `whole`.
+    """
+
+    whole: Space
+    version: Point
+
+    def make_case(self, point: Point) -> Case | None:
+        if self.space.build_at(self.dtype, point) is None:
+            return None
+        return self.whole.make_case("", self.dtype, self.version | point)
+
+
+def list_full_size_points(space: Space, dtype: str) -> Iterator[tuple[str, Point]]:
+    """Yield the points at the user's own shape, with their checks. All have the same answer."""
+    yield "parity", {}
+    generator = GivenCaseGenerator(space, dtype)
+    for key in generator.layouts:
+        # Padded rows are both strided and misaligned. A vector has no rows to pad.
+        choices = ({key: "transposed" if key[1:] == UPSTREAM else view} for view in _VIEWS)
+        found = [point for point in choices if (c := generator.make_case(point)) and c.layouts]
+        yield from (("parity", point) for point in found[:1])
+    yield "determinism", {"ordeal": "repeats"}
+    yield "memory", {"ordeal": "guards"}
+
+
+def list_climbing_points(space: Space, version: Point, level: str) -> Iterator[Point]:
+    """Yield points at which the named sizes reach their given lengths and pass them.
+
+    Each climbs alone, from the smaller `version`. Then all climb together, from the given shape.
+    """
+    given = {name: size.usual for name, size in space.sizes.items() if not size.is_implicit}
+    for name, n in given.items():
+        lengths = [n + 1] if level == "quick" else [n - 1, n, n + 1, 2 * n]
+        yield from (version | {name: length} for length in lengths)
+    if given and level != "quick":
+        yield {name: n // 2 + 1 for name, n in given.items()}
+        yield {name: n + 1 for name, n in given.items()}
+        yield {name: n + max(n // 8, 1) for name, n in given.items()}
+
+
+def list_cut_lengths(n: int, tile: int) -> list[int]:
+    """List lengths below `n`: the tile and its doubles, each with the tail that `n` leaves."""
+    tiles = (tile << k for k in range(n.bit_length()))
+    return [each + n % each for each in tiles if 2 * each <= n]
