@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from typing import Any
 
-from opcheck.api.running import CallOptions, select_cases, wrap_backend
+from opcheck.api.running import CallOptions, Results, Schedule, wrap_backend
 from opcheck.backends.base import Backend
 from opcheck.core.case import Case
 from opcheck.core.result import Result
@@ -21,8 +21,9 @@ class Harness:
 
     def results(self, backend: Backend) -> Iterator[tuple[Case, Result]]:
         handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
+        schedule = Schedule(self.plan, handle, self._options, Results({}))
         for item in self.plan.items:
-            cases = select_cases(self.plan, item, handle, self._options, {})
+            [(_, cases)] = schedule.list_stages(item)
             results = run_cases(cases, [handle], self.plan)
             yield from zip((case for _, case in cases), results, strict=True)
 

@@ -42,6 +42,7 @@ class Given(Operand):
     origin: the device of that tensor, where large versions of it are made.
     is_captured: it is a parameter, a buffer or the like, and no argument. Cases keep its layout
         and its scale, and vary only the axis lengths in `free_lengths`.
+    keeps_width: its last axis must match a weight's, and stays where others of that length vary.
     """
 
     dtype: str
@@ -49,6 +50,7 @@ class Given(Operand):
     origin: Device | None = None
     is_captured: bool = False
     free_lengths: frozenset[int] = frozenset()
+    keeps_width: bool = False
 
     @classmethod
     def from_array(cls, source: Array, **fields: Any) -> "Given":
@@ -62,7 +64,7 @@ class Given(Operand):
         """
         if self.is_captured:
             lengths = {n: lengths[n] for n in lengths if n in self.free_lengths}
-        shape = tuple(lengths.get(n, n) for n in self.shape)
+        shape = self._find_shape(lengths)
         return replace(
             self,
             shape=shape,
@@ -79,9 +81,13 @@ class Given(Operand):
             self, shape=source.shape, source=source, prepare=lambda *_: source, geometry=geometry
         )
 
+    def _find_shape(self, lengths: Mapping[int, int]) -> tuple[int, ...]:
+        shape = tuple(lengths.get(n, n) for n in self.source.shape)
+        return (*shape[:-1], self.source.shape[-1]) if self.keeps_width else shape
+
     def _resample(self, lengths: Mapping[int, int]) -> Array:
         """Return the values at these lengths: on the host, unless there are many of them."""
-        shape = tuple(lengths.get(n, n) for n in self.source.shape)
+        shape = self._find_shape(lengths)
         device = self.origin if math.prod(shape) > LARGE_ELEMENTS else None
         cut: Any = (..., *map(slice, shape))
         values = move_to(device, self.source[cut])
