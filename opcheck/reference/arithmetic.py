@@ -28,6 +28,13 @@ class Arithmetic:
         """Return the arithmetic of one graph node. Only products use the declared accumulator."""
         return self
 
+    def fix_grid(self) -> "Arithmetic":
+        """Return a variant that stores all results on one grid, in the samples of shared dither.
+
+        A stored value then comes through an exact step, such as a product with -1, unchanged.
+        """
+        return self
+
     def load(self, x: Array) -> Array:
         """Read an operand, whose subnormals may be flushed to zero."""
         return x

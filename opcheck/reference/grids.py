@@ -8,7 +8,7 @@ from collections.abc import Callable
 import numpy as np
 
 from opcheck.core.arrays import Array, elementwise
-from opcheck.core.dtypes import FORMATS, all_finite, any_nonzero, binade
+from opcheck.core.dtypes import FORMATS, all_finite, any_nonzero, binade, max_magnitude
 
 # Grid steps are powers of two, so a noise level is on average rounded down by about this much.
 _BINADE_LOSS = 1.5
@@ -52,6 +52,28 @@ def round_to_grid(
         error = np.where(np.isfinite(error), error, 0)
     # Subtracting keeps the sign of a zero.
     return np.subtract(x, error, out=error)
+
+
+@elementwise
+def store(
+    x: Array,
+    shared: Array,
+    own: Array,
+    is_noisy: Array,
+    is_other: Array,
+    exact: Array,
+    tiny: float,
+    unit: float,
+    limit: float | None,
+) -> Array:
+    """Round to a storage type. Past the limit, the rows marked `is_other` become NaN.
+
+    limit: in a backward pass, where a textbook formula may overflow, so that no answer is wrong.
+    """
+    y = round_to_grid(x, shared, own, is_noisy, find_storage_step, exact, tiny, unit)
+    if limit is None or max_magnitude(exact) <= limit:
+        return y
+    return np.where((is_other != 0) & (binade(exact) > limit), np.nan, y)
 
 
 def find_storage_step(exact: Array, tiny: float, unit: float) -> Array:
@@ -124,6 +146,7 @@ def amplify_error(x: Array, exact: Array, gain: Array | int, spares_integers: bo
 
 
 @elementwise
-def mark_subnormals(x: Array, below: float) -> Array:
-    marked: Array = (np.abs(x) < below) & (x != 0)
-    return marked
+def flush(x: Array, is_other: Array, below: float) -> Array:
+    """Make zeros of the magnitudes below a bound, in the rows marked `is_other`."""
+    small = (np.abs(x) < below) & (x != 0)
+    return np.where((is_other != 0) & small, x * 0, x) if any_nonzero(small) else x

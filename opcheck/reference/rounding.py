@@ -26,8 +26,6 @@ from opcheck.core.dtypes import (
     all_finite,
     any_beyond,
     any_nonzero,
-    binade,
-    max_magnitude,
     max_or_zero,
     to_float64,
     zero_nonfinite,
@@ -61,6 +59,7 @@ class Rounded(Arithmetic):
 
     truncates: its products may run on tensor cores. sample_unit: that of the samples' own dtype.
     first: the number of the first of these samples, if they are drawn one at a time.
+    grid_dither: the shared dither of every stored result. By default each draws its own.
     """
 
     is_rounded: ClassVar[bool] = True
@@ -76,6 +75,7 @@ class Rounded(Arithmetic):
     truncates: bool = False
     sample_unit: float = _FLOAT64_UNIT
     first: int = 0
+    grid_dither: Array | None = None
     precision: Precision = field(default_factory=Precision)
     is_backward: bool = False
     is_node: bool = False
@@ -119,20 +119,21 @@ class Rounded(Arithmetic):
         node = Rounded.from_precision(
             own, dtype, self.rng, self.noise_samples, self.slack, self.sample_unit, self.first
         )
-        return replace(node, events=self.events, is_node=True, is_backward=self.is_backward)
+        kept = {name: getattr(self, name) for name in ("events", "is_backward", "grid_dither")}
+        return replace(node, is_node=True, **kept)
+
+    def fix_grid(self) -> "Rounded":
+        return replace(self, grid_dither=self._draw_shared_dither(1))
 
     def load(self, x: Array) -> Array:
         return self._flush(x, self.flush_below) if self.flush_below else x
 
     def store(self, x: Array, library: bool = False) -> Array:
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * self.compute.unit
-        exact = x[:1]
-        x = self.load(self._round(x, grids.find_storage_step, exact, self.storage.tiny, unit))
-        limit = self.storage.largest / _OVERFLOW_MARGIN
-        if self.is_backward and not max_magnitude(exact) <= limit:
-            # The textbook formula for this derivative overflows here, so no answer is wrong.
-            return self.either(x, lambda: np.where(binade(exact) > limit, np.nan, x))
-        return x
+        limit = self.storage.largest / _OVERFLOW_MARGIN if self.is_backward else None
+        dither = self._draw_grid(x, self.grid_dither)
+        stored = grids.store(x, *dither, self._mark(2, x), x[:1], self.storage.tiny, unit, limit)
+        return self.load(self._keep_flushed_zeros(x, stored))
 
     def round_constant(self, x: Array) -> Array:
         return x if _is_representable(x.item(), self.storage.unit) else self.store(x)
@@ -165,6 +166,8 @@ class Rounded(Arithmetic):
         return self._round(x, grids.find_storage_step, x[:1], cut.tiny, cut.unit) * bias
 
     def add_error(self, x: Array, scale: Callable[[], Array], relative: bool = False) -> Array:
+        if relative and self.sample_unit > _FLOAT64_UNIT and self.slack == 1:
+            return x  # the exponent of any finite result costs far less than its 16-bit rounding
         size = scale()
         if relative and not any_beyond(size, _COVERED_EXPONENT):
             return x
@@ -190,10 +193,10 @@ class Rounded(Arithmetic):
         return self._keep_flushed_zeros(x, grids.amplify_error(x, x[:1], gain, self.is_node))
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
-        return np.where(_mark_every(2, self.first, self.noise_samples, x.ndim), other(), x)
+        return np.where(self._mark(2, x), other(), x)
 
     def rarely(self, x: Array, other: Array) -> Array:
-        return np.where(_mark_every(CYCLE, self.first, self.noise_samples, x.ndim), other, x)
+        return np.where(self._mark(CYCLE, x), other, x)
 
     def choose_randomly(self, chosen: Array, tied: Array) -> Array:
         if not any_nonzero(tied):
@@ -246,8 +249,10 @@ class Rounded(Arithmetic):
         return replace(self, accumulator=self.storage)
 
     def _flush(self, x: Array, below: float) -> Array:
-        small = grids.mark_subnormals(x, below)
-        return self.either(x, lambda: np.where(small, x * 0, x)) if any_nonzero(small) else x
+        return grids.flush(x, self._mark(2, x), below)
+
+    def _mark(self, period: int, x: Array) -> Array:
+        return _mark_every(period, self.first, self.noise_samples, x.ndim)
 
     def _is_truncation_visible(self, count: Array) -> bool:
         if not self.truncates:
@@ -286,8 +291,16 @@ class Rounded(Arithmetic):
 
     def _round(self, x: Array, find_step: Callable[..., Array], *args: object) -> Array:
         """Round each noise sample to a dithered grid, whose step is `find_step(*args)`."""
-        shared, rows = self._draw_shared_dither(x.ndim), 1 + self.noise_samples
+        rounded = grids.round_to_grid(x, *self._draw_grid(x), find_step, *args)
+        return self._keep_flushed_zeros(x, rounded)
+
+    def _draw_grid(self, x: Array, fixed: Array | None = None) -> tuple[Array, Array, Array]:
+        """Return the shared dither, each element's own, and a mask of the noisy rows."""
+        rows = 1 + self.noise_samples
         is_noisy = _mark_noisy(rows, x.ndim)
+        shared = (
+            self._draw_shared_dither(x.ndim) if fixed is None else fixed.reshape(is_noisy.shape)
+        )
         if (device := get_device(x)) is None and self.noise_samples > 1:
             own = self._draw_dither((rows - 1 - self.noise_samples // 2, *x.shape[1:]))
         elif self.first % CYCLE < CYCLE // 2:
@@ -299,8 +312,7 @@ class Rounded(Arithmetic):
             shape, seed = (1, *x.shape[1:]), self.rng.getrandbits(62)
             shared = device.draw_uniform((rows, *shape[1:-1], 1)[: x.ndim], x.dtype, seed)
             own = device.draw_uniform(shape[-1:], x.dtype, seed + 1)
-        rounded = grids.round_to_grid(x, shared, own, is_noisy, find_step, *args)
-        return self._keep_flushed_zeros(x, rounded)
+        return shared, own, is_noisy
 
     def _keep_flushed_zeros(self, x: Array, noisy: Array) -> Array:
         """Keep noise off flushed values, since a pole or a test for zero sees an exact zero."""

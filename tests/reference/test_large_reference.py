@@ -65,7 +65,7 @@ def evaluate(monkeypatch):
 
     def make(reference, *inputs, device=None, **point):
         monkeypatch.setattr(dry_runs, "LARGE_ELEMENTS", 0 if device else 2**22)
-        template, place = CallTemplate(reference, inputs, {}), torch.device(device or "cpu")
+        template, place = CallTemplate(reference, inputs, {}), torch.ones(0, device=device).device
         given = {name: make_given(name, x.to(place), place) for name, x in template.tensors.items()}
         compared = TorchReference(template.wrap(reference), given, place)
         op = compared.make_op("compare_it", (compared.dtype,))

@@ -292,7 +292,9 @@ class TorchArray(DeviceArray):
         if isinstance(value, tuple | list):
             return type(value)(map(self._convert, value))
         if isinstance(value, np.ndarray | TorchArray):
-            return to_tensor(value).to(self.tensor.device)  # type: ignore[arg-type]
+            return to_tensor(value).to(
+                self.tensor.device, non_blocking=isinstance(value, np.ndarray)
+            )  # type: ignore[arg-type]
         return value.item() if isinstance(value, np.generic) else value
 
     def _convert_operands(self, operands: Any, as_floats: bool = False) -> list[Any]:
@@ -309,9 +311,7 @@ class TorchArray(DeviceArray):
                 host = host if host.dtype is torch.bool else host.to(floats)
             elif type(x) is int and own and own[0].dtype is not torch.bool:
                 host = host.to(own[0].dtype)
-            if host.numel() == 1:  # a fill does not wait for the device, as a copy would
-                return self.tensor.new_full(host.shape, host.item(), dtype=host.dtype)
-            return host.to(self.tensor.device)
+            return host.to(self.tensor.device, non_blocking=True)
 
         return list(map(convert, operands))
 

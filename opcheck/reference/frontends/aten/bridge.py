@@ -1,5 +1,6 @@
 """Calls a PyTorch function on `Var`s, so that it can be the maths of an op."""
 
+import math
 import warnings
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -152,6 +153,8 @@ class _FunctionMode(TorchFunctionMode):
             low = self.__torch_function__(torch.amin, types, args, given)
             high = self.__torch_function__(torch.amax, types, args, given)
             return torch.return_types.aminmax((low, high))
+        if func is torch.nn.functional.scaled_dot_product_attention:
+            func = _attend
         returned = func(*args, **kwargs or {})
         self._mode.attach_redirections()
         for y in list_tensors(returned) if name in _EXTREMES else ():
@@ -167,6 +170,12 @@ class _FunctionMode(TorchFunctionMode):
                 mirrored = self._shadows.apply(rounding.mirror_errors, shadow.memory.read())
             shadow.memory = SampleMemory(mirrored)
         return copy
+
+
+def _attend(query: Tensor, *args: Any, scale: float | None = None, **kwargs: Any) -> Tensor:
+    """Apply attention's scale once. PyTorch's plain form has its root twice, with two errors."""
+    scaled = query * (1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
+    return torch.nn.functional.scaled_dot_product_attention(scaled, *args, scale=1.0, **kwargs)
 
 
 @contextmanager

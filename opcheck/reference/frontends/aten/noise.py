@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from opcheck.core.arrays import Array, as_array
-from opcheck.core.dtypes import FORMATS, any_beyond, any_nonzero, equal_or_nan, round_to
+from opcheck.core.dtypes import (
+    FORMATS,
+    any_beyond,
+    any_nonzero,
+    equal_or_nan,
+    get_dtype_name,
+    round_to,
+)
 from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var
@@ -151,7 +158,9 @@ def _is_representable(call: Operation, samples: Tensor, dtype: str) -> bool:
 
 def _allow_overflow(samples: Array, dtype: str, rounding: Arithmetic) -> Array:
     exact = samples[:1]
-    if not any_beyond(exact, FORMATS[dtype].largest):
+    # bfloat16 has float32's range, so float32 samples overflow by themselves.
+    has_range = FORMATS[dtype].tiny <= FORMATS[get_dtype_name(samples.dtype)].tiny
+    if has_range or not any_beyond(exact, FORMATS[dtype].largest):
         return samples
     beyond = np.isfinite(exact) & (np.abs(exact) > FORMATS[dtype].largest)
     if not any_nonzero(beyond):

@@ -66,7 +66,7 @@ class Context:
 
     def __init__(self, shadows: ShadowStorage, dtype: str, recorder: Recorder | None) -> None:
         self.shadows, self.dtype, self.recorder = shadows, dtype, recorder
-        self.rounding = arithmetic()
+        self.rounding = arithmetic().fix_grid()
         self.rounding_to = cache(partial(self.rounding.for_node, has_products=True))
         self.has_flipped = False
 
