@@ -1,6 +1,7 @@
 """Draws a case's tensors. They depend only on the case's id and the seed."""
 
 import hashlib
+import math
 from typing import Any
 
 import numpy as np
@@ -57,7 +58,12 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
 def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
     """Draw the upstream gradient of one output."""
     rng = make_rng(case.data_id, seed, output)
-    if case.device and case.values == ORDINARY:
+    if case.is_given and math.prod(shape) == 1:
+        # A loss's upstream gradient scales every gradient, and so does its rounding error. That is
+        # least just below a power of two, where it hides no wrong scale.
+        size = rng.uniform(1.875, 1.98) * rng.choice([-1, -0.25, 0.25, 1])
+        values: Array = np.full(shape, size)
+    elif case.device and case.values == ORDINARY:
         values = _draw_on_device(case.device, shape, dtype, rng)
     else:
         values = draw_values(Draw(Operand(shape, "parameter"), dtype, rng), case.values)

@@ -145,7 +145,7 @@ class _FunctionMode(TorchFunctionMode):
                 f"what is computed outside PyTorch, after Tensor.{name}()",
                 "Write the reference in PyTorch's operations, or in NumPy's with @opcheck.op",
             )
-        if name == "tolist" and self._shadows.device:  # it would read the tensor's unused memory
+        if name == "tolist" and self._shadows.find(args[0]):  # a large tensor's memory is unused
             with torch._C._DisableTorchDispatch():
                 return self._shadows.read(args[0])[0].to(args[0].dtype).tolist()
         if name == "aminmax" and "out" not in (kwargs or {}):  # each extreme has ties of its own

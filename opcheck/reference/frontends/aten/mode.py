@@ -23,6 +23,7 @@ aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
 # They return their argument's memory, though their schemas do not say so.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
+_WIDENING_PRODUCTS = (aten.mm.dtype, aten.bmm.dtype)
 
 
 class RoundingMode(TorchDispatchMode):
@@ -54,6 +55,10 @@ class RoundingMode(TorchDispatchMode):
             with self:  # these arrive only from decompositions
                 return function.decompose(*args, **kwargs)
         _require_modelled(function, args, kwargs)
+        if function in _WIDENING_PRODUCTS:  # the CPU has no kernel for these
+            *operands, dtype = args
+            wide = [self._cast(dtype, x) for x in operands]
+            return self._dispatch(function.overloadpacket.default, wide, kwargs)
         if on_slices := SLICE_RULES.get(function):
             found = on_slices(SliceRules(self._context.shadows, self._dispatch), *args, **kwargs)
             if found is not NotImplemented:
@@ -67,7 +72,7 @@ class RoundingMode(TorchDispatchMode):
         rule = get_rule(call)
         involves_floats = call.operand_shadows or call.floats or call.gives_floats
         if not (call.results and (involves_floats or rule.ranks)):
-            return call.wrap(call.run()) if call.shadows.device and call.results else call.exact
+            return call.exact
         if call.gives_floats and not call.floats and call.kwargs.get("dtype") is None:
             call = self._convert_integers(call)
         self._seen[call.name] += 1
