@@ -100,8 +100,9 @@ def test_single_samples_have_the_values_and_the_noise_of_a_batch(evaluate, name,
         assert rows.dtype == (np.float32 if dtype is torch.bfloat16 else np.float64)
         scale, bound = np.abs(wanted[0]).max(), 1e-4 if dtype is torch.bfloat16 else 1e-11
         np.testing.assert_allclose(rows[0, 0], wanted[0], rtol=0, atol=bound * scale)
-        noise = np.quantile(np.std(rows[:, 1] - rows[:, 0], 0), 0.75)
-        assert noise == pytest.approx(np.quantile(np.std(wanted[-16:] - wanted[0], 0), 0.75), 0.3)
+        got, due = np.std(rows[:, 1] - rows[:, 0], 0), np.std(wanted[-16:] - wanted[0], 0)
+        ratio = np.median(got[due > 0] / due[due > 0]) if due.any() else 1 + got.max()
+        assert ratio == pytest.approx(1, 0.3), tensor
 
 
 @pytest.mark.parametrize("device", DEVICES)

@@ -291,10 +291,10 @@ class TorchArray(DeviceArray):
         """Replace the arrays in an argument or an index by tensors on this array's device."""
         if isinstance(value, tuple | list):
             return type(value)(map(self._convert, value))
-        if isinstance(value, np.ndarray | TorchArray):
-            return to_tensor(value).to(
-                self.tensor.device, non_blocking=isinstance(value, np.ndarray)
-            )  # type: ignore[arg-type]
+        if isinstance(value, TorchArray):
+            return value.tensor.to(self.tensor.device)
+        if isinstance(value, np.ndarray):
+            return to_tensor(value).to(self.tensor.device, non_blocking=True)
         return value.item() if isinstance(value, np.generic) else value
 
     def _convert_operands(self, operands: Any, as_floats: bool = False) -> list[Any]:

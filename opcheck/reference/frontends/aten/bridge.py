@@ -175,7 +175,9 @@ class _FunctionMode(TorchFunctionMode):
 def _attend(query: Tensor, *args: Any, scale: float | None = None, **kwargs: Any) -> Tensor:
     """Apply attention's scale once. PyTorch's plain form has its root twice, with two errors."""
     scaled = query * (1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
-    return torch.nn.functional.scaled_dot_product_attention(scaled, *args, scale=1.0, **kwargs)
+    return torch.nn.functional.scaled_dot_product_attention(
+        scaled, *args, **kwargs | {"scale": 1.0}
+    )
 
 
 @contextmanager
