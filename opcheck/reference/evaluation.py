@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
 from dataclasses import replace
-from functools import cache, cached_property, reduce
+from functools import cache, cached_property, partial, reduce
 from operator import add
 from random import Random
 from typing import NamedTuple
@@ -25,7 +25,7 @@ from opcheck.core.case import (
     find_leaves,
     substitute,
 )
-from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, ignore_float_errors, to_float64
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, HALF_DTYPES, ignore_float_errors, to_float64
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.arithmetic import EXACT, Arithmetic, NeedsFloat64
@@ -68,7 +68,7 @@ class Evaluation:
     ) -> None:
         self.op, self.case, self.seed = op, case, seed
         self.inputs = {**make_inputs(case, seed), **given}
-        self.device, self._allows_float32 = case.device, True
+        self.device = case.device
         self._entry_masks = {
             n: make_entry_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
         }
@@ -84,7 +84,7 @@ class Evaluation:
     def exact(self, tensor: str) -> Array:
         """Return an exact value. The backward pass is lazy, since noise samples include it."""
         if self.device:
-            return self._run_large(Precision(), lambda _: EXACT, GRADIENT in tensor)[tensor][0, ...]
+            return self._run_exactly(tensor.startswith(GRADIENT))[tensor][0, ...]
         if tensor.startswith(GRADIENT):
             return self._exact_gradients[tensor].exact
         return (self._exact_pass.outputs.get(tensor) or self._exact_pass.state[tensor]).exact
@@ -137,19 +137,16 @@ class Evaluation:
         rounding = Rounded.from_precision(precision, self.case.dtype, rng, size, slack)
         return self._store_narrower(self.run(rounding, recorder, with_gradients=True), rounding)
 
-    @ignore_float_errors
     def draw_sample(self, precision: Precision, slack: float, number: int) -> dict[str, Array]:
         """Return each tensor's exact value and one noise sample, for a large case."""
-        made: list[Rounded] = []
 
-        def make_rounding(unit: float) -> Rounded:
-            rng = Random(f"{self.case.data_id} {self.seed} {number}")
-            made[:] = [
-                Rounded.from_precision(precision, self.case.dtype, rng, 1, slack, unit, number)
-            ]
-            return made[0]
+        @ignore_float_errors
+        def draw(width: str) -> dict[str, Array]:
+            rng, unit = Random(f"{self.case.data_id} {self.seed} {number}"), FORMATS[width].unit
+            noisy = Rounded.from_precision(precision, self.case.dtype, rng, 1, slack, unit, number)
+            return self._store_narrower(self.run(noisy, None, True, width), noisy)
 
-        return self._store_narrower(self._run_large(precision, make_rounding, True), made[0])
+        return self._run_narrowest(draw, precision)
 
     def run(
         self,
@@ -182,21 +179,23 @@ class Evaluation:
         with np.errstate(all="ignore"):
             return projection(as_var(got), as_var(self._widen(self.inputs[name].view()))).exact
 
-    def _run_large(
-        self,
-        precision: Precision,
-        make_rounding: Callable[[float], Arithmetic],
-        with_gradients: bool,
+    def _run_narrowest(
+        self, run: Callable[[str], dict[str, Array]], precision: Precision
     ) -> dict[str, Array]:
-        """Run in float32 where that is wide enough. `make_rounding` gets the unit roundoff."""
-        inputs = (buffer.view() for buffer in self.inputs.values())
-        if self._allows_float32 and fits_float32(precision.storage_type(self.case.dtype), inputs):
+        """Make a pass in float32 if that is wide enough, and else in float64."""
+        if precision.storage_type(self.case.dtype) in HALF_DTYPES and self._fits_float32:
             try:
-                rounding = make_rounding(FORMATS["float32"].unit)
-                return self.run(rounding, None, with_gradients, "float32")
+                return run("float32")
             except NeedsFloat64:
-                self._allows_float32 = False
-        return self.run(make_rounding(FORMATS["float64"].unit), None, with_gradients)
+                self._fits_float32 = False
+        return run("float64")
+
+    def _run_exactly(self, with_gradients: bool) -> dict[str, Array]:
+        return self._run_narrowest(partial(self.run, EXACT, None, with_gradients), Precision())
+
+    @cached_property
+    def _fits_float32(self) -> bool:
+        return fits_float32(buffer.view() for buffer in self.inputs.values())
 
     def _store_narrower(self, tensors: dict[str, Array], rounding: Rounded) -> dict[str, Array]:
         """Round the tensors whose own dtype is narrower than the pass's, and note its branches."""
@@ -222,7 +221,7 @@ class Evaluation:
             return {name: y.shape for name, y in self._exact_pass.outputs.items()}
         if (known := self.op.result_shapes(self.case)) is not None:
             return known
-        found = self._run_large(Precision(), lambda _: EXACT, with_gradients=False)
+        found = self._run_exactly(with_gradients=False)
         return {name: y.shape[1:] for name, y in found.items() if name not in self.inputs}
 
     @cached_property

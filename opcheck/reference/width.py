@@ -3,16 +3,16 @@
 from collections.abc import Iterable
 
 from opcheck.core.arrays import Array, Device, move_to
-from opcheck.core.dtypes import FORMATS, HALF_DTYPES, get_dtype_name, max_magnitude, numpy_dtype
+from opcheck.core.dtypes import FORMATS, get_dtype_name, max_magnitude, numpy_dtype
 
 # Within this factor of 1, the squares of products neither overflow float32 nor vanish in it.
 _ORDINARY_RANGE = 2.0**20
 
 
-def fits_float32(storage: str, inputs: Iterable[Array]) -> bool:
-    """True if float32 is wide enough to judge a kernel that stores its results in this type."""
+def fits_float32(inputs: Iterable[Array]) -> bool:
+    """True if float32 is wide enough to judge a 16-bit kernel on these inputs."""
     floats = [x for x in inputs if get_dtype_name(x.dtype) in FORMATS]
-    return storage in HALF_DTYPES and all(x.itemsize < 8 and _is_ordinary(x) for x in floats)
+    return all(x.itemsize < 8 and _is_ordinary(x) for x in floats)
 
 
 def _is_ordinary(x: Array) -> bool:

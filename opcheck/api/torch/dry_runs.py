@@ -15,7 +15,7 @@ from torch import Tensor
 
 from opcheck.api.torch.memory import MemoryEstimate
 from opcheck.core.arrays import LARGE_ELEMENTS, Array, Device, Shape, move_to
-from opcheck.core.dtypes import FORMATS, ignore_float_errors, max_magnitude, round_to
+from opcheck.core.dtypes import FORMATS, HALF_DTYPES, ignore_float_errors, max_magnitude, round_to
 from opcheck.core.operand import Operand
 from opcheck.core.precision import Precision
 from opcheck.core.torch.array import TorchDevice
@@ -102,7 +102,7 @@ class _Attempt(NamedTuple):
         estimate = MemoryEstimate(device, self.operands, self.dtype)
         with estimate.explaining_shortage():
             values = {name: _make_values(x, device) for name, x in self.operands.items()}
-            if device and fits_float32(self.dtype, values.values()):
+            if device and self.dtype in HALF_DTYPES and fits_float32(values.values()):
                 with suppress(NeedsFloat64):
                     return copy_context().run(self._run_in, "float32", values, estimate, most)
             return copy_context().run(self._run_in, "float64", values, estimate, most)

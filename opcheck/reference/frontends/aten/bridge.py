@@ -1,26 +1,24 @@
 """Calls a PyTorch function on `Var`s, so that it can be the maths of an op."""
 
 import math
-import warnings
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.overrides import TorchFunctionMode
 
 from opcheck.core.arrays import Array, get_device
 from opcheck.core.errors import Unmodelled
 from opcheck.core.torch.array import TorchDevice, to_tensor
-from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
+from opcheck.reference.frontends.aten.flags import compute_reproducibly, use_plain_kernels
 from opcheck.reference.frontends.aten.mode import RoundingMode
 from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
@@ -62,7 +60,7 @@ class Pass:
         mode = RoundingMode(context, self.seen)
         with torch.inference_mode(False), torch.enable_grad(), self._hold_flags():
             tensors = {name: self._to_tensor(x, dtypes[name]) for name, x in inputs.items()}
-            with _use_plain_kernels(), _FunctionMode(self._shadows, mode), mode:
+            with use_plain_kernels(), _FunctionMode(self._shadows, mode), mode:
                 outputs = function(**tensors)
         self.dtypes = [dtype_name(y.dtype) for y in outputs]
         sources = [(inputs[name], x) for name, x in tensors.items() if x.requires_grad]
@@ -79,7 +77,7 @@ class Pass:
         return found
 
     def _hold_flags(self) -> AbstractContextManager[object]:
-        return _compute_reproducibly() if self._shadows.device else nullcontext()
+        return compute_reproducibly() if self._shadows.device else nullcontext()
 
     def _read(self, x: Tensor) -> Array:
         samples = self._shadows.read(x)
@@ -175,46 +173,8 @@ class _FunctionMode(TorchFunctionMode):
 def _attend(query: Tensor, *args: Any, scale: float | None = None, **kwargs: Any) -> Tensor:
     """Apply attention's scale once. PyTorch's plain form has its root twice, with two errors."""
     scaled = query * (1 / math.sqrt(query.shape[-1] or 1) if scale is None else scale)
-    return torch.nn.functional.scaled_dot_product_attention(
-        scaled, *args, **kwargs | {"scale": 1.0}
-    )
-
-
-@contextmanager
-def _use_plain_kernels() -> Iterator[None]:
-    """Make attention and recurrent layers run as simpler operations, not as fused kernels."""
-    # The public flag cannot be set once PyTorch's own test utilities are imported.
-    was_enabled = torch._C._get_mkldnn_enabled()
-    torch._C._set_mkldnn_enabled(False)
-    try:
-        with sdpa_kernel(SDPBackend.MATH):
-            yield
-    finally:
-        torch._C._set_mkldnn_enabled(was_enabled)
-
-
-@contextmanager
-def _compute_reproducibly() -> Iterator[None]:
-    """Keep a large pass in full precision and its sums off atomics, whatever the caller has set."""
-    internals: Any = torch._C
-    was_on = torch.are_deterministic_algorithms_enabled()
-    only_warned = torch.is_deterministic_algorithms_warn_only_enabled()
-    with ExitStack() as stack:
-        stack.enter_context(hold_tf32(False))
-        stack.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", ".*determinis")
-        for name in (
-            "deterministic_fill_uninitialized_memory",
-            "cudnn_benchmark",
-            "mkldnn_enabled",
-        ):
-            change = getattr(internals, f"_set_{name}")
-            stack.callback(change, getattr(internals, f"_get_{name}")())
-            change(False)
-        # The public function imports Inductor, which takes seconds.
-        stack.callback(internals._set_deterministic_algorithms, was_on, warn_only=only_warned)
-        internals._set_deterministic_algorithms(True, warn_only=True)
-        yield
+    kwargs["scale"] = 1.0
+    return torch.nn.functional.scaled_dot_product_attention(scaled, *args, **kwargs)
 
 
 def _select_gradient(backward: Callable[[Any], list[Var]], index: int, g: Var) -> Var:
