@@ -46,6 +46,7 @@ REFERENCES = {
     "swiglu": lambda x, w: F.silu(x) * w[:48],
     "gelu": lambda x, w: F.gelu(x) + F.gelu(w[:48], approximate="tanh") + F.softplus(x),
     "linear": lambda x, w: F.linear(x, w, w[0]),
+    "deep product": lambda x, w: (x * 1.1).view(8, 576) @ w.view(576, 16).sin() @ w[:16],
     "loss": lambda x, w: F.cross_entropy(x @ w / 8, LABELS, reduction="none", label_smoothing=0.1),
     "attention": attend,
     "rotary": rotate,

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -25,6 +25,9 @@ from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
 from opcheck.reference.frontends.aten.shadow_storage import lay_out_as
 from opcheck.reference.frontends.aten.sites import impose_indices
+
+# From this many terms on, a product costs more than a few passes over its operands.
+_DEEP = 512
 
 
 def move(call: Operation) -> Any:
@@ -89,12 +92,14 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
     rounding, operands, apply = call.rounding, call.operands, call.shadows.apply
     if is_product:
         operands = [apply(rounding.round_matmul_operand, x) for x in operands]
-    totals = call.run(operands)
+    is_deep = call.name == "mm" and call.tensors[0].shape[-1] >= _DEEP
+    totals = (
+        _multiply_errors(call, *operands) if is_deep and call.shadows.device else call.run(operands)
+    )
     if not rounding.is_rounded:
         return _wrap_rounded(call, totals)
     call.release_exact()
-    # The noise needs only the size of these sums, so float32 products may take the fast way.
-    with hold_tf32(True) if is_product and call.shadows.place.type == "cuda" else nullcontext():
+    with _allow_tf32(call) if is_product else nullcontext():
         squares, counts = call.run_changed(torch.square), _count_terms(call)
     if is_average:
         terms = _estimate_window(call)
@@ -119,6 +124,24 @@ def cast(call: Operation) -> Any:
     if is_wider or last_grid == call.grid or _is_representable(call, samples, dtype_name(target)):
         return call.wrap([samples], last_grid)
     return _wrap_rounded(call, [call.shadows.apply(call.rounding.store, samples)])
+
+
+def _multiply_errors(call: Operation, a: Tensor, b: Tensor) -> Samples:
+    """Get a large product's noisy row from its operands' errors, which multiply far faster."""
+    if len(a) == len(b) == 1:
+        return call.run([a, b])
+    rows = call.exact.expand(2, -1, -1).clone()
+    with _allow_tf32(call):
+        if len(a) > 1:
+            rows[1].addmm_(a[1] - a[0], b[-1])
+        if len(b) > 1:
+            rows[1].addmm_(a[0], b[1] - b[0])
+    return [rows]
+
+
+def _allow_tf32(call: Operation) -> AbstractContextManager[None]:
+    """Speed up float32 products of errors and of squares, of which three digits are enough."""
+    return hold_tf32(True) if call.shadows.place.type == "cuda" else nullcontext()
 
 
 def _count_terms(call: Operation) -> Sequence[Array | int]:
