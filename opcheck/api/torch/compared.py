@@ -4,6 +4,7 @@ import math
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
+from functools import cached_property
 from inspect import Parameter, Signature
 from pathlib import Path
 from typing import Any
@@ -50,7 +51,7 @@ class TorchReference:
         sizes: Mapping[str, int] = {},
     ) -> None:
         self.function, self.tensors, self.sizes = function, dict(tensors), dict(sizes)
-        self.dtype, self._scaled = choose_main_dtype(tensors), find_activations(tensors)
+        self.dtype = choose_main_dtype(tensors)
         self.device, self.left_out = device, dict[str, str]()
         # By dtype, lengths and scale: each run, and each limit that one is known to pass.
         self._runs, self._passed = dict[object, DryRun | None](), dict[object, float]()
@@ -62,6 +63,10 @@ class TorchReference:
             self.tensors[name] = replace(self.tensors[name], updated=True, requires_grad=False)
         self.tensors, self.first_run = first.place(self.tensors), first
         self.max_grown: float = max(MAX_GROWN, 2 * first.largest)
+
+    @cached_property
+    def _scaled(self) -> set[str]:
+        return find_activations(self.tensors)
 
     @property
     def has_products(self) -> bool:
@@ -136,7 +141,7 @@ class TorchReference:
             name: x.vary(
                 lengths,
                 dtype if x.dtype == self.dtype else x.dtype,
-                SCALES[scale] if name in self._scaled else 1,
+                SCALES[scale] if scale != "given" and name in self._scaled else 1,
             )
             for name, x in self.tensors.items()
         }

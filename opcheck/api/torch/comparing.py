@@ -3,9 +3,8 @@
 import gc
 import re
 import sys
-import traceback
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from difflib import get_close_matches
 from functools import partial
@@ -50,6 +49,7 @@ from opcheck.runner.integrity import forbid_stray_writes
 
 # Few hand-written backward passes are meant to be differentiated, and fewer say so.
 _DEFAULT_CHECKS = [name for name in SAFE_CHECKS if name != "second"]
+_OWN_ERRORS = (CheckFailed, UsageError)
 
 
 def compare(
@@ -103,8 +103,23 @@ def compare(
     if not template.tensors:
         raise UsageError("no input is a PyTorch tensor. Call it as: compare(kernel, reference, x)")
     sizes = _validate_sizes(sizes, template.tensors)
-    with show_progress("opcheck.compare"), _releasing_memory(template):
-        return _run_comparison(kernel, reference, template, options, dtypes, sizes)
+    device, outer = find_device(template.tensors.values()), sys.exception()
+    is_large = any(x.numel() > LARGE_ELEMENTS for x in template.tensors.values())
+    must_release = is_large or device.type != "cpu"
+    try:
+        with show_progress("opcheck.compare"):
+            return _run_comparison(kernel, reference, template, options, dtypes, sizes)
+    except Exception as error:
+        if ran_out_of_memory(error) or (must_release and isinstance(error, _OWN_ERRORS)):
+            _drop_tracebacks(error, outer)
+        if ran_out_of_memory(error) and not isinstance(error, DoesNotFit):
+            raise DoesNotFit(device) from error
+        raise
+    finally:
+        template.tensors.clear()
+        forget_cases()
+        if must_release:
+            _release_memory(device)
 
 
 def _run_comparison(
@@ -163,32 +178,17 @@ def _run_comparison(
     return results
 
 
-@contextmanager
-def _releasing_memory(template: CallTemplate) -> Iterator[None]:
-    """Let go of every tensor on exit, and raise DoesNotFit if memory has run out on the way."""
-    __tracebackhide__ = True
-    device = find_device(template.tensors.values())
-    is_large = any(x.numel() > LARGE_ELEMENTS for x in template.tensors.values())
-    is_worth_it, outer = is_large or device.type != "cpu", sys.exception()
-    try:
-        yield
-    except BaseException as error:
-        # A caller may keep the exception, as pytest does, and with it the frames' variables.
-        cause: BaseException | None = error
-        while is_worth_it and cause and cause is not outer:
-            traceback.clear_frames(cause.__traceback__)
-            cause = cause.__context__
-        if isinstance(error, Exception) and ran_out_of_memory(error):
-            raise error if isinstance(error, DoesNotFit) else DoesNotFit(device) from None
-        raise
-    finally:
-        template.tensors.clear()
-        forget_cases()
-        if is_worth_it:
-            gc.collect()
-        if device.type == "cuda":
-            with suppress(RuntimeError):  # a crash may have lost the device
-                torch.cuda.empty_cache()
+def _drop_tracebacks(error: BaseException | None, outer: BaseException | None) -> None:
+    """Keep an error from holding tensors through its frames. `outer` is the caller's own error."""
+    while error and error is not outer:
+        error = error.with_traceback(None).__context__
+
+
+def _release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        with suppress(RuntimeError):  # a crash may have lost the device
+            torch.cuda.empty_cache()
 
 
 def _make_reference(

@@ -4,7 +4,6 @@ A version maps lengths of the user's axes to shorter ones. All axes of one lengt
 """
 
 import math
-from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -42,7 +41,7 @@ def is_costly(run: DryRun) -> bool:
 
 
 def count_calls(run: DryRun) -> int:
-    return Counter(run.seen).total()
+    return run.seen.total()
 
 
 class VersionSearch:
