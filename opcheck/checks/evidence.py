@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -15,8 +16,8 @@ from opcheck.core.dtypes import (
     all_finite,
     any_nonzero,
     get_dtype_name,
+    max_magnitude,
     max_or_zero,
-    to_float64,
 )
 from opcheck.core.result import (
     GRADIENT,
@@ -26,6 +27,7 @@ from opcheck.core.result import (
     Unjudged,
     Verdict,
 )
+from opcheck.judge.pieces import split_alike
 from opcheck.reference.evaluation import Evaluation
 
 # Far above float64's noise, and far below any gradient that matters beside the largest one.
@@ -42,16 +44,17 @@ def record_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -> Verdict
     judged, unjudged = dict[str, None](), dict[str, Unjudged]()
     call_obstacle = _find_call_obstacle(verdict, outcome.error)
     gradient_obstacle = call_obstacle or _find_gradient_obstacle(outcome.error)
+    get_exact = partial(trial.judge.exact, precision=outcome.precision)
     is_declined = call_obstacle is Unjudged.DECLINED
     for name in _list_essential_tensors(reference) if is_declined else list_due_tensors(reference):
         obstacle = gradient_obstacle if name.startswith(GRADIENT) else call_obstacle
-        exact, label = trial.judge.exact(name), _strip_list_index(name, reference)
+        exact, label = get_exact(name), _strip_list_index(name, reference)
         cause = obstacle or (verdict.unjudged or {}).get(name)
         if name in uncompared:
             unjudged[label] = Unjudged.RAISED
         elif name in wrong and _is_informative(exact, reference.dtype(name)):
             judged[label] = None
-        elif cause == Unjudged.UNDEFINED or _is_undefined(name, exact, reference):
+        elif cause == Unjudged.UNDEFINED or _is_undefined(name, get_exact, reference):
             # Hard values are meant to leave the domain, so such a case owes no such tensor.
             if obstacle or reference.case.values == ORDINARY:
                 unjudged[label] = obstacle or Unjudged.UNDEFINED
@@ -145,12 +148,12 @@ def _find_gradient_obstacle(error: ExecutionError | None) -> Unjudged | None:
     return Unjudged.NO_BACKWARD_METHOD if is_absent else Unjudged.NO_BACKWARD
 
 
-def _is_undefined(name: str, exact: Array, reference: Evaluation) -> bool:
+def _is_undefined(name: str, get_exact: Callable[[str], Array], reference: Evaluation) -> bool:
     """True if any answer passes in half of a gradient, or another tensor is NaN throughout.
 
     In a user's reference one NaN is enough, if it arises between a finite input and sound outputs.
     """
-    if all_finite(exact):
+    if all_finite(exact := get_exact(name)):
         return False
     if not name.startswith(GRADIENT):
         return not any_nonzero(~np.isnan(exact))
@@ -158,15 +161,17 @@ def _is_undefined(name: str, exact: Array, reference: Evaluation) -> bool:
         return True
     if not reference.op.has_torch_reference or name.startswith(SECOND_GRADIENT):
         return False
-    is_finite = np.isfinite(to_float64(reference.inputs[name.removeprefix(GRADIENT)].view()))
-    has_nan_output = any(any_nonzero(np.isnan(reference.exact(each))) for each in reference.outputs)
-    return any_nonzero(np.isnan(exact) & is_finite) and not has_nan_output
+    if any(any_nonzero(np.isnan(get_exact(each))) for each in reference.outputs):
+        return False
+    given = reference.inputs[name.removeprefix(GRADIENT)].view()
+    pieces = split_alike(exact, reference.dtype(name), given)
+    return any(any_nonzero(np.isnan(wanted) & np.isfinite(own)) for wanted, own in pieces)
 
 
 def _has_zero_input(reference: Evaluation) -> bool:
     """True if the user gave a floating-point input of zeros, which can hide any factor."""
     return reference.case.is_given and any(
-        get_dtype_name(x.dtype) in FORMATS and x.size > 1 and not any_nonzero(to_float64(x))
+        get_dtype_name(x.dtype) in FORMATS and x.size > 1 and not any_nonzero(x != 0)
         for x in (buffer.view() for buffer in reference.inputs.values())
     )
 
@@ -177,9 +182,15 @@ def _is_informative(exact: Array, dtype: str) -> bool:
     first = exact.item(0) if exact.size else 0
     if form and abs(first) > form.tiny and abs(first - 1) > 2 * form.unit:
         return True  # most tensors need no pass over their elements
-    rounded = form.round(exact) if form else exact
-    numbers = rounded[~np.isnan(rounded)]
-    return any_nonzero(numbers != 0) and any_nonzero(numbers != 1)
+    beside_zero = beside_one = False
+    for (piece,) in split_alike(exact, dtype):
+        rounded = form.round(piece) if form else piece
+        is_number = ~np.isnan(rounded)
+        beside_zero = beside_zero or any_nonzero(is_number & (rounded != 0))
+        beside_one = beside_one or any_nonzero(is_number & (rounded != 1))
+        if beside_zero and beside_one:
+            return True
+    return False
 
 
 def _cancels_to_zero(name: str, trial: Trial, outcome: Outcome) -> bool:
@@ -189,6 +200,6 @@ def _cancels_to_zero(name: str, trial: Trial, outcome: Outcome) -> bool:
     """
     if not name.startswith(GRADIENT) or trial.evaluation.dtype(name) != "float64":
         return False
-    gradients = (trial.judge.exact(GRADIENT + each) for each in trial.evaluation.case.grad_operands)
-    largest = max(max_or_zero(np.abs(exact)) for exact in gradients)
+    gradients = (GRADIENT + each for each in trial.evaluation.case.grad_operands)
+    largest = max(max_magnitude(trial.judge.exact(each, outcome.precision)) for each in gradients)
     return max_or_zero(trial.judge.allowed(name, outcome.precision)) < _RESIDUE * largest

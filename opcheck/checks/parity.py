@@ -14,7 +14,7 @@ from opcheck.checks.verdicts import judge_error
 from opcheck.core.arrays import Array
 from opcheck.core.call import ExecutionError, Executor, Outcome, Returned, Sparse
 from opcheck.core.case import UPSTREAM, Case
-from opcheck.core.dtypes import get_dtype_name, to_float64
+from opcheck.core.dtypes import any_nonzero, get_dtype_name, to_float64
 from opcheck.core.operand import DENSE
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
 from opcheck.reference.definition import Op
@@ -51,7 +51,7 @@ def judge_outcome(trial: Trial, outcome: Outcome) -> Verdict:
     if error and (error.stage == "forward" or error.kind == "crash"):
         return judge_error(error)
 
-    answer, findings = collect_answer(trial.evaluation, outcome)
+    answer, findings = collect_answer(trial, outcome)
     verdict = trial.judge.verdict(answer, outcome.precision)
     failed = verdict.status is Status.FAIL
     if error and error.kind != "unsupported":
@@ -81,10 +81,12 @@ def judge_incomplete(trial: Trial, outcome: Outcome, names: Sequence[str] = ()) 
     return None
 
 
-def collect_answer(
-    reference: Evaluation, outcome: Outcome
-) -> tuple[dict[str, Array], list[Finding]]:
-    """Return the tensors whose values can be judged, and findings on everything but values."""
+def collect_answer(trial: Trial, outcome: Outcome) -> tuple[dict[str, Array], list[Finding]]:
+    """Return the tensors whose values can be judged, and findings on everything but values.
+
+    A small case's tensors are converted to float64. The judge converts a large one's in pieces.
+    """
+    reference = trial.evaluation
     names = reference.outputs
     if len(outcome.outputs) != len(names):
         text = f"returned {len(outcome.outputs)} tensors, wanted {len(names)}: {', '.join(names)}"
@@ -95,8 +97,8 @@ def collect_answer(
         shape, dtype = reference.shape(name), reference.dtype(name)
         if got is None:
             # Autograd engines give no gradient where it is zero by construction.
-            exact = reference.exact(name)
-            if exact[np.isfinite(exact)].any():
+            exact = trial.judge.exact(name, outcome.precision)
+            if any_nonzero(np.isfinite(exact) & (exact != 0)):
                 text = "the kernel gives no gradient (a forward-only one needs gradients=False)"
                 findings.append(Finding(name, "missing", text))
             continue
@@ -112,11 +114,13 @@ def collect_answer(
         if get_dtype_name(values.dtype) != dtype:
             findings.append(Finding(name, "dtype", f"got {values.dtype.name}, wanted {dtype}"))
         try:
-            dense = densify(got) if isinstance(got, Sparse) else to_float64(got)
+            dense = densify(got) if isinstance(got, Sparse) else got
         except ValueError:
             findings.append(Finding(name, "storage", "its indices lie outside its shape"))
         else:
-            answer[name] = reference.project(name, dense)
+            answer[name] = reference.project(
+                name, dense if reference.case.device else to_float64(dense)
+            )
     return answer, findings
 
 

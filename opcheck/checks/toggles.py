@@ -15,6 +15,7 @@ from opcheck.checks import parity
 from opcheck.checks.gradients import is_mode_applicable
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, is_refusal, make_failure
+from opcheck.core.arrays import Array
 from opcheck.core.call import Executor, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
@@ -38,6 +39,7 @@ from opcheck.core.toggles import (
     Toggle,
 )
 from opcheck.judge.bits import describe_differences
+from opcheck.judge.pieces import split_alike
 from opcheck.reference.definition import Op
 
 # All subsets up to this size are tried. Each may cost a process, so beyond it toggles are dropped
@@ -166,12 +168,19 @@ def _judge_setting(trial: Trial, backend: Executor, usual: Outcome, setting: Set
 
 def _measure_error_growth(trial: Trial, usual: Outcome, toggled: Outcome) -> float | None:
     """Return the largest factor by which the setting grows a tensor's RMS error."""
-    before, after = (parity.collect_answer(trial.evaluation, o)[0] for o in (usual, toggled))
+    before, after = (parity.collect_answer(trial, outcome)[0] for outcome in (usual, toggled))
+
+    def measure_error(name: str, got: Array) -> np.float64:
+        exact = trial.judge.exact(name, toggled.precision)
+        # The squares of small errors would vanish in float32.
+        pieces = split_alike(exact, "float64", got)
+        errors = ((own - wanted).ravel() for wanted, own in pieces)
+        return np.sqrt(np.float64(sum(float(error.dot(error)) for error in errors)))
+
     with np.errstate(all="ignore"):
         ratios = [
-            np.linalg.norm(after[name] - exact) / np.linalg.norm(before[name] - exact)
+            measure_error(name, after[name]) / measure_error(name, before[name])
             for name in before.keys() & after.keys()
-            for exact in [trial.evaluation.exact(name)]
         ]
     finite = [ratio for ratio in ratios if np.isfinite(ratio)]
     return float(f"{max(finite):.2g}") if finite else None

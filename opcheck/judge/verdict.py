@@ -3,26 +3,36 @@
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from itertools import chain
 from typing import Any, Protocol
 
 import numpy as np
 
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, Device
 from opcheck.core.dtypes import FORMATS
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
-from opcheck.judge.budget import WORST_LIMIT, Budget, Measure, compare_with_rounding
+from opcheck.judge.budget import Budget, Measure
+from opcheck.judge.limits import WORST_LIMIT
+from opcheck.judge.pieces import compare_with_rounding
+from opcheck.judge.sampling import (
+    BATCH,
+    NEAR_MISS_SAMPLES,
+    Budgets,
+    DeviceBudgets,
+    DeviceSampler,
+    HostBudgets,
+    Sampler,
+    Tensors,
+)
 from opcheck.judge.wording import describe_failure
 
-_BATCH = 8
-# A few noise samples underestimate some element's sigma, so a near miss gets all of these batches.
-_ALL_BATCHES = 4
-_SMALL = 4096
 _IMPRECISE_SLACK = 2**5
 # More samples do not rescue a miss by more than this, unless they flip a branch, or the noise is
 # float64's own last bit, which a few samples may all leave alone.
 _FAR_MISS = 4
+# Among very many close branches, some flip in the kernel and in none of the samples so far. With
+# over 256 samples, one flip among them would no longer excuse the kernel's.
+_BRANCH_SAMPLES = (64, 128)
 # Correct rounding is at most sqrt(3) standard deviations of itself.
 _ROUNDING_USES = 3**0.5 / WORST_LIMIT
 _AT_TIES = "the data has ties: what is wanted follows the valid choices that fit the answer best"
@@ -31,15 +41,6 @@ _INCONCLUSIVE = {
     Unjudged.ZEROS_PASS: "zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "no update at all would pass too",
 }
-
-Tensors = Mapping[str, Array]
-
-
-class Sampler(Protocol):
-    def exact(self, tensor: str) -> Array: ...
-
-    def draw_samples(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
-        """Return each tensor's exact value, then `size` noise samples. Repeatable."""
 
 
 class TieMatch(Sampler, Protocol):
@@ -56,11 +57,15 @@ class TieMatch(Sampler, Protocol):
         """Let these tensors vary with the choices that are still open. None if there are none."""
 
 
-class Oracle(Sampler, Protocol):
+class Oracle(Sampler, DeviceSampler, Protocol):
     """What the judge needs of the reference."""
 
     # Whether a noise sample so far took a branch on a rounded value.
     has_branches: bool
+
+    @property
+    def device(self) -> Device | None:
+        """Where a large case lies. Its samples come one by one, and a small case's in batches."""
 
     def dtype(self, tensor: str) -> str: ...
 
@@ -78,29 +83,29 @@ class Judge:
     def __init__(self, oracle: Oracle, dtype: str, match: TieMatch | None = None) -> None:
         self._oracle, self._dtype, self._match = oracle, dtype, match
         self._sampler: Sampler = match or oracle
-        self._batches: dict[tuple[Precision, float], list[Tensors]] = {}
-        self._budgets: dict[tuple[str, Precision, float, int], Budget] = {}
+        self._is_large = getattr(oracle, "device", None) is not None
+        self._budgets: dict[tuple[Precision, float], Budgets] = {}
 
     def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
-        """Judge an answer: float64 copies of the kernel's tensors, with the right shapes."""
+        """Judge the kernel's tensors, which have the right shapes. A small case's are float64."""
         answer = {name: got for name, got in answer.items() if got.size}
         shares: dict[str, float] = {}
         judged: dict[str, tuple[Budget, Measure]] = {}
         for name, got in answer.items():
-            if (share := self._compare_with_rounding(name, got)) <= 1:
+            if (share := self._compare_with_rounding(name, got, precision)) <= 1:
                 shares[name] = share * _ROUNDING_USES
                 continue
-            self._draw(precision, 1)
+            budgets = self._get_budgets(precision)
             if not (judged or self._match) and (found := self._judge_at_ties(answer, precision)):
                 return found
-            judged[name] = self._measure(name, got, precision)
+            judged[name] = self._measure(name, got, budgets)
             shares[name] = judged[name][1].used
         used = float(f"{max(shares.values()):.2g}") if shares else None
         over = {name: answer[name] for name, share in shares.items() if share > 1}
         unjudged = {
             name: cause
             for name, (budget, _) in judged.items()
-            if name not in over and (cause := self._find_weakness(name, budget))
+            if name not in over and (cause := self._find_weakness(name, budget, precision))
         }
         if self._match:
             unjudged |= {name: Unjudged.TIED for name in self._match.undecided if name not in over}
@@ -112,18 +117,14 @@ class Judge:
                     return verdict(status=Status.INCONCLUSIVE, note=note)
             return verdict(status=Status.PASS, budget_used=used)
 
-        wrong = {
-            name: got
-            for name, got in over.items()
-            if not self._explains(name, got, judged[name][0], precision, _IMPRECISE_SLACK)
-        }
+        wrong = dict(self._find_unexplained(over, judged, precision, _IMPRECISE_SLACK))
         findings = tuple(
             describe_failure(
                 name,
                 got,
                 *judged[name],
                 self._oracle.initial_value(name),
-                partial(self._rejudge, name, precision),
+                partial(self._rejudge, name, judged[name][0].exact, precision),
             )
             for name, got in (wrong or over).items()
         )
@@ -132,23 +133,28 @@ class Judge:
         hints = (
             f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
             for words, other in _list_lower_precisions(precision, self._dtype)
-            if all(self._explains(n, got, judged[n][0], other) for n, got in wrong.items())
+            if not any(self._find_unexplained(wrong, judged, other))
         )
         diagnose = partial(next, hints, "no lower precision explains this")
         return verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
 
-    def exact(self, name: str) -> Array:
-        """Return a tensor's exact value. Once noise samples are drawn, it comes with them."""
-        drawn = next((batches[0] for batches in self._batches.values() if batches), None)
-        return drawn[name][0, ...] if drawn else self._sampler.exact(name)
+    def exact(self, name: str, precision: Precision | None = None) -> Array:
+        """Return a tensor's exact value. Once noise samples are drawn, it comes with them.
+
+        A large case always draws one, and its precision decides between float32 and float64.
+        """
+        if self._is_large and (precision or not self._budgets):
+            return self._get_budgets(precision or Precision()).exact(name)
+        return next(iter(self._budgets.values()), self._sampler).exact(name)
 
     def allowed(self, name: str, precision: Precision) -> Array:
         """Return the largest error that each element of a tensor may have."""
-        return self._get_budget(name, precision, 1, 1).allowed
+        return self._get_budgets(precision).get(name, BATCH).assemble(lambda piece: piece.allowed)
 
     def budget(self, name: str, precision: Precision, imprecise: bool = False) -> Budget:
         """Return a tensor's budget, from all the noise samples that a near miss gets."""
-        return self._get_budget(name, precision, _IMPRECISE_SLACK if imprecise else 1, _ALL_BATCHES)
+        budgets = self._get_budgets(precision, _IMPRECISE_SLACK if imprecise else 1)
+        return budgets.get(name, NEAR_MISS_SAMPLES)
 
     def _judge_at_ties(self, answer: Tensors, precision: Precision) -> Verdict | None:
         """Judge an answer under the valid choices that fit it best. None if no tie matters."""
@@ -170,18 +176,19 @@ class Judge:
         """Return the tensors over their budget. A far miss gets no further noise samples here."""
 
         def is_over(name: str, got: Array) -> bool:
-            if self._compare_with_rounding(name, got) <= 1:
+            if self._compare_with_rounding(name, got, precision) <= 1:
                 return False
-            used = self._get_budget(name, precision, 1, 1).measure(got).used
-            return used > _FAR_MISS or self._measure(name, got, precision)[1].used > 1
+            budgets = self._get_budgets(precision)
+            used = budgets.get(name, BATCH).measure(got).used
+            return used > _FAR_MISS or self._measure(name, got, budgets)[1].used > 1
 
         return [name for name, got in answer.items() if is_over(name, got)]
 
-    def _compare_with_rounding(self, name: str, got: Array) -> float:
+    def _compare_with_rounding(self, name: str, got: Array, precision: Precision) -> float:
         dtype, is_gradient = self._oracle.dtype(name), name.startswith(GRADIENT)
-        return compare_with_rounding(got, self.exact(name), dtype, is_gradient)
+        return compare_with_rounding(got, self.exact(name, precision), dtype, is_gradient)
 
-    def _find_weakness(self, name: str, budget: Budget) -> Unjudged | None:
+    def _find_weakness(self, name: str, budget: Budget, precision: Precision) -> Unjudged | None:
         """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
         if budget.passes_zeros:
             return Unjudged.ZEROS_PASS
@@ -189,66 +196,92 @@ class Judge:
         if (
             before is not None
             and budget.measure(before).used <= 1
-            and self._compare_with_rounding(name, before) > 1
+            and self._compare_with_rounding(name, before, precision) > 1
         ):
             return Unjudged.UNCHANGED_PASSES
-        is_half_undefined = 2 * np.count_nonzero(budget.unconstrained) >= budget.exact.size
+        is_half_undefined = 2 * budget.count_unconstrained() >= budget.exact.size
         return Unjudged.UNDEFINED if is_half_undefined else None
 
     def _rejudge(
-        self, name: str, declared: Precision, got: Array, changes: Mapping[str, Any]
+        self, name: str, exact: Array, declared: Precision, got: Array, changes: Mapping[str, Any]
     ) -> float:
         """Return the share of its budget that `got` uses once these fields are changed."""
-        return self._measure(name, got, replace(declared, **changes))[1].used
+        budgets = self._get_budgets(replace(declared, **changes), known={name: exact})
+        return self._measure(name, got, budgets)[1].used
 
-    def _explains(
-        self, name: str, got: Array, declared: Budget, precision: Precision, slack: float = 1
-    ) -> bool:
-        """True if a tensor that misses its declared budget fits that of this precision."""
-        budget, measure = self._measure(name, got, precision, slack)
-        # A budget so wide that it hardly tells this answer from zeros explains nothing.
-        beats_zeros = (
-            declared.used_by_zeros <= 1 or measure.used <= budget.used_by_zeros / _FAR_MISS
-        )
-        return measure.used <= 1 and beats_zeros
+    def _find_unexplained(
+        self,
+        over: Tensors,
+        judged: Mapping[str, tuple[Budget, Measure]],
+        precision: Precision,
+        slack: float = 1,
+    ) -> Iterator[tuple[str, Array]]:
+        """Yield the tensors that miss the budget of this precision, as they do the declared one."""
+        budgets = self._get_budgets(precision, slack, {n: judged[n][0].exact for n in over})
+        for name, got in over.items():
+            declared, missed = judged[name]
+            if self._is_large and _still_misses(got, declared, missed, budgets.get(name, BATCH)):
+                yield name, got
+                continue
+            budget, measure = self._measure(name, got, budgets)
+            # A budget so wide that it hardly tells this answer from zeros explains nothing.
+            if measure.used > 1 or (
+                declared.used_by_zeros > 1 and measure.used > budget.used_by_zeros / _FAR_MISS
+            ):
+                yield name, got
 
-    def _measure(
-        self, name: str, got: Array, precision: Precision, slack: float = 1
-    ) -> tuple[Budget, Measure]:
-        """Measure a tensor against one batch of noise samples, and after a near miss all."""
-        for batches in (1, _ALL_BATCHES):
-            budget = self._get_budget(name, precision, slack, batches)
-            measure = budget.measure(got)
-            may_jump = self._oracle.has_branches or budget.dtype == "float64"
-            if measure.used <= 1 or (measure.used > _FAR_MISS and not may_jump):
-                break
+    def _measure(self, name: str, got: Array, budgets: Budgets) -> tuple[Budget, Measure]:
+        """Measure a tensor against one batch of noise samples, and more if that may help."""
+        earlier = budget = budgets.get(name, BATCH)
+        measure = budget.measure(got)
+        may_jump = self._oracle.has_branches or budget.dtype == "float64"
+        if measure.used <= 1 or (measure.used > _FAR_MISS and not may_jump):
+            return budget, measure
+        budget = budgets.get(name, NEAR_MISS_SAMPLES)
+        measure = budget.measure(got)
+        if self._is_large and self._oracle.has_branches:
+            for samples in _BRANCH_SAMPLES:
+                if measure.used <= 1 or not _are_misses_dwindling(got, earlier, budget):
+                    break
+                earlier, budget = budget, budgets.get(name, samples)
+                measure = budget.measure(got)
         return budget, measure
 
-    def _draw(self, precision: Precision, slack: float) -> list[Tensors]:
-        """Return the batches of noise samples so far, which are at least one."""
-        drawn = self._batches.setdefault((precision, slack), [])
-        if not drawn:
-            drawn.append(self._sampler.draw_samples(precision, slack, 0, _BATCH))
-        return drawn
+    def _get_budgets(
+        self, precision: Precision, slack: float = 1, known: Tensors | None = None
+    ) -> Budgets:
+        """Return the budgets under a precision. A large case keeps only the last declared one's.
 
-    def _get_budget(self, name: str, precision: Precision, slack: float, batches: int) -> Budget:
-        key = (name, precision, slack, batches)
-        if key not in self._budgets:
-            drawn = self._draw(precision, slack)
-            if batches > 1 and len(drawn) == 1:
-                # On small tensors a pass costs the same whatever its number of samples.
-                small = sum(samples[0].size for samples in drawn[0].values()) < _SMALL
-                sizes = [_BATCH * (batches - 1)] if small else [_BATCH] * (batches - 1)
-                for batch, size in enumerate(sizes, 1):
-                    drawn.append(self._sampler.draw_samples(precision, slack, batch, size))
-            samples = drawn[0][name]
-            if batches > 1:  # those with a shared dither stay in the first half
-                halves = [np.array_split(tensors[name][1:], 2) for tensors in drawn]
-                samples = np.concatenate([samples[:1], *chain(*zip(*halves, strict=True))])
-            unit = FORMATS[precision.compute_type(self._dtype)].unit * slack
-            dtype = self._oracle.dtype(name)
-            self._budgets[key] = Budget(samples, dtype, name.startswith(GRADIENT), unit)
+        known: in a diagnosis, the tensors in question with their exact values.
+        """
+        key, oracle = (precision, slack), self._oracle
+        if found := self._budgets.get(key):
+            return found
+        if not self._is_large:
+            self._budgets[key] = HostBudgets(self._sampler, oracle, self._dtype, *key)
+        elif known:
+            return DeviceBudgets(oracle, oracle, self._dtype, *key, known)
+        else:
+            self._budgets.clear()
+            self._budgets[key] = DeviceBudgets(oracle, oracle, self._dtype, *key)
         return self._budgets[key]
+
+
+def _are_misses_dwindling(got: Array, earlier: Budget, later: Budget) -> bool:
+    """True if more samples excused most of the wrong elements, as they do at close branches."""
+    before, after = (np.count_nonzero(b.compute_shares(got) > 1) for b in (earlier, later))
+    return bool(0 < 2 * after < before)
+
+
+def _still_misses(got: Array, declared: Budget, missed: Measure, other: Budget) -> bool:
+    """True if another precision hardly lessens a miss, so that it deserves no more samples."""
+    if missed.test in ("rms", "scale"):
+        measure = other.measure(got)
+        used = measure.used if measure.test == missed.test else 0
+    else:  # elsewhere, a branch may have flipped in the kernel alone
+        worst = int(np.argmax(declared.compute_shares(got)))
+        used = other.compute_shares(got).item(worst)
+    return used > max(1, missed.used / 2)
 
 
 def _list_lower_precisions(declared: Precision, dtype: str) -> Iterator[tuple[str, Precision]]:

@@ -6,11 +6,14 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, as_array
+from opcheck.core.dtypes import any_nonzero, ignore_float_errors, max_or_zero
 from opcheck.core.result import MAX_LOST_SHARE, Finding
-from opcheck.judge.budget import ERROR_CAP, RMS_LIMIT, WORST_LIMIT, Budget, Measure
-from opcheck.judge.garbage import measure_garbage, normalise_errors
+from opcheck.judge.budget import Budget, Measure
+from opcheck.judge.garbage import find_typical_size, measure_garbage, normalise_errors
+from opcheck.judge.limits import ERROR_CAP, RMS_LIMIT
 from opcheck.judge.pictures import draw_picture
+from opcheck.judge.pieces import Piece, list_indices
 
 # Scattered errors are tied to a range only if chance would do that less often than this.
 _COINCIDENCE = 0.01
@@ -19,6 +22,7 @@ _COINCIDENCE = 0.01
 Rejudge = Callable[[Array, Mapping[str, Any]], float]
 
 
+@ignore_float_errors
 def describe_failure(
     name: str,
     got: Array,
@@ -28,21 +32,23 @@ def describe_failure(
     rejudge: Rejudge | None = None,
 ) -> Finding:
     """Describe a tensor that is out of its budget. `before` is what it held before the call."""
-    lines = [_describe_worst(got, budget, measure)]
-    symptom, shares, rest, error = "value", np.asarray(measure.shares), got, None
+    symptom, rest, error, lines = "value", got, None, []
     if measure.test == "nonfinite":
         # The other elements are judged too, or one known NaN would excuse them all.
-        lines.append(locate_errors(shares > 1))
-        symptom, rest = "nonfinite", np.where(shares > 1, budget.exact, got)
-        measure = budget.measure(rest)
-        shares = np.maximum(shares, measure.shares)
-        if measure.used > 1:
-            lines.append(f"among the others: {_describe_worst(got, budget, measure)}")
+        wrong = budget.assemble(partial(_mark_nonfinite, got))
+        lines += [_describe_worst(got, budget, wrong), locate_errors(wrong)]
+        rest = budget.assemble(lambda p: np.where(wrong[p.index], p.exact, p.take(got)))
+        symptom, measure = "nonfinite", budget.measure(rest)
+    shares, typical = budget.compute_shares(rest), find_typical_size(budget)
     if measure.used > 1:
-        error = _summarise_error(measure, budget.exact)
-        lines += _describe_extent(measure, error)
+        lines.append("among the others: " * bool(lines) + _describe_worst(got, budget, shares))
+        high = as_array(shares > RMS_LIMIT / budget.worst_limit)
+        error = _summarise_error(rest, budget, high, typical)
+        lines += _describe_extent(measure, shares > 1, high, error)
+    if rest is not got:
+        shares = as_array(np.where(wrong, ERROR_CAP, shares))
 
-    garbage = measure_garbage(got, budget, shares > 1, before)
+    garbage = measure_garbage(got, budget, as_array(shares > 1), before, typical)
     # However wide another precision's budget is, it does not explain zeros.
     is_explicable = error is not None and (garbage.share <= MAX_LOST_SHARE or garbage.may_be_chance)
     return Finding(
@@ -56,16 +62,23 @@ def describe_failure(
     )
 
 
-def _describe_worst(got: Array, budget: Budget, measure: Measure) -> str:
-    index = np.unravel_index(np.argmax(measure.shares), got.shape)
-    digits = ".17g" if budget.dtype == "float64" else ".10g"
-    text = f"got {got[index]:{digits}}, wanted {budget.exact[index]:{digits}}"
-    if np.isfinite(budget.exact[index]):
-        text += f", allowed ±{budget.allowed[index]:.2g}"
-    return text + (f", at {[int(i) for i in index]}" if index else "")
+def _mark_nonfinite(got: Array, piece: Piece) -> Array:
+    wrong = piece.compare(piece.take(got))[1]
+    return np.zeros_like(piece.exact, dtype=bool) if wrong is None else wrong
 
 
-def _describe_extent(measure: Measure, error: float) -> list[str]:
+def _describe_worst(got: Array, budget: Budget, shares: Array) -> str:
+    index = [int(i) for i in np.unravel_index(np.argmax(shares), got.shape)]
+    element = budget.cut((*(slice(i, i + 1) for i in index), ...))
+    digits, wanted = ".17g" if budget.dtype == "float64" else ".10g", element.exact.item(0)
+    text = f"got {element.take(got).item(0):{digits}}, wanted {wanted:{digits}}"
+    if np.isfinite(wanted):
+        text += f", allowed ±{element.allowed.item(0):.2g}"
+    return text + (f", at {index}" if index else "")
+
+
+def _describe_extent(measure: Measure, outside: Array, high: Array, error: float) -> list[str]:
+    """`high` marks the elements whose error is above the limit on the RMS."""
     lines = []
     if measure.test == "rms":
         lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
@@ -73,35 +86,42 @@ def _describe_extent(measure: Measure, error: float) -> list[str]:
         lines.append(
             f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
         )
-    outside = measure.shares > 1
-    spread = locate_errors(outside) if outside.any() else locate_errors(_find_high(measure), "high")
+    spread = locate_errors(outside) if outside.any() else locate_errors(high, "high")
     return [*lines, f"{spread} (relative error {error:.2g})"]
 
 
 def locate_errors(wrong: Array, adjective: str = "wrong") -> str:
     """Say how many elements are marked, and in which rows or columns if they cluster."""
-    count = int(wrong.sum())
+    count = int(np.count_nonzero(wrong))
     places = [_locate_along(wrong, axis, count) for axis in range(wrong.ndim)] if count else []
     where = " and ".join(filter(None, places))
     return f"{count} of {wrong.size} elements are {adjective}{where and f', all in {where}'}"
 
 
-def _find_high(measure: Measure) -> Array:
-    """Mark the elements whose error is above the limit on the RMS."""
-    return np.asarray(measure.shares > RMS_LIMIT / WORST_LIMIT)
-
-
-def _summarise_error(measure: Measure, exact: Array) -> float:
+def _summarise_error(got: Array, budget: Budget, high: Array, typical: float) -> float:
     """Return the largest relative error among the elements that are high, or else among all."""
-    high = _find_high(measure)
-    relative = normalise_errors(measure.error, exact)[high if high.any() else ~high]
-    return float(f"{min(np.nan_to_num(relative).max(), ERROR_CAP):.3g}")
+    has_high, largest = any_nonzero(high), 0.0
+    for piece in budget.split():
+        relative = normalise_errors(piece.compare(piece.take(got))[0], piece.exact, typical)
+        relative = np.where(high[piece.index], relative, 0) if has_high else relative
+        largest = max(largest, max_or_zero(as_array(np.nan_to_num(relative))))
+    return float(f"{min(largest, ERROR_CAP):.3g}")
+
+
+def _find_last(marks: Array) -> int:
+    """Return the last marked position of a vector, without listing them all."""
+    end = len(marks)
+    for index in reversed(list_indices(marks)):
+        end -= len(part := marks[index])
+        if any_nonzero(part):
+            break
+    return end + int(np.flatnonzero(part)[-1])
 
 
 def _locate_along(wrong: Array, axis: int, count: int) -> str | None:
     length = wrong.shape[axis]
-    hit = np.flatnonzero(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
-    first, last = int(hit[0]), int(hit[-1])
+    hit = as_array(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
+    first, last = int(np.argmax(hit)), _find_last(hit)
     span = last - first + 1
     fills_block = count == wrong.size // length * span
     if span == length or not (fills_block or (span / length) ** count < _COINCIDENCE):

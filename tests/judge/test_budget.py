@@ -8,6 +8,7 @@ from opcheck.cases.generate import generate_parity_cases
 from opcheck.checks.trial import Trial
 from opcheck.core.precision import Precision
 from opcheck.judge.budget import Budget
+from opcheck.judge.samples import start_summary
 from opcheck.reference.ops import OPS
 from tests.support.ties import normal
 
@@ -15,7 +16,8 @@ INF, NAN = np.inf, np.nan
 
 
 def budget_of(exact, *noisy, dtype="float16", is_gradient=False):
-    return Budget(np.array([[exact], *([sample] for sample in noisy)]), dtype, is_gradient, 2**-24)
+    summary = start_summary(np.array([exact, *noisy])[:, None], dtype != "int32", 0)
+    return Budget(summary, dtype, is_gradient, 2**-24)
 
 
 @pytest.mark.parametrize(

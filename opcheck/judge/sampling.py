@@ -1,0 +1,142 @@
+"""Draws a case's noise samples under one precision, and makes its tensors' budgets from them."""
+
+from collections.abc import Mapping
+from typing import Protocol
+
+from opcheck.core.arrays import Array
+from opcheck.core.dtypes import FORMATS
+from opcheck.core.precision import Precision
+from opcheck.core.result import GRADIENT
+from opcheck.judge.budget import Budget
+from opcheck.judge.samples import Summary, add_samples, start_summary
+
+# Every budget has this many noise samples, of which the first half have a shared dither.
+BATCH = 8
+# A few noise samples underestimate some element's sigma, so a near miss gets this many.
+NEAR_MISS_SAMPLES = 32
+_SMALL = 4096
+
+Tensors = Mapping[str, Array]
+
+
+class Sampler(Protocol):
+    def exact(self, tensor: str) -> Array: ...
+
+    def draw_samples(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
+        """Return each tensor's exact value, then `size` noise samples. Repeatable."""
+
+
+class DeviceSampler(Protocol):
+    def draw_sample(self, precision: Precision, slack: float, number: int) -> Tensors:
+        """Return each tensor's exact value, then one noise sample. Repeatable."""
+
+
+class Described(Protocol):
+    def dtype(self, tensor: str) -> str: ...
+
+
+class Budgets:
+    """The budgets of a case's tensors under one precision, by their number of noise samples.
+
+    More samples never change a budget of fewer, so no verdict depends on an earlier one.
+    """
+
+    def __init__(self, tensors: Described, dtype: str, precision: Precision, slack: float) -> None:
+        self._tensors, self._precision, self._slack = tensors, precision, slack
+        self._unit = FORMATS[precision.compute_type(dtype)].unit * slack
+        self._budgets: dict[tuple[str, int], Budget] = {}
+
+    def exact(self, name: str) -> Array:
+        raise NotImplementedError
+
+    def get(self, name: str, samples: int) -> Budget:
+        if (name, samples) not in self._budgets:
+            summary, dtype = self._summarise(name, samples), self._tensors.dtype(name)
+            budget = Budget(summary, dtype, name.startswith(GRADIENT), self._unit)
+            if samples > NEAR_MISS_SAMPLES:  # these are rare, and not worth their memory
+                return budget
+            self._budgets[name, samples] = budget
+        return self._budgets[name, samples]
+
+    def _summarise(self, name: str, samples: int) -> Summary:
+        raise NotImplementedError
+
+
+class HostBudgets(Budgets):
+    """Draws a batch of samples in each pass, and summarises a tensor once it is asked for."""
+
+    def __init__(
+        self, sampler: Sampler, tensors: Described, dtype: str, precision: Precision, slack: float
+    ) -> None:
+        super().__init__(tensors, dtype, precision, slack)
+        self._sampler = sampler
+        self._batches = [sampler.draw_samples(precision, slack, 0, BATCH)]
+
+    def exact(self, name: str) -> Array:
+        return self._batches[0][name][0, ...]
+
+    def _summarise(self, name: str, samples: int) -> Summary:
+        first = self._batches[0]
+        if samples == BATCH:
+            return start_summary(first[name], self._tensors.dtype(name) in FORMATS, BATCH // 2)
+        if len(self._batches) == 1:
+            # On small tensors a pass costs the same whatever its number of samples.
+            is_small = sum(rows[0].size for rows in first.values()) < _SMALL
+            sizes = [samples - BATCH] if is_small else [BATCH] * (samples // BATCH - 1)
+            self._batches += [
+                self._sampler.draw_samples(self._precision, self._slack, batch, size)
+                for batch, size in enumerate(sizes, 1)
+            ]
+        summary = self.get(name, BATCH).summary
+        for batch in self._batches[1:]:
+            summary = add_samples(summary, batch[name], len(batch[name]) // 2)
+        return summary
+
+
+class DeviceBudgets(Budgets):
+    """Draws one sample in each pass, and folds it into each tensor's summary at once.
+
+    known: the only tensors to summarise, with their exact values. By default all are.
+    """
+
+    def __init__(
+        self,
+        sampler: DeviceSampler,
+        tensors: Described,
+        dtype: str,
+        precision: Precision,
+        slack: float,
+        known: Tensors | None = None,
+    ) -> None:
+        super().__init__(tensors, dtype, precision, slack)
+        self._sampler = sampler
+        first = {
+            name: start_summary(rows, tensors.dtype(name) in FORMATS, 1, (known or {}).get(name))
+            for name, rows in sampler.draw_sample(precision, slack, 0).items()
+            if known is None or name in known
+        }
+        self._stages = {1: first}
+
+    def exact(self, name: str) -> Array:
+        return self._stages[min(self._stages)][name].exact
+
+    def _summarise(self, name: str, samples: int) -> Summary:
+        if samples not in self._stages:
+            if samples > BATCH:
+                self._summarise(name, BATCH if samples == NEAR_MISS_SAMPLES else NEAR_MISS_SAMPLES)
+            drawn = max(self._stages)
+            if samples > NEAR_MISS_SAMPLES:
+                return self._draw({name: self._stages[drawn][name]}, drawn, samples)[name]
+            stage = self._stages[drawn] if drawn == 1 else dict(self._stages[drawn])
+            self._stages[samples] = self._draw(stage, drawn, samples)
+            self._stages.pop(1, None)
+        return self._stages[samples][name]
+
+    def _draw(self, summaries: dict[str, Summary], start: int, stop: int) -> dict[str, Summary]:
+        for number in range(start, stop):
+            tensors = self._sampler.draw_sample(self._precision, self._slack, number)
+            for name in summaries:
+                shared = int(number % BATCH < BATCH // 2)
+                summaries[name] = add_samples(summaries[name], tensors[name], shared)
+            del tensors  # or they would stay alive through the next pass
+        return summaries
