@@ -118,9 +118,7 @@ def collect_answer(trial: Trial, outcome: Outcome) -> tuple[dict[str, Array], li
         except ValueError:
             findings.append(Finding(name, "storage", "its indices lie outside its shape"))
         else:
-            answer[name] = reference.project(
-                name, dense if reference.case.device else to_float64(dense)
-            )
+            answer[name] = reference.project(name, dense if reference.device else to_float64(dense))
     return answer, findings
 
 

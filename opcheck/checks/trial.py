@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from copy import copy
-from typing import Any, cast
 
 from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer
@@ -29,7 +28,7 @@ class Trial:
     ) -> None:
         self.case = case
         self.evaluation = Evaluation(op, case.bare, seed, kept, given)
-        self.judge = Judge(cast(Any, self.evaluation), case.dtype)
+        self.judge = Judge(self.evaluation, case.dtype)
 
     def with_case(self, case: Case) -> "Trial":
         """Share the data and the reference with a case that differs in scenario or setting."""

@@ -83,7 +83,6 @@ class Judge:
     def __init__(self, oracle: Oracle, dtype: str, match: TieMatch | None = None) -> None:
         self._oracle, self._dtype, self._match = oracle, dtype, match
         self._sampler: Sampler = match or oracle
-        self._is_large = getattr(oracle, "device", None) is not None
         self._budgets: dict[tuple[Precision, float], Budgets] = {}
 
     def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
@@ -143,7 +142,7 @@ class Judge:
 
         A large case always draws one, and its precision decides between float32 and float64.
         """
-        if self._is_large and (precision or not self._budgets):
+        if self._oracle.device and (precision or not self._budgets):
             return self._get_budgets(precision or Precision()).exact(name)
         return next(iter(self._budgets.values()), self._sampler).exact(name)
 
@@ -220,7 +219,9 @@ class Judge:
         budgets = self._get_budgets(precision, slack, {n: judged[n][0].exact for n in over})
         for name, got in over.items():
             declared, missed = judged[name]
-            if self._is_large and _still_misses(got, declared, missed, budgets.get(name, BATCH)):
+            if self._oracle.device and _still_misses(
+                got, declared, missed, budgets.get(name, BATCH)
+            ):
                 yield name, got
                 continue
             budget, measure = self._measure(name, got, budgets)
@@ -239,7 +240,7 @@ class Judge:
             return budget, measure
         budget = budgets.get(name, NEAR_MISS_SAMPLES)
         measure = budget.measure(got)
-        if self._is_large and self._oracle.has_branches:
+        if self._oracle.device and self._oracle.has_branches:
             for samples in _BRANCH_SAMPLES:
                 if measure.used <= 1 or not _are_misses_dwindling(got, earlier, budget):
                     break
@@ -257,7 +258,7 @@ class Judge:
         key, oracle = (precision, slack), self._oracle
         if found := self._budgets.get(key):
             return found
-        if not self._is_large:
+        if not oracle.device:
             self._budgets[key] = HostBudgets(self._sampler, oracle, self._dtype, *key)
         elif known:
             return DeviceBudgets(oracle, oracle, self._dtype, *key, known)
