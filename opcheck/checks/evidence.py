@@ -100,7 +100,7 @@ def record_backward_evidence(verdict: Verdict, trial: Trial, outcome: Outcome) -
             judged |= {} if verdict.status in UNCHECKED_STATUSES else {label: None}
         elif verdict.status is Status.CRASH:  # the reference's device may be lost too
             unjudged[label] = Unjudged.RAISED
-        elif _is_informative(trial.judge.exact(name), reference.dtype(name)):
+        elif _is_informative(trial.judge.exact(name, outcome.precision), reference.dtype(name)):
             unjudged[label] = obstacle or Unjudged.NO_BACKWARD
     if unjudged and not (verdict.note or verdict.findings):
         verdict = replace(verdict, note=error.message if error else "the kernel gives no gradient")
