@@ -14,6 +14,7 @@ from benchmarks.kernels.natives import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
 from opcheck.checks import CHECKS
 from opcheck.checks.parity import collect_answer
+from opcheck.checks.trial import Trial
 from opcheck.core.dtypes import to_float64
 from opcheck.reference.definition import USERS_OPS
 from opcheck.reference.engine import as_var, detach, map_gradient
@@ -39,13 +40,14 @@ def test_agrees_with_torch_in_float64(op, on_kernel):
     layered = OPS[op].spec.family not in ("pointwise", "activations", "binary", "shape")
     chosen = tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]
     for case in chosen + tame_cases(op, "standard", "second") + tame_cases(op, "standard", "modes"):
-        reference = Evaluation(OPS[op], case, seed=1)
+        trial = Trial(OPS[op], case, seed=1)
+        reference = trial.evaluation
         if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
             continue
         outcome = on_kernel(backend, kernel).execute(reference.call)
         if (outcome.error and outcome.error.kind == "unsupported") or is_known_fault(case):
             continue
-        tensors, findings = collect_answer(reference, outcome)
+        tensors, findings = collect_answer(trial, outcome)
         assert (outcome.error, findings) == (None, []), case.id
         for name, got in tensors.items():
             exact = reference.exact(name)

@@ -62,11 +62,9 @@ def plan_here(backend, result_id, symptom="value"):
     handle = handle.with_kernel(case.op, kernel) if kernel else handle
     [result] = run_cases([(check, case)], [handle], PLAN)
     assert result.status is not Status.UNSUPPORTED, result.note
-    reference = Trial(PLAN.ops[case.op], case, 0).evaluation
-    outcome = backend.execute(replace(reference.call, kernel=kernel, identity=None))
-    every = tuple(
-        Finding(name, symptom, "") for name in parity.collect_answer(reference, outcome)[0]
-    )
+    trial = Trial(PLAN.ops[case.op], case, 0)
+    outcome = backend.execute(replace(trial.evaluation.call, kernel=kernel, identity=None))
+    every = tuple(Finding(name, symptom, "") for name in parity.collect_answer(trial, outcome)[0])
     failure = replace(result, status=Status.IMPRECISE, findings=result.findings or every)
     return next(plan_attempts(case, failure, handle, PLAN))
 

@@ -16,7 +16,7 @@ from markupsafe import Markup
 from opcheck.core.result import UNCHECKED_STATUSES, WRONG_STATUSES
 from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
-from opcheck.judge.budget import ERROR_CAP
+from opcheck.judge.limits import ERROR_CAP
 from opcheck.report.changes import FIXED, select_changes
 from opcheck.report.failures import NEW, USUAL_CAUSES, FailureGroup
 from opcheck.report.grid import Grid

@@ -4,10 +4,13 @@ import numpy as np
 
 from opcheck.checks.trial import Trial
 from opcheck.core.arrays import Array
-from opcheck.core.dtypes import FORMATS, ignore_float_errors
+from opcheck.core.dtypes import FORMATS, ignore_float_errors, zero_nonfinite
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT
-from opcheck.judge.budget import WORST_LIMIT, Budget
+from opcheck.judge.pieces import WHOLE, Piece
+
+# Of the integers between an element's least and greatest noise sample, so many are listed.
+_MOST_INTEGERS = 256
 
 
 @ignore_float_errors
@@ -28,33 +31,34 @@ def export_budget(
     is_hidden = np.zeros(budget.exact.shape, bool)
     if name.removeprefix(GRADIENT) not in trial.evaluation.op.gradient_projections:
         is_hidden = trial.evaluation.project(name, np.ones(budget.exact.shape)) == 0
-    allowed = np.where(budget.unconstrained | is_hidden, np.inf, budget.allowed)
+    whole = budget.cut(WHOLE)
+    allowed = np.where(whole.unconstrained | is_hidden, np.inf, whole.allowed)
     arrays = {"exact": np.array(budget.exact), "allowed": allowed}
-    if (also := _list_alternatives(budget, allowed)).size:
+    if (also := _list_alternatives(whole, budget.dtype, allowed)).size:
         arrays["also"] = also
-    measure = budget.measure(got) if got is not None and got.size else None
-    statistics = budget.statistics if measure and measure.test in ("rms", "scale") else None
-    # With one element just outside, another machine's rounding could hide the fault.
-    if statistics is None or (measure and measure.shares.max() > 2):
+    if got is None or not got.size or budget.measure(got).test not in ("rms", "scale"):
         return arrays, None
-    counted = np.zeros(budget.exact.size, bool)
-    counted[statistics.counted] = True
-    arrays["counted"] = counted.reshape(budget.exact.shape) & np.isfinite(allowed)
-    limits = statistics.rms_limit / WORST_LIMIT, statistics.scale_limit
+    # With one element just outside, another machine's rounding could hide the fault.
+    if budget.limits is None or budget.compute_shares(got).max() > 2:
+        return arrays, None
+    counted = True if whole.signal.counted is None else whole.signal.counted.reshape(got.shape)
+    arrays["counted"] = np.asarray(counted & np.isfinite(allowed))
+    limits = budget.limits.rms / budget.worst_limit, budget.limits.scale
     return arrays, (float(f"{limits[0]:.4g}"), float(f"{limits[1]:.4g}"))
 
 
-def _list_alternatives(budget: Budget, allowed: Array) -> Array:
+def _list_alternatives(whole: Piece, dtype: str, allowed: Array) -> Array:
     """Stack the other right answers. Each holds the exact value wherever it does not apply."""
-    exact, samples = budget.exact, budget.noisy
-    if budget.dtype not in FORMATS:
-        found = list(np.unique(np.rint(samples), axis=0)) if exact.ndim else list(np.rint(samples))
+    exact, (low, high) = whole.exact, whole.bounds
+    if dtype not in FORMATS:
+        low, high = np.rint(low), np.rint(high)
+        steps = min(int(zero_nonfinite(high - low).max(initial=0)), _MOST_INTEGERS)
+        found = [*(np.minimum(low + step, high) for step in range(steps)), high]
     else:
-        overflows = np.abs(exact) + allowed > FORMATS[budget.dtype].largest
+        overflows = np.abs(exact) + allowed > FORMATS[dtype].largest
         found = [np.where(overflows, np.copysign(np.inf, exact), exact)]
-        for special in (np.nan, np.inf, -np.inf):
-            drawn = np.isnan(samples) if np.isnan(special) else samples == special
-            found.append(np.where(drawn.any(0) | budget.may_be_nonfinite, special, exact))
-        found += [np.where(np.isfinite(exact), exact, sample) for sample in samples]
+        for special, fits in zip((np.nan, np.inf, -np.inf), whole.nonfinite_answers, strict=True):
+            found.append(np.where(fits, special, exact))
+        found += [np.where(np.isfinite(bound), bound, exact) for bound in (low, high)]
     distinct = {np.asarray(x).tobytes(): x for x in found if not np.array_equal(x, exact, True)}
     return np.array(list(distinct.values()))

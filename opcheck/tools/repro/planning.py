@@ -213,7 +213,7 @@ def _make_checks(
             checks.append(TensorCheck("check_untouched", name))
         elif symptom in _AGAINST_THE_REFERENCE and name not in ("forward", "backward"):
             # A state with guard bands no longer fits the reference's buffer.
-            got = {} if call.poison and run.state else parity.collect_answer(reference, run)[0]
+            got = {} if call.poison and run.state else parity.collect_answer(trial, run)[0]
             arrays, limits = export_budget(trial, name, run.precision, got.get(name), is_lenient)
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}
             function = "check_logit_gradient" if name in projected else "check_values"
