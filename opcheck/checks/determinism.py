@@ -12,6 +12,7 @@ from opcheck.checks import parity
 from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_cause, is_refusal, make_failure
+from opcheck.core.arrays import to_host
 from opcheck.core.call import Call, Executor, Outcome
 from opcheck.core.case import OFF
 from opcheck.core.dtypes import to_float64
@@ -195,7 +196,7 @@ class Batch(Scenario):
         if verdict := parity.judge_incomplete(trial, batch, name_extremes(_BATCH_SIZE)):
             return verdict
         same = all(
-            np.array_equal(to_float64(a), to_float64(b), equal_nan=True)  # type: ignore[arg-type]
+            np.array_equal(to_float64(to_host(a)), to_float64(b), equal_nan=True)  # type: ignore[arg-type]
             for extreme in batch.all_runs
             for a, b in zip(alone.runs["1"].outputs, extreme.outputs, strict=False)
         )

@@ -2,14 +2,18 @@
 
 import subprocess
 import sys
-from contextlib import ExitStack
+from contextlib import ExitStack, nullcontext
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
 import opcheck
 from benchmarks.kernels.faults import faults_in
+from opcheck.backends.torch.poison import poison_allocator
+from opcheck.core.case import Case
+from opcheck.core.torch.array import TorchDevice
 
 
 class Caught(NamedTuple):
@@ -94,6 +98,14 @@ def crowded_card():
         yield
 
 
+@pytest.fixture(params=["small", "large"])
+def either_size(request, monkeypatch, caught):
+    """With "large", every case keeps its data and its judge on the kernel's device."""
+    if request.param == "large":
+        device = TorchDevice(torch.empty(0, device=FAULTS[caught.name].device).device)
+        monkeypatch.setattr(Case, "device", property(lambda _: device))
+
+
 def options(caught):
     dtypes = ["float32", "float16"] if caught.ordeal == "after_dtype" else "float32"
     return {"device": FAULTS[caught.name].device, "dtypes": dtypes, "gradients": caught.gradients}
@@ -119,7 +131,7 @@ def test_every_fault_has_a_scenario():
 
 
 @pytest.mark.parametrize("caught", TWINS)
-def test_the_fault_fails_its_scenario(caught, results_of_faulty):
+def test_the_fault_fails_its_scenario(caught, results_of_faulty, either_size):
     assert any(caught.words in r.message for r in results_of_faulty(caught) if r.fails())
 
 
@@ -132,7 +144,7 @@ def test_stream_faults_fail_every_case_on_a_crowded_card(crowded_card, results_o
 
 
 @pytest.mark.parametrize("caught", TWINS)
-def test_its_twin_passes_every_scenario(caught):
+def test_its_twin_passes_every_scenario(caught, either_size):
     fault, checks = FAULTS[caught.name], {"determinism", "memory", caught.check}
     results = opcheck.check(fault.op, fault.kernel(False), checks=checks, **options(caught))
     assert any(r.status == "pass" and caught.ordeal in r.id for r in results)
@@ -164,3 +176,26 @@ def test_a_kernel_is_called_in_no_dtype_that_was_left_out():
     )
     assert seen == {torch.float64, torch.float16}
     assert sum("after_dtype" in result.id for result in results) == 2
+
+
+@pytest.mark.parametrize("is_faulty", [False, True])
+def test_another_librarys_backend_gets_a_large_case_on_the_host(
+    is_faulty, monkeypatch, findings_of
+):
+    def neg(x):
+        assert type(x) is np.ndarray
+        return np.negative(x, out=x if is_faulty and x.flags.c_contiguous else None).copy()
+
+    monkeypatch.setattr(Case, "device", property(lambda _: TorchDevice(torch.device("cpu"))))
+    options = {"checks": ["parity", "memory"], "dtypes": "float32", "level": "quick"}
+    with pytest.raises(opcheck.CheckFailed) if is_faulty else nullcontext() as raised:
+        opcheck.check("neg", neg, arrays="numpy", gradients=False, **options)
+    assert not is_faulty or ("input", "side-effect") in findings_of(raised.value)
+
+
+@pytest.mark.gpu
+def test_a_large_call_finds_poison_though_nothing_was_cached():
+    device, size = torch.device("cuda", torch.cuda.current_device()), 2**29
+    torch.cuda.empty_cache()
+    with poison_allocator(0xFB, device, large_bytes=size):
+        assert torch.empty(size, dtype=torch.uint8, device=device).eq(0xFB).all()
