@@ -75,7 +75,8 @@ def _compute_checksum(array: Array) -> Array:
     sums = np.zeros_like(bits, shape=(min(bits.size, _SUMS),))
     for piece in split_into_pieces(bits.shape, _PIECE):
         words = bits[piece].ravel()
-        rest = len(words) % len(sums)
-        sums[:rest] += words[:rest]
-        sums += words[rest:].reshape(-1, len(sums)).sum(0, dtype=sums.dtype)
+        rows, rest = divmod(len(words), len(sums))
+        whole = rows * len(sums)
+        sums += words[:whole].reshape(rows, len(sums)).sum(0, dtype=sums.dtype)
+        sums[:rest] += words[whole:]
     return sums

@@ -84,7 +84,7 @@ class _Runner:
     def _run_beside_large_data(self, cases: _Cases) -> Iterator[Result]:
         """Run small cases, and fail the last if large inputs or a large judge changed meanwhile.
 
-        A checksum of those would cost more than each small case does.
+        Verifying those after each small case would cost more than the case does.
         """
         cases, checksums = list(cases), Checksums()
         count = sum(len(self._list_kernels(case)) for _, case in cases)
@@ -101,12 +101,14 @@ class _Runner:
         for check, case in cases:
             for kernel in self._list_kernels(case):
                 with refuse_when_out_of_memory(case.device):
-                    result = self._make_job(check, self._make_trial(check, case), *kernel).run(
-                        self._diagnose_known
-                    )
+                    result = self._run_job(check, case, *kernel)
                 if result.status is Status.CRASH:  # the kernel may have written any of it
                     self.close()
                 yield result
+
+    def _run_job(self, check: str, case: Case, handle: BackendHandle, kernel: str | None) -> Result:
+        job = self._make_job(check, self._make_trial(check, case), handle, kernel)
+        return job.run(self._diagnose_known)
 
     def _list_kernels(self, case: Case) -> list[tuple[BackendHandle, str | None]]:
         return [(h, kernel) for h in self._handles for kernel in h.description.kernels(case.op)]

@@ -248,6 +248,7 @@ def test_no_array_outlives_the_call(x, factor):
         try:
             kept.append(opcheck.compare(lambda x: x * factor, double, x, level="quick"))
         except opcheck.CheckFailed as failure:
+            assert not list_instances(Judge)
             kept.append(failure.results)
         del x
         assert any(result.fails() for result in kept[0]) == (factor != 2)
