@@ -13,6 +13,9 @@ WORST_LIMIT = 16
 RMS_LIMIT = 2
 # How far a statistic of the whole tensor may be off, in standard deviations of the samples' own.
 STATISTIC_LIMIT = 6
+# More samples do not rescue a miss by more than this factor, unless they flip a branch, or the
+# noise is float64's own last bit, which a few samples may all leave alone.
+FAR_MISS = 4
 # Past this many elements, the limit for any one of them grows.
 GROWS_PAST = 2**22
 # Ratios of errors stop here, so that they stay finite.

@@ -55,7 +55,7 @@ def start_summary(rows: Array, is_float: bool, shared: int, exact: Array | None 
     if get_device(rows):
         if exact is None or exact.dtype != rows.dtype:
             exact = rows[0, ...].copy()  # a view would keep the other row alive
-        subset = _choose_subset(rows) if is_float and exact.size > SUBSET_SIZE else None
+        subset = _choose_subset(rows) if exact.size > SUBSET_SIZE else None
     else:
         exact = rows[0, ...]
     is_finite = is_float and (len(rows) > 1 or all_finite(exact))

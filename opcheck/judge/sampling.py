@@ -50,13 +50,13 @@ class Budgets:
         raise NotImplementedError
 
     def get(self, name: str, samples: int) -> Budget:
+        """Return a tensor's budget from the first so many samples, and keep it."""
         if (name, samples) not in self._budgets:
-            summary, dtype = self._summarise(name, samples), self._tensors.dtype(name)
-            budget = Budget(summary, dtype, name.startswith(GRADIENT), self._unit)
-            if samples > NEAR_MISS_SAMPLES:  # these are rare, and not worth their memory
-                return budget
-            self._budgets[name, samples] = budget
+            self._budgets[name, samples] = self._make_budget(name, self._summarise(name, samples))
         return self._budgets[name, samples]
+
+    def _make_budget(self, name: str, summary: Summary) -> Budget:
+        return Budget(summary, self._tensors.dtype(name), name.startswith(GRADIENT), self._unit)
 
     def _summarise(self, name: str, samples: int) -> Summary:
         raise NotImplementedError
@@ -115,28 +115,27 @@ class DeviceBudgets(Budgets):
             for name, rows in sampler.draw_sample(precision, slack, 0).items()
             if known is None or name in known
         }
+        # The summaries by their number of passes: the latest, and those that budgets are made of.
         self._stages = {1: first}
 
     def exact(self, name: str) -> Array:
-        return self._stages[min(self._stages)][name].exact
+        return self._stages[max(self._stages)][name].exact
+
+    def extend(self, name: str, budget: Budget, samples: int) -> Budget:
+        """Return a budget from yet more samples. Those are rarely needed, so it is not kept."""
+        summaries = {name: budget.summary}
+        for number in range(budget.samples, samples):
+            summaries = self._add_pass(summaries, number)
+        return self._make_budget(name, summaries[name])
 
     def _summarise(self, name: str, samples: int) -> Summary:
-        if samples not in self._stages:
-            if samples > BATCH:
-                self._summarise(name, BATCH if samples == NEAR_MISS_SAMPLES else NEAR_MISS_SAMPLES)
-            drawn = max(self._stages)
-            if samples > NEAR_MISS_SAMPLES:
-                return self._draw({name: self._stages[drawn][name]}, drawn, samples)[name]
-            stage = self._stages[drawn] if drawn == 1 else dict(self._stages[drawn])
-            self._stages[samples] = self._draw(stage, drawn, samples)
-            self._stages.pop(1, None)
+        for drawn in range(max(self._stages), samples):
+            self._stages[drawn + 1] = self._add_pass(self._stages[drawn], drawn)
+            if drawn != BATCH:
+                del self._stages[drawn]
         return self._stages[samples][name]
 
-    def _draw(self, summaries: dict[str, Summary], start: int, stop: int) -> dict[str, Summary]:
-        for number in range(start, stop):
-            tensors = self._sampler.draw_sample(self._precision, self._slack, number)
-            for name in summaries:
-                shared = int(number % BATCH < BATCH // 2)
-                summaries[name] = add_samples(summaries[name], tensors[name], shared)
-            del tensors  # or they would stay alive through the next pass
-        return summaries
+    def _add_pass(self, summaries: Mapping[str, Summary], number: int) -> dict[str, Summary]:
+        tensors = self._sampler.draw_sample(self._precision, self._slack, number)
+        shared = int(number % BATCH < BATCH // 2)
+        return {name: add_samples(own, tensors[name], shared) for name, own in summaries.items()}

@@ -12,7 +12,7 @@ from opcheck.core.dtypes import FORMATS
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import Budget, Measure
-from opcheck.judge.limits import WORST_LIMIT
+from opcheck.judge.limits import FAR_MISS, WORST_LIMIT
 from opcheck.judge.pieces import compare_with_rounding
 from opcheck.judge.sampling import (
     BATCH,
@@ -27,9 +27,6 @@ from opcheck.judge.sampling import (
 from opcheck.judge.wording import describe_failure
 
 _IMPRECISE_SLACK = 2**5
-# More samples do not rescue a miss by more than this, unless they flip a branch, or the noise is
-# float64's own last bit, which a few samples may all leave alone.
-_FAR_MISS = 4
 # Among very many close branches, some flip in the kernel and in none of the samples so far. With
 # over 256 samples, one flip among them would no longer excuse the kernel's.
 _BRANCH_SAMPLES = (64, 128)
@@ -179,7 +176,7 @@ class Judge:
                 return False
             budgets = self._get_budgets(precision)
             used = budgets.get(name, BATCH).measure(got).used
-            return used > _FAR_MISS or self._measure(name, got, budgets)[1].used > 1
+            return used > FAR_MISS or self._measure(name, got, budgets)[1].used > 1
 
         return [name for name, got in answer.items() if is_over(name, got)]
 
@@ -227,7 +224,7 @@ class Judge:
             budget, measure = self._measure(name, got, budgets)
             # A budget so wide that it hardly tells this answer from zeros explains nothing.
             if measure.used > 1 or (
-                declared.used_by_zeros > 1 and measure.used > budget.used_by_zeros / _FAR_MISS
+                declared.used_by_zeros > 1 and measure.used > budget.used_by_zeros / FAR_MISS
             ):
                 yield name, got
 
@@ -236,15 +233,15 @@ class Judge:
         earlier = budget = budgets.get(name, BATCH)
         measure = budget.measure(got)
         may_jump = self._oracle.has_branches or budget.dtype == "float64"
-        if measure.used <= 1 or (measure.used > _FAR_MISS and not may_jump):
+        if measure.used <= 1 or (measure.used > FAR_MISS and not may_jump):
             return budget, measure
         budget = budgets.get(name, NEAR_MISS_SAMPLES)
         measure = budget.measure(got)
-        if self._oracle.device and self._oracle.has_branches:
+        if isinstance(budgets, DeviceBudgets) and self._oracle.has_branches:
             for samples in _BRANCH_SAMPLES:
                 if measure.used <= 1 or not _are_misses_dwindling(got, earlier, budget):
                     break
-                earlier, budget = budget, budgets.get(name, samples)
+                earlier, budget = budget, budgets.extend(name, budget, samples)
                 measure = budget.measure(got)
         return budget, measure
 

@@ -1,5 +1,6 @@
 """The judge on a device: from single samples, in pieces, and with limits that grow."""
 
+import gc
 from dataclasses import replace
 
 import numpy as np
@@ -10,7 +11,7 @@ from scipy import stats
 from opcheck.core.arrays import to_host
 from opcheck.core.dtypes import FORMATS, round_to, to_float64
 from opcheck.core.precision import Precision
-from opcheck.core.torch.array import TorchDevice
+from opcheck.core.torch.array import TorchArray, TorchDevice
 from opcheck.judge.limits import find_worst_limit
 from opcheck.judge.samples import start_summary
 from tests.judge.oracles import FakeOracle, round_with_dither
@@ -234,3 +235,35 @@ def test_close_branches_get_samples_until_each_has_flipped(device):
     oracle.passes = 0
     assert judge_on_device(oracle, edit(SOUND, 77, 9)).status == "fail"
     assert oracle.passes == 32 + 8
+
+
+def test_a_pass_that_raises_leaves_later_verdicts_as_they_were(device):
+    oracle, got = make_oracle(device=device), NORMAL * (1 + 0.015 * SIGNS)
+    wanted, judge, sample = (
+        describe(judge_on_device(oracle, got)),
+        oracle.make_judge(),
+        oracle.sample,
+    )
+    oracle.sample = lambda number, slack: sample(number, slack) if number < 5 else 1 / 0
+    with pytest.raises(ZeroDivisionError):
+        judge_on_device(oracle, got, judge)
+    oracle.sample = sample
+    assert describe(judge_on_device(oracle, got, judge)) == wanted
+
+
+def test_a_judge_rests_at_eight_bytes_an_element_and_frees_them_at_once(device, monkeypatch):
+    monkeypatch.setattr("opcheck.judge.samples.SUBSET_SIZE", 10)
+
+    def count_bytes():
+        arrays = (x.tensor for x in gc.get_objects() if type(x) is TorchArray)
+        storages = (tensor.untyped_storage() for tensor in arrays)
+        return sum({each.data_ptr(): each.nbytes() for each in storages}.values())
+
+    oracle = make_oracle(device=device, rows=np.float32)
+    gc.collect()
+    judge, before = oracle.make_judge(), count_bytes()
+    for got in (SOUND, edit(SOUND, 77, 9)):
+        describe(judge_on_device(oracle, got, judge))
+    assert 8 <= (count_bytes() - before) / NORMAL.size < 8.5
+    del judge
+    assert count_bytes() == before
