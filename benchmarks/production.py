@@ -9,7 +9,7 @@ growth        ten times the elements, on the device
 cpu           ten times the elements on a CPU, up to one case of 16M elements
 seeds         PyTorch's kernels on several seeds
 faults        the planted faults
-llama         `check_model` on a Llama-style layer, sound and with a planted fault
+llama         `check_model` on a Llama-style layer, sound and with planted faults
 transformers  the same on a one-layer LlamaModel of the package transformers
 agreement     small fused kernels, judged on NumPy and on the device
 
@@ -34,7 +34,7 @@ import torch
 import opcheck
 from benchmarks import production_parts as parts
 from benchmarks.kernels.fused import LAYERS
-from benchmarks.kernels.production import MODEL_FAULT, MODELS, make_workloads
+from benchmarks.kernels.production import MODEL_FAULTS, MODELS, make_workloads
 from benchmarks.production_parts import FAILS, PASSES
 
 DTYPES = ("float32", "float16", "bfloat16")
@@ -124,7 +124,7 @@ def run_fault(options, name, fault):
 
 def run_model(options, name, kind):
     model, inputs, keywords = MODELS[name](options.device, options.scale)
-    kernels = MODEL_FAULT if kind == "faulty" else {}
+    kernels = MODEL_FAULTS.get(kind, {})
     call = parts.measure(
         options.device, opcheck.check_model, model, *inputs, kernels=kernels, **keywords
     )
@@ -161,7 +161,7 @@ def list_jobs(options):
         "cpu": (run_cpu, growing),
         "seeds": (run_seed, list(product(workloads, range(options.seeds)))),
         "faults": (run_fault, [(n, fault) for n, w in workloads.items() for fault in w.faults]),
-        **{name: (run_model, [(name, "sound"), (name, "faulty")]) for name in MODELS},
+        **{name: (run_model, [(name, k) for k in ("sound", *MODEL_FAULTS)]) for name in MODELS},
         "agreement": (run_agreement, fused),
     }
 

@@ -136,7 +136,7 @@ def _repeat_row(x):
 
 
 def _with_stale_row(kernel):
-    return lambda *inputs: _repeat_row(kernel(*inputs))
+    return lambda *args, **kwargs: _repeat_row(kernel(*args, **kwargs))
 
 
 def _stale_gradient_row(hidden, weight, targets):
@@ -315,5 +315,8 @@ def make_transformers_llama(device, scale=1):
 
 
 MODELS = {"llama": make_llama_layer, "transformers": make_transformers_llama}
-# For `kernels=`.
-MODEL_FAULT = {"scaled_dot_product_attention": _scale_query}
+# Each is a value for `kernels=`.
+MODEL_FAULTS = {
+    "stale_row": {"scaled_dot_product_attention": _with_stale_row(F.scaled_dot_product_attention)},
+    "query_scale": {"scaled_dot_product_attention": _scale_query},
+}

@@ -92,13 +92,6 @@ def test_calls_under_autocast_are_checked_in_the_types_that_they_ran_in():
     ]
 
 
-def test_a_call_over_the_limit_is_cut_and_says_so(monkeypatch):
-    monkeypatch.setattr("opcheck.api.torch.calls.MAX_ELEMENTS", 500)
-    [result] = opcheck.check_model(nn.Embedding(1000, 4), torch.tensor([0, 999, 500]))
-    assert result.status == "pass"
-    assert "axes of 1,000 cut to 63" in result.note
-
-
 def test_a_step_that_checks_nothing_fails(net, model_failure):
     assert "nothing was checked" in str(model_failure(nn.Identity(), torch.ones(3)))
     assert "makes no call of gelu" in str(model_failure(*net, kernels={"gelu": F.gelu}))

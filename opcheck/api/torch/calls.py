@@ -1,8 +1,7 @@
 """Turns a recorded call into a case: of a catalogue op, or else of a PyTorch reference."""
 
-import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,6 +12,12 @@ from torch import Tensor
 from opcheck.api.torch.arguments import CallTemplate
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import find_kernel_gradients
+from opcheck.api.torch.large_ops import (
+    MAX_NUMPY_ELEMENTS,
+    count_largest,
+    make_large_case,
+    require_host_memory,
+)
 from opcheck.api.torch.recording import RecordedCall
 from opcheck.api.torch.shared_functions import refuse_shared_functions
 from opcheck.api.torch.tensors import find_device, imitate, make_given
@@ -20,11 +25,10 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given, choose_main_dtype
-from opcheck.cases.space import MAX_ELEMENTS
 from opcheck.cases.views import CONTIGUOUS
 from opcheck.core.case import UPSTREAM, Arguments, Case, find_leaves, substitute
 from opcheck.core.dtypes import TESTABLE_FLOATS
-from opcheck.core.errors import UsageError
+from opcheck.core.errors import DoesNotFit, UsageError
 from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
@@ -37,14 +41,13 @@ class CallCase:
     """A recorded call as a case of an op.
 
     kernel: the model's own function, if the catalogue lacks the op.
-    change: how the case differs from the recorded call, in words.
+    has_dropout: the recorded call has, and the case goes without.
     """
 
     op: Op
     case: Case
     device: torch.device
     kernel: Kernel | None = None
-    change: str = ""
     has_dropout: bool = False
 
 
@@ -60,28 +63,29 @@ def make_catalogue_case(
         if spec.family == "random":
             raise UsageError("its mask is random. Check the op with opcheck.check, or call eval()")
         arguments, has_dropout = arguments | {spec.rules.rate: 0.0}, True
-    given, lengths = _copy_within_limit(tensors, call.outputs, with_gradients)
+    given, device = _make_operands(tensors, with_gradients), find_device(tensors.values())
     for name in given.keys() & {*spec.rules.state, *spec.rules.constants}:
         given[name] = replace(given[name], requires_grad=False, updated=name in spec.rules.state)
     dtype = choose_main_dtype(given)
     dtype = dtype if dtype in TESTABLE_FLOATS else next(iter(given.values())).dtype
-    op = OPS[spec.name]
-    case = _make_case(call, spec.name, dtype, substitute(arguments, given))
-    wanted = [
-        (tuple(lengths.get(n, n) for n in y.shape), dtype_name(y.dtype)) for y in call.outputs
-    ]
+    if dtype not in spec.dtypes:
+        return None
+    op, case = OPS[spec.name], _make_case(call, spec.name, dtype, substitute(arguments, given))
+    if (largest := count_largest(spec, arguments, call.outputs)) > MAX_NUMPY_ELEMENTS:
+        try:
+            op, case = make_large_case(op, case, device)
+        except DoesNotFit:
+            raise
+        except Exception:  # only the NumPy maths can model it
+            require_host_memory(largest)
     try:
         reference = Evaluation(op, case, 0)
         got = [(reference.shape(name), reference.dtype(name)) for name in reference.outputs]
     except Exception:
         return None
-    if dtype not in spec.dtypes or [d for _, d in got] != [d for _, d in wanted]:
+    if got != [(y.shape, dtype_name(y.dtype)) for y in call.outputs]:
         return None
-    change = ", ".join(["without dropout"] * has_dropout + _list_changes(call, lengths))
-    call_case = CallCase(
-        op, case, find_device(tensors.values()), change=change, has_dropout=has_dropout
-    )
-    return call_case if got == wanted or lengths else None
+    return CallCase(op, case, device, has_dropout=has_dropout)
 
 
 def make_function_case(call: RecordedCall) -> CallCase:
@@ -116,14 +120,8 @@ def make_custom_case(call: RecordedCall, reference: Kernel, finds_gradients: boo
     function = getattr(call.function, "apply", call.function)
     actual = partial(call_as_recorded, template.wrap_kernel(function))
     expected = partial(call_as_recorded, force_eager()(template.wrap_reference(reference)))
-    given, _ = _copy_within_limit(tensors, call.outputs)
-    updated = [
-        name
-        for name, x in TorchReference(
-            expected, given, find_device(tensors.values())
-        ).tensors.items()
-        if x.updated
-    ]
+    modelled = TorchReference(expected, _make_operands(tensors), find_device(tensors.values()))
+    updated = [name for name, x in modelled.tensors.items() if x.updated]
     returned = [name for name, x in tensors.items() if x in set(call.returned_in_place)]
     extra = [name for name in updated if tensors[name].requires_grad and name not in returned]
 
@@ -164,14 +162,13 @@ def _make_compared_case(
     with_gradients: Collection[str] = (),
 ) -> CallCase:
     device = find_device(template.tensors.values())
-    given, lengths = _copy_within_limit(template.tensors, call.outputs, with_gradients)
-    compared = TorchReference(reference, given, device)
+    compared = TorchReference(reference, _make_operands(template.tensors, with_gradients), device)
     with refuse_shared_functions(kernel, compared, template.tensors):
         compared.try_out(compared.dtype, with_gradients=True)
     name = COMPARED + re.sub(r"\W+", "_", call.name.strip("_"), flags=re.ASCII)
     op = compared.make_op(name, (compared.dtype,))
     case = _make_case(call, name, compared.dtype, compared.tensors)
-    return CallCase(op, case, device, kernel, ", ".join(_list_changes(call, lengths)))
+    return CallCase(op, case, device, kernel)
 
 
 def _make_case(call: RecordedCall, op: str, dtype: str, arguments: Arguments) -> Case:
@@ -181,36 +178,9 @@ def _make_case(call: RecordedCall, op: str, dtype: str, arguments: Arguments) ->
     )
 
 
-def _copy_within_limit(
-    tensors: Mapping[str, Tensor], outputs: Sequence[Tensor], with_gradients: Collection[str] = ()
-) -> tuple[dict[str, Given], dict[int, int]]:
-    """Return the tensors as operands, and the new length of each axis that had to be cut."""
+def _make_operands(
+    tensors: Mapping[str, Tensor], with_gradients: Collection[str] = ()
+) -> dict[str, Given]:
     device = find_device(tensors.values())
     given = {name: make_given(name, x, device) for name, x in tensors.items()}
-    given |= {name: replace(given[name], requires_grad=True) for name in with_gradients}
-    lengths = _choose_cuts([x.shape for x in tensors.values()], [y.shape for y in outputs])
-    return {name: x.resize(lengths) if lengths else x for name, x in given.items()}, lengths
-
-
-def _choose_cuts(inputs: Sequence[torch.Size], outputs: Sequence[torch.Size]) -> dict[int, int]:
-    """Return shorter lengths for a call over the size limit: of the batch, or else the longest."""
-
-    def fits(lengths: Mapping[int, int]) -> bool:
-        return all(
-            sum(math.prod(lengths.get(n, n) for n in shape) for shape in shapes) <= MAX_ELEMENTS
-            for shapes in (inputs, outputs)
-        )
-
-    batch, lengths = next((shape[0] for shape in inputs if shape), 1), dict[int, int]()
-    while not fits(lengths):
-        every = [n for shape in inputs for n in shape]
-        n = batch if fits({batch: 1}) else max(every, key=lambda n: lengths.get(n, n), default=1)
-        if lengths.get(n, n) <= 1:
-            raise UsageError(f"its result has over {MAX_ELEMENTS:,} elements")
-        lengths[n] = (lengths.get(n, n) + 1) // 2
-    return lengths
-
-
-def _list_changes(call: RecordedCall, lengths: Mapping[int, int]) -> list[str]:
-    cuts = [f"with its axes of {before:,} cut to {after:,}" for before, after in lengths.items()]
-    return ["with varied weights"] * call.is_varied + cuts
+    return given | {name: replace(given[name], requires_grad=True) for name in with_gradients}

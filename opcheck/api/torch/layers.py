@@ -36,6 +36,7 @@ _EXTERNAL = (
     "layer with opcheck.compare"
 )
 _COMPILED = "only its plain form was run. Check its layer with opcheck.compare"
+_AFTER_CRASH = "an earlier call lost the device or damaged its memory. Mend that first"
 _DROPOUT = "its mask is random, so the call was checked without it. Call eval()"
 
 
@@ -92,6 +93,9 @@ class LayerChecker:
             call.number, call.layers = number, self.gaps.drop_skipped(call.name, names, call.layers)
             if not call.layers:
                 continue
+            if any(result.status is Status.CRASH for result in self.results):
+                self.gaps.add(call.name, call.layers, _AFTER_CRASH)
+                continue
             report_progress(f"call {number} of {count}: {call.name} in {call.layers[0].name}")
             # A backward pass that this step never takes is still the user's code.
             is_taken = bool(differentiated) if self.backend and op else call.name in differentiated
@@ -146,7 +150,8 @@ class LayerChecker:
         found = _run_case(case, wrap_backend(backend, plan, lambda *_: ""), plan, is_users)
 
         text = f"{case.op}({', '.join(map(_describe_argument, case.arguments.items()))})"
-        text = f"{name_layers(layers)}: {text}{call_case.change and f', {call_case.change}'}"
+        text = f"{name_layers(layers)}: {text}" + ", without dropout" * call_case.has_dropout
+        text += ", with varied weights" * call.is_varied
         for result in found:
             note = "\n".join(filter(None, [f"in {text}", result.note]))
             self.results.append(replace(result, note=note, rerun=None))
@@ -167,7 +172,8 @@ class LayerChecker:
 def _run_case(case: Case, handle: BackendHandle, plan: Plan, is_users: bool) -> list[Result]:
     """Run parity. The user's code must also leave its inputs and the memory round them alone."""
     found = list(run_cases([("parity", case)], [handle], plan))
-    if is_users and any(result.status is not Status.UNSUPPORTED for result in found):
+    statuses = {result.status for result in found}
+    if is_users and statuses - {Status.UNSUPPORTED} and Status.CRASH not in statuses:
         guarded = run_cases([("memory", replace(case, ordeal=Guards.name))], [handle], plan)
         seen = {finding.kind for result in found for finding in result.findings}
         found += [r for r in guarded if {finding.kind for finding in r.findings} - seen]

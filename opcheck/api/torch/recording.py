@@ -161,6 +161,7 @@ class Recorder(TorchFunctionMode):
                 yield
             self.external.note_changes(model.parameters())
             self._copies.clear()
+            self._merged.clear()
 
     def __torch_function__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
