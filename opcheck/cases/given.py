@@ -73,14 +73,6 @@ class Given(Operand):
             geometry=self.geometry if shape == self.shape else None,
         )
 
-    def resize(self, lengths: Mapping[int, int]) -> "Given":
-        """Return a resampled copy, which no longer holds the original array in memory."""
-        source = self._resample(lengths).copy()
-        geometry = self.geometry if source.shape == self.shape else None
-        return replace(
-            self, shape=source.shape, source=source, prepare=lambda *_: source, geometry=geometry
-        )
-
     def _find_shape(self, lengths: Mapping[int, int]) -> tuple[int, ...]:
         shape = tuple(lengths.get(n, n) for n in self.source.shape)
         return (*shape[:-1], self.source.shape[-1]) if self.keeps_width else shape

@@ -42,7 +42,7 @@ def test_a_given_tensor_keeps_its_values_and_can_be_varied():
     )
     varied = draw(given.vary({3: 2}, "float32", scale=2))
     assert (varied.dtype, varied.tolist()) == (np.float32, [[0, 2], [6, 8]])
-    assert draw(given.resize({2: 1})).tolist() == [[0, 1, 2]]
+    assert draw(given.vary({2: 1}, given.dtype)).tolist() == [[0, 1, 2]]
 
 
 def test_quantised_levels_keep_the_data_that_stored_ids_stand_for():
@@ -52,7 +52,7 @@ def test_quantised_levels_keep_the_data_that_stored_ids_stand_for():
 
 def test_only_integers_that_fitted_a_shrunken_axis_are_wrapped_into_it():
     def shrink(numbers, lengths):
-        return draw(Given.from_array(np.array(numbers)).resize(lengths)).tolist()
+        return draw(Given.from_array(np.array(numbers)).vary(lengths, "int64")).tolist()
 
     assert shrink([99, 17, -1], {100: 10, 20: 5}) == [9, 7, -1]
     # The last one is cut off, and shows that these are no indices into the axis of 100.

@@ -39,6 +39,7 @@ UFUNCS: dict[str, Callable[..., Tensor]] = {n: getattr(torch, n) for n in _SAME_
     "vecdot": torch.linalg.vecdot,
     "gammaln": torch.lgamma,
     "psi": torch.digamma,
+    "log_expit": torch.nn.functional.logsigmoid,
 }
 # These take a Python number as their second operand, and then keep their fastest kernels.
 TAKE_NUMBERS = {"add", "subtract", "multiply", "power"}
