@@ -33,6 +33,7 @@ from opcheck.api.torch.shared_functions import refuse_shared_functions
 from opcheck.api.torch.sized_runs import LargeCall, LargeSchedule
 from opcheck.api.torch.smaller_versions import is_costly
 from opcheck.api.torch.tensors import find_device, make_given
+from opcheck.backends.binding import forget_kernel
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.cases.generate import forget_cases
@@ -118,6 +119,7 @@ def compare(
     finally:
         template.tensors.clear()
         forget_cases()
+        forget_kernel()
         if must_release:
             _release_memory(device)
 

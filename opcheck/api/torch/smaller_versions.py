@@ -3,10 +3,9 @@
 A version maps lengths of the user's axes to shorter ones. All axes of one length are cut together.
 """
 
-import math
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from functools import cached_property
-from itertools import accumulate
+from itertools import accumulate, product
 from operator import mul
 from typing import Any
 
@@ -26,7 +25,7 @@ Lengths = Mapping[int, int]
 # A reference that makes more ATen calls is costly at any size, as a long recurrence is.
 _MANY_CALLS, _FEW_CALLS = 1000, 300
 # Cutting ends at this many elements, where the host judges a case in a fraction of a second.
-_FEW_ELEMENTS = 2**14
+_FEW_ELEMENTS = 2**16
 # Kernels for products may rely on whole tiles of this size. No width up to it is cut.
 _TILE = 256
 # How far a row of probabilities may be from adding up to 1, in the coarsest dtype.
@@ -63,6 +62,11 @@ class VersionSearch:
         self._numbers = {n for n in constants if type(n) is int}
         self._arguments = {name: x for name, x in reference.tensors.items() if not x.is_captured}
         self._shapes = [x.shape for x in self._arguments.values()]
+        self._lengths = {
+            n
+            for x in self._arguments.values()
+            for n in (x.shape[:-1] if x.keeps_width else x.shape)
+        }
         self._verdicts: dict[frozenset[tuple[int, int]], DryRun | None] = {}
 
     def find_version(self) -> Lengths:
@@ -70,15 +74,14 @@ class VersionSearch:
         version: Lengths = {}
         run = self._reference.first_run
         for group, tile, goal in self._list_stages():
-            for n in sorted(group, key=lambda n: -version.get(n, n)):
-                if run.largest <= goal and count_calls(run) <= _FEW_CALLS:
-                    break
-                for candidate in _list_cuts(version, n, tile, group):
-                    if (found := self._try_version(candidate)) is None:
-                        continue
-                    if goal < math.inf or count_calls(found) < count_calls(run):
-                        version, run = candidate, found
-                    break
+            for n in sorted(group, reverse=True):
+                if run.largest > goal:
+                    version, run = self._cut(version, n, tile, group) or (version, run)
+        for tile, n in product((32, 16, 8), sorted(self._lengths, reverse=True)):
+            # Only the axis that the reference loops over is cut to less than a tile.
+            cut = count_calls(run) > _FEW_CALLS and self._cut(version, n, tile, ())
+            if cut and count_calls(cut[1]) < count_calls(run):
+                version, run = cut
         return version
 
     def keeps_data_valid(self, version: Lengths) -> bool:
@@ -89,16 +92,14 @@ class VersionSearch:
     def _given_facts(self) -> set[tuple[object, ...]]:
         return self._list_facts({})
 
-    def _list_stages(self) -> Iterator[tuple[set[int], int, float]]:
+    def _list_stages(self) -> Iterator[tuple[set[int], int, int]]:
         """Yield lengths, the tile to cut them to, and the tensor size that makes that needless."""
-        few, named = _FEW_ELEMENTS, set(self._named)
-        free = {
-            n for x in self._arguments.values() for n in x.shape[: -1 if x.keeps_width else None]
-        } - named
-        arguments = self._arguments.values()
+        named = set(self._named)
+        # Ladders lengthen the named sizes again, so with those the other axes are cut further.
+        few = _FEW_ELEMENTS // 4 if named else _FEW_ELEMENTS
+        free, arguments = self._lengths - named, self._arguments.values()
         widths = free & {x.shape[-1] for x in arguments if x.ndim > 1 and not x.keeps_width}
         leading, wide = free - widths, {n for n in widths if n > _TILE}
-        # A ladder lengthens a named size again, so the other axes must be cut in any case.
         yield named, _TILE // 2, few
         if self._reference.has_products:
             rows = {s[-2] for s in self._shapes if len(s) > 1}
@@ -111,8 +112,12 @@ class VersionSearch:
             yield from ((leading, tile, few) for tile in (_TILE // 2, 16, 4, 2))
             yield from ((wide, tile, 2 * few) for tile in (16 * _TILE, 4 * _TILE, _TILE))
         yield from ((named, tile, few // 4) for tile in (32, 8))
-        # These cuts are kept only if they shorten a loop of the reference.
-        yield from ((named | leading | wide, tile, math.inf) for tile in (32, 16, 8))
+
+    def _cut(
+        self, version: Lengths, n: int, tile: int, group: Collection[int]
+    ) -> tuple[Lengths, DryRun] | None:
+        tried = ((each, self._try_version(each)) for each in _list_cuts(version, n, tile, group))
+        return next(((each, run) for each, run in tried if run), None)
 
     def _try_version(self, version: Lengths) -> DryRun | None:
         if (key := frozenset(version.items())) not in self._verdicts:
