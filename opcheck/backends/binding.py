@@ -128,6 +128,12 @@ def get_parameters(kernel: Callable[..., Any]) -> list[Parameter]:
     return last[1]
 
 
+def forget_kernel() -> None:
+    """Let go of the last kernel, which may hold a module's weights."""
+    global _last
+    _last = None, []
+
+
 def _inspect_parameters(kernel: Callable[..., Any]) -> list[Parameter]:
     try:
         # A module's own signature is only (*args, **kwargs).
