@@ -1,16 +1,24 @@
 """References that loop over slices of their tensors: their values, their cost and their budgets."""
 
-from functools import partial
+from functools import partial, reduce
 from random import Random
+from unittest.mock import patch
 
 import numpy as np
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from benchmarks import scans
+from opcheck.api.torch import dry_runs, memory
+from opcheck.api.torch.arguments import CallTemplate
+from opcheck.api.torch.compared import TorchReference
+from opcheck.api.torch.tensors import make_given
+from opcheck.checks.trial import Trial
 from opcheck.core.arrays import move_to, to_host
+from opcheck.core.dtypes import ignore_float_errors
 from opcheck.core.precision import Precision
-from opcheck.core.torch.array import TorchDevice
+from opcheck.core.torch.array import TorchDevice, to_tensor, wrap
 from opcheck.reference.engine import Var, backpropagate, using
 from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.frontends.aten.operation import list_tensors
@@ -71,6 +79,7 @@ def draw(*shape, seed=0):
     return torch.randn(shape, generator=torch.Generator().manual_seed(seed)).double()
 
 
+@ignore_float_errors
 def run_pass(function, x, device=None, order=1):
     """Return the float32 noise samples of an output, and of its derivatives along `x`."""
     device = device and TorchDevice(torch.device(device))
@@ -177,11 +186,114 @@ def test_work_grows_linearly_with_the_steps(name, device):
 
 @pytest.mark.parametrize("name", LOOPS)
 def test_a_gradients_noise_does_not_grow_with_the_steps(name):
-    gradient = run_pass(LOOPS[name], draw(2, 100, 4))[1]
-    error = np.linalg.norm(gradient[1:] - gradient[0]) / np.linalg.norm(gradient[1:])
-    assert 0.3 < error / 2**-24 < 2.5
+    gradients = (run_pass(LOOPS[name], draw(2, steps, 4))[1] for steps in (12, 96))
+    short, long = (np.linalg.norm(g[1:] - g[0]) / np.linalg.norm(g[1:]) for g in gradients)
+    assert 0.6 < long / short < 1.4
 
 
 def test_only_a_slice_that_meets_another_is_rounded():
     _, gradient = run_pass(lambda x: torch.cat([x[:10], x[10:20], x[10:20], x[20:]]), draw(30))
     assert np.flatnonzero((gradient != gradient[0]).any(0)).tolist() == list(range(10, 20))
+
+
+def scan_by_index(decay, term):
+    state, states = torch.zeros_like(term[:, 0], dtype=torch.float32), []
+    for t in range(term.shape[1]):
+        states.append(state := decay[:, t].float() * state + term[:, t].float())
+    return torch.stack(states, 1).to(term.dtype)
+
+
+def scale_gradient(x):
+    return x.detach() + (x - x.detach()) * 1.01
+
+
+SOUND = [scans.scan_in_sequence, scans.scan_in_chunks, scans.scan_in_parallel]
+FAULTS = {
+    "output": lambda decay, term: scans.scan_in_chunks(decay, term) * 1.01,
+    "grad.decay": lambda decay, term: scans.scan_in_chunks(scale_gradient(decay), term),
+    "grad.term": lambda decay, term: scans.scan_in_chunks(decay, scale_gradient(term)),
+}
+
+
+def make_trial(monkeypatch, steps, width, dtype, device=None):
+    """Return the case of a plain scan, and its inputs. With a device it is large."""
+    monkeypatch.setattr(dry_runs, "LARGE_ELEMENTS", 0 if device else 2**22)
+    monkeypatch.setattr(dry_runs, "MANY_CALLS", 10)
+    place, term = torch.device(device or "cpu"), draw(1, steps, width)
+    decay = (draw(*term.shape, seed=1) + 3).sigmoid()
+    inputs = [x.to(place, dtype).requires_grad_() for x in (decay, term)]
+    template = CallTemplate(scan_by_index, inputs, {})
+    given = {name: make_given(name, x, place) for name, x in template.tensors.items()}
+    reference = TorchReference(template.wrap(scan_by_index), given, place)
+    op = reference.make_op("compare_scan", (reference.dtype,))
+    return Trial(op, op.space.make_case("compare_scan", reference.dtype, {}), 0), inputs
+
+
+def judge_scan(scan, trial, inputs):
+    """Judge a scan that keeps its state in float32."""
+    y, device = scan(*(x.float() for x in inputs)).to(inputs[0].dtype), trial.case.device
+    upstream = to_tensor(trial.evaluation.call.upstream[0].view()).to(y.device)
+    tensors = zip(FAULTS, (y, *torch.autograd.grad(y, inputs, upstream)), strict=True)
+    answer = {name: move_to(device, wrap(x.detach().double())) for name, x in tensors}
+    return trial.judge.verdict(answer, Precision())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    ("steps", "width", "device"),
+    [
+        (40, 256, None),
+        pytest.param(2048, 32, None, marks=pytest.mark.long),
+        pytest.param(96, 64, "cpu", marks=pytest.mark.long),
+        pytest.param(2048, 1024, "cuda", marks=pytest.mark.gpu),
+    ],
+)
+def test_sound_scans_pass_and_faults_of_one_percent_fail(monkeypatch, steps, width, device, dtype):
+    trial, inputs = make_trial(monkeypatch, steps, width, dtype, device)
+    assert [judge_scan(scan, trial, inputs).status for scan in SOUND] == ["pass"] * len(SOUND)
+    for name, scan in FAULTS.items():
+        verdict = judge_scan(scan, trial, inputs)
+        assert verdict.status == "fail"
+        assert name in {found.tensor for found in verdict.findings}
+
+
+def test_only_a_loop_gives_small_gradients_a_typical_error():
+    x = torch.cat([draw(8, 64), draw(8, 64) * 1e-6, torch.zeros(8, 64)], 1)
+    x[0, 0] = 1e9  # an outlier must not widen the other elements' budgets
+    for parts, is_loop in ((4, False), (8, True)):
+        _, gradient = run_pass(lambda x, n=parts: torch.cat([y * y for y in x.chunk(n)]), x)
+        _, small, zero = np.split(np.abs(gradient[1:] - gradient[0]), 3, -1)
+        assert 2**-30 < small.mean() < 2**-20 if is_loop else small.mean() < 2**-30
+        assert not zero.any()
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+@pytest.mark.parametrize(("room", "passes"), [(2**30, 1), (40_000, 2), (0, 8)])
+def test_a_large_loop_draws_as_many_samples_in_a_pass_as_fit(monkeypatch, room, passes, device):
+    monkeypatch.setitem(memory._BATCH_BYTES, device, room)
+    evaluation = make_trial(monkeypatch, 8, 16, torch.float32, device)[0].evaluation
+    with patch.object(evaluation, "run", wraps=evaluation.run) as run:
+        drawn = [to_host(evaluation.draw_sample(Precision(), 1, n)["output"]) for n in range(8)]
+        assert run.call_count == passes
+    exact, noisy = np.stack(drawn, 1)
+    assert (exact == exact[0]).all()
+    assert len(np.unique(noisy, axis=0)) == 8
+    assert 0.3 < np.linalg.norm(noisy - exact) / np.linalg.norm(exact) / 2**-24 < 3
+    assert np.array_equal(to_host(evaluation.draw_sample(Precision(), 1, 5)["output"]), drawn[5])
+
+
+@pytest.mark.parametrize("device", DEVICES[1:])
+def test_only_the_first_half_of_a_devices_batch_rounds_equal_values_alike(device):
+    rounding = Rounded.from_precision(Precision(), "float32", Random(0), 8)
+    rows = to_host(rounding.store(TorchDevice(torch.device(device)).put(np.full((1, 5, 7), 0.3))))
+    assert [len(np.unique(row)) for row in rows] == [1] * 5 + [35] * 4
+
+
+def test_a_loop_whose_small_tensors_add_up_is_judged_as_large(monkeypatch):
+    monkeypatch.setattr(dry_runs, "LARGE_ELEMENTS", 4)
+    cpu = torch.device("cpu")
+    for steps, is_large in ((20, False), (300, True)):
+        repeat = partial(reduce, lambda x, _: x * 0.5, range(steps))
+        given = {"x": make_given("x", draw(4), cpu)}
+        reference = TorchReference(lambda x, repeat=repeat: [repeat(x)], given, cpu)
+        assert bool(reference.first_run.device) == is_large
