@@ -30,6 +30,7 @@ class Op:
         a `Var` or a list of them. Its docstring gives the op's conventions in the manual.
     result_dtype: for a case, the dtype of all outputs, or of each.
     result_shapes: for a large case, the outputs' shapes by name, if they are known without a pass.
+    samples_per_pass: for a large case, how many noise samples to draw side by side: 1, 2, 4 or 8.
     gradient_projections: by input, a function of (its gradient, the input) whose result is compared
         in place of that gradient.
     sparse_results: for a case, the storage of each tensor that must come back sparse.
@@ -54,6 +55,7 @@ class Op:
     parts: int = 1
     shows_masks: bool = True
     result_shapes: Callable[[Case], Mapping[str, Shape] | None] = lambda case: None
+    samples_per_pass: Callable[[Case], int] = lambda case: 1
     has_many_near_ties: bool = False
     has_torch_reference: bool = False
     is_traced_per_dtype: bool = False

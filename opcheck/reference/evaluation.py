@@ -76,6 +76,8 @@ class Evaluation:
         self._context = CallContext(dtypes, kept)
         self.has_branches, self.has_many_near_ties = False, op.has_many_near_ties
         self._recorders: dict[Precision, Recorder] = {}
+        # A large case's last pass, while some of its noise samples have not been asked for.
+        self._batch: dict[object, dict[str, Array]] = {}
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -139,14 +141,22 @@ class Evaluation:
 
     def draw_sample(self, precision: Precision, slack: float, number: int) -> dict[str, Array]:
         """Return each tensor's exact value and one noise sample, for a large case."""
+        count = self.op.samples_per_pass(self.case)
+        first, row = number - number % count, 1 + number % count
 
         @ignore_float_errors
         def draw(width: str) -> dict[str, Array]:
-            rng, unit = Random(f"{self.case.data_id} {self.seed} {number}"), FORMATS[width].unit
-            noisy = Rounded.from_precision(precision, self.case.dtype, rng, 1, slack, unit, number)
+            rng, unit = Random(f"{self.case.data_id} {self.seed} {first}"), FORMATS[width].unit
+            dtype = self.case.dtype
+            noisy = Rounded.from_precision(precision, dtype, rng, count, slack, unit, first)
             return self._store_narrower(self.run(noisy, None, True, width), noisy)
 
-        return self._run_narrowest(draw, precision)
+        if count == 1:
+            return self._run_narrowest(draw, precision)
+        key = precision, slack, first
+        tensors = self._batch.get(key) or self._run_narrowest(draw, precision)
+        self._batch = {key: tensors} if row < count else {}
+        return {name: x[: row + 1 : row].copy() for name, x in tensors.items()}
 
     def run(
         self,

@@ -58,7 +58,7 @@ class Rounded(Arithmetic):
     """Arithmetic that draws `noise_samples` noise samples side by side, from one random stream.
 
     truncates: its products may run on tensor cores. sample_unit: that of the samples' own dtype.
-    first: the number of the first of these samples, if they are drawn one at a time.
+    first: the number of the first of these samples, if they are drawn on a device.
     grid_dither: the shared dither of every stored result. By default each draws its own.
     """
 
@@ -303,15 +303,19 @@ class Rounded(Arithmetic):
         )
         if (device := get_device(x)) is None and self.noise_samples > 1:
             own = self._draw_dither((rows - 1 - self.noise_samples // 2, *x.shape[1:]))
-        elif self.first % CYCLE < CYCLE // 2:
+        elif self.first % CYCLE + self.noise_samples <= CYCLE // 2:
             own = np.zeros((1,) * x.ndim)
         elif device is None:
             own = self._draw_dither((1, *x.shape[1:]))
         else:
             # The sum of a row's and a column's dither is as good as one for each element.
             shape, seed = (1, *x.shape[1:]), self.rng.getrandbits(62)
-            shared = device.draw_uniform((rows, *shape[1:-1], 1)[: x.ndim], x.dtype, seed)
+            by_row = device.draw_uniform((rows, *shape[1:-1], 1)[: x.ndim], x.dtype, seed)
             own = device.draw_uniform(shape[-1:], x.dtype, seed + 1)
+            if self.noise_samples == 1:
+                return by_row, own, is_noisy
+            has_own = (is_noisy.cumsum(0) + self.first - 1) % CYCLE >= CYCLE // 2
+            shared, own = np.where(has_own, by_row, shared), own * has_own
         return shared, own, is_noisy
 
     def _keep_flushed_zeros(self, x: Array, noisy: Array) -> Array:

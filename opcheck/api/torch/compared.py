@@ -101,6 +101,7 @@ class TorchReference:
             Space(self._make_arguments, sizes, options, is_given=True),
             self._find_result_dtypes,
             result_shapes=self._find_result_shapes,
+            samples_per_pass=self._find_samples_per_pass,
             has_torch_reference=True,
         )
 
@@ -173,6 +174,10 @@ class TorchReference:
         if len(tried.shapes) == 1:
             return {"output": tried.shapes[0]}
         return {f"output.{index}": shape for index, shape in enumerate(tried.shapes)}
+
+    def _find_samples_per_pass(self, case: Case) -> int:
+        tried = self.try_sizes(case.dtype, case.params)
+        return tried.samples_per_pass if tried else 1
 
     def _make_arguments(self, p: Params) -> Arguments | None:
         params = vars(p)

@@ -30,6 +30,10 @@ from opcheck.reference.width import fits_float32, to_samples
 
 # A reference that ranks stays on the host for this many times longer, since ties are matched there.
 _ROOM_FOR_TIES = 4
+# A reference is large as well if its tensors add up to this many of the largest small one.
+_MAX_HOST_TENSORS = 256
+# A reference that makes more ATen calls is costly at any size, as a long recurrence is.
+MANY_CALLS = 1000
 
 
 class DryRun(NamedTuple):
@@ -38,6 +42,7 @@ class DryRun(NamedTuple):
     dtypes, shapes: of its outputs. written: the inputs that it changed.
     seen: counts its ATen calls by name. fits: every input and output is finite in its own dtype.
     largest: the elements of its largest tensor. device: where to judge it, if it is large.
+    samples_per_pass: how many noise samples to draw side by side there.
     """
 
     dtypes: list[str]
@@ -47,6 +52,7 @@ class DryRun(NamedTuple):
     fits: bool
     largest: int
     device: Device | None
+    samples_per_pass: int
 
     def place(self, operands: Mapping[str, Operand]) -> dict[str, Any]:
         """Return the operands of this run, each with the device that it is to be judged on."""
@@ -86,8 +92,7 @@ class DryRunner:
             with suppress(TooLarge):
                 return attempt.run(None, min(most, LARGE_ELEMENTS))
         found = attempt.run(self._device, most)
-        ranks = any(RULES[name].ranks for name in RULES.keys() & found.seen)
-        stays = ranks and found.largest <= LARGE_ELEMENTS * _ROOM_FOR_TIES
+        stays = _ranks(found.seen) and found.largest <= LARGE_ELEMENTS * _ROOM_FOR_TIES
         return found._replace(device=None) if stays else found
 
 
@@ -112,7 +117,8 @@ class _Attempt(NamedTuple):
         self, width: str, values: Mapping[str, Array], estimate: MemoryEstimate, most: float
     ) -> DryRun:
         def watch(size: int, shadows: ShadowStorage) -> None:
-            if size > most:
+            is_full = not estimate.device and shadows.created > LARGE_ELEMENTS * _MAX_HOST_TENSORS
+            if size > most or is_full:
                 raise TooLarge
             estimate.add_tensor(size, shadows)
 
@@ -135,13 +141,22 @@ class _Attempt(NamedTuple):
         every = zip([*inputs.values(), *outputs], [*dtypes.values(), *run.dtypes], strict=True)
         fits = all(max_magnitude(x.exact) <= FORMATS[d].largest for x, d in every if d in FORMATS)
         shapes = [y.shape for y in outputs]
-        return DryRun(run.dtypes, shapes, run.written, run.seen, fits, estimate.largest, device)
+        # Ties are ordered for one sample at a time.
+        is_batched = run.seen.total() > MANY_CALLS and not _ranks(run.seen)
+        count = estimate.count_samples_per_pass() if is_batched else 1
+        return DryRun(
+            run.dtypes, shapes, run.written, run.seen, fits, estimate.largest, device, count
+        )
 
     def _make_rounding(self, width: str, device: Device | None) -> Arithmetic:
         if not self.is_noisy:
             return EXACT
         samples, unit = 1 if device else 2, FORMATS[width].unit
         return Rounded.from_precision(Precision(), self.dtype, Random(0), samples, 1, unit)
+
+
+def _ranks(seen: Counter[str]) -> bool:
+    return any(RULES[name].ranks for name in RULES.keys() & seen)
 
 
 def _make_values(operand: Operand, device: Device | None) -> Array:

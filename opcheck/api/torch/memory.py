@@ -16,6 +16,8 @@ from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
 _TEMPORARIES = 2
 # For each tensor that it judges, a case holds this many answers of the kernel.
 _ANSWERS = 3
+# By type of device, the bytes that a pass may take in order to draw several noise samples at once.
+_BATCH_BYTES = {"cpu": 2**31, "cuda": 2**33}
 
 
 def measure_free_memory(device: torch.device) -> int | None:
@@ -44,7 +46,7 @@ class MemoryEstimate:
         sizes = [x.size for x in operands.values()]
         self._inputs, self.largest = sum(sizes), max(sizes, default=0)
         self._judged = sum(x.size for x in operands.values() if x.requires_grad or x.is_state)
-        self._computed = self.largest
+        self._computed, self._row_bytes = self.largest, 0
         self._require_room()
 
     @property
@@ -55,6 +57,7 @@ class MemoryEstimate:
 
     def add_tensor(self, size: int, shadows: ShadowStorage) -> None:
         self.largest = max(self.largest, size)
+        self._row_bytes = (shadows.created + size) * shadows.dtype.itemsize
         if self.device and 4 * size > self.largest:
             self._sample_bytes = shadows.dtype.itemsize
             alive = max(shadows.count_elements() - self._inputs, 0)
@@ -64,6 +67,12 @@ class MemoryEstimate:
     def add_outputs(self, size: int) -> None:
         self._judged += size
         self._require_room()
+
+    def count_samples_per_pass(self) -> int:
+        """Return how many noise samples fit side by side, if a pass kept all of its tensors."""
+        room = _BATCH_BYTES[self.device.device.type] if self.device else 0
+        room = room if self._free is None else min(room, self._free // 2)
+        return next((n for n in (8, 4, 2) if (1 + n) * self._row_bytes <= room), 1)
 
     @contextmanager
     def explaining_shortage(self) -> Iterator[None]:

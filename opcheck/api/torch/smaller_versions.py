@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor
 
 from opcheck.api.torch.compared import TorchReference
-from opcheck.api.torch.dry_runs import DryRun
+from opcheck.api.torch.dry_runs import MANY_CALLS, DryRun
 from opcheck.cases.given import Given
 from opcheck.cases.large_calls import list_cut_lengths
 from opcheck.core.arrays import LARGE_ELEMENTS, Shape
@@ -22,8 +22,8 @@ from opcheck.core.torch.array import to_tensor
 
 Lengths = Mapping[int, int]
 
-# A reference that makes more ATen calls is costly at any size, as a long recurrence is.
-_MANY_CALLS, _FEW_CALLS = 1000, 300
+# Cutting a long recurrence ends at this many ATen calls.
+_FEW_CALLS = 300
 # Cutting ends at this many elements, where the host judges a case in a fraction of a second.
 _FEW_ELEMENTS = 2**16
 # Kernels for products may rely on whole tiles of this size. No width up to it is cut.
@@ -36,7 +36,7 @@ _MAX_SORTED = 2**22
 
 def is_costly(run: DryRun) -> bool:
     """True if a call is too costly to run all of its cases at the given size."""
-    return run.largest > LARGE_ELEMENTS or count_calls(run) > _MANY_CALLS
+    return run.largest > LARGE_ELEMENTS or count_calls(run) > MANY_CALLS
 
 
 def count_calls(run: DryRun) -> int:

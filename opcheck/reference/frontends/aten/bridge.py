@@ -23,6 +23,7 @@ from opcheck.reference.frontends.aten.mode import RoundingMode
 from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
 from opcheck.reference.frontends.aten.slice_memory import SampleMemory
+from opcheck.reference.frontends.aten.steps import add_reordering_error
 from opcheck.reference.ties.sites import current_recorder
 
 # Each tensor that requires a gradient, with the `Var` that it stands for.
@@ -114,7 +115,10 @@ class Pass:
         pairs = zip(found, inputs, strict=True)
         gradients = [x.new_zeros(x.shape) if g is None else g for g, x in pairs]
         tracked = [(part, g) for part, g in zip(parts, upstream, strict=True) if part.requires_grad]
-        return self._to_vars(gradients, [*sources, *tracked])
+        results = self._to_vars(gradients, [*sources, *tracked])
+        for result in results if self._shadows.has_loop else ():
+            result.samples = add_reordering_error(result.samples, arithmetic())
+        return results
 
 
 class _Joint(Var):

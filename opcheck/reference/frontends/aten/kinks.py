@@ -76,8 +76,9 @@ def take_either_side(call: Operation) -> None:
     elif not shadow.is_picked:  # the zeros of a ReLU must stay zeros to its own backward pass
         shadows.read_perturbed(call.tensors[0], rounding)
         assert shadow.perturbed is not None
-        x, below = shadows.to_array(shadow.perturbed), np.array([[0.0], [-1.0]])
-        side = rounding.either(below, lambda: -below)
+        x = shadows.to_array(shadow.perturbed)
+        side = rounding.either(-np.ones((1, 1)), lambda: np.ones((1, 1)))
+        side[0] = 0
         shadow.perturbed = shadows.from_array(_nudge(x, side, float(np.finfo(x.dtype).eps)))
 
 

@@ -18,6 +18,7 @@ from opcheck.reference.frontends.aten.operation import Context, Operation, list_
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, record_site
 from opcheck.reference.frontends.aten.slices import SLICE_RULES, SliceRules
+from opcheck.reference.frontends.aten.steps import SLICING, count_slices
 
 aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
@@ -64,7 +65,10 @@ class RoundingMode(TorchDispatchMode):
             if found is not NotImplemented:
                 return found
         if _is_view(function):
-            return function(*args, **kwargs)
+            views = function(*args, **kwargs)
+            if function in SLICING:
+                count_slices(self._context.shadows, args[0], views)
+            return views
         call = Operation(function, args, kwargs, self._context)
         if function._schema.is_mutable:
             return self._run_in_place(call)

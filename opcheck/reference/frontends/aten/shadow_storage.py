@@ -37,6 +37,7 @@ class Shadow:
     grid: the dtype that it was last rounded to.
     is_picked: its `perturbed` came from the call that picked its values.
     compared, at_equality: for the result of a comparison, its sides and where they were equal.
+    slices: how many have been taken of its tensors.
     """
 
     memory: SampleMemory
@@ -48,12 +49,14 @@ class Shadow:
     compared: Sequence[Tensor] = ()
     at_equality: Tensor | None = None
     is_written: bool = False
+    slices: int = 0
 
 
 class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
     """The shadows of one pass, by the storage that they belong to.
 
     device: where a large case's samples lie. dtype: that of the samples of floats.
+    has_loop: the function steps through a tensor. created: the elements of all tensors so far.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         super().__init__()
         self.device, self.dtype = device, dtype
         self.place = device.device if device else torch.device("cpu")
+        self.has_loop, self.created = False, 0
 
     def find(self, x: Tensor) -> Shadow | None:
         return self.get(x.untyped_storage())
@@ -115,6 +119,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         if not is_tested:
             self._require_width(dtype)
         x = torch.empty_like(like, dtype=dtype, device="cpu")
+        self.created += x.numel()
         if self._is_filled(x):
             x.copy_(samples[0])
         memory = lay_out_as(samples.to(self.choose_dtype(dtype)), x)
