@@ -24,9 +24,8 @@ from opcheck.judge.samples import Summary
 # The scale error that rounding may cause, in unit roundoffs of the storage and the compute type.
 _STORAGE_BIAS = 0.1
 _LIBRARY_BIAS = 4
-# Where the maths cancels to zero, the reference leaves a residue below this share of sigma. By the
-# bytes of the reference's type: float32 serves only where the noise is that of 16 bits.
-_RESIDUE = {4: 2.0**-8, 8: 2.0**-20}
+# Where the maths cancels to zero, float64 leaves a residue below this share of sigma.
+_RESIDUE = 2.0**-20
 # Past this z, a sum of squares might overflow float32.
 _HUGE_Z = 1e12
 
@@ -76,6 +75,7 @@ class Budget:
         self._whole = None if isinstance(self.exact, DeviceArray) else self.cut(WHOLE)
         # The limits on the whole tensor, from the first answer that is measured against them.
         self.limits: Limits | None = None
+        self._passes_zeros: bool | None = None
 
     def cut(self, index: Index) -> Piece:
         return Piece(self.summary, index, self.dtype, self._is_gradient, self.worst_limit)
@@ -121,22 +121,32 @@ class Budget:
         """The share of the budget that an answer of all zeros would use."""
         return self.measure(self.make_zeros()).used
 
-    @cached_property
-    def passes_zeros(self) -> bool:
-        """True if zeros would pass, although zero is not the answer."""
+    def passes_zeros(self, compute_in_float64: Callable[[], Array]) -> bool:
+        """True if zeros would pass, although zero is not the answer.
+
+        In float32, what is left of a cancellation may be a small answer or a mere residue. Only
+        then is the function called, for the exact tensor.
+        """
+        if self._passes_zeros is None:
+            self._passes_zeros = self._admits_zeros() and self._is_nonzero(compute_in_float64)
+        return self._passes_zeros
+
+    def _admits_zeros(self) -> bool:
         for piece in self.split():
             beyond = np.abs(piece.finite_exact) > piece.allowed
             if any_nonzero(beyond if self.summary.is_finite else beyond & ~piece.unconstrained):
                 return False
-        if self.used_by_zeros > 1:
-            return False
+        return self.used_by_zeros <= 1
+
+    def _is_nonzero(self, compute_in_float64: Callable[[], Array]) -> bool:
         if self.dtype not in FORMATS:
             is_nonzero = any(any_nonzero(piece.finite_exact) for piece in self.split())
             return is_nonzero and self.count_unconstrained() == self.exact.size
-        form, residue = FORMATS[self.dtype], _RESIDUE[self.exact.itemsize]
+        exact = self.exact if self.exact.dtype == np.float64 else compute_in_float64()
+        rounded = FORMATS[self.dtype].round
         return any(
-            any_nonzero(np.abs(form.round(piece.finite_exact)) > piece.sigma * residue)
-            for piece in self.split()
+            any_nonzero(np.abs(rounded(zero_nonfinite(exact[p.index]))) > p.sigma * _RESIDUE)
+            for p in self.split()
         )
 
     @ignore_float_errors
@@ -149,14 +159,13 @@ class Budget:
             if self.dtype not in FORMATS:
                 continue
             if not self.samples:
-                worst = max(worst, max_or_zero(np.abs(error) / piece.allowed))
+                worst = max(worst, _cap(max_or_zero(np.abs(error) / piece.allowed)))
                 continue
             z, signal = (error / piece.sigma).ravel(), piece.signal
-            worst = max(worst, (worst_z := max_magnitude(z)) / self.worst_limit)
-            z, values = (
-                z if signal.counted is None else np.where(signal.counted, z, 0),
-                signal.values,
-            )
+            worst_z, values = max_magnitude(z), signal.values
+            worst = max(worst, _cap(worst_z / self.worst_limit))
+            if signal.counted is not None:
+                z = np.where(signal.counted, z, 0)
             if worst_z > _HUGE_Z:
                 z, values = to_float64(z).clip(-ERROR_CAP, ERROR_CAP), to_float64(values)
             z_squares += float(z.dot(z))
@@ -166,7 +175,7 @@ class Budget:
                 totals.squares + signal.squares,
                 totals.subnormal_bias + signal.subnormal_bias,
             )
-        found = Measure(min(worst, ERROR_CAP), "worst")
+        found = Measure(worst, "worst")
         if totals.elements and (limits := self.limits or self._derive_limits(totals)):
             self.limits = limits
             statistics: list[tuple[Test, float, float]] = [
@@ -200,3 +209,8 @@ class Budget:
         # A shared factor, such as a mean's 1/n, may be subnormal and half a step off.
         bias += totals.subnormal_bias / divisor
         return Limits(bound_rms(z), bound_scale(z, weights, floor) + bias)
+
+
+def _cap(share: float) -> float:
+    """Keep a share finite. A NaN must not pass for a small one."""
+    return share if share < ERROR_CAP else ERROR_CAP

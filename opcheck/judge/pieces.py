@@ -41,8 +41,6 @@ _HALF_ULP = 0.5 + 2.0**-10
 _FEW = 0.25
 # Within this factor of overflowing, noise samples leave a gradient undefined.
 _NEAR_OVERFLOW = 8
-# The least positive number, by the bytes of the type that a piece is worked on in.
-_TINIEST = {4: 2.0**-149, 8: 5e-324}
 
 Index = tuple[slice | Array | EllipsisType, ...]
 WHOLE: Index = (...,)
@@ -150,7 +148,7 @@ class Piece:
         if self._summary.samples:
             return self.sigma * self._worst_limit
         ulp = FORMATS[self._dtype].ulp(self.finite_exact)
-        return np.maximum(ulp / 2, _TINIEST[self.exact.itemsize])
+        return np.maximum(ulp / 2, _find_tiniest(self.exact))
 
     @cached_property
     @ignore_float_errors
@@ -160,7 +158,7 @@ class Piece:
         if summary.nonfinite:
             finite = np.maximum(summary.samples - self._count_nonfinite(), 1)
             spread, root_count = spread / np.sqrt(finite), 1
-        form, tiniest = FORMATS[self._dtype], _TINIEST[self.exact.itemsize]
+        form, tiniest = FORMATS[self._dtype], _find_tiniest(self.exact)
         return _compute_sigma(self.finite_exact, spread, root_count, form, tiniest)
 
     @property
@@ -251,6 +249,13 @@ class Piece:
         if self._dtype in FORMATS:
             shares = np.minimum(np.abs(error) / self.allowed, ERROR_CAP)
         return as_array(shares if wrong is None else np.where(wrong, ERROR_CAP, shares))
+
+
+def _find_tiniest(values: Array) -> float:
+    """Return the least positive number of an array's type, which keeps sigma above zero."""
+    if math.ulp(0.0) > 0:
+        return 2.0**-149 if values.itemsize == 4 else 5e-324
+    return FORMATS[values.dtype.name].tiny  # this process flushes subnormal numbers to zero
 
 
 @elementwise

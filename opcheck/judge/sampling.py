@@ -20,7 +20,8 @@ Tensors = Mapping[str, Array]
 
 
 class Sampler(Protocol):
-    def exact(self, tensor: str) -> Array: ...
+    def exact(self, tensor: str) -> Array:
+        """Return a tensor in float64. In a large case that costs a pass."""
 
     def draw_samples(self, precision: Precision, slack: float, batch: int, size: int) -> Tensors:
         """Return each tensor's exact value, then `size` noise samples. Repeatable."""

@@ -186,7 +186,7 @@ class Judge:
 
     def _find_weakness(self, name: str, budget: Budget, precision: Precision) -> Unjudged | None:
         """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
-        if budget.passes_zeros:
+        if budget.passes_zeros(partial(self._sampler.exact, name)):
             return Unjudged.ZEROS_PASS
         before = self._oracle.initial_value(name)
         if (
@@ -215,18 +215,20 @@ class Judge:
         """Yield the tensors that miss the budget of this precision, as they do the declared one."""
         budgets = self._get_budgets(precision, slack, {n: judged[n][0].exact for n in over})
         for name, got in over.items():
-            declared, missed = judged[name]
-            if self._oracle.device and _still_misses(
-                got, declared, missed, budgets.get(name, BATCH)
-            ):
+            if not self._explains(name, got, *judged[name], budgets):
                 yield name, got
-                continue
-            budget, measure = self._measure(name, got, budgets)
-            # A budget so wide that it hardly tells this answer from zeros explains nothing.
-            if measure.used > 1 or (
-                declared.used_by_zeros > 1 and measure.used > budget.used_by_zeros / FAR_MISS
-            ):
-                yield name, got
+
+    def _explains(
+        self, name: str, got: Array, declared: Budget, missed: Measure, budgets: Budgets
+    ) -> bool:
+        """True if a tensor that misses its declared budget fits its own among these."""
+        if self._oracle.device and _still_misses(got, declared, missed, budgets.get(name, BATCH)):
+            return False
+        budget, measure = self._measure(name, got, budgets)
+        # A budget so wide that it hardly tells this answer from zeros explains nothing.
+        return measure.used <= 1 and (
+            declared.used_by_zeros <= 1 or measure.used <= budget.used_by_zeros / FAR_MISS
+        )
 
     def _measure(self, name: str, got: Array, budgets: Budgets) -> tuple[Budget, Measure]:
         """Measure a tensor against one batch of noise samples, and more if that may help."""

@@ -32,8 +32,10 @@ class FakeOracle:
         return self.own_dtype
 
     def exact(self, tensor):
-        assert self.device is None, "a large case has no separate exact pass"
-        return self.values
+        if self.device is None:
+            return self.values
+        self.passes += 1
+        return self.device.put(self.values)
 
     def initial_value(self, tensor):
         return self.before

@@ -8,10 +8,16 @@ import pytest
 import torch
 from scipy import stats
 
+from opcheck.api.torch.arguments import CallTemplate
+from opcheck.api.torch.compared import TorchReference
+from opcheck.api.torch.tensors import make_given
+from opcheck.checks.toggles import _measure_error_growth
+from opcheck.checks.trial import Trial
 from opcheck.core.arrays import to_host
+from opcheck.core.call import Outcome
 from opcheck.core.dtypes import FORMATS, round_to, to_float64
 from opcheck.core.precision import Precision
-from opcheck.core.torch.array import TorchArray, TorchDevice
+from opcheck.core.torch.array import TorchArray, TorchDevice, to_tensor
 from opcheck.judge.limits import find_worst_limit
 from opcheck.judge.samples import start_summary
 from tests.judge.oracles import FakeOracle, round_with_dither
@@ -174,13 +180,37 @@ def test_a_verdict_does_not_depend_on_the_answers_before_it(device):
     assert [describe(judge_on_device(oracle, got, judge)) for got in answers] == alone
 
 
-def test_a_residue_in_float32_rows_counts_as_zero(device):
-    def judge_zeros(size):
-        exact, noise = NORMAL * size, lambda n, _: exact + SIGNS * (-1) ** n * 2.0**-11
-        oracle = make_oracle(exact, sample=noise, device=device, rows=np.float32)
-        return judge_on_device(oracle, exact * 0).status
+@pytest.fixture
+def make_trial(device, monkeypatch):
+    """Make the large trial of a PyTorch function of one bfloat16 tensor."""
+    monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0)
 
-    assert [judge_zeros(2.0**-24), judge_zeros(2.0**-18)] == ["pass", "inconclusive"]
+    def make(function, values):
+        x = to_tensor(device.put(round_to(values, "bfloat16")))
+        given = {"x": make_given("x", x, x.device)}
+        compared = TorchReference(CallTemplate(function, [x], {}).wrap(function), given, x.device)
+        op = compared.make_op("own", ("bfloat16",))
+        return Trial(op, op.space.make_case("own", "bfloat16", {}), 0)
+
+    return make
+
+
+def test_the_growth_of_tiny_errors_is_measured_in_pieces(device, make_trial):
+    trial = make_trial(lambda x: x * 2.0**-90, np.ones(SHAPE))
+    usual, toggled = (
+        Outcome(outputs=(device.put(round_to(2.0**-90 * (1 + error), "bfloat16")),))
+        for error in (SIGNS / 64, edit(SIGNS / 64, np.s_[45:], 7 / 64))
+    )
+    assert _measure_error_growth(trial, usual, toggled) == 5
+
+
+@pytest.mark.parametrize(("kept", "status"), [(0, "pass"), (1, "inconclusive")])
+def test_a_residue_in_float32_is_told_from_a_small_answer(make_trial, kept, status):
+    judge = make_trial(lambda x: ((x + 2**20) - 2**20) - x * (1 - kept), NORMAL / 8).judge
+    exact = judge.exact("output")
+    assert exact.dtype == np.float32
+    assert exact.any()
+    assert judge.verdict({"output": exact + 8}, Precision()).status == status
 
 
 @pytest.mark.parametrize("exact", [NORMAL, SPARSE, NORMAL * (np.arange(40) == 7)])
@@ -267,3 +297,16 @@ def test_a_judge_rests_at_eight_bytes_an_element_and_frees_them_at_once(device, 
     assert 8 <= (count_bytes() - before) / NORMAL.size < 8.5
     del judge
     assert count_bytes() == before
+
+
+@pytest.mark.parametrize("sample", [None, UNTOUCHED["sample"]])
+def test_zeros_hide_no_fault_in_a_process_that_flushes_subnormals(device, sample):
+    exact = FORMATS["bfloat16"].round(SPARSE)
+    oracle = make_oracle(exact, sample=sample, device=device, rows=np.float32)
+    torch.set_flush_denormal(True)
+    try:
+        sound, wrong = (judge_on_device(oracle, x) for x in (exact, edit(exact, 59, 9)))
+    finally:
+        torch.set_flush_denormal(False)
+    assert sound.status == "pass"
+    assert "all in row 59" in wrong.findings[0].text
