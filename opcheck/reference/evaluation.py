@@ -84,9 +84,9 @@ class Evaluation:
         return list(self._output_shapes)
 
     def exact(self, tensor: str) -> Array:
-        """Return an exact value. The backward pass is lazy, since noise samples include it."""
+        """Return an exact value in float64. The backward pass is lazy, as samples include it."""
         if self.device:
-            return self._run_exactly(tensor.startswith(GRADIENT))[tensor][0, ...]
+            return self.run(EXACT, None, tensor.startswith(GRADIENT))[tensor][0, ...]
         if tensor.startswith(GRADIENT):
             return self._exact_gradients[tensor].exact
         return (self._exact_pass.outputs.get(tensor) or self._exact_pass.state[tensor]).exact
@@ -200,9 +200,6 @@ class Evaluation:
                 self._fits_float32 = False
         return run("float64")
 
-    def _run_exactly(self, with_gradients: bool) -> dict[str, Array]:
-        return self._run_narrowest(partial(self.run, EXACT, None, with_gradients), Precision())
-
     @cached_property
     def _fits_float32(self) -> bool:
         return fits_float32(buffer.view() for buffer in self.inputs.values())
@@ -231,7 +228,7 @@ class Evaluation:
             return {name: y.shape for name, y in self._exact_pass.outputs.items()}
         if (known := self.op.result_shapes(self.case)) is not None:
             return known
-        found = self._run_exactly(with_gradients=False)
+        found = self._run_narrowest(partial(self.run, EXACT, None, False), Precision())
         return {name: y.shape[1:] for name, y in found.items() if name not in self.inputs}
 
     @cached_property
