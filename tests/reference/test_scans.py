@@ -10,7 +10,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from benchmarks import scans
-from opcheck.api.torch import dry_runs, memory
+from opcheck.api.torch import compared, dry_runs, memory
 from opcheck.api.torch.arguments import CallTemplate
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.tensors import make_given
@@ -19,7 +19,8 @@ from opcheck.core.arrays import move_to, to_host
 from opcheck.core.dtypes import ignore_float_errors
 from opcheck.core.precision import Precision
 from opcheck.core.torch.array import TorchDevice, to_tensor, wrap
-from opcheck.reference.engine import Var, backpropagate, using
+from opcheck.reference.engine import Var, arithmetic, backpropagate, using
+from opcheck.reference.frontends.aten import operation
 from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.frontends.aten.operation import list_tensors
 from opcheck.reference.rounding import Rounded
@@ -37,6 +38,7 @@ READS = {
     "transposed": lambda x, t: x.permute(1, 2, 0)[t].T,
     "nested and transposed": lambda x, t: x[0].T[:, t].expand(2, 4),
     "reshaped": lambda x, t: x.flatten(1)[:, 4 * t : 4 * t + 4],
+    "activation": lambda x, t: x[:, t].relu(),
     "index tensor": lambda x, t: x[:, torch.tensor(t)],
 }
 
@@ -175,7 +177,8 @@ class SampleCounter(TorchDispatchMode):
 
 @pytest.mark.parametrize("device", DEVICES[:2])
 @pytest.mark.parametrize("name", LOOPS)
-def test_work_grows_linearly_with_the_steps(name, device):
+def test_work_grows_linearly_with_the_steps(monkeypatch, name, device):
+    monkeypatch.setattr(operation, "_FEW_ELEMENTS", 0)  # NumPy's work would not be counted
     counts = []
     for x in (draw(2, 8, 4), draw(2, 40, 4)):
         with SampleCounter() as counter:
@@ -297,3 +300,19 @@ def test_a_loop_whose_small_tensors_add_up_is_judged_as_large(monkeypatch):
         given = {"x": make_given("x", draw(4), cpu)}
         reference = TorchReference(lambda x, repeat=repeat: [repeat(x)], given, cpu)
         assert bool(reference.first_run.device) == is_large
+
+
+@pytest.mark.parametrize("device", DEVICES[:2])
+def test_one_case_of_a_long_loop_makes_two_noisy_passes_at_its_length(monkeypatch, device):
+    monkeypatch.setattr(dry_runs, "LARGE_ELEMENTS", 0 if device else 2**22)
+    for module in (dry_runs, compared):
+        monkeypatch.setattr(module, "MANY_CALLS", 10)
+    samples = []
+
+    def reference(decay, term):
+        samples.extend([arithmetic().noise_samples] if arithmetic().is_rounded else [])
+        return scan_by_index(decay, term)
+
+    inputs = [draw(1, 12, 4, seed=n).float().tanh().requires_grad_() for n in range(2)]
+    scans.run_one_case(scans.Scan(scans.scan_in_chunks, reference, None), inputs)
+    assert samples == [1 if device else 2, 8]

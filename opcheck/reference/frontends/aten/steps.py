@@ -30,8 +30,8 @@ _TYPICAL, _SAMPLED = 0.9, 4096
 
 
 def count_slices(shadows: ShadowStorage, source: Tensor, slices: object) -> None:
-    """Note a loop once a tensor that needs a gradient has been cut into many slices."""
-    if source.requires_grad and (shadow := shadows.find(source)):
+    """Note a loop once a tensor has been cut into many slices."""
+    if shadow := shadows.find(source):
         shadow.slices += sum(x.numel() < source.numel() for x in list_tensors(slices))
         shadows.has_loop |= shadow.slices >= _MIN_STEPS
 
