@@ -301,12 +301,12 @@ class Rounded(Arithmetic):
         shared = (
             self._draw_shared_dither(x.ndim) if fixed is None else fixed.reshape(is_noisy.shape)
         )
-        if (device := get_device(x)) is None and self.noise_samples > 1:
+        if (device := get_device(x)) is None and self.noise_samples >= CYCLE:
             own = self._draw_dither((rows - 1 - self.noise_samples // 2, *x.shape[1:]))
         elif self.first % CYCLE + self.noise_samples <= CYCLE // 2:
             own = np.zeros((1,) * x.ndim)
         elif device is None:
-            own = self._draw_dither((1, *x.shape[1:]))
+            own = self._draw_dither((self.noise_samples, *x.shape[1:]))
         else:
             # The sum of a row's and a column's dither is as good as one for each element.
             shape, seed = (1, *x.shape[1:]), self.rng.getrandbits(62)

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from opcheck.api.torch.arguments import FlatFunction
-from opcheck.api.torch.dry_runs import DryRun, DryRunner, TooLarge
+from opcheck.api.torch.dry_runs import MANY_CALLS, DryRun, DryRunner, TooLarge
 from opcheck.backends.base import classify_exception, is_out_of_memory
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
 from opcheck.cases.space import Option, Params, Size, Space
@@ -39,6 +39,7 @@ class TorchReference:
 
     sizes: by name, a length. Cases vary every axis of that length.
     device: that of the user's tensors, on which large cases are judged.
+    is_probe: it is run only to watch what it reads and writes, which takes no noise.
     max_grown: the most elements of a tensor, once a size has grown past the given one.
     left_out: the sizes that were asked for and did not fit the memory, as in `Results.not_run`.
     """
@@ -49,6 +50,7 @@ class TorchReference:
         tensors: Mapping[str, Given],
         device: torch.device,
         sizes: Mapping[str, int] = {},
+        is_probe: bool = False,
     ) -> None:
         self.function, self.tensors, self.sizes = function, dict(tensors), dict(sizes)
         self.dtype = choose_main_dtype(tensors)
@@ -56,7 +58,7 @@ class TorchReference:
         # By dtype, lengths and scale: each run, and each limit that one is known to pass.
         self._runs, self._passed = dict[object, DryRun | None](), dict[object, float]()
         self._runner = DryRunner(self._call_reference, device)
-        first = self.try_out(self.dtype, with_gradients=False)
+        first = self._run_given(self.dtype, not is_probe, with_gradients=False)
         if not (first.dtypes or first.written):
             raise UsageError("the reference returns no tensor and changes none of its inputs")
         for name in first.written:
@@ -73,10 +75,15 @@ class TorchReference:
         return _choose_family(self.first_run.seen) != "compared"
 
     def try_out(self, dtype: str, with_gradients: bool) -> DryRun:
-        """Run the reference once with noise, so that its errors show before any case runs."""
+        """Run the reference once, so that its errors show before any case runs."""
+        # A long loop's forward pass has had noise already, and would take three times as long.
+        is_noisy = dtype != self.dtype or self.first_run.seen.total() <= MANY_CALLS
+        return self._run_given(dtype, is_noisy, with_gradients)
+
+    def _run_given(self, dtype: str, is_noisy: bool, with_gradients: bool) -> DryRun:
         operands = self.make_operands(dtype, {})
         try:
-            run = self._runner.run(operands, dtype, is_noisy=True, with_gradients=with_gradients)
+            run = self._runner.run(operands, dtype, is_noisy, with_gradients)
         except Unmodelled as error:
             raise UsageError(f"{error}{_locate_error(error)}") from None
         except UsageError:

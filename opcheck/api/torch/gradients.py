@@ -92,7 +92,7 @@ def _require_no_gradient_through_writes(reference: TorchReference, marked: Seque
         return [torch.zeros(())]
 
     if written and marked:
-        TorchReference(trace, reference.tensors, reference.device)
+        TorchReference(trace, reference.tensors, reference.device, is_probe=True)
     if found:
         raise UsageError(
             f"the reference writes {abbreviate(found)} in place, and a gradient through that would "
@@ -113,7 +113,7 @@ def _find_reference_gradients(reference: TorchReference, floats: Sequence[str]) 
 
     # PyTorch refuses requires_grad on some inputs, such as a loss's weights.
     try:
-        TorchReference(trace, reference.tensors, reference.device)
+        TorchReference(trace, reference.tensors, reference.device, is_probe=True)
     except DoesNotFit:
         raise
     except UsageError:

@@ -99,7 +99,7 @@ def probe_reference(
 
         probe.error = None
         try:
-            found = TorchReference(observe, given, device).tensors
+            found = TorchReference(observe, given, device, is_probe=True).tensors
         except UsageError as error:  # the next run, with more modules found, may succeed
             probe.error = error
         else:

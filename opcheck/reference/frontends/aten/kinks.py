@@ -80,6 +80,7 @@ def take_either_side(call: Operation) -> None:
         side = rounding.either(-np.ones((1, 1)), lambda: np.ones((1, 1)))
         side[0] = 0
         shadow.perturbed = shadows.from_array(_nudge(x, side, float(np.finfo(x.dtype).eps)))
+        shadow.is_picked = True  # or a loop over its slices would move all of it in each step
 
 
 @elementwise

@@ -84,14 +84,14 @@ def apply_maths(maths: Callable[..., Var], call: Operation) -> Any:
 def round_once(call: Operation) -> Any:
     """Round each element of the results as a library function's."""
     store = call.rounding.store
-    return _wrap_rounded(call, [call.shadows.apply(store, y, True) for y in call.run()])
+    return _wrap_rounded(call, [call.apply(store, y, True) for y in call.run()])
 
 
 def add_up(call: Operation, is_product: bool = False, is_average: bool = False) -> Any:
     """Round sums. The same call on squares gives the sums of squares, and on ones the lengths."""
-    rounding, operands, apply = call.rounding, call.operands, call.shadows.apply
+    rounding, operands = call.rounding, call.operands
     if is_product:
-        operands = [apply(rounding.round_matmul_operand, x) for x in operands]
+        operands = [call.shadows.apply(rounding.round_matmul_operand, x) for x in operands]
     is_deep = call.name == "mm" and call.tensors[0].shape[-1] >= _DEEP
     totals = (
         _multiply_errors(call, *operands) if is_deep and call.shadows.device else call.run(operands)
@@ -106,7 +106,7 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
         squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
     sums = zip(totals, squares, counts, strict=True)
     rounded = [
-        apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums
+        call.apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums
     ]
     return _wrap_rounded(call, rounded)
 
@@ -123,7 +123,7 @@ def cast(call: Operation) -> Any:
     is_wider = is_float and torch.promote_types(source.dtype, target) == target
     if is_wider or last_grid == call.grid or _is_representable(call, samples, dtype_name(target)):
         return call.wrap([samples], last_grid)
-    return _wrap_rounded(call, [call.shadows.apply(call.rounding.store, samples)])
+    return _wrap_rounded(call, [call.apply(call.rounding.store, samples)])
 
 
 def _multiply_errors(call: Operation, a: Tensor, b: Tensor) -> Samples:
@@ -168,7 +168,7 @@ def _wrap_rounded(call: Operation, samples: Samples) -> Any:
         return call.wrap(exact)
     if dtype in FORMATS and call.context.rounding.is_rounded:
         rounding = call.context.rounding
-        samples = [call.shadows.apply(_allow_overflow, y, dtype, rounding) for y in samples]
+        samples = [call.apply(_allow_overflow, y, dtype, rounding) for y in samples]
     return call.wrap(samples, grid)
 
 

@@ -22,6 +22,7 @@ Samples = list[Tensor]
 # What large calls have returned, without data, by their functions and their arguments' forms.
 _outlines: dict[object, Any] = {}
 _MAX_OUTLINES = 4096
+_FEW_ELEMENTS = 2**13
 # ATen's arguments and results nest in nothing else, and pytree is far slower.
 _SEQUENCES = (list, tuple)
 _VALUE_DEPENDENT = {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
@@ -179,17 +180,34 @@ class Operation:
         pairs = zip(self.tensors, self.operands, strict=True)
         operands = [change(own[:1]) if x.is_floating_point() else own for x, own in pairs]
         found = list_tensors(self._run_sample(0, operands))
-        return [self.shadows.to_array(self._stack([y]).abs()) for y in found]
+        return [self.to_array(self._stack([y]).abs()) for y in found]
 
     def run_maths(self, maths: Callable[..., Var]) -> Samples:
         """Run the reference's own maths on the arguments, in place of PyTorch's function."""
         shadows = self.shadows
-        own = (Var(shadows.to_array(x.to(shadows.dtype))) for x in self.operands)
+        own = (Var(self.to_array(x.to(shadows.dtype))) for x in self.operands)
         leaves = [next(own) if isinstance(x, Tensor) else x for x in self._leaves]
         args, kwargs = self._nest(leaves)
         self.release_exact()
         with using(self.rounding):
             return [shadows.from_array(maths(*args, **kwargs).samples)]
+
+    def to_array(self, samples: Tensor) -> Array:
+        """Return float samples as an array for the rounding of this call's results."""
+        return samples.double().numpy() if self._is_small_step else self.shadows.to_array(samples)
+
+    def apply(self, function: Callable[..., Array], samples: Tensor, *args: Any) -> Tensor:
+        """Call a function of the rounding model on the samples of a result."""
+        found = function(given := self.to_array(samples), *args)
+        return samples if found is given else self.shadows.from_array(found)
+
+    @cached_property
+    def _is_small_step(self) -> bool:
+        """True in a large case's loop on a CPU, where NumPy rounds three times as fast."""
+        shadows = self.shadows
+        if not (shadows.device and shadows.has_loop and shadows.place.type == "cpu"):
+            return False
+        return all(x.numel() <= _FEW_ELEMENTS for x in (*self.tensors, *self.results))
 
     def release_exact(self) -> None:
         """Free a large call's exact results, once only their outline is needed."""
@@ -259,4 +277,4 @@ def _describe(value: object) -> object:
 
 
 def _drop_data(x: Tensor) -> Tensor:
-    return torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device="meta")
+    return torch.empty_like(x, device="meta")

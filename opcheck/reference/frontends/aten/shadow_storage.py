@@ -35,7 +35,7 @@ class Shadow:
     is_tested: it descends from a tensor of the dtype under test.
     is_own: the function made the storage, so it may be written.
     grid: the dtype that it was last rounded to.
-    is_picked: its `perturbed` came from the call that picked its values.
+    is_picked: its `perturbed` came from the call that picked its values, or is off its kinks.
     compared, at_equality: for the result of a comparison, its sides and where they were equal.
     slices: how many have been taken of its tensors.
     """
@@ -118,7 +118,10 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         """Make a tensor with the strides of `like`, if those are dense. It may share `samples`."""
         if not is_tested:
             self._require_width(dtype)
-        x = torch.empty_like(like, dtype=dtype, device="cpu")
+        if like.is_meta:  # it is dense, and `empty_like` would run in Python
+            x = torch.empty_strided(like.shape, like.stride(), dtype=dtype, device="cpu")
+        else:
+            x = torch.empty_like(like, dtype=dtype, device="cpu")
         self.created += x.numel()
         if self._is_filled(x):
             x.copy_(samples[0])
