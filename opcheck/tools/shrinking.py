@@ -62,20 +62,20 @@ def shrink(
     where: Callable[[Case], object] = lambda case: True,
     tries: int = 100,
     seconds: float = 10,
-    least: Mapping[str, int] = {},
+    tiled: Mapping[str, int] = {},
 ) -> Shrunk:
     """Find a smaller case with the same fault. If there is none, return the case as it is.
 
     where: tells which cases may be run.
     tries, seconds: no try is started beyond these. One more run confirms what was found.
-    least: the sizes that may only be halved and doubled, since they keep a tile, and their least.
+    tiled: the sizes that go by powers of two, since the kernel may need tiles, with their least.
     """
     given = Shrunk(case, failure)
     # In the caller's process, a crash has left the device or the library unusable.
     is_unusable = failure.status is Status.CRASH and not isinstance(handle.runs_in, Pool)
     if is_unusable or case.invalid or not failure.findings:
         return given
-    shrinker = _Shrinker(given, handle, plan, where, tries, monotonic() + seconds, least)
+    shrinker = _Shrinker(given, handle, plan, where, tries, monotonic() + seconds, tiled)
     with threadpool_limits(limits=1, user_api="blas"):
         # A kernel with a stale cache may fail a small case only because of the tries before it.
         small = shrinker.run(isolated=False) or shrinker.run(isolated=True)
@@ -152,12 +152,9 @@ class _Shrinker:
             if not self._fault.tensor.startswith(GRADIENT) and self._case.gradients == ON:
                 self._try_change({"gradients": OFF})
             for name, (size, least) in self._list_sizes().items():
-                below = (
-                    self._list_lower_values(name, size, least)[-1]
-                    if name in self._tiled
-                    else size - 1
+                is_settled = name in searched and not self._try_change(
+                    {name: self._list_nearest_first(name, size, least)[0]}
                 )
-                is_settled = name in searched and not self._try_change({name: below})
                 if not is_settled:
                     self._lower_size(name, least)
                 searched.add(name)
@@ -183,6 +180,10 @@ class _Shrinker:
         if name not in self._tiled:
             return _list_smaller_sizes(size, least)
         return [least, *(n for n in list_cut_lengths(size, 1) if n > least)]
+
+    def _list_nearest_first(self, name: str, size: int, least: int) -> list[int]:
+        neighbour = [] if name in self._tiled else [size - 1]
+        return [*neighbour, *reversed(self._list_lower_values(name, size, least))]
 
     def _list_sizes(self) -> dict[str, tuple[int, int]]:
         """Map each size that can shrink to its value and its least. Zero would be another fault."""
@@ -285,8 +286,7 @@ class _Shrinker:
 
     def _describe_boundary(self) -> Iterator[str]:
         for name, (size, least) in self._list_sizes().items():
-            neighbour = [] if name in self._tiled else [size - 1]
-            below = (*neighbour, *reversed(self._list_lower_values(name, size, least)))
+            below = self._list_nearest_first(name, size, least)
             if passing := next((n for n in below if self._passes({name: n})), None):
                 if name.endswith("s") and passing > 1:
                     yield f"passes with {passing:,} {name}, fails with {size:,}"

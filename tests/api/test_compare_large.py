@@ -155,7 +155,7 @@ def test_probabilities_keep_adding_up_to_one():
 
 
 def test_a_loop_of_the_reference_is_shortened(monkeypatch):
-    monkeypatch.setattr("opcheck.api.torch.smaller_versions._MANY_CALLS", 100)
+    monkeypatch.setattr("opcheck.api.torch.smaller_versions.MANY_CALLS", 100)
     monkeypatch.setattr("opcheck.api.torch.smaller_versions._FEW_CALLS", 40)
 
     def scan(x):
@@ -246,11 +246,26 @@ def test_a_smaller_version_does_not_make_up_for_the_given_shape(monkeypatch, com
         return (x + 2**20) - 2**20 if len(x) > 100 else x * 3
 
     x = normal(512, 16, dtype=torch.bfloat16)
-    assert "too many rows" in str(compare_failure(declining, torch.tanh, x, level="quick"))
+    for where in (None, plain, "*input0@*"):
+        failure = compare_failure(declining, torch.tanh, x, level="quick", where=where)
+        assert "too many rows" in str(failure)
     failure = compare_failure(cancelling, cancelling, x, gradients=False, level="quick")
     assert "at the given shape, the error budget is so wide" in str(failure)
     results = opcheck.compare(torch.tanh, torch.tanh, x, where="*axis0=4")
     assert "the given shape in bfloat16" in results.not_run
+
+
+def test_a_kernel_without_a_backward_pass_is_told_so_after_the_given_shape(
+    lowered, compare_failure
+):
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.tanh()
+
+    failure = compare_failure(Tanh.apply, torch.tanh, normal(512, 16))
+    assert "the backward pass never ran" in str(failure)
+    assert len(failure.results) == 5
 
 
 def test_sizes_that_do_not_fit_are_named_and_the_given_one_is_refused(lowered, monkeypatch):

@@ -7,6 +7,7 @@ from collections.abc import Collection, Generator, Iterable, Iterator, Mapping
 from contextlib import closing
 from dataclasses import replace
 from functools import cached_property
+from glob import has_magic
 from time import monotonic
 from typing import Any
 
@@ -36,7 +37,7 @@ from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import judge_error
 from opcheck.core.call import ExecutionError
 from opcheck.core.case import Arguments, Case
-from opcheck.core.coverage import Request, Shortfall, measure_coverage
+from opcheck.core.coverage import Lack, Request, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed, DoesNotFit
 from opcheck.core.operand import Operand
 from opcheck.core.result import Result, Status
@@ -91,10 +92,10 @@ class LargeCall:
 
         def build(p: Params) -> Arguments | None:
             cuts = {n: vars(p)[name] for name, n in self.implicit.items() if vars(p)[name] != n}
-            is_chosen = not cuts or all(
+            is_valid = self._search.keeps_data_valid(cuts) or all(
                 vars(p)[name] == self.version[name] for name in self.implicit
             )
-            return space.build(p) if is_chosen or self._search.keeps_data_valid(cuts) else None
+            return space.build(p) if is_valid else None
 
         sizes = {k: replace(s, is_implicit=k in self.implicit) for k, s in space.sizes.items()}
         return replace(space, build=build, sizes=sizes, generator=self._make_generator)
@@ -171,31 +172,33 @@ class LargeSchedule(Schedule):
         results: Results,
     ) -> None:
         super().__init__(plan, handle, options, results)
-        self._call, self._name = call, plan.items[0].op
-        self._op, self._seconds = plan.ops[self._name], dict[str, float]()
+        self._call, self._op = call, plan.ops[plan.items[0].op]
+        self._seconds: dict[str, float] = {}
         self._at_full_size: list[Result] = []
 
     def list_stages(self, item: Item) -> Iterator[tuple[str, Cases]]:
         plan, space, where = self.plan, self._op.space, self.options.where
-        if (
-            isinstance(where, str)
-            and where.startswith(f"{self._name}:")
-            and not {*where} & {*"*?["}
-        ):
-            yield "", self._select(parse_case(plan, item, where))
+        # A rerun names its case, so nothing needs to be listed.
+        if isinstance(where, str) and where.count(":") == 2 and not has_magic(where):
+            yield "", self.drop_unwanted(parse_case(plan, item, where))
             return
         own = self._make_cases(item, list_full_size_points(space, item.dtype))
         if "parity" not in plan.checks:
             # Each check that is asked for must see the user's own shape.
-            firsts = dict(reversed(super().list_cases(item)))
+            firsts = dict(reversed(self.list_cases(item)))
             lacking = [pair for pair in firsts.items() if pair[0] not in dict(own)]
             sizes = self._call.reference.sizes
             own += [(check, x) for check, case in lacking if (x := self._resize(case, sizes))]
         if not (own := self._select(own)):
             self.results.not_run[f"the given shape in {item.dtype}"] = "loosen the where= filter"
         yield " at the given shape", own
+        plain = (r for r in self._at_full_size if r.check == "parity" and "@" not in r.id)
+        if any(r.dtype == item.dtype and r.status is Status.UNSUPPORTED for r in plain):
+            return  # the kernel declines the user's own call, which no other case makes up for
         done = {(check, case.id) for check, case in own}
-        yield " on smaller versions", self._select_new(self.list_cases(item), done)
+        is_cut = self._call.version != self._call.reference.sizes
+        stage = " on smaller versions" if is_cut else " of the rest"
+        yield stage, self._select_new(self.list_cases(item), done)
         points = list_climbing_points(space, self._call.version, plan.options.level)
         climbing = self._make_cases(item, (("parity", point) for point in points))
         yield " at climbing sizes", self._select_new(climbing, done)
@@ -214,13 +217,11 @@ class LargeSchedule(Schedule):
         return bool(case.device) or self._is_full_size(case)
 
     def shrink(self, case: Case, failure: Result) -> Shrunk:
-        least = {name: self._call.version[name] for name in self._call.implicit}
+        tiled = {name: self._call.version[name] for name in self._call.implicit}
         report_progress("shrinking the first failure")
         seconds = max(_SHRINK_SECONDS, _SHRINK_RUNS * self._seconds.get(case.id, 0))
-        keeps = self.options.keeps
-        return shrink(
-            case, failure, self.handle, self.plan, where=keeps, seconds=seconds, least=least
-        )
+        plan, keeps = self.plan, self.options.keeps
+        return shrink(case, failure, self.handle, plan, where=keeps, seconds=seconds, tiled=tiled)
 
     def explain(self, case: Case, failure: Result) -> list[str]:
         if not (shapes := self._call.describe_cuts(case)):
@@ -229,7 +230,8 @@ class LargeSchedule(Schedule):
         whole = self._resize(case, self._call.implicit)
         if whole and failure.status is not Status.CRASH:
             report_progress("trying the first failure at the given shape")
-            [result] = self.run([(failure.check, whole)], self.plan)
+            earlier = [r for r in self.results if r.id.endswith(f":{failure.check}:{whole.id}")]
+            [result] = earlier or self.run([(failure.check, whole)], self.plan)
             if result and result.fails(self.options.strict):
                 return [f"{text} It fails without those cuts too."]
             text += " Without those cuts it does not fail." if result else ""
@@ -237,8 +239,11 @@ class LargeSchedule(Schedule):
 
     def find_other_shortfalls(self, request: Request) -> list[Shortfall]:
         """A smaller version does not make up for a tensor that goes unjudged at the given shape."""
-        found = measure_coverage(self._at_full_size, request).unjudged
-        return [replace(x, why=f"at the given shape, {x.why}") for x in found if x.tensors]
+        if not self._at_full_size:
+            return []
+        found = measure_coverage(self._at_full_size, replace(request, is_filtered=False)).unjudged
+        due = (each for each in found if each.lack not in (Lack.CHECK, Lack.TOGGLE))
+        return [replace(each, why=f"at the given shape, {each.why}") for each in due]
 
     def _select(self, cases: Cases) -> Cases:
         return self.drop_unwanted(self.filter_cases(cases))
@@ -287,14 +292,14 @@ class LargeSchedule(Schedule):
     def _explain_shortage(self, check: str, case: Case) -> Result | None:
         """Return a crash if the kernel runs out of memory with no judge beside it.
 
-        Otherwise leave the case out, or raise DoesNotFit if it is the user's own call.
+        Otherwise leave the case out, or raise DoesNotFit if it is the first at the given shape.
         """
         gc.collect()
         reference = self._call.reference
         has_grown = any(case.params[name] > n for name, n in reference.sizes.items())
         if not has_grown and (crash := self._run_alone(check, case)):
             return crash
-        if check == "parity" and self._is_full_size(case) and not case.layouts:
+        if self._is_full_size(case) and all(r.dtype != case.dtype for r in self._at_full_size):
             raise DoesNotFit(reference.device)
         self.results.not_run[f"{check}:{case.id}"] = NO_ROOM
         return None
