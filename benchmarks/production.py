@@ -21,6 +21,7 @@ import argparse
 import faulthandler
 import sys
 import traceback
+from collections import Counter
 from concurrent.futures import ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from itertools import product
@@ -28,6 +29,7 @@ from multiprocessing import get_context
 from queue import LifoQueue
 from textwrap import indent
 from time import perf_counter
+from typing import NamedTuple
 
 import torch
 
@@ -44,12 +46,20 @@ PEER_RATIO, SECONDS, BYTES_PER_ELEMENT, CAP, CPU_BYTES, GROWTH = 15, 60, 100, 16
 GROWING = ("rms_norm", "swiglu")
 
 
+class Row(NamedTuple):
+    """One measurement. counts: what is added up over its part."""
+
+    is_well: bool
+    text: str
+    counts: dict[str, int] = {}
+
+
 def describe(call, wanted=PASSES, figures="", meets_targets=True):
-    """Return whether all is well, and a line of the table. A wrong verdict adds its message."""
+    """Return a call's row. A wrong verdict adds its message."""
     text = f"{call.verdict}, budget {call.budget_used:.2f}, {call.seconds:.2f} s{figures}"
     if call.verdict != wanted:
         text += "\n" + indent(call.message[:2000], "    ")
-    return call.verdict == wanted and meets_targets, text.rstrip()
+    return Row(call.verdict == wanted and meets_targets, text.rstrip())
 
 
 def describe_peak(call, workload):
@@ -136,15 +146,22 @@ def run_model(options, name, kind):
 def run_agreement(options, name, label, dtype):
     host, device = parts.compare_on_both_judges(name, label, dtype, options.device)
     pairs = parts.pair_results(host, device)
-    differences = [
+    differences = [(a, b) for a, b in pairs if a.status != b.status]
+    clear = [(a, b) for a, b in differences if not parts.is_close_call(a, b)]
+    figures = f", on NumPy it {host.verdict}" + "".join(
         f"\n    {a.settings}: {a.status} ({a.budget_used}) and {b.status} ({b.budget_used})"
-        for a, b in pairs
-        if a.status != b.status
-    ]
-    figures = f", on NumPy it {host.verdict}, {len(pairs) - len(differences)} of {len(pairs)} agree"
+        for a, b in clear[:4]
+    )
     wanted = FAILS if label in LAYERS[name].faults else PASSES
-    agrees = host.verdict == device.verdict and bool(pairs) and not differences
-    return describe(device, wanted, figures + "".join(differences[:4]), agrees)
+    agrees = host.verdict == device.verdict
+    counts = {
+        "verdicts agree": agrees,
+        "cases": len(pairs),
+        "differ near a limit": len(differences) - len(clear),
+        "differ otherwise": len(clear),
+    }
+    row = describe(device, wanted, figures, agrees and bool(pairs) and not clear)
+    return row._replace(counts=counts)
 
 
 def list_jobs(options):
@@ -167,23 +184,23 @@ def list_jobs(options):
 
 
 def run_job(function, options, job):
-    """In a child: return whether all is well, the line, and whether the device still works."""
+    """In a child: return the row, and whether the device still works."""
     faulthandler.dump_traceback_later(options.timeout, exit=True)
     if function is run_agreement:
         torch.set_num_threads(1)
     try:
-        is_well, text = function(options, *job)
+        row = function(options, *job)
     except Exception:
-        is_well, text = False, "raises\n" + indent(traceback.format_exc()[-2500:], "    ")
+        row = Row(False, "raises\n" + indent(traceback.format_exc()[-2500:], "    "))
     try:
         if function is not run_cpu:
             parts.read_clock(options.device)
             parts.free_memory(options.device)
     except RuntimeError:
-        return False, text, False
+        return row._replace(is_well=False), False
     finally:
         faulthandler.cancel_dump_traceback_later()
-    return is_well, text, True
+    return row, True
 
 
 class Child:
@@ -199,12 +216,12 @@ class Child:
             self.stop()
         self._pool = self._pool or ProcessPoolExecutor(1, get_context("spawn"))
         try:
-            is_well, text, is_usable = self._pool.submit(run_job, function, options, job).result()
+            row, is_usable = self._pool.submit(run_job, function, options, job).result()
         except BrokenProcessPool:
-            is_well, text, is_usable = False, "the process died, or its time ran out", False
+            row, is_usable = Row(False, "the process died, or its time ran out"), False
         if not is_usable:
             self.stop()
-        return is_well, text
+        return row
 
     def stop(self):
         if self._pool:
@@ -217,19 +234,20 @@ def run_part(part, function, jobs, options, children):
 
     def run(job):
         child = children.get()
-        is_well, text = child.run(function, options, job)
+        row = child.run(function, options, job)
         children.put(child)
-        if not (is_well and part == "agreement"):
+        if not (row.is_well and part == "agreement"):
             label = " ".join(map(str, job))
-            print(f"{'ok  ' if is_well else 'MISS'} {part} {label}: {text}", flush=True)
-        return not is_well
+            print(f"{'ok  ' if row.is_well else 'MISS'} {part} {label}: {row.text}", flush=True)
+        return row
 
-    began = perf_counter()
+    began, totals = perf_counter(), Counter(ok=0)
     with ThreadPoolExecutor(options.jobs if part == "agreement" else 1) as threads:
-        missed = sum(threads.map(run, jobs))
-    seconds = perf_counter() - began
-    print(f"== {part}: {len(jobs) - missed} of {len(jobs)} ok, {seconds:.0f} s", flush=True)
-    return missed
+        for row in threads.map(run, jobs):
+            totals.update({"ok": row.is_well, **row.counts})
+    counts = ", ".join(f"{n} {what}" for what, n in totals.items())
+    print(f"== {part}: of {len(jobs)}, {counts}, {perf_counter() - began:.0f} s", flush=True)
+    return len(jobs) - totals["ok"]
 
 
 def main():

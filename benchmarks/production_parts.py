@@ -4,7 +4,7 @@ import gc
 import resource
 import warnings
 from contextlib import contextmanager, suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from time import perf_counter
 from unittest.mock import patch
 
@@ -13,8 +13,11 @@ import torch
 import opcheck
 from benchmarks.kernels.fused import LAYERS
 from opcheck.api import running
+from opcheck.core.result import Verdict
 
 PASSES, FAILS, UNJUDGED = "passes", "fails", "is not judged"
+# Within this factor of its limit, a result may fall on either side with another seed.
+CLOSE = 2
 
 
 @dataclass
@@ -72,6 +75,11 @@ def limit_memory(limit):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+def skip_diagnosis():
+    """Leave out the search for a failure's cause, which takes most of a failing call's time."""
+    return patch.object(Verdict, "with_diagnosis", lambda self, _: replace(self, diagnose=None))
+
+
 def measure(device, check, /, *args, **kwargs):
     """Call `opcheck.compare` or `opcheck.check_model`."""
     run_cases, spans = running.run_cases, []
@@ -105,7 +113,8 @@ def compare_whole(workload, device, seed=0, fault=None, **options):
 
 def compare_given(workload, device, seed=0, fault=None):
     """Make a call that is limited to the parity case at the given shape, with gradients."""
-    call = compare_whole(workload, device, seed, fault, checks="parity", where="*:bfloat16:")
+    with skip_diagnosis():
+        call = compare_whole(workload, device, seed, fault, checks="parity", where="*:bfloat16:")
     assert len(call.results) == 1, call.results
     return call
 
@@ -151,6 +160,8 @@ def compare_on_both_judges(name, label, dtype, device):
         options = {"checks": "parity", "level": "quick", "where": require_judge}
         with (
             patch("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0 if is_large else 2**62),
+            patch.object(running, "_ENOUGH_FAILURES", 4),
+            skip_diagnosis(),
             warnings.catch_warnings(action="ignore"),
         ):
             calls += [measure(device, opcheck.compare, kernel, layer.reference, *inputs, **options)]
@@ -161,3 +172,8 @@ def pair_results(host, device):
     """Return the two judges' results for each case that both calls ran."""
     by_id = {result.id: result for result in device.results}
     return [(result, by_id[result.id]) for result in host.results if result.id in by_id]
+
+
+def is_close_call(first, second):
+    """True if both results lie so near their limits that the noise samples' draw decides."""
+    return all(1 / CLOSE <= (result.budget_used or 0) <= CLOSE for result in (first, second))

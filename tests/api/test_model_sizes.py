@@ -10,12 +10,19 @@ from torch import nn
 
 import opcheck
 from benchmarks.kernels.sound import sound_kernels
+from benchmarks.production_parts import skip_diagnosis
 from opcheck.api.torch import calls, layers, recording
 from opcheck.backends.torch import TorchBackend
 from tests.support.modules import UNCHECKED, Apply, Net
 
 SOUND = sound_kernels()
 ATTENTION = "scaled_dot_product_attention"
+
+
+@pytest.fixture(autouse=True)
+def no_diagnosis():
+    with skip_diagnosis():
+        yield
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
@@ -63,6 +70,7 @@ def draw(device, dtype, *shapes):
     return [torch.randn(shape).to(device, dtype).requires_grad_() for shape in shapes]
 
 
+@pytest.mark.long
 def test_large_calls_keep_their_ops_and_what_is_judged(device, limit, places):
     model, image = Net().to(device), torch.randn(2, 3, 6, 6, device=device)
     large = opcheck.check_model(model, image, skip=UNCHECKED)
@@ -134,7 +142,9 @@ CALLS = {
 }
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.parametrize(
+    "dtype", [pytest.param(torch.float32, marks=pytest.mark.long), torch.bfloat16], ids=str
+)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_large_call_allows_sound_kernels_and_fails_wrong_ones(
     name, dtype, limit, places, model_failure, findings_of

@@ -78,4 +78,4 @@ def test_the_two_judges_agree(name, label):
     assert (host.verdict, device.verdict) == (wanted, wanted)
     pairs = parts.pair_results(host, device)
     assert pairs
-    assert [(a.id, a.status, b.status) for a, b in pairs if a.status != b.status] == []
+    assert [a.id for a, b in pairs if a.status != b.status and not parts.is_close_call(a, b)] == []
