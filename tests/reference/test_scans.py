@@ -316,3 +316,9 @@ def test_one_case_of_a_long_loop_makes_two_noisy_passes_at_its_length(monkeypatc
     inputs = [draw(1, 12, 4, seed=n).float().tanh().requires_grad_() for n in range(2)]
     scans.run_one_case(scans.Scan(scans.scan_in_chunks, reference, None), inputs)
     assert samples == [1 if device else 2, 8]
+
+
+def test_a_recurrences_noise_samples_have_no_common_scale_error(monkeypatch):
+    evaluation = make_trial(monkeypatch, 64, 512, torch.bfloat16)[0].evaluation
+    exact, *noisy = evaluation.draw_samples(Precision(), 1, 0, 8)["grad.decay"].reshape(9, -1)
+    assert np.sqrt(np.mean(np.square((noisy - exact) @ exact / (exact @ exact)))) < 7e-4
