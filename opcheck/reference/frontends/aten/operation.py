@@ -68,8 +68,14 @@ class Context:
     def __init__(self, shadows: ShadowStorage, dtype: str, recorder: Recorder | None) -> None:
         self.shadows, self.dtype, self.recorder = shadows, dtype, recorder
         self.rounding = arithmetic().fix_grid()
-        self.rounding_to = cache(partial(self.rounding.for_node, has_products=True))
+        self._on_one_grid = cache(partial(self.rounding.for_node, has_products=True))
+        self._on_fresh_grids = cache(partial(arithmetic().for_node, has_products=True))
         self.has_flipped = False
+
+    def rounding_to(self, dtype: str) -> Arithmetic:
+        """Return the arithmetic that stores results in this dtype."""
+        # A shifted grid has a slight bias of its own, which a recurrence would add up.
+        return (self._on_fresh_grids if self.shadows.has_loop else self._on_one_grid)(dtype)
 
 
 class Operation:
