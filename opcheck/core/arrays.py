@@ -119,7 +119,7 @@ def elementwise(function: Callable[P, Array]) -> Callable[P, Array]:
     """Mark a function whose result depends on its array arguments element by element.
 
     On a GPU it is compiled into one kernel, and on a CPU it runs in pieces, so it needs no large
-    temporary array. Python numbers and other hashable arguments are compiled in. On a device its
+    temporary array. Arguments that are no arrays or NumPy scalars are compiled in. On a device its
     result is of floats. It may ask `any_nonzero` and `all_finite` only to skip idle work.
     """
 

@@ -39,8 +39,11 @@ class Arithmetic:
         """Read an operand, whose subnormals may be flushed to zero."""
         return x
 
-    def store(self, x: Array, library: bool = False) -> Array:
-        """Round a result. A library function may be a few ulp worse than a basic operation."""
+    def store(self, x: Array, library: bool = False, overwrite: bool = False) -> Array:
+        """Round a result. A library function may be a few ulp worse than a basic operation.
+
+        overwrite: nothing else uses `x`, so its memory may be reused.
+        """
         return x
 
     def round_constant(self, x: Array) -> Array:

@@ -246,7 +246,7 @@ def align(*operands: Var) -> list[Array]:
 def combine(ufunc: np.ufunc, a: Var, b: Var, vjp_a: Vjp, vjp_b: Vjp, library: bool = False) -> Var:
     """Apply a binary function element by element, and round its result."""
     samples = ufunc(a.samples, b.samples) if len(a.shape) == len(b.shape) else ufunc(*align(a, b))
-    return Var(arithmetic().store(samples, library), (a, vjp_a), (b, vjp_b))
+    return Var(arithmetic().store(samples, library, overwrite=True), (a, vjp_a), (b, vjp_b))
 
 
 def move_axis(samples: Array, source: int, target: int) -> Array:

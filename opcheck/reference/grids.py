@@ -8,11 +8,10 @@ from collections.abc import Callable
 import numpy as np
 
 from opcheck.core.arrays import Array, elementwise
-from opcheck.core.dtypes import FORMATS, all_finite, any_nonzero, binade, max_magnitude
+from opcheck.core.dtypes import FORMATS, all_finite, any_nonzero, binade
 
 # Grid steps are powers of two, so a noise level is on average rounded down by about this much.
 _BINADE_LOSS = 1.5
-_SPLIT_PARTS = 16
 # No sound kernel adds more terms than this one after another: a float32 sum would stall.
 _MAX_SERIAL_TERMS = 2**20
 # What each term may add to the relative error of the reference's own squared sums in float64,
@@ -30,7 +29,6 @@ def round_to_grid(
     x: Array,
     shared: Array,
     own: Array,
-    is_noisy: Array,
     find_step: Callable[..., Array],
     *args: object,
 ) -> Array:
@@ -47,7 +45,6 @@ def round_to_grid(
         error = error + own
     error -= np.rint(error)
     error *= step
-    error *= is_noisy
     if not all_finite(error):
         error = np.where(np.isfinite(error), error, 0)
     # Subtracting keeps the sign of a zero.
@@ -59,21 +56,20 @@ def store(
     x: Array,
     shared: Array,
     own: Array,
-    is_noisy: Array,
     is_other: Array,
+    limit: float | None,
     exact: Array,
     tiny: float,
     unit: float,
-    limit: float | None,
 ) -> Array:
     """Round to a storage type. Past the limit, the rows marked `is_other` become NaN.
 
     limit: in a backward pass, where a textbook formula may overflow, so that no answer is wrong.
     """
-    y = round_to_grid(x, shared, own, is_noisy, find_storage_step, exact, tiny, unit)
-    if limit is None or max_magnitude(exact) <= limit:
+    y = round_to_grid(x, shared, own, find_storage_step, exact, tiny, unit)
+    if limit is None or not any_nonzero(beyond := binade(exact) > limit):
         return y
-    return np.where((is_other != 0) & (binade(exact) > limit), np.nan, y)
+    return np.where((is_other != 0) & beyond, np.nan, y)
 
 
 def find_storage_step(exact: Array, tiny: float, unit: float) -> Array:
@@ -97,12 +93,13 @@ def find_sum_step(
     count: Array,
     unit: float,
     parts_unit: float,
+    parts: float,
     truncates: bool,
     sample_unit: float,
 ) -> Array:
     """Return the step whose rounding error is that of a sum of `count` terms, in any order.
 
-    parts_unit: that of the partial results of a split product, or zero.
+    parts_unit: that of the partial results of a product in so many `parts`, or zero.
     """
     square, serial = np.square(exact), np.minimum(count, _MAX_SERIAL_TERMS)
     # The RMS of a running sum.
@@ -116,7 +113,7 @@ def find_sum_step(
         roundings = np.where(alike, np.maximum(roundings, serial / 4), roundings)
     noise = unit * roundings * running
     if parts_unit:
-        noise = np.hypot(noise, parts_unit * np.sqrt(np.minimum(count, _SPLIT_PARTS)) * running)
+        noise = np.hypot(noise, parts_unit * np.sqrt(np.minimum(count, parts)) * running)
     if truncates:  # the loss follows the running sum, which wanders off its straight line
         wandering = np.sqrt(sum_of_squares / 12)
         noise = np.hypot(noise, _CUT_FROM_SUM * _FLOAT32_UNIT * serial * wandering)

@@ -43,6 +43,8 @@ _COVERED_EXPONENT = 4
 _BRANCH_NOISE_GAIN = 8
 # Equivalent formulas for a derivative differ by small factors in where they overflow.
 _OVERFLOW_MARGIN = 8
+# A split product has at most this many parts, and about this many partial results in all.
+_SPLIT_PARTS, _SPLIT_RESULTS = 16, 2**26
 _POOL_BITS = 18
 # Nearer to zero than any float32 number.
 _BELOW_ZERO = 2.0**-200
@@ -128,12 +130,13 @@ class Rounded(Arithmetic):
     def load(self, x: Array) -> Array:
         return self._flush(x, self.flush_below) if self.flush_below else x
 
-    def store(self, x: Array, library: bool = False) -> Array:
+    def store(self, x: Array, library: bool = False, overwrite: bool = False) -> Array:
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * self.compute.unit
-        limit = self.storage.largest / _OVERFLOW_MARGIN if self.is_backward else None
-        dither = self._draw_grid(x, self.grid_dither)
-        stored = grids.store(x, *dither, self._mark(2, x), x[:1], self.storage.tiny, unit, limit)
-        return self.load(self._keep_flushed_zeros(x, stored))
+        limit = np.float64(self.storage.largest / _OVERFLOW_MARGIN) if self.is_backward else None
+        grid: Any = (x[:1], np.float64(self.storage.tiny), np.float64(unit))
+        dither, is_other = self._draw_grid(x, self.grid_dither), self._mark(2, x)[1:]
+        stored = grids.store(_get_noisy(x), *dither, is_other, limit, *grid)
+        return self.load(self._set_noisy(x, stored, overwrite))
 
     def round_constant(self, x: Array) -> Array:
         return x if _is_representable(x.item(), self.storage.unit) else self.store(x)
@@ -146,16 +149,19 @@ class Rounded(Arithmetic):
         counts: Any = np.float64(count) if isinstance(count, int) else count
         terms = (exact, squares(), counts)
         parts_unit = self.partial_sums.unit if product and self.partial_sums else 0
+        parts = np.float64(_count_parts(exact.size))
         truncates = product and self._is_truncation_visible(counts)
         x = self._round(
-            x, grids.find_sum_step, *terms, unit, parts_unit, truncates, self.sample_unit
+            x, grids.find_sum_step, *terms, unit, parts_unit, parts, truncates, self.sample_unit
         )
         if truncates:
-            x = grids.truncate_sum(x, self._list_truncation_shares(x.ndim), *terms)
+            shrunk = grids.truncate_sum(x[1:], self._list_truncation_shares(x.ndim), *terms)
+            x = self._set_noisy(x, shrunk, overwrite=True)
+        del terms
         # Compensated and transformed sums turn an infinity into NaN.
         if not all_finite(exact) and any_nonzero(infinite := np.isinf(exact)):
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
-        return self.store(x)
+        return self.store(x, overwrite=True)
 
     def round_matmul_operand(self, x: Array) -> Array:
         if (cut := self.matmul_input) is None:
@@ -190,7 +196,7 @@ class Rounded(Arithmetic):
             # A stored value may land right on a threshold, and so flip one of two comparisons
             # there: each is perturbed independently. Whole numbers come from earlier branches.
             gain = np.sign(self._draw_shared_dither(x.ndim)) * _BRANCH_NOISE_GAIN
-        return self._keep_flushed_zeros(x, grids.amplify_error(x, x[:1], gain, self.is_node))
+        return self._keep_flushed_zeros(x, x[:1], grids.amplify_error(x, x[:1], gain, self.is_node))
 
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
         return np.where(self._mark(2, x), other(), x)
@@ -249,7 +255,9 @@ class Rounded(Arithmetic):
         return replace(self, accumulator=self.storage)
 
     def _flush(self, x: Array, below: float) -> Array:
-        return grids.flush(x, self._mark(2, x), below)
+        noisy, is_other = _get_noisy(x), self._mark(2, x)[1:]
+        flushed = grids.flush(noisy, is_other, np.float64(below)) if is_other.any() else noisy
+        return x if flushed is noisy else np.concatenate([x[:1], flushed])
 
     def _mark(self, period: int, x: Array) -> Array:
         return _mark_every(period, self.first, self.noise_samples, x.ndim)
@@ -262,8 +270,7 @@ class Rounded(Arithmetic):
 
     def _list_truncation_shares(self, ndim: int) -> Array:
         """Spread the samples evenly over the range of what tensor cores lose."""
-        shares = (np.arange(self.first - 1, self.first + self.noise_samples) % 4 + 0.5) / 4
-        shares[0] = 0
+        shares = (np.arange(self.first, self.first + self.noise_samples) % 4 + 0.5) / 4
         return shares.reshape(-1, *[1] * (ndim - 1))
 
     def _order_ties(self, x: Array, share: float, device: Device) -> Array:
@@ -291,36 +298,35 @@ class Rounded(Arithmetic):
 
     def _round(self, x: Array, find_step: Callable[..., Array], *args: object) -> Array:
         """Round each noise sample to a dithered grid, whose step is `find_step(*args)`."""
-        rounded = grids.round_to_grid(x, *self._draw_grid(x), find_step, *args)
-        return self._keep_flushed_zeros(x, rounded)
+        rounded = grids.round_to_grid(_get_noisy(x), *self._draw_grid(x), find_step, *args)
+        return self._set_noisy(x, rounded)
 
-    def _draw_grid(self, x: Array, fixed: Array | None = None) -> tuple[Array, Array, Array]:
-        """Return the shared dither, each element's own, and a mask of the noisy rows."""
-        rows = 1 + self.noise_samples
-        is_noisy = _mark_noisy(rows, x.ndim)
-        shared = (
-            self._draw_shared_dither(x.ndim) if fixed is None else fixed.reshape(is_noisy.shape)
-        )
-        if (device := get_device(x)) is None and self.noise_samples >= CYCLE:
-            own = self._draw_dither((rows - 1 - self.noise_samples // 2, *x.shape[1:]))
-        elif self.first % CYCLE + self.noise_samples <= CYCLE // 2:
-            own = np.zeros((1,) * x.ndim)
-        elif device is None:
-            own = self._draw_dither((self.noise_samples, *x.shape[1:]))
-        else:
-            # The sum of a row's and a column's dither is as good as one for each element.
-            shape, seed = (1, *x.shape[1:]), self.rng.getrandbits(62)
-            by_row = device.draw_uniform((rows, *shape[1:-1], 1)[: x.ndim], x.dtype, seed)
-            own = device.draw_uniform(shape[-1:], x.dtype, seed + 1)
-            if self.noise_samples == 1:
-                return by_row, own, is_noisy
-            has_own = (is_noisy.cumsum(0) + self.first - 1) % CYCLE >= CYCLE // 2
-            shared, own = np.where(has_own, by_row, shared), own * has_own
-        return shared, own, is_noisy
+    def _draw_grid(self, x: Array, fixed: Array | None = None) -> tuple[Array, Array]:
+        """Return the noise samples' shared dither, and each element's own."""
+        count, shape = self.noise_samples, x.shape[1:]
+        shared = self._draw_shared_dither(x.ndim) if fixed is None else fixed
+        shared = shared[1:].reshape(-1, *[1] * len(shape))
+        without_own = count // 2 if count >= CYCLE else max(CYCLE // 2 - self.first % CYCLE, 0)
+        if without_own >= count:
+            return shared, np.zeros((1,) * x.ndim)
+        if (device := get_device(x)) is None:
+            return shared, self._draw_dither((count - without_own, *shape))
+        own = device.draw_uniform((count, *shape), x.dtype, self.rng.getrandbits(63))
+        own[:without_own] = 0
+        return shared, own
 
-    def _keep_flushed_zeros(self, x: Array, noisy: Array) -> Array:
+    def _set_noisy(self, x: Array, noisy: Array, overwrite: bool = False) -> Array:
+        """Return the exact row of `x` with these noisy rows, in its own memory if `overwrite`."""
+        if self.flush_below:
+            noisy = self._keep_flushed_zeros(_get_noisy(x), x[:1], noisy)
+        if not (overwrite and len(x) > 1 and type(x) is type(noisy)):
+            return np.concatenate([x[:1], noisy])
+        x[1:] = noisy
+        return x
+
+    def _keep_flushed_zeros(self, x: Array, exact: Array, noisy: Array) -> Array:
         """Keep noise off flushed values, since a pole or a test for zero sees an exact zero."""
-        return np.where((x == 0) & (x[:1] != 0), x, noisy) if self.flush_below else noisy
+        return np.where((x == 0) & (exact != 0), x, noisy) if self.flush_below else noisy
 
 
 @cache
@@ -339,9 +345,14 @@ def _mark_every(period: int, first: int, noise_samples: int, ndim: int) -> Array
     return marked.reshape(-1, *[1] * (ndim - 1))
 
 
-@cache
-def _mark_noisy(rows: int, ndim: int) -> Array:
-    return np.arange(rows).clip(0.0, 1.0).reshape(-1, *[1] * (ndim - 1))
+def _count_parts(results: int) -> int:
+    """Return into how many parts a product may be split, which only serves to fill the device."""
+    return min(max(_SPLIT_RESULTS // max(results, 1), 2), _SPLIT_PARTS)
+
+
+def _get_noisy(x: Array) -> Array:
+    """Return the noisy rows. Where there are none yet, they start from the exact one."""
+    return x[1:] if len(x) > 1 else x
 
 
 def _is_representable(number: float, unit: float) -> bool:

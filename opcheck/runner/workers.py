@@ -17,7 +17,8 @@ _MAX_AUTO_WORKERS = 16
 _ITEMS_WORTH_A_WORKER = 4
 _MIB = 2**20
 # What a process takes on a card beyond its context: libraries' kernels, workspaces and tensors.
-WORKING_BYTES = 512 * _MIB
+# On Hopper it is about 640 MiB, since cuBLAS keeps 32 for each thread and stream.
+WORKING_BYTES = 704 * _MIB
 # For these a worker starts a secondary process of each backend, beside its primary one.
 _CHECKS_WITH_SECONDARY_PROCESSES = {"determinism", "toggles"}
 

@@ -1,6 +1,6 @@
 """A PyTorch tensor that behaves as a NumPy array."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache, reduce
 from typing import Any
@@ -208,20 +208,22 @@ class TorchArray(DeviceArray):
         return wrap(bits.view(self.tensor.dtype))
 
     def run_elementwise(self, function: Callable[..., Array], args: tuple[Any, ...]) -> Array:
-        is_array = [isinstance(x, np.ndarray | np.generic | TorchArray) for x in args]
-        arrays = self._convert_operands([x for x, a in zip(args, is_array, strict=True) if a], True)
+        shape = np.broadcast_shapes(*(x.shape for x in args if isinstance(x, _ARRAYS)))
+        # One number from the host stays a scalar, which costs no memory traffic.
+        converted = [np.float64(x.item()) if _is_one_number(x) else x for x in args]
+        places = [n for n, x in enumerate(converted) if isinstance(x, _ARRAYS)]
+        tensors = self._convert_operands([converted[n] for n in places], as_floats=True)
+        tensors = [x[(None,) * (len(shape) - x.ndim)] for x in tensors]
 
-        def fill_in(values: Any) -> list[Any]:
-            own = iter(values)
-            return [next(own) if a else x for x, a in zip(args, is_array, strict=True)]
+        def fill_in(values: Iterable[Any]) -> list[Any]:
+            by_place = dict(zip(places, values, strict=True))
+            return [by_place.get(n, x) for n, x in enumerate(converted)]
 
-        shape = np.broadcast_shapes(*(x.shape for x in arrays))
         if self.tensor.is_cuda:
-            return wrap(run_fused(function, fill_in(arrays)))
-        result = self.tensor.new_empty(shape, dtype=_find_float_dtype(arrays))
-        arrays = [x[(None,) * (len(shape) - x.ndim)] for x in arrays]
+            return wrap(run_fused(function, fill_in(tensors)))
+        result = self.tensor.new_empty(shape, dtype=_find_float_dtype(tensors))
         for piece in split_into_pieces(shape, self.device.piece_size):
-            parts = (TorchArray(x[_skip_broadcast_axes(piece, x.shape)]) for x in arrays)
+            parts = (TorchArray(x[_skip_broadcast_axes(piece, x.shape)]) for x in tensors)
             result[piece] = to_tensor(function(*fill_in(parts)))
         return wrap(result)
 
@@ -234,9 +236,9 @@ class TorchArray(DeviceArray):
         if method != "__call__" or options or name not in UFUNCS:
             return NotImplemented
         operands = self._convert_operands(inputs, name in GIVE_FLOATS)
-        takes_number = name in TAKE_NUMBERS and type(inputs[1]) in (int, float)
+        takes_number = name in TAKE_NUMBERS and type(inputs[1]) in (int, float, np.float64)
         if takes_number and operands[1].dtype == operands[0].dtype:
-            operands[1] = inputs[1]
+            operands[1] = inputs[1] if type(inputs[1]) is int else float(inputs[1])
         if out is None:
             return TorchArray(UFUNCS[name](*operands))
         if isinstance(out[0], TorchArray):
@@ -314,6 +316,13 @@ class TorchArray(DeviceArray):
             return host.to(self.tensor.device, non_blocking=True)
 
         return list(map(convert, operands))
+
+
+_ARRAYS = (np.ndarray, TorchArray)
+
+
+def _is_one_number(x: object) -> bool:
+    return isinstance(x, np.ndarray | np.generic) and x.size == 1
 
 
 def _find_float_dtype(tensors: list[Tensor]) -> torch.dtype:

@@ -14,7 +14,8 @@ _COUNTED_AT_ONCE = 2**24
 
 
 def _sign(x: Tensor) -> Tensor:
-    return torch.where(x.isnan(), x, x.sign()) if x.is_floating_point() else x.sign()
+    """PyTorch's own sign of NaN is zero. The clamp is NaN there, and zero elsewhere."""
+    return x.sign().add_(x.clamp(0, 0))
 
 
 def _is_finite(x: Tensor) -> Tensor:

@@ -7,11 +7,15 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 from torch.cuda import jiterator
 
 from opcheck.core.arrays import Array, DeviceArray
 
+# A kernel for strided inputs is compiled apart, and with many of them slowly and badly.
+_MAX_STRIDED = 4
+_CHEAP_TO_COPY = 2**22
 _FORMULAS = {
     "add": "{} + {}",
     "subtract": "{} - {}",
@@ -93,12 +97,12 @@ def _write_operand(value: Any) -> str:
 
 
 def write_kernel(function: Callable[..., Array], args: Sequence[Any]) -> str:
-    """Return the C++ of a function on one element. `...` stands for each array argument."""
+    """Return the C++ of a function on one element. `Tensor` and `float` stand for its inputs."""
     lines = ["const T infinity = __int_as_float(0x7F800000);"]
-    traced = [_Expression(f"x{n}", lines) if x is ... else x for n, x in enumerate(args)]
+    inputs = [n for kind in (Tensor, float) for n, x in enumerate(args) if x is kind]
+    traced = [_Expression(f"x{n}", lines) if n in inputs else x for n, x in enumerate(args)]
     result = _write_operand(function(*traced))
-    parameters = ", ".join(f"T {x.name}" for x in traced if isinstance(x, _Expression))
-    body = f"({parameters}) {{ {' '.join(lines)} return {result}; }}"
+    body = f"({', '.join(f'T x{n}' for n in inputs)}) {{ {' '.join(lines)} return {result}; }}"
     # PyTorch caches kernels by their names.
     name = f"opcheck_{hashlib.blake2b(body.encode(), digest_size=8).hexdigest()}"
     return f"template <typename T> T {name}{body}"
@@ -106,10 +110,17 @@ def write_kernel(function: Callable[..., Array], args: Sequence[Any]) -> str:
 
 @cache
 def _compile(function: Callable[..., Array], args: tuple[Any, ...]) -> Callable[..., Tensor]:
-    return jiterator._create_jit_fn(write_kernel(function, args))
+    scalars = {f"x{n}": 0.0 for n, x in enumerate(args) if x is float}
+    return jiterator._create_jit_fn(write_kernel(function, args), **scalars)
 
 
 def run_fused(function: Callable[..., Array], args: Sequence[Any]) -> Tensor:
-    """Run the function as one kernel. Each value of its other arguments is compiled anew."""
-    kernel = _compile(function, tuple(... if isinstance(x, Tensor) else x for x in args))
-    return kernel(*(x for x in args if isinstance(x, Tensor)))
+    """Run the function as one kernel, on its tensors and NumPy scalars."""
+    scalars = {f"x{n}": float(x) for n, x in enumerate(args) if isinstance(x, np.generic)}
+    kinds = (
+        Tensor if isinstance(x, Tensor) else float if isinstance(x, np.generic) else x for x in args
+    )
+    tensors = torch.broadcast_tensors(*(x for x in args if isinstance(x, Tensor)))
+    if len(tensors) > _MAX_STRIDED or tensors[0].numel() <= _CHEAP_TO_COPY:
+        tensors = [x.contiguous() for x in tensors]
+    return _compile(function, tuple(kinds))(*tensors, **scalars)

@@ -45,7 +45,8 @@ def _define(
             y = rounding.add_error(y, lambda: exponent(x.samples[:1]), relative=True)
         if terms:
             y = rounding.add_error(y, lambda: terms(x.samples[:1]))
-        return with_output_vjps(rounding.store(y, library=True), (x, lambda g, y: g * slope(x, y)))
+        y = rounding.store(y, library=True, overwrite=True)
+        return with_output_vjps(y, (x, lambda g, y: g * slope(x, y)))
 
     return apply
 
@@ -139,7 +140,7 @@ def power(base: Var, exponent: Var) -> Var:
     a, b = align(base, exponent)
     exact = np.power(a, b)
     samples = arithmetic().add_error(exact, lambda: np.log(np.abs(exact[:1])), relative=True)
-    samples = arithmetic().store(samples, library=True)
+    samples = arithmetic().store(samples, library=True, overwrite=True)
 
     def base_vjp(g: Var, y: Var) -> Var:
         # A whole exponent must stay whole, or a negative base would give NaN in every sample.

@@ -83,8 +83,8 @@ def apply_maths(maths: Callable[..., Var], call: Operation) -> Any:
 
 def round_once(call: Operation) -> Any:
     """Round each element of the results as a library function's."""
-    store = call.rounding.store
-    return _wrap_rounded(call, [call.apply(store, y, True) for y in call.run()])
+    store = partial(call.rounding.store, library=True, overwrite=True)
+    return _wrap_rounded(call, [call.apply(store, y) for y in call.run()])
 
 
 def add_up(call: Operation, is_product: bool = False, is_average: bool = False) -> Any:
