@@ -105,7 +105,8 @@ def measure(device, check, /, *args, **kwargs):
 def compare_whole(workload, device, seed=0, fault=None, **options):
     """Make a default call of `opcheck.compare`, under the kernel's contract."""
     kernel = workload.faults[fault] if fault else workload.kernel
-    inputs, options = workload.make_inputs(device, seed), workload.options | options
+    inputs = workload.make_inputs(device, seed)
+    options = workload.options | workload.fault_options.get(fault, {}) | options
     return measure(
         device, opcheck.compare, kernel, workload.reference, *inputs, seed=seed, **options
     )

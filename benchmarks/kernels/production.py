@@ -13,6 +13,8 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+import opcheck
+
 EPS = 1e-5
 # The spread of a language model's weights.
 WEIGHT_STD = 0.02
@@ -25,6 +27,7 @@ class Workload:
     draw: makes the inputs from a `torch.Generator` and the sizes.
     largest: names the sizes of the largest tensor, which may be an intermediate one.
     options: the arguments of `opcheck.compare` that state the kernel's contract.
+    fault_options: further ones, by the fault that is found only with them.
     """
 
     kernel: Callable[..., torch.Tensor]
@@ -34,6 +37,7 @@ class Workload:
     largest: tuple[str, ...]
     faults: dict[str, Callable[..., torch.Tensor]]
     options: dict[str, Any] = field(default_factory=dict)
+    fault_options: dict[str, dict[str, Any]] = field(default_factory=dict)
 
     @property
     def elements(self):
@@ -213,6 +217,8 @@ def make_workloads(scale=1):
                 "dropped_term": _drop_last_term,
                 "dropped_term_in_one_row": _drop_term_in_one_row,
             },
+            # PyTorch's default flags let cuBLAS round partial sums to bfloat16, which costs as much.
+            fault_options={"dropped_term_in_one_row": {"precision": opcheck.Precision()}},
         ),
         "attention": Workload(
             attention,
@@ -311,7 +317,8 @@ def make_transformers_llama(device, scale=1):
     torch.manual_seed(0)
     with torch.device(device):
         model = AutoModel.from_config(config, dtype=torch.bfloat16)
-        return model, (torch.randint(config.vocab_size, (1, tokens)),), {"use_cache": False}
+        # PyTorch adds up a repeated token's gradient in bfloat16, which opcheck rightly reports.
+        return model, (torch.randperm(config.vocab_size)[None, :tokens],), {"use_cache": False}
 
 
 MODELS = {"llama": make_llama_layer, "transformers": make_transformers_llama}

@@ -228,6 +228,7 @@ def lose_ctc(log_probs):
 
 ON_HOST = {
     "ctc_loss": (lambda: Apply(lose_ctc), torch.arange(72.0).sin().view(9, 2, 4).log_softmax(-1)),
+    "embedding": (lambda: nn.Embedding(1000, 4, sparse=True), torch.tensor([0, 999, 500])),
     "embedding_bag": (lambda: nn.EmbeddingBag(1000, 4), torch.tensor([[0, 999, 500]])),
 }
 

@@ -12,12 +12,7 @@ from torch import Tensor
 from opcheck.api.torch.arguments import CallTemplate
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.gradients import find_kernel_gradients
-from opcheck.api.torch.large_ops import (
-    MAX_NUMPY_ELEMENTS,
-    count_largest,
-    make_large_case,
-    require_host_memory,
-)
+from opcheck.api.torch.large_ops import MAX_NUMPY_ELEMENTS, count_largest, make_large_case
 from opcheck.api.torch.recording import RecordedCall
 from opcheck.api.torch.shared_functions import refuse_shared_functions
 from opcheck.api.torch.tensors import find_device, imitate, make_given
@@ -71,16 +66,14 @@ def make_catalogue_case(
     if dtype not in spec.dtypes:
         return None
     op, case = OPS[spec.name], _make_case(call, spec.name, dtype, substitute(arguments, given))
-    if (largest := count_largest(spec, arguments, call.outputs)) > MAX_NUMPY_ELEMENTS:
-        try:
-            op, case = make_large_case(op, case, device)
-        except DoesNotFit:
-            raise
-        except Exception:  # only the NumPy maths can model it
-            require_host_memory(largest)
+    largest = count_largest(spec, arguments, call.outputs)
     try:
+        if largest > MAX_NUMPY_ELEMENTS:
+            op, case = make_large_case(op, case, device, largest)
         reference = Evaluation(op, case, 0)
         got = [(reference.shape(name), reference.dtype(name)) for name in reference.outputs]
+    except DoesNotFit:
+        raise
     except Exception:
         return None
     if got != [(y.shape, dtype_name(y.dtype)) for y in call.outputs]:

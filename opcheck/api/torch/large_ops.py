@@ -25,7 +25,7 @@ from opcheck.backends.torch.kernels.unrolled import unroll_recurrent
 from opcheck.core.arrays import LARGE_ELEMENTS, Shape
 from opcheck.core.case import Arguments, Case, find_leaves, substitute
 from opcheck.core.dtypes import zero_nonfinite
-from opcheck.core.errors import DoesNotFit
+from opcheck.core.errors import DoesNotFit, Unmodelled
 from opcheck.core.spec import OpSpec
 from opcheck.reference.definition import Op, call_context
 from opcheck.reference.engine import Var, arithmetic, as_var, detach, map_gradient, using
@@ -76,20 +76,20 @@ def _count_intermediate(spec: OpSpec, arguments: Arguments, output: Tensor) -> i
     return 0
 
 
-def require_host_memory(largest: int) -> None:
-    """Raise DoesNotFit if the NumPy maths could not judge a call with so large a tensor."""
-    needed, free = largest * _HOST_BYTES, measure_host_memory()
-    if free is not None and needed > free:
-        raise DoesNotFit("the host", needed, free)
-
-
-def make_large_case(op: Op, case: Case, device: torch.device) -> tuple[Op, Case]:
+def make_large_case(op: Op, case: Case, device: torch.device, largest: int) -> tuple[Op, Case]:
     """Return the op with PyTorch's maths, and the case on the device that is to judge it.
 
-    Raises DoesNotFit, Unmodelled, or whatever the plain function does.
+    Both stay as they are if only the NumPy maths can model the call. Raises DoesNotFit, or
+    whatever the plain function does.
     """
     runner = DryRunner(partial(_call_plain, op.spec, case.arguments), device)
-    found = runner.run(case.operands, case.dtype, is_noisy=True, with_gradients=True)
+    try:
+        found = runner.run(case.operands, case.dtype, is_noisy=True, with_gradients=True)
+    except Unmodelled:
+        needed, free = largest * _HOST_BYTES, measure_host_memory()
+        if free is not None and needed > free:
+            raise DoesNotFit("the host", needed, free) from None
+        return op, case
     shapes: Mapping[str, Shape] = dict(zip(op.spec.outputs, found.shapes, strict=False))
     in_pytorch = partial(compute_in_pytorch, op.spec, case.dtype)
     large = replace(

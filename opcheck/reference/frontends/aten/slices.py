@@ -72,11 +72,11 @@ class SliceRules:
         return NotImplemented
 
     def _add_patch(self, whole: Tensor, padded: Tensor) -> Any:
-        shadows, total = self._shadows, torch.empty_like(whole, device="cpu")
-        if (patch := self._find_patch(padded, total)) is None:
-            return NotImplemented
         if not (self._is_float(whole) and _fills_storage(whole)):
             whole = self._dispatch(aten.clone.default, [whole], {})
+        shadows, total = self._shadows, torch.empty_like(whole)
+        if (patch := self._find_patch(padded, total)) is None:
+            return NotImplemented
         shadows.attach_copy(total, whole)
         part, samples = total.as_strided(*patch.region), patch.samples
         is_tested = self._get_shadow(padded).is_tested
