@@ -217,7 +217,7 @@ def make_workloads(scale=1):
                 "dropped_term": _drop_last_term,
                 "dropped_term_in_one_row": _drop_term_in_one_row,
             },
-            # PyTorch's default flags let cuBLAS round partial sums to bfloat16, which costs as much.
+            # By default PyTorch lets cuBLAS round partial sums to bfloat16, which errs as much.
             fault_options={"dropped_term_in_one_row": {"precision": opcheck.Precision()}},
         ),
         "attention": Workload(

@@ -69,7 +69,7 @@ def add_samples(summary: Summary, rows: Array, shared: int) -> Summary:
         return summary
     exact, noisy, samples = rows[0, ...], rows[1:], summary.samples + len(rows) - 1
     if not summary.is_float:
-        low, high = summary.bounds or (summary.exact, summary.exact)
+        low, high = summary.bounds or (exact, exact)
         for sample in (rows[number, ...] for number in range(1, len(rows))):
             low, high = np.minimum(low, sample), np.maximum(high, sample)
         return summary._replace(samples=samples, bounds=(as_array(low), as_array(high)))

@@ -3,6 +3,8 @@
 from collections.abc import Mapping
 from typing import Protocol
 
+import numpy as np
+
 from opcheck.core.arrays import Array
 from opcheck.core.dtypes import FORMATS
 from opcheck.core.precision import Precision
@@ -15,6 +17,8 @@ BATCH = 8
 # A few noise samples underestimate some element's sigma, so a near miss gets this many.
 NEAR_MISS_SAMPLES = 32
 _SMALL = 4096
+# Stands for exact values that take no memory until the last pass of the first batch.
+_DROPPED = np.empty(0)
 
 Tensors = Mapping[str, Array]
 
@@ -118,9 +122,11 @@ class DeviceBudgets(Budgets):
         }
         # The summaries by their number of passes: the latest, and those that budgets are made of.
         self._stages = {1: first}
+        self._is_shared = bool(known)
 
     def exact(self, name: str) -> Array:
-        return self._stages[max(self._stages)][name].exact
+        summary = self._stages[max(self._stages)][name]
+        return self._summarise(name, BATCH).exact if summary.exact is _DROPPED else summary.exact
 
     def extend(self, name: str, budget: Budget, samples: int) -> Budget:
         """Return a budget from yet more samples. Those are rarely needed, so it is not kept."""
@@ -131,6 +137,10 @@ class DeviceBudgets(Budgets):
 
     def _summarise(self, name: str, samples: int) -> Summary:
         for drawn in range(max(self._stages), samples):
+            if drawn == 1 and not self._is_shared:  # each pass computes the exact values anew
+                self._stages[1] = {
+                    n: s._replace(exact=_DROPPED) for n, s in self._stages[1].items()
+                }
             self._stages[drawn + 1] = self._add_pass(self._stages[drawn], drawn)
             if drawn != BATCH:
                 del self._stages[drawn]
@@ -139,4 +149,8 @@ class DeviceBudgets(Budgets):
     def _add_pass(self, summaries: Mapping[str, Summary], number: int) -> dict[str, Summary]:
         tensors = self._sampler.draw_sample(self._precision, self._slack, number)
         shared = int(number % BATCH < BATCH // 2)
+        if number == BATCH - 1 and not self._is_shared:
+            summaries = {
+                n: s._replace(exact=tensors[n][0, ...].copy()) for n, s in summaries.items()
+            }
         return {name: add_samples(own, tensors[name], shared) for name, own in summaries.items()}

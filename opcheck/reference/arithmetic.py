@@ -52,7 +52,7 @@ class Arithmetic:
     def round_sum(
         self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
     ) -> Array:
-        """Round a sum of `count` terms, whose squares add up to `squares`."""
+        """Round a sum of `count` terms, whose squares add up to `squares`. May overwrite `x`."""
         return x
 
     def round_matmul_operand(self, x: Array) -> Array:

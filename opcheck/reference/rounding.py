@@ -18,7 +18,15 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from opcheck.core.arrays import Array, Device, Shape, as_array, get_device
+from opcheck.core.arrays import (
+    HOST_PIECE,
+    Array,
+    Device,
+    Shape,
+    as_array,
+    get_device,
+    split_into_pieces,
+)
 from opcheck.core.dtypes import (
     FORMATS,
     HALF_DTYPES,
@@ -46,6 +54,8 @@ _OVERFLOW_MARGIN = 8
 # A split product has at most this many parts, and about this many partial results in all.
 _SPLIT_PARTS, _SPLIT_RESULTS = 16, 2**26
 _POOL_BITS = 18
+# Rounding has few temporary arrays, so it takes this many of a device's pieces at once.
+_PIECES_AT_ONCE = 8
 # Nearer to zero than any float32 number.
 _BELOW_ZERO = 2.0**-200
 _FLOAT64_UNIT = FORMATS["float64"].unit
@@ -131,6 +141,11 @@ class Rounded(Arithmetic):
         return self._flush(x, self.flush_below) if self.flush_below else x
 
     def store(self, x: Array, library: bool = False, overwrite: bool = False) -> Array:
+        if overwrite and x.size > _PIECES_AT_ONCE * HOST_PIECE and (pieces := _list_pieces(x)):
+            on_one_grid = self.fix_grid() if self.grid_dither is None else self
+            for piece in pieces:
+                x[piece] = on_one_grid.store(x[piece], library, overwrite)
+            return x
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * self.compute.unit
         limit = np.float64(self.storage.largest / _OVERFLOW_MARGIN) if self.is_backward else None
         grid: Any = (x[:1], np.float64(self.storage.tiny), np.float64(unit))
@@ -151,13 +166,12 @@ class Rounded(Arithmetic):
         parts_unit = self.partial_sums.unit if product and self.partial_sums else 0
         parts = np.float64(_count_parts(exact.size))
         truncates = product and self._is_truncation_visible(counts)
-        x = self._round(
-            x, grids.find_sum_step, *terms, unit, parts_unit, parts, truncates, self.sample_unit
-        )
+        grid = (*terms, unit, parts_unit, parts, truncates, self.sample_unit)
+        x = self._round(x, grids.find_sum_step, *grid, overwrite=True)
         if truncates:
             shrunk = grids.truncate_sum(x[1:], self._list_truncation_shares(x.ndim), *terms)
             x = self._set_noisy(x, shrunk, overwrite=True)
-        del terms
+        del terms, grid
         # Compensated and transformed sums turn an infinity into NaN.
         if not all_finite(exact) and any_nonzero(infinite := np.isinf(exact)):
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
@@ -296,10 +310,12 @@ class Rounded(Arithmetic):
     def _draw_shared_dither(self, ndim: int) -> Array:
         return self._draw_dither((1 + self.noise_samples,) + (1,) * (ndim - 1))
 
-    def _round(self, x: Array, find_step: Callable[..., Array], *args: object) -> Array:
+    def _round(
+        self, x: Array, find_step: Callable[..., Array], *args: object, overwrite: bool = False
+    ) -> Array:
         """Round each noise sample to a dithered grid, whose step is `find_step(*args)`."""
         rounded = grids.round_to_grid(_get_noisy(x), *self._draw_grid(x), find_step, *args)
-        return self._set_noisy(x, rounded)
+        return self._set_noisy(x, rounded, overwrite)
 
     def _draw_grid(self, x: Array, fixed: Array | None = None) -> tuple[Array, Array]:
         """Return the noise samples' shared dither, and each element's own."""
@@ -348,6 +364,14 @@ def _mark_every(period: int, first: int, noise_samples: int, ndim: int) -> Array
 def _count_parts(results: int) -> int:
     """Return into how many parts a product may be split, which only serves to fill the device."""
     return min(max(_SPLIT_RESULTS // max(results, 1), 2), _SPLIT_PARTS)
+
+
+def _list_pieces(x: Array) -> list[tuple[slice, ...]]:
+    """List the pieces in which to round samples on a device, or none if they go as a whole."""
+    device = get_device(x)
+    if not device or len(x) == 1 or x.size <= (most := _PIECES_AT_ONCE * device.piece_size):
+        return []
+    return [(slice(None), *piece) for piece in split_into_pieces(x.shape[1:], most // len(x))]
 
 
 def _get_noisy(x: Array) -> Array:

@@ -397,3 +397,16 @@ def test_one_row_through_a_wide_linear_layer(device, judged):
     layer, x = nn.Linear(1024, 4096).to(device), normal(1, 1024).to(device)
     results = opcheck.compare(copy.deepcopy(layer), layer, x, where="*float32:")
     assert judged(results) == {"output", "grad.input", "grad.weight", "grad.bias"}
+
+
+def test_a_mask_that_the_reference_holds_is_no_state(monkeypatch):
+    def make_dirty(*args, empty=torch.empty_strided, **options):
+        made = empty(*args, **options)
+        made.untyped_storage().fill_(7)
+        return made
+
+    # In a large case the mask's own memory is never filled, so it need not hold valid bools.
+    monkeypatch.setattr(torch, "empty_strided", make_dirty)
+    mask, x = normal(128, 128) > 0, normal(32, 128, 128)
+    kept = mask.float()
+    opcheck.compare(lambda x: x * kept, lambda x: x * mask, x, checks="parity", where="*:")

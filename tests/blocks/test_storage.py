@@ -3,6 +3,7 @@
 import json
 import re
 import shutil
+import sys
 from pathlib import Path
 
 import ml_dtypes
@@ -92,6 +93,7 @@ def test_it_opens_as_editors_and_formatters_save_it(saved, encoding, mixed_input
     ],
     ids=lambda text: text[:24],
 )
+@pytest.mark.usefixtures("usual_recursion_limit")
 def test_a_bad_graph_is_refused_with_its_cause(saved, old, new, words):
     assert old in saved.read_text()
     saved.write_text(saved.read_text().replace(old, new, 1))
@@ -151,3 +153,12 @@ def test_a_save_that_fails_loses_nothing(saved, monkeypatch, mixed, mixed_inputs
     with pytest.raises(opcheck.UsageError, match="No space left"):
         block.save(saved)
     assert {path: path.read_bytes() for path in saved.parent.iterdir()} == before
+
+
+@pytest.fixture
+def usual_recursion_limit():
+    """Inductor raises the limit for the rest of its process."""
+    before = sys.getrecursionlimit()
+    sys.setrecursionlimit(1000)
+    yield
+    sys.setrecursionlimit(before)

@@ -33,6 +33,15 @@ def x(request):
     return torch.randn(ROWS, COLS, device=request.param)
 
 
+@pytest.fixture(autouse=True)
+def hide_earlier_objects():
+    """Keep what other tests have left alive out of `gc.get_objects`."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()
+
+
 def double(x):
     return x * 2
 
@@ -161,7 +170,6 @@ def test_a_write_to_the_users_tensor_is_found(x, compare_failure):
             scribble_at(address, own.device)
         return own * 2
 
-    gc.collect()
     assert_stopped_by_a_stray_write(compare_failure(kernel, double, x, where=USUAL).results)
 
 

@@ -20,7 +20,7 @@ from opcheck.core.precision import Precision
 from opcheck.core.torch.array import TorchArray, TorchDevice, to_tensor
 from opcheck.judge.limits import find_worst_limit
 from opcheck.judge.samples import start_summary
-from tests.judge.oracles import FakeOracle, round_with_dither
+from tests.support.oracles import FakeOracle, round_with_dither
 
 INF, NAN = np.inf, np.nan
 SHAPE = (90, 40)

@@ -130,11 +130,12 @@ def read_buffers(names, buffers):
 
 
 def moved(reference, name, change):
-    other = Evaluation(reference.op, reference.case, reference.seed)
-    other._values[name] = np.asarray(other._values[name] + change)
+    values = np.asarray(to_float64(reference.inputs[name].view()) + change, order="C")
     if name in reference.op.gradient_projections:  # CTC's gradient is that of the logits
-        other._values[name] = special.log_softmax(other._values[name], -1)
-    return other
+        values = np.ascontiguousarray(special.log_softmax(values, -1))
+    strides = tuple(stride // values.itemsize for stride in values.strides)
+    buffer = replace(reference.inputs[name], base=values.ravel(), strides=strides, offset=0)
+    return Evaluation(reference.op, reference.case, reference.seed, given={name: buffer})
 
 
 @pytest.mark.parametrize("order", [1, 2])

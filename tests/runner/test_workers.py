@@ -141,7 +141,7 @@ def test_cupy_names_a_card_by_its_whole_uuid(monkeypatch):
     assert Cupy().card() == str(uuid)
 
 
-@pytest.mark.parametrize(("gib", "workers", "is_crowded"), [(3, 2, True), (64, 16, False)])
+@pytest.mark.parametrize(("gib", "workers", "is_crowded"), [(4, 2, True), (64, 16, False)])
 def test_a_backend_on_another_vendors_card_is_asked(
     machine, monkeypatch, numpy_backend, gib, workers, is_crowded
 ):

@@ -83,6 +83,7 @@ def probe_reference(
 
     def run_with(tensors: Sequence[CapturedTensor], probe: Probe) -> None:
         slots, given = {f"held {i}": c for i, c in enumerate(tensors)}, dict(inputs)
+        operands = set(tensors)
         for name, captured in slots.items():
             x = captured.tensor.detach()
             given[name] = replace(make_given(name, x, x.device), is_captured=True)
@@ -91,9 +92,12 @@ def probe_reference(
             values = {c: c.tensor for c in probe.captures.tensors}
             values |= {c: imitate(arguments[n].detach(), c.tensor) for n, c in slots.items()}
             with torch._C._DisableTorchDispatch():
-                # Writes to a large tensor show in its shadow alone.
-                plain = {c: x for c, x in values.items() if is_plain(x)}
-                snapshots = {c: SavedTensor(x, not _is_large(x)) for c, x in plain.items()}
+                # Writes to an operand show in its shadow, and its own memory may hold no values.
+                snapshots = {
+                    c: SavedTensor(x, keeps_values=c not in operands and not _is_large(x))
+                    for c, x in values.items()
+                    if is_plain(x)
+                }
             outputs = _observe(template.wrap(reference), arguments, values, snapshots, probe)
             return [torch.zeros(()), *outputs]  # one that only reassigns buffers has no output
 

@@ -18,6 +18,7 @@ from opcheck.core.torch.array import TorchDevice, to_tensor
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
+from opcheck.reference.frontends.aten.attention import FlashBackward
 from opcheck.reference.frontends.aten.flags import compute_reproducibly, use_plain_kernels
 from opcheck.reference.frontends.aten.mode import RoundingMode
 from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
@@ -41,7 +42,7 @@ class Pass:
 
     def __init__(self, dtype: str) -> None:
         self._dtype, self._shadows, self._keeps_graph = dtype, ShadowStorage(), True
-        self.seen = Counter[str]()
+        self.seen, self._flash = Counter[str](), FlashBackward()
         self.dtypes: list[str] = []
         self.written: list[str] = []
 
@@ -58,7 +59,7 @@ class Pass:
             self._shadows = ShadowStorage(TorchDevice(large[0].device), narrowest)
             self._keeps_graph = False
         context = Context(self._shadows, self._dtype, recorder)
-        mode = RoundingMode(context, self.seen)
+        mode = RoundingMode(context, self.seen, self._flash.follow_forward)
         with torch.inference_mode(False), torch.enable_grad(), self._hold_flags():
             tensors = {name: self._to_tensor(x, dtypes[name]) for name, x in inputs.items()}
             with use_plain_kernels(), _FunctionMode(self._shadows, mode), mode:
@@ -103,7 +104,8 @@ class Pass:
     def _backward(self, outputs: Sequence[Tensor], sources: Sources, joint: "_Joint") -> list[Var]:
         inputs, parts = [x for _, x in sources], list(joint.gradients.values())
         outputs = [outputs[n] for n in joint.gradients]
-        mode = RoundingMode(Context(self._shadows, self._dtype, None), self.seen)
+        context = Context(self._shadows, self._dtype, None)
+        mode = RoundingMode(context, self.seen, self._flash.follow_backward)
         # A large pass frees its saved tensors on the way, unless second derivatives follow.
         self._keeps_graph |= is_recording()
         with torch.inference_mode(False), torch.enable_grad(), self._hold_flags():

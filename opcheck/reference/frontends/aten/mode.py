@@ -1,7 +1,7 @@
 """Intercepts each ATen call of a PyTorch function, forward or backward, and applies its rule."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cache, partial
 from typing import Any
 
@@ -25,21 +25,27 @@ _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
 # They return their argument's memory, though their schemas do not say so.
 _VIEWS = ("_unsafe_view", "unsafe_split", "unsafe_split_with_sizes", "lift_fresh")
 _WIDENING_PRODUCTS = (aten.mm.dtype, aten.bmm.dtype)
+Follower = Callable[[Context, Any, Sequence[Any], Any], None]
 
 
 class RoundingMode(TorchDispatchMode):
-    """Redoes ATen calls on shadow storage, and counts them by name in `seen`."""
+    """Redoes ATen calls on shadow storage, and counts them by name in `seen`.
 
-    def __init__(self, context: Context, seen: Counter[str]) -> None:
+    follow: is given each call's function, arguments and result.
+    """
+
+    def __init__(self, context: Context, seen: Counter[str], follow: Follower) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
-        self._context, self._seen = context, seen
+        self._context, self._seen, self._follow = context, seen, follow
         self._decomposing: list[object] = []
         self._unattached: dict[Redirection, Tensor] = {}
 
     def __torch_dispatch__(
         self, func: Any, types: object, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        return self._dispatch(func, args, kwargs or {})
+        returned = self._dispatch(func, args, kwargs or {})
+        self._follow(self._context, func, args, returned)
+        return returned
 
     def attach_redirections(self) -> None:
         """Impose shares on the calls so far. Autograd makes a node only once a call returns."""

@@ -23,7 +23,7 @@ from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
-from opcheck.reference.frontends.aten.shadow_storage import lay_out_as
+from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, lay_out_as
 from opcheck.reference.frontends.aten.sites import impose_indices
 
 # From this many terms on, a product costs more than a few passes over its operands.
@@ -99,8 +99,10 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
     if not rounding.is_rounded:
         return _wrap_rounded(call, totals)
     call.release_exact()
-    with _allow_tf32(call) if is_product else nullcontext():
+    with allow_tf32(call.shadows) if is_product else nullcontext():
         squares, counts = call.run_changed(torch.square), _count_terms(call)
+    if not is_product:  # a factor such as `alpha` may be negative
+        squares, counts = [abs(q) for q in squares], [abs(n) for n in counts]
     if is_average:
         terms = _estimate_window(call)
         squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
@@ -131,7 +133,7 @@ def _multiply_errors(call: Operation, a: Tensor, b: Tensor) -> Samples:
     if len(a) == len(b) == 1:
         return call.run([a, b])
     rows = call.exact.expand(2, -1, -1).clone()
-    with _allow_tf32(call):
+    with allow_tf32(call.shadows):
         if len(a) > 1:
             rows[1].addmm_(a[1] - a[0], b[-1])
         if len(b) > 1:
@@ -139,9 +141,9 @@ def _multiply_errors(call: Operation, a: Tensor, b: Tensor) -> Samples:
     return [rows]
 
 
-def _allow_tf32(call: Operation) -> AbstractContextManager[None]:
+def allow_tf32(shadows: ShadowStorage) -> AbstractContextManager[None]:
     """Speed up float32 products of errors and of squares, of which three digits are enough."""
-    return hold_tf32(True) if call.shadows.place.type == "cuda" else nullcontext()
+    return hold_tf32(True) if shadows.place.type == "cuda" else nullcontext()
 
 
 def _count_terms(call: Operation) -> Sequence[Array | int]:

@@ -72,6 +72,15 @@ class Context:
         self._on_fresh_grids = cache(partial(arithmetic().for_node, has_products=True))
         self.has_flipped = False
 
+    def choose_grid(self, dtype: torch.dtype, is_tested: bool) -> str:
+        """Return the dtype to round a result to: its own, or the tested one if that is coarser.
+
+        Whatever descends from a tensor of the tested dtype is rounded to it, even where the
+        function computes in a wider one, since a sound kernel need not widen anything.
+        """
+        own = dtype_name(dtype)
+        return _choose_coarser(own, self.dtype if is_tested else own)
+
     def rounding_to(self, dtype: str) -> Arithmetic:
         """Return the arithmetic that stores results in this dtype."""
         # A shifted grid has a slight bias of its own, which a recurrence would add up.
@@ -142,13 +151,7 @@ class Operation:
 
     @property
     def grid(self) -> str:
-        """The dtype to round to: the results' own, or the tested one if that is coarser.
-
-        Whatever descends from a tensor of the tested dtype is rounded to it, even where the
-        function computes in a wider one, since a sound kernel need not widen anything.
-        """
-        own = dtype_name(self.float_dtype)
-        return _choose_coarser(own, self.context.dtype if self.is_tested else own)
+        return self.context.choose_grid(self.float_dtype, self.is_tested)
 
     @property
     def rounding(self) -> Arithmetic:
@@ -182,11 +185,11 @@ class Operation:
         return self.run(operands, numbers)
 
     def run_changed(self, change: Callable[[Tensor], Tensor]) -> list[Array]:
-        """Return the exact results' magnitudes, after this change to each float operand."""
+        """Return the exact results, after this change to each float operand."""
         pairs = zip(self.tensors, self.operands, strict=True)
         operands = [change(own[:1]) if x.is_floating_point() else own for x, own in pairs]
         found = list_tensors(self._run_sample(0, operands))
-        return [self.to_array(self._stack([y]).abs()) for y in found]
+        return [self.to_array(self._stack([y])) for y in found]
 
     def run_maths(self, maths: Callable[..., Var]) -> Samples:
         """Run the reference's own maths on the arguments, in place of PyTorch's function."""
