@@ -19,7 +19,7 @@ _EXPLANATIONS: dict[str, str] = {
     Unjudged.ZEROS_PASS: "the error budget is so wide that zeros would pass too",
     Unjudged.UNCHANGED_PASSES: "the error budget is so wide that no update at all would pass too",
     Unjudged.TIED: "it depends on choices at ties that the kernel's results do not show. Return "
-    "the indices too, or give inputs without ties",
+    "the indices too, unchanged, or give inputs without ties",
     Unjudged.DECLINED: "the kernel declines the cases that could have shown a fault ({note})",
     Unjudged.UNDEFINED: "the reference gives NaN, so that a wrong answer would pass",
     Unjudged.ZERO_INPUT: "an input is all zeros, so the answer is all zeros or ones whatever the "

@@ -73,6 +73,9 @@ class Oracle(Sampler, DeviceSampler, Protocol):
     ) -> TieMatch | None:
         """Guess the answer's choices at ties. `fits` tells if it passes under the oracle's own."""
 
+    def impose_indices(self, answer: Tensors, precision: Precision) -> "Oracle | None":
+        """Return a large case's oracle under the answer's valid indices, if it has any."""
+
 
 class Judge:
     """Judges answers to one case. Noise samples are drawn on demand, and shared by all backends."""
@@ -154,6 +157,13 @@ class Judge:
 
     def _judge_at_ties(self, answer: Tensors, precision: Precision) -> Verdict | None:
         """Judge an answer under the valid choices that fit it best. None if no tie matters."""
+        if self._oracle.device:
+            oracle = self._oracle.impose_indices(answer, precision)
+            return (
+                _note_ties(Judge(oracle, self._dtype).verdict(answer, precision))
+                if oracle
+                else None
+            )
         find_own_misfits = partial(self._find_misfits, answer, precision)
         match = self._oracle.match_ties(answer, precision, lambda: not find_own_misfits())
         if match is None:
@@ -165,8 +175,7 @@ class Judge:
         judge = Judge(self._oracle, self._dtype, match)
         if widened := match.widen(judge._find_misfits(answer, precision)):
             judge = Judge(self._oracle, self._dtype, widened)
-        verdict = judge.verdict(answer, precision)
-        return replace(verdict, note=_AT_TIES) if verdict.findings else verdict
+        return _note_ties(judge.verdict(answer, precision))
 
     def _find_misfits(self, answer: Tensors, precision: Precision) -> list[str]:
         """Return the tensors over their budget. A far miss gets no further noise samples here."""
@@ -186,6 +195,11 @@ class Judge:
 
     def _find_weakness(self, name: str, budget: Budget, precision: Precision) -> Unjudged | None:
         """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
+        is_half_open = 2 * budget.count_unconstrained() >= budget.exact.size
+        # In a large case, an index that the noise samples disagree on is left open.
+        is_index = budget.dtype not in FORMATS and self._oracle.device and self._oracle.has_branches
+        if is_half_open and is_index:
+            return Unjudged.TIED
         if budget.passes_zeros(partial(self._sampler.exact, name)):
             return Unjudged.ZEROS_PASS
         before = self._oracle.initial_value(name)
@@ -195,8 +209,7 @@ class Judge:
             and self._compare_with_rounding(name, before, precision) > 1
         ):
             return Unjudged.UNCHANGED_PASSES
-        is_half_undefined = 2 * budget.count_unconstrained() >= budget.exact.size
-        return Unjudged.UNDEFINED if is_half_undefined else None
+        return Unjudged.UNDEFINED if is_half_open else None
 
     def _rejudge(
         self, name: str, exact: Array, declared: Precision, got: Array, changes: Mapping[str, Any]
@@ -265,6 +278,10 @@ class Judge:
             self._budgets.clear()
             self._budgets[key] = DeviceBudgets(oracle, oracle, self._dtype, *key)
         return self._budgets[key]
+
+
+def _note_ties(verdict: Verdict) -> Verdict:
+    return replace(verdict, note=_AT_TIES) if verdict.findings else verdict
 
 
 def _are_misses_dwindling(got: Array, earlier: Budget, later: Budget) -> bool:

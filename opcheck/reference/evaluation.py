@@ -2,11 +2,12 @@
 
 from collections.abc import Callable, Mapping
 from contextvars import copy_context
+from copy import copy
 from dataclasses import replace
 from functools import cache, cached_property, partial, reduce
 from operator import add
 from random import Random
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import numpy as np
 
@@ -34,6 +35,7 @@ from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, usi
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.sparse import SparseVar
 from opcheck.reference.rounding import BRANCHED, Rounded
+from opcheck.reference.ties.large import Ranking, RankingLog, current_log, infer_indices
 from opcheck.reference.ties.matching import TieMatch, match_ties
 from opcheck.reference.ties.sites import Recorder, current_recorder
 from opcheck.reference.width import fits_float32, to_samples
@@ -78,6 +80,7 @@ class Evaluation:
         self._recorders: dict[Precision, Recorder] = {}
         # A large case's last pass, while some of its noise samples have not been asked for.
         self._batch: dict[object, dict[str, Array]] = {}
+        self._imposed: Mapping[int, Array] = {}
 
     @cached_property
     def outputs(self) -> list[str]:
@@ -146,9 +149,7 @@ class Evaluation:
 
         @ignore_float_errors
         def draw(width: str) -> dict[str, Array]:
-            rng, unit = Random(f"{self.case.data_id} {self.seed} {first}"), FORMATS[width].unit
-            dtype = self.case.dtype
-            noisy = Rounded.from_precision(precision, dtype, rng, count, slack, unit, first)
+            noisy = self._make_rounding(precision, slack, first, count, width)
             return self._store_narrower(self.run(noisy, None, True, width), noisy)
 
         if count == 1:
@@ -175,9 +176,28 @@ class Evaluation:
         self, answer: Mapping[str, Array], precision: Precision, fits: Callable[[], bool]
     ) -> TieMatch | None:
         """Guess the answer's choices at the ties that the first batch of noise samples met."""
-        if self.device:
-            return None
         return match_ties(self, self._recorders[precision], answer, precision, fits)
+
+    @ignore_float_errors
+    def impose_indices(self, answer: Mapping[str, Array], precision: Precision) -> Self | None:
+        """Return a large case's reference under the answer's valid indices, if it has any."""
+        indices = {name: got for name, got in answer.items() if got.dtype.kind in "iu"}
+        if self._imposed or not (indices and self.device):
+            return None
+
+        def draw(number: int) -> tuple[list[Ranking], dict[str, Array]]:
+            def run(width: str) -> dict[str, Array]:
+                current_log.set(RankingLog())
+                noisy = self._make_rounding(precision, 1, number, 1, width)
+                return self.run(noisy, None, False, width)
+
+            context = copy_context()
+            outputs = context.run(self._run_narrowest, run, precision)
+            return (context[current_log] or RankingLog()).rankings, outputs
+
+        other = copy(self)
+        other._imposed = infer_indices(draw, {n: self.device.put(x) for n, x in indices.items()})
+        return other if other._imposed else None
 
     def project(self, tensor: str, got: Array) -> Array:
         """Return a backend's tensor as it is to be compared. Most tensors stay as they are."""
@@ -188,6 +208,12 @@ class Evaluation:
             return got
         with np.errstate(all="ignore"):
             return projection(as_var(got), as_var(self._widen(self.inputs[name].view()))).exact
+
+    def _make_rounding(
+        self, precision: Precision, slack: float, first: int, count: int, width: str
+    ) -> Rounded:
+        rng, unit = Random(f"{self.case.data_id} {self.seed} {first}"), FORMATS[width].unit
+        return Rounded.from_precision(precision, self.case.dtype, rng, count, slack, unit, first)
 
     def _run_narrowest(
         self, run: Callable[[str], dict[str, Array]], precision: Precision
@@ -281,6 +307,8 @@ class Evaluation:
             context = copy_context()
             context.run(call_context.set, self._context)
             context.run(current_recorder.set, recorder)
+            if self._imposed:
+                context.run(current_log.set, RankingLog(self._imposed))
             returned = context.run(self.op.maths, **substitute(self.case.arguments, passed))
         several = returned if isinstance(returned, tuple) else (returned,)
         outputs = dict(find_leaves(dict(zip(self.op.spec.outputs, several, strict=False)), Var))

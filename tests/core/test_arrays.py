@@ -31,6 +31,7 @@ EXPRESSIONS = {
     "products": lambda x: x.prod((0, 2)) + x.mean(0).dot(x[0, 0]) + (x @ x.swapaxes(1, 2))[0, 0],
     "extremes": lambda x: x.max(-1, initial=1) - x.min(2) + x[..., :0].max(-1, initial=-2),
     "indices": lambda x: x.take(np.array([2, 0]), 1) * x.argmax() + (x > 1).argmax(),
+    "ranks": lambda x: np.take_along_axis(x, np.argsort(-x), -1),
     "counts": lambda x: x * np.count_nonzero(x > 0) + (x > 0).sum(0) + (x > 0).sum(),
     "selections": lambda x: np.concatenate([x[x > 1], x.ravel()[np.flatnonzero(x < 0)]]),
     "new arrays": lambda x: np.zeros_like(x) + np.full(5, 2.0, like=x) + np.arange(5, like=x),

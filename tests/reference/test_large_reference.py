@@ -174,15 +174,19 @@ def test_a_bad_index_is_refused_before_the_device_sees_it(evaluate, look_up, dev
         (torch.abs, {-1, 1}),
         (partial(F.leaky_relu, negative_slope=0.5), {0.5, 1}),
         (lambda x: x.clamp(0, 1), {0, 1}),
+        (lambda x: F.hardtanh(x, 0, 1), {0, 1}),
+        (lambda x: x.clone().relu_(), {0, 1}),
+        (lambda x: x.clone().clamp_(0, 1), {0, 1}),
         (lambda x: torch.where(x > 0, x, x * 0.5), {0.5, 1}),
     ],
 )
-def test_samples_take_both_slopes_at_a_kink_and_one_elsewhere(evaluate, reference, slopes):
-    large = evaluate(reference, torch.tensor([0.0, 0.5], requires_grad=True), device="cpu")
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_samples_take_both_slopes_at_a_kink_and_one_elsewhere(evaluate, reference, slopes, dtype):
+    large = evaluate(reference, torch.tensor([0, 0.5], dtype=dtype).requires_grad_(), device="cpu")
     found = collect(
         large, "grad.input" if "input" in large.inputs else f"grad.{next(iter(large.inputs))}", 2
     )
-    at_kink, beside = (found[1:] / to_host(large.call.upstream[0].view())).round(3).T
+    at_kink, beside = (found[1:] / to_host(large.call.upstream[0].view()).astype(float)).round(1).T
     assert (set(at_kink), set(beside)) == (slopes, {1})
 
 
@@ -216,3 +220,12 @@ def test_a_call_that_cannot_fit_is_refused_before_its_product_is_made(evaluate):
     with pytest.raises(DoesNotFit, match=r"needs at least [\d,.]+ GB on cpu, and") as refusal:
         evaluate(lambda x: x @ x.T, x, device="cpu")
     assert refusal.value.needed > 8 * 2**40
+
+
+def test_samples_that_are_rounded_in_pieces_share_one_grid(evaluate, monkeypatch):
+    for module in ("core.torch.array", "reference.rounding"):
+        monkeypatch.setattr(f"opcheck.{module}.HOST_PIECE", 20)
+    large = evaluate(lambda x: x * 3, torch.full((40, 50), 1.1).bfloat16(), device="cpu")
+    exact, *noisy = collect(large, "output", 8)
+    assert [len(np.unique(row)) for row in noisy[:4]] == [1] * 4
+    assert all((row != exact).mean() > 0.99 for row in noisy)

@@ -3,6 +3,7 @@
 import pytest
 import torch
 import torch.nn.functional as F
+from torch.utils._pytree import tree_map
 
 import opcheck
 from tests.support.ties import FORWARD, normal, order, tied
@@ -304,3 +305,68 @@ def test_a_tie_is_exact_if_the_best_value_repeats_whatever_lies_near_it(row, sta
     except opcheck.CheckFailed as failure:
         results = failure.results
     assert {result.status for result in results} == {status}
+
+
+# These return their indices as they are, which is what a large case can read.
+DIRECT = ["argmax", "argmin", "max", "min", "topk", "least", "unsorted", "sort", "argsort"]
+DIRECT += ["kthvalue", "median"]
+
+
+@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
+def as_large(request, monkeypatch):
+    """Make every case large. Return a function that moves a check's kernel and input."""
+    monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0)
+
+    def move(check, kernel, reference, x, **options):
+        def run_on_host(x):
+            return tree_map(lambda y: y.to(x.device), kernel(x.cpu()))
+
+        moved = x.detach().to(request.param).requires_grad_(x.requires_grad)
+        check(run_on_host, reference, moved, **options)
+
+    return move
+
+
+@pytest.mark.parametrize("name", DIRECT)
+def test_a_large_case_takes_valid_indices_and_no_others(name, as_large, passes, fails):
+    (reference, sound), x = PICKS[name], tied(3, 5, 12)
+
+    def with_last_index(index):
+        def kernel(x):
+            *values, ids = (y.clone(memory_format=torch.contiguous_format) for y in sound(x, "any"))
+            ids.view(-1)[-1] = index(ids.view(-1), sound(-x, "first")[-1].flatten())
+            return as_returned([*values, ids])
+
+        return kernel
+
+    as_large(passes, with_last_index(lambda own, _: own[-1]), plain(reference), x)
+    as_large(fails, with_last_index(lambda *_: 10**6), plain(reference), x * 0)
+    as_large(fails, with_last_index(lambda _, other: other[-1]), plain(reference), normal(3, 5, 12))
+    if name in ("topk", "unsorted", "sort"):
+        as_large(fails, with_last_index(lambda own, _: own[-2]), plain(reference), x * 0)
+
+
+def test_a_large_stable_sort_of_integers_leaves_no_choice(as_large, passes, fails):
+    x, last = tied(4, 30, dtype=torch.int64), lambda x: order(x, "last", descending=False)
+    as_large(passes, last, lambda x: x.argsort(), x)
+    as_large(fails, last, lambda x: x.argsort(stable=True), x)
+
+
+def test_large_routing_is_judged_under_the_kernels_own_near_ties(as_large, passes, fails):
+    logits = (normal(64, 32, dtype=torch.bfloat16) / 4).requires_grad_()
+
+    def sound(x):
+        return route(x, lambda p: order(p, "any")[:, :4])
+
+    def mixed(x):
+        return sound(x)[0], order(x, "first")[:, [0, 1, 2, 20]].int()
+
+    as_large(passes, sound, routing, logits, gradients=True)
+    as_large(fails, mixed, routing, logits)
+
+
+def test_a_large_case_whose_indices_cannot_be_read_is_not_green(as_large, compare_failure):
+    def check(*arguments):
+        assert "depends on choices at ties" in str(compare_failure(*arguments, **FORWARD))
+
+    as_large(check, lambda x: order(x, "any") + 1, lambda x: x.argsort(-1, True) + 1, tied(4, 30))

@@ -134,6 +134,8 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "bincount": torch.bincount,
     "array_equal": torch.equal,
     "take": _take,
+    "take_along_axis": torch.take_along_dim,
+    "argsort": torch.argsort,
     "compress": lambda mask, x, axis: _take(x, mask, axis),
     "broadcast_to": torch.broadcast_to,
     "moveaxis": torch.movedim,

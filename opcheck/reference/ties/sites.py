@@ -13,7 +13,7 @@ from opcheck.core.dtypes import zero_nonfinite
 from opcheck.reference.ties.candidates import Candidates, Edges
 
 # Times the largest error of 8 noise samples: about 8 sigma, or the judge's 16 for a pair of values.
-_MARGIN = 5
+MARGIN = 5
 # A sort of n equal values has n² edges. Past this many, gradients follow the indices.
 _MAX_EDGES = 2**22
 
@@ -145,7 +145,7 @@ class Recorder:
         """Return the margins of the values that the current call picks among."""
         values, known = samples[0], self.margins.get(self._number)
         if self._is_measuring and len(samples) > 1:
-            margin = _MARGIN * zero_nonfinite(np.abs(samples[1:] - values).max(0))
+            margin = MARGIN * zero_nonfinite(np.abs(samples[1:] - values).max(0))
             known = self.margins[self._number] = Margins(values.copy(), margin, samples[1].copy())
         if known is None or known.values.shape != values.shape:
             return Margins(values, np.zeros(()), values)

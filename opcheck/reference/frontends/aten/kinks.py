@@ -81,6 +81,10 @@ def take_either_side(call: Operation) -> None:
         side[0] = 0
         shadow.perturbed = shadows.from_array(_nudge(x, side, float(np.finfo(x.dtype).eps)))
         shadow.is_picked = True  # or a loop over its slices would move all of it in each step
+        # Before a call in place, autograd clones the input for the backward pass.
+        source, clone = [weak() for weak in call.context.last_clone] or (None, None)
+        if source is call.tensors[0] and clone is not None and not clone._version:
+            shadows.pass_on_sides(source, clone)
 
 
 @elementwise

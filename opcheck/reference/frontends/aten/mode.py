@@ -139,6 +139,7 @@ class RoundingMode(TorchDispatchMode):
             self._unattached |= {r: target for r, result in self._unattached.items() if result is y}
             cast = y if target.dtype == y.dtype else self._cast(target.dtype, y)
             call.shadows.write(target, call.shadows.read_lasting(cast), call.is_tested)
+            call.shadows.pass_on_sides(cast, target)
         return tuple(outs) if outs[1:] else outs[0] if outs else call.args[0]
 
     def _decompose(self, call: Operation) -> Any:

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
+from weakref import ref
 
 import numpy as np
 import torch
@@ -24,7 +25,7 @@ from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, lay_out_as
-from opcheck.reference.frontends.aten.sites import impose_indices
+from opcheck.reference.frontends.aten.sites import impose_indices, impose_large_indices
 
 # From this many terms on, a product costs more than a few passes over its operands.
 _DEEP = 512
@@ -35,7 +36,9 @@ def move(call: Operation) -> Any:
 
 
 def clone(call: Operation) -> Any:
-    return call.wrap(call.operands)
+    y = call.wrap(call.operands)
+    call.context.last_clone = ref(call.tensors[0]), ref(y)
+    return y
 
 
 def step(call: Operation) -> Any:
@@ -62,6 +65,8 @@ def pick(
     call: Operation, maths: Callable[..., Var] | None = None, breaks_ties: bool = False
 ) -> Any:
     """Pick among values. Indices come from perturbed samples, whose picks later branches see."""
+    if imposed := impose_large_indices(call):
+        return call.wrap(imposed)
     perturbed = call.run_perturbed(breaks_ties)
     plain = call.run_maths(maths) if maths else call.run()
     each = zip(call.results, plain, perturbed, strict=True)
@@ -102,7 +107,7 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
     with allow_tf32(call.shadows) if is_product else nullcontext():
         squares, counts = call.run_changed(torch.square), _count_terms(call)
     if not is_product:  # a factor such as `alpha` may be negative
-        squares, counts = [abs(q) for q in squares], [abs(n) for n in counts]
+        squares = list(map(np.abs, squares))
     if is_average:
         terms = _estimate_window(call)
         squares, counts = [q / terms for q in squares], [np.array(terms)] * len(counts)
@@ -124,7 +129,7 @@ def cast(call: Operation) -> Any:
     last_grid, is_float = shadow.grid if shadow else None, dtype_name(source.dtype) in FORMATS
     is_wider = is_float and torch.promote_types(source.dtype, target) == target
     if is_wider or last_grid == call.grid or _is_representable(call, samples, dtype_name(target)):
-        return call.wrap([samples], last_grid)
+        return call.shadows.pass_on_sides(source, call.wrap([samples], last_grid))
     return _wrap_rounded(call, [call.apply(call.rounding.store, samples)])
 
 
@@ -152,7 +157,7 @@ def _count_terms(call: Operation) -> Sequence[Array | int]:
         return [call.tensors[0].shape[-1]]
     if call.name == "sum":
         return [call.tensors[0].numel() // max(call.results[0].numel(), 1)]
-    return call.run_changed(torch.ones_like)
+    return list(map(np.abs, call.run_changed(torch.ones_like)))
 
 
 def _estimate_window(call: Operation) -> float:

@@ -114,6 +114,15 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
             shadow.perturbed = self.apply(rounding.jitter, shadow.perturbed, share)
         return view_as(shadow.perturbed, x)
 
+    def pass_on_sides(self, source: Tensor, copy: Tensor) -> Tensor:
+        """Let a large case's copy lie on the same sides of its kinks as its source. Return it."""
+        shadow, is_whole = self.find(source), copy.nbytes == copy.untyped_storage().nbytes()
+        if self.device and shadow and shadow.is_picked and is_whole and source.shape == copy.shape:
+            assert shadow.perturbed is not None
+            own = self[copy.untyped_storage()]
+            own.perturbed, own.is_picked = lay_out_as(view_as(shadow.perturbed, source), copy), True
+        return copy
+
     def create(self, like: Tensor, dtype: torch.dtype, samples: Tensor, is_tested: bool) -> Tensor:
         """Make a tensor with the strides of `like`, if those are dense. It may share `samples`."""
         if not is_tested:

@@ -8,14 +8,27 @@ import torch
 from torch import Tensor
 
 from opcheck.core.arrays import Array
+from opcheck.core.torch.array import to_tensor, wrap
 from opcheck.reference.frontends.aten.kinks import CURVED
-from opcheck.reference.frontends.aten.operation import Operation, Samples
+from opcheck.reference.frontends.aten.operation import Operation, Samples, list_tensors
 from opcheck.reference.ties.candidates import Candidates
+from opcheck.reference.ties.large import Ranking, current_log
 from opcheck.reference.ties.sites import Choices, Recorder, Site
 
 # Lists a call's candidates, or returns None if it has no tie.
 TieFinder = Callable[[Operation, Recorder], Candidates | None]
 Gradients = tuple[Tensor | None, ...]
+_ALONG_AN_AXIS = (
+    "argmax",
+    "argmin",
+    "max",
+    "min",
+    "kthvalue",
+    "median",
+    "nanmedian",
+    "topk",
+    "sort",
+)
 
 
 def record_site(call: Operation, find_ties: TieFinder, recorder: Recorder) -> Site | None:
@@ -45,6 +58,32 @@ def impose_indices(call: Operation, samples: Samples) -> Samples:
         axis = call.arguments["dim"] % call.tensors[0].ndim + 1
         values = [torch.take_along_dim(call.operands[0], indices.long(), axis)]
     return [*values, indices]
+
+
+def impose_large_indices(call: Operation) -> Samples | None:
+    """Return the samples of a large call's results, if the kernel's indices are imposed on it."""
+    has_index = call.name.startswith("arg") or len(call.results) == 2
+    if not ((log := current_log.get()) and call.name in _ALONG_AN_AXIS and has_index):
+        return None
+    given, keys, result = call.arguments, call.operands[0], call.results[-1]
+    if not (call.tensors[0].ndim and result.numel()):
+        return None
+    keys = keys.flatten(1) if given["dim"] is None else keys
+    axis = (given["dim"] or 0) % (keys.ndim - 1)
+
+    def describe() -> Ranking:
+        shape = [*keys.shape[1 : axis + 1], -1, *keys.shape[axis + 2 :]]
+        own = list_tensors(call.exact)[-1].reshape(shape).double()
+        ranked = wrap(keys if keys.is_floating_point() else keys.double())
+        return Ranking(
+            ranked, wrap(own), axis, given.get("sorted", True), bool(given.get("stable"))
+        )
+
+    if (imposed := log.visit(describe)) is None:
+        return None
+    indices = to_tensor(imposed)[None]
+    both = torch.take_along_dim(keys, indices.long(), axis + 1), indices
+    return [y.reshape(len(y), *result.shape) for y in both[-len(call.results) :]]
 
 
 class Redirection:
