@@ -222,7 +222,7 @@ def make_trial(monkeypatch, steps, width, dtype, device=None):
     """Return the case of a plain scan, and its inputs. With a device it is large."""
     monkeypatch.setattr(dry_runs, "LARGE_ELEMENTS", 0 if device else 2**22)
     monkeypatch.setattr(dry_runs, "MANY_CALLS", 10)
-    place, term = torch.device(device or "cpu"), draw(1, steps, width)
+    place, term = torch.empty(0, device=device).device, draw(1, steps, width)
     decay = (draw(*term.shape, seed=1) + 3).sigmoid()
     inputs = [x.to(place, dtype).requires_grad_() for x in (decay, term)]
     template = CallTemplate(scan_by_index, inputs, {})
