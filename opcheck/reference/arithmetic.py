@@ -50,9 +50,17 @@ class Arithmetic:
         return x
 
     def round_sum(
-        self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
+        self,
+        x: Array,
+        squares: Callable[[], Array],
+        count: int | Array,
+        product: bool = False,
+        gain: float = 1,
     ) -> Array:
-        """Round a sum of `count` terms, whose squares add up to `squares`. May overwrite `x`."""
+        """Round a sum of `count` terms, whose squares add up to `squares`. May overwrite `x`.
+
+        gain: it errs as a sum of so many times as many terms does, since some of them recur.
+        """
         return x
 
     def round_matmul_operand(self, x: Array) -> Array:

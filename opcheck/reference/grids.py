@@ -13,7 +13,7 @@ from opcheck.core.dtypes import FORMATS, all_finite, any_nonzero, binade
 # Grid steps are powers of two, so a noise level is on average rounded down by about this much.
 _BINADE_LOSS = 1.5
 # No sound kernel adds more terms than this one after another: a float32 sum would stall.
-_MAX_SERIAL_TERMS = 2**20
+MAX_SERIAL_TERMS = 2**20
 # What each term may add to the relative error of the reference's own squared sums in float64,
 # and that error as a whole in float32, where products of squares use TF32.
 _OWN_ERROR, _OWN_FLOAT32_ERROR = 2.0**-51, 2.0**-8
@@ -96,12 +96,13 @@ def find_sum_step(
     parts: float,
     truncates: bool,
     sample_unit: float,
+    max_serial: float = MAX_SERIAL_TERMS,
 ) -> Array:
     """Return the step whose rounding error is that of a sum of `count` terms, in any order.
 
     parts_unit: that of the partial results of a product in so many `parts`, or zero.
     """
-    square, serial = np.square(exact), np.minimum(count, _MAX_SERIAL_TERMS)
+    square, serial = np.square(exact), np.minimum(count, max_serial)
     # The RMS of a running sum.
     running = np.sqrt(square / 3 + sum_of_squares / 2)
     # Terms that agree to within the running sum's ulp all round the same way.
@@ -129,7 +130,7 @@ def truncate_sum(
     # The cuts from terms of either sign cancel. This is 1 for equal terms, and near 0 for mixed.
     one_sidedness = np.minimum(np.abs(exact) / np.sqrt(count * sum_of_squares), 1)
     per_term = (_CUT_FROM_SUM + _CUT_FROM_TERM * one_sidedness) * _FLOAT32_UNIT
-    loss = share * (per_term * np.minimum(count, _MAX_SERIAL_TERMS) * (exact / 2))
+    loss = share * (per_term * np.minimum(count, MAX_SERIAL_TERMS) * (exact / 2))
     return np.where(np.isfinite(loss), x - loss, x)
 
 

@@ -157,16 +157,23 @@ class Rounded(Arithmetic):
         return x if _is_representable(x.item(), self.storage.unit) else self.store(x)
 
     def round_sum(
-        self, x: Array, squares: Callable[[], Array], count: int | Array, product: bool = False
+        self,
+        x: Array,
+        squares: Callable[[], Array],
+        count: int | Array,
+        product: bool = False,
+        gain: float = 1,
     ) -> Array:
         exact, unit = x[:1], self.accumulator.unit
         # As a NumPy scalar, the count is an argument of the fused kernel and not a constant in it.
         counts: Any = np.float64(count) if isinstance(count, int) else count
+        counts = counts if gain == 1 else counts * gain
         terms = (exact, squares(), counts)
         parts_unit = self.partial_sums.unit if product and self.partial_sums else 0
         parts = np.float64(_count_parts(exact.size))
         truncates = product and self._is_truncation_visible(counts)
-        grid = (*terms, unit, parts_unit, parts, truncates, self.sample_unit)
+        max_serial = grids.MAX_SERIAL_TERMS * gain
+        grid = (*terms, unit, parts_unit, parts, truncates, self.sample_unit, max_serial)
         x = self._round(x, grids.find_sum_step, *grid, overwrite=True)
         if truncates:
             shrunk = grids.truncate_sum(x[1:], self._list_truncation_shares(x.ndim), *terms)

@@ -202,3 +202,26 @@ def test_errors_build_up_in_ctc_where_its_frames_repeat(failure_of):
         return F.ctc_loss(*arguments, **keywords) * (1 + 2**-16)
 
     failure_of("ctc_loss", drifts, where=is_constant, strict=True, **options)
+
+
+def test_a_term_that_recurs_thousands_of_times_may_be_added_one_by_one():
+    def add_in_order(input, weight, offsets):
+        class Bags(torch.autograd.Function):
+            @staticmethod
+            def forward(ctx, weight):
+                return F.embedding_bag(input, weight.double(), offsets).float()
+
+            @staticmethod
+            def backward(ctx, g):
+                lengths = offsets.diff(append=torch.tensor([len(input)]))
+                terms = (g / lengths[:, None]).repeat_interleave(lengths, 0)
+                total = np.zeros(weight.shape, np.float32)
+                np.add.at(total, input.numpy(), terms.numpy())
+                return torch.from_numpy(total)
+
+        return Bags.apply(weight)
+
+    case = "embedding_bag:float32:bags=4,length=3,rows=5,width=6,one_row=true"
+    options = {"dtypes": "float32", "checks": "parity", "where": case, "strict": True}
+    [result] = opcheck.check("embedding_bag", add_in_order, **options)
+    assert "grad.weight" in result.judged

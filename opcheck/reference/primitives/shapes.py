@@ -84,9 +84,10 @@ def scatter_add(x: Var, index: Array, size: int, dim: int = 0, repeats: int = 1)
 
     samples, hits = add_up(x.samples), np.bincount(index, minlength=size)
     if max_or_zero(hits) > 1:
-        count = hits.reshape(size, *[1] * (x.ndim - axis - 1)) * max(1, repeats / 2)
-        runs = max(1, repeats / 16)
-        samples = arithmetic().round_sum(samples, lambda: add_up(x.samples[:1] ** 2) * runs, count)
+        count, runs = hits.reshape(size, *[1] * (x.ndim - axis - 1)), max(1, repeats / 16)
+        samples = arithmetic().round_sum(
+            samples, lambda: add_up(x.samples[:1] ** 2) * runs, count, gain=max(1, repeats / 2)
+        )
     return Var(samples, (x, lambda g: take(g, index, axis, repeats)))
 
 
