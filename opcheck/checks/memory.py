@@ -110,8 +110,11 @@ class _Alternation(Scenario):
     def make_other_call(self, trial: Trial, variant: str) -> Call:
         raise NotImplementedError
 
+    def judge_other_call(self, trial: Trial, other: Call, outcome: Outcome) -> Verdict | None:
+        """Return a failure of the other call. It has no reference, so it is rarely judged."""
+        return None
+
     def run(self, trial: Trial, backend: Executor) -> Verdict:
-        """Judge this call's runs alone, since the other call has no reference."""
         call = trial.evaluation.call
         other = self.make_other_call(trial, self.get_variant(trial.case))
         outcome = backend.execute(replace(call, steps=self.steps, others={"other": other}))
@@ -120,6 +123,8 @@ class _Alternation(Scenario):
         first, second = outcome.runs["1"], outcome.runs["2"]
         distinct = [first, second] if describe_differences(first, second, call) else [first]
         verdict = combine_verdicts(parity.judge_outcome(trial, run) for run in distinct)
+        if verdict.status is Status.PASS:
+            verdict = self.judge_other_call(trial, other, outcome) or verdict
         refusal = next((r.error for r in outcome.all_runs if r.error and not r.outputs), None)
         if refusal and verdict.status is Status.PASS:
             note = f"the kernel does not take the call before it: {refusal.message}"
@@ -155,6 +160,24 @@ class AfterData(_Alternation):
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
         return _change_data(trial, only=variant)
+
+    def judge_other_call(self, trial: Trial, other: Call, outcome: Outcome) -> Verdict | None:
+        """Judge outputs that all-new data leaves as they were.
+
+        Every case on a user's values has the same data, so an earlier one may have filled a cache
+        with this call's answer. Then only the other call is wrong.
+        """
+        case, own, theirs = trial.case, outcome.runs["2"], outcome.runs.get("other 2")
+        if not (case.is_given and theirs and theirs.outputs) or self.get_variant(case):
+            return None
+        if describe_differences(
+            Outcome(outputs=own.outputs), Outcome(outputs=theirs.outputs), other
+        ):
+            return None
+        reference, given = trial.evaluation, other.without_gradients().buffers
+        forward = Trial(reference.op, case.without_gradients(), reference.seed, given=given)
+        verdict = parity.judge_outcome(forward, replace(theirs, gradients={}, error=None))
+        return verdict if verdict.status is Status.FAIL else None
 
 
 @register

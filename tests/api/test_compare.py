@@ -191,6 +191,17 @@ def test_the_usual_checks_run(compare_failure, findings_of):
     assert ("input0", "side-effect") in findings_of(failure)
 
 
+def test_a_cache_that_holds_the_calls_own_answer_is_stale_too(compare_failure):
+    cache, x = {}, normal(4, 6, requires_grad=False)
+
+    def stale(x):
+        return cache.setdefault(x.shape, x.exp()).clone()
+
+    options = {"gradients": False, "where": "*after_data"}
+    assert "stale" in str(compare_failure(stale, torch.exp, x, **options))
+    assert opcheck.compare(torch.sign, torch.sign, x, **options)
+
+
 def test_second_derivatives_on_request(compare_failure, findings_of):
     class Exp(torch.autograd.Function):
         @staticmethod
