@@ -158,12 +158,9 @@ class Judge:
     def _judge_at_ties(self, answer: Tensors, precision: Precision) -> Verdict | None:
         """Judge an answer under the valid choices that fit it best. None if no tie matters."""
         if self._oracle.device:
-            oracle = self._oracle.impose_indices(answer, precision)
-            return (
-                _note_ties(Judge(oracle, self._dtype).verdict(answer, precision))
-                if oracle
-                else None
-            )
+            if (oracle := self._oracle.impose_indices(answer, precision)) is None:
+                return None
+            return _note_ties(Judge(oracle, self._dtype).verdict(answer, precision))
         find_own_misfits = partial(self._find_misfits, answer, precision)
         match = self._oracle.match_ties(answer, precision, lambda: not find_own_misfits())
         if match is None:

@@ -186,7 +186,8 @@ def test_samples_take_both_slopes_at_a_kink_and_one_elsewhere(evaluate, referenc
     found = collect(
         large, "grad.input" if "input" in large.inputs else f"grad.{next(iter(large.inputs))}", 2
     )
-    at_kink, beside = (found[1:] / to_host(large.call.upstream[0].view()).astype(float)).round(1).T
+    found = found[1:] / to_host(large.call.upstream[0].view()).astype(float)
+    at_kink, beside = found.round(3 if dtype is torch.float32 else 1).T
     assert (set(at_kink), set(beside)) == (slopes, {1})
 
 

@@ -12,6 +12,7 @@ from scipy import special
 import opcheck
 from benchmarks.kernels.natives import FLOAT64_FAULTS
 from opcheck.backends.torch.shipped import TorchCpu
+from opcheck.cases.views import refill
 from opcheck.checks import CHECKS
 from opcheck.checks.parity import collect_answer
 from opcheck.checks.trial import Trial
@@ -130,11 +131,10 @@ def read_buffers(names, buffers):
 
 
 def moved(reference, name, change):
-    values = np.asarray(to_float64(reference.inputs[name].view()) + change, order="C")
+    values = np.asarray(to_float64(reference.inputs[name].view()) + change)
     if name in reference.op.gradient_projections:  # CTC's gradient is that of the logits
-        values = np.ascontiguousarray(special.log_softmax(values, -1))
-    strides = tuple(stride // values.itemsize for stride in values.strides)
-    buffer = replace(reference.inputs[name], base=values.ravel(), strides=strides, offset=0)
+        values = special.log_softmax(values, -1)
+    buffer = refill(reference.inputs[name], values)
     return Evaluation(reference.op, reference.case, reference.seed, given={name: buffer})
 
 

@@ -33,8 +33,7 @@ _ALONG_AN_AXIS = (
 
 def record_site(call: Operation, find_ties: TieFinder, recorder: Recorder) -> Site | None:
     """Return the call's site, unless it has nothing to choose among."""
-    only_index = call.name.startswith("arg")
-    has_index = only_index or len(call.results) == 2
+    only_index, has_index = call.name.startswith("arg"), _has_index(call)
     has_gradient = not only_index and any(x.requires_grad for x in call.tensors)
     if not ((has_index or has_gradient) and call.tensors[0].numel() and call.results[0].numel()):
         return None
@@ -62,8 +61,7 @@ def impose_indices(call: Operation, samples: Samples) -> Samples:
 
 def impose_large_indices(call: Operation) -> Samples | None:
     """Return the samples of a large call's results, if the kernel's indices are imposed on it."""
-    has_index = call.name.startswith("arg") or len(call.results) == 2
-    if not ((log := current_log.get()) and call.name in _ALONG_AN_AXIS and has_index):
+    if not ((log := current_log.get()) and call.name in _ALONG_AN_AXIS and _has_index(call)):
         return None
     given, keys, result = call.arguments, call.operands[0], call.results[-1]
     if not (call.tensors[0].ndim and result.numel()):
@@ -84,6 +82,10 @@ def impose_large_indices(call: Operation) -> Samples | None:
     indices = to_tensor(imposed)[None]
     both = torch.take_along_dim(keys, indices.long(), axis + 1), indices
     return [y.reshape(len(y), *result.shape) for y in both[-len(call.results) :]]
+
+
+def _has_index(call: Operation) -> bool:
+    return call.name.startswith("arg") or len(call.results) == 2
 
 
 class Redirection:
