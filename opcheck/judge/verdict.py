@@ -192,10 +192,10 @@ class Judge:
 
     def _find_weakness(self, name: str, budget: Budget, precision: Precision) -> Unjudged | None:
         """Return why a tensor's pass says little, or None if a wrong answer would have failed."""
-        is_half_open = 2 * budget.count_unconstrained() >= budget.exact.size
+        unconstrained = budget.count_unconstrained()
         # In a large case, an index that the noise samples disagree on is left open.
         is_index = budget.dtype not in FORMATS and self._oracle.device and self._oracle.has_branches
-        if is_half_open and is_index:
+        if unconstrained and is_index:
             return Unjudged.TIED
         if budget.passes_zeros(partial(self._sampler.exact, name)):
             return Unjudged.ZEROS_PASS
@@ -206,7 +206,7 @@ class Judge:
             and self._compare_with_rounding(name, before, precision) > 1
         ):
             return Unjudged.UNCHANGED_PASSES
-        return Unjudged.UNDEFINED if is_half_open else None
+        return Unjudged.UNDEFINED if 2 * unconstrained >= budget.exact.size else None
 
     def _rejudge(
         self, name: str, exact: Array, declared: Precision, got: Array, changes: Mapping[str, Any]

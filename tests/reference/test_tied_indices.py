@@ -370,3 +370,17 @@ def test_a_large_case_whose_indices_cannot_be_read_is_not_green(as_large, compar
         assert "depends on choices at ties" in str(compare_failure(*arguments, **FORWARD))
 
     as_large(check, lambda x: order(x, "any") + 1, lambda x: x.argsort(-1, True) + 1, tied(4, 30))
+
+
+def test_one_wrong_index_at_a_large_cases_only_tie_is_not_green(as_large, passes, compare_failure):
+    x = normal(40, 30)
+    x[3, :2] = 9
+
+    def reference(x):
+        return x.argmax(1) + 1
+
+    def check(*arguments):
+        assert "depends on choices at ties" in str(compare_failure(*arguments, **FORWARD))
+
+    as_large(passes, reference, reference, x)
+    as_large(check, lambda x: reference(x).index_fill(0, torch.tensor(3), 10**6), reference, x)
