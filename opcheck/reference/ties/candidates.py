@@ -173,6 +173,23 @@ def list_candidates(
     )
 
 
+def list_ranges(low: Array, high: Array, extent: int) -> Candidates:
+    """Describe a site that picks, for each result, any index from `low` up to below `high`."""
+    count = high - low
+    start, row = count.cumsum() - count, np.arange(len(count)).repeat(count)
+    return Candidates(
+        row=row,
+        index=np.arange(len(row)) + (low - start)[row],
+        offset=np.full(len(row), -1),
+        extent=extent,
+        start=start,
+        count=count,
+        output=np.arange(len(count)),
+        shares_gradient=np.zeros(len(count), bool),
+        is_exact=np.zeros(len(count), bool),
+    )
+
+
 def number_elements(shape: Sequence[int]) -> Array:
     """Return each element's offset in a contiguous tensor of this shape."""
     return np.arange(math.prod(shape)).reshape(shape)

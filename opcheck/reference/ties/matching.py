@@ -62,7 +62,7 @@ def match_ties(
     for site in (sites[number] for number in own if number in sites):
         if (is_used := find_used(probe, choices, site, returned.find_hidden(site))).any():
             hidden[site.number] = is_used
-    shows_indices = has_indices and probe.is_integer.any()
+    shows_indices = has_indices and (probe.is_integer.any() or any(x.read for x in sites.values()))
     if not (is_shared.any() or hidden or shows_indices or seen.has_flipped):
         return None
     if hidden:

@@ -15,6 +15,7 @@ from opcheck.core.errors import Unmodelled
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT
 from opcheck.reference.arithmetic import EXACT, Arithmetic
+from opcheck.reference.definition import Op
 from opcheck.reference.ties.sites import Choices, Margins, Recorder, Site
 
 # An error of so many standard deviations fits, as in the judge.
@@ -30,6 +31,7 @@ _MAX_VARIANTS, _ELEMENTS_AT_ONCE = 32, 2**18
 class Reference(Protocol):
     """What a probe needs of an `Evaluation`."""
 
+    op: Op
     has_many_near_ties: bool
 
     def dtype(self, tensor: str) -> str: ...
@@ -61,7 +63,7 @@ class Probe:
         precision: Precision,
         margins: dict[int, Margins],
     ) -> None:
-        self.reference, self._answer = reference, answer
+        self.reference, self.answer = reference, answer
         self._precision, self._margins = precision, margins
         sizes = [x.size for x in answer.values()]
         bounds = pairwise(accumulate(sizes, initial=0))
@@ -90,7 +92,7 @@ class Probe:
         tensors = self.reference.run(EXACT, recorder, with_gradients)
         values = np.full((variants or 1, len(self.got)), np.nan)
         for name, part in self.slices.items():
-            if name in tensors and tensors[name].shape[1:] == self._answer[name].shape:
+            if name in tensors and tensors[name].shape[1:] == self.answer[name].shape:
                 values[:, part] = tensors[name].reshape(len(tensors[name]), -1)
         return ExactPass(values if variants else values[0], recorder.sites)
 

@@ -46,6 +46,9 @@ def read_indices(probe: Probe, sites: Mapping[int, Site]) -> ReturnedIndices:
     indexed = {n: x for n, x in sites.items() if x.has_index and x.candidates.extent > 1}
     returned = ReturnedIndices({}, {}, np.zeros(len(probe.got), bool))
     for number, site in indexed.items():
+        if direct := _read_directly(probe, site):
+            returned.indices[number], returned.is_shown[number] = direct
+            continue
         extent, count = site.candidates.extent, len(site.candidates.start)
         indices = returned.indices[number] = np.full(count, NO_INDEX)
         is_shown = returned.is_shown[number] = np.zeros(count, bool)
@@ -59,6 +62,18 @@ def read_indices(probe: Probe, sites: Mapping[int, Site]) -> ReturnedIndices:
         is_repeat = mark_repeats(np.where(indices == NO_INDEX, NO_INDEX, row * extent + indices))
         returned.is_wrong[elements[~is_valid | is_repeat[results]]] = True
     return returned
+
+
+def _read_directly(probe: Probe, site: Site) -> tuple[Array, Array] | None:
+    """Read the indices as the op itself says. In a block, the answer is not the op's own."""
+    if not site.read or probe.reference.op.spec.is_block:
+        return None
+    try:
+        indices, is_shown = site.read(probe.answer)
+    except KeyError:  # a tensor of the wrong shape is left out of the answer, and fails for that
+        return None
+    is_valid = _is_index(indices, site.candidates.extent)
+    return np.where(is_valid, indices, NO_INDEX).astype(int), is_shown
 
 
 def _trace(probe: Probe, site: Site, every: Mapping[int, Site]) -> tuple[Array, Array, Array]:

@@ -33,6 +33,8 @@ class Site:
     requested: the indices that it is to return. Where none are imposed, those that it returned.
     default_shares: by index, the reference's own shares, unless all goes to the picked candidate.
     upstream: the exact gradient that meets each edge, once a backward pass has come by.
+    read: if the call is in the op under test, gives each result's index from the kernel's tensors,
+        and whether those show it for certain.
     """
 
     number: int
@@ -42,6 +44,7 @@ class Site:
     requested: Array | None
     default_shares: Sequence[float] | None = None
     upstream: Array | None = None
+    read: Callable[[Mapping[str, Array]], tuple[Array, Array]] | None = None
 
     @cached_property
     def picks(self) -> Array:
