@@ -27,11 +27,14 @@ void end_copy_group();
 void await_copies(int pending);
 void load_lines(unsigned* m, const void* line, bool transposed);
 void multiply_add(float* c, const unsigned* a, unsigned b0, unsigned b1, char type);
+void multiply_float8(float* d, const void* a, const void* b, int a_mantissa, int b_mantissa, bool adds);
 double inverse_erf(double x);
 }
 
 inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, bits); }
+inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
+inline float max_with_nan(float a, float b) { return a > b || a != a ? a : b; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int gap) { return *(T*)shuffled(&x, sizeof x, gap); }
 template <int PENDING> void await_copy_groups() { await_copies(PENDING); }
@@ -48,6 +51,16 @@ inline void mma_float16(unsigned (&c)[2], const unsigned (&a)[4], unsigned b0, u
   for (int n = 0; n < 2; ++n) c[n] = to_float16(sums[2 * n]) | to_float16(sums[2 * n + 1]) << 16;
 }
 
+inline void* swizzled_shared() { return (char*)dynamic_shared() + -(unsigned long)dynamic_shared() % 1024; }
+inline void show_shared_to_wgmma() {}
+inline void begin_wgmma(float (&)[64]) {}
+inline void end_wgmma_group() {}
+inline void await_wgmma(float (&)[64]) {}
+template <bool A_IS_E4M3, bool B_IS_E4M3>
+void wgmma_float8(float (&d)[64], const void* a, const void* b, bool adds) {
+  multiply_float8(d, a, b, 2 + A_IS_E4M3, 2 + B_IS_E4M3, adds);
+}
+
 #define OF_ONE(name) \
   inline float name(float x) { return __builtin_##name##f(x); } \
   inline double name(double x) { return __builtin_##name(x); }
@@ -58,7 +71,7 @@ OF_ONE(fabs) OF_ONE(sqrt) OF_ONE(cbrt) OF_ONE(exp) OF_ONE(expm1) OF_ONE(log) OF_
 OF_ONE(log10) OF_ONE(log1p) OF_ONE(sin) OF_ONE(cos) OF_ONE(tan) OF_ONE(asin) OF_ONE(acos)
 OF_ONE(atan) OF_ONE(sinh) OF_ONE(cosh) OF_ONE(tanh) OF_ONE(asinh) OF_ONE(acosh) OF_ONE(atanh)
 OF_ONE(erf) OF_ONE(tgamma) OF_ONE(lgamma) OF_ONE(floor) OF_ONE(ceil) OF_ONE(trunc) OF_ONE(rint)
-OF_ONE(round) OF_TWO(pow) OF_TWO(fmod) OF_TWO(fmax) OF_TWO(hypot)
+OF_ONE(round) OF_TWO(pow) OF_TWO(fmod) OF_TWO(fmax) OF_TWO(fmin) OF_TWO(hypot)
 template <class T> T rsqrt(T x) { return 1 / sqrt(double(x)); }
 template <class T> T rcbrt(T x) { return 1 / cbrt(double(x)); }
 template <class T> T erfinv(T x) { return inverse_erf(x); }

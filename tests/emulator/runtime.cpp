@@ -5,6 +5,7 @@
 #include <setjmp.h>
 #include <ucontext.h>
 
+#include <algorithm>
 #include <cmath>
 #include <cstdio>
 #include <cstdlib>
@@ -43,6 +44,22 @@ const struct Widened {
     for (int bits = 0; bits < 1 << 16; ++bits) of[bits] = bits_as<_Float16>((unsigned short)bits);
   }
 } widened;
+
+// 32 float8 codes of a line with the 128-byte swizzle: their values, and their exponents' powers.
+struct Float8Line {
+  float values[32], powers[32];
+
+  void read(const void* first, int line, int mantissa) {
+    for (int k = 0; k < 32; ++k) {
+      const size_t address = size_t(first) + 128 * line + k;
+      const unsigned code = *(const unsigned char*)(address ^ (address >> 7 & 7) << 4);
+      if (mantissa == 2) values[k] = widened.of[code << 8];
+      else values[k] = code % 128 == 127 ? NAN : 256 * widened.of[(code & 128) << 8 | code % 128 << 7];
+      powers[k] = code % 128 ? std::max(power_of(values[k]), mantissa == 2 ? 0x1p-14f : 0x1p-6f) : 0;
+    }
+  }
+  static float power_of(float x) { return bits_as<float>(bits_as<unsigned>(x) & 0x7f800000); }
+};
 }  // namespace
 
 extern "C" {
@@ -168,6 +185,34 @@ void multiply_add(float* c, const unsigned* a, unsigned b0, unsigned b1, char ty
     double total = c[n];
     for (int k = 0; k < 8 * per_word; ++k) total += double(left[k]) * right[k];
     c[n] = total;
+  }
+}
+
+// This thread's part of a wgmma. As on an H100, each product and the sum so far is cut to 13 bits
+// below the greatest of their exponents, and the new sum to 13 bits of fraction.
+void multiply_float8(float* d, const void* a, const void* b, int a_mantissa, int b_mantissa, bool adds) {
+  Float8Line rows[2];
+  for (int half = 0; half < 2; ++half)
+    rows[half].read(a, threadIdx.x % 128 / WARP * 16 + threadIdx.x % WARP / 4 + 8 * half, a_mantissa);
+  for (int column = 0; column < 32; ++column) {
+    Float8Line right;
+    right.read(b, column / 2 * 8 + threadIdx.x % 4 * 2 + column % 2, b_mantissa);
+    for (int half = 0; half < 2; ++half) {
+      const Float8Line& left = rows[half];
+      float& sum = d[column / 2 * 4 + half * 2 + column % 2];
+      sum = adds ? sum : 0;
+      float plain = sum, top = Float8Line::power_of(sum);
+      for (int k = 0; k < 32; ++k)
+        plain += left.values[k] * right.values[k], top = std::max(top, left.powers[k] * right.powers[k]);
+      if (!std::isfinite(plain) || !top) {
+        sum = plain;
+        continue;
+      }
+      const float per_step = 0x1p13f / top;
+      int steps = sum * per_step;
+      for (int k = 0; k < 32; ++k) steps += int(left.values[k] * right.values[k] * per_step);
+      sum = bits_as<float>(bits_as<unsigned>(steps / per_step) & ~0x3ffu);
+    }
   }
 }
 

@@ -16,6 +16,8 @@ CACHE_VARIABLE = "OPCHECK_CACHE_DIR"
 _OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info")
 # From this version on, NVRTC keeps a cache of its own. Older ones refuse the option against it.
 _CACHING_NVRTC = [12, 9]
+# Only this target has wgmma. Its binaries run on no other card, and none is asked to.
+_WITH_OWN_INSTRUCTIONS = {"sm_90": "sm_90a"}
 
 
 class Source(NamedTuple):
@@ -75,6 +77,7 @@ def load_binary(source: Source, architecture: str) -> Binary:
 
 def compile_source(source: Source, architecture: str) -> Binary:
     nvrtc, files, entry = _import_nvrtc(), _read_sources(), source.entry.encode()
+    architecture = _WITH_OWN_INSTRUCTIONS.get(architecture, architecture)
     [program] = _check_status(
         nvrtc.nvrtcCreateProgram(
             source.text.encode(), b"generated.cu", len(files), list(files.values()), list(files)

@@ -1,6 +1,6 @@
 // What formulas may call beside CUDA's own maths.
 #pragma once
-#include "common.cuh"
+#include "low_bit.cuh"
 
 constexpr double PI = 3.14159265358979323846, LN2 = 0.69314718055994530942;
 constexpr double LN10 = 2.30258509299404568402, SQRT_PI = 1.77245385090551602730;
