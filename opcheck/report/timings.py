@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from opcheck.core.call import BOTH, FORWARD
-from opcheck.core.files.timings import Timing, TimingsHeader
+from opcheck.core.files.timings import COPY, Timing, TimingsHeader
 from opcheck.core.result import Status
 
 _PASSES = {FORWARD: "forward", BOTH: "with backward"}
@@ -22,8 +22,11 @@ def build_timings_table(
 ) -> list[tuple[str, ...]]:
     """Tabulate each backend's fastest right kernel, and its time over the first backend's."""
     groups: dict[tuple[str, str, str], list[Timing]] = {}
+    copies: dict[str, float] = {}  # the best bandwidth of any backend, by dtype
     for timing in timings:
         groups.setdefault((timing.op, timing.workload, timing.dtype), []).append(timing)
+        if timing.op == COPY and (seconds := timing.seconds.get(FORWARD, 0)) > 0:
+            copies[timing.dtype] = max(copies.get(timing.dtype, 0), timing.traffic / seconds)
 
     def find_fastest(key: tuple[str, str, str], backend: str, part: str) -> Timing | None:
         own = [
@@ -42,6 +45,8 @@ def build_timings_table(
             text += f", {seconds / first.seconds[part]:.2f}x"
         if best.dense and (dense := find_fastest((*best.dense, best.dtype), backend, part)):
             text += f", {seconds / dense.seconds[part]:.2f} of dense"
+        if part == FORWARD and best.traffic and (copy := copies.get(best.dtype)):
+            text += f", {best.traffic / seconds / copy:.0%} of a copy"
         return text
 
     return [("op", "workload", "dtype", "pass", *backends)] + [

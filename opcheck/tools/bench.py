@@ -65,13 +65,13 @@ def run_bench(
 
 
 def _select_workloads(ops: Sequence[str], dtypes: Sequence[str]) -> list[tuple[Workload, str]]:
-    """List each workload that a glob matches, and its dense twin if it has one, in each dtype."""
+    """List each workload that a glob matches, and those it is compared with, in each dtype."""
     for pattern in ops:
         if not any(fnmatchcase(workload.op, pattern) for workload in WORKLOADS):
             names = ", ".join(dict.fromkeys(workload.op for workload in WORKLOADS))
             raise UsageError(f"no workload has the op {pattern!r}. Choose from: {names}")
     named = [w for w in WORKLOADS if any(fnmatchcase(w.op, pattern) for pattern in ops or "*")]
-    chosen = [w for w in WORKLOADS if w in named or any(w is other.dense for other in named)]
+    chosen = [w for w in WORKLOADS if w in named or any(o.is_compared_with(w) for o in named)]
     dtypes = [require("dtype", name, TESTABLE_FLOATS) for name in dtypes or _DEFAULT_DTYPES]
     return [(workload, dtype) for dtype in dict.fromkeys(dtypes) for workload in chosen]
 
@@ -80,8 +80,8 @@ def _time_workload(
     workload: Workload, dtype: str, handles: Sequence[BackendHandle], plan: Plan, mebibytes: int
 ) -> Iterator[Timing]:
     trial = Trial(OPS[workload.op], workload.make_case(dtype), plan.options.seed)
-    sizes = {name: buffer.base.nbytes for name, buffer in trial.evaluation.inputs.items()}
-    tiling = workload.make_tiling(sizes, mebibytes * 2**20)
+    tiling = workload.make_tiling(trial.case, mebibytes * 2**20)
+    traffic = workload.traffic(trial.evaluation, tiling) if workload.traffic else 0
     for handle in handles:
         for kernel in handle.description.kernels(workload.op):
             job = Job("parity", trial, handle, kernel, plan.case_timeout)
@@ -102,6 +102,7 @@ def _time_workload(
                 known=job.make_result(replace(verdict, diagnose=None)).known,
                 seconds=seconds if verdict.status in _CORRECT else {},
                 dense=(workload.dense.op, workload.dense.label) if workload.dense else None,
+                traffic=traffic * tiling.counts[0],
             )
 
 

@@ -1,13 +1,15 @@
 """What `opcheck bench` times: small cases, each repeated along an axis to a size that counts."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
 from opcheck.core.case import OFF, Case
-from opcheck.core.dtypes import HALF_DTYPES
+from opcheck.core.dtypes import HALF_DTYPES, numpy_dtype
+from opcheck.core.files.timings import COPY
 from opcheck.core.tiling import Tile, Tiling
+from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 
 _CHANNELS_LAST = dict.fromkeys(("@input", "@weight", "@upstream"), "channels_last")
@@ -24,13 +26,15 @@ class Workload:
     label: tells it from the op's other workloads.
     tiling: how to repeat it, if not along the op's batch axis.
     dense: the workload that does the same without sparse storage.
+    traffic: if it is memory-bound, counts the bytes that one repeat must read and write.
     """
 
     op: str
     label: str
     point: Mapping[str, Any]
-    tiling: Tiling | None = None
+    tiling: Tiling | Callable[[Case], Tiling] | None = None
     dense: "Workload | None" = None
+    traffic: Callable[[Evaluation, Tiling], int] | None = None
 
     def make_case(self, dtype: str) -> Case:
         space = OPS[self.op].space
@@ -40,13 +44,30 @@ class Workload:
         assert case is not None
         return case
 
-    def make_tiling(self, sizes: Mapping[str, int], wanted: int) -> Tiling:
-        """Repeat until the largest repeated operand has `wanted` bytes. `sizes` are in bytes."""
+    def make_tiling(self, case: Case, wanted: int) -> Tiling:
+        """Repeat until the largest repeated operand has `wanted` bytes."""
         batching = OPS[self.op].space.batching
-        tiling = self.tiling or (batching and batching[0])
+        tiling = self.tiling(case) if callable(self.tiling) else self.tiling
+        tiling = tiling or (batching and batching[0])
         assert tiling
-        largest = max(size for name, size in sizes.items() if tiling.find_tile(name))
+        largest = max(
+            operand.size * numpy_dtype(operand.dtype or case.dtype).itemsize
+            for name, operand in case.operands.items()
+            if tiling.find_tile(name)
+        )
         return replace(tiling, elements=(), counts=(math.ceil(wanted / largest),), is_large=True)
+
+    def is_compared_with(self, other: "Workload") -> bool:
+        return other is self.dense or (self.traffic is not None and other.op == COPY)
+
+
+def _count_bytes(small: Evaluation, *tensors: str) -> int:
+    return sum(math.prod(small.shape(t)) * numpy_dtype(small.dtype(t)).itemsize for t in tensors)
+
+
+def count_one_pass(small: Evaluation, tiling: Tiling) -> int:
+    """Count each repeated input and each output once."""
+    return _count_bytes(small, *filter(tiling.find_tile, small.inputs), *small.outputs)
 
 
 def _make_both_layouts(op: str, point: Mapping[str, Any]) -> list[Workload]:
@@ -78,6 +99,7 @@ WORKLOADS = [
     Workload("matmul", "", {"m": 4, "k": 2048, "n": 2048}),
     *_make_both_layouts("conv2d", _IMAGES),
     Workload("lstm", "", {"steps": 8, "batch": 1, "features": 512, "hidden": 512}),
+    Workload(COPY, "", _ROWS, traffic=count_one_pass),
     _DENSE,
     *(
         Workload("sparse_dot", f"density {share}", _WIDE | {"density": share}, _BY_COLUMN, _DENSE)

@@ -6,7 +6,10 @@ from pathlib import Path
 import pytest
 
 from opcheck.backends.timing import measure_median_seconds
+from opcheck.core.files.timings import Timing
+from opcheck.core.result import Status
 from opcheck.report.reading import read_timings
+from opcheck.report.timings import build_timings_table
 from opcheck.tools.workloads import WORKLOADS
 
 SAVED = Path(__file__).parents[1] / "saved"
@@ -82,11 +85,20 @@ def test_bad_usage_is_refused(command, arguments, words):
 
 def test_every_workload_is_a_case_with_something_to_repeat():
     for workload in WORKLOADS:
-        operands = workload.make_case("bfloat16").operands
-        [count] = workload.make_tiling(
-            {name: 2 * o.size for name, o in operands.items()}, 2**29
-        ).counts
+        [count] = workload.make_tiling(workload.make_case("bfloat16"), 2**29).counts
         assert count > 500
+
+
+def test_a_share_of_bandwidth_is_that_of_the_best_copy_in_the_dtype():
+    def timing(op, backend, seconds, traffic, dtype="float16"):
+        passes = {"forward": seconds, "both": 9.0}
+        given = {"status": Status.PASS, "seconds": passes, "traffic": traffic}
+        return Timing(op=op, dtype=dtype, backend=backend, case="", **given)
+
+    copies = [timing("clone", "a", 1, 100), timing("clone", "b", 2, 100)]
+    copies.append(timing("clone", "b", 1, 900, "float32"))
+    *_, forward, both = build_timings_table([*copies, timing("silu_and_mul", "b", 2, 150)], ["b"])
+    assert (forward[-1], both[-1]) == ("2000.000 ms, 75% of a copy", "9000.000 ms")
 
 
 def test_the_median_leaves_out_the_first_runs():

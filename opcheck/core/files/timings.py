@@ -12,6 +12,8 @@ from opcheck.core.result import Status
 from opcheck.core.validation import Count, Finite
 
 FORMAT = 1
+# The op whose bandwidth the other memory-bound workloads are held against.
+COPY = "clone"
 
 
 class TimingsHeader(Stored):
@@ -36,6 +38,7 @@ class Timing(Stored, kw_only=True, omit_defaults=True):
     known: str | None = None
     seconds: Mapping[str, Finite] = {}  # by pass
     dense: tuple[str, str] | None = None  # the op and the workload of a sparse one's dense twin
+    traffic: Count = 0  # if memory-bound: the bytes that the forward pass must read and write
 
 
 class TimingsFile:
