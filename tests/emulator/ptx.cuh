@@ -35,6 +35,11 @@ inline float __uint_as_float(unsigned bits) { return __builtin_bit_cast(float, b
 inline unsigned __float_as_uint(float x) { return __builtin_bit_cast(unsigned, x); }
 inline float quick_reciprocal(float x) { return 1 / x; }
 inline float max_with_nan(float a, float b) { return a > b || a != a ? a : b; }
+inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
+  unsigned word = 0;
+  for (int n = 0; n < 4; ++n) word |= ((low | 0ull + high << 32) >> (picks >> 4 * n & 7) * 8 & 0xff) << 8 * n;
+  return word;
+}
 inline int __ffs(int x) { return __builtin_ffs(x); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int gap) { return *(T*)shuffled(&x, sizeof x, gap); }
 template <int PENDING> void await_copy_groups() { await_copies(PENDING); }
