@@ -1,0 +1,241 @@
+"""Mixtures of experts: routing, products by group, and the whole layer."""
+
+from functools import partial
+from itertools import pairwise
+
+import numpy as np
+from numpy.random import Generator
+
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Array
+from opcheck.core.case import OFF, Arguments
+from opcheck.core.operand import Operand
+from opcheck.core.tiling import batched
+from opcheck.reference.definition import call_context, op
+from opcheck.reference.engine import Var, arithmetic, as_var, map_gradient, using
+from opcheck.reference.ops.activations import gelu, sigmoid, silu
+from opcheck.reference.ops.common import get_init_scale, omit_unset
+from opcheck.reference.ops.products import VALUES
+from opcheck.reference.ops.state_space_cases import make_integers, widen, with_mixed_dtypes
+from opcheck.reference.primitives.allowances import store
+from opcheck.reference.primitives.ranking import rank, take_ranked
+from opcheck.reference.primitives.shapes import concat, scatter_add, stack, take
+from opcheck.reference.primitives.softmax import softmax
+
+# Groups of a multiple of this many 16-bit numbers start at multiples of 16 bytes.
+_ALIGNMENT = 8
+
+
+@space(
+    tokens=Size(5),
+    experts=Size(19, least=1, most=1025),
+    topk=Option(2, 1, 8, apart=("all",)),
+    renormalize=Option(False, True),
+    scoring=Option("softmax", "sigmoid"),
+    # In a row with fewer than topk experts left, a masked one may be chosen, but only once.
+    logits=Option("ordinary", apart=("masked", "sunken")),
+    values=("broad", "offset", "flat", "constant", "ties", "near"),
+    invalid={
+        "too_many": lambda p: {"topk": p.experts + 1},
+        "none": lambda p: {"topk": 0},
+        "scoring": lambda p: {"scoring": "tanh"},
+        "rank": lambda p: {"gating_output": Operand((p.experts,))},
+    },
+    bulk=2**14,
+    large=batched("gating_output", dtype="float32"),
+)
+def moe_topk_cases(p: Params) -> Arguments | None:
+    def mask(values: Array, rng: Generator) -> Array:
+        is_masked = rng.random(values.shape) < 0.8
+        is_masked[:, p.experts // 2] = False
+        return np.where(is_masked, -np.inf, values)
+
+    if (p.logits, p.scoring) == ("sunken", "sigmoid"):  # every score would underflow
+        return None
+    prepare = {"masked": mask, "sunken": lambda x, _: x - 2**7}.get(p.logits)
+    given = {"renormalize": p.renormalize, "scoring": p.scoring != "softmax" and p.scoring}
+    return {
+        "gating_output": Operand((p.tokens, p.experts), prepare=prepare),
+        "topk": p.experts if p.topk == "all" else min(p.topk, p.experts),
+    } | omit_unset(given)
+
+
+@op(
+    "experts",
+    moe_topk_cases,
+    outputs=("weights", "ids"),
+    result_dtype=lambda case: (widen(case.dtype), "int32"),
+    rules={"amp": "float32"},
+    not_covered=("a bias on the scores", "groups of experts"),
+)
+def moe_topk(
+    gating_output: Var, topk: int, renormalize: bool = False, scoring: str = "softmax"
+) -> tuple[Var, Var]:
+    """As vLLM's `topk_softmax`: each token's `topk` greatest scores in order, and their experts.
+
+    `gating_output` is (tokens, experts), and `scoring` is `"softmax"` or `"sigmoid"`. `renormalize`
+    divides the weights by their sum. They are computed in float32 at least, and the ids are int32.
+    Scores that are equal, or that rounding may reorder, come in any order.
+    """
+    logits = map_gradient(gating_output, store)
+    with using(arithmetic().for_node(widen(call_context.get().dtypes["gating_output"]))):
+        scores = {"softmax": partial(softmax, dim=-1), "sigmoid": sigmoid}[scoring](logits)
+        ids = rank(scores, topk)
+        weights = take_ranked(scores, ids)
+        return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids
+
+
+def _find_group_ends(total: int, groups: int, load: str) -> Array:
+    """Share out `total` rows among the groups."""
+    number = np.arange(groups)
+    if load in ("tiny", "overloaded"):
+        # All but one group get a row or two, while there are any to spare.
+        sizes = 1 + number % 2 * (load == "tiny")
+        sizes = sizes * (sizes.cumsum() < total)
+        sizes[-1 if load == "tiny" else groups // 2] += total - sizes.sum()
+        return np.asarray(sizes.cumsum())
+    shares = 1 + number * 3 % 5
+    if load == "empty":  # the first, the last, and every third between
+        shares = shares * ((number % 3 > 0) & (number < groups - 1) | (number == groups // 2))
+    step = _ALIGNMENT if load == "aligned" else 1
+    ends = total * shares.cumsum() // shares.sum()
+    return np.where(ends < total, ends - ends % step, total)
+
+
+@space(
+    total=Size(24, most=4097, step=_ALIGNMENT),
+    groups=Size(5, least=1, most=65),
+    k=Size(16, most=4097, step=_ALIGNMENT),
+    n=Size(8, most=513, step=_ALIGNMENT),
+    # The axis that is cut into groups: the forward pass, the weight's gradient, and their mirror.
+    form=Option("rows", "depth", "columns", "batch"),
+    load=Option("uneven", "empty", "tiny", "overloaded", "aligned"),
+    values=VALUES,
+    invalid={
+        "inner_size": lambda p: {"mat_b": Operand((p.groups, p.k + _ALIGNMENT, p.n))},
+        "group_count": lambda p: {"mat_b": Operand((p.groups + 1, p.k, p.n))},
+        "no_offsets": lambda p: {"offs": None},
+    },
+    bulk=2**14,
+    large=batched("mat_a", "mat_b", form="batch", dtype="bfloat16"),
+)
+def grouped_mm_cases(p: Params) -> Arguments | None:
+    left, right = {
+        "rows": ((p.total, p.k), (p.groups, p.k, p.n)),
+        "depth": ((p.k, p.total), (p.total, p.n)),
+        "columns": ((p.groups, p.n, p.k), (p.k, p.total)),
+        "batch": ((p.groups, p.total, p.k), (p.groups, p.k, p.n)),
+    }[p.form]
+    arguments = {"mat_a": Operand(left), "mat_b": Operand(right, scale=get_init_scale(left[-1]))}
+    if p.form == "batch":
+        return arguments if p.load == "uneven" else None
+    return arguments | {"offs": make_integers(_find_group_ends(p.total, p.groups, p.load))}
+
+
+@op(
+    "experts",
+    grouped_mm_cases,
+    rules={"amp": "narrow"},
+    not_covered=("bias", "out_dtype", "rows past the last group"),
+)
+def grouped_mm(mat_a: Var, mat_b: Var, *, offs: Var | None = None) -> Var:
+    """As PyTorch's `grouped_mm`. `offs` (int32) holds where each group ends, and may repeat.
+
+    A 3-d operand has a matrix for each group. Beside one, a 2-d `mat_a` is cut by rows and a 2-d
+    `mat_b` by columns. Two 2-d operands are cut along their depth, and give a stack of matrices.
+    """
+    if offs is None:
+        return mat_a @ mat_b
+    starts = [0, *offs.integers[:-1].tolist()]
+    groups = [slice(start, end) for start, end in pairwise([*starts, None])]
+    if mat_b.ndim == 3:
+        return concat([mat_a[rows] @ mat_b[n] for n, rows in enumerate(groups)], 0)
+    if mat_a.ndim == 3:
+        return concat([mat_a[n] @ mat_b[:, columns] for n, columns in enumerate(groups)], 1)
+    return stack([mat_a[:, depth] @ mat_b[depth] for depth in groups])
+
+
+def _make_routes(p: Params, topk: int) -> Operand:
+    """Give each token distinct experts, under the case's load."""
+
+    def draw(values: Array, rng: Generator) -> Array:
+        scores = rng.random((p.tokens, p.experts))
+        if p.load == "overloaded":
+            scores[:, p.experts // 2] += 1
+        elif p.load in ("empty", "tiny"):  # the first, the last, and every third between
+            scores[:, ::3] -= 2
+            scores[:, -1] -= 1
+            scores[-1:, 0] += 4 * (p.load == "tiny")
+        ids = rng.permuted(np.argsort(-scores)[:, :topk], axis=1)
+        if p.absent:
+            ids[rng.random(ids.shape) < 0.25] = ids[1:2] = -1
+        return ids
+
+    return Operand((p.tokens, topk), "constant", p.ids, prepare=draw)
+
+
+@with_mixed_dtypes
+@space(
+    tokens=Size(7, most=1025),
+    experts=Size(6, least=1, most=65),
+    hidden=Size(8, least=1, most=1025),
+    inner=Size(5, least=1, most=1025),
+    topk=Option(2, 1, 4),
+    load=Option("even", "empty", "tiny", "overloaded"),
+    absent=Option(False, True),
+    activation=Option("silu", "gelu"),
+    ids=Option("int32", apart=("int64",)),
+    values=("positive", "broad", "tiny", "constant", "nan"),
+    invalid={
+        "hidden_size": lambda p: {"w1": Operand((p.experts, 2 * p.inner, p.hidden + 1))},
+        "inner_size": lambda p: {"w2": Operand((p.experts, p.hidden, p.inner + 1))},
+        "weights_size": lambda p: {"topk_weights": Operand((p.tokens, 3), dtype=widen(p.dtype))},
+        "activation": lambda p: {"activation": "softmax"},
+    },
+    bulk=2**13,
+    large=batched("hidden_states", "topk_weights", "topk_ids", experts=2, topk=1, gradients=OFF),
+)
+def fused_moe_cases(p: Params) -> Arguments:
+    topk, first = min(p.topk, p.experts), (p.experts, 2 * p.inner, p.hidden)
+    return {
+        "hidden_states": Operand((p.tokens, p.hidden)),
+        "w1": Operand(first, "parameter", scale=get_init_scale(p.hidden)),
+        "w2": Operand((p.experts, p.hidden, p.inner), "parameter", scale=get_init_scale(p.inner)),
+        "topk_weights": Operand((p.tokens, topk), "parameter", widen(p.dtype), domain=(0, 1)),
+        "topk_ids": _make_routes(p, topk),
+    } | omit_unset({"activation": p.activation != "silu" and p.activation})
+
+
+@op(
+    "experts",
+    fused_moe_cases,
+    rules={"amp": "narrow", "wide": ("topk_weights",)},
+    parts=2,
+    not_covered=("expert_map", "apply_router_weight_on_input", "quantised weights"),
+)
+def fused_moe(
+    hidden_states: Var,
+    w1: Var,
+    w2: Var,
+    topk_weights: Var,
+    topk_ids: Var,
+    *,
+    activation: str = "silu",
+) -> Var:
+    """As vLLM's `fused_experts`: each token gets the weighted sum of its experts' gated layers.
+
+    `w1` is (experts, 2 · inner, hidden), with the gate's rows first, and `w2` is (experts, hidden,
+    inner). `activation` is `"silu"` or `"gelu"`. `topk_weights` is float32 beside 16-bit data. An
+    id of -1 adds nothing, whatever its weight.
+    """
+    (tokens, topk), inner, ids = topk_ids.shape, w2.shape[-1], topk_ids.integers.ravel()
+    slots = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]
+    offs = as_var(np.bincount(ids[slots], minlength=len(w1.exact)).cumsum())
+    # Kernels may add up a token's few experts in the storage type, forward and backward.
+    with using(arithmetic().summing_in_storage):
+        rows = take(hidden_states, slots // topk)
+    both = grouped_mm(rows, w1.mT, offs=offs)
+    gated = {"silu": silu, "gelu": gelu}[activation](both[:, :inner]) * both[:, inner:]
+    results = grouped_mm(gated, w2.mT, offs=offs) * take(topk_weights.flatten(), slots)[:, None]
+    with using(arithmetic().summing_in_storage):
+        return scatter_add(results, slots // topk, tokens)
