@@ -18,11 +18,13 @@ from opcheck.core.arrays import Array, DeviceArray, as_array
 class DType(NamedTuple):
     """The properties of one element type.
 
+    kind: a "narrow" float holds quantised values. Nothing is computed in it, it has no gradient,
+        and it is judged in codes.
     tested: "default" if runs have cases of this dtype unasked, "named" if a user must name it, and
         "never" if it only occurs as one of the tensors in a case of another dtype.
     """
 
-    kind: Literal["float", "integer", "bool"]
+    kind: Literal["float", "narrow", "integer", "bool"]
     bits: int
     tested: Literal["default", "named", "never"]
 
@@ -33,6 +35,9 @@ DTYPE_TABLE = {
     "float32": DType("float", 32, "default"),
     "float16": DType("float", 16, "default"),
     "bfloat16": DType("float", 16, "default"),
+    "float8_e4m3fn": DType("narrow", 8, "never"),
+    "float8_e5m2": DType("narrow", 8, "never"),
+    "float8_e8m0fnu": DType("narrow", 8, "never"),
     "int64": DType("integer", 64, "default"),
     "int32": DType("integer", 32, "default"),
     "int16": DType("integer", 16, "never"),
@@ -50,6 +55,7 @@ def _select(wanted: Callable[[DType], bool]) -> tuple[str, ...]:
 ALL_DTYPES = tuple(DTYPE_TABLE)
 FLOAT_DTYPES = _select(lambda row: row.kind == "float")
 HALF_DTYPES = _select(lambda row: row.kind == "float" and row.bits == 16)
+NARROW_DTYPES = _select(lambda row: row.kind == "narrow")
 INTEGER_DTYPES = _select(lambda row: row.kind == "integer")
 INDEX_DTYPES = _select(lambda row: row.kind == "integer" and row.bits >= 32)
 # NumPy lacks these, and the package ml_dtypes supplies them.
@@ -159,12 +165,13 @@ class Format:
         return np.where(np.abs(rounded) > self.largest, rounded * np.inf, rounded)
 
 
-def _read_format(name: str) -> Format:
+@cache
+def read_format(name: str) -> Format:
     info = ml_dtypes.finfo(numpy_dtype(name))
     return Format(float(info.eps) / 2, float(info.tiny), float(info.max))
 
 
-FORMATS = {name: _read_format(name) for name in FLOAT_DTYPES}
+FORMATS = {name: read_format(name) for name in FLOAT_DTYPES}
 # Products round their operands to TF32, but no tensor is stored in it, so it has no row.
 FORMATS["tf32"] = Format(2.0**-11, FORMATS["float32"].tiny, FORMATS["float32"].largest)
 
@@ -180,8 +187,8 @@ def to_float64(array: Array) -> Array:
 def round_to(values: Array, dtype: str) -> Array:
     """Convert values to `dtype`, rounding only once."""
     # The casts of ml_dtypes round to float32 first.
-    if dtype in ML_DTYPES and dtype in FORMATS and values.dtype == _FLOAT64:
-        values = FORMATS[dtype].round(values)
+    if dtype in ML_DTYPES and values.dtype == _FLOAT64:
+        values = read_format(dtype).round(values)
     return _cast(values, numpy_dtype(dtype))
 
 

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, fields
 
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
-from opcheck.core.errors import require
+from opcheck.core.errors import UsageError, require
 
 
 @dataclass(frozen=True, kw_only=True, repr=False)
@@ -16,6 +16,9 @@ class Precision:
     partial_sums: the type in which the few partial results of a split product are combined.
     split_to_fill: whether a product is split only to fill the device, as cuBLAS's are. A large
         one with aligned operands is then allowed fewer parts, or none.
+    float8_promotion: how many terms of a float8 product are added up in the tensor cores' short
+        accumulator before their sum moves to float32. With 0, none are.
+    fast_accum: whether that sum never moves, as under PyTorch's `use_fast_accum`.
     flush_to_zero: whether subnormal float32 and float64 numbers may be treated as zero.
     autocast: for a block, the type that mixed precision narrows its products to.
     """
@@ -25,6 +28,8 @@ class Precision:
     matmul_input: str | None = None
     partial_sums: str | None = None
     split_to_fill: bool = False
+    float8_promotion: int = 128
+    fast_accum: bool = False
     flush_to_zero: bool = False
     autocast: str | None = None
 
@@ -32,10 +37,15 @@ class Precision:
         for name in ("storage", "accumulator", "partial_sums", "matmul_input", "autocast"):
             if (value := getattr(self, name)) is not None:
                 require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOAT_DTYPES)
+        if type(self.float8_promotion) is not int or self.float8_promotion < 0:
+            raise UsageError(
+                f"float8_promotion must be a number of terms, such as 128: "
+                f"{self.float8_promotion!r}. If the sum is never promoted, pass fast_accum=True"
+            )
 
     def __repr__(self) -> str:
-        given = ((field.name, getattr(self, field.name)) for field in fields(self))
-        return f"Precision({', '.join(f'{name}={value!r}' for name, value in given if value)})"
+        changed = (f.name for f in fields(self) if getattr(self, f.name) != f.default)
+        return f"Precision({', '.join(f'{name}={getattr(self, name)!r}' for name in changed)})"
 
     def storage_type(self, dtype: str) -> str:
         return self.storage or (dtype if dtype in FLOAT_DTYPES else "float64")

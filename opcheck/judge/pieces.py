@@ -22,6 +22,7 @@ from opcheck.core.arrays import (
 )
 from opcheck.core.dtypes import (
     FORMATS,
+    NARROW_DTYPES,
     Format,
     all_finite,
     any_nonzero,
@@ -32,6 +33,7 @@ from opcheck.core.dtypes import (
     to_float64,
     zero_nonfinite,
 )
+from opcheck.judge.codes import lie_between
 from opcheck.judge.limits import ERROR_CAP
 from opcheck.judge.samples import Summary
 
@@ -232,8 +234,9 @@ class Piece:
         accepted = self.unconstrained | equal_or_nan(got, self.exact)
         low, high = self.bounds
         if self._dtype not in FORMATS:
-            # Branches amplify noise, so the samples may skip integers that lie between them.
-            wrong = ~(accepted | ((np.rint(low) <= got) & (got <= np.rint(high))))
+            if self._summary.nonfinite:
+                accepted = accepted | (np.isnan(got) & self.nonfinite_answers[0])
+            wrong = ~(accepted | lie_between(got, low, high, self._summary.codes))
             wrong, error = wrong | _find_truncated(got, self.exact, self._dtype), got - self.exact
         else:
             nan, above, below = self.nonfinite_answers
@@ -282,6 +285,8 @@ def _find_undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:
     """Mark gradients that are not finite, and integers too large for their type or float64."""
     if dtype in FORMATS or dtype == "bool":
         return ~np.isfinite(exact) & is_gradient
+    if dtype in NARROW_DTYPES:
+        return np.zeros_like(exact, dtype=bool)
     limits = np.iinfo(numpy_dtype(dtype))
     return ~((max(limits.min, -(2**53)) <= exact) & (exact <= min(limits.max, 2**53)))
 

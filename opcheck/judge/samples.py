@@ -15,6 +15,7 @@ from opcheck.core.arrays import (
     to_host,
 )
 from opcheck.core.dtypes import all_finite, any_nonzero, ignore_float_errors, zero_nonfinite
+from opcheck.judge.codes import widen_bounds
 
 # At how many elements of a tensor on a device each sample's deviation is kept.
 SUBSET_SIZE = 2**16
@@ -30,11 +31,12 @@ class Summary(NamedTuple):
     subset: the elements at which each sample's deviation is kept, or None for all of them.
     shared, independent: those deviations by kind of dither, as arrays of samples by elements.
     is_finite: the exact value and all samples are finite throughout.
+    codes: the low-bit format of a float8 tensor, or of the pairs of codes in a packed one.
     By element, and None until a sample needs them:
         spread: the root of the sum of the squares of the finite deviations.
         nonfinite: how many samples were NaN, how many infinity, and how many minus infinity.
-        bounds: the least and the greatest value of an integer. For a float, those of the finite
-            samples where the exact value is not finite, as conventions give them.
+        bounds: the least and the greatest value of an integer or a code. For a float, those of the
+            finite samples where the exact value is not finite, as conventions give them.
     """
 
     exact: Array
@@ -47,9 +49,12 @@ class Summary(NamedTuple):
     spread: Array | None = None
     nonfinite: tuple[Array, ...] | None = None
     bounds: tuple[Array, Array] | None = None
+    codes: str | None = None
 
 
-def start_summary(rows: Array, is_float: bool, shared: int, exact: Array | None = None) -> Summary:
+def start_summary(
+    rows: Array, is_float: bool, shared: int, exact: Array | None = None, codes: str | None = None
+) -> Summary:
     """Summarise a tensor's first rows. `exact` is a copy of the first of them, if one exists."""
     subset = None
     if get_device(rows):
@@ -59,7 +64,7 @@ def start_summary(rows: Array, is_float: bool, shared: int, exact: Array | None 
     else:
         exact = rows[0, ...]
     is_finite = is_float and (len(rows) > 1 or all_finite(exact))
-    return add_samples(Summary(exact, is_float, is_finite, subset), rows, shared)
+    return add_samples(Summary(exact, is_float, is_finite, subset, codes=codes), rows, shared)
 
 
 @ignore_float_errors
@@ -71,7 +76,9 @@ def add_samples(summary: Summary, rows: Array, shared: int) -> Summary:
     if not summary.is_float:
         low, high = summary.bounds or (exact, exact)
         for sample in (rows[number, ...] for number in range(1, len(rows))):
-            low, high = np.minimum(low, sample), np.maximum(high, sample)
+            low, high = widen_bounds(low, high, sample, summary.codes)
+        if summary.codes and not all_finite(noisy):
+            summary = summary._replace(nonfinite=_count_nonfinite(summary.nonfinite, noisy))
         return summary._replace(samples=samples, bounds=(as_array(low), as_array(high)))
 
     kept = rows[(slice(None), *summary.subset)] if summary.subset else rows

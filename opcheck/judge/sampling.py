@@ -6,7 +6,7 @@ from typing import Protocol
 import numpy as np
 
 from opcheck.core.arrays import Array
-from opcheck.core.dtypes import FORMATS, HALF_DTYPES
+from opcheck.core.dtypes import FORMATS, HALF_DTYPES, NARROW_DTYPES
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT
 from opcheck.judge.budget import Budget
@@ -39,6 +39,8 @@ class DeviceSampler(Protocol):
 class Described(Protocol):
     def dtype(self, tensor: str) -> str: ...
 
+    def packing(self, tensor: str) -> str | None: ...
+
 
 class Budgets:
     """The budgets of a case's tensors under one precision, by their number of noise samples.
@@ -65,6 +67,11 @@ class Budgets:
         dtype, is_gradient = self._tensors.dtype(name), name.startswith(GRADIENT)
         return Budget(summary, dtype, is_gradient, self._unit, self._is_16_bit)
 
+    def _start(self, name: str, rows: Array, shared: int, exact: Array | None = None) -> Summary:
+        dtype = self._tensors.dtype(name)
+        codes = dtype if dtype in NARROW_DTYPES else self._tensors.packing(name)
+        return start_summary(rows, dtype in FORMATS, shared, exact, codes)
+
     def _summarise(self, name: str, samples: int) -> Summary:
         raise NotImplementedError
 
@@ -85,7 +92,7 @@ class HostBudgets(Budgets):
     def _summarise(self, name: str, samples: int) -> Summary:
         first = self._batches[0]
         if samples == BATCH:
-            return start_summary(first[name], self._tensors.dtype(name) in FORMATS, BATCH // 2)
+            return self._start(name, first[name], BATCH // 2)
         if len(self._batches) == 1:
             # On small tensors a pass costs the same whatever its number of samples.
             is_small = sum(rows[0].size for rows in first.values()) < _SMALL
@@ -118,7 +125,7 @@ class DeviceBudgets(Budgets):
         super().__init__(tensors, dtype, precision, slack)
         self._sampler = sampler
         first = {
-            name: start_summary(rows, tensors.dtype(name) in FORMATS, 1, (known or {}).get(name))
+            name: self._start(name, rows, 1, (known or {}).get(name))
             for name, rows in sampler.draw_sample(precision, slack, 0).items()
             if known is None or name in known
         }

@@ -59,12 +59,16 @@ class Oracle(Sampler, DeviceSampler, Protocol):
 
     # Whether a noise sample so far took a branch on a rounded value.
     has_branches: bool
+    # Whether one multiplied float8 matrices.
+    has_float8_products: bool
 
     @property
     def device(self) -> Device | None:
         """Where a large case lies. Its samples come one by one, and a small case's in batches."""
 
     def dtype(self, tensor: str) -> str: ...
+
+    def packing(self, tensor: str) -> str | None: ...
 
     def initial_value(self, tensor: str) -> Array | None: ...
 
@@ -126,9 +130,10 @@ class Judge:
         )
         if not wrong:
             return verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
+        lower = _list_lower_precisions(precision, self._dtype, self._oracle.has_float8_products)
         hints = (
             f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
-            for words, other in _list_lower_precisions(precision, self._dtype)
+            for words, other in lower
             if not any(self._find_unexplained(wrong, judged, other))
         )
         diagnose = partial(next, hints, "no lower precision explains this")
@@ -301,8 +306,12 @@ def _still_misses(got: Array, declared: Budget, missed: Measure, other: Budget) 
     return used > max(1, missed.used / 2)
 
 
-def _list_lower_precisions(declared: Precision, dtype: str) -> Iterator[tuple[str, Precision]]:
+def _list_lower_precisions(
+    declared: Precision, dtype: str, has_float8_products: bool
+) -> Iterator[tuple[str, Precision]]:
     """Yield the precisions that a kernel may have used instead, the least drastic first."""
+    if has_float8_products and not declared.fast_accum:
+        yield "float8 fast accumulation", replace(declared, fast_accum=True)
     if dtype not in FORMATS:
         return
     narrower = {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(dtype, [])

@@ -34,6 +34,7 @@ class Op:
     gradient_projections: by input, a function of (its gradient, the input) whose result is compared
         in place of that gradient.
     sparse_results: for a case, the storage of each tensor that must come back sparse.
+    packed_results: for a case, the 4-bit format of each uint8 tensor that holds pairs of codes.
     random_space: the calls in which dropout is on, if the op has any.
     not_covered: PyTorch's arguments and forms that no case has.
     parts: how many workers share a dtype's cases, where one would keep the others waiting.
@@ -50,6 +51,7 @@ class Op:
     result_dtype: Callable[[Case], str | Sequence[str]] = lambda case: case.dtype
     gradient_projections: Mapping[str, GradientProjection] = field(default_factory=dict)
     sparse_results: Callable[[Case], Mapping[str, str]] = lambda case: {}
+    packed_results: Callable[[Case], Mapping[str, str]] = lambda case: {}
     random_space: Space | None = None
     not_covered: tuple[str, ...] = ()
     parts: int = 1

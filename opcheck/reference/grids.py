@@ -22,6 +22,9 @@ _OWN_ERROR, _OWN_FLOAT32_ERROR = 2.0**-51, 2.0**-8
 # These are half of Ampere's worst case, and about Hopper's.
 _CUT_FROM_SUM, _CUT_FROM_TERM = 0.045, 0.18
 _FLOAT32_UNIT = FORMATS["float32"].unit
+# Ada and Hopper add float8 products 32 at a time, and cut each to 13 fraction bits of the largest
+# among them and the running sum.
+_FLOAT8_STEP, _FLOAT8_CUT = 32, 2.0**-13
 
 
 @elementwise
@@ -131,6 +134,44 @@ def truncate_sum(
     one_sidedness = np.minimum(np.abs(exact) / np.sqrt(count * sum_of_squares), 1)
     per_term = (_CUT_FROM_SUM + _CUT_FROM_TERM * one_sidedness) * _FLOAT32_UNIT
     loss = share * (per_term * np.minimum(count, MAX_SERIAL_TERMS) * (exact / 2))
+    return np.where(np.isfinite(loss), x - loss, x)
+
+
+def _find_float8_cut(exact: Array, sum_of_squares: Array, count: Array, run: Array) -> Array:
+    """Return the typical last place of a float8 product's terms, added up in runs of `run`."""
+    runs = count / run
+    # The running sum, or early in a run its largest term.
+    squares = np.square(exact / runs) / 3 + sum_of_squares / runs * (0.5 + 4 / np.maximum(run, 8))
+    cut: Array = np.sqrt(squares) * _FLOAT8_CUT
+    return cut
+
+
+def find_float8_step(exact: Array, sum_of_squares: Array, count: Array, run: Array) -> Array:
+    """Return the step whose rounding error is the scatter of what those terms lose."""
+    noise = _find_float8_cut(exact, sum_of_squares, count, run) * np.sqrt(count / 3)
+    # No term loses more than itself.
+    step: Array = np.copysign(binade(np.minimum(noise, np.sqrt(sum_of_squares))), exact)
+    return step * (4 * _BINADE_LOSS)
+
+
+@elementwise
+def truncate_float8_sum(
+    x: Array,
+    share: Array,
+    net_signs: Array,
+    exact: Array,
+    sum_of_squares: Array,
+    count: Array,
+    run: Array,
+) -> Array:
+    """Take from a float8 product a share of what its terms lose, each being cut towards zero.
+
+    net_signs: how many more of its terms are positive than negative.
+    """
+    # The running sum is cut too, once a step.
+    cuts = net_signs + np.sign(exact) * run / _FLOAT8_STEP
+    per_term = _find_float8_cut(exact, sum_of_squares, count, run) / 2
+    loss = share * cuts * np.minimum(per_term, np.sqrt(sum_of_squares / count) / 2)
     return np.where(np.isfinite(loss), x - loss, x)
 
 

@@ -43,6 +43,8 @@ from opcheck.reference.constants import bound_factor_error, is_representable
 
 # In `Rounded.events`: a branch was taken on a rounded value.
 BRANCHED = "branched"
+# There too: a product had float8 operands.
+FLOAT8_PRODUCT = "float8 product"
 
 _LIBRARY_ULPS = 2
 # Rounding an exponent up to this size costs no more than those ulps.
@@ -208,6 +210,18 @@ class Rounded(Arithmetic):
         bias = 1 + self._draw_shared_dither(x.ndim) * (4 * cut.unit)
         bias[0] = 1
         return self._round(x, grids.find_storage_step, x[:1], cut.tiny, cut.unit) * bias
+
+    def truncate_float8_sum(self, x: Array, a: Array, b: Array, fast_accum: bool = False) -> Array:
+        self.events.add(FLOAT8_PRODUCT)
+        count, declared = a.shape[-1], self.precision
+        run = count if fast_accum or declared.fast_accum else min(count, declared.float8_promotion)
+        if not run:
+            return x
+        terms = (x[:1], np.square(a) @ np.square(b), np.float64(count), np.float64(run))
+        x = self._round(x, grids.find_float8_step, *terms)
+        shares, net_signs = self._list_truncation_shares(x.ndim), np.sign(a) @ np.sign(b)
+        shrunk = grids.truncate_float8_sum(x[1:], shares, net_signs, *terms)
+        return self._set_noisy(x, shrunk, overwrite=True)
 
     def add_operand_error(self, x: Array, sizes: Array) -> Array:
         grid: Any = (x[:1], sizes, np.float64(self.storage.unit))

@@ -29,7 +29,7 @@ seeded = settings(derandomize=True, deadline=None, database=None, max_examples=2
 def test_a_row_agrees_with_pytorch_and_numpy(name):
     row, theirs = DTYPE_TABLE[name], getattr(torch, name)
     assert row.bits == 8 * theirs.itemsize == 8 * numpy_dtype(name).itemsize
-    assert (row.kind == "float") == theirs.is_floating_point
+    assert (row.kind in ("float", "narrow")) == theirs.is_floating_point
     assert numpy_dtype(name).name == name
 
 
@@ -40,20 +40,20 @@ def test_dtypes_are_promoted_as_in_pytorch():
 
 
 def test_a_new_row_gives_a_working_dtype_and_changes_no_default(tmp_path):
-    row = '    "float8_e4m3fn": DType("float", 8, "named"),\n'
+    row = '    "float8_e4m3fnuz": DType("float", 8, "named"),\n'
     source = (
         Path(dtypes.__file__).read_text().replace('    "int64": DType', row + '    "int64": DType')
     )
     (tmp_path / "extended.py").write_text(source)
     new = SimpleNamespace(**run_path(str(tmp_path / "extended.py")))
-    assert "float8_e4m3fn" in new.FLOAT_DTYPES
-    assert "float8_e4m3fn" in new.TESTABLE_FLOATS
+    assert "float8_e4m3fnuz" in new.FLOAT_DTYPES
+    assert "float8_e4m3fnuz" in new.TESTABLE_FLOATS
     assert new.DEFAULT_FLOATS == ("float64", "float32", "float16", "bfloat16")
     assert (*new.DEFAULT_FLOATS, "int64", "int32", "bool") == new.DEFAULT_DTYPES
     assert new.HALF_DTYPES == ("float16", "bfloat16")
-    assert new.FORMATS["float8_e4m3fn"].largest == 448
-    rounded = new.round_to(np.array(1 + 2.0**-4 + 2.0**-40), "float8_e4m3fn")
-    assert (rounded.dtype, float(rounded)) == (ml_dtypes.float8_e4m3fn, 1.125)
+    assert new.FORMATS["float8_e4m3fnuz"].largest == 240
+    rounded = new.round_to(np.array(1 + 2.0**-4 + 2.0**-40), "float8_e4m3fnuz")
+    assert (rounded.dtype, float(rounded)) == (ml_dtypes.float8_e4m3fnuz, 1.125)
 
 
 @seeded

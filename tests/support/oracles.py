@@ -23,13 +23,17 @@ class FakeOracle:
     def __init__(self, name, exact, dtype, sample, device=None, rows=np.float64, before=None):
         self.name, self.values, self.own_dtype, self.sample = name, exact, dtype, sample
         self.device, self.rows, self.before = device, rows, before
-        self.has_branches, self.passes, self._last = False, 0, lambda: None
+        self.has_branches = self.has_float8_products = False
+        self.passes, self._last = 0, lambda: None
 
     def make_judge(self):
         return Judge(self, self.own_dtype)
 
     def dtype(self, tensor):
         return self.own_dtype
+
+    def packing(self, tensor):
+        return None
 
     def exact(self, tensor):
         if self.device is None:

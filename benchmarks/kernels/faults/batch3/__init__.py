@@ -1,0 +1,1 @@
+"""Faults of low-bit types and of the operators of language models, written beside their cases."""
