@@ -25,6 +25,7 @@ class Rules(NamedTuple):
     state: the op updates these. rate: the argument that holds its dropout rate.
     host_bound: with any of these set, kernels go through the host, which a CUDA graph cannot hold.
     barred: with any of these set, it cannot be a node.
+    wide: these may be float32 beside 16-bit data.
     """
 
     layout: Literal["leads", "follows", "any", "permutes"] | None = None
@@ -37,6 +38,7 @@ class Rules(NamedTuple):
     rate: str | None = None
     host_bound: tuple[str, ...] = ()
     barred: tuple[str, ...] = ()
+    wide: tuple[str, ...] = ()
 
 
 @dataclass(frozen=True, eq=False)

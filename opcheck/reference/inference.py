@@ -86,7 +86,8 @@ def _infer_case_dtype(node: Node) -> str:
     else:
         dtype = (floats or values)[0].dtype
         allowed = {dtype, "float32"} if node.op.family == "normalisation" else {dtype}
-        if others := {value.dtype for value in floats} - allowed:
+        wide = [x for n, x in node.read.items() if n in node.op.rules.wide and x.dtype == "float32"]
+        if others := {value.dtype for value in floats if value not in wide} - allowed:
             raise UsageError(f"it cannot mix {dtype} and {min(others)}. Cast one side")
     if dtype not in node.op.dtypes:
         raise UsageError(f"it takes no {dtype}. Cast to one of {', '.join(TESTABLE_FLOATS)}")

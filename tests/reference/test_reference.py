@@ -37,12 +37,15 @@ def tame_cases(op, level="quick", check="parity"):
 def test_agrees_with_torch_in_float64(op, on_kernel):
     compared, backend = 0, TorchCpu()
     # The last of several kernels takes every call.
-    kernel = list(backend.kernels(op))[-1 if op.startswith(("conv", "lstm", "scaled")) else 0]
+    takes_all = -1 if op.startswith(("conv", "lstm", "scaled", "grouped")) else 0
+    kernel = list(backend.kernels(op))[takes_all]
     layered = OPS[op].spec.family not in ("pointwise", "activations", "binary", "shape")
     chosen = tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]
     for case in chosen + tame_cases(op, "standard", "second") + tame_cases(op, "standard", "modes"):
         trial = Trial(OPS[op], case, seed=1)
         reference = trial.evaluation
+        if op == "moe_topk" and case.params["logits"] == "masked":  # masked experts tie
+            continue
         if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
             continue
         outcome = on_kernel(backend, kernel).execute(reference.call)

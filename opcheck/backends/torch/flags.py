@@ -18,7 +18,8 @@ def _map_switches(device_type: str) -> dict[str, Any]:
     library = backends.cudnn if device_type == "cuda" else backends.mkldnn
     matmul = backends.cuda.matmul if device_type == "cuda" else backends.mkldnn.matmul
     switches = {"convolution": library.conv, "recurrent": library.rnn}
-    return switches | dict.fromkeys(("products", "attention", "sparse"), matmul)
+    with_products = ("products", "attention", "sparse", "experts", "state spaces")
+    return switches | dict.fromkeys(with_products, matmul)
 
 
 def describe_tf32(device_type: str = "cuda") -> str:

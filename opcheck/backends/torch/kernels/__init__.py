@@ -10,9 +10,11 @@ from opcheck.backends.base import Kernel
 from opcheck.backends.torch.kernels import libraries, optimizers, sharded
 from opcheck.backends.torch.kernels.composed import COMPOSED
 from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
+from opcheck.backends.torch.kernels.experts import EXPERTS, GROUPED_KERNELS
 from opcheck.backends.torch.kernels.recurrent import LAYERS, run_recurrent
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.kernels.sparse import SPARSE
+from opcheck.backends.torch.kernels.state_spaces import STATE_SPACES
 from opcheck.backends.torch.kernels.unrolled import unroll_recurrent
 
 NATIVE_OPS = """
@@ -43,6 +45,8 @@ KERNELS: dict[str, Kernel] = {
     **MOVES,
     **COMPOSED,
     **SPARSE,
+    **EXPERTS,
+    **STATE_SPACES,
     **{name: partial(run_recurrent, name) for name in LAYERS},
     **{name: kernels["single"] for name, kernels in optimizers.VARIANTS.items()},
     "sync_batch_norm": sharded.sync_batch_norm,
@@ -50,8 +54,13 @@ KERNELS: dict[str, Kernel] = {
 }
 
 Table = dict[str, Kernel | Mapping[str, Kernel]]
-ON_CPU: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CPU}
-ON_CUDA: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.list_gpu_kernels()}
+ON_CPU: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CPU, **GROUPED_KERNELS}
+ON_CUDA: Table = {
+    **KERNELS,
+    **optimizers.VARIANTS,
+    **libraries.list_gpu_kernels(),
+    **GROUPED_KERNELS,
+}
 # For Dynamo, which traces neither PyTorch's recurrent layers nor a choice of library.
 TRACEABLE: Table = {
     **KERNELS,
