@@ -5,6 +5,9 @@ from dataclasses import dataclass, fields
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
 from opcheck.core.errors import UsageError, require
 
+# From the finest to the coarsest.
+REQUANTISED_FORMATS = ("int8", "float8_e4m3fn", "float8_e5m2")
+
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Precision:
@@ -19,6 +22,8 @@ class Precision:
     float8_promotion: how many terms of a float8 product are added up in the tensor cores' short
         accumulator before their sum moves to float32. With 0, none are.
     fast_accum: whether that sum never moves, as under PyTorch's `use_fast_accum`.
+    requantise: the format that a kernel scales and rounds the operands of its products to, where
+        the reference does not: "int8", "float8_e4m3fn" or "float8_e5m2".
     flush_to_zero: whether subnormal float32 and float64 numbers may be treated as zero.
     autocast: for a block, the type that mixed precision narrows its products to.
     """
@@ -30,6 +35,7 @@ class Precision:
     split_to_fill: bool = False
     float8_promotion: int = 128
     fast_accum: bool = False
+    requantise: str | None = None
     flush_to_zero: bool = False
     autocast: str | None = None
 
@@ -37,6 +43,8 @@ class Precision:
         for name in ("storage", "accumulator", "partial_sums", "matmul_input", "autocast"):
             if (value := getattr(self, name)) is not None:
                 require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOAT_DTYPES)
+        if self.requantise is not None:
+            require("format to requantise to", self.requantise, REQUANTISED_FORMATS)
         if type(self.float8_promotion) is not int or self.float8_promotion < 0:
             raise UsageError(
                 f"float8_promotion must be a number of terms, such as 128: "
