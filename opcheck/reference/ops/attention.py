@@ -13,23 +13,12 @@ from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op
-from opcheck.reference.engine import Var, arithmetic, detach, map_gradient, using
+from opcheck.reference.engine import Var
 from opcheck.reference.ops.common import omit_unset
-from opcheck.reference.primitives.allowances import (
-    add_error,
-    no_gradient_at,
-    or_nan,
-    or_nan_gradient,
-    scale_scores,
-    store,
-)
+from opcheck.reference.primitives.allowances import or_nan, or_nan_gradient
+from opcheck.reference.primitives.attention import MASKED, attend, repeat_heads
 from opcheck.reference.primitives.choices import where
-from opcheck.reference.primitives.dropout import apply_dropout
-from opcheck.reference.primitives.functions import exp
-from opcheck.reference.primitives.shapes import take
-from opcheck.reference.primitives.softmax import subtract_max
 
-MASKED = np.array(-np.inf)
 SIZES: dict[str, Any] = {
     "batch": Size(2, most=33),
     "queries": Size(5, most=257),
@@ -170,33 +159,15 @@ def scaled_dot_product_attention(
 ) -> Var:
     """A query that may see no key gives zeros or NaN."""
     if enable_gqa:
-        heads = np.arange(query.shape[-3]) // (query.shape[-3] // key.shape[-3])
-        key, value = take(key, heads, -3), take(value, heads, -3)
-    # Kernels differ in whether a NaN query reaches the keys that it may not see.
-    has_nan = np.array(np.isnan(query.exact).any((-2, -1), keepdims=True))
-    key, value = no_gradient_at(key, has_nan), no_gradient_at(value, has_nan)
-    query = no_gradient_at(query, np.array(np.isnan(query.exact).any(-1, keepdims=True)))
-    # A value that is rounded again on another grid gets a bias, which would hide a wrong scale.
-    on_one_grid = arithmetic().fix_grid() if arithmetic().is_16_bit else arithmetic()
-    with using(on_one_grid.with_wide_range):
-        scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
-        scores = scale_scores(query @ key.mT, scale)
+        key, value = repeat_heads(key, query.shape[-3]), repeat_heads(value, query.shape[-3])
+
+    def apply_masks(scores: Var) -> Var:
         if is_causal:
             scores = where(np.tri(*scores.shape[-2:]), scores, MASKED)
-        if attn_mask is not None:
-            is_bool = call_context.get().dtypes.get("attn_mask") == "bool"
-            scores = where(attn_mask, scores, MASKED) if is_bool else scores + attn_mask
-        sees_nothing = (scores.exact == -np.inf).all(-1, keepdims=True)
-        gaps = subtract_max(where(sees_nothing, 0.0, scores), -1)
-    with using(on_one_grid):
-        weights = exp(gaps)
-        stored = store(weights)
-    if arithmetic().is_16_bit:  # kernels round the weights for the product, but not for their sum
-        stored = stored.with_samples(exp(detach(gaps)).samples)
-    with using(on_one_grid):
-        # Dividing last gives the backward pass of the fused kernels, which starts from the output.
-        y = apply_dropout(stored, dropout_p) @ value / weights.sum(-1, keepdim=True)
-    # They also compute the weights again, from a rounded logsumexp of the scores.
-    peak = np.abs(np.where(sees_nothing, 0, scores.exact.max(-1, keepdims=True)))
-    y = map_gradient(y, lambda g: add_error(g, lambda: 2 * peak * g.samples[:1]))
+        if attn_mask is None:
+            return scores
+        is_bool = call_context.get().dtypes.get("attn_mask") == "bool"
+        return where(attn_mask, scores, MASKED) if is_bool else scores + attn_mask
+
+    y, _, _, sees_nothing = attend(query, key, value, scale, apply_masks, dropout_p)
     return or_nan(where(sees_nothing, 0.0, or_nan_gradient(y, sees_nothing)), sees_nothing)
