@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 
 import numpy as np
 
-from opcheck.core.arrays import Array, Shape
+from opcheck.core.arrays import Array
 from opcheck.reference.engine import Var
 from opcheck.reference.primitives.shapes import gather
 from opcheck.reference.ties.candidates import Candidates, list_ranges, number_elements
 from opcheck.reference.ties.order import list_in_order, order_rows
-from opcheck.reference.ties.sites import Recorder, current_recorder
+from opcheck.reference.ties.sites import Reader, Recorder, current_recorder
 
 # Gives the result that the kernel chose, from its tensors by name. It need not be valid.
 Read = Callable[[Mapping[str, Array]], Array]
@@ -47,7 +47,7 @@ def rank(
         offsets, outputs = (number_elements((scores.size // extent, n)) for n in (extent, k))
         candidates = list_in_order(measured, offsets, outputs, descending, stable, any_order)
         own = candidates.index.reshape(-1, extent)[:, :k]
-        return _choose(recorder, candidates, own, (*outer, k), read)
+        return choose(recorder, candidates, own.reshape(*outer, k), _as_certain(read))
     return Var(order_rows(scores.samples[:1], descending)[..., :k].astype(np.float64))
 
 
@@ -62,11 +62,11 @@ def count_negative(x: Var, read: Read | None = None) -> Var:
     recorder.advance()
     values, margin, _ = recorder.measure(x.samples)
     least, most = (np.ravel((values + side * margin < 0).sum(-1)) for side in (1, -1))
-    return _choose(recorder, list_ranges(least, most + 1, x.shape[-1] + 1), own, own.shape, read)
+    return choose(recorder, list_ranges(least, most + 1, x.shape[-1] + 1), own, _as_certain(read))
 
 
 def take_ranked(x: Var, indices: Var) -> Var:
-    """Pick along the last axis by the indices of `rank`, of which a search tries several at once."""
+    """Pick along the last axis by the indices of `rank`. A search tries several at once."""
     if len(indices.samples) == 1:
         return gather(x, indices.integers)
     at = indices.samples.astype(np.int64)
@@ -80,13 +80,17 @@ def _put_ranked(g: Var, indices: Var, like: Var) -> Var:
     return Var(samples, (g, lambda h: take_ranked(h, indices)))
 
 
-def _choose(
-    recorder: Recorder, candidates: Candidates, own: Array, shape: Shape, read: Read | None
-) -> Var:
+def choose(recorder: Recorder, candidates: Candidates, own: Array, read: Reader | None) -> Var:
+    """Record a site, and return its indices: the imposed ones, or else the reference's own."""
     site = recorder.add(candidates, has_index=True, has_gradient=False)
-    if read:
-        site.read = lambda answer: (np.ravel(read(answer)), np.ones(own.size, bool))
+    site.read = read
     if recorder.choices:
-        return Var(recorder.impose_indices(site).reshape(-1, *shape))
+        return Var(recorder.impose_indices(site).reshape(-1, *own.shape))
     site.requested = own.ravel()
-    return Var(own.reshape(1, *shape).astype(np.float64))
+    return Var(own[None].astype(np.float64))
+
+
+def _as_certain(read: Read | None) -> Reader | None:
+    if read is None:
+        return None
+    return lambda answer: (found := np.ravel(read(answer)), np.ones(len(found), bool))

@@ -1,14 +1,21 @@
 """Records the ties of the primitives that pick among values, and imposes choices on them."""
 
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from opcheck.core.arrays import Array
-from opcheck.core.dtypes import any_nonzero
+from opcheck.core.dtypes import any_nonzero, equal_or_nan
 from opcheck.reference.engine import Var, align, arithmetic
 from opcheck.reference.primitives.shapes import concat, scatter_add, take
-from opcheck.reference.ties.candidates import Ties, find_ties, list_candidates, number_operands
+from opcheck.reference.ties.candidates import (
+    Ties,
+    find_ties,
+    list_candidates,
+    list_ranges,
+    number_operands,
+)
 from opcheck.reference.ties.sites import Recorder, Site, current_recorder
 
 
@@ -60,6 +67,32 @@ def share_among(
     return _redirect(y, [source], recorder, site), indices
 
 
+def share_in_groups(y: Var, terms: Var, group: Array, start: Array) -> Var:
+    """Let each run of flat terms share the gradient of its element of `y`, which is its greatest.
+
+    group: by term, its element. start: by element, its first term.
+    """
+    if not (y.requires_grad and (recorder := current_recorder.get())):
+        return y
+    recorder.advance()
+    (values, margin, _), peak = recorder.measure(terms.samples), y.exact[group]
+    near = exact = equal_or_nan(values, peak)
+    if margin.any():
+        slack = np.maximum.reduceat(np.where(exact, margin, 0), start)[group]
+        near = exact | (np.abs(values - peak) <= margin + slack)
+    count, equal = (np.add.reduceat(hits.astype(int), start) for hits in (near, exact))
+    is_shared = ~np.isnan(y.exact) & ((count == equal) | (not recorder.has_many_near_ties))
+    if not any_nonzero(is_shared & (count > 1)):
+        return y
+    candidates = replace(
+        list_ranges(np.zeros_like(count), count, int(count.max())),
+        offset=np.flatnonzero(near),
+        shares_gradient=is_shared,
+        is_exact=equal > 1,
+    )
+    return _redirect(y, [terms], recorder, recorder.add(candidates, False, has_gradient=True))
+
+
 def _find_shared_ties(
     recorder: Recorder, samples: Array, result: Array, valid: Array | bool
 ) -> tuple[Ties, Array]:
@@ -83,7 +116,7 @@ def _redirect(y: Var, operands: Sequence[Var], recorder: Recorder, site: Site) -
     flat, live = concat([x.flatten() for x in operands], 0), offsets >= 0
 
     def vjp(g: Var) -> Var:
-        flows = _scale(take(g.flatten(), outputs[live]), shares[live])
+        flows = scale_by_shares(take(g.flatten(), outputs[live]), shares[live])
         if site.upstream is None:
             site.upstream = g.exact.ravel()[outputs]
             flows = flows if impulses is None else flows + Var(impulses[:, live])
@@ -92,11 +125,12 @@ def _redirect(y: Var, operands: Sequence[Var], recorder: Recorder, site: Site) -
     return Var(y.samples, (y, lambda g: _zero_at(g, is_tied.reshape(y.shape))), (flat, vjp))
 
 
-def _scale(g: Var, shares: Array) -> Var:
+def scale_by_shares(g: Var, shares: Array) -> Var:
+    """Multiply by shares of a gradient. Those of 0 and 1 leave no rounding error."""
     samples = g.samples * shares
     if any_nonzero(inexact := ~np.isin(shares, (0, 1))):
         samples = np.where(inexact, arithmetic().store(samples), samples)
-    return Var(samples, (g, lambda h: _scale(h, shares)))
+    return Var(samples, (g, lambda h: scale_by_shares(h, shares)))
 
 
 def _zero_at(g: Var, mask: Array) -> Var:

@@ -173,7 +173,7 @@ def list_candidates(
     )
 
 
-def list_ranges(low: Array, high: Array, extent: int) -> Candidates:
+def list_ranges(low: Array, high: Array, extent: int, is_exact: bool = False) -> Candidates:
     """Describe a site that picks, for each result, any index from `low` up to below `high`."""
     count = high - low
     start, row = count.cumsum() - count, np.arange(len(count)).repeat(count)
@@ -186,7 +186,7 @@ def list_ranges(low: Array, high: Array, extent: int) -> Candidates:
         count=count,
         output=np.arange(len(count)),
         shares_gradient=np.zeros(len(count), bool),
-        is_exact=np.zeros(len(count), bool),
+        is_exact=is_exact & (count > 1),
     )
 
 

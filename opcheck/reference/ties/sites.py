@@ -17,6 +17,9 @@ MARGIN = 5
 # A sort of n equal values has n² edges. Past this many, gradients follow the indices.
 _MAX_EDGES = 2**22
 
+# From a kernel's tensors by name: each result's index, and whether they show it for certain.
+Reader = Callable[[Mapping[str, Array]], tuple[Array, Array]]
+
 
 class Margins(NamedTuple):
     """Exact values, how far rounding may move each, and one noise sample with a shared dither."""
@@ -33,8 +36,7 @@ class Site:
     requested: the indices that it is to return. Where none are imposed, those that it returned.
     default_shares: by index, the reference's own shares, unless all goes to the picked candidate.
     upstream: the exact gradient that meets each edge, once a backward pass has come by.
-    read: if the call is in the op under test, gives each result's index from the kernel's tensors,
-        and whether those show it for certain.
+    read: how to read its indices off the answer, if the call is in the op under test.
     """
 
     number: int
@@ -44,7 +46,7 @@ class Site:
     requested: Array | None
     default_shares: Sequence[float] | None = None
     upstream: Array | None = None
-    read: Callable[[Mapping[str, Array]], tuple[Array, Array]] | None = None
+    read: Reader | None = None
 
     @cached_property
     def picks(self) -> Array:
