@@ -51,7 +51,7 @@ def _build_options(p: Params, weight: Operand) -> Arguments:
     return reduction | ({"weight": weight} if p.weight else {})
 
 
-def _reduce(losses: Var, reduction: str, count: Value) -> Var:
+def reduce_losses(losses: Var, reduction: str, count: Value) -> Var:
     if reduction == "none":
         return store(losses)
     # Each loss's share of the upstream gradient may be stored, though it is subnormal.
@@ -74,8 +74,8 @@ def _define_distance(name: str, penalty: Callable[[Var], Var]) -> None:
         """With a weight, the mean divides by the sum of the weights."""
         losses = penalty(input - target)
         if weight is None:
-            return _reduce(losses, reduction, input.size)
-        return _reduce(losses * weight, reduction, weight.sum())
+            return reduce_losses(losses, reduction, input.size)
+        return reduce_losses(losses * weight, reduction, weight.sum())
 
 
 _define_distance("mse_loss", lambda gap: gap * gap)
@@ -115,7 +115,7 @@ def binary_cross_entropy_with_logits(
     if pos_weight is not None:
         # The common gradient starts from pos_weight * target + 1, and keeps that sum's rounding.
         losses = add_slope_error(losses, input, detach(pos_weight) * detach(target) + 1)
-    return _reduce(losses if weight is None else losses * weight, reduction, input.size)
+    return reduce_losses(losses if weight is None else losses * weight, reduction, input.size)
 
 
 @space(
@@ -189,4 +189,4 @@ def cross_entropy(
                 losses = losses * (1 - label_smoothing) + costs.sum(-1) * floor
             shares = counted if weight is None else where(counted, take(weight, labels), 0.0)
             losses, count = where(counted, losses, 0.0), as_var(shares).sum()
-    return _reduce(losses, reduction, count)
+    return reduce_losses(losses, reduction, count)
