@@ -70,6 +70,10 @@ class Arithmetic:
     def round_matmul_operand(self, x: Array) -> Array:
         return x
 
+    def requantise(self, x: Array) -> Array:
+        """Give a product's operand the error of the format that `Precision.requantise` names."""
+        return x
+
     def truncate_float8_sum(self, x: Array, a: Array, b: Array, fast_accum: bool = False) -> Array:
         """Give the product `x` of the exact float8 matrices `a` and `b` the tensor cores' error."""
         return x

@@ -118,7 +118,7 @@ class Var:
     def __matmul__(self, other: "Var") -> "Var":
         """Multiply batches of matrices. Both operands have at least two axes."""
         rounding = arithmetic()
-        a, b = map(rounding.round_matmul_operand, align(self, other))
+        a, b = (rounding.round_matmul_operand(rounding.requantise(x)) for x in align(self, other))
         samples = rounding.round_sum(
             a @ b, lambda: a[:1] ** 2 @ b[:1] ** 2, self.shape[-1], product=True
         )

@@ -33,7 +33,7 @@ from opcheck.reference.definition import CallContext, Op, call_context
 from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, using
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.sparse import SparseVar
-from opcheck.reference.rounding import BRANCHED, FLOAT8_PRODUCT, Rounded
+from opcheck.reference.rounding import BRANCHED, FLOAT8_PRODUCT, FLOAT_OPERAND, QUANTISED, Rounded
 from opcheck.reference.ties.large.matching import LargeMatch, SiteKind, match_large_ties
 from opcheck.reference.ties.large.sites import Imposed, LargePass, LargeSite, current_pass
 from opcheck.reference.ties.matching import TieMatch, match_ties
@@ -77,7 +77,7 @@ class Evaluation:
         dtypes = {name: o.dtype or case.dtype for name, o in case.operands.items()}
         self._context = CallContext(dtypes, kept)
         self.has_branches, self.has_many_near_ties = False, op.has_many_near_ties
-        self.has_float8_products = False
+        self.has_float8_products = self.has_float_operands = self.has_quantised = False
         self._recorders: dict[Precision, Recorder] = {}
         # A large case's last pass, while some of its noise samples have not been asked for.
         self._batch: dict[object, dict[str, Array]] = {}
@@ -241,6 +241,8 @@ class Evaluation:
         """Round the tensors whose own dtype is narrower than the pass's, and note its branches."""
         self.has_branches |= BRANCHED in rounding.events
         self.has_float8_products |= FLOAT8_PRODUCT in rounding.events
+        self.has_float_operands |= FLOAT_OPERAND in rounding.events
+        self.has_quantised |= QUANTISED in rounding.events
         for name, samples in tensors.items():
             form = FORMATS.get(self.dtype(name))
             is_narrower = form and form.unit > rounding.storage.unit

@@ -83,6 +83,13 @@ def find_storage_step(exact: Array, tiny: float, unit: float) -> Array:
     return step
 
 
+def find_code_step(exact: Array, least: float, unit: float) -> Array:
+    """Return the step between scaled codes. No value loses much more than itself."""
+    size = binade(exact)
+    step: Array = np.minimum(np.maximum(size * (2 * unit), least), 8 * size) * np.sign(exact)
+    return step
+
+
 def find_error_step(size: Array, factor: Array | float, unit: float) -> Array:
     noise = size * unit * factor
     # A subnormal noise has no binade, and still counts beside a tiny float64.

@@ -33,8 +33,11 @@ from opcheck.core.dtypes import (
     all_finite,
     any_beyond,
     any_nonzero,
+    max_magnitude,
     max_or_zero,
+    zero_nonfinite,
 )
+from opcheck.core.low_bit import LOW_BIT_FORMATS
 from opcheck.core.noise_samples import mark_constant_errors
 from opcheck.core.precision import Precision
 from opcheck.reference import grids
@@ -45,6 +48,8 @@ from opcheck.reference.constants import bound_factor_error, is_representable
 BRANCHED = "branched"
 # There too: a product had float8 operands.
 FLOAT8_PRODUCT = "float8 product"
+# A product had an operand that holds no codes, and many 16-bit values were rounded to codes.
+FLOAT_OPERAND, QUANTISED = "float operand", "quantised"
 
 _LIBRARY_ULPS = 2
 # Rounding an exponent up to this size costs no more than those ulps.
@@ -210,6 +215,16 @@ class Rounded(Arithmetic):
         bias = 1 + self._draw_shared_dither(x.ndim) * (4 * cut.unit)
         bias[0] = 1
         return self._round(x, grids.find_storage_step, x[:1], cut.tiny, cut.unit) * bias
+
+    def requantise(self, x: Array) -> Array:
+        self.events.add(FLOAT_OPERAND)
+        if (name := self.precision.requantise) is None:
+            return x
+        # One scale for the whole tensor is the coarsest that a kernel may choose.
+        form = LOW_BIT_FORMATS[name]
+        scale = max_magnitude(zero_nonfinite(x[:1])) / form.largest
+        least, unit = (2 * form.grid.unit * form.grid.tiny, form.grid.unit) if form.grid else (1, 0)
+        return self._round(x, grids.find_code_step, x[:1], *np.array([scale * least, unit]))
 
     def truncate_float8_sum(self, x: Array, a: Array, b: Array, fast_accum: bool = False) -> Array:
         self.events.add(FLOAT8_PRODUCT)

@@ -24,6 +24,7 @@ class FakeOracle:
         self.name, self.values, self.own_dtype, self.sample = name, exact, dtype, sample
         self.device, self.rows, self.before = device, rows, before
         self.has_branches = self.has_float8_products = False
+        self.has_float_operands = self.has_quantised = False
         self.passes, self._last = 0, lambda: None
 
     def make_judge(self):
