@@ -18,7 +18,7 @@ def _map_switches(device_type: str) -> dict[str, Any]:
     library = backends.cudnn if device_type == "cuda" else backends.mkldnn
     matmul = backends.cuda.matmul if device_type == "cuda" else backends.mkldnn.matmul
     switches = {"convolution": library.conv, "recurrent": library.rnn}
-    with_products = ("products", "attention", "sparse", "experts", "state spaces")
+    with_products = ("products", "attention", "sparse", "transformer", "experts", "state spaces")
     return switches | dict.fromkeys(with_products, matmul)
 
 

@@ -10,6 +10,6 @@ __all__ = ["OPS"]
 for _module in """
     pointwise activations binary reductions lookup shape indexing images products convolution
     pooling normalisation recurrent ctc losses attention dropout sparse optimizers quantisation
-    devices experts sampling state_spaces
+    devices rotary fused_layers varlen kv_cache experts sampling state_spaces
 """.split():  # noqa: SIM905
     import_module(f"{__name__}.{_module}")

@@ -8,6 +8,7 @@ import torch.nn.functional as F
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch.kernels import libraries, optimizers, sharded
+from opcheck.backends.torch.kernels.attention import ATTENTIONS
 from opcheck.backends.torch.kernels.composed import COMPOSED
 from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
 from opcheck.backends.torch.kernels.experts import EXPERTS, GROUPED_KERNELS
@@ -15,6 +16,7 @@ from opcheck.backends.torch.kernels.recurrent import LAYERS, run_recurrent
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.kernels.sparse import SPARSE
 from opcheck.backends.torch.kernels.state_spaces import STATE_SPACES
+from opcheck.backends.torch.kernels.transformer import FUSED_LAYERS
 from opcheck.backends.torch.kernels.unrolled import unroll_recurrent
 
 NATIVE_OPS = """
@@ -45,6 +47,8 @@ KERNELS: dict[str, Kernel] = {
     **MOVES,
     **COMPOSED,
     **SPARSE,
+    **FUSED_LAYERS,
+    **ATTENTIONS,
     **EXPERTS,
     **STATE_SPACES,
     **{name: partial(run_recurrent, name) for name in LAYERS},
