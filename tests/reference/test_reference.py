@@ -30,6 +30,8 @@ TAME = ("normal", "positive", "broad", "masked")
 
 def tame_cases(op, level="quick", check="parity"):
     every = CHECKS[check].list_cases(OPS[op], "float64", level)
+    # On a pixel, a grid's gradient is that of whichever side rounding chooses.
+    every = [c for c in every if c.params.get("grid") != "lattice"]
     return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 

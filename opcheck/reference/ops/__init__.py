@@ -8,8 +8,9 @@ __all__ = ["OPS"]
 
 # In the order of lists and reports.
 for _module in """
-    pointwise activations binary reductions lookup shape indexing images products convolution
-    pooling normalisation recurrent ctc losses attention dropout sparse optimizers quantisation
-    devices rotary fused_layers varlen kv_cache experts sampling state_spaces
+    pointwise activations binary reductions scans vector_norm lookup shape indexing images products
+    addmm convolution pooling interpolate grid_sample normalisation recurrent ctc losses divergence
+    attention dropout sparse optimizers quantisation devices selection scatters
+    rotary fused_layers varlen kv_cache experts sampling state_spaces
 """.split():  # noqa: SIM905
     import_module(f"{__name__}.{_module}")

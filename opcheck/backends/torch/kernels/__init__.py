@@ -32,12 +32,13 @@ NATIVE_OPS = """
     adaptive_max_pool1d adaptive_max_pool2d adaptive_max_pool3d
     batch_norm layer_norm instance_norm group_norm rms_norm
     ctc_loss cross_entropy mse_loss l1_loss binary_cross_entropy_with_logits
+    addmm baddbmm interpolate grid_sample vector_norm kl_div cumprod logcumsumexp
     embedding embedding_bag scaled_dot_product_attention
 """.split()  # noqa: SIM905
 
 
 def get_native(name: str) -> Kernel:
-    return getattr(F, name, None) or getattr(torch, name)
+    return getattr(F, name, None) or getattr(torch, name, None) or getattr(torch.linalg, name)
 
 
 # One function for each op, which leaves the choice of a kernel to PyTorch.
