@@ -14,8 +14,7 @@ from opcheck.reference.ops.reductions import cumsum
 from opcheck.reference.ops.state_space_cases import widen, with_mixed_dtypes
 from opcheck.reference.primitives.allowances import add_error
 from opcheck.reference.primitives.choices import where
-from opcheck.reference.primitives.ranking import _choose as choose
-from opcheck.reference.primitives.ranking import rank
+from opcheck.reference.primitives.ranking import choose, rank
 from opcheck.reference.primitives.shapes import gather, stack
 from opcheck.reference.primitives.softmax import softmax
 from opcheck.reference.ties.candidates import Ties, list_candidates
