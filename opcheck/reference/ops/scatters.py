@@ -60,36 +60,45 @@ _LARGE = batched("input", "index", "src", dtype="float32")
 _FEW_FACTORS = 4
 
 
+def _count_picks(p: Params) -> int:
+    """A vector gets the picks of all rows, as a histogram does."""
+    return int(p.picks * (p.rows if getattr(p, "axis", None) == "only" else 1))
+
+
 def _get_length(p: Params) -> int:
     """Lengthen the indexed axis where each pick, or nearly each, needs a place of its own."""
-    return int(max(p.length, p.picks) if p.repeats in ("none", "with_gradient") else p.length)
+    needs_room = p.repeats in ("none", "with_gradient")
+    return int(max(p.length, _count_picks(p) * needs_room))
 
 
 def _count_places(p: Params) -> int:
     """Count the places in a row that the picks are drawn from."""
-    return {"none": p.picks, "all": 1}.get(p.repeats, min(_get_length(p), p.picks // 2 or 1))
+    picks = _count_picks(p)
+    return {"none": picks, "all": 1}.get(p.repeats, min(_get_length(p), picks // 2 or 1))
 
 
 def _draw_index(p: Params, rows: int, rng: Generator) -> Array:
     """Draw the picks of each row, which repeat as `p.repeats` says."""
+    picks = _count_picks(p)
     places = rng.permuted(np.tile(np.arange(_get_length(p)), (rows, 1)), axis=1)
     if p.repeats == "none":
-        return places[:, : p.picks]
-    return np.take_along_axis(places, rng.integers(_count_places(p), size=(rows, p.picks)), 1)
+        return places[:, :picks]
+    return np.take_along_axis(places, rng.integers(_count_places(p), size=(rows, picks)), 1)
 
 
 def _build_along(p: Params) -> Arguments:
     """Return the input, the axis and the index. A narrow index leaves out the input's last row."""
+    picks = _count_picks(p)
     shape, dim = lay_out_axis(p.axis, _get_length(p), p.rows + p.narrow)
-    picked = lay_out_axis(p.axis, p.picks, p.rows)[0]
+    picked = lay_out_axis(p.axis, picks, p.rows)[0]
     others = tuple(n for axis, n in enumerate(picked) if axis != dim % len(picked))
 
     def draw(x: Array, rng: Generator) -> Array:
         if not picked:
             return np.zeros(())
         rows = _draw_index(p, 1 if p.index == "expanded" else math.prod(others), rng)
-        rows = np.broadcast_to(rows, (math.prod(others), p.picks))
-        return np.moveaxis(rows.reshape(*others, p.picks), -1, dim)
+        rows = np.broadcast_to(rows, (math.prod(others), picks))
+        return np.moveaxis(rows.reshape(*others, picks), -1, dim)
 
     index = Operand(picked, "constant", "int32" if p.index == "int32" else "int64", prepare=draw)
     if p.index == "expanded" and others and index.size:
@@ -101,7 +110,7 @@ def _build_along(p: Params) -> Arguments:
 def _build_source(p: Params, requires_grad: bool = True) -> Operand:
     """A source larger than the index is frozen, since PyTorch has no gradient for it."""
     spare = p.src == "larger"
-    shape = lay_out_axis(p.axis, p.picks + 2 * spare, p.rows + spare)[0]
+    shape = lay_out_axis(p.axis, _count_picks(p) + 2 * spare, p.rows + spare)[0]
     return Operand(shape, requires_grad=requires_grad and not spare)
 
 
@@ -199,7 +208,7 @@ def _tame_factors(p: Params, count: float, x: Array, rng: Generator) -> Array:
 def scatter_reduce_cases(p: Params) -> Arguments:
     src = _build_source(p)
     if p.reduce == "prod":
-        count = max(p.picks / max(_count_places(p), 1), _FEW_FACTORS)
+        count = max(_count_picks(p) / max(_count_places(p), 1), _FEW_FACTORS)
         src = replace(src, prepare=partial(_tame_factors, p, count))
     arguments = _build_along(p) | {"src": src, "reduce": p.reduce}
     arguments["input"] = replace(arguments["input"], requires_grad=src.requires_grad)
