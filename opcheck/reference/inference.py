@@ -57,7 +57,7 @@ def _require_valid_node(node: Node, earlier: Sequence[Node]) -> None:
         raise UsageError("none of its arguments is a tensor")
     for name in op.rules.barred:
         if node.arguments.get(name):
-            raise UsageError(f"with {name} it updates its input or gives a sparse result")
+            raise UsageError(f"with {name} it updates its input, or has sparse or low-bit tensors")
     for name, value in operands.items():
         if (value.role == "state") != (name in op.rules.state):
             raise UsageError(f"state goes to running statistics, and only there, not so {name}")

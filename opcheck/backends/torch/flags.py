@@ -10,6 +10,15 @@ from opcheck.core.precision import Precision
 from opcheck.core.torch.tf32 import describe_cuda_tf32
 
 _CUT_TO = {"tf32": "tf32", "bf16": "bfloat16"}
+_WITH_PRODUCTS = (
+    "products",
+    "attention",
+    "sparse",
+    "low-bit",
+    "transformer",
+    "experts",
+    "state spaces",
+)
 
 
 def _map_switches(device_type: str) -> dict[str, Any]:
@@ -18,8 +27,7 @@ def _map_switches(device_type: str) -> dict[str, Any]:
     library = backends.cudnn if device_type == "cuda" else backends.mkldnn
     matmul = backends.cuda.matmul if device_type == "cuda" else backends.mkldnn.matmul
     switches = {"convolution": library.conv, "recurrent": library.rnn}
-    with_products = ("products", "attention", "sparse", "transformer", "experts", "state spaces")
-    return switches | dict.fromkeys(with_products, matmul)
+    return switches | dict.fromkeys(_WITH_PRODUCTS, matmul)
 
 
 def describe_tf32(device_type: str = "cuda") -> str:

@@ -12,6 +12,8 @@ from opcheck.backends.torch.kernels.attention import ATTENTIONS
 from opcheck.backends.torch.kernels.composed import COMPOSED
 from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
 from opcheck.backends.torch.kernels.experts import EXPERTS, GROUPED_KERNELS
+from opcheck.backends.torch.kernels.low_bit import LOW_BIT
+from opcheck.backends.torch.kernels.low_bit_products import LOW_BIT_KERNELS, LOW_BIT_PRODUCTS
 from opcheck.backends.torch.kernels.recurrent import LAYERS, run_recurrent
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.kernels.sparse import SPARSE
@@ -48,6 +50,8 @@ KERNELS: dict[str, Kernel] = {
     **MOVES,
     **COMPOSED,
     **SPARSE,
+    **LOW_BIT,
+    **LOW_BIT_PRODUCTS,
     **FUSED_LAYERS,
     **ATTENTIONS,
     **EXPERTS,
@@ -59,12 +63,19 @@ KERNELS: dict[str, Kernel] = {
 }
 
 Table = dict[str, Kernel | Mapping[str, Kernel]]
-ON_CPU: Table = {**KERNELS, **optimizers.VARIANTS, **libraries.ON_CPU, **GROUPED_KERNELS}
+ON_CPU: Table = {
+    **KERNELS,
+    **optimizers.VARIANTS,
+    **libraries.ON_CPU,
+    **GROUPED_KERNELS,
+    **LOW_BIT_KERNELS,
+}
 ON_CUDA: Table = {
     **KERNELS,
     **optimizers.VARIANTS,
     **libraries.list_gpu_kernels(),
     **GROUPED_KERNELS,
+    **LOW_BIT_KERNELS,
 }
 # For Dynamo, which traces neither PyTorch's recurrent layers nor a choice of library.
 TRACEABLE: Table = {

@@ -1,0 +1,158 @@
+"""The cases of scaled quantisation, and the codes and scales that low-bit products also take."""
+
+from functools import partial
+
+import numpy as np
+from numpy.random import Generator
+
+from opcheck.cases.space import Option, Params, Size, space
+from opcheck.core.arrays import Array, Shape
+from opcheck.core.case import Arguments
+from opcheck.core.dtypes import NARROW_DTYPES, numpy_dtype, to_float64
+from opcheck.core.low_bit import E8M0, LOW_BIT_FORMATS, encode_nibbles, pack_nibbles
+from opcheck.core.operand import Operand
+from opcheck.core.scaling import E4M3, SCHEMES, Block, Scheme, count_blocks, get_scheme
+from opcheck.core.tiling import batched
+
+BLOCKS: dict[str, Block] = {
+    "tensor": None,
+    "row": (1, -1),
+    "group": (1, 128),
+    "short_group": (1, 32),
+    "block": (128, 128),
+    "column": (-1, 1),
+}
+_ROWS, _COLUMNS = Size(5, most=1025), Size(256, step=32)
+
+
+def make_codes(shape: Shape, codes: str, spread: str = "normal") -> Operand:
+    """Describe a matrix of codes. 4-bit ones are packed along the last axis."""
+    scheme = Scheme(codes)
+    stored = (shape[0], shape[1] // 2) if scheme.is_packed else shape
+
+    def prepare(_: Array, rng: Generator) -> Array:
+        values = LOW_BIT_FORMATS[codes].round(_draw_codes(shape, scheme, spread, rng))
+        if spread == "every" and codes in NARROW_DTYPES:  # NaN and infinity among them
+            values = to_float64(rng.integers(0, 256, shape, np.uint8).view(numpy_dtype(codes)))
+        return pack_nibbles(encode_nibbles(values, codes)) if scheme.is_packed else values
+
+    return Operand(stored, dtype=scheme.dtype, prepare=prepare, requires_grad=False)
+
+
+def _draw_codes(shape: Shape, scheme: Scheme, spread: str, rng: Generator) -> Array:
+    largest = scheme.largest
+    if spread == "positive":
+        return rng.uniform(0.5, 1, shape) * largest
+    if spread == "extreme":  # sums of their products overflow narrow accumulators
+        return np.where(rng.random(shape) < 0.9, -2 * largest, largest)
+    if spread in ("wide", "every"):  # down to the subnormal numbers
+        grid = LOW_BIT_FORMATS[scheme.codes].grid
+        least = grid.tiny * grid.unit if grid else 0.5
+        sizes = np.exp2(rng.uniform(np.log2(least), np.log2(largest) + 0.5, shape))
+        return sizes * rng.choice([-1, 1], shape)
+    return rng.standard_normal(shape) * largest / 3
+
+
+def make_scales(shape: Shape, dtype: str, typical: float) -> Operand:
+    """Describe scales that differ enough for a neighbour's to show."""
+
+    def prepare(_: Array, rng: Generator) -> Array:
+        scales = np.asarray(typical * np.exp2(rng.uniform(-2, 2, shape)))
+        return LOW_BIT_FORMATS[dtype].round(scales) if dtype in LOW_BIT_FORMATS else scales
+
+    return Operand(shape, "constant", dtype, prepare=prepare)
+
+
+def _select_scheme(p: Params) -> tuple[Scheme, Shape, Arguments] | None:
+    block = BLOCKS[p.scales]
+    if block and SCHEMES[p.format].block:
+        return None
+    scheme = get_scheme(p.format, block)
+    named = {"format": p.format} if p.format != E4M3 else {}
+    shape = (p.rows, p.cols + p.cols % 2 * scheme.is_packed)
+    return scheme, shape, named | ({"block": block} if block else {})
+
+
+def _shape_data(kind: str, scheme: Scheme, x: Array, rng: Generator) -> Array:
+    if kind == "zeros":  # whole rows, and whole groups within the others
+        is_kept = np.arange(x.shape[1]) // 128 % 2 == 1
+        return x * (rng.random((len(x), 1)) < 0.6) * (is_kept | (rng.random((len(x), 1)) < 0.5))
+    if kind == "outliers":  # the rest of their blocks become subnormal codes, or zeros
+        return x * np.where(rng.random(x.shape) < 0.01, np.exp2(rng.uniform(4, 12, x.shape)), 1)
+    if kind == "negative":
+        return -np.abs(x)
+    if kind == "ties":  # halfway between two codes, under any scale that is a power of two
+        form = LOW_BIT_FORMATS[scheme.codes]
+        codes = form.round(_draw_codes(x.shape, scheme, "wide", rng))
+        halves = codes + (form.grid.ulp(codes) if form.grid else 1) / 2 * np.sign(codes)
+        halves[:, ::16] = scheme.largest
+        return np.clip(halves, -scheme.largest, scheme.largest) / 4
+    if kind == "nonfinite" and x.size:
+        x.flat[rng.integers(x.size, size=3)] = np.nan, np.inf, -np.inf
+    return x
+
+
+@space(
+    rows=_ROWS,
+    cols=_COLUMNS,
+    format=Option(*SCHEMES),
+    scales=Option(*BLOCKS),
+    static=Option(False, True),
+    data=Option("normal", "zeros", "outliers", "ties", "negative", apart=("nonfinite",)),
+    values=("broad", "tiny"),
+    invalid={
+        "format": lambda p: {"format": "float8"},
+        "rank": lambda p: {"input": Operand((2, 4, 32), requires_grad=False)},
+        "odd_length": lambda p: {"input": Operand((4, 31), requires_grad=False), "format": "int4"},
+        "scale_shape": lambda p: {"block": (1, 128), "scale": make_scales((2, 7), "float32", 1)},
+    },
+    large=batched("input", scales="group", dtype="bfloat16"),
+)
+def quantize_scaled_cases(p: Params) -> Arguments | None:
+    if not (selected := _select_scheme(p)):
+        return None
+    scheme, shape, arguments = selected
+    is_static = p.static or p.data == "nonfinite"
+    if is_static and scheme.scales == E8M0:
+        return None
+    if p.data == "nonfinite" and (scheme.dtype not in NARROW_DTYPES or p.static):
+        return None
+    if is_static:
+        # Some of the ordinary values saturate under it.
+        is_global = scheme.scales == E4M3
+        typical = 1 / scheme.largest / (LOW_BIT_FORMATS[E4M3].largest if is_global else 1)
+        count = () if is_global else count_blocks(shape, scheme.block)
+        exact = Operand(count, "constant", "float32", domain=(0.25, 0.25))
+        is_tied = p.data == "ties"
+        arguments["scale"] = exact if is_tied else make_scales(count, "float32", 2 * typical)
+    prepare = None if p.data == "normal" else partial(_shape_data, p.data, scheme)
+    return {"input": Operand(shape, prepare=prepare, requires_grad=False), **arguments}
+
+
+@space(
+    rows=_ROWS,
+    cols=_COLUMNS,
+    format=Option(*SCHEMES),
+    scales=Option(*BLOCKS),
+    codes=Option("normal", "every"),
+    invalid={
+        "format": lambda p: {"format": "float8"},
+        "dtype": lambda p: {"format": "int8"},
+        "scale_shape": lambda p: {"block": (1, 128), "scale": make_scales((2, 7), "float32", 1)},
+    },
+    large=batched("input"),
+)
+def dequantize_scaled_cases(p: Params) -> Arguments | None:
+    if not (selected := _select_scheme(p)):
+        return None
+    scheme, shape, arguments = selected
+    has_global = scheme.scales == E4M3
+    typical = 32 if has_global else 1 / scheme.largest
+    if has_global:
+        arguments["global_scale"] = make_scales((), "float32", 1 / typical / scheme.largest)
+    return {
+        "input": make_codes(shape, scheme.codes, p.codes),
+        "scale": make_scales(count_blocks(shape, scheme.block), scheme.scales, typical),
+        **arguments,
+        "out_dtype": p.dtype,
+    }
