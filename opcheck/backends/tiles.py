@@ -4,6 +4,8 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
+import numpy as np
+
 from opcheck.backends.adapter import Adapter, Tensor, Upload
 from opcheck.backends.base import HOST, classify_exception, is_out_of_memory
 from opcheck.backends.binding import Function
@@ -70,9 +72,11 @@ def _run(
     adapter: Adapter, function: Function, call: Call, tiling: Tiling, count: int
 ) -> list[Outcome]:
     def upload(name: str, buffer: Buffer) -> Upload:
-        if tile := _find_tile(tiling, name):
-            return adapter.upload_tiled(buffer, lay_out_repeats(buffer, tile, count))
-        return adapter.upload(buffer)
+        if not (tile := _find_tile(tiling, name)):
+            return adapter.upload(buffer)
+        if tile.step:
+            return adapter.upload(_repeat_indices(buffer, tile.step, count))
+        return adapter.upload_tiled(buffer, lay_out_repeats(buffer, tile, count))
 
     scaled = {name: call.arguments[name] * count for name in tiling.scaled}
     run = Run(adapter, function, replace(call, arguments=call.arguments | scaled), upload)
@@ -88,9 +92,23 @@ def _run(
         if tile := tiling.find_tile(name):
             ends = _download_extremes(adapter, gradient, tile, count)
             least.gradients[name], greatest.gradients[name] = ends
+    for name, buffer in call.buffers.items():
+        if buffer.is_state and (tile := tiling.find_tile(name)):
+            ends = _download_extremes(adapter, run.uploads[name].tensor, tile, count)
+            least.state[name], greatest.state[name] = (end.reshape(-1) for end in ends)
     if call.timed and not run.error:
         least.timings = _time_passes(adapter, run)
     return [least, greatest]
+
+
+def _repeat_indices(small: Buffer, step: int, count: int) -> Buffer:
+    """Repeat along the first axis, adding `step` each time. A negative index stands for none."""
+    indices = small.view()
+    large = np.concatenate(
+        [np.where(indices < 0, indices, indices + n * step) for n in range(count)]
+    )
+    strides = tuple(math.prod(large.shape[axis + 1 :]) for axis in range(large.ndim))
+    return replace(small, base=large.reshape(-1), shape=large.shape, strides=strides, offset=0)
 
 
 def _find_tile(tiling: Tiling, name: str) -> Tile | None:

@@ -16,10 +16,12 @@ class Tile:
 
     axes: the axis that grows. With two, the copies lie on the diagonal, among zeros.
     blocks: how many parts the first axis has, such as gates, each of which repeats by itself.
+    step: for indices into a tensor that repeats too, how much each repeat adds to the one before.
     """
 
     axes: tuple[int, ...] = (0,)
     blocks: int = 1
+    step: int = 0
 
     def split(self, shape: Shape, count: int) -> tuple[Shape, tuple[int, ...]]:
         """Return the large shape with the repeats on axes of their own, and those axes."""

@@ -70,6 +70,40 @@ def count_one_pass(small: Evaluation, tiling: Tiling) -> int:
     return _count_bytes(small, *filter(tiling.find_tile, small.inputs), *small.outputs)
 
 
+def _count_cache_write(small: Evaluation, tiling: Tiling) -> int:
+    """Count the tokens, and the slots that they fill."""
+    written = 2 * math.prod(small.shape("key")) * small.inputs["key_cache"].base.itemsize
+    return _count_bytes(small, "key", "value", "slot_mapping") + written
+
+
+def _count_decoding(small: Evaluation, tiling: Tiling) -> int:
+    """Count the slots that hold keys and values, and leave out the spare ones."""
+    slots = int(small.inputs["seq_lens"].view().sum())
+    read = 2 * slots * small.inputs["key_cache"].view()[0, 0].nbytes
+    return _count_bytes(small, "query", "block_tables", *small.outputs) + read
+
+
+def _tile_caches(case: Case) -> Tiling:
+    """Give each repeat its own pages, or all but the first would be read from the card's cache."""
+    pages, page_size, *_ = case.operands["key_cache"].shape
+    tensors = [name for name, operand in case.operands.items() if operand.shape]
+    steps = {"block_tables": pages, "slot_mapping": pages * page_size}
+    return Tiling({name: Tile(step=steps.get(name, 0)) for name in tensors})
+
+
+def _make_both_caches(
+    op: str, point: Mapping[str, Any], traffic: Callable[[Evaluation, Tiling], int]
+) -> list[Workload]:
+    return [
+        Workload(op, label, {**point, **_HEADS, "cache": cache}, _tile_caches, traffic=traffic)
+        for label, cache in (("plain cache", "same"), ("float8 cache", "e4m3"))
+    ]
+
+
+def _make_one_pass(op: str, label: str, **point: Any) -> Workload:
+    return Workload(op, label, point, traffic=count_one_pass)
+
+
 def _make_both_layouts(op: str, point: Mapping[str, Any]) -> list[Workload]:
     return [
         Workload(op, "channels first", point),
@@ -84,6 +118,8 @@ def _make_ctc(classes: int, steps: int, labels: int) -> Workload:
 
 _ROWS = {"rows": 4, "cols": 4096}
 _IMAGES = {"batch": 1, "inputs": 128, "outputs": 128, "height": 32, "width": 32, "padding": 1}
+# Those of Llama 3 8B, whose queries have 4 heads for each.
+_HEADS = {"kv_heads": 8, "dim": 128}
 _WIDE = {"m": 2048, "k": 2048, "n": 4, "gradients": OFF}
 _DENSE = Workload("matmul", "dense twin", _WIDE, _BY_COLUMN)
 
@@ -99,7 +135,16 @@ WORKLOADS = [
     Workload("matmul", "", {"m": 4, "k": 2048, "n": 2048}),
     *_make_both_layouts("conv2d", _IMAGES),
     Workload("lstm", "", {"steps": 8, "batch": 1, "features": 512, "hidden": 512}),
-    Workload(COPY, "", _ROWS, traffic=count_one_pass),
+    _make_one_pass(COPY, "", **_ROWS),
+    _make_one_pass("rotary_embedding", "", tokens=4, group=4, last_position=4099, **_HEADS),
+    _make_one_pass("add_rms_norm", "", **_ROWS),
+    _make_one_pass("silu_and_mul", "", **_ROWS),
+    *_make_both_caches("kv_cache_write", {"tokens": 256}, _count_cache_write),
+    *_make_both_caches(
+        "paged_attention", {"batch": 1, "length": 1024, "group": 4}, _count_decoding
+    ),
+    _make_one_pass("moe_topk", "2 of 64", tokens=64, experts=64, topk=2),
+    _make_one_pass("moe_topk", "8 of 256", tokens=64, experts=256, topk=8, renormalize=True),
     _DENSE,
     *(
         Workload("sparse_dot", f"density {share}", _WIDE | {"density": share}, _BY_COLUMN, _DENSE)

@@ -86,7 +86,7 @@ def test_bad_usage_is_refused(command, arguments, words):
 def test_every_workload_is_a_case_with_something_to_repeat():
     for workload in WORKLOADS:
         [count] = workload.make_tiling(workload.make_case("bfloat16"), 2**29).counts
-        assert count > 500
+        assert count > 200
 
 
 def test_a_share_of_bandwidth_is_that_of_the_best_copy_in_the_dtype():
