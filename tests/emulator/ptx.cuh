@@ -40,6 +40,7 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
   for (int n = 0; n < 4; ++n) word |= ((low | 0ull + high << 32) >> (picks >> 4 * n & 7) * 8 & 0xff) << 8 * n;
   return word;
 }
+inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int gap) { return *(T*)shuffled(&x, sizeof x, gap); }
 template <int PENDING> void await_copy_groups() { await_copies(PENDING); }

@@ -12,7 +12,7 @@ from opcheck.backends.arena import Arena
 from opcheck.backends.base import Backend
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.cupy import device, generator
-from opcheck.backends.cupy.arrays import concat, convert, copy, fill, view_or_copy
+from opcheck.backends.cupy.arrays import concat, copy, fill, view_or_copy
 from opcheck.backends.cupy.autograd import backpropagate, make_leaf
 from opcheck.backends.cupy.formulas import evaluate, reduce_terms
 from opcheck.backends.cupy.ops.products import matmul
@@ -23,7 +23,7 @@ from opcheck.backends.cupy.tensor import Tensor, empty
 from opcheck.backends.repeats import CHUNK, RepeatLayout
 from opcheck.core.arrays import Array, Shape
 from opcheck.core.call import Buffer, Call, Entries, Returned, Sparse
-from opcheck.core.dtypes import FLOAT_DTYPES, get_dtype_name
+from opcheck.core.dtypes import FLOAT_DTYPES, NARROW_DTYPES, get_dtype_name
 from opcheck.core.operand import ROWS
 
 # A product of this size fills a large card for about a millisecond.
@@ -75,7 +75,7 @@ class _Streams(CupyStreams):
 
     def blank(self, memory: Tensor) -> Callable[[], object]:
         values = copy(empty(memory.shape, memory.dtype), memory)
-        fill(memory, math.nan if memory.dtype in FLOAT_DTYPES else 0)
+        fill(memory, math.nan if memory.dtype in FLOAT_DTYPES + NARROW_DTYPES else 0)
         return partial(copy, memory, values)
 
 
@@ -165,18 +165,25 @@ class CupyAdapter(Adapter):
         return Upload(buffer, memory, make_leaf(large) if buffer.requires_grad else large)
 
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
-        # The minimum is the mirror image of the mirrored values' maximum. Integers are not
-        # mirrored by -x, since CUDA 13.0 drops a negation from their maximum of three.
-        mirror = "-x" if large.dtype in FLOAT_DTYPES else "~x"
-        chunks = _split_chunks(view_or_copy(densify(large), split), axes[0])
-        peaks = zip(
-            *(reduce_terms([mirror, "x"], axes, "Max", x=chunk) for chunk in chunks), strict=True
-        )
-        low, high = (
-            reduce_terms(["x"], axes, "Max", x=concat(parts, axes[0]))[0] for parts in peaks
-        )
-        least, greatest = evaluate(mirror, large.dtype, x=low), convert(high, large.dtype)
-        return staging.download(least), staging.download(greatest)
+        x = view_or_copy(densify(large), split)
+        if x.dtype not in NARROW_DTYPES:
+            return [staging.download(end) for end in _find_extremes(x, axes)]
+        # Codes are compared, since a conversion back to float8 would saturate an infinity.
+        codes = x.reinterpret("uint8" if x.dtype == "float8_e8m0fnu" else "int8")
+        ends = _find_extremes(codes, axes, key="(x < 0 ? x ^ 127 : x)")
+        return [staging.download(end.reinterpret(x.dtype)) for end in ends]
+
+
+def _find_extremes(x: Tensor, axes: Shape, key: str = "x") -> list[Tensor]:
+    """Return the least and greatest values. key: orders them, and is its own inverse."""
+    # The minimum is the mirror image of the mirrored values' maximum. Integers are not
+    # mirrored by -x, since CUDA 13.0 drops a negation from their maximum of three.
+    mirror = "-" if x.dtype in FLOAT_DTYPES else "~"
+    chunks = _split_chunks(x, axes[0])
+    peaks = zip(*(reduce_terms([mirror + key, key], axes, "Max", x=c) for c in chunks), strict=True)
+    low, high = (reduce_terms(["x"], axes, "Max", x=concat(parts, axes[0]))[0] for parts in peaks)
+    low = evaluate(f"{mirror}x", low.dtype, x=low)
+    return [evaluate(key, x.dtype, x=end) for end in (low, high)]
 
 
 def _place_on_host(array: Array) -> Tensor:

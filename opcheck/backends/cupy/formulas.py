@@ -142,7 +142,8 @@ def _build_formula(
     words = _find_names(statements)
     tensors = {k: x for k, x in operands.items() if k in words and isinstance(x, Tensor)}
     numbers = {k: x for k, x in operands.items() if k in words and not isinstance(x, Tensor)}
-    compute = get_compute_dtype(promote_dtypes(dtypes + [x.dtype for x in tensors.values()]))
+    given = dtypes + [x.dtype for x in tensors.values()]
+    compute = promote_dtypes(map(get_compute_dtype, given))
     if compute not in FLOAT_DTYPES and any(isinstance(x, float) for x in numbers.values()):
         compute = "float64"
     inputs = tuple(_describe_operand(*pair) for pair in tensors.items())

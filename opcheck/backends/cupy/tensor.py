@@ -7,7 +7,7 @@ from typing import Any
 
 from opcheck.backends.cupy import device
 from opcheck.core.arrays import Shape
-from opcheck.core.dtypes import DTYPE_TABLE, FLOAT_DTYPES
+from opcheck.core.dtypes import DTYPE_TABLE, FLOAT_DTYPES, NARROW_DTYPES
 
 ITEMSIZES = {name: row.bits // 8 for name, row in DTYPE_TABLE.items()}
 
@@ -61,8 +61,12 @@ class Tensor:
 
     def bits(self) -> "Tensor":
         """View the elements as integers, which a kernel moves unchanged."""
+        return self.reinterpret(f"int{8 * self.itemsize}")
+
+    def reinterpret(self, dtype: str) -> "Tensor":
+        """View the elements' bits as another dtype of the same size."""
         view = self.alias()
-        view.dtype = f"int{8 * self.itemsize}"
+        view.dtype = dtype
         return view
 
     def permute(self, axes: Sequence[int]) -> "Tensor":
@@ -130,7 +134,7 @@ def get_compute_dtype(dtype: str) -> str:
     """Return the type in which kernels compute on tensors of this dtype."""
     if ITEMSIZES[dtype] >= 4:
         return dtype
-    return "float32" if dtype in FLOAT_DTYPES else "int32"
+    return "float32" if dtype in FLOAT_DTYPES + NARROW_DTYPES else "int32"
 
 
 def _find_view_strides(shape: Shape, strides: Shape, target: Shape) -> Shape | None:
