@@ -31,6 +31,7 @@ def launched(calls):
     with (
         patch.multiple(device, cupy=SimpleNamespace(cuda=cuda), _load_function=loaded),
         patch.object(device, "get_max_shared_bytes", lambda: 2**16),
+        patch.object(device, "get_architecture", lambda: "sm_90"),
         patch.object(staging, "read", lambda x: np.ones(x.shape, int)),
     ):
         for call in calls:
