@@ -63,6 +63,35 @@ def transformer(b: B, x: T) -> T:
     return x + linear(b, "down", y, width)
 
 
+@BLOCKS.add(
+    x=("batch", "steps", 16),
+    residual=("batch", "steps", 16),
+    positions=Input(("batch", "steps"), dtype="int64", between=(0, 99)),
+)
+def decoder(b: B, x: T, residual: T, positions: T) -> T:
+    """Llama's decoder layer: RMS norms with residuals, rotary embedding, grouped queries, SwiGLU"""
+    batch, steps, width = x.shape
+    head = width // _HEADS
+
+    def project(name: str, x: T, size: int) -> T:
+        return b.linear(x, b.parameter(name, (size, x.shape[-1])))
+
+    def add_and_norm(name: str, x: T, residual: T) -> T:
+        return b.add_rms_norm(x, residual, b.parameter(name, (width,), between=(0.5, 1.5)))
+
+    x, residual = add_and_norm("first_norm", x, residual)
+    packed = b.reshape(project("heads", x, width + 2 * head), (batch * steps, -1, head))
+    query, key, value = b.split(packed, (_HEADS, 1, 1), 1)
+    heads = (
+        b.permute(b.reshape(part, (batch, steps, -1, head)), (0, 2, 1, 3))
+        for part in (*b.rotary_embedding(query, key, b.flatten(positions)), value)
+    )
+    y = b.scaled_dot_product_attention(*heads, is_causal=True, enable_gqa=True)
+    y = project("merge", b.flatten(b.permute(y, (0, 2, 1, 3)), 2), width)
+    x, residual = add_and_norm("second_norm", y, residual)
+    return project("down", b.silu_and_mul(project("gate_up", x, 4 * width)), width), residual
+
+
 # With under 16 filters, the shortcuts make oneDNN write past its workspace and spoil later cases.
 @BLOCKS.add(
     dtypes=("float64", "float32", "float16"),
