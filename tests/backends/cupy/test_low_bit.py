@@ -55,7 +55,8 @@ def test_every_float8_code_is_moved_and_widened(passes):
             x = up(codes)
             assert down(make_dense(x.permute((1, 0)))).tobytes() == codes.T.tobytes()
             same(down(convert(x, "float32")), codes)
-            same(down(convert(convert(x, "float32"), name))[np.isfinite(codes)], codes[np.isfinite(codes)])
+            finite = np.isfinite(codes)
+            same(down(convert(convert(x, "float32"), name))[finite], codes[finite])
     """)
 
 
