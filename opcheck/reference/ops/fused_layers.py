@@ -18,6 +18,7 @@ from opcheck.reference.ops.common import get_init_scale, make_shape, omit_unset
 from opcheck.reference.ops.elementwise import apply_conventions
 from opcheck.reference.ops.losses import IGNORED, WEIGHTS, cross_entropy
 from opcheck.reference.ops.normalisation import VALUES, rms_norm
+from opcheck.reference.primitives.allowances import or_nan_gradient
 from opcheck.reference.primitives.attention import cap_softly
 from opcheck.reference.primitives.shapes import split_sizes
 
@@ -165,11 +166,14 @@ def linear_cross_entropy(
     """`cross_entropy` of `linear`, as in PyTorch 2.13. Logits may be stored in the tested dtype.
 
     `softcap` is that of Liger's fused kernel: the logits become softcap * tanh(logits / softcap).
+    A mean over no counted target is NaN, with gradients of zero or NaN.
     """
     logits = input @ linear_weight.mT
     logits = logits if linear_bias is None else logits + linear_bias
     with using(arithmetic().with_wide_range):
         logits = cap_softly(logits, softcap)
+    is_mean_of_nothing = reduction == "mean" and (target.exact == ignore_index).all()
+    logits = or_nan_gradient(logits, np.array(is_mean_of_nothing))
     options = {"ignore_index": ignore_index, "label_smoothing": label_smoothing}
     loss: Var = cross_entropy(logits, target, weight, reduction=reduction, **options)
     return loss

@@ -22,9 +22,9 @@ from opcheck.reference.ops.serving import (
 from opcheck.reference.primitives.allowances import add_error, no_gradient_at, store
 from opcheck.reference.primitives.attention import MASKED, attend_padded, gather_padded, mark_empty
 from opcheck.reference.primitives.choices import where
-from opcheck.reference.primitives.functions import exp, log
+from opcheck.reference.primitives.functions import exp
 from opcheck.reference.primitives.shapes import stack, take
-from opcheck.reference.primitives.softmax import subtract_max
+from opcheck.reference.primitives.softmax import logsumexp, subtract_max
 
 _WINDOWS = {"none": None, "left": (2, -1), "both": (3, 1), "own": (0, 0), "wide": (100, 37)}
 
@@ -223,6 +223,6 @@ def merge_attention(
         total = powers.sum(0)
         # The form exp(part - lse) keeps the rounding of that logsumexp.
         shares = powers / add_error(total, lambda: peak * total.samples[:1])
-        lse = mark_empty(log(total) + peak, has_no_keys)
+        lse = mark_empty(logsumexp(parts, 0), has_no_keys)
     shares = store(where(has_no_keys, 0.0, shares)).mT[..., None]
     return prefix_output * shares[0] + suffix_output * shares[1], lse

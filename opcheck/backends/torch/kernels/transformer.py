@@ -67,6 +67,30 @@ def linear_cross_entropy(
     return F.cross_entropy(logits, target, weight, **options).to(input.dtype)
 
 
+def _run_chunked_loss(
+    input: Tensor,
+    linear_weight: Tensor,
+    target: Tensor,
+    *,
+    softcap: float | None = None,
+    **options: Any,
+) -> Tensor:
+    if softcap or options.get("label_smoothing"):
+        raise NotImplementedError("it has no cap and no smoothing")
+    if options.get("reduction", "mean") not in ("mean", "sum", "none"):
+        raise ValueError("reduction must be 'mean', 'sum' or 'none'")
+    chunking = torch.nn.LinearCrossEntropyOptions(allow_retain_graph=True)
+    loss = F.linear_cross_entropy(input, linear_weight, target, **options, options=chunking)
+    if loss.requires_grad:
+        loss.register_hook(_refuse_second_order)  # type: ignore[no-untyped-call]
+    return loss
+
+
+def _refuse_second_order(upstream: Tensor) -> None:
+    if torch.is_grad_enabled():
+        raise NotImplementedError("PyTorch documents that it has no second derivative")
+
+
 def kv_cache_write(
     key: Tensor,
     value: Tensor,
@@ -104,3 +128,9 @@ FUSED_LAYERS: dict[str, Kernel] = {
     "kv_cache_write": kv_cache_write,
     "linear_cross_entropy": linear_cross_entropy,
 }
+# PyTorch has had a kernel of its own since 2.13.
+CHUNKED_LOSSES = (
+    {"linear_cross_entropy": {"chunked": _run_chunked_loss, "composed": linear_cross_entropy}}
+    if hasattr(torch.nn, "LinearCrossEntropyOptions")
+    else {}
+)
