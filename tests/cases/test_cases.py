@@ -117,8 +117,8 @@ def test_a_layout_in_an_id_is_really_there(op, op_cases):
     assert seen == {*VIEWS, SWAPPED, FILLED}
 
 
-# These change no value: they show in the checks of storage, of masks and of invalid calls.
-BESIDE_VALUES = {"sparse", "axes", "dropout_p", "error_if_nonfinite"}
+# These change no value: they show in the checks of storage, of masks, of ties and of invalid calls.
+BESIDE_VALUES = {"sparse", "axes", "dropout_p", "error_if_nonfinite", "sorted", "stable"}
 
 
 @pytest.mark.parametrize("op", OPS)

@@ -58,7 +58,8 @@ def documented_arguments(function):
     except ValueError:
         names = {"args"}
     if "args" in names:
-        opening = re.search(r"\w\((.*?)\)( ->|\s*\n)", function.__doc__, re.DOTALL)[1]
+        text = function.__doc__ or getattr(torch.Tensor, function.__name__).__doc__
+        opening = re.search(r"\w\((.*?)\)( ->|\s*\n)", text, re.DOTALL)[1]
         names = set(re.findall(r"(?:^|,)\s*(\w+)(?=[=:,]|$)", re.sub(r"\[.*\]", "", opening)))
     return {name for name in names if not name.startswith("_")}
 

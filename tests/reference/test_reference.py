@@ -50,6 +50,8 @@ def test_agrees_with_torch_in_float64(op, on_kernel):
             continue
         if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
             continue
+        if op in ("topk", "sort") and (case.values == "masked" or "sorted" in case.arguments):
+            continue  # several answers are right
         outcome = on_kernel(backend, kernel).execute(reference.call)
         if (outcome.error and outcome.error.kind == "unsupported") or is_known_fault(case):
             continue

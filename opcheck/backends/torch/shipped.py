@@ -40,6 +40,8 @@ class TorchCpu(_Shipped):
     device = "cpu"
     ops = ON_CPU
     missing_dtypes = MISSING_ON_CPU
+    # Its threads race for a repeated index, as PyTorch documents.
+    nondeterministic = ("index_put",)
 
 
 class TorchCuda(_Shipped, Overlapping):
@@ -50,6 +52,7 @@ class TorchCuda(_Shipped, Overlapping):
     # Each adds with atomics somewhere, as PyTorch documents or as it was seen to.
     nondeterministic = f"""
         index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
+        gather scatter scatter_add scatter_reduce index_put
         ctc_loss/native cross_entropy embedding embedding_bag sparse_dot sparse_linear
         scaled_dot_product_attention/flash scaled_dot_product_attention/efficient
         {"conv*/miopen" if is_rocm() else "conv*/cudnn scaled_dot_product_attention/cudnn"}

@@ -27,6 +27,7 @@ NATIVE_OPS = """
     logical_not clamp clone zeros_like ones_like
     relu leaky_relu prelu elu selu silu gelu sigmoid softsign softplus
     add sub mul div pow where sum mean softmax log_softmax amax var logsumexp cumsum
+    topk sort argmax gather scatter scatter_add scatter_reduce index_put masked_fill
     reshape flatten squeeze unsqueeze permute cat split flip index_select index_add pad
     matmul linear tensordot conv1d conv2d conv3d conv_transpose1d conv_transpose2d conv_transpose3d
     max_pool1d max_pool2d max_pool3d avg_pool1d avg_pool2d avg_pool3d
