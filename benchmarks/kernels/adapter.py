@@ -30,7 +30,7 @@ def as_function(backend: Backend, op: str) -> Kernel:
             name: _buffer(x, is_state=not x.requires_grad and x.numel() < _MOST_READ_BACK)
             for name, x in tensors.items()
         }
-        floats = (x for x in tensors.values() if x.is_floating_point())
+        floats = (x for x in tensors.values() if x.is_floating_point() and x.itemsize > 1)
         dtype = str(next(floats, next(iter(tensors.values()))).dtype).removeprefix("torch.")
         call = Call(OPS[op].spec, dtype, substitute(arguments, buffers))
         outputs = _OnBackend.apply(backend, call, *tensors.values())
