@@ -55,6 +55,7 @@ class TorchCuda(_Shipped, Overlapping):
         gather scatter scatter_add scatter_reduce index_put
         ctc_loss/native cross_entropy embedding embedding_bag sparse_dot sparse_linear
         scaled_dot_product_attention/flash scaled_dot_product_attention/efficient
+        varlen_attention/flash
         {"conv*/miopen" if is_rocm() else "conv*/cudnn scaled_dot_product_attention/cudnn"}
     """.split()
 

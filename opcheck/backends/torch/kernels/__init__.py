@@ -12,13 +12,14 @@ from opcheck.backends.torch.kernels.attention import ATTENTIONS
 from opcheck.backends.torch.kernels.composed import COMPOSED
 from opcheck.backends.torch.kernels.elementwise import ELEMENTWISE
 from opcheck.backends.torch.kernels.experts import EXPERTS, GROUPED_KERNELS
+from opcheck.backends.torch.kernels.fused_attention import FUSED_ATTENTIONS
 from opcheck.backends.torch.kernels.low_bit import LOW_BIT
 from opcheck.backends.torch.kernels.low_bit_products import LOW_BIT_KERNELS, LOW_BIT_PRODUCTS
 from opcheck.backends.torch.kernels.recurrent import LAYERS, run_recurrent
 from opcheck.backends.torch.kernels.shapes import MOVES
 from opcheck.backends.torch.kernels.sparse import SPARSE
 from opcheck.backends.torch.kernels.state_spaces import STATE_SPACES
-from opcheck.backends.torch.kernels.transformer import FUSED_LAYERS
+from opcheck.backends.torch.kernels.transformer import CHUNKED_LOSSES, FUSED_LAYERS
 from opcheck.backends.torch.kernels.unrolled import unroll_recurrent
 
 NATIVE_OPS = """
@@ -70,6 +71,7 @@ ON_CPU: Table = {
     **libraries.ON_CPU,
     **GROUPED_KERNELS,
     **LOW_BIT_KERNELS,
+    **CHUNKED_LOSSES,
 }
 ON_CUDA: Table = {
     **KERNELS,
@@ -77,6 +79,8 @@ ON_CUDA: Table = {
     **libraries.list_gpu_kernels(),
     **GROUPED_KERNELS,
     **LOW_BIT_KERNELS,
+    **CHUNKED_LOSSES,
+    **FUSED_ATTENTIONS,
 }
 # For Dynamo, which traces neither PyTorch's recurrent layers nor a choice of library.
 TRACEABLE: Table = {
