@@ -112,10 +112,26 @@ def reduction(name):
     return node
 
 
-def cumsum(x, axis, exclusive=0, reverse=0):
-    beyond(exclusive, "an exclusive sum")
-    dims = ints(axis) if reverse else ()
-    return ours.flip(ours.cumsum(ours.flip(x, dims), *ints(axis)), dims)
+def norm(order):
+    def node(x, axes=None, keepdims=1):
+        return ours.vector_norm(x, order, (axes is not None and ints(axes)) or None, bool(keepdims))
+
+    return node
+
+
+def normalize(x, axis=-1, p=2):
+    """ONNX leaves a vector of zeros as it is."""
+    norms = ours.vector_norm(x, p, axis, True)
+    return ours.div(x, np.where(norms, norms, 1))
+
+
+def scan(name):
+    def node(x, axis=-1, exclusive=0, reverse=0):
+        beyond(exclusive, "an exclusive scan")
+        dims = ints(axis) if reverse else ()
+        return ours.flip(getattr(ours, name)(ours.flip(x, dims), *ints(axis)), dims)
+
+    return node
 
 
 def reshape(x, shape, allowzero=0):
@@ -177,8 +193,10 @@ def pad(x, pads, value=None, axes=None, mode="constant"):
 
 
 def gemm(a, b, c=None, alpha=1.0, beta=1.0, transA=0, transB=0):
-    bias = None if c is None else ours.mul(c, beta)
-    return ours.linear(ours.mul(a.mT if transA else a, alpha), b if transB else b.T, bias)
+    a, b = a.mT if transA else a, b.T if transB else b
+    if c is not None and a.ndim == 2 and (alpha, beta) != (1, 1):
+        return ours.addmm(c, a, b, beta=beta, alpha=alpha)
+    return ours.linear(ours.mul(a, alpha), b.T, None if c is None else ours.mul(c, beta))
 
 
 def einsum(*operands, equation):
@@ -247,6 +265,49 @@ def pool(kind):
         return function(x, tuple(kernel_shape), strides, before, ceil_mode=bool(ceil_mode), **own)
 
     return node
+
+
+def resize(
+    x,
+    roi=None,
+    scales=None,
+    sizes=None,
+    *,
+    mode="nearest",
+    coordinate_transformation_mode="half_pixel",
+    axes=None,
+    cubic_coeff_a=-0.75,
+    exclude_outside=0,
+    antialias=0,
+    **more,
+):
+    corners = coordinate_transformation_mode == "align_corners"
+    beyond(not corners and coordinate_transformation_mode != "half_pixel", "other coordinates")
+    beyond(more, "another rounding, or a size found from the aspect ratio")
+    beyond(antialias and not exclude_outside, "antialiasing that repeats the edge")
+    given = sizes if scales is None else scales
+    target = given[2:] if axes is None else given[np.argsort(axes)]
+    if scales is not None:
+        # PyTorch's antialiasing, which is Pillow's, differs from this only in widening its filter.
+        beyond(exclude_outside and min(target) < 1, "a narrow filter that drops the edge")
+        beyond(corners and (target * x.shape[2:] % 1).any(), "corners of a fractional size")
+    steps = np.divide(x.shape[2:], target) if scales is None else 1 / target
+    if mode == "nearest":
+        for n, step in zip(x.shape[2:], steps, strict=True):
+            beyond((np.arange(step / 2, n, step) % 1 == 0).any(), "the first of two nearest pixels")
+    assert cubic_coeff_a == (-0.5 if exclude_outside else -0.75)
+    return ours.interpolate(
+        x,
+        **{"size" if scales is None else "scale_factor": tuple(target.tolist())},
+        mode="nearest-exact" if mode == "nearest" else f"bi{mode}",
+        align_corners=corners,
+        antialias=bool(exclude_outside),
+    )
+
+
+def grid_sample(x, grid, mode="linear", padding_mode="zeros", align_corners=0):
+    mode = mode if mode == "nearest" else f"bi{mode}"
+    return ours.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
 
 
 def batch_norm(x, weight, bias, mean, variance, epsilon=1e-5, training_mode=0):
@@ -388,7 +449,13 @@ NODES = {
     "ReduceMean": reduction("mean"),
     "ReduceMax": reduction("amax"),
     "ReduceLogSumExp": reduction("logsumexp"),
-    "CumSum": cumsum,
+    "ReduceL1": norm(1),
+    "ReduceL2": norm(2),
+    "LpNormalization": normalize,
+    "GlobalLpPool": lambda x, p=2: ours.vector_norm(x, p, tuple(range(2, x.ndim)), True),
+    "CumSum": scan("cumsum"),
+    "CumProd": scan("cumprod"),
+    "LogCumSumExp": scan("logcumsumexp"),
     "Softmax": lambda x, axis=-1: ours.softmax(x, axis),
     "LogSoftmax": lambda x, axis=-1: ours.log_softmax(x, axis),
     "Reshape": reshape,
@@ -419,6 +486,9 @@ NODES = {
     "AveragePool": pool("avg"),
     "GlobalMaxPool": lambda x: getattr(ours, f"adaptive_max_pool{x.ndim - 2}d")(x, 1),
     "GlobalAveragePool": lambda x: getattr(ours, f"adaptive_avg_pool{x.ndim - 2}d")(x, 1),
+    "Resize": resize,
+    "Upsample": lambda x, scales, mode: ours.interpolate(x, None, scales[2:].tolist(), mode),
+    "GridSample": grid_sample,
     "BatchNormalization": batch_norm,
     "LayerNormalization": lambda x, w, b, axis=-1, epsilon=1e-5: ours.layer_norm(
         x, x.shape[axis:], w, b, epsilon
