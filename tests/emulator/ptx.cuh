@@ -23,11 +23,13 @@ unsigned short to_float16(float x);
 unsigned short to_bfloat16(float x);
 unsigned to_tf32(float x);
 void copy_async(void* target, const void* source, bool real);
+void copy_word_async(float* target, const float* source);
 void end_copy_group();
 void await_copies(int pending);
 void load_lines(unsigned* m, const void* line, bool transposed);
 void multiply_add(float* c, const unsigned* a, unsigned b0, unsigned b1, char type);
 void multiply_float8(float* d, const void* a, const void* b, int a_mantissa, int b_mantissa, bool adds);
+void wgmma_int8(int* d, const void* a, const void* b, bool adds);
 double inverse_erf(double x);
 }
 
@@ -59,9 +61,9 @@ inline void mma_float16(unsigned (&c)[2], const unsigned (&a)[4], unsigned b0, u
 
 inline void* swizzled_shared() { return (char*)dynamic_shared() + -(unsigned long)dynamic_shared() % 1024; }
 inline void show_shared_to_wgmma() {}
-inline void begin_wgmma(float (&)[64]) {}
+template <class Sum> void begin_wgmma(Sum (&)[64]) {}
 inline void end_wgmma_group() {}
-inline void await_wgmma(float (&)[64]) {}
+template <class Sum> void await_wgmma(Sum (&)[64]) {}
 template <bool A_IS_E4M3, bool B_IS_E4M3>
 void wgmma_float8(float (&d)[64], const void* a, const void* b, bool adds) {
   multiply_float8(d, a, b, 2 + A_IS_E4M3, 2 + B_IS_E4M3, adds);

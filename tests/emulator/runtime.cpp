@@ -13,7 +13,7 @@
 #include <vector>
 
 struct Index3 { unsigned x, y; };
-struct Copy { void* target; const void* source; int group; };
+struct Copy { void* target; const void* source; int group, size = 16; };
 
 namespace {
 constexpr int MOST_THREADS = 1024, WARP = 32, STACK = 1 << 17;
@@ -45,14 +45,19 @@ const struct Widened {
   }
 } widened;
 
-// 32 float8 codes of a line with the 128-byte swizzle: their values, and their exponents' powers.
+// Byte k of a line with the 128-byte swizzle.
+unsigned char read_swizzled(const void* first, int line, int k) {
+  const size_t address = size_t(first) + 128 * line + k;
+  return *(const unsigned char*)(address ^ (address >> 7 & 7) << 4);
+}
+
+// 32 float8 codes of such a line: their values, and their exponents' powers.
 struct Float8Line {
   float values[32], powers[32];
 
   void read(const void* first, int line, int mantissa) {
     for (int k = 0; k < 32; ++k) {
-      const size_t address = size_t(first) + 128 * line + k;
-      const unsigned code = *(const unsigned char*)(address ^ (address >> 7 & 7) << 4);
+      const unsigned code = read_swizzled(first, line, k);
       if (mantissa == 2) values[k] = widened.of[code << 8];
       else values[k] = code % 128 == 127 ? NAN : 256 * widened.of[(code & 128) << 8 | code % 128 << 7];
       powers[k] = code % 128 ? std::max(power_of(values[k]), mantissa == 2 ? 0x1p-14f : 0x1p-6f) : 0;
@@ -148,11 +153,15 @@ void copy_async(void* target, const void* source, bool real) {
   memset(target, 0xFF, 16);
   fibers[threadIdx.x].copies.push_back({target, real ? source : zeros, fibers[threadIdx.x].groups});
 }
+void copy_word_async(float* target, const float* source) {
+  *target = NAN;
+  fibers[threadIdx.x].copies.push_back({target, source, fibers[threadIdx.x].groups, sizeof(float)});
+}
 void end_copy_group() { ++fibers[threadIdx.x].groups; }
 void await_copies(int pending) {
   Fiber& fiber = fibers[threadIdx.x];
   std::erase_if(fiber.copies, [&](const Copy& copy) {
-    return copy.group < fiber.groups - pending && memcpy(copy.target, copy.source, 16);
+    return copy.group < fiber.groups - pending && memcpy(copy.target, copy.source, copy.size);
   });
 }
 
@@ -213,6 +222,16 @@ void multiply_float8(float* d, const void* a, const void* b, int a_mantissa, int
       for (int k = 0; k < 32; ++k) steps += int(left.values[k] * right.values[k] * per_step);
       sum = bits_as<float>(bits_as<unsigned>(steps / per_step) & ~0x3ffu);
     }
+  }
+}
+
+void wgmma_int8(int* d, const void* a, const void* b, bool adds) {
+  for (int n = 0; n < 64; ++n) {
+    const int row = threadIdx.x % 128 / WARP * 16 + threadIdx.x % WARP / 4 + n / 2 % 2 * 8;
+    const int column = n / 4 * 8 + threadIdx.x % 4 * 2 + n % 2;
+    d[n] = adds ? d[n] : 0;
+    for (int k = 0; k < 32; ++k)
+      d[n] += (signed char)read_swizzled(a, row, k) * (signed char)read_swizzled(b, column, k);
   }
 }
 

@@ -1,4 +1,4 @@
-"""Launches the products of codes with scales: `float8_product.cu` and `scaled_product.cu`."""
+"""Launches the products of codes with scales: `wgmma_product.cu` and `scaled_product.cu`."""
 
 from typing import Any, NamedTuple
 
@@ -8,13 +8,13 @@ from opcheck.backends.cupy.compiler import Source
 from opcheck.backends.cupy.layout import VECTOR_BYTES
 from opcheck.backends.cupy.tensor import Tensor, empty, get_compute_dtype
 from opcheck.core.arrays import Shape
-from opcheck.core.dtypes import NARROW_DTYPES
 
 _WGMMA_ARCHITECTURE = "sm_90"
 _PLAIN_SIDE, _SIDE, _STAGES = 64, 128, 4
 # Tiles of twice the rows are faster, once there are about enough of them to fill a card.
 _LEAST_TALL_TILES = 96
-_SPARE_SHARED_BYTES = 3 * 1024
+# For the scales, the bias and alignment.
+_SPARE_SHARED_BYTES = 8 * 1024
 
 
 class ScaledOperand(NamedTuple):
@@ -50,9 +50,9 @@ def multiply_scaled(
         left, right = _align(left), _align(right)
         by_step = max(left.scales.shape[1], right.scales.shape[1]) > 1
         bands = 2 if _count_blocks(out, 2 * _SIDE, _SIDE) >= _LEAST_TALL_TILES else 1
-        entry = f"float8_product<{types}, {by_step:d}, {bands}, {_STAGES}>"
+        entry = f"wgmma_product<{types}, {by_step:d}, {bands}, {_STAGES}>"
         source, blocks = (
-            Source("float8_product.cu", entry),
+            Source("wgmma_product.cu", entry),
             _count_blocks(out, bands * _SIDE, _SIDE),
         )
         shared = _STAGES * (bands + 1) * _SIDE**2 + _SPARE_SHARED_BYTES
@@ -71,9 +71,9 @@ def _count_blocks(out: Tensor, rows: int, columns: int) -> int:
 
 def _suits_wgmma(x: ScaledOperand) -> bool:
     has_steady_scales = x.scales.shape[1] == 1 or x.tile[1] == _SIDE
-    is_float8 = x.codes.dtype in NARROW_DTYPES and x.scales.dtype not in NARROW_DTYPES
+    fills_bytes = x.codes.dtype != "uint8"
     has_wgmma = device.get_architecture() == _WGMMA_ARCHITECTURE
-    return is_float8 and has_steady_scales and x.depth > 0 and has_wgmma
+    return fills_bytes and has_steady_scales and x.depth > 0 and has_wgmma
 
 
 def _align(x: ScaledOperand) -> ScaledOperand:

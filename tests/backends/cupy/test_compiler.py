@@ -21,6 +21,10 @@ SMALL = Source("indexing.cu", "count_up")
 # These reach the large tiles, in whole chunks and not.
 PRODUCTS = [{"m": 128, "k": 64, "n": 128}, {"m": 129, "k": 33, "n": 65, "@input": "transposed"}]
 FORMULAS_A_PROGRAM = 32
+LANGUAGE_OPS = [
+    *("rotary_embedding", "add_rms_norm", "kv_cache_write", "paged_attention", "moe_topk"),
+    *("quantize_scaled", "scaled_mm"),
+]
 
 
 @pytest.fixture(autouse=True)
@@ -66,6 +70,8 @@ def kernels_in(source):
 def test_each_source_file_compiles_for_sm_90(hasty, op_cases):
     names = ["mul", "sum", "cumsum", "softmax", "layer_norm", "matmul", "max_pool1d", "embedding"]
     first = [op_cases(name, "float16")[0] for name in [*names, "ctc_loss"]]
+    first += [op_cases(name, "float16")[0] for name in LANGUAGE_OPS]
+    first.append(OPS["scaled_mm"].space.make_case("scaled_mm", "float16", {"operands": "mxfp4"}))
     first.append(OPS["dropout"].mask_probes.make_case("dropout", "float16", {}))
     sources = launched(Evaluation(OPS[case.op], case, 0).call for case in first)
     by_file = {source.file: source for source in sorted(sources)}
@@ -113,9 +119,19 @@ def test_the_kernels_of_fused_groups_compile(dtype, monkeypatch, hasty):
         assert kernels_in(joined(own)) == len(own) > 10
 
 
-def test_they_compile_for_the_oldest_architecture_too():
-    entry = "product<TensorCores<bfloat16, 64, 0>, Operand<0, 1, 1>, Operand<1, 0, 0>, 65536>"
-    assert compiler.compile_source(Source("product.cu", entry), "sm_80").cubin
+@pytest.mark.parametrize(
+    ("file", "entry"),
+    [
+        (
+            "product.cu",
+            "product<TensorCores<bfloat16,64,0>, Operand<0,1,1>, Operand<1,0,0>, 65536>",
+        ),
+        ("quantize.cu", "quantize_groups<float16, Float8Codes<float8_e5m2>, NvScales, 16, 1>"),
+        ("scaled_product.cu", "scaled_product<float8_e4m3fn, float8_e5m2, float16>"),
+    ],
+)
+def test_they_compile_for_the_oldest_architecture_too(file, entry):
+    assert compiler.compile_source(Source(file, entry), "sm_80").cubin
 
 
 def test_no_kernel_uses_an_atomic():

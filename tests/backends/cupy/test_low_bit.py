@@ -146,6 +146,7 @@ def test_each_tile_gets_its_own_scale_in_one_pass_or_two(passes):
     ],
 )
 def test_a_scaled_product_of_small_integers_is_exact(passes, dtypes, sizes, tiles, least_tall):
+    """A float64 result takes the kernel that cards without wgmma use."""
     passes(f"""
         from opcheck.backends.cupy import scaled_product
 
@@ -158,6 +159,7 @@ def test_a_scaled_product_of_small_integers_is_exact(passes, dtypes, sizes, tile
             values.append(codes * spread(scales, tile, codes.shape))
         (a, scale_a), (b, scale_b) = given[0], (x.permute((1, 0)) for x in given[1])
         bias = np.arange(1, n + 1, dtype=np.float32)
-        product = scaled_mm(a, b, scale_a, scale_b, up(bias), "float32")
-        same(down(product), values[0] @ values[1].T + bias)
+        for dtype in ("float32", "float64"):
+            product = scaled_mm(a, b, scale_a, scale_b, up(bias), dtype)
+            same(down(product), values[0] @ values[1].T + bias)
     """)

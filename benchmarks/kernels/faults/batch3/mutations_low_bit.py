@@ -28,7 +28,7 @@ def _multiply(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Witness
         return x.double() * scale.double().kron(block)
 
     def witness(probe: Probe) -> float:
-        codes = (x.to(float8_e4m3fn) if x.is_floating_point() else x for x in (a, b))
+        codes = (x.to(float8_e4m3fn) for x in (a, b))
         wanted = dequantize(a, scale_a) @ dequantize(b, scale_b)
         return distance(probe.kernel(*codes, scale_a, scale_b), wanted)
 
@@ -102,17 +102,17 @@ quantize_scaled_counts_only_whole_tiles_in_a_row_of_scales = Mutation(
 scaled_mm_keeps_the_column_scales_of_the_step_before = Mutation(
     "scaled_mm",
     Kind.STALE,
-    "column_scales[smaller(step + 1, steps - 1) *",
-    "column_scales[step *",
+    "column_scales + step *",
+    "column_scales + (step ? step - 1 : 0) *",
     _multiply(ones(1, 256), ones(256, 1), ones(1, 2), tensor([[1.0], [2.0]])),
     _BFLOAT16,
 )
 scaled_mm_never_moves_its_sums_to_float32 = Mutation(
     "scaled_mm",
     Kind.ACCUMULATOR,
-    "&ready.right[0][k], k > 0);",
-    "&ready.right[0][k], k > 0 || (!BY_STEP && BANDS == 1));\n"
-    "      if (!BY_STEP && BANDS == 1) UNROLL for (float& total : totals[0]) total = 0;",
+    "IS_E4M3>(sums, rows, columns, k > 0);",
+    "IS_E4M3>(sums, rows, columns, k > 0 || (!BY_STEP && BANDS == 1));"
+    "if (!BY_STEP && BANDS == 1 && !is_same<Left, int8>) for (float& x : totals[0]) x = 0;",
     _multiply(ones(1, 8192) * 1.875, ones(8192, 1) * 1.875, ones(1, 1), ones(1, 1)),
     _BFLOAT16,
 )

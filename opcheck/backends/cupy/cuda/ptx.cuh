@@ -67,6 +67,11 @@ __device__ inline void copy_async(void* target, const void* source, bool real) {
                : : "r"(address), "l"(source), "r"(real ? 16 : 0));
 }
 
+__device__ inline void copy_word_async(float* target, const float* source) {
+  const unsigned address = __cvta_generic_to_shared(target);
+  asm volatile("cp.async.ca.shared.global [%0], [%1], 4;" : : "r"(address), "l"(source));
+}
+
 __device__ inline void end_copy_group() { asm volatile("cp.async.commit_group;"); }
 
 template <int PENDING>
@@ -118,12 +123,17 @@ __device__ inline void show_shared_to_wgmma() {
 }
 
 // Keeps the compiler from moving a use of these registers past this point.
-__device__ inline void pin(float (&d)[64]) {
+__device__ inline void pin(float& x) { asm volatile("" : "+f"(x) : : "memory"); }
+__device__ inline void pin(int& x) { asm volatile("" : "+r"(x) : : "memory"); }
+
+template <class Sum>
+__device__ inline void pin(Sum (&d)[64]) {
 #pragma unroll
-  for (int n = 0; n < 64; ++n) asm volatile("" : "+f"(d[n]) : : "memory");
+  for (int n = 0; n < 64; ++n) pin(d[n]);
 }
 
-__device__ inline void begin_wgmma(float (&d)[64]) {
+template <class Sum>
+__device__ inline void begin_wgmma(Sum (&d)[64]) {
   pin(d);
   asm volatile("wgmma.fence.sync.aligned;" : : : "memory");
 }
@@ -132,7 +142,8 @@ __device__ inline void end_wgmma_group() {
   asm volatile("wgmma.commit_group.sync.aligned;" : : : "memory");
 }
 
-__device__ inline void await_wgmma(float (&d)[64]) {
+template <class Sum>
+__device__ inline void await_wgmma(Sum (&d)[64]) {
   asm volatile("wgmma.wait_group.sync.aligned 0;" : : : "memory");
   pin(d);
 }
@@ -143,26 +154,30 @@ __device__ inline unsigned long long describe_lines(const void* first) {
   return 1ull << 62 | (1024ull >> 4) << 32 | 1 << 16 | (address & 0x3ffff) >> 4;
 }
 
-#define FOUR(n) "+f"(d[n]), "+f"(d[n + 1]), "+f"(d[n + 2]), "+f"(d[n + 3])
-#define SIXTEEN(n) FOUR(n), FOUR(n + 4), FOUR(n + 8), FOUR(n + 12)
-#define WGMMA(types)                                                                       \
+#define FOUR(c, n) c(d[n]), c(d[n + 1]), c(d[n + 2]), c(d[n + 3])
+#define SIXTEEN(c, n) FOUR(c, n), FOUR(c, n + 4), FOUR(c, n + 8), FOUR(c, n + 12)
+#define WGMMA(c, types, signs)                                                             \
   asm volatile("{ .reg .pred adds; setp.ne.b32 adds, %66, 0;"                              \
-               "wgmma.mma_async.sync.aligned.m64n128k32.f32." types " {"                   \
+               "wgmma.mma_async.sync.aligned.m64n128k32." types " {"                       \
                "%0,%1,%2,%3,%4,%5,%6,%7,%8,%9,%10,%11,%12,%13,%14,%15,"                    \
                "%16,%17,%18,%19,%20,%21,%22,%23,%24,%25,%26,%27,%28,%29,%30,%31,"          \
                "%32,%33,%34,%35,%36,%37,%38,%39,%40,%41,%42,%43,%44,%45,%46,%47,"          \
                "%48,%49,%50,%51,%52,%53,%54,%55,%56,%57,%58,%59,%60,%61,%62,%63"           \
-               "}, %64, %65, adds, 1, 1; }"                                                \
-               : SIXTEEN(0), SIXTEEN(16), SIXTEEN(32), SIXTEEN(48)                         \
+               "}, %64, %65, adds" signs "; }"                                             \
+               : SIXTEEN(c, 0), SIXTEEN(c, 16), SIXTEEN(c, 32), SIXTEEN(c, 48)             \
                : "l"(describe_lines(a)), "l"(describe_lines(b)), "r"(int(adds)))
 
 // d = a b, or d += a b, for 64 lines of a and 128 of b in shared memory, 32 codes deep.
 template <bool A_IS_E4M3, bool B_IS_E4M3>
 __device__ inline void wgmma_float8(float (&d)[64], const void* a, const void* b, bool adds) {
-  if constexpr (A_IS_E4M3 && B_IS_E4M3) WGMMA("e4m3.e4m3");
-  else if constexpr (A_IS_E4M3) WGMMA("e4m3.e5m2");
-  else if constexpr (B_IS_E4M3) WGMMA("e5m2.e4m3");
-  else WGMMA("e5m2.e5m2");
+  if constexpr (A_IS_E4M3 && B_IS_E4M3) WGMMA("+f", "f32.e4m3.e4m3", ", 1, 1");
+  else if constexpr (A_IS_E4M3) WGMMA("+f", "f32.e4m3.e5m2", ", 1, 1");
+  else if constexpr (B_IS_E4M3) WGMMA("+f", "f32.e5m2.e4m3", ", 1, 1");
+  else WGMMA("+f", "f32.e5m2.e5m2", ", 1, 1");
+}
+
+__device__ inline void wgmma_int8(int (&d)[64], const void* a, const void* b, bool adds) {
+  WGMMA("+r", "s32.s8.s8", "");
 }
 #undef FOUR
 #undef SIXTEEN
