@@ -117,8 +117,9 @@ def test_a_layout_in_an_id_is_really_there(op, op_cases):
     assert seen == {*VIEWS, SWAPPED, FILLED}
 
 
-# These change no value: they show in the checks of storage, of masks, of ties and of invalid calls.
+# These change no exact value: they show in dtypes, budgets, storage, masks, ties or invalid calls.
 BESIDE_VALUES = {"sparse", "axes", "dropout_p", "error_if_nonfinite", "sorted", "stable"}
+BESIDE_VALUES |= {"out_dtype", "use_fast_accum"}
 
 
 @pytest.mark.parametrize("op", OPS)

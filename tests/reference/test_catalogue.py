@@ -13,7 +13,7 @@ from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 
-OWN_SIGNATURE = ("dot", "slice", "dequantize", "lstm", "gru", "rnn_tanh", "rnn_relu")
+OWN_SIGNATURE = ("dot", "slice", "dequantize", "lstm", "gru", "rnn_tanh", "rnn_relu", "scaled_mm")
 COUNTERPARTS = {
     **{
         name: get_native(name)

@@ -35,11 +35,12 @@ def tame_cases(op, level="quick", check="parity"):
     return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if op in TorchCpu.ops])
+# quantize_scaled computes in float32 whatever its input, and test_low_bit.py has its sources.
+@pytest.mark.parametrize("op", [op for op in OPS if op in TorchCpu.ops and op != "quantize_scaled"])
 def test_agrees_with_torch_in_float64(op, on_kernel):
     compared, backend = 0, TorchCpu()
     # The last of several kernels takes every call.
-    takes_all = -1 if op.startswith(("conv", "lstm", "scaled", "grouped")) else 0
+    takes_all = -1 if op.startswith(("conv", "lstm", "scaled", "grouped", "int4")) else 0
     kernel = list(backend.kernels(op))[takes_all]
     layered = OPS[op].spec.family not in ("pointwise", "activations", "binary", "shape")
     chosen = tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]
