@@ -92,7 +92,8 @@ def test_every_kernel_compiles_for_sm_90(dtype, monkeypatch, done, hasty, op_cas
         monkeypatch.setenv("OPCHECK_TF32", "1")
         monkeypatch.setenv("OPCHECK_TRUE_FP16", "1")
         sources |= launched(products)
-        assert {source.name for source in sources} == KERNEL_NAMES - {"fused"}
+        unused = {"fused", "wgmma_product"} if dtype == "float64" else {"fused"}
+        assert {source.name for source in sources} == KERNEL_NAMES - unused
 
     # A formula is compiled once for each type that it computes in, whatever it loads and stores.
     formulas = {re.sub("Types<.*>", "", s.generated): s for s in sorted(sources) if s.generated}

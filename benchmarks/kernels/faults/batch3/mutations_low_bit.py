@@ -12,7 +12,7 @@ _FLOAT32, _BFLOAT16 = ("float32",), ("bfloat16",)
 
 def _quantize(x: list[float], format: str, codes: list[float], **options: object) -> Witness:
     """A row of 32 repeats these values, and must start with these codes."""
-    row = tensor([x * (32 // len(x))])
+    row = tensor([x * (32 // len(x))]).float()
     return lambda p: distance(p.kernel(row, format, **options)[0][0, : len(codes)], tensor(codes))
 
 

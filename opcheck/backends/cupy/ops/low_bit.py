@@ -26,6 +26,7 @@ def quantize_scaled(
 ) -> tuple[Tensor, ...]:
     scheme = get_scheme(format, block)
     need(input.ndim == 2, f"input must be a matrix, and has the shape {input.shape}")
+    need(input.dtype in FLOAT_DTYPES, f"input must be floating-point, not {input.dtype}")
     need(not (scheme.is_packed and input.shape[1] % 2), f"{format} needs rows of an even length")
     need(not (scale and scheme.scales == E8M0), f"{format} takes no static scale")
     x = convert(input, "float32") if input.dtype == "float64" else input
