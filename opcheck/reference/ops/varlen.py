@@ -51,7 +51,7 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     causal=Option(False, True),
     window=Option("none", "left", "both", apart=("own", "wide")),
     # Few kernels take these, so crossing them would hide most of the other pairs.
-    scores=Option("plain", apart=("softcap", "alibi", "sinks", "all")),
+    scores=Option("plain", apart=("softcap", "alibi", "sinks", "all", "all_with_lse")),
     return_lse=Option(False, apart=(True,)),
     values=("positive", "broad", "saturated", "tiny", "constant", "nan"),
     invalid={
@@ -63,14 +63,15 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
 )
 def varlen_cases(p: Params) -> Arguments:
     (heads, kv_heads), (queries, keys) = p.heads, _list_lengths(p)
-    requires_grad = not p.return_lse
+    has_all, return_lse = p.scores.startswith("all"), p.return_lse or p.scores == "all_with_lse"
+    requires_grad = not return_lse
     key = Operand((int(keys.sum()), kv_heads, p.dim), "parameter", requires_grad=requires_grad)
     given = {"softmax_scale": p.softmax_scale, "causal": p.causal}
     scores = Params(
-        softcap={"softcap": 1.5, "all": 30.0}.get(p.scores),
-        alibi=p.scores in ("alibi", "all"),
-        sinks=p.scores in ("sinks", "all"),
-        return_lse=p.return_lse,
+        softcap=30.0 if has_all else p.scores == "softcap" and 1.5,
+        alibi=has_all or p.scores == "alibi",
+        sinks=has_all or p.scores == "sinks",
+        return_lse=return_lse,
     )
     return {
         "q": Operand((int(queries.sum()), heads, p.dim), requires_grad=requires_grad),
