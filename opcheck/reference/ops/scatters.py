@@ -206,12 +206,14 @@ def _tame_factors(p: Params, count: float, x: Array, rng: Generator) -> Array:
     large=_LARGE,
 )
 def scatter_reduce_cases(p: Params) -> Arguments:
-    src = _build_source(p)
+    arguments, src = _build_along(p), _build_source(p)
+    input = replace(arguments["input"], requires_grad=src.requires_grad)
     if p.reduce == "prod":
         count = max(_count_picks(p) / max(_count_places(p), 1), _FEW_FACTORS)
         src = replace(src, prepare=partial(_tame_factors, p, count))
-    arguments = _build_along(p) | {"src": src, "reduce": p.reduce}
-    arguments["input"] = replace(arguments["input"], requires_grad=src.requires_grad)
+        if p.dtype not in FLOAT_DTYPES:  # so that no product wraps round
+            input = replace(input, prepare=lambda x, rng: np.fmod(x, 1000))
+    arguments |= {"input": input, "src": src, "reduce": p.reduce}
     return arguments | ({} if p.include_self else {"include_self": False})
 
 
@@ -310,7 +312,7 @@ def index_put(input: Var, indices: list[Var], values: Var, accumulate: bool = Fa
     Without `accumulate`, repeats are as in `scatter`, and each element may have its own winner.
     """
     dtypes = call_context.get().dtypes
-    at = (x.exact.astype(dtypes[f"indices.{n}"]) for n, x in enumerate(indices))
+    at = (x.exact.astype(dtypes.get(f"indices.{n}", "int64")) for n, x in enumerate(indices))
     places = number_elements(input.shape)[tuple(at)]
     writes = places.ravel(), values.broadcast_to(places.shape).flatten()
     return combine_at(input, *writes, add_up, True) if accumulate else overwrite(input, *writes)
