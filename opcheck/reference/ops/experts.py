@@ -19,6 +19,7 @@ from opcheck.reference.ops.products import VALUES
 from opcheck.reference.ops.state_space_cases import make_integers, widen, with_mixed_dtypes
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.ranking import rank, take_ranked
+from opcheck.reference.primitives.scans import draw_error
 from opcheck.reference.primitives.shapes import concat, scatter_add, stack, take
 from opcheck.reference.primitives.softmax import softmax
 
@@ -82,7 +83,23 @@ def moe_topk(
         scores = {"softmax": partial(softmax, dim=-1), "sigmoid": sigmoid}[scoring](logits)
         ids = rank(scores, topk)
         weights = take_ranked(scores, ids)
-        return weights / weights.sum(-1, keepdim=True) if renormalize else weights, ids
+        if renormalize:
+            weights = weights / weights.sum(-1, keepdim=True)
+        if renormalize and scoring == "softmax":
+            weights = _allow_direct_softmax(weights, take_ranked(logits, ids))
+        return weights, ids
+
+
+def _allow_direct_softmax(weights: Var, chosen: Var) -> Var:
+    """Add the error of a softmax over the chosen logits alone, whose gradient's terms cancel.
+
+    After a softmax over all logits, the backward pass of that one would take it out again.
+    """
+
+    def vjp(g: Var) -> Var:
+        return draw_error(chosen.shape, lambda: 4 * g.samples[:1] * weights.samples[:1])
+
+    return Var(weights.samples, (weights, lambda g: g), (chosen, vjp))
 
 
 def _find_group_ends(total: int, groups: int, load: str) -> Array:

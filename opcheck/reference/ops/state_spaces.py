@@ -234,7 +234,8 @@ def _run_chunks(state: Var, *operands: Var) -> tuple[Var, Var]:
         with using(wide):
             # A kernel that goes step by step rounds each decay, and the state that it multiplies.
             total = cumsum(add_error(g, lambda: np.array(4.0)), 2)
-            between = exp(where(is_past, total - total.mT, 0.0))
+            # The diagonal is 1, but its terms in the gates' gradient cancel only up to rounding.
+            between = exp(where(is_past.T, 0.0, total - total.mT))
             from_start, to_end = exp(total), exp(total[:, :, -1:] - total)
         written, stored = k * beta, store(state)
         inverse = invert_unit_lower(where(is_past, written @ k.mT * between, 0.0))

@@ -6,7 +6,7 @@ from weakref import ref
 
 import numpy as np
 
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.dtypes import zero_nonfinite
 from opcheck.reference.engine import Var, arithmetic, as_var, detach, with_output_vjps
 from opcheck.reference.primitives.allowances import add_error
@@ -39,7 +39,7 @@ def scan(log_decay: Var, drive: Var) -> Var:
         def measure_terms() -> Array:
             return np.sqrt(_sum_over_chunk((total.samples[:1] * samples[:1]) ** 2))
 
-        return _draw_error(total, measure_terms)
+        return draw_error(total.shape, measure_terms)
 
     def scan_backwards(g: Var) -> Var:
         return scan(concat([log_decay[:1], log_decay[:0:-1]], 0), g[::-1])[::-1]
@@ -67,5 +67,6 @@ def _sum_over_chunk(samples: Array) -> Array:
     return sums.repeat(min(CHUNK, steps), axis=1)[:, :steps]
 
 
-def _draw_error(like: Var, scale: Callable[[], Array]) -> Var:
-    return add_error(as_var(np.zeros(like.shape)), scale)
+def draw_error(shape: Shape, scale: Callable[[], Array]) -> Var:
+    """Return zeros with the rounding error of terms that are as large as `scale`, and cancel."""
+    return add_error(as_var(np.zeros(shape)), scale)
