@@ -23,13 +23,10 @@ from opcheck.reference.ties.sites import current_recorder
 
 def _make_counts(p: Params) -> Operand:
     def draw(values: Array, rng: Generator) -> Array:
+        most = min(p.vocabulary, 64) if p.k == "few" else p.vocabulary
         if p.k == "edges":
-            return rng.choice([1, 2, p.vocabulary - 1, p.vocabulary], p.tokens).clip(
-                1, p.vocabulary
-            )
-        return rng.integers(
-            1, min(p.vocabulary, 64) if p.k == "few" else p.vocabulary, p.tokens, endpoint=True
-        )
+            return rng.choice([1, 2, most - 1, most], p.tokens).clip(1, most)
+        return rng.integers(1, most, p.tokens, endpoint=True)
 
     return Operand((p.tokens,), "constant", "int32", prepare=draw)
 
@@ -118,8 +115,9 @@ def _count_kept(ranked: Var, sums: Var, k: Var | None, p: Var | None) -> Var:
             ranked.exact[row], 2 * blur, sums.exact[row], cuts[row], masses
         )
     candidates = list_candidates(Ties(is_valid, is_valid), np.array(-1), np.zeros(rows, bool))
+    is_certain = np.ones(rows, bool)
     return choose(
-        recorder, candidates, own, (rows,), lambda got: (got["output"] != -np.inf).sum(-1)
+        recorder, candidates, own, lambda got: ((got["output"] != -np.inf).sum(-1), is_certain)
     )
 
 
