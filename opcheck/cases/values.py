@@ -153,6 +153,14 @@ def _draw_masked(draw: Draw) -> Array:
     return values
 
 
+def _draw_few_unmasked(draw: Draw) -> Array:
+    """Put -inf into all but three elements, so that whole rows are masked."""
+    values = np.full(draw.operand.shape, -np.inf)
+    if values.size:
+        values.flat[draw.rng.integers(values.size, size=3)] = draw.rng.standard_normal(3)
+    return values
+
+
 def _draw_wide(draw: Draw) -> Array:
     """Draw both signs, with exponents over the type's whole range or, for half of them, near 0."""
     shape = draw.operand.shape
@@ -198,11 +206,14 @@ PATTERNS = {
     "ties": Pattern(_draw_ties, DEFAULT_NUMBERS, elements=128),
     "near": Pattern(_draw_near, DEFAULT_NUMBERS, elements=64),
     "nan": Pattern(_plant(math.nan)),
+    # On x86, 0/0 has its sign bit set, which a sort by bits takes for the least of all.
+    "signed_nan": Pattern(_plant(math.nan, -math.nan, -math.nan)),
     "late_nan": Pattern(_draw_late_nan),
     "inf": Pattern(_plant(math.inf, -math.inf)),
     "spoilt_upstream": Pattern(_draw_spoilt_upstream, everywhere=True),
     "holes": Pattern(_draw_holes),
     "masked": Pattern(_draw_masked),
+    "few_unmasked": Pattern(_draw_few_unmasked),
     "wide": Pattern(_draw_wide, DEFAULT_NUMBERS, elements=2048),
     "edges": Pattern(_draw_edges, elements=2048),
     "every": Pattern(_draw_every, HALF_DTYPES, elements=2**16),
