@@ -26,6 +26,8 @@ Upstream = Mapping[int, Tensor]
 Gradients = dict[str, Tensor]
 # By the input's name, and by the position of an upstream gradient.
 SecondDerivatives = dict[str | int, Tensor]
+# By the position of the output. An output that got no tangent is left out.
+Tangents = dict[int, Tensor]
 
 
 @dataclass
@@ -77,6 +79,10 @@ class Tape(ABC):
     ) -> tuple[Gradients, SecondDerivatives]:
         """Return the gradients, and their own vjp with `directions` as upstream gradients."""
         raise NotImplementedError("its backward kernels have no derivatives of their own")
+
+    def jvp(self, directions: Gradients) -> tuple[list[Tensor], Tangents]:
+        """Call the kernel, in place of `forward`, on inputs that have these tangents."""
+        raise NotImplementedError("the backend has no forward mode")
 
     def find_frozen_gradients(self) -> Gradients:
         """Return the gradients that the kernel left on tensors that require none."""

@@ -10,6 +10,7 @@ from os import PathLike
 from typing import Any
 
 from opcheck.core.call import FORWARD_ONLY, Call, ExecutionError, Outcome
+from opcheck.core.case import JVP, OUT
 from opcheck.core.contract import Contract
 from opcheck.core.precision import Precision
 from opcheck.core.spec import OpSpec
@@ -41,6 +42,8 @@ class Backend(ABC):
     name: what results call it: letters, digits, "-", "_" and ".".
     ops: the kernels by op name. An op that is not listed is `unsupported`. For an op
         with several kernels, a mapping of them by name.
+    out_ops: by op, the kernel that also takes `out=`, and writes its results there.
+    inplace_ops: by op, the kernel that writes its results over its first operands.
     extensions: whether the kernels take calls beyond PyTorch's signatures.
     known_issues: the path of a known-issues file, relative to the file that defines the class.
     nondeterministic: the ops whose bits may vary outside deterministic mode, as globs on `op`
@@ -55,6 +58,8 @@ class Backend(ABC):
 
     name: str
     ops: Mapping[str, Kernel | Mapping[str, Kernel]] = {}
+    out_ops: Mapping[str, Kernel] = {}
+    inplace_ops: Mapping[str, Kernel] = {}
     extensions: bool = False
     known_issues: str | PathLike[str] | None = None
     nondeterministic: Sequence[str] = ()
@@ -144,8 +149,8 @@ def apply_setting(backend: Backend, setting: Mapping[str, str | None]) -> Iterat
 
 
 def _execute_declared_passes(backend: Backend, call: Call) -> Outcome:
-    """Execute a call, and leave out the backward pass where the backend declares none."""
-    if not (call.upstream and backend.forward_only):
+    """Execute a call, and leave out the derivatives where the backend declares none."""
+    if not ((call.upstream or call.mode == JVP) and backend.forward_only):
         return backend.execute(call)
     ops = [node.op.name for node in call.graph.nodes] if call.graph else [call.op.name]
     names = [*ops, f"{call.op.name}/{call.kernel}"] if call.kernel else ops
@@ -160,6 +165,10 @@ def _execute_declared_passes(backend: Backend, call: Call) -> Outcome:
 def list_general_kernels(backend: Backend) -> dict[str, Kernel]:
     """Return each op's most general kernel, which is the last one that the backend lists."""
     return {op: [*backend.kernels(op).values()][-1] for op in backend.ops}
+
+
+def get_form_kernels(backend: Backend, form: str) -> Mapping[str, Kernel]:
+    return backend.out_ops if form == OUT else backend.inplace_ops
 
 
 def classify_exception(error: Exception, in_backward: bool) -> ExecutionError:

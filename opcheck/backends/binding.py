@@ -2,14 +2,14 @@
 
 import inspect
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from inspect import Parameter, Signature
 from typing import Any
 
 from opcheck.backends.base import Backend, Kernel
 from opcheck.core.call import Call
-from opcheck.core.case import Arguments
+from opcheck.core.case import OUT, Arguments
 from opcheck.core.identities import IDENTITIES
 from opcheck.core.spec import OpSpec
 
@@ -31,15 +31,36 @@ def bind_kernel(
     stand_ins: Mapping[str, Kernel],
     invoker: Invoker | None = None,
 ) -> Function:
-    """Return a function of the op's arguments that calls the kernel, or the call's identity.
+    """Return a function of the op's arguments that calls the kernel, its form or an identity.
 
     stand_ins: kernels for the ops that the identity needs and the backend lacks.
     """
     invoker = invoker or (lambda kernel, op, arguments: invoke(kernel, op.signature, arguments))
+    if call.form:
+        return partial(_invoke_form, partial(invoker, kernel), call)
     if call.identity is None:
         return partial(invoker, kernel, call.op)
     route, ops = IDENTITIES[call.identity].route, _Ops(backend, call, kernel, stand_ins, invoker)
     return lambda arguments: route(ops, call.op.name, **arguments)
+
+
+def arrange_form(call: Call, arguments: Arguments) -> tuple[OpSpec, Arguments, list[Any]]:
+    """Return the signature and the arguments of a call's form, and the tensors that it writes."""
+    out = arguments.get(OUT) if call.form == OUT else None
+    written = [arguments[name] for name in call.into] if out is None else flatten(out)
+    if call.form != OUT:
+        return call.op, arguments, written
+    signature = call.op.signature
+    parameters = [*signature.parameters.values(), Parameter(OUT, Parameter.KEYWORD_ONLY)]
+    op = replace(call.op, signature=signature.replace(parameters=parameters))
+    return op, arguments | {OUT: written if written[1:] else written[0]}, written
+
+
+def _invoke_form(invoke: Callable[..., Any], call: Call, arguments: Arguments) -> list[Any]:
+    """Call a form, and return the tensors that it is to write, whatever it returns itself."""
+    op, arguments, written = arrange_form(call, arguments)
+    invoke(op, arguments)
+    return written
 
 
 def flatten(returned: Any) -> list[Any]:

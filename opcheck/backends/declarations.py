@@ -5,7 +5,8 @@ from collections.abc import Iterator, Mapping
 from os import PathLike
 from typing import TypeGuard
 
-from opcheck.backends.base import Backend
+from opcheck.backends.base import Backend, get_form_kernels
+from opcheck.core.case import FORMS
 from opcheck.core.contract import Contract
 from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.toggles import Toggle
@@ -47,6 +48,13 @@ def find_mistakes(backend: Backend) -> Iterator[str]:
                 f"ops[{op!r}] must be a function, or a dict of functions by name. "
                 f"A name has {NAME_RULE}"
             )
+    for form in FORMS:
+        kernels = get_form_kernels(backend, form)
+        if not (isinstance(kernels, Mapping) and all(map(callable, kernels.values()))):
+            yield f'`{form}_ops` must be a dict of functions by op, such as {{"relu": my_relu}}'
+        elif isinstance(backend.ops, Mapping):
+            for op in (op for op in kernels if op not in backend.ops):
+                yield f"`{form}_ops` has {op!r}, which `ops` does not list. Add its kernel there"
     if not is_list_of(backend.toggles, Toggle):
         yield "`toggles` must be a list of opcheck.Toggle"
     for member in ("nondeterministic", "forward_only"):

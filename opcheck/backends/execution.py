@@ -4,7 +4,7 @@ import math
 from dataclasses import replace
 
 from opcheck.backends.adapter import Adapter
-from opcheck.backends.base import classify_exception, list_general_kernels
+from opcheck.backends.base import classify_exception, get_form_kernels, list_general_kernels
 from opcheck.backends.binding import Function, bind_kernel
 from opcheck.backends.blocks import merge_precisions
 from opcheck.backends.programs import has_compiler
@@ -75,6 +75,8 @@ def _run_op(adapter: Adapter, call: Call) -> Outcome:
     if not (kernels := backend.kernels(call.op.name)):
         raise NotImplementedError(f"the backend has no kernel for {call.op.name}")
     kernel = kernels[call.kernel] if call.kernel else next(iter(kernels.values()))
+    if call.form:
+        kernel = get_form_kernels(backend, call.form)[call.op.name]
     invoker = adapter.programs.invoke if has_compiler(backend) else None
     function = bind_kernel(backend, call, kernel, adapter.stand_ins, invoker)
     with adapter.select_kernel(kernel, call):

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
-from opcheck.backends.adapter import Adapter, Gradients, SecondDerivatives, Tensor, Upload
+from opcheck.backends.adapter import Adapter, Gradients, SecondDerivatives, Tangents, Tensor, Upload
 from opcheck.backends.arena import NAN_BYTE, Arena
 from opcheck.backends.base import classify_exception
 from opcheck.backends.binding import Function
@@ -12,6 +12,7 @@ from opcheck.cases.data import scale_to
 from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
+    JVP,
     MICRO_BATCHES,
     REPEAT,
     REPEATED_CALLS,
@@ -60,11 +61,15 @@ class Run:
         self.outputs: list[Tensor] | None = None
         self.gradients: Gradients = {}
         self._second: SecondDerivatives = {}
+        self._tangents: Tangents = {}
         self.error: ExecutionError | None = None
 
     def forward(self) -> Self:
         try:
-            self.outputs = self.tape.forward()
+            if self._call.mode == JVP:
+                self.outputs, self._tangents = self.tape.jvp(self._initial)
+            else:
+                self.outputs = self.tape.forward()
         except Exception as error:
             self.error = classify_exception(error, in_backward=False)
         return self
@@ -98,6 +103,7 @@ class Run:
         outcome.outputs = [adapter.download(output) for output in self.outputs]
         outcome.gradients = {name: adapter.download(g) for name, g in self.gradients.items()}
         outcome.second = {key: adapter.download(g) for key, g in self._second.items()}
+        outcome.tangents = {index: adapter.download(t) for index, t in self._tangents.items()}
         return outcome
 
     def finish(self) -> Outcome:

@@ -11,9 +11,9 @@ from typing import Any
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, keeps_contract, layout_applies
 from opcheck.core.case import (
-    ACCUMULATE,
     FILLED,
     MODES,
+    MODES_WITH_FROZEN,
     OFF,
     ON,
     ONLY,
@@ -221,8 +221,8 @@ class Space:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
         arguments = dict.fromkeys(name.partition(".")[0] for name in case.operands)
         frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in arguments]
-        accumulated = [f"{ACCUMULATE}_{WITHOUT}{name}" for name in arguments]
-        require("gradients", case.gradients, [*MODES, *frozen, *accumulated])
+        combined = [f"{mode}_{part}" for mode in MODES_WITH_FROZEN for part in frozen]
+        require("gradients", case.gradients, [*MODES, *frozen, *combined])
         if sum(operand.size for operand in case.operands.values()) > most:
             raise UsageError(too_large)
         return case

@@ -1,12 +1,13 @@
 """One module per question. A check gives the cases for an op, and a verdict on each."""
 
 from collections.abc import Callable, Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 
 # Importing a module registers its scenarios, in this order.
 from opcheck.checks import (  # noqa: F401
     determinism,
+    forms,
     gradients,
     guards,
     identities,
@@ -21,7 +22,7 @@ from opcheck.checks import (  # noqa: F401
 from opcheck.checks.scenario import get_scenario, list_scenario_cases, run_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor
-from opcheck.core.case import OFF, ON, SECOND, Case
+from opcheck.core.case import INPLACE, JVP, OFF, ON, OUT, SECOND, Case
 from opcheck.core.result import Verdict
 from opcheck.reference.definition import Op
 
@@ -33,7 +34,7 @@ class Check:
     claims: true for a case whose id has this check's keyword, such as `invalid=`.
     in_process: it is safe in the caller's process, where nothing contains a crash.
     plain: it makes just the case's own call, which may therefore be started early.
-    by_backend: its cases depend on the backend's toggles.
+    by_backend: its cases depend on the backend's toggles, or on the forms that it offers.
     list_without_parity: lists its cases for a run that has no parity, if it needs others then.
     """
 
@@ -61,6 +62,11 @@ def _make_scenario_check(name: str, summary: str) -> Check:
     return Check(summary, list_cases, run_scenario, claims=partial(_has_scenario, name))
 
 
+def _make_form_check(form: str, summary: str) -> Check:
+    list_cases = partial(forms.list_cases, form)
+    return replace(_make_scenario_check(form, summary), list_cases=list_cases, by_backend=True)
+
+
 CHECKS = {
     "parity": Check(
         "outputs, gradients and state are within budget of the reference",
@@ -73,7 +79,7 @@ CHECKS = {
         gradients.list_mode_cases,
         parity.run,
         # Under a setting, a block's gradient modes belong to `toggles`.
-        claims=lambda c: c.gradients not in (ON, OFF, SECOND) and not (c.graph and c.setting),
+        claims=lambda c: c.mode not in (ON, OFF, SECOND, JVP) and not (c.graph and c.setting),
         plain=True,
         list_without_parity=gradients.list_mode_cases_without_parity,
     ),
@@ -83,6 +89,17 @@ CHECKS = {
         gradients.run_second,
         claims=lambda case: case.gradients == SECOND,
         plain=True,
+    ),
+    JVP: Check(
+        "forward-mode derivatives are right",
+        gradients.list_jvp_cases,
+        gradients.run_jvp,
+        claims=lambda case: case.mode == JVP,
+        plain=True,
+    ),
+    OUT: _make_form_check(OUT, "out= gets the result, whatever it held, and nothing else changes"),
+    INPLACE: _make_form_check(
+        INPLACE, "the in-place form leaves the results in its first operands"
     ),
     "identities": Check(
         "other ways to the same answer agree",

@@ -16,7 +16,9 @@ def find_breach(contract: Contract, case: Case) -> str | None:
         return None
     if contract.default_stream and uses_side_stream(case):
         return "default_stream"
-    return find_broken_field(contract, case)
+    return get_scenario(case.ordeal).find_breach(contract, case) or find_broken_field(
+        contract, case
+    )
 
 
 def find_trial_breach(contract: Contract, trial: Trial) -> str | None:

@@ -22,6 +22,7 @@ from opcheck.core.dtypes import (
 from opcheck.core.result import (
     GRADIENT,
     SECOND_GRADIENT,
+    TANGENT,
     UNCHECKED_STATUSES,
     Status,
     Unjudged,
@@ -162,7 +163,7 @@ def _is_undefined(name: str, get_exact: Callable[[str], Array], reference: Evalu
         return not any_nonzero(~np.isnan(exact))
     if 2 * int(np.count_nonzero(np.isfinite(exact))) <= exact.size:
         return True
-    if not reference.op.has_torch_reference or name.startswith(SECOND_GRADIENT):
+    if not reference.op.has_torch_reference or name.startswith((SECOND_GRADIENT, TANGENT)):
         return False
     if any(any_nonzero(np.isnan(get_exact(each))) for each in reference.outputs):
         return False

@@ -1,4 +1,4 @@
-"""Are gradients right in every mode, and are their own derivatives?"""
+"""Are gradients right in every mode, and are second and forward-mode derivatives?"""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -9,12 +9,27 @@ from opcheck.cases.stacking import stack_triggers
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor
-from opcheck.core.case import ACCUMULATE, ON, ONLY, ORDINARY, REPEAT, SECOND, WITHOUT, WRITE, Case
+from opcheck.core.case import (
+    ACCUMULATE,
+    JVP,
+    ON,
+    ONLY,
+    ORDINARY,
+    REPEAT,
+    REPEATING,
+    SECOND,
+    UPSTREAM,
+    WITHOUT,
+    WRITE,
+    Case,
+)
 from opcheck.core.dtypes import FLOAT_DTYPES
 from opcheck.core.result import SECOND_GRADIENT, Status, Verdict
 from opcheck.reference.definition import Op
 
 _ADVICE = "a backward pass that is not meant to be differentiated needs @once_differentiable"
+_JVP_LAYOUTS = ("contiguous", "transposed", "stepped", "channels_last")
+_JVP_VALUES = ("positive", "broad", "ties")
 
 
 def list_mode_cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -41,6 +56,23 @@ def run_second(trial: Trial, backend: Executor) -> Verdict:
     return verdict
 
 
+def list_jvp_cases(op: Op, dtype: str, level: str) -> list[Case]:
+    return [c for c in _list_cases(_list_jvp_points, op, dtype, level) if has_tangents(op, c)]
+
+
+def has_tangents(op: Op, case: Case) -> bool:
+    """False where the op's gradient is not its derivative, so that no tangent follows from it."""
+    is_altered = op.gradient_projections or case.arguments.keys() & op.gradient_options
+    return not (is_altered or op.spec.is_block or case.device)
+
+
+def run_jvp(trial: Trial, backend: Executor) -> Verdict:
+    outcome = backend.execute(trial.evaluation.call)
+    if not (outcome.error or outcome.tangents):
+        return Verdict(status=Status.UNSUPPORTED, note="the kernel's outputs get no tangent")
+    return parity.judge_outcome(trial, outcome)
+
+
 def is_mode_applicable(case: Case) -> bool:
     """False if the case's gradient mode freezes all or nothing, or does not suit its operands."""
     mode, operands = case.mode, case.operands.values()
@@ -50,7 +82,9 @@ def is_mode_applicable(case: Case) -> bool:
         return False
     if mode == REPEAT:  # the reference updates state only once
         return not any(operand.is_state for operand in operands)
-    return mode not in (SECOND, ACCUMULATE) or not any(operand.sparse for operand in operands)
+    if mode == JVP and any(layout in REPEATING for layout in case.layouts.values()):
+        return False  # a tangent takes the strides of its tensor, and needs all of its elements
+    return mode not in (SECOND, ACCUMULATE, JVP) or not any(operand.sparse for operand in operands)
 
 
 def _list_cases(stages: Stages, op: Op, dtype: str, level: str) -> list[Case]:
@@ -98,3 +132,27 @@ def _list_mode_points(generator: CaseGenerator) -> Iterator[list[Point]]:
 def _list_second_points(generator: CaseGenerator) -> Iterator[list[Point]]:
     if generator.grad_arguments:
         yield from parity.list_points_around(generator, {"gradients": SECOND})
+
+
+def _list_jvp_points(generator: CaseGenerator) -> Iterator[list[Point]]:
+    names, options, held = generator.grad_arguments, generator.options, {"gradients": JVP}
+    if not names:
+        return
+    # An input with no tangent takes another branch of the formula.
+    frozen = [{"gradients": f"{JVP}_{WITHOUT}{name}"} for name in names if names[1:]]
+    frozen += [{"gradients": f"{JVP}_{ONLY}{name}"} for name in names if names[2:]]
+    layouts = {name: _JVP_LAYOUTS for name in generator.layouts if name != f"@{UPSTREAM}"}
+    is_primary = generator.is_primary_dtype
+    yield [held, *[generator.option_cover[0] | held, *frozen[:1]] * is_primary]
+    yield [
+        *frozen,
+        generator.small_sizes | held,
+        generator.grow(held, generator.space.bulk // 32),
+        *generator.cover(options | layouts, "jvp", held),
+        *(point | held for point in generator.isolated_options),
+        *(held | {"values": name} for name in generator.patterns if name in _JVP_VALUES),
+    ]
+    yield [
+        *generator.cover(options, "jvp", held, lambda a, b: True),
+        *(point for mode in frozen for point in generator.cover(options, "jvp", mode)),
+    ]

@@ -26,7 +26,7 @@ _BAND_BYTES = 1024
 # One past a warp, a vector and most tiles.
 _RAGGED = 33
 # As floats of any type: NaN, and huge numbers of either sign, which max and min do not ignore.
-_NAN, _HUGE = 0xFF, (0x7B, 0xFB)
+NAN_POISON, HUGE_POISONS = 0xFF, (0x7B, 0xFB)
 _CHANGED = "the kernel changed it: "
 _CAUSES = (
     "it reads outside its inputs, where the guard bands hold poison",
@@ -64,9 +64,9 @@ class Guards(Scenario):
         """Compare the runs, and ask the reference only if they differ or are not finite."""
         call, outcomes = trial.evaluation.call.with_contract(trial.case.contract), []
         findings: dict[tuple[str, str], Finding] = {}
-        huge = _HUGE[crc32(trial.case.id.encode()) % 2]
-        for poison in (_NAN, huge):
-            outcome, found = _run_poisoned(call, backend, poison, poison)
+        huge = HUGE_POISONS[crc32(trial.case.id.encode()) % 2]
+        for poison in (NAN_POISON, huge):
+            outcome, found = run_guarded(call, backend, poison, poison)
             if verdict := parity.judge_incomplete(trial, outcome):
                 return verdict
             findings = {(finding.tensor, finding.symptom): finding for finding in found} | findings
@@ -94,7 +94,9 @@ def list_overwritten(findings: Iterable[Finding]) -> list[str]:
 def find_overwritten(trial: Trial, backend: Executor) -> list[str]:
     """Make one plain run, and list what it changes though the contract does not allow that."""
     call = replace(trial.evaluation.call, mode=ON, initial_gradients={})
-    findings = _run_poisoned(call.with_contract(trial.case.contract), backend, _NAN, _NAN)[1]
+    findings = run_guarded(
+        call.with_contract(trial.case.contract), backend, NAN_POISON, NAN_POISON
+    )[1]
     return list_overwritten(findings)
 
 
@@ -102,7 +104,7 @@ def _is_finite(values: Array) -> bool:
     return all_finite(values if isinstance(values, DeviceArray) else to_float64(values))
 
 
-def _run_poisoned(
+def run_guarded(
     call: Call, backend: Executor, around: int, within: int
 ) -> tuple[Outcome, list[Finding]]:
     """Run with the poison `around` the inputs, and the poison `within` what the kernel gets."""
@@ -114,7 +116,8 @@ def _run_poisoned(
 def _diagnose(call: Call, backend: Executor, huge: int) -> str:
     """Change one poison at a time, to see which one the kernel reads."""
     first, *others = (
-        _run_poisoned(call, backend, *two)[0] for two in ((_NAN, _NAN), (huge, _NAN), (_NAN, huge))
+        run_guarded(call, backend, *two)[0]
+        for two in ((NAN_POISON, NAN_POISON), (huge, NAN_POISON), (NAN_POISON, huge))
     )
     causes = [
         cause
@@ -133,7 +136,7 @@ def _add_bands(buffer: Buffer, poison: int) -> Buffer:
         dtype
     )
     if dtype.kind in "biu":  # as an index it should give a wrong answer, and no crash
-        base[...] = poison == _NAN
+        base[...] = poison == NAN_POISON
     banded = replace(buffer, base=base, offset=buffer.offset + band)
     banded.write(buffer.view())
     return banded

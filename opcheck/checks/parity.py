@@ -24,7 +24,7 @@ from opcheck.core.dtypes import (
     to_float64,
 )
 from opcheck.core.operand import DENSE
-from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Status, Verdict
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT, Finding, Status, Verdict
 from opcheck.core.spec import COMPARED
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
@@ -110,6 +110,7 @@ def collect_answer(trial: Trial, outcome: Outcome) -> tuple[dict[str, Array], li
             exact = trial.judge.exact(name, outcome.precision)
             if any_nonzero(np.isfinite(exact) & (exact != 0)):
                 text = "the kernel gives no gradient (a forward-only one needs gradients=False)"
+                text = "this output gets no tangent" if name.startswith(TANGENT) else text
                 findings.append(Finding(name, "missing", text))
             continue
         if got.shape != shape:
@@ -156,6 +157,7 @@ def _collect_due(reference: Evaluation, outcome: Outcome) -> dict[str, Returned 
     for key, gradient in outcome.second.items():
         name = key if isinstance(key, str) else f"{UPSTREAM}.{names[key]}"
         returned[SECOND_GRADIENT + name] = gradient
+    returned |= {TANGENT + names[index]: t for index, t in outcome.tangents.items()}
     returned |= zip(names, outcome.outputs, strict=True)
     for name, buffer in reference.inputs.items():
         if buffer.is_state:

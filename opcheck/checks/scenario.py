@@ -16,6 +16,7 @@ from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import combine_verdicts
 from opcheck.core.call import Call, Executor, Outcome
 from opcheck.core.case import Case
+from opcheck.core.contract import Contract
 from opcheck.core.result import Verdict
 from opcheck.core.steps import Steps, StreamStep, list_run_names
 from opcheck.reference.definition import Op
@@ -50,6 +51,10 @@ class Scenario:
 
     def get_other_dtype(self, case: Case) -> str | None:
         """Return the dtype in which the kernel is called beside the case's own, if any."""
+        return None
+
+    def find_breach(self, contract: Contract, case: Case) -> str | None:
+        """Name a field of the contract that forbids what the scenario adds to the case."""
         return None
 
     def make_call(self, trial: Trial) -> Call:

@@ -5,8 +5,9 @@ from copy import copy
 
 from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer
-from opcheck.core.case import SECOND, UPSTREAM, Case
-from opcheck.core.result import GRADIENT, SECOND_GRADIENT
+from opcheck.core.case import JVP, SECOND, UPSTREAM, Case
+from opcheck.core.dtypes import FLOAT_DTYPES
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT
 from opcheck.judge.verdict import Judge
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
@@ -47,4 +48,6 @@ def list_due_tensors(reference: Evaluation, with_gradients: bool = True) -> list
         if reference.case.gradients == SECOND:
             given = [f"{UPSTREAM}.{name}" for i, name in enumerate(outputs) if upstream[i]]
             names += [SECOND_GRADIENT + name for name in (*inputs, *given)]
+    if reference.case.mode == JVP and with_gradients:
+        names += [TANGENT + name for name in outputs if reference.dtype(name) in FLOAT_DTYPES]
     return names

@@ -93,11 +93,13 @@ class Call:
 
     upstream: if gradients are wanted, one for each output, or None where that is no float.
     mode: how gradients are taken, as in `Case.mode`. With MICRO_BATCHES they add up over runs.
-    initial_gradients: by input, what its gradient holds at first (ACCUMULATE), or the upstream
-        gradient of its gradient (SECOND).
+    initial_gradients: by input, what its gradient holds at first (ACCUMULATE), the upstream
+        gradient of its gradient (SECOND), or its tangent (JVP, which has no `upstream`).
     two_devices: the call is invalid, since its operands are to lie on different devices.
     kernel: which of the backend's kernels for this op, if it has several.
     identity: the other way by which to compute the op. helpers: the ops which that may call.
+    form: OUT or INPLACE, to call that form of the op. into: the buffers, which are state, that
+        then get its results. One that is no operand is among the arguments, under OUT.
     setting: the toggles to set. Their state is read back, and with None they are only read.
     fresh: run it in a process other than the backend's usual one.
     contract: says what each pass needs fresh copies of, and whether a graph may be kept.
@@ -118,6 +120,8 @@ class Call:
     kernel: str | None = None
     identity: str | None = None
     helpers: Mapping[str, OpSpec] = field(default_factory=dict)
+    form: str | None = None
+    into: tuple[str, ...] = ()
     setting: Mapping[str, str | None] = field(default_factory=dict)
     fresh: bool = False
     contract: Contract = NO_CONTRACT
@@ -226,6 +230,7 @@ class Outcome:
 
     gradients: by input, or None where the kernel gave none.
     second: second derivatives, by input and by the position of an upstream gradient.
+    tangents: forward-mode derivatives, by the position of the output.
     state: the whole memory of each buffer that the op updates.
     memory, bands: after a call with poison, the other buffers' memory, and the guard bands.
     runs: each run's outcome by name. `error` is then the first among theirs.
@@ -240,6 +245,7 @@ class Outcome:
     outputs: list[Returned] = field(default_factory=list)
     gradients: dict[str, Returned | None] = field(default_factory=dict)
     second: dict[str | int, Returned | None] = field(default_factory=dict)
+    tangents: dict[int, Returned] = field(default_factory=dict)
     state: dict[str, Array] = field(default_factory=dict)
     memory: dict[str, Array] = field(default_factory=dict)
     bands: GuardBands | None = None

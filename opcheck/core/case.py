@@ -20,11 +20,17 @@ TWO_DEVICES = "two_devices"
 GRAPH = "_graph"
 
 # How a case takes gradients. docs/ops.md describes the modes.
-ON, OFF, SECOND = "on", "off", "second"
+ON, OFF, SECOND, JVP = "on", "off", "second", "jvp"
 WRITE, ACCUMULATE, REPEAT = "write", "accumulate", "repeat"
-MODES = (ON, OFF, SECOND, WRITE, ACCUMULATE, REPEAT)
+MODES = (ON, OFF, SECOND, JVP, WRITE, ACCUMULATE, REPEAT)
 WITHOUT, ONLY = "without_", "only_"
 REPEATED_CALLS = 3
+# The modes that combine with frozen arguments, as in "accumulate_without_bias".
+MODES_WITH_FROZEN = (ACCUMULATE, JVP)
+
+# The forms of a call that write its results into given memory. Each has a check of its name.
+OUT, INPLACE = "out", "inplace"
+FORMS = (OUT, INPLACE)
 
 # The mode of a block's calls whose gradients add up from one to the next.
 MICRO_BATCHES = "micro_batches"
@@ -118,13 +124,14 @@ class Case:
 
     @property
     def mode(self) -> str:
-        """How the backend takes the gradients: `gradients`, with any accumulation as ACCUMULATE."""
-        return ACCUMULATE if self.gradients.startswith(ACCUMULATE) else self.gradients
+        """How the backend takes the gradients: `gradients`, less a frozen part after a mode."""
+        first = self.gradients.partition("_")[0]
+        return first if first in MODES_WITH_FROZEN else self.gradients
 
     @property
     def frozen_part(self) -> str:
         """The part of `gradients` that says which arguments get none, or else ""."""
-        words = self.gradients.removeprefix(f"{ACCUMULATE}_")
+        words = self.gradients.removeprefix(f"{self.mode}_")
         return words if words.startswith((WITHOUT, ONLY)) else ""
 
     @cached_property

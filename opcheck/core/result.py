@@ -13,6 +13,8 @@ from opcheck.core.validation import Count, Finite, convert, refuse_unknown_keys
 # A gradient is named after its tensor, with these prefixes.
 GRADIENT = "grad."
 SECOND_GRADIENT = GRADIENT * 2
+# An output's forward-mode derivative, which is judged as a gradient is.
+TANGENT = GRADIENT + "jvp."
 # A relative error beyond this is garbage, which differs from run to run.
 GARBAGE_ERROR = 1e3
 # An answer with more than this share of its elements lost is no better than zeros.

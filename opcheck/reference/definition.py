@@ -33,6 +33,7 @@ class Op:
     samples_per_pass: for a large case, how many noise samples to draw side by side: 1, 2, 4 or 8.
     gradient_projections: by input, a function of (its gradient, the input) whose result is compared
         in place of that gradient.
+    gradient_options: the arguments with which its gradient is, by convention, not its derivative.
     sparse_results: for a case, the storage of each tensor that must come back sparse.
     packed_results: for a case, the 4-bit format of each uint8 tensor that holds pairs of codes.
     random_space: the calls in which dropout is on, if the op has any.
@@ -61,6 +62,7 @@ class Op:
     has_many_near_ties: bool = False
     has_torch_reference: bool = False
     is_traced_per_dtype: bool = False
+    gradient_options: tuple[str, ...] = ()
 
     @property
     def mask_probes(self) -> Space | None:
@@ -130,10 +132,12 @@ class CallContext:
 
     dtypes: each operand's, since a `Var` has none.
     kept: the random mask that the kernel under test was seen to draw.
+    has_tangents: the derivatives are those of forward mode.
     """
 
     dtypes: Mapping[str, str] = field(default_factory=dict)
     kept: Array | None = None
+    has_tangents: bool = False
 
 
 call_context = ContextVar("call_context", default=CallContext())  # noqa: B039

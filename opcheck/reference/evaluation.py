@@ -16,6 +16,7 @@ from opcheck.core.arrays import Array, Shape, move_to
 from opcheck.core.call import Buffer, Call
 from opcheck.core.case import (
     ACCUMULATE,
+    JVP,
     REPEAT,
     REPEATED_CALLS,
     SECOND,
@@ -27,7 +28,7 @@ from opcheck.core.case import (
 )
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, HALF_DTYPES, ignore_float_errors, to_float64
 from opcheck.core.precision import Precision
-from opcheck.core.result import GRADIENT, SECOND_GRADIENT
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT
 from opcheck.reference.arithmetic import EXACT, Arithmetic, NeedsFloat64
 from opcheck.reference.definition import CallContext, Op, call_context
 from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, using
@@ -54,6 +55,7 @@ class Evaluation:
 
     Tensors are named as the op's outputs, as its state arguments, or `grad.` and an input.
     Second derivatives are `grad.grad.` and an input, or `grad.grad.upstream.` and an output.
+    Forward-mode derivatives are `grad.jvp.` and an output.
 
     kept: the random mask that the kernel drew. given: inputs to use in place of generated ones.
 
@@ -75,7 +77,7 @@ class Evaluation:
             n: make_entry_mask(b.entries, b.shape) for n, b in self.inputs.items() if b.entries
         }
         dtypes = {name: o.dtype or case.dtype for name, o in case.operands.items()}
-        self._context = CallContext(dtypes, kept)
+        self._context = CallContext(dtypes, kept, has_tangents=case.mode == JVP)
         self.has_branches, self.has_many_near_ties = False, op.has_many_near_ties
         self.has_float8_products = self.has_float_operands = self.has_quantised = False
         self._recorders: dict[Precision, Recorder] = {}
@@ -284,7 +286,7 @@ class Evaluation:
 
     @cached_property
     def _upstream(self) -> tuple[Buffer | None, ...]:
-        if self.case.invalid or not self.case.grad_operands:
+        if self.case.invalid or self.case.mode == JVP or not self.case.grad_operands:
             return ()
         buffers = tuple(
             make_upstream(self.case, self.seed, name, self.shape(name), self.dtype(name))
@@ -296,7 +298,7 @@ class Evaluation:
 
     @cached_property
     def _initial_gradients(self) -> dict[str, Buffer]:
-        names = self.case.grad_operands if self.case.mode in (ACCUMULATE, SECOND) else []
+        names = self.case.grad_operands if self.case.mode in (ACCUMULATE, SECOND, JVP) else []
         return {name: make_initial_gradient(self.case, self.seed, name) for name in names}
 
     @ignore_float_errors
@@ -331,6 +333,8 @@ class Evaluation:
 
     @ignore_float_errors
     def _backward(self, forward: _Pass) -> dict[str, Var]:
+        if self.case.mode == JVP:
+            return self._push_forward(forward)
         if not self._upstream:
             return {}
         mode = self.case.mode
@@ -357,6 +361,36 @@ class Evaluation:
         found = {GRADIENT + name: g for name, g in first.items()}
         return found | {SECOND_GRADIENT + name: g for name, g in second.items()}
 
+    def _push_forward(self, forward: _Pass) -> dict[str, Var]:
+        """Return the outputs' tangents, as the derivative of the backward pass by its upstream.
+
+        That pass is linear, so this runs it transposed: the tangents go through the op's steps in
+        their own order, and are rounded at each, as in a forward-mode kernel.
+        """
+        floats = {n: y for n, y in forward.outputs.items() if self.dtype(n) in FLOAT_DTYPES}
+        upstream = {
+            name: Var(np.ones_like(y.samples[:1]), requires_grad=True) for name, y in floats.items()
+        }
+        seeds = [(y, upstream[name]) for name, y in floats.items()]
+        inputs = {name: forward.inputs[name] for name in self.case.grad_operands}
+        with using(forward.rounding):
+            first, *others = (
+                (gradient, self._load_tangent(name, forward.width))
+                for name, gradient in _differentiate(seeds, inputs, differentiable=True).items()
+            )
+            # Kernels add up a term for each input, and those may cancel where the tangents do.
+            terms = [_differentiate(part, upstream) for part in ([first], others) if part]
+            return {TANGENT + name: reduce(add, [t[name] for t in terms]) for name in upstream}
+
+    def _load_tangent(self, name: str, width: str) -> Var:
+        """Return an input's tangent. Its term may be formed in its own, narrower, dtype."""
+        tangent = self._to_var(self._initial_gradients[name], width)
+        if FORMATS[self.dtype(name)].unit <= FORMATS[self.case.dtype].unit:
+            # More than two terms may be added in any order, so each one's size counts.
+            return store(tangent) if len(self._initial_gradients) > 2 else tangent
+        with using(arithmetic().for_node(self.dtype(name))):
+            return store(tangent)
+
     def _add_up(self, name: str, terms: list[Var]) -> Var:
         """Add up an input's gradients in its own dtype, which may not be the case's."""
         if self.dtype(name) == self.case.dtype:
@@ -379,4 +413,5 @@ def _differentiate(
 @cache
 def _strip_gradient_prefix(tensor: str) -> str:
     """Return the name of the input or output whose shape and dtype a tensor has."""
+    tensor = tensor.removeprefix(TANGENT)
     return tensor.removeprefix(GRADIENT).removeprefix(GRADIENT).removeprefix(f"{UPSTREAM}.")

@@ -24,10 +24,11 @@ from pkgutil import resolve_name
 from time import monotonic
 from typing import Any, NamedTuple
 
-from opcheck.backends.base import Backend, execute_call
+from opcheck.backends.base import Backend, execute_call, get_form_kernels
 from opcheck.backends.discovery import SHIPPED, find_known_issues, load
 from opcheck.backends.overlap import Overlapping, execute_overlapped
 from opcheck.core.call import Call, Outcome
+from opcheck.core.case import FORMS
 from opcheck.core.collector import gc_frozen
 from opcheck.core.contract import NO_CONTRACT, Contract
 from opcheck.core.errors import UsageError
@@ -60,6 +61,8 @@ class Description:
     captures: tuple[str, ...] | None
     missing_dtypes: dict[str, tuple[str, ...]]
     contracts: dict[str, Contract]
+    # By form, the ops that have it.
+    forms: dict[str, tuple[str, ...]]
 
     def find_contract(self, op: str) -> Contract:
         """Return all that the backend's contracts say of an op."""
@@ -127,6 +130,7 @@ def describe(backend: Backend) -> Description:
         None if (captures := backend.captures()) is None else tuple(captures),
         {glob: tuple(dtypes) for glob, dtypes in backend.missing_dtypes.items()},
         dict(backend.contracts),
+        {form: tuple(get_form_kernels(backend, form)) for form in FORMS},
     )
 
 

@@ -8,9 +8,10 @@ from opcheck.blocks.definition import BLOCK_PREFIX
 from opcheck.cases.settings import split_setting
 from opcheck.cases.space import Space
 from opcheck.checks import CHECKS, find_checks
-from opcheck.checks.gradients import is_mode_applicable
+from opcheck.checks.forms import can_take_form
+from opcheck.checks.gradients import has_tangents, is_mode_applicable
 from opcheck.checks.scenario import get_scenario
-from opcheck.core.case import Case, format_value
+from opcheck.core.case import FORMS, JVP, Case, format_value
 from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.identities import IDENTITIES
 from opcheck.core.toggles import CUDA_GRAPHS
@@ -45,7 +46,7 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> ParsedId:
     if case.ordeal:
         cases = (
             c
-            for own in ("determinism", "memory", "replay")
+            for own in ("determinism", "memory", "replay", *FORMS)
             for c in CHECKS[own].list_cases(op, dtype, "full")
         )
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
@@ -66,14 +67,21 @@ def require_judgeable(op: Op, check: str, case: Case) -> None:
     """Refuse a case that the check cannot judge."""
     if find_checks(case) != ([] if check in ("parity", "random") else [check]):
         raise UsageError(
-            f"these settings do not go with the check {check}. The checks modes and second need "
-            "gradients=MODE, identities needs identity=NAME, determinism and memory need "
-            "ordeal=NAME, toggles needs +NAME=VALUE, replay needs both, invalid needs "
+            f"these settings do not go with the check {check}. The checks modes, second and jvp "
+            "need gradients=MODE, identities needs identity=NAME, determinism, memory, out and "
+            "inplace need ordeal=NAME, toggles needs +NAME=VALUE, replay needs both, invalid needs "
             "invalid=NAME, and large needs large=NAME, and no other check takes those"
         )
     if check == "replay" and dict(case.setting).get(CUDA_GRAPHS.name, "0") == "0":
         raise UsageError(f"the check replay needs +{CUDA_GRAPHS.name}=1")
-    if not is_mode_applicable(case) or (check == "second" and op.gradient_projections):
+    if check in FORMS and not can_take_form(op, case):
+        raise UsageError(f"ordeal={case.ordeal} does not apply here. Copy an id from a run.")
+    is_undefined = check == "second" and op.gradient_projections
+    if (
+        is_undefined
+        or not is_mode_applicable(case)
+        or (check == JVP and not has_tangents(op, case))
+    ):
         raise UsageError(f"gradients={case.gradients} does not apply here. Copy an id from a run.")
     if case.identity:
         own = {key: identity for key, identity in IDENTITIES.items() if case.op in identity.ops}

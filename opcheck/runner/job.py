@@ -15,12 +15,12 @@ from opcheck.cases.settings import select_startup_setting
 from opcheck.checks import CHECKS
 from opcheck.checks.blocks import add_node_search, require_optimisations
 from opcheck.checks.contracts import find_nonfinite, find_trial_breach
-from opcheck.checks.evidence import record_backward_evidence, record_mode_evidence
+from opcheck.checks.evidence import record_backward_evidence, record_evidence, record_mode_evidence
 from opcheck.checks.explanations import explain_failure, explain_lost_device
 from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.core.call import Call, Outcome
-from opcheck.core.case import Case
+from opcheck.core.case import FORMS, JVP, Case
 from opcheck.core.contract import Contract
 from opcheck.core.coverage import GRADIENT_CHECKS, NOT_LISTED
 from opcheck.core.errors import DoesNotFit
@@ -72,7 +72,7 @@ class Job:
         self._block_runs: list[tuple[Call, Outcome]] = []
         backend, case = handle.description, trial.case
         self.toggles, self.may_vary = backend.toggles, _may_vary(backend, case, kernel)
-        reason = find_reason_to_decline(backend, case)
+        reason = find_reason_to_decline(backend, case) or _find_lacking_form(backend, case, kernel)
         if backend.contracts and not case.graph:
             self._contract |= backend.find_contract(case.op)
             self._trial = trial.with_case(replace(case, contract=self._contract))
@@ -195,7 +195,10 @@ class Job:
         verdict = self.declined or self._decline_nonfinite() or run_check(self._trial, self)
         if (first := self._first_outcome) and self._check in GRADIENT_CHECKS:
             verdict = record_mode_evidence(verdict, self._trial, first, self._execute_now)
-        elif first and not self._trial.case.invalid:
+        elif first and self._check == JVP:
+            is_offered = verdict.status is not Status.UNSUPPORTED
+            verdict = record_evidence(verdict, self._trial, first) if is_offered else verdict
+        elif first and not (self._trial.case.invalid or self._check in FORMS):
             verdict = record_backward_evidence(verdict, self._trial, first)
         if self._sanitizer_report:
             verdict = _add_sanitizer_finding(verdict, self._sanitizer_report)
@@ -262,6 +265,15 @@ def find_reason_to_decline(backend: Description, case: Case) -> str | None:
         return "the call is beyond PyTorch's signature"
     needs_streams = get_scenario(case.ordeal).needs_streams
     return "only a GPU has streams" if needs_streams and backend.card == HOST else None
+
+
+def _find_lacking_form(backend: Description, case: Case, kernel: str | None) -> str | None:
+    if (form := get_scenario(case.ordeal).check) not in FORMS:
+        return None
+    if case.op not in backend.forms[form]:
+        return f"the backend does not list the op in `{form}_ops`"
+    general = backend.kernels(case.op)[-1]
+    return None if kernel == general else f"the op's forms count as those of its kernel {general}"
 
 
 def _list_inner_ops(backend: Description, case: Case) -> list[str]:

@@ -135,5 +135,6 @@ def _narrow_outcome(outcome: Outcome, reference: Evaluation) -> Outcome:
             key: narrow(key if isinstance(key, str) else f"{UPSTREAM}.{names[key]}", g)
             for key, g in outcome.second.items()
         },
+        tangents={index: narrow(names[index], t) for index, t in outcome.tangents.items()},
         state=state,
     )

@@ -7,9 +7,10 @@ from typing import NamedTuple
 
 from opcheck.cases.blocks import list_block_settings
 from opcheck.cases.settings import list_settings, select_startup_setting
-from opcheck.checks import replay, toggles
+from opcheck.checks import forms, replay, toggles
+from opcheck.checks.contracts import find_breach
 from opcheck.checks.scenario import get_scenario, list_checks_needing_process
-from opcheck.core.case import Setting
+from opcheck.core.case import FORMS, Setting
 from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Cases, Item, Plan
@@ -84,7 +85,7 @@ def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
 
 
 def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:
-    """List the cases of an item in one process that depend on the backend's toggles or contract."""
+    """List the cases of an item in one process that depend on what the backend declares."""
     backend = handle.description
     if not (item.op in backend.ops and (contract := backend.find_contract(item.op))):
         return _list_cases_by_toggles(plan, item, process, handle)
@@ -113,6 +114,12 @@ def _list_cases_by_toggles(plan: Plan, item: Item, process: int, handle: Backend
     if "replay" in plan.checks and process == PRIMARY and backend.captures:
         replays = replay.list_cases_on(backend.toggles, backend.captures, op, item.dtype, level)
         found += [("replay", case) for case in replays]
+    for form in (form for form in FORMS if form in plan.checks and process == PRIMARY):
+        # Where the backend lacks the form, one case is enough to show that.
+        is_offered = item.op in backend.forms[form]
+        cases = forms.list_cases(form, op, item.dtype, level if is_offered else "quick")
+        kept = [(form, case) for case in cases if not find_breach(op.space.contract, case)]
+        found += kept if is_offered else kept[:1]
     return plan.without_finds(plan.sample_cases(found))
 
 

@@ -47,6 +47,15 @@ class ArrayLibrary(Backend):
         """Return the outputs and their backward pass, or None if the library has no autograd."""
         return None
 
+    def jvp(
+        self,
+        function: Callable[..., list[Tensor]],
+        inputs: Sequence[Tensor],
+        tangents: Sequence[Tensor],
+    ) -> tuple[list[Tensor], Sequence[Tensor | None]]:
+        """Return the outputs and their tangents, with None for an output that is no float."""
+        raise NotImplementedError("the backend has no `jvp` method")
+
     def detached(self, tensor: Tensor) -> Tensor:
         """Return the tensor, with no gradient flowing through it."""
         return tensor

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import cast
 
-from opcheck.backends.adapter import Gradients, SecondDerivatives, Tape, Tensor, Upstream
+from opcheck.backends.adapter import Gradients, SecondDerivatives, Tangents, Tape, Tensor, Upstream
 from opcheck.backends.arrays.library import ArrayLibrary, Vjp
 from opcheck.backends.base import Kernel, MalformedResult
 from opcheck.backends.handwritten import call_backward
@@ -64,12 +64,27 @@ class ArrayTape(Tape):
         second = zip(keys, second_vjp(list(directions.values())), strict=True)
         return self._name_gradients(gradients), {key: g for key, g in second if g is not None}
 
+    def jvp(self, directions: Gradients) -> tuple[list[Tensor], Tangents]:
+        if self._handwritten:  # the library's derivative of the forward pass is not the kernel's
+            raise NotImplementedError("a hand-written backward pass has no forward mode")
+        outputs, found = self._library.jvp(
+            lambda *given: self.call_kernel(self._with_inputs(given)),
+            list(self.inputs.values()),
+            [directions[name] for name in self.inputs],
+        )
+        tangents = {index: tangent for index, tangent in enumerate(found) if tangent is not None}
+        for tensor in (*outputs, *tangents.values()):
+            self._require_tensor(tensor, "returned")
+        return outputs, tangents
+
     def _trace(self, inputs: Sequence[Tensor]) -> tuple[list[Tensor], Vjp | None]:
         """Call the kernel with these inputs. Return its outputs, and its backward pass if any."""
 
         def call_kernel(*given: Tensor) -> list[Tensor]:
             return self.call_kernel(self._with_inputs(given))
 
+        if self.call.form:  # a backward pass would find its input overwritten
+            return call_kernel(*inputs), None
         if self._handwritten:
             outputs = call_kernel(*inputs)
             return outputs, partial(self._call_backward, self._handwritten, inputs, outputs)

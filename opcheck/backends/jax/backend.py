@@ -1,6 +1,7 @@
 """Runs kernels on JAX arrays: each call under `jax.jit`, and its backward pass from `jax.vjp`."""
 
 import platform
+import re
 from collections.abc import Callable, Iterator, Sequence, Set
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 from functools import cache, cached_property, partial
@@ -19,6 +20,8 @@ _TF32 = Toggle("OPCHECK_TF32", may_change="precision", fresh=False)
 _ALGORITHMS = {"BF16_": "bfloat16", "F16_": "float16", "TF32_": "tf32", "F32_": None, "F64_": None}
 # Each executable holds memory maps, of which Linux gives a process 65,530.
 _CASES_BETWEEN_CLEARINGS = 500
+# What JAX raises for a `custom_vjp` function, and for a callback.
+_NO_FORWARD_MODE = re.compile("can't apply forward-mode|not support JVP|cannot be differentiated")
 
 
 class JaxBackend(ArrayBackend):
@@ -130,7 +133,27 @@ class JaxBackend(ArrayBackend):
     def vjp(
         self, function: Callable[..., list[Any]], inputs: Sequence[Any]
     ) -> tuple[list[Any], Callable[[Sequence[Any]], Sequence[Any]]]:
-        """Call `jax.vjp`. Cells hold tracers meanwhile, so their values leave as `aux` outputs."""
+        outputs, jax_vjp = self._differentiate(
+            lambda traced, arrays: jax.vjp(traced, *arrays, has_aux=True), function, inputs
+        )
+        return outputs, lambda upstream: jax_vjp(list(map(_make_cotangent, upstream, outputs)))
+
+    def jvp(
+        self, function: Callable[..., list[Any]], inputs: Sequence[Any], tangents: Sequence[Any]
+    ) -> tuple[list[Any], Sequence[Any]]:
+        transform = partial(jax.jvp, tangents=list(tangents), has_aux=True)
+        try:
+            outputs, found = self._differentiate(transform, function, inputs)
+        except (TypeError, ValueError) as error:
+            if _NO_FORWARD_MODE.search(str(error)):
+                raise NotImplementedError(str(error)) from None
+            raise
+        return outputs, [None if t.dtype == jax.float0 else t for t in found]
+
+    def _differentiate(
+        self, transform: Kernel, function: Callable[..., list[Any]], inputs: Sequence[Any]
+    ) -> tuple[list[Any], Any]:
+        """Apply vjp or jvp. Cells hold tracers meanwhile, so their values leave as `aux`."""
         start = len(self._written)
 
         def traced(*arrays: Any) -> tuple[list[Any], list[Any]]:
@@ -140,10 +163,10 @@ class JaxBackend(ArrayBackend):
                     cell.value, tensors[place] = arrays[place], cell
             return function(*tensors), [cell.value for cell in self._written[start:]]
 
-        outputs, jax_vjp, values = jax.vjp(traced, *map(unwrap, inputs), has_aux=True)
+        outputs, derivative, values = transform(traced, list(map(unwrap, inputs)))
         for cell, value in zip(self._written[start:], values, strict=True):
             cell.value = value
-        return outputs, lambda upstream: jax_vjp(list(map(_make_cotangent, upstream, outputs)))
+        return outputs, derivative
 
     @cached_property
     def _device(self) -> Any:

@@ -12,6 +12,7 @@ from opcheck.backends.adapter import Adapter, Upload
 from opcheck.backends.arena import Arena
 from opcheck.backends.base import Backend, Kernel
 from opcheck.backends.blocks import BlockRunner
+from opcheck.backends.programs import has_compiler
 from opcheck.backends.repeats import CHUNK, RepeatLayout
 from opcheck.backends.torch import devices, poison, streams, tensors
 from opcheck.backends.torch.kernels.shapes import MOVES
@@ -20,7 +21,7 @@ from opcheck.backends.torch.tape import TorchTape
 from opcheck.backends.torch.variants import Variant, override_attribute
 from opcheck.core.arrays import Array, Device, Shape, get_device
 from opcheck.core.call import Buffer, Call, Returned
-from opcheck.core.case import ACCUMULATE, SECOND, WRITE
+from opcheck.core.case import ACCUMULATE, JVP, SECOND, WRITE
 from opcheck.core.tiling import Tiling
 
 
@@ -47,6 +48,8 @@ class TorchAdapter(Adapter):
             return "the shards need a second GPU"
         if not devices.has_float64(self.device) and _uses_float64(call):
             return f"{self.device} has no float64"
+        if call.mode == JVP and has_compiler(self.backend):
+            return "compiled programs have no forward mode"
         return None
 
     @contextmanager
@@ -61,7 +64,7 @@ class TorchAdapter(Adapter):
         uses_threads = not (call.is_plain or call.mode in (WRITE, ACCUMULATE, SECOND))
         with (
             torch.inference_mode(False),
-            torch.set_grad_enabled(bool(call.upstream)),
+            torch.set_grad_enabled(bool(call.upstream) or call.mode == JVP),
             torch.autograd.set_multithreading_enabled(uses_threads),
             self._fork_generators() if call.is_seeded else nullcontext(),
         ):

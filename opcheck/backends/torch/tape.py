@@ -1,18 +1,25 @@
 """Gradients through PyTorch's autograd."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from opcheck.backends.adapter import Gradients, SecondDerivatives, Tape, Upstream
+from opcheck.backends.adapter import Gradients, SecondDerivatives, Tangents, Tape, Upstream
 from opcheck.backends.base import MalformedResult
+from opcheck.core.case import INPLACE
 
 _NO_SECOND_DERIVATIVE = re.compile(
     "derivative for .* is not implemented|once_differentiable|not currently support double backward"
 )
+_NO_FORWARD_MODE = re.compile("forward[- ](mode )?AD|forward-mode", re.IGNORECASE)
+# The in-place form has overwritten what its own backward pass needs.
+_NO_INPLACE_GRADIENT = re.compile("modified by an inplace operation|In-place .* is not supported")
 
 
 class _Root(torch.autograd.Function):
@@ -58,16 +65,36 @@ class TorchTape(Tape):
     """Accumulation is autograd's own, into each input's `.grad`."""
 
     _outputs: list[Tensor]
+    # Of each tensor that a form writes, its node in the graph before the call.
+    _histories: list[object]
 
     def forward(self) -> list[Tensor]:
-        # A caller's autocast keeps its cast of each leaf, whose data may have changed since.
-        torch.clear_autocast_cache()
-        scratch = {
+        return self._call(self._make_operands())
+
+    def jvp(self, directions: Gradients) -> tuple[list[Tensor], Tangents]:
+        """The inputs require gradients too, or a custom op would drop tangents and not raise."""
+        operands = self._make_operands()
+        with forward_ad.dual_level(), _decline(_NO_FORWARD_MODE):
+            duals = {
+                name: forward_ad.make_dual(operands[name], t) for name, t in directions.items()
+            }
+            pairs = list(map(forward_ad.unpack_dual, self._call(operands | duals)))
+        tangents = {i: pair.tangent for i, pair in enumerate(pairs) if pair.tangent is not None}
+        return [pair.primal for pair in pairs], tangents
+
+    def _make_operands(self) -> dict[str, Tensor]:
+        return self.tensors | {
             name: make_writable(x)
             for name, x in self.inputs.items()
-            if self.call.contract.may_overwrite(name) and not self.uploads[name].buffer.is_captured
+            if self.call.contract.may_overwrite(name) or name in self.call.into
+            if not self.uploads[name].buffer.is_captured
         }
-        outputs, device = self.call_kernel(self.tensors | scratch), self.adapter.device
+
+    def _call(self, operands: dict[str, Tensor]) -> list[Tensor]:
+        # A caller's autocast keeps its cast of each leaf, whose data may have changed since.
+        torch.clear_autocast_cache()
+        self._histories = [operands[name].grad_fn for name in self.call.into]
+        outputs, device = self.call_kernel(operands), self.adapter.device
         for output in outputs:
             if not isinstance(output, Tensor):
                 raise MalformedResult(f"returned {type(output).__name__}, wanted a tensor")
@@ -77,7 +104,13 @@ class TorchTape(Tape):
         return outputs
 
     def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
-        return self._take_gradients(self._match_outputs(upstream), retain_graph=keep_graph)
+        take = partial(self._take_gradients, self._match_outputs(upstream), retain_graph=keep_graph)
+        if self.call.form != INPLACE:
+            return take()
+        if self._outputs[0].grad_fn is self._histories[0]:
+            raise NotImplementedError("autograd does not see the write in place")
+        with _decline(_NO_INPLACE_GRADIENT):
+            return take()
 
     def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
         for name, total in totals.items():
@@ -101,14 +134,10 @@ class TorchTape(Tape):
         if any(not gradient.requires_grad and gradient.any() for gradient in first.values()):
             raise NotImplementedError("its gradients cannot be differentiated")
         live = [name for name, gradient in first.items() if gradient.requires_grad]
-        try:
+        with _decline(_NO_SECOND_DERIVATIVE):
             # Unlike autograd.grad, this reaches the marks that once_differentiable leaves.
             if live:
                 make_root([first[n] for n in live], [directions[n] for n in live]).backward()
-        except RuntimeError as error:
-            if _NO_SECOND_DERIVATIVE.search(str(error)):
-                raise NotImplementedError(str(error)) from None
-            raise
         return first, _read_gradients({**self.inputs, **upstream})
 
     def find_frozen_gradients(self) -> Gradients:
@@ -133,6 +162,17 @@ class TorchTape(Tape):
             return {}
         found = torch.autograd.grad(root, list(self.inputs.values()), allow_unused=True, **options)
         return {name: g for name, g in zip(self.inputs, found, strict=True) if g is not None}
+
+
+@contextmanager
+def _decline(refusal: re.Pattern[str]) -> Iterator[None]:
+    """Turn the error with which autograd refuses a derivative into NotImplementedError."""
+    try:
+        yield
+    except RuntimeError as error:
+        if refusal.search(str(error)):
+            raise NotImplementedError(str(error)) from None
+        raise
 
 
 def _lay_out_as_gradient(total: Tensor, x: Tensor) -> Tensor:

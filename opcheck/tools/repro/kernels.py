@@ -4,8 +4,8 @@ import re
 import sys
 from typing import Any
 
-from opcheck.backends.base import Kernel
-from opcheck.backends.binding import bind_arguments
+from opcheck.backends.base import Kernel, get_form_kernels
+from opcheck.backends.binding import arrange_form, bind_arguments
 from opcheck.backends.handwritten import bind_backward
 from opcheck.blocks.interpreter import Interpreter
 from opcheck.blocks.layouts import Order
@@ -45,6 +45,8 @@ class KernelWriter(Interpreter):
             return self._write_block(call.graph)
         if call.identity:
             return self._write_identity(call)
+        if call.form:
+            return self._write_form(call, call.form)
         return f"return {self._write_call(self.get_kernel(call), call.op, _name_tensors(call))}"
 
     def write_backward(self, call: Call) -> str:
@@ -103,6 +105,19 @@ class KernelWriter(Interpreter):
             route, [Code("ops"), call.op.name], _name_tensors(call)
         )
         return f"ops = {table}\nreturn {result}"
+
+    def _write_form(self, call: Call, form: str) -> str:
+        kernel: Any = get_form_kernels(self._backend, form)[call.op.name]
+        op, arguments, written = arrange_form(call, _name_tensors(call))
+        member = f"{form}_ops[{quote(op.name)}]"
+        function = kernel.path if is_a(kernel, "Native") else self._express(kernel, member)
+        lines = [
+            self._namespace.format_call(function, *bind_arguments(kernel, op.signature, arguments)),
+            f"return {self._namespace.express(written)}",
+        ]
+        leaves = [n for n in call.into if self._is_torch and call.buffers[n].requires_grad]
+        writable = (f"t = t | {{{quote(n)}: writable({_name_tensor(n)})}}" for n in leaves)
+        return "\n".join([*writable, *lines])
 
     def _write_call(self, kernel: Kernel, op: OpSpec, arguments: Arguments) -> str:
         kernel = _unwrap_variant(kernel, op.name)

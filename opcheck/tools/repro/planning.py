@@ -220,7 +220,10 @@ def _make_checks(
             arrays, limits = export_budget(trial, name, run.precision, got.get(name), is_lenient)
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}
             function = "check_logit_gradient" if name in projected else "check_values"
-            checks.append(TensorCheck(function, name, (reference.dtype(name),)))
+            # In place, a comparison's result has the dtype of its operand.
+            into = dict(zip(reference.outputs, call.into, strict=False)).get(name)
+            dtype = get_dtype_name(call.buffers[into].base.dtype) if into else reference.dtype(name)
+            checks.append(TensorCheck(function, name, (dtype,)))
             if limits and name not in projected:
                 checks.append(TensorCheck("check_statistics", name, limits))
     return list(dict.fromkeys(checks)), data

@@ -47,6 +47,8 @@ def render_drafts(spec: ReproSpec, folder: Path, backend: Backend) -> list[str]:
     has_hooks = any(_overrides(backend, hook) for hook in ("setup", "switched", "compile"))
     through_class = [False] if is_shipped(type(backend)) else [True] if has_hooks else [False, True]
     library = choose_library(backend)
+    if spec.call.mode == case.JVP and not library.has_autograd:
+        raise NoScript(f"opcheck itself calls the backend's `jvp`. {REPORT_INSTEAD}")
     if not (library.has_autograd or library.has_backward_kernel(spec.call)):
         if any(tensor.startswith((GRADIENT, "backward")) for tensor in spec.tensors):
             raise NoScript(f"opcheck itself calls the backend's `vjp`. {REPORT_INSTEAD}")

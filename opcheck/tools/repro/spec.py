@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from opcheck.core.call import Buffer, Call
-from opcheck.core.case import UPSTREAM
+from opcheck.core.case import JVP, UPSTREAM
 from opcheck.core.steps import Steps
 
 # A script's first line. Only a file that has it is overwritten.
@@ -55,6 +55,8 @@ class ReproSpec:
 
     def name_buffers(self, call: Call) -> dict[str, Buffer]:
         """Return the tensors that the script makes for a call, by their names there."""
+        if call.mode == JVP:
+            return call.buffers | {f"tangent.{n}": b for n, b in call.initial_gradients.items()}
         if not self.runs_backward:
             return call.buffers
         upstream = zip(self.outputs, call.upstream, strict=False)
