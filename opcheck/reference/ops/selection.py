@@ -24,10 +24,15 @@ from opcheck.reference.primitives.ranking import rank, take_ranked
 LONGEST = 131_073
 AXES = ("last", "first", "middle", "only")
 _LONG = 4097
+# The tokens that a sampler chooses among, and how many of them it keeps.
+_VOCABULARY, _KEPT = 32_003, 50
 _RANKED: dict[str, Any] = {
     "rows": Size(5, most=1025),
     "presorted": Option(False, True),
-    "values": ("ties", "near", "constant", "sunken", "wide", "edges", "masked", "nan", "inf"),
+    "values": (
+        *("ties", "near", "constant", "sunken", "wide", "edges"),
+        *("masked", "few_unmasked", "nan", "signed_nan", "inf"),
+    ),
     "bulk": 2**14,
     # Ordinary 16-bit values tie, and the repeats of one row need not break its ties alike.
     "large": batched("input", dtype="float32"),
@@ -94,13 +99,16 @@ _SORT = {"descending": Option(False, True), "stable": Option(False, True)}
     length=Size(19, most=LONGEST),
     **_RANKED,
     k=Size(4, most=2049),
-    share=Option("few", "half", "all"),
+    share=Option("few", "half", "all", apart=("sampling",)),
     axis=Option(*AXES, apart=("0d",)),
     **_TOPK,
     invalid=OUT_OF_RANGE
     | {"k_too_large": lambda p: {"k": p.length + 1}, "negative_k": lambda p: {"k": -1}},
 )
 def topk_cases(p: Params) -> Arguments:
+    if p.share == "sampling":
+        sizes = {"length": max(p.length, _VOCABULARY), "k": max(p.k, _KEPT), "rows": min(p.rows, 2)}
+        p = Params(**vars(p) | sizes | {"share": "few"})
     # A row is at least twice as long as a large k, so that there is something to leave out.
     length = max(p.length, 2 * p.k + 1) if p.share == "few" and p.k > 4 else p.length
     input, dim = _build_input(p, p.axis, length)
