@@ -8,13 +8,14 @@ from pkgutil import resolve_name
 from typing import Any
 
 from opcheck.api.block import Block
+from opcheck.api.forms import add_forms
 from opcheck.api.options import CallOptions, parse_names
 from opcheck.api.progress import show_progress
 from opcheck.api.reporting import reported
 from opcheck.api.running import get_source_name, run_checks
 from opcheck.api.schedule import Results
 from opcheck.backends.base import Backend, Kernel
-from opcheck.core.case import Case
+from opcheck.core.case import INPLACE, OUT, Case
 from opcheck.core.contract import Contract
 from opcheck.core.dtypes import DEFAULT_FLOATS
 from opcheck.core.errors import UsageError, require
@@ -39,6 +40,8 @@ def check(
     *,
     arrays: str = "torch",
     backward: Callable[..., Any] | None = None,
+    out: Callable[..., Any] | None = None,
+    inplace: Callable[..., Any] | None = None,
     device: Any = None,
     dtypes: Iterable[Any] | str | None = None,
     level: str = "standard",
@@ -62,6 +65,9 @@ def check(
 
     arrays: what the function takes and returns: those of "torch", "numpy", "cupy" or "jax".
     backward: a hand-written backward pass. It takes the upstream gradient, then the same arguments.
+    out: the form that also takes `out=`. By default the function, if it has that parameter.
+    inplace: the form that writes its results over its first operands. By default the function
+        with `inplace=True`, if it has that parameter.
     device: by default the CPU for PyTorch, and otherwise the library's own default.
     dtypes: by name or as a library's own. By default the floating-point types that it takes.
     precision: the kernel's arithmetic. By default it is read from PyTorch's flags.
@@ -93,8 +99,9 @@ def check(
         extensions=extensions,
         strict=strict,
     )
+    given = {form: own for form, own in {OUT: out, INPLACE: inplace}.items() if own is not None}
     if isinstance(op, Block) and kernel is None:
-        if arrays != "torch" or backward:
+        if arrays != "torch" or backward or given:
             raise UsageError("a block is checked on PyTorch's functions. Use `opcheck run --block`")
         chosen = parse_names("dtypes", op.dtypes if dtypes is None else dtypes)
         plan = options.make_plan(own_ops=load_user_blocks([op]), dtypes=chosen)
@@ -107,10 +114,12 @@ def check(
         words = [repr(spec.name), get_source_name(kernel, "kernel")]
     words += [] if arrays == "torch" else [f"arrays={arrays!r}"]
     words += [f"backward={get_source_name(backward, 'backward')}"] if backward else []
+    words += [f"{form}={get_source_name(own, form)}" for form, own in given.items()]
     words += [] if device is None else [f"device={str(device)!r}"]
     spec = plan.ops[plan.items[0].op].spec
     place = None if device is None else str(device)
     backend = _make_backend(arrays, spec, kernel, backward, place, options)
+    plan = add_forms(plan, backend, kernel if arrays != "jax" else None, given)
     if dtypes is None:  # the default asks only for those that the kernel takes
         plan = replace(plan, request=replace(plan.request, dtypes=()))
     with _watch_compiles(arrays), show_progress("opcheck.check"):

@@ -9,7 +9,7 @@ from opcheck.api.options import CallOptions
 from opcheck.api.progress import report_progress
 from opcheck.backends.base import HOST
 from opcheck.checks.scenario import get_scenario
-from opcheck.core.case import Case
+from opcheck.core.case import FORMS, JVP, Case
 from opcheck.core.coverage import GRADIENT_CHECKS, Request, Shortfall
 from opcheck.core.errors import UsageError
 from opcheck.core.result import Result
@@ -76,7 +76,8 @@ class Schedule:
     def filter_cases(self, cases: Cases) -> Cases:
         """Apply `gradients=` and `where=`."""
         if not self.options.gradients:
-            forward = [(c, x.without_gradients()) for c, x in cases if c not in GRADIENT_CHECKS]
+            dropped = (*GRADIENT_CHECKS, JVP)
+            forward = [(c, x.without_gradients()) for c, x in cases if c not in dropped]
             cases = list({(check, case.id): (check, case) for check, case in forward}.values())
         return [(check, case) for check, case in cases if self.options.keeps(case)]
 
@@ -86,6 +87,8 @@ class Schedule:
         for check, case in cases:
             if case.extension and not self.options.extensions:
                 not_run["extensions"] = "pass extensions=True"
+            elif check in FORMS and case.op not in self.handle.description.forms[check]:
+                not_run[check] = f"pass that form of the kernel as {check}="
             elif get_scenario(case.ordeal).needs_streams and self.handle.description.card == HOST:
                 not_run["streams"] = "check on a GPU"
             else:

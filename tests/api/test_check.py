@@ -23,12 +23,13 @@ def test_it_returns_the_results_and_what_was_not_run():
         "parity",
         "modes",
         "second",
+        "jvp",
         "determinism",
         "memory",
         "toggles",
     }
     assert {result.dtype for result in results} == {"float32", "int32"}
-    left_out = "invalid, large, fresh processes, extensions, streams"
+    left_out = "invalid, large, fresh processes, extensions, streams, out, inplace"
     assert re.fullmatch(rf"<\d+ pass; not run: {left_out}>", repr(results))
 
 

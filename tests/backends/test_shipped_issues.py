@@ -17,7 +17,7 @@ from opcheck.checks import CHECKS
 from opcheck.checks.trial import Trial
 from opcheck.core.known.file import load_issues
 from opcheck.core.known.matching import IssueIndex, apply_known_issues
-from opcheck.core.result import GRADIENT, SECOND_GRADIENT, Finding, Result, Status
+from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT, Finding, Result, Status
 from opcheck.judge import masks
 from opcheck.runner.catalogue import load_catalogue
 from opcheck.runner.ids import parse_id
@@ -49,7 +49,7 @@ GARBAGE_ERROR = {
         instance-norm-ambiguous-layout norm-cuda-past-32-bits norm-second-float16-overflow
         onednn-narrow-image onednn-shallow-volume-in-blocks onednn-shallow-volume-under-amp
         onednn-strided-1x1-weight-gradient onednn-transposed-cropped-taps rnn-cudnn-float16-width
-        sparse-add-cuda-strided
+        sparse-add-cuda-strided gelu-strided-out pool-strided-out
     """,
     "torch/known_compiled.toml": """
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
@@ -167,6 +167,8 @@ def tensors_of(trial):
     if reference.case.gradients == "second":
         upstream = [f"upstream.{name}" for name in reference.outputs]
         names += [SECOND_GRADIENT + name for name in (*learning, *upstream)]
+    if reference.case.mode == "jvp":
+        names += [TANGENT + name for name in reference.outputs]
     return names
 
 

@@ -137,7 +137,7 @@ def test_every_scenario_has_cases_that_its_check_claims():
     ops = load_catalogue()
     seen = {
         (get_scenario(case.ordeal).name, *find_checks(case))
-        for check in ("determinism", "memory", "replay")
+        for check in ("determinism", "memory", "replay", "out", "inplace")
         for op in ("softmax", "dropout", "block_graphs_tanh")
         for case in CHECKS[check].list_cases(ops[op], "float32", "standard")
     }

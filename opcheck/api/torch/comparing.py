@@ -51,7 +51,8 @@ from opcheck.core.toggles import Toggle
 from opcheck.runner.integrity import forbid_stray_writes
 
 # Few hand-written backward passes are meant to be differentiated, and fewer say so.
-_DEFAULT_CHECKS = [name for name in SAFE_CHECKS if name != "second"]
+# Nor are most models meant for forward mode.
+_DEFAULT_CHECKS = [name for name in SAFE_CHECKS if name not in ("second", "jvp")]
 _OWN_ERRORS = (CheckFailed, UsageError)
 
 

@@ -9,6 +9,7 @@ from opcheck.backends.overlap import Overlapping
 from opcheck.backends.torch.backend import TorchBackend
 from opcheck.backends.torch.devices import can_capture, is_rocm
 from opcheck.backends.torch.kernels import KERNELS, ON_CPU, ON_CUDA
+from opcheck.backends.torch.kernels.forms import list_inplace_kernels, list_out_kernels
 from opcheck.backends.torch.staging import staging
 from opcheck.blocks.passes import CALLABLES
 from opcheck.core.arrays import Array
@@ -28,6 +29,9 @@ MISSING_ON_CPU = dict.fromkeys(
 class _Shipped(TorchBackend):
     extensions = True
     known_issues = "known.toml"
+
+    def __init__(self) -> None:
+        self.out_ops, self.inplace_ops = list_out_kernels(self.ops), list_inplace_kernels(self.ops)
 
     def _list_block_kernels(self) -> Mapping[str, Kernel]:
         """Let PyTorch choose among an op's kernels, as it does in a model."""

@@ -57,6 +57,12 @@ def _find_sparse_results(case: Case) -> dict[str, str]:
     return {GRADIENT + "weight": ROWS} if is_sparse else {}
 
 
+_DETAILS: dict[str, Any] = {
+    "sparse_results": _find_sparse_results,
+    "gradient_options": ("padding_idx", "max_norm", "scale_grad_by_freq", "sparse"),
+}
+
+
 def _prepare_table(
     index: Array,
     weight: Var,
@@ -91,7 +97,7 @@ def embedding_cases(p: Params) -> Arguments | None:
     return _build_arguments(p, (HITS,) if p.one_row else (2, 3, p.lookups)[3 - p.rank :])
 
 
-@op("lookup", embedding_cases, sparse_results=_find_sparse_results)
+@op("lookup", embedding_cases, **_DETAILS)
 def embedding(
     input: Var,
     weight: Var,
@@ -132,7 +138,7 @@ def embedding_bag_cases(p: Params) -> Arguments | None:
     return arguments | ({} if p.mode == "mean" else {"mode": p.mode.replace("weighted", "sum")})
 
 
-@op("lookup", embedding_bag_cases, sparse_results=_find_sparse_results)
+@op("lookup", embedding_bag_cases, **_DETAILS)
 def embedding_bag(
     input: Var,
     weight: Var,

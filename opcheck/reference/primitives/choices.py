@@ -6,8 +6,9 @@ import numpy as np
 
 from opcheck.core.arrays import Array, as_array
 from opcheck.core.dtypes import any_nonzero
+from opcheck.reference.definition import call_context
 from opcheck.reference.engine import Value, Var, align, arithmetic, as_var, scale_exactly
-from opcheck.reference.primitives.allowances import either
+from opcheck.reference.primitives.allowances import add_slope_error, either, store
 from opcheck.reference.primitives.ties import share_between
 
 _ZERO = Var(np.zeros(1))
@@ -65,6 +66,11 @@ def maximum(a: Value, b: Value, share: float = 0.5) -> Var:
         (second, lambda g: kink_vjp(g, y - x, below=0, at=1 - share)),
     )
     if first.requires_grad and second.requires_grad:
+        if call_context.get().has_tangents:
+            # The tangent may be b' + slope * (a' - b'), which keeps that difference's rounding.
+            greater = add_slope_error(
+                greater, first - second, store(as_var(np.ones(greater.shape)))
+            )
         return share_between(greater, [first, second], share)
     # Against a constant only exact ties count: no second share could make up for the first.
     return share_between(greater, [first, second], share, lambda: np.asarray(x[0] == y[0]))

@@ -44,7 +44,7 @@ def test_each_op_is_right(emulate, family):
     declined = {
         r["check"] for r in run.results if r["status"] == "unsupported" and "spread" not in r["id"]
     }
-    assert declined <= {"second"}
+    assert declined <= {"second", "jvp", "out", "inplace"}
 
 
 @pytest.mark.long
