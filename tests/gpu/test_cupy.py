@@ -14,12 +14,14 @@ from tests.emulator.census import KERNEL_NAMES
 pytestmark = pytest.mark.gpu("cupy")
 WITH_EVERY_KERNEL = """
     add sum cumsum softmax layer_norm batch_norm matmul conv2d conv_transpose1d max_pool2d
-    avg_pool2d embedding embedding_bag ctc_loss dropout gru
+    avg_pool2d embedding embedding_bag ctc_loss dropout gru rotary_embedding add_rms_norm
+    kv_cache_write paged_attention moe_topk quantize_scaled scaled_mm
 """.split()  # noqa: SIM905
 LARGE_TILES_AND_GROUPS = [
     "parity:matmul:float16:m=136,k=296,n=136",
     "parity:matmul:float32:m=129,k=70,n=67",
     "parity:conv2d:float16:inputs=72,outputs=72,padding=1",
+    "parity:scaled_mm:float16:m=130,k=800,n=130,scales=group",
     "toggles:block_fusion_views:float16:batch=33,+OPCHECK_FUSION=1",
     "toggles:block_fusion_ranks:float32:+OPCHECK_FUSION=1",
 ]

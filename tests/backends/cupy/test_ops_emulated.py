@@ -18,7 +18,8 @@ def test_it_has_only_ops_of_the_catalogue():
 
 def test_an_op_for_each_source_file_is_right(emulate):
     ops = {"mul", "sum", "cumsum", "softmax", "layer_norm", "matmul", "max_pool1d", "embedding"}
-    ops |= {"ctc_loss", "dropout"}
+    ops |= {"ctc_loss", "dropout", "rotary_embedding", "add_rms_norm", "kv_cache_write"}
+    ops |= {"paged_attention", "moe_topk", "quantize_scaled", "scaled_mm"}
     selection = [*(f"--op={name}" for name in ops), "--check=parity", "--check=random"]
     run = emulate(
         "run", "-b", EMULATED, *selection, "--dtype=float16", "--sample=2", "--strict", "-n", 0
@@ -55,6 +56,8 @@ def test_each_op_is_right(emulate, family):
         "parity:matmul:float32:m=129,k=1031,n=67",
         "toggles:matmul:float32:m=72,k=72,n=72,+OPCHECK_TF32=1",
         "parity:conv2d:float16:inputs=72,outputs=72,padding=1,input@channels_last",
+        "parity:scaled_mm:float32:m=130,k=800,n=130,scales=group",
+        "parity:quantize_scaled:float16:rows=130,cols=400,scales=block",
         "parity:sum:float32:length=40000,rows=8,axis=first",
         "parity:ctc_loss:float32:batch=1,labels=600,target=repeats",
     ],
