@@ -1,5 +1,6 @@
 """A paged cache of keys and values: writing to it, and decoding from it."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import NARROW_DTYPES
 from opcheck.core.operand import Operand
+from opcheck.core.tiling import LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op, update_state
 from opcheck.reference.engine import Var, detach, using
 from opcheck.reference.ops.common import omit_unset
@@ -35,13 +37,21 @@ _CACHES = {
     "e5m2": ("float8_e5m2", (2.0**-15, 2.0**-14)),
     "e4m3_unscaled": ("float8_e4m3fn", None),
 }
-_SPARE_PAGES = 2
+_PAGE, _SPARE_PAGES = 16, 2
+_PLAIN = {"lengths": "equal", "group": 1}
 _SHARED: dict[str, Any] = {
     "kv_heads": Size(2, least=1, most=33),
     "dim": Size(8, least=1, most=257, step=8),
-    "page_size": Option(16, 1, 5, apart=(64, 256)),
+    "page_size": Option(_PAGE, 1, 5, apart=(64, 256)),
     "cache": Option("same", "e4m3", apart=("e5m2", "e4m3_unscaled")),
 }
+
+
+def _make_large(tensors: Sequence[str], indices: str, step: int, **sizes: Any) -> tuple[LargeCase]:
+    """Declare caches past 2**31 elements, in which each repeat has pages of its own."""
+    tiles = dict.fromkeys((*tensors, "key_cache", "value_cache"), Tile())
+    tiling = Tiling(tiles | {indices: Tile(step=step)}, (2**31,))
+    return (LargeCase("cache_31_bits", tiling, {"kv_heads": 3, "dim": 128, **sizes}),)
 
 
 def _build_scales(p: Params) -> Arguments:
@@ -67,6 +77,9 @@ def _make_cache(p: Params, pages: int, **details: Any) -> Operand:
         "dim": lambda p: {"key": Operand((p.tokens, p.kv_heads, p.dim + 1), requires_grad=False)},
     },
     bulk=2**15,
+    large=_make_large(
+        ("key", "value"), "slot_mapping", (3 + _SPARE_PAGES) * _PAGE, tokens=3 * _PAGE
+    ),
 )
 def kv_cache_write_cases(p: Params) -> Arguments:
     pages = p.tokens // p.page_size + _SPARE_PAGES
@@ -173,6 +186,10 @@ def _find_slots(tables: Array, page_size: int) -> Array:
         "heads": lambda p: {"query": _make_query(p, p.kv_heads + 1, p.dim)},
     },
     bulk=2**15,
+    large=_make_large(
+        ("query", "seq_lens"), "block_tables", 9 + _SPARE_PAGES, batch=1, length=9 * _PAGE, **_PLAIN
+    ),
+    samples=Tiling(dict.fromkeys(("query", "block_tables", "seq_lens"), Tile())),
 )
 def paged_attention_cases(p: Params) -> Arguments:
     shortest = {"ragged": 1, "equal": p.length, "empty": 0}[p.lengths]

@@ -10,6 +10,7 @@ from opcheck.cases.space import Builder, Option, Params, Space, space
 from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments, Case
 from opcheck.core.operand import Operand
+from opcheck.core.tiling import Tiling
 from opcheck.reference.ops.common import omit_unset
 
 SCORE_OPTIONS: dict[str, Any] = {
@@ -20,9 +21,9 @@ SCORE_OPTIONS: dict[str, Any] = {
 }
 
 
-def mixed_space(**details: Any) -> Callable[[Builder], Space]:
+def mixed_space(samples: Tiling | None = None, **details: Any) -> Callable[[Builder], Space]:
     """Like `space`, for an op that must take float32 scales or statistics beside any dtype."""
-    return lambda build: replace(space(**details)(build), allows_mixed_dtypes=True)
+    return lambda build: replace(space(**details)(build), samples=samples, allows_mixed_dtypes=True)
 
 
 def make_constant(values: Array, dtype: str) -> Operand:
