@@ -48,7 +48,7 @@ _ALIGNMENT = 8
 def moe_topk_cases(p: Params) -> Arguments | None:
     def mask(values: Array, rng: Generator) -> Array:
         is_masked = rng.random(values.shape) < 0.8
-        is_masked[:, p.experts // 2] = False
+        is_masked[1:2], is_masked[:, p.experts // 2] = True, False
         return np.where(is_masked, -np.inf, values)
 
     if (p.logits, p.scoring) == ("sunken", "sigmoid"):  # every score would underflow

@@ -108,7 +108,7 @@ def _make_log_decay(shape: Shape, p: Params) -> Operand:
     matrices=Option("step", "group", "channel", "step_channel"),
     skip=Option(True, False),
     gate=Option(False, True),
-    delta=Option("positive", "softplus", "biased_softplus", "biased"),
+    delta=Option("positive", "softplus", "biased_softplus", "biased", apart=("steep_softplus",)),
     decay=Option("medium", "slow", "fast"),
     state=Option("none", "last", extensions=("initial", "both")),
     packed=Option(False, extensions=(True, "empty")),
@@ -130,11 +130,15 @@ def selective_scan_cases(p: Params) -> Arguments | None:
     by_channel = Operand((channels, p.states), "parameter", wide)
     # Without softplus a step must be positive, or the state would grow without bound.
     prepare = None if "softplus" in p.delta else lambda x, _: np.abs(x)
+    # The exponential of a steep step overflows, and its softplus must not.
+    steepness = 2**7 if p.delta == "steep_softplus" else 1
     # A packed sequence has its own states, so that one which leaks into the next shows.
     has_initial = p.state in ("initial", "both") or (p.packed and p.state == "last")
     arguments = {
         "u": Operand(shape),
-        "delta": Operand(shape, "data" if prepare is None else "parameter", prepare=prepare),
+        "delta": Operand(
+            shape, "parameter" if prepare else "data", None, steepness, prepare=prepare
+        ),
         "A": _make_log_decay((channels, p.states), p),
         "B": by_channel if p.matrices == "channel" else by_step,
         "C": replace(by_channel if "channel" in p.matrices else by_step, scale=scale),
