@@ -118,9 +118,9 @@ def _locate(shape: Shape, dim: int, index: Var) -> Array:
     """Return the flat place of each element that an index picks along one axis."""
     if index.ndim != len(shape):
         raise ValueError(f"the index must have {len(shape)} axes")
-    at = list(np.indices(index.shape or (1,), sparse=True))
+    at: list[Array] = list(np.indices(index.shape or (1,), sparse=True))
     at[dim] = index.integers
-    return np.ravel_multi_index(at, shape or (1,)).reshape(index.shape)
+    return np.asarray(np.ravel_multi_index(at, shape or (1,))).reshape(index.shape)
 
 
 def _list_writes(input: Var, dim: int, index: Var, src: Var | float) -> tuple[Array, Var]:
@@ -219,8 +219,8 @@ def scatter_reduce_cases(p: Params) -> Arguments:
 
 def _average(groups: Groups) -> Var:
     if call_context.get().dtypes["input"] in FLOAT_DTYPES:
-        return add_up(groups) / groups.count
-    return Var(add_up(groups).samples[:1] // groups.count)
+        return add_up(groups) / groups.size
+    return Var(add_up(groups).samples[:1] // groups.size)
 
 
 _REDUCTIONS: dict[str, Callable[[Groups], Var]] = {

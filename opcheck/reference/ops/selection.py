@@ -91,8 +91,8 @@ _SORTING: dict[str, Any] = {
     "outputs": ("values", "indices"),
     "result_dtype": _get_result_dtypes,
 }
-_TOPK = {"largest": Option(True, False), "sorted": Option(True, False)}
-_SORT = {"descending": Option(False, True), "stable": Option(False, True)}
+_TOPK: dict[str, Any] = {"largest": Option(True, False), "sorted": Option(True, False)}
+_SORT: dict[str, Any] = {"descending": Option(False, True), "stable": Option(False, True)}
 
 
 @space(
@@ -172,7 +172,8 @@ def argmax(input: Var, dim: int | None = None, keepdim: bool = False) -> Var:
 
 
 @space(
-    **SIZES | {"cols": Size(19, most=LONGEST)},
+    rows=SIZES["rows"],
+    cols=Size(19, most=LONGEST),
     rank=RANK,
     mask=Option("full", "row", "column", "wider", apart=("0d",)),
     value=Option("number", "-inf", "tensor"),

@@ -20,13 +20,13 @@ from opcheck.reference.ties.sites import current_recorder
 class Groups(NamedTuple):
     """Terms in order of their groups, of which none is empty.
 
-    group: by term, its group. start, count: by group, its first term and how many it has.
+    group: by term, its group. start, size: by group, its first term and how many it has.
     """
 
     terms: Var
     group: Array
     start: Array
-    count: Array
+    size: Array
 
 
 def overwrite(input: Var, places: Array, terms: Var, output: str = "output") -> Var:
