@@ -22,6 +22,7 @@ from opcheck.backends.torch.variants import Variant, override_attribute
 from opcheck.core.arrays import Array, Device, Shape, get_device
 from opcheck.core.call import Buffer, Call, Returned
 from opcheck.core.case import ACCUMULATE, JVP, SECOND, WRITE
+from opcheck.core.dtypes import NARROW_DTYPES, numpy_dtype
 from opcheck.core.tiling import Tiling
 
 
@@ -137,9 +138,12 @@ class TorchAdapter(Adapter):
 
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
         chunks = large.detach().reshape(split).chunk(large.numel() // CHUNK + 1, axes[0])
-        least = torch.stack([chunk.amin(axes) for chunk in chunks]).amin(0)
-        greatest = torch.stack([chunk.amax(axes) for chunk in chunks]).amax(0)
-        return tensors.download_dense(least), tensors.download_dense(greatest)
+        dtype = str(large.dtype).removeprefix("torch.")
+        # PyTorch reduces no float8, and its casts back may saturate an infinity.
+        widened = (chunk.float() if dtype in NARROW_DTYPES else chunk for chunk in chunks)
+        lows, highs = zip(*((chunk.amin(axes), chunk.amax(axes)) for chunk in widened), strict=True)
+        ends = torch.stack(lows).amin(0), torch.stack(highs).amax(0)
+        return [tensors.download_dense(end).astype(numpy_dtype(dtype), copy=False) for end in ends]
 
     def measure_free_memory(self) -> int | None:
         if not self._is_on_cuda:
