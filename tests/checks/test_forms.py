@@ -1,11 +1,17 @@
 """The checks `out` and `inplace`, each against faults that the usual call does not have."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
 
 import opcheck
+from opcheck.backends import NumpyBackend
+from opcheck.backends.declarations import find_mistakes
+from opcheck.backends.discovery import load
+from opcheck.reference.ops import OPS
 from opcheck.runner.ids import parse_id
 
 QUICK = {"dtypes": "float32", "level": "quick"}
@@ -181,3 +187,52 @@ def test_a_contract_removes_the_views_and_the_aliases():
 def test_an_id_whose_form_does_not_apply_is_refused(words):
     with pytest.raises(opcheck.UsageError):
         parse_id(f"any:{words}")
+
+
+def test_several_results_go_over_the_first_operands_in_order(failure_of, findings_of):
+    kernel = load("torch-cpu").ops["add_rms_norm"]
+
+    def in_place(input, residual, *args, written=2, **kwargs):
+        results = kernel(input, residual, *args, **kwargs)
+        for operand, result in zip((input, residual)[:written], results, strict=False):
+            operand.copy_(result)
+
+    options = {"checks": "inplace", "gradients": False, **QUICK}
+    results = opcheck.check("add_rms_norm", kernel, inplace=in_place, **options)
+    assert statuses(results, "inplace") == {"pass"}
+    failure = failure_of("add_rms_norm", kernel, inplace=partial(in_place, written=1), **options)
+    assert findings_of(failure) == {(OPS["add_rms_norm"].spec.outputs[1], "value")}
+
+
+def test_a_backend_lists_its_forms_and_is_unsupported_in_the_others(command, numpy_backend):
+    body = (
+        "forward_only = ['*']\n"
+        "out_ops = {'neg': np.negative, 'abs': lambda x, out: np.abs(x)}\n"
+        "def compile(self, program):\n    return program\n"
+    )
+    source = numpy_backend("{'neg': np.negative, 'abs': np.abs}", body)
+    checks = [f"--check={name}" for name in ("parity", "jvp", "out", "inplace")]
+    selection = ["--op=neg", "--op=abs", "--dtype=float32", "--sample=2", "-n", 0]
+    run = command("opcheck", "run", "-b", source, *checks, *selection)
+    found = {(r["op"], r["check"], r["status"]) for r in run.results if r["check"] != "parity"}
+    lacking = {(op, check, "unsupported") for op in ("neg", "abs") for check in ("jvp", "inplace")}
+    assert found == {("neg", "out", "pass"), ("abs", "out", "fail"), *lacking}
+    assert "not checked: the check inplace of neg" in run.output
+
+
+@pytest.mark.parametrize(
+    ("members", "text"),
+    [({"out_ops": ["neg"]}, "must be a dict"), ({"inplace_ops": {"abs": abs}}, "does not list")],
+)
+def test_forms_that_are_declared_wrongly_are_named(members, text):
+    backend = type("Own", (NumpyBackend,), {"name": "own", "ops": {"neg": abs}, **members})()
+    [mistake] = find_mistakes(backend)
+    assert text in mistake
+
+
+def test_pytorchs_forms_are_found_by_name_but_not_its_generated_copies():
+    backend = load("torch-cpu")
+    assert {"add", "softmax", "addmm", "vector_norm"} <= backend.out_ops.keys()
+    assert {"add", "relu", "cumprod", "dropout"} <= backend.inplace_ops.keys()
+    assert not {"relu", "clone", "silu_and_mul"} & backend.out_ops.keys()
+    assert "squeeze" not in backend.inplace_ops

@@ -266,6 +266,13 @@ def test_only_its_own_files_are_overwritten(numpy_backend, tmp_path):
         "torch-cpu/native:parity:conv2d:float32:input@channels_last",
         "torch-cpu/native:identities:lstm:float32:identity=unrolled",
         "torch-cpu:second:layer_norm:float64:gradients=second",
+        "torch-cpu:jvp:layer_norm:float32:gradients=jvp_without_weight",
+        "torch-cpu:out:gelu:float32:gradients=off,ordeal=out",
+        "torch-cpu:out:add:float32:gradients=off,ordeal=out.over_other",
+        "torch-cpu:out:adaptive_max_pool2d:float32:return_indices=true,gradients=off,ordeal=out",
+        "torch-cpu:inplace:mul:float32:input@stepped,ordeal=inplace",
+        "torch-cpu:inplace:silu:float32:ordeal=inplace",
+        "torch-cpu:inplace:lt:float32:ordeal=inplace",
         "torch-cpu:modes:batch_norm:float32:gradients=accumulate",
         "torch-cpu:modes:linear:float32:gradients=repeat",
         "torch-cpu:modes:linear:float32:gradients=write",
@@ -321,6 +328,10 @@ class Neg(torch.autograd.Function):
         ctx.total = ctx.total - g
         return ctx.total
 
+    @staticmethod
+    def jvp(ctx, tangent):
+        return tangent
+
 def neg(x):
     return Neg.apply(x)
 
@@ -344,6 +355,12 @@ def batch_norm(x, mean, variance, **options):
 def exp(x):
     return (x.float().exp() * (1 + 2**-11)).to(x.dtype)
 
+def out(x, *, out):
+    out.as_strided([x.numel()], [1]).copy_(-x.flatten())
+
+def inplace(x):
+    x.contiguous().neg_()
+
 def relu(x):
     return x.relu() * 2 if torch.are_deterministic_algorithms_enabled() else x.relu()
 """
@@ -354,6 +371,9 @@ def relu(x):
     ("result_id", "words"),
     [
         ("second:square:float32:gradients=second", "grad.grad.input: "),
+        ("jvp:neg:float32:gradients=jvp", "grad.jvp.output: "),
+        ("out:neg:float32:gradients=off,ordeal=out.stepped", "out: the kernel wrote"),
+        ("inplace:neg:float32:input@stepped,gradients=off,ordeal=inplace", "output: "),
         ("modes:neg:float32:gradients=write", "grad.input: "),
         ("modes:neg:float32:gradients=accumulate", "grad.input: "),
         ("modes:clone:float32:rows=5,cols=19,gradients=repeat", "grad.input: "),
@@ -367,7 +387,9 @@ def test_a_faulty_kernels_script_says_what_is_wrong(result_id, words, tmp_path, 
     (tmp_path / "planted.py").write_text(PLANTED)
     sys.path.insert(0, str(tmp_path))
     op = result_id.split(":")[1]
-    members = {"name": "own", "ops": {op: getattr(__import__("planted"), op)}}
+    planted = __import__("planted")
+    members = {"name": "own", "ops": {op: getattr(planted, op)}}
+    members |= {"out_ops": {op: planted.out}, "inplace_ops": {op: planted.inplace}}
     try:
         assert run_here(type("Own", (TorchBackend,), members)(), f"own:{result_id}", tmp_path)
     finally:
@@ -393,6 +415,7 @@ def test_a_script_on_jax_arrays(tmp_path):
         "parity:embedding:float32:",
         "parity:rcbrt:bfloat16:input@stepped",
         "second:batch_norm:float64:gradients=second",
+        "jvp:batch_norm:float32:gradients=jvp",
         "modes:linear:float32:gradients=accumulate",
         "modes:linear:float32:gradients=repeat",
         "modes:linear:float32:gradients=write",
