@@ -137,8 +137,9 @@ class TorchAdapter(Adapter):
         return Upload(buffer, memory, large.requires_grad_(buffer.requires_grad))
 
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
-        chunks = large.detach().reshape(split).chunk(large.numel() // CHUNK + 1, axes[0])
         dtype = str(large.dtype).removeprefix("torch.")
+        length = CHUNK // 4 if dtype in NARROW_DTYPES else CHUNK
+        chunks = large.detach().reshape(split).chunk(large.numel() // length + 1, axes[0])
         # PyTorch reduces no float8, and its casts back may saturate an infinity.
         widened = (chunk.float() if dtype in NARROW_DTYPES else chunk for chunk in chunks)
         lows, highs = zip(*((chunk.amin(axes), chunk.amax(axes)) for chunk in widened), strict=True)
