@@ -23,8 +23,10 @@ from opcheck.runner.child import Description
 from opcheck.runner.handles import BackendHandle, start_backends
 from opcheck.runner.job import Job
 from opcheck.runner.plan import Plan
-from opcheck.tools.workloads import WORKLOADS, Workload
+from opcheck.tools.low_bit_workloads import LOW_BIT_WORKLOADS
+from opcheck.tools.workloads import FLOAT_WORKLOADS, Workload
 
+WORKLOADS = [*FLOAT_WORKLOADS, *LOW_BIT_WORKLOADS]
 MAX_MEBIBYTES = 2**14
 _DEFAULT_DTYPES = ("float32", "float16")
 _CORRECT = (Status.PASS, Status.IMPRECISE)

@@ -123,7 +123,7 @@ _HEADS = {"kv_heads": 8, "dim": 128}
 _WIDE = {"m": 2048, "k": 2048, "n": 4, "gradients": OFF}
 _DENSE = Workload("matmul", "dense twin", _WIDE, _BY_COLUMN)
 
-WORKLOADS = [
+FLOAT_WORKLOADS = [
     *(Workload(op, "", _ROWS) for op in ("relu", "gelu", "tanh", "add", "mul")),
     *(Workload("softmax", f"rows of {n}", {"length": n, "rows": 4}) for n in (1024, 8192)),
     *(Workload("layer_norm", f"rows of {n}", {"rows": 4, "cols": n}) for n in (1024, 8192)),
@@ -139,7 +139,7 @@ WORKLOADS = [
     _make_one_pass("rotary_embedding", "", tokens=4, group=4, last_position=4099, **_HEADS),
     _make_one_pass("add_rms_norm", "", **_ROWS),
     _make_one_pass("silu_and_mul", "", **_ROWS),
-    *_make_both_caches("kv_cache_write", {"tokens": 256}, _count_cache_write),
+    *_make_both_caches("kv_cache_write", {"tokens": 128}, _count_cache_write),
     *_make_both_caches(
         "paged_attention", {"batch": 1, "length": 1024, "group": 4}, _count_decoding
     ),

@@ -10,7 +10,7 @@ from opcheck.core.files.timings import Timing
 from opcheck.core.result import Status
 from opcheck.report.reading import read_timings
 from opcheck.report.timings import build_timings_table
-from opcheck.tools.workloads import WORKLOADS
+from opcheck.tools.bench import WORKLOADS
 
 SAVED = Path(__file__).parents[1] / "saved"
 SMALL = ("--dtype", "float32", "--size", 1)
