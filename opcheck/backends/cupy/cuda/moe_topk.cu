@@ -18,10 +18,10 @@ struct Scoring {
   }
 };
 
-// Integers in the order of the logits. Adding zero clears the sign of a zero and of a float's NaN.
+// Integers in the order of the logits. Adding zero clears the sign of a zero.
 __device__ inline int32 make_key(float x) {
   const int32 bits = __float_as_uint(x + 0.f);
-  return bits ^ (bits >> 31 & 0x7fffffff);
+  return x != x ? 0x7fffffff : bits ^ (bits >> 31 & 0x7fffffff);
 }
 __device__ inline int64 make_key(double x) {
   constexpr int64 GREATEST = ~0ull >> 1;
