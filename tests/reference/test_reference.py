@@ -40,7 +40,7 @@ def tame_cases(op, level="quick", check="parity"):
 def test_agrees_with_torch_in_float64(op, on_kernel):
     compared, backend = 0, TorchCpu()
     # The last of several kernels takes every call.
-    takes_all = -1 if op.startswith(("conv", "lstm", "scaled", "grouped", "int4")) else 0
+    takes_all = -1 if op.startswith(("conv", "lstm", "scaled", "grouped", "int4", "linear_")) else 0
     kernel = list(backend.kernels(op))[takes_all]
     layered = OPS[op].spec.family not in ("pointwise", "activations", "binary", "shape")
     chosen = tame_cases(op, "standard" if layered else "quick")[:: 1 + 2 * layered]
