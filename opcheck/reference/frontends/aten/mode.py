@@ -26,6 +26,7 @@ from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, run_site
 from opcheck.reference.frontends.aten.slices import SLICE_RULES, SliceRules
 from opcheck.reference.frontends.aten.steps import SLICING, count_slices
+from opcheck.reference.frontends.aten.writers import settle_repeats
 
 aten: Any = torch.ops.aten
 _SIMPLER = "Write that step of the reference in simpler PyTorch operations"
@@ -102,6 +103,7 @@ class RoundingMode(TorchDispatchMode):
         call = Operation(function, args, kwargs, self._context)
         if function._schema.is_mutable:
             return self._run_in_place(call)
+        call = call if self._decomposing else settle_repeats(call, self._dispatch)
         positions.widen_positions(call)
         watch_size(call)
         _require_dense(function, call.results)
