@@ -60,7 +60,11 @@ class Tape(ABC):
 
     def call_kernel(self, tensors: Mapping[str, Tensor]) -> list[Tensor]:
         returned = self.function(substitute(self.call.arguments, tensors))
-        return flatten(returned) if self.call.op.outputs else []
+        outputs = flatten(returned) if self.call.op.outputs else []
+        # Libraries return None for a state that was not asked for.
+        while len(outputs) > 1 and outputs[-1] is None:
+            outputs.pop()
+        return outputs
 
     @abstractmethod
     def forward(self) -> list[Tensor]:

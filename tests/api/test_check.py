@@ -10,6 +10,7 @@ import torch.nn.functional as F
 import opcheck
 from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch import flags
+from opcheck.backends.torch.kernels import KERNELS
 
 QUICK = {"dtypes": "float32", "level": "quick"}
 
@@ -267,3 +268,14 @@ def test_gradients_are_added_into_the_layout_that_autograd_would_give_them(layou
     x = views.get(layout, x.to(memory_format=torch.channels_last)).requires_grad_()
     results = opcheck.compare(torch.tanh, torch.tanh, x, checks="modes", where="*=accumulate")
     assert {result.status for result in results} == {"pass"}
+
+
+def test_none_stands_only_for_an_output_that_was_not_asked_for(failure_of):
+    def kernel(*args, **kwargs):
+        return KERNELS["gated_delta_rule"](*args, **kwargs | {"output_final_state": False}), None
+
+    options = {"dtypes": "float32", "checks": "parity"}
+    usual = "gated_delta_rule:float32:batch=3,length=7,key_dim=8,value_dim=5"
+    assert opcheck.check("gated_delta_rule", kernel, where=f"{usual},state=none", **options)
+    failure = failure_of("gated_delta_rule", kernel, where=usual, **options)
+    assert "returned 1 tensors, wanted 2: output, final_state" in str(failure)
