@@ -430,6 +430,30 @@ RENAMED = {
     "Clip": "clamp",
     "Identity": "clone",
 }
+
+
+def causal_conv(x, weight, bias=None, state=None, activation="none", dilation=1):
+    beyond(dilation != 1, "a dilated causal convolution")
+    silu = None if activation == "none" else "silu"
+    return ours.causal_conv1d(x, weight[:, 0], bias, None, state, True, activation=silu)
+
+
+def linear_attention(q, k, v, state=None, decay=None, beta=None, *, q_num_heads, **more):
+    """The delta rule is the gated one without decay."""
+    beyond(beta is None, "linear attention without the delta rule")
+    beyond(not q.shape[1], "linear attention over no steps")
+    beyond(q_num_heads != more["kv_num_heads"], "more heads in the query than in the key")
+    gates = (*v.shape[:2], more.get("v_num_heads") or q_num_heads)
+    beyond(decay is not None and decay.shape != gates, "a decay for each feature")
+    q, k = (x.reshape(*x.shape[:2], q_num_heads, -1) for x in (q, k))
+    g, beta = (np.broadcast_to(0.0 if x is None else x, gates) for x in (decay, beta))
+    options = {"scale": more.get("scale") or None, "output_final_state": True}
+    y, last = ours.gated_delta_rule(
+        q, k, v.reshape(*gates, -1), g, beta, initial_state=state, **options
+    )
+    return [y.reshape(v.shape), last]
+
+
 NODES = {
     **{node: same(node.lower()) for node in ALIKE.split()},
     **{node: same(name) for node, name in RENAMED.items()},
@@ -507,6 +531,8 @@ NODES = {
     "LSTM": recurrent("lstm", [0, 2, 3, 1]),
     "SoftmaxCrossEntropyLoss": cross_entropy,
     "Attention": attention,
+    "LinearAttention": linear_attention,
+    "CausalConvWithState": causal_conv,
     "Dropout": dropout,
     "Momentum": momentum,
     "Adam": adam,
