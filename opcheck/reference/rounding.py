@@ -232,7 +232,7 @@ class Rounded(Arithmetic):
         run = count if fast_accum or declared.fast_accum else min(count, declared.float8_promotion)
         if not run:
             return x
-        terms = (x[:1], np.square(a) @ np.square(b), np.float64(count), np.float64(run))
+        terms: Any = (x[:1], np.square(a) @ np.square(b), np.float64(count), np.float64(run))
         x = self._round(x, grids.find_float8_step, *terms)
         shares, net_signs = self._list_truncation_shares(x.ndim), np.sign(a) @ np.sign(b)
         shrunk = grids.truncate_float8_sum(x[1:], shares, net_signs, *terms)

@@ -111,6 +111,14 @@ def test_the_emulated_tensor_cores_lose_what_an_h100_does(depth, promotion, meas
     assert measured * 2 < loss < measured / 2
 
 
+def is_dynamic_e4m3_with_zeros(case):
+    return (case.params["data"], case.params["format"], case.params["static"]) == (
+        "zeros",
+        E4M3,
+        False,
+    )
+
+
 def is_deep_float8(case):
     return case.params["k"] > 2000 and case.params["operands"] == "e4m3" and not case.params["fast"]
 
@@ -145,6 +153,17 @@ def test_a_planted_fault_is_caught_in_bfloat16(name, failure_of):
         "value",
         "nonfinite",
     }
+
+
+@pytest.mark.parametrize("of_zeros", [1e-4 / 448, 1.0])
+def test_a_block_of_zeros_may_have_another_scale_but_no_other_block(of_zeros, failure_of):
+    def kernel(input, *args, below=1e-12, **options):
+        codes, scale = KERNELS["quantize_scaled"](input, *args, **options)
+        return codes, scale.masked_fill(scale < below, of_zeros)
+
+    options = {"dtypes": "float32", "checks": "parity", "where": is_dynamic_e4m3_with_zeros}
+    assert {r.status for r in opcheck.check("quantize_scaled", kernel, **options)} == {"pass"}
+    failure_of("quantize_scaled", partial(kernel, below=1e-2), **options)
 
 
 def test_the_faulty_quantisers_twin_passes():

@@ -26,7 +26,7 @@ from opcheck.core.scaling import (
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, align, using
 from opcheck.reference.ops.low_bit_cases import dequantize_scaled_cases, quantize_scaled_cases
-from opcheck.reference.primitives.allowances import store
+from opcheck.reference.primitives.allowances import either, store
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.codes import in_float32, round_to_codes
 
@@ -58,6 +58,12 @@ def _find_amax(x: Var, block: Block) -> Array:
 
 def _fit_scale(x: Var, block: Block, largest: float) -> Var:
     return Var(np.maximum(_find_amax(x, block), LEAST_AMAX)) / largest
+
+
+def _free_for_zeros(scale: Var, x: Var, block: Block) -> Var:
+    """Accept up to 1 as the scale of a block of zeros, since libraries differ and none is wrong."""
+    is_zero = _find_amax(x, block)[0] == 0
+    return either(scale, lambda: where(is_zero, np.array(1.0), scale)) if is_zero.any() else scale
 
 
 def _divide(x: Var, scale: Var) -> Var:
@@ -92,14 +98,15 @@ def quantize_scaled(
 
     `block` gives the rows and columns that share a scale, where -1 is a whole axis, and the last
     block may be short. Without it there is one 0-d scale. As in vLLM, a static `scale` is used and
-    returned, and a dynamic one is the float32 `max(amax, 1e-10) / largest code`.
+    returned, and a dynamic one is the float32 `max(amax, 1e-10) / largest code`. A block of zeros
+    may have any scale from there to 1.
 
     The MX formats follow the OCP specification: 32 columns share the e8m0 scale
     `2**(floor(log2(amax)) - emax)`. In NVFP4, 16 share the e4m3 scale `amax / 6 / global_scale`,
     and are zeros if that rounds to 0. Its `global_scale` is a third result: `scale`, or else the
     dynamic scale for a largest code of 448 · 6.
     """
-    scheme, rest = get_scheme(format, block), []
+    scheme, rest, is_dynamic = get_scheme(format, block), [], scale is None
     with using(in_float32()):
         if scheme.scales == E8M0:
             powers = binade(_find_amax(input, scheme.block)) / binade(np.array(scheme.largest))
@@ -115,6 +122,10 @@ def quantize_scaled(
             scale = divisor = scale or _fit_scale(input, scheme.block, scheme.largest)
         steps = _divide(input, expand_scales(divisor, input.shape, scheme.block))
         codes = round_to_codes(steps, scheme.codes)
+    if is_dynamic or rest:
+        scale = _free_for_zeros(scale, input, scheme.block)
+    if is_dynamic:
+        rest = [_free_for_zeros(overall, input, None) for overall in rest]
     if scheme.is_packed:
         codes = Var(pack_nibbles(encode_nibbles(codes.samples, scheme.codes)))
     return codes, scale, *rest

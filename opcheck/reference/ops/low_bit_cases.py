@@ -99,7 +99,8 @@ def _shape_data(kind: str, scheme: Scheme, x: Array, rng: Generator) -> Array:
     scales=Option(*BLOCKS),
     static=Option(False, True),
     data=Option("normal", "zeros", "outliers", "ties", "negative", apart=("nonfinite",)),
-    values=("broad", "tiny"),
+    # Libraries put the floor of a dynamic scale anywhere up to 1e-4, so no block is that small.
+    values=("broad", "flat"),
     invalid={
         "format": lambda p: {"format": "float8"},
         "rank": lambda p: {"input": Operand((2, 4, 32), requires_grad=False)},
