@@ -120,6 +120,7 @@ _ROWS = {"rows": 4, "cols": 4096}
 _IMAGES = {"batch": 1, "inputs": 128, "outputs": 128, "height": 32, "width": 32, "padding": 1}
 # Those of Llama 3 8B, whose queries have 4 heads for each.
 _HEADS = {"kv_heads": 8, "dim": 128}
+_SEQUENCE = {"batch": 1, "length": 1024, "lengths": "equal", "group": 4}
 _WIDE = {"m": 2048, "k": 2048, "n": 4, "gradients": OFF}
 _DENSE = Workload("matmul", "dense twin", _WIDE, _BY_COLUMN)
 
@@ -140,9 +141,7 @@ FLOAT_WORKLOADS = [
     _make_one_pass("add_rms_norm", "", **_ROWS),
     _make_one_pass("silu_and_mul", "", **_ROWS),
     *_make_both_caches("kv_cache_write", {"tokens": 128}, _count_cache_write),
-    *_make_both_caches(
-        "paged_attention", {"batch": 1, "length": 1024, "group": 4}, _count_decoding
-    ),
+    *_make_both_caches("paged_attention", _SEQUENCE, _count_decoding),
     _make_one_pass("moe_topk", "2 of 64", tokens=64, experts=64, topk=2),
     _make_one_pass("moe_topk", "8 of 256", tokens=64, experts=256, topk=8, renormalize=True),
     _DENSE,

@@ -8,6 +8,8 @@ import pytest
 from opcheck.backends.timing import measure_median_seconds
 from opcheck.core.files.timings import Timing
 from opcheck.core.result import Status
+from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
 from opcheck.report.reading import read_timings
 from opcheck.report.timings import build_timings_table
 from opcheck.tools.bench import WORKLOADS
@@ -87,6 +89,22 @@ def test_every_workload_is_a_case_with_something_to_repeat():
     for workload in WORKLOADS:
         [count] = workload.make_tiling(workload.make_case("bfloat16"), 2**29).counts
         assert count > 200
+
+
+@pytest.mark.parametrize(
+    ("op", "label", "indices", "step", "traffic"),
+    [
+        ("kv_cache_write", "plain cache", "slot_mapping", 160, 128 * (2048 * (2 + 2) + 8)),
+        ("kv_cache_write", "float8 cache", "slot_mapping", 160, 128 * (2048 * (2 + 1) + 8)),
+        ("paged_attention", "float8 cache", "block_tables", 66, 1024 * 2048 + 4 * (4096 + 65)),
+    ],
+)
+def test_a_repeat_has_its_own_pages_and_spare_slots_do_not_count(op, label, indices, step, traffic):
+    [workload] = [w for w in WORKLOADS if (w.op, w.label) == (op, label)]
+    case = workload.make_case("float16")
+    tiling = workload.make_tiling(case, 2**20)
+    assert {name: tile.step for name, tile in tiling.tiles.items() if tile.step} == {indices: step}
+    assert workload.traffic(Evaluation(OPS[op], case, 0), tiling) == traffic
 
 
 def test_a_share_of_bandwidth_is_that_of_the_best_copy_in_the_dtype():
