@@ -22,6 +22,9 @@ LARGE_TILES_AND_GROUPS = [
     "parity:matmul:float32:m=129,k=70,n=67",
     "parity:conv2d:float16:inputs=72,outputs=72,padding=1",
     "parity:scaled_mm:float16:m=130,k=800,n=130,scales=group",
+    "parity:paged_attention:float16:batch=2,length=300,dim=128,group=4",
+    "parity:paged_attention:bfloat16:batch=2,length=300,dim=64,cache=e4m3",
+    "parity:moe_topk:float16:tokens=70,experts=256,topk=8",
     "toggles:block_fusion_views:float16:batch=33,+OPCHECK_FUSION=1",
     "toggles:block_fusion_ranks:float32:+OPCHECK_FUSION=1",
 ]
