@@ -116,7 +116,7 @@ def scatter_reduce(
     if include_self:
         places = torch.cat([torch.arange(input.numel()), places])
         terms = torch.cat([input.flatten(), terms])
-    best = order_rows(terms.detach()[None], reduce == "amax", prefer)[0]
+    best = order_rows(terms.detach()[None] * (1 if reduce == "amax" else -1), True, prefer)[0]
     return overwrite(lambda n: best, input, places, terms)
 
 
