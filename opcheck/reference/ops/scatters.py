@@ -213,6 +213,9 @@ def scatter_reduce_cases(p: Params) -> Arguments:
         src = replace(src, prepare=partial(_tame_factors, p, count))
         if p.dtype not in FLOAT_DTYPES:  # so that no product wraps round
             input = replace(input, prepare=lambda x, rng: np.fmod(x, 1000))
+    elif p.reduce in ("sum", "mean") and p.dtype not in FLOAT_DTYPES and _count_picks(p) > 16:
+        limit = 2**30 // _count_picks(p)  # so that no sum wraps round
+        src = replace(src, prepare=lambda x, rng: np.fmod(x, limit))
     arguments |= {"input": input, "src": src, "reduce": p.reduce}
     return arguments | ({} if p.include_self else {"include_self": False})
 
