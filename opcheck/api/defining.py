@@ -5,7 +5,8 @@ import math
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import lru_cache
+from functools import lru_cache, partial
+from itertools import zip_longest
 from typing import Any, TypeVar
 
 import numpy as np
@@ -15,16 +16,22 @@ from opcheck.blocks.tracing import require_name
 from opcheck.cases.data import make_inputs
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
 from opcheck.cases.values import PATTERNS
+from opcheck.core.arrays import Array
 from opcheck.core.case import ORDINARY, Arguments, Case, format_value, substitute
 from opcheck.core.dtypes import (
+    ALL_DTYPES,
     DEFAULT_FLOATS,
     FLOAT_DTYPES,
+    NARROW_DTYPES,
     TESTABLE_DTYPES,
     ignore_float_errors,
     to_float64,
 )
 from opcheck.core.errors import Unmodelled, UsageError, require
+from opcheck.core.low_bit import E8M0
 from opcheck.core.operand import Operand
+from opcheck.core.precision import Precision
+from opcheck.core.quantising import NIBBLES
 from opcheck.core.spec import COMPARED, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op, call_context
 from opcheck.reference.engine import Var
@@ -39,6 +46,7 @@ FAMILY = "custom"
 # A formula that was not written with care still holds on these.
 _DEFAULT_VALUES = ("positive", "broad", "tiny", "ties")
 _MAX_SIZE, _MAX_VALUES = 4097, 32
+_LOW_BIT = (*NARROW_DTYPES, "int8", "uint8")
 _LABEL = re.compile(r"[\w.+-]{1,64}", re.ASCII)
 
 
@@ -49,6 +57,7 @@ def op(
     options: Mapping[str, Sequence[Any]] = {},
     values: Sequence[str] = _DEFAULT_VALUES,
     dtypes: Sequence[str] = DEFAULT_FLOATS,
+    output_dtypes: Sequence[str | None] = (),
 ) -> Callable[[Function], Function]:
     """Add a function on NumPy arrays to the catalogue, under its name, and return it unchanged.
 
@@ -56,6 +65,7 @@ def op(
     sizes: the usual value of each name in those shapes. Cases vary them.
     options: the values to try of its other parameters, the usual one first.
     values: the patterns of hard values to try.
+    output_dtypes: for each output, a dtype that it always has, as a float32 scale does, or None.
     """
     if not (inputs and all(isinstance(given, Mapping) for given in (inputs, sizes, options))):
         raise UsageError('name its inputs, as in @opcheck.op({"x": ("n", 8)}, sizes={"n": 2})')
@@ -66,12 +76,15 @@ def op(
     described = parse_inputs(inputs)
     patterns = tuple(require("values", name, PATTERNS) for name in _list_names(values))
     chosen = parse_dtypes(dtypes)
+    if isinstance(output_dtypes, str):
+        raise UsageError(f"output_dtypes= takes one for each output, as in [{output_dtypes!r}]")
+    fixed = tuple(name and require("output dtype", name, ALL_DTYPES) for name in output_dtypes)
 
     def decorate(function: Function) -> Function:
         name = require_name(getattr(function, "__name__", ""))
         try:
             parsed = _make_options(function, described, options)
-            user_op = _UserOp(function, described, dict(sizes), parsed)
+            user_op = _UserOp(function, described, dict(sizes), parsed, fixed)
             USERS_OPS[name] = user_op.make_op(name, patterns, chosen)
         except UsageError as error:
             raise UsageError(f"the op {name}: {error}") from error
@@ -88,6 +101,7 @@ class _UserOp:
     inputs: Mapping[str, Input]
     sizes: Mapping[str, int]
     options: Mapping[str, Option]
+    output_dtypes: Sequence[str | None]
 
     def make_op(self, name: str, values: tuple[str, ...], dtypes: tuple[str, ...]) -> Op:
         if name in OPS or name.startswith((BLOCK_PREFIX, COMPARED)):
@@ -101,7 +115,13 @@ class _UserOp:
         ranges = {key: Size(n) for key, n in self.sizes.items()}
         space = Space(self._try_arguments, ranges, self.options, values)
         spec = OpSpec(name, FAMILY, signature, dtypes)
-        made = Op(spec, self._compute, space, self._find_result_dtypes)
+        made = Op(
+            spec,
+            self._compute,
+            space,
+            self._find_result_dtypes,
+            packed_results=self._find_packed_results,
+        )
         self._require_traceable(made)
         return made
 
@@ -118,6 +138,7 @@ class _UserOp:
                     wanted = _list_outputs(self._call(substitute(arguments, arrays)))
                 reference = Evaluation(made, case, 0)
                 got = [reference.exact(name) for name in reference.outputs]
+                reference.draw_samples(Precision(), 1, 1, 2)  # some steps are refused only on noise
             except UsageError:
                 raise
             except Exception as error:
@@ -134,21 +155,44 @@ class _UserOp:
     def _trace(self, arguments: Arguments, dtypes: Mapping[str, str]) -> list[Traced]:
         kinds = {name: "f" if d in FLOAT_DTYPES else d[0] for name, d in dtypes.items()}
         given = {name: Traced(arguments[name], kinds[name]) for name in self.inputs}
+        codes = (name for name in self.inputs if dtypes[name] in _LOW_BIT)
+        given |= {name: Traced.from_codes(arguments[name], dtypes[name]) for name in codes}
         returned = _list_outputs(self._call(arguments | given))
         if not returned or any(y is None or isinstance(y, str | Mapping) for y in returned):
             raise UsageError("it must return an array, or a tuple of arrays")
-        return list(map(as_traced, returned))
+        outputs = list(map(as_traced, returned))
+        if self.output_dtypes and len(self.output_dtypes) != len(outputs):
+            raise UsageError(f"output_dtypes= needs one item for each of {len(outputs)} outputs")
+        if unknown := {y.stored for y in outputs} - {None, *ALL_DTYPES}:
+            raise UsageError(
+                f"it returns {unknown.pop()}. Return another type, or pack it in uint8"
+            )
+        return outputs
 
     def _compute(self, /, **arguments: Any) -> Var | list[Var]:
         outputs = [y.var for y in self._trace(arguments, call_context.get().dtypes)]
         return outputs if outputs[1:] else outputs[0]
 
     def _find_result_dtypes(self, case: Case) -> list[str]:
+        named = {"f": case.dtype, "i": "int64", "b": "bool"}
+        pairs = zip_longest(self.output_dtypes, self._describe_outputs(case))
+        return [fixed or stored or named[kind] for fixed, (kind, stored, _) in pairs]
+
+    def _find_packed_results(self, case: Case) -> dict[str, str]:
+        outputs = self._describe_outputs(case)
+        names = [f"output.{n}" for n in range(len(outputs))] if outputs[1:] else ["output"]
+        pairs = zip(names, outputs, strict=True)
+        return {
+            name: NIBBLES
+            for name, (_, stored, is_packed) in pairs
+            if is_packed and stored != "int64"
+        }
+
+    def _describe_outputs(self, case: Case) -> list[tuple[str, str | None, bool]]:
         tensors = {name: case.arguments[name] for name in self.inputs}
         forms = tuple((name, x.shape, x.dtype or case.dtype) for name, x in tensors.items())
         others = tuple((k, v) for k, v in case.arguments.items() if k not in tensors)
-        named = {"f": case.dtype, "i": "int64", "b": "bool"}
-        return [named[kind] for kind in _find_output_kinds(self, forms, others)]
+        return _describe_outputs(self, forms, others)
 
     def _try_arguments(self, p: Params) -> Arguments | None:
         """Return None where the function refuses, as on an empty axis or by an assertion."""
@@ -171,28 +215,38 @@ class _UserOp:
 
 @lru_cache(maxsize=1024, typed=True)
 @ignore_float_errors
-def _find_output_kinds(made: _UserOp, forms: tuple[Any, ...], others: tuple[Any, ...]) -> list[str]:
-    """Return the NumPy dtype kind of each output, by running the function on zeros."""
+def _describe_outputs(
+    made: _UserOp, forms: tuple[Any, ...], others: tuple[Any, ...]
+) -> list[tuple[str, str | None, bool]]:
+    """Return each output's kind, its own dtype and whether it is packed, from a run on zeros."""
     zeros = {name: Var(np.zeros((1, *shape))) for name, shape, _ in forms}
     if sum(x.exact.size for x in zeros.values()) > MAX_ELEMENTS:
         raise UsageError(f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes")
     dtypes = {name: dtype for name, _, dtype in forms}
-    return [y.kind for y in made._trace(zeros | dict(others), dtypes)]
+    return [(y.kind, y.stored, y.is_packed) for y in made._trace(zeros | dict(others), dtypes)]
 
 
 def _make_operand(name: str, given: Input, p: Params) -> Operand:
     value = given.bind(name, p.dtype, {k: v for k, v in vars(p).items() if type(v) is int})
-    require(f"dtype of {name}", value.dtype, TESTABLE_DTYPES)
+    require(f"dtype of {name}", value.dtype, (*TESTABLE_DTYPES, *_LOW_BIT))
     if value.sparse:
         raise UsageError(f"{name} cannot be sparse: the function takes NumPy arrays")
     if given.between is None:
-        return value
+        is_drawn = value.dtype in (E8M0, "int8", "uint8")
+        return replace(value, prepare=partial(_draw_codes, value.dtype)) if is_drawn else value
     bounds = value.domain
     is_pair = isinstance(bounds, tuple) and all(isinstance(n, int | float) for n in bounds)
     if not (is_pair and -math.inf < bounds[0] <= bounds[1]):
         raise UsageError(f"`between` of {name} must be a finite number and then a greater one")
     # As a parameter it keeps to its range, which hard values do not.
     return replace(value, role="parameter") if value.is_float else value
+
+
+def _draw_codes(dtype: str, like: Array, rng: np.random.Generator) -> Array:
+    """Draw any byte, or for scales a power of two near 1."""
+    if dtype == E8M0:
+        return np.exp2(rng.integers(-6, 3, like.shape))
+    return rng.integers(np.iinfo(dtype).min, np.iinfo(dtype).max + 1, like.shape)
 
 
 def _make_options(

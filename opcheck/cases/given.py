@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import islice
+from itertools import accumulate, islice
+from operator import mul
 from typing import Any
 
 import numpy as np
@@ -17,14 +18,16 @@ from opcheck.core.arrays import (
     LARGE_ELEMENTS,
     Array,
     Device,
+    Shape,
     get_device,
     move_to,
     split_into_pieces,
 )
-from opcheck.core.case import Case
+from opcheck.core.case import UPSTREAM, Case
 from opcheck.core.dtypes import (
     FORMATS,
     INTEGER_DTYPES,
+    NARROW_DTYPES,
     any_nonzero,
     get_dtype_name,
     ignore_float_errors,
@@ -40,6 +43,8 @@ _SORTED_BY_DESIGN = 3
 # Where a size must be even, the usual ladder leaves only powers of two.
 _EVEN_SIZES = (6, 80, 96)
 _LONG_SIZES = (4097, 4096, 1024, 256)
+# Labels and lengths start near zero and seldom fill a byte. No index is as large as packed codes.
+_LEAST_EXPONENT, _MOST_LABEL, _MOST_INDEX = 32, 223, 2**28
 
 
 @dataclass(frozen=True, eq=False, kw_only=True)
@@ -52,6 +57,7 @@ class Given(Operand):
     is_captured: it is a parameter, a buffer or the like, and no argument. Cases keep its layout
         and its scale, and vary only the axis lengths in `free_lengths`.
     keeps_width: its last axis must match a weight's, and stays where others of that length vary.
+    keeps_order: at other sizes, its axes lie in memory in the same order.
     """
 
     dtype: str
@@ -60,6 +66,7 @@ class Given(Operand):
     is_captured: bool = False
     free_lengths: frozenset[int] = frozenset()
     keeps_width: bool = False
+    keeps_order: bool = False
 
     @classmethod
     def from_array(cls, source: Array, **fields: Any) -> "Given":
@@ -79,8 +86,29 @@ class Given(Operand):
             shape=shape,
             dtype=dtype,
             prepare=lambda *_: scale_to(self._resample(lengths), dtype, scale),
-            geometry=self.geometry if shape == self.shape else None,
+            geometry=self.geometry if shape == self.shape else self.lay_out_densely(shape),
         )
+
+    @cached_property
+    def holds_codes(self) -> bool:
+        """True for float8, and for whole numbers that look quantised or packed, unlike indices."""
+        if self.dtype not in ("int8", "uint8", "int32") or not self.source.size:
+            return self.dtype in NARROW_DTYPES
+        least, most = int(self.source.min()), int(self.source.max())
+        if self.dtype == "int32":
+            return least < -_MOST_INDEX or _MOST_INDEX < most < 2**31 - 1
+        return least < -1 or least >= _LEAST_EXPONENT or most > _MOST_LABEL
+
+    def lay_out_densely(self, shape: Shape) -> tuple[Shape, int] | None:
+        """Return the geometry of a tensor of this shape, or None if it is to be contiguous."""
+        if not (self.keeps_order and self.geometry):
+            return None
+        own = self.geometry[0]
+        order = sorted(range(len(shape)), key=lambda axis: (own[axis] or math.inf, -axis))
+        strides = dict(
+            zip(order, accumulate((shape[a] for a in order), mul, initial=1), strict=False)
+        )
+        return tuple(strides[axis] for axis in range(len(shape))), 0
 
     def _find_shape(self, lengths: Mapping[int, int]) -> tuple[int, ...]:
         shape = tuple(lengths.get(n, n) for n in self.source.shape)
@@ -95,7 +123,7 @@ class Given(Operand):
         for axis, (before, after) in enumerate(zip(self.source.shape, shape, strict=True)):
             if after > before:
                 values = values.take(_pick_indices(before, after), axis)
-        if self.dtype in INTEGER_DTYPES and values.size and lengths:
+        if self.dtype in INTEGER_DTYPES and values.size and lengths and not self.holds_codes:
             values = self._fit_whole_numbers(values, lengths)
         return values
 
@@ -146,6 +174,14 @@ class GivenSpace(Space):
         if case and any(case.params[name] in option.refusable for name, option in hard):
             return replace(case, may_refuse=True)
         return case
+
+
+class LowBitSpace(GivenSpace):
+    """The space of a call on codes. Tensor cores take those in few layouts, so others may raise."""
+
+    def make_case(self, op: str, dtype: str, point: Point) -> Case | None:
+        case = super().make_case(op, dtype, point)
+        return replace(case, may_refuse=True) if case and case.layouts.keys() - {UPSTREAM} else case
 
 
 def list_hard_options(space: Space) -> dict[str, HardOption]:
@@ -210,14 +246,28 @@ class GivenCaseGenerator(CaseGenerator):
 
 
 def choose_main_dtype(tensors: Mapping[str, Given]) -> str:
-    """Return the coarsest floating-point type, or int64. Captured and 0-d tensors come last."""
+    """Return the coarsest type of 16 bits or more. Captured and 0-d tensors come last.
+
+    With no such floats it is float32, in which float8 is computed, or else int64.
+    """
 
     def rank(x: Given) -> tuple[bool, bool, bool, float]:
         is_weight = x.is_captured and x.requires_grad
         return bool(x.ndim), not x.is_captured, is_weight, FORMATS[x.dtype].unit
 
     floats = [x for x in tensors.values() if x.is_float]
-    return max(floats, key=rank).dtype if floats else "int64"
+    if floats:
+        return max(floats, key=rank).dtype
+    return "float32" if any(x.dtype in NARROW_DTYPES for x in tensors.values()) else "int64"
+
+
+def find_scales(tensors: Mapping[str, Given]) -> list[str]:
+    """Name the floats with no negative value beside larger codes, in a call that has float8."""
+    if not any(x.dtype in NARROW_DTYPES for x in tensors.values()):
+        return []
+    most = max(x.size for x in tensors.values() if x.holds_codes)
+    smaller = {name: x for name, x in tensors.items() if x.is_float and 0 < x.size < most}
+    return [name for name, x in smaller.items() if not any_nonzero(x.source < 0)]
 
 
 def find_activations(tensors: Mapping[str, Given]) -> set[str]:

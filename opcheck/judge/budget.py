@@ -30,7 +30,7 @@ _RESIDUE = 2.0**-20
 # Past this z, a sum of squares might overflow float32.
 _HUGE_Z = 1e12
 
-Test = Literal["nonfinite", "worst", "rms", "scale"]
+Test = Literal["nonfinite", "worst", "rms", "scale", "codes"]
 
 
 class Measure(NamedTuple):

@@ -236,7 +236,7 @@ class Piece:
         if self._dtype not in FORMATS:
             if self._summary.nonfinite:
                 accepted = accepted | (np.isnan(got) & self.nonfinite_answers[0])
-            wrong = ~(accepted | lie_between(got, low, high, self._summary.codes))
+            wrong = ~(accepted | lie_between(got, self.exact, low, high, self._summary.codes))
             wrong, error = wrong | _find_truncated(got, self.exact, self._dtype), got - self.exact
         else:
             nan, above, below = self.nonfinite_answers

@@ -60,7 +60,7 @@ def start_summary(
     if get_device(rows):
         if exact is None or exact.dtype != rows.dtype:
             exact = rows[0, ...].copy()  # a view would keep the other row alive
-        subset = _choose_subset(rows) if exact.size > SUBSET_SIZE else None
+        subset = choose_subset(rows) if exact.size > SUBSET_SIZE else None
     else:
         exact = rows[0, ...]
     is_finite = is_float and (len(rows) > 1 or all_finite(exact))
@@ -76,7 +76,7 @@ def add_samples(summary: Summary, rows: Array, shared: int) -> Summary:
     if not summary.is_float:
         low, high = summary.bounds or (exact, exact)
         for sample in (rows[number, ...] for number in range(1, len(rows))):
-            low, high = widen_bounds(low, high, sample, summary.codes)
+            low, high = widen_bounds(exact, low, high, sample, summary.codes)
         if summary.codes and not all_finite(noisy):
             summary = summary._replace(nonfinite=_count_nonfinite(summary.nonfinite, noisy))
         return summary._replace(samples=samples, bounds=(as_array(low), as_array(high)))
@@ -145,7 +145,7 @@ def _bound_conventions(
     return as_array(low), as_array(high)
 
 
-def _choose_subset(rows: Array) -> Subset:
+def choose_subset(rows: Array) -> Subset:
     """Choose elements from all over a tensor. In a sparse one, choose among those that count."""
     device, shape = get_device(rows), rows.shape[1:]
     assert device is not None

@@ -49,7 +49,7 @@ class Budgets:
     """
 
     def __init__(self, tensors: Described, dtype: str, precision: Precision, slack: float) -> None:
-        self._tensors, self._precision, self._slack = tensors, precision, slack
+        self._tensors, self.precision, self._slack = tensors, precision, slack
         self._unit = FORMATS[precision.compute_type(dtype)].unit * slack
         self._is_16_bit = precision.storage_type(dtype) in HALF_DTYPES
         self._budgets: dict[tuple[str, int], Budget] = {}
@@ -98,7 +98,7 @@ class HostBudgets(Budgets):
             is_small = sum(rows[0].size for rows in first.values()) < _SMALL
             sizes = [samples - BATCH] if is_small else [BATCH] * (samples // BATCH - 1)
             self._batches += [
-                self._sampler.draw_samples(self._precision, self._slack, batch, size)
+                self._sampler.draw_samples(self.precision, self._slack, batch, size)
                 for batch, size in enumerate(sizes, 1)
             ]
         summary = self.get(name, BATCH).summary
@@ -156,7 +156,7 @@ class DeviceBudgets(Budgets):
         return self._stages[samples][name]
 
     def _add_pass(self, summaries: Mapping[str, Summary], number: int) -> dict[str, Summary]:
-        tensors = self._sampler.draw_sample(self._precision, self._slack, number)
+        tensors = self._sampler.draw_sample(self.precision, self._slack, number)
         shared = int(number % BATCH < BATCH // 2)
         if number == BATCH - 1 and not self._is_shared:
             summaries = {

@@ -1,19 +1,21 @@
 """Turns a kernel's tensors into a verdict, drawing as many noise samples as that takes."""
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import partial
+from itertools import islice
 from typing import Any, Protocol
 
 import numpy as np
 
 from opcheck.core.arrays import Array, Device
 from opcheck.core.dtypes import FORMATS, HALF_DTYPES
-from opcheck.core.precision import Precision
+from opcheck.core.precision import REQUANTISED_FORMATS, Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import Budget, Measure
-from opcheck.judge.limits import FAR_MISS, WORST_LIMIT
+from opcheck.judge.limits import FAR_MISS, RMS_LIMIT, WORST_LIMIT
 from opcheck.judge.pieces import compare_with_rounding
+from opcheck.judge.quantised import CloseSamples
 from opcheck.judge.sampling import (
     BATCH,
     NEAR_MISS_SAMPLES,
@@ -61,6 +63,10 @@ class Oracle(Sampler, DeviceSampler, Protocol):
     has_branches: bool
     # Whether one multiplied float8 matrices.
     has_float8_products: bool
+    # Whether one multiplied a matrix that holds no codes.
+    has_float_operands: bool
+    # Whether one rounded many 16-bit values to codes.
+    has_quantised: bool
 
     @property
     def device(self) -> Device | None:
@@ -85,6 +91,7 @@ class Judge:
         self._oracle, self._dtype, self._match = oracle, dtype, match
         self._sampler: Any = match or oracle
         self._budgets: dict[tuple[Precision, float], Budgets] = {}
+        self._close: dict[Precision, CloseSamples] = {}
 
     def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
         """Judge the kernel's tensors, which have the right shapes. A small case's are float64."""
@@ -130,13 +137,7 @@ class Judge:
         )
         if not wrong:
             return verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
-        lower = _list_lower_precisions(precision, self._dtype, self._oracle.has_float8_products)
-        hints = (
-            f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
-            for words, other in lower
-            if not any(self._find_unexplained(wrong, judged, other))
-        )
-        diagnose = partial(next, hints, "no lower precision explains this")
+        diagnose = partial(self._suggest_precision, wrong, judged, precision)
         return verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
 
     def exact(self, name: str, precision: Precision | None = None) -> Array:
@@ -157,6 +158,31 @@ class Judge:
         """Return a tensor's budget, from all the noise samples that a near miss gets."""
         budgets = self._get_budgets(precision, _IMPRECISE_SLACK if imprecise else 1)
         return budgets.get(name, NEAR_MISS_SAMPLES)
+
+    def _suggest_precision(
+        self, wrong: Tensors, judged: Mapping[str, tuple[Budget, Measure]], declared: Precision
+    ) -> str:
+        def find_first(others: Iterable[tuple[str, Precision]]) -> list[tuple[str, Precision]]:
+            fits = (x for x in others if not any(self._find_unexplained(wrong, judged, x[1])))
+            return list(islice(fits, 1))
+
+        oracle = self._oracle
+        found = find_first(
+            _list_lower_precisions(declared, self._dtype, oracle.has_float8_products)
+        )
+        # A narrow accumulator errs about as much as quantised operands do, so both are named.
+        is_open = all(other.accumulator != declared.accumulator for _, other in found)
+        if is_open and oracle.has_float_operands and _are_errors_dense(wrong, judged):
+            found += find_first(
+                (f"operands requantised to {name}", replace(declared, requantise=name))
+                for name in REQUANTISED_FORMATS
+                if name != declared.requantise
+            )
+        hints = (
+            f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
+            for words, other in found
+        )
+        return "\nit also ".join(hints) or "no lower precision explains this"
 
     def _judge_at_ties(self, answer: Tensors, precision: Precision) -> Verdict | None:
         """Judge an answer under the valid choices that fit it best. None if no tie matters."""
@@ -242,6 +268,18 @@ class Judge:
         )
 
     def _measure(self, name: str, got: Array, budgets: Budgets) -> tuple[Budget, Measure]:
+        """Measure a tensor against its budget, and then test how it was quantised, if it was."""
+        budget, measure = self._measure_in_budget(name, got, budgets)
+        precision, oracle = budgets.precision, self._oracle
+        is_16_bit = precision.storage_type(self._dtype) in HALF_DTYPES
+        if measure.used > 1 or not (oracle.has_quantised and is_16_bit and budget.dtype in FORMATS):
+            return budget, measure
+        if precision not in self._close:
+            is_large = bool(oracle.device)
+            self._close[precision] = CloseSamples(self._sampler, is_large, self._dtype, precision)
+        return budget, max(measure, self._close[precision].measure(name, got, budget))
+
+    def _measure_in_budget(self, name: str, got: Array, budgets: Budgets) -> tuple[Budget, Measure]:
         """Measure a tensor against one batch of noise samples, and more if that may help."""
         earlier = budget = budgets.get(name, BATCH)
         measure = budget.measure(got)
@@ -304,6 +342,13 @@ def _still_misses(got: Array, declared: Budget, missed: Measure, other: Budget) 
         worst = int(np.argmax(declared.compute_shares(got)))
         used = other.compute_shares(got).item(worst)
     return used > max(1, missed.used / 2)
+
+
+def _are_errors_dense(wrong: Tensors, judged: Mapping[str, tuple[Budget, Measure]]) -> bool:
+    """True if high errors are all over each tensor, as those of quantised operands are."""
+    each = ((judged[name][0], got) for name, got in wrong.items())
+    high = (own.compute_shares(got) > RMS_LIMIT / own.worst_limit for own, got in each)
+    return all(4 * np.count_nonzero(marks) > marks.size for marks in high)
 
 
 def _list_lower_precisions(

@@ -86,6 +86,11 @@ def _describe_extent(measure: Measure, outside: Array, high: Array, error: float
         lines.append(
             f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
         )
+    elif measure.test == "codes":
+        lines.append(
+            f"the error is as if {measure.got:.0%} of the quantised values had their farther code, "
+            f"allowed {measure.limit:.0%} (no rounding at all gives about 25%, and floor 50%)"
+        )
     spread = locate_errors(outside) if outside.any() else locate_errors(high, "high")
     return [*lines, f"{spread} (relative error {error:.2g})"]
 

@@ -396,3 +396,15 @@ def test_a_triton_solution(tmp_path, is_right):
     wanted = (0, "pass") if is_right else (1, "fail")
     assert (done.returncode, verdict["verdict"]) == wanted, verdict["message"]
     assert verdict["environment"]["device"] == torch.cuda.get_device_name()
+
+
+def test_float8_inputs_and_weights_keep_their_type_under_another_dtype(judge):
+    init = "self.w = nn.Parameter(torch.randn(12, 8).to(torch.float8_e4m3fn), False)"
+    init += "\nself.scale = nn.Parameter(torch.rand(8) + 1)"
+    forward = "return (x.float() @ self.w.float() * self.scale{}).to(self.scale.dtype)"
+    given = task(forward.format(""), init, inputs="[torch.randn(5, 12).to(torch.float8_e4m3fn)]")
+    checked = "assert x.itemsize == self.w.itemsize == 1 < self.scale.itemsize < 4\n"
+    for change, status in [("", 0), (".roll(1)", 1)]:
+        verdict = judge(given, solution(checked + forward.format(change), init), "--dtype=bfloat16")
+        assert verdict.status == status
+    assert symptoms(verdict) == {("output", "value")}

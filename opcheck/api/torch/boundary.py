@@ -8,6 +8,7 @@ from torch import Tensor
 
 from opcheck.api.torch.tensors import is_plain
 from opcheck.reference.frontends.aten.factorisations import sign_watcher
+from opcheck.reference.frontends.aten.shadow_storage import PAIRS
 
 # By an output's position, the axis that counts its vectors. They change sign together.
 SignGroup = dict[int, int]
@@ -16,20 +17,21 @@ SignGroup = dict[int, int]
 class Boundary:
     """Stands between cases and the two functions of one comparison.
 
-    A complex tensor is a real one to a case, with a last axis for its two parts. Returned
-    eigenvectors, singular vectors and QR factors get one sign on both sides, so the gradients are
-    those of one function too, whichever signs a kernel picks.
+    A complex tensor is a real one to a case, with a last axis for its two parts, and pairs of
+    float4 are bytes. Returned eigenvectors, singular vectors and QR factors get one sign on both
+    sides, so the gradients are those of one function too, whichever signs a kernel picks.
     """
 
     def __init__(self) -> None:
-        self._complex: set[str] = set()
+        self._complex, self._float4 = set[str](), set[str]()
         self._factors: list[Sequence[tuple[Tensor, int]]] = []
         self._groups: list[SignGroup] = []
 
     def convert_inputs(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
         found = {name: x for name, x in tensors.items() if x.is_complex() and is_plain(x)}
         self._complex |= found.keys()
-        return {**tensors} | {
+        self._float4 |= {name for name, x in tensors.items() if x.dtype is PAIRS and is_plain(x)}
+        return {name: _view_as_bytes(x) for name, x in tensors.items()} | {
             name: torch.view_as_real(x.detach().resolve_conj()).requires_grad_(x.requires_grad)
             for name, x in found.items()
         }
@@ -39,6 +41,7 @@ class Boundary:
         pairs = {name: arguments[name] for name in self._complex & arguments.keys()}
         copies = {name: _copy_pairs(x) for name, x in pairs.items() if not _is_paired(x)}
         restored = {name: torch.view_as_complex(x) for name, x in (pairs | copies).items()}
+        restored |= {name: arguments[name].view(PAIRS) for name in self._float4 & arguments.keys()}
         self._factors = []
         token = sign_watcher.set(self._factors.append)
         try:
@@ -55,7 +58,7 @@ class Boundary:
         if self._factors:
             groups = [_find_outputs(factors, outputs) for factors in self._factors]
             self._groups, self._factors = list(filter(None, groups)), []
-        outputs = list(outputs)
+        outputs = list(map(_view_as_bytes, outputs))
         for group in self._groups:
             if all(n < len(outputs) and _is_matrix(outputs[n]) for n in group):
                 columns = {n: outputs[n] if a == -1 else outputs[n].mH for n, a in group.items()}
@@ -67,6 +70,11 @@ class Boundary:
 
 def is_complex(y: object) -> bool:
     return isinstance(y, Tensor) and y.is_complex()
+
+
+def _view_as_bytes(y: Any) -> Any:
+    is_float4 = isinstance(y, Tensor) and y.dtype is PAIRS and is_plain(y)
+    return y.detach().view(torch.uint8) if is_float4 else y
 
 
 def _is_paired(x: Tensor) -> bool:

@@ -15,7 +15,7 @@ from opcheck.api.torch.gradients import find_kernel_gradients
 from opcheck.api.torch.large_ops import MAX_NUMPY_ELEMENTS, count_largest, make_large_case
 from opcheck.api.torch.recording import RecordedCall
 from opcheck.api.torch.shared_functions import refuse_shared_functions
-from opcheck.api.torch.tensors import find_device, imitate, make_given
+from opcheck.api.torch.tensors import find_device, imitate, is_differentiable, make_given
 from opcheck.backends.base import Kernel
 from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.dynamo import force_eager
@@ -125,7 +125,7 @@ def make_custom_case(call: RecordedCall, reference: Kernel, finds_gradients: boo
 
     kernel, with_gradients = partial(call_on_clones, actual), []
     if finds_gradients:
-        floats = [n for n, x in tensors.items() if x.is_floating_point()]
+        floats = [n for n, x in tensors.items() if is_differentiable(x)]
         free = [name for name in floats if name in returned or name not in updated]
         with_gradients = find_kernel_gradients(kernel, tensors, free)
     return _make_compared_case(
@@ -137,7 +137,7 @@ def find_gradients_to_judge(spec: OpSpec, arguments: Arguments, kernel: Kernel |
     """Return the tensors that a kernel gives gradients, or for a backend the first that can."""
     tensors = dict(find_leaves(arguments, Tensor))
     fixed = {*spec.rules.state, *spec.rules.constants}
-    floats = [name for name, x in tensors.items() if x.is_floating_point() and name not in fixed]
+    floats = [name for name, x in tensors.items() if is_differentiable(x) and name not in fixed]
     if kernel is None:
         return floats[:1]
 

@@ -17,15 +17,24 @@ from opcheck.api.torch.dry_runs import MANY_CALLS, DryRun, DryRunner, TooLarge
 from opcheck.api.torch.factories import FactoryInputs
 from opcheck.api.torch.indices import IndexRules
 from opcheck.backends.base import classify_exception, is_out_of_memory
-from opcheck.cases.given import SCALES, Given, GivenSpace, choose_main_dtype, find_activations
+from opcheck.cases.given import (
+    SCALES,
+    Given,
+    GivenSpace,
+    LowBitSpace,
+    choose_main_dtype,
+    find_activations,
+)
 from opcheck.cases.space import Option, Params, Point, Size
 from opcheck.core.arrays import Shape
 from opcheck.core.case import Arguments, Case, format_value
+from opcheck.core.dtypes import ALL_DTYPES, FORMATS, NARROW_DTYPES
 from opcheck.core.errors import DoesNotFit, Unmodelled, UsageError
 from opcheck.core.spec import OpSpec
 from opcheck.reference.definition import Op, call_context, update_state
 from opcheck.reference.engine import Var, arithmetic
 from opcheck.reference.frontends.aten.bridge import Pass
+from opcheck.reference.frontends.aten.operation import dtype_name, is_inexact
 from opcheck.reference.frontends.aten.rules import RULES
 
 MAX_SIZE = 4097
@@ -85,6 +94,12 @@ class TorchReference:
         for name in first.written:
             self.tensors[name] = replace(self.tensors[name], updated=True, requires_grad=False)
         self.tensors, self.first_run = first.place(self.tensors), first
+        self._is_low_bit = any(
+            x.dtype in NARROW_DTYPES or (self.has_products and x.holds_codes)
+            for x in tensors.values()
+        )
+        if self._is_low_bit:
+            self.tensors = {name: replace(x, keeps_order=True) for name, x in self.tensors.items()}
         self.max_grown: float = max(MAX_GROWN, 2 * first.largest)
 
     @cached_property
@@ -123,11 +138,13 @@ class TorchReference:
         options |= self.hard_inputs.options if self.hard_inputs else {}
         taken = Signature([Parameter(key, Parameter.KEYWORD_ONLY) for key in (*self.tensors, FORM)])
         outputs = ("output",) if self.first_run.dtypes else ()
+        space = LowBitSpace if self._is_low_bit else GivenSpace
         return Op(
             OpSpec(name, _choose_family(self.first_run.seen), taken, dtypes, outputs),
             self._compute,
-            GivenSpace(self._build, sizes, options, is_given=True),
+            space(self._build, sizes, options, is_given=True),
             self._find_result_dtypes,
+            packed_results=self._find_packed_results,
             result_shapes=self._find_result_shapes,
             samples_per_pass=self._find_samples_per_pass,
             has_torch_reference=True,
@@ -214,7 +231,7 @@ class TorchReference:
         own = (dtypes[n] for n, x in self.tensors.items() if x.dtype == self.dtype and n in dtypes)
         extra = {FORM: inputs.pop(FORM)} if FORM in inputs else {}
         rounded = {n: _round_input(inputs[n], dtypes[n]) for f in extra.values() for n in f.rounded}
-        run = Pass(next(own, self.dtype))
+        run = Pass(next(own, self.dtype), self._returns_codes)
         outputs = run(partial(self._call_reference, **extra), inputs | rounded, dtypes)
         for name in rounded.keys() & run.written:
             update_state(inputs[name], rounded[name])
@@ -225,11 +242,21 @@ class TorchReference:
         for y in outputs:
             if not isinstance(y, Tensor):
                 raise UsageError(f"the reference returns a {type(y).__name__}. Return only tensors")
-            if y.is_complex() or (y.is_floating_point() and y.itemsize == 1):
+            if dtype_name(y.dtype) not in ALL_DTYPES and is_inexact(y):
                 raise UsageError(
                     f"the reference returns {y.dtype}. Convert it to a wider real type"
                 )
         return outputs
+
+    @cached_property
+    def _returns_codes(self) -> bool:
+        written = (self.tensors[name].dtype for name in self.first_run.written)
+        return any(dtype not in FORMATS for dtype in (*self.first_run.dtypes, *written))
+
+    def _find_packed_results(self, case: Case) -> dict[str, str]:
+        run = self.first_run
+        names = dict[int | str, str](enumerate(_name_outputs(len(run.dtypes))))
+        return {names.get(key, str(key)): form for key, form in run.packings.items()}
 
     def _find_result_dtypes(self, case: Case) -> list[str]:
         tried = self.try_sizes(case.dtype, case.params)
@@ -238,9 +265,7 @@ class TorchReference:
     def _find_result_shapes(self, case: Case) -> dict[str, Shape] | None:
         if (tried := self.try_sizes(case.dtype, case.params)) is None:
             return None
-        if len(tried.shapes) == 1:
-            return {"output": tried.shapes[0]}
-        return {f"output.{index}": shape for index, shape in enumerate(tried.shapes)}
+        return dict(zip(_name_outputs(len(tried.shapes)), tried.shapes, strict=True))
 
     def _find_samples_per_pass(self, case: Case) -> int:
         tried = self.try_sizes(case.dtype, case.params)
@@ -257,6 +282,10 @@ class TorchReference:
         options = self.hard_inputs.options if self.hard_inputs else {}
         usual = self.sizes | {"scale": "given"} | {k: o.usual for k, o in options.items()}
         return {name: params[name] for name, own in usual.items() if params.get(name, own) != own}
+
+
+def _name_outputs(count: int) -> list[str]:
+    return ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
 
 
 def _round_input(x: Var, dtype: str) -> Var:

@@ -53,6 +53,7 @@ class DryRun(NamedTuple):
     largest: the elements of its largest tensor. device: where to judge it, if it is large.
     samples_per_pass: how many noise samples to draw side by side there.
     has_finite_gradients: it is true as well for a run that takes none.
+    packings: the format of each packed output by position, and of each such input that it wrote.
     values: if they were asked for, those of the outputs by position, and of the written inputs.
     """
 
@@ -65,6 +66,7 @@ class DryRun(NamedTuple):
     device: Device | None
     samples_per_pass: int
     has_finite_gradients: bool
+    packings: Mapping[int | str, str]
     values: Mapping[int | str, Tensor] = {}
 
     def place(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
@@ -177,6 +179,7 @@ class _Attempt(NamedTuple):
             device,
             count,
             has_finite_gradients,
+            run.packings,
             kept,
         )
 

@@ -12,8 +12,10 @@ from torch import Tensor
 from opcheck.api.torch.arguments import FlatFunction
 from opcheck.api.torch.compared import TorchReference, ran_out_of_memory
 from opcheck.api.torch.parameters import SharedState
-from opcheck.api.torch.tensors import find_grad_leaves
+from opcheck.api.torch.tensors import find_grad_leaves, is_differentiable, list_tensors
 from opcheck.backends.torch.dynamo import compile_watch
+from opcheck.cases.given import find_scales
+from opcheck.core.dtypes import NARROW_DTYPES
 from opcheck.core.errors import DoesNotFit, UsageError
 from opcheck.core.wording import abbreviate
 from opcheck.runner.integrity import forbid_stray_writes
@@ -37,17 +39,26 @@ def choose_gradients(
     """
     given = reference.tensors
     marked = [name for name, x in inputs.items() if x.requires_grad]
+    if narrow := [n for n in (*marked, *state.with_gradients) if given[n].dtype in NARROW_DTYPES]:
+        raise UsageError(
+            f"{abbreviate(narrow)} has requires_grad, but the gradient of a float8 tensor cannot "
+            "be judged. Call requires_grad_(False) on it, or cast it inside the functions"
+        )
     _require_no_gradient_through_writes(reference, [*marked, *state.with_gradients])
     given |= {name: replace(given[name], requires_grad=True) for name in marked}
     floats = [name for name in inputs if given[name].is_float and not given[name].updated]
     if marked or not floats:
         return {}
+    scales = [name for name in find_scales(given) if name in floats and reference.has_products]
+    left_out = {f"gradients of {', '.join(scales)}": "scales need requires_grad"} if scales else {}
+    if not (floats := [name for name in floats if name not in scales]):
+        return left_out
     tensors = {**inputs, **state.tensors}
     offered = find_kernel_gradients(kernel, tensors, [*floats, *state.with_gradients])
     given |= {name: replace(given[name], requires_grad=True) for name in floats if name in offered}
     absent = [name for name in floats if name not in offered]
     if not absent:
-        return {}
+        return left_out
     if offered and (dropped := _find_reference_gradients(reference, absent)):
         judged = [name for name, x in given.items() if x.requires_grad]
         raise UsageError(
@@ -57,7 +68,7 @@ def choose_gradients(
         )
     if not (offered or state.with_gradients):
         warnings.warn(_NO_GRADIENT_WARNING.format(", ".join(absent)), stacklevel=3)
-    return {f"gradients of {', '.join(absent)}": "the kernel gives none"}
+    return left_out | {f"gradients of {', '.join(absent)}": "the kernel gives none"}
 
 
 @forbid_stray_writes()
@@ -131,7 +142,8 @@ def _differentiate(
     with torch.inference_mode(False), torch.enable_grad(), compile_watch.watching():
         copies = {n: x.detach().clone().requires_grad_(n in floats) for n, x in tensors.items()}
         try:
-            outputs = [y for y in kernel(**copies) if isinstance(y, Tensor) and y.requires_grad]
+            returned = list_tensors(kernel(**copies))
+            outputs = [y for y in returned if y.requires_grad and is_differentiable(y)]
         except Exception as error:
             # As when it calls .numpy(). If it fails without gradients, the cases show that.
             return list(floats) if ran_out_of_memory(error) else None

@@ -13,12 +13,12 @@ from torch import Tensor
 from opcheck.api.torch.arguments import FORM, CallForm, make_name
 from opcheck.api.torch.compared import TorchReference, Tried, ran_out_of_memory
 from opcheck.api.torch.dry_runs import DryRun
-from opcheck.api.torch.hard_values import PATTERNS, TAKES_MAXIMA, oppose, sort_tensors
+from opcheck.api.torch.hard_values import FLOAT8, PATTERNS, TAKES_MAXIMA, oppose, sort_tensors
 from opcheck.api.torch.indices import is_index, list_extents, read_values
 from opcheck.api.torch.parameters import STATE_OPTION
 from opcheck.api.torch.unused import guess_unused
 from opcheck.cases.data import scale_to
-from opcheck.cases.given import HardOption
+from opcheck.cases.given import HardOption, find_scales
 from opcheck.cases.space import KEYWORDS
 from opcheck.core.arrays import LARGE_ELEMENTS, Array, to_host
 from opcheck.core.case import Arguments, find_leaves, format_value
@@ -34,7 +34,7 @@ _TRUSTS_INDICES = (
     rf"{_CUSTOM}|ctc_loss|embedding_bag|unpool|margin_loss|(\b|_)lu_|ldl_|segment_reduce"
     "|repeat_interleave"
 )
-_LARGE = 2.0**10
+_LARGE, _LARGE_FLOAT8 = 2.0**10, 2.0**8
 # A large case with values of this size is still computed in float32, as its masked twin is.
 _VERY_LOW = 2.0**19
 _SENTINELS = (-1, -100)
@@ -68,15 +68,19 @@ class HardInputs:
     ) -> None:
         self._reference, self._form, self._gradients = reference, form, gradients
         self._tensors = {name: x for name, x in reference.tensors.items() if not x.is_captured}
-        self._floats = [name for name, x in self._tensors.items() if x.is_float and x.size]
+        self._floats = [
+            n for n, x in self._tensors.items() if (x.is_float or x.dtype in FLOAT8) and x.size
+        ]
         seen = " ".join(reference.first_run.seen)
         if re.search(_CUSTOM, seen):  # its other floats may hold indices, as a RoI's do
             self._floats = sorted(self._floats, key=lambda name: -self._tensors[name].size)[:1]
         self._seen = seen
         self._outs = list(filter(self._is_only_written, self._floats))
         read = (name for name in self._floats if name not in self._outs)
-        values = {name: read_values(self._tensors[name]) for name in read}
-        self._free, self._zeroable, self._is_unsigned = sort_tensors(values)
+        values = {name: _read_floats(self._tensors[name]) for name in read}
+        free, self._zeroable, self._is_unsigned = sort_tensors(values)
+        self._scales = find_scales(self._tensors)
+        self._free = [name for name in free if name not in self._scales]
         self._latest_guess: tuple[object, dict[str, Tensor]] = None, {}
         self._techniques: dict[str, dict[Any, _Technique]] = {}
         self.options: dict[str, HardOption] = {}
@@ -127,19 +131,27 @@ class HardInputs:
         seen, tensors = self._seen, self._tensors
         # Beside larger inputs, a vector is a weight or a bias.
         free = [n for n in self._free if n == self._free[0] or tensors[n].ndim > 1][:_MAX_TARGETS]
+        unsigned = [name for name in self._zeroable if name not in self._scales]
         targets = {
             "zeros": self._zeroable[: 2 * _MAX_TARGETS],
             "zero_rows": [name for name in free if tensors[name].ndim > 1],
             # Where scores are products, it takes two tensors to lower them all.
             "sunken": free * (not self._reference.has_products),
-            "signed": self._zeroable[:_MAX_TARGETS] * self._is_unsigned,
+            "signed": unsigned[:_MAX_TARGETS] * self._is_unsigned,
         }
         for key, pattern in PATTERNS.items():
-            for name in targets.get(key, free) if re.search(pattern.needs, seen) else ():
+            suited = [n for n in targets.get(key, free) if tensors[n].dtype in pattern.dtypes]
+            for name in suited if re.search(pattern.needs, seen) else ():
                 make, words = partial(self._use_pattern, key, name), pattern.words.format(name)
                 yield f"{key}.{name}", _Technique(make, words, pattern.is_long, key == "signed")
+        codes = [name for name in tensors if name in free and tensors[name].dtype in FLOAT8]
+        # What tensor cores cut from each term adds up only where all terms have one sign.
+        for a, b in islice(combinations(codes, 2), self._reference.has_products):
+            make = partial(self._change, dict.fromkeys((a, b), torch.abs))
+            yield f"positive.{a}.{b}", _Technique(make, f"{a} and {b} have no negative value", True)
         if self._reference.has_products and re.search(TAKES_MAXIMA, seen):
-            for a, b in islice(combinations(sorted(free, key=[*tensors].index), 2), 1):
+            wide = [name for name in tensors if name in free and tensors[name].is_float]
+            for a, b in islice(combinations(wide, 2), 1):
                 words = f"the products of {a} and {b} lie far below zero"
                 yield f"opposed.{a}.{b}", _Technique(partial(self._oppose, a, b), words)
         for name in self._floats:
@@ -221,7 +233,7 @@ class HardInputs:
         masked_shape: object = None,
     ) -> Tried | None:
         changed = _apply_changes(changes, arguments)
-        if all(torch.equal(read_values(changed[n]), read_values(arguments[n])) for n in changes):
+        if all(torch.equal(_read_floats(changed[n]), _read_floats(arguments[n])) for n in changes):
             return None
         run = self._reference.evaluate(changed, dtype)
         return (changed, run) if self._is_defined(run, changed, masked_shape) else None
@@ -242,7 +254,8 @@ class HardInputs:
             return None
         plain = self._reference.evaluate(arguments, dtype)
         # Both signs show a dependence that NaN does not, as that of a comparison.
-        for value in (_LARGE, -_LARGE, torch.nan):
+        large = _LARGE_FLOAT8 if arguments[name].dtype in FLOAT8 else _LARGE
+        for value in (large, -large, torch.nan):
             changed = _apply_changes({name: partial(_fill, unused, value)}, arguments)
             run = self._reference.evaluate(changed, dtype, self._gradients)
             wanted = dict(plain.values)
@@ -359,6 +372,12 @@ def _apply_changes(changes: Mapping[str, Change], arguments: Arguments) -> Argum
         name: replace(arguments[name], prepare=partial(prepare, change, arguments[name]))
         for name, change in changes.items()
     }
+
+
+def _read_floats(operand: Operand) -> Tensor:
+    """Return an operand's values. PyTorch computes little in float8, so those are widened."""
+    x = read_values(operand)
+    return x.bfloat16() if operand.dtype in FLOAT8 else x
 
 
 def _are_alike(a: Operand, b: Operand) -> bool:

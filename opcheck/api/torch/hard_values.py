@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from opcheck.cases.values import OFFSET
-from opcheck.core.dtypes import FORMATS
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, read_format
 
 # How far a row of probabilities may be from adding up to 1, in the coarsest dtype.
 _SUM_TOLERANCE = 0.02
@@ -23,6 +23,8 @@ _OPPOSED = 2.0**7
 # In unit roundoffs, far more than the rounding error of a score.
 _LEAD = 32
 _SAMPLE = 2**16
+# The types of float8 data. That of scales has neither a sign nor a zero.
+FLOAT8 = ("float8_e4m3fn", "float8_e5m2")
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,7 @@ class Pattern:
     is_long: a fault may show only along a long axis.
     shifts: it moves the values far from zero. A sound kernel may round a mean or a logsumexp
         there, and then errs as if its inputs had been rounded.
+    dtypes: those of the tensors that it suits.
     """
 
     change: Callable[[Tensor, str], Tensor]
@@ -42,11 +45,12 @@ class Pattern:
     needs: str = ""
     is_long: bool = False
     shifts: bool = False
+    dtypes: tuple[str, ...] = FLOAT_DTYPES
 
 
 def is_normalised(x: Tensor) -> bool:
     """True if the first row holds probabilities, or their logarithms."""
-    if not (x.is_floating_point() and x.ndim and x.numel()):
+    if not (x.is_floating_point() and x.itemsize > 1 and x.ndim and x.numel()):
         return False
     row = x[(0,) * (x.ndim - 1)].float()
     return any(p.min() >= 0 and abs(p.sum() - 1) < _SUM_TOLERANCE for p in (row, row.exp()))
@@ -167,12 +171,23 @@ def _centre(x: Tensor, dtype: str) -> Tensor:
     return (x - _sample(x).mean()) / _find_spread(x)
 
 
+def _make_subnormal(x: Tensor, dtype: str) -> Tensor:
+    tiny = read_format(dtype).tiny
+    return (x * (tiny / 2 / _find_spread(x))).clamp(-0.75 * tiny, 0.75 * tiny)
+
+
+def _saturate(x: Tensor, dtype: str) -> Tensor:
+    largest = read_format(dtype).largest
+    return (x * (largest / 2 / _find_spread(x))).clamp(-largest, largest)
+
+
 def oppose(x: Tensor, sign: int, dtype: str) -> Tensor:
     """Move one of two tensors whose products are to lie far below zero, and yet fit the dtype."""
     shift = min(_OPPOSED, math.sqrt(FORMATS[dtype].largest / 2 / x.shape[-1]))
     return x + shift if sign > 0 else x - shift * _stagger(x, x.ndim - 1, dtype)
 
 
+_ALL = (*FLOAT_DTYPES, *FLOAT8)
 _RANKS = r"(?<!soft)max|min|sort|topk|kthvalue|median"
 _SUMS = r"sum|mean|var|std|norm|softmax|dist|pool|conv|mm\b|mv\b|dot"
 # A running maximum, or the exponentials that it is kept for. A clamp is neither.
@@ -181,13 +196,15 @@ PATTERNS = {
     "offset": Pattern(
         _offset, "{} has a mean far above its spread", _SUMS, is_long=True, shifts=True
     ),
-    "zeros": Pattern(_plant_zeros, "each row of {} has a zero"),
-    "zero_rows": Pattern(_zero_rows, "{} has rows of zeros"),
-    "ties": Pattern(_tie, "{} has few distinct values"),
+    "zeros": Pattern(_plant_zeros, "each row of {} has a zero", dtypes=_ALL),
+    "zero_rows": Pattern(_zero_rows, "{} has rows of zeros", dtypes=_ALL),
+    "ties": Pattern(_tie, "{} has few distinct values", dtypes=_ALL),
     "near": Pattern(_nearly_tie, "values of {} differ only in their last bits", _RANKS),
     "sunken": Pattern(_sink, "all of {} lies far below zero", TAKES_MAXIMA, shifts=True),
     "masked": Pattern(
         _mask, "{} has a block of -inf that leads along every axis", TAKES_MAXIMA, is_long=True
     ),
-    "signed": Pattern(_centre, "{} has values of both signs"),
+    "signed": Pattern(_centre, "{} has values of both signs", dtypes=_ALL),
+    "subnormal": Pattern(_make_subnormal, "{} has subnormal codes", dtypes=FLOAT8),
+    "saturated": Pattern(_saturate, "{} has the largest codes of its type", dtypes=FLOAT8),
 }

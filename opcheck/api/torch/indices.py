@@ -33,7 +33,8 @@ def read_values(operand: Operand) -> Tensor:
 
 
 def is_index(x: Given) -> bool:
-    return x.dtype in INDEX_DTYPES and x.size > 0 and not (x.is_captured or x.updated)
+    is_free = not (x.is_captured or x.updated)
+    return x.dtype in INDEX_DTYPES and x.size > 0 and is_free and not x.holds_codes
 
 
 class IndexRules:
@@ -109,7 +110,8 @@ class IndexRules:
             (shape[axis], key, axis)
             for key, shape in shapes.items()
             for axis in range(1, len(shape))
-            if self._tensors[key].is_float and shape[0] > last and pages * shape[axis] >= most
+            if self._tensors[key].dtype not in (*INDEX_DTYPES, "bool")
+            if shape[0] > last and pages * shape[axis] >= most
         ]
         if choices and most > pages:
             _, key, axis = min(choices)

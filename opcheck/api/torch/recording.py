@@ -32,6 +32,7 @@ from opcheck.api.torch.tensors import (
 from opcheck.backends.torch.dynamo import force_eager, on_compiled_call
 from opcheck.cases.views import CONTIGUOUS, find_layout
 from opcheck.core.errors import UsageError
+from opcheck.reference.frontends.aten.codes import is_narrow
 
 _ROOT_LAYER = "(the model)"
 # These functions read no values.
@@ -117,7 +118,7 @@ def record_step(
                 returned = model(*args, **kwargs)
             outputs = [y for y in flatten_outputs(returned) if isinstance(y, Tensor)]
             recorder.external.note_reads(outputs)
-            _run_backward([y for y in outputs if y.grad_fn])
+            _run_backward([y for y in outputs if y.grad_fn and not is_narrow(y.dtype)])
     return recorder
 
 

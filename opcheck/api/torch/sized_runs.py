@@ -29,6 +29,7 @@ from opcheck.api.torch.compared import (
 from opcheck.api.torch.smaller_versions import VersionSearch, count_calls
 from opcheck.backends.base import execute_call, is_out_of_memory
 from opcheck.backends.torch.dynamo import force_eager
+from opcheck.cases.given import Given
 from opcheck.cases.large_calls import (
     SmallerCaseGenerator,
     list_climbing_points,
@@ -163,6 +164,8 @@ class LargeCall:
         prepare: Any = operand.prepare
         device = "cpu" if operand.on_host else self.reference.device
         x = to_tensor(prepare()).to(device, copy=True, memory_format=torch.contiguous_format)
+        if isinstance(operand, Given) and (geometry := operand.lay_out_densely(operand.shape)):
+            x = x.new_empty_strided(operand.shape, geometry[0]).copy_(x)
         return x.requires_grad_(self._gradients and operand.requires_grad and operand.is_float)
 
 

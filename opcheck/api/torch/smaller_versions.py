@@ -158,7 +158,7 @@ class VersionSearch:
         for name, x in self._arguments.items():
             if is_normalised(to_tensor(x.source)):
                 facts.add((name, "is normalised over", operands[name].shape[-1]))
-            elif x.dtype in INDEX_DTYPES and x.size:
+            elif x.dtype in INDEX_DTYPES and x.size and not x.holds_codes:
                 bound = min((n for n in given if n > x.source.max()), default=None)
                 limits = [now for now, n in zip(extents, given, strict=True) if n == bound]
                 prepare: Any = operands[name].prepare

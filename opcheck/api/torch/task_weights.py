@@ -79,4 +79,6 @@ def _list_weights(model: nn.Module, all_buffers: bool) -> Iterator[tuple[str, Te
 def _are_equal(a: Tensor, b: Tensor) -> bool:
     """True if both have the same values in the same order, whatever their shapes."""
     is_alike = (a.numel(), a.dtype, a.device) == (b.numel(), b.dtype, b.device)
+    if is_alike and a.itemsize == 1:  # PyTorch compares no pairs of float4
+        a, b = a.view(torch.uint8), b.view(torch.uint8)
     return is_alike and a.layout is torch.strided and torch.equal(a.flatten(), b.flatten())

@@ -23,14 +23,16 @@ from torch.utils._pytree import tree_map_only
 
 from opcheck.api.torch.comparing import compare
 from opcheck.api.torch.task_weights import drop_running_stats, share_weights
-from opcheck.api.torch.tensors import list_tensors
+from opcheck.api.torch.tensors import is_differentiable, list_tensors
 from opcheck.backends.torch.flags import read_precision
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.core.errors import CheckFailed, DoesNotFit, UsageError
 from opcheck.core.result import OUTSIDE_CONTRACT, Result, Status
 from opcheck.core.result_text import format_failures
 from opcheck.core.submission import Ending, Submission, SubmissionVerdict
+from opcheck.reference.frontends.aten.codes import is_narrow
 from opcheck.reference.frontends.aten.operation import dtype_name
+from opcheck.reference.frontends.aten.shadow_storage import PAIRS
 
 Step = Callable[..., SubmissionVerdict]
 
@@ -108,11 +110,11 @@ def try_task(submission: Submission) -> SubmissionVerdict:
                 "Model has dropout in training mode, and so no one right answer. To compare both "
                 "models in eval mode, pass --eval"
             )
-    floats = [x.dtype for x in list_tensors([inputs, *model.parameters()]) if x.is_floating_point()]
+    floats = [x.dtype for x in list_tensors([inputs, *model.parameters()]) if is_differentiable(x)]
     dtype = dtype_name(min(floats, key=lambda each: each.itemsize, default=torch.int64))
     allowed = read_precision(torch.device(submission.device).type, watch.family, dtype)
     contract = submission.contract
-    if not all(x.isfinite().all() for x in list_tensors([inputs, outputs])):
+    if not all(_is_finite(x) for x in list_tensors([inputs, outputs])):
         contract = replace(contract, finite=False)  # or it would remove the task's own call
     precision = submission.precision or allowed
     return SubmissionVerdict(Ending.PASS, contract=contract, precision=precision)
@@ -263,7 +265,12 @@ def _build(kind: Any, submission: Submission, seed: int) -> nn.Module:
         model = kind(*arguments)
     if not isinstance(model, nn.Module):
         raise UsageError(f"{type(model).__name__} must be a torch.nn.Module")
-    model.to(submission.device, getattr(torch, submission.dtype) if submission.dtype else None)
+    model.to(submission.device)
+    if dtype := submission.dtype and getattr(torch, submission.dtype):
+        # `to` would convert float8 weights too.
+        model._apply(lambda x: x.to(dtype) if is_differentiable(x) else x)  # type: ignore[no-untyped-call]
+    for x in model.parameters():
+        x.requires_grad_(x.requires_grad and not is_narrow(x.dtype))
     if not submission.training:
         model.eval()
     if not submission.gradients:
@@ -275,7 +282,7 @@ def _draw_inputs(submission: Submission, seed: int) -> list[Any]:
     _set_seed(seed + 2**31)  # under the models' seed, inputs would repeat their weights' values
     inputs = _place(_load_task(submission.task).get_inputs, submission)
     for x in list_tensors(inputs):
-        x.requires_grad_(submission.gradients and x.is_floating_point())
+        x.requires_grad_(submission.gradients and is_differentiable(x))
     return inputs
 
 
@@ -284,7 +291,7 @@ def _place(make_arguments: Callable[[], Any], submission: Submission) -> list[An
 
     @cache  # a tensor that is given twice stays one
     def move(x: Tensor) -> Tensor:
-        is_converted = submission.dtype and x.is_floating_point()
+        is_converted = submission.dtype and is_differentiable(x)
         dtype = getattr(torch, str(submission.dtype)) if is_converted else x.dtype
         return x.detach().to(submission.device, dtype)
 
@@ -294,6 +301,10 @@ def _place(make_arguments: Callable[[], Any], submission: Submission) -> list[An
             f"returned a {type(arguments).__name__}"
         )
     return tree_map_only(Tensor, move, list(arguments))
+
+
+def _is_finite(x: Tensor) -> bool:
+    return x.dtype is PAIRS or bool((x.bfloat16() if is_narrow(x.dtype) else x).isfinite().all())
 
 
 def _set_seed(seed: int) -> None:

@@ -13,6 +13,7 @@ from opcheck.core.dtypes import ALL_DTYPES
 from opcheck.core.errors import UsageError
 from opcheck.core.torch.array import TorchDevice, wrap
 from opcheck.reference.frontends.aten.operation import dtype_name
+from opcheck.reference.frontends.aten.shadow_storage import PAIRS
 
 # An offset matters only for its alignment.
 _ALIGNMENT_BYTES = 256
@@ -56,7 +57,7 @@ def make_given(name: str, x: Tensor, device: torch.device) -> Given:
         origin.put(values) if x.numel() > LARGE_ELEMENTS else to_host(values).copy(),
         origin=origin,
         geometry=None if is_contiguous else (tuple(x.stride()), offset),
-        requires_grad=x.requires_grad,
+        requires_grad=x.requires_grad and is_differentiable(x),
         on_host=x.device != device,
     )
 
@@ -66,6 +67,11 @@ def _is_plain_parameter(x: Tensor) -> bool:
     hooks = ("__torch_function__", "__torch_dispatch__")
     is_plain = all(getattr(type(x), name) is getattr(nn.Parameter, name) for name in hooks)
     return issubclass(type(x), nn.Parameter) and is_plain
+
+
+def is_differentiable(x: Tensor) -> bool:
+    """True for a real float of 16 bits or more. A narrower one holds codes."""
+    return x.is_floating_point() and x.itemsize > 1
 
 
 def list_tensors(nested: object) -> list[Tensor]:
@@ -119,7 +125,7 @@ def shares_memory(a: Tensor, b: Tensor) -> bool:
 
 def is_uniform(x: Tensor) -> bool:
     """True for weights such as a norm's ones and zeros, on which a wrong index does no harm."""
-    if not (is_plain(x) and x.is_floating_point() and x.itemsize > 1 and x.numel()):
+    if not (is_plain(x) and is_differentiable(x) and x.numel()):
         return False
     least, most = x.detach().min().item(), x.detach().max().item()
     return least == most and abs(most) < torch.inf and (x.numel() > 1 or most in (0, 1))
@@ -143,6 +149,8 @@ def vary_uniform(x: Tensor, seed: int) -> Tensor:
 def have_equal_values(a: Tensor, b: Tensor) -> bool:
     if a is b or not (is_plain(a) and is_plain(b) and a.shape == b.shape):
         return a is b
+    if PAIRS in (a.dtype, b.dtype):
+        return a.dtype == b.dtype and have_equal_values(a.view(torch.uint8), b.view(torch.uint8))
     wide = torch.complex128 if a.is_complex() or b.is_complex() else torch.float64
     device = _choose_work_device(a)
     for piece in split_into_pieces(a.shape, TorchDevice(device).piece_size):

@@ -10,8 +10,10 @@ from torch import Tensor
 from torch.utils._pytree import tree_map_only
 
 from opcheck.api.torch.recording import RecordedCall
+from opcheck.api.torch.tensors import list_tensors
 from opcheck.core.case import Arguments
 from opcheck.core.spec import OpSpec
+from opcheck.reference.frontends.aten.codes import is_narrow
 from opcheck.reference.frontends.aten.operation import dtype_name
 from opcheck.reference.ops import OPS
 
@@ -32,6 +34,9 @@ def translate_call(call: RecordedCall) -> tuple[OpSpec, Arguments] | None:
     owners, name = (F, torch, Tensor, torch._VF), call.name
     is_method = getattr(call.function, "__qualname__", "").startswith(("Tensor.", "TensorBase."))
     if not (is_method or any(getattr(owner, name, None) is call.function for owner in owners)):
+        return None
+    # PyTorch's low-bit functions have other arguments than the catalogue's.
+    if any(is_narrow(x.dtype) for x in list_tensors((call.args, call.kwargs, call.outputs))):
         return None
     try:
         if translator := _find_translator(name.strip("_"), call):

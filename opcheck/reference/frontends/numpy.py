@@ -11,33 +11,60 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy import special
 
 from opcheck.core.arrays import Shape
-from opcheck.core.dtypes import any_nonzero
+from opcheck.core.dtypes import any_nonzero, numpy_dtype
 from opcheck.core.errors import Unmodelled
-from opcheck.reference.engine import Dims, Var, as_var
+from opcheck.reference.engine import Dims, Var, align, as_var
+from opcheck.reference.frontends import numpy_codes
 from opcheck.reference.ops import products, reductions
 from opcheck.reference.primitives import choices, functions
 from opcheck.reference.primitives.allowances import allow_overflow, either, maybe_detach, store
 from opcheck.reference.primitives.choices import apply_step
+from opcheck.reference.primitives.codes import add_float8_error
 from opcheck.reference.primitives.shapes import concat, stack, take
 from opcheck.reference.primitives.softmax import log_add
 from opcheck.reference.primitives.ties import share_among, share_between
+from opcheck.reference.quantising import Coding
 from opcheck.reference.size_limit import check_size
 from opcheck.reference.ties.candidates import number_elements
 
 _LISTED = "docs/new-ops.md lists what a reference may use. For more, use opcheck.compare"
 # By NumPy function or ufunc, what runs in its place when an argument is `Traced`.
 RULES: dict[Any, Callable[..., Any]] = {}
+_KEEP_WHOLE_NUMBERS = (np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum)
 
 
 class Traced(NDArrayOperatorsMixin):
     """Stands in for an array, and redirects NumPy's functions to the reference's primitives.
 
     kind: "f", "i" or "b", as in NumPy. sides: for the result of <, <=, > or >=, what it compared.
+    stored: its dtype, if that is a low-bit one or an integer type that the function has named.
+    coding: if it holds quantised values, how.
     """
 
-    def __init__(self, var: Var, kind: str = "f", sides: Sequence[Var] = ()) -> None:
+    def __init__(
+        self,
+        var: Var,
+        kind: str = "f",
+        sides: Sequence[Var] = (),
+        stored: str | None = None,
+        coding: Coding | None = None,
+    ) -> None:
         check_size(var.shape)
         self.var, self.kind, self.sides = var, kind, sides
+        self.stored, self.coding = stored, coding
+
+    @classmethod
+    def from_codes(cls, var: Var, dtype: str, is_packed: bool = False) -> "Traced":
+        coding = Coding(is_float8=dtype in ("float8_e4m3fn", "float8_e5m2"), is_packed=is_packed)
+        return cls(var, "f" if dtype in numpy_codes.NARROW else "i", (), dtype, coding)
+
+    @property
+    def holds_codes(self) -> bool:
+        return self.kind == "i" or (self.coding is not None and not self.coding.is_scaled)
+
+    @property
+    def is_packed(self) -> bool:
+        return self.coding is not None and self.coding.is_packed
 
     @property
     def shape(self) -> Shape:
@@ -53,7 +80,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return np.dtype({"f": np.float64, "i": np.int64, "b": np.bool_}[self.kind])
+        return numpy_dtype(self.stored or {"f": "float64", "i": "int64", "b": "bool"}[self.kind])
 
     @property
     def T(self) -> Any:
@@ -61,7 +88,7 @@ class Traced(NDArrayOperatorsMixin):
 
     @property
     def mT(self) -> "Traced":
-        return Traced(self.var.mT, self.kind)
+        return Traced(self.var.mT, self.kind, (), self.stored, self.coding)
 
     def __len__(self) -> int:
         return self.shape[0]
@@ -78,10 +105,14 @@ class Traced(NDArrayOperatorsMixin):
     def __bool__(self) -> NoReturn:
         raise Unmodelled("an `if` on an array's values", "Use np.where")
 
-    def __array__(self, *args: Any, **kwargs: Any) -> NoReturn:
+    def __array__(self, *args: Any, **kwargs: Any) -> Any:
+        """Let codes look values up in a plain array, as in `table[codes]`."""
+        return _to_index(self).astype(self.dtype) if self.kind == "i" else self.__float__()
+
+    def __float__(self) -> NoReturn:
         raise Unmodelled("what is computed after an array is converted or copied", _LISTED)
 
-    __float__ = __int__ = __array__
+    __int__ = __float__
 
     def __getattr__(self, name: str) -> Any:
         if name in ("reshape", "transpose", "flatten"):
@@ -94,16 +125,23 @@ class Traced(NDArrayOperatorsMixin):
         return partial(function, self)
 
     def astype(self, dtype: Any) -> "Traced":
-        if np.dtype(dtype).kind != "f":
-            raise Unmodelled(f"a conversion to {np.dtype(dtype)}", "Use np.trunc or a comparison")
-        return Traced(self.var)
+        name = np.dtype(dtype).name
+        if np.dtype(dtype).kind == "f" and name not in numpy_codes.NARROW:
+            return Traced(self.var, coding=self.coding)
+        is_final = self.holds_codes or self.kind == "b"
+        return Traced.from_codes(numpy_codes.cast(self.var, name, is_final), name, self.is_packed)
+
+    def view(self, dtype: Any) -> "Traced":
+        viewed = numpy_codes.view_bits(self.var, self.stored, name := np.dtype(dtype).name)
+        return Traced.from_codes(viewed, name, self.is_packed)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **kwargs: Any) -> Any:
         kwargs.pop("out", None)  # `+=` binds its name to the result anyway
         if method != "__call__" or kwargs or ufunc not in RULES:
             raise Unmodelled(f"this call of {ufunc.__name__}", _LISTED)
         check_size(_infer_shape(ufunc, list(map(np.shape, inputs))))
-        return RULES[ufunc](*inputs)
+        has_codes = any(isinstance(x, Traced) and x.coding for x in inputs)
+        return _apply_to_codes(ufunc, *inputs) if has_codes else RULES[ufunc](*inputs)
 
     def __array_function__(self, function: Any, types: Any, args: Any, kwargs: Any) -> Any:
         if function not in RULES:
@@ -145,6 +183,8 @@ def _to_index(value: Any) -> Any:
         return value
     if value.kind != "i":
         raise Unmodelled("an index that is a mask or a computed float", "Use np.where")
+    if value.coding and len(value.var.samples) > 1:
+        raise Unmodelled("an index that comes from a rounded value", "Use np.choose(codes, table)")
     return value.var.integers
 
 
@@ -174,10 +214,57 @@ def _test(ufunc: np.ufunc, *inputs: Any) -> Traced:
     return Traced(apply_step(ufunc, *map(_to_var, inputs)), "b")
 
 
-def _combine_bits(ufunc: np.ufunc, logical: np.ufunc, *inputs: Any) -> Traced:
-    if set(map(_get_kind, inputs)) != {"b"}:
-        raise Unmodelled(f"{ufunc.__name__} on numbers", "Use it on comparisons")
-    return _test(logical, *inputs)
+def _combine_bits(ufunc: np.ufunc, logical: np.ufunc | None, *inputs: Any) -> Traced:
+    kinds = set(map(_get_kind, inputs))
+    if "f" in kinds:
+        raise Unmodelled(f"{ufunc.__name__} on floats", "Use it on comparisons or integers")
+    return _test(logical, *inputs) if logical and kinds == {"b"} else _wrap_round(ufunc, *inputs)
+
+
+def _wrap_round(ufunc: np.ufunc, *inputs: Any) -> Traced:
+    """Compute in the operands' own integer type. A shift by whole nibbles packs codes."""
+    dtypes, operands = [getattr(x, "dtype", x) for x in inputs], list(map(_to_var, inputs))
+    by = operands[-1].exact
+    packs = ufunc is np.left_shift and by.any() and not (by % 4).any()
+    packs |= ufunc is np.multiply and any(type(x) is int and x == 16 for x in inputs)
+    packs |= ufunc is not np.right_shift and any(getattr(x, "is_packed", False) for x in inputs)
+    return Traced.from_codes(*numpy_codes.compute_in_integers(ufunc, operands, dtypes), bool(packs))
+
+
+def _apply_to_codes(ufunc: np.ufunc, *inputs: Any) -> Traced:
+    """Keep arithmetic on whole codes exact, and follow float8 through a scale into a product."""
+    operands = list(map(as_traced, inputs))
+    if ufunc in _KEEP_WHOLE_NUMBERS:
+        if all(x.kind == "i" for x in operands):
+            return _wrap_round(ufunc, *inputs)
+        are_whole = not any((x.var.samples % 1).any() or x.var.requires_grad for x in operands)
+        if are_whole and any(
+            x.coding and x.holds_codes and not x.coding.is_float8 for x in operands
+        ):
+            return Traced(Var(ufunc(*align(*(x.var for x in operands)))), coding=Coding())
+    y: Traced = RULES[ufunc](*inputs)
+    are_float8 = [bool(x.coding and x.coding.is_float8) for x in operands]
+    if ufunc in (np.multiply, np.divide) and any(are_float8):
+        y.coding = Coding(is_float8=True, is_scaled=True)
+    if ufunc is np.matmul and all(are_float8) and all(x.ndim > 1 for x in operands):
+        return Traced(add_float8_error(y.var, operands[0].var, operands[1].var))
+    return y
+
+
+def _round(name: str, x: Traced, decimals: int = 0) -> Traced:
+    if decimals:
+        raise Unmodelled("np.round to decimals", "Scale the array, and round that")
+    return Traced(
+        allow_overflow(numpy_codes.round_to_whole(name, x.var, x.holds_codes)), coding=Coding()
+    )
+
+
+def _choose(codes: Any, table: Any) -> Traced:
+    values = np.asarray(table, np.float64)
+    if values.ndim != 1 or _get_kind(codes) != "i":
+        raise Unmodelled("this call of np.choose", "Give it integers and a list of numbers")
+    indices = _to_var(codes).samples.astype(np.int64)
+    return Traced(Var(values.take(indices, mode="clip")), coding=Coding())
 
 
 def _move(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) -> Any:
@@ -193,9 +280,13 @@ def _move(function: Callable[..., Any], arrays: Any, *args: Any, **kwargs: Any) 
     picks = function(numbers if is_list else numbers[0], *map(_to_index, args), **options)
     flat = concat([as_var(np.zeros(1)), *(part.var.flatten() for part in parts)], 0)
     kind = min((part.kind for part in parts), key="fib".index)
-    if isinstance(picks, list | tuple):
-        return [Traced(take(flat, np.asarray(each)), kind) for each in picks]
-    return Traced(take(flat, np.asarray(picks)), kind)
+    forms = {(part.stored, part.coding) for part in parts}
+    stored, coding = forms.pop() if len(forms) == 1 else (None, None)
+
+    def pick(numbers: Any) -> Traced:
+        return Traced(take(flat, np.asarray(numbers)), kind, (), stored, coding)
+
+    return list(map(pick, picks)) if isinstance(picks, list | tuple) else pick(picks)
 
 
 def _pad(array: Traced, pad_width: Any, mode: str = "constant", constant_values: Any = 0) -> Any:
@@ -258,6 +349,8 @@ def _cumsum(a: Traced, axis: int | None = None) -> Traced:
 def _clip(a: Any, a_min: Any = None, a_max: Any = None, *, min: Any = None, max: Any = None) -> Any:
     bounds = (min if a_min is None else a_min, max if a_max is None else a_max)
     low, high = (None if bound is None else _to_var(bound) for bound in bounds)
+    if isinstance(a, Traced) and a.coding and a.holds_codes and all(map(np.isscalar, bounds)):
+        return Traced(Var(a.var.samples.clip(*bounds)), a.kind, (), a.stored, a.coding)
     return Traced(choices.clamp(_to_var(a), low, high))
 
 
@@ -282,7 +375,8 @@ _register(_move, "concatenate stack copy")
 _register(_compare, "less less_equal greater greater_equal")
 _register(_test, "equal not_equal")
 _register(_test, "logical_and logical_or logical_xor logical_not isnan isinf isfinite")
-_register(lambda step, x: _compute(partial(apply_step, step), x), "sign floor ceil trunc rint")
+_register(lambda step, x: _compute(partial(apply_step, step), x), "sign")
+_register(lambda step, x: _round(step.__name__, x), "floor ceil trunc")
 _register(_call_library, "sqrt cbrt reciprocal exp expm1 log log2 log10 log1p hypot power")
 _register(_call_library, "sin cos tan sinh cosh tanh arcsin arccos arctan arcsinh arccosh arctanh")
 RULES |= {
@@ -310,6 +404,11 @@ RULES |= {
     special.digamma: partial(_compute, functions.digamma),
     np.bitwise_and: partial(_combine_bits, np.bitwise_and, np.logical_and),
     np.bitwise_or: partial(_combine_bits, np.bitwise_or, np.logical_or),
+    np.bitwise_xor: partial(_combine_bits, np.bitwise_xor, np.logical_xor),
+    np.left_shift: partial(_combine_bits, np.left_shift, None),
+    np.right_shift: partial(_combine_bits, np.right_shift, None),
+    **dict.fromkeys((np.rint, np.round), partial(_round, "round")),
+    np.choose: _choose,
     np.invert: partial(_combine_bits, np.invert, np.logical_not),
     sliding_window_view: partial(_move, sliding_window_view),
     **dict.fromkeys((np.max, np.amax), partial(_reduce, _amax)),

@@ -19,6 +19,7 @@ from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.definition import update_state
 from opcheck.reference.engine import Patch, Var, arithmetic, is_recording
 from opcheck.reference.frontends.aten.attention import FlashBackward
+from opcheck.reference.frontends.aten.codes import find_coding, find_packing
 from opcheck.reference.frontends.aten.flags import compute_reproducibly, use_plain_kernels
 from opcheck.reference.frontends.aten.mode import RoundingMode
 from opcheck.reference.frontends.aten.operation import Context, dtype_name, list_tensors
@@ -39,10 +40,13 @@ class Pass:
     """One forward pass under the current arithmetic, and the backward passes through it.
 
     dtype: the one under test. After a call, `seen` counts its operations, `dtypes` are its
-    outputs', and `written` names the inputs that it changed.
+    outputs', and `written` names the inputs that it changed. `packings` has the format of each
+    packed result, by an output's position or an input's name.
+    returns_codes: False if all results are known to be floats of 16 bits or more.
     """
 
-    def __init__(self, dtype: str) -> None:
+    def __init__(self, dtype: str, returns_codes: bool = True) -> None:
+        self._returns_codes, self.packings = returns_codes, dict[int | str, str]()
         self._dtype, self._shadows, self._keeps_graph = dtype, ShadowStorage(), True
         self.seen, self._flash = Counter[str](), FlashBackward()
         self.dtypes: list[str] = []
@@ -60,7 +64,7 @@ class Pass:
             narrowest = min((x.dtype for x in large), key=lambda dtype: dtype.itemsize)
             self._shadows = ShadowStorage(TorchDevice(large[0].device), narrowest)
             self._keeps_graph = False
-        context = Context(self._shadows, self._dtype, recorder)
+        context = Context(self._shadows, self._dtype, recorder, self._returns_codes)
         mode = RoundingMode(context, self.seen, self._flash.follow_forward)
         with torch.inference_mode(False), torch.enable_grad(), self._hold_flags():
             tensors = {name: self._to_tensor(x, dtypes[name]) for name, x in inputs.items()}
@@ -75,13 +79,18 @@ class Pass:
         found = self._to_vars(outputs, sources)
         for y, var in zip(outputs, found, strict=True):
             is_integer = not (y.is_floating_point() or y.dtype is torch.bool)
-            if is_integer and (recorder or context).has_flipped:
+            is_quantised = y.itemsize == 1 and find_coding(self._shadows, y)
+            is_index = is_integer and not (is_quantised or find_packing(self._shadows, y))
+            if is_index and (recorder or context).has_flipped:
                 # NaN leaves a tied index open until the kernel's own choice is imposed.
                 var.samples = np.where(var.samples == var.samples[:1], var.samples, np.nan)
         for name, x in tensors.items():
             if (shadow := self._shadows.find(x)) and shadow.is_written:
                 self.written.append(name)
                 update_state(inputs[name], Var(self._read(x)))
+        results: dict[int | str, Tensor] = dict(enumerate(outputs))
+        results |= {name: tensors[name] for name in self.written}
+        self.packings = {k: f for k, y in results.items() if (f := find_packing(self._shadows, y))}
         return found
 
     def _hold_flags(self) -> AbstractContextManager[object]:
@@ -110,7 +119,7 @@ class Pass:
     def _backward(self, outputs: Sequence[Tensor], sources: Sources, joint: "_Joint") -> list[Var]:
         inputs, parts = [x for _, x in sources], list(joint.gradients.values())
         outputs = [outputs[n] for n in joint.gradients]
-        context = Context(self._shadows, self._dtype, None)
+        context = Context(self._shadows, self._dtype, None, False)
         mode = RoundingMode(context, self.seen, self._flash.follow_backward)
         # A large pass frees its saved tensors on the way, unless second derivatives follow.
         self._keeps_graph |= is_recording()

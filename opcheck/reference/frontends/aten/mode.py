@@ -14,13 +14,14 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from opcheck.core.dtypes import ignore_float_errors
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import NeedsFloat64
-from opcheck.reference.frontends.aten import general, noise, positions
+from opcheck.reference.frontends.aten import bit_views, codes, general, noise, positions, quantisers
 from opcheck.reference.frontends.aten.exact_values import (
     centre_samples,
     impose_exact,
     impose_exact_rows,
 )
 from opcheck.reference.frontends.aten.footprint import watch_size
+from opcheck.reference.frontends.aten.low_bit_products import FORMULAS, multiply_integers
 from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors, map_tensors
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, run_site
@@ -62,6 +63,8 @@ class RoundingMode(TorchDispatchMode):
             self._latest_empty = None
         with _resolve_lazy_views():
             returned = self._dispatch(func, args, kwargs or {})
+        if func._schema.is_mutable:
+            bit_views.follow_writes(self._context.shadows, list_tensors(returned))
         if func is aten.empty.memory_format:  # C++ may fill it unseen, as `ctc_loss` does
             self._latest_empty = returned
         self._follow(self._context, func, args, returned)
@@ -91,6 +94,14 @@ class RoundingMode(TorchDispatchMode):
             *operands, dtype = args
             wide = [self._cast(dtype, x) for x in operands]
             return self._dispatch(function.overloadpacket.default, wide, kwargs)
+        if formula := FORMULAS.get(function):
+            with self:
+                return formula(*args, **kwargs)
+        if function is aten._int_mm.default:
+            self._seen["mm"] += 1
+            return multiply_integers(self._context.shadows, *args)
+        if function is aten.view.dtype:
+            return bit_views.view_bits(self._context, *args)
         if on_slices := SLICE_RULES.get(function):
             found = on_slices(SliceRules(self._context.shadows, self._dispatch), *args, **kwargs)
             if found is not NotImplemented:
@@ -116,6 +127,8 @@ class RoundingMode(TorchDispatchMode):
         self._seen[call.name] += 1
         returned = self._apply(rule, call)
         positions.follow_positions(call, returned)
+        if not rule.ranks:
+            codes.follow_codes(call, returned, rule.only_moves)
         return returned
 
     def _run_custom(self, call: Operation) -> Any:
@@ -145,6 +158,8 @@ class RoundingMode(TorchDispatchMode):
             return self._run_without_rule(call)
         if call.is_complex and not rule.takes_complex:
             return _run_on_complex(call)
+        if not rule.ranks and (narrow := quantisers.find_narrow_dtype(call)):
+            return quantisers.store_narrow(call, narrow)
         if (exact := positions.run_on_whole_numbers(call)) is not NotImplemented:
             return exact
         compute = rule.compute if call.gives_floats or rule.ranks else rule.compute_integers
@@ -193,6 +208,7 @@ class RoundingMode(TorchDispatchMode):
             cast = y if target.dtype == y.dtype else self._cast(target.dtype, y)
             call.shadows.write(target, call.shadows.read_lasting(cast), call.is_tested)
             positions.pass_on_history(call.shadows, cast, target)
+            codes.pass_on_coding(call.shadows, cast, target)
             call.shadows.pass_on_sides(cast, target)
         return tuple(outs) if outs[1:] else outs[0] if outs else call.args[0]
 
@@ -260,8 +276,6 @@ def _require_modelled(function: Any, args: Sequence[Any], kwargs: Any) -> None:
     if torch.Tag.nondeterministic_seeded in function.tags:
         what = f"{function}, which draws random numbers"
         raise Unmodelled(what, "Draw them outside, and pass them as an input")
-    if function is aten.view.dtype and (args[0].is_floating_point() or args[1].is_floating_point):
-        raise Unmodelled("a view of a tensor's bits as another type", _SIMPLER)
     _require_dense(function, [*args, *kwargs.values()])
 
 

@@ -13,6 +13,7 @@ from torch import Tensor
 from opcheck.core.arrays import Array, as_array
 from opcheck.core.dtypes import (
     FORMATS,
+    NARROW_DTYPES,
     any_beyond,
     any_nonzero,
     equal_or_nan,
@@ -23,9 +24,12 @@ from opcheck.core.torch.tf32 import hold_tf32
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten import factors
+from opcheck.reference.frontends.aten.codes import find_coding, holds_codes, is_narrow
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, lay_out_as
 from opcheck.reference.frontends.aten.sites import impose_indices
+from opcheck.reference.quantising import Coding
+from opcheck.reference.rounding import Rounded
 
 # From this many terms on, a product costs more than a few passes over its operands.
 _DEEP = 512
@@ -65,7 +69,8 @@ def pick(
 ) -> Any:
     """Pick among values. Indices come from perturbed samples, whose picks later branches see."""
     perturbed = call.run_perturbed(breaks_ties and not call.shadows.device)
-    plain = call.run_maths(maths) if maths else call.run()
+    has_codes = holds_codes(call.shadows, call.tensors[0])  # the maths would add to their flips
+    plain = call.run_maths(maths) if maths and not has_codes else call.run()
     each = zip(call.results, plain, perturbed, strict=True)
     picked = [values if y.is_floating_point() else indices for y, values, indices in each]
     returned = call.wrap(impose_indices(call, picked))
@@ -95,8 +100,12 @@ def round_once(call: Operation) -> Any:
 def add_up(call: Operation, is_product: bool = False, is_average: bool = False) -> Any:
     """Round sums. The same call on squares gives the sums of squares, and on ones the lengths."""
     rounding, operands = call.rounding, call.operands
+    codings = [find_coding(call.shadows, x) for x in call.tensors]
     if is_product:
-        operands = factors.round_scaled_operands(call)
+        operands = list(factors.round_scaled_operands(call))
+        for n, coding in enumerate(codings[: 2 if call.name == "convolution" else None]):  # no bias
+            if coding is None:
+                operands[n] = call.shadows.apply(rounding.requantise, operands[n])
         operands = [call.shadows.apply(rounding.round_matmul_operand, x) for x in operands]
     is_deep = call.name == "mm" and call.tensors[0].shape[-1] >= _DEEP
     totals = (
@@ -122,10 +131,21 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
     rounded = [
         call.apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums
     ]
+    if call.name in ("mm", "bmm") and all(_is_float8(rounding, coding) for coding in codings):
+        a, b = (call.to_array(x[:1]) for x in operands)
+        with allow_tf32(call.shadows):
+            rounded = [call.apply(rounding.truncate_float8_sum, rounded[0], a, b)]
     returned = _wrap_rounded(call, rounded)
     if is_product or call.name == "sum":
         factors.note_product(call, returned, squares)
     return returned
+
+
+def _is_float8(rounding: Arithmetic, coding: Coding | None) -> bool:
+    """True for an operand that reaches the tensor cores as float8."""
+    if coding:
+        return coding.is_float8
+    return isinstance(rounding, Rounded) and rounding.precision.requantise in NARROW_DTYPES
 
 
 def cast(call: Operation) -> Any:
@@ -135,13 +155,11 @@ def cast(call: Operation) -> Any:
 def _convert(call: Operation) -> Any:
     source = call.tensors[-1]
     target = call.float_dtype = call.kwargs.get("dtype") or call.tensors[0].dtype
-    if dtype_name(target) not in FORMATS:  # float8, where the rounding is the point
-        perturbed = call.shadows.read_perturbed(source, call.context.rounding)
-        return call.wrap([perturbed.to(target).to(call.shadows.dtype)])
     keeps_values = call.name == "_to_copy" and source.is_floating_point()
     [samples], shadow = call.operands if keeps_values else call.run(), call.shadows.find(source)
     last_grid, is_float = shadow.grid if shadow else None, dtype_name(source.dtype) in FORMATS
     is_wider = is_float and torch.promote_types(source.dtype, target) == target
+    is_wider |= is_narrow(source.dtype)
     if is_wider or last_grid == call.grid or _is_representable(call, samples, dtype_name(target)):
         return call.shadows.pass_on_sides(source, call.wrap([samples], last_grid))
     return _wrap_rounded(call, [call.apply(call.rounding.store, samples)])

@@ -14,7 +14,7 @@ from opcheck.core.errors import Unmodelled
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.frontends.aten.indices import INDEX_CHECKS
-from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage
+from opcheck.reference.frontends.aten.shadow_storage import PAIRS, ShadowStorage
 from opcheck.reference.ties.sites import Recorder, Site
 
 # The samples of each tensor that a call takes or returns.
@@ -74,10 +74,14 @@ class Context:
     """What the ATen calls of one forward or backward pass share. `dtype` is the one under test.
 
     has_flipped: in a large case, a noise sample has picked another index than the exact one.
+    returns_codes: some result of the function may be an integer or a float8 tensor.
     """
 
-    def __init__(self, shadows: ShadowStorage, dtype: str, recorder: Recorder | None) -> None:
+    def __init__(
+        self, shadows: ShadowStorage, dtype: str, recorder: Recorder | None, returns_codes: bool
+    ) -> None:
         self.shadows, self.dtype, self.recorder = shadows, dtype, recorder
+        self.returns_codes = returns_codes
         self.rounding = arithmetic().fix_grid()
         self._on_one_grid = cache(partial(self.rounding.for_node, has_products=True))
         self._on_fresh_grids = cache(partial(arithmetic().for_node, has_products=True))
@@ -285,7 +289,9 @@ class Operation:
                 leaves.append(self._select_sample(leaf, next(own), n))
             elif position in numbers:
                 leaves.append(float(numbers[position][n % len(numbers[position])]))
-            elif isinstance(leaf, torch.dtype) and dtype_name(leaf) in FLOAT_DTYPES:
+            elif isinstance(leaf, torch.dtype) and (
+                dtype_name(leaf) in FLOAT_DTYPES or leaf is PAIRS
+            ):
                 leaves.append(self.shadows.dtype)
             elif isinstance(leaf, torch.dtype) and leaf.is_complex:
                 leaves.append(self.shadows.dtype.to_complex())

@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from opcheck.reference.engine import Dims, Value, Var, arithmetic, as_var
-from opcheck.reference.frontends.aten import factorisations, general, kinks, noise, ties
+from opcheck.reference.frontends.aten import factorisations, general, kinks, noise, quantisers, ties
 from opcheck.reference.frontends.aten.exponentials import exponentiate, weigh
 from opcheck.reference.frontends.aten.kinks import Kinks
 from opcheck.reference.frontends.aten.operation import Operation
@@ -37,6 +37,12 @@ class Rule(NamedTuple):
     is_product: bool = False
     takes_complex: bool = False
     formula: Callable[..., Any] | None = None
+
+    @property
+    def only_moves(self) -> bool:
+        """True if each result is one of its operands' values, at most in another dtype."""
+        compute = getattr(self.compute, "func", self.compute)
+        return compute in (noise.move, noise.clone, noise.cast, noise.pick)
 
 
 RULES: dict[str, Rule] = {}
@@ -218,9 +224,11 @@ for _name in "tuvw":
     register(_names, general.round_polynomial)
 for _name in _TORCHVISION.split():
     register(f"torchvision::{_name} torchvision::_{_name}_backward", general.round_generally)
-register("_to_copy copy", noise.cast)
+register("_to_copy copy", noise.cast, compute_integers=quantisers.cast_to_integers)
 register("arange linspace logspace", noise.round_once)
-register("floor ceil round trunc sign sgn heaviside floor_divide", noise.step)
+register("floor ceil round trunc", quantisers.round_to_whole)
+register("bucketize searchsorted", compute_integers=quantisers.find_buckets)
+register("sign sgn heaviside floor_divide", noise.step)
 register("softshrink_backward", noise.mask_gradient)
 register(_SUMS, noise.add_up)
 register(_AVERAGES, partial(noise.add_up, is_average=True))

@@ -17,12 +17,15 @@ from opcheck.core.arrays import Array
 from opcheck.core.torch.array import TorchDevice, to_tensor, wrap
 from opcheck.reference.arithmetic import Arithmetic, NeedsFloat64
 from opcheck.reference.frontends.aten.slice_memory import Region, SampleMemory, Write
+from opcheck.reference.quantising import Coding
 
 # Far below any rounding but float64's own.
 _TIE_BREAK = 2.0**-48
 # A few functions, such as torch.tensor, read a tensor's memory unseen. In a large case, only
 # tensors up to this size hold their values: the memory of the others is never touched.
 _MAX_FILLED = 2**12
+# Two float4 codes in each element. PyTorch casts nothing to or from it, so its samples are bytes.
+PAIRS = torch.float4_e2m1fn_x2
 
 
 @dataclass
@@ -41,6 +44,7 @@ class Shadow:
     has_wide_source: a tensor went into it that does not descend from the dtype under test.
     is_position: it holds angles or coordinates.
     is_whole: it descends from values that were made whole, and has not been rounded since.
+    coding: if it holds quantised values, how. made_by: the name of the call that made it.
     """
 
     memory: SampleMemory
@@ -58,6 +62,8 @@ class Shadow:
     has_wide_source: bool = False
     is_position: bool = False
     is_whole: bool = False
+    coding: Coding | None = None
+    made_by: str = ""
 
 
 class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
@@ -106,7 +112,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         if shadow := self.find(x):
             return view_as(shadow.memory.read(), x)
         self._require_width(x.dtype)
-        values = x.detach().resolve_conj().resolve_neg()
+        values = _view_pairs_as_bytes(x).resolve_conj().resolve_neg()
         return values.to(self.place).to(self.choose_dtype(x.dtype))[None]
 
     def read_lasting(self, x: Tensor) -> Tensor:
@@ -121,7 +127,9 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
             return self.read(x)
         if shadow.perturbed is None:
             rows = shadow.memory.read()
-            shadow.perturbed = self.apply(rounding.perturb, rows)
+            # A flipped code comes from noise that was amplified already.
+            holds_codes = x.itemsize == 1 or (shadow.coding and not shadow.coding.is_scaled)
+            shadow.perturbed = rows if holds_codes else self.apply(rounding.perturb, rows)
             if self.has_free_signs:  # the other sign is no error to be amplified
                 shadow.perturbed = torch.where(rows * rows[:1] < 0, rows, shadow.perturbed)
         # Only once, or an earlier maximum would no longer equal the element that it picked.
@@ -156,13 +164,13 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
     def fill(self, x: Tensor, samples: Tensor) -> Tensor:
         """Put the exact values in a tensor's own memory, unless it is large. Return the tensor."""
         if self._is_filled(x):
-            x.detach().copy_(samples[0])
+            _view_pairs_as_bytes(x).copy_(samples[0])
         return x
 
     def reread(self, x: Tensor) -> None:
         """Take a new tensor's samples from its own memory, unless it is large."""
         if (shadow := self.find(x)) and self._is_filled(x) and not shadow.is_written:
-            samples = x.detach().to(self.place).to(self.choose_dtype(x.dtype))[None]
+            samples = _view_pairs_as_bytes(x).to(self.place).to(self.choose_dtype(x.dtype))[None]
             shadow.memory = SampleMemory(lay_out_as(samples.clone(), x))
 
     def attach_zeros(self, x: Tensor, like: Tensor) -> Tensor:
@@ -191,6 +199,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         shadow.grid = shadow.perturbed = shadow.at_equality = None
         shadow.is_written, shadow.is_picked = True, False
         shadow.is_wide = shadow.is_position = shadow.is_whole = False
+        shadow.coding = None if x.is_floating_point() else shadow.coding
         if shadow.is_own:
             self.fill(x, samples)
 
@@ -200,6 +209,10 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
     def _require_width(self, dtype: torch.dtype) -> None:
         if dtype in (torch.float64, torch.complex128) and self.dtype is not torch.float64:
             raise NeedsFloat64
+
+
+def _view_pairs_as_bytes(x: Tensor) -> Tensor:
+    return x.detach().view(torch.uint8) if x.dtype is PAIRS else x.detach()
 
 
 def lay_out_as(samples: Tensor, x: Tensor) -> Tensor:
