@@ -57,7 +57,7 @@ def vector_norm(x: Var, ord: float = 2, dim: Dims = None, keepdim: bool = False)
 
     At an infinite order, equal magnitudes may share the gradient in any way. Powers must not
     overflow in a 16-bit type. The gradient of a norm of zero is judged only at the orders 1 and
-    ±inf, and that of a zero element not below order 1.
+    ±inf, and that of a zero element not below order 1. A norm that overflows may spoil its own.
     """
     if ord == 0:
         counted = apply_step(np.not_equal, x, 0.0)
@@ -92,9 +92,12 @@ def _sum_powers(x: Var, ord: float, dim: Dims) -> Var:
         root = _raise_to(allow_overflow(total), 1 / ord)
 
     def vjp(g: Var, y: Var) -> Var:
+        y = allow_overflow(y)
         if ord == 2:
             return either(g * (x / y), lambda: detach(x) * (g / y))
         slopes = scale_exactly(_raise_to(scale_exactly(x, signs), ord - 1), signs)
-        return slopes * (g / _raise_to(y, ord - 1))
+        return either(
+            slopes * (g / _raise_to(y, ord - 1)), lambda: slopes * g * _raise_to(y, 1 - ord)
+        )
 
     return with_output_vjps(store(root).samples, (x, vjp))
