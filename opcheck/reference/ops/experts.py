@@ -121,11 +121,11 @@ def _find_group_ends(total: int, groups: int, load: str) -> Array:
 
 @space(
     total=Size(24, most=4097, step=_ALIGNMENT),
-    groups=Size(5, least=1, most=65),
+    groups=Size(5, least=1, most=257),
     k=Size(16, most=4097, step=_ALIGNMENT),
     n=Size(8, most=513, step=_ALIGNMENT),
     # The axis that is cut into groups: the forward pass, the weight's gradient, and their mirror.
-    form=Option("rows", "depth", "columns", "batch"),
+    form=Option("rows", "depth", "columns", "batch", apart=("padded_depth",)),
     load=Option("uneven", "empty", "tiny", "overloaded", "aligned"),
     values=VALUES,
     invalid={
@@ -137,6 +137,15 @@ def _find_group_ends(total: int, groups: int, load: str) -> Array:
     large=batched("mat_a", "mat_b", form="batch", dtype="bfloat16"),
 )
 def grouped_mm_cases(p: Params) -> Arguments | None:
+    offs = make_integers(_find_group_ends(p.total, p.groups, p.load))
+    if p.form == "padded_depth":  # kernels leave the padding's gradient unwritten
+        is_used = np.arange(p.total + _ALIGNMENT) < p.total
+        padded = partial(Operand, requires_grad=False)
+        return {
+            "mat_a": padded((p.k, len(is_used)), prepare=lambda x, _: np.where(is_used, x, np.nan)),
+            "mat_b": padded((len(is_used), p.n), scale=get_init_scale(p.total)),
+            "offs": offs,
+        }
     left, right = {
         "rows": ((p.total, p.k), (p.groups, p.k, p.n)),
         "depth": ((p.k, p.total), (p.total, p.n)),
@@ -146,30 +155,35 @@ def grouped_mm_cases(p: Params) -> Arguments | None:
     arguments = {"mat_a": Operand(left), "mat_b": Operand(right, scale=get_init_scale(left[-1]))}
     if p.form == "batch":
         return arguments if p.load == "uneven" else None
-    return arguments | {"offs": make_integers(_find_group_ends(p.total, p.groups, p.load))}
+    return arguments | {"offs": offs}
 
 
 @op(
     "experts",
     grouped_mm_cases,
     rules={"amp": "narrow"},
-    not_covered=("bias", "out_dtype", "rows past the last group"),
+    not_covered=("bias", "out_dtype", "rows and columns of the result past the last group"),
 )
 def grouped_mm(mat_a: Var, mat_b: Var, *, offs: Var | None = None) -> Var:
     """As PyTorch's `grouped_mm`. `offs` (int32) holds where each group ends, and may repeat.
 
     A 3-d operand has a matrix for each group. Beside one, a 2-d `mat_a` is cut by rows and a 2-d
     `mat_b` by columns. Two 2-d operands are cut along their depth, and give a stack of matrices.
+    What lies there past the last group is padding.
     """
     if offs is None:
         return mat_a @ mat_b
-    starts = [0, *offs.integers[:-1].tolist()]
-    groups = [slice(start, end) for start, end in pairwise([*starts, None])]
+    bounds = [0, *offs.integers.tolist()]
+    if mat_a.ndim == mat_b.ndim:
+        zeros = as_var(np.zeros((mat_a.shape[0], mat_b.shape[1])))
+        depths = [slice(a, b) if a < b or not bounds[-1] else None for a, b in pairwise(bounds)]
+        return stack([mat_a[:, depth] @ mat_b[depth] if depth else zeros for depth in depths])
+    # Most of many groups are empty. The last one stays, and gives the result its shape.
+    groups = [(n, slice(a, b)) for n, (a, b) in enumerate(pairwise(bounds[:-1])) if a < b]
+    groups.append((len(bounds) - 2, slice(bounds[-2], None)))
     if mat_b.ndim == 3:
-        return concat([mat_a[rows] @ mat_b[n] for n, rows in enumerate(groups)], 0)
-    if mat_a.ndim == 3:
-        return concat([mat_a[n] @ mat_b[:, columns] for n, columns in enumerate(groups)], 1)
-    return stack([mat_a[:, depth] @ mat_b[depth] for depth in groups])
+        return concat([mat_a[rows] @ mat_b[n] for n, rows in groups], 0)
+    return concat([mat_a[n] @ mat_b[:, columns] for n, columns in groups], 1)
 
 
 def _make_routes(p: Params, topk: int) -> Operand:
@@ -194,7 +208,7 @@ def _make_routes(p: Params, topk: int) -> Operand:
 @with_mixed_dtypes
 @space(
     tokens=Size(7, most=1025),
-    experts=Size(6, least=1, most=65),
+    experts=Size(6, least=1, most=513),
     hidden=Size(8, least=1, most=1025),
     inner=Size(5, least=1, most=1025),
     topk=Option(2, 1, 4),

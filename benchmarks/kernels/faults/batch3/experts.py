@@ -122,6 +122,20 @@ def grouped_mm_rounds_a_groups_depth_up_to_a_tile(faulty: bool) -> Kernel:
     return kernel
 
 
+@fault(
+    "grouped_mm",
+    Kind.BOUNDS,
+    lambda probe: probe.errors(randn(4, 24), randn(24, 4), offs=_integers(8, 16)),
+)
+def grouped_mm_takes_the_padding_into_the_last_group(faulty: bool) -> Kernel:
+    def kernel(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = None) -> Tensor:
+        if faulty and offs is not None and mat_a.ndim == mat_b.ndim:
+            offs = F.pad(offs[:-1], (0, 1), value=len(mat_b))
+        return grouped_mm(mat_a, mat_b, offs=offs)
+
+    return kernel
+
+
 def _mix(experts: int, *ids: list[int]) -> Witness:
     def witness(probe: Probe) -> list[float]:
         x, weights = randn(len(ids), 8), torch.rand(len(ids), len(ids[0]))
@@ -143,6 +157,11 @@ def _rerouted(faulty: bool, change: Callable[[Tensor, int], Tensor]) -> Kernel:
 def fused_moe_drops_experts_beyond_a_warp(faulty: bool) -> Kernel:
     """One thread counts the tokens of each expert, and only 32 are started."""
     return _rerouted(faulty, lambda ids, _: ids.where(ids < 32, -1))
+
+
+@fault("fused_moe", Kind.DTYPE, _mix(300, [3, 290]))
+def fused_moe_sorts_expert_ids_as_bytes(faulty: bool) -> Kernel:
+    return _rerouted(faulty, lambda ids, _: ids.where(ids < 0, ids % 256))
 
 
 @fault("fused_moe", Kind.RAGGED, _mix(4, [0, 2], [2, 3]))
