@@ -57,6 +57,7 @@ class TorchCuda(_Shipped, Overlapping):
     nondeterministic = f"""
         index_add index_select pad cumsum max_pool3d avg_pool3d adaptive_*
         gather scatter scatter_add scatter_reduce index_put
+        interpolate grid_sample cumprod logcumsumexp
         ctc_loss/native cross_entropy embedding embedding_bag sparse_dot sparse_linear
         scaled_dot_product_attention/flash scaled_dot_product_attention/efficient
         varlen_attention/flash
