@@ -9,6 +9,7 @@ from numpy.random import Generator
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
+from opcheck.core.dtypes import FORMATS
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import call_context, op
@@ -30,11 +31,14 @@ _ALIGNMENT = 8
 @space(
     tokens=Size(5),
     experts=Size(19, least=1, most=1025),
+    # Fast kernels take only powers of two.
+    count=Option("any", "power_of_two"),
     topk=Option(2, 1, 8, apart=("all",)),
     renormalize=Option(False, True),
     scoring=Option("softmax", "sigmoid"),
     # In a row with fewer than topk experts left, a masked one may be chosen, but only once.
-    logits=Option("ordinary", apart=("masked", "sunken")),
+    # Close ones differ in their last 8 bits, which a sorting key may have given to the index.
+    logits=Option("ordinary", "close", apart=("masked", "sunken")),
     values=("broad", "offset", "flat", "constant", "ties", "near"),
     invalid={
         "too_many": lambda p: {"topk": p.experts + 1},
@@ -53,11 +57,13 @@ def moe_topk_cases(p: Params) -> Arguments | None:
 
     if (p.logits, p.scoring) == ("sunken", "sigmoid"):  # every score would underflow
         return None
-    prepare = {"masked": mask, "sunken": lambda x, _: x - 2**7}.get(p.logits)
+    step = 2**7 * FORMATS[p.dtype].unit
+    changes = {"masked": mask, "sunken": lambda x, _: x - 2**7, "close": lambda x, _: 3 + x * step}
+    experts = p.experts if p.count == "any" else 1 << (p.experts - 1).bit_length()
     given = {"renormalize": p.renormalize, "scoring": p.scoring != "softmax" and p.scoring}
     return {
-        "gating_output": Operand((p.tokens, p.experts), prepare=prepare),
-        "topk": p.experts if p.topk == "all" else min(p.topk, p.experts),
+        "gating_output": Operand((p.tokens, experts), prepare=changes.get(p.logits)),
+        "topk": experts if p.topk == "all" else min(p.topk, experts),
     } | omit_unset(given)
 
 
