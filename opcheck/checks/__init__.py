@@ -57,6 +57,13 @@ def _has_scenario(check: str, case: Case) -> bool:
     return get_scenario(case.ordeal).check == check
 
 
+def _has_mode(case: Case) -> bool:
+    if case.ordeal == INPLACE and case.gradients == case.frozen_part:
+        return False
+    # Under a setting, a block's gradient modes belong to `toggles`.
+    return case.mode not in (ON, OFF, SECOND, JVP) and not (case.graph and case.setting)
+
+
 def _make_scenario_check(name: str, summary: str) -> Check:
     list_cases = partial(list_scenario_cases, name)
     return Check(summary, list_cases, run_scenario, claims=partial(_has_scenario, name))
@@ -78,8 +85,7 @@ CHECKS = {
         "gradients are right when written, accumulated or frozen",
         gradients.list_mode_cases,
         parity.run,
-        # Under a setting, a block's gradient modes belong to `toggles`.
-        claims=lambda c: c.mode not in (ON, OFF, SECOND, JVP) and not (c.graph and c.setting),
+        claims=_has_mode,
         plain=True,
         list_without_parity=gradients.list_mode_cases_without_parity,
     ),
