@@ -40,8 +40,9 @@ def make_operands(m: int, k: int, n: int, scales: str) -> list[torch.Tensor]:
 
 def time_both(operands: list[torch.Tensor]) -> tuple[float, float]:
     """Return our seconds and PyTorch's. Both libraries launch on the default stream."""
-    ours = partial(scaled_mm, *map(share, operands), out_dtype="bfloat16")
-    theirs = partial(torch._scaled_mm, *operands, out_dtype=torch.bfloat16)
+    a, b, scale_a, scale_b = operands
+    ours = partial(scaled_mm, share(a), share(b), share(scale_a), share(scale_b), None, "bfloat16")
+    theirs = partial(torch._scaled_mm, a, b, scale_a, scale_b, out_dtype=torch.bfloat16)
     wanted = theirs()
     got = torch.empty_like(wanted)
     copy(share(got), ours())

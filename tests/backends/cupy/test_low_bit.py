@@ -163,3 +163,17 @@ def test_a_scaled_product_of_small_integers_is_exact(passes, dtypes, sizes, tile
             product = scaled_mm(a, b, scale_a, scale_b, up(bias), dtype)
             same(down(product), values[0] @ values[1].T + bias)
     """)
+
+
+@pytest.mark.long
+def test_each_mutation_is_proven_and_caught_and_its_twin_is_not(passes):
+    passes("""
+        from benchmarks.detection import caught_at
+        from benchmarks.kernels.faults import faults_in
+        from benchmarks.witnesses import errors_of, proof
+
+        module = "batch3.mutations_low_bit"
+        for name, fault in faults_in(module).items():
+            assert proof(*(errors_of(module, name, faulty) for faulty in (False, True)))[0], name
+            assert caught_at("quick", fault) or caught_at("standard", fault), name
+    """)
