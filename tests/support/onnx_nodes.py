@@ -9,6 +9,7 @@ from opcheck.core.dtypes import DEFAULT_DTYPES, to_float64
 from opcheck.reference.definition import CallContext, call_context
 from opcheck.reference.engine import as_var
 from opcheck.reference.ops import OPS
+from tests.support import onnx_selection
 
 
 class Beyond(Exception):
@@ -169,11 +170,15 @@ def split(x, sizes=None, axis=0, num_outputs=None, outputs=None):
 
 
 def scatter_nd(x, indices, updates, reduction="none"):
-    beyond(reduction != "add", "another reduction than a sum")
+    selected = onnx_selection.list_nodes(ours)["ScatterND"](x, indices, updates, reduction)
+    if reduction != "add":
+        return selected
     leading = x.shape[: indices.shape[-1]]
     index = np.ravel_multi_index(indices.reshape(-1, len(leading)).T, leading, "wrap")
     rows = x.reshape(np.prod(leading), -1)
-    return ours.index_add(rows, 0, index, updates.reshape(len(index), -1)).reshape(x.shape)
+    added = ours.index_add(rows, 0, index, updates.reshape(len(index), -1)).reshape(x.shape)
+    np.testing.assert_allclose(added, selected)
+    return added
 
 
 def gather(x, index, axis=0):
@@ -494,6 +499,7 @@ NODES = {
     "Concat": lambda *inputs, axis: ours.cat(list(inputs), axis),
     "Split": split,
     "Gather": gather,
+    **onnx_selection.list_nodes(ours),
     "ScatterND": scatter_nd,
     "Pad": pad,
     "DepthToSpace": lambda x, blocksize, mode="DCR": ours.depth_to_space(

@@ -89,7 +89,7 @@ def sample_by_gathers(
         if mode == "bicubic":
             weights = {step: _weigh(t - step, -0.75) for step in range(-1, 3)}
         else:
-            weights = {0: 1 + t * 0} if mode == "nearest" else {0: 1 - t, 1: t}
+            weights = {0: torch.ones_like(t)} if mode == "nearest" else {0: 1 - t, 1: t}
         for step, weight in weights.items():
             places = cells + step
             places = reflect(places, n, corners) if padding_mode == "reflection" else places
@@ -102,7 +102,9 @@ def sample_by_gathers(
         pixels = x.movedim(1, -1)[(images, *places)]
         pixels = torch.where(torch.stack(are_inside).all(0)[..., None], pixels, 0)
         terms.append(pixels * math.prod(shares)[..., None])
-    return torch.stack(terms).sum(0).mT.reshape(shape).to(input.dtype)
+    # With `nearest`, the grid still gets a gradient of zeros.
+    y = torch.stack(terms).sum(0) + (grid * 0).sum()
+    return y.mT.reshape(shape).to(input.dtype)
 
 
 SOUND: dict[str, tuple[str, Kernel]] = {

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from benchmarks.kernels.parts import Kernel, forward_by, in_float32, wide
+from benchmarks.kernels.parts import Kernel, in_float32, wide
 
 
 def _scan_by_doubling(combine: Kernel, x: Tensor, dim: int) -> Tensor:
@@ -25,8 +25,14 @@ def cumprod_by_doubling(x: Tensor, dim: int) -> Tensor:
     return _scan_by_doubling(torch.mul, wide(x), dim).to(x.dtype)
 
 
+def _add_logarithms(a: Tensor, b: Tensor) -> Tensor:
+    """Two masked terms would make the gradient NaN."""
+    is_masked = torch.maximum(a, b) == -math.inf
+    return torch.logaddexp(a.masked_fill(is_masked, 0), b).masked_fill(is_masked, -math.inf)
+
+
 def logcumsumexp_by_doubling(x: Tensor, dim: int) -> Tensor:
-    return _scan_by_doubling(torch.logaddexp, x, dim)
+    return _scan_by_doubling(_add_logarithms, x, dim)
 
 
 def scaled_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = False) -> Tensor:
@@ -54,10 +60,7 @@ def kl_div_by_difference(
 
 SOUND: dict[str, tuple[str, Kernel]] = {
     "cumprod by doubling": ("cumprod", cumprod_by_doubling),
-    "logcumsumexp by doubling": (
-        "logcumsumexp",
-        in_float32(forward_by(logcumsumexp_by_doubling, torch.logcumsumexp)),
-    ),
+    "logcumsumexp by doubling": ("logcumsumexp", in_float32(logcumsumexp_by_doubling)),
     "norm scaled by its peak": ("vector_norm", in_float32(scaled_norm)),
     "kl_div by a difference of logarithms": ("kl_div", kl_div_by_difference),
 }

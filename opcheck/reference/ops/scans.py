@@ -20,7 +20,7 @@ from opcheck.reference.ops.reductions import (
     cumsum,
     make_one_axis_space,
 )
-from opcheck.reference.primitives.allowances import or_nan
+from opcheck.reference.primitives.allowances import no_gradient_at, or_nan
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.log_scans import accumulate_logs, sum_exponentials_after
 
@@ -66,9 +66,13 @@ cumprod_cases = replace(
 # PyTorch's backward pass asks on the host whether there are zeros.
 @op("reductions", cumprod_cases, **SUMMING, not_covered=CASTING, rules={"host_bound": ("input",)})
 def cumprod(input: Var, dim: int) -> Var:
-    """The running product is kept in the accumulator's type. Zeros have their true gradients."""
+    """The running product is kept in the accumulator's type.
+
+    Zeros have their true gradients. A row that is not finite has none.
+    """
     if input.ndim == 0:
         return input[...]
+    input = no_gradient_at(input, ~np.isfinite(input.exact).all(dim, keepdims=True))
     is_zero = input.exact == 0
     if not is_zero.any():
         return _multiply_nonzero(input, dim)
@@ -86,7 +90,10 @@ def _multiply_nonzero(x: Var, dim: int) -> Var:
     products = x.samples.cumprod(axis)
     # Each step's relative error stays in all the products that follow.
     errors = zero_nonfinite(rounding.in_accumulator.store(products) / products - 1)
-    y = rounding.store(products * (1 + errors.cumsum(axis)))
+    # In a scan by doubling, each product has as many errors, but they are its own.
+    steps = np.arange(x.shape[dim]).reshape(-1, *[1] * (x.ndim - axis))
+    drift = rounding.either(errors.cumsum(axis), lambda: errors * np.sqrt(steps))
+    y = rounding.store(products * (1 + drift))
     return with_output_vjps(y, (x, lambda g, y: cumsum((g * y)[back], dim)[back] / x))
 
 
