@@ -44,11 +44,9 @@ def parse_id(result_id: str, ops: Mapping[str, Op] | None = None) -> ParsedId:
     case = space.parse(name, require(f"dtype of {name}", dtype, op.spec.dtypes), words)
     case = replace(case, setting=setting)
     if case.ordeal:
-        cases = (
-            c
-            for own in ("determinism", "memory", "replay", *FORMS)
-            for c in CHECKS[own].list_cases(op, dtype, "full")
-        )
+        form = get_scenario(case.ordeal).check or check
+        owners = [form] if form in FORMS else ["determinism", "memory", "replay"]
+        cases = (c for own in owners for c in CHECKS[own].list_cases(op, dtype, "full"))
         require(f"ordeal of {name}", case.ordeal, dict.fromkeys(str(c.ordeal) for c in cases))
     require_judgeable(op, check, case)
     backend, _, kernel = owner.partition("/")
