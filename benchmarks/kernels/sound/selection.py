@@ -64,7 +64,8 @@ def sort(
 
 def list_scattered(input: Tensor, dim: int, index: Tensor, src: Any) -> tuple[Tensor, Tensor]:
     """Return the flat place of each write, and its term."""
-    input.detach().scatter(dim, index, src.detach() if torch.is_tensor(src) else src)
+    with torch.no_grad():
+        input.scatter(dim, index, src)  # to refuse invalid calls
     if torch.is_tensor(src):
         terms = src[tuple(map(slice, index.shape))]
     else:

@@ -226,7 +226,7 @@ _TWICE = torch.tensor([0, 0])
 @fault("gather", Kind.OVERWRITE, lambda probe: probe.errors(learning(2), 0, _TWICE))
 def gather_gradient_stores_where_it_must_add(faulty: bool) -> Kernel:
     def kernel(input: Tensor, dim: int, index: Tensor) -> Tensor:
-        y = input.gather(dim, index)
+        y = input.gather(dim, index.contiguous())
         places = torch.arange(input.numel()).view(input.shape).gather(dim, index).flatten()
         is_stored = torch.isin(torch.arange(len(places)), sound.find_winners(places, _LAST))
         return torch.where(is_stored.view(y.shape), y, y.detach()) if faulty else y
@@ -256,6 +256,7 @@ def scatter_gradient_goes_to_another_writer_than_the_winner(faulty: bool) -> Ker
 )
 def scatter_add_reads_a_larger_source_with_the_strides_of_the_index(faulty: bool) -> Kernel:
     def kernel(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+        index = index.contiguous()  # PyTorch misreads `src` by some expanded ones
         y = input.scatter_add(dim, index, src)
         misread = src.flatten()[: index.numel()].view(index.shape)
         return input.scatter_add(dim, index, misread) if faulty else y
