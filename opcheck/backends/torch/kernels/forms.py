@@ -60,6 +60,8 @@ def _mse_loss(
 def _adaptive_max_pool(
     name: str, input: Tensor, output_size: Any, return_indices: bool = False, *, out: Any
 ) -> Any:
+    if isinstance(output_size, tuple | list) and None in output_size:
+        raise NotImplementedError("PyTorch's adaptive pooling takes no size of None beside out=")
     if not return_indices:
         out = out, torch.empty(out.shape, dtype=torch.int64, device=out.device)
     return getattr(torch._C._nn, name)(input, output_size, out=tuple(out))
