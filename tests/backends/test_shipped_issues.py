@@ -44,6 +44,8 @@ GARBAGE_ERROR = {
         batch-norm-strided-parameters cross-entropy-cuda-16-bit-sums-stall ctc-cudnn-empty-target
         ctc-cudnn-strided-input ctc-strided-targets embedding-bag-frequency-doubled
         embedding-bag-frequency-underflow
+        baddbmm-zero-alpha grid-sample-16-bit-coordinates-miss grid-sample-16-bit-far-outside
+        interpolate-antialias-one-column logcumsumexp-16-bit-gradient-cancels
         embedding-bag-mean-overflow embedding-cuda-strided-renorm embedding-second-frequency
         fused-optimizer-strides fused-sgd-16-bit group-norm-channels-last
         instance-norm-ambiguous-layout norm-cuda-past-32-bits norm-second-float16-overflow
