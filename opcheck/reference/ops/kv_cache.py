@@ -172,6 +172,8 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     batch=Size(3, most=65),
     length=Size(21, least=1, most=2049),
     **_SHARED,
+    # Kernels use tensor cores only for a model's head size. It comes with many tiles of keys.
+    head=Option("any", apart=(64, 128)),
     group=Option(2, 1, 4, apart=(7,)),
     lengths=Option("ragged", "equal", apart=("empty",)),
     shared_prefix=Option(False, apart=(True,)),
@@ -192,6 +194,8 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     samples=Tiling(dict.fromkeys(("query", "block_tables", "seq_lens"), Tile())),
 )
 def paged_attention_cases(p: Params) -> Arguments:
+    if p.head != "any":
+        p = Params(**vars(p) | {"dim": p.head, "length": max(p.length, 2**14 // p.head + 9)})
     shortest = {"ragged": 1, "equal": p.length, "empty": 0}[p.lengths]
     lengths = make_ragged_lengths(p.batch, p.length, shortest)
     tables, is_used = _allocate_pages(lengths, p.page_size, p.shared_prefix)
