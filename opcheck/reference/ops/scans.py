@@ -11,8 +11,15 @@ from opcheck.cases.space import Option, Params
 from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import FLOAT_DTYPES, zero_nonfinite
-from opcheck.reference.definition import op
-from opcheck.reference.engine import Var, arithmetic, as_var, scale_exactly, with_output_vjps
+from opcheck.reference.definition import call_context, op
+from opcheck.reference.engine import (
+    Var,
+    arithmetic,
+    as_var,
+    map_gradient,
+    scale_exactly,
+    with_output_vjps,
+)
 from opcheck.reference.ops.reductions import (
     CASTING,
     SOFTMAX_VALUES,
@@ -20,7 +27,7 @@ from opcheck.reference.ops.reductions import (
     cumsum,
     make_one_axis_space,
 )
-from opcheck.reference.primitives.allowances import no_gradient_at, or_nan
+from opcheck.reference.primitives.allowances import add_slope_error, no_gradient_at, or_nan, store
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.log_scans import accumulate_logs, sum_exponentials_after
 
@@ -107,6 +114,10 @@ def logcumsumexp(input: Var, dim: int) -> Var:
     if input.ndim == 0:
         return input[...]
     x = input.moveaxis(dim, -1)
+    if call_context.get().has_tangents and x.size:
+        # A tangent's weight, exp(x - max), may be formed and applied in the storage type.
+        shifted = zero_nonfinite(x.samples - x.samples.max(-1, keepdims=True))
+        x = map_gradient(add_slope_error(x, x, store(Var(shifted))), lambda g: store(store(g)))
     samples = arithmetic().store(accumulate_logs(x.samples))
     y = with_output_vjps(samples, (x, lambda g, y: sum_exponentials_after(g, x, -y)))
     return or_nan(y, y.exact == np.inf).moveaxis(-1, dim)
