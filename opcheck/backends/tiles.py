@@ -117,7 +117,7 @@ def _find_tile(tiling: Tiling, name: str) -> Tile | None:
 
 def _download_extremes(adapter: Adapter, large: Tensor, tile: Tile, count: int) -> Sequence[Array]:
     if not large.shape:  # one for all repeats, such as a whole tensor's scale
-        return [adapter.download(large)] * 2
+        return [np.asarray(adapter.download(large))] * 2
     growth = tile.grow_shape((1,) * len(large.shape), count)
     shape = tuple(n // factor for n, factor in zip(large.shape, growth, strict=True))
     ends = adapter.download_extremes(large, *tile.split(shape, count))
