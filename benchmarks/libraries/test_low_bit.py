@@ -19,8 +19,8 @@ FAST = opcheck.Precision(fast_accum=True)
 
 
 def draw_product(depth, is_rowwise=False):
-    a, b = (randn(rows, depth, grad=False).to(E4M3) for rows in (128, 256))
-    shapes = [(128, 1), (1, 256)] if is_rowwise else [(), ()]
+    a, b = (randn(rows, depth, grad=False).to(E4M3) for rows in (128, 192))
+    shapes = [(128, 1), (1, 192)] if is_rowwise else [(), ()]
     return a, b.T, *(randn(*s, dtype=torch.float32, grad=False).sigmoid() + 0.1 for s in shapes)
 
 
@@ -47,8 +47,10 @@ def test_scaled_mm(depth, dtype):
 def test_fast_accumulation_passes_only_where_it_is_declared(depth):
     call = multiply_fast, dequantise_and_multiply, *draw_product(depth), torch.float32
     print(opcheck.compare(*call, precision=FAST))
+    # Over 256 terms it errs about as much as promotion may, so there the depth has to vary.
+    deeper = {"sizes": {"k": depth}, "contract": opcheck.Contract(multiple_of={"k": 16})}
     with pytest.raises(opcheck.CheckFailed, match="fast_accum=True"):
-        print(opcheck.compare(*call))
+        print(opcheck.compare(*call, **deeper if depth == 256 else {}))
 
 
 def make_linear():

@@ -180,6 +180,23 @@ def test_a_wrong_rounding_of_bfloat16_activations_fails(size, has_product, passe
     fails(partial(quantise_inside, step=torch.clone), quantise_inside, *inputs)
 
 
+@pytest.mark.parametrize("form", ["numbers", "tensors", "channels"])
+def test_a_reference_may_call_fake_quantize(form, passes, fails):
+    def reference(x):
+        if form == "numbers":
+            return torch.fake_quantize_per_tensor_affine(x, 0.1, 3, -16, 15)
+        scales, zeros = torch.full([12], 0.1), torch.full([12], 3, dtype=torch.int32)
+        if form == "tensors":
+            return torch.fake_quantize_per_tensor_affine(x, scales[0], zeros[0], -16, 15)
+        return torch.fake_quantize_per_channel_affine(x, scales, zeros, 0, -16, 15)
+
+    def kernel(step):
+        return lambda x: step(x * 10).clamp(-19, 12) / 10
+
+    passes(kernel(torch.round), reference, draw(12, 128))
+    fails(kernel(torch.clone), reference, draw(12, 128))
+
+
 def test_a_float8_intermediate_must_be_rounded(size, passes, fails):
     def reference(x, w):
         return (pass_through(F.silu(x), E4M3) @ w.float()).to(x.dtype)
@@ -242,7 +259,10 @@ def test_a_flip_of_the_high_nibble_leaves_the_low_one_bound(passes, fails):
 
 
 def from_mxfp4(packed, scales, shift=0, is_swapped=False):
-    data, table = packed.view(torch.uint8).long(), torch.tensor([*FLOAT4, *(-x for x in FLOAT4)])
+    data, table = (
+        packed.view(torch.uint8).long(),
+        torch.tensor([*FLOAT4, *(-x for x in FLOAT4)], device=scales.device),
+    )
     codes = torch.stack([data & 15, data >> 4][:: -1 if is_swapped else 1], -1).flatten(1)
     return (table[codes] * scales.float().roll(shift, 1).repeat_interleave(32, 1)).bfloat16()
 
@@ -250,7 +270,10 @@ def from_mxfp4(packed, scales, shift=0, is_swapped=False):
 def to_mxfp4(x, step=torch.floor):
     blocks = x.float().unflatten(1, (-1, 32))
     scales = (step(blocks.abs().amax(-1, keepdim=True).log2()) - 2).exp2()
-    scaled, edges = (blocks / scales).flatten(1), torch.tensor(FLOAT4).unfold(0, 2, 1).mean(1)
+    scaled, edges = (
+        (blocks / scales).flatten(1),
+        torch.tensor(FLOAT4, device=x.device).unfold(0, 2, 1).mean(1),
+    )
     codes = (torch.bucketize(scaled.abs(), edges) + 8 * (scaled < 0)).to(torch.uint8)
     return (codes[:, ::2] | codes[:, 1::2] << 4).view(PAIRS), scales[..., 0].to(E8M0)
 

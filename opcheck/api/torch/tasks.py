@@ -268,7 +268,7 @@ def _build(kind: Any, submission: Submission, seed: int) -> nn.Module:
     model.to(submission.device)
     if dtype := submission.dtype and getattr(torch, submission.dtype):
         # `to` would convert float8 weights too.
-        model._apply(lambda x: x.to(dtype) if is_differentiable(x) else x)  # type: ignore[no-untyped-call]
+        model._apply(lambda x: x.to(dtype) if is_differentiable(x) else x)
     for x in model.parameters():
         x.requires_grad_(x.requires_grad and not is_narrow(x.dtype))
     if not submission.training:

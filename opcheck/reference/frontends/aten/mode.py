@@ -21,7 +21,7 @@ from opcheck.reference.frontends.aten.exact_values import (
     impose_exact_rows,
 )
 from opcheck.reference.frontends.aten.footprint import watch_size
-from opcheck.reference.frontends.aten.low_bit_products import FORMULAS, multiply_integers
+from opcheck.reference.frontends.aten.low_bit_formulas import FORMULAS, multiply_integers
 from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors, map_tensors
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
 from opcheck.reference.frontends.aten.sites import Redirection, run_site
@@ -96,7 +96,8 @@ class RoundingMode(TorchDispatchMode):
             return self._dispatch(function.overloadpacket.default, wide, kwargs)
         if formula := FORMULAS.get(function):
             with self:
-                return formula(*args, **kwargs)
+                if (found := formula(*args, **kwargs)) is not NotImplemented:
+                    return found
         if function is aten._int_mm.default:
             self._seen["mm"] += 1
             return multiply_integers(self._context.shadows, *args)

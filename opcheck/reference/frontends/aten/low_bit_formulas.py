@@ -1,4 +1,4 @@
-"""PyTorch's products of quantised matrices, in steps that take any shape, layout and device."""
+"""PyTorch's low-bit products and fake quantisers, in steps that take any shape and device."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -106,6 +106,33 @@ def _spread(scale: Tensor, rows: int, depth: int) -> Tensor:
     return scale.repeat_interleave(_TILE_ROWS, 1)[:, :depth]
 
 
-FORMULAS: dict[Any, Callable[..., Tensor]] = {aten._scaled_mm.default: _multiply_scaled}
+def _fake_quantise(
+    x: Tensor, scale: Any, zero: Any, least: int, most: int
+) -> tuple[Tensor, Tensor]:
+    """Return the values, and the mask of those that were not saturated."""
+    codes = (x.to(torch.promote_types(x.dtype, torch.float32)) / scale).round() + zero
+    values = (codes.clamp(least, most) - zero) * scale
+    return values.to(x.dtype), (least <= codes) & (codes <= most)
+
+
+def _fake_quantise_if(x: Tensor, scale: Tensor, zero: Tensor, is_on: Tensor, *limits: int) -> Any:
+    return _fake_quantise(x, scale.view(()), zero.view(()), *limits) if is_on else NotImplemented
+
+
+def _fake_quantise_channels(
+    x: Tensor, scale: Tensor, zero: Tensor, axis: int, least: int, most: int
+) -> Any:
+    if zero.is_floating_point():  # PyTorch adds such a one before it rounds
+        return NotImplemented
+    shape = [-1 if n == axis % x.ndim else 1 for n in range(x.ndim)]
+    return _fake_quantise(x, scale.view(shape), zero.view(shape), least, most)
+
+
+FORMULAS: dict[Any, Callable[..., Any]] = {
+    aten._scaled_mm.default: _multiply_scaled,
+    aten.fake_quantize_per_tensor_affine_cachemask.default: _fake_quantise,
+    aten._fake_quantize_per_tensor_affine_cachemask_tensor_qparams.default: _fake_quantise_if,
+    aten.fake_quantize_per_channel_affine_cachemask.default: _fake_quantise_channels,
+}
 if hasattr(aten, "_scaled_mm_v2"):
     FORMULAS[aten._scaled_mm_v2.default] = _multiply_by_recipes
