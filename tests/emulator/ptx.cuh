@@ -60,6 +60,7 @@ inline void mma_float16(unsigned (&c)[2], const unsigned (&a)[4], unsigned b0, u
 }
 
 inline void* swizzled_shared() { return (char*)dynamic_shared() + -(unsigned long)dynamic_shared() % 1024; }
+inline void pin(int&) {}
 inline void show_shared_to_wgmma() {}
 template <class Sum> void begin_wgmma(Sum (&)[64]) {}
 inline void end_wgmma_group() {}

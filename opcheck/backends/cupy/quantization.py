@@ -76,8 +76,10 @@ def quantize_by_scales(
     x: Tensor, scheme: Scheme, scales: Tensor, global_scale: Tensor | None = None
 ) -> Tensor:
     codes, tile = _allocate_codes(x, scheme), resolve_block(x.shape, scheme.block)
-    width = _WIDTH if _allows_vectors(x, tile) else 1 + scheme.is_packed
-    entry = f"quantize_by_scales<{x.dtype}, {_CODES[scheme.codes]}, {scales.dtype}, {width}>"
+    by_column = tile[1] == 1 and scales.address % VECTOR_BYTES == 0 and _allows_vectors(x, x.shape)
+    width = _WIDTH if by_column or _allows_vectors(x, tile) else 1 + scheme.is_packed
+    types = f"{x.dtype}, {_CODES[scheme.codes]}, {scales.dtype}"
+    entry = f"quantize_by_scales<{types}, {width}, {by_column:d}>"
     matrix = _describe(x, tile, scales, global_scale, codes)
     launch_each(Source(_FILE, entry), x.size // width, matrix)
     return codes

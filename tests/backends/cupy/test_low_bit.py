@@ -125,6 +125,7 @@ def test_each_tile_gets_its_own_scale_in_one_pass_or_two(passes):
             ((3, 80), (1, 32)), ((3, 256), (1, 128)),
             ((130, 144), (128, 128)), ((2, 5120), (1, 5120)), ((7, 48), (3, 16)),
             ((7, 10), (3, 4)), ((5, 32), (5, 1)), ((9, 4096), (9, 4096)),
+            ((5, 32), (2, 1)), ((1, 20000), (1, 20000)),
         ]:
             x = rng.normal(size=shape).astype(np.float16)
             starts = [np.arange(0, n, side) for n, side in zip(shape, tile)]

@@ -38,8 +38,8 @@ def _multiply(a: Tensor, b: Tensor, scale_a: Tensor, scale_b: Tensor) -> Witness
 quantize_scaled_multiplies_by_a_bfloat16_reciprocal = Mutation(
     "quantize_scaled",
     Kind.ACCUMULATOR,
-    "return fmaf(-fmaf(guess, divisor, -x), reciprocal, guess);",
-    "return x * widened(convert<bfloat16>(reciprocal));",
+    "return fmaf(-fmaf(guess, divisor, -x[v]), reciprocal, guess);",
+    "return x[v] * widened(convert<bfloat16>(reciprocal));",
     _quantize_noise(8, 256, "int8", (1, 128), dtype=bfloat16),
     _BFLOAT16,
 )

@@ -76,28 +76,37 @@ __device__ inline float divisor_of(Scale scale, float global) {
   return is_same<Scale, float8_e4m3fn> && own == 0 ? infinity<float>() : own * global;
 }
 
-// Stores the codes of x / divisor, from the matrix's element `at` on. peak: bounds the magnitudes.
-template <class Codes, class S, int V>
-__device__ inline void store_codes(uint8* codes, uint64 at, const Pack<S, V>& x, float peak, float divisor) {
+// Stores the codes of quotient(0) to quotient(V - 1), from the matrix's element `at` on.
+template <class Codes, int V, class Quotient>
+__device__ inline void store_quotients(uint8* codes, uint64 at, Quotient quotient) {
   constexpr int PER_WORD = 32 / Codes::BITS;
   Pack<unsigned, V / PER_WORD> words = {};
-  const auto encode = [&](auto quotient) {
-    UNROLL for (int v = 0; v < V; v += 2)
-      words.items[v / PER_WORD] += Codes::encode(quotient(x[v]), quotient(x[v + 1]))
-                                   << v % PER_WORD * Codes::BITS;
-  };
-  // Dividing each element would take longer than its memory traffic. Away from overflow, a product
-  // with the reciprocal that is corrected by its remainder gives the same quotient, ties included.
+  UNROLL for (int v = 0; v < V; v += 2)
+    words.items[v / PER_WORD] += Codes::encode(quotient(v), quotient(v + 1)) << v % PER_WORD * Codes::BITS;
+  store((unsigned*)(codes + at / (8 / Codes::BITS)), words);
+}
+
+// Dividing each element may take longer than its memory traffic. Away from overflow, a product with
+// the reciprocal that is corrected by its remainder gives the same quotient, ties included.
+template <class Codes, class S, int V>
+__device__ inline void store_codes(uint8* codes, uint64 at, const Pack<S, V>& x, float peak, float divisor) {
   if (divisor > 0x1p-60f && divisor < 0x1p60f && peak < 0x1p60f) {
     const float reciprocal = 1 / divisor;
-    encode([&](float x) {
-      const float guess = x * reciprocal;
-      return fmaf(-fmaf(guess, divisor, -x), reciprocal, guess);
+    store_quotients<Codes, V>(codes, at, [&](int v) {
+      const float guess = x[v] * reciprocal;
+      return fmaf(-fmaf(guess, divisor, -x[v]), reciprocal, guess);
     });
   } else {
-    encode([&](float x) { return x / divisor; });
+    store_quotients<Codes, V>(codes, at, [&](int v) { return x[v] / divisor; });
   }
-  store((unsigned*)(codes + at / (8 / Codes::BITS)), words);
+}
+
+// Has the compiler widen x anew when it is next used, rather than keep twice the registers.
+template <class S, int V>
+__device__ inline Pack<S, V> pinned(const Pack<S, V>& x) {
+  union { Pack<S, V> pack; int words[sizeof x / 4]; } both{x};
+  UNROLL for (int& word : both.words) pin(word);
+  return both.pack;
 }
 
 struct PeakOf {
@@ -150,7 +159,8 @@ quantize_tiles(BY_VALUE HeldTiles<S, typename Scales::Scale> a) {
   const float divisor = divisor_of(scale, m.global_scale());
   UNROLL for (int i = 0; i < HELD; ++i)
     if (row_of(i) < height && column_of(i) < width)
-      store_codes<Codes>(m.codes, (top + row_of(i)) * m.columns + left + column_of(i), held[i], peak, divisor);
+      store_codes<Codes>(m.codes, (top + row_of(i)) * m.columns + left + column_of(i),
+                         HELD > 2 ? pinned(held[i]) : held[i], peak, divisor);
 }
 
 template <class Scale>
@@ -167,7 +177,8 @@ KERNEL(THREADS) choose_scales(BY_VALUE Peaks<typename Scales::Scale> a) {
 }
 
 // With the scales known. A thread takes a vector that lies in one tile, or else one byte of codes.
-template <class S, class Codes, class Scale, int V>
+// BY_COLUMN: each element of the vector has its own float32 scale.
+template <class S, class Codes, class Scale, int V, bool BY_COLUMN>
 KERNEL(THREADS) quantize_by_scales(BY_VALUE Quantization<S, Scale> m) {
   const uint64 at = thread_index() * V, row = at / m.columns, column = at - row * m.columns;
   if (row >= m.rows) return;
@@ -175,7 +186,11 @@ KERNEL(THREADS) quantize_by_scales(BY_VALUE Quantization<S, Scale> m) {
   const auto divisor = [&](int v) {
     return divisor_of(scales[(column + v) / m.tile_columns], m.global_scale());
   };
-  if constexpr (V > 2) {
+  if constexpr (BY_COLUMN) {
+    const auto x = load<V>(m.input + row * m.row_step + column);
+    const auto divisors = load<V>(scales + column);
+    store_quotients<Codes, V>(m.codes, at, [&](int v) { return x[v] / divisors[v]; });
+  } else if constexpr (V > 2) {
     const auto x = load<V>(m.input + row * m.row_step + column);
     store_codes<Codes>(m.codes, at, x, find_peak(x), divisor(0));
   } else {
