@@ -24,7 +24,7 @@ _CUT_FROM_SUM, _CUT_FROM_TERM = 0.045, 0.18
 _FLOAT32_UNIT = FORMATS["float32"].unit
 # Ada and Hopper add float8 products 32 at a time, and cut each to 13 fraction bits of the largest
 # among them and the running sum.
-_FLOAT8_STEP, _FLOAT8_CUT = 32, 2.0**-13
+_FLOAT8_STEP, _FLOAT8_CUT, _FLOAT8_LONG_RUN = 32, 2.0**-13, 4096
 
 
 @elementwise
@@ -149,7 +149,9 @@ def _find_float8_cut(exact: Array, sum_of_squares: Array, count: Array, run: Arr
     runs = count / run
     # The running sum, or early in a run its largest term.
     squares = np.square(exact / runs) / 3 + sum_of_squares / runs * (0.5 + 4 / np.maximum(run, 8))
-    cut: Array = np.sqrt(squares) * _FLOAT8_CUT
+    # In a short run most terms lie near enough to the sum to keep all of their 8 bits.
+    cut_share = np.minimum(np.maximum(np.sqrt(np.sqrt(run / _FLOAT8_LONG_RUN)), 0.4), 1)
+    cut: Array = np.sqrt(squares) * cut_share * _FLOAT8_CUT
     return cut
 
 
