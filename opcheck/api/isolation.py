@@ -11,7 +11,7 @@ from dataclasses import replace
 from opcheck.api.progress import report_progress
 from opcheck.backends.base import HOST, Backend, is_out_of_memory
 from opcheck.backends.transfer import Transfer
-from opcheck.cases.views import refill
+from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.checks.scenario import get_other_dtype, get_scenario
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, ExecutionError, Outcome
@@ -127,7 +127,7 @@ class Isolation:
         # The user's own call has been made in this process already.
         is_usual = case.params == self._plan.ops[case.op].space.usual
         if not (self._agrees or self._takes_large) and (is_usual or case.layouts):
-            self._takes_large = self._find_way(lambda: self._try_contiguous(trial.evaluation.call))
+            self._takes_large = self._find_way(lambda: self._try_as_given(trial))
         return (self._agrees or self._takes_large) and bool(case.layouts or not is_usual)
 
     def _is_harmful(self, case: Case, result: Result) -> bool:
@@ -192,10 +192,14 @@ class Isolation:
                 seen.add(case.id)
                 yield case
 
-    def _try_contiguous(self, call: Call) -> str | None:
-        """Make a large call with contiguous tensors, to show that a crash is due to the case."""
-        dense = {name: refill(buffer, buffer.view()) for name, buffer in call.all_buffers.items()}
-        error = self._child.execute(call.with_buffers(dense)).error
+    def _try_as_given(self, trial: Trial) -> str | None:
+        """Make a large call without the case's views, to show that a crash is due to the case."""
+        call, plain = trial.evaluation.call, {}
+        given = {name: operand.geometry for name, operand in trial.case.operands.items()}
+        for name, buffer in call.all_buffers.items():
+            own = lay_out(buffer.view(), given.get(name) or CONTIGUOUS)
+            plain[name] = replace(buffer, base=own.base, strides=own.strides, offset=own.offset)
+        error = self._child.execute(call.with_buffers(plain)).error
         if error and is_out_of_memory(error):
             return "the given shape does not fit the memory that is left for one"
         if error and error.kind != "unsupported":
