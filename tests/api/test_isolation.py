@@ -177,6 +177,31 @@ def test_a_large_case_is_tried_in_the_child_on_a_sample(monkeypatch, compare_fai
     assert list_crashes(failure)[0] == "x@padded"
 
 
+def test_a_large_float8_call_reaches_the_child_in_its_own_layout(monkeypatch, compare_failure):
+    def kernel(x):
+        if x.stride(0) == 19:
+            crash()
+        assert x.stride(0) == 1
+        return x.float()
+
+    for module in ("dry_runs", "smaller_versions"):
+        monkeypatch.setattr(f"opcheck.api.torch.{module}.LARGE_ELEMENTS", 100)
+    x = normal(16, 8, dtype=torch.float8_e4m3fn, requires_grad=False).T
+    failure = compare_failure(kernel, lambda x: x.float(), x, where="*:x@padded", **QUICK)
+    assert list_crashes(failure) == ["x@padded"]
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e5m2, torch.float4_e2m1fn_x2], ids=str)
+@pytest.mark.parametrize("most", [20, 100])
+def test_codes_can_be_sent(monkeypatch, dtype, most):
+    monkeypatch.setattr(transfer, "MAX_SENT", most)
+    monkeypatch.setattr(transfer, "_SAMPLE", 12)
+    bits = torch.arange(12, dtype=torch.uint8).repeat(2).view(4, 6).T
+    y = dump(nn.Parameter(bits.view(dtype), False), transfer.TorchTransfer()).load()
+    assert (type(y), y.dtype, y.stride()) == (nn.Parameter, dtype, (1, 6))
+    assert y.view(torch.uint8).equal(bits)
+
+
 def test_a_sample_keeps_the_layout_and_leaves_out_the_gaps(monkeypatch):
     monkeypatch.setattr(transfer, "MAX_SENT", 100)
     monkeypatch.setattr(transfer, "_SAMPLE", 50)

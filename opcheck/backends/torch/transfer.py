@@ -44,7 +44,7 @@ class TorchTransfer(Transfer):
             x = value.tensor
             return wrap, (x if _is_sampled(x) else x.clone(),)  # a view would send all its storage
         if isinstance(value, Tensor):
-            return _reduce_to_sample(value) if _is_sampled(value) else None
+            return _reduce_to_sample(value) if _is_sampled(value) else _reduce_codes(value)
         if isinstance(value, nn.Module) and is_parametrized(value):  # it refuses to be pickled
             return _make_blank, (type(value),), dict(vars(value)), None, None, _set_attributes
         if isinstance(value, custom_ops.CustomOpDef):
@@ -148,11 +148,25 @@ def _reduce_to_sample(x: Tensor) -> Reduced:
     extent = 1 + sum((n - 1) * stride for n, stride in zip(x.shape, x.stride(), strict=True))
     first = x.detach().as_strided((min(extent, _SAMPLE),), (1,)).cpu()
     # The gaps of a view hold NaN, which must not come to lie in its elements.
-    bits, is_number = first.view(BITS[x.itemsize]), ~first.float().isnan()
+    bits = first.view(BITS[x.itemsize])
+    is_number = ~(bits if x.dtype is torch.float4_e2m1fn_x2 else first).float().isnan()
     sample = bits[is_number] if is_number.any() else bits.clone()
     geometry = extent, tuple(x.shape), x.stride()
     facts = x.dtype, x.device, type(x), x.requires_grad
     return _repeat_sample, (sample, geometry, *facts), vars(x), None, None, _set_attributes
+
+
+def _reduce_codes(x: Tensor) -> Reduced | None:
+    """Send float8 as bytes. PyTorch pickles such a tensor, but cannot load it again."""
+    if type(x) not in (Tensor, nn.Parameter) or not (x.is_floating_point() and x.itemsize == 1):
+        return None
+    facts = x.dtype, type(x), x.requires_grad
+    return _view_as, (x.detach().view(torch.uint8), *facts), vars(x), None, None, _set_attributes
+
+
+def _view_as(bits: Tensor, dtype: torch.dtype, kind: type[Tensor], requires_grad: bool) -> Tensor:
+    x = bits.view(dtype).requires_grad_(requires_grad)
+    return nn.Parameter(x, requires_grad) if kind is nn.Parameter else x
 
 
 def _make_blank(cls: type) -> object:
