@@ -4,7 +4,13 @@ import numpy as np
 
 from opcheck.checks.trial import Trial
 from opcheck.core.arrays import Array
-from opcheck.core.dtypes import FORMATS, ignore_float_errors, zero_nonfinite
+from opcheck.core.dtypes import (
+    FORMATS,
+    ignore_float_errors,
+    numpy_dtype,
+    to_float64,
+    zero_nonfinite,
+)
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT
 from opcheck.judge.pieces import WHOLE, Piece
@@ -50,7 +56,9 @@ def export_budget(
 def _list_alternatives(whole: Piece, dtype: str, allowed: Array) -> Array:
     """Stack the other right answers. Each holds the exact value wherever it does not apply."""
     exact, (low, high) = whole.exact, whole.bounds
-    if dtype not in FORMATS:
+    if dtype != "bool" and numpy_dtype(dtype).itemsize == 1:
+        found = _list_codes(whole, dtype, np.isfinite(allowed))
+    elif dtype not in FORMATS:
         low, high = np.rint(low), np.rint(high)
         steps = min(int(zero_nonfinite(high - low).max(initial=0)), _MOST_INTEGERS)
         found = [*(np.minimum(low + step, high) for step in range(steps)), high]
@@ -62,3 +70,12 @@ def _list_alternatives(whole: Piece, dtype: str, allowed: Array) -> Array:
         found += [np.where(np.isfinite(bound), bound, exact) for bound in (low, high)]
     distinct = {np.asarray(x).tobytes(): x for x in found if not np.array_equal(x, exact, True)}
     return np.array(list(distinct.values()))
+
+
+def _list_codes(whole: Piece, dtype: str, is_judged: Array) -> list[Array]:
+    """Ask the judge about every byte, since float8 and packed codes are not evenly spaced."""
+    codes = to_float64(np.arange(256, dtype=np.uint8).view(numpy_dtype(dtype)))
+    verdicts = (whole.compare(np.full_like(whole.exact, code))[1] for code in codes)
+    right = np.array([is_judged if wrong is None else is_judged & ~wrong for wrong in verdicts])
+    order = np.argsort(~right, 0, stable=True)[: right.sum(0).max(initial=0)]
+    return list(np.where(np.take_along_axis(right, order, 0), codes[order], whole.exact))
