@@ -1,5 +1,6 @@
 """The references of a transformer's ops against ONNX's evaluator and PyTorch's own functions."""
 
+from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -9,6 +10,8 @@ import torch.nn.functional as F
 from onnx import helper
 from onnx.reference import ReferenceEvaluator
 
+import opcheck
+from opcheck.backends.torch.kernels.attention import varlen_attention
 from opcheck.core.dtypes import to_float64
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
@@ -184,3 +187,16 @@ def test_every_slot_past_a_length_is_poisoned_and_pages_are_shuffled(op_cases):
         is_finite = np.isfinite(inputs[name].view()[tables]).any((-2, -1)).reshape(len(tables), -1)
         assert (is_finite == (np.arange(is_finite.shape[1]) < lengths[:, None])).all()
     assert (np.diff(tables[:, 0]) < 0).any() or (tables[:, 1] != tables[:, 0] + 1).any()
+
+
+@pytest.mark.parametrize(
+    ("written", "passes"), [(np.nan, True), (np.inf, True), (-np.inf, False), (0.0, False)]
+)
+def test_a_logsumexp_of_nan_may_be_flash_attentions_infinity(written, passes):
+    def kernel(*args, **options):
+        y, lse = varlen_attention(*args, **options)
+        return y, lse.masked_fill(lse.isnan(), written)
+
+    case = "varlen_attention:bfloat16:batch=3,queries=5,keys=7,dim=8,return_lse=true,values=nan"
+    with nullcontext() if passes else pytest.raises(opcheck.CheckFailed, match="lse: got"):
+        opcheck.check("varlen_attention", kernel, dtypes="bfloat16", where=case, gradients=False)

@@ -1,6 +1,7 @@
 """Pairs of a transformer's layers that libraries fuse into one kernel."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -22,9 +23,9 @@ from opcheck.reference.primitives.allowances import or_nan_gradient
 from opcheck.reference.primitives.attention import cap_softly
 from opcheck.reference.primitives.shapes import split_sizes
 
-_SIZES = {"rows": Size(5, most=1025), "cols": Size(19, least=1, most=2**14 + 1)}
+_SIZES: dict[str, Any] = {"rows": Size(5, most=1025), "cols": Size(19, least=1, most=2**14 + 1)}
 _RANK = Option(2, 3, apart=(1,))
-_EPS = {"eps": Option(1e-6, 0.25)}
+_EPS: dict[str, Any] = {"eps": Option(1e-6, 0.25)}
 
 
 @space(
@@ -61,7 +62,7 @@ def add_rms_norm(input: Var, residual: Var, weight: Var, eps: float = 1e-6) -> t
     return rms_norm(total, total.shape[-1:], weight, eps), total
 
 
-def _make_gated_space(**options: Option) -> Space:
+def _make_gated_space(**options: Any) -> Space:
     @space(
         rows=Size(5, most=257),
         cols=Size(19, least=1),
@@ -98,7 +99,7 @@ def gelu_and_mul(input: Var, approximate: str = "none") -> Var:
     return apply_conventions(gelu(gate, approximate=approximate) * up, [gate, up])
 
 
-_LOSS_OPTIONS = {
+_LOSS_OPTIONS: dict[str, Any] = {
     "reduction": Option("mean", "sum", "none"),
     "label_smoothing": Option(0.0, 0.25),
     "softcap": Option(None, extensions=(1.5,)),

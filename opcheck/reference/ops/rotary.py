@@ -1,5 +1,7 @@
 """Rotary position embedding."""
 
+from typing import Any
+
 import numpy as np
 from numpy.random import Generator
 
@@ -16,7 +18,7 @@ from opcheck.reference.primitives.shapes import concat, stack
 
 # A frequency takes a power, a reciprocal and a scaling, each of which rounds.
 _FREQUENCY_ROUNDINGS = 2
-OPTIONS = {
+_OPTIONS: dict[str, Any] = {
     "interleave": Option(False, True),
     "rope_scale": Option(1.0, 6.0),
     "rope_theta": Option(1e4, 5e5),
@@ -31,7 +33,7 @@ OPTIONS = {
     rotary=Option("full", "half", "quarter"),
     last_position=Option(100, 4099, 2**20),
     index=Option("int64", "int32"),
-    **OPTIONS,
+    **_OPTIONS,
     values=("positive", "large", "tiny", "nan"),
     invalid={
         "rotary_dim": lambda p: {"rotary_dim": p.dim + 2},
@@ -53,7 +55,7 @@ def rotary_cases(p: Params) -> Arguments:
         "key": Operand((p.tokens, p.kv_heads, p.dim)),
         "positions": Operand((p.tokens,), "constant", p.index, prepare=draw_positions),
         **({} if p.rotary == "full" else {"rotary_dim": 2 * pairs}),
-        **select_unusual(p, OPTIONS),
+        **select_unusual(p, _OPTIONS),
     }
 
 

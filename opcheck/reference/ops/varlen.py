@@ -27,12 +27,14 @@ from opcheck.reference.primitives.shapes import stack, take
 from opcheck.reference.primitives.softmax import logsumexp, subtract_max
 
 _WINDOWS = {"none": None, "left": (2, -1), "both": (3, 1), "own": (0, 0), "wide": (100, 37)}
+_TILED = {"batch": 2, "queries": 131, "keys": 150}
 
 
 def _list_lengths(p: Params) -> tuple[Array, Array]:
     """Return how many queries and keys each sequence has."""
     shortest = 0 if p.lengths == "empty" else 1
-    queries = np.array(make_ragged_lengths(p.batch, p.queries, shortest))
+    longest = p.queries + p.keys * (p.lengths == "more_queries")
+    queries = np.array(make_ragged_lengths(p.batch, longest, shortest))
     if p.lengths == "same":
         return queries, queries
     keys = np.array(make_ragged_lengths(p.batch, p.keys, shortest))
@@ -45,8 +47,10 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     queries=Size(5, least=1, most=257),
     keys=Size(7, least=1, most=1025),
     dim=Size(8, least=1, most=257, step=8),
+    # Kernels are tuned for a model's head size. It comes with several tiles of queries and keys.
+    head=Option("any", apart=(64, 128)),
     heads=HEADS,
-    lengths=Option("paired", "same", "crossed", apart=("empty",)),
+    lengths=Option("paired", "same", "crossed", apart=("empty", "more_queries")),
     softmax_scale=Option(None, 0.75),
     causal=Option(False, True),
     window=Option("none", "left", "both", apart=("own", "wide")),
@@ -62,6 +66,8 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     layouts_apart=MISALIGNED,
 )
 def varlen_cases(p: Params) -> Arguments:
+    if p.head != "any":
+        p = Params(**vars(p) | _TILED | {"dim": p.head})
     (heads, kv_heads), (queries, keys) = p.heads, _list_lengths(p)
     has_all, return_lse = p.scores.startswith("all"), p.return_lse or p.scores == "all_with_lse"
     requires_grad = not return_lse
@@ -126,7 +132,7 @@ def varlen_attention(
     capped to `softcap` * tanh(score / `softcap`), and then loses its head's float32 slope times the
     distance. A head's sink is one more score, with no value. A query that sees no key gives zeros.
     The logsumexp is (heads, tokens), in float32 or float64, and includes the sink. Of nothing it is
-    -inf or +inf. Calls that return it take no gradients.
+    -inf or +inf, and in place of NaN it may be +inf. Calls that return it take no gradients.
     """
     (q_rows, is_query), (k_rows, is_key) = _list_rows(cu_seqlens_q), _list_rows(cu_seqlens_k)
     # How far each key lies to the right of each query.
@@ -216,7 +222,7 @@ def merge_attention(
     """
     parts = stack([prefix_lse, suffix_lse])
     is_empty = np.isinf(parts.exact)
-    has_no_keys = is_empty.all(0)
+    has_no_keys = np.array(is_empty.all(0))
     parts = where(has_no_keys, 0.0, where(is_empty, MASKED, no_gradient_at(parts, is_empty)))
     with using(arithmetic().for_node(call_context.get().dtypes.get("prefix_lse", "float64"))):
         peak = parts.exact.max(0)

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -107,9 +108,13 @@ def attend_padded(
     y, peak, total, sees_nothing = attend(query, key, value, scale, modify_scores)
     with using(arithmetic().with_wide_range):
         lse = mark_empty(log(total) + peak, sees_nothing)
+    # FlashAttention takes a sum that is NaN for one of no terms.
+    if (is_nan := np.isnan(lse.exact)).any():
+        lse = either(lse, partial(where, is_nan, -MASKED, lse))
     # An additive mask lets a NaN query through, even where it sees no key.
     has_nan = np.isnan(query.exact).any(-1, keepdims=True)
-    return or_nan(where(sees_nothing, 0.0, y), has_nan), or_nan(lse, has_nan)[..., 0]
+    lse = or_nan(lse, has_nan & ~is_nan)
+    return or_nan(where(sees_nothing, 0.0, y), has_nan), lse[..., 0]
 
 
 def repeat_heads(x: Var, heads: int) -> Var:

@@ -268,7 +268,7 @@ def paged_attention_reads_a_page_past_its_length(faulty: bool) -> Kernel:
 @fault("paged_attention", Kind.OPTION, _decode(8, window=3))
 def paged_attention_window_holds_one_key_too_many(faulty: bool) -> Kernel:
     def kernel(*args: Any, window: int | None = None, **options: Any) -> Any:
-        return paged_attention(*args, window=window and window + faulty, **options)
+        return paged_attention(*args, **options | {"window": window and window + faulty})
 
     return kernel
 
@@ -277,9 +277,9 @@ def paged_attention_window_holds_one_key_too_many(faulty: bool) -> Kernel:
     "paged_attention", Kind.OPTION, _decode(8, k_scale=torch.tensor(1.0), v_scale=torch.tensor(2.0))
 )
 def paged_attention_scales_values_by_the_keys_scale(faulty: bool) -> Kernel:
-    def kernel(*args: Any, k_scale: Any = None, v_scale: Any = None, **options: Any) -> Any:
-        v_scale = k_scale if faulty else v_scale
-        return paged_attention(*args, k_scale=k_scale, v_scale=v_scale, **options)
+    def kernel(*args: Any, **options: Any) -> Any:
+        wrong = {"v_scale": options.get("k_scale")} if faulty else {}
+        return paged_attention(*args, **options | wrong)
 
     return kernel
 
@@ -301,7 +301,7 @@ def varlen_attention_aligns_its_causal_mask_with_the_first_key(faulty: bool) -> 
         queries, keys = (starts.diff().tolist() for starts in args[3:5])
         parts = zip(args[0].split(queries), args[1].split(keys), args[2].split(keys), strict=True)
         heads_first = ([x.transpose(0, 1) for x in part] for part in parts)
-        attend = F.scaled_dot_product_attention
+        attend: Kernel = F.scaled_dot_product_attention
         ys = [attend(*part, is_causal=True, enable_gqa=True) for part in heads_first]
         return torch.cat(ys, 1).transpose(0, 1)
 
@@ -311,7 +311,8 @@ def varlen_attention_aligns_its_causal_mask_with_the_first_key(faulty: bool) -> 
 @fault("varlen_attention", Kind.FORMULA, _attend_once(3, 5, softcap=30.0))
 def varlen_attention_backward_forgets_the_cap(faulty: bool) -> Kernel:
     def change(y: Any, *args: Any, softcap: float = 0.0, **options: Any) -> Any:
-        return y if isinstance(y, tuple) else joined(y, varlen_attention(*args, **options))
+        uncapped = varlen_attention(*args, **options)
+        return y if isinstance(uncapped, tuple) else joined(y, uncapped)
 
     return spliced(faulty, varlen_attention, change)
 

@@ -22,6 +22,8 @@ from opcheck.backends.torch.kernels.attention import (
 _FLEX_HEADS = (32, 128)
 # Inductor takes another kernel for fewer queries.
 _FLEX_LEAST_LENGTH = 128
+# Toggles multiply the forms, and Dynamo allows only 8 by default.
+_FLEX_MOST_FORMS = 256
 
 
 def run_flash(
@@ -77,6 +79,8 @@ def _attend_flexibly(
     """
     from torch.nn.attention.flex_attention import AuxRequest, flex_attention
 
+    if not torch.compiler.is_compiling():
+        raise RuntimeError("flex attention would run unfused. Unset what turns torch.compile off")
     (queries, keys, left, right), (scale, cap, slope) = bounds, factors
 
     def modify_score(score: Tensor, b: Tensor, head: Tensor, row: Tensor, col: Tensor) -> Tensor:
@@ -94,7 +98,16 @@ def _attend_flexibly(
 def _compile_flex() -> Kernel:
     # Every core has a worker already.
     options: dict[str, Any] = {"compile_threads": 1}
-    return torch.compile(_attend_flexibly, fullgraph=True, dynamic=False, options=options)
+    compiled = torch.compile(_attend_flexibly, fullgraph=True, dynamic=False, options=options)
+
+    def attend(*arguments: Any) -> Any:
+        # A backward pass that reuses its saved tensors' memory refuses `retain_graph`. It reads
+        # the setting too, which therefore stays.
+        torch._functorch.config.donated_buffer = False
+        with torch._dynamo.config.patch(recompile_limit=_FLEX_MOST_FORMS):
+            return compiled(*arguments)
+
+    return attend
 
 
 def run_flex(

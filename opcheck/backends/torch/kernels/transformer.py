@@ -42,7 +42,7 @@ def add_rms_norm(
     input: Tensor, residual: Tensor, weight: Tensor, eps: float = 1e-6
 ) -> tuple[Tensor, Tensor]:
     total = input + residual
-    return F.rms_norm(total, total.shape[-1:], weight, eps), total
+    return F.rms_norm(widen(total), total.shape[-1:], widen(weight), eps).to(total.dtype), total
 
 
 def _gate(activation: Callable[..., Tensor], input: Tensor, **options: Any) -> Tensor:
@@ -82,7 +82,7 @@ def _run_chunked_loss(
     chunking = torch.nn.LinearCrossEntropyOptions(allow_retain_graph=True)
     loss = F.linear_cross_entropy(input, linear_weight, target, **options, options=chunking)
     if loss.requires_grad:
-        loss.register_hook(_refuse_second_order)  # type: ignore[no-untyped-call]
+        loss.register_hook(_refuse_second_order)
     return loss
 
 
