@@ -109,16 +109,16 @@ paged_attention_counts_the_sink_in_each_part = Mutation(
 moe_topk_orders_by_leading_bits_alone = Mutation(
     "moe_topk",
     Kind.ACCUMULATOR,
-    "__float_as_uint(x + 0.f);",
-    "__float_as_uint(x + 0.f) & ~0xff;",
+    "(x[v] == peak) |",
+    "(x[v] == peak) | ((__float_as_uint(x[v]) ^ __float_as_uint(peak)) < 256) |",
     lambda probe: probe.errors(1 + torch.arange(256.0)[None] / 2**20, 2),
     ("float32",),
 )
 moe_topk_picks_a_masked_expert_twice = Mutation(
     "moe_topk",
     Kind.RANGE,
-    "top == last_key ? last - group * GROUP : -1;",
-    "top == last_key && top != make_key(-infinity<T>()) ? last - group * GROUP : -1;",
+    "if (top == -infinity<T>()) return",
+    "if (false) return",
     _count_repeated_experts,
     ("float32",),
 )

@@ -14,72 +14,87 @@ struct Scoring {
         shift(!SIGMOID ? best : renormalize ? smaller(best, T(0)) : 0) {}
 
   __device__ T operator()(T x) const {
-    return SIGMOID ? exp(smaller(x, T(0)) - shift) / (1 + exp(-fabs(x))) : exp(x - shift);
+    if (!SIGMOID) return exp(x - shift);
+    return exp(smaller(x, T(0)) - shift) * quick_reciprocal(1 + exp(-fabs(x)));
   }
 };
 
-// Integers in the order of the logits. Adding zero clears the sign of a zero.
-__device__ inline int32 make_key(float x) {
-  const int32 bits = __float_as_uint(x + 0.f);
-  return x != x ? 0x7fffffff : bits ^ (bits >> 31 & 0x7fffffff);
-}
-__device__ inline int64 make_key(double x) {
-  constexpr int64 GREATEST = ~0ull >> 1;
-  const union { double value; int64 bits; } own{x + 0.0};
-  return x != x ? GREATEST : own.bits ^ (own.bits >> 63 & GREATEST);
-}
+__device__ inline double max_with_nan(double a, double b) { return larger(a, b); }
+
+// Vectors are read as words, which the compiler may otherwise take to be apart from their elements.
+__device__ inline void keep_order() { asm volatile("" : : : "memory"); }
 
 constexpr int GROUP = 8, AT_ONCE = 4;
 
-// One token's logits, with the greatest key that is left in each group of them. A pick reads
-// those keys and then one group, which is far less than the whole row.
+// One token's logits, with the greatest that is left in each group of them. A pick reads those
+// peaks and then one group, which is far less than the whole row. It leaves -inf behind.
 template <class S>
 struct Ranking {
   using T = Wide<S>;
-  using Key = decltype(make_key(T()));
   S* const logits;
-  Key* const peaks;
+  T* const peaks;
   const int groups;
+  int last_masked = -1;
 
-  __device__ Ranking(S* logits, int experts, Key* peaks)
+  __device__ Ranking(S* logits, int experts, T* peaks)
       : logits(logits), peaks(peaks), groups((experts + GROUP - 1) / GROUP) {
-    for (int n = experts; n % GROUP; ++n) logits[n] = convert<S>(-infinity<T>());
-    for (int n = groups; n % AT_ONCE; ++n) peaks[n] = Max::start<Key>();
-    _Pragma("unroll 4") for (int n = 0; n < groups; ++n) {
-      const auto x = read(n);
-      T peak = x[0];
-      UNROLL for (int v = 1; v < GROUP; ++v)
-        if constexpr (is_same<T, float>) peak = max_with_nan(peak, x[v]);
-        else peak = larger(peak, x[v]);
-      peaks[n] = make_key(peak);
+    _Pragma("unroll 1") for (int n = experts; n % GROUP; ++n) logits[n] = convert<S>(-infinity<T>());
+    keep_order();
+    for (int first = 0; first < groups; first += AT_ONCE) {
+      // All reads come before the write, so that they wait together.
+      Pack<T, AT_ONCE> own;
+      UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+        const T peak = find_peak(read(smaller(first + n, groups - 1)));
+        own.set(n, first + n < groups ? peak : -infinity<T>());
+      }
+      store(peaks + first, own);
     }
   }
 
   __device__ Pack<S, GROUP> read(int group) const { return load<GROUP>(logits + group * GROUP); }
 
-  // Returns the next expert. `last` is the one before it, and `last_key` its key.
-  __device__ int pick(int last, Key& last_key) const {
-    Key top = Max::start<Key>();
+  template <class E, int V>
+  __device__ static T find_peak(const Pack<E, V>& x) {
+    T peak = x[0];
+    UNROLL for (int v = 1; v < V; ++v) peak = max_with_nan(peak, x[v]);
+    return peak;
+  }
+
+  template <class E, int V>
+  __device__ static int find_place(const Pack<E, V>& x, T peak) {
+    int place = V - 1;
+    UNROLL for (int v = V - 2; v >= 0; --v) place = (x[v] == peak) | (x[v] != x[v]) ? v : place;
+    return place;
+  }
+
+  // Sets ids[rank], and returns that expert's logit.
+  __device__ T pick(int32* ids, int rank) {
+    T top = -infinity<T>();
     int group = 0;
     _Pragma("unroll 4") for (int n = 0; n < groups; n += AT_ONCE) {
-      const auto own = load<AT_ONCE>(peaks + n);
-      const Key peak = larger(larger(own[0], own[1]), larger(own[2], own[3]));
-      if (peak > top) top = peak, group = n;
+      const T peak = find_peak(load<AT_ONCE>(peaks + n));
+      group = !(peak <= top) & (top == top) ? n : group;
+      top = max_with_nan(top, peak);
     }
-    const auto own = load<AT_ONCE>(peaks + group);
-    group += own[0] == top ? 0 : own[1] == top ? 1 : own[2] == top ? 2 : 3;
+    if (top == -infinity<T>()) return ids[rank] = find_masked(ids, rank), top;
 
-    // Equal logits up to this place have been picked already.
-    const int taken = top == last_key ? last - group * GROUP : -1;
+    group += find_place(load<AT_ONCE>(peaks + group), top);
     const auto x = read(group);
-    Key keys[GROUP], next = Max::start<Key>();
-    int place = 0;
-    UNROLL for (int v = GROUP - 1; v >= 0; --v)
-      if (keys[v] = make_key(x[v]); keys[v] == top && v > taken) place = v;
-    UNROLL for (int v = 0; v < GROUP; ++v)
-      if (keys[v] < top || (v > place && keys[v] == top)) next = larger(next, keys[v]);
-    peaks[group] = next, last_key = top;
-    return group * GROUP + place;
+    const int place = find_place(x, top), id = group * GROUP + place;
+    Pack<T, GROUP> rest;
+    UNROLL for (int v = 0; v < GROUP; ++v) rest.set(v, v == place ? -infinity<T>() : x[v]);
+    logits[id] = convert<S>(-infinity<T>()), peaks[group] = find_peak(rest);
+    keep_order();
+    return ids[rank] = id, top;
+  }
+
+  // Once only -inf is left, a masked expert looks like one that has been picked.
+  __device__ int find_masked(const int32* ids, int count) {
+    for (bool is_picked = true; is_picked;) {
+      is_picked = false, ++last_masked;
+      _Pragma("unroll 1") for (int n = 0; n < count; ++n) is_picked |= ids[n] == last_masked;
+    }
+    return last_masked;
   }
 };
 
@@ -117,44 +132,38 @@ __device__ inline void fetch_rows(const Route<S>& a, int64 first, int tokens, ch
 template <class S, int V, bool SIGMOID>
 KERNEL(THREADS) route_forward(BY_VALUE Route<S> a) {
   using T = Wide<S>;
-  using Key = typename Ranking<S>::Key;
   const int64 first = blockIdx.x * a.tokens_a_block;
   const int tokens = smaller(a.tokens_a_block, a.tokens - first), picks = a.picks;
+  const int pitch = picks | 1;  // odd, so that adjacent threads use different banks
   char* const records = (char*)dynamic_shared();
   T* const all_weights = (T*)(records + tokens * int(a.record_bytes));
-  int32* const all_ids = (int32*)(all_weights + tokens * picks);
+  int32* const all_ids = (int32*)(all_weights + tokens * pitch);
   fetch_rows<V>(a, first, tokens, records);
 
   if (threadIdx.x < tokens) {
     char* const record = records + threadIdx.x * int(a.record_bytes);
-    const Ranking<S> ranking((S*)record, a.experts, (Key*)(record + a.peaks_offset));
-    T* const weights = all_weights + threadIdx.x * picks;
-    Key key = 0;
-    for (int rank = 0, id = -1; rank < picks; ++rank) {
-      all_ids[threadIdx.x * picks + rank] = id = ranking.pick(id, key);
-      weights[rank] = widened(ranking.logits[id]);
-    }
+    Ranking<S> ranking((S*)record, a.experts, (T*)(record + a.peaks_offset));
+    T* const weights = all_weights + threadIdx.x * pitch;
+    for (int rank = 0; rank < picks; ++rank)
+      weights[rank] = ranking.pick(all_ids + threadIdx.x * pitch, rank);
 
     const Scoring<T, SIGMOID> score(weights[0], a.renormalize);
-    T total = 0;
+    double total = 0;  // one thread adds them all, in turn
     for (int rank = 0; rank < picks; ++rank) total += weights[rank] = score(weights[rank]);
-    if (!SIGMOID && !a.renormalize) {
-      // A long row is summed in float64, which costs one addition for a group.
-      double sum = 0;
-      for (int group = 0; group < ranking.groups; ++group) {
-        const auto x = ranking.read(group);
-        T own = 0;
-        UNROLL for (int v = 0; v < GROUP; ++v) own += score(x[v]);
-        sum += own;
-      }
-      total = sum;
+    for (int group = 0; !SIGMOID && !a.renormalize && group < ranking.groups; ++group) {
+      const auto rest = ranking.read(group);
+      T sum = 0;
+      UNROLL for (int v = 0; v < GROUP; ++v) sum += score(rest[v]);
+      total += sum;
     }
-    if (score.is_divided)
-      for (int rank = 0; rank < picks; ++rank) weights[rank] /= total;
+    const double factor = score.is_divided ? 1 / total : 1;
+    for (int rank = 0; rank < picks; ++rank) weights[rank] *= factor;
   }
   __syncthreads();
-  for (int n = threadIdx.x; n < tokens * picks; n += blockDim.x)
-    a.ids[first * picks + n] = all_ids[n], a.weights[first * picks + n] = all_weights[n];
+  for (int n = threadIdx.x; n < tokens * picks; n += blockDim.x) {
+    const int at = n + (pitch > picks ? unsigned(n) / unsigned(picks) : 0);
+    a.ids[first * picks + n] = all_ids[at], a.weights[first * picks + n] = all_weights[at];
+  }
 }
 
 template <class S>

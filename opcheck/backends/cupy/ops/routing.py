@@ -36,7 +36,7 @@ def moe_topk(
         return rows[1]
 
     record, peaks_offset = _lay_out_record(gating_output, weights.itemsize)
-    per_token = record + topk * (weights.itemsize + ids.itemsize)
+    per_token = record + (topk | 1) * (weights.itemsize + ids.itemsize)
     warps = min(max(_BLOCK_BYTES // (per_token * _WARP), 1), device.THREADS // _WARP)
     if not (tokens_a_block := min(warps * _WARP, device.get_max_shared_bytes() // per_token)):
         raise NotImplementedError(f"{experts:,} logits do not fit into shared memory")
@@ -53,11 +53,11 @@ def moe_topk(
     return record_vjps(weights, (gating_output, vjp)), ids
 
 
-def _lay_out_record(logits: Tensor, key_bytes: int) -> tuple[int, int]:
+def _lay_out_record(logits: Tensor, peak_bytes: int) -> tuple[int, int]:
     """Return the bytes of a token's record in shared memory, and where its peaks start."""
     groups = -(-logits.shape[1] // _GROUP)
     peaks_offset = groups * _GROUP * logits.itemsize
-    end = peaks_offset + -(-groups // _AT_ONCE) * _AT_ONCE * key_bytes
+    end = peaks_offset + -(-groups // _AT_ONCE) * _AT_ONCE * peak_bytes
     # With an odd number of vectors, adjacent threads read from different banks.
     return end | VECTOR_BYTES, peaks_offset
 
