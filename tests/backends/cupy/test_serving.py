@@ -10,6 +10,7 @@ from benchmarks.kernels.faults import faults_in
 from benchmarks.witnesses import errors_of, proof
 from opcheck.backends.cupy import compiler
 from opcheck.core.case import LEVELS
+from tests.emulator.scripts import EMULATED
 
 MODULE = "batch3.mutations_serving"
 FAULTS = faults_in(MODULE)
@@ -49,6 +50,18 @@ def test_experts_come_in_order_with_nan_first_and_the_lower_index_at_a_tie(scrip
     """)
     assert run.output.startswith("True\nTrue\n"), run.output
     assert "65,536 logits do not fit into shared memory" in run.output
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        "moe_topk:bfloat16:tokens=2,experts=532,topk=all,renormalize=true,values=ties",
+        "paged_attention:float32:batch=2,length=300,dim=136,cache=e4m3,group=7",
+    ],
+)
+def test_long_sums_and_ragged_vectors_are_accurate(emulate, case):
+    run = emulate("repro", f"emulated:parity:{case}", "-b", EMULATED, "--strict")
+    assert run.status == 0, run.output
 
 
 def test_a_sequence_gets_the_same_bits_in_any_batch_and_from_any_pages(script):

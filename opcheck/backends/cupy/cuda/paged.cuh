@@ -36,66 +36,91 @@ struct Work {
   }
 };
 
-// For any type, size and strides. The lanes share a token's columns, V to each.
-template <int V>
+// For any type, size and strides. LANES lanes share a token's columns, V to each.
+template <int V, int LANES>
 struct OnCores {
-  static constexpr int HEADS = 4, AT_ONCE = 8;
+  static constexpr int HEADS = 4, AT_ONCE = 8, TEAMS = WARP / LANES;
+
+  // A vector as one word. The compiler would take one of narrow elements apart, and rebuild it.
+  template <class C> using Bits = typename Word<V * sizeof(C)>::type;
+
+  // Element v. Two adjacent float8 codes share their conversion.
+  template <class T, class C>
+  __device__ static T widen(const Pack<Bits<C>, 1>& bits, int v) {
+    const union { Bits<C> word; C items[V]; unsigned words[(V + 3) / 4]; } own{bits.items[0]};
+    if constexpr (sizeof(C) > 1 || V < 4) return widened(own.items[v]);
+    else return from_float16(C::pair_to_float16(own.words[v / 4] >> v / 2 % 2 * 16) >> v % 2 * 16);
+  }
 
   template <class S, class C>
   __device__ static void score(const Work<S, C>& work) {
     using T = Wide<S>;
-    const int lane = threadIdx.x % WARP;
-    for (int start = 0; start < work.size; start += WARP * V) {
+    const int lane = threadIdx.x % LANES, own = threadIdx.x % WARP / LANES * AT_ONCE;
+    for (int start = 0; start < work.size; start += LANES * V) {
       const int column = start + lane * V;
       Pack<S, V> query[HEADS];
       UNROLL for (int h = 0; h < HEADS; ++h) query[h] = work.template read_query<S, V>(h, column);
-      for (int first = 0; first < work.tokens; first += AT_ONCE) {
-        Pack<C, V> keys[AT_ONCE];
+      for (int first = own; first - own < work.tokens; first += TEAMS * AT_ONCE) {
+        Pack<Bits<C>, 1> keys[AT_ONCE];
         UNROLL for (int n = 0; n < AT_ONCE; ++n)
-          keys[n] = work.template read_key<C, V>(column < work.size ? first + n : PART, column);
-        T dots[WARP] = {};
-        UNROLL for (int i = 0; i < WARP; ++i)
-          UNROLL for (int v = 0; v < V; ++v)
-            dots[i] += query[i / AT_ONCE][v] * T(keys[i % AT_ONCE][v]);
-        const T dot = sum_transposed<WARP / 2>(dots);
-        T* const score = work.scores + lane / AT_ONCE * PITCH + first + lane % AT_ONCE;
-        if (lane / AT_ONCE < work.heads) *score = start ? *score + dot : dot;
+          keys[n] = work.template read_key<Bits<C>, 1>(column < work.size ? first + n : PART, column);
+        T dots[HEADS * AT_ONCE] = {};
+        UNROLL for (int n = 0; n < AT_ONCE; ++n)
+          UNROLL for (int v = 0; v < V; ++v) {
+            const T key = widen<T, C>(keys[n], v);
+            UNROLL for (int h = 0; h < HEADS; ++h) dots[h * AT_ONCE + n] += query[h][v] * key;
+          }
+        sum_transposed<LANES / 2>(dots);
+        const int head = lane * TEAMS / AT_ONCE;
+        T* const scores = work.scores + head * PITCH + first + lane * TEAMS % AT_ONCE;
+        UNROLL for (int n = 0; n < TEAMS; ++n)
+          if (head < work.heads) scores[n] = start ? scores[n] + dots[n] : dots[n];
       }
     }
   }
 
-  // Gives lane i the warp's sum of item i. At each step a lane passes on half of what it has.
+  // Gives lane i its team's sums of the TEAMS items from i * TEAMS on, as its first items. At each
+  // step a lane passes on half of what it has.
   template <int GAP, class T>
-  __device__ static T sum_transposed(T (&items)[WARP]) {
+  __device__ static void sum_transposed(T (&items)[WARP]) {
     const bool is_upper = threadIdx.x & GAP;
-    UNROLL for (int i = 0; i < GAP; ++i) {
-      const T low = items[i], high = items[i + GAP];
+    UNROLL for (int i = 0; i < GAP * TEAMS; ++i) {
+      const T low = items[i], high = items[i + GAP * TEAMS];
       items[i] = (is_upper ? high : low) + __shfl_xor_sync(WHOLE_WARP, is_upper ? low : high, GAP);
     }
-    if constexpr (GAP > 1) return sum_transposed<GAP / 2>(items);
-    else return items[0];
+    if constexpr (GAP > 1) sum_transposed<GAP / 2>(items);
   }
 
   template <class S, class C>
   __device__ static void weigh(const Work<S, C>& work) {
     using T = Wide<S>;
-    for (int column = threadIdx.x % WARP * V; column < work.size; column += WARP * V) {
+    const int own = threadIdx.x % WARP / LANES * AT_ONCE;
+    for (int start = 0; start < work.size; start += LANES * V) {
+      const int column = start + threadIdx.x % LANES * V;
       Pack<T, V> sums[HEADS] = {};
-      for (int first = 0; first < work.tokens; first += AT_ONCE) {
-        Pack<C, V> values[AT_ONCE];
+      for (int first = own; first < work.tokens && column < work.size; first += TEAMS * AT_ONCE) {
+        Pack<Bits<C>, 1> values[AT_ONCE];
         UNROLL for (int n = 0; n < AT_ONCE; ++n)
-          values[n] = work.template read_value<C, V>(first + n, column);
-        UNROLL for (int h = 0; h < HEADS; ++h) {
-          const auto weights = load<AT_ONCE>(work.scores + smaller(h, work.heads - 1) * PITCH + first);
-          UNROLL for (int v = 0; v < V; ++v) {
-            T sum = 0;
-            UNROLL for (int n = 0; n < AT_ONCE; ++n) sum += weights[n] * T(values[n][v]);
-            sums[h].items[v] += sum;
+          values[n] = work.template read_value<Bits<C>, 1>(first + n, column);
+        Pack<T, AT_ONCE> weights[HEADS];
+        UNROLL for (int h = 0; h < HEADS; ++h)
+          weights[h] = load<AT_ONCE>(work.scores + smaller(h, work.heads - 1) * PITCH + first);
+        UNROLL for (int v = 0; v < V; ++v) {
+          T partial[HEADS] = {};
+          UNROLL for (int n = 0; n < AT_ONCE; ++n) {
+            const T value = widen<T, C>(values[n], v);
+            UNROLL for (int h = 0; h < HEADS; ++h) partial[h] += weights[h][n] * value;
           }
+          UNROLL for (int h = 0; h < HEADS; ++h) sums[h].items[v] += partial[h];
         }
       }
-      UNROLL for (int h = 0; h < HEADS; ++h)
-        if (h < work.heads) store(work.sums + h * work.size + column, sums[h]);
+      UNROLL for (int h = 0; h < HEADS; ++h) {
+        UNROLL for (int gap = LANES; gap < WARP; gap *= 2)
+          UNROLL for (int v = 0; v < V; ++v)
+            sums[h].items[v] += __shfl_xor_sync(WHOLE_WARP, sums[h][v], gap);
+        if (h < work.heads && column < work.size && !own)
+          store(work.sums + h * work.size + column, sums[h]);
+      }
     }
   }
 };

@@ -125,8 +125,11 @@ def _choose_method(query: Tensor, keys: Tensor, values: Tensor) -> tuple[str, in
     width = min(VECTOR_BYTES // keys.itemsize, columns // 8)
     if query.dtype in HALF_DTYPES and columns >= 64 and fits(width):
         return f"OnTensorCores<{width}, {columns}>", 8
+    # Float8 codes cost more instructions for each byte, so fewer lanes share a token's sums.
+    if (query.dtype, keys.itemsize) == ("float32", 1) and size > 64 and fits(8):
+        return "OnCores<8, 16>", 4
     width = min(VECTOR_BYTES // max(query.itemsize, 4), next_power_of_two(size // _WARP))
-    return f"OnCores<{width if fits(width) else 1}>", 4
+    return f"OnCores<{width if fits(width) else 1}, {_WARP}>", 4
 
 
 def _check_caches(keys: Tensor, values: Tensor, dtype: str) -> None:
