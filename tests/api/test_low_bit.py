@@ -197,6 +197,14 @@ def test_a_reference_may_call_fake_quantize(form, passes, fails):
     fails(kernel(torch.clone), reference, draw(12, 128))
 
 
+def test_an_intermediate_may_have_a_fnuz_type(passes, fails):
+    def reference(x):
+        return torch.empty_like(x, dtype=torch.float8_e4m3fnuz).copy_(x * 0.3).float()
+
+    passes(lambda x: (x.float() * 0.3).to(torch.float8_e4m3fnuz).float(), reference, draw(9, 64))
+    fails(lambda x: x.float() * 0.3, reference, draw(9, 64))
+
+
 def test_a_float8_intermediate_must_be_rounded(size, passes, fails):
     def reference(x, w):
         return (pass_through(F.silu(x), E4M3) @ w.float()).to(x.dtype)

@@ -13,6 +13,7 @@ from opcheck.core.low_bit import LOW_BIT_FORMATS
 from opcheck.reference.frontends.aten import noise
 from opcheck.reference.frontends.aten.codes import holds_codes, is_narrow, read_to_round
 from opcheck.reference.frontends.aten.operation import Operation, dtype_name
+from opcheck.reference.frontends.aten.shadow_storage import PAIRS
 from opcheck.reference.quantising import (
     TO_WHOLE_NUMBERS,
     Coding,
@@ -78,12 +79,16 @@ def find_narrow_dtype(call: Operation) -> torch.dtype | None:
 def store_narrow(call: Operation, dtype: torch.dtype) -> Any:
     """Run a call whose results have a narrow type. Most such calls are casts, or move values."""
     name, call.float_dtype = dtype_name(dtype), dtype
-    if name not in NARROW_DTYPES:  # pairs of float4, which can only be moved
+    is_cast, is_known = call.name in ("_to_copy", "copy"), name in NARROW_DTYPES
+    if dtype is PAIRS or not (is_cast or is_known):
         return noise.move(call)
-    if call.name not in ("_to_copy", "copy"):
+    if not is_cast:
         return call.wrap([call.shadows.apply(LOW_BIT_FORMATS[name].round, y) for y in call.run()])
     source, shape = call.tensors[-1], call.results[0].shape
-    codes = _run(call, partial(cast_to_narrow, name), source)
+    if is_known:
+        codes = _run(call, partial(cast_to_narrow, name), source)
+    else:  # one of the fnuz types, which only an intermediate may have
+        codes = read_to_round(call.context, source).to(dtype).to(call.shadows.dtype)
     leading = [1] * (len(shape) - source.ndim)
     return call.wrap([codes.reshape(len(codes), *leading, *source.shape).expand(-1, *shape)])
 
