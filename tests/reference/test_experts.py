@@ -1,6 +1,7 @@
 """Routing, mixtures of experts, the sampling filter and the state-space layers."""
 
 from dataclasses import replace
+from functools import partial
 from itertools import combinations, product
 
 import numpy as np
@@ -49,7 +50,7 @@ def test_the_exact_values_are_those_of_the_defining_library(op, op_cases):
     dtype, tolerance = ("float32", 1e-4) if op == "grouped_mm" else ("float64", 1e-9)
     backend, compared = FunctionBackend(op, OUTSIDE[op], "cpu", None), 0
     for case in op_cases(op, dtype):
-        if case.values != "normal" or case.params.get("logits") == "masked":  # those tie
+        if case.values != "normal" or case.params.get("logits") in ("masked", "close"):  # ties
             continue
         gradients = OFF if op == "grouped_mm" else case.gradients
         trial = Trial(OPS[op], replace(case, layouts={}, gradients=gradients), 1)
@@ -144,6 +145,20 @@ def test_terms_of_a_gradient_need_cancel_only_up_to_rounding(name, settings):
     op, kernel = SOUND[name]
     results = opcheck.check(op, kernel, dtypes="float32", where=f"{op}:float32:{settings}")
     assert {result.status for result in results} == {"pass"}
+
+
+@pytest.mark.parametrize(("ulps", "passes"), [(1, True), (16, False)])
+def test_the_bias_of_an_exponential_may_build_up_over_a_slow_decay(ulps, passes):
+    def advance(state, log_decay, drive):
+        state = (log_decay[:, 0].double() - ulps * 2.0**-24).exp().float() * state + drive[:, 0]
+        return state[:, None], state
+
+    kernel = partial(state_spaces.selective_scan, advance=advance)
+    case = (
+        "selective_scan:float32:batch=2,channels=3,length=1025,states=3,delta=softplus,decay=slow"
+    )
+    results = opcheck.check("selective_scan", kernel, dtypes="float32", where=case)
+    assert ({result.status for result in results} == {"pass"}) == passes
 
 
 @pytest.mark.parametrize("name", mark_long_except(4, MODULE_OF))

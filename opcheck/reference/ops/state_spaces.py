@@ -22,7 +22,7 @@ from opcheck.reference.primitives.allowances import (
 )
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import exp, rsqrt
-from opcheck.reference.primitives.scans import CHUNK, invert_unit_lower, scan
+from opcheck.reference.primitives.scans import CHUNK, bias_decay, invert_unit_lower, scan
 from opcheck.reference.primitives.shapes import concat, pad, take
 
 FAMILY = "state spaces"
@@ -151,7 +151,7 @@ def selective_scan(
         states = scan(concat([zeros, step * A], 0), concat([first, drive], 0))
     y = (store(states[1:]) * spread_over_channels(C)).sum(-1)
     # A chunked kernel spreads a NaN to the earlier steps of its sequence too.
-    has_nan = np.isnan(states.exact).any((0, -1))
+    has_nan = np.asarray(np.isnan(states.exact).any((0, -1)))
     y = sequences.pack(or_nan(or_nan_gradient(y, has_nan), has_nan).moveaxis(0, 1)).mT
     y = y if D is None else y + u * D[:, None]
     y = y if z is None else y * silu(z)
@@ -214,7 +214,7 @@ def _run_delta_rule(state: Var, q: Var, k: Var, v: Var, g: Var, beta: Var) -> tu
 
     written = np.isnan(v.exact) | find_nan(k, -1) | np.isnan(g.exact + beta.exact)
     is_lost = np.logical_or.accumulate(written, -2) | find_nan(state, -2)
-    is_spoilt = (is_lost | find_nan(q, -1)).any((-2, -1), keepdims=True)
+    is_spoilt = np.asarray((is_lost | find_nan(q, -1)).any((-2, -1), keepdims=True))
     if not is_spoilt.any():
         return _run_chunks(state, q, k, v, g, beta)
     given = (no_gradient_at(x, is_spoilt) for x in (state, q, k, v, g, beta))
@@ -233,7 +233,7 @@ def _run_chunks(state: Var, *operands: Var) -> tuple[Var, Var]:
         is_past = np.tri(q.shape[2], k=-1, dtype=bool)
         with using(wide):
             # A kernel that goes step by step rounds each decay, and the state that it multiplies.
-            total = cumsum(add_error(g, lambda: np.array(4.0)), 2)
+            total = cumsum(add_error(bias_decay(g), lambda: np.array(4.0)), 2)
             # The diagonal is 1, but its terms in the gates' gradient cancel only up to rounding.
             between = exp(where(is_past.T, 0.0, total - total.mT))
             from_start, to_end = exp(total), exp(total[:, :, -1:] - total)

@@ -23,7 +23,8 @@ def scan(log_decay: Var, drive: Var) -> Var:
     A chunked kernel subtracts running sums of `log_decay`, and adds up its gradient from terms
     that cancel. Both cost it accuracy, and so does the rounding of each step's decay.
     """
-    decay = exp(add_error(log_decay, lambda: _sum_over_chunk(np.abs(log_decay.samples[:1]))))
+    biased = bias_decay(log_decay)
+    decay = exp(add_error(biased, lambda: _sum_over_chunk(np.abs(log_decay.samples[:1]))))
     # With time leading, each step works on contiguous memory.
     factors, terms = (x.swapaxes(0, 1) for x in np.broadcast_arrays(decay.samples, drive.samples))
     steps = terms.copy()
@@ -49,6 +50,12 @@ def scan(log_decay: Var, drive: Var) -> Var:
     states = Var(samples, (inner, scan_backwards))
     itself: Any = ref(states)  # a cycle would keep large arrays alive until a collection
     return states
+
+
+def bias_decay(log_decay: Var) -> Var:
+    """Give all steps one error. A GPU's exp errs to one side near 0, and a scan builds that up."""
+    bias = draw_error((1,) * log_decay.ndim, lambda: np.array(1.0))
+    return log_decay.with_samples(log_decay.samples + bias.samples)
 
 
 def invert_unit_lower(strict: Var) -> Var:

@@ -89,7 +89,7 @@ def _run_grouped_kernel(mat_a: Tensor, mat_b: Tensor, *, offs: Tensor | None = N
             raise NotImplementedError("its groups of columns must start at multiples of 16 bytes")
     y: Tensor = torch._grouped_mm(mat_a, mat_b, offs=offs)
     if y.requires_grad:  # the backward pass hands the upstream gradient to the same kernel
-        y.register_hook(lambda g: _require_layout(g, -1 if mat_a.ndim == 3 else -2, offs))  # type: ignore[no-untyped-call]
+        y.register_hook(lambda g: _require_layout(g, -1 if mat_a.ndim == 3 else -2, offs))
     return y
 
 
