@@ -4,6 +4,7 @@ from functools import partial
 
 import jax.numpy as jnp
 from jax import Array, nn
+from jax.scipy.special import xlogy
 
 from opcheck.backends import Kernel
 from opcheck.backends.jax.kernels.common import require, require_shape, widen
@@ -77,9 +78,20 @@ def _cross_entropy(
     return apply_reduction(jnp.where(is_counted, losses, 0), reduction, count).astype(input.dtype)
 
 
+def _kl_div(
+    input: Array, target: Array, *, reduction: str = "mean", log_target: bool = False
+) -> Array:
+    x, wanted = widen(input), widen(target)
+    losses = jnp.exp(wanted) * (wanted - x) if log_target else xlogy(wanted, wanted) - wanted * x
+    if reduction == "batchmean":
+        return apply_reduction(losses, "mean", len(jnp.atleast_1d(x))).astype(input.dtype)
+    return apply_reduction(losses, reduction, losses.size).astype(input.dtype)
+
+
 KERNELS: dict[str, Kernel] = {
     "mse_loss": partial(_penalise, jnp.square),
     "l1_loss": partial(_penalise, jnp.abs),
     "binary_cross_entropy_with_logits": _binary_cross_entropy_with_logits,
     "cross_entropy": _cross_entropy,
+    "kl_div": _kl_div,
 }

@@ -1,5 +1,6 @@
 """Reductions along axes, running sums and the softmaxes."""
 
+import math
 from collections.abc import Sequence
 from functools import partial
 
@@ -7,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array, nn
 
 from opcheck.backends import Kernel
+from opcheck.backends.jax.kernels.common import require, widen
 
 Axes = int | Sequence[int] | None
 
@@ -25,9 +27,22 @@ def _var(input: Array, dim: Axes = None, correction: float = 1, keepdim: bool = 
     return _apply_along(jnp.var, input, dim, correction=correction, keepdims=keepdim)
 
 
-def _cumsum(input: Array, dim: int) -> Array:
+def _scan(function: Kernel, input: Array, dim: int) -> Array:
     is_float = jnp.issubdtype(input.dtype, jnp.floating)
-    return _apply_along(jnp.cumsum, input, dim, dtype=None if is_float else jnp.int64)
+    return _apply_along(function, input, dim, dtype=None if is_float else jnp.int64)
+
+
+def _cumprod(input: Array, dim: int) -> Array:
+    if not jnp.issubdtype(input.dtype, jnp.floating):
+        return _scan(jnp.cumprod, input, dim)
+    return _scan(jnp.cumprod, widen(input), dim).astype(input.dtype)
+
+
+def _vector_norm(x: Array, ord: float = 2, dim: Axes = None, keepdim: bool = False) -> Array:
+    y = _apply_along(jnp.linalg.vector_norm, widen(x), dim, ord=ord, keepdims=keepdim)
+    is_defined = x.size or not y.size or 0 <= ord < math.inf
+    require(is_defined, f"an empty vector has no norm of order {ord}")
+    return y.astype(x.dtype)
 
 
 KERNELS: dict[str, Kernel] = {
@@ -38,5 +53,7 @@ KERNELS: dict[str, Kernel] = {
     "softmax": lambda input, dim: _apply_along(nn.softmax, input, dim),
     "log_softmax": lambda input, dim: _apply_along(nn.log_softmax, input, dim),
     "var": _var,
-    "cumsum": _cumsum,
+    "cumsum": partial(_scan, jnp.cumsum),
+    "cumprod": _cumprod,
+    "vector_norm": _vector_norm,
 }
