@@ -60,8 +60,12 @@ def sum_exponentials_after(weights: Var, own: Var, others: Var) -> Var:
     def transposed(g: Var) -> Var:
         return sum_exponentials_after(g[_BACK], others[_BACK], own[_BACK])[_BACK]
 
+    sums = add_up(weights.samples) - add_up(-weights.samples)
+    # A kernel may form the exponentials first, and flush those that are subnormal.
+    shares = sums / np.maximum(np.abs(weights.samples[:1])[_BACK].cumsum(-1)[_BACK], 1)
+    is_flushed = (rounding.flush_subnormals(shares) == 0) & (shares != 0)
     return with_output_vjps(
-        arithmetic().store(add_up(weights.samples) - add_up(-weights.samples)),
+        arithmetic().store(np.where(is_flushed, 0, sums)),
         (weights, lambda g, _: transposed(g)),
         (own, lambda g, y: g * y),
         (others, lambda g, _: weights * transposed(g)),
