@@ -32,6 +32,8 @@ def tame_cases(op, level="quick", check="parity"):
     every = CHECKS[check].list_cases(OPS[op], "float64", level)
     # On a pixel, a grid's gradient is that of whichever side rounding chooses.
     every = [c for c in every if c.params.get("grid") != "lattice"]
+    # Masked or close logits tie, so that routing has several answers.
+    every = [c for c in every if c.params.get("logits") not in ("masked", "close")]
     return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 
@@ -47,8 +49,6 @@ def test_agrees_with_torch_in_float64(op, on_kernel):
     for case in chosen + tame_cases(op, "standard", "second") + tame_cases(op, "standard", "modes"):
         trial = Trial(OPS[op], case, seed=1)
         reference = trial.evaluation
-        if op == "moe_topk" and case.params["logits"] == "masked":  # masked experts tie
-            continue
         if op == "cast" and case.params["to"] != "float64" and case.gradients != "on":
             continue
         if op in ("topk", "sort") and (case.values == "masked" or "sorted" in case.arguments):
