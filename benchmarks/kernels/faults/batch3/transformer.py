@@ -267,8 +267,9 @@ def paged_attention_reads_a_page_past_its_length(faulty: bool) -> Kernel:
 
 @fault("paged_attention", Kind.OPTION, _decode(8, window=3))
 def paged_attention_window_holds_one_key_too_many(faulty: bool) -> Kernel:
-    def kernel(*args: Any, window: int | None = None, **options: Any) -> Any:
-        return paged_attention(*args, **options | {"window": window and window + faulty})
+    def kernel(*args: Any, window: Any = None, **options: Any) -> Any:
+        options["window"] = window and window + faulty
+        return paged_attention(*args, **options)
 
     return kernel
 
@@ -278,8 +279,8 @@ def paged_attention_window_holds_one_key_too_many(faulty: bool) -> Kernel:
 )
 def paged_attention_scales_values_by_the_keys_scale(faulty: bool) -> Kernel:
     def kernel(*args: Any, **options: Any) -> Any:
-        wrong = {"v_scale": options.get("k_scale")} if faulty else {}
-        return paged_attention(*args, **options | wrong)
+        options["v_scale"] = options.get("k_scale" if faulty else "v_scale")
+        return paged_attention(*args, **options)
 
     return kernel
 
