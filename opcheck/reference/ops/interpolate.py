@@ -53,7 +53,9 @@ _CUBIC_TERMS = 4.0
     height=Size(5, least=1, most=1025),
     width=Size(7, least=1, most=1025),
     mode=Option(*_KERNELS),
-    to=Option("larger", "smaller", "mixed", "one", "double", "scale", "scales", "recomputed"),
+    to=Option(
+        "larger", "smaller", "mixed", "one", "double", "scale", "scales", "recomputed", "wide"
+    ),
     align_corners=Option(False, True),
     values=("positive", "large", "tiny", "nan"),
     invalid={
@@ -77,6 +79,8 @@ def interpolate_cases(p: Params) -> Arguments | None:
         "larger": {"size": tuple(n * 3 // 2 + 1 for n in extents)},
         "smaller": {"size": tuple(n * 2 // 7 + 1 for n in extents)},
         "mixed": {"size": (2, p.height, 11)[-rank:]},
+        # Each pixel's gradient is a sum of dozens of terms.
+        "wide": {"size": (*extents[:-1], p.width * 16 + 5)},
         "one": {"size": 1},
         "double": {"scale_factor": 2.0},
         "scale": {"scale_factor": 1.7},

@@ -78,7 +78,7 @@ def cumprod(input: Var, dim: int) -> Var:
     Zeros have their true gradients. A row that is not finite has none.
     """
     if input.ndim == 0:
-        return input[...]
+        return cumprod(input[None], 0)[0]
     input = no_gradient_at(input, ~np.isfinite(input.exact).all(dim, keepdims=True))
     is_zero = input.exact == 0
     if not is_zero.any():
@@ -112,7 +112,7 @@ def logcumsumexp(input: Var, dim: int) -> Var:
     accumulator's type.
     """
     if input.ndim == 0:
-        return input[...]
+        return logcumsumexp(input[None], 0)[0]
     x = input.moveaxis(dim, -1)
     if call_context.get().has_tangents and x.size:
         # A tangent's weight, exp(x - max), may be formed and applied in the storage type.

@@ -1,4 +1,4 @@
-"""grid_sample finds its pixels in the 16-bit type. On CUDA only the backward pass does."""
+"""grid_sample finds its pixels in the 16-bit type. On CUDA its backward pass does."""
 
 import torch
 import torch.nn.functional as F
