@@ -46,6 +46,8 @@ GARBAGE_ERROR = {
         embedding-bag-frequency-underflow
         baddbmm-zero-alpha grid-sample-16-bit-coordinates-miss grid-sample-16-bit-far-outside
         interpolate-antialias-one-column logcumsumexp-16-bit-gradient-cancels
+        grid-sample-cuda-16-bit-coordinates-miss logcumsumexp-cuda-16-bit-sums-stall
+        vector-norm-cuda-float16-gradient
         embedding-bag-mean-overflow embedding-cuda-strided-renorm embedding-second-frequency
         fused-optimizer-strides fused-sgd-16-bit group-norm-channels-last
         instance-norm-ambiguous-layout norm-cuda-past-32-bits norm-second-float16-overflow
