@@ -147,6 +147,16 @@ def test_terms_of_a_gradient_need_cancel_only_up_to_rounding(name, settings):
     assert {result.status for result in results} == {"pass"}
 
 
+@pytest.mark.parametrize("chunk", [64, 256])
+def test_a_scan_may_cut_its_chunks_anywhere(chunk):
+    kernel = partial(state_spaces.selective_scan, advance=state_spaces.scan_one_chunk, chunk=chunk)
+    case = "selective_scan:float64:batch=1,channels=1,length=512,states=1,matrices=group,gate=true,"
+    case += "delta=biased,decay=fast,state=last,values=constant"
+    assert opcheck.check(
+        "selective_scan", kernel, dtypes="float64", where=case, seed=5, strict=True
+    )
+
+
 @pytest.mark.parametrize(("ulps", "passes"), [(1, True), (16, False)])
 def test_the_bias_of_an_exponential_may_build_up_over_a_slow_decay(ulps, passes):
     def advance(state, log_decay, drive):

@@ -108,7 +108,7 @@ def selective_scan(
         return groups.repeat_interleave(len(A) // groups.shape[1], 1).movedim(-1, 1)
 
     x, step = wide(u).mT, wide(delta).mT + (0 if delta_bias is None else delta_bias)
-    step = (F.softplus(step, threshold=40) if delta_softplus else step)[..., None]
+    step = (F.softplus(step) if delta_softplus else step)[..., None]
     count = len(u) if cu_seqlens is None else len(cu_seqlens) - 1
     state = x.new_zeros(count, *A.shape) if initial_state is None else initial_state
     operands = [step * A, step * spread(B) * x[..., None]]

@@ -126,7 +126,8 @@ def selective_scan(
     are like `A`, or (batch, states, length), or (batch, groups, states, length). What has no axis
     of time is float32 beside 16-bit data, and so is the state between steps. `initial_state` and
     `cu_seqlens`, the bounds of sequences that are packed into a batch of one, are extensions. Only
-    with one of them is the gradient through `last_state` checked, which mamba_ssm ignores.
+    with one of them is the gradient through `last_state` checked, which mamba_ssm ignores. Above
+    20, the softplus returns its argument.
     """
     batch, channels, length = u.shape
     sequences = _Sequences(cu_seqlens, batch, length)

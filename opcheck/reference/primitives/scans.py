@@ -68,9 +68,12 @@ def invert_unit_lower(strict: Var) -> Var:
 
 
 def _sum_over_chunk(samples: Array) -> Array:
-    """Give each step the sum over its chunk."""
+    """Give each step the sum over its chunk and both neighbours. Kernels cut elsewhere."""
     steps = samples.shape[1]
     sums = np.add.reduceat(zero_nonfinite(samples), np.arange(0, steps, CHUNK), axis=1)
+    own = sums.copy()
+    sums[:, 1:] += own[:, :-1]
+    sums[:, :-1] += own[:, 1:]
     return sums.repeat(min(CHUNK, steps), axis=1)[:, :steps]
 
 
