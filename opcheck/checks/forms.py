@@ -10,6 +10,7 @@ from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.space import Point, Space
 from opcheck.cases.views import CONTIGUOUS, keeps_contract, lay_out, layout_applies
 from opcheck.checks import parity
+from opcheck.checks.gradients import is_mode_applicable
 from opcheck.checks.guards import HUGE_POISONS, NAN_POISON, run_guarded
 from opcheck.checks.scenario import Scenario, get_scenario, list_scenario_cases, register
 from opcheck.checks.trial import Trial
@@ -23,6 +24,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.result import Status, Verdict
 from opcheck.judge.bits import describe_differences
 from opcheck.reference.definition import Op
+from opcheck.reference.evaluation import Evaluation
 
 _VIEWS = ("stepped", "transposed", "padded", "offset", "channels_last")
 # In the variant `over_NAME`, the operand NAME is also `out`.
@@ -34,9 +36,19 @@ def list_cases(form: str, op: Op, dtype: str, level: str) -> list[Case]:
     return [case for case in list_scenario_cases(form, op, dtype, level) if can_take_form(op, case)]
 
 
+def is_conceivable(form: str, op: Op, case: Case) -> bool:
+    """False if no backend could offer the case, since its results do not fit over its operands."""
+    if form == OUT or op.spec.rules.layout == "any":
+        return True
+    reference = Evaluation(op, case, seed=0)
+    return _results_fit(reference, _list_first_arguments(reference))
+
+
 def can_take_form(op: Op, case: Case) -> bool:
     """False if the case's tensors rule its form out, as far as that shows without the reference."""
     if case.extension or op.sparse_results(case) or any(x.sparse for x in case.operands.values()):
+        return False
+    if not is_mode_applicable(case):
         return False
     is_inplace, variant = get_scenario(case.ordeal).check == INPLACE, _get_variant(case)
     if not is_inplace and (case.gradients != OFF or not variant.startswith(_OVER)):
@@ -151,9 +163,7 @@ class InPlace(Scenario):
         yield generator.cover(factors, INPLACE, crosses=lambda *pair: first in pair)
 
     def run(self, trial: Trial, backend: Executor) -> Verdict:
-        reference = trial.evaluation
-        names = [*reference.op.spec.signature.parameters][: len(reference.outputs)]
-        return _run_over(trial, backend, INPLACE, names)
+        return _run_over(trial, backend, INPLACE, _list_first_arguments(trial.evaluation))
 
 
 def _has_forms(op: Op) -> bool:
@@ -166,6 +176,19 @@ def _get_variant(case: Case) -> str:
 
 def _get_first_argument(op: Op) -> str:
     return next(iter(op.spec.signature.parameters))
+
+
+def _list_first_arguments(reference: Evaluation) -> list[str]:
+    return [*reference.op.spec.signature.parameters][: len(reference.outputs)]
+
+
+def _results_fit(reference: Evaluation, names: list[str]) -> bool:
+    return len(names) == len(reference.outputs) and all(
+        name in reference.inputs
+        and reference.shape(output) == reference.shape(name)
+        and reference.dtype(output) in (reference.dtype(name), "bool")
+        for name, output in zip(names, reference.outputs, strict=True)
+    )
 
 
 def _broadcast_operands(case: Case) -> Shape:
@@ -194,14 +217,10 @@ def _add_buffers(trial: Trial, layout: str, poison: int) -> Call:
 def _run_over(trial: Trial, backend: Executor, form: str, names: list[str]) -> Verdict:
     """Run a form that writes its results over the operands of these names."""
     reference = trial.evaluation
-    buffers = {name: reference.inputs[name] for name in names if name in reference.inputs}
-    if len(buffers) != len(reference.outputs) or not all(
-        buffer.shape == reference.shape(output)
-        and reference.dtype(output) in (reference.dtype(name), "bool")
-        for (name, buffer), output in zip(buffers.items(), reference.outputs, strict=True)
-    ):
+    if not _results_fit(reference, names):
         return _MISFIT
-    call = reference.call.with_buffers({n: replace(b, is_state=True) for n, b in buffers.items()})
+    buffers = {name: replace(reference.inputs[name], is_state=True) for name in names}
+    call = reference.call.with_buffers(buffers)
     call = replace(call.with_contract(trial.case.contract), form=form, into=tuple(names))
     outcome, findings = run_guarded(call, backend, NAN_POISON, NAN_POISON)
     return add_findings(_judge(trial, call, outcome), findings)

@@ -25,6 +25,8 @@ CANCELLATION_LIMIT = 1 / 64
 HISTOGRAM_BOUNDS = tuple(2.0**exponent for exponent in range(-5, 9))
 # Opens the note of a case that a contract removes.
 OUTSIDE_CONTRACT = "the case is outside the contract"
+# Opens the note of a case whose `out=` or in-place form the backend lacks.
+FORM_NOT_LISTED = "the backend does not list the op in"
 SYMPTOMS = (
     "value",
     "nonfinite",

@@ -386,8 +386,8 @@ class Evaluation:
         """Return an input's tangent. Its term may be formed in its own, narrower, dtype."""
         tangent = self._to_var(self._initial_gradients[name], width)
         if FORMATS[self.dtype(name)].unit <= FORMATS[self.case.dtype].unit:
-            # More than two terms may be added in any order, so each one's size counts.
-            return store(tangent) if len(self._initial_gradients) > 2 else tangent
+            # Terms may be added in any order, and a broadcast one may be rounded once for all.
+            return store(tangent) if len(self._initial_gradients) > 1 else tangent
         with using(arithmetic().for_node(self.dtype(name))):
             return store(tangent)
 

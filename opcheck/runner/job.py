@@ -27,6 +27,7 @@ from opcheck.core.errors import DoesNotFit
 from opcheck.core.identities import HELPERS
 from opcheck.core.known.matching import apply_known_issues
 from opcheck.core.result import (
+    FORM_NOT_LISTED,
     OUTSIDE_CONTRACT,
     WRONG_STATUSES,
     Finding,
@@ -271,7 +272,7 @@ def _find_lacking_form(backend: Description, case: Case, kernel: str | None) -> 
     if (form := get_scenario(case.ordeal).check) not in FORMS:
         return None
     if case.op not in backend.forms[form]:
-        return f"the backend does not list the op in `{form}_ops`"
+        return f"{FORM_NOT_LISTED} `{form}_ops`"
     general = backend.kernels(case.op)[-1]
     return None if kernel == general else f"the op's forms count as those of its kernel {general}"
 

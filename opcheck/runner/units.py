@@ -119,7 +119,9 @@ def _list_cases_by_toggles(plan: Plan, item: Item, process: int, handle: Backend
         is_offered = item.op in backend.forms[form]
         cases = forms.list_cases(form, op, item.dtype, level if is_offered else "quick")
         kept = [(form, case) for case in cases if not find_breach(op.space.contract, case)]
-        found += kept if is_offered else kept[:1]
+        found += (
+            kept if is_offered else [p for p in kept[:1] if forms.is_conceivable(form, op, p[1])]
+        )
     return plan.without_finds(plan.sample_cases(found))
 
 

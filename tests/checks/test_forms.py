@@ -11,6 +11,7 @@ import opcheck
 from opcheck.backends import NumpyBackend
 from opcheck.backends.declarations import find_mistakes
 from opcheck.backends.discovery import load
+from opcheck.core.case import FORMS
 from opcheck.reference.ops import OPS
 from opcheck.runner.ids import parse_id
 
@@ -148,7 +149,7 @@ def test_a_given_form_that_declines_every_case_fails(failure_of):
     def declines(x, *, out):
         raise NotImplementedError("not yet")
 
-    assert "not checked: the check out" in str(failure_of("neg", torch.neg, out=declines, **QUICK))
+    assert "not checked: the out= form" in str(failure_of("neg", torch.neg, out=declines, **QUICK))
 
 
 @pytest.mark.parametrize(
@@ -217,7 +218,18 @@ def test_a_backend_lists_its_forms_and_is_unsupported_in_the_others(command, num
     found = {(r["op"], r["check"], r["status"]) for r in run.results if r["check"] != "parity"}
     lacking = {(op, check, "unsupported") for op in ("neg", "abs") for check in ("jvp", "inplace")}
     assert found == {("neg", "out", "pass"), ("abs", "out", "fail"), *lacking}
-    assert "not checked: the check inplace of neg" in run.output
+    assert "not checked: the in-place form of neg" in run.output
+
+
+def test_a_form_that_is_neither_listed_nor_asked_for_is_only_unsupported(command, numpy_backend):
+    source = numpy_backend("{'neg': np.negative, 'flatten': np.ravel}", "forward_only = ['*']")
+    selection = ["--op=neg", "--op=flatten", "--dtype=float32", "--sample=1", "-n", 0]
+    run = command("opcheck", "run", "-b", source, *selection)
+    found = {(r["op"], r["check"], r["status"]) for r in run.results if r["check"] in FORMS}
+    # The result of `flatten` could not replace its input.
+    offers = [("neg", "out"), ("neg", "inplace"), ("flatten", "out")]
+    assert found == {(op, form, "unsupported") for op, form in offers}
+    assert " form" not in run.output
 
 
 @pytest.mark.parametrize(
