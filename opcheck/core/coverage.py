@@ -6,8 +6,16 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from fnmatch import fnmatchcase
 
+from opcheck.core.case import INPLACE, OUT
 from opcheck.core.dtypes import TESTABLE_DTYPES
-from opcheck.core.result import GRADIENT, Result, Status, Unjudged, checked_something
+from opcheck.core.result import (
+    FORM_NOT_LISTED,
+    GRADIENT,
+    Result,
+    Status,
+    Unjudged,
+    checked_something,
+)
 from opcheck.core.wording import abbreviate
 
 _EXPLANATIONS: dict[str, str] = {
@@ -33,6 +41,7 @@ _DUE_IN_OWN_CASES = (Unjudged.DECLINED, Unjudged.NO_BACKWARD, Unjudged.UNDEFINED
 _LONGEST_NOTE = 200
 _DTYPE_RANKS = {dtype: rank for rank, dtype in enumerate(TESTABLE_DTYPES)}
 NOT_LISTED = "the backend does not list this op"
+_FORM_NAMES = {OUT: "the out= form", INPLACE: "the in-place form"}
 
 
 @dataclass(frozen=True)
@@ -100,7 +109,7 @@ class Shortfall:
         """What went unjudged, such as "grad.weight of linear in float16"."""
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
         part = (
-            f"the {self.lack.name.lower()} {self.name}"
+            _FORM_NAMES.get(self.name, f"the {self.lack.name.lower()} {self.name}")
             if self.name
             else abbreviate(self.tensors, 3)
         )
@@ -232,7 +241,9 @@ def _find_declined_checks(
             if all(r.status is Status.UNSUPPORTED for r in own) and (op or name not in reported):
                 reported.add(name)
                 is_asked = lack is Lack.TOGGLE or name in request.checks
-                if name != "parity":
+                # Most ops have no such form anywhere, so one that nobody listed is not missed.
+                is_unlisted = any((r.note or "").startswith(FORM_NOT_LISTED) for r in own)
+                if name != "parity" and (is_asked or not is_unlisted):
                     yield Shortfall(lack, _quote_note(own), op, name=name), is_asked
 
 

@@ -54,7 +54,7 @@ GARBAGE_ERROR = {
         onednn-narrow-image onednn-shallow-volume-in-blocks onednn-shallow-volume-under-amp
         onednn-strided-1x1-weight-gradient onednn-transposed-cropped-taps rnn-cudnn-float16-width
         sparse-add-cuda-strided gelu-strided-out pool-strided-out
-        logcumsumexp-tangent-underflows matmul-vector-out
+        logcumsumexp-tangent-underflows matmul-vector-out pool-cuda-strided-out
     """,
     "torch/known_compiled.toml": """
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
