@@ -97,6 +97,15 @@ def test_tensor_cores_pass_and_fast_accumulation_only_where_it_is_declared(
         assert "precision=opcheck.Precision(fast_accum=True)" in str(failure)
 
 
+def test_positive_operands_show_fast_accumulation_of_1024_terms(compare_failure):
+    def kernel(a, b, scale_a, scale_b):
+        return add_as_tensor_cores(a, b, None) * scale_a * scale_b
+
+    text = str(compare_failure(kernel, scale_product, *draw_product(1024), where="*positive*"))
+    assert "a and b have no negative value" in text
+    assert "fast_accum=True" in text
+
+
 def test_only_two_float8_operands_get_the_short_accumulator(size, fails):
     a, b, *scales = draw_product(256, is_positive=True)
 

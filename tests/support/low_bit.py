@@ -2,6 +2,7 @@
 
 import torch
 
+from benchmarks.kernels.sound.low_bit import add_as_hopper
 from tests.support.tensors import normal
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -37,13 +38,5 @@ def pass_through(x, dtype):
 
 
 def add_as_tensor_cores(a, b, promotion):
-    """Multiply as Hopper does: 32 terms and their running sum are cut to 13 fraction bits."""
-    total = running = torch.zeros(len(a), b.shape[1], dtype=torch.float64)
-    for start in range(0, len(b), 32):
-        terms = a[:, start : start + 32, None].double() * b[start : start + 32].double()
-        terms = torch.cat([terms, running[:, None]], 1)
-        step = (terms.abs().amax(1, keepdim=True).clamp(min=1e-30).log2().floor() - 13).exp2()
-        running = ((terms / step).trunc() * step).sum(1)
-        if promotion and (start + 32) % promotion == 0:
-            total, running = total + running, torch.zeros_like(running)
-    return (total + running).float()
+    """Multiply as Hopper does. With no `promotion`, the sum stays in the short accumulator."""
+    return add_as_hopper(a, b.T, promotion or len(b)).sum(0)
