@@ -12,8 +12,10 @@ from opcheck.cases.data import scale_to
 from opcheck.core.call import Buffer, Call, ExecutionError, Outcome
 from opcheck.core.case import (
     ACCUMULATE,
+    INPLACE,
     JVP,
     MICRO_BATCHES,
+    OUT,
     REPEAT,
     REPEATED_CALLS,
     SECOND,
@@ -217,7 +219,9 @@ def run_poisoned(adapter: Adapter, function: Function, call: Call, poison: int) 
 
     def attempt(resizable: bool) -> Outcome:
         run, arena = Run(adapter, function, call), Arena(poison)
-        if any(upload.memory is None for upload in run.uploads.values()):
+        # A form's results show without bands too, but such a library has no aliases.
+        is_form = call.form == INPLACE or (call.form and OUT in call.arguments)
+        if not is_form and any(upload.memory is None for upload in run.uploads.values()):
             raise NotImplementedError("its arrays have no strides, and so no guard bands")
         with adapter.poison_allocations(arena, resizable):
             run.forward().backward()

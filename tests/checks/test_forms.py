@@ -1,6 +1,7 @@
 """The checks `out` and `inplace`, each against faults that the usual call does not have."""
 
 from functools import partial
+from operator import neg
 
 import numpy as np
 import pytest
@@ -132,6 +133,19 @@ def test_numpy_kernels_have_forms_too(failure_of):
     results = opcheck.check("neg", np.negative, **forms, **options)
     assert statuses(results, "out") == statuses(results, "inplace") == {"pass"}
     assert failure_of("neg", np.negative, inplace=np.negative, **options)
+
+
+def test_jax_kernels_write_their_forms_into_refs(failure_of):
+    pytest.importorskip("jax")
+
+    def out(x, out):
+        out[...] = -x
+
+    options = {"arrays": "jax", "checks": FORMS, **QUICK}
+    results = opcheck.check("neg", neg, out=out, inplace=lambda x: out(x[...], x), **options)
+    assert statuses(results, "out") == statuses(results, "inplace") == {"pass", "unsupported"}
+    failure = failure_of("neg", neg, out=lambda x, out: -x, inplace=lambda x: -x[...], **options)
+    assert {result.check for result in failure.results if result.fails()} == set(FORMS)
 
 
 def test_a_gradient_that_autograd_cannot_take_in_place_is_unsupported():
