@@ -1,6 +1,7 @@
 """The Kullback-Leibler divergence."""
 
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -17,7 +18,7 @@ from opcheck.reference.primitives.allowances import either, no_gradient_at, or_n
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import exp, log
 
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "reduction": Option("mean", "batchmean", "sum", "none"),
     "log_target": Option(False, True),
 }

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.random import Generator
@@ -25,7 +26,7 @@ from opcheck.reference.primitives.resampling import (
 )
 from opcheck.reference.primitives.shapes import pad, stack
 
-OPTIONS = {
+OPTIONS: dict[str, Any] = {
     "mode": Option("bilinear", "nearest", "bicubic"),
     "padding_mode": Option("zeros", "border", "reflection"),
 }
@@ -104,7 +105,7 @@ def grid_sample(
     if not may_reach.any():
         return y
     # The same again, now that it is known which points have no gradient.
-    return confine(partial(sample, no_gradient_at(grid, may_reach.any(1)[..., None])))[0]
+    return confine(partial(sample, no_gradient_at(grid, np.expand_dims(may_reach.any(1), -1))))[0]
 
 
 def _sample(mode: str, padding: str, align_corners: bool, grid: Var, image: Var) -> Var:

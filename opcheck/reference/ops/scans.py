@@ -79,7 +79,7 @@ def cumprod(input: Var, dim: int) -> Var:
     """
     if input.ndim == 0:
         return cumprod(input[None], 0)[0]
-    input = no_gradient_at(input, ~np.isfinite(input.exact).all(dim, keepdims=True))
+    input = no_gradient_at(input, ~np.all(np.isfinite(input.exact), dim, keepdims=True))
     is_zero = input.exact == 0
     if not is_zero.any():
         return _multiply_nonzero(input, dim)

@@ -56,8 +56,9 @@ def vector_norm(x: Var, ord: float = 2, dim: Dims = None, keepdim: bool = False)
     """As `torch.linalg.vector_norm`. Order 0 counts what is not zero, and has a gradient of zeros.
 
     At an infinite order, equal magnitudes may share the gradient in any way. Powers must not
-    overflow in a 16-bit type. The gradient of a norm of zero is judged only at the orders 1 and
-    ±inf, and that of a zero element not below order 1. A norm that overflows may spoil its own.
+    overflow in a 16-bit type, but the gradient may be computed from a norm that has. The gradient
+    of a norm of zero is judged only at the orders 1 and ±inf, and that of a zero element not below
+    order 1.
     """
     if ord == 0:
         counted = apply_step(np.not_equal, x, 0.0)
