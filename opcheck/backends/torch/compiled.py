@@ -30,8 +30,13 @@ _TOGGLES = (
     "OMP_NUM_THREADS",
 )
 # Inductor scatters with atomics on either device. On a GPU, so do some kernels that it calls.
-_SCATTERS = "index_add index_select embedding embedding_bag max_pool?d adaptive_max_pool?d"
-_VARY_ON_GPU = "conv* pad cumsum avg_pool3d adaptive_avg_pool?d ctc_loss scaled_dot_product_*"
+_SCATTERS = """
+    index_add index_select embedding embedding_bag max_pool?d adaptive_max_pool?d interpolate
+"""
+_VARY_ON_GPU = """
+    conv* pad cumsum cumprod logcumsumexp grid_sample avg_pool3d adaptive_avg_pool?d ctc_loss
+    scaled_dot_product_*
+"""
 _C_COMPILERS = ("gcc", "clang")
 
 
