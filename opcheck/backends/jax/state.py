@@ -21,6 +21,10 @@ class Cell:
 
     value: Any
 
+    @property
+    def shape(self) -> Any:
+        return self.value.shape
+
     def __getitem__(self, index: Any) -> Any:
         return self.value[index]
 
