@@ -72,6 +72,7 @@ def is_known_fault(case):
     return any(
         issue.matches_op(case.op, case.dtype)
         and issue.kernels == ("*",)
+        and issue.checks != ("jvp",)
         and case.gradients in (["second"] if issue.checks == ("second",) else [case.gradients])
         and any(fnmatchcase(case.id.rpartition(":")[2], pattern) for pattern in issue.cases)
         for issue in FLOAT64_FAULTS
