@@ -22,7 +22,6 @@ from opcheck.backends.torch.variants import Variant, override_attribute
 from opcheck.core.arrays import Array, Device, Shape, get_device
 from opcheck.core.call import Buffer, Call, Returned
 from opcheck.core.case import ACCUMULATE, JVP, SECOND, WRITE
-from opcheck.core.dtypes import NARROW_DTYPES, numpy_dtype
 from opcheck.core.tiling import Tiling
 
 
@@ -137,14 +136,14 @@ class TorchAdapter(Adapter):
         return Upload(buffer, memory, large.requires_grad_(buffer.requires_grad))
 
     def download_extremes(self, large: Tensor, split: Shape, axes: Shape) -> Sequence[Array]:
-        dtype = str(large.dtype).removeprefix("torch.")
-        length = CHUNK // 4 if dtype in NARROW_DTYPES else CHUNK
-        chunks = large.detach().reshape(split).chunk(large.numel() // length + 1, axes[0])
-        # PyTorch reduces no float8, and its casts back may saturate an infinity.
-        widened = (chunk.float() if dtype in NARROW_DTYPES else chunk for chunk in chunks)
-        lows, highs = zip(*((chunk.amin(axes), chunk.amax(axes)) for chunk in widened), strict=True)
+        chunks = large.detach().reshape(split).chunk(large.numel() // CHUNK + 1, axes[0])
+        ordered = (_swap_with_ranks(chunk, large.dtype) for chunk in chunks)
+        lows, highs = zip(*((chunk.amin(axes), chunk.amax(axes)) for chunk in ordered), strict=True)
         ends = torch.stack(lows).amin(0), torch.stack(highs).amax(0)
-        return [tensors.download_dense(end).astype(numpy_dtype(dtype), copy=False) for end in ends]
+        return [
+            tensors.download_dense(_swap_with_ranks(end, large.dtype).view(large.dtype))
+            for end in ends
+        ]
 
     def measure_free_memory(self) -> int | None:
         if not self._is_on_cuda:
@@ -184,3 +183,13 @@ class TorchAdapter(Adapter):
 def _uses_float64(call: Call) -> bool:
     buffers = call.all_buffers.values()
     return call.dtype == "float64" or any(buffer.base.dtype == "float64" for buffer in buffers)
+
+
+def _swap_with_ranks(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Turn float8 codes, which PyTorch cannot reduce, into integers in the same order, or back."""
+    if not (dtype.is_floating_point and dtype.itemsize == 1):
+        return x
+    if dtype is torch.float8_e8m0fnu:
+        return x.view(torch.uint8)
+    bits = x.view(torch.int8)
+    return bits ^ (bits >> 7 & 127)

@@ -1,6 +1,6 @@
 """Products of quantised matrices: PyTorch's own kernels, and composed ones that take every call.
 
-Its own kernels want whole tiles and one layout, so their operands are padded with zeros and copied.
+Its own kernels want whole tiles and one layout, so other operands are padded with zeros and copied.
 """
 
 from collections.abc import Callable
@@ -70,7 +70,10 @@ def _run_scaled_mm(
 
 
 def _pad(matrix: Tensor, rows: int, columns: int) -> Tensor:
-    """Return a dense copy whose lengths are multiples of these."""
+    """Return the matrix dense and aligned, with lengths that are multiples of these."""
+    is_dense = matrix.stride() == (matrix.shape[1], 1) and matrix.data_ptr() % _ALIGNED == 0
+    if is_dense and len(matrix) % rows == matrix.shape[1] % columns == 0:
+        return matrix
     bits = matrix.view(torch.uint8) if matrix.itemsize == 1 else matrix
     padded = F.pad(bits, (0, -matrix.shape[1] % columns, 0, -len(matrix) % rows))
     return padded.clone(memory_format=torch.contiguous_format).view(matrix.dtype)
