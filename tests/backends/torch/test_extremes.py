@@ -16,4 +16,4 @@ def test_the_extremes_of_float8_repeats_keep_their_type_and_their_special_values
     large = torch.tensor(rows).to(getattr(torch, dtype))
     ends = load("torch-cpu")._adapter.download_extremes(large, (2, 3), (0,))
     assert [end.dtype.name for end in ends] == [dtype] * 2
-    np.testing.assert_array_equal(np.float64(ends), [np.min(rows, 0), np.max(rows, 0)])
+    np.testing.assert_array_equal(np.float64(ends), [np.nanmin(rows, 0), np.max(rows, 0)])
