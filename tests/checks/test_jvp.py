@@ -1,5 +1,8 @@
 """The check `jvp`, against faults that the backward pass does not have."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
@@ -119,3 +122,13 @@ def test_jax_takes_tangents_from_custom_jvp_and_has_none_from_custom_vjp(failure
     reverse = jax.custom_vjp(lambda x: jax.numpy.sin(x))
     reverse.defvjp(lambda x: (jax.numpy.sin(x), x), lambda x, g: (g * jax.numpy.cos(x),))
     assert statuses(failure_of("sin", lambda x: reverse(x), **options).results) == {"unsupported"}
+
+
+@pytest.mark.long
+def test_a_caller_may_make_warnings_errors():
+    """PyTorch warns only once in a process."""
+    source = (
+        "import opcheck, torch; opcheck.check('neg', torch.neg, checks='jvp', dtypes='float32')"
+    )
+    done = subprocess.run([sys.executable, "-Werror", "-c", source], capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr

@@ -1,6 +1,7 @@
 """Gradients through PyTorch's autograd."""
 
 import re
+import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from functools import partial
@@ -75,9 +76,9 @@ class TorchTape(Tape):
         """The inputs require gradients too, or a custom op would drop tangents and not raise."""
         operands = self._make_operands()
         with forward_ad.dual_level(), _decline(_NO_FORWARD_MODE):
-            duals = {
-                name: forward_ad.make_dual(operands[name], t) for name, t in directions.items()
-            }
+            # The first dual tensor loads TorchScript, whose warning the caller may make an error.
+            with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
+                duals = {n: forward_ad.make_dual(operands[n], t) for n, t in directions.items()}
             pairs = list(map(forward_ad.unpack_dual, self._call(operands | duals)))
         tangents = {i: pair.tangent for i, pair in enumerate(pairs) if pair.tangent is not None}
         return [pair.primal for pair in pairs], tangents
