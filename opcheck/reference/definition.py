@@ -75,6 +75,7 @@ OPS: dict[str, Op] = {}
 USERS_OPS: dict[str, Op] = {}
 ALL_OPS = ChainMap(USERS_OPS, OPS)
 _ELEMENTWISE = Rules(layout="any", fuses="formula", promotes=True)
+_SCALES = ("scale", "scale_a", "scale_b", "global_scale")
 _FAMILY_RULES = {
     **dict.fromkeys(("pointwise", "activations", "binary"), _ELEMENTWISE),
     "reductions": Rules(amp="float32"),
@@ -90,6 +91,7 @@ _FAMILY_RULES = {
     "lookup": Rules(host_bound=("sparse",), barred=("max_norm",)),
     "sparse": Rules(amp="traced", host_bound=("input",)),
     "quantisation": Rules(amp="traced", constants=("input", "low", "high")),
+    "low-bit": Rules(amp="traced", constants=("input", "bias", "zero", *_SCALES), wide=_SCALES),
     "optimizers": Rules(barred=("params",)),
     "devices": Rules(barred=("grads", "shards")),
 }

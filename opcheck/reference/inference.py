@@ -57,7 +57,7 @@ def _require_valid_node(node: Node, earlier: Sequence[Node]) -> None:
         raise UsageError("none of its arguments is a tensor")
     for name in op.rules.barred:
         if node.arguments.get(name):
-            raise UsageError(f"with {name} it updates its input, or has sparse or low-bit tensors")
+            raise UsageError(f"with {name} it updates its input or gives a sparse result")
     for name, value in operands.items():
         if (value.role == "state") != (name in op.rules.state):
             raise UsageError(f"state goes to running statistics, and only there, not so {name}")
@@ -85,6 +85,8 @@ def _infer_case_dtype(node: Node) -> str:
             dtype = "float32" if node.op.name in ("add", "sub", "mul", "where") else dtype
     else:
         dtype = (floats or values)[0].dtype
+        if "out_dtype" in node.op.signature.parameters:  # its data are codes
+            dtype = node.arguments.get("out_dtype", "float32")
         allowed = {dtype, "float32"} if node.op.family == "normalisation" else {dtype}
         wide = [x for n, x in node.read.items() if n in node.op.rules.wide and x.dtype == "float32"]
         if others := {value.dtype for value in floats if value not in wide} - allowed:

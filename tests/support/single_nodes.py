@@ -6,7 +6,7 @@ from opcheck.cases.data import make_inputs
 from opcheck.core.case import substitute
 from opcheck.reference.ops import OPS
 
-BARRED = "sgd adam adamw clip_grad_norm aggregate sparse_add sparse_retain".split()  # noqa: SIM905
+BARRED = "sgd adam adamw clip_grad_norm aggregate sparse_add sparse_retain kv_cache_write".split()  # noqa: SIM905
 
 
 def alone(name):
@@ -41,6 +41,28 @@ def only_dequantize(b, x):
     return b.dequantize(*b.quantize(x))
 
 
-BLOCKS = {name: alone(name) for name in KERNELS if name not in [*BARRED, "dequantize"]}
-BLOCKS["dequantize"] = only_dequantize
+@opcheck.block({"x": (5, 64)}, dtypes="float32")
+def only_dequantize_scaled(b, x):
+    return b.dequantize_scaled(*b.quantize_scaled(x))
+
+
+@opcheck.block({"x": (5, 64), "w": (64, 7)}, dtypes="float32")
+def only_scaled_mm(b, x, w):
+    (x, scale_x), (w, scale_w) = b.quantize_scaled(x), b.quantize_scaled(w)
+    return b.scaled_mm(x, w, scale_x, scale_w)
+
+
+@opcheck.block({"x": (5, 64), "w": (7, 64)}, dtypes="float32")
+def only_int4_mm(b, x, w):
+    return b.int4_mm(x, *b.quantize_scaled(w, "int4", (1, 32)))
+
+
+# Their operands are codes, which only another node can make.
+PAIRED = {
+    "dequantize": only_dequantize,
+    "dequantize_scaled": only_dequantize_scaled,
+    "scaled_mm": only_scaled_mm,
+    "int4_mm": only_int4_mm,
+}
+BLOCKS = {name: PAIRED.get(name) or alone(name) for name in KERNELS if name not in BARRED}
 globals().update({f"only_{name}": block for name, block in BLOCKS.items()})

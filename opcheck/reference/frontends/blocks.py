@@ -20,7 +20,11 @@ from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
 from opcheck.core.spec import BLOCKS, OpSpec
 from opcheck.reference.definition import USERS_OPS, Op
-from opcheck.reference.frontends.graph import evaluate_graph, find_sparse_gradients
+from opcheck.reference.frontends.graph import (
+    evaluate_graph,
+    find_packed_outputs,
+    find_sparse_gradients,
+)
 from opcheck.reference.inference import infer_types
 from opcheck.reference.ops import OPS
 
@@ -73,6 +77,7 @@ def make_block_op(block: BlockDefinition) -> Op:
         space,
         lambda case: [value.dtype for value in case.graph.outputs],
         sparse_results=find_sparse_gradients,
+        packed_results=find_packed_outputs,
         random_space=with_dropout if is_random else None,
         shows_masks=False,
         has_many_near_ties=True,

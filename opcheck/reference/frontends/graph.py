@@ -37,6 +37,19 @@ def find_sparse_gradients(case: Case) -> dict[str, str]:
     return found
 
 
+def find_packed_outputs(case: Case) -> dict[str, str]:
+    """Return the 4-bit format of each of the block's outputs that holds pairs of codes."""
+    graph: Graph = case.graph
+    formats: dict[Value, str] = {}
+    for node in graph.nodes:
+        packed = ALL_OPS[node.op.name].packed_results(make_node_case(node, case.dtype))
+        formats |= {
+            y: packed[n] for n, y in zip(node.op.outputs, node.outputs, strict=False) if n in packed
+        }
+    names = [f"output.{n}" for n in range(len(graph.outputs))] if graph.outputs[1:] else ["output"]
+    return {name: formats[y] for name, y in zip(names, graph.outputs, strict=True) if y in formats}
+
+
 class ReferenceInterpreter(Interpreter):
     def __init__(self, graph: Graph) -> None:
         self._uses = graph.uses

@@ -27,7 +27,7 @@ from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, align, using
 from opcheck.reference.ops.low_bit_cases import dequantize_scaled_cases, quantize_scaled_cases
 from opcheck.reference.primitives.allowances import either, store
-from opcheck.reference.primitives.choices import where
+from opcheck.reference.primitives.choices import apply_step, where
 from opcheck.reference.primitives.codes import in_float32, round_to_codes
 
 
@@ -80,7 +80,6 @@ def _get_scheme_of(case: Case) -> Scheme:
 @op(
     "low-bit",
     quantize_scaled_cases,
-    rules={"barred": ("input",)},
     outputs=("output", "output_scale", "global_scale"),
     result_dtype=lambda case: ((scheme := _get_scheme_of(case)).dtype, scheme.scales, "float32"),
     packed_results=lambda case: (
@@ -109,7 +108,8 @@ def quantize_scaled(
     scheme, rest, is_dynamic = get_scheme(format, block), [], scale is None
     with using(in_float32()):
         if scheme.scales == E8M0:
-            powers = binade(_find_amax(input, scheme.block)) / binade(np.array(scheme.largest))
+            powers = apply_step(binade, Var(_find_amax(input, scheme.block))).samples
+            powers /= binade(np.array(scheme.largest))
             scale = divisor = Var(LOW_BIT_FORMATS[E8M0].round(powers))
         elif scheme.scales == E4M3:
             overall = scale or _fit_scale(
@@ -134,7 +134,6 @@ def quantize_scaled(
 @op(
     "low-bit",
     dequantize_scaled_cases,
-    rules={"barred": ("input",)},
     result_dtype=lambda c: c.arguments.get("out_dtype", "float32"),
 )
 def dequantize_scaled(

@@ -113,7 +113,6 @@ def _scale_rows(stored: Var, scale: Var, name: str) -> Var:
     "low-bit",
     scaled_mm_cases,
     result_dtype=lambda case: case.arguments.get("out_dtype", "float32"),
-    rules={"barred": ("a",)},
     not_covered=("a float8 result", "swizzled scales"),
 )
 def scaled_mm(
@@ -173,7 +172,7 @@ def int4_mm_cases(p: Params) -> Arguments:
     }
 
 
-@op("low-bit", int4_mm_cases, rules={"barred": ("weight",)})
+@op("low-bit", int4_mm_cases)
 def int4_mm(
     input: Var, weight: Var, scale: Var, zero: Var | None = None, group_size: int = 32
 ) -> Var:
