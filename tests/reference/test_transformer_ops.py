@@ -200,3 +200,28 @@ def test_a_logsumexp_of_nan_may_be_flash_attentions_infinity(written, passes):
     case = "varlen_attention:bfloat16:batch=3,queries=5,keys=7,dim=8,return_lse=true,values=nan"
     with nullcontext() if passes else pytest.raises(opcheck.CheckFailed, match="lse: got"):
         opcheck.check("varlen_attention", kernel, dtypes="bfloat16", where=case, gradients=False)
+
+
+@pytest.mark.parametrize(("slope", "passes"), [(1.0, True), (1.25, False)])
+def test_a_sink_may_be_a_sigmoid_of_the_logsumexp(slope, passes):
+    """Its gradient then cancels to zero where the sink has next to no weight."""
+
+    def kernel(q, k, v, *args, sinks, **options):
+        y, lse = varlen_attention(
+            q.float(), k.float(), v.float(), *args, **options, return_lse=True
+        )
+        sinks = sinks.float()
+        sinks = sinks.detach() + slope * (sinks - sinks.detach())
+        return (y * (lse.T - sinks).sigmoid()[..., None]).to(q.dtype)
+
+    cases = (
+        "batch=3,queries=5,keys=7,dim=8,scores=sinks",
+        "batch=1,queries=3,keys=1,dim=107,heads=1x1,softmax_scale=0.75,window=both,scores=all,"
+        "values=positive",
+    )
+    options = {"dtypes": "bfloat16", "checks": "parity", "level": "standard"}
+    with nullcontext() if passes else pytest.raises(opcheck.CheckFailed, match=r"grad\.sinks"):
+        results = opcheck.check(
+            "varlen_attention", kernel, where=lambda case: case.id.endswith(cases), **options
+        )
+        assert [result.status for result in results] == ["pass", "inconclusive"]

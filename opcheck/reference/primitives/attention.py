@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.core.arrays import Array
-from opcheck.reference.engine import Var, arithmetic, detach, map_gradient, using
+from opcheck.reference.engine import Var, arithmetic, as_var, detach, map_gradient, using
 from opcheck.reference.primitives.allowances import (
     add_error,
+    add_slope_error,
     either,
     no_gradient_at,
     or_nan,
@@ -106,13 +107,18 @@ def attend_padded(
 
     value = value if sinks is None else pad(value, [(0, 1), (0, 0)])
     y, peak, total, sees_nothing = attend(query, key, value, scale, modify_scores)
+    if sinks is not None:
+        # Kernels may scale by s = sigmoid(lse - sink), whose slope s * (1 - s) cancels near 1.
+        share = add_error(as_var(np.ones(peak.shape)), lambda: np.array(1.0))
+        scaled = Var(share.samples * np.where(np.isfinite(y.exact), y.exact, 0))
+        y = add_slope_error(y, sinks[:, None, None].broadcast_to(y.shape), scaled)
     with using(arithmetic().with_wide_range):
         lse = mark_empty(log(total) + peak, sees_nothing)
     # FlashAttention takes a sum that is NaN for one of no terms.
     if (is_nan := np.isnan(lse.exact)).any():
         lse = either(lse, partial(where, is_nan, -MASKED, lse))
     # An additive mask lets a NaN query through, even where it sees no key.
-    has_nan = np.isnan(query.exact).any(-1, keepdims=True)
+    has_nan = np.array(np.isnan(query.exact).any(-1, keepdims=True))
     lse = or_nan(lse, has_nan & ~is_nan)
     return or_nan(where(sees_nothing, 0.0, y), has_nan), lse[..., 0]
 
