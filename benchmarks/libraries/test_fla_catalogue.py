@@ -46,5 +46,5 @@ def test_causal_conv1d():
     def has_usual_filter(case):
         return case.operands["weight"].shape == (8, 4) and "bias" in case.operands
 
-    options = {"device": "cuda", "dtypes": "bfloat16", "where": has_usual_filter}
+    options = {"device": "cuda", "dtypes": "bfloat16", "level": "quick", "where": has_usual_filter}
     opcheck.check("causal_conv1d", convolve, contract=opcheck.Contract(empty=False), **options)

@@ -136,14 +136,21 @@ def test_the_filter_accepts_every_valid_answer_and_no_other(make_judge, k, p, co
     [
         (
             "gated_delta_rule in chunks of 64",
-            "batch=3,length=7,key_dim=8,value_dim=5,decay=fast,state=none,values=constant",
+            "float32:batch=3,length=7,key_dim=8,value_dim=5,decay=fast,state=none,values=constant",
         ),
-        ("moe_topk by the logits", "tokens=9,experts=31,topk=8,renormalize=true,values=broad"),
+        (
+            "gated_delta_rule in chunks of 64",
+            "bfloat16:batch=8,length=8,key_dim=8,value_dim=8,state=none,values=positive",
+        ),
+        (
+            "moe_topk by the logits",
+            "float32:tokens=9,experts=31,topk=8,renormalize=true,values=broad",
+        ),
     ],
 )
 def test_terms_of_a_gradient_need_cancel_only_up_to_rounding(name, settings):
     op, kernel = SOUND[name]
-    results = opcheck.check(op, kernel, dtypes="float32", where=f"{op}:float32:{settings}")
+    results = opcheck.check(op, kernel, dtypes=settings.split(":")[0], where=f"{op}:{settings}")
     assert {result.status for result in results} == {"pass"}
 
 

@@ -127,7 +127,11 @@ def update_one_chunk(state: Tensor, *steps: Tensor) -> tuple[Tensor, Tensor]:
 
     total, beta, seen = g.cumsum(-1), beta[..., None], stored(state)
     between, from_start = decay_between(total), total.exp()[..., None]
-    overlaps = (beta * (k @ k.mT) * between).tril(-1)
+    # As in flash-linear-attention, only one side of the gates' gradient sees beta * k rounded.
+    lost = ((stored(k * beta) - k * beta) @ k.mT * between).detach().nan_to_num()
+    overlaps = (beta * (k @ k.mT) * between + lost * (total.detach() - total)[..., None, :]).tril(
+        -1
+    )
     identity = torch.eye(total.shape[-1]).to(overlaps)
     solved = torch.linalg.solve_triangular(overlaps, identity, upper=False, unitriangular=True)
     written, read = (stored(stored(solved) @ stored(x * beta)) for x in (v, k * from_start))

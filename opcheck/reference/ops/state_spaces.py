@@ -239,7 +239,8 @@ def _run_chunks(state: Var, *operands: Var) -> tuple[Var, Var]:
             between = exp(where(is_past.T, 0.0, total - total.mT))
             from_start, to_end = exp(total), exp(total[:, :, -1:] - total)
         written, stored = k * beta, store(state)
-        inverse = invert_unit_lower(where(is_past, written @ k.mT * between, 0.0))
+        overlaps = _add_gate_error(written @ k.mT * between, total, written, k, between)
+        inverse = invert_unit_lower(where(is_past, overlaps, 0.0))
         update = inverse @ (v * beta) - inverse @ (written * from_start) @ stored
         scores = where(is_past.T, 0.0, q @ k.mT * between)
         outputs.append(q * from_start @ stored + scores @ update)
@@ -247,3 +248,17 @@ def _run_chunks(state: Var, *operands: Var) -> tuple[Var, Var]:
         with using(wide):
             state = state * from_start[:, :, -1:] + added
     return concat(outputs, 2), state
+
+
+def _add_gate_error(overlaps: Var, total: Var, written: Var, k: Var, between: Var) -> Var:
+    """Let each overlap's two terms in the gradient of the summed gates differ by a rounding.
+
+    They would cancel, but a kernel may compute just one of them from rounded keys.
+    """
+
+    def vjp(g: Var) -> Var:
+        sizes = np.sqrt(written.exact**2 @ k.exact.swapaxes(-1, -2) ** 2) * between.exact
+        terms = g.samples[:1] * sizes
+        return Var(arithmetic().with_wide_range.store(terms) - terms)
+
+    return Var(overlaps.samples, (overlaps, lambda g: g), (total.mT, vjp))
