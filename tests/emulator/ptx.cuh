@@ -43,6 +43,8 @@ inline unsigned __byte_perm(unsigned low, unsigned high, unsigned picks) {
   return word;
 }
 inline float fmaf(float a, float b, float c) { return __builtin_fmaf(a, b, c); }
+inline unsigned __funnelshift_l(unsigned low, unsigned high, int by) { return (low | 0ull + high << 32) << by >> 32; }
+inline unsigned __funnelshift_r(unsigned low, unsigned high, int by) { return (low | 0ull + high << 32) >> by; }
 inline int __ffs(int x) { return __builtin_ffs(x); }
 template <class T> T __shfl_xor_sync(unsigned, T x, int gap) { return *(T*)shuffled(&x, sizeof x, gap); }
 template <int PENDING> void await_copy_groups() { await_copies(PENDING); }

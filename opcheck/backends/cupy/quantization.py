@@ -44,15 +44,17 @@ def quantize_tiles(
     )
     matrix = _describe(x, tile, scales, global_scale, codes)
     rule = _name_scales(scheme.scales, scheme.largest)
-    types = f"{x.dtype}, {_CODES[scheme.codes]}, {rule}, {_WIDTH}"
+    types = f"{x.dtype}, {_CODES[scheme.codes]}, {rule}"
     lie_end_to_end = width == vectors * _WIDTH and x.shape[1] % width == 0 and x.is_dense()
     if lie_end_to_end and vectors <= _WARP:
-        launch_each(Source(_FILE, f"quantize_groups<{types}, {vectors}>"), x.size // _WIDTH, matrix)
+        step = _choose_width(x, tile, scheme)
+        entry = f"quantize_groups<{types}, {step}, {width // step}>"
+        launch_each(Source(_FILE, entry), x.size // step, matrix)
         return codes, scales
     lanes = min(max(vectors // _USUALLY_HELD, 1), _MOST_LANES)
     threads = max(lanes, _LEAST_THREADS)
     launch(
-        Source(_FILE, f"quantize_tiles<{types}, {vectors // lanes}>"),
+        Source(_FILE, f"quantize_tiles<{types}, {_WIDTH}, {vectors // lanes}>"),
         -(-scales.size * lanes // threads),
         *(matrix, scales.size, lanes.bit_length() - 1, across.bit_length() - 1),
         threads=threads,
@@ -77,7 +79,7 @@ def quantize_by_scales(
 ) -> Tensor:
     codes, tile = _allocate_codes(x, scheme), resolve_block(x.shape, scheme.block)
     by_column = tile[1] == 1 and scales.address % VECTOR_BYTES == 0 and _allows_vectors(x, x.shape)
-    width = _WIDTH if by_column or _allows_vectors(x, tile) else 1 + scheme.is_packed
+    width = _WIDTH if by_column else _choose_width(x, tile, scheme)
     types = f"{x.dtype}, {_CODES[scheme.codes]}, {scales.dtype}"
     entry = f"quantize_by_scales<{types}, {width}, {by_column:d}>"
     matrix = _describe(x, tile, scales, global_scale, codes)
@@ -98,6 +100,14 @@ def _allocate_codes(x: Tensor, scheme: Scheme) -> Tensor:
 def _allows_vectors(x: Tensor, tile: Shape) -> bool:
     is_aligned = x.address % VECTOR_BYTES == x.strides[0] * x.itemsize % VECTOR_BYTES == 0
     return is_aligned and x.strides[1] == 1 and x.shape[1] % _WIDTH == tile[1] % _WIDTH == 0
+
+
+def _choose_width(x: Tensor, tile: Shape, scheme: Scheme) -> int:
+    """Return a thread's elements. With the least bytes for each, more must share its overhead."""
+    if not _allows_vectors(x, tile):
+        return 1 + scheme.is_packed
+    is_light = scheme.is_packed and x.itemsize == 2
+    return 2 * _WIDTH if is_light and math.gcd(x.shape[1], tile[1]) % (2 * _WIDTH) == 0 else _WIDTH
 
 
 def _describe(x: Tensor, tile: Shape, *tensors: Tensor | None) -> list[Any]:

@@ -46,24 +46,24 @@ quantize_scaled_multiplies_by_a_bfloat16_reciprocal = Mutation(
 quantize_scaled_puts_the_first_e2m1_code_in_the_high_nibble = Mutation(
     "quantize_scaled",
     Kind.FORMULA,
-    "encode_e2m1(first) + (encode_e2m1(second) << 4)",
-    "encode_e2m1(second) + (encode_e2m1(first) << 4)",
+    "return sizes | (signs & 0x88888888);",
+    "sizes |= signs & 0x88888888; return (sizes & 0x0f0f0f0f) << 4 | (sizes >> 4 & 0x0f0f0f0f);",
     _quantize([6, 1], "mxfp4", [0x27]),
     _BFLOAT16,
 )
 quantize_scaled_lets_integer_codes_wrap = Mutation(
     "quantize_scaled",
     Kind.RANGE,
-    "fmin(fmax(x, float(-HALF)), HALF - 1.f)",
-    "x",
+    "fmin(fmax(x[n], float(-HALF)), HALF - 1.f)",
+    "x[n]",
     _quantize([200], "int8", [127], scale=tensor(1.0)),
     _BFLOAT16,
 )
 quantize_scaled_rounds_integer_ties_away_from_zero = Mutation(
     "quantize_scaled",
     Kind.FORMULA,
-    "fmin(fmax(x, float(-HALF)), HALF - 1.f)",
-    "round(fmin(fmax(x, float(-HALF)), HALF - 1.f))",
+    "fmin(fmax(x[n], float(-HALF)), HALF - 1.f)",
+    "round(fmin(fmax(x[n], float(-HALF)), HALF - 1.f))",
     _quantize([2.5], "int8", [2], scale=tensor(1.0)),
     _FLOAT32,
 )

@@ -91,15 +91,7 @@ __device__ inline float widened(float8_e8m0fnu x) {
   return __uint_as_float(x.bits == 255 ? 0x7fffffff : x.bits ? x.bits << 23 : 1 << 22);
 }
 
-// float4_e2m1fn fills half a byte, so it has no type of its own. It has no NaN, which becomes 6.
-// The code is the least of a line for each binade. Adding 2**23 rounds it into the last bits.
-__device__ inline unsigned encode_e2m1(float x) {
-  constexpr float ZERO = 0x1p23f;
-  const float size = fabs(x), low = fmin(fmaf(size, 2, ZERO), size + (ZERO + 2));
-  const float code = fmin(low, fmin(fmaf(size, 0.5f, ZERO + 4), ZERO + 7));
-  return (__float_as_uint(code) & 7) | (__float_as_uint(x) >> 28 & 8);
-}
-
+// float4_e2m1fn fills half a byte, so it has no type of its own.
 __device__ inline float decode_e2m1(unsigned code) {
   const float size = Magnitudes<1, 1>::decode(code & 7);
   return code & 8 ? -size : size;

@@ -1,31 +1,50 @@
 // Quantisation of a matrix, with a scale for each of its tiles. All arithmetic is in float32.
 #include "low_bit.cuh"
 
-// A format of codes. `encode` takes a pair of numbers, and puts the first in the low bits.
+// A format of codes. `encode` takes up to a word of them, and puts the first in the low bits.
 template <class S>
 struct Float8Codes {
   static constexpr int BITS = 8;
-  __device__ static unsigned encode(float first, float second) {
-    return S::encode_pair(first, second);
+  template <int N>
+  __device__ static unsigned encode(const float (&x)[N]) {
+    unsigned word = 0;
+    UNROLL for (int n = 0; n < N; n += 2) word += unsigned(S::encode_pair(x[n], x[n + 1])) << BITS * n;
+    return word;
   }
 };
 
+// Adding this rounds a small number to an integer, which it leaves in the sum's last bits.
+constexpr float ROUNDER = 0x1.8p23f;
+
+// A magnitude's code is the least of a line for each binade, and 7. NaN gets 7 too.
 struct E2m1Codes {
   static constexpr int BITS = 4;
-  __device__ static unsigned encode(float first, float second) {
-    return encode_e2m1(first) + (encode_e2m1(second) << 4);
+  template <int N>
+  __device__ static unsigned encode(const float (&x)[N]) {
+    unsigned sizes = 0, signs = 0;
+    UNROLL for (int n = N - 1; n >= 0; --n) {
+      const float size = fabs(x[n]);
+      const float lines[] = {fmaf(size, 2, ROUNDER), size + (ROUNDER + 2), fmaf(size, 0.5f, ROUNDER + 4)};
+      unsigned code = __float_as_uint(ROUNDER + 7);
+      UNROLL for (float line : lines) code = smaller(code, __float_as_uint(line));
+      sizes = sizes * 16 + (code - __float_as_uint(ROUNDER));
+      signs = __funnelshift_l(__float_as_uint(x[n]), signs, BITS);
+    }
+    return sizes | (signs & 0x88888888);
   }
 };
 
 template <int WIDTH>
 struct IntegerCodes {
   static constexpr int BITS = WIDTH, HALF = 1 << (BITS - 1);
-  // The addition rounds, and leaves the integer in the sum's last bits.
-  __device__ static unsigned encode(float x) {
-    return __float_as_uint(fmin(fmax(x, float(-HALF)), HALF - 1.f) + 0x1.8p23f) % (2 * HALF);
-  }
-  __device__ static unsigned encode(float first, float second) {
-    return encode(first) + (encode(second) << BITS);
+  template <int N>
+  __device__ static unsigned encode(const float (&x)[N]) {
+    unsigned word = 0;
+    UNROLL for (int n = 0; n < N; ++n) {
+      const float sum = fmin(fmax(x[n], float(-HALF)), HALF - 1.f) + ROUNDER;
+      word = __funnelshift_r(word, __float_as_uint(sum), BITS);
+    }
+    return word >> (32 - N * BITS);
   }
 };
 
@@ -63,6 +82,21 @@ struct Quantization {
   __device__ float global_scale() const { return global ? *global : 1; }
 };
 
+// 4-bit codes leave little time for each element, and this takes one instruction for a bfloat16.
+template <int V, class S>
+__device__ inline Pack<float, V> load_widened(const S* source) {
+  Pack<float, V> x;
+  if constexpr (is_same<S, bfloat16>) {
+    const auto pairs = load<V / 2>((const unsigned*)source);
+    UNROLL for (int v = 0; v < V; ++v)
+      x.items[v] = __uint_as_float(v % 2 ? pairs[v / 2] & 0xffff0000 : pairs[v / 2] << 16);
+  } else {
+    const auto stored = load<V>(source);
+    UNROLL for (int v = 0; v < V; ++v) x.items[v] = stored[v];
+  }
+  return x;
+}
+
 template <class S, int V>
 __device__ inline float find_peak(const Pack<S, V>& x, float peak = 0) {
   UNROLL for (int v = 0; v < V; ++v) peak = max_with_nan(peak, fabs(x[v]));
@@ -80,20 +114,24 @@ __device__ inline float divisor_of(Scale scale, float global) {
 template <class Codes, int V, class Quotient>
 __device__ inline void store_quotients(uint8* codes, uint64 at, Quotient quotient) {
   constexpr int PER_WORD = 32 / Codes::BITS;
-  Pack<unsigned, V / PER_WORD> words = {};
-  UNROLL for (int v = 0; v < V; v += 2)
-    words.items[v / PER_WORD] += Codes::encode(quotient(v), quotient(v + 1)) << v % PER_WORD * Codes::BITS;
+  Pack<unsigned, V / PER_WORD> words;
+  UNROLL for (int w = 0; w < V / PER_WORD; ++w) {
+    float x[PER_WORD];
+    UNROLL for (int n = 0; n < PER_WORD; ++n) x[n] = quotient(w * PER_WORD + n);
+    words.items[w] = Codes::encode(x);
+  }
   store((unsigned*)(codes + at / (8 / Codes::BITS)), words);
 }
 
 // Dividing each element may take longer than its memory traffic. Away from overflow, a product with
 // the reciprocal that is corrected by its remainder gives the same quotient, ties included.
-template <class Codes, class S, int V>
+template <class Codes, class Scale, class S, int V>
 __device__ inline void store_codes(uint8* codes, uint64 at, const Pack<S, V>& x, float peak, float divisor) {
   if (divisor > 0x1p-60f && divisor < 0x1p60f && peak < 0x1p60f) {
     const float reciprocal = 1 / divisor;
     store_quotients<Codes, V>(codes, at, [&](int v) {
       const float guess = x[v] * reciprocal;
+      if (is_same<Scale, float8_e8m0fnu>) return guess;  // exact already
       return fmaf(-fmaf(guess, divisor, -x[v]), reciprocal, guess);
     });
   } else {
@@ -117,12 +155,12 @@ struct PeakOf {
 template <class S, class Codes, class Scales, int V, int LANES>
 KERNEL(THREADS) quantize_groups(BY_VALUE Quantization<S, typename Scales::Scale> m) {
   const int64 at = thread_index() * V, last = m.rows * m.columns - V;
-  const auto x = load<V>(m.input + smaller(at, last));
+  const auto x = load_widened<V>(m.input + smaller(at, last));
   const float global = m.global_scale(), peak = across_lanes<PeakOf>(find_peak(x), LANES);
   if (at > last) return;
   const auto scale = Scales::choose(peak, global);
   if (threadIdx.x % LANES == 0) m.scales[uint64(thread_index()) / LANES] = scale;
-  store_codes<Codes>(m.codes, at, x, peak, divisor_of(scale, global));
+  store_codes<Codes, typename Scales::Scale>(m.codes, at, x, peak, divisor_of(scale, global));
 }
 
 template <class S, class Scale>
@@ -159,8 +197,9 @@ quantize_tiles(BY_VALUE HeldTiles<S, typename Scales::Scale> a) {
   const float divisor = divisor_of(scale, m.global_scale());
   UNROLL for (int i = 0; i < HELD; ++i)
     if (row_of(i) < height && column_of(i) < width)
-      store_codes<Codes>(m.codes, (top + row_of(i)) * m.columns + left + column_of(i),
-                         HELD > 2 ? pinned(held[i]) : held[i], peak, divisor);
+      store_codes<Codes, typename Scales::Scale>(
+          m.codes, (top + row_of(i)) * m.columns + left + column_of(i),
+          HELD > 2 ? pinned(held[i]) : held[i], peak, divisor);
 }
 
 template <class Scale>
@@ -187,16 +226,16 @@ KERNEL(THREADS) quantize_by_scales(BY_VALUE Quantization<S, Scale> m) {
     return divisor_of(scales[(column + v) / m.tile_columns], m.global_scale());
   };
   if constexpr (BY_COLUMN) {
-    const auto x = load<V>(m.input + row * m.row_step + column);
+    const auto x = load_widened<V>(m.input + row * m.row_step + column);
     const auto divisors = load<V>(scales + column);
     store_quotients<Codes, V>(m.codes, at, [&](int v) { return x[v] / divisors[v]; });
   } else if constexpr (V > 2) {
-    const auto x = load<V>(m.input + row * m.row_step + column);
-    store_codes<Codes>(m.codes, at, x, find_peak(x), divisor(0));
+    const auto x = load_widened<V>(m.input + row * m.row_step + column);
+    store_codes<Codes, Scale>(m.codes, at, x, find_peak(x), divisor(0));
   } else {
     float x[2] = {};
     UNROLL for (int v = 0; v < V; ++v)
       x[v] = widened(m.input[row * m.row_step + (column + v) * m.column_step]) / divisor(v);
-    m.codes[thread_index()] = Codes::encode(x[0], x[1]);
+    m.codes[thread_index()] = Codes::encode(x);
   }
 }
