@@ -33,6 +33,7 @@ from opcheck.core.dtypes import (
     to_float64,
     zero_nonfinite,
 )
+from opcheck.core.quantising import NIBBLES
 from opcheck.judge.codes import lie_between
 from opcheck.judge.limits import ERROR_CAP
 from opcheck.judge.samples import Summary
@@ -172,7 +173,9 @@ class Piece:
         """The elements for which any answer is right."""
         summary = self._summary
         if self._dtype not in FORMATS:
-            low, high = (_find_undefined(x, self._dtype, self._is_gradient) for x in self.bounds)
+            # The bounds of nibbles are no values, and need not fit the type.
+            ends = (self.exact, self.exact) if summary.codes == NIBBLES else self.bounds
+            low, high = (_find_undefined(x, self._dtype, self._is_gradient) for x in ends)
             return as_array(low | high)
         if summary.is_finite or not (self._is_gradient or summary.nonfinite):
             return np.zeros_like(self.exact, dtype=bool)

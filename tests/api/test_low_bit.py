@@ -275,6 +275,17 @@ def test_a_flip_of_the_high_nibble_leaves_the_low_one_bound(passes, fails):
     fails(lambda x: pack(x - 1e-6, low=1), pack, x)
 
 
+def test_a_flip_of_the_sign_bit_leaves_the_other_nibbles_bound(passes, fails):
+    def pack(x, low=0):
+        codes = (x * 3).round().to(torch.int8) & 15
+        return (codes[:, ::2] + low) | codes[:, 1::2] << 4
+
+    x = torch.tensor([[1, -1 / 6 + 1e-8]]).repeat(4, 4)
+    for shift in (-1e-6, 1e-6):
+        passes(lambda x, shift=shift: pack(x + shift), pack, x)
+    fails(partial(pack, low=1), pack, x)
+
+
 def from_mxfp4(packed, scales, shift=0, is_swapped=False):
     data, table = (
         packed.view(torch.uint8).long(),
