@@ -5,7 +5,11 @@ import torch.nn.functional as F
 
 import opcheck
 from benchmarks.kernels.parts import in_float32, rounded_once
-from benchmarks.kernels.sound.resampling import resize_by_axes, sample_by_gathers
+from benchmarks.kernels.sound.resampling import (
+    antialias_with_stored_weights,
+    resize_by_axes,
+    sample_by_gathers,
+)
 
 
 def statuses(op, kernel, dtype, case):
@@ -52,6 +56,15 @@ def test_on_an_edge_either_pixel_is_right_and_no_third_one(mode):
     for by, status in ((4e-8, "pass"), (-4e-8, "pass"), (1e-3, "fail"), (0.3, "fail")):
         if (mode, by) != ("nearest", 1e-3):
             assert statuses("grid_sample", wide(by), "float32", case) == {status}, by
+
+
+def test_rounded_weights_may_scale_both_axes_of_a_square_alike_but_not_by_three_percent():
+    def too_bright(x, **options):
+        return antialias_with_stored_weights(x, **options) * 1.03
+
+    case = "batch=1,channels=8,height=8,width=8,mode=bicubic_antialias,to=smaller"
+    assert statuses("interpolate", antialias_with_stored_weights, "bfloat16", case) == {"pass"}
+    assert statuses("interpolate", too_bright, "bfloat16", case) == {"fail"}
 
 
 def test_the_two_nearest_modes_are_told_apart():

@@ -61,6 +61,21 @@ def resize_by_axes(
     return y.to(input.dtype)
 
 
+def antialias_with_stored_weights(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    """As on CUDA, the weights, their sums and their quotients have the image's type."""
+    y = resize_by_axes(input, *args, **options)
+    if not options.get("antialias") or options.get("align_corners") or "size" not in options:
+        return y
+    x, slope = input, -0.5 if options["mode"] == "bicubic" else None
+    for n, m in zip(input.shape[:1:-1], y.shape[:1:-1], strict=True):
+        pixels, results = (torch.arange(count).to(wide(y)) + 0.5 for count in (n, m))
+        weights = _weigh((pixels[:, None] - results * (n / m)) / max(n / m, 1), slope)
+        weights = weights.to(x.dtype) / weights.sum(0).to(x.dtype)
+        x = (wide(x) @ wide(weights)).to(x.dtype).mT
+    # A product with a matrix would spread a NaN over its whole row.
+    return x if input.isfinite().all() else y
+
+
 def reflect_places(places: Tensor, n: int, align_corners: bool) -> Tensor:
     period = max(2 * (n - align_corners), 1)
     places = places % period
@@ -109,5 +124,6 @@ def sample_by_gathers(
 
 SOUND: dict[str, tuple[str, Kernel]] = {
     "resizing axis by axis": ("interpolate", resize_by_axes),
+    "antialiasing with stored weights": ("interpolate", antialias_with_stored_weights),
     "sampling by gathers": ("grid_sample", sample_by_gathers),
 }

@@ -180,8 +180,10 @@ def _pick_nearest(x: Var, axis: _Axis, offset: float, hits: int) -> Var:
 
 
 def _filter(axes: list[_Axis], radius: int, align_corners: bool, antialias: bool, x: Var) -> Var:
-    for axis in axes:
-        places, weights = _weigh_taps(axis, radius, align_corners, antialias)
+    # The axes of a square image have the same weights, and so the same errors.
+    steps = arithmetic().repeat_dither(range(len(axes)))
+    tables = [_weigh_taps(axes[index], radius, align_corners, antialias) for index in steps]
+    for axis, (places, weights) in zip(axes, tables, strict=True):
         taps = take(x, places, axis.dim, _count_hits(axes, axis, 2 * radius))
         trailing = (1,) * (x.ndim - axis.dim - 1)
         x = (taps * weights.reshape(*weights.shape, *trailing)).sum(axis.dim + 1)
@@ -213,6 +215,6 @@ def _weigh_taps(
         weights = rounding.add_error(weights, lambda: _CUBIC_TERMS * (distances[:1] <= 2))
     inside = places.clip(0, axis.extent - 1)
     if antialias:  # the taps outside are dropped, and not moved to the edge
-        weights = rounding.with_wide_range.store(weights * (places == inside))
-        weights /= weights.sum(-1, keepdims=True)
+        weights, keep = weights * (places == inside), rounding.with_wide_range.store
+        weights = keep(weights) / keep(weights.sum(-1, keepdims=True))
     return inside, Var(rounding.store(weights))
