@@ -1,5 +1,5 @@
 // Writes tokens' keys and values into the slots of a paged cache, whose type is C.
-#include "low_bit.cuh"
+#include "quantize.cu"
 
 template <class S, class C, class I>
 struct CacheWrite {
@@ -24,14 +24,16 @@ KERNEL(THREADS) write_slots(BY_VALUE CacheWrite<S, C, I> a) {
   const int64 page = uint64(checked(slot, a.pages * a.page_size)) / uint64(a.page_size);
   UNROLL for (int n = 0; n < 2; ++n) {
     const auto& side = a.sides[n];
-    Pack<C, V> stored;
-    if constexpr (is_same<S, C>) {
-      stored = given[n];
-    } else {
-      const Wide<S> scale = side.scale ? *side.scale : 1;
-      UNROLL for (int v = 0; v < V; ++v) stored.set(v, given[n][v] / scale);
-    }
     const int64 start = page * side.page_step + (slot - page * a.page_size) * side.token_step;
-    store(side.cache + start + at[2 * n + 1], stored);
+    C* const target = side.cache + start + at[2 * n + 1];
+    if constexpr (is_same<S, C>) {
+      store(target, given[n]);
+    } else if constexpr (const Wide<S> scale = side.scale ? *side.scale : 1; V >= 4) {
+      store_codes<Float8Codes<C>>((uint8*)target, 0, given[n], find_peak(given[n]), scale);
+    } else {
+      Pack<C, V> codes;
+      UNROLL for (int v = 0; v < V; ++v) codes.set(v, given[n][v] / scale);
+      store(target, codes);
+    }
   }
 }
