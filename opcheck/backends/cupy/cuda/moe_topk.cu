@@ -134,18 +134,17 @@ KERNEL(THREADS) route_forward(BY_VALUE Route<S> a) {
   using T = Wide<S>;
   const int64 first = blockIdx.x * a.tokens_a_block;
   const int tokens = smaller(a.tokens_a_block, a.tokens - first), picks = a.picks;
-  const int pitch = picks | 1;  // odd, so that adjacent threads use different banks
   char* const records = (char*)dynamic_shared();
   T* const all_weights = (T*)(records + tokens * int(a.record_bytes));
-  int32* const all_ids = (int32*)(all_weights + tokens * pitch);
+  int32* const all_ids = (int32*)(all_weights + tokens * picks);
   fetch_rows<V>(a, first, tokens, records);
 
   if (threadIdx.x < tokens) {
     char* const record = records + threadIdx.x * int(a.record_bytes);
     Ranking<S> ranking((S*)record, a.experts, (T*)(record + a.peaks_offset));
-    T* const weights = all_weights + threadIdx.x * pitch;
+    T* const weights = all_weights + threadIdx.x * picks;
     for (int rank = 0; rank < picks; ++rank)
-      weights[rank] = ranking.pick(all_ids + threadIdx.x * pitch, rank);
+      weights[rank] = ranking.pick(all_ids + threadIdx.x * picks, rank);
 
     const Scoring<T, SIGMOID> score(weights[0], a.renormalize);
     double total = 0;  // one thread adds them all, in turn
@@ -160,10 +159,8 @@ KERNEL(THREADS) route_forward(BY_VALUE Route<S> a) {
     for (int rank = 0; rank < picks; ++rank) weights[rank] *= factor;
   }
   __syncthreads();
-  for (int n = threadIdx.x; n < tokens * picks; n += blockDim.x) {
-    const int at = n + (pitch > picks ? unsigned(n) / unsigned(picks) : 0);
-    a.ids[first * picks + n] = all_ids[at], a.weights[first * picks + n] = all_weights[at];
-  }
+  for (int n = threadIdx.x; n < tokens * picks; n += blockDim.x)
+    a.ids[first * picks + n] = all_ids[n], a.weights[first * picks + n] = all_weights[n];
 }
 
 template <class S>

@@ -36,7 +36,7 @@ def moe_topk(
         return rows[1]
 
     record, peaks_offset = _lay_out_record(gating_output, weights.itemsize)
-    per_token = record + (topk | 1) * (weights.itemsize + ids.itemsize)
+    per_token = record + topk * (weights.itemsize + ids.itemsize)
     warps = min(max(_BLOCK_BYTES // (per_token * _WARP), 1), device.THREADS // _WARP)
     if not (tokens_a_block := min(warps * _WARP, device.get_max_shared_bytes() // per_token)):
         raise NotImplementedError(f"{experts:,} logits do not fit into shared memory")
