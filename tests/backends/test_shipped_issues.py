@@ -55,7 +55,10 @@ GARBAGE_ERROR = {
         onednn-strided-1x1-weight-gradient onednn-transposed-cropped-taps rnn-cudnn-float16-width
         sparse-add-cuda-strided gelu-strided-out pool-strided-out
         logcumsumexp-tangent-underflows matmul-vector-out pool-cuda-strided-out
-        pool-out-in-another-layout pool-cuda-out-in-another-layout
+        pool-out-in-another-layout pool-cuda-out-in-another-layout int-mm-saturates
+        linear-cross-entropy-ignored-nan scatter-cpu-expanded-index scatter-cuda-repeats-tangent
+        scatter-reduce-cuda-16-bit-counts scatter-repeats-gradient sort-cuda-negative-nan
+        varlen-flash-window
     """,
     "torch/known_compiled.toml": """
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
