@@ -38,6 +38,7 @@ _CACHES = {
     "e4m3_unscaled": ("float8_e4m3fn", None),
 }
 _PAGE, _SPARE_PAGES = 16, 2
+_LONG = 2**9
 _PLAIN = {"lengths": "equal", "group": 1}
 _SHARED: dict[str, Any] = {
     "kv_heads": Size(2, least=1, most=33),
@@ -174,6 +175,8 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     **_SHARED,
     # Kernels use tensor cores only for a model's head size. It comes with many tiles of keys.
     head=Option("any", apart=(64, 128)),
+    # Kernels split a long sequence and merge its parts, which every option must survive.
+    context=Option("short", "long"),
     group=Option(2, 1, 4, apart=(7,)),
     lengths=Option("ragged", "equal", apart=("empty",)),
     shared_prefix=Option(False, apart=(True,)),
@@ -194,6 +197,9 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     samples=Tiling(dict.fromkeys(("query", "block_tables", "seq_lens"), Tile())),
 )
 def paged_attention_cases(p: Params) -> Arguments:
+    if p.context == "long":
+        longer = {"length": p.length + _LONG, "window": p.window and p.window + _LONG // 2}
+        p = Params(**vars(p) | longer)
     if p.head != "any":
         p = Params(**vars(p) | {"dim": p.head, "length": max(p.length, 2**14 // p.head + 9)})
     shortest = {"ragged": 1, "equal": p.length, "empty": 0}[p.lengths]
