@@ -9,9 +9,11 @@ from torch import Tensor
 
 from opcheck.core.arrays import Array
 from opcheck.core.dtypes import equal_or_nan
+from opcheck.reference.frontends.aten.large_writers import LargeWriters
 from opcheck.reference.frontends.aten.operation import Operation
 from opcheck.reference.primitives.ranking import choose
-from opcheck.reference.ties.candidates import list_ranges, number_elements
+from opcheck.reference.ties.candidates import list_ranges
+from opcheck.reference.ties.large.sites import current_pass
 
 aten = torch.ops.aten
 # By a call that writes: the position of its values, and the call that reads by the same indices.
@@ -27,10 +29,12 @@ _WRITES: dict[Any, tuple[int, Any]] = {
 
 def settle_repeats(call: Operation, dispatch: Callable[..., Tensor]) -> Operation:
     """Return the call with the winner's value for each writer, so that no order matters."""
-    if call.function not in _WRITES or call.arguments.get("accumulate") or call.shadows.device:
+    if call.function not in _WRITES or call.arguments.get("accumulate"):
         return call
     if torch._C._current_autograd_node():  # a backward pass has no choices of its own
         return call
+    if call.shadows.device:
+        return _settle_large(call, dispatch)
     if recorder := call.context.recorder:
         recorder.advance()
     # Rounding may have changed an index. Then each noise sample keeps its own last writer.
@@ -52,28 +56,54 @@ def settle_repeats(call: Operation, dispatch: Callable[..., Tensor]) -> Operatio
     winners, offsets = np.atleast_2d(winners), sources.flatten().numpy()
     settled = np.tile(offsets, (len(winners), 1))
     settled[:, writers] = offsets[writers[winners[:, group]]]
-    samples = torch.from_numpy(settled).view(-1, *sources.shape)
+    return _take_values(call, torch.from_numpy(settled).view(-1, *sources.shape), dispatch)
+
+
+def _settle_large(call: Operation, dispatch: Callable[..., Tensor]) -> Operation:
+    indices = call.tensors[1:-1]
+    if call.tensors[-1].numel() < 2 or all(x.dtype is torch.bool for x in indices):
+        return call
+    if current := current_pass.get():
+        current.number += 1
+    # Rounding may have changed an index. Then the noise sample has other rivals.
+    has_flipped = any(not x[0].equal(x[-1]) for x in call.operands[1:-1])
+    writes = [_list_writes(call, n) for n in range(1 + has_flipped)]
+    sources, size = writes[0][1], call.results[0].numel()
+    if writes[-1][1].shape != sources.shape:
+        return call
+    offsets = sources.flatten()
+    values = call.operands[-1][0].reshape(-1)[offsets]
+    sites = [LargeWriters(call.name, size, places.flatten(), values) for places, _ in writes]
+    if not any(site.has_repeats for site in sites):
+        return call
+    if current and current.imposed.observe:
+        current.imposed.observe(current.number, sites[0])
+    settled = torch.stack([offsets[site.find_winners(current)] for site in sites])
+    return _take_values(call, settled.view(-1, *sources.shape), dispatch)
+
+
+def _take_values(call: Operation, samples: Tensor, dispatch: Callable[..., Tensor]) -> Operation:
+    """Return the call with the values at these flat offsets, which have a row for each sample."""
     at = call.shadows.create(samples[0], torch.long, samples.double(), is_tested=False)
     args, position = list(call.args), _WRITES[call.function][0]
     args[position] = dispatch(aten.take.default, [args[position], at], {})
     return Operation(call.function, args, call.kwargs, call.context)
 
 
-def _list_writes(call: Operation) -> tuple[Tensor, Tensor]:
+def _list_writes(call: Operation, sample: int = 0) -> tuple[Tensor, Tensor]:
     """Return the flat place of each write, and where its value lies among the flat values."""
     position, read = _WRITES[call.function]
-    target, values = _number_elements(call.results[0]), _number_elements(call.tensors[-1])
+    target, values = (
+        torch.arange(x.numel(), device=call.shadows.place).view(x.shape)
+        for x in (call.results[0], call.tensors[-1])
+    )
     reading = Operation(read, [target, *call.args[1:position]], {}, call.context)
-    places = reading.run_sample(0, [target[None], *call.operands[1:-1]])
+    places = reading.run_sample(sample, [target[None], *call.operands[1:-1]])
     if call.name == "scatter":
         return places, values[tuple(map(slice, places.shape))]
     if call.name == "put":
         return places, values.view(places.shape)
     return places, values.view(values.shape[-places.ndim :]).expand(places.shape)
-
-
-def _number_elements(like: Tensor) -> Tensor:
-    return torch.from_numpy(number_elements(like.shape))
 
 
 def _find_rivals(places: Array, values: Array) -> tuple[Array, Array]:

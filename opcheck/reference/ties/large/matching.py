@@ -271,6 +271,10 @@ class _Inference:
             yield Choice.from_picks(ties, ties.is_exact, ties.own).share_evenly()
         yield Choice.from_picks(ties, ties.is_exact, ties.list_in_order())
         yield Choice.from_picks(ties, ties.is_exact, ties.list_in_reverse())
+        for got in self._probe.got.values():  # a tensor that was written to shows the winners
+            if ties.rivals and got.size == ties.size:
+                picks = ties.rivals.find_nearest(to_float64(got[ties.output]))
+                yield Choice.from_picks(ties, ties.is_exact, picks)
         # Where the order is free, an output that follows the values shows it.
         for got in self._probe.got.values() if ties.required is not None else ():
             if got.size == ties.size:

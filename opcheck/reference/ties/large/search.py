@@ -38,7 +38,10 @@ class Found(NamedTuple):
 
 def vary(choice: Choice) -> Choice:
     """Return another choice in every row, which sends some of each gradient to each candidate."""
-    return replace(choice.rotate(1).share_randomly(0), pinned=np.ones_like(choice.pinned))
+    every = np.ones_like(choice.pinned)
+    if rivals := choice.ties.rivals:  # the next writer may have the same value
+        return Choice.from_picks(choice.ties, every, rivals.find_farthest(choice.picks))
+    return replace(choice.rotate(1).share_randomly(0), pinned=every)
 
 
 def search_site(
@@ -73,9 +76,23 @@ def search_site(
     is_due = is_alone | given.ties.is_exact
     is_shown = evidence.find_decisive(base, full, is_due | tries_all)
     del full
-    search = _Search(imposed, number, start, evidence, base, is_shown)
+    if given.ties.rivals:  # writers may differ by one ulp, and a copy must still be exact
+        is_shown = evidence.find_touching({name: x >= 0 for name, x in owners.items()}, every)
+    search, measured = _Search(imposed, number, start, evidence, base, is_shown), start.picks
     search.run()
+    for _ in range(_SWEEPS if given.ties.rivals else 0):
+        if not any_nonzero((found := search.choice).picks != measured):
+            break
+        # Writers may differ in size, and so does the noise of what follows from them.
+        evidence = evidence._replace(sigma=probe.measure_noise(imposed.choose({number: found})))
+        search, measured = (
+            _Search(imposed, number, found, evidence, run(found), is_shown),
+            found.picks,
+        )
+        search.run()
     is_decided = is_shown & is_alone & (search.score.fits | search.is_refuted)
+    if given.ties.rivals:  # a writer that was not tried may fit better still
+        is_decided &= given.ties.moves <= search.limit
     is_settled = {name: mark_owned(x, is_decided) for name, x in owners.items()}
     # Among more than two candidates, some may show only in elements that rows share.
     is_closed = is_decided & (given.ties.is_pair | search.is_refuted)
@@ -100,7 +117,7 @@ class _Search:
         self._probe, self._ties, self._is_shown = evidence.probe, choice.ties, is_shown
         self.choice, self._values = choice, values
         self.score, self.is_refuted = evidence.score(values, is_shown), np.zeros_like(is_shown)
-        self._limit = min(max(_SWEPT_ELEMENTS // self._probe.size, _MIN_MOVES), MAX_CANDIDATES)
+        self.limit = min(max(_SWEPT_ELEMENTS // self._probe.size, _MIN_MOVES), MAX_CANDIDATES)
 
     def run(self) -> None:
         ties = self._ties
@@ -119,12 +136,14 @@ class _Search:
                 self._mix_shares(rows)
             self._refute_pairs(rows & ~self.score.fits)
         is_single = ties.sum_by_row(ties.count > 1) == 1
-        is_complete = ties.is_pair | (is_single & (ties.moves <= self._limit))
+        is_complete = ties.is_pair | (is_single & (ties.moves <= self.limit))
         self.is_refuted |= is_complete & ~self.score.fits_outputs
 
     @property
     def _misfits(self) -> Array:
-        return self._is_shown & ~self.score.is_close & ~self.is_refuted
+        score = self.score
+        is_close = score.cost <= _LEAST_GAIN if self._ties.rivals else score.is_close
+        return self._is_shown & ~is_close & ~self.is_refuted
 
     @property
     def _unexplained(self) -> Tensors:
@@ -171,7 +190,7 @@ class _Search:
         follows: all rows do, and the owners of elements that do not fit are traced on the way.
         """
         ties, has_gained = self._ties, False
-        for step in range(self._limit):
+        for step in range(self.limit):
             rows = (self._is_shown if follows else self._misfits) & (ties.moves > step)
             if not any_nonzero(rows):
                 break

@@ -28,6 +28,16 @@ class Ranking(NamedTuple):
     is_in_window: Callable[[Array], Array] | None
 
 
+class Rivals(Protocol):
+    """Picks one writer in each row by its value."""
+
+    def find_nearest(self, got: Array) -> Array:
+        """Pick those that are nearest to these values."""
+
+    def find_farthest(self, picks: Array) -> Array:
+        """Pick those that differ most from these picks."""
+
+
 @dataclass(frozen=True, eq=False)
 class TiedRows:
     """The rows of one site that have a choice. Each has `width` results, which pick candidates.
@@ -42,6 +52,7 @@ class TiedRows:
 
     index is None if the call returns none, or if the kernel's are known.
     edges is None if the call has no gradient, or if they are too many.
+    rivals is None unless the candidates are the writers of a repeated index.
     """
 
     name: str
@@ -58,6 +69,7 @@ class TiedRows:
     edges: Edges | None = None
     slope: Array | None = None
     required: Array | None = None
+    rivals: Rivals | None = None
 
     @property
     def rows(self) -> int:
