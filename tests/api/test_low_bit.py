@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import opcheck
+from benchmarks.kernels.sound.low_bit import add_as_hopper
 from tests.support.low_bit import (
     E4M3,
     E5M2,
@@ -19,7 +20,7 @@ from tests.support.low_bit import (
     to_float8,
     to_int8,
 )
-from tests.support.ties import FORWARD
+from tests.support.ties import FORWARD, is_as_given
 
 E8M0, PAIRS = torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
 FLOAT4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
@@ -114,6 +115,76 @@ def test_only_two_float8_operands_get_the_short_accumulator(size, fails):
 
     fails(kernel, scale_product, a.float(), b, *scales)
     fails(kernel, scale_product, a, b, *scales, precision=opcheck.Precision(float8_promotion=0))
+
+
+class ScaleLate(torch.autograd.Function):
+    """Multiplies codes as tensor cores do, and then scales each run of 128 terms."""
+
+    @staticmethod
+    def forward(ctx, a, b, scale_a, scale_b, spoil):
+        sums = add_as_hopper(a, b.T, 128)
+        ctx.saved = spoil(sums), scale_a, scale_b
+        return scale_sums(sums, scale_a, scale_b)
+
+    @staticmethod
+    def backward(ctx, upstream):
+        sums, *scales = ctx.saved
+        with torch.enable_grad():
+            scales = [x.detach().requires_grad_() for x in scales]
+            found = torch.autograd.grad(scale_sums(sums, *scales), scales, upstream)
+        return None, None, *found, None
+
+
+def scale_sums(sums, scale_a, scale_b):
+    return (sums * scale_a.T[..., None] * scale_b).sum(0)
+
+
+def scale_runs(a, b, scale_a, scale_b):
+    left = (a.float().unflatten(1, (-1, 128)) * scale_a[..., None]).flatten(1)
+    return F.linear(left, b.T.float() * scale_b.T, torch.zeros(b.shape[1]))
+
+
+def scale_then_slice(a, b, scale_a, scale_b):
+    left, right = a.float() / scale_a.reciprocal(), b.float() * scale_b
+    return torch.cat([(left[None, :8] @ right[None])[0], left[8:] @ right])
+
+
+@pytest.mark.parametrize(
+    ("reference", "rows", "columns", "is_positive"),
+    [
+        (scale_product, (16, 1), (1, 32), True),
+        (scale_product, (1, 1), (1, 1), False),
+        (scale_runs, (16, 4), (1, 32), False),
+        (scale_then_slice, (16, 1), (1, 32), True),
+    ],
+)
+def test_a_scale_before_a_float8_product_has_its_error_in_its_gradient(
+    reference, rows, columns, is_positive, size, compare_failure, judged, findings_of
+):
+    def multiply(spoil):
+        return lambda a, b, scale_a, scale_b: ScaleLate.apply(a, b, scale_a, scale_b, spoil)
+
+    scales = draw_scales(*rows).requires_grad_(), draw_scales(*columns, seed=1).requires_grad_()
+    inputs, options = (*draw_product(512, is_positive)[:2], *scales), FORWARD | {"gradients": True}
+    options["where"] = lambda case: is_as_given(case) and case.operands["a"].shape == (16, 512)
+    results = opcheck.compare(multiply(lambda x: x), reference, *inputs, **options)
+    assert judged(results) == {"output", "grad.scale_a", "grad.scale_b"}
+    failure = compare_failure(multiply(lambda x: x * 1.05), reference, *inputs, **options)
+    assert {name for name, _ in findings_of(failure)} == {"grad.scale_a", "grad.scale_b"}
+
+
+def test_no_other_gradient_gets_the_error_of_a_scales(compare_failure, findings_of):
+    def reference(x, b, scale):
+        codes = x.to(E4M3).float().detach()
+        return (codes * scale) @ b.float() + x @ b.float()
+
+    def kernel(x, b, scale):
+        return reference(x + (x - x.detach()) * 2**-14, b, scale)
+
+    a, b, scale, _ = draw_product(is_positive=True)
+    inputs = a.float().requires_grad_(), b, scale.requires_grad_()
+    failure = compare_failure(kernel, reference, *inputs, **FORWARD | {"gradients": True})
+    assert {name for name, _ in findings_of(failure)} == {"grad.x"}
 
 
 def test_a_reference_may_call_scaled_mm(size, passes, fails):

@@ -24,6 +24,7 @@ from opcheck.reference.frontends.aten.footprint import watch_size
 from opcheck.reference.frontends.aten.low_bit_formulas import FORMULAS, multiply_integers
 from opcheck.reference.frontends.aten.operation import Context, Operation, list_tensors, map_tensors
 from opcheck.reference.frontends.aten.rules import Rule, get_rule
+from opcheck.reference.frontends.aten.scale_gradients import follow_scale_errors
 from opcheck.reference.frontends.aten.sites import Redirection, run_site
 from opcheck.reference.frontends.aten.slices import SLICE_RULES, SliceRules
 from opcheck.reference.frontends.aten.steps import SLICING, count_slices
@@ -63,6 +64,7 @@ class RoundingMode(TorchDispatchMode):
             self._latest_empty = None
         with _resolve_lazy_views():
             returned = self._dispatch(func, args, kwargs or {})
+            follow_scale_errors(self._context, func, args, kwargs or {}, returned)
         if func._schema.is_mutable:
             bit_views.follow_writes(self._context.shadows, list_tensors(returned))
         if func is aten.empty.memory_format:  # C++ may fill it unseen, as `ctc_loss` does

@@ -26,6 +26,7 @@ from opcheck.reference.engine import Var
 from opcheck.reference.frontends.aten import factors
 from opcheck.reference.frontends.aten.codes import find_coding, holds_codes, is_narrow
 from opcheck.reference.frontends.aten.operation import Operation, Samples, dtype_name, list_tensors
+from opcheck.reference.frontends.aten.scale_gradients import note_float8_product
 from opcheck.reference.frontends.aten.shadow_storage import ShadowStorage, lay_out_as
 from opcheck.reference.frontends.aten.sites import impose_indices
 from opcheck.reference.quantising import Coding
@@ -135,6 +136,7 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
         a, b = (call.to_array(x[:1]) for x in operands)
         with allow_tf32(call.shadows):
             rounded = [call.apply(rounding.truncate_float8_sum, rounded[0], a, b)]
+        note_float8_product(call)
     returned = _wrap_rounded(call, rounded)
     if is_product or call.name == "sum":
         factors.note_product(call, returned, squares)

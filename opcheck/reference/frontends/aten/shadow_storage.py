@@ -45,6 +45,7 @@ class Shadow:
     is_position: it holds angles or coordinates.
     is_whole: it descends from values that were made whole, and has not been rounded since.
     coding: if it holds quantised values, how. made_by: the name of the call that made it.
+    scale_error: for a gradient, an error that only the gradient of a scale is to get from it.
     """
 
     memory: SampleMemory
@@ -64,6 +65,7 @@ class Shadow:
     is_whole: bool = False
     coding: Coding | None = None
     made_by: str = ""
+    scale_error: Tensor | None = None
 
 
 class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
@@ -72,6 +74,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
     device: where a large case's samples lie. dtype: that of the samples of floats.
     has_loop: the function steps through a tensor. created: the elements of all tensors so far.
     has_free_signs: the noise samples have vectors whose signs were chosen at random.
+    float8_products: by the number of an autograd node, its scaled float8 operands.
     """
 
     def __init__(
@@ -81,6 +84,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
         self.device, self.dtype = device, dtype
         self.place = device.device if device else torch.device("cpu")
         self.has_loop, self.has_free_signs, self.created = False, False, 0
+        self.float8_products: dict[int, Sequence[Tensor]] = {}
 
     def find(self, x: Tensor) -> Shadow | None:
         return self.get(x.untyped_storage())
@@ -196,7 +200,7 @@ class ShadowStorage(WeakKeyDictionary[UntypedStorage, Shadow]):
             shadow = self[storage] = Shadow(SampleMemory(rows))
         shadow.memory.write(Write(Region.locate(x), _to_memory(samples, x)))
         shadow.is_tested |= is_tested
-        shadow.grid = shadow.perturbed = shadow.at_equality = None
+        shadow.grid = shadow.perturbed = shadow.at_equality = shadow.scale_error = None
         shadow.is_written, shadow.is_picked = True, False
         shadow.is_wide = shadow.is_position = shadow.is_whole = False
         shadow.coding = None if x.is_floating_point() else shadow.coding
