@@ -57,7 +57,7 @@ LIBRARIES_OPENING = """
 ## Kernel libraries
 
 [The tests](../benchmarks/libraries/README.md) of `compare` on kernel libraries found {count} more
-faults, on an H200. They are not in the counts above, and their trackers were not searched.
+faults, on an H200. They are not in the counts above.
 
 | script | fault | seen with |
 |---|---|---|"""

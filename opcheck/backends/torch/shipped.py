@@ -67,10 +67,9 @@ class TorchCuda(_Shipped, Overlapping):
     def precision(self, op: OpSpec, dtype: str) -> Precision:
         """Honour NVIDIA_TF32_OVERRIDE, which NVIDIA's libraries obey and users' kernels may not."""
         declared = super().precision(op, dtype)
-        if (
-            op.name == "varlen_attention"
-        ):  # the exponential that Triton gives flex attention flushes
-            declared = replace(declared, flush_to_zero=True)
+        if op.name == "varlen_attention":
+            # Flex attention is Triton's, whose exponential flushes, and which ignores the override.
+            return replace(declared, flush_to_zero=True)
         if os.environ.get(TF32_OVERRIDE.name) == "0" and not is_rocm():
             return replace(declared, matmul_input=None)
         return declared

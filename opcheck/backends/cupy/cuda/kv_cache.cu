@@ -29,7 +29,7 @@ KERNEL(THREADS) write_slots(BY_VALUE CacheWrite<S, C, I> a) {
     if constexpr (is_same<S, C>) {
       store(target, given[n]);
     } else if constexpr (const Wide<S> scale = side.scale ? *side.scale : 1; V >= 4) {
-      store_codes<Float8Codes<C>>((uint8*)target, 0, given[n], find_peak(given[n]), scale);
+      store_codes<Float8Codes<C>, float>((uint8*)target, 0, given[n], find_peak(given[n]), scale);
     } else {
       Pack<C, V> codes;
       UNROLL for (int v = 0; v < V; ++v) codes.set(v, given[n][v] / scale);

@@ -92,8 +92,9 @@ def _multiply_composed(
 ) -> Tensor:
     """Multiply the codes of each run of terms, which TF32 holds exactly, and then scale."""
     run, wide = min(a.run, b.run), torch.promote_types(dtype, torch.float32)
+    runs = -(-a.depth // run)
     left, right = (
-        _pad(decode(x.stored, x.codes).to(wide), 1, run).view(x.rows, -(-x.depth // run), run)
+        F.pad(decode(x.stored, x.codes).to(wide), (0, -x.depth % run)).reshape(x.rows, runs, run)
         for x in (a, b)
     )
     return _add_runs(left.transpose(0, 1) @ right.permute(1, 2, 0), a, b, run, bias, dtype)
