@@ -64,7 +64,7 @@ GARBAGE_ERROR = {
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
         embedding-bag-frequency-underflow remainder-large-quotient-throughout
         grid-sample-16-bit-coordinates-miss grid-sample-16-bit-far-outside
-        interpolate-antialias-one-column
+        grid-sample-16-bit-coordinates-miss-volume interpolate-antialias-one-column
     """,
     "jax/known.toml": """
         division-gradient-range-in-sums power-zero-gradient-throughout softsign-float16-gradient
