@@ -319,7 +319,7 @@ def _twice(x: torch.Tensor) -> torch.Tensor:
         (lambda x: F.dropout(x, 0.5), "draws random numbers"),
         (lambda x: torch.from_numpy(np.exp(x.detach().numpy())), "outside PyTorch"),
         (lambda x: _twice(x), "opcheck_tests::twice, which fails in float64"),
-        (lambda x: ((x + 2**23).view(torch.int32) >> 1).float(), "bits as another type"),
+        (lambda x: ((x + x.exp()).view(torch.int32) >> 1).float(), "bits as another type"),
         (lambda x: x[x * 3 > x + x + x], "depend on a rounded value"),
     ],
 )

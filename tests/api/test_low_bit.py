@@ -205,6 +205,15 @@ def test_a_reference_may_call_int_mm(size, passes, fails):
     fails(lambda a, b: (a.half() @ b.half() / 2).int() * 2, reference, a, b)
 
 
+def test_int_mm_takes_unsigned_codes_on_the_left(passes, fails):
+    def reference(a, b):
+        return torch._int_mm(a, b)
+
+    a, b = to_int8(draw(24, 128))[0].view(torch.uint8), to_int8(draw(32, 128, seed=1))[0].T
+    passes(lambda a, b: a.int() @ b.int(), reference, a, b)
+    fails(lambda a, b: a.to(torch.int8).int() @ b.int(), reference, a, b)
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
 def test_int8_outputs_are_judged_in_codes(size, dtype, passes, fails):
     def widened(x):
@@ -229,6 +238,25 @@ def test_float8_outputs_are_judged_in_codes(size, dtype, passes, fails):
     reference, x = partial(to_float8, dtype=dtype), draw(33, 256)
     passes(lambda x: kernel(x), reference, x)
     fails(lambda x: kernel(x, -(2 ** (20 if dtype is E4M3 else 21))), reference, x)
+
+
+def round_by_bits(x):
+    """Make float4 magnitudes: subnormal ones by adding 2**22, and the others in integers."""
+    x = ((x.float() * 1.3).view(torch.int32) & 0x7FFFFFFF).view(torch.float32)
+    small, bits = (x + 2.0**22).view(torch.int32) - (149 << 23), x.view(torch.int32)
+    others = (bits - (126 << 23) + 2**21 - 1 + (bits >> 22 & 1)) >> 22
+    return torch.where(x >= 6, 7, torch.where(x < 1, small, others)).to(torch.uint8)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_a_reference_may_round_by_adding_a_large_constant(dtype, size, passes, fails):
+    def kernel(x, first=0.25):
+        edges = torch.tensor([first, 0.75, 1.25, 1.75, 2.5, 3.5, 5])
+        return torch.bucketize((x.abs() * 1.3).float().contiguous(), edges).to(torch.uint8)
+
+    x = draw(33, 128, dtype=dtype) * 2
+    passes(lambda x: kernel(x), round_by_bits, x)
+    fails(lambda x: kernel(x, 0.27), round_by_bits, x)
 
 
 def test_a_missing_saturation_fails_unless_the_reference_lacks_it_too(passes, fails):

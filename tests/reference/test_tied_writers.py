@@ -147,3 +147,17 @@ def test_winners_that_a_large_answer_hides_raise_no_alarm(device):
         return judge_as_large(*functions, *make_many(60, 20, torch.float32), device=device)
 
     assert (judge("first"), judge("random")) == ("pass", "inconclusive")
+
+
+def test_compare_judges_a_large_cache_that_is_written_in_place(monkeypatch, passes, fails):
+    def store(order):
+        def kernel(cache, slots, rows):
+            cache[order(slots)] = order(rows)
+            return rows + 1
+
+        return kernel
+
+    monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0)
+    reference, inputs = store(lambda x: x), make_many(60, 20)
+    passes(store(lambda x: x.flip(0)), reference, *inputs)
+    fails(store(lambda x: x[:1]), reference, *inputs)

@@ -3,8 +3,9 @@
 Samples hold values and not bits, so such a view is a copy, which is kept in step with its source.
 """
 
+import math
 from collections.abc import Iterable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import torch
@@ -12,11 +13,18 @@ from torch import Tensor, UntypedStorage
 
 from opcheck.core.errors import Unmodelled
 from opcheck.reference.frontends.aten.codes import find_coding, is_narrow, read_to_round
-from opcheck.reference.frontends.aten.operation import Context
-from opcheck.reference.frontends.aten.shadow_storage import PAIRS, ShadowStorage
+from opcheck.reference.frontends.aten.operation import Context, Operation
+from opcheck.reference.frontends.aten.shadow_storage import (
+    PAIRS,
+    ShadowStorage,
+    lay_out_as,
+    view_as,
+)
 from opcheck.reference.quantising import Coding
 
 _IN_OTHER_STEPS = "Use torch.frexp, torch.round or a cast"
+# The least constant that is added to a float32 to round it: it leaves steps of e5m2's subnormals.
+_LEAST_ROUNDER = 2**7
 
 
 class _View(NamedTuple):
@@ -31,8 +39,17 @@ class _View(NamedTuple):
         return torch.empty(0, dtype=self.dtype).set_(storage, 0, self.shape, self.strides)
 
 
+class _Sum(NamedTuple):
+    """A tensor plus a constant that rounds it. like: has the sum's strides, and no data."""
+
+    term: Tensor
+    constant: float
+    like: Tensor
+
+
 # Each pass has storages of its own, and their entries go with them.
 _views = WeakKeyDictionary[UntypedStorage, _View]()
+_sums = WeakKeyDictionary[UntypedStorage, _Sum]()
 
 
 def view_bits(context: Context, x: Tensor, dtype: torch.dtype) -> Tensor:
@@ -42,14 +59,42 @@ def view_bits(context: Context, x: Tensor, dtype: torch.dtype) -> Tensor:
         return like
     if dtype.itemsize >= 8 or x.is_complex() or dtype.is_complex or torch.bool is dtype:
         raise Unmodelled(f"a view of a tensor's bits as {dtype}", "View it as 32 bits or fewer")
-    # Its bits depend on the very rounding that the noise stands for, as after adding 2**23.
-    if x.is_floating_point() and not is_narrow(x.dtype) and shadow.made_by in ("add", "sub"):
+    added = _sums.get(x.untyped_storage())
+    if added and not any(own and own.is_written for own in (shadow, shadows.find(added.term))):
+        total = read_to_round(context, added.term) + added.constant
+        rows = view_as(lay_out_as(total, added.like), x)
+    elif x.is_floating_point() and not is_narrow(x.dtype) and shadow.made_by in ("add", "sub"):
+        # Its bits may depend on the very rounding that the noise stands for.
         raise Unmodelled("a view of a sum's bits as another type", _IN_OTHER_STEPS)
-    samples = _convert(shadows, read_to_round(context, x), x.dtype, dtype)
-    y = shadows.create(like, dtype, samples, shadow.is_tested)
+    else:
+        rows = read_to_round(context, x)
+    y = shadows.create(like, dtype, _convert(shadows, rows, x.dtype, dtype), shadow.is_tested)
+    if (
+        y.is_floating_point() and not x.is_floating_point()
+    ):  # the noise of bits has been amplified already
+        own = shadows[y.untyped_storage()]
+        own.perturbed = own.memory.read().clone()
     _note_coding(shadows, x, y)
     _views[y.untyped_storage()] = _View(x.detach(), dtype, y.shape, y.stride())
     return y
+
+
+def note_rounding_sum(call: Operation, y: Any) -> None:
+    """Note a float32 to which a constant such as 2**23 or 1.5 * 2**23 was added."""
+    if call.name != "add" or call.kwargs or y.dtype is not torch.float32:
+        return
+    for x, constant in (call.args[:2], call.args[1::-1]):
+        if isinstance(x, Tensor) and x.shape == y.shape and (by := _read_rounder(call, constant)):
+            _sums[y.untyped_storage()] = _Sum(x.detach(), by, torch.empty_like(y, device="meta"))
+
+
+def _read_rounder(call: Operation, constant: Tensor | float) -> float | None:
+    if isinstance(constant, Tensor):
+        if constant.ndim or len((rows := call.shadows.read(constant)).unique()) > 1:
+            return None
+        constant = float(rows[0])
+    is_rounder = constant >= _LEAST_ROUNDER and math.frexp(constant)[0] in (0.5, 0.75)
+    return constant if is_rounder else None
 
 
 def follow_writes(shadows: ShadowStorage, written: Iterable[Tensor]) -> None:

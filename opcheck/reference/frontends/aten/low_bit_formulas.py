@@ -25,8 +25,10 @@ _FIRST_OF_128 = 4
 
 def multiply_integers(shadows: ShadowStorage, a: Tensor, b: Tensor) -> Tensor:
     """Run `_int_mm`, which is exact."""
-    if not (a.ndim == b.ndim == 2 and a.dtype is torch.int8 is b.dtype):
-        raise TypeError("torch._int_mm takes two int8 matrices")
+    if not (
+        a.ndim == b.ndim == 2 and a.dtype in (torch.int8, torch.uint8) and b.dtype is torch.int8
+    ):
+        raise TypeError("torch._int_mm takes an int8 or uint8 matrix, and an int8 one")
     if watcher := size_watcher.get():
         watcher(max(a.numel(), b.numel(), len(a) * b.shape[1]), shadows)
     rows = shadows.read(a) @ shadows.read(b)

@@ -130,6 +130,7 @@ class RoundingMode(TorchDispatchMode):
         self._seen[call.name] += 1
         returned = self._apply(rule, call)
         positions.follow_positions(call, returned)
+        bit_views.note_rounding_sum(call, returned)
         if not rule.ranks:
             codes.follow_codes(call, returned, rule.only_moves)
         return returned
