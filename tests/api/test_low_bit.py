@@ -259,6 +259,17 @@ def test_a_reference_may_round_by_adding_a_large_constant(dtype, size, passes, f
     fails(lambda x: kernel(x, 0.27), round_by_bits, x)
 
 
+def test_an_assignment_by_mask_leaves_a_power_of_two_exact(size, passes, fails):
+    def find_exponent(x, half=2**19):
+        power = ((x.abs().view(torch.int32) + half) & 0x7F800000).view(torch.float32)
+        power[x.isnan()] = torch.nan
+        return power.view(torch.int32) >> 23
+
+    x = draw(33, 128, dtype=torch.float32)
+    passes(lambda x: (x.abs().view(torch.int32) + 2**19) >> 23, find_exponent, x)
+    fails(lambda x: find_exponent(x, 0), find_exponent, x)
+
+
 def test_a_missing_saturation_fails_unless_the_reference_lacks_it_too(passes, fails):
     def saturate(x):
         return x.clamp(-448, 448).to(E4M3)

@@ -77,6 +77,8 @@ def get_rule(call: Operation) -> Rule:
     """Return a call's rule. A scatter that reduces goes by a name such as `scatter_amax`."""
     if call.name in ("scatter", "scatter_reduce") and (reduction := call.arguments.get("reduce")):
         return RULES.get(f"scatter_{reduction}", Rule())
+    if call.name in _MAY_ACCUMULATE and not call.arguments["accumulate"]:
+        return RULES["scatter"]
     if call.name == "index_reduce" and call.arguments["reduce"] in ("amax", "amin"):
         return Rule(noise.pick)
     if "segment_reduce" in call.name and call.arguments.get("reduce") in ("max", "min"):
@@ -166,6 +168,8 @@ _MOVES = """
     complex _conj_physical unique_consecutive unique_dim unique_dim_consecutive
     _unique2 mode lu_unpack
 """
+# Without `accumulate` these only move values.
+_MAY_ACCUMULATE = ("put", "index_put", "_index_put_impl", "_unsafe_index_put")
 _SUMS = """
     _upsample_nearest_exact1d_backward _upsample_nearest_exact2d_backward
     _upsample_nearest_exact3d_backward scatter_add scatter_sum
