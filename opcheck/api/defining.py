@@ -106,7 +106,8 @@ class _UserOp:
     def make_op(self, name: str, values: tuple[str, ...], dtypes: tuple[str, ...]) -> Op:
         if name in OPS or name.startswith((BLOCK_PREFIX, COMPARED)):
             raise UsageError(
-                f"the name is taken, as are all that begin {BLOCK_PREFIX} or {COMPARED}"
+                f"the name is taken, as are all that begin {BLOCK_PREFIX} or {COMPARED}. "
+                "Rename the function"
             )
         if any(given.between for given in self.inputs.values()):  # it would leave their ranges
             values = tuple(pattern for pattern in values if not PATTERNS[pattern].everywhere)

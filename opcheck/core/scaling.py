@@ -14,6 +14,10 @@ LEAST_AMAX = 1e-10
 PRODUCT_BLOCK = 128
 
 
+# The least and the greatest code, as plain data that a script can hold.
+RANGES = {name: (form.least, form.largest) for name, form in LOW_BIT_FORMATS.items()}
+
+
 class Scheme(NamedTuple):
     """The formats of the codes and of the scales, and the block if the scheme fixes it."""
 
@@ -31,7 +35,7 @@ class Scheme(NamedTuple):
 
     @property
     def largest(self) -> float:
-        return LOW_BIT_FORMATS[self.codes].largest
+        return RANGES[self.codes][1]
 
 
 SCHEMES = {

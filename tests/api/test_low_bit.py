@@ -16,14 +16,15 @@ from tests.support.low_bit import (
     draw,
     draw_scales,
     find_scale,
+    from_mxfp4,
     pass_through,
+    quantise_inside,
     to_float8,
+    to_int4,
     to_int8,
+    to_mxfp4,
 )
 from tests.support.ties import FORWARD, is_as_given
-
-E8M0, PAIRS = torch.float8_e8m0fnu, torch.float4_e2m1fn_x2
-FLOAT4 = [0, 0.5, 1, 1.5, 2, 3, 4, 6]
 
 
 @pytest.fixture(params=["small", pytest.param("large", marks=pytest.mark.long)])
@@ -283,13 +284,6 @@ def test_a_missing_saturation_fails_unless_the_reference_lacks_it_too(passes, fa
     passes(saturate, lambda x: x.to(E4M3), x)
 
 
-def quantise_inside(x, w, step=torch.round, dtype=None):
-    own = x.to(dtype or x.dtype)
-    scale = find_scale(own, 127)
-    y = step(own / scale) * scale
-    return (y if w is None else y @ w.to(y.dtype)).to(x.dtype)
-
-
 @pytest.mark.parametrize("has_product", [False, True])
 def test_a_wrong_rounding_of_bfloat16_activations_fails(size, has_product, passes, fails):
     inputs = draw(33, 256), draw(256, 64, seed=1) if has_product else None
@@ -356,16 +350,6 @@ def test_a_local_fault_is_not_put_down_to_requantising(compare_failure):
     assert "requantise" not in str(failure)
 
 
-def to_int4(x, dtype, step=torch.round, is_swapped=False, is_wide=False):
-    x = x.float() if is_wide else x
-    codes = step(x / find_scale(x, 7)).to(dtype) & 15
-    count = 2 * dtype.itemsize
-    parts = [codes[:, n::count] << 4 * (n ^ is_swapped) for n in range(count)]
-    for part in parts[1:]:
-        parts[0] = parts[0] | part
-    return parts[0]
-
-
 @pytest.mark.parametrize("dtype", [torch.int8, torch.int32], ids=str)
 def test_packed_outputs_are_judged_by_the_nibble(size, dtype, passes, fails):
     reference, x = partial(to_int4, dtype=dtype), draw(33, 256)
@@ -394,26 +378,6 @@ def test_a_flip_of_the_sign_bit_leaves_the_other_nibbles_bound(passes, fails):
     for shift in (-1e-6, 1e-6):
         passes(lambda x, shift=shift: pack(x + shift), pack, x)
     fails(partial(pack, low=1), pack, x)
-
-
-def from_mxfp4(packed, scales, shift=0, is_swapped=False):
-    data, table = (
-        packed.view(torch.uint8).long(),
-        torch.tensor([*FLOAT4, *(-x for x in FLOAT4)], device=scales.device),
-    )
-    codes = torch.stack([data & 15, data >> 4][:: -1 if is_swapped else 1], -1).flatten(1)
-    return (table[codes] * scales.float().roll(shift, 1).repeat_interleave(32, 1)).bfloat16()
-
-
-def to_mxfp4(x, step=torch.floor):
-    blocks = x.float().unflatten(1, (-1, 32))
-    scales = (step(blocks.abs().amax(-1, keepdim=True).log2()) - 2).exp2()
-    scaled, edges = (
-        (blocks / scales).flatten(1),
-        torch.tensor(FLOAT4, device=x.device).unfold(0, 2, 1).mean(1),
-    )
-    codes = (torch.bucketize(scaled.abs(), edges) + 8 * (scaled < 0)).to(torch.uint8)
-    return (codes[:, ::2] | codes[:, 1::2] << 4).view(PAIRS), scales[..., 0].to(E8M0)
 
 
 def test_mxfp4_as_input(size, passes, fails):

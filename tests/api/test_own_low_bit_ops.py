@@ -9,7 +9,6 @@ import torch
 
 import opcheck
 from opcheck import Input
-from tests.api.test_own_ops import define, forget_ops  # noqa: F401
 from tests.support.low_bit import E4M3, add_as_tensor_cores, find_scale, to_float8, to_int8
 from tests.support.tensors import plain
 
@@ -20,7 +19,15 @@ FEW = {
     "dtypes": "bfloat16",
     "gradients": False,
 }
+MATRIX = {"x": ("rows", "cols")}
 SIZES = {"rows": 33, "cols": 256}
+
+pytestmark = pytest.mark.usefixtures("forget_ops")
+
+
+def define(function, inputs=MATRIX, **options):
+    function.__name__ = "mine"
+    return opcheck.op(inputs, **{"sizes": SIZES, **options})(function)
 
 
 @pytest.fixture

@@ -21,13 +21,7 @@ def scaled_square(x, a=1.0):
     return a * x**2
 """
 
-
-@pytest.fixture(autouse=True)
-def forget_ops():
-    before = dict(USERS_OPS)
-    yield
-    USERS_OPS.clear()
-    USERS_OPS.update(before)
+pytestmark = pytest.mark.usefixtures("forget_ops")
 
 
 def define(function, inputs=MATRIX, **options):

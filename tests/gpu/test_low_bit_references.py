@@ -5,8 +5,17 @@ from functools import partial
 import pytest
 import torch
 
-from tests.api.test_low_bit import from_mxfp4, quantise_inside, to_int4, to_mxfp4
-from tests.support.low_bit import E4M3, draw, find_scale, to_float8, to_int8
+from tests.support.low_bit import (
+    E4M3,
+    draw,
+    find_scale,
+    from_mxfp4,
+    quantise_inside,
+    to_float8,
+    to_int4,
+    to_int8,
+    to_mxfp4,
+)
 
 pytestmark = pytest.mark.gpu
 

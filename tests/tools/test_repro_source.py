@@ -8,8 +8,10 @@ import sys
 from functools import partial
 
 import pytest
+import torch
 
 from opcheck.backends.discovery import load
+from opcheck.backends.torch.kernels import KERNELS
 from opcheck.core.identities import IDENTITIES
 from opcheck.tools.repro.kernels import _unwrap_variant
 from opcheck.tools.repro.source import IMPORTS, Inexpressible, Namespace, find_undefined_names
@@ -61,6 +63,13 @@ def test_every_shipped_kernel_can_be_copied(library):
     assert len(kernels) >= len(IDENTITIES)
     for kernel in kernels:
         assert list_instructions(rebuild(kernel)[0]) == list_instructions(kernel)
+
+
+@pytest.mark.parametrize("format", ["int4", "mxfp8", "nvfp4"])
+def test_a_copy_keeps_the_named_tuples_that_a_kernel_reads(format):
+    x, kernel = torch.randn(3, 64), KERNELS["quantize_scaled"]
+    for got, wanted in zip(rebuild(kernel)[0](x, format), kernel(x, format), strict=True):
+        assert torch.equal(got.float(), wanted.float())
 
 
 @pytest.mark.parametrize("library", ["torch", "jax"])

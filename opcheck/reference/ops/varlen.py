@@ -229,7 +229,10 @@ def merge_attention(
         powers = exp(subtract_max(parts, 0))
         total = powers.sum(0)
         # The form exp(part - lse) keeps the rounding of that logsumexp.
-        shares = powers / add_error(total, lambda: peak * total.samples[:1])
+        total = add_error(total, lambda: peak * total.samples[:1])
         lse = mark_empty(logsumexp(parts, 0), has_no_keys)
-    shares = store(where(has_no_keys, 0.0, shares)).mT[..., None]
-    return prefix_output * shares[0] + suffix_output * shares[1], lse
+    # FlashInfer divides last, so that the terms of its derivatives cancel after they are rounded.
+    weights = store(where(has_no_keys, 0.0, powers)).mT[..., None]
+    with using(arithmetic().with_wide_range):
+        weighted = prefix_output * weights[0] + suffix_output * weights[1]
+    return weighted / total.mT[..., None], lse

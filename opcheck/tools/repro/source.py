@@ -106,6 +106,8 @@ class Namespace:
             return repr(value)
         if type(value) is list:
             return f"[{', '.join(map(self.express, value))}]"
+        if isinstance(value, tuple) and is_shipped(type(value)):
+            return self.format_call(self.express(type(value)), value)
         if isinstance(value, tuple):
             return f"({', '.join(map(self.express, value))}{',' * (len(value) == 1)})"
         if type(value) is dict:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from opcheck.backends.base import Kernel
 from opcheck.backends.torch.kernels.state_spaces import require_shape
-from opcheck.core.low_bit import E2M1, E8M0, LOW_BIT_FORMATS
+from opcheck.core.low_bit import E2M1, E8M0
 from opcheck.core.scaling import (
     E4M3,
     LEAST_AMAX,
+    RANGES,
     Block,
     Scheme,
     count_blocks,
@@ -38,13 +39,12 @@ def decode(stored: Tensor, codes: str) -> Tensor:
 
 
 def _encode(steps: Tensor, scheme: Scheme) -> Tensor:
-    form = LOW_BIT_FORMATS[scheme.codes]
-    steps = steps.clamp(form.least, form.largest)  # PyTorch's casts may overflow to NaN
+    steps = steps.clamp(*RANGES[scheme.codes])  # PyTorch's casts may overflow to NaN
     if scheme.codes == E2M1:
         size = steps.abs()
         index = (2 * size).round().minimum(size.round() + 2).minimum((size / 2).round() + 4)
         steps = index + 8 * steps.signbit()
-    elif not form.grid:
+    elif scheme.codes.startswith("int"):
         steps = steps.round()
     if not scheme.is_packed:
         return steps.to(getattr(torch, scheme.dtype))
@@ -95,7 +95,7 @@ def quantize_scaled(
         inverse = (2 * _E8M0_BIAS - exponents) << _FLOAT32_FRACTION_BITS
         steps = x * expand_scales(inverse.view(torch.float32), x.shape, scheme.block)
     elif scheme.scales == E4M3:
-        largest = LOW_BIT_FORMATS[E4M3].largest * scheme.largest
+        largest = Scheme(E4M3).largest * scheme.largest
         require_shape("scale", scale)
         rest = [_fit_scale(x, None, largest) if scale is None else scale.clone()]
         scale = _encode(_find_amax(x, scheme.block) / scheme.largest / rest[0], Scheme(E4M3))
