@@ -1,7 +1,8 @@
 """Lists the writers of a large call's repeated places on its device, and imposes their winners."""
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from dataclasses import replace
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -67,13 +68,9 @@ class LargeWriters:
         index = torch.arange(len(row), device=row.device) - start[row]
         always = torch.ones_like(count, dtype=torch.bool)
         by_result = self._places[is_tied], start, count, start + count - 1
-        return TiedRows(
-            self._name,
-            self._size,
-            1,
-            *map(wrap, (*by_result, index, index, always, ~always)),
-            rivals=_Rivals(values[is_tied[self._group]], row, start),
-        )
+        arrays: list[Any] = [wrap(x) for x in (*by_result, index, index, always, ~always)]
+        rows = TiedRows(self._name, self._size, 1, *arrays)
+        return replace(rows, rivals=_Rivals(values[is_tied[self._group]], row, start))
 
 
 class _Rivals(NamedTuple):
