@@ -192,7 +192,7 @@ def test_no_case_passes_zeros_or_an_untouched_tensor_unless_that_is_the_answer(o
                     continue
                 # At a tie a gradient may be zero, but only if another one takes its share.
                 others = [n for n in names if name.startswith("grad.") and n.startswith("grad.")]
-                # Routing's shares cancel if they are spread evenly, which its returned ids rule out.
+                # Routing's shares cancel if they are spread evenly, which its ids rule out.
                 others = others[:3] + (["ids"] if others and op == "moe_topk" else [])
                 answer = {other: reference.exact(other) for other in others} | {name: idle}
                 verdict = trial.judge.verdict(answer, Precision())
