@@ -93,8 +93,11 @@ def _rule_out(result: Result, trial: Trial) -> str | None:
 def _widen_call(reference: Evaluation) -> Call:
     """Return the same call, on the same values, in float64."""
     op, call, case = reference.op, reference.call, reference.case
+    # A constant that is float32 beside any data is a scale, whose dtype is part of its format.
+    scales = {*op.spec.rules.wide} & {*op.spec.rules.constants}
+    kept = {name: buffer for name, buffer in call.buffers.items() if name in scales}
     wide = replace(
-        call.with_buffers(_widen_buffers(call.all_buffers)),
+        call.with_buffers(_widen_buffers(call.all_buffers) | kept),
         dtype="float64" if call.dtype in FLOAT_DTYPES else call.dtype,
         initial_gradients=_widen_buffers(call.initial_gradients),
         identity=None,

@@ -39,9 +39,7 @@ class _Factor:
         self.codes = E2M1 if stored.dtype is torch.uint8 else _get_dtype_name(stored)
         self.rows, self.depth = len(stored), stored.shape[1] * (2 if self.codes == E2M1 else 1)
         shape = (self.rows, self.depth)
-        # A second opinion widens the scales.
-        kind = "float32" if scale.dtype is torch.float64 else _get_dtype_name(scale)
-        self.block: Block = infer_product_block(shape, tuple(scale.shape), kind)
+        self.block: Block = infer_product_block(shape, tuple(scale.shape), _get_dtype_name(scale))
         self.run = resolve_block(shape, self.block)[1]
 
     def list_scales(self, run: int, dtype: torch.dtype) -> Tensor:

@@ -1,8 +1,7 @@
 """Lists the writers of a large call's repeated places on its device, and imposes their winners."""
 
 from collections.abc import Sequence
-from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -68,9 +67,13 @@ class LargeWriters:
         index = torch.arange(len(row), device=row.device) - start[row]
         always = torch.ones_like(count, dtype=torch.bool)
         by_result = self._places[is_tied], start, count, start + count - 1
-        arrays: list[Any] = [wrap(x) for x in (*by_result, index, index, always, ~always)]
-        rows = TiedRows(self._name, self._size, 1, *arrays)
-        return replace(rows, rivals=_Rivals(values[is_tied[self._group]], row, start))
+        return TiedRows(  # type: ignore[misc]  # mypy cannot count the mapped arrays
+            self._name,
+            self._size,
+            1,
+            *map(wrap, (*by_result, index, index, always, ~always)),  # type: ignore[arg-type]
+            rivals=_Rivals(values[is_tied[self._group]], row, start),
+        )
 
 
 class _Rivals(NamedTuple):

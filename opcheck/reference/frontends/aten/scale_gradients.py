@@ -30,7 +30,8 @@ def note_float8_product(call: Operation) -> None:
     """Keep the operands of a float8 product by its autograd node, if a scale may get a gradient."""
     codings = [find_coding(call.shadows, x) for x in call.tensors if x.requires_grad]
     if any(coding and coding.is_scaled for coding in codings):
-        number = torch._C._autograd._get_sequence_nr() - 1  # the node is made before the call
+        # The node is made before the call.
+        number = torch.autograd._get_sequence_nr() - 1  # type: ignore[attr-defined]
         call.shadows.float8_products[number] = call.tensors
 
 
