@@ -31,7 +31,7 @@ from opcheck.cases.values import Draw
 from opcheck.cases.views import CONTIGUOUS, lay_out
 from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer, Call
-from opcheck.core.case import GRAPH
+from opcheck.core.case import GRAPH, name_outputs
 from opcheck.core.dtypes import DEFAULT_FLOATS, round_to
 from opcheck.core.errors import UsageError, require
 from opcheck.core.graph import Graph, Value
@@ -78,7 +78,7 @@ class Block(BlockDefinition):
         inner = {value.name: value for node in graph.nodes for value in node.outputs}
         wanted = [require("node", n, inner) for n in ([read] if isinstance(read, str) else read)]
         count = len(graph.outputs)
-        names = [f"output.{n}" for n in range(count)] if count > 1 else ["output"]
+        names = name_outputs(count)
         graph = replace(graph, outputs=(*graph.outputs, *(inner[name] for name in wanted)))
         buffers = {value.name: _make_buffer(value, arrays[value.name]) for value in graph.inputs}
         spec = OpSpec(self.name, BLOCKS, Signature())

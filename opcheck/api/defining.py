@@ -17,7 +17,7 @@ from opcheck.cases.data import make_inputs
 from opcheck.cases.space import MAX_ELEMENTS, Option, Params, Size, Space, require_size_name
 from opcheck.cases.values import PATTERNS
 from opcheck.core.arrays import Array
-from opcheck.core.case import ORDINARY, Arguments, Case, format_value, substitute
+from opcheck.core.case import ORDINARY, Arguments, Case, format_value, name_outputs, substitute
 from opcheck.core.dtypes import (
     ALL_DTYPES,
     DEFAULT_FLOATS,
@@ -181,8 +181,7 @@ class _UserOp:
 
     def _find_packed_results(self, case: Case) -> dict[str, str]:
         outputs = self._describe_outputs(case)
-        names = [f"output.{n}" for n in range(len(outputs))] if outputs[1:] else ["output"]
-        pairs = zip(names, outputs, strict=True)
+        pairs = zip(name_outputs(len(outputs)), outputs, strict=True)
         return {
             name: NIBBLES
             for name, (_, stored, is_packed) in pairs

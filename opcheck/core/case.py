@@ -177,6 +177,11 @@ def format_value(value: object) -> str:
     return str(value).lower()
 
 
+def name_outputs(count: int) -> list[str]:
+    """Return the names of the outputs of a block, or of a user's function."""
+    return ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
+
+
 def find_leaves(arguments: Mapping[str, Any], kind: type[T]) -> Iterator[tuple[str, T]]:
     """Yield the arguments of one type by name. Items of a list are named as in `weights.0`."""
     for name, value in arguments.items():

@@ -27,7 +27,7 @@ from opcheck.cases.given import (
 )
 from opcheck.cases.space import Option, Params, Point, Size
 from opcheck.core.arrays import Shape
-from opcheck.core.case import Arguments, Case, format_value
+from opcheck.core.case import Arguments, Case, format_value, name_outputs
 from opcheck.core.dtypes import ALL_DTYPES, FORMATS, NARROW_DTYPES
 from opcheck.core.errors import DoesNotFit, Unmodelled, UsageError
 from opcheck.core.spec import OpSpec
@@ -255,7 +255,7 @@ class TorchReference:
 
     def _find_packed_results(self, case: Case) -> dict[str, str]:
         run = self.first_run
-        names = dict[int | str, str](enumerate(_name_outputs(len(run.dtypes))))
+        names = dict[int | str, str](enumerate(name_outputs(len(run.dtypes))))
         return {names.get(key, str(key)): form for key, form in run.packings.items()}
 
     def _find_result_dtypes(self, case: Case) -> list[str]:
@@ -265,7 +265,7 @@ class TorchReference:
     def _find_result_shapes(self, case: Case) -> dict[str, Shape] | None:
         if (tried := self.try_sizes(case.dtype, case.params)) is None:
             return None
-        return dict(zip(_name_outputs(len(tried.shapes)), tried.shapes, strict=True))
+        return dict(zip(name_outputs(len(tried.shapes)), tried.shapes, strict=True))
 
     def _find_samples_per_pass(self, case: Case) -> int:
         tried = self.try_sizes(case.dtype, case.params)
@@ -282,10 +282,6 @@ class TorchReference:
         options = self.hard_inputs.options if self.hard_inputs else {}
         usual = self.sizes | {"scale": "given"} | {k: o.usual for k, o in options.items()}
         return {name: params[name] for name, own in usual.items() if params.get(name, own) != own}
-
-
-def _name_outputs(count: int) -> list[str]:
-    return ["output"] if count == 1 else [f"output.{index}" for index in range(count)]
 
 
 def _round_input(x: Var, dtype: str) -> Var:

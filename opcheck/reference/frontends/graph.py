@@ -7,7 +7,7 @@ import numpy as np
 from opcheck.blocks.interpreter import Interpreter
 from opcheck.blocks.layouts import Order
 from opcheck.blocks.passes import Optimisations, optimise
-from opcheck.core.case import GRAPH, Arguments, Case, find_leaves, substitute
+from opcheck.core.case import GRAPH, Arguments, Case, find_leaves, name_outputs, substitute
 from opcheck.core.dtypes import FORMATS, any_nonzero, promote_dtypes
 from opcheck.core.graph import Graph, Node, Value
 from opcheck.core.result import GRADIENT
@@ -46,7 +46,7 @@ def find_packed_outputs(case: Case) -> dict[str, str]:
         formats |= {
             y: packed[n] for n, y in zip(node.op.outputs, node.outputs, strict=False) if n in packed
         }
-    names = [f"output.{n}" for n in range(len(graph.outputs))] if graph.outputs[1:] else ["output"]
+    names = name_outputs(len(graph.outputs))
     return {name: formats[y] for name, y in zip(names, graph.outputs, strict=True) if y in formats}
 
 
