@@ -12,6 +12,7 @@ from opcheck.core.case import Arguments, Case
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import Tiling
 from opcheck.reference.ops.common import omit_unset
+from opcheck.reference.ops.state_space_cases import widen
 
 SCORE_OPTIONS: dict[str, Any] = {
     # Ordinary scores reach the first cap, and broad ones the second.
@@ -43,10 +44,6 @@ def build_score_options(p: Params, heads: int, requires_grad: bool) -> Arguments
     )
 
 
-def get_lse_dtype(dtype: str) -> str:
-    return "float64" if dtype == "float64" else "float32"
-
-
 def list_result_dtypes(case: Case) -> tuple[str, str]:
     """Return the dtypes of an attention's output and logsumexp."""
-    return case.dtype, get_lse_dtype(case.dtype)
+    return case.dtype, widen(case.dtype)

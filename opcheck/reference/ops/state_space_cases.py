@@ -22,7 +22,7 @@ RATES = {"medium": 2**-3, "slow": 2**-9, "fast": 4.0, "none": 0.0}
 
 
 def widen(dtype: str) -> str:
-    """Return the dtype of states and gates, which kernels keep in float32 at least."""
+    """Return the dtype of states, gates and log-sum-exps, which are in float32 at least."""
     return promote_dtypes([dtype, "float32"])
 
 

@@ -14,11 +14,11 @@ from opcheck.reference.ops.attention import HEADS, MISALIGNED
 from opcheck.reference.ops.common import omit_unset
 from opcheck.reference.ops.serving import (
     build_score_options,
-    get_lse_dtype,
     list_result_dtypes,
     make_constant,
     mixed_space,
 )
+from opcheck.reference.ops.state_space_cases import widen
 from opcheck.reference.primitives.allowances import add_error, no_gradient_at, store
 from opcheck.reference.primitives.attention import MASKED, attend_padded, gather_padded, mark_empty
 from opcheck.reference.primitives.choices import where
@@ -173,7 +173,7 @@ _EMPTY_LSE = {"negative": -np.inf, "positive": np.inf, "both": -np.inf}
     invalid={
         "dim": lambda p: {"suffix_output": Operand((p.tokens, p.heads, p.dim + 1))},
         "lse_shape": lambda p: {
-            "suffix_lse": Operand((p.heads, p.tokens + 1), dtype=get_lse_dtype(p.dtype))
+            "suffix_lse": Operand((p.heads, p.tokens + 1), dtype=widen(p.dtype))
         },
     },
     bulk=2**14,
@@ -191,7 +191,7 @@ def merge_cases(p: Params) -> Arguments:
         def clear_lse(values: Array, rng: Generator) -> Array:
             return np.where(mark_rows(), _EMPTY_LSE[p.empty], values)
 
-        has_empty, wide = p.empty != "none", get_lse_dtype(p.dtype)
+        has_empty, wide = p.empty != "none", widen(p.dtype)
         shape = (p.tokens, p.heads, p.dim)
         return {
             f"{name}_output": Operand(
