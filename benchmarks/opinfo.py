@@ -246,5 +246,5 @@ def main():
 
 if __name__ == "__main__":
     # Finding the lower precision that explains a failure takes most of its time, and is not read.
-    with patch("opcheck.judge.verdict._list_lower_precisions", return_value=()):
+    with patch("opcheck.judge.diagnosis._list_lower_precisions", return_value=()):
         main()

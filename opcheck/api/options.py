@@ -54,6 +54,8 @@ class CallOptions(Options):
             )
         if not isinstance(own.precision, Precision | None):
             raise UsageError("precision= takes one such as opcheck.Precision(matmul_input='tf32')")
+        if own.precision and own.precision.grade and own.checks and "parity" not in own.checks:
+            raise UsageError("only parity gives grades, and one is demanded. Add it to checks=")
         if not isinstance(own.contract, Contract | None):
             raise UsageError("contract= takes one such as opcheck.Contract(contiguous=True)")
         if own.contract and own.contract.backward_once and "second" in own.checks:
@@ -73,6 +75,9 @@ class CallOptions(Options):
     ) -> Plan:
         """Plan the call. selection: further options, such as `ops` and `dtypes`."""
         plan = make_plan(replace(self, **selection), default_checks, own_ops)
+        is_block = plan.items and plan.ops[plan.items[0].op].spec.is_block
+        if is_block and self.precision and self.precision.grade:
+            raise UsageError("a block rounds after each node, and gets no grade. Leave out grade=")
         if not self.contract:
             return plan
         name = plan.items[0].op

@@ -12,6 +12,7 @@ from opcheck.checks.scenario import get_scenario
 from opcheck.core.case import FORMS, JVP, Case
 from opcheck.core.coverage import GRADIENT_CHECKS, Request, Shortfall
 from opcheck.core.errors import UsageError
+from opcheck.core.grades import Grade, describe_grades, sum_up_grades
 from opcheck.core.result import Result
 from opcheck.core.result_text import format_counts
 from opcheck.runner.execution import run_cases
@@ -29,9 +30,18 @@ class Results(list[Result]):
         super().__init__()
         self.not_run = not_run
 
+    @property
+    def grades(self) -> dict[str, dict[str, Grade]]:
+        """By dtype and tensor, the lowest grade of any case."""
+        grades: dict[str, dict[str, Grade]] = {}
+        for key, grade in sum_up_grades(self).items():
+            grades.setdefault(key.dtype, {})[key.tensor] = grade
+        return grades
+
     def __repr__(self) -> str:
+        grades = "".join(f"; {line}" for line in describe_grades(self))
         left_out = f"; not run: {', '.join(self.not_run)}" if self.not_run else ""
-        return f"<{format_counts(self)}{left_out}>"
+        return f"<{format_counts(self)}{grades}{left_out}>"
 
 
 class Schedule:

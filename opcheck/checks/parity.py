@@ -13,7 +13,7 @@ from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.checks.verdicts import judge_error
 from opcheck.core.arrays import Array
 from opcheck.core.call import ExecutionError, Executor, Outcome, Returned, Sparse
-from opcheck.core.case import UPSTREAM, Case
+from opcheck.core.case import ORDINARY, UPSTREAM, Case
 from opcheck.core.dtypes import (
     FLOAT_DTYPES,
     FORMATS,
@@ -23,11 +23,17 @@ from opcheck.core.dtypes import (
     round_to,
     to_float64,
 )
+from opcheck.core.grades import Grade, find_lowest
 from opcheck.core.operand import DENSE
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT, Finding, Status, Verdict
 from opcheck.core.spec import COMPARED
+from opcheck.judge.grading import Effort
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
+
+# The hard values on which a textbook formula, or a statistic saved in 16 bits, loses the most.
+_TELLING = ("offset", "broad", "wide", "larger")
+_SMALL = 2**15
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -47,12 +53,36 @@ def run(trial: Trial, backend: Executor) -> Verdict:
 
 
 def run_with_evidence(trial: Trial, backend: Executor) -> Verdict:
-    """Run the case, and name the tensors that it judged."""
+    """Run the case, name the tensors that it judged, and grade them."""
     outcome = backend.execute(trial.evaluation.call)
-    return record_evidence(judge_outcome(trial, outcome), trial, outcome)
+    verdict = judge_outcome(trial, outcome, _choose_effort(trial.case))
+    verdict = record_evidence(verdict, trial, outcome)
+    grades: dict[str, Grade] = {}
+    for name, grade in (verdict.grades or {}).items():
+        # The items of a list are judged, and so graded, under the list's name.
+        label = name if name in verdict.judged else name.rpartition(".")[0]
+        if label in verdict.judged:
+            grades[label] = find_lowest([grade, grades.get(label, grade)])
+    return replace(verdict, grades=grades or None) if verdict.grades else verdict
 
 
-def judge_outcome(trial: Trial, outcome: Outcome) -> Verdict:
+def _choose_effort(case: Case) -> Effort | None:
+    """Decide what a case's grades may cost. A block is a chain by design, and gets none."""
+    if case.graph or case.dtype not in FLOAT_DTYPES:
+        return None
+    if case.device:
+        return Effort.NONE
+    options = [str(case.params[name]) for name in case.changed if name not in case.sizes]
+    if case.is_given:
+        is_telling = len(options) == 1 and options[0].startswith(_TELLING)
+    else:
+        is_telling = case.values in _TELLING and not options
+    is_telling = is_telling and sum(x.size for x in case.operands.values()) <= _SMALL
+    is_usual = not case.changed and case.values == ORDINARY
+    return Effort.FULL if (is_usual or is_telling) and not case.layouts else Effort.IN_DOUBT
+
+
+def judge_outcome(trial: Trial, outcome: Outcome, grading: Effort | None = None) -> Verdict:
     """Hold one run to the reference's budget."""
     error = outcome.error
     if error and error.kind == "exception" and trial.case.may_refuse:
@@ -62,7 +92,7 @@ def judge_outcome(trial: Trial, outcome: Outcome) -> Verdict:
         return judge_error(error)
 
     answer, findings = collect_answer(trial, outcome)
-    verdict = trial.judge.verdict(answer, outcome.precision)
+    verdict = trial.judge.verdict(answer, outcome.precision, grading)
     failed = verdict.status is Status.FAIL
     if error and error.kind != "unsupported":
         findings += judge_error(error).findings
@@ -73,7 +103,7 @@ def judge_outcome(trial: Trial, outcome: Outcome) -> Verdict:
         combined = judge_error(error)
     else:
         return verdict
-    return replace(combined, unjudged=verdict.unjudged)
+    return replace(combined, unjudged=verdict.unjudged, grades=verdict.grades)
 
 
 def judge_incomplete(trial: Trial, outcome: Outcome, names: Sequence[str] = ()) -> Verdict | None:

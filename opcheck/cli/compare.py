@@ -18,6 +18,7 @@ from opcheck.core import gpus
 from opcheck.core.contract import Contract
 from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import UsageError, require
+from opcheck.core.grades import describe_grades
 from opcheck.core.options import Options
 from opcheck.core.precision import Precision
 from opcheck.core.result_text import format_counts
@@ -157,5 +158,7 @@ def _print_for_people(verdict: SubmissionVerdict) -> None:
     if verdict.results:
         seeds = ", ".join(map(str, verdict.seeds))
         print(f"{format_counts(verdict.results)}; seeds: {seeds}")
+        for line in describe_grades(verdict.results):
+            print(f"grades in {line}")
         print(f"not run: {', '.join(verdict.not_run)}")
     print_verdict(f"{verdict.ending.upper()}: {meaning}", status != CLEAN)

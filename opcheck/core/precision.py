@@ -4,6 +4,7 @@ from dataclasses import dataclass, fields
 
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS
 from opcheck.core.errors import UsageError, require
+from opcheck.core.grades import Grade
 
 # From the finest to the coarsest.
 REQUANTISED_FORMATS = ("int8", "float8_e4m3fn", "float8_e5m2")
@@ -26,6 +27,7 @@ class Precision:
         the reference does not: "int8", "float8_e4m3fn" or "float8_e5m2".
     flush_to_zero: whether subnormal float32 and float64 numbers may be treated as zero.
     autocast: for a block, the type that mixed precision narrows its products to.
+    grade: the lowest grade that a tensor may have in any parity case, such as "float32 inside".
     """
 
     storage: str | None = None
@@ -38,6 +40,7 @@ class Precision:
     requantise: str | None = None
     flush_to_zero: bool = False
     autocast: str | None = None
+    grade: str | None = None
 
     def __post_init__(self) -> None:
         for name in ("storage", "accumulator", "partial_sums", "matmul_input", "autocast"):
@@ -45,6 +48,9 @@ class Precision:
                 require(f"{name} type", value, FORMATS if name == "matmul_input" else FLOAT_DTYPES)
         if self.requantise is not None:
             require("format to requantise to", self.requantise, REQUANTISED_FORMATS)
+        if self.grade is not None:
+            require("grade", self.grade, [grade.value for grade in Grade])
+            object.__setattr__(self, "grade", str(self.grade))  # a member's repr is no source text
         if type(self.float8_promotion) is not int or self.float8_promotion < 0:
             raise UsageError(
                 f"float8_promotion must be a number of terms, such as 128: "
@@ -61,3 +67,13 @@ class Precision:
     def compute_type(self, dtype: str) -> str:
         """Return the dtype in which library functions such as exp are evaluated."""
         return "float64" if self.storage_type(dtype) == "float64" else "float32"
+
+
+@dataclass(frozen=True, kw_only=True, repr=False)
+class Inside(Precision):
+    """The arithmetic inside a kernel of some grade, before it rounds its results to their dtypes.
+
+    is_stable: it avoids the textbook formulas that cancel or overflow, which budgets allow for.
+    """
+
+    is_stable: bool = False

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Self
 from msgspec import Meta
 
 from opcheck.core.contract import Contract
+from opcheck.core.grades import Grade
 from opcheck.core.validation import Count, Finite, convert, refuse_unknown_keys
 
 # A gradient is named after its tensor, with these prefixes.
@@ -30,6 +31,7 @@ FORM_NOT_LISTED = "the backend does not list the op in"
 SYMPTOMS = (
     "value",
     "nonfinite",
+    "grade",
     "shape",
     "dtype",
     "storage",
@@ -143,6 +145,7 @@ class Verdict:
     counts: what a block's run did, such as its kernel launches.
     judged, unjudged: the tensors that this case could have shown to be wrong, and why it could
         not for the others. A tensor whose answer is all zeros or all ones is in neither.
+    grades: how accurate each tensor of a parity case is, of those that passed and were graded.
     explained_by: what a contract would have to say for this failure to go.
     diagnose: looks for a failure's cause. That is costly, so a known failure goes without.
     """
@@ -155,6 +158,7 @@ class Verdict:
     counts: Mapping[str, Count] | None = None
     judged: tuple[str, ...] = ()
     unjudged: Mapping[str, Unjudged] | None = None
+    grades: Mapping[str, Grade] | None = None
     explained_by: Contract | None = None
     diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
 

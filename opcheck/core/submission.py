@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from opcheck.core.contract import Contract
+from opcheck.core.grades import sum_up_grades
 from opcheck.core.precision import Precision
 from opcheck.core.result import Result
 from opcheck.core.result_text import count_labels
@@ -86,6 +87,7 @@ class SubmissionVerdict:
             "precision": self.precision and vars(self.precision),
             "seeds": self.seeds,
             "counts": count_labels(self.results),
+            "grades": {key.tensor: grade for key, grade in sum_up_grades(self.results).items()},
             "failures": list(map(_describe_failure, self.failures)),
             "not_run": self.not_run,
             "output": self.output,

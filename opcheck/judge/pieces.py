@@ -5,6 +5,7 @@ A tensor on the host is one piece. On a device, pieces keep the temporary arrays
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property
 from types import EllipsisType
 from typing import NamedTuple
@@ -39,7 +40,7 @@ from opcheck.judge.limits import ERROR_CAP
 from opcheck.judge.samples import Summary
 
 # The reference is not exact to the last bit, and a 16-bit result is rounded from a float32 one.
-_HALF_ULP = 0.5 + 2.0**-10
+HALF_ULP = 0.5 + 2.0**-10
 # A gradient that is not finite in more than this share of the noise samples is undefined.
 _FEW = 0.25
 # Within this factor of overflowing, noise samples leave a gradient undefined.
@@ -154,14 +155,19 @@ class Piece:
         return np.maximum(ulp / 2, _find_tiniest(self.exact))
 
     @cached_property
-    @ignore_float_errors
     def sigma(self) -> Array:
+        return self.compute_sigma(self._dtype)
+
+    @ignore_float_errors
+    def compute_sigma(self, dtype: str, slack: float = 1) -> Array:
+        """Return the samples' RMS deviation, or that of one rounding to `dtype` if it is more."""
         summary, root_count = self._summary, math.sqrt(max(self._summary.samples, 1))
         spread = np.zeros_like(self.exact) if summary.spread is None else self.take(summary.spread)
         if summary.nonfinite:
             finite = np.maximum(summary.samples - self._count_nonfinite(), 1)
             spread, root_count = spread / np.sqrt(finite), 1
-        form, tiniest = FORMATS[self._dtype], _find_tiniest(self.exact)
+        form, tiniest = FORMATS[dtype], _find_tiniest(self.exact)
+        form = form if slack == 1 else replace(form, unit=form.unit * slack)
         return _compute_sigma(self.finite_exact, spread, root_count, form, tiniest)
 
     @property
@@ -281,7 +287,7 @@ def _count_ulps(error: Array, got: Array, exact: Array, form: Format) -> Array:
 
 
 def _count_half_ulps(error: Array, got: Array, exact: Array, dtype: str) -> float:
-    return max_or_zero(_count_ulps(error, got, exact, FORMATS[dtype])) / _HALF_ULP
+    return max_or_zero(_count_ulps(error, got, exact, FORMATS[dtype])) / HALF_ULP
 
 
 def _find_undefined(exact: Array, dtype: str, is_gradient: bool) -> Array:

@@ -1,19 +1,20 @@
 """Turns a kernel's tensors into a verdict, drawing as many noise samples as that takes."""
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace
-from functools import partial
-from itertools import islice
+from functools import cache, partial
 from typing import Any, Protocol
 
 import numpy as np
 
 from opcheck.core.arrays import Array, Device
-from opcheck.core.dtypes import FORMATS, HALF_DTYPES
-from opcheck.core.precision import REQUANTISED_FORMATS, Precision
+from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, HALF_DTYPES
+from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import Budget, Measure
-from opcheck.judge.limits import FAR_MISS, RMS_LIMIT, WORST_LIMIT
+from opcheck.judge.diagnosis import suggest_precision
+from opcheck.judge.grading import Effort, Grader, Steps, hold_to_grade
+from opcheck.judge.limits import FAR_MISS, WORST_LIMIT
 from opcheck.judge.pieces import compare_with_rounding
 from opcheck.judge.quantised import CloseSamples
 from opcheck.judge.sampling import (
@@ -56,7 +57,7 @@ class TieMatch(Protocol):
         """Let these tensors vary with the choices that are still open. None if there are none."""
 
 
-class Oracle(Sampler, DeviceSampler, Protocol):
+class Oracle(Sampler, DeviceSampler, Steps, Protocol):
     """What the judge needs of the reference."""
 
     # Whether a noise sample so far took a branch on a rounded value.
@@ -93,8 +94,13 @@ class Judge:
         self._budgets: dict[tuple[Precision, float], Budgets] = {}
         self._close: dict[Precision, CloseSamples] = {}
 
-    def verdict(self, answer: Tensors, precision: Precision) -> Verdict:
-        """Judge the kernel's tensors, which have the right shapes. A small case's are float64."""
+    def verdict(
+        self, answer: Tensors, precision: Precision, grading: Effort | None = None
+    ) -> Verdict:
+        """Judge the kernel's tensors, which have the right shapes. A small case's are float64.
+
+        grading: how much to spend on the grades of a case that does not fail. None gives none.
+        """
         answer = {name: got for name, got in answer.items() if got.size}
         shares: dict[str, float] = {}
         judged: dict[str, tuple[Budget, Measure]] = {}
@@ -103,7 +109,8 @@ class Judge:
                 shares[name] = share * _ROUNDING_USES
                 continue
             budgets = self._get_budgets(precision)
-            if not (judged or self._match) and (found := self._judge_at_ties(answer, precision)):
+            is_first = not (judged or self._match)
+            if is_first and (found := self._judge_at_ties(answer, precision, grading)):
                 return found
             judged[name] = self._measure(name, got, budgets)
             shares[name] = judged[name][1].used
@@ -117,12 +124,19 @@ class Judge:
         if self._match:
             unjudged |= {name: Unjudged.TIED for name in self._match.undecided if name not in over}
         verdict = partial(Verdict, unjudged=unjudged or None)
+
+        def with_grades(found: Verdict) -> Verdict:
+            if grading is None:
+                return found
+            own = {name: got for name, got in answer.items() if name not in unjudged}
+            return self._add_grades(found, own, judged, precision, grading)
+
         if not over:
             for cause, words in _INCONCLUSIVE.items():
                 if names := [name for name in unjudged if unjudged[name] is cause]:
                     note = f"{words}, for {', '.join(names)}"
-                    return verdict(status=Status.INCONCLUSIVE, note=note)
-            return verdict(status=Status.PASS, budget_used=used)
+                    return with_grades(verdict(status=Status.INCONCLUSIVE, note=note))
+            return with_grades(verdict(status=Status.PASS, budget_used=used))
 
         wrong = dict(self._find_unexplained(over, judged, precision, _IMPRECISE_SLACK))
         findings = tuple(
@@ -136,8 +150,13 @@ class Judge:
             for name, got in (wrong or over).items()
         )
         if not wrong:
-            return verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
-        diagnose = partial(self._suggest_precision, wrong, judged, precision)
+            return with_grades(
+                verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
+            )
+        others = partial(self._find_unexplained, wrong, judged)
+        diagnose = partial(
+            suggest_precision, self._oracle, self._dtype, precision, wrong, judged, others
+        )
         return verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
 
     def exact(self, name: str, precision: Precision | None = None) -> Array:
@@ -159,32 +178,25 @@ class Judge:
         budgets = self._get_budgets(precision, _IMPRECISE_SLACK if imprecise else 1)
         return budgets.get(name, NEAR_MISS_SAMPLES)
 
-    def _suggest_precision(
-        self, wrong: Tensors, judged: Mapping[str, tuple[Budget, Measure]], declared: Precision
-    ) -> str:
-        def find_first(others: Iterable[tuple[str, Precision]]) -> list[tuple[str, Precision]]:
-            fits = (x for x in others if not any(self._find_unexplained(wrong, judged, x[1])))
-            return list(islice(fits, 1))
+    def _add_grades(
+        self,
+        verdict: Verdict,
+        answer: Tensors,
+        judged: Mapping[str, tuple[Budget, Measure]],
+        precision: Precision,
+        effort: Effort,
+    ) -> Verdict:
+        """Grade the tensors of a case that has not failed. Only those in `judged` have errors."""
+        known = {name: budget.exact for name, (budget, _) in judged.items()}
+        get_budgets = cache(partial(self._get_budgets, known=known))
+        grader = Grader(self._oracle, self._dtype, precision, effort, get_budgets)
+        floats = {n: got for n, got in answer.items() if self._oracle.dtype(n) in FLOAT_DTYPES}
+        marks = {name: grader.grade(name, got, judged.get(name)) for name, got in floats.items()}
+        return hold_to_grade(verdict, {n: mark for n, mark in marks.items() if mark}, precision)
 
-        oracle = self._oracle
-        found = find_first(
-            _list_lower_precisions(declared, self._dtype, oracle.has_float8_products)
-        )
-        # A narrow accumulator errs about as much as quantised operands do, so both are named.
-        is_open = all(other.accumulator != declared.accumulator for _, other in found)
-        if is_open and oracle.has_float_operands and _are_errors_dense(wrong, judged):
-            found += find_first(
-                (f"operands requantised to {name}", replace(declared, requantise=name))
-                for name in REQUANTISED_FORMATS
-                if name != declared.requantise
-            )
-        hints = (
-            f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
-            for words, other in found
-        )
-        return "\nit also ".join(hints) or "no lower precision explains this"
-
-    def _judge_at_ties(self, answer: Tensors, precision: Precision) -> Verdict | None:
+    def _judge_at_ties(
+        self, answer: Tensors, precision: Precision, grading: Effort | None
+    ) -> Verdict | None:
         """Judge an answer under the valid choices that fit it best. None if no tie matters."""
         find_own_misfits = partial(self._find_misfits, answer, precision)
         match = self._oracle.match_ties(answer, precision, lambda: not find_own_misfits())
@@ -192,12 +204,12 @@ class Judge:
             return None
         judge = Judge(self._oracle, self._dtype, match)
         if not judge._find_misfits(answer, precision):
-            return judge.verdict(answer, precision)
+            return judge.verdict(answer, precision, grading)
         if (refined := match.refine()) is not match:
             match, judge = refined, Judge(self._oracle, self._dtype, refined)
         if widened := match.widen(judge._find_misfits(answer, precision)):
             judge = Judge(self._oracle, self._dtype, widened)
-        return _note_ties(judge.verdict(answer, precision))
+        return _note_ties(judge.verdict(answer, precision, grading))
 
     def _find_misfits(self, answer: Tensors, precision: Precision) -> list[str]:
         """Return the tensors over their budget. A small one's far miss gets no further samples."""
@@ -342,28 +354,3 @@ def _still_misses(got: Array, declared: Budget, missed: Measure, other: Budget) 
         worst = int(np.argmax(declared.compute_shares(got)))
         used = other.compute_shares(got).item(worst)
     return used > max(1, missed.used / 2)
-
-
-def _are_errors_dense(wrong: Tensors, judged: Mapping[str, tuple[Budget, Measure]]) -> bool:
-    """True if high errors are all over each tensor, as those of quantised operands are."""
-    each = ((judged[name][0], got) for name, got in wrong.items())
-    high = (own.compute_shares(got) > RMS_LIMIT / own.worst_limit for own, got in each)
-    return all(4 * np.count_nonzero(marks) > marks.size for marks in high)
-
-
-def _list_lower_precisions(
-    declared: Precision, dtype: str, has_float8_products: bool
-) -> Iterator[tuple[str, Precision]]:
-    """Yield the precisions that a kernel may have used instead, the least drastic first."""
-    if has_float8_products and not declared.fast_accum:
-        yield "float8 fast accumulation", replace(declared, fast_accum=True)
-    if dtype not in FORMATS:
-        return
-    narrower = {"float64": ["float32"], "float32": ["float16", "bfloat16"]}.get(dtype, [])
-    others = [("flush-to-zero", replace(declared, flush_to_zero=True))]
-    if dtype == "float32":
-        others.append(("TF32", replace(declared, matmul_input="tf32")))
-    for name in narrower or [dtype]:
-        others.append((f"a {name} accumulator", replace(declared, accumulator=name)))
-    others += [(f"{name} arithmetic", replace(declared, storage=name)) for name in narrower]
-    yield from ((words, other) for words, other in others if other != declared)

@@ -98,6 +98,10 @@ class Arithmetic:
         """Give half of the noise samples the other valid answer."""
         return x
 
+    def allow_textbook(self) -> bool:
+        """True if the noise is to cover a textbook formula that is less accurate than need be."""
+        return False
+
     def rarely(self, x: Array, other: Array) -> Array:
         """Give one noise sample in eight the other valid answer."""
         return x

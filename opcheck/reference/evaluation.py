@@ -27,14 +27,22 @@ from opcheck.core.case import (
     substitute,
 )
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, HALF_DTYPES, ignore_float_errors, to_float64
-from opcheck.core.precision import Precision
+from opcheck.core.precision import Inside, Precision
 from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT
 from opcheck.reference.arithmetic import EXACT, Arithmetic, NeedsFloat64
 from opcheck.reference.definition import CallContext, Op, call_context
 from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, using
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.sparse import SparseVar
-from opcheck.reference.rounding import BRANCHED, FLOAT8_PRODUCT, FLOAT_OPERAND, QUANTISED, Rounded
+from opcheck.reference.rounding import (
+    BRANCHED,
+    FLOAT8_PRODUCT,
+    FLOAT_OPERAND,
+    NARROWED,
+    QUANTISED,
+    TEXTBOOK,
+    Rounded,
+)
 from opcheck.reference.ties.large.matching import LargeMatch, SiteKind, match_large_ties
 from opcheck.reference.ties.large.sites import Imposed, LargePass, LargeSite, current_pass
 from opcheck.reference.ties.matching import TieMatch, match_ties
@@ -80,6 +88,7 @@ class Evaluation:
         self._context = CallContext(dtypes, kept, has_tangents=case.mode == JVP)
         self.has_branches, self.has_many_near_ties = False, op.has_many_near_ties
         self.has_float8_products = self.has_float_operands = self.has_quantised = False
+        self.has_textbook_steps = self.has_narrow_steps = False
         self._recorders: dict[Precision, Recorder] = {}
         # A large case's last pass, while some of its noise samples have not been asked for.
         self._batch: dict[object, dict[str, Array]] = {}
@@ -245,6 +254,10 @@ class Evaluation:
         self.has_float8_products |= FLOAT8_PRODUCT in rounding.events
         self.has_float_operands |= FLOAT_OPERAND in rounding.events
         self.has_quantised |= QUANTISED in rounding.events
+        self.has_textbook_steps |= TEXTBOOK in rounding.events
+        self.has_narrow_steps |= NARROWED in rounding.events
+        if isinstance(rounding.precision, Inside):
+            return tensors
         for name, samples in tensors.items():
             form = FORMATS.get(self.dtype(name))
             is_narrower = form and form.unit > rounding.storage.unit

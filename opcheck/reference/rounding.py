@@ -39,7 +39,7 @@ from opcheck.core.dtypes import (
 )
 from opcheck.core.low_bit import LOW_BIT_FORMATS
 from opcheck.core.noise_samples import mark_constant_errors
-from opcheck.core.precision import Precision
+from opcheck.core.precision import Inside, Precision
 from opcheck.reference import grids
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.constants import bound_factor_error, is_representable
@@ -50,6 +50,8 @@ BRANCHED = "branched"
 FLOAT8_PRODUCT = "float8 product"
 # A product had an operand that holds no codes, and many 16-bit values were rounded to codes.
 FLOAT_OPERAND, QUANTISED = "float operand", "quantised"
+# The noise covers a textbook formula, and a node stored 16-bit results.
+TEXTBOOK, NARROWED = "textbook", "narrowed"
 
 _LIBRARY_ULPS = 2
 # Rounding an exponent up to this size costs no more than those ulps.
@@ -139,6 +141,8 @@ class Rounded(Arithmetic):
         node = Rounded.from_precision(
             own, dtype, self.rng, self.noise_samples, self.slack, self.sample_unit, self.first
         )
+        if node.is_16_bit:
+            self.events.add(NARROWED)
         kept = ("events", "factor_signs", "is_backward", "grid_dither")
         return replace(node, is_node=True, **{name: getattr(self, name) for name in kept})
 
@@ -157,7 +161,8 @@ class Rounded(Arithmetic):
         # Slack would stretch a 16-bit grid, and a second rounding would then shift all elements.
         step = self.compute.unit / (self.slack if self.is_16_bit else 1)
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * step
-        limit = np.float64(self.storage.largest / _OVERFLOW_MARGIN) if self.is_backward else None
+        may_overflow = self.is_backward and not self._is_stable
+        limit = np.float64(self.storage.largest / _OVERFLOW_MARGIN) if may_overflow else None
         grid: Any = (x[:1], np.float64(self.storage.tiny), np.float64(unit))
         dither, is_other = self._draw_grid(x, self.grid_dither), self._mark(2, x)[1:]
         stored = grids.store(_get_noisy(x), *dither, is_other, limit, *grid)
@@ -274,6 +279,10 @@ class Rounded(Arithmetic):
     def either(self, x: Array, other: Callable[[], Array]) -> Array:
         return np.where(self._mark(2, x), other(), x)
 
+    def allow_textbook(self) -> bool:
+        self.events.add(TEXTBOOK)
+        return not self._is_stable
+
     def rarely(self, x: Array, other: Array) -> Array:
         return np.where(self._mark(CYCLE, x), other, x)
 
@@ -328,6 +337,10 @@ class Rounded(Arithmetic):
     @cached_property
     def summing_in_storage(self) -> "Rounded":
         return replace(self, accumulator=self.storage)
+
+    @cached_property
+    def _is_stable(self) -> bool:
+        return isinstance(self.precision, Inside) and self.precision.is_stable
 
     def _flush(self, x: Array, below: float) -> Array:
         noisy, is_other = _get_noisy(x), self._mark(2, x)[1:]

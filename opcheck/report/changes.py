@@ -1,7 +1,7 @@
 """Compares results with a baseline, and decides which changes are regressions."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from opcheck.core.files.calls import Ending
@@ -16,7 +16,12 @@ from opcheck.core.result import (
 from opcheck.core.result_text import get_label, interleave
 from opcheck.core.wording import abbreviate
 from opcheck.report.columns import Column, build_columns, list_parts
-from opcheck.report.growth import BaselineErrors, describe_budget_use, has_grown_within_budget
+from opcheck.report.growth import (
+    BaselineErrors,
+    describe_budget_use,
+    find_grade_drops,
+    has_grown_within_budget,
+)
 from opcheck.report.summary import NOT_RUN, Summary
 
 KINDS = NEW, LOST, GREW, FIXED = "new failures", "lost coverage", "errors that grew", "fixes"
@@ -121,6 +126,7 @@ def _compare_columns(old: Column | None, new: Column) -> Iterator[Change]:
     # A kernel that gives garbage passes or fails a comparison of two runs by chance.
     erratic = {call[:3] for call in garbage}
     errors = BaselineErrors(before.values())
+    drops = _describe_grade_drops(before, new, has_same_data)
     for result in new.results:
         earlier = before.pop((result.id, result.find_seed), None)
         if earlier is None or not _was_checked(earlier):
@@ -130,7 +136,10 @@ def _compare_columns(old: Column | None, new: Column) -> Iterator[Change]:
             result, garbage
         ):
             is_same_data = has_same_data or result.find_seed is not None
-            if change := _compare_case(earlier, result, new, is_same_data, errors):
+            change = _compare_case(earlier, result, new, is_same_data, errors)
+            if id(result) in drops and not (change and change.is_regression):
+                change = Change(GREW, True, new.label, earlier, result, drops[id(result)])
+            if change:
                 yield change
     # A case that has become a saved find, or has ceased to be one, still runs.
     ran = {result.id for result in new.results} if before else set()
@@ -140,6 +149,21 @@ def _compare_columns(old: Column | None, new: Column) -> Iterator[Change]:
         is_elsewhere = result.id in ran or f"{result.op}:{result.dtype}" in elsewhere
         if _was_checked(result) and not is_elsewhere:
             yield Change(LOST, True, new.label, result, None)
+
+
+def _describe_grade_drops(
+    before: Mapping[tuple[str, int | None], Result], new: Column, has_same_data: bool
+) -> dict[int, str]:
+    """Say whose grades have dropped, by the `id()` of the result that shows it best."""
+    pairs = (
+        (old, result, has_same_data and (result.op, result.kernel) not in new.varying)
+        for result in new.results
+        if result.check == "parity" and (old := before.get((result.id, result.find_seed)))
+    )
+    texts = defaultdict(list)
+    for _, result, words in find_grade_drops(pairs):
+        texts[id(result)].append(words)
+    return {key: "; ".join(own) for key, own in texts.items()}
 
 
 def _compare_case(

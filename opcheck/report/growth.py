@@ -1,9 +1,11 @@
 """Decides whether a case's errors have grown since the baseline by more than chance explains."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
+from opcheck.core.grades import Grade, find_lowest
 from opcheck.core.result import MAX_LOST_SHARE, Finding, Result, Status
+from opcheck.core.wording import format_count
 
 _GROWTH_FACTOR = 2
 # Where the data or the kernel's bits differ, errors scatter. They are then held to this factor
@@ -13,6 +15,9 @@ _FACTOR_OVER_WORST = 4
 _MIN_BUDGET_USED = 0.25
 # An element is far off if it errs by over this many allowances.
 _FAR_OFF = 4
+# A grade that a few cases in a hundred get may be missing from a whole run. For it to show in this
+# many cases of the next one, or in half of them, is no chance.
+_MANY_DROPS, _FEWEST_DROPS = 12, 6
 
 
 class BaselineErrors:
@@ -44,6 +49,39 @@ class BaselineErrors:
             if words:
                 return f"{finding.tensor} {words}"
         return ""
+
+
+def find_grade_drops(
+    pairs: Iterable[tuple[Result, Result, bool]],
+) -> Iterator[tuple[Result, Result, str]]:
+    """Yield a case, before and after, and some words, for each tensor whose grade has dropped.
+
+    pairs: each case that both runs have, and whether the same code would give the same errors.
+    """
+    groups: dict[tuple[object, ...], list[tuple[Result, Result, bool]]] = defaultdict(list)
+    for old, new, is_repeatable in pairs:
+        if old.status is Status.PASS or old.grades:
+            for tensor in {**(old.grades or {}), **(new.grades or {})}:
+                groups[new.op, new.kernel, new.dtype, tensor].append((old, new, is_repeatable))
+    for (*_, name), cases in groups.items():
+        tensor = str(name)
+        if not (had := [g for old, _, _ in cases if (g := _get_grade(old, tensor))]):
+            continue
+        before = find_lowest(had)
+        lower = [(g, *c) for c in cases if (g := _get_grade(c[1], tensor)) and g.rank > before.rank]
+        if not lower:
+            continue
+        after, old, new, is_repeatable = max(lower, key=lambda case: case[0].rank)
+        # Any change to float32 code, such as another order of a sum, may misround a close call.
+        is_close = before is Grade.CORRECT and after.rank <= Grade.FLOAT32.rank
+        needed = min(_MANY_DROPS, max(_FEWEST_DROPS, len(cases) // 2))
+        if len(lower) >= needed or (is_repeatable and not is_close):
+            words = f"{tensor} from {before} to {after}"
+            yield old, new, f"{words}, in {format_count(len(lower), 'case')} of {len(cases):,}"
+
+
+def _get_grade(result: Result, tensor: str) -> Grade | None:
+    return result.grades.get(tensor) if result.grades else None
 
 
 def has_grown_within_budget(old: Result, new: Result) -> bool:

@@ -31,7 +31,7 @@ def test_it_returns_the_results_and_what_was_not_run():
     }
     assert {result.dtype for result in results} == {"float32", "int32"}
     left_out = "invalid, large, fresh processes, extensions, streams, out, inplace"
-    assert re.fullmatch(rf"<\d+ pass; not run: {left_out}>", repr(results))
+    assert re.fullmatch(rf"<\d+ pass; float.*; not run: {left_out}>", repr(results))
 
 
 def test_extensions_run_on_request(failure_of):

@@ -22,7 +22,9 @@ def verdict_of(kernel, reference, *inputs, place="small"):
     options["gradients"] = any(x.requires_grad for x in inputs)
     with ExitStack() as stack:
         # Finding the precision that explains a failure takes most of its time.
-        stack.enter_context(patch("opcheck.judge.verdict._list_lower_precisions", return_value=()))
+        stack.enter_context(
+            patch("opcheck.judge.diagnosis._list_lower_precisions", return_value=())
+        )
         if place != "small":
             stack.enter_context(patch("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0))
         try:

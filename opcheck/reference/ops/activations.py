@@ -20,7 +20,7 @@ from opcheck.reference.ops.elementwise import (
     make_unary_space,
 )
 from opcheck.reference.primitives import functions
-from opcheck.reference.primitives.allowances import either, no_gradient_at, store
+from opcheck.reference.primitives.allowances import either, no_gradient_at, or_textbook, store
 from opcheck.reference.primitives.choices import apply_step, relu, select_by_sign, where
 from opcheck.reference.primitives.functions import absolute, erf, exp, expm1, log, log1p, tanh
 
@@ -74,7 +74,7 @@ def prelu(input: Var, weight: Var) -> Var:
 @activation(alpha=Option(1.0, 0.25, 3.0))
 def elu(input: Var, alpha: float = 1.0) -> Var:
     low = where(apply_step(np.greater, input, 0.0), 0.0, input)
-    return select_by_sign(input, input, alpha * either(expm1(low), lambda: exp(low) - 1))
+    return select_by_sign(input, input, alpha * or_textbook(expm1(low), lambda: exp(low) - 1))
 
 
 @activation()
@@ -118,5 +118,5 @@ def softplus(input: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
     linear = apply_step(lambda x: x * beta > threshold, input)
     with using(arithmetic().with_wide_range):
         power = exp(where(linear, 0.0, input) * beta)
-        curve = either(log1p(power), lambda: log(1 + power)) / beta
+        curve = or_textbook(log1p(power), lambda: log(1 + power)) / beta
     return where(linear, input, store(curve))

@@ -59,6 +59,11 @@ def either(x: Var, other: Callable[[], Var]) -> Var:
     return x.with_samples(arithmetic().either(x.samples, lambda: align(other(), x)[0]))
 
 
+def or_textbook(x: Var, textbook: Callable[[], Var]) -> Var:
+    """Accept a less accurate formula as well as `x`. A kernel that uses it gets a lower grade."""
+    return either(x, textbook) if arithmetic().allow_textbook() else x
+
+
 def or_nan(x: Var, mask: Array) -> Var:
     """Accept NaN as well as `x` under the mask."""
     return either(x, lambda: Var(np.where(mask, np.nan, x.samples))) if any_nonzero(mask) else x

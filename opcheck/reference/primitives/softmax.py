@@ -25,8 +25,9 @@ def softmax(input: Var, dim: int) -> Var:
         powers = exp(subtract_max(detach(input), dim))
         total = powers.sum(dim, keepdim=True)
     # The form exp(x - logsumexp(x)) scales a row by an error, which its gradient does not cancel.
-    error = arithmetic().add_error(np.zeros_like(total.samples[:1]), lambda: _exact_max(input, dim))
-    total = Var(total.samples * (1 + error))
+    if (rounding := arithmetic()).allow_textbook():
+        error = rounding.add_error(np.zeros_like(total.samples[:1]), lambda: _exact_max(input, dim))
+        total = Var(total.samples * (1 + error))
     y = _or_limit(powers / total, input, dim, at_infinity=1.0, elsewhere=0.0)
     return with_output_vjps(y.samples, (input, lambda g, y: _softmax_vjp(g, y, dim)))
 
@@ -103,4 +104,5 @@ def _or_limit(y: Var, x: Var, dim: int, at_infinity: float, elsewhere: float) ->
 def subtract_max(x: Var, dim: int) -> Var:
     """Return x - max(x). Kernels may scale first, as in exp2(x * log2(e) - max * log2(e))."""
     peak = _exact_max(x, dim)
-    return add_error(x - Var(peak), lambda: peak)
+    gaps = x - Var(peak)
+    return add_error(gaps, lambda: peak) if arithmetic().allow_textbook() else gaps
