@@ -6,6 +6,7 @@ from functools import cached_property
 from textwrap import indent
 
 from opcheck.core.files.calls import get_call_name
+from opcheck.core.grades import format_grade_counts
 from opcheck.core.known.matching import describe_stale
 from opcheck.core.result import Result, checked_something
 from opcheck.core.result_text import format_counts
@@ -176,6 +177,8 @@ class Report:
         lines = []
         for column in self.columns:
             lines.append(f"{column.label}: {format_counts(column.results)}")
+            if grades := format_grade_counts(column.results):
+                lines.append(f"  tensors by grade: {grades}")
             lines += [f"  {text}" for text in list_observations(column.results)]
         lines += [line for run in self.runs for line in run.notes] + self.omissions
         has_repro = any(not get_call_name(result) for result in self.new_failures)
