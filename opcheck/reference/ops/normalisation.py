@@ -71,8 +71,8 @@ def layer_norm(
     bias: Var | None = None,
     eps: float = 1e-5,
 ) -> Var:
+    _, centred, variance = moments(input, range(-len(normalized_shape), 0))
     with using(arithmetic().with_wide_range):
-        _, centred, variance = moments(input, range(-len(normalized_shape), 0))
         normal = centred * rsqrt(variance + eps)
     return _scale_and_shift(store(normal), weight, bias, normalized_shape)
 
@@ -165,18 +165,20 @@ def batch_norm(
     shape, count = _make_channel_shape(input), input.count(axes)
     if count == 0:
         return _scale_and_shift(input, weight, bias, shape)
-    with using(arithmetic().with_wide_range):
-        if training:
-            mean, centred, variance = moments(input, axes)
-            unbiased = variance * (count / (count - 1))
-        else:
-            assert running_mean is not None
-            assert running_var is not None
-            # Kernels fold the mean into the bias, which rounds it once more.
+    wide = arithmetic().with_wide_range
+    if training:
+        mean, centred, variance = moments(input, axes)
+    else:
+        assert running_mean is not None
+        assert running_var is not None
+        with using(wide):  # kernels fold the mean into the bias, which rounds it once more
             centred = input - store(running_mean).reshape(*shape)
-            variance = running_var.reshape(*shape)
+        variance = running_var.reshape(*shape)
+    with using(wide):
         normal = centred * rsqrt(variance + eps)
     if training and running_mean is not None and running_var is not None:
+        with using(wide):
+            unbiased = variance * (count / (count - 1))
         for state, seen in ((running_mean, mean), (running_var, unbiased)):
             update_state(state, (1 - momentum) * state + momentum * seen.reshape(channels))
     return _scale_and_shift(store(normal), weight, bias, shape)

@@ -10,7 +10,7 @@ from opcheck.core.dtypes import DEFAULT_DTYPES, FLOAT_DTYPES, zero_nonfinite
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Dims, Var, arithmetic, scale_exactly, using
+from opcheck.reference.engine import Dims, Var, arithmetic, scale_exactly
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.shapes import slice_along
 from opcheck.reference.primitives.softmax import log_softmax, logsumexp, softmax
@@ -107,8 +107,7 @@ def amax(input: Var, dim: Dims = None, keepdim: bool = False) -> Var:
 
 @op("reductions", make_axes_space((*SUM_VALUES, "flat"), correction=Option(1, 0, 1.5)))
 def var(input: Var, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Var:
-    with using(arithmetic().with_wide_range):
-        _, _, variance = moments(input, input.axes(dim), correction)
+    _, _, variance = moments(input, input.axes(dim), correction)
     return store(variance).as_reduced(dim, keepdim)
 
 

@@ -22,7 +22,7 @@ from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.dropout import apply_dropout
 from opcheck.reference.primitives.functions import exp, log, tanh
 from opcheck.reference.primitives.shapes import concat, pad, take
-from opcheck.reference.primitives.softmax import subtract_max
+from opcheck.reference.primitives.softmax import flush_weights, subtract_max
 
 MASKED = np.array(-np.inf)
 
@@ -58,7 +58,7 @@ def attend(
         scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
         scores = modify_scores(scale_scores(query @ key.mT, scale))
         sees_nothing = (scores.exact == -np.inf).all(-1, keepdims=True)
-        gaps = subtract_max(where(sees_nothing, 0.0, scores), -1)
+        gaps = flush_weights(subtract_max(where(sees_nothing, 0.0, scores), -1), -1)
     with using(on_one_grid):
         weights = exp(gaps)
         stored = store(weights)
@@ -119,7 +119,9 @@ def attend_padded(
         lse = either(lse, partial(where, is_nan, -MASKED, lse))
     # An additive mask lets a NaN query through, even where it sees no key.
     has_nan = np.array(np.isnan(query.exact).any(-1, keepdims=True))
-    lse = or_nan(lse, has_nan & ~is_nan)
+    # Only a few samples take that NaN, so that the others keep both infinities.
+    as_nan = np.where(has_nan & ~is_nan, np.nan, lse.samples)
+    lse = lse.with_samples(arithmetic().rarely(lse.samples, as_nan))
     return or_nan(where(sees_nothing, 0.0, y), has_nan), lse[..., 0]
 
 

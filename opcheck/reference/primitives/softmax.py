@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 
 from opcheck.core.arrays import Array
+from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.engine import (
     Dims,
     Var,
@@ -18,11 +19,14 @@ from opcheck.reference.primitives.allowances import add_error, either
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import exp, log
 
+# No weight is subnormal in float32 whose score is within this of its row's greatest.
+_SAFE_GAP = 64
+
 
 def softmax(input: Var, dim: int) -> Var:
     """A row that holds +inf, or only -inf, may be NaN, or give all its weight to the +inf."""
     with using(arithmetic().with_wide_range):
-        powers = exp(subtract_max(detach(input), dim))
+        powers = exp(flush_weights(subtract_max(detach(input), dim), dim))
         total = powers.sum(dim, keepdim=True)
     # The form exp(x - logsumexp(x)) scales a row by an error, which its gradient does not cancel.
     if (rounding := arithmetic()).allow_textbook():
@@ -106,3 +110,14 @@ def subtract_max(x: Var, dim: int) -> Var:
     peak = _exact_max(x, dim)
     gaps = x - Var(peak)
     return add_error(gaps, lambda: peak) if arithmetic().allow_textbook() else gaps
+
+
+def flush_weights(gaps: Var, dim: int) -> Var:
+    """Let a softmax's subnormal weights be zero, as a GPU's fast exponential makes them."""
+    exact = gaps.samples[:1]
+    if not (arithmetic().is_rounded and any_nonzero((exact < -_SAFE_GAP) & (exact > -np.inf))):
+        return gaps
+    powers = np.exp(exact)
+    weights = powers / powers.sum(gaps.sample_axes(dim), keepdims=True)
+    is_flushed = (arithmetic().flush_subnormals(weights) == 0) & (weights != 0)
+    return gaps.with_samples(np.where(is_flushed, -np.inf, gaps.samples))

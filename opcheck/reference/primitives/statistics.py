@@ -12,8 +12,19 @@ from opcheck.reference.primitives.functions import absolute, power
 
 
 def moments(x: Var, axes: Sequence[int], correction: float = 0) -> tuple[Var, Var, Var]:
-    """Return the mean, the centred input and the variance."""
-    mean = x.mean(axes, keepdim=True)
+    """Return the mean, the centred input and the variance, the last two in float32's range."""
+    narrow = arithmetic()
+    with using(narrow.with_wide_range):
+        mean = x.mean(axes, keepdim=True)
+        # A mean cannot overflow the input's type, so a kernel may keep it there even if subnormal.
+        is_subnormal = (narrow.flush_subnormals(mean.samples[:1]) == 0) & (mean.samples[:1] != 0)
+        if narrow.is_16_bit and any_nonzero(is_subnormal):
+            stored = np.where(is_subnormal, narrow.store(mean.samples), mean.samples)
+            mean = mean.with_samples(stored)
+        return mean, *_spread_about(mean, x, axes, correction)
+
+
+def _spread_about(mean: Var, x: Var, axes: Sequence[int], correction: float) -> tuple[Var, Var]:
     centred, freedom = x - mean, max(x.count(axes) - correction, 0)
     variance = (detach(centred) * detach(centred)).sum(axes, keepdim=True) / freedom
 
@@ -31,7 +42,7 @@ def moments(x: Var, axes: Sequence[int], correction: float = 0) -> tuple[Var, Va
 
     # Welford's method centres each term on a running mean, which has its own rounding.
     noisy = add_error(variance, lambda: mean.samples[:1] * np.sqrt(variance.samples[:1]))
-    return mean, centred, Var(noisy.samples, (x, vjp))
+    return centred, Var(noisy.samples, (x, vjp))
 
 
 def norm(x: Var, order: float) -> Var:
