@@ -68,5 +68,5 @@ def combine_verdicts(verdicts: Iterable[Verdict]) -> Verdict:
     return replace(ranked[0], findings=tuple(findings.values())) if failures else ranked[0]
 
 
-def _rank_severity(finding: Finding) -> tuple[bool, float]:
-    return (finding.lost or 0) > MAX_LOST_SHARE, finding.error or 0
+def _rank_severity(finding: Finding) -> tuple[bool, bool, float]:
+    return bool(finding.only_zeros), (finding.lost or 0) > MAX_LOST_SHARE, finding.error or 0

@@ -107,6 +107,7 @@ class Finding:
 
     error: the largest relative error, which a known issue's ceiling bounds.
     lost: the share of the elements that are no nearer to their exact values than zero is.
+    only_zeros: set if the answer is zero throughout, and more than a few elements should not be.
     budget_under: the share of its budget that the tensor uses under each known issue's precision.
     rejudge: computes such a share, from the fields of `Precision` to change. It is never stored.
     """
@@ -117,6 +118,7 @@ class Finding:
     error: Finite | None = None
     picture: Picture | None = field(default=None, repr=False, compare=False)
     lost: Finite | None = None
+    only_zeros: bool | None = None
     budget_under: Mapping[str, Finite] | None = field(default=None, compare=False)
     rejudge: Callable[[Mapping[str, Any]], float] | None = field(
         default=None, repr=False, compare=False

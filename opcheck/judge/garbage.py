@@ -45,6 +45,11 @@ def measure_garbage(
     return max(found, key=lambda garbage: (garbage.share, not garbage.may_be_chance))
 
 
+def holds_only_zeros(got: Array, budget: Budget) -> bool:
+    """True if the answer is zero throughout, and that is too much to be chance."""
+    return not any_nonzero(got != 0) and budget.list_nonzero_sizes().size >= FEW
+
+
 def find_typical_size(budget: Budget) -> float:
     """Return the median magnitude of a tensor's nonzero elements."""
     sizes = budget.list_nonzero_sizes()

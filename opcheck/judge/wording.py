@@ -10,7 +10,12 @@ from opcheck.core.arrays import Array, as_array
 from opcheck.core.dtypes import any_nonzero, ignore_float_errors, max_or_zero
 from opcheck.core.result import MAX_LOST_SHARE, Finding
 from opcheck.judge.budget import Budget, Measure
-from opcheck.judge.garbage import find_typical_size, measure_garbage, normalise_errors
+from opcheck.judge.garbage import (
+    find_typical_size,
+    holds_only_zeros,
+    measure_garbage,
+    normalise_errors,
+)
 from opcheck.judge.limits import ERROR_CAP, RMS_LIMIT
 from opcheck.judge.pictures import draw_picture
 from opcheck.judge.pieces import Piece, list_indices
@@ -58,6 +63,7 @@ def describe_failure(
         error,
         draw_picture(shares),
         lost=float(f"{garbage.share:.4g}"),
+        only_zeros=holds_only_zeros(got, budget) or None,
         rejudge=partial(rejudge, rest) if rejudge and is_explicable else None,
     )
 

@@ -28,7 +28,10 @@ FILES = {
     for file in ("torch/known.toml", "torch/known_compiled.toml", "jax/known.toml")
 }
 BACKENDS = {
-    "torch/known.toml": {"torch-cpu": "cpu (AVX512)", "torch-cuda": "NVIDIA H100"},
+    "torch/known.toml": {
+        "torch-cpu": "cpu (AVX512, oneDNN up to AVX2)",
+        "torch-cuda": "NVIDIA H100",
+    },
     "torch/known_compiled.toml": {"cpu": "cpu (AVX512)", "gpu": "NVIDIA H100"},
     "jax/known.toml": {"cpu": "cpu", "gpu": "NVIDIA H100"},
 }
@@ -56,6 +59,7 @@ GARBAGE_ERROR = {
         sparse-add-cuda-strided gelu-strided-out pool-strided-out
         logcumsumexp-tangent-underflows matmul-vector-out pool-cuda-strided-out
         pool-out-in-another-layout pool-cuda-out-in-another-layout int-mm-saturates
+        int-mm-saturates-held-to-avx2
         linear-cross-entropy-ignored-nan scatter-cpu-expanded-index scatter-cuda-repeats-tangent
         scatter-reduce-cuda-16-bit-counts scatter-repeats-gradient sort-cuda-negative-nan
         varlen-flash-window
@@ -209,6 +213,10 @@ def test_zeros_the_answer_negated_and_nan_still_fail_where_an_entry_applies(file
         for kind, result in planted:
             excuse = apply_known_issues(result, others).known
             assert not excuse or is_a_stray(kind, result), (kind, excuse, result.message)
+    if issue.except_zeros:
+        zeros = [r for kind, r in planted if kind == "zeros" and r.findings[0].only_zeros]
+        assert zeros
+        assert not any(apply_known_issues(result, [issue]).known for result in zeros)
     if issue.garbage and issue.messages != ("*",):  # its garbage is of one kind
         assert not any(apply_known_issues(r, [issue]).known for kind, r in planted if kind != "NaN")
 

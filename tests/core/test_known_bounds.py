@@ -167,6 +167,13 @@ def test_no_ceiling_excuses_an_answer_that_is_no_nearer_than_zeros(entry, factor
     assert opcheck.check("neg", lambda x: -x * factor, **USUAL, known=named)[0].known == "it"
 
 
+def test_garbage_may_be_held_to_answers_that_are_not_all_zeros(entry, failure_of):
+    known = entry(f'{BROAD}; garbage = true; except_zeros = true; cases = "rows=5,cols=19*"')
+    assert opcheck.check("neg", lambda x: x * 1, **USUAL, known=known)[0].known == "it"
+    failure = failure_of("neg", lambda x: x * 0, **USUAL, known=known)
+    assert "does not excuse output: the answer is zero throughout" in str(failure)
+
+
 def test_compare_and_check_model_hold_their_entries_too(entry):
     x = torch.linspace(-2, 2, 64).view(4, 16)
     options = {"known": entry(BROAD, "compare*", version=1), "where": "*", "level": "quick"}

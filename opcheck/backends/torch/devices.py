@@ -14,6 +14,7 @@ from opcheck.backends.timing import measure_host_seconds, measure_median_seconds
 from opcheck.core import gpus
 from opcheck.core.errors import UsageError
 from opcheck.core.installation import explain_gpu_error, explain_torch
+from opcheck.core.toggles import ONEDNN_ISA
 
 # CUDA's errors after which every later call of the process fails too.
 _STICKY_ERROR = re.compile(
@@ -75,6 +76,9 @@ def describe(device: torch.device) -> dict[str, str]:
     """Return the versions of the device's libraries, and its name."""
     if device.type == "cpu":
         processor = f"{platform.machine()}, {torch.backends.cpu.get_cpu_capability()}"
+        # The capability does not show that oneDNN is held to other kernels.
+        if limit := os.environ.get(ONEDNN_ISA.name):
+            processor += f", oneDNN up to {limit}"
         return {"device": f"{device} ({processor}, {torch.get_num_threads()} threads)"}
     if device.type == "cuda":
         platform_name, library = ("rocm", "miopen") if is_rocm() else ("cuda", "cudnn")

@@ -61,6 +61,7 @@ class IssueFields(Struct, frozen=True, forbid_unknown_fields=True):
     wrong_elements: Elements | None = None
     wrong_share: Share | None = None
     garbage: bool = False
+    except_zeros: bool = False
     versions: Mapping[str, Glob] = {}
     level: Text = LEVELS[0]
     script: Text | None = None
@@ -132,6 +133,8 @@ class KnownIssue(IssueFields, frozen=True, dict=True):
         may_be_lost = self.garbage or used is not None or self._may_be_chance(finding, wrong)
         if (finding.lost or 0) > MAX_LOST_SHARE and not may_be_lost:
             return "the answer is no nearer to the exact one than zeros, or than no update at all"
+        if self.except_zeros and finding.only_zeros:
+            return "the answer is zero throughout"
         if is_rejudged and (used is None or used > _MAX_BUDGETS):
             return f"the error is too large for {precision}"
         if (finding.error or 0) > (ceiling := self.ceiling or _DEFAULT_CEILING):

@@ -28,6 +28,7 @@ _ADDED_IN_FORMAT_2 = (
     "messages",
     "precision",
     "garbage",
+    "except_zeros",
     "wrong_elements",
     "wrong_share",
 )

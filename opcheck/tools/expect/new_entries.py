@@ -206,7 +206,11 @@ def _describe_symptoms(kind: str, findings: list[Finding]) -> dict[str, Any]:
         fields["ceiling"] = (
             ERROR_CAP if error > GARBAGE_ERROR else _round_up(max(margin * error, 1 / ERROR_CAP))
         )
-    return fields | {"garbage": kind == _GARBAGE} | _bound_extent(findings)
+    if kind == _GARBAGE:
+        # Results in format 1 do not say whether an answer was all zeros.
+        is_never_zeros = all(f.lost is not None and not f.only_zeros for f in findings)
+        fields |= {"garbage": True, "except_zeros": is_never_zeros}
+    return fields | _bound_extent(findings)
 
 
 def _bound_extent(findings: list[Finding]) -> dict[str, float]:
