@@ -1,0 +1,222 @@
+"""Chooses the long cases: which sizes get which lengths, under which options."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import cycle, islice
+from typing import NamedTuple
+
+from opcheck.cases.points import PointBuilder
+from opcheck.cases.space import Point, Size
+from opcheck.cases.stretching import LIMITS, Stretch, find_period, shorten_case
+from opcheck.checks.stretches import count_elements, find_stretches
+from opcheck.core.case import Case
+from opcheck.core.dtypes import HALF_DTYPES
+from opcheck.reference.definition import OPS, Op
+from opcheck.reference.evaluation import Evaluation
+
+# Far enough past a limit that whole blocks lie beyond it, and odd.
+_PAST = 1061
+_PAST_16_BITS, _PAST_24_BITS = 2**16 + _PAST, 2**24 + _PAST
+# The second is a multiple of 64. A path may also be meant for the lengths between two limits, or
+# miscount at exactly 2**16.
+_RUNGS = (_PAST_16_BITS, 2**17 + 1088, 2**15 + _PAST, 2**16)
+# At `standard`: the dtypes that pass 2**24, and how many stretched and direct cases each dtype has.
+_TOP_DTYPES = ("float32", "bfloat16")
+_STRETCHED, _DIRECT = 20, 2
+# Elements in the largest tensor of a stretched case and of a direct one, with gradients and
+# without, and in all operands of one past 2**24.
+_MAX_STRETCHED, _MAX_DIRECT, _MAX_DIRECT_FORWARD, _MAX_TOP = 9 << 18, 5 << 15, 9 << 16, 9 << 22
+# Spaces declare less than these where the reference or the kernels are slow.
+_DIRECT_BULK, _TOP_BULK = 2**13, 2**15
+_VECTOR = 8
+
+
+def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
+    if level == "quick" or op.space.generator or op.space.is_given:
+        return []
+    return _list_cached(op, dtype, level == "full")
+
+
+@lru_cache(maxsize=16)
+def _list_cached(op: Op, dtype: str, is_full: bool) -> list[Case]:
+    cases = [*_Chooser(op.space, dtype, op, False).list_cases()]
+    cases += _Chooser(op.space, dtype, op, True).list_cases() if is_full else ()
+    return list({case.id: case for case in cases}.values())
+
+
+def is_unbounded(size: Size) -> bool:
+    """False for a size whose ladder is short, as a head's width or a number of experts is."""
+    return size.most > 1024
+
+
+def has_room_for_reference(op: Op, case: Case) -> bool:
+    """True if a long case can be judged directly."""
+    name = str(case.long)
+    if case.params[name] <= op.space.sizes[name].most:
+        return True
+    most = _MAX_DIRECT if case.grad_operands else _MAX_DIRECT_FORWARD
+    return _is_linear(op, name) and max(x.size for x in case.operands.values()) <= most
+
+
+def _is_linear(op: Op, name: str) -> bool:
+    """True if the reference's cost is low and linear in a size. A user's may be quadratic."""
+    space = op.space
+    return op.spec.name in OPS and space.bulk >= _DIRECT_BULK and is_unbounded(space.sizes[name])
+
+
+class _Fit(NamedTuple):
+    """A point's first stretch, and the elements that each entry adds to its largest tensor."""
+
+    stretch: Stretch
+    elements: float
+
+
+@dataclass(frozen=True)
+class _Chooser(PointBuilder):
+    """Tries points at a short length first, since some spaces take seconds to build a long one."""
+
+    op: Op
+    is_full: bool
+
+    def list_cases(self) -> Iterator[Case]:
+        sizes, deck = self.space.sizes, cycle(self.option_cover)
+        count = max(len(self.option_cover) + 1, len(_RUNGS))
+        count = 2 * count if self.is_full else min(count, max(_STRETCHED // (len(sizes) or 1), 2))
+        direct: list[Case] = []
+        tops: dict[str, Case | None] = {}
+        for turn, name in enumerate(sizes):
+            unfit: list[Point] = []
+            stretched = islice(self._list_stretched(name, deck, turn, unfit), count)
+            for index, (case, stretch) in enumerate(stretched):
+                if index == 0 or is_unbounded(sizes[name]) or not stretch.is_spread:
+                    yield case
+                kind = "indices" if stretch.indices else "sums" if stretch.is_spread else "elements"
+                key = f"{kind} {name}" if self.is_full else kind
+                if key not in tops and self._wants_top(kind, name):
+                    tops[key] = self._make_top(case, kind)
+            direct += islice(self._list_direct(name, unfit), 3 if self.is_full else 1)
+        yield from direct if self.is_full else self._take_turns(direct)
+        chosen = [top for _, top in sorted(tops.items(), reverse=True) if top]
+        yield from chosen if self.is_full or self.is_primary_dtype else chosen[:1]
+
+    def _list_stretched(
+        self, name: str, deck: Iterator[Point], turn: int, unfit: list[Point]
+    ) -> Iterator[tuple[Case, Stretch]]:
+        """Yield the usual options past 2**16, and then other options, lengths and layouts.
+
+        unfit: gains the points that cannot be stretched.
+        """
+        # Such as a loss that is not reduced, or a norm in inference.
+        independent = self.space.batching[1] if self.space.batching else {}
+        lengths = islice(cycle(_RUNGS), 1 + turn % 3, None)
+        tries = len(self.option_cover) + 1 if is_unbounded(self.space.sizes[name]) else 3
+        options: Point = {}
+        found, misses, length = 0, 0, _PAST_16_BITS
+        while misses < tries:
+            point = self._vary(options | self.small_sizes, name, length, found + turn)
+            misses += 1
+            for each in [point] if point | independent == point else [point, point | independent]:
+                if stretched := self._make_stretched(each, name, length, _MAX_STRETCHED):
+                    yield stretched
+                    found, misses, length = found + 1, 0, next(lengths)
+                    break
+                unfit.append(options)
+            options = next(deck)
+
+    def _vary(self, point: Point, name: str, length: int, index: int) -> Point:
+        """Give some points whole vectors along the last size, and some another layout."""
+        sizes = self.space.sizes
+        for last in [other for other in sizes if other != name and length % _VECTOR == 0][-1:]:
+            width = math.lcm(_VECTOR, sizes[last].step)
+            point = point | ({last: width} if sizes[last].allows(width) else {})
+        if index % 4 < 3:
+            return point
+        has_channels = max(map(len, self.list_shapes(point)), default=0) > 3
+        return point | dict.fromkeys(
+            self.layouts, "channels_last" if has_channels else "transposed"
+        )
+
+    def _make_stretched(
+        self, point: Point, name: str, length: int, most: float
+    ) -> tuple[Case, Stretch] | None:
+        """Make the case, if a stretch fits. Sizes shrink while a tensor has over `most`."""
+        fit = self._try_stretch(point, name)
+        for smaller in (self.small_sizes, self.minimum_sizes):
+            for other in (other for other in self.space.sizes if other != name):
+                is_smaller = smaller[other] < point.get(other, math.inf)
+                if fit and fit.elements * length > most and is_smaller:
+                    fit = self._try_stretch(point := point | {other: smaller[other]}, name)
+        if not fit or fit.elements * length > 4 * most:
+            return None
+        case = self._make_long(point, name, length)
+        stretches = case and find_stretches(self._evaluate_short(case), case)
+        return (case, stretches[0]) if case and stretches else None
+
+    def _try_stretch(self, point: Point, name: str) -> _Fit | None:
+        length = 4 * find_period(self.space.sizes[name])
+        is_used = self.list_shapes(point) != self.list_shapes(point | {name: length})
+        case = self._make_long(point, name, length)
+        if not (case and is_used and not shorten_case(self.space, case).long):
+            return None
+        short = self._evaluate_short(case)
+        stretches = find_stretches(short, case)
+        return (
+            _Fit(stretches[0], count_elements(short, stretches[0]) / length) if stretches else None
+        )
+
+    def _list_direct(self, name: str, points: list[Point]) -> Iterator[Case]:
+        """Yield cases that the reference runs whole, with the other sizes at their least."""
+        most = self.space.sizes[name].most
+        if most > LIMITS[1] or not _is_linear(self.op, name):  # some ladders go that far
+            return
+
+        def count(point: Point) -> float:
+            return self.count_largest(point | {name: 1024}) / 1024 * _PAST_16_BITS
+
+        least = [point | self.minimum_sizes for point in points]
+        used = [p for p in least if self.list_shapes(p) != self.list_shapes(p | {name: 1024})]
+        for point in sorted(used, key=lambda point: count(point) > _MAX_DIRECT):
+            case = count(point) <= _MAX_DIRECT_FORWARD and self._make_long(
+                point, name, _PAST_16_BITS
+            )
+            forms = (case, case.without_gradients()) if case else ()
+            yield from islice((c for c in forms if has_room_for_reference(self.op, c)), 1)
+
+    def _take_turns(self, direct: list[Case]) -> list[Case]:
+        """Choose a few, and others in each dtype, starting from the innermost size."""
+        dtypes = sorted(self.op.spec.dtypes, key=lambda dtype: dtype != "float32")
+        start = dtypes.index(self.dtype) * _DIRECT if self.dtype in dtypes else 0
+        return list(islice(cycle(direct[::-1]), start, start + min(_DIRECT, len(direct))))
+
+    def _wants_top(self, kind: str, name: str) -> bool:
+        if kind == "elements":
+            is_quick = self.space.bulk >= _TOP_BULK
+        elif not is_unbounded(self.space.sizes[name]):
+            return False
+        else:
+            is_quick = kind == "indices"
+        return self.is_full or (is_quick and self.dtype in _TOP_DTYPES)
+
+    def _make_top(self, case: Case, kind: str) -> Case | None:
+        """Pass 2**24 in a tensor's elements if the size repeats, and else in its own length."""
+        name, point = str(case.long), {key: case.params[key] for key in self.space.options}
+        if kind == "elements" and (fit := self._try_stretch(point, name)):
+            length = int(LIMITS[-1] / fit.elements) + _PAST | 1
+            found = self._make_stretched(point, name, length, math.inf)
+        else:
+            found = self._make_stretched(
+                point | self.small_sizes, name, _PAST_24_BITS, _MAX_TOP / 2
+            )
+        if not found or (elements := sum(x.size for x in found[0].operands.values())) > _MAX_TOP:
+            return None
+        takes_much_memory = elements > _MAX_TOP / 2 and self.dtype not in HALF_DTYPES
+        return found[0].without_gradients() if takes_much_memory else found[0]
+
+    def _make_long(self, point: Point, name: str, length: int) -> Case | None:
+        point = point | {name: length, "long": name}
+        return self.space.make_case(self.op.spec.name, self.dtype, point)
+
+    def _evaluate_short(self, case: Case) -> Evaluation:
+        return Evaluation(self.op, shorten_case(self.space, case), 0)
