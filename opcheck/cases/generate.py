@@ -5,8 +5,9 @@ from functools import lru_cache
 from itertools import chain, islice
 from typing import Any, ClassVar
 
+from opcheck.cases.ladder import list_aligned_points, make_ladder
 from opcheck.cases.points import Factors, PointBuilder
-from opcheck.cases.space import Point, Size, Space, forget_built_arguments
+from opcheck.cases.space import Point, Space, forget_built_arguments
 from opcheck.cases.stacking import stack_triggers
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS
@@ -16,10 +17,7 @@ from opcheck.core.case import FILLED, LEVELS, OFF, ON, ORDINARY, UPSTREAM, Case
 Stages = Callable[["CaseGenerator"], Iterator[Iterable[Point]]]
 
 _QUICK_SIZES = (0, 1, 33)
-_PRIMES = (2, 3, 5, 13, 97, 769, 3001)
 _LONG = 4097
-# Widths of heads and the like, which kernels pad to a power of two.
-_BETWEEN_POWERS = tuple(odd << k for odd in (3, 5, 7) for k in range(7))
 _NONFINITE = ("nan", "holes")
 # Rounds of stacked cases at `quick`, if not one. Few fast paths are written for these dtypes.
 _QUICK_ROUNDS = {"float64": 1 / 4, "int64": 1 / 2, "bool": 1 / 4}
@@ -59,20 +57,6 @@ def forget_cases() -> None:
 
 def _list_parity_stages(generator: "CaseGenerator") -> Iterator[Iterator[Point]]:
     return iter((generator.quick(), generator.standard(), generator.full()))
-
-
-def make_ladder(size: Size, most: int) -> list[int]:
-    """Return the sizes to try for one dimension: 0, primes, and powers of two with neighbours.
-
-    For a size that is a multiple of some step, those count its steps.
-    """
-    step = size.multiple
-    around_powers = (2**k + d for k in range(1, most.bit_length()) for d in (-1, 0, 1))
-    sizes = {step * n for n in (0, most // step, *_PRIMES, *around_powers)}
-    sizes |= {n for n in _BETWEEN_POWERS if step > 1 and n % step == 0}
-    # Past a few thousand a size is costly, and only the ends have a chance to show more.
-    near_end = most - 2 * step
-    return sorted(n for n in sizes if size.least <= n <= most and (n <= _LONG or n >= near_end))
 
 
 class CaseGenerator(PointBuilder):
@@ -129,6 +113,7 @@ class CaseGenerator(PointBuilder):
             if "nan" in self.patterns:
                 yield point | {"values": "nan"}
         yield from self._grow_all_sizes(self.space.bulk)
+        yield from list_aligned_points(self)
         yield from (self.grow(p, self.space.bulk // 3) for p in self.cover(options, "big"))
         yield from stack_triggers(self, "standard", 2, {}, self._gradient_mix)
 

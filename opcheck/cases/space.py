@@ -34,8 +34,9 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tiling
 
 MAX_ELEMENTS = 2**22
+MAX_LONG_ELEMENTS = 2**28
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
-KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "ordeal")
+KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "long", "ordeal")
 
 # A point sets sizes and options by name, the `KEYWORDS`, and layouts as "@argument".
 Point = dict[str, Any]
@@ -160,6 +161,7 @@ class Space:
             may_refuse=is_mixed and not (self.is_given or self.allows_mixed_dtypes),
             identity=point.get("identity"),
             large=point.get("large"),
+            long=point.get("long"),
             ordeal=point.get("ordeal"),
             is_given=self.is_given,
             contract=self.contract,
@@ -197,19 +199,20 @@ class Space:
     def parse(self, op: str, dtype: str, words: str) -> Case:
         """Return the case that an id's last part describes, whether or not any level has it."""
         point: Point = {}
+        long = f",{words}".partition(",long=")[2].partition(",")[0]
         for word in filter(None, words.split(",")):
             name, is_layout, layout = word.partition("@")
             if is_layout:
                 point[f"@{name}"] = require("layout", layout, (*VIEWS, SWAPPED, FILLED))
             else:
                 name, _, text = word.partition("=")
-                point[name] = self._parse_value(name, text, dtype)
+                point[name] = self._parse_value(name, text, dtype, name == long)
         if "invalid" in point:
             invalid = {str(case.invalid): case for case in self.make_invalid_cases(op, dtype)}
             return invalid[require("invalid call", point["invalid"], invalid)]
         # A user's own reference decides for itself which sizes it has room for.
-        most = math.inf if self.is_given else MAX_ELEMENTS
-        too_large = f"a case may hold at most {MAX_ELEMENTS:,} elements. Use smaller sizes."
+        most = math.inf if self.is_given else MAX_LONG_ELEMENTS if long else MAX_ELEMENTS
+        too_large = f"a case may hold at most {most:,} elements. Use smaller sizes."
         # Broadcasts and products make results that are larger than any operand.
         if math.prod(sorted(point.get(name, 1) for name in self.sizes)[-2:]) > most:
             raise UsageError(too_large)
@@ -227,10 +230,11 @@ class Space:
             raise UsageError(too_large)
         return case
 
-    def _parse_value(self, name: str, text: str, dtype: str) -> Any:
+    def _parse_value(self, name: str, text: str, dtype: str, is_long: bool) -> Any:
         require("size or option", name, [*self.usual, *KEYWORDS])
         if name in self.sizes:
-            least, most = self.sizes[name].least, self.sizes[name].most * 64
+            least = self.sizes[name].least
+            most = MAX_LONG_ELEMENTS if is_long else self.sizes[name].most * 64
             if not (text.isdecimal() and len(text) < 10 and least <= int(text) <= most):
                 raise UsageError(f"{name} must be a whole number from {least} to {most}: {text!r}")
             if int(text) % (multiple := self.sizes[name].multiple):
@@ -238,6 +242,8 @@ class Space:
             return int(text)
         if name in ("invalid", "identity", "gradients", "ordeal"):
             return text
+        if name == "long":
+            return require("size", text, self.sizes)
         if name == "large":
             by_name = {large.name: large for large in self.large}
             return by_name[require("large case", text, by_name)]

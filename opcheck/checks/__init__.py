@@ -13,10 +13,12 @@ from opcheck.checks import (  # noqa: F401
     identities,
     invalid,
     large,
+    long,
     memory,
     parity,
     randomness,
     replay,
+    rungs,
     toggles,
 )
 from opcheck.checks.scenario import get_scenario, list_scenario_cases, run_scenario
@@ -139,6 +141,12 @@ CHECKS = {
         claims=lambda case: case.invalid,
         in_process=False,
         plain=True,
+    ),
+    "long": Check(
+        "sizes past 2^15, 2^16, 2^17 and 2^24 are right (level standard)",
+        rungs.list_cases,
+        long.run,
+        claims=lambda case: case.long,
     ),
     "large": Check(
         "tensors past 2^31 and 2^32 elements are right (level full)",

@@ -34,7 +34,7 @@ def explain_failure(
 ) -> Contract | None:
     """Return the least that a contract would have to say for this failure to go, if one could."""
     case = trial.case
-    if case.graph or case.invalid or case.large or case.identity:
+    if case.graph or case.invalid or case.large or case.long or case.identity:
         return None
     overwritten = list_overwritten(verdict.findings)
     stated = Contract(overwrites=overwritten)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from copy import copy
 
+from opcheck.cases.stretching import shorten_case
 from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer
 from opcheck.core.case import JVP, SECOND, UPSTREAM, Case
@@ -17,6 +18,7 @@ class Trial:
     """One case, ready to be run and judged. The reference is computed only when it is needed.
 
     kept: the dropout mask that the reference is to use. given: inputs that are not drawn.
+    The data and the reference of a long case are those of its short one.
     """
 
     def __init__(
@@ -28,7 +30,7 @@ class Trial:
         given: Mapping[str, Buffer] = {},
     ) -> None:
         self.case = case
-        self.evaluation = Evaluation(op, case.bare, seed, kept, given)
+        self.evaluation = Evaluation(op, shorten_case(op.space, case.bare), seed, kept, given)
         self.judge = Judge(self.evaluation, case.dtype)
 
     def with_case(self, case: Case) -> "Trial":

@@ -60,6 +60,7 @@ class Case:
     may_refuse: an error is as good as a right answer, as with mixed dtypes.
     invalid: names what is wrong with a call that must raise.
     identity: names another way to the same answer.
+    long: names the size that is far beyond its ladder.
     ordeal, setting: the scenario and the toggles of the call. They do not change its data.
     is_given: the inputs are the user's own, and are not drawn.
     contract: what the kernel demands and may destroy. The case keeps to it.
@@ -78,6 +79,7 @@ class Case:
     invalid: str | None = None
     identity: str | None = None
     large: LargeCase | None = None
+    long: str | None = None
     ordeal: str | None = None
     setting: Setting = ()
     is_given: bool = False
@@ -93,6 +95,7 @@ class Case:
         words += [f"invalid={self.invalid}"] if self.invalid else []
         words += [f"identity={self.identity}"] if self.identity else []
         words += [f"large={self.large.name}"] if self.large else []
+        words += [f"long={self.long}"] if self.long else []
         words += [f"ordeal={self.ordeal}"] if self.ordeal else []
         words += [f"+{name}={quote(value, safe='')}" for name, value in self.setting]
         return f"{self.op}:{self.dtype}:{','.join(words)}"

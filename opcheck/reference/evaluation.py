@@ -110,6 +110,10 @@ class Evaluation:
         """Return a large case's exact value in float64, under these choices at ties."""
         return self.run(EXACT, imposed, tensor.startswith(GRADIENT))[tensor][0, ...]
 
+    def set_upstream(self, upstream: tuple[Buffer | None, ...]) -> None:
+        """Use these upstream gradients in place of drawn ones. No gradient may be known yet."""
+        self._upstream = upstream
+
     def initial_value(self, tensor: str) -> Array | None:
         """Return what a tensor held before the call, or None if the call creates it."""
         filled = self._initial_gradients.get(tensor.removeprefix(GRADIENT))

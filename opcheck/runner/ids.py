@@ -68,7 +68,8 @@ def require_judgeable(op: Op, check: str, case: Case) -> None:
             f"these settings do not go with the check {check}. The checks modes, second and jvp "
             "need gradients=MODE, identities needs identity=NAME, determinism, memory, out and "
             "inplace need ordeal=NAME, toggles needs +NAME=VALUE, replay needs both, invalid needs "
-            "invalid=NAME, and large needs large=NAME, and no other check takes those"
+            "invalid=NAME, large needs large=NAME, long needs long=SIZE, and no other check takes "
+            "those"
         )
     if check == "replay" and dict(case.setting).get(CUDA_GRAPHS.name, "0") == "0":
         raise UsageError(f"the check replay needs +{CUDA_GRAPHS.name}=1")

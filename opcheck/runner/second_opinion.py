@@ -82,7 +82,7 @@ class SecondOpinion:
 
 def _rule_out(result: Result, trial: Trial) -> str | None:
     """Return why a second opinion would say nothing about this failure, if so."""
-    is_plain = not (trial.case.invalid or trial.case.large) and all(
+    is_plain = not (trial.case.invalid or trial.case.large or trial.case.long) and all(
         finding.symptom in _SYMPTOMS
         and not (finding.symptom == "crash" and any(map(finding.text.__contains__, _EXHAUSTION)))
         for finding in result.findings

@@ -8,7 +8,7 @@ from time import monotonic
 from threadpoolctl import threadpool_limits
 
 from opcheck.cases.large_calls import list_cut_lengths
-from opcheck.cases.space import MAX_ELEMENTS, Point, Size
+from opcheck.cases.space import MAX_ELEMENTS, MAX_LONG_ELEMENTS, Point, Size
 from opcheck.checks import find_checks
 from opcheck.checks.trial import Trial
 from opcheck.core.case import OFF, ON, ORDINARY, Case, format_value
@@ -27,7 +27,7 @@ _HANG_TIMEOUT = 5.0
 _RUNS_PER_RACE = 3
 _SMALL_PRIMES = (3, 5, 7, 11, 13)
 # With its toggles, these fields of a case decide which check it belongs to.
-_CHECK_FIELDS = ("gradients", "identity", "large", "ordeal")
+_CHECK_FIELDS = ("gradients", "identity", "large", "long", "ordeal")
 
 
 @dataclass(frozen=True)
@@ -202,6 +202,8 @@ class _Shrinker:
         found: dict[str, Point] = {}
         if case.large:
             found[f"large={case.large.name}"] = {"large": None}
+        if case.long and case.params[case.long] <= space.sizes[case.long].most:
+            found[f"long={case.long}"] = {"long": None}
         # Only a new process tells a plain failure from one that earlier calls have caused.
         if case.ordeal and self._pool and (space is self._op.space or self._check == "replay"):
             found[f"ordeal={case.ordeal}"] = {"ordeal": None}
@@ -242,7 +244,8 @@ class _Shrinker:
             require_judgeable(self._op, check, case)
         except Exception:  # a user's op may refuse a point in any way
             return None
-        fits = case.is_given or sum(x.size for x in case.operands.values()) <= MAX_ELEMENTS
+        most = MAX_LONG_ELEMENTS if case.long else MAX_ELEMENTS
+        fits = case.is_given or sum(x.size for x in case.operands.values()) <= most
         return (check, case) if fits and self._where(case) else None
 
     def _try_change(self, change: Point) -> bool:

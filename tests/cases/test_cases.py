@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 
 from opcheck.cases.cover import build_cover
 from opcheck.cases.data import make_inputs
-from opcheck.cases.generate import generate_parity_cases, make_ladder
+from opcheck.cases.generate import generate_parity_cases
+from opcheck.cases.ladder import make_ladder
 from opcheck.cases.space import Option, Size
 from opcheck.cases.views import SWAPPED, VIEWS, lay_out, layout_applies
 from opcheck.checks import CHECKS
