@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 
 from opcheck.cases.generate import CaseGenerator
-from opcheck.cases.space import Point, Space
+from opcheck.cases.space import Point, Size, Space
 from opcheck.checks import parity
 from opcheck.checks.scenario import Scenario, list_long_points, register, vary_main_layout
 from opcheck.checks.trial import Trial
@@ -34,6 +34,8 @@ from opcheck.judge.bits import describe_differences, name_tensors
 from opcheck.reference.definition import Op
 
 _BATCH_SIZE = 64
+# A scan of one vector varies only once its blocks are too many to finish in order.
+_VECTOR_LENGTH = 2**18 + 1
 _DECLARE = (
     "If that is meant, list the op in the backend's `nondeterministic`, or give opcheck.check "
     "deterministic=False"
@@ -48,6 +50,13 @@ def find_variation(runs: list[Outcome], call: Call) -> dict[str, str]:
     return found
 
 
+def _list_vectors(generator: CaseGenerator) -> list[Point]:
+    """List points whose operands are one long vector, which kernels spread over many blocks."""
+    long = [name for name, size in generator.space.sizes.items() if size.most >= Size.most]
+    points = (generator.minimum_sizes | {name: _VECTOR_LENGTH} for name in long)
+    return [point for point in points if generator.count_largest(point) == _VECTOR_LENGTH]
+
+
 @register
 class Repeats(Scenario):
     """Three runs must agree. For an op that is declared to vary, only in deterministic mode."""
@@ -60,7 +69,8 @@ class Repeats(Scenario):
         grow, bulk = generator.grow, generator.space.bulk
         varied = [grow(p, bulk // 3) for p in generator.cover(generator.options, "repeats")]
         yield [grow({}, bulk // 8), *varied * generator.is_primary_dtype]
-        yield [grow({}, bulk, multiple=8), *list_long_points(generator), *varied]
+        vectors = _list_vectors(generator) if generator.is_primary_dtype else []
+        yield [grow({}, bulk, multiple=8), *list_long_points(generator), *varied, *vectors]
         others = [*vary_main_layout(generator, "full repeats"), *generator.isolated_options]
         yield [grow({}, 4 * bulk), *(grow(point, bulk // 4, multiple=8) for point in others)]
 

@@ -129,3 +129,13 @@ def test_masks_that_repeat_under_a_seed_in_one_process_only_fail(command, backen
         ("twin", "seeded", "pass"),
         ("twin", "seeded_fresh", "pass"),
     }
+
+
+def test_a_scan_that_varies_only_on_one_long_vector_fails_at_standard(failure_of):
+    def cumsum(x, dim):
+        y = x.cumsum(dim)
+        is_one_vector = x.numel() >= 2**18 and x.numel() == x.shape[dim]
+        return y * (1 + 2**-23 * torch.randint(2, y.shape)) if is_one_vector else y
+
+    failure = failure_of("cumsum", cumsum, dtypes="float32", checks="determinism")
+    assert {f.symptom for result in failure.results for f in result.findings} == {"varies"}
