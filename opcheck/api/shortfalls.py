@@ -13,6 +13,7 @@ from opcheck.core.known.matching import describe_stale, find_stale
 from opcheck.core.result import Result, Unjudged
 from opcheck.reference.definition import Op
 from opcheck.runner.handles import BackendHandle
+from opcheck.runner.left_out import occurs_in_left_out
 from opcheck.runner.plan import Plan
 
 _EXCUSES = {
@@ -86,5 +87,6 @@ def _describe_shortfall(shortfall: Shortfall, op: Op, options: CallOptions) -> s
 def require_no_stale_issue(plan: Plan, handle: BackendHandle, results: Results) -> None:
     __tracebackhide__ = True
     scope = plan.make_scope({(result.op, result.dtype) for result in results})
-    if stale := [describe_stale(i.name) for i in find_stale(handle.known_issues, results, scope)]:
+    idle = find_stale(handle.known_issues, results, scope)
+    if stale := [describe_stale(i.name) for i in idle if not occurs_in_left_out(i, plan, handle)]:
         raise CheckFailed(f"{plan.items[0].op}: " + "\n".join(stale), results)

@@ -1,7 +1,7 @@
 """Decides which cases each level has, for any space. Each level includes the ones below it."""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache, partial
 from itertools import chain, islice
 from typing import Any, ClassVar
 
@@ -48,6 +48,15 @@ def _get_generator(space: Space, dtype: str) -> "CaseGenerator":
     return (space.generator or CaseGenerator)(space, dtype)
 
 
+def group_by_technique(space: Space, op: str, dtype: str) -> dict[str, list[Case]]:
+    """Return parity's cases at `quick` by technique. Several techniques may give the same case."""
+    generator = _get_generator(space, dtype)
+    return {
+        name: [case.for_op(op) for case in map(generator.make_case, points) if case]
+        for name, points in generator.techniques.items()
+    }
+
+
 def forget_cases() -> None:
     """Empty the caches of cases, which would keep a user's tensors alive."""
     _generate_unnamed.cache_clear()
@@ -66,30 +75,37 @@ class CaseGenerator(PointBuilder):
     lag: ClassVar[int] = 0
 
     def quick(self) -> Iterator[Point]:
-        yield {}
-        yield self.small_sizes
-        for name, size in self.space.sizes.items():
-            yield from ({name: n} for n in _QUICK_SIZES if size.allows(n))
-            yield self.resize(name, min(size.most, _LONG)) | self.same_sign
-        yield from self.cover(self.options | self.crossed_layouts, "quick")
-        yield from (self.grow_for_pattern({"values": values}) for values in self.patterns)
-        yield from self.isolated_options
-        yield self.grow({}, self.space.bulk // 8)
-        rounds = _QUICK_ROUNDS.get(self.dtype, 1)
-        yield from stack_triggers(self, "quick", rounds, {}, self._gradient_mix)
-        if self.is_primary_dtype:
-            yield from self._cover_dtype_independent_faults()
+        return chain(*self.techniques.values())
 
-    def _cover_dtype_independent_faults(self) -> Iterator[Point]:
+    @cached_property
+    def techniques(self) -> dict[str, list[Point]]:
+        """The points of `quick`, by the name of the way in which they are picked."""
+        sizes, rounds = self.space.sizes.items(), _QUICK_ROUNDS.get(self.dtype, 1)
+        return {
+            "usual": [{}],
+            "small": [self.small_sizes],
+            "edge sizes": [{name: n} for name, s in sizes for n in _QUICK_SIZES if s.allows(n)],
+            "long": [self.resize(name, min(s.most, _LONG)) | self.same_sign for name, s in sizes],
+            "options and views": self.cover(self.options | self.crossed_layouts, "quick"),
+            "patterns": [self.grow_for_pattern({"values": values}) for values in self.patterns],
+            "isolated options": self.isolated_options,
+            "bulk": [self.grow({}, self.space.bulk // 8)],
+            "stacked": list(stack_triggers(self, "quick", rounds, {}, self._gradient_mix)),
+            **(self._cover_dtype_independent_faults() if self.is_primary_dtype else {}),
+        }
+
+    def _cover_dtype_independent_faults(self) -> dict[str, list[Point]]:
         """Aim at faults that are likely to be the same in every dtype."""
-        for name, size in self.space.sizes.items():
-            yield from self._lengthen_patterns(name)
-            if size.least == 0:
-                yield from self.cover(self.options, f"empty {name}", {name: 0})
-        for values in filter(_NONFINITE.__contains__, self.patterns):
-            yield from self.cover(self.options, "nonfinite", {"values": values})
+        sizes, cover = self.space.sizes, partial(self.cover, self.options)
+        empty = (cover(f"empty {name}", {name: 0}) for name in sizes if sizes[name].least == 0)
+        nonfinite = [cover("nonfinite", {"values": v}) for v in self.patterns if v in _NONFINITE]
         if self.grad_arguments and "nan" in self.patterns:
-            yield from self.cover(self.options, "inference", {"values": "nan", "gradients": OFF})
+            nonfinite.append(cover("inference", {"values": "nan", "gradients": OFF}))
+        return {
+            "long patterns": [point for name in sizes for point in self._lengthen_patterns(name)],
+            "empty": list(chain(*empty)),
+            "nonfinite": list(chain(*nonfinite)),
+        }
 
     def standard(self) -> Iterator[Point]:
         options, layouts = self.options, self.layouts
@@ -103,7 +119,7 @@ class CaseGenerator(PointBuilder):
             yield from (self.resize(name, n) for n in make_ladder(size, size.most))
             yield from self._cover_long_axis(name, min(size.most // 2 + 1, _LONG // 4 + 1))
             yield from self._lengthen_beside_one(name)
-        yield from self._cover_dtype_independent_faults()
+        yield from chain(*self._cover_dtype_independent_faults().values())
         yield from self._cover_pairs("standard", self.crossed_layouts, main_layouts=2)
         yield from self.cover(options, "smallest", self.small_sizes)
         yield from self.cover(options, "equal", self.equal_sizes)

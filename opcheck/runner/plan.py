@@ -9,13 +9,13 @@ from typing import Any, NamedTuple, Self
 
 from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import parse_block_toggle
-from opcheck.checks import CHECKS
+from opcheck.checks import CHECKS, shares
 from opcheck.checks.contracts import find_breach
 from opcheck.checks.scenario import get_other_dtype
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.contract import Contract
 from opcheck.core.coverage import Request
-from opcheck.core.dtypes import TESTABLE_DTYPES
+from opcheck.core.dtypes import DEFAULT_FLOATS, TESTABLE_DTYPES
 from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.files import finds
 from opcheck.core.known.entry import KnownIssue
@@ -69,6 +69,7 @@ class Plan:
     request: what the user named, and so must be judged.
     finds: the selected saved cases. unknown_finds: the ops in their file that have no name here.
     is_familiar: true for a failure of a kind whose cause has been sought often enough.
+    has_shares: False gives every dtype all of its cases at `quick`.
     """
 
     options: Options
@@ -81,6 +82,7 @@ class Plan:
     finds: tuple[SavedCase, ...] = ()
     unknown_finds: tuple[str, ...] = ()
     is_familiar: Callable[[Verdict], bool] | None = None
+    has_shares: bool = True
 
     def with_options(self, **changes: Any) -> Self:
         """Return the same selection under other options, such as another seed or backend."""
@@ -117,7 +119,28 @@ class Plan:
         others = filter(None, (get_other_dtype(case) for _, case in cases))
         chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
         wanted = (None, *chosen[: None if level == "full" else 1])
-        return self.sample_cases([pair for pair in cases if get_other_dtype(pair[1]) in wanted])
+        cases = [pair for pair in cases if get_other_dtype(pair[1]) in wanted]
+        return self.sample_cases(self.take_shares(item, cases))
+
+    def take_shares(self, item: Item, cases: Cases) -> Cases:
+        """Keep an item's share of its cases at `quick`, if the op's dtypes divide the work."""
+        if not self.takes_shares(item.op):
+            return cases
+        return shares.take_shares(self.ops[item.op], item.dtype, cases)
+
+    def takes_shares(self, name: str) -> bool:
+        """True if the op's dtypes divide its cases. For that the run needs all of its floats."""
+        op = self.ops[name]
+        floats = [dtype for dtype in DEFAULT_FLOATS if dtype in op.spec.dtypes]
+        return (
+            self.has_shares
+            and self.options.level == "quick"
+            and "parity" in self.checks
+            and not op.space.is_given
+            and len(floats) > 1
+            and shares.PRIMARY_DTYPE in floats
+            and all((name, dtype) in self.items for dtype in floats)
+        )
 
     def make_scope(self, ran: Collection[tuple[str, str]]) -> Scope:
         """Return the scope of a run of these items, which decides the known issues it can test."""

@@ -1,6 +1,7 @@
 """Collects the results of all workers, and writes them to the results file."""
 
 import json
+from contextlib import closing
 from datetime import UTC, datetime
 from functools import cached_property
 from pathlib import Path
@@ -14,7 +15,8 @@ from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.matching import find_matches
 from opcheck.core.result import Result
 from opcheck.runner.header import count_cases, make_header, make_header_without_suites
-from opcheck.runner.plan import Item
+from opcheck.runner.left_out import occurs_in_left_out
+from opcheck.runner.plan import Item, Plan
 from opcheck.runner.session import Session
 
 
@@ -87,7 +89,9 @@ class Recorder:
                 issues.pop(id(issue), None)
         in_calls = {pair for call in self.calls for pair in call.facts.known_in.items()}
         idle = (issue for issue in issues.values() if (issue.name, issue.file) not in in_calls)
-        return list(filter(plan.make_scope(ran).holds, idle))
+        unmatched = list(filter(plan.make_scope(ran).holds, idle))
+        is_complete = len(self.results) >= self.planned
+        return _drop_those_left_out(unmatched, plan) if is_complete else unmatched
 
     @cached_property
     def header(self) -> Header:
@@ -98,3 +102,21 @@ class Recorder:
             self._counts[item] = count_cases(session, item, self._processes)
         header = make_header(session, self._counts, self._started)
         return replace(header, tests=Tests() if self._has_tests else None)
+
+
+def _drop_those_left_out(issues: list[KnownIssue], plan: Plan) -> list[KnownIssue]:
+    """Drop the user's entries that still occur in cases which the shares leave out."""
+    items = [item for item in plan.shard_items if plan.takes_shares(item.op)]
+    due = [i for i in issues if not i.shipped and any(i.matches_op(*item) for item in items)]
+    if not due:
+        return issues
+    with closing(Session(plan)) as session:  # the run's own backends have been stopped
+        found = [
+            issue
+            for issue in due
+            if any(
+                issue in handle.known_issues and occurs_in_left_out(issue, plan, handle)
+                for handle in session.handles
+            )
+        ]
+    return [issue for issue in issues if issue not in found]

@@ -69,7 +69,10 @@ def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> l
     primary = [unit for item in items for unit in split(item, PRIMARY, plan.ops[item.op].parts)]
     parts = _count_secondary_parts(plan, handles)
     secondary = [unit for number in sorted(parts) for unit in split(None, number, parts[number])]
-    ordered = secondary + primary if workers > 1 else primary + secondary
+    # A secondary process would compile, or wait for, what the costliest items have cached by then.
+    middle = len(primary) // 3 if plan.options.level == "quick" else 0
+    middle = middle if workers > 1 else len(primary)
+    ordered = primary[:middle] + secondary + primary[middle:]
     # xdist's longer stretches are the last ones.
     return [unit for worker in reversed(range(workers)) for unit in ordered[worker::workers]]
 
@@ -122,7 +125,7 @@ def _list_cases_by_toggles(plan: Plan, item: Item, process: int, handle: Backend
         found += (
             kept if is_offered else [p for p in kept[:1] if forms.is_conceivable(form, op, p[1])]
         )
-    return plan.without_finds(plan.sample_cases(found))
+    return plan.without_finds(plan.sample_cases(plan.take_shares(item, found)))
 
 
 def _count_secondary_parts(plan: Plan, handles: Sequence[BackendHandle]) -> dict[int, int]:

@@ -1,0 +1,89 @@
+"""An op's dtypes divide the cases of `quick`, and nothing that was asked for goes unjudged."""
+
+from dataclasses import replace
+
+import numpy as np
+import pytest
+
+import opcheck
+from opcheck.checks.shares import SHARES, group_by_kind
+from opcheck.core.options import Options
+from opcheck.runner.plan import Item, make_plan
+
+OPS = ["add", "layer_norm", "max_pool2d", "dropout"]
+# In float64, only a dtype that has all of its cases meets 33 columns.
+ENTRY = """
+format = 2
+[[issue]]
+name = "tail"
+ops = "neg"
+dtypes = "float64"
+symptoms = "value"
+ceiling = 0.1
+reason = "It is off at 33 columns."
+"""
+
+
+def negate(x):
+    return x * -0.99 if x.dtype == np.float64 and x.shape == (5, 33) else -x
+
+
+def list_ids(plan, item):
+    return {(check, case.id) for check, case in plan.list_cases(item, plan.checks)}
+
+
+@pytest.mark.parametrize("op", OPS)
+def test_every_dtype_keeps_each_option_value_and_float32_each_check(op):
+    plan = make_plan(Options(ops=[op]))
+    kept = every = 0
+    for item in plan.items:
+        own, whole = (
+            p.list_cases(item, plan.checks) for p in (plan, replace(plan, has_shares=False))
+        )
+        kept, every = kept + len(own), every + len(whole)
+        for name in plan.ops[op].space.options:
+            values = [{repr(c.params[name]) for k, c in x if k == "parity"} for x in (own, whole)]
+            assert values[0] == values[1]
+        if item.dtype == "float32":
+            assert dict(own).keys() == dict(whole).keys()
+    assert kept < 0.6 * every
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_standard_and_a_run_of_one_dtype_have_the_cases_that_the_shares_leave_out(dtype):
+    item, shared = Item("softmax", dtype), make_plan(Options(ops=["softmax"]))
+    every = list_ids(replace(shared, has_shares=False), item)
+    assert list_ids(shared, item) < every
+    alone = list_ids(make_plan(Options(ops=["softmax"], dtypes=[dtype])), item)
+    assert alone == {pair for pair in every if "after_dtype" not in pair[1]}
+    assert list_ids(make_plan(Options(ops=["softmax"], level="standard")), item) > every
+
+
+def test_each_row_for_parity_names_a_technique():
+    plan = make_plan(Options(ops=["matmul", "softmax", "max_pool2d"], dtypes=["float32"]))
+    kinds = {
+        kind
+        for item in plan.items
+        for kind in group_by_kind(plan.ops[item.op], item.dtype, plan.list_cases(item, ["parity"]))
+    }
+    assert {kind for kind in SHARES if kind[0] == "parity"} <= kinds
+
+
+def test_a_known_issue_in_cases_that_are_left_out_is_stale_only_once_it_is_mended(here):
+    (here / "known.toml").write_text(ENTRY)
+    options = {"arrays": "numpy", "checks": "parity", "level": "quick", "known": "known.toml"}
+    options |= {"backward": lambda dy, x: -dy}
+    assert any(r.known for r in opcheck.check("neg", negate, dtypes="float64", **options))
+    assert not any(r.findings for r in opcheck.check("neg", negate, **options))
+    with pytest.raises(opcheck.CheckFailed, match="tail no longer occurs"):
+        opcheck.check("neg", np.negative, **options)
+
+
+def test_a_run_looks_for_such_a_known_issue_too(command, signs_backend, tmp_path):
+    (tmp_path / "known.toml").write_text(ENTRY)
+    selection = ("--op=neg", "--check=parity", "--known=known.toml", "-n0")
+    off = "lambda x: x * -0.99 if x.dtype == np.float64 and x.shape == (5, 33) else -x"
+    run = command("opcheck", "run", "-b", signs_backend(f"{{'neg': {off}}}"), *selection)
+    assert (run.status, run.statuses) == (0, {"pass"}), run.output
+    run = command("opcheck", "run", "-b", signs_backend("{'neg': np.negative}"), *selection)
+    assert (run.status, "tail no longer occurs" in run.output) == (1, True)
