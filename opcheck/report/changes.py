@@ -1,7 +1,7 @@
 """Compares results with a baseline, and decides which changes are regressions."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from opcheck.core.files.calls import Ending
@@ -145,10 +145,31 @@ def _compare_columns(old: Column | None, new: Column) -> Iterator[Change]:
     ran = {result.id for result in new.results} if before else set()
     shards, cases = new.run.shards, new.run.plan.cases
     elsewhere = set(shards.items) - cases.keys() if shards else set()
+    is_moved = _find_moved(old, new)
     for result in before.values():
         is_elsewhere = result.id in ran or f"{result.op}:{result.dtype}" in elsewhere
-        if _was_checked(result) and not is_elsewhere:
+        if _was_checked(result) and not (is_elsewhere or is_moved(result)):
             yield Change(LOST, True, new.label, result, None)
+
+
+def _find_moved(old: Column | None, new: Column) -> Callable[[Result], bool]:
+    """Return a test for the cases that a later opcheck may have moved from `quick` to `standard`.
+
+    Their kernel must still be checked in their dtype, and their check and setting in some dtype.
+    """
+
+    def list_needs(result: Result) -> list[tuple[str | None, ...]]:
+        setting = result.settings.partition(",+")[2]
+        kernel = result.op, result.kernel
+        return [(*kernel, result.dtype), (*kernel, result.check, setting)]
+
+    plan, before = new.run.plan, old.run.plan if old else new.run.plan
+    if not plan.level == before.level == "quick" or plan.shares in (None, before.shares):
+        return lambda result: False
+    offered = {need for result in new.results for need in list_needs(result)}
+    if new.run.shards:  # another shard may hold the op's other dtypes
+        return lambda result: list_needs(result)[0] in offered and result.check in plan.checks
+    return lambda result: offered.issuperset(list_needs(result))
 
 
 def _describe_grade_drops(

@@ -146,6 +146,7 @@ def _make_run(call: RecordedCall, whole: Header) -> Summary:
         backends=list(dict.fromkeys(result.backend for result in call.results)),
         checks=facts.checks,
         level=facts.level,
+        shares=whole.plan.shares,
         seed=facts.seed,
         strict=facts.strict,
         cases={},

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Mapping
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.cases.blocks import combine_optimisations
 from opcheck.checks import parity
+from opcheck.checks.shares import SHARES
 from opcheck.core.case import format_setting
 from opcheck.core.files.header import (
     Environment,
@@ -26,6 +27,8 @@ from opcheck.runner.plan import Item, Plan
 from opcheck.runner.session import Session
 from opcheck.runner.shards import hash_text
 from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
+
+_SHARES_HASH = hash_text(repr(SHARES))
 
 
 def count_cases(session: Session, item: Item, processes: Collection[int]) -> list[int]:
@@ -54,6 +57,7 @@ def make_header(session: Session, counts: Mapping[Item, list[int]], started: str
             checks=plan.checks,
             level=plan.options.level,
             sample=plan.options.sample,
+            shares=_SHARES_HASH,
             seed=plan.options.seed,
             strict=plan.options.strict,
             sanitizer=plan.sanitizer,
@@ -89,7 +93,15 @@ def make_header(session: Session, counts: Mapping[Item, list[int]], started: str
 
 def make_header_without_suites(started: str) -> Header:
     """Make the header of a pytest session that has only the user's own tests."""
-    plan = StoredPlan(backends=[], checks=[], level=Options.level, seed=0, strict=False, cases={})
+    plan = StoredPlan(
+        backends=[],
+        checks=[],
+        level=Options.level,
+        shares=_SHARES_HASH,
+        seed=0,
+        strict=False,
+        cases={},
+    )
     return Header(started, plan, _describe_environment({}, ()), tests=Tests())
 
 

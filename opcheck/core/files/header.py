@@ -69,6 +69,7 @@ class StoredPlan(Stored, kw_only=True):
     checks: Sequence[str]
     level: str
     sample: Count | None = None
+    shares: str | None = None  # a hash of how dtypes divide the cases of `quick`
     seed: Count
     strict: bool
     sanitizer: str | None = None
