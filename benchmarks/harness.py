@@ -10,6 +10,8 @@ from opcheck.backends.base import Backend
 from opcheck.core.case import Case
 from opcheck.core.result import Result
 from opcheck.runner.execution import run_cases
+from opcheck.runner.handles import BackendHandle
+from opcheck.runner.plan import Cases
 
 
 class Harness:
@@ -20,9 +22,16 @@ class Harness:
     ) -> None:
         self._options = CallOptions.parse(**options)
         self.plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample)
+        self._handles: dict[int, BackendHandle] = {}
+
+    def list_cases(self, backend: Backend) -> Cases:
+        """Each case with the name of its check."""
+        schedule = Schedule(self.plan, self._wrap(backend), self._options, Results({}))
+        stages = (stage for item in self.plan.items for stage in schedule.list_stages(item))
+        return [pair for _, cases in stages for pair in cases]
 
     def results(self, backend: Backend) -> Iterator[tuple[Case, Result]]:
-        handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
+        handle = self._wrap(backend)
         schedule = Schedule(self.plan, handle, self._options, Results({}))
         for item in self.plan.items:
             [(_, cases)] = schedule.list_stages(item)
@@ -30,6 +39,12 @@ class Harness:
             yield from zip((case for _, case in cases), results, strict=True)
 
     def result(self, backend: Backend, check: str, case: Case) -> Result:
-        handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
-        [result] = run_cases([(check, case)], [handle], self.plan)
+        [result] = run_cases([(check, case)], [self._wrap(backend)], self.plan)
         return result
+
+    def _wrap(self, backend: Backend) -> BackendHandle:
+        """Once for each backend, since it asks the device. The handle keeps its backend alive."""
+        if id(backend) not in self._handles:
+            handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
+            self._handles[id(backend)] = handle
+        return self._handles[id(backend)]
