@@ -43,6 +43,7 @@ from opcheck.core.precision import Inside, Precision
 from opcheck.reference import grids
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.constants import bound_factor_error, is_representable
+from opcheck.reference.host_grids import store_ordinary
 
 # In `Rounded.events`: a branch was taken on a rounded value.
 BRANCHED = "branched"
@@ -161,11 +162,15 @@ class Rounded(Arithmetic):
         # Slack would stretch a 16-bit grid, and a second rounding would then shift all elements.
         step = self.compute.unit / (self.slack if self.is_16_bit else 1)
         unit = self.storage.unit + library * 2 * _LIBRARY_ULPS * step
+        dither = self._draw_grid(x, self.grid_dither)
+        if type(x) is np.ndarray and x.size and x.itemsize == 8 and not self.flush_below:
+            tiny, most = self.storage.tiny, self.storage.largest / _OVERFLOW_MARGIN
+            if (quick := store_ordinary(x, *dither, tiny, unit, most, overwrite)) is not None:
+                return quick
         may_overflow = self.is_backward and not self._is_stable
         limit = np.float64(self.storage.largest / _OVERFLOW_MARGIN) if may_overflow else None
         grid: Any = (x[:1], np.float64(self.storage.tiny), np.float64(unit))
-        dither, is_other = self._draw_grid(x, self.grid_dither), self._mark(2, x)[1:]
-        stored = grids.store(_get_noisy(x), *dither, is_other, limit, *grid)
+        stored = grids.store(_get_noisy(x), *dither, self._mark(2, x)[1:], limit, *grid)
         return self.load(self._set_noisy(x, stored, overwrite))
 
     def round_constant(self, x: Array) -> Array:
@@ -384,6 +389,8 @@ class Rounded(Arithmetic):
     def _draw_grid(self, x: Array, fixed: Array | None = None) -> tuple[Array, Array]:
         """Return the noise samples' shared dither, and each element's own."""
         count, shape = self.noise_samples, x.shape[1:]
+        if fixed is None and count >= CYCLE and type(x) is np.ndarray:
+            return _draw_host_grid(self.rng, count, shape)
         shared = self._draw_shared_dither(x.ndim) if fixed is None else fixed
         shared = shared[1:].reshape(-1, *[1] * len(shape))
         without_own = max(self._count_shared(), 0)
@@ -441,6 +448,22 @@ def _list_pieces(x: Array) -> list[tuple[slice, ...]]:
 def _get_noisy(x: Array) -> Array:
     """Return the noisy rows. Where there are none yet, they start from the exact one."""
     return x[1:] if len(x) > 1 else x
+
+
+def _draw_host_grid(rng: Random, count: int, shape: Shape) -> tuple[Array, Array]:
+    """Draw what `Rounded._draw_grid` would, with what depends on the shape worked out once."""
+    small, shared_shape, pool, size, own_shape = _plan_host_grid(count, shape)
+    first = 1 + int(rng.random() * (len(small) - count - 1))
+    start = int(rng.random() * (len(pool) - size))
+    shared, own = small[first : first + count], pool[start : start + size]
+    return shared.reshape(shared_shape), own.reshape(own_shape)
+
+
+@lru_cache(maxsize=1024)
+def _plan_host_grid(count: int, shape: Shape) -> tuple[Array, Shape, Array, int, Shape]:
+    own_shape = (count - count // 2, *shape)
+    size, pool = _get_pool(own_shape)
+    return _get_pool((1 + count,))[1], (count, *[1] * len(shape)), pool, size, own_shape
 
 
 @lru_cache(maxsize=1024)
