@@ -69,7 +69,7 @@ class Plan:
     request: what the user named, and so must be judged.
     finds: the selected saved cases. unknown_finds: the ops in their file that have no name here.
     is_familiar: true for a failure of a kind whose cause has been sought often enough.
-    has_shares: False gives every dtype all of its cases at `quick`.
+    has_shares: whether dtypes divide the cases of `quick`. By default, the selected ones decide.
     """
 
     options: Options
@@ -82,7 +82,7 @@ class Plan:
     finds: tuple[SavedCase, ...] = ()
     unknown_finds: tuple[str, ...] = ()
     is_familiar: Callable[[Verdict], bool] | None = None
-    has_shares: bool = True
+    has_shares: bool | None = None
 
     def with_options(self, **changes: Any) -> Self:
         """Return the same selection under other options, such as another seed or backend."""
@@ -132,15 +132,13 @@ class Plan:
         """True if the op's dtypes divide its cases. For that the run needs all of its floats."""
         op = self.ops[name]
         floats = [dtype for dtype in DEFAULT_FLOATS if dtype in op.spec.dtypes]
-        return (
-            self.has_shares
-            and self.options.level == "quick"
-            and "parity" in self.checks
-            and not op.space.is_given
-            and len(floats) > 1
-            and shares.PRIMARY_DTYPE in floats
-            and all((name, dtype) in self.items for dtype in floats)
-        )
+        if self.options.level != "quick" or "parity" not in self.checks or op.space.is_given:
+            return False
+        if len(floats) < 2 or shares.PRIMARY_DTYPE not in floats:
+            return False
+        if self.has_shares is None:
+            return all((name, dtype) in self.items for dtype in floats)
+        return self.has_shares
 
     def make_scope(self, ran: Collection[tuple[str, str]]) -> Scope:
         """Return the scope of a run of these items, which decides the known issues it can test."""
