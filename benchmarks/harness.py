@@ -1,6 +1,7 @@
 """The results of `opcheck.check` one by one, so that a benchmark can stop at a failure."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
 from opcheck.api.options import CallOptions
@@ -21,7 +22,9 @@ class Harness:
         self, op: str, dtypes: Sequence[str], sample: int | None = None, **options: Any
     ) -> None:
         self._options = CallOptions.parse(**options)
-        self.plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample)
+        plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample)
+        # At `quick` a dtype gets just its share of a whole run, or a score would flatter that run.
+        self.plan = replace(plan, has_shares=True)
         self._handles: dict[int, BackendHandle] = {}
 
     def list_cases(self, backend: Backend) -> Cases:
