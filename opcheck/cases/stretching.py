@@ -95,8 +95,9 @@ class Stretch:
     def grow(self, name: str, values: Array, filler: float | None = None) -> Array:
         """Return a tensor at the long length. It repeats wherever it has no entry or filler."""
         if name in self.indices:
-            is_place = (values >= 0) & (values < self.period)
-            moved = self.places[np.where(is_place, values, 0).astype(np.intp)]
+            # The length itself is where a last offset ends.
+            is_place = (values >= 0) & (values <= self.period)
+            moved = np.append(self.places, self.length)[np.where(is_place, values, 0).astype(int)]
             values = np.where(is_place, moved, values).astype(values.dtype)
         if name not in self.axes:
             return values

@@ -25,6 +25,8 @@ _RUNGS = (_PAST_16_BITS, 2**17 + 1088, 2**15 + _PAST, 2**16)
 # At `standard`: the dtypes that pass 2**24, and how many stretched and direct cases each dtype has.
 _TOP_DTYPES = ("float32", "bfloat16")
 _STRETCHED, _DIRECT = 20, 2
+# Libraries loop over the samples or the groups of a convolution, and over the steps of a scan.
+_STRETCHED_IF_SLOW, _SLOW_FAMILIES = 8, ("convolution",)
 # Elements in the largest tensor of a stretched case and of a direct one, with gradients and
 # without, and in all operands of one past 2**24.
 _MAX_STRETCHED, _MAX_DIRECT, _MAX_DIRECT_FORWARD, _MAX_TOP = 9 << 18, 5 << 15, 9 << 16, 9 << 22
@@ -80,15 +82,21 @@ class _Chooser(PointBuilder):
     op: Op
     is_full: bool
 
+    @property
+    def _is_slow(self) -> bool:
+        is_slow = self.op.spec.family in _SLOW_FAMILIES or self.space.bulk < _DIRECT_BULK
+        return is_slow and not self.is_full
+
     def list_cases(self) -> Iterator[Case]:
         sizes, deck = self.space.sizes, cycle(self.option_cover)
-        count = max(len(self.option_cover) + 1, len(_RUNGS))
-        count = 2 * count if self.is_full else min(count, max(_STRETCHED // (len(sizes) or 1), 2))
+        count = max(len(self.option_cover), len(_RUNGS))
+        share = (_STRETCHED_IF_SLOW if self._is_slow else _STRETCHED) // (len(sizes) or 1)
+        count = 2 * count if self.is_full else min(count, max(share, 1))
         direct: list[Case] = []
         tops: dict[str, Case | None] = {}
         for turn, name in enumerate(sizes):
             unfit: list[Point] = []
-            stretched = islice(self._list_stretched(name, deck, turn, unfit), count)
+            stretched = islice(self._list_stretched(name, deck, turn, unfit), count + (not turn))
             for index, (case, stretch) in enumerate(stretched):
                 if index == 0 or is_unbounded(sizes[name]) or not stretch.is_spread:
                     yield case
@@ -110,7 +118,8 @@ class _Chooser(PointBuilder):
         """
         # Such as a loss that is not reduced, or a norm in inference.
         independent = self.space.batching[1] if self.space.batching else {}
-        lengths = islice(cycle(_RUNGS), 1 + turn % 3, None)
+        rungs = [n for n in _RUNGS if n <= _PAST_16_BITS or not self._is_slow]
+        lengths = islice(cycle(rungs), 1 + turn % 3, None)
         tries = len(self.option_cover) + 1 if is_unbounded(self.space.sizes[name]) else 3
         options: Point = {}
         found, misses, length = 0, 0, _PAST_16_BITS
@@ -192,7 +201,7 @@ class _Chooser(PointBuilder):
 
     def _wants_top(self, kind: str, name: str) -> bool:
         if kind == "elements":
-            is_quick = self.space.bulk >= _TOP_BULK
+            is_quick = self.space.bulk >= _TOP_BULK and not self._is_slow
         elif not is_unbounded(self.space.sizes[name]):
             return False
         else:

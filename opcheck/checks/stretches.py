@@ -138,6 +138,8 @@ def _verify(short: Evaluation, medium: Case, stretch: Stretch) -> Stretch | None
     """Return the stretch with the outputs' axes, if the reference gives the short answer on it."""
     try:
         long = Evaluation(short.op, medium, short.seed, given=stretch_inputs(short, stretch))
+        if any(_may_be_offsets(short, n) and not _may_be_offsets(long, n) for n in short.inputs):
+            return None
         stretch = _add_output_axes(short, long, stretch)
         long.set_upstream(stretch_upstream(short, stretch))
         due = list_due_tensors(short)
@@ -154,6 +156,13 @@ def _verify(short: Evaluation, medium: Case, stretch: Stretch) -> Stretch | None
     except Exception:  # repeated offsets or lengths may be no valid call, in any way
         return None
     return stretch
+
+
+def _may_be_offsets(reference: Evaluation, name: str) -> bool:
+    """True for integers in ascending order. A reference may not notice if they lose that."""
+    values = reference.inputs[name].view()
+    is_list = values.ndim == 1 and reference.case.operands[name].role == "constant"
+    return is_list and values.dtype.kind == "i" and bool((np.diff(values) >= 0).all())
 
 
 def _agree(short: Evaluation, long: Evaluation, stretch: Stretch, name: str) -> bool:
