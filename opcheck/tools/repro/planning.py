@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from opcheck.cases.stretching import Stretch
 from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.arrays import Array
@@ -26,6 +27,7 @@ from opcheck.runner.plan import Plan
 from opcheck.runner.process import HUNG
 from opcheck.tools.faults import Fault, find_main_fault, measure_faults
 from opcheck.tools.repro.budgets import export_budget
+from opcheck.tools.repro.long_cases import find_source, stretch_budget
 from opcheck.tools.repro.spec import (
     REPORT_INSTEAD,
     Method,
@@ -92,6 +94,7 @@ def plan_attempts(
         raise NoScript(f"opcheck itself renews what each backward pass spoils. {_SHRINK_INSTEAD}")
     fault = Fault.from_finding(findings[0])
     calls = _record_calls(trial, failure, handle, plan)
+    trial, stretch = find_source(trial, [call for call, _ in calls])
     method = _BETWEEN_RUNS.get(fault.symptom, "raises" if case.invalid else "checks")
     if method == "repeats" and any(call.fresh for call, _ in calls):
         method = "processes"
@@ -103,7 +106,7 @@ def plan_attempts(
         steps = _select_steps(call, method)
         run = outcome.runs.get(list_run_names(steps)[0], outcome.all_runs[0])
         run = replace(run, precision=(outcome if changes_precision else calls[0][1]).precision)
-        checks, expected = _make_checks(trial, call, run, findings, is_lenient)
+        checks, expected = _make_checks(trial, call, run, findings, is_lenient, stretch)
         spec = ReproSpec(
             summary=_summarise(failure, findings, handle),
             call=call,
@@ -197,7 +200,12 @@ def _select_steps(call: Call, method: Method) -> Steps:
 
 
 def _make_checks(
-    trial: Trial, call: Call, run: Outcome, findings: list[Finding], is_lenient: bool
+    trial: Trial,
+    call: Call,
+    run: Outcome,
+    findings: list[Finding],
+    is_lenient: bool,
+    stretch: Stretch | None,
 ) -> tuple[list[TensorCheck], dict[str, Array]]:
     """Return the checks that look for the findings in one run, and the arrays that they read."""
     reference, checks, data = trial.evaluation, list[TensorCheck](), dict[str, Array]()
@@ -216,8 +224,10 @@ def _make_checks(
             checks.append(TensorCheck("check_untouched", name))
         elif symptom in _AGAINST_THE_REFERENCE and name not in ("forward", "backward"):
             # A state with guard bands no longer fits the reference's buffer.
-            got = {} if call.poison and run.state else parity.collect_answer(trial, run)[0]
+            is_unfit = stretch or (call.poison and run.state)
+            got = {} if is_unfit else parity.collect_answer(trial, run)[0]
             arrays, limits = export_budget(trial, name, run.precision, got.get(name), is_lenient)
+            arrays = stretch_budget(stretch, name, arrays) if stretch else arrays
             data |= {f"{kind}.{name}": array for kind, array in arrays.items()}
             function = "check_logit_gradient" if name in projected else "check_values"
             # In place, a comparison's result has the dtype of its operand.
