@@ -43,20 +43,16 @@ def test_scaled_mm(depth, dtype):
     print(opcheck.compare(multiply, dequantise_and_multiply, *inputs, dtype))
 
 
-@pytest.mark.parametrize("depth", [768, *DEPTHS[1:]])
-def test_fast_accumulation_passes_only_where_it_is_declared(depth):
-    call = multiply_fast, dequantise_and_multiply, *draw_product(depth), torch.float32
-    print(opcheck.compare(*call, precision=FAST))
+@pytest.mark.parametrize(
+    ("depth", "dtype"),
+    [*((depth, torch.float32) for depth in (144, *DEPTHS)), (256, torch.bfloat16)],
+    ids=str,
+)
+def test_fast_accumulation_passes_only_where_it_is_declared(depth, dtype):
+    inputs = *draw_product(depth, is_rowwise=dtype is torch.bfloat16), dtype
+    print(opcheck.compare(multiply_fast, dequantise_and_multiply, *inputs, precision=FAST))
     with pytest.raises(opcheck.CheckFailed, match="fast_accum=True"):
-        opcheck.compare(*call)
-
-
-def test_fast_accumulation_of_256_terms_fails_only_if_the_depth_may_vary():
-    # It skips one promotion there, and a sound kernel errs about as much on other data.
-    call = multiply_fast, dequantise_and_multiply, *draw_product(256), torch.float32
-    print(opcheck.compare(*call))
-    with pytest.raises(opcheck.CheckFailed, match="fast_accum=True"):
-        opcheck.compare(*call, sizes={"k": 256}, contract=opcheck.Contract(multiple_of={"k": 16}))
+        opcheck.compare(multiply_fast, dequantise_and_multiply, *inputs)
 
 
 def make_linear():

@@ -3,7 +3,9 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from opcheck.cases.exact_sums import CANCELLING
 from opcheck.cases.given import GivenCaseGenerator, list_long_hard_points
+from opcheck.cases.promotion import FRONT_LOADED
 from opcheck.cases.space import Point, Space
 from opcheck.core.case import UPSTREAM, Case
 
@@ -44,8 +46,11 @@ def list_climbing_points(space: Space, version: Point, level: str) -> Iterator[P
     """Yield points at which the named sizes reach their given lengths and pass them.
 
     Each climbs alone, from the smaller `version`. Then all climb together, from the given shape.
-    Hard inputs that need a long axis meet each size that was cut at its given length.
+    Hard inputs that need a long axis meet each size that was cut at its given length. Those that
+    show what a sum loses meet the given shape, at which a kernel splits its sums as it will in use.
     """
+    if level != "quick":
+        yield from _list_whole_sums(space)
     for name, size in space.sizes.items() if level != "quick" else ():
         hard = list_long_hard_points(space) if version[name] != size.usual else []
         yield from (version | {name: size.usual} | point for point in hard)
@@ -58,6 +63,12 @@ def list_climbing_points(space: Space, version: Point, level: str) -> Iterator[P
         yield {name: n // 2 + 1 for name, n in given.items()}
         yield {name: n + 1 for name, n in given.items()}
         yield {name: n + max(n // 8, 1) for name, n in given.items()}
+
+
+def _list_whole_sums(space: Space) -> Iterator[Point]:
+    for point in list_long_hard_points(space):
+        if any(str(value).startswith((CANCELLING, FRONT_LOADED)) for value in point.values()):
+            yield point
 
 
 def list_cut_lengths(n: int, tile: int) -> list[int]:

@@ -67,6 +67,13 @@ class Arithmetic:
         """
         return x
 
+    def is_exact_sum(self, x: Array, squares: Callable[[], Array]) -> bool:
+        """True if these sums, whose terms' squares add up to `squares`, are exact in any order."""
+        return False
+
+    def allow_other_terms(self) -> None:
+        """Note that a kernel may add up other terms than these, so that no sum is exact."""
+
     def round_matmul_operand(self, x: Array) -> Array:
         return x
 

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.cases.data import make_initial_gradient, make_inputs, make_upstream
+from opcheck.cases.exact_sums import has_exact_sums
 from opcheck.cases.sparsity import make_entry_mask
 from opcheck.core.arrays import Array, Shape, move_to
 from opcheck.core.call import Buffer, Call
@@ -32,6 +33,7 @@ from opcheck.core.result import GRADIENT, SECOND_GRADIENT, TANGENT
 from opcheck.reference.arithmetic import EXACT, Arithmetic, NeedsFloat64
 from opcheck.reference.definition import CallContext, Op, call_context
 from opcheck.reference.engine import Var, arithmetic, as_var, backpropagate, using
+from opcheck.reference.exactness import Exactness
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.sparse import SparseVar
 from opcheck.reference.rounding import (
@@ -162,8 +164,7 @@ class Evaluation:
         """
         if recorder is None and (slack, batch) == (1, 0):
             recorder = self._recorders[precision] = Recorder(None, None, self.has_many_near_ties)
-        rng = Random(f"{self.case.data_id} {self.seed} {batch}")
-        rounding = Rounded.from_precision(precision, self.case.dtype, rng, size, slack)
+        rounding = self._make_rounding(precision, slack, batch, size, "float64")
         return self._store_narrower(self.run(rounding, recorder, with_gradients=True), rounding)
 
     def draw_sample(
@@ -235,7 +236,26 @@ class Evaluation:
         self, precision: Precision, slack: float, first: int, count: int, width: str
     ) -> Rounded:
         rng, unit = Random(f"{self.case.data_id} {self.seed} {first}"), FORMATS[width].unit
-        return Rounded.from_precision(precision, self.case.dtype, rng, count, slack, unit, first)
+        first = first if self.device else 0  # a small case numbers its batches
+        rounded = Rounded.from_precision(precision, self.case.dtype, rng, count, slack, unit, first)
+        return replace(rounded, exactness=self._exactness) if self._exactness else rounded
+
+    @cached_property
+    def _exactness(self) -> Exactness | None:
+        """Whether the sums are exact, for a case whose data are meant to make them so."""
+        if not has_exact_sums(self.case):
+            return None
+        found, dtype = Exactness(), self.case.dtype
+
+        def probe(width: str) -> dict[str, Array]:
+            noisy = Rounded.from_precision(Precision(), dtype, Random(0), 1, 1, FORMATS[width].unit)
+            return self.run(replace(noisy, exactness=found), None, True, width)
+
+        if self.device:
+            self._run_narrowest(probe, Precision())
+        else:
+            probe("float64")
+        return found
 
     def _run_narrowest(
         self, run: Callable[[str], dict[str, Array]], precision: Precision

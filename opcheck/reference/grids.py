@@ -22,6 +22,8 @@ _OWN_ERROR, _OWN_FLOAT32_ERROR = 2.0**-51, 2.0**-8
 # These are half of Ampere's worst case, and about Hopper's.
 _CUT_FROM_SUM, _CUT_FROM_TERM = 0.045, 0.18
 _FLOAT32_UNIT = FORMATS["float32"].unit
+# A serial sum of n terms with a few values errs by n unit roundoffs over this.
+_RECURRING = 8
 # Ada and Hopper add float8 products 32 at a time, and cut each to 13 fraction bits of the largest
 # among them and the running sum.
 _FLOAT8_STEP, _FLOAT8_CUT, _FLOAT8_LONG_RUN = 32, 2.0**-13, 4096
@@ -107,10 +109,14 @@ def find_sum_step(
     truncates: bool,
     sample_unit: float,
     max_serial: float = MAX_SERIAL_TERMS,
+    recurring_unit: float = 0,
+    most_noise: float = 0,
 ) -> Array:
     """Return the step whose rounding error is that of a sum of `count` terms, in any order.
 
     parts_unit: that of the partial results of a product in so many `parts`, or zero.
+    recurring_unit: the unit if the terms have few values, or else zero.
+    most_noise: that of an exact sum, or zero for any other.
     """
     square, serial = np.square(exact), np.minimum(count, max_serial)
     # The RMS of a running sum.
@@ -123,6 +129,10 @@ def find_sum_step(
     if any_nonzero(alike):
         roundings = np.where(alike, np.maximum(roundings, serial / 4), roundings)
     noise = unit * roundings * running
+    if recurring_unit:  # each rounds the same way every time, and only opposite ones make up for it
+        noise = np.hypot(noise, recurring_unit * serial * np.abs(exact) / _RECURRING)
+    if most_noise:
+        noise = np.minimum(noise, most_noise)
     if parts_unit:  # at worst each part is added to a rounded running sum, as atomics do it
         noise = np.hypot(noise, parts_unit * np.sqrt(np.minimum(count, parts) / 2) * running)
     if truncates:  # the loss follows the running sum, which wanders off its straight line

@@ -18,6 +18,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
+from opcheck.cases.promotion import FIRST_RUN, LEADING
 from opcheck.core.arrays import (
     HOST_PIECE,
     Array,
@@ -43,6 +44,7 @@ from opcheck.core.precision import Inside, Precision
 from opcheck.reference import grids
 from opcheck.reference.arithmetic import Arithmetic
 from opcheck.reference.constants import bound_factor_error, is_representable
+from opcheck.reference.exactness import MOST_NOISE, Exactness
 from opcheck.reference.host_grids import store_ordinary
 
 # In `Rounded.events`: a branch was taken on a rounded value.
@@ -82,6 +84,7 @@ class Rounded(Arithmetic):
     truncates: its products may run on tensor cores. sample_unit: that of the samples' own dtype.
     first: the number of the first of these samples, if they are drawn on a device.
     grid_dither: the shared dither of every stored result. By default each draws its own.
+    exactness: given if the data are a few whole numbers, whose sums may be exact.
     """
 
     is_rounded: ClassVar[bool] = True
@@ -103,6 +106,7 @@ class Rounded(Arithmetic):
     is_node: bool = False
     events: set[str] = field(default_factory=set)
     factor_signs: dict[float, Array] = field(default_factory=dict)
+    exactness: Exactness | None = None
 
     @classmethod
     def from_precision(
@@ -144,16 +148,22 @@ class Rounded(Arithmetic):
         )
         if node.is_16_bit:
             self.events.add(NARROWED)
-        kept = ("events", "factor_signs", "is_backward", "grid_dither")
+        kept = ("events", "factor_signs", "is_backward", "grid_dither", "exactness")
         return replace(node, is_node=True, **{name: getattr(self, name) for name in kept})
 
     def fix_grid(self) -> "Rounded":
         return replace(self, grid_dither=self._draw_shared_dither(1))
 
     def load(self, x: Array) -> Array:
+        if self.exactness:
+            self.exactness.require_whole(x[:1])
         return self._flush(x, self.flush_below) if self.flush_below else x
 
     def store(self, x: Array, library: bool = False, overwrite: bool = False) -> Array:
+        if self.exactness:
+            self.exactness.require_whole(x[:1])
+            if self.is_16_bit and not library and self.exactness.spares_value(x):
+                return x
         if overwrite and x.size > _PIECES_AT_ONCE * HOST_PIECE and (pieces := _list_pieces(x)):
             on_one_grid = self.fix_grid() if self.grid_dither is None else self
             for piece in pieces:
@@ -174,10 +184,14 @@ class Rounded(Arithmetic):
         return self.load(self._set_noisy(x, stored, overwrite))
 
     def round_constant(self, x: Array) -> Array:
+        if x.item() % 1:
+            self.allow_other_terms()
         return x if is_representable(x.item(), self.storage.unit) else self.store(x)
 
     def round_factor(self, x: Array, divides: bool = False) -> Array:
         number, form = abs(x.item()), self.storage
+        if divides or number % 1:
+            self.allow_other_terms()
         is_ordinary = form.tiny <= number <= min(1 / form.tiny, form.largest / _OVERFLOW_MARGIN)
         if not (self.is_16_bit and is_ordinary) or is_representable(number, form.unit):
             return self.round_constant(x)
@@ -205,10 +219,14 @@ class Rounded(Arithmetic):
         is_aligned = all(n % _ALIGNED_LENGTH == 0 for n in lengths)
         parts = np.float64(_count_parts(exact.size, self.precision.split_to_fill and is_aligned))
         parts_unit = self.partial_sums.unit if product and self.partial_sums and parts > 1 else 0
-        truncates = product and self._is_truncation_visible(counts)
+        # Tensor cores keep fewer bits of a running sum than float32 does.
+        own_unit = self._accumulator_unit if self.exactness else 0.0
+        is_exact = self.exactness and self.exactness.spares_sum(*terms[:2], own_unit * 4**product)
+        truncates = product and not is_exact and self._is_truncation_visible(counts)
         max_serial = grids.MAX_SERIAL_TERMS * gain
         grid = (*terms, unit, parts_unit, parts, truncates, self.sample_unit, max_serial)
-        x = self._round(x, grids.find_sum_step, *grid, overwrite=True)
+        whole = (own_unit, MOST_NOISE if is_exact else 0.0)
+        x = self._round(x, grids.find_sum_step, *grid, *whole, overwrite=True)
         if truncates:
             shrunk = grids.truncate_sum(x[1:], self._list_truncation_shares(x.ndim), *terms)
             x = self._set_noisy(x, shrunk, overwrite=True)
@@ -218,8 +236,18 @@ class Rounded(Arithmetic):
             x = self.either(x, lambda: np.where(infinite, np.nan, x))
         return self.store(x, overwrite=True)
 
+    def is_exact_sum(self, x: Array, squares: Callable[[], Array]) -> bool:
+        unit = self._accumulator_unit
+        return bool(self.exactness and self.exactness.spares_sum(x[:1], squares(), unit))
+
+    def allow_other_terms(self) -> None:
+        if self.exactness:
+            self.exactness.is_possible = False
+
     def round_matmul_operand(self, x: Array) -> Array:
         if (cut := self.matmul_input) is None:
+            return x
+        if self.exactness and self.exactness.spares_value(x):
             return x
         # Tensor cores may truncate, which biases every element the same way.
         bias = 1 + self._draw_shared_dither(x.ndim) * (4 * cut.unit)
@@ -242,10 +270,16 @@ class Rounded(Arithmetic):
         run = count if fast_accum or declared.fast_accum else min(count, declared.float8_promotion)
         if not run:
             return x
-        terms: Any = (x[:1], np.square(a) @ np.square(b), np.float64(count), np.float64(run))
+        exact, shares = x[:1], self._list_truncation_shares(x.ndim)
+        if _is_front_loaded(a, b) and run <= FIRST_RUN:
+            # The first run loses nothing, and cuts nothing from the terms of the others.
+            a, b, count = a[..., FIRST_RUN:], b[..., FIRST_RUN:, :], count - FIRST_RUN
+            exact, run = a @ b, min(run, count)
+        elif _is_front_loaded(a, b):
+            shares = 4 * shares  # each small term loses nearly a whole last place of the first
+        terms: Any = (exact, np.square(a) @ np.square(b), np.float64(count), np.float64(run))
         x = self._round(x, grids.find_float8_step, *terms)
-        shares, net_signs = self._list_truncation_shares(x.ndim), np.sign(a) @ np.sign(b)
-        shrunk = grids.truncate_float8_sum(x[1:], shares, net_signs, *terms)
+        shrunk = grids.truncate_float8_sum(x[1:], shares, np.sign(a) @ np.sign(b), *terms)
         return self._set_noisy(x, shrunk, overwrite=True)
 
     def add_operand_error(self, x: Array, sizes: Array) -> Array:
@@ -264,6 +298,7 @@ class Rounded(Arithmetic):
         return self._round(x, grids.find_error_step, size, factor, self.compute.unit)
 
     def spread_error(self, x: Array) -> Array:
+        self.allow_other_terms()
         if self.slack == 1 or not (finite := np.abs(x[0][np.isfinite(x[0])])).size:
             return x
         # Under TF32 it is the transformed operands that are rounded, so that error is spread too.
@@ -342,6 +377,12 @@ class Rounded(Arithmetic):
     @cached_property
     def summing_in_storage(self) -> "Rounded":
         return replace(self, accumulator=self.storage)
+
+    @property
+    def _accumulator_unit(self) -> float:
+        """That of the accumulator without slack, or a lost term would be merely `imprecise`."""
+        is_narrow = self.precision.accumulator in HALF_DTYPES
+        return self.accumulator.unit / (1 if is_narrow else self.slack)
 
     @cached_property
     def _is_stable(self) -> bool:
@@ -430,6 +471,14 @@ def _mark_every(period: int, first: int, noise_samples: int, ndim: int) -> Array
     marked = np.arange(first - 1, first + noise_samples) % period == 0
     marked[0] = False
     return marked.reshape(-1, *[1] * (ndim - 1))
+
+
+def _is_front_loaded(a: Array, b: Array) -> bool:
+    """True if a product has further runs after a first one that is zero but for its start."""
+    rest = slice(LEADING, FIRST_RUN)
+    return a.shape[-1] > FIRST_RUN and not (
+        any_nonzero(a[..., rest]) or any_nonzero(b[..., rest, :])
+    )
 
 
 def _count_parts(results: int, to_fill: bool) -> int:

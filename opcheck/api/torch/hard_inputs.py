@@ -13,18 +13,28 @@ from torch import Tensor
 from opcheck.api.torch.arguments import FORM, CallForm, make_name
 from opcheck.api.torch.compared import TorchReference, Tried, ran_out_of_memory
 from opcheck.api.torch.dry_runs import DryRun
-from opcheck.api.torch.hard_values import FLOAT8, PATTERNS, TAKES_MAXIMA, oppose, sort_tensors
+from opcheck.api.torch.hard_values import (
+    ADDS_UP,
+    FLOAT8,
+    NOT_LINEAR,
+    PATTERNS,
+    TAKES_MAXIMA,
+    oppose,
+    sort_tensors,
+)
 from opcheck.api.torch.indices import is_index, list_extents, read_values
 from opcheck.api.torch.parameters import STATE_OPTION
 from opcheck.api.torch.unused import guess_unused
-from opcheck.cases.data import scale_to
+from opcheck.cases.data import make_rng, scale_to
+from opcheck.cases.exact_sums import CANCELLING, Part, draw_cancelling
 from opcheck.cases.given import HardOption, find_scales
+from opcheck.cases.promotion import FIRST_RUN, FRONT_LOADED, draw_front_loaded
 from opcheck.cases.space import KEYWORDS
-from opcheck.core.arrays import LARGE_ELEMENTS, Array, to_host
+from opcheck.core.arrays import LARGE_ELEMENTS, Array, get_device, to_host
 from opcheck.core.case import Arguments, find_leaves, format_value
 from opcheck.core.dtypes import FORMATS
 from opcheck.core.operand import Operand
-from opcheck.core.torch.array import wrap
+from opcheck.core.torch.array import to_tensor, wrap
 
 # Each technique is tried on this many tensors or pairs, the largest first.
 _MAX_TARGETS = 3
@@ -37,6 +47,7 @@ _TRUSTS_INDICES = (
 _LARGE, _LARGE_FLOAT8 = 2.0**10, 2.0**8
 # A large case with values of this size is still computed in float32, as its masked twin is.
 _VERY_LOW = 2.0**19
+_FEW_CALLS, _FEW_TERMS = 32, 64
 _SENTINELS = (-1, -100)
 _ADVICE = "If the kernel is not meant for such inputs, have it or the reference raise on them"
 
@@ -149,11 +160,22 @@ class HardInputs:
         for a, b in islice(combinations(codes, 2), self._reference.has_products):
             make = partial(self._change, dict.fromkeys((a, b), torch.abs))
             yield f"positive.{a}.{b}", _Technique(make, f"{a} and {b} have no negative value", True)
+            for axis in self._list_depth_axes(a, b):
+                words = f"{a} and {b} make one large term, then zeros, then small terms"
+                make = partial(self._load_front, a, b, axis)
+                yield (
+                    f"{FRONT_LOADED}.{a}.{b}{'.rows' * (axis == -1)}",
+                    _Technique(make, words, True),
+                )
         if self._reference.has_products and re.search(TAKES_MAXIMA, seen):
             wide = [name for name in tensors if name in free and tensors[name].is_float]
             for a, b in islice(combinations(wide, 2), 1):
                 words = f"the products of {a} and {b} lie far below zero"
                 yield f"opposed.{a}.{b}", _Technique(partial(self._oppose, a, b), words)
+        if names := self._list_summed():
+            words = f"{', '.join(names)} and the upstream gradient hold whole numbers that cancel"
+            make = partial(self._cancel, names)
+            yield CANCELLING, _Technique(make, words, True, self._is_unsigned)
         for name in self._floats:
             words = f"{name} holds NaN wherever the answer does not depend on it"
             yield f"poisoned.{name}", _Technique(partial(self._poison, name), words)
@@ -186,6 +208,47 @@ class HardInputs:
             for a, b in islice(alike, _MAX_TARGETS):
                 make, words = partial(self._alias, a, b), f"{b} is passed as {a} too"
                 yield f"{a}.{b}", _Technique(make, words, is_refusable=True)
+
+    def _list_summed(self) -> list[str]:
+        """List the tensors to draw for exact sums. Few of those outlast many steps, or an exp."""
+        tensors, seen = self._tensors, self._reference.first_run.seen
+        is_plain = seen.total() <= _FEW_CALLS and not re.search(NOT_LINEAR, self._seen)
+        # A broadcast operand's gradient is a sum too.
+        shapes = {x.shape for x in self._reference.tensors.values() if x.is_float}
+        if not (is_plain and (re.search(ADDS_UP, self._seen) or len(shapes) > 1)):
+            return []
+        names = self._free
+        if self._is_unsigned and names:  # a tensor of lower rank may be a scale or a variance
+            names = [n for n in self._zeroable if tensors[n].ndim >= tensors[names[0]].ndim]
+        return [name for name in names if tensors[name].is_float and name not in self._scales]
+
+    def _cancel(self, names: list[str], dtype: str, arguments: Arguments) -> Tried | None:
+        def draw(name: str, x: Tensor) -> Tensor:
+            part = Part.INPUT if name == names[0] else Part.WEIGHT
+            rng, own = make_rng(CANCELLING, name), arguments[name].dtype
+            device = get_device(wrap(x)) if x.numel() > LARGE_ELEMENTS else None
+            return to_tensor(draw_cancelling(tuple(x.shape), part, own, rng, device)).to(x)
+
+        if max(max(arguments[name].shape, default=0) for name in names) < _FEW_TERMS:
+            return None
+        return self._change({name: partial(draw, name) for name in names}, dtype, arguments)
+
+    def _list_depth_axes(self, a: str, b: str) -> list[int]:
+        """List the axes of `b` that a product may sum along, with the last one of `a`."""
+        left, right = self._tensors[a].shape, self._tensors[b].shape
+        return [axis for axis in (-2, -1) if left and right[1:] and right[axis] == left[-1]]
+
+    def _load_front(
+        self, a: str, b: str, axis: int, dtype: str, arguments: Arguments
+    ) -> Tried | None:
+        def draw(name: str, own_axis: int, x: Tensor) -> Tensor:
+            rng, own = make_rng(FRONT_LOADED, name), arguments[name].dtype
+            values = draw_front_loaded(tuple(x.shape), own_axis, own, rng)
+            return torch.from_numpy(values).to(x)
+
+        if arguments[a].shape[-1] <= FIRST_RUN:
+            return None
+        return self._change({a: partial(draw, a, -1), b: partial(draw, b, axis)}, dtype, arguments)
 
     def _use_pattern(self, key: str, name: str, dtype: str, arguments: Arguments) -> Tried | None:
         own_dtype = arguments[name].dtype

@@ -192,6 +192,11 @@ _RANKS = r"(?<!soft)max|min|sort|topk|kthvalue|median"
 _SUMS = r"sum|mean|var|std|norm|softmax|dist|pool|conv|mm\b|mv\b|dot"
 # A running maximum, or the exponentials that it is kept for. A clamp is neither.
 TAKES_MAXIMA = r"(?<!clamp_)(max|min)(?!imum)|exp|sort|topk"
+ADDS_UP = rf"{_SUMS}|_add|_bag|index_put"
+# Calls that whole numbers would saturate, tie or leave the domain of.
+NOT_LINEAR = (
+    rf"{_RANKS}|exp(?!and)|softmax|log|sigmoid|tanh|attention|linalg_(?!vector)|cholesky|::"
+)
 PATTERNS = {
     "offset": Pattern(
         _offset, "{} has a mean far above its spread", _SUMS, is_long=True, shifts=True

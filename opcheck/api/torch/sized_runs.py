@@ -266,8 +266,9 @@ class LargeSchedule(Schedule):
 
     def _select_new(self, cases: Cases, done: set[tuple[str, str]]) -> Cases:
         """Select the cases that are not among `done`, which gains them."""
-        new = [(check, case) for check, case in self._select(cases) if (check, case.id) not in done]
-        done |= {(check, case.id) for check, case in new}
+        by_id = {(check, case.id): (check, case) for check, case in self._select(cases)}
+        new = [pair for key, pair in by_id.items() if key not in done]
+        done |= by_id.keys()
         return _group_by_data(new)
 
     def _make_cases(self, item: Item, points: Iterable[tuple[str, Point]]) -> Cases:

@@ -1,5 +1,6 @@
 """Reductions along axes, running sums and the softmaxes."""
 
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -117,8 +118,10 @@ def cumsum(input: Var, dim: int) -> Var:
         return input[...]
     axis, back = dim % input.ndim + 1, slice_along(dim, input.ndim, slice(None, None, -1))
     sums, rounding = input.samples.cumsum(axis), arithmetic()
-    # A running sum hands each of its rounding errors on to all that follow.
-    drift = zero_nonfinite(rounding.in_accumulator.store(sums) - sums).cumsum(axis)
+    squares = cache(lambda: (input.samples[:1] ** 2).cumsum(axis))
+    if not rounding.is_exact_sum(sums, squares):
+        # A running sum hands each of its rounding errors on to all that follow.
+        sums = sums + zero_nonfinite(rounding.in_accumulator.store(sums) - sums).cumsum(axis)
     count = np.arange(1, input.shape[dim] + 1).reshape(-1, *[1] * (input.ndim - axis))
-    y = rounding.round_sum(sums + drift, lambda: (input.samples[:1] ** 2).cumsum(axis), count)
+    y = rounding.round_sum(sums, squares, count)
     return Var(y, (input, lambda g: cumsum(g[back], dim)[back]))

@@ -102,6 +102,8 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
     """Round sums. The same call on squares gives the sums of squares, and on ones the lengths."""
     rounding, operands = call.rounding, call.operands
     codings = [find_coding(call.shadows, x) for x in call.tensors]
+    if is_average or call.name.startswith("convolution"):
+        rounding.allow_other_terms()
     if is_product:
         operands = list(factors.round_scaled_operands(call))
         for n, coding in enumerate(codings[: 2 if call.name == "convolution" else None]):  # no bias
