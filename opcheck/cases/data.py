@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from numpy.random import PCG64, Generator
 
+from opcheck.cases.exact_sums import Part, draw_cancelling, has_exact_sums
 from opcheck.cases.sparsity import draw_entries, make_entry_mask
 from opcheck.cases.values import Draw, draw_values
 from opcheck.cases.views import CONTIGUOUS, keeps_contract, lay_out, layout_applies
@@ -59,11 +60,13 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
 def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) -> Buffer:
     """Draw the upstream gradient of one output."""
     rng = make_rng(case.data_id, seed, output)
-    if case.is_given and math.prod(shape) == 1:
+    if case.is_given and has_exact_sums(case):
+        values: Array = draw_cancelling(shape, Part.UPSTREAM, dtype, rng, case.device)
+    elif case.is_given and math.prod(shape) == 1:
         # A loss's upstream gradient scales every gradient, and so does its rounding error. That is
         # least just below a power of two, where it hides no wrong scale.
         size = rng.uniform(1.875, 1.98) * rng.choice([-1, -0.25, 0.25, 1])
-        values: Array = np.full(shape, size)
+        values = np.full(shape, size)
     elif case.device and case.values == ORDINARY:
         values = _draw_on_device(case.device, shape, dtype, rng)
     else:

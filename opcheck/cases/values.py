@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.random import Generator
 
+from opcheck.cases.exact_sums import CANCELLING, Part, draw_cancelling
 from opcheck.core.arrays import Array
 from opcheck.core.case import ORDINARY
 from opcheck.core.dtypes import (
@@ -186,6 +187,16 @@ def _draw_edges(draw: Draw) -> Array:
     return edges[index % len(edges)].reshape(draw.operand.shape)
 
 
+def _draw_cancelling(draw: Draw) -> Array:
+    operand = draw.operand
+    if operand.role == "constant" or any(map(math.isfinite, operand.domain)):
+        return draw.ordinary()
+    # The upstream gradient is drawn as a parameter with no data before it.
+    first = Part.INPUT if operand.role == "data" else Part.UPSTREAM
+    part = Part.WEIGHT if draw.position else first
+    return draw_cancelling(operand.shape, part, draw.dtype, draw.rng)
+
+
 def _draw_every(draw: Draw) -> Array:
     """Shuffle all finite values of a 16-bit type."""
     every = to_float64(np.arange(2**16, dtype=np.uint16).view(numpy_dtype(draw.dtype)))
@@ -205,6 +216,7 @@ PATTERNS = {
     "constant": Pattern(lambda draw: np.full(draw.operand.shape, draw.rng.uniform(0.5, 1.5))),
     "ties": Pattern(_draw_ties, DEFAULT_NUMBERS, elements=128),
     "near": Pattern(_draw_near, DEFAULT_NUMBERS, elements=64),
+    CANCELLING: Pattern(_draw_cancelling, everywhere=True),
     "nan": Pattern(_plant(math.nan)),
     # On x86, 0/0 has its sign bit set, which a sort by bits takes for the least of all.
     "signed_nan": Pattern(_plant(math.nan, -math.nan, -math.nan)),

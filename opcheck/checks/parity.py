@@ -8,6 +8,7 @@ import numpy as np
 from opcheck.cases.generate import CaseGenerator, generate_parity_cases
 from opcheck.cases.space import Point
 from opcheck.cases.sparsity import densify
+from opcheck.checks import lost_terms
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.checks.verdicts import judge_error
@@ -37,7 +38,8 @@ _SMALL = 2**15
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    return generate_parity_cases(op.space, op.spec.name, dtype, level)
+    cases = generate_parity_cases(op.space, op.spec.name, dtype, level)
+    return list({x.id: x for x in cases + lost_terms.list_cases(op, dtype, level)}.values())
 
 
 def list_points_around(generator: CaseGenerator, held: Point) -> Iterator[list[Point]]:

@@ -12,7 +12,7 @@ from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Patch, Var, add_patches, map_gradient
+from opcheck.reference.engine import Patch, Var, add_patches, arithmetic, map_gradient
 from opcheck.reference.ops.common import get_init_scale, get_narrower_float, make_spatial_sizes
 from opcheck.reference.ops.products import VALUES
 from opcheck.reference.primitives.allowances import or_nan, or_nan_gradient, spread_error
@@ -168,6 +168,7 @@ def convolve_transposed(
         return convolve_transposed(input[None], weight, bias, *options)[0]
     (inputs, outputs, *kernel), (batch, _, *extents) = weight.shape, input.shape
     rank, nonfinite = len(kernel), _find_nonfinite(input)
+    arithmetic().allow_other_terms()
     strides, paddings, extra, dilations = (per_axis(o, rank) for o in (*options[:3], dilation))
     weight = or_nan_gradient(weight, np.array(nonfinite.any()))
     taps = weight.reshape(groups, inputs // groups, outputs * math.prod(kernel)).mT

@@ -5,6 +5,7 @@ from functools import partial
 import numpy as np
 from numpy.random import Generator
 
+from opcheck.cases.promotion import FRONT_LOADED, draw_front_loaded
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
@@ -41,6 +42,8 @@ def make_codes(shape: Shape, codes: str, spread: str = "normal") -> Operand:
 
 def _draw_codes(shape: Shape, scheme: Scheme, spread: str, rng: Generator) -> Array:
     largest = scheme.largest
+    if spread == FRONT_LOADED:
+        return to_float64(draw_front_loaded(shape, -1, scheme.codes, rng))
     if spread == "positive":
         return rng.uniform(0.5, 1, shape) * largest
     if spread == "extreme":  # sums of their products overflow narrow accumulators

@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
+from opcheck.cases.promotion import FRONT_LOADED
 from opcheck.cases.space import Option, Params, Size, space
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import NARROW_DTYPES
@@ -65,7 +66,7 @@ def _transpose(matrix: Operand, column_major: bool = False) -> Operand:
     n=Size(16, most=1025, step=16),
     operands=Option(*OPERANDS),
     scales=Option(*SCALES),
-    codes=Option("normal", "positive", "wide", "extreme"),
+    codes=Option("normal", "positive", "wide", "extreme", apart=(FRONT_LOADED,)),
     bias=Option(False, True),
     fast=Option(False, True),
     column_major=Option(True, False),
@@ -81,6 +82,8 @@ def scaled_mm_cases(p: Params) -> Arguments | None:
     if (schemes[0].block and p.scales != "tensor") or (p.fast and schemes[0].dtype == "int8"):
         return None
     if p.fast and schemes[0].block:
+        return None
+    if p.codes == FRONT_LOADED and schemes[0].dtype not in NARROW_DTYPES:
         return None
     k = p.k + p.k % 2 * schemes[0].is_packed
     tensors = []
