@@ -170,6 +170,10 @@ class Adapter(ABC):
     def upload(self, buffer: Buffer, slot: Any = None) -> Upload:
         """Copy a buffer to the device, bit for bit. slot: memory from `reserve` to put it in."""
 
+    def upload_view(self, owner: Upload, buffer: Buffer) -> Upload:
+        """Make a tensor in the memory of another. A library without views makes a copy."""
+        return self.upload(buffer)
+
     @abstractmethod
     def reserve(self, buffer: Buffer, size: int) -> Any:
         """Return a slot, where this buffer belongs, for uploads of up to `size` bytes."""

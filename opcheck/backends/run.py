@@ -43,7 +43,11 @@ class Run:
         """uploader: places the call's buffers. By default each gets fresh memory."""
         upload = uploader or (lambda name, buffer: adapter.upload(buffer))
         self._adapter, self._call = adapter, call
-        self.uploads = {name: upload(name, buffer) for name, buffer in call.buffers.items()}
+        self.uploads: dict[str, Upload] = {}
+        owners = {} if uploader else call.find_owners()
+        for name, buffer in call.buffers.items():
+            owner = self.uploads[owners[name]] if name in owners else None
+            self.uploads[name] = _share(adapter, owner, buffer) if owner else upload(name, buffer)
         self._upstream_uploads = {
             index: upload(f"{UPSTREAM}.{index}", buffer)
             for index, buffer in enumerate(call.upstream)
@@ -235,6 +239,14 @@ def run_poisoned(adapter: Adapter, function: Function, call: Call, poison: int) 
     if outcome.error and "not resizable" in outcome.error.message:
         return attempt(resizable=True)
     return outcome
+
+
+def _share(adapter: Adapter, owner: Upload, buffer: Buffer) -> Upload:
+    """Return a view of the owner's memory, or its very tensor if no gradients tell them apart."""
+    one, other = ((b.shape, b.strides, b.offset) for b in (owner.buffer, buffer))
+    if one == other and not (owner.buffer.requires_grad or buffer.requires_grad):
+        return Upload(buffer, owner.memory, owner.tensor)
+    return adapter.upload_view(owner, buffer)
 
 
 def _may_keep_graph(call: Call) -> bool:

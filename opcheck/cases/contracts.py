@@ -5,6 +5,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 from opcheck.cases.space import Size, Space
+from opcheck.cases.variations import list_sharing
 from opcheck.cases.views import keeps_contract, layout_applies
 from opcheck.core.case import SECOND, UPSTREAM, Case
 from opcheck.core.contract import NO_CONTRACT, Contract
@@ -96,9 +97,9 @@ def is_contiguous(shape: tuple[int, ...], strides: tuple[int, ...]) -> bool:
 
 
 def list_aliased(case: Case) -> list[str]:
-    """List the user's arguments that are one tensor in this case, as `alias=out.a` names them."""
+    """List the arguments that share memory in this case, by `alias=out.a` or by its variation."""
     alias = str(case.params.get("alias", "")) if case.is_given and "alias" in case.changed else ""
-    return alias.split(".") if "." in alias else []
+    return alias.split(".") if "." in alias else list_sharing(case.variation)
 
 
 def find_broken_field(contract: Contract, case: Case) -> str | None:

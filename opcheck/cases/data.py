@@ -2,6 +2,7 @@
 
 import hashlib
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -35,12 +36,12 @@ def make_rng(*key: object) -> Generator:
 def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
     rng, position, buffers = make_rng(case.data_id, seed), 0, {}
     for name, operand in case.operands.items():
-        dtype = operand.dtype or case.dtype
+        dtype, argument = operand.dtype or case.dtype, name.partition(".")[0]
         prepare: Any = operand.prepare
         draw, entries = Draw(operand, dtype, rng, position), None
-        values = prepare() if case.is_given else draw_values(draw, case.values)
+        values = prepare() if case.is_given else draw_values(draw, case.values, argument)
         position += operand.role == "data"
-        layout = case.layouts.get(name.partition(".")[0], CONTIGUOUS)
+        layout = case.layouts.get(argument, CONTIGUOUS)
         if operand.sparse:
             entries, layout = draw_entries(operand.sparse, operand.shape, rng), CONTIGUOUS
             values = np.where(make_entry_mask(entries, operand.shape), values, 0)
@@ -54,6 +55,8 @@ def make_inputs(case: Case, seed: int) -> dict[str, Buffer]:
             entries=entries,
             is_captured=getattr(operand, "is_captured", False),
         )
+        if operand.memory_of:
+            buffers[name] = replace(buffers[name], base=buffers[operand.memory_of].base)
     return buffers
 
 
@@ -70,7 +73,7 @@ def make_upstream(case: Case, seed: int, output: str, shape: Shape, dtype: str) 
     elif case.device and case.values == ORDINARY:
         values = _draw_on_device(case.device, shape, dtype, rng)
     else:
-        values = draw_values(Draw(Operand(shape, "parameter"), dtype, rng), case.values)
+        values = draw_values(Draw(Operand(shape, "parameter"), dtype, rng), case.values, UPSTREAM)
     layout = case.layouts.get(UPSTREAM, CONTIGUOUS)
     if layout != CONTIGUOUS and not layout_applies(layout, shape):
         # This is the one view that even a single number has.

@@ -9,6 +9,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from opcheck.cases.values import PATTERNS
+from opcheck.cases.variations import Scores, changes_dtype, list_sharing, list_variations
 from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, keeps_contract, layout_applies
 from opcheck.core.case import (
     FILLED,
@@ -36,7 +37,7 @@ from opcheck.core.tiling import BATCHED, LargeCase, Tiling
 MAX_ELEMENTS = 2**22
 MAX_LONG_ELEMENTS = 2**28
 _NAME = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
-KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "long", "ordeal")
+KEYWORDS = ("values", "gradients", "invalid", "identity", "large", "long", "ordeal", "variation")
 
 # A point sets sizes and options by name, the `KEYWORDS`, and layouts as "@argument".
 Point = dict[str, Any]
@@ -75,15 +76,22 @@ class Option:
     apart: values that get a few cases of their own. Kernels may refuse them or leave their main
         path for them, which in the pairwise cover would hide the other pairs of the same case.
     extensions: like `apart`, but beyond PyTorch's signature.
+    rare: edge values, which get a few cases of their own from `standard` on. Adding one changes
+        no other case.
     """
 
     def __init__(
-        self, *crossed: Any, apart: tuple[Any, ...] = (), extensions: tuple[Any, ...] = ()
+        self,
+        *crossed: Any,
+        apart: tuple[Any, ...] = (),
+        extensions: tuple[Any, ...] = (),
+        rare: tuple[Any, ...] = (),
     ) -> None:
         self.usual = crossed[0]
         self.crossed = crossed
         self.apart = apart + extensions
         self.extensions = extensions
+        self.rare = rare
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,6 +110,7 @@ class Space:
     is_given: the operands hold the user's own values, and the usual case is the user's own call.
     allows_mixed_dtypes: kernels may not refuse a call for having several floating-point dtypes.
     contract: its cases keep to this. `cases/contracts.narrow_space` sets it.
+    attends: the arguments that make an attention's scores.
     """
 
     build: Builder
@@ -117,6 +126,7 @@ class Space:
     is_given: bool = False
     allows_mixed_dtypes: bool = False
     contract: Contract = NO_CONTRACT
+    attends: Scores | None = None
 
     @cached_property
     def batching(self) -> tuple[Tiling, Point] | None:
@@ -148,17 +158,24 @@ class Space:
             return None
         dtypes = {operand.dtype or dtype for operand in built.operands.values()}
         is_mixed = len(dtypes & set(FLOAT_DTYPES)) > 1
+        arguments, layouts = built.arguments, built.select_layouts(point)
+        if variation := point.get("variation"):
+            vary = list_variations(arguments, dtype, self.attends).get(variation)
+            if vary is None or not _fit_one_memory(list_sharing(variation), layouts):
+                return None
+            arguments = vary()
+        may_refuse = is_mixed and not (self.is_given or self.allows_mixed_dtypes)
         return Case(
             op=op,
             dtype=dtype,
             params=built.params,
             changed=(*built.named_sizes, *built.changed),
-            arguments=built.arguments,
+            arguments=arguments,
             values=point.get("values", ORDINARY),
-            layouts=built.select_layouts(point),
+            layouts=layouts,
             gradients=point.get("gradients", ON),
             extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
-            may_refuse=is_mixed and not (self.is_given or self.allows_mixed_dtypes),
+            may_refuse=may_refuse or changes_dtype(variation),
             identity=point.get("identity"),
             large=point.get("large"),
             long=point.get("long"),
@@ -166,6 +183,7 @@ class Space:
             is_given=self.is_given,
             contract=self.contract,
             sizes=self._size_names,
+            variation=variation,
         )
 
     def build_at(self, dtype: str, point: Point) -> "BuiltArguments | None":
@@ -223,6 +241,8 @@ class Space:
             if name not in case.layouts:
                 raise UsageError(f"{name!r} cannot take that layout here. Copy an id from a run.")
         arguments = dict.fromkeys(name.partition(".")[0] for name in case.operands)
+        if alone := case.values.partition(".")[2]:
+            require("argument in values", alone, [*arguments, UPSTREAM])
         frozen = [prefix + name for prefix in (WITHOUT, ONLY) for name in arguments]
         combined = [f"{mode}_{part}" for mode in MODES_WITH_FROZEN for part in frozen]
         require("gradients", case.gradients, [*MODES, *frozen, *combined])
@@ -240,7 +260,7 @@ class Space:
             if int(text) % (multiple := self.sizes[name].multiple):
                 raise UsageError(f"{name} must be a multiple of {multiple}: {text!r}")
             return int(text)
-        if name in ("invalid", "identity", "gradients", "ordeal"):
+        if name in ("invalid", "identity", "gradients", "ordeal", "variation"):
             return text
         if name == "long":
             return require("size", text, self.sizes)
@@ -248,10 +268,18 @@ class Space:
             by_name = {large.name: large for large in self.large}
             return by_name[require("large case", text, by_name)]
         if name == "values":
-            return require("values", text, [k for k, v in PATTERNS.items() if dtype in v.dtypes])
+            suited = [k for k, v in PATTERNS.items() if dtype in v.dtypes]
+            require("values", text.partition(".")[0], suited)
+            return text
         option = self.options[name]
-        by_label = {format_value(value): value for value in option.crossed + option.apart}
+        values = option.crossed + option.apart + option.rare
+        by_label = {format_value(value): value for value in values}
         return by_label[require(f"value of {name}", text, by_label)]
+
+
+def _fit_one_memory(names: Sequence[str], layouts: Mapping[str, str]) -> bool:
+    """False if a tensor and the one whose memory it shares have layouts with gaps or repeats."""
+    return all(layouts.get(name) in (None, "transposed") for name in names)
 
 
 def space(
@@ -261,13 +289,14 @@ def space(
     bulk: int = Space.bulk,
     large: tuple[LargeCase, ...] = (),
     layouts_apart: tuple[str, ...] = (),
+    attends: Scores | None = None,
     **axes: Size | Option,
 ) -> Callable[[Builder], Space]:
     """Turn a builder of arguments into a space over the given sizes and options."""
     sizes = {name: axis for name, axis in axes.items() if isinstance(axis, Size)}
     options = {name: axis for name, axis in axes.items() if isinstance(axis, Option)}
     return lambda build: Space(
-        build, sizes, options, values, invalid or {}, bulk, large, layouts_apart
+        build, sizes, options, values, invalid or {}, bulk, large, layouts_apart, attends=attends
     )
 
 

@@ -1,15 +1,15 @@
 """Draws ordinary and hard values. Each pattern of hard values is aimed at one kind of fault."""
 
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterator
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.exact_sums import CANCELLING, Part, draw_cancelling
 from opcheck.core.arrays import Array
-from opcheck.core.case import ORDINARY
+from opcheck.core.case import ORDINARY, UPSTREAM, Case
 from opcheck.core.dtypes import (
     ALL_DTYPES,
     DEFAULT_FLOATS,
@@ -22,8 +22,10 @@ from opcheck.core.dtypes import (
     numpy_dtype,
     to_float64,
 )
-from opcheck.core.operand import Operand
+from opcheck.core.operand import UNBOUNDED, Operand
 
+# The values are ordinary, until `checks/unused.py` has asked the reference which are unused.
+UNUSED_NAN = "unused_nan"
 # Squares of these leave float16's range but stay within that of each type's accumulator.
 _LARGE = {"float16": 2.0**10, "bfloat16": 2.0**40, "float32": 2.0**40, "float64": 2.0**200}
 # A mean this far above a spread of 1 leaves a few bits for the spread.
@@ -70,16 +72,22 @@ class Pattern:
 
     elements: how many the data needs for the pattern to show.
     everywhere: it applies to operands of every role, and not only to data.
+    goes_with: an op that declares all of these patterns gets this one too, from `standard` on.
     """
 
     fill: Callable[[Draw], Array]
     dtypes: tuple[str, ...] = DEFAULT_FLOATS
     elements: int = 0
     everywhere: bool = False
+    goes_with: tuple[str, ...] = ()
 
 
 def _draw_positive(draw: Draw) -> Array:
     return draw.rng.uniform(0.5, 1.5, draw.operand.shape) * draw.operand.scale
+
+
+def _draw_negative(draw: Draw) -> Array:
+    return -_draw_positive(draw) if draw.operand.domain == UNBOUNDED else draw.ordinary()
 
 
 def _draw_large(draw: Draw) -> Array:
@@ -100,6 +108,41 @@ def _draw_sunken(draw: Draw) -> Array:
     """Draw far below zero, to expose a maximum that starts at 0 or at a narrower type's least."""
     depth = _LARGE_INTEGER.get(draw.dtype) or (2**10 if draw.dtype == "float64" else 2**7)
     return draw.ordinary() - depth
+
+
+def _draw_deep(draw: Draw) -> Array:
+    """Draw below the numbers that kernels take for minus infinity, such as -1e4 and -5e4."""
+    depth = {"float16": 56_000, "float64": 2**32}.get(draw.dtype, 2**17)
+    return draw.ordinary() * max(depth * 4 * FORMATS[draw.dtype].unit, 1) - depth
+
+
+def _draw_extremes(draw: Draw) -> Array:
+    """Fill most of a tensor with one end of its type's range, at which running extremes start."""
+    limits = np.iinfo(draw.dtype) if draw.dtype in INTEGER_DTYPES else None
+    high = limits.max if limits else FORMATS[draw.dtype].largest
+    low, shape = limits.min if limits else -high, draw.operand.shape
+    ends = np.full(shape, float(low))
+    ends[..., :1] = high if draw.rng.random() < 0.25 else low
+    return np.where(draw.rng.random(shape) < 0.9, ends, float(low) / 2 if shape else ends)
+
+
+def _draw_zeros(draw: Draw) -> Array:
+    """Put about one zero into each row. With two, a product's gradient would vanish."""
+    values = draw.ordinary()
+    if not (np.ndim(values) and values.size):
+        return values * 0
+    return np.where(np.abs(values) > np.abs(values).min(-1, keepdims=True), values, 0)
+
+
+def _draw_zero_rows(draw: Draw) -> Array:
+    """Zero the first and the last line along each axis, and the first index of the first axis."""
+    values = np.array(draw.ordinary())
+    if values.size < 2:
+        return values * 0
+    values[: len(values) > 1] = 0
+    for axis in range(values.ndim) if values.ndim > 1 else ():
+        np.moveaxis(values, axis, -1)[(-1,) * (values.ndim - 1)] = 0
+    return values
 
 
 def _draw_holes(draw: Draw) -> Array:
@@ -229,12 +272,44 @@ PATTERNS = {
     "wide": Pattern(_draw_wide, DEFAULT_NUMBERS, elements=2048),
     "edges": Pattern(_draw_edges, elements=2048),
     "every": Pattern(_draw_every, HALF_DTYPES, elements=2**16),
+    "zeros": Pattern(_draw_zeros),
+    "zero_rows": Pattern(_draw_zero_rows),
+    "all_zeros": Pattern(lambda draw: np.zeros(draw.operand.shape)),
+    "negative": Pattern(_draw_negative, goes_with=("positive", "nan")),
+    "deep": Pattern(_draw_deep, goes_with=("sunken", "offset")),
+    "extremes": Pattern(_draw_extremes, (*DEFAULT_FLOATS, "int32"), goes_with=("ties", "masked")),
+    UNUSED_NAN: Pattern(Draw.ordinary, goes_with=("nan",)),
 }
+_ZEROS = ("zeros", "zero_rows", "all_zeros")
+# Patterns give these to the first data operand, or to all at once, where one hides the others.
+_ALSO_ALONE = ("large", "tiny", "nan", "inf")
 
 
-def draw_values(draw: Draw, pattern_name: str) -> Array:
-    """Return the operand's float64 values under a pattern."""
+def list_lone_patterns(case: Case, declared: Collection[str]) -> Iterator[str]:
+    """Yield the patterns that one argument of the case may have alone, as in "zeros.weight"."""
+    if case.dtype not in DEFAULT_FLOATS:
+        return
+    own = {n.partition(".")[0]: x for n, x in case.operands.items() if x.dtype is None}
+    data = [name for name, operand in own.items() if operand.role == "data"]
+    for name, operand in own.items():
+        if operand.prepare:
+            continue
+        if operand.domain == UNBOUNDED or (operand.is_state and operand.domain[0] == 0):
+            yield from (f"{values}.{name}" for values in _ZEROS)
+        if name in data[1:] and operand.domain == UNBOUNDED:
+            yield from (f"{values}.{name}" for values in _ALSO_ALONE if values in declared)
+    if case.grad_operands:
+        # Loss scaling makes an upstream gradient large, and a mean over a batch makes it tiny.
+        scaled = ("large", "tiny") * (case.dtype != "float16")
+        yield from (f"{values}.{UPSTREAM}" for values in ("zero_rows", *scaled))
+
+
+def draw_values(draw: Draw, pattern_name: str, argument: str = "") -> Array:
+    """Return the float64 values of an operand, which belongs to `argument`, under a pattern."""
+    pattern_name, _, alone = pattern_name.partition(".")
     pattern, operand = PATTERNS[pattern_name], draw.operand
-    hard = (operand.role == "data" or pattern.everywhere) and draw.dtype in pattern.dtypes
+    hard = alone == argument if alone else operand.role == "data" or pattern.everywhere
+    hard &= draw.dtype in pattern.dtypes
+    draw = replace(draw, position=0) if alone else draw
     values = to_float64(pattern.fill(draw) if hard else draw.ordinary())
     return to_float64(operand.prepare(values, draw.rng)) if operand.prepare else values

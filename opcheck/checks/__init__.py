@@ -6,6 +6,7 @@ from functools import partial
 
 # Importing a module registers its scenarios, in this order.
 from opcheck.checks import (  # noqa: F401
+    combinations,
     determinism,
     forms,
     gradients,
@@ -79,7 +80,7 @@ def _make_form_check(form: str, summary: str) -> Check:
 CHECKS = {
     "parity": Check(
         "outputs, gradients and state are within budget of the reference",
-        parity.list_cases,
+        combinations.list_parity_cases,
         parity.run_with_evidence,
         plain=True,
     ),

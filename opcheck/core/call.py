@@ -46,6 +46,7 @@ class Buffer:
     """A tensor as a view of flat memory. Strides and offset count elements.
 
     base: in a large case it lies on the case's device, and may be the user's own memory.
+        Arguments of a plain call with the very same `base` share their memory on the device too.
     is_state: the op updates it in place. shard: which device holds it.
     is_captured: the kernel holds it, as a module does its parameters, and it is no argument.
     entries: the backend is to make a sparse tensor of these elements. The others are zero.
@@ -140,6 +141,12 @@ class Call:
         """Where the buffers of a large case lie, and its results belong. None means the host."""
         devices = (get_device(buffer.base) for _, buffer in find_leaves(self.arguments, Buffer))
         return next(filter(None, devices), None)
+
+    def find_owners(self) -> dict[str, str]:
+        """Map each argument that lies in the memory of an earlier one to that one."""
+        first: dict[int, str] = {}
+        owners = {name: first.setdefault(id(b.base), name) for name, b in self.buffers.items()}
+        return {name: owner for name, owner in owners.items() if name != owner}
 
     @property
     def graph(self) -> Graph | None:

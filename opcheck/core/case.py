@@ -53,7 +53,9 @@ class Case:
     params: every size and option by name. `changed` names those that appear in the id.
     sizes: the names of the sizes among them.
     arguments: the op's arguments, with an `Operand` for each tensor.
-    values: the pattern of hard values. layouts: by argument, a layout other than contiguous.
+    values: the pattern of hard values, or as in "zeros.weight" that of one argument alone.
+    layouts: by argument, a layout other than contiguous.
+    variation: a change that has been made to `arguments`. `cases/variations.py` lists them.
     gradients: a mode such as "write", the frozen arguments as in "without_bias" or "only_input",
         or both, as in "accumulate_without_bias".
     extension: the call goes beyond PyTorch's signature.
@@ -85,10 +87,12 @@ class Case:
     is_given: bool = False
     contract: Contract = NO_CONTRACT
     sizes: Collection[str] = ()
+    variation: str | None = None
 
     @cached_property
     def id(self) -> str:
         words = [f"{name}={format_value(self.params[name])}" for name in self.changed]
+        words += [f"variation={self.variation}"] if self.variation else []
         words += [f"values={self.values}"] if self.values != ORDINARY else []
         words += [f"{name}@{layout}" for name, layout in sorted(self.layouts.items())]
         words += [] if self.gradients == ON else [f"gradients={self.gradients}"]

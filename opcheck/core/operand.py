@@ -44,6 +44,8 @@ class Operand:
     updated: the op writes it in place, though its role is "data".
     shard: the index of the device that holds it, modulo the number of devices.
     geometry: its strides and offset where the case names no layout. None means contiguous.
+    memory_of: an earlier argument, from the start of whose memory it takes its elements.
+    choices: for indices that may repeat, how many valid values they have, counted from 0.
     device: in a large case, where its data lies and is judged. None means NumPy, on the host.
     """
 
@@ -61,6 +63,8 @@ class Operand:
     sparse: Sparsity | None = None
     geometry: tuple[Shape, int] | None = None
     device: Device | None = None
+    memory_of: str | None = None
+    choices: int = 0
 
     @property
     def ndim(self) -> int:

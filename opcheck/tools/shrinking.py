@@ -214,6 +214,8 @@ class _Shrinker:
             found[f"identity={case.identity}"] = {"identity": None}
         if case.gradients not in (ON, OFF):
             found[f"gradients={case.gradients}"] = {"gradients": ON}
+        if case.variation:
+            found[f"variation={case.variation}"] = {"variation": None}
         if case.values != ORDINARY:
             found[f"values={case.values}"] = {"values": ORDINARY}
         found |= {f"{name}@{layout}": {f"@{name}": None} for name, layout in case.layouts.items()}
@@ -227,7 +229,9 @@ class _Shrinker:
         """Return the changed case and its check, if it is a new, valid case that may be run."""
         old = self._case
         point = {**old.params, **{f"@{name}": layout for name, layout in old.layouts.items()}}
-        point |= {key: getattr(old, key) for key in ("values", *_CHECK_FIELDS)} | change
+        point |= {
+            key: getattr(old, key) for key in ("values", "variation", *_CHECK_FIELDS)
+        } | change
         point = {key: value for key, value in point.items() if key[0] != "@" or value}
         # A large case's sizes and options are what keeps its repeats independent.
         if point["large"]:

@@ -83,6 +83,7 @@ def test_ids_are_shell_safe_and_lead_back_to_their_case(op):
         result_id = f"torch-cpu/native:{check}:{case.id}"
         assert shlex.quote(result_id) == result_id
         parsed = parse_id(result_id).case
+        assert parsed.variation == case.variation
         assert (parsed.id, parsed.params, parsed.layouts) == (case.id, case.params, case.layouts)
 
 

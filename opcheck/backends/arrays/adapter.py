@@ -72,6 +72,12 @@ class ArrayAdapter(Adapter):
             slot[kind] = memory
         return Upload(buffer, memory, view)
 
+    def upload_view(self, owner: Upload, buffer: Buffer) -> Upload:
+        if owner.memory is None:
+            return self.upload(buffer)
+        view = self.backend.view(owner.memory, buffer.shape, buffer.strides, buffer.offset)
+        return self.upload(buffer) if view is None else Upload(buffer, owner.memory, view)
+
     def reserve(self, buffer: Buffer, size: int) -> Slot:
         return {}
 

@@ -122,6 +122,10 @@ class CupyAdapter(Adapter):
         places = (place(index.astype(np.int64)) for index in indices)
         return Upload(buffer, values, SparseTensor(buffer.shape, track(values), *places))
 
+    def upload_view(self, owner: Upload, buffer: Buffer) -> Upload:
+        view = owner.memory.strided(buffer.shape, buffer.strides, buffer.offset)
+        return Upload(buffer, owner.memory, make_leaf(view) if buffer.requires_grad else view)
+
     def reserve(self, buffer: Buffer, size: int) -> Tensor:
         return empty((size,), "uint8")
 

@@ -101,6 +101,10 @@ class TorchAdapter(Adapter):
         self._has_used_other_gpus |= bool(buffer.shard)
         return tensors.upload(buffer, self.device, slot)
 
+    def upload_view(self, owner: Upload, buffer: Buffer) -> Upload:
+        view = owner.memory.as_strided(buffer.shape, buffer.strides, buffer.offset)
+        return Upload(buffer, owner.memory, view.detach().requires_grad_(buffer.requires_grad))
+
     def reserve(self, buffer: Buffer, size: int) -> Tensor:
         device = tensors.choose_device(buffer, self.device)
         return torch.empty(size, dtype=torch.uint8, device=device)

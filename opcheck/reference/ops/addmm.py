@@ -15,12 +15,13 @@ from opcheck.reference.ops.products import VALUES
 from opcheck.reference.primitives.allowances import either, or_nan
 from opcheck.reference.primitives.choices import where
 
-FACTORS = {"beta": Option(1, 0, -1.5), "alpha": Option(1, -0.75, apart=(0,))}
+FACTORS = {"beta": Option(1, 0, -1.5, rare=(-1,)), "alpha": Option(1, -0.75, apart=(0,))}
 
 
 def _spoil(values: Array, rng: Generator) -> Array:
     """Fill a tensor as memory that was never written might be."""
-    return values + np.resize([np.nan, 0, np.inf], values.shape)
+    poison = np.resize([np.nan, 0, np.inf], values.shape)
+    return np.where(poison == 0, values, poison)
 
 
 def _make_space(left: str, right: str, is_batched: bool) -> Space:
@@ -34,6 +35,8 @@ def _make_space(left: str, right: str, is_batched: bool) -> Space:
             "row": (p.n,),
             "column": (*batch, p.m, 1),
             "number": (),
+            "unit_row": (*batch, 1, p.n),
+            "one": (1,),
             "matrix": (p.m, p.n),
         }[p.added]
         # The factors come first, since hard values and layouts favour the first operands.
@@ -45,7 +48,9 @@ def _make_space(left: str, right: str, is_batched: bool) -> Space:
         }
 
     sizes = {"m": Size(5), "k": Size(19, most=2**14 + 1), "n": Size(7)}
-    forms = Option("full", "row", "column", "number", *["matrix"] * is_batched)
+    forms = Option(
+        "full", "row", "column", "number", *["matrix"] * is_batched, rare=("unit_row", "one")
+    )
     invalid: InvalidCalls = {
         "inner_size": lambda p: {right: Operand((*get_batch(p), p.k + 1, p.n))},
         "input_size": lambda p: {"input": Operand((p.m, p.n + 1))},

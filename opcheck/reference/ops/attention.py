@@ -8,6 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.cases.variations import Scores
 from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
@@ -27,7 +28,9 @@ SIZES: dict[str, Any] = {
 }
 MISALIGNED = ("offset", "padded")
 # How many heads the query has, and how many the key and value.
-HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1))
+HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1), rare=((6, 2), (6, 3)))
+# The axes of (batch, heads, queries, keys) along which an additive mask varies.
+_BIASES = {"per_head": (0, 1, 0, 1), "per_sample": (1, 0, 1, 1), "per_key": (0, 0, 0, 1)}
 
 _TILES = dict.fromkeys(("query", "key", "value"), Tile())
 _LONG = {"batch": 1, "dim": 64}
@@ -66,6 +69,11 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
 
     if kind in ("additive", "shared"):
         return Operand(shape if kind == "additive" else (1, *shape[1:]), "parameter")
+    if kind in _BIASES:
+        own = tuple(n if is_kept else 1 for n, is_kept in zip(shape, _BIASES[kind], strict=True))
+        return Operand(own, "parameter")
+    if kind == "bool_per_head":
+        return Operand(shape, "constant", "bool", prepare=draw_allowed)
     if kind == "garbage":
         return Operand(
             (queries, keys), "constant", "bool", prepare=lambda x, _: 0 * x + _mark_even(keys)
@@ -89,9 +97,10 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
         "shared",
         "leading",
         apart=("empty_row", "garbage"),
+        rare=("per_head", "per_sample", "per_key", "bool_per_head"),
     ),
-    scale=Option(None, 0.75),
-    value_dim=Option("same", apart=("other",)),
+    scale=Option(None, 0.75, rare=(1.0, 0.0, -0.5)),
+    value_dim=Option("same", apart=("other",), rare=("half",)),
     # Their weighted mean fits float16, and their weighted sum does not.
     value=Option("ordinary", apart=("large",)),
     batched=Option(True, apart=(False,)),
@@ -103,24 +112,31 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     },
     bulk=2**14,
     large=LARGE,
+    attends=Scores("query", "key", "value", "scale"),
     layouts_apart=MISALIGNED,
 )
 def attention_cases(p: Params) -> Arguments | None:
     (heads, kv_heads), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
     outer = (p.batch,) * p.batched
-    if not keys or (not p.batched and p.mask in ("padding", "additive", "shared")):
+    if not keys or (
+        not p.batched and (p.mask in ("padding", "additive", "shared") or "per_" in p.mask)
+    ):
         return None
-    value_dim = p.dim if p.value_dim == "same" else p.dim + 8
+    value_dim = {"same": p.dim, "other": p.dim + 8, "half": (p.dim + 1) // 2}[p.value_dim]
     domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
     prepare_key = _inflate_hidden_keys if p.mask == "garbage" else None
-    given = {"scale": p.scale, "enable_gqa": heads != kv_heads, "is_causal": "causal" in p.mask}
+    given = {"enable_gqa": heads != kv_heads, "is_causal": "causal" in p.mask}
     if p.mask != "none" and "causal" not in p.mask:
         given["attn_mask"] = _make_mask(p.mask, (p.batch, heads, p.queries, keys))
-    return {
-        "query": Operand((*outer, heads, p.queries, p.dim)),
-        "key": Operand((*outer, kv_heads, keys, p.dim), "parameter", prepare=prepare_key),
-        "value": Operand((*outer, kv_heads, keys, value_dim), "parameter", domain=domain),
-    } | omit_unset(given)
+    return (
+        {
+            "query": Operand((*outer, heads, p.queries, p.dim)),
+            "key": Operand((*outer, kv_heads, keys, p.dim), "parameter", prepare=prepare_key),
+            "value": Operand((*outer, kv_heads, keys, value_dim), "parameter", domain=domain),
+        }
+        | omit_unset(given)
+        | ({} if p.scale is None else {"scale": p.scale})
+    )
 
 
 @space(

@@ -25,10 +25,15 @@ from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.choices import apply_step
 
 VALUES = ("positive", "large", "ties", "near", "wide", "edges")
-BROADCASTS = ("none", "row", "column", "left", "both", "0d")
+BROADCAST = Option(
+    *("none", "row", "column", "left", "both", "0d"),
+    rare=("left_column", "left_0d", "one", "middle", "channel", "alternate", "higher"),
+)
 # In a case of mixed dtypes, the second operand's. The result keeps the tested dtype.
 NARROWER = {"float64": "float32", "float32": "bfloat16", "int64": "int32", "int32": "bool"}
 WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
+# A kernel that passes its scalar as a float32 loses the last bit.
+_PAST_FLOAT32 = 2**24 + 1
 
 
 def make_shapes(p: Params) -> tuple[Shape, Shape]:
@@ -41,6 +46,13 @@ def make_shapes(p: Params) -> tuple[Shape, Shape]:
         "left": (row, full),
         "both": (column, row),
         "0d": (full, ()),
+        "left_column": (column, full),
+        "left_0d": ((), full),
+        "one": (full, (1,)),
+        "middle": ((2, p.rows, p.cols), (2, 1, p.cols)),
+        "channel": ((2, p.rows, 2, p.cols), (p.rows, 1, 1)),
+        "alternate": ((2, 1, p.rows, 1), (1, 3, 1, p.cols)),
+        "higher": (full, (1, 1, *full)),
     }[p.broadcast]
 
 
@@ -58,6 +70,7 @@ def make_binary_space(
     divides: bool = False,
     coarse: bool = False,
     scalars: tuple[float, ...] = (3, -0.5),
+    rare_scalars: tuple[float, ...] = (),
     values: tuple[str, ...] = VALUES,
     mixed: tuple[str, ...] = ("narrower",),
     **options: Option,
@@ -65,11 +78,14 @@ def make_binary_space(
     """Return the cases of an op on two operands, each a tensor or one of the `scalars`.
 
     scalar_sides: where PyTorch takes a Python number. Elsewhere that is an extension.
+    rare_scalars: further numbers for the right side.
     """
     sides = {"left": "input", "right": second}
     numbers = {f"{side}_{value}": (side, value) for side in sides for value in scalars}
     native = tuple(name for name, (side, _) in numbers.items() if side in scalar_sides)
     extensions = tuple(name for name in numbers if name not in native)
+    rare = {f"right_{value}": ("right", value) for value in rare_scalars}
+    numbers |= rare
 
     def build(p: Params) -> Arguments | None:
         left, right = make_shapes(p)
@@ -93,6 +109,8 @@ def make_binary_space(
                 arguments["input"] = Operand(left)  # a whole power of any number is defined
             if p.dtype == "bool" or (p.dtype in INTEGER_DTYPES and isinstance(value, float)):
                 return None
+            if value == _PAST_FLOAT32 and p.dtype not in ("int64", "float64"):
+                return None
             arguments[sides[side]] = value
         given = select_unusual(p, options)
         # Integers need a whole alpha. Among floats, one above 1 would overflow on its own.
@@ -102,8 +120,8 @@ def make_binary_space(
 
     axes = {
         "rank": RANK,
-        "broadcast": Option(*BROADCASTS),
-        "operand": Option("tensor", apart=(*mixed, *native), extensions=extensions),
+        "broadcast": BROADCAST,
+        "operand": Option("tensor", apart=(*mixed, *native), extensions=extensions, rare=(*rare,)),
     }
     mismatch = {"shapes": lambda p: {second: Operand((p.rows, p.cols + 1))}}
     return Space(build, SIZES, axes | options, values, mismatch, large=batched("input", second))
@@ -126,21 +144,30 @@ def _equal(a: Value, b: Value) -> Var:
 
 
 BOTH_SIDES = ("left", "right")
-SCALED = make_binary_space(BOTH_SIDES, alpha=Option(1, -0.25, -3))
+SCALED = make_binary_space(
+    BOTH_SIDES, rare_scalars=(0, _PAST_FLOAT32), alpha=Option(1, -0.25, -3, rare=(0, -1))
+)
 # Products of "near" integers would wrap around.
-PRODUCTS = make_binary_space(BOTH_SIDES, values=tuple(name for name in VALUES if name != "near"))
+PRODUCTS = make_binary_space(
+    BOTH_SIDES, rare_scalars=(0, 1, -1), values=tuple(name for name in VALUES if name != "near")
+)
 TENSORS = make_binary_space(())
 COMPARED = make_binary_space(
     ("right",), coarse=True, scalars=(1, -0.5), mixed=("narrower", "wider")
 )
 LOGICAL = make_binary_space((), coarse=True, scalars=(0, -0.5))
-DIVIDED = make_binary_space(BOTH_SIDES, rounding_mode=Option(None, apart=("floor", "trunc")))
-MODULI = make_binary_space(("right",), divides=True, scalars=(3, -3, -0.5))
+DIVIDED = make_binary_space(
+    BOTH_SIDES, rare_scalars=(1, -1, 0), rounding_mode=Option(None, apart=("floor", "trunc"))
+)
+MODULI = make_binary_space(
+    ("right",), divides=True, scalars=(3, -3, -0.5), rare_scalars=(1, -1, 4, -4, _PAST_FLOAT32)
+)
 POWERS = make_binary_space(
     BOTH_SIDES,
     second="exponent",
     first_domain=(0, math.inf),
     scalars=(2, 3, 5, 0.5, -0.5, -1, -2, 0),
+    rare_scalars=(1, 4, -3, 1.5),
 )
 
 
@@ -206,8 +233,8 @@ def add_n(inputs: list[Var]) -> Var:
 @space(
     **SIZES,
     rank=RANK,
-    broadcast=Option(*BROADCASTS),
-    mask=Option("whole", "row"),
+    broadcast=BROADCAST,
+    mask=Option("whole", "row", rare=("column", "0d", "wider")),
     scalar=Option(None, apart=("input", "other")),
     values=(*VALUES, "spoilt_upstream"),
     invalid={"shapes": lambda p: {"other": Operand((p.rows, p.cols + 1))}},
@@ -215,7 +242,11 @@ def add_n(inputs: list[Var]) -> Var:
 )
 def where_cases(p: Params) -> Arguments:
     left, right = make_shapes(p)
-    mask = make_shape(p)[-1:] if p.mask == "row" else make_shape(p)
+    full = make_shape(p)
+    if p.broadcast in BROADCAST.rare:
+        full = np.broadcast_shapes(left, right)
+    masks = {"row": full[-1:], "column": (*full[:-1], 1), "0d": (), "wider": (2, *full)}
+    mask = masks.get(p.mask, full)
     arguments: Arguments = {
         "condition": Operand(mask, "constant", "bool"),
         "input": Operand(left),

@@ -3,12 +3,14 @@
 import math
 from typing import Any
 
+from numpy.random import Generator
+
 from opcheck.cases.space import Option, Params, Size
-from opcheck.core.arrays import Shape
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
 from opcheck.core.operand import Operand
 
-RANK = Option(2, 1, 4, apart=(0,))
+RANK = Option(2, 1, 4, apart=(0,), rare=(3, 5))
 SIZES: dict[str, Any] = {"rows": Size(5, most=257), "cols": Size(19)}
 
 
@@ -24,7 +26,10 @@ def omit_unset(arguments: Arguments) -> Arguments:
 
 
 def make_indices(shape: Shape, rows: int, dtype: str = "int64") -> Operand:
-    return Operand(shape, "constant", dtype, prepare=lambda x, rng: rng.integers(0, rows, x.shape))
+    def draw(values: Array, rng: Generator) -> Array:
+        return rng.integers(0, rows, values.shape)
+
+    return Operand(shape, "constant", dtype, prepare=draw, choices=rows)
 
 
 def get_narrower_float(p: Params) -> str | None:

@@ -83,12 +83,19 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
     options = {
         # Transposed windows make far more outputs, so their ladders climb with fewer taps.
         "kernel": Option(
-            *(2,) * (transposed and rank > 1), 3, 1, per_rank(1, 3, 2), per_rank(2, 1, 5)
+            *(2,) * (transposed and rank > 1),
+            3,
+            1,
+            per_rank(1, 3, 2),
+            per_rank(2, 1, 5),
+            rare=(4, 7) * (rank < 3),
         ),
-        "stride": Option(1, 2, per_rank(2, 1, 3)),
-        "padding": Option(*paddings) if transposed else Option(*paddings, "same", apart=("valid",)),
-        "dilation": Option(1, per_rank(1, 2, 3)),
-        "groups": Option(1, 2, "depthwise", "multiplier"),
+        "stride": Option(1, 2, per_rank(2, 1, 3), rare=(4, per_rank(1, 2, 1))[: 1 + (rank > 1)]),
+        "padding": Option(*paddings, rare=(3,))
+        if transposed
+        else Option(*paddings, "same", apart=("valid",), rare=(3,)),
+        "dilation": Option(1, per_rank(1, 2, 3), rare=(2,)),
+        "groups": Option(1, 2, "depthwise", "multiplier", rare=(3,)),
         "bias": Option(True, False),
         "batched": Option(True, apart=(False,)),
         "mixed": Option(False, apart=(True,)),

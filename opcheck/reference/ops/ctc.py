@@ -41,7 +41,7 @@ def _choose_target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...
     batch=Size(3, least=1, most=257),
     classes=Size(5, least=2, most=1025),
     labels=Size(3, most=33),
-    blank=Option("first", "last"),
+    blank=Option("first", "last", rare=("middle",)),
     lengths=Option("full", "ragged"),
     target=Option("random", "repeats", "empty", "impossible"),
     reduction=Option("mean", "sum", "none"),
@@ -59,14 +59,16 @@ def _choose_target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...
 def ctc_cases(p: Params) -> Arguments:
     steps = max(p.steps, 2 * p.labels - 1)  # so that the ladder of labels is climbed in full
     frames = _choose_lengths(p, steps)
-    counts, blank = _choose_target_lengths(p, frames), 0 if p.blank == "first" else p.classes - 1
+    counts = _choose_target_lengths(p, frames)
+    blank = {"first": 0, "last": p.classes - 1, "middle": p.classes // 2}[p.blank]
     host = p.form == "host_int32"
 
     def normalise(values: Array, rng: Generator) -> Array:
         return poison_padding(frames, 0)(special.log_softmax(values, axis=-1), rng)
 
     def draw_labels(values: Array, rng: Generator) -> Array:
-        labels = rng.integers(0, p.classes - 1, values.shape) + (blank == 0)
+        labels = rng.integers(0, p.classes - 1, values.shape)
+        labels += labels >= blank
         if p.target == "repeats":
             labels = labels[..., np.arange(values.shape[-1]) // 3]
         return poison_padding(counts, 1, blank)(labels, rng) if values.ndim == 2 else labels

@@ -33,7 +33,7 @@ _ALIGNMENT = 8
     experts=Size(19, least=1, most=1025),
     # Fast kernels take only powers of two.
     count=Option("any", "power_of_two"),
-    topk=Option(2, 1, 8, apart=("all",)),
+    topk=Option(2, 1, 8, apart=("all",), rare=(3, 6)),
     renormalize=Option(False, True),
     scoring=Option("softmax", "sigmoid"),
     # In a row with fewer than topk experts left, a masked one may be chosen, but only once.

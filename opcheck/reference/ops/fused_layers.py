@@ -4,10 +4,8 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, Space, select_unusual, space
-from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.operand import Operand
@@ -17,15 +15,15 @@ from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.ops.activations import gelu, silu
 from opcheck.reference.ops.common import get_init_scale, make_shape, omit_unset
 from opcheck.reference.ops.elementwise import apply_conventions
-from opcheck.reference.ops.losses import IGNORED, WEIGHTS, cross_entropy
+from opcheck.reference.ops.losses import IGNORED, RARE_TARGETS, WEIGHTS, build_labels, cross_entropy
 from opcheck.reference.ops.normalisation import VALUES, rms_norm
 from opcheck.reference.primitives.allowances import or_nan_gradient
 from opcheck.reference.primitives.attention import cap_softly
 from opcheck.reference.primitives.shapes import split_sizes
 
 _SIZES: dict[str, Any] = {"rows": Size(5, most=1025), "cols": Size(19, least=1, most=2**14 + 1)}
-_RANK = Option(2, 3, apart=(1,))
-_EPS: dict[str, Any] = {"eps": Option(1e-6, 0.25)}
+_RANK = Option(2, 3, apart=(1,), rare=(4,))
+_EPS: dict[str, Any] = {"eps": Option(1e-6, 0.25, rare=(1e-12,))}
 
 
 @space(
@@ -101,7 +99,7 @@ def gelu_and_mul(input: Var, approximate: str = "none") -> Var:
 
 _LOSS_OPTIONS: dict[str, Any] = {
     "reduction": Option("mean", "sum", "none"),
-    "label_smoothing": Option(0.0, 0.25),
+    "label_smoothing": Option(0.0, 0.25, rare=(1.0,)),
     "softcap": Option(None, extensions=(1.5,)),
 }
 
@@ -110,7 +108,7 @@ _LOSS_OPTIONS: dict[str, Any] = {
     rows=Size(5, most=1025),
     features=Size(6, least=1, most=1025),
     classes=Size(7, least=2),
-    target=Option("classes", "ignored", "ignored_class"),
+    target=Option("classes", "ignored", "ignored_class", rare=RARE_TARGETS),
     linear_bias=Option(False, True),
     weight=Option(False, True),
     **_LOSS_OPTIONS,
@@ -125,22 +123,16 @@ _LOSS_OPTIONS: dict[str, Any] = {
     large=batched("input", "target", reduction="none"),
 )
 def linear_cross_entropy_cases(p: Params) -> Arguments:
-    def draw_labels(values: Array, rng: Generator) -> Array:
-        labels = rng.integers(0, p.classes, p.rows)
-        other = {"ignored": IGNORED, "ignored_class": 1}.get(p.target, labels)
-        return np.where(np.arange(p.rows) % 3 == 1, other, labels)
-
     per_class = Operand((p.classes,), "parameter")
     optional = {
         "linear_bias": p.linear_bias and per_class,
         "weight": p.weight and replace(per_class, role="constant", domain=WEIGHTS),
-        "ignore_index": int(p.target == "ignored_class"),
     }
     scale = get_init_scale(p.features)
     return {
         "input": Operand((p.rows, p.features)),
         "linear_weight": Operand((p.classes, p.features), "parameter", scale=scale),
-        "target": Operand((p.rows,), "constant", "int64", prepare=draw_labels),
+        **build_labels(p, (p.rows,)),
         **omit_unset(optional),
         **select_unusual(p, _LOSS_OPTIONS),
     }

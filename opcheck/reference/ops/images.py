@@ -23,7 +23,7 @@ from opcheck.reference.primitives import shapes
     width=Size(7, least=1),
     mode=Option("constant", "reflect", "replicate", "circular"),
     axes=Option(2, 1, 3),
-    widths=Option("uneven", "one_sided", "longest", "negative"),
+    widths=Option("uneven", "one_sided", "longest", "negative", rare=("zero", "leading", "outer")),
     batched=Option(True, False),
     value=Option(False, True),
     values=VALUES,
@@ -40,6 +40,9 @@ def pad_cases(p: Params) -> Arguments | None:
     wanted = {
         "uneven": (2, 1, 0, 3, 1, 2),
         "one_sided": (0, 1) * 3,
+        "zero": (0, 0) * 3,
+        "leading": (2, 0) * 3,
+        "outer": (0, 0, 2, 1, 0, 0),
         "negative": (-1, 2, 1, -1, 0, 1),
     }
     most = [min(n - (p.mode == "reflect"), 9) for n in extents[::-1] for _ in range(2)]

@@ -54,7 +54,16 @@ _CUBIC_TERMS = 4.0
     width=Size(7, least=1, most=1025),
     mode=Option(*_KERNELS),
     to=Option(
-        "larger", "smaller", "mixed", "one", "double", "scale", "scales", "recomputed", "wide"
+        "larger",
+        "smaller",
+        "mixed",
+        "one",
+        "double",
+        "scale",
+        "scales",
+        "recomputed",
+        "wide",
+        rare=("same", "half", "triple"),
     ),
     align_corners=Option(False, True),
     values=("positive", "large", "tiny", "nan"),
@@ -82,6 +91,9 @@ def interpolate_cases(p: Params) -> Arguments | None:
         # Each pixel's gradient is a sum of dozens of terms.
         "wide": {"size": (*extents[:-1], p.width * 16 + 5)},
         "one": {"size": 1},
+        "same": {"size": extents},
+        "half": {"size": tuple((n + 1) // 2 for n in extents)},
+        "triple": {"scale_factor": 3.0},
         "double": {"scale_factor": 2.0},
         "scale": {"scale_factor": 1.7},
         "scales": {"scale_factor": (1.5, 3.0, 0.6)[-rank:]},

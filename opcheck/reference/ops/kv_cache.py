@@ -10,6 +10,7 @@ from numpy.random import Generator
 
 from opcheck.cases.ragged import make_ragged_lengths
 from opcheck.cases.space import Option, Params, Size
+from opcheck.cases.variations import Scores
 from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import NARROW_DTYPES
@@ -43,7 +44,7 @@ _PLAIN = {"lengths": "equal", "group": 1}
 _SHARED: dict[str, Any] = {
     "kv_heads": Size(2, least=1, most=33),
     "dim": Size(8, least=1, most=257, step=8),
-    "page_size": Option(_PAGE, 1, 5, apart=(64, 256)),
+    "page_size": Option(_PAGE, 1, 5, apart=(64, 256), rare=(32, 48)),
     "cache": Option("same", "e4m3", apart=("e5m2", "e4m3_unscaled")),
 }
 
@@ -177,11 +178,11 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     head=Option("any", apart=(64, 128)),
     # Kernels split a long sequence and merge its parts, which every option must survive.
     context=Option("short", "long"),
-    group=Option(2, 1, 4, apart=(7,)),
+    group=Option(2, 1, 4, apart=(7,), rare=(8, 16, 17)),
     lengths=Option("ragged", "equal", apart=("empty",)),
     shared_prefix=Option(False, apart=(True,)),
     scale=Option(None, 0.75),
-    window=Option(None, 6, apart=(1, 100)),
+    window=Option(None, 6, apart=(1, 100), rare=(16, 17)),
     **SCORE_OPTIONS,
     return_lse=Option(False, True),
     index=Option("int32", apart=("int64",)),
@@ -194,6 +195,7 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     large=_make_large(
         ("query", "seq_lens"), "block_tables", 9 + _SPARE_PAGES, batch=1, length=9 * _PAGE, **_PLAIN
     ),
+    attends=Scores("query", "key_cache", "value_cache", "scale"),
     samples=Tiling(dict.fromkeys(("query", "block_tables", "seq_lens"), Tile())),
 )
 def paged_attention_cases(p: Params) -> Arguments:

@@ -27,8 +27,8 @@ TABLE: dict[str, Any] = {
     "width": Size(6, least=1, most=1025),
     "index": Option("int64", "int32"),
     "one_row": Option(False, apart=(True,)),
-    "padding_idx": Option(None, 1, -1),
-    "norm_type": Option(None, 2.0, 1.0),
+    "padding_idx": Option(None, 1, -1, rare=(0, -2)),
+    "norm_type": Option(None, 2.0, 1.0, rare=(3.0,)),
     "scale_grad_by_freq": Option(False, True),
     "sparse": Option(False, True),
     "values": ("positive", "large", "nan"),
@@ -43,12 +43,17 @@ INVALID = {
 def _build_arguments(p: Params, shape: Shape) -> Arguments | None:
     if p.sparse and p.scale_grad_by_freq:  # PyTorch refuses the pair
         return None
-    given = {name: getattr(p, name) for name in ("padding_idx", "scale_grad_by_freq", "sparse")}
+    given = {name: getattr(p, name) for name in ("scale_grad_by_freq", "sparse")}
+    padding = {} if p.padding_idx is None else {"padding_idx": p.padding_idx}
     given |= {"max_norm": p.norm_type and 1.5, "norm_type": p.norm_type != 2 and p.norm_type}
-    return {
-        "input": make_indices(shape, 1 if p.one_row else p.rows, p.index),
-        "weight": Operand((p.rows, p.width), updated=bool(p.norm_type)),
-    } | omit_unset(given)
+    return (
+        {
+            "input": make_indices(shape, 1 if p.one_row else p.rows, p.index),
+            "weight": Operand((p.rows, p.width), updated=bool(p.norm_type)),
+        }
+        | padding
+        | omit_unset(given)
+    )
 
 
 def _find_sparse_results(case: Case) -> dict[str, str]:

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, space
-from opcheck.core.arrays import Array
+from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
@@ -24,6 +24,7 @@ from opcheck.reference.primitives.softmax import log_softmax
 DEPRECATED = ("size_average", "reduce")
 IGNORED = -100
 WEIGHTS = (0.25, 2.0)
+RARE_TARGETS = ("ignored_first", "ignored_minus_1", "ignored_beyond", "all_ignored")
 _OTHER_FLOAT = {
     "float64": "float32",
     "float32": "float16",
@@ -84,13 +85,14 @@ _define_distance("l1_loss", absolute)
 
 @space(
     **PAIRED,
-    pos_weight=Option(False, True),
+    pos_weight=Option(False, True, rare=("column", "whole")),
     target=Option("soft", "hard"),
     values=("broad", "saturated", "tiny", "ties", "nan"),
 )
 def binary_cases(p: Params) -> Arguments:
     shape, hard = make_shape(p), p.target == "hard"
-    weight = Operand(shape[-1:], "constant", domain=WEIGHTS)
+    shapes = {"column": (*shape[:-1], 1)[: p.rank], "whole": shape}
+    weight = Operand(shapes.get(p.pos_weight, shape[-1:]), "constant", domain=WEIGHTS)
     target = Operand(
         shape, "parameter", domain=(0, 1), prepare=lambda x, _: np.rint(x) if hard else x
     )
@@ -118,12 +120,29 @@ def binary_cross_entropy_with_logits(
     return reduce_losses(losses if weight is None else losses * weight, reduction, input.size)
 
 
+def build_labels(p: Params, shape: Shape) -> Arguments:
+    """Return `target`, in which every third label may be ignored, and an unusual `ignore_index`."""
+    own = {"ignored_class": 1, "ignored_first": 0, "ignored_minus_1": -1}
+    ignored = (own | {"ignored_beyond": p.classes + 248}).get(p.target, IGNORED)
+
+    def draw(values: Array, rng: Generator) -> Array:
+        labels = rng.integers(0, p.classes, shape)
+        is_third = np.arange(labels.size).reshape(shape) % 3 == 1
+        is_ignored = (is_third | (p.target == "all_ignored")) & ("ignored" in p.target)
+        return np.where(is_ignored, ignored, labels)
+
+    target = Operand(shape, "constant", "int64", prepare=draw, choices=p.classes)
+    return {"target": target} | ({} if ignored == IGNORED else {"ignore_index": ignored})
+
+
 @space(
     rows=Size(5),
     classes=Size(7, least=2, most=2**14 + 1),
-    form=Option("matrix", "image", apart=("unbatched",)),
-    target=Option("classes", "ignored", "ignored_class", "probabilities"),
-    label_smoothing=Option(0.0, 0.25),
+    form=Option("matrix", "image", apart=("unbatched",), rare=("sequence",)),
+    target=Option(
+        "classes", "ignored", "ignored_class", "probabilities", rare=(*RARE_TARGETS, "unnormalised")
+    ),
+    label_smoothing=Option(0.0, 0.25, rare=(1.0,)),
     mixed=Option(False, apart=(True,)),
     **SHARED,
     values=("positive", "broad", "saturated", "offset", "sunken", "constant", "nan"),
@@ -135,28 +154,23 @@ def binary_cross_entropy_with_logits(
 )
 def cross_entropy_cases(p: Params) -> Arguments | None:
     forms = {"matrix": ((p.rows,), ()), "image": ((p.rows,), (2, 3)), "unbatched": ((), ())}
-    outer, inner = forms[p.form]
+    outer, inner = forms.get(p.form, ((2,), (p.rows,)))
     shape = (*outer, p.classes, *inner)
-
-    def draw_labels(values: Array, rng: Generator) -> Array:
-        labels = rng.integers(0, p.classes, values.shape)
-        other = {"ignored": IGNORED, "ignored_class": 1}.get(p.target, labels)
-        return np.where(np.arange(labels.size).reshape(labels.shape) % 3 == 1, other, labels)
 
     def normalise(values: Array, rng: Generator) -> Array:
         return values / values.sum(len(outer), keepdims=True)
 
-    target = Operand((*outer, *inner), "constant", "int64", prepare=draw_labels)
-    if p.target == "probabilities":
-        target = Operand(shape, "parameter", domain=(0, 1), prepare=normalise)
-    given = {"label_smoothing": p.label_smoothing, "ignore_index": int(p.target == "ignored_class")}
-    arguments = {"input": Operand(shape), "target": target} | omit_unset(given)
+    arguments = {"input": Operand(shape)} | build_labels(p, (*outer, *inner))
+    if is_soft := p.target in ("probabilities", "unnormalised"):
+        prepare = normalise if p.target == "probabilities" else None
+        arguments["target"] = Operand(shape, "parameter", domain=(0, 1), prepare=prepare)
+    arguments |= omit_unset({"label_smoothing": p.label_smoothing})
     weight = Operand((p.classes,), "constant", domain=WEIGHTS)
     arguments |= _build_options(p, weight)
     if not p.mixed:
         return arguments
     # With these, PyTorch's result has a type that holds both.
-    if p.target == "probabilities" or p.label_smoothing:
+    if is_soft or p.label_smoothing:
         return None
     return arguments | {"weight": replace(weight, dtype=_OTHER_FLOAT[p.dtype])}
 

@@ -19,7 +19,7 @@ from opcheck.reference.primitives.statistics import moments
 VALUES = ("positive", "offset", "flat", "large", "tiny", "constant", "nan", "inf")
 SHARED: dict[str, Any] = {
     "affine": Option("both", "none", "weight", "bias"),
-    "eps": Option(1e-5, 0.25),
+    "eps": Option(1e-5, 0.25, rare=(1e-12,)),
     "float32_parameters": Option(False, apart=(True,)),
 }
 
@@ -42,7 +42,7 @@ def _scale_and_shift(x: Var, weight: Var | None, bias: Var | None, shape: Shape)
 BY_ROWS: dict[str, Any] = {
     "rows": Size(5),
     "cols": Size(19, least=1, most=2**14 + 1),
-    "axes": Option("last", "batched", "two", "all"),
+    "axes": Option("last", "batched", "two", "all", rare=("three", "whole")),
     "values": VALUES,
     "invalid": {
         "normalized_shape": lambda p: {"normalized_shape": (p.cols + 1,)},
@@ -58,6 +58,8 @@ def _build_by_rows(p: Params) -> Arguments | None:
         "batched": ((2, p.rows), (p.cols,)),
         "two": ((p.rows, 2), (3, p.cols)),
         "all": ((), (p.cols,)),
+        "three": ((p.rows,), (2, p.cols, 3)),
+        "whole": ((), (2, p.cols)),
     }[p.axes]
     affine = _build_affine(p, inner)
     return affine and {"input": Operand((*outer, *inner)), "normalized_shape": inner} | affine
@@ -124,7 +126,7 @@ BY_CHANNELS: dict[str, Any] = {
     "width": Size(7),
     "rank": Option(4, 2, 3, 5),
     "mode": Option("training", "inference", "untracked"),
-    "momentum": Option(0.1, 0.75),
+    "momentum": Option(0.1, 0.75, rare=(0.0, 1.0)),
     **SHARED,
     "values": VALUES,
 }

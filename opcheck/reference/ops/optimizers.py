@@ -33,9 +33,9 @@ SHARED: dict[str, Any] = {
     "tensors": Option(2, 1, apart=(66,)),
     "steps": Option(2, 1, 4),
     # By step 400, one of Adam's two corrections has become 1.
-    "step": Option(0, 7, 400),
+    "step": Option(0, 7, 400, rare=(1, 70_000)),
     "lr": Option(0.25, None),
-    "weight_decay": Option(None, 0.125),
+    "weight_decay": Option(None, 0.125, rare=(0.0,)),
     "maximize": Option(False, True),
     "gradient": Option(DENSE, apart=(ROWS, "lazy")),
     "masters": Option(False, apart=(True,)),
@@ -65,7 +65,7 @@ def _build_arguments(p: Params, state: dict[str, Operand], *options: str) -> Arg
     arguments = {"params": [Operand(shape, "state") for shape in shapes], "grads": grads * p.steps}
     for name, template in state.items():
         arguments[name] = [replace(template, shape=shape, dtype=dtype) for shape in shapes]
-    return arguments | omit_unset(given)
+    return arguments | omit_unset(given) | ({"weight_decay": 0.0} if p.weight_decay == 0 else {})
 
 
 def _run_steps(
@@ -109,7 +109,7 @@ def _one_minus(beta: float, power: int = 1) -> Var:
 @space(
     **SHARED,
     momentum=Option(0.875, 0),
-    dampening=Option(0, 0.25),
+    dampening=Option(0, 0.25, rare=(1,)),
     nesterov=Option(False, True),
     values=("large", "nan", "inf"),
 )
@@ -151,7 +151,7 @@ def sgd(
 
 @space(
     **SHARED,
-    betas=Option(None, (0.5, 0.75)),
+    betas=Option(None, (0.5, 0.75), rare=((0.0, 0.75), (0.25, 0.0))),
     eps=Option(None, 0.25),
     amsgrad=Option(False, True),
     values=("broad", "nan"),

@@ -134,6 +134,9 @@ BOUNDS = {
     "from_zero": (0, 6),
     "to_zero": (-1, 0),
     "crossed": (2, -1),
+    "equal": (1, 1),
+    "above_zero": (1, 3),
+    "below_zero": (None, -1),
     "infinite": (-math.inf, math.inf),
     "nan_min": (math.nan, 1),
     "nan_max": (-1, math.nan),
@@ -151,6 +154,7 @@ BOUNDS = {
         "to_zero",
         "tensors",
         apart=("crossed", "infinite", "nan_min", "nan_max"),
+        rare=("equal", "above_zero", "below_zero", "min_tensor", "max_tensor", "tensors_crossed"),
     ),
     values=WHOLE_DOMAIN,
     invalid={"no_bounds": lambda p: {"min": None, "max": None}},
@@ -161,6 +165,15 @@ def clamp_cases(p: Params) -> Arguments | None:
     if p.bounds == "tensors":
         low, high = Operand(shape[-1:], domain=(-2, 0)), Operand(shape, "parameter", domain=(0, 2))
         return {"input": Operand(shape), "min": low, "max": high}
+    if p.bounds == "tensors_crossed":
+        return {
+            "input": Operand(shape),
+            "min": Operand(shape, "parameter"),
+            "max": Operand(shape[-1:]),
+        }
+    if p.bounds.endswith("_tensor"):
+        bound = {p.bounds.removesuffix("_tensor"): Operand(shape)}
+        return {"input": Operand(shape[-1:]), "min": None, "max": None} | bound
     bounds = dict(zip(("min", "max"), BOUNDS[p.bounds], strict=True))
     if p.dtype in INTEGER_DTYPES and any(isinstance(bound, float) for bound in bounds.values()):
         return None

@@ -18,7 +18,17 @@ VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
     k=Size(19, most=2**14 + 1),
     n=Size(7),
     form=Option(
-        "mm", "bmm", "heads", "batch_left", "batch_right", "broadcast", "mv", "vm", "bmv", "dot"
+        "mm",
+        "bmm",
+        "heads",
+        "batch_left",
+        "batch_right",
+        "broadcast",
+        "mv",
+        "vm",
+        "bmv",
+        "dot",
+        rare=("vbm", "unit_left", "unit_right", "crossed", "five"),
     ),
     mixed=Option(False, apart=(True,)),
     values=(*VALUES, "holes"),
@@ -42,6 +52,11 @@ def matmul_cases(p: Params) -> Arguments | None:
         "vm": ((k,), (k, n)),
         "bmv": ((3, m, k), (k,)),
         "dot": ((k,), (k,)),
+        "vbm": ((k,), (3, k, n)),
+        "unit_left": ((1, m, k), (3, k, n)),
+        "unit_right": ((3, m, k), (1, k, n)),
+        "crossed": ((1, 3, m, k), (2, 1, k, n)),
+        "five": ((2, 1, 2, m, k), (2, 3, 2, k, n)),
     }[p.form]
     if p.mixed and not get_narrower_float(p):
         return None

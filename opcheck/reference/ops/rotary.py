@@ -20,7 +20,7 @@ from opcheck.reference.primitives.shapes import concat, stack
 _FREQUENCY_ROUNDINGS = 2
 _OPTIONS: dict[str, Any] = {
     "interleave": Option(False, True),
-    "rope_scale": Option(1.0, 6.0),
+    "rope_scale": Option(1.0, 6.0, rare=(0.5,)),
     "rope_theta": Option(1e4, 5e5),
 }
 
@@ -29,9 +29,9 @@ _OPTIONS: dict[str, Any] = {
     tokens=Size(5, most=1025),
     kv_heads=Size(2, least=1, most=33),
     dim=Size(16, least=2, most=258, multiple=2),
-    group=Option(2, 1, 4),
+    group=Option(2, 1, 4, rare=(3,)),
     rotary=Option("full", "half", "quarter"),
-    last_position=Option(100, 4099, 2**20),
+    last_position=Option(100, 4099, 2**20, rare=(2**15 + 1,)),
     index=Option("int64", "int32"),
     **_OPTIONS,
     values=("positive", "large", "tiny", "nan"),

@@ -38,7 +38,7 @@ _SIZES: dict[str, Any] = {
 }
 _ALONG: dict[str, Any] = {
     **_SIZES,
-    "axis": Option(*AXES, apart=("0d",)),
+    "axis": Option(*AXES, apart=("0d",), rare=("third",)),
     # An expanded index moves whole slices, for which kernels have a path of their own.
     "index": Option("int64", "int32", "expanded"),
     "narrow": Option(False, True),
@@ -101,6 +101,8 @@ def _build_along(p: Params) -> Arguments:
         return np.moveaxis(rows.reshape(*others, picks), -1, dim)
 
     index = Operand(picked, "constant", "int32" if p.index == "int32" else "int64", prepare=draw)
+    if p.repeats == "some" and picked and picks < 16:  # more would pile up in one place
+        index = replace(index, choices=shape[dim])
     if p.index == "expanded" and others and index.size:
         strides = tuple(int(axis == dim % len(picked)) for axis in range(len(picked)))
         index = replace(index, geometry=(strides, 0))

@@ -46,6 +46,7 @@ def lay_out_axis(axis: str, length: int, rows: int) -> tuple[Shape, int]:
         "first": ((length, rows), 0),
         "middle": ((rows, length, 2), 1),
         "only": ((length,), 0),
+        "third": ((2, rows, length, 2), 2),
         "0d": ((), 0),
     }[axis]
 
@@ -100,7 +101,7 @@ _SORT: dict[str, Any] = {"descending": Option(False, True), "stable": Option(Fal
     **_RANKED,
     k=Size(4, most=2049),
     share=Option("few", "half", "all", apart=("sampling",)),
-    axis=Option(*AXES, apart=("0d",)),
+    axis=Option(*AXES, apart=("0d",), rare=("third",)),
     **_TOPK,
     invalid=OUT_OF_RANGE
     | {"k_too_large": lambda p: {"k": p.length + 1}, "negative_k": lambda p: {"k": -1}},
@@ -130,7 +131,7 @@ def topk(
 @space(
     length=Size(19, most=LONGEST),
     **_RANKED,
-    axis=Option(*AXES, apart=("0d",)),
+    axis=Option(*AXES, apart=("0d",), rare=("third",)),
     **_SORT,
     invalid=OUT_OF_RANGE,
 )
@@ -152,7 +153,7 @@ def sort(
 @space(
     length=Size(19, least=1, most=LONGEST),
     **_RANKED,
-    axis=Option(*AXES, "all", apart=("0d",)),
+    axis=Option(*AXES, "all", apart=("0d",), rare=("third",)),
     keepdim=Option(False, True),
     invalid=OUT_OF_RANGE | {"empty_axis": lambda p: {"input": Operand((p.rows, 0))}},
 )

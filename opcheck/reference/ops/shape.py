@@ -32,17 +32,21 @@ def shape_op(
     argument: str = "input",
     name: str | None = None,
     rules: Mapping[str, Any] = {},
+    rare: Mapping[str, Form] = {},
     **forms: Form,
 ) -> Callable[[Maths], Maths]:
     """Register an op on a tensor of 0 to 6 axes. `large` is a form that keeps the batch axis."""
 
     def build(p: Params) -> Arguments | None:
         shape = (2, 3, 1, 2, p.rows, p.cols)[6 - p.rank :]
-        arguments = forms[p.form](shape)
+        arguments = {**forms, **rare}[p.form](shape)
         return {argument: Operand(shape)} | arguments if isinstance(arguments, dict) else None
 
     has_0d = any(isinstance(form(()), dict) for form in forms.values())
-    options = {"rank": Option(2, 1, 4, apart=(*[0] * has_0d, 3, 5, 6)), "form": Option(*forms)}
+    options = {
+        "rank": Option(2, 1, 4, apart=(*[0] * has_0d, 3, 5, 6)),
+        "form": Option(*forms, rare=(*rare,)),
+    }
     changes: Any = {key: lambda p, change=change: change for key, change in invalid.items()}
     tiled = batched(argument, form=large) if large else ()
     cases = Space(build, SIZES, options, VALUES, changes, large=tiled)
@@ -96,6 +100,7 @@ def squeeze(input: Var, dim: int | Shape | None = None) -> Var:
     first=lambda s: {"dim": 0},
     last=lambda s: {"dim": -1},
     inner=lambda s: s and {"dim": len(s) - 1},
+    rare={"end": lambda s: {"dim": len(s)}, "front": lambda s: {"dim": -len(s) - 1}},
     rules=VIEW,
 )
 def unsqueeze(input: Var, dim: int) -> Var:
@@ -107,6 +112,12 @@ def unsqueeze(input: Var, dim: int) -> Var:
     reversed=lambda s: {"dims": tuple(range(len(s)))[::-1]},
     rotated=lambda s: {"dims": tuple(range(-1, len(s) - 1))},
     same=lambda s: {"dims": tuple(range(len(s)))},
+    rare={
+        "inner": lambda s: len(s) > 2 and {"dims": (*range(len(s) - 2), -1, -2)},
+        "outer": lambda s: len(s) > 2 and {"dims": (1, 0, *range(2, len(s)))},
+        "heads": lambda s: len(s) > 3 and {"dims": (0, 2, 1, *range(3, len(s)))},
+        "channels_last": lambda s: len(s) > 3 and {"dims": (0, *range(2, len(s)), 1)},
+    },
     rules={"layout": "permutes"},
 )
 def permute(input: Var, dims: Shape) -> Var:
@@ -130,6 +141,12 @@ def _slice_last_two(
     backwards=lambda s: _slice_last_two(s, -2, None, -3),
     leading=lambda s: s and {"begin": (None,), "end": (2,)},
     columns=lambda s: len(s) > 1 and {"begin": (None, 1), "end": (None, None), "step": (1, 2)},
+    rare={
+        "crossed": lambda s: _slice_last_two(s, 3, 1),
+        "before": lambda s: _slice_last_two(s, -10_000, 2),
+        "to_zero": lambda s: _slice_last_two(s, 10_000, 0, -1),
+        "reversed": lambda s: _slice_last_two(s, None, -10_000, -2),
+    },
     rules=VIEW,
 )
 def slice_axes(input: Var, begin: Bounds, end: Bounds, step: Bounds = ()) -> Var:
@@ -183,6 +200,12 @@ def _make_parts(s: Shape, dim: int, *sizes: int) -> Arguments:
     inner=lambda s: len(s) > 2 and _make_parts(s, 1, 3, 1),
     one=lambda s: s and _make_parts(s, 0),
     many=lambda s: s and 0 < math.prod(s) < 200 and _make_parts(s, -1, *[1, 2] * 70),
+    rare={
+        "empty_first": lambda s: (
+            s and {"tensors": _make_parts(s, -1, 3, 0)["tensors"][::-1], "dim": -1}
+        ),
+        "equal": lambda s: s and _make_parts(s, -1, s[-1], s[-1]),
+    },
     rules={"promotes": True},
 )
 def cat(tensors: list[Var], dim: int = 0) -> Var:
@@ -192,6 +215,10 @@ def cat(tensors: list[Var], dim: int = 0) -> Var:
 @shape_op(
     {"sections": {"split_size_or_sections": (1, 2)}, "axis": {"dim": 2}},
     argument="tensor",
+    rare={
+        "whole": lambda s: s and {"split_size_or_sections": s[-1] + 2, "dim": -1},
+        "even": lambda s: len(s) > 3 and {"split_size_or_sections": 1, "dim": 1},
+    },
     uneven=lambda s: s and {"split_size_or_sections": s[0] // 3 + 1},
     last=lambda s: s and {"split_size_or_sections": s[-1] // 2 + 1, "dim": -1},
     sections=lambda s: (
@@ -212,6 +239,10 @@ def split(tensor: Var, split_size_or_sections: int | Shape, dim: int = 0) -> lis
     leading=lambda s: {"dims": (0,)},
     all=lambda s: {"dims": tuple(range(len(s)))},
     none=lambda s: {"dims": ()},
+    rare={
+        "inner": lambda s: len(s) > 2 and {"dims": (-2,)},
+        "alternate": lambda s: len(s) > 2 and {"dims": (-1, -3)},
+    },
 )
 def flip(input: Var, dims: Shape) -> Var:
     steps = (-1 if axis in input.axes(dims) else 1 for axis in range(input.ndim))

@@ -5,6 +5,7 @@ from numpy.random import Generator
 
 from opcheck.cases.ragged import make_ragged_lengths
 from opcheck.cases.space import Option, Params, Size
+from opcheck.cases.variations import Scores
 from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments
 from opcheck.core.operand import Operand
@@ -27,6 +28,7 @@ from opcheck.reference.primitives.shapes import stack, take
 from opcheck.reference.primitives.softmax import logsumexp, subtract_max
 
 _WINDOWS = {"none": None, "left": (2, -1), "both": (3, 1), "own": (0, 0), "wide": (100, 37)}
+_WINDOWS |= {"right": (-1, 2), "ahead": (0, -1), "behind": (3, 0)}
 _TILED = {"batch": 2, "queries": 131, "keys": 150}
 
 
@@ -53,7 +55,7 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     lengths=Option("paired", "same", "crossed", apart=("empty", "more_queries")),
     softmax_scale=Option(None, 0.75),
     causal=Option(False, True),
-    window=Option("none", "left", "both", apart=("own", "wide")),
+    window=Option("none", "left", "both", apart=("own", "wide"), rare=("right", "ahead", "behind")),
     # Few kernels take these, so crossing them would hide most of the other pairs.
     scores=Option("plain", apart=("softcap", "alibi", "sinks", "all", "all_with_lse")),
     return_lse=Option(False, apart=(True,)),
@@ -64,6 +66,7 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     },
     bulk=2**13,
     layouts_apart=MISALIGNED,
+    attends=Scores("q", "k", "v", "softmax_scale"),
 )
 def varlen_cases(p: Params) -> Arguments:
     if p.head != "any":

@@ -26,7 +26,7 @@ from opcheck.reference.primitives.choices import apply_step, max_last_axis
 from opcheck.reference.primitives.functions import absolute, power
 from opcheck.reference.primitives.ties import share_among
 
-ORDERS = Option(2, 1, math.inf, -math.inf, 0, 3, 1.5, 0.5, -1)
+ORDERS = Option(2, 1, math.inf, -math.inf, 0, 3, 1.5, 0.5, -1, rare=(4, -2))
 VALUES = ("positive", "large", "tiny", "ties", "nan", "inf")
 _AS_REDUCTION = make_axes_space(VALUES, ord=ORDERS)
 

@@ -155,6 +155,7 @@ class _Script:
         return {
             "prefix": Code(prefix),
             "tensors": tensors,
+            "owners": call.find_owners(),
             "arguments": list(call.buffers),
             "body": self._writer.write_forward(call),
         }

@@ -1,0 +1,121 @@
+"""The parity cases that `standard` adds to those of an op's covers, ladders and stacked cases.
+
+They are triples of triggers, rare option values, hard values in one operand alone, and variations.
+"""
+
+from collections.abc import Iterator
+from functools import lru_cache
+from random import Random
+
+from opcheck.cases import triples
+from opcheck.cases.points import PointBuilder
+from opcheck.cases.space import Point, Space
+from opcheck.cases.values import PATTERNS, UNUSED_NAN, list_lone_patterns
+from opcheck.cases.variations import changes_dtype, list_sharing, list_variations
+from opcheck.checks import parity
+from opcheck.checks.unused import poison_unused
+from opcheck.core.case import OFF, UPSTREAM, Case
+from opcheck.reference.definition import OPS, Op
+
+# The cases of one kind in one dtype. A costly op, which has several `parts`, gets fewer.
+_MOST = 64
+_MOST_PER_VALUE = 7
+
+
+def list_parity_cases(op: Op, dtype: str, level: str) -> list[Case]:
+    cases = parity.list_cases(op, dtype, level)
+    if level == "quick" or op.space.generator:  # blocks and a user's own call have their own cases
+        return cases
+    return list({case.id: case for case in (*cases, *list_cases(op, dtype, level))}.values())
+
+
+def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
+    most, is_shipped = _MOST // min(op.parts, 2), op.spec.name in OPS
+    counts = (most, 4 * most) if level == "full" else (most,)
+    found = (c for n in counts for c in _list_unnamed(op.space, dtype, n, is_shipped))
+    cases = (case.for_op(op.spec.name) for case in found)
+    return [case for case in cases if case.values != UNUSED_NAN or poison_unused(op, case, 0)]
+
+
+@lru_cache(maxsize=16)
+def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list[Case]:
+    """is_shipped: a user's op gets no hard values but those that it names."""
+    generator = PointBuilder(space, dtype)
+    points = [
+        *_list_rare_options(generator),
+        *triples.take_share([*_list_variations(generator, is_shipped)], dtype, most),
+        *triples.take_share([*_list_lone_values(generator)] * is_shipped, dtype, most),
+        *(_list_derived_values(generator) if is_shipped else ()),
+        *triples.list_option_pairs(generator, most),
+        *triples.take_share([*_list_isolated_options(generator)], dtype, most // 2),
+        *triples.list_pattern_triples(generator, most),
+    ]
+    return list({case.id: case for case in map(generator.make_case, points) if case}.values())
+
+
+def _list_rare_options(generator: PointBuilder) -> Iterator[Point]:
+    for name, option in generator.space.options.items():
+        for held in ({name: value} for value in option.rare):
+            rows = generator.cover(generator.options, "rare", held)
+            yield held if generator.make_case(held) or not rows else rows[0]
+            rows += triples.vary_around(generator, held, f"rare {held}")
+            rows += (held | {"values": values} for values in generator.patterns)
+            yield from triples.take_share(rows, generator.dtype, _MOST_PER_VALUE)
+
+
+def _list_isolated_options(generator: PointBuilder) -> Iterator[Point]:
+    for held in generator.isolated_options:
+        yield from triples.vary_around(generator, held, f"apart {held}")
+
+
+def _list_variations(generator: PointBuilder, is_shipped: bool) -> Iterator[Point]:
+    """Try each variation in the plainest call that takes it, and then in others."""
+    space, dtype = generator.space, generator.dtype
+    plain = [{}, *({n: value} for n, own in generator.options.items() for value in own[1:])]
+    takers: dict[str, list[Point]] = {}
+    for point in (*plain, *generator.cover(generator.options, "variations")):
+        # Equal sizes give more operands one shape, and each room in the memory of the others.
+        for sizes in ({}, generator.equal_sizes):
+            built = space.build_at(dtype, point | sizes)
+            for name in list_variations(built.arguments, dtype, space.attends) if built else ():
+                if bool(sizes) == bool(list_sharing(name)):
+                    takers.setdefault(name, []).append(point | sizes | {"variation": name})
+    for name, (first, *others) in takers.items():
+        if shared := list_sharing(name):
+            yield from (first, first | {"gradients": OFF}, *others[-1:])
+            yield first | {f"@{shared[0]}": "transposed"}
+        elif changes_dtype(name):
+            yield first
+            if others and not name.startswith("all_but"):
+                yield Random(f"{name} {dtype}").choice(others) | {"gradients": OFF}
+        elif is_shipped:
+            yield from (first, *others[-8:])
+            for turn, long in enumerate(space.sizes):
+                yield triples.lengthen(generator, first, long, turn + 1)
+
+
+def _list_lone_values(generator: PointBuilder) -> Iterator[Point]:
+    """Give hard values to one argument at a time. Patterns leave out parameters and upstream."""
+    takers: dict[str, list[Point]] = {}
+    for point in ({}, *generator.cover(generator.options, "lone")):
+        case = generator.make_case(point)
+        for values in list_lone_patterns(case, generator.patterns) if case else ():
+            takers.setdefault(values, []).append(point | {"values": values})
+    sizes = list(generator.space.sizes)
+    for turn, (values, points) in enumerate(takers.items()):
+        yield points[0]
+        other = Random(f"{values} {generator.dtype}").choice(points)
+        if not values.endswith(UPSTREAM):
+            yield triples.lengthen(generator, other, sizes[turn % len(sizes)], turn % 2)
+
+
+def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
+    """Try, under each option value, the patterns that go with those which the op declares."""
+    for values, pattern in PATTERNS.items():
+        is_due = pattern.goes_with and set(pattern.goes_with) <= set(generator.space.values)
+        if is_due and generator.dtype in pattern.dtypes:
+            held = {"values": values}
+            rows = [held, *generator.cover(generator.options, values, held)]
+            yield from rows
+            for turn, name in enumerate(generator.space.sizes):
+                yield triples.lengthen(generator, rows[-turn % len(rows)], name, turn % 2 * 2)
