@@ -75,7 +75,7 @@ def find_multiples(trial: Trial, steps: Iterable[int], rerun: Rerun) -> Contract
     def passes(names: Sequence[str], step: int) -> bool:
         # An odd multiple, since an even one would pass for a kernel that needs twice the step.
         sizes = {name: step * (-(-case.params[name] // step) | 1) for name in names}
-        point = {**case.params, **sizes}
+        point = {**case.params, **sizes, "variation": case.variation}
         if math.prod(point[name] for name in space.sizes) > _MAX_VOLUME:
             return False
         if (built := space.make_case(case.op, case.dtype, point)) is None or built.device:

@@ -8,7 +8,11 @@ import numpy as np
 from opcheck.cases.generate import CaseGenerator, generate_parity_cases
 from opcheck.cases.space import Point
 from opcheck.cases.sparsity import densify
+<<<<<<< Updated upstream
 from opcheck.checks import lost_terms
+=======
+from opcheck.cases.variations import changes_dtype
+>>>>>>> Stashed changes
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.checks.verdicts import judge_error
@@ -171,6 +175,10 @@ def collect_answer(trial: Trial, outcome: Outcome) -> tuple[dict[str, Array], li
 def _is_wider_output(reference: Evaluation, name: str, got: str) -> bool:
     """True if a kernel returns a type that holds every value of the user's reference's type."""
     wanted = reference.dtype(name)
+    if got != wanted and changes_dtype(reference.case.variation):  # kernels promote as they like
+        given = {operand.dtype for operand in reference.case.operands.values()}
+        is_float_output = name in reference.outputs and wanted in FLOAT_DTYPES
+        return is_float_output and got in {*given, "float32"} & {*FLOAT_DTYPES}
     if got == wanted or not reference.op.spec.name.startswith(COMPARED):
         return False
     is_of_one_kind = any({got, wanted} <= set(kind) for kind in (FLOAT_DTYPES, INTEGER_DTYPES))

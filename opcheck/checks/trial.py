@@ -4,6 +4,8 @@ from collections.abc import Mapping
 from copy import copy
 
 from opcheck.cases.stretching import shorten_case
+from opcheck.cases.values import UNUSED_NAN
+from opcheck.checks.unused import poison_unused
 from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer
 from opcheck.core.case import JVP, SECOND, UPSTREAM, Case
@@ -30,6 +32,8 @@ class Trial:
         given: Mapping[str, Buffer] = {},
     ) -> None:
         self.case = case
+        if case.values == UNUSED_NAN and not given:
+            given = poison_unused(op, case.bare, seed)
         self.evaluation = Evaluation(op, shorten_case(op.space, case.bare), seed, kept, given)
         self.judge = Judge(self.evaluation, case.dtype)
 

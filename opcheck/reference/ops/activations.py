@@ -42,7 +42,7 @@ def _set_limit(y: Var, x: Var, at: float, limit: Value) -> Var:
 activation(DEFAULT_NUMBERS)(relu)
 
 
-@activation(negative_slope=Option(0.01, 0.25, 3.0, -0.5))
+@activation(negative_slope=Option(0.01, 0.25, 3.0, -0.5, rare=(0.0, 1.0)))
 def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
     return select_by_sign(input, input, input * negative_slope)
 
@@ -51,7 +51,7 @@ def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
     batch=Size(3),
     channels=Size(5, least=1, most=1025),
     width=Size(7),
-    rank=Option(3, 2, 4, apart=(1,)),
+    rank=Option(3, 2, 4, apart=(1,), rare=(5,)),
     shared=Option(False, True),
     values=(*VALUES, "positive"),
     invalid={"weight_size": lambda p: {"weight": Operand((p.channels + 1,))}},
@@ -59,7 +59,7 @@ def leaky_relu(input: Var, negative_slope: Value = 0.01) -> Var:
 )
 def prelu_cases(p: Params) -> Arguments:
     slopes = 1 if p.shared or p.rank == 1 else p.channels
-    shape = (p.batch, p.channels, p.width, 2)[: p.rank]
+    shape = (p.batch, p.channels, p.width, 2, 3)[: p.rank]
     # Only negative inputs reach the weight, so same-sign data has to be negative.
     input = Operand(shape, prepare=lambda values, rng: -values)
     return {"input": input, "weight": Operand((slopes,), "parameter")}
@@ -71,7 +71,7 @@ def prelu(input: Var, weight: Var) -> Var:
     return apply_conventions(leaky_relu(input, slopes), [input])
 
 
-@activation(alpha=Option(1.0, 0.25, 3.0))
+@activation(alpha=Option(1.0, 0.25, 3.0, rare=(0.0, -0.5)))
 def elu(input: Var, alpha: float = 1.0) -> Var:
     low = where(apply_step(np.greater, input, 0.0), 0.0, input)
     return select_by_sign(input, input, alpha * or_textbook(expm1(low), lambda: exp(low) - 1))
@@ -112,7 +112,9 @@ def softsign(input: Var) -> Var:
     return _set_limit(_set_limit(y, input, math.inf, 1.0), input, -math.inf, -1.0)
 
 
-@activation(beta=Option(1.0, 0.25, 4.0), threshold=Option(20.0, 1.5))
+@activation(
+    beta=Option(1.0, 0.25, 4.0, rare=(-2.0,)), threshold=Option(20.0, 1.5, rare=(0.0, 64.0))
+)
 def softplus(input: Var, beta: float = 1.0, threshold: float = 20.0) -> Var:
     input = no_gradient_at(input, input.exact * beta == threshold)  # it jumps there
     linear = apply_step(lambda x: x * beta > threshold, input)

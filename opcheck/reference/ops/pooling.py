@@ -76,20 +76,22 @@ def make_pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
         return values[-rank:]
 
     own = {
-        "kernel_size": Option(3, 2, per_rank(1, 3, 4), "global", *[17] * (rank == 1)),
-        "stride": Option(None, 1, 2, per_rank(2, 1, 3)),
+        "kernel_size": Option(3, 2, per_rank(1, 3, 4), "global", *[17] * (rank == 1), rare=(1, 5)),
+        "stride": Option(None, 1, 2, per_rank(2, 1, 3), rare=(4,)),
         "padding": Option(0, 1, per_rank(0, 1, 2)),
         "ceil_mode": Option(False, True),
     }
     if adaptive:
         # With many divisors, many a window's bound is a whole number, which a ratio may miss.
         other = per_rank(2, None, 3) if rank > 1 else 42
-        own = {"output_size": Option(2, 1, per_rank(1, 3, 4), 9, other)}
+        own = {
+            "output_size": Option(2, 1, per_rank(1, 3, 4), 9, other, rare=(7, per_rank(3, 1, 6)))
+        }
     elif kind == "max":
-        own["dilation"] = Option(1, per_rank(1, 3, 2))
+        own["dilation"] = Option(1, per_rank(1, 3, 2), rare=(3,))
     else:
         own["count_include_pad"] = Option(True, False)
-        own |= {"divisor_override": Option(None, 5)} if rank > 1 else {}
+        own |= {"divisor_override": Option(None, 5, rare=(1, -2))} if rank > 1 else {}
     own |= {"return_indices": Option(False, True)} if kind == "max" else {}
     required, spatial = next(iter(own)), make_spatial_sizes(rank)
 

@@ -33,12 +33,20 @@ def _build_arguments(p: Params) -> Arguments:
         "outer": ((2, p.rows, p.length), (0, 2)),
         "inner": ((p.rows, 3, p.length), (-1, -2)),
         "all": ((p.rows, p.length), None),
+        "third": ((2, 3, p.length, p.rows), 2),
+        "fifth": ((2, 1, p.rows, 2, p.length), 4),
+        "unit": ((1, p.length, 1), 1),
+        "leading": ((p.length, 3, p.rows), (0, 1)),
+        "alternate": ((2, p.length, p.rows, 3), (3, 1)),
+        "sides": ((3, p.rows, 2, p.length), (0, 2, 3)),
+        "single": ((p.rows, p.length), (1,)),
     }[p.axis]
     return {"input": Operand(shape), "dim": dim}
 
 
 CASTING = ("dtype",)
 ONE_AXIS = ("last", "first", "middle", "channels", "only")
+_RARE_AXIS = ("third", "fifth", "unit")
 NONFINITE = ("masked", "nan", "inf")
 SOFTMAX_VALUES = ("positive", "broad", "saturated", "offset", "sunken", "constant", *NONFINITE)
 MAX_VALUES = ("ties", "near", "large", "sunken", *NONFINITE)
@@ -46,7 +54,7 @@ SUM_VALUES = ("positive", "large", "tiny", "offset", "constant", "nan", "inf")
 
 
 def make_one_axis_space(values: tuple[str, ...], large: str = "float16") -> Space:
-    options = {"axis": Option(*ONE_AXIS, apart=("0d",))}
+    options = {"axis": Option(*ONE_AXIS, apart=("0d",), rare=_RARE_AXIS)}
     return Space(
         _build_arguments, SIZES, options, values, OUT_OF_RANGE, large=batched("input", dtype=large)
     )
@@ -65,7 +73,8 @@ def make_axes_space(
         return arguments | ({"dim": (0, 1)} if needs_dim and p.axis == "all" else {})
 
     sizes = SIZES | {"length": Size(19, least, SIZES["length"].most)}
-    axis = Option(*ONE_AXIS, "outer", "inner", "all", apart=("0d",))
+    rare = (*_RARE_AXIS, "leading", "alternate", "sides", "single")
+    axis = Option(*ONE_AXIS, "outer", "inner", "all", apart=("0d",), rare=rare)
     invalid = OUT_OF_RANGE | {"repeated_axis": lambda p: {"dim": (1, 1)}}
     return Space(build, sizes, {"axis": axis, **options}, values, invalid, large=batched("input"))
 
@@ -106,7 +115,9 @@ def amax(input: Var, dim: Dims = None, keepdim: bool = False) -> Var:
     return y.as_reduced(dim, keepdim)
 
 
-@op("reductions", make_axes_space((*SUM_VALUES, "flat"), correction=Option(1, 0, 1.5)))
+@op(
+    "reductions", make_axes_space((*SUM_VALUES, "flat"), correction=Option(1, 0, 1.5, rare=(2, -1)))
+)
 def var(input: Var, dim: Dims = None, *, correction: float = 1, keepdim: bool = False) -> Var:
     _, _, variance = moments(input, input.axes(dim), correction)
     return store(variance).as_reduced(dim, keepdim)

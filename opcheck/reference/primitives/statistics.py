@@ -7,7 +7,7 @@ import numpy as np
 
 from opcheck.core.dtypes import any_nonzero
 from opcheck.reference.engine import Var, arithmetic, as_var, detach, using
-from opcheck.reference.primitives.allowances import add_error, either, store
+from opcheck.reference.primitives.allowances import add_error, allow_overflow, either, store
 from opcheck.reference.primitives.functions import absolute, power
 
 
@@ -54,4 +54,4 @@ def norm(x: Var, order: float) -> Var:
         total = power(power(sizes, as_var(np.array(order))).sum(-1), as_var(np.array(1 / order)))
         # A rounded exponent costs more on a sum that is far from 1.
         total = add_error(total, lambda: total.samples[:1] * np.log(total.samples[:1]))
-    return store(total)
+    return allow_overflow(store(total))
