@@ -8,11 +8,8 @@ import numpy as np
 from opcheck.cases.generate import CaseGenerator, generate_parity_cases
 from opcheck.cases.space import Point
 from opcheck.cases.sparsity import densify
-<<<<<<< Updated upstream
-from opcheck.checks import lost_terms
-=======
 from opcheck.cases.variations import changes_dtype
->>>>>>> Stashed changes
+from opcheck.checks import lost_terms
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.checks.verdicts import judge_error
