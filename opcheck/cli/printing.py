@@ -10,12 +10,14 @@ from opcheck.core.result import Result
 from opcheck.core.result_text import format_failures
 from opcheck.core.wording import abbreviate
 from opcheck.report.changes import select_changes
+from opcheck.report.closing import list_closing_lines
 from opcheck.report.columns import Column
 from opcheck.report.overall import Report
 from opcheck.report.summary import CLEAN, YOUR_TESTS
 from opcheck.runner.second_opinion import LIBRARIES
 
 MAX_CHANGES = 40
+_ALLOWED = "opcheck itself works here, so with --allow-confirmed the exit status is 0."
 
 
 def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> int:
@@ -26,14 +28,15 @@ def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> i
     for text in filter(None, [*report.first_errors, *failures]):
         print(f"\n{text}\n")
     print_changes(report, MAX_CHANGES)
-    print(*report.list_closing_lines(), f"report: {page}", sep="\n")
+    is_allowed = allow_confirmed and report.has_only_confirmed_failures
+    remarks = [line for column in report.columns for line in _explain_second_opinions(column)]
+    remarks += [_ALLOWED] * is_allowed
+    place = f"report: {page}"
+    print(*list_closing_lines(report, [place, report.verdict, *remarks]), place, sep="\n")
     print_verdict(report.verdict, bool(report.problems))
-    for column in report.columns:
-        print(*_explain_second_opinions(column), sep="", end="")
-    if allow_confirmed and report.has_only_confirmed_failures:
-        print("opcheck itself works here, so with --allow-confirmed the exit status is 0.")
-        return CLEAN
-    return report.exit_status
+    for line in remarks:
+        print(line)
+    return CLEAN if is_allowed else report.exit_status
 
 
 def _explain_second_opinions(column: Column) -> Iterator[str]:
@@ -46,12 +49,12 @@ def _explain_second_opinions(column: Column) -> Iterator[str]:
         yield (
             f"opcheck found faults in {library.name}, as {column.label} runs it on this machine: "
             f"{_format_ops(confirmed)}.\n{library.name}'s own float64 code, without its vendor "
-            "kernels, agrees with opcheck's reference on each of those cases.\n"
+            "kernels, agrees with opcheck's reference on each of those cases."
         )
     if doubted:
         yield (
             f"{library.name}'s own float64 code does not confirm these failures of {column.label}, "
-            f"so the fault may be opcheck's: {_format_ops(doubted)}.\n"
+            f"so the fault may be opcheck's: {_format_ops(doubted)}."
         )
 
 

@@ -105,11 +105,12 @@ class Controller:
     def pytest_terminal_summary(self, terminalreporter: Any) -> None:
         if self.report:
             from opcheck.core.files.folder import PAGE_FILE
+            from opcheck.report.closing import list_closing_lines
 
             terminalreporter.section("opcheck")
-            for line in (*self.report.list_closing_lines(), self.report.verdict):
+            ending = [self.report.verdict, f"report: {self._folder / PAGE_FILE}"]
+            for line in (*list_closing_lines(self.report, ending), *ending):
                 terminalreporter.line(line)
-            terminalreporter.line(f"report: {self._folder / PAGE_FILE}")
         elif self._tracker.log.is_reported and not self._is_dry:
             terminalreporter.line("opcheck: no test ran, so no report was written")
 

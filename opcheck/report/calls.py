@@ -1,15 +1,16 @@
 """Says how the calls of the user's own tests ended, and what that means for the verdict."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
 
 from opcheck.core.files.calls import Ending, StoredCall
+from opcheck.core.grades import describe_grades, find_lowest, sum_up_grades
 from opcheck.core.result import Result
-from opcheck.core.result_text import KNOWN, count_labels
+from opcheck.core.result_text import KNOWN, count_labels, format_counts
 from opcheck.core.wording import abbreviate, format_count
 from opcheck.report.columns import CallsColumn, Column
-from opcheck.report.summary import Summary
+from opcheck.report.summary import YOUR_TESTS, Summary
 
 NO_CALL = "nothing was checked: no test called opcheck.check, compare or check_model"
 _WORDS = {
@@ -65,6 +66,38 @@ class CallRow:
         elif self.label == KNOWN:
             remark = "with known issues"
         return ", ".join(filter(None, [_WORDS[facts.ending], remark]))
+
+    @property
+    def key(self) -> str:
+        """Its name in the page's address. Two runs may have the same call."""
+        label = self.column.label
+        return self.facts.call + ("" if label == YOUR_TESTS else f" in {label}")
+
+    @property
+    def op(self) -> str | None:
+        """The op of all its cases, if they have the same."""
+        ops = {result.op for result in self.results}
+        return ops.pop() if len(ops) == 1 else None
+
+    @property
+    def checks(self) -> dict[str, int]:
+        """How many cases each check had."""
+        return Counter(result.check for result in self.results)
+
+    @property
+    def summary(self) -> list[str]:
+        """What it checked, in a few phrases."""
+        dtypes = ", ".join(dict.fromkeys(result.dtype for result in self.results))
+        contract = self.facts.contract and "under a contract"
+        grades = sum_up_grades(self.results).values()
+        grade = f"graded {find_lowest(grades)}" if self.grades else None
+        seconds = f"{self.facts.seconds:.1f} s"
+        return list(filter(None, [format_counts(self.results), dtypes, grade, contract, seconds]))
+
+    @property
+    def grades(self) -> list[str]:
+        """None are given for a call that fails, since only its passing cases have any."""
+        return describe_grades(self.results) if self.facts.ending is Ending.PASSED else []
 
     @property
     def message(self) -> str:

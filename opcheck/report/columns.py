@@ -13,7 +13,6 @@ from opcheck.core.files.calls import RecordedCall, StoredCall
 from opcheck.core.files.header import Header, StoredPlan
 from opcheck.core.result import Result
 from opcheck.core.result_text import count_labels
-from opcheck.core.wording import format_count
 from opcheck.report.summary import NOT_RUN, YOUR_TESTS, Summary
 
 _PLAN_KEYS = ("level", "seed", "sample")
@@ -75,15 +74,6 @@ class Column:
     def strict(self) -> bool:
         return self.run.plan.strict
 
-    @property
-    def scope(self) -> str:
-        """The plan in a few words, such as "level quick, seed 3"."""
-        plan = self.run.plan
-        values = {"level": plan.level, "sample": plan.sample, "seed": plan.seed}
-        words = [f"{key} {value}" for key, value in values.items() if value]
-        words += ["strict"] * plan.strict + [f"under {plan.sanitizer}"] * bool(plan.sanitizer)
-        return ", ".join(words)
-
     @cached_property
     def varying(self) -> set[tuple[str, str | None]]:
         """The ops and kernels that are declared nondeterministic, and the blocks that hold one."""
@@ -130,10 +120,6 @@ class CallsColumn(Column):
     def coverage(self) -> Coverage:
         """Nothing, since each call has measured its own."""
         return Coverage([], [])
-
-    @property
-    def scope(self) -> str:
-        return format_count(len(self.run.calls), "call")
 
     @cached_property
     def planned(self) -> int:

@@ -1,12 +1,12 @@
 """Groups failures by op and symptom."""
 
 from collections import defaultdict
+from collections.abc import Mapping
 from typing import NamedTuple
 
-from opcheck.core.files.calls import get_call_name
 from opcheck.core.result import Result
-from opcheck.core.result_text import get_label, sort_worst_first
-from opcheck.report.columns import list_parts
+from opcheck.core.result_text import get_label, interleave, sort_worst_first
+from opcheck.report.columns import Column, list_parts
 from opcheck.report.overall import Report
 
 TIERS = NEW, OLD, EXPECTED, KNOWN, IMPRECISE = (
@@ -23,6 +23,7 @@ USUAL_CAUSES = {
     "nonfinite": "A NaN or an infinity is gained or lost, as by an overflow or a comparison.",
     "shape": "The kernel works out the result's shape wrongly.",
     "dtype": "The kernel returns another type than the op's.",
+    "grade": "The values are within their budget, but of a lower grade than the one demanded.",
     "storage": "The result has the wrong sparse or dense storage, or bad indices.",
     "randomness": "The mask has a pattern or the wrong rate, as when an offset is reused.",
     "missing": "The kernel leaves out a result or a gradient.",
@@ -41,23 +42,27 @@ USUAL_CAUSES = {
 
 
 class FailureGroup(NamedTuple):
-    """The failures of one op that have the same symptoms."""
+    """The failures of one op that have the same symptoms, on one backend or in one call."""
 
     number: int
+    tier: str
     op: str
     symptoms: str
+    column: Column  # of a test, the part that holds its call
     results: list[Result]  # the worst first
-    backends: list[str]  # the labels of their columns
 
     @property
-    def labels(self) -> list[str]:
-        return list(dict.fromkeys(map(get_label, self.results)))
+    def key(self) -> str:
+        """Its name in the page's address."""
+        return f"{self.op}-{self.number}"
 
     @property
-    def calls(self) -> list[str]:
-        """The names of the tests' calls that it occurs in, unless it occurs on a backend too."""
-        names = dict.fromkeys(map(get_call_name, self.results))
-        return [] if None in names else list(filter(None, names))
+    def place(self) -> str:
+        return self.column.call_name or self.column.label
+
+    @property
+    def label(self) -> str:
+        return get_label(self.results[0])
 
     @property
     def dtypes(self) -> list[str]:
@@ -70,21 +75,23 @@ class FailureGroup(NamedTuple):
 
 def group_failures(report: Report) -> dict[str, list[FailureGroup]]:
     """Return the groups under each of the `TIERS` that has any."""
-    members: dict[tuple[str, str, str], list[Result]] = defaultdict(list)
-    backends: dict[tuple[str, str, str], dict[str, None]] = defaultdict(dict)
+    members: dict[tuple[str, str, str, Column], list[Result]] = defaultdict(list)
     for column in list_parts(report.columns):
         failed = EXPECTED if column.is_expected_to_fail else OLD
         for result in column.results:
             if result.findings or result.fails(column.strict):
                 tier = KNOWN if result.known else IMPRECISE
                 tier = failed if result.fails(column.strict) else tier
+                tier = NEW if id(result) in report.new_failure_ids else tier
                 symptoms = " and ".join(sorted({finding.symptom for finding in result.findings}))
-                key = (NEW if id(result) in report.new_failure_ids else tier, result.op, symptoms)
-                members[key].append(result)
-                backends[key][column.label] = None
+                members[tier, result.op, symptoms, column].append(result)
     tiers: dict[str, list[FailureGroup]] = defaultdict(list)
-    for number, key in enumerate(sorted(members, key=lambda k: (TIERS.index(k[0]), k))):
-        tiers[key[0]].append(
-            FailureGroup(number, *key[1:], sort_worst_first(members[key]), list(backends[key]))
-        )
+    for number, key in enumerate(sorted(members, key=lambda k: (TIERS.index(k[0]), k[1:3]))):
+        tiers[key[0]].append(FailureGroup(number, *key, sort_worst_first(members[key])))
     return dict(tiers)
+
+
+def select_new_groups(failures: Mapping[str, list[FailureGroup]]) -> list[FailureGroup]:
+    """Order the new failures for a list that may be cut: the largest group of each op first."""
+    by_size = sorted(failures.get(NEW, []), key=lambda group: -len(group.results))
+    return interleave(by_size, lambda group: group.op)

@@ -66,14 +66,17 @@ class Cell:
         return self.label == "pass" and 2 * unchecked > len(self.results)
 
     @property
+    def shortfalls(self) -> list[str]:
+        """What was due here, and went unjudged."""
+        texts = [f"not checked: {each.subject}" for each in self.unjudged if each.subject]
+        calls = abbreviate(self.unchecked_calls)
+        return texts + [f"not fully checked: {calls}"] * bool(calls)
+
+    @property
     def text(self) -> str:
         if self.is_shard_missing:
             return "not run: its shard is missing"
-        lacking = (f"not checked: {each.subject}" for each in self.unjudged if each.subject)
-        calls = [f"not fully checked: {abbreviate(self.unchecked_calls)}"] * bool(
-            self.unchecked_calls
-        )
-        return "; ".join([format_label_counts(self.counts), *lacking, *calls])
+        return "; ".join([format_label_counts(self.counts), *self.shortfalls])
 
 
 class Grid:

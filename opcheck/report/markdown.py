@@ -3,11 +3,10 @@
 import re
 from collections.abc import Iterable, Iterator
 
-from opcheck.core.result_text import interleave
-from opcheck.core.wording import abbreviate
 from opcheck.report.changes import NEW, select_changes
 from opcheck.report.failures import FailureGroup
 from opcheck.report.overall import Report
+from opcheck.report.scope import format_scope
 from opcheck.report.summary import SIGNS
 
 # Together these keep the text within the 65,536 characters of a comment on GitHub.
@@ -18,6 +17,8 @@ _LONGEST_MESSAGE, _LONGEST_NAME, _LONGEST_LIST = 1500, 200, 4000
 def render_markdown(report: Report, new_failures: list[FailureGroup]) -> str:
     parts = [f"## opcheck: {'FAILED' if report.problems else 'OK'}", _format_block(report.verdict)]
     parts.append("\n".join(_format_counts_table(report)))
+    if scopes := [f"{column.label}: {format_scope(column)}" for column in report.columns]:
+        parts.append(_format_block("\n".join(scopes), _LONGEST_LIST))
     if report.omissions:
         parts += ["### Not checked", _format_block("\n".join(report.omissions), _LONGEST_LIST)]
     if others := report.other_failures:
@@ -27,10 +28,10 @@ def render_markdown(report: Report, new_failures: list[FailureGroup]) -> str:
         ]
     if new_failures:
         parts.append(f"### New failures: {len(report.new_failures):,}")
-    for group in interleave(new_failures, lambda group: group.op)[:_MAX_GROUPS]:
+    for group in new_failures[:_MAX_GROUPS]:
         title = f"{_format_code(group.op)}, {_format_code(group.symptoms)}: {len(group.results):,}"
         parts += [
-            f"{title} on {_format_code(abbreviate(group.backends))}",
+            f"{title} on {_format_code(group.place)}",
             _format_block(group.results[0].message),
         ]
     if rest := len(new_failures[_MAX_GROUPS:]):
@@ -68,6 +69,6 @@ def _format_code(text: str) -> str:
 
 
 def _format_block(text: str, longest: int = _LONGEST_MESSAGE) -> str:
-    text = text[:longest]
+    text = text[:longest] + "\n... the report has the rest" * (len(text) > longest)
     fence = "`" * max([3, *(len(ticks) + 1 for ticks in re.findall("`+", text))])
     return f"{fence}text\n{text}\n{fence}"

@@ -9,19 +9,24 @@ from opcheck.core.result import UNCHECKED_STATUSES, Result, Status
 from opcheck.core.toggles import ANYWAY
 from opcheck.core.wording import abbreviate
 
-_MAX_NAMED = 40
+_MAX_NAMED = 4
+# These scenarios do not compare runs under the default settings.
+_OTHER_QUESTIONS = ("ordeal=deterministic", "ordeal=batch")
 
 
 class Repeatability:
-    """Whether an op gives the same bits on every run, by its results of the check determinism."""
+    """Whether an op gives the same bits on every run, by its results of the check determinism.
+
+    compared: the cases whose runs were compared by default. varies: those of them that differed.
+    broken: the cases that went wrong in another way, as by raising, and so say nothing of bits.
+    """
 
     def __init__(self, op: str, results: Sequence[Result]) -> None:
-        by_default = _list_observed(results, "default")
-        varying = [text.removeprefix("varies: ") for text in by_default if text != "repeats"]
+        seen = [tensors for tensors in map(_list_varying, results) if tensors is not None]
         self.op = op
-        self.cases = len(results)
-        self.varies = len(varying)  # the cases that vary by default
-        self.tensors = sorted({tensor for text in varying for tensor in text.split(", ")})
+        self.compared, self.varies = len(seen), sum(map(bool, seen))
+        self.tensors = sorted({tensor for tensors in seen for tensor in tensors})
+        self.broken = sum(any(f.symptom != "varies" for f in r.findings) for r in results)
         # In deterministic mode: "repeats", "refuses" or "varies".
         self.modes = sorted({t.partition(":")[0] for t in _list_observed(results, "deterministic")})
         # "invariant" if a sample's bits are the same alone and in a batch.
@@ -29,9 +34,14 @@ class Repeatability:
         self.failed = sum(result.fails() for result in results)
 
     @property
+    def outcome(self) -> str:
+        """What is known of the op's bits under the default settings."""
+        return "varies" if self.varies else "repeats" if self.compared else "not tested"
+
+    @property
     def is_notable(self) -> bool:
         is_steady = not self.varies and set(self.modes) <= {"repeats"}
-        return not is_steady or self.batch == "not invariant" or self.failed > 0
+        return not is_steady or self.batch == "not invariant" or self.failed + self.broken > 0
 
     @property
     def heading(self) -> str:
@@ -51,6 +61,10 @@ class ToggleEffect:
     def __init__(
         self, toggle: tuple[str, str], alone: Sequence[Result], together: Sequence[Result]
     ) -> None:
+        self.unsupported = sum(r.status is Status.UNSUPPORTED for r in (*alone, *together))
+        alone, together = (
+            [r for r in some if r.status is not Status.UNSUPPORTED] for some in (alone, together)
+        )
         changed = [r.op for r in alone if r.observed and r.observed.get("bits") == "changed"]
         growths = (r.observed.get("error_growth") for r in alone if r.observed)
         # A kernel whose bits vary anyway says nothing about the toggle.
@@ -92,7 +106,8 @@ def list_observations(results: Sequence[Result]) -> list[str]:
 
 
 def summarise_determinism(results: Sequence[Result]) -> list[Repeatability]:
-    by_op = defaultdict(list)
+    """Return a row for each op that has any result, of whatever check."""
+    by_op: dict[str, list[Result]] = {result.op: [] for result in results}
     for result in results:
         if result.check == "determinism" and result.status not in UNCHECKED_STATUSES:
             by_op[result.op].append(result)
@@ -103,11 +118,22 @@ def summarise_toggles(results: Sequence[Result]) -> list[ToggleEffect]:
     alone: dict[tuple[str, str], list[Result]] = defaultdict(list)
     together: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
-        if result.check == "toggles" and result.status is not Status.UNSUPPORTED:
+        if result.check == "toggles":
             setting = split_setting(result.settings)[1]
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
-    return [ToggleEffect(each, alone[each], together[each]) for each in sorted({*alone, *together})]
+    effects = (ToggleEffect(key, alone[key], together[key]) for key in sorted({*alone, *together}))
+    return [effect for effect in effects if effect.alone or effect.together]
+
+
+def _list_varying(result: Result) -> list[str] | None:
+    """List the tensors that vary by default. None if the case did not get to compare them."""
+    if default := (result.observed or {}).get("default"):
+        return [] if default == "repeats" else str(default).removeprefix("varies: ").split(", ")
+    if any(scenario in result.settings.split(",") for scenario in _OTHER_QUESTIONS):
+        return None
+    varying = [finding.tensor for finding in result.findings if finding.symptom == "varies"]
+    return None if result.findings and not varying else varying
 
 
 def _list_observed(results: Sequence[Result], key: str) -> list[str]:

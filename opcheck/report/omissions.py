@@ -1,7 +1,7 @@
 """Says what a report's runs did not check, and what to do about it."""
 
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
 from opcheck.core.coverage import Lack, Shortfall
 from opcheck.core.wording import abbreviate
@@ -18,7 +18,7 @@ ADVICE = {
     Lack.TENSOR: "To go without, take the op out of the backend's `ops`, or list it in its "
     "`missing_dtypes` or, for a gradient, its `forward_only`",
 }
-_MAX_LINES, _MAX_NAMES = 20, 12
+_MAX_COLUMNS = 2
 
 
 def summarise_unjudged(column: Column) -> str | None:
@@ -34,31 +34,31 @@ def summarise_unjudged(column: Column) -> str | None:
 def summarise_left_out(columns: Sequence[Column]) -> list[str]:
     """Return the sentences that follow a clean verdict."""
     dropped = dict.fromkeys(name for column in columns for name in column.run.header.dropped)
-    return [f"Not run here: {', '.join(dropped)}"] * bool(dropped) + [
-        f"Left out on {column.label}: {_abbreviate_subjects(column.coverage.not_offered)}"
-        for column in columns
-        if column.coverage.not_offered
-    ]
+    sentences = [f"Not run here: {', '.join(dropped)}"] * bool(dropped)
+    lacking = {c.label: c.coverage.not_offered for c in columns if c.coverage.not_offered}
+    if len(lacking) > _MAX_COLUMNS:
+        return [*sentences, f"Left out on {abbreviate([*lacking])}: what they do not offer"]
+    return sentences + [f"Left out on {c}: {_abbreviate_subjects(s)}" for c, s in lacking.items()]
 
 
-def list_omissions(columns: Sequence[Column]) -> list[str]:
-    """Return a line, with the reason, for each dropped backend and for all that went unjudged."""
-    dropped = (pair for column in columns for pair in column.run.header.dropped.items())
-    lines = [f"not run: {name}: {reason}" for name, reason in dict.fromkeys(dropped)]
+def list_omissions(columns: Sequence[Column], most_names: int = 12) -> list[str]:
+    """Return a line, with the reason, for all that went unjudged, was dropped or is not offered."""
+    dropped = dict.fromkeys(pair for c in columns for pair in c.run.header.dropped.items())
+    lines = list_unjudged(columns) + [f"not run: {name}: {reason}" for name, reason in dropped]
     for column in columns:
-        unjudged = [shortfall.describe(ADVICE) for shortfall in column.coverage.unjudged]
-        for own in (list(_list_not_offered(column)), unjudged):
-            rest = [f"... and {len(own) - _MAX_LINES:,} more"] * (len(own) > _MAX_LINES)
-            lines += [f"{column.label}: {line}" for line in own[:_MAX_LINES] + rest]
+        by_reason = defaultdict(list)
+        for shortfall in column.coverage.not_offered:
+            by_reason[shortfall.why].append(shortfall.subject)
+        lines += [
+            f"{column.label}: left out: {abbreviate(subjects, most_names, '; ')}: {why}"
+            for why, subjects in by_reason.items()
+        ]
     return lines
 
 
-def _list_not_offered(column: Column) -> Iterator[str]:
-    by_reason = defaultdict(list)
-    for shortfall in column.coverage.not_offered:
-        by_reason[shortfall.why].append(shortfall.subject)
-    for why, subjects in by_reason.items():
-        yield f"left out: {abbreviate(subjects, _MAX_NAMES, '; ')}: {why}"
+def list_unjudged(columns: Sequence[Column]) -> list[str]:
+    """Return a line, with advice, for all that was asked for and not judged."""
+    return [f"{c.label}: {each.describe(ADVICE)}" for c in columns for each in c.coverage.unjudged]
 
 
 def _abbreviate_subjects(shortfalls: Sequence[Shortfall]) -> str:

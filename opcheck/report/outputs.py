@@ -15,7 +15,7 @@ from opcheck.core.files.folder import (
     require_replaceable,
 )
 from opcheck.core.files.results import write_merged
-from opcheck.report.failures import NEW, group_failures
+from opcheck.report.failures import group_failures, select_new_groups
 from opcheck.report.grid import Grid
 from opcheck.report.junit import render_junit
 from opcheck.report.markdown import render_markdown
@@ -29,7 +29,7 @@ def publish(report: Report, folder: Path) -> None:
     texts = {
         PAGE_FILE: render_page(report, grid, failures),
         JUNIT_FILE: render_junit(report, grid),
-        MARKDOWN_FILE: render_markdown(report, failures.get(NEW, [])),
+        MARKDOWN_FILE: render_markdown(report, select_new_groups(failures)),
     }
     require_replaceable(folder, texts)  # one may have appeared during the run
     for name, text in texts.items():

@@ -6,10 +6,9 @@ from functools import cached_property
 from textwrap import indent
 
 from opcheck.core.files.calls import get_call_name
-from opcheck.core.grades import format_grade_counts
 from opcheck.core.known.matching import describe_stale
 from opcheck.core.result import Result, checked_something
-from opcheck.core.result_text import format_counts
+from opcheck.core.wording import abbreviate
 from opcheck.report.baseline import Baseline
 from opcheck.report.calls import (
     NO_CALL,
@@ -21,12 +20,13 @@ from opcheck.report.calls import (
 )
 from opcheck.report.changes import NEW, Change, find_changes, format_change_counts
 from opcheck.report.columns import Column, build_columns
-from opcheck.report.observations import list_observations
 from opcheck.report.omissions import list_omissions, summarise_left_out, summarise_unjudged
-from opcheck.report.summary import CLEAN, INCOMPLETE, SHRINK_HINT, WRONG, Summary
+from opcheck.report.scope import summarise_partial
+from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG, Summary
 from opcheck.report.timings import Bench
 
 _MAX_ERRORS = _MAX_STALE = 3
+_MAX_PROBLEMS = 6
 _LONGEST_MESSAGE = 800
 
 
@@ -123,7 +123,7 @@ class Report:
     @cached_property
     def problems(self) -> list[str]:
         """The reasons why the verdict is FAILED. A clean report has none."""
-        problems = [f"incomplete: {'; '.join(self.gaps)}"] if self.gaps else []
+        problems = [f"incomplete: {abbreviate(self.gaps, 4, '; ')}"] if self.gaps else []
         if self.baseline and self.regressions:
             counts = format_change_counts(self.regressions)
             problems.append(f"worse than {self.baseline.name} ({counts})")
@@ -154,9 +154,10 @@ class Report:
         return INCOMPLETE if self.gaps else WRONG if self.problems else CLEAN
 
     @property
-    def verdict(self) -> str:
+    def headline(self) -> str:
+        """The verdict's first sentence."""
         if self.problems:
-            return "FAILED: " + "; ".join(self.problems)
+            return "FAILED: " + abbreviate(self.problems, _MAX_PROBLEMS, "; ")
         text = f"OK: {self.planned:,} cases, and no new failure"
         if self.baseline:
             text = f"OK: {self.planned:,} cases, and no regression from {self.baseline.name}"
@@ -166,20 +167,21 @@ class Report:
             text += f", in shard {shards.held[0]}/{shards.of}"
             text += ", which checked nothing on some backend" if is_idle else ""
             text += ". `opcheck report` gives the verdict on all shards"
-        return ". ".join([text, *summarise_calls(self.runs), *summarise_left_out(self.columns)])
+        return text
+
+    @property
+    def reservations(self) -> list[str]:
+        """The sentences that say what a clean verdict does not cover."""
+        if self.problems:
+            return []
+        columns = self.columns
+        return summarise_calls(self.runs) + summarise_partial(columns) + summarise_left_out(columns)
+
+    @property
+    def verdict(self) -> str:
+        return ". ".join([self.headline, *self.reservations])
 
     @cached_property
     def omissions(self) -> list[str]:
         """A line for each dropped backend, and for all that was not offered or not judged."""
         return list_omissions(self.columns)
-
-    def list_closing_lines(self) -> list[str]:
-        lines = []
-        for column in self.columns:
-            lines.append(f"{column.label}: {format_counts(column.results)}")
-            if grades := format_grade_counts(column.results):
-                lines.append(f"  tensors by grade: {grades}")
-            lines += [f"  {text}" for text in list_observations(column.results)]
-        lines += [line for run in self.runs for line in run.notes] + self.omissions
-        has_repro = any(not get_call_name(result) for result in self.new_failures)
-        return lines + [SHRINK_HINT] * has_repro

@@ -9,7 +9,7 @@ from opcheck.core.files.calls import RecordedCall, drop_repeats
 from opcheck.core.files.header import Header, ResultKey, Shards, StoredPlan, Unmatched, join_facts
 from opcheck.core.files.results import Line
 from opcheck.core.result import Result
-from opcheck.core.result_text import LABELS, format_counts
+from opcheck.core.result_text import LABELS
 from opcheck.core.wording import abbreviate
 
 # The exit statuses of every command.
@@ -110,21 +110,3 @@ class Summary:
                 f"the file has not the results that these calls had: {abbreviate(uneven)}": uneven,
             }
         return [text for text, applies in gaps.items() if applies]
-
-    @property
-    def notes(self) -> list[str]:
-        """The closing summary's lines on known issues and saved finds."""
-        every = [*self.results, *(result for call in self.calls for result in call.results)]
-        known = Counter(name for result in every for name in (result.known or "").split())
-        lines = [f"  known: {name} ({count:,})" for name, count in sorted(known.items())]
-        lines += [
-            f"  note: the shipped known issue {name} did not occur here"
-            for name in self.stale.shipped
-        ]
-        finds = self.plan.finds
-        if finds.cases:
-            own = [result for result in self.results if result.find_seed is not None]
-            lines.append(f"{finds.cases:,} saved in {finds.file}: {format_counts(own)}")
-        if finds.unknown:
-            lines.append(describe_unknown_finds(finds.file, finds.unknown))
-        return lines

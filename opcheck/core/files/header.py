@@ -82,6 +82,7 @@ class StoredPlan(Stored, kw_only=True):
     named: Named = msgspec.field(default_factory=Named)
     missing_dtypes: Mapping[str, Mapping[str, Sequence[str]]] = {}
     kernels: Mapping[str, Mapping[str, Sequence[str]]] = {}  # by op, if they have names
+    rerun_options: Mapping[str, Sequence[str]] = {}  # what follows an id in `opcheck repro`
 
     def __post_init__(self) -> None:
         require("level", self.level, LEVELS)

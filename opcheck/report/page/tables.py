@@ -1,10 +1,14 @@
-"""Builds the rows of the page's tables of known issues, accuracy and blocks."""
+"""Builds the rows of the page's tables of known issues, contracts, accuracy and blocks."""
 
 from collections import Counter, defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from statistics import median_high
 from typing import NamedTuple
 
+from opcheck.core.contract import Contract
+from opcheck.core.files.calls import get_call_name
+from opcheck.core.grades import Grade, find_lowest, sum_up_grades
+from opcheck.core.result import OUTSIDE_CONTRACT, WRONG_STATUSES, Result
 from opcheck.report.columns import Column
 from opcheck.report.grid import Cell, Grid
 from opcheck.report.overall import Report
@@ -17,11 +21,19 @@ class BudgetUse(NamedTuple):
     worst: float
 
 
+class LowestGrade(NamedTuple):
+    """The lowest grade of some cases. tensors: those that have it, unless all do."""
+
+    grade: Grade
+    tensors: list[str]
+
+
 class AccuracyRow(NamedTuple):
     op: str
     dtype: str
     cases: int
     uses: dict[Column, BudgetUse]
+    grades: dict[Column, LowestGrade]  # of all of a backend's cases
 
     @property
     def best(self) -> BudgetUse | None:
@@ -42,6 +54,31 @@ class KnownIssueRow(NamedTuple):
     backend: str
     cases: int
     reason: str
+
+
+class ContractRow(NamedTuple):
+    """A contract on one backend. owners: its calls, or else its ops."""
+
+    text: str
+    losses: str
+    backend: str
+    owners: list[str]
+    cases: int
+    outside: int
+
+
+def list_contracts(columns: Sequence[Column], field: str) -> Iterator[ContractRow]:
+    """List the contracts in a field of the results: `contract` or `explained_by`."""
+    for column in columns:
+        members: dict[Contract, list[Result]] = defaultdict(list)
+        for result in column.results:
+            if contract := getattr(result, field):
+                members[contract].append(result)
+        for contract, results in members.items():
+            owners = list(dict.fromkeys(get_call_name(r) or r.op for r in results))
+            outside = sum((r.note or "").startswith(OUTSIDE_CONTRACT) for r in results)
+            losses = contract.describe_losses()
+            yield ContractRow(repr(contract), losses, column.label, owners, len(results), outside)
 
 
 def list_known_issues(report: Report) -> list[KnownIssueRow]:
@@ -68,13 +105,24 @@ def list_accuracy_rows(grid: Grid) -> Iterator[AccuracyRow]:
             if shares := _find_worst_by_case(cell):
                 by_dtype[dtype][column] = shares
         for dtype, by_column in by_dtype.items():
-            if common := set.intersection(*map(set, by_column.values())):
-                uses = {
-                    column: BudgetUse(median_high(own), max(own))
-                    for column, shares in by_column.items()
-                    for own in [[shares[case] for case in common]]
-                }
-                yield AccuracyRow(op, dtype, len(common), uses)
+            common = set.intersection(*map(set, by_column.values()))
+            uses = {
+                column: BudgetUse(median_high(own), max(own))
+                for column, shares in by_column.items()
+                if (own := [shares[case] for case in common])
+            }
+            grades = {c: own for c in by_column if (own := _find_lowest_grade(cells[c, dtype]))}
+            if uses or grades:
+                yield AccuracyRow(op, dtype, len(common), uses, grades)
+
+
+def _find_lowest_grade(cell: Cell) -> LowestGrade | None:
+    """A cell that fails has none: those of its passing cases would flatter it."""
+    if cell.label in WRONG_STATUSES or not (grades := sum_up_grades(cell.results)):
+        return None
+    lowest = find_lowest(grades.values())
+    tensors = [key.tensor for key, grade in grades.items() if grade is lowest]
+    return LowestGrade(lowest, tensors if len(tensors) < len(grades) else [])
 
 
 def _find_worst_by_case(cell: Cell) -> dict[str, float]:

@@ -1,11 +1,10 @@
-// Draws a wrong tensor's error map and histogram, and a block's graph.
+// Draws a wrong tensor's error map and histogram.
 
 const LEVELS = ["usual", "high, but allowed", "up to 4× allowed", "up to 32×", "more"];
 const BAR_EDGES = ["1/32", "", "1/8", "", "1/2", "1", "2", "", "8", "", "32", "", "128", ""];
 const BAR_LEVELS = [0, 0, 0, 1, 1, 1, 2, 2, 3, 3, 3, 4, 4, 4, 4];
 const BARS_WITHIN = 6;
-const MAX_PARAMETERS = 8;
-const [WIDTH, HEIGHT, LINE] = [416, 128, 20];
+const [WIDTH, HEIGHT] = [416, 128];
 
 function createCanvas(height, label, ...children) {
   const attributes = { viewBox: `0 0 ${WIDTH} ${height}`, role: "img", "aria-label": label };
@@ -69,43 +68,4 @@ function renderHistogram(picture) {
       createSvg("line", { class: "limit", x1: edge, x2: edge, y1: 0, y2: HEIGHT }),
       createLabel(edge - 6, 9, "end", words[0]), createLabel(edge + 6, 9, "start", words[1]),
       BAR_EDGES.map((text, index) => createLabel((index + 1) * width, HEIGHT + 13, "middle", text))));
-}
-
-function abridgeParameters(lines) {
-  const others = lines.filter((line) => /^(parameter|state) /.test(line)).slice(MAX_PARAMETERS);
-  return lines.flatMap((line) => (
-    line === others[0] ? `… and ${others.length} more parameters and states` : others.includes(line) ? [] : line
-  ));
-}
-
-// Draw a line for each node, and beside them an arc from each value to its uses.
-function renderGraph(title, text) {
-  const gutter = 56, lines = abridgeParameters(text.split("\n")), madeAt = new Map(), marks = [];
-  const rows = lines.map((line, index) => {
-    const y = (index + 0.5) * LINE;
-    const given = line.match(/^(?:input|parameter|state|value) (\w+):/);
-    const [, name, uses] = line.match(/^\s*(\w+) = \w+\((.*)\) ->/) ?? line.match(/^()return (.*)/) ?? [];
-    for (const [used] of uses?.matchAll(/\w+(?![\w=])/g) ?? []) {
-      if (!madeAt.has(used)) continue;
-      const from = madeAt.get(used), bulge = Math.min(gutter + 8, 10 + 14 * Math.sqrt((y - from) / LINE));
-      marks.push(createSvg("path", { d: `M${gutter - 4} ${from}c${-bulge} 0 ${-bulge} ${y - from} 0 ${y - from}` }));
-    }
-    if (name || line.startsWith("input ")) madeAt.set(name || given?.[1], y);
-    if (uses !== undefined || line.startsWith("input ")) marks.push(createSvg("circle", { cx: gutter - 4, cy: y, r: 2.5 }));
-    const kind = given ? "given" : /^\s*_/.test(line) ? "inserted" : /:$/.test(line) ? "group" : /\] N\w+C$/.test(line) ? "moved" : "";
-    return element("code", { class: kind }, line);
-  });
-  return element("div", {}, element("h4", {}, title),
-    element("div", { class: "graph", tabindex: 0, role: "group", "aria-label": title },
-      createSvg("svg", { width: gutter, height: lines.length * LINE, "aria-hidden": true }, marks), element("div", {}, rows)));
-}
-
-function renderGraphs({ "": written, ...optimised }) {
-  const panes = element("div", { class: "panes" }, renderGraph("As written", written ?? ""));
-  const choices = Object.entries(optimised).map(([setting, text]) => createButton(setting, (chosen) => {
-    for (const choice of choices) choice.setAttribute("aria-pressed", choice === chosen);
-    panes.replaceChildren(panes.firstChild, renderGraph("After the passes", text));
-  }));
-  choices.at(-1)?.click();
-  return [...choices, panes];
 }
