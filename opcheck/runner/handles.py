@@ -153,7 +153,7 @@ def _make_handle(pool: Pool, plan: Plan) -> BackendHandle:
         replace(description, toggles=toggles),
         pool,
         IssueIndex(i for i in issues if i.applies_to(description.name, description.environment)),
-        partial(_format_rerun, plan, ["-b", source] if source != description.name else []),
+        partial(_format_rerun, plan, pool),
         SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
     )
 
@@ -175,15 +175,22 @@ def _validate(description: Description, plan: Plan) -> None:
         )
 
 
-def _format_rerun(plan: Plan, backend: list[str], result_id: str, case: Case) -> str:
-    options = plan.options
-    words = ["opcheck", "repro", result_id, *backend]
-    words += [word for source in options.blocks if case.graph for word in ("--block", source)]
+def _format_rerun(plan: Plan, pool: Pool, result_id: str, case: Case) -> str:
+    return join(["opcheck", "repro", result_id, *list_rerun_options(plan, pool, case)])
+
+
+def list_rerun_options(plan: Plan, pool: Pool, case: Case | None = None) -> list[str]:
+    """List the options that `opcheck repro` needs for a case, or else for any case of the plan."""
+    options, source = plan.options, pool.primary.source
+    words = ["-b", source] if source != pool.primary.description.name else []
+    blocks = options.blocks if case is None or case.graph else ()
+    words += [word for block in blocks for word in ("--block", block)]
     words += [word for path in options.define for word in ("--define", path)]
     words += ["--seed", str(options.seed)] if options.seed else []
     words += ["--timeout", f"{options.timeout:g}"] if options.timeout else []
     words += ["--sanitize"] if plan.sanitizer else []
     words += ["--sanitizer", plan.sanitizer] if plan.sanitizer in TOOLS[1:] else []
     for toggle in options.toggles:
-        words += ["--toggle", format_toggle(toggle)] if toggle.name in dict(case.setting) else []
-    return join(words)
+        if case is None or toggle.name in dict(case.setting):
+            words += ["--toggle", format_toggle(toggle)]
+    return words

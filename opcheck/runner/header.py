@@ -23,6 +23,7 @@ from opcheck.core.installation import read_version
 from opcheck.core.known.matching import Scope
 from opcheck.core.options import Options
 from opcheck.core.toggles import FOR_BLOCKS, KNOWN_VARIABLES, Toggle, format_toggle
+from opcheck.runner.handles import list_rerun_options
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.session import Session
 from opcheck.runner.shards import hash_text
@@ -81,6 +82,10 @@ def make_header(session: Session, counts: Mapping[Item, list[int]], started: str
             kernels={
                 b.name: {op: list(filter(None, b.kernels(op))) for op in ops if any(b.kernels(op))}
                 for b in backends
+            },
+            rerun_options={
+                b.name: list_rerun_options(plan, pool)
+                for b, pool in zip(backends, session.pools, strict=True)
             },
         ),
         environment=_describe_environment({b.name: b.environment for b in backends}, toggles),
