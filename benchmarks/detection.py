@@ -1,23 +1,30 @@
 """Counts the planted faults that opcheck and its peers catch: python -m benchmarks.detection
 
 A fault is caught where it fails a case that its twin does not. `imprecise` is a miss.
+`compare` gets the call that benchmarks/usual_calls.py describes. One that it refuses is a miss.
 """
 
 import argparse
 from collections.abc import Iterable
 from fnmatch import fnmatchcase
 from functools import partial
+from typing import Any
 
 from benchmarks.harness import Harness
 from benchmarks.kernels.fault import ALL_BLOCKS, Fault, Kind
 from benchmarks.kernels.faults import Planted, batches, faults_in
 from benchmarks.peers import COMPARISONS, gradcheck_rejects, ordinary_cases
-from benchmarks.processes import TOO_SLOW, each_apart
+from benchmarks.processes import DIED, TOO_SLOW, each_apart
+from benchmarks.through_compare import caught_by_compare
 from opcheck.core.case import LEVELS
+from opcheck.core.errors import UsageError
 from opcheck.reference.evaluation import Evaluation
 from opcheck.runner.catalogue import load_catalogue
 
 PEERS = (*COMPARISONS, "gradcheck")
+COMPARE = "compare"
+# A batch and a fault's name.
+Key = tuple[str, str]
 
 
 def caught_at(level: str, fault: Planted, seed: int = 0) -> str | None:
@@ -58,19 +65,44 @@ def gradchecked(fault: Planted, seed: int) -> str | None:
     return fault.op if rejects(fault.kernel(True)) and not rejects(fault.kernel(False)) else None
 
 
-def verdict(judge: str, batch: str, name: str, seed: int) -> str | None:
-    fault = faults_in(batch)[name]
+class _Twin:
+    """A fault whose faulty kernel is its twin."""
+
+    def __init__(self, fault: Planted) -> None:
+        self._fault = fault
+
+    def __getattr__(self, name: str) -> Any:
+        own = getattr(self._fault, name)
+        return (lambda _: own(False)) if name in ("kernel", "backend") else own
+
+
+def verdict(judge: str, batch: str, name: str, seed: int, faulty: bool = True) -> str | None:
+    fault: Any = faults_in(batch)[name] if faulty else _Twin(faults_in(batch)[name])
     if judge in LEVELS:
         return caught_at(judge, fault, seed)
+    if judge == COMPARE:
+        try:
+            return caught_by_compare(fault, seed)
+        except UsageError as refusal:
+            print(f"compare refuses {name}: {str(refusal).splitlines()[0][:160]}", flush=True)
+            return None
     return gradchecked(fault, seed) if judge == "gradcheck" else compared_by(judge, fault, seed)
 
 
-def caught_by(
-    judge: str, faults: Iterable[tuple[str, str]], seed: int
-) -> dict[tuple[str, str], str]:
-    jobs = [(judge, *fault, seed) for fault in faults]
-    found = zip(jobs, each_apart(verdict, jobs), strict=True)
-    return {job[1:3]: where for job, where in found if where not in (None, TOO_SLOW)}
+def caught_by(judge: str, faults: Iterable[Key], options: argparse.Namespace) -> dict[Key, str]:
+    """By fault, where it is caught. A death counts only if the twin lives through the same."""
+    apart = partial(each_apart, verdict, workers=options.workers, preload=["benchmarks.preloaded"])
+    jobs, caught = [(judge, *fault, options.seed) for fault in faults], {}
+    for job, where in zip(jobs, apart(jobs), strict=True):
+        if where == DIED and next(apart([(*job, False)])) in (DIED, TOO_SLOW):
+            print(f"{job[2]} and its twin both die in {judge}", flush=True)
+        elif where not in (None, TOO_SLOW):
+            caught[job[1:3]] = where
+        if job[1:3] not in caught and judge not in PEERS:
+            print(f"missed {'by' if judge == COMPARE else 'at'} {judge}:", *job[1:3], flush=True)
+        elif options.verbose and job[1:3] in caught:
+            print("caught:", *job[1:3], where, flush=True)
+    return caught
 
 
 def main() -> None:
@@ -79,9 +111,12 @@ def main() -> None:
     parser.add_argument("--name", action="append", help="a glob on the faults' names")
     parser.add_argument("--only-gpu", action="store_true", help="the faults that need a GPU")
     parser.add_argument("--level", choices=LEVELS, default="standard", help="the highest")
+    parser.add_argument("--no-check", action="store_true")
+    parser.add_argument("--no-compare", action="store_true")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only-peers", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--workers", type=int, help="by default one for each core")
     parser.add_argument("--verbose", action="store_true", help="say which case catches each")
     options = parser.parse_args()
     chosen = {
@@ -95,19 +130,20 @@ def main() -> None:
     if left := len(chosen) - len(faults):
         print(f"{left} faults cannot run here, for want of a GPU or g++")
 
-    # A level holds the cases of those below it.
-    caught: dict[str, dict[tuple[str, str], str]] = {}
-    so_far: dict[tuple[str, str], str] = {}
-    for level in () if options.only_peers else LEVELS[: LEVELS.index(options.level) + 1]:
-        missed = [fault for fault in faults if fault not in so_far]
-        caught[level] = so_far = so_far | caught_by(level, missed, options.seed)
-        for fault in missed:
-            if fault not in so_far:
-                print(f"missed at {level}:", *fault, flush=True)
-    for fault, where in so_far.items() if options.verbose else ():
-        print("caught:", *fault, where, flush=True)
+    caught: dict[str, dict[Key, str]] = {}
+    checked: dict[Key, str] = {}
+    levels = LEVELS[: LEVELS.index(options.level) + 1]
+    for level in () if options.only_peers or options.no_check else levels:
+        # A level holds the cases of those below it.
+        missed = [fault for fault in faults if fault not in checked]
+        checked = checked | caught_by(level, missed, options)
+        caught[f"check at {level}"] = checked
+    if not (options.only_peers or options.no_compare):
+        caught[COMPARE] = caught_by(COMPARE, faults, options)
+        if not options.no_check:
+            caught["either way"] = checked | caught[COMPARE]
     for peer in () if options.no_peers else PEERS:
-        caught[peer] = caught_by(peer, faults, options.seed)
+        caught[peer] = caught_by(peer, faults, options)
         print(f"{peer}: catches {len(caught[peer])}", flush=True)
 
     groups = {batch: [f for f in faults if f[0] == batch] for batch in dict(faults)}

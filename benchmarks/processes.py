@@ -18,12 +18,18 @@ _PRELOADED = ["opcheck.api.checking", "benchmarks.kernels.faults", "torch._decom
 
 
 def each_apart(
-    work: Callable[..., T], jobs: Iterable[tuple[Any, ...]], workers: int | None = None
+    work: Callable[..., T],
+    jobs: Iterable[tuple[Any, ...]],
+    workers: int | None = None,
+    preload: Iterable[str] = (),
 ) -> Iterator[T | str]:
-    """The results in the jobs' order, or else DIED or TOO_SLOW."""
+    """The results in the jobs' order, or else DIED or TOO_SLOW.
+
+    preload: further modules to import before the fork. Only those of a program's first call count.
+    """
     os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
     context = get_context("forkserver")
-    context.set_forkserver_preload(_PRELOADED)
+    context.set_forkserver_preload([*_PRELOADED, *preload])
 
     def apart(job: tuple[Any, ...]) -> T | str:
         start = monotonic()
