@@ -22,7 +22,7 @@ from opcheck.reference.evaluation import Evaluation
 from opcheck.runner.catalogue import load_catalogue
 
 PEERS = (*COMPARISONS, "gradcheck")
-COMPARE = "compare"
+WAYS = ("check", "compare")
 # A batch and a fault's name.
 Key = tuple[str, str]
 
@@ -78,11 +78,12 @@ class _Twin:
 
 def verdict(judge: str, batch: str, name: str, seed: int, faulty: bool = True) -> str | None:
     fault: Any = faults_in(batch)[name] if faulty else _Twin(faults_in(batch)[name])
-    if judge in LEVELS:
-        return caught_at(judge, fault, seed)
-    if judge == COMPARE:
+    way, _, level = judge.partition(" at ")
+    if way == "check":
+        return caught_at(level, fault, seed)
+    if way == "compare":
         try:
-            return caught_by_compare(fault, seed)
+            return caught_by_compare(level, fault, seed)
         except UsageError as refusal:
             print(f"compare refuses {name}: {str(refusal).splitlines()[0][:160]}", flush=True)
             return None
@@ -99,7 +100,7 @@ def caught_by(judge: str, faults: Iterable[Key], options: argparse.Namespace) ->
         elif where not in (None, TOO_SLOW):
             caught[job[1:3]] = where
         if job[1:3] not in caught and judge not in PEERS:
-            print(f"missed {'by' if judge == COMPARE else 'at'} {judge}:", *job[1:3], flush=True)
+            print(f"missed by {judge}:", *job[1:3], flush=True)
         elif options.verbose and job[1:3] in caught:
             print("caught:", *job[1:3], where, flush=True)
     return caught
@@ -111,8 +112,7 @@ def main() -> None:
     parser.add_argument("--name", action="append", help="a glob on the faults' names")
     parser.add_argument("--only-gpu", action="store_true", help="the faults that need a GPU")
     parser.add_argument("--level", choices=LEVELS, default="standard", help="the highest")
-    parser.add_argument("--no-check", action="store_true")
-    parser.add_argument("--no-compare", action="store_true")
+    parser.add_argument("--way", action="append", choices=WAYS, help="by default both")
     parser.add_argument("--no-peers", action="store_true")
     parser.add_argument("--only-peers", action="store_true")
     parser.add_argument("--seed", type=int, default=0)
@@ -131,17 +131,15 @@ def main() -> None:
         print(f"{left} faults cannot run here, for want of a GPU or g++")
 
     caught: dict[str, dict[Key, str]] = {}
-    checked: dict[Key, str] = {}
-    levels = LEVELS[: LEVELS.index(options.level) + 1]
-    for level in () if options.only_peers or options.no_check else levels:
+    ways = () if options.only_peers else options.way or WAYS
+    for way in ways:
+        so_far: dict[Key, str] = {}
         # A level holds the cases of those below it.
-        missed = [fault for fault in faults if fault not in checked]
-        checked = checked | caught_by(level, missed, options)
-        caught[f"check at {level}"] = checked
-    if not (options.only_peers or options.no_compare):
-        caught[COMPARE] = caught_by(COMPARE, faults, options)
-        if not options.no_check:
-            caught["either way"] = checked | caught[COMPARE]
+        for level in LEVELS[: LEVELS.index(options.level) + 1]:
+            judge, missed = f"{way} at {level}", [fault for fault in faults if fault not in so_far]
+            caught[judge] = so_far = so_far | caught_by(judge, missed, options)
+    if len(ways) > 1:
+        caught["either way"] = {key: where for own in caught.values() for key, where in own.items()}
     for peer in () if options.no_peers else PEERS:
         caught[peer] = caught_by(peer, faults, options)
         print(f"{peer}: catches {len(caught[peer])}", flush=True)

@@ -51,14 +51,14 @@ def list_results(
     return results
 
 
-def caught_by_compare(fault: Planted, seed: int = 0) -> str | None:
+def caught_by_compare(level: str, fault: Planted, seed: int = 0) -> str | None:
     """The id of the first case that tells it from its twin. UsageError if the call is refused."""
     if fault.op == ALL_BLOCKS:
         raise opcheck.UsageError("a compiler's fault has no op to compare")
     call = UsualCall.like_witness(fault, load_catalogue()[fault.op], seed)
 
     def find_failures(faulty: bool, stops_at: Callable[[Key], bool], **options: Any) -> list[Key]:
-        results = list_results(call, fault.kernel(faulty), stops_at, **options)
+        results = list_results(call, fault.kernel(faulty), stops_at, level=level, **options)
         return [key for key, result in results.items() if result.fails()]
 
     if not (failures := find_failures(True, lambda _: True)):
