@@ -28,20 +28,20 @@ def batches() -> list[str]:
     return [batch.name for batch in iter_modules(__path__)]
 
 
-# What `standard` misses, and why.
+# What `standard` misses, and why. tests/judge/test_grades.py shows each grade that drops.
 MISSED = {
     "sum_row_start_wraps_at_32_bits": "only `full` has tensors so large, and catches it",
     "index_select_source_offset_wraps_at_32_bits": "in float16; `full` has this op in float32",
-    "asinh_gradient_overflows_in_the_square": "the textbook formula overflows there too",
+    "asinh_gradient_overflows_in_the_square": "PyTorch does the same; its grade drops",
     "rms_norm_gradient_cubes_the_scale": "it needs inputs past 2**42, and `large` has 2**40",
     "add_with_alpha_takes_int64_through_float64": "the reference's integers end at 2**53",
-    "mse_loss_backward_factor_underflows": "an unfused float16 chain does the same",
-    "layer_norm_saves_mean_in_storage_type": "an unfused 16-bit chain does the same",
-    "scaled_dot_product_attention_narrows_float32_mask": "an unfused 16-bit chain does the same",
-    "log_softmax_adds_peak_to_logarithm": "the budget covers kernels that scale before they shift",
-    "softplus_adds_one_before_its_logarithm": "the budget covers this textbook formula",
-    "softplus_with_beta_adds_its_tail_to_one": "the budget covers this textbook formula",
-    "lgamma_gradient_starts_series_early": "its error in float64 is within `imprecise`",
+    "mse_loss_backward_factor_underflows": "an unfused float16 chain does the same; its grade drops",
+    "layer_norm_saves_mean_in_storage_type": "a 16-bit chain does the same; its grade drops",
+    "scaled_dot_product_attention_narrows_float32_mask": "so does a 16-bit chain; its grade drops",
+    "log_softmax_adds_peak_to_logarithm": "x - logsumexp(x) does the same; its grade drops",
+    "softplus_adds_one_before_its_logarithm": "that is the textbook formula; its grade drops",
+    "softplus_with_beta_adds_its_tail_to_one": "that is the textbook formula; its grade drops",
+    "lgamma_gradient_starts_series_early": "its error in float64 is `imprecise`; its grade drops",
     "div_by_a_scalar_rounds_a_product_with_the_reciprocal": "a rounded quotient may flip a floor",
     "matmul_masks_depth_tail_on_left_only": "NaN passes for a sum that is infinite",
     "mul_takes_two_views_at_one_address_for_a_square": "no two operands share memory",

@@ -11,6 +11,7 @@ from opcheck.cases.space import Option, Params, Size, space
 from opcheck.cases.variations import Scores
 from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op
@@ -74,6 +75,8 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
         return Operand(own, "parameter")
     if kind == "bool_per_head":
         return Operand(shape, "constant", "bool", prepare=draw_allowed)
+    if kind == "float32":  # a kernel that rounds it to 16 bits gets a lower grade
+        return Operand(shape[2:], "constant", "float32", prepare=lambda x, _: x + 4)
     if kind == "garbage":
         return Operand(
             (queries, keys), "constant", "bool", prepare=lambda x, _: 0 * x + _mark_even(keys)
@@ -97,7 +100,7 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
         "shared",
         "leading",
         apart=("empty_row", "garbage"),
-        rare=("per_head", "per_sample", "per_key", "bool_per_head"),
+        rare=("per_head", "per_sample", "per_key", "bool_per_head", "float32"),
     ),
     scale=Option(None, 0.75, rare=(1.0, 0.0, -0.5)),
     value_dim=Option("same", apart=("other",), rare=("half",)),
@@ -121,6 +124,8 @@ def attention_cases(p: Params) -> Arguments | None:
     if not keys or (
         not p.batched and (p.mask in ("padding", "additive", "shared") or "per_" in p.mask)
     ):
+        return None
+    if p.mask == "float32" and p.dtype not in HALF_DTYPES:
         return None
     value_dim = {"same": p.dim, "other": p.dim + 8, "half": (p.dim + 1) // 2}[p.value_dim]
     domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
