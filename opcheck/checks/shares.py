@@ -8,7 +8,8 @@ that has only some of an op's floating-point dtypes.
 `SHARES` runs in full.
 """
 
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Sequence
 from random import Random
 from typing import NamedTuple
 
@@ -25,42 +26,44 @@ Cases = Sequence[tuple[str, Case]]
 
 
 class Shares(NamedTuple):
-    """The share of one kind's cases that runs in each dtype. `other` is for integers and bool."""
+    """The share of one kind's cases that runs in each dtype.
+
+    other: for integers and bool. costly: a further factor for the ops that declare several `parts`.
+    """
 
     float32: float
     float16: float = 0
     bfloat16: float = 0
     float64: float = 0
     other: float = 0
+    costly: float = 1
 
 
 SHARES: dict[Kind, Shares] = {
     ("parity", "small"): Shares(1, other=1),
-    ("parity", "edge sizes"): Shares(1, other=1 / 3),
-    ("parity", "long"): Shares(1, 1 / 2, 1 / 2, 1 / 4, 1),
+    ("parity", "edge sizes"): Shares(1, other=1 / 3, costly=1 / 2),
+    ("parity", "long"): Shares(1, 1 / 2, 1 / 2, 1 / 4, 1, costly=1 / 2),
     ("parity", "options and views"): Shares(1),
     ("parity", "patterns"): Shares(1, 1, 1, 1 / 2, 1),
     ("parity", "isolated options"): Shares(1),
     ("parity", "bulk"): Shares(1, 1 / 2, 1 / 2, 0, 1),
-    ("parity", "stacked"): Shares(1 / 2, 1 / 4, 1 / 4, 0, 1 / 2),
-    ("parity", "long patterns"): Shares(1 / 3),
-    ("parity", "empty"): Shares(1 / 2),
-    ("modes", ""): Shares(1 / 2, 1 / 8, 1 / 8),
-    ("second", ""): Shares(1 / 2),
-    ("jvp", ""): Shares(1 / 2),
+    ("parity", "stacked"): Shares(3 / 4, 1 / 2, 1 / 2, 0, 1, costly=1 / 4),
+    ("parity", "long patterns"): Shares(1 / 4, costly=1 / 2),
+    ("modes", ""): Shares(1, 1 / 2, 1 / 2, costly=1 / 2),
+    ("second", ""): Shares(1, 1 / 4, 1 / 4, 1, costly=1 / 2),
+    ("jvp", ""): Shares(1 / 2, 1 / 4, 1 / 4),
     ("out", "out"): Shares(1),
     ("inplace", "inplace"): Shares(1),
     ("identities", ""): Shares(1),
-    ("random", ""): Shares(1 / 4, 1 / 8),
-    ("determinism", "repeats"): Shares(1 / 4),
+    ("random", ""): Shares(1, 1, costly=1 / 8),
+    ("determinism", "repeats"): Shares(1, costly=1 / 4),
     ("determinism", "deterministic"): Shares(1 / 2),
     ("determinism", "fresh"): Shares(1),
     ("determinism", "seeded"): Shares(1),
-    ("memory", "guards"): Shares(2 / 3, 1 / 6, 1 / 6, 0, 1 / 6),
+    ("memory", "guards"): Shares(1, 1 / 6, 1 / 6, 0, 1 / 6, costly=1 / 2),
     ("memory", "held"): Shares(1),
-    ("memory", "after_data"): Shares(1 / 2),
-    ("memory", "after_option"): Shares(1 / 2),
-    ("memory", "after_strides"): Shares(1 / 2),
+    ("memory", "after_data"): Shares(1, costly=1 / 2),
+    ("memory", "after_option"): Shares(1, costly=1 / 2),
     ("memory", "side_stream"): Shares(1),
     ("toggles", "precision"): Shares(1, 1),
     ("toggles", "in process"): Shares(1),
@@ -71,6 +74,8 @@ SHARES: dict[Kind, Shares] = {
 }
 # These cases have ordinary values and all gradients, so they judge the tensors of their options.
 _PLAIN = (("parity", "usual"), ("parity", "options and views"), ("parity", "isolated options"))
+# A kernel may decline the views of one such case, or its budget may be too wide to judge a tensor.
+_TRIES = 3
 # Where in a kind's cases each dtype's share begins, so that the dtypes take different ones.
 _STARTS = Shares(0, 0, 1 / 2, 1 / 4, 0)
 
@@ -124,17 +129,20 @@ def _take_share(op: Op, dtype: str, kind: Kind, cases: Sequence[Case]) -> Sequen
     if kind not in SHARES:
         return cases
     column = dtype if dtype in Shares._fields else "other"
-    share = getattr(SHARES[kind], column)
+    share = getattr(SHARES[kind], column) * (SHARES[kind].costly if op.parts > 1 else 1)
     start = Random(f"{op.spec.name} {kind}").random() + getattr(_STARTS, column)
     return [case for at, case in enumerate(cases) if (at / len(cases) - start) % 1 < share]
 
 
-def _cover_options(cases: Iterable[Case]) -> list[Case]:
-    """Return those cases that have an option value which none before them has."""
-    seen, found = set[tuple[str, str]](), []
+def _cover_options(cases: Sequence[Case]) -> list[Case]:
+    """Return the first case with each option value, and the first few with each optional tensor."""
+    seen, found = Counter[object](), []
+    always = set.intersection(*(set(case.operands) for case in cases)) if cases else set()
     for case in cases:
-        own = {(name, repr(x)) for name, x in case.params.items() if name not in case.sizes}
-        if own - seen:
-            seen |= own
+        values = {(name, repr(x)) for name, x in case.params.items() if name not in case.sizes}
+        tensors = {name.partition(".")[0] for name in case.operands.keys() - always}
+        tensors -= {name.partition(".")[0] for name in always}
+        if any(not seen[x] for x in values) or any(seen[x] < _TRIES for x in tensors):
+            seen.update([*values, *tensors])
             found.append(case)
     return found
