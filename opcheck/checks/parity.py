@@ -70,19 +70,20 @@ def run_with_evidence(trial: Trial, backend: Executor) -> Verdict:
 
 
 def _choose_effort(case: Case) -> Effort | None:
-    """Decide what a case's grades may cost. A block is a chain by design, and gets none."""
-    if case.graph or case.dtype not in FLOAT_DTYPES:
+    """Decide what a case's grades may cost.
+
+    A block is a chain by design, and gets none. Nor does a call with one operand in a wider dtype,
+    which a kernel may convert to the tested one.
+    """
+    if case.graph or case.dtype not in FLOAT_DTYPES or changes_dtype(case.variation):
         return None
     if case.device:
         return Effort.NONE
-    options = [str(case.params[name]) for name in case.changed if name not in case.sizes]
-    if case.is_given:
-        is_telling = len(options) == 1 and options[0].startswith(_TELLING)
-    else:
-        is_telling = case.values in _TELLING and not options
+    words = [str(case.params[name]) for name in case.changed] if case.is_given else [case.values]
+    is_telling = any(word.startswith(_TELLING) for word in words)
     is_telling = is_telling and sum(x.size for x in case.operands.values()) <= _SMALL
-    is_usual = not case.changed and case.values == ORDINARY
-    return Effort.FULL if (is_usual or is_telling) and not case.layouts else Effort.IN_DOUBT
+    is_usual = not (case.changed or case.layouts) and case.values == ORDINARY
+    return Effort.FULL if is_usual or is_telling else Effort.IN_DOUBT
 
 
 def judge_outcome(trial: Trial, outcome: Outcome, grading: Effort | None = None) -> Verdict:
