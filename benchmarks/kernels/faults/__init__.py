@@ -35,7 +35,7 @@ MISSED = {
     "asinh_gradient_overflows_in_the_square": "PyTorch does the same; its grade drops",
     "rms_norm_gradient_cubes_the_scale": "it needs inputs past 2**42, and `large` has 2**40",
     "add_with_alpha_takes_int64_through_float64": "the reference's integers end at 2**53",
-    "mse_loss_backward_factor_underflows": "an unfused float16 chain does the same; its grade drops",
+    "mse_loss_backward_factor_underflows": "a float16 chain does the same; its grade drops",
     "layer_norm_saves_mean_in_storage_type": "a 16-bit chain does the same; its grade drops",
     "scaled_dot_product_attention_narrows_float32_mask": "so does a 16-bit chain; its grade drops",
     "log_softmax_adds_peak_to_logarithm": "x - logsumexp(x) does the same; its grade drops",
