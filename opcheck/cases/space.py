@@ -10,9 +10,8 @@ from typing import Any
 
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.variations import Scores, changes_dtype, list_sharing, list_variations
-from opcheck.cases.views import CONTIGUOUS, SWAPPED, VIEWS, keeps_contract, layout_applies
+from opcheck.cases.views import ALL_VIEWS, CONTIGUOUS, keeps_contract, layout_applies
 from opcheck.core.case import (
-    FILLED,
     MODES,
     MODES_WITH_FROZEN,
     OFF,
@@ -221,7 +220,7 @@ class Space:
         for word in filter(None, words.split(",")):
             name, is_layout, layout = word.partition("@")
             if is_layout:
-                point[f"@{name}"] = require("layout", layout, (*VIEWS, SWAPPED, FILLED))
+                point[f"@{name}"] = require("layout", layout, ALL_VIEWS)
             else:
                 name, _, text = word.partition("=")
                 point[name] = self._parse_value(name, text, dtype, name == long)

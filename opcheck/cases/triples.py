@@ -4,14 +4,14 @@ Each kind of triple is listed in full. Where that would cost too much, the dtype
 """
 
 from collections.abc import Iterator, Sequence
-from itertools import combinations, cycle, product
+from itertools import combinations, cycle, islice, product
 from random import Random
 
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Point
 from opcheck.cases.stacking import MILD_VALUES
-from opcheck.cases.views import CONTIGUOUS
-from opcheck.core.case import OFF, ON, ORDINARY
+from opcheck.cases.views import CONTIGUOUS, RARE_VIEWS, UNIT_VIEWS
+from opcheck.core.case import OFF, ON, ORDINARY, REPEATING
 from opcheck.core.dtypes import FLOAT_DTYPES
 
 # Past a warp and two, whole tiles of any size, past a block of threads, and vectors with a tail.
@@ -19,6 +19,8 @@ _LENGTHS = (67, 256, 1031, 4104)
 # The place of each dtype among those that share the work.
 _TURNS = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int32": 1, "bool": 2}
 _TILE = 8
+_TRIES = 6
+_COMMON_VIEWS = ("transposed", "channels_last", "stepped")
 
 
 def take_share(points: Sequence[Point], dtype: str, most: int) -> list[Point]:
@@ -69,7 +71,7 @@ def list_pattern_triples(generator: PointBuilder, most: int) -> list[Point]:
 def list_option_pairs(generator: PointBuilder, most: int) -> list[Point]:
     """Change two options and leave the rest usual, as the fast paths that covers miss want them.
 
-    The values that are kept out of covers take part. Every other point has aligned sizes.
+    The values that are kept out of covers take part.
     """
     changes = [
         {name: value}
@@ -77,15 +79,63 @@ def list_option_pairs(generator: PointBuilder, most: int) -> list[Point]:
         for value in (*option.crossed[1:], *option.apart)
     ]
     pairs = [a | b for a, b in combinations(changes, 2) if a.keys() != b.keys()]
-    aligned = {
-        name: size.usual + -size.usual % _TILE if index >= len(generator.space.sizes) - 2 else n
-        for index, ((name, size), n) in enumerate(
-            zip(generator.space.sizes.items(), generator.small_sizes.values(), strict=True)
-        )
-    }
-    sizes = cycle([{}, aligned][:: -1 if _TURNS.get(generator.dtype, 0) % 2 else 1])
-    points = [pair | next(sizes) for pair in pairs]
-    return list(filter(generator.make_case, take_share(points, generator.dtype, most)))
+    chosen = take_share(pairs, generator.dtype, most)
+    points = (_deal_sizes(generator, pair, Random(f"{pair} {generator.dtype}")) for pair in chosen)
+    return list(filter(generator.make_case, points))
+
+
+def list_view_triples(generator: PointBuilder, most: int) -> list[Point]:
+    """Try each common view of the first tensor along each long dimension under each option."""
+    first = next(iter(generator.layouts))
+    points = [
+        row | {"along": (name, 2 + (index + place) % 2)}
+        for place, (view, name) in enumerate(product(_COMMON_VIEWS, generator.space.sizes))
+        for index, row in enumerate(generator.cover(generator.options, name, {first: view}))
+        if (case := generator.make_case(row)) and case.layouts
+    ]
+    return [
+        lengthen(generator, point, *point.pop("along"))
+        for point in take_share(points, generator.dtype, most)
+    ]
+
+
+def list_rare_views(generator: PointBuilder, most: int) -> list[Point]:
+    """Give each rare view to each tensor alone and to all at once, under options dealt in turn."""
+    space, names = generator.space, list(generator.layouts)
+    rows = cycle([{}, *generator.cover(generator.options, "rare views")])
+    units = [{name: 1} for name, size in space.sizes.items() if size.least <= 1]
+    groups = [[name] for name in names] + [names] * (len(names) > 1)
+    # Kernels that lose the device on a misaligned row must get aligned ones.
+    views = [v for v in RARE_VIEWS if not (space.layouts_apart and v == "overlapping")]
+    points: list[Point] = []
+    for view, group in product((*views, *UNIT_VIEWS), groups):
+        if view in REPEATING and group[1:]:  # terms that are all equal round alike
+            continue
+        layouts = dict.fromkeys(group, view)
+        for sizes in units if view in UNIT_VIEWS else [{}, {}]:
+            rng = Random(f"{len(points)} {generator.dtype}")
+            tries = (
+                _deal_sizes(generator, row, rng, view in REPEATING) | layouts | sizes
+                for row in rows
+            )
+            cases = ((point, generator.make_case(point)) for point in islice(tries, _TRIES))
+            points += islice((point for point, case in cases if case and case.layouts), 1)
+    return take_share(points, generator.dtype, most)
+
+
+def _deal_sizes(
+    generator: PointBuilder, point: Point, rng: Random, is_short: bool = False
+) -> Point:
+    """Leave the sizes usual, align some of them, or make one long."""
+    sizes, kind = generator.space.sizes, rng.randrange(4)
+    if kind == 0 or (kind == 1 and is_short) or not sizes:
+        return point
+    if kind == 1:
+        return lengthen(generator, point, rng.choice(list(sizes)), rng.randrange(3))
+    # More aligned sizes than two would make the case costly.
+    chosen = rng.sample(list(sizes), min(kind - 1, len(sizes)))
+    aligned = {name: sizes[name].usual + -sizes[name].usual % _TILE for name in chosen}
+    return point | {name: min(n, sizes[name].most) for name, n in aligned.items()}
 
 
 def vary_around(generator: PointBuilder, held: Point, key: str) -> Iterator[Point]:

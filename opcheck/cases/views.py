@@ -17,8 +17,22 @@ CONTIGUOUS = "contiguous"
 VIEWS = ("transposed", "stepped", "padded", "offset", "expanded", "channels_last")
 # The first two axes swapped, as attention's heads and positions often are. Only in stacked cases.
 SWAPPED = "swapped"
+# Each of these gets a few cases of its own, from `standard` on.
+RARE_VIEWS = (
+    "padded_aligned",  # a slice of a fused projection: rows have gaps, and keep their alignment
+    "stepped_first",  # every other sample of a batch
+    "transposed_padded",  # column-major, with a leading dimension
+    "transposed_all",  # all axes reversed, as in Fortran
+    "channels_last_sliced",  # some of the channels of a channels-last tensor
+    "expanded_second",  # as one key head is for all query heads
+    "expanded_last",
+    "overlapping",  # rows that share elements, as `unfold` makes them
+)
+# Axes of length 1 may have any stride, in a tensor that still counts as contiguous.
+UNIT_VIEWS = ("unit_strides_1", "unit_strides_large")
+ALL_VIEWS = (*VIEWS, SWAPPED, FILLED, *RARE_VIEWS, *UNIT_VIEWS)
 
-_ROW_PADDING = 3
+_ROW_PADDING, _ALIGNED_PADDING = 3, 16
 
 
 @lru_cache(maxsize=4096)
@@ -28,6 +42,8 @@ def layout_applies(layout: str, shape: Shape) -> bool:
         return False
     strides, offset = _compute_geometry(layout, shape)
     dense = _compute_dense_strides(shape, range(len(shape)))
+    if layout in UNIT_VIEWS:
+        return strides != dense
     return offset > 0 or any(
         n > 1 and a != b for n, a, b in zip(shape, strides, dense, strict=True)
     )
@@ -93,6 +109,8 @@ def _compute_geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
     """Return the strides and the offset, in elements, of a named layout."""
     axes = list(range(len(shape)))
     long_axes = [axis for axis in axes if shape[axis] > 1]
+    if layout in (*RARE_VIEWS, *UNIT_VIEWS):
+        return _compute_rare_strides(layout, shape, long_axes), 0
     if layout == "transposed" and len(long_axes) >= 2:
         a, b = long_axes[-2:]
         axes[a], axes[b] = b, a
@@ -109,6 +127,40 @@ def _compute_geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
     step = {"stepped": 2, FILLED: 0}.get(layout, 1)
     offset = 1 if layout == "offset" else 0
     return tuple(step * stride for stride in _compute_dense_strides(shape, axes)), offset
+
+
+def _compute_rare_strides(layout: str, shape: Shape, long_axes: list[int]) -> Shape:
+    """Return contiguous strides where the shape has too few axes for the layout."""
+    axes = list(range(len(shape)))
+    dense = _compute_dense_strides(shape, axes)
+
+    def widen(axis: int, extent: int, order: Sequence[int]) -> Shape:
+        return _compute_dense_strides((*shape[:axis], extent, *shape[axis + 1 :]), order)
+
+    if layout in UNIT_VIEWS:
+        # A large stride stays a multiple of any alignment.
+        stride = 1 if layout == "unit_strides_1" else _ALIGNED_PADDING * math.prod(shape)
+        return tuple(stride if n == 1 else own for n, own in zip(shape, dense, strict=True))
+    if len(long_axes) < 2:
+        return dense
+    row, last = long_axes[-2:]
+    if layout == "padded_aligned":
+        return widen(last, shape[last] + _ALIGNED_PADDING, axes)
+    if layout == "stepped_first":
+        return tuple(own * (1 + (axis == long_axes[0])) for axis, own in enumerate(dense))
+    if layout == "transposed_padded":
+        axes[row], axes[last] = last, row
+        return widen(row, shape[row] + _ALIGNED_PADDING, axes)
+    if layout == "transposed_all" and len(long_axes) > 2:
+        return _compute_dense_strides(shape, axes[::-1])
+    if layout == "channels_last_sliced" and len(shape) > 2:
+        return widen(1, 2 * shape[1], [0, *axes[2:], 1])
+    if layout == "overlapping":
+        return widen(last, shape[last] // 2, axes)
+    if layout == "expanded_last" or (layout == "expanded_second" and len(long_axes) > 2):
+        repeated = last if layout == "expanded_last" else long_axes[1]
+        return tuple(own * (axis != repeated) for axis, own in enumerate(widen(repeated, 1, axes)))
+    return dense
 
 
 def _compute_dense_strides(shape: Shape, slowest_first: Sequence[int]) -> Shape:

@@ -1,6 +1,6 @@
 """The parity cases that `standard` adds to those of an op's covers, ladders and stacked cases.
 
-They are triples of triggers, rare option values, hard values in one operand alone, and variations.
+They are triples of triggers, rare options and views, hard values in one operand, and variations.
 """
 
 from collections.abc import Iterator
@@ -46,8 +46,10 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
         *triples.take_share([*_list_variations(generator, is_shipped)], dtype, most),
         *triples.take_share([*_list_lone_values(generator)] * is_shipped, dtype, most),
         *(_list_derived_values(generator) if is_shipped else ()),
-        *triples.list_option_pairs(generator, most),
+        *triples.list_rare_views(generator, most),
+        *triples.list_option_pairs(generator, 2 * most),
         *triples.take_share([*_list_isolated_options(generator)], dtype, most // 2),
+        *triples.list_view_triples(generator, most // 3),
         *triples.list_pattern_triples(generator, most),
     ]
     return list({case.id: case for case in map(generator.make_case, points) if case}.values())
@@ -58,9 +60,15 @@ def _list_rare_options(generator: PointBuilder) -> Iterator[Point]:
         for held in ({name: value} for value in option.rare):
             rows = generator.cover(generator.options, "rare", held)
             yield held if generator.make_case(held) or not rows else rows[0]
+            yield from (point | held for point in _list_few_isolated(generator, name))
             rows += triples.vary_around(generator, held, f"rare {held}")
             rows += (held | {"values": values} for values in generator.patterns)
             yield from triples.take_share(rows, generator.dtype, _MOST_PER_VALUE)
+
+
+def _list_few_isolated(generator: PointBuilder, beside: str) -> list[Point]:
+    others = [point for point in generator.isolated_options if beside not in point]
+    return triples.take_share(others, generator.dtype, 3)
 
 
 def _list_isolated_options(generator: PointBuilder) -> Iterator[Point]:

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from itertools import chain, cycle, islice
 
 from opcheck.cases.generate import CaseGenerator, Stages, generate_cases
 from opcheck.cases.space import Point
 from opcheck.cases.stacking import stack_triggers
+from opcheck.cases.triples import lengthen, take_share
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Executor
@@ -28,6 +30,7 @@ from opcheck.core.result import SECOND_GRADIENT, Status, Verdict
 from opcheck.reference.definition import Op
 
 _ADVICE = "a backward pass that is not meant to be differentiated needs @once_differentiable"
+_MOST_FROZEN = 40
 _JVP_LAYOUTS = ("contiguous", "transposed", "stepped", "channels_last")
 _JVP_VALUES = ("positive", "broad", "ties")
 
@@ -124,9 +127,32 @@ def _list_mode_points(generator: CaseGenerator) -> Iterator[list[Point]]:
         *generator.cover(factors, "modes"),
         *generator.cover(generator.options, "adds", generator.small_sizes | alone[0]),
         *stack_triggers(generator, "modes", 1 / 2, ordinary, [*modes, *tuning]),
+        *_list_frozen_points(generator, [*frozen, *tuning]),
     ]
     factors[next(iter(generator.layouts))] = ("contiguous", "channels_last")
     yield generator.cover(factors, "modes", crosses=lambda *pair: "gradients" in pair)
+
+
+def _list_frozen_points(generator: CaseGenerator, modes: list[str]) -> list[Point]:
+    """Try each mode in the plainest call that has its argument, and then with options and sizes."""
+
+    def applies(point: Point) -> bool:
+        case = generator.make_case(point)
+        return bool(case and is_mode_applicable(case))
+
+    options, sizes = generator.options, generator.space.sizes
+    plain = [{}, *({name: value} for name, own in options.items() for value in own[1:])]
+    first: list[Point] = []
+    others: list[Point] = []
+    for turn, held in enumerate({"gradients": mode} for mode in modes):
+        rows = list(filter(applies, generator.cover(options, f"{held}", held)))
+        calls = chain((point | held for point in plain), rows)
+        first += islice(filter(applies, calls), 1)
+        if not generator.space.generator:  # blocks and a user's own calls are costly
+            others += rows
+            pairs = zip(sizes, cycle(rows))
+            others += (lengthen(generator, row, name, turn % 2 + 1) for name, row in pairs)
+    return first + take_share(others, generator.dtype, _MOST_FROZEN)
 
 
 def _list_second_points(generator: CaseGenerator) -> Iterator[list[Point]]:
@@ -146,6 +172,7 @@ def _list_jvp_points(generator: CaseGenerator) -> Iterator[list[Point]]:
     yield [held, *[generator.option_cover[0] | held, *frozen[:1]] * is_primary]
     yield [
         *frozen,
+        *_list_frozen_points(generator, [point["gradients"] for point in frozen])[: len(frozen)],
         generator.small_sizes | held,
         generator.grow(held, generator.space.bulk // 32),
         *generator.cover(options | layouts, "jvp", held),

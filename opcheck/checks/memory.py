@@ -10,7 +10,7 @@ import numpy as np
 
 from opcheck.cases.data import make_inputs, make_upstream, scale_to
 from opcheck.cases.generate import CaseGenerator
-from opcheck.cases.space import Point
+from opcheck.cases.space import Point, Space
 from opcheck.cases.sparsity import find_entries, make_entry_mask
 from opcheck.cases.views import refill
 from opcheck.checks import parity
@@ -18,7 +18,7 @@ from opcheck.checks.scenario import Scenario, register
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_cause, combine_verdicts, make_failure
 from opcheck.core.call import Buffer, Call, Executor, Outcome
-from opcheck.core.case import OFF, Case
+from opcheck.core.case import OFF, Case, substitute
 from opcheck.core.dtypes import (
     DEFAULT_FLOATS,
     DEFAULT_INTEGERS,
@@ -258,6 +258,64 @@ class AfterOption(_Alternation):
         forms = {name: (b.shape, b.base.dtype) for name, b in buffers.items()}
         fitting = [n for n, b in other.buffers.items() if (b.shape, b.base.dtype) == forms.get(n)]
         return other.with_buffers({name: buffers[name] for name in fitting})
+
+
+@register
+class AfterUpdate(Scenario):
+    """This call, one that updates its state, and this call again, all on the very same tensors.
+
+    It finds what a kernel has derived from state and kept, though its own write changed the state.
+    """
+
+    name, check = "after_update", "memory"
+    steps = (
+        *run_once("before", memory="shared"),
+        *run_once("update", "update", "shared"),
+        *run_once("after", memory="shared"),
+    )
+
+    def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
+        yield []
+        yield [
+            {name: value, "gradients": OFF}
+            for name, values in generator.options.items()
+            for value in values
+            if self._list_updates(generator.space, generator.dtype, {name: value})
+        ]
+
+    def _list_updates(self, space: Space, dtype: str, point: Point) -> list[Case]:
+        """List the calls on the same tensors that differ from this one in a flag that is off."""
+        own = space.make_case("", dtype, point)
+        if own is None or space.generator or not any(x.is_state for x in own.operands.values()):
+            return []
+        flags = [name for name, value in own.arguments.items() if value is False]
+        changes = ({name: x} for name, option in space.options.items() for x in option.crossed)
+        others = filter(None, (space.make_case("", dtype, point | each) for each in changes))
+        return [
+            other
+            for other in others
+            if other.operands == own.operands
+            if any(other.arguments.get(flag, True) for flag in flags)
+        ]
+
+    def run(self, trial: Trial, backend: Executor) -> Verdict:
+        reference, call = trial.evaluation, trial.evaluation.call
+        updates = self._list_updates(reference.op.space, trial.case.dtype, dict(trial.case.params))
+        if not updates:
+            return Verdict(status=Status.UNSUPPORTED, note="no other call updates this one's state")
+        update = replace(call, arguments=substitute(updates[0].arguments, call.buffers))
+        outcome = backend.execute(replace(call, steps=self.steps, others={"update": update}))
+        if verdict := parity.judge_incomplete(trial, outcome, ("before", "update", "after")):
+            return verdict
+        if (verdict := parity.judge_outcome(trial, outcome.runs["before"])).status is Status.FAIL:
+            return verdict
+        state = outcome.runs["update"].state
+        given = {name: replace(call.buffers[name], base=base) for name, base in state.items()}
+        updated = Trial(reference.op, trial.case, reference.seed, given=given)
+        verdict = parity.judge_outcome(updated, outcome.runs["after"])
+        return add_cause(
+            verdict, "it is wrong after a call that updated its state: a cache is stale"
+        )
 
 
 @register

@@ -9,7 +9,7 @@ from opcheck.cases.generate import CaseGenerator, generate_cases
 from opcheck.cases.space import Point
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
-from opcheck.checks.verdicts import add_findings
+from opcheck.checks.verdicts import PASSED, add_findings
 from opcheck.core.arrays import Array
 from opcheck.core.call import Executor, Outcome, Sparse
 from opcheck.core.case import Case
@@ -37,7 +37,8 @@ def _list_points(generator: CaseGenerator) -> Iterator[list[Point]]:
     # Masks for 16-bit data are often drawn with fewer bits.
     every = generator.is_primary_dtype or generator.dtype == "float16"
     yield [*aligned, generator.grow({}, bulk)] if every else aligned[:1]
-    yield [*aligned, generator.grow({}, bulk)]
+    rare = {name: o.rare[0] for name, o in generator.space.options.items() if o.rare}
+    yield [*aligned, generator.grow({}, bulk), generator.grow(rare, bulk // 4, multiple=8)]
     yield [generator.grow({}, 4 * bulk, multiple) for multiple in (1, 8)]
 
 
@@ -52,7 +53,13 @@ def run(trial: Trial, backend: Executor) -> Verdict:
         return parity.judge_outcome(trial, judged)
 
     # Parity under the mask shows the scaling, and that the backward pass used the same mask.
-    verdict = parity.judge_outcome(Trial(reference.op, case, reference.seed, mask), judged)
+    # The output of a deeper stack shows only the product of its masks, and parity would need each.
+    is_product = case.arguments.get(reference.op.spec.rules.rate or "", 0) not in (
+        0,
+        case.params["rate"],
+    )
+    masked = Trial(reference.op, case, reference.seed, mask)
+    verdict = PASSED if is_product and not judged.error else parity.judge_outcome(masked, judged)
     if verdict.status is Status.UNSUPPORTED or judged.error:
         return verdict
     drawn = {name: _read_mask(run, undropped) for name, run in outcome.runs.items()}

@@ -38,7 +38,7 @@ MICRO_BATCHES = "micro_batches"
 # The layouts that repeat values. FILLED is one number seen at every index, which is what
 # `y.sum().backward()` hands to a kernel.
 FILLED = "filled"
-REPEATING = ("expanded", FILLED)
+REPEATING = ("expanded", FILLED, "expanded_second", "expanded_last", "overlapping")
 
 T = TypeVar("T")
 Arguments = dict[str, Any]

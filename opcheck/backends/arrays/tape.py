@@ -16,6 +16,7 @@ class ArrayTape(Tape):
     """Gradients are plain values here, so the library's `+` accumulates them."""
 
     _vjp: Vjp | None = None
+    _outputs: list[Tensor]
 
     @property
     def _library(self) -> ArrayLibrary:
@@ -29,10 +30,12 @@ class ArrayTape(Tape):
         outputs, self._vjp = self._trace(list(self.inputs.values()))
         for output in outputs:
             self._require_tensor(output, "returned")
+        self._outputs = outputs
         return outputs
 
     def vjp(self, upstream: Upstream, keep_graph: bool = False) -> Gradients:
-        return self._name_gradients(self._pull_back(self._vjp, upstream))
+        matched = {i: self._match_dtype(g, self._outputs[i]) for i, g in upstream.items()}
+        return self._name_gradients(self._pull_back(self._vjp, matched))
 
     def accumulate(self, upstream: Upstream, totals: Gradients, keep_graph: bool) -> Gradients:
         found = self.vjp(upstream)
@@ -91,6 +94,13 @@ class ArrayTape(Tape):
         if self.call.upstream and (found := self._library.vjp(call_kernel, inputs)):
             return found
         return call_kernel(*inputs), None
+
+    def _match_dtype(self, gradient: Tensor, output: Tensor) -> Tensor:
+        """Among mixed dtypes, an output may be wider than its upstream gradient."""
+        if getattr(gradient, "dtype", None) == getattr(output, "dtype", None):
+            return gradient
+        library = self._library
+        return library.upload(library.download(gradient).astype(library.download(output).dtype))
 
     def _with_inputs(self, inputs: Sequence[Tensor]) -> dict[str, Tensor]:
         return self.tensors | dict(zip(self.inputs, inputs, strict=True))

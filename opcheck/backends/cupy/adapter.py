@@ -12,7 +12,7 @@ from opcheck.backends.arena import Arena
 from opcheck.backends.base import Backend
 from opcheck.backends.blocks import BlockRunner
 from opcheck.backends.cupy import device, generator
-from opcheck.backends.cupy.arrays import concat, copy, fill, view_or_copy
+from opcheck.backends.cupy.arrays import concat, convert, copy, fill, view_or_copy
 from opcheck.backends.cupy.autograd import backpropagate, make_leaf
 from opcheck.backends.cupy.formulas import evaluate, reduce_terms
 from opcheck.backends.cupy.ops.products import matmul
@@ -48,6 +48,7 @@ class _Tape(Tape):
         before, seeds = device.launches, []
         for index, g in upstream.items():
             y = self._outputs[index]
+            g = convert(g, y.dtype)  # among mixed dtypes, the output may be the wider one
             seeds.append((y, g) if isinstance(y, Tensor) else (y.values, y.gather_stored(g)))
         onto = [
             (x, total) if isinstance(x := self.inputs[name], Tensor) else (x.values, total.values)

@@ -4,6 +4,7 @@ Their axes are equally long, so that a wrong rewrite raises no error.
 """
 
 from opcheck.blocks.shipped.parts import B, Blocks, T, batch_norm, conv, declare_affine, linear
+from opcheck.cases.space import Size
 
 BLOCKS = Blocks("near")
 _SQUARES = ("batch", 4, 4)
@@ -44,6 +45,35 @@ def norms(b: B, x: T) -> T:
         centred * b.rsqrt(b.mean(b.square(centred), -2, True) + 0.25) * weight + bias,
         (centred / (b.sqrt(b.mean(b.square(centred), -1, True)) + 0.25) + bias) * weight,
     )
+
+
+def _add_axes(rank: int, axes: tuple[int, ...]) -> None:
+    """At each rank, other numbers mean the first and the last axis."""
+    summary = f"softmax, norms, attention and a bias along the axes {axes} of {rank}"
+    shape, sizes = ("side",) * rank, {"side": Size(3, least=2, most=5)}
+
+    @BLOCKS.add(f"rank{rank}", summary, sizes=sizes, x=shape, y=shape)
+    def along_axes(b: B, x: T, y: T) -> T:
+        side, outputs = x.shape[0], []
+        weight, bias = declare_affine(b, "norm", side)
+        keys = b.permute(y, (*range(rank - 2), rank - 1, rank - 2))
+        for axis in axes:
+            powers, centred = b.exp(x), x - b.mean(x, axis, True)
+            shift = b.reshape(bias, (side, *[1] * (rank - 1 - axis % rank)))
+            outputs += [
+                powers / b.sum(powers, axis, True),
+                b.log(b.softmax(x, axis)),
+                centred * b.rsqrt(b.mean(b.square(centred), axis, True) + 0.25) * weight + bias,
+                x * b.rsqrt(b.mean(b.square(x), axis, True) + 0.25) * weight,
+                b.matmul(b.softmax(b.matmul(x, keys) * side**-0.5, axis), y),
+                b.matmul(x, y) + shift,
+            ]
+        return outputs
+
+
+_add_axes(2, (0,))
+_add_axes(3, (0, 1))
+_add_axes(4, (1, 2))
 
 
 @BLOCKS.add(x=("batch", 4))

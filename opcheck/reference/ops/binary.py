@@ -34,6 +34,8 @@ NARROWER = {"float64": "float32", "float32": "bfloat16", "int64": "int32", "int3
 WIDER = {"float16": "float32", "bfloat16": "float32", "float32": "float64"}
 # A kernel that passes its scalar as a float32 loses the last bit.
 _PAST_FLOAT32 = 2**24 + 1
+# In float32, its multiples times its reciprocal often fall short of a whole number.
+_MISSED_DIVISOR = 41
 
 
 def make_shapes(p: Params) -> tuple[Shape, Shape]:
@@ -60,6 +62,11 @@ def _move_slightly(values: Array, rng: Generator) -> Array:
     """Move values by less than the narrower operand's dtype can tell apart."""
     steps = [0, 2.0**-15, -(2.0**-15), 2.0**-30, -(2.0**-30)]  # for float32, and for float64
     return values * (1 + rng.choice(steps, values.shape))
+
+
+def _draw_multiples(values: Array, rng: Generator) -> Array:
+    multiples = _MISSED_DIVISOR * rng.integers(-6, 7, values.shape)
+    return np.where(rng.random(values.shape) < 0.75, multiples, values)
 
 
 def make_binary_space(
@@ -111,6 +118,8 @@ def make_binary_space(
                 return None
             if value == _PAST_FLOAT32 and p.dtype not in ("int64", "float64"):
                 return None
+            if value == _MISSED_DIVISOR:
+                arguments["input"] = replace(first, prepare=_draw_multiples)
             arguments[sides[side]] = value
         given = select_unusual(p, options)
         # Integers need a whole alpha. Among floats, one above 1 would overflow on its own.
@@ -157,10 +166,15 @@ COMPARED = make_binary_space(
 )
 LOGICAL = make_binary_space((), coarse=True, scalars=(0, -0.5))
 DIVIDED = make_binary_space(
-    BOTH_SIDES, rare_scalars=(1, -1, 0), rounding_mode=Option(None, apart=("floor", "trunc"))
+    BOTH_SIDES,
+    rare_scalars=(1, -1, 0, _MISSED_DIVISOR),
+    rounding_mode=Option(None, apart=("floor", "trunc")),
 )
 MODULI = make_binary_space(
-    ("right",), divides=True, scalars=(3, -3, -0.5), rare_scalars=(1, -1, 4, -4, _PAST_FLOAT32)
+    ("right",),
+    divides=True,
+    scalars=(3, -3, -0.5),
+    rare_scalars=(1, -1, 4, -4, _MISSED_DIVISOR, _PAST_FLOAT32),
 )
 POWERS = make_binary_space(
     BOTH_SIDES,
@@ -188,7 +202,12 @@ def div(input: Value, other: Value, *, rounding_mode: str | None = None) -> Var:
     quotient = as_var(input) / other
     if rounding_mode is None:
         return quotient
-    return store(apply_step({"floor": np.floor, "trunc": np.trunc}[rounding_mode], quotient))
+    whole = apply_step({"floor": np.floor, "trunc": np.trunc}[rounding_mode], quotient)
+    a, b = as_var(input), as_var(other)
+    if rounding_mode == "floor" and len(a.samples) == len(b.samples) == 1:
+        # The quotient of an exact multiple is a whole number, which no rounding moves.
+        whole = choices.where(np.fmod(a.exact, b.exact) == 0, as_var(whole.exact), whole)
+    return store(whole)
 
 
 @elementwise("binary", POWERS, rules={"amp": "float32"})

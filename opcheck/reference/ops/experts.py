@@ -38,7 +38,7 @@ _ALIGNMENT = 8
     scoring=Option("softmax", "sigmoid"),
     # In a row with fewer than topk experts left, a masked one may be chosen, but only once.
     # Close ones differ in their last 8 bits, which a sorting key may have given to the index.
-    logits=Option("ordinary", "close", apart=("masked", "sunken")),
+    logits=Option("ordinary", "close", apart=("masked", "sunken"), rare=("nan_rows",)),
     values=("broad", "offset", "flat", "constant", "ties", "near"),
     invalid={
         "too_many": lambda p: {"topk": p.experts + 1},
@@ -59,6 +59,8 @@ def moe_topk_cases(p: Params) -> Arguments | None:
         return None
     step = 2**7 * FORMATS[p.dtype].unit
     changes = {"masked": mask, "sunken": lambda x, _: x - 2**7, "close": lambda x, _: 3 + x * step}
+    # The padding tokens of a captured batch may hold NaN, and must still get valid experts.
+    changes["nan_rows"] = lambda x, _: np.where(np.arange(len(x))[:, None] % 3 == 1, np.nan, x)
     experts = p.experts if p.count == "any" else 1 << (p.experts - 1).bit_length()
     given = {"renormalize": p.renormalize, "scoring": p.scoring != "softmax" and p.scoring}
     return {

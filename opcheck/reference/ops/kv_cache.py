@@ -40,11 +40,13 @@ _CACHES = {
 }
 _PAGE, _SPARE_PAGES = 16, 2
 _LONG = 2**9
+# Under these windows the slots before them hold NaN too, as a server may have freed them.
+_FREEING_WINDOWS = (7, 16)
 _PLAIN = {"lengths": "equal", "group": 1}
 _SHARED: dict[str, Any] = {
     "kv_heads": Size(2, least=1, most=33),
     "dim": Size(8, least=1, most=257, step=8),
-    "page_size": Option(_PAGE, 1, 5, apart=(64, 256), rare=(32, 48)),
+    "page_size": Option(_PAGE, 1, 5, apart=(64, 256), rare=(32, 48, 512)),
     "cache": Option("same", "e4m3", apart=("e5m2", "e4m3_unscaled")),
 }
 
@@ -182,7 +184,7 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     lengths=Option("ragged", "equal", apart=("empty",)),
     shared_prefix=Option(False, apart=(True,)),
     scale=Option(None, 0.75),
-    window=Option(None, 6, apart=(1, 100), rare=(16, 17)),
+    window=Option(None, 6, apart=(1, 100), rare=_FREEING_WINDOWS),
     **SCORE_OPTIONS,
     return_lse=Option(False, True),
     index=Option("int32", apart=("int64",)),
@@ -207,6 +209,13 @@ def paged_attention_cases(p: Params) -> Arguments:
     shortest = {"ragged": 1, "equal": p.length, "empty": 0}[p.lengths]
     lengths = make_ragged_lengths(p.batch, p.length, shortest)
     tables, is_used = _allocate_pages(lengths, p.page_size, p.shared_prefix)
+
+    if p.window in _FREEING_WINDOWS and not p.shared_prefix:
+        slots = _find_slots(tables, p.page_size)
+        is_used = is_used.copy()
+        is_used.flat[slots[np.arange(slots.shape[1]) < np.array(lengths)[:, None] - p.window]] = (
+            False
+        )
 
     def poison_unused(values: Array, rng: Generator) -> Array:
         return np.where(is_used[..., None, None], values, np.nan)
@@ -258,9 +267,9 @@ def paged_attention(
     """One step of decoding, as in vLLM, for a (batch, heads, head) query. It has no gradients.
 
     Sequence b has `seq_lens[b]` keys, in the pages `block_tables[b]` of the caches that
-    `kv_cache_write` fills. All other slots may hold NaN. With `window` it sees only its last so
-    many keys. A float8 cache's codes are multiplied by their scale. The other options are as in
-    `varlen_attention`, and the logsumexp is (batch, heads).
+    `kv_cache_write` fills. With `window` it sees only its last so many keys. All slots that it
+    does not see may hold NaN. A float8 cache's codes are multiplied by their scale. The other
+    options are as in `varlen_attention`, and the logsumexp is (batch, heads).
     """
     lengths = seq_lens.integers[:, None]
     slots = _find_slots(block_tables.integers, key_cache.shape[1])[:, : lengths.max(initial=1)]

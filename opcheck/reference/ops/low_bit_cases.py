@@ -1,5 +1,6 @@
 """The cases of scaled quantisation, and the codes and scales that low-bit products also take."""
 
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -138,7 +139,7 @@ def quantize_scaled_cases(p: Params) -> Arguments | None:
     cols=_COLUMNS,
     format=Option(*SCHEMES),
     scales=Option(*BLOCKS),
-    codes=Option("normal", "every"),
+    codes=Option("normal", "every", rare=("extreme_scales",)),
     invalid={
         "format": lambda p: {"format": "float8"},
         "dtype": lambda p: {"format": "int8"},
@@ -154,9 +155,16 @@ def dequantize_scaled_cases(p: Params) -> Arguments | None:
     typical = 32 if has_global else 1 / scheme.largest
     if has_global:
         arguments["global_scale"] = make_scales((), "float32", 1 / typical / scheme.largest)
+    scales = make_scales(count_blocks(shape, scheme.block), scheme.scales, typical)
+    if p.codes == "extreme_scales":  # the least is a subnormal number in float32
+        if scheme.scales != E8M0 or p.dtype == "float16":
+            return None
+        scales = replace(
+            scales, prepare=lambda x, _: np.resize(np.exp2([-127, 118, -126]), x.shape)
+        )
     return {
         "input": make_codes(shape, scheme.codes, p.codes),
-        "scale": make_scales(count_blocks(shape, scheme.block), scheme.scales, typical),
+        "scale": scales,
         **arguments,
         "out_dtype": p.dtype,
     }

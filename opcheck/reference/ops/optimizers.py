@@ -26,18 +26,20 @@ Tensors = list[Var]
 Step = Callable[..., tuple[Var, ...]]
 
 NOT_COVERED = ("differentiable", "a tensor as `lr`", "gradients that repeat a row")
+# The place of an empty tensor beside two full ones.
+_WITH_EMPTY = {"empty_first": 0, "empty_middle": 1, "empty_last": 2}
 SHARED: dict[str, Any] = {
     "length": Size(19),
     "rows": Size(3, least=1, most=257),
     # One launch of PyTorch's multi-tensor kernels takes at most 64 pairs.
-    "tensors": Option(2, 1, apart=(66,)),
+    "tensors": Option(2, 1, apart=(66,), rare=(*_WITH_EMPTY,)),
     "steps": Option(2, 1, 4),
     # By step 400, one of Adam's two corrections has become 1.
     "step": Option(0, 7, 400, rare=(1, 70_000)),
     "lr": Option(0.25, None),
     "weight_decay": Option(None, 0.125, rare=(0.0,)),
     "maximize": Option(False, True),
-    "gradient": Option(DENSE, apart=(ROWS, "lazy")),
+    "gradient": Option(DENSE, apart=(ROWS, "lazy"), rare=("zeros", "tiny")),
     "masters": Option(False, apart=(True,)),
     "invalid": {"shapes": lambda p: {"grads": [Operand((p.length + 1,))] * 2}},
     "bulk": 2**15,
@@ -50,11 +52,19 @@ def _build_arguments(p: Params, state: dict[str, Operand], *options: str) -> Arg
     # In 16 bits the default rate would leave the weights as they are.
     if (p.masters and not narrow) or (p.lr is None and narrow and not p.masters):
         return None
-    small = [(i % 5 + 1,) for i in range(p.tensors)]
-    shapes = [(p.rows, p.length), (2, 3, 2, p.rows), *small][: p.tensors]
-    storage = DENSE if p.gradient == DENSE else ROWS
+    count = 2 if p.tensors in _WITH_EMPTY else p.tensors
+    small = [(i % 5 + 1,) for i in range(count)]
+    shapes = [(p.rows, p.length), (2, 3, 2, p.rows), *small][:count]
+    if p.tensors in _WITH_EMPTY:
+        shapes.insert(_WITH_EMPTY[p.tensors], (0, 3))
+    storage = ROWS if p.gradient in (ROWS, "lazy") else DENSE
     # Gradients keep away from zero, so that their squares do not vanish in float16.
     details = {"requires_grad": False, "prepare": lambda x, _: x + np.copysign(1, x)}
+    if p.gradient in ("zeros", "tiny"):  # here `eps` decides, and float16 does not hold it
+        if p.dtype == "float16":
+            return None
+        factors = [0, 1, 0] if p.gradient == "zeros" else [2**-27]
+        details["prepare"] = lambda x, _: x * np.resize(factors, x.shape)
     grads = [make_operand(storage, shape, HALF_FILLED, **details) for shape in shapes]
     if p.masters:  # master weights are there for updates that 16 bits would lose
         grads[-1] = replace(grads[-1], scale=2**-12, prepare=None)

@@ -1,5 +1,6 @@
 """The cases of the recurrent layers."""
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -16,6 +17,8 @@ from opcheck.reference.ops.common import get_init_scale
 CLIP = (-0.3, 0.45)
 # By number of gates, the biases that make a cell pass its input on and remember nothing.
 _TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
+# What two independent masks of rate 0.5 drop together.
+_RATE_OF_TWO_MASKS = 0.75
 
 _LAST, _GATES = Tile((-1,)), Tile((0, 1), blocks=4)
 _SAMPLES = Tiling(dict.fromkeys(("input", "h0", "c0"), Tile((1,))), output=Tile((1,)))
@@ -103,7 +106,7 @@ def make_recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
 
 
 def make_probe_space(layers: Space, gates: int) -> Space:
-    """Return cases of two layers, whose output is zero just where dropout hit between them."""
+    """Return cases of two or three layers, whose output is zero just where dropout hit between them."""
 
     def fix(operand: Operand, values: Array) -> Operand:
         return replace(operand, prepare=lambda *_: values)
@@ -117,7 +120,11 @@ def make_probe_space(layers: Space, gates: int) -> Space:
         arguments = layers.build(p)
         assert arguments is not None
         weights, biases = (list(map(shrink, arguments[n])) for n in ("weights", "biases"))
-        for side, at in enumerate(range(len(weights) // 2, len(weights), 2)):
+        if (p.layers == 3) != (p.rate == _RATE_OF_TWO_MASKS):
+            return None
+        directions = 1 + p.bidirectional
+        for sweep, at in enumerate(range(2 * directions, len(weights), 2)):
+            side = sweep % directions
             identity = np.zeros(weights[at].shape)
             new_gate = identity[(gates > 1) * 2 * p.hidden :][: p.hidden]
             new_gate[:] = np.eye(p.hidden, identity.shape[1], side * p.hidden)
@@ -128,14 +135,17 @@ def make_probe_space(layers: Space, gates: int) -> Space:
             for tensors in (weights, biases):
                 tensors[at + 1] = fix(tensors[at + 1], np.zeros(tensors[at + 1].shape))
         input = replace(arguments["input"], domain=(0.5, 1.5))
-        return arguments | {"input": input, "weights": weights, "biases": biases, "dropout": p.rate}
+        rate = 1 - math.sqrt(1 - p.rate) if p.layers == 3 else p.rate
+        return arguments | {"input": input, "weights": weights, "biases": biases, "dropout": rate}
 
     options = {name: layers.options[name] for name in ("bidirectional", "batch_first")}
-    options |= {"layers": Option(2), "states": Option(False)}
+    options |= {"layers": Option(2, rare=(3,)), "states": Option(False)}
     sizes = {
         **layers.sizes,
         "steps": Size(2, 1, 8),
         "batch": Size(8, 1, 257),
         "hidden": Size(4, 1, 129),
     }
-    return Space(build, sizes, {"rate": Option(0.25, 0.5), **options}, bulk=2**13)
+    return Space(
+        build, sizes, {"rate": Option(0.25, 0.5, rare=(_RATE_OF_TWO_MASKS,)), **options}, bulk=2**13
+    )

@@ -131,6 +131,10 @@ def _select_findings(failure: Result, handle: BackendHandle) -> list[Finding]:
     findings.sort(key=lambda finding: Fault.from_finding(finding) != main)
     if failure.check == "replay":
         raise NoScript(f"opcheck itself captures the block's CUDA graphs. {_SHRINK_INSTEAD}")
+    if "ordeal=after_update" in failure.id:
+        raise NoScript(
+            f"its exact answer depends on the state that the kernel left. {REPORT_INSTEAD}"
+        )
     if failure.check == "random" and main.symptom not in _IN_THE_CALL_ITSELF:
         raise NoScript(_REFUSALS["randomness"])
     if not (findings := list(filter(_is_showable, findings))):
