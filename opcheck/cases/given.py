@@ -13,6 +13,7 @@ import numpy as np
 from opcheck.cases.data import scale_to
 from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.space import Option, Point, Space
+from opcheck.cases.triples import list_rare_views
 from opcheck.core.arrays import (
     HOST_PIECE,
     LARGE_ELEMENTS,
@@ -37,6 +38,7 @@ from opcheck.core.operand import Operand
 
 # Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
 SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}
+_MAX_RARE_VIEWS = 32
 _MAX_FROZEN = 8
 # A few whole numbers may be in order by chance.
 _SORTED_BY_DESIGN = 3
@@ -204,6 +206,7 @@ class GivenCaseGenerator(CaseGenerator):
 
     def standard(self) -> Iterator[Point]:
         yield from super().standard()
+        yield from list_rare_views(self, _MAX_RARE_VIEWS) if self.layouts else ()
         for name, size in self.space.sizes.items():
             yield from (self.resize(name, n) for n in _EVEN_SIZES if size.allows(n))
             longest = self._find_longest(name)
