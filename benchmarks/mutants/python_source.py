@@ -30,7 +30,7 @@ _STATIC_ERRORS = ("NameError", "UnboundLocalError", "AttributeError", "TypeError
 
 class PythonKernels:
     name, on_gpu = "python", False
-    effort = Effort(calls=400, elements=2**18, seconds=4, patience=10)
+    effort = Effort(calls=800, elements=2**18, seconds=5, patience=10)
 
     def __init__(self) -> None:
         self._kernels = sound.sound_kernels()

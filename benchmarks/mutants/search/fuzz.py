@@ -14,7 +14,7 @@ from opcheck.core.dtypes import FLOAT_DTYPES, numpy_dtype
 
 Shape = tuple[int, ...]
 _PATTERNS = "normal positive negative offset spread whole halves constant ramp sparse".split()  # noqa: SIM905
-_SPECIALS = "nan inf -inf masked zeros outlier extremes".split()  # noqa: SIM905
+_SPECIALS = "nan inf -inf masked masked zeros outlier extremes extremes".split()  # noqa: SIM905
 _VIEWS = "permuted permuted last padded stepped shifted expanded".split()  # noqa: SIM905
 _ROUND = (2, 4, 8, 8, 16, 32, 64, 128)
 
@@ -34,7 +34,7 @@ class Fuzz:
         self.elements = 16 * (most_elements / 16) ** self.random.random() ** 1.5
         self.has_gradients, self._is_round = self.chance(0.75), self.chance(0.35)
         self._views, self._patterns = self.pick(0, 0, 0.3, 0.7), self.pick(0, 0.3, 0.6, 1)
-        self._specials, self._scales = self.pick(0, 0, 0, 0.5), self.pick(0, 0, 0.4, 1)
+        self._specials, self._scales = self.pick(0, 0, 0.4, 0.9), self.pick(0, 0, 0.4, 1)
         self._options = self.pick(0.2, 0.5, 0.8)
         self.is_elementwise = self.is_exact = False
         self.is_differentiable = True

@@ -45,7 +45,7 @@ class Probe:
             self._arguments = list_generators()[op.name](self._fuzz, op.name)
             self._buffers = dict(find_leaves(self._arguments, Buffer))
             self.call = Call(op, self._fuzz.dtype, self._arguments)
-            self._passed = self._forward(self._buffers)
+            self._passed = self._forward()
             if any(buffer.requires_grad for buffer in self._buffers.values()):
                 self.call = replace(self.call, upstream=tuple(map(self._pull, self._passed[1])))
 
@@ -86,7 +86,9 @@ class Probe:
             if not changed:
                 return self._find_stray_write(mutant, original)
             if not self._is_right(good):
-                return None
+                # Its forward pass may be right all the same.
+                good = {name: x for name, x in good.items() if not name.startswith("gradient")}
+                changed = [name for name in changed if name in good and self._is_right(good)]
             return next(
                 filter(None, (self._compare(n, bad.get(n), good[n]) for n in changed)), None
             )
@@ -108,15 +110,16 @@ class Probe:
                 found[f"gradient of {name}"] = zeros if gradient is None else gradient
         return found
 
-    def _forward(self, buffers: dict[str, Buffer], nudge: int = 0) -> tuple[Any, list[Any]]:
+    def _forward(self, nudge: int = 0, dtype: torch.dtype = torch.float64) -> tuple[Any, list[Any]]:
         def convert(buffer: Buffer, widens: bool = True) -> torch.Tensor:
             x = np.array(buffer.view(), order="C")
             if x.dtype.name not in FLOAT_DTYPES or not widens:
                 bits = torch.from_numpy(x.view(f"i{x.itemsize}"))
                 return bits.view(getattr(torch, x.dtype.name))
-            return torch.from_numpy(self._nudge(x, nudge)).requires_grad_(buffer.requires_grad)
+            wide = torch.from_numpy(self._nudge(x, nudge)).to(dtype)
+            return wide.requires_grad_(buffer.requires_grad)
 
-        inputs = {name: convert(buffer) for name, buffer in buffers.items()}
+        inputs = {name: convert(buffer) for name, buffer in self._buffers.items()}
         replaced = {
             name: convert(value, widens=False) if isinstance(value, Buffer) else value
             for name, value in self._fuzz.in_float64.items()
@@ -167,9 +170,15 @@ class Probe:
 
     @cached_property
     def _nearby(self) -> list[Tensors]:
-        """The answers for inputs that are one rounding away: what conditioning and ties explain."""
-        nudges = range(1, len(_NUDGES) + 1)
-        return [self._answer(self._forward(self._buffers, n), n) for n in nudges]
+        """Other answers that are as good.
+
+        Those for inputs one rounding away show what conditioning and ties explain. That in float32
+        shows what its range and the rounding of a mean explain, from which an original may be free.
+        """
+        answers = [self._answer(self._forward(n), n) for n in range(1, len(_NUDGES) + 1)]
+        if self.call.dtype != "float64":
+            answers.append(self._answer(self._forward(dtype=torch.float32)))
+        return answers
 
     def _errors(self, name: str, got: Array) -> Array:
         """By element. One that has no gradient, or that overflows as it should, has none."""
