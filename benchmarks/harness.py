@@ -27,10 +27,11 @@ class Harness:
         self.plan = replace(plan, has_shares=True)
         self._handles: dict[int, BackendHandle] = {}
 
-    def list_cases(self, backend: Backend) -> Cases:
-        """Each case with the name of its check."""
+    def list_cases(self, backend: Backend, dtype: str | None = None) -> Cases:
+        """Each case with the name of its check: in all of the dtypes, or in this one."""
         schedule = Schedule(self.plan, self._wrap(backend), self._options, Results({}))
-        stages = (stage for item in self.plan.items for stage in schedule.list_stages(item))
+        items = (item for item in self.plan.items if dtype in (None, item.dtype))
+        stages = (stage for item in items for stage in schedule.list_stages(item))
         return [pair for _, cases in stages for pair in cases]
 
     def results(self, backend: Backend) -> Iterator[tuple[Case, Result]]:

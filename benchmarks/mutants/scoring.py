@@ -58,12 +58,13 @@ class Scorer:
 
     def list_cases(self, level: str) -> Iterator[tuple[Harness, str, Case]]:
         """Those of `opcheck.check` that no lower level has."""
+        *lower, harness = (
+            Harness(self._mutant.op, self.dtypes, level=own, extensions=True)
+            for own in LEVELS[: LEVELS.index(level) + 1]
+        )
         for dtype in self.dtypes:
-            options: Any = {"op": self._mutant.op, "dtypes": [dtype], "extensions": True}
-            lower = (Harness(**options, level=own) for own in LEVELS[: LEVELS.index(level)])
-            seen = {(c, case.id) for each in lower for c, case in each.list_cases(self.backend)}
-            harness = Harness(**options, level=level)
-            cases = harness.list_cases(self.backend)
+            seen = {(c, x.id) for each in lower for c, x in each.list_cases(self.backend, dtype)}
+            cases = harness.list_cases(self.backend, dtype)
             yield from ((harness, c, case) for c, case in cases if (c, case.id) not in seen)
 
     def draw_probe(self, number: int, elements: int) -> Probe:
