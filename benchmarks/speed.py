@@ -1,6 +1,7 @@
 """Times the checks beside their peers: python -m benchmarks.speed [PART]...
 
-The parts are run, one_op, parity, gradients and scaling.
+The parts are run (a whole `opcheck run`), one_op (`opcheck.check` on each op, in one dtype),
+parity, gradients and scaling.
 """
 
 import argparse
@@ -10,9 +11,12 @@ import sys
 import tempfile
 import tracemalloc
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from fnmatch import fnmatchcase
 from functools import partial
+from importlib import import_module
+from pathlib import Path
 from statistics import median
 from time import perf_counter
 
@@ -29,12 +33,20 @@ from opcheck.backends.torch.tensors import upload
 from opcheck.cases.generate import CaseGenerator
 from opcheck.core.call import Call
 from opcheck.core.case import Case, substitute
+from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.options import Options
+from opcheck.core.result import Result
 from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
+from opcheck.report.reading import read_report
 from opcheck.runner.execution import run_cases
+from opcheck.runner.ids import parse_id
 from opcheck.runner.plan import make_plan
+from opcheck.runner.workers import count_cores
 
+# PyTorch takes seconds to import these, which would count against whichever op came first.
+_IMPORTED_AT_FIRST_USE = ("torch._dynamo", "torch._decomp.decompositions_for_jvp")
+_SLOWEST = 8
 GRADIENT_INPUTS = 4096
 SCALED = {"tanh": 2**17, "sum": 2**17, "softmax": 2**17, "layer_norm": 2**16, "conv2d": 2**15}
 
@@ -48,23 +60,73 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
     return min(once() for _ in range(repeats))
 
 
-def run() -> None:
+def time_peer(cases: Iterable[Case]) -> float:
+    """Return the time of a test by hand on those cases that PyTorch takes."""
+    plain = (c for c in cases if not (c.extension or c.may_refuse or is_sharded(c)))
+    return sum(seconds(by_hand(Evaluation(OPS[case.op], case, 0).call)) for case in plain)
+
+
+def is_sharded(case: Case) -> bool:
+    return any(operand.shard for operand in case.operands.values())
+
+
+def list_passed(results: Iterable[Result]) -> list[Case]:
+    """List the parity cases that passed. On the others PyTorch may crash this process."""
+    passed = (r for r in results if r.check == "parity" and r.status == "pass" and r.op in KERNELS)
+    return [parse_id(text).case for text in {":parity:" + r.id.split(":", 2)[2] for r in passed}]
+
+
+def run(options: argparse.Namespace) -> None:
+    selection = [f"--backend={name}" for name in options.backend or ()]
+    selection += [f"--op={glob}" for glob in options.op or ()]
     with tempfile.TemporaryDirectory() as folder:
-        command = [sys.executable, "-m", "opcheck", "run", "--out", folder]
-        taken = seconds(partial(subprocess.run, command, check=True, capture_output=True))
-    megabytes = resource.getrusage(resource.RUSAGE_CHILDREN).ru_maxrss / 1024
-    print(f"opcheck run: {taken:.0f} s, largest process {megabytes:.0f} MB")
+        start = perf_counter()
+        command = [sys.executable, "-m", "opcheck", "run", "--out", folder, *selection]
+        done = subprocess.run(command, capture_output=True, text=True)
+        taken = perf_counter() - start
+        if done.returncode not in (0, 1):  # the run is incomplete, so its time says nothing
+            raise SystemExit(done.stdout + done.stderr)
+        [summary] = read_report([Path(folder)]).runs
+    used = resource.getrusage(resource.RUSAGE_CHILDREN)
+    print(
+        f"opcheck run: {taken:.0f} s for {len(summary.results):,} cases on "
+        f"{' and '.join(summary.plan.backends)}, {len(summary.failures)} failed, with "
+        f"{count_cores()} cores. Largest process {used.ru_maxrss / 1024:.0f} MB",
+        flush=True,
+    )
+    if not options.no_peer:
+        cases = list_passed(summary.results)
+        peer = time_peer(cases)
+        print(f"    assert_close on its {len(cases):,} parity cases, on one CPU core: {peer:.0f} s")
 
 
-def one_op() -> None:
-    def check(op: str) -> None:
-        # Some of these kernels have proven faults, which only a backend lists as known.
-        with suppress(opcheck.CheckFailed):
-            opcheck.check(op, KERNELS[op], dtypes="float32")
+def one_op(options: argparse.Namespace) -> None:
+    def check(op: str) -> list[Result]:
+        try:
+            return opcheck.check(op, KERNELS[op], dtypes=dtypes[op])
+        except opcheck.CheckFailed as failure:  # only a backend lists PyTorch's faults as known
+            return list(failure.results)
 
-    times = {op: seconds(partial(check, op)) for op in KERNELS}
-    worst = ", ".join(f"{op} {times[op]:.1f} s" for op in sorted(times, key=times.get)[-8:])
-    print(f"opcheck.check: a median of {median(times.values()):.1f} s. At worst: {worst}")
+    ops = [op for op in KERNELS if any(fnmatchcase(op, glob) for glob in options.op or "*")]
+    offered = {op: OPS[op].spec.dtypes for op in ops}
+    dtypes = {op: options.dtype if options.dtype in own else own[0] for op, own in offered.items()}
+    for module in _IMPORTED_AT_FIRST_USE:
+        import_module(module)
+    times, results = {}, {}
+    for op in ops:
+        start = perf_counter()
+        results[op] = check(op)
+        times[op] = perf_counter() - start
+        print(f"{op}: {times[op]:.1f} s", file=sys.stderr, flush=True)
+    print(
+        f"opcheck.check, {len(ops)} ops: a median of {median(times.values()):.1f} s. The slowest:"
+    )
+    for op in sorted(times, key=times.__getitem__, reverse=True)[:_SLOWEST]:
+        words = [f"    {op} in {dtypes[op]}: {times[op]:.1f} s for {len(results[op])} cases"]
+        words += ["with failures"] * any(result.fails() for result in results[op])
+        if not options.no_peer:
+            words += [f"assert_close on parity's: {time_peer(list_passed(results[op])):.1f} s"]
+        print(*words, sep=", ", flush=True)
 
 
 def by_hand(call: Call) -> Callable[[], None]:
@@ -164,15 +226,27 @@ def scaling() -> None:
         )
 
 
-PARTS = {part.__name__: part for part in (run, one_op, parity, gradients, scaling)}
+PARTS: dict[str, Callable[[argparse.Namespace], None]] = {
+    "run": run,
+    "one_op": one_op,
+    "parity": lambda _: parity(),
+    "gradients": lambda _: gradients(),
+    "scaling": lambda _: scaling(),
+}
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", metavar="PART")
-    names = parser.parse_args().parts
-    if unknown := set(names) - PARTS.keys():
+    parser.add_argument("--op", action="append", metavar="GLOB", help="for run and one_op")
+    parser.add_argument("--backend", action="append", help="for run")
+    parser.add_argument("--dtype", default="float32", choices=TESTABLE_DTYPES, help="for one_op")
+    parser.add_argument("--no-peer", action="store_true", help="for run and one_op")
+    options = parser.parse_args()
+    if unknown := set(options.parts) - PARTS.keys():
         parser.error(f"there is no part {min(unknown)!r}. Choose from {', '.join(PARTS)}")
+    if idle := [g for g in options.op or () if not any(fnmatchcase(op, g) for op in KERNELS)]:
+        parser.error(f"no op matches {idle[0]!r}")
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)  # as NumPy has, on both sides
-    for name in names or PARTS:
-        PARTS[name]()
+    for name in options.parts or PARTS:
+        PARTS[name](options)
