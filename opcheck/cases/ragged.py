@@ -12,8 +12,8 @@ def make_ragged_lengths(batch: int, longest: int, shortest: int) -> tuple[int, .
     """Return unsorted lengths that start with a middling one, the longest and the shortest."""
     span = max(longest - shortest, 0)
     first = (span - span // 2, span, 0) if batch > 1 else (span // 2,)
-    extra = (*first, *(7 * i % (span + 1) for i in range(len(first), batch)))
-    return tuple(min(shortest + n, longest) for n in extra[:batch])
+    extra = np.append(first, 7 * np.arange(len(first), batch) % (span + 1))
+    return tuple(np.minimum(shortest + extra[:batch], longest).tolist())
 
 
 def poison_padding(

@@ -4,45 +4,56 @@ import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import lru_cache
-from itertools import cycle, islice
+from itertools import chain, cycle, islice, zip_longest
 from typing import NamedTuple
 
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Point, Size
 from opcheck.cases.stretching import LIMITS, Stretch, find_period, shorten_case
 from opcheck.checks.stretches import count_elements, find_stretches
-from opcheck.core.case import Case
+from opcheck.core.case import OFF, ON, Case
 from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.reference.definition import OPS, Op
 from opcheck.reference.evaluation import Evaluation
 
 # Far enough past a limit that whole blocks lie beyond it, and odd.
 _PAST = 1061
-_PAST_16_BITS, _PAST_24_BITS = 2**16 + _PAST, 2**24 + _PAST
-# The second is a multiple of 64. A path may also be meant for the lengths between two limits, or
-# miscount at exactly 2**16.
-_RUNGS = (_PAST_16_BITS, 2**17 + 1088, 2**15 + _PAST, 2**16)
+_PAST_12_BITS, _PAST_15_BITS, _PAST_16_BITS, _PAST_24_BITS = (
+    2**k + _PAST for k in (12, 15, 16, 24)
+)
+# This one is a multiple of 64.
+_PAST_17_BITS = 2**17 + 1088
+# A path may be meant for the lengths between two limits, or miscount at exactly 2**16.
+_RUNGS = (_PAST_15_BITS, 2**16, _PAST_16_BITS, _PAST_17_BITS)
+# A length at which to measure how the operands grow.
+_SAMPLE = 1024
 # At `standard`: the dtypes that pass 2**24, and how many stretched and direct cases each dtype has.
 _TOP_DTYPES = ("float32", "bfloat16")
-_STRETCHED, _DIRECT = 20, 2
+_STRETCHED, _DIRECT = 28, 2
 # Libraries loop over the samples or the groups of a convolution, and over the steps of a scan.
-_STRETCHED_IF_SLOW, _SLOW_FAMILIES = 8, ("convolution",)
+_STRETCHED_IF_SLOW, _SLOW_FAMILIES = 10, ("convolution",)
 # Elements in the largest tensor of a stretched case and of a direct one, with gradients and
 # without, and in all operands of one past 2**24.
 _MAX_STRETCHED, _MAX_DIRECT, _MAX_DIRECT_FORWARD, _MAX_TOP = 9 << 18, 5 << 15, 9 << 16, 9 << 22
+# Beyond this in all operands, even the search for a stretch is slow.
+_MAX_TRIED = 2**18
+# A block's inner tensors are not counted.
+_MAX_BLOCK = 2**18
 # Spaces declare less than these where the reference or the kernels are slow.
 _DIRECT_BULK, _TOP_BULK = 2**13, 2**15
 _VECTOR = 8
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    if level == "quick" or op.space.generator or op.space.is_given:
+    if level == "quick" or op.space.is_given:
         return []
     return _list_cached(op, dtype, level == "full")
 
 
 @lru_cache(maxsize=16)
 def _list_cached(op: Op, dtype: str, is_full: bool) -> list[Case]:
+    if op.spec.is_block:
+        return list(_Chooser(op.space, dtype, op, is_full).list_block_cases())
     cases = [*_Chooser(op.space, dtype, op, False).list_cases()]
     cases += _Chooser(op.space, dtype, op, True).list_cases() if is_full else ()
     return list({case.id: case for case in cases}.values())
@@ -65,7 +76,12 @@ def has_room_for_reference(op: Op, case: Case) -> bool:
 def _is_linear(op: Op, name: str) -> bool:
     """True if the reference's cost is low and linear in a size. A user's may be quadratic."""
     space = op.space
-    return op.spec.name in OPS and space.bulk >= _DIRECT_BULK and is_unbounded(space.sizes[name])
+    return (
+        op.spec.name in OPS
+        and not op.spec.is_block
+        and space.bulk >= _DIRECT_BULK
+        and space.sizes[name].most > 256
+    )
 
 
 class _Fit(NamedTuple):
@@ -88,15 +104,22 @@ class _Chooser(PointBuilder):
         return is_slow and not self.is_full
 
     def list_cases(self) -> Iterator[Case]:
-        sizes, deck = self.space.sizes, cycle(self.option_cover)
-        count = max(len(self.option_cover), len(_RUNGS))
-        share = (_STRETCHED_IF_SLOW if self._is_slow else _STRETCHED) // (len(sizes) or 1)
-        count = 2 * count if self.is_full else min(count, max(share, 1))
-        direct: list[Case] = []
+        sizes = self.space.sizes
+        # With one option changed, the usual operands are there too, and their gradients.
+        singles = [{name: value} for name, own in self.options.items() for value in own[1:]]
+        points = [*self.option_cover, *(p for p in singles if p not in self.option_cover)]
+        count = 2 * (len(points) + len(_RUNGS))
+        if not self.is_full:
+            share = (_STRETCHED_IF_SLOW if self._is_slow else _STRETCHED) // (len(sizes) + 1)
+            count = min(count // 2, max(share, 1))
+        direct: list[list[Case]] = []
         tops: dict[str, Case | None] = {}
+        deck = cycle(points)
         for turn, name in enumerate(sizes):
             unfit: list[Point] = []
-            stretched = islice(self._list_stretched(name, deck, turn, unfit), count + (not turn))
+            # The first size is mostly the batch, which models make longest.
+            own = count if turn else min(2 * count, max(count, len(points) + len(_RUNGS)))
+            stretched = islice(self._list_stretched(name, deck, turn, unfit), own)
             for index, (case, stretch) in enumerate(stretched):
                 if index == 0 or is_unbounded(sizes[name]) or not stretch.is_spread:
                     yield case
@@ -104,22 +127,34 @@ class _Chooser(PointBuilder):
                 key = f"{kind} {name}" if self.is_full else kind
                 if key not in tops and self._wants_top(kind, name):
                     tops[key] = self._make_top(case, kind)
-            direct += islice(self._list_direct(name, unfit), 3 if self.is_full else 1)
-        yield from direct if self.is_full else self._take_turns(direct)
+            direct.append([*islice(self._list_direct(name, unfit), 2 * _DIRECT)])
+        yield from chain(*direct) if self.is_full else self._take_turns(direct)
         chosen = [top for _, top in sorted(tops.items(), reverse=True) if top]
         yield from chosen if self.is_full or self.is_primary_dtype else chosen[:1]
+
+    def list_block_cases(self) -> Iterator[Case]:
+        """Lengthen a block's first size, for what fusion adds to the faults of its ops."""
+        for name in list(self.space.sizes)[: self.is_full or self.dtype in _TOP_DTYPES]:
+            modes = {option: values[-1] for option, values in self.options.items()}
+            # A compiler fuses more where no backward pass needs the inner results.
+            gradients = (OFF, ON) if self.is_primary_dtype else (ON, OFF)
+            for length, mode in zip((_PAST_15_BITS, _PAST_16_BITS), gradients, strict=True):
+                point = self.small_sizes | modes | {"gradients": mode}
+                if stretched := self._make_stretched(point, name, length, _MAX_BLOCK):
+                    yield stretched[0]
 
     def _list_stretched(
         self, name: str, deck: Iterator[Point], turn: int, unfit: list[Point]
     ) -> Iterator[tuple[Case, Stretch]]:
-        """Yield the usual options past 2**16, and then other options, lengths and layouts.
+        """Yield the usual options past 2**16 and 2**15, and then other options and layouts.
 
         unfit: gains the points that cannot be stretched.
         """
         # Such as a loss that is not reduced, or a norm in inference.
         independent = self.space.batching[1] if self.space.batching else {}
-        rungs = [n for n in _RUNGS if n <= _PAST_16_BITS or not self._is_slow]
-        lengths = islice(cycle(rungs), 1 + turn % 3, None)
+        high = [_PAST_16_BITS] if self._is_slow else [_PAST_17_BITS, _PAST_16_BITS]
+        # Most options come past 2**16, where they also meet every limit below.
+        lengths = chain([_PAST_15_BITS, high[0], 2**16], cycle(high[::-1]))
         tries = len(self.option_cover) + 1 if is_unbounded(self.space.sizes[name]) else 3
         options: Point = {}
         found, misses, length = 0, 0, _PAST_16_BITS
@@ -132,14 +167,16 @@ class _Chooser(PointBuilder):
                     found, misses, length = found + 1, 0, next(lengths)
                     break
                 unfit.append(options)
-            options = next(deck)
+            options = next(deck) if found != 1 or misses else options
 
     def _vary(self, point: Point, name: str, length: int, index: int) -> Point:
-        """Give some points whole vectors along the last size, and some another layout."""
+        """Give some points whole vectors along the last size, no gradients, or another layout."""
         sizes = self.space.sizes
         for last in [other for other in sizes if other != name and length % _VECTOR == 0][-1:]:
             width = math.lcm(_VECTOR, sizes[last].step)
             point = point | ({last: width} if sizes[last].allows(width) else {})
+        if index % 7 == 4 and self.grad_arguments:  # inference has kernels of its own
+            point = point | {"gradients": OFF}
         if index % 4 < 3:
             return point
         has_channels = max(map(len, self.list_shapes(point)), default=0) > 3
@@ -169,6 +206,8 @@ class _Chooser(PointBuilder):
         case = self._make_long(point, name, length)
         if not (case and is_used and not shorten_case(self.space, case).long):
             return None
+        if sum(operand.size for operand in case.operands.values()) > _MAX_TRIED:
+            return None
         short = self._evaluate_short(case)
         stretches = find_stretches(short, case)
         return (
@@ -177,27 +216,27 @@ class _Chooser(PointBuilder):
 
     def _list_direct(self, name: str, points: list[Point]) -> Iterator[Case]:
         """Yield cases that the reference runs whole, with the other sizes at their least."""
-        most = self.space.sizes[name].most
-        if most > LIMITS[1] or not _is_linear(self.op, name):  # some ladders go that far
+        size = self.space.sizes[name]
+        if size.most > LIMITS[1] or not _is_linear(self.op, name):  # some ladders go that far
             return
+        length = _PAST_16_BITS if is_unbounded(size) else _PAST_12_BITS
 
         def count(point: Point) -> float:
-            return self.count_largest(point | {name: 1024}) / 1024 * _PAST_16_BITS
+            return self.count_largest(point | {name: _SAMPLE}) / _SAMPLE * length
 
-        least = [point | self.minimum_sizes for point in points]
-        used = [p for p in least if self.list_shapes(p) != self.list_shapes(p | {name: 1024})]
+        least = [p | self.minimum_sizes for i, p in enumerate(points) if p not in points[:i]]
+        used = [p for p in least if self.list_shapes(p) != self.list_shapes(p | {name: _SAMPLE})]
         for point in sorted(used, key=lambda point: count(point) > _MAX_DIRECT):
-            case = count(point) <= _MAX_DIRECT_FORWARD and self._make_long(
-                point, name, _PAST_16_BITS
-            )
+            case = count(point) <= _MAX_DIRECT_FORWARD and self._make_long(point, name, length)
             forms = (case, case.without_gradients()) if case else ()
             yield from islice((c for c in forms if has_room_for_reference(self.op, c)), 1)
 
-    def _take_turns(self, direct: list[Case]) -> list[Case]:
-        """Choose a few, and others in each dtype, starting from the innermost size."""
+    def _take_turns(self, by_size: list[list[Case]]) -> list[Case]:
+        """Choose a few, and others in each dtype: the innermost size first, and usual options."""
+        direct = [case for row in zip_longest(*by_size[::-1]) for case in row if case]
         dtypes = sorted(self.op.spec.dtypes, key=lambda dtype: dtype != "float32")
         start = dtypes.index(self.dtype) * _DIRECT if self.dtype in dtypes else 0
-        return list(islice(cycle(direct[::-1]), start, start + min(_DIRECT, len(direct))))
+        return list(islice(cycle(direct), start, start + min(_DIRECT, len(direct))))
 
     def _wants_top(self, kind: str, name: str) -> bool:
         if kind == "elements":

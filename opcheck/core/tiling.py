@@ -1,7 +1,7 @@
 """Describes large cases: a small case repeated, where each repeat must give the small answer."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from opcheck.core.arrays import Shape
@@ -83,10 +83,13 @@ def batched(*operands: str, dtype: str = "float16", **point: Any) -> tuple[Large
     """Declare cases past 2**31 and 2**32 elements. These operands and the outputs share a batch.
 
     float32 suits ops whose 16-bit kernels commonly fail the small case, and so never get further.
+    Those failures are mostly in the gradients, so float16 still gets a forward pass.
     """
     tiles = dict.fromkeys(operands, Tile())
     longer = point | ({"gradients": "off"} if dtype == "float32" else {})  # to fit 80 GB
+    wider = LargeCase("32_bits", Tiling(tiles, (2**32,)), longer, dtype, multiple=8)
     return (
         LargeCase(BATCHED, Tiling(tiles, (2**31,)), point, dtype, multiple=1),
-        LargeCase("32_bits", Tiling(tiles, (2**32,)), longer, dtype, multiple=8),
+        wider,
+        *[replace(wider, dtype="float16")] * (dtype == "float32"),
     )

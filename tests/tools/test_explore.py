@@ -9,7 +9,7 @@ from opcheck.core.files import finds
 from opcheck.core.files.finds import Find
 
 # No rung of a ladder lies in this range.
-OFF_THE_LADDER = "{'neg': lambda x: x if x.ndim == 2 and 145 < len(x) < 250 else -x}"
+OFF_THE_LADDER = "{'neg': lambda x: x if x.ndim == 2 and 145 < len(x) < 190 else -x}"
 NEG = ("--op", "neg", "--dtype", "float32")
 BACKWARD = "backward = {'neg': lambda g, x: -g}"
 
