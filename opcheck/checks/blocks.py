@@ -42,6 +42,8 @@ def require_optimisations(
 
 def add_node_search(verdict: Verdict, trial: Trial, check: Callable[[Trial], Verdict]) -> Verdict:
     """Make a failure's diagnosis bisect the block for the first node that `check` finds wrong."""
+    if trial.case.long:  # its short case is built from the whole block
+        return verdict
     graph: Graph = trial.case.graph
     reference = trial.evaluation
 

@@ -118,6 +118,14 @@ def cycle(b: B, x: T) -> T:
     return left * b.softmax(right, -1) + 1, right - b.cumsum(left, 0) * 0.5
 
 
+@BLOCKS.add(points=("batch", 3))
+def product_sums(b: B, points: T) -> T:
+    """a small matrix times many vectors, on either side, with a sum as each product's epilogue"""
+    first, second = (b.parameter(name, (3, 3)) for name in ("first", "second"))
+    columns, rows = b.linear(first, points), b.linear(points, second)
+    return b.sum(b.square(columns), 0), b.sum(b.square(rows), 1)
+
+
 @BLOCKS.add(x=ROWS)
 def slices(b: B, x: T) -> T:
     """two offset slices of one tensor"""
