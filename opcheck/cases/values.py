@@ -26,6 +26,8 @@ from opcheck.core.operand import UNBOUNDED, Operand
 
 # The values are ordinary, until `checks/unused.py` has asked the reference which are unused.
 UNUSED_NAN = "unused_nan"
+# `checks/long_integers.py` moves this bit of the drawn values past those that float64 holds.
+PAST_53_BITS, HIGH_BIT = "past_53_bits", 30
 # Squares of these leave float16's range but stay within that of each type's accumulator.
 _LARGE = {"float16": 2.0**10, "bfloat16": 2.0**40, "float32": 2.0**40, "float64": 2.0**200}
 # A mean this far above a spread of 1 leaves a few bits for the spread.
@@ -124,6 +126,10 @@ def _draw_extremes(draw: Draw) -> Array:
     ends = np.full(shape, float(low))
     ends[..., :1] = high if draw.rng.random() < 0.25 else low
     return np.where(draw.rng.random(shape) < 0.9, ends, float(low) / 2 if shape else ends)
+
+
+def _draw_in_two_parts(draw: Draw) -> Array:
+    return draw.rng.integers(-2, 3, draw.operand.shape) * 2.0**HIGH_BIT + draw.ordinary()
 
 
 def _draw_zeros(draw: Draw) -> Array:
@@ -276,8 +282,15 @@ PATTERNS = {
     "zero_rows": Pattern(_draw_zero_rows),
     "all_zeros": Pattern(lambda draw: np.zeros(draw.operand.shape)),
     "negative": Pattern(_draw_negative, goes_with=("positive", "nan")),
+    # Squares still fit float32, and the cube of a reciprocal root does not.
+    "huge": Pattern(
+        lambda draw: _draw_large(draw) * 2 ** (8 * (not draw.position)),
+        ("float32", "bfloat16"),
+        goes_with=("large", "flat"),
+    ),
     "deep": Pattern(_draw_deep, goes_with=("sunken", "offset")),
     "extremes": Pattern(_draw_extremes, (*DEFAULT_FLOATS, "int32"), goes_with=("ties", "masked")),
+    PAST_53_BITS: Pattern(_draw_in_two_parts, ("int64",)),
     UNUSED_NAN: Pattern(Draw.ordinary, goes_with=("nan",)),
 }
 _ZEROS = ("zeros", "zero_rows", "all_zeros")

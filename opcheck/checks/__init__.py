@@ -81,7 +81,7 @@ CHECKS = {
     "parity": Check(
         "outputs, gradients and state are within budget of the reference",
         combinations.list_parity_cases,
-        parity.run_with_evidence,
+        combinations.run,
         plain=True,
     ),
     "modes": Check(

@@ -10,12 +10,18 @@ from random import Random
 from opcheck.cases import triples
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Point, Space
-from opcheck.cases.values import PATTERNS, UNUSED_NAN, list_lone_patterns
+from opcheck.cases.values import PAST_53_BITS, PATTERNS, UNUSED_NAN, list_lone_patterns
 from opcheck.cases.variations import changes_dtype, list_sharing, list_variations
-from opcheck.checks import parity
+from opcheck.checks import long_integers, parity
+from opcheck.checks.evidence import record_evidence
+from opcheck.checks.trial import Trial
 from opcheck.checks.unused import poison_unused
+from opcheck.checks.verdicts import add_cause
+from opcheck.core.call import Executor
 from opcheck.core.case import OFF, UPSTREAM, Case
+from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import OPS, Op
+from opcheck.reference.evaluation import Evaluation
 
 # The cases of one kind in one dtype. A costly op, which has several `parts`, gets fewer.
 _MOST = 64
@@ -34,7 +40,24 @@ def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
     counts = (most, 4 * most) if level == "full" else (most,)
     found = (c for n in counts for c in _list_unnamed(op.space, dtype, n, is_shipped))
     cases = (case.for_op(op.spec.name) for case in found)
-    return [case for case in cases if case.values != UNUSED_NAN or poison_unused(op, case, 0)]
+    return [case for case in cases if _suits_op(op, case)]
+
+
+def run(trial: Trial, backend: Executor) -> Verdict:
+    if trial.case.values != PAST_53_BITS:
+        return parity.run_with_evidence(trial, backend)
+    outcome = long_integers.narrow_outcome(backend.execute(trial.evaluation.call))
+    if not long_integers.is_independent_of_base(trial.evaluation):
+        return Verdict(status=Status.UNSUPPORTED, note="the reference cannot hold these results")
+    verdict = record_evidence(parity.judge_outcome(trial, outcome), trial, outcome)
+    return add_cause(verdict, long_integers.CAUSE)
+
+
+def _suits_op(op: Op, case: Case) -> bool:
+    """Ask the reference, for the patterns that only some calls have a use for."""
+    if case.values == PAST_53_BITS:
+        return long_integers.is_independent_of_base(Evaluation(op, case, 0))
+    return case.values != UNUSED_NAN or bool(poison_unused(op, case, 0))
 
 
 @lru_cache(maxsize=16)
@@ -119,6 +142,9 @@ def _list_lone_values(generator: PointBuilder) -> Iterator[Point]:
 
 def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
     """Try, under each option value, the patterns that go with those which the op declares."""
+    if generator.dtype in PATTERNS[PAST_53_BITS].dtypes:
+        rows = [{}, *generator.cover(generator.options, PAST_53_BITS), *generator.isolated_options]
+        yield from (row | {"values": PAST_53_BITS} for row in rows)
     for values, pattern in PATTERNS.items():
         is_due = pattern.goes_with and set(pattern.goes_with) <= set(generator.space.values)
         if is_due and generator.dtype in pattern.dtypes:

@@ -227,6 +227,16 @@ def test_the_backends_own_hooks_are_kept(numpy_backend, tmp_path):
     assert printed.startswith("output: 95 of 95 elements are wrong")
 
 
+def test_a_script_keeps_two_operands_in_one_memory(numpy_backend, tmp_path, run_standalone):
+    squaring = "{'mul': lambda a, b: a * (a if __import__('numpy').shares_memory(a, b) else b)}"
+    case = (
+        "parity:mul:float32:rows=4,cols=4,variation=other.in_input,other@transposed,gradients=off"
+    )
+    assert write(numpy_backend(squaring), case, tmp_path).startswith("output: ")
+    numpy_backend("{'mul': lambda a, b: a * b}")
+    assert run_standalone(tmp_path / "bug.py", tmp_path).returncode == 0
+
+
 def test_a_script_that_does_not_show_the_fault_is_not_written(numpy_backend, tmp_path):
     only_here = "lambda x: x if 'opcheck.core.call' in __import__('sys').modules else -x"
     with pytest.raises(NoScript, match="did not show it"):

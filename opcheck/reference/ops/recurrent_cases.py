@@ -106,7 +106,7 @@ def make_recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
 
 
 def make_probe_space(layers: Space, gates: int) -> Space:
-    """Return cases of two or three layers, whose output is zero just where dropout hit between them."""
+    """Return cases whose output is zero just where dropout hit between their layers."""
 
     def fix(operand: Operand, values: Array) -> Operand:
         return replace(operand, prepare=lambda *_: values)

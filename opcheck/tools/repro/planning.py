@@ -10,6 +10,7 @@ from typing import NamedTuple
 import numpy as np
 
 from opcheck.cases.stretching import Stretch
+from opcheck.cases.values import PAST_53_BITS
 from opcheck.checks import CHECKS, parity
 from opcheck.checks.trial import Trial
 from opcheck.core.arrays import Array
@@ -131,6 +132,8 @@ def _select_findings(failure: Result, handle: BackendHandle) -> list[Finding]:
     findings.sort(key=lambda finding: Fault.from_finding(finding) != main)
     if failure.check == "replay":
         raise NoScript(f"opcheck itself captures the block's CUDA graphs. {_SHRINK_INSTEAD}")
+    if f"values={PAST_53_BITS}" in failure.id:
+        raise NoScript(f"a script compares in float64, which cannot hold these. {REPORT_INSTEAD}")
     if "ordeal=after_update" in failure.id:
         raise NoScript(
             f"its exact answer depends on the state that the kernel left. {REPORT_INSTEAD}"
