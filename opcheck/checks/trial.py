@@ -4,7 +4,8 @@ from collections.abc import Mapping
 from copy import copy
 
 from opcheck.cases.stretching import shorten_case
-from opcheck.cases.values import UNUSED_NAN
+from opcheck.cases.values import PAST_53_BITS, UNUSED_NAN
+from opcheck.checks.long_integers import widen_call
 from opcheck.checks.unused import poison_unused
 from opcheck.core.arrays import Array
 from opcheck.core.call import Buffer
@@ -35,6 +36,8 @@ class Trial:
         if case.values == UNUSED_NAN and not given:
             given = poison_unused(op, case.bare, seed)
         self.evaluation = Evaluation(op, shorten_case(op.space, case.bare), seed, kept, given)
+        if case.values == PAST_53_BITS:
+            self.evaluation.call = widen_call(self.evaluation)
         self.judge = Judge(self.evaluation, case.dtype)
 
     def with_case(self, case: Case) -> "Trial":
