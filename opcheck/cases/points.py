@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from random import Random
 from typing import Any
 
 from opcheck.cases.cover import build_cover
-from opcheck.cases.space import Point, Space
+from opcheck.cases.space import Point, Size, Space
 from opcheck.cases.values import PATTERNS
 from opcheck.cases.views import CONTIGUOUS, VIEWS
 from opcheck.core.arrays import Shape
@@ -21,6 +21,8 @@ _EQUAL_SIZE = 4
 _SHRINK_BEYOND = 64
 _SHRINK_ELEMENTS = 1024
 _BROADCAST_ALLOWANCE = 4
+# How many steps of growth are skipped at once, while the operands are far too small.
+_STRIDE = 6
 
 
 @dataclass(frozen=True)
@@ -135,28 +137,31 @@ class PointBuilder:
         multiple: sizes are rounded up to a multiple of this, or with 1 to an odd number.
         most_volume: growth also stops once the product of all sizes reaches this.
         """
-        sizes, factor = self.space.sizes, 1.0
-        while True:
-            scaled = {name: int(size.usual * factor) for name, size in sizes.items()}
-            if multiple > 1:
-                scaled = {name: -(-n // multiple) * multiple for name, n in scaled.items()}
-            elif factor > 1:
-                scaled = {name: n | 1 for name, n in scaled.items()}
-            scaled = {name: min(n, sizes[name].most) for name, n in scaled.items()}
-            stuck = all(n == sizes[name].most for name, n in scaled.items())
-            scaled = {name: n - n % sizes[name].step for name, n in scaled.items()}
-            shapes = self.list_shapes(point | scaled)
-            largest = max(map(math.prod, shapes), default=0)
-            if stuck or largest >= elements or math.prod(scaled.values()) >= most_volume:
-                # A size that these options leave unused stays usual.
-                used = {
-                    name: n
-                    for name, n in scaled.items()
-                    if self.list_shapes(point | scaled | {name: sizes[name].usual}) != shapes
-                }
-                # Operands that stay small may still broadcast to a huge result.
-                return point if stuck and math.prod(used.values()) > elements else point | used
-            factor *= 1.1
+        sizes = self.space.sizes
+        steps = _list_growth(tuple(sizes.items()), multiple)
+
+        def is_enough(step: int, least: float) -> bool:
+            is_last = step == len(steps) - 1 or math.prod(steps[step].values()) >= most_volume
+            return is_last or self.count_largest(point | steps[step]) >= least
+
+        def is_far(step: int) -> bool:
+            return not is_enough(step, elements / 2) and is_enough(step, 1)
+
+        # Ragged operands do not grow steadily, so from half the size on every step is tried.
+        start = 0
+        while is_far(ahead := min(start + _STRIDE, len(steps) - 1)):
+            start = ahead
+        step = next(step for step in range(start, len(steps)) if is_enough(step, elements))
+        scaled, shapes = steps[step], self.list_shapes(point | steps[step])
+        # A size that these options leave unused stays usual.
+        used = {
+            name: n
+            for name, n in scaled.items()
+            if self.list_shapes(point | scaled | {name: sizes[name].usual}) != shapes
+        }
+        # Operands that stay small may still broadcast to a huge result.
+        is_stuck = step == len(steps) - 1
+        return point if is_stuck and math.prod(used.values()) > elements else point | used
 
     def cover(
         self,
@@ -197,3 +202,21 @@ class PointBuilder:
 
     def make_case(self, point: Point) -> Case | None:
         return self.space.make_case("", self.dtype, point)
+
+
+@lru_cache(maxsize=64)
+def _list_growth(named: tuple[tuple[str, Size], ...], multiple: int) -> list[dict[str, int]]:
+    """List ever larger sizes, by a tenth at each step, from the usual ones up to the most."""
+    sizes, steps, factor = dict(named), [], 1.0
+    while True:
+        scaled = {name: int(size.usual * factor) for name, size in sizes.items()}
+        if multiple > 1:
+            scaled = {name: -(-n // multiple) * multiple for name, n in scaled.items()}
+        elif factor > 1:
+            scaled = {name: n | 1 for name, n in scaled.items()}
+        scaled = {name: min(n, sizes[name].most) for name, n in scaled.items()}
+        steps.append({name: n - n % sizes[name].step for name, n in scaled.items()})
+        # A usual size of 0 never grows.
+        if all(n == sizes[name].most or not sizes[name].usual for name, n in scaled.items()):
+            return steps
+        factor *= 1.1
