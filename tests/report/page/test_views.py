@@ -101,7 +101,7 @@ def test_an_op_is_graded_by_its_lowest_case_and_not_at_all_if_it_fails(tab, repo
     results = [result(grades=best), result(case="n=6", grades={"grad.input": "16-bit chain"})]
     results += [result(op="abs", grades=best), result("fail", "abs", "n=6")]
     tab.open(report_on(results), "view=accuracy")
-    assert tab.texts(".accuracy td p") == ["16-bit chain in grad.input"]
+    assert tab.texts(".accuracy td p") == ["16-bit chain (grad.input)"]
     tab.choose(grade="correctly rounded")
     assert tab.texts(".accuracy tbody tr") == []
 

@@ -51,8 +51,9 @@ function getReason(result, name) {
 }
 
 // The toggles in a case's id, each as NAME=value.
-function listSettings({ id }) {
-  if (!id.includes("+")) return [];
-  const words = id.slice(id.lastIndexOf(":") + 1).split(",").filter((word) => word.startsWith("+"));
-  return words.map((word) => [...new URLSearchParams(word.slice(1))].flat().join("="));
+function listSettings(result) {
+  if (!result.id.includes("+")) return [];
+  // Unlike decodeURIComponent, this does not throw on a stray percent sign.
+  const decode = (word) => (word.includes("%") ? new URLSearchParams(`v=${word}`).get("v") : word);
+  return result.settings ??= `,${result.id.split(":").at(-1)}`.split(",+").slice(1).map(decode);
 }
