@@ -34,7 +34,7 @@ from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
 
 # The hard values on which a textbook formula, or a statistic saved in 16 bits, loses the most.
-_TELLING = ("offset", "broad", "wide", "larger")
+_TELLING = ("offset", "broad", "wide", "tiny", "larger", "smaller")
 _SMALL = 2**15
 
 

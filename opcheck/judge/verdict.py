@@ -77,6 +77,8 @@ class Oracle(Sampler, DeviceSampler, Steps, Protocol):
 
     def packing(self, tensor: str) -> str | None: ...
 
+    def is_projected(self, tensor: str) -> bool: ...
+
     def initial_value(self, tensor: str) -> Array | None: ...
 
     def match_ties(
@@ -190,8 +192,11 @@ class Judge:
         known = {name: budget.exact for name, (budget, _) in judged.items()}
         get_budgets = cache(partial(self._get_budgets, known=known))
         grader = Grader(self._oracle, self._dtype, precision, effort, get_budgets)
-        floats = {n: got for n, got in answer.items() if self._oracle.dtype(n) in FLOAT_DTYPES}
-        marks = {name: grader.grade(name, got, judged.get(name)) for name, got in floats.items()}
+        marks = {
+            name: grader.grade(name, got, judged.get(name))
+            for name, got in answer.items()
+            if self._oracle.dtype(name) in FLOAT_DTYPES and not self._oracle.is_projected(name)
+        }
         return hold_to_grade(verdict, {n: mark for n, mark in marks.items() if mark}, precision)
 
     def _judge_at_ties(

@@ -232,6 +232,11 @@ class Evaluation:
         with np.errstate(all="ignore"):
             return projection(as_var(got), as_var(self._widen(self.inputs[name].view()))).exact
 
+    def is_projected(self, tensor: str) -> bool:
+        """True if `project` computes on the tensor, and so mixes its elements' rounding errors."""
+        name = tensor.removeprefix(GRADIENT)
+        return name != tensor and name in self.op.gradient_projections
+
     def _make_rounding(
         self, precision: Precision, slack: float, first: int, count: int, width: str
     ) -> Rounded:

@@ -122,6 +122,16 @@ def test_a_backend_may_demand_a_grade():
     assert (verdict.status, verdict.findings[0].kind) == ("fail", ("output", "grade"))
 
 
+def test_a_gradient_that_is_judged_in_projection_gets_no_grade():
+    def kernel(log_probs, *args, **options):
+        return F.ctc_loss(log_probs.float(), *args, **options).to(log_probs.dtype)
+
+    options = {"dtypes": "float16", "precision": INSIDE, "where": "*:steps=7,batch=3,*labels=3"}
+    assert set(opcheck.check("ctc_loss", kernel, **QUICK, **options).grades["float16"]) == {
+        "output"
+    }
+
+
 def test_a_demand_that_nothing_would_check_is_refused():
     with pytest.raises(opcheck.UsageError, match="float32 inside"):
         opcheck.Precision(grade="float32")
@@ -162,6 +172,8 @@ HIDDEN = {
     "mse_loss_backward_factor_underflows": ("float16", "rows=", "grad.input"),
     "softplus_with_beta_adds_its_tail_to_one": ("float32", "broad", "output"),
     "asinh_gradient_overflows_in_the_square": ("float32", "wide", "grad.input"),
+    "elu_subtracts_one_from_its_exponential": ("float32", "values=tiny", "output"),
+    "log_softmax_adds_the_maximum_to_the_logarithm_first": ("float32", "values=offset", "output"),
 }
 HIDDEN_MUTATIONS = {
     "layer_norm_saves_mean_in_storage_type": ("float16", "values=offset", "grad.input"),
