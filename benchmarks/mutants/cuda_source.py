@@ -5,12 +5,14 @@ Only what an op launches is edited, and not the copies by which its operands com
 operands, so what only those reach is left alone too.
 """
 
+import random
 import re
 import signal
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from pkgutil import resolve_name
+from time import monotonic, process_time
 from types import SimpleNamespace
 from typing import Any
 from unittest.mock import patch
@@ -29,14 +31,17 @@ from opcheck.backends.cupy.backend import Cupy
 from opcheck.backends.cupy.compiler import CompileError, Source
 from opcheck.backends.cupy.staging import staging
 from opcheck.core import gpus
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.reference.ops import OPS
 
 Load = Callable[[Source, bool], Any]
 _FORMULAS = "formulas of "
 # In a formula's code, its statements follow the references to its outputs.
 _STATEMENTS = re.compile(r"(?s)(.*= outputs_\[\d+\];\n)(.*)(;\n  \}\n\};)")
-# Compiling takes most of a search's time. Calls that need more kernels than this are left out.
-_MOST_KERNELS = 16
+# Compiling takes most of a search's time. It may compile so many kernels at first, and so many by
+# its end, which keeps some for the sizes that come up rarely. Calls that need more are left out.
+_FIRST_KERNELS, _MOST_KERNELS = 10, 32
+_WIDE = ("float32", "float32", "float64")
 
 
 class CudaKernels:
@@ -45,10 +50,20 @@ class CudaKernels:
     def __init__(self) -> None:
         self._has_context = False
         self.on_gpu = gpus.find_gpu() == gpus.NVIDIA
-        self.effort = Effort(200, 2**20, 6, 8) if self.on_gpu else Effort(60, 2**13, 8, 30)
+        self.effort = Effort(300, 2**20, 6, 8) if self.on_gpu else Effort(60, 2**13, 8, 30)
 
     def list_dtypes(self, op: str) -> tuple[str, ...]:
         return OPS[op].spec.dtypes
+
+    def choose_dtypes(self, mutant: Mutant) -> list[str]:
+        """Mostly one wide and one 16-bit type, so that each compiled kernel serves many calls."""
+        chance, own = random.Random(mutant.name), self.list_dtypes(mutant.op)
+        wide = "float64" if mutant.edit.new.startswith("float") else chance.choice(_WIDE)
+        integers = [dtype for dtype in own if "int" in dtype][:1]
+        return [wide, chance.choice(HALF_DTYPES)] * 2 + integers
+
+    def read_clock(self) -> float:
+        return (monotonic() if self.on_gpu else process_time()) - self.on_gpu * sum(_load_seconds)
 
     def list_hosts(self) -> list[str]:
         return [op for op in list_generators() if op in Cupy.ops]
@@ -112,7 +127,8 @@ class CudaKernels:
 
 
 class _Planted:
-    has_run = is_searched = False
+    has_run = False
+    progress: float | None = None
 
     def __init__(self, mutant: Mutant, backend: Any) -> None:
         self._mutant, self.backend = mutant, backend
@@ -125,9 +141,11 @@ class _Planted:
         if source not in self._edited:
             self._edited[source] = self._edit(source)
         if (edited := self._edited[source]) != source:
-            if self.is_searched and len(self._compiled | {edited}) > _MOST_KERNELS:
-                self.has_run = False
-                raise NotImplementedError("the search has compiled enough kernels")
+            if self.progress is not None and edited not in self._compiled:
+                allowed = _FIRST_KERNELS + self.progress * (_MOST_KERNELS - _FIRST_KERNELS)
+                if len(self._compiled) >= allowed:
+                    self.has_run = False
+                    raise NotImplementedError("the search has compiled enough kernels")
             self._compiled.add(edited)
             self.has_run = True
         try:
@@ -162,13 +180,16 @@ class _Planted:
 
 _load_function = device._load_function
 _loaded: dict[tuple[Source, bool], Any] = {}
+_load_seconds: list[float] = []
 
 
 def _load_untimed(source: Source, needs_much_shared: bool) -> Any:
     """Stop the clock that ends a hung call, since compiling is no hang."""
     if (source, needs_much_shared) not in _loaded:
         left, _ = signal.setitimer(signal.ITIMER_REAL, 0)
+        began = monotonic()
         _loaded[source, needs_much_shared] = _load_function(source, needs_much_shared)
+        _load_seconds.append(monotonic() - began)
         signal.setitimer(signal.ITIMER_REAL, left)
     return _loaded[source, needs_much_shared]
 

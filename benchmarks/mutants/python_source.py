@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from importlib import import_module
 from pathlib import Path
+from time import process_time
 from types import FrameType
 from typing import Any
 
@@ -37,6 +38,12 @@ class PythonKernels:
 
     def list_dtypes(self, op: str) -> tuple[str, ...]:
         return DEFAULT_FLOATS
+
+    def choose_dtypes(self, mutant: Mutant) -> tuple[str, ...]:
+        return DEFAULT_FLOATS
+
+    def read_clock(self) -> float:
+        return process_time()
 
     def list_hosts(self) -> list[str]:
         return [name for name, (op, _) in self._kernels.items() if op in list_generators()]
@@ -84,7 +91,8 @@ class PythonKernels:
 class _Planted:
     """The function's body is exchanged for each call, since other modules hold the function."""
 
-    has_run, is_searched = True, False
+    has_run = True
+    progress: float | None = None
 
     def __init__(self, mutant: Mutant, backend: Any) -> None:
         edit, self.backend = mutant.edit, backend
@@ -102,7 +110,8 @@ class _Planted:
             outcome = self._execute(call)
         finally:
             self._exchange()
-        if self.is_searched and outcome.error and outcome.error.message.startswith(_STATIC_ERRORS):
+        is_static = outcome.error and outcome.error.message.startswith(_STATIC_ERRORS)
+        if is_static and self.progress is not None:
             raise DoesNotCompile
         self.has_run = not (outcome.error and outcome.error.kind == "unsupported")
         return outcome

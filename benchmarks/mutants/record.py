@@ -46,6 +46,7 @@ class Mutant:
     verdict: the search's, or None until it has one. calls: how many of its calls ran the edit.
     witness: the call that shows the difference, and what differs.
     caught: by judge, the first case that tells it from its original, or None for a miss.
+    seconds: by stage, without the time of compiling.
     step, deaths: the call or case that is being tried, and how each process that tried it ended.
     """
 

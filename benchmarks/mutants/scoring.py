@@ -5,7 +5,6 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from time import monotonic, process_time
 from typing import Any, TypeVar
 
 from benchmarks.harness import Harness
@@ -20,7 +19,7 @@ from opcheck.reference.ops import OPS
 T = TypeVar("T")
 CRASHES = "crashes"
 # The first calls are small, so that most witnesses are.
-_SMALL_CALLS, _SMALL_ELEMENTS = 12, 2**9
+_SMALL_CALLS, _SMALL_ELEMENTS = 8, 2**9
 
 
 class Scorer:
@@ -33,7 +32,7 @@ class Scorer:
         self, subject: Subject, mutant: Mutant, report: Callable[[Mutant], None] = lambda _: None
     ) -> None:
         self._subject, self._mutant, self._report = subject, mutant, report
-        self._clock = monotonic if subject.on_gpu else process_time
+        self._clock = subject.read_clock
         self.original, self._planted = subject.load_original(mutant), subject.plant(mutant)
         self.backend: Any = self._planted.backend
         self._execute, self.backend.execute = self.backend.execute, self._execute_or_die
@@ -68,11 +67,8 @@ class Scorer:
             yield from ((harness, c, case) for c, case in cases if (c, case.id) not in seen)
 
     def draw_probe(self, number: int, elements: int) -> Probe:
-        op = OPS[self._mutant.op].spec
-        dtypes = self._subject.list_dtypes(op.name)
-        # Integers take the paths of floats, with fewer hard values.
-        floats = [dtype for dtype in dtypes if "float" in dtype]
-        return Probe(op, f"{self._mutant.name} {number}", [*dtypes, *floats], elements)
+        op, dtypes = OPS[self._mutant.op].spec, self._subject.choose_dtypes(self._mutant)
+        return Probe(op, f"{self._mutant.name} {number}", dtypes, elements)
 
     def _execute_or_die(self, call: Call) -> Outcome:
         timer = signal.ITIMER_REAL if self._subject.on_gpu else signal.ITIMER_PROF
@@ -101,11 +97,13 @@ class Scorer:
 
     def _search(self) -> None:
         mutant, effort = self._mutant, self._subject.effort
-        self._planted.is_searched, verdict = True, SAME
+        verdict = SAME
         for number, death in self._take_steps("search", range(effort.calls)):
             if death == HANGS or mutant.seconds.get("search", 0) > effort.seconds:
                 verdict = HANGS if death == HANGS else SAME
                 break
+            spent = mutant.seconds.get("search", 0) / effort.seconds
+            self._planted.progress = max(number / effort.calls, spent)
             elements = _SMALL_ELEMENTS if number < _SMALL_CALLS else effort.elements
             with suppress(InvalidCall):
                 probe, self._planted.has_run = self.draw_probe(number, elements), False
@@ -120,7 +118,7 @@ class Scorer:
                     mutant.witness |= {"dtype": probe.call.dtype, "call": probe.describe()}
                     mutant.witness["difference"] = difference
                     break
-        self._planted.is_searched = False
+        self._planted.progress = None
         mutant.verdict, mutant.step, mutant.deaths = verdict, 0, []
 
     def _ask_peer(self) -> str | None:

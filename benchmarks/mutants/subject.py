@@ -1,6 +1,6 @@
 """What the two sources of mutants have in common."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, Protocol
 
@@ -28,11 +28,14 @@ class Effort(NamedTuple):
 
 
 class Planted(Protocol):
-    """A mutant's backend. `has_run` is set whenever a call reaches a kernel that is edited."""
+    """A mutant's backend. `has_run` is set whenever a call reaches a kernel that is edited.
+
+    progress: the share of its calls that a search has made, or None outside the search.
+    """
 
     backend: Backend
     has_run: bool
-    is_searched: bool
+    progress: float | None
 
 
 class DoesNotCompile(BaseException):
@@ -47,6 +50,12 @@ class Subject(Protocol):
     on_gpu: bool
 
     def list_dtypes(self, op: str) -> tuple[str, ...]: ...
+
+    def choose_dtypes(self, mutant: Mutant) -> Sequence[str]:
+        """Those from which its search draws."""
+
+    def read_clock(self) -> float:
+        """Seconds of work, without those of compiling."""
 
     def list_hosts(self) -> Iterable[str]:
         """The ops or kernels to survey."""

@@ -7,7 +7,7 @@ import numpy as np
 from numpy import logaddexp
 
 from benchmarks.mutants.search.calls import Arguments, generates
-from benchmarks.mutants.search.fuzz import Fuzz
+from benchmarks.mutants.search.fuzz import Fuzz, Shape
 from opcheck.core.arrays import Array
 
 _REDUCTIONS = ("none", "sum")
@@ -110,9 +110,14 @@ def _epsilon(f: Fuzz) -> Arguments:
     return f.options(eps=f.pick(1e-12, 1e-6, 1e-3, 0.5))
 
 
+def _fill_rows(shape: Shape) -> Shape:
+    """The norm of one element is all rounding error, which no move of the input explains."""
+    return (*shape[:-1], max(shape[-1], 2))
+
+
 @generates("layer_norm rms_norm")
 def row_norm(f: Fuzz, op: str) -> Arguments:
-    shape = f.shape(1)
+    shape = _fill_rows(f.shape(1))
     row = shape[f.pick(-1, -1, f.axis(len(shape))) :]
     arguments = {"input": f.tensor(shape), "normalized_shape": row, **_epsilon(f)}
     if op == "rms_norm" and "eps" not in arguments:
@@ -123,7 +128,7 @@ def row_norm(f: Fuzz, op: str) -> Arguments:
 
 @generates("batch_norm instance_norm group_norm")
 def channel_norm(f: Fuzz, op: str) -> Arguments:
-    shape = f.shape(2 if op == "batch_norm" else 3, 5, least=1)
+    shape = _fill_rows(f.shape(2 if op == "batch_norm" else 3, 5, least=1))
     channels = shape[1:2]
     arguments = {"input": f.tensor(shape), **_epsilon(f)}
     arguments |= f.options(weight=f.tensor(channels), bias=f.tensor(channels))

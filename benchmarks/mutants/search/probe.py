@@ -1,5 +1,6 @@
 """One random call with PyTorch's answer in float64, and whether it tells two kernels apart."""
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
@@ -170,15 +171,13 @@ class Probe:
 
     @cached_property
     def _nearby(self) -> list[Tensors]:
-        """Other answers that are as good.
+        """The answers for inputs that are one rounding away: what conditioning and ties explain."""
+        return [self._answer(self._forward(n), n) for n in range(1, len(_NUDGES) + 1)]
 
-        Those for inputs one rounding away show what conditioning and ties explain. That in float32
-        shows what its range and the rounding of a mean explain, from which an original may be free.
-        """
-        answers = [self._answer(self._forward(n), n) for n in range(1, len(_NUDGES) + 1)]
-        if self.call.dtype != "float64":
-            answers.append(self._answer(self._forward(dtype=torch.float32)))
-        return answers
+    @cached_property
+    def _in_float32(self) -> Tensors:
+        """What the range and rounding of float32 explain, though an original may be free of it."""
+        return self._answer(self._forward(dtype=torch.float32))
 
     def _errors(self, name: str, got: Array) -> Array:
         """By element. One that has no gradient, or that overflows as it should, has none."""
@@ -210,7 +209,7 @@ class Probe:
         errors = self._errors(name, bad)
         for excuse in self._list_excuses(name, good):
             is_alone = self._fuzz.is_elementwise
-            excess = errors > FACTOR * (excuse if is_alone else excuse.max(initial=0))
+            excess = errors > FACTOR * (excuse if is_alone else np.max(excuse, initial=0))
             errors = np.where(excess, errors, 0)
             if not excess.any():
                 return None
@@ -228,14 +227,29 @@ class Probe:
             yield _finite(exact) * float(limits.eps) / 2 + float(limits.tiny)
         if self._fuzz.is_exact and not name.startswith("gradient"):
             return
+        if is_float and not self._fuzz.is_elementwise:
+            # The error of a serial sum of equal terms. A call in float64 shows what this hides.
+            terms = max(
+                max((*b.shape, math.prod(b.shape) // good.size)) for b in self._buffers.values()
+            )
+            yield _finite(exact) * terms * float(np.finfo(self._fuzz.wide).eps) / 8 / FACTOR
         for answer in self._nearby:
-            moved = answer[name]
-            if is_float:
-                # A nudge out of the domain, or over a pole, excuses anything.
-                gap = np.nan_to_num(abs(moved - exact), nan=np.inf, posinf=np.inf)
-                yield np.where(_is_equal(moved, exact), 0, gap)
-            else:
-                yield np.asarray(~_is_equal(moved, exact), float)
+            yield self._measure_gap(name, answer, is_float)
+        if self.call.dtype != "float64":
+            yield self._measure_gap(name, self._in_float32, is_float)
+            for output in (own for own in self._in_float32 if own.startswith("output")):
+                gap = self._measure_gap(output, self._in_float32, True).max(initial=0)
+                is_lost = gap > _finite((self._exact or {})[output]).max(initial=0) / 2
+                if is_lost and not self._fuzz.is_elementwise:
+                    yield np.full(good.shape, np.inf)
+
+    def _measure_gap(self, name: str, answer: Tensors, is_float: bool) -> Array:
+        """An answer that leaves the domain, or passes a pole, excuses anything."""
+        moved, exact = answer[name], (self._exact or {})[name]
+        gap = (
+            np.nan_to_num(abs(moved * 1.0 - exact), nan=np.inf, posinf=np.inf) if is_float else 1.0
+        )
+        return np.where(_is_equal(moved, exact), 0, gap)
 
 
 def _finite(x: Array) -> Array:
