@@ -128,6 +128,8 @@ class _Chooser(PointBuilder):
                 if key not in tops and self._wants_top(kind, name):
                     tops[key] = self._make_top(case, kind)
             direct.append([*islice(self._list_direct(name, unfit), 2 * _DIRECT)])
+            if self.is_primary_dtype and {} in unfit:
+                yield from islice(self._list_direct(name, self._find_longer_axes(name)), 1)
         yield from chain(*direct) if self.is_full else self._take_turns(direct)
         chosen = [top for _, top in sorted(tops.items(), reverse=True) if top]
         yield from chosen if self.is_full or self.is_primary_dtype else chosen[:1]
@@ -230,6 +232,18 @@ class _Chooser(PointBuilder):
             case = count(point) <= _MAX_DIRECT_FORWARD and self._make_long(point, name, length)
             forms = (case, case.without_gradients()) if case else ()
             yield from islice((c for c in forms if has_room_for_reference(self.op, c)), 1)
+
+    def _find_longer_axes(self, name: str) -> list[Point]:
+        """List options under which one more axis grows as far as a size, as a cache's pages do."""
+
+        def count_long_axes(point: Point) -> list[int]:
+            shapes = self.list_shapes(point | self.minimum_sizes | {name: _SAMPLE})
+            return [sum(n >= _SAMPLE for n in shape) for shape in shapes]
+
+        usual = count_long_axes({})
+        singles = ({option: value} for option, own in self.options.items() for value in own[1:])
+        counts = ((point, count_long_axes(point)) for point in singles)
+        return [point for point, own in counts if len(own) == len(usual) and sum(own) > sum(usual)]
 
     def _take_turns(self, by_size: list[list[Case]]) -> list[Case]:
         """Choose a few, and others in each dtype: the innermost size first, and usual options."""
