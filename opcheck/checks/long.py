@@ -31,7 +31,6 @@ from opcheck.reference.evaluation import Evaluation
 _MAX_SECONDS = 20
 _REHEARSAL_DIVISORS = (1024, 32)
 _SECOND_TRIAL_LENGTH = 4097
-_OUT_OF_MEMORY = ("out of memory", "allocate", "memoryerror")
 
 
 def run(trial: Trial, backend: Executor) -> Verdict:
@@ -118,14 +117,14 @@ def _foresee_seconds(
 
 def _judge_refusal(trial: Trial, stretch: Stretch | None, outcome: Outcome) -> Verdict | None:
     """Excuse an error where memory is short, or at a length that no model would have."""
-    if (error := outcome.error) is None or error.kind != "exception":
+    if (error := outcome.error) is None:
         return None
     name = str(trial.case.long)
     size = trial.evaluation.op.space.sizes[name]
     is_batch = stretch and not stretch.is_spread and size.step == 1
     is_due = (is_batch or is_unbounded(size)) and trial.case.params[name] <= LIMITS[-1]
-    is_exhausted = any(words in error.message.lower() for words in _OUT_OF_MEMORY)
-    return None if is_due and not is_exhausted else judge_error(replace(error, kind="unsupported"))
+    is_excused = "ran out of memory" in error.message or (error.kind == "exception" and not is_due)
+    return judge_error(replace(error, kind="unsupported")) if is_excused else None
 
 
 def _judge(trial: Trial, stretch: Stretch, outcome: Outcome, first: Outcome) -> Verdict:

@@ -37,8 +37,6 @@ _STRETCHED_IF_SLOW, _SLOW_FAMILIES = 10, ("convolution",)
 _MAX_STRETCHED, _MAX_DIRECT, _MAX_DIRECT_FORWARD, _MAX_TOP = 9 << 18, 5 << 15, 9 << 16, 9 << 22
 # Beyond this in all operands, even the search for a stretch is slow.
 _MAX_TRIED = 2**18
-# A block's inner tensors are not counted.
-_MAX_BLOCK = 2**18
 # Spaces declare less than these where the reference or the kernels are slow.
 _DIRECT_BULK, _TOP_BULK = 2**13, 2**15
 _VECTOR = 8
@@ -50,7 +48,7 @@ def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
     return _list_cached(op, dtype, level == "full")
 
 
-@lru_cache(maxsize=16)
+@lru_cache(maxsize=2048)
 def _list_cached(op: Op, dtype: str, is_full: bool) -> list[Case]:
     if op.spec.is_block:
         return list(_Chooser(op.space, dtype, op, is_full).list_block_cases())
@@ -135,14 +133,17 @@ class _Chooser(PointBuilder):
         yield from chosen if self.is_full or self.is_primary_dtype else chosen[:1]
 
     def list_block_cases(self) -> Iterator[Case]:
-        """Lengthen a block's first size, for what fusion adds to the faults of its ops."""
+        """Lengthen a block's first size, for what fusion adds to the faults of its ops.
+
+        A block has a limit on its elements, so the largest ones get no case.
+        """
         for name in list(self.space.sizes)[: self.is_full or self.dtype in _TOP_DTYPES]:
             modes = {option: values[-1] for option, values in self.options.items()}
             # A compiler fuses more where no backward pass needs the inner results.
             gradients = (OFF, ON) if self.is_primary_dtype else (ON, OFF)
             for length, mode in zip((_PAST_15_BITS, _PAST_16_BITS), gradients, strict=True):
                 point = self.small_sizes | modes | {"gradients": mode}
-                if stretched := self._make_stretched(point, name, length, _MAX_BLOCK):
+                if stretched := self._make_stretched(point, name, length, _MAX_STRETCHED):
                     yield stretched[0]
 
     def _list_stretched(

@@ -48,6 +48,27 @@ def test_every_repeat_has_the_small_cases_answer(case):
     assert verdict.status in ("pass", "imprecise"), verdict
 
 
+FULLER = [
+    case
+    for case in LARGE
+    if case.operands.keys()
+    - OPS[case.op].space.build_at(case.dtype, case.large.point).operands.keys()
+]
+
+
+@pytest.mark.parametrize("case", FULLER, ids=lambda c: c.id)
+def test_optional_operands_repeat_with_the_others(case):
+    assert verdict_scaled_down(case, KERNELS[case.op]).status in ("pass", "imprecise")
+
+
+def test_an_offset_that_overflows_in_an_optional_operand_fails():
+    def loss(input, target, weight=None, reduction="mean"):
+        return F.mse_loss(input, target, reduction="none") * wrapped(weight.expand_as(input))
+
+    [case] = [case for case in FULLER if case.op == "mse_loss"]
+    assert "right by itself" in verdict_scaled_down(case, loss).note
+
+
 def wrapped(x):
     return x.flatten()[torch.arange(x.numel()) % LIMIT].view(x.shape)
 

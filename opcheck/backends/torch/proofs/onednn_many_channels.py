@@ -1,4 +1,4 @@
-"""With AVX512-BF16, a strided convolution with many output channels crashes in its backward pass."""
+"""With AVX512-BF16, the backward pass of a strided convolution with many channels crashes."""
 
 import torch
 import torch.nn.functional as F
