@@ -70,6 +70,8 @@ def _extend_tiling(reference: Evaluation) -> Tiling | None:
     usual = reference.op.space.build_at(case.dtype, dict(case.large.point))
     if not usual or not (optional := inputs.keys() - usual.operands.keys()):
         return tiling
+    if any(inputs[name].is_state for name in optional):  # such as a running mean over all repeats
+        return None
     batch = next(x.shape[:1] for name, x in inputs.items() if tiling.find_tile(name))
     tiles = {name: Tile() for name in optional if inputs[name].shape[:1] == batch}
     choices = (replace(tiling, tiles={**tiles, **tiling.tiles}), tiling)

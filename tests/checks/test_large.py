@@ -63,9 +63,9 @@ def test_optional_operands_repeat_with_the_others(case):
 
 def test_an_offset_that_overflows_in_an_optional_operand_fails():
     def loss(input, target, weight=None, reduction="mean"):
-        return F.mse_loss(input, target, reduction="none") * wrapped(weight.expand_as(input))
+        return F.l1_loss(input, target, reduction="none") * wrapped(weight.expand_as(input))
 
-    [case] = [case for case in FULLER if case.op == "mse_loss"]
+    [case] = [case for case in FULLER if case.op == "l1_loss"]
     assert "right by itself" in verdict_scaled_down(case, loss).note
 
 
