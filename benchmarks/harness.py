@@ -8,6 +8,7 @@ from opcheck.api.options import CallOptions
 from opcheck.api.running import wrap_backend
 from opcheck.api.schedule import Results, Schedule
 from opcheck.backends.base import Backend
+from opcheck.checks.reruns import Rerunner
 from opcheck.core.case import Case
 from opcheck.core.result import Result
 from opcheck.runner.execution import run_cases
@@ -24,7 +25,8 @@ class Harness:
         self._options = CallOptions.parse(**options)
         plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample)
         # At `quick` a dtype gets just its share of a whole run, or a score would flatter that run.
-        self.plan = replace(plan, has_shares=True)
+        # No score needs a failure's cause.
+        self.plan = replace(plan, has_shares=True, rerunner=Rerunner(lambda case: False))
         self._handles: dict[int, BackendHandle] = {}
 
     def list_cases(self, backend: Backend, dtype: str | None = None) -> Cases:

@@ -123,7 +123,25 @@ def check(
     if dtypes is None:  # the default asks only for those that the kernel takes
         plan = replace(plan, request=replace(plan.request, dtypes=()))
     with _watch_compiles(arrays), show_progress("opcheck.check"):
-        return run_checks(plan, backend, options, f"opcheck.check({', '.join(words)}")
+        call = f"opcheck.check({', '.join(words)}"
+        stock = _find_stock(spec.name, place or "cpu") if arrays == "torch" and kernel else None
+        return run_checks(plan, backend, options, call, make_stock=stock)
+
+
+def _find_stock(op: str, device: str) -> Callable[[], Backend] | None:
+    """Return what makes PyTorch's own backend on a device, if that has the op."""
+    from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
+
+    shipped = {"cpu": TorchCpu, "cuda": TorchCuda}.get(device.partition(":")[0])
+    if not (shipped and op in shipped.ops):
+        return None
+
+    def make() -> Backend:
+        backend = shipped()
+        backend.device = device
+        return backend
+
+    return make
 
 
 def _watch_compiles(arrays: str) -> AbstractContextManager[None]:

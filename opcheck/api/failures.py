@@ -1,14 +1,17 @@
 """Runs a call's cases until each kind of failure is plain, and describes the failures."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from contextlib import closing, suppress
 from dataclasses import replace
 
 from opcheck.api.progress import report_progress
 from opcheck.api.reporting import is_reported
 from opcheck.api.schedule import Schedule
-from opcheck.api.triage import Kind, Triage, is_silently_wrong, list_kinds, rank_failure
+from opcheck.api.stock import StockKernels
+from opcheck.api.triage import Triage, is_silently_wrong, list_kinds, rank_failure
+from opcheck.causes import CauseGroup, Kind, group_by_cause
+from opcheck.causes.text import format_groups, shorten_result
 from opcheck.checks.explanations import find_multiples
 from opcheck.checks.guards import list_overwritten
 from opcheck.checks.trial import Trial
@@ -22,8 +25,8 @@ from opcheck.runner.plan import Cases, Plan
 
 # Of one kind. A failing case costs more than a passing one, and by now the verdict is in.
 _ENOUGH_FAILURES = 24
-# The failures that are shown: one of each kind, and others if there are few kinds.
-_LEAST_SHOWN, _MOST_SHOWN = 4, 8
+# Of the groups of failures, each of which has a cause of its own.
+_MOST_SHOWN = 6
 _STEPS = (2, 4, 8, 16, 32, 64, 128)
 _ADVICE = (
     "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
@@ -79,18 +82,39 @@ def run_until_decided(
     return False
 
 
-def describe_failures(case: Case, first: Result, schedule: Schedule) -> str:
-    """Describe a call's failures. first: the gravest, which is that of `case`."""
-    results = schedule.results
-    failures = sorted((r for r in results if r.fails(schedule.options.strict)), key=rank_failure)
-    parts = [f"{case.op}: {results!r}", *_show_each_kind(failures)]
-    if not any(map(schedule.handle.is_lost_by, results)):
+def describe_failures(
+    failures: Sequence[tuple[Case, Result]], schedule: Schedule, stock: StockKernels | None = None
+) -> str:
+    """Describe a call's failures: each cause, with one of its cases."""
+    results, cases = schedule.results, {result.id: case for case, result in failures}
+    is_lost = any(map(schedule.handle.is_lost_by, results))
+
+    def list_groups() -> list[CauseGroup]:
+        failing = [result for result in results if result.fails(schedule.options.strict)]
+        return group_by_cause(failing, results)
+
+    def review(chosen: Iterable[Result]) -> None:
+        ids = {result.id for result in chosen if result.id in cases}
+        for index, result in enumerate(results):
+            if stock and not is_lost and result.id in ids:
+                results[index] = stock.review(cases[result.id], result)
+
+    if stock:
+        review(result for _, result in failures if stock.may_share(result))
+        review(group.results[0] for group in list_groups()[:_MOST_SHOWN])
+    groups = list_groups()
+    failing = [result for group in groups for result in group.results]
+    case, first = next((cases[result.id], result) for result in failing if result.id in cases)
+    parts = [format_groups(groups, _MOST_SHOWN)]
+    # The user can do nothing with a smaller case of PyTorch's own fault.
+    if not (is_lost or (groups[0].cause and groups[0].cause.kind is Kind.INHERITED)):
         small = schedule.shrink(case, first)
         if small.case is not case or small.boundary:
-            parts.append(f"The first of these, shrunk:\n{small.message}")
-        failures = _explain_by_sizes(failures, schedule)
-    parts += schedule.explain(case, first)
-    return "\n\n".join([*parts, *suggest_contract(failures, case.contract), _ADVICE])
+            brief = replace(small, result=shorten_result(small.result, most=1))
+            parts.append(f"The first of these, shrunk:\n{brief.message}")
+        failing = _explain_by_sizes(failing, schedule)
+    parts += [*schedule.explain(case, first), *suggest_contract(failing, case.contract)]
+    return "\n\n".join([*parts, f"{case.op}: {results!r}\n{_ADVICE}"])
 
 
 def suggest_contract(failures: Sequence[Result], given: Contract) -> list[str]:
@@ -125,29 +149,6 @@ def suggest_contract(failures: Sequence[Result], given: Contract) -> list[str]:
             "that: mend the kernel, or have it refuse such a call first."
         )
     return ["\n".join(lines)] if lines else []
-
-
-def _show_each_kind(failures: Sequence[Result]) -> list[str]:
-    """Show the first failure of each kind, then some in other dtypes or with other causes."""
-    seen, firsts, others = set[Kind](), list[Result](), dict[object, Result]()
-    for result in failures:
-        kinds = list_kinds(result)
-        firsts += [] if kinds <= seen else [result]
-        seen |= kinds
-        others.setdefault((result.dtype, frozenset(kinds), result.note), result)
-    dtypes = {result.dtype for result in firsts}
-    more = [r for r in others.values() if r not in firsts and (r.note or r.dtype not in dtypes)]
-    # Many wrong tensors of one cause must not crowd out the only failure of another.
-    by_cause = {_name_cause(result): result for result in reversed(firsts)}
-    leading = [result for result in firsts if by_cause[_name_cause(result)] is result]
-    shown = [*leading, *(result for result in firsts if result not in leading)][:_MOST_SHOWN]
-    shown = sorted([*shown, *more][: max(len(shown), _LEAST_SHOWN)], key=rank_failure)
-    rest = [f"... and {len(failures) - len(shown):,} more"] * (len(failures) > len(shown))
-    return [*(result.message for result in shown), *rest]
-
-
-def _name_cause(result: Result) -> object:
-    return frozenset((kind.fault.symptom, kind.fields) for kind in list_kinds(result))
 
 
 def _explain_by_sizes(failures: Sequence[Result], schedule: Schedule) -> list[Result]:

@@ -13,8 +13,10 @@ from opcheck.api.reporting import (
 )
 from opcheck.api.schedule import Results, Schedule
 from opcheck.api.shortfalls import require_coverage, require_no_stale_issue
+from opcheck.api.stock import StockKernels
 from opcheck.backends.base import Backend
 from opcheck.checks import CHECKS
+from opcheck.checks.reruns import Rerunner
 from opcheck.checks.scenario import get_other_dtype
 from opcheck.core.case import Case
 from opcheck.core.errors import CheckFailed, UsageError
@@ -32,11 +34,13 @@ def run_checks(
     call: str,
     not_run: Mapping[str, str] = {},
     make_schedule: Callable[[Plan, BackendHandle, CallOptions, Results], Schedule] = Schedule,
+    make_stock: Callable[[], Backend] | None = None,
 ) -> Results:
     """Run the plan on a backend in this process, and raise CheckFailed unless all is well.
 
     call: the user's call as source text, without the options and the closing bracket.
     not_run: what the caller has left out, and how to get it.
+    make_stock: makes the backend of PyTorch's own kernels, to be tried on the failing cases.
     """
     __tracebackhide__ = True
     opening = ", ".join([call, *options.format_arguments()])
@@ -55,6 +59,7 @@ def run_checks(
     note_results(results, plan)
     if {"determinism", "toggles"} & set(plan.checks):
         results.not_run["fresh processes"] = "put the kernel in a backend, and use `opcheck run`"
+    plan = replace(plan, rerunner=Rerunner(lambda c: plan.has_dtype_of(c) and options.keeps(c)))
     schedule = make_schedule(plan, handle, options, results)
     failures, without_parity = list[tuple[Case, Result]](), []
     with schedule.isolate():
@@ -75,7 +80,9 @@ def run_checks(
                 break
         note_unjudged(lambda: require_coverage(schedule, without_parity))
         if failures:
-            raise CheckFailed(describe_failures(*failures[0], schedule), results)
+            stock = StockKernels(make_stock(), plan) if make_stock else None
+            message = describe_failures(failures, schedule, stock)
+            raise CheckFailed(message, results)
     require_coverage(schedule, without_parity)
     if options.where is None and options.gradients:
         due = select_due_issues(plan, handle.known_issues)

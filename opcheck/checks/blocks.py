@@ -8,6 +8,7 @@ from dataclasses import replace
 from opcheck.blocks.passes import Optimisations, list_expected_counts
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
+from opcheck.core.clues import Diagnosis
 from opcheck.core.graph import Graph
 from opcheck.core.result import WRONG_STATUSES, Finding, Status, Verdict
 
@@ -51,12 +52,12 @@ def add_node_search(verdict: Verdict, trial: Trial, check: Callable[[Trial], Ver
         cut = Trial(reference.op, trial.case.with_graph(graph.cut(count)), reference.seed)
         return check(cut).status in WRONG_STATUSES
 
-    def diagnose() -> str:
+    def diagnose() -> Diagnosis:
         index = bisect_left(range(1, len(graph.nodes) + 1), True, key=is_wrong)
         text = "no node goes wrong while all nodes' results are read"
         if index < len(graph.nodes):
             node = graph.nodes[index]
             text = f"the first node that goes wrong: {node.name} = {node.call_text}"
-        return "\n".join([text, *([verdict.diagnose()] if verdict.diagnose else [])])
+        return (verdict.diagnose() if verdict.diagnose else Diagnosis()).after(text)
 
     return replace(verdict, diagnose=diagnose)

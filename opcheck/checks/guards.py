@@ -17,6 +17,7 @@ from opcheck.checks.verdicts import PASSED, add_findings, combine_verdicts
 from opcheck.core.arrays import Array, DeviceArray, get_device, move_to
 from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.case import ON, ORDINARY
+from opcheck.core.clues import Diagnosis
 from opcheck.core.dtypes import all_finite, any_nonzero, to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.judge.bits import describe_difference, describe_differences, name_tensors
@@ -113,7 +114,7 @@ def run_guarded(
     return _remove_bands(outcome, call, banded), _find_stray_writes(outcome, banded, call)
 
 
-def _diagnose(call: Call, backend: Executor, huge: int) -> str:
+def _diagnose(call: Call, backend: Executor, huge: int) -> Diagnosis:
     """Change one poison at a time, to see which one the kernel reads."""
     first, *others = (
         run_guarded(call, backend, *two)[0]
@@ -124,7 +125,7 @@ def _diagnose(call: Call, backend: Executor, huge: int) -> str:
         for cause, other in zip(_CAUSES, others, strict=True)
         if describe_differences(first, other, call)
     ]
-    return ", or ".join(causes) or "it is wrong whatever the poison"
+    return Diagnosis(", or ".join(causes) or "it is wrong whatever the poison")
 
 
 def _add_bands(buffer: Buffer, poison: int) -> Buffer:

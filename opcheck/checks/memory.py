@@ -19,6 +19,7 @@ from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_cause, combine_verdicts, make_failure
 from opcheck.core.call import Buffer, Call, Executor, Outcome
 from opcheck.core.case import OFF, Case, substitute
+from opcheck.core.clues import Diagnosis
 from opcheck.core.dtypes import (
     DEFAULT_FLOATS,
     DEFAULT_INTEGERS,
@@ -132,10 +133,12 @@ class _Alternation(Scenario):
         if verdict.status is not Status.FAIL:
             return verdict
 
-        def diagnose() -> str:
+        def diagnose() -> Diagnosis:
             if parity.run(trial, backend).status is Status.FAIL:
-                return "it is wrong in a plain call too"
-            return f"it is wrong after a call with {self.change}: a cache or plan is stale"
+                return Diagnosis("it is wrong in a plain call too")
+            return Diagnosis(
+                f"it is wrong after a call with {self.change}: a cache or plan is stale"
+            )
 
         return replace(verdict, diagnose=diagnose)
 

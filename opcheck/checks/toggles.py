@@ -28,6 +28,7 @@ from opcheck.core.case import (
     Setting,
     format_setting,
 )
+from opcheck.core.clues import Diagnosis
 from opcheck.core.result import WRONG_STATUSES, Status, Verdict
 from opcheck.core.toggles import (
     ANYWAY,
@@ -118,10 +119,10 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     def fails(subset: Setting) -> bool:
         return bool(_collect_symptoms(_judge_setting(trial, backend, usual, subset)) & new)
 
-    def diagnose() -> str:
+    def diagnose() -> Diagnosis:
         cause = _minimise_setting(setting, fails)
-        lines = [f"the smallest setting that causes it: {format_setting(cause)}"]
-        return "\n".join(lines + ([verdict.diagnose()] if verdict.diagnose else []))
+        found = verdict.diagnose() if verdict.diagnose else Diagnosis()
+        return found.after(f"the smallest setting that causes it: {format_setting(cause)}")
 
     return replace(verdict, diagnose=diagnose)
 

@@ -8,6 +8,7 @@ import typer
 from typer import Argument, Option
 
 from opcheck.backends.discovery import validate
+from opcheck.causes import describe_group, group_by_cause
 from opcheck.cli.listing import format_call
 from opcheck.cli.options import with_options
 from opcheck.cli.printing import print_verdict
@@ -73,6 +74,8 @@ def repro(
         print(format_call(case, options.seed), flush=True)
         results = list(run_cases([(check, case)], [handle], plan, diagnose_known=True))
         for result in results:
+            for group in group_by_cause([result] if result.findings else [], ()):
+                print(describe_group(group), flush=True)
             print(result.message, flush=True)
             if result.budget_used is not None:
                 print(f"  budget used: {result.budget_used:.3g}", flush=True)

@@ -8,6 +8,7 @@ from typing import Annotated
 import typer
 from typer import Argument, Option
 
+from opcheck.causes import format_failures
 from opcheck.checks import CHECKS
 from opcheck.cli.options import BaselineFile, with_options
 from opcheck.cli.printing import MAX_CHANGES, print_changes, print_report, print_verdict
@@ -22,7 +23,6 @@ from opcheck.core.files.folder import (
 )
 from opcheck.core.known.file import FILE_NAME
 from opcheck.core.options import Options
-from opcheck.core.result_text import format_failures
 from opcheck.reference.frontends.blocks import load_shipped_blocks
 from opcheck.reference.ops import OPS
 from opcheck.report.outputs import publish, store_results
@@ -104,7 +104,7 @@ def expect(
     counts = f"{len(done.added)} added, {len(done.removed)} removed, {len(done.narrowed)} narrowed"
     print(f"{path}: {counts}")
     if done.uncovered:
-        print(f"\n{format_failures(done.uncovered)}\n")
+        print(f"\n{format_failures(done.uncovered, ())}\n")
         problem = f"no entry covers {len(done.uncovered):,} of the failures"
         print_verdict(f"FAILED: {problem}. Mend them, or give --add", is_bad=True)
     if done.unjudged:

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
-from msgspec import Meta
+from msgspec import Meta, to_builtins
 
+from opcheck.core.clues import Diagnosis, Fit, Pattern, Reruns
 from opcheck.core.contract import Contract
 from opcheck.core.grades import Grade
 from opcheck.core.validation import Count, Finite, convert, refuse_unknown_keys
@@ -16,7 +17,7 @@ GRADIENT = "grad."
 SECOND_GRADIENT = GRADIENT * 2
 # An output's forward-mode derivative, which is judged as a gradient is.
 TANGENT = GRADIENT + "jvp."
-# A relative error beyond this is garbage, which differs from run to run.
+# A normalised error beyond this is garbage, which differs from run to run.
 GARBAGE_ERROR = 1e3
 # An answer with more than this share of its elements lost is no better than zeros.
 MAX_LOST_SHARE = 0.5
@@ -105,10 +106,12 @@ class Picture:
 class Finding:
     """One thing wrong with one tensor.
 
-    error: the largest relative error, which a known issue's ceiling bounds.
+    error: the largest normalised error, which a known issue's ceiling bounds. That is an element's
+        error over its exact size or the tensor's typical one, whichever is greater.
     lost: the share of the elements that are no nearer to their exact values than zero is.
     only_zeros: set if the answer is zero throughout, and more than a few elements should not be.
     budget_under: the share of its budget that the tensor uses under each known issue's precision.
+    pattern: what the wrong elements have in common.
     rejudge: computes such a share, from the fields of `Precision` to change. It is never stored.
     """
 
@@ -120,6 +123,7 @@ class Finding:
     lost: Finite | None = None
     only_zeros: bool | None = None
     budget_under: Mapping[str, Finite] | None = field(default=None, compare=False)
+    pattern: Pattern | None = field(default=None, repr=False, compare=False)
     rejudge: Callable[[Mapping[str, Any]], float] | None = field(
         default=None, repr=False, compare=False
     )
@@ -136,6 +140,7 @@ class Finding:
 
     def to_json(self) -> dict[str, Any]:
         stored = {key: value for key, value in vars(self).items() if value is not None}
+        stored |= {"pattern": _drop_defaults(self.pattern)} if self.pattern else {}
         return stored | ({"picture": vars(self.picture)} if self.picture else {})
 
 
@@ -149,6 +154,8 @@ class Verdict:
         not for the others. A tensor whose answer is all zeros or all ones is in neither.
     grades: how accurate each tensor of a parity case is, of those that passed and were graded.
     explained_by: what a contract would have to say for this failure to go.
+    fits: the lower precisions under which this failure would pass. None if none was tried.
+    reruns: what the case showed with one change at a time. Only a few failures have them.
     diagnose: looks for a failure's cause. That is costly, so a known failure goes without.
     """
 
@@ -162,12 +169,15 @@ class Verdict:
     unjudged: Mapping[str, Unjudged] | None = None
     grades: Mapping[str, Grade] | None = None
     explained_by: Contract | None = None
-    diagnose: Callable[[], str] | None = field(default=None, repr=False, compare=False)
+    fits: tuple[Fit, ...] | None = None
+    reruns: Reruns | None = field(default=None, repr=False, compare=False)
+    diagnose: Callable[[], Diagnosis] | None = field(default=None, repr=False, compare=False)
 
     def with_diagnosis(self, wanted: bool = True) -> Self:
         """Return a copy without `diagnose`, whose answer opens the note if it is wanted."""
-        lines = [self.diagnose() if self.diagnose and wanted else None, self.note]
-        return replace(self, note="\n".join(filter(None, lines)) or None, diagnose=None)
+        found = self.diagnose() if self.diagnose and wanted else Diagnosis(fits=self.fits)
+        note = "\n".join(filter(None, [found.note, self.note])) or None
+        return replace(self, note=note, fits=found.fits, diagnose=None)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -194,6 +204,8 @@ class Result(Verdict):
         stored = {"id": self.id} | {k: v for k, v in vars(self).items() if v is not None}
         stored["findings"] = [finding.to_json() for finding in self.findings]
         stored |= {key: getattr(self, key).to_json() for key in _CONTRACTS if key in stored}
+        stored |= {"fits": list(map(_drop_defaults, self.fits))} if self.fits is not None else {}
+        stored |= {"reruns": _drop_defaults(self.reruns)} if self.reruns else {}
         for key in ("findings", "judged"):
             if not getattr(self, key):
                 stored.pop(key, None)
@@ -238,6 +250,15 @@ class Result(Verdict):
         lines += [f"rerun: {self.rerun}"] if self.rerun else []
         body = "".join(f"\n  {line}" for text in lines for line in text.splitlines())
         return f"{self.status.upper()} {self.id}{body}"
+
+
+def _drop_defaults(clue: object) -> dict[str, Any]:
+    """Return a clue's fields as JSON holds them, less those that are None."""
+    stored = {key: value for key, value in vars(clue).items() if value is not None}
+    return {
+        key: _drop_defaults(x) if isinstance(x, Pattern) else to_builtins(x)
+        for key, x in stored.items()
+    }
 
 
 def checked_something(results: Sequence[Result]) -> bool:

@@ -1,17 +1,26 @@
-"""Looks for the lower precision that would explain a failure."""
+"""Looks for the lower precision under which a failure would pass, and whether it errs alike."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
-from itertools import islice
 from typing import Protocol
 
 import numpy as np
 
-from opcheck.core.dtypes import FORMATS
+from opcheck.core.arrays import Array, to_host
+from opcheck.core.clues import Diagnosis, Fit
+from opcheck.core.dtypes import FORMATS, ignore_float_errors, to_float64
 from opcheck.core.precision import REQUANTISED_FORMATS, Precision
 from opcheck.judge.budget import Budget, Measure
 from opcheck.judge.limits import RMS_LIMIT
+from opcheck.judge.pieces import WHOLE
 from opcheck.judge.sampling import Tensors
+
+# A precision affects the elements whose sigma it multiplies by more than this.
+_AFFECTED = 2
+# Noise samples round at every step, and a real kernel may round at one in a thousand.
+_LEAST_RMS = 1 / 32
+# Of rounding errors, the median is about two thirds of the RMS. Far less means a few gross ones.
+_LEAST_MEDIAN = 1 / 8
 
 
 class Products(Protocol):
@@ -19,33 +28,53 @@ class Products(Protocol):
     has_float_operands: bool
 
 
-def suggest_precision(
+def fit_precisions(
     oracle: Products,
     dtype: str,
     declared: Precision,
     wrong: Tensors,
     judged: Mapping[str, tuple[Budget, Measure]],
-    find_unexplained: Callable[[Precision], Iterable[object]],
-) -> str:
-    """find_unexplained: yields the wrong tensors that miss another precision's budget too."""
+    find_budgets: Callable[[Precision], Mapping[str, Budget] | None],
+) -> Diagnosis:
+    """Find the least drastic precision that fits. One case is no proof: `causes` weighs them all.
 
-    def find_first(others: Iterable[tuple[str, Precision]]) -> list[tuple[str, Precision]]:
-        return list(islice((x for x in others if not any(find_unexplained(x[1]))), 1))
+    find_budgets: gives the wrong tensors' budgets under a precision, if they all meet those.
+    """
+
+    def find_first(others: Iterable[tuple[str, Precision]]) -> dict[Precision, Fit]:
+        for rank, (words, other) in enumerate(others):
+            if budgets := find_budgets(other):
+                alike = (_errs_alike(got, judged[n][0], budgets[n]) for n, got in wrong.items())
+                return {other: Fit(words, repr(other), all(alike), rank)}
+        return {}
 
     found = find_first(_list_lower_precisions(declared, dtype, oracle.has_float8_products))
     # A narrow accumulator errs about as much as quantised operands do, so both are named.
-    is_open = all(other.accumulator != declared.accumulator for _, other in found)
+    is_open = all(other.accumulator != declared.accumulator for other in found)
     if is_open and oracle.has_float_operands and _are_errors_dense(wrong, judged):
-        found += find_first(
+        found |= find_first(
             (f"operands requantised to {name}", replace(declared, requantise=name))
             for name in REQUANTISED_FORMATS
             if name != declared.requantise
         )
-    hints = (
-        f"behaves like {words}; if that is meant, declare precision=opcheck.{other!r}"
-        for words, other in found
+    return Diagnosis(fits=tuple(found.values()))
+
+
+@ignore_float_errors
+def _errs_alike(got: Array, declared: Budget, other: Budget) -> bool:
+    """True if the errors are about as large as the other precision's, wherever that has any."""
+    if declared.dtype not in FORMATS:
+        return True
+    own, wider = (budget.cut(declared.summary.subset or WHOLE) for budget in (declared, other))
+    error, sigma, least = (
+        to_float64(to_host(x)) for x in (own.take(got) - own.exact, wider.sigma, own.sigma)
     )
-    return "\nit also ".join(hints) or "no lower precision explains this"
+    z = np.abs(error / sigma)
+    z, affected = z[np.isfinite(z)], (sigma > _AFFECTED * least)[np.isfinite(z)]
+    if not (z := z[affected] if affected.any() else z).size:
+        return False
+    rms = np.sqrt(np.mean(z * z))
+    return bool(rms >= _LEAST_RMS and np.median(z) >= _LEAST_MEDIAN * rms)
 
 
 def _are_errors_dense(wrong: Tensors, judged: Mapping[str, tuple[Budget, Measure]]) -> bool:

@@ -12,7 +12,7 @@ from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, HALF_DTYPES
 from opcheck.core.precision import Precision
 from opcheck.core.result import GRADIENT, Status, Unjudged, Verdict
 from opcheck.judge.budget import Budget, Measure
-from opcheck.judge.diagnosis import suggest_precision
+from opcheck.judge.diagnosis import fit_precisions
 from opcheck.judge.grading import Effort, Grader, Steps, hold_to_grade
 from opcheck.judge.limits import FAR_MISS, WORST_LIMIT
 from opcheck.judge.pieces import compare_with_rounding
@@ -155,9 +155,9 @@ class Judge:
             return with_grades(
                 verdict(status=Status.IMPRECISE, budget_used=used, findings=findings)
             )
-        others = partial(self._find_unexplained, wrong, judged)
+        others = partial(self._find_budgets, wrong, judged)
         diagnose = partial(
-            suggest_precision, self._oracle, self._dtype, precision, wrong, judged, others
+            fit_precisions, self._oracle, self._dtype, precision, wrong, judged, others
         )
         return verdict(status=Status.FAIL, budget_used=used, findings=findings, diagnose=diagnose)
 
@@ -271,6 +271,15 @@ class Judge:
         for name, got in over.items():
             if not self._explains(name, got, *judged[name], budgets):
                 yield name, got
+
+    def _find_budgets(
+        self, wrong: Tensors, judged: Mapping[str, tuple[Budget, Measure]], precision: Precision
+    ) -> dict[str, Budget] | None:
+        """Return the wrong tensors' budgets under another precision, if they all meet those."""
+        budgets = self._get_budgets(precision, 1, {name: judged[name][0].exact for name in wrong})
+        if all(self._explains(name, got, *judged[name], budgets) for name, got in wrong.items()):
+            return {name: budgets.get(name, BATCH) for name in wrong}
+        return None
 
     def _explains(
         self, name: str, got: Array, declared: Budget, missed: Measure, budgets: Budgets

@@ -17,6 +17,7 @@ from opcheck.judge.garbage import (
     normalise_errors,
 )
 from opcheck.judge.limits import ERROR_CAP, RMS_LIMIT
+from opcheck.judge.patterns import find_pattern
 from opcheck.judge.pictures import draw_picture
 from opcheck.judge.pieces import Piece, list_indices
 
@@ -41,16 +42,20 @@ def describe_failure(
     if measure.test == "nonfinite":
         # The other elements are judged too, or one known NaN would excuse them all.
         wrong = budget.assemble(partial(_mark_nonfinite, got))
-        lines += [_describe_worst(got, budget, wrong), locate_errors(wrong)]
+        lines += [_describe_worst(got, budget, wrong)[0], locate_errors(wrong)]
         rest = budget.assemble(lambda p: np.where(wrong[p.index], p.exact, p.take(got)))
         symptom, measure = "nonfinite", budget.measure(rest)
     shares, typical = budget.compute_shares(rest), find_typical_size(budget)
     if measure.used > 1:
-        lines.append("among the others: " * bool(lines) + _describe_worst(got, budget, shares))
+        text, relative = _describe_worst(got, budget, shares)
+        lines.append("among the others: " * bool(lines) + text)
         high = as_array(shares > RMS_LIMIT / budget.worst_limit)
         error = _summarise_error(rest, budget, high, typical)
-        lines += _describe_extent(measure, shares > 1, high, error)
-    if rest is not got:
+        lines += _describe_extent(measure, shares > 1, high)
+        lines[-1] += f" ({relative}normalised error {error:.2g})"
+    if rest is got:
+        wrong = as_array(shares > 1) if any_nonzero(shares > 1) or error is None else high
+    else:
         shares = as_array(np.where(wrong, ERROR_CAP, shares))
 
     garbage = measure_garbage(got, budget, as_array(shares > 1), before, typical)
@@ -64,6 +69,9 @@ def describe_failure(
         draw_picture(shares),
         lost=float(f"{garbage.share:.4g}"),
         only_zeros=holds_only_zeros(got, budget) or None,
+        pattern=find_pattern(
+            got, budget, wrong, _find_worst(shares), before, typical, _find_tail(wrong)
+        ),
         rejudge=partial(rejudge, rest) if rejudge and is_explicable else None,
     )
 
@@ -73,17 +81,24 @@ def _mark_nonfinite(got: Array, piece: Piece) -> Array:
     return np.zeros_like(piece.exact, dtype=bool) if wrong is None else wrong
 
 
-def _describe_worst(got: Array, budget: Budget, shares: Array) -> str:
-    index = [int(i) for i in np.unravel_index(np.argmax(shares), got.shape)]
+def _find_worst(shares: Array) -> list[int]:
+    return [int(i) for i in np.unravel_index(np.argmax(shares), shares.shape)]
+
+
+def _describe_worst(got: Array, budget: Budget, shares: Array) -> tuple[str, str]:
+    """Describe the worst element. Its relative error comes apart, if it has one."""
+    index = _find_worst(shares)
     element = budget.cut((*(slice(i, i + 1) for i in index), ...))
     digits, wanted = ".17g" if budget.dtype == "float64" else ".10g", element.exact.item(0)
-    text = f"got {element.take(got).item(0):{digits}}, wanted {wanted:{digits}}"
+    own = element.take(got).item(0)
+    text = f"got {own:{digits}}, wanted {wanted:{digits}}"
     if np.isfinite(wanted):
         text += f", allowed ±{element.allowed.item(0):.2g}"
-    return text + (f", at {index}" if index else "")
+    relative = f"relative error {abs((own - wanted) / wanted):.2g}, " if wanted else ""
+    return text + (f", at {index}" if index else ""), relative * bool(np.isfinite(own - wanted))
 
 
-def _describe_extent(measure: Measure, outside: Array, high: Array, error: float) -> list[str]:
+def _describe_extent(measure: Measure, outside: Array, high: Array) -> list[str]:
     """`high` marks the elements whose error is above the limit on the RMS."""
     lines = []
     if measure.test == "rms":
@@ -97,8 +112,7 @@ def _describe_extent(measure: Measure, outside: Array, high: Array, error: float
             f"the error is as if {measure.got:.0%} of the quantised values had their farther code, "
             f"allowed {measure.limit:.0%} (no rounding at all gives about 25%, and floor 50%)"
         )
-    spread = locate_errors(outside) if outside.any() else locate_errors(high, "high")
-    return [*lines, f"{spread} (relative error {error:.2g})"]
+    return [*lines, locate_errors(outside) if outside.any() else locate_errors(high, "high")]
 
 
 def locate_errors(wrong: Array, adjective: str = "wrong") -> str:
@@ -110,7 +124,7 @@ def locate_errors(wrong: Array, adjective: str = "wrong") -> str:
 
 
 def _summarise_error(got: Array, budget: Budget, high: Array, typical: float) -> float:
-    """Return the largest relative error among the elements that are high, or else among all."""
+    """Return the largest normalised error among the high elements, or else among all."""
     has_high, largest = any_nonzero(high), 0.0
     for piece in budget.split():
         relative = normalise_errors(piece.compare(piece.take(got))[0], piece.exact, typical)
@@ -129,7 +143,18 @@ def _find_last(marks: Array) -> int:
     return end + int(np.flatnonzero(part)[-1])
 
 
-def _locate_along(wrong: Array, axis: int, count: int) -> str | None:
+def _find_tail(wrong: Array) -> tuple[int, int] | None:
+    """If the marks cluster at the end of an axis, return the first one's index and its length."""
+    count = int(np.count_nonzero(wrong))
+    for axis in reversed(range(wrong.ndim if count else 0)):
+        span = _find_span(wrong, axis, count)
+        if span and span[1] == wrong.shape[axis] - 1:
+            return span[0], wrong.shape[axis]
+    return None
+
+
+def _find_span(wrong: Array, axis: int, count: int) -> tuple[int, int] | None:
+    """Return the first and the last marked position along an axis, if the marks cluster there."""
     length = wrong.shape[axis]
     hit = as_array(wrong.any(tuple(other for other in range(wrong.ndim) if other != axis)))
     first, last = int(np.argmax(hit)), _find_last(hit)
@@ -137,6 +162,14 @@ def _locate_along(wrong: Array, axis: int, count: int) -> str | None:
     fills_block = count == wrong.size // length * span
     if span == length or not (fills_block or (span / length) ** count < _COINCIDENCE):
         return None
+    return first, last
+
+
+def _locate_along(wrong: Array, axis: int, count: int) -> str | None:
+    if not (found := _find_span(wrong, axis, count)):
+        return None
+    (first, last), length = found, wrong.shape[axis]
+    span = last - first + 1
     noun = {(1, 0): "element", (2, 0): "row", (2, 1): "column"}.get((wrong.ndim, axis), "position")
     suffix = f" of axis {axis}" if wrong.ndim > 2 else ""
     if span == 1:

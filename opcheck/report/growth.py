@@ -96,10 +96,10 @@ def describe_budget_use(old: Result, new: Result) -> str:
 
 
 def _describe_size(old: Finding, new: Finding, peers: Sequence[Finding], factor: int) -> str:
-    """Say how the relative error has grown, if it is over `factor` times every peer's."""
+    """Say how the normalised error has grown, if it is over `factor` times every peer's."""
     # Where no digit was right, as with memory that was never written, the size is chance.
     if old.error and old.error < 1 and (new.error or 0) > factor * max(p.error or 0 for p in peers):
-        return f"from a relative error of {old.error:.2g} to {new.error:.2g}"
+        return f"from a normalised error of {old.error:.2g} to {new.error:.2g}"
     return ""
 
 
@@ -107,7 +107,7 @@ def _describe_extent(old: Finding, new: Finding, peers: Sequence[Finding], facto
     """Say how the errors have spread: to NaN, to many more elements, or to most of the tensor."""
     was_inaccurate = all(p.symptom == "value" and (p.error or 1) < 1 and not p.lost for p in peers)
     if was_inaccurate and new.symptom == "nonfinite":
-        return f"from a relative error of {old.error:.2g} to NaN or infinity"
+        return f"from a normalised error of {old.error:.2g} to NaN or infinity"
     most = max(_count_wrong(peer) for peer in peers)
     if old.picture and _count_wrong(new, _FAR_OFF) > factor * max(most, 1):
         counts = (_count_wrong(side) for side in (old, new))

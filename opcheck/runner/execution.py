@@ -10,6 +10,7 @@ from time import monotonic
 
 from threadpoolctl import ThreadpoolController
 
+from opcheck.checks.reruns import Rerunner
 from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
@@ -53,6 +54,7 @@ class _Runner:
 
     def __init__(self, handles: Sequence[BackendHandle], plan: Plan, diagnose_known: bool) -> None:
         self._handles, self._plan, self._diagnose_known = handles, plan, diagnose_known
+        self._rerunner = plan.rerunner or Rerunner(plan.has_dtype_of)
         self._latest: tuple[str, Trial] | None = None
         self._judges: dict[str, Judge] = {}
         self._large_judges: dict[str, Judge] = {}
@@ -116,7 +118,9 @@ class _Runner:
     def _make_job(self, check: str, trial: Trial, handle: BackendHandle, kernel: str | None) -> Job:
         adds_evidence = "parity" not in self._plan.checks
         timeout, is_familiar = self._plan.case_timeout, self._plan.is_familiar
-        return Job(check, trial, handle, kernel, timeout, adds_evidence, is_familiar)
+        return Job(
+            check, trial, handle, kernel, timeout, adds_evidence, is_familiar, self._rerunner
+        )
 
     def _make_trial(self, check: str, case: Case) -> Trial:
         """Make a case's trial. Neighbours that make the same call share its data and reference."""

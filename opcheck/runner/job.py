@@ -17,10 +17,12 @@ from opcheck.checks.blocks import add_node_search, require_optimisations
 from opcheck.checks.contracts import find_nonfinite, find_trial_breach
 from opcheck.checks.evidence import record_backward_evidence, record_evidence, record_mode_evidence
 from opcheck.checks.explanations import explain_failure, explain_lost_device
+from opcheck.checks.reruns import Rerunner
 from opcheck.checks.scenario import get_scenario
 from opcheck.checks.trial import Trial, list_due_tensors
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import FORMS, JVP, Case
+from opcheck.core.clues import Reruns
 from opcheck.core.contract import Contract
 from opcheck.core.coverage import GRADIENT_CHECKS, NOT_LISTED
 from opcheck.core.errors import DoesNotFit
@@ -51,6 +53,7 @@ class Job:
     timeout: the seconds that all of the case's calls may take together.
     adds_evidence: name the tensors that the check's first call judged, as parity does by itself.
     is_familiar: true for a failure whose cause need not be sought again.
+    rerunner: runs a new failure again with one change at a time.
     """
 
     def __init__(
@@ -62,6 +65,7 @@ class Job:
         timeout: float,
         adds_evidence: bool = False,
         is_familiar: Callable[[Verdict], bool] | None = None,
+        rerunner: Rerunner | None = None,
     ) -> None:
         self._check, self._trial, self._handle, self._kernel = check, trial, handle, kernel
         self._timeout, self._spent, self._is_decided = timeout, 0.0, False
@@ -69,6 +73,8 @@ class Job:
         self.await_early_outcome: Callable[[], Outcome | None] = lambda: None
         self._adds_evidence, self._sanitizer_report = adds_evidence, ""
         self._is_familiar, self._contract = is_familiar, trial.case.contract
+        self._rerunner = rerunner
+        self._reruns: Reruns | None = None
         self._first_outcome: Outcome | None = None
         self._block_runs: list[tuple[Call, Outcome]] = []
         backend, case = handle.description, trial.case
@@ -148,7 +154,10 @@ class Job:
             job = copy(self)
             job._handle = replace(self._handle, runs_in=backend, isolation=None)
             job._block_runs = []
-            return job._reach_result(diagnose_known, diagnose)
+            result = job._reach_result(diagnose_known, diagnose)
+            if not self._trial.case.device:  # reruns are new cases, which only a child may try
+                self._rerunner, self._reruns = None, result.reruns
+            return result
 
         isolation = self._handle.isolation
         if isolation and (result := isolation.run_first(self._check, self._trial, run_on)):
@@ -170,7 +179,16 @@ class Job:
         # These checks look only for a lower precision, which costs many passes of the reference.
         is_explained = result.explained_by and self._check in ("parity", "modes")
         is_plain = is_explained or (self._is_familiar and self._is_familiar(result))
-        return replace(result, diagnose=verdict.diagnose).with_diagnosis(not is_plain)
+        result = replace(result, diagnose=verdict.diagnose).with_diagnosis(not is_plain)
+        return replace(result, reruns=self._rerun(result))
+
+    def _rerun(self, result: Result) -> Reruns | None:
+        is_plain = self._check != "random" and not self._sanitizer_report
+        if self._rerunner and result.status is Status.FAIL and is_plain:
+            with suppress(DoesNotFit):
+                kernel = result.backend, result.kernel
+                return self._rerunner.rerun(kernel, self._trial, result, self)
+        return self._reruns
 
     def _explain(self, verdict: Verdict) -> Contract | None:
         trial, usual = self._trial, self._contract

@@ -11,6 +11,7 @@ from opcheck.backends.discovery import validate
 from opcheck.blocks.passes import parse_block_toggle
 from opcheck.checks import CHECKS, shares
 from opcheck.checks.contracts import find_breach
+from opcheck.checks.reruns import Rerunner
 from opcheck.checks.scenario import get_other_dtype
 from opcheck.core.case import LEVELS, Case
 from opcheck.core.contract import Contract
@@ -69,6 +70,7 @@ class Plan:
     request: what the user named, and so must be judged.
     finds: the selected saved cases. unknown_finds: the ops in their file that have no name here.
     is_familiar: true for a failure of a kind whose cause has been sought often enough.
+    rerunner: reruns the first failures. By default each sequence of cases has its own.
     has_shares: whether dtypes divide the cases of `quick`. By default, the selected ones decide.
     """
 
@@ -82,6 +84,7 @@ class Plan:
     finds: tuple[SavedCase, ...] = ()
     unknown_finds: tuple[str, ...] = ()
     is_familiar: Callable[[Verdict], bool] | None = None
+    rerunner: Rerunner | None = None
     has_shares: bool | None = None
 
     def with_options(self, **changes: Any) -> Self:
@@ -91,6 +94,10 @@ class Plan:
     def with_contract(self, op: str, contract: Contract) -> Self:
         """Return the plan with only those cases of an op that the contract allows."""
         return replace(self, ops={**self.ops, op: narrow_op(self.ops[op], contract)})
+
+    def has_dtype_of(self, case: Case) -> bool:
+        """True if the case's op is to be checked in its dtype."""
+        return (case.op, case.dtype) in self.items
 
     @property
     def shard_items(self) -> list[Item]:

@@ -8,10 +8,11 @@ from dataclasses import replace
 from functools import cached_property
 from time import monotonic
 
+from opcheck.causes import format_failures
 from opcheck.core.errors import UsageError
 from opcheck.core.files.results import encode_results
 from opcheck.core.result import Result, Status, checked_something
-from opcheck.core.result_text import format_counts, format_failures
+from opcheck.core.result_text import format_counts
 from opcheck.runner.child import GC_THRESHOLD
 from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
@@ -114,7 +115,11 @@ class UnitRun:
     def failure(self) -> str | None:
         results, strict = self._results, self._session.plan.options.strict
         failures = [result for result in results if result.fails(strict)]
-        return f"{format_counts(results)}\n\n{format_failures(failures, 3)}" if failures else None
+        return (
+            f"{format_counts(results)}\n\n{format_failures(failures, results, 3)}"
+            if failures
+            else None
+        )
 
     @property
     def reason_to_skip(self) -> str | None:

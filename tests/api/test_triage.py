@@ -51,7 +51,7 @@ def test_overwritten_logits_and_a_wrong_gradient_both_show(compare_failure, monk
         monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0)
     call = CrossEntropy.apply, cross_entropy, normal(5, 7), torch.tensor([0, 3, 6, 2, 2])
     failure = compare_failure(*call, level="quick", where=is_of_given_values)
-    _, first, *rest = str(failure).split("\n\n")
+    first, *rest = str(failure).split("\n\n")
     assert re.search(r"input@\w+.*\n  grad.input: got", first)
     assert "contiguous=['input']) would explain this, and give up strided views of input" in first
     assert any("input: the kernel changed it" in part for part in rest)
@@ -69,7 +69,7 @@ def test_many_empty_means_do_not_hide_a_wrong_gradient(failure_of):
         return loss if input.numel() else torch.zeros_like(loss)[..., None]
 
     failure = failure_of("mse_loss", mse_loss, dtypes="float32", **PARITY)
-    assert "grad.input: got" in str(failure).split("\n\n")[1]
+    assert "grad.input: got" in str(failure).split("\n\n")[0]
     assert find_suggestion(failure) == Contract(empty=False)
 
 
@@ -83,7 +83,7 @@ def test_a_kernel_that_fails_everywhere_runs_few_cases_and_each_check(compare_fa
     failure = compare_failure(*call, sizes={"rows": 5, "cols": 7})
     failures = [result for result in failure.results if result.fails()]
     assert len(failures) <= 45
-    assert sum("no lower precision" in (result.note or "") for result in failures) <= 6
+    assert sum(result.fits is not None for result in failures) <= 6
     assert "x: the kernel changed it" in str(failure)
     assert "float32 cases like those that failed" in failure.results.not_run
     assert not any(result.explained_by for result in failures if result.check == "parity")

@@ -70,7 +70,8 @@ def test_a_toggle_may_change_what_it_declares_and_no_more(failure_of, findings_o
     failure = failure_of("exp", kernel, toggles=[live("FAST", "nothing")], **ordinary)
     assert {symptom for _, symptom in findings_of(failure)} == {"toggle"}
     failure = failure_of("exp", exp_that_is(in_float16, "FAST"), toggles=[live("FAST")], **ordinary)
-    assert "smallest setting that causes it: FAST=1\n  behaves like float16" in str(failure)
+    assert "it is wrong under FAST=1 (" in str(failure)
+    assert "There it behaves like float16" in str(failure)
     assert "toggles=(opcheck.Toggle(name='FAST'" in str(failure)
 
 

@@ -107,7 +107,7 @@ def test_a_failure_names_the_precision_that_then_passes(
 ):
     options = {"dtypes": dtype, "level": "quick"}
     message = str(failure_of(op, kernel, **options))
-    assert f"behaves like {words};" in message
+    assert f"it behaves like {words} (" in message
     assert f"precision=opcheck.{precision!r}" in message
     assert opcheck.check(op, kernel, precision=precision, **options)
 
@@ -126,7 +126,7 @@ def test_a_message_says_got_wanted_allowed_where_and_how_to_rerun(failure_of):
     for words in ("output: got ", ", wanted ", ", allowed ±", "15 of 95 elements are wrong"):
         assert words in message
     assert "all in the last 3 columns (from 16 on)" in message
-    assert "no lower precision explains this" in message
+    assert "behaves like" not in message
     assert (
         "check('relu', kernel, dtypes=['float32'], where='relu:float32:rows=5,cols=19')" in message
     )

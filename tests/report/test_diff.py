@@ -168,7 +168,7 @@ def test_a_large_error_in_one_tensor_hides_no_growth_in_another(here, cli, write
     status, output = cli(
         "diff", write_results(here / "a", both(0.01)), write_results(here / "b", both(0.5))
     )
-    assert (status, "grad.input from a relative error of 0.01 to 0.5" in output) == (1, True)
+    assert (status, "grad.input from a normalised error of 0.01 to 0.5" in output) == (1, True)
 
 
 @pytest.mark.parametrize(("cause", "status"), [("undefined", 0), ("forward-only", 1)])

@@ -17,10 +17,11 @@ from opcheck.api.torch.recording import keep_random_state, name_function, record
 from opcheck.backends import discovery
 from opcheck.backends.base import Backend
 from opcheck.backends.torch.dynamo import compile_watch
+from opcheck.causes import format_failures
 from opcheck.core.contract import Contract
 from opcheck.core.errors import CheckFailed, UsageError, require
 from opcheck.core.precision import Precision
-from opcheck.core.result_text import format_counts, format_failures
+from opcheck.core.result_text import format_counts
 from opcheck.reference.ops import OPS
 
 _REFERENCES = (
@@ -142,7 +143,7 @@ def _require_no_failure(results: ModelResults, strict: bool) -> None:
     __tracebackhide__ = True
     if failures := [result for result in results if result.fails(strict)]:
         first = f"the first layer that is wrong: {results.layers[failures[0].id][0]}"
-        parts = [f"{first} ({failures[0].op}). {results!r}", format_failures(failures, 4)]
+        parts = [f"{first} ({failures[0].op}). {results!r}", format_failures(failures, results, 4)]
         raise CheckFailed(
             "\n\n".join([*parts, "\n".join(results.describe_gaps())]).strip(), results
         )

@@ -26,9 +26,9 @@ from opcheck.api.torch.task_weights import drop_running_stats, share_weights
 from opcheck.api.torch.tensors import is_differentiable, list_tensors
 from opcheck.backends.torch.flags import read_precision
 from opcheck.backends.torch.function import FunctionBackend
+from opcheck.causes import format_failures
 from opcheck.core.errors import CheckFailed, DoesNotFit, UsageError
 from opcheck.core.result import OUTSIDE_CONTRACT, Result, Status
-from opcheck.core.result_text import format_failures
 from opcheck.core.submission import Ending, Submission, SubmissionVerdict
 from opcheck.reference.frontends.aten.codes import is_narrow
 from opcheck.reference.frontends.aten.operation import dtype_name
@@ -183,7 +183,7 @@ def _compare(
         ending = Ending.CRASH
     else:
         ending = Ending.FAIL if failures else Ending.UNJUDGED if shortfall else Ending.PASS
-    message = format_failures(failures, 4) or shortfall
+    message = _KEYWORD.sub(r'--\1 "\2"', format_failures(failures, kept, 4)) or shortfall
     not_run = ["gradients"] * (not asked.gradients) + ["running stats"] * (not asked.running_stats)
     not_run += getattr(results, "not_run", ())
     return SubmissionVerdict(ending, message, kept, failures, not_run)

@@ -138,7 +138,7 @@ class KnownIssue(IssueFields, frozen=True, dict=True):
         if is_rejudged and (used is None or used > _MAX_BUDGETS):
             return f"the error is too large for {precision}"
         if (finding.error or 0) > (ceiling := self.ceiling or _DEFAULT_CEILING):
-            return f"the relative error is over its ceiling of {ceiling:g}"
+            return f"the normalised error is over its ceiling of {ceiling:g}"
         if self.wrong_elements and wrong > self.wrong_elements:
             return f"more than {self.wrong_elements:,} elements are wrong"
         if self.wrong_share and wrong > max(self.wrong_share * size, _FEW_ELEMENTS):

@@ -121,7 +121,7 @@ def _require_precision(table: Any) -> dict[str, str | bool]:
 def _require_bounds(entry: IssueFields) -> None:
     if "value" in entry.symptoms and not (entry.ceiling or entry.precision):
         raise UsageError(
-            "add a ceiling, a little over the relative error that the failure shows, or a precision"
+            "add a ceiling, a little over the failure's normalised error, or a precision"
         )
     if entry.precision and "value" not in entry.symptoms:
         raise UsageError('a precision bounds wrong values. Add "value" to symptoms, or remove it')

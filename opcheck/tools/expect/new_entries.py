@@ -8,6 +8,7 @@ from collections.abc import Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from opcheck.causes.precision import list_fits
 from opcheck.core.known.entry import TESTED
 from opcheck.core.known.matching import split_finding
 from opcheck.core.result import GARBAGE_ERROR, MAX_LOST_SHARE, Finding, Result, Status
@@ -45,8 +46,8 @@ class _Group:
 
 
 def add_accumulator_fit(result: Result) -> Result:
-    """If the note says that a 16-bit accumulator explains the errors, record so in the findings."""
-    if f"behaves like a {result.dtype} accumulator" not in (result.note or ""):
+    """If a 16-bit accumulator explains the errors, record so in the findings."""
+    if f"a {result.dtype} accumulator" not in [fit.words for fit in list_fits(result) or ()]:
         return result
     fits = {f"accumulator={result.dtype}": 1.0}
     findings = tuple(
