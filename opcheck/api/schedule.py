@@ -39,7 +39,9 @@ class Results(list[Result]):
         return grades
 
     def __repr__(self) -> str:
-        grades = "".join(f"; {line}" for line in describe_grades(self))
+        # Beside a failure, the grades of the cases that passed would flatter the kernel.
+        lines = [] if any(result.fails() for result in self) else describe_grades(self)
+        grades = "".join(f"; {line}" for line in lines)
         left_out = f"; not run: {', '.join(self.not_run)}" if self.not_run else ""
         return f"<{format_counts(self)}{grades}{left_out}>"
 

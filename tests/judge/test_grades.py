@@ -63,6 +63,7 @@ def test_a_mean_saved_in_bfloat16_fails_under_a_demand(is_large, monkeypatch):
         compare_layer_norm(torch.bfloat16, **options)
     kinds = {finding.kind for result in error.value.results for finding in result.findings}
     assert kinds == {("grad.x", "grade")}
+    assert "(output)" not in repr(error.value.results)
 
 
 def cut_to_tf32(x):
