@@ -244,7 +244,9 @@ class _Chooser(PointBuilder):
         usual = count_long_axes({})
         singles = ({option: value} for option, own in self.options.items() for value in own[1:])
         counts = ((point, count_long_axes(point)) for point in singles)
-        return [point for point, own in counts if len(own) == len(usual) and sum(own) > sum(usual)]
+        # Without gaps, the errors of a quotient that wraps round and of its remainder cancel.
+        gaps = dict.fromkeys(self.layouts, "stepped_first")
+        return [p | gaps for p, own in counts if len(own) == len(usual) and sum(own) > sum(usual)]
 
     def _take_turns(self, by_size: list[list[Case]]) -> list[Case]:
         """Choose a few, and others in each dtype: the innermost size first, and usual options."""
