@@ -19,8 +19,6 @@ from opcheck.checks.unused import poison_unused
 from opcheck.checks.verdicts import add_cause
 from opcheck.core.call import Executor
 from opcheck.core.case import OFF, UPSTREAM, Case
-from opcheck.core.dtypes import max_magnitude
-from opcheck.core.operand import UNBOUNDED
 from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import OPS, Op
 from opcheck.reference.evaluation import Evaluation
@@ -28,8 +26,6 @@ from opcheck.reference.evaluation import Evaluation
 # The cases of one kind in one dtype. A costly op, which has several `parts`, gets fewer.
 _MOST = 64
 _MOST_PER_VALUE = 7
-# Outputs below this have not grown with a large parameter.
-_BOUNDED = 2**5
 
 
 def list_parity_cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -61,10 +57,6 @@ def _suits_op(op: Op, case: Case) -> bool:
     """Ask the reference, for the patterns that only some calls have a use for."""
     if case.values == PAST_53_BITS:
         return long_integers.is_independent_of_base(Evaluation(op, case, 0))
-    pattern, _, alone = case.values.partition(".")
-    if pattern == "large" and alone in case.operands and case.operands[alone].role == "parameter":
-        evaluation = Evaluation(op, case, 0)
-        return all(max_magnitude(evaluation.exact(y)) < _BOUNDED for y in evaluation.outputs)
     return case.values != UNUSED_NAN or bool(poison_unused(op, case, 0))
 
 
@@ -77,7 +69,6 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
         *triples.take_share([*_list_variations(generator, is_shipped)], dtype, most),
         *triples.take_share([*_list_lone_values(generator)] * is_shipped, dtype, most),
         *(_list_derived_values(generator) if is_shipped else ()),
-        *(_list_large_parameters(generator) if is_shipped and dtype == "float16" else ()),
         *triples.list_rare_views(generator, most),
         *triples.list_option_pairs(generator, 2 * most),
         *triples.take_share([*_list_isolated_options(generator)], dtype, most // 2),
@@ -147,22 +138,6 @@ def _list_lone_values(generator: PointBuilder) -> Iterator[Point]:
         other = Random(f"{values} {generator.dtype}").choice(points)
         if not values.endswith(UPSTREAM):
             yield triples.lengthen(generator, other, sizes[turn % len(sizes)], turn % 2)
-
-
-def _list_large_parameters(generator: PointBuilder) -> Iterator[Point]:
-    """Give each parameter values whose squares leave float16, under each option value.
-
-    Patterns leave parameters out, and yet an op may normalise one. Only then is the case kept.
-    """
-    declared = generator.space.values
-    if "tiny" not in declared or "saturated" in declared:  # that one makes products as large
-        return
-    for point in generator.cover(generator.options, "large parameters"):
-        case = generator.make_case(point)
-        for name, operand in case.operands.items() if case else ():
-            is_free = operand.domain == UNBOUNDED and not (operand.prepare or operand.dtype)
-            if operand.role == "parameter" and is_free and "." not in name:
-                yield point | {"values": f"large.{name}"}
 
 
 def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
