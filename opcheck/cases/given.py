@@ -45,6 +45,10 @@ _SORTED_BY_DESIGN = 3
 # Where a size must be even, the usual ladder leaves only powers of two.
 _EVEN_SIZES = (6, 80, 96)
 _LONG_SIZES = (4097, 4096, 1024, 256)
+# Past the 65,535 blocks of a grid's second axis, and past one chunk of 65,536 tokens.
+MANY_ROWS = 2**16 + 33
+# These have kernels of their own, which split a long axis in their own way.
+_LONG_VIEWS = ("channels_last", "transposed")
 # Labels and lengths start near zero and seldom fill a byte. No index is as large as packed codes.
 _LEAST_EXPONENT, _MOST_LABEL, _MOST_INDEX = 32, 223, 2**28
 
@@ -168,12 +172,18 @@ class HardOption(Option):
 
 
 class GivenSpace(Space):
-    """The space of a user's own call, which may have hard options."""
+    """The space of a user's own call, which may have hard options.
+
+    A kernel may raise on `MANY_ROWS`, if that is far more than its user has given it.
+    """
 
     def make_case(self, op: str, dtype: str, point: Point) -> Case | None:
         case = super().make_case(op, dtype, point)
         hard = list_hard_options(self).items()
-        if case and any(case.params[name] in option.refusable for name, option in hard):
+        if case and (
+            any(case.params[name] in option.refusable for name, option in hard)
+            or any(case.params[n] >= MANY_ROWS > 2 * s.usual for n, s in self.sizes.items())
+        ):
             return replace(case, may_refuse=True)
         return case
 
@@ -211,6 +221,9 @@ class GivenCaseGenerator(CaseGenerator):
             yield from (self.resize(name, n) for n in _EVEN_SIZES if size.allows(n))
             longest = self._find_longest(name)
             yield from (longest | point for point in list_long_hard_points(self.space))
+            yield from (longest | dict.fromkeys(self.layouts, view) for view in _LONG_VIEWS)
+            if size.most > _LONG_SIZES[-1]:
+                yield self.small_sizes | {name: MANY_ROWS}
 
     def _find_longest(self, name: str) -> Point:
         """Return a valid point with one long size. Inputs may be too large at the very longest."""

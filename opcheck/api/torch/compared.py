@@ -18,6 +18,7 @@ from opcheck.api.torch.factories import FactoryInputs
 from opcheck.api.torch.indices import IndexRules
 from opcheck.backends.base import classify_exception, is_out_of_memory
 from opcheck.cases.given import (
+    MANY_ROWS,
     SCALES,
     Given,
     GivenSpace,
@@ -207,6 +208,8 @@ class TorchReference:
     def _run_point(self, dtype: str, changes: Point, most: float) -> Tried | None:
         """Run at a point. Only hard inputs keep their arguments, which take runs to find."""
         plain = {k: v for k, v in changes.items() if k in self.sizes or k == "scale"}
+        if not all(self._can_stretch(dtype, plain, name) for name in self.sizes):
+            return None
         arguments = self.make_arguments(dtype, plain)
         if not (self.hard_inputs and (hard := changes.keys() - plain)):
             if not self.keeps_indices_valid(arguments):
@@ -218,6 +221,26 @@ class TorchReference:
         name = hard.pop()
         tried = self.hard_inputs.apply(name, changes[name], dtype, arguments)
         return tried and (tried[0], tried[1]._replace(values={}))
+
+    def _can_stretch(self, dtype: str, point: Point, name: str) -> bool:
+        """False for `MANY_ROWS` of a size that is no count of rows, or that would cost too much.
+
+        A shorter run tells, since the factory or the reference might exhaust the memory or loop.
+        A kernel is often compiled for the length of its rows, which at this one takes minutes.
+        """
+        usual = self.make_size(name, self.sizes[name])
+        is_many = 0 <= point.get(name, 0) - MANY_ROWS < MAX_SIZE  # it may have been rounded up
+        if not is_many or 2 * usual.usual >= MANY_ROWS:
+            return True
+        shorter = point | {name: usual.round_up(MAX_SIZE // 4)}
+        room = MAX_GROWN * shorter[name] / point[name]
+        tried = self._try_point(dtype, shorter, room)
+        if not tried or tried[1].seen.total() > 2 * self.first_run.seen.total():
+            return False
+        half = point | {name: usual.round_up(MAX_SIZE // 8)}
+        before, after = (self.make_arguments(dtype, each) for each in (half, shorter))
+        matrices = [key for key, x in self.tensors.items() if x.ndim > 1]
+        return all(before[key].shape[-1] == after[key].shape[-1] for key in matrices)
 
     def keeps_indices_valid(self, arguments: Arguments) -> bool:
         return not (self.sizes and not self.factory and self.index_rules.find_broken(arguments))

@@ -19,6 +19,7 @@ Rule = Callable[[Tensor, Mapping[str, Shape]], bool]
 
 # With a repeated index, the result of these depends on the order of the writes.
 _SCATTERS = ("scatter", "index_put", "index_copy", "put")
+_HOLDS_OFFSETS = "holds offsets that end at"
 
 
 def list_extents(shapes: Iterable[Shape]) -> list[int]:
@@ -69,6 +70,12 @@ class IndexRules:
         is_grouped = len(values) > 4 and _are_sorted(values) and not _are_distinct(values)
         return is_grouped or any(n == name and r is not _are_distinct for n, _, r in self._rules)
 
+    def list_offsets(self) -> list[str]:
+        """Name the offsets, unless there are other whole numbers, which may depend on them."""
+        names = [name for name, words, _ in self._rules if words.startswith(_HOLDS_OFFSETS)]
+        whole = [n for n, x in self._tensors.items() if x.dtype in INDEX_DTYPES and x.ndim]
+        return names if all(n in names or self._tensors[n].holds_codes for n in whole) else []
+
     def _infer(self, name: str) -> Iterator[tuple[str, Rule]]:
         own, shapes = self._tensors[name], self._shapes
         values = read_values(own).flatten()
@@ -90,7 +97,7 @@ class IndexRules:
         if len(values) > 1:
             if may_be_offsets and most in extents and _are_sorted(values):
                 yield (
-                    f"holds offsets that end at {most}",
+                    f"{_HOLDS_OFFSETS} {most}",
                     partial(_ends_at, partial(list_matches, most)),
                 )
             elif not is_per_row and (total := int(values.sum())) in extents:

@@ -42,7 +42,10 @@ def _trace(
 
 
 class _KeepGradients(TorchFunctionMode):
-    """Ignores `torch.no_grad`, which the references of inference kernels often have."""
+    """Ignores what stops gradients in the references of inference kernels, and changes no value.
+
+    That is `torch.no_grad`, `detach`, and a view as the tensor's own dtype.
+    """
 
     def __torch_function__(
         self,
@@ -51,4 +54,7 @@ class _KeepGradients(TorchFunctionMode):
         args: Sequence[Any] = (),
         kwargs: Mapping[str, Any] | None = None,
     ) -> Any:
+        is_own_view = func is Tensor.view and len(args) == 2 and args[1] is args[0].dtype
+        if is_own_view or func in (Tensor.detach, torch.detach):
+            return args[0].view_as(args[0])
         return None if func is torch._C._set_grad_enabled else func(*args, **kwargs or {})

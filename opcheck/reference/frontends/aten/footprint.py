@@ -27,6 +27,9 @@ def _predict_size(call: Operation) -> int:
     shapes = [x.shape for x in call.tensors]
     if call.name in ("mm", "bmm", "addmm", "baddbmm"):
         return math.prod(shapes[-2][:-1]) * math.prod(shapes[-1][-1:])
+    if call.name.lstrip("_") == "ctc_loss":  # its table of steps, samples and labels
+        labels = max(map(int, call.arguments["target_lengths"]), default=0)
+        return math.prod(shapes[0][:-1]) * (2 * labels + 1)
     if torch.Tag.pointwise in call.function.tags and len(set(shapes)) > 1:
         with suppress(ValueError):  # PyTorch's own error follows
             return math.prod(np.broadcast_shapes(*shapes))
