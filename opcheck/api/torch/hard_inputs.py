@@ -24,6 +24,7 @@ from opcheck.api.torch.hard_values import (
 )
 from opcheck.api.torch.indices import is_index, list_extents, read_values
 from opcheck.api.torch.parameters import STATE_OPTION
+from opcheck.api.torch.segments import empty_one_segment
 from opcheck.api.torch.unused import guess_unused
 from opcheck.cases.data import make_rng, scale_to
 from opcheck.cases.exact_sums import CANCELLING, Part, draw_cancelling
@@ -191,6 +192,10 @@ class HardInputs:
             yield f"sentinels.{name}", _Technique(make, words, is_refusable=True)
             words = f"{name} is shifted up to the largest index that the reference takes"
             yield f"largest.{name}", _Technique(partial(self._shift_up, name), words, is_long=True)
+        for name in self._reference.index_rules.list_offsets()[:_MAX_TARGETS]:
+            words = f"one of the sequences or groups that {name} bounds is empty"
+            make = partial(self._empty_segment, name)
+            yield f"empty.{name}", _Technique(make, words, is_refusable=True)
 
     def _list_aliases(self) -> Iterator[tuple[str, _Technique]]:
         tensors = self._tensors
@@ -380,6 +385,12 @@ class HardInputs:
             if _attempt(shift, n) is None:
                 return shift(n - 1)
         return None
+
+    def _empty_segment(self, name: str, dtype: str, arguments: Arguments) -> Tried | None:
+        names = self._reference.index_rules.list_offsets()
+        found = empty_one_segment(name, {n: read_values(arguments[n]).tolist() for n in names})
+        changes = {n: partial(Tensor.new_tensor, data=ends) for n, ends in found.items()}
+        return self._change(changes, dtype, arguments)
 
     def _alias(self, name: str, other: str, dtype: str, arguments: Arguments) -> Tried | None:
         """Pass one tensor twice, if the reference then gives what it gives for a copy."""
