@@ -6,8 +6,8 @@ from pathlib import Path
 
 from rich.console import Console
 
+from opcheck.causes.text import format_groups
 from opcheck.core.result import Result
-from opcheck.core.result_text import format_failures
 from opcheck.core.wording import abbreviate
 from opcheck.report.changes import select_changes
 from opcheck.report.closing import list_closing_lines
@@ -16,7 +16,7 @@ from opcheck.report.overall import Report
 from opcheck.report.summary import CLEAN, YOUR_TESTS
 from opcheck.runner.second_opinion import LIBRARIES
 
-MAX_CHANGES = 40
+MAX_CHANGES, _MAX_GROUPS = 40, 8
 _ALLOWED = "opcheck itself works here, so with --allow-confirmed the exit status is 0."
 
 
@@ -24,7 +24,8 @@ def print_report(report: Report, page: Path, allow_confirmed: bool = False) -> i
     """Print the report, and return the exit status."""
     for column in report.columns:
         print(f"{column.label}: {', '.join(map(' '.join, column.environment.items()))}")
-    failures = [*report.other_failures[:MAX_CHANGES], format_failures(report.new_failures)]
+    groups = format_groups([group.found for group in report.new_groups], _MAX_GROUPS)
+    failures = [*report.other_failures[:MAX_CHANGES], groups]
     for text in filter(None, [*report.first_errors, *failures]):
         print(f"\n{text}\n")
     print_changes(report, MAX_CHANGES)

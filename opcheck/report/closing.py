@@ -9,7 +9,7 @@ from opcheck.core.files.calls import get_call_name
 from opcheck.core.grades import format_grade_counts
 from opcheck.core.result_text import format_counts, format_label_counts
 from opcheck.core.wording import abbreviate, format_count
-from opcheck.report.failures import FailureGroup, group_failures, select_new_groups
+from opcheck.report.failures import FailureGroup
 from opcheck.report.observations import list_observations
 from opcheck.report.overall import Report
 from opcheck.report.scope import format_scope
@@ -31,7 +31,6 @@ class _Section(NamedTuple):
 def list_closing_lines(report: Report, ending: Sequence[str]) -> list[str]:
     """Return as many lines as fit on a screen together with `ending`, which holds the verdict."""
     width = max(shutil.get_terminal_size((_LOG_WIDTH, SCREEN_ROWS)).columns, 80)
-    new = select_new_groups(group_failures(report))
     observations = [
         f"{column.label}: {text}"
         for column in report.columns
@@ -47,7 +46,7 @@ def list_closing_lines(report: Report, ending: Sequence[str]) -> list[str]:
     ]
     sections = [
         _Section("backends", 4, counts),
-        _Section("failures", 4, list(map(_describe_group, new))),
+        _Section("failures", 4, list(map(_describe_group, report.new_groups))),
         _Section("omissions", 3, report.omissions),
         _Section("known issues and finds", 3, list(_list_notes(report))),
         _Section("grades", 1, grades),
@@ -92,8 +91,7 @@ def _shorten(text: str) -> str:
 
 def _describe_group(group: FailureGroup) -> str:
     cases = format_count(len(group.results), "case")
-    what = f"{group.symptoms} in {abbreviate(group.tensors, 2)}"
-    return f"{group.place}: {group.op} fails {cases}: {what}"
+    return f"{group.place}: {group.name} fails {cases}: {group.found.headline}"
 
 
 def _list_notes(report: Report) -> Iterator[str]:

@@ -1,13 +1,13 @@
-"""Groups failures by op and symptom."""
+"""Groups a report's failures by their cause, and sorts the groups into tiers."""
 
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Sequence
 from typing import NamedTuple
 
+from opcheck.causes import CauseGroup, group_by_cause
 from opcheck.core.result import Result
-from opcheck.core.result_text import get_label, interleave, sort_worst_first
+from opcheck.core.result_text import get_label, sort_worst_first
 from opcheck.report.columns import Column, list_parts
-from opcheck.report.overall import Report
 
 TIERS = NEW, OLD, EXPECTED, KNOWN, IMPRECISE = (
     "New failures",
@@ -16,40 +16,28 @@ TIERS = NEW, OLD, EXPECTED, KNOWN, IMPRECISE = (
     "Known issues",
     "Imprecise results",
 )
-# By symptom, the cause that the page gives where the run has diagnosed none.
-USUAL_CAUSES = {
-    "imprecise": "The formula is right, but less accurate than a stable kernel's.",
-    "value": "The values are off by more than rounding in the declared precision explains.",
-    "nonfinite": "A NaN or an infinity is gained or lost, as by an overflow or a comparison.",
-    "shape": "The kernel works out the result's shape wrongly.",
-    "dtype": "The kernel returns another type than the op's.",
-    "grade": "The values are within their budget, but of a lower grade than the one demanded.",
-    "storage": "The result has the wrong sparse or dense storage, or bad indices.",
-    "randomness": "The mask has a pattern or the wrong rate, as when an offset is reused.",
-    "missing": "The kernel leaves out a result or a gradient.",
-    "side-effect": "The kernel changes something that it should only read.",
-    "out-of-bounds": "The kernel writes outside its tensors, as when a tail is not masked.",
-    "overwritten": "A later call changes this result, as when a buffer is reused.",
-    "varies": "The bits depend on the order of atomics, a race or unwritten memory.",
-    "toggle": "A toggle changes more than it declares.",
-    "replay": "A replay differs from an eager run, as when a capture keeps a pointer or a value.",
-    "unoptimised": "The backend ran the block without the optimisation that was asked for.",
-    "sanitizer": "compute-sanitizer saw a bad access.",
-    "exception": "The kernel raised on a valid call. To decline one, raise NotImplementedError.",
-    "accepted": "The kernel accepted a call that must raise.",
-    "crash": "The process died, hung or lost its device during this case.",
-}
 
 
 class FailureGroup(NamedTuple):
-    """The failures of one op that have the same symptoms, on one backend or in one call."""
+    """The failures of one kernel that have one cause, on one backend or in one call."""
 
     number: int
     tier: str
-    op: str
-    symptoms: str
     column: Column  # of a test, the part that holds its call
-    results: list[Result]  # the worst first
+    found: CauseGroup
+
+    @property
+    def results(self) -> list[Result]:
+        """The most telling comes first."""
+        return self.found.results
+
+    @property
+    def op(self) -> str:
+        return self.found.op
+
+    @property
+    def name(self) -> str:
+        return "/".join(filter(None, [self.op, self.results[0].kernel]))
 
     @property
     def key(self) -> str:
@@ -69,29 +57,52 @@ class FailureGroup(NamedTuple):
         return sorted({result.dtype for result in self.results})
 
     @property
-    def tensors(self) -> list[str]:
-        return list(dict.fromkeys(f.tensor for result in self.results for f in result.findings))
+    def headline(self) -> str:
+        """The cause or, if that is open, what is wrong. A known issue gives its own reason."""
+        if known := self.results[0].known:
+            reasons = (f"{name}: {self.column.reasons.get(name, '')}" for name in known.split())
+            return " ".join(reason.removesuffix(": ") for reason in reasons)
+        return self.found.cause.headline if self.found.cause else self.found.headline
+
+    @property
+    def account(self) -> list[str]:
+        """The sentences under the headline: what the cases share, the evidence and the advice."""
+        shared, cause = self.found.shared, self.found.cause
+        sentences = [shared and f"{shared[0].upper()}{shared[1:]}."]
+        if cause:
+            sentences += [cause.evidence, cause.advice]
+        elif self.tier != KNOWN:
+            sentences.append("The cases leave the cause open.")
+        return list(filter(None, sentences))
 
 
-def group_failures(report: Report) -> dict[str, list[FailureGroup]]:
-    """Return the groups under each of the `TIERS` that has any."""
-    members: dict[tuple[str, str, str, Column], list[Result]] = defaultdict(list)
-    for column in list_parts(report.columns):
-        failed = EXPECTED if column.is_expected_to_fail else OLD
-        for result in column.results:
-            if result.findings or result.fails(column.strict):
-                tier = KNOWN if result.known else IMPRECISE
-                tier = failed if result.fails(column.strict) else tier
-                tier = NEW if id(result) in report.new_failure_ids else tier
-                symptoms = " and ".join(sorted({finding.symptom for finding in result.findings}))
-                members[tier, result.op, symptoms, column].append(result)
-    tiers: dict[str, list[FailureGroup]] = defaultdict(list)
-    for number, key in enumerate(sorted(members, key=lambda k: (TIERS.index(k[0]), k[1:3]))):
-        tiers[key[0]].append(FailureGroup(number, *key, sort_worst_first(members[key])))
-    return dict(tiers)
+def group_failures(columns: Sequence[Column], new_ids: Collection[int]) -> list[FailureGroup]:
+    """Return the groups by tier and op. new_ids: the `id()` of each new failure."""
+    found = [
+        (tier, part, group)
+        for part in list_parts(columns)
+        for tier, failing in _sort_into_tiers(part, new_ids).items()
+        for group in (
+            _group_by_issue(failing) if tier == KNOWN else group_by_cause(failing, part.results)
+        )
+    ]
+    found.sort(key=lambda each: (TIERS.index(each[0]), each[2].op))
+    return [FailureGroup(number, *each) for number, each in enumerate(found)]
 
 
-def select_new_groups(failures: Mapping[str, list[FailureGroup]]) -> list[FailureGroup]:
-    """Order the new failures for a list that may be cut: the largest group of each op first."""
-    by_size = sorted(failures.get(NEW, []), key=lambda group: -len(group.results))
-    return interleave(by_size, lambda group: group.op)
+def _sort_into_tiers(column: Column, new_ids: Collection[int]) -> dict[str, list[Result]]:
+    tiers, strict = defaultdict(list), column.strict
+    failed = EXPECTED if column.is_expected_to_fail else OLD
+    for result in column.results:
+        if result.fails(strict):
+            tiers[NEW if id(result) in new_ids else failed].append(result)
+        elif result.findings:
+            tiers[KNOWN if result.known else IMPRECISE].append(result)
+    return tiers
+
+
+def _group_by_issue(known: Sequence[Result]) -> Iterator[CauseGroup]:
+    members = defaultdict(list)
+    for result in known:
+        members[result.op, result.kernel, result.known].append(result)
+    return (CauseGroup(sort_worst_first(results), None, "") for results in members.values())

@@ -7,14 +7,16 @@ A call that one of the user's own tests made is a test too.
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from xml.etree.ElementTree import Element, SubElement, indent, tostring
 
+from opcheck.causes import CauseGroup
+from opcheck.causes.text import format_groups
 from opcheck.core.files.calls import Ending, get_call_name
 from opcheck.core.result import UNCHECKED_STATUSES
 from opcheck.core.result_text import (
     count_labels,
     format_counts,
-    format_failures,
     format_label_counts,
 )
 from opcheck.report.calls import CallRow, find_fault
@@ -53,6 +55,7 @@ def render_junit(report: Report, grid: Grid) -> str:
         SubElement(suites[row.column], "testcase", names).append(
             _build_call_outcome(row, regressions[row.column.label, row.facts.call])
         )
+    causes = _divide_groups(report)
     for op, cells in grid.ops.items():
         for (column, dtype), cell in cells.items():
             if isinstance(column, CallsColumn):
@@ -63,8 +66,9 @@ def render_junit(report: Report, grid: Grid) -> str:
                 "name": f"{op}[{dtype}]",
                 "time": _format_total_time(result.seconds or 0 for result in cell.results),
             }
+            place = column.label, (op, dtype)
             SubElement(suites[column], "testcase", names).append(
-                _build_outcome(cell, regressions[column.label, (op, dtype)], report, column.strict)
+                _build_outcome(cell, causes[place], regressions[place], column.strict)
             )
     for parent in (root, *root):
         tests = parent.findall(".//testcase")
@@ -75,6 +79,16 @@ def render_junit(report: Report, grid: Grid) -> str:
     indent(root)
     text = tostring(root, "unicode")
     return '<?xml version="1.0" encoding="utf-8"?>\n' + _NOT_IN_XML.sub("\ufffd", text) + "\n"
+
+
+def _divide_groups(report: Report) -> dict[object, list[CauseGroup]]:
+    """Give each test the groups of new failures that it has a part in, with only its own cases."""
+    groups: dict[object, list[CauseGroup]] = defaultdict(list)
+    for group in report.new_groups:
+        for dtype in group.dtypes:
+            own = [result for result in group.results if result.dtype == dtype]
+            groups[group.column.label, (group.op, dtype)].append(replace(group.found, results=own))
+    return groups
 
 
 def _format_total_time(seconds: Iterable[float]) -> str:
@@ -102,12 +116,12 @@ def _build_call_outcome(row: CallRow, regressions: Sequence[Change]) -> Element:
 
 
 def _build_outcome(
-    cell: Cell, regressions: Sequence[Change], report: Report, strict: bool
+    cell: Cell, new: Sequence[CauseGroup], regressions: Sequence[Change], strict: bool
 ) -> Element:
     """Return the element that says whether a cell's test failed, was skipped or passed."""
-    if new := [result for result in cell.results if id(result) in report.new_failure_ids]:
+    if new:
         outcome = Element("failure", message=cell.text)
-        outcome.text = format_failures(new, _MAX_FAILURES)[:_MAX_LENGTH]
+        outcome.text = format_groups(new, _MAX_FAILURES)[:_MAX_LENGTH]
     elif NOT_RUN in (cell.label, *cell.counts):
         outcome = Element("error", message=cell.text)
     elif cell.unjudged:

@@ -3,18 +3,18 @@
 import re
 from collections.abc import Iterable, Iterator
 
+from opcheck.causes.text import format_groups
 from opcheck.report.changes import NEW, select_changes
-from opcheck.report.failures import FailureGroup
 from opcheck.report.overall import Report
 from opcheck.report.scope import format_scope
 from opcheck.report.summary import SIGNS
 
 # Together these keep the text within the 65,536 characters of a comment on GitHub.
 _MAX_GROUPS, _MAX_CHANGES, _MAX_COLUMNS = 15, 10, 20
-_LONGEST_MESSAGE, _LONGEST_NAME, _LONGEST_LIST = 1500, 200, 4000
+_LONGEST_MESSAGE, _LONGEST_NAME, _LONGEST_LIST = 1800, 200, 4000
 
 
-def render_markdown(report: Report, new_failures: list[FailureGroup]) -> str:
+def render_markdown(report: Report) -> str:
     parts = [f"## opcheck: {'FAILED' if report.problems else 'OK'}", _format_block(report.verdict)]
     parts.append("\n".join(_format_counts_table(report)))
     if scopes := [f"{column.label}: {format_scope(column)}" for column in report.columns]:
@@ -26,15 +26,14 @@ def render_markdown(report: Report, new_failures: list[FailureGroup]) -> str:
             f"### Other failures: {len(others):,}",
             _format_block("\n\n".join(others), _LONGEST_LIST),
         ]
-    if new_failures:
+    if groups := report.new_groups:
         parts.append(f"### New failures: {len(report.new_failures):,}")
-    for group in new_failures[:_MAX_GROUPS]:
-        title = f"{_format_code(group.op)}, {_format_code(group.symptoms)}: {len(group.results):,}"
+    for group in groups[:_MAX_GROUPS]:
         parts += [
-            f"{title} on {_format_code(group.place)}",
-            _format_block(group.results[0].message),
+            f"{_format_code(group.name)} on {_format_code(group.place)}",
+            _format_block(format_groups([group.found], 1)),
         ]
-    if rest := len(new_failures[_MAX_GROUPS:]):
+    if rest := len(groups[_MAX_GROUPS:]):
         parts.append(f"The report has {rest:,} more kinds of failure.")
     for kind, shown, count in select_changes(report.changes, _MAX_CHANGES):
         if kind != NEW:

@@ -15,7 +15,6 @@ from opcheck.core.files.folder import (
     require_replaceable,
 )
 from opcheck.core.files.results import write_merged
-from opcheck.report.failures import group_failures, select_new_groups
 from opcheck.report.grid import Grid
 from opcheck.report.junit import render_junit
 from opcheck.report.markdown import render_markdown
@@ -25,11 +24,11 @@ from opcheck.report.page import render_page
 
 def publish(report: Report, folder: Path) -> None:
     """Write index.html, junit.xml and summary.md in a locked folder."""
-    grid, failures = Grid(report), group_failures(report)
+    grid = Grid(report)
     texts = {
-        PAGE_FILE: render_page(report, grid, failures),
+        PAGE_FILE: render_page(report, grid),
         JUNIT_FILE: render_junit(report, grid),
-        MARKDOWN_FILE: render_markdown(report, select_new_groups(failures)),
+        MARKDOWN_FILE: render_markdown(report),
     }
     require_replaceable(folder, texts)  # one may have appeared during the run
     for name, text in texts.items():

@@ -8,6 +8,7 @@ from textwrap import indent
 from opcheck.core.files.calls import get_call_name
 from opcheck.core.known.matching import describe_stale
 from opcheck.core.result import Result, checked_something
+from opcheck.core.result_text import interleave
 from opcheck.core.wording import abbreviate
 from opcheck.report.baseline import Baseline
 from opcheck.report.calls import (
@@ -20,6 +21,8 @@ from opcheck.report.calls import (
 )
 from opcheck.report.changes import NEW, Change, find_changes, format_change_counts
 from opcheck.report.columns import Column, build_columns
+from opcheck.report.failures import NEW as NEW_TIER
+from opcheck.report.failures import FailureGroup, group_failures
 from opcheck.report.omissions import list_omissions, summarise_left_out, summarise_unjudged
 from opcheck.report.scope import summarise_partial
 from opcheck.report.summary import CLEAN, INCOMPLETE, WRONG, Summary
@@ -76,6 +79,16 @@ class Report:
     def new_failure_ids(self) -> set[int]:
         """The `id()` of each new failure, since two machines' results may be equal."""
         return set(map(id, self.new_failures))
+
+    @cached_property
+    def groups(self) -> list[FailureGroup]:
+        return group_failures(self.columns, self.new_failure_ids)
+
+    @property
+    def new_groups(self) -> list[FailureGroup]:
+        """Those of the new failures, for a list that may be cut: each op's gravest comes first."""
+        new = [group for group in self.groups if group.tier == NEW_TIER]
+        return interleave(new, lambda group: group.op)
 
     @cached_property
     def calls(self) -> list[CallRow]:

@@ -4,7 +4,7 @@ import pytest
 
 from opcheck.checks import CHECKS
 from opcheck.report.closing import SCREEN_ROWS
-from tests.support.results import result
+from tests.support.results import IGNORED_STRIDES, result
 
 BACKENDS = [f"backend{number}" for number in range(9)]
 
@@ -65,6 +65,13 @@ def test_each_output_says_that_a_clean_run_was_a_sample_of_some_checks(here, cli
         assert all(words in text for words in ("1 op (neg)", f"{checks} (parity, random)"))
     whole = cli("report", write_results(here / "run", [result()], {"checks": list(CHECKS)}))[1]
     assert (status, "Partial" in whole, "all checks" in whole) == (0, False, True)
+
+
+def test_each_output_gives_the_cause_of_a_group(here, cli, write_results):
+    output = cli("report", write_results(here / "run", IGNORED_STRIDES))[1]
+    assert "\nacme: neg fails 2 cases: the strides of input are ignored\n" in output
+    for text in [*read_outputs(here, output), (here / "reports" / "junit.xml").read_text()]:
+        assert all(words in text for words in ("strides of input are ignored", "Index by the"))
 
 
 def test_the_counts_of_a_run_that_was_cut_off_hold_what_never_ran(here, cli, write_results):

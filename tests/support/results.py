@@ -17,6 +17,15 @@ def result(status="pass", op="neg", case="rows=5", dtype="float32", check="parit
     return own | ({"budget_used": 0.1} if status == "pass" else {}) | fields
 
 
+_MENDED = {"explained_by": {"contiguous": ["input"]}}
+# Two symptoms of one cause. The plainer case has the smaller error.
+IGNORED_STRIDES = [
+    result(),
+    result("fail", case="rows=6,cols=2,input@stepped", symptom="nonfinite", **_MENDED),
+    result("fail", case="input@stepped", budget_used=9, **_MENDED),
+]
+
+
 def lines_of(results, plan=None, device="cpu", **header):
     backends = list(dict.fromkeys(r["backend"] for r in results)) or ["acme"]
     counts = {

@@ -7,7 +7,6 @@ search over the cases narrow every view.
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Sequence
 from typing import Any
 
 from opcheck.core.dtypes import TESTABLE_DTYPES
@@ -16,7 +15,7 @@ from opcheck.core.result import UNCHECKED_STATUSES, WRONG_STATUSES
 from opcheck.core.result_text import LABELS
 from opcheck.report.changes import FIXED, select_changes
 from opcheck.report.columns import CallsColumn, Column
-from opcheck.report.failures import NEW, TIERS, USUAL_CAUSES, FailureGroup
+from opcheck.report.failures import TIERS
 from opcheck.report.grid import Grid
 from opcheck.report.observations import summarise_determinism, summarise_toggles
 from opcheck.report.omissions import list_omissions, list_unjudged
@@ -44,7 +43,7 @@ _TIERS = dict(zip(TIERS, ("new", "old", "expected", "known", "imprecise"), stric
 _MAX_CHANGES = 200
 
 
-def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGroup]]) -> str:
+def render_page(report: Report, grid: Grid) -> str:
     columns = report.columns
     # Where several runs have a block, the one with the most optimised graphs of it is shown.
     drawn = (pair for run in report.runs for pair in run.header.graphs.items())
@@ -61,9 +60,9 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
         "contracts": contracts or explanations,
     }
     views = {name: title for name, title in _TITLES.items() if has_content.get(name, True)}
-    groups = [group for own in failures.values() for group in own]
-    groups_by_call = defaultdict(list)
-    for group in groups:
+    groups_by_tier, groups_by_call = defaultdict(list), defaultdict(list)
+    for group in report.groups:
+        groups_by_tier[group.tier].append(group)
         groups_by_call[group.column.label, group.column.call_name].append(group)
     totals = sum((Counter(column.counts) for column in columns), Counter[str]())
     accuracy = list(tables.list_accuracy_rows(grid))
@@ -88,7 +87,7 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
             "grade": list(Grade) * is_graded,
         },
         grid=grid,
-        failures=failures,
+        groups_by_tier=groups_by_tier,
         tiers=_TIERS,
         groups_by_call=groups_by_call,
         changes=select_changes(report.changes, _MAX_CHANGES),
@@ -105,8 +104,8 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
         explanations=explanations,
         losses=losses,
         known=tables.list_known_issues(report),
-        facts=_collect_facts(report, groups) | {"views": [*views], "losses": [*losses.items()]},
-        compressed_cases=compress_cases(report, grid, groups),
+        facts=_collect_facts(report) | {"views": [*views], "losses": [*losses.items()]},
+        compressed_cases=compress_cases(report, grid),
         graphs=compress(list(graphs.items())),
         style=read_style(),
         script=read_scripts(*_SCRIPTS),
@@ -114,14 +113,17 @@ def render_page(report: Report, grid: Grid, failures: dict[str, list[FailureGrou
     )
 
 
-def _collect_facts(report: Report, groups: Sequence[FailureGroup]) -> dict[str, Any]:
+def _collect_facts(report: Report) -> dict[str, Any]:
     """Return what the page's scripts know as `facts`. Users' names are values, and never keys."""
     without_failures = "changes" if report.regressions else "grid"
-    first_view = "failures" if any(group.tier == NEW for group in groups) else without_failures
+    first_view = "failures" if report.new_failures else without_failures
     has_only_calls = report.calls and not any(run.plan.backends for run in report.runs)
     return {
         "columns": list(map(_describe_column, report.columns)),
-        "groups": [{"key": group.key, "tier": _TIERS[group.tier]} for group in groups],
+        "groups": [
+            {"key": g.key, "tier": _TIERS[g.tier], "headline": g.headline, "account": g.account}
+            for g in report.groups
+        ],
         "first_view": "tests" if has_only_calls or report.other_failures else first_view,
         "your_tests": YOUR_TESTS,
         "signs": SIGNS,
@@ -129,7 +131,6 @@ def _collect_facts(report: Report, groups: Sequence[FailureGroup]) -> dict[str, 
         "sets": _STATUS_SETS,
         "dtypes": {shorten_dtype(dtype): dtype for dtype in TESTABLE_DTYPES},
         "grades": {grade: grade.meaning for grade in Grade},
-        "causes": USUAL_CAUSES,
     }
 
 
@@ -139,7 +140,6 @@ def _describe_column(column: Column) -> dict[str, Any]:
     calls = [call.facts for call in column.run.calls if isinstance(column, CallsColumn)]
     return {
         "label": column.label,
-        "known": list(column.reasons.items()),
         "rerun_options": plan.rerun_options.get(column.backend, seed),
         "calls": [
             {"name": c.call, "rerun": c.rerun, "takes_where": c.function != "check_model"}

@@ -4,7 +4,7 @@ import gzip
 import json
 from base64 import b64encode
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 from opcheck.core.files.calls import get_call_name
@@ -17,7 +17,7 @@ from opcheck.report.grid import Grid, Row
 from opcheck.report.overall import Report
 from opcheck.report.summary import NOT_RUN
 
-# For each op, backend and dtype, only so many of the worst cases keep their pictures.
+# For each op, backend and dtype, so many of the worst cases keep their pictures, beside examples.
 _MAX_PICTURES = 20
 _DETAILS = ("grades", "note", "known", "rerun", "observed", "counts", "find_seed", "explanation")
 
@@ -27,10 +27,10 @@ def compress(value: object) -> str:
     return b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
-def compress_cases(report: Report, grid: Grid, groups: Iterable[FailureGroup]) -> dict[str, str]:
+def compress_cases(report: Report, grid: Grid) -> dict[str, str]:
     """Return each op's rows, in the form that `loadCases` in scripts/data.js reads."""
     indices = {column: place for place, column in enumerate(report.columns)}
-    numbers = {id(result): group.number for group in groups for result in group.results}
+    groups = {id(result): group for group in report.groups for result in group.results}
     changes = {id(change.new): change.kind for change in report.changes if change.new}
     gaps = defaultdict(list)
     for row, column, dtype, status, details in _list_gaps(grid):
@@ -41,7 +41,7 @@ def compress_cases(report: Report, grid: Grid, groups: Iterable[FailureGroup]) -
     for op, cells in grid.ops.items():
         rows: list[Any] = gaps[op]
         for (column, _), cell in cells.items():
-            rows += _list_rows(cell.results, indices[column], numbers, changes)
+            rows += _list_rows(cell.results, indices[column], groups, changes)
         compressed[op] = compress(rows)
     return compressed
 
@@ -63,7 +63,10 @@ def _list_gaps(grid: Grid) -> Iterator[tuple[Row, Column, str, str, dict[str, An
 
 
 def _list_rows(
-    results: list[Result], column: int, groups: Mapping[int, int], changes: Mapping[int, str]
+    results: list[Result],
+    column: int,
+    groups: Mapping[int, FailureGroup],
+    changes: Mapping[int, str],
 ) -> Iterator[list[Any]]:
     pictured = set(map(id, sort_worst_first(r for r in results if r.findings)[:_MAX_PICTURES]))
     for result in results:
@@ -72,7 +75,9 @@ def _list_rows(
         details |= {"contract": repr(result.contract)} if result.contract else {}
         details |= {"explained": repr(result.explained_by)} if result.explained_by else {}
         details |= {"change": kind} if (kind := changes.get(id(result))) else {}
-        if id(result) in pictured:
+        if (group := groups.get(id(result))) and group.results[0] is result:
+            details["is_example"] = True
+        if id(result) in pictured or "is_example" in details:
             details["findings"] = [finding.to_json() for finding in result.findings]
         elif result.findings:
             details["findings"] = [
@@ -80,4 +85,4 @@ def _list_rows(
             ]
             details["is_abridged"] = any(finding.picture for finding in result.findings)
         place = [column, result.id, result.dtype, result.check, result.kernel]
-        yield [*place, get_label(result), result.budget_used, groups.get(id(result)), details]
+        yield [*place, get_label(result), result.budget_used, group and group.number, details]

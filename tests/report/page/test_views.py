@@ -6,7 +6,9 @@ from urllib.parse import quote
 import pytest
 
 from tests.support.page import FAILED, HOSTILE
-from tests.support.results import PICTURE, result
+from tests.support.results import IGNORED_STRIDES, PICTURE, result
+
+ADVICE = "Index by the strides"
 
 
 def test_the_first_screen_gives_the_verdict_and_the_counts(tab, small):
@@ -37,13 +39,27 @@ def test_a_failure_opens_to_its_map_histogram_cause_and_command(tab, small):
     tab.open(small)
     assert tab.texts("#failures summary b") == ["softmax", "softmax", "tanh", "sin"]
     tab.click("summary:has-text('2 cases')")
-    assert tab.text(".case .cause") == "behaves like TF32"
+    assert tab.text(".case .note") == "behaves like TF32"
     levels = tab.page.eval_on_selector_all(".map > svg rect", "all => all.map(r => r.classList[0])")
     assert [name[-1] for name in levels] == list("004012")
     assert tab.page.get_attribute(".histogram svg", "aria-label") == "4 within, 2 over the budget"
     assert tab.copy(".case .command button") == FAILED["rerun"]
-    tab.click("summary:has-text('tanh')")
-    assert "It is a table." in tab.texts(".case .cause")[-1]
+    assert "slow-tanh: It is a table." in tab.text("summary:has-text('tanh')")
+
+
+def test_a_group_opens_with_its_cause_and_each_of_its_cases_leads_there(tab, report_on):
+    tab.open(report_on(IGNORED_STRIDES))
+    assert "the strides of input are ignored 2 cases" in tab.text("#failures summary")
+    tab.click("#failures summary")
+    assert ADVICE in tab.text("details[open] .cause")
+    assert tab.text(".case .id") == IGNORED_STRIDES[-1]["id"]
+    tab.click("nav >> text=Cases")
+    tab.search("strides ignored")
+    assert len(tab.listed) == 2
+    tab.click("#list a")
+    assert ADVICE in tab.text("dialog .cause")
+    tab.click("dialog .cause a")
+    assert (tab.texts("dialog"), tab.texts("details[open] > summary b")) == ([], ["neg"])
 
 
 def test_a_passing_case_has_a_command_with_the_options_of_its_run(tab, larger, report_on):
@@ -114,7 +130,7 @@ def test_contracts_say_what_they_give_up_and_lead_to_their_cases(tab, report_on)
     assert "1 op under a contract" in tab.texts(".scope .limit")
     tab.click("#failures summary")
     assert "It ran under Contract(empty=False), which gives up empty tensors" in tab.text(".case")
-    assert "contiguous=['x']) would explain this" in tab.text(".case .cause")
+    assert "contiguous=['x']) would explain this" in tab.text(".case .note")
     tab.click("nav >> text=Contracts")
     assert tab.texts("#contracts tbody tr > *") == [
         *("Contract(empty=False)", "neg on acme", "empty tensors", "2", "1"),

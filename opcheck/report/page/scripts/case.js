@@ -11,19 +11,10 @@ function isPlaceInId({ id, column: { label } }) {
   return id.startsWith(label) || label === facts.your_tests;
 }
 
-// True if the errors keep to one region, among enough right and wrong elements for that to tell.
-function hasLocalErrors({ text, picture }) {
-  const [within, over] = picture ? countWithinAndOver(picture) : [0, 0];
-  return within >= 32 && over >= 4 && text.includes(" wrong, all in ");
-}
-
-function listCauses(result) {
-  const reasons = listKnownIssues(result).map((name) => `Known issue ${name}: ${getReason(result, name)}`);
-  const local = result.findings?.find(hasLocalErrors);
-  const place = local && `The errors keep to one part of ${local.tensor}, as with a wrong tail, edge or size threshold.`;
-  const causes = [...reasons, !result.known && place, result.note, result.explanation].filter(Boolean);
-  const kind = result.status === "imprecise" ? result.status : result.findings?.[0].symptom;
-  return causes.length ? causes : Object.hasOwn(facts.causes, kind) ? [facts.causes[kind]] : [];
+// The cause is the group's, since one case alone says little of it.
+function renderCause({ op, group: { key, tier, headline, account } }) {
+  const link = element("a", { href: buildAddress({ view: "failures", op, group: key, open: key }) }, headline);
+  return [element("h4", {}, tier === "known" ? "Known issue" : "Likely cause"), element("p", { class: "cause" }, link, account.map((text) => `\n${text}`))];
 }
 
 function quoteForShell(word) {
@@ -69,14 +60,16 @@ function listRemarks(result) {
   ].filter(Boolean);
 }
 
-function renderCase(result) {
-  const causes = listCauses(result), [command, alone] = listRerunCommands(result);
+// In an opened row the cause stands above the case already.
+function renderCase(result, { withCause = false } = {}) {
+  const notes = [result.note, result.explanation].filter(Boolean), [command, alone] = listRerunCommands(result);
   return element("div", { class: "case" },
     element("p", {}, renderChip(result.status), element("span", { class: "id" }, renderId(result.id))),
     element("p", { class: "quiet" }, listRemarks(result).join(" ")),
-    causes.length > 0 && element("h4", {}, result.findings ? "Likely cause" : "Why"),
-    causes.map((cause) => element("p", { class: "cause" }, cause)),
+    withCause && result.group && renderCause(result),
     result.findings?.map(renderFinding),
+    notes.length > 0 && element("h4", {}, "Notes"),
+    notes.map((note) => element("p", { class: "note" }, note)),
     renderPairs("Grades", Object.entries(result.grades ?? {}).map(([tensor, grade]) => [tensor, `${grade}: ${facts.grades[grade]}`])),
     renderPairs("Observed", Object.entries({ ...result.observed, ...result.counts })),
     element("h4", {}, "To see it again"),
@@ -89,7 +82,7 @@ async function showCase({ case: id, on }) {
   if (!id || (dialog.open && dialog.dataset.shows === `${on} ${id}`)) return;
   const isIt = (each) => each.id === id && !each.is_gap && (!on || each.column.label === on);
   const found = (await loadCases(id.split(":").at(-3))).find(isIt) ?? (await loadCases()).find(isIt);
-  fill(dialog.lastElementChild, found ? renderCase(found) : element("p", {}, `This report has no case ${id}`));
+  fill(dialog.lastElementChild, found ? renderCase(found, { withCause: true }) : element("p", {}, `This report has no case ${id}`));
   dialog.dataset.shows = `${on} ${id}`;
   if (!dialog.open && readAddress().case) dialog.showModal();
 }

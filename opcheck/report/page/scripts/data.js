@@ -46,10 +46,6 @@ function listKnownIssues(result) {
   return result.known?.split(" ") ?? [];
 }
 
-function getReason(result, name) {
-  return (result.column.reasons ??= new Map(result.column.known)).get(name) ?? "";
-}
-
 // The toggles in a case's id, each as NAME=value.
 function listSettings(result) {
   if (!result.id.includes("+")) return [];

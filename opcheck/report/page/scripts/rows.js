@@ -43,14 +43,16 @@ function describeMatches(count, total, noun) {
   return count ? `${formatNumber(count)} of ${formatCount(total, noun)}` : NOTHING_FOUND;
 }
 
-// Show an opened row's worst case in full, and the next ones in a list. Only those that match count.
+// Show an opened row's most telling case in full, and its worst ones in a list. Only those that match count.
 async function showItemCases(slot) {
   const item = getItem(slot.closest(ITEM)), { query, match } = item;
   if (!match || item.shown === match) return;
   item.shown = match;
   const cases = (match.cases ?? findCases(await loadCases(query.op), Object.entries(query), [])).toSorted(compareWorstFirst);
   const count = countCases(cases), words = match.cases ? "matching case" : "case";
-  fill(slot, cases[0]?.findings && renderCase(cases[0]), (cases.length > 1 || !cases[0]?.findings) && [
+  const examples = cases.filter((each) => each.is_example).sort((a, b) => facts.groups.indexOf(a.group) - facts.groups.indexOf(b.group));
+  const example = examples[0] ?? cases.find((each) => each.findings);
+  fill(slot, example && renderCase(example), (cases.length > 1 || !example) && [
     element("h4", {}, element("a", { href: buildListAddress(match.state ?? {}, query), class: "all" }, `${count > 1 ? "All " : ""}${formatCount(count, words)}`)),
     renderCaseTable(cases.slice(0, ROWS_IN_AN_ITEM)),
   ]);

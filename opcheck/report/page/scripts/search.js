@@ -51,7 +51,7 @@ function hasWords(result, words) {
 function getSearchText(result) {
   return result.text ??= [
     result.id, result.column.label, result.status, getLowestGrade(result), result.note, result.contract, result.explanation,
-    listSettings(result), listKnownIssues(result).map((name) => `${name} ${getReason(result, name)}`),
+    listSettings(result), result.group?.headline,
     result.findings?.map(({ tensor, symptom, text }) => `${tensor} ${symptom} ${text}`),
     // A precision's fields are named after ops, as in matmul_input.
     result.observed && Object.entries(result.observed).filter(([key]) => key !== "precision").flat(),
