@@ -74,11 +74,12 @@ def score_source(source: str, options: argparse.Namespace, start: float) -> Iter
     subject = CudaKernels() if source == "cuda" else PythonKernels()
     for module in () if subject.on_gpu else _PRELOADED:
         import_module(module)
+    queue: Iterator[Mutant]
     if options.seed is None:
         queue = (m for m in options.known if m.source == source and _reopen(m, options))
     else:
         queue = draw_batch(find_sites(subject, options.workers), source, options.seed)
-    git = ["git", "-C", Path(__file__).parent, "describe", "--always", "--dirty", "--exclude=*"]
+    git = ["git", "-C", os.path.dirname(__file__), "describe", "--always", "--dirty", "--exclude=*"]
     commit = (
         subprocess.run(git, capture_output=True, text=True).stdout.strip() or "an unknown commit"
     )

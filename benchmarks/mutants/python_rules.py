@@ -90,15 +90,15 @@ def _change(node: ast.AST) -> Iterator[_Change]:
             yield "operator", node, text(operand)
         case ast.Compare(ops=[op]):
             for rule, table in (("operator", _COMPARISONS), ("bound", _BOUNDS)):
-                if other := table.get(type(op)):
-                    yield rule, node, _with(node, ops=[other()])
+                if comparison := table.get(type(op)):
+                    yield rule, node, _with(node, ops=[comparison()])
         case ast.Constant(value=bool(value)):
             yield "constant", node, str(not value)
         case ast.Constant(value=int(value)):
             yield from (("constant", node, str(value + step)) for step in (1, -1))
         case ast.Constant(value=float(value)):
-            for other in (value * 1.01, value * 2) if value else (1e-3,):
-                yield "constant", node, repr(other)
+            for number in (value * 1.01, value * 2) if value else (1e-3,):
+                yield "constant", node, repr(number)
         case ast.Attribute(value=ast.Name(id="math"), attr="inf"):
             yield from (("constant", node, other) for other in ("1e4", "0.0"))
         case ast.Slice():
@@ -119,8 +119,8 @@ def _change(node: ast.AST) -> Iterator[_Change]:
     match node:
         case ast.AugAssign() | ast.Expr(value=ast.Call()) | ast.Assign(targets=[ast.Subscript()]):
             yield "statement", node, "pass"
-        case ast.Assign(targets=[ast.Name(id=name)], value=value):
-            if any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(value)):
+        case ast.Assign(targets=[ast.Name(id=name)], value=source):
+            if any(isinstance(n, ast.Name) and n.id == name for n in ast.walk(source)):
                 yield "statement", node, "pass"
         case ast.BinOp(left=left, right=right):
             if isinstance(node.op, ast.Add | ast.Sub | ast.Mult | ast.Div):

@@ -5,7 +5,7 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from benchmarks.harness import Harness
 from benchmarks.mutants.record import DIFFERS, HANGS, INVALID, LEVELS, PEER, SAME, Mutant
@@ -34,8 +34,8 @@ class Scorer:
         self._subject, self._mutant, self._report = subject, mutant, report
         self._clock = subject.read_clock
         self.original, self._planted = subject.load_original(mutant), subject.plant(mutant)
-        self.backend: Any = self._planted.backend
-        self._execute, self.backend.execute = self.backend.execute, self._execute_or_die
+        self.backend, self._execute = self._planted.backend, self._planted.backend.execute
+        vars(self.backend)["execute"] = self._execute_or_die
 
     @property
     def dtypes(self) -> list[str]:

@@ -68,7 +68,7 @@ class Fuzz:
 
     def sizes(self, count: int, cost: float = 1, least: int = 1) -> Shape:
         """Lengths whose product is about the call's number of elements, over `cost`."""
-        shares = self.numbers.dirichlet([self.pick(0.3, 1, 4)] * count) if count else []
+        shares: Any = self.numbers.dirichlet([self.pick(0.3, 1, 4)] * count) if count else []
         sizes = [self._snap(max(self.elements / cost, 4) ** share) for share in shares]
         if sizes and not least and self.chance(0.03):
             sizes[self.axis(count)] = 0
@@ -110,6 +110,7 @@ class Fuzz:
             scale *= 10 ** self.random.uniform(-decades, decades)
         if dtype not in FLOAT_DTYPES:
             scale = self.pick(1, 3, 100, 10**4, 2**26) if dtype.startswith("int") else 1
+        values: Array
         values, note = self._draw(pattern, shape) * scale, f"{pattern} x {scale:.2g}"
         if dtype == "bool":
             values = values > 0

@@ -190,7 +190,7 @@ def loss(f: Fuzz, op: str) -> Arguments:
 def cross_entropy(f: Fuzz, op: str) -> Arguments:
     shape = f.shape(1, least=1)
     axis = min(len(shape) - 1, 1)
-    arguments = {"input": f.tensor(shape)} | f.options(
+    arguments: Arguments = {"input": f.tensor(shape)} | f.options(
         weight=f.tensor((shape[axis],), abs, learns=False),
         reduction=f.pick(*_REDUCTIONS),
         label_smoothing=f.pick(0.125, 1.0),

@@ -62,7 +62,7 @@ class Probe:
                 return f"[{', '.join(map(show, value))}]"
             if not isinstance(value, Buffer):
                 return repr(value)[:60]
-            words = [self._fuzz.notes.get(id(value.base)), value.requires_grad and "learns"]
+            words = [self._fuzz.notes.get(id(value.base)), "learns" * value.requires_grad]
             return f"<{value.base.dtype}{list(value.shape)} {' '.join(filter(None, words))}>"
 
         given = self._arguments | (
@@ -190,7 +190,9 @@ class Probe:
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
     def _is_right(self, good: Tensors) -> bool:
-        if not self._exact or any(x.shape != np.shape(self._exact.get(n)) for n, x in good.items()):
+        if not self._exact or any(
+            x.shape != np.shape(self._exact.get(n, [[]])) for n, x in good.items()
+        ):
             return False
         for name, x in good.items():
             if x.dtype.name not in FLOAT_DTYPES:

@@ -1,6 +1,7 @@
 """Calls of pointwise ops, reductions, moves, indexing and products."""
 
 import math
+from typing import Any
 
 import numpy as np
 
@@ -9,7 +10,7 @@ from benchmarks.mutants.search.fuzz import Fuzz
 
 _STEPS = "sign floor ceil trunc round round_half_away logical_not clone"
 _PREDICATES = "eq ne lt le gt ge logical_and logical_or logical_xor"
-_DOMAINS = {
+_DOMAINS: dict[str, Any] = {
     **dict.fromkeys(("sqrt", "rsqrt", "log", "log2", "log10"), abs),
     **dict.fromkeys(("asin", "acos", "atanh", "erfinv"), np.tanh),
     "acosh": lambda x: 1 + abs(x),
@@ -74,7 +75,7 @@ def reduction(f: Fuzz, op: str) -> Arguments:
     shape = f.shape(high=5)
     axes = f.random.sample(range(len(shape)), f.between(min(len(shape), 1), len(shape)))
     dim = f.axis(len(shape)) if f.chance() or not axes else tuple(axes)
-    arguments = {"x" if op == "vector_norm" else "input": f.tensor(shape)}
+    arguments: Arguments = {"x" if op == "vector_norm" else "input": f.tensor(shape)}
     arguments |= {"dim": dim} if op == "logsumexp" or f.chance(0.8) else {}
     if op == "var":
         arguments |= f.options(correction=f.pick(0, 2, 0.5))
