@@ -29,7 +29,11 @@ _RUNGS = (_PAST_15_BITS, 2**16, _PAST_16_BITS, _PAST_17_BITS)
 _SAMPLE = 1024
 # At `standard`: the dtypes that pass 2**24, and how many stretched and direct cases each dtype has.
 _TOP_DTYPES = ("float32", "bfloat16")
-_STRETCHED, _DIRECT = 28, 2
+_STRETCHED, _DIRECT, _DIRECT_PER_SIZE = 28, 2, 4
+# Those that only pass 2**12 cost far less.
+_SHORTER_DIRECT = 8
+# At `full`, so many more points of each size pass 2**24.
+_TOP_OPTIONS = 4
 # Libraries loop over the samples or the groups of a convolution, and over the steps of a scan.
 _STRETCHED_IF_SLOW, _SLOW_FAMILIES = 10, ("convolution",)
 # Elements in the largest tensor of a stretched case and of a direct one, with gradients and
@@ -117,15 +121,16 @@ class _Chooser(PointBuilder):
             unfit: list[Point] = []
             # The first size is mostly the batch, which models make longest.
             own = count if turn else min(2 * count, max(count, len(points) + len(_RUNGS)))
-            stretched = islice(self._list_stretched(name, deck, turn, unfit), own)
-            for index, (case, stretch) in enumerate(stretched):
+            found = [*islice(self._list_stretched(name, deck, turn, unfit), own)]
+            for index, (case, stretch) in enumerate(found):
                 if index == 0 or is_unbounded(sizes[name]) or not stretch.is_spread:
                     yield case
                 kind = "indices" if stretch.indices else "sums" if stretch.is_spread else "elements"
-                key = f"{kind} {name}" if self.is_full else kind
+                key = f"{kind} {name} {min(index, _TOP_OPTIONS)}" if self.is_full else kind
                 if key not in tops and self._wants_top(kind, name):
-                    tops[key] = self._make_top(case, kind)
-            direct.append([*islice(self._list_direct(name, unfit), 2 * _DIRECT)])
+                    tops[key] = self._make_top(case, kind, is_narrow=self.is_full and index > 0)
+            others = [] if found else self.option_cover
+            direct.append([*islice(self._list_direct(name, unfit + others), _DIRECT_PER_SIZE)])
             if self.is_primary_dtype and {} in unfit:
                 yield from islice(self._list_direct(name, self._find_longer_axes(name)), 1)
         yield from chain(*direct) if self.is_full else self._take_turns(direct)
@@ -252,8 +257,14 @@ class _Chooser(PointBuilder):
         """Choose a few, and others in each dtype: the innermost size first, and usual options."""
         direct = [case for row in zip_longest(*by_size[::-1]) for case in row if case]
         dtypes = sorted(self.op.spec.dtypes, key=lambda dtype: dtype != "float32")
-        start = dtypes.index(self.dtype) * _DIRECT if self.dtype in dtypes else 0
-        return list(islice(cycle(direct), start, start + min(_DIRECT, len(direct))))
+        turn = dtypes.index(self.dtype) if self.dtype in dtypes else 0
+        longer = [case for case in direct if case.params[str(case.long)] > LIMITS[0]]
+        shorter = [case for case in direct if case not in longer]
+        return [
+            case
+            for cases, count in ((longer, _DIRECT), (shorter, _SHORTER_DIRECT))
+            for case in islice(cycle(cases), turn * count, turn * count + min(count, len(cases)))
+        ]
 
     def _wants_top(self, kind: str, name: str) -> bool:
         if kind == "elements":
@@ -264,9 +275,13 @@ class _Chooser(PointBuilder):
             is_quick = kind == "indices"
         return self.is_full or (is_quick and self.dtype in _TOP_DTYPES)
 
-    def _make_top(self, case: Case, kind: str) -> Case | None:
-        """Pass 2**24 in a tensor's elements if the size repeats, and else in its own length."""
+    def _make_top(self, case: Case, kind: str, is_narrow: bool) -> Case | None:
+        """Pass 2**24 in a tensor's elements if the size repeats, and else in its own length.
+
+        is_narrow: the other sizes are small, so that there are millions of rows.
+        """
         name, point = str(case.long), {key: case.params[key] for key in self.space.options}
+        point |= self.small_sizes if is_narrow else {}
         if kind == "elements" and (fit := self._try_stretch(point, name)):
             length = int(LIMITS[-1] / fit.elements) + _PAST | 1
             found = self._make_stretched(point, name, length, math.inf)

@@ -60,7 +60,7 @@ def find_stretches(short: Evaluation, case: Case, near: int = _TRIAL_LENGTH) -> 
         found = [repeated, spread or None]
     else:
         spreads = (_verify(short, medium, each) for each in _list_spreads(short, plain))
-        found = [next(filter(None, spreads), None)]
+        found = [next((s for s in spreads if s and _fits_anywhere(short, medium, s)), None)]
     return [replace(stretch, length=length) for stretch in found if stretch]
 
 
@@ -156,6 +156,13 @@ def _verify(short: Evaluation, medium: Case, stretch: Stretch) -> Stretch | None
     except Exception:  # repeated offsets or lengths may be no valid call, in any way
         return None
     return stretch
+
+
+def _fits_anywhere(short: Evaluation, medium: Case, spread: Stretch) -> bool:
+    """True if the places do not matter. Where windows share out an axis, some fit by chance."""
+    starts = (2, spread.length - spread.period + 1)
+    crowded = (replace(spread, crowded_from=start) for start in starts)
+    return all(_verify(short, medium, each) == each for each in crowded)
 
 
 def _may_be_offsets(reference: Evaluation, name: str) -> bool:

@@ -181,6 +181,8 @@ def stretches_of(words):
         "layer_norm:float32:rows=2,cols=66597,long=cols",  # even repeats would give the same mean
         "mse_loss:float32:rows=66597,cols=2,long=rows",
         "conv1d:float32:batch=1,inputs=1,outputs=1,width=66597,padding=1,long=width",
+        "adaptive_max_pool2d:bfloat16:batch=1,channels=1,height=66597,width=1,output_size=3x4,"
+        "long=height",
         "grouped_mm:float32:total=8,groups=66597,k=8,n=8,form=depth,load=empty,long=groups",
     ],
 )
