@@ -203,6 +203,33 @@ def _draw_masked(draw: Draw) -> Array:
     return values
 
 
+def _draw_masked_tail(draw: Draw) -> Array:
+    """Put -inf into a block that ends every axis, so that whole tiles follow a finite one."""
+    return np.flip(_draw_masked(draw))
+
+
+def _draw_broad_last(draw: Draw) -> Array:
+    """Raise the last element along every axis. By chance, a long row's tail holds no maximum."""
+    values = np.array(draw.ordinary())
+    for axis in range(values.ndim):
+        np.moveaxis(values, axis, 0)[-1:] += 2**7
+    return values
+
+
+def _draw_last_nan(draw: Draw) -> Array:
+    values = np.array(draw.ordinary())
+    values.flat[values.size - 1 :] = np.nan
+    return values
+
+
+def _draw_halves(draw: Draw) -> Array:
+    """Make the first half of each row false, since kernels skip the tiles that a mask leaves out."""
+    shape = draw.operand.shape
+    return to_float64(
+        np.broadcast_to(np.arange(shape[-1]) >= shape[-1] // 2, shape) if shape else np.ones(())
+    )
+
+
 def _draw_few_unmasked(draw: Draw) -> Array:
     """Put -inf into all but three elements, so that whole rows are masked."""
     values = np.full(draw.operand.shape, -np.inf)
@@ -280,7 +307,12 @@ PATTERNS = {
     "every": Pattern(_draw_every, HALF_DTYPES, elements=2**16),
     "zeros": Pattern(_draw_zeros),
     "zero_rows": Pattern(_draw_zero_rows),
-    "all_zeros": Pattern(lambda draw: np.zeros(draw.operand.shape)),
+    "all_zeros": Pattern(lambda draw: np.zeros(draw.operand.shape), ALL_DTYPES),
+    "all_ones": Pattern(lambda draw: np.ones(draw.operand.shape), ALL_DTYPES),
+    "halves": Pattern(_draw_halves, ("bool",)),
+    "masked_tail": Pattern(_draw_masked_tail, goes_with=("masked",)),
+    "broad_last": Pattern(_draw_broad_last, DEFAULT_NUMBERS, goes_with=("sunken",)),
+    "nan_last": Pattern(_draw_last_nan, goes_with=("nan",)),
     "negative": Pattern(_draw_negative, goes_with=("positive", "nan")),
     # Squares still fit float32, and the cube of a reciprocal root does not.
     "huge": Pattern(
@@ -295,11 +327,14 @@ PATTERNS = {
 }
 _ZEROS = ("zeros", "zero_rows", "all_zeros")
 # Patterns give these to the first data operand, or to all at once, where one hides the others.
-_ALSO_ALONE = ("large", "tiny", "nan", "inf")
+_SIZES, _NONFINITE = ("large", "tiny"), ("nan", "inf")
 
 
 def list_lone_patterns(case: Case, declared: Collection[str]) -> Iterator[str]:
     """Yield the patterns that one argument of the case may have alone, as in "zeros.weight"."""
+    for name, operand in case.operands.items():
+        if operand.dtype == "bool" and not operand.prepare:
+            yield from (f"{values}.{name}" for values in ("all_zeros", "all_ones", "halves"))
     if case.dtype not in DEFAULT_FLOATS:
         return
     own = {n.partition(".")[0]: x for n, x in case.operands.items() if x.dtype is None}
@@ -309,8 +344,11 @@ def list_lone_patterns(case: Case, declared: Collection[str]) -> Iterator[str]:
             continue
         if operand.domain == UNBOUNDED or (operand.is_state and operand.domain[0] == 0):
             yield from (f"{values}.{name}" for values in _ZEROS)
-        if name in data[1:] and operand.domain == UNBOUNDED:
-            yield from (f"{values}.{name}" for values in _ALSO_ALONE if values in declared)
+        if operand.domain != UNBOUNDED or name in data[:1]:
+            continue
+        # References say what NaN and infinity may do only in data.
+        suited = [*_SIZES, *_NONFINITE] if name in data else _SIZES * (operand.role == "parameter")
+        yield from (f"{values}.{name}" for values in suited if values in declared)
     if case.grad_operands:
         # Loss scaling makes an upstream gradient large, and a mean over a batch makes it tiny.
         scaled = ("large", "tiny") * (case.dtype != "float16")

@@ -5,6 +5,7 @@
 | `X.float32`, `all_but_X.float32` | has the argument X, or all others, in that dtype |
 | `X.in_Y` | has X as a view of Y's memory |
 | `X.last` | has the largest valid index in every other element of X |
+| `X.sorted` | has the indices of X in order, so that repeats are neighbours |
 | `dim.other_end` | counts its axes from the other end, and lists them backwards |
 | `scores.sunken` | has queries and keys whose every score lies far below zero |
 """
@@ -53,7 +54,8 @@ def list_variations(arguments: Arguments, dtype: str, scores: Scores | None) -> 
     found = dict(_list_dtypes(operands, dtype)) | dict(_list_aliases(arguments))
     for name, operand in operands.items():
         if operand.choices > 1 and name in arguments:
-            found[f"{name}.last"] = partial(_plant_last, name, operand)
+            found[f"{name}.last"] = partial(_change_indices, name, operand, _plant_last)
+            found[f"{name}.sorted"] = partial(_change_indices, name, operand, _sort)
     if mirrored := _mirror_axes(arguments, operands):
         found[OTHER_END] = lambda: mirrored
     if scores and dtype in FLOAT_DTYPES and arguments[scores.key].dtype is None:
@@ -123,15 +125,24 @@ def _list_aliases(arguments: Arguments) -> Iterator[tuple[str, Change]]:
             yield f"{name}.{_IN}{owner}", partial(dict, {name: replace(x, memory_of=owner)})
 
 
-def _plant_last(name: str, operand: Operand) -> Arguments:
-    """Among thousands of valid indices, a few random ones hardly ever include the last."""
-
+def _change_indices(
+    name: str, operand: Operand, change: Callable[[Array, int], Array]
+) -> Arguments:
     def prepare(values: Array, rng: Generator) -> Array:
         values = np.array(operand.prepare(values, rng) if operand.prepare else values)
-        values.flat[::2] = operand.choices - 1
-        return values
+        return change(values, operand.choices)
 
     return {name: replace(operand, prepare=prepare)}
+
+
+def _plant_last(indices: Array, choices: int) -> Array:
+    """Among thousands of valid indices, a few random ones hardly ever include the last."""
+    indices.flat[::2] = choices - 1
+    return indices
+
+
+def _sort(indices: Array, choices: int) -> Array:
+    return np.sort(indices) if indices.ndim else indices
 
 
 def _mirror_axes(arguments: Arguments, operands: dict[str, Operand]) -> Arguments:
@@ -167,7 +178,7 @@ def _sink_scores(arguments: Arguments, names: Scores, dtype: str) -> Arguments:
             values = operand.prepare(values, rng) if operand.prepare else values
             return centre + spread * values.clip(-4, 4)
 
-        return replace(operand, prepare=prepare, requires_grad=False)
+        return replace(operand, prepare=prepare)
 
     return {
         names.query: move(names.query, size, 0),

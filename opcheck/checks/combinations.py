@@ -11,14 +11,14 @@ from opcheck.cases import triples
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Point, Space
 from opcheck.cases.values import PAST_53_BITS, PATTERNS, UNUSED_NAN, list_lone_patterns
-from opcheck.cases.variations import changes_dtype, list_sharing, list_variations
+from opcheck.cases.variations import SUNKEN_SCORES, changes_dtype, list_sharing, list_variations
 from opcheck.checks import long_integers, parity
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial
 from opcheck.checks.unused import poison_unused
 from opcheck.checks.verdicts import add_cause
 from opcheck.core.call import Executor
-from opcheck.core.case import OFF, UPSTREAM, Case
+from opcheck.core.case import OFF, Case
 from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import OPS, Op
 from opcheck.reference.evaluation import Evaluation
@@ -66,8 +66,8 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
     generator = PointBuilder(space, dtype)
     points = [
         *_list_rare_options(generator),
-        *triples.take_share([*_list_variations(generator, is_shipped)], dtype, most),
-        *triples.take_share([*_list_lone_values(generator)] * is_shipped, dtype, most),
+        *_list_variations(generator, most, is_shipped),
+        *(_list_lone_values(generator, most) if is_shipped else ()),
         *(_list_derived_values(generator) if is_shipped else ()),
         *triples.list_rare_views(generator, most),
         *triples.list_option_pairs(generator, 2 * most),
@@ -99,7 +99,7 @@ def _list_isolated_options(generator: PointBuilder) -> Iterator[Point]:
         yield from triples.vary_around(generator, held, f"apart {held}")
 
 
-def _list_variations(generator: PointBuilder, is_shipped: bool) -> Iterator[Point]:
+def _list_variations(generator: PointBuilder, most: int, is_shipped: bool) -> list[Point]:
     """Try each variation in the plainest call that takes it, and then in others."""
     space, dtype = generator.space, generator.dtype
     plain = [{}, *({n: value} for n, own in generator.options.items() for value in own[1:])]
@@ -111,21 +111,26 @@ def _list_variations(generator: PointBuilder, is_shipped: bool) -> Iterator[Poin
             for name in list_variations(built.arguments, dtype, space.attends) if built else ():
                 if bool(sizes) == bool(list_sharing(name)):
                     takers.setdefault(name, []).append(point | sizes | {"variation": name})
+    plainest: list[Point] = []
+    further: list[Point] = []
     for name, (first, *others) in takers.items():
         if shared := list_sharing(name):
-            yield from (first, first | {"gradients": OFF}, *others[-1:])
-            yield first | {f"@{shared[0]}": "transposed"}
+            plainest += first, first | {f"@{shared[0]}": "transposed"}
+            further += first | {"gradients": OFF}, *others[-1:]
         elif changes_dtype(name):
-            yield first
-            if others and not name.startswith("all_but"):
-                yield Random(f"{name} {dtype}").choice(others) | {"gradients": OFF}
+            plainest.append(first)
+            chosen = Random(f"{name} {dtype}").sample(others, min(len(others), 1))
+            further += (point | {"gradients": OFF} for point in chosen)
         elif is_shipped:
-            yield from (first, *others[-8:])
-            for turn, long in enumerate(space.sizes):
-                yield triples.lengthen(generator, first, long, turn + 1)
+            # Rounding decides the weights of sunken scores, and so all gradients.
+            held = {"gradients": OFF} if name == SUNKEN_SCORES else {}
+            long = (triples.lengthen(generator, first, n, i + 1) for i, n in enumerate(space.sizes))
+            plainest += (point | held for point in (first, *long))
+            further += (point | held for point in others[-8:])
+    return plainest + triples.take_share(further, dtype, most // 2)
 
 
-def _list_lone_values(generator: PointBuilder) -> Iterator[Point]:
+def _list_lone_values(generator: PointBuilder, most: int) -> list[Point]:
     """Give hard values to one argument at a time. Patterns leave out parameters and upstream."""
     takers: dict[str, list[Point]] = {}
     for point in ({}, *generator.cover(generator.options, "lone")):
@@ -133,11 +138,15 @@ def _list_lone_values(generator: PointBuilder) -> Iterator[Point]:
         for values in list_lone_patterns(case, generator.patterns) if case else ():
             takers.setdefault(values, []).append(point | {"values": values})
     sizes = list(generator.space.sizes)
+    further = []
     for turn, (values, points) in enumerate(takers.items()):
-        yield points[0]
         other = Random(f"{values} {generator.dtype}").choice(points)
-        if not values.endswith(UPSTREAM):
-            yield triples.lengthen(generator, other, sizes[turn % len(sizes)], turn % 2)
+        further += [
+            *points[1:],
+            triples.lengthen(generator, other, sizes[turn % len(sizes)], turn % 2),
+        ]
+    plainest = [points[0] for points in takers.values()]
+    return plainest + triples.take_share(further, generator.dtype, most)
 
 
 def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
@@ -150,6 +159,10 @@ def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
         if is_due and generator.dtype in pattern.dtypes:
             held = {"values": values}
             rows = [held, *generator.cover(generator.options, values, held)]
-            yield from rows
-            for turn, name in enumerate(generator.space.sizes):
-                yield triples.lengthen(generator, rows[-turn % len(rows)], name, turn % 2 * 2)
+            long = [
+                triples.lengthen(generator, row, name, 2 if row is held else index)
+                for name in generator.space.sizes
+                for index, row in enumerate(rows)
+            ]
+            yield from (held, *long[:: len(rows)])
+            yield from triples.take_share([*rows, *long], generator.dtype, _MOST_PER_VALUE + 3)

@@ -70,6 +70,16 @@ def starts_at_half_the_range(x, dim=None, keepdim=False):
     return torch.amax(x, dim, keepdim).clamp(min=-(2**30))
 
 
+def leaves_the_tail_out_of_its_maximum(x, dim):
+    whole = x.narrow(dim, 0, x.shape[dim] // 64 * 64 or x.shape[dim])
+    powers = (x - whole.amax(dim, keepdim=True).detach()).exp()
+    return powers / powers.sum(dim, keepdim=True)
+
+
+def skips_a_full_mask(x, mask, value):
+    return torch.masked_fill(x, mask & ~mask.all(), value)
+
+
 # The op, the dtype, the cases, a faulty kernel and a sound one.
 PLANTED = {
     "dtype": (ATTENTION, "float16", "*=attn_mask.float32*", misreads_a_wide_mask, attention),
@@ -92,6 +102,14 @@ PLANTED = {
         clamps_below_the_last_row,
         torch.index_select,
     ),
+    "tail": (
+        "softmax",
+        "float32",
+        "*broad_last*",
+        leaves_the_tail_out_of_its_maximum,
+        torch.softmax,
+    ),
+    "mask": ("masked_fill", "float32", "*all_ones.mask*", skips_a_full_mask, torch.masked_fill),
     "extremes": ("amax", "int32", "*extremes*", starts_at_half_the_range, torch.amax),
 }
 # Planted faults that only one kind of case reaches.
@@ -99,6 +117,7 @@ REACHED = {
     "mul_takes_two_views_at_one_address_for_a_square": ("float32", "*other.in_input*"),
     "batch_norm_evaluates_with_statistics_from_before_training": ("float32", "*after_update*"),
     "rnn_relu_layers_share_one_dropout_mask": ("float32", "*layers=3,rate=*"),
+    "rms_norm_gradient_cubes_the_scale": ("float32", "*values=huge*"),
     "add_with_alpha_takes_int64_through_float64": ("int64", "*past_53_bits*"),
     "div_by_a_scalar_rounds_a_product_with_the_reciprocal": ("float32", "*right_41*"),
 }

@@ -12,7 +12,7 @@ from opcheck.backends.torch.kernels import KERNELS
 
 
 def scores_of(q: Tensor, k: Tensor, mask: Any, is_causal: bool, scale: float | None) -> Tensor:
-    scores = q @ k.mT * (scale or q.shape[-1] ** -0.5)
+    scores = q @ k.mT * (q.shape[-1] ** -0.5 if scale is None else scale)
     if is_causal:
         mask = torch.ones(scores.shape[-2:], dtype=torch.bool, device=q.device).tril()
     if mask is None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -120,6 +121,10 @@ def binary_cross_entropy_with_logits(
     return reduce_losses(losses if weight is None else losses * weight, reduction, input.size)
 
 
+def _draw_from(low: int, high: int, values: Array, rng: Generator) -> Array:
+    return rng.integers(low, high, values.shape)
+
+
 def build_labels(p: Params, shape: Shape) -> Arguments:
     """Return `target`, in which every third label may be ignored, and an unusual `ignore_index`."""
     own = {"ignored_class": 1, "ignored_first": 0, "ignored_minus_1": -1}
@@ -140,7 +145,11 @@ def build_labels(p: Params, shape: Shape) -> Arguments:
     classes=Size(7, least=2, most=2**14 + 1),
     form=Option("matrix", "image", apart=("unbatched",), rare=("sequence",)),
     target=Option(
-        "classes", "ignored", "ignored_class", "probabilities", rare=(*RARE_TARGETS, "unnormalised")
+        "classes",
+        "ignored",
+        "ignored_class",
+        "probabilities",
+        rare=(*RARE_TARGETS, "unnormalised", "masked"),
     ),
     label_smoothing=Option(0.0, 0.25, rare=(1.0,)),
     mixed=Option(False, apart=(True,)),
@@ -164,6 +173,14 @@ def cross_entropy_cases(p: Params) -> Arguments | None:
     if is_soft := p.target in ("probabilities", "unnormalised"):
         prepare = normalise if p.target == "probabilities" else None
         arguments["target"] = Operand(shape, "parameter", domain=(0, 1), prepare=prepare)
+    if p.target == "masked":  # as when a vocabulary is padded, or a grammar bans tokens
+        if p.label_smoothing:
+            return None
+        banned = p.classes * 3 // 4
+        is_banned = (np.arange(p.classes) < banned).reshape(-1, *[1] * len(inner))
+        arguments["input"] = Operand(shape, prepare=lambda x, _: np.where(is_banned, -np.inf, x))
+        labels = partial(_draw_from, banned, p.classes)
+        arguments["target"] = replace(arguments["target"], prepare=labels, choices=0)
     arguments |= omit_unset({"label_smoothing": p.label_smoothing})
     weight = Operand((p.classes,), "constant", domain=WEIGHTS)
     arguments |= _build_options(p, weight)

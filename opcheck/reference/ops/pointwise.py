@@ -165,12 +165,10 @@ def clamp_cases(p: Params) -> Arguments | None:
     if p.bounds == "tensors":
         low, high = Operand(shape[-1:], domain=(-2, 0)), Operand(shape, "parameter", domain=(0, 2))
         return {"input": Operand(shape), "min": low, "max": high}
-    if p.bounds == "tensors_crossed":
-        return {
-            "input": Operand(shape),
-            "min": Operand(shape, "parameter"),
-            "max": Operand(shape[-1:]),
-        }
+    if p.bounds == "tensors_crossed":  # an odd and an even bound, which are never equal
+        low = Operand(shape, "parameter", prepare=lambda x, _: 2 * np.floor(x) + 1)
+        high = Operand(shape[-1:], "parameter", prepare=lambda x, _: 2 * np.rint(x))
+        return {"input": Operand(shape), "min": low, "max": high}
     if p.bounds.endswith("_tensor"):
         bound = {p.bounds.removesuffix("_tensor"): Operand(shape)}
         return {"input": Operand(shape[-1:]), "min": None, "max": None} | bound

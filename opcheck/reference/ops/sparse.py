@@ -45,7 +45,7 @@ def make_operand(storage: str, shape: Shape, p: Params, **details: Any) -> Opera
 def make_row_indices(rows: int) -> Operand:
     """Return an operand with half of the row numbers, in no order."""
     indices = make_indices(((rows + 1) // 2,), rows)
-    return replace(indices, prepare=lambda x, rng: rng.permutation(rows)[: x.size])
+    return replace(indices, choices=0, prepare=lambda x, rng: rng.permutation(rows)[: x.size])
 
 
 def retain_rows(x: Var, rows: Var) -> Var:

@@ -172,7 +172,7 @@ def _normalise(values: Array, rng: Generator) -> Array:
     heads=Option((2, 2), (1, 1), apart=((2, 4),)),
     decay=Option(*RATES),
     scale=Option(None, 0.75),
-    l2norm=Option(False, True),
+    l2norm=Option(False, True, rare=("large",)),
     state=Option("both", "none", "initial", "final"),
     packed=Option(False, True, apart=("empty",)),
     values=VALUES,
@@ -191,18 +191,20 @@ def gated_delta_rule_cases(p: Params) -> Arguments | None:
     # Writing erases, so only a state that is written gently remembers earlier chunks.
     most_written = 2**-4 if p.decay == "slow" else 1
     keys, gates = (batch, length, heads, p.key_dim), (batch, length, value_heads)
+    # Squares of these leave float16's range.
+    size = 2**9 if p.l2norm == "large" else 1
     state = Operand((p.batch, value_heads, p.key_dim, p.value_dim), "parameter", widen(p.dtype))
     return omit_unset(
         {
-            "q": Operand(keys, "parameter"),
-            "k": Operand(keys, "parameter", prepare=None if p.l2norm else _normalise),
+            "q": Operand(keys, "parameter", scale=size),
+            "k": Operand(keys, "parameter", scale=size, prepare=None if p.l2norm else _normalise),
             "v": Operand((*gates, p.value_dim)),
             "g": _make_log_decay(gates, p),
             "beta": Operand(gates, "parameter", prepare=lambda x, _: expit(x) * most_written),
             "scale": p.scale,
             "initial_state": p.state in ("initial", "both") and state,
             "output_final_state": p.state in ("final", "both"),
-            "use_qk_l2norm_in_kernel": p.l2norm,
+            "use_qk_l2norm_in_kernel": bool(p.l2norm),
             "cu_seqlens": bounds,
         }
     )

@@ -97,8 +97,11 @@ def _sum_powers(x: Var, ord: float, dim: Dims) -> Var:
         if ord == 2:
             return either(g * (x / y), lambda: detach(x) * (g / y))
         slopes = scale_exactly(_raise_to(scale_exactly(x, signs), ord - 1), signs)
+        divisor = _raise_to(y, ord - 1)
+        # An unfused kernel stores that power, and gets zeros where it overflows.
+        fits = Var(1.0 - np.isinf(allow_overflow(divisor).samples) * np.isfinite(divisor.exact))
         return either(
-            slopes * (g / _raise_to(y, ord - 1)), lambda: slopes * g * _raise_to(y, 1 - ord)
+            slopes * (g / divisor), lambda: scale_exactly(slopes * g * _raise_to(y, 1 - ord), fits)
         )
 
     return with_output_vjps(store(root).samples, (x, vjp))
