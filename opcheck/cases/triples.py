@@ -20,6 +20,7 @@ _LENGTHS = (67, 256, 1031, 4104)
 _TURNS = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int32": 1, "bool": 2}
 _TILE = 8
 _TRIES = 6
+_COSTLY = 129
 _COMMON_VIEWS = ("transposed", "channels_last", "stepped")
 
 
@@ -36,7 +37,10 @@ def lengthen(generator: PointBuilder, point: Point, name: str, turn: int) -> Poi
     """Make one dimension a few tiles long. Each of four turns in a row gives another length."""
     size = generator.space.sizes[name]
     n = _LENGTHS[turn % len(_LENGTHS)]
-    if n > size.most:
+    if size.most <= _COSTLY:  # a short ladder marks a costly dimension, such as steps in a loop
+        part = size.most // (2 if n == _LENGTHS[2] else 4)
+        n = max(part + n % _TILE % 4, size.usual)
+    elif n > size.most:
         n = size.most - size.most % _TILE * (n % _TILE == 0 and size.most > _TILE)
     point = generator.small_sizes | point
     if generator.count_largest(point | {name: n}) > generator.space.bulk // 4:

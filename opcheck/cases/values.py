@@ -223,7 +223,7 @@ def _draw_last_nan(draw: Draw) -> Array:
 
 
 def _draw_halves(draw: Draw) -> Array:
-    """Make the first half of each row false, since kernels skip the tiles that a mask leaves out."""
+    """Make the first half of each row false, since kernels skip tiles that a mask leaves out."""
     shape = draw.operand.shape
     return to_float64(
         np.broadcast_to(np.arange(shape[-1]) >= shape[-1] // 2, shape) if shape else np.ones(())

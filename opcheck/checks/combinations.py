@@ -23,9 +23,10 @@ from opcheck.core.result import Status, Verdict
 from opcheck.reference.definition import OPS, Op
 from opcheck.reference.evaluation import Evaluation
 
-# The cases of one kind in one dtype. A costly op, which has several `parts`, gets fewer.
-_MOST = 64
-_MOST_PER_VALUE = 7
+# The cases of one kind in one dtype, for an op with this `bulk` or more. Costlier ops get fewer.
+_MOST, _CHEAP_BULK = 64, 2**15
+# One rare value or derived pattern gets about this share of them.
+_PER_VALUE = 8
 
 
 def list_parity_cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -36,7 +37,8 @@ def list_parity_cases(op: Op, dtype: str, level: str) -> list[Case]:
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
-    most, is_shipped = _MOST // min(op.parts, 2), op.spec.name in OPS
+    cost = max(_CHEAP_BULK // op.space.bulk, min(op.parts, 2))
+    most, is_shipped = _MOST // min(cost, 4), op.spec.name in OPS
     counts = (most, 4 * most) if level == "full" else (most,)
     found = (c for n in counts for c in _list_unnamed(op.space, dtype, n, is_shipped))
     cases = (case.for_op(op.spec.name) for case in found)
@@ -65,33 +67,35 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
     """is_shipped: a user's op gets no hard values but those that it names."""
     generator = PointBuilder(space, dtype)
     points = [
-        *_list_rare_options(generator),
+        *_list_rare_options(generator, most // _PER_VALUE),
         *_list_variations(generator, most, is_shipped),
         *(_list_lone_values(generator, most) if is_shipped else ()),
-        *(_list_derived_values(generator) if is_shipped else ()),
+        *(_list_derived_values(generator, most // _PER_VALUE) if is_shipped else ()),
         *triples.list_rare_views(generator, most),
         *triples.list_option_pairs(generator, 2 * most),
         *triples.take_share([*_list_isolated_options(generator)], dtype, most // 2),
         *triples.list_view_triples(generator, most // 3),
         *triples.list_pattern_triples(generator, most),
     ]
-    return list({case.id: case for case in map(generator.make_case, points) if case}.values())
+    cases = {case.id: case for case in map(generator.make_case, points) if case}.values()
+    # Some option values bring large tensors of their own, and the covers have those cases.
+    return [c for c in cases if sum(x.size for x in c.operands.values()) <= 4 * space.bulk]
 
 
-def _list_rare_options(generator: PointBuilder) -> Iterator[Point]:
+def _list_rare_options(generator: PointBuilder, most: int) -> Iterator[Point]:
     for name, option in generator.space.options.items():
         for held in ({name: value} for value in option.rare):
             rows = generator.cover(generator.options, "rare", held)
             yield held if generator.make_case(held) or not rows else rows[0]
-            yield from (point | held for point in _list_few_isolated(generator, name))
+            yield from (point | held for point in _list_few_isolated(generator, name, most // 2))
             rows += triples.vary_around(generator, held, f"rare {held}")
             rows += (held | {"values": values} for values in generator.patterns)
-            yield from triples.take_share(rows, generator.dtype, _MOST_PER_VALUE)
+            yield from triples.take_share(rows, generator.dtype, most)
 
 
-def _list_few_isolated(generator: PointBuilder, beside: str) -> list[Point]:
+def _list_few_isolated(generator: PointBuilder, beside: str, most: int) -> list[Point]:
     others = [point for point in generator.isolated_options if beside not in point]
-    return triples.take_share(others, generator.dtype, 3)
+    return triples.take_share(others, generator.dtype, most)
 
 
 def _list_isolated_options(generator: PointBuilder) -> Iterator[Point]:
@@ -149,7 +153,7 @@ def _list_lone_values(generator: PointBuilder, most: int) -> list[Point]:
     return plainest + triples.take_share(further, generator.dtype, most)
 
 
-def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
+def _list_derived_values(generator: PointBuilder, most: int) -> Iterator[Point]:
     """Try, under each option value, the patterns that go with those which the op declares."""
     if generator.dtype in PATTERNS[PAST_53_BITS].dtypes:
         rows = [{}, *generator.cover(generator.options, PAST_53_BITS), *generator.isolated_options]
@@ -165,4 +169,4 @@ def _list_derived_values(generator: PointBuilder) -> Iterator[Point]:
                 for index, row in enumerate(rows)
             ]
             yield from (held, *long[:: len(rows)])
-            yield from triples.take_share([*rows, *long], generator.dtype, _MOST_PER_VALUE + 3)
+            yield from triples.take_share([*rows, *long], generator.dtype, most)

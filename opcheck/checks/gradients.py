@@ -152,7 +152,9 @@ def _list_frozen_points(generator: CaseGenerator, modes: list[str]) -> list[Poin
             others += rows
             pairs = zip(sizes, cycle(rows))
             others += (lengthen(generator, row, name, turn % 2 + 1) for name, row in pairs)
-    return first + take_share(others, generator.dtype, _MOST_FROZEN)
+    return first + take_share(
+        others, generator.dtype, min(_MOST_FROZEN, generator.space.bulk // 2**9)
+    )
 
 
 def _list_second_points(generator: CaseGenerator) -> Iterator[list[Point]]:

@@ -1,4 +1,4 @@
-"""CUDA's flash and cuDNN attention scale their padding's -inf, so a scale of 0 or less gives NaN."""
+"""Flash and cuDNN attention scale their padding's -inf, so a scale of 0 or less gives NaN."""
 
 import torch
 import torch.nn.functional as F
