@@ -60,7 +60,7 @@ class Stretch:
         results are not judged. Otherwise every repeat must give the short answer.
     fillers: what some operands hold between the places. The others repeat there.
     indices: the integer tensors whose values are positions along the size.
-    crowded_from: where the inner entries of a spread begin, if they are to lie side by side.
+    given_places: where a spread's entries lie, if not at the usual places.
     """
 
     period: int
@@ -69,7 +69,7 @@ class Stretch:
     is_spread: bool = False
     fillers: Mapping[str, float] = field(default_factory=dict)
     indices: frozenset[str] = frozenset()
-    crowded_from: int | None = None
+    given_places: tuple[int, ...] = ()
 
     @cached_property
     def places(self) -> Array:
@@ -80,8 +80,8 @@ class Stretch:
         last, count = self.length - 1, self.period - 2
         if not self.is_spread:
             return np.arange(self.period)
-        if self.crowded_from is not None:
-            return np.array([0, *range(self.crowded_from, self.crowded_from + count), last])
+        if self.given_places:
+            return np.array(self.given_places)
         limits = [limit for limit in LIMITS if limit + 4 * count < last]
         start = limits[-1] if limits and self.indices else 0
         near = [] if self.indices else [limit + d for limit in limits for d in (-1, 0, 1)]

@@ -160,9 +160,13 @@ def _verify(short: Evaluation, medium: Case, stretch: Stretch) -> Stretch | None
 
 def _fits_anywhere(short: Evaluation, medium: Case, spread: Stretch) -> bool:
     """True if the places do not matter. Where windows share out an axis, some fit by chance."""
-    starts = (2, spread.length - spread.period + 1)
-    crowded = (replace(spread, crowded_from=start) for start in starts)
-    return all(_verify(short, medium, each) == each for each in crowded)
+    period, last = spread.period, spread.length - 1
+    placements = [(0, *range(2, period), last), (0, *range(last - period + 2, last + 1))]
+    # Where indices repeat, a filler may be as valid a writer as the entry that comes last.
+    if any(short.dtype(name) in INTEGER_DTYPES for name in spread.axes.keys() & short.inputs):
+        placements.append(tuple(range(period)))
+    others = (replace(spread, given_places=places) for places in placements)
+    return all(_verify(short, medium, other) == other for other in others)
 
 
 def _may_be_offsets(reference: Evaluation, name: str) -> bool:

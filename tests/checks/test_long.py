@@ -183,6 +183,7 @@ def stretches_of(words):
         "conv1d:float32:batch=1,inputs=1,outputs=1,width=66597,padding=1,long=width",
         "adaptive_max_pool2d:bfloat16:batch=1,channels=1,height=66597,width=1,output_size=3x4,"
         "long=height",
+        "index_put:bfloat16:length=2,picks=132160,width=8,repeats=all,long=picks",
         "grouped_mm:float32:total=8,groups=66597,k=8,n=8,form=depth,load=empty,long=groups",
     ],
 )
