@@ -3,7 +3,7 @@
 Each kind of triple is listed in full. Where that would cost too much, the dtypes share it out.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import combinations, cycle, islice, product
 from random import Random
 
@@ -20,6 +20,8 @@ _LENGTHS = (67, 256, 1031, 4104)
 _TURNS = {"float32": 0, "float16": 1, "bfloat16": 2, "float64": 3, "int32": 1, "bool": 2}
 _TILE = 8
 _TRIES = 6
+_PAST_A_WARP = 33
+_EVEN_SIZES = (12, 18, 6, 100)
 _COSTLY = 129
 _COMMON_VIEWS = ("transposed", "channels_last", "stepped")
 
@@ -104,42 +106,61 @@ def list_view_triples(generator: PointBuilder, most: int) -> list[Point]:
 
 
 def list_rare_views(generator: PointBuilder, most: int) -> list[Point]:
-    """Give each rare view to each tensor alone and to all at once, under options dealt in turn."""
+    """Give each rare view to each tensor alone and to all at once, in a plain call and another."""
+
+    def find_first(points: Iterable[Point]) -> list[Point]:
+        cases = ((point, generator.make_case(point)) for point in islice(points, _TRIES))
+        return [*islice((point for point, case in cases if case and case.layouts), 1)]
+
     space, names = generator.space, list(generator.layouts)
-    rows = cycle([{}, *generator.cover(generator.options, "rare views")])
+    every = [{}, *generator.cover(generator.options, "rare views")]
+    rows = cycle(every[1:] or every)
     units = [{name: 1} for name, size in space.sizes.items() if size.least <= 1]
     groups = [[name] for name in names] + [names] * (len(names) > 1)
     # Kernels that lose the device on a misaligned row must get aligned ones.
     views = [v for v in RARE_VIEWS if not (space.layouts_apart and v == "overlapping")]
-    points: list[Point] = []
+    plain: list[Point] = []
+    dealt: list[Point] = []
     for view, group in product((*views, *UNIT_VIEWS), groups):
         if view in REPEATING and group[1:]:  # terms that are all equal round alike
             continue
-        layouts = dict.fromkeys(group, view)
-        for sizes in units if view in UNIT_VIEWS else [{}, {}]:
-            rng = Random(f"{len(points)} {generator.dtype}")
-            tries = (
-                _deal_sizes(generator, row, rng, view in REPEATING) | layouts | sizes
-                for row in rows
-            )
-            cases = ((point, generator.make_case(point)) for point in islice(tries, _TRIES))
-            points += islice((point for point, case in cases if case and case.layouts), 1)
-    return take_share(points, generator.dtype, most)
+        layouts, rng = dict.fromkeys(group, view), Random(f"{view} {group} {generator.dtype}")
+        for sizes in units if view in UNIT_VIEWS else [{}]:
+            plain += find_first(row | layouts | sizes for row in every)
+        sizes = rng.choice(units) if units and view in UNIT_VIEWS else {}
+        tries = (_deal_sizes(generator, row, rng, view in REPEATING) for row in rows)
+        dealt += find_first(point | layouts | sizes for point in tries)
+    return [p for own in (plain, dealt) for p in take_share(own, generator.dtype, most)]
+
+
+def list_even_sizes(generator: PointBuilder) -> list[Point]:
+    """Try sizes that suit a narrow vector and no wider one. Ladders have odd and aligned ones."""
+    rows = cycle(generator.option_cover)
+    return [
+        point | generator.resize(name, n)
+        for name, size in generator.space.sizes.items()
+        for n, point in zip(_EVEN_SIZES, cycle([{}, next(rows)]))
+        if size.allows(n) and (size.most > _COSTLY or n < _PAST_A_WARP)
+    ]
 
 
 def _deal_sizes(
     generator: PointBuilder, point: Point, rng: Random, is_short: bool = False
 ) -> Point:
-    """Leave the sizes usual, align some of them, or make one long."""
-    sizes, kind = generator.space.sizes, rng.randrange(4)
-    if kind == 0 or (kind == 1 and is_short) or not sizes:
+    """Leave the sizes usual, make one long, or align some, or put some just past a tile."""
+    sizes, kind = generator.space.sizes, rng.choice(["usual", "long", "aligned", "aligned", "past"])
+    if kind == "usual" or not sizes:
         return point
-    if kind == 1:
+    if kind == "long" and not is_short:
         return lengthen(generator, point, rng.choice(list(sizes)), rng.randrange(3))
-    # More aligned sizes than two would make the case costly.
-    chosen = rng.sample(list(sizes), min(kind - 1, len(sizes)))
-    aligned = {name: sizes[name].usual + -sizes[name].usual % _TILE for name in chosen}
-    return point | {name: min(n, sizes[name].most) for name, n in aligned.items()}
+    for name in rng.sample(list(sizes), min(rng.choice([1, 2, 2, 3]), len(sizes))):
+        size, tile = sizes[name], rng.choice([4, _TILE, _TILE, 2 * _TILE])
+        n = size.usual + -size.usual % tile if kind == "aligned" else _PAST_A_WARP
+        grown = point | {name: min(n + -n % size.step, size.most)}
+        is_cheap = size.most > _COSTLY or n <= 2 * _TILE
+        if is_cheap and generator.count_largest(grown) <= generator.space.bulk // 8:
+            point = grown
+    return point
 
 
 def vary_around(generator: PointBuilder, held: Point, key: str) -> Iterator[Point]:

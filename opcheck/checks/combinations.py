@@ -72,6 +72,7 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
         *(_list_lone_values(generator, most) if is_shipped else ()),
         *(_list_derived_values(generator, most // _PER_VALUE) if is_shipped else ()),
         *triples.list_rare_views(generator, most),
+        *triples.list_even_sizes(generator),
         *triples.list_option_pairs(generator, 2 * most),
         *triples.take_share([*_list_isolated_options(generator)], dtype, most // 2),
         *triples.list_view_triples(generator, most // 3),

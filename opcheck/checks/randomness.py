@@ -7,12 +7,13 @@ import numpy as np
 
 from opcheck.cases.generate import CaseGenerator, generate_cases
 from opcheck.cases.space import Point
+from opcheck.cases.views import RARE_VIEWS
 from opcheck.checks import parity
 from opcheck.checks.trial import Trial
 from opcheck.checks.verdicts import PASSED, add_findings
 from opcheck.core.arrays import Array
 from opcheck.core.call import Executor, Outcome, Sparse
-from opcheck.core.case import Case
+from opcheck.core.case import REPEATING, Case
 from opcheck.core.dtypes import to_float64
 from opcheck.core.result import Finding, Status, Verdict
 from opcheck.core.steps import run_once
@@ -21,6 +22,7 @@ from opcheck.reference.definition import Op
 
 # Each run, and what is added to the case's seed before it. With None, the generator goes on.
 _SEEDS = {"first": 0, "next": None, "other seed": 1, "first again": 0, "next again": None}
+_RARE_VIEWS = [view for view in RARE_VIEWS if view not in REPEATING]
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -38,7 +40,10 @@ def _list_points(generator: CaseGenerator) -> Iterator[list[Point]]:
     every = generator.is_primary_dtype or generator.dtype == "float16"
     yield [*aligned, generator.grow({}, bulk)] if every else aligned[:1]
     rare = {name: o.rare[0] for name, o in generator.space.options.items() if o.rare}
-    yield [*aligned, generator.grow({}, bulk), generator.grow(rare, bulk // 4, multiple=8)]
+    # Only plain dropout, whose masks are cheap, gets the rare views.
+    views = dict.fromkeys(main_layouts, _RARE_VIEWS) if len(generator.layouts) == 2 else {}
+    points = [rare, *(generator.cover(options | views, "rare") if views else ())]
+    yield [*aligned, generator.grow({}, bulk), *(generator.grow(p, bulk // 4, 8) for p in points)]
     yield [generator.grow({}, 4 * bulk, multiple) for multiple in (1, 8)]
 
 
