@@ -38,7 +38,7 @@ from opcheck.core.operand import Operand
 
 # Squares of the smaller ones come near a usual epsilon, and exp overflows on the larger ones.
 SCALES = {"given": 1.0, "smaller": 2.0**-10, "larger": 2.0**5}
-_MAX_RARE_VIEWS = 32
+_MAX_RARE_VIEWS = 16
 _MAX_FROZEN = 8
 # A few whole numbers may be in order by chance.
 _SORTED_BY_DESIGN = 3

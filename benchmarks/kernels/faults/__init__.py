@@ -49,24 +49,15 @@ MISSED = {
     "varlen_attention_of_long_sequences_masks_before_the_start_of_a_block": (
         "it needs over 4,096 causal queries"
     ),
-    "paged_attention_multiplies_values_before_its_window_by_zero": "no NaN lies before the window",
     "elu_subtracts_one_from_its_exponential": "that is the textbook formula; its grade drops",
     "log_softmax_adds_the_maximum_to_the_logarithm_first": "as x - logsumexp(x); its grade drops",
     "mean_down_columns_keeps_one_running_sum": "a serial float32 sum counts as sound",
     "var_overflows_in_its_sum_of_squares": "it needs inputs near 2**60, and PyTorch does the same",
-    "baddbmm_takes_overlapping_rows_for_dense": "it needs rows that overlap",
-    "conv2d_of_one_channel_takes_its_layout_from_the_weight": "it needs a unit axis's stride",
-    "dequantize_scaled_shifts_the_least_mx_scale_into_a_zero": "it needs the least scale",
-    "rms_norm_steps_from_row_to_row_by_the_stride_of_a_unit_axis": "it needs a unit axis's stride",
     "layer_norm_of_many_rows_sizes_its_partial_sums_by_the_last_axis": "65,537 rows of two axes",
     "ctc_loss_gradient_collects_one_block_of_labels": "it needs over 896 labels",
     "sort_down_columns_stops_after_four_million": "it needs over 2**22 columns",
-    "silu_and_mul_aligns_the_row_but_not_its_second_half": "it needs a width of 4 modulo 8",
-    "moe_topk_gives_a_nan_row_the_first_expert_every_time": "the ids of a NaN row are free",
     "fused_moe_last_chunk_has_one_activation_row_for_each_token": "it needs over 65,536 tokens",
     "selective_scan_decays_an_initial_state_from_the_start_of_the_chunk": (
         "it needs a slow decay across step 256"
     ),
-    "dropout_of_a_channels_last_slice_writes_in_the_plain_order": "it needs that view",
-    "adam_never_launches_when_the_last_tensor_is_empty": "no list ends with an empty tensor",
 }
