@@ -64,6 +64,7 @@ class TorchReference:
 
     sizes: by name, a length. Cases vary every axis of that length, unless there is a `factory`.
     multiples: by size, what its lengths must be multiples of.
+    limits: by size, the most that cases try, where that is less than `MAX_SIZE`.
     hard_inputs: further options, if any, with the arguments that they lead to.
     device: that of the user's tensors, on which large cases are judged.
     is_probe: it is run only to watch what it reads and writes, which takes no noise.
@@ -83,7 +84,7 @@ class TorchReference:
     ) -> None:
         self.factory, self.hard_inputs = factory, cast(Variations | None, None)
         self.function, self.tensors, self.sizes = function, dict(tensors), dict(sizes)
-        self.multiples = dict[str, int]()
+        self.multiples, self.limits = dict[str, int](), dict[str, int]()
         self.dtype = choose_main_dtype(tensors)
         self.device, self.left_out, self.last_refusal = device, dict[str, str](), ""
         # By dtype and unusual values: each run, and each limit that one is known to pass.
@@ -133,7 +134,9 @@ class TorchReference:
         return run
 
     def make_op(self, name: str, dtypes: tuple[str, ...]) -> Op:
-        sizes = {key: self.make_size(key, n) for key, n in self.sizes.items()}
+        sizes = {
+            k: self.make_size(k, n, self.limits.get(k, MAX_SIZE)) for k, n in self.sizes.items()
+        }
         given, *others = SCALES
         options = {"scale": Option(given, apart=tuple(others))} if self._scaled else {}
         options |= self.hard_inputs.options if self.hard_inputs else {}

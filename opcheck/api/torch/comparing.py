@@ -26,7 +26,12 @@ from opcheck.api.torch.constants import list_other_constants
 from opcheck.api.torch.factories import FactoryInputs, InputFactory
 from opcheck.api.torch.gradients import choose_gradients
 from opcheck.api.torch.hard_inputs import HardInputs
-from opcheck.api.torch.named_sizes import model_reference, require_size_names, validate_sizes
+from opcheck.api.torch.named_sizes import (
+    limit_looped_sizes,
+    model_reference,
+    require_size_names,
+    validate_sizes,
+)
 from opcheck.api.torch.parameters import SharedState
 from opcheck.api.torch.probing import probe_kernel, probe_reference
 from opcheck.api.torch.shared_functions import refuse_shared_functions
@@ -179,6 +184,8 @@ def _run_comparison(
         if is_costly(compared.first_run):
             multiples = options.contract.multiple_of if options.contract else {}
             large = LargeCall(compared, run, template.non_tensors, gradients, multiples)
+        else:
+            compared.limits = limit_looped_sizes(compared)
         lengths = {n for x in given.values() for n in x.shape}
         constants = list_other_constants(template, kernel, reference, lengths)
         compared.hard_inputs = hard = HardInputs(compared, template.form, constants, gradients)

@@ -10,11 +10,15 @@ from opcheck.api.torch.arguments import FlatFunction
 from opcheck.api.torch.compared import TorchReference
 from opcheck.api.torch.factories import FactoryInputs
 from opcheck.api.torch.parameters import STATE_OPTION
+from opcheck.api.torch.smaller_versions import count_calls
 from opcheck.cases.given import Given
 from opcheck.cases.space import require_size_name
 from opcheck.core.errors import UsageError
 
 _MAX_STEP, _MAX_STEPS = 256, 12
+# A loop of so few ATen calls a step is still run to the end of the ladder.
+_FEW_CALLS_A_STEP, _MAX_CALLS = 4, 8000
+_LOOP_ENDS = (129, 257, 513, 1025)
 _USE_A_FACTORY = (
     "make the inputs for each size with a factory, as in "
     "compare(kernel, reference, opcheck.InputFactory(make, {name}={n}))"
@@ -79,6 +83,21 @@ def model_reference(
         del compared.sizes[name]
     compared.multiples = {name: _find_multiple(compared, name) for name in compared.sizes}
     return compared
+
+
+def limit_looped_sizes(compared: TorchReference) -> dict[str, int]:
+    """Return, for each size that the reference loops over, the most that cases can afford.
+
+    A recurrence of a few steps is cheap, but one case of 4,097 steps takes minutes.
+    """
+    calls, limits = count_calls(compared.first_run), {}
+    for name, n in compared.sizes.items():
+        longer = compared.try_sizes(compared.dtype, compared.sizes | {name: 2 * n})
+        per_step = (count_calls(longer) - calls) / n if longer else 0
+        if per_step > _FEW_CALLS_A_STEP:
+            affordable = (most for most in _LOOP_ENDS if per_step * most <= _MAX_CALLS)
+            limits[name] = max(affordable, default=_LOOP_ENDS[0])
+    return limits
 
 
 def _find_multiple(compared: TorchReference, name: str) -> int:

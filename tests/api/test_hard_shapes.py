@@ -1,0 +1,154 @@
+"""`compare` empties a sequence, and tries many rows and long views, where that is safe."""
+
+from itertools import pairwise
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from opcheck.api.schedule import Results
+from opcheck.api.torch.segments import empty_one_segment
+from opcheck.cases.given import MANY_ROWS
+from opcheck.reference.frontends.aten.operation import Operation
+from tests.support.tensors import FEW, normal
+
+MANY = {"checks": "parity", "where": f"*={MANY_ROWS}*", "gradients": False}
+
+
+@pytest.mark.parametrize(
+    ("offsets", "wanted"),
+    [
+        ({"q": [0, 5, 6, 9]}, {"q": [0, 5, 5, 9]}),
+        ({"q": [16, 64, 96]}, {"q": [0, 48, 96]}),
+        ({"q": [0, 5, 6, 9], "k": [0, 5, 6, 9]}, {"q": [0, 5, 5, 9], "k": [0, 5, 5, 9]}),
+        ({"q": [0, 2, 3, 8, 10], "k": [0, 2, 9, 14, 20]}, {"q": [0, 2, 2, 7, 10]}),
+        ({"q": [0, 4, 8, 12]}, {}),
+        ({"q": [0, 7, 9, 14], "k": [0, 2, 3, 6]}, {}),
+    ],
+    ids=["shortest", "aligned", "equal", "below_the_keys", "no_room", "above_the_queries"],
+)
+def test_an_emptied_segment_keeps_what_a_kernel_may_rely_on(offsets, wanted):
+    assert empty_one_segment("q", offsets) == wanted
+
+
+def sum_segments(x, bounds):
+    return torch.stack([x[a:b].sum(0) for a, b in pairwise(bounds.tolist())])
+
+
+def test_a_loop_that_runs_once_for_an_empty_sequence_is_found(compare_failure):
+    def kernel(x, bounds):
+        return torch.stack([x[a : max(b, a + 1)].sum(0) for a, b in pairwise(bounds.tolist())])
+
+    def declining(x, bounds):
+        assert bounds.diff().min() > 0
+        return kernel(x, bounds)
+
+    inputs = normal(9, 6), torch.tensor([0, 5, 6, 9])
+    failure = compare_failure(kernel, sum_segments, *inputs, **FEW)
+    assert ["inputs=empty.bounds" in r.id for r in failure.results if r.fails()] == [True]
+    for sound, status in ((sum_segments, "pass"), (declining, "unsupported")):
+        results = opcheck.compare(sound, sum_segments, *inputs, **FEW)
+        assert [r.status for r in results if "empty" in r.id] == [status]
+
+
+def test_offsets_stay_beside_whole_numbers_that_may_repeat_them():
+    def kernel(x, bounds, owners):
+        return x.new_zeros(3, 6).index_add(0, owners, x)
+
+    inputs = normal(9, 6), torch.tensor([0, 5, 6, 9]), torch.tensor([0, 0, 0, 0, 0, 1, 2, 2, 2])
+    assert opcheck.compare(kernel, lambda x, bounds, _: sum_segments(x, bounds), *inputs, **FEW)
+
+
+def test_a_cache_that_the_reference_views_as_its_own_dtype_is_poisoned(compare_failure):
+    def reference(cache, n):
+        return cache.view(cache.dtype).detach()[:n].sum(0)
+
+    def kernel(cache, n):
+        return (cache * (torch.arange(9) < n)[:, None]).sum(0)
+
+    failure = compare_failure(kernel, reference, normal(9, 6), 4, gradients=False, **FEW)
+    assert "inputs=poisoned.cache" in str(failure)
+
+
+def test_rows_past_the_limit_of_a_grid_are_found(compare_failure):
+    def kernel(x):
+        return F.pad(x[:65535].exp(), (0, 0, 0, max(len(x) - 65535, 0)))
+
+    failure = compare_failure(kernel, torch.exp, normal(5, 3), sizes={"rows": 5}, **MANY)
+    assert [result.status for result in failure.results] == ["fail"]
+
+
+def test_a_kernel_may_raise_on_many_rows():
+    def kernel(x):
+        assert len(x) < 2**16
+        return x.exp()
+
+    options = MANY | {"where": lambda case: case.params["rows"] in (5, MANY_ROWS)}
+    results = opcheck.compare(kernel, torch.exp, normal(5, 3), sizes={"rows": 5}, **options)
+    assert [r.status for r in results if str(MANY_ROWS) in r.id] == ["unsupported"]
+
+
+@pytest.mark.parametrize(
+    ("function", "sizes"),
+    [
+        (torch.exp, {"cols": 3}),
+        (lambda x: x @ x.T, {"rows": 5}),
+        (lambda x: torch.cat([part.exp() for part in x.split(64)]), {"rows": 5}),
+    ],
+    ids=["last_axis", "quadratic", "loop"],
+)
+def test_only_cheap_rows_become_so_many(function, sizes):
+    def reference(x):
+        lengths.extend(x.shape)
+        return function(x)
+
+    lengths = []
+    options = MANY | {"where": lambda case: case.params.items() >= sizes.items()}
+    opcheck.compare(function, reference, normal(5, 3), sizes=sizes, **options)
+    assert 1024 <= max(lengths) <= 4097
+
+
+def test_a_long_axis_meets_channels_last(compare_failure):
+    def kernel(x):
+        is_last = x.stride(1) == 1 and x.shape[2] > 4096
+        return (x[..., :4096] if is_last else x).sum(-1)
+
+    options = {"checks": "parity", "where": "*=4097*channels_last*", "sizes": {"length": 7}}
+    failure = compare_failure(kernel, lambda x: x.sum(-1), normal(2, 3, 7), **options)
+    assert any(result.fails() for result in failure.results)
+
+
+def test_the_table_of_ctc_counts_before_it_is_made(monkeypatch):
+    def make(labels):
+        log_probs = normal(2 * labels, 2, 4, requires_grad=False).log_softmax(-1)
+        return log_probs, torch.ones(2, labels).long(), [2 * labels] * 2, [labels] * 2
+
+    def run_sample(call, *args):
+        lengths.extend(x.shape[0] for x in call.tensors[:1] if "ctc" in call.name)
+        return original(call, *args)
+
+    lengths, original = [], Operation.run_sample
+    monkeypatch.setattr(Operation, "run_sample", run_sample)
+    factory = opcheck.InputFactory(make, labels=3)
+    assert opcheck.compare(F.ctc_loss, F.ctc_loss, factory, gradients=False, **FEW)
+    assert 66 <= max(lengths) < 4097
+
+
+@pytest.mark.parametrize(("rounds", "most"), [(1, 4097), (12, 257)])
+def test_a_recurrence_is_run_for_as_many_steps_as_are_cheap(rounds, most, monkeypatch):
+    def recur(x):
+        state = torch.zeros_like(x[0])
+        for row in x:
+            for _ in range(rounds):
+                state = (state + row) / 2
+        return state
+
+    def note_sizes(plan, *_):
+        sizes.update(plan.ops[plan.items[0].op].space.sizes)
+        return Results({})
+
+    sizes = {}
+    monkeypatch.setattr("opcheck.api.torch.comparing.run_checks", note_sizes)
+    opcheck.compare(recur, recur, normal(5, 3), sizes={"steps": 5, "width": 3}, gradients=False)
+    assert (sizes["steps"].most, sizes["width"].most) == (most, 4097)
