@@ -20,6 +20,8 @@ from opcheck.core.toggles import PRECISION, SHIPPED_TOGGLES
 from opcheck.reference.definition import Op
 
 PRIMARY_DTYPE = "float32"
+# Many kernels take only 16 bits, and must meet every check too.
+_WITH_EVERY_CHECK = (PRIMARY_DTYPE, "bfloat16")
 # A check's name, and the technique or the scenario within it, if it has several.
 Kind = tuple[str, str]
 Cases = Sequence[tuple[str, Case]]
@@ -50,8 +52,8 @@ SHARES: dict[Kind, Shares] = {
     ("parity", "stacked"): Shares(2 / 3, 1 / 3, 1 / 3, 0, 1, costly=3 / 8),
     ("parity", "long patterns"): Shares(1 / 8),
     ("modes", ""): Shares(1, 1 / 4, 1 / 4, costly=1 / 2),
-    ("second", ""): Shares(1, 1 / 4, 1 / 4, 1, costly=1 / 2),
-    ("jvp", ""): Shares(1 / 2, 1 / 4, 1 / 4),
+    ("second", ""): Shares(1, 1 / 4, 0, 2 / 3, costly=1 / 2),
+    ("jvp", ""): Shares(1 / 2),
     ("out", "out"): Shares(1),
     ("inplace", "inplace"): Shares(1),
     ("identities", ""): Shares(1),
@@ -68,7 +70,7 @@ SHARES: dict[Kind, Shares] = {
     ("toggles", "precision"): Shares(1, 1),
     ("toggles", "in process"): Shares(1),
     ("toggles", "own process"): Shares(1),
-    ("toggles", "block"): Shares(1 / 2, 1 / 4, 1 / 4),
+    ("toggles", "block"): Shares(1 / 2, 1 / 4),
     ("replay", "block"): Shares(1),
     ("invalid", ""): Shares(1),
 }
@@ -83,7 +85,7 @@ _STARTS = Shares(0, 0, 1 / 2, 1 / 4, 0)
 def take_shares(op: Op, dtype: str, cases: Cases) -> list[tuple[str, Case]]:
     """Keep a dtype's share of each kind of case.
 
-    Whatever the shares, every option value stays in every dtype, and every check in float32.
+    Whatever the shares, every option value stays in every dtype, and every check in two.
     """
     kinds = group_by_kind(op, dtype, cases)
     kept = {
@@ -94,8 +96,9 @@ def take_shares(op: Op, dtype: str, cases: Cases) -> list[tuple[str, Case]]:
     plain = [case for kind in _PLAIN for case in kinds.get(kind, ())]
     plain.sort(key=lambda case: ("parity", case.id) not in kept)
     kept |= {("parity", case.id) for case in _cover_options(plain)}
-    if dtype == PRIMARY_DTYPE:
-        first = {check: case.id for check, case in reversed(cases)}
+    if dtype in _WITH_EVERY_CHECK:
+        cheap = (pair for pair in reversed(cases) if _name_kind(pair[1]) != "own process")
+        first = {check: case.id for check, case in cheap}
         kept |= {(check, first[check]) for check in first.keys() - {check for check, _ in kept}}
     return [(check, case) for check, case in cases if (check, case.id) in kept]
 

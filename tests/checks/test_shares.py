@@ -33,7 +33,7 @@ def list_ids(plan, item):
 
 
 @pytest.mark.parametrize("op", OPS)
-def test_every_dtype_keeps_each_option_value_and_float32_each_check(op):
+def test_every_dtype_keeps_each_option_value_and_two_keep_each_check(op):
     plan = make_plan(Options(ops=[op]))
     kept = every = 0
     for item in plan.items:
@@ -44,9 +44,9 @@ def test_every_dtype_keeps_each_option_value_and_float32_each_check(op):
         for name in plan.ops[op].space.options:
             values = [{repr(c.params[name]) for k, c in x if k == "parity"} for x in (own, whole)]
             assert values[0] == values[1]
-        if item.dtype == "float32":
+        if item.dtype in ("float32", "bfloat16"):
             assert dict(own).keys() == dict(whole).keys()
-    assert kept < 0.6 * every
+    assert kept < 0.65 * every
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
