@@ -67,8 +67,9 @@ class Repeats(Scenario):
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
         grow, bulk = generator.grow, generator.space.bulk
-        varied = [grow(p, bulk // 3) for p in generator.cover(generator.options, "repeats")]
-        yield [grow({}, bulk // 8), *varied * generator.is_primary_dtype]
+        # Lazy, since `quick` needs them in one dtype alone.
+        varied = (grow(p, bulk // 3) for p in generator.cover(generator.options, "repeats"))
+        yield [grow({}, bulk // 8), *(varied if generator.is_primary_dtype else ())]
         vectors = _list_vectors(generator) if generator.is_primary_dtype else []
         yield [grow({}, bulk, multiple=8), *list_long_points(generator), *varied, *vectors]
         others = [*vary_main_layout(generator, "full repeats"), *generator.isolated_options]
