@@ -125,6 +125,7 @@ def main() -> None:
     parser.add_argument("--mutants", type=Path, nargs="+", default=[], metavar="RECORD")
     parser.add_argument("--subtle", action="store_true", help=f"only mutants that {PEER} misses")
     parser.add_argument("--every", type=int, default=1, metavar="N", help="every Nth op and fault")
+    parser.add_argument("--no-costs", action="store_true")
     parser.add_argument("--workers", type=int)
     options = parser.parse_args()
     if options.every < 1:
@@ -155,7 +156,8 @@ def main() -> None:
             f"{len(names) - len(own)} more crash or hang"
         )
         totals += [f"    left to standard: {n}" for n, c in own.items() if c.rows and not c.is_kept]
-    ops, seconds = list(KERNELS)[:: options.every], Counter[tuple[Row, bool]]()
+    ops = [] if options.no_costs else list(KERNELS)[:: options.every]
+    seconds = Counter[tuple[Row, bool]]()
     groups = [(ops[at : at + _OPS_A_PROCESS],) for at in range(0, len(ops), _OPS_A_PROCESS)]
     for (group,), costs in zip(
         groups, each_apart(measure_costs, groups, options.workers), strict=True
