@@ -49,6 +49,10 @@ class Cause:
     advice: str = ""
 
 
+# What a rule returns if its evidence fits several causes, so that no weaker rule may choose one.
+OPEN = Cause(Kind.FORMULA, "")
+
+
 @dataclass(frozen=True)
 class CauseGroup:
     """The failures of one kernel that have one cause. The most telling comes first.

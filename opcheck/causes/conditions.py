@@ -1,18 +1,24 @@
 """Finds what the failing cases of a kernel share, and those that pass do not."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from enum import Enum, auto
 from functools import partial
 from typing import NamedTuple
 
-from opcheck.causes.failures import DTYPE, VIEW, Failures, Sample, Words, parse_settings
+from opcheck.causes.least import VIEW, Words
 
 # A condition is named only if so many cases would share it by chance less often than this.
 _COINCIDENCE = 0.02
 _MAX_CONDITIONS, _MAX_VALUES = 3, 3
-# The usual sizes are no longer than this, and no kernel changes its path below it.
-_SHORT = 32
+DTYPE = "dtype"
 _TILES = [2**k for k in range(1, 13)]
+
+
+class Sample(NamedTuple):
+    """A case whose outcome is known, with its dtype among its words."""
+
+    words: Words
+    is_rerun: bool = False
 
 
 class Test(Enum):
@@ -52,71 +58,42 @@ class Shared(NamedTuple):
         return f"every failing case has {text}, and {rest}"
 
 
-def find_shared(failures: Failures) -> Shared:
-    """Choose, one by one, the condition that sets the failures apart from the most passes."""
-    failed, chosen = failures.failed, list[Condition]()
-    count = len({_name_call(sample) for sample in failed if not sample.is_rerun})
-    needed = _list_needed_keys(failures)
+def find_shared(
+    failed: Sequence[Sample],
+    passed: Sequence[Sample],
+    usual: Words,
+    sizes: Collection[str],
+    shown: Collection[tuple[str, Test]],
+) -> Shared:
+    """Choose, one by one, the condition that sets the failures apart from the most passes.
 
-    def count_left(condition: Condition, passed: list[Sample]) -> int:
+    shown: the keys and tests that reruns have shown to matter. Others must be no coincidence.
+    """
+    chosen = list[Condition]()
+    count = len({_name_call(sample) for sample in failed if not sample.is_rerun})
+
+    def count_left(condition: Condition, passed: Sequence[Sample]) -> int:
         return sum(condition.holds(sample.words) for sample in passed)
 
-    def is_telling(condition: Condition, passed: list[Sample]) -> bool:
-        if (left := count_left(condition, passed)) == len(passed):
-            return False
-        # A rerun differs in one thing alone, so its pass is no coincidence.
-        is_shown = any(sample.is_rerun and not condition.holds(sample.words) for sample in passed)
-        if condition.test in (Test.IS, Test.VIEW) and condition.key in needed:
-            return True
-        if is_shown and (condition.key == DTYPE or _is_shown_by_reruns(condition, failures)):
-            return True
-        return ((count + left) / (count + len(passed))) ** count < _COINCIDENCE
+    def is_telling(condition: Condition, passed: Sequence[Sample]) -> bool:
+        left = count_left(condition, passed)
+        chance = ((count + left) / (count + len(passed))) ** count
+        return left < len(passed) and (condition[:2] in shown or chance < _COINCIDENCE)
 
     # A dtype whose cases all pass may only be too coarse to show the fault, so it comes last.
     dtype = _has_value(DTYPE, sorted({sample.words[DTYPE] for sample in failed}), "dtype ")
-    passed, candidates = failures.passed, list(_list_conditions(failures))
+    candidates = list(_list_conditions([sample.words for sample in failed], usual, sizes))
     while len(chosen) < _MAX_CONDITIONS:
         alike = [sample for sample in passed if dtype.holds(sample.words)]
         if not (telling := [each for each in candidates if is_telling(each, alike)]):
             break
+        telling = [each for each in telling if each[:2] in shown] or telling
         chosen.append(best := min(telling, key=partial(count_left, passed=alike)))
         passed = [sample for sample in passed if best.holds(sample.words)]
     if is_telling(dtype, passed):
         chosen.append(dtype)
         passed = [sample for sample in passed if dtype.holds(sample.words)]
-    passing = sum(not sample.is_rerun for sample in passed)
-    return Shared(chosen, len(failures.results), passing)
-
-
-def _list_needed_keys(failures: Failures) -> set[str]:
-    """List the keys of the words that every failure which was rerun needs."""
-    each = [set(parse_settings(",".join(reruns.needs))) for _, reruns in failures.rerun]
-    for contract in filter(None, (result.explained_by for result in failures.results)):
-        named = contract.list_tensors()
-        if views := [*named.get("contiguous", ()), *named.get("aligned", ())]:
-            each.append({name + VIEW for name in views})
-    return set.intersection(*each) if each else set()
-
-
-def _is_shown_by_reruns(condition: Condition, failures: Failures) -> bool:
-    """True if a case that failed clearly was seen to pass with just this size changed."""
-    key = condition.key
-    for _, reruns in failures.rerun if key in failures.sizes and failures.is_clear else ():
-        least = failures.usual | parse_settings(reruns.least or "")
-        for name in (name for name, has_failed in reruns.failed.items() if not has_failed):
-            other = failures.usual | parse_settings(name.partition(":")[2])
-            if other | {key: least[key]} == least and not condition.holds(other):
-                # A short case may pass for want of elements, so a tile needs a long one's pass.
-                is_longer = int(other[key]) > int(least[key])
-                if is_longer if condition.test is Test.TAIL else _is_bound(condition, is_longer):
-                    return True
-    return False
-
-
-def _is_bound(condition: Condition, is_longer: bool) -> bool:
-    if condition.test is Test.AT_MOST:
-        return is_longer and condition.number <= 1
-    return condition.test is Test.AT_LEAST and condition.number > _SHORT
+    return Shared(chosen, *(sum(not s.is_rerun for s in each) for each in (failed, passed)))
 
 
 def _name_call(sample: Sample) -> frozenset[tuple[str, str]]:
@@ -125,15 +102,16 @@ def _name_call(sample: Sample) -> frozenset[tuple[str, str]]:
     return frozenset((k, v) for k, v in pairs if k not in (DTYPE, "ordeal") and k[0] != "+")
 
 
-def _list_conditions(failures: Failures) -> Iterator[Condition]:
+def _list_conditions(
+    every: list[Words], usual: Words, sizes: Collection[str]
+) -> Iterator[Condition]:
     """Yield what every failing case has. Of two that say as much, the first is chosen."""
-    every = [sample.words for sample in failures.failed]
     for key in (key for key in every[0] if all(key in words for words in every)):
         values = sorted({words[key] for words in every})
-        if key in failures.sizes:
+        if key in sizes:
             yield from _list_size_conditions(key, sorted(map(int, values)))
         elif key != DTYPE:
-            yield from _list_option_conditions(key, values, failures.usual.get(key))
+            yield from _list_option_conditions(key, values, usual.get(key))
     if all(any(key.endswith(VIEW) for key in words) for words in every):
         yield Condition(VIEW, Test.VIEW, "a view", lambda w: any(k.endswith(VIEW) for k in w))
 

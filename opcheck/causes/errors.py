@@ -3,12 +3,18 @@
 from collections import Counter
 from statistics import median
 
-from opcheck.causes.cause import Cause, Kind
+from opcheck.causes.cause import OPEN, Cause, Kind
 from opcheck.causes.failures import Failures
-from opcheck.core.clues import Form
+from opcheck.causes.least import LeastCase
+from opcheck.core.clues import Form, Role
+from opcheck.core.dtypes import HALF_DTYPES
+from opcheck.core.result import GRADIENT
 
 # Factors that differ by less than this share of their distance from 1 are one factor.
 _AGREEMENT = 0.2
+# A normalised error that no rounding to float32 comes near.
+_BEYOND_FLOAT32 = 1e-3
+_FEW_SHAPES = 4
 
 
 def find_form(failures: Failures) -> Cause | None:
@@ -22,11 +28,42 @@ def find_form(failures: Failures) -> Cause | None:
         return Cause(Kind.OVERFLOW, f"an integer wraps round at {bits} bits")
     if form is Form.NIBBLES:
         return Cause(Kind.FORMULA, "the two 4-bit codes of each byte are swapped")
-    if copied := next((reruns.copied for _, reruns in failures.rerun if reruns.copied), None):
-        evidence = f"Each wrong element is one element of {copied}, and should be a sum of several."
-        advice = "Where indices repeat or windows overlap, add atomically."
-        return Cause(Kind.ACCUMULATION, "it stores where it must add", evidence, advice)
     return None
+
+
+def find_earlier_call(least: LeastCase) -> Cause | None:
+    """Find a failure that depends on the calls before it."""
+    if least.reruns.is_erratic:
+        headline = "its answer depends on earlier calls, or on memory that it never wrote"
+        return Cause(Kind.STALE, headline, "The very same call passed when it was made again.")
+    if least.list_needs(Role.VALUES, Role.SIZE) or (least.pattern.error or 0) < _BEYOND_FLOAT32:
+        return None
+    # A plan is cached by shape and dtype, so a call is right at those that are new to the kernel.
+    is_right_anew = [not x for size in least.reruns.sizes for x in least.list_others(size)]
+    if least.reruns.needs and len(is_right_anew) > _FEW_SHAPES and all(is_right_anew):
+        evidence = "It is wrong at a shape that it has had before, and right at every new one."
+        advice = "Check what the cache's key leaves out."
+        return Cause(Kind.STALE, "a cache or a plan is stale", evidence, advice)
+    # That, or a path for one dtype. Any other fault would show in float32 and float64 alike.
+    return OPEN if least.passing_dtypes and least.dtype not in HALF_DTYPES else None
+
+
+def find_unwritten_state(least: LeastCase) -> Cause | None:
+    if least.pattern.form is not Form.UNCHANGED or least.reruns.needs:
+        return None
+    return Cause(
+        Kind.STALE, f"it never writes {least.reruns.tensors[0]}", "", "Update it in place."
+    )
+
+
+def find_lost_sum(least: LeastCase) -> Cause | None:
+    if not (copied := least.reruns.copied) or least.pattern.form or not least.is_gross:
+        return None
+    if not least.reruns.tensors[0].startswith(GRADIENT):
+        return None
+    evidence = f"Each wrong element is one element of {copied}, and should be a sum of several."
+    advice = "Where indices repeat or windows overlap, add atomically."
+    return Cause(Kind.ACCUMULATION, "it stores where it must add", evidence, advice)
 
 
 def find_factor(failures: Failures) -> Cause | None:
@@ -43,11 +80,44 @@ def find_factor(failures: Failures) -> Cause | None:
     return Cause(Kind.FACTOR, f"{tensor} is off by a constant offset of {value:+.3g}")
 
 
-def find_formula(failures: Failures) -> Cause | None:
-    """Find a kernel that is wrong on the plainest call, at any size."""
-    if not any(not reruns.needs for _, reruns in failures.rerun):
+def find_formula(least: LeastCase) -> Cause | None:
+    """Find a kernel that is wrong on the plainest call, for none of the other causes."""
+    if not least.is_plain or least.is_rare or not least.is_clear:
         return None
-    return Cause(Kind.FORMULA, "the formula is wrong")
+    if least.pattern.size == 0:  # where zero is wanted, memory may have been left as it was
+        return None
+    tensor, form = least.reruns.tensors[0], least.pattern.form
+    evidence = "It is wrong on the usual call, and no lower precision errs like this."
+    if form is Form.MOVED:
+        return Cause(Kind.FORMULA, f"{tensor} has the right values in the wrong places", evidence)
+    if form is Form.ROW_FACTORS:
+        return _describe_row_factors(tensor, evidence)
+    if not least.reruns.sizes:
+        headline = f"the formula for {tensor} is wrong, or the path for this shape"
+        return Cause(
+            Kind.FORMULA,
+            headline,
+            evidence,
+            "Only one shape was tried. In compare, sizes= varies it.",
+        )
+    if tensor.startswith(GRADIENT):
+        headline = f"the outputs are right, and the formula for {tensor} is wrong"
+        return Cause(Kind.FORMULA, headline, evidence)
+    return Cause(Kind.FORMULA, f"the formula for {tensor} is wrong", evidence)
+
+
+def find_row_factors(failures: Failures) -> Cause | None:
+    """Find rows that are all too small, or all too large, each by one factor."""
+    is_one_sided = len({p.above for p in failures.patterns if p.form is Form.ROW_FACTORS}) == 1
+    if _find_main_form(failures)[0] is Form.ROW_FACTORS and is_one_sided:
+        return _describe_row_factors(failures.tensors[0], "")
+    return None
+
+
+def _describe_row_factors(tensor: str, evidence: str) -> Cause:
+    advice = "Check what each row is divided by: its sum, its count and its epsilon."
+    headline = f"each row of {tensor} is off by a factor of its own"
+    return Cause(Kind.FORMULA, headline, evidence, advice)
 
 
 def _find_main_form(failures: Failures) -> tuple[Form | None, list[float]]:

@@ -2,31 +2,14 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
-from typing import NamedTuple
 
-from opcheck.core.clues import Pattern, Reruns, Role
+from opcheck.causes.conditions import DTYPE, Sample, Shared, Test, find_shared
+from opcheck.causes.least import VIEW, LeastCase, Words, parse_settings
+from opcheck.core.clues import Pattern, Role
 from opcheck.core.result import Result, Status
 
 # These checks hold every case to the reference. Others may pass a kernel that is always wrong.
 _JUDGING = ("parity", "long", "large")
-# In budgets. Other data changes an error by a smaller factor.
-_CLEAR = 4
-DTYPE, VIEW = "dtype", "@"
-
-Words = dict[str, str]
-
-
-class Sample(NamedTuple):
-    """A case whose outcome is known. A layout's key is its argument's name and "@"."""
-
-    words: Words
-    is_rerun: bool = False
-
-
-def parse_settings(settings: str) -> Words:
-    """Parse the last part of an id."""
-    pairs = (word.replace(VIEW, f"{VIEW}=").partition("=") for word in settings.split(",") if word)
-    return {key: value for key, _, value in pairs}
 
 
 class Failures:
@@ -39,9 +22,15 @@ class Failures:
         return Failures(list(failing), self.others)
 
     @cached_property
-    def rerun(self) -> list[tuple[Result, Reruns]]:
-        """The failures that were run again, each with what that showed."""
-        return [(r, r.reruns) for r in self.results if r.reruns and r.reruns.least is not None]
+    def least(self) -> list[LeastCase]:
+        """The plainest failing case of each failure that was run again."""
+        rerun = ((result, result.reruns) for result in self.results if result.reruns)
+        return [LeastCase(result, reruns) for result, reruns in rerun if reruns.least is not None]
+
+    @cached_property
+    def shared(self) -> Shared:
+        """What sets the failing cases apart from those that pass."""
+        return find_shared(self.failed, self.passed, self.usual, self.sizes, self._list_shown())
 
     @cached_property
     def patterns(self) -> list[Pattern]:
@@ -86,30 +75,39 @@ class Failures:
         passes = map(self._sample, filter(is_telling, self.others))
         return [*passes, *self._list_reruns(failed=False)]
 
-    @cached_property
-    def is_clear(self) -> bool:
-        """True if some failure is so far out that no other data would pass by chance."""
-        return any((result.budget_used or _CLEAR) >= _CLEAR for result in self.results)
-
-    def list_needs(self, role: Role) -> list[str]:
-        """List the first rerun's needs in this role, whose key every other rerun needs too."""
-        each = [[w for w in reruns.needs if reruns.needs[w] is role] for _, reruns in self.rerun]
-        keys = [parse_settings(",".join(words)).keys() for words in each]
-        first = each[0] if each else []
-        return [w for w in first if all(parse_settings(w).keys() <= own for own in keys)]
-
     def has_note(self, words: str) -> list[Result]:
         """Return the failures whose note has these words."""
         return [result for result in self.results if words in (result.note or "")]
+
+    def _list_shown(self) -> set[tuple[str, Test]]:
+        """List what every rerun has shown to matter. A rerun differs in one thing alone."""
+        each = [set(_list_what_matters(least)) for least in self.least]
+        for contract in filter(None, (result.explained_by for result in self.results)):
+            named = contract.list_tensors()
+            if views := [*named.get("contiguous", ()), *named.get("aligned", ())]:
+                each.append({(x + VIEW, test) for x in views for test in (Test.IS, Test.VIEW)})
+        return set.intersection(*each) if each else set()
 
     def _sample(self, result: Result) -> Sample:
         return Sample(self._complete(result.dtype, result.settings))
 
     def _list_reruns(self, failed: bool) -> Iterator[Sample]:
-        outcomes = {name: x for _, reruns in self.rerun for name, x in reruns.failed.items()}
+        outcomes = {name: x for each in self.least for name, x in each.reruns.failed.items()}
         for name in (name for name in outcomes if outcomes[name] == failed):
             dtype, _, settings = name.partition(":")
             yield Sample(self._complete(dtype, settings), is_rerun=True)
 
     def _complete(self, dtype: str, settings: str) -> Words:
         return self.usual | parse_settings(settings) | {DTYPE: dtype}
+
+
+def _list_what_matters(least: LeastCase) -> Iterator[tuple[str, Test]]:
+    for word, role in least.reruns.needs.items():
+        [(key, value)] = parse_settings(word).items()
+        if role is not Role.SIZE:
+            yield from ((key, Test.IS), (key, Test.VIEW))
+        elif least.is_clear and not least.is_rare:
+            yield key, Test.AT_LEAST if int(value) > int(least.reruns.usual[key]) else Test.AT_MOST
+    yield from ((size, Test.TAIL) for size in least.reruns.sizes if least.find_tile(size))
+    if least.passing_dtypes:
+        yield DTYPE, Test.IS

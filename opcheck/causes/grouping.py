@@ -5,7 +5,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 
 from opcheck.causes.cause import Cause, CauseGroup, Kind
-from opcheck.causes.conditions import find_shared
 from opcheck.causes.failures import Failures
 from opcheck.causes.plain import PLAIN_RULES, describe_symptom
 from opcheck.causes.weighing import find_cause
@@ -29,7 +28,7 @@ def group_by_cause(failing: Sequence[Result], results: Iterable[Result]) -> list
         if not result.findings and (kernel := _name_kernel(result)) in own:
             others[kernel].append(result)
     return [
-        CauseGroup(sorted(failures.results, key=_rank), cause, str(find_shared(failures)))
+        CauseGroup(sorted(failures.results, key=_rank), cause, str(failures.shared))
         for kernel in own
         for cause, failures in _divide(Failures(own[kernel], others[kernel]))
     ]
@@ -68,8 +67,7 @@ def _weigh_by_symptom(failures: Failures) -> Iterator[tuple[Cause | None, Failur
         by_symptom[symptom, re.sub(r"0x\w+|\d[\d, x]*", "#", "".join(errors[:1]))].append(result)
     for (symptom, _), results in by_symptom.items():
         group = failures.select(results)
-        cause = find_cause(group, symptom) if symptom in _SYMPTOMS else None
-        yield cause or describe_symptom(group, symptom), group
+        yield find_cause(group) if symptom == "value" else describe_symptom(group, symptom), group
 
 
 def _rank(result: Result) -> tuple[int, ...]:

@@ -1,53 +1,97 @@
-"""Finds an option, an axis or a way to take gradients that a kernel gets wrong."""
+"""Finds an option, an axis, a layout or a way to take gradients that a kernel gets wrong."""
 
-from opcheck.causes.cause import Cause, Kind
-from opcheck.causes.failures import Failures, parse_settings
+from opcheck.causes.cause import OPEN, Cause, Kind
+from opcheck.causes.conditions import DTYPE, Test
+from opcheck.causes.failures import Failures
+from opcheck.causes.least import VIEW, LeastCase, parse_settings
 from opcheck.core.case import ACCUMULATE, FORMS, JVP, REPEAT, SECOND, WRITE
-from opcheck.core.clues import Role
+from opcheck.core.clues import Form, Role
+
+_AXES = ("axis", "dim", "dims")
+_KEYWORDS = (DTYPE, "values", "variation", "gradients", "ordeal", "identity", "long", "large")
 
 
-def find_mode(failures: Failures) -> Cause | None:
-    """Find failures that only a gradient mode or a form of the call shows."""
-    checks = {result.check for result in failures.results}
-    if checks <= {SECOND, JVP}:
-        which = "second" if SECOND in checks else "forward-mode"
-        advice = "Look for a tensor that the backward pass takes for a constant."
-        evidence = "Outputs and gradients are right."
-        headline = f"its {which} derivatives are wrong"
-        return Cause(Kind.DERIVATIVE, headline, evidence, advice * (SECOND in checks))
-    if checks <= {*FORMS}:
-        return Cause(Kind.OPTION, f"only its {' and '.join(sorted(checks))} form is wrong")
-    modes = {parse_settings(result.settings).get("gradients", "") for result in failures.results}
-    if all(mode.startswith((ACCUMULATE, REPEAT, WRITE)) for mode in modes):
-        headline = "it mishandles what a gradient holds before the backward pass"
-        return Cause(Kind.ACCUMULATION, headline, advice="Add to a gradient; do not store it.")
-    if "" not in modes and checks <= {"modes", "parity"}:
-        advice = "Look at the paths that skip work for an input that needs no gradient."
-        return Cause(Kind.OPTION, "it is wrong only where some input is frozen", advice=advice)
-    return None
-
-
-def find_ignored_option(failures: Failures) -> Cause | None:
+def find_ignored_option(least: LeastCase) -> Cause | None:
     """Find the option or the axis under which the reference gives the kernel's answer."""
-    for _, reruns in failures.rerun:
-        if reruns.swapped_axes:
-            a, b = reruns.swapped_axes
-            evidence = f"Its answer is the reference's with axes {a} and {b} swapped."
-            return Cause(Kind.OPTION, "it works along another axis", evidence)
-        if reruns.acts_as:
-            key = reruns.acts_as.partition("=")[0]
-            given = (reruns.usual | parse_settings(reruns.least or ""))[key]  # type: ignore[operator]
-            evidence = f"Given {key}={given}, its answer is the reference's for {reruns.acts_as}."
-            is_axis = key in ("axis", "dim", "dims")
-            headline = "it works along another axis" if is_axis else f"it ignores {key}={given}"
-            return Cause(Kind.OPTION, headline, evidence)
+    if axes := least.reruns.swapped_axes:
+        evidence = f"Its answer is the reference's with axes {axes[0]} and {axes[1]} swapped."
+        return Cause(Kind.OPTION, "it works along another axis", evidence)
+    # An option that only allows more answers, such as any order, would fit other faults too.
+    is_reordered = least.pattern.form is Form.MOVED and not least.is_gross
+    word = least.reruns.acts_as
+    if not word or is_reordered or least.list_needs(Role.MODE, Role.VALUES, Role.LAYOUT):
+        return None
+    given = f"{(key := word.partition('=')[0])}={least.words[key]}"
+    evidence = f"Given {given}, its answer is the reference's for {word}."
+    headline = "it works along another axis" if key in _AXES else f"it ignores {given}"
+    return Cause(Kind.OPTION, headline, evidence)
+
+
+def find_layout(least: LeastCase) -> Cause | None:
+    if views := least.list_needs(Role.LAYOUT):
+        return _describe_layout(" and ".join(views))
     return None
 
 
-def find_needed_option(failures: Failures) -> Cause | None:
-    """Find the options without which every rerun passed."""
-    needed = failures.list_needs(Role.OPTION)
-    if not needed:
+def find_mode(least: LeastCase) -> Cause | None:
+    """Find a gradient mode or a scenario without which the case passes."""
+    if scenario := least.list_needs(Role.SCENARIO):
+        form = parse_settings(scenario[0]).get("ordeal", "").partition(".")[0]
+        return Cause(Kind.OPTION, f"only its {form} form is wrong") if form in FORMS else OPEN
+    if not least.list_needs(Role.MODE):
         return None
-    words = " and ".join(needed)
-    return Cause(Kind.OPTION, f"it mishandles {words}", "The same case passes without that.")
+    mode = least.words["gradients"]
+    # Hard values may say more of a path for frozen inputs than that it is one.
+    return None if least.list_needs(Role.VALUES) and mode != SECOND else _describe_mode(mode)
+
+
+def find_needed_option(least: LeastCase) -> Cause | None:
+    """Find the options without which the case passes."""
+    evidence = "The same case passes without that."
+    if least.list_needs(Role.VALUES) or not least.is_clear:
+        return OPEN
+    if dtypes := least.list_needs(Role.DTYPE):
+        advice = "Check that each operand is read in its own dtype."
+        cause = Cause(Kind.DTYPE, f"it mishandles {' and '.join(dtypes)}", evidence, advice)
+        return cause if least.is_gross else OPEN
+    if needed := least.list_needs(Role.OPTION, Role.SHAPE):
+        return Cause(Kind.OPTION, f"it mishandles {' and '.join(needed)}", evidence)
+    return None
+
+
+def find_shared_mode(failures: Failures) -> Cause | None:
+    """Find a gradient mode, while some plain calls pass and none fails."""
+    checks = {result.check for result in failures.results}
+    if len(checks) > 1 or not any(result.check == "parity" for result in failures.others):
+        return None
+    return _describe_mode(check) if (check := checks.pop()) in (SECOND, JVP) else None
+
+
+def find_shared_option(failures: Failures) -> Cause | None:
+    """Find one option or layout that sets the failing cases apart."""
+    conditions = [c for c in failures.shared.conditions if c.key != DTYPE]
+    if len(conditions) != 1 or failures.shared.passing > failures.shared.failing:
+        return None
+    [only] = conditions
+    if only.key.endswith(VIEW):
+        return _describe_layout(only.text)
+    is_option = only.test is Test.IS and only.key not in _KEYWORDS and only.key[0] != "+"
+    return Cause(Kind.OPTION, f"it mishandles {only.text}") if is_option else None
+
+
+def _describe_layout(views: str) -> Cause:
+    advice = "Index by the strides, or call .contiguous() first."
+    return Cause(Kind.STRIDES, f"it is wrong only with {views}", advice=advice)
+
+
+def _describe_mode(mode: str) -> Cause:
+    if mode == SECOND:
+        advice = "Look for a tensor that the backward pass takes for a constant."
+        return Cause(Kind.DERIVATIVE, "only its second derivatives are wrong", advice=advice)
+    if mode.startswith(JVP):
+        return Cause(Kind.DERIVATIVE, "only its forward-mode derivatives are wrong")
+    if mode.startswith((ACCUMULATE, REPEAT, WRITE)):
+        headline = "it mishandles what a gradient holds before the backward pass"
+        return Cause(Kind.ACCUMULATION, headline, f"It is wrong only with gradients={mode}.")
+    advice = "Look at the paths that skip work for an input that needs no gradient."
+    return Cause(Kind.OPTION, f"it is wrong only with gradients={mode}", advice=advice)

@@ -8,7 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from opcheck.causes.cause import Cause, Kind
-from opcheck.causes.failures import VIEW, Failures, parse_settings
+from opcheck.causes.failures import Failures
+from opcheck.causes.least import VIEW, parse_settings
 from opcheck.causes.precision import find_precision
 from opcheck.core.result import Result
 from opcheck.core.wording import abbreviate
@@ -208,7 +209,7 @@ def _find_race(failures: Failures) -> Found | None:
         "the same call gives other bits: a race, or a sum in no fixed order",
         advice="If atomics are meant to do that, declare the kernel non-deterministic.",
     )
-    is_erratic = any(reruns.is_erratic for _, reruns in failures.rerun)
+    is_erratic = any(least.reruns.is_erratic for least in failures.least)
     return Found(cause, _list_effects(failures) if is_erratic else varying)
 
 

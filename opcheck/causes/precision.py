@@ -4,10 +4,14 @@ That advice would hide a real fault, so it takes the agreement of all the cases.
 """
 
 import re
+from collections.abc import Sequence
+from statistics import fmean
 
-from opcheck.causes.cause import Cause, Kind
+from opcheck.causes.cause import OPEN, Cause, Kind
 from opcheck.causes.failures import Failures
-from opcheck.core.clues import Fit, Form
+from opcheck.causes.least import LeastCase
+from opcheck.core.clues import Fit, Form, Pattern, Role
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.result import Result
 
 # As results were written before they had `fits`.
@@ -15,8 +19,14 @@ _NOTED_FIT = re.compile(r"behaves like (.*?); if that is meant, declare precisio
 _NOTED_NONE = "no lower precision explains this"
 # A narrow type may overflow, or a branch flip, in a few cases.
 _MOST_UNFIT = 1 / 4
-# No rounding leaves these.
+# Of a tensor's typical size.
+_NEAR_ZERO = 1 / 8
+# As normalised errors: a few steps of float32, and of bfloat16.
+_LAST_BITS, _FEW_STEPS = 2.0**-17, 2.0**-4
+_MANY = 8
 _SYSTEMATIC = (Form.CLAMPED, Form.WRAPPED, Form.FACTOR, Form.OFFSET, Form.NIBBLES, Form.MOVED)
+# Rounding leaves these too, but with errors of both signs.
+_ONE_SIDED = (Form.ROW_FACTORS, Form.ONE_STEP)
 
 
 def list_fits(result: Result) -> tuple[Fit, ...] | None:
@@ -48,16 +58,77 @@ def find_precision(failures: Failures) -> Cause | None:
     )
 
 
-def find_narrow_step(failures: Failures) -> Cause | None:
-    return None
+def find_narrow_step(least: LeastCase) -> Cause | None:
+    """Find a step that is less precise than the rest. No declared precision would be true of it."""
+    pattern, is_16_bit = least.pattern, least.dtype in HALF_DTYPES
+    advice = "Look for a value that is stored, summed or compared in too narrow a type."
+    if pattern.held_by and not (least.is_gross or least.list_needs(Role.DTYPE)):
+        evidence = f"Every wrong element is exactly a number of {pattern.held_by}."
+        return Cause(Kind.PRECISION, f"it goes through {pattern.held_by}", evidence, advice)
+    error = pattern.error or 1
+    if pattern.form is Form.MOVED and error < _LAST_BITS:
+        evidence = "It takes values that differ only in their last bits for equal."
+        return Cause(Kind.PRECISION, "it compares in too few bits", evidence, advice)
+    if least.dtype == "float64" and error < _LAST_BITS and _has_both_signs([pattern]):
+        evidence = "The errors have both signs, and are no larger than float32's."
+        return Cause(Kind.PRECISION, "some step is short of float64's precision", evidence, advice)
+    if ("float32" if is_16_bit else "float64") not in least.passing_dtypes and not (
+        least.dtype == "float64" and least.passing_dtypes
+    ):
+        return None
+    if least.dtype == "float16" and "bfloat16" in least.passing_dtypes and least.is_clear:
+        evidence = "The same case passes in bfloat16, which has fewer bits and a wider range."
+        return Cause(Kind.OVERFLOW, "an intermediate result leaves float16's range", evidence)
+    if least.is_gross or pattern.tail:
+        return None if least.dtype == "float32" else OPEN
+    evidence = f"The errors are small, and the same case passes in {least.passing_dtypes[0]}."
+    if pattern.size is not None and pattern.size < _NEAR_ZERO:
+        evidence += " They show on results near zero, as after a subtraction that cancels."
+    return Cause(Kind.PRECISION, "some step loses precision", evidence, advice)
+
+
+def find_16_bit_noise(failures: Failures) -> Cause | None:
+    """Find small errors of both signs in many 16-bit cases, and in no wider one."""
+    patterns, words = failures.patterns, (sample.words for sample in failures.failed)
+    if len(patterns) < _MANY or any(each["dtype"] not in HALF_DTYPES for each in words):
+        return None
+    small = [p for p in patterns if (p.error or 1) < _FEW_STEPS and not (p.tail or _is_biased(p))]
+    if len(small) < (1 - _MOST_UNFIT) * len(patterns) or not _has_both_signs(small):
+        return None
+    evidence = "The errors are small, have both signs, and show in 16 bits alone."
+    advice = "Look for a value that is stored or summed in 16 bits, and should be in float32."
+    return Cause(Kind.PRECISION, "some step loses precision", evidence, advice)
+
+
+def _has_both_signs(patterns: Sequence[Pattern]) -> bool:
+    return abs(fmean(pattern.above or 0 for pattern in patterns) - 1 / 2) < 1 / 3
+
+
+def find_rounding(least: LeastCase) -> Cause | None:
+    """Find results that are the neighbours of the right ones."""
+    pattern = least.pattern
+    if pattern.form is not Form.ONE_STEP:
+        return None
+    if pattern.tail:
+        return OPEN
+    evidence = "Each wrong element is one step from the right one."
+    if pattern.above == 0:
+        return Cause(Kind.ROUNDING, "it truncates where it should round to nearest", evidence)
+    advice = "Check the rounding mode and its ties, and that no value is rounded twice."
+    return Cause(Kind.ROUNDING, "it rounds the wrong way", evidence, advice)
 
 
 def _is_systematic(result: Result) -> bool:
-    # Where every partial sum is exact, an error is a lost term, however small it is.
-    has_exact_sums = "=cancelling" in result.settings
-    return has_exact_sums or any(
-        f.pattern and f.pattern.form in _SYSTEMATIC for f in result.findings
-    )
+    """True for errors that no rounding leaves, whatever their size."""
+    # Where every partial sum is exact, an error is a lost term.
+    if "=cancelling" in result.settings:
+        return True
+    return any(finding.pattern and _is_biased(finding.pattern) for finding in result.findings)
+
+
+def _is_biased(pattern: Pattern) -> bool:
+    is_one_sided = pattern.above in (0, 1) and pattern.share > _MOST_UNFIT
+    return pattern.form in _SYSTEMATIC or (pattern.form in _ONE_SIDED and is_one_sided)
 
 
 def _is_dense(wrong: int, size: int) -> bool:

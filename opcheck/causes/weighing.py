@@ -1,14 +1,17 @@
-"""Weighs the evidence on failures that no check has explained by itself."""
+"""Weighs the evidence on wrong values that no check has explained by itself.
+
+Most faults need several things at once to show, so the rules go from what only one cause explains
+to what many do. A wrong cause costs more than none: where two stay likely, none is given.
+"""
 
 import re
+from collections import Counter
+from collections.abc import Callable, Sequence
 
-from opcheck.causes.cause import Cause, Kind
-from opcheck.causes.errors import find_factor, find_form, find_formula
+from opcheck.causes import errors, inputs, options, precision, sizes
+from opcheck.causes.cause import OPEN, Cause, Kind
 from opcheck.causes.failures import Failures
-from opcheck.causes.inputs import find_hard_values
-from opcheck.causes.options import find_ignored_option, find_mode, find_needed_option
-from opcheck.causes.precision import find_narrow_step, find_precision
-from opcheck.causes.sizes import find_size, find_tail, find_unread_end
+from opcheck.causes.least import LeastCase
 
 _FIRST_NODE = re.compile("the first node that goes wrong: (.*)")
 
@@ -24,26 +27,69 @@ def _find_block_fault(failures: Failures) -> Cause | None:
     return None
 
 
-# In order: the more a rule demands of the evidence, the earlier it comes.
-_FOR_VALUES = (
-    _find_block_fault,
-    find_mode,
-    find_ignored_option,
-    find_form,
-    find_unread_end,
-    find_tail,
-    find_precision,
-    find_hard_values,
-    find_narrow_step,
-    find_size,
-    find_needed_option,
-    find_factor,
-    find_formula,
+# For one least case. These show what the kernel computes, and so outweigh any other case.
+_PROOFS: Sequence[Callable[[LeastCase], Cause | None]] = (
+    errors.find_earlier_call,
+    errors.find_unwritten_state,
+    options.find_ignored_option,
+    inputs.find_integer_overflow,
+    sizes.find_unread_end,
+    errors.find_lost_sum,
 )
-_FOR_OTHERS = (find_ignored_option,)
+# For one least case. Each has a vote.
+_SIGNS: Sequence[Callable[[LeastCase], Cause | None]] = (
+    options.find_layout,
+    options.find_mode,
+    inputs.find_nonfinite,
+    inputs.find_hard_values,
+    precision.find_narrow_step,
+    sizes.find_tail,
+    precision.find_rounding,
+    sizes.find_threshold,
+    options.find_needed_option,
+    errors.find_formula,
+)
 
 
-def find_cause(failures: Failures, symptom: str) -> Cause | None:
-    """Return the one cause of failures that have this symptom, or None if the evidence is open."""
-    rules = _FOR_VALUES if symptom == "value" else _FOR_OTHERS
-    return next(filter(None, (rule(failures) for rule in rules)), None)
+def _find_proof(failures: Failures) -> Cause | None:
+    found = (rule(least) for rule in _PROOFS for least in failures.least)
+    return next(filter(None, found), None)
+
+
+def _count_votes(failures: Failures) -> Cause | None:
+    """Return the cause of most least cases. A fault of the plainest call explains all others."""
+    plain = [least for least in failures.least if least.is_plain and least.is_clear]
+    each = (next(filter(None, (rule(x) for rule in _SIGNS)), OPEN) for x in plain or failures.least)
+    causes = [cause for cause in each if cause is not OPEN]
+    votes = Counter(cause.kind for cause in causes).most_common(2)
+    if not votes or (votes[1:] and votes[0][1] == votes[1][1]):
+        return OPEN if failures.least else None
+    cause = next(cause for cause in causes if cause.kind is votes[0][0])
+    if cause.kind is Kind.FORMULA:
+        return sizes.find_wrong_end(failures) or errors.find_factor(failures) or cause
+    return cause
+
+
+_RULES: Sequence[Callable[[Failures], Cause | None]] = (
+    _find_block_fault,
+    errors.find_form,
+    _find_proof,
+    sizes.find_tail_of_all,
+    precision.find_precision,
+    precision.find_16_bit_noise,
+    _count_votes,
+    # Without reruns, as for large cases and old results, only what the cases share is left.
+    options.find_shared_mode,
+    inputs.find_shared_values,
+    sizes.find_shared_size,
+    sizes.find_wrong_end,
+    options.find_shared_option,
+    errors.find_factor,
+    errors.find_row_factors,
+)
+
+
+def find_cause(failures: Failures) -> Cause | None:
+    """Return the one cause of these wrong values, or None if the evidence leaves it open."""
+    cause = next(filter(None, (rule(failures) for rule in _RULES)), OPEN)
+    return None if cause is OPEN else cause

@@ -15,7 +15,7 @@ from opcheck.checks.trial import Trial
 from opcheck.checks.wrong_elements import WrongElements
 from opcheck.core.call import Call, Executor, Outcome
 from opcheck.core.case import Case, format_value
-from opcheck.core.clues import Reruns, Role
+from opcheck.core.clues import Inputs, Reruns, Role
 from opcheck.core.errors import UsageError
 from opcheck.core.operand import Operand
 from opcheck.core.result import Finding, Status, Verdict
@@ -66,7 +66,8 @@ class Rerunner:
         is_familiar = len(earlier) >= _ALWAYS and any(needs <= {*words} for needs in earlier)
         if is_familiar or len(earlier) >= _AT_MOST:
             return None
-        found = Reruns({k: format_value(x) for k, x in space.usual.items()}, tuple(space.sizes))
+        usual = space.usual if _is_in_space(trial) else case.params
+        found = Reruns({name: format_value(x) for name, x in usual.items()}, tuple(case.sizes))
         is_special = case.graph or case.invalid or case.large or case.long
         if findings and not is_special and _is_cheap(case):
             search = _Search(trial, findings[0], backend, self._allows)
@@ -101,7 +102,7 @@ class _Search:
     def run(self, found: Reruns) -> Reruns:
         words = _split(self._first.case)
         around = [w for w in words if w.startswith("+") or _get_key(w) in _SCENARIO_KEYS]
-        plain = self._make_trial([word for word in words if word not in around])
+        plain = self._make_trial([w for w in words if w not in around]) if around else self._first
         least = plain and self._try(plain)
         if not least:
             if not self._failed:
@@ -127,12 +128,25 @@ class _Search:
         wrong = least.trial, least.outcome, least.findings[0].tensor
         elements = WrongElements(*wrong)
         found = replace(found, inputs=elements.describe_inputs(), copied=elements.find_source())
+        if self._passes_on_small_codes(least.trial):
+            return replace(found, inputs=(*found.inputs, Inputs.LARGE_CODES))
         # On hard values, much of an input may have no effect.
         if found.acts_as or Role.VALUES in found.needs.values():
             return found
         if not found.needs and (axes := find_swapped_axes(*wrong)):
             return replace(found, swapped_axes=axes)
         return replace(found, unread=find_unread(*wrong, self._execute))
+
+    def _passes_on_small_codes(self, trial: Trial) -> bool:
+        """True if the case has int8 inputs, and passes with a quarter of each value."""
+        reference = trial.evaluation
+        codes = {name: x for name, x in reference.inputs.items() if x.base.dtype == "int8"}
+        if not codes:
+            return False
+        smaller = {name: replace(x, base=x.base // 4) for name, x in codes.items()}
+        other = Trial(reference.op, trial.case, reference.seed, given=smaller)
+        verdict = parity.judge_outcome(other, self._execute(other.evaluation.call))
+        return verdict.status is Status.PASS
 
     def _reduce(self, least: _Failure) -> tuple[_Failure, dict[str, Role]]:
         """Drop each word that the failure does not need. A dropped size takes its usual value."""
@@ -164,11 +178,13 @@ class _Search:
             trial = self._make_trial([*kept, *(f"{k}={n}" for k, n in lengths.items())])
             return bool(trial and not self._try(trial) and _name(trial.case) in self._failed)
 
-        for name in self._space.sizes:
+        for name in case.sizes:
             length, tile = case.params[name], _TILE
             # An odd multiple, since an even one would pass for a tile that is twice as wide.
             while length % tile and passes(**{name: tile * (-(-length // tile) | 1)}):
                 tile //= 2
+            if tile < _TILE:  # a tail fails at any length, and a short input does not
+                passes(**{name: length + 2 * _TILE})
             if tile == _TILE and length > _FEW and not needs:
                 passes(**{name: _FEW})
 
@@ -179,7 +195,7 @@ class _Search:
 
     def _find_other_option(self, least: _Failure, needs: dict[str, Role]) -> str | None:
         """Find a value of an option under which the reference gives the kernel's answer."""
-        case, options = least.trial.case, self._space.options
+        case, options = least.trial.case, self._space.options if _is_in_space(least.trial) else {}
         needed = [key for key in map(_get_key, needs) if key in options]
         others = (
             (name, f"{name}={format_value(value)}")
@@ -201,6 +217,8 @@ class _Search:
 
     def _make_case(self, words: Words, dtype: str) -> Case | None:
         first = self._first.case
+        if not _is_in_space(self._first):
+            return None
         try:
             case = self._space.parse(first.op, dtype, ",".join(words))
         except UsageError:
@@ -271,6 +289,11 @@ def _list_constants(case: Case) -> Iterator[tuple[str, str]]:
 
 def _describe_operands(case: Case) -> dict[str, tuple[tuple[int, ...], str]]:
     return {name: (x.shape, x.dtype or case.dtype) for name, x in case.operands.items()}
+
+
+def _is_in_space(trial: Trial) -> bool:
+    """False for a call that a model has made, which has no other sizes or options to be run at."""
+    return trial.evaluation.op.space.usual.keys() == trial.case.params.keys()
 
 
 def _is_cheap(case: Case) -> bool:

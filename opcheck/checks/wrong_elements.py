@@ -55,11 +55,20 @@ class WrongElements:
         return tuple(kind for kind in Inputs if kind in found)
 
     def find_source(self) -> str | None:
-        """Name the input whose elements the wrong ones equal, where the right ones do not."""
-        for name, buffer in self._buffers.items() if self._got.all() else ():
+        """Name the input whose elements the wrong ones are, from elsewhere, and the right not."""
+        is_ordinary = self._got.all() and np.isfinite(self._got).all()
+        for name, buffer in self._buffers.items() if is_ordinary else ():
             values = to_float64(buffer.view())
             is_copy, is_right_copy = (np.isin(x, values) for x in (self._got, self._exact))
-            if is_copy.size > 1 and is_copy.all() and is_right_copy.mean() < 0.5:
+            is_in_place = (
+                values.shape == self._marks.shape and (values[self._marks] == self._got).all()
+            )
+            if (
+                is_copy.size > 1
+                and is_copy.all()
+                and not is_in_place
+                and is_right_copy.mean() < 0.5
+            ):
                 return name
         return None
 

@@ -13,6 +13,7 @@ class Form(StrEnum):
 
     NAN = "nan"  # where a number is wanted
     INFINITY = "infinity"  # likewise
+    UNSATURATED = "unsaturated"  # either, where one of the type's largest numbers is wanted
     LOST_NONFINITE = "lost-nonfinite"  # NaN or an infinity is wanted
     ZEROS = "zeros"
     UNCHANGED = "unchanged"  # state holds what it held before the call
@@ -66,6 +67,7 @@ class Inputs(StrEnum):
 
     NONFINITE = "nonfinite"
     LARGE = "large"
+    LARGE_CODES = "large-codes"  # int8, and the case passes with a quarter of each
     SMALL = "small"
     TINY = "tiny"  # their squares underflow
     OFFSET = "offset"  # their mean is far above their spread

@@ -69,7 +69,7 @@ def find_pattern(
     if not own.size:
         return Pattern(share)
     if not np.isfinite(own - exact).any():
-        return Pattern(share, _name_nonfinite(own, exact), tail=tail)
+        return Pattern(share, _name_nonfinite(own, exact, budget.dtype), tail=tail)
     held = None if before is None else np.atleast_1d(to_host(piece.take(before)))
     form, value = _find_form(window, budget.dtype, held)
     return Pattern(
@@ -95,9 +95,12 @@ def _choose_window(shape: Shape, worst: list[int]) -> Index:
     return (*reversed(slices), ...)
 
 
-def _name_nonfinite(got: Array, exact: Array) -> Form:
+def _name_nonfinite(got: Array, exact: Array, dtype: str) -> Form:
     if not (gained := got[np.isfinite(exact)]).size:
         return Form.LOST_NONFINITE
+    is_float = dtype in FORMATS or dtype in NARROW_DTYPES
+    if is_float and (np.abs(exact[np.isfinite(exact)]) > read_format(dtype).largest / 2).all():
+        return Form.UNSATURATED
     return Form.NAN if np.isnan(gained).any() else Form.INFINITY
 
 

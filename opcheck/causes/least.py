@@ -1,0 +1,79 @@
+"""The plainest failing case that the reruns of one failure came to."""
+
+from functools import cached_property
+
+from opcheck.core.clues import Form, Pattern, Reruns, Role
+from opcheck.core.result import Result
+
+# In budgets. Other data changes an error by a smaller factor, so no rerun passes by chance.
+_CLEAR = 4
+# A normalised error that no rounding to 16 bits comes near.
+_GROSS = 1 / 8
+# With fewer wrong elements than this share, a large case fails only for having more of them.
+_RARE = 1 / 100
+VIEW = "@"
+
+Words = dict[str, str]
+
+
+def parse_settings(settings: str) -> Words:
+    """Parse the last part of an id. A layout's key is its argument's name and "@"."""
+    pairs = (word.replace(VIEW, f"{VIEW}=").partition("=") for word in settings.split(",") if word)
+    return {key: value for key, _, value in pairs}
+
+
+class LeastCase:
+    """A failure's reruns, with the questions that rules ask of them."""
+
+    def __init__(self, result: Result, reruns: Reruns) -> None:
+        self.reruns, self.dtype = reruns, result.dtype
+        self.pattern = reruns.pattern or Pattern(share=0)
+        self.is_clear = (result.budget_used or _CLEAR) >= _CLEAR
+        self.words = dict(reruns.usual) | parse_settings(reruns.least or "")
+
+    def list_needs(self, *roles: Role) -> list[str]:
+        """List the words in these roles, without any one of which the case passed."""
+        return [word for word, role in reversed([*self.reruns.needs.items()]) if role in roles]
+
+    @property
+    def is_plain(self) -> bool:
+        """True if nothing is left in the case but the usual sizes and options."""
+        return self.words == self.reruns.usual
+
+    @property
+    def is_gross(self) -> bool:
+        return self.pattern.form is not Form.ONE_STEP and (self.pattern.error or 1) >= _GROSS
+
+    @property
+    def is_rare(self) -> bool:
+        return self.pattern.share < _RARE and not self.pattern.tail
+
+    @cached_property
+    def passing_dtypes(self) -> list[str]:
+        """The other dtypes in which the same case passed."""
+        names = (name.partition(":") for name, failed in self.reruns.failed.items() if not failed)
+        return [dtype for dtype, _, settings in names if settings == self.reruns.least]
+
+    def list_lengths(self, size: str) -> dict[int, bool]:
+        """Say whether the case failed, at each length of one size that it was tried at."""
+        found = {}
+        for name, failed in self.reruns.failed.items():
+            dtype, _, settings = name.partition(":")
+            words = dict(self.reruns.usual) | parse_settings(settings)
+            if dtype == self.dtype and words | {size: self.words[size]} == self.words:
+                found[int(words[size])] = failed
+        return found
+
+    def list_others(self, size: str) -> list[bool]:
+        """Say whether the case failed, at each length of one size but its own."""
+        return [x for n, x in self.list_lengths(size).items() if n != int(self.words[size])]
+
+    def find_tile(self, size: str) -> int | None:
+        """Return the tile at whose multiples the case passed, while it failed at longer tails."""
+        lengths, own = self.list_lengths(size), int(self.words[size])
+        longer = {n: failed for n, failed in lengths.items() if n > own}
+        passing = [n for n in longer if not longer[n]]
+        if not (self.is_clear and passing and longer[max(longer)]):
+            return None
+        tile = min(n & -n for n in passing)
+        return tile if all(n % tile for n in lengths if lengths[n]) else None
