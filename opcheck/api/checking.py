@@ -124,11 +124,15 @@ def check(
         plan = replace(plan, request=replace(plan.request, dtypes=()))
     with _watch_compiles(arrays), show_progress("opcheck.check"):
         call = f"opcheck.check({', '.join(words)}"
-        stock = _find_stock(spec.name, place or "cpu") if arrays == "torch" and kernel else None
+        stock = (
+            _find_stock(spec.name, place or "cpu", precision)
+            if arrays == "torch" and kernel
+            else None
+        )
         return run_checks(plan, backend, options, call, make_stock=stock)
 
 
-def _find_stock(op: str, device: str) -> Callable[[], Backend] | None:
+def _find_stock(op: str, device: str, declared: Precision | None) -> Callable[[], Backend] | None:
     """Return what makes PyTorch's own backend on a device, if that has the op."""
     from opcheck.backends.torch.shipped import TorchCpu, TorchCuda
 
@@ -137,8 +141,10 @@ def _find_stock(op: str, device: str) -> Callable[[], Backend] | None:
         return None
 
     def make() -> Backend:
-        backend = shipped()
+        backend: Any = shipped()
         backend.device = device
+        if declared:
+            backend.precision = lambda op, dtype: declared
         return backend
 
     return make

@@ -63,7 +63,8 @@ def _count_votes(failures: Failures) -> Cause | None:
     causes = [cause for cause in each if cause is not OPEN]
     votes = Counter(cause.kind for cause in causes).most_common(2)
     if not votes or (votes[1:] and votes[0][1] == votes[1][1]):
-        return OPEN if failures.least else None
+        # Where no other case may be run, as under a filter, the reruns have shown nothing.
+        return OPEN if any(x.is_plain or x.reruns.needs for x in failures.least) else None
     cause = next(cause for cause in causes if cause.kind is votes[0][0])
     if cause.kind is Kind.FORMULA:
         return sizes.find_wrong_end(failures) or errors.find_factor(failures) or cause

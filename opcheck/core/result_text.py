@@ -44,15 +44,3 @@ def interleave(items: Sequence[T], key: Callable[[T], Hashable]) -> list[T]:
     """Reorder items so that the first of every key comes before the second of any."""
     turns: dict[Hashable, Iterator[int]] = defaultdict(itertools.count)
     return sorted(items, key=lambda item: next(turns[key(item)]))
-
-
-def format_failures(failures: Sequence[Result], limit: int = 8) -> str:
-    """Show one failure of each kind, taking the ops in turn, and count the rest."""
-    kinds: dict[object, Result] = {}
-    for result in failures:
-        symptoms = tuple((finding.tensor, finding.symptom) for finding in result.findings)
-        kind = (result.backend, result.kernel, result.op, result.dtype, symptoms, result.note)
-        kinds.setdefault((*kind, result.find_seed is None), result)
-    shown = interleave(list(kinds.values()), lambda result: result.op)[:limit]
-    rest = [f"... and {len(failures) - len(shown):,} more"] if len(failures) > len(shown) else []
-    return "\n\n".join([result.message for result in shown] + rest)
