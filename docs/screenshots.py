@@ -37,7 +37,7 @@ def open_report(page: Page, folder: Path, arguments: list[str], state: str = "")
 def picture_the_grid(page: Page, folder: Path) -> None:
     stored = [str(STORED / f"{name}.jsonl.xz") for name in BACKENDS]
     page.set_viewport_size({"width": 1400, "height": 960})
-    open_report(page, folder, ["report", *stored], "view=grid&q=_norm:")
+    open_report(page, folder, ["report", *stored], "view=grid&q=norm")
     page.evaluate("scrollTo(0, 0)")
     page.screenshot(path=DOCS / "report.png")
 

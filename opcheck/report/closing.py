@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from opcheck.core.files.calls import get_call_name
 from opcheck.core.grades import format_grade_counts
+from opcheck.core.result import Result
 from opcheck.core.result_text import format_counts, format_label_counts
 from opcheck.core.wording import abbreviate, format_count
 from opcheck.report.failures import FailureGroup
@@ -39,7 +40,7 @@ def list_closing_lines(report: Report, ending: Sequence[str]) -> list[str]:
     grades = [
         f"{column.label}: tensors by grade: {text}"
         for column in report.columns
-        if (text := format_grade_counts(column.results))
+        if (text := _count_grades(column.results))
     ]
     counts = [
         f"{c.label}: {format_label_counts(c.counts)}\n  {format_scope(c)}" for c in report.columns
@@ -47,7 +48,7 @@ def list_closing_lines(report: Report, ending: Sequence[str]) -> list[str]:
     sections = [
         _Section("backends", 4, counts),
         _Section("failures", 4, list(map(_describe_group, report.new_groups))),
-        _Section("omissions", 3, report.omissions),
+        _Section("omissions", 2, report.omissions),
         _Section("known issues and finds", 3, list(_list_notes(report))),
         _Section("grades", 1, grades),
         _Section("determinism and toggles", 1, observations),
@@ -92,6 +93,15 @@ def _shorten(text: str) -> str:
 def _describe_group(group: FailureGroup) -> str:
     cases = format_count(len(group.results), "case")
     return f"{group.place}: {group.name} fails {cases}: {group.found.headline}"
+
+
+def _count_grades(results: Sequence[Result]) -> str:
+    """Leave out an op in a dtype in which it fails: its passing cases would flatter it."""
+    failing = {(get_call_name(r), r.op, r.dtype) for r in results if r.fails()}
+    graded = (result for result in results if result.grades)
+    return format_grade_counts(
+        r for r in graded if (get_call_name(r), r.op, r.dtype) not in failing
+    )
 
 
 def _list_notes(report: Report) -> Iterator[str]:

@@ -60,7 +60,7 @@ def _describe_plan(plan: StoredPlan) -> Iterator[ScopeFact]:
         names = ", ".join(plan.checks) if len(plan.checks) <= len(absent) else None
         yield ScopeFact(f"{count} ({names or 'not ' + ', '.join(absent)})", True)
     else:
-        yield ScopeFact("all checks")
+        yield ScopeFact("all checks of that level")
     if plan.sample:
         cases = format_count(plan.sample, "case")
         yield ScopeFact(f"a sample (at most {cases} per check, op and dtype)", True)

@@ -49,6 +49,12 @@ def test_known_issues_take_one_line_with_the_largest_first(here, cli, write_resu
     assert "the report has more" not in output
 
 
+def test_an_op_that_fails_counts_for_no_grade(here, cli, write_results):
+    results = [result(op=op, grades={"output": "correctly rounded"}) for op in ("neg", "abs")]
+    output = cli("report", write_results(here / "run", [*results, result("fail", case="n=6")]))[1]
+    assert "acme: tensors by grade: correctly rounded 1\n" in output
+
+
 def read_outputs(here, output):
     return [
         output,

@@ -111,7 +111,7 @@ def list_accuracy_rows(grid: Grid) -> Iterator[AccuracyRow]:
                 for column, shares in by_column.items()
                 if (own := [shares[case] for case in common])
             }
-            grades = {c: own for c in by_column if (own := _find_lowest_grade(cells[c, dtype]))}
+            grades = {c: low for c in by_column if (low := _find_lowest_grade(cells[c, dtype]))}
             if uses or grades:
                 yield AccuracyRow(op, dtype, len(common), uses, grades)
 

@@ -1,6 +1,7 @@
 """One search finds the same cases in every view."""
 
 from tests.support.page import TF32_OPS
+from tests.support.results import result
 
 CELLS = ".grid tbody :is(th, td)"
 
@@ -66,8 +67,17 @@ def test_a_row_without_cases_is_found_by_its_text(tab, larger):
     assert tab.texts("main h3") == ["other"]
 
 
+def test_an_ops_name_is_not_found_inside_a_word_of_a_message(tab, report_on):
+    texts = {"layer_norm": "got 1", "abs": "normalised error 1", "neg": "its norm is 2"}
+    results = [result("fail", op, text=text) for op, text in texts.items()]
+    tab.open(report_on(results), "view=failures&q=norm")
+    assert tab.texts("summary b") == ["layer_norm", "neg"]
+    tab.search("normal")
+    assert tab.texts("summary b") == ["abs"]
+
+
 def test_what_is_typed_is_no_pattern(tab, larger):
     tab.open(larger, "view=cases")
-    for words, count in {"(": 0, ".*": 0, "\\": 0, "+amp=bfloat16": 1, "config=:16:8": 1}.items():
+    for words, count in {"[": 0, ".*": 0, "\\": 0, "+amp=bfloat16": 1, "config=:16:8": 1}.items():
         tab.search(words)
         assert len(tab.listed) == count, words

@@ -33,28 +33,32 @@ function passesFilter(result, [key, wanted]) {
 }
 
 // A word may occur anywhere, but float16 is not bfloat16, rows=5 not rows=57 and n=8 not len=8.
-// Of a case, only the id counts for a dtype, since messages name other ones.
+// Messages name other dtypes and hold ops' names by chance, as in "normalised". So beyond a case's id,
+// a dtype is not looked for, and a part of an op's name only as a whole word.
+function parseWord(typed) {
+  const word = Object.hasOwn(facts.dtypes, typed) ? facts.dtypes[typed] : typed, text = word.replace(/\W/g, "\\$&");
+  const isDtype = Object.values(facts.dtypes).includes(word);
+  const before = isDtype || /^(\w+=|\d)/.test(word) ? "(?<![a-z0-9])" : "";
+  const after = isDtype || /(^|=)[\d.x]*\d$/.test(word) ? "(?![0-9])" : "";
+  const pattern = new RegExp(before + text + after, "i");
+  const isOfOp = [...payloads.keys()].some((op) => op.split("_").includes(word));
+  return { pattern, inMessages: !isDtype && (isOfOp ? new RegExp(`\\b${text}\\b`, "i") : pattern) };
+}
+
 function parseSearch(text = "") {
-  return text.toLowerCase().split(/\s+/).filter(Boolean).map((typed) => {
-    const word = Object.hasOwn(facts.dtypes, typed) ? facts.dtypes[typed] : typed;
-    const isDtype = Object.values(facts.dtypes).includes(word);
-    const before = isDtype || /^(\w+=|\d)/.test(word) ? "(?<![a-z0-9])" : "";
-    const after = isDtype || /(^|=)[\d.x]*\d$/.test(word) ? "(?![0-9])" : "";
-    return { isDtype, pattern: new RegExp(before + word.replace(/\W/g, "\\$&") + after, "i") };
-  });
+  return text.toLowerCase().split(/\s+/).filter(Boolean).map(parseWord);
 }
 
 function hasWords(result, words) {
-  return words.every(({ isDtype, pattern }) => pattern.test(isDtype ? result.id : getSearchText(result)));
+  return words.every(({ pattern, inMessages }) => pattern.test(result.id) || (inMessages && inMessages.test(getSearchText(result))));
 }
 
 function getSearchText(result) {
   return result.text ??= [
-    result.id, result.column.label, result.status, getLowestGrade(result), result.note, result.contract, result.explanation,
+    result.column.label, result.status, getLowestGrade(result), result.note, result.contract, result.explanation,
     listSettings(result), result.group?.headline,
     result.findings?.map(({ tensor, symptom, text }) => `${tensor} ${symptom} ${text}`),
-    // A precision's fields are named after ops, as in matmul_input.
-    result.observed && Object.entries(result.observed).filter(([key]) => key !== "precision").flat(),
+    result.observed && Object.entries(result.observed).flat(),
   ].flat().join(" ");
 }
 
@@ -96,7 +100,7 @@ async function matchItems(items, state) {
     const find = (some) => (item.query ? findCases(cases, [...Object.entries(item.query), ...others], some) : []);
     const narrowing = Object.fromEntries(others), found = find(words);
     if (found.length) return { cases: found, state: { ...narrowing, q: state.q } };
-    if (!words.length || !words.every(({ pattern }) => pattern.test(item.text))) return null;
+    if (!words.length || !words.every(({ pattern, inMessages }) => (inMessages || pattern).test(item.text))) return null;
     if (!others.length) return {};
     const unsearched = find([]);
     return unsearched.length ? { cases: unsearched, state: narrowing } : null;
