@@ -35,7 +35,9 @@ def find_period(size: Size) -> int:
 def resize_case(space: Space, case: Case, length: int) -> Case | None:
     """Return a long case as an ordinary one, with another length in place of the long one."""
     built = space.build_at(case.dtype, {**case.params, str(case.long): length})
-    return built and replace(case, params=built.params, arguments=built.arguments, long=None)
+    if built is None:
+        return None
+    return replace(case, params=built.params, arguments=built.arguments, long=None)
 
 
 def shorten_case(space: Space, case: Case) -> Case:
