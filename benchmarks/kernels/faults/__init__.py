@@ -31,7 +31,7 @@ def batches() -> list[str]:
 # What `standard` misses, and why. tests/judge/test_grades.py shows each grade that drops.
 MISSED = {
     "sum_row_start_wraps_at_32_bits": "only `full` has tensors so large, and catches it",
-    "index_select_source_offset_wraps_at_32_bits": "in float16; `full` has this op in float32",
+    "index_select_source_offset_wraps_at_32_bits": "only `full` has tensors so large",
     "asinh_gradient_overflows_in_the_square": "PyTorch does the same; its grade drops",
     "mse_loss_backward_factor_underflows": "a float16 chain does the same; its grade drops",
     "layer_norm_saves_mean_in_storage_type": "a 16-bit chain does the same; its grade drops",
@@ -41,8 +41,6 @@ MISSED = {
     "softplus_with_beta_adds_its_tail_to_one": "that is the textbook formula; its grade drops",
     "lgamma_gradient_starts_series_early": "its error in float64 is `imprecise`; its grade drops",
     "matmul_masks_depth_tail_on_left_only": "NaN passes for a sum that is infinite",
-    "adaptive_avg_pool1d_finds_its_windows_by_a_float32_ratio": "it needs one of few size pairs",
-    "var_merges_blocks_by_their_squared_means": "it shows on few long rows",
     "scaled_dot_product_attention_loses_a_lone_last_key_of_expanded_heads": (
         "a view, a mask and a length at once"
     ),
@@ -53,10 +51,8 @@ MISSED = {
     "log_softmax_adds_the_maximum_to_the_logarithm_first": "as x - logsumexp(x); its grade drops",
     "mean_down_columns_keeps_one_running_sum": "a serial float32 sum counts as sound",
     "var_overflows_in_its_sum_of_squares": "it needs inputs near 2**60, and PyTorch does the same",
-    "layer_norm_of_many_rows_sizes_its_partial_sums_by_the_last_axis": "65,537 rows of two axes",
     "ctc_loss_gradient_collects_one_block_of_labels": "it needs over 896 labels",
     "sort_down_columns_stops_after_four_million": "it needs over 2**22 columns",
-    "fused_moe_last_chunk_has_one_activation_row_for_each_token": "it needs over 65,536 tokens",
     "selective_scan_decays_an_initial_state_from_the_start_of_the_chunk": (
         "it needs a slow decay across step 256"
     ),
