@@ -66,6 +66,7 @@ def op(
     options: the values to try of its other parameters, the usual one first.
     values: the patterns of hard values to try.
     output_dtypes: for each output, a dtype that it always has, as a float32 scale does, or None.
+    dtypes: the floating-point types that it is checked in.
     """
     if not (inputs and all(isinstance(given, Mapping) for given in (inputs, sizes, options))):
         raise UsageError('name its inputs, as in @opcheck.op({"x": ("n", 8)}, sizes={"n": 2})')

@@ -1,4 +1,9 @@
-"""Do the `out=` and in-place forms of an op leave its results, and only those, in given memory?"""
+"""Do the `out=` and in-place forms of an op leave its results, and only those, in given memory?
+
+`out=` finds an element left unwritten, a result added to what was there, and a view that is taken
+as contiguous. In place, the faults are a write to a contiguous copy, a scan that reads what it
+wrote, and a backward pass that needs the overwritten input.
+"""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace

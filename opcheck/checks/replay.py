@@ -178,6 +178,8 @@ class _InTurn(_Sequence):
 
 @register
 class TenSteps(_InTurn):
+    """Ten steps, each with new inputs, parameters and state in the same memory."""
+
     name, length, when = "steps", 10, "with new inputs"
 
     def list_points(self, generator: CaseGenerator) -> Iterator[list[Point]]:
@@ -189,11 +191,15 @@ class TenSteps(_InTurn):
 
 @register
 class HeldSteps(_Sequence):
+    """Three steps whose results are read only after the last."""
+
     name, when = "held_steps", "when its results are read after the later steps"
 
 
 @register
 class MicroBatches(_Sequence):
+    """Three steps whose gradients add up."""
+
     name, when = "micro_batches", "when gradients add up over micro-batches"
 
     def make_step_call(self, step: Trial) -> Call:
@@ -207,6 +213,8 @@ class MicroBatches(_Sequence):
 
 @register
 class Twice(_Sequence):
+    """Two steps, with both forward passes before either backward pass."""
+
     name, length, when = "twice", 2, "when all forward passes come before the backward ones"
 
     def list_steps(self, runs: Sequence[str]) -> Iterator[Step]:

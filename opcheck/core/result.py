@@ -53,7 +53,16 @@ SYMPTOMS = (
 
 
 class Status(StrEnum):
-    """A case's outcome. The members go from the worst to the least informative."""
+    """A case's outcome. The members go from the worst to the least informative.
+
+    crash: the kernel's process died, hung, lost its device or ran out of memory.
+    fail: a value is beyond its budget, or a shape, a dtype or a side effect is wrong, or it raised.
+    imprecise: it would pass if float32 and float64 were 5 bits coarser, or with the error of
+        Winograd's convolution. That fails only under `strict`.
+    pass: all is within its budget.
+    inconclusive: the case could not have failed, as when zeros would pass or a toggle did nothing.
+    unsupported: the kernel declines the case, or its contract removes it.
+    """
 
     CRASH = "crash"
     FAIL = "fail"
@@ -64,7 +73,20 @@ class Status(StrEnum):
 
 
 class Unjudged(StrEnum):
-    """Why a case could not have shown a tensor to be wrong."""
+    """Why a case could not have shown a tensor to be wrong.
+
+    declined: the forward pass raised NotImplementedError. Narrow `dtypes=` or `where=`.
+    raised: the kernel raised or crashed first.
+    no-backward: the backward pass is absent. If that is meant, give `gradients=False`.
+    no-backward-method: an autograd Function has no `backward`. Give the same.
+    forward-only: the backend lists the op in `forward_only`. That fails nothing.
+    zero-input: one of your inputs is all zeros, and this tensor all zeros or ones. Give other
+        values.
+    undefined: the reference gives NaN or infinity. Mend it, or freeze that input.
+    zeros-pass, unchanged-passes: the budget is so wide that zeros, or state left as it was, would
+        pass. Write a stable reference.
+    tied: it depends on choices at ties that the results do not show. Return the indices too.
+    """
 
     DECLINED = "declined"
     RAISED = "raised"
@@ -90,7 +112,7 @@ Observation = str | Annotated[int, Meta(ge=0, le=2**63 - 1)] | Finite
 
 @dataclass(frozen=True)
 class Picture:
-    """Where a tensor's errors lie, and how large they are. docs/results.md gives the scales."""
+    """Where a tensor's errors lie, and how large they are. `Finding` gives the scales."""
 
     shape: Sequence[Count]
     map: Sequence[str]
@@ -113,6 +135,10 @@ class Finding:
     budget_under: the share of its budget that the tensor uses under each known issue's precision.
     pattern: what the wrong elements have in common.
     rejudge: computes such a share, from the fields of `Precision` to change. It is never stored.
+    tensor, symptom, text: the tensor's name, the kind of fault, and the message.
+    picture: its `shape`, and a `map` and a `histogram` of each element's error over what it is
+        allowed. The map has a digit for each patch, from 0 up to 1/8, 1, 4 and 32 to 4 beyond. The
+        histogram counts up to each power of two from 2^-5 to 2^8, and beyond.
     """
 
     tensor: str
@@ -157,6 +183,10 @@ class Verdict:
     fits: the lower precisions under which this failure would pass. None if none was tried.
     reruns: what the case showed with one change at a time. Only a few failures have them.
     diagnose: looks for a failure's cause. That is costly, so a known failure goes without.
+    status: the outcome.
+    budget_used: the largest share of a budget, if any value was compared.
+    findings: what is wrong with each tensor.
+    note: more on a failure, or why the case is unsupported or inconclusive.
     """
 
     status: Status
@@ -182,7 +212,17 @@ class Verdict:
 
 @dataclass(frozen=True, kw_only=True)
 class Result(Verdict):
-    """A verdict, and the case that it is about. Its fields are a line of the results file."""
+    """A verdict, and the case that it is about. Its fields are a line of the results file.
+
+    id, op, backend, dtype, check: which case it is. These and `status` are always there.
+    kernel: which of the op's kernels ran, if it has several.
+    contract: the one that the case ran under.
+    known: the names of the known issues that cover the findings, separated by spaces.
+    rerun: the command that shows a finding again.
+    find_seed: the seed of a saved find.
+    confirmed: whether the library's own float64 code sides with the reference, if it was asked.
+    seconds: the time since the worker's previous result.
+    """
 
     id: str
     op: str
@@ -193,11 +233,8 @@ class Result(Verdict):
     contract: Contract | None = None
     known: str | None = None
     rerun: str | None = None
-    # Only a saved find has a seed of its own.
     find_seed: Count | None = None
-    # Whether the library's own float64 code sides with the reference. None if it was not asked.
     confirmed: bool | None = None
-    # The time from the worker's previous result to this one.
     seconds: Finite | None = field(default=None, repr=False, compare=False)
 
     def to_json(self) -> dict[str, Any]:

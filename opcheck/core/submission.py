@@ -78,6 +78,18 @@ class SubmissionVerdict:
     output: str = ""
 
     def to_json(self) -> dict[str, Any]:
+        """Return what `--json` prints, less the command's own arguments.
+
+        format: 1.
+        verdict, message: the verdict in one word, and its explanation.
+        environment: PyTorch's version and the device.
+        contract, precision: their fields as they were applied, or null if the task did not run.
+        seeds, counts, not_run: the seeds that were tried, the cases by status, and what was left
+            out.
+        grades: each tensor's grade.
+        failures: each failing case's `id`, `status`, `note` and `findings`.
+        output: the last 4,000 bytes that the two files and their compilers printed.
+        """
         return {
             "format": FORMAT,
             "verdict": self.ending,

@@ -1,4 +1,9 @@
-"""Turns a kernel's tensors into a verdict, drawing as many noise samples as that takes."""
+"""Turns a kernel's tensors into a verdict, drawing as many noise samples as that takes.
+
+It starts with 8 samples, and draws 32 before it fails a near miss, an op that branches or a float64
+tensor. Among millions of elements, some branches flip in the kernel and in no sample, so a large
+case goes on to 64 and 128 while each step excuses over half of the wrong elements.
+"""
 
 from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import replace

@@ -7,6 +7,21 @@ cancel by luck.
 
 A small case draws its samples side by side in NumPy arrays, and a large one draws them one at a
 time on its device. `grids` holds the arithmetic on each element.
+
+What a sample does, with u the unit roundoff:
+
+- An arithmetic result is rounded to the storage type, so unfused 16-bit chains pass. Moves, choices
+  and exact zeros are not rounded.
+- A library function or a division adds 2 ulp of the compute type.
+- A sum of n terms, with the total S and the sum of squares Q, adds u * sqrt(n * (S**2 / 3 + Q / 2))
+  in the accumulator's u, which covers any order. For near-equal terms n / 4 replaces sqrt(n).
+- Tensor cores cut their sums towards zero, so a product of depth K shrinks by a share of (0.045 +
+  0.18 a) * K * 2**-25, where a is 1 for equal terms and near 0 for mixed signs. That is about what
+  Hopper loses, and half of the worst case in the published models of Ampere.
+- A TF32 product rounds both operands to 11 bits with a common bias, since they may be truncated.
+- A step of a recurrence rounds to the grids of the step before, so an error may build up.
+- A branch on a rounded value sees 8 times its error, so close calls flip in some samples.
+- float64 is rounded one bit more coarsely, since the reference is as inexact as the kernel.
 """
 
 import math

@@ -1,4 +1,9 @@
-"""Chooses the dtype that a large case's samples are held in. It depends on the case alone."""
+"""Chooses the dtype that a large case's samples are held in. It depends on the case alone.
+
+A 16-bit kernel gets float32 if each input's largest magnitude lies within 2**-20 and 2**20 and
+nothing is float64. The noise of float32 steps is then doubled, since the reference is as inexact
+there as the kernel.
+"""
 
 from collections.abc import Iterable
 

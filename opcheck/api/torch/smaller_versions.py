@@ -2,6 +2,10 @@
 
 A version maps the names of sizes to shorter lengths. Without a factory, a size is all axes of one
 length.
+
+Without a product or a convolution, leading axes are cut first and last axes after them. With one,
+batch axes go first, and a last axis of up to 256 stays, since it is often a head's width. No cut is
+made that changes a weight or a stated length, or that spoils offsets, groups or probabilities.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,9 @@
-"""`CupyBackend`, for kernels on CuPy's arrays. The rest is the shipped backend `cupy`: internal."""
+"""`CupyBackend`, for kernels on CuPy's arrays. The rest is the shipped backend `cupy`: internal.
+
+No shipped kernel uses an atomic, and the order of every sum follows from shapes, strides and
+alignment alone, so results repeat bit for bit. Offsets have 64 bits, and kernels go on the current
+stream. Each file in `cuda/` says how its kernels work.
+"""
 
 from importlib import import_module
 from typing import TYPE_CHECKING, Any

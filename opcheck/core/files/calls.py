@@ -1,4 +1,4 @@
-"""A test's call of `check`, `compare` or `check_model` in the results file. See docs/results.md.
+"""A test's call of `check`, `compare` or `check_model` in the results file. See docs/report.md.
 
 A call is one line, and each of its results a further line that names it.
 """
@@ -37,10 +37,18 @@ class StoredCall(Stored, kw_only=True, omit_defaults=True):
 
     call: its name, which is its test's id with "#2" for the second call, and so on.
     expected: why a call that did not pass has not failed its test.
-    message: the text of its exception. unjudged: what was asked for and not judged.
+    message: the text of its exception.
     is_filtered: `where=` or `gradients=False` has left out cases.
     backends, known, known_in: as `environment.backends`, `known` and `known_in` of a header.
     due: the known issues that it had to show, if it ran their ops, dtypes and checks.
+    function: "check", "compare" or "check_model".
+    ending: "passed", "failed", "unjudged", "stale" if a known issue no longer occurs, "refused" for
+        a UsageError, "raised" or "interrupted".
+    rerun: the command that runs its test.
+    cases, seconds: its number of results, and its time.
+    unjudged: what was asked for and not judged.
+    not_run: what it left out, and why.
+    contract, checks, level, seed, strict, nondeterministic: its options.
     """
 
     call: str

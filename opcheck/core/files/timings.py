@@ -24,21 +24,29 @@ class TimingsHeader(Stored):
 
 
 class Timing(Stored, kw_only=True, omit_defaults=True):
-    """How long one kernel took for one workload. A wrong kernel has no `seconds`."""
+    """How long one kernel took for one workload. A wrong kernel has no `seconds`.
+
+    op, workload, dtype, backend, kernel: what was timed.
+    case, repeats: a small case, and how many copies of it were timed as one call.
+    status, note, known: as in a result.
+    seconds: the time of the `forward` pass, and of `both` passes.
+    dense: the op and the workload of a sparse workload's dense twin.
+    traffic: if it is memory-bound, the bytes that the forward pass must read and write.
+    """
 
     op: str
     workload: str = ""
     dtype: str
     backend: str
     kernel: str | None = None
-    case: str  # the small case, of which `repeats` copies were timed as one call
+    case: str
     repeats: Count = 0
     status: Status
     note: str | None = None
     known: str | None = None
-    seconds: Mapping[str, Finite] = {}  # by pass
-    dense: tuple[str, str] | None = None  # the op and the workload of a sparse one's dense twin
-    traffic: Count = 0  # if memory-bound: the bytes that the forward pass must read and write
+    seconds: Mapping[str, Finite] = {}
+    dense: tuple[str, str] | None = None
+    traffic: Count = 0
 
 
 class TimingsFile:

@@ -27,7 +27,7 @@ from opcheck.reference.quantising import Coding
 from opcheck.reference.size_limit import check_size
 from opcheck.reference.ties.candidates import number_elements
 
-_LISTED = "docs/new-ops.md lists what a reference may use. For more, use opcheck.compare"
+_LISTED = "docs/functions.md lists what a reference may use. For more, use opcheck.compare"
 # By NumPy function or ufunc, what runs in its place when an argument is `Traced`.
 RULES: dict[Any, Callable[..., Any]] = {}
 _KEEP_WHOLE_NUMBERS = (np.add, np.subtract, np.multiply, np.negative, np.maximum, np.minimum)
