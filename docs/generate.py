@@ -1,13 +1,15 @@
-"""Writes the manual's tables from the code: python docs/generate.py"""
+"""Writes the manual's tables from the code: python -m docs.generate"""
 
 import ast
 import inspect
 import tomllib
+from functools import partial
 from itertools import groupby
 from pathlib import Path
 
 from packaging.specifiers import SpecifierSet
 
+from docs.tables import GENERATED, fill_tables
 from opcheck.backends.torch.kernels import ON_CPU, ON_CUDA
 from opcheck.blocks.shipped import SUMMARIES
 from opcheck.checks import CHECKS
@@ -26,7 +28,7 @@ OPENING = f"""# The catalogue
 <!-- Written by docs/generate.py. Edit the ops, and run that. -->
 
 These {len(OPS)} ops run in float64, float32, float16 and bfloat16, and in the further types shown.
-[Ops and cases](ops.md) has the rules that they share. No case has `out` or `inplace`.
+They share some [calling conventions](checks.md#calling-conventions).
 """
 FINDINGS_OPENING = """# Findings
 
@@ -47,7 +49,7 @@ SECTIONS = {
     "jax/known.toml": ("JAX", "JAX 0.11"),
 }
 # By library: its name, and the versions that ran on a CPU.
-ON_A_CPU = {"torch": ("torch", ["2.11", "2.13"]), "jax": ("JAX", ["0.10"])}
+ON_A_CPU = {"torch": ("torch", ["2.11", "2.13"]), "jax": ("JAX", ["0.10.2"])}
 ELSEWHERE = {
     "adaptive_max_pool_16_bit_indices": "CPU: torch 2.10",
     "onednn_padding_only_crash": "Intel Xeon: torch 2.11",
@@ -134,7 +136,9 @@ def scripts_in(file: str, on_a_gpu: str) -> dict[Path, set[str]]:
 
 
 def report_of(script: Path) -> str:
-    url = UPSTREAM[script.parents[1].name][script.stem]
+    url = UPSTREAM[script.parents[1].name].get(script.stem)
+    if url is None:
+        return "not searched"
     intended = ", intended" * (script.stem in UPSTREAM["intended"])
     return f"[#{url.rpartition('/')[2]}]({url}){intended}" if url else "none found"
 
@@ -169,11 +173,20 @@ def findings() -> str:
         lines += ["| script | fault | seen with | report |", "|---|---|---|---|"]
         lines += [finding(path, own) for path, own in sorted(scripts.items())]
     lines += library_findings()
-    reported = sum(report_of(script) != "none found" for script in listed)
+    reported = sum(report_of(script).startswith("[") for script in listed)
     return "\n".join([FINDINGS_OPENING.format(count=len(listed), reported=reported), *lines]) + "\n"
 
 
-PAGES = {DOCS / "catalogue.md": catalogue, DOCS / "findings.md": findings}
+def refill(page: Path) -> str:
+    return fill_tables(page.read_text("utf-8"))
+
+
+WHOLE_PAGES = {DOCS / "catalogue.md": catalogue, DOCS / "findings.md": findings}
+PAGES = WHOLE_PAGES | {
+    page: partial(refill, page)
+    for page in sorted(DOCS.glob("*.md"))
+    if GENERATED.search(page.read_text("utf-8"))
+}
 
 if __name__ == "__main__":
     for page, text in PAGES.items():

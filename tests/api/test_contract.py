@@ -1,7 +1,5 @@
 """A contract removes the cases that a kernel is not meant for, and hides no other fault."""
 
-from pathlib import Path
-
 import numpy as np
 import pytest
 import torch
@@ -10,6 +8,7 @@ import torch.nn.functional as F
 import opcheck
 from opcheck import CheckFailed, Contract, UsageError
 from opcheck.api.options import CallOptions
+from tests.support.manual import find_program
 from tests.support.modules import FreesItsGraph
 
 QUICK = {"level": "quick"}
@@ -315,8 +314,7 @@ def test_a_run_suggests_a_backends_contract_and_then_keeps_to_it(numpy_backend, 
 
 
 def test_the_manuals_program_passes_and_needs_each_field():
-    page = (Path(__file__).parents[2] / "docs" / "contracts.md").read_text("utf-8")
-    code = page.partition("```python\n")[2].partition("```")[0]
+    code = find_program("functions", "class Square")
     code = code.replace("contract=contract", "contract=contract, level='quick'")
     exec(code, {"__name__": "example"})
     with pytest.raises(

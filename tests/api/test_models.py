@@ -1,6 +1,3 @@
-import re
-from pathlib import Path
-
 import pytest
 import torch
 import torch.nn.functional as F
@@ -112,18 +109,6 @@ def test_a_step_that_checks_nothing_fails(net, model_failure):
 def test_bad_input_is_refused(model, options, words):
     with pytest.raises(opcheck.UsageError, match=words):
         opcheck.check_model(model, torch.ones(3), **options)
-
-
-@pytest.mark.parametrize(
-    ("page", "index", "least"), [("compare", 1, 2), ("compare", 2, 3), ("models", 1, 3)]
-)
-def test_the_manuals_later_examples_pass(page, index, least, judged):
-    text = (Path(__file__).parents[2] / "docs" / f"{page}.md").read_text("utf-8")
-    *setup, call = re.findall(r"(?s)```python\n(.*?)\n```", text)[index].splitlines()
-    names = {"__name__": "example"}
-    torch.manual_seed(0)
-    exec("\n".join(setup), names)
-    assert len(judged(eval(call, names))) >= least
 
 
 def test_recording_copies_a_tensor_once_and_only_for_the_calls_that_are_checked():

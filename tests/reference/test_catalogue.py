@@ -39,7 +39,7 @@ OTHERWISE = {
 
 @pytest.mark.parametrize("page", generate.PAGES, ids=lambda page: page.name)
 def test_generated_pages_are_up_to_date(page):
-    assert page.read_text(encoding="utf-8") == generate.PAGES[page](), "run docs/generate.py"
+    assert page.read_text(encoding="utf-8") == generate.PAGES[page](), "run python -m docs.generate"
 
 
 def test_a_finding_names_no_version_in_which_it_is_mended():

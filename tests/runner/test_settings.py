@@ -121,9 +121,8 @@ def test_every_option_reaches_a_worker_as_it_was():
 
 
 def test_the_manual_names_every_flag_and_setting():
-    usage, ci = ((ROOT / "docs" / name).read_text() for name in ("usage.md", "ci.md"))
+    page = (ROOT / "docs" / "commands.md").read_text("utf-8")
     for name, option in DECLARATIONS.items():
-        flag = option.flag
-        assert (flag.short or f"--{flag.name}") in usage
-        assert bool(re.search(rf"`(--opcheck)?-{flag.name}`", usage)) == flag.in_pytest
-        assert (f"`{name}`" in ci.partition("| key |")[2].partition("\n\n")[0]) == (name in KEYS)
+        row = re.search(rf"`--{option.flag.name}\b.*", page.partition("table:options")[2])[0]
+        assert (f"`--opcheck-{option.flag.name}`" in row) == option.flag.in_pytest
+        assert (f"| `{name}` |" in row) == (name in KEYS)

@@ -2,7 +2,6 @@
 
 import sys
 import textwrap
-from pathlib import Path
 
 import pytest
 
@@ -11,6 +10,7 @@ from opcheck.backends.torch import flags
 from opcheck.tools.selftest import rules
 from opcheck.tools.selftest.rules import run_self_test
 from tests.support.known_issues import ENTRY
+from tests.support.manual import find_program
 
 HEAD = """
 import ctypes, functools, os, time
@@ -300,8 +300,5 @@ def test_a_shipped_backend_declares_nothing_wrong(name):
 
 @pytest.mark.parametrize("name", ["Acme", "Host", "Mine"])
 def test_the_manuals_backends_are_sound(written, tmp_path, name):
-    page = (Path(__file__).parents[2] / "docs" / "backends.md").read_text()
-    [source] = [block for block in page.split("```") if f"class {name}(" in block]
-    (tmp_path / "page.py").write_text(source.removeprefix("python"))
-    (tmp_path / "mylib.py").write_text("from numpy import *\nasnumpy = asarray")
+    (tmp_path / "page.py").write_text(find_program("backends", f"class {name}("))
     assert told(f"{tmp_path / 'page.py'}:{name}") == []
