@@ -71,7 +71,7 @@ def find_factor(failures: Failures) -> Cause | None:
     form, values = _find_main_form(failures)
     if form not in (Form.FACTOR, Form.OFFSET):
         return None
-    value, right, tensor = median(values), float(form is Form.FACTOR), failures.tensors[0]
+    value, right, tensor = median(values), float(form is Form.FACTOR), failures.main_tensor
     if any(abs(other - value) > _AGREEMENT * abs(value - right) for other in values):
         advice = "Look for a count that is off, such as n for n - 1."
         return Cause(Kind.FACTOR, f"all of {tensor} is off by one {form}, which varies", "", advice)
@@ -92,7 +92,10 @@ def find_formula(least: LeastCase) -> Cause | None:
         return Cause(Kind.FORMULA, f"{tensor} has the right values in the wrong places", evidence)
     if form is Form.ROW_FACTORS:
         return _describe_row_factors(tensor, evidence)
-    if not least.reruns.sizes:
+    if form is Form.SMOOTH and not least.is_gross:
+        evidence = "The errors are small, and vary smoothly with the result, as rounding's do not."
+        return Cause(Kind.FORMULA, f"{tensor} follows another formula or approximation", evidence)
+    if not (least.reruns.sizes or tensor.startswith(GRADIENT)):
         headline = f"the formula for {tensor} is wrong, or the path for this shape"
         return Cause(
             Kind.FORMULA,
@@ -110,7 +113,7 @@ def find_row_factors(failures: Failures) -> Cause | None:
     """Find rows that are all too small, or all too large, each by one factor."""
     is_one_sided = len({p.above for p in failures.patterns if p.form is Form.ROW_FACTORS}) == 1
     if _find_main_form(failures)[0] is Form.ROW_FACTORS and is_one_sided:
-        return _describe_row_factors(failures.tensors[0], "")
+        return _describe_row_factors(failures.main_tensor, "")
     return None
 
 

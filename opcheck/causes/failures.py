@@ -6,7 +6,7 @@ from functools import cached_property
 from opcheck.causes.conditions import DTYPE, Sample, Shared, Test, find_shared
 from opcheck.causes.least import VIEW, LeastCase, Words, parse_settings
 from opcheck.core.clues import Pattern, Role
-from opcheck.core.result import Result, Status
+from opcheck.core.result import Finding, Result, Status
 
 # These checks hold every case to the reference. Others may pass a kernel that is always wrong.
 _JUDGING = ("parity", "long", "large")
@@ -34,9 +34,12 @@ class Failures:
 
     @cached_property
     def patterns(self) -> list[Pattern]:
-        """The pattern of each failure's first wrong tensor, whose errors may spoil the others."""
-        firsts = (next((f for f in r.findings if f.pattern), None) for r in self.results)
-        return [finding.pattern for finding in firsts if finding and finding.pattern]
+        """The pattern of each failure's main tensor."""
+        return [f.pattern for f in map(_find_main, self.results) if f and f.pattern]
+
+    @cached_property
+    def main_tensor(self) -> str:
+        return next(filter(None, map(_find_main, self.results))).tensor
 
     @cached_property
     def tensors(self) -> list[str]:
@@ -111,3 +114,9 @@ def _list_what_matters(least: LeastCase) -> Iterator[tuple[str, Test]]:
     yield from ((size, Test.TAIL) for size in least.reruns.sizes if least.find_tile(size))
     if least.passing_dtypes:
         yield DTYPE, Test.IS
+
+
+def _find_main(result: Result) -> Finding | None:
+    """Return the first wrong tensor, which may spoil the others. A scalar shows no pattern."""
+    findings = [finding for finding in result.findings if finding.pattern]
+    return min(findings, key=lambda f: bool(f.picture and not f.picture.shape), default=None)

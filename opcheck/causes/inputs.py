@@ -42,6 +42,16 @@ _NONFINITE = Cause(
 _ZEROS = Cause(
     Kind.NONFINITE, "zeros in its inputs give NaN", advice="Look for 0 / 0, or 0 * log(0)."
 )
+_FROM_ZERO = Cause(
+    Kind.FORMULA,
+    "it gives 0 where all values lie below zero",
+    advice="Start a running maximum, and pad a tile, with -inf.",
+)
+_EPSILON = Cause(
+    Kind.FORMULA,
+    "on small values, each row is off by a factor of its own",
+    advice="Check the epsilon: its value, and whether it is added inside the square root.",
+)
 _TIES = Cause(
     Kind.TIES,
     "it mishandles ties, or values that lie exactly on a boundary",
@@ -94,7 +104,11 @@ def find_hard_values(least: LeastCase) -> Cause | None:
         return OPEN if Inputs.LARGE in inputs else _NONFINITE
     if form is Form.ONE_STEP:
         return None
-    if Inputs.OFFSET in inputs and Inputs.TIES not in inputs and form is not Form.ZEROS:
+    if Inputs.OFFSET in inputs and form is Form.ZEROS:
+        return _FROM_ZERO if "sunken" in str(least.list_needs(Role.VALUES)) else OPEN
+    if Inputs.SMALL in inputs and form is Form.ROW_FACTORS:
+        return _EPSILON
+    if Inputs.OFFSET in inputs and Inputs.TIES not in inputs:
         return _CANCELLATION if (least.pattern.error or 0) < 1 / 2 else OPEN
     if Inputs.LARGE in inputs and least.is_gross:
         # What has overflowed on the way leaves a zero or a limit, and no ordinary number.

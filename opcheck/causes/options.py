@@ -14,7 +14,8 @@ _KEYWORDS = (DTYPE, "values", "variation", "gradients", "ordeal", "identity", "l
 def find_ignored_option(least: LeastCase) -> Cause | None:
     """Find the option or the axis under which the reference gives the kernel's answer."""
     if axes := least.reruns.swapped_axes:
-        evidence = f"Its answer is the reference's with axes {axes[0]} and {axes[1]} swapped."
+        swapped = f"axes {axes[0]} and {axes[1]} of {least.reruns.swapped} swapped"
+        evidence = f"Its answer is the reference's with {swapped}."
         return Cause(Kind.OPTION, "it works along another axis", evidence)
     # An option that only allows more answers, such as any order, would fit other faults too.
     is_reordered = least.pattern.form is Form.MOVED and not least.is_gross

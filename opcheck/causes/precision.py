@@ -24,7 +24,15 @@ _NEAR_ZERO = 1 / 8
 # As normalised errors: a few steps of float32, and of bfloat16.
 _LAST_BITS, _FEW_STEPS = 2.0**-17, 2.0**-4
 _MANY = 8
-_SYSTEMATIC = (Form.CLAMPED, Form.WRAPPED, Form.FACTOR, Form.OFFSET, Form.NIBBLES, Form.MOVED)
+_SYSTEMATIC = (
+    Form.CLAMPED,
+    Form.WRAPPED,
+    Form.FACTOR,
+    Form.OFFSET,
+    Form.NIBBLES,
+    Form.MOVED,
+    Form.SMOOTH,
+)
 # Rounding leaves these too, but with errors of both signs.
 _ONE_SIDED = (Form.ROW_FACTORS, Form.ONE_STEP)
 
@@ -62,6 +70,8 @@ def find_narrow_step(least: LeastCase) -> Cause | None:
     """Find a step that is less precise than the rest. No declared precision would be true of it."""
     pattern, is_16_bit = least.pattern, least.dtype in HALF_DTYPES
     advice = "Look for a value that is stored, summed or compared in too narrow a type."
+    if pattern.form is Form.SMOOTH and not least.passing_dtypes:
+        return None
     if pattern.held_by and not (least.is_gross or least.list_needs(Role.DTYPE)):
         evidence = f"Every wrong element is exactly a number of {pattern.held_by}."
         return Cause(Kind.PRECISION, f"it goes through {pattern.held_by}", evidence, advice)

@@ -82,7 +82,7 @@ def find_wrong_end(failures: Failures) -> Cause | None:
     ends = [pattern.tail for pattern in failures.patterns if pattern.tail]
     if 2 * len(ends) <= len(failures.patterns):
         return None
-    tensor = failures.tensors[0]
+    tensor = failures.main_tensor
     if all(length - first == 1 for first, length in ends):
         advice = "Look for a bound that is off by one."
         return Cause(Kind.SIZE, f"{tensor} is wrong only at the last index of an axis", "", advice)

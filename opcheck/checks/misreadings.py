@@ -21,24 +21,28 @@ from opcheck.judge.bits import describe_differences
 _MAX_INPUTS, _MAX_AXES = 3, 3
 
 
-def find_swapped_axes(trial: Trial, outcome: Outcome, tensor: str) -> tuple[int, int] | None:
-    """Find two axes of the first input, with which swapped the reference gives this output."""
+def find_swapped_axes(
+    trial: Trial, outcome: Outcome, tensor: str
+) -> tuple[str, tuple[int, int]] | None:
+    """Find an input and two of its axes, with which swapped the reference gives this output."""
     reference, floats = trial.evaluation, _list_floats(trial)
     if tensor not in reference.outputs or floats.keys() != reference.inputs.keys():
         return None
-    name, buffer = next(iter(floats.items()))
     got = outcome.outputs[reference.outputs.index(tensor)]
-    for axes in combinations(range(len(buffer.shape))[-_MAX_AXES:], 2):
-        other = _with_input(trial, name, lay_out(buffer.view().swapaxes(*axes), CONTIGUOUS))
-        try:
-            shape = other.evaluation.shape(tensor)
-        except Exception:  # a reference may refuse that shape in any way
-            continue
-        answer = got.swapaxes(*axes) if len(shape) == len(got.shape) == len(buffer.shape) else got
-        if isinstance(answer, np.ndarray) and answer.shape == shape:
-            verdict = other.judge.verdict({tensor: to_float64(answer)}, outcome.precision)
-            if verdict.status is Status.PASS:
-                return axes
+    if not isinstance(got, np.ndarray):
+        return None
+    for name, buffer in list(floats.items())[:_MAX_INPUTS]:
+        for axes in combinations(range(len(buffer.shape))[-_MAX_AXES:], 2):
+            other = _with_input(trial, name, lay_out(buffer.view().swapaxes(*axes), CONTIGUOUS))
+            try:
+                shape = other.evaluation.shape(tensor)
+            except Exception:  # a reference may refuse that shape in any way
+                continue
+            # An output that is laid out as this input is may be swapped along with it.
+            answers = [got, got.swapaxes(*axes)] if got.ndim == len(buffer.shape) else [got]
+            for answer in (to_float64(answer) for answer in answers if answer.shape == shape):
+                if other.judge.verdict({tensor: answer}, outcome.precision).status is Status.PASS:
+                    return name, axes
     return None
 
 

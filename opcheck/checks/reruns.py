@@ -133,8 +133,8 @@ class _Search:
         # On hard values, much of an input may have no effect.
         if found.acts_as or Role.VALUES in found.needs.values():
             return found
-        if not found.needs and (axes := find_swapped_axes(*wrong)):
-            return replace(found, swapped_axes=axes)
+        if not found.needs and (swap := find_swapped_axes(*wrong)):
+            return replace(found, swapped=swap[0], swapped_axes=swap[1])
         return replace(found, unread=find_unread(*wrong, self._execute))
 
     def _passes_on_small_codes(self, trial: Trial) -> bool:

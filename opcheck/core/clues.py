@@ -25,6 +25,7 @@ class Form(StrEnum):
     NIBBLES = "nibbles"  # the halves of each byte are swapped
     MOVED = "moved"  # the right values, in other places
     ROW_FACTORS = "row-factors"  # each line along some axis has a factor of its own
+    SMOOTH = "smooth"  # results that are close together are off alike, as rounding never is
 
 
 @dataclass(frozen=True)
@@ -111,7 +112,7 @@ class Reruns:
     pattern, inputs, tensors: the plainest case's errors, its values, and what is wrong in it.
     copied: the input whose elements the wrong ones equal, where the right ones do not.
     acts_as: the word, such as "dim=0", under which the reference gives the kernel's answer.
-    swapped_axes: the reference gives that answer with these axes of the first operand swapped.
+    swapped_axes: the reference gives that answer with these axes of the input `swapped` swapped.
     unread: a part of an input that the answer should depend on, and does not.
     """
 
@@ -126,6 +127,7 @@ class Reruns:
     tensors: tuple[str, ...] = ()
     copied: str | None = None
     acts_as: str | None = None
+    swapped: str | None = None
     swapped_axes: tuple[Count, Count] | None = None
     unread: Unread | None = None
 

@@ -23,8 +23,12 @@ from opcheck.judge.pieces import Index
 _WINDOW = 2**15
 # A fit must leave no more than this share of the error, or a wide budget would admit any.
 _RESIDUE = 1 / 4
+# The fitted factor comes from rounded numbers, and the kernel has rounded once more to apply it.
+_SLACK = 4
 # Fewer elements than this may fit a factor, or a narrower type, by chance.
 _FEW = 3
+# Of 64 or more rounding errors, half agree with their neighbour. This is four sigma beyond.
+_SAMPLE, _SMOOTH = 256, 3 / 4
 _NARROWER = {
     "float32": ("bfloat16", "float16"),
     "float64": ("bfloat16", "float16", "float32"),
@@ -42,11 +46,11 @@ class _Window(NamedTuple):
     wrong: Array
 
     def fits(self, model: Array) -> bool:
-        """True if the answer would pass, and by far, were `model` the exact tensor."""
+        """True if the answer would about pass, were `model` the exact tensor."""
         finite = np.isfinite(self.got - self.exact)
         left, whole = np.abs(self.got - model)[finite], np.abs(self.got - self.exact)[finite]
         growth = np.fmax(np.nan_to_num(np.abs(model / self.exact), posinf=1), 1)
-        is_within = (left <= (self.allowed * growth)[finite]).all()
+        is_within = (left <= (self.allowed * growth * _SLACK)[finite]).all()
         return bool(is_within and left.sum() <= _RESIDUE * whole.sum())
 
 
@@ -129,7 +133,9 @@ def _find_form(
         return Form.ONE_STEP, None
     if _are_moved(window):
         return Form.MOVED, None
-    return (Form.ROW_FACTORS if not is_whole and _has_row_factors(window) else None), None
+    if not is_whole and _has_row_factors(window):
+        return Form.ROW_FACTORS, None
+    return (Form.SMOOTH if dtype in FORMATS and _is_smooth(got, exact) else None), None
 
 
 def _find_limit(window: _Window) -> float | None:
@@ -162,6 +168,17 @@ def _has_row_factors(window: _Window) -> bool:
         if is_dense and window.fits(exact * np.where(square > 0, dot / square, 1)):
             return True
     return False
+
+
+def _is_smooth(got: Array, exact: Array) -> bool:
+    """True if neighbours in size mostly err to the same side of the median relative error."""
+    values, first = np.unique(exact, return_index=True)
+    # Among very many, neighbours would also round alike.
+    relative = (got[first] / values - 1)[:: len(values) // _SAMPLE + 1]
+    if len(relative := relative[np.isfinite(relative)]) < _SAMPLE // 4:
+        return False
+    is_above = relative > np.median(relative)
+    return bool(is_above.mean() > 1 / 4 and np.mean(is_above[1:] == is_above[:-1]) >= _SMOOTH)
 
 
 def _find_narrower_type(got: Array, exact: Array, dtype: str) -> str | None:

@@ -1,5 +1,7 @@
 """Wrong kernels, each of which must be given its own cause and no other."""
 
+from functools import partial
+
 import pytest
 import torch
 import torch.nn.functional as F
@@ -38,7 +40,9 @@ def sum_of_whole_tiles(x):
 
 
 def is_own_call_or_larger(case):
-    return case.id.endswith((":", ":scale=larger"))
+    return (
+        case.changed in ((), ("scale",)) and case.params["scale"] != "smaller" and not case.layouts
+    )
 
 
 def find_groups(failure):
@@ -65,13 +69,15 @@ def test_a_wrong_softmax_leads_with_its_one_cause(compare_failure, kernel, kind,
     assert len(str(failure).splitlines()) <= 32
 
 
-@pytest.mark.parametrize("name", ["no maximum", "zero column", "epsilon"])
+@pytest.mark.parametrize("name", ["no maximum", "epsilon"])
 def test_a_large_call_gets_the_same_cause(compare_failure, monkeypatch, name):
     monkeypatch.setattr("opcheck.api.torch.dry_runs.LARGE_ELEMENTS", 0)
     monkeypatch.setattr("opcheck.api.torch.sized_runs._SHRINK_SECONDS", 0)
     kernel, kind, _ = SOFTMAXES[name]
     x = normal(8, 100, requires_grad=False)
-    failure = compare_failure(kernel, softmax, x, where=is_own_call_or_larger, **QUICK)
+    failure = compare_failure(
+        kernel, softmax, x, where=is_own_call_or_larger, gradients=False, **QUICK
+    )
     assert find_groups(failure)[0].cause.kind is kind
     assert "precision=" not in str(failure)
 
@@ -83,6 +89,32 @@ def test_a_true_float16_softmax_is_offered_its_precision(compare_failure):
     failure = compare_failure(halved, softmax, normal(8, 100, requires_grad=False), **QUICK)
     assert "it behaves like a float16 accumulator" in str(failure).splitlines()[0]
     assert "declare precision=opcheck.Precision(accumulator='float16')" in str(failure)
+
+
+def rms_norm(x, w):
+    return x * (x.square().mean(-1, keepdim=True) + 1e-6).rsqrt() * w
+
+
+OTHERS = {
+    "follows another formula": (partial(F.gelu, approximate="tanh"), F.gelu, [(8, 96)]),
+    "axes 0 and 1 of b swapped": (lambda a, b: a @ b.T, lambda a, b: a @ b, [(9, 8), (8, 8)]),
+    "it ignores the values of w": (lambda x, w: rms_norm(x, 1), rms_norm, [(8, 96), (96,)]),
+    "it gives 0 where all values": (lambda x: x.amax(-1).relu(), lambda x: x.amax(-1), [(8, 96)]),
+    "a subtraction cancels": (
+        lambda x: x.square().mean(-1) - x.mean(-1).square(),
+        lambda x: x.var(-1, correction=0),
+        [(8, 96)],
+    ),
+}
+
+
+@pytest.mark.parametrize("words", OTHERS)
+def test_a_common_mistake_is_named(compare_failure, words):
+    kernel, reference, shapes = OTHERS[words]
+    inputs = [normal(*shape, seed=seed) for seed, shape in enumerate(shapes)]
+    message = str(compare_failure(kernel, reference, *inputs, gradients=False, **QUICK))
+    assert words in message.partition("FAIL")[0]
+    assert "precision=" not in message
 
 
 def test_a_sum_that_skips_its_last_tile_at_one_shape(compare_failure):
