@@ -32,6 +32,10 @@ _ADVICE = (
     "If the kernel is not meant for such a case, raise NotImplementedError in it or filter with "
     "where=. To accept a fault for now, list it in a file given as known=."
 )
+_TO_REPORT = (
+    "For a report, make this call in a test and run `pytest --opcheck-out=reports`. "
+    "`opcheck expect` can then write that file."
+)
 
 
 def run_until_decided(
@@ -114,7 +118,8 @@ def describe_failures(
             parts.append(f"The first of these, shrunk:\n{brief.message}")
         failing = _explain_by_sizes(failing, schedule)
     parts += [*schedule.explain(case, first), *suggest_contract(failing, case.contract)]
-    return "\n\n".join([*parts, f"{case.op}: {results!r}\n{_ADVICE}"])
+    closing = [f"{case.op}: {results!r}", _ADVICE, *[_TO_REPORT] * (not is_reported())]
+    return "\n\n".join([*parts, "\n".join(closing)])
 
 
 def suggest_contract(failures: Sequence[Result], given: Contract) -> list[str]:

@@ -11,13 +11,39 @@ _HEADLINE_WIDTH = 79
 
 
 class Kind(StrEnum):
-    """The kinds of cause."""
+    """The kinds of cause.
 
-    OVERFLOW = "overflow"  # or underflow
-    SIZE = "size"  # a tail, a threshold or an empty input
+    overflow: an intermediate result overflows, underflows, saturates or wraps round.
+    size: the tail of a tile, a size past some threshold, or an empty input.
+    strides: a view's strides or alignment are ignored.
+    option: an option or an input is ignored or misapplied, or the kernel works along another axis.
+    factor: a tensor is off by one factor or offset.
+    formula: it is wrong on the usual call, and not as rounding is.
+    ties: equal values, or values on a boundary.
+    nonfinite: NaN or infinity is gained or lost.
+    cancellation: a subtraction of nearly equal numbers.
+    precision: a narrower type inside. A `Precision` is offered only if all cases bear it out.
+    rounding: results are one step off.
+    dtype: an operand is read as another type.
+    stale: memory that was never written, or a stale cache, plan or graph.
+    bounds: a read or a write out of bounds.
+    overwrite: an input is overwritten, or a result that is still in use.
+    accumulation: it stores where it must add.
+    derivative: only second or forward-mode derivatives are wrong.
+    stream: work is launched on another stream.
+    race: the same call gives other bits.
+    randomness: masks are not fair, fresh and repeatable.
+    block: a block goes wrong at some node, or only when it is fused.
+    toggle: it is wrong only under some setting.
+    inherited: in `check`, PyTorch's own kernel gives the same results, in a known fault.
+    interface: an exception, a crash, or a result of the wrong shape or type.
+    """
+
+    OVERFLOW = "overflow"
+    SIZE = "size"
     STRIDES = "strides"
-    OPTION = "option"  # ignored or misapplied, or another axis
-    FACTOR = "factor"  # or an offset
+    OPTION = "option"
+    FACTOR = "factor"
     FORMULA = "formula"
     TIES = "ties"
     NONFINITE = "nonfinite"
@@ -25,18 +51,18 @@ class Kind(StrEnum):
     PRECISION = "precision"
     ROUNDING = "rounding"
     DTYPE = "dtype"
-    STALE = "stale"  # or unwritten memory
+    STALE = "stale"
     BOUNDS = "bounds"
-    OVERWRITE = "overwrite"  # of an input, or of a result that is still in use
+    OVERWRITE = "overwrite"
     ACCUMULATION = "accumulation"
-    DERIVATIVE = "derivative"  # a second or a forward-mode one
+    DERIVATIVE = "derivative"
     STREAM = "stream"
     RACE = "race"
     RANDOMNESS = "randomness"
     BLOCK = "block"
     TOGGLE = "toggle"
-    INHERITED = "inherited"  # from PyTorch's own kernel
-    INTERFACE = "interface"  # an exception, a crash, or a result of the wrong shape or type
+    INHERITED = "inherited"
+    INTERFACE = "interface"
 
 
 @dataclass(frozen=True)

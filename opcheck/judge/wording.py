@@ -104,9 +104,8 @@ def _describe_extent(measure: Measure, outside: Array, high: Array) -> list[str]
     if measure.test == "rms":
         lines.append(f"the RMS error is {measure.got:.3g} sigma, allowed {measure.limit:.2g}")
     elif measure.test == "scale":
-        lines.append(
-            f"the whole tensor is scaled by 1{measure.got:+.3g}, allowed ±{measure.limit:.2g}"
-        )
+        factor = f"1{measure.got:+.3g}" if abs(measure.got) < 0.1 else f"{1 + measure.got:.3g}"
+        lines.append(f"the whole tensor is scaled by {factor}, allowed ±{measure.limit:.2g}")
     elif measure.test == "codes":
         lines.append(
             f"the error is as if {measure.got:.0%} of the quantised values had their farther code, "
