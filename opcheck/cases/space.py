@@ -267,8 +267,10 @@ class Space:
             by_name = {large.name: large for large in self.large}
             return by_name[require("large case", text, by_name)]
         if name == "values":
-            suited = [k for k, v in PATTERNS.items() if dtype in v.dtypes]
-            require("values", text.partition(".")[0], suited)
+            pattern, _, alone = text.partition(".")  # one argument may have a dtype of its own
+            require(
+                "values", pattern, [k for k, v in PATTERNS.items() if alone or dtype in v.dtypes]
+            )
             return text
         option = self.options[name]
         values = option.crossed + option.apart + option.rare
