@@ -132,11 +132,12 @@ def _list_options() -> Table:
 
 
 def _list_commands() -> Table:
-    rows = [("command", "what it does")]
+    rows = [("command", "what it does", "its options")]
     for name, command in get_command(app).commands.items():
         given = [p for p in command.params if p.param_type_name == "argument"]
         words = ["opcheck", name, *(p.metavar or p.name.upper() for p in given)]
-        rows.append((_quote(" ".join(words)), _summarise(command.callback)))
+        flags = [p.opts[0] for p in command.params if p not in given]
+        rows.append((_quote(" ".join(words)), _summarise(command.callback), _quote(*flags)))
     return rows
 
 

@@ -31,13 +31,15 @@ class Contract:
 
     Tensors are named as in failures. "upstream" is the upstream gradient, and True means all.
 
-    overwrites: these may hold anything afterwards.
-    contiguous: these are only given contiguous.
-    aligned: the bytes that every tensor's address is a multiple of, or those by tensor.
-    multiple_of: by size name, what its lengths are multiples of.
+    overwrites: these may hold anything afterwards. Guard bands still apply around them.
+    contiguous: these are only given contiguous, though they may start at any element.
+    aligned: the bytes that every tensor's address is a multiple of, or those by tensor. It is a
+        power of two up to 256, and on a CPU PyTorch gives no more than 64.
+    multiple_of: by size name, what its lengths are multiples of, as in {"head": 16}.
     empty: False if no tensor may be empty.
     finite: True if no input or exact output may hold NaN or infinity.
-    backward_once: the graph is never kept for a second backward pass.
+    backward_once: the graph is never kept for a second backward pass. Second derivatives then go
+        unchecked.
     default_stream: the kernel never runs on a side stream.
     aliasing: False if no two arguments may share memory.
     """
