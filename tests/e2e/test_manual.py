@@ -64,7 +64,7 @@ def test_every_link_leads_somewhere():
 
 def test_the_code_that_the_development_page_names_exists():
     text = (ROOT / "docs" / "development.md").read_text("utf-8")
-    named = [pair for pair in re.findall(r"`(\w+/[\w/]+)\.(\w+)`", text) if pair[1] != "py"]
+    named = re.findall(r"`(\w+/[\w/]+)\.(?!py`|toml`)(\w+)`", text)
     assert len(named) > 20
     for path, name in named:
         assert hasattr(import_module(f"opcheck.{path.replace('/', '.')}"), name), (path, name)
