@@ -24,6 +24,7 @@ from opcheck.reference.evaluation import Evaluation
 _SPARE_REPEATS = 37
 # Big enough that a large case is not made of billions of tiny rows.
 _TILE_ELEMENTS = 2**12
+_FORWARD_SPREAD = 1.5
 
 
 def list_cases(op: Op, dtype: str, level: str) -> list[Case]:
@@ -101,7 +102,10 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     if not (tiling := _extend_tiling(reference)):
         return Verdict(status=Status.UNSUPPORTED, note="under these options, repeats would differ")
     tiled = [*filter(tiling.find_tile, reference.inputs), *reference.outputs]
-    largest = max(1, *(math.prod(reference.shape(name)) for name in tiled))
+    sizes = [max(math.prod(reference.shape(name)), 1) for name in tiled]
+    # Without gradients there is room for tensors that are a little smaller to pass the limit too.
+    least = max(sizes) / (1 if reference.case.grad_operands else _FORWARD_SPREAD)
+    largest = min(size for size in sizes if size >= least)
     counts = tiling.counts or tuple(n // largest + _SPARE_REPEATS for n in tiling.elements)
 
     small = parity.run(trial, backend)

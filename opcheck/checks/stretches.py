@@ -130,7 +130,9 @@ def _list_spreads(short: Evaluation, plain: Stretch) -> Iterator[Stretch]:
     choices = [dict.fromkeys(names, x) for names in (data, masks) if names for x in _FILLERS]
     for fillers in choices if data else [{}, *choices]:
         for indices in ([], *([name] for name in integers)):
-            yield replace(plain, is_spread=True, fillers=fillers, indices=frozenset(indices))
+            # With neither, only a mean of equal terms would fit, and that is a long sum.
+            if fillers or indices:
+                yield replace(plain, is_spread=True, fillers=fillers, indices=frozenset(indices))
 
 
 @ignore_float_errors

@@ -101,6 +101,12 @@ def test_an_offset_that_overflows_fails(op, kernel, tensor):
         assert "right by itself" in verdict.note
 
 
+def test_a_source_that_is_smaller_than_its_result_passes_the_limit_too():
+    [case] = CHECKS["large"].list_cases(OPS["index_select"], "float16", "full")
+    verdict = verdict_scaled_down(case, lambda x, dim, index: wrapped(x).index_select(dim, index))
+    assert "right by itself" in verdict.note
+
+
 def test_they_skip_visibly_where_memory_is_short(failure_of):
     failure = failure_of("tanh", torch.tanh, checks="large", level="full", dtypes="float16")
     assert [result.status for result in failure.results] == ["unsupported"] * 2

@@ -184,6 +184,8 @@ def stretches_of(words):
         "adaptive_max_pool2d:bfloat16:batch=1,channels=1,height=66597,width=1,output_size=3x4,"
         "long=height",
         "index_put:bfloat16:length=2,picks=132160,width=8,repeats=all,long=picks",
+        "embedding_bag:float32:bags=2,length=66597,rows=2,width=3,form=matrix,padding_idx=1,"
+        "long=length",
         "grouped_mm:float32:total=8,groups=66597,k=8,n=8,form=depth,load=empty,long=groups",
     ],
 )
