@@ -123,7 +123,9 @@ class _Chooser(PointBuilder):
             own = count if turn else min(2 * count, max(count, len(points) + len(_RUNGS)))
             found = [*islice(self._list_stretched(name, deck, turn, unfit), own)]
             for index, (case, stretch) in enumerate(found):
-                if index == 0 or is_unbounded(sizes[name]) or not stretch.is_spread:
+                is_cheap = max(x.size for x in case.operands.values()) <= _MAX_STRETCHED
+                is_likely = is_unbounded(sizes[name]) or not stretch.is_spread
+                if index == 0 or (is_likely and (is_cheap or self.is_full)):
                     yield case
                 kind = "indices" if stretch.indices else "sums" if stretch.is_spread else "elements"
                 key = f"{kind} {name} {min(index, _TOP_OPTIONS)}" if self.is_full else kind
