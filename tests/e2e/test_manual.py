@@ -21,11 +21,18 @@ from opcheck.cli import app
 from opcheck.core.files import finds
 from opcheck.core.known.file import load_issues
 from opcheck.runner.settings import resolve_options
-from tests.support.manual import EXAMPLE, README, ROOT, find_blocks, find_missing_lines
+from tests.support.manual import (
+    EXAMPLE,
+    README,
+    ROOT,
+    WRONG_EXAMPLE,
+    find_blocks,
+    find_missing_lines,
+)
 
 PAGES = [README, *sorted((ROOT / "docs").glob("*.md"))]
 MAX_WORDS = 15_000
-# The README's program needs a GPU, and its commands install. tests/gpu/test_readme.py runs the one.
+# The README's program needs a GPU, and its commands install. See tests/gpu/test_readme.py.
 WITH_PROGRAMS = [page for page in PAGES[1:] if {"python", "sh"} & dict(find_blocks(page)).keys()]
 
 
@@ -92,6 +99,8 @@ def test_the_readmes_program_is_the_example():
 
     shown = dict(find_blocks(README))["python"]
     assert list_statements(shown) == list_statements(EXAMPLE.read_text("utf-8"))
+    wrong = shown.replace(".contiguous()", "")
+    assert list_statements(wrong) == list_statements(WRONG_EXAMPLE.read_text("utf-8"))
 
 
 @pytest.fixture

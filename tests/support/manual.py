@@ -6,6 +6,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[2]
 README = ROOT / "README.md"
 EXAMPLE = ROOT / "examples" / "triton_softmax.py"
+WRONG_EXAMPLE = EXAMPLE.with_stem("triton_softmax_wrong")
 _NUMBER = r"-?\d+(?:,\d{3})*(?:\.\d+)?(?:e[-+]?\d+)?"
 
 
