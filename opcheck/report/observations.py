@@ -2,9 +2,10 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import cache
 
 from opcheck.cases.settings import split_setting
-from opcheck.core.case import format_setting
+from opcheck.core.case import Setting, format_setting
 from opcheck.core.result import UNCHECKED_STATUSES, Result, Status
 from opcheck.core.toggles import ANYWAY
 from opcheck.core.wording import abbreviate
@@ -119,11 +120,17 @@ def summarise_toggles(results: Sequence[Result]) -> list[ToggleEffect]:
     together: dict[tuple[str, str], list[Result]] = defaultdict(list)
     for result in results:
         if result.check == "toggles":
-            setting = split_setting(result.settings)[1]
+            setting = _parse_setting("".join(f",{result.settings}".partition(",+")[1:]))
             for toggle in setting:
                 (together if setting[1:] else alone)[toggle].append(result)
     effects = (ToggleEffect(key, alone[key], together[key]) for key in sorted({*alone, *together}))
     return [effect for effect in effects if effect.alone or effect.together]
+
+
+@cache
+def _parse_setting(words: str) -> Setting:
+    """Cached, since a run has few settings and many cases under each."""
+    return split_setting(words)[1]
 
 
 def _list_varying(result: Result) -> list[str] | None:

@@ -2,6 +2,7 @@
 
 from pathlib import Path
 
+from opcheck.core.collector import gc_disabled
 from opcheck.core.files.editable import open_atomically
 from opcheck.core.files.folder import (
     JUNIT_FILE,
@@ -24,12 +25,13 @@ from opcheck.report.page import render_page
 
 def publish(report: Report, folder: Path) -> None:
     """Write index.html, junit.xml and summary.md in a locked folder."""
-    grid = Grid(report)
-    texts = {
-        PAGE_FILE: render_page(report, grid),
-        JUNIT_FILE: render_junit(report, grid),
-        MARKDOWN_FILE: render_markdown(report),
-    }
+    with gc_disabled():  # each full collection would walk all the results
+        grid = Grid(report)
+        texts = {
+            PAGE_FILE: render_page(report, grid),
+            JUNIT_FILE: render_junit(report, grid),
+            MARKDOWN_FILE: render_markdown(report),
+        }
     require_replaceable(folder, texts)  # one may have appeared during the run
     for name, text in texts.items():
         with open_atomically(folder / name, "the report") as file:

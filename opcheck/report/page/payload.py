@@ -7,7 +7,6 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from opcheck.core.files.calls import get_call_name
 from opcheck.core.result import Result
 from opcheck.core.result_text import get_label, sort_worst_first
 from opcheck.core.wording import format_count
@@ -19,11 +18,11 @@ from opcheck.report.summary import NOT_RUN
 
 # For each op, backend and dtype, so many of the worst cases keep their pictures, beside examples.
 _MAX_PICTURES = 20
-_DETAILS = ("grades", "note", "known", "rerun", "observed", "counts", "find_seed", "explanation")
+_DETAILS = ("grades", "note", "known", "rerun", "observed", "counts", "find_seed", "call")
 
 
 def compress(value: object) -> str:
-    text = json.dumps(value, separators=(",", ":"))
+    text = json.dumps(value, separators=(",", ":"), check_circular=False)
     return b64encode(gzip.compress(text.encode(), compresslevel=6, mtime=0)).decode()
 
 
@@ -70,11 +69,14 @@ def _list_rows(
 ) -> Iterator[list[Any]]:
     pictured = set(map(id, sort_worst_first(r for r in results if r.findings)[:_MAX_PICTURES]))
     for result in results:
-        details = {key: value for key in _DETAILS if (value := getattr(result, key)) is not None}
-        details |= {"call": call} if (call := get_call_name(result)) else {}
-        details |= {"contract": repr(result.contract)} if result.contract else {}
-        details |= {"explained": repr(result.explained_by)} if result.explained_by else {}
-        details |= {"change": kind} if (kind := changes.get(id(result))) else {}
+        fields = vars(result)
+        details = {key: fields[key] for key in _DETAILS if fields.get(key) is not None}
+        if result.contract:
+            details["contract"] = repr(result.contract)
+        if result.explained_by:
+            details |= {"explained": repr(result.explained_by), "explanation": result.explanation}
+        if kind := changes.get(id(result)):
+            details["change"] = kind
         if (group := groups.get(id(result))) and group.results[0] is result:
             details["is_example"] = True
         if id(result) in pictured or "is_example" in details:
