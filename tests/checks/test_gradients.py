@@ -1,5 +1,7 @@
 """The checks `modes` and `second`, each against a fault that parity passes."""
 
+from contextlib import nullcontext
+
 import pytest
 import torch
 from torch.autograd.function import once_differentiable
@@ -125,3 +127,20 @@ def test_a_wrong_second_derivative_fails(failure_of, findings_of):
 def test_a_kernel_need_not_offer_second_derivatives(backward):
     results = opcheck.check("mul", product(backward), level="quick", **OPTIONS)
     assert {r.status for r in results if r.check == "second"} == {"unsupported"}
+
+
+@pytest.mark.parametrize(("error", "passes"), [(0, True), (1e-4, False)])
+def test_a_second_derivative_may_cancel_as_that_of_another_form_of_the_slope_does(error, passes):
+    class Tanh(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x.tanh()
+
+        @staticmethod
+        def backward(ctx, g):
+            (x,) = ctx.saved_tensors
+            return g * (4 * (2 * x).sigmoid() * (-2 * x).sigmoid() + error * (x - x.detach()))
+
+    with nullcontext() if passes else pytest.raises(opcheck.CheckFailed, match="FAIL"):
+        opcheck.check("tanh", Tanh.apply, dtypes="float32", checks="second")

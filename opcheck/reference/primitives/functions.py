@@ -12,8 +12,16 @@ from scipy import special
 from opcheck.core.arrays import Array, elementwise
 from opcheck.core.dtypes import zero_nonfinite
 from opcheck.core.errors import UsageError
-from opcheck.reference.engine import Value, Var, align, arithmetic, combine, with_output_vjps
-from opcheck.reference.primitives.allowances import either
+from opcheck.reference.engine import (
+    Value,
+    Var,
+    align,
+    arithmetic,
+    combine,
+    is_recording,
+    with_output_vjps,
+)
+from opcheck.reference.primitives.allowances import add_error, add_slope_error, either
 from opcheck.reference.primitives.choices import kink_vjp, where
 from opcheck.reference.primitives.ties import share_between
 
@@ -46,9 +54,20 @@ def _define(
         if terms:
             y = rounding.add_error(y, lambda: terms(x.samples[:1]))
         y = rounding.store(y, library=True, overwrite=True)
-        return with_output_vjps(y, (x, lambda g, y: g * slope(x, y)))
+        return with_output_vjps(y, (x, lambda g, y: g * _allow_other_form(slope(x, y), x)))
 
     return apply
+
+
+def _allow_other_form(slope: Value, x: Var) -> Value:
+    """Let a slope's own derivative err by a rounding of the slope, as that of another form does.
+
+    Of tanh's 4 * sigmoid(2x) * sigmoid(-2x), for one, it is a difference that cancels near zero.
+    """
+    if not (is_recording() and isinstance(slope, Var) and arithmetic().is_rounded):
+        return slope
+    size = zero_nonfinite(slope.samples[:1] / np.maximum(np.abs(x.samples[:1]), 1))
+    return add_slope_error(slope, x, add_error(Var(np.zeros_like(size)), lambda: size))
 
 
 def _log_gamma_terms(x: Array) -> Array:
