@@ -171,7 +171,9 @@ def sampling_filter(f: Fuzz, op: str) -> Arguments:
     tokens, words = f.sizes(2, 2)
     shares = np.where(f.numbers.random(tokens) < 0.2, 1, f.numbers.uniform(0.01, 1, tokens))
     limits = f.options(k=f.indices((tokens,), words + 1, "int32", 1), p=f.place(shares, "float32"))
-    return {"logits": f.tensor((tokens, words)), **limits}
+    # A row with NaN or +inf has no probabilities to cut by.
+    logits = f.tensor((tokens, words), lambda x: np.where(x < np.finfo("f2").max, x, 0))
+    return {"logits": logits, **limits}
 
 
 @generates("causal_conv1d")
