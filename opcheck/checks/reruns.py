@@ -211,8 +211,10 @@ class _Search:
             if _describe_operands(other) == _describe_operands(case):
                 reference = least.trial.evaluation
                 trial = Trial(reference.op, other, reference.seed, given=reference.inputs)
-                if _explains(parity.judge_outcome(trial, least.outcome), least.findings):
-                    return word
+                # Data that was drawn for one value may be invalid under another, as labels are.
+                with suppress(IndexError, ValueError):
+                    if _explains(parity.judge_outcome(trial, least.outcome), least.findings):
+                        return word
         return None
 
     def _make_case(self, words: Words, dtype: str) -> Case | None:

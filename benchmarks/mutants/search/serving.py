@@ -115,8 +115,8 @@ def paged(f: Fuzz, op: str) -> Arguments:
     f.is_differentiable = f.has_gradients = False
     (heads, key_heads, size), page = _heads(f), f.pick(1, 16, 16, 32, f.up_to(300))
     batch, kind = f.up_to(5), f.pick(f.dtype, f.dtype, *_FLOAT8)
-    [longest] = f.sizes(1, batch * key_heads * size / 32)
-    longest = min(longest, 2**22 // (batch * key_heads * size))
+    [longest] = f.sizes(1, batch * key_heads * size / 16)
+    longest = min(longest, f.pick(2**16, 2**17, 2**17, 2**19) // (batch * key_heads * size))
     columns = -(-longest // page)
     shape, writes = (batch * columns + 1, page, key_heads, size), op == "kv_cache_write"
     arguments = {name: _codes(f, shape, kind, writes) for name in ("key_cache", "value_cache")}
