@@ -223,7 +223,8 @@ class GivenCaseGenerator(CaseGenerator):
             yield from (longest | point for point in list_long_hard_points(self.space))
             yield from (longest | dict.fromkeys(self.layouts, view) for view in _LONG_VIEWS)
             if size.most > _LONG_SIZES[-1]:
-                yield self.small_sizes | {name: MANY_ROWS}
+                many = (own | {name: MANY_ROWS} for own in (self.small_sizes, self.minimum_sizes))
+                yield from islice(filter(self.make_case, many), 1)
 
     def _find_longest(self, name: str) -> Point:
         """Return a valid point with one long size. Inputs may be too large at the very longest."""

@@ -27,7 +27,7 @@ from opcheck.cases.given import (
     find_activations,
 )
 from opcheck.cases.space import Option, Params, Point, Size
-from opcheck.core.arrays import Shape
+from opcheck.core.arrays import LARGE_ELEMENTS, Shape
 from opcheck.core.case import Arguments, Case, format_value, name_outputs
 from opcheck.core.dtypes import ALL_DTYPES, FORMATS, NARROW_DTYPES
 from opcheck.core.errors import DoesNotFit, Unmodelled, UsageError
@@ -236,8 +236,9 @@ class TorchReference:
         if not is_many or 2 * usual.usual >= MANY_ROWS:
             return True
         shorter = point | {name: usual.round_up(MAX_SIZE // 4)}
-        room = MAX_GROWN * shorter[name] / point[name]
-        tried = self._try_point(dtype, shorter, room)
+        # Without a GPU, a large case takes longer than all the others together.
+        room = MAX_GROWN if self.device.type == "cuda" else LARGE_ELEMENTS
+        tried = self._try_point(dtype, shorter, room * shorter[name] / point[name])
         if not tried or tried[1].seen.total() > 2 * self.first_run.seen.total():
             return False
         half = point | {name: usual.round_up(MAX_SIZE // 8)}
