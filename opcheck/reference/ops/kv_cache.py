@@ -153,7 +153,9 @@ class _Pages(NamedTuple):
 def _allocate_pages(lengths: Shape, page_size: int, shares_prefix: bool) -> _Pages:
     """Deal shuffled pages to the sequences. Entries past a length name a page that none uses."""
     counts = -(-np.array(lengths, int) // page_size)
-    is_owned = np.arange(counts.max(initial=0) + 1) < counts[:, None]
+    # Equal sequences leave the table no spare column, so that they may fill it to the last slot.
+    is_full = len(set(lengths)) == 1 and lengths[0] > 0
+    is_owned = np.arange(counts.max(initial=0) + (not is_full)) < counts[:, None]
     order = np.random.default_rng(lengths).permutation(counts.sum() + _SPARE_PAGES)
     tables = np.full(is_owned.shape, order[-1])
     tables[is_owned] = order[: counts.sum()]
