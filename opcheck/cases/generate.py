@@ -87,12 +87,26 @@ class CaseGenerator(PointBuilder):
             "edge sizes": [{name: n} for name, s in sizes for n in _QUICK_SIZES if s.allows(n)],
             "long": [self.resize(name, min(s.most, _LONG)) | self.same_sign for name, s in sizes],
             "options and views": self.cover(self.options | self.crossed_layouts, "quick"),
+            "optional tensors": self._list_optional_tensors(),
             "patterns": [self.grow_for_pattern({"values": values}) for values in self.patterns],
             "isolated options": self.isolated_options,
             "bulk": [self.grow({}, self.space.bulk // 8)],
             "stacked": list(stack_triggers(self, "quick", rounds, {}, self._gradient_mix)),
             **(self._cover_dtype_independent_faults() if self.is_primary_dtype else {}),
         }
+
+    def _list_optional_tensors(self) -> list[Point]:
+        """Bring in each tensor that the usual call lacks, with no view that a kernel may refuse."""
+        seen: set[str] = set()
+        points = []
+        for point in ({}, *({name: x} for name, own in self.options.items() for x in own[1:])):
+            if not (case := self.make_case(point)):
+                continue
+            judged = {*case.grad_operands, *(n for n, o in case.operands.items() if o.is_state)}
+            if new := {name.partition(".")[0] for name in judged} - seen:
+                seen |= new
+                points.append(point)
+        return points
 
     def _cover_dtype_independent_faults(self) -> dict[str, list[Point]]:
         """Aim at faults that are likely to be the same in every dtype."""

@@ -5,7 +5,7 @@ noise sample: the same computation with simulated rounding. A value that no roun
 has sample 0 alone.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import ClassVar
 
 import numpy as np
@@ -93,8 +93,11 @@ class Arithmetic:
         """Add the error of one float32 (or float64) rounding of a number as large as `scale`."""
         return x
 
-    def spread_error(self, x: Array) -> Array:
-        """Under the `imprecise` budget, give each element the error of a typical one."""
+    def spread_error(self, x: Array, factors: Sequence[Array] = ()) -> Array:
+        """Under the `imprecise` budget, give each element the error of a typical one.
+
+        factors: the tensors that `x` sums products of. One such product is the least that counts.
+        """
         return x
 
     def perturb(self, x: Array) -> Array:

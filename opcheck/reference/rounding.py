@@ -25,7 +25,7 @@ What a sample does, with u the unit roundoff:
 """
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property, lru_cache, partial
 from random import Random
@@ -312,13 +312,17 @@ class Rounded(Arithmetic):
         factor = x[:1] if relative else 1.0
         return self._round(x, grids.find_error_step, size, factor, self.compute.unit)
 
-    def spread_error(self, x: Array) -> Array:
+    def spread_error(self, x: Array, factors: Sequence[Array] = ()) -> Array:
         self.allow_other_terms()
-        if self.slack == 1 or not (finite := np.abs(x[0][np.isfinite(x[0])])).size:
+        if self.slack == 1:
+            return x
+        # Where every tap meets padding the result is zero, and an FFT's error is not.
+        term = math.prod(map(_find_mean_size, factors)) if factors else 0
+        if not (size := max(_find_mean_size(x), term)):
             return x
         # Under TF32 it is the transformed operands that are rounded, so that error is spread too.
         coarser = max(self.matmul_input.unit / self.compute.unit, 1) if self.matmul_input else 1
-        return self.add_error(x, lambda: np.full_like(x[:1], finite.mean() * coarser))
+        return self.add_error(x, lambda: np.full_like(x[:1], size * coarser))
 
     def perturb(self, x: Array) -> Array:
         if len(x) == 1:
@@ -494,6 +498,12 @@ def _is_front_loaded(a: Array, b: Array) -> bool:
     return a.shape[-1] > FIRST_RUN and not (
         any_nonzero(a[..., rest]) or any_nonzero(b[..., rest, :])
     )
+
+
+def _find_mean_size(x: Array) -> float:
+    """Return the mean magnitude of the finite exact values."""
+    finite = np.abs(x[0][np.isfinite(x[0])])
+    return float(finite.mean()) if finite.size else 0
 
 
 def _count_parts(results: int, to_fill: bool) -> int:

@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 
 import opcheck
-from opcheck.checks.shares import SHARES, group_by_kind
+from opcheck.checks import CHECKS
+from opcheck.checks.shares import SHARES, group_by_kind, take_shares
 from opcheck.core.options import Options
+from opcheck.runner.catalogue import load_catalogue
 from opcheck.runner.plan import Item, make_plan
 
 OPS = ["add", "layer_norm", "max_pool2d", "dropout"]
@@ -87,3 +89,18 @@ def test_a_run_looks_for_such_a_known_issue_too(command, signs_backend, tmp_path
     assert (run.status, run.statuses) == (0, {"pass"}), run.output
     run = command("opcheck", "run", "-b", signs_backend("{'neg': np.negative}"), *selection)
     assert (run.status, "tail no longer occurs" in run.output) == (1, True)
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "tensor"),
+    [
+        ("adam", "float64", "max_exp_avg_sqs"),
+        ("scaled_dot_product_attention", "float16", "attn_mask"),
+    ],
+)
+def test_each_share_has_an_optional_tensor_with_no_view_that_a_kernel_may_refuse(op, dtype, tensor):
+    op = load_catalogue()[op]
+    cases = [("parity", case) for case in CHECKS["parity"].list_cases(op, dtype, "quick")]
+    plain = [case for _, case in take_shares(op, dtype, cases) if "@" not in case.id]
+    judged = (n for c in plain for n, o in c.operands.items() if o.is_state or n in c.grad_operands)
+    assert tensor in {name.partition(".")[0] for name in judged}

@@ -12,10 +12,10 @@ from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling, batched
 from opcheck.reference.definition import op
-from opcheck.reference.engine import Patch, Var, add_patches, arithmetic, map_gradient
+from opcheck.reference.engine import Patch, Var, add_patches, arithmetic
 from opcheck.reference.ops.common import get_init_scale, get_narrower_float, make_spatial_sizes
 from opcheck.reference.ops.products import VALUES
-from opcheck.reference.primitives.allowances import or_nan, or_nan_gradient, spread_error
+from opcheck.reference.primitives.allowances import or_nan, or_nan_gradient, spread_product
 from opcheck.reference.primitives.shapes import pad, stack
 from opcheck.reference.primitives.windows import PerAxis, per_axis
 
@@ -143,7 +143,7 @@ def convolve(
     else:
         widths = [(margin, margin) for margin in per_axis(padding, rank)]
     nonfinite = _find_nonfinite(input)
-    input, weight = map_gradient(input, spread_error), map_gradient(weight, spread_error)
+    input, weight, spread = spread_product(input, weight)
     x = pad(input, widths).moveaxis(0, 1)
     weight = or_nan_gradient(weight, np.array(nonfinite.any()))
     windows = [
@@ -154,7 +154,7 @@ def convolve(
     extents, terms = columns.shape[3:], inputs * math.prod(kernel)
     filters = weight.reshape(groups, outputs // groups, terms)
     y = filters @ columns.reshape(groups, terms, batch * math.prod(extents))
-    y = spread_error(y).reshape(outputs, batch, *extents).moveaxis(0, 1)
+    y = spread(y).reshape(outputs, batch, *extents).moveaxis(0, 1)
     y = y if bias is None else y + bias.reshape(outputs, *[1] * rank)
     return or_nan(y, nonfinite)
 

@@ -48,6 +48,27 @@ def spread_error(x: Var) -> Var:
     return Var(arithmetic().spread_error(x.samples), (x, spread_error))
 
 
+def spread_product(input: Var, weight: Var) -> tuple[Var, Var, Callable[[Var], Var]]:
+    """Spread the errors of a convolution and of its gradients, even where those are all zero.
+
+    Returns the operands to use, and the function to pass their product through.
+    """
+    upstream: list[Array] = []
+
+    def spread(x: Var, *factors: Array) -> Var:
+        return Var(arithmetic().spread_error(x.samples, factors), (x, spread_error))
+
+    def note(g: Var) -> Var:
+        upstream[:] = [g.samples]
+        return g
+
+    return (
+        map_gradient(input, lambda g: spread(g, weight.samples, *upstream)),
+        map_gradient(weight, lambda g: spread(g, input.samples, *upstream)),
+        lambda y: map_gradient(spread(y, input.samples, weight.samples), note),
+    )
+
+
 def add_slope_error(y: Var, x: Var, rounded: Var) -> Var:
     """Add the rounding error of `rounded` to the derivative of `y` by `x`."""
     error = Var(rounded.samples - rounded.samples[:1])

@@ -1,4 +1,4 @@
-"""What underflows inside a sound kernel raises no alarm on any seed, and hides no real fault."""
+"""What a sound kernel loses near zero raises no alarm on any seed, and hides no real fault."""
 
 import math
 
@@ -91,3 +91,15 @@ def test_a_nan_query_that_sees_no_key_has_any_of_three_logsumexps(empty, status)
     assert np.isneginf(lse).any()
     answer = {"lse": np.where(np.isneginf(lse), empty, lse).astype(np.float32)}
     assert trial.judge.verdict(answer, Precision()).status == status
+
+
+@pytest.mark.parametrize(("leak", "status"), [(2e-17, "imprecise"), (1e-9, "fail")])
+@pytest.mark.parametrize("tensor", ["output", "grad.input", "grad.weight"])
+def test_an_fft_may_leak_into_a_convolution_whose_taps_all_meet_padding(tensor, leak, status):
+    trial = trial_of(
+        "conv1d:float64:batch=1,inputs=1,outputs=4,width=1,kernel=2,padding=1,dilation=3,"
+        "groups=multiplier,bias=false"
+    )
+    zeros = trial.evaluation.exact(tensor)
+    assert not zeros.any()
+    assert trial.judge.verdict({tensor: zeros + leak}, Precision()).status == status
