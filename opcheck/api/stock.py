@@ -1,5 +1,6 @@
 """Says how PyTorch's own kernel does on the cases that a user's kernel fails."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 from opcheck.backends.base import Backend
@@ -37,7 +38,9 @@ class StockKernels:
 
     def review(self, case: Case, failure: Result) -> Result:
         """Return the failure with a line on how PyTorch does, if that has a kernel for its case."""
-        line = None if _OWN in (failure.note or "") else self._compare(case, failure)
+        line = None
+        with suppress(Exception):  # nothing that goes wrong here may lose the failure
+            line = None if _OWN in (failure.note or "") else self._compare(case, failure)
         return replace(failure, note="\n".join(filter(None, [failure.note, line])) or None)
 
     def _find_issues(self, failure: Result) -> list[KnownIssue]:

@@ -9,6 +9,7 @@ from opcheck.causes.least import VIEW, Words
 
 # A condition is named only if so many cases would share it by chance less often than this.
 _COINCIDENCE = 0.02
+_MANY = 16
 _MAX_CONDITIONS, _MAX_VALUES = 3, 3
 DTYPE = "dtype"
 _TILES = [2**k for k in range(1, 13)]
@@ -27,6 +28,7 @@ class Test(Enum):
     AT_LEAST = auto()
     AT_MOST = auto()
     TAIL = auto()
+    PADDED = auto()
     MULTIPLE = auto()
 
 
@@ -77,6 +79,8 @@ def find_shared(
 
     def is_telling(condition: Condition, passed: Sequence[Sample]) -> bool:
         left = count_left(condition, passed)
+        if condition.test is Test.AT_LEAST and not left and len(passed) >= _MANY:
+            return True  # as when a large call fails, and all its smaller versions pass
         chance = ((count + left) / (count + len(passed))) ** count
         return left < len(passed) and (condition[:2] in shown or chance < _COINCIDENCE)
 
@@ -87,7 +91,9 @@ def find_shared(
         alike = [sample for sample in passed if dtype.holds(sample.words)]
         if not (telling := [each for each in candidates if is_telling(each, alike)]):
             break
-        telling = [each for each in telling if each[:2] in shown] or telling
+        # Reruns at whole tiles cannot tell a tail from a block that is padded to a power of two.
+        if proven := [each for each in telling if each[:2] in shown]:
+            telling = proven + [each for each in telling if each.test is Test.PADDED]
         chosen.append(best := min(telling, key=partial(count_left, passed=alike)))
         passed = [sample for sample in passed if best.holds(sample.words)]
     if is_telling(dtype, passed):
@@ -143,5 +149,7 @@ def _list_size_conditions(key: str, lengths: list[int]) -> Iterator[Condition]:
     yield make(Test.AT_LEAST, f"{key} >= {least}", least, lambda n: n >= least)
     if tile := next((m for m in _TILES if all(n % m for n in lengths)), 0):
         yield make(Test.TAIL, f"{key} % {tile} != 0", tile, lambda n: n % tile)
+    if all(n & (n - 1) for n in lengths):
+        yield make(Test.PADDED, f"{key} != 2^k", 0, lambda n: n & (n - 1))
     if step := next((m for m in reversed(_TILES) if not any(n % m for n in lengths)), 0):
         yield make(Test.MULTIPLE, f"{key} % {step} == 0", step, lambda n: not n % step)

@@ -59,7 +59,8 @@ def find_unwritten_state(least: LeastCase) -> Cause | None:
 def find_lost_sum(least: LeastCase) -> Cause | None:
     if not (copied := least.reruns.copied) or least.pattern.form or not least.is_gross:
         return None
-    if not least.reruns.tensors[0].startswith(GRADIENT):
+    # At a tie, one element may get all of a gradient that it should share.
+    if least.list_needs(Role.VALUES) or not least.reruns.tensors[0].startswith(GRADIENT):
         return None
     evidence = f"Each wrong element is one element of {copied}, and should be a sum of several."
     advice = "Where indices repeat or windows overlap, add atomically."

@@ -10,6 +10,7 @@ from opcheck.core.result import Finding, Result, Status
 
 # These checks hold every case to the reference. Others may pass a kernel that is always wrong.
 _JUDGING = ("parity", "long", "large")
+_ENOUGH = 32
 
 
 class Failures:
@@ -42,6 +43,10 @@ class Failures:
         return next(filter(None, map(_find_main, self.results))).tensor
 
     @cached_property
+    def symptoms(self) -> set[str]:
+        return {finding.kind[1] for result in self.results for finding in result.findings}
+
+    @cached_property
     def tensors(self) -> list[str]:
         return list(dict.fromkeys(f.tensor for result in self.results for f in result.findings))
 
@@ -55,7 +60,8 @@ class Failures:
         """The names of the sizes. Unless they are recorded, the numbers that every id has."""
         if recorded := next((r.reruns for r in self.results if r.reruns), None):
             return recorded.sizes
-        every = [parse_settings(result.settings) for result in (*self.results, *self.others)]
+        some = (*self.results[:_ENOUGH], *self.others[:_ENOUGH])
+        every = [parse_settings(result.settings) for result in some]
         return [key for key in every[0] if all(words.get(key, "").isdecimal() for words in every)]
 
     @cached_property

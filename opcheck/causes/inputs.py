@@ -79,14 +79,16 @@ def find_nonfinite(least: LeastCase) -> Cause | None:
     """Find why NaN or infinity stands for a number, or the other way round."""
     form, inputs = least.pattern.form, least.reruns.inputs
     if form is Form.LOST_NONFINITE:
-        return _NONFINITE
+        # On the usual call, an infinity that is wanted is an op's own mask.
+        return _NONFINITE if least.reruns.needs else OPEN
     if form is Form.UNSATURATED:
         return _UNSATURATED
     if form not in (Form.NAN, Form.INFINITY):
         return None
     if Inputs.NONFINITE in inputs and not least.passing_dtypes:
         return _NONFINITE
-    if Inputs.LARGE in inputs or Inputs.TINY in inputs or least.passing_dtypes:
+    has_more_range = least.dtype != "bfloat16" and least.passing_dtypes
+    if Inputs.LARGE in inputs or Inputs.TINY in inputs or has_more_range:
         return _UNDERFLOW if Inputs.TINY in inputs else _OVERFLOW
     return _ZEROS if Inputs.ZEROS in inputs and least.list_needs(Role.VALUES) else OPEN
 

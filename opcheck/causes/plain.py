@@ -55,6 +55,8 @@ def describe_symptom(failures: Failures, symptom: str) -> Cause | None:
 
 
 def _with_symptom(failures: Failures, *symptoms: str) -> list[Result]:
+    if failures.symptoms.isdisjoint(symptoms):
+        return []
     return [r for r in failures.results if any(f.kind[1] in symptoms for f in r.findings)]
 
 

@@ -24,6 +24,7 @@ _NEAR_ZERO = 1 / 8
 # As normalised errors: a few steps of float32, and of bfloat16.
 _LAST_BITS, _FEW_STEPS = 2.0**-17, 2.0**-4
 _MANY = 8
+_TOO_NARROW = "Look for a value that is stored, summed or compared in too narrow a type."
 _SYSTEMATIC = (
     Form.CLAMPED,
     Form.WRAPPED,
@@ -49,7 +50,10 @@ def list_fits(result: Result) -> tuple[Fit, ...] | None:
 def find_precision(failures: Failures) -> Cause | None:
     """Return the precision whose errors are like these in size, spread and place, if any is."""
     tried = [(r, fits) for r in failures.results if (fits := list_fits(r)) is not None]
-    tried = [(r, fits) for r, fits in tried if any(f.symptom == "value" for f in r.findings)]
+    finite = {id(r) for r in failures.results if any(f.symptom == "value" for f in r.findings)}
+    if 2 * len(finite) < len(failures.results):
+        return None
+    tried = [(r, fits) for r, fits in tried if id(r) in finite]
     alike = [fits for r, fits in tried if any(x.is_alike for x in fits) and not _is_systematic(r)]
     unfit = sum(not fits for _, fits in tried)
     if 2 * len(alike) <= len(tried) or unfit > _MOST_UNFIT * len(tried):
@@ -69,12 +73,11 @@ def find_precision(failures: Failures) -> Cause | None:
 def find_narrow_step(least: LeastCase) -> Cause | None:
     """Find a step that is less precise than the rest. No declared precision would be true of it."""
     pattern, is_16_bit = least.pattern, least.dtype in HALF_DTYPES
-    advice = "Look for a value that is stored, summed or compared in too narrow a type."
+    advice = _TOO_NARROW
     if pattern.form is Form.SMOOTH and not least.passing_dtypes:
         return None
     if pattern.held_by and not (least.is_gross or least.list_needs(Role.DTYPE)):
-        evidence = f"Every wrong element is exactly a number of {pattern.held_by}."
-        return Cause(Kind.PRECISION, f"it goes through {pattern.held_by}", evidence, advice)
+        return _describe_type(pattern.held_by)
     error = pattern.error or 1
     if pattern.form is Form.MOVED and error < _LAST_BITS:
         evidence = "It takes values that differ only in their last bits for equal."
@@ -114,6 +117,17 @@ def _has_both_signs(patterns: Sequence[Pattern]) -> bool:
     return abs(fmean(pattern.above or 0 for pattern in patterns) - 1 / 2) < 1 / 3
 
 
+def find_narrower_type(failures: Failures) -> Cause | None:
+    """Find a narrower type that holds the wrong elements of most failures."""
+    held = [p.held_by for p in failures.patterns if p.held_by and (p.error or 1) < _FEW_STEPS]
+    return _describe_type(held[0]) if 2 * len(held) > len(failures.patterns) else None
+
+
+def _describe_type(dtype: str) -> Cause:
+    evidence = f"Every wrong element is exactly a number of {dtype}."
+    return Cause(Kind.PRECISION, f"it goes through {dtype}", evidence, _TOO_NARROW)
+
+
 def find_rounding(least: LeastCase) -> Cause | None:
     """Find results that are the neighbours of the right ones."""
     pattern = least.pattern
@@ -133,6 +147,8 @@ def _is_systematic(result: Result) -> bool:
     # Where every partial sum is exact, an error is a lost term.
     if "=cancelling" in result.settings:
         return True
+    if any("fast accumulation" in fit.words for fit in result.fits or ()):
+        return False  # tensor cores truncate, which shrinks every result alike
     return any(finding.pattern and _is_biased(finding.pattern) for finding in result.findings)
 
 

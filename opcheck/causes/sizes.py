@@ -40,10 +40,15 @@ def find_tail(least: LeastCase) -> Cause | None:
 
 def find_tail_of_all(failures: Failures) -> Cause | None:
     """Find a tail that the plainest call has, or that alone sets many failures apart."""
+    shared = failures.shared
+    padded = [condition.key for condition in shared.conditions if condition.test is Test.PADDED]
+    if padded and shared.passing <= shared.failing:
+        evidence = f"It is right where {padded[0]} is a power of two."
+        advice = "Check what the masked lanes of a block hold: -inf for a maximum, 0 for a sum."
+        return Cause(Kind.SIZE, f"it mishandles the padding of {padded[0]}", evidence, advice)
     plain = (least for least in failures.least if not least.list_needs(*_OTHER_ROLES))
     if cause := next(filter(None, map(find_tail, plain)), None):
         return cause
-    shared = failures.shared
     tests = [condition.test for condition in shared.conditions]
     if tests == [Test.TAIL] and not (failures.least or shared.passing):
         return _describe_tail(shared.conditions[0].key, shared.conditions[0].number)

@@ -82,6 +82,7 @@ _RULES: Sequence[Callable[[Failures], Cause | None]] = (
     # Without reruns, as for large cases and old results, only what the cases share is left.
     options.find_shared_mode,
     inputs.find_shared_values,
+    precision.find_narrower_type,
     sizes.find_shared_size,
     sizes.find_wrong_end,
     options.find_shared_option,

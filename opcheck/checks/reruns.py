@@ -60,18 +60,23 @@ class Rerunner:
         case, space = trial.case, trial.evaluation.op.space
         if verdict.explained_by and verdict.explained_by.to_json().keys() - _GUESSES:
             return None  # reruns have shown its cause already
+        if _is_in_space(trial) and not self._allows(case):
+            return None
         findings = [finding for finding in verdict.findings if finding.symptom in _SYMPTOMS]
         words = _split(case)
-        earlier = self._needs[kernel, case.op, case.dtype, findings[0].kind[1] if findings else ""]
+        is_special = case.graph or case.invalid or case.large or case.long
+        # A case that cannot be rerun must not stand in for those that can.
+        symptom = findings[0].kind[1] if findings and not is_special and _is_cheap(case) else None
+        earlier = self._needs[kernel, case.op, case.dtype, symptom]
         is_familiar = len(earlier) >= _ALWAYS and any(needs <= {*words} for needs in earlier)
         if is_familiar or len(earlier) >= _AT_MOST:
             return None
         usual = space.usual if _is_in_space(trial) else case.params
         found = Reruns({name: format_value(x) for name, x in usual.items()}, tuple(case.sizes))
-        is_special = case.graph or case.invalid or case.large or case.long
-        if findings and not is_special and _is_cheap(case):
+        if symptom:
             search = _Search(trial, findings[0], backend, self._allows)
-            with suppress(_Crashed):
+            # A reference may refuse a changed call in any way, and that must not lose the failure.
+            with suppress(Exception):
                 found = search.run(found)
         needs = {word for word, role in found.needs.items() if role is not Role.SIZE}
         earlier.append(needs if found.least is not None else {*words})

@@ -169,7 +169,7 @@ def test_layouts_are_tried_and_the_given_strides_are_kept(compare_failure):
     def flat(x):
         return x.as_strided(x.shape, (x.shape[1], 1)).exp()
 
-    assert "@" in str(compare_failure(flat, torch.exp, normal(4, 6))).splitlines()[2]
+    assert "strides of input0 are ignored" in str(compare_failure(flat, torch.exp, normal(4, 6)))
 
 
 def test_the_usual_checks_run(compare_failure, findings_of):

@@ -131,6 +131,24 @@ def test_a_sum_that_skips_its_last_tile_names_the_tile(compare_failure):
     assert group.shared == "every failing case has cols % 64 != 0, and every such case fails"
 
 
+def test_a_block_that_is_padded_with_zeros(compare_failure):
+    def padded(x):
+        cols = x.shape[-1]
+        return F.pad(x, (0, 2 ** (cols - 1).bit_length() - cols)).softmax(-1)[..., :cols]
+
+    options = {"sizes": {"cols": 1024}, "gradients": False, "checks": "parity"}
+    x = normal(4, 1024, dtype=torch.bfloat16)
+    [group] = find_groups(compare_failure(padded, softmax, x, **options))
+    assert group.shared.startswith("every failing case has cols != 2^k")
+    assert group.headline == "it mishandles the padding of cols"
+
+
+def test_an_error_in_the_search_for_a_cause_loses_no_failure(failure_of, monkeypatch):
+    monkeypatch.setattr("opcheck.checks.reruns.WrongElements", None)
+    failure = failure_of("neg", torch.abs, dtypes="float32", where="*:rows=5,cols=19", **QUICK)
+    assert "output: got " in str(failure)
+
+
 def test_an_ignored_option_is_named_with_the_value_that_is_used(failure_of):
     def leaky_relu(input, negative_slope=0.01):
         return F.leaky_relu(input)

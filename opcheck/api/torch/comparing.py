@@ -199,8 +199,10 @@ def _run_comparison(
         try:
             results = run_checks(plan, backend, options, call, not_run, schedule)
         except CheckFailed as failure:
-            # Only the cases that the message shows need their hard inputs explained.
-            failed = [result.id for result in failure.results if f"{result.id}\n" in str(failure)]
+            failed = [result.id for result in failure.results if result.fails(options.strict)]
+            # If ordinary inputs fail too, only the cases that are shown need explaining.
+            if not all(hard.explain([each]) for each in failed):
+                failed = [each for each in failed if f"{each}\n" in str(failure)]
             hints = [*hard.explain(failed), *state.hints, *_describe_modes(kernel, reference)]
             failure.args = ("\n\n".join([str(failure), *hints]),)
             raise
