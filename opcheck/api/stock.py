@@ -67,8 +67,8 @@ class StockKernels:
             return f"{_OWN} passes this case"
         if not wrong:
             return None
-        known = f" (its known fault {wrong[0].known})" if wrong[0].known else ""
-        return f"{_OWN} fails this case too, with other results{known}"
+        fault = f" (its known fault {wrong[0].known})" if wrong[0].known else ""
+        return f"{_OWN} fails this case too, with other results{fault}"
 
 
 def _gives_the_same(stock: Result, failure: Result) -> bool:

@@ -44,7 +44,7 @@ def list_fits(result: Result) -> tuple[Fit, ...] | None:
     if result.fits is not None or _NOTED_NONE in note:
         return result.fits or ()
     is_dense = any(_is_dense(*f.picture.count_wrong(1 / 4)) for f in result.findings if f.picture)
-    return tuple(Fit(*found, is_dense) for found in _NOTED_FIT.findall(note)) or None
+    return tuple(Fit(words, text, is_dense) for words, text in _NOTED_FIT.findall(note)) or None
 
 
 def find_precision(failures: Failures) -> Cause | None:

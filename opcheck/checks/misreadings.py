@@ -57,8 +57,8 @@ def find_unread(
     def is_unread(name: str, axis: int, first: int) -> bool:
         halved = _halve_from(reference.inputs[name], axis, first)
         other = execute(reference.call.with_buffers({name: halved}))
-        pair = (Outcome(outputs=each.outputs) for each in (outcome, other))
-        return not (other.error or describe_differences(*pair, reference.call))
+        ours, theirs = (Outcome(outputs=each.outputs) for each in (outcome, other))
+        return not (other.error or describe_differences(ours, theirs, reference.call))
 
     def is_needed(name: str, axis: int, first: int) -> bool:
         other = _with_input(trial, name, _halve_from(reference.inputs[name], axis, first))

@@ -1,6 +1,6 @@
 """Finds what the wrong elements of a tensor have in common, such as one factor."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -66,8 +66,8 @@ def find_pattern(
 ) -> Pattern:
     """Describe the elements that `wrong` marks. `worst` is the index of one of them."""
     piece = budget.cut(index := _choose_window(got.shape, worst))
-    parts = (to_float64(to_host(x)) for x in (piece.take(got), piece.exact, piece.allowed))
-    window = _Window(*map(np.atleast_1d, parts), np.atleast_1d(to_host(wrong[index])))
+    parts = [to_float64(to_host(x)) for x in (piece.take(got), piece.exact, piece.allowed)]
+    window = _Window(*map(np.atleast_1d, [*parts, to_host(wrong[index])]))
     share = _round(np.count_nonzero(wrong) / wrong.size, 3)
     own, exact = window.got[window.wrong], window.exact[window.wrong]
     if not own.size:
@@ -189,6 +189,6 @@ def _find_narrower_type(got: Array, exact: Array, dtype: str) -> str | None:
     return None
 
 
-def _round(value: float, digits: int) -> float:
+def _round(value: Any, digits: int) -> float:
     """Return a finite number of so many digits."""
     return float(f"{np.clip(np.nan_to_num(value), -ERROR_CAP, ERROR_CAP):.{digits}g}")

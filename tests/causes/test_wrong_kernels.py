@@ -138,7 +138,7 @@ def test_a_block_that_is_padded_with_zeros(compare_failure):
 
     options = {"sizes": {"cols": 1024}, "gradients": False, "checks": "parity"}
     x = normal(4, 1024, dtype=torch.bfloat16)
-    [group] = find_groups(compare_failure(padded, softmax, x, **options))
+    group = find_groups(compare_failure(padded, softmax, x, **options))[0]
     assert group.shared.startswith("every failing case has cols != 2^k")
     assert group.headline == "it mishandles the padding of cols"
 
