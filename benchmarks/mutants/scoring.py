@@ -135,6 +135,8 @@ class Scorer:
         if earlier := next(filter(None, map(self._mutant.caught.get, below)), None):
             return earlier
         for (harness, check, case), death in self._take_steps(level, self.list_cases(level)):
+            if death == HANGS:  # it may only be slow, and a run would wait far longer than we do
+                continue
             fails = death or harness.result(self.backend, check, case).fails()
             if fails and not harness.result(self.original, check, case).fails():
                 return f"{check}:{case.id}" + (f" ({death})" if death else "")

@@ -50,7 +50,8 @@ def convolution(f: Fuzz, op: str) -> Arguments:
         image = [max(n, r + 1 - 2 * p) for n, r, p in zip(image, reach, padding, strict=True)]
         if "stride" not in options and f.chance(0.3):
             options["padding"] = f.pick("same", "same", "valid")
-    x = f.tensor((batch, groups * into, *image)[f.chance(0.1) :])
+    # As the catalogue has it, an input that is not finite may spoil its whole sample.
+    x = f.tensor((batch, groups * into, *image)[f.chance(0.1) :], is_finite=True)
     options |= f.options(bias=f.tensor((groups * out,))) | (
         {"groups": groups} if groups > 1 else {}
     )

@@ -179,14 +179,19 @@ class Probe:
         """What the range and rounding of float32 explain, though an original may be free of it."""
         return self._answer(self._forward(dtype=torch.float32))
 
+    @cached_property
+    def _has_finite_inputs(self) -> bool:
+        return all(np.isfinite(b.view().astype(float)).all() for b in self._buffers.values())
+
     def _errors(self, name: str, got: Array) -> Array:
-        """By element. One that has no gradient, or that overflows as it should, has none."""
+        """By element. One that has no gradient has none, and an overflow may give inf or NaN."""
         exact, x = (self._exact or {})[name], self._widen(name, got)
         if x.dtype.kind in "iub":
             return np.asarray(x != exact, float)
         errors = np.where(_is_equal(x, exact.astype(got.dtype)), 0, abs(x - exact))
-        if name.startswith("gradient"):
-            errors = np.where(np.isfinite(exact), errors, 0)
+        if name.startswith("gradient") or self._has_finite_inputs:
+            is_defined = np.isfinite(exact) | (np.isfinite(x) & (not name.startswith("gradient")))
+            errors = np.where(is_defined, errors, 0)
         return np.nan_to_num(errors, nan=np.inf, posinf=np.inf)
 
     def _is_right(self, good: Tensors) -> bool:
