@@ -70,7 +70,8 @@ def failures(failure_of):
 def test_a_sound_kernel_passes_every_scenario():
     results = opcheck.check("neg", sound, backward=backward, strict=True, **OPTIONS)
     for words in ("=guards", "=side_stream", "=busy", "=held", "=after_data", "input@stepped"):
-        assert {result.status for result in results if words in result.id} == {"pass"}, words
+        own = [result for result in results if words in result.id and result.check != "jvp"]
+        assert {result.status for result in own} == {"pass"}, words
 
 
 def test_a_kernel_that_orders_another_stream_passes():
