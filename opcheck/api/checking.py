@@ -80,6 +80,9 @@ def check(
         and "large".
     extensions: also make the calls that go beyond PyTorch's signature.
     strict: `imprecise` results fail too.
+    level: "quick", "standard" or "full".
+    seed: seeds the data.
+    contract: an `opcheck.Contract`, which says what the kernel demands and may destroy.
     """
     __tracebackhide__ = True
     require("library for arrays=", arrays, ["torch", *_LIBRARIES])

@@ -1,4 +1,10 @@
-"""Saves and loads a block: its graphs as JSON, and its parameters and state as safetensors."""
+"""Saves and loads a block: its graphs as JSON, and its parameters and state as safetensors.
+
+The JSON has `format`, `name`, `dtype`, the `sha256` of the safetensors file, `tensors`, and the
+graphs `training` and, if it differs, `inference`. A graph has `nodes`, each with `name`, `op` and
+`arguments`, and `outputs`. Among arguments, {"tensor": "split_1.0"} is a tensor, and {"float":
+"-inf"} a number that JSON lacks. Loading traces the nodes again, and runs no code.
+"""
 
 import hashlib
 import json

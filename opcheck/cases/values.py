@@ -1,4 +1,20 @@
-"""Draws ordinary and hard values. Each pattern of hard values is aimed at one kind of fault."""
+"""Draws ordinary and hard values. Each pattern of hard values is aimed at one kind of fault.
+
+The patterns that have no function of their own to describe them:
+
+positive, negative: Draw values of one sign, whose sums grow.
+broad, saturated: Scale ordinary values by 8, or by 1,000.
+tiny, huge: Make the first operand so small or so large that its powers leave the type's range.
+offset: Draw a mean far above the spread, so that a naive variance cancels.
+flat, constant: Draw a spread of 0.003, or none, so that an epsilon matters.
+ties: Draw few distinct values.
+cancelling: Draw small whole numbers that cancel, so that sums are exact.
+nan, signed_nan, inf: Plant NaN, NaNs of both signs, or both infinities among ordinary values.
+nan_last: Put NaN into the last element.
+unused_nan: Put NaN into every element that the answer does not depend on.
+all_zeros, all_ones: Fill one operand with that number.
+past_53_bits: Draw int64 values that float64 cannot hold.
+"""
 
 import math
 from collections.abc import Callable, Collection, Iterator

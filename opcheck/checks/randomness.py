@@ -1,4 +1,8 @@
-"""Are random masks fair, fresh and repeatable, and is the rest right for the mask drawn?"""
+"""Are random masks fair, fresh and repeatable, and is the rest right for the mask drawn?
+
+Rates are multiples of 1/8, since fused kernels may draw only 8 bits. `dropout` alone also has
+0.019, which 8 bits meet if they are rounded, and miss if they are cut.
+"""
 
 from collections.abc import Iterator
 from dataclasses import replace

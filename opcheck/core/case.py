@@ -19,7 +19,7 @@ TWO_DEVICES = "two_devices"
 # The argument of a block that holds its graph. No tensor can have this name.
 GRAPH = "_graph"
 
-# How a case takes gradients. docs/ops.md describes the modes.
+# How a case takes gradients. docs/checks.md describes the modes.
 ON, OFF, SECOND, JVP = "on", "off", "second", "jvp"
 WRITE, ACCUMULATE, REPEAT = "write", "accumulate", "repeat"
 MODES = (ON, OFF, SECOND, JVP, WRITE, ACCUMULATE, REPEAT)

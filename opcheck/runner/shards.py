@@ -1,4 +1,7 @@
-"""One machine's part of a plan."""
+"""One machine's part of a plan.
+
+An op and a dtype go to a shard by a hash of their names alone, so a changed plan moves no others.
+"""
 
 import hashlib
 import re

@@ -1,4 +1,4 @@
-"""The first line of a results file: the plan and the environment. See docs/results.md.
+"""The first line of a results file: the plan and the environment. See docs/report.md.
 
 An item is an op in one dtype, written as "op:dtype". A field that older files lack has a default.
 """
@@ -63,26 +63,37 @@ class Named(Stored):
 
 
 class StoredPlan(Stored, kw_only=True):
-    """What a run set out to do. From `toggled` on, all but `named` are by backend."""
+    """What a run set out to do. From `toggled` on, all but `named` are by backend.
+
+    backends, checks, level, sample, seed, strict, sanitizer: the options of the run.
+    shares: a hash of how the dtypes divide the cases of `quick`.
+    shards: unless the run is whole, which shards the file holds, and of how many.
+    cases: by op and dtype, the number of cases that all backends share.
+    finds: the file of saved finds, and how many of them the run holds.
+    toggled: by op and dtype, the number of each backend's further cases.
+    toggles, nondeterministic, missing_dtypes, kernels: what each backend declares.
+    named: the ops, dtypes, checks and toggles that were asked for by name.
+    rerun_options: by backend, the words that follow an id in `opcheck repro`.
+    """
 
     backends: Sequence[str]
     checks: Sequence[str]
     level: str
     sample: Count | None = None
-    shares: str | None = None  # a hash of how dtypes divide the cases of `quick`
+    shares: str | None = None
     seed: Count
     strict: bool
     sanitizer: str | None = None
-    shards: Shards | None = None  # None for a whole run
-    cases: Mapping[str, Count]  # by item, the cases that all backends share
+    shards: Shards | None = None
+    cases: Mapping[str, Count]
     finds: FindsSummary = msgspec.field(default_factory=FindsSummary)
-    toggled: Mapping[str, Mapping[str, Count]] = {}  # by item, the backend's extra cases
+    toggled: Mapping[str, Mapping[str, Count]] = {}
     toggles: Mapping[str, Sequence[StoredToggle]] = {}
     nondeterministic: Mapping[str, Sequence[str]] = {}
     named: Named = msgspec.field(default_factory=Named)
     missing_dtypes: Mapping[str, Mapping[str, Sequence[str]]] = {}
-    kernels: Mapping[str, Mapping[str, Sequence[str]]] = {}  # by op, if they have names
-    rerun_options: Mapping[str, Sequence[str]] = {}  # what follows an id in `opcheck repro`
+    kernels: Mapping[str, Mapping[str, Sequence[str]]] = {}
+    rerun_options: Mapping[str, Sequence[str]] = {}
 
     def __post_init__(self) -> None:
         require("level", self.level, LEVELS)
@@ -131,17 +142,29 @@ class Tests(Stored):
 
 
 class Header(Stored):
+    """What a run was asked for, and where it ran.
+
+    started: the time, in UTC.
+    plan: the selection, and how many cases it has.
+    environment: versions, each backend's device, and the known variables that the shell had set.
+    dropped: why each default backend is not in the run.
+    known, known_in: by name, each known issue's reason, and its file unless it is a shipped one.
+    graphs: by block and by setting, the graph's text.
+    errors: what kept cases from running. It is added when the run ends.
+    unmatched: the `own` and the `shipped` known issues that matched nothing. It is added then too.
+    tests: under pytest, how many other tests were selected, ran, were skipped or failed.
+    """
+
     started: str
     plan: StoredPlan
     environment: Environment
-    dropped: Mapping[str, str] = {}  # why each default backend is not in the run
-    known: Mapping[str, str] = {}  # each known issue's reason
-    known_in: Mapping[str, str] = {}  # each known issue's file, unless it is a shipped one
-    graphs: Mapping[str, Mapping[str, str]] = {}  # by block and by setting, the graph's text
-    # These are known only when the run has ended.
+    dropped: Mapping[str, str] = {}
+    known: Mapping[str, str] = {}
+    known_in: Mapping[str, str] = {}
+    graphs: Mapping[str, Mapping[str, str]] = {}
     errors: Sequence[str] | None = None
     unmatched: Unmatched | None = None
-    tests: Tests | None = None  # None unless pytest made the run
+    tests: Tests | None = None
 
     def __post_init__(self) -> None:
         if not (self.plan.backends or self.tests):

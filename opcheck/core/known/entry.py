@@ -40,7 +40,34 @@ Elements = Annotated[int, Meta(ge=1, le=2**63 - 1, description="a whole number f
 
 
 class IssueFields(Struct, frozen=True, forbid_unknown_fields=True):
-    """The keys of an `[[issue]]` in a known-issues file. docs/known-issues.md describes them."""
+    """The keys of an `[[issue]]` in a known-issues file.
+
+    name: letters, digits, "-", "_" and ".".
+    ops: names or globs.
+    symptoms: the kinds of fault that it excuses. "value" needs a `ceiling` or a `precision`.
+    reason: what is wrong.
+    dtypes, checks: names.
+    cases, except_cases: globs on the last part of an id. A case must match one of the first, and
+        none of the second.
+    tensors: globs on names such as `output` and `grad.weight`. For an exception or a crash,
+        `forward` or `backward`.
+    messages: globs on the first line of a finding, such as `ValueError: *`.
+    backends, kernels: globs on their names.
+    calls: the names of your tests' calls, with `*` and `?` as wildcards. The entry then applies to
+        nothing else.
+    device: a glob on the device, as `opcheck list backends` prints it.
+    ceiling: the largest normalised error. With a `precision` it is 16 unless given.
+    precision: fields of `Precision`, in which "tested" stands for the case's dtype. The tensor may
+        use twice that budget.
+    wrong_elements: the most elements of a tensor that may be wrong.
+    wrong_share: the largest share of them, such as 0.01. It always allows four.
+    garbage: true if the answers may be no better than zeros. It needs `cases`.
+    except_zeros: with `garbage`, true if an answer that is zero throughout must still fail.
+    versions: PEP 440 ranges by library, such as `{ torch = ">=2.11" }`.
+    level: the lowest level at which the failure shows.
+    script: a script that shows the fault.
+    custom: true if its ops are your own, so that a run which does not load them passes over it.
+    """
 
     name: Text
     ops: Texts

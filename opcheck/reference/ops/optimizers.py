@@ -1,4 +1,4 @@
-"""Optimizers, as functions that take several steps. docs/ops.md describes their signature."""
+"""Optimizers, as functions that take several steps. See docs/checks.md for their arguments."""
 
 import math
 from collections.abc import Callable

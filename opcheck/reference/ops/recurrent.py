@@ -1,4 +1,4 @@
-"""Recurrent layers. Their signature is opcheck's own; docs/ops.md describes it."""
+"""Recurrent layers. Their signature is opcheck's own; docs/checks.md describes it."""
 
 from collections.abc import Callable
 from functools import partial
