@@ -16,7 +16,7 @@ import torch
 from typer.main import get_command
 
 from docs import generate
-from docs.tables import GENERATED
+from docs.tables import GENERATED, TABLES
 from opcheck.cli import app
 from opcheck.core.files import finds
 from opcheck.core.known.file import load_issues
@@ -49,6 +49,20 @@ def count_words(page):
 def test_the_manual_is_short():
     words = {page.name: count_words(page) for page in PAGES}
     assert sum(words.values()) <= MAX_WORDS, words
+
+
+def test_every_row_of_a_generated_table_has_its_description():
+    tables = [table for page in PAGES for table in GENERATED.findall(page.read_text("utf-8"))]
+    assert {name for name, _ in tables} == TABLES.keys()
+    described = [table for name, table in tables if name != "commands"]
+    assert [row for table in described for row in table.splitlines() if row.endswith("|  |")] == []
+
+
+def test_each_page_that_the_code_names_exists():
+    files = [path for path in (ROOT / "opcheck").rglob("*") if path.suffix in (".py", ".jinja")]
+    named = {x for path in files for x in re.findall(r"docs/[\w-]+\.md", path.read_text("utf-8"))}
+    assert named
+    assert [name for name in named if not (ROOT / name).exists()] == []
 
 
 def anchors_of(page):
