@@ -1,5 +1,6 @@
 """A cause, and the failures that it explains."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import StrEnum
 from textwrap import shorten
@@ -79,6 +80,13 @@ class Cause:
 OPEN = Cause(Kind.FORMULA, "")
 
 
+def list_zeroed(results: Sequence[Result]) -> list[str]:
+    """List the tensors that are zero throughout, if over a quarter of the failures have one."""
+    each = [[f.tensor for f in result.findings if f.only_zeros] for result in results]
+    is_common = 4 * sum(map(bool, each)) > len(each)
+    return list(dict.fromkeys(name for names in each for name in names)) if is_common else []
+
+
 @dataclass(frozen=True)
 class CauseGroup:
     """The failures of one kernel that have one cause. The most telling comes first.
@@ -100,4 +108,6 @@ class CauseGroup:
         """The cause in under 80 characters or, if it is open, what is wrong."""
         tensors = dict.fromkeys(f.tensor for result in self.results for f in result.findings)
         text = self.cause.headline if self.cause else f"wrong {abbreviate(list(tensors), 3)}"
+        if not self.cause and (zeroed := list_zeroed(self.results)):
+            text = f"only zeros in {abbreviate(zeroed, 3)}"
         return shorten(text, _HEADLINE_WIDTH, placeholder="...")

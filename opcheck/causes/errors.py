@@ -1,5 +1,6 @@
 """Finds the cause that the errors show by their form, such as one factor or a clamp."""
 
+import sys
 from collections import Counter
 from statistics import median
 
@@ -9,6 +10,7 @@ from opcheck.causes.least import LeastCase
 from opcheck.core.clues import Form, Role
 from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.result import GRADIENT
+from opcheck.judge.limits import ERROR_CAP
 
 # Factors that differ by less than this share of their distance from 1 are one factor.
 _AGREEMENT = 0.2
@@ -56,11 +58,30 @@ def find_unwritten_state(least: LeastCase) -> Cause | None:
     )
 
 
+def find_stray_values(least: LeastCase) -> Cause | None:
+    """Find numbers, where exactly zero is due, that no formula would give."""
+    if least.pattern.size != 0 or least.pattern.error is None:
+        return None
+    is_exact = least.budget_used >= ERROR_CAP  # no rounding at all may reach these zeros
+    if 0 < least.pattern.error < sys.float_info.min:
+        evidence = "They are subnormal, as integers and addresses are when read as floats."
+    elif is_exact and least.is_plain and least.dtype == "float64" and least.passing_dtypes:
+        evidence = f"They are gone in {least.passing_dtypes[0]}, so no formula gives them."
+    else:
+        return None
+    advice = "Look for torch.empty where zeros are needed, or elements that no thread stores."
+    headline = f"{least.reruns.tensors[0]} has stray values where zeros are due"
+    return Cause(Kind.STALE, headline, evidence, advice)
+
+
 def find_lost_sum(least: LeastCase) -> Cause | None:
     if not (copied := least.reruns.copied) or least.pattern.form or not least.is_gross:
         return None
     # At a tie, one element may get all of a gradient that it should share.
     if least.list_needs(Role.VALUES) or not least.reruns.tensors[0].startswith(GRADIENT):
+        return None
+    # A term is not always larger than its sum. These are copies that lack a factor.
+    if least.pattern.above == 1:
         return None
     evidence = f"Each wrong element is one element of {copied}, and should be a sum of several."
     advice = "Where indices repeat or windows overlap, add atomically."
@@ -96,6 +117,10 @@ def find_formula(least: LeastCase) -> Cause | None:
     if form is Form.SMOOTH and not least.is_gross:
         evidence = "The errors are small, and vary smoothly with the result, as rounding's do not."
         return Cause(Kind.FORMULA, f"{tensor} follows another formula or approximation", evidence)
+    if form in (Form.INFINITY, Form.LOST_NONFINITE):
+        return Cause(Kind.FORMULA, f"{tensor} has infinities in the wrong places", evidence)
+    if least.pattern.share < 1 / 2 and not form and not least.pattern.tail:
+        return None  # a formula that most elements bear out is not the fault
     if not (least.reruns.sizes or tensor.startswith(GRADIENT)):
         headline = f"the formula for {tensor} is wrong, or the path for this shape"
         return Cause(

@@ -55,7 +55,9 @@ def _rank_group(cause: Cause | None, failures: Failures) -> tuple[bool, ...]:
     kind, results = cause and cause.kind, failures.results
     is_slight = all(result.status is Status.IMPRECISE for result in results)
     is_explained = all(result.explained_by for result in results)
-    return kind is Kind.INHERITED, is_slight, kind is Kind.INTERFACE, is_explained
+    # A stale plan may pass for ignored strides, since a contiguous copy gets another plan.
+    is_last = kind is Kind.INHERITED, is_slight, kind is Kind.INTERFACE, is_explained
+    return *is_last, kind is not Kind.STALE
 
 
 def _weigh_by_symptom(failures: Failures) -> Iterator[tuple[Cause | None, Failures]]:

@@ -4,6 +4,7 @@ from opcheck.causes.cause import OPEN, Cause, Kind
 from opcheck.causes.failures import Failures
 from opcheck.causes.least import LeastCase
 from opcheck.core.clues import Form, Inputs, Role
+from opcheck.core.dtypes import HALF_DTYPES, INTEGER_DTYPES
 
 # Of a tensor's typical size.
 _TINY = 2.0**-10
@@ -57,6 +58,11 @@ _TIES = Cause(
     "it mishandles ties, or values that lie exactly on a boundary",
     advice="Check < against <=, and which of two equal values wins.",
 )
+_AT_ZERO = Cause(
+    Kind.TIES,
+    "it gives 0 where an input is exactly zero",
+    advice="Look for a guard against division by zero, or a test that skips zeros.",
+)
 # By the name of a pattern of hard values, for failures with no record of their inputs.
 _BY_NAME = {
     **dict.fromkeys(("large", "larger", "saturated", "broad", "sunken"), _OVERFLOW),
@@ -80,16 +86,19 @@ def find_nonfinite(least: LeastCase) -> Cause | None:
     form, inputs = least.pattern.form, least.reruns.inputs
     if form is Form.LOST_NONFINITE:
         # On the usual call, an infinity that is wanted is an op's own mask.
-        return _NONFINITE if least.reruns.needs else OPEN
+        return _NONFINITE if least.reruns.needs else None
     if form is Form.UNSATURATED:
         return _UNSATURATED
     if form not in (Form.NAN, Form.INFINITY):
         return None
     if Inputs.NONFINITE in inputs and not least.passing_dtypes:
-        return _NONFINITE
+        # NaN that comes with a shape is padding, which no kernel should have read.
+        return OPEN if {*least.reruns.needs.values()} == {Role.SHAPE} else _NONFINITE
     has_more_range = least.dtype != "bfloat16" and least.passing_dtypes
     if Inputs.LARGE in inputs or Inputs.TINY in inputs or has_more_range:
         return _UNDERFLOW if Inputs.TINY in inputs else _OVERFLOW
+    if form is Form.INFINITY and not (inputs or least.passing_dtypes):
+        return _OVERFLOW if least.list_needs(Role.VALUES) else None if least.is_plain else OPEN
     return _ZEROS if Inputs.ZEROS in inputs and least.list_needs(Role.VALUES) else OPEN
 
 
@@ -103,9 +112,16 @@ def find_hard_values(least: LeastCase) -> Cause | None:
         return None
     if Inputs.NONFINITE in inputs:
         # Edge values hold a little of everything.
-        return OPEN if Inputs.LARGE in inputs else _NONFINITE
+        # And a NaN that was mishandled leaves no ordinary numbers.
+        return OPEN if Inputs.LARGE in inputs or not form else _NONFINITE
     if form is Form.ONE_STEP:
         return None
+    if not least.passing_dtypes and least.is_gross and not least.reruns.acts_as:
+        is_constant = Inputs.TIES in inputs and Inputs.OFFSET in inputs
+        if form is Form.MOVED or (is_constant and least.dtype not in HALF_DTYPES):
+            return _TIES
+        if form is Form.ZEROS and inputs == (Inputs.ZEROS,):
+            return _AT_ZERO
     if Inputs.OFFSET in inputs and form is Form.ZEROS:
         return _FROM_ZERO if "sunken" in str(least.list_needs(Role.VALUES)) else OPEN
     if Inputs.SMALL in inputs and form is Form.ROW_FACTORS:
@@ -114,7 +130,8 @@ def find_hard_values(least: LeastCase) -> Cause | None:
         return _CANCELLATION if (least.pattern.error or 0) < 1 / 2 else OPEN
     if Inputs.LARGE in inputs and least.is_gross:
         # What has overflowed on the way leaves a zero or a limit, and no ordinary number.
-        return _OVERFLOW if form or least.passing_dtypes else OPEN
+        is_float = least.dtype not in INTEGER_DTYPES
+        return _OVERFLOW if is_float and (form or least.passing_dtypes) else OPEN
     if Inputs.TINY in inputs and least.is_gross:
         return _UNDERFLOW
     if Inputs.SMALL in inputs and not least.is_gross:

@@ -3,6 +3,7 @@
 from functools import cached_property
 
 from opcheck.core.clues import Form, Pattern, Reruns, Role
+from opcheck.core.dtypes import HALF_DTYPES
 from opcheck.core.result import Result
 
 # In budgets. Other data changes an error by a smaller factor, so no rerun passes by chance.
@@ -29,6 +30,7 @@ class LeastCase:
         self.reruns, self.dtype = reruns, result.dtype
         self.pattern = reruns.pattern or Pattern(share=0)
         self.is_clear = (result.budget_used or _CLEAR) >= _CLEAR
+        self.budget_used = result.budget_used or 0
         self.words = dict(reruns.usual) | parse_settings(reruns.least or "")
 
     def list_needs(self, *roles: Role) -> list[str]:
@@ -47,6 +49,12 @@ class LeastCase:
     @property
     def is_rare(self) -> bool:
         return self.pattern.share < _RARE and not self.pattern.tail
+
+    @property
+    def may_be_16_bit_rounding(self) -> bool:
+        """True for small errors in 16 bits, unless the same case failed in float32 too."""
+        is_wrong_wider = self.reruns.failed.get(f"float32:{self.reruns.least}")
+        return self.dtype in HALF_DTYPES and not (self.is_gross or is_wrong_wider)
 
     @cached_property
     def passing_dtypes(self) -> list[str]:

@@ -5,7 +5,8 @@ from opcheck.causes.conditions import DTYPE, Test
 from opcheck.causes.failures import Failures
 from opcheck.causes.least import VIEW, LeastCase, parse_settings
 from opcheck.core.case import ACCUMULATE, FORMS, JVP, REPEAT, SECOND, WRITE
-from opcheck.core.clues import Form, Role
+from opcheck.core.clues import Form, Inputs, Role
+from opcheck.core.dtypes import HALF_DTYPES
 
 _AXES = ("axis", "dim", "dims")
 _KEYWORDS = (DTYPE, "values", "variation", "gradients", "ordeal", "identity", "long", "large")
@@ -24,6 +25,11 @@ def find_ignored_option(least: LeastCase) -> Cause | None:
         return None
     given = f"{(key := word.partition('=')[0])}={least.words[key]}"
     evidence = f"Given {given}, its answer is the reference's for {word}."
+    if least.is_gross and least.passing_dtypes and least.dtype not in HALF_DTYPES:
+        # An option that is ignored is ignored in every dtype.
+        evidence += f" It is right in {least.passing_dtypes[0]}, which takes another plan."
+        advice = f"Check that the cache's key holds {key}."
+        return Cause(Kind.STALE, "a cache or a plan is stale", evidence, advice)
     headline = "it works along another axis" if key in _AXES else f"it ignores {given}"
     return Cause(Kind.OPTION, headline, evidence)
 
@@ -55,9 +61,18 @@ def find_needed_option(least: LeastCase) -> Cause | None:
         advice = "Check that each operand is read in its own dtype."
         cause = Cause(Kind.DTYPE, f"it mishandles {' and '.join(dtypes)}", evidence, advice)
         return cause if least.is_gross else OPEN
-    if needed := least.list_needs(Role.OPTION, Role.SHAPE):
-        return Cause(Kind.OPTION, f"it mishandles {' and '.join(needed)}", evidence)
-    return None
+    if not (needed := least.list_needs(Role.OPTION, Role.SHAPE)):
+        return None
+    if _may_only_expose(least):
+        return OPEN
+    return Cause(Kind.OPTION, f"it mishandles {' and '.join(needed)}", evidence)
+
+
+def _may_only_expose(least: LeastCase) -> bool:
+    """True if the options may only bring the shape or the values on which another fault shows."""
+    is_extreme = {Inputs.LARGE, Inputs.TINY} & {*least.reruns.inputs} and not least.pattern.form
+    is_only_shape = not least.list_needs(Role.OPTION)
+    return bool(is_only_shape or is_extreme or least.is_rare or least.may_be_16_bit_rounding)
 
 
 def find_shared_mode(failures: Failures) -> Cause | None:

@@ -11,6 +11,7 @@ from opcheck.causes.cause import Cause, Kind
 from opcheck.causes.failures import Failures
 from opcheck.causes.least import VIEW, parse_settings
 from opcheck.causes.precision import find_precision
+from opcheck.core.case import SECOND
 from opcheck.core.result import Result
 from opcheck.core.wording import abbreviate
 
@@ -47,6 +48,9 @@ class Found(NamedTuple):
 
 def describe_symptom(failures: Failures, symptom: str) -> Cause | None:
     """Return the cause that a symptom is in itself. Wrong values are none."""
+    if symptom == "missing" and all(result.check == SECOND for result in failures.results):
+        advice = "Look for a tensor that the backward pass takes for a constant."
+        return Cause(Kind.DERIVATIVE, "a second derivative is left out", advice=advice)
     if symptom != "exception":
         return _BY_SYMPTOM.get(symptom)
     first = next(f for f in failures.results[0].findings if f.symptom == symptom)

@@ -23,6 +23,7 @@ _MOST_UNFIT = 1 / 4
 _NEAR_ZERO = 1 / 8
 # As normalised errors: a few steps of float32, and of bfloat16.
 _LAST_BITS, _FEW_STEPS = 2.0**-17, 2.0**-4
+_FLOAT32_STEP, _BFLOAT16_ROUNDING = 2.0**-23, 2.0**-8
 _MANY = 8
 _TOO_NARROW = "Look for a value that is stored, summed or compared in too narrow a type."
 _SYSTEMATIC = (
@@ -82,8 +83,10 @@ def find_narrow_step(least: LeastCase) -> Cause | None:
     if pattern.form is Form.MOVED and error < _LAST_BITS:
         evidence = "It takes values that differ only in their last bits for equal."
         return Cause(Kind.PRECISION, "it compares in too few bits", evidence, advice)
-    if least.dtype == "float64" and error < _LAST_BITS and _has_both_signs([pattern]):
-        evidence = "The errors have both signs, and are no larger than float32's."
+    is_last_bit = not pattern.form and pattern.size != 0 and error < _FLOAT32_STEP
+    is_noise = is_last_bit or _has_both_signs([pattern])
+    if least.dtype == "float64" and error < _LAST_BITS and is_noise:
+        evidence = "The errors are no larger than float32's."
         return Cause(Kind.PRECISION, "some step is short of float64's precision", evidence, advice)
     if ("float32" if is_16_bit else "float64") not in least.passing_dtypes and not (
         least.dtype == "float64" and least.passing_dtypes
@@ -98,6 +101,30 @@ def find_narrow_step(least: LeastCase) -> Cause | None:
     if pattern.size is not None and pattern.size < _NEAR_ZERO:
         evidence += " They show on results near zero, as after a subtraction that cancels."
     return Cause(Kind.PRECISION, "some step loses precision", evidence, advice)
+
+
+def find_narrow_count(least: LeastCase) -> Cause | None:
+    """Find rows of a long 16-bit case that are too large, as when their divisor stops growing."""
+    is_too_large = least.pattern.form is Form.ROW_FACTORS and least.pattern.above == 1
+    if not (is_too_large and least.dtype in HALF_DTYPES and least.list_needs(Role.SIZE)):
+        return None
+    if least.reruns.failed.get(f"float32:{least.reruns.least}"):
+        return None
+    if not {"float16", "float32"} & {*least.passing_dtypes}:
+        return OPEN  # a dropped tile would do the same
+    evidence = f"Long rows are too large, and the same case passes in {least.passing_dtypes[0]}."
+    return Cause(Kind.PRECISION, "a count or a sum stops growing", evidence, _TOO_NARROW)
+
+
+def find_rounded_factor(failures: Failures) -> Cause | None:
+    """Find tensors that are each off by one factor near 1, now above and now below."""
+    offs = [p.value - 1 for p in failures.patterns if p.form is Form.FACTOR and p.value]
+    if 2 * len(offs) < len(failures.patterns) or not min(offs, default=0) < 0 < max(offs):
+        return None
+    if max(map(abs, offs)) > 2 * _BFLOAT16_ROUNDING:
+        return None
+    evidence = "Each result is off by one factor within 1% of 1, now above it and now below."
+    return Cause(Kind.PRECISION, "a scale is rounded to too few bits", evidence, _TOO_NARROW)
 
 
 def find_16_bit_noise(failures: Failures) -> Cause | None:

@@ -12,6 +12,7 @@ _MASK = "Check the mask and the count of the last, partial tile."
 _PATH = "Look for a path that is chosen by size, a fixed buffer, or a loop over blocks."
 # No kernel changes its path below a warp. A case so short may need its size only by chance.
 _SHORT = 32
+_VECTOR = 4
 _OTHER_ROLES = (Role.OPTION, Role.SHAPE, Role.VALUES, Role.DTYPE, Role.MODE)
 
 
@@ -55,6 +56,14 @@ def find_tail_of_all(failures: Failures) -> Cause | None:
     return None
 
 
+def find_first_tiles(least: LeastCase) -> Cause | None:
+    """Find a result that is right for some whole warps along an axis, and wrong from there on."""
+    if not (tail := least.pattern.tail) or tail[0] % _SHORT or not least.is_gross:
+        return None
+    headline = f"{least.reruns.tensors[0]} is wrong from index {tail[0]:,} of an axis on"
+    return Cause(Kind.SIZE, headline, f"That axis has {tail[1]:,} elements.", _PATH)
+
+
 def find_threshold(least: LeastCase) -> Cause | None:
     """Find a length without which the case passes: a long one, or 0 or 1."""
     needed = {word: int(word.partition("=")[2]) for word in least.list_needs(Role.SIZE)}
@@ -91,6 +100,8 @@ def find_wrong_end(failures: Failures) -> Cause | None:
     if all(length - first == 1 for first, length in ends):
         advice = "Look for a bound that is off by one."
         return Cause(Kind.SIZE, f"{tensor} is wrong only at the last index of an axis", "", advice)
+    if 2 * sum(first % _VECTOR == 0 for first, _ in ends) <= len(ends):
+        return OPEN  # no tile ends there
     evidence = f"In one case, those from {ends[0][0]:,} on, of {ends[0][1]:,}."
     return Cause(Kind.SIZE, f"{tensor} is wrong only at the end of an axis", evidence, _MASK)
 
