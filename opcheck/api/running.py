@@ -101,4 +101,8 @@ def wrap_backend(backend: Backend, plan: Plan, rerun: Callable[[str, Case], str]
 def get_source_name(function: object, otherwise: str) -> str:
     """Return the name by which source text would call a function."""
     name = getattr(function, "__name__", "")
-    return name if isinstance(name, str) and name.isidentifier() else otherwise
+    if not (isinstance(name, str) and name.isidentifier()):
+        return otherwise
+    # A method of a class, such as an autograd function's `apply`, is called through the class.
+    owner = getattr(function, "__self__", None)
+    return f"{owner.__name__}.{name}" if isinstance(owner, type) else name

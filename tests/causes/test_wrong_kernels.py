@@ -189,7 +189,7 @@ def test_the_true_relative_error_stands_beside_the_one_that_a_ceiling_bounds(com
         return x.where(x > 0.5, x * 1.25)
 
     failure = compare_failure(kernel, torch.clone, x, where="*:", **QUICK)
-    [finding] = failure.results[0].findings
+    [finding] = [f for f in failure.results[0].findings if f.tensor == "output"]
     assert "(relative error 0.25, normalised error 0.00024)" in finding.text
     assert finding.error == 0.000244
     assert "error" not in finding.first_line
@@ -228,3 +228,18 @@ def test_a_models_wrong_layer_gets_its_cause(model_failure):
     assert "it works along another axis" in str(
         model_failure(model, normal(8, 20), kernels=kernels)
     )
+
+
+def test_the_rerun_line_calls_an_autograd_function_through_its_class(compare_failure):
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return 3 * x
+
+        @staticmethod
+        def backward(ctx, upstream):
+            return 2 * upstream
+
+    failure = compare_failure(Double.apply, lambda x: 2 * x, torch.ones(4, 6), **QUICK)
+    assert "opcheck.compare(Double.apply, " in str(failure)
+    assert failure.results[0].op == "compare_apply"  # as known issues and baselines name it

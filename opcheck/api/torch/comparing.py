@@ -162,7 +162,7 @@ def _run_comparison(
     state = SharedState(kernel_probe, reference_probe, tensors, gradients, are_modules)
     given |= state.make_given(device)
     names = [get_source_name(kernel, "kernel"), get_source_name(reference, "reference")]
-    name = COMPARED + re.sub(r"\W", "_", names[0], flags=re.ASCII)
+    name = COMPARED + re.sub(r"\W", "_", names[0].rpartition(".")[2], flags=re.ASCII)
     words = [*names, "...", *([f"sizes={dict(sizes)!r}"] if sizes and not factory else [])]
 
     with (
