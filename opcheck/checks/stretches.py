@@ -60,7 +60,8 @@ def find_stretches(short: Evaluation, case: Case, near: int = _TRIAL_LENGTH) -> 
         found = [repeated, spread or None]
     else:
         spreads = (_verify(short, medium, each) for each in _list_spreads(short, plain))
-        found = [next((s for s in spreads if s and _fits_anywhere(short, medium, s)), None)]
+        fitting = (s for s in spreads if s and _fits_anywhere(short, medium, s))
+        found = [next((s for s in fitting if not _is_mean_of_fillers(short, s)), None)]
     return [replace(stretch, length=length) for stretch in found if stretch]
 
 
@@ -169,6 +170,19 @@ def _fits_anywhere(short: Evaluation, medium: Case, spread: Stretch) -> bool:
         placements.append(tuple(range(period)))
     others = (replace(spread, given_places=places) for places in placements)
     return all(_verify(short, medium, other) == other for other in others)
+
+
+@ignore_float_errors
+def _is_mean_of_fillers(short: Evaluation, spread: Stretch) -> bool:
+    """True if fillers alone give the answer too. They then do not drop out, but make a long sum."""
+    filled = {
+        name: replace(short.inputs[name], base=np.full_like(short.inputs[name].base, filler))
+        for name, filler in spread.fillers.items()
+    }
+    alone = Evaluation(short.op, short.case, short.seed, given=short.inputs | filled)
+    return bool(filled) and all(
+        np.allclose(alone.exact(name), short.exact(name), _TOLERANCE, 0) for name in short.outputs
+    )
 
 
 def _may_be_offsets(reference: Evaluation, name: str) -> bool:

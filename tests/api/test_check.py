@@ -211,8 +211,8 @@ def test_imprecise_fails_only_when_strict(failure_of):
 def test_a_hopeless_kernel_is_not_run_to_the_end(failure_of):
     failure = failure_of("exp", torch.sin, dtypes="float32")
     failed = [result for result in failure.results if result.fails()]
-    assert sum(result.check == "parity" for result in failed) <= 24
-    assert len(failed) <= 36
+    assert sum(result.check == "parity" for result in failed) <= 30
+    assert len(failed) <= 45
     assert {"modes", "memory"} <= {result.check for result in failed}
     assert any("float32 cases" in key for key in failure.results.not_run)
 

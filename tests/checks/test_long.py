@@ -282,3 +282,10 @@ def test_a_script_shows_the_fault(numpy_backend, command, tmp_path, op, kernel, 
 def test_a_failure_shrinks_to_the_limit(failure_of):
     failure = failure_of("tanh", on_rows(lambda i: i % 2**16), where=is_below_top, **LONG)
     assert "rows=65537,cols=1" in str(failure)
+
+
+def test_a_filler_that_every_term_of_a_mean_equals_makes_no_spread():
+    """A serial sum of its 66,597 terms errs far more than the short case's budget allows."""
+    settings = "bags=2,length=66597,rows=2,width=3,form=matrix,padding_idx=1,long=length"
+    case = parse_id(f":long:embedding_bag:float64:{settings}").case
+    assert find_stretches(Trial(OPS["embedding_bag"], case, 0).evaluation, case) == []
