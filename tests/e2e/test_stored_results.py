@@ -22,6 +22,7 @@ from opcheck.runner.ids import parse_id
 
 STORED = sorted((Path(__file__).parents[2] / "reports").glob("*.jsonl.xz"))
 OPS = load_catalogue()
+SEED = 201
 KNOWN_ISSUES = {
     "jax": "jax/known.toml",
     "torch-compile": "torch/known_compiled.toml",
@@ -71,21 +72,21 @@ def test_todays_known_issues_still_cover_each_stored_failure(columns, backend):
 
 
 def test_a_correctly_rounded_op_gets_its_stored_verdicts_today(columns):
-    """Each element is one product, so every processor gives the bits that the H100 gave.
+    """Each element is one product, so every processor gives the bits that the GPU gave.
 
     Only the same data, reference and budgets then use the same share of the budget.
     """
     op = "leaky_relu"
     stored = [r for r in columns["cupy"].results if (r.op, r.check) == (op, "parity")]
-    # The slope at the kink went unjudged when these were stored.
-    stored = [r for r in stored if r.budget_used and "values=ties" not in r.id]
-    for result in Random(0).sample(stored, 40):
-        verdict = parity.run(Trial(OPS[op], parse_id(result.id, OPS).case, 0), TorchCpu())
+    stored = [result for result in stored if result.budget_used]
+    assert len(stored) > 30
+    for result in stored:
+        verdict = parity.run(Trial(OPS[op], parse_id(result.id, OPS).case, SEED), TorchCpu())
         assert verdict.status == result.status, result.id
         assert verdict.budget_used == pytest.approx(result.budget_used, rel=0.06), result.id
 
 
-@pytest.mark.parametrize(("op", "tensor"), [("conv2d", "grad.weight"), ("index_add", "output")])
+@pytest.mark.parametrize(("op", "tensor"), [("conv3d", "grad.input"), ("index_add", "output")])
 def test_it_shows_atomics_varying_by_default_and_not_in_deterministic_mode(results, op, tensor):
     seen = [r.observed for r in results if r.op == op and "default" in (r.observed or {})]
     assert any(tensor in observed["default"] for observed in seen)
