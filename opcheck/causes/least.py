@@ -81,7 +81,8 @@ class LeastCase:
         lengths, own = self.list_lengths(size), int(self.words[size])
         longer = {n: failed for n, failed in lengths.items() if n > own}
         passing = [n for n in longer if not longer[n]]
-        if not (self.is_clear and passing and longer[max(longer)]):
+        # A slight error is no chance of rounding if it lies in the tail alone.
+        if not ((self.is_clear or self.pattern.tail) and passing and longer[max(longer)]):
             return None
         tile = min(n & -n for n in passing)
         return tile if all(n % tile for n in lengths if lengths[n]) else None

@@ -243,3 +243,12 @@ def test_the_rerun_line_calls_an_autograd_function_through_its_class(compare_fai
     failure = compare_failure(Double.apply, lambda x: 2 * x, torch.ones(4, 6), **QUICK)
     assert "opcheck.compare(Double.apply, " in str(failure)
     assert failure.results[0].op == "compare_apply"  # as known issues and baselines name it
+
+
+def test_a_slight_error_in_the_tail_alone_is_a_tail_in_16_bits_too(failure_of):
+    def kernel(x, dim):
+        y, tail = x.softmax(dim), x.shape[-1] // 32 * 32 if x.ndim else 0
+        return torch.cat([y[..., :tail], y[..., tail:] * 1.02], -1) if tail else y
+
+    failure = failure_of("softmax", kernel, dtypes="float16", **QUICK)
+    assert "it mishandles the tail of length" in str(failure).splitlines()[0]
