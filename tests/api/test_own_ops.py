@@ -224,7 +224,7 @@ def _through_out(x):
         (lambda x, a=1: x.sum(a), {"options": {"a": [0, 5]}}, "with {'a': 5}"),
         (lambda x: x, {"sizes": {"rows": 4}}, "unknown size 'cols'"),
         (lambda x: x, {"sizes": {"rows": 0, "cols": 1}}, "from 1 to"),
-        (lambda x: x, {"values": ["huge"]}, "unknown values"),
+        (lambda x: x, {"values": ["enormous"]}, "unknown values"),
     ],
 )
 def test_a_bad_definition_is_refused_at_once(function, options, words):

@@ -62,7 +62,11 @@ GARBAGE_ERROR = {
         int-mm-saturates-held-to-avx2
         linear-cross-entropy-ignored-nan scatter-cpu-expanded-index scatter-cuda-repeats-tangent
         scatter-reduce-cuda-16-bit-counts scatter-repeats-gradient sort-cuda-negative-nan
-        varlen-flash-window
+        varlen-flash-window adaptive-avg-pool-cuda-unit-stride adaptive-pool-cuda-long-output
+        attention-causal-scale-not-positive attention-cuda-scale-not-positive
+        attention-cudnn-float32-mask batch-norm-cuda-mixed-statistics
+        cross-entropy-cuda-image-overflow cross-entropy-cuda-lone-ignored embedding-cuda-odd-norm
+        grid-sample-16-bit-offsets scatter-reduce-mean-overflow
     """,
     "torch/known_compiled.toml": """
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
@@ -72,6 +76,7 @@ GARBAGE_ERROR = {
     """,
     "jax/known.toml": """
         division-gradient-range-in-sums power-zero-gradient-throughout softsign-float16-gradient
+        product-sum-past-32768-rows
     """,
 }
 # The faults that show in their op's usual case, although no precision or ceiling bounds them.

@@ -32,8 +32,10 @@ def tame_cases(op, level="quick", check="parity"):
     every = CHECKS[check].list_cases(OPS[op], "float64", level)
     # On a pixel, a grid's gradient is that of whichever side rounding chooses.
     every = [c for c in every if c.params.get("grid") != "lattice"]
-    # Masked or close logits tie, so that routing has several answers.
-    every = [c for c in every if c.params.get("logits") not in ("masked", "close")]
+    # Masked, close or NaN logits tie, so that routing has several answers.
+    every = [c for c in every if c.params.get("logits") not in ("masked", "close", "nan_rows")]
+    # Scores near -1e8 are hard values too: float64 keeps 8 digits of their differences.
+    every = [c for c in every if "scores.sunken" not in c.id]
     return [replace(c, layouts={}) for c in every if c.values in TAME and not c.may_refuse]
 
 
@@ -61,8 +63,10 @@ def test_agrees_with_torch_in_float64(op, on_kernel):
         for name, got in tensors.items():
             exact = reference.exact(name)
             defined = np.isfinite(exact) | (not name.startswith(("grad.", "indices")))
+            # A rotation's angle carries a float64 rounding of the position.
+            atol = 1e-10 + 2**-50 * case.params.get("last_position", 0)
             np.testing.assert_allclose(
-                got[defined], exact[defined], rtol=1e-9, atol=1e-10, err_msg=f"{case.id} {name}"
+                got[defined], exact[defined], rtol=1e-9, atol=atol, err_msg=f"{case.id} {name}"
             )
             compared += defined.sum()
     assert compared > 500
