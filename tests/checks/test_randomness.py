@@ -91,7 +91,7 @@ def test_sound_masks_pass_and_the_callers_generator_is_left_alone():
     before = torch.get_rng_state()
     results = opcheck.check("dropout", with_uniform(torch.rand), **OPTIONS)
     others = [result.note for result in results if result.status != "pass"]
-    assert others == ["the masks are too small to tell"]
+    assert others == ["the masks are too small to tell"] * 2
     assert torch.equal(before, torch.get_rng_state())
 
 

@@ -138,7 +138,7 @@ def test_every_scenario_has_cases_that_its_check_claims():
     seen = {
         (get_scenario(case.ordeal).name, *find_checks(case))
         for check in ("determinism", "memory", "replay", "out", "inplace")
-        for op in ("softmax", "dropout", "block_graphs_tanh")
+        for op in ("softmax", "dropout", "batch_norm", "block_graphs_tanh")
         for case in CHECKS[check].list_cases(ops[op], "float32", "standard")
     }
     assert seen == {(name, scenario.check) for name, scenario in SCENARIOS.items()}

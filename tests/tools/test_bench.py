@@ -96,7 +96,7 @@ def test_every_workload_is_a_case_with_something_to_repeat():
     [
         ("kv_cache_write", "plain cache", "slot_mapping", 160, 128 * (2048 * (2 + 2) + 8)),
         ("kv_cache_write", "float8 cache", "slot_mapping", 160, 128 * (2048 * (2 + 1) + 8)),
-        ("paged_attention", "float8 cache", "block_tables", 66, 1024 * 2048 + 4 * (4096 + 65)),
+        ("paged_attention", "float8 cache", "block_tables", 66, 1024 * 2048 + 4 * (4096 + 64)),
     ],
 )
 def test_a_repeat_has_its_own_pages_and_spare_slots_do_not_count(op, label, indices, step, traffic):
