@@ -9,8 +9,7 @@ from opcheck.causes.failures import Failures
 from opcheck.causes.least import LeastCase
 from opcheck.core.clues import Form, Role
 from opcheck.core.dtypes import HALF_DTYPES
-from opcheck.core.result import GRADIENT
-from opcheck.judge.limits import ERROR_CAP
+from opcheck.core.result import ERROR_CAP, GRADIENT
 
 # Factors that differ by less than this share of their distance from 1 are one factor.
 _AGREEMENT = 0.2

@@ -19,6 +19,8 @@ SECOND_GRADIENT = GRADIENT * 2
 TANGENT = GRADIENT + "jvp."
 # A normalised error beyond this is garbage, which differs from run to run.
 GARBAGE_ERROR = 1e3
+# Ratios of errors stop here, so that they stay finite.
+ERROR_CAP = 1e30
 # An answer with more than this share of its elements lost is no better than zeros.
 MAX_LOST_SHARE = 0.5
 # One sum that cancels to less than this may come out as exactly zero in a 16-bit accumulator.

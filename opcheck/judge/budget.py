@@ -18,7 +18,8 @@ from opcheck.core.dtypes import (
     zero_nonfinite,
 )
 from opcheck.core.noise_samples import mark_constant_errors
-from opcheck.judge.limits import ERROR_CAP, bound_rms, bound_scale, find_worst_limit
+from opcheck.core.result import ERROR_CAP
+from opcheck.judge.limits import bound_rms, bound_scale, find_worst_limit
 from opcheck.judge.pieces import WHOLE, Index, Piece, list_indices
 from opcheck.judge.samples import Summary
 

@@ -20,9 +20,8 @@ from opcheck.core.arrays import Array
 from opcheck.core.dtypes import FORMATS, HALF_DTYPES, ignore_float_errors, max_or_zero
 from opcheck.core.grades import Grade
 from opcheck.core.precision import Inside, Precision
-from opcheck.core.result import Finding, Status, Verdict
+from opcheck.core.result import ERROR_CAP, Finding, Status, Verdict
 from opcheck.judge.budget import Budget, Measure
-from opcheck.judge.limits import ERROR_CAP
 from opcheck.judge.pieces import HALF_ULP, Piece
 from opcheck.judge.sampling import BATCH, Budgets
 

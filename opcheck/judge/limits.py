@@ -20,8 +20,6 @@ _USUAL = 2
 FAR_MISS = 4
 # Past this many elements, the limit for any one of them grows.
 GROWS_PAST = 2**22
-# Ratios of errors stop here, so that they stay finite.
-ERROR_CAP = 1e30
 
 
 def find_worst_limit(elements: int, samples: int) -> float:

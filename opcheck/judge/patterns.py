@@ -14,9 +14,9 @@ from opcheck.core.dtypes import (
     read_format,
     to_float64,
 )
+from opcheck.core.result import ERROR_CAP
 from opcheck.judge.budget import Budget
 from opcheck.judge.garbage import normalise_errors
-from opcheck.judge.limits import ERROR_CAP
 from opcheck.judge.pieces import Index
 
 # So many elements round the worst one are looked at, which keeps this cheap at any size.

@@ -35,8 +35,8 @@ from opcheck.core.dtypes import (
     zero_nonfinite,
 )
 from opcheck.core.quantising import NIBBLES
+from opcheck.core.result import ERROR_CAP
 from opcheck.judge.codes import lie_between
-from opcheck.judge.limits import ERROR_CAP
 from opcheck.judge.samples import Summary
 
 # The reference is not exact to the last bit, and a 16-bit result is rounded from a float32 one.

@@ -8,7 +8,7 @@ import numpy as np
 
 from opcheck.core.arrays import Array, as_array
 from opcheck.core.dtypes import any_nonzero, ignore_float_errors, max_or_zero
-from opcheck.core.result import MAX_LOST_SHARE, Finding
+from opcheck.core.result import ERROR_CAP, MAX_LOST_SHARE, Finding
 from opcheck.judge.budget import Budget, Measure
 from opcheck.judge.garbage import (
     find_typical_size,
@@ -16,7 +16,7 @@ from opcheck.judge.garbage import (
     measure_garbage,
     normalise_errors,
 )
-from opcheck.judge.limits import ERROR_CAP, RMS_LIMIT
+from opcheck.judge.limits import RMS_LIMIT
 from opcheck.judge.patterns import find_pattern
 from opcheck.judge.pictures import draw_picture
 from opcheck.judge.pieces import Piece, list_indices

@@ -9,9 +9,9 @@ from urllib.parse import urlencode
 from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 from markupsafe import Markup
 
+from opcheck.core.result import ERROR_CAP
 from opcheck.core.result_text import format_label_counts
 from opcheck.core.wording import abbreviate, format_count
-from opcheck.judge.limits import ERROR_CAP
 from opcheck.report.summary import SIGNS
 
 _PACKAGE = "opcheck.report.page"

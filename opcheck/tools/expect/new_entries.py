@@ -11,10 +11,9 @@ from typing import Any
 from opcheck.causes.precision import list_fits
 from opcheck.core.known.entry import TESTED
 from opcheck.core.known.matching import split_finding
-from opcheck.core.result import GARBAGE_ERROR, MAX_LOST_SHARE, Finding, Result, Status
+from opcheck.core.result import ERROR_CAP, GARBAGE_ERROR, MAX_LOST_SHARE, Finding, Result, Status
 from opcheck.core.result_text import sort_worst_first
 from opcheck.core.spec import COMPARED
-from opcheck.judge.limits import ERROR_CAP
 from opcheck.report.columns import Column
 from opcheck.tools.expect.case_globs import find_covering_globs
 
