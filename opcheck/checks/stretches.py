@@ -180,9 +180,11 @@ def _is_mean_of_fillers(short: Evaluation, spread: Stretch) -> bool:
         for name, filler in spread.fillers.items()
     }
     alone = Evaluation(short.op, short.case, short.seed, given=short.inputs | filled)
-    return bool(filled) and all(
-        np.allclose(alone.exact(name), short.exact(name), _TOLERANCE, 0) for name in short.outputs
-    )
+    try:
+        pairs = [(alone.exact(name), short.exact(name)) for name in short.outputs]
+        return bool(filled) and all(np.allclose(*pair, _TOLERANCE, 0) for pair in pairs)
+    except Exception:  # fillers alone may be no valid call, as a mask that picks nothing is
+        return False
 
 
 def _may_be_offsets(reference: Evaluation, name: str) -> bool:

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 from opcheck.cases.ladder import list_aligned_points, make_ladder
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Size
+from opcheck.checks import CHECKS
 from opcheck.reference.ops import OPS
 
 
@@ -44,3 +45,10 @@ def test_a_rounded_ratio_of_lengths_fails(failure_of):
         return torch.stack([x[..., a:b].mean(-1) for a, b in zip(starts, ends, strict=True)], -1)
 
     assert failure_of("adaptive_avg_pool1d", pool, dtypes="float32", where="*width=24,*")
+
+
+@pytest.mark.parametrize("op", ["embedding", "embedding_bag"])
+def test_many_hits_on_a_wide_row_stay_within_memory(op):
+    cases = CHECKS["parity"].list_cases(OPS[op], "bfloat16", "standard")
+    sizes = [c.operands["input"].size * c.operands["weight"].shape[1] for c in cases]
+    assert 2**20 < max(sizes) < 2**22

@@ -22,6 +22,7 @@ from opcheck.reference.primitives.ties import share_among
 
 # In a `one_row` case, so many lookups hit that row.
 HITS = 20_000
+_MAX_LOOKED_UP = 2**21
 TABLE: dict[str, Any] = {
     "rows": Size(5, least=2, most=1025),
     "width": Size(6, least=1, most=1025),
@@ -38,6 +39,11 @@ INVALID = {
     "padding_idx": lambda p: {"padding_idx": p.rows},
     "float_indices": lambda p: {"input": Operand((4, 3), "constant", domain=(0, 1))},
 }
+
+
+def _count_hits(p: Params) -> int:
+    """A wide row gets fewer hits, since the noise samples of all its copies must fit in memory."""
+    return int(min(HITS, _MAX_LOOKED_UP // max(p.width, 1)))
 
 
 def _build_arguments(p: Params, shape: Shape) -> Arguments | None:
@@ -99,7 +105,7 @@ def _prepare_table(
     large=batched("input", width=200),
 )
 def embedding_cases(p: Params) -> Arguments | None:
-    return _build_arguments(p, (HITS,) if p.one_row else (2, 3, p.lookups)[3 - p.rank :])
+    return _build_arguments(p, (_count_hits(p),) if p.one_row else (2, 3, p.lookups)[3 - p.rank :])
 
 
 @op("lookup", embedding_cases, **_DETAILS)
@@ -128,7 +134,7 @@ def embedding(
     large=batched("input", form="matrix", length=2, width=200),
 )
 def embedding_bag_cases(p: Params) -> Arguments | None:
-    longest = HITS // p.bags if p.one_row else p.length
+    longest = _count_hits(p) // p.bags if p.one_row else p.length
     lengths = (longest,) * p.bags if p.one_row else make_ragged_lengths(p.bags, longest, 0)
     shape = (p.bags, longest) if p.form == "matrix" else (sum(lengths),)
     arguments = _build_arguments(p, shape)
