@@ -264,9 +264,10 @@ def test_pytest_gives_the_same_results_with_and_without_xdist(command):
         return sorted((r["id"], r["status"], r.get("budget_used", 0)) for r in run.results)
 
     front = outcomes(command("opcheck", "run", "--op", "*softmax", "--dtype", "float32"))
-    # -k leaves the other dtypes in the plan, so a case may follow a call in one of them.
+    # -k leaves the other dtypes in the plan, so float32 runs its share of a whole run's cases.
+    whole = outcomes(command("opcheck", "run", "--op", "*softmax"))
     by_keyword = outcomes(command("pytest", *SUITES, "-k", "softmax and float32", "-n", 2))
-    assert [outcome for outcome in by_keyword if "after_dtype" not in outcome[0]] == front
+    assert by_keyword == [outcome for outcome in whole if ":float32:" in outcome[0]]
     options = ("--opcheck-op", "*softmax", "--opcheck-dtype", "float32")
     assert outcomes(command("pytest", *SUITES, *options)) == front
 
