@@ -13,7 +13,8 @@ import torch
 import opcheck
 from benchmarks.detection import caught_at
 from benchmarks.kernels.fault import ALL_BLOCKS, Kind
-from benchmarks.kernels.faults import MISSED, batches, faults_in
+from benchmarks.kernels.faults import batches, faults_in
+from benchmarks.kernels.missed import MISSED
 from benchmarks.kernels.mutation import Mutation
 from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
 from benchmarks.kernels.parts import one_percent_off, rounded_once
