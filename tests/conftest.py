@@ -6,7 +6,7 @@ from importlib.util import find_spec
 import pytest
 import torch
 
-from opcheck.runner.child import GC_THRESHOLD
+from opcheck.core.collector import GC_THRESHOLD
 
 pytest_plugins = [
     "tests.fixtures.backends",

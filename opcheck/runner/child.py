@@ -29,15 +29,13 @@ from opcheck.backends.discovery import SHIPPED, find_known_issues, load
 from opcheck.backends.overlap import Overlapping, execute_overlapped
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import FORMS
-from opcheck.core.collector import gc_frozen
+from opcheck.core.collector import GC_THRESHOLD, gc_frozen
 from opcheck.core.contract import NO_CONTRACT, Contract
 from opcheck.core.errors import UsageError
 from opcheck.core.toggles import Toggle, index_toggles
 from opcheck.runner.copies import guard_against_copies
 from opcheck.runner.supervisor import fork_and_supervise
 
-# Python's own threshold is so low that collections take a twentieth of a run.
-GC_THRESHOLD = 20_000
 _PROGRAM = "import sys; from opcheck.runner import child; child.{}(*sys.argv[1:])"
 # Frames in these tell a plug-in's author nothing.
 _MACHINERY = ("<frozen ", importlib.__path__[0] + os.sep, f"{Path(__file__).parents[1]}{os.sep}")

@@ -15,6 +15,7 @@ from opcheck.checks.trial import Trial
 from opcheck.core.call import Call, Outcome
 from opcheck.core.case import Case
 from opcheck.core.checksums import Checksums
+from opcheck.core.collector import gc_slowed
 from opcheck.core.result import Result, Status
 from opcheck.core.toggles import SHIPPED_TOGGLES
 from opcheck.judge.verdict import Judge
@@ -76,12 +77,13 @@ class _Runner:
             for kernel in self._list_kernels(case)
         )
         last: list[Job] = []
-        # The sanitizer's output could not be told apart within a batch.
-        for batch in _make_batches(jobs, 1 if self._plan.sanitizer else _MAX_JOBS):
-            _submit_early_calls(batch, self._plan.case_timeout)
+        with gc_slowed():  # not for large cases, where a kernel's cycles could fill the device
+            # The sanitizer's output could not be told apart within a batch.
+            for batch in _make_batches(jobs, 1 if self._plan.sanitizer else _MAX_JOBS):
+                _submit_early_calls(batch, self._plan.case_timeout)
+                yield from _run_and_release(last, self._diagnose_known)
+                last = batch
             yield from _run_and_release(last, self._diagnose_known)
-            last = batch
-        yield from _run_and_release(last, self._diagnose_known)
 
     def _run_beside_large_data(self, cases: _Cases) -> Iterator[Result]:
         """Run small cases, and fail the last if large inputs or a large judge changed meanwhile.

@@ -1,6 +1,5 @@
 """Runs a plan's work units in one pytest process."""
 
-import gc
 import json
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, suppress
@@ -9,11 +8,11 @@ from functools import cached_property
 from time import monotonic
 
 from opcheck.causes import format_failures
+from opcheck.core.collector import gc_slowed
 from opcheck.core.errors import UsageError
 from opcheck.core.files.results import encode_results
 from opcheck.core.result import Result, Status, checked_something
 from opcheck.core.result_text import format_counts
-from opcheck.runner.child import GC_THRESHOLD
 from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
 from opcheck.runner.plan import Plan
@@ -33,8 +32,8 @@ class Session:
         self.plan, self.selected = plan, plan.shard_items
         self.dropped: dict[str, str] = {}
         self._backends = ExitStack()
-        self._old_thresholds = gc.get_threshold()
-        gc.set_threshold(GC_THRESHOLD)
+        self._collector = ExitStack()
+        self._collector.enter_context(gc_slowed())
 
     @cached_property
     def pools(self) -> list[Pool]:
@@ -76,7 +75,7 @@ class Session:
 
     def close(self) -> None:
         self.stop_backends()
-        gc.set_threshold(*self._old_thresholds)
+        self._collector.close()
 
 
 class UnitRun:

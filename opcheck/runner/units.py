@@ -11,6 +11,7 @@ from opcheck.checks import forms, replay, toggles
 from opcheck.checks.contracts import find_breach
 from opcheck.checks.scenario import get_scenario, list_checks_needing_process
 from opcheck.core.case import FORMS, Setting
+from opcheck.core.collector import gc_slowed
 from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Cases, Item, Plan
@@ -77,6 +78,7 @@ def divide_plan(plan: Plan, handles: Sequence[BackendHandle], workers: int) -> l
     return [unit for worker in reversed(range(workers)) for unit in ordered[worker::workers]]
 
 
+@gc_slowed()
 def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
     """List the cases of an item in one process that are the same for every backend."""
     if process > TWIN:

@@ -175,9 +175,15 @@ def _drop_compiled_code() -> None:
 
 @contextmanager
 def _strict_settings() -> Iterator[None]:
-    from torch._dynamo import config
-    from torch._functorch import config as autograd_config
-
+    """Change the settings as `config.patch` would, which is slow since it makes a class."""
+    wanted = [(torch._dynamo.config, name, value) for name, value in _SETTINGS.items()]
     # A backward pass that reuses its saved tensors' memory refuses `retain_graph`.
-    with config.patch(_SETTINGS), autograd_config.patch(donated_buffer=False):
+    wanted.append((torch._functorch.config, "donated_buffer", False))
+    before = [(config, name, getattr(config, name)) for config, name, _ in wanted]
+    try:
+        for setting in wanted:
+            setattr(*setting)
         yield
+    finally:
+        for setting in before:
+            setattr(*setting)
