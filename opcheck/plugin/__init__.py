@@ -12,6 +12,7 @@ from opcheck.core.call_log import CallLog
 from opcheck.plugin.calls import TRACKER, CallTracker
 from opcheck.plugin.controller import Controller
 from opcheck.plugin.suites import (
+    COUNTS,
     FLAGS,
     INTERIM,
     NODE_ID,
@@ -102,15 +103,18 @@ def opcheck_item(request: pytest.FixtureRequest) -> "UnitRun":
     """One work unit of the selection. For opcheck's own suites."""
     from opcheck.runner.session import UnitRun
 
-    node = request.node
+    node, session, unit = request.node, get_session(request.config), request.param
 
-    def send(*payload: str | None) -> None:
+    def send(**fields: Any) -> None:
         report = pytest.TestReport(
-            node.nodeid, node.location, {}, "passed", None, INTERIM, opcheck_payload=payload
+            node.nodeid, node.location, {}, "passed", None, INTERIM, **fields
         )
         node.ihook.pytest_runtest_logreport(report=report)
 
-    return UnitRun(get_session(request.config), request.param, send)
+    if (worker := getattr(request.config, "workerinput", {})).pop(COUNTS, False):
+        workers = worker["workercount"]
+        send(**{COUNTS: session.count_stretch(session.list_units(workers), unit, workers)})
+    return UnitRun(session, unit, lambda *payload: send(opcheck_payload=payload))
 
 
 @pytest.hookimpl(tryfirst=True)

@@ -11,6 +11,7 @@ import pytest
 from opcheck.core.errors import UsageError
 from opcheck.plugin.calls import PARCEL, TRACKER, CallTracker
 from opcheck.plugin.suites import (
+    COUNTS,
     INTERIM,
     NODE_ID,
     SESSION,
@@ -51,6 +52,7 @@ class Controller:
         self._failures_by_test: dict[str, list[Result]] = defaultdict(list)
         self._collection_errors: list[pytest.CollectReport] = []
         self._folder_lock = ExitStack()
+        self._awaits_counts = False
         self.report: Report | None = None
         self.refusal: UsageError | None = None
         self.on_progress: Callable[[Recorder], object] = lambda recorder: None
@@ -59,6 +61,12 @@ class Controller:
         self._config = config
         if self._session:
             config.stash[SESSION] = self._session
+
+    @pytest.hookimpl(optionalhook=True)
+    def pytest_configure_node(self, node: Any) -> None:
+        """Let the command's workers count. They keep those cases, so only `quick` has room."""
+        if self._is_command and self._session and self._session.plan.options.level == "quick":
+            self._awaits_counts = node.workerinput[COUNTS] = True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:
         self._collection_errors += [report] * report.failed
@@ -149,13 +157,16 @@ class Controller:
         return Report([run], self._baseline, read_timings(self._folder))
 
     def _add_unit(self, recorder: "Recorder", report: pytest.TestReport) -> None:
-        if report.when == INTERIM:
+        if counts := vars(report).pop(COUNTS, None):
+            recorder.add_counts(counts)
+        elif report.when == INTERIM:
             lines, environments = vars(report).pop("opcheck_payload")
             results = recorder.add(lines, environments)
             self._failures_by_test[report.nodeid] += [r for r in results if r.findings]
             if environments:
                 self._complete_tests.add(report.nodeid)
-            self.on_progress(recorder)
+            if not recorder.is_waiting:
+                self.on_progress(recorder)
         elif report.failed and report.nodeid not in self._complete_tests:
             recorder.errors.append(f"{report.nodeid}: {report.longreprtext}")
         elif report.failed and report.when == "call" and self._tally:
@@ -202,7 +213,8 @@ class Controller:
         self._folder_lock.enter_context(folder.lock_folder(self._folder))
         if self._baseline:
             self._baseline.keep_from(self._folder)
-        self._recorder = Recorder(session, processes, self._folder, not self._is_command)
+        has_tests = not self._is_command
+        self._recorder = Recorder(session, processes, self._folder, has_tests, self._awaits_counts)
         if not self._is_command:
             others = [name for name in node_ids if not NODE_ID.search(name)]
             self._tally = Tally(self._recorder, others, self._baseline, self._collection_errors)

@@ -20,6 +20,8 @@ NODE_ID = re.compile(
 )
 # The phase of a test report that only carries results, from the middle of a test.
 INTERIM: Any = "opcheck"
+# In a worker's input: it is to count its own cases. In such a report: those counts.
+COUNTS = "opcheck_counts"
 FLAGS = {name: option for name, option in DECLARATIONS.items() if option.flag.in_pytest}
 # These only adjust a run, so they may be given where no opcheck suite is collected.
 _ADJUSTING = ("level", "sample", "seed", "strict", "known", "timeout", "out")

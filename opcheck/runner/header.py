@@ -2,7 +2,7 @@
 
 import os
 import platform
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 
 from opcheck.blocks.passes import Optimisations, optimise
 from opcheck.cases.blocks import combine_optimisations
@@ -27,23 +27,12 @@ from opcheck.runner.handles import list_rerun_options
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.session import Session
 from opcheck.runner.shards import hash_text
-from opcheck.runner.units import PRIMARY, list_shared_cases, list_toggled_cases
 
 _SHARES_HASH = hash_text(repr(SHARES))
 
 
-def count_cases(session: Session, item: Item, processes: Collection[int]) -> list[int]:
-    """Count an item's cases: those that all backends share, and then each backend's own."""
-    plan = session.plan
-    shared = sum(len(list_shared_cases(plan, item, process)) for process in processes)
-    return [shared + len(plan.get_finds(item)) * (PRIMARY in processes)] + [
-        sum(len(list_toggled_cases(plan, item, process, handle)) for process in processes)
-        for handle in session.handles
-    ]
-
-
 def make_header(session: Session, counts: Mapping[Item, list[int]], started: str) -> Header:
-    """Make the header. counts: what `count_cases` gives for each selected item."""
+    """Make the header. counts: `Session.count_cases` of each selected item."""
     plan, handles = session.plan, session.handles
     backends = [handle.description for handle in handles]
     ops = dict.fromkeys(item.op for item in counts)

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from functools import cached_property
 from pathlib import Path
 from random import Random
 from typing import Any, NamedTuple, Self
@@ -97,7 +98,11 @@ class Plan:
 
     def has_dtype_of(self, case: Case) -> bool:
         """True if the case's op is to be checked in its dtype."""
-        return (case.op, case.dtype) in self.items
+        return (case.op, case.dtype) in self._item_set
+
+    @cached_property
+    def _item_set(self) -> frozenset[Item]:
+        return frozenset(self.items)
 
     @property
     def shard_items(self) -> list[Item]:
@@ -124,7 +129,7 @@ class Plan:
         ]
         # A kernel is never called in a dtype that the user left out, and below full in one other.
         others = filter(None, (get_other_dtype(case) for _, case in cases))
-        chosen = [dtype for dtype in others if (item.op, dtype) in self.items]
+        chosen = [dtype for dtype in others if (item.op, dtype) in self._item_set]
         wanted = (None, *chosen[: None if level == "full" else 1])
         cases = [pair for pair in cases if get_other_dtype(pair[1]) in wanted]
         return self.sample_cases(self.take_shares(item, cases))
@@ -144,7 +149,7 @@ class Plan:
         if len(floats) < 2 or shares.PRIMARY_DTYPE not in floats:
             return False
         if self.has_shares is None:
-            return all((name, dtype) in self.items for dtype in floats)
+            return all((name, dtype) in self._item_set for dtype in floats)
         return self.has_shares
 
     def make_scope(self, ran: Collection[tuple[str, str]]) -> Scope:

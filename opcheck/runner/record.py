@@ -14,7 +14,7 @@ from opcheck.core.files.results import ResultsFile, decode_results, encode_resul
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.matching import find_matches
 from opcheck.core.result import Result
-from opcheck.runner.header import count_cases, make_header, make_header_without_suites
+from opcheck.runner.header import make_header, make_header_without_suites
 from opcheck.runner.left_out import occurs_in_left_out
 from opcheck.runner.plan import Item, Plan
 from opcheck.runner.session import Session
@@ -25,11 +25,17 @@ class Recorder:
 
     session: None if no shipped suite runs. has_tests: pytest may run the user's own tests.
     processes: the numbers of those that pytest selected work units for.
+    awaits_counts: the workers will count the cases, and until then their results wait in memory.
     errors: what kept work units from giving all of their results.
     """
 
     def __init__(
-        self, session: Session | None, processes: set[int], folder: Path, has_tests: bool
+        self,
+        session: Session | None,
+        processes: set[int],
+        folder: Path,
+        has_tests: bool,
+        awaits_counts: bool = False,
     ) -> None:
         self._session, self._processes, self._has_tests = session, processes, has_tests
         self.results: list[Result] = []
@@ -38,6 +44,7 @@ class Recorder:
         self._environments: dict[str, None] = {}
         self._started = datetime.now(UTC).isoformat(timespec="seconds")
         self._counts: dict[Item, list[int]] = {}
+        self._awaits_counts, self._unwritten = awaits_counts, ""
         self._file = ResultsFile(folder, lambda: self.header)
 
     @cached_property
@@ -45,10 +52,22 @@ class Recorder:
         """The number of results that a complete run has."""
         return sum(self.header.plan.count_results().values())
 
+    @property
+    def is_waiting(self) -> bool:
+        """True while counts are due. After an error, such as a worker's death, some never come."""
+        due = len(self._session.selected) if self._session and self._awaits_counts else 0
+        return len(self._counts) < due and not self.errors
+
+    def add_counts(self, counts: str) -> None:
+        """Record what `Session.count_stretch` gave."""
+        self._counts |= {Item(*item): own for item, own in json.loads(counts)}
+
     def add(self, lines: str, environments: str | None) -> list[Result]:
         """Record what a `UnitRun` sent, and return its results."""
         self.results += (results := decode_results(lines))
-        self._file.append(lines)
+        self._unwritten += lines
+        if not self.is_waiting:
+            self._write()
         if environments:
             self._environments[environments] = None
         return results
@@ -59,7 +78,7 @@ class Recorder:
 
     def finish(self, tests: Tests | None) -> Header:
         """Add to the file's header what is known only at the end, and return it."""
-        self._file.append("")
+        self._write()
         header = replace(self.header, errors=self.errors or None, tests=tests)
         if unmatched := self._find_unmatched_issues():
             own = [issue.name for issue in unmatched if not issue.shipped]
@@ -71,6 +90,10 @@ class Recorder:
         if header != self.header:
             self._file.replace_header(header)
         return header
+
+    def _write(self) -> None:
+        self._file.append(self._unwritten)
+        self._unwritten = ""
 
     def _find_unmatched_issues(self) -> list[KnownIssue]:
         """List the known issues that should have occurred in the plan, and did not occur here.
@@ -98,9 +121,11 @@ class Recorder:
         """Made on first use, when the workers are busy, since counting the cases takes seconds."""
         if (session := self._session) is None:
             return make_header_without_suites(self._started)
-        for item in session.selected[len(self._counts) :]:  # it may have been interrupted
-            self._counts[item] = count_cases(session, item, self._processes)
-        header = make_header(session, self._counts, self._started)
+        for item in session.selected:
+            if item not in self._counts:
+                self._counts[item] = session.count_cases(item, self._processes)
+        counts = {item: self._counts[item] for item in session.selected}
+        header = make_header(session, counts, self._started)
         return replace(header, tests=Tests() if self._has_tests else None)
 
 

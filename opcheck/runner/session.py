@@ -1,7 +1,8 @@
 """Runs a plan's work units in one pytest process."""
 
 import json
-from collections.abc import Callable, Iterable, Iterator
+import math
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from functools import cached_property
@@ -15,9 +16,15 @@ from opcheck.core.result import Result, Status, checked_something
 from opcheck.core.result_text import format_counts
 from opcheck.runner.execution import run_cases, run_finds
 from opcheck.runner.handles import BackendHandle, launch_backends, make_handles
-from opcheck.runner.plan import Plan
+from opcheck.runner.plan import Cases, Item, Plan
 from opcheck.runner.pool import Pool
-from opcheck.runner.units import WorkUnit, divide_plan, list_shared_cases, list_toggled_cases
+from opcheck.runner.units import (
+    PRIMARY,
+    WorkUnit,
+    divide_plan,
+    list_shared_cases,
+    list_toggled_cases,
+)
 
 _SEND_EVERY_SECONDS = 0.5
 
@@ -32,6 +39,7 @@ class Session:
         self.plan, self.selected = plan, plan.shard_items
         self.dropped: dict[str, str] = {}
         self._backends = ExitStack()
+        self._listed: dict[tuple[Item, int], list[Cases]] = {}
         self._collector = ExitStack()
         self._collector.enter_context(gc_slowed())
 
@@ -55,13 +63,33 @@ class Session:
         """Narrow the plan's items to those that pytest selected, if it selected any."""
         self.selected = list(filter(set(items).__contains__, self.plan.items)) or self.selected
 
+    def count_cases(self, item: Item, processes: Collection[int], keep: bool = False) -> list[int]:
+        """Count an item's cases: those that all backends share, and then each backend's own.
+
+        keep: this process will probably run them, and then need not list them again.
+        """
+        listed = {(item, process): self._list_cases(item, process) for process in processes}
+        self._listed |= listed if keep else {}
+        counts = [sum(map(len, parts)) for parts in zip(*listed.values(), strict=True)]
+        counts[0] += len(self.plan.get_finds(item)) * (PRIMARY in processes)
+        return counts
+
+    def count_stretch(self, units: Sequence[WorkUnit], first: WorkUnit, workers: int) -> str:
+        """List the cases of the stretch of units that xdist gives a worker at the start.
+
+        Return their counts as JSON for the controller, which would else list every case once more.
+        """
+        stretch = units[units.index(first) :][: math.ceil(len(units) / workers)]
+        items, processes = [unit.item for unit in stretch], {unit.process for unit in units}
+        return json.dumps([[x, self.count_cases(x, processes, keep=True)] for x in items if x])
+
     def run_unit(self, unit: WorkUnit) -> Iterator[Result]:
         try:
             for item in [unit.item] if unit.item else self.selected[unit.part :: unit.parts]:
-                cases = list_shared_cases(self.plan, item, unit.process)
-                yield from run_cases(unit.take_part(cases), self.handles, self.plan)
-                for handle in self.handles:
-                    cases = list_toggled_cases(self.plan, item, unit.process, handle)
+                listed = self._listed.pop((item, unit.process), None)
+                shared, *own = listed or self._list_cases(item, unit.process)
+                yield from run_cases(unit.take_part(shared), self.handles, self.plan)
+                for handle, cases in zip(self.handles, own, strict=True):
                     yield from run_cases(unit.take_part(cases), [handle], self.plan)
                 if unit.item:
                     finds = self.plan.get_finds(item)[unit.part :: unit.parts]
@@ -69,6 +97,10 @@ class Session:
         finally:
             for pool in self.pools:
                 pool.close_secondary()
+
+    def _list_cases(self, item: Item, process: int) -> list[Cases]:
+        shared = list_shared_cases(self.plan, item, process)
+        return [shared, *(list_toggled_cases(self.plan, item, process, h) for h in self.handles)]
 
     def stop_backends(self) -> None:
         self._backends.close()

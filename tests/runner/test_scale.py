@@ -254,3 +254,14 @@ def test_remote_workers_give_the_results_of_local_ones(command, signs_backend, t
     assert sorted((r["id"], r["status"]) for r in remote.results) == local
     assert remote.lines[0]["environment"]["backends"] == {"own": {"device": "one | two"}}
     assert [path for name in ("one", "two") for path in (tmp_path / name).glob("*pytest")] == []
+
+
+def test_workers_count_the_plan_as_one_process_does(command, signs_backend):
+    def run(workers):
+        ops = [f"--op={op}" for op in OPS]
+        done = command("opcheck", "run", "-b", backend, *ops, "--dtype=float32", "-n", workers)
+        ids = sorted(result["id"] for result in done.results)
+        return done.lines[0]["plan"], ids, done.status
+
+    backend = signs_backend("{'neg': np.negative, 'abs': np.abs}", "toggles=[opcheck.Toggle('X')]")
+    assert run(2) == run(0)
