@@ -3,6 +3,7 @@
 On a GPU each `elementwise` function becomes one kernel, together with the functions that it calls.
 """
 
+import math
 from collections.abc import Callable
 
 import numpy as np
@@ -41,19 +42,24 @@ def round_to_grid(
 
     own: the second dither. In NumPy it covers only the last rows.
     """
-    step = find_step(*args)
-    # One array goes from the position on the grid to the rounding error, in place.
-    error: Array = x / step + shared
-    if isinstance(own, np.ndarray):
-        error[-len(own) :] += own
-    else:
-        error = error + own
-    error -= np.rint(error)
-    error *= step
+    error = _find_rounding_error(x, shared, own, find_step(*args))
     if not all_finite(error):
         error = np.where(np.isfinite(error), error, 0)
     # Subtracting keeps the sign of a zero.
     return np.subtract(x, error, out=error)
+
+
+def _find_rounding_error(x: Array, shared: Array, own: Array, step: Array) -> Array:
+    # One array goes from the position on the grid to the rounding error, in place.
+    error: Array = x / step + shared
+    if isinstance(own, np.ndarray):
+        last = error[-len(own) :]
+        last += own
+    else:
+        error = error + own
+    error -= np.rint(error)
+    error *= step
+    return error
 
 
 @elementwise
@@ -75,6 +81,39 @@ def store(
     if limit is None or not any_nonzero(beyond := binade(exact) > limit):
         return y
     return np.where((is_other != 0) & beyond, np.nan, y)
+
+
+def store_ordinary(
+    x: Array,
+    shared: Array,
+    own: Array,
+    tiny: float,
+    unit: float,
+    limit: float | None,
+    overwrite: bool,
+) -> Array | None:
+    """Return the exact row of `x` and its samples as `store` rounds them, in fewer NumPy calls.
+
+    A recurrence stores tens of tiny arrays at each step, so its time is that of those calls.
+    Return None, and change nothing, if an exact value is over the limit or a sample is not finite.
+    """
+    exact, has_samples = x[:1], len(x) > 1
+    noisy = x[1:] if has_samples else x
+    step = binade(exact)
+    if limit is not None and step.item(step.argmax()) > limit:
+        return None
+    if has_small := step.item(step.argmin()) < tiny:
+        np.maximum(step, tiny, out=step)
+    step *= 2 * unit
+    error = _find_rounding_error(noisy, shared, own, np.copysign(step, exact, step))
+    if not math.isfinite(np.vdot(error, error)):
+        return None
+    if has_small:  # exact zeros are left alone
+        np.copyto(error, 0.0, where=exact == 0)
+    if overwrite and has_samples:
+        noisy -= error
+        return x
+    return np.concatenate([exact, np.subtract(noisy, error, out=error)])
 
 
 def find_storage_step(exact: Array, tiny: float, unit: float) -> Array:

@@ -190,8 +190,7 @@ def test_a_call_that_cannot_fit_is_refused_before_its_product_is_made(evaluate):
 
 
 def test_samples_that_are_rounded_in_pieces_share_one_grid(evaluate, monkeypatch):
-    for module in ("core.torch.array", "reference.rounding"):
-        monkeypatch.setattr(f"opcheck.{module}.HOST_PIECE", 20)
+    monkeypatch.setattr("opcheck.core.torch.array.HOST_PIECE", 20)
     large = evaluate(lambda x: x * 3, torch.full((40, 50), 1.1).bfloat16(), device="cpu")
     exact, *noisy = collect(large, "output", 8)
     assert [len(np.unique(row)) for row in noisy[:4]] == [1] * 4

@@ -5,7 +5,6 @@ import pytest
 
 from opcheck.core.dtypes import FORMATS
 from opcheck.reference import grids
-from opcheck.reference.host_grids import store_ordinary
 
 UNMARKED = np.zeros((8, 1), bool)
 
@@ -17,7 +16,7 @@ def store_both_ways(dtype, exact, rows, overwrite):
     grid, given = (form.tiny, form.unit), x.copy()
     with np.errstate(all="ignore"):
         noisy = grids.store(x[1:] if rows > 1 else x, *dither, UNMARKED, None, x[:1], *grid)
-        short = store_ordinary(given, *dither, *grid, form.largest / 8, overwrite)
+        short = grids.store_ordinary(given, *dither, *grid, form.largest / 8, overwrite)
     if short is not given:
         assert given.tobytes() == x.tobytes()
     return short, np.concatenate([x[:1], noisy])
