@@ -15,6 +15,9 @@ from opcheck.runner.execution import run_cases
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.plan import Cases
 
+# A Python kernel that loops along a long axis would hold up a score for minutes.
+_TIMEOUT = 20
+
 
 class Harness:
     """op: a name or a glob. options: as for `opcheck.check`."""
@@ -23,7 +26,7 @@ class Harness:
         self, op: str, dtypes: Sequence[str], sample: int | None = None, **options: Any
     ) -> None:
         self._options = CallOptions.parse(**options)
-        plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample)
+        plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample, timeout=_TIMEOUT)
         # At `quick` a dtype gets just its share of a whole run, or a score would flatter that run.
         # No score needs a failure's cause.
         self.plan = replace(plan, has_shares=True, rerunner=Rerunner(lambda case: False))

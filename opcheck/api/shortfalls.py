@@ -24,6 +24,7 @@ _EXCUSES = {
     Lack.TENSOR: "To go without, leave it out with a narrower dtypes= or where=, or with "
     "gradients=False",
     Lack.VALUES: "Give other values",
+    Lack.TIME: "To go without, as under an interpreter, pass where=lambda case: not case.long",
 }
 _MEND_THE_REFERENCE = (
     "Give inputs and a reference with a finite, stable answer, such as one that masks a row before "

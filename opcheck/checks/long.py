@@ -24,11 +24,10 @@ from opcheck.checks.verdicts import combine_verdicts, gave_no_answer, judge_erro
 from opcheck.core.arrays import Array
 from opcheck.core.call import Call, Executor, Outcome, Sparse
 from opcheck.core.case import Case, substitute
-from opcheck.core.result import GRADIENT, WRONG_STATUSES, Status, Verdict
+from opcheck.core.result import GRADIENT, TOO_SLOW, WRONG_STATUSES, Status, Verdict
 from opcheck.reference.evaluation import Evaluation
 
 # An interpreter or an emulator may need hours. Shorter runs come first, to foresee that.
-_MAX_SECONDS = 20
 _REHEARSAL_DIVISORS = (1024, 32)
 _SECOND_TRIAL_LENGTH = 4097
 
@@ -45,8 +44,8 @@ def run(trial: Trial, backend: Executor) -> Verdict:
     if not (stretches or has_room_for_reference(short.op, case)):
         note = "the short answer does not carry over, and the reference would take too long"
         return Verdict(status=Status.UNSUPPORTED, note=note)
-    if (foreseen := _foresee_seconds(trial, stretches, backend, seconds)) > _MAX_SECONDS:
-        note = f"at its pace on shorter calls, the kernel would take over {foreseen:.0f} s"
+    if (foreseen := _foresee_seconds(trial, stretches, backend, seconds)) > backend.timeout:
+        note = f"{TOO_SLOW} {foreseen:.0f} s, and a case may take {backend.timeout:g} s"
         return Verdict(status=Status.UNSUPPORTED, note=note)
     if not stretches:
         whole = make_whole_trial(trial)
@@ -107,22 +106,21 @@ def _foresee_seconds(
                     yield n, Evaluation(short.op, shorter, short.seed).call
 
     foreseen, calls = seconds * length / period, list_calls()
-    while foreseen > _MAX_SECONDS and (rehearsal := next(calls, None)):
+    while foreseen > backend.timeout and (rehearsal := next(calls, None)):
         for _ in range(2):  # a first call may compile
-            if foreseen > _MAX_SECONDS:
+            if foreseen > backend.timeout:
                 outcome, seconds = _time(backend, rehearsal[1])
                 foreseen = 0 if outcome.error else seconds * length / rehearsal[0]
     return foreseen
 
 
 def _judge_refusal(trial: Trial, stretch: Stretch | None, outcome: Outcome) -> Verdict | None:
-    """Excuse an error where memory is short, or at a length that no model would have."""
+    """Excuse an error where memory is short, or along a size that stays small, as a head's does."""
     if (error := outcome.error) is None:
         return None
-    name = str(trial.case.long)
-    size = trial.evaluation.op.space.sizes[name]
+    size = trial.evaluation.op.space.sizes[str(trial.case.long)]
     is_batch = stretch and not stretch.is_spread and size.step == 1
-    is_due = (is_batch or is_unbounded(size)) and trial.case.params[name] <= LIMITS[-1]
+    is_due = is_batch or is_unbounded(size)
     is_excused = "ran out of memory" in error.message or (error.kind == "exception" and not is_due)
     return judge_error(replace(error, kind="unsupported")) if is_excused else None
 

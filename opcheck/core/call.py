@@ -296,4 +296,8 @@ class Executor(Protocol):
     def may_vary(self) -> bool:
         """True if the kernel is declared non-deterministic."""
 
+    @property
+    def timeout(self) -> float:
+        """The seconds that all of a case's calls may take together."""
+
     def execute(self, call: Call) -> Outcome: ...

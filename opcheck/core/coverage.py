@@ -11,6 +11,7 @@ from opcheck.core.dtypes import TESTABLE_DTYPES
 from opcheck.core.result import (
     FORM_NOT_LISTED,
     GRADIENT,
+    TOO_SLOW,
     Result,
     Status,
     Unjudged,
@@ -86,6 +87,11 @@ class Lack(Enum):
     BACKWARD = auto()
     TENSOR = auto()
     VALUES = auto()
+    TIME = auto()
+
+
+# What a shortfall's name is the name of.
+_KINDS = {Lack.CHECK: "the check", Lack.TOGGLE: "the toggle", Lack.TIME: "cases of the check"}
 
 
 @dataclass(frozen=True)
@@ -109,7 +115,7 @@ class Shortfall:
         """What went unjudged, such as "grad.weight of linear in float16"."""
         op = f"{self.op}/{self.kernel}" if self.kernel else self.op
         part = (
-            _FORM_NAMES.get(self.name, f"the {self.lack.name.lower()} {self.name}")
+            _FORM_NAMES.get(self.name, f"{_KINDS.get(self.lack)} {self.name}")
             if self.name
             else abbreviate(self.tensors, 3)
         )
@@ -156,6 +162,7 @@ def measure_coverage(
                 for shortfall in _find_unjudged_tensors(evidence, request):
                     is_excused = _is_excused(shortfall, evidence, request)
                     (not_offered if is_excused else unjudged).append(shortfall)
+                unjudged += _find_too_slow(of_kernel)
     if is_whole:
         offered = {op for op, own in by_op.items() if _is_offered(own)}
         wholes = [*_find_untaken(by_op, offered, request), *_find_declined_checks(by_op, request)]
@@ -194,6 +201,15 @@ def _find_unjudged_tensors(evidence: Sequence[Result], request: Request) -> Iter
         why = _EXPLANATIONS[cause].format(note=_quote_note([causes[names[0]][cause]]))
         lack = Lack.BACKWARD if cause in BACKWARD_CAUSES else Lack.TENSOR
         yield Shortfall(lack, why, op, kernel, dtypes, tuple(names), cause=cause)
+
+
+def _find_too_slow(results: Sequence[Result]) -> list[Shortfall]:
+    """Time differs by machine and load, so a case that was given up for it is never excused."""
+    slow = [result for result in results if (result.note or "").startswith(TOO_SLOW)]
+    return [
+        Shortfall(Lack.TIME, _quote_note([r]), r.op, r.kernel, (r.dtype,), name=r.check)
+        for r in slow[:1]
+    ]
 
 
 def _find_untaken(

@@ -31,6 +31,7 @@ HISTOGRAM_BOUNDS = tuple(2.0**exponent for exponent in range(-5, 9))
 OUTSIDE_CONTRACT = "the case is outside the contract"
 # Opens the note of a case whose `out=` or in-place form the backend lacks.
 FORM_NOT_LISTED = "the backend does not list the op in"
+TOO_SLOW = "at its pace on shorter calls, the kernel would take"
 SYMPTOMS = (
     "value",
     "nonfinite",

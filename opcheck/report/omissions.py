@@ -12,6 +12,7 @@ ADVICE = {
     Lack.DTYPE: "If that is meant, leave it out of --dtype. For an op that --op does not name, the "
     "backend's `missing_dtypes` will do too",
     Lack.CHECK: "If that is meant, leave it out of --check",
+    Lack.TIME: "Raise --timeout, or to go without, leave it out of --check",
     Lack.TOGGLE: "If that is meant, leave that value out of the toggle",
     Lack.BACKWARD: "If that is meant, list the op in the backend's `forward_only`, or the dtype in "
     "its `missing_dtypes`",

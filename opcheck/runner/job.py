@@ -68,7 +68,7 @@ class Job:
         rerunner: Rerunner | None = None,
     ) -> None:
         self._check, self._trial, self._handle, self._kernel = check, trial, handle, kernel
-        self._timeout, self._spent, self._is_decided = timeout, 0.0, False
+        self.timeout, self._spent, self._is_decided = timeout, 0.0, False
         # Gives the outcome of the job's only call, if that was submitted early and has been made.
         self.await_early_outcome: Callable[[], Outcome | None] = lambda: None
         self._adds_evidence, self._sanitizer_report = adds_evidence, ""
@@ -263,7 +263,7 @@ class Job:
         setting = tuple((name, value) for name, value in call.setting.items() if value is not None)
         variables = select_startup_setting(setting, self.toggles)
         process = pool.get_secondary(variables) if variables or call.fresh else pool.primary
-        return process.execute(call, max(self._timeout - self._spent, _MIN_TIMEOUT))
+        return process.execute(call, max(self.timeout - self._spent, _MIN_TIMEOUT))
 
 
 def find_reason_to_decline(backend: Description, case: Case) -> str | None:

@@ -147,6 +147,7 @@ def test_a_fault_past_a_limit_fails(failure_of, op, kernel, tensor, size):
 )
 def test_an_index_in_float32_fails_past_2_to_the_24(op, kernel):
     backend = FunctionBackend(op, kernel, "cpu", None)
+    backend.timeout = 120
     first = next(filter(is_top, CHECKS["long"].list_cases(OPS[op], "bfloat16", "standard")))
     verdict = long.run(Trial(OPS[op], first.without_gradients(), 0), backend)
     assert verdict.status == "fail"
@@ -235,29 +236,32 @@ def test_long_cases_keep_to_a_contract():
     assert {result.id.rpartition("=")[2] for result in results} == {"rows", "cols"}
 
 
-def test_a_slow_kernel_is_spared_visibly(failure_of, monkeypatch):
-    lengths, clock = [], count()
+def test_a_kernel_that_is_too_slow_for_a_long_case_does_not_pass(failure_of, monkeypatch):
+    lengths, clock = [], count(step=10)
     monkeypatch.setattr(long, "perf_counter", lambda: next(clock))
 
     def kernel(x):
         lengths.append(len(x))
         return x.tanh()
 
-    failure = failure_of("tanh", kernel, where="*rows=66597,cols=3,long*", **LONG)
-    assert "the kernel would take over" in str(failure)
+    def is_chosen(case):
+        return case.id.endswith(("rows=5,cols=19", "rows=66597,cols=3,long=rows"))
+
+    failure = failure_of("tanh", kernel, where=is_chosen, dtypes="float32")
+    assert "pass" in {result.status for result in failure.results}
+    assert "not checked: cases of the check long of tanh in float32: at its pace" in str(failure)
+    assert "where=lambda case: not case.long" in str(failure)
     assert max(lengths) < 2**12
 
 
-def test_an_error_at_a_length_that_no_model_has_is_a_refusal():
+def test_a_launch_that_fails_past_2_to_the_24_is_no_refusal(failure_of):
     def argmax(x, *arguments, **options):
         if x.numel() > 2**24:
-            raise ValueError("the row is too long")
+            raise RuntimeError("invalid configuration argument")
         return torch.argmax(x, *arguments, **options)
 
-    results = opcheck.check("argmax", argmax, **LONG)
-    assert [result.note for result in results if result.status != "pass"] == [
-        "ValueError: the row is too long"
-    ]
+    failure = failure_of("argmax", argmax, where=is_top, **LONG)
+    assert "invalid configuration argument" in str(failure)
 
 
 @pytest.mark.parametrize(
