@@ -75,6 +75,8 @@ class CallOptions(Options):
     ) -> Plan:
         """Plan the call. selection: further options, such as `ops` and `dtypes`."""
         plan = make_plan(replace(self, **selection), default_checks, own_ops)
+        # A filter may leave out the cases of the dtype that does most of the work.
+        plan = replace(plan, has_shares=False) if self.where else plan
         is_block = plan.items and plan.ops[plan.items[0].op].spec.is_block
         if is_block and self.precision and self.precision.grade:
             raise UsageError("a block rounds after each node, and gets no grade. Leave out grade=")

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fnmatch import fnmatchcase
 from functools import partial
 from shlex import join
@@ -52,6 +52,7 @@ class BackendHandle:
     runs_in: its child processes, or the backend itself if it runs in this process.
     format_rerun: from a result's id and its case, what to type to see that result again.
     second_opinion: asks the library about a new failure. Only PyTorch's and JAX's have one.
+    declines_float32: by op, what a trial call has shown. A shipped backend needs no such call.
     """
 
     description: Description
@@ -60,6 +61,7 @@ class BackendHandle:
     format_rerun: Callable[[str, Case], str]
     second_opinion: SecondOpinion | None = None
     isolation: Isolation | None = None
+    declines_float32: dict[str, bool] = field(default_factory=dict)
 
     def is_lost_by(self, result: Result) -> bool:
         """True for a crash in this process, after which its device may be unusable."""
@@ -155,6 +157,7 @@ def _make_handle(pool: Pool, plan: Plan) -> BackendHandle:
         IssueIndex(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_format_rerun, plan, pool),
         SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
+        declines_float32=dict.fromkeys(plan.ops if source in SHIPPED else (), False),
     )
 
 

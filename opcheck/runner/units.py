@@ -1,19 +1,25 @@
 """Divides a plan into work units, so that few processes are started and few are alive at once."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import cache, partial
 from itertools import groupby
 from typing import NamedTuple
 
 from opcheck.cases.blocks import list_block_settings
 from opcheck.cases.settings import list_settings, select_startup_setting
-from opcheck.checks import forms, replay, toggles
+from opcheck.checks import forms, parity, replay, toggles
 from opcheck.checks.contracts import find_breach
 from opcheck.checks.scenario import get_scenario, list_checks_needing_process
+from opcheck.checks.shares import PRIMARY_DTYPE
+from opcheck.checks.trial import Trial
 from opcheck.core.case import FORMS, Setting
 from opcheck.core.collector import gc_slowed
+from opcheck.core.dtypes import DEFAULT_FLOATS
+from opcheck.core.result import Status
 from opcheck.core.toggles import FOR_BLOCKS, Toggle, index_toggles
 from opcheck.runner.handles import BackendHandle
+from opcheck.runner.job import Job
 from opcheck.runner.plan import Cases, Item, Plan
 
 # A backend's processes are numbered: its primary one, a twin of that, and then one for each
@@ -91,14 +97,39 @@ def list_shared_cases(plan: Plan, item: Item, process: int) -> Cases:
 
 def list_toggled_cases(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:
     """List the cases of an item in one process that depend on what the backend declares."""
-    backend = handle.description
-    if not (item.op in backend.ops and (contract := backend.find_contract(item.op))):
+    if (fitted := _fit_plan(plan, item, handle)) is plan:
         return _list_cases_by_toggles(plan, item, process, handle)
-    # The contract removes shared cases, and with them the options and values that they cover.
-    narrowed = plan.with_contract(item.op, contract)
     shared = {(check, case.id) for check, case in list_shared_cases(plan, item, process)}
-    own = [p for p in list_shared_cases(narrowed, item, process) if (p[0], p[1].id) not in shared]
-    return own + _list_cases_by_toggles(narrowed, item, process, handle)
+    own = [p for p in list_shared_cases(fitted, item, process) if (p[0], p[1].id) not in shared]
+    return own + _list_cases_by_toggles(fitted, item, process, handle)
+
+
+def _fit_plan(plan: Plan, item: Item, handle: BackendHandle) -> Plan:
+    """Return the plan whose cases make up for the shared ones that a backend will not take."""
+    if item.op not in handle.description.ops:
+        return plan
+    # A contract removes cases, and with them the options and values that they cover.
+    if contract := handle.description.find_contract(item.op):
+        plan = plan.with_contract(item.op, contract)
+    # At `quick`, float32 does most of the work of the other floats.
+    relies = item.dtype in DEFAULT_FLOATS and item.dtype != PRIMARY_DTYPE
+    if relies and plan.takes_shares(item.op) and _declines_float32(plan, item.op, handle):
+        return replace(plan, has_shares=False)
+    return plan
+
+
+def _declines_float32(plan: Plan, op: str, handle: BackendHandle) -> bool:
+    """True if one of the op's kernels declines its usual case in float32."""
+    if op not in handle.declines_float32:
+        usual = parity.list_cases(plan.ops[op], PRIMARY_DTYPE, "quick")[0]
+        trial = Trial(plan.ops[op], usual.without_gradients(), plan.options.seed)
+        jobs = (
+            Job("parity", trial, handle, kernel, plan.case_timeout)
+            for kernel in handle.description.kernels(op)
+        )
+        statuses = (job.run_undiagnosed().status for job in jobs)
+        handle.declines_float32[op] = Status.UNSUPPORTED in statuses
+    return handle.declines_float32[op]
 
 
 def _list_cases_by_toggles(plan: Plan, item: Item, process: int, handle: BackendHandle) -> Cases:

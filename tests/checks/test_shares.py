@@ -61,6 +61,26 @@ def test_standard_and_a_run_of_one_dtype_have_the_cases_that_the_shares_leave_ou
     assert list_ids(make_plan(Options(ops=["softmax"], level="standard")), item) > every
 
 
+def test_a_kernel_that_declines_float32_gets_every_case_in_its_own_dtype(failure_of):
+    def half_only(x):
+        if x.dtype != np.float16:
+            raise NotImplementedError("it takes only float16")
+        return x * -0.9 if x.shape == (5, 33) else -x
+
+    plan = make_plan(Options(ops=["neg"]))
+    assert not any("cols=33" in case for _, case in list_ids(plan, Item("neg", "float16")))
+    failure = failure_of("neg", half_only, arrays="numpy", gradients=False, level="quick")
+    assert "cols=33" in str(failure)
+
+
+def test_so_does_a_backends(command, signs_backend):
+    wrong = "x * -0.9 if x.shape == (5, 33) else -x"
+    decline = "(_ for _ in ()).throw(NotImplementedError)"
+    source = signs_backend(f"{{'neg': lambda x: ({wrong}) if x.dtype == 'f2' else {decline}}}")
+    run = command("opcheck", "run", "-b", source, "--op=neg", "--check=parity", "-n0")
+    assert (run.status, "cols=33" in run.output, "incomplete" in run.output) == (1, True, False)
+
+
 def test_each_row_for_parity_names_a_technique():
     plan = make_plan(Options(ops=["matmul", "softmax", "max_pool2d"], dtypes=["float32"]))
     kinds = {
