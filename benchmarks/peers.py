@@ -20,21 +20,33 @@ from opcheck.core.case import Case, substitute
 from opcheck.core.dtypes import FLOAT_DTYPES, to_float64
 from opcheck.reference.definition import Op
 from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ops import OPS
 
 _MEDIUM_ELEMENTS = 4096
 
 
 def our_cases(op: Op, dtype: str, level: str = "standard") -> list[Case]:
     """Those of parity that PyTorch takes, on one device."""
-    cases = generate_parity_cases(op.space, op.spec.name, dtype, level)
-    plain = (case for case in cases if not (case.extension or case.may_refuse))
-    return [case for case in plain if not any(x.shard for x in case.operands.values())]
+    return list(filter(is_plain, generate_parity_cases(op.space, op.spec.name, dtype, level)))
+
+
+def is_plain(case: Case) -> bool:
+    """True if PyTorch takes the case, on one device."""
+    is_sharded = any(operand.shard for operand in case.operands.values())
+    return not (case.extension or case.may_refuse or is_sharded)
 
 
 def ordinary_cases(op: Op, dtype: str) -> list[Case]:
     """Contiguous normal numbers under the usual options: at small odd sizes, and at round ones."""
     points = [{}, CaseGenerator(op.space, dtype).grow({}, _MEDIUM_ELEMENTS, multiple=8)]
     return list(filter(None, (op.space.make_case(op.spec.name, dtype, point) for point in points)))
+
+
+def list_ordinary_calls(name: str, seed: int = 0) -> list[Call]:
+    """What a test by hand tries of an op, in each dtype that a run has."""
+    op = OPS[name]
+    cases = (case for dtype in op.spec.dtypes for case in ordinary_cases(op, dtype))
+    return [Evaluation(op, case, seed).call for case in cases if is_plain(case)]
 
 
 def is_not_close(backend: Backend, call: Call, **tolerances: float) -> bool:

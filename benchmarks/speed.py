@@ -1,7 +1,7 @@
 """Times the checks beside their peers: python -m benchmarks.speed [PART]...
 
-The parts are run (a whole `opcheck run`), one_op (`opcheck.check` on each op, in one dtype),
-parity, gradients and scaling.
+The parts are run (a whole `opcheck run`), one_op (`opcheck.check` in one dtype, on the costliest
+ops or on those of --op), parity, gradients and scaling.
 """
 
 import argparse
@@ -24,7 +24,7 @@ import torch
 from torch import Tensor
 
 import opcheck
-from benchmarks.peers import gradcheck_rejects, our_cases
+from benchmarks.peers import gradcheck_rejects, is_plain, list_ordinary_calls, our_cases
 from opcheck.api.running import wrap_backend
 from opcheck.backends.binding import flatten, invoke
 from opcheck.backends.torch.function import FunctionBackend
@@ -47,6 +47,8 @@ from opcheck.runner.workers import count_cores
 # PyTorch takes seconds to import these, which would count against whichever op came first.
 _IMPORTED_AT_FIRST_USE = ("torch._dynamo", "torch._decomp.decompositions_for_jvp")
 _SLOWEST = 8
+# `one_op --op '*'` shows whether these are still the costliest.
+_COSTLIEST = ("lstm", "gru", "gated_delta_rule", "conv_transpose3d", "scaled_dot_product_attention")
 GRADIENT_INPUTS = 4096
 SCALED = {"tanh": 2**17, "sum": 2**17, "softmax": 2**17, "layer_norm": 2**16, "conv2d": 2**15}
 
@@ -62,12 +64,14 @@ def seconds(work: Callable[[], object], repeats: int = 1) -> float:
 
 def time_peer(cases: Iterable[Case]) -> float:
     """Return the time of a test by hand on those cases that PyTorch takes."""
-    plain = (c for c in cases if not (c.extension or c.may_refuse or is_sharded(c)))
-    return sum(seconds(by_hand(Evaluation(OPS[case.op], case, 0).call)) for case in plain)
+    calls = (Evaluation(OPS[case.op], case, 0).call for case in cases if is_plain(case))
+    return sum(seconds(by_hand(call)) for call in calls)
 
 
-def is_sharded(case: Case) -> bool:
-    return any(operand.shard for operand in case.operands.values())
+def time_ordinary_peer(ops: Iterable[str], device: str = "cpu") -> str:
+    """Time the test that people write by hand, which tries far less."""
+    times = [seconds(by_hand(call, device)) for op in ops for call in list_ordinary_calls(op)]
+    return f"{sum(times):.2f} s for {len(times):,} cases"
 
 
 def list_passed(results: Iterable[Result]) -> list[Case]:
@@ -91,13 +95,17 @@ def run(options: argparse.Namespace) -> None:
     print(
         f"opcheck run: {taken:.0f} s for {len(summary.results):,} cases on "
         f"{' and '.join(summary.plan.backends)}, {len(summary.failures)} failed, with "
-        f"{count_cores()} cores. Largest process {used.ru_maxrss / 1024:.0f} MB",
+        f"{count_cores()} cores and {used.ru_utime + used.ru_stime:.0f} s of their time. "
+        f"Largest process {used.ru_maxrss / 1024:.0f} MB",
         flush=True,
     )
     if not options.no_peer:
-        cases = list_passed(summary.results)
-        peer = time_peer(cases)
-        print(f"    assert_close on its {len(cases):,} parity cases, on one CPU core: {peer:.0f} s")
+        device = "cuda" if "torch-cuda" in summary.plan.backends else "cpu"
+        peer = time_ordinary_peer({r.op for r in summary.results} & KERNELS.keys(), device)
+        print(
+            f"    assert_close on the same ops and dtypes, but with ordinary inputs only, in one "
+            f"process on {device} and without its start: {peer}"
+        )
 
 
 def one_op(options: argparse.Namespace) -> None:
@@ -107,7 +115,7 @@ def one_op(options: argparse.Namespace) -> None:
         except opcheck.CheckFailed as failure:  # only a backend lists PyTorch's faults as known
             return list(failure.results)
 
-    ops = [op for op in KERNELS if any(fnmatchcase(op, glob) for glob in options.op or "*")]
+    ops = [op for op in KERNELS if any(fnmatchcase(op, glob) for glob in options.op or _COSTLIEST)]
     offered = {op: OPS[op].spec.dtypes for op in ops}
     dtypes = {op: options.dtype if options.dtype in own else own[0] for op, own in offered.items()}
     for module in _IMPORTED_AT_FIRST_USE:
@@ -125,14 +133,15 @@ def one_op(options: argparse.Namespace) -> None:
         words = [f"    {op} in {dtypes[op]}: {times[op]:.1f} s for {len(results[op])} cases"]
         words += ["with failures"] * any(result.fails() for result in results[op])
         if not options.no_peer:
-            words += [f"assert_close on parity's: {time_peer(list_passed(results[op])):.1f} s"]
+            cases = list_passed(results[op])
+            words += [f"assert_close on the {len(cases)} of parity: {time_peer(cases):.1f} s"]
         print(*words, sep=", ", flush=True)
 
 
-def by_hand(call: Call) -> Callable[[], None]:
+def by_hand(call: Call, device: str = "cpu") -> Callable[[], None]:
     """The test alone: its tensors are made beforehand."""
-    tensors = {name: upload(b, torch.device("cpu")).tensor for name, b in call.buffers.items()}
-    upstream = [b and upload(b, torch.device("cpu")).tensor for b in call.upstream]
+    tensors = {name: upload(b, torch.device(device)).tensor for name, b in call.buffers.items()}
+    upstream = [b and upload(b, torch.device(device)).tensor for b in call.upstream]
     state = [name for name, buffer in call.buffers.items() if buffer.is_state]
 
     def results(own: dict[str, Tensor]) -> list[Tensor]:
