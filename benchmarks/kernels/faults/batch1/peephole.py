@@ -20,6 +20,7 @@ _PARAMETERS: dict[str, dict[str, Any]] = {
     "div": _BINARY | {"rounding_mode": None},
     "matmul": _BINARY,
     "sigmoid": {"input": _REQUIRED},
+    "log": {"input": _REQUIRED},
     "softmax": {"input": _REQUIRED, "dim": None, "dtype": None},
     "linear": _WEIGHTED,
     "conv2d": _WEIGHTED | {"stride": 1, "padding": 0, "dilation": 1, "groups": 1},
