@@ -6,7 +6,7 @@ from dataclasses import replace
 
 from opcheck.cases.space import Size, Space
 from opcheck.cases.variations import list_sharing
-from opcheck.cases.views import keeps_contract, layout_applies
+from opcheck.cases.views import OFFSETS, keeps_contract, layout_applies
 from opcheck.core.case import SECOND, UPSTREAM, Case
 from opcheck.core.contract import NO_CONTRACT, Contract
 from opcheck.core.dtypes import numpy_dtype
@@ -126,7 +126,7 @@ def find_broken_field(contract: Contract, case: Case) -> str | None:
         views += [(name, layout)] if layout and layout_applies(layout, x.shape) else []
     for name, layout in views:
         if not keeps_contract(contract, name, layout):
-            return "aligned" if layout == "offset" else "contiguous"
+            return "aligned" if layout in OFFSETS else "contiguous"
     return None
 
 

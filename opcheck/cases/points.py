@@ -35,7 +35,8 @@ class PointBuilder:
     @cached_property
     def options(self) -> dict[str, Sequence[Any]]:
         """The values of each option that are crossed with everything else."""
-        return {name: option.crossed for name, option in self.space.options.items()}
+        options = self.space.options.items()
+        return {name: option.crossed for name, option in options if not option.is_only_swept}
 
     @cached_property
     def single_option_cases(self) -> list[Case]:

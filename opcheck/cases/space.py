@@ -43,6 +43,7 @@ Point = dict[str, Any]
 # What a builder reads: the sizes and options as attributes, and `dtype`.
 Params = SimpleNamespace
 Builder = Callable[[Params], Arguments | None]
+Calls = Mapping[str, Sequence[Any]]
 InvalidCalls = Mapping[str, Callable[[Params], Arguments]]
 
 
@@ -77,6 +78,10 @@ class Option:
     extensions: like `apart`, but beyond PyTorch's signature.
     rare: edge values, which get a few cases of their own from `standard` on. Adding one changes
         no other case.
+    sweep: further values that real calls use. They may be many, so each gets only a case or two
+        from `standard` on. An option that has no other unusual value stays out of all covers.
+    refusable: the library that the op follows refuses the swept values, and so a kernel may.
+        One that takes them must be right.
     """
 
     def __init__(
@@ -85,12 +90,18 @@ class Option:
         apart: tuple[Any, ...] = (),
         extensions: tuple[Any, ...] = (),
         rare: tuple[Any, ...] = (),
+        sweep: tuple[Any, ...] = (),
+        refusable: bool = False,
     ) -> None:
         self.usual = crossed[0]
         self.crossed = crossed
         self.apart = apart + extensions
         self.extensions = extensions
         self.rare = rare
+        self.sweep = sweep
+        self.refused = sweep * refusable
+        self.values = crossed + self.apart + rare + sweep
+        self.is_only_swept = bool(sweep) and self.values[1:] == sweep
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +121,8 @@ class Space:
     allows_mixed_dtypes: kernels may not refuse a call for having several floating-point dtypes.
     contract: its cases keep to this. `cases/contracts.narrow_space` sets it.
     attends: the arguments that make an attention's scores.
+    typical: kinds of call that real models make and libraries have a kernel for, such as decoding.
+        Each gives some sizes and options the values that they take there. They may be of any size.
     """
 
     build: Builder
@@ -126,6 +139,7 @@ class Space:
     allows_mixed_dtypes: bool = False
     contract: Contract = NO_CONTRACT
     attends: Scores | None = None
+    typical: tuple[Calls, ...] = ()
 
     @cached_property
     def batching(self) -> tuple[Tiling, Point] | None:
@@ -174,7 +188,7 @@ class Space:
             layouts=layouts,
             gradients=point.get("gradients", ON),
             extension=any(built.params[n] in self.options[n].extensions for n in built.changed),
-            may_refuse=may_refuse or changes_dtype(variation),
+            may_refuse=may_refuse or changes_dtype(variation) or self.is_refusable(built.params),
             identity=point.get("identity"),
             large=point.get("large"),
             long=point.get("long"),
@@ -184,6 +198,10 @@ class Space:
             sizes=self._size_names,
             variation=variation,
         )
+
+    def is_refusable(self, params: Mapping[str, Any]) -> bool:
+        """True if some option has a value that a kernel may refuse."""
+        return any(params.get(name) in option.refused for name, option in self.options.items())
 
     def build_at(self, dtype: str, point: Point) -> "BuiltArguments | None":
         if self._stepped:
@@ -272,9 +290,7 @@ class Space:
                 "values", pattern, [k for k, v in PATTERNS.items() if alone or dtype in v.dtypes]
             )
             return text
-        option = self.options[name]
-        values = option.crossed + option.apart + option.rare
-        by_label = {format_value(value): value for value in values}
+        by_label = {format_value(value): value for value in self.options[name].values}
         return by_label[require(f"value of {name}", text, by_label)]
 
 
@@ -291,14 +307,14 @@ def space(
     large: tuple[LargeCase, ...] = (),
     layouts_apart: tuple[str, ...] = (),
     attends: Scores | None = None,
+    typical: tuple[Calls, ...] = (),
     **axes: Size | Option,
 ) -> Callable[[Builder], Space]:
     """Turn a builder of arguments into a space over the given sizes and options."""
     sizes = {name: axis for name, axis in axes.items() if isinstance(axis, Size)}
     options = {name: axis for name, axis in axes.items() if isinstance(axis, Option)}
-    return lambda build: Space(
-        build, sizes, options, values, invalid or {}, bulk, large, layouts_apart, attends=attends
-    )
+    details = (values, invalid or {}, bulk, large, layouts_apart)
+    return lambda build: Space(build, sizes, options, *details, attends=attends, typical=typical)
 
 
 def require_size_name(name: object, also_taken: Sequence[str] = ()) -> None:

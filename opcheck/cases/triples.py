@@ -86,7 +86,7 @@ def list_option_pairs(generator: PointBuilder, most: int) -> list[Point]:
     ]
     pairs = [a | b for a, b in combinations(changes, 2) if a.keys() != b.keys()]
     chosen = take_share(pairs, generator.dtype, most)
-    points = (_deal_sizes(generator, pair, Random(f"{pair} {generator.dtype}")) for pair in chosen)
+    points = (deal_sizes(generator, pair, Random(f"{pair} {generator.dtype}")) for pair in chosen)
     return list(filter(generator.make_case, points))
 
 
@@ -128,7 +128,7 @@ def list_rare_views(generator: PointBuilder, most: int) -> list[Point]:
         for sizes in units if view in UNIT_VIEWS else [{}]:
             plain += find_first(row | layouts | sizes for row in every)
         sizes = rng.choice(units) if units and view in UNIT_VIEWS else {}
-        tries = (_deal_sizes(generator, row, rng, view in REPEATING) for row in rows)
+        tries = (deal_sizes(generator, row, rng, view in REPEATING) for row in rows)
         dealt += find_first(point | layouts | sizes for point in tries)
     return [p for own in (plain, dealt) for p in take_share(own, generator.dtype, most)]
 
@@ -144,9 +144,7 @@ def list_even_sizes(generator: PointBuilder) -> list[Point]:
     ]
 
 
-def _deal_sizes(
-    generator: PointBuilder, point: Point, rng: Random, is_short: bool = False
-) -> Point:
+def deal_sizes(generator: PointBuilder, point: Point, rng: Random, is_short: bool = False) -> Point:
     """Leave the sizes usual, make one long, or align some, or put some just past a tile."""
     sizes, kind = generator.space.sizes, rng.choice(["usual", "long", "aligned", "aligned", "past"])
     if kind == "usual" or not sizes:

@@ -317,7 +317,7 @@ PATTERNS = {
     "spoilt_upstream": Pattern(_draw_spoilt_upstream, everywhere=True),
     "holes": Pattern(_draw_holes),
     "masked": Pattern(_draw_masked),
-    "few_unmasked": Pattern(_draw_few_unmasked),
+    "few_unmasked": Pattern(_draw_few_unmasked, goes_with=("masked", "offset")),
     "wide": Pattern(_draw_wide, DEFAULT_NUMBERS, elements=2048),
     "edges": Pattern(_draw_edges, elements=2048),
     "every": Pattern(_draw_every, HALF_DTYPES, elements=2**16),

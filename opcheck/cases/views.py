@@ -30,9 +30,26 @@ RARE_VIEWS = (
 )
 # Axes of length 1 may have any stride, in a tensor that still counts as contiguous.
 UNIT_VIEWS = ("unit_strides_1", "unit_strides_large")
-ALL_VIEWS = (*VIEWS, SWAPPED, FILLED, *RARE_VIEWS, *UNIT_VIEWS)
+# Dense, with the axes in another order. These meet every option value, from `standard` on.
+PERMUTED_VIEWS = (
+    "transposed_all",
+    "swapped_inner",  # the second and third axes swapped, as attention's heads and positions are
+    "transposed_first",  # the first axis innermost
+)
+# Parts of a larger tensor, which start past its first element and keep its alignment.
+SLICED_VIEWS = (
+    "padded_columns",  # a later chunk of a fused projection
+    "padded_rows",  # the used positions of a cache: each matrix is dense, with gaps between them
+    "padded_second",  # some of the channels, or of the heads
+)
+# Contiguous, and aligned for a narrow vector but not for the widest.
+HALF_ALIGNED = "offset_2"
+# Those that are contiguous and misaligned, with their offsets.
+OFFSETS = {"offset": 1, HALF_ALIGNED: 2}
+_LATER_VIEWS = (*RARE_VIEWS, *UNIT_VIEWS, *PERMUTED_VIEWS[1:], *SLICED_VIEWS)
+ALL_VIEWS = (*VIEWS, SWAPPED, FILLED, *_LATER_VIEWS, HALF_ALIGNED)
 
-_ROW_PADDING, _ALIGNED_PADDING = 3, 16
+_ROW_PADDING, _ALIGNED_PADDING, _ALIGNED_OFFSET = 3, 16, 256
 
 
 @lru_cache(maxsize=4096)
@@ -51,7 +68,7 @@ def layout_applies(layout: str, shape: Shape) -> bool:
 
 def keeps_contract(contract: Contract, tensor: str, layout: str) -> bool:
     """True if a tensor may have this view. The view "offset" is contiguous, but misaligned."""
-    if layout == "offset":
+    if layout in OFFSETS:
         return contract.get_alignment(tensor) == 1
     return not contract.needs_contiguous(tensor)
 
@@ -109,8 +126,10 @@ def _compute_geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
     """Return the strides and the offset, in elements, of a named layout."""
     axes = list(range(len(shape)))
     long_axes = [axis for axis in axes if shape[axis] > 1]
-    if layout in (*RARE_VIEWS, *UNIT_VIEWS):
-        return _compute_rare_strides(layout, shape, long_axes), 0
+    if layout in _LATER_VIEWS:
+        strides = _compute_rare_strides(layout, shape, long_axes)
+        is_sliced = layout in SLICED_VIEWS and strides != _compute_dense_strides(shape, axes)
+        return strides, _ALIGNED_OFFSET * is_sliced
     if layout == "transposed" and len(long_axes) >= 2:
         a, b = long_axes[-2:]
         axes[a], axes[b] = b, a
@@ -125,7 +144,7 @@ def _compute_geometry(layout: str, shape: Shape) -> tuple[Shape, int]:
         strides = _compute_dense_strides(shape, axes)
         return tuple(0 if axis == long_axes[0] else s for axis, s in enumerate(strides)), 0
     step = {"stepped": 2, FILLED: 0}.get(layout, 1)
-    offset = 1 if layout == "offset" else 0
+    offset = OFFSETS.get(layout, 0)
     return tuple(step * stride for stride in _compute_dense_strides(shape, axes)), offset
 
 
@@ -144,7 +163,7 @@ def _compute_rare_strides(layout: str, shape: Shape, long_axes: list[int]) -> Sh
     if len(long_axes) < 2:
         return dense
     row, last = long_axes[-2:]
-    if layout == "padded_aligned":
+    if layout in ("padded_aligned", "padded_columns"):
         return widen(last, shape[last] + _ALIGNED_PADDING, axes)
     if layout == "stepped_first":
         return tuple(own * (1 + (axis == long_axes[0])) for axis, own in enumerate(dense))
@@ -153,6 +172,14 @@ def _compute_rare_strides(layout: str, shape: Shape, long_axes: list[int]) -> Sh
         return widen(row, shape[row] + _ALIGNED_PADDING, axes)
     if layout == "transposed_all" and len(long_axes) > 2:
         return _compute_dense_strides(shape, axes[::-1])
+    if layout == "swapped_inner" and len(shape) > 3:
+        return _compute_dense_strides(shape, [0, 2, 1, *axes[3:]])
+    if layout == "transposed_first" and len(long_axes) > 2:
+        return _compute_dense_strides(shape, sorted(axes, key=lambda axis: axis == long_axes[0]))
+    if layout == "padded_rows" and len(long_axes) > 2:
+        return widen(row, shape[row] + 2, axes)
+    if layout == "padded_second" and len(long_axes) > 3:
+        return widen(long_axes[1], shape[long_axes[1]] + 1, axes)
     if layout == "channels_last_sliced" and len(shape) > 2:
         return widen(1, 2 * shape[1], [0, *axes[2:], 1])
     if layout == "overlapping":

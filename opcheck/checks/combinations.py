@@ -1,13 +1,14 @@
 """The parity cases that `standard` adds to those of an op's covers, ladders and stacked cases.
 
-They are triples of triggers, rare options and views, hard values in one operand, and variations.
+They are triples of triggers, rare options and views, hard values in one operand, variations, and
+the sizes and option values of real models.
 """
 
 from collections.abc import Iterator
 from functools import lru_cache
 from random import Random
 
-from opcheck.cases import triples
+from opcheck.cases import sweeps, triples
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Point, Space
 from opcheck.cases.values import PAST_53_BITS, PATTERNS, UNUSED_NAN, list_lone_patterns
@@ -77,10 +78,17 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
         *triples.take_share([*_list_isolated_options(generator)], dtype, most // 2),
         *triples.list_view_triples(generator, most // 3),
         *triples.list_pattern_triples(generator, most),
+        *sweeps.list_swept_options(generator, most),
+        *sweeps.list_mixed_options(generator, most // 4),
+        *sweeps.list_model_widths(generator, most // 4),
+        *sweeps.list_size_pairs(generator, most // 8),
+        *sweeps.list_model_views(generator, most // 2),
     ]
-    cases = {case.id: case for case in map(generator.make_case, points) if case}.values()
     # Some option values bring large tensors of their own, and the covers have those cases.
-    return [c for c in cases if sum(x.size for x in c.operands.values()) <= 4 * space.bulk]
+    cases = filter(None, map(generator.make_case, points))
+    small = [c for c in cases if sum(x.size for x in c.operands.values()) <= 4 * space.bulk]
+    typical = map(generator.make_case, sweeps.list_typical_calls(generator, most // _PER_VALUE))
+    return list({case.id: case for case in (*small, *typical) if case}.values())
 
 
 def _list_rare_options(generator: PointBuilder, most: int) -> Iterator[Point]:

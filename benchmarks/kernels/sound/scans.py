@@ -41,6 +41,7 @@ def scaled_norm(x: Tensor, ord: float = 2, dim: Any = None, keepdim: bool = Fals
     if not (x.numel() and 1 < ord < math.inf):
         return y
     peak = torch.linalg.vector_norm(x.detach(), math.inf, dim, True)
+    x = x.masked_fill(peak == 0, 0)  # the root has no slope there
     peak = torch.where(peak.isfinite() & (peak > 0), peak, 1)
     return ((x / peak).abs().pow(ord).sum(dim, True).pow(1 / ord) * peak).reshape(y.shape)
 

@@ -11,11 +11,14 @@ from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, detach
 from opcheck.reference.ops.common import get_init_scale
-from opcheck.reference.ops.products import VALUES
+from opcheck.reference.ops.products import VALUES, list_typical_products
 from opcheck.reference.primitives.allowances import either, or_nan
 from opcheck.reference.primitives.choices import where
 
-FACTORS = {"beta": Option(1, 0, -1.5, rare=(-1,)), "alpha": Option(1, -0.75, apart=(0,))}
+FACTORS = {
+    "beta": Option(1, 0, -1.5, rare=(-1,), sweep=(0.5, 2)),
+    "alpha": Option(1, -0.75, apart=(0,), sweep=(-1, 2)),
+}
 
 
 def _spoil(values: Array, rng: Generator) -> Array:
@@ -60,7 +63,10 @@ def _make_space(left: str, right: str, is_batched: bool) -> Space:
         sizes = {"batch": Size(3, most=1025), **sizes}
         invalid = {**invalid, "batch_size": lambda p: {right: Operand((1, p.k, p.n))}}
     large = batched(left, "input", *[right] * is_batched)
-    return Space(build, sizes, {"added": forms, **FACTORS}, VALUES, invalid, 2**15, large)
+    few = {"batch": (1, 2)} if is_batched else {}
+    typical = tuple({**calls, **few} for calls in list_typical_products("m", "k", "n"))
+    options = {"added": forms, **FACTORS}
+    return Space(build, sizes, options, VALUES, invalid, 2**15, large, typical=typical)
 
 
 def _add_product(input: Var, left: Var, right: Var, beta: float, alpha: float) -> Var:

@@ -7,11 +7,11 @@ from typing import Any
 import numpy as np
 from numpy.random import Generator
 
-from opcheck.cases.space import Option, Params, Size, space
+from opcheck.cases.space import Calls, Option, Params, Size, space
 from opcheck.cases.variations import Scores
 from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
-from opcheck.core.dtypes import HALF_DTYPES
+from opcheck.core.dtypes import FORMATS, HALF_DTYPES
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import BATCHED, LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op
@@ -29,9 +29,15 @@ SIZES: dict[str, Any] = {
 }
 MISALIGNED = ("offset", "padded")
 # How many heads the query has, and how many the key and value.
-HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1), rare=((6, 2), (6, 3)))
+_MODEL_HEADS = ((8, 1), (8, 2), (5, 1), (7, 1), (12, 4), (12, 12), (16, 2), (32, 1), (40, 8))
+HEADS = Option((2, 2), (1, 1), (4, 2), (3, 1), rare=((6, 2), (6, 3)), sweep=_MODEL_HEADS)
+HEAD_SIZES = (32, 40, 48, 64, 72, 80, 96, 112, 128, 160, 192, 256, 512, 576)
 # The axes of (batch, heads, queries, keys) along which an additive mask varies.
 _BIASES = {"per_head": (0, 1, 0, 1), "per_sample": (1, 0, 1, 1), "per_key": (0, 0, 0, 1)}
+_BIASES |= {"per_sample_and_key": (1, 0, 0, 1)}
+_BATCHED_MASKS = ("padding", "additive", "shared", "left_padding", "least")
+# Masks that hide whole tiles, by how far each key lies behind each query, if the last ones line up.
+_BANDS = {"lower_right": (0, math.inf), "band": (-1, 2)}
 
 _TILES = dict.fromkeys(("query", "key", "value"), Tile())
 _LONG = {"batch": 1, "dim": 64}
@@ -45,6 +51,36 @@ LARGE = (
     ),
     LargeCase("many_samples", Tiling(_TILES, counts=(2**15 + 37,)), {}),
 )
+_TYPICAL: tuple[Calls, ...] = (
+    # Decoding, of one token or of a few that were guessed.
+    {
+        "queries": (1, 1, 2, 4),
+        "keys": (130, 256, 520),
+        "dim": (16, 64),
+        "heads": ((1, 1), (4, 2), (8, 1)),
+        "gradients": (OFF,),
+    },
+    # So long a cache is split among blocks of threads, whose results are merged.
+    {"queries": (1,), "keys": (8200,), "heads": ((8, 1),), "dim": (8,), "gradients": (OFF,)},
+    # Each head size, past a tile of queries and of keys.
+    {
+        "batch": (1,),
+        "heads": ((1, 1),),
+        "queries": (1, 17, 33),
+        "keys": (33, 65),
+        "dim": HEAD_SIZES,
+    },
+    # One head of keys and values serves all queries through a view.
+    {
+        "@key": ("expanded_second",),
+        "@value": ("expanded_second",),
+        "queries": (1, 17),
+        "keys": (33, 64, 65),
+        "mask": ("none", "bool", "additive"),
+    },
+    # Training and prefill, on several tiles of both.
+    {"batch": (1,), "queries": (128, 136), "keys": (128, 77), "dim": (32, 64)},
+)
 
 
 def _mark_even(keys: int) -> Array:
@@ -56,13 +92,23 @@ def _inflate_hidden_keys(keys: Array, rng: Generator) -> Array:
     return np.where(_mark_even(keys.shape[-2])[:, None], keys, keys * 2**12)
 
 
-def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
+def _mark_band(kind: str, queries: int, keys: int) -> Array:
+    """Every query sees a key: those that lie before the first key see that one."""
+    behind = np.maximum(np.arange(keys - queries, keys), 0)[:, None] - np.arange(keys)
+    return (_BANDS[kind][0] <= behind) & (behind <= _BANDS[kind][1])
+
+
+def _make_mask(kind: str, shape: tuple[int, int, int, int], dtype: str) -> Operand:
     batch, _, queries, keys = shape
+    # As in a batch of prompts that are padded on the left.
+    is_padding = (
+        np.arange(keys) < (np.arange(1, batch + 1) * 3 % 4 * keys // 4)[:, None, None, None]
+    )
 
     def draw_allowed(values: Array, rng: Generator) -> Array:
         mask = rng.random(values.shape) < 0.6
         np.put_along_axis(mask, rng.integers(0, keys, (*values.shape[:-1], 1)), True, -1)
-        mask[..., :1, :] &= kind != "empty_row"
+        mask[..., :1, :] &= not kind.endswith("_row")
         return mask
 
     def mask_leading_keys(values: Array, rng: Generator) -> Array:
@@ -73,6 +119,19 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     if kind in _BIASES:
         own = tuple(n if is_kept else 1 for n, is_kept in zip(shape, _BIASES[kind], strict=True))
         return Operand(own, "parameter")
+    if kind in _BANDS:
+        return Operand(
+            shape[2:], "constant", "bool", prepare=lambda *_: _mark_band(kind, *shape[2:])
+        )
+    if kind == "left_padding":
+        return Operand(is_padding.shape, "constant", "bool", prepare=lambda *_: ~is_padding)
+    if kind == "least":  # Transformers masks with the least finite number
+        least = -FORMATS[dtype].largest
+        return Operand(is_padding.shape, "constant", prepare=lambda *_: least * is_padding)
+    if kind == "infinite_row":
+        return Operand(
+            shape[2:], "constant", prepare=lambda x, rng: np.where(draw_allowed(x, rng), x, -np.inf)
+        )
     if kind == "bool_per_head":
         return Operand(shape, "constant", "bool", prepare=draw_allowed)
     if kind == "float32":  # a kernel that rounds it to 16 bits gets a lower grade
@@ -101,9 +160,10 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
         "leading",
         apart=("empty_row", "garbage"),
         rare=("per_head", "per_sample", "per_key", "bool_per_head", "float32"),
+        sweep=(*_BANDS, "left_padding", "least", "infinite_row", "per_sample_and_key"),
     ),
     scale=Option(None, 0.75, rare=(1.0, 0.0, -0.5)),
-    value_dim=Option("same", apart=("other",), rare=("half",)),
+    value_dim=Option("same", apart=("other",), rare=("half",), sweep=("two_thirds", "double")),
     # Their weighted mean fits float16, and their weighted sum does not.
     value=Option("ordinary", apart=("large",)),
     batched=Option(True, apart=(False,)),
@@ -116,23 +176,23 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int]) -> Operand:
     bulk=2**14,
     large=LARGE,
     attends=Scores("query", "key", "value", "scale"),
+    typical=_TYPICAL,
     layouts_apart=MISALIGNED,
 )
 def attention_cases(p: Params) -> Arguments | None:
     (heads, kv_heads), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
     outer = (p.batch,) * p.batched
-    if not keys or (
-        not p.batched and (p.mask in ("padding", "additive", "shared") or "per_" in p.mask)
-    ):
+    if not keys or (not p.batched and (p.mask in _BATCHED_MASKS or "per_" in p.mask)):
         return None
     if p.mask == "float32" and p.dtype not in HALF_DTYPES:
         return None
-    value_dim = {"same": p.dim, "other": p.dim + 8, "half": (p.dim + 1) // 2}[p.value_dim]
+    widths = {"same": p.dim, "other": p.dim + 8, "half": (p.dim + 1) // 2, "double": 2 * p.dim}
+    value_dim = widths.get(p.value_dim, -(-2 * p.dim // 3))
     domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
     prepare_key = _inflate_hidden_keys if p.mask == "garbage" else None
     given = {"enable_gqa": heads != kv_heads, "is_causal": "causal" in p.mask}
     if p.mask != "none" and "causal" not in p.mask:
-        given["attn_mask"] = _make_mask(p.mask, (p.batch, heads, p.queries, keys))
+        given["attn_mask"] = _make_mask(p.mask, (p.batch, heads, p.queries, keys), p.dtype)
     return (
         {
             "query": Operand((*outer, heads, p.queries, p.dim)),

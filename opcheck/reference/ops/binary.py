@@ -28,6 +28,7 @@ VALUES = ("positive", "large", "ties", "near", "wide", "edges")
 BROADCAST = Option(
     *("none", "row", "column", "left", "both", "0d"),
     rare=("left_column", "left_0d", "one", "middle", "channel", "alternate", "higher"),
+    sweep=("first", "outer_product", "alternate_six", "inner_two", "matrix"),
 )
 # In a case of mixed dtypes, the second operand's. The result keeps the tested dtype.
 NARROWER = {"float64": "float32", "float32": "bfloat16", "int64": "int32", "int32": "bool"}
@@ -55,6 +56,11 @@ def make_shapes(p: Params) -> tuple[Shape, Shape]:
         "channel": ((2, p.rows, 2, p.cols), (p.rows, 1, 1)),
         "alternate": ((2, 1, p.rows, 1), (1, 3, 1, p.cols)),
         "higher": (full, (1, 1, *full)),
+        "first": ((3, p.rows, p.cols), (3, 1, 1)),
+        "outer_product": ((2, p.rows, 1), (2, 1, p.cols)),
+        "alternate_six": ((2, 1, 2, 1, p.rows, 1), (1, 2, 1, 3, 1, p.cols)),
+        "inner_two": ((2, 3, p.rows, p.cols), (2, 1, 1, p.cols)),
+        "matrix": ((2, 3, p.rows, p.cols), (p.rows, p.cols)),
     }[p.broadcast]
 
 
@@ -78,6 +84,7 @@ def make_binary_space(
     coarse: bool = False,
     scalars: tuple[float, ...] = (3, -0.5),
     rare_scalars: tuple[float, ...] = (),
+    swept_scalars: tuple[float, ...] = (),
     values: tuple[str, ...] = VALUES,
     mixed: tuple[str, ...] = ("narrower",),
     **options: Option,
@@ -85,14 +92,16 @@ def make_binary_space(
     """Return the cases of an op on two operands, each a tensor or one of the `scalars`.
 
     scalar_sides: where PyTorch takes a Python number. Elsewhere that is an extension.
-    rare_scalars: further numbers for the right side.
+    rare_scalars, swept_scalars: further numbers for the right side. Integers meet a swept one even
+        if it is no whole number.
     """
     sides = {"left": "input", "right": second}
     numbers = {f"{side}_{value}": (side, value) for side in sides for value in scalars}
     native = tuple(name for name, (side, _) in numbers.items() if side in scalar_sides)
     extensions = tuple(name for name in numbers if name not in native)
     rare = {f"right_{value}": ("right", value) for value in rare_scalars}
-    numbers |= rare
+    swept = {f"right_{value}": ("right", value) for value in swept_scalars}
+    numbers |= rare | swept
 
     def build(p: Params) -> Arguments | None:
         left, right = make_shapes(p)
@@ -112,9 +121,10 @@ def make_binary_space(
             arguments[second] = replace(other, dtype=WIDER[p.dtype], prepare=_move_slightly)
         elif p.operand != "tensor":
             side, value = numbers[p.operand]
-            if first_domain != ANYWHERE and side == "right" and value == int(value):
+            if first_domain != ANYWHERE and side == "right" and value % 1 == 0:
                 arguments["input"] = Operand(left)  # a whole power of any number is defined
-            if p.dtype == "bool" or (p.dtype in INTEGER_DTYPES and isinstance(value, float)):
+            is_fraction = isinstance(value, float) and p.operand not in swept
+            if p.dtype == "bool" or (p.dtype in INTEGER_DTYPES and is_fraction):
                 return None
             if value == _PAST_FLOAT32 and p.dtype not in ("int64", "float64"):
                 return None
@@ -130,7 +140,9 @@ def make_binary_space(
     axes = {
         "rank": RANK,
         "broadcast": BROADCAST,
-        "operand": Option("tensor", apart=(*mixed, *native), extensions=extensions, rare=(*rare,)),
+        "operand": Option(
+            "tensor", apart=(*mixed, *native), extensions=extensions, rare=(*rare,), sweep=(*swept,)
+        ),
     }
     mismatch = {"shapes": lambda p: {second: Operand((p.rows, p.cols + 1))}}
     return Space(build, SIZES, axes | options, values, mismatch, large=batched("input", second))
@@ -162,7 +174,11 @@ PRODUCTS = make_binary_space(
 )
 TENSORS = make_binary_space(())
 COMPARED = make_binary_space(
-    ("right",), coarse=True, scalars=(1, -0.5), mixed=("narrower", "wider")
+    ("right",),
+    coarse=True,
+    scalars=(1, -0.5),
+    swept_scalars=(0, -1, 0.5, -0.75, math.inf, math.nan),
+    mixed=("narrower", "wider"),
 )
 LOGICAL = make_binary_space((), coarse=True, scalars=(0, -0.5))
 DIVIDED = make_binary_space(
@@ -182,6 +198,7 @@ POWERS = make_binary_space(
     first_domain=(0, math.inf),
     scalars=(2, 3, 5, 0.5, -0.5, -1, -2, 0),
     rare_scalars=(1, 4, -3, 1.5),
+    swept_scalars=(6, 7, 8, 17, -4, 0.25, 2.5, -1.5),
 )
 
 
@@ -233,7 +250,7 @@ for _name in ("logical_and", "logical_or", "logical_xor"):
 @space(
     **SIZES,
     rank=RANK,
-    count=Option(3, 1, 2, 9),
+    count=Option(3, 1, 2, 9, sweep=(4, 5, 6, 7, 8, 10, 16, 17, 33)),
     values=("positive", "large", "nan", "inf"),
     invalid={"shapes": lambda p: {"inputs": [Operand((2, 3)), Operand((2, 4))]}},
     bulk=2**15,
@@ -262,7 +279,7 @@ def add_n(inputs: list[Var]) -> Var:
 def where_cases(p: Params) -> Arguments:
     left, right = make_shapes(p)
     full = make_shape(p)
-    if p.broadcast in BROADCAST.rare:
+    if p.broadcast in BROADCAST.rare + BROADCAST.sweep:
         full = np.broadcast_shapes(left, right)
     masks = {"row": full[-1:], "column": (*full[:-1], 1), "0d": (), "wider": (2, *full)}
     mask = masks.get(p.mask, full)

@@ -10,13 +10,13 @@ from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
 from opcheck.core.operand import Operand
 
-RANK = Option(2, 1, 4, apart=(0,), rare=(3, 5))
+RANK = Option(2, 1, 4, apart=(0,), rare=(3, 5), sweep=(6, 7))
 SIZES: dict[str, Any] = {"rows": Size(5, most=257), "cols": Size(19)}
 
 
 def make_shape(p: Params) -> Shape:
     """Return a shape of `p.rank` axes that ends in the rows and columns of `SIZES`."""
-    shape: Shape = (2, 3, 2, p.rows, p.cols)
+    shape: Shape = (2, 2, 2, 3, 2, p.rows, p.cols)
     return shape[len(shape) - p.rank :]
 
 

@@ -1,12 +1,13 @@
 """Convolutions and transposed convolutions in one to three dimensions."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from itertools import product
+from typing import Any
 
 import numpy as np
 
-from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.cases.space import Calls, Option, Params, Size, Space
 from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
@@ -26,6 +27,28 @@ AUTOTUNED = LargeCase(
     {"batch": 1, "inputs": 2, "outputs": 32, "height": 62, "width": 66, "gradients": OFF},
     "float32",
 )
+_WIDE_KERNELS = {1: (6, 8, 9, 16, 31, 65), 2: (9, (1, 7), (7, 1)), 3: ((3, 1, 1), (1, 3, 3))}
+# How many outputs each input channel has, where each is a group of its own.
+_MULTIPLIERS = {"depthwise": 1, "multiplier": 2, "multiplier_3": 3, "multiplier_8": 8}
+
+
+def _list_typical_layers(rank: int, transposed: bool) -> tuple[Calls, ...]:
+    """Return the layers of common networks, for which libraries have kernels of their own."""
+    extents = {1: (32, 65), 2: (8, 9, 14), 3: (4, 5)}[rank]
+    image = {"batch": (1, 2)} | dict.fromkeys(make_spatial_sizes(rank), extents)
+    wide = dict.fromkeys(("inputs", "outputs"), (8, 16, 32, 64)[: 5 - max(rank, 1 + transposed)])
+    depthwise = {"groups": ("depthwise",), "inputs": (8, 16, 24, 32, 48)}
+    layers: list[dict[str, Sequence[Any]]] = [
+        {**wide, "kernel": (3,), "padding": (1,), "stride": (1, 1, 2)},
+        {**wide, "kernel": (1,), "stride": (1, 2)},
+        *({**depthwise, "kernel": (3,), "padding": (1,), "stride": (n,)} for n in (1, 2)),
+    ]
+    if rank < 3:
+        layers += [
+            {**depthwise, "inputs": (8, 16), "kernel": (5, 7), "padding": (2, 3), "stride": (1, 2)},
+            {"kernel": (4,), "stride": (2, 4), "padding": (0, 1), "outputs": (8, 16)},
+        ]
+    return tuple(image | layer for layer in layers)
 
 
 def _choose_extents(p: Params, rank: int, transposed: bool) -> list[int]:
@@ -47,8 +70,8 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
 
     def build(p: Params) -> Arguments | None:
         groups, inputs, outputs = p.groups, p.inputs, p.outputs
-        if groups in ("depthwise", "multiplier"):
-            groups, inputs, outputs = inputs, 1, 1 if p.groups == "depthwise" else 2
+        if groups in _MULTIPLIERS:
+            groups, inputs, outputs = inputs, 1, _MULTIPLIERS[groups]
         if (p.padding == "same" and p.stride != 1) or (p.mixed and not get_narrower_float(p)):
             return None
         kernel = per_axis(p.kernel, rank)
@@ -61,7 +84,10 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
         given = {"stride": p.stride, "padding": p.padding, "dilation": p.dilation, "groups": groups}
         if transposed and p.output_padding:
             limits = zip(per_axis(p.stride, rank), per_axis(p.dilation, rank), strict=True)
-            given["output_padding"] = tuple(max(limit) - 1 for limit in limits)
+            extra = [max(limit) - 1 for limit in limits]
+            if p.output_padding == "last":  # less than the most, and on one axis
+                extra = [*[0] * (rank - 1), min(extra[-1], 1)]
+            given["output_padding"] = tuple(extra)
             if not any(given["output_padding"]):
                 return None
         defaults = {"stride": 1, "padding": 0, "dilation": 1, "groups": 1}
@@ -80,6 +106,7 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
         "outputs": Size(4, least=1, most=most),
     } | spatial
     paddings = (0, 1, per_rank(1, 0, 2))
+    margins = {1: (5, 8), 2: (2, 5, (3, 0)), 3: (2,)}[rank]
     options = {
         # Transposed windows make far more outputs, so their ladders climb with fewer taps.
         "kernel": Option(
@@ -89,13 +116,27 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
             per_rank(1, 3, 2),
             per_rank(2, 1, 5),
             rare=(4, 7) * (rank < 3),
+            sweep=(*[2] * (rank > 1 and not transposed), *[5] * (rank == 2), *_WIDE_KERNELS[rank]),
         ),
-        "stride": Option(1, 2, per_rank(2, 1, 3), rare=(4, per_rank(1, 2, 1))[: 1 + (rank > 1)]),
-        "padding": Option(*paddings, rare=(3,))
+        "stride": Option(
+            1,
+            2,
+            per_rank(2, 1, 3),
+            rare=(4, per_rank(1, 2, 1))[: 1 + (rank > 1)],
+            sweep=(*[3] * (rank > 1), 5, 8)[: 4 - rank],
+        ),
+        "padding": Option(*paddings, rare=(3,), sweep=margins)
         if transposed
-        else Option(*paddings, "same", apart=("valid",), rare=(3,)),
-        "dilation": Option(1, per_rank(1, 2, 3), rare=(2,)),
-        "groups": Option(1, 2, "depthwise", "multiplier", rare=(3,)),
+        else Option(*paddings, "same", apart=("valid",), rare=(3,), sweep=margins),
+        "dilation": Option(
+            1,
+            per_rank(1, 2, 3),
+            rare=(2,),
+            sweep={1: (4, 16), 2: (4, (3, 1)), 3: ((2, 1, 1),)}[rank],
+        ),
+        "groups": Option(
+            1, 2, "depthwise", "multiplier", rare=(3,), sweep=(4, 8, "multiplier_3", "multiplier_8")
+        ),
         "bias": Option(True, False),
         "batched": Option(True, apart=(False,)),
         "mixed": Option(False, apart=(True,)),
@@ -107,7 +148,7 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
         "zero_stride": lambda p: {"stride": 0},
     }
     if transposed:
-        options["output_padding"] = Option(False, True)
+        options["output_padding"] = Option(False, True, sweep=("last",))
         invalid["output_padding"] = lambda p: {"output_padding": 2}
     else:
         invalid["kernel_too_large"] = lambda p: {
@@ -115,7 +156,8 @@ def make_convolution_space(rank: int, transposed: bool) -> Space:
         }
     large = batched("input", padding=1) + ((AUTOTUNED,) if rank == 2 and not transposed else ())
     bulk = 2**16 // 2 ** (rank - 1 + transposed)
-    return Space(build, sizes, options, VALUES, invalid, bulk, large)
+    typical = _list_typical_layers(rank, transposed)
+    return Space(build, sizes, options, VALUES, invalid, bulk, large, typical=typical)
 
 
 def _find_nonfinite(input: Var) -> Array:

@@ -55,6 +55,8 @@ def _choose_target_lengths(p: Params, frames: tuple[int, ...]) -> tuple[int, ...
         "batch_size": lambda p: {"log_probs": Operand((p.steps, p.batch + 1, p.classes))},
     },
     bulk=2**14,
+    # More states than a block of 256 threads has.
+    typical=({"batch": (1,), "labels": (130,), "lengths": ("full",)},),
 )
 def ctc_cases(p: Params) -> Arguments:
     steps = max(p.steps, 2 * p.labels - 1)  # so that the ladder of labels is climbed in full

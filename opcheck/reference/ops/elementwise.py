@@ -33,7 +33,7 @@ def make_unary_space(
         input = Operand(make_shape(p), domain=domain, coarse=coarse)
         return {"input": input} | select_unusual(p, options)
 
-    rank = Option(2, 1, 4, apart=(0, 5), rare=(3,))
+    rank = Option(2, 1, 4, apart=(0, 5), rare=(3,), sweep=(7,))
     return Space(build, SIZES, {"rank": rank, **options}, values, large=batched("input"))
 
 

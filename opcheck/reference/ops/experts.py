@@ -33,7 +33,7 @@ _ALIGNMENT = 8
     experts=Size(19, least=1, most=1025),
     # Fast kernels take only powers of two.
     count=Option("any", "power_of_two"),
-    topk=Option(2, 1, 8, apart=("all",), rare=(3, 6)),
+    topk=Option(2, 1, 8, apart=("all",), rare=(3, 6), sweep=(4, 5, 7, 9, 10, 12, 16, 17)),
     renormalize=Option(False, True),
     scoring=Option("softmax", "sigmoid"),
     # In a row with fewer than topk experts left, a masked one may be chosen, but only once.
@@ -47,6 +47,13 @@ _ALIGNMENT = 8
         "rank": lambda p: {"gating_output": Operand((p.experts,))},
     },
     bulk=2**14,
+    typical=(
+        {
+            "tokens": (1, 7, 33),
+            "experts": (60, 64, 128, 160, 256, 384, 512),
+            "topk": (4, 6, 8, 10, 16),
+        },
+    ),
     large=batched("gating_output", dtype="float32"),
 )
 def moe_topk_cases(p: Params) -> Arguments | None:
@@ -142,6 +149,7 @@ def _find_group_ends(total: int, groups: int, load: str) -> Array:
         "no_offsets": lambda p: {"offs": None},
     },
     bulk=2**14,
+    typical=({"total": (8, 136, 256), "groups": (2, 8), "k": (64, 72), "n": (64, 136)},),
     large=batched("mat_a", "mat_b", form="batch", dtype="bfloat16"),
 )
 def grouped_mm_cases(p: Params) -> Arguments | None:
@@ -195,7 +203,7 @@ def grouped_mm(mat_a: Var, mat_b: Var, *, offs: Var | None = None) -> Var:
 
 
 def _make_routes(p: Params, topk: int) -> Operand:
-    """Give each token distinct experts, under the case's load."""
+    """Give each token its experts under the case's load. Only with one load may they repeat."""
 
     def draw(values: Array, rng: Generator) -> Array:
         scores = rng.random((p.tokens, p.experts))
@@ -206,6 +214,10 @@ def _make_routes(p: Params, topk: int) -> Operand:
             scores[:, -1] -= 1
             scores[-1:, 0] += 4 * (p.load == "tiny")
         ids = rng.permuted(np.argsort(-scores)[:, :topk], axis=1)
+        if p.load == "repeated":
+            ids[::2, -1] = ids[::2, 0]
+        if p.load == "elsewhere":  # other devices hold all the chosen experts
+            ids[:] = -1
         if p.absent:
             ids[rng.random(ids.shape) < 0.25] = ids[1:2] = -1
         return ids
@@ -219,8 +231,8 @@ def _make_routes(p: Params, topk: int) -> Operand:
     experts=Size(6, least=1, most=513),
     hidden=Size(8, least=1, most=1025),
     inner=Size(5, least=1, most=1025),
-    topk=Option(2, 1, 4),
-    load=Option("even", "empty", "tiny", "overloaded"),
+    topk=Option(2, 1, 4, sweep=(3, 5, 6, 8, 10)),
+    load=Option("even", "empty", "tiny", "overloaded", sweep=("repeated", "elsewhere")),
     absent=Option(False, True),
     activation=Option("silu", "gelu"),
     ids=Option("int32", apart=("int64",)),
@@ -232,6 +244,10 @@ def _make_routes(p: Params, topk: int) -> Operand:
         "activation": lambda p: {"activation": "softmax"},
     },
     bulk=2**13,
+    typical=(
+        {"tokens": (1, 4, 33), "experts": (16, 64), "topk": (6, 8, 10), "inner": (4,)},
+        {"tokens": (1, 16, 130), "experts": (4,), "hidden": (32, 64), "inner": (32, 48)},
+    ),
     large=batched("hidden_states", "topk_weights", "topk_ids", experts=2, topk=1, gradients=OFF),
 )
 def fused_moe_cases(p: Params) -> Arguments:
@@ -265,7 +281,7 @@ def fused_moe(
 
     `w1` is (experts, 2 · inner, hidden), with the gate's rows first, and `w2` is (experts, hidden,
     inner). `activation` is `"silu"` or `"gelu"`. `topk_weights` is float32 beside 16-bit data. An
-    id of -1 adds nothing, whatever its weight.
+    id of -1 adds nothing, whatever its weight. An expert that a token names twice counts twice.
     """
     (tokens, topk), inner, ids = topk_ids.shape, w2.shape[-1], topk_ids.integers.ravel()
     slots = np.argsort(ids, kind="stable")[np.count_nonzero(ids < 0) :]

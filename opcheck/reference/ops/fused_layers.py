@@ -1,6 +1,5 @@
 """Pairs of a transformer's layers that libraries fuse into one kernel."""
 
-from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -15,8 +14,16 @@ from opcheck.reference.engine import Var, arithmetic, using
 from opcheck.reference.ops.activations import gelu, silu
 from opcheck.reference.ops.common import get_init_scale, make_shape, omit_unset
 from opcheck.reference.ops.elementwise import apply_conventions
-from opcheck.reference.ops.losses import IGNORED, RARE_TARGETS, WEIGHTS, build_labels, cross_entropy
-from opcheck.reference.ops.normalisation import VALUES, rms_norm
+from opcheck.reference.ops.losses import (
+    CLASS_WEIGHTS,
+    IGNORED,
+    RARE_TARGETS,
+    SWEPT_TARGETS,
+    build_labels,
+    cross_entropy,
+    make_class_weights,
+)
+from opcheck.reference.ops.normalisation import TYPICAL_ROWS, VALUES, rms_norm
 from opcheck.reference.primitives.allowances import or_nan_gradient
 from opcheck.reference.primitives.attention import cap_softly
 from opcheck.reference.primitives.shapes import split_sizes
@@ -38,6 +45,7 @@ _EPS: dict[str, Any] = {"eps": Option(1e-6, 0.25, rare=(1e-12,))}
     },
     bulk=2**15,
     large=batched("input", "residual"),
+    typical=(TYPICAL_ROWS,),
 )
 def add_rms_norm_cases(p: Params) -> Arguments | None:
     if p.float32_parameters and p.dtype not in HALF_DTYPES:
@@ -100,7 +108,7 @@ def gelu_and_mul(input: Var, approximate: str = "none") -> Var:
 _LOSS_OPTIONS: dict[str, Any] = {
     "reduction": Option("mean", "sum", "none"),
     "label_smoothing": Option(0.0, 0.25, rare=(1.0,)),
-    "softcap": Option(None, extensions=(1.5,)),
+    "softcap": Option(None, extensions=(1.5,), sweep=(2.0, 30.0), refusable=True),
 }
 
 
@@ -108,9 +116,9 @@ _LOSS_OPTIONS: dict[str, Any] = {
     rows=Size(5, most=1025),
     features=Size(6, least=1, most=1025),
     classes=Size(7, least=2),
-    target=Option("classes", "ignored", "ignored_class", rare=RARE_TARGETS),
+    target=Option("classes", "ignored", "ignored_class", rare=RARE_TARGETS, sweep=SWEPT_TARGETS),
     linear_bias=Option(False, True),
-    weight=Option(False, True),
+    weight=CLASS_WEIGHTS,
     **_LOSS_OPTIONS,
     values=("positive", "broad", "saturated", "constant", "nan"),
     invalid={
@@ -119,6 +127,15 @@ _LOSS_OPTIONS: dict[str, Any] = {
         "reduction": lambda p: {"reduction": "median"},
     },
     bulk=2**14,
+    # Kernels cut the rows into chunks by the ratio of the classes to the features.
+    typical=(
+        {
+            "rows": (33, 64, 130),
+            "features": (16, 64),
+            "classes": (130, 256),
+            "target": ("ignored", *SWEPT_TARGETS),
+        },
+    ),
     # The logits pass these sizes too, if a kernel holds them all.
     large=batched("input", "target", reduction="none"),
 )
@@ -126,7 +143,7 @@ def linear_cross_entropy_cases(p: Params) -> Arguments:
     per_class = Operand((p.classes,), "parameter")
     optional = {
         "linear_bias": p.linear_bias and per_class,
-        "weight": p.weight and replace(per_class, role="constant", domain=WEIGHTS),
+        "weight": p.weight and make_class_weights(p),
     }
     scale = get_init_scale(p.features)
     return {

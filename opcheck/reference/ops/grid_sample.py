@@ -57,6 +57,7 @@ def _prepare_grid(p: Params, extents: Shape, values: Array, rng: Generator) -> A
     **OPTIONS,
     align_corners=Option(False, True),
     grid=Option(*_REACHES, apart=("lattice", "huge")),
+    depth=Option(3, sweep=(1, 2, 8)),
     values=("positive", "large", "tiny", "nan"),
     invalid={
         "batch_size": lambda p: {"grid": Operand((p.batch + 1, 3, p.points, 2))},
@@ -71,7 +72,12 @@ def grid_sample_cases(p: Params) -> Arguments | None:
     # Rounding leaves nothing of a huge coordinate's place in its reflection.
     if (p.mode, p.rank) == ("bicubic", 3) or (p.grid, p.padding_mode) == ("huge", "reflection"):
         return None
-    extents, reach = (3, p.height, p.width)[-p.rank :], _REACHES.get(p.grid, _REACHES["around"])
+    if p.depth != 3 and p.rank < 3:
+        return None
+    extents, reach = (
+        (p.depth, p.height, p.width)[-p.rank :],
+        _REACHES.get(p.grid, _REACHES["around"]),
+    )
     shape = (p.batch, *(2, 3, p.points)[-p.rank :], p.rank)
     prepare = None if p.grid in _REACHES else partial(_prepare_grid, p, extents)
     return {

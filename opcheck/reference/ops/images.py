@@ -13,6 +13,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
 from opcheck.reference.definition import op
 from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.ops.selection import make_number
 from opcheck.reference.ops.shape import VALUES
 from opcheck.reference.primitives import shapes
 
@@ -23,9 +24,19 @@ from opcheck.reference.primitives import shapes
     width=Size(7, least=1),
     mode=Option("constant", "reflect", "replicate", "circular"),
     axes=Option(2, 1, 3),
-    widths=Option("uneven", "one_sided", "longest", "negative", rare=("zero", "leading", "outer")),
+    widths=Option(
+        "uneven",
+        "one_sided",
+        "longest",
+        "negative",
+        rare=("zero", "leading", "outer"),
+        sweep=("one", "wide", "cropped"),
+    ),
     batched=Option(True, False),
-    value=Option(False, True),
+    value=Option(False, True, sweep=("extreme",)),
+    channels=Option(2, sweep=(1, 3, 8, 33)),
+    # A constant may pad the channels too, and then the batch.
+    outer=Option(0, sweep=(1, 2)),
     values=VALUES,
     invalid={
         "odd_count": lambda p: {"pad": (1, 2, 3)},
@@ -35,7 +46,9 @@ from opcheck.reference.primitives import shapes
 )
 def pad_cases(p: Params) -> Arguments | None:
     extents, constant = (3, p.height, p.width)[-p.axes :], p.mode == "constant"
-    if not constant and (p.value or p.dtype == "bool" or p.widths == "negative"):
+    if not constant and (p.value or p.dtype == "bool" or p.widths in ("negative", "cropped")):
+        return None
+    if p.outer > (1 + p.batched) * constant:
         return None
     wanted = {
         "uneven": (2, 1, 0, 3, 1, 2),
@@ -44,13 +57,19 @@ def pad_cases(p: Params) -> Arguments | None:
         "leading": (2, 0) * 3,
         "outer": (0, 0, 2, 1, 0, 0),
         "negative": (-1, 2, 1, -1, 0, 1),
+        "one": (1, 1) * 3,
+        "wide": (40, 33, 0, 17, 0, 0),
+        "cropped": (0, -1, -1, 0, -1, -1),
     }
-    most = [min(n - (p.mode == "reflect"), 9) for n in extents[::-1] for _ in range(2)]
-    widths = map(min, wanted.get(p.widths, most), most if not constant else [9] * len(most))
-    shape = (p.batch, 2, *extents)[not p.batched :]
-    value = {"value": -1.5 if p.dtype in FLOAT_DTYPES else 1} if p.value else {}
+    widest = 40 if p.widths == "wide" else 9
+    most = [min(n - (p.mode == "reflect"), widest) for n in extents[::-1] for _ in range(2)]
+    limits = [widest] * len(most) if constant else most
+    widths = (*map(min, wanted.get(p.widths, most), limits), *(1, 2, 1, 0)[: 2 * p.outer])
+    shape = (p.batch, p.channels, *extents)[not p.batched :]
+    numbers = (-math.inf, make_number(p.dtype)) if p.value == "extreme" else (-1.5, 1)
+    value = {"value": numbers[p.dtype not in FLOAT_DTYPES]} if p.value else {}
     options = value if constant else {"mode": p.mode}
-    return {"input": Operand(shape), "pad": tuple(widths)} | options
+    return {"input": Operand(shape), "pad": widths} | options
 
 
 @op(
@@ -77,15 +96,16 @@ def make_block_space(to_space: bool) -> Space:
         batch=Size(2, most=257),
         channels=Size(3, least=1, most=257),
         width=Size(5, least=1, most=1025),
-        block=Option(2, 3, 1),
+        block=Option(2, 3, 1, sweep=(4, 5, 8)),
         order=Option("dcr", "crd"),
+        height=Option(2, sweep=(1, 5, 33)),
         values=VALUES,
         invalid={"block": lambda p: {"block": 7}},
         large=batched("input"),
     )
     def cases(p: Params) -> Arguments:
         depth, side = (p.block**2, 1) if to_space else (1, p.block)
-        shape = (p.batch, p.channels * depth, 2 * side, p.width * side)
+        shape = (p.batch, p.channels * depth, p.height * side, p.width * side)
         order = {} if p.order == "dcr" else {"order": p.order}
         return {"input": Operand(shape), "block": p.block, **order}
 

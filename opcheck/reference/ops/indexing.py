@@ -20,7 +20,9 @@ INDEXED: dict[str, Any] = {
     "rows": Size(5, least=1, most=1025),
     "picks": Size(7),
     "width": Size(6, most=1025),
-    "axis": Option("first", "last", "middle", "only"),
+    "axis": Option(
+        "first", "last", "middle", "only", sweep=("first_of_three", "between", "last_of_four")
+    ),
     "index": Option("int64", "int32"),
     "bulk": 2**15,
 }
@@ -33,6 +35,9 @@ def _lay_out(p: Params, n: int) -> tuple[Shape, int]:
         "last": ((p.width, n), -1),
         "middle": ((2, n, 2, p.width), 1),
         "only": ((n,), 0),
+        "first_of_three": ((n, 3, p.width), 0),
+        "between": ((3, n, p.width), 1),
+        "last_of_four": ((2, p.width, 3, n), 3),
     }[p.axis]
 
 
@@ -60,7 +65,7 @@ def index_select(input: Var, dim: int, index: Var) -> Var:
 
 @space(
     **INDEXED,
-    alpha=Option(1, -3),
+    alpha=Option(1, -3, sweep=(0, -1, 2)),
     values=("positive", "large", "nan", "inf"),
     invalid={"source_size": lambda p: {"source": Operand((p.picks + 1, p.width))}},
     large=batched("input", "source", dtype="float32", axis="last"),

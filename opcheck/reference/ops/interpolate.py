@@ -39,6 +39,7 @@ _KERNELS = {
     **{f"{mode}_antialias": (mode, 2, True) for mode in ("bilinear", "bicubic")},
     **{f"{mode}{rank}d": (mode, rank, False) for mode in _UNWEIGHTED for rank in (1, 2, 3)},
 }
+_FACTORS = {f"times_{factor}": factor for factor in (0.25, 0.5, 0.75, 1.0, 1.05, 2.5, 4.0)}
 # A float32 coordinate errs by up to this share of itself: its ratio is rounded, and its product.
 _COORDINATE_ERROR = 3 * FORMATS["float32"].unit
 # A smaller weight is what float64 leaves of a zero.
@@ -64,8 +65,10 @@ _CUBIC_TERMS = 4.0
         "recomputed",
         "wide",
         rare=("same", "half", "triple"),
+        sweep=(*_FACTORS, "tall", "eighth"),
     ),
     align_corners=Option(False, True),
+    depth=Option(3, sweep=(1, 2, 8)),
     values=("positive", "large", "tiny", "nan"),
     invalid={
         "rank": lambda p: {"input": Operand((p.height, p.width))},
@@ -75,14 +78,28 @@ _CUBIC_TERMS = 4.0
         "corners_of_nearest": lambda p: {"mode": "nearest", "align_corners": True},
     },
     bulk=2**13,
+    typical=(
+        {"channels": (8, 16, 32), "height": (4, 8), "width": (4, 8), "to": ("double", "times_0.5")},
+        # A filter that shrinks an image much has many taps.
+        {
+            "batch": (1,),
+            "channels": (1, 3),
+            "height": (32, 45),
+            "width": (32, 70),
+            "to": ("eighth", "times_0.25"),
+            "mode": ("bilinear_antialias", "bicubic_antialias", "area2d", "nearest2d"),
+        },
+    ),
     large=batched("input"),
 )
 def interpolate_cases(p: Params) -> Arguments | None:
     mode, rank, antialias = _KERNELS[p.mode]
     if p.align_corners and mode in _UNWEIGHTED:
         return None
-    extents = (3, p.height, p.width)[-rank:]
-    if p.to == "scales" and p.width == 1:
+    extents = (p.depth, p.height, p.width)[-rank:]
+    if (p.to == "scales" and p.width == 1) or (p.depth != 3 and rank < 3):
+        return None
+    if min(extents) * _FACTORS.get(p.to, 1) < 1:
         return None
     targets: dict[str, Arguments] = {
         "larger": {"size": tuple(n * 3 // 2 + 1 for n in extents)},
@@ -98,6 +115,9 @@ def interpolate_cases(p: Params) -> Arguments | None:
         "scale": {"scale_factor": 1.7},
         "scales": {"scale_factor": (1.5, 3.0, 0.6)[-rank:]},
         "recomputed": {"scale_factor": 1.7, "recompute_scale_factor": True},
+        "tall": {"size": (extents[0] * 8 + 1, *extents[1:])},
+        "eighth": {"size": tuple(n // 8 + 1 for n in extents)},
+        **{name: {"scale_factor": factor} for name, factor in _FACTORS.items()},
     }
     options = {"mode": mode != "nearest" and mode, "align_corners": p.align_corners}
     image = Operand((p.batch, p.channels, *extents))

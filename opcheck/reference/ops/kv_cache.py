@@ -18,6 +18,7 @@ from opcheck.core.operand import Operand
 from opcheck.core.tiling import LargeCase, Tile, Tiling
 from opcheck.reference.definition import call_context, op, update_state
 from opcheck.reference.engine import Var, detach, using
+from opcheck.reference.ops.attention import HEAD_SIZES
 from opcheck.reference.ops.common import omit_unset
 from opcheck.reference.ops.serving import (
     SCORE_OPTIONS,
@@ -46,7 +47,7 @@ _PLAIN = {"lengths": "equal", "group": 1}
 _SHARED: dict[str, Any] = {
     "kv_heads": Size(2, least=1, most=33),
     "dim": Size(8, least=1, most=257, step=8),
-    "page_size": Option(_PAGE, 1, 5, apart=(64, 256), rare=(32, 48, 512)),
+    "page_size": Option(_PAGE, 1, 5, apart=(64, 256), rare=(32, 48, 512), sweep=(2, 4, 8, 128)),
     "cache": Option("same", "e4m3", apart=("e5m2", "e4m3_unscaled")),
 }
 
@@ -73,7 +74,7 @@ def _make_cache(p: Params, pages: int, **details: Any) -> Operand:
 @mixed_space(
     tokens=Size(7, most=1025),
     **_SHARED,
-    padding=Option("none", "some", apart=("all",)),
+    padding=Option("none", "some", apart=("all",), sweep=("tail",)),
     index=Option("int64", "int32"),
     values=("broad", "saturated", "tiny", "ties", "nan", "inf"),
     invalid={
@@ -81,6 +82,10 @@ def _make_cache(p: Params, pages: int, **details: Any) -> Operand:
         "dim": lambda p: {"key": Operand((p.tokens, p.kv_heads, p.dim + 1), requires_grad=False)},
     },
     bulk=2**15,
+    # A token's keys fill several blocks of threads.
+    typical=(
+        {"tokens": (1, 9), "kv_heads": (1, 3, 8), "dim": (64, 80, 128, 576), "page_size": (2, 8)},
+    ),
     large=_make_large(
         ("key", "value"), "slot_mapping", (3 + _SPARE_PAGES) * _PAGE, tokens=3 * _PAGE
     ),
@@ -92,6 +97,8 @@ def kv_cache_write_cases(p: Params) -> Arguments:
         inner = 1 + rng.permutation(pages * p.page_size - 2)
         if p.padding == "none":
             return rng.permutation(np.r_[0, len(inner) + 1, inner][: p.tokens])
+        if p.padding == "tail":  # a prompt fills its slots in order, and a captured batch is padded
+            return np.where(np.arange(p.tokens) <= p.tokens * 2 // 3, np.arange(p.tokens) + 1, -1)
         # The first and last slots stay free, to show a -1 that is clamped or wraps round.
         is_padding = (np.arange(p.tokens) % 3 == 1) | (p.padding == "all")
         return np.where(is_padding, -1, inner[: p.tokens])
@@ -182,11 +189,13 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     head=Option("any", apart=(64, 128)),
     # Kernels split a long sequence and merge its parts, which every option must survive.
     context=Option("short", "long"),
-    group=Option(2, 1, 4, apart=(7,), rare=(8, 16, 17)),
+    group=Option(2, 1, 4, apart=(7,), rare=(8, 16, 17), sweep=(3, 5, 6, 12, 32, 48, 128)),
     lengths=Option("ragged", "equal", apart=("empty",)),
     shared_prefix=Option(False, apart=(True,)),
-    scale=Option(None, 0.75),
-    window=Option(None, 6, apart=(1, 100), rare=_FREEING_WINDOWS),
+    scale=Option(None, 0.75, sweep=(1.0,)),
+    window=Option(
+        None, 6, apart=(1, 100), rare=_FREEING_WINDOWS, sweep=(2, 15, 17, 20, 21, 22, 2**30)
+    ),
     **SCORE_OPTIONS,
     return_lse=Option(False, True),
     index=Option("int32", apart=("int64",)),
@@ -198,6 +207,24 @@ def _find_slots(tables: Array, page_size: int) -> Array:
     bulk=2**15,
     large=_make_large(
         ("query", "seq_lens"), "block_tables", 9 + _SPARE_PAGES, batch=1, length=9 * _PAGE, **_PLAIN
+    ),
+    typical=(
+        {
+            "batch": (2,),
+            "kv_heads": (1,),
+            "length": (33, 70),
+            "group": (1, 4, 8),
+            "dim": HEAD_SIZES,
+        },
+        # Sequences that end at the edge of a part, beside a window and in many small pages.
+        {
+            "batch": (1, 2),
+            "kv_heads": (1,),
+            "length": (512, 1024, 4100, 8200),
+            "group": (1, 8),
+            "window": (None, None, 100),
+        },
+        {"batch": (128, 257), "kv_heads": (1,), "length": (5, 17), "page_size": (4, 8)},
     ),
     attends=Scores("query", "key_cache", "value_cache", "scale"),
     samples=Tiling(dict.fromkeys(("query", "block_tables", "seq_lens"), Tile())),

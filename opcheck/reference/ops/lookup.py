@@ -128,6 +128,7 @@ def embedding(
     bags=Size(4, least=1, most=1025),
     length=Size(3, least=1, most=1025),
     form=Option("offsets", "last_offset", "matrix"),
+    empty=Option("some", sweep=("first", "last", "most")),
     mode=Option("mean", "sum", "max", "weighted"),
     **TABLE,
     invalid=INVALID | {"mode": lambda p: {"mode": "median"}},
@@ -136,6 +137,11 @@ def embedding(
 def embedding_bag_cases(p: Params) -> Arguments | None:
     longest = _count_hits(p) // p.bags if p.one_row else p.length
     lengths = (longest,) * p.bags if p.one_row else make_ragged_lengths(p.bags, longest, 0)
+    if p.empty != "some":
+        if p.form == "matrix" or p.one_row:
+            return None
+        kept = {"first": slice(2, None), "last": slice(-2), "most": slice(1, 2)}[p.empty]
+        lengths = tuple(longest * (bag in range(p.bags)[kept]) for bag in range(p.bags))
     shape = (p.bags, longest) if p.form == "matrix" else (sum(lengths),)
     arguments = _build_arguments(p, shape)
     if arguments is None or (p.mode == "max" and (p.sparse or p.scale_grad_by_freq)):

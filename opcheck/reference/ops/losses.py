@@ -26,6 +26,9 @@ DEPRECATED = ("size_average", "reduce")
 IGNORED = -100
 WEIGHTS = (0.25, 2.0)
 RARE_TARGETS = ("ignored_first", "ignored_minus_1", "ignored_beyond", "all_ignored")
+# As where a prompt or the padding counts for nothing, whole chunks of rows are ignored.
+SWEPT_TARGETS = ("ignored_start", "ignored_end")
+CLASS_WEIGHTS = Option(False, True, sweep=("zeros",))
 _OTHER_FLOAT = {
     "float64": "float32",
     "float32": "float16",
@@ -125,6 +128,13 @@ def _draw_from(low: int, high: int, values: Array, rng: Generator) -> Array:
     return rng.integers(low, high, values.shape)
 
 
+def make_class_weights(p: Params) -> Operand:
+    """With `weight=zeros`, every third class counts for nothing."""
+    weight = Operand((p.classes,), "constant", domain=WEIGHTS)
+    is_kept = np.arange(p.classes) % 3 != 2
+    return replace(weight, prepare=lambda x, _: x * is_kept) if p.weight == "zeros" else weight
+
+
 def build_labels(p: Params, shape: Shape) -> Arguments:
     """Return `target`, in which every third label may be ignored, and an unusual `ignore_index`."""
     own = {"ignored_class": 1, "ignored_first": 0, "ignored_minus_1": -1}
@@ -132,9 +142,13 @@ def build_labels(p: Params, shape: Shape) -> Arguments:
 
     def draw(values: Array, rng: Generator) -> Array:
         labels = rng.integers(0, p.classes, shape)
-        is_third = np.arange(labels.size).reshape(shape) % 3 == 1
-        is_ignored = (is_third | (p.target == "all_ignored")) & ("ignored" in p.target)
-        return np.where(is_ignored, ignored, labels)
+        places = np.arange(labels.size).reshape(shape)
+        is_ignored = {
+            "all_ignored": places >= 0,
+            "ignored_start": places < labels.size * 3 // 4,
+            "ignored_end": places > labels.size // 4,
+        }.get(p.target, places % 3 == 1)
+        return np.where(is_ignored & ("ignored" in p.target), ignored, labels)
 
     target = Operand(shape, "constant", "int64", prepare=draw, choices=p.classes)
     return {"target": target} | ({} if ignored == IGNORED else {"ignore_index": ignored})
@@ -150,10 +164,11 @@ def build_labels(p: Params, shape: Shape) -> Arguments:
         "ignored_class",
         "probabilities",
         rare=(*RARE_TARGETS, "unnormalised", "masked"),
+        sweep=SWEPT_TARGETS,
     ),
     label_smoothing=Option(0.0, 0.25, rare=(1.0,)),
     mixed=Option(False, apart=(True,)),
-    **SHARED,
+    **dict[str, Any](SHARED, weight=CLASS_WEIGHTS),
     values=("positive", "broad", "saturated", "offset", "sunken", "constant", "nan"),
     invalid={
         "batch_size": lambda p: {"input": Operand((p.rows + 1, p.classes))},
@@ -182,7 +197,7 @@ def cross_entropy_cases(p: Params) -> Arguments | None:
         labels = partial(_draw_from, banned, p.classes)
         arguments["target"] = replace(arguments["target"], prepare=labels, choices=0)
     arguments |= omit_unset({"label_smoothing": p.label_smoothing})
-    weight = Operand((p.classes,), "constant", domain=WEIGHTS)
+    weight = make_class_weights(p)
     arguments |= _build_options(p, weight)
     if not p.mixed:
         return arguments

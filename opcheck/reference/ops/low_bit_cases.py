@@ -7,7 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.promotion import FRONT_LOADED, draw_front_loaded
-from opcheck.cases.space import Option, Params, Size, space
+from opcheck.cases.space import Calls, Option, Params, Size, space
 from opcheck.core.arrays import Array, Shape
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import NARROW_DTYPES, numpy_dtype, to_float64
@@ -24,6 +24,25 @@ BLOCKS: dict[str, Block] = {
     "block": (128, 128),
     "column": (-1, 1),
 }
+_SWEPT_BLOCKS: dict[str, Block] = {
+    f"{rows}x{columns}": (rows, columns)
+    for rows, columns in (
+        *((1, 2**k) for k in (4, 6, 8, 9, 10, 11, 12)),
+        (2, 64),
+        (32, 32),
+        (128, 1),
+    )
+}
+_SCALES = Option(*BLOCKS, sweep=(*_SWEPT_BLOCKS,))
+_TYPICAL: tuple[Calls, ...] = (
+    # Libraries instantiate a kernel for each pair of a format and a block size.
+    *(
+        {"rows": (2,), "format": (name,), "scales": [*_SWEPT_BLOCKS][:7], "cols": (4096, 4160)}
+        for name in ("int8", "int4")
+    ),
+    # Several blocks along both axes.
+    {"rows": (130, 256), "cols": (160, 256), "scales": ("block", "128x1", "32x32")},
+)
 _ROWS, _COLUMNS = Size(5, most=1025), Size(256, step=32)
 
 
@@ -57,18 +76,25 @@ def _draw_codes(shape: Shape, scheme: Scheme, spread: str, rng: Generator) -> Ar
     return rng.standard_normal(shape) * largest / 3
 
 
-def make_scales(shape: Shape, dtype: str, typical: float) -> Operand:
-    """Describe scales that differ enough for a neighbour's to show."""
+def make_scales(shape: Shape, dtype: str, typical: float, spread: str = "narrow") -> Operand:
+    """Describe scales that differ enough for a neighbour's to show.
+
+    spread: "wide" ones reach down to e4m3's subnormal numbers and zero, and "faint" ones are all
+        small. "signed" ones may be negative or zero.
+    """
+    low, high = {"wide": (-17, 2), "faint": (-8, -5)}.get(spread, (-2, 2))
 
     def prepare(_: Array, rng: Generator) -> Array:
-        scales = np.asarray(typical * np.exp2(rng.uniform(-2, 2, shape)))
+        scales = np.asarray(typical * np.exp2(rng.uniform(low, high, shape)))
+        if spread == "signed":
+            scales = scales * rng.choice([-1, -1, 0, 1], shape)
         return LOW_BIT_FORMATS[dtype].round(scales) if dtype in LOW_BIT_FORMATS else scales
 
     return Operand(shape, "constant", dtype, prepare=prepare)
 
 
 def _select_scheme(p: Params) -> tuple[Scheme, Shape, Arguments] | None:
-    block = BLOCKS[p.scales]
+    block = (BLOCKS | _SWEPT_BLOCKS)[p.scales]
     if block and SCHEMES[p.format].block:
         return None
     scheme = get_scheme(p.format, block)
@@ -83,6 +109,10 @@ def _shape_data(kind: str, scheme: Scheme, x: Array, rng: Generator) -> Array:
         return x * (rng.random((len(x), 1)) < 0.6) * (is_kept | (rng.random((len(x), 1)) < 0.5))
     if kind == "outliers":  # the rest of their blocks become subnormal codes, or zeros
         return x * np.where(rng.random(x.shape) < 0.01, np.exp2(rng.uniform(4, 12, x.shape)), 1)
+    if kind == "levels":  # so far apart that the least NVFP4 scales are subnormal
+        return x * np.exp2(np.arange(x.shape[1]) // 32 * 7 % 20 - 8.0)
+    if kind == "powers":  # each block's greatest value is a power of two, or lies just below one
+        return x.clip(-1, 1) * np.resize([1, 2 - 2**-7, 4, 1.75], (len(x), 1))
     if kind == "negative":
         return -np.abs(x)
     if kind == "ties":  # halfway between two codes, under any scale that is a power of two
@@ -100,9 +130,17 @@ def _shape_data(kind: str, scheme: Scheme, x: Array, rng: Generator) -> Array:
     rows=_ROWS,
     cols=_COLUMNS,
     format=Option(*SCHEMES),
-    scales=Option(*BLOCKS),
+    scales=_SCALES,
     static=Option(False, True),
-    data=Option("normal", "zeros", "outliers", "ties", "negative", apart=("nonfinite",)),
+    data=Option(
+        "normal",
+        "zeros",
+        "outliers",
+        "ties",
+        "negative",
+        apart=("nonfinite",),
+        sweep=("levels", "powers"),
+    ),
     # Libraries put the floor of a dynamic scale anywhere up to 1e-4, so no block is that small.
     values=("broad", "flat"),
     invalid={
@@ -112,6 +150,7 @@ def _shape_data(kind: str, scheme: Scheme, x: Array, rng: Generator) -> Array:
         "scale_shape": lambda p: {"block": (1, 128), "scale": make_scales((2, 7), "float32", 1)},
     },
     large=batched("input", scales="group", dtype="bfloat16"),
+    typical=(*_TYPICAL, {"format": [*SCHEMES], "data": ("levels", "powers")}),
 )
 def quantize_scaled_cases(p: Params) -> Arguments | None:
     if not (selected := _select_scheme(p)):
@@ -138,14 +177,16 @@ def quantize_scaled_cases(p: Params) -> Arguments | None:
     rows=_ROWS,
     cols=_COLUMNS,
     format=Option(*SCHEMES),
-    scales=Option(*BLOCKS),
+    scales=_SCALES,
     codes=Option("normal", "every", rare=("extreme_scales",)),
+    scale_range=Option("narrow", sweep=("wide",)),
     invalid={
         "format": lambda p: {"format": "float8"},
         "dtype": lambda p: {"format": "int8"},
         "scale_shape": lambda p: {"block": (1, 128), "scale": make_scales((2, 7), "float32", 1)},
     },
     large=batched("input"),
+    typical=(*_TYPICAL, {"format": [*SCHEMES], "scale_range": ("wide",)}),
 )
 def dequantize_scaled_cases(p: Params) -> Arguments | None:
     if not (selected := _select_scheme(p)):
@@ -155,7 +196,7 @@ def dequantize_scaled_cases(p: Params) -> Arguments | None:
     typical = 32 if has_global else 1 / scheme.largest
     if has_global:
         arguments["global_scale"] = make_scales((), "float32", 1 / typical / scheme.largest)
-    scales = make_scales(count_blocks(shape, scheme.block), scheme.scales, typical)
+    scales = make_scales(count_blocks(shape, scheme.block), scheme.scales, typical, p.scale_range)
     if p.codes == "extreme_scales":  # the least is a subnormal number in float32
         if scheme.scales != E8M0 or p.dtype == "float16":
             return None

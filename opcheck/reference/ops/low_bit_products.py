@@ -46,6 +46,7 @@ SCALES: dict[str, tuple[Block, Block]] = {
     "group": ((1, PRODUCT_BLOCK), (1, PRODUCT_BLOCK)),
     "block": ((1, PRODUCT_BLOCK), (PRODUCT_BLOCK, PRODUCT_BLOCK)),
 }
+_SWEPT_SCALES = {"tensor_row": SCALES["row_tensor"][::-1], "block_group": SCALES["block"][::-1]}
 
 
 def _transpose(matrix: Operand, column_major: bool = False) -> Operand:
@@ -65,17 +66,29 @@ def _transpose(matrix: Operand, column_major: bool = False) -> Operand:
     k=Size(256, most=2**14 + 1, step=32),
     n=Size(16, most=1025, step=16),
     operands=Option(*OPERANDS),
-    scales=Option(*SCALES),
+    scales=Option(*SCALES, sweep=(*_SWEPT_SCALES,)),
     codes=Option("normal", "positive", "wide", "extreme", apart=(FRONT_LOADED,)),
     bias=Option(False, True),
     fast=Option(False, True),
     column_major=Option(True, False),
+    scale_range=Option("narrow", sweep=("faint",)),
     invalid={
         "inner_size": lambda p: {"b": make_codes((p.k + 32, p.n), E4M3)},
         "scale_shape": lambda p: {"scale_a": make_scales((p.m + 1, 1), "float32", 1)},
         "bias_size": lambda p: {"bias": Operand((p.n + 1,), "constant")},
     },
     large=batched("a", dtype="bfloat16"),
+    typical=(
+        # Libraries choose a tile by the number of rows.
+        {"m": (1, 16, 17, 64, 130), "k": (256, 384), "n": (128, 144, 256), "scales": [*SCALES]},
+        {
+            "m": (1, 4, 16),
+            "k": (1024, 2080),
+            "n": (48,),
+            "operands": ("e4m3", "int8", "mxfp4", "nvfp4"),
+        },
+        {"operands": ("mxfp8", "mxfp4", "nvfp4"), "scale_range": ("faint",)},
+    ),
 )
 def scaled_mm_cases(p: Params) -> Arguments | None:
     schemes = OPERANDS[p.operands]
@@ -87,11 +100,13 @@ def scaled_mm_cases(p: Params) -> Arguments | None:
         return None
     k = p.k + p.k % 2 * schemes[0].is_packed
     tensors = []
-    for rows, scheme, block in zip((p.m, p.n), schemes, SCALES[p.scales], strict=True):
+    blocks = (SCALES | _SWEPT_SCALES)[p.scales]
+    for rows, scheme, block in zip((p.m, p.n), schemes, blocks, strict=True):
         # Even the sums of the largest codes stay within float16's range.
         typical = 1 / scheme.largest / math.sqrt(math.sqrt(max(k, 1)))
         count = count_blocks((rows, k), scheme.block or block)
-        scales = make_scales(count, scheme.scales, 4 * typical if scheme.is_packed else typical)
+        spread = "narrow" if tensors else p.scale_range
+        scales = make_scales(count, scheme.scales, typical * (1 + 3 * scheme.is_packed), spread)
         tensors += [make_codes((rows, k), scheme.codes, p.codes), scales]
     a, scale_a, b, scale_b = tensors
     return {
@@ -153,15 +168,20 @@ def scaled_mm(
     m=Size(5, most=1025),
     k=Size(256, most=2**14 + 1, step=128),
     n=Size(16, most=1025, step=16),
-    group=Option(32, 64, 128, 256),
+    group=Option(32, 64, 128, 256, sweep=(16, 512, 1024), refusable=True),
     zero=Option(True, False),
     codes=Option("normal", "positive", "extreme"),
+    scale_range=Option("narrow", sweep=("signed",)),
     values=("positive", "large", "tiny", "nan"),
     invalid={
         "inner_size": lambda p: {"weight": make_codes((p.n, p.k + 32), "int4")},
         "scale_shape": lambda p: {"scale": Operand((p.n, 1), "constant")},
     },
     large=batched("input", dtype="bfloat16"),
+    typical=(
+        {"m": (1, 2, 4, 8, 16), "k": (1024, 1152), "n": (64, 80)},
+        {"m": (17, 32, 64, 130), "k": (256, 384), "n": (128, 144, 256)},
+    ),
 )
 def int4_mm_cases(p: Params) -> Arguments:
     k = p.k + p.k % 2
@@ -169,7 +189,7 @@ def int4_mm_cases(p: Params) -> Arguments:
     return {
         "input": Operand((p.m, k), requires_grad=False),
         "weight": make_codes((p.n, k), "int4", p.codes),
-        "scale": make_scales(count, p.dtype, typical),
+        "scale": make_scales(count, p.dtype, typical, p.scale_range),
         **({"zero": Operand(count, "constant", scale=typical)} if p.zero else {}),
         **({"group_size": p.group} if p.group != 32 else {}),
     }

@@ -19,7 +19,7 @@ from opcheck.reference.primitives.statistics import moments
 VALUES = ("positive", "offset", "flat", "large", "tiny", "constant", "nan", "inf")
 SHARED: dict[str, Any] = {
     "affine": Option("both", "none", "weight", "bias"),
-    "eps": Option(1e-5, 0.25, rare=(1e-12,)),
+    "eps": Option(1e-5, 0.25, rare=(1e-12,), sweep=(1e-6, 1e-3)),
     "float32_parameters": Option(False, apart=(True,)),
 }
 
@@ -39,16 +39,21 @@ def _scale_and_shift(x: Var, weight: Var | None, bias: Var | None, shape: Shape)
     return x if bias is None else x + bias.reshape(*shape)
 
 
+# Kernels choose by the width how many rows share a block, and by the rows how to sum over them.
+TYPICAL_ROWS = {"rows": (1, 8, 33), "cols": (64, 128, 256, 768, 1024)}
 BY_ROWS: dict[str, Any] = {
     "rows": Size(5),
     "cols": Size(19, least=1, most=2**14 + 1),
-    "axes": Option("last", "batched", "two", "all", rare=("three", "whole")),
+    "axes": Option(
+        "last", "batched", "two", "all", rare=("three", "whole"), sweep=("heads", "unit")
+    ),
     "values": VALUES,
     "invalid": {
         "normalized_shape": lambda p: {"normalized_shape": (p.cols + 1,)},
         "weight_size": lambda p: {"weight": Operand((p.cols + 1,))},
     },
     "large": batched("input"),
+    "typical": (TYPICAL_ROWS,),
 }
 
 
@@ -60,6 +65,8 @@ def _build_by_rows(p: Params) -> Arguments | None:
         "all": ((), (p.cols,)),
         "three": ((p.rows,), (2, p.cols, 3)),
         "whole": ((), (2, p.cols)),
+        "heads": ((2, p.rows, 3), (p.cols,)),
+        "unit": ((p.rows, 1), (1, p.cols)),
     }[p.axes]
     affine = _build_affine(p, inner)
     return affine and {"input": Operand((*outer, *inner)), "normalized_shape": inner} | affine
@@ -129,6 +136,7 @@ BY_CHANNELS: dict[str, Any] = {
     "momentum": Option(0.1, 0.75, rare=(0.0, 1.0)),
     **SHARED,
     "values": VALUES,
+    "typical": ({"batch": (1, 2, 8), "channels": (16, 32, 64), "width": (8, 32, 49)},),
 }
 WRONG_SIZES = {
     "weight_size": lambda p: {"weight": Operand((p.channels + 1,))},
@@ -274,6 +282,7 @@ def instance_norm(
         "weight_size": lambda p: {"weight": Operand((p.groups * p.members + 1,))},
         "groups": lambda p: {"num_groups": 4},
     },
+    typical=({"batch": (1, 2), "groups": (8, 32), "members": (1, 2, 4, 10), "width": (8, 32)},),
     large=batched("input"),
 )
 def group_norm_cases(p: Params) -> Arguments | None:

@@ -32,10 +32,10 @@ SHARED: dict[str, Any] = {
     "length": Size(19),
     "rows": Size(3, least=1, most=257),
     # One launch of PyTorch's multi-tensor kernels takes at most 64 pairs.
-    "tensors": Option(2, 1, apart=(66,), rare=(*_WITH_EMPTY,)),
+    "tensors": Option(2, 1, apart=(66,), rare=(*_WITH_EMPTY,), sweep=(3, 7, 25, 37, 49, 111)),
     "steps": Option(2, 1, 4),
     # By step 400, one of Adam's two corrections has become 1.
-    "step": Option(0, 7, 400, rare=(1, 70_000)),
+    "step": Option(0, 7, 400, rare=(1, 70_000), sweep=(2, 255, 2048)),
     "lr": Option(0.25, None),
     "weight_decay": Option(None, 0.125, rare=(0.0,)),
     "maximize": Option(False, True),
@@ -118,7 +118,7 @@ def _one_minus(beta: float, power: int = 1) -> Var:
 
 @space(
     **SHARED,
-    momentum=Option(0.875, 0),
+    momentum=Option(0.875, 0, sweep=(0.25, 1.0)),
     dampening=Option(0, 0.25, rare=(1,)),
     nesterov=Option(False, True),
     values=("large", "nan", "inf"),

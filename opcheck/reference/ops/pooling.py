@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opcheck.cases.space import Option, Params, Size, Space
+from opcheck.cases.space import Calls, Option, Params, Size, Space
 from opcheck.core.arrays import Array
 from opcheck.core.case import Arguments, Case
 from opcheck.core.operand import Operand
@@ -34,6 +34,23 @@ VALUES = {
     "max": ("ties", "sunken", "masked", "nan", "inf"),
     "avg": ("positive", "large", "tiny", "constant", "nan", "inf"),
 }
+_WIDE_KERNELS = {1: (7, 8, 64, 300), 2: (4, 7, 8, 13, 17, (3, 1)), 3: (4, 7, (3, 1, 1))}
+
+
+def _list_typical_pools(rank: int, adaptive: bool) -> tuple[Calls, ...]:
+    """Return the pools of common networks. Whole vectors of channels have their own kernels."""
+    extents = {1: (16, 49), 2: (7, 8, 14), 3: (4, 7)}[rank]
+    image = dict.fromkeys(make_spatial_sizes(rank), extents) | {
+        "batch": (1, 2),
+        "channels": (8, 32),
+    }
+    layers: list[Calls] = [
+        {"kernel_size": (3,), "stride": (2, 1), "padding": (1,)},
+        {"kernel_size": (2,), "stride": (2, None)},
+        {"kernel_size": (5, 7), "stride": (1, 3), "padding": (2,), "channels": (4,)},
+    ]
+    layers = [{"output_size": (1, 2, 7)}] if adaptive else layers[: 5 - rank]
+    return tuple({**image, **layer} for layer in layers)
 
 
 def _gather_taps(input: Var, windows: list[Windows]) -> tuple[Var, Array, Array]:
@@ -76,19 +93,35 @@ def make_pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
         return values[-rank:]
 
     own = {
-        "kernel_size": Option(3, 2, per_rank(1, 3, 4), "global", *[17] * (rank == 1), rare=(1, 5)),
-        "stride": Option(None, 1, 2, per_rank(2, 1, 3), rare=(4,)),
-        "padding": Option(0, 1, per_rank(0, 1, 2)),
+        "kernel_size": Option(
+            3,
+            2,
+            per_rank(1, 3, 4),
+            "global",
+            *[17] * (rank == 1),
+            rare=(1, 5),
+            sweep=_WIDE_KERNELS[rank],
+        ),
+        "stride": Option(None, 1, 2, per_rank(2, 1, 3), rare=(4,), sweep=(*[3] * (rank > 1), 5)),
+        "padding": Option(0, 1, per_rank(0, 1, 2), sweep=(2, 3)[rank == 1 :]),
         "ceil_mode": Option(False, True),
     }
     if adaptive:
         # With many divisors, many a window's bound is a whole number, which a ratio may miss.
         other = per_rank(2, None, 3) if rank > 1 else 42
         own = {
-            "output_size": Option(2, 1, per_rank(1, 3, 4), 9, other, rare=(7, per_rank(3, 1, 6)))
+            "output_size": Option(
+                2,
+                1,
+                per_rank(1, 3, 4),
+                9,
+                other,
+                rare=(7, per_rank(3, 1, 6)),
+                sweep=(3, 5, 8, 14, 32)[: 7 - rank - (rank > 2)],
+            )
         }
     elif kind == "max":
-        own["dilation"] = Option(1, per_rank(1, 3, 2), rare=(3,))
+        own["dilation"] = Option(1, per_rank(1, 3, 2), rare=(3,), sweep=(4,))
     else:
         own["count_include_pad"] = Option(True, False)
         own |= {"divisor_override": Option(None, 5, rare=(1, -2))} if rank > 1 else {}
@@ -118,7 +151,8 @@ def make_pooling_space(kind: str, rank: int, adaptive: bool) -> Space:
     }
     invalid |= {} if adaptive else {"kernel_too_large": lambda p: {required: 9}}
     options = own | {"batched": Option(True, apart=(False,))}
-    return Space(build, sizes, options, VALUES[kind], invalid, 2**15, batched("input"))
+    large, typical = batched("input"), _list_typical_pools(rank, adaptive)
+    return Space(build, sizes, options, VALUES[kind], invalid, 2**15, large, typical=typical)
 
 
 def _define_pools(rank: int) -> None:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opcheck.cases.space import Option, Params, Size, space
+from opcheck.cases.space import Calls, Option, Params, Size, space
 from opcheck.core.case import Arguments
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
@@ -11,6 +11,16 @@ from opcheck.reference.engine import Var
 from opcheck.reference.ops.common import get_init_scale, get_narrower_float
 
 VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
+# More matrices than a grid's second or third dimension can number.
+_MANY = 2**16 + 61
+
+
+def list_typical_products(m: str, k: str, n: str) -> tuple[Calls, ...]:
+    """Return the products of decoding, with a few rows, and those of several tiles each way."""
+    return (
+        {m: (1, 2, 4, 8, 16), k: (256, 520, 1024), n: (32, 40, 65)},
+        {m: (64, 128, 136), k: (64, 72, 160), n: (64, 128, 136)},
+    )
 
 
 @space(
@@ -31,31 +41,38 @@ VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
         rare=("vbm", "unit_left", "unit_right", "crossed", "five"),
     ),
     mixed=Option(False, apart=(True,)),
+    batch=Option(3, sweep=(1, 2, 8, 17, 64, 257, _MANY)),
     values=(*VALUES, "holes"),
     invalid={
         "inner_size": lambda p: {"other": Operand((p.k + 1, p.n))},
         "batch_size": lambda p: {"input": Operand((2, 4, 5)), "other": Operand((3, 5, 4))},
         "0d": lambda p: {"other": Operand(())},
     },
+    typical=(
+        *list_typical_products("m", "k", "n"),
+        {"batch": (_MANY,), "m": (1,), "k": (2,), "n": (1,), "form": ("bmm",)},
+    ),
     large=batched("input"),
 )
 def matmul_cases(p: Params) -> Arguments | None:
-    m, k, n = p.m, p.k, p.n
+    b, m, k, n = p.batch, p.m, p.k, p.n
+    if b != 3 and p.form in ("mm", "heads", "mv", "vm", "dot", "five"):
+        return None
     left, right = {
         "mm": ((m, k), (k, n)),
-        "bmm": ((3, m, k), (3, k, n)),
+        "bmm": ((b, m, k), (b, k, n)),
         "heads": ((2, 2, m, k), (2, 2, k, n)),
-        "batch_left": ((3, m, k), (k, n)),
-        "batch_right": ((m, k), (3, k, n)),
-        "broadcast": ((2, 1, m, k), (3, k, n)),
+        "batch_left": ((b, m, k), (k, n)),
+        "batch_right": ((m, k), (b, k, n)),
+        "broadcast": ((2, 1, m, k), (b, k, n)),
         "mv": ((m, k), (k,)),
         "vm": ((k,), (k, n)),
-        "bmv": ((3, m, k), (k,)),
+        "bmv": ((b, m, k), (k,)),
         "dot": ((k,), (k,)),
-        "vbm": ((k,), (3, k, n)),
-        "unit_left": ((1, m, k), (3, k, n)),
-        "unit_right": ((3, m, k), (1, k, n)),
-        "crossed": ((1, 3, m, k), (2, 1, k, n)),
+        "vbm": ((k,), (b, k, n)),
+        "unit_left": ((1, m, k), (b, k, n)),
+        "unit_right": ((b, m, k), (1, k, n)),
+        "crossed": ((1, b, m, k), (2, 1, k, n)),
         "five": ((2, 1, 2, m, k), (2, 3, 2, k, n)),
     }[p.form]
     if p.mixed and not get_narrower_float(p):
@@ -84,6 +101,7 @@ def matmul(input: Var, other: Var) -> Var:
         "weight_size": lambda p: {"weight": Operand((p.outputs, p.inputs + 1))},
         "bias_size": lambda p: {"bias": Operand((p.outputs + 1,))},
     },
+    typical=list_typical_products("rows", "inputs", "outputs"),
     large=batched("input"),
 )
 def linear_cases(p: Params) -> Arguments | None:

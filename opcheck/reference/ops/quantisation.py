@@ -20,6 +20,8 @@ LEVELS = {"int8": (-127, 127), "uint8": (0, 255)}
 RANGES = {"skewed": (-1.5, 2.0), "negative": (-3.0, 0.5), "empty": (0.0, 0.0)}
 # One level of this is a subnormal float16.
 RANGES["narrow"] = (-(2.0**-13), 2.0**-12)
+RANGES |= {"above_zero": (0.5, 3.0), "below_zero": (-3.0, -0.5), "from_zero": (0.0, 6.0)}
+_ONE_SIDED = ("above_zero", "below_zero", "from_zero")
 # With one unit to a level, halves are exact ties.
 WHOLE = {"int8": (-127.0, 3.0), "uint8": (-3.0, 252.0)}
 
@@ -34,7 +36,7 @@ def _build_range(p: Params) -> Arguments:
     **SIZES,
     rank=RANK,
     to=Option(*LEVELS),
-    range=Option("skewed", "negative", "whole", "data", apart=("empty",)),
+    range=Option("skewed", "negative", "whole", "data", apart=("empty",), sweep=_ONE_SIDED),
     values=("broad", "saturated", "tiny", "ties"),
     invalid={"dtype": lambda p: {"dtype": "int16"}},
 )
@@ -81,7 +83,7 @@ def quantize(
     **SIZES,
     rank=RANK,
     to=Option(*LEVELS),
-    range=Option("skewed", "negative", "whole", "narrow", apart=("empty",)),
+    range=Option("skewed", "negative", "whole", "narrow", apart=("empty",), sweep=_ONE_SIDED),
     large=batched("input"),
 )
 def dequantize_cases(p: Params) -> Arguments:

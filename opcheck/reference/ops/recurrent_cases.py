@@ -83,7 +83,7 @@ def make_recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         "hidden": Size(4, least=1, most=129),
     }
     options = {
-        "layers": Option(1, 2, 3),
+        "layers": Option(1, 2, 3, sweep=(4, 5)),
         "bidirectional": Option(False, True),
         "bias": Option(True, False),
         "states": Option(True, False),

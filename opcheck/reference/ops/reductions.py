@@ -40,6 +40,17 @@ def _build_arguments(p: Params) -> Arguments:
         "alternate": ((2, p.length, p.rows, 3), (3, 1)),
         "sides": ((3, p.rows, 2, p.length), (0, 2, 3)),
         "single": ((p.rows, p.length), (1,)),
+        "first_of_three": ((p.length, 3, p.rows), 0),
+        "last_of_three": ((3, p.rows, p.length), 2),
+        "between": ((3, p.length, p.rows), 1),
+        "first_of_four": ((p.length, 2, p.rows, 3), 0),
+        "third_of_six": ((2, 2, p.length, 2, p.rows, 2), 2),
+        "spatial": ((2, 3, p.rows, p.length), (2, 3)),
+        "centre": ((2, p.length, 3, p.rows), (1, 2)),
+        "odd_of_five": ((2, p.length, 2, 3, p.rows), (1, 3)),
+        "even_of_five": ((2, p.rows, 3, 2, p.length), (0, 2, 4)),
+        "with_unit": ((p.length, 1, p.rows, 1), (0, 1)),
+        "every": ((3, 2, p.length), (0, 1, 2)),
     }[p.axis]
     return {"input": Operand(shape), "dim": dim}
 
@@ -47,6 +58,8 @@ def _build_arguments(p: Params) -> Arguments:
 CASTING = ("dtype",)
 ONE_AXIS = ("last", "first", "middle", "channels", "only")
 _RARE_AXIS = ("third", "fifth", "unit")
+_SWEPT_AXIS = ("first_of_three", "last_of_three", "between", "first_of_four", "third_of_six")
+_SWEPT_AXES = ("spatial", "centre", "odd_of_five", "even_of_five", "with_unit", "every")
 NONFINITE = ("masked", "nan", "inf")
 SOFTMAX_VALUES = ("positive", "broad", "saturated", "offset", "sunken", "constant", *NONFINITE)
 MAX_VALUES = ("ties", "near", "large", "sunken", *NONFINITE)
@@ -54,7 +67,7 @@ SUM_VALUES = ("positive", "large", "tiny", "offset", "constant", "nan", "inf")
 
 
 def make_one_axis_space(values: tuple[str, ...], large: str = "float16") -> Space:
-    options = {"axis": Option(*ONE_AXIS, apart=("0d",), rare=_RARE_AXIS)}
+    options = {"axis": Option(*ONE_AXIS, apart=("0d",), rare=_RARE_AXIS, sweep=_SWEPT_AXIS)}
     return Space(
         _build_arguments, SIZES, options, values, OUT_OF_RANGE, large=batched("input", dtype=large)
     )
@@ -74,7 +87,15 @@ def make_axes_space(
 
     sizes = SIZES | {"length": Size(19, least, SIZES["length"].most)}
     rare = (*_RARE_AXIS, "leading", "alternate", "sides", "single")
-    axis = Option(*ONE_AXIS, "outer", "inner", "all", apart=("0d",), rare=rare)
+    axis = Option(
+        *ONE_AXIS,
+        "outer",
+        "inner",
+        "all",
+        apart=("0d",),
+        rare=rare,
+        sweep=_SWEPT_AXIS + _SWEPT_AXES,
+    )
     invalid = OUT_OF_RANGE | {"repeated_axis": lambda p: {"dim": (1, 1)}}
     return Space(build, sizes, {"axis": axis, **options}, values, invalid, large=batched("input"))
 

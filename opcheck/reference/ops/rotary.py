@@ -21,7 +21,7 @@ _FREQUENCY_ROUNDINGS = 2
 _OPTIONS: dict[str, Any] = {
     "interleave": Option(False, True),
     "rope_scale": Option(1.0, 6.0, rare=(0.5,)),
-    "rope_theta": Option(1e4, 5e5),
+    "rope_theta": Option(1e4, 5e5, sweep=(100.0, 1e6, 1e7)),
 }
 
 
@@ -29,8 +29,8 @@ _OPTIONS: dict[str, Any] = {
     tokens=Size(5, most=1025),
     kv_heads=Size(2, least=1, most=33),
     dim=Size(16, least=2, most=258, multiple=2),
-    group=Option(2, 1, 4, rare=(3,)),
-    rotary=Option("full", "half", "quarter"),
+    group=Option(2, 1, 4, rare=(3,), sweep=(5, 7, 8, 16)),
+    rotary=Option("full", "half", "quarter", sweep=("three_quarters", "one_pair", "named_full")),
     last_position=Option(100, 4099, 2**20, rare=(2**15 + 1,)),
     index=Option("int64", "int32"),
     **_OPTIONS,
@@ -41,6 +41,8 @@ _OPTIONS: dict[str, Any] = {
         "tokens": lambda p: {"key": Operand((p.tokens + 1, p.kv_heads, p.dim))},
     },
     bulk=2**15,
+    # A token's heads fill several blocks of threads.
+    typical=({"tokens": (1, 3), "kv_heads": (1, 8), "group": (4, 5), "dim": (64, 80, 128, 512)},),
     large=batched("query", "key", "positions"),
 )
 def rotary_cases(p: Params) -> Arguments:
@@ -49,7 +51,8 @@ def rotary_cases(p: Params) -> Arguments:
         positions[1:2], positions[3:4] = p.last_position, 0
         return positions
 
-    pairs = max(p.dim // {"full": 2, "half": 4, "quarter": 8}[p.rotary], 1)
+    eighths = {"half": 2, "quarter": 1, "three_quarters": 3, "one_pair": 0}.get(p.rotary, 4)
+    pairs = max(p.dim * eighths // 8, 1)
     return {
         "query": Operand((p.tokens, p.kv_heads * p.group, p.dim)),
         "key": Operand((p.tokens, p.kv_heads, p.dim)),

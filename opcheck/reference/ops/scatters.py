@@ -18,7 +18,7 @@ from opcheck.core.tiling import batched
 from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, as_var
 from opcheck.reference.ops.common import make_indices
-from opcheck.reference.ops.selection import AXES, LONGEST, lay_out_axis, make_number
+from opcheck.reference.ops.selection import AXIS, LONGEST, lay_out_axis, make_number
 from opcheck.reference.primitives.scatters import (
     Groups,
     add_up,
@@ -38,7 +38,7 @@ _SIZES: dict[str, Any] = {
 }
 _ALONG: dict[str, Any] = {
     **_SIZES,
-    "axis": Option(*AXES, apart=("0d",), rare=("third",)),
+    "axis": AXIS,
     # An expanded index moves whole slices, for which kernels have a path of their own.
     "index": Option("int64", "int32", "expanded"),
     "narrow": Option(False, True),

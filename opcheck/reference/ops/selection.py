@@ -23,6 +23,8 @@ from opcheck.reference.primitives.ranking import rank, take_ranked
 # One past a vocabulary of 2**17.
 LONGEST = 131_073
 AXES = ("last", "first", "middle", "only")
+SWEPT_AXES = ("first_of_three", "last_of_four", "second_of_five")
+AXIS = Option(*AXES, apart=("0d",), rare=("third",), sweep=SWEPT_AXES)
 _LONG = 4097
 # The tokens that a sampler chooses among, and how many of them it keeps.
 _VOCABULARY, _KEPT = 32_003, 50
@@ -47,6 +49,9 @@ def lay_out_axis(axis: str, length: int, rows: int) -> tuple[Shape, int]:
         "middle": ((rows, length, 2), 1),
         "only": ((length,), 0),
         "third": ((2, rows, length, 2), 2),
+        "first_of_three": ((length, 2, rows), 0),
+        "last_of_four": ((2, 3, rows, length), 3),
+        "second_of_five": ((2, length, 2, rows, 2), 1),
         "0d": ((), 0),
     }[axis]
 
@@ -101,7 +106,7 @@ _SORT: dict[str, Any] = {"descending": Option(False, True), "stable": Option(Fal
     **_RANKED,
     k=Size(4, most=2049),
     share=Option("few", "half", "all", apart=("sampling",)),
-    axis=Option(*AXES, apart=("0d",), rare=("third",)),
+    axis=AXIS,
     **_TOPK,
     invalid=OUT_OF_RANGE
     | {"k_too_large": lambda p: {"k": p.length + 1}, "negative_k": lambda p: {"k": -1}},
@@ -131,7 +136,7 @@ def topk(
 @space(
     length=Size(19, most=LONGEST),
     **_RANKED,
-    axis=Option(*AXES, apart=("0d",), rare=("third",)),
+    axis=AXIS,
     **_SORT,
     invalid=OUT_OF_RANGE,
 )
@@ -153,7 +158,7 @@ def sort(
 @space(
     length=Size(19, least=1, most=LONGEST),
     **_RANKED,
-    axis=Option(*AXES, "all", apart=("0d",), rare=("third",)),
+    axis=Option(*AXES, "all", apart=("0d",), rare=("third",), sweep=SWEPT_AXES),
     keepdim=Option(False, True),
     invalid=OUT_OF_RANGE | {"empty_axis": lambda p: {"input": Operand((p.rows, 0))}},
 )
@@ -176,8 +181,10 @@ def argmax(input: Var, dim: int | None = None, keepdim: bool = False) -> Var:
     rows=SIZES["rows"],
     cols=Size(19, most=LONGEST),
     rank=RANK,
-    mask=Option("full", "row", "column", "wider", apart=("0d",)),
+    mask=Option("full", "row", "column", "wider", apart=("0d",), sweep=("first", "matrix")),
     value=Option("number", "-inf", "tensor"),
+    # The masks of attention: one for each sample, or one for all samples and heads.
+    typical=({"rank": (4,), "mask": ("first", "matrix"), "cols": (19, 32)},),
     values=("wide", "nan", "inf", "spoilt_upstream"),
     invalid={
         "mask_shape": lambda p: {"mask": Operand((p.rows, p.cols + 1), "constant", "bool")},
@@ -191,7 +198,14 @@ def masked_fill_cases(p: Params) -> Arguments | None:
     if p.value == "-inf" and p.dtype not in FLOAT_DTYPES:
         return None
     shape = make_shape(p)
-    mask = {"row": shape[-1:], "column": (*shape[:-1], 1)[: p.rank], "0d": ()}.get(p.mask, shape)
+    masks = {
+        "row": shape[-1:],
+        "column": (*shape[:-1], 1)[: p.rank],
+        "0d": (),
+        "matrix": shape[-2:],
+    }
+    masks["first"] = tuple(n if axis in (0, p.rank - 1) else 1 for axis, n in enumerate(shape))
+    mask = masks.get(p.mask, shape)
     value = {"number": make_number(p.dtype), "-inf": -math.inf, "tensor": Operand(())}[p.value]
     input = Operand(shape[1:] if p.mask == "wider" else shape)
     return {"input": input, "mask": Operand(mask, "constant", "bool"), "value": value}

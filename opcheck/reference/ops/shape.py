@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from itertools import starmap, zip_longest
 from typing import Any
 
@@ -33,19 +34,20 @@ def shape_op(
     name: str | None = None,
     rules: Mapping[str, Any] = {},
     rare: Mapping[str, Form] = {},
+    sweep: Mapping[str, Form] = {},
     **forms: Form,
 ) -> Callable[[Maths], Maths]:
     """Register an op on a tensor of 0 to 6 axes. `large` is a form that keeps the batch axis."""
 
     def build(p: Params) -> Arguments | None:
         shape = (2, 3, 1, 2, p.rows, p.cols)[6 - p.rank :]
-        arguments = {**forms, **rare}[p.form](shape)
+        arguments = {**forms, **rare, **sweep}[p.form](shape)
         return {argument: Operand(shape)} | arguments if isinstance(arguments, dict) else None
 
     has_0d = any(isinstance(form(()), dict) for form in forms.values())
     options = {
         "rank": Option(2, 1, 4, apart=(*[0] * has_0d, 3, 5, 6)),
-        "form": Option(*forms, rare=(*rare,)),
+        "form": Option(*forms, rare=(*rare,), sweep=(*sweep,)),
     }
     changes: Any = {key: lambda p, change=change: change for key, change in invalid.items()}
     tiled = batched(argument, form=large) if large else ()
@@ -187,6 +189,14 @@ def _make_parts(s: Shape, dim: int, *sizes: int) -> Arguments:
     return {"tensors": parts} | ({"dim": dim} if dim else {})
 
 
+def _transpose_second(arguments: Arguments) -> Arguments:
+    """A case's layout goes to all tensors of a list, and kernels may read it off the first."""
+    first, second, *rest = arguments["tensors"]
+    strides = tuple(math.prod(second.shape[:axis]) for axis in range(second.ndim))
+    second = replace(second, geometry=(strides, 0) if second.size else None)
+    return arguments | {"tensors": [first, second, *rest]}
+
+
 @shape_op(
     {
         "shapes": {"tensors": [Operand((2, 3)), Operand((2, 4))]},
@@ -206,6 +216,12 @@ def _make_parts(s: Shape, dim: int, *sizes: int) -> Arguments:
         ),
         "equal": lambda s: s and _make_parts(s, -1, s[-1], s[-1]),
     },
+    sweep={
+        "one_transposed": lambda s: len(s) > 1 and _transpose_second(_make_parts(s, 1, 3, 2)),
+        "aligned": lambda s: s and _make_parts((*s[:-1], 16), -1, 8, 4, 16),
+        "before_last": lambda s: len(s) > 2 and _make_parts(s, -2, 1),
+        "many_equal": lambda s: s and 0 < math.prod(s) < 200 and _make_parts(s, 0, *[s[0]] * 64),
+    },
     rules={"promotes": True},
 )
 def cat(tensors: list[Var], dim: int = 0) -> Var:
@@ -218,6 +234,12 @@ def cat(tensors: list[Var], dim: int = 0) -> Var:
     rare={
         "whole": lambda s: s and {"split_size_or_sections": s[-1] + 2, "dim": -1},
         "even": lambda s: len(s) > 3 and {"split_size_or_sections": 1, "dim": 1},
+    },
+    sweep={
+        "many": lambda s: s and s[-1] < 300 and {"split_size_or_sections": 2, "dim": -1},
+        "before_last": lambda s: (
+            len(s) > 2 and {"split_size_or_sections": s[-2] // 2 + 1, "dim": -2}
+        ),
     },
     uneven=lambda s: s and {"split_size_or_sections": s[0] // 3 + 1},
     last=lambda s: s and {"split_size_or_sections": s[-1] // 2 + 1, "dim": -1},

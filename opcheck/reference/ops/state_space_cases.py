@@ -10,7 +10,7 @@ from scipy.special import expit
 from opcheck.cases.ragged import make_ragged_lengths
 from opcheck.cases.space import Option, Params, Size, Space, space
 from opcheck.core.arrays import Array, Shape
-from opcheck.core.case import OFF, Arguments
+from opcheck.core.case import OFF, ORDINARY, Arguments
 from opcheck.core.dtypes import promote_dtypes
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
@@ -61,7 +61,7 @@ def _number_sequences(batch: int, length: int) -> Operand:
     batch=Size(2, most=129),
     channels=Size(8, least=1, most=1025, step=8),
     length=Size(7, least=1),
-    width=Option(4, 2, 3),
+    width=Option(4, 2, 3, sweep=(5, 6, 7, 8, 16), refusable=True),
     bias=Option(True, False),
     activation=Option(None, "silu"),
     state=Option("none", "initial", "final", "both", "packed"),
@@ -73,6 +73,11 @@ def _number_sequences(batch: int, length: int) -> Operand:
         "activation": lambda p: {"activation": "relu"},
     },
     bulk=2**14,
+    typical=(
+        # Decoding, with fewer steps than the state holds.
+        {"length": (1, 1, 2), "channels": (64, 136), "state": ("both",)},
+        {"batch": (1,), "length": (64, 130), "channels": (72,), "@x": ("transposed",)},
+    ),
     large=batched("x"),
 )
 def causal_conv1d_cases(p: Params) -> Arguments | None:
@@ -110,30 +115,55 @@ def _make_log_decay(shape: Shape, p: Params) -> Operand:
     gate=Option(False, True),
     delta=Option("positive", "softplus", "biased_softplus", "biased", apart=("steep_softplus",)),
     decay=Option("medium", "slow", "fast"),
-    state=Option("none", "last", extensions=("initial", "both")),
-    packed=Option(False, extensions=(True, "empty")),
+    # Servers' kernels take these extensions, so a few such calls are made unasked.
+    state=Option(
+        "none", "last", extensions=("initial", "both"), sweep=("carried",), refusable=True
+    ),
+    packed=Option(False, extensions=(True, "empty"), sweep=("ragged",), refusable=True),
+    groups=Option(2, sweep=(1, 3, 8)),
     values=(*VALUES, "broad", "large"),
     invalid={
         "delta_size": lambda p: {"delta": Operand((p.batch, p.channels, p.length + 1))},
         "state_size": lambda p: {"B": Operand((p.batch, p.states + 1, p.length))},
     },
     bulk=2**11,
+    typical=(
+        # Decoding. With no input, the new state is exact but for float32's rounding.
+        {
+            "length": (1,),
+            "states": (16, 64, 128),
+            "state": ("carried",),
+            "values": (ORDINARY, "all_zeros.u"),
+        },
+        {"state": ("carried", "none"), "packed": ("ragged",), "length": (7, 70)},
+        # A state must outlast the edges of chunks, wherever its sequence starts.
+        {
+            "batch": (2,),
+            "channels": (2,),
+            "states": (2,),
+            "length": (300, 520),
+            "decay": ("slow",),
+            "state": ("carried",),
+            "packed": (False, "ragged"),
+        },
+        {"batch": (1,), "channels": (1,), "states": (1,), "length": (4200,), "decay": ("slow",)},
+    ),
     large=batched("u", "delta", "B", "C", states=1, gradients=OFF),
 )
 def selective_scan_cases(p: Params) -> Arguments | None:
     (batch, length, bounds), wide = _pack(p), widen(p.dtype)
-    if not length:
+    if not length or (p.groups != 2 and p.matrices != "group"):
         return None
-    channels = p.channels * (2 if p.matrices == "group" else 1)
+    channels = p.channels * (p.groups if p.matrices == "group" else 1)
     shape, scale = (batch, channels, length), get_init_scale(p.states)
-    by_step = Operand((batch, *[2] * (p.matrices == "group"), p.states, length), "parameter")
+    by_step = Operand((batch, *[p.groups] * (p.matrices == "group"), p.states, length), "parameter")
     by_channel = Operand((channels, p.states), "parameter", wide)
     # Without softplus a step must be positive, or the state would grow without bound.
     prepare = None if "softplus" in p.delta else lambda x, _: np.abs(x)
     # The exponential of a steep step overflows, and its softplus must not.
     steepness = 2**7 if p.delta == "steep_softplus" else 1
     # A packed sequence has its own states, so that one which leaks into the next shows.
-    has_initial = p.state in ("initial", "both") or (p.packed and p.state == "last")
+    has_initial = p.state in ("initial", "both", "carried") or (p.packed and p.state == "last")
     arguments = {
         "u": Operand(shape),
         "delta": Operand(
@@ -147,7 +177,7 @@ def selective_scan_cases(p: Params) -> Arguments | None:
         "delta_bias": "biased" in p.delta
         and Operand((channels,), "parameter", wide, prepare=prepare),
         "delta_softplus": "softplus" in p.delta,
-        "return_last_state": p.state in ("last", "both"),
+        "return_last_state": p.state in ("last", "both", "carried"),
         "initial_state": has_initial and Operand((p.batch, channels, p.states), "parameter", wide),
         "cu_seqlens": bounds,
     }
@@ -169,12 +199,14 @@ def _normalise(values: Array, rng: Generator) -> Array:
     key_dim=Size(8, least=2, most=256, step=8),
     value_dim=Size(5, least=1, most=257),
     # How many heads the query and key have, and how many the value.
-    heads=Option((2, 2), (1, 1), apart=((2, 4),)),
+    heads=Option((2, 2), (1, 1), apart=((2, 4),), sweep=((3, 3), (1, 4), (2, 6), (4, 8))),
     decay=Option(*RATES),
     scale=Option(None, 0.75),
     l2norm=Option(False, True, rare=("large",)),
     state=Option("both", "none", "initial", "final"),
     packed=Option(False, True, apart=("empty",)),
+    # A gate of 0 writes nothing, and one of 1 replaces what the key held.
+    written=Option("partly", sweep=("ends",)),
     values=VALUES,
     invalid={
         "key_size": lambda p: {"k": Operand((p.batch, p.length, 2, p.key_dim + 1))},
@@ -182,6 +214,10 @@ def _normalise(values: Array, rng: Generator) -> Array:
         "packed_batch": lambda p: {"cu_seqlens": make_integers([0, 1, 2, p.length])},
     },
     bulk=2**12,
+    typical=(
+        {"batch": (2,), "length": (1, 1, 4), "key_dim": (32, 64, 128), "value_dim": (32, 64)},
+        {"batch": (2,), "heads": ((1, 1),), "length": (200, 260), "decay": ("slow",)},
+    ),
     large=batched("q", "k", "v", "g", "beta", state="none", length=3, gradients=OFF),
 )
 def gated_delta_rule_cases(p: Params) -> Arguments | None:
@@ -190,6 +226,7 @@ def gated_delta_rule_cases(p: Params) -> Arguments | None:
         return None
     # Writing erases, so only a state that is written gently remembers earlier chunks.
     most_written = 2**-4 if p.decay == "slow" else 1
+    squash = expit if p.written == "partly" else lambda x: x.clip(0, 1)
     keys, gates = (batch, length, heads, p.key_dim), (batch, length, value_heads)
     # Squares of these leave float16's range.
     size = 2**9 if p.l2norm == "large" else 1
@@ -200,7 +237,7 @@ def gated_delta_rule_cases(p: Params) -> Arguments | None:
             "k": Operand(keys, "parameter", scale=size, prepare=None if p.l2norm else _normalise),
             "v": Operand((*gates, p.value_dim)),
             "g": _make_log_decay(gates, p),
-            "beta": Operand(gates, "parameter", prepare=lambda x, _: expit(x) * most_written),
+            "beta": Operand(gates, "parameter", prepare=lambda x, _: squash(x) * most_written),
             "scale": p.scale,
             "initial_state": p.state in ("initial", "both") and state,
             "output_final_state": p.state in ("final", "both"),

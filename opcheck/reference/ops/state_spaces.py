@@ -125,9 +125,10 @@ def selective_scan(
     `u`, `delta` and `z` are (batch, channels, length), and `A` is (channels, states). `B` and `C`
     are like `A`, or (batch, states, length), or (batch, groups, states, length). What has no axis
     of time is float32 beside 16-bit data, and so is the state between steps. `initial_state` and
-    `cu_seqlens`, the bounds of sequences that are packed into a batch of one, are extensions. Only
-    with one of them is the gradient through `last_state` checked, which mamba_ssm ignores. Above
-    20, the softplus returns its argument.
+    `cu_seqlens`, the bounds of sequences that are packed into a batch of one, are extensions. Even
+    without `extensions=True`, `standard` makes a few calls with them, which a kernel may refuse.
+    Only with one of them is the gradient through `last_state` checked, which mamba_ssm ignores.
+    Above 20, the softplus returns its argument.
     """
     batch, channels, length = u.shape
     sequences = _Sequences(cu_seqlens, batch, length)

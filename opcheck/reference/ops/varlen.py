@@ -7,11 +7,11 @@ from opcheck.cases.ragged import make_ragged_lengths
 from opcheck.cases.space import Option, Params, Size
 from opcheck.cases.variations import Scores
 from opcheck.core.arrays import Array
-from opcheck.core.case import Arguments
+from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
 from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, using
-from opcheck.reference.ops.attention import HEADS, MISALIGNED
+from opcheck.reference.ops.attention import HEAD_SIZES, HEADS, MISALIGNED
 from opcheck.reference.ops.common import omit_unset
 from opcheck.reference.ops.serving import (
     build_score_options,
@@ -29,11 +29,16 @@ from opcheck.reference.primitives.softmax import logsumexp, subtract_max
 
 _WINDOWS = {"none": None, "left": (2, -1), "both": (3, 1), "own": (0, 0), "wide": (100, 37)}
 _WINDOWS |= {"right": (-1, 2), "ahead": (0, -1), "behind": (3, 0)}
+# These end at the edge of a tile, or beside it, or bound nothing.
+_SWEPT_WINDOWS = {f"{n}_back": (n, 0) for n in (1, 15, 16, 63, 64)} | {"endless": (2**30, 2**30)}
+_WINDOWS |= _SWEPT_WINDOWS
 _TILED = {"batch": 2, "queries": 131, "keys": 150}
 
 
 def _list_lengths(p: Params) -> tuple[Array, Array]:
     """Return how many queries and keys each sequence has."""
+    if p.lengths == "equal":
+        return np.full(p.batch, p.queries), np.full(p.batch, p.keys)
     shortest = 0 if p.lengths == "empty" else 1
     longest = p.queries + p.keys * (p.lengths == "more_queries")
     queries = np.array(make_ragged_lengths(p.batch, longest, shortest))
@@ -52,13 +57,22 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     # Kernels are tuned for a model's head size. It comes with several tiles of queries and keys.
     head=Option("any", apart=(64, 128)),
     heads=HEADS,
-    lengths=Option("paired", "same", "crossed", apart=("empty", "more_queries")),
+    lengths=Option("paired", "same", "crossed", apart=("empty", "more_queries"), sweep=("equal",)),
     softmax_scale=Option(None, 0.75),
     causal=Option(False, True),
-    window=Option("none", "left", "both", apart=("own", "wide"), rare=("right", "ahead", "behind")),
+    window=Option(
+        "none",
+        "left",
+        "both",
+        apart=("own", "wide"),
+        rare=("right", "ahead", "behind"),
+        sweep=(*_SWEPT_WINDOWS,),
+    ),
     # Few kernels take these, so crossing them would hide most of the other pairs.
     scores=Option("plain", apart=("softcap", "alibi", "sinks", "all", "all_with_lse")),
     return_lse=Option(False, apart=(True,)),
+    # A server that captures its calls passes the most that any sequence may ever have.
+    bounds=Option("tight", sweep=("loose",)),
     values=("positive", "broad", "saturated", "tiny", "constant", "nan"),
     invalid={
         "dim": lambda p: {"q": Operand((_list_lengths(p)[0].sum(), 2, 2 * p.dim))},
@@ -66,6 +80,23 @@ def _list_lengths(p: Params) -> tuple[Array, Array]:
     },
     bulk=2**13,
     layouts_apart=MISALIGNED,
+    typical=(
+        # Decoding, and a chunk of a prompt after its cached start.
+        {
+            "queries": (1, 1, 4, 17),
+            "keys": (130, 520),
+            "heads": ((4, 2), (8, 1)),
+            "gradients": (OFF,),
+        },
+        {"batch": (2,), "heads": ((1, 1),), "queries": (1, 17), "keys": (33,), "dim": HEAD_SIZES},
+        {
+            "batch": (2,),
+            "heads": ((1, 1),),
+            "queries": (70, 128),
+            "keys": (128, 140),
+            "window": ("15_back", "16_back", "63_back", "64_back"),
+        },
+    ),
     attends=Scores("q", "k", "v", "softmax_scale"),
 )
 def varlen_cases(p: Params) -> Arguments:
@@ -73,7 +104,7 @@ def varlen_cases(p: Params) -> Arguments:
         p = Params(**vars(p) | _TILED | {"dim": p.head})
     (heads, kv_heads), (queries, keys) = p.heads, _list_lengths(p)
     has_all, return_lse = p.scores.startswith("all"), p.return_lse or p.scores == "all_with_lse"
-    requires_grad = not return_lse
+    requires_grad, slack = not return_lse, 200 * (p.bounds == "loose")
     key = Operand((int(keys.sum()), kv_heads, p.dim), "parameter", requires_grad=requires_grad)
     given = {"softmax_scale": p.softmax_scale, "causal": p.causal}
     scores = Params(
@@ -88,8 +119,8 @@ def varlen_cases(p: Params) -> Arguments:
         "v": key,
         "cu_seqlens_q": make_constant(np.cumsum([0, *queries]), "int32"),
         "cu_seqlens_k": make_constant(np.cumsum([0, *keys]), "int32"),
-        "max_seqlen_q": int(queries.max()),
-        "max_seqlen_k": int(keys.max()),
+        "max_seqlen_q": int(queries.max()) + slack,
+        "max_seqlen_k": int(keys.max()) + slack,
         **omit_unset(given | {"window_size": _WINDOWS[p.window]}),
         **build_score_options(scores, heads, requires_grad),
     }
@@ -180,6 +211,7 @@ _EMPTY_LSE = {"negative": -np.inf, "positive": np.inf, "both": -np.inf}
         },
     },
     bulk=2**14,
+    typical=({"tokens": (1, 3), "heads": (8, 16), "dim": (64, 128, 512, 576)},),
 )
 def merge_cases(p: Params) -> Arguments:
     def build_part(name: str, side: int) -> Arguments:

@@ -22,7 +22,7 @@ from opcheck.reference.engine import (
 )
 from opcheck.reference.ops.reductions import CASTING, make_axes_space
 from opcheck.reference.primitives.allowances import allow_overflow, either, store
-from opcheck.reference.primitives.choices import apply_step, max_last_axis
+from opcheck.reference.primitives.choices import apply_step, max_last_axis, where
 from opcheck.reference.primitives.functions import absolute, power
 from opcheck.reference.primitives.ties import share_among
 
@@ -36,7 +36,7 @@ def _build_arguments(p: Params) -> Arguments | None:
     assert arguments is not None
     x = arguments.pop("input")
     # These orders have no value for an empty vector.
-    is_empty = not p.length or (p.axis in ("outer", "all") and not p.rows)
+    is_empty = not p.length or (p.axis in ("outer", "all", "spatial") and not p.rows)
     return None if is_empty and not 0 <= p.ord < math.inf else {"x": x, **arguments}
 
 
@@ -56,9 +56,8 @@ def vector_norm(x: Var, ord: float = 2, dim: Dims = None, keepdim: bool = False)
     """As `torch.linalg.vector_norm`. Order 0 counts what is not zero, and has a gradient of zeros.
 
     At an infinite order, equal magnitudes may share the gradient in any way. Powers must not
-    overflow in a 16-bit type, but the gradient may be computed from a norm that has. The gradient
-    of a norm of zero is judged only at the orders 1 and ±inf, and that of a zero element not below
-    order 1.
+    overflow in a 16-bit type, but the gradient may be computed from a norm that has. As in
+    PyTorch, a norm of zero has a gradient of zeros. Below order 1, that of a zero is not judged.
     """
     if ord == 0:
         counted = apply_step(np.not_equal, x, 0.0)
@@ -93,6 +92,10 @@ def _sum_powers(x: Var, ord: float, dim: Dims) -> Var:
         root = _raise_to(allow_overflow(total), 1 / ord)
 
     def vjp(g: Var, y: Var) -> Var:
+        is_zero = np.asarray((x.exact == 0).all(x.axes(dim), keepdims=True) & (ord > 1))
+        return where(is_zero, 0.0, apply_formula(g, y)) if is_zero.any() else apply_formula(g, y)
+
+    def apply_formula(g: Var, y: Var) -> Var:
         y = allow_overflow(y)
         if ord == 2:
             return either(g * (x / y), lambda: detach(x) * (g / y))

@@ -168,7 +168,11 @@ def power(base: Var, exponent: Var) -> Var:
         less = less.with_samples(np.where(is_exact, own - 1, less.samples))
         return where(Var(b == 0), 0.0, g * (exponent * power(base, less)))
 
-    return with_output_vjps(samples, (base, base_vjp), (exponent, lambda g, y: g * (y * log(base))))
+    def exponent_vjp(g: Var, y: Var) -> Var:
+        # Every positive power of zero is zero, though the formula gives 0 times infinity.
+        return where(Var((a == 0) & (b > 0)), 0.0, g * (y * log(base)))
+
+    return with_output_vjps(samples, (base, base_vjp), (exponent, exponent_vjp))
 
 
 def remainder(a: Var, b: Var) -> Var:

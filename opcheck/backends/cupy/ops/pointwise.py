@@ -85,7 +85,11 @@ EXPRESSIONS: dict[str, tuple[str, ...]] = {
     "div_None": ("x / b", "g / b", "-g * (x / b / b)"),
     "div_floor": ("floor(x / b)",),
     "div_trunc": ("trunc(x / b)",),
-    "pow": ("pow(x, b)", "b == 0 ? 0 : g * (b * pow(x, b - 1))", "g * (pow(x, b) * log(x))"),
+    "pow": (
+        "pow(x, b)",
+        "b == 0 ? 0 : g * (b * pow(x, b - 1))",
+        "x == 0 && b > 0 ? 0 : g * (pow(x, b) * log(x))",
+    ),
     "remainder": (
         "modulo(x, b)",
         "g",
