@@ -1,13 +1,14 @@
 """Recurrent layers. Their signature is opcheck's own; docs/checks.md describes it."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import partial, reduce
+from operator import add
 
 import numpy as np
 
 from opcheck.core.arrays import Array
 from opcheck.reference.definition import Maths, op
-from opcheck.reference.engine import Var, arithmetic, as_var, detach, map_gradient
+from opcheck.reference.engine import Patch, Var, arithmetic, as_var, detach, map_gradient
 from opcheck.reference.ops.recurrent_cases import make_probe_space, make_recurrent_space
 from opcheck.reference.primitives.allowances import add_slope_error
 from opcheck.reference.primitives.choices import apply_step, clamp, relu, where
@@ -18,6 +19,7 @@ from opcheck.reference.primitives.shapes import concat, repeat_for_steps, split_
 States = tuple[Var, ...]
 # A cell maps the input's and the hidden state's gate values, and the states, to the new states.
 Cell = Callable[[Var, Var, States], States]
+_MOST_TERMS_AT_ONCE = 2**15
 
 
 def _run_layers(
@@ -84,16 +86,57 @@ def _run_layer(
     )
     from_input = x @ repeat_for_steps(w_input, steps)
     from_input = from_input + repeat_for_steps(biases[0], steps) if biases else from_input
-    outputs = []
+    bias = biases and _LoopBias(biases[1].samples, (biases[1], lambda g: g))
+    recur, *project = (_multiply_in_loop(weight, steps) for weight in (w_hidden, *projection))
+    outputs, is_full = [], np.all(live, (1, 2, 3))
     for t in arithmetic().repeat_dither(range(steps)):
-        from_hidden = states[0] @ w_hidden
-        h, *rest = cell(from_input[t], from_hidden + biases[1] if biases else from_hidden, states)
-        new = (h @ projection[0] if projection else h, *rest)
-        if not live[t].all():
+        from_hidden = recur(states[0])
+        h, *rest = cell(from_input[t], bias.add_to(from_hidden) if bias else from_hidden, states)
+        new = (project[0](h) if project else h, *rest)
+        if not is_full[t]:
             new = tuple(where(live[t], *pair) for pair in zip(new, states, strict=True))
         states = new
         outputs.append(states[0])
     return where(live, stack(outputs), 0.0), states
+
+
+class _LoopWeight(Var):
+    """Stands for a weight in a loop. Its gradient's terms are made for all steps at once."""
+
+    def collect(self, parts: list[Var | Patch]) -> Var:
+        patches = [part for part in parts if isinstance(part, Patch)]
+        return _add_in_turn(stack([x for (x,), _ in patches]).mT @ stack([g for _, g in patches]))
+
+
+class _LoopBias(Var):
+    """Stands for a bias in a loop. Its gradient is summed over the batch for all steps at once."""
+
+    def add_to(self, x: Var) -> Var:
+        samples = arithmetic().store(x.samples + self.samples, overwrite=True)
+        return Var(samples, (x, lambda g: g), (self, lambda g: Patch((), g)))
+
+    def collect(self, parts: list[Var | Patch]) -> Var:
+        gradients = [part.gradient for part in parts if isinstance(part, Patch)]
+        return _add_in_turn(stack(gradients).sum(-2, keepdim=True))
+
+
+def _add_in_turn(terms: Var) -> Var:
+    """Add up the steps' gradients one by one in the storage type, as autograd engines do."""
+    return reduce(add, (terms[step] for step in range(terms.shape[0])))
+
+
+def _multiply_in_loop(weight: Var, steps: int) -> Callable[[Var], Var]:
+    """Return x -> x @ weight. A small weight's gradient costs mostly calls, so those are saved."""
+    if steps * weight.size > _MOST_TERMS_AT_ONCE:
+        return lambda x: x @ weight
+    shared = _LoopWeight(weight.samples, (weight, lambda g: g))
+    fixed, transposed = detach(weight), weight.mT
+
+    def multiply(x: Var) -> Var:
+        samples = (detach(x) @ fixed).samples
+        return Var(samples, (x, lambda g: g @ transposed), (shared, lambda g: Patch((x,), g)))
+
+    return multiply
 
 
 def _split_gates(x: Var, count: int) -> list[Var]:
