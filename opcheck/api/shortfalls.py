@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from opcheck.api.options import CallOptions
 from opcheck.api.schedule import Results, Schedule
-from opcheck.cases.given import list_hard_options
+from opcheck.cases.given_space import list_hard_options
 from opcheck.cases.space import Space
 from opcheck.core.coverage import Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed

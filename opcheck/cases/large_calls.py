@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opcheck.cases.exact_sums import CANCELLING
-from opcheck.cases.given import GivenCaseGenerator, list_long_hard_points
+from opcheck.cases.given_space import GivenCaseGenerator, list_long_hard_points
 from opcheck.cases.promotion import FRONT_LOADED
 from opcheck.cases.space import Point, Space
 from opcheck.core.case import UPSTREAM, Case

@@ -9,7 +9,7 @@ import torch.nn.functional as F
 import opcheck
 from opcheck.api.schedule import Results
 from opcheck.api.torch.segments import empty_one_segment
-from opcheck.cases.given import MANY_ROWS
+from opcheck.cases.given_space import MANY_ROWS
 from opcheck.reference.frontends.aten.operation import Operation
 from tests.support.tensors import FEW, normal
 

@@ -17,15 +17,8 @@ from opcheck.api.torch.dry_runs import MANY_CALLS, DryRun, DryRunner, TooLarge
 from opcheck.api.torch.factories import FactoryInputs
 from opcheck.api.torch.indices import IndexRules
 from opcheck.backends.base import classify_exception, is_out_of_memory
-from opcheck.cases.given import (
-    MANY_ROWS,
-    SCALES,
-    Given,
-    GivenSpace,
-    LowBitSpace,
-    choose_main_dtype,
-    find_activations,
-)
+from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
+from opcheck.cases.given_space import MANY_ROWS, GivenSpace, LowBitSpace
 from opcheck.cases.space import Option, Params, Point, Size
 from opcheck.core.arrays import LARGE_ELEMENTS, Shape
 from opcheck.core.case import Arguments, Case, format_value, name_outputs

@@ -44,7 +44,7 @@ from opcheck.backends.torch.devices import require_not_lost
 from opcheck.backends.torch.dynamo import compile_watch
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.cases.generate import forget_cases
-from opcheck.cases.given import GivenCaseGenerator
+from opcheck.cases.given_space import GivenCaseGenerator
 from opcheck.core.arrays import LARGE_ELEMENTS
 from opcheck.core.case import Case
 from opcheck.core.contract import Contract

@@ -28,7 +28,8 @@ from opcheck.api.torch.segments import empty_one_segment
 from opcheck.api.torch.unused import guess_unused
 from opcheck.cases.data import make_rng, scale_to
 from opcheck.cases.exact_sums import CANCELLING, Part, draw_cancelling
-from opcheck.cases.given import HardOption, find_scales
+from opcheck.cases.given import find_scales
+from opcheck.cases.given_space import HardOption
 from opcheck.cases.promotion import FIRST_RUN, FRONT_LOADED, draw_front_loaded
 from opcheck.cases.space import KEYWORDS
 from opcheck.core.arrays import LARGE_ELEMENTS, Array, get_device, to_host
