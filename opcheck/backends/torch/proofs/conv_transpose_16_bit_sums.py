@@ -8,6 +8,8 @@ options = {"dtype": torch.bfloat16, "device": "cuda" if torch.cuda.is_available(
 weight = torch.ones(1, 1, 1, requires_grad=True, **options)
 F.conv_transpose1d(torch.ones(1024, 1, 1, **options), weight).sum().backward()
 cube = torch.ones(1, 1, 8, 8, 8, **options)
+line = cube.view(1, 1, 512)
+outputs = F.conv_transpose3d(cube, cube), F.conv_transpose1d(line, line)
 
-got, exact = (weight.grad.item(), F.conv_transpose3d(cube, cube).max().item()), (1024, 512)
-assert got == exact, f"the weight gradient and the output are {got}, exactly {exact}"
+got, exact = (weight.grad.item(), *(y.max().item() for y in outputs)), (1024, 512, 512)
+assert got == exact, f"the weight gradient and the outputs are {got}, exactly {exact}"
