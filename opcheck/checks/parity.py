@@ -90,7 +90,8 @@ def judge_outcome(trial: Trial, outcome: Outcome, grading: Effort | None = None)
     """Hold one run to the reference's budget."""
     error = outcome.error
     if error and error.kind == "exception" and trial.case.may_refuse:
-        reason = "" if trial.case.is_given else "mixed dtypes: "
+        is_plain = trial.case.is_given or trial.evaluation.op.space.is_refusable(trial.case.params)
+        reason = "" if is_plain else "mixed dtypes: "
         error = replace(error, kind="unsupported", message=reason + error.message)
     if error and (error.stage == "forward" or error.kind == "crash"):
         return judge_error(error)
