@@ -6,6 +6,8 @@ import torch
 import torch.nn.functional as F
 
 import opcheck
+from benchmarks.harness import Harness
+from benchmarks.kernels.fault import FunctionBackend
 from benchmarks.kernels.faults import faults_in
 from benchmarks.kernels.parts import rounded_once
 from opcheck.backends.torch.kernels import KERNELS
@@ -13,6 +15,7 @@ from opcheck.cases import sweeps
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.views import HALF_ALIGNED, PERMUTED_VIEWS, SLICED_VIEWS, lay_out
 from opcheck.checks import combinations
+from opcheck.reference.evaluation import Evaluation
 from opcheck.reference.ops import OPS
 from opcheck.runner.ids import parse_id
 
@@ -27,17 +30,19 @@ CAUGHT = {
     "sum_of_column_major": ("batch5", "bfloat16", "*@transposed_all"),
     "pow_exponent_gradient": ("batch5", "float32", "*cols=23,values=ties"),
     "selective_scan_decoding": ("batch5", "bfloat16", "*length=1,*carried,values=all_zeros.u"),
-    "selective_scan_decays": ("batch4", "float32", "*decay=slow,state=carried,packed=ragged"),
+    "selective_scan_decays": ("batch4", "float32", "*=300,*=slow,state=carried,packed=ragged"),
     "scaled_dot_product_attention_long": ("batch5", "float32", "*keys=8200*8x1,gradients=off"),
 }
 layer_norm = rounded_once(F.layer_norm)
 
 
 def require_told_apart(op, faulty, sound, **options):
-    with pytest.raises(opcheck.CheckFailed) as failure:
-        opcheck.check(op, faulty, checks="parity", **options)
-    assert any(f.symptom != "exception" for r in failure.value.results for f in r.findings)
-    assert opcheck.check(op, sound, checks="parity", **options)
+    """Stop at the first case that fails with a wrong value, and look for no cause."""
+    harness = Harness(op, [options.pop("dtypes")], level="standard", checks="parity", **options)
+    wrong, right = (FunctionBackend(op, kernel, "cpu", None) for kernel in (faulty, sound))
+    case, result = next((c, r) for c, r in harness.results(wrong) if r.fails())
+    assert result.findings[0].symptom != "exception"
+    assert harness.result(right, "parity", case).status == "pass"
 
 
 @pytest.mark.parametrize("start", CAUGHT)
@@ -123,3 +128,12 @@ def test_a_view_holds_the_same_values_in_other_places(view):
     assert np.array_equal(buffer.view(), values)
     assert buffer.view().flags.c_contiguous == (view == HALF_ALIGNED)
     assert np.isnan(buffer.base).any() == bool(buffer.offset) == (view not in PERMUTED_VIEWS)
+
+
+def test_a_long_recurrence_of_relus_stays_within_float16():
+    words = "steps=24,batch=3,features=2,hidden=3,layers=3,bidirectional=true,bias=false"
+    case = OPS["rnn_relu"].space.parse(
+        "rnn_relu", "float16", f"{words},batch_first=true,lengths=ragged"
+    )
+    for seed in range(3):
+        assert Evaluation(OPS["rnn_relu"], case, seed).exact("output").max() < 1000

@@ -166,7 +166,8 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int], dtype: str) -> Opera
     value_dim=Option("same", apart=("other",), rare=("half",), sweep=("two_thirds", "double")),
     # Their weighted mean fits float16, and their weighted sum does not.
     value=Option("ordinary", apart=("large",)),
-    batched=Option(True, apart=(False,)),
+    # Two batch axes, and keys and values that are broadcast over the batch or over the heads.
+    batched=Option(True, apart=(False,), sweep=("twice", "one_sample", "one_head"), refusable=True),
     values=("positive", "broad", "saturated", "tiny", "constant", "nan"),
     invalid={
         "dim": lambda p: {"key": Operand((p.batch, 2, p.keys, 2 * p.dim))},
@@ -181,7 +182,10 @@ def _make_mask(kind: str, shape: tuple[int, int, int, int], dtype: str) -> Opera
 )
 def attention_cases(p: Params) -> Arguments | None:
     (heads, kv_heads), keys = p.heads, p.queries if p.mask == "causal_square" else p.keys
-    outer = (p.batch,) * p.batched
+    outer = (2, p.batch) if p.batched == "twice" else (p.batch,) * bool(p.batched)
+    shared = (1,) if p.batched == "one_sample" else outer
+    is_grouped = heads != kv_heads and p.batched != "one_head"
+    kv_heads = 1 if p.batched == "one_head" else kv_heads
     if not keys or (not p.batched and (p.mask in _BATCHED_MASKS or "per_" in p.mask)):
         return None
     if p.mask == "float32" and p.dtype not in HALF_DTYPES:
@@ -190,14 +194,14 @@ def attention_cases(p: Params) -> Arguments | None:
     value_dim = widths.get(p.value_dim, -(-2 * p.dim // 3))
     domain = (3 * 2**13, 5 * 2**13) if p.value == "large" else (-math.inf, math.inf)
     prepare_key = _inflate_hidden_keys if p.mask == "garbage" else None
-    given = {"enable_gqa": heads != kv_heads, "is_causal": "causal" in p.mask}
+    given = {"enable_gqa": is_grouped, "is_causal": "causal" in p.mask}
     if p.mask != "none" and "causal" not in p.mask:
         given["attn_mask"] = _make_mask(p.mask, (p.batch, heads, p.queries, keys), p.dtype)
     return (
         {
             "query": Operand((*outer, heads, p.queries, p.dim)),
-            "key": Operand((*outer, kv_heads, keys, p.dim), "parameter", prepare=prepare_key),
-            "value": Operand((*outer, kv_heads, keys, value_dim), "parameter", domain=domain),
+            "key": Operand((*shared, kv_heads, keys, p.dim), "parameter", prepare=prepare_key),
+            "value": Operand((*shared, kv_heads, keys, value_dim), "parameter", domain=domain),
         }
         | omit_unset(given)
         | ({} if p.scale is None else {"scale": p.scale})
@@ -248,7 +252,11 @@ def scaled_dot_product_attention(
         if attn_mask is None:
             return scores
         is_bool = call_context.get().dtypes.get("attn_mask") == "bool"
-        return where(attn_mask, scores, MASKED) if is_bool else scores + attn_mask
+        if is_bool:
+            return where(attn_mask, scores, MASKED)
+        # Unlike a choice, a sum passes on the NaN of a softmax over nothing.
+        is_empty = np.asarray((attn_mask.exact == -np.inf).all(-1, keepdims=True))
+        return or_nan_gradient(scores + attn_mask, is_empty)
 
     y, _, _, sees_nothing = attend(query, key, value, scale, apply_masks, dropout_p)
     return or_nan(where(sees_nothing, 0.0, or_nan_gradient(y, sees_nothing)), sees_nothing)

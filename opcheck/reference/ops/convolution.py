@@ -1,7 +1,7 @@
 """Convolutions and transposed convolutions in one to three dimensions."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from itertools import product
 from typing import Any
 
@@ -38,7 +38,7 @@ def _list_typical_layers(rank: int, transposed: bool) -> tuple[Calls, ...]:
     image = {"batch": (1, 2)} | dict.fromkeys(make_spatial_sizes(rank), extents)
     wide = dict.fromkeys(("inputs", "outputs"), (8, 16, 32, 64)[: 5 - max(rank, 1 + transposed)])
     depthwise = {"groups": ("depthwise",), "inputs": (8, 16, 24, 32, 48)}
-    layers: list[dict[str, Sequence[Any]]] = [
+    layers: list[dict[str, Any]] = [
         {**wide, "kernel": (3,), "padding": (1,), "stride": (1, 1, 2)},
         {**wide, "kernel": (1,), "stride": (1, 2)},
         *({**depthwise, "kernel": (3,), "padding": (1,), "stride": (n,)} for n in (1, 2)),

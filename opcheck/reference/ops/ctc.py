@@ -102,6 +102,8 @@ def _to_integers(values: Lengths) -> Array:
 
 def _insert_blanks(targets: Array, counts: Array, blank: int) -> Array:
     """Return each sample's path: its labels, with a blank before, between and after them."""
+    if targets.ndim == 1 and len(targets) != counts.sum():
+        raise ValueError("the target lengths must add up to the targets")
     rows = targets if targets.ndim == 2 else np.split(targets, np.cumsum(counts)[:-1])
     path = np.full((len(counts), 2 * counts.max() + 1), blank)
     for sample, (row, n) in enumerate(zip(rows, counts, strict=True)):

@@ -99,7 +99,7 @@ def scaled_mm_cases(p: Params) -> Arguments | None:
     if p.codes == FRONT_LOADED and schemes[0].dtype not in NARROW_DTYPES:
         return None
     k = p.k + p.k % 2 * schemes[0].is_packed
-    tensors = []
+    tensors: list[Operand] = []
     blocks = (SCALES | _SWEPT_SCALES)[p.scales]
     for rows, scheme, block in zip((p.m, p.n), schemes, blocks, strict=True):
         # Even the sums of the largest codes stay within float16's range.

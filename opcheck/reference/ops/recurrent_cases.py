@@ -4,6 +4,7 @@ import math
 from dataclasses import replace
 
 import numpy as np
+from numpy.random import Generator
 
 from opcheck.cases.ragged import make_ragged_lengths, poison_padding
 from opcheck.cases.space import Option, Params, Size, Space
@@ -20,6 +21,8 @@ _TRANSPARENT = {1: (0,), 3: (0, -30, 0), 4: (30, -30, 0, 30)}
 # What two independent masks of rate 0.5 drop together.
 _RATE_OF_TWO_MASKS = 0.75
 
+_FEW_STEPS = 8
+
 _LAST, _GATES = Tile((-1,)), Tile((0, 1), blocks=4)
 _SAMPLES = Tiling(dict.fromkeys(("input", "h0", "c0"), Tile((1,))), output=Tile((1,)))
 # 512 small layers side by side make 4,096 hidden units with a projection to 2,048.
@@ -35,6 +38,11 @@ WIDE = LargeCase(
     {"steps": 80, "features": 4, "hidden": 8, "projection": True, "clip": "on"},
     "float32",
 )
+
+
+def _limit_gain(matrix: Array, rng: Generator) -> Array:
+    """A cell without gates must not amplify its state, or many steps would overflow float16."""
+    return matrix / max(float(np.linalg.norm(np.nan_to_num(matrix), 2)), 1)
 
 
 def make_recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
@@ -59,9 +67,12 @@ def make_recurrent_space(gates: int, values: tuple[str, ...]) -> Space:
         padding = None if p.lengths == "full" else poison_padding(lengths, int(p.batch_first))
         sequence = (p.batch, p.steps) if p.batch_first else (p.steps, p.batch)
         stacked = (p.layers * directions, p.batch)
+        weights = [Operand(s, "parameter", scale=get_init_scale(2 * s[1])) for s in shapes]
+        if gates == 1 and p.steps > _FEW_STEPS:
+            weights[1::2] = [replace(hidden, prepare=_limit_gain) for hidden in weights[1::2]]
         arguments: Arguments = {
             "input": Operand((*sequence, p.features), prepare=padding),
-            "weights": [Operand(s, "parameter", scale=get_init_scale(2 * s[1])) for s in shapes],
+            "weights": weights,
             "biases": [Operand((gates * p.hidden,), "parameter", scale=0.25)] * (2 * stacked[0]),
             "h0": Operand((*stacked, width), "parameter"),
             "num_layers": p.layers > 1 and p.layers,

@@ -267,9 +267,16 @@ def _build_indices(p: Params) -> tuple[list[Operand], Shape]:
     def draw_mask(x: Array, rng: Generator) -> Array:
         return np.isin(np.arange(length), _draw_index(p, 1, rng))
 
+    def draw_full_mask(x: Array, rng: Generator) -> Array:
+        return rng.permutation(x.size).reshape(x.shape) < p.picks
+
+    if p.form == "full_mask":
+        return [Operand((length, p.width), "constant", "bool", prepare=draw_full_mask)], (p.picks,)
     if p.form == "mask":
         return [Operand((length,), "constant", "bool", prepare=draw_mask)], (p.picks, p.width)
     rows = make((p.picks, 1)[: 1 + (p.form == "outer")], length, partial(_draw_index, p, 1))
+    if p.form == "blocks":
+        return [rows], (p.picks, 2, p.width)
     if p.form == "rows":
         return [rows], (p.picks, p.width)
     if p.form == "elements":
@@ -282,7 +289,7 @@ def _build_indices(p: Params) -> tuple[list[Operand], Shape]:
 @space(
     **{name: axis for name, axis in _SIZES.items() if name != "rows"},
     width=Size(5, least=1, most=1025),
-    form=Option("rows", "elements", "outer", "mask"),
+    form=Option("rows", "elements", "outer", "mask", sweep=("full_mask", "blocks")),
     index=Option("int64", "int32"),
     negative=Option(False, True),
     repeats=_OVERWRITTEN,
@@ -299,14 +306,14 @@ def _build_indices(p: Params) -> tuple[list[Operand], Shape]:
     large=batched("input", "indices", form="mask", broadcast="0d"),
 )
 def index_put_cases(p: Params) -> Arguments | None:
-    is_idle = p.form == "mask" and (p.repeats, p.index, p.negative) != ("none", "int64", False)
+    is_idle = "mask" in p.form and (p.repeats, p.index, p.negative) != ("none", "int64", False)
     if is_idle or (p.accumulate and (p.dtype == "bool" or p.repeats == "with_gradient")):
         return None
     indices, picked = _build_indices(p)
     shape = {None: picked, "row": picked[1:] or (1,), "0d": ()}[p.broadcast]
     values = Operand(shape, requires_grad=p.accumulate or p.repeats in ("none", "with_gradient"))
     adding = {"accumulate": True} if p.accumulate else {}
-    input = Operand((_get_length(p), p.width))
+    input = Operand((_get_length(p), *[2] * (p.form == "blocks"), p.width))
     return {"input": input, "indices": indices, "values": values} | adding
 
 

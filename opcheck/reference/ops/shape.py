@@ -120,6 +120,14 @@ def unsqueeze(input: Var, dim: int) -> Var:
         "heads": lambda s: len(s) > 3 and {"dims": (0, 2, 1, *range(3, len(s)))},
         "channels_last": lambda s: len(s) > 3 and {"dims": (0, *range(2, len(s)), 1)},
     },
+    sweep={
+        "channels_first": lambda s: len(s) > 3 and {"dims": (0, -1, *range(1, len(s) - 1))},
+        "first_last": lambda s: len(s) > 2 and {"dims": (*range(1, len(s)), 0)},
+        "ends": lambda s: len(s) > 3 and {"dims": (-1, *range(1, len(s) - 1), 0)},
+        "interleaved": lambda s: (
+            len(s) > 3 and {"dims": (*range(1, len(s), 2), *range(0, len(s), 2))}
+        ),
+    },
     rules={"layout": "permutes"},
 )
 def permute(input: Var, dims: Shape) -> Var:
