@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 READY := .venv/ready$(shell $(PYTHON) bootstrap.py --suffix)
 
-.PHONY: run test test-long lint setup
+.PHONY: run test test-long test-all lint setup
 
 run: $(READY)
 	$(BIN)/opcheck run --allow-confirmed $(ARGS)
@@ -13,10 +13,11 @@ TUNING := MALLOC_MMAP_THRESHOLD_=33554432 MALLOC_TOP_PAD_=33554432 \
 
 test: MARKERS := not long
 test-long: MARKERS := long
+test-all: MARKERS :=
 
 # Under PYTHONDONTWRITEBYTECODE, each process would compile the package anew.
-test test-long: $(READY)
-	$(BIN)/python -m compileall -q opcheck suites tests/emulator
+test test-long test-all: $(READY)
+	$(BIN)/python -m compileall -q opcheck suites benchmarks tests/emulator
 	$(TUNING) $(BIN)/pytest -n auto --dist worksteal -m "$(MARKERS)" $(ARGS)
 
 lint: $(READY)

@@ -34,12 +34,20 @@ def set_up(choice: Choice) -> None:
     if choice.torch:
         lines = re.sub(r"(?m)^torch==.*", f"torch=={choice.torch}", lines)
     (constraints := VENV / CONSTRAINTS.name).write_text(lines)
-    install = ["install", "--quiet", "-c", str(constraints)]
+    install = ["install", "--quiet", "--no-compile", "-c", str(constraints)]
     if choice.index:
         _run_pip(*install, "--index-url", choice.index, "torch")
     _run_pip(*install, "-e", f".[dev,{choice.extra or 'nvrtc'}]")
+    _compile_packages()
     STAMP.write_text(build)
     Path(f"{STAMP}{format_suffix(choice)}").touch()
+
+
+def _compile_packages() -> None:
+    """pip would use one core, and compile the packages' own tests too."""
+    command = [str(VENV / "bin" / "python"), "-m", "compileall", "-qq", "-j0", "-x", "/tests/"]
+    # It fails on the few files that are for another version of Python, which pip skips too.
+    subprocess.run([*command, str(VENV / "lib")], check=False)
 
 
 def _remove_gpu_packages() -> None:

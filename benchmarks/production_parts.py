@@ -14,6 +14,7 @@ import opcheck
 from benchmarks.kernels.fused import LAYERS
 from opcheck.api import failures, schedule
 from opcheck.cases.values import Draw, draw_values
+from opcheck.checks.reruns import Rerunner
 from opcheck.core.case import ORDINARY
 from opcheck.core.operand import Operand
 from opcheck.core.result import Verdict
@@ -78,9 +79,15 @@ def limit_memory(limit):
         torch.cuda.set_per_process_memory_fraction(1.0)
 
 
+@contextmanager
 def skip_diagnosis():
     """Leave out the search for a failure's cause, which takes most of a failing call's time."""
-    return patch.object(Verdict, "with_diagnosis", lambda self, _: replace(self, diagnose=None))
+    with (
+        patch.object(Verdict, "with_diagnosis", lambda self, _: replace(self, diagnose=None)),
+        patch.object(Rerunner, "rerun", lambda *_: None),
+        patch.object(failures, "_explain_by_sizes", lambda failing, _: failing),
+    ):
+        yield
 
 
 def measure(device, check, /, *args, **kwargs):

@@ -14,6 +14,7 @@ from tests.support.tensors import normal, plain
 @pytest.mark.long
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
 @pytest.mark.parametrize("name", LAYERS)
+@pytest.mark.usefixtures("undiagnosed")
 def test_fused_layers_pass_when_sound_and_fail_when_subtly_wrong(
     name, dtype, findings_of, compare_failure
 ):
@@ -85,6 +86,7 @@ REFERENCES = {
     mark_long_except(12, product(REFERENCES, [torch.float64, torch.float32, torch.bfloat16])),
     ids=str,
 )
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(
     name, dtype, findings_of, compare_failure
 ):

@@ -159,6 +159,7 @@ def scale_then_slice(a, b, scale_a, scale_b):
         (scale_then_slice, (16, 1), (1, 32), True),
     ],
 )
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_scale_before_a_float8_product_has_its_error_in_its_gradient(
     reference, rows, columns, is_positive, size, compare_failure, judged, findings_of
 ):
@@ -174,6 +175,7 @@ def test_a_scale_before_a_float8_product_has_its_error_in_its_gradient(
     assert {name for name, _ in findings_of(failure)} == {"grad.scale_a", "grad.scale_b"}
 
 
+@pytest.mark.usefixtures("undiagnosed")
 def test_no_other_gradient_gets_the_error_of_a_scales(compare_failure, findings_of):
     def reference(x, b, scale):
         codes = x.to(E4M3).float().detach()

@@ -49,6 +49,7 @@ def make(here, monkeypatch):
         assert (here / f".venv/ready{bootstrap.format_suffix(choice)}").exists()
         lines = (here / ".venv/constraints.txt").read_text().splitlines()
         [pin] = [line for line in lines if line.startswith("torch")]
+        assert commands.pop()[0] == "compileall"
         return [" ".join(command) for command in commands[1:]], pin
 
     return set_up
@@ -56,7 +57,7 @@ def make(here, monkeypatch):
 
 def test_without_a_gpu_make_installs_the_pinned_torch(machine, make, here):
     commands, pin = make()
-    assert commands == ["pip install --quiet -c .venv/constraints.txt -e .[dev,nvrtc]"]
+    assert commands == ["pip install --quiet --no-compile -c .venv/constraints.txt -e .[dev,nvrtc]"]
     assert (here / ".venv/constraints.txt").read_text() == (ROOT / "constraints.txt").read_text()
     assert pin == "torch==2.13.0"
 

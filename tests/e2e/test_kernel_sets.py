@@ -26,6 +26,7 @@ from opcheck.core.known.matching import apply_known_issues
 from opcheck.reference.ops import OPS
 from tests.support.sampling import mark_long_except
 
+pytestmark = pytest.mark.usefixtures("undiagnosed")
 SOUND = sound_kernels()
 BATCH_OF = {name: batch for batch in batches() for name in faults_in(batch)}
 FAULTS = {name: fault for batch in batches() for name, fault in faults_in(batch).items()}

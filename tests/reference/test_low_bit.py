@@ -123,6 +123,7 @@ def is_deep_float8(case):
     return case.params["k"] > 2000 and case.params["operands"] == "e4m3" and not case.params["fast"]
 
 
+@pytest.mark.diagnosed
 def test_fast_accumulation_passes_only_where_it_is_declared(failure_of):
     kernel = FAULTS["scaled_mm_never_promotes_its_sum"].kernel(True)
     options = {"dtypes": "float32", "checks": "parity", "where": is_deep_float8}

@@ -213,7 +213,8 @@ class TorchArray(DeviceArray):
         converted = [np.float64(x.item()) if _is_one_number(x) else x for x in args]
         places = [n for n, x in enumerate(converted) if isinstance(x, _ARRAYS)]
         tensors = self._convert_operands([converted[n] for n in places], as_floats=True)
-        tensors = [x[(None,) * (len(shape) - x.ndim)] for x in tensors]
+        rank = len(shape)
+        tensors = [x if x.ndim == rank else x[(None,) * (rank - x.ndim)] for x in tensors]
 
         def fill_in(values: Iterable[Any]) -> list[Any]:
             by_place = dict(zip(places, values, strict=True))
@@ -223,8 +224,8 @@ class TorchArray(DeviceArray):
             return wrap(run_fused(function, fill_in(tensors)))
         result = self.tensor.new_empty(shape, dtype=_find_float_dtype(tensors))
         for piece in split_into_pieces(shape, self.device.piece_size):
-            parts = (TorchArray(x[_skip_broadcast_axes(piece, x.shape)]) for x in tensors)
-            result[piece] = to_tensor(function(*fill_in(parts)))
+            parts = [x[_skip_broadcast_axes(piece, x.shape)] for x in tensors] if piece else tensors
+            result[piece] = to_tensor(function(*fill_in(map(TorchArray, parts))))
         return wrap(result)
 
     def __array_ufunc__(
@@ -302,6 +303,10 @@ class TorchArray(DeviceArray):
     def _convert_operands(self, operands: Any, as_floats: bool = False) -> list[Any]:
         """Return the operands of an elementwise function as tensors, the floats in one dtype."""
         own = [x.tensor for x in operands if isinstance(x, TorchArray)]
+        if len(own) == len(operands) and own[0].is_floating_point():
+            dtype = own[0].dtype
+            if all(x.dtype is dtype for x in own):  # as in most calls
+                return own
         floats = _find_float_dtype(own)
 
         def convert(x: Any) -> Tensor:
