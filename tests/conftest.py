@@ -27,6 +27,13 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all of PyTorch
 
 
+@pytest.fixture(scope="module", autouse=True)
+def freeze_what_lasts():
+    """Keep what earlier modules imported and cached out of this one's collections."""
+    gc.collect()
+    gc.freeze()
+
+
 def pytest_runtest_setup(item):
     for marker in item.iter_markers("gpu"):
         if not (torch.cuda.is_available() and all(map(find_spec, marker.args))):

@@ -63,6 +63,7 @@ def linear_backward(g, x, weight, bias=None):
 
 
 @pytest.mark.parametrize("by_name", [False, True])
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_hand_written_backward_pass_on_tensors(by_name, failure_of, findings_of):
     def backward(*arguments, factor=1, **keywords):
         to_input, to_weight, to_bias = linear_backward(*arguments, **keywords)

@@ -107,6 +107,7 @@ def test_a_reference_passes_as_its_own_kernel_and_a_scaled_one_fails(
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_kernel_may_hold_the_peak_constant_where_the_reference_does_not(
     dtype, compare_failure, findings_of
 ):

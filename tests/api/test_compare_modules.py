@@ -41,6 +41,7 @@ def test_buffers_are_judged_and_both_modules_are_left_as_they_were(
 
 @pytest.mark.parametrize("theirs", ["in_place", "assigned", "data"])
 @pytest.mark.parametrize("ours", ["in_place", "assigned", "data"])
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_buffer_may_be_updated_in_any_way(
     ours, theirs, describe, judged, compare_failure, findings_of
 ):
@@ -54,6 +55,7 @@ def test_a_buffer_may_be_updated_in_any_way(
 
 @pytest.mark.parametrize("persistent", [True, False])
 @pytest.mark.parametrize("ways", [("assigned", "never"), ("in_place", "never"), ("never", "data")])
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_buffer_that_only_one_side_changes_fails(ways, persistent, findings_of, compare_failure):
     modules = [Average(way, persistent=persistent) for way in ways]
     assert findings_of(compare_failure(*modules, normal(4, 6), **FEW)) == {("mean", "value")}
@@ -213,6 +215,7 @@ def test_an_input_without_requires_grad_is_judged_beside_the_parameters(
 
 
 @pytest.mark.parametrize("way", HOLDERS)
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_module_is_found_however_it_is_held(way, describe, judged, compare_failure, findings_of):
     sound, faulty, x = Norm(), Norm(factor=-100), normal(4, 6)
     before = describe(sound)

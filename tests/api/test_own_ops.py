@@ -58,6 +58,7 @@ def test_an_op_gets_every_check_and_stays_a_numpy_function(quadratic):
     ],
     ids=["option", "default", "gradient", "size"],
 )
+@pytest.mark.usefixtures("undiagnosed")
 def test_faults_in_its_kernels_are_caught(quadratic, kernel, tensor, findings_of, failure_of):
     assert (tensor, "value") in findings_of(failure_of("quadratic", kernel, **QUICK))
 
@@ -97,6 +98,7 @@ PAIRS = {
 
 @pytest.mark.filterwarnings("ignore:var")
 @pytest.mark.parametrize("name", PAIRS)
+@pytest.mark.usefixtures("undiagnosed")
 def test_numpy_code_is_a_reference_with_gradients(name, findings_of, failure_of):
     reference, kernel = PAIRS[name]
     define(reference)
@@ -124,6 +126,7 @@ def test_branches_that_meet_by_chance_have_no_kink(condition, findings_of, failu
 
 @pytest.mark.parametrize("slope", [0.25, 0.5, 1, 2])
 @pytest.mark.parametrize("side", [lambda x: x, lambda x: 2 * x], ids=["x", "2x"])
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_kink_takes_the_slopes_between_its_sides(side, slope, failure_of):
     def kernel(x):
         return torch.where(x == 0, slope * x, F.leaky_relu(x, 0.25))

@@ -38,8 +38,6 @@ def hide_earlier_objects():
     """Keep what other tests have left alive out of `gc.get_objects`."""
     gc.collect()
     gc.freeze()
-    yield
-    gc.unfreeze()
 
 
 def double(x):

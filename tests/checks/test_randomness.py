@@ -79,6 +79,7 @@ def test_a_mask_must_be_shared_along_its_axes(failure_of):
 @pytest.mark.parametrize(
     ("op", "rate"), [("gru", "dropout"), ("scaled_dot_product_attention", "dropout_p")]
 )
+@pytest.mark.usefixtures("undiagnosed")
 def test_dropout_inside_a_layer_is_held_to_its_rate(op, rate, findings_of, failure_of):
     def halved(*args, **kwargs):
         return KERNELS[op](*args, **kwargs | {rate: kwargs[rate] / 2})

@@ -11,6 +11,7 @@ MODULE_OF = {n: m for m in ("batch3.resampling", "batch3.scans") for n in faults
 
 
 @pytest.mark.parametrize("name", mark_long_except(4, MODULE_OF))
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_fault_is_proven_and_fails_a_case_that_its_twin_passes(name):
     module = MODULE_OF[name]
     assert proof(*(errors_of(module, name, faulty) for faulty in (False, True)))[0]

@@ -191,6 +191,7 @@ def test_a_subnormal_float64_result_keeps_its_budget():
     assert statuses == ["pass", "fail"]
 
 
+@pytest.mark.usefixtures("undiagnosed")
 def test_errors_build_up_in_ctc_where_its_frames_repeat(failure_of):
     def is_constant(case):
         return case.values == "constant"

@@ -13,7 +13,12 @@ from filelock import FileLock
 FOLDER = Path(__file__).with_name("cuda")
 CACHE_VARIABLE = "OPCHECK_CACHE_DIR"
 # NVRTC's defaults round division and square roots correctly, and keep subnormal numbers.
-_OPTIONS = ("--std=c++17", "--device-as-default-execution-space", "--generate-line-info")
+_OPTIONS = (
+    "--std=c++17",
+    "--device-as-default-execution-space",
+    "--generate-line-info",
+    "--minimal",  # spares each compile the declarations of textures and of the device's runtime
+)
 # From this version on, NVRTC keeps a cache of its own. Older ones refuse the option against it.
 _CACHING_NVRTC = [12, 9]
 # Only this target has wgmma. Its binaries run on no other card, and none is asked to.
