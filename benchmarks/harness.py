@@ -29,7 +29,8 @@ class Harness:
         plan = self._options.make_plan(ops=[op], dtypes=dtypes, sample=sample, timeout=_TIMEOUT)
         # At `quick` a dtype gets just its share of a whole run, or a score would flatter that run.
         # No score needs a failure's cause.
-        self.plan = replace(plan, has_shares=True, rerunner=Rerunner(lambda case: False))
+        rerunner = Rerunner(lambda case: False)
+        self.plan = replace(plan, has_shares=True, rerunner=rerunner, is_familiar=lambda _: True)
         self._handles: dict[int, BackendHandle] = {}
 
     def list_cases(self, backend: Backend, dtype: str | None = None) -> Cases:

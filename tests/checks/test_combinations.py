@@ -153,6 +153,7 @@ def test_the_dtypes_together_meet_every_pattern_long_axis_and_option_value():
     assert met >= {(*pair, *c) for pair in product(space.values, space.sizes) for c in choices}
 
 
+@pytest.mark.usefixtures("undiagnosed")
 def test_a_fault_that_needs_a_pattern_a_long_row_and_an_option_is_caught(failure_of):
     def kernel(x, shape, weight=None, bias=None, eps=1e-5):
         is_constant = x.numel() and x.min() == x.max()
