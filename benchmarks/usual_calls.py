@@ -87,6 +87,11 @@ class UsualCall:
                     changed = replace(call, keywords=call.keywords | {name: value})
                     with_signature(op, KERNELS[fault.op])(**changed.make())
                     call = changed
+        # An option may put NaN into a tensor that it leaves unread, and a keyword then undo it.
+        if any(x.isnan().any() for x in tensors_in(call.make()) if x.itemsize > 1):
+            call = replace(
+                call, point={k: x for k, x in call.point.items() if k not in call.keywords}
+            )
         return call
 
     @property

@@ -5,12 +5,12 @@ from dataclasses import replace
 
 from opcheck.api.options import CallOptions
 from opcheck.api.schedule import Results, Schedule
-from opcheck.cases.given_space import list_hard_options
+from opcheck.cases.given_space import MANY_ROWS, list_hard_options
 from opcheck.cases.space import Space
 from opcheck.core.coverage import Lack, Shortfall, measure_coverage
 from opcheck.core.errors import CheckFailed
 from opcheck.core.known.matching import describe_stale, find_stale
-from opcheck.core.result import Result, Unjudged
+from opcheck.core.result import Result, Status, Unjudged
 from opcheck.reference.definition import Op
 from opcheck.runner.handles import BackendHandle
 from opcheck.runner.left_out import occurs_in_left_out
@@ -69,6 +69,31 @@ def discount_hard_cases(results: Sequence[Result], space: Space) -> list[Result]
         else r
         for r in results
     ]
+
+
+def describe_declined(results: Sequence[Result], space: Space) -> dict[str, str]:
+    """Name, for `not_run`, the hard inputs that the kernel declined, and the untried lengths."""
+    names = list_hard_options(space).keys()
+    tried, taken = dict[str, None](), set[str]()
+    longest = dict.fromkeys(space.sizes, 0)
+    for result in results:
+        words = [word.partition("=") for word in result.settings.split(",")]
+        hard = ["".join(word) for word in words if word[0] in names]
+        tried |= dict.fromkeys(hard)
+        if result.status is not Status.UNSUPPORTED:
+            taken.update(hard)
+            longest |= {n: max(longest[n], int(x)) for n, _, x in words if n in longest}
+    found = {}
+    if declined := [word for word in tried if word not in taken]:
+        found["hard inputs that the kernel declines"] = ", ".join(declined)
+    short = [
+        f"{n} above {most:,}"
+        for n, most in longest.items()
+        if 0 < most < MANY_ROWS and not space.sizes[n].is_implicit
+    ]
+    if short:
+        found["longer sizes"] = f"{', '.join(short)}. To check those, give inputs of such a size"
+    return found
 
 
 def _list_own_cases(plan: Plan, options: CallOptions) -> list[str]:

@@ -12,7 +12,7 @@ from opcheck.cases.variations import changes_dtype
 from opcheck.checks import lost_terms
 from opcheck.checks.evidence import record_evidence
 from opcheck.checks.trial import Trial, list_due_tensors
-from opcheck.checks.verdicts import judge_error
+from opcheck.checks.verdicts import is_excused, judge_error
 from opcheck.core.arrays import Array
 from opcheck.core.call import ExecutionError, Executor, Outcome, Returned, Sparse
 from opcheck.core.case import ORDINARY, UPSTREAM, Case
@@ -89,7 +89,7 @@ def _choose_effort(case: Case) -> Effort | None:
 def judge_outcome(trial: Trial, outcome: Outcome, grading: Effort | None = None) -> Verdict:
     """Hold one run to the reference's budget."""
     error = outcome.error
-    if error and error.kind == "exception" and trial.case.may_refuse:
+    if error and is_excused(error, trial.case):
         is_plain = trial.case.is_given or trial.evaluation.op.space.is_refusable(trial.case.params)
         reason = "" if is_plain else "mixed dtypes: "
         error = replace(error, kind="unsupported", message=reason + error.message)

@@ -1,12 +1,25 @@
 """Builds and combines the verdicts that checks give."""
 
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 
 from opcheck.core.call import ExecutionError
+from opcheck.core.case import Case
 from opcheck.core.result import MAX_LOST_SHARE, WRONG_STATUSES, Finding, Status, Verdict
 
 PASSED = Verdict(status=Status.PASS)
+# A library's word that it lacks a kernel comes with the same prefix, and is a refusal.
+_FAILED_LAUNCH = re.compile(
+    r"(CUDA|HIP) (driver |runtime )?error(?!.*NOT_SUPPORTED)|Triton Error \[|(CUDA|HIP)_ERROR_"
+    r"|(cuda|hip)Error[A-Z]|invalid configuration argument|launch fail|_EXECUTION_FAILED",
+    re.IGNORECASE,
+)
+# What `assert` and `raise` give, and the words of a check in C++, whose type is RuntimeError.
+_PLAIN_REFUSAL = re.compile(
+    r"\w*(Assertion|Value|Type)Error|OutOfResources"
+    r"|RuntimeError.*(?i:support|must|expect|requir|only|at most|at least|cannot|exceed|too )"
+)
 
 
 def make_failure(symptom: str, texts: Mapping[str, str], note: str | None = None) -> Verdict:
@@ -35,6 +48,15 @@ def is_refusal(error: ExecutionError | None) -> bool:
     if error is None or error.kind not in ("unsupported", "exception"):
         return False
     return error.kind == "unsupported" or "determinis" in error.message.lower()
+
+
+def is_excused(error: ExecutionError, case: Case) -> bool:
+    """True for an exception that declines a case. A launch that fails has checked nothing."""
+    if error.kind != "exception" or not case.may_refuse:
+        return False
+    if case.is_given and _FAILED_LAUNCH.search(error.message):
+        return False
+    return not case.must_refuse_plainly or bool(_PLAIN_REFUSAL.match(error.message))
 
 
 def judge_error(error: ExecutionError) -> Verdict:

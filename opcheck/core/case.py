@@ -60,6 +60,7 @@ class Case:
         or both, as in "accumulate_without_bias".
     extension: the call goes beyond PyTorch's signature.
     may_refuse: an error is as good as a right answer, as with mixed dtypes.
+    must_refuse_plainly: but only one that the kernel raises on purpose.
     invalid: names what is wrong with a call that must raise.
     identity: names another way to the same answer.
     long: names the size that is far beyond its ladder.
@@ -78,6 +79,7 @@ class Case:
     gradients: str = ON
     extension: bool = False
     may_refuse: bool = False
+    must_refuse_plainly: bool = False
     invalid: str | None = None
     identity: str | None = None
     large: LargeCase | None = None

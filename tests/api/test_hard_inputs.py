@@ -475,7 +475,7 @@ def test_a_large_call_masks_its_rows_at_their_given_length(compare_failure):
         return online_softmax(x, block=2**15) if x.shape[-1] > 2**16 else softmax(x)
 
     x = normal(3, 100_000, requires_grad=False)
-    options = {"checks": "parity", "gradients": False, "where": lambda case: "masked" in case.id}
+    options = {"checks": "parity", "gradients": False, "where": lambda case: "masked." in case.id}
     failure = compare_failure(kernel, softmax, x, **options)
     assert [result.status for result in failure.results][:2] == ["pass", "fail"]
 

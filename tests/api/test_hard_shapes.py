@@ -9,6 +9,7 @@ import torch.nn.functional as F
 import opcheck
 from opcheck.api.schedule import Results
 from opcheck.api.torch.segments import empty_one_segment
+from opcheck.cases.generate import generate_parity_cases
 from opcheck.cases.given_space import MANY_ROWS
 from opcheck.reference.frontends.aten.operation import Operation
 from tests.support.tensors import FEW, normal
@@ -79,24 +80,72 @@ def test_rows_past_the_limit_of_a_grid_are_found(compare_failure):
     assert [result.status for result in failure.results] == ["fail"]
 
 
-def test_a_kernel_may_raise_on_many_rows():
-    def kernel(x):
-        assert len(x) < 2**16
-        return x.exp()
+@pytest.mark.parametrize(
+    ("error", "status"),
+    [
+        (AssertionError(), "unsupported"),
+        (RuntimeError("at most 65,535 rows are supported"), "unsupported"),
+        (RuntimeError("CUDA error: invalid configuration argument"), "fail"),
+        (RuntimeError("Triton Error [CUDA]: invalid argument"), "fail"),
+        (IndexError("index 65535 is out of bounds"), "fail"),
+    ],
+)
+def test_only_a_plain_refusal_declines_many_rows_or_an_empty_sequence(error, status):
+    def kernel(x, bounds=None):
+        if len(x) > 2**16 or (bounds is not None and bounds.diff().min() == 0):
+            raise error
+        return x.exp() if bounds is None else sum_segments(x, bounds)
 
-    options = MANY | {"where": lambda case: case.params["rows"] in (5, MANY_ROWS)}
-    results = opcheck.compare(kernel, torch.exp, normal(5, 3), sizes={"rows": 5}, **options)
-    assert [r.status for r in results if str(MANY_ROWS) in r.id] == ["unsupported"]
+    def run(word, *args, **options):
+        options |= {"checks": "parity", "where": f"*{word}*", "gradients": False}
+        with pytest.raises(opcheck.CheckFailed) as caught:  # if not wrong, nothing was judged
+            opcheck.compare(kernel, *args, **options)
+        return {result.status for result in caught.value.results}
+
+    case = f"compare_kernel:float32:rows={MANY_ROWS},gradients=off"
+    with pytest.raises(opcheck.CheckFailed) as caught:
+        opcheck.compare(
+            kernel,
+            torch.exp,
+            normal(5, 3),
+            sizes={"rows": 5},
+            **MANY | {"where": case, "level": "quick"},
+        )
+    assert [result.status for result in caught.value.results] == [status]
+    assert run("empty", sum_segments, normal(9, 6), torch.tensor([0, 5, 6, 9]), level="quick") == {
+        status
+    }
+
+
+def test_a_failed_launch_declines_no_flag(compare_failure):
+    def reference(x, flip=False):
+        return -x if flip else x.clone()
+
+    def kernel(x, flip=False):
+        if flip:
+            raise RuntimeError("CUDA error: invalid configuration argument")
+        return x.clone()
+
+    assert "flip=true" in str(compare_failure(kernel, reference, normal(5, 3), **FEW))
+
+
+@pytest.mark.long
+def test_a_row_past_100_000_columns_is_tried(compare_failure):
+    def kernel(x):
+        return x.exp() * (x.shape[-1] < 100_000)
+
+    options = MANY | {"where": "*cols=13????,*"}
+    failure = compare_failure(kernel, torch.exp, normal(1, 3), sizes={"cols": 3}, **options)
+    assert [result.status for result in failure.results] == ["fail"]
 
 
 @pytest.mark.parametrize(
     ("function", "sizes"),
     [
-        (torch.exp, {"cols": 3}),
-        (lambda x: x @ x.T, {"rows": 5}),
+        (lambda x: x @ x.mT, {"rows": 5}),
         (lambda x: torch.cat([part.exp() for part in x.split(64)]), {"rows": 5}),
     ],
-    ids=["last_axis", "quadratic", "loop"],
+    ids=["quadratic", "loop"],
 )
 def test_only_cheap_rows_become_so_many(function, sizes):
     def reference(x):
@@ -152,3 +201,42 @@ def test_a_recurrence_is_run_for_as_many_steps_as_are_cheap(rounds, most, monkey
     monkeypatch.setattr("opcheck.api.torch.comparing.run_checks", note_sizes)
     opcheck.compare(recur, recur, normal(5, 3), sizes={"steps": 5, "width": 3}, gradients=False)
     assert (sizes["steps"].most, sizes["width"].most) == (most, 4097)
+
+
+def test_a_recurrence_still_has_one_case_of_4097_steps(monkeypatch):
+    def recur(x):
+        state = torch.zeros_like(x[0])
+        for row in x:
+            state = state + row
+        return state
+
+    def note_lengths(plan, *_):
+        op = plan.ops[plan.items[0].op]
+        cases = generate_parity_cases(op.space, op.spec.name, "float32", "standard")
+        lengths.extend(case.params["steps"] for case in cases)
+        return Results({})
+
+    lengths = []
+    monkeypatch.setattr("opcheck.api.torch.comparing.run_checks", note_lengths)
+    monkeypatch.setattr("opcheck.api.torch.comparing.limit_looped_sizes", lambda _: {"steps": 9})
+    opcheck.compare(recur, recur, normal(5, 1), sizes={"steps": 5}, gradients=False)
+    assert [n for n in lengths if n > 9] == [4097]
+
+
+def test_a_factory_is_not_asked_for_more_than_has_been_too_large():
+    def make(a, b, c):
+        volumes.append(a * b * c)
+        return normal(a, b, 1), normal(a, 1, c)
+
+    volumes = []
+    factory = opcheck.InputFactory(make, a=3, b=4, c=5)
+    assert opcheck.compare(torch.mul, torch.mul, factory, **FEW | {"where": "*a=3,b=4,c=5"})
+    assert max(volumes) < 2**23
+
+
+def test_a_reference_may_initialise_a_module_without_storage():
+    def reference(x, weight):
+        layer = torch.nn.Linear(3, 4, bias=False, device="meta")
+        return torch.func.functional_call(layer, {"weight": weight}, x)
+
+    assert opcheck.compare(F.linear, reference, normal(5, 3), normal(4, 3), **FEW)

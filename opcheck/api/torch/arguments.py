@@ -26,6 +26,13 @@ FORM = "_form"
 _RESERVED_NAMES = (UPSTREAM, GRAPH, FORM, "output", "self")
 
 
+@dataclass(frozen=True)
+class _Leaf:
+    value: Any
+    slot: str | None
+    constant: str | None
+
+
 @dataclass(frozen=True, eq=False)
 class CallForm:
     """A call's nested arguments without its tensors. A case that has another holds it as `FORM`.
@@ -49,6 +56,46 @@ class CallForm:
         args, kwargs = pytree.tree_unflatten(leaves, self.structure)
         added = {n: value for n, value in self.changed.items() if n not in self.constants.values()}
         return function(*args, **kwargs, **added)
+
+    def get_constants(self) -> dict[str, Any]:
+        return {name: self.leaves[i] for i, name in self.constants.items()} | dict(self.changed)
+
+    def list_tensor_lists(self) -> list[list[str]]:
+        """Name the tensors of each argument that is a list of two or more, and of nothing else."""
+        found: list[list[str]] = []
+
+        def note(names: list[str]) -> list[str]:
+            found.append(names)
+            return names
+
+        self.with_lists(note)
+        return found
+
+    def with_lists(self, change: Callable[[list[str]], list[str]]) -> "CallForm":
+        """Return the call in which `change` has named the tensors of each such list anew."""
+
+        def rebuild(x: Any) -> Any:
+            if type(x) is list and x[1:] and all(getattr(item, "slot", None) for item in x):
+                return [_Leaf(None, name, None) for name in change([item.slot for item in x])]
+            return x
+
+        args, kwargs = pytree.tree_unflatten(
+            [_Leaf(x, self.slots.get(i), self.constants.get(i)) for i, x in enumerate(self.leaves)],
+            self.structure,
+        )
+        rebuilt = tuple(map(rebuild, args)), {key: rebuild(x) for key, x in kwargs.items()}
+        leaves, structure = pytree.tree_flatten(rebuilt)
+        return replace(
+            self,
+            structure=structure,
+            leaves=tuple(leaf.value for leaf in leaves),
+            slots={i: leaf.slot for i, leaf in enumerate(leaves) if leaf.slot},
+            constants={i: leaf.constant for i, leaf in enumerate(leaves) if leaf.constant},
+        )
+
+    def without(self, name: str) -> "CallForm":
+        """Return the call that passes None in place of a tensor."""
+        return replace(self, slots={i: own for i, own in self.slots.items() if own != name})
 
     def with_alias(self, name: str, other: str) -> "CallForm":
         """Return the call that passes the tensor `other` in place of `name` too."""

@@ -1,6 +1,7 @@
 """Makes an op out of a PyTorch reference and the user's inputs."""
 
 import math
+import re
 import traceback
 from collections.abc import Mapping
 from dataclasses import replace
@@ -15,10 +16,10 @@ from torch import Tensor
 from opcheck.api.torch.arguments import FORM, FlatFunction
 from opcheck.api.torch.dry_runs import MANY_CALLS, DryRun, DryRunner, TooLarge
 from opcheck.api.torch.factories import FactoryInputs
-from opcheck.api.torch.indices import IndexRules
+from opcheck.api.torch.indices import TRUSTS_INDICES, IndexRules
 from opcheck.backends.base import classify_exception, is_out_of_memory
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
-from opcheck.cases.given_space import MANY_ROWS, GivenSpace, LowBitSpace
+from opcheck.cases.given_space import MAX_SIZE, GivenSpace, HardOption, LowBitSpace, is_far
 from opcheck.cases.space import Option, Params, Point, Size
 from opcheck.core.arrays import LARGE_ELEMENTS, Shape
 from opcheck.core.case import Arguments, Case, format_value, name_outputs
@@ -31,7 +32,6 @@ from opcheck.reference.frontends.aten.bridge import Pass
 from opcheck.reference.frontends.aten.operation import dtype_name, is_inexact
 from opcheck.reference.frontends.aten.rules import RULES
 
-MAX_SIZE = 4097
 # Sizes grow while no tensor passes this, which admits 1,025 squared, or twice the given one.
 MAX_GROWN = 2**21
 NO_ROOM = "it needs more memory than is free"
@@ -46,7 +46,10 @@ class Variations(Protocol):
     """Options that change the arguments of a call in ways other than their sizes and scale."""
 
     @property
-    def options(self) -> Mapping[str, Option]: ...
+    def options(self) -> Mapping[str, HardOption]: ...
+
+    @property
+    def added_names(self) -> list[str]: ...
 
     def apply(self, name: str, value: Any, dtype: str, arguments: Arguments) -> Tried | None:
         """Give an option another value, or return None if that makes no useful call."""
@@ -57,7 +60,9 @@ class TorchReference:
 
     sizes: by name, a length. Cases vary every axis of that length, unless there is a `factory`.
     multiples: by size, what its lengths must be multiples of.
-    limits: by size, the most that cases try, where that is less than `MAX_SIZE`.
+    limits: by size, where its ladder ends, if before `MAX_SIZE`. One case still goes that far.
+    compiles_per_width: the kernel may be compiled for the length of its rows, which takes minutes
+        far past the ladder's end.
     hard_inputs: further options, if any, with the arguments that they lead to.
     device: that of the user's tensors, on which large cases are judged.
     is_probe: it is run only to watch what it reads and writes, which takes no noise.
@@ -78,10 +83,12 @@ class TorchReference:
         self.factory, self.hard_inputs = factory, cast(Variations | None, None)
         self.function, self.tensors, self.sizes = function, dict(tensors), dict(sizes)
         self.multiples, self.limits = dict[str, int](), dict[str, int]()
+        self.compiles_per_width = False
         self.dtype = choose_main_dtype(tensors)
         self.device, self.left_out, self.last_refusal = device, dict[str, str](), ""
         # By dtype and unusual values: each run, and each limit that one is known to pass.
         self._runs, self._passed = dict[object, Tried | None](), dict[object, float]()
+        self._too_large: list[Point] = []
         self._runner = DryRunner(self._call_reference, device)
         first = self._run_given(self.dtype, not is_probe, with_gradients=False)
         if not (first.dtypes or first.written):
@@ -133,7 +140,8 @@ class TorchReference:
         given, *others = SCALES
         options = {"scale": Option(given, apart=tuple(others))} if self._scaled else {}
         options |= self.hard_inputs.options if self.hard_inputs else {}
-        taken = Signature([Parameter(key, Parameter.KEYWORD_ONLY) for key in (*self.tensors, FORM)])
+        names = [*self.tensors, *(self.hard_inputs.added_names if self.hard_inputs else ()), FORM]
+        taken = Signature([Parameter(key, Parameter.KEYWORD_ONLY) for key in dict.fromkeys(names)])
         outputs = ("output",) if self.first_run.dtypes else ()
         space = LowBitSpace if self._is_low_bit else GivenSpace
         return Op(
@@ -182,17 +190,21 @@ class TorchReference:
 
     def evaluate(self, arguments: Arguments, dtype: str, with_gradients: bool = False) -> DryRun:
         """Run the reference without noise, and keep the values of its results."""
-        return self._runner.run(arguments, dtype, False, with_gradients, keeps_values=True)
+        return self._runner.run(arguments, dtype, False, with_gradients, self.max_grown, True)
 
     def _try_point(self, dtype: str, changes: Point, most: float = math.inf) -> Tried | None:
         if any(changes.get(name, n) > n for name, n in self.sizes.items()):
             most = min(most, self.max_grown)
         key = dtype, frozenset(changes.items())
         if key not in self._runs and self._passed.get(key, 0) < most:
+            if self._is_past_a_limit(changes):
+                return None
             try:
                 self._runs[key] = self._run_point(dtype, changes, most)
             except TooLarge:
                 self._passed[key] = most
+                if most >= self.max_grown and changes.keys() <= self.sizes.keys():
+                    self._too_large.append(self.sizes | changes)
             except Exception as error:
                 self._runs[key], self.last_refusal = None, f"{type(error).__name__}: {error}"
                 if ran_out_of_memory(error):
@@ -201,43 +213,62 @@ class TorchReference:
         found = self._runs.get(key)
         return found if found and found[1].largest <= most else None
 
+    def _is_past_a_limit(self, changes: Point) -> bool:
+        """True if smaller sizes were too large. A factory would make its inputs all the same."""
+        sizes = self.sizes | changes
+        return any(all(sizes[name] >= n for name, n in own.items()) for own in self._too_large)
+
     def _run_point(self, dtype: str, changes: Point, most: float) -> Tried | None:
         """Run at a point. Only hard inputs keep their arguments, which take runs to find."""
-        plain = {k: v for k, v in changes.items() if k in self.sizes or k == "scale"}
-        if not all(self._can_stretch(dtype, plain, name) for name in self.sizes):
+        options = self.hard_inputs.options if self.hard_inputs else {}
+        plain = {k: v for k, v in changes.items() if k not in options}
+        if not (self.hard_inputs and (hard := [name for name in options if name in changes])):
+            return self._run_plain(dtype, plain, most)
+        last = max(hard, key=lambda name: options[name].aspect)
+        before = self._try_point(dtype, {k: v for k, v in changes.items() if k != last})
+        if not before:
             return None
-        arguments = self.make_arguments(dtype, plain)
-        if not (self.hard_inputs and (hard := changes.keys() - plain)):
-            if not self.keeps_indices_valid(arguments):
-                return None
-            run = self._runner.run(arguments, dtype, most=most)
-            return ({}, run) if run.fits or "scale" not in changes else None
-        if len(hard) > 1 or not self._try_point(dtype, plain):
+        arguments = before[0] or self.make_arguments(dtype, plain)
+        tried = self.hard_inputs.apply(last, changes[last], dtype, arguments)
+        if tried and hard[1:] and tried[1].device and not before[1].device:
             return None
-        name = hard.pop()
-        tried = self.hard_inputs.apply(name, changes[name], dtype, arguments)
         return tried and (tried[0], tried[1]._replace(values={}))
 
+    def _run_plain(self, dtype: str, point: Point, most: float) -> Tried | None:
+        is_empty = any(point.get(name) == 0 for name in self.sizes)
+        if is_empty and re.search(TRUSTS_INDICES, " ".join(self.first_run.seen)):
+            return None
+        if not all(self._can_stretch(dtype, point, name) for name in self.sizes):
+            return None
+        arguments = self.make_arguments(dtype, point)
+        if not self.keeps_indices_valid(arguments):
+            return None
+        run = self._runner.run(arguments, dtype, most=most)
+        return ({}, run) if run.fits or not (is_empty or "scale" in point) else None
+
     def _can_stretch(self, dtype: str, point: Point, name: str) -> bool:
-        """False for `MANY_ROWS` of a size that is no count of rows, or that would cost too much.
+        """False for a length far past the ladder's end that would cost too much.
 
         A shorter run tells, since the factory or the reference might exhaust the memory or loop.
-        A kernel is often compiled for the length of its rows, which at this one takes minutes.
         """
-        usual = self.make_size(name, self.sizes[name])
-        is_many = 0 <= point.get(name, 0) - MANY_ROWS < MAX_SIZE  # it may have been rounded up
-        if not is_many or 2 * usual.usual >= MANY_ROWS:
+        usual, length = self.make_size(name, self.sizes[name]), point.get(name, 0)
+        if not is_far(usual, length):
             return True
         shorter = point | {name: usual.round_up(MAX_SIZE // 4)}
         # Without a GPU, a large case takes longer than all the others together.
         room = MAX_GROWN if self.device.type == "cuda" else LARGE_ELEMENTS
-        tried = self._try_point(dtype, shorter, room * shorter[name] / point[name])
+        is_looped = name in self.limits
+        tried = not is_looped and self._try_point(dtype, shorter, room * shorter[name] / length)
         if not tried or tried[1].seen.total() > 2 * self.first_run.seen.total():
             return False
         half = point | {name: usual.round_up(MAX_SIZE // 8)}
+        earlier = self._try_point(dtype, half)
+        if earlier and tried[1].largest > 3 * earlier[1].largest:  # it grows with the square
+            return False
         before, after = (self.make_arguments(dtype, each) for each in (half, shorter))
         matrices = [key for key, x in self.tensors.items() if x.ndim > 1]
-        return all(before[key].shape[-1] == after[key].shape[-1] for key in matrices)
+        is_width = any(before[key].shape[-1] != after[key].shape[-1] for key in matrices)
+        return not (is_width and self.compiles_per_width)
 
     def keeps_indices_valid(self, arguments: Arguments) -> bool:
         return not (self.sizes and not self.factory and self.index_rules.find_broken(arguments))

@@ -20,9 +20,11 @@ from opcheck.api.progress import report_progress, show_progress
 from opcheck.api.reporting import reported
 from opcheck.api.running import get_source_name, run_checks
 from opcheck.api.schedule import Results, Schedule
+from opcheck.api.shortfalls import describe_declined
 from opcheck.api.torch.arguments import CallTemplate, read_parameters
+from opcheck.api.torch.changes import GivenCall
 from opcheck.api.torch.compared import ran_out_of_memory
-from opcheck.api.torch.constants import list_other_constants
+from opcheck.api.torch.constants import find_shared_defaults, list_other_constants
 from opcheck.api.torch.factories import FactoryInputs, InputFactory
 from opcheck.api.torch.gradients import choose_gradients
 from opcheck.api.torch.hard_inputs import HardInputs
@@ -47,7 +49,7 @@ from opcheck.cases.generate import forget_cases
 from opcheck.cases.given_space import GivenCaseGenerator
 from opcheck.core.arrays import LARGE_ELEMENTS
 from opcheck.core.case import Case
-from opcheck.core.contract import Contract
+from opcheck.core.contract import NO_CONTRACT, Contract
 from opcheck.core.dtypes import TESTABLE_FLOATS
 from opcheck.core.errors import CheckFailed, DoesNotFit, UsageError, require
 from opcheck.core.precision import Precision
@@ -181,6 +183,7 @@ def _run_comparison(
             for dtype in chosen:
                 compared.try_out(dtype, gradients)
         large = None
+        compared.compiles_per_width = kernel_probe.launches_triton
         if is_costly(compared.first_run):
             multiples = options.contract.multiple_of if options.contract else {}
             large = LargeCall(compared, run, template.non_tensors, gradients, multiples)
@@ -188,7 +191,13 @@ def _run_comparison(
             compared.limits = limit_looped_sizes(compared)
         lengths = {n for x in given.values() for n in x.shape}
         constants = list_other_constants(template, kernel, reference, lengths)
-        compared.hard_inputs = hard = HardInputs(compared, template.form, constants, gradients)
+        compared.hard_inputs = hard = HardInputs(
+            GivenCall(compared, template.form, gradients),
+            constants,
+            [name for name, x in find_shared_defaults(kernel, reference).items() if x is None],
+            options.contract or NO_CONTRACT,
+            named=list(sizes.values()),
+        )
         op = compared.make_op(name, chosen)
         space = replace(state.add_given_values(op.space), generator=GivenCaseGenerator)
         op = replace(op, space=large.adapt_space(space) if large else space)
@@ -206,7 +215,7 @@ def _run_comparison(
             hints = [*hard.explain(failed), *state.hints, *_describe_modes(kernel, reference)]
             failure.args = ("\n\n".join([str(failure), *hints]),)
             raise
-    results.not_run |= compared.left_out
+    results.not_run |= compared.left_out | describe_declined(results, op.space)
     return results
 
 

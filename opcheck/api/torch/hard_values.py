@@ -37,7 +37,7 @@ class Pattern:
     is_long: a fault may show only along a long axis.
     shifts: it moves the values far from zero. A sound kernel may round a mean or a logsumexp
         there, and then errs as if its inputs had been rounded.
-    dtypes: those of the tensors that it suits.
+    dtypes: those of the tensors that it suits. is_rare: it is tried from `standard` on.
     """
 
     change: Callable[[Tensor, str], Tensor]
@@ -46,6 +46,7 @@ class Pattern:
     is_long: bool = False
     shifts: bool = False
     dtypes: tuple[str, ...] = FLOAT_DTYPES
+    is_rare: bool = False
 
 
 def is_normalised(x: Tensor) -> bool:
@@ -106,14 +107,14 @@ def _sample(x: Tensor) -> Tensor:
     return x.flatten()[:: x.numel() // _SAMPLE | 1].float()
 
 
-def _find_spread(x: Tensor) -> float:
+def find_spread(x: Tensor) -> float:
     """Return the power of two nearest to the standard deviation."""
     spread = _sample(x).std(correction=0).nan_to_num(0, 0, 0)
     return float(spread.log2().round().exp2()) or 1.0
 
 
 def _offset(x: Tensor, dtype: str) -> Tensor:
-    return x + OFFSET[dtype] * _find_spread(x)
+    return x + OFFSET[dtype] * find_spread(x)
 
 
 def _plant_zeros(x: Tensor, dtype: str) -> Tensor:
@@ -133,14 +134,14 @@ def _zero_rows(x: Tensor, dtype: str) -> Tensor:
 
 def _tie(x: Tensor, dtype: str) -> Tensor:
     """Round away from zero to few levels, which keeps signs and order."""
-    step, top = _find_spread(x) / 2, float(_sample(x).abs().max())
+    step, top = find_spread(x) / 2, float(_sample(x).abs().max())
     levels = (x.abs() / step).ceil().clamp(max=max(0.75 * top // step, 1))
     return levels * step * x.sign()
 
 
 def _nearly_tie(x: Tensor, dtype: str) -> Tensor:
     """Part tied values by a unit or two in the last place, which a narrower compare misses."""
-    tied, step = _tie(x, dtype), _find_spread(x) / 2
+    tied, step = _tie(x, dtype), find_spread(x) / 2
     places = ((x.abs() - tied.abs()) * (4 / step)).floor().clamp(-4, 4)
     return tied * (1 + places * 2 * FORMATS[dtype].unit)
 
@@ -167,18 +168,35 @@ def _mask(x: Tensor, dtype: str) -> Tensor:
     return y
 
 
+def _mask_tail(x: Tensor, dtype: str) -> Tensor:
+    axes = list(range(x.ndim))
+    return _mask(x.flip(axes), dtype).flip(axes)
+
+
+def _raise_last(x: Tensor, dtype: str) -> Tensor:
+    """By chance, the tail of a long row holds no maximum."""
+    y, step = x.clone(), _LEAD * find_spread(x)
+    for axis in range(x.ndim):
+        y.movedim(axis, 0)[-1:] += step
+    return y
+
+
+def _level(x: Tensor, dtype: str) -> Tensor:
+    return torch.full_like(x, 0.7 * find_spread(x))
+
+
 def _centre(x: Tensor, dtype: str) -> Tensor:
-    return (x - _sample(x).mean()) / _find_spread(x)
+    return (x - _sample(x).mean()) / find_spread(x)
 
 
 def _make_subnormal(x: Tensor, dtype: str) -> Tensor:
     tiny = read_format(dtype).tiny
-    return (x * (tiny / 2 / _find_spread(x))).clamp(-0.75 * tiny, 0.75 * tiny)
+    return (x * (tiny / 2 / find_spread(x))).clamp(-0.75 * tiny, 0.75 * tiny)
 
 
 def _saturate(x: Tensor, dtype: str) -> Tensor:
     largest = read_format(dtype).largest
-    return (x * (largest / 2 / _find_spread(x))).clamp(-largest, largest)
+    return (x * (largest / 2 / find_spread(x))).clamp(-largest, largest)
 
 
 def oppose(x: Tensor, sign: int, dtype: str) -> Tensor:
@@ -188,15 +206,13 @@ def oppose(x: Tensor, sign: int, dtype: str) -> Tensor:
 
 
 _ALL = (*FLOAT_DTYPES, *FLOAT8)
-_RANKS = r"(?<!soft)max|min|sort|topk|kthvalue|median"
+RANKS = r"(?<!soft)max|min|sort|topk|kthvalue|median"
 _SUMS = r"sum|mean|var|std|norm|softmax|dist|pool|conv|mm\b|mv\b|dot"
 # A running maximum, or the exponentials that it is kept for. A clamp is neither.
 TAKES_MAXIMA = r"(?<!clamp_)(max|min)(?!imum)|exp|sort|topk"
 ADDS_UP = rf"{_SUMS}|_add|_bag|index_put"
 # Calls that whole numbers would saturate, tie or leave the domain of.
-NOT_LINEAR = (
-    rf"{_RANKS}|exp(?!and)|softmax|log|sigmoid|tanh|attention|linalg_(?!vector)|cholesky|::"
-)
+NOT_LINEAR = rf"{RANKS}|exp(?!and)|softmax|log|sigmoid|tanh|attention|linalg_(?!vector)|cholesky|::"
 PATTERNS = {
     "offset": Pattern(
         _offset, "{} has a mean far above its spread", _SUMS, is_long=True, shifts=True
@@ -204,11 +220,31 @@ PATTERNS = {
     "zeros": Pattern(_plant_zeros, "each row of {} has a zero", dtypes=_ALL),
     "zero_rows": Pattern(_zero_rows, "{} has rows of zeros", dtypes=_ALL),
     "ties": Pattern(_tie, "{} has few distinct values", dtypes=_ALL),
-    "near": Pattern(_nearly_tie, "values of {} differ only in their last bits", _RANKS),
+    "near": Pattern(_nearly_tie, "values of {} differ only in their last bits", RANKS),
     "sunken": Pattern(_sink, "all of {} lies far below zero", TAKES_MAXIMA, shifts=True),
     "masked": Pattern(
         _mask, "{} has a block of -inf that leads along every axis", TAKES_MAXIMA, is_long=True
     ),
+    "masked_tail": Pattern(
+        _mask_tail,
+        "{} has a block of -inf that ends every axis",
+        TAKES_MAXIMA,
+        is_long=True,
+        is_rare=True,
+    ),
+    "last_leads": Pattern(
+        _raise_last,
+        "{} is greatest at the end of every axis",
+        TAKES_MAXIMA,
+        is_long=True,
+        shifts=True,
+        is_rare=True,
+    ),
+    "all_zeros": Pattern(
+        lambda x, _: torch.zeros_like(x), "all of {} is zero", dtypes=_ALL, is_rare=True
+    ),
+    "constant": Pattern(_level, "all values of {} are equal", shifts=True, is_rare=True),
+    "negative": Pattern(lambda x, _: -x.abs(), "{} has no positive value", RANKS, is_rare=True),
     "signed": Pattern(_centre, "{} has values of both signs", dtypes=_ALL),
     "subnormal": Pattern(_make_subnormal, "{} has subnormal codes", dtypes=FLOAT8),
     "saturated": Pattern(_saturate, "{} has the largest codes of its type", dtypes=FLOAT8),

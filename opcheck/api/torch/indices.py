@@ -19,6 +19,12 @@ Rule = Callable[[Tensor, Mapping[str, Shape]], bool]
 
 # With a repeated index, the result of these depends on the order of the writes.
 _SCATTERS = ("scatter", "index_put", "index_copy", "put")
+CUSTOM = "::"
+# These read through an invalid index and do not raise, so they cannot be asked which are valid.
+TRUSTS_INDICES = (
+    rf"{CUSTOM}|ctc_loss|embedding_bag|unpool|margin_loss|(\b|_)lu_|ldl_|segment_reduce"
+    "|repeat_interleave"
+)
 _HOLDS_OFFSETS = "holds offsets that end at"
 
 
@@ -69,6 +75,11 @@ class IndexRules:
         values = read_values(self._tensors[name]).flatten()
         is_grouped = len(values) > 4 and _are_sorted(values) and not _are_distinct(values)
         return is_grouped or any(n == name and r is not _are_distinct for n, _, r in self._rules)
+
+    def may_repeat(self, name: str) -> bool:
+        """True for free indices that have repeats as they are given, and that nothing scatters."""
+        is_distinct = _are_distinct(read_values(self._tensors[name]).flatten())
+        return not (is_distinct or self._scatters or self.has_structure(name))
 
     def list_offsets(self) -> list[str]:
         """Name the offsets, unless there are other whole numbers, which may depend on them."""

@@ -35,7 +35,7 @@ from opcheck.reference.primitives.allowances import (
     add_error,
     or_nan,
     or_nan_gradient,
-    spread_error,
+    spread_product,
     store,
 )
 from opcheck.reference.rounding import Rounded
@@ -121,12 +121,12 @@ def _call_plain(spec: OpSpec, arguments: Arguments, /, **tensors: Tensor) -> lis
 
 
 def _convolve(compute: Compute, arguments: Arguments, is_transposed: bool) -> list[Var]:
-    """Errors may spread as Winograd's do, and the bias may be added to a rounded result.
+    """Errors may spread as Winograd's or an FFT's do, and the bias may join a rounded result.
 
     Where the taps overlap, in the input's gradient or in a transposed convolution's output, each
     tap's part may be rounded before they are added. Rounding the weight errs by as much.
     """
-    input, weight = (map_gradient(arguments[name], spread_error) for name in ("input", "weight"))
+    input, weight, spread = spread_product(arguments["input"], arguments["weight"])
 
     def run(input: Var, weight: Var) -> Var:
         return compute(arguments | {"input": input, "weight": weight, "bias": None})[0]
@@ -138,7 +138,7 @@ def _convolve(compute: Compute, arguments: Arguments, is_transposed: bool) -> li
     else:
         y, by_taps = run(detach(input), weight), run(input, store(detach(weight)))
         y = Var(y.samples, (y, lambda g: g), (by_taps, lambda g: g))
-    y, bias = spread_error(y), arguments.get("bias")
+    y, bias = spread(y), arguments.get("bias")
     return [y if bias is None else y + bias.reshape(bias.size, *[1] * (weight.ndim - 2))]
 
 

@@ -86,9 +86,9 @@ def model_reference(
 
 
 def limit_looped_sizes(compared: TorchReference) -> dict[str, int]:
-    """Return, for each size that the reference loops over, the most that cases can afford.
+    """Return, for each size that the reference loops over, where its ladder ends.
 
-    A recurrence of a few steps is cheap, but one case of 4,097 steps takes minutes.
+    A recurrence of a few steps is cheap, but a whole ladder up to 4,097 steps takes many minutes.
     """
     calls, limits = count_calls(compared.first_run), {}
     for name, n in compared.sizes.items():

@@ -1,10 +1,12 @@
 """Trial runs that show which tensors a function reads and writes."""
 
+import sys
 import warnings
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
+from unittest.mock import patch
 
 import torch
 from torch import Tensor, nn
@@ -40,6 +42,7 @@ class Probe:
     resized: the names of the persistent buffers that it gave a new shape, or a first one.
     hidden_leaves: tensors with requires_grad that its outputs depend on, and that were not found.
     unknown_modules: those that it called, and that were not found.
+    launches_triton: it ran a kernel of Triton's.
     """
 
     captures: Captures
@@ -47,6 +50,7 @@ class Probe:
     hidden_leaves: set[Tensor] = field(default_factory=set)
     unknown_modules: dict[int, nn.Module] = field(default_factory=dict)
     error: UsageError | None = None
+    launches_triton: bool = False
 
 
 def probe_kernel(kernel: Callable[..., Any], template: CallTemplate) -> Probe:
@@ -57,7 +61,7 @@ def probe_kernel(kernel: Callable[..., Any], template: CallTemplate) -> Probe:
         values = {captured: captured.tensor for captured in probe.captures.tensors}
         snapshots = {c: SavedTensor(x) for c, x in values.items() if is_plain(x)}
         try:
-            with suppress(Exception), torch.enable_grad():
+            with _watch_triton(probe), suppress(Exception), torch.enable_grad():
                 _observe(template.wrap(kernel), copies, values, snapshots, probe)
         finally:
             for snapshot in snapshots.values():
@@ -162,6 +166,23 @@ def _watch_modules(probe: Probe) -> Iterator[None]:
 
     with ExitStack() as stack, register_module_forward_pre_hook(note), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Using `torch.compile.*global hooks")
+        yield
+
+
+@contextmanager
+def _watch_triton(probe: Probe) -> Iterator[None]:
+    name = "triton.runtime.jit"
+    if (jit := sys.modules.get(name)) is None:
+        yield
+        probe.launches_triton = name in sys.modules  # the call has imported it
+        return
+    run = jit.JITFunction.run
+
+    def note(*args: Any, **kwargs: Any) -> Any:
+        probe.launches_triton = True
+        return run(*args, **kwargs)
+
+    with patch.object(jit.JITFunction, "run", note):
         yield
 
 

@@ -21,7 +21,6 @@ from opcheck.api.shortfalls import discount_hard_cases
 from opcheck.api.torch.arguments import FlatFunction, make_name
 from opcheck.api.torch.compared import (
     MAX_GROWN,
-    MAX_SIZE,
     NO_ROOM,
     TorchReference,
     ran_out_of_memory,
@@ -30,6 +29,7 @@ from opcheck.api.torch.smaller_versions import VersionSearch, count_calls
 from opcheck.backends.base import execute_call, is_out_of_memory
 from opcheck.backends.torch.dynamo import force_eager
 from opcheck.cases.given import Given
+from opcheck.cases.given_space import MAX_SIZE
 from opcheck.cases.large_calls import (
     SmallerCaseGenerator,
     list_climbing_points,
@@ -116,7 +116,7 @@ class LargeCall:
         return ", ".join(
             f"{name} is {list(x.shape)} in place of {list(given[name].shape)}"
             for name, x in operands.items()
-            if x.shape != given[name].shape
+            if name in given and x.shape != given[name].shape
         )
 
     def _make_generator(self, whole: Space, dtype: str) -> SmallerCaseGenerator:

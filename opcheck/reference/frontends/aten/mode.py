@@ -91,6 +91,8 @@ class RoundingMode(TorchDispatchMode):
                 return function.decompose(*args, **kwargs)
         if function.namespace != "aten":
             return self._run_custom(Operation(function, args, kwargs, self._context))
+        if torch.Tag.nondeterministic_seeded in function.tags and _is_meta(args):
+            return function(*args, **kwargs)  # as when a module with no storage is initialised
         _require_modelled(function, args, kwargs)
         if function in _WIDENING_PRODUCTS:  # the CPU has no kernel for these
             *operands, dtype = args
@@ -274,6 +276,10 @@ def _is_composite(function: Any) -> bool:
 def _is_view(function: Any) -> bool:
     is_declared = function.is_view or torch.Tag.inplace_view in function.tags
     return is_declared or function.overloadpacket.__name__ in _VIEWS
+
+
+def _is_meta(args: Sequence[Any]) -> bool:
+    return bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
 
 
 def _require_modelled(function: Any, args: Sequence[Any], kwargs: Any) -> None:

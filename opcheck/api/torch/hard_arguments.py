@@ -1,0 +1,300 @@
+"""Hard inputs that change which tensors a call has, or their ranks, index types or memory."""
+
+import math
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import combinations, islice, product
+from operator import itemgetter
+
+import torch
+from torch import Tensor
+
+from opcheck.api.torch.arguments import FORM, CallForm
+from opcheck.api.torch.changes import (
+    MAX_TARGETS,
+    Change,
+    GivenCall,
+    Technique,
+    Techniques,
+    attempt,
+    have_same_values,
+    set_values,
+)
+from opcheck.api.torch.compared import Tried
+from opcheck.api.torch.constants import is_axis
+from opcheck.api.torch.indices import CUSTOM, read_values
+from opcheck.cases.data import make_rng, scale_to
+from opcheck.cases.given_space import MANY_ROWS
+from opcheck.cases.views import lay_out, layout_applies
+from opcheck.core.arrays import LARGE_ELEMENTS, to_host
+from opcheck.core.case import Arguments
+from opcheck.core.contract import Contract
+from opcheck.core.dtypes import INDEX_DTYPES
+from opcheck.core.operand import Operand
+
+# Fused kernels take some 30 to 128 tensors of a list in one launch.
+_LONGEST_LIST, _MOST_TENSORS = 131, 200
+# Indexers are written for each rank up to 4, and then in general.
+_HIGH_RANK = 5
+_REPEATING_VIEWS = {
+    "expanded": "is expanded along its first axis",
+    "expanded_second": "is expanded along its second axis",
+    "expanded_last": "is expanded along its last axis",
+    "overlapping": "has rows that overlap in memory",
+}
+
+
+def list_aliases(call: GivenCall) -> Techniques:
+    tensors = call.tensors
+    written = [name for name in call.floats if tensors[name].updated]
+    read = [name for name in call.floats if name not in written]
+    free = combinations(filter(call.free.__contains__, read), 2)
+    # A kernel may read and write any other state in an order of its own.
+    shapes = call.reference.first_run.shapes
+    is_in_place = len(written) == 1 and shapes in ([], [tensors[written[0]].shape])
+    for pairs in (
+        product(written if is_in_place else call.outs, read),
+        ((b, a) for a, b in free),
+    ):
+        alike = ((a, b) for a, b in pairs if _are_alike(tensors[a], tensors[b]))
+        for a, b in islice(alike, MAX_TARGETS):
+            make, words = partial(_alias, call, a, b), f"{b} is passed as {a} too"
+            yield f"{a}.{b}", Technique(make, words, is_refusable=True)
+
+
+def _alias(
+    call: GivenCall, name: str, other: str, dtype: str, arguments: Arguments
+) -> Tried | None:
+    """Pass one tensor twice, if the reference then gives what it gives for a copy."""
+    own, source = arguments[name], arguments[other]
+    if not _are_alike(own, source):
+        return None
+    is_written = own.updated
+    needs_gradient = (own.requires_grad or source.requires_grad) and not is_written
+    aliased = {key: x for key, x in arguments.items() if key != name}
+    aliased[other] = replace(source, updated=is_written, requires_grad=needs_gradient)
+    aliased[FORM] = call.get_form(arguments).with_alias(name, other)
+    if not call.is_defined(run := call.reference.evaluate(aliased, dtype), aliased):
+        return None
+    if is_written:
+        apart = call.reference.evaluate(arguments | {name: source}, dtype).values
+        if not have_same_values(run.values, {other if k == name else k: apart[k] for k in apart}):
+            return None
+    return aliased, run
+
+
+def _are_alike(a: Operand, b: Operand) -> bool:
+    return (a.shape, a.dtype, a.on_host) == (b.shape, b.dtype, b.on_host)
+
+
+def list_repeating_views(call: GivenCall, contract: Contract) -> Techniques:
+    """List the views that change a tensor's values, and so are no mere layouts of a user's call."""
+    masks = [name for name, x in call.tensors.items() if x.dtype == "bool"]
+    for name in (*call.free[: MAX_TARGETS + 1], *masks[:1]):
+        is_kept = contract.needs_contiguous(name) or contract.may_overwrite(name)
+        for view, words in (
+            () if is_kept or call.tensors[name].updated else _REPEATING_VIEWS.items()
+        ):
+            # Rows of equal values are what the pattern `constant` tries, with its allowance.
+            if view != "expanded_last" or name not in call.free[:1]:
+                make = partial(_repeat_memory, call, name, view)
+                yield f"{view}.{name}", _make_rare(make, f"{name} {words}")
+
+
+def _repeat_memory(
+    call: GivenCall, name: str, view: str, dtype: str, arguments: Arguments
+) -> Tried | None:
+    x = arguments[name]
+    if x.size > LARGE_ELEMENTS or not layout_applies(view, x.shape):
+        return None
+    buffer = lay_out(to_host(x.prepare()), view)
+    values = buffer.view().copy()
+    repeating = replace(x, geometry=(buffer.strides, buffer.offset), prepare=lambda *_: values)
+    return call.try_call(dtype, arguments | {name: repeating})
+
+
+def list_other_arguments(
+    call: GivenCall, optional: Collection[str], named: Collection[int]
+) -> Techniques:
+    """optional: the parameters that both functions leave at None unless they are given.
+
+    named: the lengths that the user has said may vary. With none, all shapes stay.
+    """
+    for name in filter(call.tensors.__contains__, optional):
+        yield f"without.{name}", _make_rare(partial(_leave_out, call, name), f"{name} is None")
+    for name in [*filter(call.is_index, call.tensors)][:MAX_TARGETS]:
+        [other] = set(INDEX_DTYPES) - {call.tensors[name].dtype}
+        make = partial(_convert, call, name, other)
+        yield f"{other}.{name}", _make_rare(make, f"{name} is of the type {other}")
+    if call.form.list_tensor_lists():
+        yield "lone_items", _make_rare(partial(_shorten_lists, call), "lists hold one tensor")
+        many = _make_rare(partial(_lengthen_lists, call), "lists hold many tensors")
+        yield "many_items", many._replace(is_costly=True)
+        for place, word in enumerate(("last", "first"), -1):
+            make = partial(_empty_items, call, place)
+            yield (
+                f"empty_{word}_items",
+                _make_rare(make, f"the {word} tensor of each list is empty"),
+            )
+    lead = max(call.tensors, key=lambda name: call.tensors[name].ndim, default=None)
+    if named and lead and not call.runs(CUSTOM):
+        own = call.tensors[lead].ndim
+        for rank in sorted({own - 1, own + 1, max(own, _HIGH_RANK)} - {own, 0, -1}):
+            words = f"{lead} has {rank} axes, and the reference takes the leading ones as a batch"
+            yield f"rank_{rank}", _make_rare(partial(_change_rank, call, lead, rank - own), words)
+        if own > 1 and call.tensors[lead].shape[0] not in named:
+            words = f"the reference takes the first axis of {lead} as a batch, and it is long"
+            many = _make_rare(partial(_add_samples, call, lead), words)
+            yield "many_samples", many._replace(is_costly=True, is_due=True)
+
+
+def list_added_names(form: CallForm) -> list[str]:
+    """Name the tensors that longer lists may have."""
+    lists = form.list_tensor_lists()
+    return [name for names in lists for name in _name_added(names, len(lists))]
+
+
+def _name_added(names: Sequence[str], lists: int) -> list[str]:
+    length = min(_LONGEST_LIST, _MOST_TENSORS // lists)
+    return [f"{names[0]}_item{index}" for index in range(len(names), length)]
+
+
+def _make_rare(make: Callable[[str, Arguments], Tried | None], words: str) -> Technique:
+    return Technique(make, words, is_refusable=True, is_rare=True)
+
+
+def _use_form(call: GivenCall, form: CallForm, dtype: str, arguments: Arguments) -> Tried | None:
+    """Try a call with other tensors. Those that the form no longer passes are dropped."""
+    gone = call.tensors.keys() - form.slots.values()
+    kept = {name: x for name, x in arguments.items() if name not in gone}
+    return call.try_call(dtype, kept | {FORM: form})
+
+
+def _leave_out(call: GivenCall, name: str, dtype: str, arguments: Arguments) -> Tried | None:
+    """Pass None, unless the reference ignores the tensor, which the kernel may still need."""
+    tried = _use_form(call, call.get_form(arguments).without(name), dtype, arguments)
+    plain = call.reference.evaluate(arguments, dtype)
+    return None if not tried or have_same_values(tried[1].values, plain.values) else tried
+
+
+def _convert(
+    call: GivenCall, name: str, other: str, dtype: str, arguments: Arguments
+) -> Tried | None:
+    converted = replace(
+        arguments[name], dtype=other, prepare=lambda *_: scale_to(arguments[name].prepare(), other)
+    )
+    tried = call.try_call(dtype, arguments | {name: converted})
+    plain = call.reference.evaluate(arguments, dtype)
+    is_alike = tried and tried[1].dtypes == plain.dtypes
+    return tried if tried and is_alike and have_same_values(tried[1].values, plain.values) else None
+
+
+def _shorten_lists(call: GivenCall, dtype: str, arguments: Arguments) -> Tried | None:
+    return _use_form(call, call.get_form(arguments).with_lists(lambda x: x[:1]), dtype, arguments)
+
+
+def _lengthen_lists(call: GivenCall, dtype: str, arguments: Arguments) -> Tried | None:
+    form, added = call.get_form(arguments), dict[str, Operand]()
+    lists = form.list_tensor_lists()
+    for names in lists:
+        more = _name_added(names, len(lists))
+        if len(more) * max(arguments[name].size for name in names) > LARGE_ELEMENTS // 4:
+            return None
+        for index, name in enumerate(more):
+            source = arguments[names[index % len(names)]]
+            added[name] = set_values(source, read_values(source).roll(index + 1))
+    longer = form.with_lists(lambda names: [*names, *_name_added(names, len(lists))])
+    return _use_form(call, longer, dtype, arguments | added) if added else None
+
+
+def _empty_items(call: GivenCall, place: int, dtype: str, arguments: Arguments) -> Tried | None:
+    lists = call.get_form(arguments).list_tensor_lists()
+    # A longer list may hold several tensors for each of the shortest, as gradients of steps.
+    period = min(map(len, lists))
+    names = [name for own in lists for name in own[place % period :: period]]
+    items = {name: read_values(arguments[name]) for name in names if arguments[name].ndim}
+    for axis in range(min((x.ndim for x in items.values()), default=0)):
+        empty = {n: set_values(arguments[n], x.narrow(axis, 0, 0)) for n, x in items.items()}
+        if tried := attempt(call.try_call, dtype, arguments | empty):
+            return tried
+    return None
+
+
+def _change_rank(
+    call: GivenCall, lead: str, added: int, dtype: str, arguments: Arguments
+) -> Tried | None:
+    """Add leading axes or drop one. A `dim` moves with them."""
+    batch, form = (*[1] * (added - 2), *(3, 2)[-added:]), call.get_form(arguments)
+
+    def stack(x: Tensor) -> Tensor:
+        samples = [x.roll(turn, 0) for turn in range(math.prod(batch))]
+        return torch.stack(samples).view(*batch, *x.shape)
+
+    def pair_up(y: Tensor, plain: Tensor) -> tuple[Tensor, Tensor]:
+        return (y[(0,) * added], plain) if added > 0 else (y, plain[0])
+
+    axes = {n: x + added for n, x in form.get_constants().items() if is_axis(n, x) and x >= 0}
+    moved = replace(form, changed={**form.changed, **axes})
+    change, growth = (stack, math.prod(batch)) if added > 0 else (itemgetter(0), 1)
+    return _change_batch(call, lead, change, growth, pair_up, moved, dtype, arguments)
+
+
+def _add_samples(call: GivenCall, lead: str, dtype: str, arguments: Arguments) -> Tried | None:
+    """Lengthen a batch that the user has not named, and that the reference does not loop over."""
+    n, form = arguments[lead].shape[0], call.get_form(arguments)
+    if n != call.tensors[lead].shape[0] or n in form.get_constants().values():
+        return None
+
+    def lengthen(length: int) -> Tried | None:
+        def change(x: Tensor) -> Tensor:
+            picks = make_rng("samples").integers(n, size=length - n)
+            return torch.cat([x, x[torch.as_tensor(picks)]])
+
+        def pair_up(y: Tensor, plain: Tensor) -> tuple[Tensor, Tensor]:
+            return (y[:n] if len(y) == length else y[:0]), plain
+
+        return _change_batch(call, lead, change, length / n, pair_up, form, dtype, arguments)
+
+    plain, twice = call.reference.evaluate(arguments, dtype), lengthen(2 * n + 1)
+    is_cheap = twice and twice[1].seen == plain.seen and twice[1].largest <= 3 * plain.largest
+    return (
+        lengthen(MANY_ROWS)
+        if is_cheap and plain.largest * MANY_ROWS <= n * LARGE_ELEMENTS
+        else None
+    )
+
+
+def _change_batch(
+    call: GivenCall,
+    lead: str,
+    change: Change,
+    growth: float,
+    pair_up: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
+    form: CallForm,
+    dtype: str,
+    arguments: Arguments,
+) -> Tried | None:
+    """Change the tensors that share the first axis of `lead`, if each sample keeps its answer.
+
+    pair_up: takes a new result and the old one, and returns the parts that must be equal.
+    """
+
+    def is_alike(y: Tensor, plain: Tensor) -> bool:
+        a, b = pair_up(y.double(), plain.double())
+        return a.shape == b.shape and torch.allclose(a, b, 1e-9, 1e-9)
+
+    shape, plain = arguments[lead].shape, call.reference.evaluate(arguments, dtype).values
+    rows = [name for name in call.tensors if arguments[name].shape[:1] == shape[:1]]
+    equals = [name for name in rows if arguments[name].ndim == len(shape)]
+    if max(arguments[name].size for name in rows) * growth > LARGE_ELEMENTS:
+        return None
+    for names in dict.fromkeys(map(tuple, (rows, equals, [lead]))):
+        if any(call.is_index(n) and call.reference.index_rules.has_structure(n) for n in names):
+            continue
+        changed = {n: set_values(arguments[n], change(read_values(arguments[n]))) for n in names}
+        tried: Tried | None = attempt(call.try_call, dtype, arguments | changed | {FORM: form})
+        own = tried[1].values if tried else {}
+        if own.keys() == plain.keys() and all(attempt(is_alike, own[k], plain[k]) for k in own):
+            return tried
+    return None

@@ -1,0 +1,207 @@
+"""What `standard` adds to a call of `compare` finds its kind of fault, and passes a sound twin."""
+
+import re
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import opcheck
+from opcheck.cases.given_space import GivenCaseGenerator
+from tests.support.tensors import normal
+
+
+@pytest.fixture(autouse=True)
+def skip_the_ladders(monkeypatch):
+    """Listing their cases takes most of the time, and other tests are about them."""
+    monkeypatch.setattr(GivenCaseGenerator.__base__, "standard", lambda _: iter(()))
+    monkeypatch.setattr(GivenCaseGenerator, "_list_rungs", lambda *_: iter(()))
+
+
+def only(pattern, **options):
+    def where(case):
+        is_plain = not case.layouts and len(case.changed) == len(case.sizes)
+        return is_plain or re.search(pattern, case.id)
+
+    return {"checks": "parity", "where": where} | options
+
+
+def data(*shape, **options):
+    return normal(*shape, requires_grad=False, **options)
+
+
+def rms(x, dtype=torch.float32):
+    return x * (x.float().square().mean(-1, keepdim=True).to(dtype) + 1e-3).rsqrt().to(x.dtype)
+
+
+def shifted_logsumexp(x):
+    peak = x.amax(-1, keepdim=True)
+    return (x - peak).exp().sum(-1).log() + peak[..., 0]
+
+
+def add_product(x, a, b, beta=1.0):
+    return beta * x + a @ b
+
+
+def scale_rows(x, weight=None):
+    return x * 2 if weight is None else x * weight
+
+
+def add_all(xs):
+    return torch.cat(xs).cumsum(0)
+
+
+def pad(x, widths):
+    return F.pad(x, widths, value=1.0)
+
+
+def total(x, dim):
+    return x.sum(dim)
+
+
+def top(x, k):
+    return x.topk(k).values
+
+
+def lookup(table, ids):
+    return table[ids]
+
+
+def counted_in_bits(table, ids):
+    return table[ids] * (ids.bincount()[ids] < 8)[:, None]
+
+
+def flush_upstream(x):
+    y = x.exp()
+    if y.requires_grad:
+        y.register_hook(lambda g: g.half().float() if g.abs().max() < 1e-6 else g)
+    return y
+
+
+IDS = torch.tensor([3, 1, 3, 0, 2, 5, 4, 6, 0, 1, 2, 5])
+# By a pattern for the failing case's id: the reference, a faulty kernel, the inputs, their sizes.
+FAULTS = {
+    "inputs=nan.x": (lambda x: x.argmax(-1), lambda x: x.nan_to_num(-9).argmax(-1), [data(5, 9)]),
+    "inputs=nan_last.x": (lambda x: x.relu(), lambda x: x.where(x > 0, 0), [data(5, 9)]),
+    "inputs=inf.x": (lambda x: x.atan(), lambda x: x.atan() + (x - x), [data(5, 9)]),
+    "inputs=minus_inf_lines.x": (lambda x: x.logsumexp(-1), shifted_logsumexp, [data(5, 9)]),
+    "inputs=large.x": (lambda x: rms(x), lambda x: rms(x, x.dtype), [data(5, 9).half()]),
+    "inputs=huge.x": (lambda x: x.floor(), lambda x: x.floor().int().float(), [data(5, 9)]),
+    "inputs=tiny.x": (lambda x: x * 3, lambda x: x.where(x.abs() > 1e-6, 0) * 3, [data(5, 9)]),
+    "inputs=widest.x": (lambda x: x.abs(), lambda x: x.square().sqrt(), [data(5, 9)]),
+    "inputs=all_zeros.x": (lambda x: x * 2, lambda x: x * 2 / x.any(), [data(5, 9)]),
+    "inputs=expanded.x": (
+        lambda x: x.exp(),
+        lambda x: x.exp() * (0 not in x.stride()),
+        [data(5, 9)],
+    ),
+    "inputs=repeated.ids": (lookup, counted_in_bits, [data(7, 4), IDS]),
+    "values=tiny.upstream": (lambda x: x.exp(), flush_upstream, [normal(5, 9)]),
+    "arguments=int32.ids": (
+        lookup,
+        lambda table, ids: table[ids * (ids.itemsize == 8)],
+        [data(7, 4), IDS],
+    ),
+    "arguments=without.weight": (
+        scale_rows,
+        lambda x, weight=None: x.clone() if weight is None else x * weight,
+        [data(5, 9), data(9)],
+    ),
+    "arguments=lone_items": (
+        add_all,
+        lambda xs: add_all(xs) if xs[1:] else xs[0].clone(),
+        [[data(3, 4), data(2, 4)]],
+    ),
+    "arguments=many_items": (
+        add_all,
+        lambda xs: add_all([x * (i < 128) for i, x in enumerate(xs)]),
+        [[data(3, 4), data(2, 4)]],
+    ),
+    "arguments=empty_last_items": (
+        add_all,
+        lambda xs: add_all(xs) * bool(len(xs[-1])),
+        [[data(3, 4), data(2, 4)]],
+    ),
+    "arguments=rank_3": (
+        lambda x: x.cumsum(-1),
+        lambda x: x.cumsum(min(1, x.ndim - 1)),
+        [data(5, 9)],
+        {"rows": 5},
+    ),
+    "arguments=many_samples": (
+        lambda x: x.exp(),
+        lambda x: x.exp() * (len(x) < 2**16),
+        [data(5, 9)],
+        {"cols": 9},
+    ),
+    "k=0.*beta=": (
+        add_product,
+        lambda x, a, b, beta=1.0: add_product(x, a, b, beta if len(b) else 1),
+        [data(5, 7), data(5, 9), data(9, 7)],
+        {"k": 9},
+    ),
+    "beta=0.0": (
+        add_product,
+        lambda x, a, b, beta=1.0: add_product(x, a, b, beta or 1),
+        [data(5, 7), data(5, 9), data(9, 7)],
+    ),
+    "widths=0x0x1x3": (
+        pad,
+        lambda x, widths: pad(x, widths) * any(widths[:2]),
+        [data(5, 9), (2, 4, 1, 3)],
+    ),
+    "dim=2": (total, lambda x, dim: x.sum(dim) * (dim != 2), [data(3, 4, 5, 6), 0]),
+    "dim=0.*x@transposed": (
+        total,
+        lambda x, dim: x.sum(dim) * (dim != 0 or x.is_contiguous()),
+        [data(5, 9), -1],
+    ),
+    "k=32": (top, lambda x, k: top(x, k) * (k < 16), [data(5, 9), 4], {"cols": 9}),
+}
+
+
+@pytest.mark.parametrize("pattern", FAULTS)
+def test_a_fault_that_needs_such_a_case_is_found_and_its_twin_passes(pattern):
+    reference, faulty, inputs, *sizes = FAULTS[pattern]
+    options = only(pattern, sizes=sizes[0] if sizes else {}, gradients="upstream" in pattern)
+    results = opcheck.compare(reference, reference, *inputs, **options)
+    assert any(re.search(pattern, r.id) and r.status == "pass" for r in results)
+    with pytest.raises(opcheck.CheckFailed) as caught:
+        opcheck.compare(faulty, reference, *inputs, **options)
+    assert caught.value.results[0].status == "pass"
+    assert any(re.search(pattern, r.id) and r.fails() for r in caught.value.results)
+
+
+def list_ids(function, *inputs, **options):
+    results = opcheck.compare(function, function, *inputs, **only("", gradients=False, **options))
+    return " ".join(result.id for result in results)
+
+
+def test_a_kernel_may_decline_another_rank_and_the_result_says_so():
+    def kernel(x):
+        rows, cols = x.shape
+        return x.exp().view(rows, cols)
+
+    options = only("rank", sizes={"rows": 5}, gradients=False)
+    results = opcheck.compare(kernel, torch.exp, data(5, 9), **options)
+    assert "arguments=rank_3" in results.not_run["hard inputs that the kernel declines"]
+    assert results.not_run["longer sizes"].startswith("rows above ")
+
+
+def test_a_rank_stays_if_the_reference_would_mean_something_else_or_no_size_is_named():
+    assert "rank_3" not in list_ids(lambda x: x.softmax(1), data(5, 9), sizes={"rows": 5})
+    assert "rank" not in list_ids(torch.exp, data(5, 9))
+
+
+def test_a_nan_that_only_the_formula_makes_is_not_asked_for():
+    keep = torch.arange(9) < 2
+    assert "=nan." not in list_ids(lambda x: x * keep, data(5, 9))
+    assert "=inf." not in list_ids(lambda x: x.softmax(-1), data(5, 9))
+
+
+def test_values_on_which_the_reference_itself_overflows_are_not_tried():
+    assert "=large." not in list_ids(lambda x: x * x.square().sum().rsqrt(), data(5, 9).half())
+
+
+def test_a_zero_that_may_mean_off_is_not_tried():
+    assert "cap=0" not in list_ids(lambda x, cap: cap * (x / cap).tanh(), data(5, 9), 30.0)
