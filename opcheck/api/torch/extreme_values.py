@@ -47,6 +47,8 @@ _EXPONENTIATES = r"exp(?!and)|softmax|loss|entropy|attention"
 _SPREADS = (
     rf"{CUSTOM}|conv|attention|linalg_(?!vector)|cholesky|solve|fft|upsample|grid_sampler|ctc"
 )
+_SELECTS = r"relu|clamp|threshold|where|masked_fill|hard|shrink|(max|min)imum"
+_SKIPS_NAN = r"nan|fmax|fmin"
 # Squares pass float16's range, and exponentials that of float32.
 _LARGE = 2.0**9
 # Squares and cubes still fit float32.
@@ -93,7 +95,8 @@ def list_extreme_values(call: GivenCall) -> Techniques:
         return
     for name, (key, (where, value, words)) in product(free, _NONFINITE.items()):
         # Products that are split into several of a narrower type make NaN of an infinity.
-        if math.isnan(value) or not has_products:
+        # So does a product with a mask, which is a sound way to select.
+        if math.isnan(value) or not (has_products or call.runs(_SELECTS)):
             is_long = name == free[0] and key in ("nan", "nan_last")
             yield (
                 f"{key}.{name}",
@@ -190,6 +193,10 @@ def _plant(
     changed, run = evaluate(value)
     spoilt = {key: y.isnan() for key, y in run.values.items() if y.isnan().any()}
     if spoilt and not math.isnan(value):
+        return None
+    # What a comparison makes of NaN depends on which way round it is written.
+    is_ranked = any(dtype not in FORMATS for dtype in run.dtypes)
+    if math.isnan(value) and not (spoilt or is_ranked or call.runs(_SKIPS_NAN)):
         return None
     if spoilt:
         low, high = (evaluate(filler)[1].values for filler in (-_LARGE, _LARGE))
