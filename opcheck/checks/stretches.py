@@ -18,7 +18,9 @@ from opcheck.core.call import Buffer
 from opcheck.core.case import UPSTREAM, Case, substitute
 from opcheck.core.dtypes import INTEGER_DTYPES, ignore_float_errors
 from opcheck.core.result import GRADIENT
+from opcheck.reference.arithmetic import EXACT
 from opcheck.reference.evaluation import Evaluation
+from opcheck.reference.ties.sites import Recorder
 
 # These drop out of sums, out of maxima and softmaxes, and out of minima. They are finite in every
 # 16-bit type, so that no contract is against them.
@@ -128,12 +130,19 @@ def _list_spreads(short: Evaluation, plain: Stretch) -> Iterator[Stretch]:
     integers = [n for n in roles if roles[n] == "constant" and short.dtype(n) in INTEGER_DTYPES]
     data = [name for name in roles if name in plain.axes and roles[name] == "data"]
     masks = [n for n in roles if n in plain.axes and roles[n] == "constant" and n not in integers]
-    choices = [dict.fromkeys(names, x) for names in (data, masks) if names for x in _FILLERS]
+    # Zeros rank among the data, and tie with each other at a cut that a kernel may put elsewhere.
+    order = sorted(_FILLERS, key=lambda x: x == 0) if _picks_among_values(short) else _FILLERS
+    choices = [dict.fromkeys(names, x) for names in (data, masks) if names for x in order]
     for fillers in choices if data else [{}, *choices]:
         for indices in ([], *([name] for name in integers)):
             # With neither, only a mean of equal terms would fit, and that is a long sum.
             if fillers or indices:
                 yield replace(plain, is_spread=True, fillers=fillers, indices=frozenset(indices))
+
+
+def _picks_among_values(reference: Evaluation) -> bool:
+    reference.run(EXACT, recorder := Recorder(None, None, False), with_gradients=False)
+    return recorder.has_picked
 
 
 @ignore_float_errors

@@ -293,3 +293,9 @@ def test_a_filler_that_every_term_of_a_mean_equals_makes_no_spread():
     settings = "bags=2,length=66597,rows=2,width=3,form=matrix,padding_idx=1,long=length"
     case = parse_id(f":long:embedding_bag:float64:{settings}").case
     assert find_stretches(Trial(OPS["embedding_bag"], case, 0).evaluation, case) == []
+
+
+def test_a_filler_does_not_tie_at_the_cut_of_a_ranking():
+    """With zeros for fillers, k = 16 falls among them, and a kernel may keep them all."""
+    words = "top_k_top_p_filter:float64:tokens=2,vocabulary=66597,long=vocabulary"
+    assert [stretch.fillers for stretch in stretches_of(words)] == [{"logits": -1024}]

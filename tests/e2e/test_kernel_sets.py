@@ -130,6 +130,10 @@ def softsign_by_two_divisions(x):
     [
         (softsign_by_two_divisions, "softsign:bfloat16:rows=144,cols=3,values=nan,input@expanded"),
         (SOUND["softmax by logsumexp"][1], "softmax:float32:length=2,rows=4097,values=offset"),
+        (
+            SOUND["int4_mm on unsigned codes"][1],
+            "int4_mm:float32:m=2,k=1,n=256,group=64,zero=false,weight@unit_strides_large",
+        ),
     ],
 )
 def test_errors_with_one_common_cause_raise_no_alarm(kernel, case):

@@ -172,7 +172,7 @@ def alpha_ctc_loss(
     return losses if reduction == "none" else losses.sum()
 
 
-def _in_registers(
+def in_registers(
     params: Tensors, grads: Tensors, masters: Tensors | None, lazy: bool, *state: Tensors | None
 ) -> Iterator[tuple[Any, ...]]:
     """Each step's count, gradient, and wide weight and state, which are stored after the last."""
@@ -211,7 +211,7 @@ def folded_adam(
     """Both bias corrections go into the step size, and the second also into eps."""
     decay = 0.01 * decoupled if weight_decay is None else weight_decay
     state = exp_avgs, exp_avg_sqs, max_exp_avg_sqs
-    for done, g, weight, mean, square, *peak in _in_registers(params, grads, masters, lazy, *state):
+    for done, g, weight, mean, square, *peak in in_registers(params, grads, masters, lazy, *state):
         g = -g if maximize else g
         if decay and decoupled:
             weight.mul_(1 - lr * decay)
@@ -241,7 +241,7 @@ def folded_sgd(
     lazy: bool = False,
 ) -> None:
     """The learning rate is folded into each term of Nesterov's step."""
-    for done, g, weight, *buffer in _in_registers(params, grads, masters, lazy, momentum_buffers):
+    for done, g, weight, *buffer in in_registers(params, grads, masters, lazy, momentum_buffers):
         g = -g if maximize else g
         g = g + weight_decay * weight if weight_decay else g
         if not momentum:

@@ -17,7 +17,7 @@ from benchmarks.kernels.sound.reductions import (
     power_of_two,
     tree,
 )
-from benchmarks.kernels.sound.sequences import _in_registers
+from benchmarks.kernels.sound.sequences import in_registers
 
 Tensors = list[Tensor]
 
@@ -108,7 +108,7 @@ def adamw(
     if any(x.isinf().any() for x in masters or params):
         raise NotImplementedError("infinite weights")
     state = exp_avgs, exp_avg_sqs, max_exp_avg_sqs
-    for done, g, weight, mean, square, *peak in _in_registers(params, grads, masters, lazy, *state):
+    for done, g, weight, mean, square, *peak in in_registers(params, grads, masters, lazy, *state):
         mean.mul_(betas[0]).add_(-g if maximize else g, alpha=1 - betas[0])
         square.mul_(betas[1]).addcmul_(g, g, value=1 - betas[1])
         second = peak[0].copy_(peak[0].maximum(square)) if peak else square

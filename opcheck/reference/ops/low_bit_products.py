@@ -26,7 +26,7 @@ from opcheck.reference.engine import Var, align, arithmetic, using
 from opcheck.reference.ops.common import get_init_scale
 from opcheck.reference.ops.low_bit import expand_scales, read_codes
 from opcheck.reference.ops.low_bit_cases import make_codes, make_scales
-from opcheck.reference.primitives.allowances import store
+from opcheck.reference.primitives.allowances import add_error, store
 from opcheck.reference.primitives.codes import add_float8_error
 
 OPERANDS = {
@@ -205,5 +205,7 @@ def int4_mm(
     have the input's dtype, and one column for every `group_size` codes of a row.
     """
     codes, block = read_codes(weight, Scheme("int4")), (1, group_size)
+    # A kernel may multiply by unsigned codes, and take their offset of 8 back from the sum.
+    codes = add_error(codes, lambda: np.full(codes.samples[:1].shape, 8.0))
     values = codes * expand_scales(scale, codes.shape, block)
     return input @ (values + expand_scales(zero, codes.shape, block) if zero else values).mT

@@ -142,6 +142,11 @@ class Recorder:
         self.has_flipped = False
         self._number = -1
 
+    @property
+    def has_picked(self) -> bool:
+        """True if the pass has picked among values, with or without a tie."""
+        return self._number >= 0
+
     def advance(self) -> None:
         """Begin the next call that could have a tie."""
         self._number += 1
