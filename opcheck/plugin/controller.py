@@ -64,8 +64,8 @@ class Controller:
 
     @pytest.hookimpl(optionalhook=True)
     def pytest_configure_node(self, node: Any) -> None:
-        """Let the command's workers count. They keep those cases, so only `quick` has room."""
-        if self._is_command and self._session and self._session.plan.options.level == "quick":
+        """Let the workers count the cases. Only the command knows how xdist deals out its tests."""
+        if self._is_command:
             self._awaits_counts = node.workerinput[COUNTS] = True
 
     def pytest_collectreport(self, report: pytest.CollectReport) -> None:

@@ -80,8 +80,10 @@ class Session:
         Return their counts as JSON for the controller, which would else list every case once more.
         """
         stretch = units[units.index(first) :][: math.ceil(len(units) / workers)]
-        items, processes = [unit.item for unit in stretch], {unit.process for unit in units}
-        return json.dumps([[x, self.count_cases(x, processes, keep=True)] for x in items if x])
+        items = [unit.item for unit in stretch if unit.item and not unit.part]
+        processes = {unit.process for unit in units}
+        keep = self.plan.options.level == "quick"  # the others' cases would take gigabytes
+        return json.dumps([[item, self.count_cases(item, processes, keep)] for item in items])
 
     def run_unit(self, unit: WorkUnit) -> Iterator[Result]:
         try:

@@ -256,10 +256,12 @@ def test_remote_workers_give_the_results_of_local_ones(command, signs_backend, t
     assert [path for name in ("one", "two") for path in (tmp_path / name).glob("*pytest")] == []
 
 
-def test_workers_count_the_plan_as_one_process_does(command, signs_backend):
+@pytest.mark.parametrize("level", ["quick", "standard"])
+def test_workers_count_the_plan_as_one_process_does(command, signs_backend, level):
     def run(workers):
-        ops = [f"--op={op}" for op in OPS]
-        done = command("opcheck", "run", "-b", backend, *ops, "--dtype=float32", "-n", workers)
+        options = [f"--level={level}", "--sample=20", *(f"--op={op}" for op in OPS)]
+        options += [f"--check={check}" for check in ("parity", "determinism", "toggles")]
+        done = command("opcheck", "run", "-b", backend, *options, "--dtype=float32", "-n", workers)
         ids = sorted(result["id"] for result in done.results)
         return done.lines[0]["plan"], ids, done.status
 
