@@ -95,6 +95,11 @@ FAULTS = {
         lambda x: x.exp() * (0 not in x.stride()),
         [data(5, 9)],
     ),
+    "inputs=least.scale": (
+        lambda x, scale: x * scale.float(),
+        lambda x, scale: x * (scale.view(torch.uint8).int() << 23).view(torch.float32),
+        [data(5, 9) * 100, torch.ones(5, 1).to(torch.float8_e8m0fnu)],
+    ),
     "inputs=repeated.ids": (lookup, counted_in_bits, [data(7, 4), IDS]),
     "values=tiny.upstream": (lambda x: x.exp(), flush_upstream, [normal(5, 9)]),
     "arguments=int32.ids": (
@@ -205,3 +210,29 @@ def test_values_on_which_the_reference_itself_overflows_are_not_tried():
 
 def test_a_zero_that_may_mean_off_is_not_tried():
     assert "cap=0" not in list_ids(lambda x, cap: cap * (x / cap).tanh(), data(5, 9), 30.0)
+
+
+def test_a_convolution_by_fft_may_blur_exact_zeros():
+    def by_fft(x, weight):
+        spectra = (torch.fft.rfft(each, 16) for each in (x[:, None], weight.flip(-1)))
+        return torch.fft.irfft(torch.mul(*spectra).sum(2), 16)[..., 2:7]
+
+    inputs = normal(3, 2, 7), normal(4, 2, 3, seed=1)
+    results = opcheck.compare(by_fft, lambda x, w: F.conv1d(x, w), *inputs, **only("zero"))
+    assert any("zero_rows" in result.id for result in results)
+
+
+def test_a_call_that_the_references_backward_pass_refuses_is_left_out():
+    class Double(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, factor):
+            ctx.factor = factor
+            return x * factor
+
+        @staticmethod
+        def backward(ctx, g):
+            assert ctx.factor == 2
+            return g * 2, None
+
+    results = opcheck.compare(torch.mul, Double.apply, normal(5, 3), 2, **only("input1"))
+    assert not any("input1" in result.id for result in results)

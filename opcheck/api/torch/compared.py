@@ -19,7 +19,7 @@ from opcheck.api.torch.factories import FactoryInputs
 from opcheck.api.torch.indices import TRUSTS_INDICES, IndexRules
 from opcheck.backends.base import classify_exception, is_out_of_memory
 from opcheck.cases.given import SCALES, Given, choose_main_dtype, find_activations
-from opcheck.cases.given_space import MAX_SIZE, GivenSpace, HardOption, LowBitSpace, is_far
+from opcheck.cases.given_space import MAX_SIZE, Aspect, GivenSpace, HardOption, LowBitSpace, is_far
 from opcheck.cases.space import Option, Params, Point, Size
 from opcheck.core.arrays import LARGE_ELEMENTS, Shape
 from opcheck.core.case import Arguments, Case, format_value, name_outputs
@@ -83,7 +83,7 @@ class TorchReference:
         self.factory, self.hard_inputs = factory, cast(Variations | None, None)
         self.function, self.tensors, self.sizes = function, dict(tensors), dict(sizes)
         self.multiples, self.limits = dict[str, int](), dict[str, int]()
-        self.compiles_per_width = False
+        self.compiles_per_width = self._has_gradients = False
         self.dtype = choose_main_dtype(tensors)
         self.device, self.left_out, self.last_refusal = device, dict[str, str](), ""
         # By dtype and unusual values: each run, and each limit that one is known to pass.
@@ -114,6 +114,7 @@ class TorchReference:
 
     def try_out(self, dtype: str, with_gradients: bool) -> DryRun:
         """Run the reference once, so that its errors show before any case runs."""
+        self._has_gradients = with_gradients
         # A long loop's forward pass has had noise already, and would take three times as long.
         is_noisy = dtype != self.dtype or self.first_run.seen.total() <= MANY_CALLS
         return self._run_given(dtype, is_noisy, with_gradients)
@@ -232,6 +233,8 @@ class TorchReference:
         tried = self.hard_inputs.apply(last, changes[last], dtype, arguments)
         if tried and hard[1:] and tried[1].device and not before[1].device:
             return None
+        if tried and self._has_gradients and options[last].aspect is not Aspect.VALUES:
+            self._runner.run(tried[0], dtype, with_gradients=True)  # its backward pass may refuse
         return tried and (tried[0], tried[1]._replace(values={}))
 
     def _run_plain(self, dtype: str, point: Point, most: float) -> Tried | None:
@@ -243,7 +246,7 @@ class TorchReference:
         arguments = self.make_arguments(dtype, point)
         if not self.keeps_indices_valid(arguments):
             return None
-        run = self._runner.run(arguments, dtype, most=most)
+        run = self._runner.run(arguments, dtype, False, is_empty and self._has_gradients, most)
         return ({}, run) if run.fits or not (is_empty or "scale" in point) else None
 
     def _can_stretch(self, dtype: str, point: Point, name: str) -> bool:

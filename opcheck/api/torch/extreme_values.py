@@ -24,6 +24,7 @@ from opcheck.api.torch.changes import (
     apply_changes,
     attempt,
     is_same,
+    set_values,
 )
 from opcheck.api.torch.compared import Tried
 from opcheck.api.torch.dry_runs import DryRun
@@ -50,7 +51,7 @@ _SPREADS = (
 _SELECTS = r"relu|clamp|threshold|where|masked_fill|hard|shrink|(max|min)imum"
 _SKIPS_NAN = r"nan|fmax|fmin"
 # Squares pass float16's range, and exponentials that of float32.
-_LARGE = 2.0**9
+_LARGE, _STEPS = 2.0**9, 4
 # Squares and cubes still fit float32.
 _HUGE = 2.0**36
 # Below a usual epsilon, and above the floors that quantisers put under their scales.
@@ -74,6 +75,10 @@ def list_extreme_values(call: GivenCall) -> Techniques:
     for name in [name for name in floats if name not in call.scales][: MAX_TARGETS + 1]:
         if not is_normalised(read_values(call.tensors[name])):
             yield f"tiny.{name}", make_rare(_shrink, name, words=f"{name} is tiny")
+    exponents = [name for name, x in call.tensors.items() if x.dtype == "float8_e8m0fnu"]
+    for name in exponents[: MAX_TARGETS * (not has_products)]:
+        words = f"{name} holds the least scale of its type"
+        yield f"least.{name}", make_rare(_lower_scales, name, words=words)
     for name in free:
         yield f"large.{name}", make_rare(_enlarge, name, _LARGE, words=f"{name} is large")
         if not (has_products or call.runs(_EXPONENTIATES)):
@@ -138,6 +143,15 @@ def _shrink(call: GivenCall, name: str, dtype: str, arguments: Arguments) -> Tri
     return _try_finite(call, name, lambda x: x * factor, dtype, arguments)
 
 
+def _lower_scales(call: GivenCall, name: str, dtype: str, arguments: Arguments) -> Tried | None:
+    x = read_values(arguments[name])
+    codes = x.view(torch.uint8).masked_fill(_pick_few(x).to(x.device), 0)
+    lowered = replace(
+        set_values(arguments[name], codes.view(x.dtype)), geometry=arguments[name].geometry
+    )
+    return call.try_call(dtype, arguments | {name: lowered})
+
+
 def _enlarge(
     call: GivenCall, name: str, spread: float, dtype: str, arguments: Arguments
 ) -> Tried | None:
@@ -145,7 +159,19 @@ def _enlarge(
     if _has_float16(arguments) and (spread > _LARGE or call.reference.has_products):
         return None
     rounded = arguments | {FORM: replace(call.get_form(arguments), rounded=(name,))}
-    return _try_finite(call, name, lambda x: x * (spread / find_spread(x)), dtype, rounded)
+
+    def enlarge(x: Tensor) -> Tensor:
+        """Values lie close or far apart, so that no exponential of a difference is subnormal."""
+        unit = x / find_spread(x)
+        return (unit * _STEPS).round() * (spread / _STEPS) + unit.clamp(-4, 4)
+
+    return _try_finite(
+        call,
+        name,
+        enlarge if spread == _LARGE else lambda x: x * (spread / find_spread(x)),
+        dtype,
+        rounded,
+    )
 
 
 def _widen(

@@ -59,6 +59,8 @@ class RoundingMode(TorchDispatchMode):
     ) -> Any:
         if any(kind.__torch_dispatch__ is not Tensor.__torch_dispatch__ for kind in types):
             return NotImplemented  # the subclass turns the call into calls on plain tensors
+        if _is_meta(args, kwargs or {}):  # as when a module with no storage is initialised
+            return func(*args, **kwargs or {})
         if self._latest_empty is not None:
             self._context.shadows.reread(self._latest_empty)
             self._latest_empty = None
@@ -91,8 +93,6 @@ class RoundingMode(TorchDispatchMode):
                 return function.decompose(*args, **kwargs)
         if function.namespace != "aten":
             return self._run_custom(Operation(function, args, kwargs, self._context))
-        if torch.Tag.nondeterministic_seeded in function.tags and _is_meta(args):
-            return function(*args, **kwargs)  # as when a module with no storage is initialised
         _require_modelled(function, args, kwargs)
         if function in _WIDENING_PRODUCTS:  # the CPU has no kernel for these
             *operands, dtype = args
@@ -278,7 +278,9 @@ def _is_view(function: Any) -> bool:
     return is_declared or function.overloadpacket.__name__ in _VIEWS
 
 
-def _is_meta(args: Sequence[Any]) -> bool:
+def _is_meta(args: Sequence[Any], kwargs: Any) -> bool:
+    if device := kwargs.get("device"):
+        return bool(device.type == "meta")
     return bool(args) and isinstance(args[0], Tensor) and args[0].is_meta
 
 
