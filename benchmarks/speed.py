@@ -70,7 +70,8 @@ def time_peer(cases: Iterable[Case]) -> float:
 
 def time_ordinary_peer(ops: Iterable[str], device: str = "cpu") -> str:
     """Time the test that people write by hand, which tries far less."""
-    times = [seconds(by_hand(call, device)) for op in ops for call in list_ordinary_calls(op)]
+    tests = (by_hand(call, device) for op in ops for call in list_ordinary_calls(op))
+    times = [seconds(test, repeats=2) for test in tests]  # a first call may import or compile
     return f"{sum(times):.2f} s for {len(times):,} cases"
 
 
