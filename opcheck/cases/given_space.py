@@ -115,9 +115,10 @@ def list_hard_options(space: Space) -> dict[str, HardOption]:
     return {name: o for name, o in space.options.items() if isinstance(o, HardOption)}
 
 
-def list_long_hard_points(space: Space) -> list[Point]:
+def list_long_hard_points(space: Space, with_rare: bool = False) -> list[Point]:
     """List the hard inputs that may need a long axis to show a fault."""
-    return [{name: value} for name, o in list_hard_options(space).items() for value in o.long]
+    options = list_hard_options(space).items()
+    return [{name: x} for name, o in options for x in o.long if with_rare or x in o.apart]
 
 
 class GivenCaseGenerator(CaseGenerator):
@@ -142,7 +143,7 @@ class GivenCaseGenerator(CaseGenerator):
         for name, size in self.space.sizes.items():
             yield from (self.resize(name, n) for n in _EVEN_SIZES if size.allows(n))
             longest = self._find_longest(name)
-            yield from (longest | point for point in list_long_hard_points(self.space))
+            yield from (longest | point for point in list_long_hard_points(self.space, True))
             yield from (longest | dict.fromkeys(self.layouts, view) for view in _LONG_VIEWS)
         for name, option in list_hard_options(self.space).items():
             for value in option.costly:

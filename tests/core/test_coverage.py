@@ -136,7 +136,9 @@ def test_zeros_do_not_pass_in_a_dtype_whose_cases_are_all_inconclusive():
     def zeros_in_bfloat16(x):
         return x * (x.dtype != torch.bfloat16)
 
-    x, options = torch.linspace(0.1, 0.9, 12), {"gradients": False, "checks": "parity"}
+    # At `standard`, large values show the zeros to be wrong.
+    x = torch.linspace(0.1, 0.9, 12)
+    options = {"gradients": False, "checks": "parity", "level": "quick"}
     text = refusal_of(zeros_in_bfloat16, cancelling, x, dtypes=["float32", "bfloat16"], **options)
     assert "output of compare_zeros_in_bfloat16 in bfloat16: the error budget is so wide" in text
     assert opcheck.compare(zeros_in_bfloat16, cancelling, x, dtypes="float32", **options)

@@ -49,7 +49,7 @@ _SPREADS = (
     rf"{CUSTOM}|conv|attention|linalg_(?!vector)|cholesky|solve|fft|upsample|grid_sampler|ctc"
 )
 _SELECTS = r"relu|clamp|threshold|where|masked_fill|hard|shrink|(max|min)imum"
-_SKIPS_NAN = r"nan|fmax|fmin"
+_SKIPS_NAN = r"nansum|nanmedian|fmax|fmin"
 # Squares pass float16's range, and exponentials that of float32.
 _LARGE, _STEPS = 2.0**9, 4
 # Squares and cubes still fit float32.
@@ -89,7 +89,8 @@ def list_extreme_values(call: GivenCall) -> Techniques:
         if call.calls <= _SINGLE:
             words = f"{name} has magnitudes from all over its type's range"
             yield f"widest.{name}", make_rare(_widen, name, True, words=words, is_long=True)
-    if call.runs(_SPREADS) or (has_products and call.calls > _PLAIN):
+    is_fused_product = has_products and (call.calls > _PLAIN or call.runs(_EXPONENTIATES))
+    if is_fused_product or call.runs(_SPREADS) or call.runs("nan_to_num"):
         return
     # What NaN becomes in a cast to codes, or among the ranks of computed values, is left open.
     run = call.reference.first_run
