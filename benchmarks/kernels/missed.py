@@ -25,4 +25,8 @@ MISSED = {
     "var_overflows_in_its_sum_of_squares": "it needs inputs near 2**60, and PyTorch does the same",
     "ctc_loss_gradient_collects_one_block_of_labels": "it needs over 896 labels",
     "sort_down_columns_stops_after_four_million": "it needs over 2**22 columns",
+    "kv_cache_write_page_offset_wraps_at_32_bits": "it needs a cache of over 2**32 elements",
+    "interpolate_to_the_same_size_copies_only_in_the_forward_pass": (
+        "copying and sampling both pass, and each pass is judged by itself"
+    ),
 }

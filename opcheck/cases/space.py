@@ -79,7 +79,8 @@ class Option:
     rare: edge values, which get a few cases of their own from `standard` on. Adding one changes
         no other case.
     sweep: further values that real calls use. They may be many, so each gets only a case or two
-        from `standard` on. An option that has no other unusual value stays out of all covers.
+        from `standard` on. The last is the most extreme, and meets each crossed value.
+        An option that has no other unusual value stays out of all covers.
     refusable: the library that the op follows refuses the swept values, and so a kernel may.
         One that takes them must be right.
     """

@@ -28,21 +28,35 @@ _WIDTHS = (
 _SHORTER = (8, 16, 17, 32, 48, 64, 65, 128, 130)
 _TILE = 64
 _MODEL_VIEWS = ("channels_last", "transposed", "swapped_inner", "padded_rows")
+# Each with the declared pattern that makes it valid.
+_PLACED = {"masked": "masked", "masked_tail": "masked", "broad_last": "sunken"}
+# A typical call whose two longest sizes have a greater product gets few changes.
+_COSTLY_AREA = 10**5
 _TRIES = 4
 
 
 def list_swept_options(generator: PointBuilder, most: int) -> list[Point]:
-    """Try each swept value in the plainest call that takes it, and some under other options."""
+    """Try each swept value in the plainest call that takes it, and some under other options.
+
+    Most special paths begin at some threshold, so the last value stands for the others in a cover.
+    """
     plain: list[Point] = []
+    extreme: list[Point] = []
     further: list[Point] = []
     for name, option in generator.space.options.items():
+        for held in ({name: value} for value in option.sweep[-1:]):
+            extreme += generator.cover(generator.options, "extreme", held)
         for held in ({name: value} for value in option.sweep):
             rng = Random(f"{held} {generator.dtype}")
             calls = [held, *(change | held for change in _list_changes(generator, name))]
             plain += islice(filter(generator.make_case, calls), 1)
             further += *rng.sample(calls[1:], min(len(calls) - 1, _TRIES)), held
-    chosen = take_share(list(filter(generator.make_case, further)), generator.dtype, most // 2)
-    return take_share(plain, generator.dtype, most) + [_vary(generator, p) for p in chosen]
+    chosen = take_share(list(filter(generator.make_case, further)), generator.dtype, most // 4)
+    return [
+        *take_share(plain, generator.dtype, most),
+        *take_share(extreme, generator.dtype, most // 2),
+        *(_vary(generator, point) for point in chosen),
+    ]
 
 
 def list_mixed_options(generator: PointBuilder, most: int) -> list[Point]:
@@ -130,7 +144,19 @@ def list_typical_calls(generator: PointBuilder, most: int) -> Iterator[Point]:
         free = [change for change in changes if calls.keys().isdisjoint(change)]
         rows = zip(free, _deal_values(calls, rng, len(free)), strict=True)
         changed = [row | change for change, row in rows if generator.make_case(row | change)]
-        yield from take_share(changed, generator.dtype, most)
+        longest = sorted(max(calls[name]) for name in generator.space.sizes if name in calls)
+        is_costly = math.prod(longest[-2:]) > _COSTLY_AREA
+        yield from take_share(changed, generator.dtype, most // 4 if is_costly else most)
+
+
+def list_longest_rows(generator: PointBuilder) -> Iterator[Point]:
+    """Try the patterns that fill part of a row, on rows that are as long as a vocabulary."""
+    declared = {*generator.patterns}
+    patterns = [name for name, base in _PLACED.items() if base in declared]
+    for name, size in generator.space.sizes.items():
+        point = dict.fromkeys(generator.space.sizes, 2) | {name: _WIDTHS[-1]}
+        if size.most >= _WIDTHS[-1] and 0 < generator.count_largest(point) <= 2 * _WIDTHS[-1]:
+            yield from (point | {"values": values} for values in patterns)
 
 
 def _deal_values(calls: Mapping[str, Sequence[Any]], rng: Random, count: int) -> list[Point]:

@@ -87,8 +87,10 @@ def _list_unnamed(space: Space, dtype: str, most: int, is_shipped: bool) -> list
     # Some option values bring large tensors of their own, and the covers have those cases.
     cases = filter(None, map(generator.make_case, points))
     small = [c for c in cases if sum(x.size for x in c.operands.values()) <= 4 * space.bulk]
-    typical = map(generator.make_case, sweeps.list_typical_calls(generator, most // _PER_VALUE))
-    return list({case.id: case for case in (*small, *typical) if case}.values())
+    typical = sweeps.list_typical_calls(generator, most // _PER_VALUE)
+    longest = sweeps.list_longest_rows(generator) if is_shipped else ()
+    large = map(generator.make_case, (*typical, *longest))
+    return list({case.id: case for case in (*small, *large) if case}.values())
 
 
 def _list_rare_options(generator: PointBuilder, most: int) -> Iterator[Point]:

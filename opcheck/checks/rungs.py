@@ -18,8 +18,8 @@ from opcheck.reference.evaluation import Evaluation
 
 # Far enough past a limit that whole blocks lie beyond it, and odd.
 _PAST = 1061
-_PAST_12_BITS, _PAST_15_BITS, _PAST_16_BITS, _PAST_24_BITS = (
-    2**k + _PAST for k in (12, 15, 16, 24)
+_PAST_12_BITS, _PAST_15_BITS, _PAST_16_BITS, _PAST_22_BITS, _PAST_24_BITS = (
+    2**k + _PAST for k in (12, 15, 16, 22, 24)
 )
 # This one is a multiple of 64.
 _PAST_17_BITS = 2**17 + 1088
@@ -131,6 +131,8 @@ class _Chooser(PointBuilder):
                 key = f"{kind} {name} {min(index, _TOP_OPTIONS)}" if self.is_full else kind
                 if key not in tops and self._wants_top(kind, name):
                     tops[key] = self._make_top(case, kind, is_narrow=self.is_full and index > 0)
+            if found and found[0][1].is_spread:
+                yield from self._list_three_levels(name)
             others = [] if found else self.option_cover
             direct.append([*islice(self._list_direct(name, unfit + others), _DIRECT_PER_SIZE)])
             if self.is_primary_dtype and {} in unfit:
@@ -138,6 +140,13 @@ class _Chooser(PointBuilder):
         yield from chain(*direct) if self.is_full else self._take_turns(direct)
         chosen = [top for _, top in sorted(tops.items(), reverse=True) if top]
         yield from chosen if self.is_full or self.is_primary_dtype else chosen[:1]
+
+    def _list_three_levels(self, name: str) -> Iterator[Case]:
+        """Yield two rows of over 2,048 blocks of 2,048, whose partial sums need a third pass."""
+        is_due = self.is_primary_dtype and self.space.sizes[name].most > LIMITS[1]
+        point = dict.fromkeys(self.space.sizes, 2)
+        if is_due and (found := self._make_stretched(point, name, _PAST_22_BITS, _MAX_TOP / 4)):
+            yield found[0]
 
     def list_block_cases(self) -> Iterator[Case]:
         """Lengthen a block's first size, for what fusion adds to the faults of its ops.

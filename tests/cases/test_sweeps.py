@@ -21,6 +21,10 @@ from opcheck.runner.ids import parse_id
 
 # By the start of a planted fault's name: its batch, and the cases that catch it.
 CAUGHT = {
+    "sqrt_of_infinity": ("batch6", "float32", "*values=edges"),
+    "matmul_swizzles": ("batch6", "bfloat16", "*m=1168,k=8,n=136"),
+    "cross_entropy_is_nan_after": ("batch6", "float32", "*classes=50257,target=masked"),
+    "conv2d_groups_of_128": ("batch6", "float32", "*kernel=12,*groups=*"),
     "causal_conv1d_loads": ("batch5", "float32", "*width=5"),
     "fused_moe_counts": ("batch5", "float32", "*load=repeated"),
     "matmul_computes_only": ("batch5", "float32", "*form=bmm,batch=65597"),
@@ -87,6 +91,21 @@ def test_a_row_that_is_masked_whole_is_tried():
 
     options = {"dtypes": "float32", "where": "*rows=5,values=few_unmasked"}
     require_told_apart("logsumexp", kernel, torch.logsumexp, **options)
+
+
+def test_a_long_masked_start_is_tried():
+    def kernel(x, dim):
+        return x.softmax(dim) + x[..., : 2**15].amax(-1, True) * 0
+
+    options = {"dtypes": "float32", "where": "*length=50257,rows=2,values=masked"}
+    require_told_apart("softmax", kernel, torch.softmax, **options)
+
+
+def test_rows_of_millions_are_tried_side_by_side():
+    fault = faults_in("batch6")["cumsum_gives_the_third_level_of_carries_to_the_first_row"]
+    harness = Harness("cumsum", ["float32"], level="standard", where="*length=4195365,*")
+    for is_faulty in (True, False):
+        assert [r.fails() for _, r in harness.results(fault.backend(is_faulty))] == [is_faulty]
 
 
 def test_a_kernel_may_refuse_only_what_its_library_refuses():

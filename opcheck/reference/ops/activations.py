@@ -29,9 +29,12 @@ SELU_ALPHA = 1.6732632423543772848170429916717
 SELU_SCALE = 1.0507009873554804934193349852946
 
 
-def activation(dtypes: tuple[str, ...] = DEFAULT_FLOATS, **options: Option) -> Callable[..., Any]:
+def activation(
+    dtypes: tuple[str, ...] = DEFAULT_FLOATS, is_exact: bool = False, **options: Option
+) -> Callable[..., Any]:
+    """is_exact: at an infinite input it must give its limit, as all its common formulas do."""
     cases = make_unary_space(ANYWHERE, VALUES, False, **options)
-    return elementwise("activations", cases, dtypes=dtypes)
+    return elementwise("activations", cases, exact_at_infinity=is_exact, dtypes=dtypes)
 
 
 def _set_limit(y: Var, x: Var, at: float, limit: Value) -> Var:
@@ -82,7 +85,7 @@ def selu(input: Var) -> Var:
     return SELU_SCALE * elu(input, SELU_ALPHA)
 
 
-@activation()
+@activation(is_exact=True)
 def sigmoid(input: Var) -> Var:
     def compute_textbook_form() -> Var:
         return Var(arithmetic().flush_subnormals((1 / (1 + exp(-input))).samples))

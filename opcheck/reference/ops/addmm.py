@@ -63,7 +63,7 @@ def _make_space(left: str, right: str, is_batched: bool) -> Space:
         sizes = {"batch": Size(3, most=1025), **sizes}
         invalid = {**invalid, "batch_size": lambda p: {right: Operand((1, p.k, p.n))}}
     large = batched(left, "input", *[right] * is_batched)
-    few = {"batch": (1, 2)} if is_batched else {}
+    few = {"batch": (2,)} if is_batched else {}
     typical = tuple({**calls, **few} for calls in list_typical_products("m", "k", "n"))
     options = {"added": forms, **FACTORS}
     return Space(build, sizes, options, VALUES, invalid, 2**15, large, typical=typical)

@@ -80,6 +80,7 @@ _TYPICAL: tuple[Calls, ...] = (
     },
     # Training and prefill, on several tiles of both.
     {"batch": (1,), "queries": (128, 136), "keys": (128, 77), "dim": (32, 64)},
+    {"batch": (1,), "heads": ((1, 1),), "queries": (520,), "keys": (520,), "mask": ("causal",)},
 )
 
 

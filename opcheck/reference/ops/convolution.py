@@ -27,7 +27,11 @@ AUTOTUNED = LargeCase(
     {"batch": 1, "inputs": 2, "outputs": 32, "height": 62, "width": 66, "gradients": OFF},
     "float32",
 )
-_WIDE_KERNELS = {1: (6, 8, 9, 16, 31, 65), 2: (9, (1, 7), (7, 1)), 3: ((3, 1, 1), (1, 3, 3))}
+_WIDE_KERNELS = {
+    1: (6, 8, 9, 16, 31, 129),
+    2: ((1, 7), (7, 1), 9, 12),
+    3: ((3, 1, 1), (1, 3, 3), (4, 5, 7)),
+}
 # How many outputs each input channel has, where each is a group of its own.
 _MULTIPLIERS = {"depthwise": 1, "multiplier": 2, "multiplier_3": 3, "multiplier_8": 8}
 

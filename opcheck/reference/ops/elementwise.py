@@ -41,7 +41,7 @@ def apply_conventions(y: Var, inputs: list[Var], exact_at_infinity: bool = False
     """Leave the gradient unjudged where an input or the output is NaN or overflows.
 
     At an infinite input NaN is as good as the limit, unless the op is `exact_at_infinity`: it only
-    selects, or masking relies on its limit.
+    selects, C defines its value there, or masking relies on its limit.
     """
     if not exact_at_infinity:
         y = or_nan(y, reduce(np.logical_or, [np.isinf(x.exact) for x in inputs]))

@@ -16,7 +16,7 @@ from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, as_var, map_gradient, using
 from opcheck.reference.ops.activations import gelu, sigmoid, silu
 from opcheck.reference.ops.common import get_init_scale, omit_unset
-from opcheck.reference.ops.products import VALUES
+from opcheck.reference.ops.products import MANY_TILES, VALUES
 from opcheck.reference.ops.state_space_cases import make_integers, widen, with_mixed_dtypes
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.ranking import rank, take_ranked
@@ -149,7 +149,10 @@ def _find_group_ends(total: int, groups: int, load: str) -> Array:
         "no_offsets": lambda p: {"offs": None},
     },
     bulk=2**14,
-    typical=({"total": (8, 136, 256), "groups": (2, 8), "k": (64, 72), "n": (64, 136)},),
+    typical=(
+        {"total": (8, 136, 256), "groups": (2, 8), "k": (64, 72), "n": (64, 136)},
+        {"total": (MANY_TILES,), "groups": (2,), "k": (8,), "n": (136,)},
+    ),
     large=batched("mat_a", "mat_b", form="batch", dtype="bfloat16"),
 )
 def grouped_mm_cases(p: Params) -> Arguments | None:

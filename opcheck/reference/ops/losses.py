@@ -170,6 +170,9 @@ def build_labels(p: Params, shape: Shape) -> Arguments:
     mixed=Option(False, apart=(True,)),
     **dict[str, Any](SHARED, weight=CLASS_WEIGHTS),
     values=("positive", "broad", "saturated", "offset", "sunken", "constant", "nan"),
+    typical=(
+        {"rows": (2,), "classes": (50_257,), "form": ("matrix",), "target": ("masked", "ignored")},
+    ),
     invalid={
         "batch_size": lambda p: {"input": Operand((p.rows + 1, p.classes))},
         "weight_size": lambda p: {"weight": Operand((p.classes + 1,), "constant")},

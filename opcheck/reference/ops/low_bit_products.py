@@ -26,6 +26,7 @@ from opcheck.reference.engine import Var, align, arithmetic, using
 from opcheck.reference.ops.common import get_init_scale
 from opcheck.reference.ops.low_bit import expand_scales, read_codes
 from opcheck.reference.ops.low_bit_cases import make_codes, make_scales
+from opcheck.reference.ops.products import MANY_TILES
 from opcheck.reference.primitives.allowances import add_error, store
 from opcheck.reference.primitives.codes import add_float8_error
 
@@ -87,6 +88,7 @@ def _transpose(matrix: Operand, column_major: bool = False) -> Operand:
             "n": (48,),
             "operands": ("e4m3", "int8", "mxfp4", "nvfp4"),
         },
+        {"m": (MANY_TILES,), "k": (32,), "n": (144,)},
         {"operands": ("mxfp8", "mxfp4", "nvfp4"), "scale_range": ("faint",)},
     ),
 )
@@ -181,6 +183,7 @@ def scaled_mm(
     typical=(
         {"m": (1, 2, 4, 8, 16), "k": (1024, 1152), "n": (64, 80)},
         {"m": (17, 32, 64, 130), "k": (256, 384), "n": (128, 144, 256)},
+        {"m": (MANY_TILES,), "k": (128,), "n": (144,)},
     ),
 )
 def int4_mm_cases(p: Params) -> Arguments:

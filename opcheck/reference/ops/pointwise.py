@@ -44,18 +44,17 @@ def define(
     doc: str | None = None,
     **details: Any,
 ) -> None:
-    """Register an op. Ordinary values lie in `domain`, and hard ones also beyond, to give NaN."""
+    """Register an op. Ordinary values lie in `domain`, and hard ones also beyond, to give NaN.
+
+    At an infinite input it must give the IEEE answer, as C's functions do.
+    """
 
     def apply(input: Var) -> Var:
         return maths(input)
 
     apply.__doc__ = doc
-    elementwise("pointwise", make_unary_space(domain), name=name, **details)(apply)
-
-
-def define_exact(name: str, maths: Callable[[Var], Var], **details: Any) -> None:
-    """Register an op that must give the IEEE answer at an infinite input."""
-    define(name, maths, exact_at_infinity=True, **details)
+    cases = make_unary_space(domain)
+    elementwise("pointwise", cases, name=name, exact_at_infinity=True, **details)(apply)
 
 
 def _sign(x: Var) -> Var:
@@ -68,22 +67,18 @@ def round_half_away(x: Array) -> Array:
     return whole + np.sign(x) * (np.abs(x - whole) >= 0.5)
 
 
-define_exact("abs", functions.absolute, dtypes=DEFAULT_NUMBERS)
-define_exact("neg", lambda x: -x, dtypes=DEFAULT_NUMBERS)
-define_exact(
-    "sign", _sign, dtypes=DEFAULT_NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy."
-)
-define_exact("floor", lambda x: apply_step(np.floor, x))
-define_exact("ceil", lambda x: apply_step(np.ceil, x))
-define_exact("trunc", lambda x: apply_step(np.trunc, x))
-define_exact("round", lambda x: apply_step(np.rint, x), not_covered=("decimals",))
-define_exact(
-    "round_half_away", lambda x: apply_step(round_half_away, x), doc="Ties go away from zero."
-)
-define_exact("clone", lambda x: x[...], dtypes=DEFAULT_DTYPES, not_covered=("memory_format",))
-define_exact("zeros_like", lambda x: as_var(np.zeros(x.shape)), **FILLING)
-define_exact("ones_like", lambda x: as_var(np.ones(x.shape)), **FILLING)
-define_exact("exp", functions.exp, rules=SENSITIVE)
+define("abs", functions.absolute, dtypes=DEFAULT_NUMBERS)
+define("neg", lambda x: -x, dtypes=DEFAULT_NUMBERS)
+define("sign", _sign, dtypes=DEFAULT_NUMBERS, doc="At NaN: 0 as in PyTorch, or NaN as in NumPy.")
+define("floor", lambda x: apply_step(np.floor, x))
+define("ceil", lambda x: apply_step(np.ceil, x))
+define("trunc", lambda x: apply_step(np.trunc, x))
+define("round", lambda x: apply_step(np.rint, x), not_covered=("decimals",))
+define("round_half_away", lambda x: apply_step(round_half_away, x), doc="Ties go away from zero.")
+define("clone", lambda x: x[...], dtypes=DEFAULT_DTYPES, not_covered=("memory_format",))
+define("zeros_like", lambda x: as_var(np.zeros(x.shape)), **FILLING)
+define("ones_like", lambda x: as_var(np.ones(x.shape)), **FILLING)
+define("exp", functions.exp, rules=SENSITIVE)
 define("square", lambda x: x * x, dtypes=DEFAULT_NUMBERS, rules=SENSITIVE)
 define("reciprocal", functions.reciprocal, rules=SENSITIVE)
 define("sqrt", functions.sqrt, POSITIVE)

@@ -34,7 +34,7 @@ VALUES = {
     "max": ("ties", "sunken", "masked", "nan", "inf"),
     "avg": ("positive", "large", "tiny", "constant", "nan", "inf"),
 }
-_WIDE_KERNELS = {1: (7, 8, 64, 300), 2: (4, 7, 8, 13, 17, (3, 1)), 3: (4, 7, (3, 1, 1))}
+_WIDE_KERNELS = {1: (7, 8, 64, 300), 2: ((3, 1), 4, 7, 8, 13, 17), 3: ((3, 1, 1), 4, 7)}
 
 
 def _list_typical_pools(rank: int, adaptive: bool) -> tuple[Calls, ...]:

@@ -13,13 +13,20 @@ from opcheck.reference.ops.common import get_init_scale, get_narrower_float
 VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
 # More matrices than a grid's second or third dimension can number.
 _MANY = 2**16 + 61
+# Past eight tiles of 128.
+MANY_TILES = 1168
 
 
 def list_typical_products(m: str, k: str, n: str) -> tuple[Calls, ...]:
-    """Return the products of decoding, with a few rows, and those of several tiles each way."""
+    """Return the products of decoding, with a few rows, and those of several tiles each way.
+
+    Kernels visit the result's tiles in groups of 8 rows or columns, and the last group is short.
+    """
     return (
         {m: (1, 2, 4, 8, 16), k: (256, 520, 1024), n: (32, 40, 65)},
         {m: (64, 128, 136), k: (64, 72, 160), n: (64, 128, 136)},
+        {m: (MANY_TILES,), k: (8,), n: (136,)},
+        {m: (136,), k: (8,), n: (MANY_TILES,)},
     )
 
 
@@ -41,7 +48,7 @@ def list_typical_products(m: str, k: str, n: str) -> tuple[Calls, ...]:
         rare=("vbm", "unit_left", "unit_right", "crossed", "five"),
     ),
     mixed=Option(False, apart=(True,)),
-    batch=Option(3, sweep=(1, 2, 8, 17, 64, 257, _MANY)),
+    batch=Option(3, sweep=(1, 2, 8, 17, 64, _MANY, 257)),
     values=(*VALUES, "holes"),
     invalid={
         "inner_size": lambda p: {"other": Operand((p.k + 1, p.n))},
