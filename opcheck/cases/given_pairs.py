@@ -4,12 +4,14 @@ Each takes runs of the reference to build, so they are dealt out, where an op's 
 """
 
 from collections.abc import Iterable, Iterator, Sequence
-from itertools import combinations, cycle, islice, product
+from itertools import combinations, cycle, islice, permutations, product
 from random import Random
 
 from opcheck.cases.points import PointBuilder
 from opcheck.cases.space import Point
+from opcheck.cases.sweeps import MANY_TILES
 from opcheck.cases.triples import lengthen
+from opcheck.core.arrays import LARGE_ELEMENTS
 from opcheck.core.case import OFF, UPSTREAM
 
 # The cases of one kind of pair. Twice as many are tried, since some make no valid call.
@@ -17,6 +19,7 @@ _MOST = 16
 _VIEWS = ("transposed", "channels_last", "transposed_all", "stepped", "padded")
 _PAST_A_WARP, _TILE = 33, 16
 _ROOMY, _WITH_RUNGS = 72, 3
+_PAST_A_TILE, _MOST_SIZE_PAIRS = 136, 6
 
 
 def list_roomy_sizes(generator: PointBuilder) -> list[Point]:
@@ -25,14 +28,26 @@ def list_roomy_sizes(generator: PointBuilder) -> list[Point]:
 
 
 def pair_rungs(
-    generator: PointBuilder, constants: Sequence[Point], rungs: Sequence[Point]
+    generator: PointBuilder, changes: Sequence[Point], rungs: Sequence[Point]
 ) -> Iterator[Point]:
-    """Try a few of the longest sizes under another constant, such as another `dim`."""
-    alone = [point for point in constants if len(point) == 1]
+    """Try a few of the longest sizes under one of these changes, such as another `dim`."""
+    alone = [point for point in changes if len(point) == 1]
     off = {"gradients": OFF} if generator.grad_arguments else {}
     longest = {max(p.keys() & generator.space.sizes, key=p.__getitem__): p for p in rungs}
     points = (rung | point | off for point in alone[:_WITH_RUNGS] for rung in longest.values())
-    return islice(filter(generator.make_case, points), _WITH_RUNGS)
+    return islice(filter(generator.make_case, points), _WITH_RUNGS + 1)
+
+
+def pair_sizes(generator: PointBuilder, names: Sequence[str]) -> Iterator[Point]:
+    """Give two sizes several tiles each. Kernels visit those in groups of 8, and one is short."""
+    sizes = generator.space.sizes
+    points = (
+        generator.minimum_sizes
+        | {a: sizes[a].round_up(MANY_TILES), b: sizes[b].round_up(_PAST_A_TILE)}
+        for a, b in permutations(names, 2)
+    )
+    small = (p for p in points if 0 < generator.count_largest(p) < LARGE_ELEMENTS)
+    return islice(small, _MOST_SIZE_PAIRS)
 
 
 def pair_changes(

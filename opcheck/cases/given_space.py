@@ -10,7 +10,7 @@ from typing import Any
 
 from opcheck.cases.generate import CaseGenerator
 from opcheck.cases.given import Given
-from opcheck.cases.given_pairs import list_roomy_sizes, pair_changes, pair_rungs
+from opcheck.cases.given_pairs import list_roomy_sizes, pair_changes, pair_rungs, pair_sizes
 from opcheck.cases.space import Option, Point, Size, Space
 from opcheck.cases.triples import list_rare_views, take_share
 from opcheck.cases.views import HALF_ALIGNED, PERMUTED_VIEWS, SLICED_VIEWS, SWAPPED
@@ -18,6 +18,8 @@ from opcheck.core.arrays import LARGE_ELEMENTS
 from opcheck.core.case import OFF, UPSTREAM, Case
 
 MAX_SIZE = 4097
+# The hard input under which each row has its maximum in a place of its own.
+DISTINCT = "distinct"
 _MAX_RARE_VIEWS = 40
 _MAX_FROZEN = 8
 # Where a size must be even, the usual ladder leaves only powers of two.
@@ -149,11 +151,14 @@ class GivenCaseGenerator(CaseGenerator):
             for value in option.costly:
                 yield from self._find_first(own | {name: value} for own in self._list_cheap_sizes())
         looped = [name for name, s in self.space.sizes.items() if s.most < MAX_SIZE - s.multiple]
-        rungs = [
-            p for name in self.space.sizes if name not in looped for p in self._list_rungs(name)
-        ]
+        free = [name for name in self.space.sizes if name not in looped]
+        rungs = [point for name in free for point in self._list_rungs(name)]
         yield from rungs
         yield from pair_rungs(self, changes[Aspect.CONSTANT], rungs)
+        yield from pair_rungs(self, list_long_hard_points(self.space), rungs)
+        for point in pair_sizes(self, free):
+            yield point
+            yield from self._find_first(point | own for own in self._list_distinct_values())
         for name in looped:  # one such case takes as long as the whole ladder
             yield from self._find_first(
                 own | {name: MAX_SIZE} for own in (self.minimum_sizes, self.small_sizes, {})
@@ -190,6 +195,11 @@ class GivenCaseGenerator(CaseGenerator):
             for value in (*option.apart, *option.rare) if option.aspect is aspect else ():
                 if value not in option.costly:
                     yield from self._find_first({name: value} | sizes for sizes in tries)
+
+    def _list_distinct_values(self) -> list[Point]:
+        off = {"gradients": OFF} if self.grad_arguments else {}
+        points = list_long_hard_points(self.space, with_rare=True)
+        return [p | off for p in points if str(*p.values()).startswith(DISTINCT)]
 
     def _list_cheap_sizes(self) -> list[Point]:
         """Sizes of 2 come first. At 1, no sample or row can be taken for another."""

@@ -27,6 +27,8 @@ _WIDTHS = (
 # The shorter of two sizes that are both large.
 _SHORTER = (8, 16, 17, 32, 48, 64, 65, 128, 130)
 _TILE = 64
+# Past eight tiles of 128.
+MANY_TILES = 1168
 _MODEL_VIEWS = ("channels_last", "transposed", "swapped_inner", "padded_rows")
 # Each with the declared pattern that makes it valid.
 _PLACED = {"masked": "masked", "masked_tail": "masked", "broad_last": "sunken"}

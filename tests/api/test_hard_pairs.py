@@ -89,6 +89,28 @@ FAULTS = {
     "inputs=huge.x": (lambda x: x.floor(), lambda x: x.floor().int().float(), [data(5, 9)]),
     "inputs=tiny.x": (lambda x: x * 3, lambda x: x.where(x.abs() > 1e-6, 0) * 3, [data(5, 9)]),
     "inputs=widest.x": (lambda x: x.abs(), lambda x: x.square().sqrt(), [data(5, 9)]),
+    "inputs=outside.x": (
+        lambda x: x.sqrt(),
+        lambda x: x.abs().sqrt(),
+        [data(5, 9).abs()],
+    ),
+    "inputs=expanded_last.index": (
+        lambda x, index: x.gather(0, index),
+        lambda x, index: x.gather(0, index) * (index.stride(1) > 0),
+        [data(7, 4), IDS.view(3, 4)],
+    ),
+    "rows=136,cols=1168,inputs=distinct.x": (
+        lambda x: x.amax(-1),
+        lambda x: x[:, :1024].amax(-1),
+        [data(5, 9)],
+        {"rows": 5, "cols": 9},
+    ),
+    "m=1168,n=136": (
+        lambda a, b: a @ b,
+        lambda a, b: a @ b * (len(a) <= 1024 or b.shape[1] <= 128),
+        [data(5, 9), data(9, 7)],
+        {"m": 5, "n": 7},
+    ),
     "inputs=all_zeros.x": (lambda x: x * 2, lambda x: x * 2 / x.any(), [data(5, 9)]),
     "inputs=expanded.x": (
         lambda x: x.exp(),

@@ -240,3 +240,35 @@ def test_a_reference_may_initialise_a_module_without_storage():
         return torch.func.functional_call(layer, {"weight": weight}, x)
 
     assert opcheck.compare(F.linear, reference, normal(5, 3), normal(4, 3), **FEW)
+
+
+def test_a_flag_is_not_flipped_where_that_makes_a_loop_of_a_long_axis():
+    reached = set()
+
+    def add_rows(x, batch_first=False):
+        total = 0 * x.sum(int(batch_first))
+        for step, row in enumerate(x.unbind(int(batch_first))):
+            total = total + row
+            reached.add(step)
+        return total
+
+    options = {"sizes": {"batch": 9}, "checks": "parity", "gradients": False}
+    opcheck.compare(add_rows, add_rows, normal(3, 9), where="*=9,batch_first=*", **options)
+    assert 100 < max(reached) < 2000
+
+
+def test_a_mask_is_tried_on_rows_as_long_as_a_vocabulary():
+    def kernel(x):
+        return x.softmax(-1)
+
+    def faulty(x):
+        return x.softmax(-1) + 0 * x[:, : 2**14].amax(-1, True) if x.shape[1] > 2**14 else kernel(x)
+
+    def is_chosen(case):
+        return case.params["cols"] > 2**14 and "masked" in case.id
+
+    options = {"sizes": {"rows": 5, "cols": 9}, "checks": "parity", "where": is_chosen}
+    options |= {"gradients": False}
+    assert opcheck.compare(kernel, lambda x: x.softmax(-1), normal(5, 9), **options)
+    with pytest.raises(opcheck.CheckFailed, match="inputs=masked.x"):
+        opcheck.compare(faulty, lambda x: x.softmax(-1), normal(5, 9), **options)

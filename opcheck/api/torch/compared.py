@@ -189,9 +189,16 @@ class TorchReference:
             arguments[name] = vary(own, factor)
         return arguments
 
-    def evaluate(self, arguments: Arguments, dtype: str, with_gradients: bool = False) -> DryRun:
+    def evaluate(
+        self,
+        arguments: Arguments,
+        dtype: str,
+        with_gradients: bool = False,
+        most_calls: float = math.inf,
+    ) -> DryRun:
         """Run the reference without noise, and keep the values of its results."""
-        return self._runner.run(arguments, dtype, False, with_gradients, self.max_grown, True)
+        most = self.max_grown
+        return self._runner.run(arguments, dtype, False, with_gradients, most, True, most_calls)
 
     def _try_point(self, dtype: str, changes: Point, most: float = math.inf) -> Tried | None:
         if any(changes.get(name, n) > n for name, n in self.sizes.items()):

@@ -13,6 +13,7 @@ import torch
 from opcheck.api.torch.arguments import FORM, CallTemplate, read_parameters
 from opcheck.api.torch.changes import GivenCall, Technique, Techniques, have_same_values
 from opcheck.api.torch.compared import Tried
+from opcheck.api.torch.dry_runs import MANY_CALLS
 from opcheck.core.case import Arguments
 
 MAX_CONSTANTS = 12
@@ -143,14 +144,16 @@ def _set_constant(
     call: GivenCall, name: str, constant: Constant, value: Any, dtype: str, arguments: Arguments
 ) -> Tried | None:
     """Change a constant, unless the reference takes it only to ignore it."""
-    form = call.get_form(arguments)
+    form, plain = call.get_form(arguments), call.reference.evaluate(arguments, dtype)
+    # A flag such as `batch_first` may turn a long batch into as many steps of a loop.
+    most_calls = max(MANY_CALLS, _FACTOR * plain.seen.total())
 
     def evaluate(x: Any) -> Tried:
         values = dict(zip(constant.items, x, strict=True)) if constant.items else {name: x}
         changed = arguments | {FORM: replace(form, changed={**form.changed, **values})}
-        return changed, call.reference.evaluate(changed, dtype)
+        return changed, call.reference.evaluate(changed, dtype, most_calls=most_calls)
 
-    (changed, run), plain = evaluate(value), call.reference.evaluate(arguments, dtype)
+    changed, run = evaluate(value)
     # An axis that is counted from the other end gives the same answer by another way.
     is_mirrored = (
         is_axis(name, value)

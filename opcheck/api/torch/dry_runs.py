@@ -76,7 +76,7 @@ class DryRun(NamedTuple):
 
 
 class TooLarge(BaseException):
-    """The reference makes a tensor over the run's limit. No user's handler may catch this."""
+    """The reference passes one of the run's limits. No user's handler may catch this."""
 
 
 class DryRunner:
@@ -95,18 +95,22 @@ class DryRunner:
         with_gradients: bool = False,
         most: float = math.inf,
         keeps_values: bool = False,
+        most_calls: float = math.inf,
     ) -> DryRun:
         """Run on the host, or on the device if that turns out to be too large.
 
-        Raises TooLarge for a tensor of over `most` elements, DoesNotFit if the case could not be
-        judged in the memory that is free, and whatever the reference raises.
+        Raises TooLarge for a tensor of over `most` elements or for over `most_calls` ATen calls,
+        DoesNotFit if the case could not be judged in the memory that is free, and whatever the
+        reference raises.
         """
         operands = dict(find_leaves(arguments, Operand))
         inputs = max((x.size for x in operands.values()), default=0)
         if inputs > most:
             raise TooLarge
         function = partial(self._function, **{k: arguments[k] for k in arguments.keys() - operands})
-        attempt = _Attempt(function, operands, dtype, is_noisy, with_gradients, keeps_values)
+        attempt = _Attempt(
+            function, operands, dtype, is_noisy, with_gradients, keeps_values, most_calls
+        )
         if inputs <= LARGE_ELEMENTS:
             with suppress(TooLarge):
                 return attempt.run(None, min(most, LARGE_ELEMENTS))
@@ -122,6 +126,7 @@ class _Attempt(NamedTuple):
     is_noisy: bool
     with_gradients: bool
     keeps_values: bool
+    most_calls: float
 
     def run(self, device: TorchDevice | None, most: float) -> DryRun:
         estimate = MemoryEstimate(device, self.operands, self.dtype)
@@ -138,7 +143,7 @@ class _Attempt(NamedTuple):
     ) -> DryRun:
         def watch(size: int, shadows: ShadowStorage) -> None:
             is_full = not estimate.device and shadows.created > LARGE_ELEMENTS * _MAX_HOST_TENSORS
-            if size > most or is_full:
+            if size > most or is_full or run.seen.total() > self.most_calls:
                 raise TooLarge
             estimate.add_tensor(size, shadows)
 

@@ -89,6 +89,9 @@ def list_extreme_values(call: GivenCall) -> Techniques:
         if call.calls <= _SINGLE:
             words = f"{name} has magnitudes from all over its type's range"
             yield f"widest.{name}", make_rare(_widen, name, True, words=words, is_long=True)
+        if call.calls == 1:
+            words = f"{name} has values outside the function's domain"
+            yield f"outside.{name}", make_rare(_leave_domain, name, words=words)
     is_fused_product = has_products and (call.calls > _PLAIN or call.runs(_EXPONENTIATES))
     if is_fused_product or call.runs(_SPREADS) or call.runs("nan_to_num"):
         return
@@ -194,6 +197,19 @@ def _widen(
         if own and y.shape == x.shape:
             wide = wide.where(y.to(x.device).abs() < own.largest / 2, x)
     return _try_finite(call, name, lambda _: wide, dtype, arguments)
+
+
+def _leave_domain(call: GivenCall, name: str, dtype: str, arguments: Arguments) -> Tried | None:
+    """Give both signs and a wider spread for the forward pass, if that makes NaN of some."""
+
+    def change(x: Tensor) -> Tensor:
+        factors = make_rng("outside").uniform(-_STEPS, _STEPS, x.shape)
+        return x * torch.as_tensor(factors).to(x)
+
+    changed = apply_changes({name: change}, _freeze(arguments))
+    run = call.reference.evaluate(changed, dtype)
+    has_nan = any(y.isnan().any() for y in run.values.values())
+    return (changed, run) if has_nan and _is_reached_by_pytorch(call, changed, run) else None
 
 
 def _try_finite(

@@ -91,7 +91,11 @@ def _are_alike(a: Operand, b: Operand) -> bool:
 def list_repeating_views(call: GivenCall, contract: Contract) -> Techniques:
     """List the views that change a tensor's values, and so are no mere layouts of a user's call."""
     masks = [name for name, x in call.tensors.items() if x.dtype == "bool"]
-    for name in (*call.free[: MAX_TARGETS + 1], *masks[:1]):
+    rules = call.reference.index_rules
+    indices = [n for n in call.tensors if call.is_index(n) and rules.may_repeat(n)]
+    # The index of a gather is mostly an expanded one.
+    gathered = indices[:1] * call.runs("gather")
+    for name in (*call.free[: MAX_TARGETS + 1], *masks[:1], *gathered):
         is_kept = contract.needs_contiguous(name) or contract.may_overwrite(name)
         for view, words in (
             () if is_kept or call.tensors[name].updated else _REPEATING_VIEWS.items()

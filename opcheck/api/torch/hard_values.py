@@ -11,6 +11,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from opcheck.cases.data import make_rng
+from opcheck.cases.given_space import DISTINCT
 from opcheck.cases.values import OFFSET
 from opcheck.core.dtypes import FLOAT_DTYPES, FORMATS, read_format
 
@@ -181,6 +183,12 @@ def _raise_last(x: Tensor, dtype: str) -> Tensor:
     return y
 
 
+def _spread_out(x: Tensor, dtype: str) -> Tensor:
+    """A longer axis repeats the user's values, so that each of its blocks holds the maximum."""
+    factors = make_rng(DISTINCT).uniform(0.5, 1, x.shape)
+    return x * torch.as_tensor(factors).to(x)
+
+
 def _level(x: Tensor, dtype: str) -> Tensor:
     return torch.full_like(x, 0.7 * find_spread(x))
 
@@ -239,6 +247,9 @@ PATTERNS = {
         is_long=True,
         shifts=True,
         is_rare=True,
+    ),
+    DISTINCT: Pattern(
+        _spread_out, "the values of {} do not repeat", TAKES_MAXIMA, is_long=True, is_rare=True
     ),
     "all_zeros": Pattern(
         lambda x, _: torch.zeros_like(x), "all of {} is zero", dtypes=_ALL, is_rare=True

@@ -7,6 +7,7 @@ import numpy as np
 from numpy.random import Generator
 
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.cases.sweeps import MANY_TILES
 from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
 from opcheck.core.dtypes import FORMATS
@@ -16,7 +17,7 @@ from opcheck.reference.definition import call_context, op
 from opcheck.reference.engine import Var, arithmetic, as_var, map_gradient, using
 from opcheck.reference.ops.activations import gelu, sigmoid, silu
 from opcheck.reference.ops.common import get_init_scale, omit_unset
-from opcheck.reference.ops.products import MANY_TILES, VALUES
+from opcheck.reference.ops.products import VALUES
 from opcheck.reference.ops.state_space_cases import make_integers, widen, with_mixed_dtypes
 from opcheck.reference.primitives.allowances import store
 from opcheck.reference.primitives.ranking import rank, take_ranked

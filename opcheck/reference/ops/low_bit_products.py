@@ -7,6 +7,7 @@ import numpy as np
 
 from opcheck.cases.promotion import FRONT_LOADED
 from opcheck.cases.space import Option, Params, Size, space
+from opcheck.cases.sweeps import MANY_TILES
 from opcheck.core.case import Arguments
 from opcheck.core.dtypes import NARROW_DTYPES
 from opcheck.core.low_bit import E2M1, E8M0
@@ -26,7 +27,6 @@ from opcheck.reference.engine import Var, align, arithmetic, using
 from opcheck.reference.ops.common import get_init_scale
 from opcheck.reference.ops.low_bit import expand_scales, read_codes
 from opcheck.reference.ops.low_bit_cases import make_codes, make_scales
-from opcheck.reference.ops.products import MANY_TILES
 from opcheck.reference.primitives.allowances import add_error, store
 from opcheck.reference.primitives.codes import add_float8_error
 

@@ -3,6 +3,7 @@
 from typing import Any
 
 from opcheck.cases.space import Calls, Option, Params, Size, space
+from opcheck.cases.sweeps import MANY_TILES
 from opcheck.core.case import Arguments
 from opcheck.core.operand import Operand
 from opcheck.core.tiling import batched
@@ -13,8 +14,6 @@ from opcheck.reference.ops.common import get_init_scale, get_narrower_float
 VALUES = ("positive", "large", "tiny", "constant", "nan", "inf")
 # More matrices than a grid's second or third dimension can number.
 _MANY = 2**16 + 61
-# Past eight tiles of 128.
-MANY_TILES = 1168
 
 
 def list_typical_products(m: str, k: str, n: str) -> tuple[Calls, ...]:

@@ -135,8 +135,8 @@ def add_up(call: Operation, is_product: bool = False, is_average: bool = False) 
         call.apply(rounding.round_sum, y, partial(as_array, q), n, is_product) for y, q, n in sums
     ]
     if call.name.startswith("convolution"):  # as Winograd's transform or an FFT does
-        terms = [call.to_array(x[:1]) for x in operands[:2]] * (call.name == "convolution")
-        rounded = [call.apply(rounding.spread_error, y, terms) for y in rounded]
+        sides = [call.to_array(x[:1]) for x in operands[:2]] * (call.name == "convolution")
+        rounded = [call.apply(rounding.spread_error, y, sides) for y in rounded]
     if call.name in ("mm", "bmm") and all(_is_float8(rounding, coding) for coding in codings):
         a, b = (call.to_array(x[:1]) for x in operands)
         with allow_tf32(call.shadows):
