@@ -66,7 +66,8 @@ GARBAGE_ERROR = {
         attention-causal-scale-not-positive attention-cuda-scale-not-positive
         attention-cudnn-float32-mask batch-norm-cuda-mixed-statistics
         cross-entropy-cuda-image-overflow cross-entropy-cuda-lone-ignored embedding-cuda-odd-norm
-        grid-sample-16-bit-offsets scatter-reduce-mean-overflow
+        grid-sample-16-bit-offsets scatter-reduce-mean-overflow avg-pool-cuda-float16-divisor
+        group-norm-cuda-float16-eps
     """,
     "torch/known_compiled.toml": """
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
@@ -76,7 +77,7 @@ GARBAGE_ERROR = {
     """,
     "jax/known.toml": """
         division-gradient-range-in-sums power-zero-gradient-throughout softsign-float16-gradient
-        product-sum-past-32768-rows
+        product-sum-past-32768-rows norm-zero-gradient
     """,
 }
 # The faults that show in their op's usual case, although no precision or ceiling bounds them.
