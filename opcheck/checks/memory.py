@@ -156,9 +156,8 @@ class AfterData(_Alternation):
         each = [self.name_variant(name) for name in arguments if len(names) > 1]
         # Inference keeps packed weights and folded statistics.
         inference = [point | {"gradients": OFF} for point in each if generator.grad_arguments]
-        points = [*each, *generator.option_cover, *inference]
-        yield [{}, *points * generator.is_primary_dtype]
-        yield points
+        yield [{}, *[*each, *inference] * generator.is_primary_dtype]
+        yield [*each, *generator.option_cover, *inference]
         yield generator.cover(generator.options, "full memory")
 
     def make_other_call(self, trial: Trial, variant: str) -> Call:
