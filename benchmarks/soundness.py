@@ -1,7 +1,7 @@
 """Counts false alarms: python -m benchmarks.soundness [--group G] [--seeds N] [--level L]
 
-The groups are sound kernels by other `algorithms`, the `twins` of the planted faults, PyTorch's
-functions in float64 and `rounded` once, and on a GPU the backend `cupy`.
+The groups are sound kernels by other `algorithms`, the `newest` 30 of those, the `twins` of the
+planted faults, PyTorch's functions in float64 and `rounded` once, and on a GPU the backend `cupy`.
 """
 
 import argparse
@@ -18,7 +18,7 @@ from benchmarks.kernels.fault import ALL_BLOCKS, Fault
 from benchmarks.kernels.faults import batches, faults_in
 from benchmarks.kernels.natives import FLOAT64_FAULTS, TORCH_FUNCTIONS
 from benchmarks.kernels.parts import rounded_once
-from benchmarks.kernels.sound import sound_kernels
+from benchmarks.kernels.sound import NEWEST, sound_kernels
 from benchmarks.peers import COMPARISONS
 from benchmarks.processes import each_apart
 from opcheck.backends.base import Backend
@@ -46,11 +46,15 @@ class Tally:
     peers: list[str] = field(default_factory=list)
 
 
-def algorithms() -> dict[str, Sound]:
+def algorithms(modules: Sequence[str] = ()) -> dict[str, Sound]:
     return {
         name: Sound(op, DEFAULT_FLOATS, partial(FunctionBackend, op, kernel, "cpu", None))
-        for name, (op, kernel) in sound_kernels().items()
+        for name, (op, kernel) in sound_kernels(modules).items()
     }
+
+
+def newest() -> dict[str, Sound]:
+    return algorithms(NEWEST)
 
 
 def twins() -> dict[str, Sound]:
@@ -76,7 +80,7 @@ def cupy() -> dict[str, Sound]:
     return {name: Sound(name, op.spec.dtypes, Cupy) for name, op in OPS.items()}
 
 
-GROUPS = {group.__name__: group for group in (algorithms, twins, rounded, cupy)}
+GROUPS = {group.__name__: group for group in (algorithms, newest, twins, rounded, cupy)}
 
 
 def tally_of(group: str, name: str, options: argparse.Namespace) -> Tally:
