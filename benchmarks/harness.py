@@ -56,5 +56,7 @@ class Harness:
         """Once for each backend, since it asks the device. The handle keeps its backend alive."""
         if id(backend) not in self._handles:
             handle = wrap_backend(backend, self.plan, lambda result_id, _: result_id)
+            # No trial call is made while cases are listed, since a mutant may die of it.
+            handle.declines_float32.update(dict.fromkeys(self.plan.ops, False))
             self._handles[id(backend)] = handle
         return self._handles[id(backend)]

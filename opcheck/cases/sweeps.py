@@ -16,7 +16,7 @@ from opcheck.cases.space import Point
 from opcheck.cases.stacking import MILD_VALUES
 from opcheck.cases.triples import deal_sizes, take_share
 from opcheck.cases.views import HALF_ALIGNED, PERMUTED_VIEWS, SLICED_VIEWS
-from opcheck.core.case import OFF
+from opcheck.core.case import OFF, format_value
 
 # Head sizes, channels, hidden sizes and vocabularies that no ladder has.
 _WIDTHS = (
@@ -140,7 +140,8 @@ def list_typical_calls(generator: PointBuilder, most: int) -> Iterator[Point]:
         *(dict.fromkeys(generator.layouts, view) for view in _MODEL_VIEWS),
         *[{"gradients": OFF}] * bool(generator.grad_arguments),
     ]
-    for index, calls in enumerate(generator.space.typical):
+    for index, given in enumerate(generator.space.typical):
+        calls = {name: _match_values(generator, name, values) for name, values in given.items()}
         rng = Random(f"typical {index} {generator.dtype}")
         yield from _deal_values(calls, rng, max(map(len, calls.values())))
         free = [change for change in changes if calls.keys().isdisjoint(change)]
@@ -159,6 +160,13 @@ def list_longest_rows(generator: PointBuilder) -> Iterator[Point]:
         point = dict.fromkeys(generator.space.sizes, 2) | {name: _WIDTHS[-1]}
         if size.most >= _WIDTHS[-1] and 0 < generator.count_largest(point) <= 2 * _WIDTHS[-1]:
             yield from (point | {"values": values} for values in patterns)
+
+
+def _match_values(generator: PointBuilder, name: str, values: Sequence[Any]) -> list[Any]:
+    """Take an option's own form of each value, since an id does not tell 5 from (5,)."""
+    option = generator.space.options.get(name)
+    by_label = {format_value(value): value for value in option.values} if option else {}
+    return [by_label.get(format_value(value), value) for value in values]
 
 
 def _deal_values(calls: Mapping[str, Sequence[Any]], rng: Random, count: int) -> list[Point]:

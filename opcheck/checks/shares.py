@@ -2,7 +2,7 @@
 
 Most faults show in every dtype, so float32 does most of the work, and each other dtype takes what
 is particular to it. `standard` runs all of these cases in every dtype, and so does `quick` in a run
-that has only some of an op's floating-point dtypes, or on a user's kernel that declines float32.
+that has only some of an op's floating-point dtypes, or on a kernel that lacks float32.
 
 `python -m benchmarks.yields` shows what each kind of case costs and catches. A kind with no row in
 `SHARES` runs in full.

@@ -8,6 +8,7 @@ from contextlib import ExitStack, contextmanager, redirect_stdout
 from importlib.resources import files
 from io import StringIO
 from pathlib import Path
+from threading import Timer
 from time import monotonic
 from typing import Annotated
 
@@ -33,6 +34,7 @@ from opcheck.runner.workers import count_cores, count_workers, fit_workers
 _LOG_EVERY_SECONDS = 30
 # After a first signal, further ones are ignored for this long, while the report is written.
 _GRACE_SECONDS = 10
+_REPEAT_SECONDS = 0.01
 
 
 commands = typer.Typer()
@@ -91,6 +93,15 @@ def stop_cleanly_on_signals() -> None:
     """Treat SIGTERM, with which CI cancels a job, like Ctrl-C: the results so far are kept."""
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, _interrupt)
+    sys.unraisablehook = _repeat_lost_interrupt
+
+
+def _repeat_lost_interrupt(unraisable: "sys.UnraisableHookArgs") -> None:
+    """Python drops an exception that is raised within a finaliser or a collector's callback."""
+    if unraisable.exc_type is not KeyboardInterrupt:
+        return sys.__unraisablehook__(unraisable)
+    stop_cleanly_on_signals()
+    Timer(_REPEAT_SECONDS, os.kill, (os.getpid(), signal.SIGINT)).start()
 
 
 def _interrupt(*_: object) -> None:

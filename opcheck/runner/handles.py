@@ -12,6 +12,7 @@ from typing import Protocol
 from opcheck.backends.base import HOST, Backend
 from opcheck.backends.discovery import SHIPPED
 from opcheck.checks import CHECKS
+from opcheck.checks.shares import PRIMARY_DTYPE
 from opcheck.checks.trial import Trial
 from opcheck.core import gpus
 from opcheck.core.case import Case, Setting
@@ -52,7 +53,7 @@ class BackendHandle:
     runs_in: its child processes, or the backend itself if it runs in this process.
     format_rerun: from a result's id and its case, what to type to see that result again.
     second_opinion: asks the library about a new failure. Only PyTorch's and JAX's have one.
-    declines_float32: by op, what a trial call has shown. A shipped backend needs no such call.
+    declines_float32: by op, what the backend declares, or what a trial call of a function shows.
     """
 
     description: Description
@@ -157,7 +158,7 @@ def _make_handle(pool: Pool, plan: Plan) -> BackendHandle:
         IssueIndex(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_format_rerun, plan, pool),
         SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
-        declines_float32=dict.fromkeys(plan.ops if source in SHIPPED else (), False),
+        declines_float32={op: description.lacks(op, PRIMARY_DTYPE) for op in plan.ops},
     )
 
 

@@ -119,7 +119,10 @@ def _fit_plan(plan: Plan, item: Item, handle: BackendHandle) -> Plan:
 
 
 def _declines_float32(plan: Plan, op: str, handle: BackendHandle) -> bool:
-    """True if one of the op's kernels declines its usual case in float32."""
+    """True if one of the op's kernels declines its usual case in float32.
+
+    Only a function in this process is asked. A run must count its cases without calling a kernel.
+    """
     if op not in handle.declines_float32:
         usual = parity.list_cases(plan.ops[op], PRIMARY_DTYPE, "quick")[0]
         trial = Trial(plan.ops[op], usual.without_gradients(), plan.options.seed)

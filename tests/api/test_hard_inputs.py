@@ -477,7 +477,8 @@ def test_a_large_call_masks_its_rows_at_their_given_length(compare_failure):
     x = normal(3, 100_000, requires_grad=False)
     options = {"checks": "parity", "gradients": False, "where": lambda case: "masked." in case.id}
     failure = compare_failure(kernel, softmax, x, **options)
-    assert [result.status for result in failure.results][:2] == ["pass", "fail"]
+    statuses = {(result.status, "x_axis1" in result.id) for result in failure.results}
+    assert statuses == {("pass", True), ("fail", False)}
 
 
 def test_a_hard_case_reruns_by_its_id(compare_failure):

@@ -149,18 +149,6 @@ FAULTS = {
         lambda xs: add_all(xs) * bool(len(xs[-1])),
         [[data(3, 4), data(2, 4)]],
     ),
-    "arguments=rank_3": (
-        lambda x: x.cumsum(-1),
-        lambda x: x.cumsum(min(1, x.ndim - 1)),
-        [data(5, 9)],
-        {"rows": 5},
-    ),
-    "arguments=many_samples": (
-        lambda x: x.exp(),
-        lambda x: x.exp() * (len(x) < 2**16),
-        [data(5, 9)],
-        {"cols": 9},
-    ),
     "k=0.*beta=": (
         add_product,
         lambda x, a, b, beta=1.0: add_product(x, a, b, beta if len(b) else 1),
@@ -204,20 +192,23 @@ def list_ids(function, *inputs, **options):
     return " ".join(result.id for result in results)
 
 
-def test_a_kernel_may_decline_another_rank_and_the_result_says_so():
+def test_a_kernel_may_decline_another_index_type_and_the_result_says_so():
+    def kernel(table, ids):
+        assert ids.dtype == torch.int64
+        return table[ids]
+
+    options = only("int32", sizes={"width": 4}, gradients=False)
+    results = opcheck.compare(kernel, lookup, data(7, 4), IDS, **options)
+    assert "arguments=int32.ids" in results.not_run["hard inputs that the kernel declines"]
+    assert results.not_run["longer sizes"].startswith("width above ")
+
+
+def test_a_kernel_may_take_its_rank_and_the_sizes_that_are_not_named_for_granted():
     def kernel(x):
-        rows, cols = x.shape
-        return x.exp().view(rows, cols)
+        return x[:5, : x.size(1)].exp()
 
-    options = only("rank", sizes={"rows": 5}, gradients=False)
-    results = opcheck.compare(kernel, torch.exp, data(5, 9), **options)
-    assert "arguments=rank_3" in results.not_run["hard inputs that the kernel declines"]
-    assert results.not_run["longer sizes"].startswith("rows above ")
-
-
-def test_a_rank_stays_if_the_reference_would_mean_something_else_or_no_size_is_named():
-    assert "rank_3" not in list_ids(lambda x: x.softmax(1), data(5, 9), sizes={"rows": 5})
-    assert "rank" not in list_ids(torch.exp, data(5, 9))
+    options = only("", sizes={"cols": 9}, gradients=False)
+    assert {r.status for r in opcheck.compare(kernel, torch.exp, data(5, 9), **options)} >= {"pass"}
 
 
 def test_a_nan_that_only_the_formula_makes_is_not_asked_for():

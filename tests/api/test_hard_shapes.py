@@ -77,7 +77,7 @@ def test_rows_past_the_limit_of_a_grid_are_found(compare_failure):
         return F.pad(x[:65535].exp(), (0, 0, 0, max(len(x) - 65535, 0)))
 
     failure = compare_failure(kernel, torch.exp, normal(5, 3), sizes={"rows": 5}, **MANY)
-    assert [result.status for result in failure.results] == ["fail"]
+    assert {result.status for result in failure.results} == {"fail"}
 
 
 @pytest.mark.parametrize(
@@ -136,7 +136,7 @@ def test_a_row_past_100_000_columns_is_tried(compare_failure):
 
     options = MANY | {"where": "*cols=13????,*"}
     failure = compare_failure(kernel, torch.exp, normal(1, 3), sizes={"cols": 3}, **options)
-    assert [result.status for result in failure.results] == ["fail"]
+    assert {result.status for result in failure.results} == {"fail"}
 
 
 @pytest.mark.parametrize(
@@ -270,5 +270,5 @@ def test_a_mask_is_tried_on_rows_as_long_as_a_vocabulary():
     options = {"sizes": {"rows": 5, "cols": 9}, "checks": "parity", "where": is_chosen}
     options |= {"gradients": False}
     assert opcheck.compare(kernel, lambda x: x.softmax(-1), normal(5, 9), **options)
-    with pytest.raises(opcheck.CheckFailed, match="inputs=masked.x"):
+    with pytest.raises(opcheck.CheckFailed, match="inputs=masked"):
         opcheck.compare(faulty, lambda x: x.softmax(-1), normal(5, 9), **options)

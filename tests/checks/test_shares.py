@@ -75,8 +75,11 @@ def test_a_kernel_that_declines_float32_gets_every_case_in_its_own_dtype(failure
 
 def test_so_does_a_backends(command, signs_backend):
     wrong = "x * -0.9 if x.shape == (5, 33) else -x"
+    declared = "missing_dtypes = {'neg': ['float32']}"
     decline = "(_ for _ in ()).throw(NotImplementedError)"
-    source = signs_backend(f"{{'neg': lambda x: ({wrong}) if x.dtype == 'f2' else {decline}}}")
+    source = signs_backend(
+        f"{{'neg': lambda x: ({wrong}) if x.dtype == 'f2' else {decline}}}", declared
+    )
     run = command("opcheck", "run", "-b", source, "--op=neg", "--check=parity", "-n0")
     assert (run.status, "cols=33" in run.output, "incomplete" in run.output) == (1, True, False)
 

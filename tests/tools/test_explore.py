@@ -119,3 +119,27 @@ def test_pytest_runs_finds_beside_or_in_place_of_fixed_cases(numpy_backend, comm
     assert "3 saved in f.toml: 2 pass, 1 unsupported" in done.output
     assert "not run: the finds of mine in f.toml" in done.output
     assert [r["find_seed"] for r in done.results if r["id"] == f"own:{cases[0]}"] == [0, 1]
+
+
+LOST_INTERRUPT = """\
+import gc, os, signal, time
+from opcheck.cli.run import stop_cleanly_on_signals
+
+def interrupt(*_):
+    gc.callbacks.clear()
+    os.kill(os.getpid(), signal.SIGINT)
+    time.sleep(1)
+
+stop_cleanly_on_signals()
+try:
+    gc.callbacks.append(interrupt)
+    gc.collect()
+    time.sleep(60)
+except KeyboardInterrupt:
+    print("stopped")
+"""
+
+
+def test_ctrl_c_stops_a_search_though_it_lands_in_a_collectors_callback():
+    done = subprocess.run([sys.executable, "-c", LOST_INTERRUPT], capture_output=True, text=True)
+    assert done.stdout == "stopped\n", done.stderr

@@ -196,7 +196,6 @@ def _run_comparison(
             constants,
             [name for name, x in find_shared_defaults(kernel, reference).items() if x is None],
             options.contract or NO_CONTRACT,
-            named=list(sizes.values()),
         )
         op = compared.make_op(name, chosen)
         space = replace(state.add_given_values(op.space), generator=GivenCaseGenerator)

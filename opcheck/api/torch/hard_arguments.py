@@ -1,19 +1,13 @@
-"""Hard inputs that change which tensors a call has, or their ranks, index types or memory."""
+"""Hard inputs that change which tensors a call has, or their index types or memory."""
 
-import math
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import combinations, islice, product
-from operator import itemgetter
-
-import torch
-from torch import Tensor
 
 from opcheck.api.torch.arguments import FORM, CallForm
 from opcheck.api.torch.changes import (
     MAX_TARGETS,
-    Change,
     GivenCall,
     Technique,
     Techniques,
@@ -22,10 +16,8 @@ from opcheck.api.torch.changes import (
     set_values,
 )
 from opcheck.api.torch.compared import Tried
-from opcheck.api.torch.constants import is_axis
-from opcheck.api.torch.indices import CUSTOM, read_values
-from opcheck.cases.data import make_rng, scale_to
-from opcheck.cases.given_space import MANY_ROWS
+from opcheck.api.torch.indices import read_values
+from opcheck.cases.data import scale_to
 from opcheck.cases.views import lay_out, layout_applies
 from opcheck.core.arrays import LARGE_ELEMENTS, to_host
 from opcheck.core.case import Arguments
@@ -35,8 +27,6 @@ from opcheck.core.operand import Operand
 
 # Fused kernels take some 30 to 128 tensors of a list in one launch.
 _LONGEST_LIST, _MOST_TENSORS = 131, 200
-# Indexers are written for each rank up to 4, and then in general.
-_HIGH_RANK = 5
 _REPEATING_VIEWS = {
     "expanded": "is expanded along its first axis",
     "expanded_second": "is expanded along its second axis",
@@ -118,12 +108,10 @@ def _repeat_memory(
     return call.try_call(dtype, arguments | {name: repeating})
 
 
-def list_other_arguments(
-    call: GivenCall, optional: Collection[str], named: Collection[int]
-) -> Techniques:
+def list_other_arguments(call: GivenCall, optional: Collection[str]) -> Techniques:
     """optional: the parameters that both functions leave at None unless they are given.
 
-    named: the lengths that the user has said may vary. With none, all shapes stay.
+    Ranks stay, since many sound kernels take theirs for granted and do not assert it.
     """
     for name in filter(call.tensors.__contains__, optional):
         yield f"without.{name}", _make_rare(partial(_leave_out, call, name), f"{name} is None")
@@ -141,16 +129,6 @@ def list_other_arguments(
                 f"empty_{word}_items",
                 _make_rare(make, f"the {word} tensor of each list is empty"),
             )
-    lead = max(call.tensors, key=lambda name: call.tensors[name].ndim, default=None)
-    if named and lead and not call.runs(CUSTOM):
-        own = call.tensors[lead].ndim
-        for rank in sorted({own - 1, own + 1, max(own, _HIGH_RANK)} - {own, 0, -1}):
-            words = f"{lead} has {rank} axes, and the reference takes the leading ones as a batch"
-            yield f"rank_{rank}", _make_rare(partial(_change_rank, call, lead, rank - own), words)
-        if own > 1 and call.tensors[lead].shape[0] not in named:
-            words = f"the reference takes the first axis of {lead} as a batch, and it is long"
-            many = _make_rare(partial(_add_samples, call, lead), words)
-            yield "many_samples", many._replace(is_costly=True, is_due=True)
 
 
 def list_added_names(form: CallForm) -> list[str]:
@@ -221,84 +199,5 @@ def _empty_items(call: GivenCall, place: int, dtype: str, arguments: Arguments) 
     for axis in range(min((x.ndim for x in items.values()), default=0)):
         empty = {n: set_values(arguments[n], x.narrow(axis, 0, 0)) for n, x in items.items()}
         if tried := attempt(call.try_call, dtype, arguments | empty):
-            return tried
-    return None
-
-
-def _change_rank(
-    call: GivenCall, lead: str, added: int, dtype: str, arguments: Arguments
-) -> Tried | None:
-    """Add leading axes or drop one. A `dim` moves with them."""
-    batch, form = (*[1] * (added - 2), *(3, 2)[-added:]), call.get_form(arguments)
-
-    def stack(x: Tensor) -> Tensor:
-        samples = [x.roll(turn, 0) for turn in range(math.prod(batch))]
-        return torch.stack(samples).view(*batch, *x.shape)
-
-    def pair_up(y: Tensor, plain: Tensor) -> tuple[Tensor, Tensor]:
-        return (y[(0,) * added], plain) if added > 0 else (y, plain[0])
-
-    axes = {n: x + added for n, x in form.get_constants().items() if is_axis(n, x) and x >= 0}
-    moved = replace(form, changed={**form.changed, **axes})
-    change, growth = (stack, math.prod(batch)) if added > 0 else (itemgetter(0), 1)
-    return _change_batch(call, lead, change, growth, pair_up, moved, dtype, arguments)
-
-
-def _add_samples(call: GivenCall, lead: str, dtype: str, arguments: Arguments) -> Tried | None:
-    """Lengthen a batch that the user has not named, and that the reference does not loop over."""
-    n, form = arguments[lead].shape[0], call.get_form(arguments)
-    if n != call.tensors[lead].shape[0] or n in form.get_constants().values():
-        return None
-
-    def lengthen(length: int) -> Tried | None:
-        def change(x: Tensor) -> Tensor:
-            picks = make_rng("samples").integers(n, size=length - n)
-            return torch.cat([x, x[torch.as_tensor(picks)]])
-
-        def pair_up(y: Tensor, plain: Tensor) -> tuple[Tensor, Tensor]:
-            return (y[:n] if len(y) == length else y[:0]), plain
-
-        return _change_batch(call, lead, change, length / n, pair_up, form, dtype, arguments)
-
-    plain, twice = call.reference.evaluate(arguments, dtype), lengthen(2 * n + 1)
-    is_cheap = twice and twice[1].seen == plain.seen and twice[1].largest <= 3 * plain.largest
-    return (
-        lengthen(MANY_ROWS)
-        if is_cheap and plain.largest * MANY_ROWS <= n * LARGE_ELEMENTS
-        else None
-    )
-
-
-def _change_batch(
-    call: GivenCall,
-    lead: str,
-    change: Change,
-    growth: float,
-    pair_up: Callable[[Tensor, Tensor], tuple[Tensor, Tensor]],
-    form: CallForm,
-    dtype: str,
-    arguments: Arguments,
-) -> Tried | None:
-    """Change the tensors that share the first axis of `lead`, if each sample keeps its answer.
-
-    pair_up: takes a new result and the old one, and returns the parts that must be equal.
-    """
-
-    def is_alike(y: Tensor, plain: Tensor) -> bool:
-        a, b = pair_up(y.double(), plain.double())
-        return a.shape == b.shape and torch.allclose(a, b, 1e-9, 1e-9)
-
-    shape, plain = arguments[lead].shape, call.reference.evaluate(arguments, dtype).values
-    rows = [name for name in call.tensors if arguments[name].shape[:1] == shape[:1]]
-    equals = [name for name in rows if arguments[name].ndim == len(shape)]
-    if max(arguments[name].size for name in rows) * growth > LARGE_ELEMENTS:
-        return None
-    for names in dict.fromkeys(map(tuple, (rows, equals, [lead]))):
-        if any(call.is_index(n) and call.reference.index_rules.has_structure(n) for n in names):
-            continue
-        changed = {n: set_values(arguments[n], change(read_values(arguments[n]))) for n in names}
-        tried: Tried | None = attempt(call.try_call, dtype, arguments | changed | {FORM: form})
-        own = tried[1].values if tried else {}
-        if own.keys() == plain.keys() and all(attempt(is_alike, own[k], plain[k]) for k in own):
             return tried
     return None

@@ -35,7 +35,6 @@ class HardInputs:
     """The options that `compare` adds to a call, and the arguments that each value leads to.
 
     optional: the parameters that both functions leave at None unless they are given.
-    named: the lengths that the user has said may vary.
     added_names: those of the tensors that only some cases have.
     """
 
@@ -45,7 +44,6 @@ class HardInputs:
         constants: Mapping[str, Constant],
         optional: Collection[str],
         contract: Contract,
-        named: Collection[int],
     ) -> None:
         self._sizes, self.added_names = call.reference.sizes, list_added_names(call.form)
         self._techniques: dict[str, dict[Any, Technique]] = {}
@@ -62,7 +60,7 @@ class HardInputs:
         for name, constant in constants.items():
             changes = list_constant_changes(call, name, constant)
             self._add_option(name, constant.usual, changes, Aspect.CONSTANT)
-        others = list_other_arguments(call, optional, named)
+        others = list_other_arguments(call, optional)
         self._add_option("arguments", "given", others, Aspect.ARGUMENTS)
 
     def apply(self, name: str, value: Any, dtype: str, arguments: Arguments) -> Tried | None:

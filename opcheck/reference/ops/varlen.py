@@ -10,7 +10,7 @@ from opcheck.core.arrays import Array
 from opcheck.core.case import OFF, Arguments
 from opcheck.core.operand import Operand
 from opcheck.reference.definition import call_context, op
-from opcheck.reference.engine import Var, arithmetic, using
+from opcheck.reference.engine import Var, arithmetic, detach, using
 from opcheck.reference.ops.attention import HEAD_SIZES, HEADS, MISALIGNED
 from opcheck.reference.ops.common import omit_unset
 from opcheck.reference.ops.serving import (
@@ -20,7 +20,12 @@ from opcheck.reference.ops.serving import (
     mixed_space,
 )
 from opcheck.reference.ops.state_space_cases import widen
-from opcheck.reference.primitives.allowances import add_error, no_gradient_at, store
+from opcheck.reference.primitives.allowances import (
+    add_error,
+    add_slope_error,
+    no_gradient_at,
+    store,
+)
 from opcheck.reference.primitives.attention import MASKED, attend_padded, gather_padded, mark_empty
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.functions import exp
@@ -266,8 +271,10 @@ def merge_attention(
         # The form exp(part - lse) keeps the rounding of that logsumexp.
         total = add_error(total, lambda: peak * total.samples[:1])
         lse = mark_empty(logsumexp(parts, 0), has_no_keys)
+        # A share may be a sigmoid of the parts' difference, whose slope is lost where it nears 1.
+        sloped = add_slope_error(powers, parts - parts[::-1], detach(powers / total))
     # FlashInfer divides last, so that the terms of its derivatives cancel after they are rounded.
-    weights = store(where(has_no_keys, 0.0, powers)).mT[..., None]
+    weights = store(where(has_no_keys, 0.0, sloped)).mT[..., None]
     with using(arithmetic().with_wide_range):
         weighted = prefix_output * weights[0] + suffix_output * weights[1]
     return weighted / total.mT[..., None], lse
