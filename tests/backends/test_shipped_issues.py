@@ -67,7 +67,7 @@ GARBAGE_ERROR = {
         attention-cudnn-float32-mask batch-norm-cuda-mixed-statistics
         cross-entropy-cuda-image-overflow cross-entropy-cuda-lone-ignored embedding-cuda-odd-norm
         grid-sample-16-bit-offsets scatter-reduce-mean-overflow avg-pool-cuda-float16-divisor
-        group-norm-cuda-float16-eps
+        group-norm-cuda-float16-eps rnn-cudnn-many-samples
     """,
     "torch/known_compiled.toml": """
         embedding-bag-frequency-doubled l1-loss-weight-doubled max-pool3d-transposed
