@@ -1,5 +1,6 @@
 """The plainest failing case that the reruns of one failure came to."""
 
+import re
 from functools import cached_property
 
 from opcheck.core.clues import Form, Pattern, Reruns, Role
@@ -13,12 +14,15 @@ _GROSS = 1 / 8
 # With fewer wrong elements than this share, a large case fails only for having more of them.
 _RARE = 1 / 100
 VIEW = "@"
+# These views change a tensor's values, so `compare` lists them among its hard inputs.
+REPEATING_VIEW = re.compile(r"\binputs=(expanded\w*|overlapping)\.(\w+)")
 
 Words = dict[str, str]
 
 
 def parse_settings(settings: str) -> Words:
     """Parse the last part of an id. A layout's key is its argument's name and "@"."""
+    settings = REPEATING_VIEW.sub(rf"\2{VIEW}\1", settings)
     pairs = (word.replace(VIEW, f"{VIEW}=").partition("=") for word in settings.split(",") if word)
     return {key: value for key, _, value in pairs}
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from opcheck.causes.cause import Cause, Kind
 from opcheck.causes.failures import Failures
-from opcheck.causes.least import VIEW, parse_settings
+from opcheck.causes.least import REPEATING_VIEW, VIEW, parse_settings
 from opcheck.causes.precision import find_precision
 from opcheck.core.case import SECOND
 from opcheck.core.result import Result
@@ -113,7 +113,12 @@ def _find_strides(failures: Failures) -> Found | None:
     else:
         advice = "Index by the strides, or call .contiguous() first."
         cause = Cause(Kind.STRIDES, f"the strides of {names} are ignored", evidence, advice)
-    return Found(cause, _join(mended, [r for r in untried if _list_views(r) & views]))
+    repeating = [
+        result
+        for result in failures.results
+        if (view := REPEATING_VIEW.search(result.settings)) and view[2] in strided
+    ]
+    return Found(cause, _join(mended, repeating, [r for r in untried if _list_views(r) & views]))
 
 
 def _find_stream(failures: Failures) -> Found | None:

@@ -249,3 +249,25 @@ def test_a_call_that_the_references_backward_pass_refuses_is_left_out():
 
     results = opcheck.compare(torch.mul, Double.apply, normal(5, 3), 2, **only("input1"))
     assert not any("input1" in result.id for result in results)
+
+
+def test_an_expanded_input_fails_for_the_same_cause_as_any_other_view(compare_failure):
+    def kernel(x):
+        room = x.untyped_storage().nbytes() // x.itemsize - x.storage_offset()
+        flat = x.as_strided([room], [1])
+        return flat[torch.arange(x.numel()) % room].view(x.shape).exp()
+
+    options = only("x@|expanded|overlapping", gradients=False)
+    text = str(compare_failure(kernel, lambda x: x.exp(), data(5, 9), **options))
+    assert text.startswith("compare_kernel: the strides of x are ignored")
+    assert "Every failing case has a view as x" in text
+    assert "no cause" not in text
+
+
+def test_a_frozen_argument_gets_no_gradient_by_sharing_memory_with_one_that_learns():
+    def normalise(x, mean, weight):
+        return F.batch_norm(x, mean, torch.ones(9), weight)
+
+    inputs = normal(5, 9), data(9, seed=1), normal(9, seed=2)
+    results = opcheck.compare(normalise, normalise, *inputs, **only("alias"))
+    assert any("alias=" in result.id and result.status == "pass" for result in results)

@@ -61,7 +61,8 @@ def _alias(
     if not _are_alike(own, source):
         return None
     is_written = own.updated
-    needs_gradient = (own.requires_grad or source.requires_grad) and not is_written
+    # A kernel need not have a gradient for an argument that the user has frozen.
+    needs_gradient = own.requires_grad and source.requires_grad and not is_written
     aliased = {key: x for key, x in arguments.items() if key != name}
     aliased[other] = replace(source, updated=is_written, requires_grad=needs_gradient)
     aliased[FORM] = call.get_form(arguments).with_alias(name, other)
