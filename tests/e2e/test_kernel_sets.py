@@ -131,6 +131,11 @@ def softsign_by_two_divisions(x):
         (softsign_by_two_divisions, "softsign:bfloat16:rows=144,cols=3,values=nan,input@expanded"),
         (SOUND["softmax by logsumexp"][1], "softmax:float32:length=2,rows=4097,values=offset"),
         (
+            SOUND["attention of a scaled and rounded query"][1],
+            "scaled_dot_product_attention:bfloat16:batch=1,queries=257,keys=2,dim=8,heads=3x1,"
+            "scale=0.75,values=broad,key@stepped,upstream@transposed",
+        ),
+        (
             SOUND["int4_mm on unsigned codes"][1],
             "int4_mm:float32:m=2,k=1,n=256,group=64,zero=false,weight@unit_strides_large",
         ),

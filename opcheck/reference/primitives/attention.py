@@ -20,6 +20,7 @@ from opcheck.reference.primitives.allowances import (
 )
 from opcheck.reference.primitives.choices import where
 from opcheck.reference.primitives.dropout import apply_dropout
+from opcheck.reference.primitives.exponentials import raise_uncertain
 from opcheck.reference.primitives.functions import exp, log, tanh
 from opcheck.reference.primitives.shapes import concat, pad, take
 from opcheck.reference.primitives.softmax import flush_weights, subtract_max
@@ -56,9 +57,12 @@ def attend(
     on_one_grid = arithmetic().fix_grid() if arithmetic().is_16_bit else arithmetic()
     with using(on_one_grid.with_wide_range):
         scale = 1 / math.sqrt(query.shape[-1]) if scale is None else scale
+        if arithmetic().is_16_bit:  # kernels may scale the query, and round it for the product
+            query = query.with_samples(store(detach(query)).samples)
         scores = modify_scores(scale_scores(query @ key.mT, scale))
         sees_nothing = (scores.exact == -np.inf).all(-1, keepdims=True)
-        gaps = flush_weights(subtract_max(where(sees_nothing, 0.0, scores), -1), -1)
+        gaps = subtract_max(where(sees_nothing, 0.0, scores), -1)
+        gaps = flush_weights(raise_uncertain(gaps), -1)
     with using(on_one_grid):
         weights = exp(gaps)
         stored = store(weights)

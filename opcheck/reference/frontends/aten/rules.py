@@ -9,12 +9,12 @@ import torch
 
 from opcheck.reference.engine import Dims, Value, Var, arithmetic, as_var
 from opcheck.reference.frontends.aten import factorisations, general, kinks, noise, quantisers, ties
-from opcheck.reference.frontends.aten.exponentials import exponentiate, weigh
 from opcheck.reference.frontends.aten.kinks import Kinks
 from opcheck.reference.frontends.aten.operation import Operation
 from opcheck.reference.frontends.aten.sites import TieFinder
 from opcheck.reference.ops import OPS, reductions
 from opcheck.reference.primitives import choices, functions
+from opcheck.reference.primitives.exponentials import exponentiate, weigh
 from opcheck.reference.primitives.softmax import log_softmax, logsumexp, safe_softmax, softmax
 
 

@@ -21,14 +21,20 @@ _GAIN = 4
 
 
 def exponentiate(x: Var) -> Var:
+    return exp(raise_uncertain(x))
+
+
+def raise_uncertain(x: Var) -> Var:
+    """Give each 16-bit exponent whose error passes 1 the most that it may be."""
     rounding, samples = arithmetic(), x.samples
     if not (isinstance(rounding, Rounded) and rounding.is_16_bit and len(samples) > 1):
-        return exp(x)
+        return x
     if not any_beyond(samples[1:] - samples[:1], 1):
-        return exp(x)
+        return x
     rounding.events.add(BRANCHED)
     errors = np.abs(zero_nonfinite(samples - samples[:1]))
-    return exp(Var(np.where(errors > 1, np.maximum(samples, _bound(samples[:1], errors)), samples)))
+    raised = np.maximum(samples, _bound(samples[:1], errors))
+    return x.with_samples(np.where(errors > 1, raised, samples))
 
 
 def weigh(
