@@ -29,4 +29,17 @@ MISSED = {
     "interpolate_to_the_same_size_copies_only_in_the_forward_pass": (
         "copying and sampling both pass, and each pass is judged by itself"
     ),
+    "varlen_attention_decoding_misplaces_the_logsumexp_of_no_keys": (
+        "it needs one query a sequence, a sequence with no keys and the logsumexp at once"
+    ),
+    "add_rms_norm_pipeline_is_right_only_for_four_blocks_of_1024": (
+        "it needs 512 rows of a multiple of 1,024 in bfloat16"
+    ),
+    "div_floors_a_quotient_by_the_opposite_infinity_to_zero": "floor(x / y) does the same",
+    "cumsum_of_half_a_million_now_and_then_carries_too_little": (
+        "it loses 64 terms at random past 2**19, where a spread axis holds only fillers"
+    ),
+    "clip_grad_norm_reads_every_gradient_in_the_type_of_the_first": (
+        "the tensors of one list all have one dtype"
+    ),
 }
