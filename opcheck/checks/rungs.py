@@ -72,7 +72,17 @@ def has_room_for_reference(op: Op, case: Case) -> bool:
     if case.params[name] <= op.space.sizes[name].most:
         return True
     most = _MAX_DIRECT if case.grad_operands else _MAX_DIRECT_FORWARD
-    return _is_linear(op, name) and max(x.size for x in case.operands.values()) <= most
+    is_linear = _is_linear(op, name) and not _has_square_scores(op, case)
+    return is_linear and max(x.size for x in case.operands.values()) <= most
+
+
+def _has_square_scores(op: Op, case: Case) -> bool:
+    """True if a size other than the batch makes both the queries and the keys of attention long."""
+    scores, name = op.space.attends, str(case.long)
+    if not scores or name == next(iter(op.space.sizes)):
+        return False
+    shapes = (case.operands[each].shape for each in (scores.query, scores.key))
+    return all(max(shape[:-1]) >= case.params[name] for shape in shapes)
 
 
 def _is_linear(op: Op, name: str) -> bool:

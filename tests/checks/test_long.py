@@ -14,7 +14,7 @@ import opcheck
 from opcheck.backends.torch.function import FunctionBackend
 from opcheck.backends.torch.kernels import KERNELS
 from opcheck.cases.stretching import LIMITS, Stretch
-from opcheck.checks import CHECKS, long
+from opcheck.checks import CHECKS, long, rungs
 from opcheck.checks.stretches import find_stretches
 from opcheck.checks.trial import Trial
 from opcheck.reference.ops import OPS
@@ -299,3 +299,10 @@ def test_a_filler_does_not_tie_at_the_cut_of_a_ranking():
     """With zeros for fillers, k = 16 falls among them, and a kernel may keep them all."""
     words = "top_k_top_p_filter:float64:tokens=2,vocabulary=66597,long=vocabulary"
     assert [stretch.fillers for stretch in stretches_of(words)] == [{"logits": -1024}]
+
+
+def test_no_long_case_makes_the_reference_hold_a_square_of_scores():
+    op = OPS["varlen_attention"]
+    cases = [c for c in rungs.list_cases(op, "float64", "standard") if c.long == "queries"]
+    assert cases
+    assert all(case.operands["k"].shape[0] < case.params["queries"] for case in cases)
