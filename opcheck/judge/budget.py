@@ -121,10 +121,17 @@ class Budget:
         return sum(int(np.count_nonzero(piece.unconstrained)) for piece in self.split())
 
     def list_nonzero_sizes(self) -> Array:
-        """Return the finite, nonzero magnitudes of the exact tensor, or a fair sample of them."""
-        exact = self.exact[subset] if (subset := self.summary.subset) else self.exact
-        sizes = np.abs(zero_nonfinite(to_float64(to_host(exact))))
-        return sizes[sizes > 0]
+        """Return the finite, nonzero magnitudes of the exact tensor, or a fair sample of them.
+
+        What float64 leaves of a sum that cancels lies far below its noise, and counts as zero.
+        """
+
+        def sample(x: Array) -> Array:
+            own = x[subset] if (subset := self.summary.subset) else x
+            return np.abs(zero_nonfinite(to_float64(to_host(own))))
+
+        sizes, spread = sample(self.exact), self.summary.spread
+        return sizes[sizes > (0 if spread is None else sample(spread) * _RESIDUE)]
 
     @cached_property
     def used_by_zeros(self) -> float:

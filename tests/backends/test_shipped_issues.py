@@ -301,3 +301,15 @@ def test_the_answer_negated_fails_where_even_the_declared_budget_lets_zeros_pass
     case = parse_id(":parity:layer_norm:bfloat16:rows=4097,cols=3,values=positive").case
     negated = [result for kind, result in plant(issue, "parity", case) if kind == "negated"]
     assert [apply_known_issues(result, [issue]).known for result in negated] == [None, None]
+
+
+def test_a_gradient_that_cancels_throughout_is_not_measured_against_float64s_residues():
+    case = parse_id(
+        ":parity:grid_sample:float16:batch=2,channels=3,height=5,width=7,points=6,mode=bicubic,"
+        "padding_mode=border,grid=far,grid@offset,input@expanded,upstream@padded"
+    ).case
+    trial = Trial(OPS[case.op], case, 301)
+    exact = trial.evaluation.exact("grad.grid")
+    assert 0 < np.abs(exact).max() < 1e-12
+    [finding] = trial.judge.verdict({"grad.grid": exact + 0.5}, Precision()).findings
+    assert finding.error == pytest.approx(0.5)
