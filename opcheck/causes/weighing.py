@@ -71,6 +71,9 @@ def _count_votes(failures: Failures) -> Cause | None:
         causes = [cause for cause in causes if cause.kind is not Kind.DERIVATIVE]
     # An option says when a fault shows, and any other cause says what it is.
     causes = [cause for cause in causes if cause.kind is not Kind.OPTION] or causes
+    # What overflows on large values goes wrong on infinite ones too.
+    if any(cause.kind is Kind.OVERFLOW for cause in causes):
+        causes = [cause for cause in causes if cause.kind is not Kind.NONFINITE]
     votes = Counter(cause.kind for cause in causes).most_common(2)
     if not votes or votes[0][1] < doubts or (votes[1:] and votes[0][1] == votes[1][1]):
         # Where no other case may be run, as under a filter, the reruns have shown nothing.
