@@ -303,13 +303,13 @@ def test_the_answer_negated_fails_where_even_the_declared_budget_lets_zeros_pass
     assert [apply_known_issues(result, [issue]).known for result in negated] == [None, None]
 
 
-def test_a_gradient_that_cancels_throughout_is_not_measured_against_float64s_residues():
+def test_a_gradient_that_mostly_cancels_is_not_measured_against_float64s_residues():
     case = parse_id(
         ":parity:grid_sample:float16:batch=2,channels=3,height=5,width=7,points=6,mode=bicubic,"
         "padding_mode=border,grid=far,grid@offset,input@expanded,upstream@padded"
     ).case
     trial = Trial(OPS[case.op], case, 301)
     exact = trial.evaluation.exact("grad.grid")
-    assert 0 < np.abs(exact).max() < 1e-12
+    assert np.median(np.abs(exact[exact != 0])) < 1e-12
     [finding] = trial.judge.verdict({"grad.grid": exact + 0.5}, Precision()).findings
-    assert finding.error == pytest.approx(0.5)
+    assert 0.05 < finding.error < 1

@@ -51,7 +51,7 @@ def test_float64_rounded_once_passes(op):
 
 @pytest.mark.parametrize("name", mark_long_except(8, SOUND))
 def test_other_algorithms_pass(name):
-    dtypes = sample(DEFAULT_FLOATS, 1, name)
+    dtypes = ["float32"] if "TF32 products" in name else sample(DEFAULT_FLOATS, 1, name)
     results = opcheck.check(*SOUND[name], dtypes=dtypes, level="quick")
     assert {result.dtype for result in results if result.status == "pass"} == set(dtypes)
 
