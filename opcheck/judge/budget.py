@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opcheck.core.arrays import Array, DeviceArray, to_host
+from opcheck.core.arrays import Array, DeviceArray, get_device, to_host
 from opcheck.core.dtypes import (
     FORMATS,
     any_nonzero,
@@ -123,15 +123,13 @@ class Budget:
     def list_nonzero_sizes(self) -> Array:
         """Return the finite, nonzero magnitudes of the exact tensor, or a fair sample of them.
 
-        What float64 leaves of a sum that cancels lies far below its noise, and counts as zero.
+        What float64 leaves of a sum that cancels lies far below its noise, and counts as zero. On
+        a device the exact pass may be in float32, whose residues cannot be told from answers.
         """
-
-        def sample(x: Array) -> Array:
-            own = x[subset] if (subset := self.summary.subset) else x
-            return np.abs(zero_nonfinite(to_float64(to_host(own))))
-
-        sizes, spread = sample(self.exact), self.summary.spread
-        return sizes[sizes > (0 if spread is None else sample(spread) * _RESIDUE)]
+        exact = self.exact[subset] if (subset := self.summary.subset) else self.exact
+        sizes = np.abs(zero_nonfinite(to_float64(to_host(exact))))
+        spread = None if get_device(self.exact) else self.summary.spread
+        return sizes[sizes > (0 if spread is None else zero_nonfinite(spread) * _RESIDUE)]
 
     @cached_property
     def used_by_zeros(self) -> float:

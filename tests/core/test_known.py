@@ -161,6 +161,6 @@ def test_every_shipped_entry_has_a_script_that_needs_no_opcheck():
         imported = {
             a.name for node in ast.walk(tree) if isinstance(node, ast.Import) for a in node.names
         }
-        assert imported <= {"math", "os", "torch", "torch.nn.functional"}
+        assert imported <= {"copy", "math", "os", "torch", "torch.nn.functional"}
         assert "opcheck" not in script.read_text()
         assert isinstance(tree.body[-1], ast.Assert)

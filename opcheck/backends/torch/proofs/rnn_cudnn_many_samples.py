@@ -1,11 +1,12 @@
 """cuDNN's 16-bit recurrent layers lose the last of very many samples in a weight gradient."""
 
+import copy
+
 import torch
 
 torch.manual_seed(0)
 layer = torch.nn.RNN(2, 8, 2, device="cuda", dtype=torch.float16)
-exact = torch.nn.RNN(2, 8, 2, device="cuda", dtype=torch.float64)
-exact.load_state_dict(layer.state_dict())
+exact = copy.deepcopy(layer).double()
 x = torch.randn(2, 132160, 2, device="cuda").half()
 layer(x)[0][:, -1].sum().backward()
 exact(x[:, -1:].double())[0].sum().backward()
