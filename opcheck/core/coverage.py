@@ -339,9 +339,13 @@ def _is_excused(shortfall: Shortfall, results: Sequence[Result], request: Reques
 
 def _is_declared_missing(op: str, dtype: str, request: Request) -> bool:
     """True if the backend disowns the dtype for this op, and the user did not name both."""
-    return not (op in request.ops and dtype in request.dtypes) and any(
-        fnmatchcase(op, glob) and dtype in dtypes for glob, dtypes in request.missing_dtypes.items()
-    )
+    is_named = op in request.ops and dtype in request.dtypes
+    return not is_named and lacks_dtype(request.missing_dtypes, op, dtype)
+
+
+def lacks_dtype(missing_dtypes: Mapping[str, Sequence[str]], op: str, dtype: str) -> bool:
+    """True if a backend's `missing_dtypes` has this dtype for the op."""
+    return any(dtype in own and fnmatchcase(op, glob) for glob, own in missing_dtypes.items())
 
 
 def _quote_note(results: Iterable[Result]) -> str:

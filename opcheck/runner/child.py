@@ -71,10 +71,6 @@ class Description:
         """Return the op's kernels. An op that is not listed has one, to get its `unsupported`."""
         return self.ops.get(op) or (None,)
 
-    def lacks(self, op: str, dtype: str) -> bool:
-        """True if the backend declares that it has no kernel for the op in this dtype."""
-        return any(dtype in own and fnmatchcase(op, g) for g, own in self.missing_dtypes.items())
-
     def may_vary(self, op: str, kernel: str | None) -> bool:
         """True if the backend declares the kernel to be non-deterministic."""
         names = [op, f"{op}/{kernel}"] if kernel else [op]

@@ -16,6 +16,7 @@ from opcheck.checks.shares import PRIMARY_DTYPE
 from opcheck.checks.trial import Trial
 from opcheck.core import gpus
 from opcheck.core.case import Case, Setting
+from opcheck.core.coverage import lacks_dtype
 from opcheck.core.errors import UsageError, require, unknown_name
 from opcheck.core.known.entry import KnownIssue
 from opcheck.core.known.file import load_issues
@@ -158,7 +159,9 @@ def _make_handle(pool: Pool, plan: Plan) -> BackendHandle:
         IssueIndex(i for i in issues if i.applies_to(description.name, description.environment)),
         partial(_format_rerun, plan, pool),
         SecondOpinion(LIBRARIES[source], plan.case_timeout) if source in LIBRARIES else None,
-        declines_float32={op: description.lacks(op, PRIMARY_DTYPE) for op in plan.ops},
+        declines_float32={
+            op: lacks_dtype(description.missing_dtypes, op, PRIMARY_DTYPE) for op in plan.ops
+        },
     )
 
 
